@@ -78,7 +78,8 @@ void enter_mnist_step(const std::string& preset) {
     auto learner =
         std::make_shared<examples::digit_learner<P, lp::parallel>>(1e-6F, 0, lp::parallel{});
     return [=, images = gaussian<typename P::activation>(batch * 28 * 28)] {
-      learner->step(lp::view(images, batch, 28, 28, 1), lp::view(labels));
+      learner->find_gradients(lp::view(images, batch, 28, 28, 1), lp::view(labels));
+      learner->optimizer.step();
     };
   });
 }

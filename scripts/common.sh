@@ -34,7 +34,8 @@ require() {
 
 require_build_tools() { require g++:c++ cmake:cmake ninja-build:ninja "$@"; }
 example_packages=(zlib1g-dev libcli11-dev nlohmann-json3-dev)
-test_packages=(doctest-dev libeigen3-dev libmpfr-dev)
+mpi_packages=(libopenmpi-dev:mpicxx openmpi-bin:mpirun)
+test_packages=(doctest-dev libeigen3-dev libmpfr-dev "${mpi_packages[@]}")
 export example_packages test_packages
 
 # require_python_tools PACKAGE...: installs them into the virtual environment $tools.
@@ -48,6 +49,10 @@ require_python_tools() {
   echo "$*" >>"$tools/installed"
 }
 
+# Lets Open MPI start as root, and more ranks than there are cores.
+export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMPI_MCA_rmaps_base_oversubscribe=1
+export PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe
+
 has_nvcc() { command -v nvcc >/dev/null; }
 has_gpu() { [[ $(nvidia-smi -L 2>/dev/null) == GPU* ]]; }
 require_nvcc() { has_nvcc || die "this needs nvcc, from NVIDIA's CUDA toolkit, on the PATH"; }
@@ -57,7 +62,7 @@ architecture_flag() { echo "-DCMAKE_CUDA_ARCHITECTURES=$(has_gpu && echo native 
 configure() {
   local log
   log=$(cmake -S "$root" -B "$builds/$1" -G Ninja "${@:2}" 2>&1) || die "$log"
-  grep -E '^-- (No nvcc|No MPFR|Could NOT find OpenMP )' <<<"$log" >&2 || true
+  grep -E '^-- (No nvcc|No MPFR|No MPI|Could NOT find OpenMP )' <<<"$log" >&2 || true
 }
 
 # build NAME [TARGET]...: with a compiler for each core, because each may take a gigabyte.

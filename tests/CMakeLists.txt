@@ -22,9 +22,10 @@ endfunction()
 # Files that share kernels are compiled, and linted, together.
 set(op_cases ops/blocks_test.cpp ops/conv_test.cpp ops/elementwise_test.cpp ops/formats_test.cpp
   ops/gemm_test.cpp ops/quantize_test.cpp)
-set(training_cases interop/format_test.cpp nn/cross_entropy_test.cpp nn/fp8_test.cpp
-  nn/layers_test.cpp nn/mxfp8_test.cpp nn/training_test.cpp ops/scaled_test.cpp train/checkpoint_test.cpp
-  train/optimizer_test.cpp train/quantizer_test.cpp train/rules_test.cpp
+set(training_cases interop/format_test.cpp interop/pytorch_test.cpp nn/cross_entropy_test.cpp
+  nn/fp8_test.cpp nn/layers_test.cpp nn/mxfp8_test.cpp nn/training_test.cpp ops/scaled_test.cpp
+  train/adafactor_test.cpp train/block8_test.cpp train/checkpoint_test.cpp train/diagnostics_test.cpp
+  train/groups_test.cpp train/optimizer_test.cpp train/quantizer_test.cpp train/rules_test.cpp
   train/scaler_test.cpp train/updates_test.cpp)
 set(host_cases core/view_test.cpp cpu/stand_in_test.cpp cpu/threads_test.cpp interop/safetensors_test.cpp
   number/basic_float_test.cpp number/cast_test.cpp number/exp_test.cpp number/stochastic_test.cpp)
@@ -74,7 +75,7 @@ test_on_each_instruction_set(flag_tests)
 
 # The complete programs in the README and the manual are compiled and run.
 foreach(page README.md docs/numbers.md docs/scalars.md docs/arrays.md docs/blocks.md docs/layers.md
-    docs/fp8.md docs/checkpoints.md)
+    docs/fp8.md docs/checkpoints.md docs/rules.md docs/diagnostics.md)
   cmake_path(GET page STEM stem)
   set(extract ${PROJECT_SOURCE_DIR}/scripts/extract_program.py)
   add_custom_command(OUTPUT ${stem}.cpp
@@ -102,9 +103,36 @@ if(LOWPREC_PEER_PYTHON)
   set_property(TEST peers PROPERTY ENVIRONMENT PEERS=$<TARGET_FILE:peers>)
 endif()
 
+# Runs a program as several ranks, each with one thread.
+function(test_on_ranks program ranks)
+  add_test(NAME ${program}.${ranks} COMMAND ${MPIEXEC_EXECUTABLE} ${MPIEXEC_NUMPROC_FLAG} ${ranks}
+    $<TARGET_FILE:${program}> ${ARGN})
+  set_tests_properties(${program}.${ranks} PROPERTIES TIMEOUT 300 RUN_SERIAL ON SKIP_RETURN_CODE 77
+    ENVIRONMENT OMP_WAIT_POLICY=passive)
+endfunction()
+
+if(TARGET MPI::MPI_CXX)
+  add_library(ranks_support INTERFACE)
+  target_include_directories(ranks_support INTERFACE .)
+  target_link_libraries(ranks_support INTERFACE lowprec_development doctest::doctest MPI::MPI_CXX)
+  add_executable(ranks_tests interop/ranks_test.cpp)
+  target_compile_options(ranks_tests PRIVATE -O0)
+  target_link_libraries(ranks_tests PRIVATE ranks_support)
+  test_on_ranks(ranks_tests 2)
+  test_on_ranks(ranks_tests 3)
+else()
+  message(STATUS "No MPI: the tests of data parallelism are left out")
+endif()
+
 if(TARGET mnist)
   add_test(NAME examples.mnist COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/examples/mnist_test.py)
-  set_tests_properties(examples.mnist PROPERTIES ENVIRONMENT MNIST=$<TARGET_FILE:mnist> RUN_SERIAL ON)
+  set_tests_properties(examples.mnist PROPERTIES RUN_SERIAL ON
+    ENVIRONMENT "MNIST=$<TARGET_FILE:mnist>;MPIRUN=$<$<BOOL:${MPI_CXX_FOUND}>:${MPIEXEC_EXECUTABLE}>")
+  add_test(NAME examples.policies COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/examples/policies_test.py
+    CONFIGURATIONS full)
+  set_tests_properties(examples.policies PROPERTIES RUN_SERIAL ON
+    ENVIRONMENT "POLICIES=$<TARGET_FILE:policies>;MNIST=$<TARGET_FILE:mnist>")
+  add_dependencies(full policies)
   add_test(NAME examples.rounding COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/examples/rounding_test.py)
   set_tests_properties(examples.rounding PROPERTIES ENVIRONMENT ROUNDING=$<TARGET_FILE:rounding>)
 endif()

@@ -101,7 +101,8 @@ class gpu_suite {
     const lp::buffer<std::uint8_t, lp::gpu> labels(batch, gpu_);
     examples::digit_learner<lp::mixed_bf16, lp::gpu> learner(1e-6F, 0, gpu_);
     const auto step = [&] {
-      learner.step(lp::view(images.data(), batch, 28, 28, 1), lp::view(labels));
+      learner.find_gradients(lp::view(images.data(), batch, 28, 28, 1), lp::view(labels));
+      learner.optimizer.step();
     };
     time("mnist step/lowprec mixed_bf16", step);
 

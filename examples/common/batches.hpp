@@ -52,10 +52,18 @@ class batches {
     }
   }
 
-  // The batch that starts at a sample. Valid until the next call.
-  batch load(std::int64_t sample) {
-    const auto first = static_cast<std::size_t>(sample);
-    const std::size_t size = std::min(batch_size_, order_.size() - first);
+  // Of the batch that starts at a sample.
+  std::int64_t size_at(std::int64_t sample) const {
+    return std::min(static_cast<std::int64_t>(batch_size_), samples() - sample);
+  }
+
+  // One of `parts` nearly equal parts of that batch. Valid until the next call.
+  batch load(std::int64_t sample, int part = 0, int parts = 1) {
+    const auto start_of = [&](int which) {
+      return static_cast<std::size_t>(sample + size_at(sample) * which / parts);
+    };
+    const std::size_t first = start_of(part);
+    const std::size_t size = start_of(part + 1) - first;
     staged_images_.resize(size * area);
     staged_labels_.resize(size);
     for (std::size_t i = 0; i < size; ++i) {

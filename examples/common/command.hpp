@@ -8,12 +8,16 @@
 #include <iostream>
 #include <limits>
 #include <string>
+#include <utility>
+#include <vector>
 
+#include "common/ranks.hpp"
 #include "common/settings.hpp"
 
 namespace examples {
 
-// Reads the flags over the example's defaults and calls `run`. Any failure ends in one line.
+// Reads the flags over the example's defaults and calls `run(settings, ranks)`. Any failure ends in
+// one line.
 template <class Run>
 int run_command(int argc, char** argv, const std::string& name, const std::string& summary,
                 settings chosen, const Run& run) {
@@ -21,9 +25,9 @@ int run_command(int argc, char** argv, const std::string& name, const std::strin
   try {
     const auto count = CLI::Range(1, std::numeric_limits<int>::max());
     app.add_option("--data", chosen.data, "Where the data is (default: the shipped sample)");
-    app.add_option("--precision", chosen.precisions, "Presets to train under (default: all)")
+    app.add_option("--precision", chosen.precisions, "Policies to train under (default: all)")
         ->delimiter(',')
-        ->check(CLI::IsMember(preset_names));
+        ->check(CLI::IsMember(std::vector(chosen.precisions)));
     const auto* epochs = app.add_option("--epochs", chosen.epochs,
                                         "Passes over the data, those of a loaded run included")
                              ->check(CLI::Range(0, std::numeric_limits<int>::max()))
@@ -33,6 +37,9 @@ int run_command(int argc, char** argv, const std::string& name, const std::strin
         ->check(count)
         ->capture_default_str();
     app.add_option("--lr", chosen.lr, "Learning rate")->capture_default_str();
+    app.add_option("--loss-weight", chosen.loss_weight,
+                   "Multiplies the loss, as a huge batch would")
+        ->capture_default_str();
     app.add_option("--seed", chosen.seed, "Fixes the weights, the order of the data and all noise")
         ->check(CLI::Range(std::int64_t{0}, std::numeric_limits<std::int64_t>::max()));
     app.add_option("--device", chosen.device, "Where to train")
@@ -40,7 +47,10 @@ int run_command(int argc, char** argv, const std::string& name, const std::strin
         ->capture_default_str();
     app.add_option("--threads", chosen.threads, "CPU threads (default: all cores)")
         ->check(CLI::Range(1, 1024));
+    app.add_option("--ranks", chosen.ranks, "Processes that share each batch, over MPI")
+        ->check(CLI::Range(1, 1024));
     app.add_option("--json", chosen.json, "Also write the results to this file");
+    app.add_option("--report", chosen.report, "Watch the runs, and write a page of HTML on them");
     app.add_option("--fp8-recipe", chosen.fp8_recipe, "How mixed_fp8 chooses its scales")
         ->check(CLI::IsMember({"delayed", "current", "mx"}))
         ->capture_default_str();
@@ -49,19 +59,24 @@ int run_command(int argc, char** argv, const std::string& name, const std::strin
     app.add_option("--load", chosen.load, "Go on from a checkpoint; with --epochs 0, only test it");
     app.parse(argc, argv);
 
-    if (!lowprec::lane::is_finite(chosen.lr) || chosen.lr < 0) {
-      throw CLI::ValidationError("--lr", "must be finite and at least 0");
+    for (const auto& [flag, value] :
+         {std::pair("--lr", chosen.lr), {"--loss-weight", chosen.loss_weight}}) {
+      if (!lowprec::lane::is_finite(value) || value < 0) {
+        throw CLI::ValidationError(flag, "must be finite and at least 0");
+      }
     }
     if (!chosen.save.empty() && chosen.precisions.size() != 1) {
       throw CLI::ValidationError("--save", "a file holds one run, so choose one --precision");
     }
     if (chosen.steps > 0 && epochs->empty()) chosen.epochs = chosen.steps;
-    run(chosen);
+    const ranks team(chosen.ranks);
+    run(chosen, team);
+    team.finish();
     return EXIT_SUCCESS;
   } catch (const CLI::Success& help) {
     return app.exit(help);
   } catch (const std::exception& failure) {
-    std::cerr << name << ": " << failure.what() << '\n';
+    std::cerr << name + ": " + failure.what() + '\n';
     return EXIT_FAILURE;
   }
 }

@@ -1,4 +1,4 @@
-// What the examples show: one table, and the same figures as JSON.
+// What the examples show: one table, the same figures as JSON, and a report.
 #pragma once
 
 #include <fstream>
@@ -7,9 +7,9 @@
 #include <nlohmann/json.hpp>
 #include <stdexcept>
 #include <string>
-#include <utility>
 #include <vector>
 
+#include "common/ranks.hpp"
 #include "common/settings.hpp"
 
 namespace examples {
@@ -32,23 +32,44 @@ inline void print_table(const std::vector<run_result>& runs) {
   }
 }
 
-// Finds out at once, not after the training, whether the file can be written. No path, no file.
-class json_file {
+// Finds out at once, not after the training, whether the files can be written. No path, no file.
+class result_files {
  public:
-  explicit json_file(std::string path) : path_(std::move(path)) { write("", std::ios::app); }
+  explicit result_files(const settings& chosen) : chosen_(chosen) {
+    write(chosen.json, "", std::ios::app);
+    write(chosen.report, "", std::ios::app);
+  }
 
   void save(const std::vector<run_result>& runs) const {
-    write(nlohmann::json{{"runs", runs}}.dump(2) + '\n', std::ios::trunc);
+    write(chosen_.json, nlohmann::json{{"runs", runs}}.dump(2) + '\n', std::ios::trunc);
+    if (chosen_.report.empty()) return;
+    std::vector<lowprec::diagnostics> watched;
+    for (const run_result& run : runs) {
+      watched.push_back(run.diagnostics);
+      const auto findings = run.diagnostics.findings();
+      if (!findings.empty()) std::cout << run.precision << ": " << findings[0].text << '\n';
+    }
+    lowprec::write_report(chosen_.report, watched);
   }
 
  private:
-  void write(const std::string& text, std::ios::openmode mode) const {
-    if (!path_.empty() && !(std::ofstream(path_, mode) << text << std::flush)) {
-      throw std::runtime_error(path_ + " cannot be written");
+  static void write(const std::string& path, const std::string& text, std::ios::openmode mode) {
+    if (!path.empty() && !(std::ofstream(path, mode) << text << std::flush)) {
+      throw std::runtime_error(path + " cannot be written");
     }
   }
 
-  std::string path_;
+  const settings& chosen_;
 };
+
+// Shows and stores what `train()` returns. Of several ranks, only the first does.
+template <class Train>
+void publish(const settings& chosen, const ranks& team, const Train& train) {
+  if (team.rank() != 0) return void(train());
+  const result_files files(chosen);
+  const std::vector<run_result> runs = train();
+  print_table(runs);
+  files.save(runs);
+}
 
 }  // namespace examples

@@ -39,12 +39,15 @@ struct settings {
   std::int64_t steps = 0;  // 0: as many as the epochs take
   std::int64_t batch_size = 64;
   float lr = 1e-3F;
+  float loss_weight = 1;
   std::uint64_t seed = 0;
   std::string device = "cpu";
   int threads = 0;
+  int ranks = 1;
   std::string fp8_recipe = "delayed";
   bool fp8_infer = false;
   std::string json;
+  std::string report;
   std::string save;
   std::string load;
 };
@@ -58,6 +61,7 @@ struct run_result {
   std::int64_t skipped_steps;
   std::string tested_in;
   std::string runs_on;
+  lowprec::diagnostics diagnostics;  // empty without --report
 };
 
 }  // namespace examples

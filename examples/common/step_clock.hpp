@@ -16,7 +16,10 @@ namespace examples {
 
 class step_clock {
  public:
-  step_clock(std::string label, std::int64_t steps) : label_(std::move(label)), steps_(steps) {}
+  step_clock(std::string label, std::int64_t steps, bool is_shown)
+      : label_(std::move(label)),
+        steps_(steps),
+        on_terminal_(is_shown && isatty(STDERR_FILENO) != 0) {}
   step_clock(const step_clock&) = delete;
   step_clock& operator=(const step_clock&) = delete;
   ~step_clock() {
@@ -54,7 +57,7 @@ class step_clock {
   std::string label_;
   std::int64_t steps_;
   std::vector<double> times_;
-  bool on_terminal_ = isatty(STDERR_FILENO) != 0;
+  bool on_terminal_;
 };
 
 }  // namespace examples

@@ -3,7 +3,11 @@
 #include "mnist/train.hpp"
 
 std::vector<examples::run_result> examples::train_each_on_gpu(const digits& data,
-                                                              const settings& chosen) {
+                                                              const settings& chosen,
+                                                              const ranks& team) {
+  int devices = 0;
+  if (cudaGetDeviceCount(&devices) == cudaSuccess && devices > 1)
+    cudaSetDevice(team.rank() % devices);
   const lp::gpu gpu;
-  return train_each(data, chosen, gpu, gpu.name());
+  return train_each(data, chosen, team, gpu, gpu.name());
 }

@@ -7,15 +7,13 @@
 
 namespace examples {
 
-void compare_presets(const settings& chosen) {
+void compare_presets(const settings& chosen, const ranks& team) {
   const digits data{{chosen.data, "train"}, {chosen.data, "t10k"}};
-  const json_file json(chosen.json);
-  const lp::parallel cpu{.threads = chosen.threads};
-  const auto runs = chosen.device == "gpu"
-                        ? train_each_on_gpu(data, chosen)
-                        : train_each(data, chosen, cpu, std::string(lp::instruction_set()));
-  print_table(runs);
-  json.save(runs);
+  publish(chosen, team, [&] {
+    if (chosen.device == "gpu") return train_each_on_gpu(data, chosen, team);
+    return train_each(data, chosen, team, lp::parallel{.threads = chosen.threads},
+                      std::string(lp::instruction_set()));
+  });
 }
 
 }  // namespace examples

@@ -14,16 +14,16 @@ class digit_net {
   template <std::size_t Rank>
   using array = lp::array_view<const typename P::activation, Rank>;
 
-  digit_net(lp::counter seed, const Exec& exec)
+  digit_net(lp::counter seed, lp::counter rank, const Exec& exec)
       : conv1_("conv1", 1, 32, {3, 3}, {.seed = seed}, exec),
         relu1_("relu1", exec),
         conv2_("conv2", 32, 64, {3, 3}, {.seed = seed}, exec),
         relu2_("relu2", exec),
         pool_("pool", {2, 2}, {}, exec),
-        drop1_("drop1", 0.25F, {.seed = seed}, exec),
+        drop1_("drop1", 0.25F, {.seed = seed, .rank = rank}, exec),
         fc1_("fc1", 12 * 12 * 64, 128, {.seed = seed}, exec),
         relu3_("relu3", exec),
-        drop2_("drop2", 0.5F, {.seed = seed}, exec),
+        drop2_("drop2", 0.5F, {.seed = seed, .rank = rank}, exec),
         fc2_("fc2", 128, 16, {.seed = seed}, exec),
         fc3_("fc3", 16, 10, {.seed = seed}, exec) {}
 
@@ -35,6 +35,10 @@ class digit_net {
     f(fc1_);
     f(fc2_);
     f(fc3_);
+  }
+
+  void show_to(lp::diagnostics& watcher) const {
+    watcher.observe_layers(conv1_, conv2_, fc1_, fc2_, fc3_);
   }
 
   void list_state(lp::state_list& state) {
@@ -87,16 +91,15 @@ struct digit_learner {
   nn::cross_entropy<P, Exec> loss;
   lp::optimizer<P, lp::adam, Exec> optimizer;
 
-  digit_learner(float lr, lp::counter seed, const Exec& exec)
-      : net(seed, exec), loss(exec), optimizer({.lr = lr}, {}, exec) {
+  digit_learner(float lr, lp::counter seed, const Exec& exec, lp::counter rank = 0)
+      : net(seed, rank, exec), loss(exec), optimizer({.lr = lr}, {}, exec) {
     optimizer.seed() = seed;
     net.for_each_weighted([&](auto& layer) { layer.add_to(optimizer); });
   }
 
-  void step(const images& x, const labels& y) {
+  void find_gradients(const images& x, const labels& y, float loss_weight = 1) {
     loss.forward(net.forward(x, nn::phase::training), y);
-    net.backward(loss.backward(optimizer.loss_scale_ptr()));
-    optimizer.step();
+    net.backward(loss.backward(optimizer.loss_scale_ptr(), loss_weight));
   }
 
   lp::index_t count_correct(const images& x, const labels& y) {

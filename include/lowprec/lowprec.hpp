@@ -10,4 +10,6 @@
 #include "lowprec/numbers.hpp"
 #include "lowprec/ops.hpp"
 #include "lowprec/std_format.hpp"
+#include "lowprec/train/data_parallel.hpp"
+#include "lowprec/train/diagnostics/page.hpp"
 #include "lowprec/train/optimizer.hpp"

@@ -1725,6 +1725,15 @@ void check_reach(std::string_view operation, const Exec& exec, const Rounding& r
   }
 }
 
+// Work on different streams would not wait for each other.
+template <class Exec>
+void check_one_stream([[maybe_unused]] std::string_view operation, [[maybe_unused]] const Exec& a,
+                      [[maybe_unused]] const Exec& b) {
+  if constexpr (!backend<Exec>::is_host_memory) {
+    if (a.stream() != b.stream()) fail(operation, "the executors must be on one stream");
+  }
+}
+
 // For what a product reads.
 template <class Exec, class Operand, class Output>
 void check_operand(std::string_view operation, const Exec& exec, std::string_view name,
@@ -2284,6 +2293,12 @@ namespace lowprec::detail {
 template <class Exec, class Kernel>
 void launch(const Exec& exec, index_t items, index_t item_size, const Kernel& kernel) {
   if (items > 0) backend<Exec>::launch(exec, items, item_size, kernel);
+}
+
+// The sum of every member's lanes, given to all.
+template <class Team>
+LOWPREC_LANEWISE float team_sum(const Team& team, const typename Team::lanes& shares) {
+  return team.reduce(fold_lanes<typename Team::isa>(shares, plus{}), plus{});
 }
 
 // Long arrays are cut into items of this many elements: enough to hide the cost of starting one,
@@ -3233,6 +3248,465 @@ void dequantize(const Exec& exec, const block_scaled_view<Values, Scale>& source
 
 #include <concepts>
 
+// State policies: how a rule's moments are stored.
+
+#include <concepts>
+#include <cstdint>
+
+// The code of `block8`: a byte for each moment, and one more for each block of 32.
+//
+// A block's header holds its top, a power of four that no magnitude exceeds, and whether any value
+// is negative. A byte counts down from the top through the floats: eight to a binade at first, and
+// then four. Without a sign that spans 47 binades, and with one 23, so that a gradient's average
+// and that of its square reach equally far. A change of the top moves no value off this grid.
+
+#include <cstdint>
+
+namespace lowprec::detail {
+
+template <class Bits>
+class block8_code {
+ public:
+  static constexpr std::uint32_t highest_top = 0x7f000000U;
+
+  // From the largest of a block's magnitudes, and of its bits with their signs.
+  LOWPREC_LANEWISE static Bits header_for(const Bits& magnitude, const Bits& with_sign) {
+    return (((magnitude + 0xffffffU) >> 24) << 1) | (with_sign >> 31);
+  }
+
+  LOWPREC_LANEWISE explicit block8_code(const Bits& header)
+      : is_signed_(header & 1U),
+        top_((header & 0xfeU) << 23),
+        levels_(Bits(0xffU) >> is_signed_),
+        fine_span_(Bits(16U << 23U) >> is_signed_) {}
+
+  LOWPREC_LANEWISE Bits decode(const Bits& code) const {
+    const Bits level = code & levels_;
+    const Bits steps = (levels_ - level) << step_shift;
+    const Bits depth = lane::max(steps >> 1, lane::max(steps, fine_span_) - fine_span_);
+    const Bits magnitude = lane::select(level == 0U, Bits(0U), top_ - lane::min(depth, top_));
+    return magnitude | ((code ^ level) << 24);
+  }
+
+  // Rounds stochastically, or a slow decay would stick. In a block without signs only zero becomes
+  // zero, because rules divide by second moments.
+  LOWPREC_LANEWISE Bits encode(const Bits& value, const Bits& random) const {
+    const Bits magnitude = value & 0x7fffffffU;
+    const Bits depth = lane::min(top_ - magnitude, 64U << 23U);
+    const Bits steps = depth + lane::min(depth, fine_span_) + (random >> (32 - step_shift));
+    const Bits level = levels_ - lane::min(steps >> step_shift, levels_ - 1U + is_signed_);
+    return lane::select(magnitude == 0U, Bits(0U), level) | ((value >> 24) & 0x80U);
+  }
+
+ private:
+  static constexpr int step_shift = 21;  // a quarter of a binade, in a float's bits
+
+  Bits is_signed_;
+  Bits top_;
+  Bits levels_;
+  Bits fine_span_;
+};
+
+}  // namespace lowprec::detail
+// Update policies: how a small step survives a narrow weight.
+
+#include <concepts>
+#include <cstdint>
+#include <type_traits>
+
+namespace lowprec {
+
+/// Steps go to an fp32 copy, and the weight is that copy rounded to nearest.
+struct master_copy {};
+/// The same master in two bytes less: a bfloat16 weight and the 16 bits that follow it.
+struct split_master {};
+/// What rounding takes from a step is kept in a bfloat16, and added to the next step.
+struct kahan {};
+/// The new weight is rounded stochastically, so small steps add up on average.
+struct stochastic_update {};
+/// The new weight is rounded to nearest. A step under half the gap to the next value is lost.
+struct direct_update {};
+
+template <class T>
+concept update_policy = std::same_as<T, master_copy> || std::same_as<T, split_master> ||
+    std::same_as<T, kahan> || std::same_as<T, stochastic_update> || std::same_as<T, direct_update>;
+
+namespace detail {
+
+// Brings any bits, NaN included, within the magnitude that has the bits `largest`.
+template <class Lane>
+LOWPREC_LANEWISE Lane limited(const Lane& x, std::uint32_t largest) {
+  const auto bits = lane::to_bits(x);
+  return lane::from_bits(lane::min(bits & 0x7fffffffU, largest) | (bits & 0x80000000U));
+}
+
+template <class T, class Lane>
+LOWPREC_LANEWISE Lane finite_in(const Lane& x) {
+  constexpr auto largest = lane::to_bits(decode<format_of<T>>(codes<format_of<T>>::largest));
+  return limited(x, largest);
+}
+
+template <class Lane>
+LOWPREC_LANEWISE auto same_bits(const Lane& a, const Lane& b) {
+  return lane::to_bits(a) == lane::to_bits(b);
+}
+
+// A tensor's weights under an update policy. `extra` has one element beside each weight if the
+// policy `keeps_extra`. Every form has
+//   value(at)                      the weights, as exactly as they are known
+//   assign(at, values)             replaces them
+//   add(at, value, change, noise)  takes a step from `value`
+//   loses(at, value, change)       where that step would leave no trace, not even on average
+template <class Update, class Weight>
+struct kept_weights {
+  using update = Update;
+  using extra_type = float;
+  static constexpr bool keeps_extra = false;
+
+  Weight* weights;
+  extra_type* extra;
+
+  template <class Cursor>
+  LOWPREC_LANEWISE auto value(const Cursor& at) const {
+    return at.load(weights);
+  }
+
+  template <class Cursor>
+  LOWPREC_LANEWISE void assign(const Cursor& at, const typename Cursor::lanes& values) const {
+    at.store(weights, values, nearest_even{}, saturate_keep_inf{});
+  }
+
+  template <class Cursor, class Lane>
+  LOWPREC_LANEWISE void add(const Cursor& at, const Lane& value, const Lane& change,
+                            [[maybe_unused]] const noise& source) const {
+    if constexpr (std::same_as<Update, stochastic_update>) {
+      at.store(weights, finite_in<Weight>(value + change), source);
+    } else {
+      at.store(weights, finite_in<Weight>(value + change));
+    }
+  }
+
+  template <class Cursor, class Lane>
+  LOWPREC_LANEWISE static auto loses(const Cursor& /*at*/, const Lane& value, const Lane& change) {
+    using held_in = std::conditional_t<std::same_as<Update, stochastic_update>, float, Weight>;
+    return same_bits(lane_array<typename Cursor::isa, held_in>::rounded(value + change).widened(),
+                     value);
+  }
+};
+
+template <class Weight>
+struct kept_weights<master_copy, Weight> {
+  using update = master_copy;
+  using extra_type = float;
+  static constexpr bool keeps_extra = true;
+
+  Weight* weights;
+  extra_type* extra;
+
+  template <class Cursor>
+  LOWPREC_LANEWISE auto value(const Cursor& at) const {
+    return at.load(extra);
+  }
+
+  template <class Cursor>
+  LOWPREC_LANEWISE void assign(const Cursor& at, const typename Cursor::lanes& values) const {
+    at.store(extra, values);
+    at.store(weights, values, nearest_even{}, saturate_keep_inf{});
+  }
+
+  template <class Cursor, class Lane>
+  LOWPREC_LANEWISE void add(const Cursor& at, const Lane& value, const Lane& change,
+                            const noise& /*source*/) const {
+    const Lane sum = value + change;
+    at.store(extra, finite_in<float>(sum));
+    at.store(weights, finite_in<Weight>(sum));
+  }
+
+  template <class Cursor, class Lane>
+  LOWPREC_LANEWISE static auto loses(const Cursor& /*at*/, const Lane& value, const Lane& change) {
+    return same_bits(value + change, value);
+  }
+};
+
+// With ties away from zero, the top one of the lower bits tells whether the weight was rounded up.
+// With ties to even it would not, and the master would need a 33rd bit.
+template <>
+struct kept_weights<split_master, bfloat16> {
+  using update = split_master;
+  using extra_type = std::uint16_t;
+  static constexpr bool keeps_extra = true;
+
+  bfloat16* weights;
+  extra_type* extra;
+
+  template <class Cursor>
+  LOWPREC_LANEWISE auto value(const Cursor& at) const {
+    const auto upper = lane::to_bits(at.load(weights));
+    const auto lower = at.load_words(extra);
+    // A zero that the user wrote has nothing to give back.
+    const auto carry = lane::min((lower & 0x8000U) << 1, upper & 0x7fffffffU);
+    return lane::from_bits((upper - carry) | lower);
+  }
+
+  template <class Cursor>
+  LOWPREC_LANEWISE void assign(const Cursor& at, const typename Cursor::lanes& values) const {
+    const auto special = lane::select(lane::is_nan(values),
+                                      typename Cursor::lanes(lane::from_bits(0x7fc00000U)), values);
+    split(at, lane::select(lane::is_finite(values), limited(values, largest), special));
+  }
+
+  template <class Cursor, class Lane>
+  LOWPREC_LANEWISE void add(const Cursor& at, const Lane& value, const Lane& change,
+                            const noise& /*source*/) const {
+    split(at, limited(value + change, largest));
+  }
+
+  template <class Cursor, class Lane>
+  LOWPREC_LANEWISE static auto loses(const Cursor& /*at*/, const Lane& value, const Lane& change) {
+    return same_bits(value + change, value);
+  }
+
+ private:
+  static constexpr std::uint32_t largest = 0x7f7f7fffU;  // whose weight is finite
+
+  template <class Cursor>
+  LOWPREC_LANEWISE void split(const Cursor& at, const typename Cursor::lanes& master) const {
+    at.store(weights, lane::from_bits(lane::to_bits(master) + 0x8000U), exact{});
+    at.store_words(extra, lane::to_bits(master) & 0xffffU);
+  }
+};
+
+// The compensation is a bfloat16 beside a half too, for whose subnormals it would be too small.
+template <class Weight>
+struct kept_weights<kahan, Weight> {
+  using update = kahan;
+  using extra_type = bfloat16;
+  static constexpr bool keeps_extra = true;
+  // 2^119, which has a finite sum with any weight.
+  static constexpr std::uint32_t largest_extra = (127U + 119U) << 23U;
+
+  Weight* weights;
+  extra_type* extra;
+
+  template <class Cursor>
+  LOWPREC_LANEWISE auto value(const Cursor& at) const {
+    return at.load(weights) + at.load(extra);
+  }
+
+  template <class Cursor>
+  LOWPREC_LANEWISE void assign(const Cursor& at, const typename Cursor::lanes& values) const {
+    at.store(weights, values, nearest_even{}, saturate_keep_inf{});
+    at.store(extra, lane::select(lane::is_finite(values),
+                                 limited(values - at.load(weights), largest_extra), 0.0F));
+  }
+
+  // Rounded to nearest, the compensation would itself lose any step under 2^-9 of its size.
+  template <class Cursor, class Lane>
+  LOWPREC_LANEWISE void add(const Cursor& at, const Lane& /*value*/, const Lane& change,
+                            const noise& source) const {
+    const Lane before = at.load(weights);
+    const Lane owed = at.load(extra) + change;
+    at.store(weights, finite_in<Weight>(before + owed));
+    at.store(extra, limited(owed - (at.load(weights) - before), largest_extra), source);
+  }
+
+  template <class Cursor, class Lane>
+  LOWPREC_LANEWISE auto loses(const Cursor& at, const Lane& /*value*/, const Lane& change) const {
+    return same_bits(at.load(extra) + change, at.load(extra));
+  }
+};
+
+// A float weight needs no help, whatever the policy says.
+template <class Update, class Weight>
+using weights_under =
+    kept_weights<std::conditional_t<std::same_as<Weight, float>, direct_update, Update>, Weight>;
+
+// Moves exact values in from `source` or out to `target`. With neither, it makes `extra` agree with
+// weights that the user wrote.
+template <class Kept>
+struct weight_transfer_body {
+  Kept kept;
+  const float* source = nullptr;
+  float* target = nullptr;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
+    team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      if (target != nullptr) return at.store(target, kept.value(at));
+      kept.assign(at, source != nullptr ? at.load(source) : at.load(kept.weights));
+    });
+  }
+};
+
+}  // namespace detail
+}  // namespace lowprec
+
+namespace lowprec {
+
+/// A byte for each moment, in blocks of 32 that share a scale, rounded stochastically.
+struct block8 {};
+
+template <class T>
+concept state_policy =
+    std::same_as<T, float> || std::same_as<T, bfloat16> || std::same_as<T, block8>;
+
+namespace detail {
+
+// The moments of a tensor, one array after another, or none while `values` is null. Every form has
+//   stride_for(size)       how many of `storage` one of those arrays takes
+//   from(moment, first)    the same from a later moment, and from a multiple of 32 elements, on
+//   revise<Stores, M...>(team, begin, end, noises, f)
+// which calls `f(at, moments)` over a range and, if it `Stores`, keeps what that leaves in them.
+template <class State>
+struct kept_moments {
+  using storage = State;
+
+  State* values;
+  index_t stride;
+
+  // Whole cache lines of any type.
+  static index_t stride_for(index_t size) { return round_up(size, 32); }
+  static kept_moments in(storage* memory, index_t size) { return {memory, stride_for(size)}; }
+  kept_moments from(int moment, index_t first) const {
+    return {values + moment * stride + first, stride};
+  }
+
+  template <bool Stores, int... M, class Team, class F>
+  LOWPREC_LANEWISE void revise(const Team& team, index_t begin, index_t end,
+                               [[maybe_unused]] const noise* noises, const F& f) const {
+    using lanes = typename Team::lanes;
+    team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      lanes moments[larger(sizeof...(M), 1)];
+      moments[0] = 0.0F;
+      ((moments[M] = values == nullptr ? lanes(0.0F) : at.load(values + M * stride)), ...);
+      f(at, moments);
+      if (Stores && values != nullptr) (store(at, values + M * stride, moments[M], noises[M]), ...);
+    });
+  }
+
+ private:
+  // Rounded to nearest, a narrow second moment would never decay: 0.999 * v rounds back to v.
+  template <class Cursor>
+  LOWPREC_LANEWISE static void store(const Cursor& at, State* moment,
+                                     const typename Cursor::lanes& value,
+                                     [[maybe_unused]] const noise& source) {
+    if constexpr (std::same_as<State, float>) {
+      at.store(moment, finite_in<State>(value));
+    } else {
+      at.store(moment, finite_in<State>(value), source);
+    }
+  }
+};
+
+// One member of a team takes a whole block, so that finding its top needs no barrier.
+template <>
+struct kept_moments<block8> {
+  using storage = std::uint8_t;
+  static constexpr int block = 32;
+
+  storage* values;
+  storage* headers;
+  index_t stride;
+
+  static index_t stride_for(index_t size) {
+    return round_up(size, block) + round_up(ceil_div(size, block), block);
+  }
+  static kept_moments in(storage* memory, index_t size) {
+    return {memory, memory == nullptr ? nullptr : memory + round_up(size, block), stride_for(size)};
+  }
+  kept_moments from(int moment, index_t first) const {
+    return {values + moment * stride + first, headers + moment * stride + first / block, stride};
+  }
+
+  template <bool Stores, int... M, class Team, class F>
+  LOWPREC_LANEWISE void revise(const Team& team, index_t begin, index_t end, const noise* noises,
+                               const F& f) const {
+    team.each_index(ceil_div(end - begin, block), [&](index_t i) LOWPREC_INLINE {
+      const index_t first = begin + i * block;
+      // A constant length spares whole blocks the masks.
+      if (first + block <= end) return revise_block<Stores, Team, M...>(first, block, noises, f);
+      revise_block<Stores, Team, M...>(first, end - first, noises, f);
+    });
+  }
+
+ private:
+  template <bool Stores, class Team, int... M, class F>
+  LOWPREC_LANEWISE void revise_block(index_t first, index_t length,
+                                     [[maybe_unused]] const noise* noises, const F& f) const {
+    using isa = typename Team::isa;
+    using bits = typename Team::bits;
+    constexpr index_t slots = larger(sizeof...(M), 1);
+    [[maybe_unused]] bits revised[slots][block / isa::width];
+    for (int part = 0; part < block / isa::width; ++part) {
+      const cursor<isa> at = part_of<isa>(first, length, part);
+      typename Team::lanes moments[slots];
+      moments[0] = 0.0F;
+      ((moments[M] = values == nullptr ? typename Team::lanes(0.0F) : load(at, M)), ...);
+      if (at.count > 0) f(at, moments);
+      ((revised[M][part] = lane::to_bits(
+            limited(lane::select(at.active(), moments[M], 0.0F), block8_code<bits>::highest_top))),
+       ...);
+    }
+    if (Stores && values != nullptr) (store<isa>(first, M, revised[M], noises[M]), ...);
+  }
+
+  template <class Isa>
+  LOWPREC_LANEWISE static cursor<Isa> part_of(index_t first, index_t length, int part) {
+    const index_t offset = part * Isa::width;
+    return {first + offset, static_cast<int>(smaller(larger(length - offset, 0), Isa::width))};
+  }
+
+  // The arrays end in whole blocks, so codes move as whole registers.
+  template <class Isa>
+  LOWPREC_LANEWISE typename Isa::f32 load(const cursor<Isa>& at, int moment) const {
+    const std::uint32_t header = headers[moment * stride + at.index / block];
+    const auto codes = cursor<Isa>{at.index, Isa::width}.load_words(values + moment * stride);
+    return lane::from_bits(block8_code<typename Isa::u32>(header).decode(codes));
+  }
+
+  template <class Isa>
+  LOWPREC_LANEWISE void store(index_t first, int moment,
+                              const typename Isa::u32 (&parts)[block / Isa::width],
+                              const noise& source) const {
+    using bits = typename Isa::u32;
+    bits magnitude = 0U;
+    bits with_sign = 0U;
+    for (const bits& part : parts) {
+      magnitude = lane::max(magnitude, part & 0x7fffffffU);
+      with_sign = lane::max(with_sign, part);
+    }
+    const bits header = block8_code<bits>::header_for(fold_into_each<Isa>(magnitude, maximum{}),
+                                                      fold_into_each<Isa>(with_sign, maximum{}));
+    cursor<Isa>{first / block, 1}.store_words(headers + moment * stride, header);
+    const block8_code<bits> code(header);
+    for (int part = 0; part < block / Isa::width; ++part) {
+      const cursor<Isa> at{first + part * Isa::width, Isa::width};
+      at.store_words(values + moment * stride, code.encode(parts[part], source.at<bits>(at.index)));
+    }
+  }
+};
+
+// Moves one `block8` moment in from `source`, or out to `target`. A bfloat16 holds it exactly.
+template <class Kept>
+struct moment_transfer_body {
+  Kept kept;
+  const bfloat16* source;
+  bfloat16* target;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
+    const noise fixed({});
+    kept.template revise<true, 0>(
+        team, begin, end, &fixed,
+        [&](const typename Team::cursor& at, typename Team::lanes(&moment)[1]) LOWPREC_INLINE {
+          if (target != nullptr) return at.store(target, moment[0], exact{});
+          moment[0] = at.load(source);
+        });
+  }
+};
+
+}  // namespace detail
+}  // namespace lowprec
 // The recipes that choose a tensor's fp8 scale from one step to the next.
 
 #include <concepts>
@@ -3404,12 +3878,22 @@ constexpr number_kind kind_of() {
   }
 }
 
+// Whether a float is finite and has no sign.
+inline bool is_magnitude(const void* value) {
+  return __builtin_bit_cast(std::uint32_t, *static_cast<const float*>(value)) < 0x7f800000U;
+}
+
+// Arrays pass through the host's memory in pieces of this many elements.
+inline constexpr index_t piece_length = index_t{1} << 17;
+
 struct state_entry {
   std::string name;
   number_kind kind;
   std::vector<index_t> shape;
-  void* data;  // contiguous
-  std::function<void(void* target, const void* source, std::size_t bytes)> copy;
+  const void* data;  // tells one array from another
+  // Between a piece of the array and the host's memory.
+  std::function<void(index_t first, index_t count, void* piece)> read;
+  std::function<void(index_t first, index_t count, const void* piece)> write;
 
   // Another name for the same values, which serves if this one is missing or has another type.
   std::string stand_in{};
@@ -3423,9 +3907,36 @@ struct state_entry {
   static state_entry of(std::string name, const Exec& exec, T* data,
                         std::vector<index_t> shape = {}) {
     using value = std::remove_const_t<T>;
-    return {std::move(name), kind_of<value>(), std::move(shape), const_cast<value*>(data),
-            [exec](void* target, const void* source, std::size_t bytes) {
-              backend<Exec>::copy(exec, target, source, bytes);
+    const auto bytes = [](index_t count) { return static_cast<std::size_t>(count) * sizeof(T); };
+    return {std::move(name),
+            kind_of<value>(),
+            std::move(shape),
+            data,
+            [=](index_t first, index_t count, void* piece) {
+              backend<Exec>::copy(exec, piece, data + first, bytes(count));
+            },
+            [=](index_t first, index_t count, const void* piece) {
+              backend<Exec>::copy(exec, const_cast<value*>(data) + first, piece, bytes(count));
+            }};
+  }
+
+  // An array of `T` that is kept in another form. `convert(first, count, source, target)` takes a
+  // piece from `source` or gives it to `target`, whichever is not null, in the executor's memory.
+  template <class T, class Exec, class Convert>
+  static state_entry converted(std::string name, const Exec& exec, const void* data,
+                               std::vector<index_t> shape, const Convert& convert) {
+    return {std::move(name),
+            kind_of<T>(),
+            std::move(shape),
+            data,
+            [=](index_t first, index_t count, void* piece) {
+              buffer<T, Exec> staged(count, exec);
+              convert(first, count, nullptr, staged.data());
+              staged.copy_to(static_cast<T*>(piece), count);
+            },
+            [=](index_t first, index_t count, const void* piece) {
+              const auto staged = copied(exec, static_cast<const T*>(piece), count);
+              convert(first, count, staged.data(), nullptr);
             }};
   }
 
@@ -3435,18 +3946,30 @@ struct state_entry {
     return count;
   }
 
+  // f(first, count)
+  template <class F>
+  static void for_each_piece(index_t size, const F& f) {
+    for (index_t first = 0; first < size; first += piece_length) {
+      f(first, smaller(size - first, piece_length));
+    }
+  }
+
+  state_entry or_from(std::string other_name) && {
+    stand_in = std::move(other_name);
+    return std::move(*this);
+  }
+
   state_entry or_else(std::function<void()> instead) && {
     reset = std::move(instead);
     return std::move(*this);
   }
 
   state_entry or_zeros() && {
-    reset = [copy = copy, first = static_cast<std::byte*>(data), bytes = size() * kind.bytes] {
-      const std::vector<std::byte> zeros(static_cast<std::size_t>(smaller(bytes, 1 << 20)));
-      for (index_t done = 0; done < bytes; done += std::ssize(zeros)) {
-        copy(first + done, zeros.data(),
-             static_cast<std::size_t>(smaller(bytes - done, std::ssize(zeros))));
-      }
+    reset = [write = write, size = size(), bytes = kind.bytes] {
+      const std::vector<std::byte> zeros(
+          static_cast<std::size_t>(smaller(size, piece_length) * bytes));
+      for_each_piece(size,
+                     [&](index_t first, index_t count) { write(first, count, zeros.data()); });
     };
     return std::move(*this);
   }
@@ -3474,7 +3997,10 @@ struct named_object {
 // All that a save or a load goes through.
 struct state_table {
   bool is_loading = false;
-  std::function<bool(const std::string&)> file_has = [](const std::string&) { return false; };
+  // The shape of a tensor in the file that is being loaded, or null.
+  std::function<const std::vector<index_t>*(const std::string&)> look_up = [](const std::string&) {
+    return nullptr;
+  };
   std::string prefix;
   std::vector<state_entry> entries;
   std::map<std::string, std::size_t> places;
@@ -3494,6 +4020,11 @@ struct state_table {
     for (const auto& finish : after_loading) finish();
   }
 
+  const std::vector<index_t>* shape_in_file(const std::string& name) const {
+    return look_up(prefix + name);
+  }
+  bool is_in_file(const std::string& name) const { return shape_in_file(name) != nullptr; }
+
   std::string_view operation() const { return is_loading ? "load" : "save"; }
 
   // A layer and its optimizer both list the weights, which are stored once.
@@ -3511,9 +4042,7 @@ struct state_table {
 
   template <class T, class Exec>
   void add_weights(const std::string& name, const Exec& exec, T* data, std::vector<index_t> shape) {
-    state_entry entry = state_entry::of(name, exec, data, std::move(shape));
-    entry.stand_in = name + "@master";
-    add(std::move(entry));
+    add(state_entry::of(name, exec, data, std::move(shape)).or_from(name + "@master"));
   }
 };
 
@@ -4326,10 +4855,6 @@ struct record_kernel {
   }
 };
 
-inline bool is_amax(const void* value) {
-  return lane::to_bits(*static_cast<const float*>(value)) < 0x7f800000U;
-}
-
 }  // namespace detail
 
 /// Quantises one tensor of a training loop at each step, and keeps the result. Nothing waits for
@@ -4384,7 +4909,7 @@ class quantizer {
     const Exec& exec = values_.executor();
     entry history = entry::of(name + ".history", exec, history_.data(), {history_.size()})
                         .or_zeros()
-                        .checked_by(detail::is_amax);
+                        .checked_by(detail::is_magnitude);
     history.resets_for_another_shape = true;
     table.add(std::move(history));
     table.add(entry::of(name + ".records", exec, &state_.data()->records).as_count());
@@ -4406,7 +4931,7 @@ class quantizer {
 };
 
 }  // namespace lowprec
-// Loss scalers: how the factor on the loss answers the gradients that it produced.
+// Scaler policies: how the factor on the loss answers the gradients that it produced.
 //
 // A scaler has a `state` with a member `scale`, which lives in the executor's memory, and
 //   start(settings)                     checks the settings that it uses, on the host
@@ -4462,6 +4987,17 @@ inline void check_scale(std::string_view name, float scale) {
   check_range("scaler", name, scale, scale >= FLT_MIN, "positive and normal");
 }
 
+inline void check_adaptive(const scaler_settings& settings) {
+  const auto& [initial, growth, backoff, growth_interval, hysteresis, min, max] = settings;
+  check_scale("min", min);
+  check_range("scaler", "max", max, max >= min, "at least min");
+  check_range("scaler", "initial", initial, initial >= min && initial <= max, "from min to max");
+  check_range("scaler", "growth", growth, growth >= 1, "at least 1");
+  check_range("scaler", "backoff", backoff, backoff > 0 && backoff < 1, "between 0 and 1");
+  check_at_least("scaler", "growth_interval", growth_interval, 1);
+  check_at_least("scaler", "hysteresis", hysteresis, 1);
+}
+
 }  // namespace detail
 
 /// The scale is always 1.
@@ -4486,17 +5022,8 @@ struct dynamic_scaler {
   };
 
   static state start(const scaler_settings& settings) {
-    const auto& [initial, growth, backoff, growth_interval, hysteresis, min, max] = settings;
-    detail::check_scale("min", min);
-    detail::check_range("scaler", "max", max, max >= min, "at least min");
-    detail::check_range("scaler", "initial", initial, initial >= min && initial <= max,
-                        "from min to max");
-    detail::check_range("scaler", "growth", growth, growth >= 1, "at least 1");
-    detail::check_range("scaler", "backoff", backoff, backoff > 0 && backoff < 1,
-                        "between 0 and 1");
-    detail::check_at_least("scaler", "growth_interval", growth_interval, 1);
-    detail::check_at_least("scaler", "hysteresis", hysteresis, 1);
-    return {initial, 0, 0};
+    detail::check_adaptive(settings);
+    return {settings.initial, 0, 0};
   }
 
   LOWPREC_HOST_DEVICE static void update(state& now, const scaler_settings& settings,
@@ -4515,133 +5042,64 @@ struct dynamic_scaler {
   LOWPREC_HOST_DEVICE static bool is_at_floor(const state& now, const scaler_settings& settings) {
     return now.scale <= settings.min;
   }
-
-  template <class Exec>
-  static void list_state(detail::state_table& table, const Exec& exec, state* now,
-                         const scaler_settings& settings) {
-    using entry = detail::state_entry;
-    const auto restart = [exec, now, initial = settings.initial] {
-      detail::backend<Exec>::copy(exec, &now->scale, &initial, sizeof initial);
-    };
-    table.add(entry::of("@scaler.scale", exec, &now->scale)
-                  .or_else(restart)
-                  .checked_by([](const void* value) {
-                    const float scale = *static_cast<const float*>(value);
-                    return lane::is_finite(scale) && scale >= FLT_MIN;
-                  }));
-    table.add(entry::of("@scaler.clean_steps", exec, &now->clean_steps).as_count());
-    table.add(entry::of("@scaler.overflows", exec, &now->overflows).as_count());
-  }
 };
 
-}  // namespace lowprec
-// Update policies: how a small step survives a narrow weight.
+/// Follows the mean and the deviation of the logarithm of the largest gradient, and picks the power
+/// of two under which half overflows less than once in a thousand steps. An overflow may lie in an
+/// activation, where it cannot be foreseen, so the scale also stays under a ceiling. That falls and
+/// rises as a `dynamic_scaler`'s scale does.
+struct logmax_scaler {
+  struct state {
+    float scale;
+    float mean;
+    float variance;
+    std::int64_t samples;
+    dynamic_scaler::state ceiling;
+  };
 
-#include <concepts>
-#include <limits>
-#include <type_traits>
-
-namespace lowprec {
-
-/// Steps go to an fp32 copy, and the weight is that copy rounded to nearest.
-struct master_copy {};
-/// The new weight is rounded stochastically, so small steps add up on average.
-struct stochastic_update {};
-/// The new weight is rounded to nearest. A step under half the gap to the next value is lost.
-struct direct_update {};
-
-template <class T>
-concept update_policy = std::same_as<T, master_copy> || std::same_as<T, stochastic_update> ||
-    std::same_as<T, direct_update>;
-
-namespace detail {
-
-// Brings any bits, NaN included, within the finite range of `T`.
-template <class T, class Lane>
-LOWPREC_LANEWISE Lane finite_in(const Lane& x) {
-  using format = codes<format_of<T>>;
-  constexpr auto largest = lane::to_bits(decode<format_of<T>>(format::largest));
-  const auto bits = lane::to_bits(x);
-  return lane::from_bits(lane::min(bits & 0x7fffffffU, largest) | (bits & 0x80000000U));
-}
-
-// A tensor's weights under an update policy. `extra` has one element beside each weight if the
-// policy `keeps_extra`. Every form has
-//   value(at)                      the weights, as exactly as they are known
-//   assign(at, values)             replaces them
-//   adopt(at)                      makes `extra` agree with weights that the user wrote
-//   add(at, value, change, noise)  takes a step from `value`
-template <class Update, class Weight>
-struct kept_weights {
-  using extra_type = float;
-  static constexpr bool keeps_extra = false;
-
-  Weight* weights;
-  extra_type* extra;
-
-  template <class Cursor>
-  LOWPREC_LANEWISE auto value(const Cursor& at) const {
-    return at.load(weights);
+  static state start(const scaler_settings& settings) {
+    detail::check_adaptive(settings);
+    return {settings.initial, 0, 0, 0, {settings.max, 0, 0}};
   }
 
-  template <class Cursor>
-  LOWPREC_LANEWISE void assign(const Cursor& at, const typename Cursor::lanes& values) const {
-    at.store(weights, values, nearest_even{}, saturate_keep_inf{});
-  }
-
-  template <class Cursor>
-  LOWPREC_LANEWISE void adopt(const Cursor& /*at*/) const {}
-
-  template <class Cursor, class Lane>
-  LOWPREC_LANEWISE void add(const Cursor& at, const Lane& value, const Lane& change,
-                            [[maybe_unused]] const noise& source) const {
-    if constexpr (std::same_as<Update, stochastic_update>) {
-      at.store(weights, finite_in<Weight>(value + change), source);
-    } else {
-      at.store(weights, finite_in<Weight>(value + change));
+  LOWPREC_HOST_DEVICE static void update(state& now, const scaler_settings& settings,
+                                         gradient_range gradients) {
+    if (!gradients.finite) now.ceiling.scale = now.scale;
+    dynamic_scaler::update(now.ceiling, settings, gradients);
+    if (gradients.finite && gradients.largest >= FLT_MIN) {
+      learn(now, rough_log2(gradients.largest) - rough_log2(now.scale));
+      now.scale = fitted_scale(now);
     }
+    now.scale = lane::max(lane::min(now.scale, now.ceiling.scale), settings.min);
+  }
+
+  LOWPREC_HOST_DEVICE static bool is_at_floor(const state& now, const scaler_settings& settings) {
+    return now.scale <= settings.min;
+  }
+
+ private:
+  // Within 0.09, and the same on every device, which a library's logarithm is not.
+  LOWPREC_HOST_DEVICE static float rough_log2(float x) {
+    return lane::to_float(lane::to_bits(x)) * 0x1p-23F - 127;
+  }
+
+  // Plain averages of the first hundred samples, and moving ones from then on.
+  LOWPREC_HOST_DEVICE static void learn(state& now, float sample) {
+    const float weight = 1 / static_cast<float>(detail::smaller(++now.samples, 100));
+    const float surprise = sample - now.mean;
+    now.mean += weight * surprise;
+    now.variance = (1 - weight) * (now.variance + weight * surprise * surprise);
+  }
+
+  LOWPREC_HOST_DEVICE static float fitted_scale(const state& now) {
+    constexpr float highest = 15;        // half ends under 2^16; the rest is for a young variance
+    constexpr float deviations = 3.09F;  // which a normal variable passes once in a thousand times
+    const float exponent = highest - now.mean - deviations * lane::sqrt(now.variance);
+    const auto biased = static_cast<std::uint32_t>(lane::clamp_magnitude(exponent, 126) + 127);
+    return lane::from_bits(biased << 23U);
   }
 };
 
-template <class Weight>
-struct kept_weights<master_copy, Weight> {
-  using extra_type = float;
-  static constexpr bool keeps_extra = true;
-
-  Weight* weights;
-  extra_type* extra;
-
-  template <class Cursor>
-  LOWPREC_LANEWISE auto value(const Cursor& at) const {
-    return at.load(extra);
-  }
-
-  template <class Cursor>
-  LOWPREC_LANEWISE void assign(const Cursor& at, const typename Cursor::lanes& values) const {
-    at.store(extra, values);
-    at.store(weights, values, nearest_even{}, saturate_keep_inf{});
-  }
-
-  template <class Cursor>
-  LOWPREC_LANEWISE void adopt(const Cursor& at) const {
-    at.store(extra, at.load(weights));
-  }
-
-  template <class Cursor, class Lane>
-  LOWPREC_LANEWISE void add(const Cursor& at, const Lane& value, const Lane& change,
-                            const noise& /*source*/) const {
-    const Lane sum = value + change;
-    at.store(extra, finite_in<float>(sum));
-    at.store(weights, finite_in<Weight>(sum));
-  }
-};
-
-// A float weight needs no help, whatever the policy says.
-template <class Update, class Weight>
-using weights_under =
-    kept_weights<std::conditional_t<std::same_as<Weight, float>, direct_update, Update>, Weight>;
-
-}  // namespace detail
 }  // namespace lowprec
 
 namespace lowprec {
@@ -4716,13 +5174,17 @@ constexpr bool check_precision() {
   static_assert(trainable<typename P::activation>,
                 "lowprec: a policy's `activation` must be float, lp::half or lp::bfloat16");
   static_assert(update_policy<typename P::update>,
-                "lowprec: a policy's `update` must be lp::master_copy, lp::stochastic_update or "
-                "lp::direct_update");
-  static_assert(std::same_as<typename P::state, float> || std::same_as<typename P::state, bfloat16>,
-                "lowprec: a policy's `state` must be float or lp::bfloat16; half lacks the range");
+                "lowprec: a policy's `update` must be lp::master_copy, lp::split_master, "
+                "lp::kahan, lp::stochastic_update or lp::direct_update");
+  static_assert(
+      !std::same_as<typename P::update, split_master> || !std::same_as<typename P::weight, half>,
+      "lowprec: lp::split_master needs bfloat16 weights; a half is not the upper bits of a float");
+  static_assert(state_policy<typename P::state>,
+                "lowprec: a policy's `state` must be float, lp::bfloat16 or lp::block8; half lacks "
+                "the range");
   static_assert(scaler_policy<typename P::scaler>,
-                "lowprec: a policy's `scaler` must be lp::no_scaler, lp::static_scaler or "
-                "lp::dynamic_scaler");
+                "lowprec: a policy's `scaler` must be lp::no_scaler, lp::static_scaler, "
+                "lp::dynamic_scaler, lp::logmax_scaler or another lp::scaler_policy");
   static_assert(std::same_as<typename P::matmul, as_stored> || fp8_recipe<typename P::matmul> ||
                     std::same_as<typename P::matmul, mxfp8>,
                 "lowprec: a policy's `matmul` must be lp::as_stored, lp::fp8_delayed, "
@@ -4988,10 +5450,18 @@ class layer {
     if (options.input != nn::write::skip) std::copy_n(input_shape_.begin(), Rank, shape);
     const auto dx = input_gradient_.shaped(shape);
     backward(dy, dx, options);
+    input_gradient_size_ = dx.size();
     return dx;
   }
 
   const std::string& name() const { return name_; }
+  const Exec& executor() const { return output_.executor(); }
+
+  /// The latest output, and the latest gradient that `backward` returned, as flat arrays.
+  array_view<const activation, 1> output() const { return view(output_.data(), output_size_); }
+  array_view<const activation, 1> input_gradient() const {
+    return view(input_gradient_.data(), input_gradient_size_);
+  }
 
   /// For checkpoints. Most layers keep nothing between steps.
   void list_state(state_list& /*state*/) {}
@@ -4999,8 +5469,6 @@ class layer {
  protected:
   layer(std::string name, const Exec& exec)
       : name_(std::move(name)), output_(0, exec), input_gradient_(0, exec) {}
-
-  const Exec& executor() const { return output_.executor(); }
 
   // Notes the shapes for the backward pass, and returns the memory for the output.
   template <class X, std::size_t Rank>
@@ -5011,6 +5479,8 @@ class layer {
     const auto y = output_.shaped(shape);
     input_shape_.assign(x.shape(), x.shape() + Rank);
     output_shape_.assign(shape, shape + Rank);
+    output_size_ = y.size();
+    input_gradient_size_ = 0;
     return y;
   }
 
@@ -5039,6 +5509,8 @@ class layer {
   buffer<activation, Exec> input_gradient_;
   std::vector<index_t> input_shape_;
   std::vector<index_t> output_shape_;
+  index_t output_size_ = 0;
+  index_t input_gradient_size_ = 0;
 };
 
 // Where a kernel puts a gradient.
@@ -5074,9 +5546,480 @@ struct gradient_target {
 #include <functional>
 #include <iterator>
 #include <map>
+#include <memory>
 #include <string>
 #include <string_view>
 #include <vector>
+
+// Groups: tensors with settings of their own.
+
+#include <cstddef>
+#include <optional>
+#include <string_view>
+
+// Calls any rule, whichever of the optional members of rules.hpp it has.
+
+#include <concepts>
+#include <cstdint>
+#include <type_traits>
+
+// Lanes as a plain array, for compilers to vectorise and for CUDA threads to keep in registers.
+
+#include <cstddef>
+#include <cstdint>
+#include <utility>
+
+namespace lowprec::detail {
+
+// `I` is 0 ... width - 1. Pack expansions leave no loop for the compiler to decide about.
+template <class T, std::size_t... I>
+struct pack {
+  using mask = pack<bool, I...>;
+  using floats = pack<float, I...>;
+  using bits = pack<std::uint32_t, I...>;
+
+  T v[sizeof...(I)];
+
+  pack() = default;
+  LOWPREC_LANEWISE pack(T x) : v{((void)I, x)...} {}
+  LOWPREC_LANEWISE pack(decltype((void)I, T{})... x) : v{x...} {}
+
+// NOLINTBEGIN(bugprone-macro-parentheses): the arguments are a type and an operator
+#define LOWPREC_DETAIL_LANEWISE_OPERATOR(result, op)                         \
+  LOWPREC_LANEWISE friend result operator op(const pack& a, const pack& b) { \
+    return {(a.v[I] op b.v[I])...};                                          \
+  }
+  // NOLINTEND(bugprone-macro-parentheses)
+  LOWPREC_DETAIL_LANEWISE_OPERATOR(pack, +)
+  LOWPREC_DETAIL_LANEWISE_OPERATOR(pack, -)
+  LOWPREC_DETAIL_LANEWISE_OPERATOR(pack, *)
+  LOWPREC_DETAIL_LANEWISE_OPERATOR(pack, /)
+  LOWPREC_DETAIL_LANEWISE_OPERATOR(pack, &)
+  LOWPREC_DETAIL_LANEWISE_OPERATOR(pack, |)
+  LOWPREC_DETAIL_LANEWISE_OPERATOR(pack, ^)
+  LOWPREC_DETAIL_LANEWISE_OPERATOR(pack, >>)
+  LOWPREC_DETAIL_LANEWISE_OPERATOR(mask, <)
+  LOWPREC_DETAIL_LANEWISE_OPERATOR(mask, >)
+  LOWPREC_DETAIL_LANEWISE_OPERATOR(mask, <=)
+  LOWPREC_DETAIL_LANEWISE_OPERATOR(mask, >=)
+  LOWPREC_DETAIL_LANEWISE_OPERATOR(mask, ==)
+  LOWPREC_DETAIL_LANEWISE_OPERATOR(mask, !=)
+  LOWPREC_DETAIL_LANEWISE_OPERATOR(mask, &&)
+  LOWPREC_DETAIL_LANEWISE_OPERATOR(mask, ||)
+#undef LOWPREC_DETAIL_LANEWISE_OPERATOR
+
+  LOWPREC_LANEWISE pack operator-() const { return {(-v[I])...}; }
+  LOWPREC_LANEWISE pack operator!() const { return {(!v[I])...}; }
+  LOWPREC_LANEWISE pack operator<<(int n) const { return {(v[I] << n)...}; }
+  LOWPREC_LANEWISE pack operator>>(int n) const { return {(v[I] >> n)...}; }
+
+  LOWPREC_LANEWISE static pack iota() { return {T{I}...}; }
+  LOWPREC_LANEWISE static pack select(const mask& m, const pack& a, const pack& b) {
+    return {lane::select(m.v[I], a.v[I], b.v[I])...};
+  }
+  LOWPREC_LANEWISE static pack min(const pack& a, const pack& b) {
+    return {lane::min(a.v[I], b.v[I])...};
+  }
+  LOWPREC_LANEWISE static pack max(const pack& a, const pack& b) {
+    return {lane::max(a.v[I], b.v[I])...};
+  }
+  LOWPREC_LANEWISE static pack mul_add(const pack& a, const pack& b, const pack& c) {
+    return {lane::mul_add(a.v[I], b.v[I], c.v[I])...};
+  }
+  LOWPREC_LANEWISE static pack sqrt(const pack& x) { return {lane::sqrt(x.v[I])...}; }
+  LOWPREC_LANEWISE static bits to_bits(const pack& x) { return {lane::to_bits(x.v[I])...}; }
+  LOWPREC_LANEWISE static floats from_bits(const pack& x) { return {lane::from_bits(x.v[I])...}; }
+  LOWPREC_LANEWISE static floats to_float(const pack& x) { return {lane::to_float(x.v[I])...}; }
+};
+
+template <class Indices>
+struct pack_lanes_of;
+
+// The part of an instruction set (see lane_io.hpp) that needs no special instruction.
+template <std::size_t... I>
+struct pack_lanes_of<std::index_sequence<I...>> {
+  using f32 = pack<float, I...>;
+  using u32 = pack<std::uint32_t, I...>;
+  static constexpr int width = sizeof...(I);
+  static constexpr bool converts_half = false;
+
+  template <class Word>
+  LOWPREC_LANEWISE static u32 load(const void* source, int count) {
+    const auto* bytes = static_cast<const unsigned char*>(source);
+    return {(int{I} < count ? read<Word>(bytes + I * sizeof(Word)) : Word{0})...};
+  }
+
+  template <class Word>
+  LOWPREC_LANEWISE static void store(void* target, const u32& words, int count) {
+    auto* bytes = static_cast<unsigned char*>(target);
+    ((int{I} < count ? write(bytes + I * sizeof(Word), static_cast<Word>(words.v[I])) : void()),
+     ...);
+  }
+
+ private:
+  // A GPU moves bytes one at a time unless told the alignment, and its words are whole elements.
+  // The CPU's products also read a pair of bf16 as one word, wherever the pair starts.
+#if defined(__CUDA_ARCH__)
+  template <class Word>
+  static constexpr std::size_t alignment = sizeof(Word);
+#else
+  template <class Word>
+  static constexpr std::size_t alignment = 1;
+#endif
+
+  template <class Word>
+  LOWPREC_LANEWISE static Word read(const void* source) {
+    Word word;
+    __builtin_memcpy(&word, __builtin_assume_aligned(source, alignment<Word>), sizeof word);
+    return word;
+  }
+
+  template <class Word>
+  LOWPREC_LANEWISE static void write(void* target, Word word) {
+    __builtin_memcpy(__builtin_assume_aligned(target, alignment<Word>), &word, sizeof word);
+  }
+};
+
+template <std::size_t Width>
+using pack_lanes = pack_lanes_of<std::make_index_sequence<Width>>;
+
+}  // namespace lowprec::detail
+// Update rules: the change that a gradient makes to a weight. Settings are as in PyTorch.
+//
+// A rule is an aggregate of settings, `lr` among them, with
+//   moments                                 how many values it keeps for each weight, at first zero
+//   apply(weight, gradient, moments)        updates the moments and returns the change, over lanes
+// and, where it needs them,
+//   at_step(n)                              terms for the nth applied step; `apply` takes them last
+//   uses_moments()                          false while the settings leave the moments idle
+//   check()                                 throws for a wrong setting
+//   name                                    keeps another rule's checkpoint from being loaded
+
+#include <cfloat>
+#include <cmath>
+#include <cstdint>
+#include <string_view>
+
+namespace lowprec {
+namespace detail {
+
+inline void check_not_negative(std::string_view rule, std::string_view name, float value) {
+  check_range(rule, name, value, value >= 0, "at least 0");
+}
+
+// By squaring, because libraries' pow differ in the last bit between host and device.
+LOWPREC_HOST_DEVICE inline double power(double base, std::int64_t exponent) {
+  constexpr double negligible = 1e-100;  // beside 1, and stopping here avoids subnormals
+  double result = 1;
+  for (; exponent > 0; exponent /= 2, base *= base) {
+    if (base < negligible) return 0;
+    if (exponent % 2 == 1) result *= base;
+  }
+  return result;
+}
+
+// What Adam and AdamW share.
+struct bias_correction {
+  float first;
+  float root_of_second;
+
+  LOWPREC_HOST_DEVICE static bias_correction at(std::int64_t step, float beta1, float beta2) {
+    return {static_cast<float>(1 / (1 - power(beta1, step))),
+            static_cast<float>(1 / std::sqrt(1 - power(beta2, step)))};
+  }
+};
+
+template <class Rule>
+void check_adam(std::string_view name, const Rule& rule) {
+  check_not_negative(name, "lr", rule.lr);
+  check_range(name, "beta1", rule.beta1, rule.beta1 >= 0 && rule.beta1 < 1, "in [0, 1)");
+  check_range(name, "beta2", rule.beta2, rule.beta2 >= 0 && rule.beta2 < 1, "in [0, 1)");
+  check_not_negative(name, "eps", rule.eps);
+  check_not_negative(name, "weight_decay", rule.weight_decay);
+}
+
+template <class Rule, class Lane>
+LOWPREC_LANEWISE Lane adam_change(const Rule& rule, const Lane& gradient, Lane (&moment)[2],
+                                  const bias_correction& correction) {
+  const Lane g = lane::clamp_magnitude(gradient, 0x1p63F);  // so that its square is finite
+  moment[0] = lane::mul_add(moment[0], rule.beta1, g * (1 - rule.beta1));
+  moment[1] = lane::mul_add(moment[1], rule.beta2, g * g * (1 - rule.beta2));
+  const Lane size =
+      lane::mul_add(lane::sqrt(moment[1]), correction.root_of_second, lane::max(rule.eps, FLT_MIN));
+  return moment[0] * (-rule.lr * correction.first) / size;
+}
+
+struct adafactor_terms {
+  float novelty;  // the weight of this step's squares in their averages
+  float largest_rate;
+};
+
+}  // namespace detail
+
+/// Stochastic gradient descent. It keeps a moment only once `momentum` is not zero.
+struct sgd {
+  float lr = 1e-3F;
+  float momentum = 0;
+  float weight_decay = 0;
+  bool nesterov = false;
+
+  static constexpr const char* name = "sgd";
+  static constexpr int moments = 1;
+  bool uses_moments() const { return momentum != 0; }
+
+  void check() const {
+    detail::check_not_negative("sgd", "lr", lr);
+    detail::check_not_negative("sgd", "momentum", momentum);
+    detail::check_not_negative("sgd", "weight_decay", weight_decay);
+    if (nesterov && momentum == 0) detail::fail("sgd", "nesterov needs a momentum above 0");
+  }
+
+  template <class Lane>
+  LOWPREC_LANEWISE Lane apply(const Lane& weight, const Lane& gradient, Lane (&moment)[1]) const {
+    const Lane g = lane::mul_add(weight, weight_decay, gradient);
+    moment[0] = lane::mul_add(moment[0], momentum, g);
+    return (nesterov ? lane::mul_add(moment[0], momentum, g) : moment[0]) * -lr;
+  }
+};
+
+/// Adam, with weight decay added to the gradient.
+struct adam {
+  float lr = 1e-3F;
+  float beta1 = 0.9F;
+  float beta2 = 0.999F;
+  float eps = 1e-8F;
+  float weight_decay = 0;
+
+  static constexpr const char* name = "adam";
+  static constexpr int moments = 2;
+  void check() const { detail::check_adam(name, *this); }
+
+  LOWPREC_HOST_DEVICE detail::bias_correction at_step(std::int64_t step) const {
+    return detail::bias_correction::at(step, beta1, beta2);
+  }
+
+  template <class Lane>
+  LOWPREC_LANEWISE Lane apply(const Lane& weight, const Lane& gradient, Lane (&moment)[2],
+                              const detail::bias_correction& correction) const {
+    return detail::adam_change(*this, lane::mul_add(weight, weight_decay, gradient), moment,
+                               correction);
+  }
+};
+
+/// Adam, with weight decay applied to the weight.
+struct adamw {
+  float lr = 1e-3F;
+  float beta1 = 0.9F;
+  float beta2 = 0.999F;
+  float eps = 1e-8F;
+  float weight_decay = 1e-2F;
+
+  static constexpr const char* name = "adamw";
+  static constexpr int moments = 2;
+  void check() const { detail::check_adam(name, *this); }
+
+  LOWPREC_HOST_DEVICE detail::bias_correction at_step(std::int64_t step) const {
+    return detail::bias_correction::at(step, beta1, beta2);
+  }
+
+  template <class Lane>
+  LOWPREC_LANEWISE Lane apply(const Lane& weight, const Lane& gradient, Lane (&moment)[2],
+                              const detail::bias_correction& correction) const {
+    return lane::mul_add(weight, -lr * weight_decay,
+                         detail::adam_change(*this, gradient, moment, correction));
+  }
+};
+
+/// Keeps a matrix's second moments as one for each row and one for each column, in float whatever
+/// the policy's `state`. It works on whole tensors, over their last two axes, and has no `apply`.
+struct adafactor {
+  float lr = 1e-2F;  ///< The largest step, relative to the size of a tensor's weights.
+  float beta2_decay = -0.8F;
+  float eps1 = FLT_EPSILON;
+  float eps2 = 1e-3F;
+  float d = 1;
+  float weight_decay = 0;
+
+  static constexpr const char* name = "adafactor";
+
+  void check() const {
+    detail::check_not_negative(name, "lr", lr);
+    detail::check_range(name, "beta2_decay", beta2_decay, beta2_decay <= 0, "at most 0");
+    detail::check_not_negative(name, "eps1", eps1);
+    detail::check_not_negative(name, "eps2", eps2);
+    detail::check_range(name, "d", d, d >= 1, "at least 1");
+    detail::check_not_negative(name, "weight_decay", weight_decay);
+  }
+
+  LOWPREC_HOST_DEVICE detail::adafactor_terms at_step(std::int64_t step) const {
+    const auto n = static_cast<double>(step);
+    return {static_cast<float>(std::pow(n, double{beta2_decay})),
+            static_cast<float>(1 / std::sqrt(n))};
+  }
+};
+
+}  // namespace lowprec
+
+namespace lowprec::detail {
+
+template <class Rule>
+concept has_step_terms = requires(const Rule& rule) {
+  rule.at_step(std::int64_t{});
+};
+
+struct no_terms {};
+
+template <class Rule>
+LOWPREC_HOST_DEVICE auto terms_at(const Rule& rule, [[maybe_unused]] std::int64_t step) {
+  if constexpr (has_step_terms<Rule>) {
+    return rule.at_step(step);
+  } else {
+    return no_terms{};
+  }
+}
+
+template <class Rule>
+using terms_of = decltype(terms_at(std::declval<Rule>(), 0));
+
+// An array cannot be empty, so a rule without moments is given one that is never stored.
+template <class Rule>
+inline constexpr int moment_slots = Rule::moments > 0 ? Rule::moments : 1;
+
+template <class Rule, class Lane>
+LOWPREC_LANEWISE Lane apply_rule(const Rule& rule, const Lane& weight, const Lane& gradient,
+                                 Lane (&moments)[moment_slots<Rule>],
+                                 [[maybe_unused]] const terms_of<Rule>& terms) {
+  if constexpr (has_step_terms<Rule>) {
+    return rule.apply(weight, gradient, moments, terms);
+  } else {
+    return rule.apply(weight, gradient, moments);
+  }
+}
+
+template <class Rule>
+bool uses_moments(const Rule& rule) {
+  if constexpr (requires { rule.uses_moments(); }) {
+    return rule.uses_moments();
+  } else {
+    return Rule::moments > 0;
+  }
+}
+
+template <class Rule>
+const char* name_of() {
+  if constexpr (requires { Rule::name; }) {
+    return Rule::name;
+  } else {
+    return "unnamed";
+  }
+}
+
+template <class Rule>
+void check_settings(const Rule& rule) {
+  if constexpr (requires { rule.check(); }) rule.check();
+}
+
+template <class Rule>
+concept has_rate = requires(Rule rule) {
+  { rule.lr } -> std::same_as<float&>;
+};
+
+template <class Rule>
+concept counts_moments = requires {
+  std::integral_constant<int, Rule::moments>{};
+};
+
+template <class Rule, class Lane, class... Terms>
+concept applies_with = requires(const Rule& rule, const Lane& x,
+                                Lane (&moments)[moment_slots<Rule>], const Terms&... terms) {
+  { rule.apply(x, x, moments, terms...) } -> std::convertible_to<Lane>;
+};
+
+template <class Rule, class Lane = pack_lanes<4>::f32>
+concept applies_to_lanes = (has_step_terms<Rule> && applies_with<Rule, Lane, terms_of<Rule>>) ||
+                           (!has_step_terms<Rule> && applies_with<Rule, Lane>);
+
+template <class Rule>
+constexpr bool check_rule() {
+  static_assert(std::is_trivially_copyable_v<Rule>, "lowprec: a rule holds plain settings");
+  static_assert(has_rate<Rule>, "lowprec: a rule needs a member `float lr`");
+  if constexpr (!std::same_as<Rule, adafactor>) {
+    static_assert(counts_moments<Rule>,
+                  "lowprec: a rule needs a member `static constexpr int moments`");
+    static_assert(applies_to_lanes<Rule>,
+                  "lowprec: a rule needs a member `template <class Lane> Lane apply(const Lane& "
+                  "weight, const Lane& gradient, Lane (&moment)[moments]) const`");
+  }
+  return true;
+}
+
+}  // namespace lowprec::detail
+
+namespace lowprec {
+
+/// What an optimizer takes as its rule. rules.hpp lists the optional members.
+template <class Rule>
+concept update_rule = std::same_as<Rule, adafactor> ||
+    (std::is_trivially_copyable_v<Rule>&& detail::has_rate<Rule>&& detail::counts_moments<Rule>&&
+         detail::applies_to_lanes<Rule>);
+
+}  // namespace lowprec
+
+namespace lowprec {
+
+/// Where a group departs from its optimizer's rule.
+struct group_settings {
+  std::optional<float> lr = {};            ///< In place of the rule's, and of `read_lr_from`.
+  float lr_factor = 1;                     ///< Multiplies the rate, so one schedule serves all.
+  std::optional<float> weight_decay = {};  ///< In place of the rule's.
+  bool frozen = false;
+};
+
+/// What `optimizer::add_group` returns. `group_id{}` is the group that tensors join by default.
+enum class group_id : std::size_t {};
+
+namespace detail {
+
+template <class Rule>
+concept has_weight_decay = requires(Rule rule) {
+  rule.weight_decay = 0.0F;
+};
+
+template <class Rule>
+void check_group(const group_settings& group) {
+  constexpr std::string_view name = "optimizer group";
+  check_not_negative(name, "lr", group.lr.value_or(0));
+  check_not_negative(name, "lr_factor", group.lr_factor);
+  check_not_negative(name, "weight_decay", group.weight_decay.value_or(0));
+  if (!has_weight_decay<Rule> && group.weight_decay) {
+    fail(name, "the rule has no member weight_decay to replace");
+  }
+}
+
+// A rule as it holds for one group.
+template <class Rule>
+struct group_rule {
+  Rule rule;
+  const float* lr;  // overrides the rule's unless it is null
+  float lr_factor;
+
+  static group_rule of(Rule rule, const float* lr, const group_settings& group) {
+    if (group.lr) rule.lr = *group.lr;
+    if constexpr (has_weight_decay<Rule>) {
+      if (group.weight_decay) rule.weight_decay = *group.weight_decay;
+    }
+    return {rule, group.lr ? nullptr : lr, group.lr_factor};
+  }
+
+  LOWPREC_HOST_DEVICE Rule current() const {
+    Rule now = rule;
+    now.lr = (lr != nullptr ? *lr : rule.lr) * lr_factor;
+    return now;
+  }
+};
+
+}  // namespace detail
+}  // namespace lowprec
 
 namespace lowprec::detail {
 
@@ -5111,16 +6054,23 @@ class address_set {
   std::map<index_t, index_t> starts_;  // by the end of each range
 };
 
+struct tensor_record {
+  std::string name;
+  std::vector<index_t> shape;
+  index_t size;
+  std::uint32_t number;  // in the order of `add`
+  bool is_float;         // which of the optimizer's two sets holds it
+  std::size_t place;     // within that set
+  group_id group;
+
+  bool frozen = false;
+  bool lacks_gradient = false;  // until the next `accumulate` or `step`
+  bool has_sum = false;         // of micro-batches, since the last step
+  bool takes_part = true;       // in the pass under way
+};
+
 class tensor_registry {
  public:
-  struct entry {
-    std::string name;
-    std::vector<index_t> shape;
-    index_t size;
-    bool is_float;      // which of the optimizer's two groups holds it
-    std::size_t place;  // within that group
-  };
-
   // Gradients are only read, so tensors may share them.
   void check_new(std::string_view name, byte_range weights, byte_range gradients) const {
     if (numbers_.contains(name)) fail("optimizer::add", "there is already a tensor '", name, "'");
@@ -5130,24 +6080,32 @@ class tensor_registry {
     }
   }
 
-  void add(const entry& tensor, byte_range weights, byte_range gradients) {
-    entries_.push_back(tensor);
-    numbers_.emplace(tensor.name, entries_.size() - 1);
+  // `admit(record)` may throw, and then nothing of the tensor stays.
+  template <class Admit>
+  void add(const tensor_record& tensor, byte_range weights, byte_range gradients,
+           const Admit& admit) {
+    const auto take_back = [this](tensor_record* /*added*/) { records_.pop_back(); };
+    std::unique_ptr<tensor_record, decltype(take_back)> added(&records_.emplace_back(tensor),
+                                                              take_back);
+    admit(*added);
+    numbers_.emplace(tensor.name, added.release()->number);
     weights_.insert(weights);
     gradients_.insert(gradients);
   }
 
-  const entry& find(std::string_view operation, std::string_view name) const {
+  tensor_record& find(std::string_view operation, std::string_view name) {
     const auto found = numbers_.find(name);
     if (found == numbers_.end()) fail(operation, "there is no tensor '", name, "'");
-    return entries_[found->second];
+    return records_[found->second];
   }
 
-  const entry& operator[](std::size_t number) const { return entries_[number]; }
-  std::size_t size() const { return entries_.size(); }
+  const tensor_record& operator[](std::size_t number) const { return records_[number]; }
+  std::uint32_t size() const { return static_cast<std::uint32_t>(records_.size()); }
+  auto begin() { return records_.begin(); }
+  auto end() { return records_.end(); }
 
  private:
-  std::deque<entry> entries_;  // reports refer to the names, so they must not move
+  std::deque<tensor_record> records_;  // others refer to them, so they must not move
   std::map<std::string, std::size_t, std::less<>> numbers_;
   address_set weights_;
   address_set gradients_;
@@ -5200,9 +6158,10 @@ class parameter {
                 detail::uniform_body<typename P::weight>{values_.data(), bound, source});
   }
 
-  template <class Optimizer>
-  void add_to(Optimizer& optimizer) {
-    optimizer.add(name_, values_, gradient_);
+  /// A group is optional.
+  template <class Optimizer, class... Group>
+  void add_to(Optimizer& optimizer, Group... group) {
+    optimizer.add(name_, values_, gradient_, group...);
   }
 
   void list_state(state_list& state) { state.add(named(name_, values_, value_memory_.executor())); }
@@ -5333,11 +6292,11 @@ class affine_layer : public layer<affine_layer<Products, P, Exec>, P, Exec> {
   /// How many finite values have outgrown an fp8 scale, in training or since freezing.
   std::int64_t clamped() const { return frozen_ ? frozen_->clamped() : factors_.clamped(); }
 
-  /// Registers "NAME.weight" and, if the layer has one, "NAME.bias".
-  template <class Optimizer>
-  void add_to(Optimizer& optimizer) {
-    weight_.add_to(optimizer);
-    if (has_bias()) bias_.add_to(optimizer);
+  /// Registers "NAME.weight" and, if the layer has one, "NAME.bias". A group is optional.
+  template <class Optimizer, class... Group>
+  void add_to(Optimizer& optimizer, Group... group) {
+    weight_.add_to(optimizer, group...);
+    if (has_bias()) bias_.add_to(optimizer, group...);
   }
 
   void list_state(state_list& state) {
@@ -5347,7 +6306,7 @@ class affine_layer : public layer<affine_layer<Products, P, Exec>, P, Exec> {
     factors_.list_state(table, this->name());
     table.add(state_entry::of(this->name() + "@calibration", this->executor(), input_range_.data())
                   .or_zeros()
-                  .checked_by(is_amax));
+                  .checked_by(is_magnitude));
     table.after_loading.emplace_back([this] { frozen_.reset(); });
   }
 
@@ -5797,7 +6756,6 @@ struct softmax_rows_kernel {
 
   template <class Team>
   LOWPREC_LANEWISE void operator()(const Team& team, index_t row) const {
-    using isa = typename Team::isa;
     using lanes = typename Team::lanes;
     const T* x = logits + row * classes;
     const auto label = static_cast<index_t>(labels[row]);
@@ -5811,7 +6769,7 @@ struct softmax_rows_kernel {
     team.each(0, classes, [&](const typename Team::cursor& at) LOWPREC_INLINE {
       sums = sums + lane::select(at.active(), exp_of_nonpositive(at.load(x) - largest), 0.0F);
     });
-    const float sum = is_known ? team.reduce(fold_lanes<isa>(sums, plus{}), plus{}) : target;
+    const float sum = is_known ? team_sum(team, sums) : target;
 
     if (!team.leads()) return;
     const double loss = double{largest} - double{target} + std::log(double{sum});
@@ -5921,8 +6879,11 @@ class cross_entropy {
   /// The gradient of `scale` times the loss, valid until the next backward.
   array_view<const activation, 2> backward(float scale = 1) { return gradient(scale, nullptr); }
 
-  /// The same with a scale in the executor's memory, such as an optimizer's `loss_scale_ptr()`.
-  array_view<const activation, 2> backward(const float* scale) { return gradient(1, scale); }
+  /// The same with a scale in the executor's memory, such as an optimizer's `loss_scale_ptr()`,
+  /// and a weight on the loss.
+  array_view<const activation, 2> backward(const float* scale, float weight = 1) {
+    return gradient(weight, scale);
+  }
 
  private:
   static constexpr const char* name = "cross_entropy";
@@ -6006,6 +6967,8 @@ namespace nn {
 
 struct dropout_settings {
   counter seed = 0;
+  /// In data-parallel training, ranks with equal batches draw the masks of their joined batch.
+  counter rank = 0;
 };
 
 /// In training, zeroes each element with probability `rate` and divides the rest by `1 - rate`.
@@ -6020,7 +6983,11 @@ class dropout : public detail::layer<dropout<P, Exec>, P, Exec> {
 
   dropout(const std::string& name, float rate, const dropout_settings& settings = {},
           const Exec& exec = {})
-      : base(name, exec), rate_(rate), seed_(settings.seed), passes_(1, exec) {
+      : base(name, exec),
+        rate_(rate),
+        seed_(settings.seed),
+        rank_(settings.rank),
+        passes_(1, exec) {
     detail::check_range(name, "the rate", rate, rate >= 0 && rate <= 1, "from 0 to 1");
   }
 
@@ -6051,7 +7018,8 @@ class dropout : public detail::layer<dropout<P, Exec>, P, Exec> {
   }
 
   void mask(const activation* source, detail::gradient_target<activation> target, index_t size) {
-    const stochastic counters{seed_, detail::stream_of(this->name()), passes_.data()};
+    const stochastic counters{seed_, detail::stream_of(this->name()), passes_.data(),
+                              rank_ * static_cast<std::uint64_t>(size)};
     detail::map(this->executor(), size,
                 detail::dropout_body<activation>{source, target,
                                                  phase_ == phase::training ? rate_ : 0, counters});
@@ -6059,6 +7027,7 @@ class dropout : public detail::layer<dropout<P, Exec>, P, Exec> {
 
   float rate_;
   std::uint64_t seed_;
+  std::uint64_t rank_;
   phase phase_ = phase::training;
   buffer<std::uint64_t, Exec> passes_;
 };
@@ -7006,9 +7975,11 @@ std::basic_istream<Char, Traits>& operator>>(std::basic_istream<Char, Traits>& i
 
 // The primitives of every host executor.
 
+#include <algorithm>
 #include <cstddef>
 #include <cstring>
 #include <new>
+#include <string_view>
 
 // The three passes of a convolution on the CPU. Each is one product, with patches as an operand.
 
@@ -9646,128 +10617,6 @@ struct avx512::pair_unit : avx512 {
 #endif
 // Any CPU: lanes are plain arrays, which the compiler maps to the baseline's 128-bit registers.
 
-// Lanes as a plain array, for compilers to vectorise and for CUDA threads to keep in registers.
-
-#include <cstddef>
-#include <cstdint>
-#include <utility>
-
-namespace lowprec::detail {
-
-// `I` is 0 ... width - 1. Pack expansions leave no loop for the compiler to decide about.
-template <class T, std::size_t... I>
-struct pack {
-  using mask = pack<bool, I...>;
-  using floats = pack<float, I...>;
-  using bits = pack<std::uint32_t, I...>;
-
-  T v[sizeof...(I)];
-
-  pack() = default;
-  LOWPREC_LANEWISE pack(T x) : v{((void)I, x)...} {}
-  LOWPREC_LANEWISE pack(decltype((void)I, T{})... x) : v{x...} {}
-
-// NOLINTBEGIN(bugprone-macro-parentheses): the arguments are a type and an operator
-#define LOWPREC_DETAIL_LANEWISE_OPERATOR(result, op)                         \
-  LOWPREC_LANEWISE friend result operator op(const pack& a, const pack& b) { \
-    return {(a.v[I] op b.v[I])...};                                          \
-  }
-  // NOLINTEND(bugprone-macro-parentheses)
-  LOWPREC_DETAIL_LANEWISE_OPERATOR(pack, +)
-  LOWPREC_DETAIL_LANEWISE_OPERATOR(pack, -)
-  LOWPREC_DETAIL_LANEWISE_OPERATOR(pack, *)
-  LOWPREC_DETAIL_LANEWISE_OPERATOR(pack, /)
-  LOWPREC_DETAIL_LANEWISE_OPERATOR(pack, &)
-  LOWPREC_DETAIL_LANEWISE_OPERATOR(pack, |)
-  LOWPREC_DETAIL_LANEWISE_OPERATOR(pack, ^)
-  LOWPREC_DETAIL_LANEWISE_OPERATOR(pack, >>)
-  LOWPREC_DETAIL_LANEWISE_OPERATOR(mask, <)
-  LOWPREC_DETAIL_LANEWISE_OPERATOR(mask, >)
-  LOWPREC_DETAIL_LANEWISE_OPERATOR(mask, <=)
-  LOWPREC_DETAIL_LANEWISE_OPERATOR(mask, >=)
-  LOWPREC_DETAIL_LANEWISE_OPERATOR(mask, ==)
-  LOWPREC_DETAIL_LANEWISE_OPERATOR(mask, !=)
-  LOWPREC_DETAIL_LANEWISE_OPERATOR(mask, &&)
-  LOWPREC_DETAIL_LANEWISE_OPERATOR(mask, ||)
-#undef LOWPREC_DETAIL_LANEWISE_OPERATOR
-
-  LOWPREC_LANEWISE pack operator-() const { return {(-v[I])...}; }
-  LOWPREC_LANEWISE pack operator!() const { return {(!v[I])...}; }
-  LOWPREC_LANEWISE pack operator<<(int n) const { return {(v[I] << n)...}; }
-  LOWPREC_LANEWISE pack operator>>(int n) const { return {(v[I] >> n)...}; }
-
-  LOWPREC_LANEWISE static pack iota() { return {T{I}...}; }
-  LOWPREC_LANEWISE static pack select(const mask& m, const pack& a, const pack& b) {
-    return {lane::select(m.v[I], a.v[I], b.v[I])...};
-  }
-  LOWPREC_LANEWISE static pack min(const pack& a, const pack& b) {
-    return {lane::min(a.v[I], b.v[I])...};
-  }
-  LOWPREC_LANEWISE static pack max(const pack& a, const pack& b) {
-    return {lane::max(a.v[I], b.v[I])...};
-  }
-  LOWPREC_LANEWISE static pack mul_add(const pack& a, const pack& b, const pack& c) {
-    return {lane::mul_add(a.v[I], b.v[I], c.v[I])...};
-  }
-  LOWPREC_LANEWISE static pack sqrt(const pack& x) { return {lane::sqrt(x.v[I])...}; }
-  LOWPREC_LANEWISE static bits to_bits(const pack& x) { return {lane::to_bits(x.v[I])...}; }
-  LOWPREC_LANEWISE static floats from_bits(const pack& x) { return {lane::from_bits(x.v[I])...}; }
-  LOWPREC_LANEWISE static floats to_float(const pack& x) { return {lane::to_float(x.v[I])...}; }
-};
-
-template <class Indices>
-struct pack_lanes_of;
-
-// The part of an instruction set (see lane_io.hpp) that needs no special instruction.
-template <std::size_t... I>
-struct pack_lanes_of<std::index_sequence<I...>> {
-  using f32 = pack<float, I...>;
-  using u32 = pack<std::uint32_t, I...>;
-  static constexpr int width = sizeof...(I);
-  static constexpr bool converts_half = false;
-
-  template <class Word>
-  LOWPREC_LANEWISE static u32 load(const void* source, int count) {
-    const auto* bytes = static_cast<const unsigned char*>(source);
-    return {(int{I} < count ? read<Word>(bytes + I * sizeof(Word)) : Word{0})...};
-  }
-
-  template <class Word>
-  LOWPREC_LANEWISE static void store(void* target, const u32& words, int count) {
-    auto* bytes = static_cast<unsigned char*>(target);
-    ((int{I} < count ? write(bytes + I * sizeof(Word), static_cast<Word>(words.v[I])) : void()),
-     ...);
-  }
-
- private:
-  // A GPU moves bytes one at a time unless told the alignment, and its words are whole elements.
-  // The CPU's products also read a pair of bf16 as one word, wherever the pair starts.
-#if defined(__CUDA_ARCH__)
-  template <class Word>
-  static constexpr std::size_t alignment = sizeof(Word);
-#else
-  template <class Word>
-  static constexpr std::size_t alignment = 1;
-#endif
-
-  template <class Word>
-  LOWPREC_LANEWISE static Word read(const void* source) {
-    Word word;
-    __builtin_memcpy(&word, __builtin_assume_aligned(source, alignment<Word>), sizeof word);
-    return word;
-  }
-
-  template <class Word>
-  LOWPREC_LANEWISE static void write(void* target, Word word) {
-    __builtin_memcpy(__builtin_assume_aligned(target, alignment<Word>), &word, sizeof word);
-  }
-};
-
-template <std::size_t Width>
-using pack_lanes = pack_lanes_of<std::make_index_sequence<Width>>;
-
-}  // namespace lowprec::detail
-
 namespace lowprec::detail::cpu {
 
 template <std::size_t Width>
@@ -9931,6 +10780,11 @@ template <class Exec, class Dispatch>
 struct primitives {
   static constexpr bool is_host_memory = true;
 
+  // Executors with the same answer give the same bits.
+  static std::string_view arithmetic() {
+    return isa_names[static_cast<int>(std::min(active_level(), isa_level::avx512))];
+  }
+
   static void* allocate(const Exec& /*exec*/, std::size_t bytes) {
     return std::memset(::operator new(bytes, alignment), 0, bytes);
   }
@@ -10034,110 +10888,147 @@ struct std::formatter<lowprec::rounded<T, Rounding, Overflow>, Char>
     : lowprec::detail::number_formatter<lowprec::rounded<T, Rounding, Overflow>, Char> {};
 
 #endif
-// The optimizer: a rule and a precision policy, over the user's own memory.
+// Data parallelism: replicas of an optimizer that stay the same, bit for bit. They start equal and
+// are given equal gradients, so they reach one verdict without asking each other.
 
-#include <concepts>
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <string>
 #include <string_view>
-#include <type_traits>
 #include <vector>
 
-// What a step tells its caller.
+// Averages one set's gradients over the ranks.
+//
+// A library's all-reduce rounds after every addition, in an order of its choice. Here each rank is
+// sent its share of everyone's gradients, sums them in float in the order of the ranks, rounds
+// once, and hands the result to all. That moves as many bytes as a ring does.
 
-#include <limits>
-#include <string>
+#include <cstddef>
+#include <optional>
+#include <vector>
 
-// The first half of a step: one pass over the gradients, and the decision that follows from it.
-// Both are kernels, so the host need not wait to learn whether a step is skipped.
-
-#include <cmath>
-#include <cstdint>
-
-// Calls any rule, whichever of the optional members of rules.hpp it has.
+// Where kernels find the gradients, and the two passes that only read them.
 
 #include <concepts>
 #include <cstdint>
-#include <type_traits>
+
+// The items of work for a set of tensors, in the executor's memory, so that one launch covers any
+// number of tensors.
+
+#include <cstddef>
+#include <span>
+#include <vector>
 
 namespace lowprec::detail {
 
-template <class Rule>
-concept has_step_terms = requires(const Rule& rule) {
-  rule.at_step(std::int64_t{});
+// A set's tensors, in the order in which they are launched.
+using launch_order = std::span<const tensor_record* const>;
+
+// Neighbours in that order, which one launch can treat alike.
+struct tensor_run {
+  std::size_t begin;
+  std::size_t end;
 };
 
-struct no_terms {};
+struct work_item {
+  index_t tensor;  // its place in the set
+  index_t number;  // within the tensor
 
-template <class Rule>
-LOWPREC_HOST_DEVICE auto terms_at(const Rule& rule, [[maybe_unused]] std::int64_t step) {
-  if constexpr (has_step_terms<Rule>) {
-    return rule.at_step(step);
-  } else {
-    return no_terms{};
+  // For an item that is a chunk of a tensor of `size` elements.
+  LOWPREC_HOST_DEVICE index_t begin() const { return number * chunk_size; }
+  LOWPREC_HOST_DEVICE index_t end(index_t size) const {
+    return smaller(begin() + chunk_size, size);
   }
-}
+};
 
-template <class Rule>
-using terms_of = decltype(terms_at(std::declval<Rule>(), 0));
+struct work_span {
+  const work_item* items;
+  index_t count;
+  index_t mean_size;  // in elements
+};
 
-// An array cannot be empty, so a rule without moments is given one that is never stored.
-template <class Rule>
-inline constexpr int moment_slots = Rule::moments > 0 ? Rule::moments : 1;
+template <class Exec>
+class work_list {
+ public:
+  explicit work_list(const Exec& exec) : items_(0, exec) {}
 
-template <class Rule, class Lane>
-LOWPREC_LANEWISE Lane apply_rule(const Rule& rule, const Lane& weight, const Lane& gradient,
-                                 Lane (&moments)[moment_slots<Rule>],
-                                 [[maybe_unused]] const terms_of<Rule>& terms) {
-  if constexpr (has_step_terms<Rule>) {
-    return rule.apply(weight, gradient, moments, terms);
-  } else {
-    return rule.apply(weight, gradient, moments);
+  // `count_items(record)` says how many items a tensor has.
+  template <class Count>
+  void build(launch_order order, const Count& count_items) {
+    std::vector<work_item> items;
+    starts_.assign(1, {0, 0});
+    for (const tensor_record* tensor : order) {
+      const index_t count = count_items(*tensor);
+      for (index_t i = 0; i < count; ++i) items.push_back({static_cast<index_t>(tensor->place), i});
+      starts_.push_back({std::ssize(items), starts_.back().element + tensor->size});
+    }
+    items_ = copied(items_.executor(), items.data(), std::ssize(items));
   }
-}
 
-template <class Rule>
-bool uses_moments(const Rule& rule) {
-  if constexpr (requires { rule.uses_moments(); }) {
-    return rule.uses_moments();
-  } else {
-    return Rule::moments > 0;
+  work_span of(tensor_run run) const {
+    const start& first = starts_[run.begin];
+    const start& last = starts_[run.end];
+    const index_t count = last.item - first.item;
+    return {items_.data() + first.item, count, (last.element - first.element) / larger(count, 1)};
   }
-}
 
-template <class Rule>
-const char* name_of() {
-  if constexpr (requires { Rule::name; }) {
-    return Rule::name;
-  } else {
-    return "unnamed";
-  }
-}
+  index_t size() const { return items_.size(); }
+  std::size_t bytes() const { return items_.bytes(); }
 
-template <class Rule>
-void check_settings(const Rule& rule) {
-  if constexpr (requires { rule.check(); }) rule.check();
-}
+ private:
+  struct start {
+    index_t item;
+    index_t element;
+  };
 
-template <class Rule>
-constexpr bool check_rule() {
-  static_assert(std::is_trivially_copyable_v<Rule>, "lowprec: a rule holds plain settings");
-  static_assert(
-      requires(Rule rule) {
-        { rule.lr } -> std::same_as<float&>;
-      },
-      "lowprec: a rule needs a member `float lr`");
-  static_assert(
-      requires { std::integral_constant<int, Rule::moments>{}; },
-      "lowprec: a rule needs a member `static constexpr int moments`");
-  return true;
+  std::vector<start> starts_;
+  buffer<work_item, Exec> items_;
+};
+
+// A table in the executor's memory, with the row `row_of(each)` for each of `sources`.
+template <class Exec, class Source, class RowOf>
+auto table_of(const Exec& exec, std::vector<Source>& sources, const RowOf& row_of) {
+  std::vector<decltype(row_of(sources[0]))> rows;
+  rows.reserve(sources.size());
+  for (Source& each : sources) rows.push_back(row_of(each));
+  return copied(exec, rows.data(), std::ssize(rows));
 }
 
 }  // namespace lowprec::detail
 
 namespace lowprec::detail {
+
+struct gradient_slot {
+  const void* values;
+  index_t size;
+  std::uint32_t number;  // in the order of `add`
+};
+
+// A tensor's gradient as the user stored it, or its sum over micro-batches. A branch that is always
+// predicted costs less than compiling every kernel twice.
+template <class Gradient>
+struct gradient_source : gradient_slot {
+  bool is_sum;
+
+  template <class Cursor>
+  LOWPREC_LANEWISE typename Cursor::lanes load(const Cursor& at) const {
+    if (std::same_as<Gradient, float> || is_sum) return at.load(static_cast<const float*>(values));
+    return at.load(static_cast<const Gradient*>(values));
+  }
+};
+
+template <class Gradient>
+struct gradient_table {
+  const gradient_slot* slots;
+  bool are_sums;
+
+  LOWPREC_HOST_DEVICE gradient_source<Gradient> operator[](index_t tensor) const {
+    return {slots[tensor], are_sums};
+  }
+};
 
 inline constexpr std::uint32_t no_culprit = ~std::uint32_t{0};
 
@@ -10154,39 +11045,389 @@ struct gradient_summary {
   }
 };
 
-template <class Team, class Gradient>
-LOWPREC_LANEWISE gradient_summary sum_squares(const Team& team, const Gradient* gradients,
-                                              index_t begin, index_t end, float factor) {
-  using isa = typename Team::isa;
-  typename Team::lanes squares = 0.0F;
-  typename Team::bits largest = 0U;
-  team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
-    const auto g = at.load(gradients);
-    largest = lane::max(largest, lane::to_bits(g) & 0x7fffffffU);
-    squares = lane::mul_add(g * factor, g * factor, squares);
-  });
-  const double sum = fold_lanes<isa>(squares, plus{});
-  return team.reduce(gradient_summary{sum / (double{factor} * double{factor}),
-                                      fold_lanes<isa>(largest, maximum{})},
-                     plus{});
-}
+template <class Gradient>
+struct inspect_kernel {
+  gradient_table<Gradient> gradients;
+  const work_item* chunks;
+  gradient_summary* summaries;
 
-template <class Team, class Gradient>
-LOWPREC_LANEWISE gradient_summary summarize(const Team& team, const Gradient* gradients,
-                                            index_t begin, index_t end, std::uint32_t tensor) {
-  const gradient_summary found = sum_squares(team, gradients, begin, end, 1.0F);
-  const float largest = lane::from_bits(found.largest_bits);
-  if (!lane::is_finite(largest)) return {0, 0, tensor};
-  if (found.largest_bits == 0 || (largest > 0x1p-40F && largest < 0x1p50F)) return found;
-  // The squares left fp32's range. The chunk is still in cache, so a second pass is cheap.
-  return sum_squares(team, gradients, begin, end, largest > 1 ? 0x1p-80F : 0x1p90F);
-}
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t item) const {
+    const work_item chunk = chunks[item];
+    const gradient_source<Gradient> source = gradients[chunk.tensor];
+    gradient_summary found = sum_squares(team, source, chunk, 1.0F);
+    const float largest = lane::from_bits(found.largest_bits);
+    if (!lane::is_finite(largest)) {
+      found = {0, found.largest_bits, source.number};
+    } else if (found.largest_bits != 0 && (largest <= 0x1p-40F || largest >= 0x1p50F)) {
+      // The squares left fp32's range. The chunk is still in cache, so a second pass is cheap.
+      found = sum_squares(team, source, chunk, largest > 1 ? 0x1p-80F : 0x1p90F);
+    }
+    if (team.leads()) summaries[item] = found;
+  }
+
+  template <class Team>
+  LOWPREC_LANEWISE static gradient_summary sum_squares(const Team& team,
+                                                       const gradient_source<Gradient>& source,
+                                                       work_item chunk, float factor) {
+    using isa = typename Team::isa;
+    typename Team::lanes squares = 0.0F;
+    typename Team::bits largest = 0U;
+    team.each(chunk.begin(), chunk.end(source.size),
+              [&](const typename Team::cursor& at) LOWPREC_INLINE {
+                const auto g = source.load(at);
+                largest = lane::max(largest, lane::to_bits(g) & 0x7fffffffU);
+                squares = lane::mul_add(g * factor, g * factor, squares);
+              });
+    const double sum = fold_lanes<isa>(squares, plus{});
+    return team.reduce(gradient_summary{sum / (double{factor} * double{factor}),
+                                        fold_lanes<isa>(largest, maximum{})},
+                       plus{});
+  }
+};
+
+enum class carry { copy, add, clear };
+
+// Carries gradients, times a weight, into arrays that the library owns.
+template <class Gradient, class Target>
+struct carry_kernel {
+  gradient_table<Gradient> gradients;
+  const gradient_slot* targets;
+  const work_item* chunks;
+  float weight;
+  carry mode;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t item) const {
+    using lanes = typename Team::lanes;
+    const work_item chunk = chunks[item];
+    const gradient_source<Gradient> source = gradients[chunk.tensor];
+    auto* const target = static_cast<Target*>(const_cast<void*>(targets[chunk.tensor].values));
+    team.each(
+        chunk.begin(), chunk.end(source.size), [&](const typename Team::cursor& at) LOWPREC_INLINE {
+          const lanes before = mode == carry::add ? at.load(target) : lanes(0.0F);
+          at.store(target,
+                   mode == carry::clear ? before : lane::mul_add(source.load(at), weight, before));
+        });
+  }
+};
+
+}  // namespace lowprec::detail
+
+namespace lowprec::detail {
+
+template <class Gradient>
+struct mean_of_ranks_body {
+  const Gradient* shares;  // one after another
+  index_t length;
+  index_t ranks;
+  Gradient* mean;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
+    team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      typename Team::lanes sum = at.load(shares);
+      for (index_t rank = 1; rank < ranks; ++rank) sum = sum + at.load(shares + rank * length);
+      at.store(mean, sum / static_cast<float>(ranks));
+    });
+  }
+};
+
+template <class Gradient, class Exec>
+class gradient_exchange {
+ public:
+  // `travels(record)` says which of the set's tensors do.
+  template <class Travels>
+  gradient_exchange(const Exec& exec, launch_order tensors, index_t ranks, const Travels& travels)
+      : wire_(0, exec), received_(0, exec), slots_(0, exec) {
+    for (const tensor_record* each : tensors) length_ += travels(*each) ? padded(each->size) : 0;
+    wire_ = buffer<Gradient, Exec>(round_up(length_, ranks * alignment), exec);
+    received_ = buffer<Gradient, Exec>(ranks * share_of(length_, ranks), exec);
+
+    std::vector<gradient_slot> slots(tensors.size());
+    Gradient* next = wire_.data();
+    for (const tensor_record* each : tensors) {
+      slots[each->place] = {next, each->size, each->number};
+      next += travels(*each) ? padded(each->size) : 0;
+    }
+    slots_ = copied(exec, slots.data(), std::ssize(slots));
+  }
+
+  // Where each tensor's gradient is put before `average`, and found after it.
+  const gradient_slot* slots() const { return slots_.data(); }
+
+  template <class Link>
+  void average(Link& link) {
+    const index_t ranks = link.size();
+    for (index_t done = 0; done < length_; done += ranks * share_of(length_ - done, ranks)) {
+      const index_t share = share_of(length_ - done, ranks);
+      Gradient* const bucket = wire_.data() + done;
+      link.all_to_all(bucket, received_.data(), share);
+      map(wire_.executor(), share,
+          mean_of_ranks_body<Gradient>{received_.data(), share, ranks,
+                                       bucket + link.rank() * share});
+      link.all_gather(bucket, share);
+    }
+  }
+
+  std::size_t bytes() const { return wire_.bytes() + received_.bytes() + slots_.bytes(); }
+
+ private:
+  static constexpr index_t alignment = 32;  // elements: whole cache lines of any type
+  // Long enough to hide a network's latency. It bounds the scratch memory.
+  static constexpr index_t bucket_length = index_t{1} << 22;
+
+  static index_t padded(index_t size) { return round_up(size, alignment); }
+  static index_t share_of(index_t left, index_t ranks) {
+    return padded(ceil_div(smaller(left, bucket_length), ranks));
+  }
+
+  index_t length_ = 0;
+  buffer<Gradient, Exec> wire_;
+  buffer<Gradient, Exec> received_;
+  buffer<gradient_slot, Exec> slots_;
+};
+
+}  // namespace lowprec::detail
+// The optimizer: a rule and a precision policy, over the user's own memory.
+
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <type_traits>
+#include <vector>
+
+// What a step tells its caller.
+
+#include <cstdint>
+#include <limits>
+#include <string>
+#include <vector>
+
+// The decision that follows from a step's gradients. It is a kernel, so the host need not wait to
+// learn whether a step is skipped.
+
+#include <cmath>
+#include <cstdint>
+
+// A loss scaler's state in an executor's memory: alone, shared, or inside an optimizer.
+
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <string_view>
+#include <type_traits>
+
+namespace lowprec {
+namespace detail {
+
+template <class Policy>
+struct scaler_cell {
+  typename Policy::state state;
+  // Of the gradients since the last update. Infinity and NaN count as the largest of all.
+  float largest = 0;
+  bool has_seen = false;
+
+  LOWPREC_HOST_DEVICE void see(float magnitude) {
+    largest = lane::from_bits(lane::max(lane::to_bits(largest), lane::to_bits(magnitude)));
+    has_seen = true;
+  }
+
+  LOWPREC_HOST_DEVICE void update(const scaler_settings& settings) {
+    if (has_seen) Policy::update(state, settings, {lane::is_finite(largest), largest});
+    largest = 0;
+    has_seen = false;
+  }
+};
+
+template <class Policy>
+struct scaler_update_kernel {
+  scaler_cell<Policy>* cell;
+  scaler_settings settings;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t /*item*/) const {
+    if (team.leads()) cell->update(settings);
+  }
+};
+
+// Shows gradients to a scaler and, unless `target` is null, writes them there unscaled.
+template <class Policy, class Gradient, class Target>
+struct unscale_body {
+  scaler_cell<Policy>* cell;
+  const Gradient* gradients;
+  Target* target;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
+    const float scale = cell->state.scale;
+    typename Team::bits largest = 0U;
+    team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      const auto g = at.load(gradients);
+      largest = lane::max(largest, lane::to_bits(lane::abs(g)));
+      if (target == nullptr) return;
+      at.store(target, lane::select(lane::is_finite(g), finite_in<Target>(g / scale), g));
+    });
+    const float found = largest_of(team, largest);
+    if (!team.leads()) return;
+    team.raise_to(&cell->largest, found);
+    if (begin == 0) cell->has_seen = true;
+  }
+};
+
+template <class Policy, class Exec>
+class scaler_core {
+  using state = typename Policy::state;
+
+ public:
+  scaler_core(const scaler_settings& settings, const Exec& exec)
+      : settings_(settings),
+        cell_(detail::cell(exec, scaler_cell<Policy>{Policy::start(settings)})) {}
+
+  const scaler_settings& settings() const { return settings_; }
+  scaler_cell<Policy>* cell() { return cell_.data(); }
+  const float* scale() const { return &cell_.data()->state.scale; }
+  const Exec& executor() const { return cell_.executor(); }
+
+  void list_state(state_table& table) {
+    if constexpr (!std::derived_from<Policy, fixed_scale>) {
+      state& now = cell()->state;
+      const state fresh = Policy::start(settings_);
+      list_members(table, now, fresh);
+      table.add(entry("@scaler.scale", now.scale, fresh.scale).checked_by(is_scale));
+    }
+  }
+
+ private:
+  static float as_float(const void* value) { return *static_cast<const float*>(value); }
+  static bool is_scale(const void* value) {
+    return lane::is_finite(as_float(value)) && as_float(value) >= FLT_MIN;
+  }
+  static bool is_moderate(const void* value) {
+    return lane::is_finite(as_float(value)) && lane::abs(as_float(value)) < 0x1p20F;
+  }
+  static bool is_variance(const void* value) { return is_moderate(value) && as_float(value) >= 0; }
+
+  // `member` is in the executor's memory, and becomes `fresh` if the file lacks it.
+  template <class T>
+  state_entry entry(const char* name, T& member, T fresh = {}) const {
+    return state_entry::of(name, executor(), &member).or_else([exec = executor(), &member, fresh] {
+      backend<Exec>::copy(exec, &member, &fresh, sizeof fresh);
+    });
+  }
+
+  void list_members(state_table& table, dynamic_scaler::state& now,
+                    const dynamic_scaler::state& /*fresh*/) const {
+    table.add(entry("@scaler.clean_steps", now.clean_steps).as_count());
+    table.add(entry("@scaler.overflows", now.overflows).as_count());
+  }
+
+  void list_members(state_table& table, logmax_scaler::state& now,
+                    const logmax_scaler::state& fresh) const {
+    list_members(table, now.ceiling, fresh.ceiling);
+    table.add(
+        entry("@scaler.ceiling", now.ceiling.scale, fresh.ceiling.scale).checked_by(is_scale));
+    table.add(entry("@scaler.mean", now.mean).checked_by(is_moderate));
+    table.add(entry("@scaler.variance", now.variance).checked_by(is_variance));
+    table.add(entry("@scaler.samples", now.samples).as_count());
+  }
+
+  // A user's state is stored as its bytes.
+  template <class Other>
+  void list_members(state_table& table, Other& now, const Other& fresh) const {
+    state_entry bytes = state_entry::of("@scaler.state", executor(),
+                                        reinterpret_cast<std::uint8_t*>(&now), {sizeof now});
+    bytes.reset = [write = bytes.write, fresh] { write(0, sizeof fresh, &fresh); };
+    bytes.resets_for_another_shape = true;
+    table.add(std::move(bytes));
+  }
+
+  scaler_settings settings_;
+  buffer<scaler_cell<Policy>, Exec> cell_;
+};
+
+}  // namespace detail
+
+/// A loss scaler by itself: around somebody else's optimizer, or lent to several of ours. It sees
+/// gradients through `inspect`, `unscale` and the steps of those optimizers, and changes only in
+/// `update`. Copies are the same scaler.
+template <class Policy = dynamic_scaler, class Exec = parallel>
+class scaler {
+  static_assert(scaler_policy<Policy>,
+                "lowprec: not a scaler policy; it needs a `state` with a float `scale`, and static "
+                "members start, update and is_at_floor");
+
+ public:
+  explicit scaler(const scaler_settings& settings = {}, const Exec& exec = {})
+      : core_(std::make_shared<detail::scaler_core<Policy, Exec>>(settings, exec)) {}
+
+  /// What the loss is to be multiplied by. Reading it waits for the executor.
+  float loss_scale() const { return detail::fetch(executor(), loss_scale_ptr()); }
+  const float* loss_scale_ptr() const { return core_->scale(); }
+
+  /// Looks at a contiguous array of scaled gradients.
+  template <class Gradient, std::size_t Rank>
+  void inspect(const array_view<Gradient, Rank>& gradients) {
+    pass("scaler::inspect", gradients, static_cast<float*>(nullptr));
+  }
+
+  /// The same, and writes them to `target` divided by the scale. That may be the same array.
+  template <class Gradient, class Target, std::size_t Rank>
+  void unscale(const array_view<Gradient, Rank>& gradients,
+               const array_view<Target, Rank>& target) {
+    constexpr std::string_view name = "scaler::unscale";
+    detail::check_shape(name, "the target", target, gradients.shape());
+    detail::check_contiguous(name, "the target", target);
+    detail::check_in_place_or_apart(name, target, gradients);
+    detail::check_reach(name, executor(), "the target", target);
+    pass(name, gradients, target.data());
+  }
+
+  /// Whether all gradients since the last update were finite. It waits for the executor.
+  bool finite() const {
+    return lane::is_finite(detail::fetch(executor(), &core_->cell()->largest));
+  }
+
+  /// Answers the gradients since the last update. If there were none, nothing changes.
+  void update() {
+    detail::launch(executor(), 1, 1,
+                   detail::scaler_update_kernel<Policy>{core_->cell(), core_->settings()});
+  }
+
+  const Exec& executor() const { return core_->executor(); }
+  void list_state(state_list& state) { core_->list_state(state.table()); }
+
+ private:
+  template <class, class, class>
+  friend class optimizer;
+
+  template <class Gradient, class Target, std::size_t Rank>
+  void pass(std::string_view name, const array_view<Gradient, Rank>& gradients, Target* target) {
+    detail::check_element_types<Target, Gradient>();
+    detail::check_contiguous(name, "the gradients", gradients);
+    detail::check_reach(name, executor(), "the gradients", gradients);
+    detail::map(executor(), gradients.size(),
+                detail::unscale_body<Policy, std::remove_const_t<Gradient>, Target>{
+                    core_->cell(), gradients.data(), target});
+  }
+
+  std::shared_ptr<detail::scaler_core<Policy, Exec>> core_;
+};
+
+}  // namespace lowprec
+
+namespace lowprec::detail {
 
 // What the latest step decided.
 struct verdict {
   double grad_norm = 0;
   float loss_scale = 1;
   std::uint32_t culprit = no_culprit;
+  bool at_floor = false;  // the scaler had no lower scale to offer
   bool stuck = false;
   // Their product unscales and clips. As one float it could be subnormal.
   float factors[2] = {1, 1};
@@ -10202,45 +11443,86 @@ struct progress {
   terms_of<Rule> terms{};
 };
 
+struct summary_list {
+  const gradient_summary* summaries;
+  index_t count;
+
+  template <class Team>
+  LOWPREC_LANEWISE gradient_summary total(const Team& team) const {
+    gradient_summary share;
+    team.each_index(count, [&](index_t i) LOWPREC_INLINE { share = share + summaries[i]; });
+    return team.reduce(share, plus{});
+  }
+};
+
+// Of all optimizers in a step. The squares are unscaled, and the tensors are numbered through.
+struct joint_summary {
+  gradient_summary all;
+  bool at_floor;
+};
+
+// Adds an optimizer's gradients to those of the ones before it.
+template <class Scaler>
+struct join_kernel {
+  summary_list own;
+  scaler_settings settings;
+  const scaler_cell<Scaler>* scaler;
+  std::uint32_t tensors_before;
+  bool is_first;
+  joint_summary* joint;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t /*item*/) const {
+    gradient_summary all = own.total(team);
+    if (!team.leads()) return;
+    all.squares = all.squares / double{scaler->state.scale} / double{scaler->state.scale};
+    if (all.culprit != no_culprit) all.culprit += tensors_before;
+    const bool at_floor = Scaler::is_at_floor(scaler->state, settings);
+    *joint = is_first ? joint_summary{all, at_floor}
+                      : joint_summary{joint->all + all, joint->at_floor && at_floor};
+  }
+};
+
 template <class Rule, class Scaler>
 struct verdict_kernel {
-  const gradient_summary* summaries;
-  index_t summary_count;
+  summary_list own;
+  const joint_summary* joint;  // null in a step alone
   float clip_norm;
   Rule rule;
   scaler_settings settings;
-  typename Scaler::state* scaler;
+  scaler_cell<Scaler>* scaler;
+  bool owns_scaler;
   progress<Rule>* state;
 
   template <class Team>
   LOWPREC_LANEWISE void operator()(const Team& team, index_t /*item*/) const {
-    gradient_summary share;
-    team.each_index(summary_count, [&](index_t i) LOWPREC_INLINE { share = share + summaries[i]; });
-    const gradient_summary all = team.reduce(share, plus{});
-    if (team.leads()) decide(all);
+    const gradient_summary all = own.total(team);
+    if (!team.leads()) return;
+    if (joint != nullptr) return decide(joint->all, std::sqrt(joint->all.squares), joint->at_floor);
+    decide(all, std::sqrt(all.squares) / double{scaler->state.scale},
+           Scaler::is_at_floor(scaler->state, settings));
   }
 
-  LOWPREC_HOST_DEVICE void decide(const gradient_summary& all) const {
-    const double scale = scaler->scale;
-    const double norm = std::sqrt(all.squares) / scale;
+  LOWPREC_HOST_DEVICE void decide(const gradient_summary& all, double norm, bool at_floor) const {
+    const double scale = scaler->state.scale;
     const double limit = clip_norm;
     const double factor = (limit > 0 && norm > limit ? limit / norm : 1) / scale;
     const double first = factor < 0x1p-100 ? 0x1p-100 : factor;
 
     const bool finite = all.culprit == no_culprit;
-    const bool stuck =
-        !finite && !state->latest.applied() && Scaler::is_at_floor(*scaler, settings);
     state->latest = {norm,
-                     scaler->scale,
+                     scaler->state.scale,
                      all.culprit,
-                     stuck,
+                     at_floor,
+                     !finite && !state->latest.applied() && at_floor,
                      {static_cast<float>(first), static_cast<float>(factor / first)}};
     if (finite) {
       state->terms = terms_at(rule, ++state->steps);
     } else {
       ++state->skipped_steps;
     }
-    Scaler::update(*scaler, settings, {finite, lane::from_bits(all.largest_bits)});
+    scaler->see(lane::from_bits(all.largest_bits));
+    if (owns_scaler) scaler->update(settings);
   }
 };
 
@@ -10253,8 +11535,8 @@ template <class Exec>
 class step_report {
  public:
   step_report(const Exec& exec, const detail::verdict* verdict,
-              const detail::tensor_registry* tensors)
-      : exec_(exec), verdict_(verdict), tensors_(tensors) {}
+              const std::vector<const detail::tensor_registry*>* suspects)
+      : exec_(exec), verdict_(verdict), suspects_(suspects) {}
 
   /// False if a gradient was infinite or NaN. Then no weight or moment has changed.
   bool applied() const { return read().applied(); }
@@ -10262,8 +11544,12 @@ class step_report {
   /// The first tensor, in the order of `add`, whose gradient was not finite; or an empty string.
   const std::string& culprit() const {
     static const std::string none;
-    const detail::verdict found = read();
-    return found.applied() ? none : (*tensors_)[found.culprit].name;
+    std::uint32_t number = read().culprit;
+    for (const detail::tensor_registry* tensors : *suspects_) {
+      if (number < tensors->size()) return (*tensors)[number].name;
+      number -= tensors->size();
+    }
+    return none;
   }
 
   /// The 2-norm of all gradients, unscaled and before clipping. Infinite for a skipped step.
@@ -10284,284 +11570,140 @@ class step_report {
 
   Exec exec_;
   const detail::verdict* verdict_;
-  const detail::tensor_registry* tensors_;
+  const std::vector<const detail::tensor_registry*>* suspects_;  // of each optimizer in the step
 };
 
 }  // namespace lowprec
-// Update rules: the change that a gradient makes to a weight. Settings are as in PyTorch.
-//
-// A rule is an aggregate of settings, `lr` among them, with
-//   moments                                 how many values it keeps for each weight, at first zero
-//   apply(weight, gradient, moments)        updates the moments and returns the change, over lanes
-// and, where it needs them,
-//   at_step(n)                              terms for the nth applied step; `apply` takes them last
-//   uses_moments()                          false while the settings leave the moments idle
-//   check()                                 throws for a wrong setting
-//   name                                    keeps another rule's checkpoint from being loaded
+// All that an optimizer holds, and the phases of its step.
+
+#include <algorithm>
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <memory>
+#include <utility>
+#include <vector>
+
+// An optimizer's tensors of one type, with all that it owns for them.
+
+#include <algorithm>
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <type_traits>
+#include <vector>
+
+// What Adafactor keeps for a set of tensors. The members are those of elementwise_state.
+
+#include <cstddef>
+#include <string>
+#include <utility>
+#include <vector>
+
+// Adafactor's passes. A tensor is a stack of matrices, cut into tiles that fit a core's cache:
+//   1. each tile sums its squared gradients along its rows and along its columns;
+//   2. each matrix averages those sums into its moments;
+//   3. each tile sums the squares of its weights and of their updates;
+//   4. each tensor turns these into the size of its step;
+//   5. each tile takes that step.
 
 #include <cfloat>
 #include <cmath>
+
+// What the second half of a step is given, whatever the rule.
+//
+// A rule's work ends in a pass, which has `for_each_change<Stores>(team, item, take)`. That calls
+// `take(tensor, at, weight, change)` over an item, and updates the rule's state if it `Stores`.
+
 #include <cstdint>
-#include <string_view>
-
-namespace lowprec {
-namespace detail {
-
-inline void check_not_negative(std::string_view rule, std::string_view name, float value) {
-  check_range(rule, name, value, value >= 0, "at least 0");
-}
-
-// By squaring, because libraries' pow differ in the last bit between host and device.
-LOWPREC_HOST_DEVICE inline double power(double base, std::int64_t exponent) {
-  constexpr double negligible = 1e-100;  // beside 1, and stopping here avoids subnormals
-  double result = 1;
-  for (; exponent > 0; exponent /= 2, base *= base) {
-    if (base < negligible) return 0;
-    if (exponent % 2 == 1) result *= base;
-  }
-  return result;
-}
-
-// What Adam and AdamW share.
-struct bias_correction {
-  float first;
-  float root_of_second;
-
-  LOWPREC_HOST_DEVICE static bias_correction at(std::int64_t step, float beta1, float beta2) {
-    return {static_cast<float>(1 / (1 - power(beta1, step))),
-            static_cast<float>(1 / std::sqrt(1 - power(beta2, step)))};
-  }
-};
-
-template <class Rule>
-void check_adam(std::string_view name, const Rule& rule) {
-  check_not_negative(name, "lr", rule.lr);
-  check_range(name, "beta1", rule.beta1, rule.beta1 >= 0 && rule.beta1 < 1, "in [0, 1)");
-  check_range(name, "beta2", rule.beta2, rule.beta2 >= 0 && rule.beta2 < 1, "in [0, 1)");
-  check_not_negative(name, "eps", rule.eps);
-  check_not_negative(name, "weight_decay", rule.weight_decay);
-}
-
-template <class Rule, class Lane>
-LOWPREC_LANEWISE Lane adam_change(const Rule& rule, const Lane& gradient, Lane (&moment)[2],
-                                  const bias_correction& correction) {
-  const Lane g = lane::clamp_magnitude(gradient, 0x1p63F);  // so that its square is finite
-  moment[0] = lane::mul_add(moment[0], rule.beta1, g * (1 - rule.beta1));
-  moment[1] = lane::mul_add(moment[1], rule.beta2, g * g * (1 - rule.beta2));
-  const Lane size =
-      lane::mul_add(lane::sqrt(moment[1]), correction.root_of_second, lane::max(rule.eps, FLT_MIN));
-  return moment[0] * (-rule.lr * correction.first) / size;
-}
-
-}  // namespace detail
-
-/// Stochastic gradient descent. It keeps a moment only once `momentum` is not zero.
-struct sgd {
-  float lr = 1e-3F;
-  float momentum = 0;
-  float weight_decay = 0;
-  bool nesterov = false;
-
-  static constexpr const char* name = "sgd";
-  static constexpr int moments = 1;
-  bool uses_moments() const { return momentum != 0; }
-
-  void check() const {
-    detail::check_not_negative("sgd", "lr", lr);
-    detail::check_not_negative("sgd", "momentum", momentum);
-    detail::check_not_negative("sgd", "weight_decay", weight_decay);
-    if (nesterov && momentum == 0) detail::fail("sgd", "nesterov needs a momentum above 0");
-  }
-
-  template <class Lane>
-  LOWPREC_LANEWISE Lane apply(const Lane& weight, const Lane& gradient, Lane (&moment)[1]) const {
-    const Lane g = lane::mul_add(weight, weight_decay, gradient);
-    moment[0] = lane::mul_add(moment[0], momentum, g);
-    return (nesterov ? lane::mul_add(moment[0], momentum, g) : moment[0]) * -lr;
-  }
-};
-
-/// Adam, with weight decay added to the gradient.
-struct adam {
-  float lr = 1e-3F;
-  float beta1 = 0.9F;
-  float beta2 = 0.999F;
-  float eps = 1e-8F;
-  float weight_decay = 0;
-
-  static constexpr const char* name = "adam";
-  static constexpr int moments = 2;
-  void check() const { detail::check_adam(name, *this); }
-
-  LOWPREC_HOST_DEVICE detail::bias_correction at_step(std::int64_t step) const {
-    return detail::bias_correction::at(step, beta1, beta2);
-  }
-
-  template <class Lane>
-  LOWPREC_LANEWISE Lane apply(const Lane& weight, const Lane& gradient, Lane (&moment)[2],
-                              const detail::bias_correction& correction) const {
-    return detail::adam_change(*this, lane::mul_add(weight, weight_decay, gradient), moment,
-                               correction);
-  }
-};
-
-/// Adam, with weight decay applied to the weight.
-struct adamw {
-  float lr = 1e-3F;
-  float beta1 = 0.9F;
-  float beta2 = 0.999F;
-  float eps = 1e-8F;
-  float weight_decay = 1e-2F;
-
-  static constexpr const char* name = "adamw";
-  static constexpr int moments = 2;
-  void check() const { detail::check_adam(name, *this); }
-
-  LOWPREC_HOST_DEVICE detail::bias_correction at_step(std::int64_t step) const {
-    return detail::bias_correction::at(step, beta1, beta2);
-  }
-
-  template <class Lane>
-  LOWPREC_LANEWISE Lane apply(const Lane& weight, const Lane& gradient, Lane (&moment)[2],
-                              const detail::bias_correction& correction) const {
-    return lane::mul_add(weight, -lr * weight_decay,
-                         detail::adam_change(*this, gradient, moment, correction));
-  }
-};
-
-}  // namespace lowprec
-// An optimizer's tensors of one type, with the state that it owns for them.
-
-#include <cstddef>
-#include <cstdint>
-#include <string>
-#include <vector>
-
-// The kernels that run over an optimizer's tensors. They find their work in tables in the
-// executor's memory, so one launch covers any number of tensors.
-
-#include <concepts>
-#include <cstdint>
-#include <utility>
 
 namespace lowprec::detail {
 
-template <class Kept, class Gradient, class State>
-struct tensor_slot {
+template <class Kept>
+struct weight_slot {
   Kept kept;
-  const Gradient* gradients;
-  State* moments;  // null while the rule keeps none
-  index_t size;
-  index_t moment_stride;
   std::uint64_t stream;
-  std::uint32_t number;  // in the order of `add`
+  std::int64_t* missed_steps;  // applied ones, in which it was frozen or had no gradient
 };
 
-struct chunk_slot {
-  index_t tensor;
-  index_t begin;
-};
+// All that a kernel knows of one tensor in this step.
+template <class Kept, class Gradient, class Rule>
+struct stepped_tensor {
+  Kept kept;
+  gradient_source<Gradient> source;
+  Rule rule;
+  terms_of<Rule> terms;
+  float factors[2];
+  stochastic counters;
+  noise weight_noise;
 
-template <class Slot>
-struct inspect_kernel {
-  const Slot* tensors;
-  const chunk_slot* chunks;
-  gradient_summary* summaries;
+  // Unscaled and clipped.
+  template <class Cursor>
+  LOWPREC_LANEWISE auto gradient(const Cursor& at) const {
+    return finite_in<float>(source.load(at) * factors[0] * factors[1]);
+  }
 
-  template <class Team>
-  LOWPREC_LANEWISE void operator()(const Team& team, index_t item) const {
-    const chunk_slot chunk = chunks[item];
-    const Slot& tensor = tensors[chunk.tensor];
-    const gradient_summary found =
-        summarize(team, tensor.gradients, chunk.begin,
-                  smaller(chunk.begin + chunk_size, tensor.size), tensor.number);
-    if (team.leads()) summaries[item] = found;
+  LOWPREC_HOST_DEVICE noise moment_noise(std::uint64_t moment) const {
+    return noise({counters.seed, counters.stream + 1 + moment, counters.step});
   }
 };
 
-// What the update of every tensor shares.
-template <class Rule>
-struct update_settings {
-  Rule rule;
-  const float* lr;  // overrides the rule's unless it is null
+template <class Kept, class Gradient, class Rule>
+struct update_job {
+  const weight_slot<Kept>* weights;
+  gradient_table<Gradient> gradients;
+  group_rule<Rule> settings;
   std::uint64_t seed;
   const progress<Rule>* state;
+
+  LOWPREC_HOST_DEVICE bool is_skipped() const { return !state->latest.applied(); }
+
+  // A tensor counts its own steps, as in PyTorch. With the optimizer's count, Adam would take steps
+  // of up to six times its rate on a tensor that joined late.
+  LOWPREC_HOST_DEVICE stepped_tensor<Kept, Gradient, Rule> operator[](index_t tensor) const {
+    const weight_slot<Kept> slot = weights[tensor];
+    const Rule rule = settings.current();
+    const std::int64_t missed = *slot.missed_steps;
+    const stochastic counters{seed, slot.stream, state->steps};
+    return {slot.kept,
+            gradients[tensor],
+            rule,
+            missed == 0 ? state->terms : terms_at(settings.rule, larger(state->steps - missed, 1)),
+            {state->latest.factors[0], state->latest.factors[1]},
+            counters,
+            noise(counters)};
+  }
 };
 
-// Unscales, clips, applies the rule and rounds, in one pass.
-template <class Slot, class Rule>
+template <class Pass>
 struct update_kernel {
-  const Slot* tensors;
-  const chunk_slot* chunks;
-  update_settings<Rule> settings;
+  Pass pass;
 
   template <class Team>
   LOWPREC_LANEWISE void operator()(const Team& team, index_t item) const {
-    update(team, chunks[item], std::make_integer_sequence<int, Rule::moments>{});
-  }
-
- private:
-  template <class Team, int... M>
-  LOWPREC_LANEWISE void update(const Team& team, chunk_slot chunk,
-                               std::integer_sequence<int, M...> /*moments*/) const {
-    const progress<Rule> now = *settings.state;
-    if (!now.latest.applied()) return;
-    const Slot tensor = tensors[chunk.tensor];
-    Rule rule = settings.rule;
-    if (settings.lr != nullptr) rule.lr = *settings.lr;
-
-    const noise weight_noise({settings.seed, tensor.stream, now.steps});
-    [[maybe_unused]] const noise moment_noise[] = {
-        noise({settings.seed, tensor.stream + 1 + M, now.steps})..., weight_noise};
-
     using lanes = typename Team::lanes;
-    const index_t end = smaller(chunk.begin + chunk_size, tensor.size);
-    team.each(chunk.begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
-      const lanes gradient = finite_in<float>(at.load(tensor.gradients) * now.latest.factors[0] *
-                                              now.latest.factors[1]);
-      const lanes weight = tensor.kept.value(at);
-      lanes moments[moment_slots<Rule>];
-      moments[0] = 0.0F;
-      ((moments[M] = tensor.moments == nullptr
-                         ? lanes(0.0F)
-                         : at.load(tensor.moments + M * tensor.moment_stride)),
-       ...);
-      const lanes change = apply_rule(rule, weight, gradient, moments, now.terms);
-      tensor.kept.add(at, weight, change, weight_noise);
-      if (tensor.moments == nullptr) return;
-      (store_moment(at, tensor.moments + M * tensor.moment_stride, moments[M], moment_noise[M]),
-       ...);
-    });
-  }
-
-  // Rounded to nearest, a narrow second moment would never decay: 0.999 * v rounds back to v.
-  template <class Cursor, class State>
-  LOWPREC_LANEWISE static void store_moment(const Cursor& at, State* moment,
-                                            const typename Cursor::lanes& value,
-                                            [[maybe_unused]] const noise& source) {
-    if constexpr (std::same_as<State, float>) {
-      at.store(moment, finite_in<State>(value));
-    } else {
-      at.store(moment, finite_in<State>(value), source);
-    }
+    if (pass.job.is_skipped()) return;
+    pass.template for_each_change<true>(
+        team, item,
+        [](const auto& tensor, const typename Team::cursor& at, const lanes& weight,
+           const lanes& change)
+            LOWPREC_INLINE { tensor.kept.add(at, weight, change, tensor.weight_noise); });
   }
 };
 
-// Moves one tensor's exact values in from `source` or out to `target`. With neither, it adopts the
-// weights as they are.
-template <class Kept>
-struct transfer_body {
-  Kept kept;
-  const float* source = nullptr;
-  float* target = nullptr;
+// For tensors that sit a step out.
+struct count_missed_kernel {
+  std::int64_t* const* counts;
+  index_t size;
+  const verdict* latest;
 
   template <class Team>
-  LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
-    team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
-      if (source != nullptr) return kept.assign(at, at.load(source));
-      if (target != nullptr) return at.store(target, kept.value(at));
-      kept.adopt(at);
-    });
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t /*item*/) const {
+    if (latest->applied()) team.each_index(size, [&](index_t i) LOWPREC_INLINE { ++*counts[i]; });
   }
 };
 
@@ -10569,142 +11711,911 @@ struct transfer_body {
 
 namespace lowprec::detail {
 
-template <class P, class Weight, class Gradient, class Rule, class Exec>
-class tensor_group {
-  using kept = weights_under<typename P::update, Weight>;
-  using state = typename P::state;
-  using slot = tensor_slot<kept, Gradient, state>;
-  using transfer = transfer_body<kept>;
+// A vector is one row, and only its columns' moments count.
+struct factored_shape {
+  static constexpr index_t tile_rows = 64;
+  static constexpr index_t tile_columns = 1024;
 
- public:
-  explicit tensor_group(const Exec& exec) : exec_(exec), slots_(0, exec), chunks_(0, exec) {}
+  index_t matrices;
+  index_t rows;
+  index_t columns;
+  bool is_vector;
 
-  std::size_t size() const { return tensors_.size(); }
-  index_t chunks() const { return chunks_.size(); }
+  LOWPREC_HOST_DEVICE index_t bands() const { return ceil_div(rows, tile_rows); }
+  LOWPREC_HOST_DEVICE index_t strips() const { return ceil_div(columns, tile_columns); }
+  LOWPREC_HOST_DEVICE index_t tiles() const { return matrices * bands() * strips(); }
+};
 
-  void add(Weight* weights, const Gradient* gradients, index_t size, std::uint64_t stream,
-           std::uint32_t number, bool with_moments) {
-    constexpr index_t moment_alignment = 32;  // elements: whole cache lines of any type
-    tensor added{{{weights, nullptr},
-                  gradients,
-                  nullptr,
-                  size,
-                  round_up(size, moment_alignment),
-                  stream,
-                  number},
-                 buffer<typename kept::extra_type, Exec>(kept::keeps_extra ? size : 0, exec_),
-                 buffer<state, Exec>(0, exec_)};
-    added.entry.kept.extra = added.extra.data();
-    if (with_moments) give_moments(added);
-    adopt(added);
-    tensors_.push_back(std::move(added));
-    tables_are_current_ = false;
+struct factored_tile {
+  index_t matrix;
+  index_t band;
+  index_t strip;
+  index_t first_row;  // counted through the stack
+  index_t rows;
+  index_t first_column;
+  index_t columns;
+
+  LOWPREC_HOST_DEVICE factored_tile(const factored_shape& shape, index_t number)
+      : matrix(number / shape.strips() / shape.bands()),
+        band(number / shape.strips() % shape.bands()),
+        strip(number % shape.strips()),
+        first_row(matrix * shape.rows + band * factored_shape::tile_rows),
+        rows(smaller(shape.rows - band * factored_shape::tile_rows, factored_shape::tile_rows)),
+        first_column(strip * factored_shape::tile_columns),
+        columns(smaller(shape.columns - first_column, factored_shape::tile_columns)) {}
+};
+
+struct factored_slot {
+  factored_shape shape;
+  float* row_moments;
+  float* column_moments;
+  // Scratch, within a step.
+  float* row_parts;     // for each row, a part of its mean from each strip
+  float* column_parts;  // likewise from each band, if there are several
+  float* row_means;     // of each matrix's row moments
+  float* tile_squares;  // of each tile's weights, and then of its updates
+  float* step_size;
+
+  // Where the elements of `at` lie in a row of the tile.
+  template <class Cursor>
+  LOWPREC_LANEWISE Cursor in_row(const factored_tile& tile, index_t row, const Cursor& at) const {
+    return {(tile.first_row + row) * shape.columns + tile.first_column + at.index, at.count};
   }
 
-  // Builds the tables if they are out of date. Nothing else in a step allocates.
-  void prepare(bool with_moments) {
-    if (tables_are_current_ && (has_moments_ || !with_moments)) return;
-    std::vector<slot> slots;
-    std::vector<chunk_slot> chunks;
-    elements_ = 0;
-    for (tensor& each : tensors_) {
-      if (with_moments) give_moments(each);
-      for (index_t begin = 0; begin < each.entry.size; begin += chunk_size) {
-        chunks.push_back({std::ssize(slots), begin});
+  // f(at, gradient over the root of its estimated second moment)
+  template <class Team, class Tensor, class F>
+  LOWPREC_LANEWISE void for_each_update(const Team& team, const Tensor& tensor, index_t number,
+                                        const F& f) const {
+    const factored_tile tile(shape, number);
+    const float* const columns = column_moments + tile.matrix * shape.columns + tile.first_column;
+    const float least = lane::max(tensor.rule.eps1 * tensor.rule.eps1, FLT_MIN);
+    team.each_in_rows(tile.rows, tile.columns, [&](index_t row) LOWPREC_INLINE {
+      const float share =
+          shape.is_vector ? 1 : row_moments[tile.first_row + row] / row_means[tile.matrix];
+      return [&, row, share](const typename Team::cursor& column) LOWPREC_INLINE {
+        const auto at = in_row(tile, row, column);
+        const auto estimate = lane::max(finite_in<float>(column.load(columns) * share), least);
+        f(at, squarable(tensor.gradient(at) / lane::sqrt(estimate)));
+      };
+    });
+  }
+
+  // Small enough for a tile of its squares to have a finite sum.
+  template <class Lane>
+  LOWPREC_LANEWISE static Lane squarable(const Lane& x) {
+    return lane::clamp_magnitude(x, 0x1p55F);
+  }
+};
+
+template <class Lane>
+LOWPREC_LANEWISE Lane averaged(const Lane& old, const Lane& sample, const adafactor_terms& terms) {
+  return lane::mul_add(sample, terms.novelty, old * (1 - terms.novelty));
+}
+
+enum class factored_stage { sum_gradients, average, sum_updates, size_step };
+
+template <class Job>
+struct factored_pass {
+  Job job;
+  const factored_slot* slots;
+  work_span work;
+
+  template <bool Stores, class Team, class Take>
+  LOWPREC_LANEWISE void for_each_change(const Team& team, index_t item, const Take& take) const {
+    const work_item tile = work.items[item];
+    const auto tensor = job[tile.tensor];
+    const factored_slot slot = slots[tile.tensor];
+    const float step_size = *slot.step_size;
+    const float decay = tensor.rule.lr * tensor.rule.weight_decay;
+    slot.for_each_update(
+        team, tensor, tile.number,
+        [&](const typename Team::cursor& at, const typename Team::lanes& update) LOWPREC_INLINE {
+          const auto weight = tensor.kept.value(at);
+          take(tensor, at, weight, lane::mul_add(weight, -decay, update * -step_size));
+        });
+  }
+};
+
+// The first four passes. Items are tiles, matrices, tiles and tensors in turn.
+template <class Job>
+struct factored_kernel {
+  Job job;
+  const factored_slot* slots;
+  const work_item* items;
+  factored_stage stage;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t item) const {
+    if (job.is_skipped()) return;
+    const work_item own = items[item];
+    const auto tensor = job[own.tensor];
+    const factored_slot slot = slots[own.tensor];
+    switch (stage) {
+      case factored_stage::sum_gradients: return sum_gradients(team, tensor, slot, own.number);
+      case factored_stage::average: return average(team, tensor, slot, own.number);
+      case factored_stage::sum_updates: return sum_updates(team, tensor, slot, own.number);
+      case factored_stage::size_step: return size_step(team, tensor, slot);
+    }
+  }
+
+ private:
+  template <class Team, class Tensor>
+  LOWPREC_LANEWISE static void sum_gradients(const Team& team, const Tensor& tensor,
+                                             const factored_slot& slot, index_t number) {
+    using lanes = typename Team::lanes;
+    using cursor = typename Team::cursor;
+    const factored_shape& shape = slot.shape;
+    const factored_tile tile(shape, number);
+    const auto add_square = [&](lanes& sum, index_t row, const cursor& at) LOWPREC_INLINE {
+      const lanes g = factored_slot::squarable(tensor.gradient(slot.in_row(tile, row, at)));
+      sum = lane::mul_add(g, g, sum);
+    };
+
+    for (index_t row = 0; row < tile.rows && !shape.is_vector; ++row) {
+      lanes shares = 0.0F;
+      team.each(0, tile.columns,
+                [&](const cursor& at) LOWPREC_INLINE { add_square(shares, row, at); });
+      const float part = team_sum(team, shares) / static_cast<float>(shape.columns);
+      if (team.leads()) slot.row_parts[(tile.first_row + row) * shape.strips() + tile.strip] = part;
+    }
+
+    const bool is_whole = shape.bands() == 1;
+    float* const target = (is_whole ? slot.column_moments : slot.column_parts) +
+                          (tile.matrix * shape.bands() + tile.band) * shape.columns +
+                          tile.first_column;
+    team.each(0, tile.columns, [&](const cursor& at) LOWPREC_INLINE {
+      lanes sum = 0.0F;
+      for (index_t row = 0; row < tile.rows; ++row) add_square(sum, row, at);
+      const lanes part = sum / static_cast<float>(shape.rows);
+      at.store(target, is_whole ? averaged(at.load(target), part, tensor.terms) : part);
+    });
+  }
+
+  template <class Team, class Tensor>
+  LOWPREC_LANEWISE static void average(const Team& team, const Tensor& tensor,
+                                       const factored_slot& slot, index_t matrix) {
+    const factored_shape& shape = slot.shape;
+    if (shape.is_vector) return;
+    double share = 0;
+    team.each_index(shape.rows, [&](index_t i) LOWPREC_INLINE {
+      const index_t row = matrix * shape.rows + i;
+      float mean = 0;
+      for (index_t strip = 0; strip < shape.strips(); ++strip) {
+        mean += slot.row_parts[row * shape.strips() + strip];
       }
-      slots.push_back(each.entry);
-      elements_ += each.entry.size;
+      slot.row_moments[row] = averaged(slot.row_moments[row], mean, tensor.terms);
+      share += double{slot.row_moments[row]};
+    });
+    const auto mean =
+        static_cast<float>(team.reduce(share, plus{}) / static_cast<double>(shape.rows));
+    if (team.leads())
+      slot.row_means[matrix] = lane::max(mean, lane::max(tensor.rule.eps1, FLT_MIN));
+
+    if (shape.bands() == 1) return;
+    float* const moments = slot.column_moments + matrix * shape.columns;
+    team.each(0, shape.columns, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      typename Team::lanes sum = 0.0F;
+      for (index_t band = 0; band < shape.bands(); ++band) {
+        sum = sum + at.load(slot.column_parts + (matrix * shape.bands() + band) * shape.columns);
+      }
+      at.store(moments, averaged(at.load(moments), sum, tensor.terms));
+    });
+  }
+
+  template <class Team, class Tensor>
+  LOWPREC_LANEWISE static void sum_updates(const Team& team, const Tensor& tensor,
+                                           const factored_slot& slot, index_t tile) {
+    using lanes = typename Team::lanes;
+    lanes weights = 0.0F;
+    lanes updates = 0.0F;
+    slot.for_each_update(team, tensor, tile,
+                         [&](const typename Team::cursor& at, const lanes& update) LOWPREC_INLINE {
+                           const lanes weight = factored_slot::squarable(tensor.kept.value(at));
+                           weights = lane::mul_add(weight, weight, weights);
+                           updates = lane::mul_add(update, update, updates);
+                         });
+    const float sums[] = {team_sum(team, weights), team_sum(team, updates)};
+    if (!team.leads()) return;
+    slot.tile_squares[2 * tile] = sums[0];
+    slot.tile_squares[2 * tile + 1] = sums[1];
+  }
+
+  template <class Team, class Tensor>
+  LOWPREC_LANEWISE static void size_step(const Team& team, const Tensor& tensor,
+                                         const factored_slot& slot) {
+    const auto root_mean_square = [&](index_t which) LOWPREC_INLINE {
+      double share = 0;
+      team.each_index(slot.shape.tiles(), [&](index_t tile) LOWPREC_INLINE {
+        share += double{slot.tile_squares[2 * tile + which]};
+      });
+      const double sum = team.reduce(share, plus{});
+      return static_cast<float>(std::sqrt(sum / static_cast<double>(tensor.source.size)));
+    };
+    const adafactor& rule = tensor.rule;
+    const float size =
+        lane::max(root_mean_square(0), rule.eps2) * lane::min(rule.lr, tensor.terms.largest_rate);
+    const float excess = lane::max(root_mean_square(1) / rule.d, 1);
+    if (team.leads()) *slot.step_size = size / excess;
+  }
+};
+
+}  // namespace lowprec::detail
+
+namespace lowprec::detail {
+
+inline factored_shape factored(const tensor_record& tensor) {
+  const bool is_vector = tensor.shape.size() < 2;
+  if (tensor.size == 0) return {0, 1, 1, is_vector};
+  const index_t columns = is_vector ? tensor.size : tensor.shape.back();
+  const index_t rows = is_vector ? 1 : tensor.shape[tensor.shape.size() - 2];
+  return {tensor.size / (rows * columns), rows, columns, is_vector};
+}
+
+template <class Exec>
+class adafactor_state {
+ public:
+  explicit adafactor_state(const Exec& exec)
+      : table_(0, exec), tiles_(exec), matrices_(exec), tensors_(exec) {}
+
+  static bool is_needed(const adafactor& /*rule*/) { return true; }
+
+  class entry {
+   public:
+    entry(const tensor_record& tensor, const Exec& exec)
+        : shape_(factored(tensor)), memory_(0, exec) {}
+
+    bool is_allocated() const { return memory_.size() > 0; }
+    void allocate() {
+      index_t length = 0;
+      lay_out([&](index_t count) { return length += count, nullptr; });
+      memory_ = buffer<float, Exec>(length, memory_.executor());
     }
-    slots_ = copied(exec_, slots.data(), std::ssize(slots));
-    chunks_ = copied(exec_, chunks.data(), std::ssize(chunks));
-    has_moments_ = with_moments;
-    tables_are_current_ = true;
-  }
+    void release() { memory_ = buffer<float, Exec>(0, memory_.executor()); }
+    std::size_t bytes() const { return memory_.bytes(); }
 
-  void inspect(gradient_summary* summaries) const {
-    launch(exec_, chunks(), mean_chunk(),
-           inspect_kernel<slot>{slots_.data(), chunks_.data(), summaries});
-  }
-
-  void update(const update_settings<Rule>& settings) const {
-    constexpr index_t arrays = 4;  // that an update touches, for the scheduler
-    launch(exec_, chunks(), arrays * mean_chunk(),
-           update_kernel<slot, Rule>{slots_.data(), chunks_.data(), settings});
-  }
-
-  // `values` is in the executor's memory.
-  void assign(std::size_t place, const float* values) const {
-    const slot& entry = tensors_[place].entry;
-    map(exec_, entry.size, transfer{entry.kept, values, nullptr});
-  }
-  void read(std::size_t place, buffer<float, Exec>& values) const {
-    const slot& entry = tensors_[place].entry;
-    map(exec_, entry.size, transfer{entry.kept, nullptr, values.data()});
-  }
-  void adopt_all() const {
-    for (const tensor& each : tensors_) adopt(each);
-  }
-
-  void list_state(state_table& table, std::size_t place, const std::string& name,
-                  const std::vector<index_t>& shape) {
-    tensor& each = tensors_[place];
-    table.add_weights(name, exec_, each.entry.kept.weights, shape);
-    if constexpr (kept::keeps_extra) {
-      state_entry master = state_entry::of(name + "@master", exec_, each.extra.data(), shape);
-      master.stand_in = name;
-      table.add(std::move(master));
-    }
-    // The settings may call for moments only later.
-    if (each.entry.moments == nullptr && table.file_has(table.prefix + name + "@moment1")) {
-      give_moments(each);
-      tables_are_current_ = false;
-      table.unless_loaded.emplace_back([&each] {
-        each.moments = buffer<state, Exec>(0, each.moments.executor());
-        each.entry.moments = nullptr;
+    factored_slot slot() {
+      float* next = memory_.data();
+      return lay_out([&](index_t count) {
+        return is_allocated() ? std::exchange(next, next + count) : nullptr;
       });
     }
-    for (int i = 0; i < Rule::moments && each.entry.moments != nullptr; ++i) {
-      table.add(state_entry::of(name + "@moment" + std::to_string(i + 1), exec_,
-                                each.entry.moments + i * each.entry.moment_stride, shape)
-                    .or_zeros());
+
+    static bool is_in_file(const state_table& table, const std::string& name) {
+      return table.is_in_file(name + "@column_moment");
     }
+
+    void list_state(state_table& table, const tensor_record& tensor) {
+      if (tensor.size == 0) return;
+      const auto list = [&](const char* suffix, float* moments, std::size_t summed_from_end) {
+        std::vector<index_t> shape = tensor.shape;
+        if (!shape_.is_vector) shape[shape.size() - summed_from_end] = 1;
+        table.add(state_entry::of(tensor.name + suffix, memory_.executor(), moments, shape)
+                      .or_zeros()
+                      .checked_by(is_magnitude));
+      };
+      if (!shape_.is_vector) list("@row_moment", slot().row_moments, 1);
+      list("@column_moment", slot().column_moments, 2);
+    }
+
+   private:
+    // `take(count)` gives each array its place.
+    template <class Take>
+    factored_slot lay_out(const Take& take) const {
+      const index_t rows = shape_.is_vector ? 0 : shape_.matrices * shape_.rows;
+      const index_t columns = shape_.matrices * shape_.columns;
+      return {shape_,
+              take(rows),
+              take(columns),
+              take(rows * shape_.strips()),
+              take(shape_.bands() > 1 ? columns * shape_.bands() : 0),
+              take(shape_.matrices),
+              take(2 * shape_.tiles()),
+              take(1)};
+    }
+
+    factored_shape shape_;
+    buffer<float, Exec> memory_;
+  };
+
+  template <class Tensor>
+  void build_tables(std::vector<Tensor>& tensors, launch_order order) {
+    table_ = table_of(table_.executor(), tensors, [](Tensor& each) { return each.state.slot(); });
+    tiles_.build(order, [](const tensor_record& each) { return factored(each).tiles(); });
+    matrices_.build(order, [](const tensor_record& each) { return factored(each).matrices; });
+    tensors_.build(order, [](const tensor_record& each) { return smaller(each.size, 1); });
+  }
+
+  template <class Job>
+  void gather(const Job& job, tensor_run run) {
+    const auto run_stage = [&](factored_stage stage, const work_list<Exec>& list,
+                               index_t thinning) {
+      const work_span work = list.of(run);
+      launch(table_.executor(), work.count, work.mean_size / thinning,
+             factored_kernel<Job>{job, table_.data(), work.items, stage});
+    };
+    run_stage(factored_stage::sum_gradients, tiles_, 1);
+    run_stage(factored_stage::average, matrices_, factored_shape::tile_rows);
+    run_stage(factored_stage::sum_updates, tiles_, 1);
+    run_stage(factored_stage::size_step, tensors_, chunk_size);
+  }
+
+  template <class Job>
+  factored_pass<Job> pass(const Job& job, tensor_run run, work_span /*chunks*/) const {
+    return {job, table_.data(), tiles_.of(run)};
   }
 
   std::size_t bytes() const {
-    std::size_t total = slots_.bytes() + chunks_.bytes();
+    return table_.bytes() + tiles_.bytes() + matrices_.bytes() + tensors_.bytes();
+  }
+
+ private:
+  buffer<factored_slot, Exec> table_;
+  work_list<Exec> tiles_;
+  work_list<Exec> matrices_;
+  work_list<Exec> tensors_;
+};
+
+}  // namespace lowprec::detail
+// The moments of a rule that treats each weight alone, and the one pass that applies it.
+
+#include <concepts>
+#include <cstddef>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace lowprec::detail {
+
+// Unscales, clips and applies the rule.
+template <class Job, class State, int Moments>
+struct elementwise_pass {
+  Job job;
+  const kept_moments<State>* moments;
+  work_span work;
+
+  template <bool Stores, class Team, class Take>
+  LOWPREC_LANEWISE void for_each_change(const Team& team, index_t item, const Take& take) const {
+    run<Stores>(team, work.items[item], take, std::make_integer_sequence<int, Moments>{});
+  }
+
+ private:
+  template <bool Stores, class Team, class Take, int... M>
+  LOWPREC_LANEWISE void run(const Team& team, work_item chunk, const Take& take,
+                            std::integer_sequence<int, M...> /*moments*/) const {
+    const auto tensor = job[chunk.tensor];
+    const kept_moments<State> kept = moments[chunk.tensor];
+    const noise noises[] = {tensor.moment_noise(M)..., tensor.weight_noise};
+    kept.template revise<Stores, M...>(
+        team, chunk.begin(), chunk.end(tensor.source.size), noises,
+        [&](const typename Team::cursor& at, auto& moment) LOWPREC_INLINE {
+          const auto weight = tensor.kept.value(at);
+          take(tensor, at, weight,
+               apply_rule(tensor.rule, weight, tensor.gradient(at), moment, tensor.terms));
+        });
+  }
+};
+
+// What a rule keeps for a set of tensors. adafactor_state has the same members.
+template <class State, class Rule, class Exec>
+class elementwise_state {
+  using kept = kept_moments<State>;
+  using memory = buffer<typename kept::storage, Exec>;
+
+ public:
+  explicit elementwise_state(const Exec& exec) : table_(0, exec) {}
+
+  static bool is_needed(const Rule& rule) { return uses_moments(rule); }
+
+  // A tensor's state, which is empty until it is `allocate`d.
+  class entry {
+   public:
+    entry(const tensor_record& tensor, const Exec& exec) : size_(tensor.size), memory_(0, exec) {}
+
+    bool is_allocated() const { return memory_.size() == length(); }
+    void allocate() { memory_ = memory(length(), memory_.executor()); }
+    void release() { memory_ = memory(0, memory_.executor()); }
+    std::size_t bytes() const { return memory_.bytes(); }
+    kept moments() { return kept::in(memory_.data(), size_); }
+
+    static bool is_in_file(const state_table& table, const std::string& name) {
+      return table.is_in_file(name + "@moment1") || table.is_in_file(name + "@moment1.block8");
+    }
+
+    void list_state(state_table& table, const tensor_record& tensor) {
+      for (int i = 0; i < Rule::moments; ++i) {
+        const std::string name = tensor.name + "@moment" + std::to_string(i + 1);
+        table.add(stored(name, i, tensor.shape).or_zeros());
+      }
+    }
+
+   private:
+    index_t length() const { return Rule::moments * kept::stride_for(size_); }
+
+    // The two names tell a load whether it is exact.
+    state_entry stored(const std::string& name, int moment, const std::vector<index_t>& shape) {
+      const Exec& exec = memory_.executor();
+      const kept whole = moments().from(moment, 0);
+      if constexpr (std::same_as<State, block8>) {
+        return state_entry::converted<bfloat16>(
+                   name + ".block8", exec, whole.values, shape,
+                   [=](index_t first, index_t count, const bfloat16* source, bfloat16* target) {
+                     map(exec, count,
+                         moment_transfer_body<kept>{whole.from(0, first), source, target});
+                   })
+            .or_from(name);
+      } else {
+        return state_entry::of(name, exec, whole.values, shape).or_from(name + ".block8");
+      }
+    }
+
+    index_t size_;
+    memory memory_;
+  };
+
+  // Each of `tensors` has its entry as `state`.
+  template <class Tensor>
+  void build_tables(std::vector<Tensor>& tensors, launch_order /*order*/) {
+    table_ =
+        table_of(table_.executor(), tensors, [](Tensor& each) { return each.state.moments(); });
+  }
+
+  // Launches what must come before the pass.
+  template <class Job>
+  void gather(const Job& /*job*/, tensor_run /*run*/) {}
+
+  template <class Job>
+  elementwise_pass<Job, State, Rule::moments> pass(const Job& job, tensor_run /*run*/,
+                                                   work_span chunks) const {
+    return {job, table_.data(), chunks};
+  }
+
+  std::size_t bytes() const { return table_.bytes(); }
+
+ private:
+  buffer<kept, Exec> table_;
+};
+
+}  // namespace lowprec::detail
+
+namespace lowprec::detail {
+
+template <class P, class Weight, class Gradient, class Rule, class Exec>
+class tensor_set {
+  using kept = weights_under<typename P::update, Weight>;
+  using rule_state = std::conditional_t<std::same_as<Rule, adafactor>, adafactor_state<Exec>,
+                                        elementwise_state<typename P::state, Rule, Exec>>;
+
+ public:
+  using gradient = Gradient;
+  using update = typename kept::update;
+  using job = update_job<kept, Gradient, Rule>;
+
+  explicit tensor_set(const Exec& exec)
+      : exec_(exec),
+        rule_state_(exec),
+        chunks_(exec),
+        weights_(0, exec),
+        gradients_(0, exec),
+        sums_(0, exec),
+        missed_steps_(0, exec) {}
+
+  std::size_t size() const { return tensors_.size(); }
+  index_t chunks() const { return chunks_.size(); }
+  work_span chunks_of(tensor_run run) const { return chunks_.of(run); }
+  launch_order order() const { return order_; }
+  const Weight* weights_of(const tensor_record& record) const {
+    return tensors_[record.place].weights;
+  }
+  const Gradient* gradients_of(const tensor_record& record) const {
+    return tensors_[record.place].gradients;
+  }
+
+  void add(tensor_record& record, Weight* weights, const Gradient* gradients,
+           std::int64_t missed_steps, bool needs_state) {
+    tensor added{
+        &record,
+        weights,
+        gradients,
+        buffer<typename kept::extra_type, Exec>(kept::keeps_extra ? record.size : 0, exec_),
+        {record, exec_},
+        buffer<float, Exec>(0, exec_),
+        cell(exec_, missed_steps)};
+    if (needs_state) added.state.allocate();
+    adopt(added);
+    tensors_.push_back(std::move(added));
+    invalidate_tables();
+  }
+
+  void invalidate_tables() { tables_are_current_ = false; }
+
+  // Allocates what the tensors that take part still lack. Nothing else in a step allocates.
+  void prepare(const Rule& rule, bool needs_sums) {
+    for (tensor& each : tensors_) {
+      if (!each.record->takes_part) continue;
+      if (needs_sums) allocate_sum(each);
+      if (rule_state::is_needed(rule)) allocate_state(each);
+    }
+    if (!tables_are_current_) build_tables();
+    detour_ = nullptr;
+  }
+
+  static bool needs_state(const Rule& rule) { return rule_state::is_needed(rule); }
+
+  // f(run, key) for each longest run of tensors with one `key_of(record)`.
+  template <class KeyOf, class F>
+  void for_each_run(const KeyOf& key_of, const F& f) const {
+    for (std::size_t begin = 0, end = 0; begin < order_.size(); begin = end) {
+      const auto key = key_of(*order_[begin]);
+      while (end < order_.size() && key_of(*order_[end]) == key) ++end;
+      f(tensor_run{begin, end}, key);
+    }
+  }
+
+  // The gradients that the next step reads: the user's, their sums, or those of a `detour`.
+  gradient_table<Gradient> gradients(bool are_summed) const {
+    if (detour_ != nullptr) return {detour_, false};
+    return {are_summed ? sums_.data() : gradients_.data(), are_summed};
+  }
+  void detour(const gradient_slot* slots) { detour_ = slots; }
+
+  // `mode_of(record)` is a `carry`, or nothing for a tensor that is left alone.
+  template <class Target, class ModeOf>
+  void carry_gradients(bool from_sums, const gradient_slot* targets, float weight,
+                       const ModeOf& mode_of) const {
+    for_each_run(mode_of, [&](tensor_run run, std::optional<carry> mode) {
+      if (!mode) return;
+      const work_span work = chunks_.of(run);
+      launch(
+          exec_, work.count, work.mean_size,
+          carry_kernel<Gradient, Target>{gradients(from_sums), targets, work.items, weight, *mode});
+    });
+  }
+
+  void accumulate(float weight) const {
+    carry_gradients<float>(false, sums_.data(), weight, [](const tensor_record& each) {
+      return each.takes_part ? std::optional(each.has_sum ? carry::add : carry::copy)
+                             : std::nullopt;
+    });
+  }
+
+  // Returns how many summaries it wrote.
+  index_t inspect(bool are_summed, gradient_summary* summaries) const {
+    index_t written = 0;
+    for_each_run(takes_part, [&](tensor_run run, bool does) {
+      if (!does) return;
+      const work_span work = chunks_.of(run);
+      launch(exec_, work.count, work.mean_size,
+             inspect_kernel<Gradient>{gradients(are_summed), work.items, summaries + written});
+      written += work.count;
+    });
+    return written;
+  }
+
+  // f(job, run) for the tensors that take part, a group at a time. `rule_of(group)` is its rule.
+  template <class RuleOf, class F>
+  void for_each_job(bool are_summed, const RuleOf& rule_of, std::uint64_t seed,
+                    const progress<Rule>* state, const F& f) const {
+    const auto group_of = [](const tensor_record& each) {
+      return each.takes_part ? std::optional(each.group) : std::nullopt;
+    };
+    for_each_run(group_of, [&](tensor_run run, std::optional<group_id> group) {
+      if (group) f(job{weights_.data(), gradients(are_summed), rule_of(*group), seed, state}, run);
+    });
+  }
+
+  void gather(const job& work, tensor_run run) { rule_state_.gather(work, run); }
+  auto pass(const job& work, tensor_run run) const {
+    return rule_state_.pass(work, run, chunks_.of(run));
+  }
+
+  void count_missed(const verdict* latest) const {
+    for_each_run(takes_part, [&](tensor_run run, bool does) {
+      const auto count = static_cast<index_t>(run.end - run.begin);
+      if (does) return;
+      launch(exec_, 1, count, count_missed_kernel{missed_steps_.data() + run.begin, count, latest});
+    });
+  }
+
+  // From `source` or to `target`, in the executor's memory.
+  void transfer(const tensor_record& record, const float* source, float* target) {
+    map(exec_, record.size,
+        weight_transfer_body<kept>{tensors_[record.place].from(0), source, target});
+  }
+
+  void adopt_all() {
+    for (tensor& each : tensors_) adopt(each);
+  }
+
+  void list_state(state_table& table, const tensor_record& record) {
+    tensor& each = tensors_[record.place];
+    table.add_weights(record.name, exec_, each.weights, record.shape);
+    if constexpr (kept::keeps_extra) table.add(stored_extra(table, each));
+
+    // The settings may call for moments only later.
+    if (!each.state.is_allocated() && rule_state::entry::is_in_file(table, record.name)) {
+      allocate_state(each);
+      table.unless_loaded.emplace_back([&each] { each.state.release(); });
+    }
+    if (each.state.is_allocated()) each.state.list_state(table, record);
+    list_missed_steps(table, each);
+    list_sum(table, each);
+  }
+
+  std::size_t bytes() const {
+    std::size_t total = rule_state_.bytes() + chunks_.bytes() + weights_.bytes() +
+                        gradients_.bytes() + sums_.bytes() + missed_steps_.bytes();
     for (const tensor& each : tensors_) {
-      total += static_cast<std::size_t>(each.entry.size) * (sizeof(Weight) + sizeof(Gradient)) +
-               each.extra.bytes() + each.moments.bytes();
+      total += static_cast<std::size_t>(each.record->size) * (sizeof(Weight) + sizeof(Gradient)) +
+               each.extra.bytes() + each.state.bytes() + each.sum.bytes() +
+               each.missed_steps.bytes();
     }
     return total;
   }
 
  private:
   struct tensor {
-    slot entry;
+    tensor_record* record;
+    Weight* weights;
+    const Gradient* gradients;
     buffer<typename kept::extra_type, Exec> extra;
-    buffer<state, Exec> moments;
+    typename rule_state::entry state;
+    buffer<float, Exec> sum;
+    buffer<std::int64_t, Exec> missed_steps;
+
+    kept from(index_t first) {
+      return {weights + first, kept::keeps_extra ? extra.data() + first : nullptr};
+    }
+    gradient_slot slot_for(const void* values) const {
+      return {values, record->size, record->number};
+    }
   };
 
-  void give_moments(tensor& each) const {
-    if (each.entry.moments != nullptr) return;
-    each.moments = buffer<state, Exec>(Rule::moments * each.entry.moment_stride, exec_);
-    each.entry.moments = each.moments.data();
+  static bool takes_part(const tensor_record& each) { return each.takes_part; }
+
+  void allocate_state(tensor& each) {
+    if (each.state.is_allocated()) return;
+    each.state.allocate();
+    invalidate_tables();
   }
 
-  void adopt(const tensor& each) const {
-    if constexpr (kept::keeps_extra) map(exec_, each.entry.size, transfer{each.entry.kept});
+  void allocate_sum(tensor& each) {
+    if (each.sum.size() == each.record->size) return;
+    each.sum = buffer<float, Exec>(each.record->size, exec_);
+    invalidate_tables();
   }
 
-  index_t mean_chunk() const { return elements_ / larger(chunks(), 1); }
+  void adopt(tensor& each) const {
+    if constexpr (kept::keeps_extra) {
+      map(exec_, each.record->size, weight_transfer_body<kept>{each.from(0)});
+    }
+  }
+
+  void build_tables() {
+    order_.clear();
+    for (const tensor& each : tensors_) order_.push_back(each.record);
+    std::ranges::stable_sort(order_, {}, &tensor_record::group);
+    chunks_.build(order_,
+                  [](const tensor_record& each) { return ceil_div(each.size, chunk_size); });
+    weights_ = table_of(exec_, tensors_, [](tensor& each) {
+      return weight_slot<kept>{each.from(0), stream_of(each.record->name),
+                               each.missed_steps.data()};
+    });
+    gradients_ =
+        table_of(exec_, tensors_, [](tensor& each) { return each.slot_for(each.gradients); });
+    sums_ = table_of(exec_, tensors_, [](tensor& each) { return each.slot_for(each.sum.data()); });
+    missed_steps_ = table_of(exec_, order_, [this](const tensor_record* each) {
+      return tensors_[each->place].missed_steps.data();
+    });
+    rule_state_.build_tables(tensors_, order_);
+    tables_are_current_ = true;
+  }
+
+  // Both kinds of master are stored as floats. A compensation is stored as it is, or else made
+  // from the most exact weights that the file has.
+  state_entry stored_extra(const state_table& table, tensor& each) const {
+    const std::string& name = each.record->name;
+    const std::vector<index_t>& shape = each.record->shape;
+    const auto as_floats = [&](const std::string& stored_name) {
+      return state_entry::converted<float>(
+          stored_name, exec_, each.extra.data(), shape,
+          [exec = exec_, &each](index_t first, index_t count, const float* source, float* target) {
+            map(exec, count, weight_transfer_body<kept>{each.from(first), source, target});
+          });
+    };
+    const std::string master = name + "@master";
+    const std::string compensation = name + "@compensation";
+    if constexpr (std::same_as<update, master_copy>) {
+      return state_entry::of(master, exec_, each.extra.data(), shape).or_from(name);
+    } else if constexpr (std::same_as<update, split_master>) {
+      return as_floats(master).or_from(name);
+    } else if (table.is_loading && !table.is_in_file(compensation)) {
+      return as_floats(compensation).or_from(table.is_in_file(master) ? master : name);
+    } else {
+      return state_entry::of(compensation, exec_, each.extra.data(), shape);
+    }
+  }
+
+  // Stored unless it is zero.
+  void list_missed_steps(state_table& table, tensor& each) const {
+    const std::string name = each.record->name + "@missed_steps";
+    state_entry count = state_entry::of(name, exec_, each.missed_steps.data()).as_count();
+    if (table.is_loading ? table.is_in_file(name) : fetch(exec_, each.missed_steps.data()) != 0) {
+      table.add(std::move(count));
+    } else {
+      table.after_loading.push_back(count.reset);
+    }
+  }
+
+  // Stored between `accumulate` and `step`.
+  void list_sum(state_table& table, tensor& each) {
+    const std::string name = each.record->name + "@gradient_sum";
+    const bool is_stored = table.is_loading ? table.is_in_file(name) : each.record->has_sum;
+    table.after_loading.emplace_back([&each, is_stored] { each.record->has_sum = is_stored; });
+    if (!is_stored) return;
+    allocate_sum(each);
+    table.add(state_entry::of(name, exec_, each.sum.data(), each.record->shape));
+  }
 
   Exec exec_;
   std::vector<tensor> tensors_;
-  buffer<slot, Exec> slots_;
-  buffer<chunk_slot, Exec> chunks_;
-  index_t elements_ = 0;
-  bool has_moments_ = false;
+  std::vector<const tensor_record*> order_;  // by group
+  rule_state rule_state_;
+  work_list<Exec> chunks_;
+  buffer<weight_slot<kept>, Exec> weights_;
+  buffer<gradient_slot, Exec> gradients_;
+  buffer<gradient_slot, Exec> sums_;
+  buffer<std::int64_t*, Exec> missed_steps_;  // in the order of launching
+  const gradient_slot* detour_ = nullptr;
   bool tables_are_current_ = true;
+};
+
+}  // namespace lowprec::detail
+
+namespace lowprec::detail {
+
+template <class P, class Rule, class Exec>
+struct stepper {
+  using scaler_type = scaler_core<typename P::scaler, Exec>;
+  static constexpr bool has_narrow_tensors =
+      !std::same_as<typename P::weight, float> || !std::same_as<typename P::gradient, float>;
+
+  Exec exec;
+  Rule rule;
+  std::shared_ptr<scaler_type> scaler;
+  bool owns_scaler;
+  std::uint64_t seed = 0;
+  const float* lr = nullptr;
+  std::deque<group_settings> groups{1};
+  tensor_registry tensors{};
+  bool has_micro_batches = false;
+  tensor_set<P, typename P::weight, typename P::gradient, Rule, Exec> narrow{exec};
+  tensor_set<P, float, float, Rule, Exec> floats{exec};
+
+  buffer<progress<Rule>, Exec> state = cell(exec, progress<Rule>{});
+  buffer<gradient_summary, Exec> summaries{0, exec};
+  index_t summary_count = 0;
+  // For a joint step that this one leads.
+  buffer<joint_summary, Exec> joint{1, exec};
+  std::vector<const tensor_registry*> suspects{&tensors};
+
+  // Set by those who ask for them, so that other programs compile none of their kernels.
+  std::function<void()> exchange_gradients{};
+  std::size_t exchange_bytes = 0;
+  std::function<void()> observe{};
+
+  template <class F>
+  void for_each_set(const F& f) {
+    if constexpr (has_narrow_tensors) f(narrow);
+    f(floats);
+  }
+
+  template <class F>
+  void with_set_of(const tensor_record& tensor, const F& f) {
+    if constexpr (has_narrow_tensors) {
+      if (!tensor.is_float) return f(narrow);
+    }
+    f(floats);
+  }
+
+  // f(set, job, run) for each launch of the update.
+  template <class F>
+  void for_each_job(const F& f) {
+    const auto rule_of = [&](group_id group) {
+      return group_rule<Rule>::of(rule, lr, groups[static_cast<std::size_t>(group)]);
+    };
+    for_each_set([&](auto& set) {
+      set.for_each_job(has_micro_batches, rule_of, seed, state.data(),
+                       [&](const auto& job, tensor_run run) { f(set, job, run); });
+    });
+  }
+
+  bool is_frozen(const tensor_record& tensor) const {
+    return tensor.frozen || groups[static_cast<std::size_t>(tensor.group)].frozen;
+  }
+
+  const verdict* latest() const { return &state.data()->latest; }
+
+  void check() const {
+    check_settings(rule);
+    for (const group_settings& group : groups) check_group<Rule>(group);
+  }
+
+  void prepare(bool needs_sums) {
+    for_each_set([&](auto& set) { set.prepare(rule, needs_sums); });
+  }
+
+  void accumulate(float weight) {
+    for (tensor_record& each : tensors) each.takes_part = !is_frozen(each) && !each.lacks_gradient;
+    prepare(true);
+    for_each_set([&](auto& set) { set.accumulate(weight); });
+    for (tensor_record& each : tensors) {
+      each.has_sum = each.has_sum || each.takes_part;
+      each.lacks_gradient = false;
+    }
+    has_micro_batches = true;
+  }
+
+  // Writes nothing that outlasts the step, so it may throw.
+  void inspect() {
+    for (tensor_record& each : tensors) {
+      each.takes_part =
+          !is_frozen(each) && !each.lacks_gradient && (each.has_sum || !has_micro_batches);
+    }
+    prepare(false);
+    if (exchange_gradients) exchange_gradients();
+    gradient_summary* const first = summaries.shaped({narrow.chunks() + floats.chunks()}).data();
+    summary_count = 0;
+    for_each_set(
+        [&](auto& set) { summary_count += set.inspect(has_micro_batches, first + summary_count); });
+  }
+
+  void join(joint_summary* total, std::uint32_t tensors_before, bool is_first) const {
+    launch(exec, 1, summary_count,
+           join_kernel<typename P::scaler>{{summaries.data(), summary_count},
+                                           scaler->settings(),
+                                           scaler->cell(),
+                                           tensors_before,
+                                           is_first,
+                                           total});
+  }
+
+  // `total` is null in a step alone.
+  void finish(float clip_norm, const joint_summary* total) {
+    launch(exec, 1, summary_count,
+           verdict_kernel<Rule, typename P::scaler>{{summaries.data(), summary_count},
+                                                    total,
+                                                    clip_norm,
+                                                    rule,
+                                                    scaler->settings(),
+                                                    scaler->cell(),
+                                                    owns_scaler,
+                                                    state.data()});
+    for_each_job([](auto& set, const auto& job, tensor_run run) { set.gather(job, run); });
+    if (observe) observe();
+    for_each_job([&](auto& set, const auto& job, tensor_run run) {
+      constexpr index_t arrays = 4;  // that an update touches, for the scheduler
+      const auto pass = set.pass(job, run);
+      launch(exec, pass.work.count, arrays * pass.work.mean_size,
+             update_kernel<std::remove_const_t<decltype(pass)>>{pass});
+    });
+    for_each_set([&](auto& set) { set.count_missed(latest()); });
+
+    for (tensor_record& each : tensors) each.lacks_gradient = each.has_sum = false;
+    has_micro_batches = false;
+  }
+
+  void list_state(state_table& table) {
+    for (const tensor_record& each : tensors) {
+      with_set_of(each, [&](auto& set) { set.list_state(table, each); });
+    }
+    table.after_loading.emplace_back(
+        [this] { has_micro_batches = std::ranges::any_of(tensors, &tensor_record::has_sum); });
+    table.labels[table.prefix + "@rule"] = name_of<Rule>();
+    table.add(state_entry::of("@steps", exec, &state.data()->steps).as_count());
+    table.add(state_entry::of("@skipped_steps", exec, &state.data()->skipped_steps).as_count());
+    table.add(state_entry::of("@seed", serial{}, &seed).or_else([] {}));
+    scaler->list_state(table);
+  }
 };
 
 }  // namespace lowprec::detail
@@ -10716,32 +12627,56 @@ struct step_options {
   float clip_norm = 0;
 };
 
+namespace detail {
+
+inline void check_options(const step_options& options) {
+  if (lane::is_nan(options.clip_norm) || options.clip_norm < 0) {
+    fail("optimizer::step", "clip_norm must be at least 0, not ", options.clip_norm);
+  }
+}
+
+// For joint steps, diagnostics and data parallelism.
+struct optimizer_access {
+  template <class Optimizer>
+  static auto& stepper_of(Optimizer& optimizer) {
+    return *optimizer.self_;
+  }
+};
+
+}  // namespace detail
+
 /// Applies `Rule` to weights that are stored as the policy `P` says. Movable, not copyable.
 template <class P, class Rule, class Exec = parallel>
 class optimizer {
   static_assert(detail::check_precision<P>() && detail::check_rule<Rule>());
-  using scaler = typename P::scaler;
-  using progress = detail::progress<Rule>;
+  using stepper = detail::stepper<P, Rule, Exec>;
 
  public:
   explicit optimizer(const Rule& rule = {}, const scaler_settings& scaling = {},
                      const Exec& exec = {})
-      : exec_(exec),
-        rule_(rule),
-        scaling_(scaling),
-        scaler_(detail::cell(exec, scaler::start(scaling))),
-        progress_(detail::cell(exec, progress{})),
-        summaries_(0, exec),
-        narrow_(exec),
-        floats_(exec) {
-    detail::check_settings(rule_);
+      : optimizer(rule, scaler<typename P::scaler, Exec>(scaling, exec), exec) {
+    self_->owns_scaler = true;
+  }
+
+  /// Borrows a scaler, which steps inform and only its own `update()` changes.
+  template <class Policy>
+  optimizer(const Rule& rule, const scaler<Policy, Exec>& shared)
+      : optimizer(rule, shared, shared.executor()) {}
+
+  template <class Policy>
+  optimizer(const Rule& rule, const scaler<Policy, Exec>& shared, const Exec& exec) {
+    static_assert(std::same_as<Policy, typename P::scaler>,
+                  "lowprec: a borrowed scaler must be of the policy's `scaler`");
+    detail::check_settings(rule);
+    detail::check_one_stream("optimizer", exec, shared.executor());
+    self_.reset(new stepper{exec, rule, shared.core_, false});
   }
 
   /// Registers a tensor, and reads its weights at once. Both arrays are contiguous and outlive the
   /// optimizer. They have the policy's types, or are both float.
   template <class Weight, class Gradient, std::size_t Rank>
   void add(std::string_view name, const array_view<Weight, Rank>& weights,
-           const array_view<Gradient, Rank>& gradients) {
+           const array_view<Gradient, Rank>& gradients, group_id group = {}) {
     using gradient = std::remove_const_t<Gradient>;
     constexpr bool is_float = std::same_as<Weight, float> && std::same_as<gradient, float>;
     static_assert(is_float || (std::same_as<Weight, typename P::weight> &&
@@ -10752,82 +12687,105 @@ class optimizer {
     detail::check_shape(operation, "the gradient", gradients, weights.shape());
     detail::check_contiguous(operation, "the weights", weights);
     detail::check_contiguous(operation, "the gradient", gradients);
-    detail::check_operand(operation, exec_, "the gradient", gradients, "the weights", weights);
-    detail::check_reach(operation, exec_, "the weights", weights);
-    tensors_->check_new(name, detail::bytes_of(weights), detail::bytes_of(gradients));
+    detail::check_operand(operation, exec(), "the gradient", gradients, "the weights", weights);
+    detail::check_reach(operation, exec(), "the weights", weights);
+    self_->tensors.check_new(name, detail::bytes_of(weights), detail::bytes_of(gradients));
+    const bool is_frozen = settings_of(operation, group).frozen;
 
-    auto& group = group_for<is_float>();
-    group.add(weights.data(), gradients.data(), weights.size(), detail::stream_of(name),
-              static_cast<std::uint32_t>(tensors_->size()), detail::uses_moments(rule_));
-    tensors_->add({std::string(name),
-                   {weights.shape(), weights.shape() + Rank},
-                   weights.size(),
-                   is_float,
-                   group.size() - 1},
-                  detail::bytes_of(weights), detail::bytes_of(gradients));
-    parameters_ += weights.size();
+    auto& set = set_for<is_float>();
+    self_->tensors.add({std::string(name),
+                        {weights.shape(), weights.shape() + Rank},
+                        weights.size(),
+                        self_->tensors.size(),
+                        is_float,
+                        set.size(),
+                        group},
+                       detail::bytes_of(weights), detail::bytes_of(gradients),
+                       [&](detail::tensor_record& record) {
+                         set.add(record, weights.data(), gradients.data(), steps(),
+                                 !is_frozen && set.needs_state(rule()));
+                       });
+  }
+
+  /// Adds `weight` times the gradients to sums in float. The next step takes those sums in place
+  /// of the gradients, so call this after every micro-batch, the last included.
+  void accumulate(float weight = 1) {
+    detail::check_not_negative("optimizer::accumulate", "the weight", weight);
+    self_->accumulate(weight);
   }
 
   /// Checks the gradients, then unscales, clips and applies them; or skips the whole step if one is
   /// not finite. The gradients are not written.
   step_report<Exec> step(const step_options& options = {}) {
-    const float limit = options.clip_norm;
-    if (lane::is_nan(limit) || limit < 0) {
-      detail::fail("optimizer::step", "clip_norm must be at least 0, not ", limit);
-    }
-    detail::check_settings(rule_);
-
-    index_t chunks = 0;
-    for_each_group([&](auto& group) {
-      group.prepare(detail::uses_moments(rule_));
-      chunks += group.chunks();
-    });
-    detail::gradient_summary* const summaries = summaries_.shaped({chunks}).data();
-
-    index_t inspected = 0;
-    for_each_group([&](auto& group) {
-      group.inspect(summaries + inspected);
-      inspected += group.chunks();
-    });
-    detail::launch(exec_, 1, chunks,
-                   detail::verdict_kernel<Rule, scaler>{summaries, chunks, limit, rule_, scaling_,
-                                                        scaler_.data(), progress_.data()});
-    for_each_group([&](auto& group) { group.update({rule_, lr_, seed_, progress_.data()}); });
-    return {exec_, &progress_.data()->latest, tensors_.get()};
+    detail::check_options(options);
+    self_->check();
+    self_->inspect();
+    self_->finish(options.clip_norm, nullptr);
+    self_->suspects.resize(1);
+    return {exec(), self_->latest(), &self_->suspects};
   }
 
   /// The settings, which may change between steps.
-  Rule& rule() { return rule_; }
-  const Rule& rule() const { return rule_; }
+  Rule& rule() { return self_->rule; }
+  const Rule& rule() const { return self_->rule; }
+
+  /// Tensors join a group in `add` or through `set_group`. Its settings may change between steps.
+  group_id add_group(const group_settings& settings = {}) {
+    detail::check_group<Rule>(settings);
+    self_->groups.push_back(settings);
+    return group_id{self_->groups.size() - 1};
+  }
+  group_settings& group(group_id id) { return settings_of("optimizer::group", id); }
+  const group_settings& group(group_id id) const { return settings_of("optimizer::group", id); }
+
+  void set_group(std::string_view name, group_id id) {
+    detail::tensor_record& tensor = self_->tensors.find("optimizer::set_group", name);
+    settings_of("optimizer::set_group", id);
+    tensor.group = id;
+    self_->with_set_of(tensor, [](auto& set) { set.invalidate_tables(); });
+  }
+
+  /// A frozen tensor's gradient is not read, and its weights, moments and count of steps stay.
+  void freeze(std::string_view name) {
+    self_->tensors.find("optimizer::freeze", name).frozen = true;
+  }
+  void unfreeze(std::string_view name) {
+    self_->tensors.find("optimizer::unfreeze", name).frozen = false;
+  }
+
+  /// The next `accumulate` or `step` treats this tensor as frozen.
+  void no_gradient(std::string_view name) {
+    self_->tensors.find("optimizer::no_gradient", name).lacks_gradient = true;
+  }
 
   /// With a tensor's name and the step, this fixes the noise of stochastic rounding.
-  std::uint64_t& seed() { return seed_; }
-  std::uint64_t seed() const { return seed_; }
+  std::uint64_t& seed() { return self_->seed; }
+  std::uint64_t seed() const { return self_->seed; }
 
   /// What the next step expects its gradients to have been multiplied by.
-  float loss_scale() const { return detail::fetch(exec_, loss_scale_ptr()); }
+  float loss_scale() const { return detail::fetch(exec(), loss_scale_ptr()); }
   /// How many steps were applied.
-  std::int64_t steps() const { return detail::fetch(exec_, steps_ptr()); }
+  std::int64_t steps() const { return detail::fetch(exec(), steps_ptr()); }
   std::int64_t skipped_steps() const {
-    return detail::fetch(exec_, &progress_.data()->skipped_steps);
+    return detail::fetch(exec(), &self_->state.data()->skipped_steps);
   }
 
   /// The same values in the executor's memory, for kernels. They stay put if the optimizer moves.
-  const float* loss_scale_ptr() const { return &scaler_.data()->scale; }
-  const std::int64_t* steps_ptr() const { return &progress_.data()->steps; }
+  const float* loss_scale_ptr() const { return self_->scaler->scale(); }
+  const std::int64_t* steps_ptr() const { return &self_->state.data()->steps; }
 
   /// Each step takes its learning rate from this place in the executor's memory. Null undoes it.
   void read_lr_from(const float* lr) {
-    detail::check_reach("optimizer::read_lr_from", exec_, "the learning rate", lr);
-    lr_ = lr;
+    detail::check_reach("optimizer::read_lr_from", exec(), "the learning rate", lr);
+    self_->lr = lr;
   }
 
   /// Replaces a tensor's weights. A master keeps `values` exactly.
   template <class Float, std::size_t Rank>
   void set_weights(std::string_view name, const array_view<Float, Rank>& values) {
     const auto& tensor = checked_transfer("optimizer::set_weights", name, values);
-    auto staged = detail::copied(exec_, values.data(), tensor.size);
-    with_group_of(tensor, [&](const auto& group) { group.assign(tensor.place, staged.data()); });
+    auto staged = detail::copied(exec(), values.data(), tensor.size);
+    self_->with_set_of(tensor, [&](auto& set) { set.transfer(tensor, staged.data(), nullptr); });
   }
 
   void set_weights(std::string_view name, const std::vector<float>& values) {
@@ -10838,13 +12796,13 @@ class optimizer {
   template <std::size_t Rank>
   void get_weights(std::string_view name, const array_view<float, Rank>& values) const {
     const auto& tensor = checked_transfer("optimizer::get_weights", name, values);
-    buffer<float, Exec> staged(tensor.size, exec_);
-    with_group_of(tensor, [&](const auto& group) { group.read(tensor.place, staged); });
+    buffer<float, Exec> staged(tensor.size, exec());
+    self_->with_set_of(tensor, [&](auto& set) { set.transfer(tensor, nullptr, staged.data()); });
     staged.copy_to(values.data(), tensor.size);
   }
 
   std::vector<float> get_weights(std::string_view name) const {
-    const index_t size = tensors_->find("optimizer::get_weights", name).size;
+    const index_t size = self_->tensors.find("optimizer::get_weights", name).size;
     std::vector<float> values(static_cast<std::size_t>(size));
     get_weights(name, view(values));
     return values;
@@ -10852,63 +12810,50 @@ class optimizer {
 
   /// Rebuilds the masters after the user wrote to the weights. Moments stay as they are.
   void reload_weights() {
-    for_each_group([](auto& group) { group.adopt_all(); });
+    self_->for_each_set([](auto& set) { set.adopt_all(); });
   }
 
   /// For checkpoints: weights, masters, moments, counts, the seed and the scaler's state.
-  void list_state(state_list& state) {
-    detail::state_table& table = state.table();
-    for (std::size_t number = 0; number < tensors_->size(); ++number) {
-      const entry& tensor = (*tensors_)[number];
-      tensor.is_float ? floats_.list_state(table, tensor.place, tensor.name, tensor.shape)
-                      : narrow_.list_state(table, tensor.place, tensor.name, tensor.shape);
-    }
-    using stored = detail::state_entry;
-    table.labels[table.prefix + "@rule"] = detail::name_of<Rule>();
-    table.add(stored::of("@steps", exec_, &progress_.data()->steps).as_count());
-    table.add(stored::of("@skipped_steps", exec_, &progress_.data()->skipped_steps).as_count());
-    table.add(stored::of("@seed", serial{}, &seed_).or_else([] {}));
-    if constexpr (std::same_as<scaler, dynamic_scaler>) {
-      scaler::list_state(table, exec_, scaler_.data(), scaling_);
-    }
-  }
+  void list_state(state_list& state) { self_->list_state(state.table()); }
 
   /// How many weights there are.
-  index_t parameters() const { return parameters_; }
+  index_t parameters() const {
+    index_t count = 0;
+    for (const detail::tensor_record& tensor : self_->tensors) count += tensor.size;
+    return count;
+  }
 
   /// The memory of the weights, their gradients and all that the optimizer has allocated for them.
-  std::size_t bytes() const { return narrow_.bytes() + floats_.bytes() + summaries_.bytes(); }
+  std::size_t bytes() const {
+    return self_->narrow.bytes() + self_->floats.bytes() + self_->summaries.bytes() +
+           self_->exchange_bytes;
+  }
 
  private:
-  using entry = detail::tensor_registry::entry;
-  static constexpr bool has_narrow_tensors =
-      !std::same_as<typename P::weight, float> || !std::same_as<typename P::gradient, float>;
+  friend detail::optimizer_access;
+
+  const Exec& exec() const { return self_->exec; }
 
   template <bool IsFloat>
-  auto& group_for() {
+  auto& set_for() {
     if constexpr (IsFloat) {
-      return floats_;
+      return self_->floats;
     } else {
-      return narrow_;
+      return self_->narrow;
     }
   }
 
-  template <class F>
-  void for_each_group(const F& f) {
-    if constexpr (has_narrow_tensors) f(narrow_);
-    f(floats_);
-  }
-
-  template <class F>
-  void with_group_of(const entry& tensor, const F& f) const {
-    tensor.is_float ? f(floats_) : f(narrow_);
+  group_settings& settings_of(std::string_view operation, group_id id) const {
+    const auto number = static_cast<std::size_t>(id);
+    if (number >= self_->groups.size()) detail::fail(operation, "there is no group ", number);
+    return self_->groups[number];
   }
 
   template <class Float, std::size_t Rank>
-  const entry& checked_transfer(std::string_view operation, std::string_view name,
-                                const array_view<Float, Rank>& values) const {
+  const detail::tensor_record& checked_transfer(std::string_view operation, std::string_view name,
+                                                const array_view<Float, Rank>& values) const {
     static_assert(std::same_as<const Float, const float>, "lowprec: weights are set from floats");
-    const entry& tensor = tensors_->find(operation, name);
+    const detail::tensor_record& tensor = self_->tensors.find(operation, name);
     detail::check_contiguous(operation, "the values", values);
     if (values.size() != tensor.size) {
       detail::fail(operation, "'", name, "' has ", tensor.size, " weights, not ", values.size());
@@ -10916,18 +12861,1421 @@ class optimizer {
     return tensor;
   }
 
-  Exec exec_;
-  Rule rule_;
-  scaler_settings scaling_;
-  std::uint64_t seed_ = 0;
-  const float* lr_ = nullptr;
-  index_t parameters_ = 0;
-  std::unique_ptr<detail::tensor_registry> tensors_ = std::make_unique<detail::tensor_registry>();
-  buffer<typename scaler::state, Exec> scaler_;
-  buffer<progress, Exec> progress_;
-  buffer<detail::gradient_summary, Exec> summaries_;
-  detail::tensor_group<P, typename P::weight, typename P::gradient, Rule, Exec> narrow_;
-  detail::tensor_group<P, float, float, Rule, Exec> floats_;
+  std::unique_ptr<stepper> self_;
 };
+
+/// Steps several optimizers with one norm and one verdict: all apply, or all skip. Their policies
+/// and rules may differ. The report is valid until the first one's next step.
+template <class Exec, class P, class Rule, class... Ps, class... Rules>
+step_report<Exec> step(const step_options& options, optimizer<P, Rule, Exec>& first,
+                       optimizer<Ps, Rules, Exec>&... others) {
+  auto& leader = detail::optimizer_access::stepper_of(first);
+  const auto for_each = [&](const auto& f) {
+    f(leader);
+    (f(detail::optimizer_access::stepper_of(others)), ...);
+  };
+  detail::check_options(options);
+  leader.suspects.clear();
+  for_each([&](auto& each) {
+    if (std::ranges::count(leader.suspects, &each.tensors) > 0) {
+      detail::fail("step", "an optimizer is passed twice");
+    }
+    leader.suspects.push_back(&each.tensors);
+    detail::check_one_stream("step", leader.exec, each.exec);
+    each.check();
+  });
+
+  std::uint32_t tensors_before = 0;
+  for_each([&](auto& each) {
+    each.inspect();
+    each.join(leader.joint.data(), tensors_before, &each.tensors == &leader.tensors);
+    tensors_before += each.tensors.size();
+  });
+  for_each([&](auto& each) { each.finish(options.clip_norm, leader.joint.data()); });
+  return {leader.exec, leader.latest(), &leader.suspects};
+}
+
+}  // namespace lowprec
+// How ranks reach each other, wherever their data and their transport's memory are.
+
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace lowprec {
+
+/// Collective operations on bytes, called by all ranks in one order, with at most 2^30 bytes.
+///   all_to_all(sent, received, n)  piece i of `sent`, of n bytes, goes to rank i
+///   all_gather(all, n)             piece `rank()` of `all` goes to the same place on every rank
+///   broadcast(data, n)             from rank 0
+/// They block and work on the host's memory, unless the transport has an `executor()`.
+template <class T>
+concept transport = std::copy_constructible<T> &&
+    requires(const T& ranks, void* data, std::size_t n) {
+  { ranks.rank() } -> std::convertible_to<int>;
+  { ranks.size() } -> std::convertible_to<int>;
+  ranks.all_to_all(static_cast<const void*>(data), data, n);
+  ranks.all_gather(data, n);
+  ranks.broadcast(data, n);
+};
+
+namespace detail {
+
+template <class Transport, class Exec>
+class rank_link {
+ public:
+  static constexpr bool is_on_host = !requires(const Transport& t) { t.executor(); };
+
+  rank_link(const Transport& ranks, const Exec& exec) : ranks_(ranks), exec_(exec) {}
+
+  index_t rank() const { return ranks_.rank(); }
+  index_t size() const { return ranks_.size(); }
+
+  // These two take `count` elements for each rank, in the executor's memory.
+
+  template <class T>
+  void all_to_all(const T* sent, T* received, index_t count) {
+    if constexpr (needs_staging) {
+      const std::size_t total = bytes<T>(count * size());
+      staging_.resize(2 * total);
+      backend<Exec>::copy(exec_, staging_.data(), sent, total);
+      ranks_.all_to_all(staging_.data(), staging_.data() + total, bytes<T>(count));
+      backend<Exec>::copy(exec_, received, staging_.data() + total, total);
+    } else {
+      ranks_.all_to_all(sent, received, bytes<T>(count));
+    }
+  }
+
+  template <class T>
+  void all_gather(T* all, index_t count) {
+    if constexpr (needs_staging) {
+      staging_.resize(bytes<T>(count * size()));
+      backend<Exec>::copy(exec_, staging_.data() + bytes<T>(count * rank()), all + count * rank(),
+                          bytes<T>(count));
+      ranks_.all_gather(staging_.data(), bytes<T>(count));
+      backend<Exec>::copy(exec_, all, staging_.data(), staging_.size());
+    } else {
+      ranks_.all_gather(all, bytes<T>(count));
+    }
+  }
+
+  // The rest take the host's memory, and wait.
+
+  template <class T>
+  void all_gather_on_host(std::vector<T>& all) const {
+    const index_t count = std::ssize(all) / size();
+    lend(all, [&](T* data) { ranks_.all_gather(data, bytes<T>(count)); });
+  }
+
+  template <class T>
+  void broadcast_on_host(std::vector<T>& values) const {
+    lend(values, [&](T* data) { ranks_.broadcast(data, bytes<T>(std::ssize(values))); });
+  }
+
+  std::vector<std::string> all_gather_text(const std::string& own) const {
+    const auto ranks = static_cast<std::size_t>(size());
+    const auto me = static_cast<std::size_t>(rank());
+    std::vector<std::uint64_t> lengths(ranks, own.size());
+    all_gather_on_host(lengths);
+    std::size_t longest = 1;
+    for (const std::uint64_t length : lengths) longest = length > longest ? length : longest;
+
+    std::vector<char> letters(ranks * longest);
+    own.copy(&letters[me * longest], own.size());
+    all_gather_on_host(letters);
+    std::vector<std::string> texts;
+    for (std::size_t i = 0; i < ranks; ++i) texts.emplace_back(&letters[i * longest], lengths[i]);
+    return texts;
+  }
+
+ private:
+  static constexpr bool needs_staging = is_on_host && !backend<Exec>::is_host_memory;
+
+  template <class T>
+  static std::size_t bytes(index_t count) {
+    return static_cast<std::size_t>(count) * sizeof(T);
+  }
+
+  // f(data), with the values where the transport can reach them.
+  template <class T, class F>
+  void lend(std::vector<T>& values, const F& f) const {
+    if constexpr (is_on_host) {
+      f(values.data());
+    } else {
+      auto staged = copied(exec_, values.data(), std::ssize(values));
+      f(staged.data());
+      staged.copy_to(values.data(), values.size());
+    }
+  }
+
+  Transport ranks_;
+  Exec exec_;
+  std::vector<std::byte> staging_;
+};
+
+}  // namespace detail
+}  // namespace lowprec
+
+namespace lowprec {
+namespace detail {
+
+// Lists travel as one text, with a zero after each item.
+inline std::vector<std::string> items_of(const std::string& text) {
+  std::vector<std::string> items(1);
+  for (const char letter : text)
+    letter == '\0' ? (void)items.emplace_back() : items.back().push_back(letter);
+  items.pop_back();
+  return items;
+}
+
+// Every rank finds the same first difference, so all of them throw.
+inline void check_ranks_agree(const std::vector<std::string>& descriptions) {
+  const std::vector<std::string> first = items_of(descriptions[0]);
+  for (std::size_t rank = 1; rank < descriptions.size(); ++rank) {
+    const std::vector<std::string> other = items_of(descriptions[rank]);
+    if (other == first) continue;
+    const auto [ours, theirs] = std::ranges::mismatch(first, other);
+    fail("distribute", "rank ", rank, " has ", theirs == other.end() ? "nothing" : *theirs,
+         " where rank 0 has ", ours == first.end() ? "nothing" : *ours);
+  }
+}
+
+template <class T>
+constexpr std::string_view policy_name() {
+  if (std::same_as<T, float>) return "float";
+  if (std::same_as<T, half>) return "half";
+  if (std::same_as<T, bfloat16>) return "bfloat16";
+  if (std::same_as<T, block8>) return "block8";
+  if (std::same_as<T, master_copy>) return "master_copy";
+  if (std::same_as<T, split_master>) return "split_master";
+  if (std::same_as<T, kahan>) return "kahan";
+  if (std::same_as<T, stochastic_update>) return "stochastic_update";
+  if (std::same_as<T, direct_update>) return "direct_update";
+  if (std::same_as<T, no_scaler>) return "no_scaler";
+  if (std::same_as<T, static_scaler>) return "static_scaler";
+  if (std::same_as<T, dynamic_scaler>) return "dynamic_scaler";
+  return std::same_as<T, logmax_scaler> ? "logmax_scaler" : "a scaler of its own";
+}
+
+template <class P, class Rule, class Exec, class Transport>
+class replica {
+  using link = rank_link<Transport, Exec>;
+
+ public:
+  // The ranks have agreed on all that `describe` tells.
+  replica(stepper<P, Rule, Exec>& owner, const link& ranks)
+      : owner_(owner),
+        link_(ranks),
+        layout_(layout()),
+        narrow_(owner.exec, owner.narrow.order(), ranks.size(), travels()),
+        floats_(owner.exec, owner.floats.order(), ranks.size(), travels()),
+        roll_(static_cast<std::size_t>(ranks.size())),
+        presence_(roll_.size() * owner.tensors.size()) {}
+
+  static std::string describe(stepper<P, Rule, Exec>& owner) {
+    std::string text;
+    const auto item = [&](const auto&... parts) { (append_text(text, parts), ...), text += '\0'; };
+    item("the rule ", name_of<Rule>());
+    item("weights in ", policy_name<typename P::weight>());
+    item("gradients in ", policy_name<typename P::gradient>());
+    item("moments in ", policy_name<typename P::state>());
+    item(policy_name<typename P::update>());
+    item(policy_name<typename P::scaler>());
+    item(backend<Exec>::arithmetic(), " kernels (LOWPREC_ISA chooses a CPU's)");
+    for (const tensor_record& each : owner.tensors) {
+      item("'", each.name, "' ", list_text(each.shape), each.is_float ? " of floats" : "",
+           " in group ", static_cast<std::size_t>(each.group),
+           owner.is_frozen(each) ? ", frozen" : "");
+    }
+    if (owner.has_micro_batches) item("micro-batches under way");
+    return text;
+  }
+
+  // As if rank 0 saved a checkpoint and the others loaded it.
+  void copy_state_from_rank_0() {
+    state_table table;
+    std::string listed;
+    if (link_.rank() == 0) owner_.list_state(table);
+    for (const state_entry& entry : table.entries) listed += entry.name + '\0';
+    const std::vector<std::string> names = items_of(link_.all_gather_text(listed)[0]);
+
+    std::map<std::string, std::vector<index_t>> unread;
+    for (const std::string& name : names) unread[name];
+    if (link_.rank() != 0) {
+      table.is_loading = true;
+      table.look_up = [&](const std::string& name) {
+        return unread.contains(name) ? &unread[name] : nullptr;
+      };
+      owner_.list_state(table);
+    }
+    for (const state_entry& entry : table.entries) {
+      if (!unread.contains(entry.name)) entry.reset();
+    }
+    for (const std::string& name : names) broadcast(table.entries[table.places.at(name)]);
+    table.finish_loading();
+  }
+
+  void exchange() {
+    const bool all_are_present = call_roll();
+    for_each_set([&](auto& set, auto& wire) {
+      using gradient = typename std::remove_reference_t<decltype(set)>::gradient;
+      set.template carry_gradients<gradient>(
+          owner_.has_micro_batches, wire.slots(), 1, [&](const tensor_record& each) {
+            const carry mode = each.takes_part ? carry::copy : carry::clear;
+            return owner_.is_frozen(each) ? std::nullopt : std::optional(mode);
+          });
+      wire.average(link_);
+    });
+    if (!all_are_present) find_present();
+    owner_.prepare(false);
+    for_each_set([](auto& set, auto& wire) { set.detour(wire.slots()); });
+  }
+
+  std::size_t bytes() const { return narrow_.bytes() + floats_.bytes(); }
+
+ private:
+  struct answer {
+    float lr;
+    std::uint16_t has_changed;
+    std::uint16_t lacks_gradients;
+  };
+
+  auto travels() const {
+    return [this](const tensor_record& each) { return !owner_.is_frozen(each); };
+  }
+
+  template <class F>
+  void for_each_set(const F& f) {
+    if constexpr (stepper<P, Rule, Exec>::has_narrow_tensors) f(owner_.narrow, narrow_);
+    f(owner_.floats, floats_);
+  }
+
+  std::uint64_t layout() const {
+    std::uint64_t hash = 0;
+    for (const tensor_record& each : owner_.tensors) {
+      hash =
+          mix(hash + 2 * static_cast<std::size_t>(each.group) + (owner_.is_frozen(each) ? 1 : 0));
+    }
+    return hash;
+  }
+
+  // Whether every rank has every gradient. On a stream it asks nobody, because that would wait.
+  bool call_roll() {
+    const bool lacks = std::ranges::any_of(owner_.tensors, [&](const tensor_record& each) {
+      return !each.takes_part && !owner_.is_frozen(each);
+    });
+    std::ranges::fill(roll_, answer{owner_.rule.lr, layout() != layout_, lacks});
+    if constexpr (link::is_on_host) link_.all_gather_on_host(roll_);
+    for (const answer& each : roll_) {
+      const index_t rank = link::is_on_host ? &each - roll_.data() : link_.rank();
+      if (each.has_changed != 0) {
+        fail("optimizer::step", "rank ", rank,
+             " has added, regrouped, frozen or unfrozen a tensor; ",
+             "every rank must do the same and call distribute again");
+      }
+      if (each.lr != roll_[0].lr) {
+        fail("optimizer::step", "rank ", rank, " has the rate ", each.lr, ", but rank 0 ",
+             roll_[0].lr);
+      }
+    }
+    return std::ranges::all_of(roll_, [](const answer& each) { return each.lacks_gradients == 0; });
+  }
+
+  // A tensor takes part if any rank has its gradient. Where ranks cannot be asked, all do.
+  void find_present() {
+    const std::size_t count = owner_.tensors.size();
+    for (std::size_t i = 0; i < presence_.size(); ++i) {
+      presence_[i] = !link::is_on_host || owner_.tensors[i % count].takes_part;
+    }
+    if constexpr (link::is_on_host) link_.all_gather_on_host(presence_);
+    for (tensor_record& each : owner_.tensors) {
+      for (std::size_t i = each.number; i < presence_.size(); i += count) {
+        each.takes_part = each.takes_part || (presence_[i] != 0 && !owner_.is_frozen(each));
+      }
+    }
+  }
+
+  void broadcast(const state_entry& entry) const {
+    state_entry::for_each_piece(entry.size(), [&](index_t first, index_t count) {
+      std::vector<std::byte> piece(static_cast<std::size_t>(count * entry.kind.bytes));
+      if (link_.rank() == 0) entry.read(first, count, piece.data());
+      link_.broadcast_on_host(piece);
+      if (link_.rank() != 0) entry.write(first, count, piece.data());
+    });
+  }
+
+  stepper<P, Rule, Exec>& owner_;
+  link link_;
+  std::uint64_t layout_;
+  gradient_exchange<typename P::gradient, Exec> narrow_;
+  gradient_exchange<float, Exec> floats_;
+  std::vector<answer> roll_;
+  std::vector<std::uint8_t> presence_;  // of each tensor's gradient, rank after rank
+};
+
+}  // namespace detail
+
+/// Makes an optimizer one of several replicas. All ranks call it, once their tensors are added. It
+/// throws on all of them if they differ in tensors or policy, and otherwise gives them the weights
+/// and the state of rank 0. From then on `step` is collective, and takes the mean of the ranks'
+/// gradients.
+template <class P, class Rule, class Exec, transport Transport>
+void distribute(optimizer<P, Rule, Exec>& replicated, const Transport& ranks) {
+  using replica = detail::replica<P, Rule, Exec, Transport>;
+  auto& owner = detail::optimizer_access::stepper_of(replicated);
+  const detail::rank_link link(ranks, owner.exec);
+  if constexpr (!decltype(link)::is_on_host) {
+    static_assert(!detail::backend<Exec>::is_host_memory,
+                  "lowprec: this transport needs an optimizer on lp::gpu");
+    if (ranks.executor().stream() != owner.exec.stream()) {
+      detail::fail("distribute", "the transport and the optimizer must be on one stream");
+    }
+  }
+  detail::check_ranks_agree(link.all_gather_text(replica::describe(owner)));
+  if (owner.has_micro_batches)
+    detail::fail("distribute", "micro-batches are under way; step first");
+
+  for (detail::tensor_record& each : owner.tensors) each.takes_part = false;
+  owner.prepare(false);
+  const auto own = std::make_shared<replica>(owner, link);
+  own->copy_state_from_rank_0();
+  owner.exchange_gradients = [own] { own->exchange(); };
+  owner.exchange_bytes = own->bytes();
+}
+
+}  // namespace lowprec
+// The report: one page of HTML, with no script and no other file.
+
+#include <algorithm>
+#include <cerrno>
+#include <cstdio>
+#include <span>
+#include <string>
+#include <system_error>
+#include <vector>
+
+// Watches an optimizer's steps, and any other arrays that it is shown.
+
+#include <algorithm>
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+// From a run's record to what went wrong, in plain words.
+
+#include <algorithm>
+#include <charconv>
+#include <cmath>
+#include <string>
+#include <vector>
+
+// What diagnostics gather about a run, on the host.
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace lowprec {
+
+/// Counts of values by their size.
+struct exponent_histogram {
+  static constexpr int least_exponent = -127;  ///< Its bin also takes all that is smaller.
+
+  /// `bins[i]` counts the finite magnitudes from 2^(i + least_exponent) up to twice that.
+  std::array<std::int64_t, 255> bins{};
+  std::int64_t zeros = 0;
+  std::int64_t non_finite = 0;
+  std::int64_t saturated = 0;  ///< Those in `bins` that have the format's largest magnitude.
+
+  std::int64_t total() const {
+    std::int64_t count = zeros + non_finite;
+    for (const std::int64_t bin : bins) count += bin;
+    return count;
+  }
+
+  double share(std::int64_t count) const {
+    return count == 0 ? 0 : static_cast<double>(count) / static_cast<double>(total());
+  }
+
+  exponent_histogram& operator+=(const exponent_histogram& other) {
+    for (std::size_t i = 0; i < bins.size(); ++i) bins[i] += other.bins[i];
+    zeros += other.zeros;
+    non_finite += other.non_finite;
+    saturated += other.saturated;
+    return *this;
+  }
+};
+
+/// Where a format's values lie.
+struct format_range {
+  int mantissa_bits = 0;
+  int min_exponent = 0;  ///< Of its least normal value.
+  int max_exponent = 0;
+
+  template <class T>
+  static format_range of() {
+    using format = detail::codes<detail::format_of<T>>;
+    return {format::mantissa_bits, format::min_exponent, format::max_exponent};
+  }
+
+  bool operator==(const format_range&) const = default;
+  bool is_as_wide_as_float() const { return min_exponent <= -126; }
+
+  std::string name() const {
+    if (*this == of<float>()) return "float";
+    if (*this == of<half>()) return "half";
+    if (*this == of<bfloat16>()) return "bfloat16";
+    return "a format of " + std::to_string(mantissa_bits + 1) + " significant bits";
+  }
+};
+
+/// The mean of what was measured so far, or 0.
+struct running_mean {
+  double value = 0;
+  std::int64_t samples = 0;
+
+  void add(double sample) { value += (sample - value) / static_cast<double>(++samples); }
+};
+
+enum class array_role { weights, gradient, observed };
+
+/// Of one array, over the steps that were measured.
+struct array_statistics {
+  std::string name;
+  array_role role = array_role::observed;
+  format_range format;
+  exponent_histogram histogram{};
+  /// The share of a step's magnitude that subnormals and zeros can be expected to have lost.
+  running_mean underflow{};
+  /// For weights: the share of a step's magnitude that rounding took away whole.
+  running_mean lost_updates{};
+  /// The skipped steps that began here.
+  std::int64_t overflows = 0;
+  int latest_exponent = 0;  ///< Of the largest magnitude, when all were last found finite.
+  bool is_updated_directly = false;
+};
+
+/// One step, or several neighbours once a run is long.
+struct period {
+  std::int64_t steps = 0;
+  std::int64_t skipped = 0;
+  float loss_scale = 1;       ///< The least.
+  double grad_norm = 0;       ///< The largest of the steps that were applied.
+  std::int64_t culprit = -1;  ///< Of its last skip, as a place among the arrays; or -1.
+};
+
+namespace detail {
+
+inline constexpr int no_exponent = exponent_histogram::least_exponent - 1;
+
+inline int top_exponent(const exponent_histogram& counts) {
+  const auto top =
+      std::find_if(counts.bins.rbegin(), counts.bins.rend(), [](auto bin) { return bin > 0; });
+  return no_exponent + static_cast<int>(counts.bins.rend() - top);
+}
+
+// A zero or a subnormal is off by a quarter of the least value, on average. True zeros are charged
+// too, which is nothing beside an array that the format does hold.
+inline double underflow_share(const exponent_histogram& step, const format_range& format) {
+  auto coarse = static_cast<double>(step.zeros);
+  double magnitude = 0;
+  for (std::size_t i = 0; i < step.bins.size(); ++i) {
+    const int exponent = static_cast<int>(i) + exponent_histogram::least_exponent;
+    if (exponent < format.min_exponent) coarse += static_cast<double>(step.bins[i]);
+    magnitude += std::ldexp(1.5 * static_cast<double>(step.bins[i]), exponent);
+  }
+  if (coarse == 0 || (magnitude == 0 && format.is_as_wide_as_float())) return 0;
+  const double lost = std::ldexp(coarse, format.min_exponent - format.mantissa_bits - 2);
+  return lost / (magnitude + lost);
+}
+
+struct run_record {
+  static constexpr std::size_t most_periods = 1024;
+
+  std::vector<array_statistics> arrays;
+  std::vector<period> history;
+  std::int64_t steps = 0;
+  std::int64_t skipped = 0;
+  std::int64_t skipped_at_floor = 0;
+  std::int64_t skipped_at_start = 0;  // before any was applied, while a scaler finds its scale
+  bool scaler_adapts = false;
+
+  void add_step(const period& step, bool at_floor) {
+    if (skipped == steps) skipped_at_start += step.skipped;
+    ++steps;
+    skipped += step.skipped;
+    skipped_at_floor += at_floor ? step.skipped : 0;
+
+    if (history.size() > 1 && history.back().steps < history.front().steps) {
+      history.back() = joined(history.back(), step);
+      return;
+    }
+    if (history.size() >= most_periods) {
+      for (std::size_t i = 0; i < most_periods / 2; ++i) {
+        history[i] = joined(history[2 * i], history[2 * i + 1]);
+      }
+      history.resize(most_periods / 2);
+    }
+    history.push_back(step);
+  }
+
+ private:
+  static period joined(const period& a, const period& b) {
+    return {a.steps + b.steps, a.skipped + b.skipped, std::min(a.loss_scale, b.loss_scale),
+            std::max(a.grad_norm, b.grad_norm), b.skipped > 0 ? b.culprit : a.culprit};
+  }
+};
+
+}  // namespace detail
+}  // namespace lowprec
+
+namespace lowprec {
+
+enum class cause { overflow, saturation, underflow, lost_updates };
+
+struct finding {
+  lowprec::cause cause;
+  std::string name;  ///< Of the tensor or the observed array. Empty if it is not known.
+  std::string text;  ///< The whole finding, such as "fc1.weight: 61% of updates are lost; ...".
+};
+
+namespace detail {
+
+// Unlike printf, it is the same in every locale.
+inline std::string number_text(double value, int digits = 3) {
+  char text[32];
+  return {text, std::to_chars(text, std::end(text), value, std::chars_format::general, digits).ptr};
+}
+
+inline std::string percent_text(double share) {
+  if (share > 0 && share < 1e-4) return "<0.01%";
+  return (share >= 0.1 ? number_text(std::round(100 * share)) : number_text(100 * share, 2)) + "%";
+}
+
+class examiner {
+ public:
+  explicit examiner(const run_record& run) : run_(run) {}
+
+  // Causes come before what may follow from them, and the worst of each first.
+  std::vector<finding> findings() && {
+    find_overflow();
+    for (const array_statistics* each : worst_first(saturated, notable_saturation)) {
+      add(cause::saturation, *each, percent_text(saturated(*each)), " of ", values_of(*each),
+          " are at the largest value of ", each->format.name(), "; ",
+          each->role == array_role::weights ? "lower the learning rate, or add weight decay"
+                                            : "scale them down, or use a format with more range");
+    }
+    for (const array_statistics* each : worst_first(underflow, notable_loss)) {
+      add(cause::underflow, *each, percent_text(underflow(*each)), " of ",
+          each->role == array_role::gradient ? "its gradient" : "its magnitude", " underflows ",
+          each->format.name(), "; ", underflow_advice(*each));
+    }
+    for (const array_statistics* each : worst_first(lost_updates, notable_loss)) {
+      add(cause::lost_updates, *each, percent_text(lost_updates(*each)), " of updates are lost; ",
+          each->is_updated_directly
+              ? "use kahan or stochastic_update"
+              : "they are too small even for float, so raise the learning rate");
+    }
+    return std::move(found_);
+  }
+
+ private:
+  // Healthy runs stay under a hundredth of this, and the broken ones that we know well above it.
+  static constexpr double notable_loss = 0.1;
+  static constexpr double notable_saturation = 1e-3;
+  // A dynamic scaler skips one step in each growth interval by design.
+  static constexpr double notable_skips = 0.05;
+  // In binades: a gradient that stands so far above all others leaves them little of half's range.
+  static constexpr int notable_lead = 10;
+
+  static double saturated(const array_statistics& each) {
+    return each.histogram.share(each.histogram.saturated);
+  }
+  // Weights may be zero or tiny for good reasons.
+  static double underflow(const array_statistics& each) {
+    return each.role == array_role::weights ? 0 : each.underflow.value;
+  }
+  static double lost_updates(const array_statistics& each) { return each.lost_updates.value; }
+
+  static const char* values_of(const array_statistics& each) {
+    if (each.role == array_role::observed) return "its values";
+    return each.role == array_role::weights ? "its weights" : "its gradient's values";
+  }
+
+  std::vector<const array_statistics*> worst_first(double (*measure)(const array_statistics&),
+                                                   double least) const {
+    std::vector<const array_statistics*> chosen;
+    for (const array_statistics& each : run_.arrays) {
+      if (measure(each) >= least) chosen.push_back(&each);
+    }
+    std::ranges::stable_sort(chosen, [&](auto* a, auto* b) { return measure(*a) > measure(*b); });
+    return chosen;
+  }
+
+  template <class... Parts>
+  void add(cause why, const array_statistics& subject, const Parts&... parts) {
+    std::string text = subject.name.empty() ? "" : subject.name + ": ";
+    (append_text(text, parts), ...);
+    found_.push_back({why, subject.name, text});
+  }
+
+  const char* underflow_advice(const array_statistics& each) const {
+    if (each.format != format_range::of<half>()) return "scale it up";
+    if (!run_.scaler_adapts) return "scale the loss with dynamic_scaler, or use bfloat16";
+    return !found_.empty() && found_[0].cause == cause::overflow
+               ? "the overflow keeps the loss scale too low"
+               : "raise the scaler's initial or max, shorten its growth_interval, or use bfloat16";
+  }
+
+  bool holds_scale_down(const array_statistics& culprit) const {
+    int others = no_exponent;
+    for (const array_statistics& each : run_.arrays) {
+      if (each.role != array_role::gradient || &each == &culprit) continue;
+      others = std::max(others, each.latest_exponent);
+    }
+    return culprit.role == array_role::gradient && others != no_exponent &&
+           culprit.latest_exponent >= others + notable_lead;
+  }
+
+  void find_overflow() {
+    if (run_.skipped == 0 || run_.history.empty()) return;
+    const auto most = std::ranges::max_element(run_.arrays, {}, &array_statistics::overflows);
+    const array_statistics nobody{};
+    const array_statistics& culprit =
+        most != run_.arrays.end() && most->overflows > 0 ? *most : nobody;
+
+    const std::int64_t later_skips = run_.skipped - run_.skipped_at_start;
+    const bool is_frequent = later_skips > 2 && static_cast<double>(later_skips) >
+                                                    notable_skips * static_cast<double>(run_.steps);
+    const bool never_applied = run_.skipped == run_.steps;
+    const bool others_underflow = !worst_first(underflow, notable_loss).empty();
+    if (run_.skipped_at_floor == 0 && !is_frequent && !never_applied && !others_underflow &&
+        !holds_scale_down(culprit)) {
+      return;
+    }
+
+    const std::string scale = number_text(run_.history.back().loss_scale, 6);
+    const std::string effect = run_.skipped_at_floor > 0 ? ", which no lower loss scale can cure"
+                                                         : ", and the loss scale is now " + scale;
+    if (&culprit == &nobody) {
+      return add(cause::overflow, nobody, run_.skipped, " of ", run_.steps, " steps were skipped",
+                 effect, "; no one tensor stands out, so look at the data, and observe the layers");
+    }
+    add(cause::overflow, culprit, culprit.role == array_role::gradient ? "its gradient" : "it",
+        " overflowed ", culprit.format.name(), " or was NaN in ", culprit.overflows, " of ",
+        run_.steps, " steps", effect, "; scale that layer's weights or inputs down",
+        culprit.format.is_as_wide_as_float() ? ", or lower the learning rate"
+                                             : ", or use bfloat16");
+  }
+
+  const run_record& run_;
+  std::vector<finding> found_;
+};
+
+}  // namespace detail
+}  // namespace lowprec
+// What diagnostics measure on an executor. Neither kernel writes anything that training reads.
+
+#include <cstdint>
+#include <limits>
+
+namespace lowprec::detail {
+
+// Counts go by a float's exponent field, whose last value is for what is not finite.
+struct histogram_bin {
+  static constexpr std::uint32_t non_finite = 255;
+  static constexpr std::uint32_t zero = 256;
+  static constexpr std::uint32_t saturated = 257;
+  static constexpr std::uint32_t count = 258;
+};
+
+template <class T>
+struct histogram_body {
+  const T* values;
+  std::int64_t* totals;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
+    using isa = typename Team::isa;
+    using bits = typename Team::bits;
+    std::uint16_t counts[histogram_bin::count] = {};
+    team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      const bits magnitude = lane::to_bits(at.load(values)) & 0x7fffffffU;
+      const bits bin = lane::select(
+          magnitude == 0U, bits(histogram_bin::zero),
+          lane::select(magnitude == largest, bits(histogram_bin::saturated), magnitude >> 23));
+      alignas(16) std::uint32_t bins[isa::width];
+      isa::template store<std::uint32_t>(bins, bin, isa::width);
+      for (int i = 0; i < at.count; ++i) ++counts[bins[i]];
+    });
+    for (std::uint32_t bin = 0; bin < histogram_bin::count; ++bin) {
+      if (counts[bin] != 0) team.add_to(totals + bin, counts[bin]);
+    }
+  }
+
+  static constexpr std::uint32_t largest = lane::to_bits(float{std::numeric_limits<T>::max()});
+  static_assert(chunk_size <= 0xffff);
+};
+
+template <class T, class Exec>
+exponent_histogram histogram_of(const Exec& exec, const T* values, index_t size) {
+  buffer<std::int64_t, Exec> totals(histogram_bin::count, exec);
+  map(exec, size, histogram_body<T>{values, totals.data()});
+  std::int64_t counts[histogram_bin::count];
+  totals.copy_to(counts, histogram_bin::count);
+
+  exponent_histogram found{{},
+                           counts[histogram_bin::zero],
+                           counts[histogram_bin::non_finite],
+                           counts[histogram_bin::saturated]};
+  std::copy_n(counts, found.bins.size(), found.bins.begin());
+  found.bins[histogram_body<T>::largest >> 23U] += found.saturated;
+  return found;
+}
+
+struct update_tally {
+  float intended = 0;  // magnitudes
+  float lost = 0;
+  std::uint32_t tensor = 0;
+};
+
+// Rehearses a pass, so that the real one is the same code with or without diagnostics.
+template <class Pass>
+struct rehearsal_kernel {
+  Pass pass;
+  update_tally* tallies;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t item) const {
+    using lanes = typename Team::lanes;
+    lanes intended = 0.0F;
+    lanes lost = 0.0F;
+    pass.template for_each_change<false>(
+        team, item,
+        [&](const auto& tensor, const typename Team::cursor& at, const lanes& weight,
+            const lanes& change) LOWPREC_INLINE {
+          const lanes size =
+              lane::select(at.active(), lane::min(lane::abs(change), 0x1p100F), 0.0F);
+          intended = intended + size;
+          lost = lost + lane::select(tensor.kept.loses(at, weight, change), size, 0.0F);
+        });
+    const update_tally found{team_sum(team, intended), team_sum(team, lost),
+                             pass.job.gradients[pass.work.items[item].tensor].number};
+    if (team.leads()) tallies[item] = found;
+  }
+};
+
+}  // namespace lowprec::detail
+// A run's record in a checkpoint: its names as bytes, and its numbers as rows of doubles.
+
+#include <algorithm>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <type_traits>
+#include <vector>
+
+namespace lowprec::detail {
+
+// The order of these members is part of the format.
+
+void for_each_number(array_statistics& each, const auto& f) {
+  f(each.role, each.format.mantissa_bits, each.format.min_exponent, each.format.max_exponent,
+    each.underflow.value, each.underflow.samples, each.lost_updates.value,
+    each.lost_updates.samples, each.overflows, each.latest_exponent, each.is_updated_directly,
+    each.histogram.zeros, each.histogram.non_finite, each.histogram.saturated);
+  for (std::int64_t& bin : each.histogram.bins) f(bin);
+}
+
+void for_each_number(period& each, const auto& f) {
+  f(each.steps, each.skipped, each.loss_scale, each.grad_norm, each.culprit);
+}
+
+void for_each_number(run_record& run, const auto& f) {
+  f(run.steps, run.skipped, run.skipped_at_floor, run.skipped_at_start);
+}
+
+class stored_record {
+ public:
+  // `loaded()` is called once `run` has been replaced.
+  static void list(state_table& table, run_record& run, const std::function<void()>& loaded) {
+    const auto self = std::make_shared<stored_record>();
+    for (const array_statistics& each : run.arrays) {
+      self->names_.insert(self->names_.end(), each.name.begin(), each.name.end());
+      self->names_.push_back(0);
+    }
+    list_array(table, "@diagnostics.names", self->names_, nullptr);
+    list_rows(table, "@diagnostics.arrays", self->arrays_, run.arrays);
+    list_rows(table, "@diagnostics.history", self->history_, run.history);
+    list_rows(table, "@diagnostics.counts", self->counts_, std::span(&run, 1));
+    table.after_loading.emplace_back([self, &run, loaded] {
+      self->restore(run);
+      loaded();
+    });
+  }
+
+ private:
+  static bool is_moderate(const void* value) {
+    const double number = *static_cast<const double*>(value);
+    return (__builtin_bit_cast(std::uint64_t, number) >> 52U & 0x7ffU) != 0x7ffU && number >= -1024;
+  }
+
+  // A load takes the length that the file has.
+  template <class T>
+  static void list_array(state_table& table, const std::string& name, std::vector<T>& values,
+                         bool (*admits)(const void*)) {
+    if (table.is_loading) {
+      const std::vector<index_t>* shape = table.shape_in_file(name);
+      values.assign(
+          shape != nullptr && shape->size() == 1 ? static_cast<std::size_t>((*shape)[0]) : 0, 0);
+    }
+    table.add(state_entry::of(name, serial{}, values.data(), {std::ssize(values)})
+                  .or_else([] {})
+                  .checked_by(admits));
+  }
+
+  static void list_rows(state_table& table, const std::string& name, std::vector<double>& numbers,
+                        auto&& rows) {
+    for (auto& row : rows) {
+      for_each_number(
+          row, [&](auto... members) { (numbers.push_back(static_cast<double>(members)), ...); });
+    }
+    list_array(table, name, numbers, is_moderate);
+  }
+
+  // Takes as many whole rows as there are.
+  template <class Row>
+  static std::vector<Row> rows_of(const std::vector<double>& numbers) {
+    std::vector<Row> rows;
+    for (std::size_t next = 0; next < numbers.size();) {
+      const auto take = [&]<class T>(T& member) {
+        const double most = std::is_floating_point_v<T> ? 3e38 : (sizeof(T) == 8 ? 0x1p53 : 1024);
+        member = static_cast<T>(next < numbers.size() ? std::min(numbers[next], most) : 0);
+        ++next;
+      };
+      for_each_number(rows.emplace_back(), [&](auto&... members) { (take(members), ...); });
+      if (next > numbers.size()) rows.pop_back();
+    }
+    return rows;
+  }
+
+  void restore(run_record& run) const {
+    const bool scaler_adapts = run.scaler_adapts;
+    const std::vector<run_record> counted = rows_of<run_record>(counts_);
+    run = counted.empty() ? run_record{} : counted[0];
+    run.scaler_adapts = scaler_adapts;
+    run.history = rows_of<period>(history_);
+    run.arrays = rows_of<array_statistics>(arrays_);
+    std::size_t place = 0;
+    for (const std::uint8_t letter : names_) {
+      if (letter != 0 && place < run.arrays.size())
+        run.arrays[place].name += static_cast<char>(letter);
+      if (letter == 0) ++place;
+    }
+  }
+
+  std::vector<std::uint8_t> names_;
+  std::vector<double> arrays_;
+  std::vector<double> history_;
+  std::vector<double> counts_;
+};
+
+}  // namespace lowprec::detail
+
+namespace lowprec {
+
+struct diagnostics_settings {
+  std::string name = {};  ///< Of the run, for the report.
+  /// Arrays are measured in the first `every` steps, then in each `every`th, and after a skip.
+  extent every = 10;
+};
+
+namespace detail {
+
+class recorder {
+ public:
+  diagnostics_settings settings;
+  run_record run;
+  bool is_watching = false;
+
+  bool is_measuring() const {
+    return run.steps < settings.every || run.steps % settings.every == 0 || follows_skip_;
+  }
+
+  template <class T, class Exec>
+  void observe(const Exec& exec, std::string_view name, const T* values, index_t size) {
+    const std::size_t place = place_of<T>(name, array_role::observed);
+    if (!measure(exec, place, values, size) && first_overflow_ < 0) {
+      first_overflow_ = static_cast<index_t>(place);
+    }
+  }
+
+  // Between the verdict and the update.
+  template <class Stepper>
+  void record_step(Stepper& step) {
+    const verdict decided = fetch(step.exec, step.latest());
+    if (is_measuring() || !decided.applied()) measure_tensors(step);
+    if (is_measuring() && decided.applied()) measure_updates(step);
+
+    period now{1, 0, decided.loss_scale, decided.grad_norm};
+    if (!decided.applied()) {
+      now = {1, 1, decided.loss_scale, 0, first_overflow_ >= 0 ? first_overflow_ : blame(step)};
+      if (now.culprit >= 0) ++run.arrays[static_cast<std::size_t>(now.culprit)].overflows;
+    }
+    run.add_step(now, decided.at_floor);
+    follows_skip_ = !decided.applied();
+    first_overflow_ = -1;
+  }
+
+  void index_arrays() {
+    places_.clear();
+    for (std::size_t i = 0; i < run.arrays.size(); ++i) {
+      places_[{run.arrays[i].name, run.arrays[i].role}] = i;
+    }
+    first_overflow_ = -1;
+  }
+
+ private:
+  template <class T>
+  std::size_t place_of(std::string_view name, array_role role) {
+    const auto [found, is_new] = places_.try_emplace({std::string(name), role}, run.arrays.size());
+    if (is_new) run.arrays.push_back({std::string(name), role, {}});
+    run.arrays[found->second].format = format_range::of<T>();
+    return found->second;
+  }
+
+  // Returns whether all values are finite.
+  template <class T, class Exec>
+  bool measure(const Exec& exec, std::size_t place, const T* values, index_t size) {
+    array_statistics& subject = run.arrays[place];
+    const exponent_histogram found = histogram_of(exec, values, size);
+    subject.histogram += found;
+    if (found.non_finite > 0) return false;
+    if (size > 0) subject.underflow.add(underflow_share(found, subject.format));
+    subject.latest_exponent = top_exponent(found);
+    return true;
+  }
+
+  template <class Stepper>
+  void measure_tensors(Stepper& step) {
+    for (const tensor_record& each : step.tensors) {
+      step.with_set_of(each, [&]<class Set>(const Set& set) {
+        const auto measure_as = [&]<class T>(array_role role, const T* values, index_t size) {
+          measure(step.exec, place_of<T>(each.name, role), values, size);
+        };
+        measure_as(array_role::weights, set.weights_of(each), each.size);
+        measure_as(array_role::gradient, set.gradients_of(each), each.takes_part ? each.size : 0);
+        of(each, array_role::weights).is_updated_directly =
+            std::same_as<typename Set::update, direct_update> &&
+            sizeof *set.weights_of(each) < sizeof(float);
+      });
+    }
+  }
+
+  template <class Stepper>
+  void measure_updates(Stepper& step) {
+    std::vector<std::pair<double, double>> sums(step.tensors.size());  // intended, and lost
+    step.for_each_job([&](const auto& set, const auto& job, tensor_run tensors) {
+      auto pass = set.pass(job, tensors);
+      buffer<update_tally, decltype(step.exec)> tallies(pass.work.count, step.exec);
+      launch(step.exec, pass.work.count, pass.work.mean_size,
+             rehearsal_kernel<decltype(pass)>{pass, tallies.data()});
+      for (const update_tally& each : on_host(tallies, tallies.size())) {
+        sums[each.tensor].first += double{each.intended};
+        sums[each.tensor].second += double{each.lost};
+      }
+    });
+    for (const tensor_record& each : step.tensors) {
+      const auto [intended, lost] = sums[each.number];
+      if (intended > 0) of(each, array_role::weights).lost_updates.add(lost / intended);
+    }
+  }
+
+  // An overflow spreads from its layer back to the first, so it began at the last tensor that has
+  // it. If all of several have it, it came from the loss, and none is to blame.
+  template <class Stepper>
+  index_t blame(Stepper& step) {
+    std::vector<bool> overflowed(step.tensors.size());
+    for (const gradient_summary& each : on_host(step.summaries, step.summary_count)) {
+      if (each.culprit != no_culprit) overflowed[each.culprit] = true;
+    }
+    const tensor_record* last = nullptr;
+    index_t spared = 0;
+    for (const tensor_record& each : step.tensors) {
+      if (overflowed[each.number]) last = &each;
+      if (!overflowed[each.number] && each.takes_part && each.size > 0) ++spared;
+    }
+    if (last == nullptr || (spared == 0 && std::ranges::count(overflowed, true) > 1)) return -1;
+    return &of(*last, array_role::gradient) - run.arrays.data();
+  }
+
+  array_statistics& of(const tensor_record& tensor, array_role role) {
+    return run.arrays[places_.at({tensor.name, role})];
+  }
+
+  template <class T, class Exec>
+  static std::vector<T> on_host(const buffer<T, Exec>& memory, index_t count) {
+    std::vector<T> values(static_cast<std::size_t>(count));
+    memory.copy_to(values.data(), count);
+    return values;
+  }
+
+  std::map<std::pair<std::string, array_role>, std::size_t> places_;
+  index_t first_overflow_ = -1;  // among the arrays observed since the last step
+  bool follows_skip_ = false;
+};
+
+}  // namespace detail
+
+/// Finds out what precision is costing a run, without changing a bit of it. A watched step waits
+/// for the executor. Copies are the same record.
+class diagnostics {
+ public:
+  explicit diagnostics(const diagnostics_settings& settings = {}) {
+    detail::check_at_least("diagnostics", "every", settings.every, 1);
+    self_->settings = settings;
+  }
+
+  /// Records each step from now on. Add tensors in the order of the forward pass.
+  template <class P, class Rule, class Exec>
+  void watch(optimizer<P, Rule, Exec>& watched) {
+    auto& step = detail::optimizer_access::stepper_of(watched);
+    if (self_->is_watching)
+      detail::fail("diagnostics::watch", "each optimizer needs its own diagnostics");
+    if (step.observe) detail::fail("diagnostics::watch", "the optimizer is already watched");
+    self_->is_watching = true;
+    self_->run.scaler_adapts = !std::derived_from<typename P::scaler, detail::fixed_scale>;
+    step.observe = [self = self_, &step] { self->record_step(step); };
+  }
+
+  /// Measures any contiguous array, before the step that it belongs to. Of those that are not
+  /// finite, the first is blamed for a skip, so observe them in the order that they were computed.
+  template <class Exec, class T, std::size_t Rank>
+  void observe(const Exec& exec, std::string_view name, const array_view<T, Rank>& values) {
+    detail::check_element_types<std::remove_const_t<T>>();
+    detail::check_contiguous("diagnostics::observe", name, values);
+    detail::check_reach("diagnostics::observe", exec, name, values);
+    if (values.size() == 0 || !self_->is_measuring()) return;
+    self_->observe<std::remove_const_t<T>>(exec, name, values.data(), values.size());
+  }
+
+  /// Observes "NAME.output" of layers in forward order, and then "NAME.input_gradient" backwards.
+  template <class... Layers>
+  void observe_layers(const Layers&... layers) {
+    if (!self_->is_measuring()) return;
+    (observe(layers.executor(), layers.name() + ".output", layers.output()), ...);
+    const std::vector<std::function<void()>> backwards = {[&] {
+      observe(layers.executor(), layers.name() + ".input_gradient", layers.input_gradient());
+    }...};
+    std::for_each(backwards.rbegin(), backwards.rend(), [](const auto& look) { look(); });
+  }
+
+  /// What went wrong, if anything, with causes before their effects.
+  std::vector<finding> findings() const { return detail::examiner(self_->run).findings(); }
+
+  const std::string& name() const { return self_->settings.name; }
+  const std::vector<array_statistics>& arrays() const { return self_->run.arrays; }
+  /// At most 1,024 periods that cover every step.
+  const std::vector<period>& history() const { return self_->run.history; }
+
+  void list_state(state_list& state) {
+    detail::stored_record::list(state.table(), self_->run,
+                                [self = self_] { self->index_arrays(); });
+  }
+
+ private:
+  std::shared_ptr<detail::recorder> self_ = std::make_shared<detail::recorder>();
+};
+
+}  // namespace lowprec
+// The report's plots, as SVG elements.
+
+#include <algorithm>
+#include <cmath>
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+namespace lowprec::detail {
+
+// Writes literals as they are, and any other text so that it stays text.
+class markup {
+ public:
+  template <class... Parts>
+  void operator()(const Parts&... parts) {
+    (add(parts), ...);
+  }
+
+  std::string text() && { return std::move(text_); }
+
+ private:
+  void add(const char* tags) { text_ += tags; }
+  void add(double value) { text_ += number_text(std::round(10 * value) / 10, 7); }
+  void add(std::integral auto value) { text_ += std::to_string(value); }
+  void add(std::string_view foreign) {
+    for (const char letter : foreign) {
+      const auto code = static_cast<unsigned char>(letter);
+      const bool is_special =
+          code < ' ' || std::string_view("&<>\"'").find(letter) != std::string_view::npos;
+      is_special ? text_ += "&#" + std::to_string(code) + ";" : text_ += letter;
+    }
+  }
+
+  std::string text_;
+};
+
+// Zeros, the binades from `least` to `most`, and what is not finite, over the format's range.
+inline void draw_histogram(markup& out, const array_statistics& subject, int least, int most) {
+  constexpr double left = 18;
+  constexpr double width = 284;
+  constexpr double height = 38;
+  const exponent_histogram& counts = subject.histogram;
+  const double binade = width / (most + 1 - least);
+  const auto x = [&](int exponent) {
+    return left + binade * (std::clamp(exponent, least, most + 1) - least);
+  };
+  const auto band = [&](const char* style, int from, int to) {
+    out("<rect class='", style, "' x='", x(from), "' width='", x(to) - x(from), "' height='",
+        height, "'/>");
+  };
+  const format_range& format = subject.format;
+  out("<svg viewBox='0 0 320 52' width='320' height='52' role='img' aria-label='Magnitudes'>");
+  band("outside", least, most + 1);
+  band("subnormal", format.min_exponent - format.mantissa_bits, format.min_exponent);
+  band("normal", format.min_exponent, format.max_exponent + 1);
+
+  std::vector<std::int64_t> shown(static_cast<std::size_t>(most + 1 - least));
+  for (std::size_t i = 0; i < counts.bins.size(); ++i) {
+    const int exponent = static_cast<int>(i) + exponent_histogram::least_exponent;
+    shown[static_cast<std::size_t>(std::clamp(exponent, least, most) - least)] += counts.bins[i];
+  }
+  const auto tallest =
+      static_cast<double>(std::max({std::ranges::max(shown), counts.zeros, counts.non_finite}));
+  const auto bar = [&](const char* style, double from, double across, std::int64_t count) {
+    if (count <= 0) return;
+    const double tall = std::max(1.0, (height - 2) * static_cast<double>(count) / tallest);
+    out("<rect class='", style, "' x='", from, "' y='", height - tall, "' width='", across,
+        "' height='", tall, "'/>");
+  };
+  bar("zeros", 4, 8, counts.zeros);
+  bar("bad", 308, 8, counts.non_finite);
+  for (int exponent = least; exponent <= most; ++exponent) {
+    bar("values", x(exponent), 0.85 * binade, shown[static_cast<std::size_t>(exponent - least)]);
+  }
+
+  out("<text x='8' y='50'>0</text><text x='312' y='50'>&#8734;</text>");
+  const int spacing = most - least > 80 ? 40 : 10;
+  for (int exponent = (least + 3) / spacing * spacing; exponent < most; exponent += spacing) {
+    out("<text x='", x(exponent), "' y='50'>2<tspan dy='-3'>", exponent, "</tspan></text>");
+  }
+  out("</svg>");
+}
+
+// `value_of(period)` over the steps, on a logarithmic axis. It is not drawn where it is zero.
+template <class ValueOf>
+void draw_history(markup& out, const std::vector<period>& history,
+                  const std::vector<array_statistics>& arrays, const char* title,
+                  const ValueOf& value_of) {
+  constexpr double left = 64;
+  constexpr double width = 420;
+  constexpr double top = 26;
+  constexpr double height = 130;
+  double steps = 0;
+  double least = 1e9;
+  double most = -1e9;
+  for (const period& each : history) {
+    steps += static_cast<double>(each.steps);
+    if (value_of(each) <= 0) continue;
+    least = std::min(least, std::ceil(std::log2(value_of(each))) - 1);
+    most = std::max(most, std::floor(std::log2(value_of(each))) + 1);
+  }
+  if (least > most || steps <= 0) return;
+  const auto x = [&](double step) { return left + width * step / steps; };
+  const auto y = [&](double exponent) { return top + height * (most - exponent) / (most - least); };
+
+  out("<svg viewBox='0 0 500 184' width='500' height='184' role='img' aria-label='", title, "'>",
+      "<text class='title' x='", left, "' y='14'>", title, "</text><text x='", left,
+      "' y='174'>0</text>", "<text x='", x(steps / 2), "' y='174'>steps</text><text x='", x(steps),
+      "' y='174'>", steps, "</text>");
+  const auto spacing = static_cast<int>(std::ceil((most - least) / 5));
+  for (auto exponent = static_cast<int>(least); exponent <= most; exponent += spacing) {
+    out("<path class='grid' d='M", left, " ", y(exponent), "h", width, "'/><text class='tick' x='",
+        left - 6, "' y='", y(exponent) + 3, "'>",
+        number_text(std::exp2(exponent), exponent > 0 && exponent < 20 ? 6 : 2), "</text>");
+  }
+
+  double step = 0;
+  for (const period& each : history) {
+    if (each.skipped > 0) {
+      const bool is_known = each.culprit >= 0 && each.culprit < std::ssize(arrays);
+      out("<rect class='skip' x='", x(step), "' y='", top, "' width='",
+          std::max(2.0, x(static_cast<double>(each.steps)) - left), "' height='", height,
+          "'><title>Skipped at step ", step + 1, ": ",
+          is_known ? std::string_view(arrays[static_cast<std::size_t>(each.culprit)].name)
+                   : "no one tensor",
+          "</title></rect>");
+    }
+    step += static_cast<double>(each.steps);
+  }
+
+  out("<path class='line' d='");
+  step = 0;
+  bool is_drawing = false;
+  for (const period& each : history) {
+    const double start = std::exchange(step, step + static_cast<double>(each.steps));
+    if (value_of(each) > 0)
+      out(is_drawing ? "L" : "M", x(start), " ", y(std::log2(value_of(each))), "H", x(step));
+    is_drawing = value_of(each) > 0;
+  }
+  out("'/></svg>");
+}
+
+}  // namespace lowprec::detail
+
+namespace lowprec {
+namespace detail {
+
+inline constexpr const char* page_head = R"(<!DOCTYPE html>
+<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<title>lowprec report</title>
+<style>
+body { font: 15px/1.45 system-ui, sans-serif; color: #1c2128; background: #fff;
+       max-width: 1100px; margin: 2em auto; padding: 0 1em; overflow-wrap: anywhere }
+h2 { margin-top: 1.8em; border-bottom: 1px solid #d5dae0 } h3 { margin-bottom: .3em }
+li { margin: .25em 0 } summary { cursor: pointer } .note { color: #57606a }
+.healthy, .findings { margin: 0; padding: .5em 1em; border-left: 4px solid; list-style: none }
+.healthy { border-color: #1a7f37; background: #eefaf0 }
+.findings { border-color: #c4320a; background: #fff3ee }
+.scroll { overflow-x: auto } table { border-collapse: collapse }
+th, td { padding: 3px 10px; text-align: right; border-bottom: 1px solid #eaedf0; white-space: nowrap }
+th:first-child, td:first-child { text-align: left; white-space: normal; min-width: 11em; padding-left: 0 }
+td svg { display: block } p svg { max-width: 100%; height: auto }
+text { font-size: 10px; fill: #57606a; text-anchor: middle } tspan { font-size: 8px }
+.tick { text-anchor: end } .title { font-size: 13px; fill: #1c2128; text-anchor: start }
+.normal { fill: #f1f5f9 } .subnormal { fill: #fdf0c4 } .outside { fill: #fbd9d0 }
+.values { fill: #0969b2 } .zeros { fill: #8c959f } .bad { fill: #c4320a } .skip { fill: #c4320a55 }
+.grid { stroke: #e4e8ec } .line { fill: none; stroke: #0969b2; stroke-width: 1.5 }
+</style>
+<h1>What precision costs</h1>
+)";
+
+inline void write_findings(markup& out, const diagnostics& run) {
+  constexpr std::size_t shown_of_a_cause = 3;
+  if (!run.name().empty()) out("<h3>", run.name(), "</h3>");
+  const std::vector<finding> findings = run.findings();
+  if (run.history().empty() && run.arrays().empty())
+    return out("<p class='note'>No step was recorded.</p>\n");
+  if (findings.empty()) return out("<p class='healthy'>No finding.</p>\n");
+
+  out("<ul class='findings'>\n");
+  for (auto next = findings.begin(); next != findings.end();) {
+    const auto alike =
+        static_cast<std::size_t>(std::ranges::count(findings, next->cause, &finding::cause));
+    for (std::size_t i = 0; i < alike; ++i, ++next) {
+      if (i == shown_of_a_cause)
+        out("<li><details><summary>", alike - i, " more of this kind</summary><ul>");
+      out("<li>", next->text, "</li>\n");
+    }
+    if (alike > shown_of_a_cause) out("</ul></details></li>");
+  }
+  out("</ul>\n");
+}
+
+inline void write_history(markup& out, const diagnostics& run) {
+  std::int64_t steps = 0;
+  std::int64_t skipped = 0;
+  for (const period& each : run.history()) steps += each.steps, skipped += each.skipped;
+  out("<p>", steps, " steps, of which ", skipped, skipped == 1 ? " was" : " were", " skipped");
+  const char* separator = " (in red): ";
+  for (const array_statistics& each : run.arrays()) {
+    if (each.overflows > 0) out(std::exchange(separator, ", "), each.overflows, " for ", each.name);
+  }
+  out(".</p><p>");
+  draw_history(out, run.history(), run.arrays(), "Loss scale",
+               [](const period& each) { return double{each.loss_scale}; });
+  draw_history(out, run.history(), run.arrays(), "Gradient norm",
+               [](const period& each) { return each.grad_norm; });
+  out("</p>\n");
+}
+
+inline void write_arrays(markup& out, const diagnostics& run, array_role role, const char* title) {
+  if (std::ranges::count(run.arrays(), role, &array_statistics::role) == 0) return;
+  // All of half, and as much more as large values need.
+  constexpr int least = -40;
+  int most = 19;
+  for (const array_statistics& each : run.arrays())
+    most = std::max(most, top_exponent(each.histogram) + 2);
+
+  const bool are_weights = role == array_role::weights;
+  out("<h3>", title, "</h3><div class='scroll'><table><tr><th>Name<th>Format<th>Magnitudes<th>Zero",
+      "<th>Underflow<th>Saturated<th>", are_weights ? "Updates lost" : "Not finite", "</tr>\n");
+  for (const array_statistics& each : run.arrays()) {
+    if (each.role != role) continue;
+    const exponent_histogram& counts = each.histogram;
+    out("<tr><td>", each.name, "<td>", each.format.name(), "<td>");
+    draw_histogram(out, each, least, most);
+    for (const double share :
+         {counts.share(counts.zeros), each.underflow.value, counts.share(counts.saturated),
+          are_weights ? each.lost_updates.value : counts.share(counts.non_finite)}) {
+      out("<td>", percent_text(share));
+    }
+    out("</tr>\n");
+  }
+  out("</table></div>\n");
+}
+
+}  // namespace detail
+
+/// The report on one or more runs, as a page that needs no other file.
+inline std::string html_report(std::span<const diagnostics> runs) {
+  detail::markup out;
+  out(detail::page_head, "<h2>Findings</h2>\n");
+  for (const diagnostics& run : runs) detail::write_findings(out, run);
+  out("<p class='note'>Underflow and lost updates are weighed by magnitude, and averaged over the "
+      "measured steps. In the histograms, yellow marks a format's subnormals and red what lies "
+      "outside it. Gradients are shown as they are stored, with the loss scale.</p>\n");
+  for (const diagnostics& run : runs) {
+    out("<h2>", run.name().empty() ? std::string("The run") : run.name(), "</h2>\n");
+    detail::write_history(out, run);
+    detail::write_arrays(out, run, array_role::weights, "Weights");
+    detail::write_arrays(out, run, array_role::gradient, "Gradients");
+    detail::write_arrays(out, run, array_role::observed, "Other arrays");
+  }
+  out("</html>\n");
+  return std::move(out).text();
+}
+
+inline std::string html_report(const diagnostics& run) { return html_report({&run, 1}); }
+
+/// Writes that page to a file. `runs` is one `diagnostics`, or a contiguous range of them.
+template <class Runs>
+void write_report(const std::string& path, const Runs& runs) {
+  const std::string page = html_report(runs);
+  std::FILE* const file = std::fopen(path.c_str(), "wb");
+  const bool is_written = file != nullptr && std::fwrite(page.data(), page.size(), 1, file) == 1;
+  if ((file != nullptr && std::fclose(file) != 0) || !is_written) {
+    detail::fail("write_report '" + path + "'", std::generic_category().message(errno));
+  }
+}
 
 }  // namespace lowprec

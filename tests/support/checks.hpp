@@ -3,7 +3,9 @@
 
 #include <doctest/doctest.h>
 
+#include <algorithm>
 #include <bit>
+#include <cmath>
 #include <cstdint>
 #include <cstring>
 #include <limits>
@@ -44,6 +46,17 @@ bool same_numbers(const A& a, const B& b) {
     if (!same_number(a[i], b[i])) return false;
   }
   return true;
+}
+
+// Infinite if the sizes differ or a value is NaN.
+template <class A, class B>
+double largest_difference(const A& a, const B& b) {
+  double largest = a.size() == b.size() ? 0 : double{infinity};
+  for (std::size_t i = 0; i < a.size() && i < b.size(); ++i) {
+    const double difference = std::abs(static_cast<double>(a[i]) - static_cast<double>(b[i]));
+    largest = std::isnan(difference) ? double{infinity} : std::max(largest, difference);
+  }
+  return largest;
 }
 
 }  // namespace test

@@ -32,13 +32,20 @@ class small_net {
   }
 
   void step() {
+    backward(1);
+    optimizer_.step({.clip_norm = 0.5F});
+  }
+
+  void backward(float loss_weight) {
     const auto maps = relu_.forward(conv_.forward(lp::view(images_, batch_, side, side, 1)));
     const auto kept = drop_.forward(lp::reshaped(pool_.forward(maps), batch_, features));
     loss_.forward(fc_.forward(kept), lp::view(labels_));
-    const auto d_pooled = drop_.backward(fc_.backward(loss_.backward(optimizer_.loss_scale_ptr())));
+    const auto d_pooled =
+        drop_.backward(fc_.backward(loss_.backward(optimizer_.loss_scale_ptr(), loss_weight)));
     conv_.backward(relu_.backward(pool_.backward(lp::reshaped(d_pooled, batch_, 3, 3, 12))));
-    optimizer_.step({.clip_norm = 0.5F});
   }
+
+  void show_to(lp::diagnostics& watcher) const { watcher.observe_layers(conv_, pool_, fc_); }
 
   void list_state(lp::state_list& state) { state.add(conv_, drop_, fc_, optimizer_); }
 

@@ -14,11 +14,28 @@ TYPE_TO_STRING(lp::pure_bf16);
 TYPE_TO_STRING(lp::mixed_fp8);
 
 #define PRESETS lp::fp32, lp::mixed_fp16, lp::mixed_bf16, lp::pure_bf16
+#define LEAN_POLICIES test::split_bf16, test::kahan_bf16, test::block8_bf16
 
 namespace test {
 
 struct autocast_bf16 : lp::fp32 {
   using activation = lp::bfloat16;
+};
+
+struct direct_bf16 : lp::mixed_bf16 {
+  using update = lp::direct_update;
+};
+
+struct split_bf16 : lp::mixed_bf16 {
+  using update = lp::split_master;
+};
+
+struct kahan_bf16 : lp::pure_bf16 {
+  using update = lp::kahan;
+};
+
+struct block8_bf16 : lp::pure_bf16 {
+  using state = lp::block8;
 };
 
 template <class P, class Rule>
@@ -53,3 +70,6 @@ struct one_tensor {
 }  // namespace test
 
 TYPE_TO_STRING(test::autocast_bf16);
+TYPE_TO_STRING(test::split_bf16);
+TYPE_TO_STRING(test::kahan_bf16);
+TYPE_TO_STRING(test::block8_bf16);

@@ -44,9 +44,9 @@ TEST_CASE_TEMPLATE("a resumed run equals an unbroken one", P, lp::mixed_fp16, lp
 
 TEST_CASE("a scaler that is saved one step before it grows, grows on the next") {
   const test::temporary_file file;
-  const lp::scaler_settings scaling{.initial = 8, .growth_interval = 20};
+  const lp::scaler_settings scaling{.initial = 8};
   test::one_tensor<lp::mixed_fp16, lp::sgd> saved(1, 1, {}, scaling);
-  for (int step = 0; step < 19; ++step) saved.step(0);
+  for (int step = 0; step < 1999; ++step) saved.step(0);
   lp::save(file.path(), saved.opt);
 
   test::one_tensor<lp::mixed_fp16, lp::sgd> loaded(1, 0, {}, scaling);
@@ -129,4 +129,74 @@ TEST_CASE("objects share a file under prefixes, and a failed load changes none o
 
   lp::load(file.path(), lp::named("actor", new_actor.opt));
   CHECK((snapshot(new_actor.opt) == snapshot(actor.opt)));
+}
+
+TEST_CASE_TEMPLATE("every policy resumes exactly, even between micro-batches", P, LEAN_POLICIES) {
+  constexpr lp::index_t size = lp::detail::piece_length + 37;
+  const auto go_on = [](auto& run, unsigned seed) {
+    std::ranges::copy(test::random(seed).values<lp::bfloat16>(size), run.g.begin());
+    run.opt.accumulate();
+    run.opt.step();
+    run.opt.accumulate();
+  };
+  const test::temporary_file file;
+  test::one_tensor<P, lp::adamw> unbroken(size, 1, {});
+  unbroken.opt.no_gradient("w");
+  unbroken.opt.step();
+  go_on(unbroken, 1);
+  lp::save(file.path(), unbroken.opt);
+
+  test::one_tensor<P, lp::adamw> resumed(size, 0, {});
+  const lp::load_report report = lp::load(file.path(), resumed.opt);
+  CHECK((report.is_exact() && report.unused.empty()));
+  go_on(unbroken, 2);
+  go_on(resumed, 2);
+  CHECK((snapshot(resumed.opt) == snapshot(unbroken.opt)));
+}
+
+TEST_CASE("masters and moments pass between the policies") {
+  const test::temporary_file file;
+  const std::vector<float> masters{1 + 0x1p-8F, -1 - 0x1p-12F};  // the first is a tie
+  test::one_tensor<lp::mixed_bf16, lp::adamw> copied(2, 0, {});
+  copied.step(1);
+  copied.opt.set_weights("w", masters);
+  lp::save(file.path(), copied.opt);
+
+  test::one_tensor<test::kahan_bf16, lp::adamw> compensated(2, 0, {});
+  CHECK(lp::load(file.path(), compensated.opt).converted ==
+        names{"w@compensation", "w@moment1", "w@moment2"});
+  CHECK(compensated.opt.get_weights("w") == masters);
+  test::one_tensor<test::split_bf16, lp::adamw> split(2, 0, {});
+  CHECK(lp::load(file.path(), split.opt).is_exact());
+  CHECK(split.opt.get_weights("w") == masters);
+  test::one_tensor<test::block8_bf16, lp::adamw> coded(2, 0, {});
+  CHECK(lp::load(file.path(), coded.opt).converted ==
+        names{"w@moment1.block8", "w@moment2.block8"});
+
+  lp::save(file.path(), coded.opt);
+  CHECK(lp::load(file.path(), copied.opt).converted == names{"w@master", "w@moment1", "w@moment2"});
+  copied.step(1);
+  CHECK(1 - copied.opt.get_weights("w")[0] == doctest::Approx(1e-3).epsilon(0.1).scale(0));
+}
+
+TEST_CASE("Adafactor resumes exactly, and a load ends micro-batches and missed steps") {
+  const test::temporary_file file;
+  test::random draw(34);
+  auto w = draw.values<lp::half>(12);
+  const auto g = draw.values<lp::half>(12);
+  test::optimizer<lp::mixed_fp16, lp::adafactor> opt({}, {}, test::exec());
+  opt.add("matrix", lp::view(w.data(), 2, 4), lp::view(g.data(), 2, 4));
+  opt.add("vector", lp::view(&w[8], 4), lp::view(&g[8], 4));
+  opt.step();
+  lp::save(file.path(), opt);
+  CHECK(lp::list_tensors(file.path())["matrix@row_moment"].shape == std::vector<lp::index_t>{2, 1});
+  opt.step();
+  const std::string expected = snapshot(opt);
+
+  opt.no_gradient("vector");
+  opt.step();
+  opt.accumulate(3);
+  CHECK(lp::load(file.path(), opt).is_exact());
+  opt.step();
+  CHECK((snapshot(opt) == expected));
 }

@@ -31,7 +31,7 @@ TEST_CASE("the norm is right over all of fp32's range") {
 }
 
 TEST_CASE_TEMPLATE("a step with one non-finite gradient leaves no trace, and names the tensor", P,
-                   PRESETS) {
+                   PRESETS, LEAN_POLICIES) {
   using gradient = typename P::gradient;
   const auto weights_after = [](float poison, std::size_t where) {
     test::one_tensor<P, lp::adamw> run(5, 1, {.lr = 0.1F}, {.hysteresis = 9});

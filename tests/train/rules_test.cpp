@@ -95,6 +95,11 @@ TEST_CASE("adam and adamw follow the textbook") {
 }
 
 TEST_CASE("a user's rule runs under a policy") {
+  static_assert(lp::update_rule<sign_descent> && lp::update_rule<lp::adamw> &&
+                lp::update_rule<lp::adafactor> && !lp::update_rule<lp::step_options>);
+  test::one_tensor<test::block8_bf16, sign_descent> lean(9, 1, {.lr = 0.25F});
+  lean.step(7);
+  CHECK(lean.mean_weight() == 0.75);
   test::one_tensor<lp::mixed_bf16, sign_descent> run(9, 1, {.lr = 0.25F});
   run.step(-7);
   CHECK(run.mean_weight() == 1.25);
@@ -119,7 +124,8 @@ TEST_CASE("a zero gradient changes nothing, though eps is too small for half") {
   }
 }
 
-TEST_CASE_TEMPLATE("finite gradients never make a weight or a moment non-finite", P, PRESETS) {
+TEST_CASE_TEMPLATE("finite gradients never make a weight or a moment non-finite", P, PRESETS,
+                   LEAN_POLICIES) {
   const float largest = std::numeric_limits<typename P::gradient>::max();
   const auto stays_finite = [&]<class Rule>(const Rule& rule) {
     test::one_tensor<P, Rule> run(19, 1, rule, {.initial = 1e-30F, .min = 1e-30F});

@@ -1,6 +1,9 @@
+#include <cmath>
 #include <string_view>
 #include <vector>
 
+#include "lowprec/checkpoint.hpp"
+#include "support/files.hpp"
 #include "support/training.hpp"
 
 namespace {
@@ -8,6 +11,33 @@ namespace {
 struct statically_scaled : lp::mixed_fp16 {
   using scaler = lp::static_scaler;
 };
+
+struct logmax_fp16 : lp::mixed_fp16 {
+  using scaler = lp::logmax_scaler;
+};
+
+// A user's scaler: each overflow divides the scale by one more than the last did.
+struct impatient_scaler {
+  struct state {
+    float scale;
+    float divisor;
+  };
+  static state start(const lp::scaler_settings& settings) { return {settings.initial, 1}; }
+  LOWPREC_HOST_DEVICE static void update(state& now, const lp::scaler_settings& /*settings*/,
+                                         lp::gradient_range gradients) {
+    if (!gradients.finite) now.scale /= ++now.divisor;
+  }
+  LOWPREC_HOST_DEVICE static bool is_at_floor(const state& /*now*/,
+                                              const lp::scaler_settings& /*settings*/) {
+    return false;
+  }
+};
+
+struct impatient_fp16 : lp::mixed_fp16 {
+  using scaler = impatient_scaler;
+};
+
+using shared_scaler = lp::scaler<lp::dynamic_scaler, test::executor>;
 
 // The scale after each step of a pattern, in which 'x' is an overflow.
 template <class P = lp::mixed_fp16>
@@ -70,4 +100,121 @@ TEST_CASE("wrong scaler settings are refused") {
   CHECK_REFUSED("hysteresis", scales_after("", {.hysteresis = -1}));
   CHECK_REFUSED("min", scales_after("", {.min = 0}));
   CHECK_REFUSED("initial", scales_after<statically_scaled>("", {.initial = test::nan}));
+}
+
+TEST_CASE("logmax finds the scale in one step, and then seldom overflows") {
+  test::one_tensor<logmax_fp16, lp::sgd> run(3, 1, {});
+  run.step(0x1p-30F * run.opt.loss_scale());
+  CHECK(run.opt.loss_scale() == 0x1p45F);
+
+  test::random draw(33);
+  for (int step = 0; step < 300; ++step) {
+    const float exponent = -30 + 2 * (draw.real() + draw.real() + draw.real());
+    run.step(std::exp2(exponent) * run.opt.loss_scale());
+  }
+  CHECK(run.opt.skipped_steps() <= 2);
+  // The exponents have a deviation of 2, so about 7 binades stay free.
+  CHECK((run.opt.loss_scale() >= 0x1p37F && run.opt.loss_scale() <= 0x1p39F));
+}
+
+TEST_CASE("logmax stays finite when all gradients are zero") {
+  test::one_tensor<logmax_fp16, lp::sgd> run(3, 1, {}, {.initial = 8});
+  for (int step = 0; step < 3; ++step) run.step(0);
+  CHECK(run.opt.loss_scale() == 8);
+  run.step(8);
+  CHECK(run.opt.loss_scale() == 0x1p15F);
+}
+
+TEST_CASE("logmax stays under an overflow that the gradients did not foretell, and within bounds") {
+  test::one_tensor<logmax_fp16, lp::sgd> run(3, 1, {}, {.growth_interval = 50});
+  for (int step = 0; step < 100; ++step) {
+    const float scale = run.opt.loss_scale();
+    run.step(scale > 0x1p20F ? test::nan : 0x1p-10F * scale);
+  }
+  CHECK(run.opt.skipped_steps() == 6);
+  CHECK(scales_after<logmax_fp16>(".xxx", {.initial = 8, .min = 4, .max = 16}) ==
+        std::vector<float>{16, 8, 4, 4});
+}
+
+TEST_CASE_TEMPLATE("any scaler goes on from a checkpoint", P, logmax_fp16, impatient_fp16) {
+  const test::temporary_file file;
+  test::one_tensor<P, lp::sgd> saved(1, 1, {}, {.initial = 120});
+  for (const float gradient : {test::nan, 300.0F, 7.0F}) saved.step(gradient);
+  lp::save(file.path(), saved.opt);
+  test::one_tensor<P, lp::sgd> loaded(1, 1, {}, {.initial = 4});
+  CHECK(lp::load(file.path(), loaded.opt).is_exact());
+  for (const float gradient : {60000.0F, 60000.0F, test::nan, 1.0F}) {
+    CHECK(loaded.step(gradient).loss_scale() == saved.step(gradient).loss_scale());
+  }
+}
+
+TEST_CASE("a user's scaler runs in the step") {
+  CHECK(scales_after<impatient_fp16>("x.xx", {.initial = 120}) ==
+        std::vector<float>{60, 60, 20, 5});
+}
+
+TEST_CASE("a scaler alone unscales for somebody else's optimizer") {
+  shared_scaler scaler({.initial = 8, .growth_interval = 2}, test::exec());
+  auto g = test::filled<lp::half>(8200, 4);
+  auto unscaled = test::filled<float>(8200, 0);
+  scaler.unscale(lp::view(g), lp::view(unscaled));
+  CHECK(test::same_numbers(unscaled, test::filled<float>(8200, 0.5F)));
+  CHECK(scaler.finite());
+  scaler.update();
+  scaler.update();  // has seen nothing, so it is no clean step
+  CHECK(scaler.loss_scale() == 8);
+
+  g[8199] = lp::half(test::nan);
+  scaler.inspect(lp::view(g));
+  scaler.inspect(lp::view(g.data(), 5));
+  CHECK_FALSE(scaler.finite());
+  CHECK(scaler.loss_scale() == 8);
+  scaler.update();
+  CHECK((scaler.finite() && scaler.loss_scale() == 4));
+  CHECK_REFUSED("the target has shape", scaler.unscale(lp::view(g), lp::view(unscaled.data(), 3)));
+}
+
+TEST_CASE("a borrowed scaler hears of each optimizer's step, and changes only in update") {
+  shared_scaler scaler({.initial = 8, .growth_interval = 1}, test::exec());
+  auto w = test::filled<lp::half>(2, 0);
+  auto g = test::filled<lp::half>(2, 8);
+  test::optimizer<lp::mixed_fp16, lp::sgd> critic({.lr = 1}, scaler);
+  test::optimizer<lp::mixed_fp16, lp::sgd> actor({.lr = 1}, scaler);
+  critic.add("critic", lp::view(w.data(), 1), lp::view(g.data(), 1));
+  actor.add("actor", lp::view(&w[1], 1), lp::view(&g[1], 1));
+
+  g[0] = lp::half(test::infinity);
+  CHECK_FALSE(critic.step().applied());
+  CHECK(actor.step().applied());
+  CHECK((w[0] == 0.0F && w[1] == -1.0F && actor.loss_scale() == 8));
+  scaler.update();
+  CHECK((critic.loss_scale() == 4 && actor.loss_scale() == 4));
+  actor.step();
+  scaler.update();
+  CHECK((w[1] == -3.0F && critic.loss_scale() == 8));
+}
+
+TEST_CASE("a joint step has one norm and one verdict") {
+  test::one_tensor<lp::fp32, lp::sgd> a(1, 0, {.lr = 1});
+  test::one_tensor<lp::mixed_fp16, lp::sgd> b(1, 0, {.lr = 10}, {.initial = 16});
+  test::one_tensor<lp::mixed_fp16, lp::adamw> c(1, 0, {}, {.initial = 16});
+  auto w = test::filled<lp::half>(1, 0);
+  auto g = test::filled<lp::half>(1, 0);
+  b.opt.add("other", lp::view(w), lp::view(g));
+  a.g[0] = 3;
+  b.g[0] = lp::half(4 * 16);
+  CHECK(lp::step({.clip_norm = 1}, a.opt, b.opt, c.opt).grad_norm() == 5);
+  CHECK(a.w[0] == doctest::Approx(-0.6));
+  CHECK(b.w[0] == -8.0F);
+
+  g[0] = lp::half(test::nan);
+  CHECK(lp::step({}, a.opt, b.opt, c.opt).culprit() == "other");
+  CHECK_FALSE(lp::step({}, a.opt, b.opt, c.opt).stuck());
+  CHECK((a.opt.steps() == 1 && a.w[0] == doctest::Approx(-0.6) && b.w[0] == -8.0F));
+  CHECK((b.opt.loss_scale() == 4 && c.opt.loss_scale() == 4));
+
+  CHECK_REFUSED("passed twice", lp::step({}, a.opt, a.opt));
+  b.opt.rule().lr = -1;
+  CHECK_REFUSED("sgd: lr", lp::step({}, a.opt, b.opt));
+  CHECK(a.opt.skipped_steps() == 2);
 }

@@ -1,3 +1,4 @@
+#include <bit>
 #include <cmath>
 #include <initializer_list>
 #include <string>
@@ -7,8 +8,8 @@
 
 namespace {
 
-struct direct_bf16 : lp::mixed_bf16 {
-  using update = lp::direct_update;
+struct kahan_fp16 : lp::mixed_fp16 {
+  using update = lp::kahan;
 };
 
 struct narrow_moments : lp::fp32 {
@@ -47,7 +48,7 @@ double share_equal(const Weights& a, const Weights& b) {
 TEST_CASE("small steps survive with a master or stochastic rounding, and not without") {
   CHECK(mean_after_small_steps<lp::mixed_bf16>() == 1.5 - 0x1p-5);
   CHECK(std::abs(mean_after_small_steps<lp::pure_bf16>() - (1.5 - 0x1p-5)) < 0.0015);
-  CHECK(mean_after_small_steps<direct_bf16>() == 1.5);
+  CHECK(mean_after_small_steps<test::direct_bf16>() == 1.5);
 }
 
 TEST_CASE("a tensor's noise comes from the seed and its name, not from the order of add") {
@@ -101,10 +102,71 @@ TEST_CASE("a narrowed weight saturates while its master goes on") {
   CHECK(run.opt.get_weights("w")[0] == 100000);
 }
 
-TEST_CASE_TEMPLATE("AdamW's bytes per parameter", P, PRESETS) {
-  test::one_tensor<P, lp::adamw> run(100000, 1, {});
-  run.step(1);
-  const double each =
-      static_cast<double>(run.opt.bytes()) / static_cast<double>(run.opt.parameters());
-  CHECK(std::abs(each - (std::is_same_v<P, lp::pure_bf16> ? 8 : 16)) < 0.01);
+TEST_CASE("split_master keeps master_copy's master, bit for bit") {
+  constexpr lp::index_t size = 8300;
+  test::random draw(32);
+  test::one_tensor<lp::mixed_bf16, lp::adamw> copied(size, 0, {.lr = 0.01F});
+  test::one_tensor<test::split_bf16, lp::adamw> split(size, 0, {.lr = 0.01F});
+  for (int step = 0; step < 20; ++step) {
+    std::ranges::copy(draw.values<lp::bfloat16>(size), copied.g.begin());
+    split.g = copied.g;
+    copied.opt.step();
+    split.opt.step();
+  }
+  CHECK(test::same_numbers(split.opt.get_weights("w"), copied.opt.get_weights("w")));
+  CHECK(share_equal(split.w, copied.w) > 0.999);
+}
+
+TEST_CASE("a split master holds any float, and its weight is the nearest, with ties away") {
+  std::vector<float> masters{test::infinity, -test::infinity, std::bit_cast<float>(0x7fffffffU)};
+  for (const std::uint32_t upper : {0x0000U, 0x0001U, 0x3f80U, 0x3f81U, 0x3fffU, 0x7f7eU}) {
+    for (const std::uint32_t lower : {0x0000U, 0x0001U, 0x7fffU, 0x8000U, 0x8001U, 0xffffU}) {
+      masters.push_back(std::bit_cast<float>(upper << 16U | lower));
+      masters.push_back(-masters.back());
+    }
+  }
+  test::one_tensor<test::split_bf16, lp::adamw> run(std::ssize(masters), 0, {});
+  run.opt.set_weights("w", masters);
+  std::vector<lp::bfloat16> nearest;
+  for (const float each : masters)
+    nearest.push_back(lp::cast<lp::bfloat16>(each, lp::nearest_away{}));
+  CHECK(test::same_numbers(run.opt.get_weights("w"), masters));
+  CHECK(test::same_numbers(run.w, nearest));
+
+  std::ranges::fill(run.w, lp::bfloat16(0));
+  CHECK(test::largest_difference(run.opt.get_weights("w"), run.w) < 1e-38);
+}
+
+TEST_CASE("kahan keeps steps that are far below its compensation's last bit") {
+  // The compensation starts at 2^-9, and its last bit is 2^-16.
+  test::one_tensor<test::kahan_bf16, lp::sgd> run(2000, 0, {.lr = 0x1p-19F});
+  run.opt.set_weights("w", std::vector(2000, 1.5F + 0x1p-9F));
+  for (int step = 0; step < 64; ++step) run.step(-1);
+  double moved = 0;
+  for (const float each : run.opt.get_weights("w")) moved += double{each - 1.5F - 0x1p-9F} / 2000;
+  CHECK(moved / 0x1p-13 == doctest::Approx(1).epsilon(0.02));
+  CHECK(mean_after_small_steps<test::kahan_bf16>() == 1.5 - 0x1p-5);
+}
+
+TEST_CASE("kahan keeps steps below the least half") {
+  test::one_tensor<kahan_fp16, lp::sgd> run(3, 0, {.lr = 0x1p-29F}, {.initial = 1});
+  for (int step = 0; step < 64; ++step) run.step(-1);
+  CHECK(run.mean_weight() == 0x1p-23);
+}
+
+TEST_CASE("AdamW's bytes per parameter") {
+  const auto check = []<class P>(P, double expected) {
+    test::one_tensor<P, lp::adamw> run(100000, 1, {});
+    run.step(1);
+    const double each =
+        static_cast<double>(run.opt.bytes()) / static_cast<double>(run.opt.parameters());
+    CHECK(std::abs(each - expected) < 0.01);
+  };
+  check(lp::fp32{}, 16);
+  check(lp::mixed_fp16{}, 16);
+  check(lp::mixed_bf16{}, 16);
+  check(test::split_bf16{}, 14);
+  check(test::kahan_bf16{}, 10);
+  check(lp::pure_bf16{}, 8);
+  check(test::block8_bf16{}, 6.0625);
 }

@@ -11,6 +11,7 @@
 #include <utility>
 #include <vector>
 
+#include "lowprec/core/buffer.hpp"
 #include "lowprec/core/executor.hpp"
 #include "lowprec/core/view.hpp"
 
@@ -48,12 +49,22 @@ constexpr number_kind kind_of() {
   }
 }
 
+// Whether a float is finite and has no sign.
+inline bool is_magnitude(const void* value) {
+  return __builtin_bit_cast(std::uint32_t, *static_cast<const float*>(value)) < 0x7f800000U;
+}
+
+// Arrays pass through the host's memory in pieces of this many elements.
+inline constexpr index_t piece_length = index_t{1} << 17;
+
 struct state_entry {
   std::string name;
   number_kind kind;
   std::vector<index_t> shape;
-  void* data;  // contiguous
-  std::function<void(void* target, const void* source, std::size_t bytes)> copy;
+  const void* data;  // tells one array from another
+  // Between a piece of the array and the host's memory.
+  std::function<void(index_t first, index_t count, void* piece)> read;
+  std::function<void(index_t first, index_t count, const void* piece)> write;
 
   // Another name for the same values, which serves if this one is missing or has another type.
   std::string stand_in{};
@@ -67,9 +78,36 @@ struct state_entry {
   static state_entry of(std::string name, const Exec& exec, T* data,
                         std::vector<index_t> shape = {}) {
     using value = std::remove_const_t<T>;
-    return {std::move(name), kind_of<value>(), std::move(shape), const_cast<value*>(data),
-            [exec](void* target, const void* source, std::size_t bytes) {
-              backend<Exec>::copy(exec, target, source, bytes);
+    const auto bytes = [](index_t count) { return static_cast<std::size_t>(count) * sizeof(T); };
+    return {std::move(name),
+            kind_of<value>(),
+            std::move(shape),
+            data,
+            [=](index_t first, index_t count, void* piece) {
+              backend<Exec>::copy(exec, piece, data + first, bytes(count));
+            },
+            [=](index_t first, index_t count, const void* piece) {
+              backend<Exec>::copy(exec, const_cast<value*>(data) + first, piece, bytes(count));
+            }};
+  }
+
+  // An array of `T` that is kept in another form. `convert(first, count, source, target)` takes a
+  // piece from `source` or gives it to `target`, whichever is not null, in the executor's memory.
+  template <class T, class Exec, class Convert>
+  static state_entry converted(std::string name, const Exec& exec, const void* data,
+                               std::vector<index_t> shape, const Convert& convert) {
+    return {std::move(name),
+            kind_of<T>(),
+            std::move(shape),
+            data,
+            [=](index_t first, index_t count, void* piece) {
+              buffer<T, Exec> staged(count, exec);
+              convert(first, count, nullptr, staged.data());
+              staged.copy_to(static_cast<T*>(piece), count);
+            },
+            [=](index_t first, index_t count, const void* piece) {
+              const auto staged = copied(exec, static_cast<const T*>(piece), count);
+              convert(first, count, staged.data(), nullptr);
             }};
   }
 
@@ -79,18 +117,30 @@ struct state_entry {
     return count;
   }
 
+  // f(first, count)
+  template <class F>
+  static void for_each_piece(index_t size, const F& f) {
+    for (index_t first = 0; first < size; first += piece_length) {
+      f(first, smaller(size - first, piece_length));
+    }
+  }
+
+  state_entry or_from(std::string other_name) && {
+    stand_in = std::move(other_name);
+    return std::move(*this);
+  }
+
   state_entry or_else(std::function<void()> instead) && {
     reset = std::move(instead);
     return std::move(*this);
   }
 
   state_entry or_zeros() && {
-    reset = [copy = copy, first = static_cast<std::byte*>(data), bytes = size() * kind.bytes] {
-      const std::vector<std::byte> zeros(static_cast<std::size_t>(smaller(bytes, 1 << 20)));
-      for (index_t done = 0; done < bytes; done += std::ssize(zeros)) {
-        copy(first + done, zeros.data(),
-             static_cast<std::size_t>(smaller(bytes - done, std::ssize(zeros))));
-      }
+    reset = [write = write, size = size(), bytes = kind.bytes] {
+      const std::vector<std::byte> zeros(
+          static_cast<std::size_t>(smaller(size, piece_length) * bytes));
+      for_each_piece(size,
+                     [&](index_t first, index_t count) { write(first, count, zeros.data()); });
     };
     return std::move(*this);
   }
@@ -118,7 +168,10 @@ struct named_object {
 // All that a save or a load goes through.
 struct state_table {
   bool is_loading = false;
-  std::function<bool(const std::string&)> file_has = [](const std::string&) { return false; };
+  // The shape of a tensor in the file that is being loaded, or null.
+  std::function<const std::vector<index_t>*(const std::string&)> look_up = [](const std::string&) {
+    return nullptr;
+  };
   std::string prefix;
   std::vector<state_entry> entries;
   std::map<std::string, std::size_t> places;
@@ -138,6 +191,11 @@ struct state_table {
     for (const auto& finish : after_loading) finish();
   }
 
+  const std::vector<index_t>* shape_in_file(const std::string& name) const {
+    return look_up(prefix + name);
+  }
+  bool is_in_file(const std::string& name) const { return shape_in_file(name) != nullptr; }
+
   std::string_view operation() const { return is_loading ? "load" : "save"; }
 
   // A layer and its optimizer both list the weights, which are stored once.
@@ -155,9 +213,7 @@ struct state_table {
 
   template <class T, class Exec>
   void add_weights(const std::string& name, const Exec& exec, T* data, std::vector<index_t> shape) {
-    state_entry entry = state_entry::of(name, exec, data, std::move(shape));
-    entry.stand_in = name + "@master";
-    add(std::move(entry));
+    add(state_entry::of(name, exec, data, std::move(shape)).or_from(name + "@master"));
   }
 };
 

@@ -1,9 +1,11 @@
 // The primitives of every host executor.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstring>
 #include <new>
+#include <string_view>
 
 #include "lowprec/core/executor.hpp"
 #include "lowprec/cpu/conv.hpp"
@@ -17,6 +19,11 @@ namespace cpu {
 template <class Exec, class Dispatch>
 struct primitives {
   static constexpr bool is_host_memory = true;
+
+  // Executors with the same answer give the same bits.
+  static std::string_view arithmetic() {
+    return isa_names[static_cast<int>(std::min(active_level(), isa_level::avx512))];
+  }
 
   static void* allocate(const Exec& /*exec*/, std::size_t bytes) {
     return std::memset(::operator new(bytes, alignment), 0, bytes);

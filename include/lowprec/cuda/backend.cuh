@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <memory>
 #include <string>
+#include <string_view>
 
 #include "lowprec/core/executor.hpp"
 #include "lowprec/core/view.hpp"
@@ -60,6 +61,8 @@ class gpu {
 template <>
 struct detail::backend<gpu> {
   static constexpr bool is_host_memory = false;
+
+  static std::string_view arithmetic() { return "CUDA"; }
 
   static bool can_reach(const gpu& exec, const void* pointer) {
     return exec.context_->can_reach(pointer);

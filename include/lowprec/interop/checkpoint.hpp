@@ -33,8 +33,6 @@ namespace detail::safetensors {
 
 inline constexpr const char* version_key = "lowprec.version";
 inline constexpr const char* version = "1";
-// Arrays pass through the host's memory in pieces of this many elements.
-inline constexpr index_t piece_length = index_t{1} << 17;
 
 inline const dtype& dtype_of(const std::string& where, const state_entry& entry) {
   const dtype* type = find_dtype(entry.kind, &dtype::kind);
@@ -69,12 +67,10 @@ inline void save(const std::filesystem::path& path, state_table& table) {
   std::vector<std::byte> piece(piece_length * sizeof(double));
   for (const state_entry& entry : table.entries) {
     const dtype& type = dtype_of(where, entry);
-    for (index_t first = 0; first < entry.size(); first += piece_length) {
-      const std::size_t bytes = bytes_in(smaller(entry.size() - first, piece_length), type);
-      entry.copy(piece.data(), static_cast<const std::byte*>(entry.data) + bytes_in(first, type),
-                 bytes);
-      file.write(piece.data(), bytes);
-    }
+    state_entry::for_each_piece(entry.size(), [&](index_t first, index_t count) {
+      entry.read(first, count, piece.data());
+      file.write(piece.data(), bytes_in(count, type));
+    });
   }
   file.commit();
 }
@@ -88,7 +84,10 @@ class loader {
     }
   }
 
-  bool has(const std::string& name) const { return file_.find(name) != nullptr; }
+  const std::vector<index_t>* shape_of(const std::string& name) const {
+    const tensor_record* found = file_.find(name);
+    return found == nullptr ? nullptr : &found->shape;
+  }
 
   load_report load(state_table& table) {
     for (const auto& [key, wanted] : table.labels) {
@@ -125,7 +124,7 @@ class loader {
     const dtype& wanted = dtype_of(where, entry);
     const tensor_record* const own = file_.find(entry.name);
     const tensor_record* source = own;
-    if (!entry.stand_in.empty() && has(entry.stand_in) &&
+    if (!entry.stand_in.empty() && file_.find(entry.stand_in) != nullptr &&
         (own == nullptr ||
          (own->dtype != wanted.name && file_.find(entry.stand_in)->dtype == "F32"))) {
       source = file_.find(entry.stand_in);
@@ -159,8 +158,7 @@ class loader {
     const dtype& from = *find_dtype(source.dtype, &dtype::name);
     const dtype& to = dtype_of(file_.where(), entry);
     const bool must_look = writes || entry.admits != nullptr || !to.is_floating();
-    for (index_t first = 0; first < entry.size(); first += piece_length) {
-      const index_t count = smaller(entry.size() - first, piece_length);
+    state_entry::for_each_piece(entry.size(), [&](index_t first, index_t count) {
       file_.read(source.offsets[0] + first * from.kind.bytes, piece_.data(), bytes_in(count, from));
       bool is_valid = true;
       if (must_look && (&from != &to || to.kind.family == 'b')) {
@@ -172,10 +170,8 @@ class loader {
         is_valid = is_valid && entry.admits(piece_.data() + bytes_in(i, to));
       }
       if (!is_valid) fail(file_.where(), "'", entry.name, "' holds a value that is out of range");
-      if (writes)
-        entry.copy(static_cast<std::byte*>(entry.data) + bytes_in(first, to), piece_.data(),
-                   bytes_in(count, to));
-    }
+      if (writes) entry.write(first, count, piece_.data());
+    });
   }
 
   input_file file_;
@@ -203,7 +199,7 @@ load_report load(const std::filesystem::path& path, Objects&&... objects) {
   detail::safetensors::loader file(path);
   detail::state_table table;
   table.is_loading = true;
-  table.file_has = [&](const std::string& name) { return file.has(name); };
+  table.look_up = [&](const std::string& name) { return file.shape_of(name); };
   state_list(table).add(objects...);
   return file.load(table);
 }

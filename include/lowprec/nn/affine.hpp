@@ -74,11 +74,11 @@ class affine_layer : public layer<affine_layer<Products, P, Exec>, P, Exec> {
   /// How many finite values have outgrown an fp8 scale, in training or since freezing.
   std::int64_t clamped() const { return frozen_ ? frozen_->clamped() : factors_.clamped(); }
 
-  /// Registers "NAME.weight" and, if the layer has one, "NAME.bias".
-  template <class Optimizer>
-  void add_to(Optimizer& optimizer) {
-    weight_.add_to(optimizer);
-    if (has_bias()) bias_.add_to(optimizer);
+  /// Registers "NAME.weight" and, if the layer has one, "NAME.bias". A group is optional.
+  template <class Optimizer, class... Group>
+  void add_to(Optimizer& optimizer, Group... group) {
+    weight_.add_to(optimizer, group...);
+    if (has_bias()) bias_.add_to(optimizer, group...);
   }
 
   void list_state(state_list& state) {
@@ -88,7 +88,7 @@ class affine_layer : public layer<affine_layer<Products, P, Exec>, P, Exec> {
     factors_.list_state(table, this->name());
     table.add(state_entry::of(this->name() + "@calibration", this->executor(), input_range_.data())
                   .or_zeros()
-                  .checked_by(is_amax));
+                  .checked_by(is_magnitude));
     table.after_loading.emplace_back([this] { frozen_.reset(); });
   }
 

@@ -40,7 +40,6 @@ struct softmax_rows_kernel {
 
   template <class Team>
   LOWPREC_LANEWISE void operator()(const Team& team, index_t row) const {
-    using isa = typename Team::isa;
     using lanes = typename Team::lanes;
     const T* x = logits + row * classes;
     const auto label = static_cast<index_t>(labels[row]);
@@ -54,7 +53,7 @@ struct softmax_rows_kernel {
     team.each(0, classes, [&](const typename Team::cursor& at) LOWPREC_INLINE {
       sums = sums + lane::select(at.active(), exp_of_nonpositive(at.load(x) - largest), 0.0F);
     });
-    const float sum = is_known ? team.reduce(fold_lanes<isa>(sums, plus{}), plus{}) : target;
+    const float sum = is_known ? team_sum(team, sums) : target;
 
     if (!team.leads()) return;
     const double loss = double{largest} - double{target} + std::log(double{sum});
@@ -164,8 +163,11 @@ class cross_entropy {
   /// The gradient of `scale` times the loss, valid until the next backward.
   array_view<const activation, 2> backward(float scale = 1) { return gradient(scale, nullptr); }
 
-  /// The same with a scale in the executor's memory, such as an optimizer's `loss_scale_ptr()`.
-  array_view<const activation, 2> backward(const float* scale) { return gradient(1, scale); }
+  /// The same with a scale in the executor's memory, such as an optimizer's `loss_scale_ptr()`,
+  /// and a weight on the loss.
+  array_view<const activation, 2> backward(const float* scale, float weight = 1) {
+    return gradient(weight, scale);
+  }
 
  private:
   static constexpr const char* name = "cross_entropy";

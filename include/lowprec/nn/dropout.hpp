@@ -47,6 +47,8 @@ namespace nn {
 
 struct dropout_settings {
   counter seed = 0;
+  /// In data-parallel training, ranks with equal batches draw the masks of their joined batch.
+  counter rank = 0;
 };
 
 /// In training, zeroes each element with probability `rate` and divides the rest by `1 - rate`.
@@ -61,7 +63,11 @@ class dropout : public detail::layer<dropout<P, Exec>, P, Exec> {
 
   dropout(const std::string& name, float rate, const dropout_settings& settings = {},
           const Exec& exec = {})
-      : base(name, exec), rate_(rate), seed_(settings.seed), passes_(1, exec) {
+      : base(name, exec),
+        rate_(rate),
+        seed_(settings.seed),
+        rank_(settings.rank),
+        passes_(1, exec) {
     detail::check_range(name, "the rate", rate, rate >= 0 && rate <= 1, "from 0 to 1");
   }
 
@@ -92,7 +98,8 @@ class dropout : public detail::layer<dropout<P, Exec>, P, Exec> {
   }
 
   void mask(const activation* source, detail::gradient_target<activation> target, index_t size) {
-    const stochastic counters{seed_, detail::stream_of(this->name()), passes_.data()};
+    const stochastic counters{seed_, detail::stream_of(this->name()), passes_.data(),
+                              rank_ * static_cast<std::uint64_t>(size)};
     detail::map(this->executor(), size,
                 detail::dropout_body<activation>{source, target,
                                                  phase_ == phase::training ? rate_ : 0, counters});
@@ -100,6 +107,7 @@ class dropout : public detail::layer<dropout<P, Exec>, P, Exec> {
 
   float rate_;
   std::uint64_t seed_;
+  std::uint64_t rank_;
   phase phase_ = phase::training;
   buffer<std::uint64_t, Exec> passes_;
 };

@@ -61,10 +61,18 @@ class layer {
     if (options.input != nn::write::skip) std::copy_n(input_shape_.begin(), Rank, shape);
     const auto dx = input_gradient_.shaped(shape);
     backward(dy, dx, options);
+    input_gradient_size_ = dx.size();
     return dx;
   }
 
   const std::string& name() const { return name_; }
+  const Exec& executor() const { return output_.executor(); }
+
+  /// The latest output, and the latest gradient that `backward` returned, as flat arrays.
+  array_view<const activation, 1> output() const { return view(output_.data(), output_size_); }
+  array_view<const activation, 1> input_gradient() const {
+    return view(input_gradient_.data(), input_gradient_size_);
+  }
 
   /// For checkpoints. Most layers keep nothing between steps.
   void list_state(state_list& /*state*/) {}
@@ -72,8 +80,6 @@ class layer {
  protected:
   layer(std::string name, const Exec& exec)
       : name_(std::move(name)), output_(0, exec), input_gradient_(0, exec) {}
-
-  const Exec& executor() const { return output_.executor(); }
 
   // Notes the shapes for the backward pass, and returns the memory for the output.
   template <class X, std::size_t Rank>
@@ -84,6 +90,8 @@ class layer {
     const auto y = output_.shaped(shape);
     input_shape_.assign(x.shape(), x.shape() + Rank);
     output_shape_.assign(shape, shape + Rank);
+    output_size_ = y.size();
+    input_gradient_size_ = 0;
     return y;
   }
 
@@ -112,6 +120,8 @@ class layer {
   buffer<activation, Exec> input_gradient_;
   std::vector<index_t> input_shape_;
   std::vector<index_t> output_shape_;
+  index_t output_size_ = 0;
+  index_t input_gradient_size_ = 0;
 };
 
 // Where a kernel puts a gradient.

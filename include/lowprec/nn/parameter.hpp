@@ -55,9 +55,10 @@ class parameter {
                 detail::uniform_body<typename P::weight>{values_.data(), bound, source});
   }
 
-  template <class Optimizer>
-  void add_to(Optimizer& optimizer) {
-    optimizer.add(name_, values_, gradient_);
+  /// A group is optional.
+  template <class Optimizer, class... Group>
+  void add_to(Optimizer& optimizer, Group... group) {
+    optimizer.add(name_, values_, gradient_, group...);
   }
 
   void list_state(state_list& state) { state.add(named(name_, values_, value_memory_.executor())); }

@@ -69,6 +69,15 @@ void check_reach(std::string_view operation, const Exec& exec, const Rounding& r
   }
 }
 
+// Work on different streams would not wait for each other.
+template <class Exec>
+void check_one_stream([[maybe_unused]] std::string_view operation, [[maybe_unused]] const Exec& a,
+                      [[maybe_unused]] const Exec& b) {
+  if constexpr (!backend<Exec>::is_host_memory) {
+    if (a.stream() != b.stream()) fail(operation, "the executors must be on one stream");
+  }
+}
+
 // For what a product reads.
 template <class Exec, class Operand, class Output>
 void check_operand(std::string_view operation, const Exec& exec, std::string_view name,

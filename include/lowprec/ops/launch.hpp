@@ -21,6 +21,12 @@ void launch(const Exec& exec, index_t items, index_t item_size, const Kernel& ke
   if (items > 0) backend<Exec>::launch(exec, items, item_size, kernel);
 }
 
+// The sum of every member's lanes, given to all.
+template <class Team>
+LOWPREC_LANEWISE float team_sum(const Team& team, const typename Team::lanes& shares) {
+  return team.reduce(fold_lanes<typename Team::isa>(shares, plus{}), plus{});
+}
+
 // Long arrays are cut into items of this many elements: enough to hide the cost of starting one,
 // and few enough to stay in cache between two passes.
 inline constexpr index_t chunk_size = 8192;

@@ -11,10 +11,9 @@
 #include <vector>
 
 #include "lowprec/train/precision.hpp"
-#include "lowprec/train/registry.hpp"
 #include "lowprec/train/report.hpp"
 #include "lowprec/train/rules.hpp"
-#include "lowprec/train/tensor_group.hpp"
+#include "lowprec/train/stepper.hpp"
 
 namespace lowprec {
 
@@ -23,32 +22,56 @@ struct step_options {
   float clip_norm = 0;
 };
 
+namespace detail {
+
+inline void check_options(const step_options& options) {
+  if (lane::is_nan(options.clip_norm) || options.clip_norm < 0) {
+    fail("optimizer::step", "clip_norm must be at least 0, not ", options.clip_norm);
+  }
+}
+
+// For joint steps, diagnostics and data parallelism.
+struct optimizer_access {
+  template <class Optimizer>
+  static auto& stepper_of(Optimizer& optimizer) {
+    return *optimizer.self_;
+  }
+};
+
+}  // namespace detail
+
 /// Applies `Rule` to weights that are stored as the policy `P` says. Movable, not copyable.
 template <class P, class Rule, class Exec = parallel>
 class optimizer {
   static_assert(detail::check_precision<P>() && detail::check_rule<Rule>());
-  using scaler = typename P::scaler;
-  using progress = detail::progress<Rule>;
+  using stepper = detail::stepper<P, Rule, Exec>;
 
  public:
   explicit optimizer(const Rule& rule = {}, const scaler_settings& scaling = {},
                      const Exec& exec = {})
-      : exec_(exec),
-        rule_(rule),
-        scaling_(scaling),
-        scaler_(detail::cell(exec, scaler::start(scaling))),
-        progress_(detail::cell(exec, progress{})),
-        summaries_(0, exec),
-        narrow_(exec),
-        floats_(exec) {
-    detail::check_settings(rule_);
+      : optimizer(rule, scaler<typename P::scaler, Exec>(scaling, exec), exec) {
+    self_->owns_scaler = true;
+  }
+
+  /// Borrows a scaler, which steps inform and only its own `update()` changes.
+  template <class Policy>
+  optimizer(const Rule& rule, const scaler<Policy, Exec>& shared)
+      : optimizer(rule, shared, shared.executor()) {}
+
+  template <class Policy>
+  optimizer(const Rule& rule, const scaler<Policy, Exec>& shared, const Exec& exec) {
+    static_assert(std::same_as<Policy, typename P::scaler>,
+                  "lowprec: a borrowed scaler must be of the policy's `scaler`");
+    detail::check_settings(rule);
+    detail::check_one_stream("optimizer", exec, shared.executor());
+    self_.reset(new stepper{exec, rule, shared.core_, false});
   }
 
   /// Registers a tensor, and reads its weights at once. Both arrays are contiguous and outlive the
   /// optimizer. They have the policy's types, or are both float.
   template <class Weight, class Gradient, std::size_t Rank>
   void add(std::string_view name, const array_view<Weight, Rank>& weights,
-           const array_view<Gradient, Rank>& gradients) {
+           const array_view<Gradient, Rank>& gradients, group_id group = {}) {
     using gradient = std::remove_const_t<Gradient>;
     constexpr bool is_float = std::same_as<Weight, float> && std::same_as<gradient, float>;
     static_assert(is_float || (std::same_as<Weight, typename P::weight> &&
@@ -59,82 +82,105 @@ class optimizer {
     detail::check_shape(operation, "the gradient", gradients, weights.shape());
     detail::check_contiguous(operation, "the weights", weights);
     detail::check_contiguous(operation, "the gradient", gradients);
-    detail::check_operand(operation, exec_, "the gradient", gradients, "the weights", weights);
-    detail::check_reach(operation, exec_, "the weights", weights);
-    tensors_->check_new(name, detail::bytes_of(weights), detail::bytes_of(gradients));
+    detail::check_operand(operation, exec(), "the gradient", gradients, "the weights", weights);
+    detail::check_reach(operation, exec(), "the weights", weights);
+    self_->tensors.check_new(name, detail::bytes_of(weights), detail::bytes_of(gradients));
+    const bool is_frozen = settings_of(operation, group).frozen;
 
-    auto& group = group_for<is_float>();
-    group.add(weights.data(), gradients.data(), weights.size(), detail::stream_of(name),
-              static_cast<std::uint32_t>(tensors_->size()), detail::uses_moments(rule_));
-    tensors_->add({std::string(name),
-                   {weights.shape(), weights.shape() + Rank},
-                   weights.size(),
-                   is_float,
-                   group.size() - 1},
-                  detail::bytes_of(weights), detail::bytes_of(gradients));
-    parameters_ += weights.size();
+    auto& set = set_for<is_float>();
+    self_->tensors.add({std::string(name),
+                        {weights.shape(), weights.shape() + Rank},
+                        weights.size(),
+                        self_->tensors.size(),
+                        is_float,
+                        set.size(),
+                        group},
+                       detail::bytes_of(weights), detail::bytes_of(gradients),
+                       [&](detail::tensor_record& record) {
+                         set.add(record, weights.data(), gradients.data(), steps(),
+                                 !is_frozen && set.needs_state(rule()));
+                       });
+  }
+
+  /// Adds `weight` times the gradients to sums in float. The next step takes those sums in place
+  /// of the gradients, so call this after every micro-batch, the last included.
+  void accumulate(float weight = 1) {
+    detail::check_not_negative("optimizer::accumulate", "the weight", weight);
+    self_->accumulate(weight);
   }
 
   /// Checks the gradients, then unscales, clips and applies them; or skips the whole step if one is
   /// not finite. The gradients are not written.
   step_report<Exec> step(const step_options& options = {}) {
-    const float limit = options.clip_norm;
-    if (lane::is_nan(limit) || limit < 0) {
-      detail::fail("optimizer::step", "clip_norm must be at least 0, not ", limit);
-    }
-    detail::check_settings(rule_);
-
-    index_t chunks = 0;
-    for_each_group([&](auto& group) {
-      group.prepare(detail::uses_moments(rule_));
-      chunks += group.chunks();
-    });
-    detail::gradient_summary* const summaries = summaries_.shaped({chunks}).data();
-
-    index_t inspected = 0;
-    for_each_group([&](auto& group) {
-      group.inspect(summaries + inspected);
-      inspected += group.chunks();
-    });
-    detail::launch(exec_, 1, chunks,
-                   detail::verdict_kernel<Rule, scaler>{summaries, chunks, limit, rule_, scaling_,
-                                                        scaler_.data(), progress_.data()});
-    for_each_group([&](auto& group) { group.update({rule_, lr_, seed_, progress_.data()}); });
-    return {exec_, &progress_.data()->latest, tensors_.get()};
+    detail::check_options(options);
+    self_->check();
+    self_->inspect();
+    self_->finish(options.clip_norm, nullptr);
+    self_->suspects.resize(1);
+    return {exec(), self_->latest(), &self_->suspects};
   }
 
   /// The settings, which may change between steps.
-  Rule& rule() { return rule_; }
-  const Rule& rule() const { return rule_; }
+  Rule& rule() { return self_->rule; }
+  const Rule& rule() const { return self_->rule; }
+
+  /// Tensors join a group in `add` or through `set_group`. Its settings may change between steps.
+  group_id add_group(const group_settings& settings = {}) {
+    detail::check_group<Rule>(settings);
+    self_->groups.push_back(settings);
+    return group_id{self_->groups.size() - 1};
+  }
+  group_settings& group(group_id id) { return settings_of("optimizer::group", id); }
+  const group_settings& group(group_id id) const { return settings_of("optimizer::group", id); }
+
+  void set_group(std::string_view name, group_id id) {
+    detail::tensor_record& tensor = self_->tensors.find("optimizer::set_group", name);
+    settings_of("optimizer::set_group", id);
+    tensor.group = id;
+    self_->with_set_of(tensor, [](auto& set) { set.invalidate_tables(); });
+  }
+
+  /// A frozen tensor's gradient is not read, and its weights, moments and count of steps stay.
+  void freeze(std::string_view name) {
+    self_->tensors.find("optimizer::freeze", name).frozen = true;
+  }
+  void unfreeze(std::string_view name) {
+    self_->tensors.find("optimizer::unfreeze", name).frozen = false;
+  }
+
+  /// The next `accumulate` or `step` treats this tensor as frozen.
+  void no_gradient(std::string_view name) {
+    self_->tensors.find("optimizer::no_gradient", name).lacks_gradient = true;
+  }
 
   /// With a tensor's name and the step, this fixes the noise of stochastic rounding.
-  std::uint64_t& seed() { return seed_; }
-  std::uint64_t seed() const { return seed_; }
+  std::uint64_t& seed() { return self_->seed; }
+  std::uint64_t seed() const { return self_->seed; }
 
   /// What the next step expects its gradients to have been multiplied by.
-  float loss_scale() const { return detail::fetch(exec_, loss_scale_ptr()); }
+  float loss_scale() const { return detail::fetch(exec(), loss_scale_ptr()); }
   /// How many steps were applied.
-  std::int64_t steps() const { return detail::fetch(exec_, steps_ptr()); }
+  std::int64_t steps() const { return detail::fetch(exec(), steps_ptr()); }
   std::int64_t skipped_steps() const {
-    return detail::fetch(exec_, &progress_.data()->skipped_steps);
+    return detail::fetch(exec(), &self_->state.data()->skipped_steps);
   }
 
   /// The same values in the executor's memory, for kernels. They stay put if the optimizer moves.
-  const float* loss_scale_ptr() const { return &scaler_.data()->scale; }
-  const std::int64_t* steps_ptr() const { return &progress_.data()->steps; }
+  const float* loss_scale_ptr() const { return self_->scaler->scale(); }
+  const std::int64_t* steps_ptr() const { return &self_->state.data()->steps; }
 
   /// Each step takes its learning rate from this place in the executor's memory. Null undoes it.
   void read_lr_from(const float* lr) {
-    detail::check_reach("optimizer::read_lr_from", exec_, "the learning rate", lr);
-    lr_ = lr;
+    detail::check_reach("optimizer::read_lr_from", exec(), "the learning rate", lr);
+    self_->lr = lr;
   }
 
   /// Replaces a tensor's weights. A master keeps `values` exactly.
   template <class Float, std::size_t Rank>
   void set_weights(std::string_view name, const array_view<Float, Rank>& values) {
     const auto& tensor = checked_transfer("optimizer::set_weights", name, values);
-    auto staged = detail::copied(exec_, values.data(), tensor.size);
-    with_group_of(tensor, [&](const auto& group) { group.assign(tensor.place, staged.data()); });
+    auto staged = detail::copied(exec(), values.data(), tensor.size);
+    self_->with_set_of(tensor, [&](auto& set) { set.transfer(tensor, staged.data(), nullptr); });
   }
 
   void set_weights(std::string_view name, const std::vector<float>& values) {
@@ -145,13 +191,13 @@ class optimizer {
   template <std::size_t Rank>
   void get_weights(std::string_view name, const array_view<float, Rank>& values) const {
     const auto& tensor = checked_transfer("optimizer::get_weights", name, values);
-    buffer<float, Exec> staged(tensor.size, exec_);
-    with_group_of(tensor, [&](const auto& group) { group.read(tensor.place, staged); });
+    buffer<float, Exec> staged(tensor.size, exec());
+    self_->with_set_of(tensor, [&](auto& set) { set.transfer(tensor, nullptr, staged.data()); });
     staged.copy_to(values.data(), tensor.size);
   }
 
   std::vector<float> get_weights(std::string_view name) const {
-    const index_t size = tensors_->find("optimizer::get_weights", name).size;
+    const index_t size = self_->tensors.find("optimizer::get_weights", name).size;
     std::vector<float> values(static_cast<std::size_t>(size));
     get_weights(name, view(values));
     return values;
@@ -159,63 +205,50 @@ class optimizer {
 
   /// Rebuilds the masters after the user wrote to the weights. Moments stay as they are.
   void reload_weights() {
-    for_each_group([](auto& group) { group.adopt_all(); });
+    self_->for_each_set([](auto& set) { set.adopt_all(); });
   }
 
   /// For checkpoints: weights, masters, moments, counts, the seed and the scaler's state.
-  void list_state(state_list& state) {
-    detail::state_table& table = state.table();
-    for (std::size_t number = 0; number < tensors_->size(); ++number) {
-      const entry& tensor = (*tensors_)[number];
-      tensor.is_float ? floats_.list_state(table, tensor.place, tensor.name, tensor.shape)
-                      : narrow_.list_state(table, tensor.place, tensor.name, tensor.shape);
-    }
-    using stored = detail::state_entry;
-    table.labels[table.prefix + "@rule"] = detail::name_of<Rule>();
-    table.add(stored::of("@steps", exec_, &progress_.data()->steps).as_count());
-    table.add(stored::of("@skipped_steps", exec_, &progress_.data()->skipped_steps).as_count());
-    table.add(stored::of("@seed", serial{}, &seed_).or_else([] {}));
-    if constexpr (std::same_as<scaler, dynamic_scaler>) {
-      scaler::list_state(table, exec_, scaler_.data(), scaling_);
-    }
-  }
+  void list_state(state_list& state) { self_->list_state(state.table()); }
 
   /// How many weights there are.
-  index_t parameters() const { return parameters_; }
+  index_t parameters() const {
+    index_t count = 0;
+    for (const detail::tensor_record& tensor : self_->tensors) count += tensor.size;
+    return count;
+  }
 
   /// The memory of the weights, their gradients and all that the optimizer has allocated for them.
-  std::size_t bytes() const { return narrow_.bytes() + floats_.bytes() + summaries_.bytes(); }
+  std::size_t bytes() const {
+    return self_->narrow.bytes() + self_->floats.bytes() + self_->summaries.bytes() +
+           self_->exchange_bytes;
+  }
 
  private:
-  using entry = detail::tensor_registry::entry;
-  static constexpr bool has_narrow_tensors =
-      !std::same_as<typename P::weight, float> || !std::same_as<typename P::gradient, float>;
+  friend detail::optimizer_access;
+
+  const Exec& exec() const { return self_->exec; }
 
   template <bool IsFloat>
-  auto& group_for() {
+  auto& set_for() {
     if constexpr (IsFloat) {
-      return floats_;
+      return self_->floats;
     } else {
-      return narrow_;
+      return self_->narrow;
     }
   }
 
-  template <class F>
-  void for_each_group(const F& f) {
-    if constexpr (has_narrow_tensors) f(narrow_);
-    f(floats_);
-  }
-
-  template <class F>
-  void with_group_of(const entry& tensor, const F& f) const {
-    tensor.is_float ? f(floats_) : f(narrow_);
+  group_settings& settings_of(std::string_view operation, group_id id) const {
+    const auto number = static_cast<std::size_t>(id);
+    if (number >= self_->groups.size()) detail::fail(operation, "there is no group ", number);
+    return self_->groups[number];
   }
 
   template <class Float, std::size_t Rank>
-  const entry& checked_transfer(std::string_view operation, std::string_view name,
-                                const array_view<Float, Rank>& values) const {
+  const detail::tensor_record& checked_transfer(std::string_view operation, std::string_view name,
+                                                const array_view<Float, Rank>& values) const {
     static_assert(std::same_as<const Float, const float>, "lowprec: weights are set from floats");
-    const entry& tensor = tensors_->find(operation, name);
+    const detail::tensor_record& tensor = self_->tensors.find(operation, name);
     detail::check_contiguous(operation, "the values", values);
     if (values.size() != tensor.size) {
       detail::fail(operation, "'", name, "' has ", tensor.size, " weights, not ", values.size());
@@ -223,18 +256,38 @@ class optimizer {
     return tensor;
   }
 
-  Exec exec_;
-  Rule rule_;
-  scaler_settings scaling_;
-  std::uint64_t seed_ = 0;
-  const float* lr_ = nullptr;
-  index_t parameters_ = 0;
-  std::unique_ptr<detail::tensor_registry> tensors_ = std::make_unique<detail::tensor_registry>();
-  buffer<typename scaler::state, Exec> scaler_;
-  buffer<progress, Exec> progress_;
-  buffer<detail::gradient_summary, Exec> summaries_;
-  detail::tensor_group<P, typename P::weight, typename P::gradient, Rule, Exec> narrow_;
-  detail::tensor_group<P, float, float, Rule, Exec> floats_;
+  std::unique_ptr<stepper> self_;
 };
+
+/// Steps several optimizers with one norm and one verdict: all apply, or all skip. Their policies
+/// and rules may differ. The report is valid until the first one's next step.
+template <class Exec, class P, class Rule, class... Ps, class... Rules>
+step_report<Exec> step(const step_options& options, optimizer<P, Rule, Exec>& first,
+                       optimizer<Ps, Rules, Exec>&... others) {
+  auto& leader = detail::optimizer_access::stepper_of(first);
+  const auto for_each = [&](const auto& f) {
+    f(leader);
+    (f(detail::optimizer_access::stepper_of(others)), ...);
+  };
+  detail::check_options(options);
+  leader.suspects.clear();
+  for_each([&](auto& each) {
+    if (std::ranges::count(leader.suspects, &each.tensors) > 0) {
+      detail::fail("step", "an optimizer is passed twice");
+    }
+    leader.suspects.push_back(&each.tensors);
+    detail::check_one_stream("step", leader.exec, each.exec);
+    each.check();
+  });
+
+  std::uint32_t tensors_before = 0;
+  for_each([&](auto& each) {
+    each.inspect();
+    each.join(leader.joint.data(), tensors_before, &each.tensors == &leader.tensors);
+    tensors_before += each.tensors.size();
+  });
+  for_each([&](auto& each) { each.finish(options.clip_norm, leader.joint.data()); });
+  return {leader.exec, leader.latest(), &leader.suspects};
+}
 
 }  // namespace lowprec

@@ -6,8 +6,9 @@
 #include <concepts>
 
 #include "lowprec/number/basic_float.hpp"
+#include "lowprec/train/moments.hpp"
 #include "lowprec/train/quantizer.hpp"
-#include "lowprec/train/scaler.hpp"
+#include "lowprec/train/scaler_policies.hpp"
 #include "lowprec/train/updates.hpp"
 
 namespace lowprec {
@@ -82,13 +83,17 @@ constexpr bool check_precision() {
   static_assert(trainable<typename P::activation>,
                 "lowprec: a policy's `activation` must be float, lp::half or lp::bfloat16");
   static_assert(update_policy<typename P::update>,
-                "lowprec: a policy's `update` must be lp::master_copy, lp::stochastic_update or "
-                "lp::direct_update");
-  static_assert(std::same_as<typename P::state, float> || std::same_as<typename P::state, bfloat16>,
-                "lowprec: a policy's `state` must be float or lp::bfloat16; half lacks the range");
+                "lowprec: a policy's `update` must be lp::master_copy, lp::split_master, "
+                "lp::kahan, lp::stochastic_update or lp::direct_update");
+  static_assert(
+      !std::same_as<typename P::update, split_master> || !std::same_as<typename P::weight, half>,
+      "lowprec: lp::split_master needs bfloat16 weights; a half is not the upper bits of a float");
+  static_assert(state_policy<typename P::state>,
+                "lowprec: a policy's `state` must be float, lp::bfloat16 or lp::block8; half lacks "
+                "the range");
   static_assert(scaler_policy<typename P::scaler>,
-                "lowprec: a policy's `scaler` must be lp::no_scaler, lp::static_scaler or "
-                "lp::dynamic_scaler");
+                "lowprec: a policy's `scaler` must be lp::no_scaler, lp::static_scaler, "
+                "lp::dynamic_scaler, lp::logmax_scaler or another lp::scaler_policy");
   static_assert(std::same_as<typename P::matmul, as_stored> || fp8_recipe<typename P::matmul> ||
                     std::same_as<typename P::matmul, mxfp8>,
                 "lowprec: a policy's `matmul` must be lp::as_stored, lp::fp8_delayed, "

@@ -115,10 +115,6 @@ struct record_kernel {
   }
 };
 
-inline bool is_amax(const void* value) {
-  return lane::to_bits(*static_cast<const float*>(value)) < 0x7f800000U;
-}
-
 }  // namespace detail
 
 /// Quantises one tensor of a training loop at each step, and keeps the result. Nothing waits for
@@ -173,7 +169,7 @@ class quantizer {
     const Exec& exec = values_.executor();
     entry history = entry::of(name + ".history", exec, history_.data(), {history_.size()})
                         .or_zeros()
-                        .checked_by(detail::is_amax);
+                        .checked_by(detail::is_magnitude);
     history.resets_for_another_shape = true;
     table.add(std::move(history));
     table.add(entry::of(name + ".records", exec, &state_.data()->records).as_count());

@@ -7,12 +7,14 @@
 #include <functional>
 #include <iterator>
 #include <map>
+#include <memory>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "lowprec/number/random.hpp"
 #include "lowprec/ops/checks.hpp"
+#include "lowprec/train/groups.hpp"
 
 namespace lowprec::detail {
 
@@ -47,16 +49,23 @@ class address_set {
   std::map<index_t, index_t> starts_;  // by the end of each range
 };
 
+struct tensor_record {
+  std::string name;
+  std::vector<index_t> shape;
+  index_t size;
+  std::uint32_t number;  // in the order of `add`
+  bool is_float;         // which of the optimizer's two sets holds it
+  std::size_t place;     // within that set
+  group_id group;
+
+  bool frozen = false;
+  bool lacks_gradient = false;  // until the next `accumulate` or `step`
+  bool has_sum = false;         // of micro-batches, since the last step
+  bool takes_part = true;       // in the pass under way
+};
+
 class tensor_registry {
  public:
-  struct entry {
-    std::string name;
-    std::vector<index_t> shape;
-    index_t size;
-    bool is_float;      // which of the optimizer's two groups holds it
-    std::size_t place;  // within that group
-  };
-
   // Gradients are only read, so tensors may share them.
   void check_new(std::string_view name, byte_range weights, byte_range gradients) const {
     if (numbers_.contains(name)) fail("optimizer::add", "there is already a tensor '", name, "'");
@@ -66,24 +75,32 @@ class tensor_registry {
     }
   }
 
-  void add(const entry& tensor, byte_range weights, byte_range gradients) {
-    entries_.push_back(tensor);
-    numbers_.emplace(tensor.name, entries_.size() - 1);
+  // `admit(record)` may throw, and then nothing of the tensor stays.
+  template <class Admit>
+  void add(const tensor_record& tensor, byte_range weights, byte_range gradients,
+           const Admit& admit) {
+    const auto take_back = [this](tensor_record* /*added*/) { records_.pop_back(); };
+    std::unique_ptr<tensor_record, decltype(take_back)> added(&records_.emplace_back(tensor),
+                                                              take_back);
+    admit(*added);
+    numbers_.emplace(tensor.name, added.release()->number);
     weights_.insert(weights);
     gradients_.insert(gradients);
   }
 
-  const entry& find(std::string_view operation, std::string_view name) const {
+  tensor_record& find(std::string_view operation, std::string_view name) {
     const auto found = numbers_.find(name);
     if (found == numbers_.end()) fail(operation, "there is no tensor '", name, "'");
-    return entries_[found->second];
+    return records_[found->second];
   }
 
-  const entry& operator[](std::size_t number) const { return entries_[number]; }
-  std::size_t size() const { return entries_.size(); }
+  const tensor_record& operator[](std::size_t number) const { return records_[number]; }
+  std::uint32_t size() const { return static_cast<std::uint32_t>(records_.size()); }
+  auto begin() { return records_.begin(); }
+  auto end() { return records_.end(); }
 
  private:
-  std::deque<entry> entries_;  // reports refer to the names, so they must not move
+  std::deque<tensor_record> records_;  // others refer to them, so they must not move
   std::map<std::string, std::size_t, std::less<>> numbers_;
   address_set weights_;
   address_set gradients_;

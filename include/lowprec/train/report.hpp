@@ -1,8 +1,10 @@
 // What a step tells its caller.
 #pragma once
 
+#include <cstdint>
 #include <limits>
 #include <string>
+#include <vector>
 
 #include "lowprec/core/buffer.hpp"
 #include "lowprec/train/registry.hpp"
@@ -15,8 +17,8 @@ template <class Exec>
 class step_report {
  public:
   step_report(const Exec& exec, const detail::verdict* verdict,
-              const detail::tensor_registry* tensors)
-      : exec_(exec), verdict_(verdict), tensors_(tensors) {}
+              const std::vector<const detail::tensor_registry*>* suspects)
+      : exec_(exec), verdict_(verdict), suspects_(suspects) {}
 
   /// False if a gradient was infinite or NaN. Then no weight or moment has changed.
   bool applied() const { return read().applied(); }
@@ -24,8 +26,12 @@ class step_report {
   /// The first tensor, in the order of `add`, whose gradient was not finite; or an empty string.
   const std::string& culprit() const {
     static const std::string none;
-    const detail::verdict found = read();
-    return found.applied() ? none : (*tensors_)[found.culprit].name;
+    std::uint32_t number = read().culprit;
+    for (const detail::tensor_registry* tensors : *suspects_) {
+      if (number < tensors->size()) return (*tensors)[number].name;
+      number -= tensors->size();
+    }
+    return none;
   }
 
   /// The 2-norm of all gradients, unscaled and before clipping. Infinite for a skipped step.
@@ -46,7 +52,7 @@ class step_report {
 
   Exec exec_;
   const detail::verdict* verdict_;
-  const detail::tensor_registry* tensors_;
+  const std::vector<const detail::tensor_registry*>* suspects_;  // of each optimizer in the step
 };
 
 }  // namespace lowprec

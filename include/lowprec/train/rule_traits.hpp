@@ -5,7 +5,8 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "lowprec/core/config.hpp"
+#include "lowprec/number/pack.hpp"
+#include "lowprec/train/rules.hpp"
 
 namespace lowprec::detail {
 
@@ -67,17 +68,47 @@ void check_settings(const Rule& rule) {
 }
 
 template <class Rule>
+concept has_rate = requires(Rule rule) {
+  { rule.lr } -> std::same_as<float&>;
+};
+
+template <class Rule>
+concept counts_moments = requires {
+  std::integral_constant<int, Rule::moments>{};
+};
+
+template <class Rule, class Lane, class... Terms>
+concept applies_with = requires(const Rule& rule, const Lane& x,
+                                Lane (&moments)[moment_slots<Rule>], const Terms&... terms) {
+  { rule.apply(x, x, moments, terms...) } -> std::convertible_to<Lane>;
+};
+
+template <class Rule, class Lane = pack_lanes<4>::f32>
+concept applies_to_lanes = (has_step_terms<Rule> && applies_with<Rule, Lane, terms_of<Rule>>) ||
+                           (!has_step_terms<Rule> && applies_with<Rule, Lane>);
+
+template <class Rule>
 constexpr bool check_rule() {
   static_assert(std::is_trivially_copyable_v<Rule>, "lowprec: a rule holds plain settings");
-  static_assert(
-      requires(Rule rule) {
-        { rule.lr } -> std::same_as<float&>;
-      },
-      "lowprec: a rule needs a member `float lr`");
-  static_assert(
-      requires { std::integral_constant<int, Rule::moments>{}; },
-      "lowprec: a rule needs a member `static constexpr int moments`");
+  static_assert(has_rate<Rule>, "lowprec: a rule needs a member `float lr`");
+  if constexpr (!std::same_as<Rule, adafactor>) {
+    static_assert(counts_moments<Rule>,
+                  "lowprec: a rule needs a member `static constexpr int moments`");
+    static_assert(applies_to_lanes<Rule>,
+                  "lowprec: a rule needs a member `template <class Lane> Lane apply(const Lane& "
+                  "weight, const Lane& gradient, Lane (&moment)[moments]) const`");
+  }
   return true;
 }
 
 }  // namespace lowprec::detail
+
+namespace lowprec {
+
+/// What an optimizer takes as its rule. rules.hpp lists the optional members.
+template <class Rule>
+concept update_rule = std::same_as<Rule, adafactor> ||
+    (std::is_trivially_copyable_v<Rule>&& detail::has_rate<Rule>&& detail::counts_moments<Rule>&&
+         detail::applies_to_lanes<Rule>);
+
+}  // namespace lowprec

@@ -67,6 +67,11 @@ LOWPREC_LANEWISE Lane adam_change(const Rule& rule, const Lane& gradient, Lane (
   return moment[0] * (-rule.lr * correction.first) / size;
 }
 
+struct adafactor_terms {
+  float novelty;  // the weight of this step's squares in their averages
+  float largest_rate;
+};
+
 }  // namespace detail
 
 /// Stochastic gradient descent. It keeps a moment only once `momentum` is not zero.
@@ -140,6 +145,34 @@ struct adamw {
                               const detail::bias_correction& correction) const {
     return lane::mul_add(weight, -lr * weight_decay,
                          detail::adam_change(*this, gradient, moment, correction));
+  }
+};
+
+/// Keeps a matrix's second moments as one for each row and one for each column, in float whatever
+/// the policy's `state`. It works on whole tensors, over their last two axes, and has no `apply`.
+struct adafactor {
+  float lr = 1e-2F;  ///< The largest step, relative to the size of a tensor's weights.
+  float beta2_decay = -0.8F;
+  float eps1 = FLT_EPSILON;
+  float eps2 = 1e-3F;
+  float d = 1;
+  float weight_decay = 0;
+
+  static constexpr const char* name = "adafactor";
+
+  void check() const {
+    detail::check_not_negative(name, "lr", lr);
+    detail::check_range(name, "beta2_decay", beta2_decay, beta2_decay <= 0, "at most 0");
+    detail::check_not_negative(name, "eps1", eps1);
+    detail::check_not_negative(name, "eps2", eps2);
+    detail::check_range(name, "d", d, d >= 1, "at least 1");
+    detail::check_not_negative(name, "weight_decay", weight_decay);
+  }
+
+  LOWPREC_HOST_DEVICE detail::adafactor_terms at_step(std::int64_t step) const {
+    const auto n = static_cast<double>(step);
+    return {static_cast<float>(std::pow(n, double{beta2_decay})),
+            static_cast<float>(1 / std::sqrt(n))};
   }
 };
 

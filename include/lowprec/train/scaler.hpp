@@ -1,133 +1,213 @@
-// Loss scalers: how the factor on the loss answers the gradients that it produced.
-//
-// A scaler has a `state` with a member `scale`, which lives in the executor's memory, and
-//   start(settings)                     checks the settings that it uses, on the host
-//   update(state, settings, gradients)  runs in a kernel, once per step
-//   is_at_floor(state, settings)        whether it has no lower scale to offer
+// A loss scaler's state in an executor's memory: alone, shared, or inside an optimizer.
 #pragma once
 
-#include <cfloat>
 #include <concepts>
+#include <cstddef>
 #include <cstdint>
+#include <memory>
+#include <string_view>
+#include <type_traits>
 
+#include "lowprec/core/buffer.hpp"
 #include "lowprec/core/state.hpp"
-#include "lowprec/ops/checks.hpp"
+#include "lowprec/ops/quantize.hpp"
+#include "lowprec/train/scaler_policies.hpp"
+#include "lowprec/train/updates.hpp"
 
 namespace lowprec {
-
-/// Every scaler takes these, and ignores the ones that it does not use.
-struct scaler_settings {
-  float initial = 65536;
-  float growth = 2;
-  float backoff = 0.5F;
-  extent growth_interval = 2000;  ///< Clean steps in a row before the scale grows.
-  extent hysteresis = 1;          ///< Skipped steps since it last grew before it backs off.
-  float min = 1;
-  float max = FLT_MAX;
-};
-
-/// What a scaler learns of one step's gradients, as they were stored.
-struct gradient_range {
-  bool finite;
-  float largest;  ///< The largest magnitude, if they are finite.
-};
-
-template <class Scaler>
-concept scaler_policy = requires(typename Scaler::state& state, const scaler_settings& settings) {
-  { Scaler::start(settings) } -> std::same_as<typename Scaler::state>;
-  { state.scale } -> std::same_as<float&>;
-  Scaler::update(state, settings, gradient_range{});
-  { Scaler::is_at_floor(state, settings) } -> std::same_as<bool>;
-};
-
 namespace detail {
 
-struct fixed_scale {
-  struct state {
-    float scale;
-  };
-  LOWPREC_HOST_DEVICE static void update(state& /*now*/, const scaler_settings& /*settings*/,
-                                         gradient_range /*gradients*/) {}
-  LOWPREC_HOST_DEVICE static bool is_at_floor(const state& /*now*/,
-                                              const scaler_settings& /*settings*/) {
-    return true;
+template <class Policy>
+struct scaler_cell {
+  typename Policy::state state;
+  // Of the gradients since the last update. Infinity and NaN count as the largest of all.
+  float largest = 0;
+  bool has_seen = false;
+
+  LOWPREC_HOST_DEVICE void see(float magnitude) {
+    largest = lane::from_bits(lane::max(lane::to_bits(largest), lane::to_bits(magnitude)));
+    has_seen = true;
+  }
+
+  LOWPREC_HOST_DEVICE void update(const scaler_settings& settings) {
+    if (has_seen) Policy::update(state, settings, {lane::is_finite(largest), largest});
+    largest = 0;
+    has_seen = false;
   }
 };
 
-inline void check_scale(std::string_view name, float scale) {
-  check_range("scaler", name, scale, scale >= FLT_MIN, "positive and normal");
-}
+template <class Policy>
+struct scaler_update_kernel {
+  scaler_cell<Policy>* cell;
+  scaler_settings settings;
 
-}  // namespace detail
-
-/// The scale is always 1.
-struct no_scaler : detail::fixed_scale {
-  static state start(const scaler_settings& /*settings*/) { return {1}; }
-};
-
-/// The scale is always `initial`.
-struct static_scaler : detail::fixed_scale {
-  static state start(const scaler_settings& settings) {
-    detail::check_scale("initial", settings.initial);
-    return {settings.initial};
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t /*item*/) const {
+    if (team.leads()) cell->update(settings);
   }
 };
 
-/// Backs off when gradients overflow and grows after a run of clean steps, within `min` and `max`.
-struct dynamic_scaler {
-  struct state {
-    float scale;
-    std::int64_t clean_steps;
-    std::int64_t overflows;
-  };
+// Shows gradients to a scaler and, unless `target` is null, writes them there unscaled.
+template <class Policy, class Gradient, class Target>
+struct unscale_body {
+  scaler_cell<Policy>* cell;
+  const Gradient* gradients;
+  Target* target;
 
-  static state start(const scaler_settings& settings) {
-    const auto& [initial, growth, backoff, growth_interval, hysteresis, min, max] = settings;
-    detail::check_scale("min", min);
-    detail::check_range("scaler", "max", max, max >= min, "at least min");
-    detail::check_range("scaler", "initial", initial, initial >= min && initial <= max,
-                        "from min to max");
-    detail::check_range("scaler", "growth", growth, growth >= 1, "at least 1");
-    detail::check_range("scaler", "backoff", backoff, backoff > 0 && backoff < 1,
-                        "between 0 and 1");
-    detail::check_at_least("scaler", "growth_interval", growth_interval, 1);
-    detail::check_at_least("scaler", "hysteresis", hysteresis, 1);
-    return {initial, 0, 0};
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
+    const float scale = cell->state.scale;
+    typename Team::bits largest = 0U;
+    team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      const auto g = at.load(gradients);
+      largest = lane::max(largest, lane::to_bits(lane::abs(g)));
+      if (target == nullptr) return;
+      at.store(target, lane::select(lane::is_finite(g), finite_in<Target>(g / scale), g));
+    });
+    const float found = largest_of(team, largest);
+    if (!team.leads()) return;
+    team.raise_to(&cell->largest, found);
+    if (begin == 0) cell->has_seen = true;
   }
+};
 
-  LOWPREC_HOST_DEVICE static void update(state& now, const scaler_settings& settings,
-                                         gradient_range gradients) {
-    if (!gradients.finite) {
-      now.clean_steps = 0;
-      if (++now.overflows >= settings.hysteresis) {
-        now.scale = lane::max(now.scale * settings.backoff, settings.min);
-      }
-    } else if (++now.clean_steps >= settings.growth_interval) {
-      const double grown = double{now.scale} * double{settings.growth};
-      now = {grown <= double{settings.max} ? static_cast<float>(grown) : now.scale, 0, 0};
+template <class Policy, class Exec>
+class scaler_core {
+  using state = typename Policy::state;
+
+ public:
+  scaler_core(const scaler_settings& settings, const Exec& exec)
+      : settings_(settings),
+        cell_(detail::cell(exec, scaler_cell<Policy>{Policy::start(settings)})) {}
+
+  const scaler_settings& settings() const { return settings_; }
+  scaler_cell<Policy>* cell() { return cell_.data(); }
+  const float* scale() const { return &cell_.data()->state.scale; }
+  const Exec& executor() const { return cell_.executor(); }
+
+  void list_state(state_table& table) {
+    if constexpr (!std::derived_from<Policy, fixed_scale>) {
+      state& now = cell()->state;
+      const state fresh = Policy::start(settings_);
+      list_members(table, now, fresh);
+      table.add(entry("@scaler.scale", now.scale, fresh.scale).checked_by(is_scale));
     }
   }
 
-  LOWPREC_HOST_DEVICE static bool is_at_floor(const state& now, const scaler_settings& settings) {
-    return now.scale <= settings.min;
+ private:
+  static float as_float(const void* value) { return *static_cast<const float*>(value); }
+  static bool is_scale(const void* value) {
+    return lane::is_finite(as_float(value)) && as_float(value) >= FLT_MIN;
+  }
+  static bool is_moderate(const void* value) {
+    return lane::is_finite(as_float(value)) && lane::abs(as_float(value)) < 0x1p20F;
+  }
+  static bool is_variance(const void* value) { return is_moderate(value) && as_float(value) >= 0; }
+
+  // `member` is in the executor's memory, and becomes `fresh` if the file lacks it.
+  template <class T>
+  state_entry entry(const char* name, T& member, T fresh = {}) const {
+    return state_entry::of(name, executor(), &member).or_else([exec = executor(), &member, fresh] {
+      backend<Exec>::copy(exec, &member, &fresh, sizeof fresh);
+    });
   }
 
-  template <class Exec>
-  static void list_state(detail::state_table& table, const Exec& exec, state* now,
-                         const scaler_settings& settings) {
-    using entry = detail::state_entry;
-    const auto restart = [exec, now, initial = settings.initial] {
-      detail::backend<Exec>::copy(exec, &now->scale, &initial, sizeof initial);
-    };
-    table.add(entry::of("@scaler.scale", exec, &now->scale)
-                  .or_else(restart)
-                  .checked_by([](const void* value) {
-                    const float scale = *static_cast<const float*>(value);
-                    return lane::is_finite(scale) && scale >= FLT_MIN;
-                  }));
-    table.add(entry::of("@scaler.clean_steps", exec, &now->clean_steps).as_count());
-    table.add(entry::of("@scaler.overflows", exec, &now->overflows).as_count());
+  void list_members(state_table& table, dynamic_scaler::state& now,
+                    const dynamic_scaler::state& /*fresh*/) const {
+    table.add(entry("@scaler.clean_steps", now.clean_steps).as_count());
+    table.add(entry("@scaler.overflows", now.overflows).as_count());
   }
+
+  void list_members(state_table& table, logmax_scaler::state& now,
+                    const logmax_scaler::state& fresh) const {
+    list_members(table, now.ceiling, fresh.ceiling);
+    table.add(
+        entry("@scaler.ceiling", now.ceiling.scale, fresh.ceiling.scale).checked_by(is_scale));
+    table.add(entry("@scaler.mean", now.mean).checked_by(is_moderate));
+    table.add(entry("@scaler.variance", now.variance).checked_by(is_variance));
+    table.add(entry("@scaler.samples", now.samples).as_count());
+  }
+
+  // A user's state is stored as its bytes.
+  template <class Other>
+  void list_members(state_table& table, Other& now, const Other& fresh) const {
+    state_entry bytes = state_entry::of("@scaler.state", executor(),
+                                        reinterpret_cast<std::uint8_t*>(&now), {sizeof now});
+    bytes.reset = [write = bytes.write, fresh] { write(0, sizeof fresh, &fresh); };
+    bytes.resets_for_another_shape = true;
+    table.add(std::move(bytes));
+  }
+
+  scaler_settings settings_;
+  buffer<scaler_cell<Policy>, Exec> cell_;
+};
+
+}  // namespace detail
+
+/// A loss scaler by itself: around somebody else's optimizer, or lent to several of ours. It sees
+/// gradients through `inspect`, `unscale` and the steps of those optimizers, and changes only in
+/// `update`. Copies are the same scaler.
+template <class Policy = dynamic_scaler, class Exec = parallel>
+class scaler {
+  static_assert(scaler_policy<Policy>,
+                "lowprec: not a scaler policy; it needs a `state` with a float `scale`, and static "
+                "members start, update and is_at_floor");
+
+ public:
+  explicit scaler(const scaler_settings& settings = {}, const Exec& exec = {})
+      : core_(std::make_shared<detail::scaler_core<Policy, Exec>>(settings, exec)) {}
+
+  /// What the loss is to be multiplied by. Reading it waits for the executor.
+  float loss_scale() const { return detail::fetch(executor(), loss_scale_ptr()); }
+  const float* loss_scale_ptr() const { return core_->scale(); }
+
+  /// Looks at a contiguous array of scaled gradients.
+  template <class Gradient, std::size_t Rank>
+  void inspect(const array_view<Gradient, Rank>& gradients) {
+    pass("scaler::inspect", gradients, static_cast<float*>(nullptr));
+  }
+
+  /// The same, and writes them to `target` divided by the scale. That may be the same array.
+  template <class Gradient, class Target, std::size_t Rank>
+  void unscale(const array_view<Gradient, Rank>& gradients,
+               const array_view<Target, Rank>& target) {
+    constexpr std::string_view name = "scaler::unscale";
+    detail::check_shape(name, "the target", target, gradients.shape());
+    detail::check_contiguous(name, "the target", target);
+    detail::check_in_place_or_apart(name, target, gradients);
+    detail::check_reach(name, executor(), "the target", target);
+    pass(name, gradients, target.data());
+  }
+
+  /// Whether all gradients since the last update were finite. It waits for the executor.
+  bool finite() const {
+    return lane::is_finite(detail::fetch(executor(), &core_->cell()->largest));
+  }
+
+  /// Answers the gradients since the last update. If there were none, nothing changes.
+  void update() {
+    detail::launch(executor(), 1, 1,
+                   detail::scaler_update_kernel<Policy>{core_->cell(), core_->settings()});
+  }
+
+  const Exec& executor() const { return core_->executor(); }
+  void list_state(state_list& state) { core_->list_state(state.table()); }
+
+ private:
+  template <class, class, class>
+  friend class optimizer;
+
+  template <class Gradient, class Target, std::size_t Rank>
+  void pass(std::string_view name, const array_view<Gradient, Rank>& gradients, Target* target) {
+    detail::check_element_types<Target, Gradient>();
+    detail::check_contiguous(name, "the gradients", gradients);
+    detail::check_reach(name, executor(), "the gradients", gradients);
+    detail::map(executor(), gradients.size(),
+                detail::unscale_body<Policy, std::remove_const_t<Gradient>, Target>{
+                    core_->cell(), gradients.data(), target});
+  }
+
+  std::shared_ptr<detail::scaler_core<Policy, Exec>> core_;
 };
 
 }  // namespace lowprec

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <concepts>
-#include <limits>
+#include <cstdint>
 #include <type_traits>
 
 #include "lowprec/number/limits.hpp"
@@ -12,34 +12,48 @@ namespace lowprec {
 
 /// Steps go to an fp32 copy, and the weight is that copy rounded to nearest.
 struct master_copy {};
+/// The same master in two bytes less: a bfloat16 weight and the 16 bits that follow it.
+struct split_master {};
+/// What rounding takes from a step is kept in a bfloat16, and added to the next step.
+struct kahan {};
 /// The new weight is rounded stochastically, so small steps add up on average.
 struct stochastic_update {};
 /// The new weight is rounded to nearest. A step under half the gap to the next value is lost.
 struct direct_update {};
 
 template <class T>
-concept update_policy = std::same_as<T, master_copy> || std::same_as<T, stochastic_update> ||
-    std::same_as<T, direct_update>;
+concept update_policy = std::same_as<T, master_copy> || std::same_as<T, split_master> ||
+    std::same_as<T, kahan> || std::same_as<T, stochastic_update> || std::same_as<T, direct_update>;
 
 namespace detail {
 
-// Brings any bits, NaN included, within the finite range of `T`.
-template <class T, class Lane>
-LOWPREC_LANEWISE Lane finite_in(const Lane& x) {
-  using format = codes<format_of<T>>;
-  constexpr auto largest = lane::to_bits(decode<format_of<T>>(format::largest));
+// Brings any bits, NaN included, within the magnitude that has the bits `largest`.
+template <class Lane>
+LOWPREC_LANEWISE Lane limited(const Lane& x, std::uint32_t largest) {
   const auto bits = lane::to_bits(x);
   return lane::from_bits(lane::min(bits & 0x7fffffffU, largest) | (bits & 0x80000000U));
+}
+
+template <class T, class Lane>
+LOWPREC_LANEWISE Lane finite_in(const Lane& x) {
+  constexpr auto largest = lane::to_bits(decode<format_of<T>>(codes<format_of<T>>::largest));
+  return limited(x, largest);
+}
+
+template <class Lane>
+LOWPREC_LANEWISE auto same_bits(const Lane& a, const Lane& b) {
+  return lane::to_bits(a) == lane::to_bits(b);
 }
 
 // A tensor's weights under an update policy. `extra` has one element beside each weight if the
 // policy `keeps_extra`. Every form has
 //   value(at)                      the weights, as exactly as they are known
 //   assign(at, values)             replaces them
-//   adopt(at)                      makes `extra` agree with weights that the user wrote
 //   add(at, value, change, noise)  takes a step from `value`
+//   loses(at, value, change)       where that step would leave no trace, not even on average
 template <class Update, class Weight>
 struct kept_weights {
+  using update = Update;
   using extra_type = float;
   static constexpr bool keeps_extra = false;
 
@@ -56,9 +70,6 @@ struct kept_weights {
     at.store(weights, values, nearest_even{}, saturate_keep_inf{});
   }
 
-  template <class Cursor>
-  LOWPREC_LANEWISE void adopt(const Cursor& /*at*/) const {}
-
   template <class Cursor, class Lane>
   LOWPREC_LANEWISE void add(const Cursor& at, const Lane& value, const Lane& change,
                             [[maybe_unused]] const noise& source) const {
@@ -68,10 +79,18 @@ struct kept_weights {
       at.store(weights, finite_in<Weight>(value + change));
     }
   }
+
+  template <class Cursor, class Lane>
+  LOWPREC_LANEWISE static auto loses(const Cursor& /*at*/, const Lane& value, const Lane& change) {
+    using held_in = std::conditional_t<std::same_as<Update, stochastic_update>, float, Weight>;
+    return same_bits(lane_array<typename Cursor::isa, held_in>::rounded(value + change).widened(),
+                     value);
+  }
 };
 
 template <class Weight>
 struct kept_weights<master_copy, Weight> {
+  using update = master_copy;
   using extra_type = float;
   static constexpr bool keeps_extra = true;
 
@@ -89,11 +108,6 @@ struct kept_weights<master_copy, Weight> {
     at.store(weights, values, nearest_even{}, saturate_keep_inf{});
   }
 
-  template <class Cursor>
-  LOWPREC_LANEWISE void adopt(const Cursor& at) const {
-    at.store(extra, at.load(weights));
-  }
-
   template <class Cursor, class Lane>
   LOWPREC_LANEWISE void add(const Cursor& at, const Lane& value, const Lane& change,
                             const noise& /*source*/) const {
@@ -101,12 +115,122 @@ struct kept_weights<master_copy, Weight> {
     at.store(extra, finite_in<float>(sum));
     at.store(weights, finite_in<Weight>(sum));
   }
+
+  template <class Cursor, class Lane>
+  LOWPREC_LANEWISE static auto loses(const Cursor& /*at*/, const Lane& value, const Lane& change) {
+    return same_bits(value + change, value);
+  }
+};
+
+// With ties away from zero, the top one of the lower bits tells whether the weight was rounded up.
+// With ties to even it would not, and the master would need a 33rd bit.
+template <>
+struct kept_weights<split_master, bfloat16> {
+  using update = split_master;
+  using extra_type = std::uint16_t;
+  static constexpr bool keeps_extra = true;
+
+  bfloat16* weights;
+  extra_type* extra;
+
+  template <class Cursor>
+  LOWPREC_LANEWISE auto value(const Cursor& at) const {
+    const auto upper = lane::to_bits(at.load(weights));
+    const auto lower = at.load_words(extra);
+    // A zero that the user wrote has nothing to give back.
+    const auto carry = lane::min((lower & 0x8000U) << 1, upper & 0x7fffffffU);
+    return lane::from_bits((upper - carry) | lower);
+  }
+
+  template <class Cursor>
+  LOWPREC_LANEWISE void assign(const Cursor& at, const typename Cursor::lanes& values) const {
+    const auto special = lane::select(lane::is_nan(values),
+                                      typename Cursor::lanes(lane::from_bits(0x7fc00000U)), values);
+    split(at, lane::select(lane::is_finite(values), limited(values, largest), special));
+  }
+
+  template <class Cursor, class Lane>
+  LOWPREC_LANEWISE void add(const Cursor& at, const Lane& value, const Lane& change,
+                            const noise& /*source*/) const {
+    split(at, limited(value + change, largest));
+  }
+
+  template <class Cursor, class Lane>
+  LOWPREC_LANEWISE static auto loses(const Cursor& /*at*/, const Lane& value, const Lane& change) {
+    return same_bits(value + change, value);
+  }
+
+ private:
+  static constexpr std::uint32_t largest = 0x7f7f7fffU;  // whose weight is finite
+
+  template <class Cursor>
+  LOWPREC_LANEWISE void split(const Cursor& at, const typename Cursor::lanes& master) const {
+    at.store(weights, lane::from_bits(lane::to_bits(master) + 0x8000U), exact{});
+    at.store_words(extra, lane::to_bits(master) & 0xffffU);
+  }
+};
+
+// The compensation is a bfloat16 beside a half too, for whose subnormals it would be too small.
+template <class Weight>
+struct kept_weights<kahan, Weight> {
+  using update = kahan;
+  using extra_type = bfloat16;
+  static constexpr bool keeps_extra = true;
+  // 2^119, which has a finite sum with any weight.
+  static constexpr std::uint32_t largest_extra = (127U + 119U) << 23U;
+
+  Weight* weights;
+  extra_type* extra;
+
+  template <class Cursor>
+  LOWPREC_LANEWISE auto value(const Cursor& at) const {
+    return at.load(weights) + at.load(extra);
+  }
+
+  template <class Cursor>
+  LOWPREC_LANEWISE void assign(const Cursor& at, const typename Cursor::lanes& values) const {
+    at.store(weights, values, nearest_even{}, saturate_keep_inf{});
+    at.store(extra, lane::select(lane::is_finite(values),
+                                 limited(values - at.load(weights), largest_extra), 0.0F));
+  }
+
+  // Rounded to nearest, the compensation would itself lose any step under 2^-9 of its size.
+  template <class Cursor, class Lane>
+  LOWPREC_LANEWISE void add(const Cursor& at, const Lane& /*value*/, const Lane& change,
+                            const noise& source) const {
+    const Lane before = at.load(weights);
+    const Lane owed = at.load(extra) + change;
+    at.store(weights, finite_in<Weight>(before + owed));
+    at.store(extra, limited(owed - (at.load(weights) - before), largest_extra), source);
+  }
+
+  template <class Cursor, class Lane>
+  LOWPREC_LANEWISE auto loses(const Cursor& at, const Lane& /*value*/, const Lane& change) const {
+    return same_bits(at.load(extra) + change, at.load(extra));
+  }
 };
 
 // A float weight needs no help, whatever the policy says.
 template <class Update, class Weight>
 using weights_under =
     kept_weights<std::conditional_t<std::same_as<Weight, float>, direct_update, Update>, Weight>;
+
+// Moves exact values in from `source` or out to `target`. With neither, it makes `extra` agree with
+// weights that the user wrote.
+template <class Kept>
+struct weight_transfer_body {
+  Kept kept;
+  const float* source = nullptr;
+  float* target = nullptr;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
+    team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      if (target != nullptr) return at.store(target, kept.value(at));
+      kept.assign(at, source != nullptr ? at.load(source) : at.load(kept.weights));
+    });
+  }
+};
 
 }  // namespace detail
 }  // namespace lowprec

@@ -1,64 +1,22 @@
-// The first half of a step: one pass over the gradients, and the decision that follows from it.
-// Both are kernels, so the host need not wait to learn whether a step is skipped.
+// The decision that follows from a step's gradients. It is a kernel, so the host need not wait to
+// learn whether a step is skipped.
 #pragma once
 
 #include <cmath>
 #include <cstdint>
 
-#include "lowprec/ops/launch.hpp"
+#include "lowprec/train/gradients.hpp"
 #include "lowprec/train/rule_traits.hpp"
 #include "lowprec/train/scaler.hpp"
 
 namespace lowprec::detail {
-
-inline constexpr std::uint32_t no_culprit = ~std::uint32_t{0};
-
-// Of a chunk of gradients, or of many.
-struct gradient_summary {
-  double squares = 0;
-  std::uint32_t largest_bits = 0;
-  std::uint32_t culprit = no_culprit;  // the first tensor that is not finite
-
-  LOWPREC_HOST_DEVICE friend gradient_summary operator+(const gradient_summary& a,
-                                                        const gradient_summary& b) {
-    return {a.squares + b.squares, lane::max(a.largest_bits, b.largest_bits),
-            lane::min(a.culprit, b.culprit)};
-  }
-};
-
-template <class Team, class Gradient>
-LOWPREC_LANEWISE gradient_summary sum_squares(const Team& team, const Gradient* gradients,
-                                              index_t begin, index_t end, float factor) {
-  using isa = typename Team::isa;
-  typename Team::lanes squares = 0.0F;
-  typename Team::bits largest = 0U;
-  team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
-    const auto g = at.load(gradients);
-    largest = lane::max(largest, lane::to_bits(g) & 0x7fffffffU);
-    squares = lane::mul_add(g * factor, g * factor, squares);
-  });
-  const double sum = fold_lanes<isa>(squares, plus{});
-  return team.reduce(gradient_summary{sum / (double{factor} * double{factor}),
-                                      fold_lanes<isa>(largest, maximum{})},
-                     plus{});
-}
-
-template <class Team, class Gradient>
-LOWPREC_LANEWISE gradient_summary summarize(const Team& team, const Gradient* gradients,
-                                            index_t begin, index_t end, std::uint32_t tensor) {
-  const gradient_summary found = sum_squares(team, gradients, begin, end, 1.0F);
-  const float largest = lane::from_bits(found.largest_bits);
-  if (!lane::is_finite(largest)) return {0, 0, tensor};
-  if (found.largest_bits == 0 || (largest > 0x1p-40F && largest < 0x1p50F)) return found;
-  // The squares left fp32's range. The chunk is still in cache, so a second pass is cheap.
-  return sum_squares(team, gradients, begin, end, largest > 1 ? 0x1p-80F : 0x1p90F);
-}
 
 // What the latest step decided.
 struct verdict {
   double grad_norm = 0;
   float loss_scale = 1;
   std::uint32_t culprit = no_culprit;
+  bool at_floor = false;  // the scaler had no lower scale to offer
   bool stuck = false;
   // Their product unscales and clips. As one float it could be subnormal.
   float factors[2] = {1, 1};
@@ -74,45 +32,86 @@ struct progress {
   terms_of<Rule> terms{};
 };
 
+struct summary_list {
+  const gradient_summary* summaries;
+  index_t count;
+
+  template <class Team>
+  LOWPREC_LANEWISE gradient_summary total(const Team& team) const {
+    gradient_summary share;
+    team.each_index(count, [&](index_t i) LOWPREC_INLINE { share = share + summaries[i]; });
+    return team.reduce(share, plus{});
+  }
+};
+
+// Of all optimizers in a step. The squares are unscaled, and the tensors are numbered through.
+struct joint_summary {
+  gradient_summary all;
+  bool at_floor;
+};
+
+// Adds an optimizer's gradients to those of the ones before it.
+template <class Scaler>
+struct join_kernel {
+  summary_list own;
+  scaler_settings settings;
+  const scaler_cell<Scaler>* scaler;
+  std::uint32_t tensors_before;
+  bool is_first;
+  joint_summary* joint;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t /*item*/) const {
+    gradient_summary all = own.total(team);
+    if (!team.leads()) return;
+    all.squares = all.squares / double{scaler->state.scale} / double{scaler->state.scale};
+    if (all.culprit != no_culprit) all.culprit += tensors_before;
+    const bool at_floor = Scaler::is_at_floor(scaler->state, settings);
+    *joint = is_first ? joint_summary{all, at_floor}
+                      : joint_summary{joint->all + all, joint->at_floor && at_floor};
+  }
+};
+
 template <class Rule, class Scaler>
 struct verdict_kernel {
-  const gradient_summary* summaries;
-  index_t summary_count;
+  summary_list own;
+  const joint_summary* joint;  // null in a step alone
   float clip_norm;
   Rule rule;
   scaler_settings settings;
-  typename Scaler::state* scaler;
+  scaler_cell<Scaler>* scaler;
+  bool owns_scaler;
   progress<Rule>* state;
 
   template <class Team>
   LOWPREC_LANEWISE void operator()(const Team& team, index_t /*item*/) const {
-    gradient_summary share;
-    team.each_index(summary_count, [&](index_t i) LOWPREC_INLINE { share = share + summaries[i]; });
-    const gradient_summary all = team.reduce(share, plus{});
-    if (team.leads()) decide(all);
+    const gradient_summary all = own.total(team);
+    if (!team.leads()) return;
+    if (joint != nullptr) return decide(joint->all, std::sqrt(joint->all.squares), joint->at_floor);
+    decide(all, std::sqrt(all.squares) / double{scaler->state.scale},
+           Scaler::is_at_floor(scaler->state, settings));
   }
 
-  LOWPREC_HOST_DEVICE void decide(const gradient_summary& all) const {
-    const double scale = scaler->scale;
-    const double norm = std::sqrt(all.squares) / scale;
+  LOWPREC_HOST_DEVICE void decide(const gradient_summary& all, double norm, bool at_floor) const {
+    const double scale = scaler->state.scale;
     const double limit = clip_norm;
     const double factor = (limit > 0 && norm > limit ? limit / norm : 1) / scale;
     const double first = factor < 0x1p-100 ? 0x1p-100 : factor;
 
     const bool finite = all.culprit == no_culprit;
-    const bool stuck =
-        !finite && !state->latest.applied() && Scaler::is_at_floor(*scaler, settings);
     state->latest = {norm,
-                     scaler->scale,
+                     scaler->state.scale,
                      all.culprit,
-                     stuck,
+                     at_floor,
+                     !finite && !state->latest.applied() && at_floor,
                      {static_cast<float>(first), static_cast<float>(factor / first)}};
     if (finite) {
       state->terms = terms_at(rule, ++state->steps);
     } else {
       ++state->skipped_steps;
     }
-    Scaler::update(*scaler, settings, {finite, lane::from_bits(all.largest_bits)});
+    scaler->see(lane::from_bits(all.largest_bits));
+    if (owns_scaler) scaler->update(settings);
   }
 };
 

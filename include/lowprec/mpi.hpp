@@ -1,0 +1,5 @@
+// All of lowprec for the CPU, with the transport lp::mpi. It needs an MPI library.
+#pragma once
+
+#include "lowprec/interop/mpi.hpp"
+#include "lowprec/lowprec.hpp"

@@ -1,0 +1,157 @@
+// From a run's record to what went wrong, in plain words.
+#pragma once
+
+#include <algorithm>
+#include <charconv>
+#include <cmath>
+#include <string>
+#include <vector>
+
+#include "lowprec/core/error.hpp"
+#include "lowprec/train/diagnostics/record.hpp"
+
+namespace lowprec {
+
+enum class cause { overflow, saturation, underflow, lost_updates };
+
+struct finding {
+  lowprec::cause cause;
+  std::string name;  ///< Of the tensor or the observed array. Empty if it is not known.
+  std::string text;  ///< The whole finding, such as "fc1.weight: 61% of updates are lost; ...".
+};
+
+namespace detail {
+
+// Unlike printf, it is the same in every locale.
+inline std::string number_text(double value, int digits = 3) {
+  char text[32];
+  return {text, std::to_chars(text, std::end(text), value, std::chars_format::general, digits).ptr};
+}
+
+inline std::string percent_text(double share) {
+  if (share > 0 && share < 1e-4) return "<0.01%";
+  return (share >= 0.1 ? number_text(std::round(100 * share)) : number_text(100 * share, 2)) + "%";
+}
+
+class examiner {
+ public:
+  explicit examiner(const run_record& run) : run_(run) {}
+
+  // Causes come before what may follow from them, and the worst of each first.
+  std::vector<finding> findings() && {
+    find_overflow();
+    for (const array_statistics* each : worst_first(saturated, notable_saturation)) {
+      add(cause::saturation, *each, percent_text(saturated(*each)), " of ", values_of(*each),
+          " are at the largest value of ", each->format.name(), "; ",
+          each->role == array_role::weights ? "lower the learning rate, or add weight decay"
+                                            : "scale them down, or use a format with more range");
+    }
+    for (const array_statistics* each : worst_first(underflow, notable_loss)) {
+      add(cause::underflow, *each, percent_text(underflow(*each)), " of ",
+          each->role == array_role::gradient ? "its gradient" : "its magnitude", " underflows ",
+          each->format.name(), "; ", underflow_advice(*each));
+    }
+    for (const array_statistics* each : worst_first(lost_updates, notable_loss)) {
+      add(cause::lost_updates, *each, percent_text(lost_updates(*each)), " of updates are lost; ",
+          each->is_updated_directly
+              ? "use kahan or stochastic_update"
+              : "they are too small even for float, so raise the learning rate");
+    }
+    return std::move(found_);
+  }
+
+ private:
+  // Healthy runs stay under a hundredth of this, and the broken ones that we know well above it.
+  static constexpr double notable_loss = 0.1;
+  static constexpr double notable_saturation = 1e-3;
+  // A dynamic scaler skips one step in each growth interval by design.
+  static constexpr double notable_skips = 0.05;
+  // In binades: a gradient that stands so far above all others leaves them little of half's range.
+  static constexpr int notable_lead = 10;
+
+  static double saturated(const array_statistics& each) {
+    return each.histogram.share(each.histogram.saturated);
+  }
+  // Weights may be zero or tiny for good reasons.
+  static double underflow(const array_statistics& each) {
+    return each.role == array_role::weights ? 0 : each.underflow.value;
+  }
+  static double lost_updates(const array_statistics& each) { return each.lost_updates.value; }
+
+  static const char* values_of(const array_statistics& each) {
+    if (each.role == array_role::observed) return "its values";
+    return each.role == array_role::weights ? "its weights" : "its gradient's values";
+  }
+
+  std::vector<const array_statistics*> worst_first(double (*measure)(const array_statistics&),
+                                                   double least) const {
+    std::vector<const array_statistics*> chosen;
+    for (const array_statistics& each : run_.arrays) {
+      if (measure(each) >= least) chosen.push_back(&each);
+    }
+    std::ranges::stable_sort(chosen, [&](auto* a, auto* b) { return measure(*a) > measure(*b); });
+    return chosen;
+  }
+
+  template <class... Parts>
+  void add(cause why, const array_statistics& subject, const Parts&... parts) {
+    std::string text = subject.name.empty() ? "" : subject.name + ": ";
+    (append_text(text, parts), ...);
+    found_.push_back({why, subject.name, text});
+  }
+
+  const char* underflow_advice(const array_statistics& each) const {
+    if (each.format != format_range::of<half>()) return "scale it up";
+    if (!run_.scaler_adapts) return "scale the loss with dynamic_scaler, or use bfloat16";
+    return !found_.empty() && found_[0].cause == cause::overflow
+               ? "the overflow keeps the loss scale too low"
+               : "raise the scaler's initial or max, shorten its growth_interval, or use bfloat16";
+  }
+
+  bool holds_scale_down(const array_statistics& culprit) const {
+    int others = no_exponent;
+    for (const array_statistics& each : run_.arrays) {
+      if (each.role != array_role::gradient || &each == &culprit) continue;
+      others = std::max(others, each.latest_exponent);
+    }
+    return culprit.role == array_role::gradient && others != no_exponent &&
+           culprit.latest_exponent >= others + notable_lead;
+  }
+
+  void find_overflow() {
+    if (run_.skipped == 0 || run_.history.empty()) return;
+    const auto most = std::ranges::max_element(run_.arrays, {}, &array_statistics::overflows);
+    const array_statistics nobody{};
+    const array_statistics& culprit =
+        most != run_.arrays.end() && most->overflows > 0 ? *most : nobody;
+
+    const std::int64_t later_skips = run_.skipped - run_.skipped_at_start;
+    const bool is_frequent = later_skips > 2 && static_cast<double>(later_skips) >
+                                                    notable_skips * static_cast<double>(run_.steps);
+    const bool never_applied = run_.skipped == run_.steps;
+    const bool others_underflow = !worst_first(underflow, notable_loss).empty();
+    if (run_.skipped_at_floor == 0 && !is_frequent && !never_applied && !others_underflow &&
+        !holds_scale_down(culprit)) {
+      return;
+    }
+
+    const std::string scale = number_text(run_.history.back().loss_scale, 6);
+    const std::string effect = run_.skipped_at_floor > 0 ? ", which no lower loss scale can cure"
+                                                         : ", and the loss scale is now " + scale;
+    if (&culprit == &nobody) {
+      return add(cause::overflow, nobody, run_.skipped, " of ", run_.steps, " steps were skipped",
+                 effect, "; no one tensor stands out, so look at the data, and observe the layers");
+    }
+    add(cause::overflow, culprit, culprit.role == array_role::gradient ? "its gradient" : "it",
+        " overflowed ", culprit.format.name(), " or was NaN in ", culprit.overflows, " of ",
+        run_.steps, " steps", effect, "; scale that layer's weights or inputs down",
+        culprit.format.is_as_wide_as_float() ? ", or lower the learning rate"
+                                             : ", or use bfloat16");
+  }
+
+  const run_record& run_;
+  std::vector<finding> found_;
+};
+
+}  // namespace detail
+}  // namespace lowprec

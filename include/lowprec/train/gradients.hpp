@@ -1,0 +1,122 @@
+// Where kernels find the gradients, and the two passes that only read them.
+#pragma once
+
+#include <concepts>
+#include <cstdint>
+
+#include "lowprec/train/work_list.hpp"
+
+namespace lowprec::detail {
+
+struct gradient_slot {
+  const void* values;
+  index_t size;
+  std::uint32_t number;  // in the order of `add`
+};
+
+// A tensor's gradient as the user stored it, or its sum over micro-batches. A branch that is always
+// predicted costs less than compiling every kernel twice.
+template <class Gradient>
+struct gradient_source : gradient_slot {
+  bool is_sum;
+
+  template <class Cursor>
+  LOWPREC_LANEWISE typename Cursor::lanes load(const Cursor& at) const {
+    if (std::same_as<Gradient, float> || is_sum) return at.load(static_cast<const float*>(values));
+    return at.load(static_cast<const Gradient*>(values));
+  }
+};
+
+template <class Gradient>
+struct gradient_table {
+  const gradient_slot* slots;
+  bool are_sums;
+
+  LOWPREC_HOST_DEVICE gradient_source<Gradient> operator[](index_t tensor) const {
+    return {slots[tensor], are_sums};
+  }
+};
+
+inline constexpr std::uint32_t no_culprit = ~std::uint32_t{0};
+
+// Of a chunk of gradients, or of many.
+struct gradient_summary {
+  double squares = 0;
+  std::uint32_t largest_bits = 0;
+  std::uint32_t culprit = no_culprit;  // the first tensor that is not finite
+
+  LOWPREC_HOST_DEVICE friend gradient_summary operator+(const gradient_summary& a,
+                                                        const gradient_summary& b) {
+    return {a.squares + b.squares, lane::max(a.largest_bits, b.largest_bits),
+            lane::min(a.culprit, b.culprit)};
+  }
+};
+
+template <class Gradient>
+struct inspect_kernel {
+  gradient_table<Gradient> gradients;
+  const work_item* chunks;
+  gradient_summary* summaries;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t item) const {
+    const work_item chunk = chunks[item];
+    const gradient_source<Gradient> source = gradients[chunk.tensor];
+    gradient_summary found = sum_squares(team, source, chunk, 1.0F);
+    const float largest = lane::from_bits(found.largest_bits);
+    if (!lane::is_finite(largest)) {
+      found = {0, found.largest_bits, source.number};
+    } else if (found.largest_bits != 0 && (largest <= 0x1p-40F || largest >= 0x1p50F)) {
+      // The squares left fp32's range. The chunk is still in cache, so a second pass is cheap.
+      found = sum_squares(team, source, chunk, largest > 1 ? 0x1p-80F : 0x1p90F);
+    }
+    if (team.leads()) summaries[item] = found;
+  }
+
+  template <class Team>
+  LOWPREC_LANEWISE static gradient_summary sum_squares(const Team& team,
+                                                       const gradient_source<Gradient>& source,
+                                                       work_item chunk, float factor) {
+    using isa = typename Team::isa;
+    typename Team::lanes squares = 0.0F;
+    typename Team::bits largest = 0U;
+    team.each(chunk.begin(), chunk.end(source.size),
+              [&](const typename Team::cursor& at) LOWPREC_INLINE {
+                const auto g = source.load(at);
+                largest = lane::max(largest, lane::to_bits(g) & 0x7fffffffU);
+                squares = lane::mul_add(g * factor, g * factor, squares);
+              });
+    const double sum = fold_lanes<isa>(squares, plus{});
+    return team.reduce(gradient_summary{sum / (double{factor} * double{factor}),
+                                        fold_lanes<isa>(largest, maximum{})},
+                       plus{});
+  }
+};
+
+enum class carry { copy, add, clear };
+
+// Carries gradients, times a weight, into arrays that the library owns.
+template <class Gradient, class Target>
+struct carry_kernel {
+  gradient_table<Gradient> gradients;
+  const gradient_slot* targets;
+  const work_item* chunks;
+  float weight;
+  carry mode;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t item) const {
+    using lanes = typename Team::lanes;
+    const work_item chunk = chunks[item];
+    const gradient_source<Gradient> source = gradients[chunk.tensor];
+    auto* const target = static_cast<Target*>(const_cast<void*>(targets[chunk.tensor].values));
+    team.each(
+        chunk.begin(), chunk.end(source.size), [&](const typename Team::cursor& at) LOWPREC_INLINE {
+          const lanes before = mode == carry::add ? at.load(target) : lanes(0.0F);
+          at.store(target,
+                   mode == carry::clear ? before : lane::mul_add(source.load(at), weight, before));
+        });
+  }
+};
+
+}  // namespace lowprec::detail

@@ -1,0 +1,163 @@
+// All that an optimizer holds, and the phases of its step.
+#pragma once
+
+#include <algorithm>
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "lowprec/train/tensor_set.hpp"
+
+namespace lowprec::detail {
+
+template <class P, class Rule, class Exec>
+struct stepper {
+  using scaler_type = scaler_core<typename P::scaler, Exec>;
+  static constexpr bool has_narrow_tensors =
+      !std::same_as<typename P::weight, float> || !std::same_as<typename P::gradient, float>;
+
+  Exec exec;
+  Rule rule;
+  std::shared_ptr<scaler_type> scaler;
+  bool owns_scaler;
+  std::uint64_t seed = 0;
+  const float* lr = nullptr;
+  std::deque<group_settings> groups{1};
+  tensor_registry tensors{};
+  bool has_micro_batches = false;
+  tensor_set<P, typename P::weight, typename P::gradient, Rule, Exec> narrow{exec};
+  tensor_set<P, float, float, Rule, Exec> floats{exec};
+
+  buffer<progress<Rule>, Exec> state = cell(exec, progress<Rule>{});
+  buffer<gradient_summary, Exec> summaries{0, exec};
+  index_t summary_count = 0;
+  // For a joint step that this one leads.
+  buffer<joint_summary, Exec> joint{1, exec};
+  std::vector<const tensor_registry*> suspects{&tensors};
+
+  // Set by those who ask for them, so that other programs compile none of their kernels.
+  std::function<void()> exchange_gradients{};
+  std::size_t exchange_bytes = 0;
+  std::function<void()> observe{};
+
+  template <class F>
+  void for_each_set(const F& f) {
+    if constexpr (has_narrow_tensors) f(narrow);
+    f(floats);
+  }
+
+  template <class F>
+  void with_set_of(const tensor_record& tensor, const F& f) {
+    if constexpr (has_narrow_tensors) {
+      if (!tensor.is_float) return f(narrow);
+    }
+    f(floats);
+  }
+
+  // f(set, job, run) for each launch of the update.
+  template <class F>
+  void for_each_job(const F& f) {
+    const auto rule_of = [&](group_id group) {
+      return group_rule<Rule>::of(rule, lr, groups[static_cast<std::size_t>(group)]);
+    };
+    for_each_set([&](auto& set) {
+      set.for_each_job(has_micro_batches, rule_of, seed, state.data(),
+                       [&](const auto& job, tensor_run run) { f(set, job, run); });
+    });
+  }
+
+  bool is_frozen(const tensor_record& tensor) const {
+    return tensor.frozen || groups[static_cast<std::size_t>(tensor.group)].frozen;
+  }
+
+  const verdict* latest() const { return &state.data()->latest; }
+
+  void check() const {
+    check_settings(rule);
+    for (const group_settings& group : groups) check_group<Rule>(group);
+  }
+
+  void prepare(bool needs_sums) {
+    for_each_set([&](auto& set) { set.prepare(rule, needs_sums); });
+  }
+
+  void accumulate(float weight) {
+    for (tensor_record& each : tensors) each.takes_part = !is_frozen(each) && !each.lacks_gradient;
+    prepare(true);
+    for_each_set([&](auto& set) { set.accumulate(weight); });
+    for (tensor_record& each : tensors) {
+      each.has_sum = each.has_sum || each.takes_part;
+      each.lacks_gradient = false;
+    }
+    has_micro_batches = true;
+  }
+
+  // Writes nothing that outlasts the step, so it may throw.
+  void inspect() {
+    for (tensor_record& each : tensors) {
+      each.takes_part =
+          !is_frozen(each) && !each.lacks_gradient && (each.has_sum || !has_micro_batches);
+    }
+    prepare(false);
+    if (exchange_gradients) exchange_gradients();
+    gradient_summary* const first = summaries.shaped({narrow.chunks() + floats.chunks()}).data();
+    summary_count = 0;
+    for_each_set(
+        [&](auto& set) { summary_count += set.inspect(has_micro_batches, first + summary_count); });
+  }
+
+  void join(joint_summary* total, std::uint32_t tensors_before, bool is_first) const {
+    launch(exec, 1, summary_count,
+           join_kernel<typename P::scaler>{{summaries.data(), summary_count},
+                                           scaler->settings(),
+                                           scaler->cell(),
+                                           tensors_before,
+                                           is_first,
+                                           total});
+  }
+
+  // `total` is null in a step alone.
+  void finish(float clip_norm, const joint_summary* total) {
+    launch(exec, 1, summary_count,
+           verdict_kernel<Rule, typename P::scaler>{{summaries.data(), summary_count},
+                                                    total,
+                                                    clip_norm,
+                                                    rule,
+                                                    scaler->settings(),
+                                                    scaler->cell(),
+                                                    owns_scaler,
+                                                    state.data()});
+    for_each_job([](auto& set, const auto& job, tensor_run run) { set.gather(job, run); });
+    if (observe) observe();
+    for_each_job([&](auto& set, const auto& job, tensor_run run) {
+      constexpr index_t arrays = 4;  // that an update touches, for the scheduler
+      const auto pass = set.pass(job, run);
+      launch(exec, pass.work.count, arrays * pass.work.mean_size,
+             update_kernel<std::remove_const_t<decltype(pass)>>{pass});
+    });
+    for_each_set([&](auto& set) { set.count_missed(latest()); });
+
+    for (tensor_record& each : tensors) each.lacks_gradient = each.has_sum = false;
+    has_micro_batches = false;
+  }
+
+  void list_state(state_table& table) {
+    for (const tensor_record& each : tensors) {
+      with_set_of(each, [&](auto& set) { set.list_state(table, each); });
+    }
+    table.after_loading.emplace_back(
+        [this] { has_micro_batches = std::ranges::any_of(tensors, &tensor_record::has_sum); });
+    table.labels[table.prefix + "@rule"] = name_of<Rule>();
+    table.add(state_entry::of("@steps", exec, &state.data()->steps).as_count());
+    table.add(state_entry::of("@skipped_steps", exec, &state.data()->skipped_steps).as_count());
+    table.add(state_entry::of("@seed", serial{}, &seed).or_else([] {}));
+    scaler->list_state(table);
+  }
+};
+
+}  // namespace lowprec::detail

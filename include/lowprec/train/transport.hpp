@@ -1,0 +1,124 @@
+// How ranks reach each other, wherever their data and their transport's memory are.
+#pragma once
+
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "lowprec/core/buffer.hpp"
+
+namespace lowprec {
+
+/// Collective operations on bytes, called by all ranks in one order, with at most 2^30 bytes.
+///   all_to_all(sent, received, n)  piece i of `sent`, of n bytes, goes to rank i
+///   all_gather(all, n)             piece `rank()` of `all` goes to the same place on every rank
+///   broadcast(data, n)             from rank 0
+/// They block and work on the host's memory, unless the transport has an `executor()`.
+template <class T>
+concept transport = std::copy_constructible<T> &&
+    requires(const T& ranks, void* data, std::size_t n) {
+  { ranks.rank() } -> std::convertible_to<int>;
+  { ranks.size() } -> std::convertible_to<int>;
+  ranks.all_to_all(static_cast<const void*>(data), data, n);
+  ranks.all_gather(data, n);
+  ranks.broadcast(data, n);
+};
+
+namespace detail {
+
+template <class Transport, class Exec>
+class rank_link {
+ public:
+  static constexpr bool is_on_host = !requires(const Transport& t) { t.executor(); };
+
+  rank_link(const Transport& ranks, const Exec& exec) : ranks_(ranks), exec_(exec) {}
+
+  index_t rank() const { return ranks_.rank(); }
+  index_t size() const { return ranks_.size(); }
+
+  // These two take `count` elements for each rank, in the executor's memory.
+
+  template <class T>
+  void all_to_all(const T* sent, T* received, index_t count) {
+    if constexpr (needs_staging) {
+      const std::size_t total = bytes<T>(count * size());
+      staging_.resize(2 * total);
+      backend<Exec>::copy(exec_, staging_.data(), sent, total);
+      ranks_.all_to_all(staging_.data(), staging_.data() + total, bytes<T>(count));
+      backend<Exec>::copy(exec_, received, staging_.data() + total, total);
+    } else {
+      ranks_.all_to_all(sent, received, bytes<T>(count));
+    }
+  }
+
+  template <class T>
+  void all_gather(T* all, index_t count) {
+    if constexpr (needs_staging) {
+      staging_.resize(bytes<T>(count * size()));
+      backend<Exec>::copy(exec_, staging_.data() + bytes<T>(count * rank()), all + count * rank(),
+                          bytes<T>(count));
+      ranks_.all_gather(staging_.data(), bytes<T>(count));
+      backend<Exec>::copy(exec_, all, staging_.data(), staging_.size());
+    } else {
+      ranks_.all_gather(all, bytes<T>(count));
+    }
+  }
+
+  // The rest take the host's memory, and wait.
+
+  template <class T>
+  void all_gather_on_host(std::vector<T>& all) const {
+    const index_t count = std::ssize(all) / size();
+    lend(all, [&](T* data) { ranks_.all_gather(data, bytes<T>(count)); });
+  }
+
+  template <class T>
+  void broadcast_on_host(std::vector<T>& values) const {
+    lend(values, [&](T* data) { ranks_.broadcast(data, bytes<T>(std::ssize(values))); });
+  }
+
+  std::vector<std::string> all_gather_text(const std::string& own) const {
+    const auto ranks = static_cast<std::size_t>(size());
+    const auto me = static_cast<std::size_t>(rank());
+    std::vector<std::uint64_t> lengths(ranks, own.size());
+    all_gather_on_host(lengths);
+    std::size_t longest = 1;
+    for (const std::uint64_t length : lengths) longest = length > longest ? length : longest;
+
+    std::vector<char> letters(ranks * longest);
+    own.copy(&letters[me * longest], own.size());
+    all_gather_on_host(letters);
+    std::vector<std::string> texts;
+    for (std::size_t i = 0; i < ranks; ++i) texts.emplace_back(&letters[i * longest], lengths[i]);
+    return texts;
+  }
+
+ private:
+  static constexpr bool needs_staging = is_on_host && !backend<Exec>::is_host_memory;
+
+  template <class T>
+  static std::size_t bytes(index_t count) {
+    return static_cast<std::size_t>(count) * sizeof(T);
+  }
+
+  // f(data), with the values where the transport can reach them.
+  template <class T, class F>
+  void lend(std::vector<T>& values, const F& f) const {
+    if constexpr (is_on_host) {
+      f(values.data());
+    } else {
+      auto staged = copied(exec_, values.data(), std::ssize(values));
+      f(staged.data());
+      staged.copy_to(values.data(), values.size());
+    }
+  }
+
+  Transport ranks_;
+  Exec exec_;
+  std::vector<std::byte> staging_;
+};
+
+}  // namespace detail
+}  // namespace lowprec

@@ -1,0 +1,78 @@
+// The same runs as record_pytorch.py's.
+#include <cmath>
+#include <fstream>
+#include <nlohmann/json.hpp>
+#include <string>
+#include <vector>
+
+#include "support/training.hpp"
+
+namespace {
+
+nlohmann::json pytorch_run(const char* name) {
+  return nlohmann::json::parse(std::ifstream(TESTS_FOLDER "/interop/pytorch_runs.json"))[name];
+}
+
+struct rippled {
+  const char* name;
+  test::vector<float> w;
+  test::vector<float> g = w;
+
+  static float ripple(std::size_t step, std::size_t i) {
+    return (static_cast<float>((i * 37 + step * 11) % 29) - 9) / 16;
+  }
+};
+
+template <class Rule>
+void check_against_pytorch(const char* run, const Rule& rule) {
+  rippled tensors[] = {{"matrix", test::filled<float>(30, 0)},
+                       {"stack", test::filled<float>(24, 0)},
+                       {"vector", test::filled<float>(7, 0)}};
+  auto& [matrix, stack, vector] = tensors;
+  for (rippled& each : tensors) {
+    for (std::size_t i = 0; i < each.w.size(); ++i) each.w[i] = rippled::ripple(0, i);
+  }
+  test::optimizer<lp::fp32, Rule> opt(rule, {}, test::exec());
+  opt.add("vector", lp::view(vector.w), lp::view(vector.g),
+          opt.add_group({.lr = 0.003F, .weight_decay = 0.2F}));
+  opt.add("matrix", lp::view(matrix.w, 6, 5), lp::view(matrix.g, 6, 5));
+  opt.add("stack", lp::view(stack.w, 2, 3, 4), lp::view(stack.g, 2, 3, 4));
+
+  for (std::size_t step = 1; step <= 200; ++step) {
+    for (rippled& each : tensors) {
+      for (std::size_t i = 0; i < each.w.size(); ++i)
+        each.g[i] = each.w[i] / 2 + rippled::ripple(step, i);
+    }
+    if (step % 3 == 1) opt.no_gradient("stack");
+    opt.step();
+  }
+
+  const nlohmann::json expected = pytorch_run(run);
+  for (const rippled& each : tensors) {
+    const auto theirs = expected[each.name].template get<std::vector<float>>();
+    CHECK_MESSAGE(test::largest_difference(each.w, theirs) < 3e-6, run, ", ", each.name);
+  }
+}
+
+}  // namespace
+
+TEST_CASE("200 steps of each rule follow PyTorch, with a group and with missing gradients") {
+  check_against_pytorch("sgd", lp::sgd{.lr = 0.01F});
+  check_against_pytorch("nesterov", lp::sgd{0.01F, 0.9F, 0.1F, true});
+  check_against_pytorch("adam", lp::adam{.lr = 0.01F, .weight_decay = 0.1F});
+  check_against_pytorch("adamw", lp::adamw{.lr = 0.01F});
+  check_against_pytorch("adafactor", lp::adafactor{});
+  check_against_pytorch("adafactor, tuned", lp::adafactor{0.1F, -0.5F, 0.1F, 0.7F, 1.1F, 0.05F});
+}
+
+TEST_CASE("the dynamic scaler follows torch.amp.GradScaler exactly") {
+  const nlohmann::json theirs = pytorch_run("scaler");
+  test::one_tensor<lp::mixed_fp16, lp::sgd> run(1, 0, {}, {1000, 1.75F, 0.625F, 4});
+  std::vector<float> scales;
+  for (const char mark : theirs["overflows"].get<std::string>()) {
+    run.step(mark == 'x' ? test::infinity : 1);
+    scales.push_back(run.opt.loss_scale());
+  }
+  CHECK(run.opt.skipped_steps() > 20);
+  CHECK(scales == theirs["scales"].get<std::vector<float>>());
+}

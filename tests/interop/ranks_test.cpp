@@ -1,0 +1,212 @@
+// Every rank runs every case, under mpirun. On a GPU they run over MPI and over NCCL.
+#define DOCTEST_CONFIG_IMPLEMENT
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <vector>
+
+#include "lowprec/mpi.hpp"
+#include "support/training.hpp"
+
+#if defined(TEST_ON_GPU)
+#include "lowprec/interop/nccl.cuh"
+#endif
+
+namespace {
+
+int own_rank() { return lp::mpi().rank(); }
+int rank_count() { return lp::mpi().size(); }
+
+struct over_mpi {
+  static constexpr bool asks_each_step = true;
+  static lp::mpi ranks() { return lp::mpi(); }
+};
+
+#if defined(TEST_ON_GPU)
+struct over_nccl {
+  static constexpr bool asks_each_step = false;
+  static lp::nccl ranks() { return {communicator(), test::exec()}; }
+
+  static ncclComm_t communicator() {
+#if defined(__CUDACC__)
+    static const ncclComm_t only = [] {
+      ncclUniqueId id{};
+      ncclGetUniqueId(&id);
+      lp::mpi().broadcast(&id, sizeof id);
+      ncclComm_t made = nullptr;
+      REQUIRE(ncclCommInitRank(&made, rank_count(), id, own_rank()) == ncclSuccess);
+      return made;
+    }();
+    return only;
+#else
+    return MPI_COMM_WORLD;
+#endif
+  }
+};
+#define TRANSPORTS over_mpi, over_nccl
+#else
+#define TRANSPORTS over_mpi
+#endif
+
+bool is_same_on_all_ranks(const std::vector<float>& own) {
+  std::vector<float> first = own;
+  lp::mpi().broadcast(first.data(), first.size() * sizeof(float));
+  return test::same_numbers(own, first);
+}
+
+// Least squares over `samples` random rows, with a float offset beside the weights.
+template <class P>
+struct regression {
+  static constexpr std::size_t size = 8300;
+  test::one_tensor<P, lp::sgd> run;
+  test::vector<float> offset = {0};
+  test::vector<float> offset_gradient = {0};
+
+  explicit regression(float start)
+      : run(size, start, {.lr = 1e-3F, .momentum = 0.9F}, {.initial = 8}) {
+    run.opt.add("offset", lp::view(offset), lp::view(offset_gradient));
+  }
+
+  void step(int first_sample, int samples) {
+    std::vector<double> mean(size + 1);
+    for (int sample = first_sample; sample < first_sample + samples; ++sample) {
+      const auto x = test::random(static_cast<unsigned>(sample)).values<float>(size);
+      double error = double{offset[0]} - 3;
+      for (std::size_t i = 0; i < size; ++i) error += double{x[i]} * double{run.w[i]};
+      error *= double{run.opt.loss_scale()} / samples;
+      for (std::size_t i = 0; i < size; ++i) mean[i] += error * double{x[i]};
+      mean[size] += error;
+    }
+    for (std::size_t i = 0; i < size; ++i) run.g[i] = typename P::gradient(mean[i]);
+    offset_gradient[0] = static_cast<float>(mean[size]);
+    run.opt.step({.clip_norm = 50});
+  }
+};
+
+template <class P, class Over>
+void check_against_one_rank(double tolerance) {
+  regression<P> alone(0);
+  regression<P> shared(static_cast<float>(own_rank()));
+  lp::distribute(shared.run.opt, Over::ranks());
+  for (int step = 0; step < 6; ++step) {
+    alone.step(step * 2 * rank_count(), 2 * rank_count());
+    shared.step((step * rank_count() + own_rank()) * 2, 2);
+  }
+  const auto weights = shared.run.opt.get_weights("w");
+  const double moved = test::largest_difference(weights, std::vector<float>(weights.size()));
+  CHECK(moved > 1e-3);
+  CHECK(test::largest_difference(weights, alone.run.opt.get_weights("w")) < tolerance * moved);
+  CHECK(std::abs(shared.offset[0] / alone.offset[0] - 1) < tolerance);
+  CHECK(is_same_on_all_ranks(weights));
+}
+
+}  // namespace
+
+TEST_CASE_TEMPLATE("ranks match one rank with their joined batch, and each other exactly", Over,
+                   TRANSPORTS) {
+  check_against_one_rank<lp::fp32, Over>(1e-6);
+  check_against_one_rank<lp::mixed_fp16, Over>(1e-3);
+}
+
+TEST_CASE_TEMPLATE("if one rank overflows, all skip and all back off", Over, TRANSPORTS) {
+  test::one_tensor<lp::mixed_fp16, lp::sgd> run(100, 1, {}, {.initial = 8});
+  lp::distribute(run.opt, Over::ranks());
+  if (own_rank() == rank_count() - 1) run.g[7] = lp::half(test::infinity);
+  CHECK(run.opt.step().culprit() == "w");
+  CHECK((run.opt.loss_scale() == 4 && run.mean_weight() == 1));
+  // A sum in half would overflow.
+  CHECK(run.step(65504).grad_norm() == doctest::Approx(10 * 65504 / 4));
+}
+
+TEST_CASE_TEMPLATE("stochastic updates stay the same, from any seeds and states", Over,
+                   TRANSPORTS) {
+  test::one_tensor<test::block8_bf16, lp::sgd> run(1000, 1, {.momentum = 0.5F});
+  run.opt.seed() = static_cast<std::uint64_t>(own_rank());
+  for (int step = own_rank(); step < 2; ++step) run.step(1);
+  if (own_rank() == 1) run.opt.no_gradient("w");
+  run.step(1);
+  lp::distribute(run.opt, Over::ranks());
+  for (int step = 0; step < 3; ++step) run.step(static_cast<float>(own_rank() + step));
+  CHECK((run.opt.steps() == 6 && run.mean_weight() < 0.995));
+  CHECK(is_same_on_all_ranks(run.opt.get_weights("w")));
+}
+
+TEST_CASE_TEMPLATE("micro-batches and missing gradients differ between ranks", Over, TRANSPORTS) {
+  test::one_tensor<lp::mixed_fp16, lp::sgd> run(3, 1, {.lr = 1}, {.initial = 1});
+  lp::distribute(run.opt, Over::ranks());
+  const auto ranks = static_cast<float>(rank_count());
+  std::ranges::fill(run.g, lp::half(own_rank() == 0 ? ranks : test::nan));
+  for (int batch = 0; batch < 4 && own_rank() == 0; ++batch) run.opt.accumulate();
+  if (own_rank() != 0) run.opt.no_gradient("w");
+  run.opt.step();
+  CHECK(run.mean_weight() == -3);
+
+  run.opt.rule().weight_decay = 1;
+  run.opt.no_gradient("w");
+  run.opt.step();
+  CHECK(run.mean_weight() == (Over::asks_each_step ? -3 : 0));
+}
+
+TEST_CASE_TEMPLATE("ranks that differ all get an error", Over, TRANSPORTS) {
+  if (rank_count() == 1) return;
+  test::one_tensor<lp::fp32, lp::sgd> longer(own_rank() == 1 ? 4 : 3, 1, {});
+  CHECK_REFUSED("rank 1 has 'w' [4] of floats in group 0 where rank 0 has 'w' [3]",
+                lp::distribute(longer.opt, Over::ranks()));
+  test::one_tensor<lp::mixed_fp16, lp::sgd> narrower(3, 1, {});
+  CHECK_REFUSED("rank 1 has weights in half where rank 0 has weights in float",
+                own_rank() == 1 ? lp::distribute(narrower.opt, Over::ranks())
+                                : lp::distribute(longer.opt, Over::ranks()));
+
+  auto w = test::filled<float>(1, 0);
+  const auto g = w;
+  lp::distribute(narrower.opt, Over::ranks());
+  if (own_rank() == 0) narrower.opt.add("extra", lp::view(w), lp::view(g));
+  if (own_rank() == 0 || Over::asks_each_step) CHECK_REFUSED("rank 0 has added", narrower.step(1));
+  CHECK_REFUSED("rank 1 has nothing where rank 0 has 'extra'",
+                lp::distribute(narrower.opt, Over::ranks()));
+
+  if (own_rank() != 0) narrower.opt.add("extra", lp::view(w), lp::view(g));
+  lp::distribute(narrower.opt, Over::ranks());
+  CHECK(narrower.step(1).applied());
+  narrower.opt.rule().lr = static_cast<float>(own_rank());
+  if (Over::asks_each_step) CHECK_REFUSED("rank 1 has the rate 1, but rank 0 0", narrower.step(1));
+}
+
+#if !defined(TEST_ON_GPU)
+TEST_CASE("gradients of several buckets are summed in float, and frozen ones stay home") {
+  constexpr std::size_t size = (1 << 22) + 1001;
+  test::one_tensor<lp::mixed_fp16, lp::sgd> run(size, 0, {.lr = 1}, {.initial = 1});
+  auto w = test::filled<lp::half>(size, 1);
+  run.opt.add("frozen", lp::view(w), lp::view(run.g), run.opt.add_group({.frozen = true}));
+  run.step(0);
+  const std::size_t before = run.opt.bytes();
+  lp::distribute(run.opt, lp::mpi());
+  CHECK(run.opt.bytes() - before < 4 * size);
+
+  // Beside 2048, a sum in half would lose every 1.
+  const auto gradient = [](std::size_t i, int rank) {
+    return static_cast<float>(rank == 0 ? 2048 + i % 997 * 2 : 1);
+  };
+  for (std::size_t i = 0; i < size; ++i) run.g[i] = lp::half(gradient(i, own_rank()));
+  run.opt.step();
+  for (std::size_t i = 0; i < size; ++i) {
+    const auto ranks = static_cast<float>(rank_count());
+    w[i] = lp::half(-(gradient(i, 0) + ranks - 1) / ranks);
+  }
+  CHECK(test::same_numbers(run.w, w));
+}
+#endif
+
+int main(int argc, char** argv) {
+  int threading = 0;
+  MPI_Init_thread(&argc, &argv, MPI_THREAD_FUNNELED, &threading);
+#if defined(__CUDACC__)
+  int devices = 0;
+  if (cudaGetDeviceCount(&devices) != cudaSuccess || devices < rank_count())
+    return MPI_Finalize(), 77;
+  cudaSetDevice(own_rank());
+#endif
+  const int status = doctest::Context(argc, argv).run();
+  MPI_Finalize();
+  return status;
+}
