@@ -1,6 +1,6 @@
 FetchContent_MakeAvailable(benchmark Eigen3)
 
-add_executable(lowprec_bench main.cpp lowprec.cpp scalars.cpp)
+add_executable(lowprec_bench main.cpp lowprec.cpp optimizers.cpp scalars.cpp)
 target_include_directories(lowprec_bench PRIVATE ${PROJECT_SOURCE_DIR}/examples)
 target_link_libraries(lowprec_bench PRIVATE lowprec_development benchmark::benchmark Eigen3::Eigen)
 

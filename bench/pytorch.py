@@ -1,4 +1,4 @@
-"""Times conversions and the MNIST step in PyTorch. Prints milliseconds as JSON."""
+"""Times conversions, optimizers and the MNIST step in PyTorch. Prints milliseconds as JSON."""
 
 import itertools
 import json
@@ -7,6 +7,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import nn
@@ -39,6 +40,28 @@ def mnist_step(device: str, autocast: bool, layout: torch.memory_format) -> Call
             loss = nn.functional.cross_entropy(net(images), labels)
         loss.backward()
         optimizer.step()
+
+    return step
+
+
+def optimizer_step(rule: str, has_masters: bool) -> Callable[[], None]:
+    """With masters it widens, unscales, clips, steps and narrows, as a mixed-precision loop does."""
+    masters = torch.randn(2**13, 2**12, requires_grad=True)
+    wide = masters.grad = torch.randn_like(masters)
+    weights, gradients = masters.detach().bfloat16(), wide.bfloat16()
+    optimizer = (
+        torch.optim.AdamW([masters], fused=True)
+        if rule == "adamw"
+        else torch.optim.Adafactor([masters])
+    )
+
+    def step() -> None:
+        if has_masters:
+            wide.copy_(gradients).mul_(0.5)
+            nn.utils.clip_grad_norm_([masters], 1)
+        optimizer.step()
+        if has_masters:
+            weights.copy_(masters.detach())
 
     return step
 
@@ -81,13 +104,20 @@ def main() -> None:
     torch.backends.cudnn.benchmark = True
     types = {"fp32": False, "bf16 autocast": True}
     layouts = {"": torch.contiguous_format, ", channels last": torch.channels_last}
-    work = {f"convert {name}/PyTorch": call for name, call in conversions().items()}
+    # Each is set up only if it is chosen.
+    work: dict[str, Callable[[], Callable[[], object]]] = {
+        "adamw with masters/PyTorch": partial(optimizer_step, "adamw", True),
+        "adamw without masters/PyTorch fused fp32": partial(optimizer_step, "adamw", False),
+        "adafactor with masters/PyTorch": partial(optimizer_step, "adafactor", True),
+    }
+    for name in conversions():
+        work[f"convert {name}/PyTorch"] = partial(lambda chosen: conversions()[chosen], name)
     for kind, layout in itertools.product(types, layouts):
-        work[f"mnist step/PyTorch {kind}{layout}"] = mnist_step(
-            device, types[kind], layouts[layout]
+        work[f"mnist step/PyTorch {kind}{layout}"] = partial(
+            mnist_step, device, types[kind], layouts[layout]
         )
-    chosen = {name: call for name, call in work.items() if re.search(pattern, name)}
-    print(json.dumps({name: median_ms(call, device) for name, call in chosen.items()}))
+    chosen = [name for name in work if re.search(pattern, name)]
+    print(json.dumps({name: median_ms(work[name](), device) for name in chosen}))
 
 
 if __name__ == "__main__":

@@ -131,7 +131,7 @@ if(TARGET mnist)
   add_test(NAME examples.policies COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/examples/policies_test.py
     CONFIGURATIONS full)
   set_tests_properties(examples.policies PROPERTIES RUN_SERIAL ON
-    ENVIRONMENT "POLICIES=$<TARGET_FILE:policies>;MNIST=$<TARGET_FILE:mnist>")
+    ENVIRONMENT POLICIES=$<TARGET_FILE:policies>)
   add_dependencies(full policies)
   add_test(NAME examples.rounding COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/examples/rounding_test.py)
   set_tests_properties(examples.rounding PROPERTIES ENVIRONMENT ROUNDING=$<TARGET_FILE:rounding>)

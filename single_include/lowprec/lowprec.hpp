@@ -987,12 +987,12 @@ inline constexpr bool is_device_fp8 = __CUDA_ARCH__ >= 890 &&
 
 // The fp8 instructions exist only in a saturating form.
 template <class To, class Overflow, class Bits>
-inline constexpr bool hardware_encodes = std::same_as<Overflow, no_saturate>
-                                             ? std::same_as<To, formats::half> ||
-                                                   (std::same_as<To, formats::bfloat16> &&
-                                                    __CUDA_ARCH__ >= 800)
-                                             : is_device_fp8<To> &&
-                                                   !std::same_as<Overflow, saturate_keep_inf>;
+inline constexpr bool hardware_encodes =
+    is_device_fp8<To>
+        ? !std::same_as<Overflow, no_saturate> && !std::same_as<Overflow, saturate_keep_inf>
+        : (std::same_as<Overflow, no_saturate> || std::same_as<Overflow, within_range>)&&(
+              std::same_as<To, formats::half> ||
+              (std::same_as<To, formats::bfloat16> && __CUDA_ARCH__ >= 800));
 
 template <class From, class Bits>
 inline constexpr bool hardware_decodes =
@@ -1154,8 +1154,10 @@ LOWPREC_LANEWISE constexpr Bits encode(const Bits& source, const Drawn& drawn) {
 
   const Bits magnitude = source & from::magnitude;
   const auto rounding = for_magnitude(drawn, source >> from::magnitude_bits);
-  if constexpr (to::bias == from::bias && to::has_infinity && dropped_bits > 0 &&
-                std::same_as<Overflow, no_saturate>) {
+  constexpr bool only_drops_bits = to::bias == from::bias && to::has_infinity && dropped_bits > 0;
+  if constexpr (only_drops_bits && std::same_as<Overflow, within_range>) {
+    return round_off<word>(source, dropped_bits, rounding) << to::padding_bits;
+  } else if constexpr (only_drops_bits && std::same_as<Overflow, no_saturate>) {
     // A carry ends in infinity at the latest, so the sign can stay where it is.
     return lane::select(exceeds(magnitude, from::overflow), Bits(to::nan),
                         round_off<word>(source, dropped_bits, rounding))
@@ -1814,7 +1816,8 @@ LOWPREC_LANEWISE void store_lanes(T* target, const typename Isa::f32& values,
                                   int count = Isa::width, const Drawn& rounding = {},
                                   Overflow /*overflow*/ = {}) {
   using word = typename codes<format_of<T>>::storage;
-  constexpr bool overflows = std::same_as<Overflow, no_saturate>;
+  constexpr bool overflows =
+      std::same_as<Overflow, no_saturate> || std::same_as<Overflow, within_range>;
   if constexpr (std::same_as<T, float> && overflows) {
     Isa::template store<word>(target, lane::to_bits(values), count);
   } else if constexpr (std::same_as<Drawn, exact> && std::same_as<T, bfloat16>) {
@@ -2293,6 +2296,46 @@ namespace lowprec::detail {
 template <class Exec, class Kernel>
 void launch(const Exec& exec, index_t items, index_t item_size, const Kernel& kernel) {
   if (items > 0) backend<Exec>::launch(exec, items, item_size, kernel);
+}
+
+// Neighbouring registers that one member of a team takes through several stages. A CPU overlaps
+// the turns of a short loop far better than those of one long chain of operations.
+template <class Isa, int Length>
+struct strip {
+  using isa = Isa;
+  static constexpr int registers = Length / Isa::width;
+
+  index_t first;
+  int size;
+
+  // f(register's number, cursor)
+  template <class F>
+  LOWPREC_LANEWISE void each(const F& f) const {
+    if constexpr (registers <= 4) {  // a constant count, which keeps a GPU's arrays in registers
+      for (int i = 0; i < registers; ++i) {
+        if (i * Isa::width < size)
+          f(i, at(i, static_cast<int>(smaller(size - i * Isa::width, Isa::width))));
+      }
+    } else {
+      const int whole = size / Isa::width;
+      for (int i = 0; i < whole; ++i) f(i, at(i, Isa::width));
+      if (whole * Isa::width < size) f(whole, at(whole, size - whole * Isa::width));
+    }
+  }
+
+  LOWPREC_LANEWISE cursor<Isa> at(int i, int count) const {
+    return {first + index_t{i} * Isa::width, count};
+  }
+};
+
+// f(strip) over a range, in strips whose length is a multiple of `Unit`, a power of two.
+template <int Unit, class Team, class F>
+LOWPREC_LANEWISE void each_strip(const Team& team, index_t begin, index_t end, const F& f) {
+  constexpr int length = Team::strip_length > Unit ? Team::strip_length : Unit;
+  team.each_index(ceil_div(end - begin, length), [&](index_t i) LOWPREC_INLINE {
+    const index_t first = begin + i * length;
+    f(strip<typename Team::isa, length>{first, static_cast<int>(smaller(end - first, length))});
+  });
 }
 
 // The sum of every member's lanes, given to all.
@@ -3264,14 +3307,21 @@ void dequantize(const Exec& exec, const block_scaled_view<Values, Scale>& source
 
 namespace lowprec::detail {
 
+struct join_headers {
+  template <class Bits>
+  LOWPREC_LANEWISE Bits operator()(const Bits& a, const Bits& b) const {
+    return lane::max(a, b) | ((a | b) & 1U);
+  }
+};
+
 template <class Bits>
 class block8_code {
  public:
   static constexpr std::uint32_t highest_top = 0x7f000000U;
 
-  // From the largest of a block's magnitudes, and of its bits with their signs.
-  LOWPREC_LANEWISE static Bits header_for(const Bits& magnitude, const Bits& with_sign) {
-    return (((magnitude + 0xffffffU) >> 24) << 1) | (with_sign >> 31);
+  // Of a block with this one value.
+  LOWPREC_LANEWISE static Bits header_for(const Bits& value) {
+    return ((((value & 0x7fffffffU) + 0xffffffU) >> 24) << 1) | (value >> 31);
   }
 
   LOWPREC_LANEWISE explicit block8_code(const Bits& header)
@@ -3346,6 +3396,13 @@ LOWPREC_LANEWISE Lane finite_in(const Lane& x) {
   return limited(x, largest);
 }
 
+// Stores any bits as finite values.
+template <class Cursor, class T, class Rounding = nearest_even>
+LOWPREC_LANEWISE void store_finite(const Cursor& at, T* array, const typename Cursor::lanes& values,
+                                   const Rounding& rounding = {}) {
+  at.store(array, finite_in<T>(values), rounding, within_range{});
+}
+
 template <class Lane>
 LOWPREC_LANEWISE auto same_bits(const Lane& a, const Lane& b) {
   return lane::to_bits(a) == lane::to_bits(b);
@@ -3380,9 +3437,9 @@ struct kept_weights {
   LOWPREC_LANEWISE void add(const Cursor& at, const Lane& value, const Lane& change,
                             [[maybe_unused]] const noise& source) const {
     if constexpr (std::same_as<Update, stochastic_update>) {
-      at.store(weights, finite_in<Weight>(value + change), source);
+      store_finite(at, weights, value + change, source);
     } else {
-      at.store(weights, finite_in<Weight>(value + change));
+      store_finite(at, weights, value + change);
     }
   }
 
@@ -3418,8 +3475,8 @@ struct kept_weights<master_copy, Weight> {
   LOWPREC_LANEWISE void add(const Cursor& at, const Lane& value, const Lane& change,
                             const noise& /*source*/) const {
     const Lane sum = value + change;
-    at.store(extra, finite_in<float>(sum));
-    at.store(weights, finite_in<Weight>(sum));
+    store_finite(at, extra, sum);
+    store_finite(at, weights, sum);
   }
 
   template <class Cursor, class Lane>
@@ -3506,8 +3563,9 @@ struct kept_weights<kahan, Weight> {
                             const noise& source) const {
     const Lane before = at.load(weights);
     const Lane owed = at.load(extra) + change;
-    at.store(weights, finite_in<Weight>(before + owed));
-    at.store(extra, limited(owed - (at.load(weights) - before), largest_extra), source);
+    store_finite(at, weights, before + owed);
+    at.store(extra, limited(owed - (at.load(weights) - before), largest_extra), source,
+             within_range{});
   }
 
   template <class Cursor, class Lane>
@@ -3555,11 +3613,12 @@ namespace detail {
 // The moments of a tensor, one array after another, or none while `values` is null. Every form has
 //   stride_for(size)       how many of `storage` one of those arrays takes
 //   from(moment, first)    the same from a later moment, and from a multiple of 32 elements, on
-//   revise<Stores, M...>(team, begin, end, noises, f)
-// which calls `f(at, moments)` over a range and, if it `Stores`, keeps what that leaves in them.
+//   load(moment, strip, lanes), store(moment, strip, lanes, noise)
+// for strips that start at a multiple of its `unit`.
 template <class State>
 struct kept_moments {
   using storage = State;
+  static constexpr int unit = 1;
 
   State* values;
   index_t stride;
@@ -3571,38 +3630,28 @@ struct kept_moments {
     return {values + moment * stride + first, stride};
   }
 
-  template <bool Stores, int... M, class Team, class F>
-  LOWPREC_LANEWISE void revise(const Team& team, index_t begin, index_t end,
-                               [[maybe_unused]] const noise* noises, const F& f) const {
-    using lanes = typename Team::lanes;
-    team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
-      lanes moments[larger(sizeof...(M), 1)];
-      moments[0] = 0.0F;
-      ((moments[M] = values == nullptr ? lanes(0.0F) : at.load(values + M * stride)), ...);
-      f(at, moments);
-      if (Stores && values != nullptr) (store(at, values + M * stride, moments[M], noises[M]), ...);
-    });
+  template <class Strip, class Lanes>
+  LOWPREC_LANEWISE void load(int moment, const Strip& part, Lanes* lanes) const {
+    part.each([&](int i, const auto& at)
+                  LOWPREC_INLINE { lanes[i] = at.load(values + moment * stride); });
   }
 
- private:
   // Rounded to nearest, a narrow second moment would never decay: 0.999 * v rounds back to v.
-  template <class Cursor>
-  LOWPREC_LANEWISE static void store(const Cursor& at, State* moment,
-                                     const typename Cursor::lanes& value,
-                                     [[maybe_unused]] const noise& source) {
-    if constexpr (std::same_as<State, float>) {
-      at.store(moment, finite_in<State>(value));
-    } else {
-      at.store(moment, finite_in<State>(value), source);
-    }
+  template <class Strip, class Lanes>
+  LOWPREC_LANEWISE void store(int moment, const Strip& part, Lanes* lanes,
+                              const noise& source) const {
+    part.each([&](int i, const auto& at)
+                  LOWPREC_INLINE { store_finite(at, values + moment * stride, lanes[i], source); });
   }
 };
 
-// One member of a team takes a whole block, so that finding its top needs no barrier.
+// A strip has whole blocks, so finding their tops needs no barrier. The arrays end in whole blocks
+// too, so codes move as whole registers.
 template <>
 struct kept_moments<block8> {
   using storage = std::uint8_t;
   static constexpr int block = 32;
+  static constexpr int unit = block;
 
   storage* values;
   storage* headers;
@@ -3618,70 +3667,52 @@ struct kept_moments<block8> {
     return {values + moment * stride + first, headers + moment * stride + first / block, stride};
   }
 
-  template <bool Stores, int... M, class Team, class F>
-  LOWPREC_LANEWISE void revise(const Team& team, index_t begin, index_t end, const noise* noises,
-                               const F& f) const {
-    team.each_index(ceil_div(end - begin, block), [&](index_t i) LOWPREC_INLINE {
-      const index_t first = begin + i * block;
-      // A constant length spares whole blocks the masks.
-      if (first + block <= end) return revise_block<Stores, Team, M...>(first, block, noises, f);
-      revise_block<Stores, Team, M...>(first, end - first, noises, f);
+  template <class Strip, class Lanes>
+  LOWPREC_LANEWISE void load(int moment, const Strip& part, Lanes* lanes) const {
+    using isa = typename Strip::isa;
+    each_block(moment, part, [&](int first, const storage* header) LOWPREC_INLINE {
+      const block8_code<typename isa::u32> code(std::uint32_t{*header});
+      for (int i = first; i < first + block / isa::width; ++i) {
+        lanes[i] = lane::from_bits(
+            code.decode(part.at(i, isa::width).load_words(values + moment * stride)));
+      }
+    });
+  }
+
+  template <class Strip, class Lanes>
+  LOWPREC_LANEWISE void store(int moment, const Strip& part, Lanes* lanes,
+                              const noise& source) const {
+    using isa = typename Strip::isa;
+    using bits = typename isa::u32;
+    using code = block8_code<bits>;
+    part.each([&](int i, const auto& at) LOWPREC_INLINE {
+      lanes[i] = lane::select(at.active(), limited(lanes[i], code::highest_top), 0.0F);
+    });
+    each_block(moment, part, [&](int first, storage* header) LOWPREC_INLINE {
+      bits joined = 0U;
+      for (int i = first; i < first + block / isa::width; ++i) {
+        joined = join_headers{}(joined, code::header_for(lane::to_bits(lanes[i])));
+      }
+      cursor<isa>{0, 1}.store_words(header, fold_into_each<isa>(joined, join_headers{}));
+    });
+    each_block(moment, part, [&](int first, const storage* header) LOWPREC_INLINE {
+      const code of_block(std::uint32_t{*header});
+      for (int i = first; i < first + block / isa::width; ++i) {
+        const cursor<isa> at = part.at(i, isa::width);
+        at.store_words(values + moment * stride,
+                       of_block.encode(lane::to_bits(lanes[i]), source.at<bits>(at.index)));
+      }
     });
   }
 
  private:
-  template <bool Stores, class Team, int... M, class F>
-  LOWPREC_LANEWISE void revise_block(index_t first, index_t length,
-                                     [[maybe_unused]] const noise* noises, const F& f) const {
-    using isa = typename Team::isa;
-    using bits = typename Team::bits;
-    constexpr index_t slots = larger(sizeof...(M), 1);
-    [[maybe_unused]] bits revised[slots][block / isa::width];
-    for (int part = 0; part < block / isa::width; ++part) {
-      const cursor<isa> at = part_of<isa>(first, length, part);
-      typename Team::lanes moments[slots];
-      moments[0] = 0.0F;
-      ((moments[M] = values == nullptr ? typename Team::lanes(0.0F) : load(at, M)), ...);
-      if (at.count > 0) f(at, moments);
-      ((revised[M][part] = lane::to_bits(
-            limited(lane::select(at.active(), moments[M], 0.0F), block8_code<bits>::highest_top))),
-       ...);
-    }
-    if (Stores && values != nullptr) (store<isa>(first, M, revised[M], noises[M]), ...);
-  }
-
-  template <class Isa>
-  LOWPREC_LANEWISE static cursor<Isa> part_of(index_t first, index_t length, int part) {
-    const index_t offset = part * Isa::width;
-    return {first + offset, static_cast<int>(smaller(larger(length - offset, 0), Isa::width))};
-  }
-
-  // The arrays end in whole blocks, so codes move as whole registers.
-  template <class Isa>
-  LOWPREC_LANEWISE typename Isa::f32 load(const cursor<Isa>& at, int moment) const {
-    const std::uint32_t header = headers[moment * stride + at.index / block];
-    const auto codes = cursor<Isa>{at.index, Isa::width}.load_words(values + moment * stride);
-    return lane::from_bits(block8_code<typename Isa::u32>(header).decode(codes));
-  }
-
-  template <class Isa>
-  LOWPREC_LANEWISE void store(index_t first, int moment,
-                              const typename Isa::u32 (&parts)[block / Isa::width],
-                              const noise& source) const {
-    using bits = typename Isa::u32;
-    bits magnitude = 0U;
-    bits with_sign = 0U;
-    for (const bits& part : parts) {
-      magnitude = lane::max(magnitude, part & 0x7fffffffU);
-      with_sign = lane::max(with_sign, part);
-    }
-    const bits header = block8_code<bits>::header_for(fold_into_each<Isa>(magnitude, maximum{}),
-                                                      fold_into_each<Isa>(with_sign, maximum{}));
-    cursor<Isa>{first / block, 1}.store_words(headers + moment * stride, header);
-    const block8_code<bits> code(header);
-    for (int part = 0; part < block / Isa::width; ++part) {
-      const cursor<Isa> at{first + part * Isa::width, Isa::width};
-      at.store_words(values + moment * stride, code.encode(parts[part], source.at<bits>(at.index)));
+  // f(number of its first register, header)
+  template <class Strip, class F>
+  LOWPREC_LANEWISE void each_block(int moment, const Strip& part, const F& f) const {
+    constexpr int registers = block / Strip::isa::width;
+    storage* const first = headers + moment * stride + part.first / block;
+    for (int i = 0; i < Strip::registers / registers; ++i) {
+      if (i * block < part.size) f(i * registers, first + i);
     }
   }
 };
@@ -3695,13 +3726,15 @@ struct moment_transfer_body {
 
   template <class Team>
   LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
-    const noise fixed({});
-    kept.template revise<true, 0>(
-        team, begin, end, &fixed,
-        [&](const typename Team::cursor& at, typename Team::lanes(&moment)[1]) LOWPREC_INLINE {
-          if (target != nullptr) return at.store(target, moment[0], exact{});
-          moment[0] = at.load(source);
-        });
+    each_strip<Kept::unit>(team, begin, end, [&]<class Strip>(const Strip& part) LOWPREC_INLINE {
+      typename Team::lanes lanes[Strip::registers];
+      kept.load(0, part, lanes);
+      part.each([&](int i, const typename Team::cursor& at) LOWPREC_INLINE {
+        if (target != nullptr) return at.store(target, lanes[i], exact{});
+        lanes[i] = at.load(source);
+      });
+      if (target == nullptr) kept.store(0, part, lanes, noise({}));
+    });
   }
 };
 
@@ -8502,6 +8535,8 @@ struct one_core {
   using cursor = detail::cursor<Isa>;
   using lanes = typename Isa::f32;
   using bits = typename Isa::u32;
+  // A few arrays of this length stay in L1, and the prefetchers still see steady streams.
+  static constexpr int strip_length = 256;
 
   template <class F>
   LOWPREC_INLINE void each(index_t begin, index_t end, const F& f) const {
@@ -11764,9 +11799,8 @@ struct factored_slot {
 
   // f(at, gradient over the root of its estimated second moment)
   template <class Team, class Tensor, class F>
-  LOWPREC_LANEWISE void for_each_update(const Team& team, const Tensor& tensor, index_t number,
-                                        const F& f) const {
-    const factored_tile tile(shape, number);
+  LOWPREC_LANEWISE void for_each_update(const Team& team, const Tensor& tensor,
+                                        const factored_tile& tile, const F& f) const {
     const float* const columns = column_moments + tile.matrix * shape.columns + tile.first_column;
     const float least = lane::max(tensor.rule.eps1 * tensor.rule.eps1, FLT_MIN);
     team.each_in_rows(tile.rows, tile.columns, [&](index_t row) LOWPREC_INLINE {
@@ -11808,7 +11842,7 @@ struct factored_pass {
     const float step_size = *slot.step_size;
     const float decay = tensor.rule.lr * tensor.rule.weight_decay;
     slot.for_each_update(
-        team, tensor, tile.number,
+        team, tensor, {slot.shape, tile.number},
         [&](const typename Team::cursor& at, const typename Team::lanes& update) LOWPREC_INLINE {
           const auto weight = tensor.kept.value(at);
           take(tensor, at, weight, lane::mul_add(weight, -decay, update * -step_size));
@@ -11906,14 +11940,25 @@ struct factored_kernel {
   LOWPREC_LANEWISE static void sum_updates(const Team& team, const Tensor& tensor,
                                            const factored_slot& slot, index_t tile) {
     using lanes = typename Team::lanes;
+    constexpr index_t rows_at_once = 8;  // one running sum over a whole tile would lose digits
+    const factored_tile whole(slot.shape, tile);
     lanes weights = 0.0F;
     lanes updates = 0.0F;
-    slot.for_each_update(team, tensor, tile,
-                         [&](const typename Team::cursor& at, const lanes& update) LOWPREC_INLINE {
-                           const lanes weight = factored_slot::squarable(tensor.kept.value(at));
-                           weights = lane::mul_add(weight, weight, weights);
-                           updates = lane::mul_add(update, update, updates);
-                         });
+    for (index_t row = 0; row < whole.rows; row += rows_at_once) {
+      factored_tile part = whole;
+      part.first_row += row;
+      part.rows = smaller(whole.rows - row, rows_at_once);
+      lanes squares[] = {0.0F, 0.0F};
+      slot.for_each_update(
+          team, tensor, part,
+          [&](const typename Team::cursor& at, const lanes& update) LOWPREC_INLINE {
+            const lanes weight = factored_slot::squarable(tensor.kept.value(at));
+            squares[0] = lane::mul_add(weight, weight, squares[0]);
+            squares[1] = lane::mul_add(update, update, squares[1]);
+          });
+      weights = weights + squares[0];
+      updates = updates + squares[1];
+    }
     const float sums[] = {team_sum(team, weights), team_sum(team, updates)};
     if (!team.leads()) return;
     slot.tile_squares[2 * tile] = sums[0];
@@ -12079,18 +12124,39 @@ struct elementwise_pass {
   }
 
  private:
+  static constexpr int slots = Moments > 0 ? Moments : 1;
+
   template <bool Stores, class Team, class Take, int... M>
   LOWPREC_LANEWISE void run(const Team& team, work_item chunk, const Take& take,
                             std::integer_sequence<int, M...> /*moments*/) const {
     const auto tensor = job[chunk.tensor];
     const kept_moments<State> kept = moments[chunk.tensor];
     const noise noises[] = {tensor.moment_noise(M)..., tensor.weight_noise};
-    kept.template revise<Stores, M...>(
-        team, chunk.begin(), chunk.end(tensor.source.size), noises,
-        [&](const typename Team::cursor& at, auto& moment) LOWPREC_INLINE {
-          const auto weight = tensor.kept.value(at);
-          take(tensor, at, weight,
-               apply_rule(tensor.rule, weight, tensor.gradient(at), moment, tensor.terms));
+    each_strip<kept_moments<State>::unit>(
+        team, chunk.begin(), chunk.end(tensor.source.size),
+        [&]<class Strip>(const Strip& part) LOWPREC_INLINE {
+          using lanes = typename Team::lanes;
+          using cursor = typename Team::cursor;
+          lanes flow[Strip::registers];  // the gradients, and then the changes
+          [[maybe_unused]] lanes held[slots][Strip::registers];
+          part.each([&](int i, const cursor& at) LOWPREC_INLINE { flow[i] = tensor.gradient(at); });
+          if (kept.values != nullptr) {
+            for (int m = 0; m < Moments; ++m) kept.load(m, part, held[m]);
+          } else {
+            for (int i = 0; i < Strip::registers; ++i) ((held[M][i] = 0.0F), ...);
+          }
+          part.each([&](int i, const cursor& at) LOWPREC_INLINE {
+            lanes moment[slots];
+            moment[0] = 0.0F;
+            ((moment[M] = held[M][i]), ...);
+            flow[i] = apply_rule(tensor.rule, tensor.kept.value(at), flow[i], moment, tensor.terms);
+            ((held[M][i] = moment[M]), ...);
+          });
+          part.each([&](int i, const cursor& at)
+                        LOWPREC_INLINE { take(tensor, at, tensor.kept.value(at), flow[i]); });
+          for (int m = 0; Stores && kept.values != nullptr && m < Moments; ++m) {
+            kept.store(m, part, held[m], noises[m]);
+          }
         });
   }
 };
@@ -14068,18 +14134,20 @@ inline void draw_histogram(markup& out, const array_statistics& subject, int lea
     const int exponent = static_cast<int>(i) + exponent_histogram::least_exponent;
     shown[static_cast<std::size_t>(std::clamp(exponent, least, most) - least)] += counts.bins[i];
   }
-  const auto tallest =
-      static_cast<double>(std::max({std::ranges::max(shown), counts.zeros, counts.non_finite}));
-  const auto bar = [&](const char* style, double from, double across, std::int64_t count) {
+  const auto bar = [&](const char* style, double from, double across, std::int64_t count,
+                       std::int64_t full) {
     if (count <= 0) return;
-    const double tall = std::max(1.0, (height - 2) * static_cast<double>(count) / tallest);
+    const double tall = std::max(1.0, (height - 2) * static_cast<double>(count) /
+                                          static_cast<double>(std::max(full, count)));
     out("<rect class='", style, "' x='", from, "' y='", height - tall, "' width='", across,
         "' height='", tall, "'/>");
   };
-  bar("zeros", 4, 8, counts.zeros);
-  bar("bad", 308, 8, counts.non_finite);
+  // These two are shares of all values, or a sparse array's zeros would flatten the rest.
+  bar("zeros", 4, 8, counts.zeros, counts.total());
+  bar("bad", 308, 8, counts.non_finite, counts.total());
   for (int exponent = least; exponent <= most; ++exponent) {
-    bar("values", x(exponent), 0.85 * binade, shown[static_cast<std::size_t>(exponent - least)]);
+    bar("values", x(exponent), 0.85 * binade, shown[static_cast<std::size_t>(exponent - least)],
+        std::ranges::max(shown));
   }
 
   out("<text x='8' y='50'>0</text><text x='312' y='50'>&#8734;</text>");

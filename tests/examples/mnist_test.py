@@ -41,9 +41,10 @@ class MnistTest(unittest.TestCase):
         return Path(folder.name)
 
     def launch(self, *flags):
-        return subprocess.run(
-            [os.environ["MNIST"], *flags], capture_output=True, text=True, check=False
-        )
+        command = [os.environ["MNIST"], *flags]
+        if "--ranks" in flags and os.environ.get("MPIRUN"):
+            command[:0] = [os.environ["MPIRUN"], "--quiet", "-n", "2"]
+        return subprocess.run(command, capture_output=True, text=True, check=False, timeout=3000)
 
     def runs_of(self, *flags):
         output = self.folder_of({}) / "runs.json"
@@ -64,8 +65,10 @@ class MnistTest(unittest.TestCase):
         self.assertEqual(len(done.stderr.splitlines()), 1, done.stderr)
         self.assertIn(words, done.stderr)
 
-    def test_every_preset_learns_the_sample(self):
-        runs = self.runs_of("--epochs", "1")
+    def test_every_preset_learns_the_sample_with_no_finding(self):
+        report = self.folder_of({}) / "report.html"
+        runs = self.runs_of("--epochs", "1", "--report", report)
+        self.assertEqual(report.read_text().count("No finding."), len(PRESETS))
         self.assertEqual([run["precision"] for run in runs], PRESETS)
         for run in runs:
             self.assertTrue(0.85 < run["test_accuracy"] <= 1, run)
@@ -78,6 +81,21 @@ class MnistTest(unittest.TestCase):
         self.assertEqual(self.outcome(FILES, "--threads", "3", "--epochs", "1"), plain)
         self.assertNotEqual(self.outcome(FILES, "--seed", "1"), plain)
         self.assertNotEqual(self.outcome(FILES, "--lr", "0.01"), plain)
+
+    @unittest.skipUnless(os.environ.get("MPIRUN"), "needs MPI")
+    def test_two_ranks_train_as_one_does(self):
+        flags = ["--data", self.folder_of(FILES), "--precision", "fp32", "--threads", "1"]
+        # Odd batches have unequal parts, whose dropout differs from the whole's. With a batch of
+        # 19, one rank has no part of the last.
+        for size, tolerance in (("8", 1e-4), ("19", 0.2)):
+            (one,) = self.runs_of(*flags, "--batch-size", size)
+            (two,) = self.runs_of(*flags, "--batch-size", size, "--ranks", "2")
+            self.assertAlmostEqual(two["train_loss"], one["train_loss"], delta=tolerance)
+            self.assertIn("2 x ", two["runs_on"])
+        for words, wrong in (("mpirun -n 3", ["3"]), ("cannot be written", ["2", "--json", "/"])):
+            done = self.launch(*flags, "--ranks", *wrong)
+            self.assertNotEqual(done.returncode, 0)
+            self.assertIn(words, done.stderr)
 
     def test_a_run_that_is_saved_and_loaded_ends_as_an_unbroken_one(self):
         folder = self.folder_of(FILES)
@@ -150,6 +168,7 @@ class MnistTest(unittest.TestCase):
             ["--batch-size", "-1"],
             ["--lr", "nan"],
             ["--lr", "-1"],
+            ["--loss-weight", "inf"],
             ["--seed", "-1"],
             ["--threads", "0"],
             ["--epoch"],
@@ -158,6 +177,7 @@ class MnistTest(unittest.TestCase):
             with self.subTest(flags):
                 self.assert_refused(flags[0], *flags)
         self.assert_refused("cannot be written", "--json", self.folder_of({}) / "no" / "runs.json")
+        self.assert_refused("cannot be written", "--report", self.folder_of({}))
 
     def test_a_gpu_trains_as_the_cpu_does_or_is_missed_in_one_line(self):
         if not os.environ.get("HAS_GPU") and not shutil.which("nvidia-smi"):

@@ -28,6 +28,8 @@ struct one_core {
   using cursor = detail::cursor<Isa>;
   using lanes = typename Isa::f32;
   using bits = typename Isa::u32;
+  // A few arrays of this length stay in L1, and the prefetchers still see steady streams.
+  static constexpr int strip_length = 256;
 
   template <class F>
   LOWPREC_INLINE void each(index_t begin, index_t end, const F& f) const {

@@ -15,6 +15,7 @@ struct one_block {
   using lanes = isa::f32;
   using bits = isa::u32;
 
+  static constexpr int strip_length = isa::width;
   static constexpr int most_threads = 256;
   static constexpr int bytes_per_warp = 32;
 

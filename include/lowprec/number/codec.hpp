@@ -81,8 +81,10 @@ LOWPREC_LANEWISE constexpr Bits encode(const Bits& source, const Drawn& drawn) {
 
   const Bits magnitude = source & from::magnitude;
   const auto rounding = for_magnitude(drawn, source >> from::magnitude_bits);
-  if constexpr (to::bias == from::bias && to::has_infinity && dropped_bits > 0 &&
-                std::same_as<Overflow, no_saturate>) {
+  constexpr bool only_drops_bits = to::bias == from::bias && to::has_infinity && dropped_bits > 0;
+  if constexpr (only_drops_bits && std::same_as<Overflow, within_range>) {
+    return round_off<word>(source, dropped_bits, rounding) << to::padding_bits;
+  } else if constexpr (only_drops_bits && std::same_as<Overflow, no_saturate>) {
     // A carry ends in infinity at the latest, so the sign can stay where it is.
     return lane::select(exceeds(magnitude, from::overflow), Bits(to::nan),
                         round_off<word>(source, dropped_bits, rounding))

@@ -19,12 +19,12 @@ inline constexpr bool is_device_fp8 = __CUDA_ARCH__ >= 890 &&
 
 // The fp8 instructions exist only in a saturating form.
 template <class To, class Overflow, class Bits>
-inline constexpr bool hardware_encodes = std::same_as<Overflow, no_saturate>
-                                             ? std::same_as<To, formats::half> ||
-                                                   (std::same_as<To, formats::bfloat16> &&
-                                                    __CUDA_ARCH__ >= 800)
-                                             : is_device_fp8<To> &&
-                                                   !std::same_as<Overflow, saturate_keep_inf>;
+inline constexpr bool hardware_encodes =
+    is_device_fp8<To>
+        ? !std::same_as<Overflow, no_saturate> && !std::same_as<Overflow, saturate_keep_inf>
+        : (std::same_as<Overflow, no_saturate> || std::same_as<Overflow, within_range>)&&(
+              std::same_as<To, formats::half> ||
+              (std::same_as<To, formats::bfloat16> && __CUDA_ARCH__ >= 800));
 
 template <class From, class Bits>
 inline constexpr bool hardware_decodes =

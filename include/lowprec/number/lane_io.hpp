@@ -45,7 +45,8 @@ LOWPREC_LANEWISE void store_lanes(T* target, const typename Isa::f32& values,
                                   int count = Isa::width, const Drawn& rounding = {},
                                   Overflow /*overflow*/ = {}) {
   using word = typename codes<format_of<T>>::storage;
-  constexpr bool overflows = std::same_as<Overflow, no_saturate>;
+  constexpr bool overflows =
+      std::same_as<Overflow, no_saturate> || std::same_as<Overflow, within_range>;
   if constexpr (std::same_as<T, float> && overflows) {
     Isa::template store<word>(target, lane::to_bits(values), count);
   } else if constexpr (std::same_as<Drawn, exact> && std::same_as<T, bfloat16>) {

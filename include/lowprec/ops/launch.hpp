@@ -21,6 +21,46 @@ void launch(const Exec& exec, index_t items, index_t item_size, const Kernel& ke
   if (items > 0) backend<Exec>::launch(exec, items, item_size, kernel);
 }
 
+// Neighbouring registers that one member of a team takes through several stages. A CPU overlaps
+// the turns of a short loop far better than those of one long chain of operations.
+template <class Isa, int Length>
+struct strip {
+  using isa = Isa;
+  static constexpr int registers = Length / Isa::width;
+
+  index_t first;
+  int size;
+
+  // f(register's number, cursor)
+  template <class F>
+  LOWPREC_LANEWISE void each(const F& f) const {
+    if constexpr (registers <= 4) {  // a constant count, which keeps a GPU's arrays in registers
+      for (int i = 0; i < registers; ++i) {
+        if (i * Isa::width < size)
+          f(i, at(i, static_cast<int>(smaller(size - i * Isa::width, Isa::width))));
+      }
+    } else {
+      const int whole = size / Isa::width;
+      for (int i = 0; i < whole; ++i) f(i, at(i, Isa::width));
+      if (whole * Isa::width < size) f(whole, at(whole, size - whole * Isa::width));
+    }
+  }
+
+  LOWPREC_LANEWISE cursor<Isa> at(int i, int count) const {
+    return {first + index_t{i} * Isa::width, count};
+  }
+};
+
+// f(strip) over a range, in strips whose length is a multiple of `Unit`, a power of two.
+template <int Unit, class Team, class F>
+LOWPREC_LANEWISE void each_strip(const Team& team, index_t begin, index_t end, const F& f) {
+  constexpr int length = Team::strip_length > Unit ? Team::strip_length : Unit;
+  team.each_index(ceil_div(end - begin, length), [&](index_t i) LOWPREC_INLINE {
+    const index_t first = begin + i * length;
+    f(strip<typename Team::isa, length>{first, static_cast<int>(smaller(end - first, length))});
+  });
+}
+
 // The sum of every member's lanes, given to all.
 template <class Team>
 LOWPREC_LANEWISE float team_sum(const Team& team, const typename Team::lanes& shares) {

@@ -66,9 +66,8 @@ struct factored_slot {
 
   // f(at, gradient over the root of its estimated second moment)
   template <class Team, class Tensor, class F>
-  LOWPREC_LANEWISE void for_each_update(const Team& team, const Tensor& tensor, index_t number,
-                                        const F& f) const {
-    const factored_tile tile(shape, number);
+  LOWPREC_LANEWISE void for_each_update(const Team& team, const Tensor& tensor,
+                                        const factored_tile& tile, const F& f) const {
     const float* const columns = column_moments + tile.matrix * shape.columns + tile.first_column;
     const float least = lane::max(tensor.rule.eps1 * tensor.rule.eps1, FLT_MIN);
     team.each_in_rows(tile.rows, tile.columns, [&](index_t row) LOWPREC_INLINE {
@@ -110,7 +109,7 @@ struct factored_pass {
     const float step_size = *slot.step_size;
     const float decay = tensor.rule.lr * tensor.rule.weight_decay;
     slot.for_each_update(
-        team, tensor, tile.number,
+        team, tensor, {slot.shape, tile.number},
         [&](const typename Team::cursor& at, const typename Team::lanes& update) LOWPREC_INLINE {
           const auto weight = tensor.kept.value(at);
           take(tensor, at, weight, lane::mul_add(weight, -decay, update * -step_size));
@@ -208,14 +207,25 @@ struct factored_kernel {
   LOWPREC_LANEWISE static void sum_updates(const Team& team, const Tensor& tensor,
                                            const factored_slot& slot, index_t tile) {
     using lanes = typename Team::lanes;
+    constexpr index_t rows_at_once = 8;  // one running sum over a whole tile would lose digits
+    const factored_tile whole(slot.shape, tile);
     lanes weights = 0.0F;
     lanes updates = 0.0F;
-    slot.for_each_update(team, tensor, tile,
-                         [&](const typename Team::cursor& at, const lanes& update) LOWPREC_INLINE {
-                           const lanes weight = factored_slot::squarable(tensor.kept.value(at));
-                           weights = lane::mul_add(weight, weight, weights);
-                           updates = lane::mul_add(update, update, updates);
-                         });
+    for (index_t row = 0; row < whole.rows; row += rows_at_once) {
+      factored_tile part = whole;
+      part.first_row += row;
+      part.rows = smaller(whole.rows - row, rows_at_once);
+      lanes squares[] = {0.0F, 0.0F};
+      slot.for_each_update(
+          team, tensor, part,
+          [&](const typename Team::cursor& at, const lanes& update) LOWPREC_INLINE {
+            const lanes weight = factored_slot::squarable(tensor.kept.value(at));
+            squares[0] = lane::mul_add(weight, weight, squares[0]);
+            squares[1] = lane::mul_add(update, update, squares[1]);
+          });
+      weights = weights + squares[0];
+      updates = updates + squares[1];
+    }
     const float sums[] = {team_sum(team, weights), team_sum(team, updates)};
     if (!team.leads()) return;
     slot.tile_squares[2 * tile] = sums[0];

@@ -12,14 +12,21 @@
 
 namespace lowprec::detail {
 
+struct join_headers {
+  template <class Bits>
+  LOWPREC_LANEWISE Bits operator()(const Bits& a, const Bits& b) const {
+    return lane::max(a, b) | ((a | b) & 1U);
+  }
+};
+
 template <class Bits>
 class block8_code {
  public:
   static constexpr std::uint32_t highest_top = 0x7f000000U;
 
-  // From the largest of a block's magnitudes, and of its bits with their signs.
-  LOWPREC_LANEWISE static Bits header_for(const Bits& magnitude, const Bits& with_sign) {
-    return (((magnitude + 0xffffffU) >> 24) << 1) | (with_sign >> 31);
+  // Of a block with this one value.
+  LOWPREC_LANEWISE static Bits header_for(const Bits& value) {
+    return ((((value & 0x7fffffffU) + 0xffffffU) >> 24) << 1) | (value >> 31);
   }
 
   LOWPREC_LANEWISE explicit block8_code(const Bits& header)

@@ -26,18 +26,39 @@ struct elementwise_pass {
   }
 
  private:
+  static constexpr int slots = Moments > 0 ? Moments : 1;
+
   template <bool Stores, class Team, class Take, int... M>
   LOWPREC_LANEWISE void run(const Team& team, work_item chunk, const Take& take,
                             std::integer_sequence<int, M...> /*moments*/) const {
     const auto tensor = job[chunk.tensor];
     const kept_moments<State> kept = moments[chunk.tensor];
     const noise noises[] = {tensor.moment_noise(M)..., tensor.weight_noise};
-    kept.template revise<Stores, M...>(
-        team, chunk.begin(), chunk.end(tensor.source.size), noises,
-        [&](const typename Team::cursor& at, auto& moment) LOWPREC_INLINE {
-          const auto weight = tensor.kept.value(at);
-          take(tensor, at, weight,
-               apply_rule(tensor.rule, weight, tensor.gradient(at), moment, tensor.terms));
+    each_strip<kept_moments<State>::unit>(
+        team, chunk.begin(), chunk.end(tensor.source.size),
+        [&]<class Strip>(const Strip& part) LOWPREC_INLINE {
+          using lanes = typename Team::lanes;
+          using cursor = typename Team::cursor;
+          lanes flow[Strip::registers];  // the gradients, and then the changes
+          [[maybe_unused]] lanes held[slots][Strip::registers];
+          part.each([&](int i, const cursor& at) LOWPREC_INLINE { flow[i] = tensor.gradient(at); });
+          if (kept.values != nullptr) {
+            for (int m = 0; m < Moments; ++m) kept.load(m, part, held[m]);
+          } else {
+            for (int i = 0; i < Strip::registers; ++i) ((held[M][i] = 0.0F), ...);
+          }
+          part.each([&](int i, const cursor& at) LOWPREC_INLINE {
+            lanes moment[slots];
+            moment[0] = 0.0F;
+            ((moment[M] = held[M][i]), ...);
+            flow[i] = apply_rule(tensor.rule, tensor.kept.value(at), flow[i], moment, tensor.terms);
+            ((held[M][i] = moment[M]), ...);
+          });
+          part.each([&](int i, const cursor& at)
+                        LOWPREC_INLINE { take(tensor, at, tensor.kept.value(at), flow[i]); });
+          for (int m = 0; Stores && kept.values != nullptr && m < Moments; ++m) {
+            kept.store(m, part, held[m], noises[m]);
+          }
         });
   }
 };

@@ -4,6 +4,7 @@
 #include <concepts>
 #include <cstdint>
 
+#include "lowprec/ops/launch.hpp"
 #include "lowprec/train/block8.hpp"
 #include "lowprec/train/updates.hpp"
 
@@ -21,11 +22,12 @@ namespace detail {
 // The moments of a tensor, one array after another, or none while `values` is null. Every form has
 //   stride_for(size)       how many of `storage` one of those arrays takes
 //   from(moment, first)    the same from a later moment, and from a multiple of 32 elements, on
-//   revise<Stores, M...>(team, begin, end, noises, f)
-// which calls `f(at, moments)` over a range and, if it `Stores`, keeps what that leaves in them.
+//   load(moment, strip, lanes), store(moment, strip, lanes, noise)
+// for strips that start at a multiple of its `unit`.
 template <class State>
 struct kept_moments {
   using storage = State;
+  static constexpr int unit = 1;
 
   State* values;
   index_t stride;
@@ -37,38 +39,28 @@ struct kept_moments {
     return {values + moment * stride + first, stride};
   }
 
-  template <bool Stores, int... M, class Team, class F>
-  LOWPREC_LANEWISE void revise(const Team& team, index_t begin, index_t end,
-                               [[maybe_unused]] const noise* noises, const F& f) const {
-    using lanes = typename Team::lanes;
-    team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
-      lanes moments[larger(sizeof...(M), 1)];
-      moments[0] = 0.0F;
-      ((moments[M] = values == nullptr ? lanes(0.0F) : at.load(values + M * stride)), ...);
-      f(at, moments);
-      if (Stores && values != nullptr) (store(at, values + M * stride, moments[M], noises[M]), ...);
-    });
+  template <class Strip, class Lanes>
+  LOWPREC_LANEWISE void load(int moment, const Strip& part, Lanes* lanes) const {
+    part.each([&](int i, const auto& at)
+                  LOWPREC_INLINE { lanes[i] = at.load(values + moment * stride); });
   }
 
- private:
   // Rounded to nearest, a narrow second moment would never decay: 0.999 * v rounds back to v.
-  template <class Cursor>
-  LOWPREC_LANEWISE static void store(const Cursor& at, State* moment,
-                                     const typename Cursor::lanes& value,
-                                     [[maybe_unused]] const noise& source) {
-    if constexpr (std::same_as<State, float>) {
-      at.store(moment, finite_in<State>(value));
-    } else {
-      at.store(moment, finite_in<State>(value), source);
-    }
+  template <class Strip, class Lanes>
+  LOWPREC_LANEWISE void store(int moment, const Strip& part, Lanes* lanes,
+                              const noise& source) const {
+    part.each([&](int i, const auto& at)
+                  LOWPREC_INLINE { store_finite(at, values + moment * stride, lanes[i], source); });
   }
 };
 
-// One member of a team takes a whole block, so that finding its top needs no barrier.
+// A strip has whole blocks, so finding their tops needs no barrier. The arrays end in whole blocks
+// too, so codes move as whole registers.
 template <>
 struct kept_moments<block8> {
   using storage = std::uint8_t;
   static constexpr int block = 32;
+  static constexpr int unit = block;
 
   storage* values;
   storage* headers;
@@ -84,70 +76,52 @@ struct kept_moments<block8> {
     return {values + moment * stride + first, headers + moment * stride + first / block, stride};
   }
 
-  template <bool Stores, int... M, class Team, class F>
-  LOWPREC_LANEWISE void revise(const Team& team, index_t begin, index_t end, const noise* noises,
-                               const F& f) const {
-    team.each_index(ceil_div(end - begin, block), [&](index_t i) LOWPREC_INLINE {
-      const index_t first = begin + i * block;
-      // A constant length spares whole blocks the masks.
-      if (first + block <= end) return revise_block<Stores, Team, M...>(first, block, noises, f);
-      revise_block<Stores, Team, M...>(first, end - first, noises, f);
+  template <class Strip, class Lanes>
+  LOWPREC_LANEWISE void load(int moment, const Strip& part, Lanes* lanes) const {
+    using isa = typename Strip::isa;
+    each_block(moment, part, [&](int first, const storage* header) LOWPREC_INLINE {
+      const block8_code<typename isa::u32> code(std::uint32_t{*header});
+      for (int i = first; i < first + block / isa::width; ++i) {
+        lanes[i] = lane::from_bits(
+            code.decode(part.at(i, isa::width).load_words(values + moment * stride)));
+      }
+    });
+  }
+
+  template <class Strip, class Lanes>
+  LOWPREC_LANEWISE void store(int moment, const Strip& part, Lanes* lanes,
+                              const noise& source) const {
+    using isa = typename Strip::isa;
+    using bits = typename isa::u32;
+    using code = block8_code<bits>;
+    part.each([&](int i, const auto& at) LOWPREC_INLINE {
+      lanes[i] = lane::select(at.active(), limited(lanes[i], code::highest_top), 0.0F);
+    });
+    each_block(moment, part, [&](int first, storage* header) LOWPREC_INLINE {
+      bits joined = 0U;
+      for (int i = first; i < first + block / isa::width; ++i) {
+        joined = join_headers{}(joined, code::header_for(lane::to_bits(lanes[i])));
+      }
+      cursor<isa>{0, 1}.store_words(header, fold_into_each<isa>(joined, join_headers{}));
+    });
+    each_block(moment, part, [&](int first, const storage* header) LOWPREC_INLINE {
+      const code of_block(std::uint32_t{*header});
+      for (int i = first; i < first + block / isa::width; ++i) {
+        const cursor<isa> at = part.at(i, isa::width);
+        at.store_words(values + moment * stride,
+                       of_block.encode(lane::to_bits(lanes[i]), source.at<bits>(at.index)));
+      }
     });
   }
 
  private:
-  template <bool Stores, class Team, int... M, class F>
-  LOWPREC_LANEWISE void revise_block(index_t first, index_t length,
-                                     [[maybe_unused]] const noise* noises, const F& f) const {
-    using isa = typename Team::isa;
-    using bits = typename Team::bits;
-    constexpr index_t slots = larger(sizeof...(M), 1);
-    [[maybe_unused]] bits revised[slots][block / isa::width];
-    for (int part = 0; part < block / isa::width; ++part) {
-      const cursor<isa> at = part_of<isa>(first, length, part);
-      typename Team::lanes moments[slots];
-      moments[0] = 0.0F;
-      ((moments[M] = values == nullptr ? typename Team::lanes(0.0F) : load(at, M)), ...);
-      if (at.count > 0) f(at, moments);
-      ((revised[M][part] = lane::to_bits(
-            limited(lane::select(at.active(), moments[M], 0.0F), block8_code<bits>::highest_top))),
-       ...);
-    }
-    if (Stores && values != nullptr) (store<isa>(first, M, revised[M], noises[M]), ...);
-  }
-
-  template <class Isa>
-  LOWPREC_LANEWISE static cursor<Isa> part_of(index_t first, index_t length, int part) {
-    const index_t offset = part * Isa::width;
-    return {first + offset, static_cast<int>(smaller(larger(length - offset, 0), Isa::width))};
-  }
-
-  // The arrays end in whole blocks, so codes move as whole registers.
-  template <class Isa>
-  LOWPREC_LANEWISE typename Isa::f32 load(const cursor<Isa>& at, int moment) const {
-    const std::uint32_t header = headers[moment * stride + at.index / block];
-    const auto codes = cursor<Isa>{at.index, Isa::width}.load_words(values + moment * stride);
-    return lane::from_bits(block8_code<typename Isa::u32>(header).decode(codes));
-  }
-
-  template <class Isa>
-  LOWPREC_LANEWISE void store(index_t first, int moment,
-                              const typename Isa::u32 (&parts)[block / Isa::width],
-                              const noise& source) const {
-    using bits = typename Isa::u32;
-    bits magnitude = 0U;
-    bits with_sign = 0U;
-    for (const bits& part : parts) {
-      magnitude = lane::max(magnitude, part & 0x7fffffffU);
-      with_sign = lane::max(with_sign, part);
-    }
-    const bits header = block8_code<bits>::header_for(fold_into_each<Isa>(magnitude, maximum{}),
-                                                      fold_into_each<Isa>(with_sign, maximum{}));
-    cursor<Isa>{first / block, 1}.store_words(headers + moment * stride, header);
-    const block8_code<bits> code(header);
-    for (int part = 0; part < block / Isa::width; ++part) {
-      const cursor<Isa> at{first + part * Isa::width, Isa::width};
-      at.store_words(values + moment * stride, code.encode(parts[part], source.at<bits>(at.index)));
+  // f(number of its first register, header)
+  template <class Strip, class F>
+  LOWPREC_LANEWISE void each_block(int moment, const Strip& part, const F& f) const {
+    constexpr int registers = block / Strip::isa::width;
+    storage* const first = headers + moment * stride + part.first / block;
+    for (int i = 0; i < Strip::registers / registers; ++i) {
+      if (i * block < part.size) f(i * registers, first + i);
     }
   }
 };
@@ -161,13 +135,15 @@ struct moment_transfer_body {
 
   template <class Team>
   LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
-    const noise fixed({});
-    kept.template revise<true, 0>(
-        team, begin, end, &fixed,
-        [&](const typename Team::cursor& at, typename Team::lanes(&moment)[1]) LOWPREC_INLINE {
-          if (target != nullptr) return at.store(target, moment[0], exact{});
-          moment[0] = at.load(source);
-        });
+    each_strip<Kept::unit>(team, begin, end, [&]<class Strip>(const Strip& part) LOWPREC_INLINE {
+      typename Team::lanes lanes[Strip::registers];
+      kept.load(0, part, lanes);
+      part.each([&](int i, const typename Team::cursor& at) LOWPREC_INLINE {
+        if (target != nullptr) return at.store(target, lanes[i], exact{});
+        lanes[i] = at.load(source);
+      });
+      if (target == nullptr) kept.store(0, part, lanes, noise({}));
+    });
   }
 };
 

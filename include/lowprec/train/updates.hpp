@@ -40,6 +40,13 @@ LOWPREC_LANEWISE Lane finite_in(const Lane& x) {
   return limited(x, largest);
 }
 
+// Stores any bits as finite values.
+template <class Cursor, class T, class Rounding = nearest_even>
+LOWPREC_LANEWISE void store_finite(const Cursor& at, T* array, const typename Cursor::lanes& values,
+                                   const Rounding& rounding = {}) {
+  at.store(array, finite_in<T>(values), rounding, within_range{});
+}
+
 template <class Lane>
 LOWPREC_LANEWISE auto same_bits(const Lane& a, const Lane& b) {
   return lane::to_bits(a) == lane::to_bits(b);
@@ -74,9 +81,9 @@ struct kept_weights {
   LOWPREC_LANEWISE void add(const Cursor& at, const Lane& value, const Lane& change,
                             [[maybe_unused]] const noise& source) const {
     if constexpr (std::same_as<Update, stochastic_update>) {
-      at.store(weights, finite_in<Weight>(value + change), source);
+      store_finite(at, weights, value + change, source);
     } else {
-      at.store(weights, finite_in<Weight>(value + change));
+      store_finite(at, weights, value + change);
     }
   }
 
@@ -112,8 +119,8 @@ struct kept_weights<master_copy, Weight> {
   LOWPREC_LANEWISE void add(const Cursor& at, const Lane& value, const Lane& change,
                             const noise& /*source*/) const {
     const Lane sum = value + change;
-    at.store(extra, finite_in<float>(sum));
-    at.store(weights, finite_in<Weight>(sum));
+    store_finite(at, extra, sum);
+    store_finite(at, weights, sum);
   }
 
   template <class Cursor, class Lane>
@@ -200,8 +207,9 @@ struct kept_weights<kahan, Weight> {
                             const noise& source) const {
     const Lane before = at.load(weights);
     const Lane owed = at.load(extra) + change;
-    at.store(weights, finite_in<Weight>(before + owed));
-    at.store(extra, limited(owed - (at.load(weights) - before), largest_extra), source);
+    store_finite(at, weights, before + owed);
+    at.store(extra, limited(owed - (at.load(weights) - before), largest_extra), source,
+             within_range{});
   }
 
   template <class Cursor, class Lane>

@@ -66,18 +66,20 @@ inline void draw_histogram(markup& out, const array_statistics& subject, int lea
     const int exponent = static_cast<int>(i) + exponent_histogram::least_exponent;
     shown[static_cast<std::size_t>(std::clamp(exponent, least, most) - least)] += counts.bins[i];
   }
-  const auto tallest =
-      static_cast<double>(std::max({std::ranges::max(shown), counts.zeros, counts.non_finite}));
-  const auto bar = [&](const char* style, double from, double across, std::int64_t count) {
+  const auto bar = [&](const char* style, double from, double across, std::int64_t count,
+                       std::int64_t full) {
     if (count <= 0) return;
-    const double tall = std::max(1.0, (height - 2) * static_cast<double>(count) / tallest);
+    const double tall = std::max(1.0, (height - 2) * static_cast<double>(count) /
+                                          static_cast<double>(std::max(full, count)));
     out("<rect class='", style, "' x='", from, "' y='", height - tall, "' width='", across,
         "' height='", tall, "'/>");
   };
-  bar("zeros", 4, 8, counts.zeros);
-  bar("bad", 308, 8, counts.non_finite);
+  // These two are shares of all values, or a sparse array's zeros would flatten the rest.
+  bar("zeros", 4, 8, counts.zeros, counts.total());
+  bar("bad", 308, 8, counts.non_finite, counts.total());
   for (int exponent = least; exponent <= most; ++exponent) {
-    bar("values", x(exponent), 0.85 * binade, shown[static_cast<std::size_t>(exponent - least)]);
+    bar("values", x(exponent), 0.85 * binade, shown[static_cast<std::size_t>(exponent - least)],
+        std::ranges::max(shown));
   }
 
   out("<text x='8' y='50'>0</text><text x='312' y='50'>&#8734;</text>");
