@@ -76,7 +76,7 @@ void enter_mnist_step(const std::string& preset) {
     for (std::size_t i = 0; i < labels.size(); ++i) labels[i] = static_cast<std::uint8_t>(i % 10);
     // Too low a rate to learn the one batch by heart, after which its gradients would vanish.
     auto learner =
-        std::make_shared<examples::digit_learner<P, lp::parallel>>(1e-6F, 0, lp::parallel{});
+        std::make_shared<examples::digit_learner<P, lp::parallel>>(examples::settings{.lr = 1e-6F}, 0, lp::parallel{});
     return [=, images = gaussian<typename P::activation>(batch * 28 * 28)] {
       learner->find_gradients(lp::view(images, batch, 28, 28, 1), lp::view(labels));
       learner->optimizer.step();

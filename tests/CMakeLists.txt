@@ -28,7 +28,7 @@ set(training_cases interop/format_test.cpp interop/pytorch_test.cpp nn/cross_ent
   train/groups_test.cpp train/optimizer_test.cpp train/quantizer_test.cpp train/rules_test.cpp
   train/scaler_test.cpp train/updates_test.cpp)
 set(host_cases core/view_test.cpp cpu/stand_in_test.cpp cpu/threads_test.cpp interop/safetensors_test.cpp
-  number/basic_float_test.cpp number/cast_test.cpp number/exp_test.cpp number/stochastic_test.cpp)
+  number/basic_float_test.cpp number/cast_test.cpp number/lane_math_test.cpp number/stochastic_test.cpp)
 set_source_files_properties(${op_cases} ${host_cases} PROPERTIES UNITY_GROUP ops)
 set_source_files_properties(${training_cases} cpu/steps_test.cpp PROPERTIES UNITY_GROUP training)
 

@@ -1,18 +1,17 @@
 // Reads labelled images from IDX files, the format of MNIST, gzipped or not.
 #pragma once
 
-#include <zlib.h>
-
 #include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
-#include <memory>
 #include <optional>
 #include <stdexcept>
 #include <string>
 #include <vector>
+
+#include "common/input_file.hpp"
 
 namespace examples {
 
@@ -25,12 +24,9 @@ struct idx_array {
   bool operator==(const idx_array&) const = default;
 };
 
-class idx_reader {
+class idx_reader : input_file {
  public:
-  explicit idx_reader(const std::filesystem::path& path)
-      : path_(path.string()), file_(gzopen(path_.c_str(), "rb"), gzclose) {
-    if (!file_) fail("cannot be opened");
-  }
+  using input_file::input_file;
 
   idx_array read(std::uint8_t rank) {
     const std::vector<std::uint8_t> magic = {0, 0, 8, rank};
@@ -47,37 +43,16 @@ class idx_reader {
       if (size > most_idx_bytes) fail("declares more than the limit of 2 GiB");
     }
     array.bytes = take(size);
-    if (std::uint8_t extra = 0; fill(&extra, 1) != 0) fail("is longer than its header declares");
+    if (!read_up_to(1).empty()) fail("is longer than its header declares");
     return array;
   }
 
  private:
-  [[noreturn]] void fail(const std::string& cause) const {
-    throw std::runtime_error(path_ + " " + cause);
-  }
-
-  std::size_t fill(std::uint8_t* target, std::size_t count) {
-    const std::size_t filled = gzfread(target, 1, count, file_.get());
-    int status = Z_OK;
-    gzerror(file_.get(), &status);
-    if (status == Z_BUF_ERROR) fail("is truncated");
-    if (status != Z_OK) fail(status == Z_DATA_ERROR ? "holds damaged gzip data" : "cannot be read");
-    return filled;
-  }
-
-  // In pieces, so that memory grows only as far as the file goes.
   std::vector<std::uint8_t> take(std::size_t count) {
-    std::vector<std::uint8_t> bytes;
-    while (bytes.size() < count) {
-      const std::size_t piece = std::min(count - bytes.size(), std::size_t{1} << 24U);
-      bytes.resize(bytes.size() + piece);
-      if (fill(&bytes[bytes.size() - piece], piece) != piece) fail("is truncated");
-    }
+    std::vector<std::uint8_t> bytes = read_up_to(count);
+    if (bytes.size() < count) fail("is truncated");
     return bytes;
   }
-
-  std::string path_;
-  std::unique_ptr<gzFile_s, int (*)(gzFile)> file_;
 };
 
 // Finds `stem` under any of its usual names. Downloaders often leave several, which must agree.

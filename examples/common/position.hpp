@@ -1,12 +1,8 @@
 // How far a run has come, and going on from a checkpoint.
 #pragma once
 
-#include <unistd.h>
-
 #include <cstdint>
-#include <filesystem>
 #include <iostream>
-#include <stdexcept>
 #include <string>
 
 #include "lowprec/checkpoint.hpp"
@@ -45,15 +41,6 @@ void resume(const std::string& path, position& at, Objects&... objects) {
   if (report.is_exact()) return;
   std::cerr << path << ": " << report.converted.size() << " tensors were converted, and "
             << report.reset.size() << " reset\n";
-}
-
-// Finds out before the training, not after it.
-inline void check_can_save(const std::string& path) {
-  if (path.empty()) return;
-  if (std::filesystem::is_directory(path) ||
-      access(std::filesystem::absolute(path).parent_path().c_str(), W_OK) != 0) {
-    throw std::runtime_error(path + " cannot be written");
-  }
 }
 
 }  // namespace examples

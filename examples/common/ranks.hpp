@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <numeric>
 #include <vector>
 
@@ -20,6 +21,11 @@ class ranks {
   static void all_to_all(const void* sent, void* received, std::size_t bytes);
   static void all_gather(void* all, std::size_t bytes);
   static void broadcast(void* data, std::size_t bytes);
+
+  // Ranks are averaged, so one with a larger part of the batch must count for more.
+  float weight_of(std::int64_t part, std::int64_t whole) const {
+    return static_cast<float>(part * size_) / static_cast<float>(whole);
+  }
 
   float mean(float own) const {
     if (size_ == 1) return own;

@@ -1,14 +1,11 @@
 // A convolutional net for digits, under any precision policy `P`.
 #pragma once
 
-#include "lowprec/lowprec.hpp"
+#include "common/classifier.hpp"
 
 namespace examples {
 
-namespace lp = lowprec;
-namespace nn = lowprec::nn;
-
-template <class P, class Exec>
+template <class P, class Exec, class Linear = nn::linear<P, Exec>>
 class digit_net {
  public:
   template <std::size_t Rank>
@@ -74,38 +71,23 @@ class digit_net {
   nn::relu<P, Exec> relu2_;
   nn::max_pool2d<P, Exec> pool_;
   nn::dropout<P, Exec> drop1_;
-  nn::linear<P, Exec> fc1_;
+  Linear fc1_;
   nn::relu<P, Exec> relu3_;
   nn::dropout<P, Exec> drop2_;
-  nn::linear<P, Exec> fc2_;
-  nn::linear<P, Exec> fc3_;
+  Linear fc2_;
+  Linear fc3_;
 };
 
-// The net with its loss and its optimizer.
 template <class P, class Exec>
-struct digit_learner {
-  using images = lp::array_view<const typename P::activation, 4>;
-  using labels = lp::array_view<const std::uint8_t, 1>;
+struct digit_learner : classifier<P, Exec, digit_net<P, Exec>, lp::adam> {
+  static constexpr bool freezes_to_fp8 = true;
 
-  digit_net<P, Exec> net;
-  nn::cross_entropy<P, Exec> loss;
-  lp::optimizer<P, lp::adam, Exec> optimizer;
-
-  digit_learner(float lr, lp::counter seed, const Exec& exec, lp::counter rank = 0)
-      : net(seed, rank, exec), loss(exec), optimizer({.lr = lr}, {}, exec) {
-    optimizer.seed() = seed;
-    net.for_each_weighted([&](auto& layer) { layer.add_to(optimizer); });
+  digit_learner(const settings& chosen, int rank, const Exec& exec)
+      : digit_learner::classifier(chosen, rank, exec) {
+    this->net.for_each_weighted([&](auto& layer) { layer.add_to(this->optimizer); });
   }
 
-  void find_gradients(const images& x, const labels& y, float loss_weight = 1) {
-    loss.forward(net.forward(x, nn::phase::training), y);
-    net.backward(loss.backward(optimizer.loss_scale_ptr(), loss_weight));
-  }
-
-  lp::index_t count_correct(const images& x, const labels& y) {
-    loss.forward(net.forward(x, nn::phase::evaluation), y);
-    return loss.correct();
-  }
+  void update(double /*progress*/) { this->optimizer.step(); }
 };
 
 }  // namespace examples

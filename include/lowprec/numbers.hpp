@@ -5,6 +5,7 @@
 #include "lowprec/number/classify.hpp"
 #include "lowprec/number/format.hpp"
 #include "lowprec/number/lane.hpp"
+#include "lowprec/number/lane_math.hpp"
 #include "lowprec/number/limits.hpp"
 #include "lowprec/number/literals.hpp"
 #include "lowprec/number/math.hpp"

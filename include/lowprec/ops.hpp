@@ -10,6 +10,7 @@
 #include "lowprec/ops/conv.hpp"
 #include "lowprec/ops/elementwise.hpp"
 #include "lowprec/ops/epilogue.hpp"
+#include "lowprec/ops/fill.hpp"
 #include "lowprec/ops/gemm.hpp"
 #include "lowprec/ops/quantize.hpp"
 #include "lowprec/ops/quantize_blocks.hpp"

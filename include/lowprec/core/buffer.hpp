@@ -1,6 +1,7 @@
 // Memory that belongs to an executor.
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <type_traits>
 #include <utility>
@@ -9,6 +10,30 @@
 #include "lowprec/core/view.hpp"
 
 namespace lowprec {
+
+/// The bytes of all buffers in this process, on any executor. That is all the memory of layers and
+/// optimizers, and leaves out only the products' scratch, whose size is fixed.
+struct buffer_usage {
+  std::size_t bytes;
+  std::size_t peak_bytes;  ///< Since the start, or `reset_peak_bytes()`.
+};
+
+namespace detail {
+
+inline std::atomic<std::size_t> buffer_bytes;
+inline std::atomic<std::size_t> peak_buffer_bytes;
+
+inline void count_allocation(std::size_t bytes) {
+  const std::size_t now = buffer_bytes += bytes;
+  std::size_t peak = peak_buffer_bytes;
+  while (peak < now && !peak_buffer_bytes.compare_exchange_weak(peak, now)) {
+  }
+}
+
+}  // namespace detail
+
+inline buffer_usage buffers_in_use() { return {detail::buffer_bytes, detail::peak_buffer_bytes}; }
+inline void reset_peak_bytes() { detail::peak_buffer_bytes = detail::buffer_bytes.load(); }
 
 /// An owning, zero-filled array in the memory that `Exec` computes on. Movable, not copyable.
 template <class T, class Exec = parallel>
@@ -23,6 +48,7 @@ class buffer {
     }
     if (size > 0) data_ = static_cast<T*>(backend::allocate(exec_, bytes_of(size)));
     size_ = size;
+    detail::count_allocation(bytes());
   }
 
   buffer(buffer&& other) noexcept
@@ -42,6 +68,7 @@ class buffer {
 
   ~buffer() {
     if (data_ != nullptr) backend::deallocate(exec_, data_);
+    detail::buffer_bytes -= bytes();
   }
 
   T* data() { return data_; }

@@ -8,29 +8,29 @@
 namespace lowprec::detail::cpu {
 
 template <class Matrix>
-void describe(const Matrix& matrix, bool as_it_is, layout& shape) {
+void describe(const Matrix& matrix, bool as_it_is, layout::group_shift per_matrix, layout& shape) {
   const std::size_t rows = as_it_is ? 0 : 1;
   shape.set_matrix(matrix.extent(rows), matrix.extent(1 - rows), matrix.stride(rows),
-                   matrix.stride(1 - rows));
+                   matrix.stride(1 - rows), per_matrix);
 }
 
 // c = a * transposed(b), or the transpose of that if `swapped`.
 template <class Dispatch, class A, class B, class C, class Stage>
 void multiply_lines(const thread_pool& pool, const A& a, const B& b, const array_view<C, 2>& c,
-                    bool swapped, const Stage& stage) {
+                    bool swapped, const Stage& stage, const batch_strides& batch) {
   const lease<product_layouts> layouts;
   const bool b_by_line = runs_along_rows(b);
-  describe(b, b_by_line, layouts->b);
-  describe(c, true, layouts->c);
+  describe(b, b_by_line, {batch.b}, layouts->b);
+  describe(c, true, {batch.c, c.extent(0)}, layouts->c);
   // A decoder reads along its own rows, which a lone row or column may not be.
   const bool few = a.extent(0) <= few_rows && layouts->b.step() == 1 &&
                    (is_view<B> || smaller(b.extent(0), b.extent(1)) > 1);
   const bool a_by_line = few || runs_along_rows(a);
-  describe(a, a_by_line, layouts->a);
+  describe(a, a_by_line, {batch.a}, layouts->a);
 
   with_kernels<Dispatch, typename A::value_type, typename B::value_type>(
       [&]<class Isa, class Packed>(Isa, Packed, const kernel_set& kernels) {
-        product work{1, operand::of<Isa, Packed>(a.data(), layouts->a, a_by_line),
+        product work{batch.count, operand::of<Isa, Packed>(a.data(), layouts->a, a_by_line),
                      operand::of<Isa, Packed>(b.data(), layouts->b, b_by_line),
                      output::of<Isa>(c.data(), layouts->c, stage, swapped), &kernels};
         if (few) {
@@ -44,7 +44,7 @@ void multiply_lines(const thread_pool& pool, const A& a, const B& b, const array
 
 template <class Dispatch, class A, class B, class C, class Stage>
 void gemm(const thread_pool& pool, const A& a, const B& b, const array_view<C, 2>& c,
-          const Stage& stage) {
+          const Stage& stage, const batch_strides& batch) {
   const B b_lines = lowprec::transposed(b);
   const index_t rows = c.extent(0);
   const index_t columns = c.extent(1);
@@ -59,9 +59,9 @@ void gemm(const thread_pool& pool, const A& a, const B& b, const array_view<C, 2
                         : rows < columns && rows <= most_swapped_rows && runs_along_rows(b_lines) &&
                               a.extent(1) >= least_swapped_depth;
   if (swap) {
-    multiply_lines<Dispatch>(pool, b_lines, a, c, true, stage);
+    multiply_lines<Dispatch>(pool, b_lines, a, c, true, stage, {batch.count, batch.b, batch.a, batch.c});
   } else {
-    multiply_lines<Dispatch>(pool, a, b_lines, c, false, stage);
+    multiply_lines<Dispatch>(pool, a, b_lines, c, false, stage, batch);
   }
 }
 

@@ -118,11 +118,6 @@ class affine_layer : public layer<affine_layer<Products, P, Exec>, P, Exec> {
     bias_.fill_uniform(bound, settings.seed);
   }
 
-  static index_t positive(std::string_view owner, std::string_view setting, index_t value) {
-    check_at_least(owner, setting, value, 1);
-    return value;
-  }
-
  private:
   bool has_bias() const { return bias_.values().size() > 0; }
 

@@ -63,15 +63,15 @@ class conv2d : public detail::affine_layer<detail::convolution_products, P, Exec
          const conv2d_settings& settings = {}, const Exec& exec = {})
       : base(name, {{settings.stride, settings.padding, settings.dilation, settings.groups}},
              {per_group(name, "outputs", outputs, settings.groups) * settings.groups,
-              base::positive(name, "the window's height", window.height),
-              base::positive(name, "the window's width", window.width),
+              detail::positive(name, "the window's height", window.height),
+              detail::positive(name, "the window's width", window.width),
               per_group(name, "inputs", inputs, settings.groups)},
              settings, exec) {}
 
  private:
   static index_t per_group(std::string_view name, std::string_view setting, index_t channels,
                            index_t groups) {
-    if (base::positive(name, setting, channels) % base::positive(name, "groups", groups) != 0) {
+    if (detail::positive(name, setting, channels) % detail::positive(name, "groups", groups) != 0) {
       detail::fail(name, channels, " ", setting, " do not make ", groups, " equal groups");
     }
     return channels / groups;

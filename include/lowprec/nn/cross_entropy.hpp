@@ -1,13 +1,12 @@
 // Softmax and cross-entropy in one, with fp32 statistics.
 #pragma once
 
-#include <cfloat>
 #include <cmath>
 #include <concepts>
 #include <cstdint>
 
 #include "lowprec/core/buffer.hpp"
-#include "lowprec/number/exp.hpp"
+#include "lowprec/nn/softmax_rows.hpp"
 #include "lowprec/ops/checks.hpp"
 #include "lowprec/ops/launch.hpp"
 #include "lowprec/train/precision.hpp"
@@ -40,35 +39,20 @@ struct softmax_rows_kernel {
 
   template <class Team>
   LOWPREC_LANEWISE void operator()(const Team& team, index_t row) const {
-    using lanes = typename Team::lanes;
     const T* x = logits + row * classes;
     const auto label = static_cast<index_t>(labels[row]);
     // Only a device gets here with a wrong label. NaN then makes the step a skipped one.
     const bool is_known = label >= 0 && label < classes;
     const float target = is_known ? static_cast<float>(x[label]) : lane::from_bits(0x7fc00000U);
 
-    const float before = largest_of(team, x, 0, is_known ? label : 0);
-    const float largest = largest_of(team, x, 0, classes);
-    lanes sums = 0.0F;
-    team.each(0, classes, [&](const typename Team::cursor& at) LOWPREC_INLINE {
-      sums = sums + lane::select(at.active(), exp_of_nonpositive(at.load(x) - largest), 0.0F);
-    });
-    const float sum = is_known ? team_sum(team, sums) : target;
+    const float before = largest_in(team, x, is_known ? label : 0);
+    const float largest = largest_in(team, x, classes);
+    const float sum = is_known ? sum_of_exponentials(team, x, classes, largest) : target;
 
     if (!team.leads()) return;
     const double loss = double{largest} - double{target} + std::log(double{sum});
     const bool correct = !lane::is_nan(sum) && target >= largest && target > before;
     rows[row] = {largest, sum, label, {loss, correct ? 1 : 0}};
-  }
-
-  template <class Team>
-  LOWPREC_LANEWISE static float largest_of(const Team& team, const T* x, index_t begin,
-                                           index_t end) {
-    typename Team::lanes largest = -FLT_MAX;
-    team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
-      largest = lane::select(at.active(), lane::max(at.load(x), largest), largest);
-    });
-    return team.reduce(fold_lanes<typename Team::isa>(largest, maximum{}), maximum{});
   }
 };
 
@@ -132,17 +116,11 @@ class cross_entropy {
   /// one integer for each row.
   template <class Logit, class Label>
   void forward(const array_view<Logit, 2>& logits, const array_view<Label, 1>& labels) {
-    static_assert(std::same_as<const Logit, const activation>,
-                  "lowprec: logits have the policy's activation type");
-    static_assert(std::integral<Label>, "lowprec: labels are integers");
     const index_t count = logits.extent(0);
     const index_t classes = logits.extent(1);
-    detail::check_contiguous(name, "logits", logits);
-    detail::check_contiguous(name, "labels", labels);
+    detail::check_activations<activation>(name, executor(), "logits", logits);
     detail::check_shape(name, "labels", labels, {count});
-    detail::check_reach(name, executor(), "logits", logits);
-    detail::check_reach(name, executor(), "labels", labels);
-    if constexpr (detail::backend<Exec>::is_host_memory) check_labels(labels, classes);
+    detail::check_indices(name, executor(), "label", labels, classes, "classes");
 
     detail::softmax_row* const rows = rows_.shaped({count}).data();
     logits_ = logits;
@@ -173,17 +151,6 @@ class cross_entropy {
   static constexpr const char* name = "cross_entropy";
 
   const Exec& executor() const { return rows_.executor(); }
-
-  template <class Label>
-  static void check_labels(const array_view<Label, 1>& labels, index_t classes) {
-    for (index_t row = 0; row < labels.size(); ++row) {
-      const auto label = static_cast<index_t>(labels(row));
-      if (label < 0 || label >= classes) {
-        detail::fail(name, "row ", row, " has label ", label, ", but there are ", classes,
-                     " classes");
-      }
-    }
-  }
 
   array_view<const activation, 2> gradient(float factor, const float* scale) {
     if (!has_forward_) detail::fail(name, "backward needs a forward before it");

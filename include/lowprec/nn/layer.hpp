@@ -31,6 +31,47 @@ struct backward_options {
 
 namespace detail {
 
+template <class Activation, class Exec, class T, std::size_t Rank>
+void check_activations(std::string_view layer, const Exec& exec, std::string_view role,
+                       const array_view<T, Rank>& array) {
+  static_assert(std::same_as<const T, const Activation>,
+                "lowprec: a layer takes arrays of its policy's activation type");
+  check_contiguous(layer, role, array);
+  check_reach(layer, exec, role, array);
+}
+
+// A device's indices cannot be seen from here, so its kernels answer a wrong one with NaN.
+template <class Exec, class Index>
+void check_indices(std::string_view layer, const Exec& exec, std::string_view role,
+                   const array_view<Index, 1>& indices, index_t count, std::string_view counted) {
+  static_assert(std::integral<Index>, "lowprec: labels and indices are integers");
+  check_contiguous(layer, role, indices);
+  check_reach(layer, exec, role, indices);
+  for (index_t row = 0; backend<Exec>::is_host_memory && row < indices.size(); ++row) {
+    const auto index = static_cast<index_t>(indices(row));
+    if (index < 0 || index >= count) {
+      fail(layer, "row ", row, " has ", role, " ", index, ", but there are ", count, " ", counted);
+    }
+  }
+}
+
+inline index_t positive(std::string_view owner, std::string_view setting, index_t value) {
+  check_at_least(owner, setting, value, 1);
+  return value;
+}
+
+// An array as rows along its last axis.
+struct row_shape {
+  index_t rows = 0;
+  index_t columns = 0;
+
+  template <class View>
+  static row_shape of(const View& array) {
+    const index_t columns = array.extent(View::rank - 1);
+    return {columns == 0 ? 0 : array.size() / columns, columns};
+  }
+};
+
 // `Layer` has `propagate(dy, dx, options)`, which may assume that the shapes are right.
 template <class Layer, class P, class Exec>
 class layer {
@@ -85,7 +126,7 @@ class layer {
   template <class X, std::size_t Rank>
   array_view<activation, Rank> begin_forward(const array_view<X, Rank>& x,
                                              const index_t (&shape)[Rank]) {
-    check_array("x", x);
+    check_activations<activation>(name_, executor(), "x", x);
     detail::check_apart(name_, "x", x, "the layer's own output", view(output_));
     const auto y = output_.shaped(shape);
     input_shape_.assign(x.shape(), x.shape() + Rank);
@@ -97,18 +138,10 @@ class layer {
 
  private:
   template <class T, std::size_t Rank>
-  void check_array(std::string_view role, const array_view<T, Rank>& array) const {
-    static_assert(std::same_as<const T, const activation>,
-                  "lowprec: a layer takes arrays of its policy's activation type");
-    check_contiguous(name_, role, array);
-    check_reach(name_, executor(), role, array);
-  }
-
-  template <class T, std::size_t Rank>
   void check_gradient(std::string_view role, const array_view<T, Rank>& gradient,
                       const std::vector<index_t>& shape) const {
     if (shape.empty()) fail(name_, "backward needs a forward before it");
-    check_array(role, gradient);
+    check_activations<activation>(name_, executor(), role, gradient);
     if (!std::equal(shape.begin(), shape.end(), gradient.shape(), gradient.shape() + Rank)) {
       fail(name_, role, " has shape ", shape_text(gradient), " but the latest forward needs ",
            list_text(shape));
@@ -124,11 +157,21 @@ class layer {
   index_t input_gradient_size_ = 0;
 };
 
-// Where a kernel puts a gradient.
+// Where a kernel puts a gradient. It is null for one that is skipped.
 template <class T>
 struct gradient_target {
   T* data;
   bool adds;
+
+  static gradient_target of(T* data, nn::write mode) {
+    return {mode == nn::write::skip ? nullptr : data, mode == nn::write::add};
+  }
+
+  LOWPREC_HOST_DEVICE gradient_target from(index_t offset) const { return {data + offset, adds}; }
+
+  LOWPREC_HOST_DEVICE void put_one(index_t index, float value) const {
+    if (data != nullptr) data[index] = T(adds ? float{data[index]} + value : value);
+  }
 
   template <class Cursor, class Rounding = nearest_even>
   LOWPREC_LANEWISE void put(const Cursor& at, const typename Cursor::lanes& values,

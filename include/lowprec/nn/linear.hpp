@@ -55,7 +55,7 @@ class linear : public detail::affine_layer<detail::matrix_products, P, Exec> {
   linear(const std::string& name, extent inputs, extent outputs,
          const linear_settings& settings = {}, const Exec& exec = {})
       : base(name, {},
-             {base::positive(name, "outputs", outputs), base::positive(name, "inputs", inputs)},
+             {detail::positive(name, "outputs", outputs), detail::positive(name, "inputs", inputs)},
              settings, exec) {}
 };
 

@@ -3,49 +3,13 @@
 
 #include <cstdint>
 #include <string>
-#include <string_view>
 
-#include "lowprec/core/divisor.hpp"
 #include "lowprec/nn/layer.hpp"
+#include "lowprec/nn/pool_window.hpp"
 #include "lowprec/ops/launch.hpp"
-#include "lowprec/ops/window.hpp"
 
 namespace lowprec {
 namespace detail {
-
-struct pool_axis : window_axis {
-  // Neighbouring coordinates or positions, and the tap that joins the first to the other side.
-  struct span {
-    index_t first;
-    index_t count;
-    index_t tap;
-  };
-  detail::divisor by_stride;
-
-  LOWPREC_HOST_DEVICE span covered_by(index_t position) const {
-    const index_t start = position * stride - padding;
-    const index_t first = larger(start, 0);
-    return {first, smaller(start + taps, source) - first, first - start};
-  }
-
-  LOWPREC_HOST_DEVICE span positions_over(index_t coordinate) const {
-    const index_t padded = coordinate + padding;
-    const index_t first = by_stride.quotient(larger(padded - taps + stride, 0));
-    return {first, smaller(by_stride.quotient(padded) + 1, positions) - first,
-            padded - first * stride};
-  }
-};
-
-struct pool_geometry {
-  pool_axis down;
-  pool_axis across;
-  index_t channels;
-
-  // The number that records which element of a window won.
-  LOWPREC_HOST_DEVICE std::uint32_t tap(index_t row, index_t column) const {
-    return static_cast<std::uint32_t>(row * across.taps + column);
-  }
-};
 
 // An item is a row of the output.
 template <class T>
@@ -128,11 +92,6 @@ struct max_pool_backward_kernel {
 
 namespace nn {
 
-struct pool2d_settings {
-  extent2d stride = {0, 0};  ///< 0 for the window's own size.
-  extent2d padding = {0, 0};
-};
-
 /// The largest value in each window, for `x` of shape {images, height, width, channels}. NaN wins,
 /// and of equal values the first.
 template <class P, class Exec = parallel>
@@ -145,8 +104,7 @@ class max_pool2d : public detail::layer<max_pool2d<P, Exec>, P, Exec> {
 
   max_pool2d(const std::string& name, extent2d window, const pool2d_settings& settings = {},
              const Exec& exec = {})
-      : base(name, exec), window_(window), settings_(settings), winners_(0, exec) {
-    geometry_for(window.height, window.width, 0);
+      : base(name, exec), window_(name, window, settings), winners_(0, exec) {
     if (window.height * window.width > most_taps) {
       detail::fail(name, "a window has at most ", most_taps, " elements, not ", window.height,
                    " x ", window.width);
@@ -156,12 +114,12 @@ class max_pool2d : public detail::layer<max_pool2d<P, Exec>, P, Exec> {
   /// The result is valid until the next forward.
   template <class X>
   array_view<const activation, 4> forward(const array_view<X, 4>& x) {
-    const auto pool = geometry_for(x.extent(1), x.extent(2), x.extent(3));
+    const auto pool = window_.over(this->name(), x.extent(1), x.extent(2), x.extent(3));
     const auto y = this->begin_forward(
         x, {x.extent(0), pool.down.positions, pool.across.positions, pool.channels});
     pool_ = pool;
     detail::launch(this->executor(), y.extent(0) * y.extent(1),
-                   y.extent(2) * y.extent(3) * window_.height * window_.width,
+                   y.extent(2) * y.extent(3) * pool.down.taps * pool.across.taps,
                    detail::max_pool_kernel<activation>{pool, x.data(), y.data(),
                                                        winners_.shaped(y.shape()).data()});
     return y;
@@ -179,26 +137,7 @@ class max_pool2d : public detail::layer<max_pool2d<P, Exec>, P, Exec> {
             pool_, dy.data(), winners_.data(), {dx.data(), options.input == write::add}});
   }
 
-  detail::pool_geometry geometry_for(index_t height, index_t width, index_t channels) const {
-    const auto& [stride, padding] = settings_;
-    return {axis_for("height", height, window_.height, stride.height, padding.height),
-            axis_for("width", width, window_.width, stride.width, padding.width), channels};
-  }
-
-  detail::pool_axis axis_for(std::string_view axis, index_t source, index_t taps, index_t stride,
-                             index_t padding) const {
-    const auto window = detail::checked_window(this->name(), axis, source, taps,
-                                               stride == 0 ? taps : stride, padding, 1);
-    if (source == 0 || 2 * padding > taps) {
-      detail::fail(this->name(), "along the ", axis,
-                   ", the input must not be empty and the padding ", padding,
-                   " must be at most half of the window ", taps);
-    }
-    return {window, detail::divisor(window.stride)};
-  }
-
-  extent2d window_;
-  pool2d_settings settings_;
+  detail::pool_window window_;
   detail::pool_geometry pool_{};
   buffer<std::uint16_t, Exec> winners_;
 };

@@ -7,31 +7,10 @@
 
 #include "lowprec/core/buffer.hpp"
 #include "lowprec/core/state.hpp"
-#include "lowprec/ops/launch.hpp"
+#include "lowprec/ops/fill.hpp"
 #include "lowprec/train/registry.hpp"
 
 namespace lowprec {
-namespace detail {
-
-template <class T>
-struct uniform_body {
-  T* values;
-  float bound;
-  stochastic source;
-
-  template <class Team>
-  LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
-    const noise numbers(source);
-    team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
-      // Odd integers of 24 bits are symmetric about 2^23, and exact in a float.
-      const auto odd = (numbers.at<typename Team::bits>(at.index) >> 8) | 1U;
-      at.store(values, (lane::to_float(odd) - 0x1p23F) * (bound * 0x1p-23F));
-    });
-  }
-};
-
-}  // namespace detail
-
 namespace nn {
 
 /// A named tensor of weights with its gradient, in the executor's memory.
@@ -49,11 +28,15 @@ class parameter {
   /// Draws from the uniform distribution within plus and minus `bound`. The seed and the name fix
   /// the draw, on any back end.
   void fill_uniform(float bound, counter seed) {
-    // An optimizer rounds this tensor with the same stream, from step 1 on.
-    const stochastic source{.seed = seed, .stream = detail::stream_of(name_), .step = 0};
-    detail::map(value_memory_.executor(), values_.size(),
-                detail::uniform_body<typename P::weight>{values_.data(), bound, source});
+    lowprec::fill_uniform(executor(), values_, bound, counters(seed));
   }
+
+  /// The same from the normal distribution about zero.
+  void fill_normal(float deviation, counter seed) {
+    lowprec::fill_normal(executor(), values_, deviation, counters(seed));
+  }
+
+  void fill(float value) { lowprec::fill(executor(), values_, value); }
 
   /// A group is optional.
   template <class Optimizer, class... Group>
@@ -61,7 +44,7 @@ class parameter {
     optimizer.add(name_, values_, gradient_, group...);
   }
 
-  void list_state(state_list& state) { state.add(named(name_, values_, value_memory_.executor())); }
+  void list_state(state_list& state) { state.add(named(name_, values_, executor())); }
 
   const std::string& name() const { return name_; }
   array_view<typename P::weight, Rank> values() { return values_; }
@@ -70,6 +53,11 @@ class parameter {
   array_view<const typename P::gradient, Rank> gradient() const { return gradient_; }
 
  private:
+  const Exec& executor() const { return value_memory_.executor(); }
+
+  // An optimizer rounds this tensor with the same stream, from step 1 on.
+  stochastic counters(counter seed) const { return {seed, detail::stream_of(name_), 0}; }
+
   std::string name_;
   buffer<typename P::weight, Exec> value_memory_;
   buffer<typename P::gradient, Exec> gradient_memory_;

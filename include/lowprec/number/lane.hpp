@@ -103,7 +103,7 @@ LOWPREC_LANEWISE constexpr auto from_bits(const Bits& bits) {
   }
 }
 
-/// Integer lanes below 2^31, as floats.
+/// Integer lanes, read as signed, as floats.
 template <class Bits>
 LOWPREC_LANEWISE constexpr auto to_float(const Bits& integer) {
   if constexpr (std::is_arithmetic_v<Bits>) {
@@ -116,6 +116,20 @@ LOWPREC_LANEWISE constexpr auto to_float(const Bits& integer) {
 template <class Lane>
 LOWPREC_LANEWISE constexpr Lane abs(const Lane& x) {
   return lane::from_bits(lane::to_bits(x) & 0x7fffffffU);
+}
+
+/// The magnitude of `x` with the sign of `sign`.
+template <class Lane>
+LOWPREC_LANEWISE constexpr Lane copy_sign(const Lane& x, const std::type_identity_t<Lane>& sign) {
+  return lane::from_bits((lane::to_bits(x) & 0x7fffffffU) | (lane::to_bits(sign) & 0x80000000U));
+}
+
+/// The nearest integer, with ties to even.
+template <class Lane>
+LOWPREC_LANEWISE constexpr Lane round(const Lane& x) {
+  // Beside 2^23 a float has no fraction. Reading the sum as bits leaves -ffast-math nothing to cancel.
+  const Lane whole = lane::to_float(lane::to_bits(lane::abs(x) + 0x1p23F) - 0x4b000000U);
+  return lane::select(lane::to_bits(lane::abs(x)) < 0x4b000000U, lane::copy_sign(whole, x), x);
 }
 
 /// Tests the bits, so that -ffast-math cannot assume the answer.

@@ -1,6 +1,9 @@
 // The matrix product.
 #pragma once
 
+#include <cstddef>
+#include <string_view>
+
 #include "lowprec/core/executor.hpp"
 #include "lowprec/ops/checks.hpp"
 #include "lowprec/ops/scaled.hpp"
@@ -16,6 +19,36 @@ bool runs_along_rows(const Matrix& matrix) {
   return matrix.extent(0) == 1 || magnitude(matrix.stride(1)) <= magnitude(matrix.stride(0));
 }
 
+// A batched product is `count` like the first, whose matrices lie these strides apart.
+struct batch_strides {
+  index_t count = 1;
+  index_t a = 0;
+  index_t b = 0;
+  index_t c = 0;
+};
+
+template <class T, std::size_t Rank>
+array_view<T, 2> first_matrix(const array_view<T, Rank>& batch) {
+  return {batch.data(), {batch.extent(Rank - 2), batch.extent(Rank - 1)}, {batch.stride(Rank - 2), batch.stride(Rank - 1)}};
+}
+
+template <class T, std::size_t Rank>
+index_t batch_stride(std::string_view name, const array_view<T, Rank>& operand, index_t count) {
+  static_assert(Rank == 2 || Rank == 3, "lowprec: an operand of a batched gemm has rank 2 or 3");
+  if (Rank == 2 || operand.extent(0) == 1) return 0;
+  if (operand.extent(0) != count) {
+    fail("gemm", name, " ", shape_text(operand), " must have 1 matrix, or ", count, " as c has");
+  }
+  return operand.stride(0);
+}
+
+template <class A, class B>
+void check_depths(const A& a, const B& b) {
+  if (a.extent(A::rank - 1) != b.extent(B::rank - 2)) {
+    fail("gemm", "a ", shape_text(a), " must have as many columns as b ", shape_text(b), " has rows");
+  }
+}
+
 }  // namespace detail
 
 /// `c = epilogue(a * b)`, summed in fp32 and rounded once. Each matrix has its own element type and
@@ -27,10 +60,7 @@ void gemm(const Exec& exec, const A& left, const B& right, const array_view<C, 2
   detail::check_element_types<C>();
   const auto a = detail::readable(left);
   const auto b = detail::readable(right);
-  if (a.extent(1) != b.extent(0)) {
-    detail::fail("gemm", "a ", detail::shape_text(a), " must have as many columns as b ",
-                 detail::shape_text(b), " has rows");
-  }
+  detail::check_depths(a, b);
   detail::check_shape("gemm", "c", c, {a.extent(0), b.extent(1)});
   detail::check_operand("gemm", exec, "a", a, "c", c);
   detail::check_operand("gemm", exec, "b", b, "c", c);
@@ -40,7 +70,29 @@ void gemm(const Exec& exec, const A& left, const B& right, const array_view<C, 2
   detail::backend<Exec>::gemm(exec, a, b, c, stage);
 }
 
-/// The same with one or both operands `scaled`: per tensor, per row of `a` or per column of `b`.
+/// A product for each index of the first axis. An operand of one matrix, or of rank 2, serves all.
+/// Epilogues and noise count the rows of `c` through the whole batch.
+template <class Exec, class A, std::size_t RankA, class B, std::size_t RankB, class C,
+          class Epilogue = axpby, class Rounding = nearest_even, class Overflow = no_saturate>
+void gemm(const Exec& exec, const array_view<A, RankA>& a, const array_view<B, RankB>& b,
+          const array_view<C, 3>& c, const Epilogue& epilogue = {}, const Rounding& rounding = {},
+          Overflow overflow = {}) {
+  detail::check_element_types<C, A, B>();
+  const index_t count = c.extent(0);
+  const detail::batch_strides batch{count, detail::batch_stride("a", a, count),
+                                    detail::batch_stride("b", b, count), c.stride(0)};
+  detail::check_depths(a, b);
+  detail::check_shape("gemm", "c", c, {count, a.extent(RankA - 2), b.extent(RankB - 1)});
+  detail::check_operand("gemm", exec, "a", a, "c", c);
+  detail::check_operand("gemm", exec, "b", b, "c", c);
+  const auto stage =
+      detail::checked_output_stage("gemm", exec, c, c.extent(2), epilogue, rounding, overflow);
+  if (c.size() == 0) return;
+  detail::backend<Exec>::gemm(exec, detail::readable(detail::first_matrix(a)),
+                              detail::readable(detail::first_matrix(b)), detail::first_matrix(c), stage, batch);
+}
+
+/// A product with one or both operands `scaled`: per tensor, per row of `a` or per column of `b`.
 template <class Exec, class A, class B, class C, class Epilogue = axpby, class... Policies>
 requires detail::either_scaled<A, B>
 void gemm(const Exec& exec, const A& a, const B& b, const array_view<C, 2>& c,

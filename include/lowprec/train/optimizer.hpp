@@ -102,6 +102,14 @@ class optimizer {
                        });
   }
 
+  /// Registers running statistics, such as a batch norm's. A forward pass changes only `proposed`.
+  /// An applied step copies that to `kept`, and a skipped one copies `kept` back. Both outlive the
+  /// optimizer.
+  void add_statistics(std::string_view name, const array_view<float, 1>& kept,
+                      const array_view<float, 1>& proposed) {
+    self_->statistics.add(name, kept, proposed);
+  }
+
   /// Adds `weight` times the gradients to sums in float. The next step takes those sums in place
   /// of the gradients, so call this after every micro-batch, the last included.
   void accumulate(float weight = 1) {

@@ -11,6 +11,7 @@
 #include <utility>
 #include <vector>
 
+#include "lowprec/train/statistics.hpp"
 #include "lowprec/train/tensor_set.hpp"
 
 namespace lowprec::detail {
@@ -32,6 +33,7 @@ struct stepper {
   bool has_micro_batches = false;
   tensor_set<P, typename P::weight, typename P::gradient, Rule, Exec> narrow{exec};
   tensor_set<P, float, float, Rule, Exec> floats{exec};
+  statistics_set<Exec> statistics{exec};
 
   buffer<progress<Rule>, Exec> state = cell(exec, progress<Rule>{});
   buffer<gradient_summary, Exec> summaries{0, exec};
@@ -141,6 +143,7 @@ struct stepper {
              update_kernel<std::remove_const_t<decltype(pass)>>{pass});
     });
     for_each_set([&](auto& set) { set.count_missed(latest()); });
+    statistics.settle(latest());
 
     for (tensor_record& each : tensors) each.lacks_gradient = each.has_sum = false;
     has_micro_batches = false;
@@ -152,6 +155,7 @@ struct stepper {
     }
     table.after_loading.emplace_back(
         [this] { has_micro_batches = std::ranges::any_of(tensors, &tensor_record::has_sum); });
+    statistics.list_state(table);
     table.labels[table.prefix + "@rule"] = name_of<Rule>();
     table.add(state_entry::of("@steps", exec, &state.data()->steps).as_count());
     table.add(state_entry::of("@skipped_steps", exec, &state.data()->skipped_steps).as_count());

@@ -154,17 +154,17 @@ class product_worker {
     const bool by_line = work_.b.rows_are_lines;
     for (index_t k = t.depth.begin; k < t.depth.end; k += tiles_.depth_block()) {
       const range depth = t.depth.piece(k, tiles_.depth_block());
-      work_.a.copy_block(0, t.rows, depth, false, scratch_->a_strip.bytes, stride * word_bytes);
+      work_.a.copy_block(t.group, t.rows, depth, false, scratch_->a_strip.bytes, stride * word_bytes);
       const index_t offset =
-          by_line ? t.columns.begin * work_.b_stride + k : k * work_.b_stride + t.columns.begin;
+          t.group * work_.b.shape->per_group().offset + (by_line ? t.columns.begin * work_.b_stride + k : k * work_.b_stride + t.columns.begin);
       work_.multiply_few_rows({a, stride, rows, work_.b.data, offset, work_.b_stride, by_line,
                                t.columns.size(), depth.size(), sums, stride});
     }
 
-    if (partials_ == nullptr) return work_.c.store(0, t.rows, t.columns, sums, stride);
+    if (partials_ == nullptr) return work_.c.store(t.group, t.rows, t.columns, sums, stride);
     for (index_t row = 0; row < t.rows.size(); ++row) {
       std::copy_n(sums + row * stride, round_up(t.columns.size(), kernels_.width),
-                  partials_ + tiles_.partial_offset(t.split, 0, row) + t.columns.begin);
+                  partials_ + tiles_.partial_offset(t.split, t.group, row) + t.columns.begin);
     }
   }
 

@@ -1,4 +1,4 @@
-#include "lowprec/number/exp.hpp"
+#include "lowprec/number/lane_math.hpp"
 
 #include <algorithm>
 #include <cmath>

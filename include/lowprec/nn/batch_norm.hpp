@@ -1,0 +1,240 @@
+// Batch normalisation.
+#pragma once
+
+#include <cstddef>
+#include <string>
+
+#include "lowprec/nn/norm.hpp"
+#include "lowprec/train/statistics.hpp"
+
+namespace lowprec {
+namespace detail {
+
+// An array of floats, one for each channel, under each of these names.
+struct channel_arrays {
+  enum name {
+    kept_mean,
+    kept_variance,
+    proposed_mean,
+    proposed_variance,
+    mean,  // this and the next two as the latest forward used them
+    inverse_deviation,
+    factor,  // that times the gain
+    on_mean,  // what the gradient owes to the batch's mean, and to its deviation
+    on_deviation,
+    count
+  };
+
+  float* first;
+  index_t channels;
+
+  LOWPREC_HOST_DEVICE float* operator[](name which) const { return first + which * channels; }
+};
+
+// Sums about the first row, because squares about zero would cancel where the mean is large. In
+// evaluation it is given no rows.
+template <class T>
+struct batch_statistics_sums {
+  using array = channel_arrays::name;
+
+  const T* x;
+  channel_arrays of;
+  const float* gain;
+  index_t rows;
+  float eps;
+  float momentum;
+
+  template <class Cursor, class Lane>
+  LOWPREC_LANEWISE void add(const Cursor& at, index_t row, Lane& sum, Lane& squares) const {
+    const Lane apart = at.load(x + row * of.channels) - at.load(x);
+    sum = sum + apart;
+    squares = lane::mul_add(apart, apart, squares);
+  }
+
+  LOWPREC_HOST_DEVICE void finish(index_t channel, double sum, double squares) const {
+    float mean = of[array::kept_mean][channel];
+    float variance = of[array::kept_variance][channel];
+    if (rows > 0) {
+      const auto n = static_cast<double>(rows);
+      const double spread = squares - sum * sum / n;
+      mean = static_cast<float>(double{float{x[channel]}} + sum / n);
+      variance = static_cast<float>(spread < 0 ? 0 : spread / n);
+      propose(of[array::proposed_mean][channel], mean);
+      propose(of[array::proposed_variance][channel], variance * static_cast<float>(n / (n - 1)));
+    }
+    of[array::mean][channel] = mean;
+    of[array::inverse_deviation][channel] = inverse_deviation(variance, eps);
+    of[array::factor][channel] = inverse_deviation(variance, eps) * gain[channel];
+  }
+
+  LOWPREC_HOST_DEVICE void propose(float& running, float sample) const {
+    running = (1 - momentum) * running + momentum * sample;
+  }
+};
+
+template <class T>
+struct batch_gradient_sums {
+  using array = channel_arrays::name;
+
+  const T* x;
+  const T* dy;
+  channel_arrays of;
+  float share;  // of one row in the statistics
+  gradient_target<float> gain;
+  gradient_target<float> bias;
+
+  template <class Cursor, class Lane>
+  LOWPREC_LANEWISE void add(const Cursor& at, index_t row, Lane& sum, Lane& products) const {
+    const Lane gradient = at.load(dy + row * of.channels);
+    sum = sum + gradient;
+    products = lane::mul_add(gradient, at.load(x + row * of.channels) - at.load(of[array::mean]), products);
+  }
+
+  LOWPREC_HOST_DEVICE void finish(index_t channel, double sum, double products) const {
+    const float inverse = of[array::inverse_deviation][channel];
+    const auto of_gain = static_cast<float>(products * double{inverse});
+    gain.put_one(channel, of_gain);
+    bias.put_one(channel, static_cast<float>(sum));
+    of[array::on_mean][channel] = static_cast<float>(sum) * share;
+    of[array::on_deviation][channel] = of_gain * inverse * share;
+  }
+};
+
+// Writes y, or dx if it is given `dy`. An item is as many rows as make a chunk.
+template <class T, bool Backward>
+struct batch_norm_kernel {
+  using array = channel_arrays::name;
+
+  const T* x;
+  const T* dy;
+  channel_arrays of;
+  const float* bias;
+  index_t rows;
+  gradient_target<T> target;
+
+  LOWPREC_HOST_DEVICE index_t rows_per_item() const { return ceil_div(chunk_size, of.channels); }
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t item) const {
+    const index_t first = item * rows_per_item();
+    team.each_in_rows(smaller(rows - first, rows_per_item()), of.channels, [&](index_t i) LOWPREC_INLINE {
+      return [offset = (first + i) * of.channels, this](const typename Team::cursor& at) LOWPREC_INLINE {
+        const auto apart = at.load(x + offset) - at.load(of[array::mean]);
+        if constexpr (Backward) {
+          const auto own = at.load(dy + offset) - at.load(of[array::on_mean]) - apart * at.load(of[array::on_deviation]);
+          target.from(offset).put(at, own * at.load(of[array::factor]));
+        } else {
+          at.store(target.data + offset, lane::mul_add(apart, at.load(of[array::factor]), at.load(bias)));
+        }
+      };
+    });
+  }
+};
+
+}  // namespace detail
+
+namespace nn {
+
+struct batch_norm_settings {
+  float eps = 1e-5F;
+  float momentum = 0.1F;  ///< A batch's weight in the running statistics.
+};
+
+/// Gives each channel, along the last axis, a mean of 0 and a variance of 1 over all other axes, and
+/// then a gain and a bias. Outside training it takes the running statistics for the batch's.
+template <class P, class Exec = parallel>
+class batch_norm : public detail::norm_layer<batch_norm<P, Exec>, P, Exec> {
+  using base = detail::norm_layer<batch_norm, P, Exec>;
+  using array = detail::channel_arrays::name;
+  friend detail::layer<batch_norm, P, Exec>;
+
+ public:
+  using typename base::activation;
+
+  batch_norm(const std::string& name, extent channels, const batch_norm_settings& settings = {},
+             const Exec& exec = {})
+      : base(name, channels, settings.eps, exec), momentum_(settings.momentum), arrays_(0, exec) {
+    detail::check_range(name, "momentum", momentum_, momentum_ >= 0 && momentum_ <= 1, "from 0 to 1");
+    of_ = {arrays_.shaped({array::count, channels}).data(), channels};
+    fill(exec, whole(array::kept_variance), 1);
+    fill(exec, whole(array::proposed_variance), 1);
+  }
+
+  /// The result is valid until the next forward. `x` must stay as it is until the backward.
+  template <class X, std::size_t Rank>
+  array_view<const activation, Rank> forward(const array_view<X, Rank>& x, phase now = phase::training) {
+    const index_t rows = this->checked_rows(x).rows;
+    if (now == phase::training && rows == 1) {
+      detail::fail(this->name(), "training needs more than one value in each channel, but x has shape ",
+                   detail::shape_text(x));
+    }
+    const auto y = this->begin_forward(x, x.shape());
+    x_ = x.data();
+    measured_rows_ = now == phase::training ? rows : 0;
+    this->sum_columns(measured_rows_, detail::batch_statistics_sums<activation>{
+                                          x_, of_, this->weight().values().data(), measured_rows_, this->eps(), momentum_});
+    normalize<false>(rows, nullptr, {y.data(), false});
+    return y;
+  }
+
+  /// Also registers the running statistics, which change only when that optimizer applies a step.
+  template <class Optimizer, class... Group>
+  void add_to(Optimizer& optimizer, Group... group) {
+    base::add_to(optimizer, group...);
+    for_each_statistic([&](const std::string& name, const detail::running_statistic& each) {
+      optimizer.add_statistics(name, view(each.kept, each.size), view(each.proposed, each.size));
+    });
+  }
+
+  /// Makes the training passes since the last step count, in a loop with another optimizer or none.
+  void keep_statistics() {
+    for_each_statistic([&](const std::string& /*name*/, const detail::running_statistic& each) {
+      detail::backend<Exec>::copy(this->executor(), each.kept, each.proposed,
+                                  static_cast<std::size_t>(each.size) * sizeof(float));
+    });
+  }
+
+  array_view<const float, 1> running_mean() const { return whole(array::kept_mean); }
+  array_view<const float, 1> running_variance() const { return whole(array::kept_variance); }
+
+  void list_state(state_list& state) {
+    base::list_state(state);
+    for_each_statistic([&](const std::string& name, const detail::running_statistic& each) {
+      each.list_state(state.table(), this->executor(), name);
+    });
+  }
+
+ private:
+  array_view<float, 1> whole(array which) const { return view(of_[which], of_.channels); }
+
+  // Under PyTorch's names.
+  template <class F>
+  void for_each_statistic(const F& f) const {
+    f(this->name() + ".running_mean", {of_[array::kept_mean], of_[array::proposed_mean], of_.channels});
+    f(this->name() + ".running_var", {of_[array::kept_variance], of_[array::proposed_variance], of_.channels});
+  }
+
+  template <bool Backward>
+  void normalize(index_t rows, const activation* dy, detail::gradient_target<activation> target) const {
+    const detail::batch_norm_kernel<activation, Backward> kernel{x_, dy, of_, this->bias().values().data(), rows, target};
+    detail::launch(this->executor(), detail::ceil_div(rows, kernel.rows_per_item()), detail::chunk_size, kernel);
+  }
+
+  void propagate(const auto& dy, const auto& dx, const backward_options& options) {
+    const index_t rows = detail::row_shape::of(dy).rows;
+    const float share = measured_rows_ > 0 ? 1 / static_cast<float>(measured_rows_) : 0;
+    this->sum_columns(rows, detail::batch_gradient_sums<activation>{
+                                x_, dy.data(), of_, share, this->weight_target(options), this->bias_target(options)});
+    if (options.input == write::skip) return;
+    normalize<true>(rows, dy.data(), {dx.data(), options.input == write::add});
+  }
+
+  float momentum_;
+  buffer<float, Exec> arrays_;
+  detail::channel_arrays of_{};
+  const activation* x_ = nullptr;
+  index_t measured_rows_ = 0;
+};
+
+}  // namespace nn
+}  // namespace lowprec

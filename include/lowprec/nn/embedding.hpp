@@ -1,0 +1,163 @@
+// A table of vectors, looked up by number.
+#pragma once
+
+#include <concepts>
+#include <string>
+#include <type_traits>
+
+#include "lowprec/nn/layer.hpp"
+#include "lowprec/nn/parameter.hpp"
+
+namespace lowprec {
+namespace detail {
+
+// An item is a row of the output. It notes its entry of the table, or -1 for a wrong index.
+template <class Index, class Weight, class T>
+struct look_up_kernel {
+  const Index* indices;
+  const Weight* table;
+  row_shape shape;
+  index_t* entries;
+  T* y;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t row) const {
+    const auto entry = static_cast<index_t>(indices[row]);
+    // Only a device gets here with a wrong index. NaN then makes the step a skipped one.
+    const bool is_known = entry >= 0 && entry < shape.rows;
+    if (team.leads()) entries[row] = is_known ? entry : -1;
+    team.each(0, shape.columns, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      at.store(y + row * shape.columns,
+               is_known ? at.load(table + entry * shape.columns) : typename Team::lanes(lane::from_bits(0x7fc00000U)),
+               nearest_even{}, saturate_keep_inf{});
+    });
+  }
+};
+
+// For each entry of the table, a list of the rows that used it. With that, a gradient is summed in
+// one order and in float, which atomic additions to a narrow array would not be.
+struct use_lists {
+  const index_t* entries;
+  index_t rows;
+  index_t entry_count;
+  index_t* first;  // of each entry, or -1
+  index_t* next;   // of each row, or -1
+  index_t sharers;  // a power of two; each builds the lists of some entries
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t /*item*/) const {
+    team.each_index(sharers, [&](index_t sharer) LOWPREC_INLINE {
+      for (index_t entry = sharer; entry < entry_count; entry += sharers) first[entry] = -1;
+      for (index_t row = rows - 1; row >= 0; --row) {
+        const index_t entry = entries[row];
+        if (entry < 0 || (entry & (sharers - 1)) != sharer) continue;
+        next[row] = first[entry];
+        first[entry] = row;
+      }
+    });
+  }
+};
+
+// An item is an entry of the table.
+template <class T, class Gradient>
+struct embedding_backward_kernel {
+  use_lists uses;
+  const T* dy;
+  index_t columns;
+  gradient_target<Gradient> gradient;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t entry) const {
+    team.each(0, columns, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      typename Team::lanes sum = 0.0F;
+      for (index_t row = uses.first[entry]; row >= 0; row = uses.next[row]) {
+        sum = sum + at.load(dy + row * columns);
+      }
+      gradient.from(entry * columns).put(at, sum);
+    });
+  }
+};
+
+}  // namespace detail
+
+namespace nn {
+
+struct embedding_settings {
+  float deviation = 1;  ///< Of the normal distribution that the weights are drawn from.
+  counter seed = 0;
+};
+
+/// A row of its weights for each index.
+template <class P, class Exec = parallel>
+class embedding {
+  static_assert(detail::check_precision<P>());
+
+ public:
+  using activation = typename P::activation;
+
+  embedding(const std::string& name, extent entries, extent width,
+            const embedding_settings& settings = {}, const Exec& exec = {})
+      : name_(name),
+        shape_{detail::positive(name, "entries", entries), detail::positive(name, "the width", width)},
+        weight_(name + ".weight", {entries, width}, exec),
+        output_(0, exec),
+        entries_(0, exec),
+        links_(0, exec) {
+    weight_.fill_normal(settings.deviation, settings.seed);
+  }
+
+  /// The result has shape {indices, width}, and is valid until the next forward.
+  template <class Index>
+  array_view<const activation, 2> forward(const array_view<Index, 1>& indices) {
+    detail::check_indices(name_, executor(), "index", indices, shape_.rows, "entries");
+    const auto y = output_.shaped({indices.size(), shape_.columns});
+    index_t* const entries = entries_.shaped(indices.shape()).data();
+    rows_ = indices.size();
+    detail::launch(executor(), rows_, shape_.columns,
+                   detail::look_up_kernel<std::remove_const_t<Index>, typename P::weight, activation>{
+                       indices.data(), weight_.values().data(), shape_, entries, y.data()});
+    return y;
+  }
+
+  /// Takes the gradient of the latest output. Only the option `weight` counts.
+  template <class Dy>
+  void backward(const array_view<Dy, 2>& dy, const backward_options& options = {}) {
+    if (rows_ < 0) detail::fail(name_, "backward needs a forward before it");
+    detail::check_activations<activation>(name_, executor(), "dy", dy);
+    detail::check_shape(name_, "dy", dy, {rows_, shape_.columns});
+    if (options.weight == write::skip) return;
+
+    constexpr index_t sharers = detail::backend<Exec>::is_host_memory ? 1 : 256;
+    index_t* const links = links_.shaped({shape_.rows + rows_}).data();
+    const detail::use_lists uses{entries_.data(), rows_, shape_.rows, links, links + shape_.rows, sharers};
+    detail::launch(executor(), 1, detail::chunk_size, uses);
+    detail::launch(executor(), shape_.rows, shape_.columns * (1 + rows_ / shape_.rows),
+                   detail::embedding_backward_kernel<activation, typename P::gradient>{
+                       uses, dy.data(), shape_.columns, {weight_.gradient().data(), options.weight == write::add}});
+  }
+
+  /// Registers "NAME.weight". A group is optional.
+  template <class Optimizer, class... Group>
+  void add_to(Optimizer& optimizer, Group... group) {
+    weight_.add_to(optimizer, group...);
+  }
+
+  void list_state(state_list& state) { state.add(weight_); }
+
+  const std::string& name() const { return name_; }
+  const Exec& executor() const { return output_.executor(); }
+  parameter<P, 2, Exec>& weight() { return weight_; }
+  const parameter<P, 2, Exec>& weight() const { return weight_; }
+
+ private:
+  std::string name_;
+  detail::row_shape shape_;
+  parameter<P, 2, Exec> weight_;
+  buffer<activation, Exec> output_;
+  buffer<index_t, Exec> entries_;
+  buffer<index_t, Exec> links_;
+  index_t rows_ = -1;
+};
+
+}  // namespace nn
+}  // namespace lowprec

@@ -1,0 +1,130 @@
+// The loss for regression.
+#pragma once
+
+#include <cstddef>
+#include <type_traits>
+
+#include "lowprec/nn/layer.hpp"
+#include "lowprec/ops/launch.hpp"
+
+namespace lowprec {
+namespace detail {
+
+// Keeps the differences, in float: in half, their squares overflow from 256 on.
+template <class T, class Target>
+struct squared_error_body {
+  const T* predictions;
+  const Target* targets;
+  float* errors;
+  float* chunk_sums;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
+    typename Team::lanes squares = 0.0F;
+    team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      const auto error = at.load(predictions) - at.load(targets);
+      at.store(errors, error);
+      squares = lane::mul_add(error, error, squares);
+    });
+    const float sum = team_sum(team, squares);
+    if (team.leads()) chunk_sums[begin / chunk_size] = sum;
+  }
+};
+
+struct mean_of_chunks_kernel {
+  const float* chunk_sums;
+  index_t size;
+  float* mean;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t /*item*/) const {
+    double share = 0;
+    team.each_index(ceil_div(size, chunk_size), [&](index_t i) LOWPREC_INLINE { share += double{chunk_sums[i]}; });
+    const double sum = team.reduce(share, plus{});
+    if (team.leads()) *mean = static_cast<float>(sum / static_cast<double>(larger(size, 1)));
+  }
+};
+
+template <class T>
+struct error_gradient_body {
+  const float* errors;
+  float factor;
+  const float* scale;  // a further factor, unless it is null
+  T* gradient;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
+    const float weight = scale == nullptr ? factor : factor * *scale;
+    team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      at.store(gradient, at.load(errors) * weight);
+    });
+  }
+};
+
+}  // namespace detail
+
+namespace nn {
+
+/// The mean over all elements of `(prediction - target)^2`.
+template <class P, class Exec = parallel>
+class mean_squared_error {
+  static_assert(detail::check_precision<P>());
+
+ public:
+  using activation = typename P::activation;
+
+  explicit mean_squared_error(const Exec& exec = {})
+      : errors_(0, exec), chunk_sums_(0, exec), mean_(1, exec), gradient_(0, exec) {}
+
+  /// Both are contiguous and have one shape, {rows, columns}. The targets may be of any type.
+  template <class Prediction, class Target>
+  void forward(const array_view<Prediction, 2>& predictions, const array_view<Target, 2>& targets) {
+    detail::check_element_types<activation, Target>();
+    detail::check_activations<activation>(name, executor(), "the predictions", predictions);
+    detail::check_shape(name, "the targets", targets, predictions.shape());
+    detail::check_contiguous(name, "the targets", targets);
+    detail::check_reach(name, executor(), "the targets", targets);
+
+    const index_t size = predictions.size();
+    float* const sums = chunk_sums_.shaped({detail::ceil_div(size, detail::chunk_size)}).data();
+    latest_ = errors_.shaped(predictions.shape());
+    has_forward_ = true;
+    detail::map(executor(), size,
+                detail::squared_error_body<activation, std::remove_const_t<Target>>{
+                    predictions.data(), targets.data(), latest_.data(), sums});
+    detail::launch(executor(), 1, chunk_sums_.size(), detail::mean_of_chunks_kernel{sums, size, mean_.data()});
+  }
+
+  /// The latest loss, which no scale touches. It is 0 for no elements.
+  float value() const { return detail::fetch(executor(), value_ptr()); }
+  const float* value_ptr() const { return mean_.data(); }
+
+  /// The gradient of `scale` times the loss, valid until the next backward.
+  array_view<const activation, 2> backward(float scale = 1) { return backward(nullptr, scale); }
+
+  /// The same with a scale in the executor's memory, and a weight on the loss.
+  array_view<const activation, 2> backward(const float* scale, float weight = 1) {
+    if (!has_forward_) detail::fail(name, "backward needs a forward before it");
+    detail::check_reach(name, executor(), "the scale", scale);
+    const auto result = gradient_.shaped(latest_.shape());
+    const float factor = 2 * weight / static_cast<float>(detail::larger(result.size(), 1));
+    detail::map(executor(), result.size(),
+                detail::error_gradient_body<activation>{latest_.data(), factor, scale, result.data()});
+    return result;
+  }
+
+ private:
+  static constexpr const char* name = "mean_squared_error";
+
+  const Exec& executor() const { return mean_.executor(); }
+
+  buffer<float, Exec> errors_;
+  buffer<float, Exec> chunk_sums_;
+  buffer<float, Exec> mean_;
+  buffer<activation, Exec> gradient_;
+  array_view<float, 2> latest_;
+  bool has_forward_ = false;
+};
+
+}  // namespace nn
+}  // namespace lowprec

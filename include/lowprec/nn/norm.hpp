@@ -1,0 +1,77 @@
+// What the two norms share: a gain and a bias for each column.
+#pragma once
+
+#include <cfloat>
+#include <cmath>
+#include <cstddef>
+#include <string>
+
+#include "lowprec/nn/column_sums.hpp"
+#include "lowprec/nn/parameter.hpp"
+
+namespace lowprec::detail {
+
+LOWPREC_HOST_DEVICE inline float inverse_deviation(float variance, float eps) {
+  return 1 / lane::sqrt(lane::max(variance + eps, FLT_MIN));
+}
+
+// They are floats under every policy: they are few, and a gain near 1 would lose small steps.
+template <class Layer, class P, class Exec>
+class norm_layer : public layer<Layer, P, Exec> {
+ public:
+  /// Registers "NAME.weight" and "NAME.bias". A group is optional.
+  template <class Optimizer, class... Group>
+  void add_to(Optimizer& optimizer, Group... group) {
+    weight_.add_to(optimizer, group...);
+    bias_.add_to(optimizer, group...);
+  }
+
+  void list_state(state_list& state) { state.add(weight_, bias_); }
+
+  nn::parameter<fp32, 1, Exec>& weight() { return weight_; }
+  const nn::parameter<fp32, 1, Exec>& weight() const { return weight_; }
+  nn::parameter<fp32, 1, Exec>& bias() { return bias_; }
+  const nn::parameter<fp32, 1, Exec>& bias() const { return bias_; }
+
+ protected:
+  norm_layer(const std::string& name, index_t columns, float eps, const Exec& exec)
+      : layer<Layer, P, Exec>(name, exec),
+        eps_(eps),
+        weight_(name + ".weight", {positive(name, "the width", columns)}, exec),
+        bias_(name + ".bias", {columns}, exec),
+        scratch_(0, exec) {
+    check_range(name, "eps", eps, eps >= 0, "at least 0");
+    weight_.fill(1);
+  }
+
+  index_t columns() const { return weight_.values().size(); }
+  float eps() const { return eps_; }
+
+  template <class X, std::size_t Rank>
+  row_shape checked_rows(const array_view<X, Rank>& x) const {
+    if (x.extent(Rank - 1) != columns()) {
+      fail(this->name(), "x has shape ", shape_text(x), " but must end in ", columns());
+    }
+    return row_shape::of(x);
+  }
+
+  template <class Job>
+  void sum_columns(index_t rows, const Job& job) {
+    detail::sum_columns(scratch_, {rows, columns()}, job);
+  }
+
+  gradient_target<float> weight_target(const nn::backward_options& options) {
+    return gradient_target<float>::of(weight_.gradient().data(), options.weight);
+  }
+  gradient_target<float> bias_target(const nn::backward_options& options) {
+    return gradient_target<float>::of(bias_.gradient().data(), options.bias);
+  }
+
+ private:
+  float eps_;
+  nn::parameter<fp32, 1, Exec> weight_;
+  nn::parameter<fp32, 1, Exec> bias_;
+  buffer<float, Exec> scratch_;
+};
+
+}  // namespace lowprec::detail
