@@ -45,7 +45,7 @@ def mnist_step(device: str, autocast: bool, layout: torch.memory_format) -> Call
 
 
 def optimizer_step(rule: str, has_masters: bool) -> Callable[[], None]:
-    """With masters it widens, unscales, clips, steps and narrows, as a mixed-precision loop does."""
+    """With masters it widens, unscales, clips, steps and narrows, as mixed precision does."""
     masters = torch.randn(2**13, 2**12, requires_grad=True)
     wide = masters.grad = torch.randn_like(masters)
     weights, gradients = masters.detach().bfloat16(), wide.bfloat16()

@@ -4,47 +4,39 @@
 
 // All of lowprec for the CPU. It needs only the standard library.
 
-// The convolution layer.
-
-#include <algorithm>
-#include <string>
-#include <string_view>
-
-// What linear and conv2d share: weights, a bias, and three products.
+// Causal self-attention.
 
 #include <cmath>
-#include <cstddef>
-#include <cstdint>
-#include <memory>
 #include <string>
-#include <utility>
 
-// What a layer's products read, under each `matmul` policy. Every form has
-//   input(x, phase), weights(w, phase)        for the forward pass
-//   take_gradient(dy, phase)                  to start a backward pass
-//   saved_input(), gradient_for_weights()     for the weights' gradient
-//   gradient_for_input(), saved_weights()     for the input's
+// The softmax of rows and its gradient, for the layer, the loss and attention.
 
+#include <cfloat>
+
+// What all layers share: owning their results, and pairing a backward with the latest forward.
+
+#include <algorithm>
 #include <concepts>
 #include <cstddef>
-#include <cstdint>
 #include <string>
-#include <type_traits>
-
-// convert and transform: widen, compute in fp32, round once.
-
-#include <concepts>
-#include <cstddef>
 #include <string_view>
-#include <tuple>
+#include <utility>
+#include <vector>
+
+// Memory that belongs to an executor.
+
+#include <atomic>
+#include <cstddef>
 #include <type_traits>
 #include <utility>
 
-// Argument checks that every operation shares.
+// Where an operation runs.
 
-#include <cstddef>
-#include <string_view>
-#include <type_traits>
+#include <concepts>
+
+#if defined(_OPENMP)
+#include <omp.h>
+#endif
 
 // The library's one exception, and how its messages are put together.
 
@@ -179,13 +171,6 @@ template <class... Parts>
 
 }  // namespace detail
 }  // namespace lowprec
-// Where an operation runs.
-
-#include <concepts>
-
-#if defined(_OPENMP)
-#include <omp.h>
-#endif
 
 namespace lowprec {
 
@@ -477,7 +462,158 @@ array_view<T, 2> transposed(const array_view<T, 2>& matrix) {
       matrix.data(), {matrix.extent(1), matrix.extent(0)}, {matrix.stride(1), matrix.stride(0)}};
 }
 
+/// The same for each matrix of a batch.
+template <class T>
+array_view<T, 3> transposed(const array_view<T, 3>& batch) {
+  return {batch.data(), {batch.extent(0), batch.extent(2), batch.extent(1)}, {batch.stride(0), batch.stride(2), batch.stride(1)}};
+}
+
 }  // namespace lowprec
+
+namespace lowprec {
+
+/// The bytes of all buffers in this process, on any executor. That is all the memory of layers and
+/// optimizers, and leaves out only the products' scratch, whose size is fixed.
+struct buffer_usage {
+  std::size_t bytes;
+  std::size_t peak_bytes;  ///< Since the start, or `reset_peak_bytes()`.
+};
+
+namespace detail {
+
+inline std::atomic<std::size_t> buffer_bytes;
+inline std::atomic<std::size_t> peak_buffer_bytes;
+
+inline void count_allocation(std::size_t bytes) {
+  const std::size_t now = buffer_bytes += bytes;
+  std::size_t peak = peak_buffer_bytes;
+  while (peak < now && !peak_buffer_bytes.compare_exchange_weak(peak, now)) {
+  }
+}
+
+}  // namespace detail
+
+inline buffer_usage buffers_in_use() { return {detail::buffer_bytes, detail::peak_buffer_bytes}; }
+inline void reset_peak_bytes() { detail::peak_buffer_bytes = detail::buffer_bytes.load(); }
+
+/// An owning, zero-filled array in the memory that `Exec` computes on. Movable, not copyable.
+template <class T, class Exec = parallel>
+class buffer {
+  static_assert(std::is_trivially_copyable_v<T>, "lowprec: a buffer holds plain data");
+  using backend = detail::backend<Exec>;
+
+ public:
+  explicit buffer(extent size = 0, const Exec& exec = {}) : exec_(exec) {
+    if (size < 0 || size > detail::largest_span / index_t{sizeof(T)}) {
+      detail::fail("buffer", "cannot hold ", size, " elements");
+    }
+    if (size > 0) data_ = static_cast<T*>(backend::allocate(exec_, bytes_of(size)));
+    size_ = size;
+    detail::count_allocation(bytes());
+  }
+
+  buffer(buffer&& other) noexcept
+      : exec_(other.exec_),  // NOLINT(performance-move-constructor-init): `other` stays usable
+        data_(std::exchange(other.data_, nullptr)),
+        size_(std::exchange(other.size_, 0)) {}
+
+  buffer& operator=(buffer&& other) noexcept {
+    std::swap(exec_, other.exec_);
+    std::swap(data_, other.data_);
+    std::swap(size_, other.size_);
+    return *this;
+  }
+
+  buffer(const buffer&) = delete;
+  buffer& operator=(const buffer&) = delete;
+
+  ~buffer() {
+    if (data_ != nullptr) backend::deallocate(exec_, data_);
+    detail::buffer_bytes -= bytes();
+  }
+
+  T* data() { return data_; }
+  const T* data() const { return data_; }
+  index_t size() const { return size_; }
+  std::size_t bytes() const { return bytes_of(size_); }
+  const Exec& executor() const { return exec_; }
+
+  /// A view of the given shape. The buffer grows if it must, and then loses its contents.
+  template <std::size_t Rank>
+  array_view<T, Rank> shaped(const index_t (&shape)[Rank]) {
+    T placeholder{};
+    const index_t needed = array_view<T, Rank>(&placeholder, shape).size();
+    if (needed > size_) *this = buffer(needed, exec_);
+    return {data_, shape};
+  }
+
+  /// Overwrites the first `count` elements from the host's memory.
+  void copy_from(const T* source, extent count) {
+    backend::copy(exec_, data_, source, checked_bytes("buffer::copy_from", count));
+  }
+
+  /// Reads the first `count` elements into the host's memory.
+  void copy_to(T* target, extent count) const {
+    backend::copy(exec_, target, data_, checked_bytes("buffer::copy_to", count));
+  }
+
+ private:
+  static std::size_t bytes_of(index_t count) { return static_cast<std::size_t>(count) * sizeof(T); }
+
+  std::size_t checked_bytes(const char* operation, index_t count) const {
+    if (count < 0 || count > size_) detail::fail(operation, count, " of ", size_, " elements");
+    return bytes_of(count);
+  }
+
+  Exec exec_;
+  T* data_ = nullptr;
+  index_t size_ = 0;
+};
+
+template <class T, class Exec>
+auto view(buffer<T, Exec>& memory) {
+  return view(memory.data(), memory.size());
+}
+
+template <class T, class Exec>
+auto view(const buffer<T, Exec>& memory) {
+  return view(memory.data(), memory.size());
+}
+
+template <class T, class Exec>
+void view(const buffer<T, Exec>&& memory) = delete;
+
+namespace detail {
+
+// One value in an executor's memory, as the host sees it once earlier work has finished.
+template <class T, class Exec>
+T fetch(const Exec& exec, const T* source) {
+  T value;
+  backend<Exec>::copy(exec, &value, source, sizeof(T));
+  return value;
+}
+
+template <class T, class Exec>
+buffer<T, Exec> copied(const Exec& exec, const T* values, index_t count) {
+  buffer<T, Exec> memory(count, exec);
+  memory.copy_from(values, count);
+  return memory;
+}
+
+// A buffer that holds one value.
+template <class T, class Exec>
+buffer<T, Exec> cell(const Exec& exec, const T& value) {
+  return copied(exec, &value, 1);
+}
+
+}  // namespace detail
+}  // namespace lowprec
+// Argument checks that every operation shares.
+
+#include <cstddef>
+#include <string_view>
+#include <type_traits>
+
 // The narrow number types, and `cast`.
 
 #include <concepts>
@@ -707,7 +843,7 @@ LOWPREC_LANEWISE constexpr auto from_bits(const Bits& bits) {
   }
 }
 
-/// Integer lanes below 2^31, as floats.
+/// Integer lanes, read as signed, as floats.
 template <class Bits>
 LOWPREC_LANEWISE constexpr auto to_float(const Bits& integer) {
   if constexpr (std::is_arithmetic_v<Bits>) {
@@ -720,6 +856,20 @@ LOWPREC_LANEWISE constexpr auto to_float(const Bits& integer) {
 template <class Lane>
 LOWPREC_LANEWISE constexpr Lane abs(const Lane& x) {
   return lane::from_bits(lane::to_bits(x) & 0x7fffffffU);
+}
+
+/// The magnitude of `x` with the sign of `sign`.
+template <class Lane>
+LOWPREC_LANEWISE constexpr Lane copy_sign(const Lane& x, const std::type_identity_t<Lane>& sign) {
+  return lane::from_bits((lane::to_bits(x) & 0x7fffffffU) | (lane::to_bits(sign) & 0x80000000U));
+}
+
+/// The nearest integer, with ties to even.
+template <class Lane>
+LOWPREC_LANEWISE constexpr Lane round(const Lane& x) {
+  // Beside 2^23 a float has no fraction. Reading the sum as bits leaves -ffast-math nothing to cancel.
+  const Lane whole = lane::to_float(lane::to_bits(lane::abs(x) + 0x1p23F) - 0x4b000000U);
+  return lane::select(lane::to_bits(lane::abs(x)) < 0x4b000000U, lane::copy_sign(whole, x), x);
 }
 
 /// Tests the bits, so that -ffast-math cannot assume the answer.
@@ -1770,9 +1920,32 @@ inline void check_at_least(std::string_view operation, std::string_view name, in
 }
 
 }  // namespace lowprec::detail
-// Calling users' functors, which may take plain floats or whole registers of lanes.
+// Precision policies. Derive from a preset and override members:
+//
+//   struct precision : lp::mixed_bf16 { using state = lp::bfloat16; };
+
+#include <concepts>
+
+// State policies: how a rule's moments are stored.
+
+#include <concepts>
+#include <cstdint>
+
+// The primitive under everything but the products: a team of threads for each item of work.
+//
+// A kernel is a functor with `operator()(team, item)`. A team is one core with SIMD lanes on a CPU.
+// Kernels assume only this of it, so that it can as well be a warp or a block:
+//   team.each(begin, end, f)      f(cursor) over the elements of a range, shared among the members
+//   team.each_in_rows(n, m, f)    f(row)(cursor) over the m columns of each of n rows
+//   team.each_index(count, f)     f(i), one number at a time
+//   team.reduce(value, combine)   the members' values combined in a fixed order, given to all
+//   team.leads()                  true for one member, which writes what they found
+//   team.raise_to(p, x), add_to(p, n)   atomic among all teams, for a magnitude and an integer
+
+// How a kernel reads and writes arrays, a register of lanes at a time, on any back end.
 
 #include <cstddef>
+#include <type_traits>
 
 // Moves lanes between registers and arrays of any element type: widening in, rounding out.
 //
@@ -1927,56 +2100,6 @@ struct maximum {
 };
 
 }  // namespace lowprec::detail
-
-namespace lowprec {
-
-/// A functor that is a template over the lane type says so with a member
-/// `static constexpr bool lanewise = true`. Any other is called with one `float` at a time.
-template <class F>
-concept lanewise_functor = F::lanewise;
-
-namespace detail {
-
-LOWPREC_DETAIL_CALLS_USER_CODE
-template <class F, class... Arguments>
-LOWPREC_LANEWISE float call_scalar(const F& f, Arguments... arguments) {
-  return static_cast<float>(f(arguments...));
-}
-
-template <class Isa, class F, class... Spilled>
-LOWPREC_LANEWISE typename Isa::f32 call_per_lane(const F& f, int count, const Spilled&... inputs) {
-  return lane_array<Isa, float>::of(
-             count, [&](int i) LOWPREC_INLINE { return call_scalar(f, inputs.lane[i]...); })
-      .widened();
-}
-
-template <class Isa, class F, class... Lanes>
-LOWPREC_LANEWISE typename Isa::f32 call_on_lanes(const F& f, int count, const Lanes&... inputs) {
-  if constexpr (lanewise_functor<F>) {
-    return f(inputs...);
-  } else {
-    return call_per_lane<Isa>(f, count, lane_array<Isa, float>::rounded(inputs)...);
-  }
-}
-
-}  // namespace detail
-}  // namespace lowprec
-// The primitive under everything but the products: a team of threads for each item of work.
-//
-// A kernel is a functor with `operator()(team, item)`. A team is one core with SIMD lanes on a CPU.
-// Kernels assume only this of it, so that it can as well be a warp or a block:
-//   team.each(begin, end, f)      f(cursor) over the elements of a range, shared among the members
-//   team.each_in_rows(n, m, f)    f(row)(cursor) over the m columns of each of n rows
-//   team.each_index(count, f)     f(i), one number at a time
-//   team.reduce(value, combine)   the members' values combined in a fixed order, given to all
-//   team.leads()                  true for one member, which writes what they found
-//   team.raise_to(p, x), add_to(p, n)   atomic among all teams, for a magnitude and an integer
-
-// How a kernel reads and writes arrays, a register of lanes at a time, on any back end.
-
-#include <cstddef>
-#include <type_traits>
-
 // Arrays of 4- and 6-bit numbers with no bit to spare.
 
 #include <array>
@@ -2366,159 +2489,71 @@ void map(const Exec& exec, index_t size, const Body& body) {
 }
 
 }  // namespace lowprec::detail
+// The code of `block8`: a byte for each moment, and one more for each block of 32.
+//
+// A block's header holds its top, a power of four that no magnitude exceeds, and whether any value
+// is negative. A byte counts down from the top through the floats: eight to a binade at first, and
+// then four. Without a sign that spans 47 binades, and with one 23, so that a gradient's average
+// and that of its square reach equally far. A change of the top moves no value off this grid.
 
-namespace lowprec {
-namespace detail {
+#include <cstdint>
 
-struct identity {
-  static constexpr bool lanewise = true;
-  template <class Lane>
-  LOWPREC_LANEWISE Lane operator()(const Lane& x) const {
-    return x;
+namespace lowprec::detail {
+
+struct join_headers {
+  template <class Bits>
+  LOWPREC_LANEWISE Bits operator()(const Bits& a, const Bits& b) const {
+    return lane::max(a, b) | ((a | b) & 1U);
   }
 };
 
-// std::tuple cannot be read in device code without a special flag.
-template <std::size_t Position, class Array>
-struct numbered_input {
-  Array array;
+template <class Bits>
+class block8_code {
+ public:
+  static constexpr std::uint32_t highest_top = 0x7f000000U;
+
+  // Of a block with this one value.
+  LOWPREC_LANEWISE static Bits header_for(const Bits& value) {
+    return ((((value & 0x7fffffffU) + 0xffffffU) >> 24) << 1) | (value >> 31);
+  }
+
+  LOWPREC_LANEWISE explicit block8_code(const Bits& header)
+      : is_signed_(header & 1U),
+        top_((header & 0xfeU) << 23),
+        levels_(Bits(0xffU) >> is_signed_),
+        fine_span_(Bits(16U << 23U) >> is_signed_) {}
+
+  LOWPREC_LANEWISE Bits decode(const Bits& code) const {
+    const Bits level = code & levels_;
+    const Bits steps = (levels_ - level) << step_shift;
+    const Bits depth = lane::max(steps >> 1, lane::max(steps, fine_span_) - fine_span_);
+    const Bits magnitude = lane::select(level == 0U, Bits(0U), top_ - lane::min(depth, top_));
+    return magnitude | ((code ^ level) << 24);
+  }
+
+  // Rounds stochastically, or a slow decay would stick. In a block without signs only zero becomes
+  // zero, because rules divide by second moments.
+  LOWPREC_LANEWISE Bits encode(const Bits& value, const Bits& random) const {
+    const Bits magnitude = value & 0x7fffffffU;
+    const Bits depth = lane::min(top_ - magnitude, 64U << 23U);
+    const Bits steps = depth + lane::min(depth, fine_span_) + (random >> (32 - step_shift));
+    const Bits level = levels_ - lane::min(steps >> step_shift, levels_ - 1U + is_signed_);
+    return lane::select(magnitude == 0U, Bits(0U), level) | ((value >> 24) & 0x80U);
+  }
+
+ private:
+  static constexpr int step_shift = 21;  // a quarter of a binade, in a float's bits
+
+  Bits is_signed_;
+  Bits top_;
+  Bits levels_;
+  Bits fine_span_;
 };
 
-template <class F, class Rounding, class Overflow, class Output, class... Inputs>
-struct transform_body : Inputs... {
-  F f;
-  Rounding rounding;
-  Output output;
+}  // namespace lowprec::detail
+// Update policies: how a small step survives a narrow weight.
 
-  template <class Team>
-  LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
-    const auto prepared = prepare(rounding);
-    team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
-      at.store(output, this->evaluate(at), prepared, Overflow{});
-    });
-  }
-
-  template <class Isa>
-  LOWPREC_LANEWISE auto evaluate(const cursor<Isa>& at) const {
-    return call_on_lanes<Isa>(f, at.count, at.load(Inputs::array)...);
-  }
-};
-
-// Unchecked. Each array is a pointer to `size` contiguous elements, or a view of that many.
-template <class Exec, class F, class Rounding, class Overflow, class Output, class... Inputs>
-void transform_arrays(const Exec& exec, index_t size, const F& f, const Rounding& rounding,
-                      Overflow /*overflow*/, const Output& output, const Inputs&... inputs) {
-  [&]<std::size_t... I>(std::index_sequence<I...>) {
-    using body = transform_body<F, Rounding, Overflow, Output, numbered_input<I, Inputs>...>;
-    map(exec, size, body{{inputs}..., f, rounding, output});
-  }
-  (std::index_sequence_for<Inputs...>{});
-}
-
-template <class>
-using as_float = float;
-
-template <class Exec, class F, class Rounding, class Overflow, class Out, std::size_t Rank,
-          class... In, std::size_t... InRank>
-void transform_views(std::string_view operation, const Exec& exec, const F& f,
-                     const Rounding& rounding, Overflow overflow,
-                     const array_view<Out, Rank>& output, const array_view<In, InRank>&... inputs) {
-  check_element_types<Out, In...>();
-  check_policies<Rounding, Overflow>();
-  static_assert(((InRank == Rank) && ...), "lowprec: inputs and output must have the same rank");
-  static_assert(std::invocable<const F&, as_float<In>...>,
-                "lowprec: the functor must be const-callable with one float per input");
-  (check_shape(operation, "an input", inputs, output.shape()), ...);
-  detail::check_distinct_elements(operation, "the output", output);
-  (check_in_place_or_apart(operation, output, inputs), ...);
-  (check_reach(operation, exec, "an input", inputs), ...);
-  check_reach(operation, exec, "the output", output);
-  check_reach(operation, exec, rounding);
-
-  if (output.is_contiguous() && (inputs.is_contiguous() && ...)) {
-    transform_arrays(exec, output.size(), f, rounding, overflow, output.data(),
-                     static_cast<const In*>(inputs.data())...);
-  } else {
-    transform_arrays(exec, output.size(), f, rounding, overflow, output,
-                     array_view<const In, Rank>(inputs)...);
-  }
-}
-
-// For an operation from one array to another of its shape, either of which may be packed. Checks
-// them, and calls f(source, target) with what a cursor takes: pointers, if both are contiguous.
-template <class Exec, any_view Source, any_view Target, class Rounding, class F>
-void with_checked_arrays(std::string_view operation, const Exec& exec, const Source& source,
-                         const Target& target, const Rounding& rounding, const F& f) {
-  check_element_types<typename Target::element_type, typename Source::element_type>();
-  static_assert(Source::rank == Target::rank, "lowprec: source and target must have the same rank");
-  check_shape(operation, "the source", source, target.shape());
-  detail::check_distinct_elements(operation, "the target", memory_of(target));
-  check_operand(operation, exec, "the source", memory_of(source), "the target", memory_of(target));
-  check_reach(operation, exec, "the target", memory_of(target));
-  check_reach(operation, exec, rounding);
-  if (source.is_contiguous() && target.is_contiguous()) {
-    f(const_data(source), target.data());
-  } else if constexpr (is_packed<Source>) {
-    if constexpr (!is_packed<Target>) f(const_data(source), target);
-  } else {
-    const array_view<const typename Source::value_type, Source::rank> any_strides = source;
-    if constexpr (is_packed<Target>) {
-      f(any_strides, target.data());
-    } else {
-      f(any_strides, target);
-    }
-  }
-}
-
-}  // namespace detail
-
-/// Writes each element of `source` to `target`, in the target's type.
-template <class Exec, class From, std::size_t FromRank, class To, std::size_t ToRank,
-          class Rounding = nearest_even, class Overflow = no_saturate>
-void convert(const Exec& exec, const array_view<From, FromRank>& source,
-             const array_view<To, ToRank>& target, const Rounding& rounding = {},
-             Overflow overflow = {}) {
-  detail::transform_views("convert", exec, detail::identity{}, rounding, overflow, target, source);
-}
-
-/// The same to or from a `packed` array.
-template <class Exec, detail::any_view Source, detail::any_view Target,
-          class Rounding = nearest_even, class Overflow = no_saturate>
-requires detail::is_packed<Source> || detail::is_packed<Target>
-void convert(const Exec& exec, const Source& source, const Target& target,
-             const Rounding& rounding = {}, Overflow overflow = {}) {
-  detail::check_policies<Rounding, Overflow>();
-  detail::with_checked_arrays("convert", exec, source, target, rounding,
-                              [&](const auto& from, const auto& to) {
-                                detail::transform_arrays(exec, target.size(), detail::identity{},
-                                                         rounding, overflow, to, from);
-                              });
-}
-
-/// `transform(exec, f, inputs..., output)` sets `output[i] = f(inputs[i]...)`. A rounding, and then
-/// an overflow policy, may follow. The output may be one of the inputs.
-template <class Exec, class F, class... Arguments>
-void transform(const Exec& exec, const F& f, const Arguments&... arguments) {
-  constexpr std::size_t views = (std::size_t{detail::is_view<Arguments>} + ... + 0);
-  constexpr std::size_t policies = sizeof...(Arguments) - views;
-  static_assert(views >= 1 && policies <= 2,
-                "lowprec: transform takes input views, an output view, then optionally a rounding "
-                "and an overflow policy");
-
-  const std::tuple all{arguments..., nearest_even{}, no_saturate{}};
-  constexpr std::size_t overflow_at = policies == 2 ? views + 1 : sizeof...(Arguments) + 1;
-  [&]<std::size_t... I>(std::index_sequence<I...>) {
-    detail::transform_views("transform", exec, std::decay_t<const F&>(f), std::get<views>(all),
-                            std::get<overflow_at>(all), std::get<views - 1>(all),
-                            std::get<I>(all)...);
-  }
-  (std::make_index_sequence<views - 1>{});
-}
-
-}  // namespace lowprec
-// Between floats and the MX formats.
-
-#include <cstddef>
+#include <concepts>
 #include <cstdint>
 #include <type_traits>
 
@@ -2844,525 +2879,6 @@ struct std::hash<lowprec::rounded<T, Rounding, Overflow>> {
     return hash<T>{}(x.value());
   }
 };
-// Packed and block-scaled arrays as products read them: as if they were plain arrays of bfloat16,
-// which holds each of their values exactly. Loaders decode them tile by tile.
-
-#include <cstddef>
-#include <string_view>
-
-// The MX formats of the Open Compute Project: each 32 elements share a power of two.
-
-#include <cstddef>
-#include <type_traits>
-
-namespace lowprec {
-
-inline constexpr index_t block_length = 32;
-
-/// Which neighbours share a scale. An array's rows are its last axis, one after another.
-enum class blocks { along_rows, down_columns };
-
-namespace detail {
-
-// The scales are a row-major matrix with the values' shape, but for one axis being 32 times
-// shorter.
-struct scale_grid {
-  index_t rows;
-  index_t columns;
-  blocks direction;
-
-  template <std::size_t Rank>
-  static scale_grid of(const index_t (&shape)[Rank], blocks direction) {
-    index_t rows = 1;
-    for (std::size_t axis = 0; axis + 1 < Rank; ++axis) rows *= shape[axis];
-    return {rows, shape[Rank - 1], direction};
-  }
-
-  LOWPREC_HOST_DEVICE bool runs_along_rows() const { return direction == blocks::along_rows; }
-
-  LOWPREC_HOST_DEVICE index_t scale_columns() const {
-    return runs_along_rows() ? ceil_div(columns, block_length) : columns;
-  }
-  LOWPREC_HOST_DEVICE index_t scale_rows() const {
-    return runs_along_rows() ? rows : ceil_div(rows, block_length);
-  }
-  index_t scales() const { return scale_rows() * scale_columns(); }
-};
-
-}  // namespace detail
-
-/// How many scales the values need. A last block may be short.
-template <detail::any_view Values>
-std::size_t block_count(const Values& values, blocks direction = blocks::along_rows) {
-  return static_cast<std::size_t>(detail::scale_grid::of(values.shape(), direction).scales());
-}
-
-/// Contiguous or packed `values`, with a scale for each block. Made by `block_scaled`.
-template <class Values, class Scale = const float8_e8m0fnu>
-struct block_scaled_view {
-  static constexpr std::size_t rank = Values::rank;
-
-  Values values;
-  array_view<Scale, 1> scales;
-  blocks direction = blocks::along_rows;
-
-  /// To a view of const values or scales.
-  template <class OtherValues, class OtherScale>
-  operator block_scaled_view<OtherValues, OtherScale>() const {
-    return {values, scales, direction};
-  }
-};
-
-template <detail::any_view Values, class Scale>
-block_scaled_view<Values, Scale> block_scaled(const Values& values,
-                                              const array_view<Scale, 1>& scales,
-                                              blocks direction = blocks::along_rows) {
-  using format = detail::codes<detail::format_of<typename Values::value_type>>;
-  static_assert(std::is_same_v<const Scale, const float8_e8m0fnu>,
-                "lowprec: block scales are lp::float8_e8m0fnu");
-  static_assert(format::total_bits <= 8 && !format::is_scale && format::max_exponent >= 1,
-                "lowprec: a block holds a signed type of at most 8 bits");
-  if constexpr (detail::is_view<Values>)
-    detail::check_contiguous("block_scaled", "the values", values);
-  detail::check_contiguous("block_scaled", "the scales", scales);
-  if (static_cast<std::size_t>(scales.size()) != block_count(values, direction)) {
-    detail::fail("block_scaled", "values of shape ", detail::shape_text(values), " need ",
-                 block_count(values, direction), " scales, not ", scales.size());
-  }
-  detail::check_apart("block_scaled", "the scales", scales, "the values",
-                      detail::memory_of(values));
-  return {values, scales, direction};
-}
-
-}  // namespace lowprec
-
-namespace lowprec {
-namespace detail {
-
-// A CPU multiplies straight from the table.
-LOWPREC_LANEWISE inline float value_of(float8_e8m0fnu scale) {
-#if defined(__CUDA_ARCH__)
-  return scale;
-#else
-  return every_value<float8_e8m0fnu>[scale.bits()];
-#endif
-}
-
-// What stands for a `const bfloat16*`.
-template <class Pointer>
-struct decoder {
-  Pointer codes;
-  const float8_e8m0fnu* scales;  // null if there are none
-  scale_grid grid;
-  index_t first = 0;
-
-  LOWPREC_HOST_DEVICE decoder operator+(index_t offset) const {
-    return {codes, scales, grid, first + offset};
-  }
-
-  struct row_reader {
-    Pointer codes;
-    const float8_e8m0fnu* scales;
-    bool runs_along;
-
-    LOWPREC_INLINE void prefetch(index_t column) const {
-      __builtin_prefetch(address_of(codes + column), 0, 2);
-    }
-
-    template <class Isa>
-    LOWPREC_LANEWISE typename Isa::f32 load(index_t column, int count) const {
-      using lanes = typename Isa::f32;
-      lanes values = load_lanes<Isa>(codes + column, count);
-      if (scales == nullptr) return values;
-      if (!runs_along) return values * load_lanes<Isa>(scales + column, count);
-
-      const auto at = static_cast<std::uint64_t>(column);
-      const float8_e8m0fnu* const scale = scales + at / block_length;
-      const auto in_block = static_cast<int>(block_length - at % block_length);
-      if (count == Isa::width && in_block >= count) return values * value_of(*scale);
-      const lanes of_each =
-          lane::select(Isa::u32::iota() < static_cast<std::uint32_t>(in_block),
-                       lanes(value_of(scale[0])), value_of(scale[in_block < count ? 1 : 0]));
-      return only_first<Isa>(count, values * of_each);
-    }
-  };
-
-  LOWPREC_HOST_DEVICE row_reader row(index_t number) const {
-    const index_t scale_row = grid.runs_along_rows() ? number : number / block_length;
-    return {codes + number * grid.columns,
-            scales == nullptr ? nullptr : scales + scale_row * grid.scale_columns(),
-            grid.runs_along_rows()};
-  }
-
-  // `count` elements of one row, from the one at `offset`.
-  template <class Isa>
-  LOWPREC_LANEWISE typename Isa::f32 load(index_t offset, int count) const {
-    const index_t number = (first + offset) / grid.columns;
-    return row(number).template load<Isa>(first + offset - number * grid.columns, count);
-  }
-};
-
-template <class T>
-inline constexpr bool is_decoder = false;
-template <class Pointer>
-inline constexpr bool is_decoder<decoder<Pointer>> = true;
-
-// What stands for an `array_view<const bfloat16, Rank>`.
-template <class Pointer, std::size_t Rank>
-struct decoded_view {
-  using value_type = bfloat16;
-  static constexpr std::size_t rank = Rank;
-
-  decoder<Pointer> source;
-  array_view<const std::uint8_t, Rank> layout;  // as if each element had a byte
-  array_view<const std::uint8_t, 1> codes;
-  array_view<const float8_e8m0fnu, 1> scales;
-
-  const decoder<Pointer>& data() const { return source; }
-  const auto& shape() const { return layout.shape(); }
-  index_t extent(std::size_t axis) const { return layout.extent(axis); }
-  index_t stride(std::size_t axis) const { return layout.stride(axis); }
-  index_t size() const { return layout.size(); }
-  bool is_contiguous() const { return layout.is_contiguous(); }
-};
-
-// An operand as a back end takes it.
-
-template <class T, std::size_t Rank>
-array_view<const T, Rank> readable(const array_view<T, Rank>& array) {
-  check_element_types<float, T>();
-  return array;
-}
-
-template <class Values, class Scale>
-auto readable(const block_scaled_view<Values, Scale>& array) {
-  const auto memory = memory_of(array.values);
-  const auto* const bytes = reinterpret_cast<const std::uint8_t*>(memory.data());
-  return decoded_view<decltype(const_data(array.values)), Values::rank>{
-      {const_data(array.values), array.scales.data(),
-       scale_grid::of(array.values.shape(), array.direction)},
-      {bytes, array.values.shape()},
-      view(bytes, memory.size()),
-      array.scales};
-}
-
-template <class T, std::size_t Rank>
-auto readable(const packed_view<T, Rank>& array) {
-  static_assert(fits_in<format_of<T>, formats::bfloat16>);
-  return readable(block_scaled_view<packed_view<T, Rank>>{array, {}});
-}
-
-template <class Pointer, std::size_t Rank>
-decoded_view<Pointer, Rank> readable(const decoded_view<Pointer, Rank>& array) {
-  return array;
-}
-
-template <class T, std::size_t Rank>
-concept operand_of_rank = requires(const T& array) {
-  readable(array);
-}
-&&(T::rank == Rank);
-
-template <class Exec, class Pointer, std::size_t Rank, class Output>
-void check_operand(std::string_view operation, const Exec& exec, std::string_view name,
-                   const decoded_view<Pointer, Rank>& operand, std::string_view output_name,
-                   const Output& output) {
-  check_operand(operation, exec, name, operand.codes, output_name, output);
-  check_operand(operation, exec, "the scales", operand.scales, output_name, output);
-}
-
-}  // namespace detail
-
-template <class Pointer>
-detail::decoded_view<Pointer, 2> transposed(detail::decoded_view<Pointer, 2> matrix) {
-  matrix.layout = transposed(matrix.layout);
-  return matrix;
-}
-
-/// An operand for `gemm`. Nothing is copied.
-template <class T>
-auto transposed(const packed_view<T, 2>& matrix) {
-  return transposed(detail::readable(matrix));
-}
-
-template <class Values, class Scale>
-requires(Values::rank == 2) auto transposed(const block_scaled_view<Values, Scale>& matrix) {
-  return transposed(detail::readable(matrix));
-}
-
-}  // namespace lowprec
-
-namespace lowprec {
-
-enum class block_scaling {
-  ocp,  ///< As in the MX standard: a block's largest value lands in the top binade, and may clamp.
-  fitted,  ///< The least power of two under which nothing clamps. Better for training.
-};
-
-struct block_options {
-  block_scaling scales = block_scaling::ocp;
-  /// If not null, grows by the number of finite values that were clamped.
-  std::int64_t* clamped = nullptr;
-};
-
-namespace detail {
-
-// Shares out the blocks of an array. One member of a team takes a unit: a block along a row, or a
-// register's width of blocks down columns.
-struct block_units {
-  static constexpr index_t per_item = chunk_size / block_length;
-  scale_grid grid;
-
-  struct unit {
-    index_t row;
-    index_t column;
-    index_t scale;
-    index_t length;  // of its blocks
-    int blocks;
-  };
-
-  template <class Exec, class Kernel>
-  void launch_over(const Exec& exec, const Kernel& kernel) const {
-    launch(exec, ceil_div(grid.scales(), per_item), chunk_size, kernel);
-  }
-
-  // f(unit) for those whose first scale belongs to the item.
-  template <class Team, class F>
-  LOWPREC_LANEWISE void for_each(const Team& team, index_t item, const F& f) const {
-    constexpr index_t width = Team::isa::width;
-    const index_t across = grid.scale_columns();
-    const index_t end = smaller((item + 1) * per_item, grid.scale_rows() * across);
-    if (grid.runs_along_rows()) {
-      return team.each_index(end - item * per_item, [&](index_t i) LOWPREC_INLINE {
-        const index_t scale = item * per_item + i;
-        const index_t column = scale % across * block_length;
-        f(unit{scale / across, column, scale, smaller(grid.columns - column, block_length), 1});
-      });
-    }
-    const index_t per_row = ceil_div(across, width);
-    const auto units_before = [&](index_t scale) LOWPREC_INLINE {
-      return scale / across * per_row + ceil_div(scale % across, width);
-    };
-    const index_t first = units_before(item * per_item);
-    team.each_index(units_before(end) - first, [&](index_t i) LOWPREC_INLINE {
-      const index_t band = (first + i) / per_row;
-      const index_t column = (first + i) % per_row * width;
-      f(unit{band * block_length, column, band * across + column,
-             smaller(grid.rows - band * block_length, block_length),
-             static_cast<int>(smaller(across - column, width))});
-    });
-  }
-
-  // f(row, column, cursor) for each register of a unit.
-  template <class Isa, class F>
-  LOWPREC_LANEWISE void for_each_register(const unit& own, const F& f) const {
-    const bool along = grid.runs_along_rows();
-    for (index_t i = 0; i < own.length; i += along ? Isa::width : 1) {
-      const index_t row = own.row + (along ? 0 : i);
-      const index_t column = own.column + (along ? i : 0);
-      const int count = along ? static_cast<int>(smaller(own.length - i, Isa::width)) : own.blocks;
-      f(row, column, cursor<Isa>{row * grid.columns + column, count});
-    }
-  }
-};
-
-template <class T, class Source, class Target, class Rounding>
-struct quantize_blocks_kernel {
-  block_units units;
-  Source source;
-  Target target;
-  float8_e8m0fnu* scales;
-  block_options options;
-  Rounding rounding;
-
-  template <class Team>
-  LOWPREC_LANEWISE void operator()(const Team& team, index_t item) const {
-    using isa = typename Team::isa;
-    using bits = typename Team::bits;
-    using cursor = typename Team::cursor;
-    const auto prepared = prepare(rounding);
-    bits clamped = 0U;
-    units.for_each(team, item, [&](const block_units::unit& own) LOWPREC_INLINE {
-      bits amax = 0U;
-      units.for_each_register<isa>(own, [&](index_t, index_t, const cursor& at) LOWPREC_INLINE {
-        amax = lane::max(amax, lane::to_bits(lane::abs(at.load(source))));
-      });
-      if (units.grid.runs_along_rows()) amax = fold_into_each<isa>(amax, maximum{});
-
-      const auto is_finite = lane::is_finite(lane::from_bits(amax));
-      const bits code = scale_code(amax);
-      isa::template store<std::uint8_t>(scales + own.scale, lane::select(is_finite, code, 0xffU),
-                                        own.blocks);
-      const auto factor = lane::from_bits((bits(254U) - code) << 23);
-      units.for_each_register<isa>(own, [&](index_t, index_t, const cursor& at) LOWPREC_INLINE {
-        const auto x = lane::select(is_finite, at.load(source) * factor, 0.0F);
-        clamped = lane::select(lane::abs(x) > limit, clamped + 1U, clamped);
-        at.store(target, lane::clamp_magnitude(x, limit), prepared, within_range{});
-      });
-    });
-    if (options.clamped == nullptr) return;
-    const std::uint32_t count = team.reduce(fold_lanes<isa>(clamped, plus{}), plus{});
-    if (team.leads() && count > 0) team.add_to(options.clamped, count);
-  }
-
- private:
-  static constexpr float limit = std::numeric_limits<T>::max();
-
-  // At most the scale under which the largest element is still a finite float.
-  template <class Bits>
-  LOWPREC_LANEWISE Bits scale_code(const Bits& amax) const {
-    constexpr auto top = std::uint32_t{codes<format_of<T>>::max_exponent};
-    constexpr std::uint32_t past_limit = ~lane::to_bits(float{limit}) & 0x7fffffU;
-    const Bits exponent = (amax + (options.scales == block_scaling::fitted ? past_limit : 0)) >> 23;
-    return lane::min(lane::max(exponent, top), 254U) - top;
-  }
-};
-
-template <class Pointer, class Target, class Rounding, class Overflow>
-struct dequantize_blocks_kernel {
-  decoder<Pointer> source;
-  Target target;
-  Rounding rounding;
-
-  template <class Team>
-  LOWPREC_LANEWISE void operator()(const Team& team, index_t item) const {
-    using isa = typename Team::isa;
-    const block_units units{source.grid};
-    const auto prepared = prepare(rounding);
-    units.for_each(team, item, [&](const block_units::unit& own) LOWPREC_INLINE {
-      units.for_each_register<isa>(
-          own, [&](index_t row, index_t column, const typename Team::cursor& at) LOWPREC_INLINE {
-            at.store(target, source.row(row).template load<isa>(column, at.count), prepared,
-                     Overflow{});
-          });
-    });
-  }
-};
-
-}  // namespace detail
-
-/// Chooses each block's scale and rounds its values. Finite values clamp. A block that holds
-/// infinity or NaN gets a NaN scale, which makes all of it NaN.
-template <class Exec, class From, std::size_t Rank, class Values, class Scale,
-          class Rounding = nearest_even>
-void quantize(const Exec& exec, const array_view<From, Rank>& source,
-              const block_scaled_view<Values, Scale>& target, const block_options& options = {},
-              const Rounding& rounding = {}) {
-  constexpr std::string_view name = "quantize";
-  detail::check_element_types<Scale>();
-  detail::check_policies<Rounding, saturate>();
-  detail::with_checked_arrays(
-      name, exec, source, target.values, rounding,
-      [&]<class Source, class Target>(const Source& from, const Target& to) {
-        detail::check_operand(name, exec, "the scales", target.scales, "the source", source);
-        detail::check_reach(name, exec, "the count of clamped values", options.clamped);
-        const detail::block_units units{detail::scale_grid::of(source.shape(), target.direction)};
-        units.launch_over(
-            exec,
-            detail::quantize_blocks_kernel<typename Values::value_type, Source, Target, Rounding>{
-                units, from, to, target.scales.data(), options, rounding});
-      });
-}
-
-/// `target = values * scales`
-template <class Exec, class Values, class Scale, class To, std::size_t Rank,
-          class Rounding = nearest_even, class Overflow = no_saturate>
-void dequantize(const Exec& exec, const block_scaled_view<Values, Scale>& source,
-                const array_view<To, Rank>& target, const Rounding& rounding = {},
-                Overflow /*overflow*/ = {}) {
-  detail::check_policies<Rounding, Overflow>();
-  detail::with_checked_arrays(
-      "dequantize", exec, source.values, target, rounding,
-      [&]<class Target>(const auto& /*values*/, const Target& to) {
-        detail::check_operand("dequantize", exec, "the scales", source.scales, "the target",
-                              target);
-        const auto from = detail::readable(source).data();
-        detail::block_units{from.grid}.launch_over(
-            exec,
-            detail::dequantize_blocks_kernel<decltype(from.codes), Target, Rounding, Overflow>{
-                from, to, rounding});
-      });
-}
-
-}  // namespace lowprec
-// Precision policies. Derive from a preset and override members:
-//
-//   struct precision : lp::mixed_bf16 { using state = lp::bfloat16; };
-
-#include <concepts>
-
-// State policies: how a rule's moments are stored.
-
-#include <concepts>
-#include <cstdint>
-
-// The code of `block8`: a byte for each moment, and one more for each block of 32.
-//
-// A block's header holds its top, a power of four that no magnitude exceeds, and whether any value
-// is negative. A byte counts down from the top through the floats: eight to a binade at first, and
-// then four. Without a sign that spans 47 binades, and with one 23, so that a gradient's average
-// and that of its square reach equally far. A change of the top moves no value off this grid.
-
-#include <cstdint>
-
-namespace lowprec::detail {
-
-struct join_headers {
-  template <class Bits>
-  LOWPREC_LANEWISE Bits operator()(const Bits& a, const Bits& b) const {
-    return lane::max(a, b) | ((a | b) & 1U);
-  }
-};
-
-template <class Bits>
-class block8_code {
- public:
-  static constexpr std::uint32_t highest_top = 0x7f000000U;
-
-  // Of a block with this one value.
-  LOWPREC_LANEWISE static Bits header_for(const Bits& value) {
-    return ((((value & 0x7fffffffU) + 0xffffffU) >> 24) << 1) | (value >> 31);
-  }
-
-  LOWPREC_LANEWISE explicit block8_code(const Bits& header)
-      : is_signed_(header & 1U),
-        top_((header & 0xfeU) << 23),
-        levels_(Bits(0xffU) >> is_signed_),
-        fine_span_(Bits(16U << 23U) >> is_signed_) {}
-
-  LOWPREC_LANEWISE Bits decode(const Bits& code) const {
-    const Bits level = code & levels_;
-    const Bits steps = (levels_ - level) << step_shift;
-    const Bits depth = lane::max(steps >> 1, lane::max(steps, fine_span_) - fine_span_);
-    const Bits magnitude = lane::select(level == 0U, Bits(0U), top_ - lane::min(depth, top_));
-    return magnitude | ((code ^ level) << 24);
-  }
-
-  // Rounds stochastically, or a slow decay would stick. In a block without signs only zero becomes
-  // zero, because rules divide by second moments.
-  LOWPREC_LANEWISE Bits encode(const Bits& value, const Bits& random) const {
-    const Bits magnitude = value & 0x7fffffffU;
-    const Bits depth = lane::min(top_ - magnitude, 64U << 23U);
-    const Bits steps = depth + lane::min(depth, fine_span_) + (random >> (32 - step_shift));
-    const Bits level = levels_ - lane::min(steps >> step_shift, levels_ - 1U + is_signed_);
-    return lane::select(magnitude == 0U, Bits(0U), level) | ((value >> 24) & 0x80U);
-  }
-
- private:
-  static constexpr int step_shift = 21;  // a quarter of a binade, in a float's bits
-
-  Bits is_signed_;
-  Bits top_;
-  Bits levels_;
-  Bits fine_span_;
-};
-
-}  // namespace lowprec::detail
-// Update policies: how a small step survives a narrow weight.
-
-#include <concepts>
-#include <cstdint>
-#include <type_traits>
 
 namespace lowprec {
 
@@ -3747,128 +3263,12 @@ struct moment_transfer_body {
 #include <cstdint>
 #include <string>
 
-// Memory that belongs to an executor.
-
-#include <cstddef>
-#include <type_traits>
-#include <utility>
-
-namespace lowprec {
-
-/// An owning, zero-filled array in the memory that `Exec` computes on. Movable, not copyable.
-template <class T, class Exec = parallel>
-class buffer {
-  static_assert(std::is_trivially_copyable_v<T>, "lowprec: a buffer holds plain data");
-  using backend = detail::backend<Exec>;
-
- public:
-  explicit buffer(extent size = 0, const Exec& exec = {}) : exec_(exec) {
-    if (size < 0 || size > detail::largest_span / index_t{sizeof(T)}) {
-      detail::fail("buffer", "cannot hold ", size, " elements");
-    }
-    if (size > 0) data_ = static_cast<T*>(backend::allocate(exec_, bytes_of(size)));
-    size_ = size;
-  }
-
-  buffer(buffer&& other) noexcept
-      : exec_(other.exec_),  // NOLINT(performance-move-constructor-init): `other` stays usable
-        data_(std::exchange(other.data_, nullptr)),
-        size_(std::exchange(other.size_, 0)) {}
-
-  buffer& operator=(buffer&& other) noexcept {
-    std::swap(exec_, other.exec_);
-    std::swap(data_, other.data_);
-    std::swap(size_, other.size_);
-    return *this;
-  }
-
-  buffer(const buffer&) = delete;
-  buffer& operator=(const buffer&) = delete;
-
-  ~buffer() {
-    if (data_ != nullptr) backend::deallocate(exec_, data_);
-  }
-
-  T* data() { return data_; }
-  const T* data() const { return data_; }
-  index_t size() const { return size_; }
-  std::size_t bytes() const { return bytes_of(size_); }
-  const Exec& executor() const { return exec_; }
-
-  /// A view of the given shape. The buffer grows if it must, and then loses its contents.
-  template <std::size_t Rank>
-  array_view<T, Rank> shaped(const index_t (&shape)[Rank]) {
-    T placeholder{};
-    const index_t needed = array_view<T, Rank>(&placeholder, shape).size();
-    if (needed > size_) *this = buffer(needed, exec_);
-    return {data_, shape};
-  }
-
-  /// Overwrites the first `count` elements from the host's memory.
-  void copy_from(const T* source, extent count) {
-    backend::copy(exec_, data_, source, checked_bytes("buffer::copy_from", count));
-  }
-
-  /// Reads the first `count` elements into the host's memory.
-  void copy_to(T* target, extent count) const {
-    backend::copy(exec_, target, data_, checked_bytes("buffer::copy_to", count));
-  }
-
- private:
-  static std::size_t bytes_of(index_t count) { return static_cast<std::size_t>(count) * sizeof(T); }
-
-  std::size_t checked_bytes(const char* operation, index_t count) const {
-    if (count < 0 || count > size_) detail::fail(operation, count, " of ", size_, " elements");
-    return bytes_of(count);
-  }
-
-  Exec exec_;
-  T* data_ = nullptr;
-  index_t size_ = 0;
-};
-
-template <class T, class Exec>
-auto view(buffer<T, Exec>& memory) {
-  return view(memory.data(), memory.size());
-}
-
-template <class T, class Exec>
-auto view(const buffer<T, Exec>& memory) {
-  return view(memory.data(), memory.size());
-}
-
-template <class T, class Exec>
-void view(const buffer<T, Exec>&& memory) = delete;
-
-namespace detail {
-
-// One value in an executor's memory, as the host sees it once earlier work has finished.
-template <class T, class Exec>
-T fetch(const Exec& exec, const T* source) {
-  T value;
-  backend<Exec>::copy(exec, &value, source, sizeof(T));
-  return value;
-}
-
-template <class T, class Exec>
-buffer<T, Exec> copied(const Exec& exec, const T* values, index_t count) {
-  buffer<T, Exec> memory(count, exec);
-  memory.copy_from(values, count);
-  return memory;
-}
-
-// A buffer that holds one value.
-template <class T, class Exec>
-buffer<T, Exec> cell(const Exec& exec, const T& value) {
-  return copied(exec, &value, 1);
-}
-
-}  // namespace detail
-}  // namespace lowprec
 // What objects tell a checkpoint: a list of named arrays. Files are <lowprec/checkpoint.hpp>'s job.
 
 #include <concepts>
 #include <cstddef>
+#include <cstdint>
+#include <cstring>
 #include <functional>
 #include <map>
 #include <string>
@@ -3910,6 +3310,16 @@ constexpr number_kind kind_of() {
     return {std::same_as<T, bool> ? 'b' : (std::is_signed_v<T> ? 'i' : 'u'), sizeof(T)};
   }
 }
+
+// For arrays that no executor computes on.
+struct host_memory {};
+
+template <>
+struct backend<host_memory> {
+  static void copy(host_memory /*exec*/, void* target, const void* source, std::size_t bytes) {
+    if (bytes > 0) std::memcpy(target, source, bytes);
+  }
+};
 
 // Whether a float is finite and has no sign.
 inline bool is_magnitude(const void* value) {
@@ -4166,12 +3576,455 @@ class state_list {
 #include <cstdint>
 #include <string_view>
 
+// convert and transform: widen, compute in fp32, round once.
+
+#include <concepts>
+#include <cstddef>
+#include <string_view>
+#include <tuple>
+#include <type_traits>
+#include <utility>
+
+// Calling users' functors, which may take plain floats or whole registers of lanes.
+
+#include <cstddef>
+
+namespace lowprec {
+
+/// A functor that is a template over the lane type says so with a member
+/// `static constexpr bool lanewise = true`. Any other is called with one `float` at a time.
+template <class F>
+concept lanewise_functor = F::lanewise;
+
+namespace detail {
+
+LOWPREC_DETAIL_CALLS_USER_CODE
+template <class F, class... Arguments>
+LOWPREC_LANEWISE float call_scalar(const F& f, Arguments... arguments) {
+  return static_cast<float>(f(arguments...));
+}
+
+template <class Isa, class F, class... Spilled>
+LOWPREC_LANEWISE typename Isa::f32 call_per_lane(const F& f, int count, const Spilled&... inputs) {
+  return lane_array<Isa, float>::of(
+             count, [&](int i) LOWPREC_INLINE { return call_scalar(f, inputs.lane[i]...); })
+      .widened();
+}
+
+template <class Isa, class F, class... Lanes>
+LOWPREC_LANEWISE typename Isa::f32 call_on_lanes(const F& f, int count, const Lanes&... inputs) {
+  if constexpr (lanewise_functor<F>) {
+    return f(inputs...);
+  } else {
+    return call_per_lane<Isa>(f, count, lane_array<Isa, float>::rounded(inputs)...);
+  }
+}
+
+}  // namespace detail
+}  // namespace lowprec
+
+namespace lowprec {
+namespace detail {
+
+struct identity {
+  static constexpr bool lanewise = true;
+  template <class Lane>
+  LOWPREC_LANEWISE Lane operator()(const Lane& x) const {
+    return x;
+  }
+};
+
+// std::tuple cannot be read in device code without a special flag.
+template <std::size_t Position, class Array>
+struct numbered_input {
+  Array array;
+};
+
+template <class F, class Rounding, class Overflow, class Output, class... Inputs>
+struct transform_body : Inputs... {
+  F f;
+  Rounding rounding;
+  Output output;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
+    const auto prepared = prepare(rounding);
+    team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      at.store(output, this->evaluate(at), prepared, Overflow{});
+    });
+  }
+
+  template <class Isa>
+  LOWPREC_LANEWISE auto evaluate(const cursor<Isa>& at) const {
+    return call_on_lanes<Isa>(f, at.count, at.load(Inputs::array)...);
+  }
+};
+
+// Unchecked. Each array is a pointer to `size` contiguous elements, or a view of that many.
+template <class Exec, class F, class Rounding, class Overflow, class Output, class... Inputs>
+void transform_arrays(const Exec& exec, index_t size, const F& f, const Rounding& rounding,
+                      Overflow /*overflow*/, const Output& output, const Inputs&... inputs) {
+  [&]<std::size_t... I>(std::index_sequence<I...>) {
+    using body = transform_body<F, Rounding, Overflow, Output, numbered_input<I, Inputs>...>;
+    map(exec, size, body{{inputs}..., f, rounding, output});
+  }
+  (std::index_sequence_for<Inputs...>{});
+}
+
+template <class>
+using as_float = float;
+
+template <class Exec, class F, class Rounding, class Overflow, class Out, std::size_t Rank,
+          class... In, std::size_t... InRank>
+void transform_views(std::string_view operation, const Exec& exec, const F& f,
+                     const Rounding& rounding, Overflow overflow,
+                     const array_view<Out, Rank>& output, const array_view<In, InRank>&... inputs) {
+  check_element_types<Out, In...>();
+  check_policies<Rounding, Overflow>();
+  static_assert(((InRank == Rank) && ...), "lowprec: inputs and output must have the same rank");
+  static_assert(std::invocable<const F&, as_float<In>...>,
+                "lowprec: the functor must be const-callable with one float per input");
+  (check_shape(operation, "an input", inputs, output.shape()), ...);
+  detail::check_distinct_elements(operation, "the output", output);
+  (check_in_place_or_apart(operation, output, inputs), ...);
+  (check_reach(operation, exec, "an input", inputs), ...);
+  check_reach(operation, exec, "the output", output);
+  check_reach(operation, exec, rounding);
+
+  if (output.is_contiguous() && (inputs.is_contiguous() && ...)) {
+    transform_arrays(exec, output.size(), f, rounding, overflow, output.data(),
+                     static_cast<const In*>(inputs.data())...);
+  } else {
+    transform_arrays(exec, output.size(), f, rounding, overflow, output,
+                     array_view<const In, Rank>(inputs)...);
+  }
+}
+
+// For an operation from one array to another of its shape, either of which may be packed. Checks
+// them, and calls f(source, target) with what a cursor takes: pointers, if both are contiguous.
+template <class Exec, any_view Source, any_view Target, class Rounding, class F>
+void with_checked_arrays(std::string_view operation, const Exec& exec, const Source& source,
+                         const Target& target, const Rounding& rounding, const F& f) {
+  check_element_types<typename Target::element_type, typename Source::element_type>();
+  static_assert(Source::rank == Target::rank, "lowprec: source and target must have the same rank");
+  check_shape(operation, "the source", source, target.shape());
+  detail::check_distinct_elements(operation, "the target", memory_of(target));
+  check_operand(operation, exec, "the source", memory_of(source), "the target", memory_of(target));
+  check_reach(operation, exec, "the target", memory_of(target));
+  check_reach(operation, exec, rounding);
+  if (source.is_contiguous() && target.is_contiguous()) {
+    f(const_data(source), target.data());
+  } else if constexpr (is_packed<Source>) {
+    if constexpr (!is_packed<Target>) f(const_data(source), target);
+  } else {
+    const array_view<const typename Source::value_type, Source::rank> any_strides = source;
+    if constexpr (is_packed<Target>) {
+      f(any_strides, target.data());
+    } else {
+      f(any_strides, target);
+    }
+  }
+}
+
+}  // namespace detail
+
+/// Writes each element of `source` to `target`, in the target's type.
+template <class Exec, class From, std::size_t FromRank, class To, std::size_t ToRank,
+          class Rounding = nearest_even, class Overflow = no_saturate>
+void convert(const Exec& exec, const array_view<From, FromRank>& source,
+             const array_view<To, ToRank>& target, const Rounding& rounding = {},
+             Overflow overflow = {}) {
+  detail::transform_views("convert", exec, detail::identity{}, rounding, overflow, target, source);
+}
+
+/// The same to or from a `packed` array.
+template <class Exec, detail::any_view Source, detail::any_view Target,
+          class Rounding = nearest_even, class Overflow = no_saturate>
+requires detail::is_packed<Source> || detail::is_packed<Target>
+void convert(const Exec& exec, const Source& source, const Target& target,
+             const Rounding& rounding = {}, Overflow overflow = {}) {
+  detail::check_policies<Rounding, Overflow>();
+  detail::with_checked_arrays("convert", exec, source, target, rounding,
+                              [&](const auto& from, const auto& to) {
+                                detail::transform_arrays(exec, target.size(), detail::identity{},
+                                                         rounding, overflow, to, from);
+                              });
+}
+
+/// `transform(exec, f, inputs..., output)` sets `output[i] = f(inputs[i]...)`. A rounding, and then
+/// an overflow policy, may follow. The output may be one of the inputs.
+template <class Exec, class F, class... Arguments>
+void transform(const Exec& exec, const F& f, const Arguments&... arguments) {
+  constexpr std::size_t views = (std::size_t{detail::is_view<Arguments>} + ... + 0);
+  constexpr std::size_t policies = sizeof...(Arguments) - views;
+  static_assert(views >= 1 && policies <= 2,
+                "lowprec: transform takes input views, an output view, then optionally a rounding "
+                "and an overflow policy");
+
+  const std::tuple all{arguments..., nearest_even{}, no_saturate{}};
+  constexpr std::size_t overflow_at = policies == 2 ? views + 1 : sizeof...(Arguments) + 1;
+  [&]<std::size_t... I>(std::index_sequence<I...>) {
+    detail::transform_views("transform", exec, std::decay_t<const F&>(f), std::get<views>(all),
+                            std::get<overflow_at>(all), std::get<views - 1>(all),
+                            std::get<I>(all)...);
+  }
+  (std::make_index_sequence<views - 1>{});
+}
+
+}  // namespace lowprec
 // Arrays whose elements stand for themselves times a scale, and how products take them.
 
 #include <cstddef>
 #include <string_view>
 #include <type_traits>
 
+// Packed and block-scaled arrays as products read them: as if they were plain arrays of bfloat16,
+// which holds each of their values exactly. Loaders decode them tile by tile.
+
+#include <cstddef>
+#include <string_view>
+
+// The MX formats of the Open Compute Project: each 32 elements share a power of two.
+
+#include <cstddef>
+#include <type_traits>
+
+namespace lowprec {
+
+inline constexpr index_t block_length = 32;
+
+/// Which neighbours share a scale. An array's rows are its last axis, one after another.
+enum class blocks { along_rows, down_columns };
+
+namespace detail {
+
+// The scales are a row-major matrix with the values' shape, but for one axis being 32 times
+// shorter.
+struct scale_grid {
+  index_t rows;
+  index_t columns;
+  blocks direction;
+
+  template <std::size_t Rank>
+  static scale_grid of(const index_t (&shape)[Rank], blocks direction) {
+    index_t rows = 1;
+    for (std::size_t axis = 0; axis + 1 < Rank; ++axis) rows *= shape[axis];
+    return {rows, shape[Rank - 1], direction};
+  }
+
+  LOWPREC_HOST_DEVICE bool runs_along_rows() const { return direction == blocks::along_rows; }
+
+  LOWPREC_HOST_DEVICE index_t scale_columns() const {
+    return runs_along_rows() ? ceil_div(columns, block_length) : columns;
+  }
+  LOWPREC_HOST_DEVICE index_t scale_rows() const {
+    return runs_along_rows() ? rows : ceil_div(rows, block_length);
+  }
+  index_t scales() const { return scale_rows() * scale_columns(); }
+};
+
+}  // namespace detail
+
+/// How many scales the values need. A last block may be short.
+template <detail::any_view Values>
+std::size_t block_count(const Values& values, blocks direction = blocks::along_rows) {
+  return static_cast<std::size_t>(detail::scale_grid::of(values.shape(), direction).scales());
+}
+
+/// Contiguous or packed `values`, with a scale for each block. Made by `block_scaled`.
+template <class Values, class Scale = const float8_e8m0fnu>
+struct block_scaled_view {
+  static constexpr std::size_t rank = Values::rank;
+
+  Values values;
+  array_view<Scale, 1> scales;
+  blocks direction = blocks::along_rows;
+
+  /// To a view of const values or scales.
+  template <class OtherValues, class OtherScale>
+  operator block_scaled_view<OtherValues, OtherScale>() const {
+    return {values, scales, direction};
+  }
+};
+
+template <detail::any_view Values, class Scale>
+block_scaled_view<Values, Scale> block_scaled(const Values& values,
+                                              const array_view<Scale, 1>& scales,
+                                              blocks direction = blocks::along_rows) {
+  using format = detail::codes<detail::format_of<typename Values::value_type>>;
+  static_assert(std::is_same_v<const Scale, const float8_e8m0fnu>,
+                "lowprec: block scales are lp::float8_e8m0fnu");
+  static_assert(format::total_bits <= 8 && !format::is_scale && format::max_exponent >= 1,
+                "lowprec: a block holds a signed type of at most 8 bits");
+  if constexpr (detail::is_view<Values>)
+    detail::check_contiguous("block_scaled", "the values", values);
+  detail::check_contiguous("block_scaled", "the scales", scales);
+  if (static_cast<std::size_t>(scales.size()) != block_count(values, direction)) {
+    detail::fail("block_scaled", "values of shape ", detail::shape_text(values), " need ",
+                 block_count(values, direction), " scales, not ", scales.size());
+  }
+  detail::check_apart("block_scaled", "the scales", scales, "the values",
+                      detail::memory_of(values));
+  return {values, scales, direction};
+}
+
+}  // namespace lowprec
+
+namespace lowprec {
+namespace detail {
+
+// A CPU multiplies straight from the table.
+LOWPREC_LANEWISE inline float value_of(float8_e8m0fnu scale) {
+#if defined(__CUDA_ARCH__)
+  return scale;
+#else
+  return every_value<float8_e8m0fnu>[scale.bits()];
+#endif
+}
+
+// What stands for a `const bfloat16*`.
+template <class Pointer>
+struct decoder {
+  Pointer codes;
+  const float8_e8m0fnu* scales;  // null if there are none
+  scale_grid grid;
+  index_t first = 0;
+
+  LOWPREC_HOST_DEVICE decoder operator+(index_t offset) const {
+    return {codes, scales, grid, first + offset};
+  }
+
+  struct row_reader {
+    Pointer codes;
+    const float8_e8m0fnu* scales;
+    bool runs_along;
+
+    LOWPREC_INLINE void prefetch(index_t column) const {
+      __builtin_prefetch(address_of(codes + column), 0, 2);
+    }
+
+    template <class Isa>
+    LOWPREC_LANEWISE typename Isa::f32 load(index_t column, int count) const {
+      using lanes = typename Isa::f32;
+      lanes values = load_lanes<Isa>(codes + column, count);
+      if (scales == nullptr) return values;
+      if (!runs_along) return values * load_lanes<Isa>(scales + column, count);
+
+      const auto at = static_cast<std::uint64_t>(column);
+      const float8_e8m0fnu* const scale = scales + at / block_length;
+      const auto in_block = static_cast<int>(block_length - at % block_length);
+      if (count == Isa::width && in_block >= count) return values * value_of(*scale);
+      const lanes of_each =
+          lane::select(Isa::u32::iota() < static_cast<std::uint32_t>(in_block),
+                       lanes(value_of(scale[0])), value_of(scale[in_block < count ? 1 : 0]));
+      return only_first<Isa>(count, values * of_each);
+    }
+  };
+
+  LOWPREC_HOST_DEVICE row_reader row(index_t number) const {
+    const index_t scale_row = grid.runs_along_rows() ? number : number / block_length;
+    return {codes + number * grid.columns,
+            scales == nullptr ? nullptr : scales + scale_row * grid.scale_columns(),
+            grid.runs_along_rows()};
+  }
+
+  // `count` elements of one row, from the one at `offset`.
+  template <class Isa>
+  LOWPREC_LANEWISE typename Isa::f32 load(index_t offset, int count) const {
+    const index_t number = (first + offset) / grid.columns;
+    return row(number).template load<Isa>(first + offset - number * grid.columns, count);
+  }
+};
+
+template <class T>
+inline constexpr bool is_decoder = false;
+template <class Pointer>
+inline constexpr bool is_decoder<decoder<Pointer>> = true;
+
+// What stands for an `array_view<const bfloat16, Rank>`.
+template <class Pointer, std::size_t Rank>
+struct decoded_view {
+  using value_type = bfloat16;
+  static constexpr std::size_t rank = Rank;
+
+  decoder<Pointer> source;
+  array_view<const std::uint8_t, Rank> layout;  // as if each element had a byte
+  array_view<const std::uint8_t, 1> codes;
+  array_view<const float8_e8m0fnu, 1> scales;
+
+  const decoder<Pointer>& data() const { return source; }
+  const auto& shape() const { return layout.shape(); }
+  index_t extent(std::size_t axis) const { return layout.extent(axis); }
+  index_t stride(std::size_t axis) const { return layout.stride(axis); }
+  index_t size() const { return layout.size(); }
+  bool is_contiguous() const { return layout.is_contiguous(); }
+};
+
+// An operand as a back end takes it.
+
+template <class T, std::size_t Rank>
+array_view<const T, Rank> readable(const array_view<T, Rank>& array) {
+  check_element_types<float, T>();
+  return array;
+}
+
+template <class Values, class Scale>
+auto readable(const block_scaled_view<Values, Scale>& array) {
+  const auto memory = memory_of(array.values);
+  const auto* const bytes = reinterpret_cast<const std::uint8_t*>(memory.data());
+  return decoded_view<decltype(const_data(array.values)), Values::rank>{
+      {const_data(array.values), array.scales.data(),
+       scale_grid::of(array.values.shape(), array.direction)},
+      {bytes, array.values.shape()},
+      view(bytes, memory.size()),
+      array.scales};
+}
+
+template <class T, std::size_t Rank>
+auto readable(const packed_view<T, Rank>& array) {
+  static_assert(fits_in<format_of<T>, formats::bfloat16>);
+  return readable(block_scaled_view<packed_view<T, Rank>>{array, {}});
+}
+
+template <class Pointer, std::size_t Rank>
+decoded_view<Pointer, Rank> readable(const decoded_view<Pointer, Rank>& array) {
+  return array;
+}
+
+template <class T, std::size_t Rank>
+concept operand_of_rank = requires(const T& array) {
+  readable(array);
+}
+&&(T::rank == Rank);
+
+template <class Exec, class Pointer, std::size_t Rank, class Output>
+void check_operand(std::string_view operation, const Exec& exec, std::string_view name,
+                   const decoded_view<Pointer, Rank>& operand, std::string_view output_name,
+                   const Output& output) {
+  check_operand(operation, exec, name, operand.codes, output_name, output);
+  check_operand(operation, exec, "the scales", operand.scales, output_name, output);
+}
+
+}  // namespace detail
+
+template <class Pointer>
+detail::decoded_view<Pointer, 2> transposed(detail::decoded_view<Pointer, 2> matrix) {
+  matrix.layout = transposed(matrix.layout);
+  return matrix;
+}
+
+/// An operand for `gemm`. Nothing is copied.
+template <class T>
+auto transposed(const packed_view<T, 2>& matrix) {
+  return transposed(detail::readable(matrix));
+}
+
+template <class Values, class Scale>
+requires(Values::rank == 2) auto transposed(const block_scaled_view<Values, Scale>& matrix) {
+  return transposed(detail::readable(matrix));
+}
+
+}  // namespace lowprec
 // What happens to a product's fp32 sums before they are rounded and stored.
 
 #include <concepts>
@@ -5228,213 +5081,6 @@ constexpr bool check_precision() {
 }  // namespace detail
 }  // namespace lowprec
 
-namespace lowprec::detail {
-
-template <class Matmul, class P, std::size_t Rank, class Exec>
-class factors {
-  using activation = typename P::activation;
-  // As under autocast, so that float weights do not keep a product from the 16-bit kernels.
-  static constexpr bool narrows_weights =
-      std::same_as<typename P::weight, float> && !std::same_as<activation, float>;
-  using factor = std::conditional_t<narrows_weights, activation, typename P::weight>;
-
- public:
-  factors(const fp8_settings& /*settings*/, const Exec& exec) : narrowed_(0, exec) {}
-
-  auto input(const array_view<const activation, Rank>& x, phase /*now*/) { return input_ = x; }
-
-  auto weights(const array_view<const typename P::weight, Rank>& w, phase /*now*/) {
-    if constexpr (narrows_weights) {
-      const auto narrowed = narrowed_.shaped(w.shape());
-      convert(narrowed_.executor(), w, narrowed, nearest_even{}, saturate_keep_inf{});
-      return weights_ = narrowed;
-    } else {
-      return weights_ = w;
-    }
-  }
-
-  void take_gradient(const array_view<const activation, Rank>& dy, phase /*now*/) {
-    gradient_ = dy;
-  }
-  auto gradient_for_weights() const { return gradient_; }
-  auto gradient_for_input() const { return gradient_; }
-  auto saved_input() const { return input_; }
-  auto saved_weights() const { return weights_; }
-
-  static std::int64_t clamped() { return 0; }
-  static void list_state(state_table& /*table*/, const std::string& /*name*/) {}
-
- private:
-  buffer<activation, Exec> narrowed_;
-  array_view<const activation, Rank> input_;
-  array_view<const factor, Rank> weights_;
-  array_view<const activation, Rank> gradient_;
-};
-
-// Gradients need range more than precision, so they take e5m2.
-template <fp8_recipe Recipe, class P, std::size_t Rank, class Exec>
-class factors<Recipe, P, Rank, Exec> {
- public:
-  factors(const fp8_settings& settings, const Exec& exec)
-      : of_input_(settings, exec), of_weights_(settings, exec), of_gradient_(settings, exec) {}
-
-  auto input(const auto& x, phase now) { return input_ = of_input_.quantize(x, now); }
-  auto weights(const auto& w, phase now) { return weights_ = of_weights_.quantize(w, now); }
-  void take_gradient(const auto& dy, phase now) { gradient_ = of_gradient_.quantize(dy, now); }
-  auto gradient_for_weights() const { return gradient_; }
-  auto gradient_for_input() const { return gradient_; }
-  auto saved_input() const { return input_; }
-  auto saved_weights() const { return weights_; }
-
-  std::int64_t clamped() const {
-    return of_input_.clamped() + of_weights_.clamped() + of_gradient_.clamped();
-  }
-
-  void list_state(state_table& table, const std::string& name) {
-    of_input_.list_state(table, name + "@input");
-    of_weights_.list_state(table, name + "@weight");
-    of_gradient_.list_state(table, name + "@gradient");
-  }
-
- private:
-  quantizer<float8_e4m3fn, Recipe, Exec> of_input_;
-  quantizer<float8_e4m3fn, Recipe, Exec> of_weights_;
-  quantizer<float8_e5m2, Recipe, Exec> of_gradient_;
-  scaled_view<const float8_e4m3fn, Rank> input_;
-  scaled_view<const float8_e4m3fn, Rank> weights_;
-  scaled_view<const float8_e5m2, Rank> gradient_;
-};
-
-// A tensor in mxfp8, valid until the next one.
-template <class Exec>
-class block_copy {
- public:
-  explicit block_copy(const Exec& exec) : values_(0, exec), scales_(0, exec) {}
-
-  template <class T, std::size_t Rank>
-  auto of(const array_view<T, Rank>& source, blocks direction) {
-    const auto copy = block_scaled(
-        values_.shaped(source.shape()),
-        scales_.shaped({scale_grid::of(source.shape(), direction).scales()}), direction);
-    quantize(values_.executor(), source, copy, {.scales = block_scaling::fitted});
-    return copy;
-  }
-
- private:
-  buffer<float8_e4m3fn, Exec> values_;
-  buffer<float8_e8m0fnu, Exec> scales_;
-};
-
-// Each tensor meets two products, which sum over different axes, so it is quantised for each from
-// its own values. With a scale for each block, e4m3 has the range for gradients too.
-template <class P, std::size_t Rank, class Exec>
-class factors<mxfp8, P, Rank, Exec> {
-  using activations = array_view<const typename P::activation, Rank>;
-
- public:
-  factors(const fp8_settings& /*settings*/, const Exec& exec)
-      : kept_(exec), left_(exec), right_(exec) {}
-
-  auto input(const activations& x, phase /*now*/) {
-    input_ = kept_.of(x, blocks::down_columns);
-    return left_.of(x, blocks::along_rows);
-  }
-  auto weights(const auto& w, phase /*now*/) { return right_.of(weights_ = w, blocks::along_rows); }
-  void take_gradient(const activations& dy, phase /*now*/) { gradient_ = dy; }
-  auto gradient_for_weights() { return left_.of(gradient_, blocks::down_columns); }
-  auto gradient_for_input() { return left_.of(gradient_, blocks::along_rows); }
-  auto saved_input() const { return input_; }
-  auto saved_weights() { return right_.of(weights_, blocks::down_columns); }
-
-  static std::int64_t clamped() { return 0; }
-  static void list_state(state_table& /*table*/, const std::string& /*name*/) {}
-
- private:
-  block_copy<Exec> kept_;
-  block_copy<Exec> left_;
-  block_copy<Exec> right_;
-  block_scaled_view<array_view<float8_e4m3fn, Rank>, float8_e8m0fnu> input_;
-  array_view<const typename P::weight, Rank> weights_;
-  activations gradient_;
-};
-
-}  // namespace lowprec::detail
-// A calibrated layer's forward pass in fp8: its weights are quantised once, and its scales are
-// fixed.
-
-#include <cstddef>
-#include <cstdint>
-
-namespace lowprec::detail {
-
-// An interface, so that only a program that freezes a layer compiles its fp8 products.
-template <class P, std::size_t Rank>
-class frozen_pass {
- public:
-  using input = array_view<const typename P::activation, Rank>;
-  using output = array_view<typename P::activation, Rank>;
-  using epilogue = optional_bias<typename P::weight>;
-
-  virtual ~frozen_pass() = default;
-  virtual void forward(const input& x, const output& y, const epilogue& bias) = 0;
-  virtual std::int64_t clamped() const = 0;
-};
-
-template <class Products, class P, class Exec>
-class frozen_products final : public frozen_pass<P, Products::rank> {
-  static constexpr std::size_t rank = Products::rank;
-  using base = frozen_pass<P, rank>;
-  using fp8 = float8_e4m3fn;
-
- public:
-  frozen_products(const Products& products,
-                  const array_view<const typename P::weight, rank>& weights, float input_scale,
-                  const Exec& exec)
-      : products_(products),
-        state_(cell(exec, state{input_scale, 1, 0})),
-        input_memory_(0, exec),
-        weight_memory_(0, exec),
-        weights_(scaled(weight_memory_.shaped(weights.shape()), &state_.data()->weight_scale)) {
-    quantize(exec, weights, weights_);
-  }
-
-  void forward(const typename base::input& x, const typename base::output& y,
-               const typename base::epilogue& bias) override {
-    const auto narrowed = scaled(input_memory_.shaped(x.shape()), &state_.data()->input_scale);
-    quantize(state_.executor(), x, narrowed,
-             {.scales = scaling::given, .clamped = &state_.data()->clamped});
-    products_.forward(state_.executor(), narrowed, weights_, y, bias);
-  }
-
-  std::int64_t clamped() const override {
-    return fetch(state_.executor(), &state_.data()->clamped);
-  }
-
- private:
-  struct state {
-    float input_scale;
-    alignas(16) float weight_scale;  // as cuBLASLt likes its pointers
-    std::int64_t clamped;
-  };
-
-  Products products_;
-  buffer<state, Exec> state_;
-  buffer<fp8, Exec> input_memory_;
-  buffer<fp8, Exec> weight_memory_;
-  scaled_view<fp8, rank, float> weights_;
-};
-
-}  // namespace lowprec::detail
-// What all layers share: owning their results, and pairing a backward with the latest forward.
-
-#include <algorithm>
-#include <concepts>
-#include <cstddef>
-#include <string>
-#include <string_view>
-#include <utility>
-#include <vector>
-
 namespace lowprec {
 namespace nn {
 
@@ -5452,6 +5098,47 @@ struct backward_options {
 }  // namespace nn
 
 namespace detail {
+
+template <class Activation, class Exec, class T, std::size_t Rank>
+void check_activations(std::string_view layer, const Exec& exec, std::string_view role,
+                       const array_view<T, Rank>& array) {
+  static_assert(std::same_as<const T, const Activation>,
+                "lowprec: a layer takes arrays of its policy's activation type");
+  check_contiguous(layer, role, array);
+  check_reach(layer, exec, role, array);
+}
+
+// A device's indices cannot be seen from here, so its kernels answer a wrong one with NaN.
+template <class Exec, class Index>
+void check_indices(std::string_view layer, const Exec& exec, std::string_view role,
+                   const array_view<Index, 1>& indices, index_t count, std::string_view counted) {
+  static_assert(std::integral<Index>, "lowprec: labels and indices are integers");
+  check_contiguous(layer, role, indices);
+  check_reach(layer, exec, role, indices);
+  for (index_t row = 0; backend<Exec>::is_host_memory && row < indices.size(); ++row) {
+    const auto index = static_cast<index_t>(indices(row));
+    if (index < 0 || index >= count) {
+      fail(layer, "row ", row, " has ", role, " ", index, ", but there are ", count, " ", counted);
+    }
+  }
+}
+
+inline index_t positive(std::string_view owner, std::string_view setting, index_t value) {
+  check_at_least(owner, setting, value, 1);
+  return value;
+}
+
+// An array as rows along its last axis.
+struct row_shape {
+  index_t rows = 0;
+  index_t columns = 0;
+
+  template <class View>
+  static row_shape of(const View& array) {
+    const index_t columns = array.extent(View::rank - 1);
+    return {columns == 0 ? 0 : array.size() / columns, columns};
+  }
+};
 
 // `Layer` has `propagate(dy, dx, options)`, which may assume that the shapes are right.
 template <class Layer, class P, class Exec>
@@ -5507,7 +5194,7 @@ class layer {
   template <class X, std::size_t Rank>
   array_view<activation, Rank> begin_forward(const array_view<X, Rank>& x,
                                              const index_t (&shape)[Rank]) {
-    check_array("x", x);
+    check_activations<activation>(name_, executor(), "x", x);
     detail::check_apart(name_, "x", x, "the layer's own output", view(output_));
     const auto y = output_.shaped(shape);
     input_shape_.assign(x.shape(), x.shape() + Rank);
@@ -5519,18 +5206,10 @@ class layer {
 
  private:
   template <class T, std::size_t Rank>
-  void check_array(std::string_view role, const array_view<T, Rank>& array) const {
-    static_assert(std::same_as<const T, const activation>,
-                  "lowprec: a layer takes arrays of its policy's activation type");
-    check_contiguous(name_, role, array);
-    check_reach(name_, executor(), role, array);
-  }
-
-  template <class T, std::size_t Rank>
   void check_gradient(std::string_view role, const array_view<T, Rank>& gradient,
                       const std::vector<index_t>& shape) const {
     if (shape.empty()) fail(name_, "backward needs a forward before it");
-    check_array(role, gradient);
+    check_activations<activation>(name_, executor(), role, gradient);
     if (!std::equal(shape.begin(), shape.end(), gradient.shape(), gradient.shape() + Rank)) {
       fail(name_, role, " has shape ", shape_text(gradient), " but the latest forward needs ",
            list_text(shape));
@@ -5546,11 +5225,21 @@ class layer {
   index_t input_gradient_size_ = 0;
 };
 
-// Where a kernel puts a gradient.
+// Where a kernel puts a gradient. It is null for one that is skipped.
 template <class T>
 struct gradient_target {
   T* data;
   bool adds;
+
+  static gradient_target of(T* data, nn::write mode) {
+    return {mode == nn::write::skip ? nullptr : data, mode == nn::write::add};
+  }
+
+  LOWPREC_HOST_DEVICE gradient_target from(index_t offset) const { return {data + offset, adds}; }
+
+  LOWPREC_HOST_DEVICE void put_one(index_t index, float value) const {
+    if (data != nullptr) data[index] = T(adds ? float{data[index]} + value : value);
+  }
 
   template <class Cursor, class Rounding = nearest_even>
   LOWPREC_LANEWISE void put(const Cursor& at, const typename Cursor::lanes& values,
@@ -5565,12 +5254,813 @@ struct gradient_target {
 
 }  // namespace detail
 }  // namespace lowprec
+// Elementary functions over lanes, the same on every back end.
+
+namespace lowprec::detail {
+
+// The coefficients go from the highest power down.
+template <class Lane, class... Rest>
+LOWPREC_LANEWISE Lane polynomial(const Lane& x, float highest, Rest... rest) {
+  Lane sum = highest;
+  ((sum = lane::mul_add(sum, x, rest)), ...);
+  return sum;
+}
+
+// e^x as e^r * 2^n, for |x| < 170. `n` wraps around where it is negative.
+template <class Lane>
+struct split_exponential {
+  Lane mantissa;
+  decltype(lane::to_bits(mantissa)) n;
+
+  LOWPREC_LANEWISE static split_exponential of(const Lane& x) {
+    constexpr float log2_e = 1.44269504F;
+    constexpr float ln2_high = 0.693145752F;  // 15 bits, so its product with n is exact
+    constexpr float ln2_low = 1.42860677e-6F;
+    // Beside 2^23 a float has no fraction, so the sum's low bits are round(x / ln 2). Reading them
+    // as bits leaves -ffast-math nothing to cancel.
+    const auto n = lane::to_bits(lane::mul_add(x, log2_e, 0x1.8p23F)) - 0x4b400000U;
+    const Lane r =
+        lane::mul_add(lane::to_float(n), -ln2_low, lane::mul_add(lane::to_float(n), -ln2_high, x));
+    // |r| <= ln(2) / 2, where the Taylor series' next term is a tenth of an ulp.
+    return {polynomial(r, 1.0F / 5040, 1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F), n};
+  }
+};
+
+// e^x for x <= 0, which is all that a softmax needs. Below e^-87 it gives zero.
+template <class Lane>
+LOWPREC_LANEWISE Lane exp_of_nonpositive(const Lane& x) {
+  constexpr float lowest = -87.0F;
+  const auto [mantissa, n] = split_exponential<Lane>::of(lane::max(x, lowest));
+  const Lane result = lane::from_bits(lane::to_bits(mantissa) + (n << 23));
+  return lane::select(lane::is_nan(x), x, lane::select(x < lowest, Lane(0.0F), result));
+}
+
+// erfc(z) * e^(z * z) for z >= 0. It is a minimax fit up to 9.4, with a relative error of 1.6e-7.
+template <class Lane>
+LOWPREC_LANEWISE Lane scaled_erfc(const Lane& z) {
+  const Lane t = Lane(1.0F) / lane::mul_add(z, 0.4375F, 1.0F);
+  return t * polynomial(t, 0.0718446023F, -0.285791323F, 0.317131278F, -0.0347055421F, 0.222410216F,
+                        0.214635273F, 0.247676339F, 0.246799308F);
+}
+
+// The natural logarithm of a positive normal float.
+template <class Lane>
+LOWPREC_LANEWISE Lane log_of_normal(const Lane& x) {
+  // x = m * 2^n with m within a factor of sqrt(2) of 1, and ln(m) = 2 * atanh(s).
+  const auto biased = (lane::to_bits(x) + (0x3f800000U - 0x3f3504f3U)) >> 23;
+  const Lane m = lane::from_bits(lane::to_bits(x) - ((biased - 127U) << 23));
+  const Lane s = (m - 1.0F) / (m + 1.0F);
+  return lane::mul_add(lane::to_float(biased - 127U), 0.693147181F,
+                       s * polynomial(s * s, 2.0F / 9, 2.0F / 7, 2.0F / 5, 2.0F / 3, 2.0F));
+}
+
+}  // namespace lowprec::detail
+
+namespace lowprec::lane {
+
+/// e^x, within 2 ulp.
+template <class Lane>
+LOWPREC_LANEWISE Lane exp(const Lane& x) {
+  const auto [mantissa, n] = detail::split_exponential<Lane>::of(lane::clamp_magnitude(x, 110.0F));
+  // 2^n need not be a float, so half of it goes into the mantissa's exponent.
+  const auto half = ((n + 256U) >> 1) - 128U;
+  const Lane result = lane::from_bits(lane::to_bits(mantissa) + (half << 23)) *
+                      lane::from_bits((n - half + 127U) << 23);
+  return lane::select(lane::is_nan(x), x, result);
+}
+
+/// The error function, within 3 ulp.
+template <class Lane>
+LOWPREC_LANEWISE Lane erf(const Lane& x) {
+  const Lane z = lane::min(lane::abs(x), 5.0F);
+  const Lane near_zero = z * detail::polynomial(z * z, -0.000674938648F, 0.00511433021F, -0.0268346183F,
+                                                0.112833765F, -0.376126188F, 1.12837917F);
+  const Lane further = Lane(1.0F) - detail::scaled_erfc(z) * detail::exp_of_nonpositive(-(z * z));
+  return lane::select(lane::is_nan(x), x, lane::copy_sign(lane::select(z < 0.75F, near_zero, further), x));
+}
+
+}  // namespace lowprec::lane
+
+namespace lowprec::detail {
+
+template <class Team, class T>
+LOWPREC_LANEWISE float largest_in(const Team& team, const T* x, index_t size) {
+  typename Team::lanes largest = -FLT_MAX;
+  team.each(0, size, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+    largest = lane::select(at.active(), lane::max(at.load(x), largest), largest);
+  });
+  return team.reduce(fold_lanes<typename Team::isa>(largest, maximum{}), maximum{});
+}
+
+// Of e^(x - largest).
+template <class Team, class T>
+LOWPREC_LANEWISE float sum_of_exponentials(const Team& team, const T* x, index_t size, float largest) {
+  typename Team::lanes sums = 0.0F;
+  team.each(0, size, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+    sums = sums + lane::select(at.active(), exp_of_nonpositive(at.load(x) - largest), 0.0F);
+  });
+  return team_sum(team, sums);
+}
+
+// An item is a row. Under a causal mask, square matrices are seen only up to their diagonal. The
+// rest is not read, so the mask needs no large constant that could overflow.
+template <class In, class Out>
+struct softmax_kernel {
+  const In* x;
+  Out* y;
+  index_t columns;
+  bool is_causal;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t row) const {
+    using cursor = typename Team::cursor;
+    const In* const source = x + row * columns;
+    const index_t seen = is_causal ? row % columns + 1 : columns;
+    const float largest = largest_in(team, source, seen);
+    const float factor = 1 / sum_of_exponentials(team, source, seen, largest);
+    team.each(0, columns, [&](const cursor& at) LOWPREC_INLINE {
+      if (at.index >= seen) return at.store(y + row * columns, 0.0F, exact{});
+      const cursor visible{at.index, static_cast<int>(smaller(seen - at.index, at.count))};
+      const auto p = exp_of_nonpositive(visible.load(source) - largest) * factor;
+      at.store(y + row * columns, lane::select(visible.active(), p, 0.0F));
+    });
+  }
+};
+
+template <class Dy, class T>
+struct softmax_backward_kernel {
+  const T* y;
+  const Dy* dy;
+  gradient_target<T> dx;
+  index_t columns;
+  float factor;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t row) const {
+    const index_t first = row * columns;
+    typename Team::lanes products = 0.0F;
+    team.each(first, first + columns, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      products = lane::mul_add(at.load(y), at.load(dy), products);
+    });
+    const float mean = team_sum(team, products);
+    team.each(first, first + columns, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      dx.put(at, at.load(y) * (at.load(dy) - mean) * factor);
+    });
+  }
+};
+
+}  // namespace lowprec::detail
+// The matrix product.
+
+#include <cstddef>
+#include <string_view>
+
+namespace lowprec {
+namespace detail {
+
+// Whether a matrix is best read row by row.
+template <class Matrix>
+bool runs_along_rows(const Matrix& matrix) {
+  if (matrix.stride(1) == 1 && matrix.extent(1) > 1) return true;
+  if (matrix.stride(0) == 1 && matrix.extent(0) > 1) return false;
+  return matrix.extent(0) == 1 || magnitude(matrix.stride(1)) <= magnitude(matrix.stride(0));
+}
+
+// A batched product is `count` like the first, whose matrices lie these strides apart.
+struct batch_strides {
+  index_t count = 1;
+  index_t a = 0;
+  index_t b = 0;
+  index_t c = 0;
+};
+
+template <class T, std::size_t Rank>
+array_view<T, 2> first_matrix(const array_view<T, Rank>& batch) {
+  return {batch.data(), {batch.extent(Rank - 2), batch.extent(Rank - 1)}, {batch.stride(Rank - 2), batch.stride(Rank - 1)}};
+}
+
+template <class T, std::size_t Rank>
+index_t batch_stride(std::string_view name, const array_view<T, Rank>& operand, index_t count) {
+  static_assert(Rank == 2 || Rank == 3, "lowprec: an operand of a batched gemm has rank 2 or 3");
+  if (Rank == 2 || operand.extent(0) == 1) return 0;
+  if (operand.extent(0) != count) {
+    fail("gemm", name, " ", shape_text(operand), " must have 1 matrix, or ", count, " as c has");
+  }
+  return operand.stride(0);
+}
+
+template <class A, class B>
+void check_depths(const A& a, const B& b) {
+  if (a.extent(A::rank - 1) != b.extent(B::rank - 2)) {
+    fail("gemm", "a ", shape_text(a), " must have as many columns as b ", shape_text(b), " has rows");
+  }
+}
+
+}  // namespace detail
+
+/// `c = epilogue(a * b)`, summed in fp32 and rounded once. Each matrix has its own element type and
+/// any strides. The operands may be `packed` or `block_scaled`.
+template <class Exec, detail::operand_of_rank<2> A, detail::operand_of_rank<2> B, class C,
+          class Epilogue = axpby, class Rounding = nearest_even, class Overflow = no_saturate>
+void gemm(const Exec& exec, const A& left, const B& right, const array_view<C, 2>& c,
+          const Epilogue& epilogue = {}, const Rounding& rounding = {}, Overflow overflow = {}) {
+  detail::check_element_types<C>();
+  const auto a = detail::readable(left);
+  const auto b = detail::readable(right);
+  detail::check_depths(a, b);
+  detail::check_shape("gemm", "c", c, {a.extent(0), b.extent(1)});
+  detail::check_operand("gemm", exec, "a", a, "c", c);
+  detail::check_operand("gemm", exec, "b", b, "c", c);
+  const auto stage =
+      detail::checked_output_stage("gemm", exec, c, c.extent(1), epilogue, rounding, overflow);
+  if (c.size() == 0) return;
+  detail::backend<Exec>::gemm(exec, a, b, c, stage);
+}
+
+/// A product for each index of the first axis. An operand of one matrix, or of rank 2, serves all.
+/// Epilogues and noise count the rows of `c` through the whole batch.
+template <class Exec, class A, std::size_t RankA, class B, std::size_t RankB, class C,
+          class Epilogue = axpby, class Rounding = nearest_even, class Overflow = no_saturate>
+void gemm(const Exec& exec, const array_view<A, RankA>& a, const array_view<B, RankB>& b,
+          const array_view<C, 3>& c, const Epilogue& epilogue = {}, const Rounding& rounding = {},
+          Overflow overflow = {}) {
+  detail::check_element_types<C, A, B>();
+  const index_t count = c.extent(0);
+  const detail::batch_strides batch{count, detail::batch_stride("a", a, count),
+                                    detail::batch_stride("b", b, count), c.stride(0)};
+  detail::check_depths(a, b);
+  detail::check_shape("gemm", "c", c, {count, a.extent(RankA - 2), b.extent(RankB - 1)});
+  detail::check_operand("gemm", exec, "a", a, "c", c);
+  detail::check_operand("gemm", exec, "b", b, "c", c);
+  const auto stage =
+      detail::checked_output_stage("gemm", exec, c, c.extent(2), epilogue, rounding, overflow);
+  if (c.size() == 0) return;
+  detail::backend<Exec>::gemm(exec, detail::readable(detail::first_matrix(a)),
+                              detail::readable(detail::first_matrix(b)), detail::first_matrix(c), stage, batch);
+}
+
+/// A product with one or both operands `scaled`: per tensor, per row of `a` or per column of `b`.
+template <class Exec, class A, class B, class C, class Epilogue = axpby, class... Policies>
+requires detail::either_scaled<A, B>
+void gemm(const Exec& exec, const A& a, const B& b, const array_view<C, 2>& c,
+          const Epilogue& epilogue = {}, const Policies&... policies) {
+  gemm(exec, detail::values_of(a), detail::values_of(b), c,
+       detail::rescaled(detail::checked_scales("gemm", exec, "a", a, 0, c),
+                        detail::checked_scales("gemm", exec, "b", b, 1, c), epilogue),
+       policies...);
+}
+
+}  // namespace lowprec
+
+namespace lowprec::nn {
+
+/// Each position's mix of the values at and before it, by the softmax of its query's scaled products
+/// with their keys. It has no weights: put a `linear` before it and one after. Scores are floats,
+/// so they cannot overflow half.
+template <class P, class Exec = parallel>
+class causal_attention : public detail::layer<causal_attention<P, Exec>, P, Exec> {
+  using base = detail::layer<causal_attention, P, Exec>;
+  friend base;
+
+ public:
+  using typename base::activation;
+
+  causal_attention(const std::string& name, extent heads, const Exec& exec = {})
+      : base(name, exec),
+        heads_(detail::positive(name, "heads", heads)),
+        weights_(0, exec),
+        scores_(0, exec),
+        score_gradients_(0, exec) {}
+
+  /// `x` has a row for each position of some sequences of `length`. A row is the query, the key and
+  /// the value, each of them head after head. It must stay as it is until the backward. The result
+  /// is a third as wide, and valid until the next forward.
+  template <class X>
+  array_view<const activation, 2> forward(const array_view<X, 2>& x, extent length) {
+    if (x.extent(0) % detail::positive(this->name(), "the length", length) != 0 ||
+        x.extent(1) % 3 != 0 || x.extent(1) / 3 % heads_ != 0 || x.extent(1) == 0) {
+      detail::fail(this->name(), "x ", detail::shape_text(x), " must have whole sequences of ", length,
+                   " rows, and 3 equal parts for each of ", heads_, " heads");
+    }
+    const auto y = this->begin_forward(x, {x.extent(0), x.extent(1) / 3});
+    x_ = x;
+    length_ = length;
+    weights_.shaped({heads_, x.extent(0), length_});
+
+    const Exec& exec = this->executor();
+    for_each_slice([&](const slice& part) {
+      const auto scores = scores_.shaped(part.weights.shape());
+      gemm(exec, part.of(x_, query), transposed(part.of(x_, key)), scores, axpby{.alpha = scale()});
+      detail::launch(exec, part.sequences * length_, length_,
+                     detail::softmax_kernel<float, activation>{scores.data(), part.weights.data(), length_, true});
+      gemm(exec, part.weights, part.of(x_, value), part.of(y));
+    });
+    return y;
+  }
+
+ private:
+  enum third { query, key, value };
+
+  // One head of some sequences.
+  struct slice {
+    index_t first_sequence;
+    index_t sequences;
+    index_t head;
+    index_t heads;
+    index_t width;
+    array_view<activation, 3> weights;
+
+    template <class T>
+    array_view<T, 3> of(const array_view<T, 2>& rows, index_t which = 0) const {
+      const index_t length = weights.extent(1);
+      const index_t stride = rows.extent(1);
+      return {rows.data() + first_sequence * length * stride + (which * heads + head) * width,
+              {sequences, length, width},
+              {length * stride, stride, 1}};
+    }
+  };
+
+  index_t head_width() const { return x_.extent(1) / 3 / heads_; }
+  float scale() const { return 1 / std::sqrt(static_cast<float>(head_width())); }
+
+  template <class F>
+  void for_each_slice(const F& f) {
+    // The scratch does not grow with the batch. On a CPU it stays in L2; a GPU needs more to be busy.
+    constexpr index_t most_scores = index_t{1} << (detail::backend<Exec>::is_host_memory ? 16 : 24);
+    const index_t all = x_.extent(0) / length_;
+    const index_t most = detail::larger(most_scores / length_ / length_, 1);
+    for (index_t first = 0; first < all; first += most) {
+      const index_t count = detail::smaller(all - first, most);
+      for (index_t head = 0; head < heads_; ++head) {
+        activation* const weights = weights_.data() + (head * all + first) * length_ * length_;
+        f(slice{first, count, head, heads_, head_width(), {weights, {count, length_, length_}}});
+      }
+    }
+  }
+
+  void propagate(const array_view<const activation, 2>& dy, const array_view<activation, 2>& dx,
+                 const backward_options& options) {
+    if (options.input == write::skip) return;
+    detail::check_apart(this->name(), "dx", dx, "x", x_);
+    const Exec& exec = this->executor();
+    const axpby as_asked{.beta = options.input == write::add ? 1.0F : 0.0F};
+    for_each_slice([&](const slice& part) {
+      const auto d_weights = scores_.shaped(part.weights.shape());
+      const auto d_scores = score_gradients_.shaped(part.weights.shape());
+      gemm(exec, transposed(part.weights), part.of(dy), part.of(dx, value), as_asked);
+      gemm(exec, part.of(dy), transposed(part.of(x_, value)), d_weights);
+      detail::launch(exec, part.sequences * length_, length_,
+                     detail::softmax_backward_kernel<float, activation>{
+                         part.weights.data(), d_weights.data(), {d_scores.data(), false}, length_, scale()});
+      gemm(exec, d_scores, part.of(x_, key), part.of(dx, query), as_asked);
+      gemm(exec, transposed(d_scores), part.of(x_, query), part.of(dx, key), as_asked);
+    });
+  }
+
+  index_t heads_;
+  index_t length_ = 1;
+  array_view<const activation, 2> x_;
+  buffer<activation, Exec> weights_;  // of the values, saved for the backward
+  buffer<float, Exec> scores_;
+  buffer<activation, Exec> score_gradients_;
+};
+
+}  // namespace lowprec::nn
+// Average pooling.
+
+#include <string>
+
+// The geometry that the pooling layers share.
+
+#include <cstdint>
+#include <string_view>
+
+// Division by a number that is fixed before a kernel runs.
+
+#include <bit>
+#include <cstdint>
+
+namespace lowprec::detail {
+
+// A multiplication and a shift, after Granlund and Montgomery. Both numbers are below 2^31.
+class divisor {
+ public:
+  divisor() = default;
+  explicit divisor(index_t value)
+      : shift_(static_cast<int>(std::bit_width(static_cast<std::uint64_t>(value - 1)))),
+        multiplier_(static_cast<std::uint32_t>(ceil_div(index_t{1} << (31 + shift_), value))) {}
+
+  LOWPREC_HOST_DEVICE std::uint32_t quotient(index_t dividend) const {
+    const std::uint32_t doubled = 2 * static_cast<std::uint32_t>(dividend);
+    return static_cast<std::uint32_t>((std::uint64_t{doubled} * multiplier_) >> 32U) >> shift_;
+  }
+
+ private:
+  int shift_ = 0;
+  std::uint32_t multiplier_ = 1;
+};
+
+}  // namespace lowprec::detail
+// The geometry of a window that slides over an image, for convolution and pooling.
+
+#include <string_view>
+
+namespace lowprec {
+
+/// A setting with a value for each axis of an image.
+struct extent2d {
+  extent height;
+  extent width;
+};
+
+namespace detail {
+
+// One axis. Tap `t` of the window at position `p` reads the source at
+// (p * stride - padding + t * dilation) / divisor, or zero if that is not a coordinate of it.
+struct window_axis {
+  index_t source;
+  index_t positions;
+  index_t taps;
+  index_t stride;
+  index_t padding;
+  index_t dilation;
+  index_t divisor = 1;
+
+  // The coordinate, or -1.
+  LOWPREC_HOST_DEVICE index_t read_by(index_t position, index_t tap) const {
+    index_t coordinate = position * stride - padding + tap * dilation;
+    if (divisor != 1) coordinate = coordinate % divisor == 0 ? coordinate / divisor : -1;
+    return coordinate >= 0 && coordinate < source ? coordinate : -1;
+  }
+
+  // The window that sends gradients back: source and positions trade places, and taps are reversed.
+  window_axis transposed() const {
+    return {positions, source, taps, 1, (taps - 1) * dilation - padding, dilation, stride};
+  }
+};
+
+inline window_axis checked_window(std::string_view operation, std::string_view axis, index_t source,
+                                  index_t taps, index_t stride, index_t padding, index_t dilation) {
+  constexpr index_t most = index_t{1} << 28;  // keeps a sum of a few within 31 bits
+  const auto check = [&](std::string_view name, index_t value, index_t least) {
+    if (value < least || value > most) {
+      fail(operation, "the ", name, " along the ", axis, " must be from ", least, " to 2^28, not ",
+           value);
+    }
+  };
+  check("input", source, 0);
+  check("window", taps, 1);
+  check("stride", stride, 1);
+  check("padding", padding, 0);
+  check("dilation", dilation, 1);
+  const index_t reach = (taps - 1) * dilation + 1;
+  const index_t padded = source + 2 * padding;
+  if (reach > padded) {
+    fail(operation, "a window of ", axis, " ", reach, " does not fit the padded input's ", padded);
+  }
+  return {source, (padded - reach) / stride + 1, taps, stride, padding, dilation};
+}
+
+}  // namespace detail
+}  // namespace lowprec
+
+namespace lowprec {
+namespace nn {
+
+struct pool2d_settings {
+  extent2d stride = {0, 0};  ///< 0 for the window's own size.
+  extent2d padding = {0, 0};
+};
+
+}  // namespace nn
+
+namespace detail {
+
+struct pool_axis : window_axis {
+  // Neighbouring coordinates or positions, and the tap that joins the first to the other side.
+  struct span {
+    index_t first;
+    index_t count;
+    index_t tap;
+  };
+  detail::divisor by_stride;
+
+  LOWPREC_HOST_DEVICE span covered_by(index_t position) const {
+    const index_t start = position * stride - padding;
+    const index_t first = larger(start, 0);
+    return {first, smaller(start + taps, source) - first, first - start};
+  }
+
+  LOWPREC_HOST_DEVICE span positions_over(index_t coordinate) const {
+    const index_t padded = coordinate + padding;
+    const index_t first = by_stride.quotient(larger(padded - taps + stride, 0));
+    return {first, smaller(by_stride.quotient(padded) + 1, positions) - first,
+            padded - first * stride};
+  }
+};
+
+struct pool_geometry {
+  pool_axis down;
+  pool_axis across;
+  index_t channels;
+
+  // The number that records which element of a window won.
+  LOWPREC_HOST_DEVICE std::uint32_t tap(index_t row, index_t column) const {
+    return static_cast<std::uint32_t>(row * across.taps + column);
+  }
+};
+
+class pool_window {
+ public:
+  pool_window(std::string_view layer, extent2d size, const nn::pool2d_settings& settings)
+      : size_(size), settings_(settings) {
+    over(layer, size.height, size.width, 0);
+  }
+
+  pool_geometry over(std::string_view layer, index_t height, index_t width, index_t channels) const {
+    const auto& [stride, padding] = settings_;
+    return {along(layer, "height", height, size_.height, stride.height, padding.height),
+            along(layer, "width", width, size_.width, stride.width, padding.width), channels};
+  }
+
+ private:
+  static pool_axis along(std::string_view layer, std::string_view axis, index_t source, index_t taps,
+                         index_t stride, index_t padding) {
+    const auto window = checked_window(layer, axis, source, taps, stride == 0 ? taps : stride, padding, 1);
+    if (source == 0 || 2 * padding > taps) {
+      fail(layer, "along the ", axis, ", the input must not be empty and the padding ", padding,
+           " must be at most half of the window ", taps);
+    }
+    return {window, divisor(window.stride)};
+  }
+
+  extent2d size_;
+  nn::pool2d_settings settings_;
+};
+
+}  // namespace detail
+}  // namespace lowprec
+
+namespace lowprec {
+namespace detail {
+
+// Each pixel of the target is a sum over a rectangle of the source: forwards its window, and
+// backwards the windows that lie over it. An item is a row of the target.
+template <class T>
+struct average_pool_kernel {
+  pool_geometry pool;
+  bool is_backward;
+  const T* source;
+  gradient_target<T> target;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t row) const {
+    const index_t channels = pool.channels;
+    const index_t row_size = read(pool.across) * channels;
+    const auto rows = under(pool.down, row % written(pool.down));
+    const T* const top = source + (row / written(pool.down) * read(pool.down) + rows.first) * row_size;
+    const auto taps = static_cast<float>(pool.down.taps * pool.across.taps);
+
+    team.each_in_rows(written(pool.across), channels, [&](index_t column) LOWPREC_INLINE {
+      const auto columns = under(pool.across, column);
+      const auto pixel = target.from((row * written(pool.across) + column) * channels);
+      return [=](const typename Team::cursor& at) LOWPREC_INLINE {
+        typename Team::lanes sum = 0.0F;
+        for (index_t i = 0; i < rows.count; ++i) {
+          for (index_t j = 0; j < columns.count; ++j) {
+            sum = sum + at.load(top + i * row_size + (columns.first + j) * channels);
+          }
+        }
+        pixel.put(at, sum / taps);
+      };
+    });
+  }
+
+  LOWPREC_HOST_DEVICE index_t read(const pool_axis& axis) const { return is_backward ? axis.positions : axis.source; }
+  LOWPREC_HOST_DEVICE index_t written(const pool_axis& axis) const { return is_backward ? axis.source : axis.positions; }
+  LOWPREC_HOST_DEVICE pool_axis::span under(const pool_axis& axis, index_t place) const {
+    return is_backward ? axis.positions_over(place) : axis.covered_by(place);
+  }
+};
+
+}  // namespace detail
+
+namespace nn {
+
+/// The mean of each window, for `x` of shape {images, height, width, channels}. Padding counts as
+/// zeros.
+template <class P, class Exec = parallel>
+class avg_pool2d : public detail::layer<avg_pool2d<P, Exec>, P, Exec> {
+  using base = detail::layer<avg_pool2d, P, Exec>;
+  friend base;
+
+ public:
+  using typename base::activation;
+
+  avg_pool2d(const std::string& name, extent2d window, const pool2d_settings& settings = {},
+             const Exec& exec = {})
+      : base(name, exec), window_(name, window, settings) {}
+
+  /// The result is valid until the next forward.
+  template <class X>
+  array_view<const activation, 4> forward(const array_view<X, 4>& x) {
+    const auto pool = window_.over(this->name(), x.extent(1), x.extent(2), x.extent(3));
+    const auto y = this->begin_forward(x, {x.extent(0), pool.down.positions, pool.across.positions, pool.channels});
+    pool_ = pool;
+    average(x, y, false, false);
+    return y;
+  }
+
+ private:
+  void propagate(const auto& dy, const auto& dx, const backward_options& options) {
+    if (options.input != write::skip) average(dy, dx, true, options.input == write::add);
+  }
+
+  void average(const array_view<const activation, 4>& source, const array_view<activation, 4>& target,
+               bool is_backward, bool adds) const {
+    const index_t rows = target.extent(0) * target.extent(1);
+    detail::launch(this->executor(), rows, detail::larger(source.size(), target.size()) / detail::larger(rows, 1),
+                   detail::average_pool_kernel<activation>{pool_, is_backward, source.data(), {target.data(), adds}});
+  }
+
+  detail::pool_window window_;
+  detail::pool_geometry pool_{};
+};
+
+}  // namespace nn
+}  // namespace lowprec
+// Batch normalisation.
+
+#include <cstddef>
+#include <string>
+
+// What the two norms share: a gain and a bias for each column.
+
+#include <cfloat>
+#include <cmath>
+#include <cstddef>
+#include <string>
+
+// Two sums down each column of a matrix, in pieces that its shape alone fixes.
+//
+// A job has `add(at, row, first, second)`, which adds a row's terms for the columns of `at` to two
+// lanes, and `finish(column, first, second)`, which is given that column's totals.
+
+namespace lowprec::detail {
+
+// Floats sum a band of rows, and doubles sum the bands.
+inline constexpr index_t band_rows = 64;
+
+template <class Job>
+struct band_sums_kernel {
+  Job job;
+  row_shape shape;
+  index_t bands_per_item;
+  float* parts;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t item) const {
+    const index_t first = item * bands_per_item;
+    const index_t bands = smaller(ceil_div(shape.rows, band_rows) - first, bands_per_item);
+    team.each_in_rows(bands, shape.columns, [&](index_t i) LOWPREC_INLINE {
+      return [band = first + i, this](const typename Team::cursor& at) LOWPREC_INLINE {
+        typename Team::lanes sums[] = {0.0F, 0.0F};
+        const index_t end = smaller((band + 1) * band_rows, shape.rows);
+        for (index_t row = band * band_rows; row < end; ++row) job.add(at, row, sums[0], sums[1]);
+        at.store(parts + 2 * band * shape.columns, sums[0]);
+        at.store(parts + (2 * band + 1) * shape.columns, sums[1]);
+      };
+    });
+  }
+};
+
+struct sum_pair {
+  double first = 0;
+  double second = 0;
+
+  LOWPREC_HOST_DEVICE friend sum_pair operator+(const sum_pair& a, const sum_pair& b) {
+    return {a.first + b.first, a.second + b.second};
+  }
+};
+
+template <class Job>
+struct column_totals_kernel {
+  Job job;
+  row_shape shape;
+  const float* parts;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t column) const {
+    sum_pair share;
+    team.each_index(ceil_div(shape.rows, band_rows), [&](index_t band) LOWPREC_INLINE {
+      const float* const part = parts + 2 * band * shape.columns + column;
+      share = share + sum_pair{double{part[0]}, double{part[shape.columns]}};
+    });
+    const sum_pair total = team.reduce(share, plus{});
+    if (team.leads()) job.finish(column, total.first, total.second);
+  }
+};
+
+template <class Exec, class Job>
+void sum_columns(buffer<float, Exec>& scratch, row_shape shape, const Job& job) {
+  const index_t bands = ceil_div(shape.rows, band_rows);
+  const index_t band_size = band_rows * shape.columns;
+  const index_t bands_per_item = ceil_div(4 * chunk_size, band_size);
+  float* const parts = scratch.shaped({bands, 2, shape.columns}).data();
+  launch(scratch.executor(), ceil_div(bands, bands_per_item), bands_per_item * band_size,
+         band_sums_kernel<Job>{job, shape, bands_per_item, parts});
+  launch(scratch.executor(), shape.columns, bands, column_totals_kernel<Job>{job, shape, parts});
+}
+
+}  // namespace lowprec::detail
 // A layer's weights and their gradient.
 
 #include <cstddef>
 #include <string>
 #include <utility>
 
+// Fills arrays with a constant or with noise.
+
+#include <cstddef>
+#include <string_view>
+
+namespace lowprec {
+namespace detail {
+
+enum class distribution { constant, uniform, normal };
+
+template <class T, distribution Kind>
+struct fill_body {
+  T* values;
+  float size;
+  stochastic counters;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
+    using bits = typename Team::bits;
+    [[maybe_unused]] const noise first(counters);
+    [[maybe_unused]] const noise second({counters.seed, mix(counters.stream), counters.step, counters.index});
+    team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      if constexpr (Kind == distribution::constant) {
+        at.store(values, size);
+      } else if constexpr (Kind == distribution::uniform) {
+        at.store(values, (odd(first.at<bits>(at.index)) - 0x1p23F) * (size * 0x1p-23F));
+      } else {
+        at.store(values, normal(first.at<bits>(at.index), second.at<bits>(at.index)) * size);
+      }
+    });
+  }
+
+  // Odd integers of 24 bits are symmetric about 2^23, and exact in a float.
+  template <class Bits>
+  LOWPREC_LANEWISE static auto odd(const Bits& random) {
+    return lane::to_float((random >> 8) | 1U);
+  }
+
+  // Box and Muller's transform, over the half turn in which the sine takes each value once.
+  template <class Bits>
+  LOWPREC_LANEWISE static auto normal(const Bits& for_radius, const Bits& for_angle) {
+    const auto radius = lane::sqrt(log_of_normal(odd(for_radius) * 0x1p-24F) * -2.0F);
+    const auto angle = (odd(for_angle) - 0x1p23F) * (1.57079633F * 0x1p-23F);
+    return radius * angle *
+           polynomial(angle * angle, -1.0F / 39916800, 1.0F / 362880, -1.0F / 5040, 1.0F / 120, -1.0F / 6, 1.0F);
+  }
+};
+
+template <distribution Kind, class Exec, class T, std::size_t Rank>
+void fill_from(std::string_view operation, const Exec& exec, const array_view<T, Rank>& array,
+               float size, const stochastic& counters) {
+  check_element_types<T>();
+  if (Kind != distribution::constant) check_range(operation, "the size", size, size >= 0, "at least 0");
+  check_contiguous(operation, "the array", array);
+  check_reach(operation, exec, "the array", array);
+  check_reach(operation, exec, counters);
+  map(exec, array.size(), fill_body<T, Kind>{array.data(), size, counters});
+}
+
+}  // namespace detail
+
+/// These three take contiguous arrays.
+template <class Exec, class T, std::size_t Rank>
+void fill(const Exec& exec, const array_view<T, Rank>& array, float value) {
+  detail::fill_from<detail::distribution::constant>("fill", exec, array, value, {});
+}
+
+/// Within plus and minus `bound`. The counters fix the draw, as they do stochastic rounding.
+template <class Exec, class T, std::size_t Rank>
+void fill_uniform(const Exec& exec, const array_view<T, Rank>& array, float bound,
+                  const stochastic& counters = {}) {
+  detail::fill_from<detail::distribution::uniform>("fill_uniform", exec, array, bound, counters);
+}
+
+/// About zero, out to 5.7 deviations. Back ends agree within the rounding of a float.
+template <class Exec, class T, std::size_t Rank>
+void fill_normal(const Exec& exec, const array_view<T, Rank>& array, float deviation,
+                 const stochastic& counters = {}) {
+  detail::fill_from<detail::distribution::normal>("fill_normal", exec, array, deviation, counters);
+}
+
+}  // namespace lowprec
 // The host's record of an optimizer's tensors: their names, shapes and memory.
 
 #include <cstddef>
@@ -6147,27 +6637,6 @@ class tensor_registry {
 }  // namespace lowprec::detail
 
 namespace lowprec {
-namespace detail {
-
-template <class T>
-struct uniform_body {
-  T* values;
-  float bound;
-  stochastic source;
-
-  template <class Team>
-  LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
-    const noise numbers(source);
-    team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
-      // Odd integers of 24 bits are symmetric about 2^23, and exact in a float.
-      const auto odd = (numbers.at<typename Team::bits>(at.index) >> 8) | 1U;
-      at.store(values, (lane::to_float(odd) - 0x1p23F) * (bound * 0x1p-23F));
-    });
-  }
-};
-
-}  // namespace detail
-
 namespace nn {
 
 /// A named tensor of weights with its gradient, in the executor's memory.
@@ -6185,11 +6654,15 @@ class parameter {
   /// Draws from the uniform distribution within plus and minus `bound`. The seed and the name fix
   /// the draw, on any back end.
   void fill_uniform(float bound, counter seed) {
-    // An optimizer rounds this tensor with the same stream, from step 1 on.
-    const stochastic source{.seed = seed, .stream = detail::stream_of(name_), .step = 0};
-    detail::map(value_memory_.executor(), values_.size(),
-                detail::uniform_body<typename P::weight>{values_.data(), bound, source});
+    lowprec::fill_uniform(executor(), values_, bound, counters(seed));
   }
+
+  /// The same from the normal distribution about zero.
+  void fill_normal(float deviation, counter seed) {
+    lowprec::fill_normal(executor(), values_, deviation, counters(seed));
+  }
+
+  void fill(float value) { lowprec::fill(executor(), values_, value); }
 
   /// A group is optional.
   template <class Optimizer, class... Group>
@@ -6197,7 +6670,7 @@ class parameter {
     optimizer.add(name_, values_, gradient_, group...);
   }
 
-  void list_state(state_list& state) { state.add(named(name_, values_, value_memory_.executor())); }
+  void list_state(state_list& state) { state.add(named(name_, values_, executor())); }
 
   const std::string& name() const { return name_; }
   array_view<typename P::weight, Rank> values() { return values_; }
@@ -6206,6 +6679,11 @@ class parameter {
   array_view<const typename P::gradient, Rank> gradient() const { return gradient_; }
 
  private:
+  const Exec& executor() const { return value_memory_.executor(); }
+
+  // An optimizer rounds this tensor with the same stream, from step 1 on.
+  stochastic counters(counter seed) const { return {seed, detail::stream_of(name_), 0}; }
+
   std::string name_;
   buffer<typename P::weight, Exec> value_memory_;
   buffer<typename P::gradient, Exec> gradient_memory_;
@@ -6215,55 +6693,1328 @@ class parameter {
 
 }  // namespace nn
 }  // namespace lowprec
-// The matrix product.
+
+namespace lowprec::detail {
+
+LOWPREC_HOST_DEVICE inline float inverse_deviation(float variance, float eps) {
+  return 1 / lane::sqrt(lane::max(variance + eps, FLT_MIN));
+}
+
+// They are floats under every policy: they are few, and a gain near 1 would lose small steps.
+template <class Layer, class P, class Exec>
+class norm_layer : public layer<Layer, P, Exec> {
+ public:
+  /// Registers "NAME.weight" and "NAME.bias". A group is optional.
+  template <class Optimizer, class... Group>
+  void add_to(Optimizer& optimizer, Group... group) {
+    weight_.add_to(optimizer, group...);
+    bias_.add_to(optimizer, group...);
+  }
+
+  void list_state(state_list& state) { state.add(weight_, bias_); }
+
+  nn::parameter<fp32, 1, Exec>& weight() { return weight_; }
+  const nn::parameter<fp32, 1, Exec>& weight() const { return weight_; }
+  nn::parameter<fp32, 1, Exec>& bias() { return bias_; }
+  const nn::parameter<fp32, 1, Exec>& bias() const { return bias_; }
+
+ protected:
+  norm_layer(const std::string& name, index_t columns, float eps, const Exec& exec)
+      : layer<Layer, P, Exec>(name, exec),
+        eps_(eps),
+        weight_(name + ".weight", {positive(name, "the width", columns)}, exec),
+        bias_(name + ".bias", {columns}, exec),
+        scratch_(0, exec) {
+    check_range(name, "eps", eps, eps >= 0, "at least 0");
+    weight_.fill(1);
+  }
+
+  index_t columns() const { return weight_.values().size(); }
+  float eps() const { return eps_; }
+
+  template <class X, std::size_t Rank>
+  row_shape checked_rows(const array_view<X, Rank>& x) const {
+    if (x.extent(Rank - 1) != columns()) {
+      fail(this->name(), "x has shape ", shape_text(x), " but must end in ", columns());
+    }
+    return row_shape::of(x);
+  }
+
+  template <class Job>
+  void sum_columns(index_t rows, const Job& job) {
+    detail::sum_columns(scratch_, {rows, columns()}, job);
+  }
+
+  gradient_target<float> weight_target(const nn::backward_options& options) {
+    return gradient_target<float>::of(weight_.gradient().data(), options.weight);
+  }
+  gradient_target<float> bias_target(const nn::backward_options& options) {
+    return gradient_target<float>::of(bias_.gradient().data(), options.bias);
+  }
+
+ private:
+  float eps_;
+  nn::parameter<fp32, 1, Exec> weight_;
+  nn::parameter<fp32, 1, Exec> bias_;
+  buffer<float, Exec> scratch_;
+};
+
+}  // namespace lowprec::detail
+// Running statistics that share the fate of a step.
+
+#include <functional>
+#include <map>
+#include <string>
+#include <string_view>
+#include <vector>
+
+// The decision that follows from a step's gradients. It is a kernel, so the host need not wait to
+// learn whether a step is skipped.
+
+#include <cmath>
+#include <cstdint>
+
+// Where kernels find the gradients, and the two passes that only read them.
+
+#include <concepts>
+#include <cstdint>
+
+// The items of work for a set of tensors, in the executor's memory, so that one launch covers any
+// number of tensors.
+
+#include <cstddef>
+#include <span>
+#include <vector>
+
+namespace lowprec::detail {
+
+// A set's tensors, in the order in which they are launched.
+using launch_order = std::span<const tensor_record* const>;
+
+// Neighbours in that order, which one launch can treat alike.
+struct tensor_run {
+  std::size_t begin;
+  std::size_t end;
+};
+
+struct work_item {
+  index_t tensor;  // its place in the set
+  index_t number;  // within the tensor
+
+  // For an item that is a chunk of a tensor of `size` elements.
+  LOWPREC_HOST_DEVICE index_t begin() const { return number * chunk_size; }
+  LOWPREC_HOST_DEVICE index_t end(index_t size) const {
+    return smaller(begin() + chunk_size, size);
+  }
+};
+
+struct work_span {
+  const work_item* items;
+  index_t count;
+  index_t mean_size;  // in elements
+};
+
+template <class Exec>
+class work_list {
+ public:
+  explicit work_list(const Exec& exec) : items_(0, exec) {}
+
+  // `count_items(record)` says how many items a tensor has.
+  template <class Count>
+  void build(launch_order order, const Count& count_items) {
+    std::vector<work_item> items;
+    starts_.assign(1, {0, 0});
+    for (const tensor_record* tensor : order) {
+      const index_t count = count_items(*tensor);
+      for (index_t i = 0; i < count; ++i) items.push_back({static_cast<index_t>(tensor->place), i});
+      starts_.push_back({std::ssize(items), starts_.back().element + tensor->size});
+    }
+    items_ = copied(items_.executor(), items.data(), std::ssize(items));
+  }
+
+  work_span of(tensor_run run) const {
+    const start& first = starts_[run.begin];
+    const start& last = starts_[run.end];
+    const index_t count = last.item - first.item;
+    return {items_.data() + first.item, count, (last.element - first.element) / larger(count, 1)};
+  }
+
+  index_t size() const { return items_.size(); }
+  std::size_t bytes() const { return items_.bytes(); }
+
+ private:
+  struct start {
+    index_t item;
+    index_t element;
+  };
+
+  std::vector<start> starts_;
+  buffer<work_item, Exec> items_;
+};
+
+// A table in the executor's memory, with the row `row_of(each)` for each of `sources`.
+template <class Exec, class Source, class RowOf>
+auto table_of(const Exec& exec, std::vector<Source>& sources, const RowOf& row_of) {
+  std::vector<decltype(row_of(sources[0]))> rows;
+  rows.reserve(sources.size());
+  for (Source& each : sources) rows.push_back(row_of(each));
+  return copied(exec, rows.data(), std::ssize(rows));
+}
+
+}  // namespace lowprec::detail
+
+namespace lowprec::detail {
+
+struct gradient_slot {
+  const void* values;
+  index_t size;
+  std::uint32_t number;  // in the order of `add`
+};
+
+// A tensor's gradient as the user stored it, or its sum over micro-batches. A branch that is always
+// predicted costs less than compiling every kernel twice.
+template <class Gradient>
+struct gradient_source : gradient_slot {
+  bool is_sum;
+
+  template <class Cursor>
+  LOWPREC_LANEWISE typename Cursor::lanes load(const Cursor& at) const {
+    if (std::same_as<Gradient, float> || is_sum) return at.load(static_cast<const float*>(values));
+    return at.load(static_cast<const Gradient*>(values));
+  }
+};
+
+template <class Gradient>
+struct gradient_table {
+  const gradient_slot* slots;
+  bool are_sums;
+
+  LOWPREC_HOST_DEVICE gradient_source<Gradient> operator[](index_t tensor) const {
+    return {slots[tensor], are_sums};
+  }
+};
+
+inline constexpr std::uint32_t no_culprit = ~std::uint32_t{0};
+
+// Of a chunk of gradients, or of many.
+struct gradient_summary {
+  double squares = 0;
+  std::uint32_t largest_bits = 0;
+  std::uint32_t culprit = no_culprit;  // the first tensor that is not finite
+
+  LOWPREC_HOST_DEVICE friend gradient_summary operator+(const gradient_summary& a,
+                                                        const gradient_summary& b) {
+    return {a.squares + b.squares, lane::max(a.largest_bits, b.largest_bits),
+            lane::min(a.culprit, b.culprit)};
+  }
+};
+
+template <class Gradient>
+struct inspect_kernel {
+  gradient_table<Gradient> gradients;
+  const work_item* chunks;
+  gradient_summary* summaries;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t item) const {
+    const work_item chunk = chunks[item];
+    const gradient_source<Gradient> source = gradients[chunk.tensor];
+    gradient_summary found = sum_squares(team, source, chunk, 1.0F);
+    const float largest = lane::from_bits(found.largest_bits);
+    if (!lane::is_finite(largest)) {
+      found = {0, found.largest_bits, source.number};
+    } else if (found.largest_bits != 0 && (largest <= 0x1p-40F || largest >= 0x1p50F)) {
+      // The squares left fp32's range. The chunk is still in cache, so a second pass is cheap.
+      found = sum_squares(team, source, chunk, largest > 1 ? 0x1p-80F : 0x1p90F);
+    }
+    if (team.leads()) summaries[item] = found;
+  }
+
+  template <class Team>
+  LOWPREC_LANEWISE static gradient_summary sum_squares(const Team& team,
+                                                       const gradient_source<Gradient>& source,
+                                                       work_item chunk, float factor) {
+    using isa = typename Team::isa;
+    typename Team::lanes squares = 0.0F;
+    typename Team::bits largest = 0U;
+    team.each(chunk.begin(), chunk.end(source.size),
+              [&](const typename Team::cursor& at) LOWPREC_INLINE {
+                const auto g = source.load(at);
+                largest = lane::max(largest, lane::to_bits(g) & 0x7fffffffU);
+                squares = lane::mul_add(g * factor, g * factor, squares);
+              });
+    const double sum = fold_lanes<isa>(squares, plus{});
+    return team.reduce(gradient_summary{sum / (double{factor} * double{factor}),
+                                        fold_lanes<isa>(largest, maximum{})},
+                       plus{});
+  }
+};
+
+enum class carry { copy, add, clear };
+
+// Carries gradients, times a weight, into arrays that the library owns.
+template <class Gradient, class Target>
+struct carry_kernel {
+  gradient_table<Gradient> gradients;
+  const gradient_slot* targets;
+  const work_item* chunks;
+  float weight;
+  carry mode;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t item) const {
+    using lanes = typename Team::lanes;
+    const work_item chunk = chunks[item];
+    const gradient_source<Gradient> source = gradients[chunk.tensor];
+    auto* const target = static_cast<Target*>(const_cast<void*>(targets[chunk.tensor].values));
+    team.each(
+        chunk.begin(), chunk.end(source.size), [&](const typename Team::cursor& at) LOWPREC_INLINE {
+          const lanes before = mode == carry::add ? at.load(target) : lanes(0.0F);
+          at.store(target,
+                   mode == carry::clear ? before : lane::mul_add(source.load(at), weight, before));
+        });
+  }
+};
+
+}  // namespace lowprec::detail
+// A loss scaler's state in an executor's memory: alone, shared, or inside an optimizer.
+
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <string_view>
+#include <type_traits>
 
 namespace lowprec {
 namespace detail {
 
-// Whether a matrix is best read row by row.
-template <class Matrix>
-bool runs_along_rows(const Matrix& matrix) {
-  if (matrix.stride(1) == 1 && matrix.extent(1) > 1) return true;
-  if (matrix.stride(0) == 1 && matrix.extent(0) > 1) return false;
-  return matrix.extent(0) == 1 || magnitude(matrix.stride(1)) <= magnitude(matrix.stride(0));
-}
+template <class Policy>
+struct scaler_cell {
+  typename Policy::state state;
+  // Of the gradients since the last update. Infinity and NaN count as the largest of all.
+  float largest = 0;
+  bool has_seen = false;
+
+  LOWPREC_HOST_DEVICE void see(float magnitude) {
+    largest = lane::from_bits(lane::max(lane::to_bits(largest), lane::to_bits(magnitude)));
+    has_seen = true;
+  }
+
+  LOWPREC_HOST_DEVICE void update(const scaler_settings& settings) {
+    if (has_seen) Policy::update(state, settings, {lane::is_finite(largest), largest});
+    largest = 0;
+    has_seen = false;
+  }
+};
+
+template <class Policy>
+struct scaler_update_kernel {
+  scaler_cell<Policy>* cell;
+  scaler_settings settings;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t /*item*/) const {
+    if (team.leads()) cell->update(settings);
+  }
+};
+
+// Shows gradients to a scaler and, unless `target` is null, writes them there unscaled.
+template <class Policy, class Gradient, class Target>
+struct unscale_body {
+  scaler_cell<Policy>* cell;
+  const Gradient* gradients;
+  Target* target;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
+    const float scale = cell->state.scale;
+    typename Team::bits largest = 0U;
+    team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      const auto g = at.load(gradients);
+      largest = lane::max(largest, lane::to_bits(lane::abs(g)));
+      if (target == nullptr) return;
+      at.store(target, lane::select(lane::is_finite(g), finite_in<Target>(g / scale), g));
+    });
+    const float found = largest_of(team, largest);
+    if (!team.leads()) return;
+    team.raise_to(&cell->largest, found);
+    if (begin == 0) cell->has_seen = true;
+  }
+};
+
+template <class Policy, class Exec>
+class scaler_core {
+  using state = typename Policy::state;
+
+ public:
+  scaler_core(const scaler_settings& settings, const Exec& exec)
+      : settings_(settings),
+        cell_(detail::cell(exec, scaler_cell<Policy>{Policy::start(settings)})) {}
+
+  const scaler_settings& settings() const { return settings_; }
+  scaler_cell<Policy>* cell() { return cell_.data(); }
+  const float* scale() const { return &cell_.data()->state.scale; }
+  const Exec& executor() const { return cell_.executor(); }
+
+  void list_state(state_table& table) {
+    if constexpr (!std::derived_from<Policy, fixed_scale>) {
+      state& now = cell()->state;
+      const state fresh = Policy::start(settings_);
+      list_members(table, now, fresh);
+      table.add(entry("@scaler.scale", now.scale, fresh.scale).checked_by(is_scale));
+    }
+  }
+
+ private:
+  static float as_float(const void* value) { return *static_cast<const float*>(value); }
+  static bool is_scale(const void* value) {
+    return lane::is_finite(as_float(value)) && as_float(value) >= FLT_MIN;
+  }
+  static bool is_moderate(const void* value) {
+    return lane::is_finite(as_float(value)) && lane::abs(as_float(value)) < 0x1p20F;
+  }
+  static bool is_variance(const void* value) { return is_moderate(value) && as_float(value) >= 0; }
+
+  // `member` is in the executor's memory, and becomes `fresh` if the file lacks it.
+  template <class T>
+  state_entry entry(const char* name, T& member, T fresh = {}) const {
+    return state_entry::of(name, executor(), &member).or_else([exec = executor(), &member, fresh] {
+      backend<Exec>::copy(exec, &member, &fresh, sizeof fresh);
+    });
+  }
+
+  void list_members(state_table& table, dynamic_scaler::state& now,
+                    const dynamic_scaler::state& /*fresh*/) const {
+    table.add(entry("@scaler.clean_steps", now.clean_steps).as_count());
+    table.add(entry("@scaler.overflows", now.overflows).as_count());
+  }
+
+  void list_members(state_table& table, logmax_scaler::state& now,
+                    const logmax_scaler::state& fresh) const {
+    list_members(table, now.ceiling, fresh.ceiling);
+    table.add(
+        entry("@scaler.ceiling", now.ceiling.scale, fresh.ceiling.scale).checked_by(is_scale));
+    table.add(entry("@scaler.mean", now.mean).checked_by(is_moderate));
+    table.add(entry("@scaler.variance", now.variance).checked_by(is_variance));
+    table.add(entry("@scaler.samples", now.samples).as_count());
+  }
+
+  // A user's state is stored as its bytes.
+  template <class Other>
+  void list_members(state_table& table, Other& now, const Other& fresh) const {
+    state_entry bytes = state_entry::of("@scaler.state", executor(),
+                                        reinterpret_cast<std::uint8_t*>(&now), {sizeof now});
+    bytes.reset = [write = bytes.write, fresh] { write(0, sizeof fresh, &fresh); };
+    bytes.resets_for_another_shape = true;
+    table.add(std::move(bytes));
+  }
+
+  scaler_settings settings_;
+  buffer<scaler_cell<Policy>, Exec> cell_;
+};
 
 }  // namespace detail
 
-/// `c = epilogue(a * b)`, summed in fp32 and rounded once. Each matrix has its own element type and
-/// any strides. The operands may be `packed` or `block_scaled`.
-template <class Exec, detail::operand_of_rank<2> A, detail::operand_of_rank<2> B, class C,
-          class Epilogue = axpby, class Rounding = nearest_even, class Overflow = no_saturate>
-void gemm(const Exec& exec, const A& left, const B& right, const array_view<C, 2>& c,
-          const Epilogue& epilogue = {}, const Rounding& rounding = {}, Overflow overflow = {}) {
-  detail::check_element_types<C>();
-  const auto a = detail::readable(left);
-  const auto b = detail::readable(right);
-  if (a.extent(1) != b.extent(0)) {
-    detail::fail("gemm", "a ", detail::shape_text(a), " must have as many columns as b ",
-                 detail::shape_text(b), " has rows");
+/// A loss scaler by itself: around somebody else's optimizer, or lent to several of ours. It sees
+/// gradients through `inspect`, `unscale` and the steps of those optimizers, and changes only in
+/// `update`. Copies are the same scaler.
+template <class Policy = dynamic_scaler, class Exec = parallel>
+class scaler {
+  static_assert(scaler_policy<Policy>,
+                "lowprec: not a scaler policy; it needs a `state` with a float `scale`, and static "
+                "members start, update and is_at_floor");
+
+ public:
+  explicit scaler(const scaler_settings& settings = {}, const Exec& exec = {})
+      : core_(std::make_shared<detail::scaler_core<Policy, Exec>>(settings, exec)) {}
+
+  /// What the loss is to be multiplied by. Reading it waits for the executor.
+  float loss_scale() const { return detail::fetch(executor(), loss_scale_ptr()); }
+  const float* loss_scale_ptr() const { return core_->scale(); }
+
+  /// Looks at a contiguous array of scaled gradients.
+  template <class Gradient, std::size_t Rank>
+  void inspect(const array_view<Gradient, Rank>& gradients) {
+    pass("scaler::inspect", gradients, static_cast<float*>(nullptr));
   }
-  detail::check_shape("gemm", "c", c, {a.extent(0), b.extent(1)});
-  detail::check_operand("gemm", exec, "a", a, "c", c);
-  detail::check_operand("gemm", exec, "b", b, "c", c);
-  const auto stage =
-      detail::checked_output_stage("gemm", exec, c, c.extent(1), epilogue, rounding, overflow);
-  if (c.size() == 0) return;
-  detail::backend<Exec>::gemm(exec, a, b, c, stage);
+
+  /// The same, and writes them to `target` divided by the scale. That may be the same array.
+  template <class Gradient, class Target, std::size_t Rank>
+  void unscale(const array_view<Gradient, Rank>& gradients,
+               const array_view<Target, Rank>& target) {
+    constexpr std::string_view name = "scaler::unscale";
+    detail::check_shape(name, "the target", target, gradients.shape());
+    detail::check_contiguous(name, "the target", target);
+    detail::check_in_place_or_apart(name, target, gradients);
+    detail::check_reach(name, executor(), "the target", target);
+    pass(name, gradients, target.data());
+  }
+
+  /// Whether all gradients since the last update were finite. It waits for the executor.
+  bool finite() const {
+    return lane::is_finite(detail::fetch(executor(), &core_->cell()->largest));
+  }
+
+  /// Answers the gradients since the last update. If there were none, nothing changes.
+  void update() {
+    detail::launch(executor(), 1, 1,
+                   detail::scaler_update_kernel<Policy>{core_->cell(), core_->settings()});
+  }
+
+  const Exec& executor() const { return core_->executor(); }
+  void list_state(state_list& state) { core_->list_state(state.table()); }
+
+ private:
+  template <class, class, class>
+  friend class optimizer;
+
+  template <class Gradient, class Target, std::size_t Rank>
+  void pass(std::string_view name, const array_view<Gradient, Rank>& gradients, Target* target) {
+    detail::check_element_types<Target, Gradient>();
+    detail::check_contiguous(name, "the gradients", gradients);
+    detail::check_reach(name, executor(), "the gradients", gradients);
+    detail::map(executor(), gradients.size(),
+                detail::unscale_body<Policy, std::remove_const_t<Gradient>, Target>{
+                    core_->cell(), gradients.data(), target});
+  }
+
+  std::shared_ptr<detail::scaler_core<Policy, Exec>> core_;
+};
+
+}  // namespace lowprec
+
+namespace lowprec::detail {
+
+// What the latest step decided.
+struct verdict {
+  double grad_norm = 0;
+  float loss_scale = 1;
+  std::uint32_t culprit = no_culprit;
+  bool at_floor = false;  // the scaler had no lower scale to offer
+  bool stuck = false;
+  // Their product unscales and clips. As one float it could be subnormal.
+  float factors[2] = {1, 1};
+
+  LOWPREC_HOST_DEVICE bool applied() const { return culprit == no_culprit; }
+};
+
+template <class Rule>
+struct progress {
+  std::int64_t steps = 0;
+  std::int64_t skipped_steps = 0;
+  verdict latest;
+  terms_of<Rule> terms{};
+};
+
+struct summary_list {
+  const gradient_summary* summaries;
+  index_t count;
+
+  template <class Team>
+  LOWPREC_LANEWISE gradient_summary total(const Team& team) const {
+    gradient_summary share;
+    team.each_index(count, [&](index_t i) LOWPREC_INLINE { share = share + summaries[i]; });
+    return team.reduce(share, plus{});
+  }
+};
+
+// Of all optimizers in a step. The squares are unscaled, and the tensors are numbered through.
+struct joint_summary {
+  gradient_summary all;
+  bool at_floor;
+};
+
+// Adds an optimizer's gradients to those of the ones before it.
+template <class Scaler>
+struct join_kernel {
+  summary_list own;
+  scaler_settings settings;
+  const scaler_cell<Scaler>* scaler;
+  std::uint32_t tensors_before;
+  bool is_first;
+  joint_summary* joint;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t /*item*/) const {
+    gradient_summary all = own.total(team);
+    if (!team.leads()) return;
+    all.squares = all.squares / double{scaler->state.scale} / double{scaler->state.scale};
+    if (all.culprit != no_culprit) all.culprit += tensors_before;
+    const bool at_floor = Scaler::is_at_floor(scaler->state, settings);
+    *joint = is_first ? joint_summary{all, at_floor}
+                      : joint_summary{joint->all + all, joint->at_floor && at_floor};
+  }
+};
+
+template <class Rule, class Scaler>
+struct verdict_kernel {
+  summary_list own;
+  const joint_summary* joint;  // null in a step alone
+  float clip_norm;
+  Rule rule;
+  scaler_settings settings;
+  scaler_cell<Scaler>* scaler;
+  bool owns_scaler;
+  progress<Rule>* state;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t /*item*/) const {
+    const gradient_summary all = own.total(team);
+    if (!team.leads()) return;
+    if (joint != nullptr) return decide(joint->all, std::sqrt(joint->all.squares), joint->at_floor);
+    decide(all, std::sqrt(all.squares) / double{scaler->state.scale},
+           Scaler::is_at_floor(scaler->state, settings));
+  }
+
+  LOWPREC_HOST_DEVICE void decide(const gradient_summary& all, double norm, bool at_floor) const {
+    const double scale = scaler->state.scale;
+    const double limit = clip_norm;
+    const double factor = (limit > 0 && norm > limit ? limit / norm : 1) / scale;
+    const double first = factor < 0x1p-100 ? 0x1p-100 : factor;
+
+    const bool finite = all.culprit == no_culprit;
+    state->latest = {norm,
+                     scaler->state.scale,
+                     all.culprit,
+                     at_floor,
+                     !finite && !state->latest.applied() && at_floor,
+                     {static_cast<float>(first), static_cast<float>(factor / first)}};
+    if (finite) {
+      state->terms = terms_at(rule, ++state->steps);
+    } else {
+      ++state->skipped_steps;
+    }
+    scaler->see(lane::from_bits(all.largest_bits));
+    if (owns_scaler) scaler->update(settings);
+  }
+};
+
+}  // namespace lowprec::detail
+
+namespace lowprec::detail {
+
+struct running_statistic {
+  float* kept;
+  float* proposed;
+  index_t size;
+
+  template <class Exec>
+  void list_state(state_table& table, const Exec& exec, const std::string& name) const {
+    table.add(state_entry::of(name, exec, kept, {size}));
+    table.add(state_entry::of(name + "@proposed", exec, proposed, {size}).or_from(name));
+  }
+};
+
+struct settle_kernel {
+  const running_statistic* statistics;
+  const verdict* latest;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t item) const {
+    const running_statistic own = statistics[item];
+    team.each_index(own.size, [&](index_t i) LOWPREC_INLINE {
+      if (latest->applied() && lane::is_finite(own.proposed[i])) own.kept[i] = own.proposed[i];
+      own.proposed[i] = own.kept[i];
+    });
+  }
+};
+
+template <class Exec>
+class statistics_set {
+ public:
+  explicit statistics_set(const Exec& exec) : table_(0, exec) {}
+
+  void add(std::string_view name, const array_view<float, 1>& kept,
+           const array_view<float, 1>& proposed) {
+    const std::string operation = "optimizer::add_statistics('" + std::string(name) + "')";
+    if (by_name_.contains(name)) fail(operation, "the name is taken");
+    check_shape(operation, "the proposed values", proposed, kept.shape());
+    check_contiguous(operation, "the kept values", kept);
+    check_contiguous(operation, "the proposed values", proposed);
+    check_operand(operation, table_.executor(), "the proposed values", proposed, "the kept ones", kept);
+    check_reach(operation, table_.executor(), "the kept values", kept);
+
+    const running_statistic added{kept.data(), proposed.data(), kept.size()};
+    std::vector<running_statistic> rows{added};
+    for (const auto& [known, each] : by_name_) rows.push_back(each);
+    table_ = copied(table_.executor(), rows.data(), std::ssize(rows));
+    by_name_.emplace(name, added);
+  }
+
+  void settle(const verdict* latest) const {
+    constexpr index_t usual_size = 256;
+    launch(table_.executor(), table_.size(), usual_size, settle_kernel{table_.data(), latest});
+  }
+
+  void list_state(state_table& table) const {
+    for (const auto& [name, each] : by_name_) each.list_state(table, table_.executor(), name);
+  }
+
+  const auto& by_name() const { return by_name_; }
+
+ private:
+  std::map<std::string, running_statistic, std::less<>> by_name_;
+  buffer<running_statistic, Exec> table_;
+};
+
+}  // namespace lowprec::detail
+
+namespace lowprec {
+namespace detail {
+
+// An array of floats, one for each channel, under each of these names.
+struct channel_arrays {
+  enum name {
+    kept_mean,
+    kept_variance,
+    proposed_mean,
+    proposed_variance,
+    mean,  // this and the next two as the latest forward used them
+    inverse_deviation,
+    factor,  // that times the gain
+    on_mean,  // what the gradient owes to the batch's mean, and to its deviation
+    on_deviation,
+    count
+  };
+
+  float* first;
+  index_t channels;
+
+  LOWPREC_HOST_DEVICE float* operator[](name which) const { return first + which * channels; }
+};
+
+// Sums about the first row, because squares about zero would cancel where the mean is large. In
+// evaluation it is given no rows.
+template <class T>
+struct batch_statistics_sums {
+  using array = channel_arrays::name;
+
+  const T* x;
+  channel_arrays of;
+  const float* gain;
+  index_t rows;
+  float eps;
+  float momentum;
+
+  template <class Cursor, class Lane>
+  LOWPREC_LANEWISE void add(const Cursor& at, index_t row, Lane& sum, Lane& squares) const {
+    const Lane apart = at.load(x + row * of.channels) - at.load(x);
+    sum = sum + apart;
+    squares = lane::mul_add(apart, apart, squares);
+  }
+
+  LOWPREC_HOST_DEVICE void finish(index_t channel, double sum, double squares) const {
+    float mean = of[array::kept_mean][channel];
+    float variance = of[array::kept_variance][channel];
+    if (rows > 0) {
+      const auto n = static_cast<double>(rows);
+      const double spread = squares - sum * sum / n;
+      mean = static_cast<float>(double{float{x[channel]}} + sum / n);
+      variance = static_cast<float>(spread < 0 ? 0 : spread / n);
+      propose(of[array::proposed_mean][channel], mean);
+      propose(of[array::proposed_variance][channel], variance * static_cast<float>(n / (n - 1)));
+    }
+    of[array::mean][channel] = mean;
+    of[array::inverse_deviation][channel] = inverse_deviation(variance, eps);
+    of[array::factor][channel] = inverse_deviation(variance, eps) * gain[channel];
+  }
+
+  LOWPREC_HOST_DEVICE void propose(float& running, float sample) const {
+    running = (1 - momentum) * running + momentum * sample;
+  }
+};
+
+template <class T>
+struct batch_gradient_sums {
+  using array = channel_arrays::name;
+
+  const T* x;
+  const T* dy;
+  channel_arrays of;
+  float share;  // of one row in the statistics
+  gradient_target<float> gain;
+  gradient_target<float> bias;
+
+  template <class Cursor, class Lane>
+  LOWPREC_LANEWISE void add(const Cursor& at, index_t row, Lane& sum, Lane& products) const {
+    const Lane gradient = at.load(dy + row * of.channels);
+    sum = sum + gradient;
+    products = lane::mul_add(gradient, at.load(x + row * of.channels) - at.load(of[array::mean]), products);
+  }
+
+  LOWPREC_HOST_DEVICE void finish(index_t channel, double sum, double products) const {
+    const float inverse = of[array::inverse_deviation][channel];
+    const auto of_gain = static_cast<float>(products * double{inverse});
+    gain.put_one(channel, of_gain);
+    bias.put_one(channel, static_cast<float>(sum));
+    of[array::on_mean][channel] = static_cast<float>(sum) * share;
+    of[array::on_deviation][channel] = of_gain * inverse * share;
+  }
+};
+
+// Writes y, or dx if it is given `dy`. An item is as many rows as make a chunk.
+template <class T, bool Backward>
+struct batch_norm_kernel {
+  using array = channel_arrays::name;
+
+  const T* x;
+  const T* dy;
+  channel_arrays of;
+  const float* bias;
+  index_t rows;
+  gradient_target<T> target;
+
+  LOWPREC_HOST_DEVICE index_t rows_per_item() const { return ceil_div(chunk_size, of.channels); }
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t item) const {
+    const index_t first = item * rows_per_item();
+    team.each_in_rows(smaller(rows - first, rows_per_item()), of.channels, [&](index_t i) LOWPREC_INLINE {
+      return [offset = (first + i) * of.channels, this](const typename Team::cursor& at) LOWPREC_INLINE {
+        const auto apart = at.load(x + offset) - at.load(of[array::mean]);
+        if constexpr (Backward) {
+          const auto own = at.load(dy + offset) - at.load(of[array::on_mean]) - apart * at.load(of[array::on_deviation]);
+          target.from(offset).put(at, own * at.load(of[array::factor]));
+        } else {
+          at.store(target.data + offset, lane::mul_add(apart, at.load(of[array::factor]), at.load(bias)));
+        }
+      };
+    });
+  }
+};
+
+}  // namespace detail
+
+namespace nn {
+
+struct batch_norm_settings {
+  float eps = 1e-5F;
+  float momentum = 0.1F;  ///< A batch's weight in the running statistics.
+};
+
+/// Gives each channel, along the last axis, a mean of 0 and a variance of 1 over all other axes, and
+/// then a gain and a bias. Outside training it takes the running statistics for the batch's.
+template <class P, class Exec = parallel>
+class batch_norm : public detail::norm_layer<batch_norm<P, Exec>, P, Exec> {
+  using base = detail::norm_layer<batch_norm, P, Exec>;
+  using array = detail::channel_arrays::name;
+  friend detail::layer<batch_norm, P, Exec>;
+
+ public:
+  using typename base::activation;
+
+  batch_norm(const std::string& name, extent channels, const batch_norm_settings& settings = {},
+             const Exec& exec = {})
+      : base(name, channels, settings.eps, exec), momentum_(settings.momentum), arrays_(0, exec) {
+    detail::check_range(name, "momentum", momentum_, momentum_ >= 0 && momentum_ <= 1, "from 0 to 1");
+    of_ = {arrays_.shaped({array::count, channels}).data(), channels};
+    fill(exec, whole(array::kept_variance), 1);
+    fill(exec, whole(array::proposed_variance), 1);
+  }
+
+  /// The result is valid until the next forward. `x` must stay as it is until the backward.
+  template <class X, std::size_t Rank>
+  array_view<const activation, Rank> forward(const array_view<X, Rank>& x, phase now = phase::training) {
+    const index_t rows = this->checked_rows(x).rows;
+    if (now == phase::training && rows == 1) {
+      detail::fail(this->name(), "training needs more than one value in each channel, but x has shape ",
+                   detail::shape_text(x));
+    }
+    const auto y = this->begin_forward(x, x.shape());
+    x_ = x.data();
+    measured_rows_ = now == phase::training ? rows : 0;
+    this->sum_columns(measured_rows_, detail::batch_statistics_sums<activation>{
+                                          x_, of_, this->weight().values().data(), measured_rows_, this->eps(), momentum_});
+    normalize<false>(rows, nullptr, {y.data(), false});
+    return y;
+  }
+
+  /// Also registers the running statistics, which change only when that optimizer applies a step.
+  template <class Optimizer, class... Group>
+  void add_to(Optimizer& optimizer, Group... group) {
+    base::add_to(optimizer, group...);
+    for_each_statistic([&](const std::string& name, const detail::running_statistic& each) {
+      optimizer.add_statistics(name, view(each.kept, each.size), view(each.proposed, each.size));
+    });
+  }
+
+  /// Makes the training passes since the last step count, in a loop with another optimizer or none.
+  void keep_statistics() {
+    for_each_statistic([&](const std::string& /*name*/, const detail::running_statistic& each) {
+      detail::backend<Exec>::copy(this->executor(), each.kept, each.proposed,
+                                  static_cast<std::size_t>(each.size) * sizeof(float));
+    });
+  }
+
+  array_view<const float, 1> running_mean() const { return whole(array::kept_mean); }
+  array_view<const float, 1> running_variance() const { return whole(array::kept_variance); }
+
+  void list_state(state_list& state) {
+    base::list_state(state);
+    for_each_statistic([&](const std::string& name, const detail::running_statistic& each) {
+      each.list_state(state.table(), this->executor(), name);
+    });
+  }
+
+ private:
+  array_view<float, 1> whole(array which) const { return view(of_[which], of_.channels); }
+
+  // Under PyTorch's names.
+  template <class F>
+  void for_each_statistic(const F& f) const {
+    f(this->name() + ".running_mean", {of_[array::kept_mean], of_[array::proposed_mean], of_.channels});
+    f(this->name() + ".running_var", {of_[array::kept_variance], of_[array::proposed_variance], of_.channels});
+  }
+
+  template <bool Backward>
+  void normalize(index_t rows, const activation* dy, detail::gradient_target<activation> target) const {
+    const detail::batch_norm_kernel<activation, Backward> kernel{x_, dy, of_, this->bias().values().data(), rows, target};
+    detail::launch(this->executor(), detail::ceil_div(rows, kernel.rows_per_item()), detail::chunk_size, kernel);
+  }
+
+  void propagate(const auto& dy, const auto& dx, const backward_options& options) {
+    const index_t rows = detail::row_shape::of(dy).rows;
+    const float share = measured_rows_ > 0 ? 1 / static_cast<float>(measured_rows_) : 0;
+    this->sum_columns(rows, detail::batch_gradient_sums<activation>{
+                                x_, dy.data(), of_, share, this->weight_target(options), this->bias_target(options)});
+    if (options.input == write::skip) return;
+    normalize<true>(rows, dy.data(), {dx.data(), options.input == write::add});
+  }
+
+  float momentum_;
+  buffer<float, Exec> arrays_;
+  detail::channel_arrays of_{};
+  const activation* x_ = nullptr;
+  index_t measured_rows_ = 0;
+};
+
+}  // namespace nn
+}  // namespace lowprec
+// The convolution layer.
+
+#include <algorithm>
+#include <string>
+#include <string_view>
+
+// What linear and conv2d share: weights, a bias, and three products.
+
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <utility>
+
+// What a layer's products read, under each `matmul` policy. Every form has
+//   input(x, phase), weights(w, phase)        for the forward pass
+//   take_gradient(dy, phase)                  to start a backward pass
+//   saved_input(), gradient_for_weights()     for the weights' gradient
+//   gradient_for_input(), saved_weights()     for the input's
+
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <type_traits>
+
+// Between floats and the MX formats.
+
+#include <cstddef>
+#include <cstdint>
+#include <type_traits>
+
+namespace lowprec {
+
+enum class block_scaling {
+  ocp,  ///< As in the MX standard: a block's largest value lands in the top binade, and may clamp.
+  fitted,  ///< The least power of two under which nothing clamps. Better for training.
+};
+
+struct block_options {
+  block_scaling scales = block_scaling::ocp;
+  /// If not null, grows by the number of finite values that were clamped.
+  std::int64_t* clamped = nullptr;
+};
+
+namespace detail {
+
+// Shares out the blocks of an array. One member of a team takes a unit: a block along a row, or a
+// register's width of blocks down columns.
+struct block_units {
+  static constexpr index_t per_item = chunk_size / block_length;
+  scale_grid grid;
+
+  struct unit {
+    index_t row;
+    index_t column;
+    index_t scale;
+    index_t length;  // of its blocks
+    int blocks;
+  };
+
+  template <class Exec, class Kernel>
+  void launch_over(const Exec& exec, const Kernel& kernel) const {
+    launch(exec, ceil_div(grid.scales(), per_item), chunk_size, kernel);
+  }
+
+  // f(unit) for those whose first scale belongs to the item.
+  template <class Team, class F>
+  LOWPREC_LANEWISE void for_each(const Team& team, index_t item, const F& f) const {
+    constexpr index_t width = Team::isa::width;
+    const index_t across = grid.scale_columns();
+    const index_t end = smaller((item + 1) * per_item, grid.scale_rows() * across);
+    if (grid.runs_along_rows()) {
+      return team.each_index(end - item * per_item, [&](index_t i) LOWPREC_INLINE {
+        const index_t scale = item * per_item + i;
+        const index_t column = scale % across * block_length;
+        f(unit{scale / across, column, scale, smaller(grid.columns - column, block_length), 1});
+      });
+    }
+    const index_t per_row = ceil_div(across, width);
+    const auto units_before = [&](index_t scale) LOWPREC_INLINE {
+      return scale / across * per_row + ceil_div(scale % across, width);
+    };
+    const index_t first = units_before(item * per_item);
+    team.each_index(units_before(end) - first, [&](index_t i) LOWPREC_INLINE {
+      const index_t band = (first + i) / per_row;
+      const index_t column = (first + i) % per_row * width;
+      f(unit{band * block_length, column, band * across + column,
+             smaller(grid.rows - band * block_length, block_length),
+             static_cast<int>(smaller(across - column, width))});
+    });
+  }
+
+  // f(row, column, cursor) for each register of a unit.
+  template <class Isa, class F>
+  LOWPREC_LANEWISE void for_each_register(const unit& own, const F& f) const {
+    const bool along = grid.runs_along_rows();
+    for (index_t i = 0; i < own.length; i += along ? Isa::width : 1) {
+      const index_t row = own.row + (along ? 0 : i);
+      const index_t column = own.column + (along ? i : 0);
+      const int count = along ? static_cast<int>(smaller(own.length - i, Isa::width)) : own.blocks;
+      f(row, column, cursor<Isa>{row * grid.columns + column, count});
+    }
+  }
+};
+
+template <class T, class Source, class Target, class Rounding>
+struct quantize_blocks_kernel {
+  block_units units;
+  Source source;
+  Target target;
+  float8_e8m0fnu* scales;
+  block_options options;
+  Rounding rounding;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t item) const {
+    using isa = typename Team::isa;
+    using bits = typename Team::bits;
+    using cursor = typename Team::cursor;
+    const auto prepared = prepare(rounding);
+    bits clamped = 0U;
+    units.for_each(team, item, [&](const block_units::unit& own) LOWPREC_INLINE {
+      bits amax = 0U;
+      units.for_each_register<isa>(own, [&](index_t, index_t, const cursor& at) LOWPREC_INLINE {
+        amax = lane::max(amax, lane::to_bits(lane::abs(at.load(source))));
+      });
+      if (units.grid.runs_along_rows()) amax = fold_into_each<isa>(amax, maximum{});
+
+      const auto is_finite = lane::is_finite(lane::from_bits(amax));
+      const bits code = scale_code(amax);
+      isa::template store<std::uint8_t>(scales + own.scale, lane::select(is_finite, code, 0xffU),
+                                        own.blocks);
+      const auto factor = lane::from_bits((bits(254U) - code) << 23);
+      units.for_each_register<isa>(own, [&](index_t, index_t, const cursor& at) LOWPREC_INLINE {
+        const auto x = lane::select(is_finite, at.load(source) * factor, 0.0F);
+        clamped = lane::select(lane::abs(x) > limit, clamped + 1U, clamped);
+        at.store(target, lane::clamp_magnitude(x, limit), prepared, within_range{});
+      });
+    });
+    if (options.clamped == nullptr) return;
+    const std::uint32_t count = team.reduce(fold_lanes<isa>(clamped, plus{}), plus{});
+    if (team.leads() && count > 0) team.add_to(options.clamped, count);
+  }
+
+ private:
+  static constexpr float limit = std::numeric_limits<T>::max();
+
+  // At most the scale under which the largest element is still a finite float.
+  template <class Bits>
+  LOWPREC_LANEWISE Bits scale_code(const Bits& amax) const {
+    constexpr auto top = std::uint32_t{codes<format_of<T>>::max_exponent};
+    constexpr std::uint32_t past_limit = ~lane::to_bits(float{limit}) & 0x7fffffU;
+    const Bits exponent = (amax + (options.scales == block_scaling::fitted ? past_limit : 0)) >> 23;
+    return lane::min(lane::max(exponent, top), 254U) - top;
+  }
+};
+
+template <class Pointer, class Target, class Rounding, class Overflow>
+struct dequantize_blocks_kernel {
+  decoder<Pointer> source;
+  Target target;
+  Rounding rounding;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t item) const {
+    using isa = typename Team::isa;
+    const block_units units{source.grid};
+    const auto prepared = prepare(rounding);
+    units.for_each(team, item, [&](const block_units::unit& own) LOWPREC_INLINE {
+      units.for_each_register<isa>(
+          own, [&](index_t row, index_t column, const typename Team::cursor& at) LOWPREC_INLINE {
+            at.store(target, source.row(row).template load<isa>(column, at.count), prepared,
+                     Overflow{});
+          });
+    });
+  }
+};
+
+}  // namespace detail
+
+/// Chooses each block's scale and rounds its values. Finite values clamp. A block that holds
+/// infinity or NaN gets a NaN scale, which makes all of it NaN.
+template <class Exec, class From, std::size_t Rank, class Values, class Scale,
+          class Rounding = nearest_even>
+void quantize(const Exec& exec, const array_view<From, Rank>& source,
+              const block_scaled_view<Values, Scale>& target, const block_options& options = {},
+              const Rounding& rounding = {}) {
+  constexpr std::string_view name = "quantize";
+  detail::check_element_types<Scale>();
+  detail::check_policies<Rounding, saturate>();
+  detail::with_checked_arrays(
+      name, exec, source, target.values, rounding,
+      [&]<class Source, class Target>(const Source& from, const Target& to) {
+        detail::check_operand(name, exec, "the scales", target.scales, "the source", source);
+        detail::check_reach(name, exec, "the count of clamped values", options.clamped);
+        const detail::block_units units{detail::scale_grid::of(source.shape(), target.direction)};
+        units.launch_over(
+            exec,
+            detail::quantize_blocks_kernel<typename Values::value_type, Source, Target, Rounding>{
+                units, from, to, target.scales.data(), options, rounding});
+      });
 }
 
-/// The same with one or both operands `scaled`: per tensor, per row of `a` or per column of `b`.
-template <class Exec, class A, class B, class C, class Epilogue = axpby, class... Policies>
-requires detail::either_scaled<A, B>
-void gemm(const Exec& exec, const A& a, const B& b, const array_view<C, 2>& c,
-          const Epilogue& epilogue = {}, const Policies&... policies) {
-  gemm(exec, detail::values_of(a), detail::values_of(b), c,
-       detail::rescaled(detail::checked_scales("gemm", exec, "a", a, 0, c),
-                        detail::checked_scales("gemm", exec, "b", b, 1, c), epilogue),
-       policies...);
+/// `target = values * scales`
+template <class Exec, class Values, class Scale, class To, std::size_t Rank,
+          class Rounding = nearest_even, class Overflow = no_saturate>
+void dequantize(const Exec& exec, const block_scaled_view<Values, Scale>& source,
+                const array_view<To, Rank>& target, const Rounding& rounding = {},
+                Overflow /*overflow*/ = {}) {
+  detail::check_policies<Rounding, Overflow>();
+  detail::with_checked_arrays(
+      "dequantize", exec, source.values, target, rounding,
+      [&]<class Target>(const auto& /*values*/, const Target& to) {
+        detail::check_operand("dequantize", exec, "the scales", source.scales, "the target",
+                              target);
+        const auto from = detail::readable(source).data();
+        detail::block_units{from.grid}.launch_over(
+            exec,
+            detail::dequantize_blocks_kernel<decltype(from.codes), Target, Rounding, Overflow>{
+                from, to, rounding});
+      });
 }
 
 }  // namespace lowprec
+
+namespace lowprec::detail {
+
+template <class Matmul, class P, std::size_t Rank, class Exec>
+class factors {
+  using activation = typename P::activation;
+  // As under autocast, so that float weights do not keep a product from the 16-bit kernels.
+  static constexpr bool narrows_weights =
+      std::same_as<typename P::weight, float> && !std::same_as<activation, float>;
+  using factor = std::conditional_t<narrows_weights, activation, typename P::weight>;
+
+ public:
+  factors(const fp8_settings& /*settings*/, const Exec& exec) : narrowed_(0, exec) {}
+
+  auto input(const array_view<const activation, Rank>& x, phase /*now*/) { return input_ = x; }
+
+  auto weights(const array_view<const typename P::weight, Rank>& w, phase /*now*/) {
+    if constexpr (narrows_weights) {
+      const auto narrowed = narrowed_.shaped(w.shape());
+      convert(narrowed_.executor(), w, narrowed, nearest_even{}, saturate_keep_inf{});
+      return weights_ = narrowed;
+    } else {
+      return weights_ = w;
+    }
+  }
+
+  void take_gradient(const array_view<const activation, Rank>& dy, phase /*now*/) {
+    gradient_ = dy;
+  }
+  auto gradient_for_weights() const { return gradient_; }
+  auto gradient_for_input() const { return gradient_; }
+  auto saved_input() const { return input_; }
+  auto saved_weights() const { return weights_; }
+
+  static std::int64_t clamped() { return 0; }
+  static void list_state(state_table& /*table*/, const std::string& /*name*/) {}
+
+ private:
+  buffer<activation, Exec> narrowed_;
+  array_view<const activation, Rank> input_;
+  array_view<const factor, Rank> weights_;
+  array_view<const activation, Rank> gradient_;
+};
+
+// Gradients need range more than precision, so they take e5m2.
+template <fp8_recipe Recipe, class P, std::size_t Rank, class Exec>
+class factors<Recipe, P, Rank, Exec> {
+ public:
+  factors(const fp8_settings& settings, const Exec& exec)
+      : of_input_(settings, exec), of_weights_(settings, exec), of_gradient_(settings, exec) {}
+
+  auto input(const auto& x, phase now) { return input_ = of_input_.quantize(x, now); }
+  auto weights(const auto& w, phase now) { return weights_ = of_weights_.quantize(w, now); }
+  void take_gradient(const auto& dy, phase now) { gradient_ = of_gradient_.quantize(dy, now); }
+  auto gradient_for_weights() const { return gradient_; }
+  auto gradient_for_input() const { return gradient_; }
+  auto saved_input() const { return input_; }
+  auto saved_weights() const { return weights_; }
+
+  std::int64_t clamped() const {
+    return of_input_.clamped() + of_weights_.clamped() + of_gradient_.clamped();
+  }
+
+  void list_state(state_table& table, const std::string& name) {
+    of_input_.list_state(table, name + "@input");
+    of_weights_.list_state(table, name + "@weight");
+    of_gradient_.list_state(table, name + "@gradient");
+  }
+
+ private:
+  quantizer<float8_e4m3fn, Recipe, Exec> of_input_;
+  quantizer<float8_e4m3fn, Recipe, Exec> of_weights_;
+  quantizer<float8_e5m2, Recipe, Exec> of_gradient_;
+  scaled_view<const float8_e4m3fn, Rank> input_;
+  scaled_view<const float8_e4m3fn, Rank> weights_;
+  scaled_view<const float8_e5m2, Rank> gradient_;
+};
+
+// A tensor in mxfp8, valid until the next one.
+template <class Exec>
+class block_copy {
+ public:
+  explicit block_copy(const Exec& exec) : values_(0, exec), scales_(0, exec) {}
+
+  template <class T, std::size_t Rank>
+  auto of(const array_view<T, Rank>& source, blocks direction) {
+    const auto copy = block_scaled(
+        values_.shaped(source.shape()),
+        scales_.shaped({scale_grid::of(source.shape(), direction).scales()}), direction);
+    quantize(values_.executor(), source, copy, {.scales = block_scaling::fitted});
+    return copy;
+  }
+
+ private:
+  buffer<float8_e4m3fn, Exec> values_;
+  buffer<float8_e8m0fnu, Exec> scales_;
+};
+
+// Each tensor meets two products, which sum over different axes, so it is quantised for each from
+// its own values. With a scale for each block, e4m3 has the range for gradients too.
+template <class P, std::size_t Rank, class Exec>
+class factors<mxfp8, P, Rank, Exec> {
+  using activations = array_view<const typename P::activation, Rank>;
+
+ public:
+  factors(const fp8_settings& /*settings*/, const Exec& exec)
+      : kept_(exec), left_(exec), right_(exec) {}
+
+  auto input(const activations& x, phase /*now*/) {
+    input_ = kept_.of(x, blocks::down_columns);
+    return left_.of(x, blocks::along_rows);
+  }
+  auto weights(const auto& w, phase /*now*/) { return right_.of(weights_ = w, blocks::along_rows); }
+  void take_gradient(const activations& dy, phase /*now*/) { gradient_ = dy; }
+  auto gradient_for_weights() { return left_.of(gradient_, blocks::down_columns); }
+  auto gradient_for_input() { return left_.of(gradient_, blocks::along_rows); }
+  auto saved_input() const { return input_; }
+  auto saved_weights() { return right_.of(weights_, blocks::down_columns); }
+
+  static std::int64_t clamped() { return 0; }
+  static void list_state(state_table& /*table*/, const std::string& /*name*/) {}
+
+ private:
+  block_copy<Exec> kept_;
+  block_copy<Exec> left_;
+  block_copy<Exec> right_;
+  block_scaled_view<array_view<float8_e4m3fn, Rank>, float8_e8m0fnu> input_;
+  array_view<const typename P::weight, Rank> weights_;
+  activations gradient_;
+};
+
+}  // namespace lowprec::detail
+// A calibrated layer's forward pass in fp8: its weights are quantised once, and its scales are
+// fixed.
+
+#include <cstddef>
+#include <cstdint>
+
+namespace lowprec::detail {
+
+// An interface, so that only a program that freezes a layer compiles its fp8 products.
+template <class P, std::size_t Rank>
+class frozen_pass {
+ public:
+  using input = array_view<const typename P::activation, Rank>;
+  using output = array_view<typename P::activation, Rank>;
+  using epilogue = optional_bias<typename P::weight>;
+
+  virtual ~frozen_pass() = default;
+  virtual void forward(const input& x, const output& y, const epilogue& bias) = 0;
+  virtual std::int64_t clamped() const = 0;
+};
+
+template <class Products, class P, class Exec>
+class frozen_products final : public frozen_pass<P, Products::rank> {
+  static constexpr std::size_t rank = Products::rank;
+  using base = frozen_pass<P, rank>;
+  using fp8 = float8_e4m3fn;
+
+ public:
+  frozen_products(const Products& products,
+                  const array_view<const typename P::weight, rank>& weights, float input_scale,
+                  const Exec& exec)
+      : products_(products),
+        state_(cell(exec, state{input_scale, 1, 0})),
+        input_memory_(0, exec),
+        weight_memory_(0, exec),
+        weights_(scaled(weight_memory_.shaped(weights.shape()), &state_.data()->weight_scale)) {
+    quantize(exec, weights, weights_);
+  }
+
+  void forward(const typename base::input& x, const typename base::output& y,
+               const typename base::epilogue& bias) override {
+    const auto narrowed = scaled(input_memory_.shaped(x.shape()), &state_.data()->input_scale);
+    quantize(state_.executor(), x, narrowed,
+             {.scales = scaling::given, .clamped = &state_.data()->clamped});
+    products_.forward(state_.executor(), narrowed, weights_, y, bias);
+  }
+
+  std::int64_t clamped() const override {
+    return fetch(state_.executor(), &state_.data()->clamped);
+  }
+
+ private:
+  struct state {
+    float input_scale;
+    alignas(16) float weight_scale;  // as cuBLASLt likes its pointers
+    std::int64_t clamped;
+  };
+
+  Products products_;
+  buffer<state, Exec> state_;
+  buffer<fp8, Exec> input_memory_;
+  buffer<fp8, Exec> weight_memory_;
+  scaled_view<fp8, rank, float> weights_;
+};
+
+}  // namespace lowprec::detail
 
 namespace lowprec::detail {
 
@@ -6369,11 +8120,6 @@ class affine_layer : public layer<affine_layer<Products, P, Exec>, P, Exec> {
     bias_.fill_uniform(bound, settings.seed);
   }
 
-  static index_t positive(std::string_view owner, std::string_view setting, index_t value) {
-    check_at_least(owner, setting, value, 1);
-    return value;
-  }
-
  private:
   bool has_bias() const { return bias_.values().size() > 0; }
 
@@ -6427,69 +8173,6 @@ class affine_layer : public layer<affine_layer<Products, P, Exec>, P, Exec> {
 
 #include <array>
 #include <string_view>
-
-// The geometry of a window that slides over an image, for convolution and pooling.
-
-#include <string_view>
-
-namespace lowprec {
-
-/// A setting with a value for each axis of an image.
-struct extent2d {
-  extent height;
-  extent width;
-};
-
-namespace detail {
-
-// One axis. Tap `t` of the window at position `p` reads the source at
-// (p * stride - padding + t * dilation) / divisor, or zero if that is not a coordinate of it.
-struct window_axis {
-  index_t source;
-  index_t positions;
-  index_t taps;
-  index_t stride;
-  index_t padding;
-  index_t dilation;
-  index_t divisor = 1;
-
-  // The coordinate, or -1.
-  LOWPREC_HOST_DEVICE index_t read_by(index_t position, index_t tap) const {
-    index_t coordinate = position * stride - padding + tap * dilation;
-    if (divisor != 1) coordinate = coordinate % divisor == 0 ? coordinate / divisor : -1;
-    return coordinate >= 0 && coordinate < source ? coordinate : -1;
-  }
-
-  // The window that sends gradients back: source and positions trade places, and taps are reversed.
-  window_axis transposed() const {
-    return {positions, source, taps, 1, (taps - 1) * dilation - padding, dilation, stride};
-  }
-};
-
-inline window_axis checked_window(std::string_view operation, std::string_view axis, index_t source,
-                                  index_t taps, index_t stride, index_t padding, index_t dilation) {
-  constexpr index_t most = index_t{1} << 28;  // keeps a sum of a few within 31 bits
-  const auto check = [&](std::string_view name, index_t value, index_t least) {
-    if (value < least || value > most) {
-      fail(operation, "the ", name, " along the ", axis, " must be from ", least, " to 2^28, not ",
-           value);
-    }
-  };
-  check("input", source, 0);
-  check("window", taps, 1);
-  check("stride", stride, 1);
-  check("padding", padding, 0);
-  check("dilation", dilation, 1);
-  const index_t reach = (taps - 1) * dilation + 1;
-  const index_t padded = source + 2 * padding;
-  if (reach > padded) {
-    fail(operation, "a window of ", axis, " ", reach, " does not fit the padded input's ", padded);
-  }
-  return {source, (padded - reach) / stride + 1, taps, stride, padding, dilation};
-}
-
-}  // namespace detail
-}  // namespace lowprec
 
 namespace lowprec {
 
@@ -6704,15 +8387,15 @@ class conv2d : public detail::affine_layer<detail::convolution_products, P, Exec
          const conv2d_settings& settings = {}, const Exec& exec = {})
       : base(name, {{settings.stride, settings.padding, settings.dilation, settings.groups}},
              {per_group(name, "outputs", outputs, settings.groups) * settings.groups,
-              base::positive(name, "the window's height", window.height),
-              base::positive(name, "the window's width", window.width),
+              detail::positive(name, "the window's height", window.height),
+              detail::positive(name, "the window's width", window.width),
               per_group(name, "inputs", inputs, settings.groups)},
              settings, exec) {}
 
  private:
   static index_t per_group(std::string_view name, std::string_view setting, index_t channels,
                            index_t groups) {
-    if (base::positive(name, setting, channels) % base::positive(name, "groups", groups) != 0) {
+    if (detail::positive(name, setting, channels) % detail::positive(name, "groups", groups) != 0) {
       detail::fail(name, channels, " ", setting, " do not make ", groups, " equal groups");
     }
     return channels / groups;
@@ -6723,43 +8406,9 @@ class conv2d : public detail::affine_layer<detail::convolution_products, P, Exec
 }  // namespace lowprec
 // Softmax and cross-entropy in one, with fp32 statistics.
 
-#include <cfloat>
 #include <cmath>
 #include <concepts>
 #include <cstdint>
-
-// The exponential function over lanes.
-
-namespace lowprec::detail {
-
-// e^x for x <= 0, which is all that a softmax needs, within 2 ulp. Below e^-87 it gives zero.
-template <class Lane>
-LOWPREC_LANEWISE Lane exp_of_nonpositive(const Lane& x) {
-  constexpr float lowest = -87.0F;
-  constexpr float log2_e = 1.44269504F;
-  constexpr float ln2_high = 0.693145752F;  // 15 bits, so its product with n is exact
-  constexpr float ln2_low = 1.42860677e-6F;
-
-  // Beside 2^23 a float has no fraction, so the sum's low bits are n = round(-x / ln 2). Reading
-  // them as bits leaves -ffast-math nothing to cancel.
-  const auto n = lane::to_bits(lane::mul_add(lane::max(x, lowest), -log2_e, 0x1p23F)) & 0xffU;
-  const Lane r =
-      lane::mul_add(lane::to_float(n), ln2_low, lane::mul_add(lane::to_float(n), ln2_high, x));
-
-  // |r| <= ln(2) / 2, where the Taylor series' next term is a tenth of an ulp.
-  Lane series = lane::mul_add(r, 1.0F / 5040, 1.0F / 720);
-  series = lane::mul_add(series, r, 1.0F / 120);
-  series = lane::mul_add(series, r, 1.0F / 24);
-  series = lane::mul_add(series, r, 1.0F / 6);
-  series = lane::mul_add(series, r, 0.5F);
-  series = lane::mul_add(series, r, 1.0F);
-  series = lane::mul_add(series, r, 1.0F);
-
-  const Lane result = lane::from_bits(lane::to_bits(series) - (n << 23));
-  return lane::select(lane::is_nan(x), x, lane::select(x < lowest, Lane(0.0F), result));
-}
-
-}  // namespace lowprec::detail
 
 namespace lowprec {
 namespace detail {
@@ -6789,35 +8438,20 @@ struct softmax_rows_kernel {
 
   template <class Team>
   LOWPREC_LANEWISE void operator()(const Team& team, index_t row) const {
-    using lanes = typename Team::lanes;
     const T* x = logits + row * classes;
     const auto label = static_cast<index_t>(labels[row]);
     // Only a device gets here with a wrong label. NaN then makes the step a skipped one.
     const bool is_known = label >= 0 && label < classes;
     const float target = is_known ? static_cast<float>(x[label]) : lane::from_bits(0x7fc00000U);
 
-    const float before = largest_of(team, x, 0, is_known ? label : 0);
-    const float largest = largest_of(team, x, 0, classes);
-    lanes sums = 0.0F;
-    team.each(0, classes, [&](const typename Team::cursor& at) LOWPREC_INLINE {
-      sums = sums + lane::select(at.active(), exp_of_nonpositive(at.load(x) - largest), 0.0F);
-    });
-    const float sum = is_known ? team_sum(team, sums) : target;
+    const float before = largest_in(team, x, is_known ? label : 0);
+    const float largest = largest_in(team, x, classes);
+    const float sum = is_known ? sum_of_exponentials(team, x, classes, largest) : target;
 
     if (!team.leads()) return;
     const double loss = double{largest} - double{target} + std::log(double{sum});
     const bool correct = !lane::is_nan(sum) && target >= largest && target > before;
     rows[row] = {largest, sum, label, {loss, correct ? 1 : 0}};
-  }
-
-  template <class Team>
-  LOWPREC_LANEWISE static float largest_of(const Team& team, const T* x, index_t begin,
-                                           index_t end) {
-    typename Team::lanes largest = -FLT_MAX;
-    team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
-      largest = lane::select(at.active(), lane::max(at.load(x), largest), largest);
-    });
-    return team.reduce(fold_lanes<typename Team::isa>(largest, maximum{}), maximum{});
   }
 };
 
@@ -6881,17 +8515,11 @@ class cross_entropy {
   /// one integer for each row.
   template <class Logit, class Label>
   void forward(const array_view<Logit, 2>& logits, const array_view<Label, 1>& labels) {
-    static_assert(std::same_as<const Logit, const activation>,
-                  "lowprec: logits have the policy's activation type");
-    static_assert(std::integral<Label>, "lowprec: labels are integers");
     const index_t count = logits.extent(0);
     const index_t classes = logits.extent(1);
-    detail::check_contiguous(name, "logits", logits);
-    detail::check_contiguous(name, "labels", labels);
+    detail::check_activations<activation>(name, executor(), "logits", logits);
     detail::check_shape(name, "labels", labels, {count});
-    detail::check_reach(name, executor(), "logits", logits);
-    detail::check_reach(name, executor(), "labels", labels);
-    if constexpr (detail::backend<Exec>::is_host_memory) check_labels(labels, classes);
+    detail::check_indices(name, executor(), "label", labels, classes, "classes");
 
     detail::softmax_row* const rows = rows_.shaped({count}).data();
     logits_ = logits;
@@ -6922,17 +8550,6 @@ class cross_entropy {
   static constexpr const char* name = "cross_entropy";
 
   const Exec& executor() const { return rows_.executor(); }
-
-  template <class Label>
-  static void check_labels(const array_view<Label, 1>& labels, index_t classes) {
-    for (index_t row = 0; row < labels.size(); ++row) {
-      const auto label = static_cast<index_t>(labels(row));
-      if (label < 0 || label >= classes) {
-        detail::fail(name, "row ", row, " has label ", label, ", but there are ", classes,
-                     " classes");
-      }
-    }
-  }
 
   array_view<const activation, 2> gradient(float factor, const float* scale) {
     if (!has_forward_) detail::fail(name, "backward needs a forward before it");
@@ -7041,7 +8658,8 @@ class dropout : public detail::layer<dropout<P, Exec>, P, Exec> {
     using entry = detail::state_entry;
     state.table().add(
         entry::of(this->name() + "@passes", this->executor(), passes_.data()).or_zeros());
-    state.table().add(entry::of(this->name() + "@seed", serial{}, &seed_).or_else([] {}));
+    state.table().add(
+        entry::of(this->name() + "@seed", detail::host_memory{}, &seed_).or_else([] {}));
   }
 
  private:
@@ -7063,6 +8681,412 @@ class dropout : public detail::layer<dropout<P, Exec>, P, Exec> {
   std::uint64_t rank_;
   phase phase_ = phase::training;
   buffer<std::uint64_t, Exec> passes_;
+};
+
+}  // namespace nn
+}  // namespace lowprec
+// A table of vectors, looked up by number.
+
+#include <concepts>
+#include <string>
+#include <type_traits>
+
+namespace lowprec {
+namespace detail {
+
+// An item is a row of the output. It notes its entry of the table, or -1 for a wrong index.
+template <class Index, class Weight, class T>
+struct look_up_kernel {
+  const Index* indices;
+  const Weight* table;
+  row_shape shape;
+  index_t* entries;
+  T* y;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t row) const {
+    const auto entry = static_cast<index_t>(indices[row]);
+    // Only a device gets here with a wrong index. NaN then makes the step a skipped one.
+    const bool is_known = entry >= 0 && entry < shape.rows;
+    if (team.leads()) entries[row] = is_known ? entry : -1;
+    team.each(0, shape.columns, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      at.store(y + row * shape.columns,
+               is_known ? at.load(table + entry * shape.columns) : typename Team::lanes(lane::from_bits(0x7fc00000U)),
+               nearest_even{}, saturate_keep_inf{});
+    });
+  }
+};
+
+// For each entry of the table, a list of the rows that used it. With that, a gradient is summed in
+// one order and in float, which atomic additions to a narrow array would not be.
+struct use_lists {
+  const index_t* entries;
+  index_t rows;
+  index_t entry_count;
+  index_t* first;  // of each entry, or -1
+  index_t* next;   // of each row, or -1
+  index_t sharers;  // a power of two; each builds the lists of some entries
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t /*item*/) const {
+    team.each_index(sharers, [&](index_t sharer) LOWPREC_INLINE {
+      for (index_t entry = sharer; entry < entry_count; entry += sharers) first[entry] = -1;
+      for (index_t row = rows - 1; row >= 0; --row) {
+        const index_t entry = entries[row];
+        if (entry < 0 || (entry & (sharers - 1)) != sharer) continue;
+        next[row] = first[entry];
+        first[entry] = row;
+      }
+    });
+  }
+};
+
+// An item is an entry of the table.
+template <class T, class Gradient>
+struct embedding_backward_kernel {
+  use_lists uses;
+  const T* dy;
+  index_t columns;
+  gradient_target<Gradient> gradient;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t entry) const {
+    team.each(0, columns, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      typename Team::lanes sum = 0.0F;
+      for (index_t row = uses.first[entry]; row >= 0; row = uses.next[row]) {
+        sum = sum + at.load(dy + row * columns);
+      }
+      gradient.from(entry * columns).put(at, sum);
+    });
+  }
+};
+
+}  // namespace detail
+
+namespace nn {
+
+struct embedding_settings {
+  float deviation = 1;  ///< Of the normal distribution that the weights are drawn from.
+  counter seed = 0;
+};
+
+/// A row of its weights for each index.
+template <class P, class Exec = parallel>
+class embedding {
+  static_assert(detail::check_precision<P>());
+
+ public:
+  using activation = typename P::activation;
+
+  embedding(const std::string& name, extent entries, extent width,
+            const embedding_settings& settings = {}, const Exec& exec = {})
+      : name_(name),
+        shape_{detail::positive(name, "entries", entries), detail::positive(name, "the width", width)},
+        weight_(name + ".weight", {entries, width}, exec),
+        output_(0, exec),
+        entries_(0, exec),
+        links_(0, exec) {
+    weight_.fill_normal(settings.deviation, settings.seed);
+  }
+
+  /// The result has shape {indices, width}, and is valid until the next forward.
+  template <class Index>
+  array_view<const activation, 2> forward(const array_view<Index, 1>& indices) {
+    detail::check_indices(name_, executor(), "index", indices, shape_.rows, "entries");
+    const auto y = output_.shaped({indices.size(), shape_.columns});
+    index_t* const entries = entries_.shaped(indices.shape()).data();
+    rows_ = indices.size();
+    detail::launch(executor(), rows_, shape_.columns,
+                   detail::look_up_kernel<std::remove_const_t<Index>, typename P::weight, activation>{
+                       indices.data(), weight_.values().data(), shape_, entries, y.data()});
+    return y;
+  }
+
+  /// Takes the gradient of the latest output. Only the option `weight` counts.
+  template <class Dy>
+  void backward(const array_view<Dy, 2>& dy, const backward_options& options = {}) {
+    if (rows_ < 0) detail::fail(name_, "backward needs a forward before it");
+    detail::check_activations<activation>(name_, executor(), "dy", dy);
+    detail::check_shape(name_, "dy", dy, {rows_, shape_.columns});
+    if (options.weight == write::skip) return;
+
+    constexpr index_t sharers = detail::backend<Exec>::is_host_memory ? 1 : 256;
+    index_t* const links = links_.shaped({shape_.rows + rows_}).data();
+    const detail::use_lists uses{entries_.data(), rows_, shape_.rows, links, links + shape_.rows, sharers};
+    detail::launch(executor(), 1, detail::chunk_size, uses);
+    detail::launch(executor(), shape_.rows, shape_.columns * (1 + rows_ / shape_.rows),
+                   detail::embedding_backward_kernel<activation, typename P::gradient>{
+                       uses, dy.data(), shape_.columns, {weight_.gradient().data(), options.weight == write::add}});
+  }
+
+  /// Registers "NAME.weight". A group is optional.
+  template <class Optimizer, class... Group>
+  void add_to(Optimizer& optimizer, Group... group) {
+    weight_.add_to(optimizer, group...);
+  }
+
+  void list_state(state_list& state) { state.add(weight_); }
+
+  const std::string& name() const { return name_; }
+  const Exec& executor() const { return output_.executor(); }
+  parameter<P, 2, Exec>& weight() { return weight_; }
+  const parameter<P, 2, Exec>& weight() const { return weight_; }
+
+ private:
+  std::string name_;
+  detail::row_shape shape_;
+  parameter<P, 2, Exec> weight_;
+  buffer<activation, Exec> output_;
+  buffer<index_t, Exec> entries_;
+  buffer<index_t, Exec> links_;
+  index_t rows_ = -1;
+};
+
+}  // namespace nn
+}  // namespace lowprec
+// The Gaussian error linear unit.
+
+#include <cstddef>
+#include <string>
+#include <utility>
+
+namespace lowprec {
+namespace detail {
+
+// The normal distribution at x. Its tail comes from erfc, where 1 + erf would cancel.
+template <class Lane>
+struct normal_at {
+  Lane bell;  // e^(-x * x / 2)
+  Lane share_below;
+
+  LOWPREC_LANEWISE static normal_at of(const Lane& x) {
+    // Further out, products with the tail would be subnormal, and slow.
+    const Lane z = lane::min(lane::abs(x) * 0.707106781F, 8.5F);
+    const auto [mantissa, n] = split_exponential<Lane>::of(-(z * z));
+    const Lane bell = lane::select(z < 8.5F, Lane(lane::from_bits(lane::to_bits(mantissa) + (n << 23))), 0.0F);
+    const Lane tail = scaled_erfc(z) * 0.5F * bell;
+    return {bell, lane::select(x < 0.0F, tail, Lane(1.0F) - tail)};
+  }
+};
+
+template <class T>
+struct gelu_body {
+  const T* x;
+  T* y;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
+    team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      const auto value = at.load(x);
+      at.store(y, value * normal_at<typename Team::lanes>::of(value).share_below);
+    });
+  }
+};
+
+template <class T>
+struct gelu_backward_body {
+  const T* x;
+  const T* dy;
+  gradient_target<T> dx;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
+    team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      constexpr float peak = 0.398942280F;  // of the density
+      const auto value = at.load(x);
+      const auto [bell, share_below] = normal_at<typename Team::lanes>::of(value);
+      dx.put(at, at.load(dy) * lane::mul_add(value * peak, bell, share_below));
+    });
+  }
+};
+
+}  // namespace detail
+
+namespace nn {
+
+/// `y = x * (1 + erf(x / sqrt(2))) / 2`, for any rank.
+template <class P, class Exec = parallel>
+class gelu : public detail::layer<gelu<P, Exec>, P, Exec> {
+  using base = detail::layer<gelu, P, Exec>;
+  friend base;
+
+ public:
+  using typename base::activation;
+
+  explicit gelu(std::string name = "gelu", const Exec& exec = {}) : base(std::move(name), exec) {}
+
+  /// The result is valid until the next forward. `x` must stay as it is until the backward.
+  template <class X, std::size_t Rank>
+  array_view<const activation, Rank> forward(const array_view<X, Rank>& x) {
+    const auto y = this->begin_forward(x, x.shape());
+    x_ = x.data();
+    detail::map(this->executor(), x.size(), detail::gelu_body<activation>{x_, y.data()});
+    return y;
+  }
+
+ private:
+  void propagate(const auto& dy, const auto& dx, const backward_options& options) {
+    if (options.input == write::skip) return;
+    detail::map(this->executor(), dy.size(),
+                detail::gelu_backward_body<activation>{x_, dy.data(), {dx.data(), options.input == write::add}});
+  }
+
+  const activation* x_ = nullptr;
+};
+
+}  // namespace nn
+}  // namespace lowprec
+// Layer normalisation.
+
+#include <cstddef>
+#include <string>
+
+namespace lowprec {
+namespace detail {
+
+struct row_statistics {
+  float mean;
+  float inverse_deviation;
+};
+
+// The input, and what the forward pass found of its rows.
+template <class T>
+struct normalized_rows {
+  const T* x;
+  row_statistics* statistics;
+  index_t columns;
+
+  template <class Cursor>
+  LOWPREC_LANEWISE auto load(const Cursor& at, index_t row, row_statistics own) const {
+    return (at.load(x + row * columns) - own.mean) * own.inverse_deviation;
+  }
+};
+
+// An item is a row. It is in cache after the first pass, so the variance can be that about the mean.
+template <class T>
+struct layer_norm_kernel {
+  normalized_rows<T> rows;
+  const float* gain;
+  const float* bias;
+  float eps;
+  T* y;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t row) const {
+    using cursor = typename Team::cursor;
+    const index_t columns = rows.columns;
+    const T* const x = rows.x + row * columns;
+    typename Team::lanes sums = 0.0F;
+    team.each(0, columns, [&](const cursor& at) LOWPREC_INLINE { sums = sums + at.load(x); });
+    const float mean = team_sum(team, sums) / static_cast<float>(columns);
+    sums = 0.0F;
+    team.each(0, columns, [&](const cursor& at) LOWPREC_INLINE {
+      const auto apart = lane::select(at.active(), at.load(x) - mean, 0.0F);
+      sums = lane::mul_add(apart, apart, sums);
+    });
+    const row_statistics own{mean, inverse_deviation(team_sum(team, sums) / static_cast<float>(columns), eps)};
+    if (team.leads()) rows.statistics[row] = own;
+    team.each(0, columns, [&](const cursor& at) LOWPREC_INLINE {
+      at.store(y + row * columns, lane::mul_add(rows.load(at, row, own), at.load(gain), at.load(bias)));
+    });
+  }
+};
+
+template <class T>
+struct layer_norm_backward_kernel {
+  normalized_rows<T> rows;
+  const float* gain;
+  const T* dy;
+  gradient_target<T> dx;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t row) const {
+    using cursor = typename Team::cursor;
+    const index_t columns = rows.columns;
+    const row_statistics own = rows.statistics[row];
+    const auto pull = [&](const cursor& at) LOWPREC_INLINE { return at.load(dy + row * columns) * at.load(gain); };
+    typename Team::lanes sums[] = {0.0F, 0.0F};
+    team.each(0, columns, [&](const cursor& at) LOWPREC_INLINE {
+      sums[0] = sums[0] + pull(at);
+      sums[1] = lane::mul_add(pull(at), rows.load(at, row, own), sums[1]);
+    });
+    const float on_mean = team_sum(team, sums[0]) / static_cast<float>(columns);
+    const float on_deviation = team_sum(team, sums[1]) / static_cast<float>(columns);
+    team.each(0, columns, [&](const cursor& at) LOWPREC_INLINE {
+      dx.from(row * columns).put(at, lane::mul_add(rows.load(at, row, own), -on_deviation, pull(at) - on_mean) * own.inverse_deviation);
+    });
+  }
+};
+
+template <class T>
+struct layer_norm_parameter_sums {
+  normalized_rows<T> rows;
+  const T* dy;
+  gradient_target<float> gain;
+  gradient_target<float> bias;
+
+  template <class Cursor, class Lane>
+  LOWPREC_LANEWISE void add(const Cursor& at, index_t row, Lane& of_gain, Lane& of_bias) const {
+    const Lane gradient = at.load(dy + row * rows.columns);
+    of_gain = lane::mul_add(gradient, rows.load(at, row, rows.statistics[row]), of_gain);
+    of_bias = of_bias + gradient;
+  }
+
+  LOWPREC_HOST_DEVICE void finish(index_t column, double of_gain, double of_bias) const {
+    gain.put_one(column, static_cast<float>(of_gain));
+    bias.put_one(column, static_cast<float>(of_bias));
+  }
+};
+
+}  // namespace detail
+
+namespace nn {
+
+struct layer_norm_settings {
+  float eps = 1e-5F;
+};
+
+/// Gives each row along the last axis a mean of 0 and a variance of 1, and then a gain and a bias.
+template <class P, class Exec = parallel>
+class layer_norm : public detail::norm_layer<layer_norm<P, Exec>, P, Exec> {
+  using base = detail::norm_layer<layer_norm, P, Exec>;
+  friend detail::layer<layer_norm, P, Exec>;
+
+ public:
+  using typename base::activation;
+
+  layer_norm(const std::string& name, extent width, const layer_norm_settings& settings = {},
+             const Exec& exec = {})
+      : base(name, width, settings.eps, exec), statistics_(0, exec) {}
+
+  /// The result is valid until the next forward. `x` must stay as it is until the backward.
+  template <class X, std::size_t Rank>
+  array_view<const activation, Rank> forward(const array_view<X, Rank>& x) {
+    const auto [rows, columns] = this->checked_rows(x);
+    const auto y = this->begin_forward(x, x.shape());
+    rows_ = {x.data(), statistics_.shaped({rows}).data(), columns};
+    detail::launch(this->executor(), rows, columns,
+                   detail::layer_norm_kernel<activation>{rows_, this->weight().values().data(),
+                                                         this->bias().values().data(), this->eps(), y.data()});
+    return y;
+  }
+
+ private:
+  void propagate(const auto& dy, const auto& dx, const backward_options& options) {
+    const auto [rows, columns] = detail::row_shape::of(dy);
+    if (options.weight != write::skip || options.bias != write::skip) {
+      this->sum_columns(rows, detail::layer_norm_parameter_sums<activation>{
+                                  rows_, dy.data(), this->weight_target(options), this->bias_target(options)});
+    }
+    // Last, because dx may be the memory of the input.
+    if (options.input == write::skip) return;
+    detail::launch(this->executor(), rows, columns,
+                   detail::layer_norm_backward_kernel<activation>{
+                       rows_, this->weight().values().data(), dy.data(), {dx.data(), options.input == write::add}});
+  }
+
+  buffer<detail::row_statistics, Exec> statistics_;
+  detail::normalized_rows<activation> rows_{};
 };
 
 }  // namespace nn
@@ -7120,7 +9144,7 @@ class linear : public detail::affine_layer<detail::matrix_products, P, Exec> {
   linear(const std::string& name, extent inputs, extent outputs,
          const linear_settings& settings = {}, const Exec& exec = {})
       : base(name, {},
-             {base::positive(name, "outputs", outputs), base::positive(name, "inputs", inputs)},
+             {detail::positive(name, "outputs", outputs), detail::positive(name, "inputs", inputs)},
              settings, exec) {}
 };
 
@@ -7130,71 +9154,9 @@ class linear : public detail::affine_layer<detail::matrix_products, P, Exec> {
 
 #include <cstdint>
 #include <string>
-#include <string_view>
-
-// Division by a number that is fixed before a kernel runs.
-
-#include <bit>
-#include <cstdint>
-
-namespace lowprec::detail {
-
-// A multiplication and a shift, after Granlund and Montgomery. Both numbers are below 2^31.
-class divisor {
- public:
-  divisor() = default;
-  explicit divisor(index_t value)
-      : shift_(static_cast<int>(std::bit_width(static_cast<std::uint64_t>(value - 1)))),
-        multiplier_(static_cast<std::uint32_t>(ceil_div(index_t{1} << (31 + shift_), value))) {}
-
-  LOWPREC_HOST_DEVICE std::uint32_t quotient(index_t dividend) const {
-    const std::uint32_t doubled = 2 * static_cast<std::uint32_t>(dividend);
-    return static_cast<std::uint32_t>((std::uint64_t{doubled} * multiplier_) >> 32U) >> shift_;
-  }
-
- private:
-  int shift_ = 0;
-  std::uint32_t multiplier_ = 1;
-};
-
-}  // namespace lowprec::detail
 
 namespace lowprec {
 namespace detail {
-
-struct pool_axis : window_axis {
-  // Neighbouring coordinates or positions, and the tap that joins the first to the other side.
-  struct span {
-    index_t first;
-    index_t count;
-    index_t tap;
-  };
-  detail::divisor by_stride;
-
-  LOWPREC_HOST_DEVICE span covered_by(index_t position) const {
-    const index_t start = position * stride - padding;
-    const index_t first = larger(start, 0);
-    return {first, smaller(start + taps, source) - first, first - start};
-  }
-
-  LOWPREC_HOST_DEVICE span positions_over(index_t coordinate) const {
-    const index_t padded = coordinate + padding;
-    const index_t first = by_stride.quotient(larger(padded - taps + stride, 0));
-    return {first, smaller(by_stride.quotient(padded) + 1, positions) - first,
-            padded - first * stride};
-  }
-};
-
-struct pool_geometry {
-  pool_axis down;
-  pool_axis across;
-  index_t channels;
-
-  // The number that records which element of a window won.
-  LOWPREC_HOST_DEVICE std::uint32_t tap(index_t row, index_t column) const {
-    return static_cast<std::uint32_t>(row * across.taps + column);
-  }
-};
 
 // An item is a row of the output.
 template <class T>
@@ -7277,11 +9239,6 @@ struct max_pool_backward_kernel {
 
 namespace nn {
 
-struct pool2d_settings {
-  extent2d stride = {0, 0};  ///< 0 for the window's own size.
-  extent2d padding = {0, 0};
-};
-
 /// The largest value in each window, for `x` of shape {images, height, width, channels}. NaN wins,
 /// and of equal values the first.
 template <class P, class Exec = parallel>
@@ -7294,8 +9251,7 @@ class max_pool2d : public detail::layer<max_pool2d<P, Exec>, P, Exec> {
 
   max_pool2d(const std::string& name, extent2d window, const pool2d_settings& settings = {},
              const Exec& exec = {})
-      : base(name, exec), window_(window), settings_(settings), winners_(0, exec) {
-    geometry_for(window.height, window.width, 0);
+      : base(name, exec), window_(name, window, settings), winners_(0, exec) {
     if (window.height * window.width > most_taps) {
       detail::fail(name, "a window has at most ", most_taps, " elements, not ", window.height,
                    " x ", window.width);
@@ -7305,12 +9261,12 @@ class max_pool2d : public detail::layer<max_pool2d<P, Exec>, P, Exec> {
   /// The result is valid until the next forward.
   template <class X>
   array_view<const activation, 4> forward(const array_view<X, 4>& x) {
-    const auto pool = geometry_for(x.extent(1), x.extent(2), x.extent(3));
+    const auto pool = window_.over(this->name(), x.extent(1), x.extent(2), x.extent(3));
     const auto y = this->begin_forward(
         x, {x.extent(0), pool.down.positions, pool.across.positions, pool.channels});
     pool_ = pool;
     detail::launch(this->executor(), y.extent(0) * y.extent(1),
-                   y.extent(2) * y.extent(3) * window_.height * window_.width,
+                   y.extent(2) * y.extent(3) * pool.down.taps * pool.across.taps,
                    detail::max_pool_kernel<activation>{pool, x.data(), y.data(),
                                                        winners_.shaped(y.shape()).data()});
     return y;
@@ -7328,28 +9284,135 @@ class max_pool2d : public detail::layer<max_pool2d<P, Exec>, P, Exec> {
             pool_, dy.data(), winners_.data(), {dx.data(), options.input == write::add}});
   }
 
-  detail::pool_geometry geometry_for(index_t height, index_t width, index_t channels) const {
-    const auto& [stride, padding] = settings_;
-    return {axis_for("height", height, window_.height, stride.height, padding.height),
-            axis_for("width", width, window_.width, stride.width, padding.width), channels};
-  }
-
-  detail::pool_axis axis_for(std::string_view axis, index_t source, index_t taps, index_t stride,
-                             index_t padding) const {
-    const auto window = detail::checked_window(this->name(), axis, source, taps,
-                                               stride == 0 ? taps : stride, padding, 1);
-    if (source == 0 || 2 * padding > taps) {
-      detail::fail(this->name(), "along the ", axis,
-                   ", the input must not be empty and the padding ", padding,
-                   " must be at most half of the window ", taps);
-    }
-    return {window, detail::divisor(window.stride)};
-  }
-
-  extent2d window_;
-  pool2d_settings settings_;
+  detail::pool_window window_;
   detail::pool_geometry pool_{};
   buffer<std::uint16_t, Exec> winners_;
+};
+
+}  // namespace nn
+}  // namespace lowprec
+// The loss for regression.
+
+#include <cstddef>
+#include <type_traits>
+
+namespace lowprec {
+namespace detail {
+
+// Keeps the differences, in float: in half, their squares overflow from 256 on.
+template <class T, class Target>
+struct squared_error_body {
+  const T* predictions;
+  const Target* targets;
+  float* errors;
+  float* chunk_sums;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
+    typename Team::lanes squares = 0.0F;
+    team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      const auto error = at.load(predictions) - at.load(targets);
+      at.store(errors, error);
+      squares = lane::mul_add(error, error, squares);
+    });
+    const float sum = team_sum(team, squares);
+    if (team.leads()) chunk_sums[begin / chunk_size] = sum;
+  }
+};
+
+struct mean_of_chunks_kernel {
+  const float* chunk_sums;
+  index_t size;
+  float* mean;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t /*item*/) const {
+    double share = 0;
+    team.each_index(ceil_div(size, chunk_size), [&](index_t i) LOWPREC_INLINE { share += double{chunk_sums[i]}; });
+    const double sum = team.reduce(share, plus{});
+    if (team.leads()) *mean = static_cast<float>(sum / static_cast<double>(larger(size, 1)));
+  }
+};
+
+template <class T>
+struct error_gradient_body {
+  const float* errors;
+  float factor;
+  const float* scale;  // a further factor, unless it is null
+  T* gradient;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
+    const float weight = scale == nullptr ? factor : factor * *scale;
+    team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      at.store(gradient, at.load(errors) * weight);
+    });
+  }
+};
+
+}  // namespace detail
+
+namespace nn {
+
+/// The mean over all elements of `(prediction - target)^2`.
+template <class P, class Exec = parallel>
+class mean_squared_error {
+  static_assert(detail::check_precision<P>());
+
+ public:
+  using activation = typename P::activation;
+
+  explicit mean_squared_error(const Exec& exec = {})
+      : errors_(0, exec), chunk_sums_(0, exec), mean_(1, exec), gradient_(0, exec) {}
+
+  /// Both are contiguous and have one shape, {rows, columns}. The targets may be of any type.
+  template <class Prediction, class Target>
+  void forward(const array_view<Prediction, 2>& predictions, const array_view<Target, 2>& targets) {
+    detail::check_element_types<activation, Target>();
+    detail::check_activations<activation>(name, executor(), "the predictions", predictions);
+    detail::check_shape(name, "the targets", targets, predictions.shape());
+    detail::check_contiguous(name, "the targets", targets);
+    detail::check_reach(name, executor(), "the targets", targets);
+
+    const index_t size = predictions.size();
+    float* const sums = chunk_sums_.shaped({detail::ceil_div(size, detail::chunk_size)}).data();
+    latest_ = errors_.shaped(predictions.shape());
+    has_forward_ = true;
+    detail::map(executor(), size,
+                detail::squared_error_body<activation, std::remove_const_t<Target>>{
+                    predictions.data(), targets.data(), latest_.data(), sums});
+    detail::launch(executor(), 1, chunk_sums_.size(), detail::mean_of_chunks_kernel{sums, size, mean_.data()});
+  }
+
+  /// The latest loss, which no scale touches. It is 0 for no elements.
+  float value() const { return detail::fetch(executor(), value_ptr()); }
+  const float* value_ptr() const { return mean_.data(); }
+
+  /// The gradient of `scale` times the loss, valid until the next backward.
+  array_view<const activation, 2> backward(float scale = 1) { return backward(nullptr, scale); }
+
+  /// The same with a scale in the executor's memory, and a weight on the loss.
+  array_view<const activation, 2> backward(const float* scale, float weight = 1) {
+    if (!has_forward_) detail::fail(name, "backward needs a forward before it");
+    detail::check_reach(name, executor(), "the scale", scale);
+    const auto result = gradient_.shaped(latest_.shape());
+    const float factor = 2 * weight / static_cast<float>(detail::larger(result.size(), 1));
+    detail::map(executor(), result.size(),
+                detail::error_gradient_body<activation>{latest_.data(), factor, scale, result.data()});
+    return result;
+  }
+
+ private:
+  static constexpr const char* name = "mean_squared_error";
+
+  const Exec& executor() const { return mean_.executor(); }
+
+  buffer<float, Exec> errors_;
+  buffer<float, Exec> chunk_sums_;
+  buffer<float, Exec> mean_;
+  buffer<activation, Exec> gradient_;
+  array_view<float, 2> latest_;
+  bool has_forward_ = false;
 };
 
 }  // namespace nn
@@ -7416,6 +9479,116 @@ class relu : public detail::layer<relu<P, Exec>, P, Exec> {
 
 }  // namespace nn
 }  // namespace lowprec
+// Where a branch rejoins the path that went around it.
+
+#include <cstddef>
+#include <string>
+#include <utility>
+
+namespace lowprec {
+namespace detail {
+
+struct lanewise_sum : plus {
+  static constexpr bool lanewise = true;
+};
+
+}  // namespace detail
+
+namespace nn {
+
+/// Forwards, it adds the two paths' results. Both then take the gradient of that sum as it is, and
+/// backwards it adds what they make of it, which is the gradient of their common input.
+template <class P, class Exec = parallel>
+class residual {
+  static_assert(detail::check_precision<P>());
+
+ public:
+  using activation = typename P::activation;
+
+  explicit residual(std::string name = "residual", const Exec& exec = {})
+      : name_(std::move(name)), output_(0, exec), input_gradient_(0, exec) {}
+
+  /// The result is valid until the next forward.
+  template <class A, class B, std::size_t Rank>
+  array_view<const activation, Rank> forward(const array_view<A, Rank>& around,
+                                             const array_view<B, Rank>& branch) {
+    return sum(around, branch, output_);
+  }
+
+  /// The result is valid until the next backward.
+  template <class A, class B, std::size_t Rank>
+  array_view<const activation, Rank> backward(const array_view<A, Rank>& from_around,
+                                              const array_view<B, Rank>& from_branch) {
+    return sum(from_around, from_branch, input_gradient_);
+  }
+
+  const std::string& name() const { return name_; }
+  void list_state(state_list& /*state*/) {}
+
+ private:
+  template <class A, class B, std::size_t Rank>
+  array_view<activation, Rank> sum(const array_view<A, Rank>& around, const array_view<B, Rank>& branch,
+                                   buffer<activation, Exec>& memory) const {
+    const Exec& exec = memory.executor();
+    detail::check_activations<activation>(name_, exec, "the path around", around);
+    detail::check_activations<activation>(name_, exec, "the branch", branch);
+    detail::check_shape(name_, "the branch", branch, around.shape());
+    const auto result = memory.shaped(around.shape());
+    detail::check_in_place_or_apart(name_, result, around);
+    detail::check_in_place_or_apart(name_, result, branch);
+    detail::transform_arrays(exec, result.size(), detail::lanewise_sum{}, nearest_even{}, no_saturate{},
+                             result.data(), static_cast<const activation*>(around.data()),
+                             static_cast<const activation*>(branch.data()));
+    return result;
+  }
+
+  std::string name_;
+  buffer<activation, Exec> output_;
+  buffer<activation, Exec> input_gradient_;
+};
+
+}  // namespace nn
+}  // namespace lowprec
+// The softmax as a layer.
+
+#include <cstddef>
+#include <string>
+#include <utility>
+
+namespace lowprec::nn {
+
+/// Along the last axis, for any rank.
+template <class P, class Exec = parallel>
+class softmax : public detail::layer<softmax<P, Exec>, P, Exec> {
+  using base = detail::layer<softmax, P, Exec>;
+  friend base;
+
+ public:
+  using typename base::activation;
+
+  explicit softmax(std::string name = "softmax", const Exec& exec = {}) : base(std::move(name), exec) {}
+
+  /// The result is valid until the next forward.
+  template <class X, std::size_t Rank>
+  array_view<const activation, Rank> forward(const array_view<X, Rank>& x) {
+    const auto y = this->begin_forward(x, x.shape());
+    const auto [rows, columns] = detail::row_shape::of(x);
+    detail::launch(this->executor(), rows, columns,
+                   detail::softmax_kernel<activation, activation>{x.data(), y.data(), columns, false});
+    return y;
+  }
+
+ private:
+  void propagate(const auto& dy, const auto& dx, const backward_options& options) {
+    if (options.input == write::skip) return;
+    const auto [rows, columns] = detail::row_shape::of(dy);
+    detail::launch(this->executor(), rows, columns,
+                   detail::softmax_backward_kernel<activation, activation>{
+                       this->output().data(), dy.data(), {dx.data(), options.input == write::add}, columns, 1});
+  }
+};
+
+}  // namespace lowprec::nn
 // The scalar types alone, with their rounding, limits, mathematics and text. Cheap to include.
 
 // The functions of <cmath> that only look at a value's bits. They hold under -ffast-math.
@@ -8145,8 +10318,8 @@ class layout {
     ++own.end;
   }
 
-  void set_matrix(index_t rows, index_t columns, index_t row_stride, index_t column_stride) {
-    reset(columns, columns == 1 ? 1 : column_stride, {});
+  void set_matrix(index_t rows, index_t columns, index_t row_stride, index_t column_stride, group_shift per_group) {
+    reset(columns, columns == 1 ? 1 : column_stride, per_group);
     add_band({{1, 1, rows}, {0, {0, 0, row_stride}}, {0, {0, 0, 1}}});
     add_run({0, columns, 0});
   }
@@ -9990,17 +12163,17 @@ class product_worker {
     const bool by_line = work_.b.rows_are_lines;
     for (index_t k = t.depth.begin; k < t.depth.end; k += tiles_.depth_block()) {
       const range depth = t.depth.piece(k, tiles_.depth_block());
-      work_.a.copy_block(0, t.rows, depth, false, scratch_->a_strip.bytes, stride * word_bytes);
+      work_.a.copy_block(t.group, t.rows, depth, false, scratch_->a_strip.bytes, stride * word_bytes);
       const index_t offset =
-          by_line ? t.columns.begin * work_.b_stride + k : k * work_.b_stride + t.columns.begin;
+          t.group * work_.b.shape->per_group().offset + (by_line ? t.columns.begin * work_.b_stride + k : k * work_.b_stride + t.columns.begin);
       work_.multiply_few_rows({a, stride, rows, work_.b.data, offset, work_.b_stride, by_line,
                                t.columns.size(), depth.size(), sums, stride});
     }
 
-    if (partials_ == nullptr) return work_.c.store(0, t.rows, t.columns, sums, stride);
+    if (partials_ == nullptr) return work_.c.store(t.group, t.rows, t.columns, sums, stride);
     for (index_t row = 0; row < t.rows.size(); ++row) {
       std::copy_n(sums + row * stride, round_up(t.columns.size(), kernels_.width),
-                  partials_ + tiles_.partial_offset(t.split, 0, row) + t.columns.begin);
+                  partials_ + tiles_.partial_offset(t.split, t.group, row) + t.columns.begin);
     }
   }
 
@@ -10749,29 +12922,29 @@ inline std::string_view instruction_set() {
 namespace lowprec::detail::cpu {
 
 template <class Matrix>
-void describe(const Matrix& matrix, bool as_it_is, layout& shape) {
+void describe(const Matrix& matrix, bool as_it_is, layout::group_shift per_matrix, layout& shape) {
   const std::size_t rows = as_it_is ? 0 : 1;
   shape.set_matrix(matrix.extent(rows), matrix.extent(1 - rows), matrix.stride(rows),
-                   matrix.stride(1 - rows));
+                   matrix.stride(1 - rows), per_matrix);
 }
 
 // c = a * transposed(b), or the transpose of that if `swapped`.
 template <class Dispatch, class A, class B, class C, class Stage>
 void multiply_lines(const thread_pool& pool, const A& a, const B& b, const array_view<C, 2>& c,
-                    bool swapped, const Stage& stage) {
+                    bool swapped, const Stage& stage, const batch_strides& batch) {
   const lease<product_layouts> layouts;
   const bool b_by_line = runs_along_rows(b);
-  describe(b, b_by_line, layouts->b);
-  describe(c, true, layouts->c);
+  describe(b, b_by_line, {batch.b}, layouts->b);
+  describe(c, true, {batch.c, c.extent(0)}, layouts->c);
   // A decoder reads along its own rows, which a lone row or column may not be.
   const bool few = a.extent(0) <= few_rows && layouts->b.step() == 1 &&
                    (is_view<B> || smaller(b.extent(0), b.extent(1)) > 1);
   const bool a_by_line = few || runs_along_rows(a);
-  describe(a, a_by_line, layouts->a);
+  describe(a, a_by_line, {batch.a}, layouts->a);
 
   with_kernels<Dispatch, typename A::value_type, typename B::value_type>(
       [&]<class Isa, class Packed>(Isa, Packed, const kernel_set& kernels) {
-        product work{1, operand::of<Isa, Packed>(a.data(), layouts->a, a_by_line),
+        product work{batch.count, operand::of<Isa, Packed>(a.data(), layouts->a, a_by_line),
                      operand::of<Isa, Packed>(b.data(), layouts->b, b_by_line),
                      output::of<Isa>(c.data(), layouts->c, stage, swapped), &kernels};
         if (few) {
@@ -10785,7 +12958,7 @@ void multiply_lines(const thread_pool& pool, const A& a, const B& b, const array
 
 template <class Dispatch, class A, class B, class C, class Stage>
 void gemm(const thread_pool& pool, const A& a, const B& b, const array_view<C, 2>& c,
-          const Stage& stage) {
+          const Stage& stage, const batch_strides& batch) {
   const B b_lines = lowprec::transposed(b);
   const index_t rows = c.extent(0);
   const index_t columns = c.extent(1);
@@ -10800,9 +12973,9 @@ void gemm(const thread_pool& pool, const A& a, const B& b, const array_view<C, 2
                         : rows < columns && rows <= most_swapped_rows && runs_along_rows(b_lines) &&
                               a.extent(1) >= least_swapped_depth;
   if (swap) {
-    multiply_lines<Dispatch>(pool, b_lines, a, c, true, stage);
+    multiply_lines<Dispatch>(pool, b_lines, a, c, true, stage, {batch.count, batch.b, batch.a, batch.c});
   } else {
-    multiply_lines<Dispatch>(pool, a, b_lines, c, false, stage);
+    multiply_lines<Dispatch>(pool, a, b_lines, c, false, stage, batch);
   }
 }
 
@@ -10838,8 +13011,8 @@ struct primitives {
   }
 
   template <class A, class B, class C, class Stage>
-  static void gemm(const Exec& exec, const A& a, const B& b, const C& c, const Stage& stage) {
-    cpu::gemm<Dispatch>(thread_pool(exec), a, b, c, stage);
+  static void gemm(const Exec& exec, const A& a, const B& b, const C& c, const Stage& stage, const batch_strides& batch = {}) {
+    cpu::gemm<Dispatch>(thread_pool(exec), a, b, c, stage, batch);
   }
 
   template <class X, class W, class Y, class Stage>
@@ -10945,210 +13118,6 @@ struct std::formatter<lowprec::rounded<T, Rounding, Overflow>, Char>
 #include <optional>
 #include <vector>
 
-// Where kernels find the gradients, and the two passes that only read them.
-
-#include <concepts>
-#include <cstdint>
-
-// The items of work for a set of tensors, in the executor's memory, so that one launch covers any
-// number of tensors.
-
-#include <cstddef>
-#include <span>
-#include <vector>
-
-namespace lowprec::detail {
-
-// A set's tensors, in the order in which they are launched.
-using launch_order = std::span<const tensor_record* const>;
-
-// Neighbours in that order, which one launch can treat alike.
-struct tensor_run {
-  std::size_t begin;
-  std::size_t end;
-};
-
-struct work_item {
-  index_t tensor;  // its place in the set
-  index_t number;  // within the tensor
-
-  // For an item that is a chunk of a tensor of `size` elements.
-  LOWPREC_HOST_DEVICE index_t begin() const { return number * chunk_size; }
-  LOWPREC_HOST_DEVICE index_t end(index_t size) const {
-    return smaller(begin() + chunk_size, size);
-  }
-};
-
-struct work_span {
-  const work_item* items;
-  index_t count;
-  index_t mean_size;  // in elements
-};
-
-template <class Exec>
-class work_list {
- public:
-  explicit work_list(const Exec& exec) : items_(0, exec) {}
-
-  // `count_items(record)` says how many items a tensor has.
-  template <class Count>
-  void build(launch_order order, const Count& count_items) {
-    std::vector<work_item> items;
-    starts_.assign(1, {0, 0});
-    for (const tensor_record* tensor : order) {
-      const index_t count = count_items(*tensor);
-      for (index_t i = 0; i < count; ++i) items.push_back({static_cast<index_t>(tensor->place), i});
-      starts_.push_back({std::ssize(items), starts_.back().element + tensor->size});
-    }
-    items_ = copied(items_.executor(), items.data(), std::ssize(items));
-  }
-
-  work_span of(tensor_run run) const {
-    const start& first = starts_[run.begin];
-    const start& last = starts_[run.end];
-    const index_t count = last.item - first.item;
-    return {items_.data() + first.item, count, (last.element - first.element) / larger(count, 1)};
-  }
-
-  index_t size() const { return items_.size(); }
-  std::size_t bytes() const { return items_.bytes(); }
-
- private:
-  struct start {
-    index_t item;
-    index_t element;
-  };
-
-  std::vector<start> starts_;
-  buffer<work_item, Exec> items_;
-};
-
-// A table in the executor's memory, with the row `row_of(each)` for each of `sources`.
-template <class Exec, class Source, class RowOf>
-auto table_of(const Exec& exec, std::vector<Source>& sources, const RowOf& row_of) {
-  std::vector<decltype(row_of(sources[0]))> rows;
-  rows.reserve(sources.size());
-  for (Source& each : sources) rows.push_back(row_of(each));
-  return copied(exec, rows.data(), std::ssize(rows));
-}
-
-}  // namespace lowprec::detail
-
-namespace lowprec::detail {
-
-struct gradient_slot {
-  const void* values;
-  index_t size;
-  std::uint32_t number;  // in the order of `add`
-};
-
-// A tensor's gradient as the user stored it, or its sum over micro-batches. A branch that is always
-// predicted costs less than compiling every kernel twice.
-template <class Gradient>
-struct gradient_source : gradient_slot {
-  bool is_sum;
-
-  template <class Cursor>
-  LOWPREC_LANEWISE typename Cursor::lanes load(const Cursor& at) const {
-    if (std::same_as<Gradient, float> || is_sum) return at.load(static_cast<const float*>(values));
-    return at.load(static_cast<const Gradient*>(values));
-  }
-};
-
-template <class Gradient>
-struct gradient_table {
-  const gradient_slot* slots;
-  bool are_sums;
-
-  LOWPREC_HOST_DEVICE gradient_source<Gradient> operator[](index_t tensor) const {
-    return {slots[tensor], are_sums};
-  }
-};
-
-inline constexpr std::uint32_t no_culprit = ~std::uint32_t{0};
-
-// Of a chunk of gradients, or of many.
-struct gradient_summary {
-  double squares = 0;
-  std::uint32_t largest_bits = 0;
-  std::uint32_t culprit = no_culprit;  // the first tensor that is not finite
-
-  LOWPREC_HOST_DEVICE friend gradient_summary operator+(const gradient_summary& a,
-                                                        const gradient_summary& b) {
-    return {a.squares + b.squares, lane::max(a.largest_bits, b.largest_bits),
-            lane::min(a.culprit, b.culprit)};
-  }
-};
-
-template <class Gradient>
-struct inspect_kernel {
-  gradient_table<Gradient> gradients;
-  const work_item* chunks;
-  gradient_summary* summaries;
-
-  template <class Team>
-  LOWPREC_LANEWISE void operator()(const Team& team, index_t item) const {
-    const work_item chunk = chunks[item];
-    const gradient_source<Gradient> source = gradients[chunk.tensor];
-    gradient_summary found = sum_squares(team, source, chunk, 1.0F);
-    const float largest = lane::from_bits(found.largest_bits);
-    if (!lane::is_finite(largest)) {
-      found = {0, found.largest_bits, source.number};
-    } else if (found.largest_bits != 0 && (largest <= 0x1p-40F || largest >= 0x1p50F)) {
-      // The squares left fp32's range. The chunk is still in cache, so a second pass is cheap.
-      found = sum_squares(team, source, chunk, largest > 1 ? 0x1p-80F : 0x1p90F);
-    }
-    if (team.leads()) summaries[item] = found;
-  }
-
-  template <class Team>
-  LOWPREC_LANEWISE static gradient_summary sum_squares(const Team& team,
-                                                       const gradient_source<Gradient>& source,
-                                                       work_item chunk, float factor) {
-    using isa = typename Team::isa;
-    typename Team::lanes squares = 0.0F;
-    typename Team::bits largest = 0U;
-    team.each(chunk.begin(), chunk.end(source.size),
-              [&](const typename Team::cursor& at) LOWPREC_INLINE {
-                const auto g = source.load(at);
-                largest = lane::max(largest, lane::to_bits(g) & 0x7fffffffU);
-                squares = lane::mul_add(g * factor, g * factor, squares);
-              });
-    const double sum = fold_lanes<isa>(squares, plus{});
-    return team.reduce(gradient_summary{sum / (double{factor} * double{factor}),
-                                        fold_lanes<isa>(largest, maximum{})},
-                       plus{});
-  }
-};
-
-enum class carry { copy, add, clear };
-
-// Carries gradients, times a weight, into arrays that the library owns.
-template <class Gradient, class Target>
-struct carry_kernel {
-  gradient_table<Gradient> gradients;
-  const gradient_slot* targets;
-  const work_item* chunks;
-  float weight;
-  carry mode;
-
-  template <class Team>
-  LOWPREC_LANEWISE void operator()(const Team& team, index_t item) const {
-    using lanes = typename Team::lanes;
-    const work_item chunk = chunks[item];
-    const gradient_source<Gradient> source = gradients[chunk.tensor];
-    auto* const target = static_cast<Target*>(const_cast<void*>(targets[chunk.tensor].values));
-    team.each(
-        chunk.begin(), chunk.end(source.size), [&](const typename Team::cursor& at) LOWPREC_INLINE {
-          const lanes before = mode == carry::add ? at.load(target) : lanes(0.0F);
-          at.store(target,
-                   mode == carry::clear ? before : lane::mul_add(source.load(at), weight, before));
-        });
-  }
-};
-
-}  // namespace lowprec::detail
-
 namespace lowprec::detail {
 
 template <class Gradient>
@@ -11241,327 +13210,6 @@ class gradient_exchange {
 #include <limits>
 #include <string>
 #include <vector>
-
-// The decision that follows from a step's gradients. It is a kernel, so the host need not wait to
-// learn whether a step is skipped.
-
-#include <cmath>
-#include <cstdint>
-
-// A loss scaler's state in an executor's memory: alone, shared, or inside an optimizer.
-
-#include <concepts>
-#include <cstddef>
-#include <cstdint>
-#include <memory>
-#include <string_view>
-#include <type_traits>
-
-namespace lowprec {
-namespace detail {
-
-template <class Policy>
-struct scaler_cell {
-  typename Policy::state state;
-  // Of the gradients since the last update. Infinity and NaN count as the largest of all.
-  float largest = 0;
-  bool has_seen = false;
-
-  LOWPREC_HOST_DEVICE void see(float magnitude) {
-    largest = lane::from_bits(lane::max(lane::to_bits(largest), lane::to_bits(magnitude)));
-    has_seen = true;
-  }
-
-  LOWPREC_HOST_DEVICE void update(const scaler_settings& settings) {
-    if (has_seen) Policy::update(state, settings, {lane::is_finite(largest), largest});
-    largest = 0;
-    has_seen = false;
-  }
-};
-
-template <class Policy>
-struct scaler_update_kernel {
-  scaler_cell<Policy>* cell;
-  scaler_settings settings;
-
-  template <class Team>
-  LOWPREC_LANEWISE void operator()(const Team& team, index_t /*item*/) const {
-    if (team.leads()) cell->update(settings);
-  }
-};
-
-// Shows gradients to a scaler and, unless `target` is null, writes them there unscaled.
-template <class Policy, class Gradient, class Target>
-struct unscale_body {
-  scaler_cell<Policy>* cell;
-  const Gradient* gradients;
-  Target* target;
-
-  template <class Team>
-  LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
-    const float scale = cell->state.scale;
-    typename Team::bits largest = 0U;
-    team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
-      const auto g = at.load(gradients);
-      largest = lane::max(largest, lane::to_bits(lane::abs(g)));
-      if (target == nullptr) return;
-      at.store(target, lane::select(lane::is_finite(g), finite_in<Target>(g / scale), g));
-    });
-    const float found = largest_of(team, largest);
-    if (!team.leads()) return;
-    team.raise_to(&cell->largest, found);
-    if (begin == 0) cell->has_seen = true;
-  }
-};
-
-template <class Policy, class Exec>
-class scaler_core {
-  using state = typename Policy::state;
-
- public:
-  scaler_core(const scaler_settings& settings, const Exec& exec)
-      : settings_(settings),
-        cell_(detail::cell(exec, scaler_cell<Policy>{Policy::start(settings)})) {}
-
-  const scaler_settings& settings() const { return settings_; }
-  scaler_cell<Policy>* cell() { return cell_.data(); }
-  const float* scale() const { return &cell_.data()->state.scale; }
-  const Exec& executor() const { return cell_.executor(); }
-
-  void list_state(state_table& table) {
-    if constexpr (!std::derived_from<Policy, fixed_scale>) {
-      state& now = cell()->state;
-      const state fresh = Policy::start(settings_);
-      list_members(table, now, fresh);
-      table.add(entry("@scaler.scale", now.scale, fresh.scale).checked_by(is_scale));
-    }
-  }
-
- private:
-  static float as_float(const void* value) { return *static_cast<const float*>(value); }
-  static bool is_scale(const void* value) {
-    return lane::is_finite(as_float(value)) && as_float(value) >= FLT_MIN;
-  }
-  static bool is_moderate(const void* value) {
-    return lane::is_finite(as_float(value)) && lane::abs(as_float(value)) < 0x1p20F;
-  }
-  static bool is_variance(const void* value) { return is_moderate(value) && as_float(value) >= 0; }
-
-  // `member` is in the executor's memory, and becomes `fresh` if the file lacks it.
-  template <class T>
-  state_entry entry(const char* name, T& member, T fresh = {}) const {
-    return state_entry::of(name, executor(), &member).or_else([exec = executor(), &member, fresh] {
-      backend<Exec>::copy(exec, &member, &fresh, sizeof fresh);
-    });
-  }
-
-  void list_members(state_table& table, dynamic_scaler::state& now,
-                    const dynamic_scaler::state& /*fresh*/) const {
-    table.add(entry("@scaler.clean_steps", now.clean_steps).as_count());
-    table.add(entry("@scaler.overflows", now.overflows).as_count());
-  }
-
-  void list_members(state_table& table, logmax_scaler::state& now,
-                    const logmax_scaler::state& fresh) const {
-    list_members(table, now.ceiling, fresh.ceiling);
-    table.add(
-        entry("@scaler.ceiling", now.ceiling.scale, fresh.ceiling.scale).checked_by(is_scale));
-    table.add(entry("@scaler.mean", now.mean).checked_by(is_moderate));
-    table.add(entry("@scaler.variance", now.variance).checked_by(is_variance));
-    table.add(entry("@scaler.samples", now.samples).as_count());
-  }
-
-  // A user's state is stored as its bytes.
-  template <class Other>
-  void list_members(state_table& table, Other& now, const Other& fresh) const {
-    state_entry bytes = state_entry::of("@scaler.state", executor(),
-                                        reinterpret_cast<std::uint8_t*>(&now), {sizeof now});
-    bytes.reset = [write = bytes.write, fresh] { write(0, sizeof fresh, &fresh); };
-    bytes.resets_for_another_shape = true;
-    table.add(std::move(bytes));
-  }
-
-  scaler_settings settings_;
-  buffer<scaler_cell<Policy>, Exec> cell_;
-};
-
-}  // namespace detail
-
-/// A loss scaler by itself: around somebody else's optimizer, or lent to several of ours. It sees
-/// gradients through `inspect`, `unscale` and the steps of those optimizers, and changes only in
-/// `update`. Copies are the same scaler.
-template <class Policy = dynamic_scaler, class Exec = parallel>
-class scaler {
-  static_assert(scaler_policy<Policy>,
-                "lowprec: not a scaler policy; it needs a `state` with a float `scale`, and static "
-                "members start, update and is_at_floor");
-
- public:
-  explicit scaler(const scaler_settings& settings = {}, const Exec& exec = {})
-      : core_(std::make_shared<detail::scaler_core<Policy, Exec>>(settings, exec)) {}
-
-  /// What the loss is to be multiplied by. Reading it waits for the executor.
-  float loss_scale() const { return detail::fetch(executor(), loss_scale_ptr()); }
-  const float* loss_scale_ptr() const { return core_->scale(); }
-
-  /// Looks at a contiguous array of scaled gradients.
-  template <class Gradient, std::size_t Rank>
-  void inspect(const array_view<Gradient, Rank>& gradients) {
-    pass("scaler::inspect", gradients, static_cast<float*>(nullptr));
-  }
-
-  /// The same, and writes them to `target` divided by the scale. That may be the same array.
-  template <class Gradient, class Target, std::size_t Rank>
-  void unscale(const array_view<Gradient, Rank>& gradients,
-               const array_view<Target, Rank>& target) {
-    constexpr std::string_view name = "scaler::unscale";
-    detail::check_shape(name, "the target", target, gradients.shape());
-    detail::check_contiguous(name, "the target", target);
-    detail::check_in_place_or_apart(name, target, gradients);
-    detail::check_reach(name, executor(), "the target", target);
-    pass(name, gradients, target.data());
-  }
-
-  /// Whether all gradients since the last update were finite. It waits for the executor.
-  bool finite() const {
-    return lane::is_finite(detail::fetch(executor(), &core_->cell()->largest));
-  }
-
-  /// Answers the gradients since the last update. If there were none, nothing changes.
-  void update() {
-    detail::launch(executor(), 1, 1,
-                   detail::scaler_update_kernel<Policy>{core_->cell(), core_->settings()});
-  }
-
-  const Exec& executor() const { return core_->executor(); }
-  void list_state(state_list& state) { core_->list_state(state.table()); }
-
- private:
-  template <class, class, class>
-  friend class optimizer;
-
-  template <class Gradient, class Target, std::size_t Rank>
-  void pass(std::string_view name, const array_view<Gradient, Rank>& gradients, Target* target) {
-    detail::check_element_types<Target, Gradient>();
-    detail::check_contiguous(name, "the gradients", gradients);
-    detail::check_reach(name, executor(), "the gradients", gradients);
-    detail::map(executor(), gradients.size(),
-                detail::unscale_body<Policy, std::remove_const_t<Gradient>, Target>{
-                    core_->cell(), gradients.data(), target});
-  }
-
-  std::shared_ptr<detail::scaler_core<Policy, Exec>> core_;
-};
-
-}  // namespace lowprec
-
-namespace lowprec::detail {
-
-// What the latest step decided.
-struct verdict {
-  double grad_norm = 0;
-  float loss_scale = 1;
-  std::uint32_t culprit = no_culprit;
-  bool at_floor = false;  // the scaler had no lower scale to offer
-  bool stuck = false;
-  // Their product unscales and clips. As one float it could be subnormal.
-  float factors[2] = {1, 1};
-
-  LOWPREC_HOST_DEVICE bool applied() const { return culprit == no_culprit; }
-};
-
-template <class Rule>
-struct progress {
-  std::int64_t steps = 0;
-  std::int64_t skipped_steps = 0;
-  verdict latest;
-  terms_of<Rule> terms{};
-};
-
-struct summary_list {
-  const gradient_summary* summaries;
-  index_t count;
-
-  template <class Team>
-  LOWPREC_LANEWISE gradient_summary total(const Team& team) const {
-    gradient_summary share;
-    team.each_index(count, [&](index_t i) LOWPREC_INLINE { share = share + summaries[i]; });
-    return team.reduce(share, plus{});
-  }
-};
-
-// Of all optimizers in a step. The squares are unscaled, and the tensors are numbered through.
-struct joint_summary {
-  gradient_summary all;
-  bool at_floor;
-};
-
-// Adds an optimizer's gradients to those of the ones before it.
-template <class Scaler>
-struct join_kernel {
-  summary_list own;
-  scaler_settings settings;
-  const scaler_cell<Scaler>* scaler;
-  std::uint32_t tensors_before;
-  bool is_first;
-  joint_summary* joint;
-
-  template <class Team>
-  LOWPREC_LANEWISE void operator()(const Team& team, index_t /*item*/) const {
-    gradient_summary all = own.total(team);
-    if (!team.leads()) return;
-    all.squares = all.squares / double{scaler->state.scale} / double{scaler->state.scale};
-    if (all.culprit != no_culprit) all.culprit += tensors_before;
-    const bool at_floor = Scaler::is_at_floor(scaler->state, settings);
-    *joint = is_first ? joint_summary{all, at_floor}
-                      : joint_summary{joint->all + all, joint->at_floor && at_floor};
-  }
-};
-
-template <class Rule, class Scaler>
-struct verdict_kernel {
-  summary_list own;
-  const joint_summary* joint;  // null in a step alone
-  float clip_norm;
-  Rule rule;
-  scaler_settings settings;
-  scaler_cell<Scaler>* scaler;
-  bool owns_scaler;
-  progress<Rule>* state;
-
-  template <class Team>
-  LOWPREC_LANEWISE void operator()(const Team& team, index_t /*item*/) const {
-    const gradient_summary all = own.total(team);
-    if (!team.leads()) return;
-    if (joint != nullptr) return decide(joint->all, std::sqrt(joint->all.squares), joint->at_floor);
-    decide(all, std::sqrt(all.squares) / double{scaler->state.scale},
-           Scaler::is_at_floor(scaler->state, settings));
-  }
-
-  LOWPREC_HOST_DEVICE void decide(const gradient_summary& all, double norm, bool at_floor) const {
-    const double scale = scaler->state.scale;
-    const double limit = clip_norm;
-    const double factor = (limit > 0 && norm > limit ? limit / norm : 1) / scale;
-    const double first = factor < 0x1p-100 ? 0x1p-100 : factor;
-
-    const bool finite = all.culprit == no_culprit;
-    state->latest = {norm,
-                     scaler->state.scale,
-                     all.culprit,
-                     at_floor,
-                     !finite && !state->latest.applied() && at_floor,
-                     {static_cast<float>(first), static_cast<float>(factor / first)}};
-    if (finite) {
-      state->terms = terms_at(rule, ++state->steps);
-    } else {
-      ++state->skipped_steps;
-    }
-    scaler->see(lane::from_bits(all.largest_bits));
-    if (owns_scaler) scaler->update(settings);
-  }
-};
-
-}  // namespace lowprec::detail
 
 namespace lowprec {
 
@@ -12556,6 +14204,7 @@ struct stepper {
   bool has_micro_batches = false;
   tensor_set<P, typename P::weight, typename P::gradient, Rule, Exec> narrow{exec};
   tensor_set<P, float, float, Rule, Exec> floats{exec};
+  statistics_set<Exec> statistics{exec};
 
   buffer<progress<Rule>, Exec> state = cell(exec, progress<Rule>{});
   buffer<gradient_summary, Exec> summaries{0, exec};
@@ -12665,6 +14314,7 @@ struct stepper {
              update_kernel<std::remove_const_t<decltype(pass)>>{pass});
     });
     for_each_set([&](auto& set) { set.count_missed(latest()); });
+    statistics.settle(latest());
 
     for (tensor_record& each : tensors) each.lacks_gradient = each.has_sum = false;
     has_micro_batches = false;
@@ -12676,10 +14326,11 @@ struct stepper {
     }
     table.after_loading.emplace_back(
         [this] { has_micro_batches = std::ranges::any_of(tensors, &tensor_record::has_sum); });
+    statistics.list_state(table);
     table.labels[table.prefix + "@rule"] = name_of<Rule>();
     table.add(state_entry::of("@steps", exec, &state.data()->steps).as_count());
     table.add(state_entry::of("@skipped_steps", exec, &state.data()->skipped_steps).as_count());
-    table.add(state_entry::of("@seed", serial{}, &seed).or_else([] {}));
+    table.add(state_entry::of("@seed", host_memory{}, &seed).or_else([] {}));
     scaler->list_state(table);
   }
 };
@@ -12771,6 +14422,14 @@ class optimizer {
                          set.add(record, weights.data(), gradients.data(), steps(),
                                  !is_frozen && set.needs_state(rule()));
                        });
+  }
+
+  /// Registers running statistics, such as a batch norm's. A forward pass changes only `proposed`.
+  /// An applied step copies that to `kept`, and a skipped one copies `kept` back. Both outlive the
+  /// optimizer.
+  void add_statistics(std::string_view name, const array_view<float, 1>& kept,
+                      const array_view<float, 1>& proposed) {
+    self_->statistics.add(name, kept, proposed);
   }
 
   /// Adds `weight` times the gradients to sums in float. The next step takes those sums in place
@@ -13155,6 +14814,7 @@ class replica {
            " in group ", static_cast<std::size_t>(each.group),
            owner.is_frozen(each) ? ", frozen" : "");
     }
+    for (const auto& [name, each] : owner.statistics.by_name()) item("'", name, "' [", each.size, "]");
     if (owner.has_micro_batches) item("micro-batches under way");
     return text;
   }
@@ -13810,7 +15470,7 @@ class stored_record {
       values.assign(
           shape != nullptr && shape->size() == 1 ? static_cast<std::size_t>((*shape)[0]) : 0, 0);
     }
-    table.add(state_entry::of(name, serial{}, values.data(), {std::ssize(values)})
+    table.add(state_entry::of(name, host_memory{}, values.data(), {std::ssize(values)})
                   .or_else([] {})
                   .checked_by(admits));
   }

@@ -3,6 +3,8 @@
 
 #include <concepts>
 #include <cstddef>
+#include <cstdint>
+#include <cstring>
 #include <functional>
 #include <map>
 #include <string>
@@ -48,6 +50,16 @@ constexpr number_kind kind_of() {
     return {std::same_as<T, bool> ? 'b' : (std::is_signed_v<T> ? 'i' : 'u'), sizeof(T)};
   }
 }
+
+// For arrays that no executor computes on.
+struct host_memory {};
+
+template <>
+struct backend<host_memory> {
+  static void copy(host_memory /*exec*/, void* target, const void* source, std::size_t bytes) {
+    if (bytes > 0) std::memcpy(target, source, bytes);
+  }
+};
 
 // Whether a float is finite and has no sign.
 inline bool is_magnitude(const void* value) {

@@ -88,7 +88,8 @@ class dropout : public detail::layer<dropout<P, Exec>, P, Exec> {
     using entry = detail::state_entry;
     state.table().add(
         entry::of(this->name() + "@passes", this->executor(), passes_.data()).or_zeros());
-    state.table().add(entry::of(this->name() + "@seed", serial{}, &seed_).or_else([] {}));
+    state.table().add(
+        entry::of(this->name() + "@seed", detail::host_memory{}, &seed_).or_else([] {}));
   }
 
  private:

@@ -159,7 +159,7 @@ struct stepper {
     table.labels[table.prefix + "@rule"] = name_of<Rule>();
     table.add(state_entry::of("@steps", exec, &state.data()->steps).as_count());
     table.add(state_entry::of("@skipped_steps", exec, &state.data()->skipped_steps).as_count());
-    table.add(state_entry::of("@seed", serial{}, &seed).or_else([] {}));
+    table.add(state_entry::of("@seed", host_memory{}, &seed).or_else([] {}));
     scaler->list_state(table);
   }
 };

@@ -67,7 +67,7 @@ class stored_record {
       values.assign(
           shape != nullptr && shape->size() == 1 ? static_cast<std::size_t>((*shape)[0]) : 0, 0);
     }
-    table.add(state_entry::of(name, serial{}, values.data(), {std::ssize(values)})
+    table.add(state_entry::of(name, host_memory{}, values.data(), {std::ssize(values)})
                   .or_else([] {})
                   .checked_by(admits));
   }
