@@ -2,6 +2,7 @@
 
 #include <memory>
 
+#include "charlm/learner.hpp"
 #include "mnist/net.hpp"
 #include "suite.hpp"
 
@@ -75,11 +76,32 @@ void enter_mnist_step(const std::string& preset) {
     std::vector<std::uint8_t> labels(batch);
     for (std::size_t i = 0; i < labels.size(); ++i) labels[i] = static_cast<std::uint8_t>(i % 10);
     // Too low a rate to learn the one batch by heart, after which its gradients would vanish.
-    auto learner =
-        std::make_shared<examples::digit_learner<P, lp::parallel>>(examples::settings{.lr = 1e-6F}, 0, lp::parallel{});
+    auto learner = std::make_shared<examples::digit_learner<P, lp::parallel>>(
+        examples::settings{.lr = 1e-6F}, 0, lp::parallel{});
     return [=, images = gaussian<typename P::activation>(batch * 28 * 28)] {
       learner->find_gradients(lp::view(images, batch, 28, 28, 1), lp::view(labels));
       learner->optimizer.step();
+    };
+  });
+}
+
+template <class P>
+void enter_transformer_step(const std::string& preset) {
+  enter("transformer step", "lowprec " + preset, 0, [] {
+    constexpr std::size_t batch = 12;
+    constexpr std::size_t length = examples::transformer_shape::context + 1;
+    constexpr int alphabet = 65;
+    const auto letters = std::make_shared<std::vector<std::int32_t>>(batch * length);
+    for (std::size_t i = 0; i < letters->size(); ++i)
+      (*letters)[i] = static_cast<int>(i * i / 7 % alphabet);
+    examples::passages passages;
+    for (std::size_t i = 0; i < batch; ++i) passages.emplace_back(&(*letters)[i * length], length);
+    const auto learner = std::make_shared<examples::language_learner<P, lp::adamw, lp::parallel>>(
+        alphabet, examples::settings{.lr = 1e-6F}, lp::parallel{});
+    return [letters, passages, learner] {
+      learner->predict(passages, lp::phase::training);
+      learner->find_gradients(1);
+      learner->update(0);
     };
   });
 }
@@ -94,6 +116,7 @@ const entries lowprec_entries([] {
   for (const conv_pass pass : conv_passes) enter_lowprec_conv<lp::bfloat16>(mnist_conv, pass);
   enter_mnist_step<lp::mixed_bf16>("mixed_bf16");
   enter_mnist_step<lp::mixed_fp8>("mixed_fp8");
+  enter_transformer_step<lp::mixed_bf16>("mixed_bf16");
   enter_conversion<float, lp::bfloat16>();
   enter_conversion<float, lp::float8_e4m3fn>();
   enter_conversion<lp::float8_e4m3fn, float>();

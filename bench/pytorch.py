@@ -1,4 +1,4 @@
-"""Times conversions, optimizers and the MNIST step in PyTorch. Prints milliseconds as JSON."""
+"""Times conversions, optimizers and training steps in PyTorch. Prints milliseconds as JSON."""
 
 import itertools
 import json
@@ -39,6 +39,46 @@ def mnist_step(device: str, autocast: bool, layout: torch.memory_format) -> Call
         with torch.autocast(device, torch.bfloat16, enabled=autocast):
             loss = nn.functional.cross_entropy(net(images), labels)
         loss.backward()
+        optimizer.step()
+
+    return step
+
+
+def transformer_step(autocast: bool) -> Callable[[], None]:
+    letters, context, width, batch = 65, 64, 128, 12
+    of_letter, of_place = nn.Embedding(letters, width), nn.Embedding(context, width)
+    blocks = [
+        nn.ModuleList(
+            [
+                nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width)),
+                nn.Linear(width, width),
+                nn.Sequential(
+                    nn.LayerNorm(width),
+                    nn.Linear(width, 4 * width),
+                    nn.GELU(),
+                    nn.Linear(4 * width, width),
+                ),
+            ]
+        )
+        for _ in range(4)
+    ]
+    head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, letters))
+    weights = list(nn.ModuleList([of_letter, of_place, *blocks, head]).parameters())
+    optimizer = torch.optim.AdamW(weights, lr=1e-6, fused=True)
+    text = torch.randint(letters, (batch, context + 1))
+
+    def step() -> None:
+        optimizer.zero_grad()
+        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+            x = of_letter(text[:, :-1]) + of_place.weight
+            for ask, mix, think in blocks:
+                q, k, v = ask(x).view(batch, context, 3, 4, -1).permute(2, 0, 3, 1, 4)
+                heard = nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+                x = x + mix(heard.transpose(1, 2).flatten(2))
+                x = x + think(x)
+            loss = nn.functional.cross_entropy(head(x).flatten(0, 1), text[:, 1:].flatten())
+        loss.backward()
+        nn.utils.clip_grad_norm_(weights, 1, foreach=True)
         optimizer.step()
 
     return step
@@ -110,6 +150,8 @@ def main() -> None:
         "adamw without masters/PyTorch fused fp32": partial(optimizer_step, "adamw", False),
         "adafactor with masters/PyTorch": partial(optimizer_step, "adafactor", True),
     }
+    for kind, autocast in types.items():
+        work[f"transformer step/PyTorch {kind}"] = partial(transformer_step, autocast)
     for name in conversions():
         work[f"convert {name}/PyTorch"] = partial(lambda chosen: conversions()[chosen], name)
     for kind, layout in itertools.product(types, layouts):

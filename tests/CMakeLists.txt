@@ -1,4 +1,4 @@
-FetchContent_MakeAvailable(doctest nlohmann_json)
+FetchContent_MakeAvailable(doctest nlohmann_json Eigen3)
 find_package(Python3 REQUIRED COMPONENTS Interpreter)
 
 add_custom_target(full) # the programs that only `ctest -C full` runs
@@ -20,10 +20,11 @@ function(test_on_each_instruction_set program)
 endfunction()
 
 # Files that share kernels are compiled, and linted, together.
-set(op_cases ops/blocks_test.cpp ops/conv_test.cpp ops/elementwise_test.cpp ops/formats_test.cpp
+set(op_cases ops/blocks_test.cpp ops/conv_test.cpp ops/elementwise_test.cpp ops/fill_test.cpp ops/formats_test.cpp
   ops/gemm_test.cpp ops/quantize_test.cpp)
 set(training_cases interop/format_test.cpp interop/pytorch_test.cpp nn/cross_entropy_test.cpp
-  nn/fp8_test.cpp nn/layers_test.cpp nn/mxfp8_test.cpp nn/training_test.cpp ops/scaled_test.cpp
+  nn/fp8_test.cpp nn/layers_test.cpp nn/mxfp8_test.cpp nn/norms_test.cpp nn/pytorch_test.cpp nn/training_test.cpp
+  nn/transformer_test.cpp ops/scaled_test.cpp
   train/adafactor_test.cpp train/block8_test.cpp train/checkpoint_test.cpp train/diagnostics_test.cpp
   train/groups_test.cpp train/optimizer_test.cpp train/quantizer_test.cpp train/rules_test.cpp
   train/scaler_test.cpp train/updates_test.cpp)
@@ -51,7 +52,6 @@ test_on_each_instruction_set(every_format_tests CONFIGURATIONS full)
 find_library(MPFR_LIBRARY mpfr)
 find_path(MPFR_INCLUDE_DIR mpfr.h)
 if(MPFR_LIBRARY AND MPFR_INCLUDE_DIR)
-  FetchContent_MakeAvailable(Eigen3)
   add_executable(number_tests number/arithmetic_test.cpp number/formats_test.cpp number/math_test.cpp
     number/text_test.cpp interop/builtin_types_test.cpp interop/eigen_test.cpp)
   set_target_properties(number_tests PROPERTIES UNITY_BUILD ON)
@@ -73,8 +73,8 @@ target_link_options(flag_tests PRIVATE -ffast-math)
 target_link_libraries(flag_tests PRIVATE plain_build test_main)
 test_on_each_instruction_set(flag_tests)
 
-# The complete programs in the README and the manual are compiled and run.
-foreach(page README.md docs/numbers.md docs/scalars.md docs/arrays.md docs/blocks.md docs/layers.md
+# The complete programs in the manual are compiled and run.
+foreach(page docs/training.md docs/numbers.md docs/scalars.md docs/arrays.md docs/blocks.md docs/layers.md
     docs/fp8.md docs/checkpoints.md docs/rules.md docs/diagnostics.md)
   cmake_path(GET page STEM stem)
   set(extract ${PROJECT_SOURCE_DIR}/scripts/extract_program.py)
@@ -124,14 +124,24 @@ else()
   message(STATUS "No MPI: the tests of data parallelism are left out")
 endif()
 
+# test_example(NAME SCRIPT PROGRAM word... [WITH argument...]): the script finds the program's command in EXAMPLE.
+function(test_example name script)
+  cmake_parse_arguments(PARSE_ARGV 2 given "" "" "PROGRAM;WITH")
+  add_test(NAME ${name} COMMAND Python3::Interpreter ${PROJECT_SOURCE_DIR}/tests/examples/${script}_test.py ${given_WITH})
+  list(JOIN given_PROGRAM "|" program)
+  set_tests_properties(${name} PROPERTIES RUN_SERIAL ON
+    ENVIRONMENT "EXAMPLE=${program};MPIRUN=$<$<BOOL:${MPI_CXX_FOUND}>:${MPIEXEC_EXECUTABLE}>;PYTHONDONTWRITEBYTECODE=1")
+endfunction()
+
 if(TARGET mnist)
-  add_test(NAME examples.mnist COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/examples/mnist_test.py)
-  set_tests_properties(examples.mnist PROPERTIES RUN_SERIAL ON
-    ENVIRONMENT "MNIST=$<TARGET_FILE:mnist>;MPIRUN=$<$<BOOL:${MPI_CXX_FOUND}>:${MPIEXEC_EXECUTABLE}>")
-  add_test(NAME examples.policies COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/examples/policies_test.py
-    CONFIGURATIONS full)
-  set_tests_properties(examples.policies PROPERTIES RUN_SERIAL ON
-    ENVIRONMENT POLICIES=$<TARGET_FILE:policies>)
+  add_library(all_examples_code OBJECT examples/all.cpp)
+  target_link_libraries(all_examples_code PUBLIC example_command Eigen3::Eigen)
+  add_executable(all_examples)
+  target_link_libraries(all_examples PRIVATE all_examples_code)
+  foreach(name mnist charlm resnet analog own_loop)
+    test_example(examples.${name} ${name} PROGRAM $<TARGET_FILE:all_examples> ${name})
+  endforeach()
+  test_example(examples.policies policies PROGRAM $<TARGET_FILE:policies> WITH CONFIGURATIONS full)
   add_dependencies(full policies)
   add_test(NAME examples.rounding COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/examples/rounding_test.py)
   set_tests_properties(examples.rounding PROPERTIES ENVIRONMENT ROUNDING=$<TARGET_FILE:rounding>)

@@ -24,7 +24,8 @@ class text_run {
       : data_(data), chosen_(chosen), team_(team), exec_(exec) {}
 
   run_result train_and_test(const std::string& precision) {
-    return chosen_.optimizer == "adafactor" ? with_rule<lp::adafactor>(precision) : with_rule<lp::adamw>(precision);
+    return chosen_.optimizer == "adafactor" ? with_rule<lp::adafactor>(precision)
+                                            : with_rule<lp::adamw>(precision);
   }
 
  private:
@@ -35,30 +36,36 @@ class text_run {
     language_learner<P, Rule, Exec> learner(std::ssize(data_.alphabet()), chosen_, exec_);
     if (!chosen_.load.empty()) load(learner);
     if (team_.size() > 1) lp::distribute(learner.optimizer, team_);
-    if (!chosen_.report.empty()) watchers_.emplace_back(lp::diagnostics_settings{.name = precision}).watch(learner.optimizer);
+    if (!chosen_.report.empty())
+      watchers_.emplace_back(lp::diagnostics_settings{.name = precision}).watch(learner.optimizer);
 
     const double step_ms = train(learner, precision);
     const auto peak_bytes = static_cast<std::int64_t>(lp::buffers_in_use().peak_bytes);
     if (chosen_.fp8_infer) freeze_to_fp8(learner);
     save(learner);
-    const double tokens_per_second = step_ms > 0 ? 1000 * static_cast<double>(chosen_.batch_size * context) / step_ms : 0;
+    const double tokens_per_second =
+        step_ms > 0 ? 1000 * static_cast<double>(chosen_.batch_size * context) / step_ms : 0;
     return {precision,
             {{"train_loss", "loss", at_.mean_loss, 3},
-             {"validation_loss", "validation", validation_loss(learner, nn::phase::evaluation, 2048), 3},
+             {"validation_loss", "validation",
+              validation_loss(learner, nn::phase::evaluation, 2048), 3},
              {"step_ms", "ms/step", step_ms},
              {"tokens_per_second", "tokens/s", tokens_per_second, 0},
              {"peak_bytes", "peak MB", peak_bytes, 1, 1e6},
              {"saved_bytes_per_sequence", "", saved_per_sequence},
-             {"largest_batch", "batch in " + std::to_string(chosen_.memory_budget_mb) + " MB", largest_batch},
+             {"largest_batch", "batch in " + std::to_string(chosen_.memory_budget_mb) + " MB",
+              largest_batch},
              {"skipped_steps", "skipped", learner.optimizer.skipped_steps()}},
             watchers_,
-            data_.spelled(learner.write(data_.training()[0], 300))};
+            data_.spelled(learner.write(data_.training()[0], chosen_.sample))};
   }
 
   // An epoch is as many passages as cover the text, though they are drawn at random.
   double train(auto& learner, const std::string& label) {
-    const std::int64_t per_epoch = std::max<std::int64_t>(std::ssize(data_.training()) / context / chosen_.batch_size, 1);
-    const std::int64_t end = std::min(chosen_.epochs * per_epoch, chosen_.steps > 0 ? chosen_.steps : INT32_MAX);
+    const std::int64_t per_epoch =
+        std::max<std::int64_t>(std::ssize(data_.training()) / context / chosen_.batch_size, 1);
+    const std::int64_t end =
+        std::min(chosen_.epochs * per_epoch, chosen_.steps > 0 ? chosen_.steps : INT32_MAX);
     step_clock clock(label, end - at_.steps, team_.rank() == 0);
     while (at_.steps < end) {
       clock.time([&] { return step(learner); });
@@ -73,8 +80,10 @@ class text_run {
     const std::int64_t size = chosen_.batch_size;
     const auto starts = static_cast<std::uint64_t>(std::ssize(data_.training()) - context);
     batch_.clear();
-    for (std::int64_t i = size * team_.rank() / team_.size(); i < size * (team_.rank() + 1) / team_.size(); ++i) {
-      const auto random = lp::random_bits({.seed = learner.optimizer.seed(), .step = at_.steps + 1, .index = i});
+    for (std::int64_t i = size * team_.rank() / team_.size();
+         i < size * (team_.rank() + 1) / team_.size(); ++i) {
+      const auto random =
+          lp::random_bits({.seed = learner.optimizer.seed(), .step = at_.steps + 1, .index = i});
       batch_.push_back(data_.training().subspan(random * starts >> 32U, context + 1));
     }
     const float weight = team_.weight_of(std::ssize(batch_), size);
@@ -93,7 +102,8 @@ class text_run {
     for (std::int64_t first = 0; first < count; first += chosen_.batch_size) {
       batch_.clear();
       for (std::int64_t i = first; i < std::min(first + chosen_.batch_size, count); ++i) {
-        batch_.push_back(data_.validation().subspan(static_cast<std::size_t>(i * all / count * context), context + 1));
+        batch_.push_back(data_.validation().subspan(
+            static_cast<std::size_t>(i * all / count * context), context + 1));
       }
       learner.predict(batch_, phase);
       sum += double{learner.loss.value()} * static_cast<double>(batch_.size());
@@ -128,7 +138,8 @@ class text_run {
     const std::int64_t for_some = after_forward_and_step(some).second;
     const auto [with_more_saved, for_more] = after_forward_and_step(some + 1);
     const std::int64_t spare = chosen_.memory_budget_mb * 1'000'000 - for_some;
-    const auto further = static_cast<std::int64_t>(std::floor(static_cast<double>(spare) / static_cast<double>(for_more - for_some)));
+    const auto further = static_cast<std::int64_t>(
+        std::floor(static_cast<double>(spare) / static_cast<double>(for_more - for_some)));
     return {with_more_saved - for_some, std::max<std::int64_t>(some + further, 0)};
   }
 
@@ -136,7 +147,8 @@ class text_run {
   void load(auto& learner) {
     std::u32string alphabet = data_.alphabet();
     const auto stored = lp::list_tensors(chosen_.load);
-    const bool has_size = stored.contains("alphabet") && stored.at("alphabet").shape == std::vector{std::ssize(alphabet)};
+    const bool has_size = stored.contains("alphabet") &&
+                          stored.at("alphabet").shape == std::vector{std::ssize(alphabet)};
     if (has_size) lp::load(chosen_.load, lp::named("alphabet", alphabet));
     if (stored.contains("alphabet") && (!has_size || alphabet != data_.alphabet())) {
       throw std::runtime_error(chosen_.load + " was trained on a text with other characters");
@@ -162,7 +174,8 @@ struct charlm : over_presets {
   static constexpr const char* name = "charlm";
   static constexpr const char* summary = "Trains a character transformer under each preset.";
   static settings defaults() {
-    return {.data = OWN_HEADERS, .epochs = 2000, .steps = 2000, .batch_size = 12, .optimizer = "adamw"};
+    return {
+        .data = OWN_HEADERS, .epochs = 2000, .steps = 2000, .batch_size = 12, .optimizer = "adamw"};
   }
 
   using data = text;

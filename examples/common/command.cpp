@@ -13,7 +13,8 @@
 namespace examples {
 
 int run_command(int argc, char** argv, const std::string& name, const std::string& summary,
-                settings chosen, const std::function<results(const settings&, const ranks&)>& train) {
+                settings chosen,
+                const std::function<results(const settings&, const ranks&)>& train) {
   CLI::App app(summary, name);
   try {
     const auto count = CLI::Range(1, std::numeric_limits<int>::max());
@@ -25,7 +26,8 @@ int run_command(int argc, char** argv, const std::string& name, const std::strin
                                         "Passes over the data, those of a loaded run included")
                              ->check(CLI::Range(0, std::numeric_limits<int>::max()))
                              ->capture_default_str();
-    const auto* steps = app.add_option("--steps", chosen.steps, "Stop after this many steps")->check(count);
+    const auto* steps =
+        app.add_option("--steps", chosen.steps, "Stop after this many steps")->check(count);
     app.add_option("--batch-size", chosen.batch_size, "Samples in a step")
         ->check(count)
         ->capture_default_str();
@@ -55,7 +57,11 @@ int run_command(int argc, char** argv, const std::string& name, const std::strin
       app.add_option("--optimizer", chosen.optimizer, "The rule; adafactor's default rate is 0.01")
           ->check(CLI::IsMember({"adamw", "adafactor"}))
           ->capture_default_str();
-      app.add_option("--memory-budget", chosen.memory_budget_mb, "Megabytes, for the largest batch that fits")
+      app.add_option("--sample", chosen.sample, "Characters to write at the end")
+          ->check(CLI::Range(0, 1 << 20))
+          ->capture_default_str();
+      app.add_option("--memory-budget", chosen.memory_budget_mb,
+                     "Megabytes, for the largest batch that fits")
           ->check(count)
           ->capture_default_str();
     }

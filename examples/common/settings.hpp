@@ -1,6 +1,7 @@
 // What a training example is asked to do.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <string>
 #include <vector>
@@ -9,7 +10,8 @@ namespace examples {
 
 struct settings {
   std::string data{};
-  std::vector<std::string> precisions = {"fp32", "mixed_fp16", "mixed_bf16", "pure_bf16", "mixed_fp8"};
+  std::vector<std::string> precisions = {"fp32", "mixed_fp16", "mixed_bf16", "pure_bf16",
+                                         "mixed_fp8"};
   std::int64_t epochs = 3;
   std::int64_t steps = 0;  // 0: as many as the epochs take
   std::int64_t batch_size = 64;
@@ -26,9 +28,10 @@ struct settings {
   std::string report{};
   std::string save{};
   std::string load{};
-  // An example that gives this a default has these two flags.
+  // An example that gives this a default has these three flags.
   std::string optimizer{};
   std::int64_t memory_budget_mb = 256;
+  std::size_t sample = 300;
 };
 
 }  // namespace examples

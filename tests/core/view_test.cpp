@@ -71,3 +71,16 @@ TEST_CASE("a divisor agrees with division below 2^31") {
   }
   CHECK(wrong == 0);
 }
+
+TEST_CASE("buffers are counted while they live") {
+  const std::size_t before = lp::buffers_in_use().bytes;
+  lp::reset_peak_bytes();
+  {
+    lp::buffer<float> grown(10);
+    grown.shaped({100});
+    const lp::buffer<float> moved = std::move(grown);
+    CHECK(lp::buffers_in_use().bytes == before + 400);
+  }
+  CHECK(lp::buffers_in_use().bytes == before);
+  CHECK(lp::buffers_in_use().peak_bytes == before + 440);
+}

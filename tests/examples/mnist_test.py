@@ -1,79 +1,24 @@
-"""Runs the MNIST example as a user does. The program's path is in the variable MNIST."""
-
 import gzip
-import json
 import os
 import pty
-import shutil
-import struct
 import subprocess
-import tempfile
 import unittest
-from pathlib import Path
 
-SAMPLE = Path(__file__).resolve().parents[2] / "examples" / "mnist" / "sample"
+from running import COMMAND, FILES, ExampleTest, idx
+
 IMAGES = "train-images-idx3-ubyte"
 LABELS = "train-labels-idx1-ubyte"
-PRESETS = ["fp32", "mixed_fp16", "mixed_bf16", "pure_bf16", "mixed_fp8"]
 QUICK = ["--precision", "mixed_bf16", "--steps", "3", "--batch-size", "8"]
 
 
-def idx(shape, values):
-    return struct.pack(f">4B{len(shape)}I", 0, 0, 8, len(shape), *shape) + values
-
-
-def first_digits(path, count=20):
-    content = gzip.decompress(path.read_bytes())
-    if "images" in path.name:
-        return idx([count, 28, 28], content[16 : 16 + count * 784])
-    return idx([count], content[8 : 8 + count])
-
-
-FILES = {path.stem: first_digits(path) for path in SAMPLE.glob("*.gz")}
-
-
-class MnistTest(unittest.TestCase):
-    def folder_of(self, files):
-        folder = tempfile.TemporaryDirectory(prefix="digits é ")
-        self.addCleanup(folder.cleanup)
-        for name, content in files.items():
-            Path(folder.name, name).write_bytes(content)
-        return Path(folder.name)
-
-    def launch(self, *flags):
-        command = [os.environ["MNIST"], *flags]
-        if "--ranks" in flags and os.environ.get("MPIRUN"):
-            command[:0] = [os.environ["MPIRUN"], "--quiet", "-n", "2"]
-        return subprocess.run(command, capture_output=True, text=True, check=False, timeout=3000)
-
-    def runs_of(self, *flags):
-        output = self.folder_of({}) / "runs.json"
-        done = self.launch(*flags, "--json", output)
-        self.assertEqual((done.returncode, done.stderr), (0, ""))
-        runs = json.loads(output.read_text())["runs"]
-        rows = done.stdout.splitlines()[1:]
-        self.assertEqual([row.split()[0] for row in rows], [run["precision"] for run in runs])
-        return runs
-
+class MnistTest(ExampleTest):
     def outcome(self, files, *flags):
         (run,) = self.runs_of("--data", self.folder_of(files), *QUICK, *flags)
         return run["train_loss"], run["test_accuracy"]
 
-    def assert_refused(self, words, *flags):
-        done = self.launch(*flags)
-        self.assertEqual((done.returncode, done.stdout), (1, ""))
-        self.assertEqual(len(done.stderr.splitlines()), 1, done.stderr)
-        self.assertIn(words, done.stderr)
-
     def test_every_preset_learns_the_sample_with_no_finding(self):
-        report = self.folder_of({}) / "report.html"
-        runs = self.runs_of("--epochs", "1", "--report", report)
-        self.assertEqual(report.read_text().count("No finding."), len(PRESETS))
-        self.assertEqual([run["precision"] for run in runs], PRESETS)
-        for run in runs:
+        for run in self.assert_every_preset_learns(1.2, "--epochs", "1"):
             self.assertTrue(0.85 < run["test_accuracy"] <= 1, run)
-            self.assertAlmostEqual(run["train_loss"], runs[0]["train_loss"], delta=0.05)
-            self.assertGreater(run["step_ms"], 0)
 
     def test_flags_change_what_they_name(self):
         plain = self.outcome(FILES)
@@ -100,11 +45,8 @@ class MnistTest(unittest.TestCase):
     def test_a_run_that_is_saved_and_loaded_ends_as_an_unbroken_one(self):
         folder = self.folder_of(FILES)
         flags = ["--data", folder, "--precision", "mixed_fp8", "--batch-size", "8"]
-        (unbroken,) = self.runs_of(*flags, "--steps", "7", "--save", folder / "unbroken")
-        self.runs_of(*flags, "--steps", "4", "--save", folder / "run")
-        self.runs_of(*flags, "--steps", "7", "--load", folder / "run", "--save", folder / "run")
-        self.assertEqual((folder / "run").read_bytes(), (folder / "unbroken").read_bytes())
-        (tested,) = self.runs_of(*flags, "--epochs", "0", "--load", folder / "run")
+        unbroken, model = self.assert_resumes(*flags)
+        (tested,) = self.runs_of(*flags, "--epochs", "0", "--load", model)
         for figure in ("train_loss", "test_accuracy"):
             self.assertEqual(tested[figure], unbroken[figure])
         for recipe in ("current", "mx"):
@@ -179,17 +121,8 @@ class MnistTest(unittest.TestCase):
         self.assert_refused("cannot be written", "--json", self.folder_of({}) / "no" / "runs.json")
         self.assert_refused("cannot be written", "--report", self.folder_of({}))
 
-    def test_a_gpu_trains_as_the_cpu_does_or_is_missed_in_one_line(self):
-        if not os.environ.get("HAS_GPU") and not shutil.which("nvidia-smi"):
-            self.assert_refused("gpu", "--device", "gpu")
-            return
-        flags = ["--steps", "2", "--batch-size", "2"]
-        files = {path.stem: first_digits(path, 4) for path in SAMPLE.glob("*.gz")}
-        on_cpu = self.runs_of("--data", self.folder_of(files), *flags)
-        on_gpu = self.runs_of("--data", self.folder_of(files), *flags, "--device", "gpu")
-        for cpu, gpu in zip(on_cpu, on_gpu, strict=True):
-            self.assertAlmostEqual(gpu["train_loss"], cpu["train_loss"], delta=0.02)
-            self.assertNotEqual(gpu["runs_on"], cpu["runs_on"])
+    def test_on_a_gpu(self):
+        self.assert_a_gpu_trains_as_the_cpu_does_or_is_missed_in_one_line()
 
     def test_a_failed_run_keeps_the_old_json(self):
         old = self.folder_of({"runs.json": b"old"}) / "runs.json"
@@ -198,7 +131,7 @@ class MnistTest(unittest.TestCase):
 
     def test_a_terminal_sees_progress(self):
         screen, terminal = pty.openpty()
-        command = [os.environ["MNIST"], "--data", self.folder_of(FILES), *QUICK]
+        command = [*COMMAND, "--data", self.folder_of(FILES), *QUICK]
         subprocess.run(command, stdout=subprocess.DEVNULL, stderr=terminal, check=True)
         os.close(terminal)
         with os.fdopen(screen, "rb", buffering=0) as shown:

@@ -1,4 +1,4 @@
-"""Runs the program in the variable POLICIES: healthy runs, and three that are broken on purpose."""
+"""Runs the program in the variable EXAMPLE: healthy runs, and three that are broken on purpose."""
 
 import json
 import os
@@ -31,7 +31,7 @@ class PoliciesTest(unittest.TestCase):
     def findings(self, *flags):
         page = self.folder / "report.html"
         files = ["--report", page, "--json", self.folder / "runs.json"]
-        subprocess.run([os.environ["POLICIES"], *flags, *files], check=True)
+        subprocess.run([os.environ["EXAMPLE"], *flags, *files], check=True)
         return re.findall("<li>([^<]+)</li>", page.read_text())
 
     def test_healthy_policies_learn_with_no_finding(self):

@@ -1,26 +1,19 @@
 // The same runs as record_pytorch.py's.
-#include <cmath>
-#include <fstream>
-#include <nlohmann/json.hpp>
 #include <string>
 #include <vector>
 
+#include "support/pytorch.hpp"
 #include "support/training.hpp"
 
 namespace {
 
-nlohmann::json pytorch_run(const char* name) {
-  return nlohmann::json::parse(std::ifstream(TESTS_FOLDER "/interop/pytorch_runs.json"))[name];
-}
+using test::pytorch_run;
+using test::ripple;
 
 struct rippled {
   const char* name;
   test::vector<float> w;
   test::vector<float> g = w;
-
-  static float ripple(std::size_t step, std::size_t i) {
-    return (static_cast<float>((i * 37 + step * 11) % 29) - 9) / 16;
-  }
 };
 
 template <class Rule>
@@ -30,7 +23,7 @@ void check_against_pytorch(const char* run, const Rule& rule) {
                        {"vector", test::filled<float>(7, 0)}};
   auto& [matrix, stack, vector] = tensors;
   for (rippled& each : tensors) {
-    for (std::size_t i = 0; i < each.w.size(); ++i) each.w[i] = rippled::ripple(0, i);
+    for (std::size_t i = 0; i < each.w.size(); ++i) each.w[i] = ripple(0, i);
   }
   test::optimizer<lp::fp32, Rule> opt(rule, {}, test::exec());
   opt.add("vector", lp::view(vector.w), lp::view(vector.g),
@@ -40,8 +33,7 @@ void check_against_pytorch(const char* run, const Rule& rule) {
 
   for (std::size_t step = 1; step <= 200; ++step) {
     for (rippled& each : tensors) {
-      for (std::size_t i = 0; i < each.w.size(); ++i)
-        each.g[i] = each.w[i] / 2 + rippled::ripple(step, i);
+      for (std::size_t i = 0; i < each.w.size(); ++i) each.g[i] = each.w[i] / 2 + ripple(step, i);
     }
     if (step % 3 == 1) opt.no_gradient("stack");
     opt.step();

@@ -1,10 +1,11 @@
-"""Writes pytorch_runs.json, which pytorch_test.cpp compares with. It needs PyTorch."""
+"""Writes pytorch_runs.json, which the files pytorch_test.cpp compare with. It needs PyTorch."""
 
 import json
 import math
 from pathlib import Path
 
 import torch
+from torch.nn import functional
 
 STEPS = 200
 SHAPES = {"matrix": [6, 5], "stack": [2, 3, 4], "vector": [7]}
@@ -56,8 +57,48 @@ def scale(overflows):
     return {"overflows": overflows, "scales": scales}
 
 
+def passes(function, *shapes):
+    """The output, and the gradient of each input, with ripples for the inputs and for dy."""
+    inputs = [(2 * ripple(i + 1, shape)).requires_grad_() for i, shape in enumerate(shapes)]
+    y = function(*inputs)
+    y.backward(ripple(9, y.shape) if y.dim() > 0 else None)
+    return [each.flatten().tolist() for each in [y.detach(), *(x.grad for x in inputs)]]
+
+
+def attention(x):
+    q, k, v = x.view(2, 5, 3, 2, 3).permute(2, 0, 3, 1, 4)
+    heard = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+    return heard.transpose(1, 2).reshape(10, 6)
+
+
+def layers():
+    mean, variance = torch.zeros(3), torch.ones(3)
+
+    def batch_norm(training):
+        return lambda x, w, b: functional.batch_norm(x, mean, variance, w, b, training)
+
+    def pool(x):
+        return functional.avg_pool2d(x.permute(0, 3, 1, 2), (3, 2), (2, 1), 1).permute(0, 2, 3, 1)
+
+    indices = torch.tensor([3, 0, 3, 1, 3])
+    return {
+        "gelu": passes(functional.gelu, [29]),
+        "softmax": passes(lambda x: x.softmax(-1), [2, 19]),
+        "layer_norm": passes(
+            lambda x, w, b: functional.layer_norm(x, [19], w, b), [2, 19], [19], [19]
+        ),
+        "batch_norm": passes(batch_norm(True), [7, 3], [3], [3]),
+        "batch_norm, evaluating": passes(batch_norm(False), [7, 3], [3], [3]),
+        "attention": passes(attention, [10, 18]),
+        "avg_pool2d": passes(pool, [1, 4, 3, 2]),
+        "embedding": passes(lambda w: functional.embedding(indices, w), [4, 3]),
+        "mean_squared_error": passes(lambda x: functional.mse_loss(x, ripple(5, [3, 4])), [3, 4]),
+        "residual": passes(lambda x: x + functional.gelu(x), [11]),
+    }
+
+
 def main():
-    runs = {name: train(*rule) for name, rule in RULES.items()}
+    runs = {name: train(*rule) for name, rule in RULES.items()} | layers()
     runs["scaler"] = scale("".join("x" if i * i % 23 < 2 else "." for i in range(STEPS)))
     runs["version"] = torch.__version__
     lines = (f"{json.dumps(name)}: {json.dumps(run)}" for name, run in runs.items())

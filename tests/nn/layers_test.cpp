@@ -1,7 +1,5 @@
 #include <algorithm>
 #include <cmath>
-#include <functional>
-#include <numeric>
 #include <vector>
 
 #include "support/gradients.hpp"
@@ -9,45 +7,8 @@
 namespace {
 
 using target = test::executor;
-using test::check_differences;
+using test::check_gradients;
 using test::values_of;
-
-// Values that are further from each other, and from zero, than a difference's step.
-test::vector<float> distinct_values(test::random& draw, lp::index_t count) {
-  test::vector<float> values;
-  for (lp::index_t i = 0; i < count; ++i) {
-    values.insert(values.begin() + draw.between(0, i),
-                  static_cast<float>(2 * i - (count | 1)) / 128);
-  }
-  return values;
-}
-
-template <class Layer, std::size_t Rank>
-void check_gradients(Layer layer, const lp::index_t (&shape)[Rank]) {
-  test::random draw(41);
-  auto x_memory =
-      distinct_values(draw, std::reduce(shape, shape + Rank, lp::index_t{1}, std::multiplies{}));
-  const lp::array_view<float, Rank> x(x_memory.data(), shape);
-  const auto forward = [&] { return layer.forward(x); };
-  const auto y = forward();
-  const auto dy_memory = draw.values<float>(y.size());
-  const lp::array_view<const float, Rank> dy(dy_memory.data(), y.shape());
-
-  const auto dx = values_of(layer.backward(dy));
-  check_differences(x, dx, dy_memory, forward);
-  if constexpr (requires { layer.weight(); }) {
-    check_differences(layer.weight().values(), values_of(layer.weight().gradient()), dy_memory,
-                      forward);
-    check_differences(layer.bias().values(), values_of(layer.bias().gradient()), dy_memory,
-                      forward);
-  }
-
-  forward();
-  auto sum = test::filled<float>(x.size(), 1);
-  layer.backward(dy, lp::array_view<float, Rank>(sum.data(), shape), {.input = nn::write::add});
-  CHECK(std::ranges::equal(sum, dx, [](float added, float alone) { return added == alone + 1; }));
-  CHECK(layer.backward(dy, {.input = nn::write::skip}).size() == 0);
-}
 
 }  // namespace
 

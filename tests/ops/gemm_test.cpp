@@ -172,3 +172,41 @@ TEST_CASE("gemm refuses wrong shapes and overlaps before it writes") {
                 lp::gemm(exec, a, lp::transposed(a), lp::view(c, 3, 3), lp::bias{lp::view(x)}));
   CHECK(test::same_numbers(c, test::filled<float>(9, 7)));
 }
+
+TEST_CASE("a batched gemm agrees with doubles, with any strides and with shared operands") {
+  test::random draw(17);
+  constexpr lp::index_t shapes[][4] = {{3, 13, 21, 9},  {4, 2, 35, 40},  {2, 35, 1, 8},
+                                       {2, 9, 50, 520}, {3, 2, 7, 4200}, {2, 6, 7, 4200},
+                                       {0, 3, 3, 3},    {2, 3, 3, 0}};
+  for (const auto& [count, m, n, k] : shapes) {
+    for (int trial = 0; trial < 3; ++trial) {
+      const test::scattered<lp::bfloat16, 3> a(draw, {trial == 1 ? 1 : count, m, k}, trial == 0);
+      const test::scattered<lp::bfloat16, 3> b(draw, {trial == 2 ? 1 : count, n, k}, trial == 0);
+      const test::scattered<float, 3> c(draw, {count, m, n});
+      std::vector<test::exact_sum> sums(static_cast<std::size_t>(c.view().size()));
+      for (lp::index_t i = 0; i < std::ssize(sums); ++i) {
+        for (lp::index_t p = 0; p < k; ++p) {
+          sums.begin()[i].add(a.view()(trial == 1 ? 0 : i / n / m, i / n % m, p),
+                              b.view()(trial == 2 ? 0 : i / n / m, i % n, p));
+        }
+      }
+      lp::gemm(test::exec(), a.view(), lp::transposed(b.view()), c.view());
+      CHECK((test::count_wrong(sums, c.view()) == 0 && c.is_intact()));
+    }
+  }
+}
+
+TEST_CASE("a batch's rows are counted through, and its shapes are checked") {
+  const known_product whole{12, 21, 9};
+  const auto a = lp::view(whole.a, 3, 4, 9);
+  const auto b = lp::transposed(lp::view(whole.b, 21, 9));
+  auto c = test::filled<float>(12 * 21, 0);
+  lp::gemm(test::exec(), a, b, lp::view(c, 3, 4, 21), add_position{});
+  CHECK(test::largest_difference(c, whole.with<float>(add_position{})) < 0.01);
+
+  CHECK_REFUSED("a [3, 4, 9] must have 1 matrix, or 2",
+                lp::gemm(test::exec(), a, b, lp::view(c, 2, 6, 21)));
+  CHECK_REFUSED("c has shape [3, 21, 4]", lp::gemm(test::exec(), a, b, lp::view(c, 3, 21, 4)));
+  CHECK_REFUSED("as many columns",
+                lp::gemm(test::exec(), a, lp::transposed(b), lp::view(c, 3, 4, 21)));
+}

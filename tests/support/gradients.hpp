@@ -48,6 +48,49 @@ void check_differences(const lp::array_view<float, Rank>& moved, const std::vect
   CHECK(worst < 5e-4);
 }
 
+// Values that are further from each other, and from zero, than a difference's step.
+inline vector<float> distinct_values(random& draw, index_t count) {
+  vector<float> values;
+  for (index_t i = 0; i < count; ++i) {
+    values.insert(values.begin() + draw.between(0, i),
+                  static_cast<float>(2 * i - (count | 1)) / 128);
+  }
+  return values;
+}
+
+template <class Layer, std::size_t Rank, class... More>
+void check_gradients(Layer layer, const index_t (&shape)[Rank], float spread = 1,
+                     const More&... more) {
+  random draw(41);
+  auto x_memory =
+      distinct_values(draw, std::reduce(shape, shape + Rank, index_t{1}, std::multiplies{}));
+  for (float& each : x_memory) each *= spread;
+  const lp::array_view<float, Rank> x(x_memory.data(), shape);
+  const auto forward = [&] { return layer.forward(x, more...); };
+  const auto y = forward();
+  const auto dy_memory = draw.values<float>(y.size());
+  const lp::array_view<const float, Rank> dy(dy_memory.data(), y.shape());
+
+  const auto dx = values_of(layer.backward(dy));
+  check_differences(x, dx, dy_memory, forward);
+  if constexpr (requires { layer.weight(); }) {
+    check_differences(layer.weight().values(), values_of(layer.weight().gradient()), dy_memory,
+                      forward);
+    check_differences(layer.bias().values(), values_of(layer.bias().gradient()), dy_memory,
+                      forward);
+  }
+
+  forward();
+  // A compiler may fuse the addition with the product before it.
+  const float slack = spread == 1 ? 0 : 3e-7F;
+  auto sum = filled<float>(x.size(), 1);
+  layer.backward(dy, lp::array_view<float, Rank>(sum.data(), shape), {.input = nn::write::add});
+  CHECK(std::ranges::equal(sum, dx, [slack](float added, float alone) {
+    return std::abs(added - (alone + 1)) <= slack;
+  }));
+  CHECK(layer.backward(dy, {.input = nn::write::skip}).size() == 0);
+}
+
 // For a layer's bfloat16 result.
 template <std::size_t Rank, class T>
 bool agrees(const std::vector<exact_sum>& sums, const lp::array_view<T, Rank>& result) {

@@ -107,37 +107,45 @@ struct alignas(16) lane_array {
   }
 };
 
-// Combines the lanes of a register in a fixed order.
+// Combines the lanes of a register in a fixed order, and gives the result to each of them.
 template <class Isa, class Lanes, class Combine>
-LOWPREC_LANEWISE auto fold_lanes(const Lanes& values, Combine combine) {
+LOWPREC_LANEWISE Lanes fold_into_each(Lanes values, Combine combine) {
+  using bits = typename Isa::u32;
   constexpr bool are_floats = std::same_as<Lanes, typename Isa::f32>;
-  alignas(16) std::conditional_t<are_floats, float, std::uint32_t> each[Isa::width];
-  if constexpr (are_floats) {
-    store_lanes<Isa>(each, values);
-  } else {
-    Isa::template store<std::uint32_t>(each, values, Isa::width);
-  }
-  for (int live = Isa::width / 2; live > 0; live /= 2) {
-    for (int i = 0; i < Isa::width / 2; ++i) {
-      if (i < live) each[i] = combine(each[i], each[i + live]);
-    }
-  }
-  return each[0];
-}
-
-// The same in every lane, without leaving the registers where the instruction set can `zip`.
-template <class Isa, class Combine>
-LOWPREC_LANEWISE typename Isa::u32 fold_into_each(typename Isa::u32 values, Combine combine) {
   if constexpr (requires { &Isa::zip; }) {
     for (int live = Isa::width; live > 1; live /= 2) {
-      typename Isa::u32 low;
-      typename Isa::u32 high;
-      Isa::zip(values, values, low, high);
-      values = combine(low, high);
+      bits low;
+      bits high;
+      if constexpr (are_floats) {
+        Isa::zip(lane::to_bits(values), lane::to_bits(values), low, high);
+        values = combine(lane::from_bits(low), lane::from_bits(high));
+      } else {
+        Isa::zip(values, values, low, high);
+        values = combine(low, high);
+      }
     }
     return values;
   } else {
-    return fold_lanes<Isa>(values, combine);
+    for (int live = Isa::width / 2; live > 0; live /= 2) {
+      for (int i = 0; i < Isa::width / 2; ++i) {
+        if (i < live) values.v[i] = combine(values.v[i], values.v[i + live]);
+      }
+    }
+    return values.v[0];
+  }
+}
+
+// The same as one number.
+template <class Isa, class Lanes, class Combine>
+LOWPREC_LANEWISE auto fold_lanes(const Lanes& values, Combine combine) {
+  alignas(16) std::uint32_t each[Isa::width];
+  const Lanes folded = fold_into_each<Isa>(values, combine);
+  if constexpr (std::same_as<Lanes, typename Isa::f32>) {
+    Isa::template store<std::uint32_t>(each, lane::to_bits(folded), Isa::width);
+    return lane::from_bits(each[0]);
+  } else {
+    Isa::template store<std::uint32_t>(each, folded, Isa::width);
+    return each[0];
   }
 }
 

@@ -105,7 +105,8 @@ class examiner {
     if (!run_.scaler_adapts) return "scale the loss with dynamic_scaler, or use bfloat16";
     return !found_.empty() && found_[0].cause == cause::overflow
                ? "the overflow keeps the loss scale too low"
-               : "raise the scaler's initial or max, shorten its growth_interval, or use bfloat16";
+               : "the loss scale is too low, so raise the scaler's initial or max, shorten its "
+                 "growth_interval, or use bfloat16";
   }
 
   bool holds_scale_down(const array_statistics& culprit) const {

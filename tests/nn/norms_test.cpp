@@ -1,0 +1,94 @@
+#include <cmath>
+#include <vector>
+
+#include "lowprec/checkpoint.hpp"
+#include "support/files.hpp"
+#include "support/gradients.hpp"
+
+namespace {
+
+template <class P>
+using batch_norm = nn::batch_norm<P, test::executor>;
+
+template <class Norm>
+Norm with_uneven_gain(Norm norm) {
+  norm.weight().fill_uniform(1, 1);
+  return norm;
+}
+
+}  // namespace
+
+TEST_CASE("the norms agree with finite differences") {
+  const auto exec = test::exec();
+  test::check_gradients(
+      with_uneven_gain(nn::layer_norm<lp::fp32, test::executor>("norm", 19, {}, exec)), {2, 2, 19},
+      2);
+  test::check_gradients(with_uneven_gain(batch_norm<lp::fp32>("norm", 3, {}, exec)), {2, 3, 2, 3},
+                        4);
+  test::check_gradients(with_uneven_gain(batch_norm<lp::fp32>("norm", 17, {}, exec)), {2, 17}, 2,
+                        lp::phase::evaluation);
+}
+
+TEST_CASE("statistics are not lost beside a large mean, nor in half's range") {
+  constexpr lp::index_t rows = 1500;
+  constexpr lp::index_t columns = 26;
+  // Like a chessboard: 60000 plus or minus 512.
+  test::vector<lp::half> x;
+  std::vector<float> expected;
+  for (lp::index_t i = 0; i < rows * columns; ++i) {
+    expected.push_back((i / columns + i) % 2 == 0 ? 1 : -1);
+    x.emplace_back(60000 + 512 * expected.back());
+  }
+  const auto check = [&](auto norm) {
+    CHECK(test::values_of(norm.forward(lp::view(x, rows, columns))) == expected);
+    norm.backward(lp::view(x, rows, columns), {.input = nn::write::skip});
+    norm.backward(lp::view(x, rows, columns), {nn::write::skip, nn::write::add, nn::write::skip});
+    CHECK(test::values_of(norm.bias().gradient()) == std::vector<float>(columns, 60000 * rows));
+    CHECK(test::largest_difference(test::values_of(norm.weight().gradient()),
+                                   std::vector<float>(columns, 2 * 512 * rows)) < 2);
+    CHECK_REFUSED("norm: x has shape [26, 1500] but must end in 26",
+                  norm.forward(lp::view(x, columns, rows)));
+  };
+  check(nn::layer_norm<lp::mixed_fp16, test::executor>("norm", columns, {}, test::exec()));
+  check(batch_norm<lp::mixed_fp16>("norm", columns, {}, test::exec()));
+}
+
+TEST_CASE("running statistics change only on an applied step, and are checkpointed") {
+  batch_norm<lp::mixed_fp16> norm("norm", 1, {.momentum = 0.5F}, test::exec());
+  test::optimizer<lp::mixed_fp16, lp::sgd> opt({.lr = 0}, {}, test::exec());
+  norm.add_to(opt);
+  const auto pass = [&](float a, float b) {
+    const test::vector<lp::half> x = {lp::half(a), lp::half(b)};
+    norm.backward(norm.forward(lp::view(x, 2, 1)));
+  };
+  const auto statistics = [](const auto& of) {
+    return std::vector{test::values_of(of.running_mean())[0],
+                       test::values_of(of.running_variance())[0]};
+  };
+  pass(1, 3);
+  CHECK(statistics(norm) == std::vector<float>{0, 1});
+  opt.step();
+  CHECK(statistics(norm) == std::vector<float>{1, 1.5});
+
+  pass(100, 300);
+  pass(1, test::infinity);
+  CHECK_FALSE(opt.step().applied());
+  CHECK(statistics(norm) == std::vector<float>{1, 1.5});
+
+  pass(3, 3);
+  pass(4, 4);
+  const test::temporary_file file;
+  lp::save(file.path(), norm, opt);
+  opt.step();
+  CHECK(statistics(norm) == std::vector<float>{3, 0.375});
+
+  batch_norm<lp::mixed_fp16> loaded("norm", 1, {}, test::exec());
+  CHECK(lp::load(file.path(), loaded).is_exact());
+  CHECK(statistics(loaded) == std::vector<float>{1, 1.5});
+  loaded.keep_statistics();
+  CHECK(statistics(loaded) == statistics(norm));
+
+  const auto one = test::filled<lp::half>(1, 1);
+  CHECK_REFUSED("more than one value", norm.forward(lp::view(one, 1, 1)));
+  CHECK_REFUSED("momentum must", batch_norm<lp::fp32>("norm", 1, {.momentum = 2}, test::exec()));
+}
