@@ -11,7 +11,8 @@ struct analog_learner : classifier<P, Exec, digit_net<P, Exec, analog_tile<P, Ex
   lp::optimizer<P, pulsed_adam, Exec> pulsed;
 
   analog_learner(const settings& chosen, int rank, const Exec& exec)
-      : analog_learner::classifier(chosen, rank, exec), pulsed({.lr = chosen.lr}, scaling(chosen), exec) {
+      : analog_learner::classifier(chosen, rank, exec),
+        pulsed({.lr = chosen.lr}, scaling(chosen), exec) {
     pulsed.seed() = chosen.seed;
     this->net.for_each_weighted([&](auto& layer) {
       if constexpr (requires { layer.weight(); }) {

@@ -49,7 +49,8 @@ struct pulsed_adam {
   LOWPREC_HOST_DEVICE auto at_step(std::int64_t step) const { return lp::adam{}.at_step(step); }
 
   template <class Lane, class Terms>
-  LOWPREC_LANEWISE Lane apply(const Lane& weight, const Lane& gradient, Lane (&moment)[3], const Terms& terms) const {
+  LOWPREC_LANEWISE Lane apply(const Lane& weight, const Lane& gradient, Lane (&moment)[3],
+                              const Terms& terms) const {
     Lane of_adam[] = {moment[0], moment[1]};
     const Lane owed = moment[2] + lp::adam{.lr = lr}.apply(weight, gradient, of_adam, terms);
     const Lane pulses = lp::lane::round(owed * (1 / pulse));
@@ -91,7 +92,8 @@ class analog_tile {
 
   rows forward(const rows& x, lp::phase /*phase*/) {
     read_ = read_memory_.shaped(weight_.values().shape());
-    lp::fill_normal(exec_, read_, read_noise, {.seed = seed_, .stream = read_.size(), .step = ++reads_});
+    lp::fill_normal(exec_, read_, read_noise,
+                    {.seed = seed_, .stream = read_.size(), .step = ++reads_});
     lp::transform(exec_, add_noise{}, weight_.values(), read_, read_);
 
     x_ = input_memory_.shaped(x.shape());

@@ -21,7 +21,8 @@ using passages = std::vector<std::span<const std::int32_t>>;
 // A hundred steps up to 1, and a cosine down to a tenth at step 2000.
 inline float rate_schedule(std::int64_t step) {
   const auto n = static_cast<double>(std::min<std::int64_t>(step, 2000));
-  return static_cast<float>(n < 100 ? (n + 1) / 100 : 0.55 + 0.45 * std::cos(std::numbers::pi * (n - 100) / 1900));
+  return static_cast<float>(n < 100 ? (n + 1) / 100
+                                    : 0.55 + 0.45 * std::cos(std::numbers::pi * (n - 100) / 1900));
 }
 
 // Both decay a matrix by 0.0001 in a step at their default rates.
@@ -70,7 +71,9 @@ class language_learner {
     return logits;
   }
 
-  void find_gradients(float loss_weight) { model.backward(loss.backward(optimizer.loss_scale_ptr(), loss_weight)); }
+  void find_gradients(float loss_weight) {
+    model.backward(loss.backward(optimizer.loss_scale_ptr(), loss_weight));
+  }
 
   void update(std::int64_t step) {
     optimizer.rule().lr = highest_rate_ * rate_schedule(step);
@@ -83,16 +86,20 @@ class language_learner {
     std::vector<float> odds(static_cast<std::size_t>(last_logits_.size()));
     while (letters.size() <= count) {
       letters.push_back(0);
-      const std::size_t seen = std::min<std::size_t>(letters.size(), transformer_shape::context + 1);
+      const std::size_t seen =
+          std::min<std::size_t>(letters.size(), transformer_shape::context + 1);
       const auto logits = predict({std::span(letters).last(seen)}, nn::phase::evaluation);
-      lp::convert(last_logits_.executor(), lp::view(&logits(logits.extent(0) - 1, 0), odds.size()), lp::view(last_logits_));
+      lp::convert(last_logits_.executor(), lp::view(&logits(logits.extent(0) - 1, 0), odds.size()),
+                  lp::view(last_logits_));
       last_logits_.copy_to(odds.data(), odds.size());
 
       const float largest = std::ranges::max(odds);
       std::transform_inclusive_scan(odds.begin(), odds.end(), odds.begin(), std::plus{},
                                     [=](float logit) { return std::exp(logit - largest); });
-      const auto random = static_cast<float>(lp::random_bits({.seed = optimizer.seed(), .index = letters.size()}));
-      const auto drawn = std::lower_bound(odds.begin(), odds.end() - 1, odds.back() * random * 0x1p-32F);
+      const auto random =
+          static_cast<float>(lp::random_bits({.seed = optimizer.seed(), .index = letters.size()}));
+      const auto drawn =
+          std::lower_bound(odds.begin(), odds.end() - 1, odds.back() * random * 0x1p-32F);
       letters.back() = static_cast<std::int32_t>(drawn - odds.begin());
     }
     return letters;

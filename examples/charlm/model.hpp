@@ -97,15 +97,18 @@ class transformer : public transformer_shape {
 
   void show_to(lp::diagnostics& watcher) const {
     const auto& [first, last] = std::tie(blocks_.front(), blocks_.back());
-    watcher.observe_layers(first.ask, first.attention, first.narrow, last.ask, last.attention, last.narrow, head_);
+    watcher.observe_layers(first.ask, first.attention, first.narrow, last.ask, last.attention,
+                           last.narrow, head_);
   }
 
   void list_state(lp::state_list& state) {
     for_each_weighted([&](auto& layer) { state.add(layer); });
   }
 
-  // From sequences of `length` letters, and each one's place in its own, to the next letters' logits.
-  positions<P> forward(const indices& letters, const indices& places, lp::index_t length, nn::phase phase) {
+  // From sequences of `length` letters, and each one's place in its own, to the next letters'
+  // logits.
+  positions<P> forward(const indices& letters, const indices& places, lp::index_t length,
+                       nn::phase phase) {
     positions<P> x = join_.forward(of_letter_.forward(letters), of_place_.forward(places));
     for (auto& block : blocks_) x = block.forward(x, length, phase);
     return head_.forward(norm_.forward(x), phase);

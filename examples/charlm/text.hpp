@@ -19,7 +19,8 @@ namespace examples {
 
 // Nothing, if the source is not in the encoding `from`. No character grows more than fourfold.
 template <class To, class From>
-std::optional<std::basic_string<To>> recoded(std::span<From> source, const char* from, const char* to) {
+std::optional<std::basic_string<To>> recoded(std::span<From> source, const char* from,
+                                             const char* to) {
   const std::unique_ptr<void, int (*)(iconv_t)> converter(iconv_open(to, from), iconv_close);
   std::basic_string<To> target(4 * source.size() / sizeof(To), To{});
   auto* in = reinterpret_cast<char*>(source.data());
@@ -55,8 +56,12 @@ class text {
     for (const char32_t each : characters) letters_.push_back(numbers[each]);
   }
 
-  std::span<const std::int32_t> training() const { return std::span(letters_).first(letters_.size() * 9 / 10); }
-  std::span<const std::int32_t> validation() const { return std::span(letters_).subspan(training().size()); }
+  std::span<const std::int32_t> training() const {
+    return std::span(letters_).first(letters_.size() * 9 / 10);
+  }
+  std::span<const std::int32_t> validation() const {
+    return std::span(letters_).subspan(training().size());
+  }
   const std::u32string& alphabet() const { return alphabet_; }
 
   std::string spelled(std::span<const std::int32_t> letters) const {
@@ -71,8 +76,10 @@ class text {
     std::vector<std::uint8_t> bytes = file.read_up_to(most_bytes + 1);
     if (bytes.size() > most_bytes) file.fail("is over the limit of 256 MiB");
     const bool has_utf16_mark = bytes.size() > 1 && bytes[0] >= 0xfe && bytes[1] >= 0xfe;
-    const auto decoded = recoded<char32_t>(std::span(bytes), has_utf16_mark ? "UTF-16" : "UTF-8", "WCHAR_T");
-    if (!decoded || std::ranges::any_of(*decoded, [](char32_t each) { return each == 0 || each > 0x10ffff; })) {
+    const auto decoded =
+        recoded<char32_t>(std::span(bytes), has_utf16_mark ? "UTF-16" : "UTF-8", "WCHAR_T");
+    if (!decoded ||
+        std::ranges::any_of(*decoded, [](char32_t each) { return each == 0 || each > 0x10ffff; })) {
       file.fail("is not text in UTF-8, or in UTF-16 with a byte order mark; plain or gzipped");
     }
     std::u32string characters;

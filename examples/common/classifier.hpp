@@ -27,7 +27,9 @@ struct classifier {
   lp::optimizer<P, Rule, Exec> optimizer;
 
   classifier(const settings& chosen, int rank, const Exec& exec)
-      : net(chosen.seed, rank, exec), loss(exec), optimizer({.lr = chosen.lr}, scaling(chosen), exec) {
+      : net(chosen.seed, rank, exec),
+        loss(exec),
+        optimizer({.lr = chosen.lr}, scaling(chosen), exec) {
     optimizer.seed() = chosen.seed;
   }
 

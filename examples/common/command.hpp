@@ -13,6 +13,7 @@ namespace examples {
 // Reads the flags over the example's defaults, trains, and shows the results. Any failure ends in
 // one line.
 int run_command(int argc, char** argv, const std::string& name, const std::string& summary,
-                settings chosen, const std::function<results(const settings&, const ranks&)>& train);
+                settings chosen,
+                const std::function<results(const settings&, const ranks&)>& train);
 
 }  // namespace examples

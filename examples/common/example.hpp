@@ -33,7 +33,8 @@ struct over_presets {
 };
 
 template <class Example, class Exec>
-results train_each(const settings& chosen, const ranks& team, const Exec& exec, std::string hardware) {
+results train_each(const settings& chosen, const ranks& team, const Exec& exec,
+                   std::string hardware) {
   if (team.size() > 1) hardware = std::to_string(team.size()) + " x " + hardware;
   const typename Example::data data(chosen);
   results runs;
@@ -60,8 +61,9 @@ int run_example(int argc, char** argv) {
                                  std::string(lp::instruction_set()));
     }
     if (train_each_on_gpu<Example> == nullptr) {
-      throw std::runtime_error("--device gpu: this build is for the CPU; with nvcc, scripts/demo makes one "
-                               "for a GPU of each example that uses lp::nn");
+      throw std::runtime_error(
+          "--device gpu: this build is for the CPU; with nvcc, scripts/demo makes one "
+          "for a GPU of each example that uses lp::nn");
     }
     return train_each_on_gpu<Example>(chosen, team);
   };

@@ -18,7 +18,8 @@ struct image_sets {
   labelled_images training;
   labelled_images test;
 
-  explicit image_sets(const settings& chosen) : training(chosen.data, "train"), test(chosen.data, "t10k") {}
+  explicit image_sets(const settings& chosen)
+      : training(chosen.data, "train"), test(chosen.data, "t10k") {}
 };
 
 template <class Learner, class Exec>
@@ -30,7 +31,8 @@ class image_run {
         learner_(chosen, team.rank(), exec),
         training_(data.training, chosen.batch_size, exec),
         test_(data.test, chosen.batch_size, exec) {
-    if (chosen.fp8_infer && !can_freeze) throw std::runtime_error("--fp8-infer is not for this example");
+    if (chosen.fp8_infer && !can_freeze)
+      throw std::runtime_error("--fp8-infer is not for this example");
     if (!chosen.load.empty()) resume(chosen.load, at_, learner_);
     if (at_.sample >= training_.samples()) at_.end_epoch();
   }
@@ -74,7 +76,8 @@ class image_run {
     step_clock clock(label, steps, team_.rank() == 0);
     while (steps > 0) {
       training_.shuffle(learner_.optimizer.seed(), at_.epoch);
-      for (; steps > 0 && at_.sample < training_.samples(); --steps) clock.time([&] { return step(); });
+      for (; steps > 0 && at_.sample < training_.samples(); --steps)
+        clock.time([&] { return step(); });
       if (at_.sample == training_.samples()) at_.end_epoch();
       if (steps > 0) save();
     }

@@ -20,7 +20,8 @@ std::string cell_of(const figure& shown) {
   if (const auto* text = std::get_if<std::string>(&shown.value)) return *text;
   const auto* count = std::get_if<std::int64_t>(&shown.value);
   if (count != nullptr && shown.unit == 1) return std::to_string(*count);
-  const double number = count != nullptr ? static_cast<double>(*count) : std::get<double>(shown.value);
+  const double number =
+      count != nullptr ? static_cast<double>(*count) : std::get<double>(shown.value);
   std::ostringstream text;
   text << std::fixed << std::setprecision(shown.decimals) << number / shown.unit;
   return text.str();
@@ -40,7 +41,8 @@ void print_table(const results& runs) {
     for (std::size_t column = 0; column < row.size(); ++column) {
       std::size_t width = 0;
       for (const auto& other : rows) width = std::max(width, other[column].size());
-      std::cout << (column == 0 ? std::left : std::right) << std::setw(static_cast<int>(width) + 2) << row[column];
+      std::cout << (column == 0 ? std::left : std::right) << std::setw(static_cast<int>(width) + 2)
+                << row[column];
     }
     std::cout << '\n';
   }
@@ -62,7 +64,8 @@ void write_json(const std::string& path, const results& runs) {
 
 void write_report(const std::string& path, const results& runs) {
   std::vector<lowprec::diagnostics> all;
-  for (const run_result& run : runs) all.insert(all.end(), run.watchers.begin(), run.watchers.end());
+  for (const run_result& run : runs)
+    all.insert(all.end(), run.watchers.begin(), run.watchers.end());
   for (const lowprec::diagnostics& each : all) {
     const auto findings = each.findings();
     if (!findings.empty()) std::cout << each.name() << ": " << findings[0].text << '\n';
@@ -78,7 +81,8 @@ void check_can_write(const settings& chosen) {
     if (path->empty()) continue;
     // A checkpoint is written beside its place, and then renamed.
     const bool is_in_place = path != &chosen.save && files::exists(*path);
-    const files::path needed = is_in_place ? files::path(*path) : files::absolute(*path).parent_path() / ".";
+    const files::path needed =
+        is_in_place ? files::path(*path) : files::absolute(*path).parent_path() / ".";
     if (files::is_directory(*path) || access(needed.c_str(), W_OK) != 0) {
       throw std::runtime_error(*path + " cannot be written");
     }

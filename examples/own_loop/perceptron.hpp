@@ -47,8 +47,10 @@ struct perceptron {
   void forward(const lp::array_view<const activation, 2>& x) {
     hidden.resize(x.extent(0), w1.rows());
     logits.resize(x.extent(0), w2.rows());
-    lp::gemm(cpu, x, lp::transposed(lp::view(w1)), lp::view(hidden), lp::chain{lp::bias{lp::view(b1)}, lp::relu{}});
-    lp::gemm(cpu, lp::view(hidden), lp::transposed(lp::view(w2)), lp::view(logits), lp::bias{lp::view(b2)});
+    lp::gemm(cpu, x, lp::transposed(lp::view(w1)), lp::view(hidden),
+             lp::chain{lp::bias{lp::view(b1)}, lp::relu{}});
+    lp::gemm(cpu, lp::view(hidden), lp::transposed(lp::view(w2)), lp::view(logits),
+             lp::bias{lp::view(b2)});
   }
 
   void find_gradients(const images& batch, const labels& y, float loss_weight) {

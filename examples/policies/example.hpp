@@ -19,7 +19,8 @@ struct fp16_with : lp::mixed_fp16 {
 
 struct policies : mnist {
   static constexpr const char* name = "policies";
-  static constexpr const char* summary = "Trains a net on digits under each update and state policy.";
+  static constexpr const char* summary =
+      "Trains a net on digits under each update and state policy.";
 
   static void for_each_policy(const settings& /*chosen*/, const auto& f) {
     f("master", bf16_with<lp::master_copy>{});

@@ -24,7 +24,8 @@ struct residual_learner : classifier<P, Exec, residual_net<P, Exec>, lp::adamw> 
   // The limit is on the true gradient, whatever the loss scale. A step that overflows is skipped,
   // and then leaves the norms' running statistics alone too.
   void update(double progress) {
-    this->optimizer.rule().lr = highest_rate * static_cast<float>(1 + std::cos(std::numbers::pi * progress)) / 2;
+    this->optimizer.rule().lr =
+        highest_rate * static_cast<float>(1 + std::cos(std::numbers::pi * progress)) / 2;
     this->optimizer.step({.clip_norm = 1});
   }
 };

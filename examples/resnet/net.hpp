@@ -20,10 +20,16 @@ struct normed_conv {
   normed_conv(const std::string& name, int inputs, int outputs, int side, int stride,
               lp::counter seed, const Exec& exec)
       : conv(name, inputs, outputs, {side, side},
-             {.stride = {stride, stride}, .padding = {side / 2, side / 2}, .bias = false, .seed = seed}, exec),
+             {.stride = {stride, stride},
+              .padding = {side / 2, side / 2},
+              .bias = false,
+              .seed = seed},
+             exec),
         norm(name + ".norm", outputs, {}, exec) {}
 
-  maps<P> forward(const maps<P>& x, nn::phase phase) { return norm.forward(conv.forward(x, phase), phase); }
+  maps<P> forward(const maps<P>& x, nn::phase phase) {
+    return norm.forward(conv.forward(x, phase), phase);
+  }
 
   maps<P> backward(const maps<P>& dy, nn::write input = nn::write::overwrite) {
     return conv.backward(norm.backward(dy), {.input = input});
@@ -40,13 +46,15 @@ struct residual_block {
   nn::residual<P, Exec> join;
   nn::relu<P, Exec> outer_relu;
 
-  residual_block(const std::string& name, int inputs, int outputs, int stride, lp::counter seed, const Exec& exec)
+  residual_block(const std::string& name, int inputs, int outputs, int stride, lp::counter seed,
+                 const Exec& exec)
       : first(name + ".first", inputs, outputs, 3, stride, seed, exec),
         second(name + ".second", outputs, outputs, 3, 1, seed, exec),
         inner_relu(name + ".inner_relu", exec),
         join(name + ".join", exec),
         outer_relu(name + ".outer_relu", exec) {
-    if (inputs != outputs || stride != 1) shortcut.emplace(name + ".shortcut", inputs, outputs, 1, stride, seed, exec);
+    if (inputs != outputs || stride != 1)
+      shortcut.emplace(name + ".shortcut", inputs, outputs, 1, stride, seed, exec);
   }
 
   maps<P> forward(const maps<P>& x, nn::phase phase) {
@@ -86,7 +94,9 @@ class residual_net {
     }
     f(classes_);
   }
-  void for_each_weighted(const auto& f) { for_each_weighted(f, [](auto& /*norm*/) {}); }
+  void for_each_weighted(const auto& f) {
+    for_each_weighted(f, [](auto& /*norm*/) {});
+  }
 
   void show_to(lp::diagnostics& watcher) const {
     watcher.observe_layers(stem_.conv, fine_.first.conv, fine_.second.conv, coarse_.first.conv,

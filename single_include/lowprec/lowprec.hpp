@@ -465,7 +465,9 @@ array_view<T, 2> transposed(const array_view<T, 2>& matrix) {
 /// The same for each matrix of a batch.
 template <class T>
 array_view<T, 3> transposed(const array_view<T, 3>& batch) {
-  return {batch.data(), {batch.extent(0), batch.extent(2), batch.extent(1)}, {batch.stride(0), batch.stride(2), batch.stride(1)}};
+  return {batch.data(),
+          {batch.extent(0), batch.extent(2), batch.extent(1)},
+          {batch.stride(0), batch.stride(2), batch.stride(1)}};
 }
 
 }  // namespace lowprec
@@ -867,7 +869,8 @@ LOWPREC_LANEWISE constexpr Lane copy_sign(const Lane& x, const std::type_identit
 /// The nearest integer, with ties to even.
 template <class Lane>
 LOWPREC_LANEWISE constexpr Lane round(const Lane& x) {
-  // Beside 2^23 a float has no fraction. Reading the sum as bits leaves -ffast-math nothing to cancel.
+  // Beside 2^23 a float has no fraction. Reading the sum as bits leaves -ffast-math nothing to
+  // cancel.
   const Lane whole = lane::to_float(lane::to_bits(lane::abs(x) + 0x1p23F) - 0x4b000000U);
   return lane::select(lane::to_bits(lane::abs(x)) < 0x4b000000U, lane::copy_sign(whole, x), x);
 }
@@ -5290,7 +5293,9 @@ struct split_exponential {
     const Lane r =
         lane::mul_add(lane::to_float(n), -ln2_low, lane::mul_add(lane::to_float(n), -ln2_high, x));
     // |r| <= ln(2) / 2, where the Taylor series' next term is a tenth of an ulp.
-    return {polynomial(r, 1.0F / 5040, 1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F), n};
+    return {
+        polynomial(r, 1.0F / 5040, 1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F),
+        n};
   }
 };
 
@@ -5341,10 +5346,12 @@ LOWPREC_LANEWISE Lane exp(const Lane& x) {
 template <class Lane>
 LOWPREC_LANEWISE Lane erf(const Lane& x) {
   const Lane z = lane::min(lane::abs(x), 5.0F);
-  const Lane near_zero = z * detail::polynomial(z * z, -0.000674938648F, 0.00511433021F, -0.0268346183F,
-                                                0.112833765F, -0.376126188F, 1.12837917F);
+  const Lane near_zero =
+      z * detail::polynomial(z * z, -0.000674938648F, 0.00511433021F, -0.0268346183F, 0.112833765F,
+                             -0.376126188F, 1.12837917F);
   const Lane further = Lane(1.0F) - detail::scaled_erfc(z) * detail::exp_of_nonpositive(-(z * z));
-  return lane::select(lane::is_nan(x), x, lane::copy_sign(lane::select(z < 0.75F, near_zero, further), x));
+  return lane::select(lane::is_nan(x), x,
+                      lane::copy_sign(lane::select(z < 0.75F, near_zero, further), x));
 }
 
 }  // namespace lowprec::lane
@@ -5362,7 +5369,8 @@ LOWPREC_LANEWISE float largest_in(const Team& team, const T* x, index_t size) {
 
 // Of e^(x - largest).
 template <class Team, class T>
-LOWPREC_LANEWISE float sum_of_exponentials(const Team& team, const T* x, index_t size, float largest) {
+LOWPREC_LANEWISE float sum_of_exponentials(const Team& team, const T* x, index_t size,
+                                           float largest) {
   typename Team::lanes sums = 0.0F;
   team.each(0, size, [&](const typename Team::cursor& at) LOWPREC_INLINE {
     sums = sums + lane::select(at.active(), exp_of_nonpositive(at.load(x) - largest), 0.0F);
@@ -5444,7 +5452,9 @@ struct batch_strides {
 
 template <class T, std::size_t Rank>
 array_view<T, 2> first_matrix(const array_view<T, Rank>& batch) {
-  return {batch.data(), {batch.extent(Rank - 2), batch.extent(Rank - 1)}, {batch.stride(Rank - 2), batch.stride(Rank - 1)}};
+  return {batch.data(),
+          {batch.extent(Rank - 2), batch.extent(Rank - 1)},
+          {batch.stride(Rank - 2), batch.stride(Rank - 1)}};
 }
 
 template <class T, std::size_t Rank>
@@ -5460,7 +5470,8 @@ index_t batch_stride(std::string_view name, const array_view<T, Rank>& operand, 
 template <class A, class B>
 void check_depths(const A& a, const B& b) {
   if (a.extent(A::rank - 1) != b.extent(B::rank - 2)) {
-    fail("gemm", "a ", shape_text(a), " must have as many columns as b ", shape_text(b), " has rows");
+    fail("gemm", "a ", shape_text(a), " must have as many columns as b ", shape_text(b),
+         " has rows");
   }
 }
 
@@ -5504,7 +5515,8 @@ void gemm(const Exec& exec, const array_view<A, RankA>& a, const array_view<B, R
       detail::checked_output_stage("gemm", exec, c, c.extent(2), epilogue, rounding, overflow);
   if (c.size() == 0) return;
   detail::backend<Exec>::gemm(exec, detail::readable(detail::first_matrix(a)),
-                              detail::readable(detail::first_matrix(b)), detail::first_matrix(c), stage, batch);
+                              detail::readable(detail::first_matrix(b)), detail::first_matrix(c),
+                              stage, batch);
 }
 
 /// A product with one or both operands `scaled`: per tensor, per row of `a` or per column of `b`.
@@ -5522,9 +5534,9 @@ void gemm(const Exec& exec, const A& a, const B& b, const array_view<C, 2>& c,
 
 namespace lowprec::nn {
 
-/// Each position's mix of the values at and before it, by the softmax of its query's scaled products
-/// with their keys. It has no weights: put a `linear` before it and one after. Scores are floats,
-/// so they cannot overflow half.
+/// Each position's mix of the values at and before it, by the softmax of its query's scaled
+/// products with their keys. It has no weights: put a `linear` before it and one after. Scores are
+/// floats, so they cannot overflow half.
 template <class P, class Exec = parallel>
 class causal_attention : public detail::layer<causal_attention<P, Exec>, P, Exec> {
   using base = detail::layer<causal_attention, P, Exec>;
@@ -5547,8 +5559,8 @@ class causal_attention : public detail::layer<causal_attention<P, Exec>, P, Exec
   array_view<const activation, 2> forward(const array_view<X, 2>& x, extent length) {
     if (x.extent(0) % detail::positive(this->name(), "the length", length) != 0 ||
         x.extent(1) % 3 != 0 || x.extent(1) / 3 % heads_ != 0 || x.extent(1) == 0) {
-      detail::fail(this->name(), "x ", detail::shape_text(x), " must have whole sequences of ", length,
-                   " rows, and 3 equal parts for each of ", heads_, " heads");
+      detail::fail(this->name(), "x ", detail::shape_text(x), " must have whole sequences of ",
+                   length, " rows, and 3 equal parts for each of ", heads_, " heads");
     }
     const auto y = this->begin_forward(x, {x.extent(0), x.extent(1) / 3});
     x_ = x;
@@ -5560,7 +5572,8 @@ class causal_attention : public detail::layer<causal_attention<P, Exec>, P, Exec
       const auto scores = scores_.shaped(part.weights.shape());
       gemm(exec, part.of(x_, query), transposed(part.of(x_, key)), scores, axpby{.alpha = scale()});
       detail::launch(exec, part.sequences * length_, length_,
-                     detail::softmax_kernel<float, activation>{scores.data(), part.weights.data(), length_, true});
+                     detail::softmax_kernel<float, activation>{scores.data(), part.weights.data(),
+                                                               length_, true});
       gemm(exec, part.weights, part.of(x_, value), part.of(y));
     });
     return y;
@@ -5593,7 +5606,8 @@ class causal_attention : public detail::layer<causal_attention<P, Exec>, P, Exec
 
   template <class F>
   void for_each_slice(const F& f) {
-    // The scratch does not grow with the batch. On a CPU it stays in L2; a GPU needs more to be busy.
+    // The scratch does not grow with the batch. On a CPU it stays in L2; a GPU needs more to be
+    // busy.
     constexpr index_t most_scores = index_t{1} << (detail::backend<Exec>::is_host_memory ? 16 : 24);
     const index_t all = x_.extent(0) / length_;
     const index_t most = detail::larger(most_scores / length_ / length_, 1);
@@ -5617,9 +5631,10 @@ class causal_attention : public detail::layer<causal_attention<P, Exec>, P, Exec
       const auto d_scores = score_gradients_.shaped(part.weights.shape());
       gemm(exec, transposed(part.weights), part.of(dy), part.of(dx, value), as_asked);
       gemm(exec, part.of(dy), transposed(part.of(x_, value)), d_weights);
-      detail::launch(exec, part.sequences * length_, length_,
-                     detail::softmax_backward_kernel<float, activation>{
-                         part.weights.data(), d_weights.data(), {d_scores.data(), false}, length_, scale()});
+      detail::launch(
+          exec, part.sequences * length_, length_,
+          detail::softmax_backward_kernel<float, activation>{
+              part.weights.data(), d_weights.data(), {d_scores.data(), false}, length_, scale()});
       gemm(exec, d_scores, part.of(x_, key), part.of(dx, query), as_asked);
       gemm(exec, transposed(d_scores), part.of(x_, query), part.of(dx, key), as_asked);
     });
@@ -5785,16 +5800,18 @@ class pool_window {
     over(layer, size.height, size.width, 0);
   }
 
-  pool_geometry over(std::string_view layer, index_t height, index_t width, index_t channels) const {
+  pool_geometry over(std::string_view layer, index_t height, index_t width,
+                     index_t channels) const {
     const auto& [stride, padding] = settings_;
     return {along(layer, "height", height, size_.height, stride.height, padding.height),
             along(layer, "width", width, size_.width, stride.width, padding.width), channels};
   }
 
  private:
-  static pool_axis along(std::string_view layer, std::string_view axis, index_t source, index_t taps,
-                         index_t stride, index_t padding) {
-    const auto window = checked_window(layer, axis, source, taps, stride == 0 ? taps : stride, padding, 1);
+  static pool_axis along(std::string_view layer, std::string_view axis, index_t source,
+                         index_t taps, index_t stride, index_t padding) {
+    const auto window =
+        checked_window(layer, axis, source, taps, stride == 0 ? taps : stride, padding, 1);
     if (source == 0 || 2 * padding > taps) {
       fail(layer, "along the ", axis, ", the input must not be empty and the padding ", padding,
            " must be at most half of the window ", taps);
@@ -5826,7 +5843,8 @@ struct average_pool_kernel {
     const index_t channels = pool.channels;
     const index_t row_size = read(pool.across) * channels;
     const auto rows = under(pool.down, row % written(pool.down));
-    const T* const top = source + (row / written(pool.down) * read(pool.down) + rows.first) * row_size;
+    const T* const top =
+        source + (row / written(pool.down) * read(pool.down) + rows.first) * row_size;
     const auto taps = static_cast<float>(pool.down.taps * pool.across.taps);
 
     team.each_in_rows(written(pool.across), channels, [&](index_t column) LOWPREC_INLINE {
@@ -5844,8 +5862,12 @@ struct average_pool_kernel {
     });
   }
 
-  LOWPREC_HOST_DEVICE index_t read(const pool_axis& axis) const { return is_backward ? axis.positions : axis.source; }
-  LOWPREC_HOST_DEVICE index_t written(const pool_axis& axis) const { return is_backward ? axis.source : axis.positions; }
+  LOWPREC_HOST_DEVICE index_t read(const pool_axis& axis) const {
+    return is_backward ? axis.positions : axis.source;
+  }
+  LOWPREC_HOST_DEVICE index_t written(const pool_axis& axis) const {
+    return is_backward ? axis.source : axis.positions;
+  }
   LOWPREC_HOST_DEVICE pool_axis::span under(const pool_axis& axis, index_t place) const {
     return is_backward ? axis.positions_over(place) : axis.covered_by(place);
   }
@@ -5873,7 +5895,8 @@ class avg_pool2d : public detail::layer<avg_pool2d<P, Exec>, P, Exec> {
   template <class X>
   array_view<const activation, 4> forward(const array_view<X, 4>& x) {
     const auto pool = window_.over(this->name(), x.extent(1), x.extent(2), x.extent(3));
-    const auto y = this->begin_forward(x, {x.extent(0), pool.down.positions, pool.across.positions, pool.channels});
+    const auto y = this->begin_forward(
+        x, {x.extent(0), pool.down.positions, pool.across.positions, pool.channels});
     pool_ = pool;
     average(x, y, false, false);
     return y;
@@ -5884,11 +5907,13 @@ class avg_pool2d : public detail::layer<avg_pool2d<P, Exec>, P, Exec> {
     if (options.input != write::skip) average(dy, dx, true, options.input == write::add);
   }
 
-  void average(const array_view<const activation, 4>& source, const array_view<activation, 4>& target,
-               bool is_backward, bool adds) const {
+  void average(const array_view<const activation, 4>& source,
+               const array_view<activation, 4>& target, bool is_backward, bool adds) const {
     const index_t rows = target.extent(0) * target.extent(1);
-    detail::launch(this->executor(), rows, detail::larger(source.size(), target.size()) / detail::larger(rows, 1),
-                   detail::average_pool_kernel<activation>{pool_, is_backward, source.data(), {target.data(), adds}});
+    detail::launch(this->executor(), rows,
+                   detail::larger(source.size(), target.size()) / detail::larger(rows, 1),
+                   detail::average_pool_kernel<activation>{
+                       pool_, is_backward, source.data(), {target.data(), adds}});
   }
 
   detail::pool_window window_;
@@ -6007,7 +6032,8 @@ struct fill_body {
   LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
     using bits = typename Team::bits;
     [[maybe_unused]] const noise first(counters);
-    [[maybe_unused]] const noise second({counters.seed, mix(counters.stream), counters.step, counters.index});
+    [[maybe_unused]] const noise second(
+        {counters.seed, mix(counters.stream), counters.step, counters.index});
     team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
       if constexpr (Kind == distribution::constant) {
         at.store(values, size);
@@ -6031,7 +6057,8 @@ struct fill_body {
     const auto radius = lane::sqrt(log_of_normal(odd(for_radius) * 0x1p-24F) * -2.0F);
     const auto angle = (odd(for_angle) - 0x1p23F) * (1.57079633F * 0x1p-23F);
     return radius * angle *
-           polynomial(angle * angle, -1.0F / 39916800, 1.0F / 362880, -1.0F / 5040, 1.0F / 120, -1.0F / 6, 1.0F);
+           polynomial(angle * angle, -1.0F / 39916800, 1.0F / 362880, -1.0F / 5040, 1.0F / 120,
+                      -1.0F / 6, 1.0F);
   }
 };
 
@@ -6039,7 +6066,8 @@ template <distribution Kind, class Exec, class T, std::size_t Rank>
 void fill_from(std::string_view operation, const Exec& exec, const array_view<T, Rank>& array,
                float size, const stochastic& counters) {
   check_element_types<T>();
-  if (Kind != distribution::constant) check_range(operation, "the size", size, size >= 0, "at least 0");
+  if (Kind != distribution::constant)
+    check_range(operation, "the size", size, size >= 0, "at least 0");
   check_contiguous(operation, "the array", array);
   check_reach(operation, exec, "the array", array);
   check_reach(operation, exec, counters);
@@ -7340,7 +7368,8 @@ class statistics_set {
     check_shape(operation, "the proposed values", proposed, kept.shape());
     check_contiguous(operation, "the kept values", kept);
     check_contiguous(operation, "the proposed values", proposed);
-    check_operand(operation, table_.executor(), "the proposed values", proposed, "the kept ones", kept);
+    check_operand(operation, table_.executor(), "the proposed values", proposed, "the kept ones",
+                  kept);
     check_reach(operation, table_.executor(), "the kept values", kept);
 
     const running_statistic added{kept.data(), proposed.data(), kept.size()};
@@ -7380,7 +7409,7 @@ struct channel_arrays {
     proposed_variance,
     mean,  // this and the next two as the latest forward used them
     inverse_deviation,
-    factor,  // that times the gain
+    factor,   // that times the gain
     on_mean,  // what the gradient owes to the batch's mean, and to its deviation
     on_deviation,
     count
@@ -7448,7 +7477,8 @@ struct batch_gradient_sums {
   LOWPREC_LANEWISE void add(const Cursor& at, index_t row, Lane& sum, Lane& products) const {
     const Lane gradient = at.load(dy + row * of.channels);
     sum = sum + gradient;
-    products = lane::mul_add(gradient, at.load(x + row * of.channels) - at.load(of[array::mean]), products);
+    products = lane::mul_add(gradient, at.load(x + row * of.channels) - at.load(of[array::mean]),
+                             products);
   }
 
   LOWPREC_HOST_DEVICE void finish(index_t channel, double sum, double products) const {
@@ -7478,17 +7508,21 @@ struct batch_norm_kernel {
   template <class Team>
   LOWPREC_LANEWISE void operator()(const Team& team, index_t item) const {
     const index_t first = item * rows_per_item();
-    team.each_in_rows(smaller(rows - first, rows_per_item()), of.channels, [&](index_t i) LOWPREC_INLINE {
-      return [offset = (first + i) * of.channels, this](const typename Team::cursor& at) LOWPREC_INLINE {
-        const auto apart = at.load(x + offset) - at.load(of[array::mean]);
-        if constexpr (Backward) {
-          const auto own = at.load(dy + offset) - at.load(of[array::on_mean]) - apart * at.load(of[array::on_deviation]);
-          target.from(offset).put(at, own * at.load(of[array::factor]));
-        } else {
-          at.store(target.data + offset, lane::mul_add(apart, at.load(of[array::factor]), at.load(bias)));
-        }
-      };
-    });
+    team.each_in_rows(
+        smaller(rows - first, rows_per_item()), of.channels, [&](index_t i) LOWPREC_INLINE {
+          return [offset = (first + i) * of.channels, this](const typename Team::cursor& at)
+                     LOWPREC_INLINE {
+                       const auto apart = at.load(x + offset) - at.load(of[array::mean]);
+                       if constexpr (Backward) {
+                         const auto own = at.load(dy + offset) - at.load(of[array::on_mean]) -
+                                          apart * at.load(of[array::on_deviation]);
+                         target.from(offset).put(at, own * at.load(of[array::factor]));
+                       } else {
+                         at.store(target.data + offset,
+                                  lane::mul_add(apart, at.load(of[array::factor]), at.load(bias)));
+                       }
+                     };
+        });
   }
 };
 
@@ -7501,8 +7535,8 @@ struct batch_norm_settings {
   float momentum = 0.1F;  ///< A batch's weight in the running statistics.
 };
 
-/// Gives each channel, along the last axis, a mean of 0 and a variance of 1 over all other axes, and
-/// then a gain and a bias. Outside training it takes the running statistics for the batch's.
+/// Gives each channel, along the last axis, a mean of 0 and a variance of 1 over all other axes,
+/// and then a gain and a bias. Outside training it takes the running statistics for the batch's.
 template <class P, class Exec = parallel>
 class batch_norm : public detail::norm_layer<batch_norm<P, Exec>, P, Exec> {
   using base = detail::norm_layer<batch_norm, P, Exec>;
@@ -7515,7 +7549,8 @@ class batch_norm : public detail::norm_layer<batch_norm<P, Exec>, P, Exec> {
   batch_norm(const std::string& name, extent channels, const batch_norm_settings& settings = {},
              const Exec& exec = {})
       : base(name, channels, settings.eps, exec), momentum_(settings.momentum), arrays_(0, exec) {
-    detail::check_range(name, "momentum", momentum_, momentum_ >= 0 && momentum_ <= 1, "from 0 to 1");
+    detail::check_range(name, "momentum", momentum_, momentum_ >= 0 && momentum_ <= 1,
+                        "from 0 to 1");
     of_ = {arrays_.shaped({array::count, channels}).data(), channels};
     fill(exec, whole(array::kept_variance), 1);
     fill(exec, whole(array::proposed_variance), 1);
@@ -7523,17 +7558,20 @@ class batch_norm : public detail::norm_layer<batch_norm<P, Exec>, P, Exec> {
 
   /// The result is valid until the next forward. `x` must stay as it is until the backward.
   template <class X, std::size_t Rank>
-  array_view<const activation, Rank> forward(const array_view<X, Rank>& x, phase now = phase::training) {
+  array_view<const activation, Rank> forward(const array_view<X, Rank>& x,
+                                             phase now = phase::training) {
     const index_t rows = this->checked_rows(x).rows;
     if (now == phase::training && rows == 1) {
-      detail::fail(this->name(), "training needs more than one value in each channel, but x has shape ",
+      detail::fail(this->name(),
+                   "training needs more than one value in each channel, but x has shape ",
                    detail::shape_text(x));
     }
     const auto y = this->begin_forward(x, x.shape());
     x_ = x.data();
     measured_rows_ = now == phase::training ? rows : 0;
     this->sum_columns(measured_rows_, detail::batch_statistics_sums<activation>{
-                                          x_, of_, this->weight().values().data(), measured_rows_, this->eps(), momentum_});
+                                          x_, of_, this->weight().values().data(), measured_rows_,
+                                          this->eps(), momentum_});
     normalize<false>(rows, nullptr, {y.data(), false});
     return y;
   }
@@ -7571,21 +7609,27 @@ class batch_norm : public detail::norm_layer<batch_norm<P, Exec>, P, Exec> {
   // Under PyTorch's names.
   template <class F>
   void for_each_statistic(const F& f) const {
-    f(this->name() + ".running_mean", {of_[array::kept_mean], of_[array::proposed_mean], of_.channels});
-    f(this->name() + ".running_var", {of_[array::kept_variance], of_[array::proposed_variance], of_.channels});
+    f(this->name() + ".running_mean",
+      {of_[array::kept_mean], of_[array::proposed_mean], of_.channels});
+    f(this->name() + ".running_var",
+      {of_[array::kept_variance], of_[array::proposed_variance], of_.channels});
   }
 
   template <bool Backward>
-  void normalize(index_t rows, const activation* dy, detail::gradient_target<activation> target) const {
-    const detail::batch_norm_kernel<activation, Backward> kernel{x_, dy, of_, this->bias().values().data(), rows, target};
-    detail::launch(this->executor(), detail::ceil_div(rows, kernel.rows_per_item()), detail::chunk_size, kernel);
+  void normalize(index_t rows, const activation* dy,
+                 detail::gradient_target<activation> target) const {
+    const detail::batch_norm_kernel<activation, Backward> kernel{
+        x_, dy, of_, this->bias().values().data(), rows, target};
+    detail::launch(this->executor(), detail::ceil_div(rows, kernel.rows_per_item()),
+                   detail::chunk_size, kernel);
   }
 
   void propagate(const auto& dy, const auto& dx, const backward_options& options) {
     const index_t rows = detail::row_shape::of(dy).rows;
     const float share = measured_rows_ > 0 ? 1 / static_cast<float>(measured_rows_) : 0;
-    this->sum_columns(rows, detail::batch_gradient_sums<activation>{
-                                x_, dy.data(), of_, share, this->weight_target(options), this->bias_target(options)});
+    this->sum_columns(rows, detail::batch_gradient_sums<activation>{x_, dy.data(), of_, share,
+                                                                    this->weight_target(options),
+                                                                    this->bias_target(options)});
     if (options.input == write::skip) return;
     normalize<true>(rows, dy.data(), {dx.data(), options.input == write::add});
   }
@@ -8719,7 +8763,8 @@ struct look_up_kernel {
     if (team.leads()) entries[row] = is_known ? entry : -1;
     team.each(0, shape.columns, [&](const typename Team::cursor& at) LOWPREC_INLINE {
       at.store(y + row * shape.columns,
-               is_known ? at.load(table + entry * shape.columns) : typename Team::lanes(lane::from_bits(0x7fc00000U)),
+               is_known ? at.load(table + entry * shape.columns)
+                        : typename Team::lanes(lane::from_bits(0x7fc00000U)),
                nearest_even{}, saturate_keep_inf{});
     });
   }
@@ -8731,8 +8776,8 @@ struct use_lists {
   const index_t* entries;
   index_t rows;
   index_t entry_count;
-  index_t* first;  // of each entry, or -1
-  index_t* next;   // of each row, or -1
+  index_t* first;   // of each entry, or -1
+  index_t* next;    // of each row, or -1
   index_t sharers;  // a power of two; each builds the lists of some entries
 
   template <class Team>
@@ -8789,7 +8834,8 @@ class embedding {
   embedding(const std::string& name, extent entries, extent width,
             const embedding_settings& settings = {}, const Exec& exec = {})
       : name_(name),
-        shape_{detail::positive(name, "entries", entries), detail::positive(name, "the width", width)},
+        shape_{detail::positive(name, "entries", entries),
+               detail::positive(name, "the width", width)},
         weight_(name + ".weight", {entries, width}, exec),
         output_(0, exec),
         entries_(0, exec),
@@ -8804,9 +8850,10 @@ class embedding {
     const auto y = output_.shaped({indices.size(), shape_.columns});
     index_t* const entries = entries_.shaped(indices.shape()).data();
     rows_ = indices.size();
-    detail::launch(executor(), rows_, shape_.columns,
-                   detail::look_up_kernel<std::remove_const_t<Index>, typename P::weight, activation>{
-                       indices.data(), weight_.values().data(), shape_, entries, y.data()});
+    detail::launch(
+        executor(), rows_, shape_.columns,
+        detail::look_up_kernel<std::remove_const_t<Index>, typename P::weight, activation>{
+            indices.data(), weight_.values().data(), shape_, entries, y.data()});
     return y;
   }
 
@@ -8820,11 +8867,15 @@ class embedding {
 
     constexpr index_t sharers = detail::backend<Exec>::is_host_memory ? 1 : 256;
     index_t* const links = links_.shaped({shape_.rows + rows_}).data();
-    const detail::use_lists uses{entries_.data(), rows_, shape_.rows, links, links + shape_.rows, sharers};
+    const detail::use_lists uses{entries_.data(),     rows_,  shape_.rows, links,
+                                 links + shape_.rows, sharers};
     detail::launch(executor(), 1, detail::chunk_size, uses);
     detail::launch(executor(), shape_.rows, shape_.columns * (1 + rows_ / shape_.rows),
                    detail::embedding_backward_kernel<activation, typename P::gradient>{
-                       uses, dy.data(), shape_.columns, {weight_.gradient().data(), options.weight == write::add}});
+                       uses,
+                       dy.data(),
+                       shape_.columns,
+                       {weight_.gradient().data(), options.weight == write::add}});
   }
 
   /// Registers "NAME.weight". A group is optional.
@@ -8871,7 +8922,8 @@ struct normal_at {
     // Further out, products with the tail would be subnormal, and slow.
     const Lane z = lane::min(lane::abs(x) * 0.707106781F, 8.5F);
     const auto [mantissa, n] = split_exponential<Lane>::of(-(z * z));
-    const Lane bell = lane::select(z < 8.5F, Lane(lane::from_bits(lane::to_bits(mantissa) + (n << 23))), 0.0F);
+    const Lane bell =
+        lane::select(z < 8.5F, Lane(lane::from_bits(lane::to_bits(mantissa) + (n << 23))), 0.0F);
     const Lane tail = scaled_erfc(z) * 0.5F * bell;
     return {bell, lane::select(x < 0.0F, tail, Lane(1.0F) - tail)};
   }
@@ -8936,7 +8988,8 @@ class gelu : public detail::layer<gelu<P, Exec>, P, Exec> {
   void propagate(const auto& dy, const auto& dx, const backward_options& options) {
     if (options.input == write::skip) return;
     detail::map(this->executor(), dy.size(),
-                detail::gelu_backward_body<activation>{x_, dy.data(), {dx.data(), options.input == write::add}});
+                detail::gelu_backward_body<activation>{
+                    x_, dy.data(), {dx.data(), options.input == write::add}});
   }
 
   const activation* x_ = nullptr;
@@ -8970,7 +9023,8 @@ struct normalized_rows {
   }
 };
 
-// An item is a row. It is in cache after the first pass, so the variance can be that about the mean.
+// An item is a row. It is in cache after the first pass, so the variance can be that about the
+// mean.
 template <class T>
 struct layer_norm_kernel {
   normalized_rows<T> rows;
@@ -8992,10 +9046,12 @@ struct layer_norm_kernel {
       const auto apart = lane::select(at.active(), at.load(x) - mean, 0.0F);
       sums = lane::mul_add(apart, apart, sums);
     });
-    const row_statistics own{mean, inverse_deviation(team_sum(team, sums) / static_cast<float>(columns), eps)};
+    const row_statistics own{
+        mean, inverse_deviation(team_sum(team, sums) / static_cast<float>(columns), eps)};
     if (team.leads()) rows.statistics[row] = own;
     team.each(0, columns, [&](const cursor& at) LOWPREC_INLINE {
-      at.store(y + row * columns, lane::mul_add(rows.load(at, row, own), at.load(gain), at.load(bias)));
+      at.store(y + row * columns,
+               lane::mul_add(rows.load(at, row, own), at.load(gain), at.load(bias)));
     });
   }
 };
@@ -9012,7 +9068,8 @@ struct layer_norm_backward_kernel {
     using cursor = typename Team::cursor;
     const index_t columns = rows.columns;
     const row_statistics own = rows.statistics[row];
-    const auto pull = [&](const cursor& at) LOWPREC_INLINE { return at.load(dy + row * columns) * at.load(gain); };
+    const auto pull = [&](const cursor& at)
+                          LOWPREC_INLINE { return at.load(dy + row * columns) * at.load(gain); };
     typename Team::lanes sums[] = {0.0F, 0.0F};
     team.each(0, columns, [&](const cursor& at) LOWPREC_INLINE {
       sums[0] = sums[0] + pull(at);
@@ -9021,7 +9078,9 @@ struct layer_norm_backward_kernel {
     const float on_mean = team_sum(team, sums[0]) / static_cast<float>(columns);
     const float on_deviation = team_sum(team, sums[1]) / static_cast<float>(columns);
     team.each(0, columns, [&](const cursor& at) LOWPREC_INLINE {
-      dx.from(row * columns).put(at, lane::mul_add(rows.load(at, row, own), -on_deviation, pull(at) - on_mean) * own.inverse_deviation);
+      dx.from(row * columns)
+          .put(at, lane::mul_add(rows.load(at, row, own), -on_deviation, pull(at) - on_mean) *
+                       own.inverse_deviation);
     });
   }
 };
@@ -9073,9 +9132,10 @@ class layer_norm : public detail::norm_layer<layer_norm<P, Exec>, P, Exec> {
     const auto [rows, columns] = this->checked_rows(x);
     const auto y = this->begin_forward(x, x.shape());
     rows_ = {x.data(), statistics_.shaped({rows}).data(), columns};
-    detail::launch(this->executor(), rows, columns,
-                   detail::layer_norm_kernel<activation>{rows_, this->weight().values().data(),
-                                                         this->bias().values().data(), this->eps(), y.data()});
+    detail::launch(
+        this->executor(), rows, columns,
+        detail::layer_norm_kernel<activation>{rows_, this->weight().values().data(),
+                                              this->bias().values().data(), this->eps(), y.data()});
     return y;
   }
 
@@ -9083,14 +9143,18 @@ class layer_norm : public detail::norm_layer<layer_norm<P, Exec>, P, Exec> {
   void propagate(const auto& dy, const auto& dx, const backward_options& options) {
     const auto [rows, columns] = detail::row_shape::of(dy);
     if (options.weight != write::skip || options.bias != write::skip) {
-      this->sum_columns(rows, detail::layer_norm_parameter_sums<activation>{
-                                  rows_, dy.data(), this->weight_target(options), this->bias_target(options)});
+      this->sum_columns(
+          rows, detail::layer_norm_parameter_sums<activation>{
+                    rows_, dy.data(), this->weight_target(options), this->bias_target(options)});
     }
     // Last, because dx may be the memory of the input.
     if (options.input == write::skip) return;
-    detail::launch(this->executor(), rows, columns,
-                   detail::layer_norm_backward_kernel<activation>{
-                       rows_, this->weight().values().data(), dy.data(), {dx.data(), options.input == write::add}});
+    detail::launch(
+        this->executor(), rows, columns,
+        detail::layer_norm_backward_kernel<activation>{rows_,
+                                                       this->weight().values().data(),
+                                                       dy.data(),
+                                                       {dx.data(), options.input == write::add}});
   }
 
   buffer<detail::row_statistics, Exec> statistics_;
@@ -9336,7 +9400,8 @@ struct mean_of_chunks_kernel {
   template <class Team>
   LOWPREC_LANEWISE void operator()(const Team& team, index_t /*item*/) const {
     double share = 0;
-    team.each_index(ceil_div(size, chunk_size), [&](index_t i) LOWPREC_INLINE { share += double{chunk_sums[i]}; });
+    team.each_index(ceil_div(size, chunk_size),
+                    [&](index_t i) LOWPREC_INLINE { share += double{chunk_sums[i]}; });
     const double sum = team.reduce(share, plus{});
     if (team.leads()) *mean = static_cast<float>(sum / static_cast<double>(larger(size, 1)));
   }
@@ -9389,7 +9454,8 @@ class mean_squared_error {
     detail::map(executor(), size,
                 detail::squared_error_body<activation, std::remove_const_t<Target>>{
                     predictions.data(), targets.data(), latest_.data(), sums});
-    detail::launch(executor(), 1, chunk_sums_.size(), detail::mean_of_chunks_kernel{sums, size, mean_.data()});
+    detail::launch(executor(), 1, chunk_sums_.size(),
+                   detail::mean_of_chunks_kernel{sums, size, mean_.data()});
   }
 
   /// The latest loss, which no scale touches. It is 0 for no elements.
@@ -9405,8 +9471,9 @@ class mean_squared_error {
     detail::check_reach(name, executor(), "the scale", scale);
     const auto result = gradient_.shaped(latest_.shape());
     const float factor = 2 * weight / static_cast<float>(detail::larger(result.size(), 1));
-    detail::map(executor(), result.size(),
-                detail::error_gradient_body<activation>{latest_.data(), factor, scale, result.data()});
+    detail::map(
+        executor(), result.size(),
+        detail::error_gradient_body<activation>{latest_.data(), factor, scale, result.data()});
     return result;
   }
 
@@ -9535,7 +9602,8 @@ class residual {
 
  private:
   template <class A, class B, std::size_t Rank>
-  array_view<activation, Rank> sum(const array_view<A, Rank>& around, const array_view<B, Rank>& branch,
+  array_view<activation, Rank> sum(const array_view<A, Rank>& around,
+                                   const array_view<B, Rank>& branch,
                                    buffer<activation, Exec>& memory) const {
     const Exec& exec = memory.executor();
     detail::check_activations<activation>(name_, exec, "the path around", around);
@@ -9544,8 +9612,9 @@ class residual {
     const auto result = memory.shaped(around.shape());
     detail::check_in_place_or_apart(name_, result, around);
     detail::check_in_place_or_apart(name_, result, branch);
-    detail::transform_arrays(exec, result.size(), detail::lanewise_sum{}, nearest_even{}, no_saturate{},
-                             result.data(), static_cast<const activation*>(around.data()),
+    detail::transform_arrays(exec, result.size(), detail::lanewise_sum{}, nearest_even{},
+                             no_saturate{}, result.data(),
+                             static_cast<const activation*>(around.data()),
                              static_cast<const activation*>(branch.data()));
     return result;
   }
@@ -9574,15 +9643,17 @@ class softmax : public detail::layer<softmax<P, Exec>, P, Exec> {
  public:
   using typename base::activation;
 
-  explicit softmax(std::string name = "softmax", const Exec& exec = {}) : base(std::move(name), exec) {}
+  explicit softmax(std::string name = "softmax", const Exec& exec = {})
+      : base(std::move(name), exec) {}
 
   /// The result is valid until the next forward.
   template <class X, std::size_t Rank>
   array_view<const activation, Rank> forward(const array_view<X, Rank>& x) {
     const auto y = this->begin_forward(x, x.shape());
     const auto [rows, columns] = detail::row_shape::of(x);
-    detail::launch(this->executor(), rows, columns,
-                   detail::softmax_kernel<activation, activation>{x.data(), y.data(), columns, false});
+    detail::launch(
+        this->executor(), rows, columns,
+        detail::softmax_kernel<activation, activation>{x.data(), y.data(), columns, false});
     return y;
   }
 
@@ -9592,7 +9663,11 @@ class softmax : public detail::layer<softmax<P, Exec>, P, Exec> {
     const auto [rows, columns] = detail::row_shape::of(dy);
     detail::launch(this->executor(), rows, columns,
                    detail::softmax_backward_kernel<activation, activation>{
-                       this->output().data(), dy.data(), {dx.data(), options.input == write::add}, columns, 1});
+                       this->output().data(),
+                       dy.data(),
+                       {dx.data(), options.input == write::add},
+                       columns,
+                       1});
   }
 };
 
@@ -10326,7 +10401,8 @@ class layout {
     ++own.end;
   }
 
-  void set_matrix(index_t rows, index_t columns, index_t row_stride, index_t column_stride, group_shift per_group) {
+  void set_matrix(index_t rows, index_t columns, index_t row_stride, index_t column_stride,
+                  group_shift per_group) {
     reset(columns, columns == 1 ? 1 : column_stride, per_group);
     add_band({{1, 1, rows}, {0, {0, 0, row_stride}}, {0, {0, 0, 1}}});
     add_run({0, columns, 0});
@@ -12171,9 +12247,11 @@ class product_worker {
     const bool by_line = work_.b.rows_are_lines;
     for (index_t k = t.depth.begin; k < t.depth.end; k += tiles_.depth_block()) {
       const range depth = t.depth.piece(k, tiles_.depth_block());
-      work_.a.copy_block(t.group, t.rows, depth, false, scratch_->a_strip.bytes, stride * word_bytes);
+      work_.a.copy_block(t.group, t.rows, depth, false, scratch_->a_strip.bytes,
+                         stride * word_bytes);
       const index_t offset =
-          t.group * work_.b.shape->per_group().offset + (by_line ? t.columns.begin * work_.b_stride + k : k * work_.b_stride + t.columns.begin);
+          t.group * work_.b.shape->per_group().offset +
+          (by_line ? t.columns.begin * work_.b_stride + k : k * work_.b_stride + t.columns.begin);
       work_.multiply_few_rows({a, stride, rows, work_.b.data, offset, work_.b_stride, by_line,
                                t.columns.size(), depth.size(), sums, stride});
     }
@@ -12981,7 +13059,8 @@ void gemm(const thread_pool& pool, const A& a, const B& b, const array_view<C, 2
                         : rows < columns && rows <= most_swapped_rows && runs_along_rows(b_lines) &&
                               a.extent(1) >= least_swapped_depth;
   if (swap) {
-    multiply_lines<Dispatch>(pool, b_lines, a, c, true, stage, {batch.count, batch.b, batch.a, batch.c});
+    multiply_lines<Dispatch>(pool, b_lines, a, c, true, stage,
+                             {batch.count, batch.b, batch.a, batch.c});
   } else {
     multiply_lines<Dispatch>(pool, a, b_lines, c, false, stage, batch);
   }
@@ -13019,7 +13098,8 @@ struct primitives {
   }
 
   template <class A, class B, class C, class Stage>
-  static void gemm(const Exec& exec, const A& a, const B& b, const C& c, const Stage& stage, const batch_strides& batch = {}) {
+  static void gemm(const Exec& exec, const A& a, const B& b, const C& c, const Stage& stage,
+                   const batch_strides& batch = {}) {
     cpu::gemm<Dispatch>(thread_pool(exec), a, b, c, stage, batch);
   }
 
@@ -14822,7 +14902,8 @@ class replica {
            " in group ", static_cast<std::size_t>(each.group),
            owner.is_frozen(each) ? ", frozen" : "");
     }
-    for (const auto& [name, each] : owner.statistics.by_name()) item("'", name, "' [", each.size, "]");
+    for (const auto& [name, each] : owner.statistics.by_name())
+      item("'", name, "' [", each.size, "]");
     if (owner.has_micro_batches) item("micro-batches under way");
     return text;
   }

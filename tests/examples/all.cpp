@@ -10,7 +10,9 @@
 template <class... Examples>
 int run_named(int argc, char** argv) {
   int status = 2;
-  ((argc > 0 && argv[0] == std::string_view(Examples::name) && (status = examples::run_example<Examples>(argc, argv))), ...);
+  ((argc > 0 && argv[0] == std::string_view(Examples::name) &&
+    (status = examples::run_example<Examples>(argc, argv))),
+   ...);
   return status;
 }
 

@@ -210,7 +210,9 @@ array_view<T, 2> transposed(const array_view<T, 2>& matrix) {
 /// The same for each matrix of a batch.
 template <class T>
 array_view<T, 3> transposed(const array_view<T, 3>& batch) {
-  return {batch.data(), {batch.extent(0), batch.extent(2), batch.extent(1)}, {batch.stride(0), batch.stride(2), batch.stride(1)}};
+  return {batch.data(),
+          {batch.extent(0), batch.extent(2), batch.extent(1)},
+          {batch.stride(0), batch.stride(2), batch.stride(1)}};
 }
 
 }  // namespace lowprec

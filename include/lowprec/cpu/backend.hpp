@@ -43,7 +43,8 @@ struct primitives {
   }
 
   template <class A, class B, class C, class Stage>
-  static void gemm(const Exec& exec, const A& a, const B& b, const C& c, const Stage& stage, const batch_strides& batch = {}) {
+  static void gemm(const Exec& exec, const A& a, const B& b, const C& c, const Stage& stage,
+                   const batch_strides& batch = {}) {
     cpu::gemm<Dispatch>(thread_pool(exec), a, b, c, stage, batch);
   }
 

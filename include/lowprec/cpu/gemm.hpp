@@ -59,7 +59,8 @@ void gemm(const thread_pool& pool, const A& a, const B& b, const array_view<C, 2
                         : rows < columns && rows <= most_swapped_rows && runs_along_rows(b_lines) &&
                               a.extent(1) >= least_swapped_depth;
   if (swap) {
-    multiply_lines<Dispatch>(pool, b_lines, a, c, true, stage, {batch.count, batch.b, batch.a, batch.c});
+    multiply_lines<Dispatch>(pool, b_lines, a, c, true, stage,
+                             {batch.count, batch.b, batch.a, batch.c});
   } else {
     multiply_lines<Dispatch>(pool, a, b_lines, c, false, stage, batch);
   }

@@ -9,9 +9,9 @@
 
 namespace lowprec::nn {
 
-/// Each position's mix of the values at and before it, by the softmax of its query's scaled products
-/// with their keys. It has no weights: put a `linear` before it and one after. Scores are floats,
-/// so they cannot overflow half.
+/// Each position's mix of the values at and before it, by the softmax of its query's scaled
+/// products with their keys. It has no weights: put a `linear` before it and one after. Scores are
+/// floats, so they cannot overflow half.
 template <class P, class Exec = parallel>
 class causal_attention : public detail::layer<causal_attention<P, Exec>, P, Exec> {
   using base = detail::layer<causal_attention, P, Exec>;
@@ -34,8 +34,8 @@ class causal_attention : public detail::layer<causal_attention<P, Exec>, P, Exec
   array_view<const activation, 2> forward(const array_view<X, 2>& x, extent length) {
     if (x.extent(0) % detail::positive(this->name(), "the length", length) != 0 ||
         x.extent(1) % 3 != 0 || x.extent(1) / 3 % heads_ != 0 || x.extent(1) == 0) {
-      detail::fail(this->name(), "x ", detail::shape_text(x), " must have whole sequences of ", length,
-                   " rows, and 3 equal parts for each of ", heads_, " heads");
+      detail::fail(this->name(), "x ", detail::shape_text(x), " must have whole sequences of ",
+                   length, " rows, and 3 equal parts for each of ", heads_, " heads");
     }
     const auto y = this->begin_forward(x, {x.extent(0), x.extent(1) / 3});
     x_ = x;
@@ -47,7 +47,8 @@ class causal_attention : public detail::layer<causal_attention<P, Exec>, P, Exec
       const auto scores = scores_.shaped(part.weights.shape());
       gemm(exec, part.of(x_, query), transposed(part.of(x_, key)), scores, axpby{.alpha = scale()});
       detail::launch(exec, part.sequences * length_, length_,
-                     detail::softmax_kernel<float, activation>{scores.data(), part.weights.data(), length_, true});
+                     detail::softmax_kernel<float, activation>{scores.data(), part.weights.data(),
+                                                               length_, true});
       gemm(exec, part.weights, part.of(x_, value), part.of(y));
     });
     return y;
@@ -80,7 +81,8 @@ class causal_attention : public detail::layer<causal_attention<P, Exec>, P, Exec
 
   template <class F>
   void for_each_slice(const F& f) {
-    // The scratch does not grow with the batch. On a CPU it stays in L2; a GPU needs more to be busy.
+    // The scratch does not grow with the batch. On a CPU it stays in L2; a GPU needs more to be
+    // busy.
     constexpr index_t most_scores = index_t{1} << (detail::backend<Exec>::is_host_memory ? 16 : 24);
     const index_t all = x_.extent(0) / length_;
     const index_t most = detail::larger(most_scores / length_ / length_, 1);
@@ -104,9 +106,10 @@ class causal_attention : public detail::layer<causal_attention<P, Exec>, P, Exec
       const auto d_scores = score_gradients_.shaped(part.weights.shape());
       gemm(exec, transposed(part.weights), part.of(dy), part.of(dx, value), as_asked);
       gemm(exec, part.of(dy), transposed(part.of(x_, value)), d_weights);
-      detail::launch(exec, part.sequences * length_, length_,
-                     detail::softmax_backward_kernel<float, activation>{
-                         part.weights.data(), d_weights.data(), {d_scores.data(), false}, length_, scale()});
+      detail::launch(
+          exec, part.sequences * length_, length_,
+          detail::softmax_backward_kernel<float, activation>{
+              part.weights.data(), d_weights.data(), {d_scores.data(), false}, length_, scale()});
       gemm(exec, d_scores, part.of(x_, key), part.of(dx, query), as_asked);
       gemm(exec, transposed(d_scores), part.of(x_, query), part.of(dx, key), as_asked);
     });

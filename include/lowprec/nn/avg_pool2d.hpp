@@ -24,7 +24,8 @@ struct average_pool_kernel {
     const index_t channels = pool.channels;
     const index_t row_size = read(pool.across) * channels;
     const auto rows = under(pool.down, row % written(pool.down));
-    const T* const top = source + (row / written(pool.down) * read(pool.down) + rows.first) * row_size;
+    const T* const top =
+        source + (row / written(pool.down) * read(pool.down) + rows.first) * row_size;
     const auto taps = static_cast<float>(pool.down.taps * pool.across.taps);
 
     team.each_in_rows(written(pool.across), channels, [&](index_t column) LOWPREC_INLINE {
@@ -42,8 +43,12 @@ struct average_pool_kernel {
     });
   }
 
-  LOWPREC_HOST_DEVICE index_t read(const pool_axis& axis) const { return is_backward ? axis.positions : axis.source; }
-  LOWPREC_HOST_DEVICE index_t written(const pool_axis& axis) const { return is_backward ? axis.source : axis.positions; }
+  LOWPREC_HOST_DEVICE index_t read(const pool_axis& axis) const {
+    return is_backward ? axis.positions : axis.source;
+  }
+  LOWPREC_HOST_DEVICE index_t written(const pool_axis& axis) const {
+    return is_backward ? axis.source : axis.positions;
+  }
   LOWPREC_HOST_DEVICE pool_axis::span under(const pool_axis& axis, index_t place) const {
     return is_backward ? axis.positions_over(place) : axis.covered_by(place);
   }
@@ -71,7 +76,8 @@ class avg_pool2d : public detail::layer<avg_pool2d<P, Exec>, P, Exec> {
   template <class X>
   array_view<const activation, 4> forward(const array_view<X, 4>& x) {
     const auto pool = window_.over(this->name(), x.extent(1), x.extent(2), x.extent(3));
-    const auto y = this->begin_forward(x, {x.extent(0), pool.down.positions, pool.across.positions, pool.channels});
+    const auto y = this->begin_forward(
+        x, {x.extent(0), pool.down.positions, pool.across.positions, pool.channels});
     pool_ = pool;
     average(x, y, false, false);
     return y;
@@ -82,11 +88,13 @@ class avg_pool2d : public detail::layer<avg_pool2d<P, Exec>, P, Exec> {
     if (options.input != write::skip) average(dy, dx, true, options.input == write::add);
   }
 
-  void average(const array_view<const activation, 4>& source, const array_view<activation, 4>& target,
-               bool is_backward, bool adds) const {
+  void average(const array_view<const activation, 4>& source,
+               const array_view<activation, 4>& target, bool is_backward, bool adds) const {
     const index_t rows = target.extent(0) * target.extent(1);
-    detail::launch(this->executor(), rows, detail::larger(source.size(), target.size()) / detail::larger(rows, 1),
-                   detail::average_pool_kernel<activation>{pool_, is_backward, source.data(), {target.data(), adds}});
+    detail::launch(this->executor(), rows,
+                   detail::larger(source.size(), target.size()) / detail::larger(rows, 1),
+                   detail::average_pool_kernel<activation>{
+                       pool_, is_backward, source.data(), {target.data(), adds}});
   }
 
   detail::pool_window window_;

@@ -19,7 +19,7 @@ struct channel_arrays {
     proposed_variance,
     mean,  // this and the next two as the latest forward used them
     inverse_deviation,
-    factor,  // that times the gain
+    factor,   // that times the gain
     on_mean,  // what the gradient owes to the batch's mean, and to its deviation
     on_deviation,
     count
@@ -87,7 +87,8 @@ struct batch_gradient_sums {
   LOWPREC_LANEWISE void add(const Cursor& at, index_t row, Lane& sum, Lane& products) const {
     const Lane gradient = at.load(dy + row * of.channels);
     sum = sum + gradient;
-    products = lane::mul_add(gradient, at.load(x + row * of.channels) - at.load(of[array::mean]), products);
+    products = lane::mul_add(gradient, at.load(x + row * of.channels) - at.load(of[array::mean]),
+                             products);
   }
 
   LOWPREC_HOST_DEVICE void finish(index_t channel, double sum, double products) const {
@@ -117,17 +118,21 @@ struct batch_norm_kernel {
   template <class Team>
   LOWPREC_LANEWISE void operator()(const Team& team, index_t item) const {
     const index_t first = item * rows_per_item();
-    team.each_in_rows(smaller(rows - first, rows_per_item()), of.channels, [&](index_t i) LOWPREC_INLINE {
-      return [offset = (first + i) * of.channels, this](const typename Team::cursor& at) LOWPREC_INLINE {
-        const auto apart = at.load(x + offset) - at.load(of[array::mean]);
-        if constexpr (Backward) {
-          const auto own = at.load(dy + offset) - at.load(of[array::on_mean]) - apart * at.load(of[array::on_deviation]);
-          target.from(offset).put(at, own * at.load(of[array::factor]));
-        } else {
-          at.store(target.data + offset, lane::mul_add(apart, at.load(of[array::factor]), at.load(bias)));
-        }
-      };
-    });
+    team.each_in_rows(
+        smaller(rows - first, rows_per_item()), of.channels, [&](index_t i) LOWPREC_INLINE {
+          return [offset = (first + i) * of.channels, this](const typename Team::cursor& at)
+                     LOWPREC_INLINE {
+                       const auto apart = at.load(x + offset) - at.load(of[array::mean]);
+                       if constexpr (Backward) {
+                         const auto own = at.load(dy + offset) - at.load(of[array::on_mean]) -
+                                          apart * at.load(of[array::on_deviation]);
+                         target.from(offset).put(at, own * at.load(of[array::factor]));
+                       } else {
+                         at.store(target.data + offset,
+                                  lane::mul_add(apart, at.load(of[array::factor]), at.load(bias)));
+                       }
+                     };
+        });
   }
 };
 
@@ -140,8 +145,8 @@ struct batch_norm_settings {
   float momentum = 0.1F;  ///< A batch's weight in the running statistics.
 };
 
-/// Gives each channel, along the last axis, a mean of 0 and a variance of 1 over all other axes, and
-/// then a gain and a bias. Outside training it takes the running statistics for the batch's.
+/// Gives each channel, along the last axis, a mean of 0 and a variance of 1 over all other axes,
+/// and then a gain and a bias. Outside training it takes the running statistics for the batch's.
 template <class P, class Exec = parallel>
 class batch_norm : public detail::norm_layer<batch_norm<P, Exec>, P, Exec> {
   using base = detail::norm_layer<batch_norm, P, Exec>;
@@ -154,7 +159,8 @@ class batch_norm : public detail::norm_layer<batch_norm<P, Exec>, P, Exec> {
   batch_norm(const std::string& name, extent channels, const batch_norm_settings& settings = {},
              const Exec& exec = {})
       : base(name, channels, settings.eps, exec), momentum_(settings.momentum), arrays_(0, exec) {
-    detail::check_range(name, "momentum", momentum_, momentum_ >= 0 && momentum_ <= 1, "from 0 to 1");
+    detail::check_range(name, "momentum", momentum_, momentum_ >= 0 && momentum_ <= 1,
+                        "from 0 to 1");
     of_ = {arrays_.shaped({array::count, channels}).data(), channels};
     fill(exec, whole(array::kept_variance), 1);
     fill(exec, whole(array::proposed_variance), 1);
@@ -162,17 +168,20 @@ class batch_norm : public detail::norm_layer<batch_norm<P, Exec>, P, Exec> {
 
   /// The result is valid until the next forward. `x` must stay as it is until the backward.
   template <class X, std::size_t Rank>
-  array_view<const activation, Rank> forward(const array_view<X, Rank>& x, phase now = phase::training) {
+  array_view<const activation, Rank> forward(const array_view<X, Rank>& x,
+                                             phase now = phase::training) {
     const index_t rows = this->checked_rows(x).rows;
     if (now == phase::training && rows == 1) {
-      detail::fail(this->name(), "training needs more than one value in each channel, but x has shape ",
+      detail::fail(this->name(),
+                   "training needs more than one value in each channel, but x has shape ",
                    detail::shape_text(x));
     }
     const auto y = this->begin_forward(x, x.shape());
     x_ = x.data();
     measured_rows_ = now == phase::training ? rows : 0;
     this->sum_columns(measured_rows_, detail::batch_statistics_sums<activation>{
-                                          x_, of_, this->weight().values().data(), measured_rows_, this->eps(), momentum_});
+                                          x_, of_, this->weight().values().data(), measured_rows_,
+                                          this->eps(), momentum_});
     normalize<false>(rows, nullptr, {y.data(), false});
     return y;
   }
@@ -210,21 +219,27 @@ class batch_norm : public detail::norm_layer<batch_norm<P, Exec>, P, Exec> {
   // Under PyTorch's names.
   template <class F>
   void for_each_statistic(const F& f) const {
-    f(this->name() + ".running_mean", {of_[array::kept_mean], of_[array::proposed_mean], of_.channels});
-    f(this->name() + ".running_var", {of_[array::kept_variance], of_[array::proposed_variance], of_.channels});
+    f(this->name() + ".running_mean",
+      {of_[array::kept_mean], of_[array::proposed_mean], of_.channels});
+    f(this->name() + ".running_var",
+      {of_[array::kept_variance], of_[array::proposed_variance], of_.channels});
   }
 
   template <bool Backward>
-  void normalize(index_t rows, const activation* dy, detail::gradient_target<activation> target) const {
-    const detail::batch_norm_kernel<activation, Backward> kernel{x_, dy, of_, this->bias().values().data(), rows, target};
-    detail::launch(this->executor(), detail::ceil_div(rows, kernel.rows_per_item()), detail::chunk_size, kernel);
+  void normalize(index_t rows, const activation* dy,
+                 detail::gradient_target<activation> target) const {
+    const detail::batch_norm_kernel<activation, Backward> kernel{
+        x_, dy, of_, this->bias().values().data(), rows, target};
+    detail::launch(this->executor(), detail::ceil_div(rows, kernel.rows_per_item()),
+                   detail::chunk_size, kernel);
   }
 
   void propagate(const auto& dy, const auto& dx, const backward_options& options) {
     const index_t rows = detail::row_shape::of(dy).rows;
     const float share = measured_rows_ > 0 ? 1 / static_cast<float>(measured_rows_) : 0;
-    this->sum_columns(rows, detail::batch_gradient_sums<activation>{
-                                x_, dy.data(), of_, share, this->weight_target(options), this->bias_target(options)});
+    this->sum_columns(rows, detail::batch_gradient_sums<activation>{x_, dy.data(), of_, share,
+                                                                    this->weight_target(options),
+                                                                    this->bias_target(options)});
     if (options.input == write::skip) return;
     normalize<true>(rows, dy.data(), {dx.data(), options.input == write::add});
   }

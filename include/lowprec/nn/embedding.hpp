@@ -28,7 +28,8 @@ struct look_up_kernel {
     if (team.leads()) entries[row] = is_known ? entry : -1;
     team.each(0, shape.columns, [&](const typename Team::cursor& at) LOWPREC_INLINE {
       at.store(y + row * shape.columns,
-               is_known ? at.load(table + entry * shape.columns) : typename Team::lanes(lane::from_bits(0x7fc00000U)),
+               is_known ? at.load(table + entry * shape.columns)
+                        : typename Team::lanes(lane::from_bits(0x7fc00000U)),
                nearest_even{}, saturate_keep_inf{});
     });
   }
@@ -40,8 +41,8 @@ struct use_lists {
   const index_t* entries;
   index_t rows;
   index_t entry_count;
-  index_t* first;  // of each entry, or -1
-  index_t* next;   // of each row, or -1
+  index_t* first;   // of each entry, or -1
+  index_t* next;    // of each row, or -1
   index_t sharers;  // a power of two; each builds the lists of some entries
 
   template <class Team>
@@ -98,7 +99,8 @@ class embedding {
   embedding(const std::string& name, extent entries, extent width,
             const embedding_settings& settings = {}, const Exec& exec = {})
       : name_(name),
-        shape_{detail::positive(name, "entries", entries), detail::positive(name, "the width", width)},
+        shape_{detail::positive(name, "entries", entries),
+               detail::positive(name, "the width", width)},
         weight_(name + ".weight", {entries, width}, exec),
         output_(0, exec),
         entries_(0, exec),
@@ -113,9 +115,10 @@ class embedding {
     const auto y = output_.shaped({indices.size(), shape_.columns});
     index_t* const entries = entries_.shaped(indices.shape()).data();
     rows_ = indices.size();
-    detail::launch(executor(), rows_, shape_.columns,
-                   detail::look_up_kernel<std::remove_const_t<Index>, typename P::weight, activation>{
-                       indices.data(), weight_.values().data(), shape_, entries, y.data()});
+    detail::launch(
+        executor(), rows_, shape_.columns,
+        detail::look_up_kernel<std::remove_const_t<Index>, typename P::weight, activation>{
+            indices.data(), weight_.values().data(), shape_, entries, y.data()});
     return y;
   }
 
@@ -129,11 +132,15 @@ class embedding {
 
     constexpr index_t sharers = detail::backend<Exec>::is_host_memory ? 1 : 256;
     index_t* const links = links_.shaped({shape_.rows + rows_}).data();
-    const detail::use_lists uses{entries_.data(), rows_, shape_.rows, links, links + shape_.rows, sharers};
+    const detail::use_lists uses{entries_.data(),     rows_,  shape_.rows, links,
+                                 links + shape_.rows, sharers};
     detail::launch(executor(), 1, detail::chunk_size, uses);
     detail::launch(executor(), shape_.rows, shape_.columns * (1 + rows_ / shape_.rows),
                    detail::embedding_backward_kernel<activation, typename P::gradient>{
-                       uses, dy.data(), shape_.columns, {weight_.gradient().data(), options.weight == write::add}});
+                       uses,
+                       dy.data(),
+                       shape_.columns,
+                       {weight_.gradient().data(), options.weight == write::add}});
   }
 
   /// Registers "NAME.weight". A group is optional.

@@ -22,7 +22,8 @@ struct normal_at {
     // Further out, products with the tail would be subnormal, and slow.
     const Lane z = lane::min(lane::abs(x) * 0.707106781F, 8.5F);
     const auto [mantissa, n] = split_exponential<Lane>::of(-(z * z));
-    const Lane bell = lane::select(z < 8.5F, Lane(lane::from_bits(lane::to_bits(mantissa) + (n << 23))), 0.0F);
+    const Lane bell =
+        lane::select(z < 8.5F, Lane(lane::from_bits(lane::to_bits(mantissa) + (n << 23))), 0.0F);
     const Lane tail = scaled_erfc(z) * 0.5F * bell;
     return {bell, lane::select(x < 0.0F, tail, Lane(1.0F) - tail)};
   }
@@ -87,7 +88,8 @@ class gelu : public detail::layer<gelu<P, Exec>, P, Exec> {
   void propagate(const auto& dy, const auto& dx, const backward_options& options) {
     if (options.input == write::skip) return;
     detail::map(this->executor(), dy.size(),
-                detail::gelu_backward_body<activation>{x_, dy.data(), {dx.data(), options.input == write::add}});
+                detail::gelu_backward_body<activation>{
+                    x_, dy.data(), {dx.data(), options.input == write::add}});
   }
 
   const activation* x_ = nullptr;

@@ -27,7 +27,8 @@ struct normalized_rows {
   }
 };
 
-// An item is a row. It is in cache after the first pass, so the variance can be that about the mean.
+// An item is a row. It is in cache after the first pass, so the variance can be that about the
+// mean.
 template <class T>
 struct layer_norm_kernel {
   normalized_rows<T> rows;
@@ -49,10 +50,12 @@ struct layer_norm_kernel {
       const auto apart = lane::select(at.active(), at.load(x) - mean, 0.0F);
       sums = lane::mul_add(apart, apart, sums);
     });
-    const row_statistics own{mean, inverse_deviation(team_sum(team, sums) / static_cast<float>(columns), eps)};
+    const row_statistics own{
+        mean, inverse_deviation(team_sum(team, sums) / static_cast<float>(columns), eps)};
     if (team.leads()) rows.statistics[row] = own;
     team.each(0, columns, [&](const cursor& at) LOWPREC_INLINE {
-      at.store(y + row * columns, lane::mul_add(rows.load(at, row, own), at.load(gain), at.load(bias)));
+      at.store(y + row * columns,
+               lane::mul_add(rows.load(at, row, own), at.load(gain), at.load(bias)));
     });
   }
 };
@@ -69,7 +72,8 @@ struct layer_norm_backward_kernel {
     using cursor = typename Team::cursor;
     const index_t columns = rows.columns;
     const row_statistics own = rows.statistics[row];
-    const auto pull = [&](const cursor& at) LOWPREC_INLINE { return at.load(dy + row * columns) * at.load(gain); };
+    const auto pull = [&](const cursor& at)
+                          LOWPREC_INLINE { return at.load(dy + row * columns) * at.load(gain); };
     typename Team::lanes sums[] = {0.0F, 0.0F};
     team.each(0, columns, [&](const cursor& at) LOWPREC_INLINE {
       sums[0] = sums[0] + pull(at);
@@ -78,7 +82,9 @@ struct layer_norm_backward_kernel {
     const float on_mean = team_sum(team, sums[0]) / static_cast<float>(columns);
     const float on_deviation = team_sum(team, sums[1]) / static_cast<float>(columns);
     team.each(0, columns, [&](const cursor& at) LOWPREC_INLINE {
-      dx.from(row * columns).put(at, lane::mul_add(rows.load(at, row, own), -on_deviation, pull(at) - on_mean) * own.inverse_deviation);
+      dx.from(row * columns)
+          .put(at, lane::mul_add(rows.load(at, row, own), -on_deviation, pull(at) - on_mean) *
+                       own.inverse_deviation);
     });
   }
 };
@@ -130,9 +136,10 @@ class layer_norm : public detail::norm_layer<layer_norm<P, Exec>, P, Exec> {
     const auto [rows, columns] = this->checked_rows(x);
     const auto y = this->begin_forward(x, x.shape());
     rows_ = {x.data(), statistics_.shaped({rows}).data(), columns};
-    detail::launch(this->executor(), rows, columns,
-                   detail::layer_norm_kernel<activation>{rows_, this->weight().values().data(),
-                                                         this->bias().values().data(), this->eps(), y.data()});
+    detail::launch(
+        this->executor(), rows, columns,
+        detail::layer_norm_kernel<activation>{rows_, this->weight().values().data(),
+                                              this->bias().values().data(), this->eps(), y.data()});
     return y;
   }
 
@@ -140,14 +147,18 @@ class layer_norm : public detail::norm_layer<layer_norm<P, Exec>, P, Exec> {
   void propagate(const auto& dy, const auto& dx, const backward_options& options) {
     const auto [rows, columns] = detail::row_shape::of(dy);
     if (options.weight != write::skip || options.bias != write::skip) {
-      this->sum_columns(rows, detail::layer_norm_parameter_sums<activation>{
-                                  rows_, dy.data(), this->weight_target(options), this->bias_target(options)});
+      this->sum_columns(
+          rows, detail::layer_norm_parameter_sums<activation>{
+                    rows_, dy.data(), this->weight_target(options), this->bias_target(options)});
     }
     // Last, because dx may be the memory of the input.
     if (options.input == write::skip) return;
-    detail::launch(this->executor(), rows, columns,
-                   detail::layer_norm_backward_kernel<activation>{
-                       rows_, this->weight().values().data(), dy.data(), {dx.data(), options.input == write::add}});
+    detail::launch(
+        this->executor(), rows, columns,
+        detail::layer_norm_backward_kernel<activation>{rows_,
+                                                       this->weight().values().data(),
+                                                       dy.data(),
+                                                       {dx.data(), options.input == write::add}});
   }
 
   buffer<detail::row_statistics, Exec> statistics_;

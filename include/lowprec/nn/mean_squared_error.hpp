@@ -39,7 +39,8 @@ struct mean_of_chunks_kernel {
   template <class Team>
   LOWPREC_LANEWISE void operator()(const Team& team, index_t /*item*/) const {
     double share = 0;
-    team.each_index(ceil_div(size, chunk_size), [&](index_t i) LOWPREC_INLINE { share += double{chunk_sums[i]}; });
+    team.each_index(ceil_div(size, chunk_size),
+                    [&](index_t i) LOWPREC_INLINE { share += double{chunk_sums[i]}; });
     const double sum = team.reduce(share, plus{});
     if (team.leads()) *mean = static_cast<float>(sum / static_cast<double>(larger(size, 1)));
   }
@@ -92,7 +93,8 @@ class mean_squared_error {
     detail::map(executor(), size,
                 detail::squared_error_body<activation, std::remove_const_t<Target>>{
                     predictions.data(), targets.data(), latest_.data(), sums});
-    detail::launch(executor(), 1, chunk_sums_.size(), detail::mean_of_chunks_kernel{sums, size, mean_.data()});
+    detail::launch(executor(), 1, chunk_sums_.size(),
+                   detail::mean_of_chunks_kernel{sums, size, mean_.data()});
   }
 
   /// The latest loss, which no scale touches. It is 0 for no elements.
@@ -108,8 +110,9 @@ class mean_squared_error {
     detail::check_reach(name, executor(), "the scale", scale);
     const auto result = gradient_.shaped(latest_.shape());
     const float factor = 2 * weight / static_cast<float>(detail::larger(result.size(), 1));
-    detail::map(executor(), result.size(),
-                detail::error_gradient_body<activation>{latest_.data(), factor, scale, result.data()});
+    detail::map(
+        executor(), result.size(),
+        detail::error_gradient_body<activation>{latest_.data(), factor, scale, result.data()});
     return result;
   }
 

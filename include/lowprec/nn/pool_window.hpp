@@ -60,16 +60,18 @@ class pool_window {
     over(layer, size.height, size.width, 0);
   }
 
-  pool_geometry over(std::string_view layer, index_t height, index_t width, index_t channels) const {
+  pool_geometry over(std::string_view layer, index_t height, index_t width,
+                     index_t channels) const {
     const auto& [stride, padding] = settings_;
     return {along(layer, "height", height, size_.height, stride.height, padding.height),
             along(layer, "width", width, size_.width, stride.width, padding.width), channels};
   }
 
  private:
-  static pool_axis along(std::string_view layer, std::string_view axis, index_t source, index_t taps,
-                         index_t stride, index_t padding) {
-    const auto window = checked_window(layer, axis, source, taps, stride == 0 ? taps : stride, padding, 1);
+  static pool_axis along(std::string_view layer, std::string_view axis, index_t source,
+                         index_t taps, index_t stride, index_t padding) {
+    const auto window =
+        checked_window(layer, axis, source, taps, stride == 0 ? taps : stride, padding, 1);
     if (source == 0 || 2 * padding > taps) {
       fail(layer, "along the ", axis, ", the input must not be empty and the padding ", padding,
            " must be at most half of the window ", taps);

@@ -50,7 +50,8 @@ class residual {
 
  private:
   template <class A, class B, std::size_t Rank>
-  array_view<activation, Rank> sum(const array_view<A, Rank>& around, const array_view<B, Rank>& branch,
+  array_view<activation, Rank> sum(const array_view<A, Rank>& around,
+                                   const array_view<B, Rank>& branch,
                                    buffer<activation, Exec>& memory) const {
     const Exec& exec = memory.executor();
     detail::check_activations<activation>(name_, exec, "the path around", around);
@@ -59,8 +60,9 @@ class residual {
     const auto result = memory.shaped(around.shape());
     detail::check_in_place_or_apart(name_, result, around);
     detail::check_in_place_or_apart(name_, result, branch);
-    detail::transform_arrays(exec, result.size(), detail::lanewise_sum{}, nearest_even{}, no_saturate{},
-                             result.data(), static_cast<const activation*>(around.data()),
+    detail::transform_arrays(exec, result.size(), detail::lanewise_sum{}, nearest_even{},
+                             no_saturate{}, result.data(),
+                             static_cast<const activation*>(around.data()),
                              static_cast<const activation*>(branch.data()));
     return result;
   }

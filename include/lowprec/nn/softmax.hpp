@@ -18,15 +18,17 @@ class softmax : public detail::layer<softmax<P, Exec>, P, Exec> {
  public:
   using typename base::activation;
 
-  explicit softmax(std::string name = "softmax", const Exec& exec = {}) : base(std::move(name), exec) {}
+  explicit softmax(std::string name = "softmax", const Exec& exec = {})
+      : base(std::move(name), exec) {}
 
   /// The result is valid until the next forward.
   template <class X, std::size_t Rank>
   array_view<const activation, Rank> forward(const array_view<X, Rank>& x) {
     const auto y = this->begin_forward(x, x.shape());
     const auto [rows, columns] = detail::row_shape::of(x);
-    detail::launch(this->executor(), rows, columns,
-                   detail::softmax_kernel<activation, activation>{x.data(), y.data(), columns, false});
+    detail::launch(
+        this->executor(), rows, columns,
+        detail::softmax_kernel<activation, activation>{x.data(), y.data(), columns, false});
     return y;
   }
 
@@ -36,7 +38,11 @@ class softmax : public detail::layer<softmax<P, Exec>, P, Exec> {
     const auto [rows, columns] = detail::row_shape::of(dy);
     detail::launch(this->executor(), rows, columns,
                    detail::softmax_backward_kernel<activation, activation>{
-                       this->output().data(), dy.data(), {dx.data(), options.input == write::add}, columns, 1});
+                       this->output().data(),
+                       dy.data(),
+                       {dx.data(), options.input == write::add},
+                       columns,
+                       1});
   }
 };
 

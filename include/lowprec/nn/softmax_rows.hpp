@@ -20,7 +20,8 @@ LOWPREC_LANEWISE float largest_in(const Team& team, const T* x, index_t size) {
 
 // Of e^(x - largest).
 template <class Team, class T>
-LOWPREC_LANEWISE float sum_of_exponentials(const Team& team, const T* x, index_t size, float largest) {
+LOWPREC_LANEWISE float sum_of_exponentials(const Team& team, const T* x, index_t size,
+                                           float largest) {
   typename Team::lanes sums = 0.0F;
   team.each(0, size, [&](const typename Team::cursor& at) LOWPREC_INLINE {
     sums = sums + lane::select(at.active(), exp_of_nonpositive(at.load(x) - largest), 0.0F);

@@ -127,7 +127,8 @@ LOWPREC_LANEWISE constexpr Lane copy_sign(const Lane& x, const std::type_identit
 /// The nearest integer, with ties to even.
 template <class Lane>
 LOWPREC_LANEWISE constexpr Lane round(const Lane& x) {
-  // Beside 2^23 a float has no fraction. Reading the sum as bits leaves -ffast-math nothing to cancel.
+  // Beside 2^23 a float has no fraction. Reading the sum as bits leaves -ffast-math nothing to
+  // cancel.
   const Lane whole = lane::to_float(lane::to_bits(lane::abs(x) + 0x1p23F) - 0x4b000000U);
   return lane::select(lane::to_bits(lane::abs(x)) < 0x4b000000U, lane::copy_sign(whole, x), x);
 }

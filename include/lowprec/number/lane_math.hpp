@@ -29,7 +29,9 @@ struct split_exponential {
     const Lane r =
         lane::mul_add(lane::to_float(n), -ln2_low, lane::mul_add(lane::to_float(n), -ln2_high, x));
     // |r| <= ln(2) / 2, where the Taylor series' next term is a tenth of an ulp.
-    return {polynomial(r, 1.0F / 5040, 1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F), n};
+    return {
+        polynomial(r, 1.0F / 5040, 1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F),
+        n};
   }
 };
 
@@ -80,10 +82,12 @@ LOWPREC_LANEWISE Lane exp(const Lane& x) {
 template <class Lane>
 LOWPREC_LANEWISE Lane erf(const Lane& x) {
   const Lane z = lane::min(lane::abs(x), 5.0F);
-  const Lane near_zero = z * detail::polynomial(z * z, -0.000674938648F, 0.00511433021F, -0.0268346183F,
-                                                0.112833765F, -0.376126188F, 1.12837917F);
+  const Lane near_zero =
+      z * detail::polynomial(z * z, -0.000674938648F, 0.00511433021F, -0.0268346183F, 0.112833765F,
+                             -0.376126188F, 1.12837917F);
   const Lane further = Lane(1.0F) - detail::scaled_erfc(z) * detail::exp_of_nonpositive(-(z * z));
-  return lane::select(lane::is_nan(x), x, lane::copy_sign(lane::select(z < 0.75F, near_zero, further), x));
+  return lane::select(lane::is_nan(x), x,
+                      lane::copy_sign(lane::select(z < 0.75F, near_zero, further), x));
 }
 
 }  // namespace lowprec::lane

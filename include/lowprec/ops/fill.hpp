@@ -23,7 +23,8 @@ struct fill_body {
   LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
     using bits = typename Team::bits;
     [[maybe_unused]] const noise first(counters);
-    [[maybe_unused]] const noise second({counters.seed, mix(counters.stream), counters.step, counters.index});
+    [[maybe_unused]] const noise second(
+        {counters.seed, mix(counters.stream), counters.step, counters.index});
     team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
       if constexpr (Kind == distribution::constant) {
         at.store(values, size);
@@ -47,7 +48,8 @@ struct fill_body {
     const auto radius = lane::sqrt(log_of_normal(odd(for_radius) * 0x1p-24F) * -2.0F);
     const auto angle = (odd(for_angle) - 0x1p23F) * (1.57079633F * 0x1p-23F);
     return radius * angle *
-           polynomial(angle * angle, -1.0F / 39916800, 1.0F / 362880, -1.0F / 5040, 1.0F / 120, -1.0F / 6, 1.0F);
+           polynomial(angle * angle, -1.0F / 39916800, 1.0F / 362880, -1.0F / 5040, 1.0F / 120,
+                      -1.0F / 6, 1.0F);
   }
 };
 
@@ -55,7 +57,8 @@ template <distribution Kind, class Exec, class T, std::size_t Rank>
 void fill_from(std::string_view operation, const Exec& exec, const array_view<T, Rank>& array,
                float size, const stochastic& counters) {
   check_element_types<T>();
-  if (Kind != distribution::constant) check_range(operation, "the size", size, size >= 0, "at least 0");
+  if (Kind != distribution::constant)
+    check_range(operation, "the size", size, size >= 0, "at least 0");
   check_contiguous(operation, "the array", array);
   check_reach(operation, exec, "the array", array);
   check_reach(operation, exec, counters);

@@ -29,7 +29,9 @@ struct batch_strides {
 
 template <class T, std::size_t Rank>
 array_view<T, 2> first_matrix(const array_view<T, Rank>& batch) {
-  return {batch.data(), {batch.extent(Rank - 2), batch.extent(Rank - 1)}, {batch.stride(Rank - 2), batch.stride(Rank - 1)}};
+  return {batch.data(),
+          {batch.extent(Rank - 2), batch.extent(Rank - 1)},
+          {batch.stride(Rank - 2), batch.stride(Rank - 1)}};
 }
 
 template <class T, std::size_t Rank>
@@ -45,7 +47,8 @@ index_t batch_stride(std::string_view name, const array_view<T, Rank>& operand, 
 template <class A, class B>
 void check_depths(const A& a, const B& b) {
   if (a.extent(A::rank - 1) != b.extent(B::rank - 2)) {
-    fail("gemm", "a ", shape_text(a), " must have as many columns as b ", shape_text(b), " has rows");
+    fail("gemm", "a ", shape_text(a), " must have as many columns as b ", shape_text(b),
+         " has rows");
   }
 }
 
@@ -89,7 +92,8 @@ void gemm(const Exec& exec, const array_view<A, RankA>& a, const array_view<B, R
       detail::checked_output_stage("gemm", exec, c, c.extent(2), epilogue, rounding, overflow);
   if (c.size() == 0) return;
   detail::backend<Exec>::gemm(exec, detail::readable(detail::first_matrix(a)),
-                              detail::readable(detail::first_matrix(b)), detail::first_matrix(c), stage, batch);
+                              detail::readable(detail::first_matrix(b)), detail::first_matrix(c),
+                              stage, batch);
 }
 
 /// A product with one or both operands `scaled`: per tensor, per row of `a` or per column of `b`.

@@ -86,7 +86,8 @@ class replica {
            " in group ", static_cast<std::size_t>(each.group),
            owner.is_frozen(each) ? ", frozen" : "");
     }
-    for (const auto& [name, each] : owner.statistics.by_name()) item("'", name, "' [", each.size, "]");
+    for (const auto& [name, each] : owner.statistics.by_name())
+      item("'", name, "' [", each.size, "]");
     if (owner.has_micro_batches) item("micro-batches under way");
     return text;
   }

@@ -24,7 +24,6 @@ struct running_statistic {
   }
 };
 
-
 struct settle_kernel {
   const running_statistic* statistics;
   const verdict* latest;
@@ -51,7 +50,8 @@ class statistics_set {
     check_shape(operation, "the proposed values", proposed, kept.shape());
     check_contiguous(operation, "the kept values", kept);
     check_contiguous(operation, "the proposed values", proposed);
-    check_operand(operation, table_.executor(), "the proposed values", proposed, "the kept ones", kept);
+    check_operand(operation, table_.executor(), "the proposed values", proposed, "the kept ones",
+                  kept);
     check_reach(operation, table_.executor(), "the kept values", kept);
 
     const running_statistic added{kept.data(), proposed.data(), kept.size()};

@@ -154,9 +154,11 @@ class product_worker {
     const bool by_line = work_.b.rows_are_lines;
     for (index_t k = t.depth.begin; k < t.depth.end; k += tiles_.depth_block()) {
       const range depth = t.depth.piece(k, tiles_.depth_block());
-      work_.a.copy_block(t.group, t.rows, depth, false, scratch_->a_strip.bytes, stride * word_bytes);
+      work_.a.copy_block(t.group, t.rows, depth, false, scratch_->a_strip.bytes,
+                         stride * word_bytes);
       const index_t offset =
-          t.group * work_.b.shape->per_group().offset + (by_line ? t.columns.begin * work_.b_stride + k : k * work_.b_stride + t.columns.begin);
+          t.group * work_.b.shape->per_group().offset +
+          (by_line ? t.columns.begin * work_.b_stride + k : k * work_.b_stride + t.columns.begin);
       work_.multiply_few_rows({a, stride, rows, work_.b.data, offset, work_.b_stride, by_line,
                                t.columns.size(), depth.size(), sums, stride});
     }

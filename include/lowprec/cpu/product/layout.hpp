@@ -125,7 +125,8 @@ class layout {
     ++own.end;
   }
 
-  void set_matrix(index_t rows, index_t columns, index_t row_stride, index_t column_stride, group_shift per_group) {
+  void set_matrix(index_t rows, index_t columns, index_t row_stride, index_t column_stride,
+                  group_shift per_group) {
     reset(columns, columns == 1 ? 1 : column_stride, per_group);
     add_band({{1, 1, rows}, {0, {0, 0, row_stride}}, {0, {0, 0, 1}}});
     add_run({0, columns, 0});
