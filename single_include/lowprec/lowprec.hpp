@@ -15308,7 +15308,8 @@ class examiner {
   }
 
  private:
-  // Healthy runs stay under a hundredth of this, and the broken ones that we know well above it.
+  // Healthy runs of the presets stay under this, and the broken ones that we know lose half or
+  // more.
   static constexpr double notable_loss = 0.1;
   static constexpr double notable_saturation = 1e-3;
   // A dynamic scaler skips one step in each growth interval by design.

@@ -8,8 +8,41 @@
 
 namespace {
 
-const std::filesystem::path version_1 =
-    std::filesystem::path(TESTS_FOLDER) / "interop" / "formats" / "version1.safetensors";
+const std::filesystem::path formats = std::filesystem::path(TESTS_FOLDER) / "interop" / "formats";
+const std::filesystem::path version_1 = formats / "version1.safetensors";
+const std::filesystem::path version_1_policies = formats / "version1-policies.safetensors";
+
+struct logmax_fp16 : lp::mixed_fp16 {
+  using scaler = lp::logmax_scaler;
+};
+
+// One of each kind of state that the first file lacks.
+struct other_policies {
+  test::one_tensor<test::split_bf16, lp::adamw> split{40, 1, {}};
+  test::one_tensor<test::kahan_bf16, lp::adamw> kahan{40, 1, {}};
+  test::one_tensor<test::block8_bf16, lp::adamw> block8{40, 1, {}};
+  test::one_tensor<lp::mixed_bf16, lp::adafactor> factored{40, 1, {}};
+  test::one_tensor<logmax_fp16, lp::sgd> logmax{40, 1, {}};
+  lp::nn::batch_norm<lp::mixed_bf16, test::executor> norm{"norm", 2, {}, test::exec()};
+
+  void train() {
+    for (const float gradient : {1.0F, 3.0F, -2.0F}) {
+      split.step(gradient), kahan.step(gradient), block8.step(gradient), factored.step(gradient);
+      logmax.step(gradient);
+    }
+    split.opt.accumulate();
+    auto x = test::filled<lp::bfloat16>(4, 1);
+    x[0] = lp::bfloat16(5);
+    norm.forward(lp::view(x, 2, 2));
+    norm.keep_statistics();
+  }
+
+  void list_state(lp::state_list& state) {
+    state.add(lp::named("split", split.opt), lp::named("kahan", kahan.opt),
+              lp::named("block8", block8.opt), lp::named("factored", factored.opt),
+              lp::named("logmax", logmax.opt), norm);
+  }
+};
 
 }  // namespace
 
@@ -30,4 +63,26 @@ TEST_CASE("a file of version 1 loads whole") {
   CHECK(critic.step(0).loss_scale() == 8);
   CHECK(critic.opt.loss_scale() == 16);
   CHECK(critic.opt.get_weights("w") == std::vector(2, 1 - 0x1p-13F - 0x1p-14F));
+}
+
+TEST_CASE("so does one with the other policies, and it goes on as the run that wrote it") {
+  other_policies loaded;
+  const auto report = lp::load(version_1_policies, loaded);
+  CHECK((report.is_exact() && report.unused.empty()));
+
+  other_policies fresh;
+  fresh.train();
+  const auto go_on_alike = [](auto& one, auto& other) {
+    one.step(1), other.step(1);
+    CHECK(one.opt.steps() == 4);
+    CHECK(one.opt.loss_scale() == other.opt.loss_scale());
+    CHECK(one.opt.get_weights("w")[7] ==
+          doctest::Approx(other.opt.get_weights("w")[7]).epsilon(1e-6));
+  };
+  go_on_alike(loaded.split, fresh.split);
+  go_on_alike(loaded.kahan, fresh.kahan);
+  go_on_alike(loaded.block8, fresh.block8);
+  go_on_alike(loaded.factored, fresh.factored);
+  go_on_alike(loaded.logmax, fresh.logmax);
+  CHECK(loaded.norm.running_mean()(0) == doctest::Approx(0.3));
 }
