@@ -1,112 +1,127 @@
 """Times lowprec and its peers in turns, and prints one table of medians and ratios."""
 
 import argparse
-import importlib.util
+import dataclasses
 import json
-import os
-import statistics
-import subprocess
+import re
 import sys
-from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Iterator
 from pathlib import Path
 
-PEERS = {
-    "oneDNN": "install conda-forge's onednn and set CMAKE_PREFIX_PATH",
-    "OpenBLAS": "install conda-forge's openblas and set CMAKE_PREFIX_PATH",
-    "PyTorch": "pip install torch, and set PYTHON to that interpreter",
-}
-
-HAS_PYTORCH = importlib.util.find_spec("torch") is not None
-
-# Milliseconds by "work/contender".
-Times = dict[str, float]
+import cases
+from report import OURS, Row, are_rivals, chart, medians, print_changes, print_header, print_rows, rows_of
+from running import PYTHON_PEERS, REMEDIES, PythonPeers, Suite, is_installed
 
 
-def output_of(command: list[str], threads: int) -> str:
-    # Without these, glibc returns PyTorch's large buffers to the system at every step.
-    keep_memory = dict.fromkeys(["MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_"], str(2**32))
-    # OpenBLAS chooses its best kernels only if nothing overrides it.
-    inherited = {name: value for name, value in os.environ.items() if "OPENBLAS" not in name}
-    environment = inherited | keep_memory | {"OMP_NUM_THREADS": str(threads)}
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
-    if done.returncode != 0:
-        sys.exit(f"{command[0]} failed: {done.stderr.strip()}")
-    return done.stdout
+def count(text: str) -> int:
+    if not 1 <= int(text) <= 1024:
+        raise ValueError
+    return int(text)
 
 
-def time_suite(program: Path, pattern: str, threads: int) -> Times:
-    flags = ["format=json", "min_time=0.2", "enable_random_interleaving=true", f"filter={pattern}"]
-    report = output_of([str(program), *(f"--benchmark_{flag}" for flag in flags)], threads)
-    runs = json.loads(report)["benchmarks"] if report else []
-    return {
-        run["name"].removesuffix("/real_time"): run["real_time"]
-        for run in runs
-        if not run.get("error_occurred")
-    }
+def pattern(text: str) -> re.Pattern[str]:
+    try:
+        return re.compile(text)
+    except re.error as fault:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a regular expression: {fault}") from None
 
 
-def time_pytorch(threads: int, device: str, pattern: str) -> Times:
-    script = Path(__file__).with_name("pytorch.py")
-    times: Times = json.loads(output_of([sys.executable, str(script), device, pattern], threads))
-    return times
+def new_file(text: str) -> Path:
+    path = Path(text)
+    if path.is_dir() or not path.parent.is_dir():
+        raise argparse.ArgumentTypeError(f"{text} is a folder, or lies in none")
+    return path
 
 
-def medians(one_round: Callable[[], Times], rounds: int) -> Times:
-    samples = defaultdict(list)
-    for _ in range(rounds):
-        for name, milliseconds in one_round().items():
-            samples[name].append(milliseconds)
-    return {name: statistics.median(values) for name, values in samples.items()}
+def saved_run(text: str) -> list[Row]:
+    try:
+        rows = [Row(**row) for row in json.loads(Path(text).read_bytes())["rows"]]
+        if all(row.ms > 0 and min(row.peers.values(), default=1) > 0 for row in rows):
+            return rows
+    except OSError as fault:
+        raise argparse.ArgumentTypeError(f"{text}: {fault.strerror}") from None
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        pass
+    raise argparse.ArgumentTypeError(f"{text} is not a file as --json writes it")
 
 
-def measure(program: Path, pattern: str, threads: int, rounds: int) -> Times:
-    def one_round() -> Times:
-        peer = time_pytorch(threads, "cpu", pattern) if HAS_PYTORCH else {}
-        return time_suite(program, pattern, threads) | peer
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
+    add = parser.add_argument
+    add("program", type=Path, help=argparse.SUPPRESS)
+    add("filter", nargs="?", type=pattern, default=".", help="a regular expression for the work")
+    add("--gemm", type=cases.gemm, action="extend", default=[], help=cases.gemm.__doc__)
+    add("--conv", type=cases.conv, action="extend", default=[], help=cases.conv.__doc__)
+    add("--sweep", action="store_true", help="about 180 shapes in bf16, beside the C++ peers")
+    add("--type", action="append", help="only this of lowprec's types or policies, such as e4m3")
+    add("--threads", type=count, nargs="+", default=[1, 2])
+    add("--rounds", type=count, default=5)
+    add("--json", type=new_file, help="also write the results to this file")
+    add("--svg", type=new_file, help="also draw them")
+    add("--compare", type=saved_run, nargs=2, metavar=("BEFORE", "AFTER"), help="two files from --json; times nothing")
+    return parser.parse_intermixed_args()
 
-    return medians(one_round, rounds)
+
+def chosen_work(suite: Suite, args: argparse.Namespace, only_products: bool) -> dict[str, list[str]]:
+    """Our contenders that were asked for, and their rivals."""
+    types = args.type or (["bf16"] if args.sweep else None)
+    chosen = {}
+    for work in suite.products if only_products else suite.contenders:
+        entered = suite.contenders[work]
+        ours = [name.removeprefix(OURS) for name in entered if name.startswith(OURS)]
+        wanted = [name for name in ours if not types or name in types]
+        if wanted and args.filter.search(work):
+            rivals = [peer for peer in entered if any(are_rivals(name, peer) for name in wanted)]
+            chosen[work] = [OURS + name for name in wanted] + rivals
+    if not chosen:
+        names = {name for entered in suite.contenders.values() for name in entered}
+        known = ", ".join(sorted(name.removeprefix(OURS) for name in names if name.startswith(OURS)))
+        sys.exit(f"scripts/bench: no work matches. The types and policies are: {known}")
+    return chosen
 
 
-def are_rivals(ours: str, peer: str) -> bool:
-    # No CPU peer has a fast half, and bf16 would lose three of its bits.
-    return "/lowprec " not in peer and not (ours == "fp16" and peer.endswith("bf16"))
-
-
-def print_header() -> None:
-    print("| work | lowprec | threads | ms | best peer | its ms | speed-up |")
-    print("|---|---|--:|--:|---|--:|--:|")
-
-
-def print_rows(times: Times, threads: str) -> None:
-    for name in sorted(name for name in times if "/lowprec " in name):
-        work, ours = name.split("/lowprec ")
-        peers = [peer for peer in times if peer.startswith(f"{work}/") and are_rivals(ours, peer)]
-        cells = [work, ours, threads, f"{times[name]:.3g}", "", "", ""]
-        if peers:
-            best = min(peers, key=times.__getitem__)
-            ratio = times[best] / times[name]
-            cells[4:] = [best.split("/")[1], f"{times[best]:.3g}", f"{ratio:.2f}"]
-        print("| " + " | ".join(cells) + " |", flush=True)
+def measure(suite: Suite, chosen: dict[str, list[str]], threads: int, args: argparse.Namespace) -> Iterator[list[Row]]:
+    seconds = 0.02 if args.sweep else 0.15
+    python = PythonPeers("cpu", threads, suite.data()) if is_installed("PyTorch") and not args.sweep else None
+    peaks = [suite.time("peak", ["fp32"], threads, 0.05)["fp32"] for _ in range(3)]
+    peak = max((each.flops or 0) / each.ms for each in peaks)
+    for work, contenders in chosen.items():
+        rounds = (
+            suite.time(work, contenders, threads, seconds) | (python.time(work, seconds) if python else {})
+            for _ in range(args.rounds)
+        )
+        yield rows_of(work, str(threads), medians(rounds), peak)
+    if python:
+        python.close()
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
-    parser.add_argument("program", type=Path, help=argparse.SUPPRESS)
-    parser.add_argument("filter", nargs="?", default=".", help="a regular expression for the work")
-    parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
-    parser.add_argument("--rounds", type=int, default=5)
-    args = parser.parse_args()
+    args = parse_arguments()
+    if args.compare:
+        return print_changes(*args.compare)
+
+    asked = args.gemm + args.conv + (cases.sweep() if args.sweep else [])
+    suite = Suite(args.program, list(dict.fromkeys(asked)) or cases.usual())
+    chosen = chosen_work(suite, args, only_products=bool(asked))
+    present = {name.split()[0] for entered in suite.contenders.values() for name in entered}
+    present |= set(filter(is_installed, PYTHON_PEERS))
+    # OpenBLAS has no convolution.
+    for peer in sorted(REMEDIES.keys() - present - (set() if args.gemm or not args.conv else {"OpenBLAS"})):
+        print(f"{peer} was not found: {REMEDIES[peer]}.", file=sys.stderr)
 
     print_header()
+    rows: list[Row] = []
     for threads in args.threads:
-        print_rows(measure(args.program, args.filter, threads, args.rounds), str(threads))
+        for some in measure(suite, chosen, threads, args):
+            print_rows(some)
+            rows += some
 
-    present = output_of([str(args.program), "--benchmark_list_tests"], 1)
-    present += "PyTorch" if HAS_PYTORCH else ""
-    for peer, remedy in PEERS.items():
-        if peer not in present:
-            print(f"{peer} was not found: {remedy}.", file=sys.stderr)
+    if args.json:
+        saved = {"instruction_set": suite.instruction_set, "rows": [dataclasses.asdict(row) for row in rows]}
+        args.json.write_text(json.dumps(saved, indent=1) + "\n")
+    if args.svg:
+        title = f"lowprec's speed against the fastest peer, with {suite.instruction_set}"
+        args.svg.write_text(chart(rows, title), encoding="utf-8")
 
 
 if __name__ == "__main__":

@@ -2,10 +2,14 @@
 
 import argparse
 import json
+import random
 import sys
+from array import array
+from collections import defaultdict
 from pathlib import Path
 
-from compare import HAS_PYTORCH, Times, medians, output_of, print_header, print_rows, time_pytorch
+from report import Sample, Samples, medians, print_header, print_rows, rows_of
+from running import PythonPeers, is_installed, output_of
 
 
 def main() -> None:
@@ -14,16 +18,24 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--shrink", default="1", help="divides all sizes, for the host model")
     args = parser.parse_args()
-    with_pytorch = HAS_PYTORCH and args.shrink == "1"
 
-    def one_round() -> Times:
-        times: Times = json.loads(output_of([str(args.program), args.shrink], 1))
-        return times | (time_pytorch(1, "cuda", "mnist") if with_pytorch else {})
+    python = None
+    if is_installed("PyTorch") and args.shrink == "1":
+        python = PythonPeers("cuda", 1, array("f", (random.gauss(0, 1) for _ in range(9973))).tobytes())
+    else:
+        print("PyTorch is not timed.", file=sys.stderr)
+
+    rounds: dict[str, list[Samples]] = defaultdict(list)
+    for _ in range(args.rounds):
+        for name, ms in json.loads(output_of([str(args.program), args.shrink])).items():
+            work, contender = name.rsplit("/", 1)
+            rounds[work].append({contender: Sample(ms)})
+        if python:
+            rounds["mnist step"].append(python.time("mnist step", 0.5))
 
     print_header()
-    print_rows(medians(one_round, args.rounds), "GPU")
-    if not with_pytorch:
-        print("PyTorch was not timed.", file=sys.stderr)
+    for work, samples in rounds.items():
+        print_rows(rows_of(work, "GPU", medians(samples)))
 
 
 if __name__ == "__main__":

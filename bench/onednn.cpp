@@ -4,7 +4,7 @@
 #include <oneapi/dnnl/dnnl.hpp>
 #include <unordered_map>
 
-#include "suite.hpp"
+#include "shapes.hpp"
 
 namespace bench {
 namespace {
@@ -23,33 +23,34 @@ const dnnl::engine& cpu_engine() {
 
 // Nothing, if oneDNN has no kernel for this type on this CPU.
 template <class T, class Describe>
-std::function<void()> prepared_primitive(const Describe& describe,
-                                         std::initializer_list<int> roles) try {
+trial prepared_primitive(const Describe& describe, std::initializer_list<int> roles) try {
   const auto description = describe();
   std::unordered_map<int, memory> arguments;
   for (const int role : roles) {
     const memory::desc layout = description.query_md(dnnl::query::exec_arg_md, role);
-    const auto values = gaussian<T>(static_cast<int64_t>(layout.get_size() / sizeof(T)));
+    const auto values = gaussian<T>(static_cast<int64_t>(layout.get_size() / sizeof(T)),
+                                    role == roles.begin()[1] ? operand::second : operand::first);
     arguments[role] = memory(layout, cpu_engine());
     std::memcpy(arguments[role].get_data_handle(), values.data(), layout.get_size());
   }
-  return [arguments, primitive = dnnl::primitive(description),
-          stream = dnnl::stream(cpu_engine())]() mutable {
+  return {[arguments, primitive = dnnl::primitive(description),
+           stream = dnnl::stream(cpu_engine())]() mutable {
     primitive.execute(stream, arguments);
     stream.wait();
-  };
+  }};
 } catch (const dnnl::error& failure) {
   if (failure.status != dnnl_unimplemented) throw;
   return {};
 }
 
 template <class T>
-void enter_onednn_gemm(const gemm_shape& s) {
-  enter(s.name(), "oneDNN " + type_name<T>(), s.flops(), [s] {
+void enter_onednn_gemm(const gemm_shape& s, bool prepacks) {
+  enter(s.name, "oneDNN " + type_name<T>() + (prepacks ? "-prepacked" : ""), s.flops(), [=] {
+    const auto order = [](bool is_transposed) { return is_transposed ? tag::ba : tag::ab; };
     const auto describe = [&] {
       return dnnl::matmul::primitive_desc(
-          cpu_engine(), {{s.m, s.k}, onednn_type<T>, tag::ab},
-          {{s.k, s.n}, onednn_type<T>, s.b_is_transposed ? tag::ba : tag::ab},
+          cpu_engine(), {{s.m, s.k}, onednn_type<T>, order(s.a_is_transposed)},
+          {{s.k, s.n}, onednn_type<T>, prepacks ? tag::any : order(s.b_is_transposed)},
           {{s.m, s.n}, onednn_type<T>, tag::ab});
     };
     return prepared_primitive<T>(describe, {DNNL_ARG_SRC, DNNL_ARG_WEIGHTS, DNNL_ARG_DST});
@@ -57,13 +58,15 @@ void enter_onednn_gemm(const gemm_shape& s) {
 }
 
 template <class T>
-std::function<void()> prepared_conv(const conv_shape& s, conv_pass pass) {
-  const memory::desc x({s.images, s.channels, s.side, s.side}, onednn_type<T>, tag::any);
-  const memory::desc w({s.filters, s.channels, s.taps, s.taps}, onednn_type<T>, tag::any);
-  const memory::desc y({s.images, s.filters, s.output_side(), s.output_side()}, onednn_type<T>,
-                       tag::any);
-  const memory::dims stride = {1, 1};
-  const memory::dims padding = {0, 0};
+trial prepared_conv(const conv_shape& s) {
+  const memory::desc x({s.images, s.channels, s.height, s.width}, onednn_type<T>, tag::any);
+  const memory::desc y({s.images, s.filters, s.positions(s.height), s.positions(s.width)},
+                       onednn_type<T>, tag::any);
+  memory::dims filters = {s.filters / s.groups, s.channels / s.groups, s.taps, s.taps};
+  if (s.groups > 1) filters.insert(filters.begin(), s.groups);
+  const memory::desc w(filters, onednn_type<T>, tag::any);
+  const memory::dims stride = {s.stride, s.stride};
+  const memory::dims padding = {s.padding, s.padding};
   constexpr auto direct = dnnl::algorithm::convolution_direct;
 
   const auto forward = [&] {
@@ -78,9 +81,9 @@ std::function<void()> prepared_conv(const conv_shape& s, conv_pass pass) {
     return dnnl::convolution_backward_weights::primitive_desc(cpu_engine(), direct, x, w, y, stride,
                                                               padding, padding, forward());
   };
-  if (pass == conv_pass::forward)
+  if (s.pass == conv_shape::forward)
     return prepared_primitive<T>(forward, {DNNL_ARG_SRC, DNNL_ARG_WEIGHTS, DNNL_ARG_DST});
-  if (pass == conv_pass::backward_data) {
+  if (s.pass == conv_shape::backward_data) {
     return prepared_primitive<T>(backward_data,
                                  {DNNL_ARG_DIFF_DST, DNNL_ARG_WEIGHTS, DNNL_ARG_DIFF_SRC});
   }
@@ -88,18 +91,16 @@ std::function<void()> prepared_conv(const conv_shape& s, conv_pass pass) {
                                {DNNL_ARG_SRC, DNNL_ARG_DIFF_DST, DNNL_ARG_DIFF_WEIGHTS});
 }
 
-template <class T>
-void enter_onednn() {
-  for (const gemm_shape& shape : gemm_shapes) enter_onednn_gemm<T>(shape);
-  for (const conv_pass pass : conv_passes) {
-    enter(conv_shape::name(pass), "oneDNN " + type_name<T>(), mnist_conv.flops(),
-          [=] { return prepared_conv<T>(mnist_conv, pass); });
+const entries gemms([](const gemm_shape& s) {
+  for (const bool prepacks : {false, true}) {
+    enter_onednn_gemm<float>(s, prepacks);
+    enter_onednn_gemm<lowprec::bfloat16>(s, prepacks);
   }
-}
+});
 
-const entries onednn_entries([] {
-  enter_onednn<float>();
-  enter_onednn<lowprec::bfloat16>();
+const entries convolutions([](const conv_shape& s) {
+  enter(s.name, "oneDNN fp32", s.flops(), [s] { return prepared_conv<float>(s); });
+  enter(s.name, "oneDNN bf16", s.flops(), [s] { return prepared_conv<lowprec::bfloat16>(s); });
 });
 
 }  // namespace

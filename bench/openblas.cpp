@@ -1,29 +1,33 @@
 #include <cblas.h>
 
-#include "suite.hpp"
+#include "shapes.hpp"
 
 namespace bench {
 namespace {
 
-void enter_openblas_gemm(const gemm_shape& s) {
-  enter(s.name(), "OpenBLAS fp32", s.flops(), [s] {
-    return [s, a = gaussian<float>(s.m * s.k), b = gaussian<float>(s.k * s.n),
-            c = gaussian<float>(s.m * s.n)]() mutable {
+const entries openblas_entries([](const gemm_shape& s) {
+  enter(s.name, "OpenBLAS fp32", s.flops(), [s] {
+    return trial{[s, a = gaussian<float>(s.m * s.k),
+                  b = gaussian<float>(s.k * s.n, operand::second),
+                  c = gaussian<float>(s.m * s.n)]() mutable {
       const auto m = static_cast<blasint>(s.m);
       const auto n = static_cast<blasint>(s.n);
       const auto k = static_cast<blasint>(s.k);
-      if (m == 1 && s.b_is_transposed) {
-        cblas_sgemv(CblasRowMajor, CblasNoTrans, n, k, 1, b.data(), k, a.data(), 1, 0, c.data(), 1);
+      const auto as = [](bool is_transposed) { return is_transposed ? CblasTrans : CblasNoTrans; };
+      const blasint a_stride = s.a_is_transposed ? m : k;
+      const blasint b_stride = s.b_is_transposed ? k : n;
+      if (m == 1) {
+        cblas_sgemv(CblasRowMajor, as(!s.b_is_transposed), n * k / b_stride, b_stride, 1, b.data(),
+                    b_stride, a.data(), 1, 0, c.data(), 1);
+      } else if (n == 1) {
+        cblas_sgemv(CblasRowMajor, as(s.a_is_transposed), m * k / a_stride, a_stride, 1, a.data(),
+                    a_stride, b.data(), 1, 0, c.data(), 1);
       } else {
-        cblas_sgemm(CblasRowMajor, CblasNoTrans, s.b_is_transposed ? CblasTrans : CblasNoTrans, m,
-                    n, k, 1, a.data(), k, b.data(), s.b_is_transposed ? k : n, 0, c.data(), n);
+        cblas_sgemm(CblasRowMajor, as(s.a_is_transposed), as(s.b_is_transposed), m, n, k, 1,
+                    a.data(), a_stride, b.data(), b_stride, 0, c.data(), n);
       }
-    };
+    }};
   });
-}
-
-const entries openblas_entries([] {
-  for (const gemm_shape& shape : gemm_shapes) enter_openblas_gemm(shape);
 });
 
 }  // namespace

@@ -1,4 +1,6 @@
 // Plain loops over single values, with our types and with Eigen's.
+#include <benchmark/benchmark.h>
+
 #include <Eigen/Core>
 
 #include "suite.hpp"
@@ -11,19 +13,19 @@ constexpr int64_t length = 4096;
 template <class T>
 void enter_loops(const std::string& type, const std::string& contender) {
   enter("scalar a * x + y, " + type, contender, 0, [] {
-    return
-        [x = gaussian<T>(length), y = gaussian<T>(length + 1), z = gaussian<T>(length)]() mutable {
-          const T a = y.back();
-          for (std::size_t i = 0; i < x.size(); ++i) z[i] = a * x[i] + y[i];
-          benchmark::DoNotOptimize(z.data());
-        };
+    return trial{[x = gaussian<T>(length), y = gaussian<T>(length, operand::second),
+                  z = gaussian<T>(length)]() mutable {
+      const T a = y.back();
+      for (std::size_t i = 0; i < x.size(); ++i) z[i] = a * x[i] + y[i];
+      benchmark::DoNotOptimize(z.data());
+    }};
   });
   enter("scalar dot product, " + type, contender, 0, [] {
-    return [x = gaussian<T>(length), y = gaussian<T>(length + 1)] {
+    return trial{[x = gaussian<T>(length), y = gaussian<T>(length, operand::second)] {
       T sum(0);
       for (std::size_t i = 0; i < x.size(); ++i) sum += x[i] * y[i];
       benchmark::DoNotOptimize(static_cast<float>(sum));
-    };
+    }};
   });
 }
 

@@ -1,12 +1,11 @@
-// The work that every contender is timed on, and how a contender enters.
+// How a contender enters the suite, and the data that all of them share.
 #pragma once
 
-#include <benchmark/benchmark.h>
-
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
-#include <random>
+#include <new>
 #include <string>
 #include <vector>
 
@@ -16,60 +15,76 @@ namespace bench {
 
 using std::int64_t;
 
-// C = A * B, all row-major. A layer's weights are a transposed B.
-struct gemm_shape {
-  int64_t m;
-  int64_t n;
-  int64_t k;
-  bool b_is_transposed;
-
-  std::string name() const {
-    using std::to_string;
-    return "gemm " + to_string(m) + "x" + to_string(n) + "x" + to_string(k) +
-           (b_is_transposed ? " (B transposed)" : "");
-  }
-  double flops() const { return 2 * static_cast<double>(m * n * k); }
+// The call to time, which is empty if the contender cannot do this work, and optionally the
+// relative error of its result.
+struct trial {
+  std::function<void()> call{};
+  std::function<double()> error{};
 };
 
-inline constexpr gemm_shape gemm_shapes[] = {{1024, 1024, 1024, false},
-                                             {64, 128, 9216, true},
-                                             {16, 4096, 4096, true},
-                                             {1, 8192, 8192, true}};
+// `prepare` sets up the data. `flops` is 0 where it means nothing.
+void enter(const std::string& work, const std::string& contender, double flops,
+           const std::function<trial()>& prepare);
 
-enum class conv_pass { forward, backward_data, backward_weights };
-inline constexpr conv_pass conv_passes[] = {conv_pass::forward, conv_pass::backward_data,
-                                            conv_pass::backward_weights};
-
-// Square images and filters, with stride 1 and no padding.
-struct conv_shape {
-  int64_t images;
-  int64_t side;
-  int64_t channels;
-  int64_t filters;
-  int64_t taps;
-
-  int64_t output_side() const { return side - taps + 1; }
-  int64_t x_size() const { return images * side * side * channels; }
-  int64_t w_size() const { return filters * taps * taps * channels; }
-  int64_t y_size() const { return images * output_side() * output_side() * filters; }
-
-  static std::string name(conv_pass pass) {
-    if (pass == conv_pass::forward) return "conv forward";
-    return pass == conv_pass::backward_data ? "conv backward data" : "conv backward weights";
-  }
-  double flops() const { return 2 * static_cast<double>(y_size() * taps * taps * channels); }
+// Has main call a function that enters some contenders: once, or for each shape that is asked for.
+struct gemm_shape;
+struct conv_shape;
+struct entries {
+  explicit entries(void (*enter_all)()) noexcept;
+  explicit entries(void (*enter_all)(const gemm_shape&)) noexcept;
+  explicit entries(void (*enter_all)(const conv_shape&)) noexcept;
 };
 
-inline constexpr conv_shape mnist_conv = {64, 26, 32, 64, 3};
-
-// The same values for everyone, as near as `T` holds them.
+// On cache lines, as every peer's own arrays are.
 template <class T>
-std::vector<T> gaussian(int64_t count) {
-  std::mt19937 random(static_cast<unsigned>(count));
-  std::normal_distribution<float> normal;
-  std::vector<T> values(static_cast<std::size_t>(count));
-  for (T& each : values) each = T(normal(random));
+struct aligned {
+  using value_type = T;
+  aligned() = default;
+  template <class Other>
+  aligned(aligned<Other> /*other*/) {}
+
+  T* allocate(std::size_t count) {
+    return static_cast<T*>(::operator new (count * sizeof(T), std::align_val_t{64}));
+  }
+  void deallocate(T* memory, std::size_t /*count*/) {
+    ::operator delete (memory, std::align_val_t{64});
+  }
+  bool operator==(const aligned&) const = default;
+};
+
+template <class T>
+using array = std::vector<T, aligned<T>>;
+
+// Normal deviates, which every array repeats. A second operand takes them last first.
+enum class operand { first, second };
+const std::vector<float>& deviates(operand which);
+
+inline double value_at(int64_t index, operand which) {
+  return deviates(which).begin()[index % std::ssize(deviates(which))];
+}
+
+template <class T>
+array<T> gaussian(int64_t count, operand which = operand::first) {
+  const std::vector<float>& source = deviates(which);
+  array<T> values(static_cast<std::size_t>(count));
+  for (std::size_t i = 0; i < values.size(); ++i)
+    values[i] = i < source.size() ? T(source[i]) : values[i - source.size()];
   return values;
+}
+
+// Over a sample of the result, against `exact(index)` from the data before it was narrowed.
+template <class T>
+double relative_error(const array<T>& result, const std::function<double(int64_t)>& exact) {
+  double of_errors = 0;
+  double of_values = 0;
+  for (int64_t sample = 0; sample < 100; ++sample) {
+    const int64_t index = sample * 1'000'003 % std::ssize(result);
+    const double expected = exact(index);
+    const double error = double{float{result.begin()[index]}} - expected;
+    of_errors += error * error;
+    of_values += expected * expected;
+  }
+  return of_values > 0 ? std::sqrt(of_errors / of_values) : 0;
 }
 
 template <class T>
@@ -78,14 +93,5 @@ std::string type_name() {
   if constexpr (std::is_same_v<T, lowprec::half>) return "fp16";
   return std::is_same_v<T, lowprec::bfloat16> ? "bf16" : "e4m3";
 }
-
-// `prepare()` sets up the data and returns the call to time, or nothing if it cannot do this work.
-void enter(const std::string& work, const std::string& contender, double flops,
-           const std::function<std::function<void()>()>& prepare);
-
-// Runs a file's calls of `enter` before main.
-struct entries {
-  explicit entries(void (*enter_all)()) noexcept { enter_all(); }
-};
 
 }  // namespace bench

@@ -10,7 +10,7 @@ target_compile_definitions(test_main PUBLIC TESTS_FOLDER="${CMAKE_CURRENT_SOURCE
 
 # Runs a program's cases once for each instruction set. A CPU that lacks one repeats its best.
 function(test_on_each_instruction_set program)
-  foreach(isa portable avx2 avx512 avx512_bf16)
+  foreach(isa portable avx2 avx512 avx512_vnni avx512_bf16)
     add_test(NAME ${program}.${isa} COMMAND ${program} --test-suite-exclude=long ${ARGN})
     add_test(NAME ${program}.${isa}.long COMMAND ${program} --test-suite=long
       --source-file-exclude=*/number/* CONFIGURATIONS full)
@@ -20,8 +20,8 @@ function(test_on_each_instruction_set program)
 endfunction()
 
 # Files that share kernels are compiled, and linted, together.
-set(op_cases ops/blocks_test.cpp ops/conv_test.cpp ops/elementwise_test.cpp ops/fill_test.cpp ops/formats_test.cpp
-  ops/gemm_test.cpp ops/quantize_test.cpp)
+set(op_cases ops/block_int16_test.cpp ops/blocks_test.cpp ops/conv_test.cpp ops/elementwise_test.cpp ops/fill_test.cpp
+  ops/formats_test.cpp ops/gemm_test.cpp ops/prepacked_test.cpp ops/quantize_test.cpp)
 set(training_cases interop/format_test.cpp interop/pytorch_test.cpp nn/cross_entropy_test.cpp
   nn/fp8_test.cpp nn/layers_test.cpp nn/mxfp8_test.cpp nn/norms_test.cpp nn/pytorch_test.cpp nn/training_test.cpp
   nn/transformer_test.cpp ops/scaled_test.cpp

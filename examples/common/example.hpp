@@ -26,6 +26,7 @@ struct over_presets {
     f("mixed_fp16", lp::mixed_fp16{});
     f("mixed_bf16", lp::mixed_bf16{});
     f("pure_bf16", lp::pure_bf16{});
+    f("fast_bf16", lp::fast_bf16{});
     if (chosen.fp8_recipe == "delayed") f("mixed_fp8", lp::mixed_fp8{});
     if (chosen.fp8_recipe == "current") f("mixed_fp8", fp8_with<lp::fp8_current>{});
     if (chosen.fp8_recipe == "mx") f("mixed_fp8", fp8_with<lp::mxfp8>{});

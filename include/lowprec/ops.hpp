@@ -12,5 +12,6 @@
 #include "lowprec/ops/epilogue.hpp"
 #include "lowprec/ops/fill.hpp"
 #include "lowprec/ops/gemm.hpp"
+#include "lowprec/ops/prepacked.hpp"
 #include "lowprec/ops/quantize.hpp"
 #include "lowprec/ops/quantize_blocks.hpp"

@@ -1928,7 +1928,35 @@ inline void check_at_least(std::string_view operation, std::string_view name, in
 //   struct precision : lp::mixed_bf16 { using state = lp::bfloat16; };
 
 #include <concepts>
+#include <type_traits>
 
+// The arithmetic that a product may use: `lp::gemm<lp::block_int16>(...)`.
+
+#include <concepts>
+
+namespace lowprec {
+
+/// Operands are multiplied exactly as they are stored, and summed in fp32.
+struct as_stored {};
+
+/// Where that is faster, each row and column is scaled to integers up to 2896, for every 256 steps
+/// of the sum, and multiplied in 16 bits. Elsewhere, and on a GPU, it is `as_stored`.
+struct block_int16 {};
+
+namespace detail {
+
+template <class Matmul, class Exec>
+struct checked_products {
+  static_assert(std::same_as<Matmul, as_stored> || std::same_as<Matmul, block_int16>,
+                "lowprec: a product's template argument is lp::as_stored or lp::block_int16");
+  using type = typename backend<Exec>::template multiplying<Matmul>;
+};
+
+template <class Matmul, class Exec>
+using products = typename checked_products<Matmul, Exec>::type;
+
+}  // namespace detail
+}  // namespace lowprec
 // State policies: how a rule's moments are stored.
 
 #include <concepts>
@@ -1955,8 +1983,8 @@ inline void check_at_least(std::string_view operation, std::string_view name, in
 // An instruction set `Isa` has lane types `f32` and `u32` of `width` lanes, and
 //   load<Word>(source, count)          `count` unsigned words, zero-extended, and then zeros
 //   store<Word>(target, lanes, count)  the inverse; each lane's value fits a `Word`
-//   load_half, store_half              the same in hardware for half, where `converts_half`
-//   load_e4m3, load_e5m2               by way of half, where `converts_half`
+//   load_half, load_e4m3, load_e5m2    in hardware, where `converts_half`
+//   store_half                         optional; in hardware, to nearest even
 //   load_nibbles(source, sixteen)      optional; the floats that a register's 4-bit codes choose
 //   store_flushed_bfloat16             optional; in hardware, with subnormals as zero
 
@@ -2007,7 +2035,7 @@ LOWPREC_LANEWISE void store_lanes(T* target, const typename Isa::f32& values,
     } else {
       store_lanes<Isa>(target, values, count, nearest_even{}, Overflow{});
     }
-  } else if constexpr (std::same_as<T, half> && Isa::converts_half && overflows &&
+  } else if constexpr (std::same_as<T, half> && requires { &Isa::store_half; } && overflows &&
                        std::same_as<Drawn, nearest_even>) {
     Isa::store_half(target, values, count);
   } else {
@@ -2450,6 +2478,9 @@ struct strip {
         if (i * Isa::width < size)
           f(i, at(i, static_cast<int>(smaller(size - i * Isa::width, Isa::width))));
       }
+    } else if constexpr (requires { Isa::has_cheap_ends; }) {
+      for (int i = 0; i * Isa::width < size; ++i)
+        f(i, at(i, static_cast<int>(smaller(size - i * Isa::width, Isa::width))));
     } else {
       const int whole = size / Isa::width;
       for (int i = 0; i < whole; ++i) f(i, at(i, Isa::width));
@@ -5001,9 +5032,6 @@ struct logmax_scaler {
 
 namespace lowprec {
 
-/// Layers multiply their operands in the types that they are stored in, and sum in fp32.
-struct as_stored {};
-
 /// Layers multiply e4m3 operands, with an e8m0 scale for each 32 along the summed axis.
 struct mxfp8 {};
 
@@ -5046,7 +5074,17 @@ struct mixed_fp8 : mixed_bf16 {
   using matmul = fp8_delayed;
 };
 
+/// As mixed_bf16, with the layers' products in 16-bit integers on CPUs where those are faster.
+struct fast_bf16 : mixed_bf16 {
+  using matmul = block_int16;
+};
+
 namespace detail {
+
+// What a policy's layers ask of `gemm` and `conv2d`.
+template <class P>
+using arithmetic_of =
+    std::conditional_t<std::same_as<typename P::matmul, block_int16>, block_int16, as_stored>;
 
 template <class T>
 concept trainable = std::same_as<T, float> || std::same_as<T, half> || std::same_as<T, bfloat16>;
@@ -5082,10 +5120,10 @@ constexpr bool check_precision() {
   static_assert(scaler_policy<typename P::scaler>,
                 "lowprec: a policy's `scaler` must be lp::no_scaler, lp::static_scaler, "
                 "lp::dynamic_scaler, lp::logmax_scaler or another lp::scaler_policy");
-  static_assert(std::same_as<typename P::matmul, as_stored> || fp8_recipe<typename P::matmul> ||
-                    std::same_as<typename P::matmul, mxfp8>,
-                "lowprec: a policy's `matmul` must be lp::as_stored, lp::fp8_delayed, "
-                "lp::fp8_current or lp::mxfp8");
+  static_assert(std::same_as<typename P::matmul, arithmetic_of<P>> ||
+                    fp8_recipe<typename P::matmul> || std::same_as<typename P::matmul, mxfp8>,
+                "lowprec: a policy's `matmul` must be lp::as_stored, lp::block_int16, "
+                "lp::fp8_delayed, lp::fp8_current or lp::mxfp8");
   return true;
 }
 
@@ -5475,31 +5513,38 @@ void check_depths(const A& a, const B& b) {
   }
 }
 
+// Returns the output stage.
+template <class Exec, class A, class B, class C, class... Policies>
+auto checked_gemm(const Exec& exec, const A& a, const B& b, const array_view<C, 2>& c,
+                  const Policies&... policies) {
+  check_element_types<C>();
+  check_depths(a, b);
+  check_shape("gemm", "c", c, {a.extent(0), b.extent(1)});
+  detail::check_operand("gemm", exec, "a", a, "c", c);
+  detail::check_operand("gemm", exec, "b", b, "c", c);
+  return checked_output_stage("gemm", exec, c, c.extent(1), policies...);
+}
+
 }  // namespace detail
 
 /// `c = epilogue(a * b)`, summed in fp32 and rounded once. Each matrix has its own element type and
 /// any strides. The operands may be `packed` or `block_scaled`.
-template <class Exec, detail::operand_of_rank<2> A, detail::operand_of_rank<2> B, class C,
-          class Epilogue = axpby, class Rounding = nearest_even, class Overflow = no_saturate>
+template <class Matmul = as_stored, class Exec, detail::operand_of_rank<2> A,
+          detail::operand_of_rank<2> B, class C, class Epilogue = axpby,
+          class Rounding = nearest_even, class Overflow = no_saturate>
 void gemm(const Exec& exec, const A& left, const B& right, const array_view<C, 2>& c,
           const Epilogue& epilogue = {}, const Rounding& rounding = {}, Overflow overflow = {}) {
-  detail::check_element_types<C>();
   const auto a = detail::readable(left);
   const auto b = detail::readable(right);
-  detail::check_depths(a, b);
-  detail::check_shape("gemm", "c", c, {a.extent(0), b.extent(1)});
-  detail::check_operand("gemm", exec, "a", a, "c", c);
-  detail::check_operand("gemm", exec, "b", b, "c", c);
-  const auto stage =
-      detail::checked_output_stage("gemm", exec, c, c.extent(1), epilogue, rounding, overflow);
-  if (c.size() == 0) return;
-  detail::backend<Exec>::gemm(exec, a, b, c, stage);
+  const auto stage = detail::checked_gemm(exec, a, b, c, epilogue, rounding, overflow);
+  if (c.size() > 0) detail::products<Matmul, Exec>::gemm(exec, a, b, c, stage);
 }
 
 /// A product for each index of the first axis. An operand of one matrix, or of rank 2, serves all.
 /// Epilogues and noise count the rows of `c` through the whole batch.
-template <class Exec, class A, std::size_t RankA, class B, std::size_t RankB, class C,
-          class Epilogue = axpby, class Rounding = nearest_even, class Overflow = no_saturate>
+template <class Matmul = as_stored, class Exec, class A, std::size_t RankA, class B,
+          std::size_t RankB, class C, class Epilogue = axpby, class Rounding = nearest_even,
+          class Overflow = no_saturate>
 void gemm(const Exec& exec, const array_view<A, RankA>& a, const array_view<B, RankB>& b,
           const array_view<C, 3>& c, const Epilogue& epilogue = {}, const Rounding& rounding = {},
           Overflow overflow = {}) {
@@ -5514,20 +5559,21 @@ void gemm(const Exec& exec, const array_view<A, RankA>& a, const array_view<B, R
   const auto stage =
       detail::checked_output_stage("gemm", exec, c, c.extent(2), epilogue, rounding, overflow);
   if (c.size() == 0) return;
-  detail::backend<Exec>::gemm(exec, detail::readable(detail::first_matrix(a)),
-                              detail::readable(detail::first_matrix(b)), detail::first_matrix(c),
-                              stage, batch);
+  detail::products<Matmul, Exec>::gemm(exec, detail::readable(detail::first_matrix(a)),
+                                       detail::readable(detail::first_matrix(b)),
+                                       detail::first_matrix(c), stage, batch);
 }
 
 /// A product with one or both operands `scaled`: per tensor, per row of `a` or per column of `b`.
-template <class Exec, class A, class B, class C, class Epilogue = axpby, class... Policies>
+template <class Matmul = as_stored, class Exec, class A, class B, class C, class Epilogue = axpby,
+          class... Policies>
 requires detail::either_scaled<A, B>
 void gemm(const Exec& exec, const A& a, const B& b, const array_view<C, 2>& c,
           const Epilogue& epilogue = {}, const Policies&... policies) {
-  gemm(exec, detail::values_of(a), detail::values_of(b), c,
-       detail::rescaled(detail::checked_scales("gemm", exec, "a", a, 0, c),
-                        detail::checked_scales("gemm", exec, "b", b, 1, c), epilogue),
-       policies...);
+  gemm<Matmul>(exec, detail::values_of(a), detail::values_of(b), c,
+               detail::rescaled(detail::checked_scales("gemm", exec, "a", a, 0, c),
+                                detail::checked_scales("gemm", exec, "b", b, 1, c), epilogue),
+               policies...);
 }
 
 }  // namespace lowprec
@@ -6122,7 +6168,7 @@ void fill_normal(const Exec& exec, const array_view<T, Rank>& array, float devia
 #include <cstdint>
 #include <type_traits>
 
-// Lanes as a plain array, for compilers to vectorise and for CUDA threads to keep in registers.
+// Lanes as a plain array, for a CUDA thread to keep in registers.
 
 #include <cstddef>
 #include <cstdint>
@@ -6216,26 +6262,17 @@ struct pack_lanes_of<std::index_sequence<I...>> {
   }
 
  private:
-  // A GPU moves bytes one at a time unless told the alignment, and its words are whole elements.
-  // The CPU's products also read a pair of bf16 as one word, wherever the pair starts.
-#if defined(__CUDA_ARCH__)
-  template <class Word>
-  static constexpr std::size_t alignment = sizeof(Word);
-#else
-  template <class Word>
-  static constexpr std::size_t alignment = 1;
-#endif
-
+  // A GPU moves bytes one at a time unless told the alignment.
   template <class Word>
   LOWPREC_LANEWISE static Word read(const void* source) {
     Word word;
-    __builtin_memcpy(&word, __builtin_assume_aligned(source, alignment<Word>), sizeof word);
+    __builtin_memcpy(&word, __builtin_assume_aligned(source, sizeof(Word)), sizeof word);
     return word;
   }
 
   template <class Word>
   LOWPREC_LANEWISE static void write(void* target, Word word) {
-    __builtin_memcpy(__builtin_assume_aligned(target, alignment<Word>), &word, sizeof word);
+    __builtin_memcpy(__builtin_assume_aligned(target, sizeof(Word)), &word, sizeof word);
   }
 };
 
@@ -8225,6 +8262,7 @@ class affine_layer : public layer<affine_layer<Products, P, Exec>, P, Exec> {
 
 #include <array>
 #include <string_view>
+#include <utility>
 
 namespace lowprec {
 
@@ -8270,6 +8308,18 @@ conv_geometry checked_geometry(std::string_view operation, const X& x, const W& 
   return geometry;
 }
 
+// Returns the geometry and the output stage.
+template <class Exec, class X, class W, class Y, class... Policies>
+auto checked_conv2d(const Exec& exec, const X& x, const W& w, const array_view<Y, 4>& y,
+                    const conv2d_options& options, const Policies&... policies) {
+  constexpr std::string_view name = "conv2d";
+  check_element_types<Y>();
+  const auto geometry = checked_geometry(name, x, w, "y", y, options);
+  detail::check_operand(name, exec, "x", x, "y", y);
+  detail::check_operand(name, exec, "w", w, "y", y);
+  return std::pair(geometry, checked_output_stage(name, exec, y, y.extent(3), policies...));
+}
+
 }  // namespace detail
 
 /// The shape that `conv2d` needs its output to have.
@@ -8281,27 +8331,23 @@ std::array<index_t, 4> conv2d_output_shape(const array_view<X, 4>& x, const arra
 }
 
 /// `y = epilogue(x correlated with w)`, summed in fp32 and rounded once.
-template <class Exec, detail::operand_of_rank<4> X, detail::operand_of_rank<4> W, class Y,
-          class Epilogue = axpby, class Rounding = nearest_even, class Overflow = no_saturate>
+template <class Matmul = as_stored, class Exec, detail::operand_of_rank<4> X,
+          detail::operand_of_rank<4> W, class Y, class Epilogue = axpby,
+          class Rounding = nearest_even, class Overflow = no_saturate>
 void conv2d(const Exec& exec, const X& input, const W& weights, const array_view<Y, 4>& y,
             const conv2d_options& options = {}, const Epilogue& epilogue = {},
             const Rounding& rounding = {}, Overflow overflow = {}) {
-  constexpr std::string_view name = "conv2d";
-  detail::check_element_types<Y>();
   const auto x = detail::readable(input);
   const auto w = detail::readable(weights);
-  const auto geometry = detail::checked_geometry(name, x, w, "y", y, options);
-  detail::check_operand(name, exec, "x", x, "y", y);
-  detail::check_operand(name, exec, "w", w, "y", y);
-  const auto stage =
-      detail::checked_output_stage(name, exec, y, y.extent(3), epilogue, rounding, overflow);
-  if (y.size() == 0) return;
-  detail::backend<Exec>::conv2d(exec, geometry, x, w, y, stage);
+  const auto [geometry, stage] =
+      detail::checked_conv2d(exec, x, w, y, options, epilogue, rounding, overflow);
+  if (y.size() > 0) detail::products<Matmul, Exec>::conv2d(exec, geometry, x, w, y, stage);
 }
 
 /// The gradient `dx` of the input, from the gradient `dy` of the output.
-template <class Exec, detail::operand_of_rank<4> Y, detail::operand_of_rank<4> W, class X,
-          class Epilogue = axpby, class Rounding = nearest_even, class Overflow = no_saturate>
+template <class Matmul = as_stored, class Exec, detail::operand_of_rank<4> Y,
+          detail::operand_of_rank<4> W, class X, class Epilogue = axpby,
+          class Rounding = nearest_even, class Overflow = no_saturate>
 void conv2d_backward_data(const Exec& exec, const Y& gradient, const W& weights,
                           const array_view<X, 4>& dx, const conv2d_options& options = {},
                           const Epilogue& epilogue = {}, const Rounding& rounding = {},
@@ -8316,12 +8362,13 @@ void conv2d_backward_data(const Exec& exec, const Y& gradient, const W& weights,
   const auto stage =
       detail::checked_output_stage(name, exec, dx, dx.extent(3), epilogue, rounding, overflow);
   if (dx.size() == 0) return;
-  detail::backend<Exec>::conv2d_backward_data(exec, geometry, dy, w, dx, stage);
+  detail::products<Matmul, Exec>::conv2d_backward_data(exec, geometry, dy, w, dx, stage);
 }
 
 /// The gradient `dw` of the weights, from the input and the gradient `dy` of the output.
-template <class Exec, detail::operand_of_rank<4> X, detail::operand_of_rank<4> Y, class W,
-          class Epilogue = axpby, class Rounding = nearest_even, class Overflow = no_saturate>
+template <class Matmul = as_stored, class Exec, detail::operand_of_rank<4> X,
+          detail::operand_of_rank<4> Y, class W, class Epilogue = axpby,
+          class Rounding = nearest_even, class Overflow = no_saturate>
 void conv2d_backward_weights(const Exec& exec, const X& input, const Y& gradient,
                              const array_view<W, 4>& dw, const conv2d_options& options = {},
                              const Epilogue& epilogue = {}, const Rounding& rounding = {},
@@ -8337,31 +8384,33 @@ void conv2d_backward_weights(const Exec& exec, const X& input, const Y& gradient
   const auto stage =
       detail::checked_output_stage(name, exec, dw, columns, epilogue, rounding, overflow);
   if (dw.size() == 0) return;
-  detail::backend<Exec>::conv2d_backward_weights(exec, geometry, x, dy, dw, stage);
+  detail::products<Matmul, Exec>::conv2d_backward_weights(exec, geometry, x, dy, dw, stage);
 }
 
 // The same three with one or both operands `scaled`. An axis that is summed over has one scale.
 
-template <class Exec, class X, class W, class Y, class Epilogue = axpby, class... Policies>
+template <class Matmul = as_stored, class Exec, class X, class W, class Y, class Epilogue = axpby,
+          class... Policies>
 requires detail::either_scaled<X, W>
 void conv2d(const Exec& exec, const X& x, const W& w, const array_view<Y, 4>& y,
             const conv2d_options& options = {}, const Epilogue& epilogue = {},
             const Policies&... policies) {
   constexpr std::string_view name = "conv2d";
-  conv2d(
+  conv2d<Matmul>(
       exec, detail::values_of(x), detail::values_of(w), y, options,
       detail::rescaled(detail::checked_scales(name, exec, "x", x, 0, y, y.extent(1) * y.extent(2)),
                        detail::checked_scales(name, exec, "w", w, 0, y), epilogue),
       policies...);
 }
 
-template <class Exec, class Y, class W, class X, class Epilogue = axpby, class... Policies>
+template <class Matmul = as_stored, class Exec, class Y, class W, class X, class Epilogue = axpby,
+          class... Policies>
 requires detail::either_scaled<Y, W>
 void conv2d_backward_data(const Exec& exec, const Y& dy, const W& w, const array_view<X, 4>& dx,
                           const conv2d_options& options = {}, const Epilogue& epilogue = {},
                           const Policies&... policies) {
   constexpr std::string_view name = "conv2d_backward_data";
-  conv2d_backward_data(
+  conv2d_backward_data<Matmul>(
       exec, detail::values_of(dy), detail::values_of(w), dx, options,
       detail::rescaled(
           detail::checked_scales(name, exec, "dy", dy, 0, dx, dx.extent(1) * dx.extent(2)),
@@ -8369,13 +8418,14 @@ void conv2d_backward_data(const Exec& exec, const Y& dy, const W& w, const array
       policies...);
 }
 
-template <class Exec, class X, class Y, class W, class Epilogue = axpby, class... Policies>
+template <class Matmul = as_stored, class Exec, class X, class Y, class W, class Epilogue = axpby,
+          class... Policies>
 requires detail::either_scaled<X, Y>
 void conv2d_backward_weights(const Exec& exec, const X& x, const Y& dy, const array_view<W, 4>& dw,
                              const conv2d_options& options = {}, const Epilogue& epilogue = {},
                              const Policies&... policies) {
   constexpr std::string_view name = "conv2d_backward_weights";
-  conv2d_backward_weights(
+  conv2d_backward_weights<Matmul>(
       exec, detail::values_of(x), detail::values_of(dy), dw, options,
       detail::rescaled(detail::checked_scales(name, exec, "dy", dy, detail::no_axis, dw),
                        detail::checked_scales(name, exec, "x", x, detail::no_axis, dw), epilogue),
@@ -8387,6 +8437,7 @@ void conv2d_backward_weights(const Exec& exec, const X& x, const Y& dy, const ar
 namespace lowprec {
 namespace detail {
 
+template <class Matmul>
 struct convolution_products {
   static constexpr std::size_t rank = 4;
   conv2d_options options;
@@ -8401,17 +8452,17 @@ struct convolution_products {
 
   void forward(const auto& exec, const auto& x, const auto& w, const auto& y,
                const auto& epilogue) const {
-    conv2d(exec, x, w, y, options, epilogue);
+    conv2d<Matmul>(exec, x, w, y, options, epilogue);
   }
 
   void backward_data(const auto& exec, const auto& dy, const auto& w, const auto& dx,
                      axpby epilogue) const {
-    conv2d_backward_data(exec, dy, w, dx, options, epilogue);
+    conv2d_backward_data<Matmul>(exec, dy, w, dx, options, epilogue);
   }
 
   void backward_weights(const auto& exec, const auto& x, const auto& dy, const auto& dw,
                         axpby epilogue) const {
-    conv2d_backward_weights(exec, x, dy, dw, options, epilogue);
+    conv2d_backward_weights<Matmul>(exec, x, dy, dw, options, epilogue);
   }
 };
 
@@ -8431,8 +8482,10 @@ struct conv2d_settings {
 
 /// `lp::conv2d` with a bias, for `x` of shape {images, height, width, inputs}.
 template <class P, class Exec = parallel>
-class conv2d : public detail::affine_layer<detail::convolution_products, P, Exec> {
-  using base = detail::affine_layer<detail::convolution_products, P, Exec>;
+class conv2d
+    : public detail::affine_layer<detail::convolution_products<detail::arithmetic_of<P>>, P, Exec> {
+  using base =
+      detail::affine_layer<detail::convolution_products<detail::arithmetic_of<P>>, P, Exec>;
 
  public:
   conv2d(const std::string& name, extent inputs, extent outputs, extent2d window,
@@ -9171,6 +9224,7 @@ class layer_norm : public detail::norm_layer<layer_norm<P, Exec>, P, Exec> {
 namespace lowprec {
 namespace detail {
 
+template <class Matmul>
 struct matrix_products {
   static constexpr std::size_t rank = 2;
 
@@ -9183,17 +9237,17 @@ struct matrix_products {
 
   static void forward(const auto& exec, const auto& x, const auto& w, const auto& y,
                       const auto& epilogue) {
-    gemm(exec, x, transposed(w), y, epilogue);
+    gemm<Matmul>(exec, x, transposed(w), y, epilogue);
   }
 
   static void backward_data(const auto& exec, const auto& dy, const auto& w, const auto& dx,
                             axpby epilogue) {
-    gemm(exec, dy, w, dx, epilogue);
+    gemm<Matmul>(exec, dy, w, dx, epilogue);
   }
 
   static void backward_weights(const auto& exec, const auto& x, const auto& dy, const auto& dw,
                                axpby epilogue) {
-    gemm(exec, transposed(dy), x, dw, epilogue);
+    gemm<Matmul>(exec, transposed(dy), x, dw, epilogue);
   }
 };
 
@@ -9209,8 +9263,9 @@ struct linear_settings {
 
 /// `y = x * transposed(weight) + bias`, for `x` of shape {rows, inputs}.
 template <class P, class Exec = parallel>
-class linear : public detail::affine_layer<detail::matrix_products, P, Exec> {
-  using base = detail::affine_layer<detail::matrix_products, P, Exec>;
+class linear
+    : public detail::affine_layer<detail::matrix_products<detail::arithmetic_of<P>>, P, Exec> {
+  using base = detail::affine_layer<detail::matrix_products<detail::arithmetic_of<P>>, P, Exec>;
 
  public:
   linear(const std::string& name, extent inputs, extent outputs,
@@ -10501,12 +10556,14 @@ struct tensor_shape {
   per_axis extents;
   per_axis strides;
   bool is_contiguous;
+  bool is_plain;  // neither decoded nor in panels
 
   template <class View>
   tensor_shape(const View& tensor)
       : extents{tensor.extent(0), tensor.extent(1), tensor.extent(2), tensor.extent(3)},
         strides{tensor.stride(0), tensor.stride(1), tensor.stride(2), tensor.stride(3)},
-        is_contiguous(tensor.is_contiguous()) {}
+        is_contiguous(tensor.is_contiguous()),
+        is_plain(is_view<View>) {}
 };
 
 // Cuts one axis into spans: evenly spaced positions at which the same taps meet the source.
@@ -10562,16 +10619,15 @@ class axis_spans {
 // The positions of a window over a batch, in bands: a vertical span by a horizontal one.
 class window_bands {
  public:
-  void cut(const window_axis& vertical, const window_axis& horizontal, index_t groups) {
+  void cut(const window_axis& vertical, const window_axis& horizontal) {
     down_.cut(vertical);
     across_.cut(horizontal);
-    groups_ = groups;
   }
 
   // A row for each position, and a column for each tap and channel of a group.
-  void describe_patches(const tensor_shape& source, layout& matrix) const {
+  void describe_patches(const tensor_shape& source, index_t groups, layout& matrix) const {
     const per_axis& stride = source.strides;
-    const index_t channels = source.extents.channel / groups_;
+    const index_t channels = source.extents.channel / groups;
     const index_t taps_across = across_.axis().taps;
     matrix.reset(down_.axis().taps * taps_across * channels,
                  channels == 1 ? stride.pixel * across_.tap_source_step() : stride.channel,
@@ -10596,9 +10652,9 @@ class window_bands {
   }
 
   // The same rows in a tensor with a pixel for each position, and a column for each channel.
-  void describe_pixels(const tensor_shape& tensor, layout& matrix) const {
+  void describe_pixels(const tensor_shape& tensor, index_t groups, layout& matrix) const {
     const per_axis& stride = tensor.strides;
-    const index_t channels = tensor.extents.channel / groups_;
+    const index_t channels = tensor.extents.channel / groups;
     const index_t width = tensor.extents.pixel;
     matrix.reset(channels, channels == 1 ? 1 : stride.channel,
                  {channels * stride.channel, 0, channels});
@@ -10626,7 +10682,6 @@ class window_bands {
 
   axis_spans down_;
   axis_spans across_;
-  index_t groups_ = 1;
 };
 
 // A row for each filter of a group, and a column for each tap and channel.
@@ -10654,13 +10709,36 @@ inline void describe_reversed_filters(const tensor_shape& weights, index_t group
   matrix.add_run({0, channels, 0});
 }
 
+// For filters of one channel: a row for each tap, and a column for each filter.
+inline void describe_taps(const tensor_shape& weights, bool last_first, layout& matrix) {
+  const auto& [filters, height, width, channels] = weights.extents;
+  const auto& [filter, row, pixel, channel] = weights.strides;
+  const affine_map backwards{(height - 1) * row + (width - 1) * pixel, {0, -row, -pixel}};
+  matrix.reset(filters, filter, {});
+  matrix.add_band(
+      {{1, height, width}, last_first ? backwards : affine_map{0, {0, row, pixel}}, {}});
+  matrix.add_run({0, filters, 0});
+}
+
 }  // namespace lowprec::detail::cpu
-// The loops around the kernels. Types are erased by now, so this is compiled once.
+// Packs weights once, and multiplies by them.
 
-#include <algorithm>
-#include <optional>
+// Which kernels take a product. The choice follows from its types and its shape alone.
 
-// The store: takes blocks of fp32 sums through the epilogue and the rounding to their places.
+#include <concepts>
+
+// The packers of `block_int16`. They pack floats as ever, and then scale each line of the block to
+// integers, two in a word.
+
+#include <cstdint>
+#include <span>
+
+// The packers: rearrange fetched rows into the order that the micro-kernel reads.
+// They see only words, so they are compiled once for all element types.
+
+#include <bit>
+#include <concepts>
+#include <utility>
 
 // The loader: brings rows of an operand, of any type and layout, within reach of the kernels.
 
@@ -10674,6 +10752,61 @@ inline void describe_reversed_filters(const tensor_shape& weights, index_t group
 
 #include <type_traits>
 
+// Keeps subnormal numbers from slowing arithmetic down, which on x86 they can a hundredfold.
+
+// What the x86 instruction sets share.
+
+// The device pass of a CUDA compiler never sees them.
+#if defined(__x86_64__) && !defined(__CUDA_ARCH__)
+#define LOWPREC_DETAIL_X86 1
+
+#include <immintrin.h>
+
+namespace lowprec::detail::cpu {
+
+// A type with a destructor is passed through memory, whatever the target of caller and callee.
+// Without that they disagree about registers wherever a call is not inlined, as at -O0.
+struct passed_in_memory {
+  passed_in_memory() = default;
+  passed_in_memory(const passed_in_memory&) = default;
+  passed_in_memory& operator=(const passed_in_memory&) = default;
+  ~passed_in_memory() {}  // NOLINT(modernize-use-equals-default)
+};
+
+}  // namespace lowprec::detail::cpu
+
+#endif
+
+namespace lowprec::detail::cpu {
+
+// While one lives, what lies below fp32's normal range counts as zero. Compilers move arithmetic
+// across a change of mode, so put it around a call that cannot be inlined.
+class flushed_subnormals {
+ public:
+  flushed_subnormals(const flushed_subnormals&) = delete;
+  flushed_subnormals& operator=(const flushed_subnormals&) = delete;
+
+#if defined(LOWPREC_DETAIL_X86)
+  explicit flushed_subnormals(bool is_wanted) {
+    if (!is_wanted) return;
+    before_ = _mm_getcsr();
+    changes_ = (before_ & flush_bits) != flush_bits;
+    if (changes_) _mm_setcsr(before_ | flush_bits);
+  }
+  ~flushed_subnormals() {
+    if (changes_) _mm_setcsr(before_);
+  }
+
+ private:
+  static constexpr unsigned flush_bits = _MM_FLUSH_ZERO_ON | _MM_DENORMALS_ZERO_ON;
+  unsigned before_ = 0;
+  bool changes_ = false;
+#else
+  explicit flushed_subnormals(bool /*is_wanted*/) {}
+#endif
+};
+
+}  // namespace lowprec::detail::cpu
 // Shares numbered tasks among an executor's threads.
 
 #include <atomic>
@@ -10782,8 +10915,13 @@ using local_copy = std::conditional_t<std::is_trivially_copy_constructible_v<T>,
 template <class Isa, class F>
 LOWPREC_INLINE inline void for_each_register(index_t begin, index_t end, const F& f) {
   index_t index = begin;
-  for (; index + Isa::width <= end; index += Isa::width) f(index, Isa::width);
-  if (index < end) f(index, static_cast<int>(end - index));
+  if constexpr (requires { Isa::has_cheap_ends; }) {
+    for (; index < end; index += Isa::width)
+      f(index, static_cast<int>(smaller(end - index, Isa::width)));
+  } else {
+    for (; index + Isa::width <= end; index += Isa::width) f(index, Isa::width);
+    if (index < end) f(index, static_cast<int>(end - index));
+  }
 }
 
 template <class Isa>
@@ -10855,6 +10993,7 @@ void launch(const thread_pool& pool, index_t items, index_t item_size, const Ker
   void (*run)(const Kernel&, index_t, index_t) = nullptr;
   Dispatch::visit([&]<class Isa>(Isa) { run = run_items<Isa, Kernel>; });
   pool.share(ceil_div(items, per_task), items / per_task, [&](task_queue& queue) {
+    const flushed_subnormals mode(requires { Kernel::may_flush_subnormals; });
     for (index_t task = 0; queue.take(task);) {
       run(kernel, task * per_task, smaller((task + 1) * per_task, items));
     }
@@ -11015,6 +11154,7 @@ struct fetched_rows {
   const std::byte* rows[strip_rows];
   segment segments[most_words];
   index_t segment_count;
+  float scales[strip_rows];  // of rows that hold integers
 };
 
 // What the reader of fetched rows can cope with.
@@ -11169,119 +11309,6 @@ struct operand {
 };
 
 }  // namespace lowprec::detail::cpu
-
-namespace lowprec::detail::cpu {
-
-// The same run of several rows.
-struct store_job {
-  const float* sums;
-  index_t sums_stride;
-  index_t rows;
-  const index_t* offsets;
-  const index_t* numbers;
-  index_t step;
-  run part;
-};
-
-template <class Isa, class Out, class Stage>
-void store_run(void* output, const void* erased_stage, const store_job& shared_job) {
-  Isa::run([&]() LOWPREC_INLINE {
-    const store_job job = shared_job;
-    const local_copy<Stage> stage = *static_cast<const Stage*>(erased_stage);
-    const auto rounding = prepare(stage.rounding);
-    const index_t whole = job.step == 1 ? job.part.length / Isa::width * Isa::width : 0;
-
-    for (index_t row = 0; row < job.rows; ++row) {
-      Out* target = static_cast<Out*>(output) + (job.offsets[row] + job.part.offset);
-      const float* sums = job.sums + row * job.sums_stride;
-      const index_t number = job.numbers[row];
-      const auto finish = [&](index_t i, index_t step, int count) LOWPREC_INLINE {
-        const output_site<Isa, Out> site(target + i * step, step, number, job.part.column + i,
-                                         count);
-        stage.finish(load_lanes<Isa>(sums + i, count), site, rounding);
-      };
-      for (index_t i = 0; i < whole; i += Isa::width) finish(i, 1, Isa::width);
-      for (index_t i = whole; i < job.part.length; i += Isa::width) {
-        finish(i, job.step, static_cast<int>(smaller(Isa::width, job.part.length - i)));
-      }
-    }
-  });
-}
-
-struct output {
-  const layout* shape;
-  bool transposed;  // the product was computed as its transpose
-  void* data;
-  index_t stored_size;
-  const void* stage;
-  void (*store_typed)(void*, const void*, const store_job&);
-
-  template <class Isa, class Out, class Stage>
-  static output of(Out* data, const layout& shape, const Stage& stage, bool transposed = false) {
-    return {&shape, transposed, data, sizeof(Out), &stage, store_run<Isa, Out, Stage>};
-  }
-
-  void prefetch(index_t group, range rows, range columns, index_t sums, prefetcher& ahead) const {
-    if (!transposed) ahead.start(data, stored_size, shape->locate(group, rows, columns), sums);
-  }
-
-  // `rows` and `columns` are those of the product as it was computed.
-  void store(index_t group, range rows, range columns, const float* sums, index_t stride) const {
-    if (!transposed) return store_block(group, rows, columns, sums, stride);
-
-    constexpr index_t side = 32;
-    float turned[side * side];
-    for (index_t row = rows.begin; row < rows.end; row += side) {
-      for (index_t column = columns.begin; column < columns.end; column += side) {
-        const range some_rows = rows.piece(row, side);
-        const range some_columns = columns.piece(column, side);
-        const float* square = sums + (row - rows.begin) * stride + (column - columns.begin);
-        for (index_t j = 0; j < some_columns.size(); ++j) {
-          for (index_t i = 0; i < some_rows.size(); ++i)
-            turned[j * side + i] = square[i * stride + j];
-        }
-        // NOLINTNEXTLINE(readability-suspicious-call-argument): the exchange is the point
-        store_block(group, some_columns, some_rows, turned, side);
-      }
-    }
-  }
-
- private:
-  void store_block(index_t group, range rows, range columns, const float* sums,
-                   index_t stride) const {
-    const layout::group_shift& shift = shape->per_group();
-    shape->for_each_piece(rows, strip_rows, [&](const band& owner, range piece) {
-      index_t offsets[strip_rows];
-      index_t numbers[strip_rows];
-      owner.for_each_row(
-          piece, [&, first = group * shift.rows](index_t i, index_t offset, index_t number) {
-            offsets[i] = offset;
-            numbers[i] = first + number;
-          });
-      shape->for_each_run(owner, columns, [&](run part) {
-        const float* first =
-            sums + (piece.begin - rows.begin) * stride + (part.column - columns.begin);
-        part.offset += group * shift.offset;
-        part.column += group * shift.columns;
-        store_typed(data, stage,
-                    {first, stride, piece.size(), offsets, numbers, shape->step(), part});
-      });
-    });
-  }
-};
-
-}  // namespace lowprec::detail::cpu
-// How a product is cut into tasks.
-//
-// Only cuts along the sum change the bits of a result, so only those depend on the shape alone.
-// Rows and columns are cut to suit the caches and the number of threads.
-
-#include <bit>
-#include <cstdint>
-
-// Kernels for an A of very few rows. Each element of B is used so seldom that packing it would
-// cost more than the product, so it is widened in registers on its way from memory.
-
 // Loops that are unrolled whatever the optimiser thinks, so that arrays of registers stay
 // registers.
 
@@ -11301,6 +11328,416 @@ LOWPREC_INLINE inline void unroll(const F& f) {
 }
 
 }  // namespace lowprec::detail::cpu
+
+namespace lowprec::detail::cpu {
+
+// A block of B: panels of `panel_lines` lines, each holding one row of words per step.
+struct packed_panels {
+  word* words;
+  index_t panel_lines;
+  index_t panel_words;
+  float* scales = nullptr;  // of lines that hold integers
+
+  word* at(index_t line, index_t step) const {
+    return words + line / panel_lines * panel_words + step * panel_lines + line % panel_lines;
+  }
+};
+
+// What a unit sums in: floats, or integers that stand for themselves times two scales.
+template <class Isa, class Unit>
+using sum_lanes =
+    decltype(Unit::dot(std::declval<typename Isa::u32>(), std::declval<typename Isa::u32>(), {}));
+
+template <class Isa, class Unit>
+LOWPREC_INLINE inline sum_lanes<Isa, Unit> no_sum() {
+  return std::conditional_t<std::same_as<sum_lanes<Isa, Unit>, typename Isa::f32>, float, word>{0};
+}
+
+// Where a kernel puts the sums of a strip's rows with some lines.
+struct sums_target {
+  float* first;
+  index_t stride;
+  bool adds;  // to what is there
+  const float* row_scales;
+  const float* line_scales;
+
+  template <class Isa, class Sum, int Vectors>
+  LOWPREC_INLINE void put(const Sum (&sums)[Vectors], index_t row, index_t line = 0) const {
+    unroll<Vectors>([&](int j) LOWPREC_INLINE {
+      const index_t column = line + index_t{j} * Isa::width;
+      typename Isa::f32 values;
+      if constexpr (std::same_as<Sum, typename Isa::f32>) {
+        values = sums[j];
+      } else {
+        values =
+            lane::to_float(sums[j]) * (load_lanes<Isa>(line_scales + column) * row_scales[row]);
+      }
+      float* const target = first + row * stride + column;
+      store_lanes<Isa>(target, adds ? values + load_lanes<Isa>(target) : values);
+    });
+  }
+};
+
+// Reads a square of words with `load(row)` and writes its transpose. Each round of zips rotates the
+// bits of a word's position by one place.
+template <class Isa, class Load>
+LOWPREC_INLINE inline void store_transposed(const Load& load, word* target, index_t stride) {
+  constexpr int size = Isa::width;
+  constexpr int rounds = std::countr_zero(unsigned{size});
+  typename Isa::u32 rows[2][size];
+  unroll<size>([&](int i) LOWPREC_INLINE { rows[0][i] = load(i); });
+  unroll<rounds>([&](int round) LOWPREC_INLINE {
+    const auto& from = rows[round % 2];
+    auto& to = rows[1 - round % 2];
+    unroll<size / 2>([&](int i) LOWPREC_INLINE {
+      Isa::zip(from[i], from[i + size / 2], to[2 * i], to[2 * i + 1]);
+    });
+  });
+  unroll<size>([&](int i) LOWPREC_INLINE {
+    Isa::template store<word>(target + i * stride, rows[rounds % 2][i], size);
+  });
+}
+
+// `PerWord` elements, neighbours in the sum, make a word.
+template <class Isa, int PerWord>
+class packer {
+ public:
+  static constexpr index_t most_steps = most_words;
+
+  // Packs a block of B.
+  static void pack_panels(const operand& b, index_t group, range lines, range depth,
+                          staging_area& staging, const packed_panels& target) {
+    fetched_rows fetched;
+    if (b.rows_are_lines) {
+      for (index_t line = lines.begin; line < lines.end; line += width) {
+        b.fetch(group, lines.piece(line, width), depth, {width * PerWord, PerWord, false}, staging,
+                fetched);
+        transpose_lines(fetched, target.at(line - lines.begin, 0), target.panel_lines);
+      }
+      return;
+    }
+    for (index_t step = 0; step * PerWord < depth.size(); step += fetched_steps) {
+      const index_t steps = fetch_steps(b, group, lines, depth, step, staging, fetched);
+      copy_steps(fetched, steps, {target.at(0, step), target.panel_lines, target.panel_words});
+    }
+  }
+
+  // Brings a strip of A within reach, as rows. Those that must be copied go to `room`.
+  static void load_strip(const operand& a, index_t group, range lines, range depth,
+                         staging_area& staging, staging_area& room, fetched_rows& strip) {
+    if (a.rows_are_lines)
+      return a.fetch(group, lines, depth, {PerWord, PerWord, true}, room, strip);
+
+    const index_t stride =
+        padded_row_bytes(round_up(depth.size(), width * PerWord) * element_bytes);
+    for (index_t step = 0; step * PerWord < depth.size(); step += fetched_steps) {
+      const index_t steps = fetch_steps(a, group, lines, depth, step, staging, strip);
+      transpose_steps(strip, steps, reinterpret_cast<word*>(room.bytes) + step,
+                      stride / word_bytes);
+    }
+    for (index_t i = 0; i < strip_rows; ++i)
+      strip.rows[i] = room.bytes + smaller(i, lines.size() - 1) * stride;
+    strip.segments[0] = {0, round_up(depth.size(), PerWord), 0};
+    strip.segment_count = 1;
+  }
+
+ private:
+  using bits = typename Isa::u32;
+  static constexpr index_t width = Isa::width;
+  static constexpr index_t element_bytes = word_bytes / PerWord;
+  static constexpr index_t fetched_steps = strip_rows / PerWord / width * width;
+
+  // Fetches the rows that make the next steps, and returns how many steps they are.
+  static index_t fetch_steps(const operand& source, index_t group, range lines, range depth,
+                             index_t step, staging_area& staging, fetched_rows& fetched) {
+    const range rows = depth.piece(depth.begin + step * PerWord, fetched_steps * PerWord);
+    const bool ends_in_half_a_word = rows.size() % PerWord != 0;
+    if (ends_in_half_a_word) {
+      const index_t stride = padded_row_bytes(lines.size() * element_bytes);
+      std::memset(staging.bytes + rows.size() * stride, 0, static_cast<std::size_t>(stride));
+      source.copy_block(group, rows, lines, true, staging.bytes, stride);
+      for (index_t i = 0; i < strip_rows; ++i)
+        fetched.rows[i] = staging.bytes + smaller(i, rows.size()) * stride;
+      fetched.segments[0] = {0, lines.size(), 0};
+      fetched.segment_count = 1;
+    } else {
+      source.fetch(group, rows, lines, {width, 1, false}, staging, fetched);
+    }
+    return ceil_div(rows.size(), PerWord);
+  }
+
+  // The words of one step, for `count` lines.
+  LOWPREC_INLINE static bits load_step(const std::byte* const* rows, index_t offset, int count) {
+    if constexpr (PerWord == 1) {
+      return Isa::template load<word>(rows[0] + offset, count);
+    } else {
+      return Isa::template load<std::uint16_t>(rows[0] + offset, count) |
+             (Isa::template load<std::uint16_t>(rows[1] + offset, count) << 16);
+    }
+  }
+
+  // f(column, byte offset, count) for each register of the segments, in units of `Unit` elements.
+  template <int Unit, class F>
+  LOWPREC_INLINE static void for_each_square(const fetched_rows& fetched, const F& f) {
+    for (index_t s = 0; s < fetched.segment_count; ++s) {
+      const segment part = fetched.segments[s];
+      for_each_register<Isa>(0, part.length / Unit, [&](index_t i, int count) LOWPREC_INLINE {
+        f(part.column / Unit + i, part.byte_offset + i * Unit * element_bytes, count);
+      });
+    }
+  }
+
+  static void transpose_lines(const fetched_rows& fetched, word* target, index_t stride) {
+    Isa::run([&]() LOWPREC_INLINE {
+      for_each_square<PerWord>(
+          fetched, [&](index_t step, index_t offset, int count) LOWPREC_INLINE {
+            store_transposed<Isa>(
+                [&](int line) LOWPREC_INLINE {
+                  return Isa::template load<word>(fetched.rows[line] + offset, count);
+                },
+                target + step * stride, stride);
+          });
+    });
+  }
+
+  static void transpose_steps(const fetched_rows& fetched, index_t steps, word* target,
+                              index_t stride) {
+    Isa::run([&]() LOWPREC_INLINE {
+      for_each_square<1>(fetched, [&](index_t line, index_t offset, int count) LOWPREC_INLINE {
+        for (index_t first = 0; first < steps; first += width) {
+          store_transposed<Isa>(
+              [&](int step) LOWPREC_INLINE {
+                return load_step(fetched.rows + (first + step) * PerWord, offset, count);
+              },
+              target + line * stride + first, stride);
+        }
+      });
+    });
+  }
+
+  // Step after step for each register of lines, which is the order of the target.
+  static void copy_steps(const fetched_rows& fetched, index_t steps, const packed_panels& panels) {
+    Isa::run([&]() LOWPREC_INLINE {
+      const packed_panels target = panels;
+      for_each_square<1>(fetched, [&](index_t line, index_t offset, int count) LOWPREC_INLINE {
+        word* const first = target.at(line, 0);
+        for (index_t step = 0; step < steps; ++step) {
+          const bits words = load_step(fetched.rows + step * PerWord, offset, count);
+          Isa::template store<word>(first + step * target.panel_lines, words, width);
+        }
+      });
+    });
+  }
+};
+
+}  // namespace lowprec::detail::cpu
+// Working memory that each thread keeps between calls, so that a warm call allocates nothing.
+
+#include <memory>
+#include <utility>
+
+namespace lowprec::detail::cpu {
+
+// Borrows one of this thread's `T`s, with whatever its last user left in it. A nested call (from an
+// epilogue, or from a pool that steals work while it waits) borrows another.
+template <class T>
+class lease {
+ public:
+  lease() : node_(std::move(idle())) {
+    if (node_) {
+      idle() = std::move(node_->next);
+    } else {
+      node_.reset(new node);  // NOLINT(modernize-make-unique): untouched pages cost nothing
+    }
+  }
+
+  ~lease() {
+    node_->next = std::move(idle());
+    idle() = std::move(node_);
+  }
+
+  lease(const lease&) = delete;
+  lease& operator=(const lease&) = delete;
+
+  T& operator*() const { return node_->value; }
+  T* operator->() const { return &node_->value; }
+
+ private:
+  struct node {
+    T value;
+    std::unique_ptr<node> next;
+  };
+
+  static std::unique_ptr<node>& idle() {
+    thread_local std::unique_ptr<node> first;
+    return first;
+  }
+
+  std::unique_ptr<node> node_;
+};
+
+}  // namespace lowprec::detail::cpu
+
+namespace lowprec::detail::cpu {
+
+// So many products of integers up to the largest just fit in 31 bits.
+inline constexpr index_t int16_block = 256;
+inline constexpr float largest_int16 = 2896;
+
+// The scale of lines with these largest magnitudes, and their values as integers.
+template <class Isa>
+class int16_scale {
+  using lanes = typename Isa::f32;
+  using bits = typename Isa::u32;
+
+ public:
+  LOWPREC_INLINE explicit int16_scale(const bits& largest_bits) {
+    const lanes largest = lane::from_bits(largest_bits);
+    const auto counts = largest_bits >= lane::to_bits(0x1p-100F);
+    inverse_ = lane::select(counts, lanes(limit) / lane::max(largest, 0x1p-100F), 0.0F);
+    scale_ =
+        lane::select(lane::is_finite(largest), lane::select(counts, largest * (1 / limit), 0.0F),
+                     lane::from_bits(0x7fc00000U));
+  }
+
+  LOWPREC_INLINE const lanes& value() const { return scale_; }
+
+  // Beside 1.5 * 2^23 a float has no fraction, and its low bits are the integer's.
+  LOWPREC_INLINE bits integers(const lanes& values) const {
+    return lane::to_bits(lane::mul_add(values, inverse_, 0x1.8p23F)) & 0xffffU;
+  }
+
+ private:
+  // A little less, so that no rounding mode passes the largest.
+  static constexpr float limit = largest_int16 * (1 - 0x1p-20F);
+  lanes inverse_;
+  lanes scale_;
+};
+
+template <class Isa>
+class int16_packer {
+  using floats = packer<Isa, 1>;
+  using bits = typename Isa::u32;
+  static constexpr index_t width = Isa::width;
+
+ public:
+  static constexpr index_t most_steps = int16_block / 2;
+
+  static void pack_panels(const operand& b, index_t group, range lines, range depth,
+                          staging_area& staging, const packed_panels& target) {
+    // As many as fit, in panels of one register.
+    constexpr index_t together = 96;
+    static_assert(together * int16_block * word_bytes <= index_t{sizeof(staging_area)});
+    const lease<staging_area> room;
+    const packed_panels wide{reinterpret_cast<word*>(room->bytes), width, int16_block * width};
+    for (index_t line = lines.begin; line < lines.end; line += together) {
+      const range some = lines.piece(line, together);
+      floats::pack_panels(b, group, some, depth, staging, wide);
+      for (index_t i = 0; i < some.size(); i += width) {
+        const index_t first = line - lines.begin + i;
+        narrow_panel(wide.at(i, 0), depth.size(), target.at(first, 0), target.panel_lines,
+                     target.scales + first);
+      }
+    }
+  }
+
+  static void load_strip(const operand& a, index_t group, range lines, range depth,
+                         staging_area& staging, staging_area& room, fetched_rows& strip) {
+    const lease<staging_area> wide;
+    floats::load_strip(a, group, lines, depth, staging, *wide, strip);
+    constexpr index_t stride = padded_row_bytes(int16_block * 2);
+    const bool has_gaps = narrow_rows(strip, lines.size(), depth.size(), room.bytes, stride);
+    for (index_t i = 0; i < strip_rows; ++i)
+      strip.rows[i] = room.bytes + smaller(i, lines.size() - 1) * stride;
+    if (has_gaps) {
+      for (segment& part : std::span(strip.segments, static_cast<std::size_t>(strip.segment_count)))
+        part.byte_offset = 2 * part.column;
+    } else {
+      strip.segments[0] = {0, round_up(depth.size(), 2), 0};
+      strip.segment_count = 1;
+    }
+  }
+
+ private:
+  LOWPREC_INLINE static bits magnitudes(const void* source, int count = width) {
+    return Isa::template load<word>(source, count) & 0x7fffffffU;
+  }
+
+  static void narrow_panel(const word* source, index_t depth, word* target, index_t stride,
+                           float* scales) {
+    Isa::run([=]() LOWPREC_INLINE {
+      bits largest = 0U;
+      for (index_t k = 0; k < depth; ++k)
+        largest = lane::max(largest, magnitudes(source + k * width));
+      const int16_scale<Isa> scale(largest);
+      store_lanes<Isa>(scales, scale.value());
+      const auto step = [&](index_t k) LOWPREC_INLINE {
+        return scale.integers(lane::from_bits(Isa::template load<word>(source + k * width, width)));
+      };
+      for (index_t k = 0; k < depth; k += 2) {
+        Isa::template store<word>(target + k / 2 * stride,
+                                  k + 1 < depth ? step(k) | step(k + 1) << 16 : step(k), width);
+      }
+    });
+  }
+
+  // Each segment goes to its own columns. Returns whether the gaps between them may be skipped, and
+  // otherwise fills them with zeros.
+  static bool narrow_rows(fetched_rows& strip, index_t rows, index_t depth, std::byte* target,
+                          index_t stride) {
+    const std::span<const segment> parts(strip.segments,
+                                         static_cast<std::size_t>(strip.segment_count));
+    index_t covered = 0;
+    bool has_whole_words = true;
+    for (const segment& part : parts) {
+      covered += part.length;
+      has_whole_words = has_whole_words && (part.column | part.length) % 2 == 0;
+    }
+    if (!has_whole_words) std::memset(target, 0, static_cast<std::size_t>(rows * stride));
+
+    Isa::run([&]() LOWPREC_INLINE {
+      const auto each_register = [&](index_t row, const auto& f) LOWPREC_INLINE {
+        const std::byte* const source = strip.rows[row];
+        for (const segment part : parts) {
+          for_each_register<Isa>(0, part.length, [&](index_t i, int count) LOWPREC_INLINE {
+            f(source + part.byte_offset + i * word_bytes, part.column + i, count);
+          });
+        }
+      };
+      // A loop for each pass, so that the rows' long chains of operations overlap.
+      word largest[strip_rows];
+      for (index_t row = 0; row < rows; ++row) {
+        bits found = 0U;
+        each_register(row,
+                      [&](const std::byte* source, index_t /*column*/, int count)
+                          LOWPREC_INLINE { found = lane::max(found, magnitudes(source, count)); });
+        largest[row] = fold_lanes<Isa>(found, maximum{});
+      }
+      for (index_t row = 0; row < rows; ++row) {
+        const int16_scale<Isa> scale(largest[row]);
+        store_lanes<Isa>(strip.scales + row, scale.value(), 1);
+        each_register(row, [&](const std::byte* source, index_t column, int count) LOWPREC_INLINE {
+          const auto values = lane::from_bits(Isa::template load<word>(source, count));
+          Isa::template store<std::uint16_t>(target + row * stride + 2 * column,
+                                             scale.integers(values), width);
+        });
+      }
+    });
+    return has_whole_words && covered < depth;
+  }
+};
+
+}  // namespace lowprec::detail::cpu
+// How a product is cut into tasks.
+//
+// Only cuts along the sum change the bits of a result, so only those depend on the shape alone.
+// Rows and columns are cut to suit the caches and the number of threads.
+
+#include <bit>
+#include <cstdint>
+
+// Kernels for an A of very few rows. Each element of B is used so seldom that packing it would
+// cost more than the product, so it is widened in registers on its way from memory.
 
 namespace lowprec::detail::cpu {
 
@@ -11437,176 +11874,6 @@ void multiply_few_rows(const few_rows_job& shared_job) {
 #include <iterator>
 #include <utility>
 
-// The packers: rearrange fetched rows into the order that the micro-kernel reads.
-// They see only words, so they are compiled once for all element types.
-
-#include <bit>
-
-namespace lowprec::detail::cpu {
-
-// A block of B: panels of `panel_lines` lines, each holding one row of words per step.
-struct packed_panels {
-  word* words;
-  index_t panel_lines;
-  index_t panel_words;
-
-  word* at(index_t line, index_t step) const {
-    return words + line / panel_lines * panel_words + step * panel_lines + line % panel_lines;
-  }
-};
-
-// A row of a tile's sums.
-template <class Isa, int Vectors>
-LOWPREC_INLINE inline void store_sums(const typename Isa::f32 (&sums)[Vectors], float* row,
-                                      bool adds) {
-  unroll<Vectors>([&](int j) LOWPREC_INLINE {
-    float* target = row + index_t{j} * Isa::width;
-    store_lanes<Isa>(target, adds ? sums[j] + load_lanes<Isa>(target) : sums[j]);
-  });
-}
-
-// Reads a square of words with `load(row)` and writes its transpose. Each round of zips rotates the
-// bits of a word's position by one place.
-template <class Isa, class Load>
-LOWPREC_INLINE inline void store_transposed(const Load& load, word* target, index_t stride) {
-  constexpr int size = Isa::width;
-  constexpr int rounds = std::countr_zero(unsigned{size});
-  typename Isa::u32 rows[2][size];
-  unroll<size>([&](int i) LOWPREC_INLINE { rows[0][i] = load(i); });
-  unroll<rounds>([&](int round) LOWPREC_INLINE {
-    const auto& from = rows[round % 2];
-    auto& to = rows[1 - round % 2];
-    unroll<size / 2>([&](int i) LOWPREC_INLINE {
-      Isa::zip(from[i], from[i + size / 2], to[2 * i], to[2 * i + 1]);
-    });
-  });
-  unroll<size>([&](int i) LOWPREC_INLINE {
-    Isa::template store<word>(target + i * stride, rows[rounds % 2][i], size);
-  });
-}
-
-// `PerWord` elements, neighbours in the sum, make a word.
-template <class Isa, int PerWord>
-class packer {
- public:
-  // Packs a block of B.
-  static void pack_panels(const operand& b, index_t group, range lines, range depth,
-                          staging_area& staging, const packed_panels& target) {
-    fetched_rows fetched;
-    if (b.rows_are_lines) {
-      for (index_t line = lines.begin; line < lines.end; line += width) {
-        b.fetch(group, lines.piece(line, width), depth, {width * PerWord, PerWord, false}, staging,
-                fetched);
-        transpose_lines(fetched, target.at(line - lines.begin, 0), target.panel_lines);
-      }
-      return;
-    }
-    for (index_t step = 0; step * PerWord < depth.size(); step += fetched_steps) {
-      const index_t steps = fetch_steps(b, group, lines, depth, step, staging, fetched);
-      copy_steps(fetched, steps, {target.at(0, step), target.panel_lines, target.panel_words});
-    }
-  }
-
-  // Packs a strip of an A whose lines are not rows, so that they are.
-  static void pack_strip(const operand& a, index_t group, range lines, range depth,
-                         staging_area& staging, word* target, index_t stride) {
-    fetched_rows fetched;
-    for (index_t step = 0; step * PerWord < depth.size(); step += fetched_steps) {
-      const index_t steps = fetch_steps(a, group, lines, depth, step, staging, fetched);
-      transpose_steps(fetched, steps, target + step, stride);
-    }
-  }
-
- private:
-  using bits = typename Isa::u32;
-  static constexpr index_t width = Isa::width;
-  static constexpr index_t element_bytes = word_bytes / PerWord;
-  static constexpr index_t fetched_steps = strip_rows / PerWord / width * width;
-
-  // Fetches the rows that make the next steps, and returns how many steps they are.
-  static index_t fetch_steps(const operand& source, index_t group, range lines, range depth,
-                             index_t step, staging_area& staging, fetched_rows& fetched) {
-    const range rows = depth.piece(depth.begin + step * PerWord, fetched_steps * PerWord);
-    const bool ends_in_half_a_word = rows.size() % PerWord != 0;
-    if (ends_in_half_a_word) {
-      const index_t stride = padded_row_bytes(lines.size() * element_bytes);
-      std::memset(staging.bytes + rows.size() * stride, 0, static_cast<std::size_t>(stride));
-      source.copy_block(group, rows, lines, true, staging.bytes, stride);
-      for (index_t i = 0; i < strip_rows; ++i)
-        fetched.rows[i] = staging.bytes + smaller(i, rows.size()) * stride;
-      fetched.segments[0] = {0, lines.size(), 0};
-      fetched.segment_count = 1;
-    } else {
-      source.fetch(group, rows, lines, {width, 1, false}, staging, fetched);
-    }
-    return ceil_div(rows.size(), PerWord);
-  }
-
-  // The words of one step, for `count` lines.
-  LOWPREC_INLINE static bits load_step(const std::byte* const* rows, index_t offset, int count) {
-    if constexpr (PerWord == 1) {
-      return Isa::template load<word>(rows[0] + offset, count);
-    } else {
-      return Isa::template load<std::uint16_t>(rows[0] + offset, count) |
-             (Isa::template load<std::uint16_t>(rows[1] + offset, count) << 16);
-    }
-  }
-
-  // f(column, byte offset, count) for each register of the segments, in units of `Unit` elements.
-  template <int Unit, class F>
-  LOWPREC_INLINE static void for_each_square(const fetched_rows& fetched, const F& f) {
-    for (index_t s = 0; s < fetched.segment_count; ++s) {
-      const segment part = fetched.segments[s];
-      for_each_register<Isa>(0, part.length / Unit, [&](index_t i, int count) LOWPREC_INLINE {
-        f(part.column / Unit + i, part.byte_offset + i * Unit * element_bytes, count);
-      });
-    }
-  }
-
-  static void transpose_lines(const fetched_rows& fetched, word* target, index_t stride) {
-    Isa::run([&]() LOWPREC_INLINE {
-      for_each_square<PerWord>(
-          fetched, [&](index_t step, index_t offset, int count) LOWPREC_INLINE {
-            store_transposed<Isa>(
-                [&](int line) LOWPREC_INLINE {
-                  return Isa::template load<word>(fetched.rows[line] + offset, count);
-                },
-                target + step * stride, stride);
-          });
-    });
-  }
-
-  static void transpose_steps(const fetched_rows& fetched, index_t steps, word* target,
-                              index_t stride) {
-    Isa::run([&]() LOWPREC_INLINE {
-      for_each_square<1>(fetched, [&](index_t line, index_t offset, int count) LOWPREC_INLINE {
-        for (index_t first = 0; first < steps; first += width) {
-          store_transposed<Isa>(
-              [&](int step) LOWPREC_INLINE {
-                return load_step(fetched.rows + (first + step) * PerWord, offset, count);
-              },
-              target + line * stride + first, stride);
-        }
-      });
-    });
-  }
-
-  // Step after step for each register of lines, which is the order of the target.
-  static void copy_steps(const fetched_rows& fetched, index_t steps, const packed_panels& panels) {
-    Isa::run([&]() LOWPREC_INLINE {
-      const packed_panels target = panels;
-      for_each_square<1>(fetched, [&](index_t line, index_t offset, int count) LOWPREC_INLINE {
-        word* const first = target.at(line, 0);
-        for (index_t step = 0; step < steps; ++step) {
-          const bits words = load_step(fetched.rows + step * PerWord, offset, count);
-          Isa::template store<word>(first + step * target.panel_lines, words, width);
-        }
-      });
-    });
-  }
-};
-
-}  // namespace lowprec::detail::cpu
 // Kernels for a strip of A that is mostly zeros, as gradients are behind a ReLU and a max-pool.
 //
 // They add the remaining terms in the micro-kernel's order, so both give the same sums. A zero
@@ -11630,9 +11897,7 @@ struct sparse_job {
   index_t rows;
   packed_panels b;
   range lines;  // within the block of B
-  float* sums;
-  index_t sums_stride;
-  bool adds;
+  sums_target sums;
   lookahead* ahead;
 };
 
@@ -11647,8 +11912,9 @@ struct sparse_kernels {
 // have any of those bits to the front of a register's room in each list, and returns their number.
 template <class Isa, class Unit, int PerWord>
 class sparse_unit {
-  using lanes = typename Isa::f32;
+  using lanes = sum_lanes<Isa, Unit>;
   using bits = typename Isa::u32;
+  // No integer in use has only its top bit set, so these serve for them too.
   static constexpr word magnitude_bits = PerWord == 1 ? 0x7fffffffU : 0x7fff7fffU;
   static constexpr int most_vectors = 9;  // each takes an integer register for its panel
 
@@ -11689,6 +11955,7 @@ class sparse_unit {
   }
 
   static bool is_finite(const packed_panels& b, index_t lines, index_t depth) {
+    if (std::same_as<lanes, bits>) return true;  // their scales carry what is not
     // One more than an exponent of all ones carries into the place of the sign.
     constexpr word exponent_unit = PerWord == 1 ? 0x00800000U : 0x00800080U;
     const index_t steps = ceil_div(depth, PerWord);
@@ -11735,7 +12002,7 @@ class sparse_unit {
         const index_t* const starts = job.a->row_starts + row;
         index_t shortest = most_words;
         unroll<together>([&](int i) LOWPREC_INLINE {
-          unroll<Vectors>([&](int j) LOWPREC_INLINE { sums[i][j] = 0.0F; });
+          unroll<Vectors>([&](int j) LOWPREC_INLINE { sums[i][j] = no_sum<Isa, Unit>(); });
           shortest = smaller(shortest, starts[i + 1] - starts[i]);
         });
         for (index_t n = 0; n < shortest; ++n) {
@@ -11745,8 +12012,7 @@ class sparse_unit {
           if (row + i >= job.rows) return;
           for (index_t term = starts[i] + shortest; term < starts[i + 1]; ++term)
             add_term(sums[i], term);
-          store_sums<Isa>(
-              sums[i], job.sums + (row + i) * job.sums_stride + (line - job.lines.begin), job.adds);
+          job.sums.put<Isa>(sums[i], row + i, line - job.lines.begin);
         });
       }
     });
@@ -11789,33 +12055,26 @@ struct panel_job {
   index_t rows;
   const word* b;
   index_t b_stride;
-  float* sums;
-  index_t sums_stride;
-  bool adds;  // to the sums, rather than overwriting them
+  sums_target sums;
   lookahead* ahead;
 };
 
 // The unit that every instruction set has: one float in each word.
 template <class Isa>
-struct float_unit {
+struct float_unit : Isa {
   LOWPREC_INLINE static auto dot(const typename Isa::u32& a, const typename Isa::u32& b,
                                  const typename Isa::f32& sum) {
     return lane::mul_add(lane::from_bits(a), lane::from_bits(b), sum);
-  }
-
-  template <class Kernel>
-  static void run(const Kernel& kernel) {
-    Isa::run(kernel);
   }
 };
 
 template <class Isa, class Unit, int PerWord, int Rows, int Vectors>
 LOWPREC_INLINE inline void multiply_tile(const panel_job& job, index_t first_row) {
-  using lanes = typename Isa::f32;
   using bits = typename Isa::u32;
 
-  lanes sums[Rows][Vectors];
-  unroll<Rows * Vectors>([&](int n) LOWPREC_INLINE { sums[n / Vectors][n % Vectors] = 0.0F; });
+  sum_lanes<Isa, Unit> sums[Rows][Vectors];
+  unroll<Rows * Vectors>(
+      [&](int n) LOWPREC_INLINE { sums[n / Vectors][n % Vectors] = no_sum<Isa, Unit>(); });
   const std::byte* a[Rows];
   unroll<Rows>([&](int i) LOWPREC_INLINE { a[i] = job.a->rows[first_row + i]; });
 
@@ -11841,18 +12100,27 @@ LOWPREC_INLINE inline void multiply_tile(const panel_job& job, index_t first_row
 
   unroll<Rows>([&](int i) LOWPREC_INLINE {
     if (first_row + i >= job.rows) return;
-    store_sums<Isa>(sums[i], job.sums + (first_row + i) * job.sums_stride, job.adds);
+    job.sums.put<Isa>(sums[i], first_row + i);
   });
 }
+
+// The last rows of a strip take tiles of this height, where a whole one would waste more.
+constexpr int short_tile_rows(int rows) { return rows > 6 ? 4 : 2; }
 
 template <class Isa, class Unit, int PerWord, int Vectors>
 void multiply_panel(const panel_job& shared_job) {
   Unit::run([&]() LOWPREC_INLINE {
-    constexpr int rows = Isa::tile_rows[Vectors - 1];
+    constexpr int rows = Unit::tile_rows[Vectors - 1];
+    constexpr int few = short_tile_rows(rows);
     const panel_job job = shared_job;
-    for (index_t row = 0; row < job.rows; row += rows) {
+    index_t row = 0;
+    for (; job.rows - row > rows - few; row += rows) {
       job.ahead->advance(rows * Vectors);
       multiply_tile<Isa, Unit, PerWord, rows, Vectors>(job, row);
+    }
+    for (; row < job.rows; row += few) {
+      job.ahead->advance(few * Vectors);
+      multiply_tile<Isa, Unit, PerWord, few, Vectors>(job, row);
     }
   });
 }
@@ -11871,6 +12139,7 @@ void add_sums(const float* added, float* sums, index_t count) {
 struct kernel_set {
   index_t width;
   index_t per_word;
+  index_t most_steps;   // words in a block of the sum
   index_t block_bytes;  // for the packed block of B, which should stay in L2
   index_t most_vectors;
   struct {
@@ -11878,24 +12147,22 @@ struct kernel_set {
     void (*multiply)(const panel_job&);
   } tiles[4];  // by their width in vectors, less one
   void (*pack_panels)(const operand&, index_t, range, range, staging_area&, const packed_panels&);
-  void (*pack_strip)(const operand&, index_t, range, range, staging_area&, word*, index_t);
+  void (*load_strip)(const operand&, index_t, range, range, staging_area&, staging_area&,
+                     fetched_rows&);
   void (*add)(const float*, float*, index_t);
   const sparse_kernels* sparse;  // or null
 };
 
-template <class Isa, class Unit, int PerWord>
+template <class Isa, class Unit, int PerWord, class Packer = packer<Isa, PerWord>>
 inline constexpr kernel_set kernels_for = []<int... V>(std::integer_sequence<int, V...>) {
-  return kernel_set{Isa::width,
-                    PerWord,
-                    Isa::block_bytes,
-                    sizeof...(V),
-                    {{Isa::tile_rows[V], multiply_panel<Isa, Unit, PerWord, V + 1>}...},
-                    packer<Isa, PerWord>::pack_panels,
-                    packer<Isa, PerWord>::pack_strip,
-                    add_sums<Isa>,
-                    sparse_kernels_of<Isa, Unit, PerWord>()};
+  return kernel_set{
+      Isa::width,          PerWord,
+      Packer::most_steps,  Isa::block_bytes,
+      sizeof...(V),        {{Unit::tile_rows[V], multiply_panel<Isa, Unit, PerWord, V + 1>}...},
+      Packer::pack_panels, Packer::load_strip,
+      add_sums<Isa>,       sparse_kernels_of<Isa, Unit, PerWord>()};
 }
-(std::make_integer_sequence<int, std::size(Isa::tile_rows)>{});
+(std::make_integer_sequence<int, std::size(Unit::tile_rows)>{});
 
 }  // namespace lowprec::detail::cpu
 
@@ -11927,16 +12194,23 @@ struct task {
 
 class tiling {
  public:
-  // For the packed kernels.
-  tiling(const product_shape& shape, const kernel_set& kernels, bool packs_a, index_t threads)
-      : tiling(shape, kernels.width, threads) {
+  // For the packed kernels. `stored_panel_lines` is that of a B which is packed already, or 0.
+  tiling(const product_shape& shape, const kernel_set& kernels, bool packs_a,
+         index_t stored_panel_lines, index_t threads)
+      : shape_(shape), sums_stride_(round_up(shape.columns, kernels.width)) {
+    split_and_staff(threads);
     // A strip that must be transposed is read down its columns, so it is kept shallow.
-    const index_t most_depth = kernels.per_word * (packs_a ? most_words / 3 : most_words);
-    depth_block_ = even_size(split_depth_, most_depth, kernels.width * kernels.per_word);
-    panel_lines_ = best_panel(kernels) * kernels.width;
+    const index_t most_steps = smaller(kernels.most_steps, packs_a ? most_words / 3 : most_words);
+    depth_block_ =
+        even_size(split_depth_, kernels.per_word * most_steps, kernels.width * kernels.per_word);
+    panel_lines_ =
+        stored_panel_lines > 0 ? stored_panel_lines : best_panel(kernels) * kernels.width;
 
+    // With one strip of A, a block of B is used once, and the next should arrive meanwhile.
     const index_t line_size = depth_block_ / kernels.per_word * word_bytes;
-    const index_t most_columns = smaller(kernels.block_bytes / line_size, most_words);
+    const index_t most_columns = stored_panel_lines > 0 && shape.rows <= strip_rows
+                                     ? panel_lines_
+                                     : smaller(kernels.block_bytes / line_size, most_words);
     column_block_ =
         even_size(shape.columns, most_columns / panel_lines_ * panel_lines_, panel_lines_);
     const index_t most_rows =
@@ -11945,28 +12219,14 @@ class tiling {
     cut_for_threads();
   }
 
-  // For the kernels with few rows.
+  // For kernels that pack nothing.
   tiling(const product_shape& shape, index_t width, index_t threads)
       : shape_(shape), sums_stride_(round_up(shape.columns, width)), panel_lines_(width) {
-    constexpr index_t least_split_depth = 2048;  // so that adding the pieces costs under 1%
-    const bool is_small = shape.rows <= most_split_sums / sums_stride_ / shape.groups;
-    const index_t splits = is_small ? smaller(shape.depth / least_split_depth, most_splits) : 1;
-    const auto even_splits = std::bit_floor(static_cast<std::uint64_t>(larger(splits, 1)));
-    split_depth_ =
-        round_up(ceil_div(larger(shape.depth, 1), static_cast<index_t>(even_splits)), 32);
-
-    // About 10 microseconds of work for each thread that is woken.
-    constexpr double least_work = 1 << 20;
-    const double work = static_cast<double>(shape.groups * larger(shape.rows, 16)) *
-                        static_cast<double>(shape.columns) * static_cast<double>(shape.depth + 32);
-    workers_ = work < least_work * static_cast<double>(threads)
-                   ? larger(static_cast<index_t>(work / least_work), 1)
-                   : threads;
-
+    split_and_staff(threads);
     depth_block_ = even_size(split_depth_, few_rows_block, width);
     column_block_ = even_size(shape.columns, few_rows_block, width);
     row_block_ = shape.rows;
-    if (shape.rows <= few_rows) cut_for_threads();
+    cut_for_threads();
   }
 
   index_t workers() const { return workers_; }
@@ -11994,6 +12254,24 @@ class tiling {
   }
 
  private:
+  void split_and_staff(index_t threads) {
+    constexpr index_t least_split_depth = 2048;  // so that adding the pieces costs under 1%
+    const bool can_split = shape_.depth >= 2 * least_split_depth &&
+                           shape_.rows <= most_split_sums / sums_stride_ / shape_.groups;
+    const index_t most = can_split ? smaller(shape_.depth / least_split_depth, most_splits) : 1;
+    const auto splits = static_cast<index_t>(std::bit_floor(static_cast<std::uint64_t>(most)));
+    split_depth_ = round_up(ceil_div(larger(shape_.depth, 1), splits), 32);
+
+    // About 10 microseconds of work for each thread that is woken.
+    constexpr double least_work = 1 << 20;
+    const double work = static_cast<double>(shape_.groups * larger(shape_.rows, 16)) *
+                        static_cast<double>(shape_.columns) *
+                        static_cast<double>(shape_.depth + 32);
+    workers_ = work < least_work * static_cast<double>(threads)
+                   ? larger(static_cast<index_t>(work / least_work), 1)
+                   : threads;
+  }
+
   // The size, a multiple of `unit`, of the fewest equal blocks of at most `most` that cover
   // `total`.
   static index_t even_size(index_t total, index_t most, index_t unit) {
@@ -12009,7 +12287,8 @@ class tiling {
       if (vectors == 0) return 0;
       // A step is bound by its multiplications, or by its loads, which cannot quite keep pace.
       const index_t rows = kernels.tiles[vectors - 1].rows;
-      return ceil_div(shape_.rows, rows) * larger(4 * rows * vectors, 5 * (rows + vectors));
+      return round_up(shape_.rows, short_tile_rows(static_cast<int>(rows))) *
+             larger(96 * vectors, 120 * (rows + vectors) / rows);
     };
     const index_t all = ceil_div(shape_.columns, kernels.width);
     const auto cost = [&](index_t v) {
@@ -12046,7 +12325,7 @@ class tiling {
 
   product_shape shape_;
   index_t sums_stride_;
-  index_t panel_lines_;
+  index_t panel_lines_ = 0;
   index_t split_depth_ = 0;
   index_t workers_ = 1;
   index_t depth_block_ = 0;
@@ -12055,49 +12334,230 @@ class tiling {
 };
 
 }  // namespace lowprec::detail::cpu
-// Working memory that each thread keeps between calls, so that a warm call allocates nothing.
-
-#include <memory>
-#include <utility>
 
 namespace lowprec::detail::cpu {
 
-// Borrows one of this thread's `T`s, with whatever its last user left in it. A nested call (from an
-// epilogue, or from a pool that steals work while it waits) borrows another.
-template <class T>
-class lease {
- public:
-  lease() : node_(std::move(idle())) {
-    if (node_) {
-      idle() = std::move(node_->next);
-    } else {
-      node_.reset(new node);  // NOLINT(modernize-make-unique): untouched pages cost nothing
+// Scaling an element costs as much as about 16 of its products save.
+inline bool repays_int16(const product_shape& shape) {
+  return shape.rows >= 32 && shape.columns >= 32 && shape.depth >= 32;
+}
+
+// Calls `f(isa, packed, kernels)` with the fastest kernels that multiply an `A` by a `B` as exactly
+// as `Matmul` asks, and a value of the element type that their packers read.
+template <class Dispatch, class Matmul, class A, class B, class F>
+void with_kernels(const product_shape& shape, bool suits_pairs, const F& f) {
+  Dispatch::visit([&]<class Isa>(Isa isa) {
+    if constexpr (fits_in<format_of<A>, formats::bfloat16> &&
+                  fits_in<format_of<B>, formats::bfloat16> &&
+                  requires { typename Isa::pair_unit; }) {
+      using unit = typename Isa::pair_unit;
+      if (suits_pairs && Dispatch::allows_pairs())
+        return f(unit{}, bfloat16{}, kernels_for<Isa, unit, 2>);
+    }
+    if constexpr (std::same_as<Matmul, block_int16> && requires { typename Isa::int16_unit; }) {
+      if (repays_int16(shape) && Dispatch::allows_int16()) {
+        return f(isa, float{}, kernels_for<Isa, typename Isa::int16_unit, 2, int16_packer<Isa>>);
+      }
+    }
+    f(isa, float{}, kernels_for<Isa, float_unit<Isa>, 1>);
+  });
+}
+
+}  // namespace lowprec::detail::cpu
+// Convolutions with a filter for each channel. Each group's product has a single column, so a
+// register holds neighbouring groups instead.
+
+#include <algorithm>
+
+// The loops around the kernels. Types are erased by now, so this is compiled once.
+
+#include <algorithm>
+#include <optional>
+
+// The store: takes blocks of fp32 sums through the epilogue and the rounding to their places.
+
+namespace lowprec::detail::cpu {
+
+// The same run of several rows.
+struct store_job {
+  const float* sums;
+  index_t sums_stride;
+  index_t rows;
+  const index_t* offsets;
+  const index_t* numbers;
+  index_t step;
+  run part;
+};
+
+template <class Isa, class Out, class Stage>
+void store_run(void* output, const void* erased_stage, const store_job& shared_job) {
+  Isa::run([&]() LOWPREC_INLINE {
+    const store_job job = shared_job;
+    const local_copy<Stage> stage = *static_cast<const Stage*>(erased_stage);
+    const auto rounding = prepare(stage.rounding);
+    const index_t whole = job.step == 1 ? job.part.length / Isa::width * Isa::width : 0;
+
+    for (index_t row = 0; row < job.rows; ++row) {
+      Out* target = static_cast<Out*>(output) + (job.offsets[row] + job.part.offset);
+      const float* sums = job.sums + row * job.sums_stride;
+      const index_t number = job.numbers[row];
+      const auto finish = [&](index_t i, index_t step, int count) LOWPREC_INLINE {
+        const output_site<Isa, Out> site(target + i * step, step, number, job.part.column + i,
+                                         count);
+        stage.finish(load_lanes<Isa>(sums + i, count), site, rounding);
+      };
+      for (index_t i = 0; i < whole; i += Isa::width) finish(i, 1, Isa::width);
+      for (index_t i = whole; i < job.part.length; i += Isa::width) {
+        finish(i, job.step, static_cast<int>(smaller(Isa::width, job.part.length - i)));
+      }
+    }
+  });
+}
+
+struct output {
+  const layout* shape;
+  bool transposed;  // the product was computed as its transpose
+  void* data;
+  index_t stored_size;
+  const void* stage;
+  void (*store_typed)(void*, const void*, const store_job&);
+
+  template <class Isa, class Out, class Stage>
+  static output of(Out* data, const layout& shape, const Stage& stage, bool transposed = false) {
+    return {&shape, transposed, data, sizeof(Out), &stage, store_run<Isa, Out, Stage>};
+  }
+
+  void prefetch(index_t group, range rows, range columns, index_t sums, prefetcher& ahead) const {
+    if (!transposed) ahead.start(data, stored_size, shape->locate(group, rows, columns), sums);
+  }
+
+  // `rows` and `columns` are those of the product as it was computed.
+  void store(index_t group, range rows, range columns, const float* sums, index_t stride) const {
+    if (!transposed) return store_block(group, rows, columns, sums, stride);
+
+    constexpr index_t side = 32;
+    float turned[side * side];
+    for (index_t row = rows.begin; row < rows.end; row += side) {
+      for (index_t column = columns.begin; column < columns.end; column += side) {
+        const range some_rows = rows.piece(row, side);
+        const range some_columns = columns.piece(column, side);
+        const float* square = sums + (row - rows.begin) * stride + (column - columns.begin);
+        for (index_t j = 0; j < some_columns.size(); ++j) {
+          for (index_t i = 0; i < some_rows.size(); ++i)
+            turned[j * side + i] = square[i * stride + j];
+        }
+        // NOLINTNEXTLINE(readability-suspicious-call-argument): the exchange is the point
+        store_block(group, some_columns, some_rows, turned, side);
+      }
     }
   }
 
-  ~lease() {
-    node_->next = std::move(idle());
-    idle() = std::move(node_);
+ private:
+  void store_block(index_t group, range rows, range columns, const float* sums,
+                   index_t stride) const {
+    const layout::group_shift& shift = shape->per_group();
+    shape->for_each_piece(rows, strip_rows, [&](const band& owner, range piece) {
+      index_t offsets[strip_rows];
+      index_t numbers[strip_rows];
+      owner.for_each_row(
+          piece, [&, first = group * shift.rows](index_t i, index_t offset, index_t number) {
+            offsets[i] = offset;
+            numbers[i] = first + number;
+          });
+      shape->for_each_run(owner, columns, [&](run part) {
+        const float* first =
+            sums + (piece.begin - rows.begin) * stride + (part.column - columns.begin);
+        part.offset += group * shift.offset;
+        part.column += group * shift.columns;
+        store_typed(data, stage,
+                    {first, stride, piece.size(), offsets, numbers, shape->step(), part});
+      });
+    });
+  }
+};
+
+}  // namespace lowprec::detail::cpu
+// A B that is packed once and for all: the kernels' panels, each over the whole sum. It keeps its
+// own element type, because with few rows of A the time goes into reading it.
+
+#include <algorithm>
+#include <concepts>
+
+namespace lowprec::detail::cpu {
+
+struct stored_panels {
+  index_t per_word;
+  index_t panel_lines;
+  index_t panels;  // in a group
+  index_t panel_size;
+  operand source{};  // only its data and its copy
+
+  stored_panels(const kernel_set& kernels, index_t lines, index_t depth)
+      : per_word(kernels.per_word),
+        panel_lines(smaller(kernels.most_vectors * kernels.width, round_up(lines, kernels.width))),
+        panels(ceil_div(lines, panel_lines)),
+        panel_size(round_up(depth, per_word) * panel_lines) {}
+
+  // In elements. `line` starts a panel, and `k` a word.
+  index_t offset(index_t group, index_t line, index_t k) const {
+    return (group * panels + line / panel_lines) * panel_size + k * panel_lines;
   }
 
-  lease(const lease&) = delete;
-  lease& operator=(const lease&) = delete;
+  // Where it lies if the kernels can read that, or else widened in `room`.
+  packed_panels block(index_t group, range lines, range depth, const packed_panels& room) const {
+    if (source.is_packed_type) {
+      const std::byte* first =
+          source.data + offset(group, lines.begin, depth.begin) * source.stored_size;
+      return {const_cast<word*>(reinterpret_cast<const word*>(first)), panel_lines,
+              panel_size / per_word};
+    }
+    for (index_t line = lines.begin; line < lines.end; line += panel_lines) {
+      const index_t first = offset(group, line, depth.begin);
+      source.copy({source.data,
+                   &first,
+                   1,
+                   1,
+                   {0, length_of(depth), 0},
+                   reinterpret_cast<std::byte*>(room.at(line - lines.begin, 0)),
+                   0});
+    }
+    return room;
+  }
 
-  T& operator*() const { return node_->value; }
-  T* operator->() const { return &node_->value; }
+  // With one panel in a block, what follows it in memory is needed next.
+  void prefetch_after(index_t group, range lines, range depth, index_t sums,
+                      prefetcher& ahead) const {
+    ahead.start(source.data, source.stored_size,
+                {offset(group, lines.begin, depth.end), length_of(depth), panel_size,
+                 ceil_div(lines.size(), panel_lines)},
+                sums);
+  }
+
+  // Packs all of `b`, which the kernels read as `Packed`.
+  template <class Packed, class T>
+  void fill(const kernel_set& kernels, const operand& b, index_t groups, T* target) const {
+    constexpr index_t piece = 256;
+    const lease<staging_area> staging;
+    const lease<staging_area> room;
+    for (index_t number = 0; number < groups * panels; ++number) {
+      const range lines = range{0, b.lines()}.piece(number % panels * panel_lines, panel_lines);
+      for (index_t k = 0; k < b.depth(); k += piece) {
+        const range depth = range{0, b.depth()}.piece(k, piece);
+        std::fill_n(room->bytes, length_of(depth) * index_t{sizeof(Packed)}, std::byte{});
+        kernels.pack_panels(b, number / panels, lines, depth, *staging,
+                            {reinterpret_cast<word*>(room->bytes), panel_lines, 0});
+        for (index_t i = 0; i < length_of(depth); ++i) {
+          Packed value;
+          std::memcpy(static_cast<void*>(&value), room->bytes + i * index_t{sizeof value},
+                      sizeof value);
+          target[number * panel_size + k * panel_lines + i] = static_cast<T>(value);
+        }
+      }
+    }
+  }
 
  private:
-  struct node {
-    T value;
-    std::unique_ptr<node> next;
-  };
-
-  static std::unique_ptr<node>& idle() {
-    thread_local std::unique_ptr<node> first;
-    return first;
-  }
-
-  std::unique_ptr<node> node_;
+  index_t length_of(range depth) const { return round_up(depth.size(), per_word) * panel_lines; }
 };
 
 }  // namespace lowprec::detail::cpu
@@ -12105,11 +12565,12 @@ class lease {
 namespace lowprec::detail::cpu {
 
 struct product {
-  index_t groups;
+  product_shape shape;
   operand a;
   operand b;
   output c;
   const kernel_set* kernels;
+  const stored_panels* packed_b = nullptr;  // which then stands for `b`
 
   // Set to take the path for few rows, where `a` is read as floats and `b` is a plain matrix.
   void (*multiply_few_rows)(const few_rows_job&) = nullptr;
@@ -12119,6 +12580,7 @@ struct product {
 // Its size is fixed, whatever the product's.
 struct alignas(line_bytes) worker_scratch {
   word b_block[largest_block_bytes / word_bytes];
+  float b_scales[most_words];
   float sums[most_task_sums];
   staging_area staging;
   staging_area a_strip;
@@ -12140,21 +12602,21 @@ class product_worker {
  private:
   void packed(const task& t) {
     const index_t block = tiles_.depth_block();
-    const packed_panels b{scratch_->b_block, tiles_.panel_lines(),
-                          block / kernels_.per_word * tiles_.panel_lines()};
     // An A that is read down its columns has all its strips in the same cache lines.
     const bool streams_a = work_.a.rows_are_lines;
     index_t k = t.depth.begin;
     do {  // once even for an empty sum, which still has zeros to store
       const range depth = t.depth.piece(k, block);
-      kernels_.pack_panels(work_.b, t.group, t.columns, depth, scratch_->staging, b);
-      b_is_finite_.reset();
       const range next_depth = t.depth.piece(depth.end, block);
-      work_.b.prefetch(t.group, t.columns, next_depth, registers(t.rows, t.columns), ahead_.b);
+      const packed_panels b = load_block(t, depth, next_depth);
+      b_is_finite_.reset();
       if (!streams_a)
         work_.a.prefetch(t.group, t.rows, next_depth, registers(t.rows, t.columns), ahead_.a);
       for (index_t row = t.rows.begin; row < t.rows.end;) {
-        const range strip = fetch_strip(t, row, depth);
+        const index_t band_end = streams_a ? work_.a.shape->band_of(row).rows.end : t.rows.end;
+        const range strip = t.rows.piece(row, smaller(strip_rows, band_end - row));
+        kernels_.load_strip(work_.a, t.group, strip, depth, scratch_->staging, scratch_->a_strip,
+                            a_);
         if (streams_a)
           work_.a.prefetch(t.group, t.rows.piece(strip.end, strip_rows), depth,
                            registers(strip, t.columns), ahead_.a);
@@ -12173,26 +12635,18 @@ class product_worker {
     return rows.size() * ceil_div(columns.size(), kernels_.width);
   }
 
-  // Points `a_` at the strip that starts at `row`, and returns its rows.
-  range fetch_strip(const task& t, index_t row, range depth) {
-    const operand& a = work_.a;
-    const index_t per_word = kernels_.per_word;
-    if (a.rows_are_lines) {
-      const range strip =
-          t.rows.piece(row, smaller(strip_rows, a.shape->band_of(row).rows.end - row));
-      a.fetch(t.group, strip, depth, {per_word, per_word, true}, scratch_->a_strip, a_);
-      return strip;
+  packed_panels load_block(const task& t, range depth, range next_depth) {
+    const index_t lines = tiles_.panel_lines();
+    const packed_panels room{scratch_->b_block, lines,
+                             tiles_.depth_block() / kernels_.per_word * lines, scratch_->b_scales};
+    const index_t sums = registers(t.rows, t.columns);
+    if (work_.packed_b != nullptr) {
+      work_.packed_b->prefetch_after(t.group, t.columns, depth, sums, ahead_.b);
+      return work_.packed_b->block(t.group, t.columns, depth, room);
     }
-    const range strip = t.rows.piece(row, strip_rows);
-    const index_t stride = padded_row_bytes(tiles_.depth_block() / per_word * word_bytes);
-    std::byte* packed = scratch_->a_strip.bytes;
-    kernels_.pack_strip(a, t.group, strip, depth, scratch_->staging,
-                        reinterpret_cast<word*>(packed), stride / word_bytes);
-    for (index_t i = 0; i < strip_rows; ++i)
-      a_.rows[i] = packed + smaller(i, strip.size() - 1) * stride;
-    a_.segments[0] = {0, round_up(depth.size(), per_word), 0};
-    a_.segment_count = 1;
-    return strip;
+    kernels_.pack_panels(work_.b, t.group, t.columns, depth, scratch_->staging, room);
+    work_.b.prefetch(t.group, t.columns, next_depth, sums, ahead_.b);
+    return room;
   }
 
   bool list_if_sparse(range rows, range columns, range depth, const packed_panels& b) {
@@ -12220,19 +12674,24 @@ class product_worker {
 
     const bool stores = partials_ == nullptr && depth.end == t.depth.end;
     if (stores) work_.c.prefetch(t.group, rows, slab, registers(rows, slab), ahead_.c);
-    const bool adds = depth.begin > t.depth.begin;
     const range lines{slab.begin - t.columns.begin, slab.end - t.columns.begin};
-    if (a_is_listed_) {
-      kernels_.sparse->multiply(
-          {&scratch_->a_nonzeros, rows.size(), b, lines, sums, stride, adds, &ahead_});
-    } else {
-      for (index_t line = lines.begin; line < lines.end; line += b.panel_lines) {
-        const index_t vectors = ceil_div(lines.piece(line, b.panel_lines).size(), kernels_.width);
-        kernels_.tiles[vectors - 1].multiply({&a_, rows.size(), b.at(line, 0), b.panel_lines,
-                                              sums + (line - lines.begin), stride, adds, &ahead_});
-      }
-    }
+    run_kernels(
+        rows.size(), lines, b,
+        {sums, stride, depth.begin > t.depth.begin, a_.scales, scratch_->b_scales + lines.begin});
     if (stores) work_.c.store(t.group, rows, slab, sums, stride);
+  }
+
+  void run_kernels(index_t rows, range lines, const packed_panels& b, sums_target sums) {
+    const flushed_subnormals mode(kernels_.per_word == 1);
+    if (a_is_listed_)
+      return kernels_.sparse->multiply({&scratch_->a_nonzeros, rows, b, lines, sums, &ahead_});
+    for (index_t line = lines.begin; line < lines.end; line += b.panel_lines) {
+      const index_t count = lines.piece(line, b.panel_lines).size();
+      kernels_.tiles[ceil_div(count, kernels_.width) - 1].multiply(
+          {&a_, rows, b.at(line, 0), b.panel_lines, sums, &ahead_});
+      sums.first += count;
+      sums.line_scales += count;
+    }
   }
 
   void few(const task& t) {
@@ -12252,6 +12711,8 @@ class product_worker {
       const index_t offset =
           t.group * work_.b.shape->per_group().offset +
           (by_line ? t.columns.begin * work_.b_stride + k : k * work_.b_stride + t.columns.begin);
+      // A decoder's least scale is a subnormal.
+      const flushed_subnormals mode(work_.b.stored_size != 0);
       work_.multiply_few_rows({a, stride, rows, work_.b.data, offset, work_.b_stride, by_line,
                                t.columns.size(), depth.size(), sums, stride});
     }
@@ -12275,9 +12736,10 @@ class product_worker {
 };
 
 // Adds the pieces of a split sum, in order, and stores it.
-inline void merge_splits(const thread_pool& pool, const product& work, const product_shape& shape,
-                         const tiling& tiles, float* partials) {
+inline void merge_splits(const thread_pool& pool, const product& work, const tiling& tiles,
+                         float* partials) {
   constexpr index_t task_size = 4096;
+  const product_shape& shape = work.shape;
   const index_t per_task = ceil_div(task_size, tiles.sums_stride());
   const index_t per_group = ceil_div(shape.rows, per_task);
   pool.share(shape.groups * per_group, tiles.workers(), [&](task_queue& queue) {
@@ -12294,36 +12756,355 @@ inline void merge_splits(const thread_pool& pool, const product& work, const pro
   });
 }
 
-inline void compute(const thread_pool& pool, const product& work) {
-  const product_shape shape{work.groups, work.a.lines(), work.b.lines(), work.a.depth()};
-  const tiling tiles = work.multiply_few_rows != nullptr
-                           ? tiling(shape, work.kernels->width, pool.size())
-                           : tiling(shape, *work.kernels, !work.a.rows_are_lines, pool.size());
-
+// Has a `Worker` on each thread perform the tasks.
+template <class Worker, class Product>
+void perform_tasks(const thread_pool& pool, const Product& work, const tiling& tiles) {
   std::optional<lease<partial_sums>> split_sums;
   float* partials = tiles.splits() > 1 ? split_sums.emplace()->values : nullptr;
   pool.share(tiles.tasks(), tiles.workers(), [&](task_queue& queue) {
-    product_worker worker(work, tiles, partials);
+    Worker worker(work, tiles, partials);
     for (index_t number = 0; queue.take(number);) worker.perform(tiles[number]);
   });
-  if (partials != nullptr) merge_splits(pool, work, shape, tiles, partials);
+  if (partials != nullptr) merge_splits(pool, work, tiles, partials);
 }
 
-// Calls `f(isa, packed, kernels)` with the fastest kernels that multiply an `A` by a `B` exactly,
-// and a value of the element type that they read.
-template <class Dispatch, class A, class B, class F>
-void with_kernels(const F& f) {
-  Dispatch::visit([&]<class Isa>(Isa isa) {
-    if constexpr (fits_in<format_of<A>, formats::bfloat16> &&
-                  fits_in<format_of<B>, formats::bfloat16> &&
-                  requires { typename Isa::pair_unit; }) {
-      if (Dispatch::allows_pairs()) {
-        using unit = typename Isa::pair_unit;
-        return f(unit{}, bfloat16{}, kernels_for<Isa, unit, 2>);
-      }
+inline void compute(const thread_pool& pool, const product& work) {
+  const index_t stored_lines = work.packed_b != nullptr ? work.packed_b->panel_lines : 0;
+  perform_tasks<product_worker>(
+      pool, work,
+      work.multiply_few_rows != nullptr
+          ? tiling(work.shape, work.kernels->width, pool.size())
+          : tiling(work.shape, *work.kernels, !work.a.rows_are_lines, stored_lines, pool.size()));
+}
+
+}  // namespace lowprec::detail::cpu
+
+namespace lowprec::detail::cpu {
+
+inline constexpr index_t most_depthwise_taps = 81;
+
+// For each `outer`, the sum over every `inner` of the source at both offsets times a row of
+// factors. Forwards those are pixels and taps, and for the weights' gradient taps and pixels.
+struct depthwise_job {
+  struct terms {
+    index_t count;
+    index_t offsets[most_depthwise_taps];
+    index_t rows[most_depthwise_taps];  // of the sums or of the factors
+  };
+  static_assert(strip_rows <= most_depthwise_taps);
+
+  const void* source;
+  const terms* outer;
+  const terms* inner;
+  range channels;
+  const float* factors;
+  index_t factors_stride;
+  sums_target sums;
+};
+
+template <class Isa, class T>
+void multiply_depthwise(const depthwise_job& shared_job) {
+  Isa::run([&]() LOWPREC_INLINE {
+    constexpr int together = 5;  // nine taps take two turns
+    const depthwise_job job = shared_job;
+    for (index_t first = 0; first < job.outer->count; first += together) {
+      const T* sources[together];
+      unroll<together>([&](int j) LOWPREC_INLINE {
+        sources[j] = static_cast<const T*>(job.source) + job.channels.begin +
+                     job.outer->offsets[smaller(first + j, job.outer->count - 1)];
+      });
+      for_each_register<Isa>(0, job.channels.size(), [&](index_t c, int count) LOWPREC_INLINE {
+        typename Isa::f32 sums[together][1];
+        unroll<together>([&](int j) LOWPREC_INLINE { sums[j][0] = 0.0F; });
+        for (index_t n = 0; n < job.inner->count; ++n) {
+          const auto factor =
+              load_lanes<Isa>(job.factors + job.inner->rows[n] * job.factors_stride + c);
+          const index_t offset = job.inner->offsets[n] + c;
+          unroll<together>([&](int j) LOWPREC_INLINE {
+            sums[j][0] =
+                lane::mul_add(load_lanes<Isa>(sources[j] + offset, count), factor, sums[j][0]);
+          });
+        }
+        unroll<together>([&](int j) LOWPREC_INLINE {
+          if (first + j < job.outer->count)
+            job.sums.put<Isa>(sums[j], job.outer->rows[first + j], c);
+        });
+      });
     }
-    f(isa, float{}, kernels_for<Isa, float_unit<Isa>, 1>);
   });
+}
+
+// `a` is the patches of one channel, and `b` has a row of channels for each step of the sum.
+struct depthwise_product : product {
+  bool sums_over_pixels;
+  void (*multiply)(const depthwise_job&);
+};
+
+class depthwise_worker {
+ public:
+  depthwise_worker(const depthwise_product& work, const tiling& tiles, float* partials)
+      : work_(work), tiles_(tiles), partials_(partials) {}
+
+  void perform(const task& t) {
+    for (index_t first = t.columns.begin; first < t.columns.end; first += block) {
+      const range channels = t.columns.piece(first, block);
+      work_.sums_over_pixels ? over_pixels(t, channels) : over_taps(t, channels);
+    }
+  }
+
+ private:
+  static constexpr index_t block = 256;  // channels, for whose taps the factors stay in L1
+  static constexpr index_t stride = padded_row_bytes(block * word_bytes) / word_bytes;
+  static_assert(most_depthwise_taps * stride * word_bytes <= index_t{sizeof(staging_area)});
+
+  void over_taps(const task& t, range channels) {
+    load_factors(t.depth, channels);
+    work_.a.shape->for_each_piece(t.rows, strip_rows, [&](const band& owner, range pixels) {
+      list_terms(owner, pixels);
+      multiply(pixels_, taps_, channels, false);
+      work_.c.store(0, pixels, channels, scratch_->sums, stride);
+    });
+  }
+
+  void over_pixels(const task& t, range channels) {
+    std::fill_n(scratch_->sums, t.rows.size() * stride, 0.0F);
+    work_.a.shape->for_each_piece(t.depth, strip_rows, [&](const band& owner, range pixels) {
+      load_factors(pixels, channels);
+      list_terms(owner, pixels);
+      multiply(taps_, pixels_, channels, true);
+    });
+    if (partials_ == nullptr) return work_.c.store(0, t.rows, channels, scratch_->sums, stride);
+    for (index_t tap = 0; tap < t.rows.size(); ++tap) {
+      std::copy_n(scratch_->sums + tap * stride, round_up(channels.size(), work_.kernels->width),
+                  partials_ + tiles_.partial_offset(t.split, 0, tap) + channels.begin);
+    }
+  }
+
+  void load_factors(range steps, range channels) {
+    work_.b.copy_block(0, steps, channels, false, scratch_->staging.bytes, stride * word_bytes);
+  }
+
+  void list_terms(const band& owner, range pixels) {
+    const layout& patches = *work_.a.shape;
+    pixels_.count = pixels.size();
+    owner.for_each_row(pixels, [&](index_t i, index_t offset, index_t /*number*/) {
+      pixels_.offsets[i] = offset;
+      pixels_.rows[i] = i;
+    });
+    taps_.count = 0;
+    patches.for_each_run(owner, {0, patches.columns()}, [&](const run& part) {
+      for (index_t i = 0; i < part.length; ++i, ++taps_.count) {
+        taps_.offsets[taps_.count] = part.offset + i * patches.step();
+        taps_.rows[taps_.count] = part.column + i;
+      }
+    });
+  }
+
+  void multiply(const depthwise_job::terms& outer, const depthwise_job::terms& inner,
+                range channels, bool adds) {
+    const flushed_subnormals mode(true);
+    work_.multiply({work_.a.data,
+                    &outer,
+                    &inner,
+                    channels,
+                    reinterpret_cast<const float*>(scratch_->staging.bytes),
+                    stride,
+                    {scratch_->sums, stride, adds, nullptr, nullptr}});
+  }
+
+  const depthwise_product& work_;
+  const tiling& tiles_;
+  float* partials_;
+  lease<worker_scratch> scratch_;
+  depthwise_job::terms pixels_;
+  depthwise_job::terms taps_;
+};
+
+inline void compute(const thread_pool& pool, const depthwise_product& work) {
+  perform_tasks<depthwise_worker>(pool, work, tiling(work.shape, work.kernels->width, pool.size()));
+}
+
+}  // namespace lowprec::detail::cpu
+// Weights that are laid out once for many products, as in inference.
+
+#include <algorithm>
+#include <cstddef>
+#include <string_view>
+#include <type_traits>
+
+namespace lowprec {
+
+struct prepack_options {
+  extent rows = 64;   ///< About how many rows, or pixels, each product will have. Any number works.
+  extent groups = 1;  ///< Of a convolution.
+};
+
+namespace detail {
+
+// The shape of a contiguous array, over memory that is in a back end's own order.
+template <class T, std::size_t Rank>
+struct panel_view : array_view<const T, Rank> {};
+
+template <class T>
+inline constexpr bool is_in_panels = false;
+template <class T, std::size_t Rank>
+inline constexpr bool is_in_panels<panel_view<T, Rank>> = true;
+
+struct prepacked_access;
+
+}  // namespace detail
+
+/// A copy of a product's second operand, in the order that suits inputs of type `Input` on this
+/// machine. Made by `prepack`. Threads may share it.
+template <class Input, class T, std::size_t Rank, class Exec>
+class prepacked {
+  static_assert(Rank == 2 || Rank == 4,
+                "lowprec: prepack takes a matrix or a convolution's weights");
+  static_assert(!detail::codes<detail::format_of<T>>::is_scale,
+                "lowprec: prepacked weights need a type that has a zero");
+
+ public:
+  prepacked(const Exec& exec, const array_view<const T, Rank>& weights,
+            const prepack_options& options = {})
+      : memory_(0, exec), groups_(options.groups) {
+    detail::check_element_types<T, Input>();
+    const array_view<const T, Rank> lines = along_the_sum(weights);
+    detail::check_reach("prepack", exec, "the weights", weights);
+    detail::check_at_least("prepack", "groups", groups_, 1);
+    if (lines.extent(0) % groups_ != 0 || (Rank == 2 && groups_ != 1)) {
+      detail::fail("prepack", "weights ", detail::shape_text(weights), " do not make ", groups_,
+                   " group(s) of filters");
+    }
+    std::copy_n(lines.shape(), Rank, shape_);
+    if constexpr (detail::backend<Exec>::is_host_memory) {
+      is_in_panels_ =
+          detail::backend<Exec>::template prepack<Input>(as_filters(lines), options, memory_);
+    }
+    if (!is_in_panels_) convert(exec, lines, memory_.shaped(shape_));
+  }
+
+  std::size_t bytes() const { return memory_.bytes(); }
+
+ private:
+  friend detail::prepacked_access;
+
+  static auto along_the_sum(const array_view<const T, Rank>& weights) {
+    if constexpr (Rank == 2) {
+      return lowprec::transposed(weights);
+    } else {
+      return weights;
+    }
+  }
+
+  static array_view<const T, 4> as_filters(const array_view<const T, Rank>& lines) {
+    if constexpr (Rank == 2) {
+      return {lines.data(),
+              {lines.extent(0), 1, 1, lines.extent(1)},
+              {lines.stride(0), 0, 0, lines.stride(1)}};
+    } else {
+      return lines;
+    }
+  }
+
+  buffer<T, Exec> memory_;
+  index_t shape_[Rank];
+  index_t groups_;
+  bool is_in_panels_ = false;
+};
+
+/// `prepack<Input>(exec, b)` for `gemm`, or `prepack<Input>(exec, w, {.groups})` for `conv2d`.
+template <class Input, class Exec, class T, std::size_t Rank>
+auto prepack(const Exec& exec, const array_view<T, Rank>& weights,
+             const prepack_options& options = {}) {
+  return prepacked<Input, std::remove_const_t<T>, Rank, Exec>(exec, weights, options);
+}
+
+namespace detail {
+
+struct prepacked_access {
+  // Calls `f` with what the back end reads: lines along the sum, or its own panels.
+  template <class Given, class Input, class T, std::size_t Rank, class Exec, class F>
+  static void visit(std::string_view operation, const prepacked<Input, T, Rank, Exec>& weights,
+                    index_t groups, const F& f) {
+    static_assert(std::is_same_v<Given, Input>,
+                  "lowprec: these weights were prepacked for inputs of another type");
+    if (groups != weights.groups_)
+      fail(operation, "the weights were prepacked for ", weights.groups_, " group(s), not ",
+           groups);
+    const array_view<const T, Rank> lines(weights.memory_.data(), weights.shape_);
+    if constexpr (backend<Exec>::is_host_memory) {
+      if (weights.is_in_panels_) return f(lines, panel_view<T, Rank>{lines});
+    }
+    if constexpr (Rank == 2) {
+      f(lines, lowprec::transposed(lines));
+    } else {
+      f(lines, lines);
+    }
+  }
+};
+
+}  // namespace detail
+
+template <class Exec, class A, class Input, class T, class C, class Epilogue = axpby,
+          class Rounding = nearest_even, class Overflow = no_saturate>
+void gemm(const Exec& exec, const array_view<A, 2>& a, const prepacked<Input, T, 2, Exec>& b,
+          const array_view<C, 2>& c, const Epilogue& epilogue = {}, const Rounding& rounding = {},
+          Overflow overflow = {}) {
+  detail::prepacked_access::visit<std::remove_const_t<A>>(
+      "gemm", b, 1, [&](const auto& lines, const auto& stored) {
+        const auto stage =
+            detail::checked_gemm(exec, a, transposed(lines), c, epilogue, rounding, overflow);
+        if (c.size() > 0) detail::backend<Exec>::gemm(exec, detail::readable(a), stored, c, stage);
+      });
+}
+
+template <class Exec, class X, class Input, class T, class Y, class Epilogue = axpby,
+          class Rounding = nearest_even, class Overflow = no_saturate>
+void conv2d(const Exec& exec, const array_view<X, 4>& x, const prepacked<Input, T, 4, Exec>& w,
+            const array_view<Y, 4>& y, const conv2d_options& options = {},
+            const Epilogue& epilogue = {}, const Rounding& rounding = {}, Overflow overflow = {}) {
+  detail::prepacked_access::visit<std::remove_const_t<X>>(
+      "conv2d", w, options.groups, [&](const auto& filters, const auto& stored) {
+        const auto [geometry, stage] =
+            detail::checked_conv2d(exec, x, filters, y, options, epilogue, rounding, overflow);
+        if (y.size() > 0)
+          detail::backend<Exec>::conv2d(exec, geometry, detail::readable(x), stored, y, stage);
+      });
+}
+
+}  // namespace lowprec
+
+namespace lowprec::detail::cpu {
+
+inline bool is_depthwise(const tensor_shape& w, index_t groups) {
+  return groups > 1 && w.extents.image == groups && w.extents.channel == 1 &&
+         w.extents.row * w.extents.pixel <= most_depthwise_taps;
+}
+
+// Takes filters, or a matrix as filters of one pixel. Returns false for those that are read faster
+// as they are.
+template <class Dispatch, class Input, class T, class Exec>
+bool prepack(const array_view<const T, 4>& w, const prepack_options& options,
+             buffer<T, Exec>& memory) {
+  if (options.rows <= few_rows || w.size() == 0 || is_depthwise(w, options.groups)) return false;
+  layout filters;
+  describe_filters(w, options.groups, filters);
+  with_kernels<Dispatch, as_stored, Input, T>(
+      {}, true, [&]<class Isa, class Packed>(Isa, Packed, const kernel_set& kernels) {
+        const stored_panels panels(kernels, filters.rows(), filters.columns());
+        panels.fill<Packed>(kernels, operand::of<Isa, Packed>(w.data(), filters, true),
+                            options.groups,
+                            memory.shaped({panels.offset(options.groups, 0, 0)}).data());
+      });
+  return true;
+}
+
+// For a product whose `b` has the data of such panels.
+inline void compute_on_panels(const thread_pool& pool, product work) {
+  stored_panels panels(*work.kernels, work.shape.columns, work.shape.depth);
+  panels.source = work.b;
+  work.packed_b = &panels;
+  compute(pool, work);
 }
 
 }  // namespace lowprec::detail::cpu
@@ -12335,56 +13116,89 @@ class convolution {
   // y = patches of x * filters
   void plan_forward(const conv_geometry& geometry, const tensor_shape& x, const tensor_shape& w,
                     const tensor_shape& y) {
-    start(geometry.vertical, geometry.horizontal, geometry.groups, true, true);
-    bands_.describe_patches(x, layouts_.a);
-    describe_filters(w, groups_, layouts_.b);
-    bands_.describe_pixels(y, layouts_.c);
+    start(pass::forward, geometry.vertical, geometry.horizontal, geometry.groups, x, w);
+    is_depthwise_ ? describe_taps(w, false, layouts_.b) : describe_filters(w, groups_, layouts_.b);
+    bands_.describe_pixels(y, groups_, layouts_.c);
   }
 
   // dx = patches of dy, under the transposed window * reversed filters
   void plan_backward_data(const conv_geometry& geometry, const tensor_shape& dy,
                           const tensor_shape& w, const tensor_shape& dx) {
-    start(geometry.vertical.transposed(), geometry.horizontal.transposed(), geometry.groups, true,
-          false);
-    bands_.describe_patches(dy, layouts_.a);
-    describe_reversed_filters(w, groups_, layouts_.b);
-    bands_.describe_pixels(dx, layouts_.c);
+    start(pass::backward_data, geometry.vertical.transposed(), geometry.horizontal.transposed(),
+          geometry.groups, dy, w);
+    is_depthwise_ ? describe_taps(w, true, layouts_.b)
+                  : describe_reversed_filters(w, groups_, layouts_.b);
+    bands_.describe_pixels(dx, groups_, layouts_.c);
   }
 
-  // dw = transposed dy * patches of x
-  void plan_backward_weights(const conv_geometry& geometry, const tensor_shape& dy,
-                             const tensor_shape& x, const tensor_shape& dw) {
-    start(geometry.vertical, geometry.horizontal, geometry.groups, false, false);
-    bands_.describe_pixels(dy, layouts_.a);
-    bands_.describe_patches(x, layouts_.b);
+  // transposed dw = transposed patches of x * dy
+  void plan_backward_weights(const conv_geometry& geometry, const tensor_shape& x,
+                             const tensor_shape& dy, const tensor_shape& dw) {
+    start(pass::backward_weights, geometry.vertical, geometry.horizontal, geometry.groups, x, dw);
+    bands_.describe_pixels(dy, groups_, layouts_.b);
     describe_filters(dw, groups_, layouts_.c);
   }
 
   // Takes the tensors in the order of the plan.
-  template <class Dispatch, class A, class B, class C, class Stage>
+  template <class Dispatch, class Matmul, class A, class B, class C, class Stage>
   void run(const thread_pool& pool, const A& a, const B& b, C* c, const Stage& stage) const {
-    with_kernels<Dispatch, typename A::value_type, typename B::value_type>(
+    using a_type = typename A::value_type;
+    const product_shape shape = this->shape();
+    with_kernels<Dispatch, Matmul, a_type, typename B::value_type>(
+        shape, is_in_panels<B> || suits_pairs(),
         [&]<class Isa, class Packed>(Isa, Packed, const kernel_set& kernels) {
-          compute(pool, {groups_, operand::of<Isa, Packed>(a.data(), layouts_.a, a_by_line_),
-                         operand::of<Isa, Packed>(b.data(), layouts_.b, b_by_line_),
-                         output::of<Isa>(c, layouts_.c, stage), &kernels});
+          const bool sums_over_pixels = pass_ == pass::backward_weights;
+          product work{shape, operand::of<Isa, Packed>(a.data(), layouts_.a, !sums_over_pixels),
+                       operand::of<Isa, Packed>(b.data(), layouts_.b,
+                                                pass_ == pass::forward && !is_depthwise_),
+                       output::of<Isa>(c, layouts_.c, stage, sums_over_pixels && is_depthwise_),
+                       &kernels};
+          if constexpr (is_view<A> && std::same_as<Packed, float>) {
+            if (is_depthwise_)
+              return compute(
+                  pool, depthwise_product{work, sums_over_pixels, multiply_depthwise<Isa, a_type>});
+          }
+          if (sums_over_pixels)
+            std::swap(work.a, work.b);  // dy goes first, because it is the one with zeros
+          is_in_panels<B> ? compute_on_panels(pool, work) : compute(pool, work);
         });
   }
 
  private:
-  void start(const window_axis& vertical, const window_axis& horizontal, index_t groups,
-             bool a_by_line, bool b_by_line) {
-    bands_.cut(vertical, horizontal, groups);
-    groups_ = groups;
-    a_by_line_ = a_by_line;
-    b_by_line_ = b_by_line;
+  enum class pass { forward, backward_data, backward_weights };
+
+  void start(pass which, const window_axis& vertical, const window_axis& horizontal, index_t groups,
+             const tensor_shape& source, const tensor_shape& w) {
+    pass_ = which;
+    is_depthwise_ =
+        source.is_plain && source.strides.channel == 1 && w.is_plain && is_depthwise(w, groups);
+    groups_ = is_depthwise_ ? 1 : groups;
+    channels_ = source.extents.channel / groups;
+    bands_.cut(vertical, horizontal);
+    bands_.describe_patches(source, groups, layouts_.a);
+  }
+
+  product_shape shape() const {
+    const index_t pixels = layouts_.a.rows();
+    const index_t terms = layouts_.a.columns();
+    if (pass_ != pass::backward_weights) return {groups_, pixels, layouts_.c.columns(), terms};
+    const index_t filters = layouts_.b.columns();
+    return is_depthwise_ ? product_shape{1, terms, filters, pixels}
+                         : product_shape{groups_, filters, terms, pixels};
+  }
+
+  // Patches of an odd number of channels would have to be copied, a few elements at a time.
+  bool suits_pairs() const {
+    return !is_depthwise_ &&
+           (channels_ % 2 == 0 || channels_ > 2 || pass_ == pass::backward_weights);
   }
 
   window_bands bands_;
-  product_layouts layouts_;
+  product_layouts layouts_;  // `a` is the patches
+  pass pass_ = pass::forward;
+  bool is_depthwise_ = false;
   index_t groups_ = 1;
-  bool a_by_line_ = true;
-  bool b_by_line_ = true;
+  index_t channels_ = 0;
 };
 
 }  // namespace lowprec::detail::cpu
@@ -12400,29 +13214,6 @@ class convolution {
 #include <array>
 #include <cstdint>
 #include <cstring>
-
-// What the x86 instruction sets share.
-
-// The device pass of a CUDA compiler never sees them.
-#if defined(__x86_64__) && !defined(__CUDA_ARCH__)
-#define LOWPREC_DETAIL_X86 1
-
-#include <immintrin.h>
-
-namespace lowprec::detail::cpu {
-
-// A type with a destructor is passed through memory, whatever the target of caller and callee.
-// Without that they disagree about registers wherever a call is not inlined, as at -O0.
-struct passed_in_memory {
-  passed_in_memory() = default;
-  passed_in_memory(const passed_in_memory&) = default;
-  passed_in_memory& operator=(const passed_in_memory&) = default;
-  ~passed_in_memory() {}  // NOLINT(modernize-use-equals-default)
-};
-
-}  // namespace lowprec::detail::cpu
-
-#endif
 
 #if defined(LOWPREC_DETAIL_X86)
 #define LOWPREC_DETAIL_AVX2 __attribute__((target("avx2,fma,f16c")))
@@ -12615,6 +13406,8 @@ struct avx2 {
     kernel();
   }
 
+  struct int16_unit;
+
  private:
   // For each set of lanes, the numbers of the others, a byte each.
   static constexpr auto lanes_not_in = [] {
@@ -12665,11 +13458,22 @@ struct avx2 {
   }
 };
 
+struct avx2::int16_unit : avx2 {
+  // The products take a register on their way, which leaves none for a third vector.
+  static constexpr int tile_rows[] = {8, 6};
+
+  // sum + a.low * b.low + a.high * b.high, for two signed 16-bit integers in each lane.
+  LOWPREC_DETAIL_AVX2 static u32 dot(u32 a, u32 b, u32 sum) {
+    return sum + _mm256_madd_epi16(a.v, b.v);
+  }
+};
+
 }  // namespace lowprec::detail::cpu
 
 #undef LOWPREC_DETAIL_AVX2
 #endif
-// AVX-512 as in Skylake-X, and the bf16 dot product of Cooper Lake, Zen 4 and later.
+// AVX-512 as in Skylake-X, with the dot products of later CPUs: VNNI from Cascade Lake on, and BF16
+// from Cooper Lake and Zen 4 on.
 
 #include <cstdint>
 
@@ -12677,6 +13481,8 @@ struct avx2 {
 #define LOWPREC_DETAIL_AVX512 __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,fma")))
 #define LOWPREC_DETAIL_AVX512_BF16 \
   __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,fma,avx512bf16")))
+#define LOWPREC_DETAIL_AVX512_VNNI \
+  __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,fma,avx512vnni")))
 
 // GCC 12 takes the undefined operand inside its own intrinsics for an uninitialised variable.
 #pragma GCC diagnostic push
@@ -12873,6 +13679,7 @@ struct avx512 {
   }
 
   struct pair_unit;
+  struct int16_unit;
 
  private:
   static __mmask16 first(int count) { return static_cast<__mmask16>((1U << count) - 1); }
@@ -12903,48 +13710,228 @@ struct avx512::pair_unit : avx512 {
   }
 };
 
+struct avx512::int16_unit : avx512 {
+  // As in avx2.hpp.
+  LOWPREC_DETAIL_AVX512_VNNI static u32 dot(u32 a, u32 b, u32 sum) {
+    return _mm512_dpwssd_epi32(sum.v, a.v, b.v);
+  }
+
+  template <class Kernel>
+  LOWPREC_DETAIL_AVX512_VNNI __attribute__((flatten, noinline)) static void run(
+      const Kernel& kernel) {
+    kernel();
+  }
+};
+
 }  // namespace lowprec::detail::cpu
 
 #pragma GCC diagnostic pop
 #undef LOWPREC_DETAIL_AVX512
 #undef LOWPREC_DETAIL_AVX512_BF16
+#undef LOWPREC_DETAIL_AVX512_VNNI
 #endif
-// Any CPU: lanes are plain arrays, which the compiler maps to the baseline's 128-bit registers.
+// NEON, which every 64-bit Arm has: the portable lanes, with more registers and half in hardware.
+
+#include <cstdint>
+
+// Any CPU: lanes are the compiler's own vectors, which it maps to the baseline's 128-bit registers.
+
+#include <cstdint>
+#include <cstring>
+
+// The device pass of a CUDA compiler has no such vectors.
+#if !defined(__CUDA_ARCH__)
+
+#if defined(__aarch64__)
+#include <arm_neon.h>
+#endif
 
 namespace lowprec::detail::cpu {
 
-template <std::size_t Width>
-struct portable_lanes : pack_lanes<Width> {
-  using u32 = typename pack_lanes<Width>::u32;
+struct portable {
+  static constexpr int width = 4;
+  static constexpr bool converts_half = false;
+  // Loads and stores branch on their count, so a loop needs no second body for its end.
+  static constexpr bool has_cheap_ends = true;
 
-  static void zip(const u32& a, const u32& b, u32& low, u32& high) {
-    for (std::size_t i = 0; i < Width / 2; ++i) {
-      low.v[2 * i] = a.v[i];
-      low.v[2 * i + 1] = b.v[i];
-      high.v[2 * i] = a.v[Width / 2 + i];
-      high.v[2 * i + 1] = b.v[Width / 2 + i];
+  // 16 registers, and no fused multiply-add to spare one for the product.
+  static constexpr int tile_rows[] = {8, 4};
+  static constexpr index_t block_bytes = index_t{128} << 10;
+
+  using floats = float __attribute__((vector_size(16)));
+  using words = std::uint32_t __attribute__((vector_size(16)));
+  using integers = std::int32_t __attribute__((vector_size(16)));
+
+  struct mask {
+    integers v;
+    friend mask operator&&(mask a, mask b) { return {a.v & b.v}; }
+    friend mask operator||(mask a, mask b) { return {a.v | b.v}; }
+    mask operator!() const { return {~v}; }
+  };
+
+  // What lanes of floats and of bits share.
+  template <class Lanes, class Vector>
+  struct operators {
+    Vector v;
+
+    friend Lanes operator+(Lanes a, Lanes b) { return a.v + b.v; }
+    friend Lanes operator-(Lanes a, Lanes b) { return a.v - b.v; }
+    friend Lanes operator*(Lanes a, Lanes b) { return a.v * b.v; }
+    friend mask operator==(Lanes a, Lanes b) { return {a.v == b.v}; }
+    friend mask operator!=(Lanes a, Lanes b) { return {a.v != b.v}; }
+    friend mask operator<(Lanes a, Lanes b) { return {a.v < b.v}; }
+    friend mask operator<=(Lanes a, Lanes b) { return {a.v <= b.v}; }
+    friend mask operator>(Lanes a, Lanes b) { return {a.v > b.v}; }
+    friend mask operator>=(Lanes a, Lanes b) { return {a.v >= b.v}; }
+
+    static Lanes select(mask m, Lanes a, Lanes b) { return m.v ? a.v : b.v; }
+    static Lanes min(Lanes a, Lanes b) { return a.v < b.v ? a.v : b.v; }
+    static Lanes max(Lanes a, Lanes b) { return a.v > b.v ? a.v : b.v; }
+  };
+
+  struct f32;
+
+  struct u32 : operators<u32, words> {
+    u32() = default;
+    u32(words x) : operators{x} {}
+    u32(std::uint32_t x) : operators{words{x, x, x, x}} {}
+
+    friend u32 operator&(u32 a, u32 b) { return a.v & b.v; }
+    friend u32 operator|(u32 a, u32 b) { return a.v | b.v; }
+    friend u32 operator^(u32 a, u32 b) { return a.v ^ b.v; }
+    friend u32 operator>>(u32 a, u32 b) { return a.v >> b.v; }
+    friend u32 operator>>(u32 a, int n) { return a.v >> n; }
+    friend u32 operator<<(u32 a, int n) { return a.v << n; }
+
+    static mask signed_greater(u32 a, u32 b) {
+      return {__builtin_bit_cast(integers, a.v) > __builtin_bit_cast(integers, b.v)};
     }
+    static u32 iota() { return words{0, 1, 2, 3}; }
+    static f32 from_bits(u32 x) { return __builtin_bit_cast(floats, x.v); }
+    static f32 to_float(u32 x) {
+      return __builtin_convertvector(__builtin_bit_cast(integers, x.v), floats);
+    }
+  };
+
+  struct f32 : operators<f32, floats> {
+    f32() = default;
+    f32(floats x) : operators{x} {}
+    f32(float x) : operators{floats{x, x, x, x}} {}
+
+    friend f32 operator/(f32 a, f32 b) { return a.v / b.v; }
+    friend f32 operator-(f32 a) { return -a.v; }
+    static u32 to_bits(f32 x) { return __builtin_bit_cast(words, x.v); }
+
+#if defined(__aarch64__)
+    static f32 mul_add(f32 a, f32 b, f32 c) { return floats(vfmaq_f32(c.v, a.v, b.v)); }
+    static f32 sqrt(f32 x) { return floats(vsqrtq_f32(x.v)); }
+#else
+    static f32 mul_add(f32 a, f32 b, f32 c) { return a.v * b.v + c.v; }
+    // Not inlined, because each root has a path that sets errno.
+    [[gnu::noinline]] static f32 sqrt(f32 x) {
+      for (int i = 0; i < width; ++i) x.v[i] = __builtin_sqrtf(x.v[i]);
+      return x;
+    }
+#endif
+  };
+
+  template <class Word>
+  static u32 load(const void* source, int count) {
+    if (count != width) return load_some<Word>(source, count);
+    typename vector_of<Word>::type stored;
+    std::memcpy(&stored, source, sizeof stored);
+    return __builtin_convertvector(stored, words);
+  }
+
+  template <class Word>
+  static void store(void* target, u32 lanes, int count) {
+    if (count != width) return store_some<Word>(target, lanes, count);
+    const auto stored = __builtin_convertvector(lanes.v, typename vector_of<Word>::type);
+    std::memcpy(target, &stored, sizeof stored);
+  }
+
+  static void zip(u32 a, u32 b, u32& low, u32& high) {
+    low = words{a.v[0], b.v[0], a.v[1], b.v[1]};
+    high = words{a.v[2], b.v[2], a.v[3], b.v[3]};
   }
 
   template <class Kernel>
   [[gnu::flatten, gnu::noinline]] static void run(const Kernel& kernel) {
     kernel();
   }
-};
 
-struct portable : portable_lanes<4> {
-  // 16 registers, and no fused multiply-add to spare one for the product.
-  static constexpr int tile_rows[] = {8, 4};
-  static constexpr index_t block_bytes = index_t{128} << 10;
+ private:
+  template <class Word>
+  struct vector_of {
+    // NOLINTNEXTLINE(modernize-use-using): GCC drops the attribute from a dependent alias
+    typedef Word type __attribute__((vector_size(width * sizeof(Word))));
+  };
+
+  template <class Word>
+  [[gnu::noinline, gnu::cold]] static u32 load_some(const void* source, int count) {
+    Word stored[width]{};
+    std::memcpy(stored, source, static_cast<std::size_t>(count) * sizeof(Word));
+    return load<Word>(stored, width);
+  }
+
+  template <class Word>
+  [[gnu::noinline, gnu::cold]] static void store_some(void* target, u32 lanes, int count) {
+    Word stored[width];
+    store<Word>(stored, lanes, width);
+    std::memcpy(target, stored, static_cast<std::size_t>(count) * sizeof(Word));
+  }
 };
 
 }  // namespace lowprec::detail::cpu
 
+#endif
+
+#if defined(__aarch64__) && !defined(__CUDA_ARCH__)
+#define LOWPREC_DETAIL_NEON 1
+
+namespace lowprec::detail::cpu {
+
+struct neon : portable {
+  static constexpr bool converts_half = true;
+
+  // 32 registers hold 24 sums.
+  static constexpr int tile_rows[] = {12, 8, 8, 6};
+  static constexpr index_t block_bytes = index_t{256} << 10;
+
+  static f32 load_half(const void* source, int count) {
+    return widened(load<std::uint16_t>(source, count));
+  }
+
+  static f32 load_e5m2(const void* source, int count) {
+    return widened(load<std::uint8_t>(source, count) << 8);
+  }
+
+  // Shifted by 7, a magnitude is a half of 1/256 its value. Adding one carries only from NaN, into
+  // the bit that makes that half a NaN too.
+  static f32 load_e4m3(const void* source, int count) {
+    const u32 codes = load<std::uint8_t>(source, count);
+    const u32 magnitude = codes & 0x7fU;
+    return widened((codes & 0x80U) << 8 | (magnitude | ((magnitude + 1U) & 0x80U)) << 7) * 256.0F;
+  }
+
+  // There is no store_half, because that instruction follows the caller's rounding mode.
+
+ private:
+  static f32 widened(u32 halves) {
+    return floats(vcvt_f32_f16(vreinterpret_f16_u16(vmovn_u32(halves.v))));
+  }
+};
+
+}  // namespace lowprec::detail::cpu
+
+#endif
+
 namespace lowprec {
 namespace detail::cpu {
 
-enum class isa_level { portable, avx2, avx512, avx512_bf16 };
-inline constexpr std::string_view isa_names[] = {"portable", "avx2", "avx512", "avx512_bf16"};
+enum class isa_level { portable, avx2, avx512, avx512_vnni, avx512_bf16 };
+inline constexpr std::string_view isa_names[] = {"portable", "avx2", "avx512", "avx512_vnni",
+                                                 "avx512_bf16"};
 
 inline isa_level supported_level() {
 #if defined(LOWPREC_DETAIL_X86)
@@ -12955,7 +13942,8 @@ inline isa_level supported_level() {
       !__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512vl")) {
     return isa_level::avx2;
   }
-  return __builtin_cpu_supports("avx512bf16") ? isa_level::avx512_bf16 : isa_level::avx512;
+  if (!__builtin_cpu_supports("avx512vnni")) return isa_level::avx512;
+  return __builtin_cpu_supports("avx512bf16") ? isa_level::avx512_bf16 : isa_level::avx512_vnni;
 #else
   return isa_level::portable;
 #endif
@@ -12966,7 +13954,8 @@ inline isa_level allowed_level() {
   if (cap == nullptr || *cap == '\0') return isa_level::avx512_bf16;
   const auto* found = std::find(std::begin(isa_names), std::end(isa_names), cap);
   if (found == std::end(isa_names)) {
-    fail("LOWPREC_ISA", "'", cap, "' is not one of portable, avx2, avx512 and avx512_bf16");
+    fail("LOWPREC_ISA", "'", cap,
+         "' is not one of portable, avx2, avx512, avx512_vnni and avx512_bf16");
   }
   return static_cast<isa_level>(found - std::begin(isa_names));
 }
@@ -12985,21 +13974,30 @@ struct native_dispatch {
     if (level >= isa_level::avx512) return f(avx512{});
     if (level == isa_level::avx2) return f(avx2{});
 #endif
-#if !defined(__CUDA_ARCH__)  // or the device pass would compile every CPU kernel
+#if defined(LOWPREC_DETAIL_NEON)
+    f(neon{});
+#elif !defined(__CUDA_ARCH__)  // or the device pass would compile every CPU kernel
     f(portable{});
 #endif
   }
 
-  // Whether the instruction set's `pair_unit`, if it has one, may be used.
+  // Whether the instruction set's `pair_unit` and `int16_unit`, if it has them, may be used.
   static bool allows_pairs() { return active_level() == isa_level::avx512_bf16; }
+  // Without VNNI, AVX-512 takes two instructions for what its floats take two as well.
+  static bool allows_int16() { return active_level() != isa_level::avx512; }
 };
 
 }  // namespace detail::cpu
 
-/// The instruction set that CPU kernels use: "portable", "avx2", "avx512" or "avx512_bf16". It is
-/// the best that the CPU has, or at most the one named by the environment variable LOWPREC_ISA.
+/// The instruction set that CPU kernels use. On 64-bit Arm it is "neon". Elsewhere it is
+/// "portable", "avx2", "avx512", "avx512_vnni" or "avx512_bf16": the best that the CPU has, or at
+/// most the one named by the environment variable LOWPREC_ISA.
 inline std::string_view instruction_set() {
+#if defined(LOWPREC_DETAIL_NEON)
+  return "neon";
+#else
   return detail::cpu::isa_names[static_cast<int>(detail::cpu::active_level())];
+#endif
 }
 
 }  // namespace lowprec
@@ -13015,7 +14013,7 @@ void describe(const Matrix& matrix, bool as_it_is, layout::group_shift per_matri
 }
 
 // c = a * transposed(b), or the transpose of that if `swapped`.
-template <class Dispatch, class A, class B, class C, class Stage>
+template <class Dispatch, class Matmul, class A, class B, class C, class Stage>
 void multiply_lines(const thread_pool& pool, const A& a, const B& b, const array_view<C, 2>& c,
                     bool swapped, const Stage& stage, const batch_strides& batch) {
   const lease<product_layouts> layouts;
@@ -13023,14 +14021,15 @@ void multiply_lines(const thread_pool& pool, const A& a, const B& b, const array
   describe(b, b_by_line, {batch.b}, layouts->b);
   describe(c, true, {batch.c, c.extent(0)}, layouts->c);
   // A decoder reads along its own rows, which a lone row or column may not be.
-  const bool few = a.extent(0) <= few_rows && layouts->b.step() == 1 &&
+  const bool few = !is_in_panels<B> && a.extent(0) <= few_rows && layouts->b.step() == 1 &&
                    (is_view<B> || smaller(b.extent(0), b.extent(1)) > 1);
   const bool a_by_line = few || runs_along_rows(a);
   describe(a, a_by_line, {batch.a}, layouts->a);
 
-  with_kernels<Dispatch, typename A::value_type, typename B::value_type>(
-      [&]<class Isa, class Packed>(Isa, Packed, const kernel_set& kernels) {
-        product work{batch.count, operand::of<Isa, Packed>(a.data(), layouts->a, a_by_line),
+  const product_shape shape{batch.count, a.extent(0), b.extent(0), a.extent(1)};
+  with_kernels<Dispatch, Matmul, typename A::value_type, typename B::value_type>(
+      shape, true, [&]<class Isa, class Packed>(Isa, Packed, const kernel_set& kernels) {
+        product work{shape, operand::of<Isa, Packed>(a.data(), layouts->a, a_by_line),
                      operand::of<Isa, Packed>(b.data(), layouts->b, b_by_line),
                      output::of<Isa>(c.data(), layouts->c, stage, swapped), &kernels};
         if (few) {
@@ -13038,11 +14037,11 @@ void multiply_lines(const thread_pool& pool, const A& a, const B& b, const array
           work.multiply_few_rows = multiply_few_rows<Isa, std::remove_cvref_t<decltype(b.data())>>;
           work.b_stride = b.stride(b_by_line ? 0 : 1);
         }
-        compute(pool, work);
+        is_in_panels<B> ? compute_on_panels(pool, work) : compute(pool, work);
       });
 }
 
-template <class Dispatch, class A, class B, class C, class Stage>
+template <class Dispatch, class Matmul, class A, class B, class C, class Stage>
 void gemm(const thread_pool& pool, const A& a, const B& b, const array_view<C, 2>& c,
           const Stage& stage, const batch_strides& batch) {
   const B b_lines = lowprec::transposed(b);
@@ -13059,11 +14058,17 @@ void gemm(const thread_pool& pool, const A& a, const B& b, const array_view<C, 2
                         : rows < columns && rows <= most_swapped_rows && runs_along_rows(b_lines) &&
                               a.extent(1) >= least_swapped_depth;
   if (swap) {
-    multiply_lines<Dispatch>(pool, b_lines, a, c, true, stage,
-                             {batch.count, batch.b, batch.a, batch.c});
+    multiply_lines<Dispatch, Matmul>(pool, b_lines, a, c, true, stage,
+                                     {batch.count, batch.b, batch.a, batch.c});
   } else {
-    multiply_lines<Dispatch>(pool, a, b_lines, c, false, stage, batch);
+    multiply_lines<Dispatch, Matmul>(pool, a, b_lines, c, false, stage, batch);
   }
+}
+
+template <class Dispatch, class Matmul, class A, class T, class C, class Stage>
+void gemm(const thread_pool& pool, const A& a, const panel_view<T, 2>& b_lines,
+          const array_view<C, 2>& c, const Stage& stage, const batch_strides& batch) {
+  multiply_lines<Dispatch, Matmul>(pool, a, b_lines, c, false, stage, batch);
 }
 
 }  // namespace lowprec::detail::cpu
@@ -13071,9 +14076,12 @@ void gemm(const thread_pool& pool, const A& a, const B& b, const array_view<C, 2
 namespace lowprec::detail {
 namespace cpu {
 
-template <class Exec, class Dispatch>
+template <class Exec, class Dispatch, class Matmul = as_stored>
 struct primitives {
   static constexpr bool is_host_memory = true;
+
+  template <class Other>
+  using multiplying = primitives<Exec, Dispatch, Other>;
 
   // Executors with the same answer give the same bits.
   static std::string_view arithmetic() {
@@ -13100,7 +14108,7 @@ struct primitives {
   template <class A, class B, class C, class Stage>
   static void gemm(const Exec& exec, const A& a, const B& b, const C& c, const Stage& stage,
                    const batch_strides& batch = {}) {
-    cpu::gemm<Dispatch>(thread_pool(exec), a, b, c, stage, batch);
+    cpu::gemm<Dispatch, Matmul>(thread_pool(exec), a, b, c, stage, batch);
   }
 
   template <class X, class W, class Y, class Stage>
@@ -13108,7 +14116,7 @@ struct primitives {
                      const Y& y, const Stage& stage) {
     const lease<convolution> pass;
     pass->plan_forward(geometry, x, w, y);
-    pass->template run<Dispatch>(thread_pool(exec), x, w, y.data(), stage);
+    pass->template run<Dispatch, Matmul>(thread_pool(exec), x, w, y.data(), stage);
   }
 
   template <class Y, class W, class X, class Stage>
@@ -13116,15 +14124,21 @@ struct primitives {
                                    const W& w, const X& dx, const Stage& stage) {
     const lease<convolution> pass;
     pass->plan_backward_data(geometry, dy, w, dx);
-    pass->template run<Dispatch>(thread_pool(exec), dy, w, dx.data(), stage);
+    pass->template run<Dispatch, Matmul>(thread_pool(exec), dy, w, dx.data(), stage);
   }
 
   template <class X, class Y, class W, class Stage>
   static void conv2d_backward_weights(const Exec& exec, const conv_geometry& geometry, const X& x,
                                       const Y& dy, const W& dw, const Stage& stage) {
     const lease<convolution> pass;
-    pass->plan_backward_weights(geometry, dy, x, dw);
-    pass->template run<Dispatch>(thread_pool(exec), dy, x, dw.data(), stage);
+    pass->plan_backward_weights(geometry, x, dy, dw);
+    pass->template run<Dispatch, Matmul>(thread_pool(exec), x, dy, dw.data(), stage);
+  }
+
+  template <class Input, class T>
+  static bool prepack(const array_view<const T, 4>& w, const prepack_options& options,
+                      buffer<T, Exec>& memory) {
+    return cpu::prepack<Dispatch, Input>(w, options, memory);
   }
 
  private:
@@ -13452,6 +14466,8 @@ struct update_job {
 
 template <class Pass>
 struct update_kernel {
+  // The moments of an idle weight decay into them, and stay.
+  static constexpr bool may_flush_subnormals = true;
   Pass pass;
 
   template <class Team>

@@ -6,7 +6,7 @@ namespace {
 
 namespace cpu = lp::detail::cpu;
 
-struct stand_in : cpu::portable_lanes<4> {
+struct stand_in : cpu::portable {
   static constexpr int tile_rows[] = {12, 8, 8, 6};
   static constexpr lp::index_t block_bytes = lp::index_t{512} << 10;
 
@@ -23,7 +23,7 @@ struct stand_in : cpu::portable_lanes<4> {
     return count;
   }
 
-  struct pair_unit : cpu::portable_lanes<4> {
+  struct pair_unit : cpu::portable {
     static f32 dot(const u32& a, const u32& b, const f32& sum) {
       using lp::lane::from_bits;
       return sum + from_bits(a & 0xffff0000U) * from_bits(b & 0xffff0000U) +

@@ -15,6 +15,7 @@ struct pinned_dispatch {
     f(Isa{});
   }
   static bool allows_pairs() { return true; }
+  static bool allows_int16() { return true; }
 };
 
 }  // namespace test

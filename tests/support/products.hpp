@@ -1,7 +1,9 @@
 // Products by their definition in doubles, and one seeded trial of each against the library's.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
+#include <type_traits>
 #include <vector>
 
 #include "support/arrays.hpp"
@@ -9,19 +11,49 @@
 
 namespace test {
 
+// The half steps of two operands that a product may round to integers, or zeros.
+struct half_steps {
+  double of_a = 0;
+  double of_b = 0;
+
+  template <class Matmul>
+  static half_steps under(const std::vector<float>& a, const std::vector<float>& b) {
+    if (!std::is_same_v<Matmul, lp::block_int16>) return {};
+    const auto of = [](const std::vector<float>& values) {
+      float largest = 0;
+      for (const float each : values) largest = std::max(largest, std::abs(each));
+      return double{largest} / 5791;
+    };
+    return {of(a), of(b)};
+  }
+};
+
+template <class T, std::size_t Rank>
+std::vector<float> flattened(const lp::array_view<T, Rank>& array) {
+  std::vector<float> values;
+  for (index_t i = 0; i < array.size(); ++i) values.push_back(element_at(array, i));
+  return values;
+}
+
+// Stands for a `Matmul`, where the second operand goes through `prepack`.
+struct prepacking {};
+
 class exact_sum {
  public:
   void add(float a, float b) {
     const double term = double{a} * double{b};
     value_ += term;
     size_ += std::abs(term);
+    sum_a_ += std::abs(double{a});
+    sum_b_ += std::abs(double{b});
     terms_ += 1;
   }
 
   // Sums in fp32 err like a random walk, far inside the worst case that the manual states.
   template <class T>
-  bool admits(T result) const {
-    const double slack = (4 + std::sqrt(terms_)) * 0x1p-24 * size_;
+  bool admits(T result, half_steps steps = {}) const {
+    const double slack = (4 + std::sqrt(terms_)) * 0x1p-24 * size_ + steps.of_a * sum_b_ +
+                         steps.of_b * (sum_a_ + terms_ * steps.of_a);
     return std::abs(double{float{result}} - value_) <=
            slack + rounding_error<T>(std::abs(value_) + slack);
   }
@@ -29,14 +61,18 @@ class exact_sum {
  private:
   double value_ = 0;
   double size_ = 0;
+  double sum_a_ = 0;
+  double sum_b_ = 0;
   double terms_ = 0;
 };
 
 template <class T, std::size_t Rank>
-index_t count_wrong(const std::vector<exact_sum>& sums, const lp::array_view<T, Rank>& result) {
+index_t count_wrong(const std::vector<exact_sum>& sums, const lp::array_view<T, Rank>& result,
+                    half_steps steps = {}) {
   index_t wrong = 0;
   index_t number = 0;
-  for (const exact_sum& sum : sums) wrong += sum.admits(element_at(result, number++)) ? 0 : 1;
+  for (const exact_sum& sum : sums)
+    wrong += sum.admits(element_at(result, number++), steps) ? 0 : 1;
   return wrong;
 }
 
@@ -45,7 +81,7 @@ std::string layout_text(const lp::array_view<T, Rank>& array) {
   return lp::detail::shape_text(array) + " by " + lp::detail::list_text(array.strides()) + "; ";
 }
 
-template <class Exec, class A, class B, class C>
+template <class Matmul = lp::as_stored, class Exec, class A, class B, class C>
 void check_gemm(const Exec& exec, const A& a, const B& b, const C& c, float beta) {
   std::vector<exact_sum> sums(static_cast<std::size_t>(c.size()));
   auto sum = sums.begin();
@@ -55,40 +91,46 @@ void check_gemm(const Exec& exec, const A& a, const B& b, const C& c, float beta
       for (index_t p = 0; p < a.extent(1); ++p) sum->add(a(i, p), b(p, j));
     }
   }
-  lp::gemm(exec, a, b, c, lp::axpby{.beta = beta});
+  if constexpr (std::is_same_v<Matmul, prepacking>) {
+    const auto packed =
+        lp::prepack<typename A::value_type>(exec, b, {.rows = a.extent(0) + a.extent(0) % 2 * 8});
+    lp::gemm(exec, a, packed, c, lp::axpby{.beta = beta});
+  } else {
+    lp::gemm<Matmul>(exec, a, b, c, lp::axpby{.beta = beta});
+  }
   INFO(layout_text(a), layout_text(b), layout_text(c));
-  CHECK(count_wrong(sums, c) == 0);
+  CHECK(count_wrong(sums, c, half_steps::under<Matmul>(flattened(a), flattened(b))) == 0);
 }
 
-template <class A, class B, class C, class Exec>
+template <class A, class B, class C, class Matmul = lp::as_stored, class Exec>
 void try_gemm(const Exec& exec, random& draw, index_t m, index_t n, index_t k) {
   const scattered<A, 2> a(draw, {m, k});
   const scattered<B, 2> b(draw, {k, n});
   const scattered<C, 2> c(draw, {m, n});
   if (draw.one_in(3)) a.thin_out(draw);
-  check_gemm(exec, a.view(), b.view(), c.view(), draw.one_in(3) ? 0.5F : 0.0F);
+  check_gemm<Matmul>(exec, a.view(), b.view(), c.view(), draw.one_in(3) ? 0.5F : 0.0F);
   CHECK(c.is_intact());
 }
 
-template <class A, class B, class C, class Exec>
+template <class A, class B, class C, class Matmul = lp::as_stored, class Exec>
 void try_gemms(const Exec& exec, unsigned seed, int trials) {
   random draw(seed);
   const auto size = [&] { return draw.one_in(25) ? 0 : draw.between(1, draw.one_of({4, 20, 70})); };
   for (int trial = 0; trial < trials; ++trial) {
     const index_t m = size();
     const index_t n = size();
-    try_gemm<A, B, C>(exec, draw, m, n, size());
+    try_gemm<A, B, C, Matmul>(exec, draw, m, n, size());
   }
 }
 
 // Shapes that reach each way of cutting a product up: blocks of every axis, split sums, few rows.
-template <class A, class B, class C, class Exec>
+template <class A, class B, class C, class Matmul = lp::as_stored, class Exec>
 void try_large_gemms(const Exec& exec, unsigned seed) {
   random draw(seed);
   constexpr index_t shapes[][3] = {{53, 37, 1100}, {7, 600, 33},  {1030, 9, 21}, {9, 19, 4501},
                                    {1, 4200, 9},   {3, 21, 9001}, {530, 1, 77},  {20, 61, 515}};
   for (const auto& [m, n, k] : shapes) {
-    for (int layout = 0; layout < 3; ++layout) try_gemm<A, B, C>(exec, draw, m, n, k);
+    for (int layout = 0; layout < 3; ++layout) try_gemm<A, B, C, Matmul>(exec, draw, m, n, k);
   }
 }
 
@@ -150,15 +192,8 @@ inline conv_case random_conv(random& draw) {
   return c;
 }
 
-template <class T, std::size_t Rank>
-std::vector<float> flattened(const lp::array_view<T, Rank>& array) {
-  std::vector<float> values;
-  for (index_t i = 0; i < array.size(); ++i) values.push_back(element_at(array, i));
-  return values;
-}
-
 // All three passes.
-template <class In, class Out, class Exec>
+template <class In, class Out, class Matmul = lp::as_stored, class Exec>
 void try_conv(const Exec& exec, random& draw, const conv_case& c, bool row_major = false) {
   const index_t y_shape[] = {c.x[0], c.positions(1), c.positions(2), c.w[0]};
   row_major = draw.one_in(2) || row_major;
@@ -183,33 +218,43 @@ void try_conv(const Exec& exec, random& draw, const conv_case& c, bool row_major
     exact_dw.begin()[j].add(dys.begin()[out], xs.begin()[i]);
   });
 
-  lp::conv2d(exec, x.view(), w.view(), y.view(), c.options);
-  lp::conv2d_backward_data(exec, dy.view(), w.view(), dx.view(), c.options);
-  lp::conv2d_backward_weights(exec, x.view(), dy.view(), dw.view(), c.options);
   INFO(layout_text(x.view()), layout_text(w.view()), layout_text(y.view()));
-  CHECK(count_wrong(exact_y, y.view()) == 0);
-  CHECK(count_wrong(exact_dx, dx.view()) == 0);
-  CHECK(count_wrong(exact_dw, dw.view()) == 0);
+  if constexpr (std::is_same_v<Matmul, prepacking>) {
+    lp::conv2d(exec, x.view(), lp::prepack<In>(exec, w.view(), {.groups = c.options.groups}),
+               y.view(), c.options);
+  } else {
+    lp::conv2d<Matmul>(exec, x.view(), w.view(), y.view(), c.options);
+    lp::conv2d_backward_data<Matmul>(exec, dy.view(), w.view(), dx.view(), c.options);
+    lp::conv2d_backward_weights<Matmul>(exec, x.view(), dy.view(), dw.view(), c.options);
+    CHECK(count_wrong(exact_dx, dx.view(), half_steps::under<Matmul>(dys, ws)) == 0);
+    CHECK(count_wrong(exact_dw, dw.view(), half_steps::under<Matmul>(dys, xs)) == 0);
+  }
+  CHECK(count_wrong(exact_y, y.view(), half_steps::under<Matmul>(xs, ws)) == 0);
   CHECK((y.is_intact() && dx.is_intact() && dw.is_intact()));
 }
 
-template <class In, class Out, class Exec>
+template <class In, class Out, class Matmul = lp::as_stored, class Exec>
 void try_convs(const Exec& exec, unsigned seed, int trials) {
   random draw(seed);
-  for (int trial = 0; trial < trials; ++trial) try_conv<In, Out>(exec, draw, random_conv(draw));
+  for (int trial = 0; trial < trials; ++trial)
+    try_conv<In, Out, Matmul>(exec, draw, random_conv(draw));
 }
 
 // Patches deeper than a block, sums that are split, whole registers of channels, and depthwise.
-template <class In, class Out, class Exec>
+template <class In, class Out, class Matmul = lp::as_stored, class Exec>
 void try_large_convs(const Exec& exec, unsigned seed) {
   random draw(seed);
-  const conv_case cases[] = {{{1, 4, 5, 131}, {10, 3, 3, 131}, {.padding = {1, 1}}},
-                             {{7, 28, 28, 1}, {9, 3, 3, 1}, {}},
-                             {{2, 7, 6, 32}, {32, 3, 3, 32}, {.padding = {1, 0}}},
-                             {{1, 9, 9, 16}, {48, 3, 2, 16}, {.stride = {2, 2}, .padding = {1, 1}}},
-                             {{2, 6, 6, 12}, {12, 3, 3, 1}, {.padding = {1, 1}, .groups = 12}}};
+  const conv_case cases[] = {
+      {{1, 4, 5, 131}, {10, 3, 3, 131}, {.padding = {1, 1}}},
+      {{7, 28, 28, 1}, {9, 3, 3, 1}, {}},
+      {{2, 7, 6, 32}, {32, 3, 3, 32}, {.padding = {1, 0}}},
+      {{1, 9, 9, 16}, {48, 3, 2, 16}, {.stride = {2, 2}, .padding = {1, 1}}},
+      {{2, 6, 6, 12}, {12, 3, 3, 1}, {.padding = {1, 1}, .groups = 12}},
+      {{1, 5, 7, 270}, {270, 3, 2, 1}, {.stride = {2, 2}, .padding = {1, 1}, .groups = 270}},
+      {{3, 40, 40, 3}, {3, 2, 2, 1}, {.dilation = {1, 2}, .groups = 3}},
+      {{1, 7, 8, 35}, {33, 3, 3, 35}, {.padding = {1, 1}}}};
   for (const conv_case& each : cases) {
-    for (int layout = 0; layout < 2; ++layout) try_conv<In, Out>(exec, draw, each);
+    for (int layout = 0; layout < 2; ++layout) try_conv<In, Out, Matmul>(exec, draw, each);
   }
 }
 

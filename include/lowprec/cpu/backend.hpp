@@ -16,9 +16,12 @@
 namespace lowprec::detail {
 namespace cpu {
 
-template <class Exec, class Dispatch>
+template <class Exec, class Dispatch, class Matmul = as_stored>
 struct primitives {
   static constexpr bool is_host_memory = true;
+
+  template <class Other>
+  using multiplying = primitives<Exec, Dispatch, Other>;
 
   // Executors with the same answer give the same bits.
   static std::string_view arithmetic() {
@@ -45,7 +48,7 @@ struct primitives {
   template <class A, class B, class C, class Stage>
   static void gemm(const Exec& exec, const A& a, const B& b, const C& c, const Stage& stage,
                    const batch_strides& batch = {}) {
-    cpu::gemm<Dispatch>(thread_pool(exec), a, b, c, stage, batch);
+    cpu::gemm<Dispatch, Matmul>(thread_pool(exec), a, b, c, stage, batch);
   }
 
   template <class X, class W, class Y, class Stage>
@@ -53,7 +56,7 @@ struct primitives {
                      const Y& y, const Stage& stage) {
     const lease<convolution> pass;
     pass->plan_forward(geometry, x, w, y);
-    pass->template run<Dispatch>(thread_pool(exec), x, w, y.data(), stage);
+    pass->template run<Dispatch, Matmul>(thread_pool(exec), x, w, y.data(), stage);
   }
 
   template <class Y, class W, class X, class Stage>
@@ -61,15 +64,21 @@ struct primitives {
                                    const W& w, const X& dx, const Stage& stage) {
     const lease<convolution> pass;
     pass->plan_backward_data(geometry, dy, w, dx);
-    pass->template run<Dispatch>(thread_pool(exec), dy, w, dx.data(), stage);
+    pass->template run<Dispatch, Matmul>(thread_pool(exec), dy, w, dx.data(), stage);
   }
 
   template <class X, class Y, class W, class Stage>
   static void conv2d_backward_weights(const Exec& exec, const conv_geometry& geometry, const X& x,
                                       const Y& dy, const W& dw, const Stage& stage) {
     const lease<convolution> pass;
-    pass->plan_backward_weights(geometry, dy, x, dw);
-    pass->template run<Dispatch>(thread_pool(exec), dy, x, dw.data(), stage);
+    pass->plan_backward_weights(geometry, x, dy, dw);
+    pass->template run<Dispatch, Matmul>(thread_pool(exec), x, dy, dw.data(), stage);
+  }
+
+  template <class Input, class T>
+  static bool prepack(const array_view<const T, 4>& w, const prepack_options& options,
+                      buffer<T, Exec>& memory) {
+    return cpu::prepack<Dispatch, Input>(w, options, memory);
   }
 
  private:

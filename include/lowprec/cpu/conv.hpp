@@ -2,7 +2,9 @@
 #pragma once
 
 #include "lowprec/cpu/patches.hpp"
-#include "lowprec/cpu/product/driver.hpp"
+#include "lowprec/cpu/prepack.hpp"
+#include "lowprec/cpu/product/choice.hpp"
+#include "lowprec/cpu/product/depthwise.hpp"
 
 namespace lowprec::detail::cpu {
 
@@ -11,56 +13,89 @@ class convolution {
   // y = patches of x * filters
   void plan_forward(const conv_geometry& geometry, const tensor_shape& x, const tensor_shape& w,
                     const tensor_shape& y) {
-    start(geometry.vertical, geometry.horizontal, geometry.groups, true, true);
-    bands_.describe_patches(x, layouts_.a);
-    describe_filters(w, groups_, layouts_.b);
-    bands_.describe_pixels(y, layouts_.c);
+    start(pass::forward, geometry.vertical, geometry.horizontal, geometry.groups, x, w);
+    is_depthwise_ ? describe_taps(w, false, layouts_.b) : describe_filters(w, groups_, layouts_.b);
+    bands_.describe_pixels(y, groups_, layouts_.c);
   }
 
   // dx = patches of dy, under the transposed window * reversed filters
   void plan_backward_data(const conv_geometry& geometry, const tensor_shape& dy,
                           const tensor_shape& w, const tensor_shape& dx) {
-    start(geometry.vertical.transposed(), geometry.horizontal.transposed(), geometry.groups, true,
-          false);
-    bands_.describe_patches(dy, layouts_.a);
-    describe_reversed_filters(w, groups_, layouts_.b);
-    bands_.describe_pixels(dx, layouts_.c);
+    start(pass::backward_data, geometry.vertical.transposed(), geometry.horizontal.transposed(),
+          geometry.groups, dy, w);
+    is_depthwise_ ? describe_taps(w, true, layouts_.b)
+                  : describe_reversed_filters(w, groups_, layouts_.b);
+    bands_.describe_pixels(dx, groups_, layouts_.c);
   }
 
-  // dw = transposed dy * patches of x
-  void plan_backward_weights(const conv_geometry& geometry, const tensor_shape& dy,
-                             const tensor_shape& x, const tensor_shape& dw) {
-    start(geometry.vertical, geometry.horizontal, geometry.groups, false, false);
-    bands_.describe_pixels(dy, layouts_.a);
-    bands_.describe_patches(x, layouts_.b);
+  // transposed dw = transposed patches of x * dy
+  void plan_backward_weights(const conv_geometry& geometry, const tensor_shape& x,
+                             const tensor_shape& dy, const tensor_shape& dw) {
+    start(pass::backward_weights, geometry.vertical, geometry.horizontal, geometry.groups, x, dw);
+    bands_.describe_pixels(dy, groups_, layouts_.b);
     describe_filters(dw, groups_, layouts_.c);
   }
 
   // Takes the tensors in the order of the plan.
-  template <class Dispatch, class A, class B, class C, class Stage>
+  template <class Dispatch, class Matmul, class A, class B, class C, class Stage>
   void run(const thread_pool& pool, const A& a, const B& b, C* c, const Stage& stage) const {
-    with_kernels<Dispatch, typename A::value_type, typename B::value_type>(
+    using a_type = typename A::value_type;
+    const product_shape shape = this->shape();
+    with_kernels<Dispatch, Matmul, a_type, typename B::value_type>(
+        shape, is_in_panels<B> || suits_pairs(),
         [&]<class Isa, class Packed>(Isa, Packed, const kernel_set& kernels) {
-          compute(pool, {groups_, operand::of<Isa, Packed>(a.data(), layouts_.a, a_by_line_),
-                         operand::of<Isa, Packed>(b.data(), layouts_.b, b_by_line_),
-                         output::of<Isa>(c, layouts_.c, stage), &kernels});
+          const bool sums_over_pixels = pass_ == pass::backward_weights;
+          product work{shape, operand::of<Isa, Packed>(a.data(), layouts_.a, !sums_over_pixels),
+                       operand::of<Isa, Packed>(b.data(), layouts_.b,
+                                                pass_ == pass::forward && !is_depthwise_),
+                       output::of<Isa>(c, layouts_.c, stage, sums_over_pixels && is_depthwise_),
+                       &kernels};
+          if constexpr (is_view<A> && std::same_as<Packed, float>) {
+            if (is_depthwise_)
+              return compute(
+                  pool, depthwise_product{work, sums_over_pixels, multiply_depthwise<Isa, a_type>});
+          }
+          if (sums_over_pixels)
+            std::swap(work.a, work.b);  // dy goes first, because it is the one with zeros
+          is_in_panels<B> ? compute_on_panels(pool, work) : compute(pool, work);
         });
   }
 
  private:
-  void start(const window_axis& vertical, const window_axis& horizontal, index_t groups,
-             bool a_by_line, bool b_by_line) {
-    bands_.cut(vertical, horizontal, groups);
-    groups_ = groups;
-    a_by_line_ = a_by_line;
-    b_by_line_ = b_by_line;
+  enum class pass { forward, backward_data, backward_weights };
+
+  void start(pass which, const window_axis& vertical, const window_axis& horizontal, index_t groups,
+             const tensor_shape& source, const tensor_shape& w) {
+    pass_ = which;
+    is_depthwise_ =
+        source.is_plain && source.strides.channel == 1 && w.is_plain && is_depthwise(w, groups);
+    groups_ = is_depthwise_ ? 1 : groups;
+    channels_ = source.extents.channel / groups;
+    bands_.cut(vertical, horizontal);
+    bands_.describe_patches(source, groups, layouts_.a);
+  }
+
+  product_shape shape() const {
+    const index_t pixels = layouts_.a.rows();
+    const index_t terms = layouts_.a.columns();
+    if (pass_ != pass::backward_weights) return {groups_, pixels, layouts_.c.columns(), terms};
+    const index_t filters = layouts_.b.columns();
+    return is_depthwise_ ? product_shape{1, terms, filters, pixels}
+                         : product_shape{groups_, filters, terms, pixels};
+  }
+
+  // Patches of an odd number of channels would have to be copied, a few elements at a time.
+  bool suits_pairs() const {
+    return !is_depthwise_ &&
+           (channels_ % 2 == 0 || channels_ > 2 || pass_ == pass::backward_weights);
   }
 
   window_bands bands_;
-  product_layouts layouts_;
+  product_layouts layouts_;  // `a` is the patches
+  pass pass_ = pass::forward;
+  bool is_depthwise_ = false;
   index_t groups_ = 1;
-  bool a_by_line_ = true;
-  bool b_by_line_ = true;
+  index_t channels_ = 0;
 };
 
 }  // namespace lowprec::detail::cpu

@@ -9,13 +9,15 @@
 #include "lowprec/core/error.hpp"
 #include "lowprec/cpu/isa/avx2.hpp"
 #include "lowprec/cpu/isa/avx512.hpp"
+#include "lowprec/cpu/isa/neon.hpp"
 #include "lowprec/cpu/isa/portable.hpp"
 
 namespace lowprec {
 namespace detail::cpu {
 
-enum class isa_level { portable, avx2, avx512, avx512_bf16 };
-inline constexpr std::string_view isa_names[] = {"portable", "avx2", "avx512", "avx512_bf16"};
+enum class isa_level { portable, avx2, avx512, avx512_vnni, avx512_bf16 };
+inline constexpr std::string_view isa_names[] = {"portable", "avx2", "avx512", "avx512_vnni",
+                                                 "avx512_bf16"};
 
 inline isa_level supported_level() {
 #if defined(LOWPREC_DETAIL_X86)
@@ -26,7 +28,8 @@ inline isa_level supported_level() {
       !__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512vl")) {
     return isa_level::avx2;
   }
-  return __builtin_cpu_supports("avx512bf16") ? isa_level::avx512_bf16 : isa_level::avx512;
+  if (!__builtin_cpu_supports("avx512vnni")) return isa_level::avx512;
+  return __builtin_cpu_supports("avx512bf16") ? isa_level::avx512_bf16 : isa_level::avx512_vnni;
 #else
   return isa_level::portable;
 #endif
@@ -37,7 +40,8 @@ inline isa_level allowed_level() {
   if (cap == nullptr || *cap == '\0') return isa_level::avx512_bf16;
   const auto* found = std::find(std::begin(isa_names), std::end(isa_names), cap);
   if (found == std::end(isa_names)) {
-    fail("LOWPREC_ISA", "'", cap, "' is not one of portable, avx2, avx512 and avx512_bf16");
+    fail("LOWPREC_ISA", "'", cap,
+         "' is not one of portable, avx2, avx512, avx512_vnni and avx512_bf16");
   }
   return static_cast<isa_level>(found - std::begin(isa_names));
 }
@@ -56,21 +60,30 @@ struct native_dispatch {
     if (level >= isa_level::avx512) return f(avx512{});
     if (level == isa_level::avx2) return f(avx2{});
 #endif
-#if !defined(__CUDA_ARCH__)  // or the device pass would compile every CPU kernel
+#if defined(LOWPREC_DETAIL_NEON)
+    f(neon{});
+#elif !defined(__CUDA_ARCH__)  // or the device pass would compile every CPU kernel
     f(portable{});
 #endif
   }
 
-  // Whether the instruction set's `pair_unit`, if it has one, may be used.
+  // Whether the instruction set's `pair_unit` and `int16_unit`, if it has them, may be used.
   static bool allows_pairs() { return active_level() == isa_level::avx512_bf16; }
+  // Without VNNI, AVX-512 takes two instructions for what its floats take two as well.
+  static bool allows_int16() { return active_level() != isa_level::avx512; }
 };
 
 }  // namespace detail::cpu
 
-/// The instruction set that CPU kernels use: "portable", "avx2", "avx512" or "avx512_bf16". It is
-/// the best that the CPU has, or at most the one named by the environment variable LOWPREC_ISA.
+/// The instruction set that CPU kernels use. On 64-bit Arm it is "neon". Elsewhere it is
+/// "portable", "avx2", "avx512", "avx512_vnni" or "avx512_bf16": the best that the CPU has, or at
+/// most the one named by the environment variable LOWPREC_ISA.
 inline std::string_view instruction_set() {
+#if defined(LOWPREC_DETAIL_NEON)
+  return "neon";
+#else
   return detail::cpu::isa_names[static_cast<int>(detail::cpu::active_level())];
+#endif
 }
 
 }  // namespace lowprec

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "lowprec/core/view.hpp"
-#include "lowprec/cpu/product/driver.hpp"
+#include "lowprec/cpu/prepack.hpp"
 #include "lowprec/ops/gemm.hpp"
 
 namespace lowprec::detail::cpu {
@@ -15,7 +15,7 @@ void describe(const Matrix& matrix, bool as_it_is, layout::group_shift per_matri
 }
 
 // c = a * transposed(b), or the transpose of that if `swapped`.
-template <class Dispatch, class A, class B, class C, class Stage>
+template <class Dispatch, class Matmul, class A, class B, class C, class Stage>
 void multiply_lines(const thread_pool& pool, const A& a, const B& b, const array_view<C, 2>& c,
                     bool swapped, const Stage& stage, const batch_strides& batch) {
   const lease<product_layouts> layouts;
@@ -23,14 +23,15 @@ void multiply_lines(const thread_pool& pool, const A& a, const B& b, const array
   describe(b, b_by_line, {batch.b}, layouts->b);
   describe(c, true, {batch.c, c.extent(0)}, layouts->c);
   // A decoder reads along its own rows, which a lone row or column may not be.
-  const bool few = a.extent(0) <= few_rows && layouts->b.step() == 1 &&
+  const bool few = !is_in_panels<B> && a.extent(0) <= few_rows && layouts->b.step() == 1 &&
                    (is_view<B> || smaller(b.extent(0), b.extent(1)) > 1);
   const bool a_by_line = few || runs_along_rows(a);
   describe(a, a_by_line, {batch.a}, layouts->a);
 
-  with_kernels<Dispatch, typename A::value_type, typename B::value_type>(
-      [&]<class Isa, class Packed>(Isa, Packed, const kernel_set& kernels) {
-        product work{batch.count, operand::of<Isa, Packed>(a.data(), layouts->a, a_by_line),
+  const product_shape shape{batch.count, a.extent(0), b.extent(0), a.extent(1)};
+  with_kernels<Dispatch, Matmul, typename A::value_type, typename B::value_type>(
+      shape, true, [&]<class Isa, class Packed>(Isa, Packed, const kernel_set& kernels) {
+        product work{shape, operand::of<Isa, Packed>(a.data(), layouts->a, a_by_line),
                      operand::of<Isa, Packed>(b.data(), layouts->b, b_by_line),
                      output::of<Isa>(c.data(), layouts->c, stage, swapped), &kernels};
         if (few) {
@@ -38,11 +39,11 @@ void multiply_lines(const thread_pool& pool, const A& a, const B& b, const array
           work.multiply_few_rows = multiply_few_rows<Isa, std::remove_cvref_t<decltype(b.data())>>;
           work.b_stride = b.stride(b_by_line ? 0 : 1);
         }
-        compute(pool, work);
+        is_in_panels<B> ? compute_on_panels(pool, work) : compute(pool, work);
       });
 }
 
-template <class Dispatch, class A, class B, class C, class Stage>
+template <class Dispatch, class Matmul, class A, class B, class C, class Stage>
 void gemm(const thread_pool& pool, const A& a, const B& b, const array_view<C, 2>& c,
           const Stage& stage, const batch_strides& batch) {
   const B b_lines = lowprec::transposed(b);
@@ -59,11 +60,17 @@ void gemm(const thread_pool& pool, const A& a, const B& b, const array_view<C, 2
                         : rows < columns && rows <= most_swapped_rows && runs_along_rows(b_lines) &&
                               a.extent(1) >= least_swapped_depth;
   if (swap) {
-    multiply_lines<Dispatch>(pool, b_lines, a, c, true, stage,
-                             {batch.count, batch.b, batch.a, batch.c});
+    multiply_lines<Dispatch, Matmul>(pool, b_lines, a, c, true, stage,
+                                     {batch.count, batch.b, batch.a, batch.c});
   } else {
-    multiply_lines<Dispatch>(pool, a, b_lines, c, false, stage, batch);
+    multiply_lines<Dispatch, Matmul>(pool, a, b_lines, c, false, stage, batch);
   }
+}
+
+template <class Dispatch, class Matmul, class A, class T, class C, class Stage>
+void gemm(const thread_pool& pool, const A& a, const panel_view<T, 2>& b_lines,
+          const array_view<C, 2>& c, const Stage& stage, const batch_strides& batch) {
+  multiply_lines<Dispatch, Matmul>(pool, a, b_lines, c, false, stage, batch);
 }
 
 }  // namespace lowprec::detail::cpu

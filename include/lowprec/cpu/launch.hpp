@@ -3,6 +3,7 @@
 
 #include <type_traits>
 
+#include "lowprec/cpu/subnormals.hpp"
 #include "lowprec/cpu/workers.hpp"
 #include "lowprec/ops/cursor.hpp"
 
@@ -18,8 +19,13 @@ using local_copy = std::conditional_t<std::is_trivially_copy_constructible_v<T>,
 template <class Isa, class F>
 LOWPREC_INLINE inline void for_each_register(index_t begin, index_t end, const F& f) {
   index_t index = begin;
-  for (; index + Isa::width <= end; index += Isa::width) f(index, Isa::width);
-  if (index < end) f(index, static_cast<int>(end - index));
+  if constexpr (requires { Isa::has_cheap_ends; }) {
+    for (; index < end; index += Isa::width)
+      f(index, static_cast<int>(smaller(end - index, Isa::width)));
+  } else {
+    for (; index + Isa::width <= end; index += Isa::width) f(index, Isa::width);
+    if (index < end) f(index, static_cast<int>(end - index));
+  }
 }
 
 template <class Isa>
@@ -91,6 +97,7 @@ void launch(const thread_pool& pool, index_t items, index_t item_size, const Ker
   void (*run)(const Kernel&, index_t, index_t) = nullptr;
   Dispatch::visit([&]<class Isa>(Isa) { run = run_items<Isa, Kernel>; });
   pool.share(ceil_div(items, per_task), items / per_task, [&](task_queue& queue) {
+    const flushed_subnormals mode(requires { Kernel::may_flush_subnormals; });
     for (index_t task = 0; queue.take(task);) {
       run(kernel, task * per_task, smaller((task + 1) * per_task, items));
     }

@@ -22,12 +22,14 @@ struct tensor_shape {
   per_axis extents;
   per_axis strides;
   bool is_contiguous;
+  bool is_plain;  // neither decoded nor in panels
 
   template <class View>
   tensor_shape(const View& tensor)
       : extents{tensor.extent(0), tensor.extent(1), tensor.extent(2), tensor.extent(3)},
         strides{tensor.stride(0), tensor.stride(1), tensor.stride(2), tensor.stride(3)},
-        is_contiguous(tensor.is_contiguous()) {}
+        is_contiguous(tensor.is_contiguous()),
+        is_plain(is_view<View>) {}
 };
 
 // Cuts one axis into spans: evenly spaced positions at which the same taps meet the source.
@@ -83,16 +85,15 @@ class axis_spans {
 // The positions of a window over a batch, in bands: a vertical span by a horizontal one.
 class window_bands {
  public:
-  void cut(const window_axis& vertical, const window_axis& horizontal, index_t groups) {
+  void cut(const window_axis& vertical, const window_axis& horizontal) {
     down_.cut(vertical);
     across_.cut(horizontal);
-    groups_ = groups;
   }
 
   // A row for each position, and a column for each tap and channel of a group.
-  void describe_patches(const tensor_shape& source, layout& matrix) const {
+  void describe_patches(const tensor_shape& source, index_t groups, layout& matrix) const {
     const per_axis& stride = source.strides;
-    const index_t channels = source.extents.channel / groups_;
+    const index_t channels = source.extents.channel / groups;
     const index_t taps_across = across_.axis().taps;
     matrix.reset(down_.axis().taps * taps_across * channels,
                  channels == 1 ? stride.pixel * across_.tap_source_step() : stride.channel,
@@ -117,9 +118,9 @@ class window_bands {
   }
 
   // The same rows in a tensor with a pixel for each position, and a column for each channel.
-  void describe_pixels(const tensor_shape& tensor, layout& matrix) const {
+  void describe_pixels(const tensor_shape& tensor, index_t groups, layout& matrix) const {
     const per_axis& stride = tensor.strides;
-    const index_t channels = tensor.extents.channel / groups_;
+    const index_t channels = tensor.extents.channel / groups;
     const index_t width = tensor.extents.pixel;
     matrix.reset(channels, channels == 1 ? 1 : stride.channel,
                  {channels * stride.channel, 0, channels});
@@ -147,7 +148,6 @@ class window_bands {
 
   axis_spans down_;
   axis_spans across_;
-  index_t groups_ = 1;
 };
 
 // A row for each filter of a group, and a column for each tap and channel.
@@ -173,6 +173,17 @@ inline void describe_reversed_filters(const tensor_shape& weights, index_t group
                    {(height - 1) * row + (width - 1) * pixel, {-row, -pixel, filter}},
                    {}});
   matrix.add_run({0, channels, 0});
+}
+
+// For filters of one channel: a row for each tap, and a column for each filter.
+inline void describe_taps(const tensor_shape& weights, bool last_first, layout& matrix) {
+  const auto& [filters, height, width, channels] = weights.extents;
+  const auto& [filter, row, pixel, channel] = weights.strides;
+  const affine_map backwards{(height - 1) * row + (width - 1) * pixel, {0, -row, -pixel}};
+  matrix.reset(filters, filter, {});
+  matrix.add_band(
+      {{1, height, width}, last_first ? backwards : affine_map{0, {0, row, pixel}}, {}});
+  matrix.add_run({0, filters, 0});
 }
 
 }  // namespace lowprec::detail::cpu

@@ -62,6 +62,10 @@ template <>
 struct detail::backend<gpu> {
   static constexpr bool is_host_memory = false;
 
+  // The tensor cores are faster than any integers of 16 bits.
+  template <class Matmul>
+  using multiplying = backend;
+
   static std::string_view arithmetic() { return "CUDA"; }
 
   static bool can_reach(const gpu& exec, const void* pointer) {

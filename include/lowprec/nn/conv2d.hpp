@@ -11,6 +11,7 @@
 namespace lowprec {
 namespace detail {
 
+template <class Matmul>
 struct convolution_products {
   static constexpr std::size_t rank = 4;
   conv2d_options options;
@@ -25,17 +26,17 @@ struct convolution_products {
 
   void forward(const auto& exec, const auto& x, const auto& w, const auto& y,
                const auto& epilogue) const {
-    conv2d(exec, x, w, y, options, epilogue);
+    conv2d<Matmul>(exec, x, w, y, options, epilogue);
   }
 
   void backward_data(const auto& exec, const auto& dy, const auto& w, const auto& dx,
                      axpby epilogue) const {
-    conv2d_backward_data(exec, dy, w, dx, options, epilogue);
+    conv2d_backward_data<Matmul>(exec, dy, w, dx, options, epilogue);
   }
 
   void backward_weights(const auto& exec, const auto& x, const auto& dy, const auto& dw,
                         axpby epilogue) const {
-    conv2d_backward_weights(exec, x, dy, dw, options, epilogue);
+    conv2d_backward_weights<Matmul>(exec, x, dy, dw, options, epilogue);
   }
 };
 
@@ -55,8 +56,10 @@ struct conv2d_settings {
 
 /// `lp::conv2d` with a bias, for `x` of shape {images, height, width, inputs}.
 template <class P, class Exec = parallel>
-class conv2d : public detail::affine_layer<detail::convolution_products, P, Exec> {
-  using base = detail::affine_layer<detail::convolution_products, P, Exec>;
+class conv2d
+    : public detail::affine_layer<detail::convolution_products<detail::arithmetic_of<P>>, P, Exec> {
+  using base =
+      detail::affine_layer<detail::convolution_products<detail::arithmetic_of<P>>, P, Exec>;
 
  public:
   conv2d(const std::string& name, extent inputs, extent outputs, extent2d window,

@@ -3,8 +3,8 @@
 // An instruction set `Isa` has lane types `f32` and `u32` of `width` lanes, and
 //   load<Word>(source, count)          `count` unsigned words, zero-extended, and then zeros
 //   store<Word>(target, lanes, count)  the inverse; each lane's value fits a `Word`
-//   load_half, store_half              the same in hardware for half, where `converts_half`
-//   load_e4m3, load_e5m2               by way of half, where `converts_half`
+//   load_half, load_e4m3, load_e5m2    in hardware, where `converts_half`
+//   store_half                         optional; in hardware, to nearest even
 //   load_nibbles(source, sixteen)      optional; the floats that a register's 4-bit codes choose
 //   store_flushed_bfloat16             optional; in hardware, with subnormals as zero
 #pragma once
@@ -60,7 +60,7 @@ LOWPREC_LANEWISE void store_lanes(T* target, const typename Isa::f32& values,
     } else {
       store_lanes<Isa>(target, values, count, nearest_even{}, Overflow{});
     }
-  } else if constexpr (std::same_as<T, half> && Isa::converts_half && overflows &&
+  } else if constexpr (std::same_as<T, half> && requires { &Isa::store_half; } && overflows &&
                        std::same_as<Drawn, nearest_even>) {
     Isa::store_half(target, values, count);
   } else {

@@ -1,4 +1,4 @@
-// Lanes as a plain array, for compilers to vectorise and for CUDA threads to keep in registers.
+// Lanes as a plain array, for a CUDA thread to keep in registers.
 #pragma once
 
 #include <cstddef>
@@ -96,26 +96,17 @@ struct pack_lanes_of<std::index_sequence<I...>> {
   }
 
  private:
-  // A GPU moves bytes one at a time unless told the alignment, and its words are whole elements.
-  // The CPU's products also read a pair of bf16 as one word, wherever the pair starts.
-#if defined(__CUDA_ARCH__)
-  template <class Word>
-  static constexpr std::size_t alignment = sizeof(Word);
-#else
-  template <class Word>
-  static constexpr std::size_t alignment = 1;
-#endif
-
+  // A GPU moves bytes one at a time unless told the alignment.
   template <class Word>
   LOWPREC_LANEWISE static Word read(const void* source) {
     Word word;
-    __builtin_memcpy(&word, __builtin_assume_aligned(source, alignment<Word>), sizeof word);
+    __builtin_memcpy(&word, __builtin_assume_aligned(source, sizeof(Word)), sizeof word);
     return word;
   }
 
   template <class Word>
   LOWPREC_LANEWISE static void write(void* target, Word word) {
-    __builtin_memcpy(__builtin_assume_aligned(target, alignment<Word>), &word, sizeof word);
+    __builtin_memcpy(__builtin_assume_aligned(target, sizeof(Word)), &word, sizeof word);
   }
 };
 

@@ -8,9 +8,11 @@
 
 #include <array>
 #include <string_view>
+#include <utility>
 
 #include "lowprec/core/executor.hpp"
 #include "lowprec/ops/checks.hpp"
+#include "lowprec/ops/matmul.hpp"
 #include "lowprec/ops/scaled.hpp"
 #include "lowprec/ops/window.hpp"
 
@@ -58,6 +60,18 @@ conv_geometry checked_geometry(std::string_view operation, const X& x, const W& 
   return geometry;
 }
 
+// Returns the geometry and the output stage.
+template <class Exec, class X, class W, class Y, class... Policies>
+auto checked_conv2d(const Exec& exec, const X& x, const W& w, const array_view<Y, 4>& y,
+                    const conv2d_options& options, const Policies&... policies) {
+  constexpr std::string_view name = "conv2d";
+  check_element_types<Y>();
+  const auto geometry = checked_geometry(name, x, w, "y", y, options);
+  detail::check_operand(name, exec, "x", x, "y", y);
+  detail::check_operand(name, exec, "w", w, "y", y);
+  return std::pair(geometry, checked_output_stage(name, exec, y, y.extent(3), policies...));
+}
+
 }  // namespace detail
 
 /// The shape that `conv2d` needs its output to have.
@@ -69,27 +83,23 @@ std::array<index_t, 4> conv2d_output_shape(const array_view<X, 4>& x, const arra
 }
 
 /// `y = epilogue(x correlated with w)`, summed in fp32 and rounded once.
-template <class Exec, detail::operand_of_rank<4> X, detail::operand_of_rank<4> W, class Y,
-          class Epilogue = axpby, class Rounding = nearest_even, class Overflow = no_saturate>
+template <class Matmul = as_stored, class Exec, detail::operand_of_rank<4> X,
+          detail::operand_of_rank<4> W, class Y, class Epilogue = axpby,
+          class Rounding = nearest_even, class Overflow = no_saturate>
 void conv2d(const Exec& exec, const X& input, const W& weights, const array_view<Y, 4>& y,
             const conv2d_options& options = {}, const Epilogue& epilogue = {},
             const Rounding& rounding = {}, Overflow overflow = {}) {
-  constexpr std::string_view name = "conv2d";
-  detail::check_element_types<Y>();
   const auto x = detail::readable(input);
   const auto w = detail::readable(weights);
-  const auto geometry = detail::checked_geometry(name, x, w, "y", y, options);
-  detail::check_operand(name, exec, "x", x, "y", y);
-  detail::check_operand(name, exec, "w", w, "y", y);
-  const auto stage =
-      detail::checked_output_stage(name, exec, y, y.extent(3), epilogue, rounding, overflow);
-  if (y.size() == 0) return;
-  detail::backend<Exec>::conv2d(exec, geometry, x, w, y, stage);
+  const auto [geometry, stage] =
+      detail::checked_conv2d(exec, x, w, y, options, epilogue, rounding, overflow);
+  if (y.size() > 0) detail::products<Matmul, Exec>::conv2d(exec, geometry, x, w, y, stage);
 }
 
 /// The gradient `dx` of the input, from the gradient `dy` of the output.
-template <class Exec, detail::operand_of_rank<4> Y, detail::operand_of_rank<4> W, class X,
-          class Epilogue = axpby, class Rounding = nearest_even, class Overflow = no_saturate>
+template <class Matmul = as_stored, class Exec, detail::operand_of_rank<4> Y,
+          detail::operand_of_rank<4> W, class X, class Epilogue = axpby,
+          class Rounding = nearest_even, class Overflow = no_saturate>
 void conv2d_backward_data(const Exec& exec, const Y& gradient, const W& weights,
                           const array_view<X, 4>& dx, const conv2d_options& options = {},
                           const Epilogue& epilogue = {}, const Rounding& rounding = {},
@@ -104,12 +114,13 @@ void conv2d_backward_data(const Exec& exec, const Y& gradient, const W& weights,
   const auto stage =
       detail::checked_output_stage(name, exec, dx, dx.extent(3), epilogue, rounding, overflow);
   if (dx.size() == 0) return;
-  detail::backend<Exec>::conv2d_backward_data(exec, geometry, dy, w, dx, stage);
+  detail::products<Matmul, Exec>::conv2d_backward_data(exec, geometry, dy, w, dx, stage);
 }
 
 /// The gradient `dw` of the weights, from the input and the gradient `dy` of the output.
-template <class Exec, detail::operand_of_rank<4> X, detail::operand_of_rank<4> Y, class W,
-          class Epilogue = axpby, class Rounding = nearest_even, class Overflow = no_saturate>
+template <class Matmul = as_stored, class Exec, detail::operand_of_rank<4> X,
+          detail::operand_of_rank<4> Y, class W, class Epilogue = axpby,
+          class Rounding = nearest_even, class Overflow = no_saturate>
 void conv2d_backward_weights(const Exec& exec, const X& input, const Y& gradient,
                              const array_view<W, 4>& dw, const conv2d_options& options = {},
                              const Epilogue& epilogue = {}, const Rounding& rounding = {},
@@ -125,31 +136,33 @@ void conv2d_backward_weights(const Exec& exec, const X& input, const Y& gradient
   const auto stage =
       detail::checked_output_stage(name, exec, dw, columns, epilogue, rounding, overflow);
   if (dw.size() == 0) return;
-  detail::backend<Exec>::conv2d_backward_weights(exec, geometry, x, dy, dw, stage);
+  detail::products<Matmul, Exec>::conv2d_backward_weights(exec, geometry, x, dy, dw, stage);
 }
 
 // The same three with one or both operands `scaled`. An axis that is summed over has one scale.
 
-template <class Exec, class X, class W, class Y, class Epilogue = axpby, class... Policies>
+template <class Matmul = as_stored, class Exec, class X, class W, class Y, class Epilogue = axpby,
+          class... Policies>
 requires detail::either_scaled<X, W>
 void conv2d(const Exec& exec, const X& x, const W& w, const array_view<Y, 4>& y,
             const conv2d_options& options = {}, const Epilogue& epilogue = {},
             const Policies&... policies) {
   constexpr std::string_view name = "conv2d";
-  conv2d(
+  conv2d<Matmul>(
       exec, detail::values_of(x), detail::values_of(w), y, options,
       detail::rescaled(detail::checked_scales(name, exec, "x", x, 0, y, y.extent(1) * y.extent(2)),
                        detail::checked_scales(name, exec, "w", w, 0, y), epilogue),
       policies...);
 }
 
-template <class Exec, class Y, class W, class X, class Epilogue = axpby, class... Policies>
+template <class Matmul = as_stored, class Exec, class Y, class W, class X, class Epilogue = axpby,
+          class... Policies>
 requires detail::either_scaled<Y, W>
 void conv2d_backward_data(const Exec& exec, const Y& dy, const W& w, const array_view<X, 4>& dx,
                           const conv2d_options& options = {}, const Epilogue& epilogue = {},
                           const Policies&... policies) {
   constexpr std::string_view name = "conv2d_backward_data";
-  conv2d_backward_data(
+  conv2d_backward_data<Matmul>(
       exec, detail::values_of(dy), detail::values_of(w), dx, options,
       detail::rescaled(
           detail::checked_scales(name, exec, "dy", dy, 0, dx, dx.extent(1) * dx.extent(2)),
@@ -157,13 +170,14 @@ void conv2d_backward_data(const Exec& exec, const Y& dy, const W& w, const array
       policies...);
 }
 
-template <class Exec, class X, class Y, class W, class Epilogue = axpby, class... Policies>
+template <class Matmul = as_stored, class Exec, class X, class Y, class W, class Epilogue = axpby,
+          class... Policies>
 requires detail::either_scaled<X, Y>
 void conv2d_backward_weights(const Exec& exec, const X& x, const Y& dy, const array_view<W, 4>& dw,
                              const conv2d_options& options = {}, const Epilogue& epilogue = {},
                              const Policies&... policies) {
   constexpr std::string_view name = "conv2d_backward_weights";
-  conv2d_backward_weights(
+  conv2d_backward_weights<Matmul>(
       exec, detail::values_of(x), detail::values_of(dy), dw, options,
       detail::rescaled(detail::checked_scales(name, exec, "dy", dy, detail::no_axis, dw),
                        detail::checked_scales(name, exec, "x", x, detail::no_axis, dw), epilogue),

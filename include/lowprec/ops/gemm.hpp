@@ -6,6 +6,7 @@
 
 #include "lowprec/core/executor.hpp"
 #include "lowprec/ops/checks.hpp"
+#include "lowprec/ops/matmul.hpp"
 #include "lowprec/ops/scaled.hpp"
 
 namespace lowprec {
@@ -52,31 +53,38 @@ void check_depths(const A& a, const B& b) {
   }
 }
 
+// Returns the output stage.
+template <class Exec, class A, class B, class C, class... Policies>
+auto checked_gemm(const Exec& exec, const A& a, const B& b, const array_view<C, 2>& c,
+                  const Policies&... policies) {
+  check_element_types<C>();
+  check_depths(a, b);
+  check_shape("gemm", "c", c, {a.extent(0), b.extent(1)});
+  detail::check_operand("gemm", exec, "a", a, "c", c);
+  detail::check_operand("gemm", exec, "b", b, "c", c);
+  return checked_output_stage("gemm", exec, c, c.extent(1), policies...);
+}
+
 }  // namespace detail
 
 /// `c = epilogue(a * b)`, summed in fp32 and rounded once. Each matrix has its own element type and
 /// any strides. The operands may be `packed` or `block_scaled`.
-template <class Exec, detail::operand_of_rank<2> A, detail::operand_of_rank<2> B, class C,
-          class Epilogue = axpby, class Rounding = nearest_even, class Overflow = no_saturate>
+template <class Matmul = as_stored, class Exec, detail::operand_of_rank<2> A,
+          detail::operand_of_rank<2> B, class C, class Epilogue = axpby,
+          class Rounding = nearest_even, class Overflow = no_saturate>
 void gemm(const Exec& exec, const A& left, const B& right, const array_view<C, 2>& c,
           const Epilogue& epilogue = {}, const Rounding& rounding = {}, Overflow overflow = {}) {
-  detail::check_element_types<C>();
   const auto a = detail::readable(left);
   const auto b = detail::readable(right);
-  detail::check_depths(a, b);
-  detail::check_shape("gemm", "c", c, {a.extent(0), b.extent(1)});
-  detail::check_operand("gemm", exec, "a", a, "c", c);
-  detail::check_operand("gemm", exec, "b", b, "c", c);
-  const auto stage =
-      detail::checked_output_stage("gemm", exec, c, c.extent(1), epilogue, rounding, overflow);
-  if (c.size() == 0) return;
-  detail::backend<Exec>::gemm(exec, a, b, c, stage);
+  const auto stage = detail::checked_gemm(exec, a, b, c, epilogue, rounding, overflow);
+  if (c.size() > 0) detail::products<Matmul, Exec>::gemm(exec, a, b, c, stage);
 }
 
 /// A product for each index of the first axis. An operand of one matrix, or of rank 2, serves all.
 /// Epilogues and noise count the rows of `c` through the whole batch.
-template <class Exec, class A, std::size_t RankA, class B, std::size_t RankB, class C,
-          class Epilogue = axpby, class Rounding = nearest_even, class Overflow = no_saturate>
+template <class Matmul = as_stored, class Exec, class A, std::size_t RankA, class B,
+          std::size_t RankB, class C, class Epilogue = axpby, class Rounding = nearest_even,
+          class Overflow = no_saturate>
 void gemm(const Exec& exec, const array_view<A, RankA>& a, const array_view<B, RankB>& b,
           const array_view<C, 3>& c, const Epilogue& epilogue = {}, const Rounding& rounding = {},
           Overflow overflow = {}) {
@@ -91,20 +99,21 @@ void gemm(const Exec& exec, const array_view<A, RankA>& a, const array_view<B, R
   const auto stage =
       detail::checked_output_stage("gemm", exec, c, c.extent(2), epilogue, rounding, overflow);
   if (c.size() == 0) return;
-  detail::backend<Exec>::gemm(exec, detail::readable(detail::first_matrix(a)),
-                              detail::readable(detail::first_matrix(b)), detail::first_matrix(c),
-                              stage, batch);
+  detail::products<Matmul, Exec>::gemm(exec, detail::readable(detail::first_matrix(a)),
+                                       detail::readable(detail::first_matrix(b)),
+                                       detail::first_matrix(c), stage, batch);
 }
 
 /// A product with one or both operands `scaled`: per tensor, per row of `a` or per column of `b`.
-template <class Exec, class A, class B, class C, class Epilogue = axpby, class... Policies>
+template <class Matmul = as_stored, class Exec, class A, class B, class C, class Epilogue = axpby,
+          class... Policies>
 requires detail::either_scaled<A, B>
 void gemm(const Exec& exec, const A& a, const B& b, const array_view<C, 2>& c,
           const Epilogue& epilogue = {}, const Policies&... policies) {
-  gemm(exec, detail::values_of(a), detail::values_of(b), c,
-       detail::rescaled(detail::checked_scales("gemm", exec, "a", a, 0, c),
-                        detail::checked_scales("gemm", exec, "b", b, 1, c), epilogue),
-       policies...);
+  gemm<Matmul>(exec, detail::values_of(a), detail::values_of(b), c,
+               detail::rescaled(detail::checked_scales("gemm", exec, "a", a, 0, c),
+                                detail::checked_scales("gemm", exec, "b", b, 1, c), epilogue),
+               policies...);
 }
 
 }  // namespace lowprec

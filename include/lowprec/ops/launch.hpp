@@ -39,6 +39,9 @@ struct strip {
         if (i * Isa::width < size)
           f(i, at(i, static_cast<int>(smaller(size - i * Isa::width, Isa::width))));
       }
+    } else if constexpr (requires { Isa::has_cheap_ends; }) {
+      for (int i = 0; i * Isa::width < size; ++i)
+        f(i, at(i, static_cast<int>(smaller(size - i * Isa::width, Isa::width))));
     } else {
       const int whole = size / Isa::width;
       for (int i = 0; i < whole; ++i) f(i, at(i, Isa::width));

@@ -4,17 +4,16 @@
 #pragma once
 
 #include <concepts>
+#include <type_traits>
 
 #include "lowprec/number/basic_float.hpp"
+#include "lowprec/ops/matmul.hpp"
 #include "lowprec/train/moments.hpp"
 #include "lowprec/train/quantizer.hpp"
 #include "lowprec/train/scaler_policies.hpp"
 #include "lowprec/train/updates.hpp"
 
 namespace lowprec {
-
-/// Layers multiply their operands in the types that they are stored in, and sum in fp32.
-struct as_stored {};
 
 /// Layers multiply e4m3 operands, with an e8m0 scale for each 32 along the summed axis.
 struct mxfp8 {};
@@ -58,7 +57,17 @@ struct mixed_fp8 : mixed_bf16 {
   using matmul = fp8_delayed;
 };
 
+/// As mixed_bf16, with the layers' products in 16-bit integers on CPUs where those are faster.
+struct fast_bf16 : mixed_bf16 {
+  using matmul = block_int16;
+};
+
 namespace detail {
+
+// What a policy's layers ask of `gemm` and `conv2d`.
+template <class P>
+using arithmetic_of =
+    std::conditional_t<std::same_as<typename P::matmul, block_int16>, block_int16, as_stored>;
 
 template <class T>
 concept trainable = std::same_as<T, float> || std::same_as<T, half> || std::same_as<T, bfloat16>;
@@ -94,10 +103,10 @@ constexpr bool check_precision() {
   static_assert(scaler_policy<typename P::scaler>,
                 "lowprec: a policy's `scaler` must be lp::no_scaler, lp::static_scaler, "
                 "lp::dynamic_scaler, lp::logmax_scaler or another lp::scaler_policy");
-  static_assert(std::same_as<typename P::matmul, as_stored> || fp8_recipe<typename P::matmul> ||
-                    std::same_as<typename P::matmul, mxfp8>,
-                "lowprec: a policy's `matmul` must be lp::as_stored, lp::fp8_delayed, "
-                "lp::fp8_current or lp::mxfp8");
+  static_assert(std::same_as<typename P::matmul, arithmetic_of<P>> ||
+                    fp8_recipe<typename P::matmul> || std::same_as<typename P::matmul, mxfp8>,
+                "lowprec: a policy's `matmul` must be lp::as_stored, lp::block_int16, "
+                "lp::fp8_delayed, lp::fp8_current or lp::mxfp8");
   return true;
 }
 

@@ -70,6 +70,8 @@ struct update_job {
 
 template <class Pass>
 struct update_kernel {
+  // The moments of an idle weight decay into them, and stay.
+  static constexpr bool may_flush_subnormals = true;
   Pass pass;
 
   template <class Team>

@@ -199,6 +199,8 @@ struct avx2 {
     kernel();
   }
 
+  struct int16_unit;
+
  private:
   // For each set of lanes, the numbers of the others, a byte each.
   static constexpr auto lanes_not_in = [] {
@@ -246,6 +248,16 @@ struct avx2 {
       const int next = _mm_cvtsi128_si32(words);
       std::memcpy(static_cast<char*>(target) + i * Bytes, &next, Bytes);
     }
+  }
+};
+
+struct avx2::int16_unit : avx2 {
+  // The products take a register on their way, which leaves none for a third vector.
+  static constexpr int tile_rows[] = {8, 6};
+
+  // sum + a.low * b.low + a.high * b.high, for two signed 16-bit integers in each lane.
+  LOWPREC_DETAIL_AVX2 static u32 dot(u32 a, u32 b, u32 sum) {
+    return sum + _mm256_madd_epi16(a.v, b.v);
   }
 };
 

@@ -1,4 +1,5 @@
-// AVX-512 as in Skylake-X, and the bf16 dot product of Cooper Lake, Zen 4 and later.
+// AVX-512 as in Skylake-X, with the dot products of later CPUs: VNNI from Cascade Lake on, and BF16
+// from Cooper Lake and Zen 4 on.
 #pragma once
 
 #include <cstdint>
@@ -10,6 +11,8 @@
 #define LOWPREC_DETAIL_AVX512 __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,fma")))
 #define LOWPREC_DETAIL_AVX512_BF16 \
   __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,fma,avx512bf16")))
+#define LOWPREC_DETAIL_AVX512_VNNI \
+  __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,fma,avx512vnni")))
 
 // GCC 12 takes the undefined operand inside its own intrinsics for an uninitialised variable.
 #pragma GCC diagnostic push
@@ -206,6 +209,7 @@ struct avx512 {
   }
 
   struct pair_unit;
+  struct int16_unit;
 
  private:
   static __mmask16 first(int count) { return static_cast<__mmask16>((1U << count) - 1); }
@@ -236,9 +240,23 @@ struct avx512::pair_unit : avx512 {
   }
 };
 
+struct avx512::int16_unit : avx512 {
+  // As in avx2.hpp.
+  LOWPREC_DETAIL_AVX512_VNNI static u32 dot(u32 a, u32 b, u32 sum) {
+    return _mm512_dpwssd_epi32(sum.v, a.v, b.v);
+  }
+
+  template <class Kernel>
+  LOWPREC_DETAIL_AVX512_VNNI __attribute__((flatten, noinline)) static void run(
+      const Kernel& kernel) {
+    kernel();
+  }
+};
+
 }  // namespace lowprec::detail::cpu
 
 #pragma GCC diagnostic pop
 #undef LOWPREC_DETAIL_AVX512
 #undef LOWPREC_DETAIL_AVX512_BF16
+#undef LOWPREC_DETAIL_AVX512_VNNI
 #endif

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "lowprec/cpu/product/output.hpp"
+#include "lowprec/cpu/product/stored_panels.hpp"
 #include "lowprec/cpu/product/tiling.hpp"
 #include "lowprec/cpu/scratch.hpp"
 #include "lowprec/cpu/workers.hpp"
@@ -12,11 +13,12 @@
 namespace lowprec::detail::cpu {
 
 struct product {
-  index_t groups;
+  product_shape shape;
   operand a;
   operand b;
   output c;
   const kernel_set* kernels;
+  const stored_panels* packed_b = nullptr;  // which then stands for `b`
 
   // Set to take the path for few rows, where `a` is read as floats and `b` is a plain matrix.
   void (*multiply_few_rows)(const few_rows_job&) = nullptr;
@@ -26,6 +28,7 @@ struct product {
 // Its size is fixed, whatever the product's.
 struct alignas(line_bytes) worker_scratch {
   word b_block[largest_block_bytes / word_bytes];
+  float b_scales[most_words];
   float sums[most_task_sums];
   staging_area staging;
   staging_area a_strip;
@@ -47,21 +50,21 @@ class product_worker {
  private:
   void packed(const task& t) {
     const index_t block = tiles_.depth_block();
-    const packed_panels b{scratch_->b_block, tiles_.panel_lines(),
-                          block / kernels_.per_word * tiles_.panel_lines()};
     // An A that is read down its columns has all its strips in the same cache lines.
     const bool streams_a = work_.a.rows_are_lines;
     index_t k = t.depth.begin;
     do {  // once even for an empty sum, which still has zeros to store
       const range depth = t.depth.piece(k, block);
-      kernels_.pack_panels(work_.b, t.group, t.columns, depth, scratch_->staging, b);
-      b_is_finite_.reset();
       const range next_depth = t.depth.piece(depth.end, block);
-      work_.b.prefetch(t.group, t.columns, next_depth, registers(t.rows, t.columns), ahead_.b);
+      const packed_panels b = load_block(t, depth, next_depth);
+      b_is_finite_.reset();
       if (!streams_a)
         work_.a.prefetch(t.group, t.rows, next_depth, registers(t.rows, t.columns), ahead_.a);
       for (index_t row = t.rows.begin; row < t.rows.end;) {
-        const range strip = fetch_strip(t, row, depth);
+        const index_t band_end = streams_a ? work_.a.shape->band_of(row).rows.end : t.rows.end;
+        const range strip = t.rows.piece(row, smaller(strip_rows, band_end - row));
+        kernels_.load_strip(work_.a, t.group, strip, depth, scratch_->staging, scratch_->a_strip,
+                            a_);
         if (streams_a)
           work_.a.prefetch(t.group, t.rows.piece(strip.end, strip_rows), depth,
                            registers(strip, t.columns), ahead_.a);
@@ -80,26 +83,18 @@ class product_worker {
     return rows.size() * ceil_div(columns.size(), kernels_.width);
   }
 
-  // Points `a_` at the strip that starts at `row`, and returns its rows.
-  range fetch_strip(const task& t, index_t row, range depth) {
-    const operand& a = work_.a;
-    const index_t per_word = kernels_.per_word;
-    if (a.rows_are_lines) {
-      const range strip =
-          t.rows.piece(row, smaller(strip_rows, a.shape->band_of(row).rows.end - row));
-      a.fetch(t.group, strip, depth, {per_word, per_word, true}, scratch_->a_strip, a_);
-      return strip;
+  packed_panels load_block(const task& t, range depth, range next_depth) {
+    const index_t lines = tiles_.panel_lines();
+    const packed_panels room{scratch_->b_block, lines,
+                             tiles_.depth_block() / kernels_.per_word * lines, scratch_->b_scales};
+    const index_t sums = registers(t.rows, t.columns);
+    if (work_.packed_b != nullptr) {
+      work_.packed_b->prefetch_after(t.group, t.columns, depth, sums, ahead_.b);
+      return work_.packed_b->block(t.group, t.columns, depth, room);
     }
-    const range strip = t.rows.piece(row, strip_rows);
-    const index_t stride = padded_row_bytes(tiles_.depth_block() / per_word * word_bytes);
-    std::byte* packed = scratch_->a_strip.bytes;
-    kernels_.pack_strip(a, t.group, strip, depth, scratch_->staging,
-                        reinterpret_cast<word*>(packed), stride / word_bytes);
-    for (index_t i = 0; i < strip_rows; ++i)
-      a_.rows[i] = packed + smaller(i, strip.size() - 1) * stride;
-    a_.segments[0] = {0, round_up(depth.size(), per_word), 0};
-    a_.segment_count = 1;
-    return strip;
+    kernels_.pack_panels(work_.b, t.group, t.columns, depth, scratch_->staging, room);
+    work_.b.prefetch(t.group, t.columns, next_depth, sums, ahead_.b);
+    return room;
   }
 
   bool list_if_sparse(range rows, range columns, range depth, const packed_panels& b) {
@@ -127,19 +122,24 @@ class product_worker {
 
     const bool stores = partials_ == nullptr && depth.end == t.depth.end;
     if (stores) work_.c.prefetch(t.group, rows, slab, registers(rows, slab), ahead_.c);
-    const bool adds = depth.begin > t.depth.begin;
     const range lines{slab.begin - t.columns.begin, slab.end - t.columns.begin};
-    if (a_is_listed_) {
-      kernels_.sparse->multiply(
-          {&scratch_->a_nonzeros, rows.size(), b, lines, sums, stride, adds, &ahead_});
-    } else {
-      for (index_t line = lines.begin; line < lines.end; line += b.panel_lines) {
-        const index_t vectors = ceil_div(lines.piece(line, b.panel_lines).size(), kernels_.width);
-        kernels_.tiles[vectors - 1].multiply({&a_, rows.size(), b.at(line, 0), b.panel_lines,
-                                              sums + (line - lines.begin), stride, adds, &ahead_});
-      }
-    }
+    run_kernels(
+        rows.size(), lines, b,
+        {sums, stride, depth.begin > t.depth.begin, a_.scales, scratch_->b_scales + lines.begin});
     if (stores) work_.c.store(t.group, rows, slab, sums, stride);
+  }
+
+  void run_kernels(index_t rows, range lines, const packed_panels& b, sums_target sums) {
+    const flushed_subnormals mode(kernels_.per_word == 1);
+    if (a_is_listed_)
+      return kernels_.sparse->multiply({&scratch_->a_nonzeros, rows, b, lines, sums, &ahead_});
+    for (index_t line = lines.begin; line < lines.end; line += b.panel_lines) {
+      const index_t count = lines.piece(line, b.panel_lines).size();
+      kernels_.tiles[ceil_div(count, kernels_.width) - 1].multiply(
+          {&a_, rows, b.at(line, 0), b.panel_lines, sums, &ahead_});
+      sums.first += count;
+      sums.line_scales += count;
+    }
   }
 
   void few(const task& t) {
@@ -159,6 +159,8 @@ class product_worker {
       const index_t offset =
           t.group * work_.b.shape->per_group().offset +
           (by_line ? t.columns.begin * work_.b_stride + k : k * work_.b_stride + t.columns.begin);
+      // A decoder's least scale is a subnormal.
+      const flushed_subnormals mode(work_.b.stored_size != 0);
       work_.multiply_few_rows({a, stride, rows, work_.b.data, offset, work_.b_stride, by_line,
                                t.columns.size(), depth.size(), sums, stride});
     }
@@ -182,9 +184,10 @@ class product_worker {
 };
 
 // Adds the pieces of a split sum, in order, and stores it.
-inline void merge_splits(const thread_pool& pool, const product& work, const product_shape& shape,
-                         const tiling& tiles, float* partials) {
+inline void merge_splits(const thread_pool& pool, const product& work, const tiling& tiles,
+                         float* partials) {
   constexpr index_t task_size = 4096;
+  const product_shape& shape = work.shape;
   const index_t per_task = ceil_div(task_size, tiles.sums_stride());
   const index_t per_group = ceil_div(shape.rows, per_task);
   pool.share(shape.groups * per_group, tiles.workers(), [&](task_queue& queue) {
@@ -201,36 +204,25 @@ inline void merge_splits(const thread_pool& pool, const product& work, const pro
   });
 }
 
-inline void compute(const thread_pool& pool, const product& work) {
-  const product_shape shape{work.groups, work.a.lines(), work.b.lines(), work.a.depth()};
-  const tiling tiles = work.multiply_few_rows != nullptr
-                           ? tiling(shape, work.kernels->width, pool.size())
-                           : tiling(shape, *work.kernels, !work.a.rows_are_lines, pool.size());
-
+// Has a `Worker` on each thread perform the tasks.
+template <class Worker, class Product>
+void perform_tasks(const thread_pool& pool, const Product& work, const tiling& tiles) {
   std::optional<lease<partial_sums>> split_sums;
   float* partials = tiles.splits() > 1 ? split_sums.emplace()->values : nullptr;
   pool.share(tiles.tasks(), tiles.workers(), [&](task_queue& queue) {
-    product_worker worker(work, tiles, partials);
+    Worker worker(work, tiles, partials);
     for (index_t number = 0; queue.take(number);) worker.perform(tiles[number]);
   });
-  if (partials != nullptr) merge_splits(pool, work, shape, tiles, partials);
+  if (partials != nullptr) merge_splits(pool, work, tiles, partials);
 }
 
-// Calls `f(isa, packed, kernels)` with the fastest kernels that multiply an `A` by a `B` exactly,
-// and a value of the element type that they read.
-template <class Dispatch, class A, class B, class F>
-void with_kernels(const F& f) {
-  Dispatch::visit([&]<class Isa>(Isa isa) {
-    if constexpr (fits_in<format_of<A>, formats::bfloat16> &&
-                  fits_in<format_of<B>, formats::bfloat16> &&
-                  requires { typename Isa::pair_unit; }) {
-      if (Dispatch::allows_pairs()) {
-        using unit = typename Isa::pair_unit;
-        return f(unit{}, bfloat16{}, kernels_for<Isa, unit, 2>);
-      }
-    }
-    f(isa, float{}, kernels_for<Isa, float_unit<Isa>, 1>);
-  });
+inline void compute(const thread_pool& pool, const product& work) {
+  const index_t stored_lines = work.packed_b != nullptr ? work.packed_b->panel_lines : 0;
+  perform_tasks<product_worker>(
+      pool, work,
+      work.multiply_few_rows != nullptr
+          ? tiling(work.shape, work.kernels->width, pool.size())
+          : tiling(work.shape, *work.kernels, !work.a.rows_are_lines, stored_lines, pool.size()));
 }
 
 }  // namespace lowprec::detail::cpu

@@ -15,33 +15,26 @@ struct panel_job {
   index_t rows;
   const word* b;
   index_t b_stride;
-  float* sums;
-  index_t sums_stride;
-  bool adds;  // to the sums, rather than overwriting them
+  sums_target sums;
   lookahead* ahead;
 };
 
 // The unit that every instruction set has: one float in each word.
 template <class Isa>
-struct float_unit {
+struct float_unit : Isa {
   LOWPREC_INLINE static auto dot(const typename Isa::u32& a, const typename Isa::u32& b,
                                  const typename Isa::f32& sum) {
     return lane::mul_add(lane::from_bits(a), lane::from_bits(b), sum);
-  }
-
-  template <class Kernel>
-  static void run(const Kernel& kernel) {
-    Isa::run(kernel);
   }
 };
 
 template <class Isa, class Unit, int PerWord, int Rows, int Vectors>
 LOWPREC_INLINE inline void multiply_tile(const panel_job& job, index_t first_row) {
-  using lanes = typename Isa::f32;
   using bits = typename Isa::u32;
 
-  lanes sums[Rows][Vectors];
-  unroll<Rows * Vectors>([&](int n) LOWPREC_INLINE { sums[n / Vectors][n % Vectors] = 0.0F; });
+  sum_lanes<Isa, Unit> sums[Rows][Vectors];
+  unroll<Rows * Vectors>(
+      [&](int n) LOWPREC_INLINE { sums[n / Vectors][n % Vectors] = no_sum<Isa, Unit>(); });
   const std::byte* a[Rows];
   unroll<Rows>([&](int i) LOWPREC_INLINE { a[i] = job.a->rows[first_row + i]; });
 
@@ -67,18 +60,27 @@ LOWPREC_INLINE inline void multiply_tile(const panel_job& job, index_t first_row
 
   unroll<Rows>([&](int i) LOWPREC_INLINE {
     if (first_row + i >= job.rows) return;
-    store_sums<Isa>(sums[i], job.sums + (first_row + i) * job.sums_stride, job.adds);
+    job.sums.put<Isa>(sums[i], first_row + i);
   });
 }
+
+// The last rows of a strip take tiles of this height, where a whole one would waste more.
+constexpr int short_tile_rows(int rows) { return rows > 6 ? 4 : 2; }
 
 template <class Isa, class Unit, int PerWord, int Vectors>
 void multiply_panel(const panel_job& shared_job) {
   Unit::run([&]() LOWPREC_INLINE {
-    constexpr int rows = Isa::tile_rows[Vectors - 1];
+    constexpr int rows = Unit::tile_rows[Vectors - 1];
+    constexpr int few = short_tile_rows(rows);
     const panel_job job = shared_job;
-    for (index_t row = 0; row < job.rows; row += rows) {
+    index_t row = 0;
+    for (; job.rows - row > rows - few; row += rows) {
       job.ahead->advance(rows * Vectors);
       multiply_tile<Isa, Unit, PerWord, rows, Vectors>(job, row);
+    }
+    for (; row < job.rows; row += few) {
+      job.ahead->advance(few * Vectors);
+      multiply_tile<Isa, Unit, PerWord, few, Vectors>(job, row);
     }
   });
 }
@@ -97,6 +99,7 @@ void add_sums(const float* added, float* sums, index_t count) {
 struct kernel_set {
   index_t width;
   index_t per_word;
+  index_t most_steps;   // words in a block of the sum
   index_t block_bytes;  // for the packed block of B, which should stay in L2
   index_t most_vectors;
   struct {
@@ -104,23 +107,21 @@ struct kernel_set {
     void (*multiply)(const panel_job&);
   } tiles[4];  // by their width in vectors, less one
   void (*pack_panels)(const operand&, index_t, range, range, staging_area&, const packed_panels&);
-  void (*pack_strip)(const operand&, index_t, range, range, staging_area&, word*, index_t);
+  void (*load_strip)(const operand&, index_t, range, range, staging_area&, staging_area&,
+                     fetched_rows&);
   void (*add)(const float*, float*, index_t);
   const sparse_kernels* sparse;  // or null
 };
 
-template <class Isa, class Unit, int PerWord>
+template <class Isa, class Unit, int PerWord, class Packer = packer<Isa, PerWord>>
 inline constexpr kernel_set kernels_for = []<int... V>(std::integer_sequence<int, V...>) {
-  return kernel_set{Isa::width,
-                    PerWord,
-                    Isa::block_bytes,
-                    sizeof...(V),
-                    {{Isa::tile_rows[V], multiply_panel<Isa, Unit, PerWord, V + 1>}...},
-                    packer<Isa, PerWord>::pack_panels,
-                    packer<Isa, PerWord>::pack_strip,
-                    add_sums<Isa>,
-                    sparse_kernels_of<Isa, Unit, PerWord>()};
+  return kernel_set{
+      Isa::width,          PerWord,
+      Packer::most_steps,  Isa::block_bytes,
+      sizeof...(V),        {{Unit::tile_rows[V], multiply_panel<Isa, Unit, PerWord, V + 1>}...},
+      Packer::pack_panels, Packer::load_strip,
+      add_sums<Isa>,       sparse_kernels_of<Isa, Unit, PerWord>()};
 }
-(std::make_integer_sequence<int, std::size(Isa::tile_rows)>{});
+(std::make_integer_sequence<int, std::size(Unit::tile_rows)>{});
 
 }  // namespace lowprec::detail::cpu

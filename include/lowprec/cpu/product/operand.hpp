@@ -106,6 +106,7 @@ struct fetched_rows {
   const std::byte* rows[strip_rows];
   segment segments[most_words];
   index_t segment_count;
+  float scales[strip_rows];  // of rows that hold integers
 };
 
 // What the reader of fetched rows can cope with.

@@ -3,6 +3,8 @@
 #pragma once
 
 #include <bit>
+#include <concepts>
+#include <utility>
 
 #include "lowprec/cpu/product/operand.hpp"
 #include "lowprec/cpu/product/unroll.hpp"
@@ -14,21 +16,47 @@ struct packed_panels {
   word* words;
   index_t panel_lines;
   index_t panel_words;
+  float* scales = nullptr;  // of lines that hold integers
 
   word* at(index_t line, index_t step) const {
     return words + line / panel_lines * panel_words + step * panel_lines + line % panel_lines;
   }
 };
 
-// A row of a tile's sums.
-template <class Isa, int Vectors>
-LOWPREC_INLINE inline void store_sums(const typename Isa::f32 (&sums)[Vectors], float* row,
-                                      bool adds) {
-  unroll<Vectors>([&](int j) LOWPREC_INLINE {
-    float* target = row + index_t{j} * Isa::width;
-    store_lanes<Isa>(target, adds ? sums[j] + load_lanes<Isa>(target) : sums[j]);
-  });
+// What a unit sums in: floats, or integers that stand for themselves times two scales.
+template <class Isa, class Unit>
+using sum_lanes =
+    decltype(Unit::dot(std::declval<typename Isa::u32>(), std::declval<typename Isa::u32>(), {}));
+
+template <class Isa, class Unit>
+LOWPREC_INLINE inline sum_lanes<Isa, Unit> no_sum() {
+  return std::conditional_t<std::same_as<sum_lanes<Isa, Unit>, typename Isa::f32>, float, word>{0};
 }
+
+// Where a kernel puts the sums of a strip's rows with some lines.
+struct sums_target {
+  float* first;
+  index_t stride;
+  bool adds;  // to what is there
+  const float* row_scales;
+  const float* line_scales;
+
+  template <class Isa, class Sum, int Vectors>
+  LOWPREC_INLINE void put(const Sum (&sums)[Vectors], index_t row, index_t line = 0) const {
+    unroll<Vectors>([&](int j) LOWPREC_INLINE {
+      const index_t column = line + index_t{j} * Isa::width;
+      typename Isa::f32 values;
+      if constexpr (std::same_as<Sum, typename Isa::f32>) {
+        values = sums[j];
+      } else {
+        values =
+            lane::to_float(sums[j]) * (load_lanes<Isa>(line_scales + column) * row_scales[row]);
+      }
+      float* const target = first + row * stride + column;
+      store_lanes<Isa>(target, adds ? values + load_lanes<Isa>(target) : values);
+    });
+  }
+};
 
 // Reads a square of words with `load(row)` and writes its transpose. Each round of zips rotates the
 // bits of a word's position by one place.
@@ -54,6 +82,8 @@ LOWPREC_INLINE inline void store_transposed(const Load& load, word* target, inde
 template <class Isa, int PerWord>
 class packer {
  public:
+  static constexpr index_t most_steps = most_words;
+
   // Packs a block of B.
   static void pack_panels(const operand& b, index_t group, range lines, range depth,
                           staging_area& staging, const packed_panels& target) {
@@ -72,14 +102,23 @@ class packer {
     }
   }
 
-  // Packs a strip of an A whose lines are not rows, so that they are.
-  static void pack_strip(const operand& a, index_t group, range lines, range depth,
-                         staging_area& staging, word* target, index_t stride) {
-    fetched_rows fetched;
+  // Brings a strip of A within reach, as rows. Those that must be copied go to `room`.
+  static void load_strip(const operand& a, index_t group, range lines, range depth,
+                         staging_area& staging, staging_area& room, fetched_rows& strip) {
+    if (a.rows_are_lines)
+      return a.fetch(group, lines, depth, {PerWord, PerWord, true}, room, strip);
+
+    const index_t stride =
+        padded_row_bytes(round_up(depth.size(), width * PerWord) * element_bytes);
     for (index_t step = 0; step * PerWord < depth.size(); step += fetched_steps) {
-      const index_t steps = fetch_steps(a, group, lines, depth, step, staging, fetched);
-      transpose_steps(fetched, steps, target + step, stride);
+      const index_t steps = fetch_steps(a, group, lines, depth, step, staging, strip);
+      transpose_steps(strip, steps, reinterpret_cast<word*>(room.bytes) + step,
+                      stride / word_bytes);
     }
+    for (index_t i = 0; i < strip_rows; ++i)
+      strip.rows[i] = room.bytes + smaller(i, lines.size() - 1) * stride;
+    strip.segments[0] = {0, round_up(depth.size(), PerWord), 0};
+    strip.segment_count = 1;
   }
 
  private:

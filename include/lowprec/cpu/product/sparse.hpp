@@ -24,9 +24,7 @@ struct sparse_job {
   index_t rows;
   packed_panels b;
   range lines;  // within the block of B
-  float* sums;
-  index_t sums_stride;
-  bool adds;
+  sums_target sums;
   lookahead* ahead;
 };
 
@@ -41,8 +39,9 @@ struct sparse_kernels {
 // have any of those bits to the front of a register's room in each list, and returns their number.
 template <class Isa, class Unit, int PerWord>
 class sparse_unit {
-  using lanes = typename Isa::f32;
+  using lanes = sum_lanes<Isa, Unit>;
   using bits = typename Isa::u32;
+  // No integer in use has only its top bit set, so these serve for them too.
   static constexpr word magnitude_bits = PerWord == 1 ? 0x7fffffffU : 0x7fff7fffU;
   static constexpr int most_vectors = 9;  // each takes an integer register for its panel
 
@@ -83,6 +82,7 @@ class sparse_unit {
   }
 
   static bool is_finite(const packed_panels& b, index_t lines, index_t depth) {
+    if (std::same_as<lanes, bits>) return true;  // their scales carry what is not
     // One more than an exponent of all ones carries into the place of the sign.
     constexpr word exponent_unit = PerWord == 1 ? 0x00800000U : 0x00800080U;
     const index_t steps = ceil_div(depth, PerWord);
@@ -129,7 +129,7 @@ class sparse_unit {
         const index_t* const starts = job.a->row_starts + row;
         index_t shortest = most_words;
         unroll<together>([&](int i) LOWPREC_INLINE {
-          unroll<Vectors>([&](int j) LOWPREC_INLINE { sums[i][j] = 0.0F; });
+          unroll<Vectors>([&](int j) LOWPREC_INLINE { sums[i][j] = no_sum<Isa, Unit>(); });
           shortest = smaller(shortest, starts[i + 1] - starts[i]);
         });
         for (index_t n = 0; n < shortest; ++n) {
@@ -139,8 +139,7 @@ class sparse_unit {
           if (row + i >= job.rows) return;
           for (index_t term = starts[i] + shortest; term < starts[i + 1]; ++term)
             add_term(sums[i], term);
-          store_sums<Isa>(
-              sums[i], job.sums + (row + i) * job.sums_stride + (line - job.lines.begin), job.adds);
+          job.sums.put<Isa>(sums[i], row + i, line - job.lines.begin);
         });
       }
     });

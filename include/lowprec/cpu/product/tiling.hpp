@@ -38,16 +38,23 @@ struct task {
 
 class tiling {
  public:
-  // For the packed kernels.
-  tiling(const product_shape& shape, const kernel_set& kernels, bool packs_a, index_t threads)
-      : tiling(shape, kernels.width, threads) {
+  // For the packed kernels. `stored_panel_lines` is that of a B which is packed already, or 0.
+  tiling(const product_shape& shape, const kernel_set& kernels, bool packs_a,
+         index_t stored_panel_lines, index_t threads)
+      : shape_(shape), sums_stride_(round_up(shape.columns, kernels.width)) {
+    split_and_staff(threads);
     // A strip that must be transposed is read down its columns, so it is kept shallow.
-    const index_t most_depth = kernels.per_word * (packs_a ? most_words / 3 : most_words);
-    depth_block_ = even_size(split_depth_, most_depth, kernels.width * kernels.per_word);
-    panel_lines_ = best_panel(kernels) * kernels.width;
+    const index_t most_steps = smaller(kernels.most_steps, packs_a ? most_words / 3 : most_words);
+    depth_block_ =
+        even_size(split_depth_, kernels.per_word * most_steps, kernels.width * kernels.per_word);
+    panel_lines_ =
+        stored_panel_lines > 0 ? stored_panel_lines : best_panel(kernels) * kernels.width;
 
+    // With one strip of A, a block of B is used once, and the next should arrive meanwhile.
     const index_t line_size = depth_block_ / kernels.per_word * word_bytes;
-    const index_t most_columns = smaller(kernels.block_bytes / line_size, most_words);
+    const index_t most_columns = stored_panel_lines > 0 && shape.rows <= strip_rows
+                                     ? panel_lines_
+                                     : smaller(kernels.block_bytes / line_size, most_words);
     column_block_ =
         even_size(shape.columns, most_columns / panel_lines_ * panel_lines_, panel_lines_);
     const index_t most_rows =
@@ -56,28 +63,14 @@ class tiling {
     cut_for_threads();
   }
 
-  // For the kernels with few rows.
+  // For kernels that pack nothing.
   tiling(const product_shape& shape, index_t width, index_t threads)
       : shape_(shape), sums_stride_(round_up(shape.columns, width)), panel_lines_(width) {
-    constexpr index_t least_split_depth = 2048;  // so that adding the pieces costs under 1%
-    const bool is_small = shape.rows <= most_split_sums / sums_stride_ / shape.groups;
-    const index_t splits = is_small ? smaller(shape.depth / least_split_depth, most_splits) : 1;
-    const auto even_splits = std::bit_floor(static_cast<std::uint64_t>(larger(splits, 1)));
-    split_depth_ =
-        round_up(ceil_div(larger(shape.depth, 1), static_cast<index_t>(even_splits)), 32);
-
-    // About 10 microseconds of work for each thread that is woken.
-    constexpr double least_work = 1 << 20;
-    const double work = static_cast<double>(shape.groups * larger(shape.rows, 16)) *
-                        static_cast<double>(shape.columns) * static_cast<double>(shape.depth + 32);
-    workers_ = work < least_work * static_cast<double>(threads)
-                   ? larger(static_cast<index_t>(work / least_work), 1)
-                   : threads;
-
+    split_and_staff(threads);
     depth_block_ = even_size(split_depth_, few_rows_block, width);
     column_block_ = even_size(shape.columns, few_rows_block, width);
     row_block_ = shape.rows;
-    if (shape.rows <= few_rows) cut_for_threads();
+    cut_for_threads();
   }
 
   index_t workers() const { return workers_; }
@@ -105,6 +98,24 @@ class tiling {
   }
 
  private:
+  void split_and_staff(index_t threads) {
+    constexpr index_t least_split_depth = 2048;  // so that adding the pieces costs under 1%
+    const bool can_split = shape_.depth >= 2 * least_split_depth &&
+                           shape_.rows <= most_split_sums / sums_stride_ / shape_.groups;
+    const index_t most = can_split ? smaller(shape_.depth / least_split_depth, most_splits) : 1;
+    const auto splits = static_cast<index_t>(std::bit_floor(static_cast<std::uint64_t>(most)));
+    split_depth_ = round_up(ceil_div(larger(shape_.depth, 1), splits), 32);
+
+    // About 10 microseconds of work for each thread that is woken.
+    constexpr double least_work = 1 << 20;
+    const double work = static_cast<double>(shape_.groups * larger(shape_.rows, 16)) *
+                        static_cast<double>(shape_.columns) *
+                        static_cast<double>(shape_.depth + 32);
+    workers_ = work < least_work * static_cast<double>(threads)
+                   ? larger(static_cast<index_t>(work / least_work), 1)
+                   : threads;
+  }
+
   // The size, a multiple of `unit`, of the fewest equal blocks of at most `most` that cover
   // `total`.
   static index_t even_size(index_t total, index_t most, index_t unit) {
@@ -120,7 +131,8 @@ class tiling {
       if (vectors == 0) return 0;
       // A step is bound by its multiplications, or by its loads, which cannot quite keep pace.
       const index_t rows = kernels.tiles[vectors - 1].rows;
-      return ceil_div(shape_.rows, rows) * larger(4 * rows * vectors, 5 * (rows + vectors));
+      return round_up(shape_.rows, short_tile_rows(static_cast<int>(rows))) *
+             larger(96 * vectors, 120 * (rows + vectors) / rows);
     };
     const index_t all = ceil_div(shape_.columns, kernels.width);
     const auto cost = [&](index_t v) {
@@ -157,7 +169,7 @@ class tiling {
 
   product_shape shape_;
   index_t sums_stride_;
-  index_t panel_lines_;
+  index_t panel_lines_ = 0;
   index_t split_depth_ = 0;
   index_t workers_ = 1;
   index_t depth_block_ = 0;

@@ -1,0 +1,117 @@
+// lowprec's GEMM and convolutions.
+#include <array>
+#include <memory>
+
+#include "lowprec/ops.hpp"
+#include "shapes.hpp"
+
+namespace bench {
+namespace {
+
+namespace lp = lowprec;
+const lp::parallel cpu;
+
+template <class T>
+auto as_matrix(const array<T>& values, int64_t rows, int64_t columns, bool is_transposed) {
+  return is_transposed ? lp::transposed(lp::view(values, columns, rows))
+                       : lp::view(values, rows, columns);
+}
+
+// `prepare(b)` returns what the product takes for B.
+template <class A, class B, class C, class Matmul = lp::as_stored, class Prepare>
+void enter_gemm(const gemm_shape& s, const std::string& contender, Prepare prepare) {
+  enter(s.name, "lowprec " + contender, s.flops(), [=] {
+    const auto a = std::make_shared<array<A>>(gaussian<A>(s.m * s.k));
+    const auto b = std::make_shared<array<B>>(gaussian<B>(s.k * s.n, operand::second));
+    const auto c = std::make_shared<array<C>>(s.m * s.n);
+    const auto weights = prepare(as_matrix(*b, s.k, s.n, s.b_is_transposed));
+    const auto call = [s, a, b, c, weights] {
+      const auto left = as_matrix(*a, s.m, s.k, s.a_is_transposed);
+      if constexpr (std::is_same_v<Matmul, lp::as_stored>) {
+        lp::gemm(cpu, left, weights(), lp::view(*c, s.m, s.n));
+      } else {
+        lp::gemm<Matmul>(cpu, left, weights(), lp::view(*c, s.m, s.n));
+      }
+    };
+    return trial{call,
+                 [s, c] { return relative_error(*c, [&](int64_t i) { return s.exact(i); }); }};
+  });
+}
+
+const auto as_it_is = [](auto b) { return [b] { return b; }; };
+
+template <class Input>
+auto prepacked(int64_t rows) {
+  return [rows](auto b) {
+    auto packed = lp::prepack<Input>(cpu, b, {.rows = rows});
+    return [held = std::make_shared<decltype(packed)>(std::move(packed))]() -> auto& {
+      return *held;
+    };
+  };
+}
+
+// A layer's weights, under activations in bf16.
+const auto in_mxfp4 = [](lp::array_view<const float, 2> b) {
+  const auto bytes =
+      std::make_shared<array<std::uint8_t>>(lp::packed_bytes<lp::float4_e2m1fn>(b.size()));
+  const auto scales = std::make_shared<array<lp::float8_e8m0fnu>>(bytes->size() / 16);
+  const auto blocks = lp::block_scaled(
+      lp::packed<lp::float4_e2m1fn>(lp::view(*bytes), b.extent(1), b.extent(0)), lp::view(*scales));
+  lp::quantize(cpu, lp::transposed(b), blocks);
+  return [bytes, scales, blocks] { return lp::transposed(blocks); };
+};
+
+const entries gemms([](const gemm_shape& s) {
+  using lp::bfloat16, lp::half, lp::float8_e4m3fn;
+  enter_gemm<float, float, float>(s, "fp32", as_it_is);
+  enter_gemm<bfloat16, bfloat16, bfloat16>(s, "bf16", as_it_is);
+  enter_gemm<half, half, half>(s, "fp16", as_it_is);
+  enter_gemm<float8_e4m3fn, float8_e4m3fn, bfloat16>(s, "e4m3", as_it_is);
+  enter_gemm<bfloat16, bfloat16, bfloat16, lp::block_int16>(s, "bf16-int16", as_it_is);
+  enter_gemm<half, half, half, lp::block_int16>(s, "fp16-int16", as_it_is);
+  enter_gemm<bfloat16, bfloat16, bfloat16>(s, "bf16-prepacked", prepacked<bfloat16>(s.m));
+  if (s.b_is_transposed && s.k % 32 == 0)
+    enter_gemm<bfloat16, float, bfloat16>(s, "mxfp4", in_mxfp4);
+});
+
+template <class T, class Matmul = lp::as_stored>
+void enter_conv(const conv_shape& s, const std::string& contender, bool prepacks = false) {
+  enter(s.name, "lowprec " + contender, s.flops(), [=] {
+    const auto xs =
+        std::make_shared<array<T>>(gaussian<T>(s.images * s.height * s.width * s.channels));
+    const auto ws =
+        std::make_shared<array<T>>(gaussian<T>(s.filters * s.filter_size(), operand::second));
+    const auto ys = std::make_shared<array<T>>(gaussian<T>(s.pixels() * s.filters, s.role_of_y()));
+    const auto x = lp::view(*xs, s.images, s.height, s.width, s.channels);
+    const auto w = lp::view(*ws, s.filters, s.taps, s.taps, s.channels / s.groups);
+    const auto y = lp::view(*ys, s.images, s.positions(s.height), s.positions(s.width), s.filters);
+    const lp::conv2d_options options{
+        {s.stride, s.stride}, {s.padding, s.padding}, {1, 1}, s.groups};
+    const auto packed = std::make_shared<decltype(lp::prepack<T>(cpu, w))>(
+        cpu, w, lp::prepack_options{.groups = s.groups});
+    const auto call = [=] {
+      if (prepacks) return lp::conv2d(cpu, x, *packed, y, options);
+      if (s.pass == conv_shape::forward) return lp::conv2d<Matmul>(cpu, x, w, y, options);
+      if (s.pass == conv_shape::backward_data)
+        return lp::conv2d_backward_data<Matmul>(cpu, y, w, x, options);
+      lp::conv2d_backward_weights<Matmul>(cpu, x, y, w, options);
+    };
+    // It also keeps the tensors alive.
+    const auto error = [s, results = std::array{ys, xs, ws}] {
+      return relative_error(*results[s.pass], [&](int64_t i) { return s.exact(i); });
+    };
+    return trial{call, error};
+  });
+}
+
+const entries convolutions([](const conv_shape& s) {
+  enter_conv<float>(s, "fp32");
+  enter_conv<lp::bfloat16>(s, "bf16");
+  enter_conv<lp::half>(s, "fp16");
+  enter_conv<lp::bfloat16, lp::block_int16>(s, "bf16-int16");
+  enter_conv<lp::half, lp::block_int16>(s, "fp16-int16");
+  if (s.pass == conv_shape::forward) enter_conv<lp::bfloat16>(s, "bf16-prepacked", true);
+});
+
+}  // namespace
+}  // namespace bench

@@ -1,0 +1,217 @@
+"""PyTorch and ml_dtypes. Reads the shared data in hex, and then lines of seconds and work.
+Answers each with the milliseconds of its contenders, as JSON."""
+
+import itertools
+import json
+import math
+import re
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+from running import is_installed
+from torch import nn
+
+BATCH = 64
+TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "e4m3": torch.float8_e4m3fn}
+DEVIATES = torch.frombuffer(bytearray.fromhex(input()), dtype=torch.float32)
+
+Contenders = Iterator[tuple[str, Callable[[], object]]]
+
+
+def gaussian(*shape: int, second: bool = False) -> torch.Tensor:
+    """As in suite.hpp."""
+    size = math.prod(shape)
+    source = DEVIATES.flip(0) if second else DEVIATES
+    return source.repeat(size // len(source) + 1)[:size].view(shape)
+
+
+def mnist_step(device: str, autocast: bool, layout: torch.memory_format) -> Callable[[], None]:
+    net = nn.Sequential(
+        nn.Conv2d(1, 32, 3),
+        nn.ReLU(inplace=True),
+        nn.Conv2d(32, 64, 3),
+        nn.MaxPool2d(2),
+        nn.ReLU(inplace=True),
+        nn.Dropout(0.25),
+        nn.Flatten(),
+        nn.Linear(9216, 128),
+        nn.ReLU(inplace=True),
+        nn.Dropout(0.5),
+        nn.Linear(128, 16),
+        nn.Linear(16, 10),
+    ).to(device, memory_format=layout)
+    optimizer = torch.optim.Adam(net.parameters(), lr=1e-6, fused=True)
+    images = gaussian(BATCH, 1, 28, 28).to(device, memory_format=layout)
+    labels = torch.arange(BATCH, device=device) % 10
+
+    def step() -> None:
+        optimizer.zero_grad()
+        with torch.autocast(device, torch.bfloat16, enabled=autocast):
+            loss = nn.functional.cross_entropy(net(images), labels)
+        loss.backward()
+        optimizer.step()
+
+    return step
+
+
+def transformer_step(autocast: bool) -> Callable[[], None]:
+    letters, context, width, batch = 65, 64, 128, 12
+    of_letter, of_place = nn.Embedding(letters, width), nn.Embedding(context, width)
+    blocks = [
+        nn.ModuleList(
+            [
+                nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width)),
+                nn.Linear(width, width),
+                nn.Sequential(
+                    nn.LayerNorm(width),
+                    nn.Linear(width, 4 * width),
+                    nn.GELU(),
+                    nn.Linear(4 * width, width),
+                ),
+            ]
+        )
+        for _ in range(4)
+    ]
+    head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, letters))
+    weights = list(nn.ModuleList([of_letter, of_place, *blocks, head]).parameters())
+    optimizer = torch.optim.AdamW(weights, lr=1e-6, fused=True)
+    text = torch.randint(letters, (batch, context + 1))
+
+    def step() -> None:
+        optimizer.zero_grad()
+        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+            x = of_letter(text[:, :-1]) + of_place.weight
+            for ask, mix, think in blocks:
+                q, k, v = ask(x).view(batch, context, 3, 4, -1).permute(2, 0, 3, 1, 4)
+                heard = nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+                x = x + mix(heard.transpose(1, 2).flatten(2))
+                x = x + think(x)
+            loss = nn.functional.cross_entropy(head(x).flatten(0, 1), text[:, 1:].flatten())
+        loss.backward()
+        nn.utils.clip_grad_norm_(weights, 1, foreach=True)
+        optimizer.step()
+
+    return step
+
+
+def optimizer_step(rule: str, has_masters: bool, tensors: int, *shape: int) -> Callable[[], None]:
+    """With masters it widens, unscales, clips, steps and narrows, as mixed precision does."""
+    masters = [each.clone() for each in gaussian(tensors, *shape)]
+    wide = [each.clone() for each in gaussian(tensors, *shape, second=True)]
+    for master, gradient in zip(masters, wide, strict=True):
+        master.grad = gradient
+    weights, gradients = ([each.bfloat16() for each in some] for some in (masters, wide))
+    optimizer = torch.optim.AdamW(masters, fused=True) if rule == "adamw" else torch.optim.Adafactor(masters)
+
+    def step() -> None:
+        if has_masters:
+            torch._foreach_copy_(wide, gradients)
+            torch._foreach_mul_(wide, 0.5)
+            nn.utils.clip_grad_norm_(masters, 1, foreach=True)
+        optimizer.step()
+        if has_masters:
+            torch._foreach_copy_(weights, masters)
+
+    return step
+
+
+def conversions(power: int, source: str, target: str, is_stochastic: bool) -> Contenders:
+    given = gaussian(2**power).to(TYPES[source])
+    result = given.to(TYPES[target])
+    if not is_stochastic:
+        yield "PyTorch", partial(result.copy_, given)
+    elif target == "bf16":
+        noise = torch.empty_like(given, dtype=torch.int32)
+
+        def stochastic() -> None:
+            noise.random_(0, 2**16).add_(given.view(torch.int32)).bitwise_and_(-(2**16))
+            result.copy_(noise.view(torch.float32))
+
+        yield "PyTorch", stochastic
+    if not is_stochastic and is_installed("ml_dtypes"):
+        import ml_dtypes
+        import numpy as np
+
+        types = {"fp32": np.float32, "bf16": ml_dtypes.bfloat16, "e4m3": ml_dtypes.float8_e4m3fn}
+        values = given.float().numpy().astype(types[source])
+        yield "ml_dtypes", partial(np.copyto, values.astype(types[target]), values, "unsafe")
+
+
+def gemms(m: int, n: int, k: int, orders: str) -> Contenders:
+    a = gaussian(k, m).T if orders[0] == "t" else gaussian(m, k)
+    b = gaussian(n, k, second=True).T if orders[1] == "t" else gaussian(k, n, second=True)
+    for name in ("fp32", "bf16"):
+        left, right, out = (each.to(TYPES[name]) for each in (a, b, torch.empty(m, n)))
+        yield f"PyTorch {name}", partial(torch.mm, left, right, out=out)
+
+
+def convolutions(numbers: list[int], which: str) -> Contenders:
+    n, h, w, c, k, r, stride, padding, groups = numbers
+    options = ([stride] * 2, [padding] * 2, [1, 1], False, [0, 0], groups)
+    for name in ("fp32", "bf16"):
+        x = gaussian(n, h, w, c).permute(0, 3, 1, 2).to(TYPES[name])
+        filters = gaussian(k, r, r, c // groups, second=True).permute(0, 3, 1, 2).to(TYPES[name])
+        call = partial(torch.convolution, x, filters, None, *options)
+        if which != "forward":
+            wanted = [which == "data", which == "weights", False]
+            call = partial(torch.ops.aten.convolution_backward, call(), x, filters, None, *options, wanted)
+        yield f"PyTorch {name}", call
+
+
+def contenders(work: str, device: str) -> Contenders:
+    words = work.replace(",", "").split()
+    numbers = [int(digits) for digits in re.findall(r"\d+", work)]
+    autocasts = {"fp32": False, "bf16 autocast": True}
+    layouts = {"": torch.contiguous_format, ", channels last": torch.channels_last}
+    match words:
+        case ["gemm", _, orders]:
+            yield from gemms(numbers[0], numbers[1], numbers[2], orders)
+        case ["conv", *_, which]:
+            yield from convolutions(numbers, which)
+        case ["convert", _, source, "to", target, *how]:
+            yield from conversions(numbers[1], source, target, bool(how))
+        case ["adamw" | "adafactor" as rule, "with", "masters"]:
+            yield "PyTorch", optimizer_step(rule, True, 1, 2**13, 2**12)
+        case ["adamw", "without", "masters"]:
+            yield "PyTorch fused fp32", optimizer_step("adamw", False, 1, 2**13, 2**12)
+        case ["adamw", "over", *_]:
+            yield "PyTorch fused fp32", optimizer_step("adamw", False, *numbers)
+        case ["transformer", "step"]:
+            for kind, autocast in autocasts.items():
+                yield f"PyTorch {kind}", transformer_step(autocast)
+        case ["mnist", "step"]:
+            for kind, layout in itertools.product(autocasts, layouts):
+                yield f"PyTorch {kind}{layout}", mnist_step(device, autocasts[kind], layouts[layout])
+
+
+def median_ms(step: Callable[[], object], device: str, seconds: float) -> float:
+    # A GPU is waited for only after many steps, so that their launches overlap its work.
+    together = 50 if device == "cuda" else 1
+    wait = torch.get_device_module(device).synchronize
+    times: list[float] = []
+    deadline = time.perf_counter() + seconds
+    while len(times) < 4 or time.perf_counter() < deadline:
+        start = time.perf_counter()
+        for _ in range(together):
+            step()
+        wait()
+        times.append(time.perf_counter() - start)
+    return 1000 * statistics.median(times[1:]) / together
+
+
+def main() -> None:
+    device = sys.argv[1]
+    torch.backends.cudnn.benchmark = True
+    print("{}", flush=True)
+    for line in sys.stdin:
+        seconds, work = line.strip().split(" ", 1)
+        times = {name: median_ms(step, device, float(seconds)) for name, step in contenders(work, device)}
+        print(json.dumps(times), flush=True)
+
+
+if __name__ == "__main__":
+    main()

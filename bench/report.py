@@ -1,0 +1,152 @@
+"""Measurements as a table, as a chart, and beside those of another run."""
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from html import escape
+
+OURS = "lowprec "
+
+
+@dataclass
+class Sample:
+    ms: float
+    flops: float | None = None
+    error: float | None = None
+
+
+# By contender.
+Samples = dict[str, Sample]
+
+
+@dataclass
+class Row:
+    """One of our contenders, with the times of the peers that it is held to."""
+
+    work: str
+    ours: str
+    threads: str
+    ms: float
+    peers: dict[str, float] = field(default_factory=dict)
+    share_of_peak: float | None = None
+    error: float | None = None
+
+    @property
+    def label(self) -> str:
+        return f"{self.work}, {self.ours}"
+
+    def speed_up(self, among: str = "") -> float | None:
+        times = [ms for peer, ms in self.peers.items() if among in peer]
+        return min(times) / self.ms if times else None
+
+
+def medians(rounds: Iterable[Samples]) -> Samples:
+    all_of: dict[str, list[Sample]] = defaultdict(list)
+    for samples in rounds:
+        for contender, sample in samples.items():
+            all_of[contender].append(sample)
+    return {
+        contender: Sample(statistics.median(s.ms for s in each), each[0].flops, each[0].error)
+        for contender, each in all_of.items()
+    }
+
+
+def are_rivals(ours: str, peer: str) -> bool:
+    # No CPU peer has a fast half, and bf16 would lose three of its bits.
+    loses_bits = ours.startswith(("fp16", "fp32")) and "bf16" in peer
+    has_head_start = "prepacked" in peer and "prepacked" not in ours
+    return not (peer.startswith(OURS) or loses_bits or has_head_start)
+
+
+def rows_of(work: str, threads: str, samples: Samples, peak: float | None = None) -> list[Row]:
+    rows = []
+    for contender, own in sorted(samples.items()):
+        if contender.startswith(OURS):
+            ours = contender.removeprefix(OURS)
+            peers = {peer: each.ms for peer, each in samples.items() if are_rivals(ours, peer)}
+            share = own.flops / own.ms / peak if own.flops and peak else None
+            rows.append(Row(work, ours, threads, own.ms, peers, share, own.error))
+    return rows
+
+
+def print_cells(*cells: str) -> None:
+    print("| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |", flush=True)
+
+
+def print_header() -> None:
+    figures = ("threads", "ms", "x best", "x best fp32", "of fp32 peak", "error")
+    print_cells("work", "lowprec", *figures, "each peer's best, in ms")
+    print("|---|---|" + "--:|" * len(figures) + "---|")
+
+
+def print_rows(rows: Iterable[Row]) -> None:
+    def shown(value: float | None, form: str) -> str:
+        return "" if value is None else format(value, form)
+
+    for row in rows:
+        best_of: dict[str, str] = {}
+        for peer in sorted(row.peers, key=row.peers.__getitem__):
+            best_of.setdefault(peer.split()[0], f"{peer} {row.peers[peer]:.3g}")
+        print_cells(
+            row.work,
+            row.ours,
+            row.threads,
+            f"{row.ms:.3g}",
+            shown(row.speed_up(), ".2f"),
+            shown(row.speed_up("fp32"), ".2f"),
+            shown(row.share_of_peak, ".0%"),
+            shown(row.error, ".1e"),
+            "; ".join(best_of.values()),
+        )
+
+
+def print_changes(before: list[Row], after: list[Row]) -> None:
+    """The change against the peers also holds between runs on a machine whose speed drifts."""
+    earlier = {(row.label, row.threads): row for row in before}
+    print_cells("work", "threads", "ms before", "ms after", "speed-up", "against the peers")
+    print("|---|--:|--:|--:|--:|--:|")
+    for row in after:
+        if old := earlier.pop((row.label, row.threads), None):
+            then, now = old.speed_up(), row.speed_up()
+            relative = f"{now / then:.2f}" if then and now else ""
+            print_cells(row.label, row.threads, f"{old.ms:.3g}", f"{row.ms:.3g}", f"{old.ms / row.ms:.2f}", relative)
+        else:
+            print_cells(row.label, row.threads, "", f"{row.ms:.3g}", "", "")
+    for old in earlier.values():
+        print_cells(old.label, old.threads, f"{old.ms:.3g}", "", "", "")
+
+
+def chart(rows: list[Row], title: str) -> str:
+    """A bar for each row with a peer, from 1 to its speed-up, on a logarithmic scale."""
+    bars = [(row, ratio) for row in rows if (ratio := row.speed_up())]
+    lowest = min([-1, *(math.floor(math.log2(ratio)) for _, ratio in bars)])
+    highest = max([1, *(math.ceil(math.log2(ratio)) for _, ratio in bars)])
+    left, span, top, pitch = 420, 380, 56, 20
+    bottom = top + pitch * len(bars)
+
+    def x_of(ratio: float) -> float:
+        return round(left + span * (math.log2(ratio) - lowest) / (highest - lowest), 1)
+
+    def text(x: float, y: float, anchor: str, words: str) -> str:
+        return f'<text x="{x}" y="{y}" text-anchor="{anchor}">{escape(words)}</text>'
+
+    width = left + span + 50
+    parts = [
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {bottom + 10}" '
+        f'width="{width}" font-family="sans-serif" font-size="12">',
+        '<rect width="100%" height="100%" fill="white"/>',
+        text(width / 2, 20, "middle", title),
+    ]
+    for power in range(lowest, highest + 1):
+        x, colour = x_of(2**power), "black" if power == 0 else "#ddd"
+        parts.append(f'<path d="M{x} {top - 4}V{bottom}" stroke="{colour}"/>')
+        parts.append(text(x, top - 10, "middle", f"{2**power:g} x"))
+    several = len({row.threads for row in rows}) > 1
+    for place, (row, ratio) in enumerate(bars):
+        y, colour = top + pitch * place, "#2a6fb0" if ratio >= 1 else "#c8702a"
+        parts.append(text(left - 8, y + 13, "end", f"{row.label} ({row.threads})" if several else row.label))
+        parts.append(f'<path d="M{x_of(1)} {y + 9}H{x_of(ratio)}" stroke="{colour}" stroke-width="13"/>')
+        parts.append(text(x_of(max(ratio, 1)) + 5, y + 13, "start", f"{ratio:.2f}"))
+    return "\n".join([*parts, "</svg>\n"])

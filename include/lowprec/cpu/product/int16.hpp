@@ -1,0 +1,160 @@
+// The packers of `block_int16`. They pack floats as ever, and then scale each line of the block to
+// integers, two in a word.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "lowprec/cpu/product/pack.hpp"
+#include "lowprec/cpu/scratch.hpp"
+
+namespace lowprec::detail::cpu {
+
+// So many products of integers up to the largest just fit in 31 bits.
+inline constexpr index_t int16_block = 256;
+inline constexpr float largest_int16 = 2896;
+
+// The scale of lines with these largest magnitudes, and their values as integers.
+template <class Isa>
+class int16_scale {
+  using lanes = typename Isa::f32;
+  using bits = typename Isa::u32;
+
+ public:
+  LOWPREC_INLINE explicit int16_scale(const bits& largest_bits) {
+    const lanes largest = lane::from_bits(largest_bits);
+    const auto counts = largest_bits >= lane::to_bits(0x1p-100F);
+    inverse_ = lane::select(counts, lanes(limit) / lane::max(largest, 0x1p-100F), 0.0F);
+    scale_ =
+        lane::select(lane::is_finite(largest), lane::select(counts, largest * (1 / limit), 0.0F),
+                     lane::from_bits(0x7fc00000U));
+  }
+
+  LOWPREC_INLINE const lanes& value() const { return scale_; }
+
+  // Beside 1.5 * 2^23 a float has no fraction, and its low bits are the integer's.
+  LOWPREC_INLINE bits integers(const lanes& values) const {
+    return lane::to_bits(lane::mul_add(values, inverse_, 0x1.8p23F)) & 0xffffU;
+  }
+
+ private:
+  // A little less, so that no rounding mode passes the largest.
+  static constexpr float limit = largest_int16 * (1 - 0x1p-20F);
+  lanes inverse_;
+  lanes scale_;
+};
+
+template <class Isa>
+class int16_packer {
+  using floats = packer<Isa, 1>;
+  using bits = typename Isa::u32;
+  static constexpr index_t width = Isa::width;
+
+ public:
+  static constexpr index_t most_steps = int16_block / 2;
+
+  static void pack_panels(const operand& b, index_t group, range lines, range depth,
+                          staging_area& staging, const packed_panels& target) {
+    // As many as fit, in panels of one register.
+    constexpr index_t together = 96;
+    static_assert(together * int16_block * word_bytes <= index_t{sizeof(staging_area)});
+    const lease<staging_area> room;
+    const packed_panels wide{reinterpret_cast<word*>(room->bytes), width, int16_block * width};
+    for (index_t line = lines.begin; line < lines.end; line += together) {
+      const range some = lines.piece(line, together);
+      floats::pack_panels(b, group, some, depth, staging, wide);
+      for (index_t i = 0; i < some.size(); i += width) {
+        const index_t first = line - lines.begin + i;
+        narrow_panel(wide.at(i, 0), depth.size(), target.at(first, 0), target.panel_lines,
+                     target.scales + first);
+      }
+    }
+  }
+
+  static void load_strip(const operand& a, index_t group, range lines, range depth,
+                         staging_area& staging, staging_area& room, fetched_rows& strip) {
+    const lease<staging_area> wide;
+    floats::load_strip(a, group, lines, depth, staging, *wide, strip);
+    constexpr index_t stride = padded_row_bytes(int16_block * 2);
+    const bool has_gaps = narrow_rows(strip, lines.size(), depth.size(), room.bytes, stride);
+    for (index_t i = 0; i < strip_rows; ++i)
+      strip.rows[i] = room.bytes + smaller(i, lines.size() - 1) * stride;
+    if (has_gaps) {
+      for (segment& part : std::span(strip.segments, static_cast<std::size_t>(strip.segment_count)))
+        part.byte_offset = 2 * part.column;
+    } else {
+      strip.segments[0] = {0, round_up(depth.size(), 2), 0};
+      strip.segment_count = 1;
+    }
+  }
+
+ private:
+  LOWPREC_INLINE static bits magnitudes(const void* source, int count = width) {
+    return Isa::template load<word>(source, count) & 0x7fffffffU;
+  }
+
+  static void narrow_panel(const word* source, index_t depth, word* target, index_t stride,
+                           float* scales) {
+    Isa::run([=]() LOWPREC_INLINE {
+      bits largest = 0U;
+      for (index_t k = 0; k < depth; ++k)
+        largest = lane::max(largest, magnitudes(source + k * width));
+      const int16_scale<Isa> scale(largest);
+      store_lanes<Isa>(scales, scale.value());
+      const auto step = [&](index_t k) LOWPREC_INLINE {
+        return scale.integers(lane::from_bits(Isa::template load<word>(source + k * width, width)));
+      };
+      for (index_t k = 0; k < depth; k += 2) {
+        Isa::template store<word>(target + k / 2 * stride,
+                                  k + 1 < depth ? step(k) | step(k + 1) << 16 : step(k), width);
+      }
+    });
+  }
+
+  // Each segment goes to its own columns. Returns whether the gaps between them may be skipped, and
+  // otherwise fills them with zeros.
+  static bool narrow_rows(fetched_rows& strip, index_t rows, index_t depth, std::byte* target,
+                          index_t stride) {
+    const std::span<const segment> parts(strip.segments,
+                                         static_cast<std::size_t>(strip.segment_count));
+    index_t covered = 0;
+    bool has_whole_words = true;
+    for (const segment& part : parts) {
+      covered += part.length;
+      has_whole_words = has_whole_words && (part.column | part.length) % 2 == 0;
+    }
+    if (!has_whole_words) std::memset(target, 0, static_cast<std::size_t>(rows * stride));
+
+    Isa::run([&]() LOWPREC_INLINE {
+      const auto each_register = [&](index_t row, const auto& f) LOWPREC_INLINE {
+        const std::byte* const source = strip.rows[row];
+        for (const segment part : parts) {
+          for_each_register<Isa>(0, part.length, [&](index_t i, int count) LOWPREC_INLINE {
+            f(source + part.byte_offset + i * word_bytes, part.column + i, count);
+          });
+        }
+      };
+      // A loop for each pass, so that the rows' long chains of operations overlap.
+      word largest[strip_rows];
+      for (index_t row = 0; row < rows; ++row) {
+        bits found = 0U;
+        each_register(row,
+                      [&](const std::byte* source, index_t /*column*/, int count)
+                          LOWPREC_INLINE { found = lane::max(found, magnitudes(source, count)); });
+        largest[row] = fold_lanes<Isa>(found, maximum{});
+      }
+      for (index_t row = 0; row < rows; ++row) {
+        const int16_scale<Isa> scale(largest[row]);
+        store_lanes<Isa>(strip.scales + row, scale.value(), 1);
+        each_register(row, [&](const std::byte* source, index_t column, int count) LOWPREC_INLINE {
+          const auto values = lane::from_bits(Isa::template load<word>(source, count));
+          Isa::template store<std::uint16_t>(target + row * stride + 2 * column,
+                                             scale.integers(values), width);
+        });
+      }
+    });
+    return has_whole_words && covered < depth;
+  }
+};
+
+}  // namespace lowprec::detail::cpu

@@ -1,0 +1,30 @@
+// The arithmetic that a product may use: `lp::gemm<lp::block_int16>(...)`.
+#pragma once
+
+#include <concepts>
+
+#include "lowprec/core/executor.hpp"
+
+namespace lowprec {
+
+/// Operands are multiplied exactly as they are stored, and summed in fp32.
+struct as_stored {};
+
+/// Where that is faster, each row and column is scaled to integers up to 2896, for every 256 steps
+/// of the sum, and multiplied in 16 bits. Elsewhere, and on a GPU, it is `as_stored`.
+struct block_int16 {};
+
+namespace detail {
+
+template <class Matmul, class Exec>
+struct checked_products {
+  static_assert(std::same_as<Matmul, as_stored> || std::same_as<Matmul, block_int16>,
+                "lowprec: a product's template argument is lp::as_stored or lp::block_int16");
+  using type = typename backend<Exec>::template multiplying<Matmul>;
+};
+
+template <class Matmul, class Exec>
+using products = typename checked_products<Matmul, Exec>::type;
+
+}  // namespace detail
+}  // namespace lowprec
