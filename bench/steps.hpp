@@ -15,7 +15,7 @@ namespace bench {
 namespace lp = lowprec;
 
 // Too low a rate to learn the one batch by heart, after which its gradients would vanish.
-inline constexpr float idle_rate = 1e-6F;
+inline examples::settings idle_settings() { return {.lr = 1e-6F}; }
 
 template <class P>
 void enter_mnist_step(const std::string& policy) {
@@ -24,8 +24,9 @@ void enter_mnist_step(const std::string& policy) {
     std::vector<std::uint8_t> labels(batch);
     for (std::size_t i = 0; i < labels.size(); ++i) labels[i] = static_cast<std::uint8_t>(i % 10);
     auto learner = std::make_shared<examples::digit_learner<P, lp::parallel>>(
-        examples::settings{.lr = idle_rate}, 0, lp::parallel{});
-    return trial{[=, images = gaussian<typename P::activation>(batch * 28 * 28)] {
+        idle_settings(), 0, lp::parallel{});
+    const auto images = gaussian<typename P::activation>(batch * 28 * 28);
+    return trial{[learner, images, labels] {
       learner->find_gradients(lp::view(images, batch, 28, 28, 1), lp::view(labels));
       learner->optimizer.step();
     }};
@@ -44,7 +45,7 @@ void enter_transformer_step(const std::string& policy) {
     examples::passages passages;
     for (std::size_t i = 0; i < batch; ++i) passages.emplace_back(&(*letters)[i * length], length);
     const auto learner = std::make_shared<examples::language_learner<P, lp::adamw, lp::parallel>>(
-        alphabet, examples::settings{.lr = idle_rate}, lp::parallel{});
+        alphabet, idle_settings(), lp::parallel{});
     return trial{[letters, passages, learner] {
       learner->predict(passages, lp::phase::training);
       learner->find_gradients(1);

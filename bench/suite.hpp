@@ -7,6 +7,7 @@
 #include <functional>
 #include <new>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "lowprec/numbers.hpp"
@@ -18,8 +19,11 @@ using std::int64_t;
 // The call to time, which is empty if the contender cannot do this work, and optionally the
 // relative error of its result.
 struct trial {
-  std::function<void()> call{};
-  std::function<double()> error{};
+  std::function<void()> call;
+  std::function<double()> error;
+
+  trial(std::function<void()> timed = {}, std::function<double()> checked = {})
+      : call(std::move(timed)), error(std::move(checked)) {}
 };
 
 // `prepare` sets up the data. `flops` is 0 where it means nothing.
