@@ -23,11 +23,15 @@ def gemm(text: str) -> list[str]:
 def conv(text: str) -> list[str]:
     """NxHxWxC,FILTERS,SIDE, and optionally ,STRIDE,PADDING,GROUPS: all three passes."""
     if not re.fullmatch(r"\d{1,10}(x\d{1,10}){3}(,\d{1,10}){2,5}", text, re.ASCII):
-        raise argparse.ArgumentTypeError(f"{text!r} is not like 8x56x56x64,64,3 or 8x56x56x64,64,3,1,1,1")
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not like 8x56x56x64,64,3 or 8x56x56x64,64,3,1,1,1"
+        )
     given = [int(number) for number in re.split("[x,]", text)]
     n, h, w, c, k, r, s, p, g = given + [1, 0, 1][len(given) - 6 :]
     if min(s, g) < 1 or c % g or k % g or r > min(h, w) + 2 * p:
-        raise argparse.ArgumentTypeError(f"in {text!r}, the stride, the groups or the filter do not fit")
+        raise argparse.ArgumentTypeError(
+            f"in {text!r}, the stride, the groups or the filter do not fit"
+        )
     positions = math.prod((side + 2 * p - r) // s + 1 for side in (h, w))
     check_sizes(text, n * h * w * c, k * r * r * c // g, n * positions * k)
     return [f"conv {n}x{h}x{w}x{c} k{k} r{r} s{s} p{p} g{g} {each}" for each in PASSES]
@@ -35,7 +39,9 @@ def conv(text: str) -> list[str]:
 
 def check_sizes(text: str, *sizes: int) -> None:
     if not all(0 < size < MOST_ELEMENTS for size in sizes):
-        raise argparse.ArgumentTypeError(f"each array of {text!r} must have from 1 to 2^31 - 1 elements")
+        raise argparse.ArgumentTypeError(
+            f"each array of {text!r} must have from 1 to 2^31 - 1 elements"
+        )
 
 
 def usual() -> list[str]:
@@ -72,7 +78,13 @@ def sweep() -> list[str]:
     orders = ("nn", "nt", "tn", "tt")
     gemms = [f"{m}x{n}x{k},{draw.choice(orders)}" for m, n, k in sizes]
     one_channel = ["64x28x28x1,32,3", "8x224x224x1,16,5,1,2"]
-    depthwise = ["8x112x112x32,32,3,1,1,32", "8x56x56x144,144,3,2,1,144", "8x14x14x384,384,7,1,3,384"]
+    depthwise = [
+        "8x112x112x32,32,3,1,1,32",
+        "8x56x56x144,144,3,2,1,144",
+        "8x14x14x384,384,7,1,3,384",
+    ]
     convs = resnet50() + one_channel + depthwise
-    names = [name for text in gemms for name in gemm(text)] + [name for text in convs for name in conv(text)]
+    names = [name for text in gemms for name in gemm(text)] + [
+        name for text in convs for name in conv(text)
+    ]
     return list(dict.fromkeys(names))

@@ -9,7 +9,17 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import cases
-from report import OURS, Row, are_rivals, chart, medians, print_changes, print_header, print_rows, rows_of
+from report import (
+    OURS,
+    Row,
+    are_rivals,
+    chart,
+    medians,
+    print_changes,
+    print_header,
+    print_rows,
+    rows_of,
+)
 from running import PYTHON_PEERS, REMEDIES, PythonPeers, Suite, is_installed
 
 
@@ -58,11 +68,19 @@ def parse_arguments() -> argparse.Namespace:
     add("--rounds", type=count, default=5)
     add("--json", type=new_file, help="also write the results to this file")
     add("--svg", type=new_file, help="also draw them")
-    add("--compare", type=saved_run, nargs=2, metavar=("BEFORE", "AFTER"), help="two files from --json; times nothing")
+    add(
+        "--compare",
+        type=saved_run,
+        nargs=2,
+        metavar=("BEFORE", "AFTER"),
+        help="two files from --json; times nothing",
+    )
     return parser.parse_intermixed_args()
 
 
-def chosen_work(suite: Suite, args: argparse.Namespace, only_products: bool) -> dict[str, list[str]]:
+def chosen_work(
+    suite: Suite, args: argparse.Namespace, only_products: bool
+) -> dict[str, list[str]]:
     """Our contenders that were asked for, and their rivals."""
     types = args.type or (["bf16"] if args.sweep else None)
     chosen = {}
@@ -75,19 +93,28 @@ def chosen_work(suite: Suite, args: argparse.Namespace, only_products: bool) -> 
             chosen[work] = [OURS + name for name in wanted] + rivals
     if not chosen:
         names = {name for entered in suite.contenders.values() for name in entered}
-        known = ", ".join(sorted(name.removeprefix(OURS) for name in names if name.startswith(OURS)))
+        known = ", ".join(
+            sorted(name.removeprefix(OURS) for name in names if name.startswith(OURS))
+        )
         sys.exit(f"scripts/bench: no work matches. The types and policies are: {known}")
     return chosen
 
 
-def measure(suite: Suite, chosen: dict[str, list[str]], threads: int, args: argparse.Namespace) -> Iterator[list[Row]]:
+def measure(
+    suite: Suite, chosen: dict[str, list[str]], threads: int, args: argparse.Namespace
+) -> Iterator[list[Row]]:
     seconds = 0.02 if args.sweep else 0.15
-    python = PythonPeers("cpu", threads, suite.data()) if is_installed("PyTorch") and not args.sweep else None
+    python = (
+        PythonPeers("cpu", threads, suite.data())
+        if is_installed("PyTorch") and not args.sweep
+        else None
+    )
     peaks = [suite.time("peak", ["fp32"], threads, 0.05)["fp32"] for _ in range(3)]
     peak = max((each.flops or 0) / each.ms for each in peaks)
     for work, contenders in chosen.items():
         rounds = (
-            suite.time(work, contenders, threads, seconds) | (python.time(work, seconds) if python else {})
+            suite.time(work, contenders, threads, seconds)
+            | (python.time(work, seconds) if python else {})
             for _ in range(args.rounds)
         )
         yield rows_of(work, str(threads), medians(rounds), peak)
@@ -106,7 +133,9 @@ def main() -> None:
     present = {name.split()[0] for entered in suite.contenders.values() for name in entered}
     present |= set(filter(is_installed, PYTHON_PEERS))
     # OpenBLAS has no convolution.
-    for peer in sorted(REMEDIES.keys() - present - (set() if args.gemm or not args.conv else {"OpenBLAS"})):
+    for peer in sorted(
+        REMEDIES.keys() - present - (set() if args.gemm or not args.conv else {"OpenBLAS"})
+    ):
         print(f"{peer} was not found: {REMEDIES[peer]}.", file=sys.stderr)
 
     print_header()
@@ -117,7 +146,10 @@ def main() -> None:
             rows += some
 
     if args.json:
-        saved = {"instruction_set": suite.instruction_set, "rows": [dataclasses.asdict(row) for row in rows]}
+        saved = {
+            "instruction_set": suite.instruction_set,
+            "rows": [dataclasses.asdict(row) for row in rows],
+        }
         args.json.write_text(json.dumps(saved, indent=1) + "\n")
     if args.svg:
         title = f"lowprec's speed against the fastest peer, with {suite.instruction_set}"

@@ -21,7 +21,9 @@ def main() -> None:
 
     python = None
     if is_installed("PyTorch") and args.shrink == "1":
-        python = PythonPeers("cuda", 1, array("f", (random.gauss(0, 1) for _ in range(9973))).tobytes())
+        python = PythonPeers(
+            "cuda", 1, array("f", (random.gauss(0, 1) for _ in range(9973))).tobytes()
+        )
     else:
         print("PyTorch is not timed.", file=sys.stderr)
 

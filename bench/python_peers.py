@@ -105,7 +105,11 @@ def optimizer_step(rule: str, has_masters: bool, tensors: int, *shape: int) -> C
     for master, gradient in zip(masters, wide, strict=True):
         master.grad = gradient
     weights, gradients = ([each.bfloat16() for each in some] for some in (masters, wide))
-    optimizer = torch.optim.AdamW(masters, fused=True) if rule == "adamw" else torch.optim.Adafactor(masters)
+    optimizer = (
+        torch.optim.AdamW(masters, fused=True)
+        if rule == "adamw"
+        else torch.optim.Adafactor(masters)
+    )
 
     def step() -> None:
         if has_masters:
@@ -158,7 +162,9 @@ def convolutions(numbers: list[int], which: str) -> Contenders:
         call = partial(torch.convolution, x, filters, None, *options)
         if which != "forward":
             wanted = [which == "data", which == "weights", False]
-            call = partial(torch.ops.aten.convolution_backward, call(), x, filters, None, *options, wanted)
+            call = partial(
+                torch.ops.aten.convolution_backward, call(), x, filters, None, *options, wanted
+            )
         yield f"PyTorch {name}", call
 
 
@@ -185,7 +191,10 @@ def contenders(work: str, device: str) -> Contenders:
                 yield f"PyTorch {kind}", transformer_step(autocast)
         case ["mnist", "step"]:
             for kind, layout in itertools.product(autocasts, layouts):
-                yield f"PyTorch {kind}{layout}", mnist_step(device, autocasts[kind], layouts[layout])
+                yield (
+                    f"PyTorch {kind}{layout}",
+                    mnist_step(device, autocasts[kind], layouts[layout]),
+                )
 
 
 def median_ms(step: Callable[[], object], device: str, seconds: float) -> float:
@@ -209,7 +218,9 @@ def main() -> None:
     print("{}", flush=True)
     for line in sys.stdin:
         seconds, work = line.strip().split(" ", 1)
-        times = {name: median_ms(step, device, float(seconds)) for name, step in contenders(work, device)}
+        times = {
+            name: median_ms(step, device, float(seconds)) for name, step in contenders(work, device)
+        }
         print(json.dumps(times), flush=True)
 
 

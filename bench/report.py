@@ -111,7 +111,14 @@ def print_changes(before: list[Row], after: list[Row]) -> None:
         if old := earlier.pop((row.label, row.threads), None):
             then, now = old.speed_up(), row.speed_up()
             relative = f"{now / then:.2f}" if then and now else ""
-            print_cells(row.label, row.threads, f"{old.ms:.3g}", f"{row.ms:.3g}", f"{old.ms / row.ms:.2f}", relative)
+            print_cells(
+                row.label,
+                row.threads,
+                f"{old.ms:.3g}",
+                f"{row.ms:.3g}",
+                f"{old.ms / row.ms:.2f}",
+                relative,
+            )
         else:
             print_cells(row.label, row.threads, "", f"{row.ms:.3g}", "", "")
     for old in earlier.values():
@@ -146,7 +153,11 @@ def chart(rows: list[Row], title: str) -> str:
     several = len({row.threads for row in rows}) > 1
     for place, (row, ratio) in enumerate(bars):
         y, colour = top + pitch * place, "#2a6fb0" if ratio >= 1 else "#c8702a"
-        parts.append(text(left - 8, y + 13, "end", f"{row.label} ({row.threads})" if several else row.label))
-        parts.append(f'<path d="M{x_of(1)} {y + 9}H{x_of(ratio)}" stroke="{colour}" stroke-width="13"/>')
+        parts.append(
+            text(left - 8, y + 13, "end", f"{row.label} ({row.threads})" if several else row.label)
+        )
+        parts.append(
+            f'<path d="M{x_of(1)} {y + 9}H{x_of(ratio)}" stroke="{colour}" stroke-width="13"/>'
+        )
         parts.append(text(x_of(max(ratio, 1)) + 5, y + 13, "start", f"{ratio:.2f}"))
     return "\n".join([*parts, "</svg>\n"])

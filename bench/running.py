@@ -58,12 +58,19 @@ class Suite:
             return re.sub(r"([][.*+?^$(){}|\\])", r"\\\1", text)
 
         pattern = f"^{literal(work)}/({'|'.join(map(literal, contenders))})/"
-        flags = ["format=json", f"min_time={seconds}", "enable_random_interleaving=true", f"filter={pattern}"]
+        flags = [
+            "format=json",
+            f"min_time={seconds}",
+            "enable_random_interleaving=true",
+            f"filter={pattern}",
+        ]
         command = [self.program, *(f"--benchmark_{flag}" for flag in flags)]
         report = json.loads(output_of(command + [work] * (work in self.products), threads))
         self.instruction_set = report["context"]["instruction_set"]
         return {
-            run["name"].rsplit("/", 2)[1]: Sample(run["real_time"], run.get("flops"), run.get("error"))
+            run["name"].rsplit("/", 2)[1]: Sample(
+                run["real_time"], run.get("flops"), run.get("error")
+            )
             for run in report["benchmarks"]
             if not run.get("error_occurred")
         }
@@ -75,13 +82,17 @@ class PythonPeers:
     def __init__(self, device: str, threads: int, data: bytes) -> None:
         command = [sys.executable, str(Path(__file__).with_name("python_peers.py")), device]
         pipe = subprocess.PIPE
-        self.process = subprocess.Popen(command, env=environment(threads), stdin=pipe, stdout=pipe, text=True)
+        self.process = subprocess.Popen(
+            command, env=environment(threads), stdin=pipe, stdout=pipe, text=True
+        )
         self.ask(data.hex())
 
     def ask(self, line: str) -> dict[str, float]:
         assert self.process.stdin and self.process.stdout
         print(line, file=self.process.stdin, flush=True)
-        times: dict[str, float] = json.loads(self.process.stdout.readline() or sys.exit("PyTorch failed"))
+        times: dict[str, float] = json.loads(
+            self.process.stdout.readline() or sys.exit("PyTorch failed")
+        )
         return times
 
     def time(self, work: str, seconds: float) -> Samples:

@@ -87,6 +87,8 @@ foreach(page docs/training.md docs/numbers.md docs/scalars.md docs/arrays.md doc
   add_test(NAME docs.${stem} COMMAND docs_${stem})
 endforeach()
 
+add_test(NAME bench COMMAND Python3::Interpreter -B ${CMAKE_CURRENT_SOURCE_DIR}/bench/harness_test.py)
+
 add_executable(resave interop/resave.cpp)
 target_link_libraries(resave PRIVATE lowprec_development nlohmann_json::nlohmann_json)
 set(LOWPREC_PEER_PYTHON "" CACHE FILEPATH "A Python with safetensors, ml_dtypes and gfloat, to compare with")

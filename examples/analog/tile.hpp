@@ -26,6 +26,17 @@ struct converter {
   }
 };
 
+// An input that the converter clipped gets no gradient, or it would be pushed ever further out.
+struct unless_clipped {
+  static constexpr bool lanewise = true;
+  float range;
+
+  template <class Lane>
+  LOWPREC_LANEWISE Lane operator()(const Lane& x, const Lane& gradient) const {
+    return gradient * lp::lane::select(lp::lane::abs(x) < range, Lane(1.0F), 0.0F);
+  }
+};
+
 struct add_noise {
   static constexpr bool lanewise = true;
 
@@ -63,14 +74,14 @@ struct pulsed_adam {
 };
 
 // Takes the place of nn::linear. The bias is digital, and so is the backward pass, which takes the
-// converters for exact and uses the weights as they were read.
+// converters for smooth and uses the weights as they were read.
 template <class P, class Exec>
 class analog_tile {
   using activation = typename P::activation;
   using rows = lp::array_view<const activation, 2>;
 
-  static constexpr converter inputs{.range = 8, .steps = 127};
-  static constexpr converter outputs{.range = 32, .steps = 255};
+  static constexpr converter inputs{.range = 32, .steps = 127};
+  static constexpr converter outputs{.range = 128, .steps = 255};
   static constexpr float read_noise = 0.002F;
 
  public:
@@ -109,6 +120,7 @@ class analog_tile {
     lp::gemm(exec_, lp::transposed(dy), x_, weight_.gradient());
     const auto dx = gradient_memory_.shaped(x_.shape());
     lp::gemm(exec_, dy, read_, dx);
+    lp::transform(exec_, unless_clipped{inputs.range}, x_, dx, dx);
     return dx_ = dx;
   }
 

@@ -623,7 +623,7 @@ buffer<T, Exec> cell(const Exec& exec, const T& value) {
 #include <type_traits>
 
 // The one conversion to a narrow format and the one back, for every format and lane type.
-// Neither rounds in floating point, so the rounding mode, flush-to-zero and -ffast-math are moot.
+// Neither rounds in the caller's mode, so that, flush-to-zero and -ffast-math are moot.
 
 #include <concepts>
 #include <cstdint>
@@ -941,7 +941,7 @@ LOWPREC_HOST_DEVICE constexpr std::uint64_t mix(std::uint64_t x) {
 }
 
 // The sequence of one (seed, stream, step). Those are hashed into a key once per kernel, which
-// leaves three 32-bit multiplications per element: a fifth of the work of Philox.
+// leaves two 32-bit multiplications per lane: a fifth of the work of Philox.
 class noise {
  public:
   LOWPREC_HOST_DEVICE constexpr explicit noise(const stochastic& source)
@@ -955,13 +955,17 @@ class noise {
     const std::uint64_t index = first_ + static_cast<std::uint64_t>(offset);
     const std::uint32_t block_key = upper(key_) + upper(index) * golden;
 
-    Bits x = lower(index);
+    constexpr std::uint32_t spread = 0x2c9277b5U;
+    Bits x = (lower(index) + lower(key_)) * spread;
     Bits key = block_key;
     if constexpr (!std::is_arithmetic_v<Bits>) {
-      x = x + Bits::iota();
-      key = lane::select(x < lower(index), Bits(block_key + golden), key);  // the lanes that carry
+      x = x + Bits::iota() * spread;
+      if (lower(index) > ~std::uint32_t{0} - 64) [[unlikely]] {
+        const auto carries = Bits::iota() + lower(index) < lower(index);
+        key = lane::select(carries, Bits(block_key + golden), key);
+      }
     }
-    x = ((x + lower(key_)) * 0x2c9277b5U) ^ key;
+    x = x ^ key;
     // Multipliers from Christopher Wellons's search for two-round hashes of least bias.
     x = (x ^ (x >> 16)) * 0x21f0aaadU;
     return (x ^ (x >> 15)) * 0x735a2d97U;
@@ -1264,6 +1268,13 @@ LOWPREC_LANEWISE constexpr Bits round_magnitude(const Bits& magnitude, const Dra
     }
   } else if constexpr (to::bias == from::bias) {
     return round_off<word>(magnitude, dropped_bits, rounding);
+  } else if constexpr (std::same_as<Drawn, nearest_even> && requires { &Bits::nearest_integer; }) {
+    // Counted in the steps of its binade, a value needs only rounding to an integer.
+    constexpr word lowest = lowest_normal << from::mantissa_bits;
+    const Bits binade = lane::max(magnitude & from::overflow, lowest);
+    const Bits steps =
+        magnitude - binade + (word{from::bias + to::mantissa_bits} << from::mantissa_bits);
+    return Bits::nearest_integer(lane::from_bits(steps)) + ((binade - lowest) >> dropped_bits);
   } else {
     // From the target's smallest normal exponent up, only the bias changes. Below it the leading
     // one becomes explicit, and each missing binade drops one more bit.
@@ -3171,8 +3182,8 @@ namespace detail {
 // The moments of a tensor, one array after another, or none while `values` is null. Every form has
 //   stride_for(size)       how many of `storage` one of those arrays takes
 //   from(moment, first)    the same from a later moment, and from a multiple of 32 elements, on
-//   load(moment, strip, lanes), store(moment, strip, lanes, noise)
-// for strips that start at a multiple of its `unit`.
+//   load(moment, strip, lanes)   for strips that start at a multiple of its `unit`
+//   store                  for a register, or with a `unit` above 1 for a strip
 template <class State>
 struct kept_moments {
   using storage = State;
@@ -3195,11 +3206,14 @@ struct kept_moments {
   }
 
   // Rounded to nearest, a narrow second moment would never decay: 0.999 * v rounds back to v.
-  template <class Strip, class Lanes>
-  LOWPREC_LANEWISE void store(int moment, const Strip& part, Lanes* lanes,
-                              const noise& source) const {
-    part.each([&](int i, const auto& at)
-                  LOWPREC_INLINE { store_finite(at, values + moment * stride, lanes[i], source); });
+  // Hashing would be half of a step's work, so the weight's 32 bits of noise serve, stirred anew.
+  template <class Cursor>
+  LOWPREC_LANEWISE void store(int moment, const Cursor& at, const typename Cursor::lanes& lanes,
+                              const noise& of_weights) const {
+    using bits = typename Cursor::bits;
+    const auto odd = static_cast<std::uint32_t>(mix(static_cast<std::uint64_t>(moment)) | 1U);
+    const bits fraction = of_weights.at<bits>(at.index) * odd;
+    store_finite(at, values + moment * stride, lanes, drawn_noise<bits>{fraction});
   }
 };
 
@@ -10380,8 +10394,11 @@ struct band {
   template <class F>
   void for_each_row(range wanted, const F& f) const {
     const index_t first = wanted.begin - rows.begin;
-    const index_t rest = first / extents[2];
-    index_t at[] = {rest / extents[1], rest % extents[1], first % extents[2]};
+    index_t at[] = {0, 0, first};
+    if (first >= extents[2]) {  // which spares a plain matrix the divisions
+      const index_t rest = first / extents[2];
+      at[0] = rest / extents[1], at[1] = rest % extents[1], at[2] = first % extents[2];
+    }
     const index_t offset_step = offsets.strides[2];
     const index_t number_step = numbers.strides[2];
     for (index_t i = 0; i < wanted.size(); at[2] = 0) {
@@ -10466,6 +10483,10 @@ class layout {
   index_t rows() const { return bands_.empty() ? 0 : bands_.back().rows.end; }
   index_t columns() const { return columns_; }
   index_t step() const { return step_; }
+  bool has_contiguous_rows() const {
+    return step_ == 1 && runs_.size() == bands_.size() && !runs_.empty() &&
+           runs_[0].length == columns_;
+  }
   const group_shift& per_group() const { return per_group_; }
 
   const band& band_of(index_t row) const {
@@ -10737,8 +10758,6 @@ inline void describe_taps(const tensor_shape& weights, bool last_first, layout& 
 // They see only words, so they are compiled once for all element types.
 
 #include <bit>
-#include <concepts>
-#include <utility>
 
 // The loader: brings rows of an operand, of any type and layout, within reach of the kernels.
 
@@ -11026,18 +11045,21 @@ class prefetcher {
 
   LOWPREC_INLINE void advance(index_t sums) {
     if (lines_left_ == 0) return;
-    const index_t lines = smaller(ceil_div(sums * rate_, one_line), lines_left_);
+    const index_t lines = smaller((sums * rate_ + one_line - 1) >> rate_bits, lines_left_);
     lines_left_ -= lines;
+    index_t next = next_;
     for (index_t i = 0; i < lines; ++i) {
       // NOLINTNEXTLINE(performance-no-int-to-ptr): it may lie past the end, where no pointer can
-      __builtin_prefetch(reinterpret_cast<const void*>(next_), 0, 2);
-      next_ += line_bytes;
-      if (next_ - stretch_ >= length_) next_ = stretch_ += stride_;
+      __builtin_prefetch(reinterpret_cast<const void*>(next), 0, 2);
+      next += line_bytes;
+      if (next - stretch_ >= length_) next = stretch_ += stride_;
     }
+    next_ = next;
   }
 
  private:
-  static constexpr index_t one_line = 256;  // in a rate
+  static constexpr int rate_bits = 8;  // of a rate's fraction
+  static constexpr index_t one_line = 1 << rate_bits;
 
   index_t next_ = 0;
   index_t stretch_ = 0;
@@ -11155,13 +11177,18 @@ struct fetched_rows {
   segment segments[most_words];
   index_t segment_count;
   float scales[strip_rows];  // of rows that hold integers
+
+  bool ends_in_half_a_word() const {
+    return segment_count > 0 && segments[segment_count - 1].length % 2 != 0;
+  }
 };
 
-// What the reader of fetched rows can cope with.
+// What the reader of fetched rows can cope with. The multiples are powers of two.
 struct segment_needs {
   index_t column_multiple;
   index_t length_multiple;
   bool skips_gaps;
+  bool takes_any_end = false;  // for the segment that ends with the last column
 };
 
 // A matrix whose "lines" are the rows of A or the columns of B, and whose "depth" is summed over.
@@ -11202,6 +11229,7 @@ struct operand {
 
   void prefetch(index_t group, range some_lines, range steps, index_t sums,
                 prefetcher& ahead) const {
+    if (some_lines.size() == 0 || steps.size() == 0) return;
     ahead.start(data, stored_size,
                 rows_are_lines ? shape->locate(group, some_lines, steps)
                                : shape->locate(group, steps, some_lines),
@@ -11254,8 +11282,9 @@ struct operand {
     fetched.segment_count = 0;
     shape->for_each_run(owner, columns, [&](const run& part) {
       const index_t column = part.column - columns.begin;
-      suits =
-          suits && column % needs.column_multiple == 0 && part.length % needs.length_multiple == 0;
+      const bool may_end = (part.length & (needs.length_multiple - 1)) == 0 ||
+                           (needs.takes_any_end && part.column + part.length == columns.end);
+      suits = suits && (column & (needs.column_multiple - 1)) == 0 && may_end;
       if (!suits) return;
       fetched.segments[fetched.segment_count++] = {column, part.length, part.offset * packed_size};
       covered += part.length;
@@ -11317,7 +11346,8 @@ struct operand {
 namespace lowprec::detail::cpu {
 
 template <class F, int... I>
-LOWPREC_INLINE inline void unroll_over(const F& f, std::integer_sequence<int, I...> /*indices*/) {
+LOWPREC_INLINE inline void unroll_over([[maybe_unused]] const F& f,
+                                       std::integer_sequence<int, I...> /*indices*/) {
   (f(I), ...);
 }
 
@@ -11340,41 +11370,6 @@ struct packed_panels {
 
   word* at(index_t line, index_t step) const {
     return words + line / panel_lines * panel_words + step * panel_lines + line % panel_lines;
-  }
-};
-
-// What a unit sums in: floats, or integers that stand for themselves times two scales.
-template <class Isa, class Unit>
-using sum_lanes =
-    decltype(Unit::dot(std::declval<typename Isa::u32>(), std::declval<typename Isa::u32>(), {}));
-
-template <class Isa, class Unit>
-LOWPREC_INLINE inline sum_lanes<Isa, Unit> no_sum() {
-  return std::conditional_t<std::same_as<sum_lanes<Isa, Unit>, typename Isa::f32>, float, word>{0};
-}
-
-// Where a kernel puts the sums of a strip's rows with some lines.
-struct sums_target {
-  float* first;
-  index_t stride;
-  bool adds;  // to what is there
-  const float* row_scales;
-  const float* line_scales;
-
-  template <class Isa, class Sum, int Vectors>
-  LOWPREC_INLINE void put(const Sum (&sums)[Vectors], index_t row, index_t line = 0) const {
-    unroll<Vectors>([&](int j) LOWPREC_INLINE {
-      const index_t column = line + index_t{j} * Isa::width;
-      typename Isa::f32 values;
-      if constexpr (std::same_as<Sum, typename Isa::f32>) {
-        values = sums[j];
-      } else {
-        values =
-            lane::to_float(sums[j]) * (load_lanes<Isa>(line_scales + column) * row_scales[row]);
-      }
-      float* const target = first + row * stride + column;
-      store_lanes<Isa>(target, adds ? values + load_lanes<Isa>(target) : values);
-    });
   }
 };
 
@@ -11426,7 +11421,7 @@ class packer {
   static void load_strip(const operand& a, index_t group, range lines, range depth,
                          staging_area& staging, staging_area& room, fetched_rows& strip) {
     if (a.rows_are_lines)
-      return a.fetch(group, lines, depth, {PerWord, PerWord, true}, room, strip);
+      return a.fetch(group, lines, depth, {PerWord, PerWord, true, true}, room, strip);
 
     const index_t stride =
         padded_row_bytes(round_up(depth.size(), width * PerWord) * element_bytes);
@@ -11745,8 +11740,8 @@ inline constexpr int few_rows = 4;
 
 // sums += a * b. Both `a` and `sums` have room for `few_rows` rows, padded to whole registers.
 struct few_rows_job {
-  const float* a;
-  index_t a_stride;
+  const std::byte* a;  // floats, or bfloat16 for `dot_pairs`
+  index_t a_stride;    // in bytes
   index_t rows;
   const void* b;
   index_t b_offset;
@@ -11756,6 +11751,11 @@ struct few_rows_job {
   index_t depth;
   float* sums;
   index_t sums_stride;
+
+  template <class T>
+  const T* row_of_a(index_t row) const {
+    return reinterpret_cast<const T*>(a + row * a_stride);
+  }
 };
 
 // A stretch of a row of B's layout.
@@ -11770,6 +11770,7 @@ class row_of_b {
   LOWPREC_INLINE auto load(index_t i, int count) const {
     return load_lanes<Isa>(first_ + i, count);
   }
+  LOWPREC_INLINE Source at(index_t i) const { return first_ + i; }
   LOWPREC_INLINE void prefetch(index_t i) const { __builtin_prefetch(first_ + i, 0, 2); }
 
  private:
@@ -11796,33 +11797,66 @@ class row_of_b<decoder<Pointer>> {
   index_t first_;
 };
 
-// B is contiguous along the sum: dot products, several lines at once to hide their latency.
-template <class Isa, int Rows, class Source>
+// The totals of the lanes of `Count` registers, in the first lanes of one. Each zip halves two.
+template <class Isa, int Count>
+LOWPREC_INLINE inline typename Isa::f32 totals(const typename Isa::f32* sums, int stride = 1) {
+  const auto halved = [](const typename Isa::f32& a, const typename Isa::f32& b) LOWPREC_INLINE {
+    typename Isa::u32 low;
+    typename Isa::u32 high;
+    Isa::zip(lane::to_bits(a), lane::to_bits(b), low, high);
+    return lane::from_bits(low) + lane::from_bits(high);
+  };
+  if constexpr (Count == 1) {
+    return sums[0];
+  } else {
+    auto all = halved(totals<Isa, Count / 2>(sums, 2 * stride),
+                      totals<Isa, Count / 2>(sums + stride, 2 * stride));
+    for (int live = Isa::width / Count; stride == 1 && live > 1; live /= 2) all = halved(all, all);
+    return all;
+  }
+}
+
+// B is contiguous along the sum: dot products, several lines at once, which hides the latency of
+// the sums and of memory. With `Pairs`, both are bfloat16 and need no widening.
+template <class Isa, int Rows, class Source, bool Pairs>
 LOWPREC_INLINE inline void dot_lines(const few_rows_job& job) {
   using lanes = typename Isa::f32;
   constexpr int together = Rows == 1 ? 4 : 2;
+  constexpr index_t per_register = Pairs ? 2 * Isa::width : Isa::width;
   for (index_t line = 0; line < job.lines; line += together) {
     row_of_b<Source> sources[together];
     row_of_b<Source> later[together];  // the hardware does not foresee the start of the next lines
-    lanes sums[together][Rows];
+    lanes sums[Rows][together];
     unroll<together>([&](int j) LOWPREC_INLINE {
       sources[j] = {job, smaller(line + j, job.lines - 1)};
       later[j] = {job, smaller(line + together + j, job.lines - 1)};
-      unroll<Rows>([&](int i) LOWPREC_INLINE { sums[j][i] = 0.0F; });
+      unroll<Rows>([&](int i) LOWPREC_INLINE { sums[i][j] = 0.0F; });
     });
-    for_each_register<Isa>(0, job.depth, [&](index_t k, int count) LOWPREC_INLINE {
+    const auto add = [&](index_t k, int count) LOWPREC_INLINE {
       unroll<together>([&](int j) LOWPREC_INLINE {
         later[j].prefetch(k);
-        const lanes values = sources[j].template load<Isa>(k, count);
-        unroll<Rows>([&](int i) LOWPREC_INLINE {
-          const lanes factors = load_lanes<Isa>(job.a + i * job.a_stride + k, count);
-          sums[j][i] = lane::mul_add(factors, values, sums[j][i]);
-        });
+        if constexpr (Pairs) {
+          const auto values = Isa::load_pairs(sources[j].at(k), count);
+          unroll<Rows>([&](int i) LOWPREC_INLINE {
+            sums[i][j] =
+                Isa::dot(Isa::load_pairs(job.row_of_a<bfloat16>(i) + k, count), values, sums[i][j]);
+          });
+        } else {
+          const lanes values = sources[j].template load<Isa>(k, count);
+          unroll<Rows>([&](int i) LOWPREC_INLINE {
+            sums[i][j] = lane::mul_add(load_lanes<Isa>(job.row_of_a<float>(i) + k, count), values,
+                                       sums[i][j]);
+          });
+        }
       });
-    });
-    unroll<together * Rows>([&](int n) LOWPREC_INLINE {
-      job.sums[n % Rows * job.sums_stride + line + n / Rows] +=
-          fold_lanes<Isa>(sums[n / Rows][n % Rows], plus{});
+    };
+    index_t k = 0;
+    for (; k + per_register <= job.depth; k += per_register) add(k, per_register);
+    if (k < job.depth) add(k, static_cast<int>(job.depth - k));
+    unroll<Rows>([&](int i) LOWPREC_INLINE {
+      float* const target = job.sums + i * job.sums_stride + line;
+      store_lanes<Isa>(target, load_lanes<Isa>(target, together) + totals<Isa, together>(sums[i]),
+                       together);
     });
   }
 }
@@ -11842,7 +11876,7 @@ LOWPREC_INLINE inline void add_scaled_rows(const few_rows_job& job) {
       for (index_t k = first; k < last; ++k) {
         const lanes values = sources[k - first].template load<Isa>(line, count);
         unroll<Rows>([&](int i) LOWPREC_INLINE {
-          sums[i] = lane::mul_add(values, job.a[i * job.a_stride + k], sums[i]);
+          sums[i] = lane::mul_add(values, job.row_of_a<float>(i)[k], sums[i]);
         });
       }
       unroll<Rows>([&](int i) LOWPREC_INLINE {
@@ -11854,17 +11888,18 @@ LOWPREC_INLINE inline void add_scaled_rows(const few_rows_job& job) {
 }
 
 // `Source` is a pointer to B's elements, or a decoder.
-template <class Isa, class Source>
-void multiply_few_rows(const few_rows_job& shared_job) {
-  Isa::run([&]() LOWPREC_INLINE {
-    const few_rows_job job = shared_job;
-    if (job.b_rows_are_lines) {
-      job.rows == 1 ? dot_lines<Isa, 1, Source>(job) : dot_lines<Isa, few_rows, Source>(job);
-    } else {
-      job.rows == 1 ? add_scaled_rows<Isa, 1, Source>(job)
-                    : add_scaled_rows<Isa, few_rows, Source>(job);
-    }
-  });
+template <class Isa, class Source, bool Pairs>
+void multiply_few_rows(const few_rows_job& job) {
+  // Each in a function of its own, which is far quicker to compile than all in one.
+  const auto with_rows = [&]<int Rows>(std::integral_constant<int, Rows>) {
+    if (Pairs || job.b_rows_are_lines)
+      return Isa::run(
+          [&]() LOWPREC_INLINE { dot_lines<Isa, Rows, Source, Pairs>(few_rows_job(job)); });
+    if constexpr (!Pairs)
+      Isa::run([&]() LOWPREC_INLINE { add_scaled_rows<Isa, Rows, Source>(few_rows_job(job)); });
+  };
+  job.rows == 1 ? with_rows(std::integral_constant<int, 1>{})
+                : with_rows(std::integral_constant<int, few_rows>{});
 }
 
 }  // namespace lowprec::detail::cpu
@@ -11883,6 +11918,122 @@ void multiply_few_rows(const few_rows_job& shared_job) {
 #include <iterator>
 #include <utility>
 
+// Where the kernels leave their registers: in a block of sums, or in the output itself.
+
+#include <concepts>
+#include <utility>
+
+namespace lowprec::detail::cpu {
+
+// What a unit sums in: floats, or integers that stand for themselves times two scales.
+template <class Unit>
+using sum_lanes =
+    decltype(Unit::dot(std::declval<typename Unit::u32>(), std::declval<typename Unit::u32>(), {}));
+
+template <class Unit>
+LOWPREC_INLINE inline sum_lanes<Unit> no_sum() {
+  return std::conditional_t<std::same_as<sum_lanes<Unit>, typename Unit::f32>, float, word>{0};
+}
+
+// The one type that a unit's kernels can store themselves, because it takes one instruction.
+template <class Unit>
+using direct_type = std::conditional_t < requires {
+  &Unit::store_flushed_bfloat16;
+}
+, bfloat16, float > ;
+
+// A strip of an output that is `alpha * sum + bias`, rounded to nearest. With a short sum, going
+// through memory to the epilogue would take as long as the multiplications.
+struct direct_rows {
+  std::byte* rows[strip_rows];
+  float alpha;
+  const float* bias;
+};
+
+struct sums_target {
+  float* first;
+  index_t stride;
+  bool adds;                            // to what is there
+  range lines;                          // within the task
+  const direct_rows* output = nullptr;  // if the sums are complete, and it can take them
+  const float* row_scales = nullptr;
+  const float* line_scales = nullptr;
+
+  // The same for some of its lines.
+  sums_target part(index_t line, index_t count) const {
+    return {first + (line - lines.begin),
+            stride,
+            adds,
+            lines.piece(line, count),
+            output,
+            row_scales,
+            line_scales};
+  }
+
+  // Takes a tile, of which `rows` exist.
+  template <class Unit, class Sum, int Rows, int Vectors>
+  LOWPREC_INLINE void put(const Sum (&sums)[Rows][Vectors], index_t first_row, index_t rows) const {
+    constexpr index_t width = Unit::width;
+    typename Unit::f32 values[Rows][Vectors];
+    const auto each_row = [&](const auto& f) LOWPREC_INLINE {
+      unroll<Rows>([&](int i) LOWPREC_INLINE {
+        if (i == 0 || i < rows) f(values[i], first_row + i);
+      });
+    };
+    unroll<Rows * Vectors>([&](int n) LOWPREC_INLINE {
+      const int i = n / Vectors;
+      const int j = n % Vectors;
+      if constexpr (std::same_as<Sum, typename Unit::f32>) {
+        values[i][j] = sums[i][j];
+      } else {
+        const float of_row = row_scales[first_row + smaller(i, rows - 1)];
+        values[i][j] = lane::to_float(sums[i][j]) *
+                       (load_lanes<Unit>(line_scales + lines.begin + j * width) * of_row);
+      }
+    });
+    if (adds) {
+      unroll<Rows * Vectors>([&](int n) LOWPREC_INLINE {
+        const float* const before =
+            first + (first_row + smaller(n / Vectors, rows - 1)) * stride + n % Vectors * width;
+        values[n / Vectors][n % Vectors] =
+            values[n / Vectors][n % Vectors] + load_lanes<Unit>(before);
+      });
+    }
+    if (output == nullptr) {
+      return each_row([&](const auto& row, index_t number) LOWPREC_INLINE {
+        unroll<Vectors>([&](int j) LOWPREC_INLINE {
+          store_lanes<Unit>(first + number * stride + j * width, row[j]);
+        });
+      });
+    }
+    const typename Unit::f32 alpha = output->alpha;
+    const float* const bias = output->bias + lines.begin;
+    const auto count_of = [last = static_cast<int>(lines.size() - (Vectors - 1) * width)](int j) {
+      return j + 1 < Vectors ? Unit::width : last;
+    };
+    each_row([&](const auto& row, index_t number) LOWPREC_INLINE {
+      auto* const target = reinterpret_cast<direct_type<Unit>*>(output->rows[number]) + lines.begin;
+      const auto result = [&](int j) LOWPREC_INLINE {
+        return lane::mul_add(row[j], alpha, load_lanes<Unit>(bias + j * width));
+      };
+      constexpr int twos = requires { &Unit::store_flushed_pairs; }
+      ? Vectors / 2 : 0;
+      if constexpr (twos > 0) {
+        unroll<twos>([&](int j) LOWPREC_INLINE {
+          Unit::store_flushed_pairs(target + 2 * j * width, result(2 * j), result(2 * j + 1),
+                                    Unit::width + count_of(2 * j + 1));
+        });
+      }
+      unroll<Vectors - 2 * twos>([&](int i) LOWPREC_INLINE {
+        const int j = 2 * twos + i;
+        store_lanes<Unit>(target + j * width, result(j), count_of(j), nearest_or_flushed{});
+      });
+    });
+  }
+};
+
+}  // namespace lowprec::detail::cpu
+
 namespace lowprec::detail::cpu {
 
 struct alignas(line_bytes) sparse_strip {
@@ -11896,7 +12047,6 @@ struct sparse_job {
   const sparse_strip* a;
   index_t rows;
   packed_panels b;
-  range lines;  // within the block of B
   sums_target sums;
   lookahead* ahead;
 };
@@ -11912,7 +12062,7 @@ struct sparse_kernels {
 // have any of those bits to the front of a register's room in each list, and returns their number.
 template <class Isa, class Unit, int PerWord>
 class sparse_unit {
-  using lanes = sum_lanes<Isa, Unit>;
+  using lanes = sum_lanes<Unit>;
   using bits = typename Isa::u32;
   // No integer in use has only its top bit set, so these serve for them too.
   static constexpr word magnitude_bits = PerWord == 1 ? 0x7fffffffU : 0x7fff7fffU;
@@ -11927,7 +12077,8 @@ class sparse_unit {
     const index_t vectors = ceil_div(lines, Isa::width);
     const index_t most_per_row = depth * (vectors - 1) * Isa::sparse_percent / (100 * vectors);
     constexpr index_t least_depth = 64;  // below which the loops' ends cost more than is saved
-    if (depth < least_depth || most_per_row == 0) return false;
+    if (depth < least_depth || most_per_row == 0 || (PerWord == 2 && a.ends_in_half_a_word()))
+      return false;
 
     bool is_sparse = true;
     Isa::run([&]() LOWPREC_INLINE {
@@ -11979,12 +12130,13 @@ class sparse_unit {
   }
 
   template <int Vectors>
-  static void multiply_vectors(const sparse_job& shared_job, index_t line) {
+  static void multiply_vectors(const sparse_job& shared_job) {
     Unit::run([&]() LOWPREC_INLINE {
       const sparse_job job = shared_job;
       const word* b[Vectors];
-      unroll<Vectors>([&](int j)
-                          LOWPREC_INLINE { b[j] = job.b.at(line + index_t{j} * Isa::width, 0); });
+      unroll<Vectors>([&](int j) LOWPREC_INLINE {
+        b[j] = job.b.at(job.sums.lines.begin + index_t{j} * Isa::width, 0);
+      });
 
       const auto add_term = [&](lanes(&sums)[Vectors], index_t term) LOWPREC_INLINE {
         const bits factor = job.a->values[term];
@@ -12002,18 +12154,17 @@ class sparse_unit {
         const index_t* const starts = job.a->row_starts + row;
         index_t shortest = most_words;
         unroll<together>([&](int i) LOWPREC_INLINE {
-          unroll<Vectors>([&](int j) LOWPREC_INLINE { sums[i][j] = no_sum<Isa, Unit>(); });
+          unroll<Vectors>([&](int j) LOWPREC_INLINE { sums[i][j] = no_sum<Unit>(); });
           shortest = smaller(shortest, starts[i + 1] - starts[i]);
         });
         for (index_t n = 0; n < shortest; ++n) {
           unroll<together>([&](int i) LOWPREC_INLINE { add_term(sums[i], starts[i] + n); });
         }
         unroll<together>([&](int i) LOWPREC_INLINE {
-          if (row + i >= job.rows) return;
           for (index_t term = starts[i] + shortest; term < starts[i + 1]; ++term)
             add_term(sums[i], term);
-          job.sums.put<Isa>(sums[i], row + i, line - job.lines.begin);
         });
+        job.sums.put<Unit>(sums, row, job.rows - row);
       }
     });
   }
@@ -12021,10 +12172,12 @@ class sparse_unit {
   template <int... V>
   static void multiply_in_groups(const sparse_job& job,
                                  std::integer_sequence<int, V...> /*sizes*/) {
-    constexpr void (*by_size[])(const sparse_job&, index_t) = {multiply_vectors<V + 1>...};
+    constexpr void (*by_size[])(const sparse_job&) = {multiply_vectors<V + 1>...};
     constexpr index_t group = most_vectors * Isa::width;
-    for (index_t line = job.lines.begin; line < job.lines.end; line += group) {
-      by_size[ceil_div(job.lines.piece(line, group).size(), Isa::width) - 1](job, line);
+    for (index_t line = job.sums.lines.begin; line < job.sums.lines.end; line += group) {
+      const sums_target sums = job.sums.part(line, group);
+      by_size[ceil_div(sums.lines.size(), Isa::width) - 1](
+          {job.a, job.rows, job.b, sums, job.ahead});
     }
   }
 
@@ -12068,40 +12221,48 @@ struct float_unit : Isa {
   }
 };
 
+template <int PerWord>
+constexpr index_t whole_words(index_t elements) {
+  return elements >> (PerWord - 1);
+}
+
 template <class Isa, class Unit, int PerWord, int Rows, int Vectors>
 LOWPREC_INLINE inline void multiply_tile(const panel_job& job, index_t first_row) {
   using bits = typename Isa::u32;
 
-  sum_lanes<Isa, Unit> sums[Rows][Vectors];
-  unroll<Rows * Vectors>(
-      [&](int n) LOWPREC_INLINE { sums[n / Vectors][n % Vectors] = no_sum<Isa, Unit>(); });
+  sum_lanes<Unit> sums[Rows][Vectors];
+  unroll<Rows * Vectors>([&](int n)
+                             LOWPREC_INLINE { sums[n / Vectors][n % Vectors] = no_sum<Unit>(); });
   const std::byte* a[Rows];
   unroll<Rows>([&](int i) LOWPREC_INLINE { a[i] = job.a->rows[first_row + i]; });
 
-  for (index_t s = 0; s < job.a->segment_count; ++s) {
-    const segment part = job.a->segments[s];
-    const word* b = job.b + part.column / PerWord * job.b_stride;
-    const index_t end = part.byte_offset + part.length / PerWord * word_bytes;
-    for (index_t offset = part.byte_offset; offset != end;
-         offset += word_bytes, b += job.b_stride) {
-      bits b_words[Vectors];
-      unroll<Vectors>([&](int j) LOWPREC_INLINE {
-        b_words[j] = Isa::template load<word>(b + j * Isa::width, Isa::width);
-      });
-      unroll<Rows>([&](int i) LOWPREC_INLINE {
-        word a_word = 0;
-        std::memcpy(&a_word, a[i] + offset, sizeof a_word);
-        const bits a_words = a_word;
-        unroll<Vectors>(
-            [&](int j) LOWPREC_INLINE { sums[i][j] = Unit::dot(a_words, b_words[j], sums[i][j]); });
-      });
-    }
-  }
+  // `Word` is narrower for a last element that has no partner.
+  const auto step = [&]<class Word>(Word a_word, index_t offset, const word* b) LOWPREC_INLINE {
+    bits b_words[Vectors];
+    unroll<Vectors>([&](int j) LOWPREC_INLINE {
+      b_words[j] = Isa::template load<word>(b + j * Isa::width, Isa::width);
+    });
+    unroll<Rows>([&](int i) LOWPREC_INLINE {
+      std::memcpy(&a_word, a[i] + offset, sizeof a_word);
+      const bits a_words = word{a_word};
+      unroll<Vectors>(
+          [&](int j) LOWPREC_INLINE { sums[i][j] = Unit::dot(a_words, b_words[j], sums[i][j]); });
+    });
+  };
 
-  unroll<Rows>([&](int i) LOWPREC_INLINE {
-    if (first_row + i >= job.rows) return;
-    job.sums.put<Isa>(sums[i], first_row + i);
-  });
+  index_t offset = 0;
+  const word* b = nullptr;
+  const segment* const segments_end = job.a->segments + job.a->segment_count;
+  for (const segment* part = job.a->segments; part != segments_end; ++part) {
+    b = job.b + whole_words<PerWord>(part->column) * job.b_stride;
+    const index_t end = part->byte_offset + whole_words<PerWord>(part->length) * word_bytes;
+    for (offset = part->byte_offset; offset != end; offset += word_bytes, b += job.b_stride)
+      step(word{}, offset, b);
+  }
+  if constexpr (PerWord == 2) {
+    if (job.a->ends_in_half_a_word()) step(std::uint16_t{}, offset, b);
+  }
+  job.sums.put<Unit>(sums, first_row, job.rows - first_row);
 }
 
 // The last rows of a strip take tiles of this height, where a whole one would waste more.
@@ -12198,7 +12359,7 @@ class tiling {
   tiling(const product_shape& shape, const kernel_set& kernels, bool packs_a,
          index_t stored_panel_lines, index_t threads)
       : shape_(shape), sums_stride_(round_up(shape.columns, kernels.width)) {
-    split_and_staff(threads);
+    split_and_staff(true, threads);
     // A strip that must be transposed is read down its columns, so it is kept shallow.
     const index_t most_steps = smaller(kernels.most_steps, packs_a ? most_words / 3 : most_words);
     depth_block_ =
@@ -12222,20 +12383,22 @@ class tiling {
   // For kernels that pack nothing.
   tiling(const product_shape& shape, index_t width, index_t threads)
       : shape_(shape), sums_stride_(round_up(shape.columns, width)), panel_lines_(width) {
-    split_and_staff(threads);
-    depth_block_ = even_size(split_depth_, few_rows_block, width);
+    // Many lines are enough to share, and are read fastest from end to end.
+    split_and_staff(shape.rows > few_rows || shape.columns < 256, threads);
+    depth_block_ =
+        even_size(split_depth_, shape.rows == 1 ? 4 * few_rows_block : few_rows_block, width);
     column_block_ = even_size(shape.columns, few_rows_block, width);
     row_block_ = shape.rows;
     cut_for_threads();
   }
 
   index_t workers() const { return workers_; }
-  index_t splits() const { return ceil_div(larger(shape_.depth, 1), split_depth_); }
+  index_t splits() const { return blocks(shape_.depth, split_depth_); }
   index_t depth_block() const { return depth_block_; }
   index_t panel_lines() const { return panel_lines_; }
   // Whole panels that are stored together: enough to fill cache lines of any output type.
   index_t slab_lines() const { return round_up(line_bytes, panel_lines_); }
-  index_t tasks() const { return shape_.groups * splits() * column_blocks() * row_blocks(); }
+  index_t tasks() const { return shape_.groups * per_group_; }
 
   // The layout of a split product's partial sums.
   index_t sums_stride() const { return sums_stride_; }
@@ -12244,6 +12407,8 @@ class tiling {
   }
 
   task operator[](index_t number) const {
+    if (per_group_ == 1)
+      return {number, 0, {0, shape_.rows}, {0, shape_.columns}, {0, shape_.depth}};
     const index_t row = number % row_blocks();
     const index_t column = number / row_blocks() % column_blocks();
     const index_t rest = number / row_blocks() / column_blocks();
@@ -12254,9 +12419,9 @@ class tiling {
   }
 
  private:
-  void split_and_staff(index_t threads) {
+  void split_and_staff(bool may_split, index_t threads) {
     constexpr index_t least_split_depth = 2048;  // so that adding the pieces costs under 1%
-    const bool can_split = shape_.depth >= 2 * least_split_depth &&
+    const bool can_split = may_split && shape_.depth >= 2 * least_split_depth &&
                            shape_.rows <= most_split_sums / sums_stride_ / shape_.groups;
     const index_t most = can_split ? smaller(shape_.depth / least_split_depth, most_splits) : 1;
     const auto splits = static_cast<index_t>(std::bit_floor(static_cast<std::uint64_t>(most)));
@@ -12275,11 +12440,15 @@ class tiling {
   // The size, a multiple of `unit`, of the fewest equal blocks of at most `most` that cover
   // `total`.
   static index_t even_size(index_t total, index_t most, index_t unit) {
-    return round_up(ceil_div(total, ceil_div(total, most)), unit);
+    return round_up(total <= most ? total : ceil_div(total, ceil_div(total, most)), unit);
   }
 
-  index_t row_blocks() const { return ceil_div(shape_.rows, row_block_); }
-  index_t column_blocks() const { return ceil_div(shape_.columns, column_block_); }
+  // A small product would spend much of its time on the divisions.
+  static index_t blocks(index_t total, index_t size) {
+    return total <= size ? 1 : ceil_div(total, size);
+  }
+  index_t row_blocks() const { return blocks(shape_.rows, row_block_); }
+  index_t column_blocks() const { return blocks(shape_.columns, column_block_); }
 
   // The width, in vectors, whose tiles take the fewest cycles, counting those wasted at the edges.
   index_t best_panel(const kernel_set& kernels) const {
@@ -12291,10 +12460,11 @@ class tiling {
              larger(96 * vectors, 120 * (rows + vectors) / rows);
     };
     const index_t all = ceil_div(shape_.columns, kernels.width);
+    if (all <= kernels.most_vectors) return all;
     const auto cost = [&](index_t v) {
       return all / v * cost_of_panel(v) + cost_of_panel(all % v);
     };
-    index_t best = smaller(all, kernels.most_vectors);
+    index_t best = kernels.most_vectors;
     for (index_t vectors = best - 1; vectors > 1; --vectors) {
       if (cost(vectors) < cost(best)) best = vectors;
     }
@@ -12304,11 +12474,11 @@ class tiling {
   // Every task packs its own block of B, so threads never wait for each other. Cutting rows repeats
   // that packing, and cutting columns repeats the reading of A.
   void cut_for_threads() {
-    if (workers_ == 1) return;
+    const auto count = [&] { per_group_ = splits() * column_blocks() * row_blocks(); };
     const auto halve = [](index_t& block, index_t unit) {
       block = round_up(ceil_div(block, 2), unit);
     };
-    while (tasks() < 8 * workers_) {
+    for (count(); workers_ > 1 && tasks() < 8 * workers_; count()) {
       // Beyond one task for each worker, cuts only even out their loads, and must be cheap.
       const bool needed = tasks() < workers_ || (tasks() < 4 * workers_ && tasks() % workers_ != 0);
       const bool can_cut_rows = row_block_ >= (needed ? 2 : 10) * strip_rows;
@@ -12331,6 +12501,7 @@ class tiling {
   index_t depth_block_ = 0;
   index_t column_block_ = 0;
   index_t row_block_ = 0;
+  index_t per_group_ = 0;  // tasks
 };
 
 }  // namespace lowprec::detail::cpu
@@ -12414,6 +12585,36 @@ void store_run(void* output, const void* erased_stage, const store_job& shared_j
   });
 }
 
+// An epilogue as `alpha * sum + bias`, if it is no more than that.
+struct scale_and_bias {
+  bool is_all = false;
+  float alpha = 1;
+  const void* bias = nullptr;
+  void (*widen)(const void* bias, range columns, float* target) = nullptr;
+
+  static scale_and_bias of(const auto& /*epilogue*/) { return {}; }
+  static scale_and_bias of(const axpby& plain) {
+    return {lane::to_bits(plain.beta) << 1U == 0, plain.alpha};
+  }
+  template <class T>
+  static scale_and_bias of(const lowprec::bias<T>& added) {
+    return of_values(added.values);
+  }
+  template <class T>
+  static scale_and_bias of(const optional_bias<T>& added) {
+    return added.values.size() == 0 ? of(axpby{}) : of_values(added.values);
+  }
+
+ private:
+  template <class View>
+  static scale_and_bias of_values(const View& values) {
+    return {true, 1, &values, [](const void* erased, range columns, float* target) {
+              for (index_t i = columns.begin; i < columns.end; ++i)
+                *target++ = (*static_cast<const View*>(erased))(i);
+            }};
+  }
+};
+
 struct output {
   const layout* shape;
   bool transposed;  // the product was computed as its transpose
@@ -12422,9 +12623,40 @@ struct output {
   const void* stage;
   void (*store_typed)(void*, const void*, const store_job&);
 
-  template <class Isa, class Out, class Stage>
-  static output of(Out* data, const layout& shape, const Stage& stage, bool transposed = false) {
-    return {&shape, transposed, data, sizeof(Out), &stage, store_run<Isa, Out, Stage>};
+  scale_and_bias direct{};
+
+  template <class Isa, class Out, class Epilogue, class Rounding, class Overflow>
+  static output of(Out* data, const layout& shape,
+                   const output_stage<Epilogue, Rounding, Overflow>& stage,
+                   bool transposed = false) {
+    output made{&shape, transposed,
+                data,   sizeof(Out),
+                &stage, store_run<Isa, Out, output_stage<Epilogue, Rounding, Overflow>>};
+    if constexpr (std::same_as<Out, direct_type<Isa>> && std::same_as<Rounding, nearest_even> &&
+                  std::same_as<Overflow, no_saturate>) {
+      if (!transposed && shape.has_contiguous_rows())
+        made.direct = scale_and_bias::of(stage.epilogue);
+    }
+    return made;
+  }
+
+  // For the kernels' own stores. `bias` has room for whole registers.
+  void widen_bias(index_t group, range columns, index_t width, float* bias) const {
+    std::fill_n(bias, round_up(columns.size(), width), -0.0F);  // which changes no sum
+    const index_t first = group * shape->per_group().columns + columns.begin;
+    if (direct.bias != nullptr) direct.widen(direct.bias, {first, first + columns.size()}, bias);
+  }
+
+  void point_at_rows(index_t group, range rows, index_t column, direct_rows& strip) const {
+    std::byte* const origin =
+        static_cast<std::byte*>(data) + (group * shape->per_group().offset + column) * stored_size;
+    shape->for_each_piece(rows, strip_rows, [&](const band& owner, range piece) {
+      owner.for_each_row(
+          piece, [origin, size = stored_size, first = strip.rows + (piece.begin - rows.begin)](
+                     index_t i, index_t offset, index_t /*number*/) {
+            first[i] = origin + offset * size;
+          });
+    });
   }
 
   void prefetch(index_t group, range rows, range columns, index_t sums, prefetcher& ahead) const {
@@ -12572,7 +12804,7 @@ struct product {
   const kernel_set* kernels;
   const stored_panels* packed_b = nullptr;  // which then stands for `b`
 
-  // Set to take the path for few rows, where `a` is read as floats and `b` is a plain matrix.
+  // Set to take the path for few rows, where `b` is a plain matrix.
   void (*multiply_few_rows)(const few_rows_job&) = nullptr;
   index_t b_stride = 0;
 };
@@ -12581,6 +12813,7 @@ struct product {
 struct alignas(line_bytes) worker_scratch {
   word b_block[largest_block_bytes / word_bytes];
   float b_scales[most_words];
+  float bias[most_words];
   float sums[most_task_sums];
   staging_area staging;
   staging_area a_strip;
@@ -12604,12 +12837,17 @@ class product_worker {
     const index_t block = tiles_.depth_block();
     // An A that is read down its columns has all its strips in the same cache lines.
     const bool streams_a = work_.a.rows_are_lines;
+    const bool is_direct = partials_ == nullptr && work_.c.direct.is_all;
+    if (is_direct) work_.c.widen_bias(t.group, t.columns, kernels_.width, scratch_->bias);
+    direct_.alpha = work_.c.direct.alpha;
+    direct_.bias = scratch_->bias;
     index_t k = t.depth.begin;
     do {  // once even for an empty sum, which still has zeros to store
       const range depth = t.depth.piece(k, block);
       const range next_depth = t.depth.piece(depth.end, block);
       const packed_panels b = load_block(t, depth, next_depth);
       b_is_finite_.reset();
+      stores_directly_ = is_direct && depth.end == t.depth.end;
       if (!streams_a)
         work_.a.prefetch(t.group, t.rows, next_depth, registers(t.rows, t.columns), ahead_.a);
       for (index_t row = t.rows.begin; row < t.rows.end;) {
@@ -12620,6 +12858,7 @@ class product_worker {
         if (streams_a)
           work_.a.prefetch(t.group, t.rows.piece(strip.end, strip_rows), depth,
                            registers(strip, t.columns), ahead_.a);
+        if (stores_directly_) aim_at_output(t, strip);
         a_is_listed_ = list_if_sparse(strip, t.columns, depth, b);
         for (index_t column = t.columns.begin; column < t.columns.end;
              column += tiles_.slab_lines()) {
@@ -12633,6 +12872,14 @@ class product_worker {
 
   index_t registers(range rows, range columns) const {
     return rows.size() * ceil_div(columns.size(), kernels_.width);
+  }
+
+  void aim_at_output(const task& t, range strip) {
+    work_.c.point_at_rows(t.group, strip, t.columns.begin, direct_);
+    // A store that misses holds up the multiplications behind it, if there are any to speak of.
+    if (t.depth.size() < 32 || strip.end == t.rows.end) return;
+    work_.c.prefetch(t.group, t.rows.piece(strip.end, strip_rows), t.columns,
+                     registers(strip, t.columns), ahead_.c);
   }
 
   packed_panels load_block(const task& t, range depth, range next_depth) {
@@ -12673,47 +12920,46 @@ class product_worker {
     }
 
     const bool stores = partials_ == nullptr && depth.end == t.depth.end;
-    if (stores) work_.c.prefetch(t.group, rows, slab, registers(rows, slab), ahead_.c);
+    if (stores && !stores_directly_)
+      work_.c.prefetch(t.group, rows, slab, registers(rows, slab), ahead_.c);
     const range lines{slab.begin - t.columns.begin, slab.end - t.columns.begin};
-    run_kernels(
-        rows.size(), lines, b,
-        {sums, stride, depth.begin > t.depth.begin, a_.scales, scratch_->b_scales + lines.begin});
-    if (stores) work_.c.store(t.group, rows, slab, sums, stride);
+    run_kernels(rows.size(), b,
+                {sums, stride, depth.begin > t.depth.begin, lines,
+                 stores_directly_ ? &direct_ : nullptr, a_.scales, scratch_->b_scales});
+    if (stores && !stores_directly_) work_.c.store(t.group, rows, slab, sums, stride);
   }
 
-  void run_kernels(index_t rows, range lines, const packed_panels& b, sums_target sums) {
+  void run_kernels(index_t rows, const packed_panels& b, const sums_target& sums) {
     const flushed_subnormals mode(kernels_.per_word == 1);
     if (a_is_listed_)
-      return kernels_.sparse->multiply({&scratch_->a_nonzeros, rows, b, lines, sums, &ahead_});
-    for (index_t line = lines.begin; line < lines.end; line += b.panel_lines) {
-      const index_t count = lines.piece(line, b.panel_lines).size();
-      kernels_.tiles[ceil_div(count, kernels_.width) - 1].multiply(
-          {&a_, rows, b.at(line, 0), b.panel_lines, sums, &ahead_});
-      sums.first += count;
-      sums.line_scales += count;
+      return kernels_.sparse->multiply({&scratch_->a_nonzeros, rows, b, sums, &ahead_});
+    for (index_t line = sums.lines.begin; line < sums.lines.end; line += b.panel_lines) {
+      const sums_target part = sums.part(line, b.panel_lines);
+      kernels_.tiles[ceil_div(part.lines.size(), kernels_.width) - 1].multiply(
+          {&a_, rows, b.at(line, 0), b.panel_lines, part, &ahead_});
     }
   }
 
   void few(const task& t) {
     // A register more than the block, for the lines that the kernels compute past the edge.
-    const index_t stride = round_up(larger(t.columns.size(), tiles_.depth_block()), 32) + 16;
+    const index_t stride = round_up(t.columns.size(), 32) + 16;
+    const index_t a_stride = padded_row_bytes(tiles_.depth_block() * word_bytes);
     const index_t rows = t.rows.size() == 1 ? 1 : few_rows;
-    auto* a = reinterpret_cast<float*>(scratch_->a_strip.bytes);
+    std::byte* const a = scratch_->a_strip.bytes;
     float* sums = scratch_->sums;
     std::fill_n(sums, rows * stride, 0.0F);
-    std::fill(a + t.rows.size() * stride, a + rows * stride, 0.0F);
+    std::fill(a + t.rows.size() * a_stride, a + rows * a_stride, std::byte{});
 
     const bool by_line = work_.b.rows_are_lines;
     for (index_t k = t.depth.begin; k < t.depth.end; k += tiles_.depth_block()) {
       const range depth = t.depth.piece(k, tiles_.depth_block());
-      work_.a.copy_block(t.group, t.rows, depth, false, scratch_->a_strip.bytes,
-                         stride * word_bytes);
+      work_.a.copy_block(t.group, t.rows, depth, false, a, a_stride);
       const index_t offset =
           t.group * work_.b.shape->per_group().offset +
           (by_line ? t.columns.begin * work_.b_stride + k : k * work_.b_stride + t.columns.begin);
       // A decoder's least scale is a subnormal.
-      const flushed_subnormals mode(work_.b.stored_size != 0);
-      work_.multiply_few_rows({a, stride, rows, work_.b.data, offset, work_.b_stride, by_line,
+      const flushed_subnormals mode(work_.b.stored_size != 0 && work_.a.packed_size == word_bytes);
+      work_.multiply_few_rows({a, a_stride, rows, work_.b.data, offset, work_.b_stride, by_line,
                                t.columns.size(), depth.size(), sums, stride});
     }
 
@@ -12731,6 +12977,8 @@ class product_worker {
   lease<worker_scratch> scratch_;
   fetched_rows a_;
   lookahead ahead_;
+  direct_rows direct_;
+  bool stores_directly_ = false;
   bool a_is_listed_ = false;
   std::optional<bool> b_is_finite_;  // found out when a strip first needs to know
 };
@@ -12798,8 +13046,9 @@ struct depthwise_job {
   const terms* inner;
   range channels;
   const float* factors;
-  index_t factors_stride;
-  sums_target sums;
+  float* sums;
+  index_t stride;  // of both
+  bool adds;
 };
 
 template <class Isa, class T>
@@ -12814,20 +13063,19 @@ void multiply_depthwise(const depthwise_job& shared_job) {
                      job.outer->offsets[smaller(first + j, job.outer->count - 1)];
       });
       for_each_register<Isa>(0, job.channels.size(), [&](index_t c, int count) LOWPREC_INLINE {
-        typename Isa::f32 sums[together][1];
-        unroll<together>([&](int j) LOWPREC_INLINE { sums[j][0] = 0.0F; });
+        typename Isa::f32 sums[together];
+        unroll<together>([&](int j) LOWPREC_INLINE { sums[j] = 0.0F; });
         for (index_t n = 0; n < job.inner->count; ++n) {
-          const auto factor =
-              load_lanes<Isa>(job.factors + job.inner->rows[n] * job.factors_stride + c);
+          const auto factor = load_lanes<Isa>(job.factors + job.inner->rows[n] * job.stride + c);
           const index_t offset = job.inner->offsets[n] + c;
           unroll<together>([&](int j) LOWPREC_INLINE {
-            sums[j][0] =
-                lane::mul_add(load_lanes<Isa>(sources[j] + offset, count), factor, sums[j][0]);
+            sums[j] = lane::mul_add(load_lanes<Isa>(sources[j] + offset, count), factor, sums[j]);
           });
         }
         unroll<together>([&](int j) LOWPREC_INLINE {
-          if (first + j < job.outer->count)
-            job.sums.put<Isa>(sums[j], job.outer->rows[first + j], c);
+          if (first + j >= job.outer->count) return;
+          float* const target = job.sums + job.outer->rows[first + j] * job.stride + c;
+          store_lanes<Isa>(target, job.adds ? sums[j] + load_lanes<Isa>(target) : sums[j]);
         });
       });
     }
@@ -12903,13 +13151,9 @@ class depthwise_worker {
   void multiply(const depthwise_job::terms& outer, const depthwise_job::terms& inner,
                 range channels, bool adds) {
     const flushed_subnormals mode(true);
-    work_.multiply({work_.a.data,
-                    &outer,
-                    &inner,
-                    channels,
-                    reinterpret_cast<const float*>(scratch_->staging.bytes),
-                    stride,
-                    {scratch_->sums, stride, adds, nullptr, nullptr}});
+    work_.multiply({work_.a.data, &outer, &inner, channels,
+                    reinterpret_cast<const float*>(scratch_->staging.bytes), scratch_->sums, stride,
+                    adds});
   }
 
   const depthwise_product& work_;
@@ -13287,6 +13531,11 @@ struct avx2 {
       return _mm256_blendv_epi8(b.v, a.v, m.v);
     }
     LOWPREC_DETAIL_AVX2 static f32 from_bits(u32 x) { return _mm256_castsi256_ps(x.v); }
+    // With ties to even, in any rounding mode.
+    LOWPREC_DETAIL_AVX2 static u32 nearest_integer(f32 x) {
+      return _mm256_cvttps_epi32(
+          _mm256_round_ps(x.v, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC));
+    }
     LOWPREC_DETAIL_AVX2 static f32 to_float(u32 x) { return _mm256_cvtepi32_ps(x.v); }
   };
 
@@ -13565,6 +13814,11 @@ struct avx512 {
       return _mm512_mask_blend_epi32(m.v, b.v, a.v);
     }
     LOWPREC_DETAIL_AVX512 static f32 from_bits(u32 x) { return _mm512_castsi512_ps(x.v); }
+    // With ties to even, in any rounding mode.
+    LOWPREC_DETAIL_AVX512 static u32 nearest_integer(f32 x) {
+      return _mm512_maskz_cvt_roundps_epi32(first(width), x.v,
+                                            _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+    }
     LOWPREC_DETAIL_AVX512 static f32 to_float(u32 x) { return _mm512_cvtepi32_ps(x.v); }
   };
 
@@ -13682,6 +13936,9 @@ struct avx512 {
   struct int16_unit;
 
  private:
+  static __mmask32 first_halves(int count) {
+    return static_cast<__mmask32>((std::uint64_t{1} << count) - 1);
+  }
   static __mmask16 first(int count) { return static_cast<__mmask16>((1U << count) - 1); }
 
   LOWPREC_DETAIL_AVX512 static __m256i load_signed_bytes(const void* source, int count) {
@@ -13697,10 +13954,22 @@ struct avx512::pair_unit : avx512 {
                             __builtin_bit_cast(__m512bh, b.v));
   }
 
+  // `count` bfloat16, and then zeros.
+  LOWPREC_DETAIL_AVX512_BF16 static u32 load_pairs(const void* source, int count) {
+    return _mm512_maskz_loadu_epi16(first_halves(count), source);
+  }
+
   LOWPREC_DETAIL_AVX512_BF16 static void store_flushed_bfloat16(void* target, f32 values,
                                                                 int count) {
     _mm256_mask_storeu_epi16(target, first(count),
                              __builtin_bit_cast(__m256i, _mm512_cvtneps_pbh(values.v)));
+  }
+
+  // The same for two registers.
+  LOWPREC_DETAIL_AVX512_BF16 static void store_flushed_pairs(void* target, f32 low, f32 high,
+                                                             int count) {
+    _mm512_mask_storeu_epi16(target, first_halves(count),
+                             __builtin_bit_cast(__m512i, _mm512_cvtne2ps_pbh(high.v, low.v)));
   }
 
   template <class Kernel>
@@ -14012,6 +14281,24 @@ void describe(const Matrix& matrix, bool as_it_is, layout::group_shift per_matri
                    matrix.stride(1 - rows), per_matrix);
 }
 
+template <class Isa, class A, class B>
+void take_few_rows(product& work, const A& a, const B& b) {
+  using source = std::remove_cvref_t<decltype(b.data())>;
+  work.b_stride = b.stride(work.b.rows_are_lines ? 0 : 1);
+  if constexpr (std::same_as<source, const bfloat16*> && requires { &Isa::load_pairs; }) {
+    work.multiply_few_rows = multiply_few_rows<Isa, source, true>;
+    if (work.b.rows_are_lines) return;
+  }
+  work.a = operand::of<Isa, float>(a.data(), *work.a.shape, true);
+  work.multiply_few_rows = multiply_few_rows<Isa, source, false>;
+}
+
+// Whether the output may as well be taken for its transpose.
+template <class Epilogue, class Rounding, class Overflow>
+constexpr bool ignores_position(const output_stage<Epilogue, Rounding, Overflow>& /*stage*/) {
+  return std::same_as<Epilogue, axpby> && !std::same_as<Rounding, stochastic>;
+}
+
 // c = a * transposed(b), or the transpose of that if `swapped`.
 template <class Dispatch, class Matmul, class A, class B, class C, class Stage>
 void multiply_lines(const thread_pool& pool, const A& a, const B& b, const array_view<C, 2>& c,
@@ -14019,7 +14306,8 @@ void multiply_lines(const thread_pool& pool, const A& a, const B& b, const array
   const lease<product_layouts> layouts;
   const bool b_by_line = runs_along_rows(b);
   describe(b, b_by_line, {batch.b}, layouts->b);
-  describe(c, true, {batch.c, c.extent(0)}, layouts->c);
+  const bool turns_c = swapped && ignores_position(stage) && c.stride(0) == 1;
+  describe(c, !turns_c, {batch.c, c.extent(0)}, layouts->c);
   // A decoder reads along its own rows, which a lone row or column may not be.
   const bool few = !is_in_panels<B> && a.extent(0) <= few_rows && layouts->b.step() == 1 &&
                    (is_view<B> || smaller(b.extent(0), b.extent(1)) > 1);
@@ -14031,12 +14319,8 @@ void multiply_lines(const thread_pool& pool, const A& a, const B& b, const array
       shape, true, [&]<class Isa, class Packed>(Isa, Packed, const kernel_set& kernels) {
         product work{shape, operand::of<Isa, Packed>(a.data(), layouts->a, a_by_line),
                      operand::of<Isa, Packed>(b.data(), layouts->b, b_by_line),
-                     output::of<Isa>(c.data(), layouts->c, stage, swapped), &kernels};
-        if (few) {
-          work.a = operand::of<Isa, float>(a.data(), layouts->a, true);
-          work.multiply_few_rows = multiply_few_rows<Isa, std::remove_cvref_t<decltype(b.data())>>;
-          work.b_stride = b.stride(b_by_line ? 0 : 1);
-        }
+                     output::of<Isa>(c.data(), layouts->c, stage, swapped && !turns_c), &kernels};
+        if (few) take_few_rows<Isa>(work, a, b);
         is_in_panels<B> ? compute_on_panels(pool, work) : compute(pool, work);
       });
 }
@@ -14876,6 +15160,7 @@ struct elementwise_pass {
   }
 
  private:
+  static constexpr bool has_blocks = kept_moments<State>::unit > 1;
   static constexpr int slots = Moments > 0 ? Moments : 1;
 
   template <bool Stores, class Team, class Take, int... M>
@@ -14883,7 +15168,7 @@ struct elementwise_pass {
                             std::integer_sequence<int, M...> /*moments*/) const {
     const auto tensor = job[chunk.tensor];
     const kept_moments<State> kept = moments[chunk.tensor];
-    const noise noises[] = {tensor.moment_noise(M)..., tensor.weight_noise};
+    [[maybe_unused]] const noise noises[] = {tensor.moment_noise(M)..., tensor.weight_noise};
     each_strip<kept_moments<State>::unit>(
         team, chunk.begin(), chunk.end(tensor.source.size),
         [&]<class Strip>(const Strip& part) LOWPREC_INLINE {
@@ -14904,10 +15189,15 @@ struct elementwise_pass {
             flow[i] = apply_rule(tensor.rule, tensor.kept.value(at), flow[i], moment, tensor.terms);
             ((held[M][i] = moment[M]), ...);
           });
-          part.each([&](int i, const cursor& at)
-                        LOWPREC_INLINE { take(tensor, at, tensor.kept.value(at), flow[i]); });
-          for (int m = 0; Stores && kept.values != nullptr && m < Moments; ++m) {
-            kept.store(m, part, held[m], noises[m]);
+          const bool stores = Stores && kept.values != nullptr;
+          part.each([&](int i, const cursor& at) LOWPREC_INLINE {
+            take(tensor, at, tensor.kept.value(at), flow[i]);
+            if constexpr (!has_blocks) {
+              if (stores) (kept.store(M, at, held[M][i], tensor.weight_noise), ...);
+            }
+          });
+          if constexpr (has_blocks) {
+            for (int m = 0; stores && m < Moments; ++m) kept.store(m, part, held[m], noises[m]);
           }
         });
   }

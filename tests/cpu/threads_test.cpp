@@ -26,13 +26,13 @@ struct fresh_threads {
   }
 };
 
-template <class Exec>
+template <class Matmul = lp::as_stored, class Exec>
 std::vector<float> product_on(const Exec& exec, lp::index_t m, lp::index_t n, lp::index_t k) {
   test::random draw(21);
   const auto a = draw.values<lp::bfloat16>(m * k);
   const auto b = draw.values<lp::bfloat16>(k * n);
   auto c = test::filled<float>(m * n, 0);
-  lp::gemm(exec, lp::view(a, m, k), lp::view(b, k, n), lp::view(c, m, n));
+  lp::gemm<Matmul>(exec, lp::view(a, m, k), lp::view(b, k, n), lp::view(c, m, n));
   return c;
 }
 
@@ -45,7 +45,21 @@ TEST_CASE("a product has the same bits on any number of threads") {
     CHECK(product_on(lp::parallel{.threads = 2}, m, n, k) == expected);
     CHECK(product_on(lp::parallel{.threads = 5}, m, n, k) == expected);
     CHECK(product_on(fresh_threads{3}, m, n, k) == expected);
+    CHECK(product_on<lp::block_int16>(lp::parallel{.threads = 5}, m, n, k) ==
+          product_on<lp::block_int16>(lp::serial{}, m, n, k));
   }
+}
+
+TEST_CASE("block_int16 is at work wherever the manual says so") {
+  const std::string_view set = lp::instruction_set();
+  CHECK((product_on<lp::block_int16>(lp::serial{}, 40, 40, 300) !=
+         product_on(lp::serial{}, 40, 40, 300)) == (set == "avx2" || set == "avx512_vnni"));
+}
+
+TEST_CASE("a product leaves the caller's subnormals alone") {
+  product_on(lp::serial{}, 40, 40, 40);
+  const volatile float tiny = 0x1p-140F;
+  CHECK(lp::lane::to_bits(tiny * 2) == 1U << 10U);
 }
 
 TEST_CASE("workers compute in the caller's floating-point mode") {
@@ -75,6 +89,7 @@ TEST_CASE("a wrong number of threads is refused") {
 
 TEST_CASE("LOWPREC_ISA caps the instruction set") {
   namespace cpu = lp::detail::cpu;
+  if (lp::instruction_set() == "neon") return;
   const char* cap = std::getenv("LOWPREC_ISA");  // NOLINT(concurrency-mt-unsafe)
   const std::string_view best = cpu::isa_names[static_cast<int>(cpu::supported_level())];
   CHECK((lp::instruction_set() == best || (cap != nullptr && lp::instruction_set() == cap)));

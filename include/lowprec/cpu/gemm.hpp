@@ -14,6 +14,24 @@ void describe(const Matrix& matrix, bool as_it_is, layout::group_shift per_matri
                    matrix.stride(1 - rows), per_matrix);
 }
 
+template <class Isa, class A, class B>
+void take_few_rows(product& work, const A& a, const B& b) {
+  using source = std::remove_cvref_t<decltype(b.data())>;
+  work.b_stride = b.stride(work.b.rows_are_lines ? 0 : 1);
+  if constexpr (std::same_as<source, const bfloat16*> && requires { &Isa::load_pairs; }) {
+    work.multiply_few_rows = multiply_few_rows<Isa, source, true>;
+    if (work.b.rows_are_lines) return;
+  }
+  work.a = operand::of<Isa, float>(a.data(), *work.a.shape, true);
+  work.multiply_few_rows = multiply_few_rows<Isa, source, false>;
+}
+
+// Whether the output may as well be taken for its transpose.
+template <class Epilogue, class Rounding, class Overflow>
+constexpr bool ignores_position(const output_stage<Epilogue, Rounding, Overflow>& /*stage*/) {
+  return std::same_as<Epilogue, axpby> && !std::same_as<Rounding, stochastic>;
+}
+
 // c = a * transposed(b), or the transpose of that if `swapped`.
 template <class Dispatch, class Matmul, class A, class B, class C, class Stage>
 void multiply_lines(const thread_pool& pool, const A& a, const B& b, const array_view<C, 2>& c,
@@ -21,7 +39,8 @@ void multiply_lines(const thread_pool& pool, const A& a, const B& b, const array
   const lease<product_layouts> layouts;
   const bool b_by_line = runs_along_rows(b);
   describe(b, b_by_line, {batch.b}, layouts->b);
-  describe(c, true, {batch.c, c.extent(0)}, layouts->c);
+  const bool turns_c = swapped && ignores_position(stage) && c.stride(0) == 1;
+  describe(c, !turns_c, {batch.c, c.extent(0)}, layouts->c);
   // A decoder reads along its own rows, which a lone row or column may not be.
   const bool few = !is_in_panels<B> && a.extent(0) <= few_rows && layouts->b.step() == 1 &&
                    (is_view<B> || smaller(b.extent(0), b.extent(1)) > 1);
@@ -33,12 +52,8 @@ void multiply_lines(const thread_pool& pool, const A& a, const B& b, const array
       shape, true, [&]<class Isa, class Packed>(Isa, Packed, const kernel_set& kernels) {
         product work{shape, operand::of<Isa, Packed>(a.data(), layouts->a, a_by_line),
                      operand::of<Isa, Packed>(b.data(), layouts->b, b_by_line),
-                     output::of<Isa>(c.data(), layouts->c, stage, swapped), &kernels};
-        if (few) {
-          work.a = operand::of<Isa, float>(a.data(), layouts->a, true);
-          work.multiply_few_rows = multiply_few_rows<Isa, std::remove_cvref_t<decltype(b.data())>>;
-          work.b_stride = b.stride(b_by_line ? 0 : 1);
-        }
+                     output::of<Isa>(c.data(), layouts->c, stage, swapped && !turns_c), &kernels};
+        if (few) take_few_rows<Isa>(work, a, b);
         is_in_panels<B> ? compute_on_panels(pool, work) : compute(pool, work);
       });
 }

@@ -1,5 +1,5 @@
 // The one conversion to a narrow format and the one back, for every format and lane type.
-// Neither rounds in floating point, so the rounding mode, flush-to-zero and -ffast-math are moot.
+// Neither rounds in the caller's mode, so that, flush-to-zero and -ffast-math are moot.
 #pragma once
 
 #include <concepts>
@@ -38,6 +38,13 @@ LOWPREC_LANEWISE constexpr Bits round_magnitude(const Bits& magnitude, const Dra
     }
   } else if constexpr (to::bias == from::bias) {
     return round_off<word>(magnitude, dropped_bits, rounding);
+  } else if constexpr (std::same_as<Drawn, nearest_even> && requires { &Bits::nearest_integer; }) {
+    // Counted in the steps of its binade, a value needs only rounding to an integer.
+    constexpr word lowest = lowest_normal << from::mantissa_bits;
+    const Bits binade = lane::max(magnitude & from::overflow, lowest);
+    const Bits steps =
+        magnitude - binade + (word{from::bias + to::mantissa_bits} << from::mantissa_bits);
+    return Bits::nearest_integer(lane::from_bits(steps)) + ((binade - lowest) >> dropped_bits);
   } else {
     // From the target's smallest normal exponent up, only the bias changes. Below it the leading
     // one becomes explicit, and each missing binade drops one more bit.

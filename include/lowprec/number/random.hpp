@@ -56,7 +56,7 @@ LOWPREC_HOST_DEVICE constexpr std::uint64_t mix(std::uint64_t x) {
 }
 
 // The sequence of one (seed, stream, step). Those are hashed into a key once per kernel, which
-// leaves three 32-bit multiplications per element: a fifth of the work of Philox.
+// leaves two 32-bit multiplications per lane: a fifth of the work of Philox.
 class noise {
  public:
   LOWPREC_HOST_DEVICE constexpr explicit noise(const stochastic& source)
@@ -70,13 +70,17 @@ class noise {
     const std::uint64_t index = first_ + static_cast<std::uint64_t>(offset);
     const std::uint32_t block_key = upper(key_) + upper(index) * golden;
 
-    Bits x = lower(index);
+    constexpr std::uint32_t spread = 0x2c9277b5U;
+    Bits x = (lower(index) + lower(key_)) * spread;
     Bits key = block_key;
     if constexpr (!std::is_arithmetic_v<Bits>) {
-      x = x + Bits::iota();
-      key = lane::select(x < lower(index), Bits(block_key + golden), key);  // the lanes that carry
+      x = x + Bits::iota() * spread;
+      if (lower(index) > ~std::uint32_t{0} - 64) [[unlikely]] {
+        const auto carries = Bits::iota() + lower(index) < lower(index);
+        key = lane::select(carries, Bits(block_key + golden), key);
+      }
     }
-    x = ((x + lower(key_)) * 0x2c9277b5U) ^ key;
+    x = x ^ key;
     // Multipliers from Christopher Wellons's search for two-round hashes of least bias.
     x = (x ^ (x >> 16)) * 0x21f0aaadU;
     return (x ^ (x >> 15)) * 0x735a2d97U;

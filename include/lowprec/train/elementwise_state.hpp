@@ -26,6 +26,7 @@ struct elementwise_pass {
   }
 
  private:
+  static constexpr bool has_blocks = kept_moments<State>::unit > 1;
   static constexpr int slots = Moments > 0 ? Moments : 1;
 
   template <bool Stores, class Team, class Take, int... M>
@@ -33,7 +34,7 @@ struct elementwise_pass {
                             std::integer_sequence<int, M...> /*moments*/) const {
     const auto tensor = job[chunk.tensor];
     const kept_moments<State> kept = moments[chunk.tensor];
-    const noise noises[] = {tensor.moment_noise(M)..., tensor.weight_noise};
+    [[maybe_unused]] const noise noises[] = {tensor.moment_noise(M)..., tensor.weight_noise};
     each_strip<kept_moments<State>::unit>(
         team, chunk.begin(), chunk.end(tensor.source.size),
         [&]<class Strip>(const Strip& part) LOWPREC_INLINE {
@@ -54,10 +55,15 @@ struct elementwise_pass {
             flow[i] = apply_rule(tensor.rule, tensor.kept.value(at), flow[i], moment, tensor.terms);
             ((held[M][i] = moment[M]), ...);
           });
-          part.each([&](int i, const cursor& at)
-                        LOWPREC_INLINE { take(tensor, at, tensor.kept.value(at), flow[i]); });
-          for (int m = 0; Stores && kept.values != nullptr && m < Moments; ++m) {
-            kept.store(m, part, held[m], noises[m]);
+          const bool stores = Stores && kept.values != nullptr;
+          part.each([&](int i, const cursor& at) LOWPREC_INLINE {
+            take(tensor, at, tensor.kept.value(at), flow[i]);
+            if constexpr (!has_blocks) {
+              if (stores) (kept.store(M, at, held[M][i], tensor.weight_noise), ...);
+            }
+          });
+          if constexpr (has_blocks) {
+            for (int m = 0; stores && m < Moments; ++m) kept.store(m, part, held[m], noises[m]);
           }
         });
   }

@@ -22,8 +22,8 @@ namespace detail {
 // The moments of a tensor, one array after another, or none while `values` is null. Every form has
 //   stride_for(size)       how many of `storage` one of those arrays takes
 //   from(moment, first)    the same from a later moment, and from a multiple of 32 elements, on
-//   load(moment, strip, lanes), store(moment, strip, lanes, noise)
-// for strips that start at a multiple of its `unit`.
+//   load(moment, strip, lanes)   for strips that start at a multiple of its `unit`
+//   store                  for a register, or with a `unit` above 1 for a strip
 template <class State>
 struct kept_moments {
   using storage = State;
@@ -46,11 +46,14 @@ struct kept_moments {
   }
 
   // Rounded to nearest, a narrow second moment would never decay: 0.999 * v rounds back to v.
-  template <class Strip, class Lanes>
-  LOWPREC_LANEWISE void store(int moment, const Strip& part, Lanes* lanes,
-                              const noise& source) const {
-    part.each([&](int i, const auto& at)
-                  LOWPREC_INLINE { store_finite(at, values + moment * stride, lanes[i], source); });
+  // Hashing would be half of a step's work, so the weight's 32 bits of noise serve, stirred anew.
+  template <class Cursor>
+  LOWPREC_LANEWISE void store(int moment, const Cursor& at, const typename Cursor::lanes& lanes,
+                              const noise& of_weights) const {
+    using bits = typename Cursor::bits;
+    const auto odd = static_cast<std::uint32_t>(mix(static_cast<std::uint64_t>(moment)) | 1U);
+    const bits fraction = of_weights.at<bits>(at.index) * odd;
+    store_finite(at, values + moment * stride, lanes, drawn_noise<bits>{fraction});
   }
 };
 

@@ -80,6 +80,11 @@ struct avx2 {
       return _mm256_blendv_epi8(b.v, a.v, m.v);
     }
     LOWPREC_DETAIL_AVX2 static f32 from_bits(u32 x) { return _mm256_castsi256_ps(x.v); }
+    // With ties to even, in any rounding mode.
+    LOWPREC_DETAIL_AVX2 static u32 nearest_integer(f32 x) {
+      return _mm256_cvttps_epi32(
+          _mm256_round_ps(x.v, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC));
+    }
     LOWPREC_DETAIL_AVX2 static f32 to_float(u32 x) { return _mm256_cvtepi32_ps(x.v); }
   };
 

@@ -95,6 +95,11 @@ struct avx512 {
       return _mm512_mask_blend_epi32(m.v, b.v, a.v);
     }
     LOWPREC_DETAIL_AVX512 static f32 from_bits(u32 x) { return _mm512_castsi512_ps(x.v); }
+    // With ties to even, in any rounding mode.
+    LOWPREC_DETAIL_AVX512 static u32 nearest_integer(f32 x) {
+      return _mm512_maskz_cvt_roundps_epi32(first(width), x.v,
+                                            _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+    }
     LOWPREC_DETAIL_AVX512 static f32 to_float(u32 x) { return _mm512_cvtepi32_ps(x.v); }
   };
 
@@ -212,6 +217,9 @@ struct avx512 {
   struct int16_unit;
 
  private:
+  static __mmask32 first_halves(int count) {
+    return static_cast<__mmask32>((std::uint64_t{1} << count) - 1);
+  }
   static __mmask16 first(int count) { return static_cast<__mmask16>((1U << count) - 1); }
 
   LOWPREC_DETAIL_AVX512 static __m256i load_signed_bytes(const void* source, int count) {
@@ -227,10 +235,22 @@ struct avx512::pair_unit : avx512 {
                             __builtin_bit_cast(__m512bh, b.v));
   }
 
+  // `count` bfloat16, and then zeros.
+  LOWPREC_DETAIL_AVX512_BF16 static u32 load_pairs(const void* source, int count) {
+    return _mm512_maskz_loadu_epi16(first_halves(count), source);
+  }
+
   LOWPREC_DETAIL_AVX512_BF16 static void store_flushed_bfloat16(void* target, f32 values,
                                                                 int count) {
     _mm256_mask_storeu_epi16(target, first(count),
                              __builtin_bit_cast(__m256i, _mm512_cvtneps_pbh(values.v)));
+  }
+
+  // The same for two registers.
+  LOWPREC_DETAIL_AVX512_BF16 static void store_flushed_pairs(void* target, f32 low, f32 high,
+                                                             int count) {
+    _mm512_mask_storeu_epi16(target, first_halves(count),
+                             __builtin_bit_cast(__m512i, _mm512_cvtne2ps_pbh(high.v, low.v)));
   }
 
   template <class Kernel>

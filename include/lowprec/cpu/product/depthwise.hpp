@@ -25,8 +25,9 @@ struct depthwise_job {
   const terms* inner;
   range channels;
   const float* factors;
-  index_t factors_stride;
-  sums_target sums;
+  float* sums;
+  index_t stride;  // of both
+  bool adds;
 };
 
 template <class Isa, class T>
@@ -41,20 +42,19 @@ void multiply_depthwise(const depthwise_job& shared_job) {
                      job.outer->offsets[smaller(first + j, job.outer->count - 1)];
       });
       for_each_register<Isa>(0, job.channels.size(), [&](index_t c, int count) LOWPREC_INLINE {
-        typename Isa::f32 sums[together][1];
-        unroll<together>([&](int j) LOWPREC_INLINE { sums[j][0] = 0.0F; });
+        typename Isa::f32 sums[together];
+        unroll<together>([&](int j) LOWPREC_INLINE { sums[j] = 0.0F; });
         for (index_t n = 0; n < job.inner->count; ++n) {
-          const auto factor =
-              load_lanes<Isa>(job.factors + job.inner->rows[n] * job.factors_stride + c);
+          const auto factor = load_lanes<Isa>(job.factors + job.inner->rows[n] * job.stride + c);
           const index_t offset = job.inner->offsets[n] + c;
           unroll<together>([&](int j) LOWPREC_INLINE {
-            sums[j][0] =
-                lane::mul_add(load_lanes<Isa>(sources[j] + offset, count), factor, sums[j][0]);
+            sums[j] = lane::mul_add(load_lanes<Isa>(sources[j] + offset, count), factor, sums[j]);
           });
         }
         unroll<together>([&](int j) LOWPREC_INLINE {
-          if (first + j < job.outer->count)
-            job.sums.put<Isa>(sums[j], job.outer->rows[first + j], c);
+          if (first + j >= job.outer->count) return;
+          float* const target = job.sums + job.outer->rows[first + j] * job.stride + c;
+          store_lanes<Isa>(target, job.adds ? sums[j] + load_lanes<Isa>(target) : sums[j]);
         });
       });
     }
@@ -130,13 +130,9 @@ class depthwise_worker {
   void multiply(const depthwise_job::terms& outer, const depthwise_job::terms& inner,
                 range channels, bool adds) {
     const flushed_subnormals mode(true);
-    work_.multiply({work_.a.data,
-                    &outer,
-                    &inner,
-                    channels,
-                    reinterpret_cast<const float*>(scratch_->staging.bytes),
-                    stride,
-                    {scratch_->sums, stride, adds, nullptr, nullptr}});
+    work_.multiply({work_.a.data, &outer, &inner, channels,
+                    reinterpret_cast<const float*>(scratch_->staging.bytes), scratch_->sums, stride,
+                    adds});
   }
 
   const depthwise_product& work_;

@@ -20,7 +20,7 @@ struct product {
   const kernel_set* kernels;
   const stored_panels* packed_b = nullptr;  // which then stands for `b`
 
-  // Set to take the path for few rows, where `a` is read as floats and `b` is a plain matrix.
+  // Set to take the path for few rows, where `b` is a plain matrix.
   void (*multiply_few_rows)(const few_rows_job&) = nullptr;
   index_t b_stride = 0;
 };
@@ -29,6 +29,7 @@ struct product {
 struct alignas(line_bytes) worker_scratch {
   word b_block[largest_block_bytes / word_bytes];
   float b_scales[most_words];
+  float bias[most_words];
   float sums[most_task_sums];
   staging_area staging;
   staging_area a_strip;
@@ -52,12 +53,17 @@ class product_worker {
     const index_t block = tiles_.depth_block();
     // An A that is read down its columns has all its strips in the same cache lines.
     const bool streams_a = work_.a.rows_are_lines;
+    const bool is_direct = partials_ == nullptr && work_.c.direct.is_all;
+    if (is_direct) work_.c.widen_bias(t.group, t.columns, kernels_.width, scratch_->bias);
+    direct_.alpha = work_.c.direct.alpha;
+    direct_.bias = scratch_->bias;
     index_t k = t.depth.begin;
     do {  // once even for an empty sum, which still has zeros to store
       const range depth = t.depth.piece(k, block);
       const range next_depth = t.depth.piece(depth.end, block);
       const packed_panels b = load_block(t, depth, next_depth);
       b_is_finite_.reset();
+      stores_directly_ = is_direct && depth.end == t.depth.end;
       if (!streams_a)
         work_.a.prefetch(t.group, t.rows, next_depth, registers(t.rows, t.columns), ahead_.a);
       for (index_t row = t.rows.begin; row < t.rows.end;) {
@@ -68,6 +74,7 @@ class product_worker {
         if (streams_a)
           work_.a.prefetch(t.group, t.rows.piece(strip.end, strip_rows), depth,
                            registers(strip, t.columns), ahead_.a);
+        if (stores_directly_) aim_at_output(t, strip);
         a_is_listed_ = list_if_sparse(strip, t.columns, depth, b);
         for (index_t column = t.columns.begin; column < t.columns.end;
              column += tiles_.slab_lines()) {
@@ -81,6 +88,14 @@ class product_worker {
 
   index_t registers(range rows, range columns) const {
     return rows.size() * ceil_div(columns.size(), kernels_.width);
+  }
+
+  void aim_at_output(const task& t, range strip) {
+    work_.c.point_at_rows(t.group, strip, t.columns.begin, direct_);
+    // A store that misses holds up the multiplications behind it, if there are any to speak of.
+    if (t.depth.size() < 32 || strip.end == t.rows.end) return;
+    work_.c.prefetch(t.group, t.rows.piece(strip.end, strip_rows), t.columns,
+                     registers(strip, t.columns), ahead_.c);
   }
 
   packed_panels load_block(const task& t, range depth, range next_depth) {
@@ -121,47 +136,46 @@ class product_worker {
     }
 
     const bool stores = partials_ == nullptr && depth.end == t.depth.end;
-    if (stores) work_.c.prefetch(t.group, rows, slab, registers(rows, slab), ahead_.c);
+    if (stores && !stores_directly_)
+      work_.c.prefetch(t.group, rows, slab, registers(rows, slab), ahead_.c);
     const range lines{slab.begin - t.columns.begin, slab.end - t.columns.begin};
-    run_kernels(
-        rows.size(), lines, b,
-        {sums, stride, depth.begin > t.depth.begin, a_.scales, scratch_->b_scales + lines.begin});
-    if (stores) work_.c.store(t.group, rows, slab, sums, stride);
+    run_kernels(rows.size(), b,
+                {sums, stride, depth.begin > t.depth.begin, lines,
+                 stores_directly_ ? &direct_ : nullptr, a_.scales, scratch_->b_scales});
+    if (stores && !stores_directly_) work_.c.store(t.group, rows, slab, sums, stride);
   }
 
-  void run_kernels(index_t rows, range lines, const packed_panels& b, sums_target sums) {
+  void run_kernels(index_t rows, const packed_panels& b, const sums_target& sums) {
     const flushed_subnormals mode(kernels_.per_word == 1);
     if (a_is_listed_)
-      return kernels_.sparse->multiply({&scratch_->a_nonzeros, rows, b, lines, sums, &ahead_});
-    for (index_t line = lines.begin; line < lines.end; line += b.panel_lines) {
-      const index_t count = lines.piece(line, b.panel_lines).size();
-      kernels_.tiles[ceil_div(count, kernels_.width) - 1].multiply(
-          {&a_, rows, b.at(line, 0), b.panel_lines, sums, &ahead_});
-      sums.first += count;
-      sums.line_scales += count;
+      return kernels_.sparse->multiply({&scratch_->a_nonzeros, rows, b, sums, &ahead_});
+    for (index_t line = sums.lines.begin; line < sums.lines.end; line += b.panel_lines) {
+      const sums_target part = sums.part(line, b.panel_lines);
+      kernels_.tiles[ceil_div(part.lines.size(), kernels_.width) - 1].multiply(
+          {&a_, rows, b.at(line, 0), b.panel_lines, part, &ahead_});
     }
   }
 
   void few(const task& t) {
     // A register more than the block, for the lines that the kernels compute past the edge.
-    const index_t stride = round_up(larger(t.columns.size(), tiles_.depth_block()), 32) + 16;
+    const index_t stride = round_up(t.columns.size(), 32) + 16;
+    const index_t a_stride = padded_row_bytes(tiles_.depth_block() * word_bytes);
     const index_t rows = t.rows.size() == 1 ? 1 : few_rows;
-    auto* a = reinterpret_cast<float*>(scratch_->a_strip.bytes);
+    std::byte* const a = scratch_->a_strip.bytes;
     float* sums = scratch_->sums;
     std::fill_n(sums, rows * stride, 0.0F);
-    std::fill(a + t.rows.size() * stride, a + rows * stride, 0.0F);
+    std::fill(a + t.rows.size() * a_stride, a + rows * a_stride, std::byte{});
 
     const bool by_line = work_.b.rows_are_lines;
     for (index_t k = t.depth.begin; k < t.depth.end; k += tiles_.depth_block()) {
       const range depth = t.depth.piece(k, tiles_.depth_block());
-      work_.a.copy_block(t.group, t.rows, depth, false, scratch_->a_strip.bytes,
-                         stride * word_bytes);
+      work_.a.copy_block(t.group, t.rows, depth, false, a, a_stride);
       const index_t offset =
           t.group * work_.b.shape->per_group().offset +
           (by_line ? t.columns.begin * work_.b_stride + k : k * work_.b_stride + t.columns.begin);
       // A decoder's least scale is a subnormal.
-      const flushed_subnormals mode(work_.b.stored_size != 0);
-      work_.multiply_few_rows({a, stride, rows, work_.b.data, offset, work_.b_stride, by_line,
+      const flushed_subnormals mode(work_.b.stored_size != 0 && work_.a.packed_size == word_bytes);
+      work_.multiply_few_rows({a, a_stride, rows, work_.b.data, offset, work_.b_stride, by_line,
                                t.columns.size(), depth.size(), sums, stride});
     }
 
@@ -179,6 +193,8 @@ class product_worker {
   lease<worker_scratch> scratch_;
   fetched_rows a_;
   lookahead ahead_;
+  direct_rows direct_;
+  bool stores_directly_ = false;
   bool a_is_listed_ = false;
   std::optional<bool> b_is_finite_;  // found out when a strip first needs to know
 };

@@ -11,8 +11,8 @@ inline constexpr int few_rows = 4;
 
 // sums += a * b. Both `a` and `sums` have room for `few_rows` rows, padded to whole registers.
 struct few_rows_job {
-  const float* a;
-  index_t a_stride;
+  const std::byte* a;  // floats, or bfloat16 for `dot_pairs`
+  index_t a_stride;    // in bytes
   index_t rows;
   const void* b;
   index_t b_offset;
@@ -22,6 +22,11 @@ struct few_rows_job {
   index_t depth;
   float* sums;
   index_t sums_stride;
+
+  template <class T>
+  const T* row_of_a(index_t row) const {
+    return reinterpret_cast<const T*>(a + row * a_stride);
+  }
 };
 
 // A stretch of a row of B's layout.
@@ -36,6 +41,7 @@ class row_of_b {
   LOWPREC_INLINE auto load(index_t i, int count) const {
     return load_lanes<Isa>(first_ + i, count);
   }
+  LOWPREC_INLINE Source at(index_t i) const { return first_ + i; }
   LOWPREC_INLINE void prefetch(index_t i) const { __builtin_prefetch(first_ + i, 0, 2); }
 
  private:
@@ -62,33 +68,66 @@ class row_of_b<decoder<Pointer>> {
   index_t first_;
 };
 
-// B is contiguous along the sum: dot products, several lines at once to hide their latency.
-template <class Isa, int Rows, class Source>
+// The totals of the lanes of `Count` registers, in the first lanes of one. Each zip halves two.
+template <class Isa, int Count>
+LOWPREC_INLINE inline typename Isa::f32 totals(const typename Isa::f32* sums, int stride = 1) {
+  const auto halved = [](const typename Isa::f32& a, const typename Isa::f32& b) LOWPREC_INLINE {
+    typename Isa::u32 low;
+    typename Isa::u32 high;
+    Isa::zip(lane::to_bits(a), lane::to_bits(b), low, high);
+    return lane::from_bits(low) + lane::from_bits(high);
+  };
+  if constexpr (Count == 1) {
+    return sums[0];
+  } else {
+    auto all = halved(totals<Isa, Count / 2>(sums, 2 * stride),
+                      totals<Isa, Count / 2>(sums + stride, 2 * stride));
+    for (int live = Isa::width / Count; stride == 1 && live > 1; live /= 2) all = halved(all, all);
+    return all;
+  }
+}
+
+// B is contiguous along the sum: dot products, several lines at once, which hides the latency of
+// the sums and of memory. With `Pairs`, both are bfloat16 and need no widening.
+template <class Isa, int Rows, class Source, bool Pairs>
 LOWPREC_INLINE inline void dot_lines(const few_rows_job& job) {
   using lanes = typename Isa::f32;
   constexpr int together = Rows == 1 ? 4 : 2;
+  constexpr index_t per_register = Pairs ? 2 * Isa::width : Isa::width;
   for (index_t line = 0; line < job.lines; line += together) {
     row_of_b<Source> sources[together];
     row_of_b<Source> later[together];  // the hardware does not foresee the start of the next lines
-    lanes sums[together][Rows];
+    lanes sums[Rows][together];
     unroll<together>([&](int j) LOWPREC_INLINE {
       sources[j] = {job, smaller(line + j, job.lines - 1)};
       later[j] = {job, smaller(line + together + j, job.lines - 1)};
-      unroll<Rows>([&](int i) LOWPREC_INLINE { sums[j][i] = 0.0F; });
+      unroll<Rows>([&](int i) LOWPREC_INLINE { sums[i][j] = 0.0F; });
     });
-    for_each_register<Isa>(0, job.depth, [&](index_t k, int count) LOWPREC_INLINE {
+    const auto add = [&](index_t k, int count) LOWPREC_INLINE {
       unroll<together>([&](int j) LOWPREC_INLINE {
         later[j].prefetch(k);
-        const lanes values = sources[j].template load<Isa>(k, count);
-        unroll<Rows>([&](int i) LOWPREC_INLINE {
-          const lanes factors = load_lanes<Isa>(job.a + i * job.a_stride + k, count);
-          sums[j][i] = lane::mul_add(factors, values, sums[j][i]);
-        });
+        if constexpr (Pairs) {
+          const auto values = Isa::load_pairs(sources[j].at(k), count);
+          unroll<Rows>([&](int i) LOWPREC_INLINE {
+            sums[i][j] =
+                Isa::dot(Isa::load_pairs(job.row_of_a<bfloat16>(i) + k, count), values, sums[i][j]);
+          });
+        } else {
+          const lanes values = sources[j].template load<Isa>(k, count);
+          unroll<Rows>([&](int i) LOWPREC_INLINE {
+            sums[i][j] = lane::mul_add(load_lanes<Isa>(job.row_of_a<float>(i) + k, count), values,
+                                       sums[i][j]);
+          });
+        }
       });
-    });
-    unroll<together * Rows>([&](int n) LOWPREC_INLINE {
-      job.sums[n % Rows * job.sums_stride + line + n / Rows] +=
-          fold_lanes<Isa>(sums[n / Rows][n % Rows], plus{});
+    };
+    index_t k = 0;
+    for (; k + per_register <= job.depth; k += per_register) add(k, per_register);
+    if (k < job.depth) add(k, static_cast<int>(job.depth - k));
+    unroll<Rows>([&](int i) LOWPREC_INLINE {
+      float* const target = job.sums + i * job.sums_stride + line;
+      store_lanes<Isa>(target, load_lanes<Isa>(target, together) + totals<Isa, together>(sums[i]),
+                       together);
     });
   }
 }
@@ -108,7 +147,7 @@ LOWPREC_INLINE inline void add_scaled_rows(const few_rows_job& job) {
       for (index_t k = first; k < last; ++k) {
         const lanes values = sources[k - first].template load<Isa>(line, count);
         unroll<Rows>([&](int i) LOWPREC_INLINE {
-          sums[i] = lane::mul_add(values, job.a[i * job.a_stride + k], sums[i]);
+          sums[i] = lane::mul_add(values, job.row_of_a<float>(i)[k], sums[i]);
         });
       }
       unroll<Rows>([&](int i) LOWPREC_INLINE {
@@ -120,17 +159,18 @@ LOWPREC_INLINE inline void add_scaled_rows(const few_rows_job& job) {
 }
 
 // `Source` is a pointer to B's elements, or a decoder.
-template <class Isa, class Source>
-void multiply_few_rows(const few_rows_job& shared_job) {
-  Isa::run([&]() LOWPREC_INLINE {
-    const few_rows_job job = shared_job;
-    if (job.b_rows_are_lines) {
-      job.rows == 1 ? dot_lines<Isa, 1, Source>(job) : dot_lines<Isa, few_rows, Source>(job);
-    } else {
-      job.rows == 1 ? add_scaled_rows<Isa, 1, Source>(job)
-                    : add_scaled_rows<Isa, few_rows, Source>(job);
-    }
-  });
+template <class Isa, class Source, bool Pairs>
+void multiply_few_rows(const few_rows_job& job) {
+  // Each in a function of its own, which is far quicker to compile than all in one.
+  const auto with_rows = [&]<int Rows>(std::integral_constant<int, Rows>) {
+    if (Pairs || job.b_rows_are_lines)
+      return Isa::run(
+          [&]() LOWPREC_INLINE { dot_lines<Isa, Rows, Source, Pairs>(few_rows_job(job)); });
+    if constexpr (!Pairs)
+      Isa::run([&]() LOWPREC_INLINE { add_scaled_rows<Isa, Rows, Source>(few_rows_job(job)); });
+  };
+  job.rows == 1 ? with_rows(std::integral_constant<int, 1>{})
+                : with_rows(std::integral_constant<int, few_rows>{});
 }
 
 }  // namespace lowprec::detail::cpu

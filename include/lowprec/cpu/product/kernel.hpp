@@ -28,40 +28,48 @@ struct float_unit : Isa {
   }
 };
 
+template <int PerWord>
+constexpr index_t whole_words(index_t elements) {
+  return elements >> (PerWord - 1);
+}
+
 template <class Isa, class Unit, int PerWord, int Rows, int Vectors>
 LOWPREC_INLINE inline void multiply_tile(const panel_job& job, index_t first_row) {
   using bits = typename Isa::u32;
 
-  sum_lanes<Isa, Unit> sums[Rows][Vectors];
-  unroll<Rows * Vectors>(
-      [&](int n) LOWPREC_INLINE { sums[n / Vectors][n % Vectors] = no_sum<Isa, Unit>(); });
+  sum_lanes<Unit> sums[Rows][Vectors];
+  unroll<Rows * Vectors>([&](int n)
+                             LOWPREC_INLINE { sums[n / Vectors][n % Vectors] = no_sum<Unit>(); });
   const std::byte* a[Rows];
   unroll<Rows>([&](int i) LOWPREC_INLINE { a[i] = job.a->rows[first_row + i]; });
 
-  for (index_t s = 0; s < job.a->segment_count; ++s) {
-    const segment part = job.a->segments[s];
-    const word* b = job.b + part.column / PerWord * job.b_stride;
-    const index_t end = part.byte_offset + part.length / PerWord * word_bytes;
-    for (index_t offset = part.byte_offset; offset != end;
-         offset += word_bytes, b += job.b_stride) {
-      bits b_words[Vectors];
-      unroll<Vectors>([&](int j) LOWPREC_INLINE {
-        b_words[j] = Isa::template load<word>(b + j * Isa::width, Isa::width);
-      });
-      unroll<Rows>([&](int i) LOWPREC_INLINE {
-        word a_word = 0;
-        std::memcpy(&a_word, a[i] + offset, sizeof a_word);
-        const bits a_words = a_word;
-        unroll<Vectors>(
-            [&](int j) LOWPREC_INLINE { sums[i][j] = Unit::dot(a_words, b_words[j], sums[i][j]); });
-      });
-    }
-  }
+  // `Word` is narrower for a last element that has no partner.
+  const auto step = [&]<class Word>(Word a_word, index_t offset, const word* b) LOWPREC_INLINE {
+    bits b_words[Vectors];
+    unroll<Vectors>([&](int j) LOWPREC_INLINE {
+      b_words[j] = Isa::template load<word>(b + j * Isa::width, Isa::width);
+    });
+    unroll<Rows>([&](int i) LOWPREC_INLINE {
+      std::memcpy(&a_word, a[i] + offset, sizeof a_word);
+      const bits a_words = word{a_word};
+      unroll<Vectors>(
+          [&](int j) LOWPREC_INLINE { sums[i][j] = Unit::dot(a_words, b_words[j], sums[i][j]); });
+    });
+  };
 
-  unroll<Rows>([&](int i) LOWPREC_INLINE {
-    if (first_row + i >= job.rows) return;
-    job.sums.put<Isa>(sums[i], first_row + i);
-  });
+  index_t offset = 0;
+  const word* b = nullptr;
+  const segment* const segments_end = job.a->segments + job.a->segment_count;
+  for (const segment* part = job.a->segments; part != segments_end; ++part) {
+    b = job.b + whole_words<PerWord>(part->column) * job.b_stride;
+    const index_t end = part->byte_offset + whole_words<PerWord>(part->length) * word_bytes;
+    for (offset = part->byte_offset; offset != end; offset += word_bytes, b += job.b_stride)
+      step(word{}, offset, b);
+  }
+  if constexpr (PerWord == 2) {
+    if (job.a->ends_in_half_a_word()) step(std::uint16_t{}, offset, b);
+  }
+  job.sums.put<Unit>(sums, first_row, job.rows - first_row);
 }
 
 // The last rows of a strip take tiles of this height, where a whole one would waste more.

@@ -49,8 +49,11 @@ struct band {
   template <class F>
   void for_each_row(range wanted, const F& f) const {
     const index_t first = wanted.begin - rows.begin;
-    const index_t rest = first / extents[2];
-    index_t at[] = {rest / extents[1], rest % extents[1], first % extents[2]};
+    index_t at[] = {0, 0, first};
+    if (first >= extents[2]) {  // which spares a plain matrix the divisions
+      const index_t rest = first / extents[2];
+      at[0] = rest / extents[1], at[1] = rest % extents[1], at[2] = first % extents[2];
+    }
     const index_t offset_step = offsets.strides[2];
     const index_t number_step = numbers.strides[2];
     for (index_t i = 0; i < wanted.size(); at[2] = 0) {
@@ -135,6 +138,10 @@ class layout {
   index_t rows() const { return bands_.empty() ? 0 : bands_.back().rows.end; }
   index_t columns() const { return columns_; }
   index_t step() const { return step_; }
+  bool has_contiguous_rows() const {
+    return step_ == 1 && runs_.size() == bands_.size() && !runs_.empty() &&
+           runs_[0].length == columns_;
+  }
   const group_shift& per_group() const { return per_group_; }
 
   const band& band_of(index_t row) const {

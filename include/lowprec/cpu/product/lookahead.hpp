@@ -26,18 +26,21 @@ class prefetcher {
 
   LOWPREC_INLINE void advance(index_t sums) {
     if (lines_left_ == 0) return;
-    const index_t lines = smaller(ceil_div(sums * rate_, one_line), lines_left_);
+    const index_t lines = smaller((sums * rate_ + one_line - 1) >> rate_bits, lines_left_);
     lines_left_ -= lines;
+    index_t next = next_;
     for (index_t i = 0; i < lines; ++i) {
       // NOLINTNEXTLINE(performance-no-int-to-ptr): it may lie past the end, where no pointer can
-      __builtin_prefetch(reinterpret_cast<const void*>(next_), 0, 2);
-      next_ += line_bytes;
-      if (next_ - stretch_ >= length_) next_ = stretch_ += stride_;
+      __builtin_prefetch(reinterpret_cast<const void*>(next), 0, 2);
+      next += line_bytes;
+      if (next - stretch_ >= length_) next = stretch_ += stride_;
     }
+    next_ = next;
   }
 
  private:
-  static constexpr index_t one_line = 256;  // in a rate
+  static constexpr int rate_bits = 8;  // of a rate's fraction
+  static constexpr index_t one_line = 1 << rate_bits;
 
   index_t next_ = 0;
   index_t stretch_ = 0;

@@ -107,13 +107,18 @@ struct fetched_rows {
   segment segments[most_words];
   index_t segment_count;
   float scales[strip_rows];  // of rows that hold integers
+
+  bool ends_in_half_a_word() const {
+    return segment_count > 0 && segments[segment_count - 1].length % 2 != 0;
+  }
 };
 
-// What the reader of fetched rows can cope with.
+// What the reader of fetched rows can cope with. The multiples are powers of two.
 struct segment_needs {
   index_t column_multiple;
   index_t length_multiple;
   bool skips_gaps;
+  bool takes_any_end = false;  // for the segment that ends with the last column
 };
 
 // A matrix whose "lines" are the rows of A or the columns of B, and whose "depth" is summed over.
@@ -154,6 +159,7 @@ struct operand {
 
   void prefetch(index_t group, range some_lines, range steps, index_t sums,
                 prefetcher& ahead) const {
+    if (some_lines.size() == 0 || steps.size() == 0) return;
     ahead.start(data, stored_size,
                 rows_are_lines ? shape->locate(group, some_lines, steps)
                                : shape->locate(group, steps, some_lines),
@@ -206,8 +212,9 @@ struct operand {
     fetched.segment_count = 0;
     shape->for_each_run(owner, columns, [&](const run& part) {
       const index_t column = part.column - columns.begin;
-      suits =
-          suits && column % needs.column_multiple == 0 && part.length % needs.length_multiple == 0;
+      const bool may_end = (part.length & (needs.length_multiple - 1)) == 0 ||
+                           (needs.takes_any_end && part.column + part.length == columns.end);
+      suits = suits && (column & (needs.column_multiple - 1)) == 0 && may_end;
       if (!suits) return;
       fetched.segments[fetched.segment_count++] = {column, part.length, part.offset * packed_size};
       covered += part.length;

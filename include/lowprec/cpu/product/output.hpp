@@ -1,7 +1,7 @@
 // The store: takes blocks of fp32 sums through the epilogue and the rounding to their places.
 #pragma once
 
-#include "lowprec/cpu/product/operand.hpp"
+#include "lowprec/cpu/product/sums.hpp"
 #include "lowprec/ops/epilogue.hpp"
 
 namespace lowprec::detail::cpu {
@@ -42,6 +42,36 @@ void store_run(void* output, const void* erased_stage, const store_job& shared_j
   });
 }
 
+// An epilogue as `alpha * sum + bias`, if it is no more than that.
+struct scale_and_bias {
+  bool is_all = false;
+  float alpha = 1;
+  const void* bias = nullptr;
+  void (*widen)(const void* bias, range columns, float* target) = nullptr;
+
+  static scale_and_bias of(const auto& /*epilogue*/) { return {}; }
+  static scale_and_bias of(const axpby& plain) {
+    return {lane::to_bits(plain.beta) << 1U == 0, plain.alpha};
+  }
+  template <class T>
+  static scale_and_bias of(const lowprec::bias<T>& added) {
+    return of_values(added.values);
+  }
+  template <class T>
+  static scale_and_bias of(const optional_bias<T>& added) {
+    return added.values.size() == 0 ? of(axpby{}) : of_values(added.values);
+  }
+
+ private:
+  template <class View>
+  static scale_and_bias of_values(const View& values) {
+    return {true, 1, &values, [](const void* erased, range columns, float* target) {
+              for (index_t i = columns.begin; i < columns.end; ++i)
+                *target++ = (*static_cast<const View*>(erased))(i);
+            }};
+  }
+};
+
 struct output {
   const layout* shape;
   bool transposed;  // the product was computed as its transpose
@@ -50,9 +80,40 @@ struct output {
   const void* stage;
   void (*store_typed)(void*, const void*, const store_job&);
 
-  template <class Isa, class Out, class Stage>
-  static output of(Out* data, const layout& shape, const Stage& stage, bool transposed = false) {
-    return {&shape, transposed, data, sizeof(Out), &stage, store_run<Isa, Out, Stage>};
+  scale_and_bias direct{};
+
+  template <class Isa, class Out, class Epilogue, class Rounding, class Overflow>
+  static output of(Out* data, const layout& shape,
+                   const output_stage<Epilogue, Rounding, Overflow>& stage,
+                   bool transposed = false) {
+    output made{&shape, transposed,
+                data,   sizeof(Out),
+                &stage, store_run<Isa, Out, output_stage<Epilogue, Rounding, Overflow>>};
+    if constexpr (std::same_as<Out, direct_type<Isa>> && std::same_as<Rounding, nearest_even> &&
+                  std::same_as<Overflow, no_saturate>) {
+      if (!transposed && shape.has_contiguous_rows())
+        made.direct = scale_and_bias::of(stage.epilogue);
+    }
+    return made;
+  }
+
+  // For the kernels' own stores. `bias` has room for whole registers.
+  void widen_bias(index_t group, range columns, index_t width, float* bias) const {
+    std::fill_n(bias, round_up(columns.size(), width), -0.0F);  // which changes no sum
+    const index_t first = group * shape->per_group().columns + columns.begin;
+    if (direct.bias != nullptr) direct.widen(direct.bias, {first, first + columns.size()}, bias);
+  }
+
+  void point_at_rows(index_t group, range rows, index_t column, direct_rows& strip) const {
+    std::byte* const origin =
+        static_cast<std::byte*>(data) + (group * shape->per_group().offset + column) * stored_size;
+    shape->for_each_piece(rows, strip_rows, [&](const band& owner, range piece) {
+      owner.for_each_row(
+          piece, [origin, size = stored_size, first = strip.rows + (piece.begin - rows.begin)](
+                     index_t i, index_t offset, index_t /*number*/) {
+            first[i] = origin + offset * size;
+          });
+    });
   }
 
   void prefetch(index_t group, range rows, range columns, index_t sums, prefetcher& ahead) const {

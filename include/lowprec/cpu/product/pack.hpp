@@ -3,8 +3,6 @@
 #pragma once
 
 #include <bit>
-#include <concepts>
-#include <utility>
 
 #include "lowprec/cpu/product/operand.hpp"
 #include "lowprec/cpu/product/unroll.hpp"
@@ -20,41 +18,6 @@ struct packed_panels {
 
   word* at(index_t line, index_t step) const {
     return words + line / panel_lines * panel_words + step * panel_lines + line % panel_lines;
-  }
-};
-
-// What a unit sums in: floats, or integers that stand for themselves times two scales.
-template <class Isa, class Unit>
-using sum_lanes =
-    decltype(Unit::dot(std::declval<typename Isa::u32>(), std::declval<typename Isa::u32>(), {}));
-
-template <class Isa, class Unit>
-LOWPREC_INLINE inline sum_lanes<Isa, Unit> no_sum() {
-  return std::conditional_t<std::same_as<sum_lanes<Isa, Unit>, typename Isa::f32>, float, word>{0};
-}
-
-// Where a kernel puts the sums of a strip's rows with some lines.
-struct sums_target {
-  float* first;
-  index_t stride;
-  bool adds;  // to what is there
-  const float* row_scales;
-  const float* line_scales;
-
-  template <class Isa, class Sum, int Vectors>
-  LOWPREC_INLINE void put(const Sum (&sums)[Vectors], index_t row, index_t line = 0) const {
-    unroll<Vectors>([&](int j) LOWPREC_INLINE {
-      const index_t column = line + index_t{j} * Isa::width;
-      typename Isa::f32 values;
-      if constexpr (std::same_as<Sum, typename Isa::f32>) {
-        values = sums[j];
-      } else {
-        values =
-            lane::to_float(sums[j]) * (load_lanes<Isa>(line_scales + column) * row_scales[row]);
-      }
-      float* const target = first + row * stride + column;
-      store_lanes<Isa>(target, adds ? values + load_lanes<Isa>(target) : values);
-    });
   }
 };
 
@@ -106,7 +69,7 @@ class packer {
   static void load_strip(const operand& a, index_t group, range lines, range depth,
                          staging_area& staging, staging_area& room, fetched_rows& strip) {
     if (a.rows_are_lines)
-      return a.fetch(group, lines, depth, {PerWord, PerWord, true}, room, strip);
+      return a.fetch(group, lines, depth, {PerWord, PerWord, true, true}, room, strip);
 
     const index_t stride =
         padded_row_bytes(round_up(depth.size(), width * PerWord) * element_bytes);

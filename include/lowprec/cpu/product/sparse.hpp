@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "lowprec/cpu/product/pack.hpp"
+#include "lowprec/cpu/product/sums.hpp"
 
 namespace lowprec::detail::cpu {
 
@@ -23,7 +24,6 @@ struct sparse_job {
   const sparse_strip* a;
   index_t rows;
   packed_panels b;
-  range lines;  // within the block of B
   sums_target sums;
   lookahead* ahead;
 };
@@ -39,7 +39,7 @@ struct sparse_kernels {
 // have any of those bits to the front of a register's room in each list, and returns their number.
 template <class Isa, class Unit, int PerWord>
 class sparse_unit {
-  using lanes = sum_lanes<Isa, Unit>;
+  using lanes = sum_lanes<Unit>;
   using bits = typename Isa::u32;
   // No integer in use has only its top bit set, so these serve for them too.
   static constexpr word magnitude_bits = PerWord == 1 ? 0x7fffffffU : 0x7fff7fffU;
@@ -54,7 +54,8 @@ class sparse_unit {
     const index_t vectors = ceil_div(lines, Isa::width);
     const index_t most_per_row = depth * (vectors - 1) * Isa::sparse_percent / (100 * vectors);
     constexpr index_t least_depth = 64;  // below which the loops' ends cost more than is saved
-    if (depth < least_depth || most_per_row == 0) return false;
+    if (depth < least_depth || most_per_row == 0 || (PerWord == 2 && a.ends_in_half_a_word()))
+      return false;
 
     bool is_sparse = true;
     Isa::run([&]() LOWPREC_INLINE {
@@ -106,12 +107,13 @@ class sparse_unit {
   }
 
   template <int Vectors>
-  static void multiply_vectors(const sparse_job& shared_job, index_t line) {
+  static void multiply_vectors(const sparse_job& shared_job) {
     Unit::run([&]() LOWPREC_INLINE {
       const sparse_job job = shared_job;
       const word* b[Vectors];
-      unroll<Vectors>([&](int j)
-                          LOWPREC_INLINE { b[j] = job.b.at(line + index_t{j} * Isa::width, 0); });
+      unroll<Vectors>([&](int j) LOWPREC_INLINE {
+        b[j] = job.b.at(job.sums.lines.begin + index_t{j} * Isa::width, 0);
+      });
 
       const auto add_term = [&](lanes(&sums)[Vectors], index_t term) LOWPREC_INLINE {
         const bits factor = job.a->values[term];
@@ -129,18 +131,17 @@ class sparse_unit {
         const index_t* const starts = job.a->row_starts + row;
         index_t shortest = most_words;
         unroll<together>([&](int i) LOWPREC_INLINE {
-          unroll<Vectors>([&](int j) LOWPREC_INLINE { sums[i][j] = no_sum<Isa, Unit>(); });
+          unroll<Vectors>([&](int j) LOWPREC_INLINE { sums[i][j] = no_sum<Unit>(); });
           shortest = smaller(shortest, starts[i + 1] - starts[i]);
         });
         for (index_t n = 0; n < shortest; ++n) {
           unroll<together>([&](int i) LOWPREC_INLINE { add_term(sums[i], starts[i] + n); });
         }
         unroll<together>([&](int i) LOWPREC_INLINE {
-          if (row + i >= job.rows) return;
           for (index_t term = starts[i] + shortest; term < starts[i + 1]; ++term)
             add_term(sums[i], term);
-          job.sums.put<Isa>(sums[i], row + i, line - job.lines.begin);
         });
+        job.sums.put<Unit>(sums, row, job.rows - row);
       }
     });
   }
@@ -148,10 +149,12 @@ class sparse_unit {
   template <int... V>
   static void multiply_in_groups(const sparse_job& job,
                                  std::integer_sequence<int, V...> /*sizes*/) {
-    constexpr void (*by_size[])(const sparse_job&, index_t) = {multiply_vectors<V + 1>...};
+    constexpr void (*by_size[])(const sparse_job&) = {multiply_vectors<V + 1>...};
     constexpr index_t group = most_vectors * Isa::width;
-    for (index_t line = job.lines.begin; line < job.lines.end; line += group) {
-      by_size[ceil_div(job.lines.piece(line, group).size(), Isa::width) - 1](job, line);
+    for (index_t line = job.sums.lines.begin; line < job.sums.lines.end; line += group) {
+      const sums_target sums = job.sums.part(line, group);
+      by_size[ceil_div(sums.lines.size(), Isa::width) - 1](
+          {job.a, job.rows, job.b, sums, job.ahead});
     }
   }
 

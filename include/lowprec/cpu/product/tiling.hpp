@@ -42,7 +42,7 @@ class tiling {
   tiling(const product_shape& shape, const kernel_set& kernels, bool packs_a,
          index_t stored_panel_lines, index_t threads)
       : shape_(shape), sums_stride_(round_up(shape.columns, kernels.width)) {
-    split_and_staff(threads);
+    split_and_staff(true, threads);
     // A strip that must be transposed is read down its columns, so it is kept shallow.
     const index_t most_steps = smaller(kernels.most_steps, packs_a ? most_words / 3 : most_words);
     depth_block_ =
@@ -66,20 +66,22 @@ class tiling {
   // For kernels that pack nothing.
   tiling(const product_shape& shape, index_t width, index_t threads)
       : shape_(shape), sums_stride_(round_up(shape.columns, width)), panel_lines_(width) {
-    split_and_staff(threads);
-    depth_block_ = even_size(split_depth_, few_rows_block, width);
+    // Many lines are enough to share, and are read fastest from end to end.
+    split_and_staff(shape.rows > few_rows || shape.columns < 256, threads);
+    depth_block_ =
+        even_size(split_depth_, shape.rows == 1 ? 4 * few_rows_block : few_rows_block, width);
     column_block_ = even_size(shape.columns, few_rows_block, width);
     row_block_ = shape.rows;
     cut_for_threads();
   }
 
   index_t workers() const { return workers_; }
-  index_t splits() const { return ceil_div(larger(shape_.depth, 1), split_depth_); }
+  index_t splits() const { return blocks(shape_.depth, split_depth_); }
   index_t depth_block() const { return depth_block_; }
   index_t panel_lines() const { return panel_lines_; }
   // Whole panels that are stored together: enough to fill cache lines of any output type.
   index_t slab_lines() const { return round_up(line_bytes, panel_lines_); }
-  index_t tasks() const { return shape_.groups * splits() * column_blocks() * row_blocks(); }
+  index_t tasks() const { return shape_.groups * per_group_; }
 
   // The layout of a split product's partial sums.
   index_t sums_stride() const { return sums_stride_; }
@@ -88,6 +90,8 @@ class tiling {
   }
 
   task operator[](index_t number) const {
+    if (per_group_ == 1)
+      return {number, 0, {0, shape_.rows}, {0, shape_.columns}, {0, shape_.depth}};
     const index_t row = number % row_blocks();
     const index_t column = number / row_blocks() % column_blocks();
     const index_t rest = number / row_blocks() / column_blocks();
@@ -98,9 +102,9 @@ class tiling {
   }
 
  private:
-  void split_and_staff(index_t threads) {
+  void split_and_staff(bool may_split, index_t threads) {
     constexpr index_t least_split_depth = 2048;  // so that adding the pieces costs under 1%
-    const bool can_split = shape_.depth >= 2 * least_split_depth &&
+    const bool can_split = may_split && shape_.depth >= 2 * least_split_depth &&
                            shape_.rows <= most_split_sums / sums_stride_ / shape_.groups;
     const index_t most = can_split ? smaller(shape_.depth / least_split_depth, most_splits) : 1;
     const auto splits = static_cast<index_t>(std::bit_floor(static_cast<std::uint64_t>(most)));
@@ -119,11 +123,15 @@ class tiling {
   // The size, a multiple of `unit`, of the fewest equal blocks of at most `most` that cover
   // `total`.
   static index_t even_size(index_t total, index_t most, index_t unit) {
-    return round_up(ceil_div(total, ceil_div(total, most)), unit);
+    return round_up(total <= most ? total : ceil_div(total, ceil_div(total, most)), unit);
   }
 
-  index_t row_blocks() const { return ceil_div(shape_.rows, row_block_); }
-  index_t column_blocks() const { return ceil_div(shape_.columns, column_block_); }
+  // A small product would spend much of its time on the divisions.
+  static index_t blocks(index_t total, index_t size) {
+    return total <= size ? 1 : ceil_div(total, size);
+  }
+  index_t row_blocks() const { return blocks(shape_.rows, row_block_); }
+  index_t column_blocks() const { return blocks(shape_.columns, column_block_); }
 
   // The width, in vectors, whose tiles take the fewest cycles, counting those wasted at the edges.
   index_t best_panel(const kernel_set& kernels) const {
@@ -135,10 +143,11 @@ class tiling {
              larger(96 * vectors, 120 * (rows + vectors) / rows);
     };
     const index_t all = ceil_div(shape_.columns, kernels.width);
+    if (all <= kernels.most_vectors) return all;
     const auto cost = [&](index_t v) {
       return all / v * cost_of_panel(v) + cost_of_panel(all % v);
     };
-    index_t best = smaller(all, kernels.most_vectors);
+    index_t best = kernels.most_vectors;
     for (index_t vectors = best - 1; vectors > 1; --vectors) {
       if (cost(vectors) < cost(best)) best = vectors;
     }
@@ -148,11 +157,11 @@ class tiling {
   // Every task packs its own block of B, so threads never wait for each other. Cutting rows repeats
   // that packing, and cutting columns repeats the reading of A.
   void cut_for_threads() {
-    if (workers_ == 1) return;
+    const auto count = [&] { per_group_ = splits() * column_blocks() * row_blocks(); };
     const auto halve = [](index_t& block, index_t unit) {
       block = round_up(ceil_div(block, 2), unit);
     };
-    while (tasks() < 8 * workers_) {
+    for (count(); workers_ > 1 && tasks() < 8 * workers_; count()) {
       // Beyond one task for each worker, cuts only even out their loads, and must be cheap.
       const bool needed = tasks() < workers_ || (tasks() < 4 * workers_ && tasks() % workers_ != 0);
       const bool can_cut_rows = row_block_ >= (needed ? 2 : 10) * strip_rows;
@@ -175,6 +184,7 @@ class tiling {
   index_t depth_block_ = 0;
   index_t column_block_ = 0;
   index_t row_block_ = 0;
+  index_t per_group_ = 0;  // tasks
 };
 
 }  // namespace lowprec::detail::cpu

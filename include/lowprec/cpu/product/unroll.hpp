@@ -9,7 +9,8 @@
 namespace lowprec::detail::cpu {
 
 template <class F, int... I>
-LOWPREC_INLINE inline void unroll_over(const F& f, std::integer_sequence<int, I...> /*indices*/) {
+LOWPREC_INLINE inline void unroll_over([[maybe_unused]] const F& f,
+                                       std::integer_sequence<int, I...> /*indices*/) {
   (f(I), ...);
 }
 

@@ -1,0 +1,65 @@
+"""What scripts/bench does without timing anything."""
+
+import dataclasses
+import json
+import subprocess
+import sys
+import tempfile
+import unittest
+from pathlib import Path
+from xml.etree import ElementTree
+
+BENCH = Path(__file__).parents[2] / "bench"
+sys.path.insert(0, str(BENCH))
+
+import cases  # noqa: E402
+from report import Row, Sample, chart, rows_of  # noqa: E402
+
+
+def run(*flags):
+    command = [sys.executable, "-B", BENCH / "compare.py", "no-program", *flags]
+    return subprocess.run(command, capture_output=True, text=True, check=False)
+
+
+class Harness(unittest.TestCase):
+    def test_each_contender_meets_its_own_rivals(self):
+        times = {
+            "lowprec bf16": 2,
+            "lowprec fp16": 4,
+            "X fp32": 6,
+            "X bf16": 3,
+            "X bf16-prepacked": 1,
+        }
+        bf16, fp16 = rows_of("w", "1", {name: Sample(ms, 8) for name, ms in times.items()}, peak=2)
+        self.assertEqual((bf16.speed_up(), bf16.speed_up("fp32"), bf16.share_of_peak), (1.5, 3, 2))
+        self.assertEqual(fp16.speed_up(), 1.5)
+
+    def test_names_stay_text_in_the_chart(self):
+        drawing = ElementTree.fromstring(chart([Row("<b>&", "mine", "1", 1, {"peer": 300})], "t"))
+        self.assertIn("<b>&, mine", list(drawing.itertext()))
+
+    def test_two_runs_are_compared(self):
+        with tempfile.TemporaryDirectory() as folder:
+            files = [Path(folder, "before"), Path(folder, "after")]
+            for file, ours, peer in zip(files, (4, 1), (4, 2), strict=True):
+                row = Row("w", "bf16", "1", ours, {"X": peer})
+                file.write_text(json.dumps({"rows": [dataclasses.asdict(row)]}))
+            self.assertIn("| w, bf16 | 1 | 4 | 1 | 4.00 | 2.00 |", run("--compare", *files).stdout)
+
+    def test_bad_arguments_are_named(self):
+        for flags, cause in [
+            (["--gemm", "4x4"], "is not like"),
+            (["--gemm", "0x4x4"], "from 1 to"),
+            (["--gemm", "99999x99999x1"], "from 1 to"),
+            (["--conv", "1x4x4x3,4,3,1,0,2"], "do not fit"),
+            (["("], "regular expression"),
+            (["--compare", __file__, __file__], "as --json writes"),
+        ]:
+            self.assertIn(cause, run(*flags).stderr)
+
+    def test_the_sweep_has_every_layer_of_resnet50(self):
+        self.assertEqual(len({cases.conv(text)[0] for text in cases.resnet50()}), 23)
+
+
+if __name__ == "__main__":
+    unittest.main()
