@@ -1,19 +1,20 @@
 cmake_minimum_required(VERSION 3.25)
-project(lowprec VERSION 0.1.0 DESCRIPTION "Reduced-precision arithmetic and training" LANGUAGES CXX)
+
+file(STRINGS include/lowprec/core/version.hpp lowprec_version REGEX "^#define LOWPREC_VERSION_")
+list(TRANSFORM lowprec_version REPLACE ".* " "")
+list(JOIN lowprec_version . lowprec_version)
+project(lowprec VERSION ${lowprec_version} DESCRIPTION "Reduced-precision arithmetic and training" LANGUAGES CXX)
 
 option(LOWPREC_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(LOWPREC_BUILD_EXAMPLES "Build the examples" ${PROJECT_IS_TOP_LEVEL})
 option(LOWPREC_BUILD_BENCHMARKS "Build the benchmarks" OFF)
+option(LOWPREC_INSTALL "Install the headers and the CMake package" ${PROJECT_IS_TOP_LEVEL})
 option(LOWPREC_USE_OPENMP "Give lp::parallel its threads, if the compiler has OpenMP" ON)
-
-include(GNUInstallDirs)
 
 add_library(lowprec INTERFACE)
 add_library(lowprec::lowprec ALIAS lowprec)
 target_compile_features(lowprec INTERFACE cxx_std_20)
-target_include_directories(lowprec INTERFACE
-  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
-  $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+target_include_directories(lowprec INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 
 # An installed package looks again, with its user's compiler.
 if(LOWPREC_USE_OPENMP)
@@ -23,7 +24,9 @@ if(LOWPREC_USE_OPENMP)
   endif()
 endif()
 
-include(cmake/install.cmake)
+if(LOWPREC_INSTALL)
+  include(cmake/install.cmake)
+endif()
 
 if(LOWPREC_BUILD_TESTS OR LOWPREC_BUILD_EXAMPLES OR LOWPREC_BUILD_BENCHMARKS)
   include(cmake/development.cmake)

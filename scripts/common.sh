@@ -77,3 +77,25 @@ build_for_use() {
   say "Building ${*:2}, which can take some minutes."
   log=$(build "$@" 2>&1) || die "$log"
 }
+
+# side_by_side COMMAND...: starts it as soon as a core is free. wait_for_all fails if any of them did.
+started=()
+side_by_side() {
+  while (($(jobs -rp | wc -l) >= $(getconf _NPROCESSORS_ONLN))); do sleep 0.1; done
+  "$@" &
+  started+=($!)
+}
+wait_for_all() {
+  local job status=0
+  for job in "${started[@]}"; do wait "$job" || status=$?; done
+  started=()
+  return "$status"
+}
+
+# Installs conda-forge's GCC into $newest. It has std::format and std::bfloat16_t.
+newest=$builds/newest-tools
+require_newest_gcc() {
+  command -v micromamba >/dev/null || ! say "The newest GCC is skipped, because it needs micromamba." || return 1
+  [[ -d $newest ]] || micromamba create -q -y -p "$newest" -c conda-forge gxx mpfr eigen doctest nlohmann_json ||
+    die "could not install the newest GCC"
+}

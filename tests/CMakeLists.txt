@@ -28,12 +28,14 @@ set(training_cases interop/format_test.cpp interop/pytorch_test.cpp nn/cross_ent
   train/adafactor_test.cpp train/block8_test.cpp train/checkpoint_test.cpp train/diagnostics_test.cpp
   train/groups_test.cpp train/optimizer_test.cpp train/quantizer_test.cpp train/rules_test.cpp
   train/scaler_test.cpp train/updates_test.cpp)
-set(host_cases core/view_test.cpp cpu/stand_in_test.cpp cpu/threads_test.cpp interop/safetensors_test.cpp
+set(host_cases core/view_test.cpp cpu/huge_test.cpp cpu/stand_in_test.cpp cpu/threads_test.cpp
+  interop/safetensors_test.cpp
   number/basic_float_test.cpp number/cast_test.cpp number/lane_math_test.cpp number/stochastic_test.cpp)
+set(host_training_cases cpu/steps_test.cpp manual_test.cpp misuse/allocation_test.cpp misuse/arguments_test.cpp)
 set_source_files_properties(${op_cases} ${host_cases} PROPERTIES UNITY_GROUP ops)
-set_source_files_properties(${training_cases} cpu/steps_test.cpp PROPERTIES UNITY_GROUP training)
+set_source_files_properties(${training_cases} ${host_training_cases} PROPERTIES UNITY_GROUP training)
 
-add_executable(cpu_training_tests ${training_cases} cpu/steps_test.cpp support/allocations.cpp)
+add_executable(cpu_training_tests ${training_cases} ${host_training_cases} support/allocations.cpp)
 add_executable(cpu_op_tests ${op_cases} ${host_cases} support/allocations.cpp)
 foreach(program cpu_training_tests cpu_op_tests)
   set_target_properties(${program} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
@@ -73,19 +75,22 @@ target_link_options(flag_tests PRIVATE -ffast-math)
 target_link_libraries(flag_tests PRIVATE plain_build test_main)
 test_on_each_instruction_set(flag_tests)
 
-# The complete programs in the manual are compiled and run.
-foreach(page docs/training.md docs/numbers.md docs/scalars.md docs/arrays.md docs/blocks.md docs/layers.md
-    docs/fp8.md docs/checkpoints.md docs/rules.md docs/diagnostics.md)
-  cmake_path(GET page STEM stem)
-  set(extract ${PROJECT_SOURCE_DIR}/scripts/extract_program.py)
-  add_custom_command(OUTPUT ${stem}.cpp
-    COMMAND Python3::Interpreter ${extract} ${PROJECT_SOURCE_DIR}/${page} ${stem}.cpp
-    DEPENDS ${extract} ${PROJECT_SOURCE_DIR}/${page})
-  add_executable(docs_${stem} ${stem}.cpp)
-  set_source_files_properties(${stem}.cpp PROPERTIES COMPILE_OPTIONS -O0) # they run for an instant
-  target_link_libraries(docs_${stem} PRIVATE lowprec_development nlohmann_json::nlohmann_json)
-  add_test(NAME docs.${stem} COMMAND docs_${stem})
-endforeach()
+# The manual's whole programs. They run for an instant, so they are not optimised.
+file(GLOB pages CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/docs/*.md ${PROJECT_SOURCE_DIR}/README.md)
+set(extract ${PROJECT_SOURCE_DIR}/scripts/extract_programs.py)
+add_custom_command(OUTPUT manual/all.cpp COMMAND Python3::Interpreter -B ${extract} manual DEPENDS ${extract} ${pages})
+add_executable(manual_programs manual/all.cpp)
+set_target_properties(manual_programs PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+target_compile_options(manual_programs PRIVATE -O0)
+target_link_libraries(manual_programs PRIVATE lowprec_development nlohmann_json::nlohmann_json)
+add_test(NAME manual COMMAND manual_programs)
+
+add_test(NAME wrong_types COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/misuse/wrong_types_test.py
+  ${CMAKE_CXX_COMPILER})
+
+add_executable(concurrency_tests EXCLUDE_FROM_ALL cpu/concurrency_test.cpp)
+target_link_libraries(concurrency_tests PRIVATE test_main)
+add_test(NAME concurrency_tests COMMAND concurrency_tests CONFIGURATIONS threads)
 
 add_test(NAME bench COMMAND Python3::Interpreter -B ${CMAKE_CURRENT_SOURCE_DIR}/bench/harness_test.py)
 

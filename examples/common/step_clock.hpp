@@ -28,14 +28,13 @@ class step_clock {
 
   // `step` returns its loss.
   template <class Step>
-  float time(const Step& step) {
+  void time(const Step& step) {
     const auto start = std::chrono::steady_clock::now();
     const float loss = step();
     times_.push_back(
         std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - start)
             .count());
     if (on_terminal_) draw(loss);
-    return loss;
   }
 
   // Zero if there was no step.

@@ -18,7 +18,7 @@ class digit_net {
         relu2_("relu2", exec),
         pool_("pool", {2, 2}, {}, exec),
         drop1_("drop1", 0.25F, {.seed = seed, .rank = rank}, exec),
-        fc1_("fc1", 12 * 12 * 64, 128, {.seed = seed}, exec),
+        fc1_("fc1", pooled_size, 128, {.seed = seed}, exec),
         relu3_("relu3", exec),
         drop2_("drop2", 0.5F, {.seed = seed, .rank = rank}, exec),
         fc2_("fc2", 128, 16, {.seed = seed}, exec),
@@ -49,7 +49,7 @@ class digit_net {
     maps = relu2_.forward(pool_.forward(conv2_.forward(maps, phase)));
     maps = drop1_.forward(maps, phase);
 
-    array<2> features = lp::reshaped(maps, images.extent(0), 12 * 12 * 64);
+    array<2> features = lp::reshaped(maps, images.extent(0), pooled_size);
     features = drop2_.forward(relu3_.forward(fc1_.forward(features, phase)), phase);
     return fc3_.forward(fc2_.forward(features, phase), phase);
   }
@@ -65,6 +65,8 @@ class digit_net {
   }
 
  private:
+  static constexpr int pooled_size = 12 * 12 * 64;
+
   nn::conv2d<P, Exec> conv1_;
   nn::relu<P, Exec> relu1_;
   nn::conv2d<P, Exec> conv2_;

@@ -2,3 +2,4 @@
 #pragma once
 
 #include "lowprec/interop/eigen.hpp"
+#include "lowprec/numbers.hpp"

@@ -54,6 +54,16 @@
 
 // Function annotations shared by the CPU and CUDA compilers.
 
+// The release. CMake reads it from here.
+
+#define LOWPREC_VERSION_MAJOR 0
+#define LOWPREC_VERSION_MINOR 1
+#define LOWPREC_VERSION_PATCH 0
+
+/// 1.2.3 would be 10203.
+#define LOWPREC_VERSION \
+  (LOWPREC_VERSION_MAJOR * 10000 + LOWPREC_VERSION_MINOR * 100 + LOWPREC_VERSION_PATCH)
+
 #if defined(__CUDACC__)
 #define LOWPREC_HOST_DEVICE __host__ __device__
 #else
@@ -174,11 +184,20 @@ template <class... Parts>
 
 namespace lowprec {
 
+namespace detail {
+
+// Like the work that an executor is given, it is no plain function.
+struct some_work {
+  void operator()(int /*worker*/) const {}
+};
+
+}  // namespace detail
+
 /// CPU threads. `run(n, work)` calls `work(0)` ... `work(n - 1)` once each, in any order and on any
 /// threads, and returns when all have. `n` is at most `concurrency()`, and `work` does not throw.
 template <class Exec>
 concept host_executor = std::copy_constructible<Exec> &&
-    requires(const Exec& exec, void (*work)(int)) {
+    requires(const Exec& exec, const detail::some_work& work) {
   { exec.concurrency() } -> std::convertible_to<int>;
   exec.run(1, work);
 };
@@ -520,9 +539,10 @@ class buffer {
         size_(std::exchange(other.size_, 0)) {}
 
   buffer& operator=(buffer&& other) noexcept {
-    std::swap(exec_, other.exec_);
-    std::swap(data_, other.data_);
-    std::swap(size_, other.size_);
+    buffer taken(std::move(other));
+    std::swap(exec_, taken.exec_);
+    std::swap(data_, taken.data_);
+    std::swap(size_, taken.size_);
     return *this;
   }
 
@@ -4227,6 +4247,13 @@ struct axpby {
     if (lane::to_bits(beta) << 1U == 0) return sum * alpha;  // off the vector units
     return lane::mul_add(site.previous(), beta, sum * alpha);
   }
+
+  template <class Exec, class Output>
+  void check(std::string_view operation, const Exec& /*exec*/, const Output& /*output*/,
+             index_t /*columns*/) const {
+    if (!lane::is_finite(alpha) || !lane::is_finite(beta))
+      detail::fail(operation, "alpha and beta must be finite, not ", alpha, " and ", beta);
+  }
 };
 
 /// Adds one value per column of the output: `lp::bias{lp::view(b)}`.
@@ -4390,9 +4417,9 @@ struct rescale {
   template <class Lane, class Site>
   LOWPREC_LANEWISE Lane operator()(const Lane& sum, const Site& site) const {
     const float of_row = rows.of(site.row());
-    if (columns.stride == 0) return sum * (of_row * columns.of(0));
+    if (columns.stride == 0) return sum * of_row * columns.of(0);
     const float* first = columns.first + site.column() * columns.stride;
-    return sum * (gather_lanes<typename Site::isa>(first, columns.stride, site.count()) * of_row);
+    return sum * of_row * gather_lanes<typename Site::isa>(first, columns.stride, site.count());
   }
 };
 
@@ -5077,7 +5104,7 @@ struct mixed_fp16 : fp32 {
   using scaler = dynamic_scaler;
 };
 
-/// bfloat16 throughout, rounded stochastically: half the memory of any policy above.
+/// bfloat16 throughout, rounded stochastically: with Adam, half the memory of those above.
 struct pure_bf16 : mixed_bf16 {
   using update = stochastic_update;
   using state = bfloat16;
@@ -5230,7 +5257,11 @@ class layer {
                                               const nn::backward_options& options = {}) {
     check_gradient("dy", dy, output_shape_);
     index_t shape[Rank]{};
-    if (options.input != nn::write::skip) std::copy_n(input_shape_.begin(), Rank, shape);
+    if (options.input != nn::write::skip) {
+      // Before that memory grows, and so moves.
+      detail::check_apart(name_, "dx", view(input_gradient_), "dy", dy);
+      std::copy_n(input_shape_.begin(), Rank, shape);
+    }
     const auto dx = input_gradient_.shaped(shape);
     backward(dy, dx, options);
     input_gradient_size_ = dx.size();
@@ -5265,6 +5296,14 @@ class layer {
     output_size_ = y.size();
     input_gradient_size_ = 0;
     return y;
+  }
+
+  // For a backward pass that reads `x`, and may write over it only element for element.
+  template <std::size_t Rank>
+  void check_beside_input(const array_view<activation, Rank>& dx, const activation* x,
+                          const nn::backward_options& options) const {
+    if (options.input != nn::write::skip && dx.data() != x)
+      detail::check_apart(name_, "dx", dx, "x", view(x, dx.size()));
   }
 
  private:
@@ -6142,7 +6181,7 @@ void fill(const Exec& exec, const array_view<T, Rank>& array, float value) {
   detail::fill_from<detail::distribution::constant>("fill", exec, array, value, {});
 }
 
-/// Within plus and minus `bound`. The counters fix the draw, as they do stochastic rounding.
+/// Within plus and minus `bound`, before it is rounded to `T`. The counters fix the draw.
 template <class Exec, class T, std::size_t Rank>
 void fill_uniform(const Exec& exec, const array_view<T, Rank>& array, float bound,
                   const stochastic& counters = {}) {
@@ -6641,15 +6680,26 @@ constexpr std::uint64_t stream_of(std::string_view name) {
   return mix(hash);
 }
 
+// An element that a map can take without allocating.
+template <class Map>
+typename Map::node_type node_of(typename Map::value_type element) {
+  Map one{std::move(element)};
+  return one.extract(one.begin());
+}
+
 // A set of addresses, as ranges that do not overlap.
 class address_set {
+  using map = std::map<index_t, index_t>;
+
  public:
+  static map::node_type make_room() { return node_of<map>({}); }
+
   bool meets(byte_range range) const {
     const auto next = starts_.upper_bound(range.first);
     return range.length > 0 && next != starts_.end() && next->second < range.first + range.length;
   }
 
-  void insert(byte_range range) {
+  void insert(byte_range range, map::node_type room) {
     index_t begin = range.first;
     index_t end = range.first + range.length;
     auto next = starts_.upper_bound(begin);
@@ -6657,21 +6707,23 @@ class address_set {
       begin = smaller(begin, next->second);
       end = larger(end, next->first);
     }
-    if (begin < end) starts_.emplace(end, begin);
+    room.key() = end;
+    room.mapped() = begin;
+    if (begin < end) starts_.insert(std::move(room));
   }
 
  private:
-  std::map<index_t, index_t> starts_;  // by the end of each range
+  map starts_;  // by the end of each range
 };
 
 struct tensor_record {
   std::string name;
   std::vector<index_t> shape;
   index_t size;
-  std::uint32_t number;  // in the order of `add`
-  bool is_float;         // which of the optimizer's two sets holds it
-  std::size_t place;     // within that set
   group_id group;
+  bool is_float;             // which of the optimizer's two sets holds it
+  std::size_t place = 0;     // within that set
+  std::uint32_t number = 0;  // in the order of `add`
 
   bool frozen = false;
   bool lacks_gradient = false;  // until the next `accumulate` or `step`
@@ -6690,17 +6742,22 @@ class tensor_registry {
     }
   }
 
-  // `admit(record)` may throw, and then nothing of the tensor stays.
+  // Numbers it. If this or `admit(record)` throws, nothing of the tensor stays.
   template <class Admit>
-  void add(const tensor_record& tensor, byte_range weights, byte_range gradients,
-           const Admit& admit) {
+  void add(tensor_record tensor, byte_range weights, byte_range gradients, const Admit& admit) {
+    check_new(tensor.name, weights, gradients);
+    tensor.number = size();
+    auto name = node_of<decltype(numbers_)>({tensor.name, tensor.number});
+    auto for_weights = address_set::make_room();
+    auto for_gradients = address_set::make_room();
     const auto take_back = [this](tensor_record* /*added*/) { records_.pop_back(); };
-    std::unique_ptr<tensor_record, decltype(take_back)> added(&records_.emplace_back(tensor),
-                                                              take_back);
+    std::unique_ptr<tensor_record, decltype(take_back)> added(
+        &records_.emplace_back(std::move(tensor)), take_back);
     admit(*added);
-    numbers_.emplace(tensor.name, added.release()->number);
-    weights_.insert(weights);
-    gradients_.insert(gradients);
+    (void)added.release();
+    numbers_.insert(std::move(name));
+    weights_.insert(weights, std::move(for_weights));
+    gradients_.insert(gradients, std::move(for_gradients));
   }
 
   tensor_record& find(std::string_view operation, std::string_view name) {
@@ -6729,6 +6786,8 @@ namespace nn {
 /// A named tensor of weights with its gradient, in the executor's memory.
 template <class P, std::size_t Rank, class Exec = parallel>
 class parameter {
+  static_assert(detail::check_precision<P>());
+
  public:
   /// Filled with zeros.
   parameter(std::string name, const index_t (&shape)[Rank], const Exec& exec = {})
@@ -6858,6 +6917,7 @@ class norm_layer : public layer<Layer, P, Exec> {
 // The decision that follows from a step's gradients. It is a kernel, so the host need not wait to
 // learn whether a step is skipped.
 
+#include <cfloat>
 #include <cmath>
 #include <cstdint>
 
@@ -7306,7 +7366,14 @@ struct summary_list {
   }
 };
 
-// Of all optimizers in a step. The squares are unscaled, and the tensors are numbered through.
+// What is finite stays so.
+LOWPREC_HOST_DEVICE inline std::uint32_t largest_times(const gradient_summary& all, double factor) {
+  if (all.culprit != no_culprit) return all.largest_bits;
+  const double largest = double{lane::from_bits(all.largest_bits)} * factor;
+  return lane::to_bits(largest < double{FLT_MAX} ? static_cast<float>(largest) : FLT_MAX);
+}
+
+// Of all optimizers in a step. It is unscaled, and the tensors are numbered through.
 struct joint_summary {
   gradient_summary all;
   bool at_floor;
@@ -7327,6 +7394,7 @@ struct join_kernel {
     gradient_summary all = own.total(team);
     if (!team.leads()) return;
     all.squares = all.squares / double{scaler->state.scale} / double{scaler->state.scale};
+    all.largest_bits = largest_times(all, 1 / double{scaler->state.scale});
     if (all.culprit != no_culprit) all.culprit += tensors_before;
     const bool at_floor = Scaler::is_at_floor(scaler->state, settings);
     *joint = is_first ? joint_summary{all, at_floor}
@@ -7349,7 +7417,11 @@ struct verdict_kernel {
   LOWPREC_LANEWISE void operator()(const Team& team, index_t /*item*/) const {
     const gradient_summary all = own.total(team);
     if (!team.leads()) return;
-    if (joint != nullptr) return decide(joint->all, std::sqrt(joint->all.squares), joint->at_floor);
+    if (joint != nullptr) {
+      gradient_summary of_all = joint->all;
+      of_all.largest_bits = largest_times(of_all, scaler->state.scale);
+      return decide(of_all, std::sqrt(of_all.squares), joint->at_floor);
+    }
     decide(all, std::sqrt(all.squares) / double{scaler->state.scale},
            Scaler::is_at_floor(scaler->state, settings));
   }
@@ -7386,6 +7458,14 @@ struct running_statistic {
   float* proposed;
   index_t size;
 
+  template <class Team>
+  LOWPREC_LANEWISE void settle(const Team& team, bool is_applied) const {
+    team.each_index(size, [&](index_t i) LOWPREC_INLINE {
+      if (is_applied && lane::is_finite(proposed[i])) kept[i] = proposed[i];
+      proposed[i] = kept[i];
+    });
+  }
+
   template <class Exec>
   void list_state(state_table& table, const Exec& exec, const std::string& name) const {
     table.add(state_entry::of(name, exec, kept, {size}));
@@ -7400,10 +7480,17 @@ struct settle_kernel {
   template <class Team>
   LOWPREC_LANEWISE void operator()(const Team& team, index_t item) const {
     const running_statistic own = statistics[item];
-    team.each_index(own.size, [&](index_t i) LOWPREC_INLINE {
-      if (latest->applied() && lane::is_finite(own.proposed[i])) own.kept[i] = own.proposed[i];
-      own.proposed[i] = own.kept[i];
-    });
+    own.settle(team, latest->applied());
+  }
+};
+
+// For a loop that has no verdict.
+struct keep_kernel {
+  running_statistic statistic;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t /*item*/) const {
+    statistic.settle(team, true);
   }
 };
 
@@ -7426,8 +7513,9 @@ class statistics_set {
     const running_statistic added{kept.data(), proposed.data(), kept.size()};
     std::vector<running_statistic> rows{added};
     for (const auto& [known, each] : by_name_) rows.push_back(each);
-    table_ = copied(table_.executor(), rows.data(), std::ssize(rows));
+    auto longer = copied(table_.executor(), rows.data(), std::ssize(rows));
     by_name_.emplace(name, added);
+    table_ = std::move(longer);
   }
 
   void settle(const verdict* latest) const {
@@ -7639,8 +7727,7 @@ class batch_norm : public detail::norm_layer<batch_norm<P, Exec>, P, Exec> {
   /// Makes the training passes since the last step count, in a loop with another optimizer or none.
   void keep_statistics() {
     for_each_statistic([&](const std::string& /*name*/, const detail::running_statistic& each) {
-      detail::backend<Exec>::copy(this->executor(), each.kept, each.proposed,
-                                  static_cast<std::size_t>(each.size) * sizeof(float));
+      detail::launch(this->executor(), 1, each.size, detail::keep_kernel{each});
     });
   }
 
@@ -7676,6 +7763,7 @@ class batch_norm : public detail::norm_layer<batch_norm<P, Exec>, P, Exec> {
   }
 
   void propagate(const auto& dy, const auto& dx, const backward_options& options) {
+    this->check_beside_input(dx, x_, options);
     const index_t rows = detail::row_shape::of(dy).rows;
     const float share = measured_rows_ > 0 ? 1 / static_cast<float>(measured_rows_) : 0;
     this->sum_columns(rows, detail::batch_gradient_sums<activation>{x_, dy.data(), of_, share,
@@ -8451,7 +8539,7 @@ void conv2d_backward_weights(const Exec& exec, const X& x, const Y& dy, const ar
 namespace lowprec {
 namespace detail {
 
-template <class Matmul>
+template <class P>
 struct convolution_products {
   static constexpr std::size_t rank = 4;
   conv2d_options options;
@@ -8466,17 +8554,17 @@ struct convolution_products {
 
   void forward(const auto& exec, const auto& x, const auto& w, const auto& y,
                const auto& epilogue) const {
-    conv2d<Matmul>(exec, x, w, y, options, epilogue);
+    conv2d<arithmetic_of<P>>(exec, x, w, y, options, epilogue);
   }
 
   void backward_data(const auto& exec, const auto& dy, const auto& w, const auto& dx,
                      axpby epilogue) const {
-    conv2d_backward_data<Matmul>(exec, dy, w, dx, options, epilogue);
+    conv2d_backward_data<arithmetic_of<P>>(exec, dy, w, dx, options, epilogue);
   }
 
   void backward_weights(const auto& exec, const auto& x, const auto& dy, const auto& dw,
                         axpby epilogue) const {
-    conv2d_backward_weights<Matmul>(exec, x, dy, dw, options, epilogue);
+    conv2d_backward_weights<arithmetic_of<P>>(exec, x, dy, dw, options, epilogue);
   }
 };
 
@@ -8496,10 +8584,8 @@ struct conv2d_settings {
 
 /// `lp::conv2d` with a bias, for `x` of shape {images, height, width, inputs}.
 template <class P, class Exec = parallel>
-class conv2d
-    : public detail::affine_layer<detail::convolution_products<detail::arithmetic_of<P>>, P, Exec> {
-  using base =
-      detail::affine_layer<detail::convolution_products<detail::arithmetic_of<P>>, P, Exec>;
+class conv2d : public detail::affine_layer<detail::convolution_products<P>, P, Exec> {
+  using base = detail::affine_layer<detail::convolution_products<P>, P, Exec>;
 
  public:
   conv2d(const std::string& name, extent inputs, extent outputs, extent2d window,
@@ -8509,7 +8595,12 @@ class conv2d
               detail::positive(name, "the window's height", window.height),
               detail::positive(name, "the window's width", window.width),
               per_group(name, "inputs", inputs, settings.groups)},
-             settings, exec) {}
+             settings, exec) {
+    const auto least = [](extent2d both) { return detail::smaller(both.height, both.width); };
+    detail::check_at_least(name, "the stride", least(settings.stride), 1);
+    detail::check_at_least(name, "the padding", least(settings.padding), 0);
+    detail::check_at_least(name, "the dilation", least(settings.dilation), 1);
+  }
 
  private:
   static index_t per_group(std::string_view name, std::string_view setting, index_t channels,
@@ -9053,6 +9144,7 @@ class gelu : public detail::layer<gelu<P, Exec>, P, Exec> {
 
  private:
   void propagate(const auto& dy, const auto& dx, const backward_options& options) {
+    this->check_beside_input(dx, x_, options);
     if (options.input == write::skip) return;
     detail::map(this->executor(), dy.size(),
                 detail::gelu_backward_body<activation>{
@@ -9208,6 +9300,7 @@ class layer_norm : public detail::norm_layer<layer_norm<P, Exec>, P, Exec> {
 
  private:
   void propagate(const auto& dy, const auto& dx, const backward_options& options) {
+    this->check_beside_input(dx, rows_.x, options);
     const auto [rows, columns] = detail::row_shape::of(dy);
     if (options.weight != write::skip || options.bias != write::skip) {
       this->sum_columns(
@@ -9238,7 +9331,7 @@ class layer_norm : public detail::norm_layer<layer_norm<P, Exec>, P, Exec> {
 namespace lowprec {
 namespace detail {
 
-template <class Matmul>
+template <class P>
 struct matrix_products {
   static constexpr std::size_t rank = 2;
 
@@ -9251,17 +9344,17 @@ struct matrix_products {
 
   static void forward(const auto& exec, const auto& x, const auto& w, const auto& y,
                       const auto& epilogue) {
-    gemm<Matmul>(exec, x, transposed(w), y, epilogue);
+    gemm<arithmetic_of<P>>(exec, x, transposed(w), y, epilogue);
   }
 
   static void backward_data(const auto& exec, const auto& dy, const auto& w, const auto& dx,
                             axpby epilogue) {
-    gemm<Matmul>(exec, dy, w, dx, epilogue);
+    gemm<arithmetic_of<P>>(exec, dy, w, dx, epilogue);
   }
 
   static void backward_weights(const auto& exec, const auto& x, const auto& dy, const auto& dw,
                                axpby epilogue) {
-    gemm<Matmul>(exec, transposed(dy), x, dw, epilogue);
+    gemm<arithmetic_of<P>>(exec, transposed(dy), x, dw, epilogue);
   }
 };
 
@@ -9277,9 +9370,8 @@ struct linear_settings {
 
 /// `y = x * transposed(weight) + bias`, for `x` of shape {rows, inputs}.
 template <class P, class Exec = parallel>
-class linear
-    : public detail::affine_layer<detail::matrix_products<detail::arithmetic_of<P>>, P, Exec> {
-  using base = detail::affine_layer<detail::matrix_products<detail::arithmetic_of<P>>, P, Exec>;
+class linear : public detail::affine_layer<detail::matrix_products<P>, P, Exec> {
+  using base = detail::affine_layer<detail::matrix_products<P>, P, Exec>;
 
  public:
   linear(const std::string& name, extent inputs, extent outputs,
@@ -10742,7 +10834,7 @@ inline void describe_taps(const tensor_shape& weights, bool last_first, layout& 
 }
 
 }  // namespace lowprec::detail::cpu
-// Packs weights once, and multiplies by them.
+// Packs weights once, for many products.
 
 // Which kernels take a product. The choice follows from its types and its shape alone.
 
@@ -11338,26 +11430,29 @@ struct operand {
 };
 
 }  // namespace lowprec::detail::cpu
-// Loops that are unrolled whatever the optimiser thinks, so that arrays of registers stay
+// A loop that is unrolled whatever the optimiser thinks, so that arrays of registers stay
 // registers.
 
-#include <utility>
+// nvcc warns of a pragma that it does not know, and then hands it to the host's compiler.
+#if defined(__NVCC__)
+#pragma nv_diagnostic push
+#pragma nv_diag_suppress 1675
+#endif
 
 namespace lowprec::detail::cpu {
 
-template <class F, int... I>
-LOWPREC_INLINE inline void unroll_over([[maybe_unused]] const F& f,
-                                       std::integer_sequence<int, I...> /*indices*/) {
-  (f(I), ...);
-}
-
-// f(0), ..., f(Count - 1)
+// f(0), ..., f(Count - 1). A fold over the indices runs as fast, but compiles `f` once for each.
 template <int Count, class F>
 LOWPREC_INLINE inline void unroll(const F& f) {
-  unroll_over(f, std::make_integer_sequence<int, Count>{});
+#pragma GCC unroll 64
+  for (int i = 0; i < Count; ++i) f(i);
 }
 
 }  // namespace lowprec::detail::cpu
+
+#if defined(__NVCC__)
+#pragma nv_diagnostic pop
+#endif
 
 namespace lowprec::detail::cpu {
 
@@ -11538,17 +11633,19 @@ namespace lowprec::detail::cpu {
 template <class T>
 class lease {
  public:
-  lease() : node_(std::move(idle())) {
-    if (node_) {
-      idle() = std::move(node_->next);
-    } else {
+  lease() {
+    if (has_ended || !idle().first) {
       node_.reset(new node);  // NOLINT(modernize-make-unique): untouched pages cost nothing
+    } else {
+      node_ = std::move(idle().first);
+      idle().first = std::move(node_->next);
     }
   }
 
   ~lease() {
-    node_->next = std::move(idle());
-    idle() = std::move(node_);
+    if (has_ended) return;
+    node_->next = std::move(idle().first);
+    idle().first = std::move(node_);
   }
 
   lease(const lease&) = delete;
@@ -11563,9 +11660,16 @@ class lease {
     std::unique_ptr<node> next;
   };
 
-  static std::unique_ptr<node>& idle() {
-    thread_local std::unique_ptr<node> first;
-    return first;
+  // A thread's list ends before the destructors of statics run, and they may still compute.
+  static inline thread_local bool has_ended = false;
+  struct list {
+    std::unique_ptr<node> first;
+    ~list() { has_ended = true; }
+  };
+
+  static list& idle() {
+    thread_local list own;
+    return own;
   }
 
   std::unique_ptr<node> node_;
@@ -11911,12 +12015,12 @@ void multiply_few_rows(const few_rows_job& job) {
 
 // Kernels for a strip of A that is mostly zeros, as gradients are behind a ReLU and a max-pool.
 //
-// They add the remaining terms in the micro-kernel's order, so both give the same sums. A zero
-// times infinity is not zero, so they are used only with a block of B that is finite.
+// They add the remaining terms in the micro-kernel's order, so both give the same sums, but for
+// the sign of one that underflows to zero. A zero times infinity is not zero, so they are used only
+// with a block of B that is finite.
 
 #include <algorithm>
 #include <iterator>
-#include <utility>
 
 // Where the kernels leave their registers: in a block of sums, or in the output itself.
 
@@ -11935,12 +12039,14 @@ LOWPREC_INLINE inline sum_lanes<Unit> no_sum() {
   return std::conditional_t<std::same_as<sum_lanes<Unit>, typename Unit::f32>, float, word>{0};
 }
 
+template <class Unit>
+concept converts_to_bfloat16 = requires {
+  &Unit::store_flushed_bfloat16;
+};
+
 // The one type that a unit's kernels can store themselves, because it takes one instruction.
 template <class Unit>
-using direct_type = std::conditional_t < requires {
-  &Unit::store_flushed_bfloat16;
-}
-, bfloat16, float > ;
+using direct_type = std::conditional_t<converts_to_bfloat16<Unit>, bfloat16, float>;
 
 // A strip of an output that is `alpha * sum + bias`, rounded to nearest. With a short sum, going
 // through memory to the epilogue would take as long as the multiplications.
@@ -11961,73 +12067,84 @@ struct sums_target {
 
   // The same for some of its lines.
   sums_target part(index_t line, index_t count) const {
-    return {first + (line - lines.begin),
-            stride,
-            adds,
-            lines.piece(line, count),
-            output,
-            row_scales,
-            line_scales};
+    sums_target some = *this;
+    some.first += line - lines.begin;
+    some.lines = lines.piece(line, count);
+    return some;
   }
 
   // Takes a tile, of which `rows` exist.
   template <class Unit, class Sum, int Rows, int Vectors>
   LOWPREC_INLINE void put(const Sum (&sums)[Rows][Vectors], index_t first_row, index_t rows) const {
-    constexpr index_t width = Unit::width;
-    typename Unit::f32 values[Rows][Vectors];
+    typename Unit::f32 totals[Rows][Vectors];
+    const auto add_up = [&](bool with_earlier) LOWPREC_INLINE {
+      unroll<Rows>([&](int i) LOWPREC_INLINE {
+        unroll<Vectors>([&](int j) LOWPREC_INLINE {
+          totals[i][j] = total<Unit>(sums[i][j], first_row + smaller(i, rows - 1),
+                                     index_t{j} * Unit::width, with_earlier);
+        });
+      });
+    };
+    adds ? add_up(true) : add_up(false);
+
     const auto each_row = [&](const auto& f) LOWPREC_INLINE {
       unroll<Rows>([&](int i) LOWPREC_INLINE {
-        if (i == 0 || i < rows) f(values[i], first_row + i);
+        if (i == 0 || i < rows) f(totals[i], first_row + i);
       });
     };
-    unroll<Rows * Vectors>([&](int n) LOWPREC_INLINE {
-      const int i = n / Vectors;
-      const int j = n % Vectors;
-      if constexpr (std::same_as<Sum, typename Unit::f32>) {
-        values[i][j] = sums[i][j];
-      } else {
-        const float of_row = row_scales[first_row + smaller(i, rows - 1)];
-        values[i][j] = lane::to_float(sums[i][j]) *
-                       (load_lanes<Unit>(line_scales + lines.begin + j * width) * of_row);
-      }
-    });
-    if (adds) {
-      unroll<Rows * Vectors>([&](int n) LOWPREC_INLINE {
-        const float* const before =
-            first + (first_row + smaller(n / Vectors, rows - 1)) * stride + n % Vectors * width;
-        values[n / Vectors][n % Vectors] =
-            values[n / Vectors][n % Vectors] + load_lanes<Unit>(before);
-      });
-    }
     if (output == nullptr) {
-      return each_row([&](const auto& row, index_t number) LOWPREC_INLINE {
-        unroll<Vectors>([&](int j) LOWPREC_INLINE {
-          store_lanes<Unit>(first + number * stride + j * width, row[j]);
-        });
+      each_row([&](const auto& values, index_t row) LOWPREC_INLINE { keep<Unit>(values, row); });
+    } else {
+      const typename Unit::f32 alpha = output->alpha;
+      const float* const bias = output->bias + lines.begin;
+      each_row([&](const auto& values, index_t row)
+                   LOWPREC_INLINE { finish<Unit>(values, row, alpha, bias); });
+    }
+  }
+
+ private:
+  template <class Unit, class Sum>
+  LOWPREC_INLINE typename Unit::f32 total(const Sum& sum, index_t row, index_t line,
+                                          bool with_earlier) const {
+    const float* const earlier = first + row * stride + line;
+    if constexpr (std::same_as<Sum, typename Unit::f32>) {
+      return with_earlier ? sum + load_lanes<Unit>(earlier) : sum;
+    } else {
+      const auto scaled = lane::to_float(sum) * row_scales[row];
+      const auto of_lines = load_lanes<Unit>(line_scales + lines.begin + line);
+      return with_earlier ? lane::mul_add(scaled, of_lines, load_lanes<Unit>(earlier))
+                          : scaled * of_lines;
+    }
+  }
+
+  template <class Unit, int Vectors>
+  LOWPREC_INLINE void keep(const typename Unit::f32 (&values)[Vectors], index_t row) const {
+    unroll<Vectors>([&](int j) LOWPREC_INLINE {
+      store_lanes<Unit>(first + row * stride + j * Unit::width, values[j]);
+    });
+  }
+
+  template <class Unit, int Vectors>
+  LOWPREC_INLINE void finish(const typename Unit::f32 (&values)[Vectors], index_t row,
+                             const typename Unit::f32& alpha, const float* bias) const {
+    constexpr int width = Unit::width;
+    auto* const target = reinterpret_cast<direct_type<Unit>*>(output->rows[row]) + lines.begin;
+    const int in_last = static_cast<int>(lines.size()) - (Vectors - 1) * width;
+    const auto count = [&](int j) { return j + 1 < Vectors ? width : in_last; };
+    const auto result = [&](int j) LOWPREC_INLINE {
+      return lane::mul_add(values[j], alpha, load_lanes<Unit>(bias + j * width));
+    };
+    constexpr int pairs = converts_to_bfloat16<Unit> ? Vectors / 2 : 0;
+    if constexpr (pairs > 0) {
+      unroll<pairs>([&](int pair) LOWPREC_INLINE {
+        const int j = 2 * pair;
+        Unit::store_flushed_pairs(target + j * width, result(j), result(j + 1),
+                                  width + count(j + 1));
       });
     }
-    const typename Unit::f32 alpha = output->alpha;
-    const float* const bias = output->bias + lines.begin;
-    const auto count_of = [last = static_cast<int>(lines.size() - (Vectors - 1) * width)](int j) {
-      return j + 1 < Vectors ? Unit::width : last;
-    };
-    each_row([&](const auto& row, index_t number) LOWPREC_INLINE {
-      auto* const target = reinterpret_cast<direct_type<Unit>*>(output->rows[number]) + lines.begin;
-      const auto result = [&](int j) LOWPREC_INLINE {
-        return lane::mul_add(row[j], alpha, load_lanes<Unit>(bias + j * width));
-      };
-      constexpr int twos = requires { &Unit::store_flushed_pairs; }
-      ? Vectors / 2 : 0;
-      if constexpr (twos > 0) {
-        unroll<twos>([&](int j) LOWPREC_INLINE {
-          Unit::store_flushed_pairs(target + 2 * j * width, result(2 * j), result(2 * j + 1),
-                                    Unit::width + count_of(2 * j + 1));
-        });
-      }
-      unroll<Vectors - 2 * twos>([&](int i) LOWPREC_INLINE {
-        const int j = 2 * twos + i;
-        store_lanes<Unit>(target + j * width, result(j), count_of(j), nearest_or_flushed{});
-      });
+    unroll<Vectors - 2 * pairs>([&](int i) LOWPREC_INLINE {
+      const int j = 2 * pairs + i;
+      store_lanes<Unit>(target + j * width, result(j), count(j), nearest_or_flushed{});
     });
   }
 };
@@ -12066,7 +12183,6 @@ class sparse_unit {
   using bits = typename Isa::u32;
   // No integer in use has only its top bit set, so these serve for them too.
   static constexpr word magnitude_bits = PerWord == 1 ? 0x7fffffffU : 0x7fff7fffU;
-  static constexpr int most_vectors = 9;  // each takes an integer register for its panel
 
   // Gives up, mostly within the first row, if the micro-kernel would be faster.
   static bool list_nonzeros(const fetched_rows& a, index_t rows, index_t lines, index_t panel_lines,
@@ -12169,20 +12285,18 @@ class sparse_unit {
     });
   }
 
-  template <int... V>
-  static void multiply_in_groups(const sparse_job& job,
-                                 std::integer_sequence<int, V...> /*sizes*/) {
-    constexpr void (*by_size[])(const sparse_job&) = {multiply_vectors<V + 1>...};
-    constexpr index_t group = most_vectors * Isa::width;
-    for (index_t line = job.sums.lines.begin; line < job.sums.lines.end; line += group) {
-      const sums_target sums = job.sums.part(line, group);
-      by_size[ceil_div(sums.lines.size(), Isa::width) - 1](
-          {job.a, job.rows, job.b, sums, job.ahead});
-    }
-  }
-
+  // Few sizes, because each is a kernel to compile. Every vector takes an integer register.
   static void multiply(const sparse_job& job) {
-    multiply_in_groups(job, std::make_integer_sequence<int, most_vectors>{});
+    index_t line = job.sums.lines.begin;
+    const auto take = [&](index_t vectors, void (*kernel)(const sparse_job&)) {
+      const index_t lines = vectors * Isa::width;
+      for (; job.sums.lines.end - line > lines - Isa::width; line += lines)
+        kernel({job.a, job.rows, job.b, job.sums.part(line, lines), job.ahead});
+    };
+    take(9, multiply_vectors<9>);
+    take(4, multiply_vectors<4>);
+    take(2, multiply_vectors<2>);
+    take(1, multiply_vectors<1>);
   }
 
  public:
@@ -12314,22 +12428,32 @@ struct kernel_set {
   const sparse_kernels* sparse;  // or null
 };
 
-template <class Isa, class Unit, int PerWord, class Packer = packer<Isa, PerWord>>
-inline constexpr kernel_set kernels_for = []<int... V>(std::integer_sequence<int, V...>) {
-  return kernel_set{
-      Isa::width,          PerWord,
-      Packer::most_steps,  Isa::block_bytes,
-      sizeof...(V),        {{Unit::tile_rows[V], multiply_panel<Isa, Unit, PerWord, V + 1>}...},
-      Packer::pack_panels, Packer::load_strip,
-      add_sums<Isa>,       sparse_kernels_of<Isa, Unit, PerWord>()};
+inline constexpr index_t largest_block_bytes = index_t{512} << 10;
+
+template <class Isa, class Unit, int PerWord, class Packer, int... V>
+constexpr kernel_set gather_kernels(std::integer_sequence<int, V...> /*tiles*/) {
+  static_assert(Isa::block_bytes <= largest_block_bytes && strip_rows % Isa::width == 0 &&
+                ((strip_rows % Unit::tile_rows[V] == 0) && ...));
+  return {.width = Isa::width,
+          .per_word = PerWord,
+          .most_steps = Packer::most_steps,
+          .block_bytes = Isa::block_bytes,
+          .most_vectors = sizeof...(V),
+          .tiles = {{Unit::tile_rows[V], multiply_panel<Isa, Unit, PerWord, V + 1>}...},
+          .pack_panels = Packer::pack_panels,
+          .load_strip = Packer::load_strip,
+          .add = add_sums<Isa>,
+          .sparse = sparse_kernels_of<Isa, Unit, PerWord>()};
 }
-(std::make_integer_sequence<int, std::size(Unit::tile_rows)>{});
+
+template <class Isa, class Unit, int PerWord, class Packer = packer<Isa, PerWord>>
+inline constexpr kernel_set kernels_for = gather_kernels<Isa, Unit, PerWord, Packer>(
+    std::make_integer_sequence<int, std::size(Unit::tile_rows)>{});
 
 }  // namespace lowprec::detail::cpu
 
 namespace lowprec::detail::cpu {
 
-inline constexpr index_t largest_block_bytes = index_t{512} << 10;
 // Sums that a task keeps between blocks of depth: a megabyte, which is fetched once per block.
 inline constexpr index_t most_task_sums = index_t{1} << 18;
 // An output of at most this many elements is too small to share, so its sum is split as well.
@@ -12540,7 +12664,7 @@ void with_kernels(const product_shape& shape, bool suits_pairs, const F& f) {
 
 #include <algorithm>
 
-// The loops around the kernels. Types are erased by now, so this is compiled once.
+// What every kind of product shares: its description, its scratch, and how its tasks reach threads.
 
 #include <algorithm>
 #include <optional>
@@ -12709,90 +12833,6 @@ struct output {
 };
 
 }  // namespace lowprec::detail::cpu
-// A B that is packed once and for all: the kernels' panels, each over the whole sum. It keeps its
-// own element type, because with few rows of A the time goes into reading it.
-
-#include <algorithm>
-#include <concepts>
-
-namespace lowprec::detail::cpu {
-
-struct stored_panels {
-  index_t per_word;
-  index_t panel_lines;
-  index_t panels;  // in a group
-  index_t panel_size;
-  operand source{};  // only its data and its copy
-
-  stored_panels(const kernel_set& kernels, index_t lines, index_t depth)
-      : per_word(kernels.per_word),
-        panel_lines(smaller(kernels.most_vectors * kernels.width, round_up(lines, kernels.width))),
-        panels(ceil_div(lines, panel_lines)),
-        panel_size(round_up(depth, per_word) * panel_lines) {}
-
-  // In elements. `line` starts a panel, and `k` a word.
-  index_t offset(index_t group, index_t line, index_t k) const {
-    return (group * panels + line / panel_lines) * panel_size + k * panel_lines;
-  }
-
-  // Where it lies if the kernels can read that, or else widened in `room`.
-  packed_panels block(index_t group, range lines, range depth, const packed_panels& room) const {
-    if (source.is_packed_type) {
-      const std::byte* first =
-          source.data + offset(group, lines.begin, depth.begin) * source.stored_size;
-      return {const_cast<word*>(reinterpret_cast<const word*>(first)), panel_lines,
-              panel_size / per_word};
-    }
-    for (index_t line = lines.begin; line < lines.end; line += panel_lines) {
-      const index_t first = offset(group, line, depth.begin);
-      source.copy({source.data,
-                   &first,
-                   1,
-                   1,
-                   {0, length_of(depth), 0},
-                   reinterpret_cast<std::byte*>(room.at(line - lines.begin, 0)),
-                   0});
-    }
-    return room;
-  }
-
-  // With one panel in a block, what follows it in memory is needed next.
-  void prefetch_after(index_t group, range lines, range depth, index_t sums,
-                      prefetcher& ahead) const {
-    ahead.start(source.data, source.stored_size,
-                {offset(group, lines.begin, depth.end), length_of(depth), panel_size,
-                 ceil_div(lines.size(), panel_lines)},
-                sums);
-  }
-
-  // Packs all of `b`, which the kernels read as `Packed`.
-  template <class Packed, class T>
-  void fill(const kernel_set& kernels, const operand& b, index_t groups, T* target) const {
-    constexpr index_t piece = 256;
-    const lease<staging_area> staging;
-    const lease<staging_area> room;
-    for (index_t number = 0; number < groups * panels; ++number) {
-      const range lines = range{0, b.lines()}.piece(number % panels * panel_lines, panel_lines);
-      for (index_t k = 0; k < b.depth(); k += piece) {
-        const range depth = range{0, b.depth()}.piece(k, piece);
-        std::fill_n(room->bytes, length_of(depth) * index_t{sizeof(Packed)}, std::byte{});
-        kernels.pack_panels(b, number / panels, lines, depth, *staging,
-                            {reinterpret_cast<word*>(room->bytes), panel_lines, 0});
-        for (index_t i = 0; i < length_of(depth); ++i) {
-          Packed value;
-          std::memcpy(static_cast<void*>(&value), room->bytes + i * index_t{sizeof value},
-                      sizeof value);
-          target[number * panel_size + k * panel_lines + i] = static_cast<T>(value);
-        }
-      }
-    }
-  }
-
- private:
-  index_t length_of(range depth) const { return round_up(depth.size(), per_word) * panel_lines; }
-};
-
-}  // namespace lowprec::detail::cpu
 
 namespace lowprec::detail::cpu {
 
@@ -12802,11 +12842,6 @@ struct product {
   operand b;
   output c;
   const kernel_set* kernels;
-  const stored_panels* packed_b = nullptr;  // which then stands for `b`
-
-  // Set to take the path for few rows, where `b` is a plain matrix.
-  void (*multiply_few_rows)(const few_rows_job&) = nullptr;
-  index_t b_stride = 0;
 };
 
 // Its size is fixed, whatever the product's.
@@ -12824,164 +12859,15 @@ struct alignas(line_bytes) partial_sums {
   float values[most_splits * most_split_sums];
 };
 
-class product_worker {
- public:
-  // `partials` is null unless the sum is split.
-  product_worker(const product& work, const tiling& tiles, float* partials)
-      : work_(work), kernels_(*work.kernels), tiles_(tiles), partials_(partials) {}
-
-  void perform(const task& t) { work_.multiply_few_rows != nullptr ? few(t) : packed(t); }
-
- private:
-  void packed(const task& t) {
-    const index_t block = tiles_.depth_block();
-    // An A that is read down its columns has all its strips in the same cache lines.
-    const bool streams_a = work_.a.rows_are_lines;
-    const bool is_direct = partials_ == nullptr && work_.c.direct.is_all;
-    if (is_direct) work_.c.widen_bias(t.group, t.columns, kernels_.width, scratch_->bias);
-    direct_.alpha = work_.c.direct.alpha;
-    direct_.bias = scratch_->bias;
-    index_t k = t.depth.begin;
-    do {  // once even for an empty sum, which still has zeros to store
-      const range depth = t.depth.piece(k, block);
-      const range next_depth = t.depth.piece(depth.end, block);
-      const packed_panels b = load_block(t, depth, next_depth);
-      b_is_finite_.reset();
-      stores_directly_ = is_direct && depth.end == t.depth.end;
-      if (!streams_a)
-        work_.a.prefetch(t.group, t.rows, next_depth, registers(t.rows, t.columns), ahead_.a);
-      for (index_t row = t.rows.begin; row < t.rows.end;) {
-        const index_t band_end = streams_a ? work_.a.shape->band_of(row).rows.end : t.rows.end;
-        const range strip = t.rows.piece(row, smaller(strip_rows, band_end - row));
-        kernels_.load_strip(work_.a, t.group, strip, depth, scratch_->staging, scratch_->a_strip,
-                            a_);
-        if (streams_a)
-          work_.a.prefetch(t.group, t.rows.piece(strip.end, strip_rows), depth,
-                           registers(strip, t.columns), ahead_.a);
-        if (stores_directly_) aim_at_output(t, strip);
-        a_is_listed_ = list_if_sparse(strip, t.columns, depth, b);
-        for (index_t column = t.columns.begin; column < t.columns.end;
-             column += tiles_.slab_lines()) {
-          multiply(t, strip, t.columns.piece(column, tiles_.slab_lines()), depth, b);
-        }
-        row = strip.end;
-      }
-      k = depth.end;
-    } while (k < t.depth.end);
+// Hands on the sums of all of a task's rows. `partials` is null unless the sum is split.
+inline void deliver(const product& work, const tiling& tiles, float* partials, const task& t,
+                    range columns, const float* sums, index_t stride) {
+  if (partials == nullptr) return work.c.store(t.group, t.rows, columns, sums, stride);
+  for (index_t row = 0; row < t.rows.size(); ++row) {
+    std::copy_n(sums + row * stride, round_up(columns.size(), work.kernels->width),
+                partials + tiles.partial_offset(t.split, t.group, row) + columns.begin);
   }
-
-  index_t registers(range rows, range columns) const {
-    return rows.size() * ceil_div(columns.size(), kernels_.width);
-  }
-
-  void aim_at_output(const task& t, range strip) {
-    work_.c.point_at_rows(t.group, strip, t.columns.begin, direct_);
-    // A store that misses holds up the multiplications behind it, if there are any to speak of.
-    if (t.depth.size() < 32 || strip.end == t.rows.end) return;
-    work_.c.prefetch(t.group, t.rows.piece(strip.end, strip_rows), t.columns,
-                     registers(strip, t.columns), ahead_.c);
-  }
-
-  packed_panels load_block(const task& t, range depth, range next_depth) {
-    const index_t lines = tiles_.panel_lines();
-    const packed_panels room{scratch_->b_block, lines,
-                             tiles_.depth_block() / kernels_.per_word * lines, scratch_->b_scales};
-    const index_t sums = registers(t.rows, t.columns);
-    if (work_.packed_b != nullptr) {
-      work_.packed_b->prefetch_after(t.group, t.columns, depth, sums, ahead_.b);
-      return work_.packed_b->block(t.group, t.columns, depth, room);
-    }
-    kernels_.pack_panels(work_.b, t.group, t.columns, depth, scratch_->staging, room);
-    work_.b.prefetch(t.group, t.columns, next_depth, sums, ahead_.b);
-    return room;
-  }
-
-  bool list_if_sparse(range rows, range columns, range depth, const packed_panels& b) {
-    const sparse_kernels* sparse = kernels_.sparse;
-    if (sparse == nullptr || !b_is_finite_.value_or(true) ||
-        !sparse->list_nonzeros(a_, rows.size(), columns.size(), b.panel_lines,
-                               scratch_->a_nonzeros)) {
-      return false;
-    }
-    if (!b_is_finite_) b_is_finite_ = sparse->is_finite(b, columns.size(), depth.size());
-    return *b_is_finite_;
-  }
-
-  void multiply(const task& t, range rows, range slab, range depth, const packed_panels& b) {
-    float* sums = scratch_->sums;
-    index_t stride = round_up(slab.size(), kernels_.width);
-    if (partials_ != nullptr) {
-      sums = partials_ + tiles_.partial_offset(t.split, t.group, rows.begin) + slab.begin;
-      stride = tiles_.sums_stride();
-    } else if (depth.size() < t.depth.size()) {
-      // Strip after strip and slab after slab, which is the order of their use.
-      sums += (rows.begin - t.rows.begin) * round_up(t.columns.size(), kernels_.width) +
-              (slab.begin - t.columns.begin) * rows.size();
-    }
-
-    const bool stores = partials_ == nullptr && depth.end == t.depth.end;
-    if (stores && !stores_directly_)
-      work_.c.prefetch(t.group, rows, slab, registers(rows, slab), ahead_.c);
-    const range lines{slab.begin - t.columns.begin, slab.end - t.columns.begin};
-    run_kernels(rows.size(), b,
-                {sums, stride, depth.begin > t.depth.begin, lines,
-                 stores_directly_ ? &direct_ : nullptr, a_.scales, scratch_->b_scales});
-    if (stores && !stores_directly_) work_.c.store(t.group, rows, slab, sums, stride);
-  }
-
-  void run_kernels(index_t rows, const packed_panels& b, const sums_target& sums) {
-    const flushed_subnormals mode(kernels_.per_word == 1);
-    if (a_is_listed_)
-      return kernels_.sparse->multiply({&scratch_->a_nonzeros, rows, b, sums, &ahead_});
-    for (index_t line = sums.lines.begin; line < sums.lines.end; line += b.panel_lines) {
-      const sums_target part = sums.part(line, b.panel_lines);
-      kernels_.tiles[ceil_div(part.lines.size(), kernels_.width) - 1].multiply(
-          {&a_, rows, b.at(line, 0), b.panel_lines, part, &ahead_});
-    }
-  }
-
-  void few(const task& t) {
-    // A register more than the block, for the lines that the kernels compute past the edge.
-    const index_t stride = round_up(t.columns.size(), 32) + 16;
-    const index_t a_stride = padded_row_bytes(tiles_.depth_block() * word_bytes);
-    const index_t rows = t.rows.size() == 1 ? 1 : few_rows;
-    std::byte* const a = scratch_->a_strip.bytes;
-    float* sums = scratch_->sums;
-    std::fill_n(sums, rows * stride, 0.0F);
-    std::fill(a + t.rows.size() * a_stride, a + rows * a_stride, std::byte{});
-
-    const bool by_line = work_.b.rows_are_lines;
-    for (index_t k = t.depth.begin; k < t.depth.end; k += tiles_.depth_block()) {
-      const range depth = t.depth.piece(k, tiles_.depth_block());
-      work_.a.copy_block(t.group, t.rows, depth, false, a, a_stride);
-      const index_t offset =
-          t.group * work_.b.shape->per_group().offset +
-          (by_line ? t.columns.begin * work_.b_stride + k : k * work_.b_stride + t.columns.begin);
-      // A decoder's least scale is a subnormal.
-      const flushed_subnormals mode(work_.b.stored_size != 0 && work_.a.packed_size == word_bytes);
-      work_.multiply_few_rows({a, a_stride, rows, work_.b.data, offset, work_.b_stride, by_line,
-                               t.columns.size(), depth.size(), sums, stride});
-    }
-
-    if (partials_ == nullptr) return work_.c.store(t.group, t.rows, t.columns, sums, stride);
-    for (index_t row = 0; row < t.rows.size(); ++row) {
-      std::copy_n(sums + row * stride, round_up(t.columns.size(), kernels_.width),
-                  partials_ + tiles_.partial_offset(t.split, t.group, row) + t.columns.begin);
-    }
-  }
-
-  const product& work_;
-  const kernel_set& kernels_;
-  const tiling& tiles_;
-  float* partials_;
-  lease<worker_scratch> scratch_;
-  fetched_rows a_;
-  lookahead ahead_;
-  direct_rows direct_;
-  bool stores_directly_ = false;
-  bool a_is_listed_ = false;
-  std::optional<bool> b_is_finite_;  // found out when a strip first needs to know
-};
+}
 
 // Adds the pieces of a split sum, in order, and stores it.
 inline void merge_splits(const thread_pool& pool, const product& work, const tiling& tiles,
@@ -13010,19 +12896,13 @@ void perform_tasks(const thread_pool& pool, const Product& work, const tiling& t
   std::optional<lease<partial_sums>> split_sums;
   float* partials = tiles.splits() > 1 ? split_sums.emplace()->values : nullptr;
   pool.share(tiles.tasks(), tiles.workers(), [&](task_queue& queue) {
+    index_t number = 0;
+    if (!queue.take(number)) return;  // before it asks for scratch
     Worker worker(work, tiles, partials);
-    for (index_t number = 0; queue.take(number);) worker.perform(tiles[number]);
+    do worker.perform(tiles[number]);
+    while (queue.take(number));
   });
   if (partials != nullptr) merge_splits(pool, work, tiles, partials);
-}
-
-inline void compute(const thread_pool& pool, const product& work) {
-  const index_t stored_lines = work.packed_b != nullptr ? work.packed_b->panel_lines : 0;
-  perform_tasks<product_worker>(
-      pool, work,
-      work.multiply_few_rows != nullptr
-          ? tiling(work.shape, work.kernels->width, pool.size())
-          : tiling(work.shape, *work.kernels, !work.a.rows_are_lines, stored_lines, pool.size()));
 }
 
 }  // namespace lowprec::detail::cpu
@@ -13030,6 +12910,7 @@ inline void compute(const thread_pool& pool, const product& work) {
 namespace lowprec::detail::cpu {
 
 inline constexpr index_t most_depthwise_taps = 81;
+static_assert(most_depthwise_taps < 2 * strip_rows, "or threads would share a filter's taps");
 
 // For each `outer`, the sum over every `inner` of the source at both offsets times a row of
 // factors. Forwards those are pixels and taps, and for the weights' gradient taps and pixels.
@@ -13121,11 +13002,7 @@ class depthwise_worker {
       list_terms(owner, pixels);
       multiply(taps_, pixels_, channels, true);
     });
-    if (partials_ == nullptr) return work_.c.store(0, t.rows, channels, scratch_->sums, stride);
-    for (index_t tap = 0; tap < t.rows.size(); ++tap) {
-      std::copy_n(scratch_->sums + tap * stride, round_up(channels.size(), work_.kernels->width),
-                  partials_ + tiles_.partial_offset(t.split, 0, tap) + channels.begin);
-    }
+    deliver(work_, tiles_, partials_, t, channels, scratch_->sums, stride);
   }
 
   void load_factors(range steps, range channels) {
@@ -13167,6 +13044,90 @@ class depthwise_worker {
 inline void compute(const thread_pool& pool, const depthwise_product& work) {
   perform_tasks<depthwise_worker>(pool, work, tiling(work.shape, work.kernels->width, pool.size()));
 }
+
+}  // namespace lowprec::detail::cpu
+// A B that is packed once and for all: the kernels' panels, each over the whole sum. It keeps its
+// own element type, because with few rows of A the time goes into reading it.
+
+#include <algorithm>
+#include <cstring>
+
+namespace lowprec::detail::cpu {
+
+struct stored_panels {
+  index_t per_word;
+  index_t panel_lines;
+  index_t panels;  // in a group
+  index_t panel_size;
+  operand source{};  // only its data and its copy
+
+  stored_panels(const kernel_set& kernels, index_t lines, index_t depth)
+      : per_word(kernels.per_word),
+        panel_lines(smaller(kernels.most_vectors * kernels.width, round_up(lines, kernels.width))),
+        panels(ceil_div(lines, panel_lines)),
+        panel_size(round_up(depth, per_word) * panel_lines) {}
+
+  // In elements. `line` starts a panel, and `k` a word.
+  index_t offset(index_t group, index_t line, index_t k) const {
+    return (group * panels + line / panel_lines) * panel_size + k * panel_lines;
+  }
+
+  // Where it lies if the kernels can read that, or else widened in `room`.
+  packed_panels block(index_t group, range lines, range depth, const packed_panels& room) const {
+    if (source.is_packed_type) {
+      const std::byte* first =
+          source.data + offset(group, lines.begin, depth.begin) * source.stored_size;
+      return {const_cast<word*>(reinterpret_cast<const word*>(first)), panel_lines,
+              panel_size / per_word};
+    }
+    for (index_t line = lines.begin; line < lines.end; line += panel_lines) {
+      const index_t first = offset(group, line, depth.begin);
+      source.copy({.source = source.data,
+                   .offsets = &first,
+                   .rows = 1,
+                   .step = 1,
+                   .part = {0, length_of(depth), 0},
+                   .target = reinterpret_cast<std::byte*>(room.at(line - lines.begin, 0)),
+                   .target_stride = 0});
+    }
+    return room;
+  }
+
+  // With one panel in a block, what follows it in memory is needed next.
+  void prefetch_after(index_t group, range lines, range depth, index_t sums,
+                      prefetcher& ahead) const {
+    ahead.start(source.data, source.stored_size,
+                {offset(group, lines.begin, depth.end), length_of(depth), panel_size,
+                 ceil_div(lines.size(), panel_lines)},
+                sums);
+  }
+
+  // Packs all of `b`, which the kernels read as `Packed`.
+  template <class Packed, class T>
+  void fill(const kernel_set& kernels, const operand& b, index_t groups, T* target) const {
+    constexpr index_t piece = 256;
+    const lease<staging_area> staging;
+    const lease<staging_area> room;
+    for (index_t number = 0; number < groups * panels; ++number) {
+      const range lines = range{0, b.lines()}.piece(number % panels * panel_lines, panel_lines);
+      for (index_t k = 0; k < b.depth(); k += piece) {
+        const range depth = range{0, b.depth()}.piece(k, piece);
+        std::fill_n(room->bytes, length_of(depth) * index_t{sizeof(Packed)}, std::byte{});
+        kernels.pack_panels(b, number / panels, lines, depth, *staging,
+                            {reinterpret_cast<word*>(room->bytes), panel_lines, 0});
+        for (index_t i = 0; i < length_of(depth); ++i) {
+          Packed value;
+          std::memcpy(static_cast<void*>(&value), room->bytes + i * index_t{sizeof value},
+                      sizeof value);
+          target[number * panel_size + k * panel_lines + i] = static_cast<T>(value);
+        }
+      }
+    }
+  }
+
+ private:
+  index_t length_of(range depth) const { return round_up(depth.size(), per_word) * panel_lines; }
+};
 
 }  // namespace lowprec::detail::cpu
 // Weights that are laid out once for many products, as in inference.
@@ -13267,11 +13228,13 @@ namespace detail {
 
 struct prepacked_access {
   // Calls `f` with what the back end reads: lines along the sum, or its own panels.
-  template <class Given, class Input, class T, std::size_t Rank, class Exec, class F>
+  template <class Given, class Caller, class Input, class T, std::size_t Rank, class Exec, class F>
   static void visit(std::string_view operation, const prepacked<Input, T, Rank, Exec>& weights,
                     index_t groups, const F& f) {
     static_assert(std::is_same_v<Given, Input>,
                   "lowprec: these weights were prepacked for inputs of another type");
+    static_assert(std::is_same_v<Caller, Exec>,
+                  "lowprec: these weights were prepacked for another type of executor");
     if (groups != weights.groups_)
       fail(operation, "the weights were prepacked for ", weights.groups_, " group(s), not ",
            groups);
@@ -13289,12 +13252,12 @@ struct prepacked_access {
 
 }  // namespace detail
 
-template <class Exec, class A, class Input, class T, class C, class Epilogue = axpby,
+template <class Exec, class A, class Input, class T, class Owner, class C, class Epilogue = axpby,
           class Rounding = nearest_even, class Overflow = no_saturate>
-void gemm(const Exec& exec, const array_view<A, 2>& a, const prepacked<Input, T, 2, Exec>& b,
+void gemm(const Exec& exec, const array_view<A, 2>& a, const prepacked<Input, T, 2, Owner>& b,
           const array_view<C, 2>& c, const Epilogue& epilogue = {}, const Rounding& rounding = {},
           Overflow overflow = {}) {
-  detail::prepacked_access::visit<std::remove_const_t<A>>(
+  detail::prepacked_access::visit<std::remove_const_t<A>, Exec>(
       "gemm", b, 1, [&](const auto& lines, const auto& stored) {
         const auto stage =
             detail::checked_gemm(exec, a, transposed(lines), c, epilogue, rounding, overflow);
@@ -13302,12 +13265,12 @@ void gemm(const Exec& exec, const array_view<A, 2>& a, const prepacked<Input, T,
       });
 }
 
-template <class Exec, class X, class Input, class T, class Y, class Epilogue = axpby,
+template <class Exec, class X, class Input, class T, class Owner, class Y, class Epilogue = axpby,
           class Rounding = nearest_even, class Overflow = no_saturate>
-void conv2d(const Exec& exec, const array_view<X, 4>& x, const prepacked<Input, T, 4, Exec>& w,
+void conv2d(const Exec& exec, const array_view<X, 4>& x, const prepacked<Input, T, 4, Owner>& w,
             const array_view<Y, 4>& y, const conv2d_options& options = {},
             const Epilogue& epilogue = {}, const Rounding& rounding = {}, Overflow overflow = {}) {
-  detail::prepacked_access::visit<std::remove_const_t<X>>(
+  detail::prepacked_access::visit<std::remove_const_t<X>, Exec>(
       "conv2d", w, options.groups, [&](const auto& filters, const auto& stored) {
         const auto [geometry, stage] =
             detail::checked_conv2d(exec, x, filters, y, options, epilogue, rounding, overflow);
@@ -13343,12 +13306,169 @@ bool prepack(const array_view<const T, 4>& w, const prepack_options& options,
   return true;
 }
 
-// For a product whose `b` has the data of such panels.
-inline void compute_on_panels(const thread_pool& pool, product work) {
-  stored_panels panels(*work.kernels, work.shape.columns, work.shape.depth);
-  panels.source = work.b;
-  work.packed_b = &panels;
-  compute(pool, work);
+}  // namespace lowprec::detail::cpu
+// The loops around the micro-kernel. Types are erased by now, so this is compiled once.
+
+#include <optional>
+
+namespace lowprec::detail::cpu {
+
+struct packed_product : product {
+  const stored_panels* stored_b;  // or null, and then `b` is packed on the way
+};
+
+// For each block of B, which stays in L2, a strip of A at a time meets all its panels.
+class product_worker {
+ public:
+  // `partials` is null unless the sum is split.
+  product_worker(const packed_product& work, const tiling& tiles, float* partials)
+      : work_(work), kernels_(*work.kernels), tiles_(tiles), partials_(partials) {}
+
+  void perform(const task& t) {
+    if (is_direct()) work_.c.widen_bias(t.group, t.columns, kernels_.width, scratch_->bias);
+    index_t k = t.depth.begin;
+    do {  // once even for an empty sum, which still has zeros to store
+      block b = load_block(t, t.depth.piece(k, tiles_.depth_block()));
+      for (index_t row = t.rows.begin; row < t.rows.end;) {
+        const range strip = load_strip(t, row, b.depth);
+        multiply_strip(t, strip, b);
+        row = strip.end;
+      }
+      k = b.depth.end;
+    } while (k < t.depth.end);
+  }
+
+ private:
+  struct block {
+    range depth;
+    packed_panels panels;
+    std::optional<bool> is_finite{};  // found out when a strip first needs to know
+  };
+
+  // Whether the kernels store the output themselves.
+  bool is_direct() const { return partials_ == nullptr && work_.c.direct.is_all; }
+  // An A that is read down its columns has all its strips in the same cache lines.
+  bool streams_a() const { return work_.a.rows_are_lines; }
+
+  // Prefetches are spread over so many registers of sums.
+  index_t registers(range rows, range columns) const {
+    return rows.size() * ceil_div(columns.size(), kernels_.width);
+  }
+
+  block load_block(const task& t, range depth) {
+    const range next = t.depth.piece(depth.end, tiles_.depth_block());
+    const index_t lines = tiles_.panel_lines();
+    const packed_panels room{scratch_->b_block, lines,
+                             tiles_.depth_block() / kernels_.per_word * lines, scratch_->b_scales};
+    const index_t sums = registers(t.rows, t.columns);
+    if (!streams_a()) work_.a.prefetch(t.group, t.rows, next, sums, ahead_.a);
+    if (work_.stored_b != nullptr) {
+      work_.stored_b->prefetch_after(t.group, t.columns, depth, sums, ahead_.b);
+      return {depth, work_.stored_b->block(t.group, t.columns, depth, room)};
+    }
+    kernels_.pack_panels(work_.b, t.group, t.columns, depth, scratch_->staging, room);
+    work_.b.prefetch(t.group, t.columns, next, sums, ahead_.b);
+    return {depth, room};
+  }
+
+  range load_strip(const task& t, index_t row, range depth) {
+    const index_t band_end = streams_a() ? work_.a.shape->band_of(row).rows.end : t.rows.end;
+    const range strip = t.rows.piece(row, smaller(strip_rows, band_end - row));
+    kernels_.load_strip(work_.a, t.group, strip, depth, scratch_->staging, scratch_->a_strip, a_);
+    if (streams_a()) {
+      work_.a.prefetch(t.group, t.rows.piece(strip.end, strip_rows), depth,
+                       registers(strip, t.columns), ahead_.a);
+    }
+    return strip;
+  }
+
+  void multiply_strip(const task& t, range strip, block& b) {
+    const bool is_last = partials_ == nullptr && b.depth.end == t.depth.end;
+    const bool goes_through_epilogue = is_last && !is_direct();
+    const direct_rows* const output = is_last && is_direct() ? aim_at_output(t, strip) : nullptr;
+    const bool is_listed = list_if_sparse(strip, t.columns, b);
+    for (index_t column = t.columns.begin; column < t.columns.end; column += tiles_.slab_lines()) {
+      const range slab = t.columns.piece(column, tiles_.slab_lines());
+      sums_target sums = sums_of(t, strip, slab, b.depth);
+      sums.output = output;
+      if (goes_through_epilogue)
+        work_.c.prefetch(t.group, strip, slab, registers(strip, slab), ahead_.c);
+      run_kernels(strip.size(), is_listed, b.panels, sums);
+      if (goes_through_epilogue) work_.c.store(t.group, strip, slab, sums.first, sums.stride);
+    }
+  }
+
+  const direct_rows* aim_at_output(const task& t, range strip) {
+    work_.c.point_at_rows(t.group, strip, t.columns.begin, direct_);
+    direct_.alpha = work_.c.direct.alpha;
+    direct_.bias = scratch_->bias;
+    // A store that misses holds up the multiplications behind it, if there are any to speak of.
+    constexpr index_t least_depth = 32;
+    if (t.depth.size() >= least_depth && strip.end < t.rows.end) {
+      work_.c.prefetch(t.group, t.rows.piece(strip.end, strip_rows), t.columns,
+                       registers(strip, t.columns), ahead_.c);
+    }
+    return &direct_;
+  }
+
+  bool list_if_sparse(range rows, range columns, block& b) {
+    const sparse_kernels* sparse = kernels_.sparse;
+    if (sparse == nullptr || !b.is_finite.value_or(true) ||
+        !sparse->list_nonzeros(a_, rows.size(), columns.size(), b.panels.panel_lines,
+                               scratch_->a_nonzeros)) {
+      return false;
+    }
+    if (!b.is_finite) b.is_finite = sparse->is_finite(b.panels, columns.size(), b.depth.size());
+    return *b.is_finite;
+  }
+
+  sums_target sums_of(const task& t, range rows, range slab, range depth) const {
+    sums_target sums{.first = scratch_->sums,
+                     .stride = round_up(slab.size(), kernels_.width),
+                     .adds = depth.begin > t.depth.begin,
+                     .lines = {slab.begin - t.columns.begin, slab.end - t.columns.begin},
+                     .row_scales = a_.scales,
+                     .line_scales = scratch_->b_scales};
+    if (partials_ != nullptr) {
+      sums.first = partials_ + tiles_.partial_offset(t.split, t.group, rows.begin) + slab.begin;
+      sums.stride = tiles_.sums_stride();
+    } else if (depth.size() < t.depth.size()) {
+      // Strip after strip and slab after slab, which is the order of their use.
+      sums.first += (rows.begin - t.rows.begin) * round_up(t.columns.size(), kernels_.width) +
+                    sums.lines.begin * rows.size();
+    }
+    return sums;
+  }
+
+  void run_kernels(index_t rows, bool is_listed, const packed_panels& b, const sums_target& sums) {
+    const flushed_subnormals mode(kernels_.per_word == 1);
+    if (is_listed)
+      return kernels_.sparse->multiply({&scratch_->a_nonzeros, rows, b, sums, &ahead_});
+    for (index_t line = sums.lines.begin; line < sums.lines.end; line += b.panel_lines) {
+      const sums_target part = sums.part(line, b.panel_lines);
+      kernels_.tiles[ceil_div(part.lines.size(), kernels_.width) - 1].multiply(
+          {&a_, rows, b.at(line, 0), b.panel_lines, part, &ahead_});
+    }
+  }
+
+  const packed_product& work_;
+  const kernel_set& kernels_;
+  const tiling& tiles_;
+  float* partials_;
+  lease<worker_scratch> scratch_;
+  fetched_rows a_;
+  lookahead ahead_;
+  direct_rows direct_;
+};
+
+// With `b_is_stored`, the data of `b` is that of `stored_panels`.
+inline void compute(const thread_pool& pool, const product& work, bool b_is_stored) {
+  std::optional<stored_panels> stored;
+  if (b_is_stored)
+    stored.emplace(*work.kernels, work.shape.columns, work.shape.depth).source = work.b;
+  perform_tasks<product_worker>(pool, packed_product{work, stored ? &*stored : nullptr},
+                                tiling(work.shape, *work.kernels, !work.a.rows_are_lines,
+                                       stored ? stored->panel_lines : 0, pool.size()));
 }
 
 }  // namespace lowprec::detail::cpu
@@ -13404,7 +13524,7 @@ class convolution {
           }
           if (sums_over_pixels)
             std::swap(work.a, work.b);  // dy goes first, because it is the one with zeros
-          is_in_panels<B> ? compute_on_panels(pool, work) : compute(pool, work);
+          compute(pool, work, is_in_panels<B>);
         });
   }
 
@@ -14252,7 +14372,7 @@ struct native_dispatch {
 
   // Whether the instruction set's `pair_unit` and `int16_unit`, if it has them, may be used.
   static bool allows_pairs() { return active_level() == isa_level::avx512_bf16; }
-  // Without VNNI, AVX-512 takes two instructions for what its floats take two as well.
+  // Without VNNI, AVX-512 takes two instructions for two products in int16, as it does in floats.
   static bool allows_int16() { return active_level() != isa_level::avx512; }
 };
 
@@ -14272,6 +14392,71 @@ inline std::string_view instruction_set() {
 }  // namespace lowprec
 // The matrix product on the CPU: which way round, and with which kernels.
 
+// The loop around the kernels for few rows: a block of A is widened, and B streams past it.
+
+#include <algorithm>
+
+namespace lowprec::detail::cpu {
+
+// Its `b` is a plain matrix.
+struct few_rows_product : product {
+  index_t b_stride;
+  void (*multiply)(const few_rows_job&);
+};
+
+class few_rows_worker {
+ public:
+  few_rows_worker(const few_rows_product& work, const tiling& tiles, float* partials)
+      : work_(work), tiles_(tiles), partials_(partials) {}
+
+  void perform(const task& t) {
+    // A register more than the block, for the lines that the kernels compute past the edge.
+    const index_t stride = round_up(t.columns.size(), 32) + 16;
+    const index_t a_stride = padded_row_bytes(tiles_.depth_block() * word_bytes);
+    const index_t rows = t.rows.size() == 1 ? 1 : few_rows;
+    std::byte* const a = scratch_->a_strip.bytes;
+    std::fill_n(scratch_->sums, rows * stride, 0.0F);
+    std::fill(a + t.rows.size() * a_stride, a + rows * a_stride, std::byte{});
+
+    const bool by_line = work_.b.rows_are_lines;
+    for (index_t k = t.depth.begin; k < t.depth.end; k += tiles_.depth_block()) {
+      const range depth = t.depth.piece(k, tiles_.depth_block());
+      work_.a.copy_block(t.group, t.rows, depth, false, a, a_stride);
+      const index_t corner =
+          by_line ? t.columns.begin * work_.b_stride + k : k * work_.b_stride + t.columns.begin;
+      // A decoder's least scale is a subnormal.
+      const flushed_subnormals mode(work_.b.stored_size != 0 && work_.a.packed_size == word_bytes);
+      work_.multiply({.a = a,
+                      .a_stride = a_stride,
+                      .rows = rows,
+                      .b = work_.b.data,
+                      .b_offset = t.group * work_.b.shape->per_group().offset + corner,
+                      .b_stride = work_.b_stride,
+                      .b_rows_are_lines = by_line,
+                      .lines = t.columns.size(),
+                      .depth = depth.size(),
+                      .sums = scratch_->sums,
+                      .sums_stride = stride});
+    }
+    deliver(work_, tiles_, partials_, t, t.columns, scratch_->sums, stride);
+  }
+
+ private:
+  static_assert(few_rows * padded_row_bytes(few_rows_block * word_bytes) <=
+                index_t{sizeof(staging_area)});
+
+  const few_rows_product& work_;
+  const tiling& tiles_;
+  float* partials_;
+  lease<worker_scratch> scratch_;
+};
+
+inline void compute(const thread_pool& pool, const few_rows_product& work) {
+  perform_tasks<few_rows_worker>(pool, work, tiling(work.shape, work.kernels->width, pool.size()));
+}
+
+}  // namespace lowprec::detail::cpu
+
 namespace lowprec::detail::cpu {
 
 template <class Matrix>
@@ -14282,15 +14467,14 @@ void describe(const Matrix& matrix, bool as_it_is, layout::group_shift per_matri
 }
 
 template <class Isa, class A, class B>
-void take_few_rows(product& work, const A& a, const B& b) {
+few_rows_product with_few_rows(product work, const A& a, const B& b) {
   using source = std::remove_cvref_t<decltype(b.data())>;
-  work.b_stride = b.stride(work.b.rows_are_lines ? 0 : 1);
+  const index_t b_stride = b.stride(work.b.rows_are_lines ? 0 : 1);
   if constexpr (std::same_as<source, const bfloat16*> && requires { &Isa::load_pairs; }) {
-    work.multiply_few_rows = multiply_few_rows<Isa, source, true>;
-    if (work.b.rows_are_lines) return;
+    if (work.b.rows_are_lines) return {work, b_stride, multiply_few_rows<Isa, source, true>};
   }
   work.a = operand::of<Isa, float>(a.data(), *work.a.shape, true);
-  work.multiply_few_rows = multiply_few_rows<Isa, source, false>;
+  return {work, b_stride, multiply_few_rows<Isa, source, false>};
 }
 
 // Whether the output may as well be taken for its transpose.
@@ -14317,11 +14501,11 @@ void multiply_lines(const thread_pool& pool, const A& a, const B& b, const array
   const product_shape shape{batch.count, a.extent(0), b.extent(0), a.extent(1)};
   with_kernels<Dispatch, Matmul, typename A::value_type, typename B::value_type>(
       shape, true, [&]<class Isa, class Packed>(Isa, Packed, const kernel_set& kernels) {
-        product work{shape, operand::of<Isa, Packed>(a.data(), layouts->a, a_by_line),
-                     operand::of<Isa, Packed>(b.data(), layouts->b, b_by_line),
-                     output::of<Isa>(c.data(), layouts->c, stage, swapped && !turns_c), &kernels};
-        if (few) take_few_rows<Isa>(work, a, b);
-        is_in_panels<B> ? compute_on_panels(pool, work) : compute(pool, work);
+        const product work{shape, operand::of<Isa, Packed>(a.data(), layouts->a, a_by_line),
+                           operand::of<Isa, Packed>(b.data(), layouts->b, b_by_line),
+                           output::of<Isa>(c.data(), layouts->c, stage, swapped && !turns_c),
+                           &kernels};
+        few ? compute(pool, with_few_rows<Isa>(work, a, b)) : compute(pool, work, is_in_panels<B>);
       });
 }
 
@@ -14367,9 +14551,9 @@ struct primitives {
   template <class Other>
   using multiplying = primitives<Exec, Dispatch, Other>;
 
-  // Executors with the same answer give the same bits.
+  // Executors with the same answer give the same bits, outside products.
   static std::string_view arithmetic() {
-    return isa_names[static_cast<int>(std::min(active_level(), isa_level::avx512))];
+    return active_level() >= isa_level::avx512 ? "avx512" : instruction_set();
   }
 
   static void* allocate(const Exec& /*exec*/, std::size_t bytes) {
@@ -14652,6 +14836,7 @@ class step_report {
 #include <deque>
 #include <functional>
 #include <memory>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -15284,6 +15469,95 @@ class elementwise_state {
 };
 
 }  // namespace lowprec::detail
+// All that an optimizer keeps for one tensor, and its names in a checkpoint.
+
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <utility>
+
+namespace lowprec::detail {
+
+template <class Kept, class Weight, class Gradient, class RuleState, class Exec>
+struct kept_tensor {
+  tensor_record* record;
+  Weight* weights;
+  const Gradient* gradients;
+  buffer<typename Kept::extra_type, Exec> extra;
+  RuleState state;
+  buffer<float, Exec> sum;
+  buffer<std::int64_t, Exec> missed_steps;
+
+  Kept from(index_t first) {
+    return {weights + first, Kept::keeps_extra ? extra.data() + first : nullptr};
+  }
+
+  gradient_slot slot_for(const void* values) const {
+    return {values, record->size, record->number};
+  }
+
+  std::size_t bytes() const {
+    return static_cast<std::size_t>(record->size) * (sizeof(Weight) + sizeof(Gradient)) +
+           extra.bytes() + state.bytes() + sum.bytes() + missed_steps.bytes();
+  }
+
+  // That is between `accumulate` and `step`.
+  bool has_stored_sum(const state_table& table) const {
+    return table.is_loading ? table.is_in_file(sum_name()) : record->has_sum;
+  }
+
+  void list_state(state_table& table) {
+    table.add_weights(record->name, exec(), weights, record->shape);
+    if constexpr (Kept::keeps_extra) table.add(stored_extra(table));
+    if (state.is_allocated()) state.list_state(table, *record);
+    list_missed_steps(table);
+    const bool has_sum = has_stored_sum(table);
+    table.after_loading.emplace_back([this, has_sum] { record->has_sum = has_sum; });
+    if (has_sum) table.add(state_entry::of(sum_name(), exec(), sum.data(), record->shape));
+  }
+
+ private:
+  const Exec& exec() const { return sum.executor(); }
+  std::string sum_name() const { return record->name + "@gradient_sum"; }
+
+  // Both kinds of master are stored as floats. A compensation is stored as it is, or else made
+  // from the most exact weights that the file has.
+  state_entry stored_extra(const state_table& table) {
+    const std::string& name = record->name;
+    const auto as_floats = [&](const std::string& stored_name) {
+      return state_entry::converted<float>(
+          stored_name, exec(), extra.data(), record->shape,
+          [this](index_t first, index_t count, const float* source, float* target) {
+            map(exec(), count, weight_transfer_body<Kept>{from(first), source, target});
+          });
+    };
+    const std::string master = name + "@master";
+    const std::string compensation = name + "@compensation";
+    if constexpr (std::same_as<typename Kept::update, master_copy>) {
+      return state_entry::of(master, exec(), extra.data(), record->shape).or_from(name);
+    } else if constexpr (std::same_as<typename Kept::update, split_master>) {
+      return as_floats(master).or_from(name);
+    } else if (table.is_loading && !table.is_in_file(compensation)) {
+      return as_floats(compensation).or_from(table.is_in_file(master) ? master : name);
+    } else {
+      return state_entry::of(compensation, exec(), extra.data(), record->shape);
+    }
+  }
+
+  // Stored unless it is zero.
+  void list_missed_steps(state_table& table) {
+    const std::string name = record->name + "@missed_steps";
+    state_entry count = state_entry::of(name, exec(), missed_steps.data()).as_count();
+    if (table.is_loading ? table.is_in_file(name) : fetch(exec(), missed_steps.data()) != 0) {
+      table.add(std::move(count));
+    } else {
+      table.after_loading.push_back(count.reset);
+    }
+  }
+};
+
+}  // namespace lowprec::detail
 
 namespace lowprec::detail {
 
@@ -15307,9 +15581,8 @@ class tensor_set {
         sums_(0, exec),
         missed_steps_(0, exec) {}
 
-  std::size_t size() const { return tensors_.size(); }
   index_t chunks() const { return chunks_.size(); }
-  work_span chunks_of(tensor_run run) const { return chunks_.of(run); }
+
   launch_order order() const { return order_; }
   const Weight* weights_of(const tensor_record& record) const {
     return tensors_[record.place].weights;
@@ -15320,6 +15593,7 @@ class tensor_set {
 
   void add(tensor_record& record, Weight* weights, const Gradient* gradients,
            std::int64_t missed_steps, bool needs_state) {
+    record.place = tensors_.size();
     tensor added{
         &record,
         weights,
@@ -15336,7 +15610,7 @@ class tensor_set {
 
   void invalidate_tables() { tables_are_current_ = false; }
 
-  // Allocates what the tensors that take part still lack. Nothing else in a step allocates.
+  // Allocates what the tensors that take part still lack.
   void prepare(const Rule& rule, bool needs_sums) {
     for (tensor& each : tensors_) {
       if (!each.record->takes_part) continue;
@@ -15416,6 +15690,12 @@ class tensor_set {
     return rule_state_.pass(work, run, chunks_.of(run));
   }
 
+  void apply(const job& work, tensor_run run) const {
+    constexpr index_t arrays = 4;  // that an update touches, for the scheduler
+    const update_kernel<decltype(pass(work, run))> kernel{pass(work, run)};
+    launch(exec_, kernel.pass.work.count, arrays * kernel.pass.work.mean_size, kernel);
+  }
+
   void count_missed(const verdict* latest) const {
     for_each_run(takes_part, [&](tensor_run run, bool does) {
       const auto count = static_cast<index_t>(run.end - run.begin);
@@ -15436,47 +15716,24 @@ class tensor_set {
 
   void list_state(state_table& table, const tensor_record& record) {
     tensor& each = tensors_[record.place];
-    table.add_weights(record.name, exec_, each.weights, record.shape);
-    if constexpr (kept::keeps_extra) table.add(stored_extra(table, each));
-
     // The settings may call for moments only later.
     if (!each.state.is_allocated() && rule_state::entry::is_in_file(table, record.name)) {
       allocate_state(each);
       table.unless_loaded.emplace_back([&each] { each.state.release(); });
     }
-    if (each.state.is_allocated()) each.state.list_state(table, record);
-    list_missed_steps(table, each);
-    list_sum(table, each);
+    if (each.has_stored_sum(table)) allocate_sum(each);
+    each.list_state(table);
   }
 
   std::size_t bytes() const {
     std::size_t total = rule_state_.bytes() + chunks_.bytes() + weights_.bytes() +
                         gradients_.bytes() + sums_.bytes() + missed_steps_.bytes();
-    for (const tensor& each : tensors_) {
-      total += static_cast<std::size_t>(each.record->size) * (sizeof(Weight) + sizeof(Gradient)) +
-               each.extra.bytes() + each.state.bytes() + each.sum.bytes() +
-               each.missed_steps.bytes();
-    }
+    for (const tensor& each : tensors_) total += each.bytes();
     return total;
   }
 
  private:
-  struct tensor {
-    tensor_record* record;
-    Weight* weights;
-    const Gradient* gradients;
-    buffer<typename kept::extra_type, Exec> extra;
-    typename rule_state::entry state;
-    buffer<float, Exec> sum;
-    buffer<std::int64_t, Exec> missed_steps;
-
-    kept from(index_t first) {
-      return {weights + first, kept::keeps_extra ? extra.data() + first : nullptr};
-    }
-    gradient_slot slot_for(const void* values) const {
-      return {values, record->size, record->number};
-    }
-  };
+  using tensor = kept_tensor<kept, Weight, Gradient, typename rule_state::entry, Exec>;
 
   static bool takes_part(const tensor_record& each) { return each.takes_part; }
 
@@ -15518,52 +15775,6 @@ class tensor_set {
     tables_are_current_ = true;
   }
 
-  // Both kinds of master are stored as floats. A compensation is stored as it is, or else made
-  // from the most exact weights that the file has.
-  state_entry stored_extra(const state_table& table, tensor& each) const {
-    const std::string& name = each.record->name;
-    const std::vector<index_t>& shape = each.record->shape;
-    const auto as_floats = [&](const std::string& stored_name) {
-      return state_entry::converted<float>(
-          stored_name, exec_, each.extra.data(), shape,
-          [exec = exec_, &each](index_t first, index_t count, const float* source, float* target) {
-            map(exec, count, weight_transfer_body<kept>{each.from(first), source, target});
-          });
-    };
-    const std::string master = name + "@master";
-    const std::string compensation = name + "@compensation";
-    if constexpr (std::same_as<update, master_copy>) {
-      return state_entry::of(master, exec_, each.extra.data(), shape).or_from(name);
-    } else if constexpr (std::same_as<update, split_master>) {
-      return as_floats(master).or_from(name);
-    } else if (table.is_loading && !table.is_in_file(compensation)) {
-      return as_floats(compensation).or_from(table.is_in_file(master) ? master : name);
-    } else {
-      return state_entry::of(compensation, exec_, each.extra.data(), shape);
-    }
-  }
-
-  // Stored unless it is zero.
-  void list_missed_steps(state_table& table, tensor& each) const {
-    const std::string name = each.record->name + "@missed_steps";
-    state_entry count = state_entry::of(name, exec_, each.missed_steps.data()).as_count();
-    if (table.is_loading ? table.is_in_file(name) : fetch(exec_, each.missed_steps.data()) != 0) {
-      table.add(std::move(count));
-    } else {
-      table.after_loading.push_back(count.reset);
-    }
-  }
-
-  // Stored between `accumulate` and `step`.
-  void list_sum(state_table& table, tensor& each) {
-    const std::string name = each.record->name + "@gradient_sum";
-    const bool is_stored = table.is_loading ? table.is_in_file(name) : each.record->has_sum;
-    table.after_loading.emplace_back([&each, is_stored] { each.record->has_sum = is_stored; });
-    if (!is_stored) return;
-    allocate_sum(each);
-    table.add(state_entry::of(name, exec_, each.sum.data(), each.record->shape));
-  }
-
   Exec exec_;
   std::vector<tensor> tensors_;
   std::vector<const tensor_record*> order_;  // by group
@@ -15580,6 +15791,15 @@ class tensor_set {
 }  // namespace lowprec::detail
 
 namespace lowprec::detail {
+
+// What the tensors of one type do in a step.
+struct step_part {
+  virtual ~step_part() = default;
+  virtual void prepare(bool needs_sums) = 0;
+  virtual index_t inspect(gradient_summary* summaries) = 0;  // returns how many it wrote
+  virtual void gather() = 0;
+  virtual void update() = 0;
+};
 
 template <class P, class Rule, class Exec>
 struct stepper {
@@ -15599,6 +15819,7 @@ struct stepper {
   tensor_set<P, typename P::weight, typename P::gradient, Rule, Exec> narrow{exec};
   tensor_set<P, float, float, Rule, Exec> floats{exec};
   statistics_set<Exec> statistics{exec};
+  std::unique_ptr<step_part> parts[2]{};  // of those two sets, once they have a tensor
 
   buffer<progress<Rule>, Exec> state = cell(exec, progress<Rule>{});
   buffer<gradient_summary, Exec> summaries{0, exec};
@@ -15629,13 +15850,19 @@ struct stepper {
   // f(set, job, run) for each launch of the update.
   template <class F>
   void for_each_job(const F& f) {
-    const auto rule_of = [&](group_id group) {
-      return group_rule<Rule>::of(rule, lr, groups[static_cast<std::size_t>(group)]);
-    };
     for_each_set([&](auto& set) {
-      set.for_each_job(has_micro_batches, rule_of, seed, state.data(),
-                       [&](const auto& job, tensor_run run) { f(set, job, run); });
+      for_each_job_of(set, [&](const auto& job, tensor_run run) { f(set, job, run); });
     });
+  }
+
+  // The set for a tensor that is about to be added. Only this compiles the set's part in a step.
+  template <bool IsFloat>
+  auto& open_set() {
+    using set = std::conditional_t<IsFloat, decltype(floats), decltype(narrow)>;
+    auto& chosen = std::get < IsFloat ? 1 : 0 > (std::tie(narrow, floats));
+    auto& part = parts[IsFloat ? 1 : 0];
+    if (!part) part = std::make_unique<part_of<set>>(*this, chosen);
+    return chosen;
   }
 
   bool is_frozen(const tensor_record& tensor) const {
@@ -15650,7 +15877,7 @@ struct stepper {
   }
 
   void prepare(bool needs_sums) {
-    for_each_set([&](auto& set) { set.prepare(rule, needs_sums); });
+    for_each_part([&](step_part& part) { part.prepare(needs_sums); });
   }
 
   void accumulate(float weight) {
@@ -15674,40 +15901,25 @@ struct stepper {
     if (exchange_gradients) exchange_gradients();
     gradient_summary* const first = summaries.shaped({narrow.chunks() + floats.chunks()}).data();
     summary_count = 0;
-    for_each_set(
-        [&](auto& set) { summary_count += set.inspect(has_micro_batches, first + summary_count); });
+    for_each_part([&](step_part& part) { summary_count += part.inspect(first + summary_count); });
   }
 
   void join(joint_summary* total, std::uint32_t tensors_before, bool is_first) const {
     launch(exec, 1, summary_count,
-           join_kernel<typename P::scaler>{{summaries.data(), summary_count},
-                                           scaler->settings(),
-                                           scaler->cell(),
-                                           tensors_before,
-                                           is_first,
-                                           total});
+           join_kernel<typename P::scaler>{.own = {summaries.data(), summary_count},
+                                           .settings = scaler->settings(),
+                                           .scaler = scaler->cell(),
+                                           .tensors_before = tensors_before,
+                                           .is_first = is_first,
+                                           .joint = total});
   }
 
   // `total` is null in a step alone.
   void finish(float clip_norm, const joint_summary* total) {
-    launch(exec, 1, summary_count,
-           verdict_kernel<Rule, typename P::scaler>{{summaries.data(), summary_count},
-                                                    total,
-                                                    clip_norm,
-                                                    rule,
-                                                    scaler->settings(),
-                                                    scaler->cell(),
-                                                    owns_scaler,
-                                                    state.data()});
-    for_each_job([](auto& set, const auto& job, tensor_run run) { set.gather(job, run); });
+    decide(clip_norm, total);
+    for_each_part([](step_part& part) { part.gather(); });
     if (observe) observe();
-    for_each_job([&](auto& set, const auto& job, tensor_run run) {
-      constexpr index_t arrays = 4;  // that an update touches, for the scheduler
-      const auto pass = set.pass(job, run);
-      launch(exec, pass.work.count, arrays * pass.work.mean_size,
-             update_kernel<std::remove_const_t<decltype(pass)>>{pass});
-    });
-    for_each_set([&](auto& set) { set.count_missed(latest()); });
+    for_each_part([](step_part& part) { part.update(); });
     statistics.settle(latest());
 
     for (tensor_record& each : tensors) each.lacks_gradient = each.has_sum = false;
@@ -15727,6 +15939,59 @@ struct stepper {
     table.add(state_entry::of("@seed", host_memory{}, &seed).or_else([] {}));
     scaler->list_state(table);
   }
+
+ private:
+  void decide(float clip_norm, const joint_summary* total) {
+    launch(exec, 1, summary_count,
+           verdict_kernel<Rule, typename P::scaler>{.own = {summaries.data(), summary_count},
+                                                    .joint = total,
+                                                    .clip_norm = clip_norm,
+                                                    .rule = rule,
+                                                    .settings = scaler->settings(),
+                                                    .scaler = scaler->cell(),
+                                                    .owns_scaler = owns_scaler,
+                                                    .state = state.data()});
+  }
+
+  template <class F>
+  void for_each_part(const F& f) {
+    for (const auto& part : parts) {
+      if (part) f(*part);
+    }
+  }
+
+  template <class Set, class F>
+  void for_each_job_of(Set& set, const F& f) {
+    const auto rule_of = [&](group_id group) {
+      return group_rule<Rule>::of(rule, lr, groups[static_cast<std::size_t>(group)]);
+    };
+    set.for_each_job(has_micro_batches, rule_of, seed, state.data(), f);
+  }
+
+  template <class Set>
+  class part_of final : public step_part {
+   public:
+    part_of(stepper& whole, Set& set) : whole_(whole), set_(set) {}
+
+    void prepare(bool needs_sums) override { set_.prepare(whole_.rule, needs_sums); }
+
+    index_t inspect(gradient_summary* first) override {
+      return set_.inspect(whole_.has_micro_batches, first);
+    }
+
+    void gather() override {
+      whole_.for_each_job_of(set_, [&](const auto& job, tensor_run run) { set_.gather(job, run); });
+    }
+
+    void update() override {
+      whole_.for_each_job_of(set_, [&](const auto& job, tensor_run run) { set_.apply(job, run); });
+      set_.count_missed(whole_.latest());
+    }
+
+   private:
+    stepper& whole_;
+    Set& set_;
+  };
 };
 
 }  // namespace lowprec::detail
@@ -15800,22 +16065,19 @@ class optimizer {
     detail::check_contiguous(operation, "the gradient", gradients);
     detail::check_operand(operation, exec(), "the gradient", gradients, "the weights", weights);
     detail::check_reach(operation, exec(), "the weights", weights);
-    self_->tensors.check_new(name, detail::bytes_of(weights), detail::bytes_of(gradients));
     const bool is_frozen = settings_of(operation, group).frozen;
 
-    auto& set = set_for<is_float>();
-    self_->tensors.add({std::string(name),
-                        {weights.shape(), weights.shape() + Rank},
-                        weights.size(),
-                        self_->tensors.size(),
-                        is_float,
-                        set.size(),
-                        group},
-                       detail::bytes_of(weights), detail::bytes_of(gradients),
-                       [&](detail::tensor_record& record) {
-                         set.add(record, weights.data(), gradients.data(), steps(),
-                                 !is_frozen && set.needs_state(rule()));
-                       });
+    auto& set = self_->template open_set<is_float>();
+    const auto admit = [&](detail::tensor_record& record) {
+      set.add(record, weights.data(), gradients.data(), steps(),
+              !is_frozen && set.needs_state(rule()));
+    };
+    self_->tensors.add({.name = std::string(name),
+                        .shape = {weights.shape(), weights.shape() + Rank},
+                        .size = weights.size(),
+                        .group = group,
+                        .is_float = is_float},
+                       detail::bytes_of(weights), detail::bytes_of(gradients), admit);
   }
 
   /// Registers running statistics, such as a batch norm's. A forward pass changes only `proposed`.
@@ -15823,6 +16085,8 @@ class optimizer {
   /// optimizer.
   void add_statistics(std::string_view name, const array_view<float, 1>& kept,
                       const array_view<float, 1>& proposed) {
+    for (const auto& written : {kept, proposed})
+      self_->tensors.check_new(name, detail::bytes_of(written), {});
     self_->statistics.add(name, kept, proposed);
   }
 
@@ -15952,15 +16216,6 @@ class optimizer {
   friend detail::optimizer_access;
 
   const Exec& exec() const { return self_->exec; }
-
-  template <bool IsFloat>
-  auto& set_for() {
-    if constexpr (IsFloat) {
-      return self_->floats;
-    } else {
-      return self_->narrow;
-    }
-  }
 
   group_settings& settings_of(std::string_view operation, group_id id) const {
     const auto number = static_cast<std::size_t>(id);
@@ -16464,7 +16719,7 @@ struct format_range {
 };
 
 /// The mean of what was measured so far, or 0.
-struct running_mean {
+struct sample_mean {
   double value = 0;
   std::int64_t samples = 0;
 
@@ -16480,9 +16735,9 @@ struct array_statistics {
   format_range format;
   exponent_histogram histogram{};
   /// The share of a step's magnitude that subnormals and zeros can be expected to have lost.
-  running_mean underflow{};
+  sample_mean underflow{};
   /// For weights: the share of a step's magnitude that rounding took away whole.
-  running_mean lost_updates{};
+  sample_mean lost_updates{};
   /// The skipped steps that began here.
   std::int64_t overflows = 0;
   int latest_exponent = 0;  ///< Of the largest magnitude, when all were last found finite.
@@ -16976,8 +17231,11 @@ class recorder {
  private:
   template <class T>
   std::size_t place_of(std::string_view name, array_role role) {
-    const auto [found, is_new] = places_.try_emplace({std::string(name), role}, run.arrays.size());
-    if (is_new) run.arrays.push_back({std::string(name), role, {}});
+    auto found = places_.find({std::string(name), role});
+    if (found == places_.end()) {
+      run.arrays.push_back({std::string(name), role, {}});
+      found = places_.try_emplace({std::string(name), role}, run.arrays.size() - 1).first;
+    }
     run.arrays[found->second].format = format_range::of<T>();
     return found->second;
   }

@@ -2,29 +2,12 @@
 #include <cstdlib>
 #include <stdexcept>
 #include <string_view>
-#include <thread>
 #include <vector>
 
 #include "support/arrays.hpp"
+#include "support/fresh_threads.hpp"
 
 namespace {
-
-// A user's executor, which starts its workers last first and in the default floating-point mode.
-struct fresh_threads {
-  int size;
-  int concurrency() const { return size; }
-
-  template <class Work>
-  void run(int workers, const Work& work) const {
-    std::vector<std::jthread> threads;
-    while (workers-- > 0) {
-      threads.emplace_back([&work, workers] {
-        std::fesetround(FE_TONEAREST);
-        work(workers);
-      });
-    }
-  }
-};
 
 template <class Matmul = lp::as_stored, class Exec>
 std::vector<float> product_on(const Exec& exec, lp::index_t m, lp::index_t n, lp::index_t k) {
@@ -44,7 +27,7 @@ TEST_CASE("a product has the same bits on any number of threads") {
     const auto expected = product_on(lp::serial{}, m, n, k);
     CHECK(product_on(lp::parallel{.threads = 2}, m, n, k) == expected);
     CHECK(product_on(lp::parallel{.threads = 5}, m, n, k) == expected);
-    CHECK(product_on(fresh_threads{3}, m, n, k) == expected);
+    CHECK(product_on(test::fresh_threads{3}, m, n, k) == expected);
     CHECK(product_on<lp::block_int16>(lp::parallel{.threads = 5}, m, n, k) ==
           product_on<lp::block_int16>(lp::serial{}, m, n, k));
   }
@@ -66,7 +49,7 @@ TEST_CASE("workers compute in the caller's floating-point mode") {
   const auto nearest = product_on(lp::serial{}, 20, 20, 9000);
   std::fesetround(FE_UPWARD);
   const auto upward = product_on(lp::serial{}, 20, 20, 9000);
-  const auto on_workers = product_on(fresh_threads{3}, 20, 20, 9000);
+  const auto on_workers = product_on(test::fresh_threads{3}, 20, 20, 9000);
   std::fesetround(FE_TONEAREST);
   CHECK(upward != nearest);
   CHECK(on_workers == upward);

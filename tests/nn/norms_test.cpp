@@ -92,3 +92,13 @@ TEST_CASE("running statistics change only on an applied step, and are checkpoint
   CHECK_REFUSED("more than one value", norm.forward(lp::view(one, 1, 1)));
   CHECK_REFUSED("momentum must", batch_norm<lp::fp32>("norm", 1, {.momentum = 2}, test::exec()));
 }
+
+TEST_CASE("a batch that overflows leaves no trace in statistics that are kept by hand") {
+  lp::nn::batch_norm<lp::fp32, test::executor> norm("norm", 1, {.momentum = 0.5F}, test::exec());
+  for (const float value : {test::infinity, 4.0F}) {
+    const auto x = test::filled<float>(2, value);
+    norm.forward(lp::view(x, 2, 1));
+    norm.keep_statistics();
+    CHECK(lp::detail::fetch(test::exec(), norm.running_mean().data()) == (value == 4 ? 2 : 0));
+  }
+}

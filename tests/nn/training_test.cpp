@@ -3,7 +3,7 @@
 #if defined(TEST_ONE_POLICY)  // nvcc takes a quarter of a minute for each
 #define POLICIES lp::mixed_fp8
 #else
-#define POLICIES PRESETS, lp::mixed_fp8, test::autocast_bf16
+#define POLICIES PRESETS, lp::mixed_fp8, lp::fast_bf16, test::autocast_bf16
 #endif
 
 TEST_CASE_TEMPLATE("a net of every layer learns", P, POLICIES) {

@@ -8,9 +8,10 @@
 namespace {
 
 std::atomic<std::int64_t> count = 0;
+std::atomic<std::int64_t> doomed = -1;
 
 void* counted(std::size_t bytes, std::size_t alignment) {
-  ++count;
+  if (count++ == doomed) throw std::bad_alloc();
   void* memory = nullptr;
   if (posix_memalign(&memory, alignment, bytes) != 0) throw std::bad_alloc();
   return memory;
@@ -19,6 +20,7 @@ void* counted(std::size_t bytes, std::size_t alignment) {
 }  // namespace
 
 std::int64_t test::allocations() { return count; }
+void test::fail_allocation(std::int64_t skipped) { doomed = skipped < 0 ? -1 : count + skipped; }
 
 void* operator new(std::size_t bytes) { return counted(bytes, alignof(std::max_align_t)); }
 void* operator new(std::size_t bytes, std::align_val_t alignment) {

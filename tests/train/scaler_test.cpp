@@ -218,3 +218,16 @@ TEST_CASE("a joint step has one norm and one verdict") {
   CHECK_REFUSED("sgd: lr", lp::step({}, a.opt, b.opt));
   CHECK(a.opt.skipped_steps() == 2);
 }
+
+TEST_CASE("in a joint step, a scaler sees the others' gradients under its own scale") {
+  const auto scale_beside = [](float other_scale) {
+    test::one_tensor<logmax_fp16, lp::sgd> own(1, 0, {}, {.initial = 4});
+    test::one_tensor<lp::mixed_fp16, lp::sgd> other(1, 0, {}, {.initial = other_scale});
+    own.g[0] = lp::half(4);
+    other.g[0] = lp::half(2 * other_scale);
+    lp::step({}, own.opt, other.opt);
+    return own.opt.loss_scale();
+  };
+  CHECK(scale_beside(4) > 4);
+  CHECK(scale_beside(1024) == scale_beside(4));
+}

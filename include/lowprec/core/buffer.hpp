@@ -57,9 +57,10 @@ class buffer {
         size_(std::exchange(other.size_, 0)) {}
 
   buffer& operator=(buffer&& other) noexcept {
-    std::swap(exec_, other.exec_);
-    std::swap(data_, other.data_);
-    std::swap(size_, other.size_);
+    buffer taken(std::move(other));
+    std::swap(exec_, taken.exec_);
+    std::swap(data_, taken.data_);
+    std::swap(size_, taken.size_);
     return *this;
   }
 

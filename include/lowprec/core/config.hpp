@@ -1,6 +1,8 @@
 // Function annotations shared by the CPU and CUDA compilers.
 #pragma once
 
+#include "lowprec/core/version.hpp"
+
 #if defined(__CUDACC__)
 #define LOWPREC_HOST_DEVICE __host__ __device__
 #else

@@ -12,11 +12,20 @@
 
 namespace lowprec {
 
+namespace detail {
+
+// Like the work that an executor is given, it is no plain function.
+struct some_work {
+  void operator()(int /*worker*/) const {}
+};
+
+}  // namespace detail
+
 /// CPU threads. `run(n, work)` calls `work(0)` ... `work(n - 1)` once each, in any order and on any
 /// threads, and returns when all have. `n` is at most `concurrency()`, and `work` does not throw.
 template <class Exec>
 concept host_executor = std::copy_constructible<Exec> &&
-    requires(const Exec& exec, void (*work)(int)) {
+    requires(const Exec& exec, const detail::some_work& work) {
   { exec.concurrency() } -> std::convertible_to<int>;
   exec.run(1, work);
 };

@@ -23,9 +23,9 @@ struct primitives {
   template <class Other>
   using multiplying = primitives<Exec, Dispatch, Other>;
 
-  // Executors with the same answer give the same bits.
+  // Executors with the same answer give the same bits, outside products.
   static std::string_view arithmetic() {
-    return isa_names[static_cast<int>(std::min(active_level(), isa_level::avx512))];
+    return active_level() >= isa_level::avx512 ? "avx512" : instruction_set();
   }
 
   static void* allocate(const Exec& /*exec*/, std::size_t bytes) {

@@ -5,6 +5,7 @@
 #include "lowprec/cpu/prepack.hpp"
 #include "lowprec/cpu/product/choice.hpp"
 #include "lowprec/cpu/product/depthwise.hpp"
+#include "lowprec/cpu/product/driver.hpp"
 
 namespace lowprec::detail::cpu {
 
@@ -57,7 +58,7 @@ class convolution {
           }
           if (sums_over_pixels)
             std::swap(work.a, work.b);  // dy goes first, because it is the one with zeros
-          is_in_panels<B> ? compute_on_panels(pool, work) : compute(pool, work);
+          compute(pool, work, is_in_panels<B>);
         });
   }
 

@@ -69,7 +69,7 @@ struct native_dispatch {
 
   // Whether the instruction set's `pair_unit` and `int16_unit`, if it has them, may be used.
   static bool allows_pairs() { return active_level() == isa_level::avx512_bf16; }
-  // Without VNNI, AVX-512 takes two instructions for what its floats take two as well.
+  // Without VNNI, AVX-512 takes two instructions for two products in int16, as it does in floats.
   static bool allows_int16() { return active_level() != isa_level::avx512; }
 };
 

@@ -2,8 +2,11 @@
 #pragma once
 
 #include "lowprec/core/view.hpp"
-#include "lowprec/cpu/prepack.hpp"
+#include "lowprec/cpu/product/choice.hpp"
+#include "lowprec/cpu/product/driver.hpp"
+#include "lowprec/cpu/product/few_rows_driver.hpp"
 #include "lowprec/ops/gemm.hpp"
+#include "lowprec/ops/prepacked.hpp"
 
 namespace lowprec::detail::cpu {
 
@@ -15,15 +18,14 @@ void describe(const Matrix& matrix, bool as_it_is, layout::group_shift per_matri
 }
 
 template <class Isa, class A, class B>
-void take_few_rows(product& work, const A& a, const B& b) {
+few_rows_product with_few_rows(product work, const A& a, const B& b) {
   using source = std::remove_cvref_t<decltype(b.data())>;
-  work.b_stride = b.stride(work.b.rows_are_lines ? 0 : 1);
+  const index_t b_stride = b.stride(work.b.rows_are_lines ? 0 : 1);
   if constexpr (std::same_as<source, const bfloat16*> && requires { &Isa::load_pairs; }) {
-    work.multiply_few_rows = multiply_few_rows<Isa, source, true>;
-    if (work.b.rows_are_lines) return;
+    if (work.b.rows_are_lines) return {work, b_stride, multiply_few_rows<Isa, source, true>};
   }
   work.a = operand::of<Isa, float>(a.data(), *work.a.shape, true);
-  work.multiply_few_rows = multiply_few_rows<Isa, source, false>;
+  return {work, b_stride, multiply_few_rows<Isa, source, false>};
 }
 
 // Whether the output may as well be taken for its transpose.
@@ -50,11 +52,11 @@ void multiply_lines(const thread_pool& pool, const A& a, const B& b, const array
   const product_shape shape{batch.count, a.extent(0), b.extent(0), a.extent(1)};
   with_kernels<Dispatch, Matmul, typename A::value_type, typename B::value_type>(
       shape, true, [&]<class Isa, class Packed>(Isa, Packed, const kernel_set& kernels) {
-        product work{shape, operand::of<Isa, Packed>(a.data(), layouts->a, a_by_line),
-                     operand::of<Isa, Packed>(b.data(), layouts->b, b_by_line),
-                     output::of<Isa>(c.data(), layouts->c, stage, swapped && !turns_c), &kernels};
-        if (few) take_few_rows<Isa>(work, a, b);
-        is_in_panels<B> ? compute_on_panels(pool, work) : compute(pool, work);
+        const product work{shape, operand::of<Isa, Packed>(a.data(), layouts->a, a_by_line),
+                           operand::of<Isa, Packed>(b.data(), layouts->b, b_by_line),
+                           output::of<Isa>(c.data(), layouts->c, stage, swapped && !turns_c),
+                           &kernels};
+        few ? compute(pool, with_few_rows<Isa>(work, a, b)) : compute(pool, work, is_in_panels<B>);
       });
 }
 

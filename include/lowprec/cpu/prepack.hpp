@@ -1,9 +1,10 @@
-// Packs weights once, and multiplies by them.
+// Packs weights once, for many products.
 #pragma once
 
 #include "lowprec/cpu/patches.hpp"
 #include "lowprec/cpu/product/choice.hpp"
 #include "lowprec/cpu/product/depthwise.hpp"
+#include "lowprec/cpu/product/stored_panels.hpp"
 #include "lowprec/ops/prepacked.hpp"
 
 namespace lowprec::detail::cpu {
@@ -29,14 +30,6 @@ bool prepack(const array_view<const T, 4>& w, const prepack_options& options,
                             memory.shaped({panels.offset(options.groups, 0, 0)}).data());
       });
   return true;
-}
-
-// For a product whose `b` has the data of such panels.
-inline void compute_on_panels(const thread_pool& pool, product work) {
-  stored_panels panels(*work.kernels, work.shape.columns, work.shape.depth);
-  panels.source = work.b;
-  work.packed_b = &panels;
-  compute(pool, work);
 }
 
 }  // namespace lowprec::detail::cpu

@@ -11,17 +11,19 @@ namespace lowprec::detail::cpu {
 template <class T>
 class lease {
  public:
-  lease() : node_(std::move(idle())) {
-    if (node_) {
-      idle() = std::move(node_->next);
-    } else {
+  lease() {
+    if (has_ended || !idle().first) {
       node_.reset(new node);  // NOLINT(modernize-make-unique): untouched pages cost nothing
+    } else {
+      node_ = std::move(idle().first);
+      idle().first = std::move(node_->next);
     }
   }
 
   ~lease() {
-    node_->next = std::move(idle());
-    idle() = std::move(node_);
+    if (has_ended) return;
+    node_->next = std::move(idle().first);
+    idle().first = std::move(node_);
   }
 
   lease(const lease&) = delete;
@@ -36,9 +38,16 @@ class lease {
     std::unique_ptr<node> next;
   };
 
-  static std::unique_ptr<node>& idle() {
-    thread_local std::unique_ptr<node> first;
-    return first;
+  // A thread's list ends before the destructors of statics run, and they may still compute.
+  static inline thread_local bool has_ended = false;
+  struct list {
+    std::unique_ptr<node> first;
+    ~list() { has_ended = true; }
+  };
+
+  static list& idle() {
+    thread_local list own;
+    return own;
   }
 
   std::unique_ptr<node> node_;

@@ -32,6 +32,8 @@ class gpu {
   /// The default stream.
   gpu() : gpu(nullptr) {}
 
+  /// This thread keeps a workspace for each stream until it ends. For short-lived streams, bring
+  /// your own.
   explicit gpu(cudaStream_t stream) : context_(detail::cuda::context::of(stream)) {}
 
   /// With the user's scratch memory, of any size. Nothing else may use it while this has work.

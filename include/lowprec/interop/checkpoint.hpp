@@ -86,7 +86,11 @@ class loader {
 
   const std::vector<index_t>* shape_of(const std::string& name) const {
     const tensor_record* found = file_.find(name);
-    return found == nullptr ? nullptr : &found->shape;
+    if (found == nullptr) return nullptr;
+    // Only a known type's shape was held against the size of the file.
+    if (find_dtype(found->dtype, &dtype::name) == nullptr)
+      fail(file_.where(), "'", name, "' is ", found->dtype, ", which lowprec cannot read");
+    return &found->shape;
   }
 
   load_report load(state_table& table) {
@@ -192,8 +196,8 @@ void save(const std::filesystem::path& path, Objects&&... objects) {
   detail::safetensors::save(path, table);
 }
 
-/// Reads them back, converting where their types differ from the file's. If it fails, nothing has
-/// changed.
+/// Reads them back, converting where their types differ from the file's. If it refuses the file,
+/// nothing has changed.
 template <class... Objects>
 load_report load(const std::filesystem::path& path, Objects&&... objects) {
   detail::safetensors::loader file(path);

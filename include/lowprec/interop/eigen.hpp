@@ -6,7 +6,11 @@
 #include <type_traits>
 
 #include "lowprec/core/view.hpp"
-#include "lowprec/numbers.hpp"
+#include "lowprec/number/classify.hpp"
+#include "lowprec/number/limits.hpp"
+#include "lowprec/number/math.hpp"
+#include "lowprec/number/rounded.hpp"
+#include "lowprec/number/streams.hpp"
 
 namespace lowprec {
 namespace detail {

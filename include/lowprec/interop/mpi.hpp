@@ -3,6 +3,7 @@
 
 #include <mpi.h>
 
+#include <climits>
 #include <cstddef>
 #include <string_view>
 
@@ -26,21 +27,26 @@ class mpi {
   int size() const { return size_; }
 
   void all_to_all(const void* sent, void* received, std::size_t bytes) const {
-    const auto count = static_cast<int>(bytes);
+    const auto count = count_of(bytes);
     check("MPI_Alltoall",
           MPI_Alltoall(sent, count, MPI_BYTE, received, count, MPI_BYTE, communicator_));
   }
 
   void all_gather(void* all, std::size_t bytes) const {
-    check("MPI_Allgather", MPI_Allgather(MPI_IN_PLACE, 0, MPI_DATATYPE_NULL, all,
-                                         static_cast<int>(bytes), MPI_BYTE, communicator_));
+    check("MPI_Allgather", MPI_Allgather(MPI_IN_PLACE, 0, MPI_DATATYPE_NULL, all, count_of(bytes),
+                                         MPI_BYTE, communicator_));
   }
 
   void broadcast(void* data, std::size_t bytes) const {
-    check("MPI_Bcast", MPI_Bcast(data, static_cast<int>(bytes), MPI_BYTE, 0, communicator_));
+    check("MPI_Bcast", MPI_Bcast(data, count_of(bytes), MPI_BYTE, 0, communicator_));
   }
 
  private:
+  static int count_of(std::size_t bytes) {
+    if (bytes > INT_MAX) detail::fail("mpi", "cannot send ", bytes, " bytes at once");
+    return static_cast<int>(bytes);
+  }
+
   static void check(std::string_view call, int status) {
     if (status == MPI_SUCCESS) return;
     char text[MPI_MAX_ERROR_STRING] = "";

@@ -198,8 +198,7 @@ class batch_norm : public detail::norm_layer<batch_norm<P, Exec>, P, Exec> {
   /// Makes the training passes since the last step count, in a loop with another optimizer or none.
   void keep_statistics() {
     for_each_statistic([&](const std::string& /*name*/, const detail::running_statistic& each) {
-      detail::backend<Exec>::copy(this->executor(), each.kept, each.proposed,
-                                  static_cast<std::size_t>(each.size) * sizeof(float));
+      detail::launch(this->executor(), 1, each.size, detail::keep_kernel{each});
     });
   }
 
@@ -235,6 +234,7 @@ class batch_norm : public detail::norm_layer<batch_norm<P, Exec>, P, Exec> {
   }
 
   void propagate(const auto& dy, const auto& dx, const backward_options& options) {
+    this->check_beside_input(dx, x_, options);
     const index_t rows = detail::row_shape::of(dy).rows;
     const float share = measured_rows_ > 0 ? 1 / static_cast<float>(measured_rows_) : 0;
     this->sum_columns(rows, detail::batch_gradient_sums<activation>{x_, dy.data(), of_, share,

@@ -11,7 +11,7 @@
 namespace lowprec {
 namespace detail {
 
-template <class Matmul>
+template <class P>
 struct convolution_products {
   static constexpr std::size_t rank = 4;
   conv2d_options options;
@@ -26,17 +26,17 @@ struct convolution_products {
 
   void forward(const auto& exec, const auto& x, const auto& w, const auto& y,
                const auto& epilogue) const {
-    conv2d<Matmul>(exec, x, w, y, options, epilogue);
+    conv2d<arithmetic_of<P>>(exec, x, w, y, options, epilogue);
   }
 
   void backward_data(const auto& exec, const auto& dy, const auto& w, const auto& dx,
                      axpby epilogue) const {
-    conv2d_backward_data<Matmul>(exec, dy, w, dx, options, epilogue);
+    conv2d_backward_data<arithmetic_of<P>>(exec, dy, w, dx, options, epilogue);
   }
 
   void backward_weights(const auto& exec, const auto& x, const auto& dy, const auto& dw,
                         axpby epilogue) const {
-    conv2d_backward_weights<Matmul>(exec, x, dy, dw, options, epilogue);
+    conv2d_backward_weights<arithmetic_of<P>>(exec, x, dy, dw, options, epilogue);
   }
 };
 
@@ -56,10 +56,8 @@ struct conv2d_settings {
 
 /// `lp::conv2d` with a bias, for `x` of shape {images, height, width, inputs}.
 template <class P, class Exec = parallel>
-class conv2d
-    : public detail::affine_layer<detail::convolution_products<detail::arithmetic_of<P>>, P, Exec> {
-  using base =
-      detail::affine_layer<detail::convolution_products<detail::arithmetic_of<P>>, P, Exec>;
+class conv2d : public detail::affine_layer<detail::convolution_products<P>, P, Exec> {
+  using base = detail::affine_layer<detail::convolution_products<P>, P, Exec>;
 
  public:
   conv2d(const std::string& name, extent inputs, extent outputs, extent2d window,
@@ -69,7 +67,12 @@ class conv2d
               detail::positive(name, "the window's height", window.height),
               detail::positive(name, "the window's width", window.width),
               per_group(name, "inputs", inputs, settings.groups)},
-             settings, exec) {}
+             settings, exec) {
+    const auto least = [](extent2d both) { return detail::smaller(both.height, both.width); };
+    detail::check_at_least(name, "the stride", least(settings.stride), 1);
+    detail::check_at_least(name, "the padding", least(settings.padding), 0);
+    detail::check_at_least(name, "the dilation", least(settings.dilation), 1);
+  }
 
  private:
   static index_t per_group(std::string_view name, std::string_view setting, index_t channels,

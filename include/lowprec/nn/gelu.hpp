@@ -86,6 +86,7 @@ class gelu : public detail::layer<gelu<P, Exec>, P, Exec> {
 
  private:
   void propagate(const auto& dy, const auto& dx, const backward_options& options) {
+    this->check_beside_input(dx, x_, options);
     if (options.input == write::skip) return;
     detail::map(this->executor(), dy.size(),
                 detail::gelu_backward_body<activation>{

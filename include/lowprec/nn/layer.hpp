@@ -99,7 +99,11 @@ class layer {
                                               const nn::backward_options& options = {}) {
     check_gradient("dy", dy, output_shape_);
     index_t shape[Rank]{};
-    if (options.input != nn::write::skip) std::copy_n(input_shape_.begin(), Rank, shape);
+    if (options.input != nn::write::skip) {
+      // Before that memory grows, and so moves.
+      detail::check_apart(name_, "dx", view(input_gradient_), "dy", dy);
+      std::copy_n(input_shape_.begin(), Rank, shape);
+    }
     const auto dx = input_gradient_.shaped(shape);
     backward(dy, dx, options);
     input_gradient_size_ = dx.size();
@@ -134,6 +138,14 @@ class layer {
     output_size_ = y.size();
     input_gradient_size_ = 0;
     return y;
+  }
+
+  // For a backward pass that reads `x`, and may write over it only element for element.
+  template <std::size_t Rank>
+  void check_beside_input(const array_view<activation, Rank>& dx, const activation* x,
+                          const nn::backward_options& options) const {
+    if (options.input != nn::write::skip && dx.data() != x)
+      detail::check_apart(name_, "dx", dx, "x", view(x, dx.size()));
   }
 
  private:

@@ -145,6 +145,7 @@ class layer_norm : public detail::norm_layer<layer_norm<P, Exec>, P, Exec> {
 
  private:
   void propagate(const auto& dy, const auto& dx, const backward_options& options) {
+    this->check_beside_input(dx, rows_.x, options);
     const auto [rows, columns] = detail::row_shape::of(dy);
     if (options.weight != write::skip || options.bias != write::skip) {
       this->sum_columns(

@@ -10,7 +10,7 @@
 namespace lowprec {
 namespace detail {
 
-template <class Matmul>
+template <class P>
 struct matrix_products {
   static constexpr std::size_t rank = 2;
 
@@ -23,17 +23,17 @@ struct matrix_products {
 
   static void forward(const auto& exec, const auto& x, const auto& w, const auto& y,
                       const auto& epilogue) {
-    gemm<Matmul>(exec, x, transposed(w), y, epilogue);
+    gemm<arithmetic_of<P>>(exec, x, transposed(w), y, epilogue);
   }
 
   static void backward_data(const auto& exec, const auto& dy, const auto& w, const auto& dx,
                             axpby epilogue) {
-    gemm<Matmul>(exec, dy, w, dx, epilogue);
+    gemm<arithmetic_of<P>>(exec, dy, w, dx, epilogue);
   }
 
   static void backward_weights(const auto& exec, const auto& x, const auto& dy, const auto& dw,
                                axpby epilogue) {
-    gemm<Matmul>(exec, transposed(dy), x, dw, epilogue);
+    gemm<arithmetic_of<P>>(exec, transposed(dy), x, dw, epilogue);
   }
 };
 
@@ -49,9 +49,8 @@ struct linear_settings {
 
 /// `y = x * transposed(weight) + bias`, for `x` of shape {rows, inputs}.
 template <class P, class Exec = parallel>
-class linear
-    : public detail::affine_layer<detail::matrix_products<detail::arithmetic_of<P>>, P, Exec> {
-  using base = detail::affine_layer<detail::matrix_products<detail::arithmetic_of<P>>, P, Exec>;
+class linear : public detail::affine_layer<detail::matrix_products<P>, P, Exec> {
+  using base = detail::affine_layer<detail::matrix_products<P>, P, Exec>;
 
  public:
   linear(const std::string& name, extent inputs, extent outputs,

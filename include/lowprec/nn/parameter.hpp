@@ -8,6 +8,7 @@
 #include "lowprec/core/buffer.hpp"
 #include "lowprec/core/state.hpp"
 #include "lowprec/ops/fill.hpp"
+#include "lowprec/train/precision.hpp"
 #include "lowprec/train/registry.hpp"
 
 namespace lowprec {
@@ -16,6 +17,8 @@ namespace nn {
 /// A named tensor of weights with its gradient, in the executor's memory.
 template <class P, std::size_t Rank, class Exec = parallel>
 class parameter {
+  static_assert(detail::check_precision<P>());
+
  public:
   /// Filled with zeros.
   parameter(std::string name, const index_t (&shape)[Rank], const Exec& exec = {})

@@ -149,6 +149,13 @@ struct axpby {
     if (lane::to_bits(beta) << 1U == 0) return sum * alpha;  // off the vector units
     return lane::mul_add(site.previous(), beta, sum * alpha);
   }
+
+  template <class Exec, class Output>
+  void check(std::string_view operation, const Exec& /*exec*/, const Output& /*output*/,
+             index_t /*columns*/) const {
+    if (!lane::is_finite(alpha) || !lane::is_finite(beta))
+      detail::fail(operation, "alpha and beta must be finite, not ", alpha, " and ", beta);
+  }
 };
 
 /// Adds one value per column of the output: `lp::bias{lp::view(b)}`.

@@ -73,7 +73,7 @@ void fill(const Exec& exec, const array_view<T, Rank>& array, float value) {
   detail::fill_from<detail::distribution::constant>("fill", exec, array, value, {});
 }
 
-/// Within plus and minus `bound`. The counters fix the draw, as they do stochastic rounding.
+/// Within plus and minus `bound`, before it is rounded to `T`. The counters fix the draw.
 template <class Exec, class T, std::size_t Rank>
 void fill_uniform(const Exec& exec, const array_view<T, Rank>& array, float bound,
                   const stochastic& counters = {}) {

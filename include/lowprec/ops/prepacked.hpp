@@ -102,11 +102,13 @@ namespace detail {
 
 struct prepacked_access {
   // Calls `f` with what the back end reads: lines along the sum, or its own panels.
-  template <class Given, class Input, class T, std::size_t Rank, class Exec, class F>
+  template <class Given, class Caller, class Input, class T, std::size_t Rank, class Exec, class F>
   static void visit(std::string_view operation, const prepacked<Input, T, Rank, Exec>& weights,
                     index_t groups, const F& f) {
     static_assert(std::is_same_v<Given, Input>,
                   "lowprec: these weights were prepacked for inputs of another type");
+    static_assert(std::is_same_v<Caller, Exec>,
+                  "lowprec: these weights were prepacked for another type of executor");
     if (groups != weights.groups_)
       fail(operation, "the weights were prepacked for ", weights.groups_, " group(s), not ",
            groups);
@@ -124,12 +126,12 @@ struct prepacked_access {
 
 }  // namespace detail
 
-template <class Exec, class A, class Input, class T, class C, class Epilogue = axpby,
+template <class Exec, class A, class Input, class T, class Owner, class C, class Epilogue = axpby,
           class Rounding = nearest_even, class Overflow = no_saturate>
-void gemm(const Exec& exec, const array_view<A, 2>& a, const prepacked<Input, T, 2, Exec>& b,
+void gemm(const Exec& exec, const array_view<A, 2>& a, const prepacked<Input, T, 2, Owner>& b,
           const array_view<C, 2>& c, const Epilogue& epilogue = {}, const Rounding& rounding = {},
           Overflow overflow = {}) {
-  detail::prepacked_access::visit<std::remove_const_t<A>>(
+  detail::prepacked_access::visit<std::remove_const_t<A>, Exec>(
       "gemm", b, 1, [&](const auto& lines, const auto& stored) {
         const auto stage =
             detail::checked_gemm(exec, a, transposed(lines), c, epilogue, rounding, overflow);
@@ -137,12 +139,12 @@ void gemm(const Exec& exec, const array_view<A, 2>& a, const prepacked<Input, T,
       });
 }
 
-template <class Exec, class X, class Input, class T, class Y, class Epilogue = axpby,
+template <class Exec, class X, class Input, class T, class Owner, class Y, class Epilogue = axpby,
           class Rounding = nearest_even, class Overflow = no_saturate>
-void conv2d(const Exec& exec, const array_view<X, 4>& x, const prepacked<Input, T, 4, Exec>& w,
+void conv2d(const Exec& exec, const array_view<X, 4>& x, const prepacked<Input, T, 4, Owner>& w,
             const array_view<Y, 4>& y, const conv2d_options& options = {},
             const Epilogue& epilogue = {}, const Rounding& rounding = {}, Overflow overflow = {}) {
-  detail::prepacked_access::visit<std::remove_const_t<X>>(
+  detail::prepacked_access::visit<std::remove_const_t<X>, Exec>(
       "conv2d", w, options.groups, [&](const auto& filters, const auto& stored) {
         const auto [geometry, stage] =
             detail::checked_conv2d(exec, x, filters, y, options, epilogue, rounding, overflow);

@@ -110,9 +110,9 @@ struct rescale {
   template <class Lane, class Site>
   LOWPREC_LANEWISE Lane operator()(const Lane& sum, const Site& site) const {
     const float of_row = rows.of(site.row());
-    if (columns.stride == 0) return sum * (of_row * columns.of(0));
+    if (columns.stride == 0) return sum * of_row * columns.of(0);
     const float* first = columns.first + site.column() * columns.stride;
-    return sum * (gather_lanes<typename Site::isa>(first, columns.stride, site.count()) * of_row);
+    return sum * of_row * gather_lanes<typename Site::isa>(first, columns.stride, site.count());
   }
 };
 

@@ -84,22 +84,19 @@ class optimizer {
     detail::check_contiguous(operation, "the gradient", gradients);
     detail::check_operand(operation, exec(), "the gradient", gradients, "the weights", weights);
     detail::check_reach(operation, exec(), "the weights", weights);
-    self_->tensors.check_new(name, detail::bytes_of(weights), detail::bytes_of(gradients));
     const bool is_frozen = settings_of(operation, group).frozen;
 
-    auto& set = set_for<is_float>();
-    self_->tensors.add({std::string(name),
-                        {weights.shape(), weights.shape() + Rank},
-                        weights.size(),
-                        self_->tensors.size(),
-                        is_float,
-                        set.size(),
-                        group},
-                       detail::bytes_of(weights), detail::bytes_of(gradients),
-                       [&](detail::tensor_record& record) {
-                         set.add(record, weights.data(), gradients.data(), steps(),
-                                 !is_frozen && set.needs_state(rule()));
-                       });
+    auto& set = self_->template open_set<is_float>();
+    const auto admit = [&](detail::tensor_record& record) {
+      set.add(record, weights.data(), gradients.data(), steps(),
+              !is_frozen && set.needs_state(rule()));
+    };
+    self_->tensors.add({.name = std::string(name),
+                        .shape = {weights.shape(), weights.shape() + Rank},
+                        .size = weights.size(),
+                        .group = group,
+                        .is_float = is_float},
+                       detail::bytes_of(weights), detail::bytes_of(gradients), admit);
   }
 
   /// Registers running statistics, such as a batch norm's. A forward pass changes only `proposed`.
@@ -107,6 +104,8 @@ class optimizer {
   /// optimizer.
   void add_statistics(std::string_view name, const array_view<float, 1>& kept,
                       const array_view<float, 1>& proposed) {
+    for (const auto& written : {kept, proposed})
+      self_->tensors.check_new(name, detail::bytes_of(written), {});
     self_->statistics.add(name, kept, proposed);
   }
 
@@ -236,15 +235,6 @@ class optimizer {
   friend detail::optimizer_access;
 
   const Exec& exec() const { return self_->exec; }
-
-  template <bool IsFloat>
-  auto& set_for() {
-    if constexpr (IsFloat) {
-      return self_->floats;
-    } else {
-      return self_->narrow;
-    }
-  }
 
   group_settings& settings_of(std::string_view operation, group_id id) const {
     const auto number = static_cast<std::size_t>(id);

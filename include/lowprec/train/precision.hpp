@@ -46,7 +46,7 @@ struct mixed_fp16 : fp32 {
   using scaler = dynamic_scaler;
 };
 
-/// bfloat16 throughout, rounded stochastically: half the memory of any policy above.
+/// bfloat16 throughout, rounded stochastically: with Adam, half the memory of those above.
 struct pure_bf16 : mixed_bf16 {
   using update = stochastic_update;
   using state = bfloat16;

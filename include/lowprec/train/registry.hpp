@@ -26,15 +26,26 @@ constexpr std::uint64_t stream_of(std::string_view name) {
   return mix(hash);
 }
 
+// An element that a map can take without allocating.
+template <class Map>
+typename Map::node_type node_of(typename Map::value_type element) {
+  Map one{std::move(element)};
+  return one.extract(one.begin());
+}
+
 // A set of addresses, as ranges that do not overlap.
 class address_set {
+  using map = std::map<index_t, index_t>;
+
  public:
+  static map::node_type make_room() { return node_of<map>({}); }
+
   bool meets(byte_range range) const {
     const auto next = starts_.upper_bound(range.first);
     return range.length > 0 && next != starts_.end() && next->second < range.first + range.length;
   }
 
-  void insert(byte_range range) {
+  void insert(byte_range range, map::node_type room) {
     index_t begin = range.first;
     index_t end = range.first + range.length;
     auto next = starts_.upper_bound(begin);
@@ -42,21 +53,23 @@ class address_set {
       begin = smaller(begin, next->second);
       end = larger(end, next->first);
     }
-    if (begin < end) starts_.emplace(end, begin);
+    room.key() = end;
+    room.mapped() = begin;
+    if (begin < end) starts_.insert(std::move(room));
   }
 
  private:
-  std::map<index_t, index_t> starts_;  // by the end of each range
+  map starts_;  // by the end of each range
 };
 
 struct tensor_record {
   std::string name;
   std::vector<index_t> shape;
   index_t size;
-  std::uint32_t number;  // in the order of `add`
-  bool is_float;         // which of the optimizer's two sets holds it
-  std::size_t place;     // within that set
   group_id group;
+  bool is_float;             // which of the optimizer's two sets holds it
+  std::size_t place = 0;     // within that set
+  std::uint32_t number = 0;  // in the order of `add`
 
   bool frozen = false;
   bool lacks_gradient = false;  // until the next `accumulate` or `step`
@@ -75,17 +88,22 @@ class tensor_registry {
     }
   }
 
-  // `admit(record)` may throw, and then nothing of the tensor stays.
+  // Numbers it. If this or `admit(record)` throws, nothing of the tensor stays.
   template <class Admit>
-  void add(const tensor_record& tensor, byte_range weights, byte_range gradients,
-           const Admit& admit) {
+  void add(tensor_record tensor, byte_range weights, byte_range gradients, const Admit& admit) {
+    check_new(tensor.name, weights, gradients);
+    tensor.number = size();
+    auto name = node_of<decltype(numbers_)>({tensor.name, tensor.number});
+    auto for_weights = address_set::make_room();
+    auto for_gradients = address_set::make_room();
     const auto take_back = [this](tensor_record* /*added*/) { records_.pop_back(); };
-    std::unique_ptr<tensor_record, decltype(take_back)> added(&records_.emplace_back(tensor),
-                                                              take_back);
+    std::unique_ptr<tensor_record, decltype(take_back)> added(
+        &records_.emplace_back(std::move(tensor)), take_back);
     admit(*added);
-    numbers_.emplace(tensor.name, added.release()->number);
-    weights_.insert(weights);
-    gradients_.insert(gradients);
+    (void)added.release();
+    numbers_.insert(std::move(name));
+    weights_.insert(weights, std::move(for_weights));
+    gradients_.insert(gradients, std::move(for_gradients));
   }
 
   tensor_record& find(std::string_view operation, std::string_view name) {

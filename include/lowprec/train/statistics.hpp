@@ -17,6 +17,14 @@ struct running_statistic {
   float* proposed;
   index_t size;
 
+  template <class Team>
+  LOWPREC_LANEWISE void settle(const Team& team, bool is_applied) const {
+    team.each_index(size, [&](index_t i) LOWPREC_INLINE {
+      if (is_applied && lane::is_finite(proposed[i])) kept[i] = proposed[i];
+      proposed[i] = kept[i];
+    });
+  }
+
   template <class Exec>
   void list_state(state_table& table, const Exec& exec, const std::string& name) const {
     table.add(state_entry::of(name, exec, kept, {size}));
@@ -31,10 +39,17 @@ struct settle_kernel {
   template <class Team>
   LOWPREC_LANEWISE void operator()(const Team& team, index_t item) const {
     const running_statistic own = statistics[item];
-    team.each_index(own.size, [&](index_t i) LOWPREC_INLINE {
-      if (latest->applied() && lane::is_finite(own.proposed[i])) own.kept[i] = own.proposed[i];
-      own.proposed[i] = own.kept[i];
-    });
+    own.settle(team, latest->applied());
+  }
+};
+
+// For a loop that has no verdict.
+struct keep_kernel {
+  running_statistic statistic;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t /*item*/) const {
+    statistic.settle(team, true);
   }
 };
 
@@ -57,8 +72,9 @@ class statistics_set {
     const running_statistic added{kept.data(), proposed.data(), kept.size()};
     std::vector<running_statistic> rows{added};
     for (const auto& [known, each] : by_name_) rows.push_back(each);
-    table_ = copied(table_.executor(), rows.data(), std::ssize(rows));
+    auto longer = copied(table_.executor(), rows.data(), std::ssize(rows));
     by_name_.emplace(name, added);
+    table_ = std::move(longer);
   }
 
   void settle(const verdict* latest) const {

@@ -8,6 +8,7 @@
 #include <deque>
 #include <functional>
 #include <memory>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -15,6 +16,15 @@
 #include "lowprec/train/tensor_set.hpp"
 
 namespace lowprec::detail {
+
+// What the tensors of one type do in a step.
+struct step_part {
+  virtual ~step_part() = default;
+  virtual void prepare(bool needs_sums) = 0;
+  virtual index_t inspect(gradient_summary* summaries) = 0;  // returns how many it wrote
+  virtual void gather() = 0;
+  virtual void update() = 0;
+};
 
 template <class P, class Rule, class Exec>
 struct stepper {
@@ -34,6 +44,7 @@ struct stepper {
   tensor_set<P, typename P::weight, typename P::gradient, Rule, Exec> narrow{exec};
   tensor_set<P, float, float, Rule, Exec> floats{exec};
   statistics_set<Exec> statistics{exec};
+  std::unique_ptr<step_part> parts[2]{};  // of those two sets, once they have a tensor
 
   buffer<progress<Rule>, Exec> state = cell(exec, progress<Rule>{});
   buffer<gradient_summary, Exec> summaries{0, exec};
@@ -64,13 +75,19 @@ struct stepper {
   // f(set, job, run) for each launch of the update.
   template <class F>
   void for_each_job(const F& f) {
-    const auto rule_of = [&](group_id group) {
-      return group_rule<Rule>::of(rule, lr, groups[static_cast<std::size_t>(group)]);
-    };
     for_each_set([&](auto& set) {
-      set.for_each_job(has_micro_batches, rule_of, seed, state.data(),
-                       [&](const auto& job, tensor_run run) { f(set, job, run); });
+      for_each_job_of(set, [&](const auto& job, tensor_run run) { f(set, job, run); });
     });
+  }
+
+  // The set for a tensor that is about to be added. Only this compiles the set's part in a step.
+  template <bool IsFloat>
+  auto& open_set() {
+    using set = std::conditional_t<IsFloat, decltype(floats), decltype(narrow)>;
+    auto& chosen = std::get < IsFloat ? 1 : 0 > (std::tie(narrow, floats));
+    auto& part = parts[IsFloat ? 1 : 0];
+    if (!part) part = std::make_unique<part_of<set>>(*this, chosen);
+    return chosen;
   }
 
   bool is_frozen(const tensor_record& tensor) const {
@@ -85,7 +102,7 @@ struct stepper {
   }
 
   void prepare(bool needs_sums) {
-    for_each_set([&](auto& set) { set.prepare(rule, needs_sums); });
+    for_each_part([&](step_part& part) { part.prepare(needs_sums); });
   }
 
   void accumulate(float weight) {
@@ -109,40 +126,25 @@ struct stepper {
     if (exchange_gradients) exchange_gradients();
     gradient_summary* const first = summaries.shaped({narrow.chunks() + floats.chunks()}).data();
     summary_count = 0;
-    for_each_set(
-        [&](auto& set) { summary_count += set.inspect(has_micro_batches, first + summary_count); });
+    for_each_part([&](step_part& part) { summary_count += part.inspect(first + summary_count); });
   }
 
   void join(joint_summary* total, std::uint32_t tensors_before, bool is_first) const {
     launch(exec, 1, summary_count,
-           join_kernel<typename P::scaler>{{summaries.data(), summary_count},
-                                           scaler->settings(),
-                                           scaler->cell(),
-                                           tensors_before,
-                                           is_first,
-                                           total});
+           join_kernel<typename P::scaler>{.own = {summaries.data(), summary_count},
+                                           .settings = scaler->settings(),
+                                           .scaler = scaler->cell(),
+                                           .tensors_before = tensors_before,
+                                           .is_first = is_first,
+                                           .joint = total});
   }
 
   // `total` is null in a step alone.
   void finish(float clip_norm, const joint_summary* total) {
-    launch(exec, 1, summary_count,
-           verdict_kernel<Rule, typename P::scaler>{{summaries.data(), summary_count},
-                                                    total,
-                                                    clip_norm,
-                                                    rule,
-                                                    scaler->settings(),
-                                                    scaler->cell(),
-                                                    owns_scaler,
-                                                    state.data()});
-    for_each_job([](auto& set, const auto& job, tensor_run run) { set.gather(job, run); });
+    decide(clip_norm, total);
+    for_each_part([](step_part& part) { part.gather(); });
     if (observe) observe();
-    for_each_job([&](auto& set, const auto& job, tensor_run run) {
-      constexpr index_t arrays = 4;  // that an update touches, for the scheduler
-      const auto pass = set.pass(job, run);
-      launch(exec, pass.work.count, arrays * pass.work.mean_size,
-             update_kernel<std::remove_const_t<decltype(pass)>>{pass});
-    });
-    for_each_set([&](auto& set) { set.count_missed(latest()); });
+    for_each_part([](step_part& part) { part.update(); });
     statistics.settle(latest());
 
     for (tensor_record& each : tensors) each.lacks_gradient = each.has_sum = false;
@@ -162,6 +164,59 @@ struct stepper {
     table.add(state_entry::of("@seed", host_memory{}, &seed).or_else([] {}));
     scaler->list_state(table);
   }
+
+ private:
+  void decide(float clip_norm, const joint_summary* total) {
+    launch(exec, 1, summary_count,
+           verdict_kernel<Rule, typename P::scaler>{.own = {summaries.data(), summary_count},
+                                                    .joint = total,
+                                                    .clip_norm = clip_norm,
+                                                    .rule = rule,
+                                                    .settings = scaler->settings(),
+                                                    .scaler = scaler->cell(),
+                                                    .owns_scaler = owns_scaler,
+                                                    .state = state.data()});
+  }
+
+  template <class F>
+  void for_each_part(const F& f) {
+    for (const auto& part : parts) {
+      if (part) f(*part);
+    }
+  }
+
+  template <class Set, class F>
+  void for_each_job_of(Set& set, const F& f) {
+    const auto rule_of = [&](group_id group) {
+      return group_rule<Rule>::of(rule, lr, groups[static_cast<std::size_t>(group)]);
+    };
+    set.for_each_job(has_micro_batches, rule_of, seed, state.data(), f);
+  }
+
+  template <class Set>
+  class part_of final : public step_part {
+   public:
+    part_of(stepper& whole, Set& set) : whole_(whole), set_(set) {}
+
+    void prepare(bool needs_sums) override { set_.prepare(whole_.rule, needs_sums); }
+
+    index_t inspect(gradient_summary* first) override {
+      return set_.inspect(whole_.has_micro_batches, first);
+    }
+
+    void gather() override {
+      whole_.for_each_job_of(set_, [&](const auto& job, tensor_run run) { set_.gather(job, run); });
+    }
+
+    void update() override {
+      whole_.for_each_job_of(set_, [&](const auto& job, tensor_run run) { set_.apply(job, run); });
+      set_.count_missed(whole_.latest());
+    }
+
+   private:
+    stepper& whole_;
+    Set& set_;
+  };
 };
 
 }  // namespace lowprec::detail

@@ -14,6 +14,7 @@
 #include "lowprec/core/state.hpp"
 #include "lowprec/train/adafactor_state.hpp"
 #include "lowprec/train/elementwise_state.hpp"
+#include "lowprec/train/kept_tensor.hpp"
 
 namespace lowprec::detail {
 
@@ -37,9 +38,8 @@ class tensor_set {
         sums_(0, exec),
         missed_steps_(0, exec) {}
 
-  std::size_t size() const { return tensors_.size(); }
   index_t chunks() const { return chunks_.size(); }
-  work_span chunks_of(tensor_run run) const { return chunks_.of(run); }
+
   launch_order order() const { return order_; }
   const Weight* weights_of(const tensor_record& record) const {
     return tensors_[record.place].weights;
@@ -50,6 +50,7 @@ class tensor_set {
 
   void add(tensor_record& record, Weight* weights, const Gradient* gradients,
            std::int64_t missed_steps, bool needs_state) {
+    record.place = tensors_.size();
     tensor added{
         &record,
         weights,
@@ -66,7 +67,7 @@ class tensor_set {
 
   void invalidate_tables() { tables_are_current_ = false; }
 
-  // Allocates what the tensors that take part still lack. Nothing else in a step allocates.
+  // Allocates what the tensors that take part still lack.
   void prepare(const Rule& rule, bool needs_sums) {
     for (tensor& each : tensors_) {
       if (!each.record->takes_part) continue;
@@ -146,6 +147,12 @@ class tensor_set {
     return rule_state_.pass(work, run, chunks_.of(run));
   }
 
+  void apply(const job& work, tensor_run run) const {
+    constexpr index_t arrays = 4;  // that an update touches, for the scheduler
+    const update_kernel<decltype(pass(work, run))> kernel{pass(work, run)};
+    launch(exec_, kernel.pass.work.count, arrays * kernel.pass.work.mean_size, kernel);
+  }
+
   void count_missed(const verdict* latest) const {
     for_each_run(takes_part, [&](tensor_run run, bool does) {
       const auto count = static_cast<index_t>(run.end - run.begin);
@@ -166,47 +173,24 @@ class tensor_set {
 
   void list_state(state_table& table, const tensor_record& record) {
     tensor& each = tensors_[record.place];
-    table.add_weights(record.name, exec_, each.weights, record.shape);
-    if constexpr (kept::keeps_extra) table.add(stored_extra(table, each));
-
     // The settings may call for moments only later.
     if (!each.state.is_allocated() && rule_state::entry::is_in_file(table, record.name)) {
       allocate_state(each);
       table.unless_loaded.emplace_back([&each] { each.state.release(); });
     }
-    if (each.state.is_allocated()) each.state.list_state(table, record);
-    list_missed_steps(table, each);
-    list_sum(table, each);
+    if (each.has_stored_sum(table)) allocate_sum(each);
+    each.list_state(table);
   }
 
   std::size_t bytes() const {
     std::size_t total = rule_state_.bytes() + chunks_.bytes() + weights_.bytes() +
                         gradients_.bytes() + sums_.bytes() + missed_steps_.bytes();
-    for (const tensor& each : tensors_) {
-      total += static_cast<std::size_t>(each.record->size) * (sizeof(Weight) + sizeof(Gradient)) +
-               each.extra.bytes() + each.state.bytes() + each.sum.bytes() +
-               each.missed_steps.bytes();
-    }
+    for (const tensor& each : tensors_) total += each.bytes();
     return total;
   }
 
  private:
-  struct tensor {
-    tensor_record* record;
-    Weight* weights;
-    const Gradient* gradients;
-    buffer<typename kept::extra_type, Exec> extra;
-    typename rule_state::entry state;
-    buffer<float, Exec> sum;
-    buffer<std::int64_t, Exec> missed_steps;
-
-    kept from(index_t first) {
-      return {weights + first, kept::keeps_extra ? extra.data() + first : nullptr};
-    }
-    gradient_slot slot_for(const void* values) const {
-      return {values, record->size, record->number};
-    }
-  };
+  using tensor = kept_tensor<kept, Weight, Gradient, typename rule_state::entry, Exec>;
 
   static bool takes_part(const tensor_record& each) { return each.takes_part; }
 
@@ -246,52 +230,6 @@ class tensor_set {
     });
     rule_state_.build_tables(tensors_, order_);
     tables_are_current_ = true;
-  }
-
-  // Both kinds of master are stored as floats. A compensation is stored as it is, or else made
-  // from the most exact weights that the file has.
-  state_entry stored_extra(const state_table& table, tensor& each) const {
-    const std::string& name = each.record->name;
-    const std::vector<index_t>& shape = each.record->shape;
-    const auto as_floats = [&](const std::string& stored_name) {
-      return state_entry::converted<float>(
-          stored_name, exec_, each.extra.data(), shape,
-          [exec = exec_, &each](index_t first, index_t count, const float* source, float* target) {
-            map(exec, count, weight_transfer_body<kept>{each.from(first), source, target});
-          });
-    };
-    const std::string master = name + "@master";
-    const std::string compensation = name + "@compensation";
-    if constexpr (std::same_as<update, master_copy>) {
-      return state_entry::of(master, exec_, each.extra.data(), shape).or_from(name);
-    } else if constexpr (std::same_as<update, split_master>) {
-      return as_floats(master).or_from(name);
-    } else if (table.is_loading && !table.is_in_file(compensation)) {
-      return as_floats(compensation).or_from(table.is_in_file(master) ? master : name);
-    } else {
-      return state_entry::of(compensation, exec_, each.extra.data(), shape);
-    }
-  }
-
-  // Stored unless it is zero.
-  void list_missed_steps(state_table& table, tensor& each) const {
-    const std::string name = each.record->name + "@missed_steps";
-    state_entry count = state_entry::of(name, exec_, each.missed_steps.data()).as_count();
-    if (table.is_loading ? table.is_in_file(name) : fetch(exec_, each.missed_steps.data()) != 0) {
-      table.add(std::move(count));
-    } else {
-      table.after_loading.push_back(count.reset);
-    }
-  }
-
-  // Stored between `accumulate` and `step`.
-  void list_sum(state_table& table, tensor& each) {
-    const std::string name = each.record->name + "@gradient_sum";
-    const bool is_stored = table.is_loading ? table.is_in_file(name) : each.record->has_sum;
-    table.after_loading.emplace_back([&each, is_stored] { each.record->has_sum = is_stored; });
-    if (!is_stored) return;
-    allocate_sum(each);
-    table.add(state_entry::of(name, exec_, each.sum.data(), each.record->shape));
   }
 
   Exec exec_;

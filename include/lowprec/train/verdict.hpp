@@ -2,6 +2,7 @@
 // learn whether a step is skipped.
 #pragma once
 
+#include <cfloat>
 #include <cmath>
 #include <cstdint>
 
@@ -44,7 +45,14 @@ struct summary_list {
   }
 };
 
-// Of all optimizers in a step. The squares are unscaled, and the tensors are numbered through.
+// What is finite stays so.
+LOWPREC_HOST_DEVICE inline std::uint32_t largest_times(const gradient_summary& all, double factor) {
+  if (all.culprit != no_culprit) return all.largest_bits;
+  const double largest = double{lane::from_bits(all.largest_bits)} * factor;
+  return lane::to_bits(largest < double{FLT_MAX} ? static_cast<float>(largest) : FLT_MAX);
+}
+
+// Of all optimizers in a step. It is unscaled, and the tensors are numbered through.
 struct joint_summary {
   gradient_summary all;
   bool at_floor;
@@ -65,6 +73,7 @@ struct join_kernel {
     gradient_summary all = own.total(team);
     if (!team.leads()) return;
     all.squares = all.squares / double{scaler->state.scale} / double{scaler->state.scale};
+    all.largest_bits = largest_times(all, 1 / double{scaler->state.scale});
     if (all.culprit != no_culprit) all.culprit += tensors_before;
     const bool at_floor = Scaler::is_at_floor(scaler->state, settings);
     *joint = is_first ? joint_summary{all, at_floor}
@@ -87,7 +96,11 @@ struct verdict_kernel {
   LOWPREC_LANEWISE void operator()(const Team& team, index_t /*item*/) const {
     const gradient_summary all = own.total(team);
     if (!team.leads()) return;
-    if (joint != nullptr) return decide(joint->all, std::sqrt(joint->all.squares), joint->at_floor);
+    if (joint != nullptr) {
+      gradient_summary of_all = joint->all;
+      of_all.largest_bits = largest_times(of_all, scaler->state.scale);
+      return decide(of_all, std::sqrt(of_all.squares), joint->at_floor);
+    }
     decide(all, std::sqrt(all.squares) / double{scaler->state.scale},
            Scaler::is_at_floor(scaler->state, settings));
   }

@@ -4,11 +4,12 @@
 
 #include <algorithm>
 
-#include "lowprec/cpu/product/driver.hpp"
+#include "lowprec/cpu/product/tasks.hpp"
 
 namespace lowprec::detail::cpu {
 
 inline constexpr index_t most_depthwise_taps = 81;
+static_assert(most_depthwise_taps < 2 * strip_rows, "or threads would share a filter's taps");
 
 // For each `outer`, the sum over every `inner` of the source at both offsets times a row of
 // factors. Forwards those are pixels and taps, and for the weights' gradient taps and pixels.
@@ -100,11 +101,7 @@ class depthwise_worker {
       list_terms(owner, pixels);
       multiply(taps_, pixels_, channels, true);
     });
-    if (partials_ == nullptr) return work_.c.store(0, t.rows, channels, scratch_->sums, stride);
-    for (index_t tap = 0; tap < t.rows.size(); ++tap) {
-      std::copy_n(scratch_->sums + tap * stride, round_up(channels.size(), work_.kernels->width),
-                  partials_ + tiles_.partial_offset(t.split, 0, tap) + channels.begin);
-    }
+    deliver(work_, tiles_, partials_, t, channels, scratch_->sums, stride);
   }
 
   void load_factors(range steps, range channels) {

@@ -121,15 +121,26 @@ struct kernel_set {
   const sparse_kernels* sparse;  // or null
 };
 
-template <class Isa, class Unit, int PerWord, class Packer = packer<Isa, PerWord>>
-inline constexpr kernel_set kernels_for = []<int... V>(std::integer_sequence<int, V...>) {
-  return kernel_set{
-      Isa::width,          PerWord,
-      Packer::most_steps,  Isa::block_bytes,
-      sizeof...(V),        {{Unit::tile_rows[V], multiply_panel<Isa, Unit, PerWord, V + 1>}...},
-      Packer::pack_panels, Packer::load_strip,
-      add_sums<Isa>,       sparse_kernels_of<Isa, Unit, PerWord>()};
+inline constexpr index_t largest_block_bytes = index_t{512} << 10;
+
+template <class Isa, class Unit, int PerWord, class Packer, int... V>
+constexpr kernel_set gather_kernels(std::integer_sequence<int, V...> /*tiles*/) {
+  static_assert(Isa::block_bytes <= largest_block_bytes && strip_rows % Isa::width == 0 &&
+                ((strip_rows % Unit::tile_rows[V] == 0) && ...));
+  return {.width = Isa::width,
+          .per_word = PerWord,
+          .most_steps = Packer::most_steps,
+          .block_bytes = Isa::block_bytes,
+          .most_vectors = sizeof...(V),
+          .tiles = {{Unit::tile_rows[V], multiply_panel<Isa, Unit, PerWord, V + 1>}...},
+          .pack_panels = Packer::pack_panels,
+          .load_strip = Packer::load_strip,
+          .add = add_sums<Isa>,
+          .sparse = sparse_kernels_of<Isa, Unit, PerWord>()};
 }
-(std::make_integer_sequence<int, std::size(Unit::tile_rows)>{});
+
+template <class Isa, class Unit, int PerWord, class Packer = packer<Isa, PerWord>>
+inline constexpr kernel_set kernels_for = gather_kernels<Isa, Unit, PerWord, Packer>(
+    std::make_integer_sequence<int, std::size(Unit::tile_rows)>{});
 
 }  // namespace lowprec::detail::cpu

@@ -1,12 +1,12 @@
 // Kernels for a strip of A that is mostly zeros, as gradients are behind a ReLU and a max-pool.
 //
-// They add the remaining terms in the micro-kernel's order, so both give the same sums. A zero
-// times infinity is not zero, so they are used only with a block of B that is finite.
+// They add the remaining terms in the micro-kernel's order, so both give the same sums, but for
+// the sign of one that underflows to zero. A zero times infinity is not zero, so they are used only
+// with a block of B that is finite.
 #pragma once
 
 #include <algorithm>
 #include <iterator>
-#include <utility>
 
 #include "lowprec/cpu/product/pack.hpp"
 #include "lowprec/cpu/product/sums.hpp"
@@ -43,7 +43,6 @@ class sparse_unit {
   using bits = typename Isa::u32;
   // No integer in use has only its top bit set, so these serve for them too.
   static constexpr word magnitude_bits = PerWord == 1 ? 0x7fffffffU : 0x7fff7fffU;
-  static constexpr int most_vectors = 9;  // each takes an integer register for its panel
 
   // Gives up, mostly within the first row, if the micro-kernel would be faster.
   static bool list_nonzeros(const fetched_rows& a, index_t rows, index_t lines, index_t panel_lines,
@@ -146,20 +145,18 @@ class sparse_unit {
     });
   }
 
-  template <int... V>
-  static void multiply_in_groups(const sparse_job& job,
-                                 std::integer_sequence<int, V...> /*sizes*/) {
-    constexpr void (*by_size[])(const sparse_job&) = {multiply_vectors<V + 1>...};
-    constexpr index_t group = most_vectors * Isa::width;
-    for (index_t line = job.sums.lines.begin; line < job.sums.lines.end; line += group) {
-      const sums_target sums = job.sums.part(line, group);
-      by_size[ceil_div(sums.lines.size(), Isa::width) - 1](
-          {job.a, job.rows, job.b, sums, job.ahead});
-    }
-  }
-
+  // Few sizes, because each is a kernel to compile. Every vector takes an integer register.
   static void multiply(const sparse_job& job) {
-    multiply_in_groups(job, std::make_integer_sequence<int, most_vectors>{});
+    index_t line = job.sums.lines.begin;
+    const auto take = [&](index_t vectors, void (*kernel)(const sparse_job&)) {
+      const index_t lines = vectors * Isa::width;
+      for (; job.sums.lines.end - line > lines - Isa::width; line += lines)
+        kernel({job.a, job.rows, job.b, job.sums.part(line, lines), job.ahead});
+    };
+    take(9, multiply_vectors<9>);
+    take(4, multiply_vectors<4>);
+    take(2, multiply_vectors<2>);
+    take(1, multiply_vectors<1>);
   }
 
  public:

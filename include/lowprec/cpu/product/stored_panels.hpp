@@ -3,7 +3,7 @@
 #pragma once
 
 #include <algorithm>
-#include <concepts>
+#include <cstring>
 
 #include "lowprec/cpu/product/kernel.hpp"
 #include "lowprec/cpu/scratch.hpp"
@@ -38,13 +38,13 @@ struct stored_panels {
     }
     for (index_t line = lines.begin; line < lines.end; line += panel_lines) {
       const index_t first = offset(group, line, depth.begin);
-      source.copy({source.data,
-                   &first,
-                   1,
-                   1,
-                   {0, length_of(depth), 0},
-                   reinterpret_cast<std::byte*>(room.at(line - lines.begin, 0)),
-                   0});
+      source.copy({.source = source.data,
+                   .offsets = &first,
+                   .rows = 1,
+                   .step = 1,
+                   .part = {0, length_of(depth), 0},
+                   .target = reinterpret_cast<std::byte*>(room.at(line - lines.begin, 0)),
+                   .target_stride = 0});
     }
     return room;
   }

@@ -12,7 +12,6 @@
 
 namespace lowprec::detail::cpu {
 
-inline constexpr index_t largest_block_bytes = index_t{512} << 10;
 // Sums that a task keeps between blocks of depth: a megabyte, which is fetched once per block.
 inline constexpr index_t most_task_sums = index_t{1} << 18;
 // An output of at most this many elements is too small to share, so its sum is split as well.

@@ -1,23 +1,26 @@
-// Loops that are unrolled whatever the optimiser thinks, so that arrays of registers stay
+// A loop that is unrolled whatever the optimiser thinks, so that arrays of registers stay
 // registers.
 #pragma once
 
-#include <utility>
-
 #include "lowprec/core/config.hpp"
+
+// nvcc warns of a pragma that it does not know, and then hands it to the host's compiler.
+#if defined(__NVCC__)
+#pragma nv_diagnostic push
+#pragma nv_diag_suppress 1675
+#endif
 
 namespace lowprec::detail::cpu {
 
-template <class F, int... I>
-LOWPREC_INLINE inline void unroll_over([[maybe_unused]] const F& f,
-                                       std::integer_sequence<int, I...> /*indices*/) {
-  (f(I), ...);
-}
-
-// f(0), ..., f(Count - 1)
+// f(0), ..., f(Count - 1). A fold over the indices runs as fast, but compiles `f` once for each.
 template <int Count, class F>
 LOWPREC_INLINE inline void unroll(const F& f) {
-  unroll_over(f, std::make_integer_sequence<int, Count>{});
+#pragma GCC unroll 64
+  for (int i = 0; i < Count; ++i) f(i);
 }
 
 }  // namespace lowprec::detail::cpu
+
+#if defined(__NVCC__)
+#pragma nv_diagnostic pop
+#endif

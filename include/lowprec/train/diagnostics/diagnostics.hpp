@@ -74,8 +74,11 @@ class recorder {
  private:
   template <class T>
   std::size_t place_of(std::string_view name, array_role role) {
-    const auto [found, is_new] = places_.try_emplace({std::string(name), role}, run.arrays.size());
-    if (is_new) run.arrays.push_back({std::string(name), role, {}});
+    auto found = places_.find({std::string(name), role});
+    if (found == places_.end()) {
+      run.arrays.push_back({std::string(name), role, {}});
+      found = places_.try_emplace({std::string(name), role}, run.arrays.size() - 1).first;
+    }
     run.arrays[found->second].format = format_range::of<T>();
     return found->second;
   }

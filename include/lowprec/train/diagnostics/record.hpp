@@ -66,7 +66,7 @@ struct format_range {
 };
 
 /// The mean of what was measured so far, or 0.
-struct running_mean {
+struct sample_mean {
   double value = 0;
   std::int64_t samples = 0;
 
@@ -82,9 +82,9 @@ struct array_statistics {
   format_range format;
   exponent_histogram histogram{};
   /// The share of a step's magnitude that subnormals and zeros can be expected to have lost.
-  running_mean underflow{};
+  sample_mean underflow{};
   /// For weights: the share of a step's magnitude that rounding took away whole.
-  running_mean lost_updates{};
+  sample_mean lost_updates{};
   /// The skipped steps that began here.
   std::int64_t overflows = 0;
   int latest_exponent = 0;  ///< Of the largest magnitude, when all were last found finite.

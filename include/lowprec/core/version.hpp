@@ -1,0 +1,10 @@
+// The release. CMake reads it from here.
+#pragma once
+
+#define LOWPREC_VERSION_MAJOR 0
+#define LOWPREC_VERSION_MINOR 1
+#define LOWPREC_VERSION_PATCH 0
+
+/// 1.2.3 would be 10203.
+#define LOWPREC_VERSION \
+  (LOWPREC_VERSION_MAJOR * 10000 + LOWPREC_VERSION_MINOR * 100 + LOWPREC_VERSION_PATCH)

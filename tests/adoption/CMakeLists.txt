@@ -1,0 +1,48 @@
+# A project outside lowprec, which takes it from FROM in the way that HOW names.
+cmake_minimum_required(VERSION 3.25)
+project(user LANGUAGES CXX)
+if(WITH_CUDA)
+  enable_language(CUDA)
+endif()
+
+function(describe_settings result)
+  get_directory_property(options COMPILE_OPTIONS)
+  get_directory_property(definitions COMPILE_DEFINITIONS)
+  get_directory_property(folders INCLUDE_DIRECTORIES)
+  get_property(languages GLOBAL PROPERTY ENABLED_LANGUAGES)
+  string(JOIN "|" all ${options} ${definitions} ${folders} ${languages} ${CMAKE_CXX_FLAGS}
+    ${CMAKE_CXX_STANDARD} ${CMAKE_BUILD_TYPE} ${CMAKE_EXPORT_COMPILE_COMMANDS} ${CMAKE_INSTALL_LIBDIR})
+  set(${result} "${all}" PARENT_SCOPE)
+endfunction()
+
+describe_settings(before)
+if(HOW STREQUAL find_package)
+  find_package(lowprec 0.1 REQUIRED PATHS ${FROM} NO_DEFAULT_PATH)
+elseif(HOW STREQUAL FetchContent)
+  include(FetchContent)
+  FetchContent_Declare(lowprec GIT_REPOSITORY ${FROM} GIT_TAG main)
+  FetchContent_MakeAvailable(lowprec)
+else()
+  add_subdirectory(${FROM} lowprec)
+endif()
+describe_settings(after)
+if(NOT before STREQUAL after)
+  message(FATAL_ERROR "lowprec changed our settings from '${before}' to '${after}'")
+endif()
+
+if(lowprec_SOURCE_DIR)
+  get_directory_property(targets DIRECTORY ${lowprec_SOURCE_DIR} BUILDSYSTEM_TARGETS)
+  get_directory_property(folders DIRECTORY ${lowprec_SOURCE_DIR} SUBDIRECTORIES)
+  if(folders OR NOT targets STREQUAL lowprec)
+    message(FATAL_ERROR "lowprec brought more than its one target: ${targets} ${folders}")
+  endif()
+endif()
+
+add_executable(user user.cpp)
+target_link_libraries(user PRIVATE lowprec::lowprec)
+
+# For nvcc's default architecture, and with no flag of its own.
+if(WITH_CUDA)
+  add_executable(cuda_user cuda_user.cu)
+  target_link_libraries(cuda_user PRIVATE lowprec::cuda)
+endif()
