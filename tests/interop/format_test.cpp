@@ -12,17 +12,13 @@ const std::filesystem::path formats = std::filesystem::path(TESTS_FOLDER) / "int
 const std::filesystem::path version_1 = formats / "version1.safetensors";
 const std::filesystem::path version_1_policies = formats / "version1-policies.safetensors";
 
-struct logmax_fp16 : lp::mixed_fp16 {
-  using scaler = lp::logmax_scaler;
-};
-
 // One of each kind of state that the first file lacks.
 struct other_policies {
   test::one_tensor<test::split_bf16, lp::adamw> split{40, 1, {}};
   test::one_tensor<test::kahan_bf16, lp::adamw> kahan{40, 1, {}};
   test::one_tensor<test::block8_bf16, lp::adamw> block8{40, 1, {}};
   test::one_tensor<lp::mixed_bf16, lp::adafactor> factored{40, 1, {}};
-  test::one_tensor<logmax_fp16, lp::sgd> logmax{40, 1, {}};
+  test::one_tensor<test::logmax_fp16, lp::sgd> logmax{40, 1, {}};
   lp::nn::batch_norm<lp::mixed_bf16, test::executor> norm{"norm", 2, {}, test::exec()};
 
   void train() {

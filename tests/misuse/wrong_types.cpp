@@ -89,5 +89,11 @@ void misuse([[maybe_unused]] lp::array_view<float, 2> floats,
   lp::cast<int>(1.0F);
 #elif CASE == 28  // 2 to 8 exponent bits
   lp::basic_float<lp::float_format<9, 4>> wide(1);
+#elif CASE == 29  // its policy's activation type
+  lp::nn::gelu<lp::mixed_bf16>().backward(floats);
+#elif CASE == 30  // its policy's activation type
+  lp::nn::mean_squared_error<lp::mixed_bf16>().forward(floats, floats);
+#elif CASE == 31  // prepacked for another type of executor
+  lp::gemm(lp::parallel{}, halves, lp::prepack<lp::half>(cpu, halves), floats);
 #endif
 }

@@ -27,6 +27,10 @@ struct direct_bf16 : lp::mixed_bf16 {
   using update = lp::direct_update;
 };
 
+struct logmax_fp16 : lp::mixed_fp16 {
+  using scaler = lp::logmax_scaler;
+};
+
 struct split_bf16 : lp::mixed_bf16 {
   using update = lp::split_master;
 };

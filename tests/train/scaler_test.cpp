@@ -12,10 +12,6 @@ struct statically_scaled : lp::mixed_fp16 {
   using scaler = lp::static_scaler;
 };
 
-struct logmax_fp16 : lp::mixed_fp16 {
-  using scaler = lp::logmax_scaler;
-};
-
 // A user's scaler: each overflow divides the scale by one more than the last did.
 struct impatient_scaler {
   struct state {
@@ -103,7 +99,7 @@ TEST_CASE("wrong scaler settings are refused") {
 }
 
 TEST_CASE("logmax finds the scale in one step, and then seldom overflows") {
-  test::one_tensor<logmax_fp16, lp::sgd> run(3, 1, {});
+  test::one_tensor<test::logmax_fp16, lp::sgd> run(3, 1, {});
   run.step(0x1p-30F * run.opt.loss_scale());
   CHECK(run.opt.loss_scale() == 0x1p45F);
 
@@ -118,7 +114,7 @@ TEST_CASE("logmax finds the scale in one step, and then seldom overflows") {
 }
 
 TEST_CASE("logmax stays finite when all gradients are zero") {
-  test::one_tensor<logmax_fp16, lp::sgd> run(3, 1, {}, {.initial = 8});
+  test::one_tensor<test::logmax_fp16, lp::sgd> run(3, 1, {}, {.initial = 8});
   for (int step = 0; step < 3; ++step) run.step(0);
   CHECK(run.opt.loss_scale() == 8);
   run.step(8);
@@ -126,17 +122,17 @@ TEST_CASE("logmax stays finite when all gradients are zero") {
 }
 
 TEST_CASE("logmax stays under an overflow that the gradients did not foretell, and within bounds") {
-  test::one_tensor<logmax_fp16, lp::sgd> run(3, 1, {}, {.growth_interval = 50});
+  test::one_tensor<test::logmax_fp16, lp::sgd> run(3, 1, {}, {.growth_interval = 50});
   for (int step = 0; step < 100; ++step) {
     const float scale = run.opt.loss_scale();
     run.step(scale > 0x1p20F ? test::nan : 0x1p-10F * scale);
   }
   CHECK(run.opt.skipped_steps() == 6);
-  CHECK(scales_after<logmax_fp16>(".xxx", {.initial = 8, .min = 4, .max = 16}) ==
+  CHECK(scales_after<test::logmax_fp16>(".xxx", {.initial = 8, .min = 4, .max = 16}) ==
         std::vector<float>{16, 8, 4, 4});
 }
 
-TEST_CASE_TEMPLATE("any scaler goes on from a checkpoint", P, logmax_fp16, impatient_fp16) {
+TEST_CASE_TEMPLATE("any scaler goes on from a checkpoint", P, test::logmax_fp16, impatient_fp16) {
   const test::temporary_file file;
   test::one_tensor<P, lp::sgd> saved(1, 1, {}, {.initial = 120});
   for (const float gradient : {test::nan, 300.0F, 7.0F}) saved.step(gradient);
@@ -221,7 +217,7 @@ TEST_CASE("a joint step has one norm and one verdict") {
 
 TEST_CASE("in a joint step, a scaler sees the others' gradients under its own scale") {
   const auto scale_beside = [](float other_scale) {
-    test::one_tensor<logmax_fp16, lp::sgd> own(1, 0, {}, {.initial = 4});
+    test::one_tensor<test::logmax_fp16, lp::sgd> own(1, 0, {}, {.initial = 4});
     test::one_tensor<lp::mixed_fp16, lp::sgd> other(1, 0, {}, {.initial = other_scale});
     own.g[0] = lp::half(4);
     other.g[0] = lp::half(2 * other_scale);

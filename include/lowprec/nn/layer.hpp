@@ -31,8 +31,9 @@ struct backward_options {
 
 namespace detail {
 
+// With `auto` here and in its callers, a wrong type meets this message before any other error.
 template <class Activation, class Exec, class T, std::size_t Rank>
-void check_activations(std::string_view layer, const Exec& exec, std::string_view role,
+auto check_activations(std::string_view layer, const Exec& exec, std::string_view role,
                        const array_view<T, Rank>& array) {
   static_assert(std::same_as<const T, const Activation>,
                 "lowprec: a layer takes arrays of its policy's activation type");
@@ -128,8 +129,7 @@ class layer {
 
   // Notes the shapes for the backward pass, and returns the memory for the output.
   template <class X, std::size_t Rank>
-  array_view<activation, Rank> begin_forward(const array_view<X, Rank>& x,
-                                             const index_t (&shape)[Rank]) {
+  auto begin_forward(const array_view<X, Rank>& x, const index_t (&shape)[Rank]) {
     check_activations<activation>(name_, executor(), "x", x);
     detail::check_apart(name_, "x", x, "the layer's own output", view(output_));
     const auto y = output_.shaped(shape);
@@ -150,7 +150,7 @@ class layer {
 
  private:
   template <class T, std::size_t Rank>
-  void check_gradient(std::string_view role, const array_view<T, Rank>& gradient,
+  auto check_gradient(std::string_view role, const array_view<T, Rank>& gradient,
                       const std::vector<index_t>& shape) const {
     if (shape.empty()) fail(name_, "backward needs a forward before it");
     check_activations<activation>(name_, executor(), role, gradient);
