@@ -7,7 +7,7 @@
 #include <stdexcept>
 #include <vector>
 
-#include "lowprec/cuda.cuh"
+#include <lowprec/cuda.cuh>
 
 namespace lp = lowprec;
 

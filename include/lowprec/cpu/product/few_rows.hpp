@@ -68,7 +68,7 @@ class row_of_b<decoder<Pointer>> {
   index_t first_;
 };
 
-// The totals of the lanes of `Count` registers, in the first lanes of one. Each zip halves two.
+// The totals of the lanes of `Count` registers, each in its share of one. A zip halves two.
 template <class Isa, int Count>
 LOWPREC_INLINE inline typename Isa::f32 totals(const typename Isa::f32* sums, int stride = 1) {
   const auto halved = [](const typename Isa::f32& a, const typename Isa::f32& b) LOWPREC_INLINE {
@@ -125,9 +125,11 @@ LOWPREC_INLINE inline void dot_lines(const few_rows_job& job) {
     for (; k + per_register <= job.depth; k += per_register) add(k, per_register);
     if (k < job.depth) add(k, static_cast<int>(job.depth - k));
     unroll<Rows>([&](int i) LOWPREC_INLINE {
-      float* const target = job.sums + i * job.sums_stride + line;
-      store_lanes<Isa>(target, load_lanes<Isa>(target, together) + totals<Isa, together>(sums[i]),
-                       together);
+      float shares[Isa::width];
+      store_lanes<Isa>(shares, totals<Isa, together>(sums[i]));
+      unroll<together>([&](int j) LOWPREC_INLINE {
+        job.sums[i * job.sums_stride + line + j] += shares[j * Isa::width / together];
+      });
     });
   }
 }
