@@ -10844,8 +10844,41 @@ inline void describe_taps(const tensor_shape& weights, bool last_first, layout& 
 // integers, two in a word.
 
 #include <cstdint>
+#include <cstring>
 #include <span>
 
+// Folds the lanes of several registers at once, in little more time than those of one.
+
+#include <concepts>
+
+namespace lowprec::detail::cpu {
+
+// The result for register `i` fills the `i`th of `Count` equal shares of the lanes.
+template <class Isa, int Count, class Lanes, class Combine>
+LOWPREC_INLINE inline Lanes fold_together(const Lanes* registers, Combine combine, int stride = 1) {
+  const auto halve_both = [combine](const Lanes& a, const Lanes& b) LOWPREC_INLINE {
+    typename Isa::u32 low;
+    typename Isa::u32 high;
+    if constexpr (std::same_as<Lanes, typename Isa::u32>) {
+      Isa::zip(a, b, low, high);
+      return combine(low, high);
+    } else {
+      Isa::zip(lane::to_bits(a), lane::to_bits(b), low, high);
+      return combine(lane::from_bits(low), lane::from_bits(high));
+    }
+  };
+  if constexpr (Count == 1) {
+    return registers[0];
+  } else {
+    Lanes all = halve_both(fold_together<Isa, Count / 2>(registers, combine, 2 * stride),
+                           fold_together<Isa, Count / 2>(registers + stride, combine, 2 * stride));
+    for (int live = Isa::width / Count; stride == 1 && live > 1; live /= 2)
+      all = halve_both(all, all);
+    return all;
+  }
+}
+
+}  // namespace lowprec::detail::cpu
 // The packers: rearrange fetched rows into the order that the micro-kernel reads.
 // They see only words, so they are compiled once for all element types.
 
@@ -11701,9 +11734,11 @@ class int16_scale {
 
   LOWPREC_INLINE const lanes& value() const { return scale_; }
 
+  LOWPREC_INLINE const lanes& inverse() const { return inverse_; }
+
   // Beside 1.5 * 2^23 a float has no fraction, and its low bits are the integer's.
-  LOWPREC_INLINE bits integers(const lanes& values) const {
-    return lane::to_bits(lane::mul_add(values, inverse_, 0x1.8p23F)) & 0xffffU;
+  LOWPREC_INLINE static bits integers(const lanes& values, const lanes& inverse) {
+    return lane::to_bits(lane::mul_add(values, inverse, 0x1.8p23F)) & 0xffffU;
   }
 
  private:
@@ -11771,12 +11806,51 @@ class int16_packer {
       const int16_scale<Isa> scale(largest);
       store_lanes<Isa>(scales, scale.value());
       const auto step = [&](index_t k) LOWPREC_INLINE {
-        return scale.integers(lane::from_bits(Isa::template load<word>(source + k * width, width)));
+        return int16_scale<Isa>::integers(
+            lane::from_bits(Isa::template load<word>(source + k * width, width)), scale.inverse());
       };
       for (index_t k = 0; k < depth; k += 2) {
         Isa::template store<word>(target + k / 2 * stride,
                                   k + 1 < depth ? step(k) | step(k + 1) << 16 : step(k), width);
       }
+    });
+  }
+
+  // Rows are short, so several share the loops, the folding and the division.
+  static constexpr int rows_together = 4;
+
+  LOWPREC_INLINE static void narrow_together(const std::byte* const* rows,
+                                             std::span<const segment> parts, std::byte* target,
+                                             index_t stride, float* scales) {
+    const std::byte* sources[rows_together];
+    bits largest[rows_together];
+    unroll<rows_together>([&](int i) LOWPREC_INLINE { sources[i] = rows[i], largest[i] = 0U; });
+    const auto each_register = [&](const auto& f) LOWPREC_INLINE {
+      for (const segment part : parts) {
+        for_each_register<Isa>(0, part.length, [&](index_t k, int count) LOWPREC_INLINE {
+          unroll<rows_together>([&](int i) LOWPREC_INLINE {
+            f(i, sources[i] + part.byte_offset + k * word_bytes, part.column + k, count);
+          });
+        });
+      }
+    };
+    each_register(
+        [&](int i, const std::byte* source, index_t /*column*/, int count)
+            LOWPREC_INLINE { largest[i] = lane::max(largest[i], magnitudes(source, count)); });
+
+    const int16_scale<Isa> scale(fold_together<Isa, rows_together>(largest, maximum{}));
+    float shares[2][width];
+    store_lanes<Isa>(shares[0], scale.value());
+    store_lanes<Isa>(shares[1], scale.inverse());
+    typename Isa::f32 inverses[rows_together];
+    unroll<rows_together>([&](int i) LOWPREC_INLINE {
+      scales[i] = shares[0][i * width / rows_together];
+      inverses[i] = shares[1][i * width / rows_together];
+    });
+    each_register([&](int i, const std::byte* source, index_t column, int count) LOWPREC_INLINE {
+      const auto values = lane::from_bits(Isa::template load<word>(source, count));
+      Isa::template store<std::uint16_t>(target + i * stride + 2 * column,
+                                         int16_scale<Isa>::integers(values, inverses[i]), width);
     });
   }
 
@@ -11794,33 +11868,9 @@ class int16_packer {
     }
     if (!has_whole_words) std::memset(target, 0, static_cast<std::size_t>(rows * stride));
 
-    Isa::run([&]() LOWPREC_INLINE {
-      const auto each_register = [&](index_t row, const auto& f) LOWPREC_INLINE {
-        const std::byte* const source = strip.rows[row];
-        for (const segment part : parts) {
-          for_each_register<Isa>(0, part.length, [&](index_t i, int count) LOWPREC_INLINE {
-            f(source + part.byte_offset + i * word_bytes, part.column + i, count);
-          });
-        }
-      };
-      // A loop for each pass, so that the rows' long chains of operations overlap.
-      word largest[strip_rows];
-      for (index_t row = 0; row < rows; ++row) {
-        bits found = 0U;
-        each_register(row,
-                      [&](const std::byte* source, index_t /*column*/, int count)
-                          LOWPREC_INLINE { found = lane::max(found, magnitudes(source, count)); });
-        largest[row] = fold_lanes<Isa>(found, maximum{});
-      }
-      for (index_t row = 0; row < rows; ++row) {
-        const int16_scale<Isa> scale(largest[row]);
-        store_lanes<Isa>(strip.scales + row, scale.value(), 1);
-        each_register(row, [&](const std::byte* source, index_t column, int count) LOWPREC_INLINE {
-          const auto values = lane::from_bits(Isa::template load<word>(source, count));
-          Isa::template store<std::uint16_t>(target + row * stride + 2 * column,
-                                             scale.integers(values), width);
-        });
-      }
+    Isa::run([&strip, parts, rows, target, stride]() LOWPREC_INLINE {
+      for (index_t row = 0; row < rows; row += rows_together)
+        narrow_together(strip.rows + row, parts, target + row * stride, stride, strip.scales + row);
     });
     return has_whole_words && covered < depth;
   }
@@ -11901,25 +11951,6 @@ class row_of_b<decoder<Pointer>> {
   index_t first_;
 };
 
-// The totals of the lanes of `Count` registers, each in its share of one. A zip halves two.
-template <class Isa, int Count>
-LOWPREC_INLINE inline typename Isa::f32 totals(const typename Isa::f32* sums, int stride = 1) {
-  const auto halved = [](const typename Isa::f32& a, const typename Isa::f32& b) LOWPREC_INLINE {
-    typename Isa::u32 low;
-    typename Isa::u32 high;
-    Isa::zip(lane::to_bits(a), lane::to_bits(b), low, high);
-    return lane::from_bits(low) + lane::from_bits(high);
-  };
-  if constexpr (Count == 1) {
-    return sums[0];
-  } else {
-    auto all = halved(totals<Isa, Count / 2>(sums, 2 * stride),
-                      totals<Isa, Count / 2>(sums + stride, 2 * stride));
-    for (int live = Isa::width / Count; stride == 1 && live > 1; live /= 2) all = halved(all, all);
-    return all;
-  }
-}
-
 // B is contiguous along the sum: dot products, several lines at once, which hides the latency of
 // the sums and of memory. With `Pairs`, both are bfloat16 and need no widening.
 template <class Isa, int Rows, class Source, bool Pairs>
@@ -11959,7 +11990,7 @@ LOWPREC_INLINE inline void dot_lines(const few_rows_job& job) {
     if (k < job.depth) add(k, static_cast<int>(job.depth - k));
     unroll<Rows>([&](int i) LOWPREC_INLINE {
       float shares[Isa::width];
-      store_lanes<Isa>(shares, totals<Isa, together>(sums[i]));
+      store_lanes<Isa>(shares, fold_together<Isa, together>(sums[i], plus{}));
       unroll<together>([&](int j) LOWPREC_INLINE {
         job.sums[i * job.sums_stride + line + j] += shares[j * Isa::width / together];
       });
@@ -14104,7 +14135,9 @@ struct avx512::pair_unit : avx512 {
 struct avx512::int16_unit : avx512 {
   // As in avx2.hpp.
   LOWPREC_DETAIL_AVX512_VNNI static u32 dot(u32 a, u32 b, u32 sum) {
-    return _mm512_dpwssd_epi32(sum.v, a.v, b.v);
+    // With the intrinsic, GCC 12 keeps each sum in two registers, and the tile spills.
+    asm("vpdpwssd {%2, %1, %0|%0, %1, %2}" : "+v"(sum.v) : "v"(a.v), "vm"(b.v));
+    return sum;
   }
 
   template <class Kernel>

@@ -263,7 +263,9 @@ struct avx512::pair_unit : avx512 {
 struct avx512::int16_unit : avx512 {
   // As in avx2.hpp.
   LOWPREC_DETAIL_AVX512_VNNI static u32 dot(u32 a, u32 b, u32 sum) {
-    return _mm512_dpwssd_epi32(sum.v, a.v, b.v);
+    // With the intrinsic, GCC 12 keeps each sum in two registers, and the tile spills.
+    asm("vpdpwssd {%2, %1, %0|%0, %1, %2}" : "+v"(sum.v) : "v"(a.v), "vm"(b.v));
+    return sum;
   }
 
   template <class Kernel>

@@ -2,6 +2,7 @@
 // cost more than the product, so it is widened in registers on its way from memory.
 #pragma once
 
+#include "lowprec/cpu/product/fold.hpp"
 #include "lowprec/cpu/product/operand.hpp"
 #include "lowprec/cpu/product/unroll.hpp"
 
@@ -68,25 +69,6 @@ class row_of_b<decoder<Pointer>> {
   index_t first_;
 };
 
-// The totals of the lanes of `Count` registers, each in its share of one. A zip halves two.
-template <class Isa, int Count>
-LOWPREC_INLINE inline typename Isa::f32 totals(const typename Isa::f32* sums, int stride = 1) {
-  const auto halved = [](const typename Isa::f32& a, const typename Isa::f32& b) LOWPREC_INLINE {
-    typename Isa::u32 low;
-    typename Isa::u32 high;
-    Isa::zip(lane::to_bits(a), lane::to_bits(b), low, high);
-    return lane::from_bits(low) + lane::from_bits(high);
-  };
-  if constexpr (Count == 1) {
-    return sums[0];
-  } else {
-    auto all = halved(totals<Isa, Count / 2>(sums, 2 * stride),
-                      totals<Isa, Count / 2>(sums + stride, 2 * stride));
-    for (int live = Isa::width / Count; stride == 1 && live > 1; live /= 2) all = halved(all, all);
-    return all;
-  }
-}
-
 // B is contiguous along the sum: dot products, several lines at once, which hides the latency of
 // the sums and of memory. With `Pairs`, both are bfloat16 and need no widening.
 template <class Isa, int Rows, class Source, bool Pairs>
@@ -126,7 +108,7 @@ LOWPREC_INLINE inline void dot_lines(const few_rows_job& job) {
     if (k < job.depth) add(k, static_cast<int>(job.depth - k));
     unroll<Rows>([&](int i) LOWPREC_INLINE {
       float shares[Isa::width];
-      store_lanes<Isa>(shares, totals<Isa, together>(sums[i]));
+      store_lanes<Isa>(shares, fold_together<Isa, together>(sums[i], plus{}));
       unroll<together>([&](int j) LOWPREC_INLINE {
         job.sums[i * job.sums_stride + line + j] += shares[j * Isa::width / together];
       });

@@ -3,8 +3,10 @@
 #pragma once
 
 #include <cstdint>
+#include <cstring>
 #include <span>
 
+#include "lowprec/cpu/product/fold.hpp"
 #include "lowprec/cpu/product/pack.hpp"
 #include "lowprec/cpu/scratch.hpp"
 
@@ -32,9 +34,11 @@ class int16_scale {
 
   LOWPREC_INLINE const lanes& value() const { return scale_; }
 
+  LOWPREC_INLINE const lanes& inverse() const { return inverse_; }
+
   // Beside 1.5 * 2^23 a float has no fraction, and its low bits are the integer's.
-  LOWPREC_INLINE bits integers(const lanes& values) const {
-    return lane::to_bits(lane::mul_add(values, inverse_, 0x1.8p23F)) & 0xffffU;
+  LOWPREC_INLINE static bits integers(const lanes& values, const lanes& inverse) {
+    return lane::to_bits(lane::mul_add(values, inverse, 0x1.8p23F)) & 0xffffU;
   }
 
  private:
@@ -102,12 +106,51 @@ class int16_packer {
       const int16_scale<Isa> scale(largest);
       store_lanes<Isa>(scales, scale.value());
       const auto step = [&](index_t k) LOWPREC_INLINE {
-        return scale.integers(lane::from_bits(Isa::template load<word>(source + k * width, width)));
+        return int16_scale<Isa>::integers(
+            lane::from_bits(Isa::template load<word>(source + k * width, width)), scale.inverse());
       };
       for (index_t k = 0; k < depth; k += 2) {
         Isa::template store<word>(target + k / 2 * stride,
                                   k + 1 < depth ? step(k) | step(k + 1) << 16 : step(k), width);
       }
+    });
+  }
+
+  // Rows are short, so several share the loops, the folding and the division.
+  static constexpr int rows_together = 4;
+
+  LOWPREC_INLINE static void narrow_together(const std::byte* const* rows,
+                                             std::span<const segment> parts, std::byte* target,
+                                             index_t stride, float* scales) {
+    const std::byte* sources[rows_together];
+    bits largest[rows_together];
+    unroll<rows_together>([&](int i) LOWPREC_INLINE { sources[i] = rows[i], largest[i] = 0U; });
+    const auto each_register = [&](const auto& f) LOWPREC_INLINE {
+      for (const segment part : parts) {
+        for_each_register<Isa>(0, part.length, [&](index_t k, int count) LOWPREC_INLINE {
+          unroll<rows_together>([&](int i) LOWPREC_INLINE {
+            f(i, sources[i] + part.byte_offset + k * word_bytes, part.column + k, count);
+          });
+        });
+      }
+    };
+    each_register(
+        [&](int i, const std::byte* source, index_t /*column*/, int count)
+            LOWPREC_INLINE { largest[i] = lane::max(largest[i], magnitudes(source, count)); });
+
+    const int16_scale<Isa> scale(fold_together<Isa, rows_together>(largest, maximum{}));
+    float shares[2][width];
+    store_lanes<Isa>(shares[0], scale.value());
+    store_lanes<Isa>(shares[1], scale.inverse());
+    typename Isa::f32 inverses[rows_together];
+    unroll<rows_together>([&](int i) LOWPREC_INLINE {
+      scales[i] = shares[0][i * width / rows_together];
+      inverses[i] = shares[1][i * width / rows_together];
+    });
+    each_register([&](int i, const std::byte* source, index_t column, int count) LOWPREC_INLINE {
+      const auto values = lane::from_bits(Isa::template load<word>(source, count));
+      Isa::template store<std::uint16_t>(target + i * stride + 2 * column,
+                                         int16_scale<Isa>::integers(values, inverses[i]), width);
     });
   }
 
@@ -125,33 +168,9 @@ class int16_packer {
     }
     if (!has_whole_words) std::memset(target, 0, static_cast<std::size_t>(rows * stride));
 
-    Isa::run([&]() LOWPREC_INLINE {
-      const auto each_register = [&](index_t row, const auto& f) LOWPREC_INLINE {
-        const std::byte* const source = strip.rows[row];
-        for (const segment part : parts) {
-          for_each_register<Isa>(0, part.length, [&](index_t i, int count) LOWPREC_INLINE {
-            f(source + part.byte_offset + i * word_bytes, part.column + i, count);
-          });
-        }
-      };
-      // A loop for each pass, so that the rows' long chains of operations overlap.
-      word largest[strip_rows];
-      for (index_t row = 0; row < rows; ++row) {
-        bits found = 0U;
-        each_register(row,
-                      [&](const std::byte* source, index_t /*column*/, int count)
-                          LOWPREC_INLINE { found = lane::max(found, magnitudes(source, count)); });
-        largest[row] = fold_lanes<Isa>(found, maximum{});
-      }
-      for (index_t row = 0; row < rows; ++row) {
-        const int16_scale<Isa> scale(largest[row]);
-        store_lanes<Isa>(strip.scales + row, scale.value(), 1);
-        each_register(row, [&](const std::byte* source, index_t column, int count) LOWPREC_INLINE {
-          const auto values = lane::from_bits(Isa::template load<word>(source, count));
-          Isa::template store<std::uint16_t>(target + row * stride + 2 * column,
-                                             scale.integers(values), width);
-        });
-      }
+    Isa::run([&strip, parts, rows, target, stride]() LOWPREC_INLINE {
+      for (index_t row = 0; row < rows; row += rows_together)
+        narrow_together(strip.rows + row, parts, target + row * stride, stride, strip.scales + row);
     });
     return has_whole_words && covered < depth;
   }
