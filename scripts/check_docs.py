@@ -8,7 +8,8 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 DECLARATION = re.compile(
-    r"(?:struct|class|enum class|concept|using) (\w+)(?![\w<:])|(?!template|requires)\w[^(=]*? (\w+)\("
+    r"(?:struct|class|enum class|concept|using) (\w+)(?![\w<:])"
+    r"|(?!template|requires)\w[^(=]*? (\w+)\("
 )
 
 
