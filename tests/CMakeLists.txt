@@ -142,6 +142,7 @@ endfunction()
 
 if(TARGET mnist)
   add_library(all_examples_code OBJECT examples/all.cpp)
+  target_include_directories(all_examples_code PRIVATE .)
   target_link_libraries(all_examples_code PUBLIC example_command Eigen3::Eigen)
   add_executable(all_examples)
   target_link_libraries(all_examples PRIVATE all_examples_code)

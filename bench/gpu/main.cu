@@ -132,7 +132,7 @@ class gpu_suite {
   template <class T>
   lp::buffer<T, lp::gpu> uniform(index_t count) {
     lp::buffer<T, lp::gpu> values(count, gpu_);
-    lp::detail::map(gpu_, count, lp::detail::uniform_body<T>{values.data(), 1, {.seed = ++draws_}});
+    lp::fill_uniform(gpu_, lp::view(values), 1, {.seed = ++draws_});
     return values;
   }
 

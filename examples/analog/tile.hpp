@@ -57,7 +57,7 @@ struct pulsed_adam {
   static constexpr const char* name = "pulsed_adam";
   static constexpr int moments = 3;  // Adam's two, and what is still owed
 
-  LOWPREC_HOST_DEVICE auto at_step(std::int64_t step) const { return lp::adam{}.at_step(step); }
+  LOWPREC_HOST_DEVICE static auto at_step(std::int64_t step) { return lp::adam{}.at_step(step); }
 
   template <class Lane, class Terms>
   LOWPREC_LANEWISE Lane apply(const Lane& weight, const Lane& gradient, Lane (&moment)[3],

@@ -6156,7 +6156,7 @@ struct fill_body {
     const auto radius = lane::sqrt(log_of_normal(odd(for_radius) * 0x1p-24F) * -2.0F);
     const auto angle = (odd(for_angle) - 0x1p23F) * (1.57079633F * 0x1p-23F);
     return radius * angle *
-           polynomial(angle * angle, -1.0F / 39916800, 1.0F / 362880, -1.0F / 5040, 1.0F / 120,
+           polynomial(angle * angle, -1.0F / 39916800.0F, 1.0F / 362880, -1.0F / 5040, 1.0F / 120,
                       -1.0F / 6, 1.0F);
   }
 };
@@ -6780,8 +6780,7 @@ class tensor_registry {
 
 }  // namespace lowprec::detail
 
-namespace lowprec {
-namespace nn {
+namespace lowprec::nn {
 
 /// A named tensor of weights with its gradient, in the executor's memory.
 template <class P, std::size_t Rank, class Exec = parallel>
@@ -6837,8 +6836,7 @@ class parameter {
   array_view<typename P::gradient, Rank> gradient_;
 };
 
-}  // namespace nn
-}  // namespace lowprec
+}  // namespace lowprec::nn
 
 namespace lowprec::detail {
 
@@ -7546,8 +7544,8 @@ struct channel_arrays {
     kept_variance,
     proposed_mean,
     proposed_variance,
-    mean,  // this and the next two as the latest forward used them
-    inverse_deviation,
+    mean,     // this and the next two as the latest forward used them
+    inverse,  // of the deviation
     factor,   // that times the gain
     on_mean,  // what the gradient owes to the batch's mean, and to its deviation
     on_deviation,
@@ -7592,7 +7590,7 @@ struct batch_statistics_sums {
       propose(of[array::proposed_variance][channel], variance * static_cast<float>(n / (n - 1)));
     }
     of[array::mean][channel] = mean;
-    of[array::inverse_deviation][channel] = inverse_deviation(variance, eps);
+    of[array::inverse][channel] = inverse_deviation(variance, eps);
     of[array::factor][channel] = inverse_deviation(variance, eps) * gain[channel];
   }
 
@@ -7621,7 +7619,7 @@ struct batch_gradient_sums {
   }
 
   LOWPREC_HOST_DEVICE void finish(index_t channel, double sum, double products) const {
-    const float inverse = of[array::inverse_deviation][channel];
+    const float inverse = of[array::inverse][channel];
     const auto of_gain = static_cast<float>(products * double{inverse});
     gain.put_one(channel, of_gain);
     bias.put_one(channel, static_cast<float>(sum));
@@ -15381,7 +15379,7 @@ struct elementwise_pass {
 
  private:
   static constexpr bool has_blocks = kept_moments<State>::unit > 1;
-  static constexpr int slots = Moments > 0 ? Moments : 1;
+  static constexpr index_t slots = larger(Moments, 1);
 
   template <bool Stores, class Team, class Take, int... M>
   LOWPREC_LANEWISE void run(const Team& team, work_item chunk, const Take& take,
@@ -15563,6 +15561,7 @@ struct kept_tensor {
     const auto as_floats = [&](const std::string& stored_name) {
       return state_entry::converted<float>(
           stored_name, exec(), extra.data(), record->shape,
+          // NOLINTNEXTLINE(readability-non-const-parameter): the kernel writes through it
           [this](index_t first, index_t count, const float* source, float* target) {
             map(exec(), count, weight_transfer_body<Kept>{from(first), source, target});
           });
@@ -15740,6 +15739,7 @@ class tensor_set {
   }
 
   // From `source` or to `target`, in the executor's memory.
+  // NOLINTNEXTLINE(readability-non-const-parameter): the kernel writes through it
   void transfer(const tensor_record& record, const float* source, float* target) {
     map(exec_, record.size,
         weight_transfer_body<kept>{tensors_[record.place].from(0), source, target});

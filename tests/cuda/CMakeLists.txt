@@ -1,5 +1,9 @@
 # The shared cases and the GPU's own: on the model everywhere, and through nvcc where it exists.
 
+if(CMAKE_BUILD_TYPE STREQUAL Lint) # the shared cases are linted once, for the CPU
+  set(op_cases ops/blocks_test.cpp)
+  set(training_cases ops/scaled_test.cpp)
+endif()
 list(TRANSFORM op_cases PREPEND ../)
 list(TRANSFORM training_cases PREPEND ../)
 list(APPEND op_cases product_test.cpp)
@@ -117,6 +121,7 @@ add_executable(gpu_training_tests EXCLUDE_FROM_ALL gpu_training.cu)
 add_dependencies(full gpu_training_tests)
 if(TARGET mnist)
   add_executable(gpu_examples EXCLUDE_FROM_ALL $<TARGET_OBJECTS:all_examples_code> ../examples/all.cu)
+  target_include_directories(gpu_examples PRIVATE ..)
   target_link_libraries(gpu_examples PRIVATE lowprec::cuda example_command)
   add_dependencies(full gpu_examples)
   foreach(name mnist charlm resnet analog)

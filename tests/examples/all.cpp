@@ -3,6 +3,7 @@
 
 #include "analog/example.hpp"
 #include "charlm/example.hpp"
+#include "examples/built.hpp"
 #include "mnist/example.hpp"
 #include "own_loop/example.hpp"
 #include "resnet/example.hpp"
@@ -11,7 +12,7 @@ template <class... Examples>
 int run_named(int argc, char** argv) {
   int status = 2;
   ((argc > 0 && argv[0] == std::string_view(Examples::name) &&
-    (status = examples::run_example<Examples>(argc, argv))),
+    (status = examples::run_example<examples::built<Examples>>(argc, argv))),
    ...);
   return status;
 }

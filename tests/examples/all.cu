@@ -2,7 +2,9 @@
 #include "analog/example.hpp"
 #include "charlm/example.hpp"
 #include "common/on_gpu.cuh"
+#include "examples/built.hpp"
 #include "resnet/example.hpp"
 
-const examples::on_gpu<examples::mnist, examples::charlm, examples::resnet, examples::analog>
-    registered;
+namespace examples {
+const on_gpu<built<mnist>, built<charlm>, built<resnet>, built<analog>> registered;
+}

@@ -115,7 +115,7 @@ TEST_CASE_TEMPLATE("if one rank overflows, all skip and all back off", Over, TRA
   CHECK(run.opt.step().culprit() == "w");
   CHECK((run.opt.loss_scale() == 4 && run.mean_weight() == 1));
   // A sum in half would overflow.
-  CHECK(run.step(65504).grad_norm() == doctest::Approx(10 * 65504 / 4));
+  CHECK(run.step(65504).grad_norm() == doctest::Approx(10 * 65504 / 4.0));
 }
 
 TEST_CASE_TEMPLATE("stochastic updates stay the same, from any seeds and states", Over,

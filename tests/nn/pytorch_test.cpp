@@ -60,15 +60,16 @@ void check_layer(const char* run, Layer&& layer, const lp::index_t (&shape)[Rank
 
 TEST_CASE_TEMPLATE("layers agree with PyTorch, forwards and backwards", P, lp::fp32,
                    lp::mixed_fp16) {
-  using target = test::executor;
   const auto exec = test::exec();
-  check_layer<P>("gelu", nn::gelu<P, target>("gelu", exec), {29});
-  check_layer<P>("softmax", nn::softmax<P, target>("softmax", exec), {2, 19});
-  check_layer<P>("layer_norm", nn::layer_norm<P, target>("norm", 19, {}, exec), {2, 19});
-  check_layer<P>("attention", nn::causal_attention<P, target>("attention", 2, exec), {10, 18}, 5);
-  check_layer<P>("avg_pool2d", nn::avg_pool2d<P, target>("pool", {3, 2}, {{2, 1}, {1, 1}}, exec),
+  check_layer<P>("gelu", nn::gelu<P, test::executor>("gelu", exec), {29});
+  check_layer<P>("softmax", nn::softmax<P, test::executor>("softmax", exec), {2, 19});
+  check_layer<P>("layer_norm", nn::layer_norm<P, test::executor>("norm", 19, {}, exec), {2, 19});
+  check_layer<P>("attention", nn::causal_attention<P, test::executor>("attention", 2, exec),
+                 {10, 18}, 5);
+  check_layer<P>("avg_pool2d",
+                 nn::avg_pool2d<P, test::executor>("pool", {3, 2}, {{2, 1}, {1, 1}}, exec),
                  {1, 4, 3, 2});
-  nn::batch_norm<P, target> norm("norm", 3, {}, exec);
+  nn::batch_norm<P, test::executor> norm("norm", 3, {}, exec);
   check_layer<P>("batch_norm", norm, {7, 3});
   norm.keep_statistics();
   check_layer<P>("batch_norm, evaluating", norm, {7, 3}, lp::phase::evaluation);

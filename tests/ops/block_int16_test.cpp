@@ -64,9 +64,10 @@ TEST_CASE("block_int16 carries what is not finite to its row or column, and no f
     p.of_a(2, 300) = bad;
     p.of_b(7, 9) = -bad;
     const auto c = p.multiply();
-    for (lp::index_t i = 0; i < p.side * p.side; ++i) {
-      const float result = c(i / p.side, i % p.side);
-      CHECK((i / p.side == 2 || i % p.side == 9 ? !std::isfinite(result) : result == 0));
+    constexpr lp::index_t side = int16_product::side;
+    for (lp::index_t i = 0; i < side * side; ++i) {
+      const float result = c(i / side, i % side);
+      CHECK((i / side == 2 || i % side == 9 ? !std::isfinite(result) : result == 0));
     }
   }
 }

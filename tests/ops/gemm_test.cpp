@@ -186,8 +186,8 @@ TEST_CASE("a batched gemm agrees with doubles, with any strides and with shared 
       std::vector<test::exact_sum> sums(static_cast<std::size_t>(c.view().size()));
       for (lp::index_t i = 0; i < std::ssize(sums); ++i) {
         for (lp::index_t p = 0; p < k; ++p) {
-          sums.begin()[i].add(a.view()(trial == 1 ? 0 : i / n / m, i / n % m, p),
-                              b.view()(trial == 2 ? 0 : i / n / m, i % n, p));
+          sums.begin()[i].add(a.view()(i / n / m % a.view().extent(0), i / n % m, p),
+                              b.view()(i / n / m % b.view().extent(0), i % n, p));
         }
       }
       lp::gemm(test::exec(), a.view(), lp::transposed(b.view()), c.view());

@@ -51,10 +51,11 @@ bool same_numbers(const A& a, const B& b) {
 // Infinite if the sizes differ or a value is NaN.
 template <class A, class B>
 double largest_difference(const A& a, const B& b) {
-  double largest = a.size() == b.size() ? 0 : double{infinity};
+  constexpr double endless = std::numeric_limits<double>::infinity();
+  double largest = a.size() == b.size() ? 0 : endless;
   for (std::size_t i = 0; i < a.size() && i < b.size(); ++i) {
     const double difference = std::abs(static_cast<double>(a[i]) - static_cast<double>(b[i]));
-    largest = std::isnan(difference) ? double{infinity} : std::max(largest, difference);
+    largest = std::isnan(difference) ? endless : std::max(largest, difference);
   }
   return largest;
 }

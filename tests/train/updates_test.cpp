@@ -128,6 +128,7 @@ TEST_CASE("a split master holds any float, and its weight is the nearest, with t
   test::one_tensor<test::split_bf16, lp::adamw> run(std::ssize(masters), 0, {});
   run.opt.set_weights("w", masters);
   std::vector<lp::bfloat16> nearest;
+  nearest.reserve(masters.size());
   for (const float each : masters)
     nearest.push_back(lp::cast<lp::bfloat16>(each, lp::nearest_away{}));
   CHECK(test::same_numbers(run.opt.get_weights("w"), masters));

@@ -17,8 +17,8 @@ struct channel_arrays {
     kept_variance,
     proposed_mean,
     proposed_variance,
-    mean,  // this and the next two as the latest forward used them
-    inverse_deviation,
+    mean,     // this and the next two as the latest forward used them
+    inverse,  // of the deviation
     factor,   // that times the gain
     on_mean,  // what the gradient owes to the batch's mean, and to its deviation
     on_deviation,
@@ -63,7 +63,7 @@ struct batch_statistics_sums {
       propose(of[array::proposed_variance][channel], variance * static_cast<float>(n / (n - 1)));
     }
     of[array::mean][channel] = mean;
-    of[array::inverse_deviation][channel] = inverse_deviation(variance, eps);
+    of[array::inverse][channel] = inverse_deviation(variance, eps);
     of[array::factor][channel] = inverse_deviation(variance, eps) * gain[channel];
   }
 
@@ -92,7 +92,7 @@ struct batch_gradient_sums {
   }
 
   LOWPREC_HOST_DEVICE void finish(index_t channel, double sum, double products) const {
-    const float inverse = of[array::inverse_deviation][channel];
+    const float inverse = of[array::inverse][channel];
     const auto of_gain = static_cast<float>(products * double{inverse});
     gain.put_one(channel, of_gain);
     bias.put_one(channel, static_cast<float>(sum));

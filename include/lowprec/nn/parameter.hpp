@@ -11,8 +11,7 @@
 #include "lowprec/train/precision.hpp"
 #include "lowprec/train/registry.hpp"
 
-namespace lowprec {
-namespace nn {
+namespace lowprec::nn {
 
 /// A named tensor of weights with its gradient, in the executor's memory.
 template <class P, std::size_t Rank, class Exec = parallel>
@@ -68,5 +67,4 @@ class parameter {
   array_view<typename P::gradient, Rank> gradient_;
 };
 
-}  // namespace nn
-}  // namespace lowprec
+}  // namespace lowprec::nn

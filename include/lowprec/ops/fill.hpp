@@ -48,7 +48,7 @@ struct fill_body {
     const auto radius = lane::sqrt(log_of_normal(odd(for_radius) * 0x1p-24F) * -2.0F);
     const auto angle = (odd(for_angle) - 0x1p23F) * (1.57079633F * 0x1p-23F);
     return radius * angle *
-           polynomial(angle * angle, -1.0F / 39916800, 1.0F / 362880, -1.0F / 5040, 1.0F / 120,
+           polynomial(angle * angle, -1.0F / 39916800.0F, 1.0F / 362880, -1.0F / 5040, 1.0F / 120,
                       -1.0F / 6, 1.0F);
   }
 };

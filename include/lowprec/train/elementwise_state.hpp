@@ -27,7 +27,7 @@ struct elementwise_pass {
 
  private:
   static constexpr bool has_blocks = kept_moments<State>::unit > 1;
-  static constexpr int slots = Moments > 0 ? Moments : 1;
+  static constexpr index_t slots = larger(Moments, 1);
 
   template <bool Stores, class Team, class Take, int... M>
   LOWPREC_LANEWISE void run(const Team& team, work_item chunk, const Take& take,

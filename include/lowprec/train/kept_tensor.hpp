@@ -64,6 +64,7 @@ struct kept_tensor {
     const auto as_floats = [&](const std::string& stored_name) {
       return state_entry::converted<float>(
           stored_name, exec(), extra.data(), record->shape,
+          // NOLINTNEXTLINE(readability-non-const-parameter): the kernel writes through it
           [this](index_t first, index_t count, const float* source, float* target) {
             map(exec(), count, weight_transfer_body<Kept>{from(first), source, target});
           });

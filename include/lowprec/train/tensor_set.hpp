@@ -162,6 +162,7 @@ class tensor_set {
   }
 
   // From `source` or to `target`, in the executor's memory.
+  // NOLINTNEXTLINE(readability-non-const-parameter): the kernel writes through it
   void transfer(const tensor_record& record, const float* source, float* target) {
     map(exec_, record.size,
         weight_transfer_body<kept>{tensors_[record.place].from(0), source, target});
