@@ -454,8 +454,9 @@ inline std::size_t bytes_in(index_t count, const dtype& type) {
 inline void save(const std::filesystem::path& path, state_table& table) {
   const std::string where = "save '" + path.string() + "'";
   // The widest first, which aligns them all.
-  std::ranges::stable_sort(table.entries, std::greater{},
-                           [](const state_entry& each) { return each.kind.bytes; });
+  std::ranges::sort(table.entries, {}, [](const state_entry& each) {
+    return std::pair(-each.kind.bytes, std::string_view(each.name));
+  });
   header contents{{}, table.labels};
   contents.metadata[version_key] = version;
   index_t end = 0;

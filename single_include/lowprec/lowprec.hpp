@@ -11123,6 +11123,9 @@ void run_items(const Kernel& kernel, index_t begin, index_t end) {
   });
 }
 
+template <class Kernel>
+concept tolerates_flushing = Kernel::may_flush_subnormals;
+
 template <class Dispatch, class Kernel>
 void launch(const thread_pool& pool, index_t items, index_t item_size, const Kernel& kernel) {
   // A few microseconds of work: less than this does not repay waking a thread.
@@ -11134,8 +11137,9 @@ void launch(const thread_pool& pool, index_t items, index_t item_size, const Ker
 
   void (*run)(const Kernel&, index_t, index_t) = nullptr;
   Dispatch::visit([&]<class Isa>(Isa) { run = run_items<Isa, Kernel>; });
+
   pool.share(ceil_div(items, per_task), items / per_task, [&](task_queue& queue) {
-    const flushed_subnormals mode(requires { Kernel::may_flush_subnormals; });
+    const flushed_subnormals mode(tolerates_flushing<Kernel>);
     for (index_t task = 0; queue.take(task);) {
       run(kernel, task * per_task, smaller((task + 1) * per_task, items));
     }
@@ -14206,9 +14210,13 @@ struct portable {
     friend mask operator>(Lanes a, Lanes b) { return {a.v > b.v}; }
     friend mask operator>=(Lanes a, Lanes b) { return {a.v >= b.v}; }
 
-    static Lanes select(mask m, Lanes a, Lanes b) { return m.v ? a.v : b.v; }
-    static Lanes min(Lanes a, Lanes b) { return a.v < b.v ? a.v : b.v; }
-    static Lanes max(Lanes a, Lanes b) { return a.v > b.v ? a.v : b.v; }
+    // By bits, because nvcc fails on a conditional between vectors.
+    static Lanes select(mask m, Lanes a, Lanes b) {
+      return __builtin_bit_cast(Vector, (m.v & __builtin_bit_cast(integers, a.v)) |
+                                            (~m.v & __builtin_bit_cast(integers, b.v)));
+    }
+    static Lanes min(Lanes a, Lanes b) { return select(a < b, a, b); }
+    static Lanes max(Lanes a, Lanes b) { return select(a > b, a, b); }
   };
 
   struct f32;
@@ -14810,7 +14818,7 @@ class gradient_exchange {
 // What a step tells its caller.
 
 #include <cstdint>
-#include <limits>
+
 #include <string>
 #include <vector>
 
@@ -14841,7 +14849,7 @@ class step_report {
   /// The 2-norm of all gradients, unscaled and before clipping. Infinite for a skipped step.
   double grad_norm() const {
     const detail::verdict found = read();
-    return found.applied() ? found.grad_norm : std::numeric_limits<double>::infinity();
+    return found.applied() ? found.grad_norm : double{lane::from_bits(0x7f800000U)};
   }
 
   /// The scale that this step's gradients carried.
@@ -14882,6 +14890,7 @@ class step_report {
 #include <optional>
 #include <string>
 #include <type_traits>
+#include <utility>
 #include <vector>
 
 // What Adafactor keeps for a set of tensors. The members are those of elementwise_state.
@@ -15793,7 +15802,8 @@ class tensor_set {
   void build_tables() {
     order_.clear();
     for (const tensor& each : tensors_) order_.push_back(each.record);
-    std::ranges::stable_sort(order_, {}, &tensor_record::group);
+    std::ranges::sort(
+        order_, {}, [](const tensor_record* each) { return std::pair(each->group, each->number); });
     chunks_.build(order_,
                   [](const tensor_record& each) { return ceil_div(each.size, chunk_size); });
     weights_ = table_of(exec_, tensors_, [](tensor& each) {
@@ -16933,7 +16943,7 @@ class examiner {
     for (const array_statistics& each : run_.arrays) {
       if (measure(each) >= least) chosen.push_back(&each);
     }
-    std::ranges::stable_sort(chosen, [&](auto* a, auto* b) { return measure(*a) > measure(*b); });
+    std::ranges::sort(chosen, {}, [&](auto* each) { return std::pair(-measure(*each), each); });
     return chosen;
   }
 

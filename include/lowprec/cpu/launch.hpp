@@ -85,6 +85,9 @@ void run_items(const Kernel& kernel, index_t begin, index_t end) {
   });
 }
 
+template <class Kernel>
+concept tolerates_flushing = Kernel::may_flush_subnormals;
+
 template <class Dispatch, class Kernel>
 void launch(const thread_pool& pool, index_t items, index_t item_size, const Kernel& kernel) {
   // A few microseconds of work: less than this does not repay waking a thread.
@@ -96,8 +99,9 @@ void launch(const thread_pool& pool, index_t items, index_t item_size, const Ker
 
   void (*run)(const Kernel&, index_t, index_t) = nullptr;
   Dispatch::visit([&]<class Isa>(Isa) { run = run_items<Isa, Kernel>; });
+
   pool.share(ceil_div(items, per_task), items / per_task, [&](task_queue& queue) {
-    const flushed_subnormals mode(requires { Kernel::may_flush_subnormals; });
+    const flushed_subnormals mode(tolerates_flushing<Kernel>);
     for (index_t task = 0; queue.take(task);) {
       run(kernel, task * per_task, smaller((task + 1) * per_task, items));
     }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <cstdint>
-#include <limits>
+
 #include <string>
 #include <vector>
 
@@ -37,7 +37,7 @@ class step_report {
   /// The 2-norm of all gradients, unscaled and before clipping. Infinite for a skipped step.
   double grad_norm() const {
     const detail::verdict found = read();
-    return found.applied() ? found.grad_norm : std::numeric_limits<double>::infinity();
+    return found.applied() ? found.grad_norm : double{lane::from_bits(0x7f800000U)};
   }
 
   /// The scale that this step's gradients carried.

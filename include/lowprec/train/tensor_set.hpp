@@ -8,6 +8,7 @@
 #include <optional>
 #include <string>
 #include <type_traits>
+#include <utility>
 #include <vector>
 
 #include "lowprec/core/buffer.hpp"
@@ -216,7 +217,8 @@ class tensor_set {
   void build_tables() {
     order_.clear();
     for (const tensor& each : tensors_) order_.push_back(each.record);
-    std::ranges::stable_sort(order_, {}, &tensor_record::group);
+    std::ranges::sort(
+        order_, {}, [](const tensor_record* each) { return std::pair(each->group, each->number); });
     chunks_.build(order_,
                   [](const tensor_record& each) { return ceil_div(each.size, chunk_size); });
     weights_ = table_of(exec_, tensors_, [](tensor& each) {

@@ -52,9 +52,13 @@ struct portable {
     friend mask operator>(Lanes a, Lanes b) { return {a.v > b.v}; }
     friend mask operator>=(Lanes a, Lanes b) { return {a.v >= b.v}; }
 
-    static Lanes select(mask m, Lanes a, Lanes b) { return m.v ? a.v : b.v; }
-    static Lanes min(Lanes a, Lanes b) { return a.v < b.v ? a.v : b.v; }
-    static Lanes max(Lanes a, Lanes b) { return a.v > b.v ? a.v : b.v; }
+    // By bits, because nvcc fails on a conditional between vectors.
+    static Lanes select(mask m, Lanes a, Lanes b) {
+      return __builtin_bit_cast(Vector, (m.v & __builtin_bit_cast(integers, a.v)) |
+                                            (~m.v & __builtin_bit_cast(integers, b.v)));
+    }
+    static Lanes min(Lanes a, Lanes b) { return select(a < b, a, b); }
+    static Lanes max(Lanes a, Lanes b) { return select(a > b, a, b); }
   };
 
   struct f32;

@@ -90,7 +90,7 @@ class examiner {
     for (const array_statistics& each : run_.arrays) {
       if (measure(each) >= least) chosen.push_back(&each);
     }
-    std::ranges::stable_sort(chosen, [&](auto* a, auto* b) { return measure(*a) > measure(*b); });
+    std::ranges::sort(chosen, {}, [&](auto* each) { return std::pair(-measure(*each), each); });
     return chosen;
   }
 
