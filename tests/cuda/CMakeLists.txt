@@ -139,7 +139,7 @@ foreach(program gpu_op_tests gpu_training_tests)
   set_tests_properties(${program} PROPERTIES SKIP_RETURN_CODE 77)
 endforeach()
 
-find_library(NCCL_LIBRARY nccl HINTS ${CUDAToolkit_LIBRARY_DIR} ${CUDAToolkit_LIBRARY_ROOT}/lib)
+find_library(NCCL_LIBRARY nccl HINTS ${CMAKE_CUDA_COMPILER_LIBRARY_ROOT} PATH_SUFFIXES lib64 lib)
 if(NCCL_LIBRARY AND TARGET ranks_support)
   unite(gpu_ranks.cu ../interop/ranks_test.cpp)
   add_executable(gpu_ranks_tests EXCLUDE_FROM_ALL gpu_ranks.cu)
@@ -151,7 +151,7 @@ if(NCCL_LIBRARY AND TARGET ranks_support)
   test_on_ranks(gpu_ranks_tests 2 CONFIGURATIONS full)
 endif()
 
-find_program(LOWPREC_CUOBJDUMP cuobjdump HINTS ${CUDAToolkit_BIN_DIR})
+find_program(LOWPREC_CUOBJDUMP cuobjdump HINTS ${CMAKE_CUDA_COMPILER_TOOLKIT_ROOT}/bin)
 if(LOWPREC_CUOBJDUMP)
   cmake_path(GET LOWPREC_CUOBJDUMP PARENT_PATH disassemblers)
   add_test(NAME disassembly COMMAND Python3::Interpreter ${PROJECT_SOURCE_DIR}/scripts/check_disassembly.py
