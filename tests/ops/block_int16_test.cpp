@@ -46,6 +46,25 @@ TEST_CASE("block_int16 cannot overflow its integers, at any magnitude") {
   }
 }
 
+TEST_CASE("block_int16 finds the largest value at every step of the sum") {
+  constexpr lp::index_t side = int16_product::side;
+  constexpr lp::index_t depth = int16_product::depth;
+  for (lp::index_t first = 0; first < depth; first += side) {
+    int16_product in_a;
+    int16_product in_b;
+    for (lp::index_t line = 0; line < side; ++line) {
+      in_a.of_a(line, (first + line) % depth) = 1000;
+      in_b.of_b((first + line) % depth, line) = 1000;
+    }
+    in_a.multiply();
+    in_b.multiply();
+    const auto expected = test::filled<float>(side * side, 1511);
+    constexpr double bound = (1000 * 256 + 1255) / 5792.0;
+    CHECK(test::largest_difference(in_a.c, expected) < bound);
+    CHECK(test::largest_difference(in_b.c, expected) < bound);
+  }
+}
+
 TEST_CASE("an outlier costs block_int16 only its own block of its own row") {
   int16_product p;
   p.of_a(0, 5) = 1e9F;
