@@ -29,6 +29,22 @@ struct stand_in : cpu::portable {
       return sum + from_bits(a & 0xffff0000U) * from_bits(b & 0xffff0000U) +
              from_bits(a << 16) * from_bits(b << 16);
     }
+
+    static u32 load_pairs(const void* source, int count) {
+      std::uint16_t halves[2 * width]{};
+      std::memcpy(halves, source, static_cast<std::size_t>(count) * sizeof *halves);
+      return load<cpu::word>(halves, width);
+    }
+
+    static void store_flushed_bfloat16(void* target, const f32& values, int count) {
+      for (int i = 0; i < count; ++i)
+        static_cast<lp::bfloat16*>(target)[i] = lp::bfloat16(values.v[i]);
+    }
+
+    static void store_flushed_pairs(void* target, const f32& low, const f32& high, int count) {
+      store_flushed_bfloat16(target, low, width);
+      store_flushed_bfloat16(static_cast<lp::bfloat16*>(target) + width, high, count - width);
+    }
   };
 };
 
@@ -37,8 +53,10 @@ struct stand_in : cpu::portable {
 TEST_CASE("the pair-packed kernel agrees with doubles") {
   const test::pinned<stand_in> exec;
   test::try_gemms<lp::bfloat16, lp::bfloat16, float>(exec, 11, 200);
+  test::try_gemms<lp::bfloat16, lp::bfloat16, lp::bfloat16>(exec, 16, 200);
   test::try_gemms<lp::float8_e4m3fn, lp::bfloat16, float>(exec, 12, 50);
   test::try_large_gemms<lp::bfloat16, lp::bfloat16, float>(exec, 13);
-  test::try_convs<lp::bfloat16, float>(exec, 14, 120);
+  test::try_convs<lp::bfloat16, lp::bfloat16>(exec, 14, 120);
+  test::try_convs<lp::bfloat16, float>(exec, 17, 120);
   test::try_large_convs<lp::bfloat16, float>(exec, 15);
 }
