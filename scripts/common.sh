@@ -7,6 +7,8 @@ builds=${LOWPREC_BUILD_DIR:-$root/build}
 say() { printf '%s\n' "$*" >&2; }
 die() { say "$(basename "$0"): $*" && exit 1; }
 
+((BASH_VERSINFO[0] * 100 + BASH_VERSINFO[1] >= 404)) || die "this needs bash 4.4 or later"
+
 # require PACKAGE[:COMMAND]...
 # Installs the Debian packages that are missing. Elsewhere it names those whose command is missing,
 # and CMake fetches the libraries.
