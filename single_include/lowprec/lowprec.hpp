@@ -14193,6 +14193,12 @@ struct portable {
     friend mask operator&&(mask a, mask b) { return {a.v & b.v}; }
     friend mask operator||(mask a, mask b) { return {a.v | b.v}; }
     mask operator!() const { return {~v}; }
+
+    // nvcc and the host's compiler disagree on the type of a comparison.
+    template <class Comparison>
+    static mask of(Comparison all) {
+      return {__builtin_bit_cast(integers, all)};
+    }
   };
 
   // What lanes of floats and of bits share.
@@ -14203,12 +14209,12 @@ struct portable {
     friend Lanes operator+(Lanes a, Lanes b) { return a.v + b.v; }
     friend Lanes operator-(Lanes a, Lanes b) { return a.v - b.v; }
     friend Lanes operator*(Lanes a, Lanes b) { return a.v * b.v; }
-    friend mask operator==(Lanes a, Lanes b) { return {a.v == b.v}; }
-    friend mask operator!=(Lanes a, Lanes b) { return {a.v != b.v}; }
-    friend mask operator<(Lanes a, Lanes b) { return {a.v < b.v}; }
-    friend mask operator<=(Lanes a, Lanes b) { return {a.v <= b.v}; }
-    friend mask operator>(Lanes a, Lanes b) { return {a.v > b.v}; }
-    friend mask operator>=(Lanes a, Lanes b) { return {a.v >= b.v}; }
+    friend mask operator==(Lanes a, Lanes b) { return mask::of(a.v == b.v); }
+    friend mask operator!=(Lanes a, Lanes b) { return mask::of(a.v != b.v); }
+    friend mask operator<(Lanes a, Lanes b) { return mask::of(a.v < b.v); }
+    friend mask operator<=(Lanes a, Lanes b) { return mask::of(a.v <= b.v); }
+    friend mask operator>(Lanes a, Lanes b) { return mask::of(a.v > b.v); }
+    friend mask operator>=(Lanes a, Lanes b) { return mask::of(a.v >= b.v); }
 
     // By bits, because nvcc fails on a conditional between vectors.
     static Lanes select(mask m, Lanes a, Lanes b) {
