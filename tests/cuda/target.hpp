@@ -62,6 +62,9 @@ using vector = std::vector<T, managed_allocator<T>>;
 
 template <>
 struct lowprec::detail::backend<test::executor> : backend<lp::gpu> {
+  template <class Matmul>
+  using multiplying = backend;
+
   FORWARD_AND_WAIT(launch)
   FORWARD_AND_WAIT(gemm)
   FORWARD_AND_WAIT(conv2d)

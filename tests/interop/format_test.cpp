@@ -80,5 +80,5 @@ TEST_CASE("so does one with the other policies, and it goes on as the run that w
   go_on_alike(loaded.block8, fresh.block8);
   go_on_alike(loaded.factored, fresh.factored);
   go_on_alike(loaded.logmax, fresh.logmax);
-  CHECK(loaded.norm.running_mean()(0) == doctest::Approx(0.3));
+  CHECK(lp::detail::fetch(test::exec(), loaded.norm.running_mean().data()) == doctest::Approx(0.3));
 }
