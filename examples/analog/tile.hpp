@@ -80,8 +80,9 @@ class analog_tile {
   using activation = typename P::activation;
   using rows = lp::array_view<const activation, 2>;
 
-  static constexpr converter inputs{.range = 32, .steps = 127};
-  static constexpr converter outputs{.range = 128, .steps = 255};
+  // The ranges hold a trained net's values, and the steps tell apart a new one's.
+  static constexpr converter inputs{.range = 32, .steps = 2047};
+  static constexpr converter outputs{.range = 128, .steps = 8191};
   static constexpr float read_noise = 0.002F;
 
  public:
