@@ -1553,7 +1553,9 @@ concept element = requires {
 namespace detail {
 
 // The compiler's own 16-bit types, which are also std::float16_t and std::bfloat16_t.
-#if defined(__FLT16_MAX__) && !defined(__CUDACC__)
+// Before GCC 13, only x86 has this type in C++, although others have its macros.
+#if defined(__FLT16_MAX__) && !defined(__CUDACC__) && \
+    (defined(__clang__) || __GNUC__ >= 13 || defined(__x86_64__) || defined(__i386__))
 __extension__ using builtin_half = _Float16;
 template <>
 struct twin<builtin_half> : std::type_identity<half> {};
