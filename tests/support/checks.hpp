@@ -55,7 +55,8 @@ double largest_difference(const A& a, const B& b) {
   double largest = a.size() == b.size() ? 0 : endless;
   for (std::size_t i = 0; i < a.size() && i < b.size(); ++i) {
     const double difference = std::abs(static_cast<double>(a[i]) - static_cast<double>(b[i]));
-    largest = std::isnan(difference) ? endless : std::max(largest, difference);
+    if (std::isnan(difference)) return endless;
+    largest = std::max(largest, difference);
   }
   return largest;
 }

@@ -1,6 +1,7 @@
 // What a step tells its caller.
 #pragma once
 
+#include <bit>
 #include <cstdint>
 
 #include <string>
@@ -37,7 +38,8 @@ class step_report {
   /// The 2-norm of all gradients, unscaled and before clipping. Infinite for a skipped step.
   double grad_norm() const {
     const detail::verdict found = read();
-    return found.applied() ? found.grad_norm : double{lane::from_bits(0x7f800000U)};
+    if (found.applied()) return found.grad_norm;
+    return std::bit_cast<double>(std::uint64_t{0x7ff} << 52U);  // which -ffast-math lets pass
   }
 
   /// The scale that this step's gradients carried.
