@@ -14827,7 +14827,6 @@ class gradient_exchange {
 
 #include <bit>
 #include <cstdint>
-
 #include <string>
 #include <vector>
 
