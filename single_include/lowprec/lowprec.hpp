@@ -4112,6 +4112,9 @@ requires(Values::rank == 2) auto transposed(const block_scaled_view<Values, Scal
 namespace lowprec {
 namespace detail {
 
+// By its bits, so that the test stays off the vector units and a flushed subnormal is no zero.
+LOWPREC_LANEWISE inline bool is_zero(float value) { return lane::to_bits(value) << 1U == 0; }
+
 // Where a register of sums belongs: `count` neighbouring columns of one row of the output.
 template <class Isa, class Out>
 class output_site {
@@ -4246,7 +4249,7 @@ struct axpby {
 
   template <class Lane, class Site>
   LOWPREC_LANEWISE Lane operator()(const Lane& sum, const Site& site) const {
-    if (lane::to_bits(beta) << 1U == 0) return sum * alpha;  // off the vector units
+    if (detail::is_zero(beta)) return sum * alpha;
     return lane::mul_add(site.previous(), beta, sum * alpha);
   }
 
@@ -11898,7 +11901,7 @@ inline constexpr int few_rows = 4;
 
 // sums += a * b. Both `a` and `sums` have room for `few_rows` rows, padded to whole registers.
 struct few_rows_job {
-  const std::byte* a;  // floats, or bfloat16 for `dot_pairs`
+  const std::byte* a;  // floats, or bfloat16 where `dot_lines` takes pairs
   index_t a_stride;    // in bytes
   index_t rows;
   const void* b;
@@ -12754,9 +12757,7 @@ struct scale_and_bias {
   void (*widen)(const void* bias, range columns, float* target) = nullptr;
 
   static scale_and_bias of(const auto& /*epilogue*/) { return {}; }
-  static scale_and_bias of(const axpby& plain) {
-    return {lane::to_bits(plain.beta) << 1U == 0, plain.alpha};
-  }
+  static scale_and_bias of(const axpby& plain) { return {is_zero(plain.beta), plain.alpha}; }
   template <class T>
   static scale_and_bias of(const lowprec::bias<T>& added) {
     return of_values(added.values);
@@ -15384,7 +15385,7 @@ class adafactor_state {
 namespace lowprec::detail {
 
 // Unscales, clips and applies the rule.
-template <class Job, class State, int Moments>
+template <class Job, class State, class Rule>
 struct elementwise_pass {
   Job job;
   const kept_moments<State>* moments;
@@ -15392,12 +15393,12 @@ struct elementwise_pass {
 
   template <bool Stores, class Team, class Take>
   LOWPREC_LANEWISE void for_each_change(const Team& team, index_t item, const Take& take) const {
-    run<Stores>(team, work.items[item], take, std::make_integer_sequence<int, Moments>{});
+    run<Stores>(team, work.items[item], take, std::make_integer_sequence<int, Rule::moments>{});
   }
 
  private:
   static constexpr bool has_blocks = kept_moments<State>::unit > 1;
-  static constexpr index_t slots = larger(Moments, 1);
+  static constexpr int slots = moment_slots<Rule>;
 
   template <bool Stores, class Team, class Take, int... M>
   LOWPREC_LANEWISE void run(const Team& team, work_item chunk, const Take& take,
@@ -15414,7 +15415,7 @@ struct elementwise_pass {
           [[maybe_unused]] lanes held[slots][Strip::registers];
           part.each([&](int i, const cursor& at) LOWPREC_INLINE { flow[i] = tensor.gradient(at); });
           if (kept.values != nullptr) {
-            for (int m = 0; m < Moments; ++m) kept.load(m, part, held[m]);
+            for (int m = 0; m < Rule::moments; ++m) kept.load(m, part, held[m]);
           } else {
             for (int i = 0; i < Strip::registers; ++i) ((held[M][i] = 0.0F), ...);
           }
@@ -15433,7 +15434,8 @@ struct elementwise_pass {
             }
           });
           if constexpr (has_blocks) {
-            for (int m = 0; stores && m < Moments; ++m) kept.store(m, part, held[m], noises[m]);
+            for (int m = 0; stores && m < Rule::moments; ++m)
+              kept.store(m, part, held[m], noises[m]);
           }
         });
   }
@@ -15508,8 +15510,8 @@ class elementwise_state {
   void gather(const Job& /*job*/, tensor_run /*run*/) {}
 
   template <class Job>
-  elementwise_pass<Job, State, Rule::moments> pass(const Job& job, tensor_run /*run*/,
-                                                   work_span chunks) const {
+  elementwise_pass<Job, State, Rule> pass(const Job& job, tensor_run /*run*/,
+                                          work_span chunks) const {
     return {job, table_.data(), chunks};
   }
 
@@ -15912,11 +15914,15 @@ struct stepper {
   // The set for a tensor that is about to be added. Only this compiles the set's part in a step.
   template <bool IsFloat>
   auto& open_set() {
-    using set = std::conditional_t<IsFloat, decltype(floats), decltype(narrow)>;
-    auto& chosen = std::get < IsFloat ? 1 : 0 > (std::tie(narrow, floats));
-    auto& part = parts[IsFloat ? 1 : 0];
-    if (!part) part = std::make_unique<part_of<set>>(*this, chosen);
-    return chosen;
+    const auto opened = [&]<class Set>(Set& set, auto& part) -> Set& {
+      if (!part) part = std::make_unique<part_of<Set>>(*this, set);
+      return set;
+    };
+    if constexpr (IsFloat) {
+      return opened(floats, parts[1]);
+    } else {
+      return opened(narrow, parts[0]);
+    }
   }
 
   bool is_frozen(const tensor_record& tensor) const {

@@ -2,6 +2,7 @@
 #include <cstdlib>
 #include <stdexcept>
 #include <string_view>
+#include <thread>
 #include <vector>
 
 #include "support/arrays.hpp"
@@ -77,4 +78,19 @@ TEST_CASE("LOWPREC_ISA caps the instruction set") {
   const std::string_view best = cpu::isa_names[static_cast<int>(cpu::supported_level())];
   CHECK((lp::instruction_set() == best || (cap != nullptr && lp::instruction_set() == cap)));
   CHECK((cap == nullptr || cap != std::string_view("portable") || lp::instruction_set() == cap));
+}
+
+TEST_CASE("a destructor can multiply after its thread's scratch has gone") {
+  struct last_words {
+    std::vector<float>* product;
+    // NOLINTNEXTLINE(bugprone-exception-escape): a refusal should end the test
+    ~last_words() { *product = product_on(lp::serial{}, 40, 40, 40); }
+  };
+  std::vector<float> first;
+  std::vector<float> last;
+  std::thread([&] {
+    thread_local const last_words outlives_the_scratch{&last};
+    first = product_on(lp::serial{}, 40, 40, 40);
+  }).join();
+  CHECK(last == first);
 }

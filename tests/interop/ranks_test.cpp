@@ -195,6 +195,10 @@ TEST_CASE("gradients of several buckets are summed in float, and frozen ones sta
   }
   CHECK(test::same_numbers(run.w, w));
 }
+
+TEST_CASE("a message too long for MPI's counts is refused") {
+  CHECK_REFUSED("cannot send 2147483648 bytes", lp::mpi().broadcast(nullptr, std::size_t{1} << 31));
+}
 #endif
 
 int main(int argc, char** argv) {

@@ -72,6 +72,15 @@ TEST_CASE("a file of another writer loads, with its numbers converted") {
   CHECK_REFUSED("is const", lp::load(file.path(), lp::named("flag", std::as_const(flag))));
 }
 
+TEST_CASE("a shape is not believed when its type is unknown") {
+  struct sized_by_the_file {
+    static void list_state(lp::state_list& state) { state.table().shape_in_file("z"); }
+  } growing;
+  const test::temporary_file file;
+  file.write(unusual_file());
+  CHECK_REFUSED("'z' is C64, which lowprec cannot read", lp::load(file.path(), growing));
+}
+
 TEST_CASE("any name is kept as text, and a long tensor whole") {
   const test::temporary_file file;
   const std::string name = "\"},\\\n<é>";

@@ -12,6 +12,9 @@
 namespace lowprec {
 namespace detail {
 
+// By its bits, so that the test stays off the vector units and a flushed subnormal is no zero.
+LOWPREC_LANEWISE inline bool is_zero(float value) { return lane::to_bits(value) << 1U == 0; }
+
 // Where a register of sums belongs: `count` neighbouring columns of one row of the output.
 template <class Isa, class Out>
 class output_site {
@@ -146,7 +149,7 @@ struct axpby {
 
   template <class Lane, class Site>
   LOWPREC_LANEWISE Lane operator()(const Lane& sum, const Site& site) const {
-    if (lane::to_bits(beta) << 1U == 0) return sum * alpha;  // off the vector units
+    if (detail::is_zero(beta)) return sum * alpha;
     return lane::mul_add(site.previous(), beta, sum * alpha);
   }
 

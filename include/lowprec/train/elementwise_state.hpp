@@ -9,12 +9,13 @@
 
 #include "lowprec/core/state.hpp"
 #include "lowprec/train/moments.hpp"
+#include "lowprec/train/rule_traits.hpp"
 #include "lowprec/train/update_job.hpp"
 
 namespace lowprec::detail {
 
 // Unscales, clips and applies the rule.
-template <class Job, class State, int Moments>
+template <class Job, class State, class Rule>
 struct elementwise_pass {
   Job job;
   const kept_moments<State>* moments;
@@ -22,12 +23,12 @@ struct elementwise_pass {
 
   template <bool Stores, class Team, class Take>
   LOWPREC_LANEWISE void for_each_change(const Team& team, index_t item, const Take& take) const {
-    run<Stores>(team, work.items[item], take, std::make_integer_sequence<int, Moments>{});
+    run<Stores>(team, work.items[item], take, std::make_integer_sequence<int, Rule::moments>{});
   }
 
  private:
   static constexpr bool has_blocks = kept_moments<State>::unit > 1;
-  static constexpr index_t slots = larger(Moments, 1);
+  static constexpr int slots = moment_slots<Rule>;
 
   template <bool Stores, class Team, class Take, int... M>
   LOWPREC_LANEWISE void run(const Team& team, work_item chunk, const Take& take,
@@ -44,7 +45,7 @@ struct elementwise_pass {
           [[maybe_unused]] lanes held[slots][Strip::registers];
           part.each([&](int i, const cursor& at) LOWPREC_INLINE { flow[i] = tensor.gradient(at); });
           if (kept.values != nullptr) {
-            for (int m = 0; m < Moments; ++m) kept.load(m, part, held[m]);
+            for (int m = 0; m < Rule::moments; ++m) kept.load(m, part, held[m]);
           } else {
             for (int i = 0; i < Strip::registers; ++i) ((held[M][i] = 0.0F), ...);
           }
@@ -63,7 +64,8 @@ struct elementwise_pass {
             }
           });
           if constexpr (has_blocks) {
-            for (int m = 0; stores && m < Moments; ++m) kept.store(m, part, held[m], noises[m]);
+            for (int m = 0; stores && m < Rule::moments; ++m)
+              kept.store(m, part, held[m], noises[m]);
           }
         });
   }
@@ -138,8 +140,8 @@ class elementwise_state {
   void gather(const Job& /*job*/, tensor_run /*run*/) {}
 
   template <class Job>
-  elementwise_pass<Job, State, Rule::moments> pass(const Job& job, tensor_run /*run*/,
-                                                   work_span chunks) const {
+  elementwise_pass<Job, State, Rule> pass(const Job& job, tensor_run /*run*/,
+                                          work_span chunks) const {
     return {job, table_.data(), chunks};
   }
 

@@ -83,11 +83,15 @@ struct stepper {
   // The set for a tensor that is about to be added. Only this compiles the set's part in a step.
   template <bool IsFloat>
   auto& open_set() {
-    using set = std::conditional_t<IsFloat, decltype(floats), decltype(narrow)>;
-    auto& chosen = std::get < IsFloat ? 1 : 0 > (std::tie(narrow, floats));
-    auto& part = parts[IsFloat ? 1 : 0];
-    if (!part) part = std::make_unique<part_of<set>>(*this, chosen);
-    return chosen;
+    const auto opened = [&]<class Set>(Set& set, auto& part) -> Set& {
+      if (!part) part = std::make_unique<part_of<Set>>(*this, set);
+      return set;
+    };
+    if constexpr (IsFloat) {
+      return opened(floats, parts[1]);
+    } else {
+      return opened(narrow, parts[0]);
+    }
   }
 
   bool is_frozen(const tensor_record& tensor) const {

@@ -12,7 +12,7 @@ inline constexpr int few_rows = 4;
 
 // sums += a * b. Both `a` and `sums` have room for `few_rows` rows, padded to whole registers.
 struct few_rows_job {
-  const std::byte* a;  // floats, or bfloat16 for `dot_pairs`
+  const std::byte* a;  // floats, or bfloat16 where `dot_lines` takes pairs
   index_t a_stride;    // in bytes
   index_t rows;
   const void* b;

@@ -50,9 +50,7 @@ struct scale_and_bias {
   void (*widen)(const void* bias, range columns, float* target) = nullptr;
 
   static scale_and_bias of(const auto& /*epilogue*/) { return {}; }
-  static scale_and_bias of(const axpby& plain) {
-    return {lane::to_bits(plain.beta) << 1U == 0, plain.alpha};
-  }
+  static scale_and_bias of(const axpby& plain) { return {is_zero(plain.beta), plain.alpha}; }
   template <class T>
   static scale_and_bias of(const lowprec::bias<T>& added) {
     return of_values(added.values);
