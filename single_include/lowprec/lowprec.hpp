@@ -2000,6 +2000,8 @@ using products = typename checked_products<Matmul, Exec>::type;
 // A kernel is a functor with `operator()(team, item)`. A team is one core with SIMD lanes on a CPU.
 // Kernels assume only this of it, so that it can as well be a warp or a block:
 //   team.each(begin, end, f)      f(cursor) over the elements of a range, shared among the members
+//   team.each_streamed(output, begin, end, f)   where `can_stream`: f(cursor, place) leaves at
+//                                 `place` what then goes to `output`, past the caches
 //   team.each_in_rows(n, m, f)    f(row)(cursor) over the m columns of each of n rows
 //   team.each_index(count, f)     f(i), one number at a time
 //   team.reduce(value, combine)   the members' values combined in a fixed order, given to all
@@ -3723,10 +3725,14 @@ struct transform_body : Inputs... {
   F f;
   Rounding rounding;
   Output output;
+  bool outgrows_caches;
 
   template <class Team>
   LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
     const auto prepared = prepare(rounding);
+    if constexpr (is_plain_narrowing && requires { Team::can_stream; }) {
+      if (outgrows_caches) return stream(team, begin, end, prepared);
+    }
     team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
       at.store(output, this->evaluate(at), prepared, Overflow{});
     });
@@ -3736,7 +3742,26 @@ struct transform_body : Inputs... {
   LOWPREC_LANEWISE auto evaluate(const cursor<Isa>& at) const {
     return call_on_lanes<Isa>(f, at.count, at.load(Inputs::array)...);
   }
+
+ private:
+  // Other work is seldom bound by memory alone, and not worth compiling twice.
+  static constexpr bool is_plain_narrowing =
+      std::same_as<F, identity> && std::is_pointer_v<Output> &&
+      (std::same_as<decltype(Inputs::array), const float*> && ...);
+
+  template <class Team, class Prepared>
+  LOWPREC_LANEWISE void stream(const Team& team, index_t begin, index_t end,
+                               const Prepared& prepared) const {
+    team.each_streamed(output, begin, end, [&](const auto& at, Output place) LOWPREC_INLINE {
+      (at.prefetch(Inputs::array, chunk_size), ...);
+      store_lanes<typename Team::isa>(place, this->evaluate(at), at.count,
+                                      draw<typename Team::bits>(prepared, at.index), Overflow{});
+    });
+  }
 };
+
+// Elements, at which a conversion's source alone is 64 MB.
+inline constexpr index_t least_streamed_size = index_t{1} << 24;
 
 // Unchecked. Each array is a pointer to `size` contiguous elements, or a view of that many.
 template <class Exec, class F, class Rounding, class Overflow, class Output, class... Inputs>
@@ -3744,7 +3769,7 @@ void transform_arrays(const Exec& exec, index_t size, const F& f, const Rounding
                       Overflow /*overflow*/, const Output& output, const Inputs&... inputs) {
   [&]<std::size_t... I>(std::index_sequence<I...>) {
     using body = transform_body<F, Rounding, Overflow, Output, numbered_input<I, Inputs>...>;
-    map(exec, size, body{{inputs}..., f, rounding, output});
+    map(exec, size, body{{inputs}..., f, rounding, output, size >= least_streamed_size});
   }
   (std::index_sequence_for<Inputs...>{});
 }
@@ -10458,6 +10483,7 @@ struct range {
   index_t begin;
   index_t end;
 
+  bool operator==(const range&) const = default;
   index_t size() const { return end - begin; }
   // The part of at most `length` that starts at `first`.
   range piece(index_t first, index_t length) const { return {first, smaller(first + length, end)}; }
@@ -10579,8 +10605,9 @@ class layout {
   index_t columns() const { return columns_; }
   index_t step() const { return step_; }
   bool has_contiguous_rows() const {
-    return step_ == 1 && runs_.size() == bands_.size() && !runs_.empty() &&
-           runs_[0].length == columns_;
+    return step_ == 1 && runs_.size() == bands_.size() &&
+           std::all_of(runs_.begin(), runs_.end(),
+                       [&](const run& each) { return each.length == columns_; });
   }
   const group_shift& per_group() const { return per_group_; }
 
@@ -10899,7 +10926,12 @@ LOWPREC_INLINE inline Lanes fold_together(const Lanes* registers, Combine combin
 
 #include <type_traits>
 
-// Keeps subnormal numbers from slowing arithmetic down, which on x86 they can a hundredfold.
+// Writes an array that is too long for any cache. An ordinary store first reads the line that it is
+// about to replace, which is a quarter of a conversion's traffic.
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
 
 // What the x86 instruction sets share.
 
@@ -10923,6 +10955,82 @@ struct passed_in_memory {
 }  // namespace lowprec::detail::cpu
 
 #endif
+// A loop that is unrolled whatever the optimiser thinks, so that arrays of registers stay
+// registers.
+
+// nvcc warns of a pragma that it does not know, and then hands it to the host's compiler.
+#if defined(__NVCC__)
+#pragma nv_diagnostic push
+#pragma nv_diag_suppress 1675
+#endif
+
+namespace lowprec::detail::cpu {
+
+// f(0), ..., f(Count - 1). A fold over the indices runs as fast, but compiles `f` once for each.
+template <int Count, class F>
+LOWPREC_INLINE inline void unroll(const F& f) {
+#pragma GCC unroll 64
+  for (int i = 0; i < Count; ++i) f(i);
+}
+
+}  // namespace lowprec::detail::cpu
+
+#if defined(__NVCC__)
+#pragma nv_diagnostic pop
+#endif
+
+namespace lowprec::detail::cpu {
+
+inline constexpr index_t line_bytes = 64;
+
+#if defined(LOWPREC_DETAIL_X86)
+// Both start a cache line.
+template <std::size_t Bytes>
+LOWPREC_INLINE inline void stream_lines(void* target, const void* source) {
+  unroll<Bytes / sizeof(__m128i)>([&](int i) LOWPREC_INLINE {
+    _mm_stream_si128(static_cast<__m128i*>(target) + i, static_cast<const __m128i*>(source)[i]);
+  });
+}
+
+// Such stores are not ordered with later ones, like that which tells another thread of them.
+inline void finish_streaming() { _mm_sfence(); }
+#else
+template <std::size_t Bytes>
+LOWPREC_INLINE inline void stream_lines(void* target, const void* source) {
+  std::memcpy(target, source, Bytes);
+}
+
+inline void finish_streaming() {}
+#endif
+
+// Has `fill(first, count, place)` make elements `begin` to `end - 1` of `output`, a piece at a
+// time. The pieces are taken from several places in turn, because each stream has its own
+// prefetcher.
+template <class T, class Fill>
+LOWPREC_INLINE inline void write_streamed(T* output, index_t begin, index_t end, const Fill& fill) {
+  constexpr index_t piece = line_bytes;  // elements, so whole lines of any type
+  constexpr index_t streams = 8;
+  const auto address = static_cast<index_t>(reinterpret_cast<std::intptr_t>(output + begin));
+  const index_t origin = begin - address % line_bytes / index_t{sizeof(T)};
+  const index_t turns = ceil_div(end - origin, streams * piece);
+
+  alignas(line_bytes) T room[piece];
+  for (index_t n = 0; n < turns * streams; ++n) {
+    const index_t start = origin + (n % streams * turns + n / streams) * piece;
+    const index_t first = larger(start, begin);
+    const index_t last = smaller(start + piece, end);
+    if (last - first == piece) {
+      fill(first, piece, room);
+      stream_lines<sizeof room>(output + first, room);
+    } else if (first < last) {
+      fill(first, last - first, output + first);
+    }
+  }
+  finish_streaming();
+}
+
+}  // namespace lowprec::detail::cpu
+// Keeps subnormal numbers from slowing arithmetic down, which on x86 they can a hundredfold.
 
 namespace lowprec::detail::cpu {
 
@@ -11079,11 +11187,21 @@ struct one_core {
   using bits = typename Isa::u32;
   // A few arrays of this length stay in L1, and the prefetchers still see steady streams.
   static constexpr int strip_length = 256;
+  static constexpr bool can_stream = true;
 
   template <class F>
   LOWPREC_INLINE void each(index_t begin, index_t end, const F& f) const {
     for_each_register<Isa>(begin, end, [&](index_t index, int count) LOWPREC_INLINE {
       f(cursor{index, count});
+    });
+  }
+
+  template <class T, class F>
+  LOWPREC_INLINE void each_streamed(T* output, index_t begin, index_t end, const F& f) const {
+    write_streamed(output, begin, end, [&](index_t first, index_t size, T* place) LOWPREC_INLINE {
+      for_each_register<Isa>(0, size, [&](index_t i, int count) LOWPREC_INLINE {
+        f(cursor{first + i, count}, place + i);
+      });
     });
   }
 
@@ -11158,8 +11276,6 @@ void launch(const thread_pool& pool, index_t items, index_t item_size, const Ker
 #include <cstdint>
 
 namespace lowprec::detail::cpu {
-
-inline constexpr index_t line_bytes = 64;
 
 class prefetcher {
  public:
@@ -11356,6 +11472,7 @@ struct operand {
             decode_run<Isa, Packed, Pointer>};
   }
 
+  bool is_decoded() const { return stored_size == 0; }
   index_t lines() const { return rows_are_lines ? shape->rows() : shape->columns(); }
   index_t depth() const { return rows_are_lines ? shape->columns() : shape->rows(); }
 
@@ -11470,29 +11587,6 @@ struct operand {
 };
 
 }  // namespace lowprec::detail::cpu
-// A loop that is unrolled whatever the optimiser thinks, so that arrays of registers stay
-// registers.
-
-// nvcc warns of a pragma that it does not know, and then hands it to the host's compiler.
-#if defined(__NVCC__)
-#pragma nv_diagnostic push
-#pragma nv_diag_suppress 1675
-#endif
-
-namespace lowprec::detail::cpu {
-
-// f(0), ..., f(Count - 1). A fold over the indices runs as fast, but compiles `f` once for each.
-template <int Count, class F>
-LOWPREC_INLINE inline void unroll(const F& f) {
-#pragma GCC unroll 64
-  for (int i = 0; i < Count; ++i) f(i);
-}
-
-}  // namespace lowprec::detail::cpu
-
-#if defined(__NVCC__)
-#pragma nv_diagnostic pop
-#endif
 
 namespace lowprec::detail::cpu {
 
@@ -11546,6 +11640,8 @@ class packer {
       }
       return;
     }
+    if (PerWord == 1 && !b.is_decoded() && b.shape->has_contiguous_rows())
+      return widen_steps(b, group, lines, depth, target);
     for (index_t step = 0; step * PerWord < depth.size(); step += fetched_steps) {
       const index_t steps = fetch_steps(b, group, lines, depth, step, staging, fetched);
       copy_steps(fetched, steps, {target.at(0, step), target.panel_lines, target.panel_words});
@@ -11576,6 +11672,20 @@ class packer {
   static constexpr index_t width = Isa::width;
   static constexpr index_t element_bytes = word_bytes / PerWord;
   static constexpr index_t fetched_steps = strip_rows / PerWord / width * width;
+
+  // A plain matrix of steps needs no rearranging, so it is widened straight into the panels. They
+  // have no room for what a decoder writes past the end of a row.
+  static void widen_steps(const operand& b, index_t group, range lines, range depth,
+                          const packed_panels& target) {
+    for (index_t k = depth.begin; k < depth.end; k += strip_rows) {
+      word* first = target.at(0, k - depth.begin);
+      for (index_t line = lines.begin; line < lines.end; line += target.panel_lines) {
+        b.copy_block(group, depth.piece(k, strip_rows), lines.piece(line, target.panel_lines),
+                     false, reinterpret_cast<std::byte*>(first), target.panel_lines * word_bytes);
+        first += target.panel_words;
+      }
+    }
+  }
 
   // Fetches the rows that make the next steps, and returns how many steps they are.
   static index_t fetch_steps(const operand& source, index_t group, range lines, range depth,
@@ -11898,8 +12008,11 @@ class int16_packer {
 namespace lowprec::detail::cpu {
 
 inline constexpr int few_rows = 4;
+// Dot products take more than that, a few at a time, while B's lines stay in the cache.
+inline constexpr int most_dotted_rows = 16;
 
-// sums += a * b. Both `a` and `sums` have room for `few_rows` rows, padded to whole registers.
+// sums += a * b. Both `a` and `sums` are padded to whole registers, and `rows` is 1 or a multiple
+// of `few_rows`.
 struct few_rows_job {
   const std::byte* a;  // floats, or bfloat16 where `dot_lines` takes pairs
   index_t a_stride;    // in bytes
@@ -11958,50 +12071,61 @@ class row_of_b<decoder<Pointer>> {
   index_t first_;
 };
 
-// B is contiguous along the sum: dot products, several lines at once, which hides the latency of
-// the sums and of memory. With `Pairs`, both are bfloat16 and need no widening.
+// B is contiguous along the sum: dot products of `Rows` rows with several lines at once, which
+// hides the latency of the sums and of memory. With `Pairs`, both are bfloat16 and need no
+// widening.
+template <class Isa, int Rows, int Lines, class Source, bool Pairs>
+LOWPREC_INLINE inline void dot_tile(const few_rows_job& job, index_t row, index_t line) {
+  using lanes = typename Isa::f32;
+  constexpr index_t per_register = Pairs ? 2 * Isa::width : Isa::width;
+  row_of_b<Source> sources[Lines];
+  row_of_b<Source> later[Lines];  // the hardware does not foresee the start of the next lines
+  // Each pass over these lines fetches its share of the next ones.
+  const int passes = job.rows > 2 * Rows ? 4 : (job.rows > Rows ? 2 : 1);
+  lanes sums[Rows * Lines];
+  unroll<Lines>([&](int j) LOWPREC_INLINE {
+    sources[j] = {job, smaller(line + j, job.lines - 1)};
+    later[j] = {job, smaller(line + Lines + (j & ~(passes - 1)) + row / Rows, job.lines - 1)};
+  });
+  unroll<Rows * Lines>([&](int n) LOWPREC_INLINE { sums[n] = 0.0F; });
+  const auto add = [&](index_t k, int count) LOWPREC_INLINE {
+    unroll<Lines>([&](int j) LOWPREC_INLINE {
+      later[j].prefetch(k);
+      if constexpr (Pairs) {
+        const auto values = Isa::load_pairs(sources[j].at(k), count);
+        unroll<Rows>([&](int i) LOWPREC_INLINE {
+          sums[i * Lines + j] =
+              Isa::dot(Isa::load_pairs(job.row_of_a<bfloat16>(row + i) + k, count), values,
+                       sums[i * Lines + j]);
+        });
+      } else {
+        const lanes values = sources[j].template load<Isa>(k, count);
+        unroll<Rows>([&](int i) LOWPREC_INLINE {
+          sums[i * Lines + j] =
+              lane::mul_add(load_lanes<Isa>(job.row_of_a<float>(row + i) + k, count), values,
+                            sums[i * Lines + j]);
+        });
+      }
+    });
+  };
+  index_t k = 0;
+  for (; k + per_register <= job.depth; k += per_register) add(k, per_register);
+  if (k < job.depth) add(k, static_cast<int>(job.depth - k));
+
+  float shares[Isa::width];
+  store_lanes<Isa>(shares, fold_together<Isa, Rows * Lines>(sums, plus{}));
+  unroll<Rows * Lines>([&](int n) LOWPREC_INLINE {
+    job.sums[(row + n / Lines) * job.sums_stride + line + n % Lines] +=
+        shares[n * Isa::width / (Rows * Lines)];
+  });
+}
+
 template <class Isa, int Rows, class Source, bool Pairs>
 LOWPREC_INLINE inline void dot_lines(const few_rows_job& job) {
-  using lanes = typename Isa::f32;
-  constexpr int together = Rows == 1 ? 4 : 2;
-  constexpr index_t per_register = Pairs ? 2 * Isa::width : Isa::width;
-  for (index_t line = 0; line < job.lines; line += together) {
-    row_of_b<Source> sources[together];
-    row_of_b<Source> later[together];  // the hardware does not foresee the start of the next lines
-    lanes sums[Rows][together];
-    unroll<together>([&](int j) LOWPREC_INLINE {
-      sources[j] = {job, smaller(line + j, job.lines - 1)};
-      later[j] = {job, smaller(line + together + j, job.lines - 1)};
-      unroll<Rows>([&](int i) LOWPREC_INLINE { sums[i][j] = 0.0F; });
-    });
-    const auto add = [&](index_t k, int count) LOWPREC_INLINE {
-      unroll<together>([&](int j) LOWPREC_INLINE {
-        later[j].prefetch(k);
-        if constexpr (Pairs) {
-          const auto values = Isa::load_pairs(sources[j].at(k), count);
-          unroll<Rows>([&](int i) LOWPREC_INLINE {
-            sums[i][j] =
-                Isa::dot(Isa::load_pairs(job.row_of_a<bfloat16>(i) + k, count), values, sums[i][j]);
-          });
-        } else {
-          const lanes values = sources[j].template load<Isa>(k, count);
-          unroll<Rows>([&](int i) LOWPREC_INLINE {
-            sums[i][j] = lane::mul_add(load_lanes<Isa>(job.row_of_a<float>(i) + k, count), values,
-                                       sums[i][j]);
-          });
-        }
-      });
-    };
-    index_t k = 0;
-    for (; k + per_register <= job.depth; k += per_register) add(k, per_register);
-    if (k < job.depth) add(k, static_cast<int>(job.depth - k));
-    unroll<Rows>([&](int i) LOWPREC_INLINE {
-      float shares[Isa::width];
-      store_lanes<Isa>(shares, fold_together<Isa, together>(sums[i], plus{}));
-      unroll<together>([&](int j) LOWPREC_INLINE {
-        job.sums[i * job.sums_stride + line + j] += shares[j * Isa::width / together];
-      });
-    });
+  constexpr int lines = smaller(Isa::width / Rows, 4);  // whose sums fold into one register
+  for (index_t line = 0; line < job.lines; line += lines) {
+    for (index_t row = 0; row < (Rows == 1 ? 1 : job.rows); row += Rows)
+      dot_tile<Isa, Rows, lines, Source, Pairs>(job, row, line);
   }
 }
 
@@ -12079,19 +12203,16 @@ LOWPREC_INLINE inline sum_lanes<Unit> no_sum() {
   return std::conditional_t<std::same_as<sum_lanes<Unit>, typename Unit::f32>, float, word>{0};
 }
 
-template <class Unit>
-concept converts_to_bfloat16 = requires {
-  &Unit::store_flushed_bfloat16;
-};
-
-// The one type that a unit's kernels can store themselves, because it takes one instruction.
-template <class Unit>
-using direct_type = std::conditional_t<converts_to_bfloat16<Unit>, bfloat16, float>;
+// The types that a unit's kernels store themselves, because it takes few instructions.
+template <class Unit, class T>
+concept stores_directly = std::same_as<T, float> ||
+    (std::same_as<T, bfloat16>&& requires { &Unit::store_bfloat16_pair; });
 
 // A strip of an output that is `alpha * sum + bias`, rounded to nearest. With a short sum, going
 // through memory to the epilogue would take as long as the multiplications.
 struct direct_rows {
   std::byte* rows[strip_rows];
+  bool holds_floats;  // or else bfloat16
   float alpha;
   const float* bias;
 };
@@ -12133,13 +12254,20 @@ struct sums_target {
       });
     };
     if (output == nullptr) {
-      each_row([&](const auto& values, index_t row) LOWPREC_INLINE { keep<Unit>(values, row); });
-    } else {
-      const typename Unit::f32 alpha = output->alpha;
-      const float* const bias = output->bias + lines.begin;
-      each_row([&](const auto& values, index_t row)
-                   LOWPREC_INLINE { finish<Unit>(values, row, alpha, bias); });
+      return each_row([&](const auto& values, index_t row)
+                          LOWPREC_INLINE { keep<Unit>(values, row); });
     }
+    const typename Unit::f32 alpha = output->alpha;
+    const float* const bias = output->bias + lines.begin;
+    const auto finish_as = [&]<class T>(T /*type*/) LOWPREC_INLINE {
+      each_row([&](const auto& values, index_t row) LOWPREC_INLINE {
+        finish<Unit>(values, alpha, bias, reinterpret_cast<T*>(output->rows[row]) + lines.begin);
+      });
+    };
+    if constexpr (stores_directly<Unit, bfloat16>) {
+      if (!output->holds_floats) return finish_as(bfloat16{});
+    }
+    finish_as(float{});
   }
 
  private:
@@ -12164,27 +12292,24 @@ struct sums_target {
     });
   }
 
-  template <class Unit, int Vectors>
-  LOWPREC_INLINE void finish(const typename Unit::f32 (&values)[Vectors], index_t row,
-                             const typename Unit::f32& alpha, const float* bias) const {
+  template <class Unit, int Vectors, class T>
+  LOWPREC_INLINE void finish(const typename Unit::f32 (&values)[Vectors],
+                             const typename Unit::f32& alpha, const float* bias, T* target) const {
     constexpr int width = Unit::width;
-    auto* const target = reinterpret_cast<direct_type<Unit>*>(output->rows[row]) + lines.begin;
-    const int in_last = static_cast<int>(lines.size()) - (Vectors - 1) * width;
-    const auto count = [&](int j) { return j + 1 < Vectors ? width : in_last; };
+    constexpr int together = sizeof(float) / sizeof(T);
     const auto result = [&](int j) LOWPREC_INLINE {
       return lane::mul_add(values[j], alpha, load_lanes<Unit>(bias + j * width));
     };
-    constexpr int pairs = converts_to_bfloat16<Unit> ? Vectors / 2 : 0;
-    if constexpr (pairs > 0) {
-      unroll<pairs>([&](int pair) LOWPREC_INLINE {
-        const int j = 2 * pair;
-        Unit::store_flushed_pairs(target + j * width, result(j), result(j + 1),
-                                  width + count(j + 1));
-      });
-    }
-    unroll<Vectors - 2 * pairs>([&](int i) LOWPREC_INLINE {
-      const int j = 2 * pairs + i;
-      store_lanes<Unit>(target + j * width, result(j), count(j), nearest_or_flushed{});
+    unroll<(Vectors + together - 1) / together>([&](int i) LOWPREC_INLINE {
+      const int j = i * together;
+      const int count =
+          j + together < Vectors ? together * width : static_cast<int>(lines.size()) - j * width;
+      if constexpr (together == 1) {
+        store_lanes<Unit>(target + j * width, result(j), count);
+      } else {
+        Unit::store_bfloat16_pair(target + j * width, result(j),
+                                  result(j + 1 < Vectors ? j + 1 : j), count);
+      }
     });
   }
 };
@@ -12233,7 +12358,8 @@ class sparse_unit {
     const index_t vectors = ceil_div(lines, Isa::width);
     const index_t most_per_row = depth * (vectors - 1) * Isa::sparse_percent / (100 * vectors);
     constexpr index_t least_depth = 64;  // below which the loops' ends cost more than is saved
-    if (depth < least_depth || most_per_row == 0 || (PerWord == 2 && a.ends_in_half_a_word()))
+    if (depth * PerWord < least_depth || most_per_row == 0 ||
+        (PerWord == 2 && a.ends_in_half_a_word()))
       return false;
 
     bool is_sparse = true;
@@ -12545,10 +12671,9 @@ class tiling {
   }
 
   // For kernels that pack nothing.
-  tiling(const product_shape& shape, index_t width, index_t threads)
+  tiling(const product_shape& shape, index_t width, bool may_split, index_t threads)
       : shape_(shape), sums_stride_(round_up(shape.columns, width)), panel_lines_(width) {
-    // Many lines are enough to share, and are read fastest from end to end.
-    split_and_staff(shape.rows > few_rows || shape.columns < 256, threads);
+    split_and_staff(may_split, threads);
     depth_block_ =
         even_size(split_depth_, shape.rows == 1 ? 4 * few_rows_block : few_rows_block, width);
     column_block_ = even_size(shape.columns, few_rows_block, width);
@@ -12698,6 +12823,22 @@ void with_kernels(const product_shape& shape, bool suits_pairs, const F& f) {
   });
 }
 
+// The most rows that take dot products with a B that lies along the sum, instead of packing. Up to
+// a register's width, the micro-kernel's tiles would be one register wide, and wait for their
+// loads.
+template <class Dispatch, class A, class B>
+index_t most_unpacked_rows(index_t depth) {
+  constexpr index_t least_depth = 512;  // which pays for folding the sums
+  // B is widened again for every few rows, and bytes take the longest.
+  constexpr index_t most_for_type = sizeof(B) == 1 ? most_dotted_rows / 2 : most_dotted_rows;
+  index_t most = few_rows;
+  if (depth < least_depth) return most;
+  with_kernels<Dispatch, as_stored, A, B>({}, true, [&](auto, auto, const kernel_set& kernels) {
+    if (kernels.per_word == 1) most = smaller(kernels.width, most_for_type);
+  });
+  return most;
+}
+
 }  // namespace lowprec::detail::cpu
 // Convolutions with a filter for each channel. Each group's product has a single column, so a
 // register holds neighbouring groups instead.
@@ -12794,7 +12935,7 @@ struct output {
     output made{&shape, transposed,
                 data,   sizeof(Out),
                 &stage, store_run<Isa, Out, output_stage<Epilogue, Rounding, Overflow>>};
-    if constexpr (std::same_as<Out, direct_type<Isa>> && std::same_as<Rounding, nearest_even> &&
+    if constexpr (stores_directly<Isa, Out> && std::same_as<Rounding, nearest_even> &&
                   std::same_as<Overflow, no_saturate>) {
       if (!transposed && shape.has_contiguous_rows())
         made.direct = scale_and_bias::of(stage.epilogue);
@@ -12810,6 +12951,7 @@ struct output {
   }
 
   void point_at_rows(index_t group, range rows, index_t column, direct_rows& strip) const {
+    strip.holds_floats = stored_size == sizeof(float);
     std::byte* const origin =
         static_cast<std::byte*>(data) + (group * shape->per_group().offset + column) * stored_size;
     shape->for_each_piece(rows, strip_rows, [&](const band& owner, range piece) {
@@ -13080,7 +13222,8 @@ class depthwise_worker {
 };
 
 inline void compute(const thread_pool& pool, const depthwise_product& work) {
-  perform_tasks<depthwise_worker>(pool, work, tiling(work.shape, work.kernels->width, pool.size()));
+  perform_tasks<depthwise_worker>(pool, work,
+                                  tiling(work.shape, work.kernels->width, true, pool.size()));
 }
 
 }  // namespace lowprec::detail::cpu
@@ -13331,7 +13474,9 @@ inline bool is_depthwise(const tensor_shape& w, index_t groups) {
 template <class Dispatch, class Input, class T, class Exec>
 bool prepack(const array_view<const T, 4>& w, const prepack_options& options,
              buffer<T, Exec>& memory) {
-  if (options.rows <= few_rows || w.size() == 0 || is_depthwise(w, options.groups)) return false;
+  const bool is_matrix = w.stride(1) == 0 && w.stride(2) == 0;  // real pixels have strides
+  const index_t few = is_matrix ? most_unpacked_rows<Dispatch, Input, T>(w.extent(3)) : few_rows;
+  if (options.rows <= few || w.size() == 0 || is_depthwise(w, options.groups)) return false;
   layout filters;
   describe_filters(w, options.groups, filters);
   with_kernels<Dispatch, as_stored, Input, T>(
@@ -13366,7 +13511,7 @@ class product_worker {
     if (is_direct()) work_.c.widen_bias(t.group, t.columns, kernels_.width, scratch_->bias);
     index_t k = t.depth.begin;
     do {  // once even for an empty sum, which still has zeros to store
-      block b = load_block(t, t.depth.piece(k, tiles_.depth_block()));
+      block& b = block_for(t, t.depth.piece(k, tiles_.depth_block()));
       for (index_t row = t.rows.begin; row < t.rows.end;) {
         const range strip = load_strip(t, row, b.depth);
         multiply_strip(t, strip, b);
@@ -13378,6 +13523,8 @@ class product_worker {
 
  private:
   struct block {
+    index_t group;
+    range lines;
     range depth;
     packed_panels panels;
     std::optional<bool> is_finite{};  // found out when a strip first needs to know
@@ -13393,7 +13540,14 @@ class product_worker {
     return rows.size() * ceil_div(columns.size(), kernels_.width);
   }
 
-  block load_block(const task& t, range depth) {
+  // Tasks that differ only in their rows may find their block still there.
+  block& block_for(const task& t, range depth) {
+    if (!b_ || b_->group != t.group || b_->lines != t.columns || b_->depth != depth)
+      b_ = block{t.group, t.columns, depth, load_block(t, depth)};
+    return *b_;
+  }
+
+  packed_panels load_block(const task& t, range depth) {
     const range next = t.depth.piece(depth.end, tiles_.depth_block());
     const index_t lines = tiles_.panel_lines();
     const packed_panels room{scratch_->b_block, lines,
@@ -13402,11 +13556,11 @@ class product_worker {
     if (!streams_a()) work_.a.prefetch(t.group, t.rows, next, sums, ahead_.a);
     if (work_.stored_b != nullptr) {
       work_.stored_b->prefetch_after(t.group, t.columns, depth, sums, ahead_.b);
-      return {depth, work_.stored_b->block(t.group, t.columns, depth, room)};
+      return work_.stored_b->block(t.group, t.columns, depth, room);
     }
     kernels_.pack_panels(work_.b, t.group, t.columns, depth, scratch_->staging, room);
     work_.b.prefetch(t.group, t.columns, next, sums, ahead_.b);
-    return {depth, room};
+    return room;
   }
 
   range load_strip(const task& t, index_t row, range depth) {
@@ -13494,6 +13648,7 @@ class product_worker {
   const tiling& tiles_;
   float* partials_;
   lease<worker_scratch> scratch_;
+  std::optional<block> b_;
   fetched_rows a_;
   lookahead ahead_;
   direct_rows direct_;
@@ -13507,6 +13662,149 @@ inline void compute(const thread_pool& pool, const product& work, bool b_is_stor
   perform_tasks<product_worker>(pool, packed_product{work, stored ? &*stored : nullptr},
                                 tiling(work.shape, *work.kernels, !work.a.rows_are_lines,
                                        stored ? stored->panel_lines : 0, pool.size()));
+}
+
+}  // namespace lowprec::detail::cpu
+// The input's gradient of a convolution from few channels to many.
+//
+// As patches of dy times the filters, it would be a narrow product that reads each pixel of dy once
+// for every tap. Instead each pixel is multiplied once, into a whole patch of dx, and the patches
+// are added up on a canvas: some rows of one image, with their padding, in floats.
+
+#include <algorithm>
+
+namespace lowprec::detail::cpu {
+
+struct alignas(line_bytes) canvas_memory {
+  static constexpr index_t size = index_t{1} << 17;
+  float values[size];
+};
+
+// How images are cut into canvases. It decides the order of sums, so it follows from shapes alone.
+class canvas_plan {
+ public:
+  canvas_plan() = default;
+  canvas_plan(const conv_geometry& geometry, index_t images, index_t channels)
+      : down_(geometry.vertical),
+        across_(geometry.horizontal),
+        images_(images),
+        channels_(channels),
+        margin_((down_.taps - 1) * down_.dilation),
+        row_size_((across_.source + 2 * across_.padding) * channels) {
+    // Each cut repeats the work on a margin, so small batches are cut only so far.
+    constexpr index_t enough_tasks = 16;
+    const index_t shared =
+        larger(ceil_div(down_.source, ceil_div(enough_tasks, images)), 8 * margin_);
+    rows_ = smaller(canvas_memory::size / row_size_ - 2 * margin_, smaller(shared, down_.source));
+  }
+
+  // Whether patches are short enough to be one block, and adding them up costs little.
+  bool suits(index_t filters) const {
+    const index_t taps = down_.taps * across_.taps;
+    return channels_ <= 32 && filters >= 2 * channels_ && filters <= 128 && taps > 1 &&
+           taps <= most_words / channels_ && rows_ >= smaller(4 * margin_ + 1, down_.source);
+  }
+
+  // A row for each pixel of dy, at its place on a canvas that would hold all rows of its image.
+  void describe_patches(layout& matrix) const {
+    matrix.reset(down_.taps * across_.taps * channels_, 1, {});
+    matrix.add_band({{images_, down_.positions, across_.positions},
+                     {0, {0, down_.stride * row_size_, across_.stride * channels_}},
+                     {}});
+    for (index_t tap = 0; tap < down_.taps * across_.taps; ++tap) {
+      matrix.add_run({tap * channels_, channels_,
+                      tap / across_.taps * down_.dilation * row_size_ +
+                          tap % across_.taps * across_.dilation * channels_});
+    }
+  }
+
+  struct canvas {
+    index_t image;
+    range rows;      // of dx
+    range pixels;    // of dy, through the batch, whose patches meet them
+    index_t origin;  // where it starts in `describe_patches`
+    index_t size;
+  };
+
+  index_t canvases() const { return images_ * per_image(); }
+
+  canvas operator[](index_t number) const {
+    const index_t image = number / per_image();
+    const range rows = range{0, down_.source}.piece(number % per_image() * rows_, rows_);
+    const index_t top = rows.begin + down_.padding - margin_;
+    const auto first_pixel_from = [&](index_t padded_row) {
+      const index_t row = smaller(ceil_div(larger(padded_row, 0), down_.stride), down_.positions);
+      return (image * down_.positions + row) * across_.positions;
+    };
+    return {image,
+            rows,
+            {first_pixel_from(top), first_pixel_from(rows.end + down_.padding)},
+            top * row_size_,
+            (rows.size() + 2 * margin_) * row_size_};
+  }
+
+  void store(const canvas& done, const float* values, index_t group, const output& dx) const {
+    values += margin_ * row_size_ + across_.padding * channels_;
+    for (index_t row = done.rows.begin; row < done.rows.end; ++row, values += row_size_) {
+      const index_t first = (done.image * down_.source + row) * across_.source;
+      dx.store(group, {first, first + across_.source}, {0, channels_}, values, channels_);
+    }
+  }
+
+ private:
+  index_t per_image() const { return ceil_div(down_.source, rows_); }
+
+  window_axis down_{};
+  window_axis across_{};
+  index_t images_ = 0;
+  index_t channels_ = 0;
+  index_t margin_ = 0;  // rows that a patch reaches past its first
+  index_t row_size_ = 0;
+  index_t rows_ = 0;
+};
+
+// Takes the place of an output's store. Its "stage" is the canvas's origin.
+template <class Isa>
+void add_to_canvas(void* values, const void* origin, const store_job& shared_job) {
+  Isa::run([&]() LOWPREC_INLINE {
+    const store_job job = shared_job;
+    const index_t shift = job.part.offset - *static_cast<const index_t*>(origin);
+    for (index_t row = 0; row < job.rows; ++row) {
+      float* const target = static_cast<float*>(values) + (job.offsets[row] + shift);
+      const float* const sums = job.sums + row * job.sums_stride;
+      for_each_register<Isa>(0, job.part.length, [&](index_t i, int count) LOWPREC_INLINE {
+        store_lanes<Isa>(target + i,
+                         load_lanes<Isa>(target + i, count) + load_lanes<Isa>(sums + i, count),
+                         count);
+      });
+    }
+  });
+}
+
+// `a` is the pixels of dy, `b` the filters, and `c` the pixels of dx.
+struct scattered_product : product {
+  const canvas_plan* plan;
+  const layout* patches;
+  void (*add)(void*, const void*, const store_job&);
+};
+
+inline void compute(const thread_pool& pool, const scattered_product& work) {
+  const canvas_plan& plan = *work.plan;
+  const tiling tiles(work.shape, *work.kernels, false, 0, pool.size());
+  pool.share(work.shape.groups * plan.canvases(), tiles.workers(), [&](task_queue& queue) {
+    const lease<canvas_memory> memory;
+    canvas_plan::canvas canvas{};
+    packed_product onto_canvas{work, nullptr};
+    onto_canvas.c = {work.patches, false, memory->values, 0, &canvas.origin, work.add};
+    product_worker worker(onto_canvas, tiles, nullptr);
+    for (index_t number = 0; queue.take(number);) {
+      const index_t group = number / plan.canvases();
+      canvas = plan[number % plan.canvases()];
+      std::fill_n(memory->values, canvas.size, 0.0F);
+      worker.perform({group, 0, canvas.pixels, {0, work.shape.columns}, {0, work.shape.depth}});
+      plan.store(canvas, memory->values, group, work.c);
+    }
+  });
 }
 
 }  // namespace lowprec::detail::cpu
@@ -13526,6 +13824,9 @@ class convolution {
   // dx = patches of dy, under the transposed window * reversed filters
   void plan_backward_data(const conv_geometry& geometry, const tensor_shape& dy,
                           const tensor_shape& w, const tensor_shape& dx) {
+    canvases_ = {geometry, dx.extents.image, w.extents.channel};
+    if (canvases_.suits(w.extents.image / geometry.groups))
+      return plan_scatter(geometry.groups, dy, w, dx);
     start(pass::backward_data, geometry.vertical.transposed(), geometry.horizontal.transposed(),
           geometry.groups, dy, w);
     is_depthwise_ ? describe_taps(w, true, layouts_.b)
@@ -13560,6 +13861,9 @@ class convolution {
               return compute(
                   pool, depthwise_product{work, sums_over_pixels, multiply_depthwise<Isa, a_type>});
           }
+          if (pass_ == pass::scatter)
+            return compute(pool,
+                           scattered_product{work, &canvases_, &on_canvas_, add_to_canvas<Isa>});
           if (sums_over_pixels)
             std::swap(work.a, work.b);  // dy goes first, because it is the one with zeros
           compute(pool, work, is_in_panels<B>);
@@ -13567,7 +13871,25 @@ class convolution {
   }
 
  private:
-  enum class pass { forward, backward_data, backward_weights };
+  enum class pass { forward, backward_data, scatter, backward_weights };
+
+  // patches of dx += dy * filters
+  void plan_scatter(index_t groups, const tensor_shape& dy, const tensor_shape& w,
+                    const tensor_shape& dx) {
+    pass_ = pass::scatter;
+    is_depthwise_ = false;
+    groups_ = groups;
+    describe_all_pixels(dy, layouts_.a);
+    describe_filters(w, groups, layouts_.b);
+    describe_all_pixels(dx, layouts_.c);
+    canvases_.describe_patches(on_canvas_);
+  }
+
+  void describe_all_pixels(const tensor_shape& tensor, layout& matrix) {
+    const auto each = [](index_t size) { return window_axis{size, size, 1, 1, 0, 1}; };
+    bands_.cut(each(tensor.extents.row), each(tensor.extents.pixel));
+    bands_.describe_pixels(tensor, groups_, matrix);
+  }
 
   void start(pass which, const window_axis& vertical, const window_axis& horizontal, index_t groups,
              const tensor_shape& source, const tensor_shape& w) {
@@ -13583,6 +13905,7 @@ class convolution {
   product_shape shape() const {
     const index_t pixels = layouts_.a.rows();
     const index_t terms = layouts_.a.columns();
+    if (pass_ == pass::scatter) return {groups_, pixels, on_canvas_.columns(), terms};
     if (pass_ != pass::backward_weights) return {groups_, pixels, layouts_.c.columns(), terms};
     const index_t filters = layouts_.b.columns();
     return is_depthwise_ ? product_shape{1, terms, filters, pixels}
@@ -13591,12 +13914,14 @@ class convolution {
 
   // Patches of an odd number of channels would have to be copied, a few elements at a time.
   bool suits_pairs() const {
-    return !is_depthwise_ &&
-           (channels_ % 2 == 0 || channels_ > 2 || pass_ == pass::backward_weights);
+    return !is_depthwise_ && (channels_ % 2 == 0 || channels_ > 2 || pass_ == pass::scatter ||
+                              pass_ == pass::backward_weights);
   }
 
   window_bands bands_;
   product_layouts layouts_;  // `a` is the patches
+  canvas_plan canvases_;
+  layout on_canvas_;
   pass pass_ = pass::forward;
   bool is_depthwise_ = false;
   index_t groups_ = 1;
@@ -14070,6 +14395,15 @@ struct avx512 {
     _mm256_mask_storeu_epi16(target, first(count), halves);
   }
 
+  // `count` lanes of two registers, with the codec's bits in half of its instructions.
+  LOWPREC_DETAIL_AVX512 static void store_bfloat16_pair(void* target, f32 low, f32 high,
+                                                        int count) {
+    const u32 upper_halves = u32::iota() * 0x40004U + 0x30001U;
+    _mm512_mask_storeu_epi16(target, first_halves(count),
+                             _mm512_permutex2var_epi16(rounded_upper_half(low), upper_halves.v,
+                                                       rounded_upper_half(high)));
+  }
+
   LOWPREC_DETAIL_AVX512 static int append_nonzero(u32 values, u32 magnitude_bits, u32 tags,
                                                   void* value_list, void* tag_list) {
     // Compressing straight to memory is microcoded on Zen 4.
@@ -14099,6 +14433,15 @@ struct avx512 {
   }
   static __mmask16 first(int count) { return static_cast<__mmask16>((1U << count) - 1); }
 
+  LOWPREC_DETAIL_AVX512 static __m512i rounded_upper_half(f32 x) {
+    // A digit for each class of `x`: 0 takes the first operand, for the two kinds of NaN.
+    const u32 classes = 0x11111100U;
+    const u32 bits = f32::to_bits(
+        _mm512_maskz_fixupimm_ps(first(width), u32::from_bits(0x7fc00000U).v, x.v, classes.v, 0));
+    const __mmask16 is_odd = _mm512_test_epi32_mask(bits.v, u32(0x10000U).v);
+    return _mm512_mask_add_epi32((bits + 0x7fffU).v, is_odd, bits.v, u32(0x8000U).v);
+  }
+
   LOWPREC_DETAIL_AVX512 static __m256i load_signed_bytes(const void* source, int count) {
     return _mm256_cvtepi8_epi16(_mm_maskz_loadu_epi8(first(count), source));
   }
@@ -14124,7 +14467,7 @@ struct avx512::pair_unit : avx512 {
   }
 
   // The same for two registers.
-  LOWPREC_DETAIL_AVX512_BF16 static void store_flushed_pairs(void* target, f32 low, f32 high,
+  LOWPREC_DETAIL_AVX512_BF16 static void store_bfloat16_pair(void* target, f32 low, f32 high,
                                                              int count) {
     _mm512_mask_storeu_epi16(target, first_halves(count),
                              __builtin_bit_cast(__m512i, _mm512_cvtne2ps_pbh(high.v, low.v)));
@@ -14463,8 +14806,8 @@ class few_rows_worker {
     // A register more than the block, for the lines that the kernels compute past the edge.
     const index_t stride = round_up(t.columns.size(), 32) + 16;
     const index_t a_stride = padded_row_bytes(tiles_.depth_block() * word_bytes);
-    const index_t rows = t.rows.size() == 1 ? 1 : few_rows;
-    std::byte* const a = scratch_->a_strip.bytes;
+    const index_t rows = t.rows.size() == 1 ? 1 : round_up(t.rows.size(), few_rows);
+    auto* const a = reinterpret_cast<std::byte*>(scratch_->b_block);  // which B does not need
     std::fill_n(scratch_->sums, rows * stride, 0.0F);
     std::fill(a + t.rows.size() * a_stride, a + rows * a_stride, std::byte{});
 
@@ -14475,7 +14818,7 @@ class few_rows_worker {
       const index_t corner =
           by_line ? t.columns.begin * work_.b_stride + k : k * work_.b_stride + t.columns.begin;
       // A decoder's least scale is a subnormal.
-      const flushed_subnormals mode(work_.b.stored_size != 0 && work_.a.packed_size == word_bytes);
+      const flushed_subnormals mode(!work_.b.is_decoded() && work_.a.packed_size == word_bytes);
       work_.multiply({.a = a,
                       .a_stride = a_stride,
                       .rows = rows,
@@ -14492,8 +14835,8 @@ class few_rows_worker {
   }
 
  private:
-  static_assert(few_rows * padded_row_bytes(few_rows_block * word_bytes) <=
-                index_t{sizeof(staging_area)});
+  static_assert(most_dotted_rows * padded_row_bytes(few_rows_block * word_bytes) <=
+                largest_block_bytes);
 
   const few_rows_product& work_;
   const tiling& tiles_;
@@ -14502,7 +14845,10 @@ class few_rows_worker {
 };
 
 inline void compute(const thread_pool& pool, const few_rows_product& work) {
-  perform_tasks<few_rows_worker>(pool, work, tiling(work.shape, work.kernels->width, pool.size()));
+  // Many lines are enough to share, and are read fastest from end to end.
+  const bool may_split = work.shape.columns < 256;
+  perform_tasks<few_rows_worker>(pool, work,
+                                 tiling(work.shape, work.kernels->width, may_split, pool.size()));
 }
 
 }  // namespace lowprec::detail::cpu
@@ -14527,6 +14873,13 @@ few_rows_product with_few_rows(product work, const A& a, const B& b) {
   return {work, b_stride, multiply_few_rows<Isa, source, false>};
 }
 
+template <class Dispatch, class A, class B>
+index_t unpacked_rows_for(const B& b_lines) {
+  if (!is_view<B> || b_lines.stride(1) != 1) return few_rows;
+  return most_unpacked_rows<Dispatch, typename A::value_type, typename B::value_type>(
+      b_lines.extent(1));
+}
+
 // Whether the output may as well be taken for its transpose.
 template <class Epilogue, class Rounding, class Overflow>
 constexpr bool ignores_position(const output_stage<Epilogue, Rounding, Overflow>& /*stage*/) {
@@ -14543,8 +14896,8 @@ void multiply_lines(const thread_pool& pool, const A& a, const B& b, const array
   const bool turns_c = swapped && ignores_position(stage) && c.stride(0) == 1;
   describe(c, !turns_c, {batch.c, c.extent(0)}, layouts->c);
   // A decoder reads along its own rows, which a lone row or column may not be.
-  const bool few = !is_in_panels<B> && a.extent(0) <= few_rows && layouts->b.step() == 1 &&
-                   (is_view<B> || smaller(b.extent(0), b.extent(1)) > 1);
+  const bool few = !is_in_panels<B> && a.extent(0) <= unpacked_rows_for<Dispatch, A>(b) &&
+                   layouts->b.step() == 1 && (is_view<B> || smaller(b.extent(0), b.extent(1)) > 1);
   const bool a_by_line = few || runs_along_rows(a);
   describe(a, a_by_line, {batch.a}, layouts->a);
 
@@ -14566,12 +14919,14 @@ void gemm(const thread_pool& pool, const A& a, const B& b, const array_view<C, 2
   const index_t rows = c.extent(0);
   const index_t columns = c.extent(1);
 
+  const index_t few =
+      columns < rows ? unpacked_rows_for<Dispatch, B>(a) : unpacked_rows_for<Dispatch, A>(b_lines);
   // The second operand is packed and the first need not be. So a large B that lies along the sum,
   // as a layer's weights do, goes first, where the sum is long enough to pay for transposing the
   // result.
   constexpr index_t least_swapped_depth = 512;
   constexpr index_t most_swapped_rows = 256;
-  const bool swap = smaller(rows, columns) <= few_rows
+  const bool swap = smaller(rows, columns) <= few
                         ? columns < rows
                         : rows < columns && rows <= most_swapped_rows && runs_along_rows(b_lines) &&
                               a.extent(1) >= least_swapped_depth;

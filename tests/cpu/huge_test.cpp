@@ -1,4 +1,40 @@
+#include <cstdint>
+#include <numeric>
+
 #include "support/arrays.hpp"
+
+TEST_CASE("streamed pieces cover a range once, wherever it starts and ends") {
+  for (const lp::index_t begin : {0, 1, 31, 70}) {
+    for (const lp::index_t size : {0, 5, 64, 512, 1300}) {
+      std::vector<std::uint16_t> written(1400);
+      std::vector<std::uint16_t> expected(written.size());
+      std::iota(expected.begin() + begin, expected.begin() + begin + size, begin + 1);
+      lp::index_t filled = 0;
+      lp::detail::cpu::write_streamed(written.data(), begin, begin + size,
+                                      [&](lp::index_t first, lp::index_t count, auto* place) {
+                                        std::iota(place, place + count, first + 1);
+                                        filled += count;
+                                      });
+      CHECK((written == expected && filled == size));
+    }
+  }
+}
+
+TEST_CASE_TEMPLATE("a conversion past the caches gives the bits of its halves" *
+                       doctest::test_suite("long"),
+                   T, lp::bfloat16, lp::float8_e4m3fn) {
+  constexpr lp::index_t half = lp::detail::least_streamed_size / 2 + 1001;
+  const auto source = test::random(23).values<float>(2 * half);
+  std::vector<T> whole(source.size() + 1);
+  std::vector<T> halves(whole.size());
+  lp::convert(test::exec(), lp::view(source), lp::view(&whole[1], 2 * half),
+              lp::stochastic{.seed = 4});
+  for (const lp::index_t first : {lp::index_t{0}, half}) {
+    lp::convert(test::exec(), lp::view(source.data() + first, half),
+                lp::view(&halves[1] + first, half), lp::stochastic{.seed = 4, .index = first});
+  }
+  CHECK(test::same_numbers(whole, halves));
+}
 
 TEST_CASE("an array of more than 2^31 elements is reached to its end" *
           doctest::test_suite("long")) {

@@ -41,8 +41,8 @@ struct stand_in : cpu::portable {
         static_cast<lp::bfloat16*>(target)[i] = lp::bfloat16(values.v[i]);
     }
 
-    static void store_flushed_pairs(void* target, const f32& low, const f32& high, int count) {
-      store_flushed_bfloat16(target, low, width);
+    static void store_bfloat16_pair(void* target, const f32& low, const f32& high, int count) {
+      store_flushed_bfloat16(target, low, std::min(count, width));
       store_flushed_bfloat16(static_cast<lp::bfloat16*>(target) + width, high, count - width);
     }
   };

@@ -23,7 +23,8 @@ std::vector<float> product_on(const Exec& exec, lp::index_t m, lp::index_t n, lp
 }  // namespace
 
 TEST_CASE("a product has the same bits on any number of threads") {
-  constexpr lp::index_t shapes[][3] = {{150, 130, 300}, {20, 20, 9000}, {2, 900, 700}};
+  constexpr lp::index_t shapes[][3] = {
+      {150, 130, 300}, {20, 20, 9000}, {2, 900, 700}, {13, 900, 700}};
   for (const auto& [m, n, k] : shapes) {
     const auto expected = product_on(lp::serial{}, m, n, k);
     CHECK(product_on(lp::parallel{.threads = 2}, m, n, k) == expected);
@@ -32,6 +33,19 @@ TEST_CASE("a product has the same bits on any number of threads") {
     CHECK(product_on<lp::block_int16>(lp::parallel{.threads = 5}, m, n, k) ==
           product_on<lp::block_int16>(lp::serial{}, m, n, k));
   }
+}
+
+TEST_CASE("a scattered gradient has the same bits on any number of threads") {
+  test::random draw(22);
+  const auto dy = draw.values<lp::bfloat16>(3 * 50 * 20 * 32);
+  const auto w = draw.values<lp::bfloat16>(32 * 3 * 3 * 9);
+  const auto gradient_on = [&](const auto& exec) {
+    auto dx = test::filled<float>(3 * 50 * 20 * 9, 0);
+    lp::conv2d_backward_data(exec, lp::view(dy, 3, 50, 20, 32), lp::view(w, 32, 3, 3, 9),
+                             lp::view(dx, 3, 50, 20, 9), {.padding = {1, 1}});
+    return dx;
+  };
+  CHECK(gradient_on(lp::parallel{.threads = 5}) == gradient_on(lp::parallel{.threads = 1}));
 }
 
 TEST_CASE("block_int16 is at work wherever the manual says so") {

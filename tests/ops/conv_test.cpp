@@ -55,6 +55,12 @@ TEST_CASE("a convolution's epilogue sees pixels or filters as rows") {
   CHECK(holds_positions(y_memory, 4));
   CHECK(holds_positions(x_memory, 6));
   CHECK(holds_positions(w_memory, 18));
+
+  // From one channel to several, the input's gradient takes another way.
+  const auto lone = lp::view(x_memory, 2, 12, 10, 1);
+  lp::conv2d_backward_data(test::exec(), y, lp::view(w_memory.data(), 4, 4, 2, 1), lone,
+                           {.stride = {4, 2}}, position_only{});
+  CHECK(holds_positions(x_memory, 1));
 }
 
 TEST_CASE("convolutions refuse wrong geometries") {

@@ -38,9 +38,9 @@ struct known_product {
   }
 };
 
-// Plain, few rows, few columns, computed as its transpose, and a split sum.
+// Plain, few rows, few columns, computed as its transpose, as dot products, and a split sum.
 std::vector<known_product> known_products() {
-  return {{13, 21, 9}, {2, 35, 40}, {35, 2, 40}, {9, 50, 520}, {6, 7, 4200}};
+  return {{13, 21, 9}, {2, 35, 40}, {35, 2, 40}, {19, 50, 520}, {11, 50, 520}, {6, 7, 4200}};
 }
 
 }  // namespace
@@ -99,6 +99,29 @@ TEST_CASE("stochastic output numbers its elements in row-major order") {
               .seed = 7, .step = 3, .index = 5 + row * product.n + column};
           return lp::cast<lp::bfloat16>(2 * sum, counters);
         })));
+  }
+}
+
+TEST_CASE("a product rounds to bfloat16 as a cast does") {
+  auto hard = test::reference<lp::bfloat16>::hard_floats(0);
+  std::erase_if(hard, [](float x) { return std::abs(x) < 0x1p-126F; });  // which may be flushed
+  hard.insert(hard.end(), {std::bit_cast<float>(0x7fffffffU), std::bit_cast<float>(0xff800001U)});
+  constexpr lp::index_t rows = 5;
+  const auto ones = test::filled<float>(rows, 1);
+  // Values around the largest, and then a sample of all binades.
+  for (const lp::index_t columns : {9, 21, 32, 47, 4001}) {
+    const lp::index_t step = columns > 100 ? 97 : 1;
+    test::vector<float> b;
+    test::vector<lp::bfloat16> expected;
+    for (lp::index_t i = 0; i < rows * columns; ++i) {
+      const float value = hard.rbegin()[i % columns * step];
+      if (i < columns) b.push_back(value);
+      expected.emplace_back(value);
+    }
+    test::vector<lp::bfloat16> c(expected.size());
+    lp::gemm(test::exec(), lp::view(ones, rows, 1), lp::view(b, 1, columns),
+             lp::view(c, rows, columns));
+    CHECK(test::same_numbers(c, expected));
   }
 }
 

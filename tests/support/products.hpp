@@ -128,7 +128,8 @@ template <class A, class B, class C, class Matmul = lp::as_stored, class Exec>
 void try_large_gemms(const Exec& exec, unsigned seed) {
   random draw(seed);
   constexpr index_t shapes[][3] = {{53, 37, 1100}, {7, 600, 33},  {1030, 9, 21}, {9, 19, 4501},
-                                   {1, 4200, 9},   {3, 21, 9001}, {530, 1, 77},  {20, 61, 515}};
+                                   {1, 4200, 9},   {3, 21, 9001}, {530, 1, 77},  {20, 61, 515},
+                                   {14, 67, 777},  {70, 7, 600}};
   for (const auto& [m, n, k] : shapes) {
     for (int layout = 0; layout < 3; ++layout) try_gemm<A, B, C, Matmul>(exec, draw, m, n, k);
   }
@@ -240,7 +241,8 @@ void try_convs(const Exec& exec, unsigned seed, int trials) {
     try_conv<In, Out, Matmul>(exec, draw, random_conv(draw));
 }
 
-// Patches deeper than a block, sums that are split, whole registers of channels, and depthwise.
+// Patches deeper than a block, sums that are split, whole registers of channels, depthwise, and
+// gradients that are scattered onto one canvas or several.
 template <class In, class Out, class Matmul = lp::as_stored, class Exec>
 void try_large_convs(const Exec& exec, unsigned seed) {
   random draw(seed);
@@ -252,7 +254,12 @@ void try_large_convs(const Exec& exec, unsigned seed) {
       {{2, 6, 6, 12}, {12, 3, 3, 1}, {.padding = {1, 1}, .groups = 12}},
       {{1, 5, 7, 270}, {270, 3, 2, 1}, {.stride = {2, 2}, .padding = {1, 1}, .groups = 270}},
       {{3, 40, 40, 3}, {3, 2, 2, 1}, {.dilation = {1, 2}, .groups = 3}},
-      {{1, 7, 8, 35}, {33, 3, 3, 35}, {.padding = {1, 1}}}};
+      {{1, 7, 8, 35}, {33, 3, 3, 35}, {.padding = {1, 1}}},
+      {{2, 5, 6, 17}, {64, 3, 2, 17}, {.padding = {1, 0}}},
+      {{1, 75, 5, 2},
+       {10, 3, 2, 1},
+       {.stride = {2, 1}, .padding = {2, 1}, .dilation = {2, 1}, .groups = 2}},
+      {{1, 41, 7, 3}, {7, 2, 2, 3}, {.stride = {11, 3}}}};
   for (const conv_case& each : cases) {
     for (int layout = 0; layout < 2; ++layout) try_conv<In, Out, Matmul>(exec, draw, each);
   }

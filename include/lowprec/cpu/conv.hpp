@@ -6,6 +6,7 @@
 #include "lowprec/cpu/product/choice.hpp"
 #include "lowprec/cpu/product/depthwise.hpp"
 #include "lowprec/cpu/product/driver.hpp"
+#include "lowprec/cpu/product/scatter.hpp"
 
 namespace lowprec::detail::cpu {
 
@@ -22,6 +23,9 @@ class convolution {
   // dx = patches of dy, under the transposed window * reversed filters
   void plan_backward_data(const conv_geometry& geometry, const tensor_shape& dy,
                           const tensor_shape& w, const tensor_shape& dx) {
+    canvases_ = {geometry, dx.extents.image, w.extents.channel};
+    if (canvases_.suits(w.extents.image / geometry.groups))
+      return plan_scatter(geometry.groups, dy, w, dx);
     start(pass::backward_data, geometry.vertical.transposed(), geometry.horizontal.transposed(),
           geometry.groups, dy, w);
     is_depthwise_ ? describe_taps(w, true, layouts_.b)
@@ -56,6 +60,9 @@ class convolution {
               return compute(
                   pool, depthwise_product{work, sums_over_pixels, multiply_depthwise<Isa, a_type>});
           }
+          if (pass_ == pass::scatter)
+            return compute(pool,
+                           scattered_product{work, &canvases_, &on_canvas_, add_to_canvas<Isa>});
           if (sums_over_pixels)
             std::swap(work.a, work.b);  // dy goes first, because it is the one with zeros
           compute(pool, work, is_in_panels<B>);
@@ -63,7 +70,25 @@ class convolution {
   }
 
  private:
-  enum class pass { forward, backward_data, backward_weights };
+  enum class pass { forward, backward_data, scatter, backward_weights };
+
+  // patches of dx += dy * filters
+  void plan_scatter(index_t groups, const tensor_shape& dy, const tensor_shape& w,
+                    const tensor_shape& dx) {
+    pass_ = pass::scatter;
+    is_depthwise_ = false;
+    groups_ = groups;
+    describe_all_pixels(dy, layouts_.a);
+    describe_filters(w, groups, layouts_.b);
+    describe_all_pixels(dx, layouts_.c);
+    canvases_.describe_patches(on_canvas_);
+  }
+
+  void describe_all_pixels(const tensor_shape& tensor, layout& matrix) {
+    const auto each = [](index_t size) { return window_axis{size, size, 1, 1, 0, 1}; };
+    bands_.cut(each(tensor.extents.row), each(tensor.extents.pixel));
+    bands_.describe_pixels(tensor, groups_, matrix);
+  }
 
   void start(pass which, const window_axis& vertical, const window_axis& horizontal, index_t groups,
              const tensor_shape& source, const tensor_shape& w) {
@@ -79,6 +104,7 @@ class convolution {
   product_shape shape() const {
     const index_t pixels = layouts_.a.rows();
     const index_t terms = layouts_.a.columns();
+    if (pass_ == pass::scatter) return {groups_, pixels, on_canvas_.columns(), terms};
     if (pass_ != pass::backward_weights) return {groups_, pixels, layouts_.c.columns(), terms};
     const index_t filters = layouts_.b.columns();
     return is_depthwise_ ? product_shape{1, terms, filters, pixels}
@@ -87,12 +113,14 @@ class convolution {
 
   // Patches of an odd number of channels would have to be copied, a few elements at a time.
   bool suits_pairs() const {
-    return !is_depthwise_ &&
-           (channels_ % 2 == 0 || channels_ > 2 || pass_ == pass::backward_weights);
+    return !is_depthwise_ && (channels_ % 2 == 0 || channels_ > 2 || pass_ == pass::scatter ||
+                              pass_ == pass::backward_weights);
   }
 
   window_bands bands_;
   product_layouts layouts_;  // `a` is the patches
+  canvas_plan canvases_;
+  layout on_canvas_;
   pass pass_ = pass::forward;
   bool is_depthwise_ = false;
   index_t groups_ = 1;

@@ -28,6 +28,13 @@ few_rows_product with_few_rows(product work, const A& a, const B& b) {
   return {work, b_stride, multiply_few_rows<Isa, source, false>};
 }
 
+template <class Dispatch, class A, class B>
+index_t unpacked_rows_for(const B& b_lines) {
+  if (!is_view<B> || b_lines.stride(1) != 1) return few_rows;
+  return most_unpacked_rows<Dispatch, typename A::value_type, typename B::value_type>(
+      b_lines.extent(1));
+}
+
 // Whether the output may as well be taken for its transpose.
 template <class Epilogue, class Rounding, class Overflow>
 constexpr bool ignores_position(const output_stage<Epilogue, Rounding, Overflow>& /*stage*/) {
@@ -44,8 +51,8 @@ void multiply_lines(const thread_pool& pool, const A& a, const B& b, const array
   const bool turns_c = swapped && ignores_position(stage) && c.stride(0) == 1;
   describe(c, !turns_c, {batch.c, c.extent(0)}, layouts->c);
   // A decoder reads along its own rows, which a lone row or column may not be.
-  const bool few = !is_in_panels<B> && a.extent(0) <= few_rows && layouts->b.step() == 1 &&
-                   (is_view<B> || smaller(b.extent(0), b.extent(1)) > 1);
+  const bool few = !is_in_panels<B> && a.extent(0) <= unpacked_rows_for<Dispatch, A>(b) &&
+                   layouts->b.step() == 1 && (is_view<B> || smaller(b.extent(0), b.extent(1)) > 1);
   const bool a_by_line = few || runs_along_rows(a);
   describe(a, a_by_line, {batch.a}, layouts->a);
 
@@ -67,12 +74,14 @@ void gemm(const thread_pool& pool, const A& a, const B& b, const array_view<C, 2
   const index_t rows = c.extent(0);
   const index_t columns = c.extent(1);
 
+  const index_t few =
+      columns < rows ? unpacked_rows_for<Dispatch, B>(a) : unpacked_rows_for<Dispatch, A>(b_lines);
   // The second operand is packed and the first need not be. So a large B that lies along the sum,
   // as a layer's weights do, goes first, where the sum is long enough to pay for transposing the
   // result.
   constexpr index_t least_swapped_depth = 512;
   constexpr index_t most_swapped_rows = 256;
-  const bool swap = smaller(rows, columns) <= few_rows
+  const bool swap = smaller(rows, columns) <= few
                         ? columns < rows
                         : rows < columns && rows <= most_swapped_rows && runs_along_rows(b_lines) &&
                               a.extent(1) >= least_swapped_depth;

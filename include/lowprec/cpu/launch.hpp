@@ -3,6 +3,7 @@
 
 #include <type_traits>
 
+#include "lowprec/cpu/streaming.hpp"
 #include "lowprec/cpu/subnormals.hpp"
 #include "lowprec/cpu/workers.hpp"
 #include "lowprec/ops/cursor.hpp"
@@ -36,11 +37,21 @@ struct one_core {
   using bits = typename Isa::u32;
   // A few arrays of this length stay in L1, and the prefetchers still see steady streams.
   static constexpr int strip_length = 256;
+  static constexpr bool can_stream = true;
 
   template <class F>
   LOWPREC_INLINE void each(index_t begin, index_t end, const F& f) const {
     for_each_register<Isa>(begin, end, [&](index_t index, int count) LOWPREC_INLINE {
       f(cursor{index, count});
+    });
+  }
+
+  template <class T, class F>
+  LOWPREC_INLINE void each_streamed(T* output, index_t begin, index_t end, const F& f) const {
+    write_streamed(output, begin, end, [&](index_t first, index_t size, T* place) LOWPREC_INLINE {
+      for_each_register<Isa>(0, size, [&](index_t i, int count) LOWPREC_INLINE {
+        f(cursor{first + i, count}, place + i);
+      });
     });
   }
 

@@ -19,7 +19,9 @@ inline bool is_depthwise(const tensor_shape& w, index_t groups) {
 template <class Dispatch, class Input, class T, class Exec>
 bool prepack(const array_view<const T, 4>& w, const prepack_options& options,
              buffer<T, Exec>& memory) {
-  if (options.rows <= few_rows || w.size() == 0 || is_depthwise(w, options.groups)) return false;
+  const bool is_matrix = w.stride(1) == 0 && w.stride(2) == 0;  // real pixels have strides
+  const index_t few = is_matrix ? most_unpacked_rows<Dispatch, Input, T>(w.extent(3)) : few_rows;
+  if (options.rows <= few || w.size() == 0 || is_depthwise(w, options.groups)) return false;
   layout filters;
   describe_filters(w, options.groups, filters);
   with_kernels<Dispatch, as_stored, Input, T>(

@@ -34,10 +34,14 @@ struct transform_body : Inputs... {
   F f;
   Rounding rounding;
   Output output;
+  bool outgrows_caches;
 
   template <class Team>
   LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
     const auto prepared = prepare(rounding);
+    if constexpr (is_plain_narrowing && requires { Team::can_stream; }) {
+      if (outgrows_caches) return stream(team, begin, end, prepared);
+    }
     team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
       at.store(output, this->evaluate(at), prepared, Overflow{});
     });
@@ -47,7 +51,26 @@ struct transform_body : Inputs... {
   LOWPREC_LANEWISE auto evaluate(const cursor<Isa>& at) const {
     return call_on_lanes<Isa>(f, at.count, at.load(Inputs::array)...);
   }
+
+ private:
+  // Other work is seldom bound by memory alone, and not worth compiling twice.
+  static constexpr bool is_plain_narrowing =
+      std::same_as<F, identity> && std::is_pointer_v<Output> &&
+      (std::same_as<decltype(Inputs::array), const float*> && ...);
+
+  template <class Team, class Prepared>
+  LOWPREC_LANEWISE void stream(const Team& team, index_t begin, index_t end,
+                               const Prepared& prepared) const {
+    team.each_streamed(output, begin, end, [&](const auto& at, Output place) LOWPREC_INLINE {
+      (at.prefetch(Inputs::array, chunk_size), ...);
+      store_lanes<typename Team::isa>(place, this->evaluate(at), at.count,
+                                      draw<typename Team::bits>(prepared, at.index), Overflow{});
+    });
+  }
 };
+
+// Elements, at which a conversion's source alone is 64 MB.
+inline constexpr index_t least_streamed_size = index_t{1} << 24;
 
 // Unchecked. Each array is a pointer to `size` contiguous elements, or a view of that many.
 template <class Exec, class F, class Rounding, class Overflow, class Output, class... Inputs>
@@ -55,7 +78,7 @@ void transform_arrays(const Exec& exec, index_t size, const F& f, const Rounding
                       Overflow /*overflow*/, const Output& output, const Inputs&... inputs) {
   [&]<std::size_t... I>(std::index_sequence<I...>) {
     using body = transform_body<F, Rounding, Overflow, Output, numbered_input<I, Inputs>...>;
-    map(exec, size, body{{inputs}..., f, rounding, output});
+    map(exec, size, body{{inputs}..., f, rounding, output, size >= least_streamed_size});
   }
   (std::index_sequence_for<Inputs...>{});
 }

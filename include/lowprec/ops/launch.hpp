@@ -3,6 +3,8 @@
 // A kernel is a functor with `operator()(team, item)`. A team is one core with SIMD lanes on a CPU.
 // Kernels assume only this of it, so that it can as well be a warp or a block:
 //   team.each(begin, end, f)      f(cursor) over the elements of a range, shared among the members
+//   team.each_streamed(output, begin, end, f)   where `can_stream`: f(cursor, place) leaves at
+//                                 `place` what then goes to `output`, past the caches
 //   team.each_in_rows(n, m, f)    f(row)(cursor) over the m columns of each of n rows
 //   team.each_index(count, f)     f(i), one number at a time
 //   team.reduce(value, combine)   the members' values combined in a fixed order, given to all

@@ -193,6 +193,15 @@ struct avx512 {
     _mm256_mask_storeu_epi16(target, first(count), halves);
   }
 
+  // `count` lanes of two registers, with the codec's bits in half of its instructions.
+  LOWPREC_DETAIL_AVX512 static void store_bfloat16_pair(void* target, f32 low, f32 high,
+                                                        int count) {
+    const u32 upper_halves = u32::iota() * 0x40004U + 0x30001U;
+    _mm512_mask_storeu_epi16(target, first_halves(count),
+                             _mm512_permutex2var_epi16(rounded_upper_half(low), upper_halves.v,
+                                                       rounded_upper_half(high)));
+  }
+
   LOWPREC_DETAIL_AVX512 static int append_nonzero(u32 values, u32 magnitude_bits, u32 tags,
                                                   void* value_list, void* tag_list) {
     // Compressing straight to memory is microcoded on Zen 4.
@@ -222,6 +231,15 @@ struct avx512 {
   }
   static __mmask16 first(int count) { return static_cast<__mmask16>((1U << count) - 1); }
 
+  LOWPREC_DETAIL_AVX512 static __m512i rounded_upper_half(f32 x) {
+    // A digit for each class of `x`: 0 takes the first operand, for the two kinds of NaN.
+    const u32 classes = 0x11111100U;
+    const u32 bits = f32::to_bits(
+        _mm512_maskz_fixupimm_ps(first(width), u32::from_bits(0x7fc00000U).v, x.v, classes.v, 0));
+    const __mmask16 is_odd = _mm512_test_epi32_mask(bits.v, u32(0x10000U).v);
+    return _mm512_mask_add_epi32((bits + 0x7fffU).v, is_odd, bits.v, u32(0x8000U).v);
+  }
+
   LOWPREC_DETAIL_AVX512 static __m256i load_signed_bytes(const void* source, int count) {
     return _mm256_cvtepi8_epi16(_mm_maskz_loadu_epi8(first(count), source));
   }
@@ -247,7 +265,7 @@ struct avx512::pair_unit : avx512 {
   }
 
   // The same for two registers.
-  LOWPREC_DETAIL_AVX512_BF16 static void store_flushed_pairs(void* target, f32 low, f32 high,
+  LOWPREC_DETAIL_AVX512_BF16 static void store_bfloat16_pair(void* target, f32 low, f32 high,
                                                              int count) {
     _mm512_mask_storeu_epi16(target, first_halves(count),
                              __builtin_bit_cast(__m512i, _mm512_cvtne2ps_pbh(high.v, low.v)));

@@ -35,4 +35,20 @@ void with_kernels(const product_shape& shape, bool suits_pairs, const F& f) {
   });
 }
 
+// The most rows that take dot products with a B that lies along the sum, instead of packing. Up to
+// a register's width, the micro-kernel's tiles would be one register wide, and wait for their
+// loads.
+template <class Dispatch, class A, class B>
+index_t most_unpacked_rows(index_t depth) {
+  constexpr index_t least_depth = 512;  // which pays for folding the sums
+  // B is widened again for every few rows, and bytes take the longest.
+  constexpr index_t most_for_type = sizeof(B) == 1 ? most_dotted_rows / 2 : most_dotted_rows;
+  index_t most = few_rows;
+  if (depth < least_depth) return most;
+  with_kernels<Dispatch, as_stored, A, B>({}, true, [&](auto, auto, const kernel_set& kernels) {
+    if (kernels.per_word == 1) most = smaller(kernels.width, most_for_type);
+  });
+  return most;
+}
+
 }  // namespace lowprec::detail::cpu

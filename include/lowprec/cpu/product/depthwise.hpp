@@ -141,7 +141,8 @@ class depthwise_worker {
 };
 
 inline void compute(const thread_pool& pool, const depthwise_product& work) {
-  perform_tasks<depthwise_worker>(pool, work, tiling(work.shape, work.kernels->width, pool.size()));
+  perform_tasks<depthwise_worker>(pool, work,
+                                  tiling(work.shape, work.kernels->width, true, pool.size()));
 }
 
 }  // namespace lowprec::detail::cpu

@@ -23,7 +23,7 @@ class product_worker {
     if (is_direct()) work_.c.widen_bias(t.group, t.columns, kernels_.width, scratch_->bias);
     index_t k = t.depth.begin;
     do {  // once even for an empty sum, which still has zeros to store
-      block b = load_block(t, t.depth.piece(k, tiles_.depth_block()));
+      block& b = block_for(t, t.depth.piece(k, tiles_.depth_block()));
       for (index_t row = t.rows.begin; row < t.rows.end;) {
         const range strip = load_strip(t, row, b.depth);
         multiply_strip(t, strip, b);
@@ -35,6 +35,8 @@ class product_worker {
 
  private:
   struct block {
+    index_t group;
+    range lines;
     range depth;
     packed_panels panels;
     std::optional<bool> is_finite{};  // found out when a strip first needs to know
@@ -50,7 +52,14 @@ class product_worker {
     return rows.size() * ceil_div(columns.size(), kernels_.width);
   }
 
-  block load_block(const task& t, range depth) {
+  // Tasks that differ only in their rows may find their block still there.
+  block& block_for(const task& t, range depth) {
+    if (!b_ || b_->group != t.group || b_->lines != t.columns || b_->depth != depth)
+      b_ = block{t.group, t.columns, depth, load_block(t, depth)};
+    return *b_;
+  }
+
+  packed_panels load_block(const task& t, range depth) {
     const range next = t.depth.piece(depth.end, tiles_.depth_block());
     const index_t lines = tiles_.panel_lines();
     const packed_panels room{scratch_->b_block, lines,
@@ -59,11 +68,11 @@ class product_worker {
     if (!streams_a()) work_.a.prefetch(t.group, t.rows, next, sums, ahead_.a);
     if (work_.stored_b != nullptr) {
       work_.stored_b->prefetch_after(t.group, t.columns, depth, sums, ahead_.b);
-      return {depth, work_.stored_b->block(t.group, t.columns, depth, room)};
+      return work_.stored_b->block(t.group, t.columns, depth, room);
     }
     kernels_.pack_panels(work_.b, t.group, t.columns, depth, scratch_->staging, room);
     work_.b.prefetch(t.group, t.columns, next, sums, ahead_.b);
-    return {depth, room};
+    return room;
   }
 
   range load_strip(const task& t, index_t row, range depth) {
@@ -151,6 +160,7 @@ class product_worker {
   const tiling& tiles_;
   float* partials_;
   lease<worker_scratch> scratch_;
+  std::optional<block> b_;
   fetched_rows a_;
   lookahead ahead_;
   direct_rows direct_;

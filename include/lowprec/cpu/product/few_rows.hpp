@@ -4,13 +4,16 @@
 
 #include "lowprec/cpu/product/fold.hpp"
 #include "lowprec/cpu/product/operand.hpp"
-#include "lowprec/cpu/product/unroll.hpp"
+#include "lowprec/cpu/unroll.hpp"
 
 namespace lowprec::detail::cpu {
 
 inline constexpr int few_rows = 4;
+// Dot products take more than that, a few at a time, while B's lines stay in the cache.
+inline constexpr int most_dotted_rows = 16;
 
-// sums += a * b. Both `a` and `sums` have room for `few_rows` rows, padded to whole registers.
+// sums += a * b. Both `a` and `sums` are padded to whole registers, and `rows` is 1 or a multiple
+// of `few_rows`.
 struct few_rows_job {
   const std::byte* a;  // floats, or bfloat16 where `dot_lines` takes pairs
   index_t a_stride;    // in bytes
@@ -69,50 +72,61 @@ class row_of_b<decoder<Pointer>> {
   index_t first_;
 };
 
-// B is contiguous along the sum: dot products, several lines at once, which hides the latency of
-// the sums and of memory. With `Pairs`, both are bfloat16 and need no widening.
+// B is contiguous along the sum: dot products of `Rows` rows with several lines at once, which
+// hides the latency of the sums and of memory. With `Pairs`, both are bfloat16 and need no
+// widening.
+template <class Isa, int Rows, int Lines, class Source, bool Pairs>
+LOWPREC_INLINE inline void dot_tile(const few_rows_job& job, index_t row, index_t line) {
+  using lanes = typename Isa::f32;
+  constexpr index_t per_register = Pairs ? 2 * Isa::width : Isa::width;
+  row_of_b<Source> sources[Lines];
+  row_of_b<Source> later[Lines];  // the hardware does not foresee the start of the next lines
+  // Each pass over these lines fetches its share of the next ones.
+  const int passes = job.rows > 2 * Rows ? 4 : (job.rows > Rows ? 2 : 1);
+  lanes sums[Rows * Lines];
+  unroll<Lines>([&](int j) LOWPREC_INLINE {
+    sources[j] = {job, smaller(line + j, job.lines - 1)};
+    later[j] = {job, smaller(line + Lines + (j & ~(passes - 1)) + row / Rows, job.lines - 1)};
+  });
+  unroll<Rows * Lines>([&](int n) LOWPREC_INLINE { sums[n] = 0.0F; });
+  const auto add = [&](index_t k, int count) LOWPREC_INLINE {
+    unroll<Lines>([&](int j) LOWPREC_INLINE {
+      later[j].prefetch(k);
+      if constexpr (Pairs) {
+        const auto values = Isa::load_pairs(sources[j].at(k), count);
+        unroll<Rows>([&](int i) LOWPREC_INLINE {
+          sums[i * Lines + j] =
+              Isa::dot(Isa::load_pairs(job.row_of_a<bfloat16>(row + i) + k, count), values,
+                       sums[i * Lines + j]);
+        });
+      } else {
+        const lanes values = sources[j].template load<Isa>(k, count);
+        unroll<Rows>([&](int i) LOWPREC_INLINE {
+          sums[i * Lines + j] =
+              lane::mul_add(load_lanes<Isa>(job.row_of_a<float>(row + i) + k, count), values,
+                            sums[i * Lines + j]);
+        });
+      }
+    });
+  };
+  index_t k = 0;
+  for (; k + per_register <= job.depth; k += per_register) add(k, per_register);
+  if (k < job.depth) add(k, static_cast<int>(job.depth - k));
+
+  float shares[Isa::width];
+  store_lanes<Isa>(shares, fold_together<Isa, Rows * Lines>(sums, plus{}));
+  unroll<Rows * Lines>([&](int n) LOWPREC_INLINE {
+    job.sums[(row + n / Lines) * job.sums_stride + line + n % Lines] +=
+        shares[n * Isa::width / (Rows * Lines)];
+  });
+}
+
 template <class Isa, int Rows, class Source, bool Pairs>
 LOWPREC_INLINE inline void dot_lines(const few_rows_job& job) {
-  using lanes = typename Isa::f32;
-  constexpr int together = Rows == 1 ? 4 : 2;
-  constexpr index_t per_register = Pairs ? 2 * Isa::width : Isa::width;
-  for (index_t line = 0; line < job.lines; line += together) {
-    row_of_b<Source> sources[together];
-    row_of_b<Source> later[together];  // the hardware does not foresee the start of the next lines
-    lanes sums[Rows][together];
-    unroll<together>([&](int j) LOWPREC_INLINE {
-      sources[j] = {job, smaller(line + j, job.lines - 1)};
-      later[j] = {job, smaller(line + together + j, job.lines - 1)};
-      unroll<Rows>([&](int i) LOWPREC_INLINE { sums[i][j] = 0.0F; });
-    });
-    const auto add = [&](index_t k, int count) LOWPREC_INLINE {
-      unroll<together>([&](int j) LOWPREC_INLINE {
-        later[j].prefetch(k);
-        if constexpr (Pairs) {
-          const auto values = Isa::load_pairs(sources[j].at(k), count);
-          unroll<Rows>([&](int i) LOWPREC_INLINE {
-            sums[i][j] =
-                Isa::dot(Isa::load_pairs(job.row_of_a<bfloat16>(i) + k, count), values, sums[i][j]);
-          });
-        } else {
-          const lanes values = sources[j].template load<Isa>(k, count);
-          unroll<Rows>([&](int i) LOWPREC_INLINE {
-            sums[i][j] = lane::mul_add(load_lanes<Isa>(job.row_of_a<float>(i) + k, count), values,
-                                       sums[i][j]);
-          });
-        }
-      });
-    };
-    index_t k = 0;
-    for (; k + per_register <= job.depth; k += per_register) add(k, per_register);
-    if (k < job.depth) add(k, static_cast<int>(job.depth - k));
-    unroll<Rows>([&](int i) LOWPREC_INLINE {
-      float shares[Isa::width];
-      store_lanes<Isa>(shares, fold_together<Isa, together>(sums[i], plus{}));
-      unroll<together>([&](int j) LOWPREC_INLINE {
-        job.sums[i * job.sums_stride + line + j] += shares[j * Isa::width / together];
-      });
-    });
+  constexpr int lines = smaller(Isa::width / Rows, 4);  // whose sums fold into one register
+  for (index_t line = 0; line < job.lines; line += lines) {
+    for (index_t row = 0; row < (Rows == 1 ? 1 : job.rows); row += Rows)
+      dot_tile<Isa, Rows, lines, Source, Pairs>(job, row, line);
   }
 }
 

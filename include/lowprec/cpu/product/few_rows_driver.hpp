@@ -23,8 +23,8 @@ class few_rows_worker {
     // A register more than the block, for the lines that the kernels compute past the edge.
     const index_t stride = round_up(t.columns.size(), 32) + 16;
     const index_t a_stride = padded_row_bytes(tiles_.depth_block() * word_bytes);
-    const index_t rows = t.rows.size() == 1 ? 1 : few_rows;
-    std::byte* const a = scratch_->a_strip.bytes;
+    const index_t rows = t.rows.size() == 1 ? 1 : round_up(t.rows.size(), few_rows);
+    auto* const a = reinterpret_cast<std::byte*>(scratch_->b_block);  // which B does not need
     std::fill_n(scratch_->sums, rows * stride, 0.0F);
     std::fill(a + t.rows.size() * a_stride, a + rows * a_stride, std::byte{});
 
@@ -35,7 +35,7 @@ class few_rows_worker {
       const index_t corner =
           by_line ? t.columns.begin * work_.b_stride + k : k * work_.b_stride + t.columns.begin;
       // A decoder's least scale is a subnormal.
-      const flushed_subnormals mode(work_.b.stored_size != 0 && work_.a.packed_size == word_bytes);
+      const flushed_subnormals mode(!work_.b.is_decoded() && work_.a.packed_size == word_bytes);
       work_.multiply({.a = a,
                       .a_stride = a_stride,
                       .rows = rows,
@@ -52,8 +52,8 @@ class few_rows_worker {
   }
 
  private:
-  static_assert(few_rows * padded_row_bytes(few_rows_block * word_bytes) <=
-                index_t{sizeof(staging_area)});
+  static_assert(most_dotted_rows * padded_row_bytes(few_rows_block * word_bytes) <=
+                largest_block_bytes);
 
   const few_rows_product& work_;
   const tiling& tiles_;
@@ -62,7 +62,10 @@ class few_rows_worker {
 };
 
 inline void compute(const thread_pool& pool, const few_rows_product& work) {
-  perform_tasks<few_rows_worker>(pool, work, tiling(work.shape, work.kernels->width, pool.size()));
+  // Many lines are enough to share, and are read fastest from end to end.
+  const bool may_split = work.shape.columns < 256;
+  perform_tasks<few_rows_worker>(pool, work,
+                                 tiling(work.shape, work.kernels->width, may_split, pool.size()));
 }
 
 }  // namespace lowprec::detail::cpu

@@ -18,6 +18,7 @@ struct range {
   index_t begin;
   index_t end;
 
+  bool operator==(const range&) const = default;
   index_t size() const { return end - begin; }
   // The part of at most `length` that starts at `first`.
   range piece(index_t first, index_t length) const { return {first, smaller(first + length, end)}; }
@@ -139,8 +140,9 @@ class layout {
   index_t columns() const { return columns_; }
   index_t step() const { return step_; }
   bool has_contiguous_rows() const {
-    return step_ == 1 && runs_.size() == bands_.size() && !runs_.empty() &&
-           runs_[0].length == columns_;
+    return step_ == 1 && runs_.size() == bands_.size() &&
+           std::all_of(runs_.begin(), runs_.end(),
+                       [&](const run& each) { return each.length == columns_; });
   }
   const group_shift& per_group() const { return per_group_; }
 

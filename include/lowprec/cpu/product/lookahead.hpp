@@ -5,10 +5,9 @@
 #include <cstdint>
 
 #include "lowprec/cpu/product/layout.hpp"
+#include "lowprec/cpu/streaming.hpp"
 
 namespace lowprec::detail::cpu {
-
-inline constexpr index_t line_bytes = 64;
 
 class prefetcher {
  public:

@@ -154,6 +154,7 @@ struct operand {
             decode_run<Isa, Packed, Pointer>};
   }
 
+  bool is_decoded() const { return stored_size == 0; }
   index_t lines() const { return rows_are_lines ? shape->rows() : shape->columns(); }
   index_t depth() const { return rows_are_lines ? shape->columns() : shape->rows(); }
 

@@ -87,7 +87,7 @@ struct output {
     output made{&shape, transposed,
                 data,   sizeof(Out),
                 &stage, store_run<Isa, Out, output_stage<Epilogue, Rounding, Overflow>>};
-    if constexpr (std::same_as<Out, direct_type<Isa>> && std::same_as<Rounding, nearest_even> &&
+    if constexpr (stores_directly<Isa, Out> && std::same_as<Rounding, nearest_even> &&
                   std::same_as<Overflow, no_saturate>) {
       if (!transposed && shape.has_contiguous_rows())
         made.direct = scale_and_bias::of(stage.epilogue);
@@ -103,6 +103,7 @@ struct output {
   }
 
   void point_at_rows(index_t group, range rows, index_t column, direct_rows& strip) const {
+    strip.holds_floats = stored_size == sizeof(float);
     std::byte* const origin =
         static_cast<std::byte*>(data) + (group * shape->per_group().offset + column) * stored_size;
     shape->for_each_piece(rows, strip_rows, [&](const band& owner, range piece) {

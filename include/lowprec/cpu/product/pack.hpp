@@ -5,7 +5,7 @@
 #include <bit>
 
 #include "lowprec/cpu/product/operand.hpp"
-#include "lowprec/cpu/product/unroll.hpp"
+#include "lowprec/cpu/unroll.hpp"
 
 namespace lowprec::detail::cpu {
 
@@ -59,6 +59,8 @@ class packer {
       }
       return;
     }
+    if (PerWord == 1 && !b.is_decoded() && b.shape->has_contiguous_rows())
+      return widen_steps(b, group, lines, depth, target);
     for (index_t step = 0; step * PerWord < depth.size(); step += fetched_steps) {
       const index_t steps = fetch_steps(b, group, lines, depth, step, staging, fetched);
       copy_steps(fetched, steps, {target.at(0, step), target.panel_lines, target.panel_words});
@@ -89,6 +91,20 @@ class packer {
   static constexpr index_t width = Isa::width;
   static constexpr index_t element_bytes = word_bytes / PerWord;
   static constexpr index_t fetched_steps = strip_rows / PerWord / width * width;
+
+  // A plain matrix of steps needs no rearranging, so it is widened straight into the panels. They
+  // have no room for what a decoder writes past the end of a row.
+  static void widen_steps(const operand& b, index_t group, range lines, range depth,
+                          const packed_panels& target) {
+    for (index_t k = depth.begin; k < depth.end; k += strip_rows) {
+      word* first = target.at(0, k - depth.begin);
+      for (index_t line = lines.begin; line < lines.end; line += target.panel_lines) {
+        b.copy_block(group, depth.piece(k, strip_rows), lines.piece(line, target.panel_lines),
+                     false, reinterpret_cast<std::byte*>(first), target.panel_lines * word_bytes);
+        first += target.panel_words;
+      }
+    }
+  }
 
   // Fetches the rows that make the next steps, and returns how many steps they are.
   static index_t fetch_steps(const operand& source, index_t group, range lines, range depth,

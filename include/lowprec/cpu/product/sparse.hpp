@@ -53,7 +53,8 @@ class sparse_unit {
     const index_t vectors = ceil_div(lines, Isa::width);
     const index_t most_per_row = depth * (vectors - 1) * Isa::sparse_percent / (100 * vectors);
     constexpr index_t least_depth = 64;  // below which the loops' ends cost more than is saved
-    if (depth < least_depth || most_per_row == 0 || (PerWord == 2 && a.ends_in_half_a_word()))
+    if (depth * PerWord < least_depth || most_per_row == 0 ||
+        (PerWord == 2 && a.ends_in_half_a_word()))
       return false;
 
     bool is_sparse = true;

@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "lowprec/cpu/product/operand.hpp"
-#include "lowprec/cpu/product/unroll.hpp"
+#include "lowprec/cpu/unroll.hpp"
 
 namespace lowprec::detail::cpu {
 
@@ -19,19 +19,16 @@ LOWPREC_INLINE inline sum_lanes<Unit> no_sum() {
   return std::conditional_t<std::same_as<sum_lanes<Unit>, typename Unit::f32>, float, word>{0};
 }
 
-template <class Unit>
-concept converts_to_bfloat16 = requires {
-  &Unit::store_flushed_bfloat16;
-};
-
-// The one type that a unit's kernels can store themselves, because it takes one instruction.
-template <class Unit>
-using direct_type = std::conditional_t<converts_to_bfloat16<Unit>, bfloat16, float>;
+// The types that a unit's kernels store themselves, because it takes few instructions.
+template <class Unit, class T>
+concept stores_directly = std::same_as<T, float> ||
+    (std::same_as<T, bfloat16>&& requires { &Unit::store_bfloat16_pair; });
 
 // A strip of an output that is `alpha * sum + bias`, rounded to nearest. With a short sum, going
 // through memory to the epilogue would take as long as the multiplications.
 struct direct_rows {
   std::byte* rows[strip_rows];
+  bool holds_floats;  // or else bfloat16
   float alpha;
   const float* bias;
 };
@@ -73,13 +70,20 @@ struct sums_target {
       });
     };
     if (output == nullptr) {
-      each_row([&](const auto& values, index_t row) LOWPREC_INLINE { keep<Unit>(values, row); });
-    } else {
-      const typename Unit::f32 alpha = output->alpha;
-      const float* const bias = output->bias + lines.begin;
-      each_row([&](const auto& values, index_t row)
-                   LOWPREC_INLINE { finish<Unit>(values, row, alpha, bias); });
+      return each_row([&](const auto& values, index_t row)
+                          LOWPREC_INLINE { keep<Unit>(values, row); });
     }
+    const typename Unit::f32 alpha = output->alpha;
+    const float* const bias = output->bias + lines.begin;
+    const auto finish_as = [&]<class T>(T /*type*/) LOWPREC_INLINE {
+      each_row([&](const auto& values, index_t row) LOWPREC_INLINE {
+        finish<Unit>(values, alpha, bias, reinterpret_cast<T*>(output->rows[row]) + lines.begin);
+      });
+    };
+    if constexpr (stores_directly<Unit, bfloat16>) {
+      if (!output->holds_floats) return finish_as(bfloat16{});
+    }
+    finish_as(float{});
   }
 
  private:
@@ -104,27 +108,24 @@ struct sums_target {
     });
   }
 
-  template <class Unit, int Vectors>
-  LOWPREC_INLINE void finish(const typename Unit::f32 (&values)[Vectors], index_t row,
-                             const typename Unit::f32& alpha, const float* bias) const {
+  template <class Unit, int Vectors, class T>
+  LOWPREC_INLINE void finish(const typename Unit::f32 (&values)[Vectors],
+                             const typename Unit::f32& alpha, const float* bias, T* target) const {
     constexpr int width = Unit::width;
-    auto* const target = reinterpret_cast<direct_type<Unit>*>(output->rows[row]) + lines.begin;
-    const int in_last = static_cast<int>(lines.size()) - (Vectors - 1) * width;
-    const auto count = [&](int j) { return j + 1 < Vectors ? width : in_last; };
+    constexpr int together = sizeof(float) / sizeof(T);
     const auto result = [&](int j) LOWPREC_INLINE {
       return lane::mul_add(values[j], alpha, load_lanes<Unit>(bias + j * width));
     };
-    constexpr int pairs = converts_to_bfloat16<Unit> ? Vectors / 2 : 0;
-    if constexpr (pairs > 0) {
-      unroll<pairs>([&](int pair) LOWPREC_INLINE {
-        const int j = 2 * pair;
-        Unit::store_flushed_pairs(target + j * width, result(j), result(j + 1),
-                                  width + count(j + 1));
-      });
-    }
-    unroll<Vectors - 2 * pairs>([&](int i) LOWPREC_INLINE {
-      const int j = 2 * pairs + i;
-      store_lanes<Unit>(target + j * width, result(j), count(j), nearest_or_flushed{});
+    unroll<(Vectors + together - 1) / together>([&](int i) LOWPREC_INLINE {
+      const int j = i * together;
+      const int count =
+          j + together < Vectors ? together * width : static_cast<int>(lines.size()) - j * width;
+      if constexpr (together == 1) {
+        store_lanes<Unit>(target + j * width, result(j), count);
+      } else {
+        Unit::store_bfloat16_pair(target + j * width, result(j),
+                                  result(j + 1 < Vectors ? j + 1 : j), count);
+      }
     });
   }
 };

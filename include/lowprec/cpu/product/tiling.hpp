@@ -63,10 +63,9 @@ class tiling {
   }
 
   // For kernels that pack nothing.
-  tiling(const product_shape& shape, index_t width, index_t threads)
+  tiling(const product_shape& shape, index_t width, bool may_split, index_t threads)
       : shape_(shape), sums_stride_(round_up(shape.columns, width)), panel_lines_(width) {
-    // Many lines are enough to share, and are read fastest from end to end.
-    split_and_staff(shape.rows > few_rows || shape.columns < 256, threads);
+    split_and_staff(may_split, threads);
     depth_block_ =
         even_size(split_depth_, shape.rows == 1 ? 4 * few_rows_block : few_rows_block, width);
     column_block_ = even_size(shape.columns, few_rows_block, width);

@@ -1,0 +1,63 @@
+// Writes an array that is too long for any cache. An ordinary store first reads the line that it is
+// about to replace, which is a quarter of a conversion's traffic.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+
+#include "lowprec/core/integer.hpp"
+#include "lowprec/cpu/isa/x86.hpp"
+#include "lowprec/cpu/unroll.hpp"
+
+namespace lowprec::detail::cpu {
+
+inline constexpr index_t line_bytes = 64;
+
+#if defined(LOWPREC_DETAIL_X86)
+// Both start a cache line.
+template <std::size_t Bytes>
+LOWPREC_INLINE inline void stream_lines(void* target, const void* source) {
+  unroll<Bytes / sizeof(__m128i)>([&](int i) LOWPREC_INLINE {
+    _mm_stream_si128(static_cast<__m128i*>(target) + i, static_cast<const __m128i*>(source)[i]);
+  });
+}
+
+// Such stores are not ordered with later ones, like that which tells another thread of them.
+inline void finish_streaming() { _mm_sfence(); }
+#else
+template <std::size_t Bytes>
+LOWPREC_INLINE inline void stream_lines(void* target, const void* source) {
+  std::memcpy(target, source, Bytes);
+}
+
+inline void finish_streaming() {}
+#endif
+
+// Has `fill(first, count, place)` make elements `begin` to `end - 1` of `output`, a piece at a
+// time. The pieces are taken from several places in turn, because each stream has its own
+// prefetcher.
+template <class T, class Fill>
+LOWPREC_INLINE inline void write_streamed(T* output, index_t begin, index_t end, const Fill& fill) {
+  constexpr index_t piece = line_bytes;  // elements, so whole lines of any type
+  constexpr index_t streams = 8;
+  const auto address = static_cast<index_t>(reinterpret_cast<std::intptr_t>(output + begin));
+  const index_t origin = begin - address % line_bytes / index_t{sizeof(T)};
+  const index_t turns = ceil_div(end - origin, streams * piece);
+
+  alignas(line_bytes) T room[piece];
+  for (index_t n = 0; n < turns * streams; ++n) {
+    const index_t start = origin + (n % streams * turns + n / streams) * piece;
+    const index_t first = larger(start, begin);
+    const index_t last = smaller(start + piece, end);
+    if (last - first == piece) {
+      fill(first, piece, room);
+      stream_lines<sizeof room>(output + first, room);
+    } else if (first < last) {
+      fill(first, last - first, output + first);
+    }
+  }
+  finish_streaming();
+}
+
+}  // namespace lowprec::detail::cpu
