@@ -20,7 +20,6 @@ endif()
 # What the training examples share.
 add_library(example_command STATIC common/command.cpp common/results.cpp)
 set_target_properties(example_command PROPERTIES UNITY_BUILD ON)
-target_compile_options(example_command PRIVATE -O0) # it runs for an instant
 target_link_libraries(example_command PUBLIC lowprec_example)
 if(TARGET MPI::MPI_CXX)
   target_sources(example_command PRIVATE common/ranks_mpi.cpp)
