@@ -1105,11 +1105,12 @@ LOWPREC_LANEWISE constexpr auto for_magnitude(const Drawn& rounding, const Bits&
   }
 }
 
-// value / 2^shift, rounded. `Shift` is an int below the width of `Word`, or lanes of any amounts.
-// Where a lane's amount passes the width, its value has at least two leading zero bits.
+// `value`, moved so that dropping its last `shift` bits rounds it. `Shift` is an int below the
+// width of `Word`, or lanes of any amounts. Where a lane's amount passes the width, its value has
+// at least two leading zero bits, and all but the top bit are to be dropped.
 template <class Word, class Bits, class Shift, class Drawn>
-LOWPREC_LANEWISE constexpr Bits round_off(const Bits& value, const Shift& shift,
-                                          const Drawn& rounding) {
+LOWPREC_LANEWISE constexpr Bits nudged(const Bits& value, const Shift& shift,
+                                       const Drawn& rounding) {
   constexpr int top = 8 * sizeof(Word) - 1;
   const Shift within = lane::min(shift, Shift(top));
   const Shift kept = Shift(top + 1) - within;
@@ -1117,19 +1118,26 @@ LOWPREC_LANEWISE constexpr Bits round_off(const Bits& value, const Shift& shift,
   [[maybe_unused]] const Bits under_one = Bits(~Word{0}) >> kept;
 
   if constexpr (std::same_as<Drawn, nearest_even>) {
-    return (value + under_half + ((value >> within) & Word{1})) >> within;
+    return value + under_half + ((value >> within) & Word{1});
   } else if constexpr (std::same_as<Drawn, nearest_away>) {
-    return (value + under_half + Word{1}) >> within;
+    return value + under_half + Word{1};
   } else if constexpr (std::same_as<Drawn, toward_zero>) {
-    return value >> within;
+    return value;
   } else if constexpr (std::same_as<Drawn, directed<Bits>>) {
-    return (value + (under_one & rounding.outward)) >> within;
+    return value + (under_one & rounding.outward);
   } else if constexpr (std::same_as<Drawn, to_odd>) {
-    return (value | ((value & under_one) + under_one)) >> within;
+    return value | ((value & under_one) + under_one);
   } else {
     const Bits aligned = value >> lane::min(Shift(shift - within), Shift(top));
-    return (aligned + (rounding.fraction >> kept)) >> within;
+    return aligned + (rounding.fraction >> kept);
   }
+}
+
+// value / 2^shift, rounded.
+template <class Word, class Bits, class Shift, class Drawn>
+LOWPREC_LANEWISE constexpr Bits round_off(const Bits& value, const Shift& shift,
+                                          const Drawn& rounding) {
+  return nudged<Word>(value, shift, rounding) >> lane::min(shift, Shift(8 * sizeof(Word) - 1));
 }
 
 // The code for a magnitude that was rounded as if the exponent had no upper limit.
@@ -1323,6 +1331,27 @@ LOWPREC_LANEWISE constexpr Bits with_sign(Bits code, const Bits& source) {
   }
 }
 
+// Whether a `To` is the upper bits of a `From`. A carry then ends in infinity at the latest, so the
+// sign can stay where it is.
+template <class To, class From, class Overflow>
+concept only_drops_bits = codes<To>::bias == codes<From>::bias&& codes<To>::has_infinity &&
+                          (codes<To>::mantissa_bits < codes<From>::mantissa_bits) &&
+                          (std::same_as<Overflow, within_range> ||
+                           std::same_as<Overflow, no_saturate>);
+
+// Leaves its code in those upper bits, above what is to be dropped.
+template <class To, class From, class Overflow, class Bits, class Drawn>
+LOWPREC_LANEWISE constexpr Bits encode_in_place(const Bits& source, const Drawn& drawn) {
+  using from = codes<From>;
+  using word = typename from::word;
+  constexpr int dropped_bits = from::mantissa_bits - codes<To>::mantissa_bits;
+  const Bits code =
+      nudged<word>(source, dropped_bits, for_magnitude(drawn, source >> from::magnitude_bits));
+  if constexpr (std::same_as<Overflow, within_range>) return code;
+  return lane::select(exceeds(source & from::magnitude, from::overflow),
+                      Bits(word{codes<To>::nan} << dropped_bits), code);
+}
+
 // Rounds the bits of a float or a double (`From`) to those of a `To`.
 template <class To, class From, class Overflow, class Bits, class Drawn>
 LOWPREC_LANEWISE constexpr Bits encode(const Bits& source, const Drawn& drawn) {
@@ -1336,17 +1365,11 @@ LOWPREC_LANEWISE constexpr Bits encode(const Bits& source, const Drawn& drawn) {
     if (!__builtin_is_constant_evaluated()) return encode_in_hardware<To>(source);
   }
 
-  const Bits magnitude = source & from::magnitude;
-  const auto rounding = for_magnitude(drawn, source >> from::magnitude_bits);
-  constexpr bool only_drops_bits = to::bias == from::bias && to::has_infinity && dropped_bits > 0;
-  if constexpr (only_drops_bits && std::same_as<Overflow, within_range>) {
-    return round_off<word>(source, dropped_bits, rounding) << to::padding_bits;
-  } else if constexpr (only_drops_bits && std::same_as<Overflow, no_saturate>) {
-    // A carry ends in infinity at the latest, so the sign can stay where it is.
-    return lane::select(exceeds(magnitude, from::overflow), Bits(to::nan),
-                        round_off<word>(source, dropped_bits, rounding))
-           << to::padding_bits;
+  if constexpr (only_drops_bits<To, From, Overflow>) {
+    return encode_in_place<To, From, Overflow>(source, drawn) >> dropped_bits << to::padding_bits;
   } else {
+    const Bits magnitude = source & from::magnitude;
+    const auto rounding = for_magnitude(drawn, source >> from::magnitude_bits);
     if constexpr (std::integral<Bits> && to::bias != from::bias && !to::is_scale) {
       // A lone value can afford a branch around all that only the ends of the range need.
       constexpr word rebias = word{from::bias - to::bias} << from::mantissa_bits;
@@ -2021,6 +2044,8 @@ using products = typename checked_products<Matmul, Exec>::type;
 //   load_half, load_e4m3, load_e5m2    in hardware, where `converts_half`
 //   store_half                         optional; in hardware, to nearest even
 //   load_nibbles(source, sixteen)      optional; the floats that a register's 4-bit codes choose
+//   load_upper_halves                  optional; 16-bit words, in the upper half of each lane
+//   store_upper_halves                 optional; the reverse
 //   store_flushed_bfloat16             optional; in hardware, with subnormals as zero
 
 #include <concepts>
@@ -2043,10 +2068,22 @@ LOWPREC_LANEWISE typename Isa::f32 load_lanes(const T* source, int count = Isa::
     return Isa::load_e5m2(source, count);
   } else if constexpr (std::same_as<T, float8_e4m3fn> && Isa::converts_half) {
     return Isa::load_e4m3(source, count);
+  } else if constexpr (std::same_as<T, bfloat16> && requires { &Isa::load_upper_halves; }) {
+    return lane::from_bits(Isa::load_upper_halves(source, count));
   } else {
     using word = typename codes<format_of<T>>::storage;
     const auto values = decode<format_of<T>>(Isa::template load<word>(source, count));
     return codes<format_of<T>>::is_scale ? only_first<Isa>(count, values) : values;
+  }
+}
+
+template <class Isa>
+LOWPREC_LANEWISE void store_upper_halves(bfloat16* target, const typename Isa::u32& bits,
+                                         int count) {
+  if constexpr (requires { &Isa::store_upper_halves; }) {
+    Isa::store_upper_halves(target, bits, count);
+  } else {
+    Isa::template store<std::uint16_t>(target, bits >> 16, count);
   }
 }
 
@@ -2060,7 +2097,7 @@ LOWPREC_LANEWISE void store_lanes(T* target, const typename Isa::f32& values,
   if constexpr (std::same_as<T, float> && overflows) {
     Isa::template store<word>(target, lane::to_bits(values), count);
   } else if constexpr (std::same_as<Drawn, exact> && std::same_as<T, bfloat16>) {
-    Isa::template store<word>(target, lane::to_bits(values) >> 16, count);
+    store_upper_halves<Isa>(target, lane::to_bits(values), count);
   } else if constexpr (std::same_as<Drawn, exact>) {
     store_lanes<Isa>(target, values, count);
   } else if constexpr (std::same_as<Drawn, nearest_or_flushed>) {
@@ -2073,6 +2110,11 @@ LOWPREC_LANEWISE void store_lanes(T* target, const typename Isa::f32& values,
   } else if constexpr (std::same_as<T, half> && requires { &Isa::store_half; } && overflows &&
                        std::same_as<Drawn, nearest_even>) {
     Isa::store_half(target, values, count);
+  } else if constexpr (std::same_as<T, bfloat16> && overflows &&
+                       requires { &Isa::store_upper_halves; }) {
+    store_upper_halves<Isa>(
+        target, encode_in_place<format_of<T>, binary32, Overflow>(lane::to_bits(values), rounding),
+        count);
   } else {
     Isa::template store<word>(
         target, encode<format_of<T>, binary32, Overflow>(lane::to_bits(values), rounding), count);
@@ -2440,7 +2482,7 @@ struct cursor {
                                  [[maybe_unused]] index_t ahead) const {
 #if !defined(__CUDA_ARCH__)
     const auto address =
-        reinterpret_cast<std::intptr_t>(array + index) + ahead * index_t{sizeof(T)};
+        reinterpret_cast<std::intptr_t>(array) + (index + ahead) * index_t{sizeof(T)};
     __builtin_prefetch(
         reinterpret_cast<const void*>(address));  // NOLINT(performance-no-int-to-ptr)
 #endif
@@ -2983,13 +3025,23 @@ LOWPREC_LANEWISE Lane limited(const Lane& x, std::uint32_t largest) {
   return lane::from_bits(lane::min(bits & 0x7fffffffU, largest) | (bits & 0x80000000U));
 }
 
+// The same for a result of arithmetic, which is no signalling NaN, and which may be flushed.
+template <class Lane>
+LOWPREC_LANEWISE Lane limited_result(const Lane& x, std::uint32_t largest) {
+  if constexpr (requires { &Lane::min_magnitude; }) {
+    return Lane::min_magnitude(x, lane::from_bits(largest));
+  } else {
+    return limited(x, largest);
+  }
+}
+
 template <class T, class Lane>
 LOWPREC_LANEWISE Lane finite_in(const Lane& x) {
   constexpr auto largest = lane::to_bits(decode<format_of<T>>(codes<format_of<T>>::largest));
-  return limited(x, largest);
+  return limited_result(x, largest);
 }
 
-// Stores any bits as finite values.
+// Stores any results as finite values.
 template <class Cursor, class T, class Rounding = nearest_even>
 LOWPREC_LANEWISE void store_finite(const Cursor& at, T* array, const typename Cursor::lanes& values,
                                    const Rounding& rounding = {}) {
@@ -3108,7 +3160,7 @@ struct kept_weights<split_master, bfloat16> {
   template <class Cursor, class Lane>
   LOWPREC_LANEWISE void add(const Cursor& at, const Lane& value, const Lane& change,
                             const noise& /*source*/) const {
-    split(at, limited(value + change, largest));
+    split(at, limited_result(value + change, largest));
   }
 
   template <class Cursor, class Lane>
@@ -3157,7 +3209,7 @@ struct kept_weights<kahan, Weight> {
     const Lane before = at.load(weights);
     const Lane owed = at.load(extra) + change;
     store_finite(at, weights, before + owed);
-    at.store(extra, limited(owed - (at.load(weights) - before), largest_extra), source,
+    at.store(extra, limited_result(owed - (at.load(weights) - before), largest_extra), source,
              within_range{});
   }
 
@@ -3206,8 +3258,8 @@ namespace detail {
 // The moments of a tensor, one array after another, or none while `values` is null. Every form has
 //   stride_for(size)       how many of `storage` one of those arrays takes
 //   from(moment, first)    the same from a later moment, and from a multiple of 32 elements, on
-//   load(moment, strip, lanes)   for strips that start at a multiple of its `unit`
-//   store                  for a register, or with a `unit` above 1 for a strip
+//   load, store            for a register, or with a `unit` above 1 for a strip that starts at a
+//                          multiple of it
 template <class State>
 struct kept_moments {
   using storage = State;
@@ -3223,10 +3275,9 @@ struct kept_moments {
     return {values + moment * stride + first, stride};
   }
 
-  template <class Strip, class Lanes>
-  LOWPREC_LANEWISE void load(int moment, const Strip& part, Lanes* lanes) const {
-    part.each([&](int i, const auto& at)
-                  LOWPREC_INLINE { lanes[i] = at.load(values + moment * stride); });
+  template <class Cursor>
+  LOWPREC_LANEWISE auto load(int moment, const Cursor& at) const {
+    return at.load(values + moment * stride);
   }
 
   // Rounded to nearest, a narrow second moment would never decay: 0.999 * v rounds back to v.
@@ -3282,7 +3333,7 @@ struct kept_moments<block8> {
     using bits = typename isa::u32;
     using code = block8_code<bits>;
     part.each([&](int i, const auto& at) LOWPREC_INLINE {
-      lanes[i] = lane::select(at.active(), limited(lanes[i], code::highest_top), 0.0F);
+      lanes[i] = lane::select(at.active(), limited_result(lanes[i], code::highest_top), 0.0F);
     });
     each_block(moment, part, [&](int first, storage* header) LOWPREC_INLINE {
       bits joined = 0U;
@@ -7040,6 +7091,9 @@ auto table_of(const Exec& exec, std::vector<Source>& sources, const RowOf& row_o
 
 namespace lowprec::detail {
 
+// How far ahead of itself a step fetches its arrays.
+inline constexpr index_t prefetched_elements = 512;
+
 struct gradient_slot {
   const void* values;
   index_t size;
@@ -7056,6 +7110,12 @@ struct gradient_source : gradient_slot {
   LOWPREC_LANEWISE typename Cursor::lanes load(const Cursor& at) const {
     if (std::same_as<Gradient, float> || is_sum) return at.load(static_cast<const float*>(values));
     return at.load(static_cast<const Gradient*>(values));
+  }
+
+  template <class Cursor>
+  LOWPREC_LANEWISE void prefetch(const Cursor& at) const {
+    if (is_sum) return at.prefetch(static_cast<const float*>(values), prefetched_elements);
+    at.prefetch(static_cast<const Gradient*>(values), prefetched_elements);
   }
 };
 
@@ -7110,15 +7170,19 @@ struct inspect_kernel {
                                                        const gradient_source<Gradient>& source,
                                                        work_item chunk, float factor) {
     using isa = typename Team::isa;
+    // Two sums take turns, or each multiplication would wait for the one before.
     typename Team::lanes squares = 0.0F;
+    typename Team::lanes others = 0.0F;
     typename Team::bits largest = 0U;
     team.each(chunk.begin(), chunk.end(source.size),
               [&](const typename Team::cursor& at) LOWPREC_INLINE {
                 const auto g = source.load(at);
                 largest = lane::max(largest, lane::to_bits(g) & 0x7fffffffU);
-                squares = lane::mul_add(g * factor, g * factor, squares);
+                const auto sum = lane::mul_add(g * factor, g * factor, others);
+                others = squares;
+                squares = sum;
               });
-    const double sum = fold_lanes<isa>(squares, plus{});
+    const double sum = fold_lanes<isa>(squares + others, plus{});
     return team.reduce(gradient_summary{sum / (double{factor} * double{factor}),
                                         fold_lanes<isa>(largest, maximum{})},
                        plus{});
@@ -14229,8 +14293,8 @@ struct avx512 {
   static constexpr int width = 16;
   static constexpr bool converts_half = true;
 
-  // 32 registers hold 24 sums. Narrow tiles are limited by the integer registers for their rows.
-  static constexpr int tile_rows[] = {12, 8, 8, 6};
+  // 32 registers hold 24 sums. Rows a power of two apart share a set of L1, which may hold only 8.
+  static constexpr int tile_rows[] = {8, 8, 8, 6};
   // Half of the L2 of Skylake-X and Zen 4.
   static constexpr index_t block_bytes = index_t{512} << 10;
 
@@ -14335,6 +14399,10 @@ struct avx512 {
 
     LOWPREC_DETAIL_AVX512 static f32 min(f32 a, f32 b) { return _mm512_min_ps(a.v, b.v); }
     LOWPREC_DETAIL_AVX512 static f32 max(f32 a, f32 b) { return _mm512_max_ps(a.v, b.v); }
+    // The lesser magnitude, which a quiet NaN never is, with the sign of `x`.
+    LOWPREC_DETAIL_AVX512 static f32 min_magnitude(f32 x, f32 limit) {
+      return _mm512_maskz_range_ps(first(width), x.v, limit.v, 0b0010);
+    }
     LOWPREC_DETAIL_AVX512 static f32 sqrt(f32 x) { return _mm512_sqrt_ps(x.v); }
     LOWPREC_DETAIL_AVX512 static f32 mul_add(f32 a, f32 b, f32 c) {
       return _mm512_fmadd_ps(a.v, b.v, c.v);
@@ -14368,6 +14436,19 @@ struct avx512 {
     }
   }
 
+  // One shuffle, where widening and shifting would be two operations.
+  LOWPREC_DETAIL_AVX512 static u32 load_upper_halves(const void* source, int count) {
+    return _mm512_maskz_permutexvar_epi16(
+        0xaaaaaaaaU, (u32::iota() << 16).v,
+        _mm512_castsi256_si512(_mm256_maskz_loadu_epi16(first(count), source)));
+  }
+
+  LOWPREC_DETAIL_AVX512 static void store_upper_halves(void* target, u32 words, int count) {
+    _mm256_mask_storeu_epi16(
+        target, first(count),
+        _mm512_castsi512_si256(_mm512_permutexvar_epi16(upper_halves(), words.v)));
+  }
+
   LOWPREC_DETAIL_AVX512 static f32 load_half(const void* source, int count) {
     return _mm512_cvtph_ps(_mm256_maskz_loadu_epi16(first(count), source));
   }
@@ -14398,9 +14479,8 @@ struct avx512 {
   // `count` lanes of two registers, with the codec's bits in half of its instructions.
   LOWPREC_DETAIL_AVX512 static void store_bfloat16_pair(void* target, f32 low, f32 high,
                                                         int count) {
-    const u32 upper_halves = u32::iota() * 0x40004U + 0x30001U;
     _mm512_mask_storeu_epi16(target, first_halves(count),
-                             _mm512_permutex2var_epi16(rounded_upper_half(low), upper_halves.v,
+                             _mm512_permutex2var_epi16(rounded_upper_half(low), upper_halves(),
                                                        rounded_upper_half(high)));
   }
 
@@ -14432,6 +14512,11 @@ struct avx512 {
     return static_cast<__mmask32>((std::uint64_t{1} << count) - 1);
   }
   static __mmask16 first(int count) { return static_cast<__mmask16>((1U << count) - 1); }
+
+  // Their places among the 16-bit words of two registers.
+  LOWPREC_DETAIL_AVX512 static __m512i upper_halves() {
+    return (u32::iota() * 0x40004U + 0x30001U).v;
+  }
 
   LOWPREC_DETAIL_AVX512 static __m512i rounded_upper_half(f32 x) {
     // A digit for each class of `x`: 0 takes the first operand, for the two kinds of NaN.
@@ -15308,6 +15393,13 @@ struct stepped_tensor {
     return finite_in<float>(source.load(at) * factors[0] * factors[1]);
   }
 
+  template <class Cursor>
+  LOWPREC_LANEWISE void prefetch(const Cursor& at) const {
+    source.prefetch(at);
+    at.prefetch(kept.weights, prefetched_elements);
+    if constexpr (Kept::keeps_extra) at.prefetch(kept.extra, prefetched_elements);
+  }
+
   LOWPREC_HOST_DEVICE noise moment_noise(std::uint64_t moment) const {
     return noise({counters.seed, counters.stream + 1 + moment, counters.step});
   }
@@ -15753,46 +15845,56 @@ struct elementwise_pass {
 
  private:
   static constexpr bool has_blocks = kept_moments<State>::unit > 1;
+  static constexpr bool is_float = std::same_as<State, float>;
   static constexpr int slots = moment_slots<Rule>;
 
+  // The rule runs over a whole strip, and then the roundings do.
   template <bool Stores, class Team, class Take, int... M>
   LOWPREC_LANEWISE void run(const Team& team, work_item chunk, const Take& take,
                             std::integer_sequence<int, M...> /*moments*/) const {
+    using lanes = typename Team::lanes;
+    using cursor = typename Team::cursor;
     const auto tensor = job[chunk.tensor];
     const kept_moments<State> kept = moments[chunk.tensor];
+    const bool has_moments = kept.values != nullptr;
+    const bool stores = Stores && has_moments;
     [[maybe_unused]] const noise noises[] = {tensor.moment_noise(M)..., tensor.weight_noise};
-    each_strip<kept_moments<State>::unit>(
-        team, chunk.begin(), chunk.end(tensor.source.size),
-        [&]<class Strip>(const Strip& part) LOWPREC_INLINE {
-          using lanes = typename Team::lanes;
-          using cursor = typename Team::cursor;
-          lanes flow[Strip::registers];  // the gradients, and then the changes
-          [[maybe_unused]] lanes held[slots][Strip::registers];
-          part.each([&](int i, const cursor& at) LOWPREC_INLINE { flow[i] = tensor.gradient(at); });
-          if (kept.values != nullptr) {
-            for (int m = 0; m < Rule::moments; ++m) kept.load(m, part, held[m]);
-          } else {
-            for (int i = 0; i < Strip::registers; ++i) ((held[M][i] = 0.0F), ...);
-          }
-          part.each([&](int i, const cursor& at) LOWPREC_INLINE {
-            lanes moment[slots];
-            moment[0] = 0.0F;
-            ((moment[M] = held[M][i]), ...);
-            flow[i] = apply_rule(tensor.rule, tensor.kept.value(at), flow[i], moment, tensor.terms);
-            ((held[M][i] = moment[M]), ...);
-          });
-          const bool stores = Stores && kept.values != nullptr;
-          part.each([&](int i, const cursor& at) LOWPREC_INLINE {
-            take(tensor, at, tensor.kept.value(at), flow[i]);
-            if constexpr (!has_blocks) {
-              if (stores) (kept.store(M, at, held[M][i], tensor.weight_noise), ...);
-            }
-          });
-          if constexpr (has_blocks) {
-            for (int m = 0; stores && m < Rule::moments; ++m)
-              kept.store(m, part, held[m], noises[m]);
-          }
-        });
+    const auto step = [&]<class Strip>(const Strip& part) LOWPREC_INLINE {
+      lanes changes[Strip::registers];
+      [[maybe_unused]] lanes held[slots][Strip::registers];
+      if constexpr (has_blocks) {
+        for (int m = 0; has_moments && m < Rule::moments; ++m) kept.load(m, part, held[m]);
+      }
+      part.each([&](int i, const cursor& at) LOWPREC_INLINE {
+        lanes moment[slots];
+        moment[0] = 0.0F;
+        if constexpr (has_blocks) {
+          ((moment[M] = has_moments ? held[M][i] : lanes(0.0F)), ...);
+        } else {
+          ((moment[M] = has_moments ? kept.load(M, at) : lanes(0.0F)), ...);
+        }
+        changes[i] = apply_rule(tensor.rule, tensor.kept.value(at), tensor.gradient(at), moment,
+                                tensor.terms);
+        if constexpr (is_float) {
+          if (stores) (kept.store(M, at, moment[M], tensor.weight_noise), ...);
+        } else {
+          ((held[M][i] = moment[M]), ...);
+        }
+      });
+      part.each([&](int i, const cursor& at) LOWPREC_INLINE {
+        // Or memory would stand idle during this stage.
+        tensor.prefetch(at);
+        (at.prefetch(kept.values, M * kept.stride + prefetched_elements), ...);
+        take(tensor, at, tensor.kept.value(at), changes[i]);
+        if constexpr (!is_float && !has_blocks) {
+          if (stores) (kept.store(M, at, held[M][i], tensor.weight_noise), ...);
+        }
+      });
+      if constexpr (has_blocks) {
+        for (int m = 0; stores && m < Rule::moments; ++m) kept.store(m, part, held[m], noises[m]);
+      }
+    };
+    each_strip<kept_moments<State>::unit>(team, chunk.begin(), chunk.end(tensor.source.size), step);
   }
 };
 

@@ -73,6 +73,27 @@ LOWPREC_LANEWISE constexpr Bits with_sign(Bits code, const Bits& source) {
   }
 }
 
+// Whether a `To` is the upper bits of a `From`. A carry then ends in infinity at the latest, so the
+// sign can stay where it is.
+template <class To, class From, class Overflow>
+concept only_drops_bits = codes<To>::bias == codes<From>::bias&& codes<To>::has_infinity &&
+                          (codes<To>::mantissa_bits < codes<From>::mantissa_bits) &&
+                          (std::same_as<Overflow, within_range> ||
+                           std::same_as<Overflow, no_saturate>);
+
+// Leaves its code in those upper bits, above what is to be dropped.
+template <class To, class From, class Overflow, class Bits, class Drawn>
+LOWPREC_LANEWISE constexpr Bits encode_in_place(const Bits& source, const Drawn& drawn) {
+  using from = codes<From>;
+  using word = typename from::word;
+  constexpr int dropped_bits = from::mantissa_bits - codes<To>::mantissa_bits;
+  const Bits code =
+      nudged<word>(source, dropped_bits, for_magnitude(drawn, source >> from::magnitude_bits));
+  if constexpr (std::same_as<Overflow, within_range>) return code;
+  return lane::select(exceeds(source & from::magnitude, from::overflow),
+                      Bits(word{codes<To>::nan} << dropped_bits), code);
+}
+
 // Rounds the bits of a float or a double (`From`) to those of a `To`.
 template <class To, class From, class Overflow, class Bits, class Drawn>
 LOWPREC_LANEWISE constexpr Bits encode(const Bits& source, const Drawn& drawn) {
@@ -86,17 +107,11 @@ LOWPREC_LANEWISE constexpr Bits encode(const Bits& source, const Drawn& drawn) {
     if (!__builtin_is_constant_evaluated()) return encode_in_hardware<To>(source);
   }
 
-  const Bits magnitude = source & from::magnitude;
-  const auto rounding = for_magnitude(drawn, source >> from::magnitude_bits);
-  constexpr bool only_drops_bits = to::bias == from::bias && to::has_infinity && dropped_bits > 0;
-  if constexpr (only_drops_bits && std::same_as<Overflow, within_range>) {
-    return round_off<word>(source, dropped_bits, rounding) << to::padding_bits;
-  } else if constexpr (only_drops_bits && std::same_as<Overflow, no_saturate>) {
-    // A carry ends in infinity at the latest, so the sign can stay where it is.
-    return lane::select(exceeds(magnitude, from::overflow), Bits(to::nan),
-                        round_off<word>(source, dropped_bits, rounding))
-           << to::padding_bits;
+  if constexpr (only_drops_bits<To, From, Overflow>) {
+    return encode_in_place<To, From, Overflow>(source, drawn) >> dropped_bits << to::padding_bits;
   } else {
+    const Bits magnitude = source & from::magnitude;
+    const auto rounding = for_magnitude(drawn, source >> from::magnitude_bits);
     if constexpr (std::integral<Bits> && to::bias != from::bias && !to::is_scale) {
       // A lone value can afford a branch around all that only the ends of the range need.
       constexpr word rebias = word{from::bias - to::bias} << from::mantissa_bits;

@@ -6,6 +6,8 @@
 //   load_half, load_e4m3, load_e5m2    in hardware, where `converts_half`
 //   store_half                         optional; in hardware, to nearest even
 //   load_nibbles(source, sixteen)      optional; the floats that a register's 4-bit codes choose
+//   load_upper_halves                  optional; 16-bit words, in the upper half of each lane
+//   store_upper_halves                 optional; the reverse
 //   store_flushed_bfloat16             optional; in hardware, with subnormals as zero
 #pragma once
 
@@ -33,10 +35,22 @@ LOWPREC_LANEWISE typename Isa::f32 load_lanes(const T* source, int count = Isa::
     return Isa::load_e5m2(source, count);
   } else if constexpr (std::same_as<T, float8_e4m3fn> && Isa::converts_half) {
     return Isa::load_e4m3(source, count);
+  } else if constexpr (std::same_as<T, bfloat16> && requires { &Isa::load_upper_halves; }) {
+    return lane::from_bits(Isa::load_upper_halves(source, count));
   } else {
     using word = typename codes<format_of<T>>::storage;
     const auto values = decode<format_of<T>>(Isa::template load<word>(source, count));
     return codes<format_of<T>>::is_scale ? only_first<Isa>(count, values) : values;
+  }
+}
+
+template <class Isa>
+LOWPREC_LANEWISE void store_upper_halves(bfloat16* target, const typename Isa::u32& bits,
+                                         int count) {
+  if constexpr (requires { &Isa::store_upper_halves; }) {
+    Isa::store_upper_halves(target, bits, count);
+  } else {
+    Isa::template store<std::uint16_t>(target, bits >> 16, count);
   }
 }
 
@@ -50,7 +64,7 @@ LOWPREC_LANEWISE void store_lanes(T* target, const typename Isa::f32& values,
   if constexpr (std::same_as<T, float> && overflows) {
     Isa::template store<word>(target, lane::to_bits(values), count);
   } else if constexpr (std::same_as<Drawn, exact> && std::same_as<T, bfloat16>) {
-    Isa::template store<word>(target, lane::to_bits(values) >> 16, count);
+    store_upper_halves<Isa>(target, lane::to_bits(values), count);
   } else if constexpr (std::same_as<Drawn, exact>) {
     store_lanes<Isa>(target, values, count);
   } else if constexpr (std::same_as<Drawn, nearest_or_flushed>) {
@@ -63,6 +77,11 @@ LOWPREC_LANEWISE void store_lanes(T* target, const typename Isa::f32& values,
   } else if constexpr (std::same_as<T, half> && requires { &Isa::store_half; } && overflows &&
                        std::same_as<Drawn, nearest_even>) {
     Isa::store_half(target, values, count);
+  } else if constexpr (std::same_as<T, bfloat16> && overflows &&
+                       requires { &Isa::store_upper_halves; }) {
+    store_upper_halves<Isa>(
+        target, encode_in_place<format_of<T>, binary32, Overflow>(lane::to_bits(values), rounding),
+        count);
   } else {
     Isa::template store<word>(
         target, encode<format_of<T>, binary32, Overflow>(lane::to_bits(values), rounding), count);

@@ -101,11 +101,12 @@ LOWPREC_LANEWISE constexpr auto for_magnitude(const Drawn& rounding, const Bits&
   }
 }
 
-// value / 2^shift, rounded. `Shift` is an int below the width of `Word`, or lanes of any amounts.
-// Where a lane's amount passes the width, its value has at least two leading zero bits.
+// `value`, moved so that dropping its last `shift` bits rounds it. `Shift` is an int below the
+// width of `Word`, or lanes of any amounts. Where a lane's amount passes the width, its value has
+// at least two leading zero bits, and all but the top bit are to be dropped.
 template <class Word, class Bits, class Shift, class Drawn>
-LOWPREC_LANEWISE constexpr Bits round_off(const Bits& value, const Shift& shift,
-                                          const Drawn& rounding) {
+LOWPREC_LANEWISE constexpr Bits nudged(const Bits& value, const Shift& shift,
+                                       const Drawn& rounding) {
   constexpr int top = 8 * sizeof(Word) - 1;
   const Shift within = lane::min(shift, Shift(top));
   const Shift kept = Shift(top + 1) - within;
@@ -113,19 +114,26 @@ LOWPREC_LANEWISE constexpr Bits round_off(const Bits& value, const Shift& shift,
   [[maybe_unused]] const Bits under_one = Bits(~Word{0}) >> kept;
 
   if constexpr (std::same_as<Drawn, nearest_even>) {
-    return (value + under_half + ((value >> within) & Word{1})) >> within;
+    return value + under_half + ((value >> within) & Word{1});
   } else if constexpr (std::same_as<Drawn, nearest_away>) {
-    return (value + under_half + Word{1}) >> within;
+    return value + under_half + Word{1};
   } else if constexpr (std::same_as<Drawn, toward_zero>) {
-    return value >> within;
+    return value;
   } else if constexpr (std::same_as<Drawn, directed<Bits>>) {
-    return (value + (under_one & rounding.outward)) >> within;
+    return value + (under_one & rounding.outward);
   } else if constexpr (std::same_as<Drawn, to_odd>) {
-    return (value | ((value & under_one) + under_one)) >> within;
+    return value | ((value & under_one) + under_one);
   } else {
     const Bits aligned = value >> lane::min(Shift(shift - within), Shift(top));
-    return (aligned + (rounding.fraction >> kept)) >> within;
+    return aligned + (rounding.fraction >> kept);
   }
+}
+
+// value / 2^shift, rounded.
+template <class Word, class Bits, class Shift, class Drawn>
+LOWPREC_LANEWISE constexpr Bits round_off(const Bits& value, const Shift& shift,
+                                          const Drawn& rounding) {
+  return nudged<Word>(value, shift, rounding) >> lane::min(shift, Shift(8 * sizeof(Word) - 1));
 }
 
 // The code for a magnitude that was rounded as if the exponent had no upper limit.

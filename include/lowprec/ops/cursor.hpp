@@ -75,7 +75,7 @@ struct cursor {
                                  [[maybe_unused]] index_t ahead) const {
 #if !defined(__CUDA_ARCH__)
     const auto address =
-        reinterpret_cast<std::intptr_t>(array + index) + ahead * index_t{sizeof(T)};
+        reinterpret_cast<std::intptr_t>(array) + (index + ahead) * index_t{sizeof(T)};
     __builtin_prefetch(
         reinterpret_cast<const void*>(address));  // NOLINT(performance-no-int-to-ptr)
 #endif

@@ -8,6 +8,9 @@
 
 namespace lowprec::detail {
 
+// How far ahead of itself a step fetches its arrays.
+inline constexpr index_t prefetched_elements = 512;
+
 struct gradient_slot {
   const void* values;
   index_t size;
@@ -24,6 +27,12 @@ struct gradient_source : gradient_slot {
   LOWPREC_LANEWISE typename Cursor::lanes load(const Cursor& at) const {
     if (std::same_as<Gradient, float> || is_sum) return at.load(static_cast<const float*>(values));
     return at.load(static_cast<const Gradient*>(values));
+  }
+
+  template <class Cursor>
+  LOWPREC_LANEWISE void prefetch(const Cursor& at) const {
+    if (is_sum) return at.prefetch(static_cast<const float*>(values), prefetched_elements);
+    at.prefetch(static_cast<const Gradient*>(values), prefetched_elements);
   }
 };
 
@@ -78,15 +87,19 @@ struct inspect_kernel {
                                                        const gradient_source<Gradient>& source,
                                                        work_item chunk, float factor) {
     using isa = typename Team::isa;
+    // Two sums take turns, or each multiplication would wait for the one before.
     typename Team::lanes squares = 0.0F;
+    typename Team::lanes others = 0.0F;
     typename Team::bits largest = 0U;
     team.each(chunk.begin(), chunk.end(source.size),
               [&](const typename Team::cursor& at) LOWPREC_INLINE {
                 const auto g = source.load(at);
                 largest = lane::max(largest, lane::to_bits(g) & 0x7fffffffU);
-                squares = lane::mul_add(g * factor, g * factor, squares);
+                const auto sum = lane::mul_add(g * factor, g * factor, others);
+                others = squares;
+                squares = sum;
               });
-    const double sum = fold_lanes<isa>(squares, plus{});
+    const double sum = fold_lanes<isa>(squares + others, plus{});
     return team.reduce(gradient_summary{sum / (double{factor} * double{factor}),
                                         fold_lanes<isa>(largest, maximum{})},
                        plus{});

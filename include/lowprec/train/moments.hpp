@@ -22,8 +22,8 @@ namespace detail {
 // The moments of a tensor, one array after another, or none while `values` is null. Every form has
 //   stride_for(size)       how many of `storage` one of those arrays takes
 //   from(moment, first)    the same from a later moment, and from a multiple of 32 elements, on
-//   load(moment, strip, lanes)   for strips that start at a multiple of its `unit`
-//   store                  for a register, or with a `unit` above 1 for a strip
+//   load, store            for a register, or with a `unit` above 1 for a strip that starts at a
+//                          multiple of it
 template <class State>
 struct kept_moments {
   using storage = State;
@@ -39,10 +39,9 @@ struct kept_moments {
     return {values + moment * stride + first, stride};
   }
 
-  template <class Strip, class Lanes>
-  LOWPREC_LANEWISE void load(int moment, const Strip& part, Lanes* lanes) const {
-    part.each([&](int i, const auto& at)
-                  LOWPREC_INLINE { lanes[i] = at.load(values + moment * stride); });
+  template <class Cursor>
+  LOWPREC_LANEWISE auto load(int moment, const Cursor& at) const {
+    return at.load(values + moment * stride);
   }
 
   // Rounded to nearest, a narrow second moment would never decay: 0.999 * v rounds back to v.
@@ -98,7 +97,7 @@ struct kept_moments<block8> {
     using bits = typename isa::u32;
     using code = block8_code<bits>;
     part.each([&](int i, const auto& at) LOWPREC_INLINE {
-      lanes[i] = lane::select(at.active(), limited(lanes[i], code::highest_top), 0.0F);
+      lanes[i] = lane::select(at.active(), limited_result(lanes[i], code::highest_top), 0.0F);
     });
     each_block(moment, part, [&](int first, storage* header) LOWPREC_INLINE {
       bits joined = 0U;

@@ -36,6 +36,13 @@ struct stepped_tensor {
     return finite_in<float>(source.load(at) * factors[0] * factors[1]);
   }
 
+  template <class Cursor>
+  LOWPREC_LANEWISE void prefetch(const Cursor& at) const {
+    source.prefetch(at);
+    at.prefetch(kept.weights, prefetched_elements);
+    if constexpr (Kept::keeps_extra) at.prefetch(kept.extra, prefetched_elements);
+  }
+
   LOWPREC_HOST_DEVICE noise moment_noise(std::uint64_t moment) const {
     return noise({counters.seed, counters.stream + 1 + moment, counters.step});
   }

@@ -34,13 +34,23 @@ LOWPREC_LANEWISE Lane limited(const Lane& x, std::uint32_t largest) {
   return lane::from_bits(lane::min(bits & 0x7fffffffU, largest) | (bits & 0x80000000U));
 }
 
+// The same for a result of arithmetic, which is no signalling NaN, and which may be flushed.
+template <class Lane>
+LOWPREC_LANEWISE Lane limited_result(const Lane& x, std::uint32_t largest) {
+  if constexpr (requires { &Lane::min_magnitude; }) {
+    return Lane::min_magnitude(x, lane::from_bits(largest));
+  } else {
+    return limited(x, largest);
+  }
+}
+
 template <class T, class Lane>
 LOWPREC_LANEWISE Lane finite_in(const Lane& x) {
   constexpr auto largest = lane::to_bits(decode<format_of<T>>(codes<format_of<T>>::largest));
-  return limited(x, largest);
+  return limited_result(x, largest);
 }
 
-// Stores any bits as finite values.
+// Stores any results as finite values.
 template <class Cursor, class T, class Rounding = nearest_even>
 LOWPREC_LANEWISE void store_finite(const Cursor& at, T* array, const typename Cursor::lanes& values,
                                    const Rounding& rounding = {}) {
@@ -159,7 +169,7 @@ struct kept_weights<split_master, bfloat16> {
   template <class Cursor, class Lane>
   LOWPREC_LANEWISE void add(const Cursor& at, const Lane& value, const Lane& change,
                             const noise& /*source*/) const {
-    split(at, limited(value + change, largest));
+    split(at, limited_result(value + change, largest));
   }
 
   template <class Cursor, class Lane>
@@ -208,7 +218,7 @@ struct kept_weights<kahan, Weight> {
     const Lane before = at.load(weights);
     const Lane owed = at.load(extra) + change;
     store_finite(at, weights, before + owed);
-    at.store(extra, limited(owed - (at.load(weights) - before), largest_extra), source,
+    at.store(extra, limited_result(owed - (at.load(weights) - before), largest_extra), source,
              within_range{});
   }
 

@@ -27,8 +27,8 @@ struct avx512 {
   static constexpr int width = 16;
   static constexpr bool converts_half = true;
 
-  // 32 registers hold 24 sums. Narrow tiles are limited by the integer registers for their rows.
-  static constexpr int tile_rows[] = {12, 8, 8, 6};
+  // 32 registers hold 24 sums. Rows a power of two apart share a set of L1, which may hold only 8.
+  static constexpr int tile_rows[] = {8, 8, 8, 6};
   // Half of the L2 of Skylake-X and Zen 4.
   static constexpr index_t block_bytes = index_t{512} << 10;
 
@@ -133,6 +133,10 @@ struct avx512 {
 
     LOWPREC_DETAIL_AVX512 static f32 min(f32 a, f32 b) { return _mm512_min_ps(a.v, b.v); }
     LOWPREC_DETAIL_AVX512 static f32 max(f32 a, f32 b) { return _mm512_max_ps(a.v, b.v); }
+    // The lesser magnitude, which a quiet NaN never is, with the sign of `x`.
+    LOWPREC_DETAIL_AVX512 static f32 min_magnitude(f32 x, f32 limit) {
+      return _mm512_maskz_range_ps(first(width), x.v, limit.v, 0b0010);
+    }
     LOWPREC_DETAIL_AVX512 static f32 sqrt(f32 x) { return _mm512_sqrt_ps(x.v); }
     LOWPREC_DETAIL_AVX512 static f32 mul_add(f32 a, f32 b, f32 c) {
       return _mm512_fmadd_ps(a.v, b.v, c.v);
@@ -166,6 +170,19 @@ struct avx512 {
     }
   }
 
+  // One shuffle, where widening and shifting would be two operations.
+  LOWPREC_DETAIL_AVX512 static u32 load_upper_halves(const void* source, int count) {
+    return _mm512_maskz_permutexvar_epi16(
+        0xaaaaaaaaU, (u32::iota() << 16).v,
+        _mm512_castsi256_si512(_mm256_maskz_loadu_epi16(first(count), source)));
+  }
+
+  LOWPREC_DETAIL_AVX512 static void store_upper_halves(void* target, u32 words, int count) {
+    _mm256_mask_storeu_epi16(
+        target, first(count),
+        _mm512_castsi512_si256(_mm512_permutexvar_epi16(upper_halves(), words.v)));
+  }
+
   LOWPREC_DETAIL_AVX512 static f32 load_half(const void* source, int count) {
     return _mm512_cvtph_ps(_mm256_maskz_loadu_epi16(first(count), source));
   }
@@ -196,9 +213,8 @@ struct avx512 {
   // `count` lanes of two registers, with the codec's bits in half of its instructions.
   LOWPREC_DETAIL_AVX512 static void store_bfloat16_pair(void* target, f32 low, f32 high,
                                                         int count) {
-    const u32 upper_halves = u32::iota() * 0x40004U + 0x30001U;
     _mm512_mask_storeu_epi16(target, first_halves(count),
-                             _mm512_permutex2var_epi16(rounded_upper_half(low), upper_halves.v,
+                             _mm512_permutex2var_epi16(rounded_upper_half(low), upper_halves(),
                                                        rounded_upper_half(high)));
   }
 
@@ -230,6 +246,11 @@ struct avx512 {
     return static_cast<__mmask32>((std::uint64_t{1} << count) - 1);
   }
   static __mmask16 first(int count) { return static_cast<__mmask16>((1U << count) - 1); }
+
+  // Their places among the 16-bit words of two registers.
+  LOWPREC_DETAIL_AVX512 static __m512i upper_halves() {
+    return (u32::iota() * 0x40004U + 0x30001U).v;
+  }
 
   LOWPREC_DETAIL_AVX512 static __m512i rounded_upper_half(f32 x) {
     // A digit for each class of `x`: 0 takes the first operand, for the two kinds of NaN.
