@@ -11231,14 +11231,14 @@ using local_copy = std::conditional_t<std::is_trivially_copy_constructible_v<T>,
 
 // f(index, count) for each register of a range. The main loop's count is a constant, so that only
 // the last call pays for masks.
-template <class Isa, class F>
+template <class Isa, int PerLane = 1, class F>
 LOWPREC_INLINE inline void for_each_register(index_t begin, index_t end, const F& f) {
+  constexpr int size = Isa::width * PerLane;
   index_t index = begin;
   if constexpr (requires { Isa::has_cheap_ends; }) {
-    for (; index < end; index += Isa::width)
-      f(index, static_cast<int>(smaller(end - index, Isa::width)));
+    for (; index < end; index += size) f(index, static_cast<int>(smaller(end - index, size)));
   } else {
-    for (; index + Isa::width <= end; index += Isa::width) f(index, Isa::width);
+    for (; index + size <= end; index += size) f(index, size);
     if (index < end) f(index, static_cast<int>(end - index));
   }
 }
@@ -11433,20 +11433,29 @@ void copy_run(const copy_job& shared_job) {
   Isa::run([&]() LOWPREC_INLINE {
     const copy_job job = shared_job;
     const T* const first = static_cast<const T*>(job.source) + job.part.offset;
-    const auto copy_rows = [&](index_t step) LOWPREC_INLINE {
+    const auto copy_rows = [&]<int PerLane>(std::integral_constant<int, PerLane>,
+                                            index_t step) LOWPREC_INLINE {
       for (index_t row = 0; row < job.rows; ++row) {
         const T* source = first + job.offsets[row];
         // Rows are too short and too far apart for the hardware to foresee.
         const T* later = first + job.offsets[smaller(row + 4, job.rows - 1)];
         auto* target = reinterpret_cast<Packed*>(job.target + row * job.target_stride);
-        for_each_register<Isa>(0, job.part.length, [&](index_t i, int count) LOWPREC_INLINE {
-          __builtin_prefetch(later + i * step);
-          store_lanes<Isa>(target + i, gather_lanes<Isa>(source + i * step, step, count),
-                           Isa::width, exact{});
-        });
+        for_each_register<Isa, PerLane>(
+            0, job.part.length, [&](index_t i, int count) LOWPREC_INLINE {
+              __builtin_prefetch(later + i * step);
+              if constexpr (PerLane == 2) {
+                Isa::template store<word>(target + i, Isa::load_pairs(source + i, count),
+                                          Isa::width);
+              } else {
+                store_lanes<Isa>(target + i, gather_lanes<Isa>(source + i * step, step, count),
+                                 Isa::width, exact{});
+              }
+            });
       }
     };
-    job.step == 1 ? copy_rows(1) : copy_rows(job.step);
+    constexpr int unchanged_per_lane = std::same_as<T, Packed> ? word_bytes / sizeof(T) : 1;
+    job.step == 1 ? copy_rows(std::integral_constant<int, unchanged_per_lane>{}, 1)
+                  : copy_rows(std::integral_constant<int, 1>{}, job.step);
   });
 }
 
@@ -11698,8 +11707,8 @@ class packer {
     fetched_rows fetched;
     if (b.rows_are_lines) {
       for (index_t line = lines.begin; line < lines.end; line += width) {
-        b.fetch(group, lines.piece(line, width), depth, {width * PerWord, PerWord, false}, staging,
-                fetched);
+        b.fetch(group, lines.piece(line, width), depth, {width * PerWord, PerWord, false, true},
+                staging, fetched);
         transpose_lines(fetched, target.at(line - lines.begin, 0), target.panel_lines);
       }
       return;
@@ -11770,37 +11779,45 @@ class packer {
     return ceil_div(rows.size(), PerWord);
   }
 
+  // The words of one line, for `count` elements.
+  LOWPREC_INLINE static bits load_line(const std::byte* source, int count) {
+    if constexpr (PerWord == 1) {
+      return Isa::template load<word>(source, count);
+    } else {
+      return Isa::load_pairs(source, count);
+    }
+  }
+
   // The words of one step, for `count` lines.
   LOWPREC_INLINE static bits load_step(const std::byte* const* rows, index_t offset, int count) {
     if constexpr (PerWord == 1) {
       return Isa::template load<word>(rows[0] + offset, count);
     } else {
       return Isa::template load<std::uint16_t>(rows[0] + offset, count) |
-             (Isa::template load<std::uint16_t>(rows[1] + offset, count) << 16);
+             lane::to_bits(
+                 load_lanes<Isa>(reinterpret_cast<const bfloat16*>(rows[1] + offset), count));
     }
   }
 
-  // f(column, byte offset, count) for each register of the segments, in units of `Unit` elements.
-  template <int Unit, class F>
+  // f(lane's number, byte offset, elements) for each register of the segments.
+  template <int PerLane, class F>
   LOWPREC_INLINE static void for_each_square(const fetched_rows& fetched, const F& f) {
     for (index_t s = 0; s < fetched.segment_count; ++s) {
       const segment part = fetched.segments[s];
-      for_each_register<Isa>(0, part.length / Unit, [&](index_t i, int count) LOWPREC_INLINE {
-        f(part.column / Unit + i, part.byte_offset + i * Unit * element_bytes, count);
+      for_each_register<Isa, PerLane>(0, part.length, [&](index_t i, int count) LOWPREC_INLINE {
+        f((part.column + i) / PerLane, part.byte_offset + i * element_bytes, count);
       });
     }
   }
 
   static void transpose_lines(const fetched_rows& fetched, word* target, index_t stride) {
     Isa::run([&]() LOWPREC_INLINE {
-      for_each_square<PerWord>(
-          fetched, [&](index_t step, index_t offset, int count) LOWPREC_INLINE {
-            store_transposed<Isa>(
-                [&](int line) LOWPREC_INLINE {
-                  return Isa::template load<word>(fetched.rows[line] + offset, count);
-                },
-                target + step * stride, stride);
-          });
+      for_each_square<PerWord>(fetched, [&](index_t step, index_t offset,
+                                            int count) LOWPREC_INLINE {
+        store_transposed<Isa>(
+            [&](int line) LOWPREC_INLINE { return load_line(fetched.rows[line] + offset, count); },
+            target + step * stride, stride);
+      });
     });
   }
 
@@ -12720,6 +12737,7 @@ class tiling {
         even_size(split_depth_, kernels.per_word * most_steps, kernels.width * kernels.per_word);
     panel_lines_ =
         stored_panel_lines > 0 ? stored_panel_lines : best_panel(kernels) * kernels.width;
+    slab_lines_ = round_up(line_bytes, panel_lines_);
 
     // With one strip of A, a block of B is used once, and the next should arrive meanwhile.
     const index_t line_size = depth_block_ / kernels.per_word * word_bytes;
@@ -12750,7 +12768,9 @@ class tiling {
   index_t depth_block() const { return depth_block_; }
   index_t panel_lines() const { return panel_lines_; }
   // Whole panels that are stored together: enough to fill cache lines of any output type.
-  index_t slab_lines() const { return round_up(line_bytes, panel_lines_); }
+  index_t slab_lines() const { return slab_lines_; }
+  // For an output whose rows are cheaper to store whole.
+  void widen_slabs() { slab_lines_ = most_words; }
   index_t tasks() const { return shape_.groups * per_group_; }
 
   // The layout of a split product's partial sums.
@@ -12849,6 +12869,7 @@ class tiling {
   product_shape shape_;
   index_t sums_stride_;
   index_t panel_lines_ = 0;
+  index_t slab_lines_ = 0;
   index_t split_depth_ = 0;
   index_t workers_ = 1;
   index_t depth_block_ = 0;
@@ -12876,7 +12897,7 @@ void with_kernels(const product_shape& shape, bool suits_pairs, const F& f) {
                   requires { typename Isa::pair_unit; }) {
       using unit = typename Isa::pair_unit;
       if (suits_pairs && Dispatch::allows_pairs())
-        return f(unit{}, bfloat16{}, kernels_for<Isa, unit, 2>);
+        return f(unit{}, bfloat16{}, kernels_for<Isa, unit, 2, packer<unit, 2>>);
     }
     if constexpr (std::same_as<Matmul, block_int16> && requires { typename Isa::int16_unit; }) {
       if (repays_int16(shape) && Dispatch::allows_int16()) {
@@ -12905,9 +12926,11 @@ index_t most_unpacked_rows(index_t depth) {
 
 }  // namespace lowprec::detail::cpu
 // Convolutions with a filter for each channel. Each group's product has a single column, so a
-// register holds neighbouring groups instead.
+// register holds neighbouring groups instead. The weights' gradient for an input of one channel is
+// the same sum, with that channel read by every filter.
 
 #include <algorithm>
+#include <numeric>
 
 // What every kind of product shares: its description, its scratch, and how its tasks reach threads.
 
@@ -13014,7 +13037,9 @@ struct output {
     if (direct.bias != nullptr) direct.widen(direct.bias, {first, first + columns.size()}, bias);
   }
 
-  void point_at_rows(index_t group, range rows, index_t column, direct_rows& strip) const {
+  void aim(index_t group, range rows, index_t column, const float* bias, direct_rows& strip) const {
+    strip.alpha = direct.alpha;
+    strip.bias = bias;
     strip.holds_floats = stored_size == sizeof(float);
     std::byte* const origin =
         static_cast<std::byte*>(data) + (group * shape->per_group().offset + column) * stored_size;
@@ -13165,44 +13190,65 @@ struct depthwise_job {
     index_t rows[most_depthwise_taps];  // of the sums or of the factors
   };
   static_assert(strip_rows <= most_depthwise_taps);
+  static constexpr int together = 5;  // outer terms in a tile, so that nine taps take two
 
   const void* source;
   const terms* outer;
   const terms* inner;
-  range channels;
-  const float* factors;
-  float* sums;
-  index_t stride;  // of both
-  bool adds;
+  const float* factors;  // with the stride of the sums
+  sums_target sums;      // its lines are the channels
 };
 
-template <class Isa, class T>
+// Some outer terms from `first` on, for `count` channels. With `IsShared` all of them read the same
+// channel of the source.
+template <class Isa, class T, bool IsShared, int Vectors>
+LOWPREC_INLINE inline void multiply_channels(const depthwise_job& job, index_t first,
+                                             index_t channel, int count) {
+  using lanes = typename Isa::f32;
+  constexpr int together = depthwise_job::together;
+  const T* sources[together];
+  lanes sums[together][1][Vectors];
+  unroll<together>([&](int i) LOWPREC_INLINE {
+    sources[i] = static_cast<const T*>(job.source) + (IsShared ? 0 : channel) +
+                 job.outer->offsets[smaller(first + i, job.outer->count - 1)];
+    unroll<Vectors>([&](int j) LOWPREC_INLINE { sums[i][0][j] = 0.0F; });
+  });
+  for (index_t n = 0; n < job.inner->count; ++n) {
+    const float* const factors = job.factors + job.inner->rows[n] * job.sums.stride + channel;
+    const index_t offset = job.inner->offsets[n];
+    unroll<Vectors>([&](int j) LOWPREC_INLINE {
+      const lanes factor = load_lanes<Isa>(factors + j * Isa::width);
+      unroll<together>([&](int i) LOWPREC_INLINE {
+        const T* const source = sources[i] + offset;
+        if constexpr (IsShared) {
+          sums[i][0][j] = lane::mul_add(factor, *source, sums[i][0][j]);
+        } else {
+          sums[i][0][j] = lane::mul_add(load_lanes<Isa>(source + j * Isa::width, count / Vectors),
+                                        factor, sums[i][0][j]);
+        }
+      });
+    });
+  }
+  const sums_target target = job.sums.part(channel, count);
+  unroll<together>([&](int i) LOWPREC_INLINE {
+    if (first + i < job.outer->count) target.put<Isa>(sums[i], job.outer->rows[first + i], 1);
+  });
+}
+
+template <class Isa, class T, bool IsShared>
 void multiply_depthwise(const depthwise_job& shared_job) {
   Isa::run([&]() LOWPREC_INLINE {
-    constexpr int together = 5;  // nine taps take two turns
+    constexpr int width = Isa::width;
     const depthwise_job job = shared_job;
-    for (index_t first = 0; first < job.outer->count; first += together) {
-      const T* sources[together];
-      unroll<together>([&](int j) LOWPREC_INLINE {
-        sources[j] = static_cast<const T*>(job.source) + job.channels.begin +
-                     job.outer->offsets[smaller(first + j, job.outer->count - 1)];
-      });
-      for_each_register<Isa>(0, job.channels.size(), [&](index_t c, int count) LOWPREC_INLINE {
-        typename Isa::f32 sums[together];
-        unroll<together>([&](int j) LOWPREC_INLINE { sums[j] = 0.0F; });
-        for (index_t n = 0; n < job.inner->count; ++n) {
-          const auto factor = load_lanes<Isa>(job.factors + job.inner->rows[n] * job.stride + c);
-          const index_t offset = job.inner->offsets[n] + c;
-          unroll<together>([&](int j) LOWPREC_INLINE {
-            sums[j] = lane::mul_add(load_lanes<Isa>(sources[j] + offset, count), factor, sums[j]);
-          });
-        }
-        unroll<together>([&](int j) LOWPREC_INLINE {
-          if (first + j >= job.outer->count) return;
-          float* const target = job.sums + job.outer->rows[first + j] * job.stride + c;
-          store_lanes<Isa>(target, job.adds ? sums[j] + load_lanes<Isa>(target) : sums[j]);
-        });
-      });
+    const index_t channels = job.sums.lines.size();
+    for (index_t first = 0; first < job.outer->count; first += depthwise_job::together) {
+      index_t c = 0;
+      for (; c + 2 * width <= channels; c += 2 * width)
+        multiply_channels<Isa, T, IsShared, 2>(job, first, c, 2 * width);
+      for (; c < channels; c += width) {
+        multiply_channels<Isa, T, IsShared, 1>(job, first, c,
+                                               static_cast<int>(smaller(channels - c, width)));
+      }
     }
   });
 }
@@ -13210,13 +13256,16 @@ void multiply_depthwise(const depthwise_job& shared_job) {
 // `a` is the patches of one channel, and `b` has a row of channels for each step of the sum.
 struct depthwise_product : product {
   bool sums_over_pixels;
+  bool shares_source;  // and then `multiply` takes it as floats
   void (*multiply)(const depthwise_job&);
 };
 
 class depthwise_worker {
  public:
   depthwise_worker(const depthwise_product& work, const tiling& tiles, float* partials)
-      : work_(work), tiles_(tiles), partials_(partials) {}
+      : work_(work), tiles_(tiles), partials_(partials) {
+    std::iota(pixels_.rows, pixels_.rows + strip_rows, 0);
+  }
 
   void perform(const task& t) {
     for (index_t first = t.columns.begin; first < t.columns.end; first += block) {
@@ -13231,11 +13280,16 @@ class depthwise_worker {
   static_assert(most_depthwise_taps * stride * word_bytes <= index_t{sizeof(staging_area)});
 
   void over_taps(const task& t, range channels) {
+    const bool is_direct = work_.c.direct.is_all;
+    direct_rows output;
+    if (is_direct) work_.c.widen_bias(0, channels, work_.kernels->width, scratch_->bias);
     load_factors(t.depth, channels);
     work_.a.shape->for_each_piece(t.rows, strip_rows, [&](const band& owner, range pixels) {
-      list_terms(owner, pixels);
-      multiply(pixels_, taps_, channels, false);
-      work_.c.store(0, pixels, channels, scratch_->sums, stride);
+      if (is_direct) work_.c.aim(0, pixels, channels.begin, scratch_->bias, output);
+      multiply(
+          list_terms(owner, pixels, channels), pixels_, taps_,
+          {scratch_->sums, stride, false, {0, channels.size()}, is_direct ? &output : nullptr});
+      if (!is_direct) work_.c.store(0, pixels, channels, scratch_->sums, stride);
     });
   }
 
@@ -13243,8 +13297,9 @@ class depthwise_worker {
     std::fill_n(scratch_->sums, t.rows.size() * stride, 0.0F);
     work_.a.shape->for_each_piece(t.depth, strip_rows, [&](const band& owner, range pixels) {
       load_factors(pixels, channels);
-      list_terms(owner, pixels);
-      multiply(taps_, pixels_, channels, true);
+      multiply(
+          work_.shares_source ? list_widened_terms(pixels) : list_terms(owner, pixels, channels),
+          taps_, pixels_, {scratch_->sums, stride, true, {0, channels.size()}});
     });
     deliver(work_, tiles_, partials_, t, channels, scratch_->sums, stride);
   }
@@ -13253,28 +13308,44 @@ class depthwise_worker {
     work_.b.copy_block(0, steps, channels, false, scratch_->staging.bytes, stride * word_bytes);
   }
 
-  void list_terms(const band& owner, range pixels) {
+  // Returns the source that their offsets count from.
+  const void* list_terms(const band& owner, range pixels, range channels) {
     const layout& patches = *work_.a.shape;
     pixels_.count = pixels.size();
-    owner.for_each_row(pixels, [&](index_t i, index_t offset, index_t /*number*/) {
-      pixels_.offsets[i] = offset;
-      pixels_.rows[i] = i;
-    });
+    owner.list_offsets(pixels, pixels_.offsets);
     taps_.count = 0;
-    patches.for_each_run(owner, {0, patches.columns()}, [&](const run& part) {
-      for (index_t i = 0; i < part.length; ++i, ++taps_.count) {
-        taps_.offsets[taps_.count] = part.offset + i * patches.step();
-        taps_.rows[taps_.count] = part.column + i;
-      }
-    });
+    patches.for_each_run(owner, {0, patches.columns()},
+                         [&](const run& part) { list_taps(part, patches.step()); });
+    return work_.a.data + channels.begin * work_.a.stored_size;
   }
 
-  void multiply(const depthwise_job::terms& outer, const depthwise_job::terms& inner,
-                range channels, bool adds) {
+  const void* list_widened_terms(range pixels) {
+    fetched_rows patches;
+    work_.a.fetch(0, pixels, {0, work_.a.shape->columns()}, {1, 1, true}, scratch_->a_strip,
+                  patches);
+    pixels_.count = pixels.size();
+    for (index_t i = 0; i < pixels.size(); ++i)
+      pixels_.offsets[i] = (patches.rows[i] - patches.rows[0]) / word_bytes;
+    taps_.count = 0;
+    for (index_t s = 0; s < patches.segment_count; ++s) {
+      const segment& part = patches.segments[s];
+      list_taps({part.column, part.length, part.byte_offset / word_bytes}, 1);
+    }
+    return patches.rows[0];
+  }
+
+  void list_taps(const run& part, index_t step) {
+    for (index_t i = 0; i < part.length; ++i, ++taps_.count) {
+      taps_.offsets[taps_.count] = part.offset + i * step;
+      taps_.rows[taps_.count] = part.column + i;
+    }
+  }
+
+  void multiply(const void* source, const depthwise_job::terms& outer,
+                const depthwise_job::terms& inner, const sums_target& sums) {
     const flushed_subnormals mode(true);
-    work_.multiply({work_.a.data, &outer, &inner, channels,
-                    reinterpret_cast<const float*>(scratch_->staging.bytes), scratch_->sums, stride,
-                    adds});
+    work_.multiply(
+        {source, &outer, &inner, reinterpret_cast<const float*>(scratch_->staging.bytes), sums});
   }
 
   const depthwise_product& work_;
@@ -13655,9 +13726,7 @@ class product_worker {
   }
 
   const direct_rows* aim_at_output(const task& t, range strip) {
-    work_.c.point_at_rows(t.group, strip, t.columns.begin, direct_);
-    direct_.alpha = work_.c.direct.alpha;
-    direct_.bias = scratch_->bias;
+    work_.c.aim(t.group, strip, t.columns.begin, scratch_->bias, direct_);
     // A store that misses holds up the multiplications behind it, if there are any to speak of.
     constexpr index_t least_depth = 32;
     if (t.depth.size() >= least_depth && strip.end < t.rows.end) {
@@ -13854,7 +13923,8 @@ struct scattered_product : product {
 
 inline void compute(const thread_pool& pool, const scattered_product& work) {
   const canvas_plan& plan = *work.plan;
-  const tiling tiles(work.shape, *work.kernels, false, 0, pool.size());
+  tiling tiles(work.shape, *work.kernels, false, 0, pool.size());
+  tiles.widen_slabs();
   pool.share(work.shape.groups * plan.canvases(), tiles.workers(), [&](task_queue& queue) {
     const lease<canvas_memory> memory;
     canvas_plan::canvas canvas{};
@@ -13921,9 +13991,12 @@ class convolution {
                        output::of<Isa>(c, layouts_.c, stage, sums_over_pixels && is_depthwise_),
                        &kernels};
           if constexpr (is_view<A> && std::same_as<Packed, float>) {
-            if (is_depthwise_)
+            if (is_depthwise_) {
               return compute(
-                  pool, depthwise_product{work, sums_over_pixels, multiply_depthwise<Isa, a_type>});
+                  pool, depthwise_product{work, sums_over_pixels, shares_source_,
+                                          shares_source_ ? multiply_depthwise<Isa, float, true>
+                                                         : multiply_depthwise<Isa, a_type, false>});
+            }
           }
           if (pass_ == pass::scatter)
             return compute(pool,
@@ -13958,12 +14031,19 @@ class convolution {
   void start(pass which, const window_axis& vertical, const window_axis& horizontal, index_t groups,
              const tensor_shape& source, const tensor_shape& w) {
     pass_ = which;
-    is_depthwise_ =
-        source.is_plain && source.strides.channel == 1 && w.is_plain && is_depthwise(w, groups);
+    shares_source_ = which == pass::backward_weights && groups == 1 && suits_shared_source(w);
+    is_depthwise_ = source.is_plain && w.is_plain &&
+                    (shares_source_ || (source.strides.channel == 1 && is_depthwise(w, groups)));
     groups_ = is_depthwise_ ? 1 : groups;
     channels_ = source.extents.channel / groups;
     bands_.cut(vertical, horizontal);
     bands_.describe_patches(source, groups, layouts_.a);
+  }
+
+  // With more weights than these, the micro-kernel repays the copying of their short patches.
+  static bool suits_shared_source(const tensor_shape& w) {
+    const index_t taps = w.extents.row * w.extents.pixel;
+    return w.extents.channel == 1 && taps <= most_depthwise_taps && taps * w.extents.image <= 2048;
   }
 
   product_shape shape() const {
@@ -13988,6 +14068,7 @@ class convolution {
   layout on_canvas_;
   pass pass_ = pass::forward;
   bool is_depthwise_ = false;
+  bool shares_source_ = false;
   index_t groups_ = 1;
   index_t channels_ = 0;
 };

@@ -7,7 +7,7 @@ namespace {
 namespace cpu = lp::detail::cpu;
 
 struct stand_in : cpu::portable {
-  static constexpr int tile_rows[] = {12, 8, 8, 6};
+  static constexpr int tile_rows[] = {8, 8, 8, 6};
   static constexpr lp::index_t block_bytes = lp::index_t{512} << 10;
 
   static constexpr lp::index_t sparse_percent = 52;

@@ -63,6 +63,21 @@ TEST_CASE("a convolution's epilogue sees pixels or filters as rows") {
   CHECK(holds_positions(x_memory, 1));
 }
 
+TEST_CASE_TEMPLATE("a depthwise convolution adds each channel's own bias", Out, float,
+                   lp::bfloat16) {
+  constexpr int channels = 301;
+  test::random draw(9);
+  const auto x = test::filled<lp::bfloat16>(4 * 5 * channels, 1);
+  const auto w = test::filled<lp::bfloat16>(channels * 3 * 3, 0.5F);
+  const auto bias = draw.values<lp::bfloat16>(channels);
+  auto y = test::filled<Out>(2 * 3 * channels, 0);
+  lp::conv2d(test::exec(), lp::view(x, 1, 4, 5, channels), lp::view(w, channels, 3, 3, 1),
+             lp::view(y, 1, 2, 3, channels), {.groups = channels}, lp::bias{lp::view(bias)});
+  int number = 0;
+  CHECK(std::ranges::all_of(
+      y, [&](Out value) { return value == Out(4.5F + bias.begin()[number++ % channels]); }));
+}
+
 TEST_CASE("convolutions refuse wrong geometries") {
   auto x_memory = test::filled<float>(64, 1);
   auto w_memory = test::filled<float>(72, 1);

@@ -241,14 +241,16 @@ void try_convs(const Exec& exec, unsigned seed, int trials) {
     try_conv<In, Out, Matmul>(exec, draw, random_conv(draw));
 }
 
-// Patches deeper than a block, sums that are split, whole registers of channels, depthwise, and
-// gradients that are scattered onto one canvas or several.
+// Patches deeper than a block, sums that are split, one channel, whole registers of channels,
+// depthwise, and gradients that are scattered onto one canvas or several.
 template <class In, class Out, class Matmul = lp::as_stored, class Exec>
 void try_large_convs(const Exec& exec, unsigned seed) {
   random draw(seed);
   const conv_case cases[] = {
       {{1, 4, 5, 131}, {10, 3, 3, 131}, {.padding = {1, 1}}},
       {{7, 28, 28, 1}, {9, 3, 3, 1}, {}},
+      {{2, 9, 11, 1}, {37, 3, 4, 1}, {.stride = {1, 2}, .padding = {2, 1}}},
+      {{1, 9, 8, 1}, {43, 7, 7, 1}, {.padding = {3, 3}}},
       {{2, 7, 6, 32}, {32, 3, 3, 32}, {.padding = {1, 0}}},
       {{1, 9, 9, 16}, {48, 3, 2, 16}, {.stride = {2, 2}, .padding = {1, 1}}},
       {{2, 6, 6, 12}, {12, 3, 3, 1}, {.padding = {1, 1}, .groups = 12}},

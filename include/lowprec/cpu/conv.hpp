@@ -56,9 +56,12 @@ class convolution {
                        output::of<Isa>(c, layouts_.c, stage, sums_over_pixels && is_depthwise_),
                        &kernels};
           if constexpr (is_view<A> && std::same_as<Packed, float>) {
-            if (is_depthwise_)
+            if (is_depthwise_) {
               return compute(
-                  pool, depthwise_product{work, sums_over_pixels, multiply_depthwise<Isa, a_type>});
+                  pool, depthwise_product{work, sums_over_pixels, shares_source_,
+                                          shares_source_ ? multiply_depthwise<Isa, float, true>
+                                                         : multiply_depthwise<Isa, a_type, false>});
+            }
           }
           if (pass_ == pass::scatter)
             return compute(pool,
@@ -93,12 +96,19 @@ class convolution {
   void start(pass which, const window_axis& vertical, const window_axis& horizontal, index_t groups,
              const tensor_shape& source, const tensor_shape& w) {
     pass_ = which;
-    is_depthwise_ =
-        source.is_plain && source.strides.channel == 1 && w.is_plain && is_depthwise(w, groups);
+    shares_source_ = which == pass::backward_weights && groups == 1 && suits_shared_source(w);
+    is_depthwise_ = source.is_plain && w.is_plain &&
+                    (shares_source_ || (source.strides.channel == 1 && is_depthwise(w, groups)));
     groups_ = is_depthwise_ ? 1 : groups;
     channels_ = source.extents.channel / groups;
     bands_.cut(vertical, horizontal);
     bands_.describe_patches(source, groups, layouts_.a);
+  }
+
+  // With more weights than these, the micro-kernel repays the copying of their short patches.
+  static bool suits_shared_source(const tensor_shape& w) {
+    const index_t taps = w.extents.row * w.extents.pixel;
+    return w.extents.channel == 1 && taps <= most_depthwise_taps && taps * w.extents.image <= 2048;
   }
 
   product_shape shape() const {
@@ -123,6 +133,7 @@ class convolution {
   layout on_canvas_;
   pass pass_ = pass::forward;
   bool is_depthwise_ = false;
+  bool shares_source_ = false;
   index_t groups_ = 1;
   index_t channels_ = 0;
 };

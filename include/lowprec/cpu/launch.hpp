@@ -17,14 +17,14 @@ using local_copy = std::conditional_t<std::is_trivially_copy_constructible_v<T>,
 
 // f(index, count) for each register of a range. The main loop's count is a constant, so that only
 // the last call pays for masks.
-template <class Isa, class F>
+template <class Isa, int PerLane = 1, class F>
 LOWPREC_INLINE inline void for_each_register(index_t begin, index_t end, const F& f) {
+  constexpr int size = Isa::width * PerLane;
   index_t index = begin;
   if constexpr (requires { Isa::has_cheap_ends; }) {
-    for (; index < end; index += Isa::width)
-      f(index, static_cast<int>(smaller(end - index, Isa::width)));
+    for (; index < end; index += size) f(index, static_cast<int>(smaller(end - index, size)));
   } else {
-    for (; index + Isa::width <= end; index += Isa::width) f(index, Isa::width);
+    for (; index + size <= end; index += size) f(index, size);
     if (index < end) f(index, static_cast<int>(end - index));
   }
 }

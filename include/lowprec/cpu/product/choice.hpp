@@ -24,7 +24,7 @@ void with_kernels(const product_shape& shape, bool suits_pairs, const F& f) {
                   requires { typename Isa::pair_unit; }) {
       using unit = typename Isa::pair_unit;
       if (suits_pairs && Dispatch::allows_pairs())
-        return f(unit{}, bfloat16{}, kernels_for<Isa, unit, 2>);
+        return f(unit{}, bfloat16{}, kernels_for<Isa, unit, 2, packer<unit, 2>>);
     }
     if constexpr (std::same_as<Matmul, block_int16> && requires { typename Isa::int16_unit; }) {
       if (repays_int16(shape) && Dispatch::allows_int16()) {

@@ -1,8 +1,10 @@
 // Convolutions with a filter for each channel. Each group's product has a single column, so a
-// register holds neighbouring groups instead.
+// register holds neighbouring groups instead. The weights' gradient for an input of one channel is
+// the same sum, with that channel read by every filter.
 #pragma once
 
 #include <algorithm>
+#include <numeric>
 
 #include "lowprec/cpu/product/tasks.hpp"
 
@@ -20,44 +22,65 @@ struct depthwise_job {
     index_t rows[most_depthwise_taps];  // of the sums or of the factors
   };
   static_assert(strip_rows <= most_depthwise_taps);
+  static constexpr int together = 5;  // outer terms in a tile, so that nine taps take two
 
   const void* source;
   const terms* outer;
   const terms* inner;
-  range channels;
-  const float* factors;
-  float* sums;
-  index_t stride;  // of both
-  bool adds;
+  const float* factors;  // with the stride of the sums
+  sums_target sums;      // its lines are the channels
 };
 
-template <class Isa, class T>
+// Some outer terms from `first` on, for `count` channels. With `IsShared` all of them read the same
+// channel of the source.
+template <class Isa, class T, bool IsShared, int Vectors>
+LOWPREC_INLINE inline void multiply_channels(const depthwise_job& job, index_t first,
+                                             index_t channel, int count) {
+  using lanes = typename Isa::f32;
+  constexpr int together = depthwise_job::together;
+  const T* sources[together];
+  lanes sums[together][1][Vectors];
+  unroll<together>([&](int i) LOWPREC_INLINE {
+    sources[i] = static_cast<const T*>(job.source) + (IsShared ? 0 : channel) +
+                 job.outer->offsets[smaller(first + i, job.outer->count - 1)];
+    unroll<Vectors>([&](int j) LOWPREC_INLINE { sums[i][0][j] = 0.0F; });
+  });
+  for (index_t n = 0; n < job.inner->count; ++n) {
+    const float* const factors = job.factors + job.inner->rows[n] * job.sums.stride + channel;
+    const index_t offset = job.inner->offsets[n];
+    unroll<Vectors>([&](int j) LOWPREC_INLINE {
+      const lanes factor = load_lanes<Isa>(factors + j * Isa::width);
+      unroll<together>([&](int i) LOWPREC_INLINE {
+        const T* const source = sources[i] + offset;
+        if constexpr (IsShared) {
+          sums[i][0][j] = lane::mul_add(factor, *source, sums[i][0][j]);
+        } else {
+          sums[i][0][j] = lane::mul_add(load_lanes<Isa>(source + j * Isa::width, count / Vectors),
+                                        factor, sums[i][0][j]);
+        }
+      });
+    });
+  }
+  const sums_target target = job.sums.part(channel, count);
+  unroll<together>([&](int i) LOWPREC_INLINE {
+    if (first + i < job.outer->count) target.put<Isa>(sums[i], job.outer->rows[first + i], 1);
+  });
+}
+
+template <class Isa, class T, bool IsShared>
 void multiply_depthwise(const depthwise_job& shared_job) {
   Isa::run([&]() LOWPREC_INLINE {
-    constexpr int together = 5;  // nine taps take two turns
+    constexpr int width = Isa::width;
     const depthwise_job job = shared_job;
-    for (index_t first = 0; first < job.outer->count; first += together) {
-      const T* sources[together];
-      unroll<together>([&](int j) LOWPREC_INLINE {
-        sources[j] = static_cast<const T*>(job.source) + job.channels.begin +
-                     job.outer->offsets[smaller(first + j, job.outer->count - 1)];
-      });
-      for_each_register<Isa>(0, job.channels.size(), [&](index_t c, int count) LOWPREC_INLINE {
-        typename Isa::f32 sums[together];
-        unroll<together>([&](int j) LOWPREC_INLINE { sums[j] = 0.0F; });
-        for (index_t n = 0; n < job.inner->count; ++n) {
-          const auto factor = load_lanes<Isa>(job.factors + job.inner->rows[n] * job.stride + c);
-          const index_t offset = job.inner->offsets[n] + c;
-          unroll<together>([&](int j) LOWPREC_INLINE {
-            sums[j] = lane::mul_add(load_lanes<Isa>(sources[j] + offset, count), factor, sums[j]);
-          });
-        }
-        unroll<together>([&](int j) LOWPREC_INLINE {
-          if (first + j >= job.outer->count) return;
-          float* const target = job.sums + job.outer->rows[first + j] * job.stride + c;
-          store_lanes<Isa>(target, job.adds ? sums[j] + load_lanes<Isa>(target) : sums[j]);
-        });
-      });
+    const index_t channels = job.sums.lines.size();
+    for (index_t first = 0; first < job.outer->count; first += depthwise_job::together) {
+      index_t c = 0;
+      for (; c + 2 * width <= channels; c += 2 * width)
+        multiply_channels<Isa, T, IsShared, 2>(job, first, c, 2 * width);
+      for (; c < channels; c += width) {
+        multiply_channels<Isa, T, IsShared, 1>(job, first, c,
+                                               static_cast<int>(smaller(channels - c, width)));
+      }
     }
   });
 }
@@ -65,13 +88,16 @@ void multiply_depthwise(const depthwise_job& shared_job) {
 // `a` is the patches of one channel, and `b` has a row of channels for each step of the sum.
 struct depthwise_product : product {
   bool sums_over_pixels;
+  bool shares_source;  // and then `multiply` takes it as floats
   void (*multiply)(const depthwise_job&);
 };
 
 class depthwise_worker {
  public:
   depthwise_worker(const depthwise_product& work, const tiling& tiles, float* partials)
-      : work_(work), tiles_(tiles), partials_(partials) {}
+      : work_(work), tiles_(tiles), partials_(partials) {
+    std::iota(pixels_.rows, pixels_.rows + strip_rows, 0);
+  }
 
   void perform(const task& t) {
     for (index_t first = t.columns.begin; first < t.columns.end; first += block) {
@@ -86,11 +112,16 @@ class depthwise_worker {
   static_assert(most_depthwise_taps * stride * word_bytes <= index_t{sizeof(staging_area)});
 
   void over_taps(const task& t, range channels) {
+    const bool is_direct = work_.c.direct.is_all;
+    direct_rows output;
+    if (is_direct) work_.c.widen_bias(0, channels, work_.kernels->width, scratch_->bias);
     load_factors(t.depth, channels);
     work_.a.shape->for_each_piece(t.rows, strip_rows, [&](const band& owner, range pixels) {
-      list_terms(owner, pixels);
-      multiply(pixels_, taps_, channels, false);
-      work_.c.store(0, pixels, channels, scratch_->sums, stride);
+      if (is_direct) work_.c.aim(0, pixels, channels.begin, scratch_->bias, output);
+      multiply(
+          list_terms(owner, pixels, channels), pixels_, taps_,
+          {scratch_->sums, stride, false, {0, channels.size()}, is_direct ? &output : nullptr});
+      if (!is_direct) work_.c.store(0, pixels, channels, scratch_->sums, stride);
     });
   }
 
@@ -98,8 +129,9 @@ class depthwise_worker {
     std::fill_n(scratch_->sums, t.rows.size() * stride, 0.0F);
     work_.a.shape->for_each_piece(t.depth, strip_rows, [&](const band& owner, range pixels) {
       load_factors(pixels, channels);
-      list_terms(owner, pixels);
-      multiply(taps_, pixels_, channels, true);
+      multiply(
+          work_.shares_source ? list_widened_terms(pixels) : list_terms(owner, pixels, channels),
+          taps_, pixels_, {scratch_->sums, stride, true, {0, channels.size()}});
     });
     deliver(work_, tiles_, partials_, t, channels, scratch_->sums, stride);
   }
@@ -108,28 +140,44 @@ class depthwise_worker {
     work_.b.copy_block(0, steps, channels, false, scratch_->staging.bytes, stride * word_bytes);
   }
 
-  void list_terms(const band& owner, range pixels) {
+  // Returns the source that their offsets count from.
+  const void* list_terms(const band& owner, range pixels, range channels) {
     const layout& patches = *work_.a.shape;
     pixels_.count = pixels.size();
-    owner.for_each_row(pixels, [&](index_t i, index_t offset, index_t /*number*/) {
-      pixels_.offsets[i] = offset;
-      pixels_.rows[i] = i;
-    });
+    owner.list_offsets(pixels, pixels_.offsets);
     taps_.count = 0;
-    patches.for_each_run(owner, {0, patches.columns()}, [&](const run& part) {
-      for (index_t i = 0; i < part.length; ++i, ++taps_.count) {
-        taps_.offsets[taps_.count] = part.offset + i * patches.step();
-        taps_.rows[taps_.count] = part.column + i;
-      }
-    });
+    patches.for_each_run(owner, {0, patches.columns()},
+                         [&](const run& part) { list_taps(part, patches.step()); });
+    return work_.a.data + channels.begin * work_.a.stored_size;
   }
 
-  void multiply(const depthwise_job::terms& outer, const depthwise_job::terms& inner,
-                range channels, bool adds) {
+  const void* list_widened_terms(range pixels) {
+    fetched_rows patches;
+    work_.a.fetch(0, pixels, {0, work_.a.shape->columns()}, {1, 1, true}, scratch_->a_strip,
+                  patches);
+    pixels_.count = pixels.size();
+    for (index_t i = 0; i < pixels.size(); ++i)
+      pixels_.offsets[i] = (patches.rows[i] - patches.rows[0]) / word_bytes;
+    taps_.count = 0;
+    for (index_t s = 0; s < patches.segment_count; ++s) {
+      const segment& part = patches.segments[s];
+      list_taps({part.column, part.length, part.byte_offset / word_bytes}, 1);
+    }
+    return patches.rows[0];
+  }
+
+  void list_taps(const run& part, index_t step) {
+    for (index_t i = 0; i < part.length; ++i, ++taps_.count) {
+      taps_.offsets[taps_.count] = part.offset + i * step;
+      taps_.rows[taps_.count] = part.column + i;
+    }
+  }
+
+  void multiply(const void* source, const depthwise_job::terms& outer,
+                const depthwise_job::terms& inner, const sums_target& sums) {
     const flushed_subnormals mode(true);
-    work_.multiply({work_.a.data, &outer, &inner, channels,
-                    reinterpret_cast<const float*>(scratch_->staging.bytes), scratch_->sums, stride,
-                    adds});
+    work_.multiply(
+        {source, &outer, &inner, reinterpret_cast<const float*>(scratch_->staging.bytes), sums});
   }
 
   const depthwise_product& work_;

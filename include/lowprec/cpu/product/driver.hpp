@@ -103,9 +103,7 @@ class product_worker {
   }
 
   const direct_rows* aim_at_output(const task& t, range strip) {
-    work_.c.point_at_rows(t.group, strip, t.columns.begin, direct_);
-    direct_.alpha = work_.c.direct.alpha;
-    direct_.bias = scratch_->bias;
+    work_.c.aim(t.group, strip, t.columns.begin, scratch_->bias, direct_);
     // A store that misses holds up the multiplications behind it, if there are any to speak of.
     constexpr index_t least_depth = 32;
     if (t.depth.size() >= least_depth && strip.end < t.rows.end) {

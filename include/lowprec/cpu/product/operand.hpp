@@ -51,20 +51,29 @@ void copy_run(const copy_job& shared_job) {
   Isa::run([&]() LOWPREC_INLINE {
     const copy_job job = shared_job;
     const T* const first = static_cast<const T*>(job.source) + job.part.offset;
-    const auto copy_rows = [&](index_t step) LOWPREC_INLINE {
+    const auto copy_rows = [&]<int PerLane>(std::integral_constant<int, PerLane>,
+                                            index_t step) LOWPREC_INLINE {
       for (index_t row = 0; row < job.rows; ++row) {
         const T* source = first + job.offsets[row];
         // Rows are too short and too far apart for the hardware to foresee.
         const T* later = first + job.offsets[smaller(row + 4, job.rows - 1)];
         auto* target = reinterpret_cast<Packed*>(job.target + row * job.target_stride);
-        for_each_register<Isa>(0, job.part.length, [&](index_t i, int count) LOWPREC_INLINE {
-          __builtin_prefetch(later + i * step);
-          store_lanes<Isa>(target + i, gather_lanes<Isa>(source + i * step, step, count),
-                           Isa::width, exact{});
-        });
+        for_each_register<Isa, PerLane>(
+            0, job.part.length, [&](index_t i, int count) LOWPREC_INLINE {
+              __builtin_prefetch(later + i * step);
+              if constexpr (PerLane == 2) {
+                Isa::template store<word>(target + i, Isa::load_pairs(source + i, count),
+                                          Isa::width);
+              } else {
+                store_lanes<Isa>(target + i, gather_lanes<Isa>(source + i * step, step, count),
+                                 Isa::width, exact{});
+              }
+            });
       }
     };
-    job.step == 1 ? copy_rows(1) : copy_rows(job.step);
+    constexpr int unchanged_per_lane = std::same_as<T, Packed> ? word_bytes / sizeof(T) : 1;
+    job.step == 1 ? copy_rows(std::integral_constant<int, unchanged_per_lane>{}, 1)
+                  : copy_rows(std::integral_constant<int, 1>{}, job.step);
   });
 }
 

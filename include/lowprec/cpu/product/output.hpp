@@ -102,7 +102,9 @@ struct output {
     if (direct.bias != nullptr) direct.widen(direct.bias, {first, first + columns.size()}, bias);
   }
 
-  void point_at_rows(index_t group, range rows, index_t column, direct_rows& strip) const {
+  void aim(index_t group, range rows, index_t column, const float* bias, direct_rows& strip) const {
+    strip.alpha = direct.alpha;
+    strip.bias = bias;
     strip.holds_floats = stored_size == sizeof(float);
     std::byte* const origin =
         static_cast<std::byte*>(data) + (group * shape->per_group().offset + column) * stored_size;

@@ -53,8 +53,8 @@ class packer {
     fetched_rows fetched;
     if (b.rows_are_lines) {
       for (index_t line = lines.begin; line < lines.end; line += width) {
-        b.fetch(group, lines.piece(line, width), depth, {width * PerWord, PerWord, false}, staging,
-                fetched);
+        b.fetch(group, lines.piece(line, width), depth, {width * PerWord, PerWord, false, true},
+                staging, fetched);
         transpose_lines(fetched, target.at(line - lines.begin, 0), target.panel_lines);
       }
       return;
@@ -125,37 +125,45 @@ class packer {
     return ceil_div(rows.size(), PerWord);
   }
 
+  // The words of one line, for `count` elements.
+  LOWPREC_INLINE static bits load_line(const std::byte* source, int count) {
+    if constexpr (PerWord == 1) {
+      return Isa::template load<word>(source, count);
+    } else {
+      return Isa::load_pairs(source, count);
+    }
+  }
+
   // The words of one step, for `count` lines.
   LOWPREC_INLINE static bits load_step(const std::byte* const* rows, index_t offset, int count) {
     if constexpr (PerWord == 1) {
       return Isa::template load<word>(rows[0] + offset, count);
     } else {
       return Isa::template load<std::uint16_t>(rows[0] + offset, count) |
-             (Isa::template load<std::uint16_t>(rows[1] + offset, count) << 16);
+             lane::to_bits(
+                 load_lanes<Isa>(reinterpret_cast<const bfloat16*>(rows[1] + offset), count));
     }
   }
 
-  // f(column, byte offset, count) for each register of the segments, in units of `Unit` elements.
-  template <int Unit, class F>
+  // f(lane's number, byte offset, elements) for each register of the segments.
+  template <int PerLane, class F>
   LOWPREC_INLINE static void for_each_square(const fetched_rows& fetched, const F& f) {
     for (index_t s = 0; s < fetched.segment_count; ++s) {
       const segment part = fetched.segments[s];
-      for_each_register<Isa>(0, part.length / Unit, [&](index_t i, int count) LOWPREC_INLINE {
-        f(part.column / Unit + i, part.byte_offset + i * Unit * element_bytes, count);
+      for_each_register<Isa, PerLane>(0, part.length, [&](index_t i, int count) LOWPREC_INLINE {
+        f((part.column + i) / PerLane, part.byte_offset + i * element_bytes, count);
       });
     }
   }
 
   static void transpose_lines(const fetched_rows& fetched, word* target, index_t stride) {
     Isa::run([&]() LOWPREC_INLINE {
-      for_each_square<PerWord>(
-          fetched, [&](index_t step, index_t offset, int count) LOWPREC_INLINE {
-            store_transposed<Isa>(
-                [&](int line) LOWPREC_INLINE {
-                  return Isa::template load<word>(fetched.rows[line] + offset, count);
-                },
-                target + step * stride, stride);
-          });
+      for_each_square<PerWord>(fetched, [&](index_t step, index_t offset,
+                                            int count) LOWPREC_INLINE {
+        store_transposed<Isa>(
+            [&](int line) LOWPREC_INLINE { return load_line(fetched.rows[line] + offset, count); },
+            target + step * stride, stride);
+      });
     });
   }
 

@@ -127,7 +127,8 @@ struct scattered_product : product {
 
 inline void compute(const thread_pool& pool, const scattered_product& work) {
   const canvas_plan& plan = *work.plan;
-  const tiling tiles(work.shape, *work.kernels, false, 0, pool.size());
+  tiling tiles(work.shape, *work.kernels, false, 0, pool.size());
+  tiles.widen_slabs();
   pool.share(work.shape.groups * plan.canvases(), tiles.workers(), [&](task_queue& queue) {
     const lease<canvas_memory> memory;
     canvas_plan::canvas canvas{};

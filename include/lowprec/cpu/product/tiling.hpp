@@ -48,6 +48,7 @@ class tiling {
         even_size(split_depth_, kernels.per_word * most_steps, kernels.width * kernels.per_word);
     panel_lines_ =
         stored_panel_lines > 0 ? stored_panel_lines : best_panel(kernels) * kernels.width;
+    slab_lines_ = round_up(line_bytes, panel_lines_);
 
     // With one strip of A, a block of B is used once, and the next should arrive meanwhile.
     const index_t line_size = depth_block_ / kernels.per_word * word_bytes;
@@ -78,7 +79,9 @@ class tiling {
   index_t depth_block() const { return depth_block_; }
   index_t panel_lines() const { return panel_lines_; }
   // Whole panels that are stored together: enough to fill cache lines of any output type.
-  index_t slab_lines() const { return round_up(line_bytes, panel_lines_); }
+  index_t slab_lines() const { return slab_lines_; }
+  // For an output whose rows are cheaper to store whole.
+  void widen_slabs() { slab_lines_ = most_words; }
   index_t tasks() const { return shape_.groups * per_group_; }
 
   // The layout of a split product's partial sums.
@@ -177,6 +180,7 @@ class tiling {
   product_shape shape_;
   index_t sums_stride_;
   index_t panel_lines_ = 0;
+  index_t slab_lines_ = 0;
   index_t split_depth_ = 0;
   index_t workers_ = 1;
   index_t depth_block_ = 0;
