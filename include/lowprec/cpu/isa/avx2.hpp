@@ -40,9 +40,16 @@ struct avx2 {
 
   struct f32;
 
+  // Copies are spelled out here and in `f32`. GCC 12 would move the structure through the stack in
+  // two halves, which stalls the load that follows.
   struct u32 : passed_in_memory {
     __m256i v;
     u32() = default;
+    LOWPREC_DETAIL_AVX2 u32(const u32& x) : u32(x.v) {}
+    LOWPREC_DETAIL_AVX2 u32& operator=(const u32& x) {
+      v = x.v;
+      return *this;
+    }
     LOWPREC_DETAIL_AVX2 u32(__m256i x) : v(x) {}
     LOWPREC_DETAIL_AVX2 u32(std::uint32_t x) : v(_mm256_set1_epi32(static_cast<int>(x))) {}
 
@@ -91,6 +98,11 @@ struct avx2 {
   struct f32 : passed_in_memory {
     __m256 v;
     f32() = default;
+    LOWPREC_DETAIL_AVX2 f32(const f32& x) : f32(x.v) {}
+    LOWPREC_DETAIL_AVX2 f32& operator=(const f32& x) {
+      v = x.v;
+      return *this;
+    }
     LOWPREC_DETAIL_AVX2 f32(__m256 x) : v(x) {}
     LOWPREC_DETAIL_AVX2 f32(float x) : v(_mm256_set1_ps(x)) {}
 
@@ -118,6 +130,12 @@ struct avx2 {
 
     LOWPREC_DETAIL_AVX2 static f32 min(f32 a, f32 b) { return _mm256_min_ps(a.v, b.v); }
     LOWPREC_DETAIL_AVX2 static f32 max(f32 a, f32 b) { return _mm256_max_ps(a.v, b.v); }
+    // The lesser magnitude, with the sign of `x`. As signed integers only positive values pass the
+    // limit, and as unsigned ones only negative values pass its negation.
+    LOWPREC_DETAIL_AVX2 static f32 min_magnitude(f32 x, f32 limit) {
+      return u32::from_bits(
+          u32::min(_mm256_min_epi32(to_bits(x).v, to_bits(limit).v), to_bits(-limit)));
+    }
     LOWPREC_DETAIL_AVX2 static f32 sqrt(f32 x) { return _mm256_sqrt_ps(x.v); }
     LOWPREC_DETAIL_AVX2 static f32 mul_add(f32 a, f32 b, f32 c) {
       return _mm256_fmadd_ps(a.v, b.v, c.v);
@@ -151,6 +169,12 @@ struct avx2 {
       store_narrow<sizeof(Word)>(
           target, sizeof(Word) == 2 ? narrow : _mm_packus_epi16(narrow, narrow), count);
     }
+  }
+
+  // One shuffle, in which 0x80 picks a zero. Widening and shifting would be two operations.
+  LOWPREC_DETAIL_AVX2 static u32 load_upper_halves(const void* source, int count) {
+    return _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_narrow<2>(source, count)),
+                               (u32::iota() * 0x02020000U + 0x01008080U).v);
   }
 
   LOWPREC_DETAIL_AVX2 static f32 load_half(const void* source, int count) {
