@@ -1345,7 +1345,7 @@ LOWPREC_LANEWISE constexpr Bits encode_in_place(const Bits& source, const Drawn&
   using from = codes<From>;
   using word = typename from::word;
   constexpr int dropped_bits = from::mantissa_bits - codes<To>::mantissa_bits;
-  const Bits code =
+  Bits code =
       nudged<word>(source, dropped_bits, for_magnitude(drawn, source >> from::magnitude_bits));
   if constexpr (std::same_as<Overflow, within_range>) return code;
   return lane::select(exceeds(source & from::magnitude, from::overflow),
@@ -11428,6 +11428,15 @@ struct copy_job {
   index_t target_stride;
 };
 
+template <class Isa, int PerLane, class T, class Packed>
+LOWPREC_INLINE inline void copy_register(const T* source, index_t step, int count, Packed* target) {
+  if constexpr (PerLane == 2) {
+    Isa::template store<word>(target, Isa::load_pairs(source, count), Isa::width);
+  } else {
+    store_lanes<Isa>(target, gather_lanes<Isa>(source, step, count), Isa::width, exact{});
+  }
+}
+
 template <class Isa, class Packed, class T>
 void copy_run(const copy_job& shared_job) {
   Isa::run([&]() LOWPREC_INLINE {
@@ -11443,13 +11452,7 @@ void copy_run(const copy_job& shared_job) {
         for_each_register<Isa, PerLane>(
             0, job.part.length, [&](index_t i, int count) LOWPREC_INLINE {
               __builtin_prefetch(later + i * step);
-              if constexpr (PerLane == 2) {
-                Isa::template store<word>(target + i, Isa::load_pairs(source + i, count),
-                                          Isa::width);
-              } else {
-                store_lanes<Isa>(target + i, gather_lanes<Isa>(source + i * step, step, count),
-                                 Isa::width, exact{});
-              }
+              copy_register<Isa, PerLane>(source + i * step, step, count, target + i);
             });
       }
     };
@@ -12377,7 +12380,7 @@ struct sums_target {
   LOWPREC_INLINE void finish(const typename Unit::f32 (&values)[Vectors],
                              const typename Unit::f32& alpha, const float* bias, T* target) const {
     constexpr int width = Unit::width;
-    constexpr int together = sizeof(float) / sizeof(T);
+    constexpr int together = std::same_as<T, float> ? 1 : 2;
     const auto result = [&](int j) LOWPREC_INLINE {
       return lane::mul_add(values[j], alpha, load_lanes<Unit>(bias + j * width));
     };
@@ -15953,53 +15956,64 @@ struct elementwise_pass {
   static constexpr bool is_float = std::same_as<State, float>;
   static constexpr int slots = moment_slots<Rule>;
 
-  // The rule runs over a whole strip, and then the roundings do.
   template <bool Stores, class Team, class Take, int... M>
   LOWPREC_LANEWISE void run(const Team& team, work_item chunk, const Take& take,
                             std::integer_sequence<int, M...> /*moments*/) const {
-    using lanes = typename Team::lanes;
-    using cursor = typename Team::cursor;
     const auto tensor = job[chunk.tensor];
     const kept_moments<State> kept = moments[chunk.tensor];
+    const noise noises[] = {tensor.moment_noise(M)..., tensor.weight_noise};
+    each_strip<kept_moments<State>::unit>(
+        team, chunk.begin(), chunk.end(tensor.source.size), [&](const auto& part) LOWPREC_INLINE {
+          step<Stores, typename Team::cursor, M...>(part, tensor, kept, noises, take);
+        });
+  }
+
+  // The rule runs over a whole strip, and then the roundings do.
+  template <bool Stores, class Cursor, int... M, class Strip, class Tensor, class Take>
+  LOWPREC_LANEWISE static void step(const Strip& part, const Tensor& tensor,
+                                    const kept_moments<State>& kept,
+                                    [[maybe_unused]] const noise* noises, const Take& take) {
+    using lanes = typename Cursor::lanes;
     const bool has_moments = kept.values != nullptr;
-    const bool stores = Stores && has_moments;
-    [[maybe_unused]] const noise noises[] = {tensor.moment_noise(M)..., tensor.weight_noise};
-    const auto step = [&]<class Strip>(const Strip& part) LOWPREC_INLINE {
-      lanes changes[Strip::registers];
-      [[maybe_unused]] lanes held[slots][Strip::registers];
+    [[maybe_unused]] const bool stores = Stores && has_moments;
+    lanes changes[Strip::registers];
+    [[maybe_unused]] lanes held[slots][Strip::registers];
+    if constexpr (has_blocks) {
+      each_moment(has_moments, [&](int m) LOWPREC_INLINE { kept.load(m, part, held[m]); });
+    }
+    part.each([&](int i, const Cursor& at) LOWPREC_INLINE {
+      lanes moment[slots];
+      moment[0] = 0.0F;
       if constexpr (has_blocks) {
-        for (int m = 0; has_moments && m < Rule::moments; ++m) kept.load(m, part, held[m]);
+        ((moment[M] = has_moments ? held[M][i] : lanes(0.0F)), ...);
+      } else {
+        ((moment[M] = has_moments ? kept.load(M, at) : lanes(0.0F)), ...);
       }
-      part.each([&](int i, const cursor& at) LOWPREC_INLINE {
-        lanes moment[slots];
-        moment[0] = 0.0F;
-        if constexpr (has_blocks) {
-          ((moment[M] = has_moments ? held[M][i] : lanes(0.0F)), ...);
-        } else {
-          ((moment[M] = has_moments ? kept.load(M, at) : lanes(0.0F)), ...);
-        }
-        changes[i] = apply_rule(tensor.rule, tensor.kept.value(at), tensor.gradient(at), moment,
-                                tensor.terms);
-        if constexpr (is_float) {
-          if (stores) (kept.store(M, at, moment[M], tensor.weight_noise), ...);
-        } else {
-          ((held[M][i] = moment[M]), ...);
-        }
-      });
-      part.each([&](int i, const cursor& at) LOWPREC_INLINE {
-        // Or memory would stand idle during this stage.
-        tensor.prefetch(at);
-        (at.prefetch(kept.values, M * kept.stride + prefetched_elements), ...);
-        take(tensor, at, tensor.kept.value(at), changes[i]);
-        if constexpr (!is_float && !has_blocks) {
-          if (stores) (kept.store(M, at, held[M][i], tensor.weight_noise), ...);
-        }
-      });
-      if constexpr (has_blocks) {
-        for (int m = 0; stores && m < Rule::moments; ++m) kept.store(m, part, held[m], noises[m]);
+      changes[i] =
+          apply_rule(tensor.rule, tensor.kept.value(at), tensor.gradient(at), moment, tensor.terms);
+      if constexpr (is_float) {
+        if (stores) (kept.store(M, at, moment[M], tensor.weight_noise), ...);
+      } else {
+        ((held[M][i] = moment[M]), ...);
       }
-    };
-    each_strip<kept_moments<State>::unit>(team, chunk.begin(), chunk.end(tensor.source.size), step);
+    });
+    part.each([&](int i, const Cursor& at) LOWPREC_INLINE {
+      // Or memory would stand idle during this stage.
+      tensor.prefetch(at);
+      (at.prefetch(kept.values, M * kept.stride + prefetched_elements), ...);
+      take(tensor, at, tensor.kept.value(at), changes[i]);
+      if constexpr (!is_float && !has_blocks) {
+        if (stores) (kept.store(M, at, held[M][i], tensor.weight_noise), ...);
+      }
+    });
+    if constexpr (has_blocks) {
+      each_moment(stores, [&](int m) LOWPREC_INLINE { kept.store(m, part, held[m], noises[m]); });
+    }
+  }
+
+  template <class F>
+  LOWPREC_LANEWISE static void each_moment(bool is_wanted, const F& f) {
+    for (int m = 0; is_wanted && m < Rule::moments; ++m) f(m);
   }
 };
 

@@ -89,8 +89,9 @@ if(TARGET mnist)
   add_executable(model_examples EXCLUDE_FROM_ALL $<TARGET_OBJECTS:all_examples_code>)
   add_modelled_source(model_examples ../examples/all.cu)
   optimise_less(1 ${CMAKE_CURRENT_BINARY_DIR}/model_examples.cpp)
-  # GCC cannot see that a strip's loops all skip the same registers.
-  target_compile_options(model_examples PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+  # GCC cannot see that a strip's loops all skip the same registers. clang-tidy lacks the flag.
+  target_compile_options(model_examples PRIVATE
+    $<$<AND:$<CXX_COMPILER_ID:GNU>,$<NOT:$<CONFIG:Lint>>>:-Wno-maybe-uninitialized>)
   target_link_libraries(model_examples PRIVATE example_command)
   foreach(name mnist charlm resnet analog)
     test_example(model.${name} ${name} PROGRAM $<TARGET_FILE:model_examples> ${name} WITH -k gpu CONFIGURATIONS full)

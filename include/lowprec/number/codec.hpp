@@ -87,7 +87,7 @@ LOWPREC_LANEWISE constexpr Bits encode_in_place(const Bits& source, const Drawn&
   using from = codes<From>;
   using word = typename from::word;
   constexpr int dropped_bits = from::mantissa_bits - codes<To>::mantissa_bits;
-  const Bits code =
+  Bits code =
       nudged<word>(source, dropped_bits, for_magnitude(drawn, source >> from::magnitude_bits));
   if constexpr (std::same_as<Overflow, within_range>) return code;
   return lane::select(exceeds(source & from::magnitude, from::overflow),

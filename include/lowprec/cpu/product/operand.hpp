@@ -46,6 +46,15 @@ struct copy_job {
   index_t target_stride;
 };
 
+template <class Isa, int PerLane, class T, class Packed>
+LOWPREC_INLINE inline void copy_register(const T* source, index_t step, int count, Packed* target) {
+  if constexpr (PerLane == 2) {
+    Isa::template store<word>(target, Isa::load_pairs(source, count), Isa::width);
+  } else {
+    store_lanes<Isa>(target, gather_lanes<Isa>(source, step, count), Isa::width, exact{});
+  }
+}
+
 template <class Isa, class Packed, class T>
 void copy_run(const copy_job& shared_job) {
   Isa::run([&]() LOWPREC_INLINE {
@@ -61,13 +70,7 @@ void copy_run(const copy_job& shared_job) {
         for_each_register<Isa, PerLane>(
             0, job.part.length, [&](index_t i, int count) LOWPREC_INLINE {
               __builtin_prefetch(later + i * step);
-              if constexpr (PerLane == 2) {
-                Isa::template store<word>(target + i, Isa::load_pairs(source + i, count),
-                                          Isa::width);
-              } else {
-                store_lanes<Isa>(target + i, gather_lanes<Isa>(source + i * step, step, count),
-                                 Isa::width, exact{});
-              }
+              copy_register<Isa, PerLane>(source + i * step, step, count, target + i);
             });
       }
     };

@@ -112,7 +112,7 @@ struct sums_target {
   LOWPREC_INLINE void finish(const typename Unit::f32 (&values)[Vectors],
                              const typename Unit::f32& alpha, const float* bias, T* target) const {
     constexpr int width = Unit::width;
-    constexpr int together = sizeof(float) / sizeof(T);
+    constexpr int together = std::same_as<T, float> ? 1 : 2;
     const auto result = [&](int j) LOWPREC_INLINE {
       return lane::mul_add(values[j], alpha, load_lanes<Unit>(bias + j * width));
     };
