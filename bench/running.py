@@ -61,6 +61,8 @@ class Suite:
         flags = [
             "format=json",
             f"min_time={seconds}",
+            # The threads of a new process share a core until the scheduler parts them.
+            f"min_warmup_time={0.1 if threads > 1 else 0}",
             "enable_random_interleaving=true",
             f"filter={pattern}",
         ]
