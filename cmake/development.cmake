@@ -9,11 +9,10 @@ if(LOWPREC_USE_NVCC)
   if(CMAKE_CUDA_COMPILER)
     set(CMAKE_CUDA_ARCHITECTURES 90a-real CACHE STRING "The GPUs to compile for")
     enable_language(CUDA)
-  else()
-    message(STATUS "No nvcc: CUDA code is built only for the host model")
   endif()
 endif()
 
+# Test MPI_CXX_FOUND: FindMPI defines its target even when it finds nothing.
 set(MPI_CXX_SKIP_MPICXX ON CACHE BOOL "")
 find_package(MPI QUIET COMPONENTS CXX)
 

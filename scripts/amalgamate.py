@@ -20,8 +20,10 @@ PREAMBLE = """\
 def expanded(header: str, seen: set[str]) -> str:
     if header in seen:
         return ""
-    seen.add(header)
-    text = (ROOT / "include" / header).read_text("utf-8").replace("#pragma once\n", "")
+    text = (ROOT / "include" / header).read_text("utf-8")
+    if "#pragma once\n" in text:
+        seen.add(header)
+    text = text.replace("#pragma once\n", "")
     return re.sub(r'#include "(lowprec/.+)"\n', lambda found: expanded(found[1], seen), text)
 
 

@@ -15,13 +15,18 @@ function(optimise_less level source)
   endif()
 endfunction()
 
-# Runs a program's cases once for each instruction set. A CPU that lacks one repeats its best.
-function(test_on_each_instruction_set program)
+# Stands in for tests that a missing package leaves out.
+function(skip_test name reason)
+  message(STATUS "${reason}: ${name} is skipped")
+  add_test(NAME ${name} COMMAND ${CMAKE_COMMAND} -E echo "skipped: ${reason}")
+  set_tests_properties(${name} PROPERTIES SKIP_REGULAR_EXPRESSION "^skipped")
+endfunction()
+
+# test_on_each_instruction_set(NAME PROGRAM argument...): skipped for those that the CPU lacks.
+function(test_on_each_instruction_set name program)
   foreach(isa portable avx2 avx512 avx512_vnni avx512_bf16)
-    add_test(NAME ${program}.${isa} COMMAND ${program} --test-suite-exclude=long ${ARGN})
-    add_test(NAME ${program}.${isa}.long COMMAND ${program} --test-suite=long
-      --source-file-exclude=*/number/* CONFIGURATIONS full)
-    set_tests_properties(${program}.${isa} ${program}.${isa}.long PROPERTIES
+    add_test(NAME ${name}.${isa} COMMAND ${program} ${ARGN})
+    set_tests_properties(${name}.${isa} PROPERTIES SKIP_RETURN_CODE 77
       ENVIRONMENT "LOWPREC_ISA=${isa};OMP_WAIT_POLICY=passive")
   endforeach()
 endfunction()
@@ -29,12 +34,12 @@ endfunction()
 # Files that share kernels are compiled, and linted, together.
 set(op_cases ops/block_int16_test.cpp ops/blocks_test.cpp ops/conv_test.cpp ops/elementwise_test.cpp ops/fill_test.cpp
   ops/formats_test.cpp ops/gemm_test.cpp ops/prepacked_test.cpp ops/quantize_test.cpp)
-set(training_cases interop/format_test.cpp interop/pytorch_test.cpp nn/cross_entropy_test.cpp
-  nn/fp8_test.cpp nn/layers_test.cpp nn/mxfp8_test.cpp nn/norms_test.cpp nn/pytorch_test.cpp nn/training_test.cpp
-  nn/transformer_test.cpp ops/scaled_test.cpp
+set(training_cases interop/foreign_files_test.cpp interop/format_test.cpp interop/pytorch_test.cpp
+  nn/cross_entropy_test.cpp nn/fp8_test.cpp nn/layers_test.cpp nn/mxfp8_test.cpp nn/norms_test.cpp
+  nn/pytorch_test.cpp nn/saved_forward_test.cpp nn/training_test.cpp nn/transformer_test.cpp ops/scaled_test.cpp
   train/adafactor_test.cpp train/block8_test.cpp train/checkpoint_test.cpp train/diagnostics_test.cpp
   train/groups_test.cpp train/optimizer_test.cpp train/quantizer_test.cpp train/rules_test.cpp
-  train/scaler_test.cpp train/updates_test.cpp)
+  train/scaler_test.cpp train/updates_test.cpp train/verdict_test.cpp train/written_weights_test.cpp)
 set(host_cases core/view_test.cpp cpu/huge_test.cpp cpu/stand_in_test.cpp cpu/threads_test.cpp
   interop/safetensors_test.cpp
   number/basic_float_test.cpp number/cast_test.cpp number/lane_math_test.cpp number/stochastic_test.cpp)
@@ -47,15 +52,19 @@ add_executable(cpu_op_tests ${op_cases} ${host_cases} support/allocations.cpp)
 foreach(program cpu_training_tests cpu_op_tests)
   set_target_properties(${program} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
   target_link_libraries(${program} PRIVATE test_main)
-  test_on_each_instruction_set(${program})
+  test_on_each_instruction_set(${program} ${program} --test-suite-exclude=long)
 endforeach()
+test_on_each_instruction_set(cpu_op_tests.long cpu_op_tests --test-suite=long CONFIGURATIONS full)
+
+add_test(NAME empty_selection_fails COMMAND cpu_op_tests "--test-case=no such case")
+set_tests_properties(empty_selection_fails PROPERTIES WILL_FAIL ON)
 
 add_executable(every_format_tests EXCLUDE_FROM_ALL ops/formats_test.cpp)
 set_target_properties(every_format_tests PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 target_compile_definitions(every_format_tests PRIVATE TEST_EVERY_COMBINATION)
 target_link_libraries(every_format_tests PRIVATE test_main)
 add_dependencies(full every_format_tests)
-test_on_each_instruction_set(every_format_tests CONFIGURATIONS full)
+test_on_each_instruction_set(every_format_tests every_format_tests CONFIGURATIONS full)
 
 # The scalar types, beside MPFR, Eigen and the compiler's own.
 find_library(MPFR_LIBRARY mpfr)
@@ -69,7 +78,7 @@ if(MPFR_LIBRARY AND MPFR_INCLUDE_DIR)
   add_test(NAME number_tests COMMAND number_tests --test-suite-exclude=long)
   add_test(NAME number_tests.long COMMAND number_tests --test-suite=long CONFIGURATIONS full)
 else()
-  message(STATUS "No MPFR: number_tests is left out")
+  skip_test(number_tests "No MPFR")
 endif()
 
 add_library(plain_build OBJECT flags/plain.cpp)
@@ -80,7 +89,11 @@ target_include_directories(flag_tests BEFORE PRIVATE ${PROJECT_SOURCE_DIR}/singl
 target_compile_options(flag_tests PRIVATE -ffast-math)
 target_link_options(flag_tests PRIVATE -ffast-math)
 target_link_libraries(flag_tests PRIVATE plain_build test_main)
-test_on_each_instruction_set(flag_tests)
+test_on_each_instruction_set(flag_tests flag_tests)
+
+add_library(beside_macros OBJECT flags/macros.cpp)
+optimise_less(0 flags/macros.cpp)
+target_link_libraries(beside_macros PRIVATE lowprec_development nlohmann_json::nlohmann_json)
 
 # The manual's whole programs. They run for an instant, so they are not optimised.
 file(GLOB pages CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/docs/*.md ${PROJECT_SOURCE_DIR}/README.md)
@@ -94,6 +107,11 @@ add_test(NAME manual COMMAND manual_programs)
 
 add_test(NAME wrong_types COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/misuse/wrong_types_test.py
   ${CMAKE_CXX_COMPILER})
+
+if(LOWPREC_BUILD_EXAMPLES)
+  add_test(NAME optional_packages COMMAND Python3::Interpreter
+    ${CMAKE_CURRENT_SOURCE_DIR}/cmake/optional_packages_test.py ${CMAKE_COMMAND} ${CMAKE_BINARY_DIR})
+endif()
 
 add_executable(concurrency_tests EXCLUDE_FROM_ALL cpu/concurrency_test.cpp)
 target_link_libraries(concurrency_tests PRIVATE test_main)
@@ -115,6 +133,8 @@ if(LOWPREC_PEER_PYTHON)
   target_link_libraries(peers PRIVATE lowprec_development)
   add_test(NAME peers COMMAND ${LOWPREC_PEER_PYTHON} ${CMAKE_CURRENT_SOURCE_DIR}/interop/peers_test.py)
   set_property(TEST peers PROPERTY ENVIRONMENT PEERS=$<TARGET_FILE:peers>)
+else()
+  skip_test(peers "No LOWPREC_PEER_PYTHON")
 endif()
 
 # Runs a program as several ranks, each with one thread.
@@ -125,7 +145,7 @@ function(test_on_ranks program ranks)
     ENVIRONMENT OMP_WAIT_POLICY=passive)
 endfunction()
 
-if(TARGET MPI::MPI_CXX)
+if(MPI_CXX_FOUND AND MPIEXEC_EXECUTABLE)
   add_library(ranks_support INTERFACE)
   target_include_directories(ranks_support INTERFACE .)
   target_link_libraries(ranks_support INTERFACE lowprec_development doctest::doctest MPI::MPI_CXX)
@@ -135,7 +155,7 @@ if(TARGET MPI::MPI_CXX)
   test_on_ranks(ranks_tests 2)
   test_on_ranks(ranks_tests 3)
 else()
-  message(STATUS "No MPI: the tests of data parallelism are left out")
+  skip_test(ranks_tests "No MPI")
 endif()
 
 # test_example(NAME SCRIPT PROGRAM word... [WITH argument...]): the script finds the program's command in EXAMPLE.

@@ -1,6 +1,8 @@
 // All of lowprec for the CPU. It needs only the standard library.
 #pragma once
 
+#include "lowprec/core/hide_macros.hpp"
+
 #include "lowprec/nn/attention.hpp"
 #include "lowprec/nn/avg_pool2d.hpp"
 #include "lowprec/nn/batch_norm.hpp"
@@ -22,3 +24,5 @@
 #include "lowprec/train/data_parallel.hpp"
 #include "lowprec/train/diagnostics/page.hpp"
 #include "lowprec/train/optimizer.hpp"
+
+#include "lowprec/core/restore_macros.hpp"

@@ -1,8 +1,11 @@
 // The scalar types alone, with their rounding, limits, mathematics and text. Cheap to include.
 #pragma once
 
+#include "lowprec/core/hide_macros.hpp"
+
 #include "lowprec/number/basic_float.hpp"
 #include "lowprec/number/classify.hpp"
+#include "lowprec/number/complex.hpp"
 #include "lowprec/number/format.hpp"
 #include "lowprec/number/lane.hpp"
 #include "lowprec/number/lane_math.hpp"
@@ -14,3 +17,5 @@
 #include "lowprec/number/rounding.hpp"
 #include "lowprec/number/streams.hpp"
 #include "lowprec/number/text.hpp"
+
+#include "lowprec/core/restore_macros.hpp"

@@ -1,6 +1,8 @@
 // Views, executors and the array operations on the CPU, without the training layers.
 #pragma once
 
+#include "lowprec/core/hide_macros.hpp"
+
 #include "lowprec/core/buffer.hpp"
 #include "lowprec/core/error.hpp"
 #include "lowprec/core/executor.hpp"
@@ -15,3 +17,5 @@
 #include "lowprec/ops/prepacked.hpp"
 #include "lowprec/ops/quantize.hpp"
 #include "lowprec/ops/quantize_blocks.hpp"
+
+#include "lowprec/core/restore_macros.hpp"

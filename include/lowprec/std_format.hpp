@@ -1,6 +1,8 @@
 // std::format for the number types, where the standard library has it.
 #pragma once
 
+#include "lowprec/core/hide_macros.hpp"
+
 #include <version>
 
 #include "lowprec/numbers.hpp"
@@ -48,3 +50,5 @@ struct std::formatter<lowprec::rounded<T, Rounding, Overflow>, Char>
     : lowprec::detail::number_formatter<lowprec::rounded<T, Rounding, Overflow>, Char> {};
 
 #endif
+
+#include "lowprec/core/restore_macros.hpp"

@@ -6,19 +6,124 @@
 
 // All of lowprec, with `save` and `load`. It needs nlohmann/json and a POSIX system.
 
+// Public headers hide the macros of Qt, Windows, Apple and <complex.h> that are ordinary words.
+// It has no guard: restore_macros.hpp follows each inclusion.
+
+#pragma push_macro("min")
+#undef min
+#pragma push_macro("max")
+#undef max
+#pragma push_macro("slots")
+#undef slots
+#pragma push_macro("signals")
+#undef signals
+#pragma push_macro("emit")
+#undef emit
+#pragma push_macro("foreach")
+#undef foreach
+#pragma push_macro("forever")
+#undef forever
+#pragma push_macro("check")
+#undef check
+#pragma push_macro("require")
+#undef require
+#pragma push_macro("verify")
+#undef verify
+#pragma push_macro("near")
+#undef near
+#pragma push_macro("far")
+#undef far
+#pragma push_macro("small")
+#undef small
+#pragma push_macro("I")
+#undef I
+
 // Saves and loads what objects list. The format is described in docs/checkpoints.md.
 
-#include <algorithm>
-#include <cstddef>
 #include <filesystem>
 #include <map>
-#include <set>
 #include <string>
 #include <vector>
 
+// Reads a file into what objects have listed, or refuses it before anything is written.
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <filesystem>
+#include <optional>
+#include <set>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+// The CRC-32 of zlib and PNG, here so that users need not link a library for it.
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <cstdio>
+#include <cstring>
+#include <string>
+
+namespace lowprec::detail::safetensors {
+
+class crc32_sum {
+ public:
+  void add(const std::byte* data, std::size_t size) {
+    static const tables table = make_tables();
+    // Sixteen bytes at a time, so that only four of their look-ups wait for the sum so far.
+    for (; size >= slices; data += slices, size -= slices) {
+      std::uint32_t words[slices / 4];
+      std::memcpy(words, data, slices);
+      words[0] ^= state_;
+      state_ = 0;
+      for (std::size_t i = slices / 4; i-- > 0;) {
+        const auto* const of = &table[slices - 4 - 4 * i];
+        state_ ^= of[3][words[i] & 0xffU] ^ of[2][words[i] >> 8U & 0xffU] ^
+                  of[1][words[i] >> 16U & 0xffU] ^ of[0][words[i] >> 24U];
+      }
+    }
+    for (; size > 0; ++data, --size)
+      state_ = table[0][(state_ ^ std::to_integer<std::uint32_t>(*data)) & 0xffU] ^ (state_ >> 8U);
+  }
+
+  // Always eight digits.
+  std::string text() const {
+    char digits[9];
+    (void)std::snprintf(digits, sizeof digits, "%08x", ~state_);
+    return digits;
+  }
+
+ private:
+  static constexpr std::size_t slices = 16;
+  // Table n has the effect of a byte that n more follow.
+  using tables = std::array<std::array<std::uint32_t, 256>, slices>;
+
+  static tables make_tables() {
+    tables table{};
+    for (std::uint32_t byte = 0; byte < 256; ++byte) {
+      std::uint32_t remainder = byte;
+      for (auto& slice : table) {
+        for (int bit = 0; bit < 8; ++bit)
+          remainder = (remainder >> 1U) ^ ((remainder & 1U) * 0xedb88320U);
+        slice[byte] = remainder;
+      }
+    }
+    return table;
+  }
+
+  std::uint32_t state_ = 0xffffffffU;
+};
+
+}  // namespace lowprec::detail::safetensors
 // Reading a safetensors file, and replacing a file atomically.
 
 #include <fcntl.h>
+#include <sys/file.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -29,6 +134,7 @@
 #include <fstream>
 #include <memory>
 #include <string>
+#include <string_view>
 #include <system_error>
 
 // The JSON header of a safetensors file.
@@ -70,7 +176,7 @@ struct dtype {
   std::string_view name;
   number_kind kind;
   void (*widen)(const std::byte* source, std::span<any_number> values);
-  // False if an integer does not fit. A finite float saturates.
+  // False if a value is out of range. Floats round to nearest.
   bool (*narrow)(std::span<const any_number> values, std::byte* target);
 
   bool is_floating() const { return kind.family == 'f'; }
@@ -91,6 +197,13 @@ void widen(const std::byte* source, std::span<any_number> values) {
   }
 }
 
+// 0 for what is finite, 1 for infinity and 2 for NaN. By the bits, for -ffast-math.
+inline int class_of(double x) {
+  constexpr std::uint64_t infinity = std::uint64_t{0x7ff} << 53U;
+  const std::uint64_t magnitude = std::bit_cast<std::uint64_t>(x) << 1U;
+  return (magnitude >= infinity ? 1 : 0) + (magnitude > infinity ? 1 : 0);
+}
+
 template <class T>
 bool narrow(std::span<const any_number> values, std::byte* target) {
   bool fit = true;
@@ -103,7 +216,8 @@ bool narrow(std::span<const any_number> values, std::byte* target) {
     } else if constexpr (std::same_as<T, double>) {
       x = each.real;
     } else {
-      x = cast<T>(each.real, nearest_even{}, saturate_keep_inf{});
+      x = cast<T>(each.real);
+      fit = fit && class_of(each.real) == class_of(double{float{x}});
     }
     std::memcpy(target, &x, sizeof x);
     target += sizeof x;
@@ -364,29 +478,28 @@ class input_file {
 };
 
 // Writes beside the target, and renames once all is on the disk. Until then the old file is whole.
+// The temporary file is locked while it is written, so one without a lock is a killed writer's.
 class replacement_file {
  public:
-  replacement_file(const std::string& where, const std::filesystem::path& path) : where_(where) {
+  replacement_file(const std::string& where, const std::filesystem::path& path)
+      : where_(where), target_(behind_links(path)) {
     namespace fs = std::filesystem;
-    std::error_code failure;
-    target_ = fs::weakly_canonical(fs::absolute(path, failure), failure);  // a link stays a link
-    if (failure) fail(where, failure.message());
-    const fs::file_status old = fs::status(target_, failure);
+    std::error_code ignored;
+    const fs::file_status old = fs::status(target_, ignored);
     if (fs::exists(old) && !fs::is_regular_file(old)) fail(where, "this is not a regular file");
-
-    static std::atomic<unsigned> attempts;
-    do {
-      temporary_ = target_.parent_path() / (".lowprec-" + std::to_string(getpid()) + "-" +
-                                            std::to_string(attempts++) + ".tmp");
-      file_.reset(std::fopen(temporary_.c_str(), "wbx"));
-    } while (!file_ && errno == EEXIST);
-    if (!file_) fail_with_errno(where);
-    if (fs::exists(old)) fs::permissions(temporary_, old.permissions(), failure);
+    remove_abandoned(target_.parent_path());
+    while (!try_to_create()) {
+    }
+    if (fs::exists(old)) fs::permissions(temporary_, old.permissions(), ignored);
   }
 
   replacement_file(const replacement_file&) = delete;
   replacement_file& operator=(const replacement_file&) = delete;
   ~replacement_file() { (void)std::remove(temporary_.c_str()); }
+
+  void rewind() {
+    if (std::fseek(file_.get(), 0, SEEK_SET) != 0) fail_with_errno(where_);
+  }
 
   void write(const void* source, std::size_t bytes) {
     if (std::fwrite(source, 1, bytes, file_.get()) != bytes) fail_with_errno(where_);
@@ -394,7 +507,6 @@ class replacement_file {
 
   void commit() {
     if (std::fflush(file_.get()) != 0 || fsync(fileno(file_.get())) != 0 ||
-        std::fclose(file_.release()) != 0 ||
         std::rename(temporary_.c_str(), target_.c_str()) != 0) {
       fail_with_errno(where_);
     }
@@ -406,6 +518,50 @@ class replacement_file {
   }
 
  private:
+  static constexpr std::string_view prefix = ".lowprec-";
+  static constexpr std::string_view suffix = ".tmp";
+
+  // So that a link stays a link, also one whose target does not exist yet.
+  std::filesystem::path behind_links(const std::filesystem::path& path) const {
+    namespace fs = std::filesystem;
+    constexpr int most_links = 40;  // as in Linux
+    std::error_code failure;
+    std::error_code ignored;
+    fs::path target = fs::absolute(path, failure);
+    for (int links = 0; !failure && fs::is_symlink(target, ignored); ++links) {
+      if (links == most_links) fail(where_, std::generic_category().message(ELOOP));
+      target = target.parent_path() / fs::read_symlink(target, failure);
+    }
+    if (failure) fail(where_, failure.message());
+    return target;
+  }
+
+  static void remove_abandoned(const std::filesystem::path& folder) {
+    namespace fs = std::filesystem;
+    std::error_code ignored;
+    for (fs::directory_iterator each(folder, ignored), end; each != end; each.increment(ignored)) {
+      const std::string name = each->path().filename().string();
+      if (!name.starts_with(prefix) || !name.ends_with(suffix)) continue;
+      const int file = open(each->path().c_str(), O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC);
+      if (file < 0) continue;
+      if (flock(file, LOCK_SH | LOCK_NB) == 0) (void)unlink(each->path().c_str());
+      (void)close(file);
+    }
+  }
+
+  // False if the name was taken, or if another save removed the file before it had its lock.
+  bool try_to_create() {
+    static std::atomic<unsigned> attempts;
+    temporary_ = target_.parent_path() / (std::string(prefix) + std::to_string(getpid()) + "-" +
+                                          std::to_string(attempts++) + std::string(suffix));
+    file_.reset(std::fopen(temporary_.c_str(), "wbxe"));
+    if (!file_ && errno == EEXIST) return false;
+    if (!file_) fail_with_errno(where_);
+    (void)flock(fileno(file_.get()), LOCK_EX);  // without locks, nobody removes anything either
+    struct stat status {};
+    return fstat(fileno(file_.get()), &status) != 0 || status.st_nlink > 0;
+  }
+
   struct closer {
     void operator()(std::FILE* file) const { (void)std::fclose(file); }
   };
@@ -415,6 +571,35 @@ class replacement_file {
   std::filesystem::path temporary_;
   std::unique_ptr<std::FILE, closer> file_;
 };
+
+}  // namespace lowprec::detail::safetensors
+// What lowprec adds to the safetensors format. It is described in docs/checkpoints.md.
+
+#include <cstddef>
+#include <string>
+#include <string_view>
+
+namespace lowprec::detail::safetensors {
+
+inline constexpr const char* version_key = "lowprec.version";
+inline constexpr const char* version = "1";
+// The metadata has each tensor's checksum under this and its name.
+inline constexpr std::string_view checksum_prefix = "lowprec.crc32.";
+
+inline std::string checksum_key(const std::string& tensor) {
+  return std::string(checksum_prefix) + tensor;
+}
+
+inline const dtype& dtype_of(const std::string& where, const state_entry& entry) {
+  const dtype* type = find_dtype(entry.kind, &dtype::kind);
+  if (type == nullptr)
+    fail(where, "safetensors has no dtype for the elements of '", entry.name, "'");
+  return *type;
+}
+
+inline std::size_t bytes_in(index_t count, const dtype& type) {
+  return static_cast<std::size_t>(count * type.kind.bytes);
+}
 
 }  // namespace lowprec::detail::safetensors
 
@@ -429,27 +614,287 @@ struct load_report {
   bool is_exact() const { return converted.empty() && reset.empty(); }
 };
 
-/// A tensor of a safetensors file.
-struct stored_tensor {
-  std::string dtype;  ///< As the format spells it, such as "BF16".
-  std::vector<index_t> shape;
-};
-
 namespace detail::safetensors {
 
-inline constexpr const char* version_key = "lowprec.version";
-inline constexpr const char* version = "1";
+class loader {
+ public:
+  explicit loader(const std::filesystem::path& path) : file_("load", path) {
+    if (const std::string* found = label(version_key); found != nullptr && *found != version) {
+      fail(where(), "the file has format version ", *found, ", and this lowprec reads up to ",
+           version);
+    }
+    check_names();
+  }
 
-inline const dtype& dtype_of(const std::string& where, const state_entry& entry) {
-  const dtype* type = find_dtype(entry.kind, &dtype::kind);
-  if (type == nullptr)
-    fail(where, "safetensors has no dtype for the elements of '", entry.name, "'");
-  return *type;
-}
+  const std::vector<index_t>* shape_of(const std::string& name) const {
+    const tensor_record* found = file_.find(name);
+    if (found == nullptr) return nullptr;
+    // Only a known type's shape was held against the size of the file.
+    if (find_dtype(found->dtype, &dtype::name) == nullptr)
+      fail(where(), "'", name, "' is ", found->dtype, ", which lowprec cannot read");
+    return &found->shape;
+  }
 
-inline std::size_t bytes_in(index_t count, const dtype& type) {
-  return static_cast<std::size_t>(count * type.kind.bytes);
-}
+  std::optional<float> read_float(const std::string& name) {
+    const tensor_record* found = file_.find(name);
+    if (found == nullptr || found->dtype != "F32" || !is_scalar(found->shape)) return std::nullopt;
+    float value = 0;
+    file_.read(found->offsets[0], &value, sizeof value);
+    return value;
+  }
+
+  load_report load(state_table& table) {
+    for (const auto& [key, wanted] : table.labels) {
+      if (const std::string* found = label(key); found != nullptr && *found != wanted) {
+        fail(where(), key, " is ", *found, " in the file, but ", wanted, " here");
+      }
+    }
+    std::vector<transfer> transfers;
+    for (const state_entry& entry : table.entries) transfers.push_back(plan(entry));
+    for (const auto& [name, tensor] : file_.contents().tensors) {
+      if (!used_.contains(&tensor)) report_.unused.push_back(name);
+    }
+
+    for (const transfer& each : transfers) {
+      if (each.source != nullptr) check_unscaled(each), check_values(each);
+    }
+    check_overlaps(transfers);
+
+    for (const transfer& each : transfers)
+      each.source != nullptr ? write(each) : each.entry->reset();
+    table.finish_loading();
+    return report_;
+  }
+
+ private:
+  // Where an entry's values come from.
+  struct transfer {
+    const state_entry* entry;
+    const tensor_record* source = nullptr;  // null for an entry that is to be reset
+    const std::string* name = nullptr;      // of the source
+    const dtype* from = nullptr;
+    const dtype* to = nullptr;
+    bool reorders_filters = false;
+
+    // Pieces begin and end at multiples of this.
+    index_t unit() const { return reorders_filters ? entry->size() / entry->shape[0] : 1; }
+    index_t piece_size() const { return larger(piece_length / unit(), 1) * unit(); }
+    index_t address() const { return reinterpret_cast<std::intptr_t>(entry->data); }
+    index_t end_address() const { return address() + entry->size() * to->kind.bytes; }
+  };
+
+  const std::string& where() const { return file_.where(); }
+
+  const std::string* label(const std::string& key) const {
+    const auto found = file_.contents().metadata.find(key);
+    return found == file_.contents().metadata.end() ? nullptr : &found->second;
+  }
+
+  static bool is_scalar(const std::vector<index_t>& shape) {
+    return shape.empty() || shape == std::vector<index_t>{1};
+  }
+
+  // A tool may have dropped or added tensors, but doing both is what a damaged name looks like.
+  void check_names() {
+    const header& contents = file_.contents();
+    const std::string* orphan = nullptr;
+    for (const auto& [key, value] : contents.metadata) {
+      is_ours_ = is_ours_ || key.starts_with("lowprec.");
+      if (key.starts_with(checksum_prefix) &&
+          file_.find(key.substr(checksum_prefix.size())) == nullptr)
+        orphan = &key;
+    }
+    for (const auto& [name, tensor] : contents.tensors) {
+      is_ours_ = is_ours_ || name.find('@') != std::string::npos;
+      if (orphan != nullptr && label(checksum_key(name)) == nullptr)
+        fail(where(), "the header is damaged: '", name, "' has no checksum, and ", *orphan,
+             " no tensor");
+    }
+  }
+
+  const std::string& source_name(const state_entry& entry, const dtype& wanted) const {
+    const tensor_record* const own = file_.find(entry.name);
+    const tensor_record* const other =
+        entry.stand_in.empty() ? nullptr : file_.find(entry.stand_in);
+    const bool is_better = other != nullptr &&
+                           (own == nullptr || (own->dtype != wanted.name && other->dtype == "F32"));
+    return is_better ? entry.stand_in : entry.name;
+  }
+
+  transfer plan(const state_entry& entry) {
+    const dtype& wanted = dtype_of(where(), entry);
+    const std::string& name = source_name(entry, wanted);
+    const tensor_record* const source = file_.find(name);
+    const std::vector<index_t>& shape = entry.shape;
+    // Where both orders fit, another writer's file has PyTorch's.
+    const bool reorders = source != nullptr && entry.holds_filters &&
+                          source->shape == std::vector{shape[0], shape[3], shape[1], shape[2]} &&
+                          (!is_ours_ || source->shape != shape);
+    const bool fits = source != nullptr && (reorders || source->shape == shape ||
+                                            (is_scalar(source->shape) && is_scalar(shape)));
+
+    if (entry.reset && (source == nullptr || (!fits && entry.resets_for_another_shape))) {
+      report_.reset.push_back(entry.name);
+      return {&entry};
+    }
+    if (source == nullptr) fail(where(), "the file has no tensor '", entry.name, "'");
+    if (!fits) {
+      fail(where(), "'", entry.name, "' has shape ", list_text(source->shape), " in the file, but ",
+           list_text(shape), " here");
+    }
+    const dtype* stored = find_dtype(source->dtype, &dtype::name);
+    if (stored == nullptr || stored->is_floating() != wanted.is_floating()) {
+      fail(where(), "'", entry.name, "' is ", source->dtype, " in the file, which cannot become ",
+           wanted.name);
+    }
+    if (name != entry.name || stored != &wanted || reorders)
+      report_.converted.push_back(entry.name);
+    used_.insert({file_.find(entry.name), source});
+    return {&entry, source, &name, stored, &wanted, reorders && entry.size() > 0};
+  }
+
+  // Libraries name an fp8 tensor's scale in many ways, and some store its inverse, so no guess is
+  // made. They all put it in the tensor's module.
+  void check_unscaled(const transfer& each) const {
+    if (each.from == each.to || !each.from->is_floating() || each.from->kind.bytes != 1) return;
+    const std::string module = each.name->substr(0, each.name->rfind('.') + 1);
+    for (auto other = std::ranges::lower_bound(report_.unused, module);
+         other != report_.unused.end() && other->starts_with(module); ++other) {
+      if (other->find("scale", module.size()) == std::string::npos ||
+          other->find('@') != std::string::npos)
+        continue;
+      fail(where(), "'", *each.name, "' is ", each.from->name, " and means nothing without '",
+           *other, "'; load both as they are stored, and dequantize");
+    }
+  }
+
+  template <class F>
+  static void for_each_piece(const transfer& each, const F& f) {
+    const index_t size = each.entry->size();
+    for (index_t first = 0; first < size; first += each.piece_size())
+      f(first, smaller(size - first, each.piece_size()));
+  }
+
+  void check_values(const transfer& each) {
+    crc32_sum checksum;
+    const std::string* const expected = label(checksum_key(*each.name));
+    bool is_in_range = true;
+    for_each_piece(each, [&](index_t first, index_t count) {
+      read_stored(each, first, count);
+      if (expected != nullptr) checksum.add(piece_.data(), bytes_in(count, *each.from));
+      is_in_range = convert(each, count) && is_in_range;
+      for (index_t i = 0; each.entry->admits != nullptr && i < count; ++i)
+        is_in_range = is_in_range && each.entry->admits(piece_.data() + bytes_in(i, *each.to));
+    });
+    if (expected != nullptr && *expected != checksum.text()) {
+      fail(where(), "'", *each.name, "' is damaged: its CRC-32 is ", checksum.text(), ", but ",
+           checksum_key(*each.name), " says ", *expected);
+    }
+    if (!is_in_range)
+      fail(where(), "'", each.entry->name, "' holds a value that is out of range for ",
+           each.to->name);
+  }
+
+  // Tied weights may be stored under both names, but then they must be equal.
+  void check_overlaps(std::vector<transfer> transfers) {
+    std::erase_if(transfers, [](const transfer& each) {
+      return each.source == nullptr || each.entry->is_converted;
+    });
+    std::ranges::stable_sort(transfers, {}, &transfer::address);
+    // Of the earlier ones, which agree with each other, the one that reaches furthest.
+    const transfer* earlier = nullptr;
+    for (const transfer& each : transfers) {
+      if (earlier != nullptr) check_agree(*earlier, each);
+      if (earlier == nullptr || each.end_address() > earlier->end_address()) earlier = &each;
+    }
+  }
+
+  void check_agree(const transfer& a, const transfer& b) {
+    const index_t end = smaller(a.end_address(), b.end_address());
+    for (index_t begin = b.address(); begin < end; begin += piece_length) {
+      const index_t size = smaller(end - begin, piece_length);
+      const auto of_a = loaded_bytes(a, begin, size);
+      const std::vector<std::byte> kept(of_a.begin(), of_a.end());
+      if (!std::ranges::equal(kept, loaded_bytes(b, begin, size))) {
+        fail(where(), "'", a.entry->name, "' and '", b.entry->name,
+             "' differ in the file, but share their memory here");
+      }
+    }
+  }
+
+  // What a transfer would write from an address on.
+  std::span<const std::byte> loaded_bytes(const transfer& each, index_t address, index_t size) {
+    const index_t unit_bytes = each.unit() * each.to->kind.bytes;
+    const index_t offset = address - each.address();
+    const index_t first = offset / unit_bytes * each.unit();
+    read_loaded(each, first, ceil_div(offset + size, unit_bytes) * each.unit() - first);
+    return {piece_.data() + offset % unit_bytes, static_cast<std::size_t>(size)};
+  }
+
+  void write(const transfer& each) {
+    for_each_piece(each, [&](index_t first, index_t count) {
+      read_loaded(each, first, count);
+      each.entry->write(first, count, piece_.data());
+    });
+  }
+
+  // The rest work on `piece_`.
+
+  void read_stored(const transfer& each, index_t first, index_t count) {
+    piece_.resize(
+        std::max({piece_.size(), bytes_in(count, *each.from), bytes_in(count, *each.to)}));
+    file_.read(each.source->offsets[0] + first * each.from->kind.bytes, piece_.data(),
+               bytes_in(count, *each.from));
+  }
+
+  void read_loaded(const transfer& each, index_t first, index_t count) {
+    read_stored(each, first, count);
+    convert(each, count);
+    if (each.reorders_filters) move_channels_last(each, count);
+  }
+
+  // False if a value is out of range.
+  bool convert(const transfer& each, index_t count) {
+    if (each.from == each.to && each.to->kind.family != 'b') return true;
+    numbers_.resize(static_cast<std::size_t>(count));
+    each.from->widen(piece_.data(), numbers_);
+    return each.to->narrow(numbers_, piece_.data());
+  }
+
+  // From K, C, R, S to K, R, S, C.
+  void move_channels_last(const transfer& each, index_t count) {
+    const index_t channels = each.entry->shape[3];
+    const index_t filter = each.unit();
+    const std::vector<std::byte> stored(piece_.data(), piece_.data() + bytes_in(count, *each.to));
+    for (index_t i = 0; i < count; ++i) {
+      const index_t within = i % filter;
+      const index_t from = i - within + within % channels * (filter / channels) + within / channels;
+      std::memcpy(&piece_[bytes_in(i, *each.to)], &stored[bytes_in(from, *each.to)],
+                  bytes_in(1, *each.to));
+    }
+  }
+
+  input_file file_;
+  bool is_ours_ = false;
+  load_report report_;
+  std::set<const tensor_record*> used_;
+  std::vector<std::byte> piece_;
+  std::vector<any_number> numbers_;
+};
+
+}  // namespace detail::safetensors
+}  // namespace lowprec
+// Writes what objects have listed to a file.
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace lowprec::detail::safetensors {
 
 inline void save(const std::filesystem::path& path, state_table& table) {
   const std::string where = "save '" + path.string() + "'";
@@ -459,140 +904,48 @@ inline void save(const std::filesystem::path& path, state_table& table) {
   });
   header contents{{}, table.labels};
   contents.metadata[version_key] = version;
+  contents.metadata["format"] = "pt";  // without which transformers refuses a file
   index_t end = 0;
   for (const state_entry& entry : table.entries) {
     const index_t begin = std::exchange(end, end + entry.size() * entry.kind.bytes);
     contents.tensors[entry.name] = {
         std::string(dtype_of(where, entry).name), entry.shape, {begin, end}};
+    contents.metadata[checksum_key(entry.name)] = crc32_sum().text();
   }
-  const std::string text = header_text(where, contents);
 
   replacement_file file(where, path);
-  const std::uint64_t length = text.size();
-  file.write(&length, sizeof length);
-  file.write(text.data(), text.size());
+  const auto write_header = [&] {
+    const std::string text = header_text(where, contents);
+    const std::uint64_t length = text.size();
+    file.write(&length, sizeof length);
+    file.write(text.data(), text.size());
+  };
+  write_header();
   std::vector<std::byte> piece(piece_length * sizeof(double));
   for (const state_entry& entry : table.entries) {
     const dtype& type = dtype_of(where, entry);
+    crc32_sum checksum;
     state_entry::for_each_piece(entry.size(), [&](index_t first, index_t count) {
       entry.read(first, count, piece.data());
       file.write(piece.data(), bytes_in(count, type));
+      checksum.add(piece.data(), bytes_in(count, type));
     });
+    contents.metadata[checksum_key(entry.name)] = checksum.text();
   }
+  file.rewind();
+  write_header();  // with the checksums, and just as long
   file.commit();
 }
 
-class loader {
- public:
-  explicit loader(const std::filesystem::path& path) : file_("load", path) {
-    if (const std::string* found = label(version_key); found != nullptr && *found != version) {
-      fail(file_.where(), "the file has format version ", *found, ", and this lowprec reads up to ",
-           version);
-    }
-  }
+}  // namespace lowprec::detail::safetensors
 
-  const std::vector<index_t>* shape_of(const std::string& name) const {
-    const tensor_record* found = file_.find(name);
-    if (found == nullptr) return nullptr;
-    // Only a known type's shape was held against the size of the file.
-    if (find_dtype(found->dtype, &dtype::name) == nullptr)
-      fail(file_.where(), "'", name, "' is ", found->dtype, ", which lowprec cannot read");
-    return &found->shape;
-  }
+namespace lowprec {
 
-  load_report load(state_table& table) {
-    for (const auto& [key, wanted] : table.labels) {
-      if (const std::string* found = label(key); found != nullptr && *found != wanted) {
-        fail(file_.where(), key, " is ", *found, " in the file, but ", wanted, " here");
-      }
-    }
-    std::vector<const tensor_record*> sources;
-    for (const state_entry& entry : table.entries) sources.push_back(choose_source(entry));
-    for (const auto& [name, tensor] : file_.contents().tensors) {
-      if (!used_.contains(&tensor)) report_.unused.push_back(name);
-    }
-
-    // All is read and checked once before anything is written.
-    for (const bool writes : {false, true}) {
-      for (std::size_t i = 0; i < sources.size(); ++i) {
-        if (sources[i] != nullptr) transfer(*sources[i], table.entries[i], writes);
-        if (sources[i] == nullptr && writes) table.entries[i].reset();
-      }
-    }
-    table.finish_loading();
-    return report_;
-  }
-
- private:
-  const std::string* label(const std::string& key) const {
-    const auto found = file_.contents().metadata.find(key);
-    return found == file_.contents().metadata.end() ? nullptr : &found->second;
-  }
-
-  // Null for an entry that is to be reset.
-  const tensor_record* choose_source(const state_entry& entry) {
-    const std::string& where = file_.where();
-    const dtype& wanted = dtype_of(where, entry);
-    const tensor_record* const own = file_.find(entry.name);
-    const tensor_record* source = own;
-    if (!entry.stand_in.empty() && file_.find(entry.stand_in) != nullptr &&
-        (own == nullptr ||
-         (own->dtype != wanted.name && file_.find(entry.stand_in)->dtype == "F32"))) {
-      source = file_.find(entry.stand_in);
-    }
-    const auto is_scalar = [](const std::vector<index_t>& shape) {
-      return shape.empty() || shape == std::vector<index_t>{1};
-    };
-    const bool fits = source != nullptr && (source->shape == entry.shape ||
-                                            (is_scalar(source->shape) && is_scalar(entry.shape)));
-
-    if (entry.reset && (source == nullptr || (!fits && entry.resets_for_another_shape))) {
-      report_.reset.push_back(entry.name);
-      return nullptr;
-    }
-    if (source == nullptr) fail(where, "the file has no tensor '", entry.name, "'");
-    if (!fits) {
-      fail(where, "'", entry.name, "' has shape ", list_text(source->shape), " in the file, but ",
-           list_text(entry.shape), " here");
-    }
-    const dtype* stored = find_dtype(source->dtype, &dtype::name);
-    if (stored == nullptr || stored->is_floating() != wanted.is_floating()) {
-      fail(where, "'", entry.name, "' is ", source->dtype, " in the file, which cannot become ",
-           wanted.name);
-    }
-    if (source != own || stored != &wanted) report_.converted.push_back(entry.name);
-    used_.insert({own, source});
-    return source;
-  }
-
-  void transfer(const tensor_record& source, const state_entry& entry, bool writes) {
-    const dtype& from = *find_dtype(source.dtype, &dtype::name);
-    const dtype& to = dtype_of(file_.where(), entry);
-    const bool must_look = writes || entry.admits != nullptr || !to.is_floating();
-    state_entry::for_each_piece(entry.size(), [&](index_t first, index_t count) {
-      file_.read(source.offsets[0] + first * from.kind.bytes, piece_.data(), bytes_in(count, from));
-      bool is_valid = true;
-      if (must_look && (&from != &to || to.kind.family == 'b')) {
-        numbers_.resize(static_cast<std::size_t>(count));
-        from.widen(piece_.data(), numbers_);
-        is_valid = to.narrow(numbers_, piece_.data());
-      }
-      for (index_t i = 0; entry.admits != nullptr && i < count; ++i) {
-        is_valid = is_valid && entry.admits(piece_.data() + bytes_in(i, to));
-      }
-      if (!is_valid) fail(file_.where(), "'", entry.name, "' holds a value that is out of range");
-      if (writes) entry.write(first, count, piece_.data());
-    });
-  }
-
-  input_file file_;
-  load_report report_;
-  std::set<const tensor_record*> used_;
-  std::vector<std::byte> piece_ = std::vector<std::byte>(piece_length * sizeof(double));
-  std::vector<any_number> numbers_;
+/// A tensor of a safetensors file.
+struct stored_tensor {
+  std::string dtype;  ///< As the format spells it, such as "BF16".
+  std::vector<index_t> shape;
 };
-
-}  // namespace detail::safetensors
 
 /// Writes optimizers, layers, `named` values and your own objects to one safetensors file. If it
 /// fails or is killed, an old file of that name stays whole.
@@ -611,6 +964,7 @@ load_report load(const std::filesystem::path& path, Objects&&... objects) {
   detail::state_table table;
   table.is_loading = true;
   table.look_up = [&](const std::string& name) { return file.shape_of(name); };
+  table.read_float = [&](const std::string& name) { return file.read_float(name); };
   state_list(table).add(objects...);
   return file.load(table);
 }
@@ -625,3 +979,20 @@ inline std::map<std::string, stored_tensor> list_tensors(const std::filesystem::
 }
 
 }  // namespace lowprec
+
+// Gives back what hide_macros.hpp hid.
+
+#pragma pop_macro("min")
+#pragma pop_macro("max")
+#pragma pop_macro("slots")
+#pragma pop_macro("signals")
+#pragma pop_macro("emit")
+#pragma pop_macro("foreach")
+#pragma pop_macro("forever")
+#pragma pop_macro("check")
+#pragma pop_macro("require")
+#pragma pop_macro("verify")
+#pragma pop_macro("near")
+#pragma pop_macro("far")
+#pragma pop_macro("small")
+#pragma pop_macro("I")

@@ -6,6 +6,38 @@
 
 // lowprec with Eigen 3.4 or later: our types as its scalars, and its matrices as views.
 
+// Public headers hide the macros of Qt, Windows, Apple and <complex.h> that are ordinary words.
+// It has no guard: restore_macros.hpp follows each inclusion.
+
+#pragma push_macro("min")
+#undef min
+#pragma push_macro("max")
+#undef max
+#pragma push_macro("slots")
+#undef slots
+#pragma push_macro("signals")
+#undef signals
+#pragma push_macro("emit")
+#undef emit
+#pragma push_macro("foreach")
+#undef foreach
+#pragma push_macro("forever")
+#undef forever
+#pragma push_macro("check")
+#undef check
+#pragma push_macro("require")
+#undef require
+#pragma push_macro("verify")
+#undef verify
+#pragma push_macro("near")
+#undef near
+#pragma push_macro("far")
+#undef far
+#pragma push_macro("small")
+#undef small
+#pragma push_macro("I")
+#undef I
+
 // Our types as Eigen's scalars, and Eigen's matrices as our views.
 
 #include <Eigen/Core>
@@ -72,3 +104,20 @@ struct Eigen::NumTraits<lowprec::rounded<T, Rounding, Overflow>>
 
 template <lowprec::detail::own_number T>
 struct Eigen::internal::random_impl<T> : lowprec::detail::eigen_random<T> {};
+
+// Gives back what hide_macros.hpp hid.
+
+#pragma pop_macro("min")
+#pragma pop_macro("max")
+#pragma pop_macro("slots")
+#pragma pop_macro("signals")
+#pragma pop_macro("emit")
+#pragma pop_macro("foreach")
+#pragma pop_macro("forever")
+#pragma pop_macro("check")
+#pragma pop_macro("require")
+#pragma pop_macro("verify")
+#pragma pop_macro("near")
+#pragma pop_macro("far")
+#pragma pop_macro("small")
+#pragma pop_macro("I")

@@ -4,6 +4,38 @@
 
 // All of lowprec for the CPU. It needs only the standard library.
 
+// Public headers hide the macros of Qt, Windows, Apple and <complex.h> that are ordinary words.
+// It has no guard: restore_macros.hpp follows each inclusion.
+
+#pragma push_macro("min")
+#undef min
+#pragma push_macro("max")
+#undef max
+#pragma push_macro("slots")
+#undef slots
+#pragma push_macro("signals")
+#undef signals
+#pragma push_macro("emit")
+#undef emit
+#pragma push_macro("foreach")
+#undef foreach
+#pragma push_macro("forever")
+#undef forever
+#pragma push_macro("check")
+#undef check
+#pragma push_macro("require")
+#undef require
+#pragma push_macro("verify")
+#undef verify
+#pragma push_macro("near")
+#undef near
+#pragma push_macro("far")
+#undef far
+#pragma push_macro("small")
+#undef small
+#pragma push_macro("I")
+#undef I
+
 // Causal self-attention.
 
 #include <cmath>
@@ -13,7 +45,7 @@
 
 #include <cfloat>
 
-// What all layers share: owning their results, and pairing a backward with the latest forward.
+// What all layers share: owning their results, and checking the arguments of their passes.
 
 #include <algorithm>
 #include <concepts>
@@ -36,6 +68,35 @@
 
 #if defined(_OPENMP)
 #include <omp.h>
+
+// Knows whether this process lost threads in a fork. GCC's OpenMP would wait for them for ever.
+
+#if __has_include(<pthread.h>) && !defined(_WIN32)
+#include <pthread.h>
+#define LOWPREC_DETAIL_FORKS
+#endif
+#if __has_include(<sys/single_threaded.h>)
+#include <sys/single_threaded.h>
+#endif
+
+namespace lowprec::detail {
+
+// Written only in a child that has one thread.
+inline bool lost_threads_in_fork = false;
+
+#if defined(LOWPREC_DETAIL_FORKS)
+inline void note_fork() {
+#if __has_include(<sys/single_threaded.h>)
+  if (__libc_single_threaded != 0) return;  // the parent never had a second thread
+#endif
+  lost_threads_in_fork = true;
+}
+
+// At start-up, because the threads may be those of the program's own parallel regions.
+inline const int fork_handler = pthread_atfork(nullptr, nullptr, note_fork);
+#endif
+
+}  // namespace lowprec::detail
 #endif
 
 // The library's one exception, and how its messages are put together.
@@ -219,7 +280,8 @@ inline namespace with_openmp {
 inline namespace without_openmp {
 #endif
 
-/// OpenMP's threads, or the calling thread in a build without OpenMP.
+/// OpenMP's threads, or the calling thread: in a build without OpenMP, and in a fork of a process
+/// that had threads.
 struct parallel {
   extent threads = 0;  ///< 0 for OpenMP's default: all cores, or OMP_NUM_THREADS.
 
@@ -229,6 +291,7 @@ struct parallel {
       detail::fail("parallel", "threads must be from 0 to ", most, ", not ", threads);
     }
 #if defined(_OPENMP)
+    if (detail::lost_threads_in_fork) return 1;
     return threads == 0 ? omp_get_max_threads() : static_cast<int>(threads);
 #else
     return 1;
@@ -630,10 +693,180 @@ buffer<T, Exec> cell(const Exec& exec, const T& value) {
 
 }  // namespace detail
 }  // namespace lowprec
-// Argument checks that every operation shares.
+// A layer saves one forward pass. This is what makes sure that a backward pass gets its own.
 
 #include <cstddef>
 #include <string_view>
+#include <utility>
+
+// The memory that layers own, found by its address. A view carries no history, so this is how a
+// backward pass learns that its input was overwritten, and an optimizer or a checkpoint what an
+// array is.
+
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <utility>
+#include <vector>
+
+namespace lowprec::detail {
+
+// A batch norm's running statistic, which joins any optimizer that takes one of its parameters.
+struct attached_statistic {
+  const char* suffix;
+  array_view<float, 1> kept;
+  array_view<float, 1> proposed;
+};
+
+struct memory_record {
+  std::uint64_t version = 0;  // counts the library's writes
+  bool is_freed = false;
+  bool holds_filters = false;  // a convolution's weights: K, R, S, C
+  int optimizers = 0;          // that hold running statistics in it
+  std::vector<attached_statistic> statistics;
+};
+
+// Null for memory that no layer owns.
+using shared_record = std::shared_ptr<memory_record>;
+
+class memory_registry {
+ public:
+  // Never destroyed, because a layer with static storage may outlive any other object.
+  static memory_registry& instance() {
+    static auto* const only = new memory_registry;
+    return *only;
+  }
+
+  shared_record find(const void* address) {
+    const std::lock_guard lock(mutex_);
+    const auto next = by_end_.upper_bound(address);
+    const bool is_within =
+        next != by_end_.end() && !by_end_.key_comp()(address, next->second.begin);
+    return is_within ? next->second.record : nullptr;
+  }
+
+  void insert(const void* begin, const void* end, const shared_record& record) {
+    const std::lock_guard lock(mutex_);
+    by_end_[end] = {begin, record};
+  }
+
+  void erase(const void* end) {
+    const std::lock_guard lock(mutex_);
+    by_end_.erase(end);
+  }
+
+ private:
+  struct allocation {
+    const void* begin;
+    shared_record record;
+  };
+
+  std::mutex mutex_;
+  std::map<const void*, allocation> by_end_;
+};
+
+inline shared_record record_of(const void* address) {
+  return memory_registry::instance().find(address);
+}
+
+// Tells whether memory has been written or freed since the stamp was taken.
+class version_stamp {
+ public:
+  version_stamp() = default;
+  explicit version_stamp(shared_record record)
+      : record_(std::move(record)), version_(record_ ? record_->version : 0) {}
+
+  bool is_stale() const { return record_ && record_->version != version_; }
+
+ private:
+  shared_record record_;
+  std::uint64_t version_ = 0;
+};
+
+// A buffer that the registry knows.
+template <class T, class Exec>
+class tracked_buffer {
+ public:
+  explicit tracked_buffer(const Exec& exec) : memory_(0, exec) {}
+
+  tracked_buffer(tracked_buffer&&) noexcept = default;
+  tracked_buffer& operator=(tracked_buffer&& other) noexcept {
+    release();
+    memory_ = std::move(other.memory_);
+    record_ = std::move(other.record_);
+    return *this;
+  }
+  ~tracked_buffer() { release(); }
+
+  // As `buffer::shaped`, for a caller that is about to write it.
+  template <std::size_t Rank>
+  array_view<T, Rank> for_writing(const index_t (&shape)[Rank]) {
+    T placeholder{};
+    const index_t size = array_view<T, Rank>(&placeholder, shape).size();
+    if (size > memory_.size() || !record_) grow(size);
+    ++record_->version;
+    return {memory_.data(), shape};
+  }
+
+  const buffer<T, Exec>& memory() const { return memory_; }
+  const shared_record& record() const { return record_; }  // null before the first write
+
+ private:
+  void grow(index_t size) {
+    buffer<T, Exec> larger(size, memory_.executor());
+    auto record = std::make_shared<memory_record>();
+    if (size > 0) memory_registry::instance().insert(larger.data(), larger.data() + size, record);
+    release();
+    memory_ = std::move(larger);
+    record_ = std::move(record);
+  }
+
+  void release() {
+    if (!record_) return;
+    ++record_->version;
+    record_->is_freed = true;
+    if (memory_.size() > 0) memory_registry::instance().erase(memory_.data() + memory_.size());
+  }
+
+  buffer<T, Exec> memory_;
+  shared_record record_;
+};
+
+}  // namespace lowprec::detail
+// The primitive under everything but the products: a team of threads for each item of work.
+//
+// A kernel is a functor with `operator()(team, item)`. A team is one core with SIMD lanes on a CPU.
+// Kernels assume only this of it, so that it can as well be a warp or a block:
+//   team.each(begin, end, f)      f(cursor) over the elements of a range, shared among the members
+//   team.each_streamed(output, begin, end, f)   where `can_stream`: f(cursor, place) leaves at
+//                                 `place` what then goes to `output`, past the caches
+//   team.each_in_rows(n, m, f)    f(row)(cursor) over the m columns of each of n rows
+//   team.each_index(count, f)     f(i), one number at a time
+//   team.reduce(value, combine)   the members' values combined in a fixed order, given to all
+//   team.leads()                  true for one member, which writes what they found
+//   team.raise_to(p, x), add_to(p, n)   atomic among all teams, for a magnitude and an integer
+
+// How a kernel reads and writes arrays, a register of lanes at a time, on any back end.
+
+#include <cstddef>
+#include <type_traits>
+
+// Moves lanes between registers and arrays of any element type: widening in, rounding out.
+//
+// An instruction set `Isa` has lane types `f32` and `u32` of `width` lanes, and
+//   load<Word>(source, count)          `count` unsigned words, zero-extended, and then zeros
+//   store<Word>(target, lanes, count)  the inverse; each lane's value fits a `Word`
+//   load_half, load_e4m3, load_e5m2    in hardware, where `converts_half`
+//   store_half                         optional; in hardware, to nearest even
+//   load_nibbles(source, sixteen)      optional; the floats that a register's 4-bit codes choose
+//   load_upper_halves                  optional; 16-bit words, in the upper half of each lane
+//   store_upper_halves                 optional; the reverse
+//   store_flushed_bfloat16             optional; in hardware, with subnormals as zero
+
+#include <concepts>
+#include <cstdint>
 #include <type_traits>
 
 // The narrow number types, and `cast`.
@@ -1780,277 +2013,6 @@ class basic_float {
 };
 
 }  // namespace lowprec
-// Whether arrays share memory. Types and ranks are erased first, so this is compiled once.
-
-#include <algorithm>
-#include <cstddef>
-#include <cstdint>
-#include <span>
-#include <string_view>
-
-namespace lowprec::detail {
-
-// Where the elements of a view lie. It must not outlive that view. Qualify the calls that convert
-// to it: a function of the same name beside a user's format would be the better match.
-struct placement {
-  index_t address;
-  index_t element_bytes;
-  std::span<const index_t> shape;
-  std::span<const index_t> strides;
-
-  template <class T, std::size_t Rank>
-  placement(const array_view<T, Rank>& array)
-      : address(static_cast<index_t>(reinterpret_cast<std::intptr_t>(array.data()))),
-        element_bytes(sizeof(T)),
-        shape(array.shape()),
-        strides(array.strides()) {}
-
-  bool is_empty() const { return std::find(shape.begin(), shape.end(), 0) != shape.end(); }
-};
-
-struct byte_range {
-  index_t first;
-  index_t length;
-};
-
-// The bytes that a view touches, leaving out the axes whose stride is a multiple of `period`.
-inline byte_range footprint(const placement& array, index_t period = 0) {
-  byte_range range{array.address, array.element_bytes};
-  for (std::size_t axis = 0; axis < array.shape.size(); ++axis) {
-    const index_t stride = array.strides[axis] * array.element_bytes;
-    if (period != 0 && stride % period == 0) continue;
-    const index_t reach = stride * (array.shape[axis] - 1);
-    range.first += smaller(reach, 0);
-    range.length += magnitude(reach);
-  }
-  return range;
-}
-
-inline byte_range bytes_of(const placement& array) {
-  return array.is_empty() ? byte_range{0, 0} : footprint(array);
-}
-
-// Views that interleave, such as two blocks of columns of one matrix, are told apart by where they
-// fall within a stride of the first.
-inline bool may_overlap(const placement& a, const placement& b) {
-  if (a.is_empty() || b.is_empty()) return false;
-  const byte_range all_a = footprint(a);
-  const byte_range all_b = footprint(b);
-  if (all_a.first + all_a.length <= all_b.first || all_b.first + all_b.length <= all_a.first) {
-    return false;
-  }
-  const auto apart_within = [&](index_t stride) {
-    const index_t period = magnitude(stride) * a.element_bytes;
-    if (period == 0) return false;
-    const byte_range part_a = footprint(a, period);
-    const byte_range part_b = footprint(b, period);
-    const index_t gap = ((part_b.first - part_a.first) % period + period) % period;
-    return gap >= part_a.length && gap + part_b.length <= period;
-  };
-  return std::none_of(a.strides.begin(), a.strides.end(), apart_within);
-}
-
-inline void check_apart(std::string_view operation, std::string_view name_a, const placement& a,
-                        std::string_view name_b, const placement& b) {
-  if (may_overlap(a, b) && may_overlap(b, a)) {
-    fail(operation, name_a, " ", list_text(a.shape), " overlaps ", name_b, " ", list_text(b.shape),
-         " in memory");
-  }
-}
-
-// Each axis of an output must step past all that its shorter-strided axes reach.
-inline void check_distinct_elements(std::string_view operation, std::string_view name,
-                                    const placement& output) {
-  if (output.is_empty()) return;
-  for (std::size_t axis = 0; axis < output.shape.size(); ++axis) {
-    const index_t stride = magnitude(output.strides[axis]);
-    index_t reach = 0;
-    for (std::size_t inner = 0; inner < output.shape.size(); ++inner) {
-      const index_t step = magnitude(output.strides[inner]);
-      if (inner != axis && step <= stride) reach += step * (output.shape[inner] - 1);
-    }
-    if (output.shape[axis] > 1 && reach >= stride) {
-      fail(operation, name, " overlaps itself: it has shape ", list_text(output.shape),
-           " and strides ", list_text(output.strides));
-    }
-  }
-}
-
-}  // namespace lowprec::detail
-
-namespace lowprec::detail {
-
-template <class Output, class... Inputs>
-constexpr void check_element_types() {
-  static_assert(element<Output> && (element<Inputs> && ...),
-                "lowprec: arrays hold float or a lowprec number type such as lp::half");
-  static_assert(!std::is_const_v<Output>, "lowprec: the output must not be a view of const");
-}
-
-template <class View>
-void check_shape(std::string_view operation, std::string_view name, const View& array,
-                 const index_t (&expected)[View::rank]) {
-  for (std::size_t axis = 0; axis < View::rank; ++axis) {
-    if (array.extent(axis) != expected[axis]) {
-      fail(operation, name, " has shape ", shape_text(array), " but must have ",
-           list_text(expected));
-    }
-  }
-}
-
-template <class T, std::size_t Rank>
-void check_contiguous(std::string_view operation, std::string_view name,
-                      const array_view<T, Rank>& array) {
-  if (!array.is_contiguous()) {
-    fail(operation, name, " must be contiguous, but has shape ", shape_text(array), " and strides ",
-         list_text(array.strides()));
-  }
-}
-
-template <class Exec>
-void check_reach(std::string_view operation, const Exec& exec, std::string_view name,
-                 const void* pointer) {
-  if constexpr (!backend<Exec>::is_host_memory) {
-    if (pointer != nullptr && !backend<Exec>::can_reach(exec, pointer)) {
-      fail(operation, "the device cannot reach the memory of ", name);
-    }
-  }
-}
-
-// Its first and last byte, which also catches most shapes that run past their allocation.
-template <class Exec, class T, std::size_t Rank>
-void check_reach(std::string_view operation, const Exec& exec, std::string_view name,
-                 const array_view<T, Rank>& array) {
-  if (backend<Exec>::is_host_memory || array.size() == 0) return;
-  const byte_range all = detail::bytes_of(array);
-  for (const index_t address : {all.first, all.first + all.length - 1}) {
-    // NOLINTNEXTLINE(performance-no-int-to-ptr): it is only asked about
-    check_reach(operation, exec, name, reinterpret_cast<const void*>(address));
-  }
-}
-
-template <class Exec, class Rounding>
-void check_reach(std::string_view operation, const Exec& exec, const Rounding& rounding) {
-  if constexpr (std::is_same_v<Rounding, stochastic>) {
-    check_reach(operation, exec, "the rounding's step", rounding.step.source());
-  }
-}
-
-// Work on different streams would not wait for each other.
-template <class Exec>
-void check_one_stream([[maybe_unused]] std::string_view operation, [[maybe_unused]] const Exec& a,
-                      [[maybe_unused]] const Exec& b) {
-  if constexpr (!backend<Exec>::is_host_memory) {
-    if (a.stream() != b.stream()) fail(operation, "the executors must be on one stream");
-  }
-}
-
-// For what a product reads.
-template <class Exec, class Operand, class Output>
-void check_operand(std::string_view operation, const Exec& exec, std::string_view name,
-                   const Operand& operand, std::string_view output_name, const Output& output) {
-  detail::check_apart(operation, output_name, output, name, operand);
-  check_reach(operation, exec, name, operand);
-}
-
-// For element-wise work, where the output may be the very same elements as an input.
-template <class Out, class In, std::size_t Rank>
-void check_in_place_or_apart(std::string_view operation, const array_view<Out, Rank>& output,
-                             const array_view<In, Rank>& input) {
-  bool in_place =
-      sizeof(Out) == sizeof(In) && static_cast<const void*>(output.data()) == input.data();
-  for (std::size_t axis = 0; axis < Rank; ++axis) {
-    in_place = in_place && (output.extent(axis) == 1 || output.stride(axis) == input.stride(axis));
-  }
-  if (!in_place) detail::check_apart(operation, "the output", output, "an input", input);
-}
-
-// For settings. Tests the bits first, so that NaN is refused under -ffast-math too.
-inline void check_range(std::string_view operation, std::string_view name, float value, bool within,
-                        std::string_view range) {
-  if (!lane::is_finite(value) || !within) {
-    fail(operation, name, " must be finite and ", range, ", not ", value);
-  }
-}
-
-inline void check_at_least(std::string_view operation, std::string_view name, index_t value,
-                           index_t least) {
-  if (value < least) fail(operation, name, " must be at least ", least, ", not ", value);
-}
-
-}  // namespace lowprec::detail
-// Precision policies. Derive from a preset and override members:
-//
-//   struct precision : lp::mixed_bf16 { using state = lp::bfloat16; };
-
-#include <concepts>
-#include <type_traits>
-
-// The arithmetic that a product may use: `lp::gemm<lp::block_int16>(...)`.
-
-#include <concepts>
-
-namespace lowprec {
-
-/// Operands are multiplied exactly as they are stored, and summed in fp32.
-struct as_stored {};
-
-/// Where that is faster, each row and column is scaled to integers up to 2896, for every 256 steps
-/// of the sum, and multiplied in 16 bits. Elsewhere, and on a GPU, it is `as_stored`.
-struct block_int16 {};
-
-namespace detail {
-
-template <class Matmul, class Exec>
-struct checked_products {
-  static_assert(std::same_as<Matmul, as_stored> || std::same_as<Matmul, block_int16>,
-                "lowprec: a product's template argument is lp::as_stored or lp::block_int16");
-  using type = typename backend<Exec>::template multiplying<Matmul>;
-};
-
-template <class Matmul, class Exec>
-using products = typename checked_products<Matmul, Exec>::type;
-
-}  // namespace detail
-}  // namespace lowprec
-// State policies: how a rule's moments are stored.
-
-#include <concepts>
-#include <cstdint>
-
-// The primitive under everything but the products: a team of threads for each item of work.
-//
-// A kernel is a functor with `operator()(team, item)`. A team is one core with SIMD lanes on a CPU.
-// Kernels assume only this of it, so that it can as well be a warp or a block:
-//   team.each(begin, end, f)      f(cursor) over the elements of a range, shared among the members
-//   team.each_streamed(output, begin, end, f)   where `can_stream`: f(cursor, place) leaves at
-//                                 `place` what then goes to `output`, past the caches
-//   team.each_in_rows(n, m, f)    f(row)(cursor) over the m columns of each of n rows
-//   team.each_index(count, f)     f(i), one number at a time
-//   team.reduce(value, combine)   the members' values combined in a fixed order, given to all
-//   team.leads()                  true for one member, which writes what they found
-//   team.raise_to(p, x), add_to(p, n)   atomic among all teams, for a magnitude and an integer
-
-// How a kernel reads and writes arrays, a register of lanes at a time, on any back end.
-
-#include <cstddef>
-#include <type_traits>
-
-// Moves lanes between registers and arrays of any element type: widening in, rounding out.
-//
-// An instruction set `Isa` has lane types `f32` and `u32` of `width` lanes, and
-//   load<Word>(source, count)          `count` unsigned words, zero-extended, and then zeros
-//   store<Word>(target, lanes, count)  the inverse; each lane's value fits a `Word`
-//   load_half, load_e4m3, load_e5m2    in hardware, where `converts_half`
-//   store_half                         optional; in hardware, to nearest even
-//   load_nibbles(source, sixteen)      optional; the floats that a register's 4-bit codes choose
-//   load_upper_halves                  optional; 16-bit words, in the upper half of each lane
-//   store_upper_halves                 optional; the reverse
-//   store_flushed_bfloat16             optional; in hardware, with subnormals as zero
-
-#include <concepts>
-#include <cstdint>
-#include <type_traits>
 
 namespace lowprec::detail {
 
@@ -2608,73 +2570,346 @@ void map(const Exec& exec, index_t size, const Body& body) {
 }
 
 }  // namespace lowprec::detail
-// The code of `block8`: a byte for each moment, and one more for each block of 32.
-//
-// A block's header holds its top, a power of four that no magnitude exceeds, and whether any value
-// is negative. A byte counts down from the top through the floats: eight to a binade at first, and
-// then four. Without a sign that spans 47 binades, and with one 23, so that a gradient's average
-// and that of its square reach equally far. A change of the top moves no value off this grid.
-
-#include <cstdint>
-
-namespace lowprec::detail {
-
-struct join_headers {
-  template <class Bits>
-  LOWPREC_LANEWISE Bits operator()(const Bits& a, const Bits& b) const {
-    return lane::max(a, b) | ((a | b) & 1U);
-  }
-};
-
-template <class Bits>
-class block8_code {
- public:
-  static constexpr std::uint32_t highest_top = 0x7f000000U;
-
-  // Of a block with this one value.
-  LOWPREC_LANEWISE static Bits header_for(const Bits& value) {
-    return ((((value & 0x7fffffffU) + 0xffffffU) >> 24) << 1) | (value >> 31);
-  }
-
-  LOWPREC_LANEWISE explicit block8_code(const Bits& header)
-      : is_signed_(header & 1U),
-        top_((header & 0xfeU) << 23),
-        levels_(Bits(0xffU) >> is_signed_),
-        fine_span_(Bits(16U << 23U) >> is_signed_) {}
-
-  LOWPREC_LANEWISE Bits decode(const Bits& code) const {
-    const Bits level = code & levels_;
-    const Bits steps = (levels_ - level) << step_shift;
-    const Bits depth = lane::max(steps >> 1, lane::max(steps, fine_span_) - fine_span_);
-    const Bits magnitude = lane::select(level == 0U, Bits(0U), top_ - lane::min(depth, top_));
-    return magnitude | ((code ^ level) << 24);
-  }
-
-  // Rounds stochastically, or a slow decay would stick. In a block without signs only zero becomes
-  // zero, because rules divide by second moments.
-  LOWPREC_LANEWISE Bits encode(const Bits& value, const Bits& random) const {
-    const Bits magnitude = value & 0x7fffffffU;
-    const Bits depth = lane::min(top_ - magnitude, 64U << 23U);
-    const Bits steps = depth + lane::min(depth, fine_span_) + (random >> (32 - step_shift));
-    const Bits level = levels_ - lane::min(steps >> step_shift, levels_ - 1U + is_signed_);
-    return lane::select(magnitude == 0U, Bits(0U), level) | ((value >> 24) & 0x80U);
-  }
-
- private:
-  static constexpr int step_shift = 21;  // a quarter of a binade, in a float's bits
-
-  Bits is_signed_;
-  Bits top_;
-  Bits levels_;
-  Bits fine_span_;
-};
-
-}  // namespace lowprec::detail
-// Update policies: how a small step survives a narrow weight.
+// The recipes that choose a tensor's fp8 scale from one step to the next.
 
 #include <concepts>
+#include <cstddef>
 #include <cstdint>
+#include <string>
+
+// What objects tell a checkpoint: a list of named arrays. Files are <lowprec/checkpoint.hpp>'s job.
+
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <functional>
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
 #include <type_traits>
+#include <utility>
+#include <vector>
+
+namespace lowprec {
+namespace detail {
+
+// Enough of a number type for a file to name it.
+struct number_kind {
+  char family;  // 'f'loating, 'i'nteger, 'u'nsigned or 'b'oolean
+  int bytes;
+  int exponent_bits = 0;
+  int mantissa_bits = 0;
+  int bias = 0;
+  int specials = 0;
+
+  bool operator==(const number_kind&) const = default;
+};
+
+template <class T>
+constexpr number_kind kind_of() {
+  if constexpr (requires { typename T::format; }) {
+    return {'f',
+            sizeof(T),
+            T::format::exponent_bits,
+            T::format::mantissa_bits,
+            T::format::bias,
+            static_cast<int>(T::format::specials)};
+  } else if constexpr (std::is_floating_point_v<T>) {
+    return {'f', sizeof(T)};
+  } else {
+    static_assert(std::integral<T>,
+                  "lowprec: a checkpoint takes objects with a member list_state(lp::state_list&), "
+                  "and numbers or views of numbers under lp::named");
+    return {std::same_as<T, bool> ? 'b' : (std::is_signed_v<T> ? 'i' : 'u'), sizeof(T)};
+  }
+}
+
+// For arrays that no executor computes on.
+struct host_memory {};
+
+template <>
+struct backend<host_memory> {
+  static void copy(host_memory /*exec*/, void* target, const void* source, std::size_t bytes) {
+    if (bytes > 0) std::memcpy(target, source, bytes);
+  }
+};
+
+// Whether a float is finite and has no sign.
+inline bool is_magnitude(const void* value) {
+  return __builtin_bit_cast(std::uint32_t, *static_cast<const float*>(value)) < 0x7f800000U;
+}
+
+// Arrays pass through the host's memory in pieces of this many elements.
+inline constexpr index_t piece_length = index_t{1} << 17;
+
+struct state_entry {
+  std::string name;
+  number_kind kind;
+  std::vector<index_t> shape;
+  const void* data;  // tells one array from another
+  // Between a piece of the array and the host's memory.
+  std::function<void(index_t first, index_t count, void* piece)> read;
+  std::function<void(index_t first, index_t count, const void* piece)> write;
+
+  // Another name for the same values, which serves if this one is missing or has another type.
+  std::string stand_in{};
+  // For when the file has neither. Without it, that is an error.
+  std::function<void()> reset{};
+  bool resets_for_another_shape = false;
+  // Whether a file's value, already in this entry's type, may be loaded.
+  bool (*admits)(const void* value) = nullptr;
+  bool is_converted = false;   // `data` holds it in another form
+  bool holds_filters = false;  // K, R, S, C, which PyTorch stores as K, C, R, S
+
+  template <class T, class Exec>
+  static state_entry of(std::string name, const Exec& exec, T* data,
+                        std::vector<index_t> shape = {}) {
+    using value = std::remove_const_t<T>;
+    const auto bytes = [](index_t count) { return static_cast<std::size_t>(count) * sizeof(T); };
+    return {std::move(name),
+            kind_of<value>(),
+            std::move(shape),
+            data,
+            [=](index_t first, index_t count, void* piece) {
+              backend<Exec>::copy(exec, piece, data + first, bytes(count));
+            },
+            [=](index_t first, index_t count, const void* piece) {
+              backend<Exec>::copy(exec, const_cast<value*>(data) + first, piece, bytes(count));
+            }};
+  }
+
+  // An array of `T` that is kept in another form. `convert(first, count, source, target)` takes a
+  // piece from `source` or gives it to `target`, whichever is not null, in the executor's memory.
+  template <class T, class Exec, class Convert>
+  static state_entry converted(std::string name, const Exec& exec, const void* data,
+                               std::vector<index_t> shape, const Convert& convert) {
+    state_entry entry{std::move(name),
+                      kind_of<T>(),
+                      std::move(shape),
+                      data,
+                      [=](index_t first, index_t count, void* piece) {
+                        buffer<T, Exec> staged(count, exec);
+                        convert(first, count, nullptr, staged.data());
+                        staged.copy_to(static_cast<T*>(piece), count);
+                      },
+                      [=](index_t first, index_t count, const void* piece) {
+                        const auto staged = copied(exec, static_cast<const T*>(piece), count);
+                        convert(first, count, staged.data(), nullptr);
+                      }};
+    entry.is_converted = true;
+    return entry;
+  }
+
+  index_t size() const {
+    index_t count = 1;
+    for (const index_t length : shape) count *= length;
+    return count;
+  }
+
+  // f(first, count)
+  template <class F>
+  static void for_each_piece(index_t size, const F& f) {
+    for (index_t first = 0; first < size; first += piece_length) {
+      f(first, smaller(size - first, piece_length));
+    }
+  }
+
+  state_entry laid_out_as(const void* weights) && {
+    const shared_record owner = record_of(weights);
+    holds_filters = shape.size() == 4 && owner && owner->holds_filters;
+    return std::move(*this);
+  }
+
+  state_entry or_from(std::string other_name) && {
+    stand_in = std::move(other_name);
+    return std::move(*this);
+  }
+
+  state_entry or_else(std::function<void()> instead) && {
+    reset = std::move(instead);
+    return std::move(*this);
+  }
+
+  state_entry or_zeros() && {
+    reset = [write = write, size = size(), bytes = kind.bytes] {
+      const std::vector<std::byte> zeros(
+          static_cast<std::size_t>(smaller(size, piece_length) * bytes));
+      for_each_piece(size,
+                     [&](index_t first, index_t count) { write(first, count, zeros.data()); });
+    };
+    return std::move(*this);
+  }
+
+  state_entry checked_by(bool (*check)(const void*)) && {
+    admits = check;
+    return std::move(*this);
+  }
+
+  // A counter: zero if it is missing, and far from overflowing.
+  state_entry as_count() && {
+    return std::move(*this).or_zeros().checked_by([](const void* value) {
+      return *static_cast<const std::uint64_t*>(value) <= std::uint64_t{largest_span};
+    });
+  }
+};
+
+template <class Object, class Exec>
+struct named_object {
+  std::string name;
+  Object object;  // a reference, or a view
+  Exec exec;
+};
+
+// All that a save or a load goes through.
+struct state_table {
+  bool is_loading = false;
+  // The shape of a tensor in the file that is being loaded, or null.
+  std::function<const std::vector<index_t>*(const std::string&)> look_up = [](const std::string&) {
+    return nullptr;
+  };
+  // Its value, if it is one float.
+  std::function<std::optional<float>(const std::string&)> read_float;
+  std::string prefix;
+  std::vector<state_entry> entries;
+  std::map<std::string, std::size_t> places;
+  std::map<std::string, std::string> labels;  // which a file must agree with
+  std::vector<std::function<void()>> after_loading;
+  std::vector<std::function<void()>> unless_loaded;  // takes back the room that objects have made
+
+  state_table() = default;
+  state_table(const state_table&) = delete;
+  state_table& operator=(const state_table&) = delete;
+  ~state_table() {
+    for (const auto& undo : unless_loaded) undo();
+  }
+
+  void finish_loading() {
+    unless_loaded.clear();
+    for (const auto& finish : after_loading) finish();
+  }
+
+  const std::vector<index_t>* shape_in_file(const std::string& name) const {
+    return look_up(prefix + name);
+  }
+  bool is_in_file(const std::string& name) const { return shape_in_file(name) != nullptr; }
+  std::optional<float> float_in_file(const std::string& name) const {
+    return read_float(prefix + name);
+  }
+
+  std::string_view operation() const { return is_loading ? "load" : "save"; }
+
+  // A layer and its optimizer both list the weights, which are stored once.
+  void add(state_entry entry) {
+    entry.name.insert(0, prefix);
+    if (!entry.stand_in.empty()) entry.stand_in.insert(0, prefix);
+    const auto [place, is_new] = places.emplace(entry.name, entries.size());
+    if (is_new) return entries.push_back(std::move(entry));
+    state_entry& known = entries[place->second];
+    if (known.data != entry.data || known.kind != entry.kind || known.shape != entry.shape) {
+      fail(operation(), "two different arrays are named '", entry.name,
+           "'; give their owners prefixes with lp::named");
+    }
+    if (!entry.reset) known.reset = nullptr;
+  }
+
+  template <class T, class Exec>
+  void add_weights(const std::string& name, const Exec& exec, T* data, std::vector<index_t> shape) {
+    add(state_entry::of(name, exec, data, std::move(shape))
+            .or_from(name + "@master")
+            .laid_out_as(data));
+    if (const shared_record owner = record_of(data))
+      after_loading.emplace_back([owner] { ++owner->version; });
+  }
+};
+
+}  // namespace detail
+
+/// Gives a name to a number or a view, or a prefix to all that an object stores. A view that is not
+/// in the host's memory needs its executor.
+template <class Object, class Exec = serial>
+auto named(std::string name, Object&& object, const Exec& exec = {}) {
+  return detail::named_object<Object, Exec>{std::move(name), std::forward<Object>(object), exec};
+}
+
+/// What a class of yours is handed by `save` and `load`, if it has a member
+/// `void list_state(lp::state_list& state) { state.add(fc1, fc2, lp::named("epoch", epoch)); }`
+class state_list {
+ public:
+  explicit state_list(detail::state_table& table) : table_(table) {}
+
+  template <class... Objects>
+  void add(Objects&&... objects) {
+    (add_one(objects), ...);
+  }
+
+  /// For the library's own classes.
+  detail::state_table& table() const { return table_; }
+
+ private:
+  template <class Object>
+  static constexpr bool lists_state = requires(std::remove_cvref_t<Object>& object,
+                                               state_list& list) {
+    object.list_state(list);
+  };
+
+  void check_writable(bool is_const, std::string_view name) const {
+    if (is_const && table_.is_loading) detail::fail("load", "'", name, "' is const or a temporary");
+  }
+
+  // Saving only reads, so it may take what is const.
+  template <class Object>
+  void add_one(Object& object) requires lists_state<Object> {
+    check_writable(std::is_const_v<Object>, "an object");
+    const_cast<std::remove_const_t<Object>&>(object).list_state(*this);
+  }
+
+  template <class Object, class Exec>
+  void add_one(const detail::named_object<Object, Exec>& item) {
+    using plain = std::remove_cvref_t<Object>;
+    if constexpr (lists_state<Object>) {
+      const std::size_t length = table_.prefix.size();
+      table_.prefix += item.name + ".";
+      add_one(item.object);
+      table_.prefix.resize(length);
+    } else if constexpr (requires { plain::rank; }) {
+      add_array(item.name, item.object, item.exec);
+    } else if constexpr (requires { item.object.executor(); }) {
+      add_array(item.name, view(item.object), item.object.executor());
+    } else if constexpr (std::ranges::contiguous_range<plain>) {
+      add_array(item.name, view(item.object), item.exec);
+    } else {
+      check_writable(std::is_const_v<std::remove_reference_t<decltype((item.object))>>, item.name);
+      table_.add(detail::state_entry::of(item.name, item.exec, &item.object));
+    }
+  }
+
+  template <class Object>
+  void add_one(Object& /*object*/) requires(!lists_state<Object> &&
+                                            !requires(Object o) { o.object; }) {
+    static_assert(sizeof(Object) == 0,
+                  "lowprec: this has no member list_state(lp::state_list&); a number or a view "
+                  "goes under lp::named");
+  }
+
+  template <class T, std::size_t Rank, class Exec>
+  void add_array(const std::string& name, const array_view<T, Rank>& array, const Exec& exec) {
+    check_writable(std::is_const_v<T>, name);
+    if (!array.is_contiguous()) detail::fail(table_.operation(), "'", name, "' must be contiguous");
+    table_.add_weights(name, exec, array.data(), {array.shape(), array.shape() + Rank});
+  }
+
+  detail::state_table& table_;
+};
+
+}  // namespace lowprec
+// Between floats and narrow values with scales.
+
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <string_view>
 
 // std::numeric_limits and std::hash for every format, derived from its description.
 
@@ -2998,715 +3233,6 @@ struct std::hash<lowprec::rounded<T, Rounding, Overflow>> {
     return hash<T>{}(x.value());
   }
 };
-
-namespace lowprec {
-
-/// Steps go to an fp32 copy, and the weight is that copy rounded to nearest.
-struct master_copy {};
-/// The same master in two bytes less: a bfloat16 weight and the 16 bits that follow it.
-struct split_master {};
-/// What rounding takes from a step is kept in a bfloat16, and added to the next step.
-struct kahan {};
-/// The new weight is rounded stochastically, so small steps add up on average.
-struct stochastic_update {};
-/// The new weight is rounded to nearest. A step under half the gap to the next value is lost.
-struct direct_update {};
-
-template <class T>
-concept update_policy = std::same_as<T, master_copy> || std::same_as<T, split_master> ||
-    std::same_as<T, kahan> || std::same_as<T, stochastic_update> || std::same_as<T, direct_update>;
-
-namespace detail {
-
-// Brings any bits, NaN included, within the magnitude that has the bits `largest`.
-template <class Lane>
-LOWPREC_LANEWISE Lane limited(const Lane& x, std::uint32_t largest) {
-  const auto bits = lane::to_bits(x);
-  return lane::from_bits(lane::min(bits & 0x7fffffffU, largest) | (bits & 0x80000000U));
-}
-
-// The same for a result of arithmetic, which is no signalling NaN, and which may be flushed.
-template <class Lane>
-LOWPREC_LANEWISE Lane limited_result(const Lane& x, std::uint32_t largest) {
-  if constexpr (requires { &Lane::min_magnitude; }) {
-    return Lane::min_magnitude(x, lane::from_bits(largest));
-  } else {
-    return limited(x, largest);
-  }
-}
-
-template <class T, class Lane>
-LOWPREC_LANEWISE Lane finite_in(const Lane& x) {
-  constexpr auto largest = lane::to_bits(decode<format_of<T>>(codes<format_of<T>>::largest));
-  return limited_result(x, largest);
-}
-
-// Stores any results as finite values.
-template <class Cursor, class T, class Rounding = nearest_even>
-LOWPREC_LANEWISE void store_finite(const Cursor& at, T* array, const typename Cursor::lanes& values,
-                                   const Rounding& rounding = {}) {
-  at.store(array, finite_in<T>(values), rounding, within_range{});
-}
-
-template <class Lane>
-LOWPREC_LANEWISE auto same_bits(const Lane& a, const Lane& b) {
-  return lane::to_bits(a) == lane::to_bits(b);
-}
-
-// A tensor's weights under an update policy. `extra` has one element beside each weight if the
-// policy `keeps_extra`. Every form has
-//   value(at)                      the weights, as exactly as they are known
-//   assign(at, values)             replaces them
-//   add(at, value, change, noise)  takes a step from `value`
-//   loses(at, value, change)       where that step would leave no trace, not even on average
-template <class Update, class Weight>
-struct kept_weights {
-  using update = Update;
-  using extra_type = float;
-  static constexpr bool keeps_extra = false;
-
-  Weight* weights;
-  extra_type* extra;
-
-  template <class Cursor>
-  LOWPREC_LANEWISE auto value(const Cursor& at) const {
-    return at.load(weights);
-  }
-
-  template <class Cursor>
-  LOWPREC_LANEWISE void assign(const Cursor& at, const typename Cursor::lanes& values) const {
-    at.store(weights, values, nearest_even{}, saturate_keep_inf{});
-  }
-
-  template <class Cursor, class Lane>
-  LOWPREC_LANEWISE void add(const Cursor& at, const Lane& value, const Lane& change,
-                            [[maybe_unused]] const noise& source) const {
-    if constexpr (std::same_as<Update, stochastic_update>) {
-      store_finite(at, weights, value + change, source);
-    } else {
-      store_finite(at, weights, value + change);
-    }
-  }
-
-  template <class Cursor, class Lane>
-  LOWPREC_LANEWISE static auto loses(const Cursor& /*at*/, const Lane& value, const Lane& change) {
-    using held_in = std::conditional_t<std::same_as<Update, stochastic_update>, float, Weight>;
-    return same_bits(lane_array<typename Cursor::isa, held_in>::rounded(value + change).widened(),
-                     value);
-  }
-};
-
-template <class Weight>
-struct kept_weights<master_copy, Weight> {
-  using update = master_copy;
-  using extra_type = float;
-  static constexpr bool keeps_extra = true;
-
-  Weight* weights;
-  extra_type* extra;
-
-  template <class Cursor>
-  LOWPREC_LANEWISE auto value(const Cursor& at) const {
-    return at.load(extra);
-  }
-
-  template <class Cursor>
-  LOWPREC_LANEWISE void assign(const Cursor& at, const typename Cursor::lanes& values) const {
-    at.store(extra, values);
-    at.store(weights, values, nearest_even{}, saturate_keep_inf{});
-  }
-
-  template <class Cursor, class Lane>
-  LOWPREC_LANEWISE void add(const Cursor& at, const Lane& value, const Lane& change,
-                            const noise& /*source*/) const {
-    const Lane sum = value + change;
-    store_finite(at, extra, sum);
-    store_finite(at, weights, sum);
-  }
-
-  template <class Cursor, class Lane>
-  LOWPREC_LANEWISE static auto loses(const Cursor& /*at*/, const Lane& value, const Lane& change) {
-    return same_bits(value + change, value);
-  }
-};
-
-// With ties away from zero, the top one of the lower bits tells whether the weight was rounded up.
-// With ties to even it would not, and the master would need a 33rd bit.
-template <>
-struct kept_weights<split_master, bfloat16> {
-  using update = split_master;
-  using extra_type = std::uint16_t;
-  static constexpr bool keeps_extra = true;
-
-  bfloat16* weights;
-  extra_type* extra;
-
-  template <class Cursor>
-  LOWPREC_LANEWISE auto value(const Cursor& at) const {
-    const auto upper = lane::to_bits(at.load(weights));
-    const auto lower = at.load_words(extra);
-    // A zero that the user wrote has nothing to give back.
-    const auto carry = lane::min((lower & 0x8000U) << 1, upper & 0x7fffffffU);
-    return lane::from_bits((upper - carry) | lower);
-  }
-
-  template <class Cursor>
-  LOWPREC_LANEWISE void assign(const Cursor& at, const typename Cursor::lanes& values) const {
-    const auto special = lane::select(lane::is_nan(values),
-                                      typename Cursor::lanes(lane::from_bits(0x7fc00000U)), values);
-    split(at, lane::select(lane::is_finite(values), limited(values, largest), special));
-  }
-
-  template <class Cursor, class Lane>
-  LOWPREC_LANEWISE void add(const Cursor& at, const Lane& value, const Lane& change,
-                            const noise& /*source*/) const {
-    split(at, limited_result(value + change, largest));
-  }
-
-  template <class Cursor, class Lane>
-  LOWPREC_LANEWISE static auto loses(const Cursor& /*at*/, const Lane& value, const Lane& change) {
-    return same_bits(value + change, value);
-  }
-
- private:
-  static constexpr std::uint32_t largest = 0x7f7f7fffU;  // whose weight is finite
-
-  template <class Cursor>
-  LOWPREC_LANEWISE void split(const Cursor& at, const typename Cursor::lanes& master) const {
-    at.store(weights, lane::from_bits(lane::to_bits(master) + 0x8000U), exact{});
-    at.store_words(extra, lane::to_bits(master) & 0xffffU);
-  }
-};
-
-// The compensation is a bfloat16 beside a half too, for whose subnormals it would be too small.
-template <class Weight>
-struct kept_weights<kahan, Weight> {
-  using update = kahan;
-  using extra_type = bfloat16;
-  static constexpr bool keeps_extra = true;
-  // 2^119, which has a finite sum with any weight.
-  static constexpr std::uint32_t largest_extra = (127U + 119U) << 23U;
-
-  Weight* weights;
-  extra_type* extra;
-
-  template <class Cursor>
-  LOWPREC_LANEWISE auto value(const Cursor& at) const {
-    return at.load(weights) + at.load(extra);
-  }
-
-  template <class Cursor>
-  LOWPREC_LANEWISE void assign(const Cursor& at, const typename Cursor::lanes& values) const {
-    at.store(weights, values, nearest_even{}, saturate_keep_inf{});
-    at.store(extra, lane::select(lane::is_finite(values),
-                                 limited(values - at.load(weights), largest_extra), 0.0F));
-  }
-
-  // Rounded to nearest, the compensation would itself lose any step under 2^-9 of its size.
-  template <class Cursor, class Lane>
-  LOWPREC_LANEWISE void add(const Cursor& at, const Lane& /*value*/, const Lane& change,
-                            const noise& source) const {
-    const Lane before = at.load(weights);
-    const Lane owed = at.load(extra) + change;
-    store_finite(at, weights, before + owed);
-    at.store(extra, limited_result(owed - (at.load(weights) - before), largest_extra), source,
-             within_range{});
-  }
-
-  template <class Cursor, class Lane>
-  LOWPREC_LANEWISE auto loses(const Cursor& at, const Lane& /*value*/, const Lane& change) const {
-    return same_bits(at.load(extra) + change, at.load(extra));
-  }
-};
-
-// A float weight needs no help, whatever the policy says.
-template <class Update, class Weight>
-using weights_under =
-    kept_weights<std::conditional_t<std::same_as<Weight, float>, direct_update, Update>, Weight>;
-
-// Moves exact values in from `source` or out to `target`. With neither, it makes `extra` agree with
-// weights that the user wrote.
-template <class Kept>
-struct weight_transfer_body {
-  Kept kept;
-  const float* source = nullptr;
-  float* target = nullptr;
-
-  template <class Team>
-  LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
-    team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
-      if (target != nullptr) return at.store(target, kept.value(at));
-      kept.assign(at, source != nullptr ? at.load(source) : at.load(kept.weights));
-    });
-  }
-};
-
-}  // namespace detail
-}  // namespace lowprec
-
-namespace lowprec {
-
-/// A byte for each moment, in blocks of 32 that share a scale, rounded stochastically.
-struct block8 {};
-
-template <class T>
-concept state_policy =
-    std::same_as<T, float> || std::same_as<T, bfloat16> || std::same_as<T, block8>;
-
-namespace detail {
-
-// The moments of a tensor, one array after another, or none while `values` is null. Every form has
-//   stride_for(size)       how many of `storage` one of those arrays takes
-//   from(moment, first)    the same from a later moment, and from a multiple of 32 elements, on
-//   load, store            for a register, or with a `unit` above 1 for a strip that starts at a
-//                          multiple of it
-template <class State>
-struct kept_moments {
-  using storage = State;
-  static constexpr int unit = 1;
-
-  State* values;
-  index_t stride;
-
-  // Whole cache lines of any type.
-  static index_t stride_for(index_t size) { return round_up(size, 32); }
-  static kept_moments in(storage* memory, index_t size) { return {memory, stride_for(size)}; }
-  kept_moments from(int moment, index_t first) const {
-    return {values + moment * stride + first, stride};
-  }
-
-  template <class Cursor>
-  LOWPREC_LANEWISE auto load(int moment, const Cursor& at) const {
-    return at.load(values + moment * stride);
-  }
-
-  // Rounded to nearest, a narrow second moment would never decay: 0.999 * v rounds back to v.
-  // Hashing would be half of a step's work, so the weight's 32 bits of noise serve, stirred anew.
-  template <class Cursor>
-  LOWPREC_LANEWISE void store(int moment, const Cursor& at, const typename Cursor::lanes& lanes,
-                              const noise& of_weights) const {
-    using bits = typename Cursor::bits;
-    const auto odd = static_cast<std::uint32_t>(mix(static_cast<std::uint64_t>(moment)) | 1U);
-    const bits fraction = of_weights.at<bits>(at.index) * odd;
-    store_finite(at, values + moment * stride, lanes, drawn_noise<bits>{fraction});
-  }
-};
-
-// A strip has whole blocks, so finding their tops needs no barrier. The arrays end in whole blocks
-// too, so codes move as whole registers.
-template <>
-struct kept_moments<block8> {
-  using storage = std::uint8_t;
-  static constexpr int block = 32;
-  static constexpr int unit = block;
-
-  storage* values;
-  storage* headers;
-  index_t stride;
-
-  static index_t stride_for(index_t size) {
-    return round_up(size, block) + round_up(ceil_div(size, block), block);
-  }
-  static kept_moments in(storage* memory, index_t size) {
-    return {memory, memory == nullptr ? nullptr : memory + round_up(size, block), stride_for(size)};
-  }
-  kept_moments from(int moment, index_t first) const {
-    return {values + moment * stride + first, headers + moment * stride + first / block, stride};
-  }
-
-  template <class Strip, class Lanes>
-  LOWPREC_LANEWISE void load(int moment, const Strip& part, Lanes* lanes) const {
-    using isa = typename Strip::isa;
-    each_block(moment, part, [&](int first, const storage* header) LOWPREC_INLINE {
-      const block8_code<typename isa::u32> code(std::uint32_t{*header});
-      for (int i = first; i < first + block / isa::width; ++i) {
-        lanes[i] = lane::from_bits(
-            code.decode(part.at(i, isa::width).load_words(values + moment * stride)));
-      }
-    });
-  }
-
-  template <class Strip, class Lanes>
-  LOWPREC_LANEWISE void store(int moment, const Strip& part, Lanes* lanes,
-                              const noise& source) const {
-    using isa = typename Strip::isa;
-    using bits = typename isa::u32;
-    using code = block8_code<bits>;
-    part.each([&](int i, const auto& at) LOWPREC_INLINE {
-      lanes[i] = lane::select(at.active(), limited_result(lanes[i], code::highest_top), 0.0F);
-    });
-    each_block(moment, part, [&](int first, storage* header) LOWPREC_INLINE {
-      bits joined = 0U;
-      for (int i = first; i < first + block / isa::width; ++i) {
-        joined = join_headers{}(joined, code::header_for(lane::to_bits(lanes[i])));
-      }
-      cursor<isa>{0, 1}.store_words(header, fold_into_each<isa>(joined, join_headers{}));
-    });
-    each_block(moment, part, [&](int first, const storage* header) LOWPREC_INLINE {
-      const code of_block(std::uint32_t{*header});
-      for (int i = first; i < first + block / isa::width; ++i) {
-        const cursor<isa> at = part.at(i, isa::width);
-        at.store_words(values + moment * stride,
-                       of_block.encode(lane::to_bits(lanes[i]), source.at<bits>(at.index)));
-      }
-    });
-  }
-
- private:
-  // f(number of its first register, header)
-  template <class Strip, class F>
-  LOWPREC_LANEWISE void each_block(int moment, const Strip& part, const F& f) const {
-    constexpr int registers = block / Strip::isa::width;
-    storage* const first = headers + moment * stride + part.first / block;
-    for (int i = 0; i < Strip::registers / registers; ++i) {
-      if (i * block < part.size) f(i * registers, first + i);
-    }
-  }
-};
-
-// Moves one `block8` moment in from `source`, or out to `target`. A bfloat16 holds it exactly.
-template <class Kept>
-struct moment_transfer_body {
-  Kept kept;
-  const bfloat16* source;
-  bfloat16* target;
-
-  template <class Team>
-  LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
-    each_strip<Kept::unit>(team, begin, end, [&]<class Strip>(const Strip& part) LOWPREC_INLINE {
-      typename Team::lanes lanes[Strip::registers];
-      kept.load(0, part, lanes);
-      part.each([&](int i, const typename Team::cursor& at) LOWPREC_INLINE {
-        if (target != nullptr) return at.store(target, lanes[i], exact{});
-        lanes[i] = at.load(source);
-      });
-      if (target == nullptr) kept.store(0, part, lanes, noise({}));
-    });
-  }
-};
-
-}  // namespace detail
-}  // namespace lowprec
-// The recipes that choose a tensor's fp8 scale from one step to the next.
-
-#include <concepts>
-#include <cstddef>
-#include <cstdint>
-#include <string>
-
-// What objects tell a checkpoint: a list of named arrays. Files are <lowprec/checkpoint.hpp>'s job.
-
-#include <concepts>
-#include <cstddef>
-#include <cstdint>
-#include <cstring>
-#include <functional>
-#include <map>
-#include <string>
-#include <string_view>
-#include <type_traits>
-#include <utility>
-#include <vector>
-
-namespace lowprec {
-namespace detail {
-
-// Enough of a number type for a file to name it.
-struct number_kind {
-  char family;  // 'f'loating, 'i'nteger, 'u'nsigned or 'b'oolean
-  int bytes;
-  int exponent_bits = 0;
-  int mantissa_bits = 0;
-  int bias = 0;
-  int specials = 0;
-
-  bool operator==(const number_kind&) const = default;
-};
-
-template <class T>
-constexpr number_kind kind_of() {
-  if constexpr (requires { typename T::format; }) {
-    return {'f',
-            sizeof(T),
-            T::format::exponent_bits,
-            T::format::mantissa_bits,
-            T::format::bias,
-            static_cast<int>(T::format::specials)};
-  } else if constexpr (std::is_floating_point_v<T>) {
-    return {'f', sizeof(T)};
-  } else {
-    static_assert(std::integral<T>,
-                  "lowprec: a checkpoint takes objects with a member list_state(lp::state_list&), "
-                  "and numbers or views of numbers under lp::named");
-    return {std::same_as<T, bool> ? 'b' : (std::is_signed_v<T> ? 'i' : 'u'), sizeof(T)};
-  }
-}
-
-// For arrays that no executor computes on.
-struct host_memory {};
-
-template <>
-struct backend<host_memory> {
-  static void copy(host_memory /*exec*/, void* target, const void* source, std::size_t bytes) {
-    if (bytes > 0) std::memcpy(target, source, bytes);
-  }
-};
-
-// Whether a float is finite and has no sign.
-inline bool is_magnitude(const void* value) {
-  return __builtin_bit_cast(std::uint32_t, *static_cast<const float*>(value)) < 0x7f800000U;
-}
-
-// Arrays pass through the host's memory in pieces of this many elements.
-inline constexpr index_t piece_length = index_t{1} << 17;
-
-struct state_entry {
-  std::string name;
-  number_kind kind;
-  std::vector<index_t> shape;
-  const void* data;  // tells one array from another
-  // Between a piece of the array and the host's memory.
-  std::function<void(index_t first, index_t count, void* piece)> read;
-  std::function<void(index_t first, index_t count, const void* piece)> write;
-
-  // Another name for the same values, which serves if this one is missing or has another type.
-  std::string stand_in{};
-  // For when the file has neither. Without it, that is an error.
-  std::function<void()> reset{};
-  bool resets_for_another_shape = false;
-  // Whether a file's value, already in this entry's type, may be loaded.
-  bool (*admits)(const void* value) = nullptr;
-
-  template <class T, class Exec>
-  static state_entry of(std::string name, const Exec& exec, T* data,
-                        std::vector<index_t> shape = {}) {
-    using value = std::remove_const_t<T>;
-    const auto bytes = [](index_t count) { return static_cast<std::size_t>(count) * sizeof(T); };
-    return {std::move(name),
-            kind_of<value>(),
-            std::move(shape),
-            data,
-            [=](index_t first, index_t count, void* piece) {
-              backend<Exec>::copy(exec, piece, data + first, bytes(count));
-            },
-            [=](index_t first, index_t count, const void* piece) {
-              backend<Exec>::copy(exec, const_cast<value*>(data) + first, piece, bytes(count));
-            }};
-  }
-
-  // An array of `T` that is kept in another form. `convert(first, count, source, target)` takes a
-  // piece from `source` or gives it to `target`, whichever is not null, in the executor's memory.
-  template <class T, class Exec, class Convert>
-  static state_entry converted(std::string name, const Exec& exec, const void* data,
-                               std::vector<index_t> shape, const Convert& convert) {
-    return {std::move(name),
-            kind_of<T>(),
-            std::move(shape),
-            data,
-            [=](index_t first, index_t count, void* piece) {
-              buffer<T, Exec> staged(count, exec);
-              convert(first, count, nullptr, staged.data());
-              staged.copy_to(static_cast<T*>(piece), count);
-            },
-            [=](index_t first, index_t count, const void* piece) {
-              const auto staged = copied(exec, static_cast<const T*>(piece), count);
-              convert(first, count, staged.data(), nullptr);
-            }};
-  }
-
-  index_t size() const {
-    index_t count = 1;
-    for (const index_t length : shape) count *= length;
-    return count;
-  }
-
-  // f(first, count)
-  template <class F>
-  static void for_each_piece(index_t size, const F& f) {
-    for (index_t first = 0; first < size; first += piece_length) {
-      f(first, smaller(size - first, piece_length));
-    }
-  }
-
-  state_entry or_from(std::string other_name) && {
-    stand_in = std::move(other_name);
-    return std::move(*this);
-  }
-
-  state_entry or_else(std::function<void()> instead) && {
-    reset = std::move(instead);
-    return std::move(*this);
-  }
-
-  state_entry or_zeros() && {
-    reset = [write = write, size = size(), bytes = kind.bytes] {
-      const std::vector<std::byte> zeros(
-          static_cast<std::size_t>(smaller(size, piece_length) * bytes));
-      for_each_piece(size,
-                     [&](index_t first, index_t count) { write(first, count, zeros.data()); });
-    };
-    return std::move(*this);
-  }
-
-  state_entry checked_by(bool (*check)(const void*)) && {
-    admits = check;
-    return std::move(*this);
-  }
-
-  // A counter: zero if it is missing, and far from overflowing.
-  state_entry as_count() && {
-    return std::move(*this).or_zeros().checked_by([](const void* value) {
-      return *static_cast<const std::uint64_t*>(value) <= std::uint64_t{largest_span};
-    });
-  }
-};
-
-template <class Object, class Exec>
-struct named_object {
-  std::string name;
-  Object object;  // a reference, or a view
-  Exec exec;
-};
-
-// All that a save or a load goes through.
-struct state_table {
-  bool is_loading = false;
-  // The shape of a tensor in the file that is being loaded, or null.
-  std::function<const std::vector<index_t>*(const std::string&)> look_up = [](const std::string&) {
-    return nullptr;
-  };
-  std::string prefix;
-  std::vector<state_entry> entries;
-  std::map<std::string, std::size_t> places;
-  std::map<std::string, std::string> labels;  // which a file must agree with
-  std::vector<std::function<void()>> after_loading;
-  std::vector<std::function<void()>> unless_loaded;  // takes back the room that objects have made
-
-  state_table() = default;
-  state_table(const state_table&) = delete;
-  state_table& operator=(const state_table&) = delete;
-  ~state_table() {
-    for (const auto& undo : unless_loaded) undo();
-  }
-
-  void finish_loading() {
-    unless_loaded.clear();
-    for (const auto& finish : after_loading) finish();
-  }
-
-  const std::vector<index_t>* shape_in_file(const std::string& name) const {
-    return look_up(prefix + name);
-  }
-  bool is_in_file(const std::string& name) const { return shape_in_file(name) != nullptr; }
-
-  std::string_view operation() const { return is_loading ? "load" : "save"; }
-
-  // A layer and its optimizer both list the weights, which are stored once.
-  void add(state_entry entry) {
-    entry.name.insert(0, prefix);
-    if (!entry.stand_in.empty()) entry.stand_in.insert(0, prefix);
-    const auto [place, is_new] = places.emplace(entry.name, entries.size());
-    if (is_new) return entries.push_back(std::move(entry));
-    const state_entry& known = entries[place->second];
-    if (known.data != entry.data || known.kind != entry.kind || known.shape != entry.shape) {
-      fail(operation(), "two different arrays are named '", entry.name,
-           "'; give their owners prefixes with lp::named");
-    }
-  }
-
-  template <class T, class Exec>
-  void add_weights(const std::string& name, const Exec& exec, T* data, std::vector<index_t> shape) {
-    add(state_entry::of(name, exec, data, std::move(shape)).or_from(name + "@master"));
-  }
-};
-
-}  // namespace detail
-
-/// Gives a name to a number or a view, or a prefix to all that an object stores. A view that is not
-/// in the host's memory needs its executor.
-template <class Object, class Exec = serial>
-auto named(std::string name, Object&& object, const Exec& exec = {}) {
-  return detail::named_object<Object, Exec>{std::move(name), std::forward<Object>(object), exec};
-}
-
-/// What a class of yours is handed by `save` and `load`, if it has a member
-/// `void list_state(lp::state_list& state) { state.add(fc1, fc2, lp::named("epoch", epoch)); }`
-class state_list {
- public:
-  explicit state_list(detail::state_table& table) : table_(table) {}
-
-  template <class... Objects>
-  void add(Objects&&... objects) {
-    (add_one(objects), ...);
-  }
-
-  /// For the library's own classes.
-  detail::state_table& table() const { return table_; }
-
- private:
-  template <class Object>
-  static constexpr bool lists_state = requires(std::remove_cvref_t<Object>& object,
-                                               state_list& list) {
-    object.list_state(list);
-  };
-
-  void check_writable(bool is_const, std::string_view name) const {
-    if (is_const && table_.is_loading) detail::fail("load", "'", name, "' is const or a temporary");
-  }
-
-  // Saving only reads, so it may take what is const.
-  template <class Object>
-  void add_one(Object& object) requires lists_state<Object> {
-    check_writable(std::is_const_v<Object>, "an object");
-    const_cast<std::remove_const_t<Object>&>(object).list_state(*this);
-  }
-
-  template <class Object, class Exec>
-  void add_one(const detail::named_object<Object, Exec>& item) {
-    using plain = std::remove_cvref_t<Object>;
-    if constexpr (lists_state<Object>) {
-      const std::size_t length = table_.prefix.size();
-      table_.prefix += item.name + ".";
-      add_one(item.object);
-      table_.prefix.resize(length);
-    } else if constexpr (requires { plain::rank; }) {
-      add_array(item.name, item.object, item.exec);
-    } else if constexpr (requires { item.object.executor(); }) {
-      add_array(item.name, view(item.object), item.object.executor());
-    } else if constexpr (std::ranges::contiguous_range<plain>) {
-      add_array(item.name, view(item.object), item.exec);
-    } else {
-      check_writable(std::is_const_v<std::remove_reference_t<decltype((item.object))>>, item.name);
-      table_.add(detail::state_entry::of(item.name, item.exec, &item.object));
-    }
-  }
-
-  template <class Object>
-  void add_one(Object& /*object*/) requires(!lists_state<Object> &&
-                                            !requires(Object o) { o.object; }) {
-    static_assert(sizeof(Object) == 0,
-                  "lowprec: this has no member list_state(lp::state_list&); a number or a view "
-                  "goes under lp::named");
-  }
-
-  template <class T, std::size_t Rank, class Exec>
-  void add_array(const std::string& name, const array_view<T, Rank>& array, const Exec& exec) {
-    check_writable(std::is_const_v<T>, name);
-    if (!array.is_contiguous()) detail::fail(table_.operation(), "'", name, "' must be contiguous");
-    table_.add_weights(name, exec, array.data(), {array.shape(), array.shape() + Rank});
-  }
-
-  detail::state_table& table_;
-};
-
-}  // namespace lowprec
-// Between floats and narrow values with scales.
-
-#include <concepts>
-#include <cstddef>
-#include <cstdint>
-#include <string_view>
-
 // convert and transform: widen, compute in fp32, round once.
 
 #include <concepts>
@@ -3716,6 +3242,211 @@ class state_list {
 #include <type_traits>
 #include <utility>
 
+// Argument checks that every operation shares.
+
+#include <cstddef>
+#include <string_view>
+#include <type_traits>
+
+// Whether arrays share memory. Types and ranks are erased first, so this is compiled once.
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string_view>
+
+namespace lowprec::detail {
+
+// Where the elements of a view lie. It must not outlive that view. Qualify the calls that convert
+// to it: a function of the same name beside a user's format would be the better match.
+struct placement {
+  index_t address;
+  index_t element_bytes;
+  std::span<const index_t> shape;
+  std::span<const index_t> strides;
+
+  template <class T, std::size_t Rank>
+  placement(const array_view<T, Rank>& array)
+      : address(static_cast<index_t>(reinterpret_cast<std::intptr_t>(array.data()))),
+        element_bytes(sizeof(T)),
+        shape(array.shape()),
+        strides(array.strides()) {}
+
+  bool is_empty() const { return std::find(shape.begin(), shape.end(), 0) != shape.end(); }
+};
+
+struct byte_range {
+  index_t first;
+  index_t length;
+};
+
+// The bytes that a view touches, leaving out the axes whose stride is a multiple of `period`.
+inline byte_range footprint(const placement& array, index_t period = 0) {
+  byte_range range{array.address, array.element_bytes};
+  for (std::size_t axis = 0; axis < array.shape.size(); ++axis) {
+    const index_t stride = array.strides[axis] * array.element_bytes;
+    if (period != 0 && stride % period == 0) continue;
+    const index_t reach = stride * (array.shape[axis] - 1);
+    range.first += smaller(reach, 0);
+    range.length += magnitude(reach);
+  }
+  return range;
+}
+
+inline byte_range bytes_of(const placement& array) {
+  return array.is_empty() ? byte_range{0, 0} : footprint(array);
+}
+
+// Views that interleave, such as two blocks of columns of one matrix, are told apart by where they
+// fall within a stride of the first.
+inline bool may_overlap(const placement& a, const placement& b) {
+  if (a.is_empty() || b.is_empty()) return false;
+  const byte_range all_a = footprint(a);
+  const byte_range all_b = footprint(b);
+  if (all_a.first + all_a.length <= all_b.first || all_b.first + all_b.length <= all_a.first) {
+    return false;
+  }
+  const auto apart_within = [&](index_t stride) {
+    const index_t period = magnitude(stride) * a.element_bytes;
+    if (period == 0) return false;
+    const byte_range part_a = footprint(a, period);
+    const byte_range part_b = footprint(b, period);
+    const index_t gap = ((part_b.first - part_a.first) % period + period) % period;
+    return gap >= part_a.length && gap + part_b.length <= period;
+  };
+  return std::none_of(a.strides.begin(), a.strides.end(), apart_within);
+}
+
+inline void check_apart(std::string_view operation, std::string_view name_a, const placement& a,
+                        std::string_view name_b, const placement& b) {
+  if (may_overlap(a, b) && may_overlap(b, a)) {
+    fail(operation, name_a, " ", list_text(a.shape), " overlaps ", name_b, " ", list_text(b.shape),
+         " in memory");
+  }
+}
+
+// Each axis of an output must step past all that its shorter-strided axes reach.
+inline void check_distinct_elements(std::string_view operation, std::string_view name,
+                                    const placement& output) {
+  if (output.is_empty()) return;
+  for (std::size_t axis = 0; axis < output.shape.size(); ++axis) {
+    const index_t stride = magnitude(output.strides[axis]);
+    index_t reach = 0;
+    for (std::size_t inner = 0; inner < output.shape.size(); ++inner) {
+      const index_t step = magnitude(output.strides[inner]);
+      if (inner != axis && step <= stride) reach += step * (output.shape[inner] - 1);
+    }
+    if (output.shape[axis] > 1 && reach >= stride) {
+      fail(operation, name, " overlaps itself: it has shape ", list_text(output.shape),
+           " and strides ", list_text(output.strides));
+    }
+  }
+}
+
+}  // namespace lowprec::detail
+
+namespace lowprec::detail {
+
+template <class Output, class... Inputs>
+constexpr void check_element_types() {
+  static_assert(element<Output> && (element<Inputs> && ...),
+                "lowprec: arrays hold float or a lowprec number type such as lp::half");
+  static_assert(!std::is_const_v<Output>, "lowprec: the output must not be a view of const");
+}
+
+template <class View>
+void check_shape(std::string_view operation, std::string_view name, const View& array,
+                 const index_t (&expected)[View::rank]) {
+  for (std::size_t axis = 0; axis < View::rank; ++axis) {
+    if (array.extent(axis) != expected[axis]) {
+      fail(operation, name, " has shape ", shape_text(array), " but must have ",
+           list_text(expected));
+    }
+  }
+}
+
+template <class T, std::size_t Rank>
+void check_contiguous(std::string_view operation, std::string_view name,
+                      const array_view<T, Rank>& array) {
+  if (!array.is_contiguous()) {
+    fail(operation, name, " must be contiguous, but has shape ", shape_text(array), " and strides ",
+         list_text(array.strides()));
+  }
+}
+
+template <class Exec>
+void check_reach(std::string_view operation, const Exec& exec, std::string_view name,
+                 const void* pointer) {
+  if constexpr (!backend<Exec>::is_host_memory) {
+    if (pointer != nullptr && !backend<Exec>::can_reach(exec, pointer)) {
+      fail(operation, "the device cannot reach the memory of ", name);
+    }
+  }
+}
+
+// Its first and last byte, which also catches most shapes that run past their allocation.
+template <class Exec, class T, std::size_t Rank>
+void check_reach(std::string_view operation, const Exec& exec, std::string_view name,
+                 const array_view<T, Rank>& array) {
+  if (backend<Exec>::is_host_memory || array.size() == 0) return;
+  const byte_range all = detail::bytes_of(array);
+  for (const index_t address : {all.first, all.first + all.length - 1}) {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): it is only asked about
+    check_reach(operation, exec, name, reinterpret_cast<const void*>(address));
+  }
+}
+
+template <class Exec, class Rounding>
+void check_reach(std::string_view operation, const Exec& exec, const Rounding& rounding) {
+  if constexpr (std::is_same_v<Rounding, stochastic>) {
+    check_reach(operation, exec, "the rounding's step", rounding.step.source());
+  }
+}
+
+// Work on different streams would not wait for each other.
+template <class Exec>
+void check_one_stream([[maybe_unused]] std::string_view operation, [[maybe_unused]] const Exec& a,
+                      [[maybe_unused]] const Exec& b) {
+  if constexpr (!backend<Exec>::is_host_memory) {
+    if (a.stream() != b.stream()) fail(operation, "the executors must be on one stream");
+  }
+}
+
+// For what a product reads.
+template <class Exec, class Operand, class Output>
+void check_operand(std::string_view operation, const Exec& exec, std::string_view name,
+                   const Operand& operand, std::string_view output_name, const Output& output) {
+  detail::check_apart(operation, output_name, output, name, operand);
+  check_reach(operation, exec, name, operand);
+}
+
+// For element-wise work, where the output may be the very same elements as an input.
+template <class Out, class In, std::size_t Rank>
+void check_in_place_or_apart(std::string_view operation, const array_view<Out, Rank>& output,
+                             const array_view<In, Rank>& input) {
+  bool in_place =
+      sizeof(Out) == sizeof(In) && static_cast<const void*>(output.data()) == input.data();
+  for (std::size_t axis = 0; axis < Rank; ++axis) {
+    in_place = in_place && (output.extent(axis) == 1 || output.stride(axis) == input.stride(axis));
+  }
+  if (!in_place) detail::check_apart(operation, "the output", output, "an input", input);
+}
+
+// For settings. Tests the bits first, so that NaN is refused under -ffast-math too.
+inline void check_range(std::string_view operation, std::string_view name, float value, bool within,
+                        std::string_view range) {
+  if (!lane::is_finite(value) || !within) {
+    fail(operation, name, " must be finite and ", range, ", not ", value);
+  }
+}
+
+inline void check_at_least(std::string_view operation, std::string_view name, index_t value,
+                           index_t least) {
+  if (value < least) fail(operation, name, " must be at least ", least, ", not ", value);
+}
+
+}  // namespace lowprec::detail
 // Calling users' functors, which may take plain floats or whole registers of lanes.
 
 #include <cstddef>
@@ -4802,7 +4533,8 @@ void dequantize(const Exec& exec, const scaled_view<From, Rank, Scale, Values>& 
 
 namespace lowprec {
 
-/// The scale fits the largest of the latest steps' magnitudes, so a tensor is read once.
+/// The scale fits the largest of the latest steps' magnitudes, so a tensor is read once, unless
+/// it is far smaller than that.
 struct fp8_delayed {};
 /// The scale fits the tensor itself, which is read twice.
 struct fp8_current {};
@@ -4841,9 +4573,22 @@ struct recipe_state {
   std::int64_t records = 0;
   std::int64_t clamped = 0;
 
+  LOWPREC_HOST_DEVICE bool has_history() const { return lane::to_bits(remembered) != 0; }
+
+  // After the first pass: the amax that the tensor needs a second pass with, or a negative number.
+  // An outlier in the history would otherwise push every later tensor into underflow.
+  template <class T>
+  LOWPREC_HOST_DEVICE float own_amax() const {
+    constexpr int binades =
+        std::numeric_limits<T>::max_exponent - std::numeric_limits<T>::min_exponent;
+    constexpr auto slack = static_cast<float>(std::uint64_t{1} << (binades / 3));
+    if (!has_history()) return measured;
+    return lane::is_finite(seen) && seen > 0 && seen < remembered / slack ? seen : -1;
+  }
+
   template <class T>
   LOWPREC_HOST_DEVICE float next_scale(index_t margin) const {
-    return fitted_scale<T>(lane::to_bits(remembered) != 0 ? remembered : measured, margin);
+    return fitted_scale<T>(own_amax<T>() < 0 ? remembered : own_amax<T>(), margin);
   }
 };
 
@@ -4851,15 +4596,15 @@ template <class From>
 struct measure_body {
   const From* source;
   float* amax;
-  const float* unless = nullptr;  // this is null or zero
 
   template <class Team>
   LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
-    if (unless == nullptr || lane::to_bits(*unless) == 0)
-      measure_range(team, source, begin, end, amax);
+    measure_range(team, source, begin, end, amax);
   }
 };
 
+// The first pass quantises with the history's scale, or measures if there is none. The second
+// quantises with the tensor's own, if it has to.
 template <class From, class T, class Rounding>
 struct recipe_body {
   const From* source;
@@ -4867,10 +4612,15 @@ struct recipe_body {
   recipe_state* state;
   index_t margin;
   Rounding rounding;
+  bool is_first_pass;
 
   template <class Team>
   LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
-    quantize_range<T>(team, source, target, begin, end, state->next_scale<T>(margin),
+    if (is_first_pass && !state->has_history())
+      return measure_range(team, source, begin, end, &state->measured);
+    const float amax = is_first_pass ? state->remembered : state->own_amax<T>();
+    if (amax < 0) return;
+    quantize_range<T>(team, source, target, begin, end, fitted_scale<T>(amax, margin),
                       prepare(rounding), {&state->seen, &state->clamped});
   }
 };
@@ -4937,11 +4687,11 @@ class quantizer {
 
     const auto result = values_.shaped(source.shape());
     detail::recipe_state* const state = state_.data();
-    detail::map(exec, source.size(),
-                detail::measure_body<from>{source.data(), &state->measured, &state->remembered});
-    detail::map(exec, source.size(),
-                detail::recipe_body<from, T, Rounding>{source.data(), result.data(), state, margin_,
-                                                       rounding});
+    for (const bool is_first_pass : {true, false}) {
+      detail::map(exec, source.size(),
+                  detail::recipe_body<from, T, Rounding>{source.data(), result.data(), state,
+                                                         margin_, rounding, is_first_pass});
+    }
     record(now == phase::training);
     return {result, view(static_cast<const float*>(&state->scale), 1)};
   }
@@ -4980,6 +4730,636 @@ class quantizer {
   buffer<detail::recipe_state, Exec> state_;
 };
 
+}  // namespace lowprec
+
+namespace lowprec::detail {
+
+template <class T>
+struct copy_body {
+  const T* source;
+  T* target;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
+    team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      at.store(target, at.load(source), exact{});
+    });
+  }
+};
+
+template <class T, class Exec>
+class saved_forward {
+ public:
+  explicit saved_forward(const Exec& exec) : input_copy_(0, exec) {}
+
+  void begin(phase now) {
+    const bool is_training = now == phase::training;
+    // A forward that no backward followed may have been for inference, or may still expect one.
+    const bool replaces = state_ == state::waiting;
+    const bool replaces_training = replaces && (is_training_ || hides_training_);
+    // Evaluation in between training steps is the one case that is known to expect none.
+    has_predecessor_ = replaces_training || (replaces && !is_training);
+    hides_training_ = replaces_training && !is_training;
+    is_training_ = is_training;
+    input_ = weights_ = {};
+    state_ = state::none;
+  }
+
+  // Until this, as after an exception, there is no forward.
+  void end() { state_ = state::waiting; }
+
+  // Returns where the backward pass finds `x`. Another layer's output is watched, and the user's
+  // memory, where no write can be seen, is copied.
+  template <std::size_t Rank>
+  array_view<const T, Rank> save_input(const array_view<const T, Rank>& x) {
+    if (shared_record owner = record_of(x.data())) {
+      input_ = version_stamp(std::move(owner));
+      return x;
+    }
+    const auto copy = input_copy_.shaped(x.shape());
+    map(input_copy_.executor(), x.size(), copy_body<T>{x.data(), copy.data()});
+    return copy;
+  }
+
+  void watch_weights(version_stamp weights) { weights_ = std::move(weights); }
+
+  void check(std::string_view layer, bool reads_weights = false) {
+    if (state_ == state::none) fail(layer, "backward needs a forward before it");
+    if (hides_training_) {
+      state_ = state::none;
+      fail(layer, "a forward outside training has replaced the training forward that this ",
+           "backward belongs to; evaluate after the backward");
+    }
+    if (state_ == state::used && has_predecessor_) {
+      fail(layer, "two backwards follow two forwards, but a layer saves only its latest forward; ",
+           "use one object for each place in the net, and finish a batch before the next");
+    }
+    if (input_.is_stale()) {
+      state_ = state::none;
+      fail(layer, "its input has changed since the forward, because the layer that made it has ",
+           "run again or was destroyed");
+    }
+    if (reads_weights && weights_.is_stale())
+      fail(layer, "its weights have changed since the forward; step or load after the backward");
+  }
+
+  void note_backward() { state_ = state::used; }
+  bool is_waiting() const { return state_ == state::waiting; }
+
+ private:
+  enum class state { none, waiting, used };
+
+  state state_ = state::none;
+  bool is_training_ = false;
+  bool has_predecessor_ = false;  // a forward that it replaced may still expect its backward
+  bool hides_training_ = false;
+  version_stamp input_;
+  version_stamp weights_;
+  buffer<T, Exec> input_copy_;
+};
+
+}  // namespace lowprec::detail
+// Precision policies. Derive from a preset and override members:
+//
+//   struct precision : lp::mixed_bf16 { using state = lp::bfloat16; };
+
+#include <concepts>
+#include <type_traits>
+
+// The arithmetic that a product may use: `lp::gemm<lp::block_int16>(...)`.
+
+#include <concepts>
+
+namespace lowprec {
+
+/// Operands are multiplied exactly as they are stored, and summed in fp32.
+struct as_stored {};
+
+/// Where that is faster, each row and column is scaled to integers up to 2896, for every 256 steps
+/// of the sum, and multiplied in 16 bits. Elsewhere, and on a GPU, it is `as_stored`.
+struct block_int16 {};
+
+namespace detail {
+
+template <class Matmul, class Exec>
+struct checked_products {
+  static_assert(std::same_as<Matmul, as_stored> || std::same_as<Matmul, block_int16>,
+                "lowprec: a product's template argument is lp::as_stored or lp::block_int16");
+  using type = typename backend<Exec>::template multiplying<Matmul>;
+};
+
+template <class Matmul, class Exec>
+using products = typename checked_products<Matmul, Exec>::type;
+
+}  // namespace detail
+}  // namespace lowprec
+// State policies: how a rule's moments are stored.
+
+#include <concepts>
+#include <cstdint>
+
+// The code of `block8`: a byte for each moment, and one more for each block of 32.
+//
+// A block's header holds its top, a power of four that no magnitude exceeds, and whether any value
+// is negative. A byte counts down from the top through the floats: eight to a binade at first, and
+// then four. Without a sign that spans 47 binades, and with one 23, so that a gradient's average
+// and that of its square reach equally far. A change of the top moves no value off this grid.
+
+#include <cstdint>
+
+namespace lowprec::detail {
+
+struct join_headers {
+  template <class Bits>
+  LOWPREC_LANEWISE Bits operator()(const Bits& a, const Bits& b) const {
+    return lane::max(a, b) | ((a | b) & 1U);
+  }
+};
+
+template <class Bits>
+class block8_code {
+ public:
+  static constexpr std::uint32_t highest_top = 0x7f000000U;
+
+  // Of a block with this one value.
+  LOWPREC_LANEWISE static Bits header_for(const Bits& value) {
+    return ((((value & 0x7fffffffU) + 0xffffffU) >> 24) << 1) | (value >> 31);
+  }
+
+  LOWPREC_LANEWISE explicit block8_code(const Bits& header)
+      : is_signed_(header & 1U),
+        top_((header & 0xfeU) << 23),
+        levels_(Bits(0xffU) >> is_signed_),
+        fine_span_(Bits(16U << 23U) >> is_signed_) {}
+
+  LOWPREC_LANEWISE Bits decode(const Bits& code) const {
+    const Bits level = code & levels_;
+    const Bits steps = (levels_ - level) << step_shift;
+    const Bits depth = lane::max(steps >> 1, lane::max(steps, fine_span_) - fine_span_);
+    const Bits magnitude = lane::select(level == 0U, Bits(0U), top_ - lane::min(depth, top_));
+    return magnitude | ((code ^ level) << 24);
+  }
+
+  // Rounds stochastically, or a slow decay would stick. In a block without signs only zero becomes
+  // zero, because rules divide by second moments.
+  LOWPREC_LANEWISE Bits encode(const Bits& value, const Bits& random) const {
+    const Bits magnitude = value & 0x7fffffffU;
+    const Bits depth = lane::min(top_ - magnitude, 64U << 23U);
+    const Bits steps = depth + lane::min(depth, fine_span_) + (random >> (32 - step_shift));
+    const Bits level = levels_ - lane::min(steps >> step_shift, levels_ - 1U + is_signed_);
+    return lane::select(magnitude == 0U, Bits(0U), level) | ((value >> 24) & 0x80U);
+  }
+
+ private:
+  static constexpr int step_shift = 21;  // a quarter of a binade, in a float's bits
+
+  Bits is_signed_;
+  Bits top_;
+  Bits levels_;
+  Bits fine_span_;
+};
+
+}  // namespace lowprec::detail
+// Update policies: how a small step survives a narrow weight.
+
+#include <concepts>
+#include <cstdint>
+#include <type_traits>
+
+namespace lowprec {
+
+/// Steps go to an fp32 copy, and the weight is that copy rounded to nearest.
+struct master_copy {};
+/// The same master in two bytes less: a bfloat16 weight and the 16 bits that follow it.
+struct split_master {};
+/// What rounding takes from a step is kept in a bfloat16, and added to the next step.
+struct kahan {};
+/// The new weight is rounded stochastically, so small steps add up on average.
+struct stochastic_update {};
+/// The new weight is rounded to nearest. A step under half the gap to the next value is lost.
+struct direct_update {};
+
+template <class T>
+concept update_policy = std::same_as<T, master_copy> || std::same_as<T, split_master> ||
+    std::same_as<T, kahan> || std::same_as<T, stochastic_update> || std::same_as<T, direct_update>;
+
+namespace detail {
+
+// Brings any bits, NaN included, within the magnitude that has the bits `largest`.
+template <class Lane>
+LOWPREC_LANEWISE Lane limited(const Lane& x, std::uint32_t largest) {
+  const auto bits = lane::to_bits(x);
+  return lane::from_bits(lane::min(bits & 0x7fffffffU, largest) | (bits & 0x80000000U));
+}
+
+// The same for a result of arithmetic, which is no signalling NaN, and which may be flushed.
+template <class Lane>
+LOWPREC_LANEWISE Lane limited_result(const Lane& x, std::uint32_t largest) {
+  if constexpr (requires { &Lane::min_magnitude; }) {
+    return Lane::min_magnitude(x, lane::from_bits(largest));
+  } else {
+    return limited(x, largest);
+  }
+}
+
+template <class T, class Lane>
+LOWPREC_LANEWISE Lane finite_in(const Lane& x) {
+  constexpr auto largest = lane::to_bits(decode<format_of<T>>(codes<format_of<T>>::largest));
+  return limited_result(x, largest);
+}
+
+// Stores any results as finite values.
+template <class Cursor, class T, class Rounding = nearest_even>
+LOWPREC_LANEWISE void store_finite(const Cursor& at, T* array, const typename Cursor::lanes& values,
+                                   const Rounding& rounding = {}) {
+  at.store(array, finite_in<T>(values), rounding, within_range{});
+}
+
+template <class Lane>
+LOWPREC_LANEWISE auto same_bits(const Lane& a, const Lane& b) {
+  return lane::to_bits(a) == lane::to_bits(b);
+}
+
+// What a rule sees of a weight. One that is not finite would spoil its moments, or its neighbours.
+template <class Lane>
+LOWPREC_LANEWISE Lane finite_or_zero(const Lane& x) {
+  return lane::select(lane::is_finite(x), x, 0.0F);
+}
+
+// Stores the weights that a step led to, from `before`. Those that were finite stay so, and the
+// others stay as they were: a step does not hide a NaN.
+template <class Cursor, class T, class Lane, class Rounding = nearest_even>
+LOWPREC_LANEWISE void store_stepped(const Cursor& at, T* weights, const Lane& before,
+                                    const Lane& after, const Rounding& rounding = {}) {
+  // A bfloat16's infinity or NaN has no low bits that rounding could carry.
+  using overflow = std::conditional_t<std::same_as<T, half>, no_saturate, within_range>;
+  at.store(weights, lane::select(lane::is_finite(before), finite_in<T>(after), before), rounding,
+           overflow{});
+}
+
+// The finite `T` that is nearest to each lane.
+template <class T, class Isa>
+LOWPREC_LANEWISE typename Isa::f32 nearest_finite(const typename Isa::f32& x) {
+  if constexpr (std::same_as<T, bfloat16>) {
+    return lane::from_bits(encode_in_place<format_of<T>, binary32, within_range>(
+                               lane::to_bits(finite_in<T>(x)), nearest_even{}) &
+                           0xffff0000U);
+  } else {
+    return lane_array<Isa, T>::rounded(finite_in<T>(x), nearest_even{}, within_range{}).widened();
+  }
+}
+
+// A tensor's weights under an update policy. `extra` has one element beside each weight if the
+// policy `keeps_extra`. Anybody may write the weights, so that element counts only while the value
+// that it gives still rounds to the weight. Every form has
+//   value(at)                      the weights, as exactly as they are known
+//   assign(at, values)             replaces them
+//   add(at, value, change, noise)  takes a step from `value`
+//   loses(at, value, change)       where that step would leave no trace, not even on average
+template <class Update, class Weight>
+struct kept_weights {
+  using update = Update;
+  using extra_type = float;
+  static constexpr bool keeps_extra = false;
+
+  Weight* weights;
+  extra_type* extra;
+
+  template <class Cursor>
+  LOWPREC_LANEWISE auto value(const Cursor& at) const {
+    return at.load(weights);
+  }
+
+  template <class Cursor>
+  LOWPREC_LANEWISE void assign(const Cursor& at, const typename Cursor::lanes& values) const {
+    at.store(weights, values, nearest_even{}, saturate_keep_inf{});
+  }
+
+  template <class Cursor, class Lane>
+  LOWPREC_LANEWISE void add(const Cursor& at, const Lane& value, const Lane& change,
+                            [[maybe_unused]] const noise& source) const {
+    if constexpr (std::same_as<Update, stochastic_update>) {
+      store_stepped(at, weights, value, value + change, source);
+    } else {
+      store_stepped(at, weights, value, value + change);
+    }
+  }
+
+  template <class Cursor, class Lane>
+  LOWPREC_LANEWISE static auto loses(const Cursor& /*at*/, const Lane& value, const Lane& change) {
+    using held_in = std::conditional_t<std::same_as<Update, stochastic_update>, float, Weight>;
+    return same_bits(lane_array<typename Cursor::isa, held_in>::rounded(value + change).widened(),
+                     value);
+  }
+};
+
+template <class Weight>
+struct kept_weights<master_copy, Weight> {
+  using update = master_copy;
+  using extra_type = float;
+  static constexpr bool keeps_extra = true;
+
+  Weight* weights;
+  extra_type* extra;
+
+  template <class Cursor>
+  LOWPREC_LANEWISE auto value(const Cursor& at) const {
+    const auto master = at.load(extra);
+    const auto weight = at.load(weights);
+    return lane::select(same_bits(nearest_finite<Weight, typename Cursor::isa>(master), weight),
+                        master, weight);
+  }
+
+  template <class Cursor>
+  LOWPREC_LANEWISE void assign(const Cursor& at, const typename Cursor::lanes& values) const {
+    at.store(extra, values);
+    at.store(weights, values, nearest_even{}, saturate_keep_inf{});
+  }
+
+  template <class Cursor, class Lane>
+  LOWPREC_LANEWISE void add(const Cursor& at, const Lane& value, const Lane& change,
+                            const noise& /*source*/) const {
+    const Lane sum = value + change;
+    store_stepped(at, extra, value, sum);
+    store_stepped(at, weights, value, sum);
+  }
+
+  template <class Cursor, class Lane>
+  LOWPREC_LANEWISE static auto loses(const Cursor& /*at*/, const Lane& value, const Lane& change) {
+    return same_bits(value + change, value);
+  }
+};
+
+// With ties away from zero, the top one of the lower bits tells whether the weight was rounded up.
+// With ties to even it would not, and the master would need a 33rd bit.
+template <>
+struct kept_weights<split_master, bfloat16> {
+  using update = split_master;
+  using extra_type = std::uint16_t;
+  static constexpr bool keeps_extra = true;
+
+  bfloat16* weights;
+  extra_type* extra;
+
+  template <class Cursor>
+  LOWPREC_LANEWISE auto value(const Cursor& at) const {
+    const auto weight = at.load(weights);
+    const auto lower = at.load_words(extra);
+    const auto master = (lane::to_bits(weight) - ((lower & 0x8000U) << 1)) | lower;
+    // Out of range if somebody wrote a weight that is not finite, or a zero with nothing to borrow.
+    return lane::select(exceeds(master & 0x7fffffffU, largest), weight, lane::from_bits(master));
+  }
+
+  template <class Cursor>
+  LOWPREC_LANEWISE void assign(const Cursor& at, const typename Cursor::lanes& values) const {
+    const auto special = lane::select(lane::is_nan(values),
+                                      typename Cursor::lanes(lane::from_bits(0x7fc00000U)), values);
+    split(at, lane::select(lane::is_finite(values), limited(values, largest), special));
+  }
+
+  template <class Cursor, class Lane>
+  LOWPREC_LANEWISE void add(const Cursor& at, const Lane& value, const Lane& change,
+                            const noise& /*source*/) const {
+    split(at, lane::select(lane::is_finite(value), limited_result(value + change, largest), value));
+  }
+
+  template <class Cursor, class Lane>
+  LOWPREC_LANEWISE static auto loses(const Cursor& /*at*/, const Lane& value, const Lane& change) {
+    return same_bits(value + change, value);
+  }
+
+ private:
+  static constexpr std::uint32_t largest = 0x7f7f7fffU;  // whose weight is finite
+
+  template <class Cursor>
+  LOWPREC_LANEWISE void split(const Cursor& at, const typename Cursor::lanes& master) const {
+    at.store(weights, lane::from_bits(lane::to_bits(master) + 0x8000U), exact{});
+    at.store_words(extra, lane::to_bits(master) & 0xffffU);
+  }
+};
+
+// The compensation is a bfloat16 beside a half too, for whose subnormals it would be too small.
+template <class Weight>
+struct kept_weights<kahan, Weight> {
+  using update = kahan;
+  using extra_type = bfloat16;
+  static constexpr bool keeps_extra = true;
+  // 2^119, which has a finite sum with any weight.
+  static constexpr std::uint32_t largest_extra = (127U + 119U) << 23U;
+
+  Weight* weights;
+  extra_type* extra;
+
+  template <class Cursor>
+  LOWPREC_LANEWISE auto value(const Cursor& at) const {
+    const auto weight = at.load(weights);
+    return weight + compensation(at, weight);
+  }
+
+  template <class Cursor>
+  LOWPREC_LANEWISE void assign(const Cursor& at, const typename Cursor::lanes& values) const {
+    at.store(weights, values, nearest_even{}, saturate_keep_inf{});
+    at.store(extra, lane::select(lane::is_finite(values),
+                                 limited(values - at.load(weights), largest_extra), 0.0F));
+  }
+
+  // Rounded to nearest, the compensation would itself lose any step under 2^-9 of its size.
+  template <class Cursor, class Lane>
+  LOWPREC_LANEWISE void add(const Cursor& at, const Lane& /*value*/, const Lane& change,
+                            const noise& source) const {
+    const Lane before = at.load(weights);
+    const Lane owed = compensation(at, before) + change;
+    // Without a change, a compensation of exactly half a gap must not move the weight.
+    store_stepped(at, weights, before, lane::select(change == 0.0F, before, before + owed));
+    at.store(extra, limited_result(owed - (at.load(weights) - before), largest_extra), source,
+             within_range{});
+  }
+
+  template <class Cursor, class Lane>
+  LOWPREC_LANEWISE auto loses(const Cursor& at, const Lane& /*value*/, const Lane& change) const {
+    const Lane owed = compensation(at, at.load(weights));
+    return same_bits(owed + change, owed);
+  }
+
+ private:
+  // Rounding leaves at most half the gap to the next weight. More belongs to an overwritten one.
+  template <class Cursor, class Lane>
+  LOWPREC_LANEWISE Lane compensation(const Cursor& at, const Lane& weight) const {
+    constexpr float half_gap_at_one = 0.5F / (1U << format_of<Weight>::mantissa_bits);
+    const Lane stored = at.load(extra);
+    Lane binade = lane::from_bits(lane::to_bits(weight + stored) & 0x7f800000U);
+    if constexpr (std::same_as<Weight, half>) binade = lane::max(binade, 0x1p-14F);  // subnormals
+    return lane::select(lane::abs(stored) > binade * half_gap_at_one, Lane(0.0F), stored);
+  }
+};
+
+// A float weight needs no help, whatever the policy says.
+template <class Update, class Weight>
+using weights_under =
+    kept_weights<std::conditional_t<std::same_as<Weight, float>, direct_update, Update>, Weight>;
+
+// Moves exact values in from `source` or out to `target`. With neither, it drops all that
+// `extra` knows beyond the weights.
+template <class Kept>
+struct weight_transfer_body {
+  Kept kept;
+  const float* source = nullptr;
+  float* target = nullptr;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
+    team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      if (target != nullptr) return at.store(target, kept.value(at));
+      kept.assign(at, source != nullptr ? at.load(source) : at.load(kept.weights));
+    });
+  }
+};
+
+}  // namespace detail
+}  // namespace lowprec
+
+namespace lowprec {
+
+/// A byte for each moment, in blocks of 32 that share a scale, rounded stochastically.
+struct block8 {};
+
+template <class T>
+concept state_policy =
+    std::same_as<T, float> || std::same_as<T, bfloat16> || std::same_as<T, block8>;
+
+namespace detail {
+
+// The moments of a tensor, one array after another, or none while `values` is null. Every form has
+//   stride_for(size)       how many of `storage` one of those arrays takes
+//   from(moment, first)    the same from a later moment, and from a multiple of 32 elements, on
+//   load, store            for a register, or with a `unit` above 1 for a strip that starts at a
+//                          multiple of it
+template <class State>
+struct kept_moments {
+  using storage = State;
+  static constexpr int unit = 1;
+
+  State* values;
+  index_t stride;
+
+  // Whole cache lines of any type.
+  static index_t stride_for(index_t size) { return round_up(size, 32); }
+  static kept_moments in(storage* memory, index_t size) { return {memory, stride_for(size)}; }
+  kept_moments from(int moment, index_t first) const {
+    return {values + moment * stride + first, stride};
+  }
+
+  template <class Cursor>
+  LOWPREC_LANEWISE auto load(int moment, const Cursor& at) const {
+    return at.load(values + moment * stride);
+  }
+
+  // Rounded to nearest, a narrow second moment would never decay: 0.999 * v rounds back to v.
+  // Hashing would be half of a step's work, so the weight's 32 bits of noise serve, stirred anew.
+  template <class Cursor>
+  LOWPREC_LANEWISE void store(int moment, const Cursor& at, const typename Cursor::lanes& lanes,
+                              const noise& of_weights) const {
+    using bits = typename Cursor::bits;
+    const auto odd = static_cast<std::uint32_t>(mix(static_cast<std::uint64_t>(moment)) | 1U);
+    const bits fraction = of_weights.at<bits>(at.index) * odd;
+    store_finite(at, values + moment * stride, lanes, drawn_noise<bits>{fraction});
+  }
+};
+
+// A strip has whole blocks, so finding their tops needs no barrier. The arrays end in whole blocks
+// too, so codes move as whole registers.
+template <>
+struct kept_moments<block8> {
+  using storage = std::uint8_t;
+  static constexpr int block = 32;
+  static constexpr int unit = block;
+
+  storage* values;
+  storage* headers;
+  index_t stride;
+
+  static index_t stride_for(index_t size) {
+    return round_up(size, block) + round_up(ceil_div(size, block), block);
+  }
+  static kept_moments in(storage* memory, index_t size) {
+    return {memory, memory == nullptr ? nullptr : memory + round_up(size, block), stride_for(size)};
+  }
+  kept_moments from(int moment, index_t first) const {
+    return {values + moment * stride + first, headers + moment * stride + first / block, stride};
+  }
+
+  template <class Strip, class Lanes>
+  LOWPREC_LANEWISE void load(int moment, const Strip& part, Lanes* lanes) const {
+    using isa = typename Strip::isa;
+    each_block(moment, part, [&](int first, const storage* header) LOWPREC_INLINE {
+      const block8_code<typename isa::u32> code(std::uint32_t{*header});
+      for (int i = first; i < first + block / isa::width; ++i) {
+        lanes[i] = lane::from_bits(
+            code.decode(part.at(i, isa::width).load_words(values + moment * stride)));
+      }
+    });
+  }
+
+  template <class Strip, class Lanes>
+  LOWPREC_LANEWISE void store(int moment, const Strip& part, Lanes* lanes,
+                              const noise& source) const {
+    using isa = typename Strip::isa;
+    using bits = typename isa::u32;
+    using code = block8_code<bits>;
+    part.each([&](int i, const auto& at) LOWPREC_INLINE {
+      lanes[i] = lane::select(at.active(), limited_result(lanes[i], code::highest_top), 0.0F);
+    });
+    each_block(moment, part, [&](int first, storage* header) LOWPREC_INLINE {
+      bits joined = 0U;
+      for (int i = first; i < first + block / isa::width; ++i) {
+        joined = join_headers{}(joined, code::header_for(lane::to_bits(lanes[i])));
+      }
+      cursor<isa>{0, 1}.store_words(header, fold_into_each<isa>(joined, join_headers{}));
+    });
+    each_block(moment, part, [&](int first, const storage* header) LOWPREC_INLINE {
+      const code of_block(std::uint32_t{*header});
+      for (int i = first; i < first + block / isa::width; ++i) {
+        const cursor<isa> at = part.at(i, isa::width);
+        at.store_words(values + moment * stride,
+                       of_block.encode(lane::to_bits(lanes[i]), source.at<bits>(at.index)));
+      }
+    });
+  }
+
+ private:
+  // f(number of its first register, header)
+  template <class Strip, class F>
+  LOWPREC_LANEWISE void each_block(int moment, const Strip& part, const F& f) const {
+    constexpr int registers = block / Strip::isa::width;
+    storage* const first = headers + moment * stride + part.first / block;
+    for (int i = 0; i < Strip::registers / registers; ++i) {
+      if (i * block < part.size) f(i * registers, first + i);
+    }
+  }
+};
+
+// Moves one `block8` moment in from `source`, or out to `target`. A bfloat16 holds it exactly.
+template <class Kept>
+struct moment_transfer_body {
+  Kept kept;
+  const bfloat16* source;
+  bfloat16* target;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
+    each_strip<Kept::unit>(team, begin, end, [&]<class Strip>(const Strip& part) LOWPREC_INLINE {
+      typename Team::lanes lanes[Strip::registers];
+      kept.load(0, part, lanes);
+      part.each([&](int i, const typename Team::cursor& at) LOWPREC_INLINE {
+        if (target != nullptr) return at.store(target, lanes[i], exact{});
+        lanes[i] = at.load(source);
+      });
+      if (target == nullptr) kept.store(0, part, lanes, noise({}));
+    });
+  }
+};
+
+}  // namespace detail
 }  // namespace lowprec
 // Scaler policies: how the factor on the loss answers the gradients that it produced.
 //
@@ -5324,12 +5704,13 @@ class layer {
   template <class Dy, std::size_t Rank>
   void backward(const array_view<Dy, Rank>& dy, const array_view<activation, Rank>& dx,
                 const nn::backward_options& options = {}) {
-    check_gradient("dy", dy, output_shape_);
+    check_backward(dy, options);
     if (options.input != nn::write::skip) {
       check_gradient("dx", dx, input_shape_);
       detail::check_apart(name_, "dx", dx, "dy", dy);
     }
     static_cast<Layer&>(*this).propagate(array_view<const activation, Rank>(dy), dx, options);
+    saved_.note_backward();
   }
 
   /// The same into the layer's own memory, which is valid until the next backward. If the input's
@@ -5337,7 +5718,7 @@ class layer {
   template <class Dy, std::size_t Rank>
   array_view<const activation, Rank> backward(const array_view<Dy, Rank>& dy,
                                               const nn::backward_options& options = {}) {
-    check_gradient("dy", dy, output_shape_);
+    check_backward(dy, options);
     index_t shape[Rank]{};
     if (options.input != nn::write::skip) {
       // Before that memory grows, and so moves.
@@ -5351,10 +5732,12 @@ class layer {
   }
 
   const std::string& name() const { return name_; }
-  const Exec& executor() const { return output_.executor(); }
+  const Exec& executor() const { return input_gradient_.executor(); }
 
   /// The latest output, and the latest gradient that `backward` returned, as flat arrays.
-  array_view<const activation, 1> output() const { return view(output_.data(), output_size_); }
+  array_view<const activation, 1> output() const {
+    return view(output_.memory().data(), output_size_);
+  }
   array_view<const activation, 1> input_gradient() const {
     return view(input_gradient_.data(), input_gradient_size_);
   }
@@ -5364,14 +5747,17 @@ class layer {
 
  protected:
   layer(std::string name, const Exec& exec)
-      : name_(std::move(name)), output_(0, exec), input_gradient_(0, exec) {}
+      : name_(std::move(name)), output_(exec), input_gradient_(0, exec), saved_(exec) {}
 
   // Notes the shapes for the backward pass, and returns the memory for the output.
   template <class X, std::size_t Rank>
-  auto begin_forward(const array_view<X, Rank>& x, const index_t (&shape)[Rank]) {
+  auto begin_forward(const array_view<X, Rank>& x, const index_t (&shape)[Rank],
+                     phase now = phase::training) {
     check_activations<activation>(name_, executor(), "x", x);
-    detail::check_apart(name_, "x", x, "the layer's own output", view(output_));
-    const auto y = output_.shaped(shape);
+    detail::check_apart(name_, "x", x, "the layer's own output", view(output_.memory()));
+    saved_.begin(now);
+    output_size_ = 0;
+    const auto y = output_.for_writing(shape);
     input_shape_.assign(x.shape(), x.shape() + Rank);
     output_shape_.assign(shape, shape + Rank);
     output_size_ = y.size();
@@ -5379,19 +5765,30 @@ class layer {
     return y;
   }
 
-  // For a backward pass that reads `x`, and may write over it only element for element.
-  template <std::size_t Rank>
-  void check_beside_input(const array_view<activation, Rank>& dx, const activation* x,
-                          const nn::backward_options& options) const {
-    if (options.input != nn::write::skip && dx.data() != x)
-      detail::check_apart(name_, "dx", dx, "x", view(x, dx.size()));
+  // Where the backward pass finds `x`.
+  template <class X, std::size_t Rank>
+  array_view<const activation, Rank> save_input(const array_view<X, Rank>& x) {
+    return saved_.save_input(array_view<const activation, Rank>(x));
   }
 
+  template <std::size_t Rank>
+  array_view<const activation, Rank> end_forward(const array_view<activation, Rank>& y) {
+    saved_.end();
+    return y;
+  }
+
+  saved_forward<activation, Exec>& saved() { return saved_; }
+
  private:
+  template <class Dy, std::size_t Rank>
+  auto check_backward(const array_view<Dy, Rank>& dy, const nn::backward_options& options) {
+    saved_.check(name_, options.input != nn::write::skip);
+    check_gradient("dy", dy, output_shape_);
+  }
+
   template <class T, std::size_t Rank>
   auto check_gradient(std::string_view role, const array_view<T, Rank>& gradient,
                       const std::vector<index_t>& shape) const {
-    if (shape.empty()) fail(name_, "backward needs a forward before it");
     check_activations<activation>(name_, executor(), role, gradient);
     if (!std::equal(shape.begin(), shape.end(), gradient.shape(), gradient.shape() + Rank)) {
       fail(name_, role, " has shape ", shape_text(gradient), " but the latest forward needs ",
@@ -5400,8 +5797,9 @@ class layer {
   }
 
   std::string name_;
-  buffer<activation, Exec> output_;
+  tracked_buffer<activation, Exec> output_;
   buffer<activation, Exec> input_gradient_;
+  saved_forward<activation, Exec> saved_;
   std::vector<index_t> input_shape_;
   std::vector<index_t> output_shape_;
   index_t output_size_ = 0;
@@ -5733,7 +6131,7 @@ class causal_attention : public detail::layer<causal_attention<P, Exec>, P, Exec
         score_gradients_(0, exec) {}
 
   /// `x` has a row for each position of some sequences of `length`. A row is the query, the key and
-  /// the value, each of them head after head. It must stay as it is until the backward. The result
+  /// the value, each of them head after head. The result
   /// is a third as wide, and valid until the next forward.
   template <class X>
   array_view<const activation, 2> forward(const array_view<X, 2>& x, extent length) {
@@ -5743,7 +6141,7 @@ class causal_attention : public detail::layer<causal_attention<P, Exec>, P, Exec
                    length, " rows, and 3 equal parts for each of ", heads_, " heads");
     }
     const auto y = this->begin_forward(x, {x.extent(0), x.extent(1) / 3});
-    x_ = x;
+    x_ = this->save_input(x);
     length_ = length;
     weights_.shaped({heads_, x.extent(0), length_});
 
@@ -5756,7 +6154,7 @@ class causal_attention : public detail::layer<causal_attention<P, Exec>, P, Exec
                                                                length_, true});
       gemm(exec, part.weights, part.of(x_, value), part.of(y));
     });
-    return y;
+    return this->end_forward(y);
   }
 
  private:
@@ -5803,7 +6201,6 @@ class causal_attention : public detail::layer<causal_attention<P, Exec>, P, Exec
   void propagate(const array_view<const activation, 2>& dy, const array_view<activation, 2>& dx,
                  const backward_options& options) {
     if (options.input == write::skip) return;
-    detail::check_apart(this->name(), "dx", dx, "x", x_);
     const Exec& exec = this->executor();
     const axpby as_asked{.beta = options.input == write::add ? 1.0F : 0.0F};
     for_each_slice([&](const slice& part) {
@@ -6079,7 +6476,7 @@ class avg_pool2d : public detail::layer<avg_pool2d<P, Exec>, P, Exec> {
         x, {x.extent(0), pool.down.positions, pool.across.positions, pool.channels});
     pool_ = pool;
     average(x, y, false, false);
-    return y;
+    return this->end_forward(y);
   }
 
  private:
@@ -6109,7 +6506,6 @@ class avg_pool2d : public detail::layer<avg_pool2d<P, Exec>, P, Exec> {
 
 // What the two norms share: a gain and a bias for each column.
 
-#include <cfloat>
 #include <cmath>
 #include <cstddef>
 #include <string>
@@ -6117,7 +6513,8 @@ class avg_pool2d : public detail::layer<avg_pool2d<P, Exec>, P, Exec> {
 // Two sums down each column of a matrix, in pieces that its shape alone fixes.
 //
 // A job has `add(at, row, first, second)`, which adds a row's terms for the columns of `at` to two
-// lanes, and `finish(column, first, second)`, which is given that column's totals.
+// lanes, and `finish(column, first, second)`, which is given that column's totals. It may have
+// `widen(column, band, first, second)`, which makes a band's sums into what the totals add up.
 
 namespace lowprec::detail {
 
@@ -6167,7 +6564,11 @@ struct column_totals_kernel {
     sum_pair share;
     team.each_index(ceil_div(shape.rows, band_rows), [&](index_t band) LOWPREC_INLINE {
       const float* const part = parts + 2 * band * shape.columns + column;
-      share = share + sum_pair{double{part[0]}, double{part[shape.columns]}};
+      if constexpr (requires { &Job::widen; }) {
+        share = share + job.widen(column, band, part[0], part[shape.columns]);
+      } else {
+        share = share + sum_pair{double{part[0]}, double{part[shape.columns]}};
+      }
     });
     const sum_pair total = team.reduce(share, plus{});
     if (team.leads()) job.finish(column, total.first, total.second);
@@ -6731,14 +7132,16 @@ template <class Rule>
 struct group_rule {
   Rule rule;
   const float* lr;  // overrides the rule's unless it is null
-  float lr_factor;
+  float lr_factor = 1;
+  bool is_overridden = false;
 
   static group_rule of(Rule rule, const float* lr, const group_settings& group) {
     if (group.lr) rule.lr = *group.lr;
     if constexpr (has_weight_decay<Rule>) {
       if (group.weight_decay) rule.weight_decay = *group.weight_decay;
     }
-    return {rule, group.lr ? nullptr : lr, group.lr_factor};
+    return {rule, group.lr ? nullptr : lr, group.lr_factor,
+            group.lr || group.weight_decay || group.lr_factor != 1};
   }
 
   LOWPREC_HOST_DEVICE Rule current() const {
@@ -6806,10 +7209,22 @@ struct tensor_record {
   std::size_t place = 0;     // within that set
   std::uint32_t number = 0;  // in the order of `add`
 
+  shared_record owner{};  // if the weights are a layer's
+
   bool frozen = false;
   bool lacks_gradient = false;  // until the next `accumulate` or `step`
   bool has_sum = false;         // of micro-batches, since the last step
-  bool takes_part = true;       // in the pass under way
+  bool was_in_last_micro_batch = false;
+  bool takes_part = true;  // in the pass under way
+
+  void check_alive(std::string_view operation) const {
+    if (owner && owner->is_freed)
+      fail(operation, "the layer that owned '", name, "' has been destroyed");
+  }
+
+  void note_write() const {
+    if (owner) ++owner->version;
+  }
 };
 
 class tensor_registry {
@@ -6849,6 +7264,8 @@ class tensor_registry {
 
   const tensor_record& operator[](std::size_t number) const { return records_[number]; }
   std::uint32_t size() const { return static_cast<std::uint32_t>(records_.size()); }
+  auto begin() const { return records_.begin(); }
+  auto end() const { return records_.end(); }
   auto begin() { return records_.begin(); }
   auto end() { return records_.end(); }
 
@@ -6872,57 +7289,80 @@ class parameter {
   /// Filled with zeros.
   parameter(std::string name, const index_t (&shape)[Rank], const Exec& exec = {})
       : name_(std::move(name)),
-        value_memory_(0, exec),
+        value_memory_(exec),
         gradient_memory_(0, exec),
-        values_(value_memory_.shaped(shape)),
+        values_(value_memory_.for_writing(shape)),
         gradient_(gradient_memory_.shaped(shape)) {}
 
   /// Draws from the uniform distribution within plus and minus `bound`. The seed and the name fix
   /// the draw, on any back end.
   void fill_uniform(float bound, counter seed) {
-    lowprec::fill_uniform(executor(), values_, bound, counters(seed));
+    lowprec::fill_uniform(executor(), for_writing(), bound, counters(seed));
   }
 
   /// The same from the normal distribution about zero.
   void fill_normal(float deviation, counter seed) {
-    lowprec::fill_normal(executor(), values_, deviation, counters(seed));
+    lowprec::fill_normal(executor(), for_writing(), deviation, counters(seed));
   }
 
-  void fill(float value) { lowprec::fill(executor(), values_, value); }
+  void fill(float value) { lowprec::fill(executor(), for_writing(), value); }
 
   /// A group is optional.
   template <class Optimizer, class... Group>
   void add_to(Optimizer& optimizer, Group... group) {
-    optimizer.add(name_, values_, gradient_, group...);
+    optimizer.add(name_, values(), gradient_, group...);
   }
 
   void list_state(state_list& state) { state.add(named(name_, values_, executor())); }
 
   const std::string& name() const { return name_; }
-  array_view<typename P::weight, Rank> values() { return values_; }
+  array_view<typename P::weight, Rank> values() {
+    is_shared_ = true;
+    return values_;
+  }
   array_view<const typename P::weight, Rank> values() const { return values_; }
   array_view<typename P::gradient, Rank> gradient() { return gradient_; }
   array_view<const typename P::gradient, Rank> gradient() const { return gradient_; }
 
+  // For the layers.
+  detail::memory_record& record() { return *value_memory_.record(); }
+  detail::version_stamp stamp() const { return detail::version_stamp(value_memory_.record()); }
+  bool may_differ_from(const detail::version_stamp& earlier) const {
+    return is_shared_ || earlier.is_stale();
+  }
+
  private:
-  const Exec& executor() const { return value_memory_.executor(); }
+  const Exec& executor() const { return gradient_memory_.executor(); }
+  array_view<typename P::weight, Rank> for_writing() {
+    return value_memory_.for_writing(values_.shape());
+  }
 
   // An optimizer rounds this tensor with the same stream, from step 1 on.
   stochastic counters(counter seed) const { return {seed, detail::stream_of(name_), 0}; }
 
   std::string name_;
-  buffer<typename P::weight, Exec> value_memory_;
+  detail::tracked_buffer<typename P::weight, Exec> value_memory_;
   buffer<typename P::gradient, Exec> gradient_memory_;
   array_view<typename P::weight, Rank> values_;
   array_view<typename P::gradient, Rank> gradient_;
+  bool is_shared_ = false;  // somebody has a view to write through, which no stamp would show
 };
 
 }  // namespace lowprec::nn
 
 namespace lowprec::detail {
 
-LOWPREC_HOST_DEVICE inline float inverse_deviation(float variance, float eps) {
-  return 1 / lane::sqrt(lane::max(variance + eps, FLT_MIN));
+// In double, which has the range for the variance of any floats.
+LOWPREC_HOST_DEVICE inline float inverse_deviation(double variance, double eps) {
+  constexpr double least = 0x1p-250;  // whose result is finite
+  const double spread = (variance < 0 ? 0 : variance) + eps;
+  return static_cast<float>(1 / std::sqrt(spread < least ? least : spread));
+}
+
+// Whether a float sum of squares has neither overflowed nor, beside `eps`, lost anything that
+// matters to underflow.
+LOWPREC_HOST_DEVICE inline bool squares_are_in_range(float squares, float eps) {
+  return lane::is_finite(squares) && lane::max(squares, eps) >= 0x1p-70F;
 }
 
 // They are floats under every policy: they are few, and a gain near 1 would lose small steps.
@@ -6989,8 +7429,11 @@ class norm_layer : public layer<Layer, P, Exec> {
 
 #include <functional>
 #include <map>
+#include <memory>
+#include <set>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 // The decision that follows from a step's gradients. It is a kernel, so the host need not wait to
@@ -7000,11 +7443,40 @@ class norm_layer : public layer<Layer, P, Exec> {
 #include <cmath>
 #include <cstdint>
 
-// Where kernels find the gradients, and the two passes that only read them.
+// Where kernels find the gradients, and the passes that only read them.
 
 #include <concepts>
 #include <cstdint>
 
+// A hash of a stretch of an array, for noticing that it changed. It is a sum over the elements, so
+// it is the same on any team, and it is zero for zeros.
+
+#include <cstdint>
+
+namespace lowprec::detail {
+
+template <class Team>
+class fingerprint {
+  using bits = typename Team::bits;
+
+ public:
+  LOWPREC_LANEWISE void add(const typename Team::cursor& at, const typename Team::lanes& values) {
+    const bits odd_place = ((bits::iota() + static_cast<std::uint32_t>(at.index)) << 1) | 1U;
+    const bits placed = folded(lane::to_bits(values)) * odd_place;
+    sums_ = sums_ + folded(folded(placed) * 0x85ebca6bU);
+  }
+
+  LOWPREC_LANEWISE std::uint32_t total(const Team& team) const {
+    return team.reduce(fold_lanes<typename Team::isa>(sums_, plus{}), plus{});
+  }
+
+ private:
+  LOWPREC_LANEWISE static bits folded(const bits& x) { return x ^ (x >> 15); }
+
+  bits sums_ = 0U;
+};
+
+}  // namespace lowprec::detail
 // The items of work for a set of tensors, in the executor's memory, so that one launch covers any
 // number of tensors.
 
@@ -7100,8 +7572,8 @@ struct gradient_slot {
   std::uint32_t number;  // in the order of `add`
 };
 
-// A tensor's gradient as the user stored it, or its sum over micro-batches. A branch that is always
-// predicted costs less than compiling every kernel twice.
+// A tensor's gradient as the user stored it, or its unscaled sum over micro-batches. A branch that
+// is always predicted costs less than compiling every kernel twice.
 template <class Gradient>
 struct gradient_source : gradient_slot {
   bool is_sum;
@@ -7129,7 +7601,14 @@ struct gradient_table {
   }
 };
 
-inline constexpr std::uint32_t no_culprit = ~std::uint32_t{0};
+// What skips a step is the number of a tensor, or one of these. The least is reported.
+enum other_culprit : std::uint32_t {
+  bad_rate = 0xfffffffb,
+  bad_scale,
+  unaccumulated_gradient,
+  unequal_replicas,
+  no_culprit
+};
 
 // Of a chunk of gradients, or of many.
 struct gradient_summary {
@@ -7191,13 +7670,20 @@ struct inspect_kernel {
 
 enum class carry { copy, add, clear };
 
-// Carries gradients, times a weight, into arrays that the library owns.
+// A sum of micro-batches is followed by a fingerprint of each chunk of the gradient added last.
+LOWPREC_HOST_DEVICE inline std::uint32_t* fingerprints_after(const gradient_slot& sum) {
+  return static_cast<std::uint32_t*>(const_cast<void*>(sum.values)) + sum.size;
+}
+
+// Carries gradients, times a weight, into arrays that the library owns. Sums are kept unscaled, so
+// they outlast a change of the loss scale.
 template <class Gradient, class Target>
 struct carry_kernel {
   gradient_table<Gradient> gradients;
-  const gradient_slot* targets;
+  gradient_table<Target> targets;
   const work_item* chunks;
   float weight;
+  const float* loss_scale;
   carry mode;
 
   template <class Team>
@@ -7205,13 +7691,43 @@ struct carry_kernel {
     using lanes = typename Team::lanes;
     const work_item chunk = chunks[item];
     const gradient_source<Gradient> source = gradients[chunk.tensor];
-    auto* const target = static_cast<Target*>(const_cast<void*>(targets[chunk.tensor].values));
-    team.each(
-        chunk.begin(), chunk.end(source.size), [&](const typename Team::cursor& at) LOWPREC_INLINE {
-          const lanes before = mode == carry::add ? at.load(target) : lanes(0.0F);
-          at.store(target,
-                   mode == carry::clear ? before : lane::mul_add(source.load(at), weight, before));
-        });
+    const gradient_slot slot = targets.slots[chunk.tensor];
+    auto* const target = static_cast<Target*>(const_cast<void*>(slot.values));
+    const float rescale = (source.is_sum ? *loss_scale : 1) / (targets.are_sums ? *loss_scale : 1);
+    fingerprint<Team> carried;
+    team.each(chunk.begin(), chunk.end(source.size),
+              [&](const typename Team::cursor& at) LOWPREC_INLINE {
+                if (mode == carry::clear) return at.store(target, 0.0F);
+                const lanes gradient = source.load(at);
+                if (targets.are_sums) carried.add(at, gradient);
+                at.store(target, lane::mul_add(gradient * rescale, weight,
+                                               mode == carry::add ? at.load(target) : lanes(0.0F)));
+              });
+    if (!targets.are_sums) return;
+    const std::uint32_t total = carried.total(team);
+    if (team.leads()) fingerprints_after(slot)[chunk.number] = total;
+  }
+};
+
+// Looks for a micro-batch that was not accumulated. Gradients that were only cleared are none.
+template <class Gradient>
+struct unaccumulated_kernel {
+  gradient_table<Gradient> gradients;
+  const gradient_slot* sums;
+  const work_item* chunks;
+  float* found;  // raised to one more than the tensor's number
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t item) const {
+    const work_item chunk = chunks[item];
+    const gradient_source<Gradient> source = gradients[chunk.tensor];
+    fingerprint<Team> now;
+    team.each(chunk.begin(), chunk.end(source.size),
+              [&](const typename Team::cursor& at)
+                  LOWPREC_INLINE { now.add(at, source.load(at)); });
+    const std::uint32_t total = now.total(team);
+    if (team.leads() && total != 0 && total != fingerprints_after(sums[chunk.tensor])[chunk.number])
+      team.raise_to(found, static_cast<float>(source.number + 1));
   }
 };
 
@@ -7228,22 +7744,33 @@ struct carry_kernel {
 namespace lowprec {
 namespace detail {
 
+// Positive, normal and finite.
+LOWPREC_HOST_DEVICE inline bool is_valid_scale(float scale) {
+  return lane::to_bits(scale) >= 0x00800000U && lane::to_bits(scale) < 0x7f800000U;
+}
+
 template <class Policy>
 struct scaler_cell {
   typename Policy::state state;
   // Of the gradients since the last update. Infinity and NaN count as the largest of all.
   float largest = 0;
   bool has_seen = false;
+  std::int64_t overflowed_steps = 0;
+
+  // No loop takes this many steps between two updates, so nobody will lower the scale.
+  LOWPREC_HOST_DEVICE bool is_neglected() const { return overflowed_steps >= 32; }
 
   LOWPREC_HOST_DEVICE void see(float magnitude) {
     largest = lane::from_bits(lane::max(lane::to_bits(largest), lane::to_bits(magnitude)));
     has_seen = true;
+    if (!lane::is_finite(magnitude)) ++overflowed_steps;
   }
 
   LOWPREC_HOST_DEVICE void update(const scaler_settings& settings) {
     if (has_seen) Policy::update(state, settings, {lane::is_finite(largest), largest});
     largest = 0;
     has_seen = false;
+    overflowed_steps = 0;
   }
 };
 
@@ -7268,7 +7795,8 @@ struct unscale_body {
   template <class Team>
   LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
     const float scale = cell->state.scale;
-    typename Team::bits largest = 0U;
+    // Under a scale that a user's policy has spoilt, no gradient counts as finite.
+    typename Team::bits largest = is_valid_scale(scale) ? 0U : 0x7fc00000U;
     team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
       const auto g = at.load(gradients);
       largest = lane::max(largest, lane::to_bits(lane::abs(g)));
@@ -7296,6 +7824,11 @@ class scaler_core {
   const float* scale() const { return &cell_.data()->state.scale; }
   const Exec& executor() const { return cell_.executor(); }
 
+  // Of a checkpoint that has none: a fixed scale is a setting, and no other was in use.
+  float unlisted_scale() const {
+    return std::derived_from<Policy, fixed_scale> ? Policy::start(settings_).scale : 1;
+  }
+
   void list_state(state_table& table) {
     if constexpr (!std::derived_from<Policy, fixed_scale>) {
       state& now = cell()->state;
@@ -7307,9 +7840,7 @@ class scaler_core {
 
  private:
   static float as_float(const void* value) { return *static_cast<const float*>(value); }
-  static bool is_scale(const void* value) {
-    return lane::is_finite(as_float(value)) && as_float(value) >= FLT_MIN;
-  }
+  static bool is_scale(const void* value) { return is_valid_scale(as_float(value)); }
   static bool is_moderate(const void* value) {
     return lane::is_finite(as_float(value)) && lane::abs(as_float(value)) < 0x1p20F;
   }
@@ -7438,17 +7969,45 @@ struct verdict {
   LOWPREC_HOST_DEVICE bool applied() const { return culprit == no_culprit; }
 };
 
+// What kernels found before the verdict, which clears it.
+struct step_faults {
+  float unaccumulated = 0;  // one more than the number of such a tensor
+  bool replicas_differ = false;
+};
+
 template <class Rule>
 struct progress {
   std::int64_t steps = 0;
   std::int64_t skipped_steps = 0;
   verdict latest;
-  terms_of<Rule> terms{};
+  step_faults faults;
+  terms_of<Rule> terms{};  // for a tensor with the optimizer's own settings and count of steps
 };
 
-struct summary_list {
+// What is finite stays so.
+LOWPREC_HOST_DEVICE inline std::uint32_t largest_times(const gradient_summary& all, double factor) {
+  if (!lane::is_finite(lane::from_bits(all.largest_bits))) return all.largest_bits;
+  const double largest = double{lane::from_bits(all.largest_bits)} * factor;
+  return lane::to_bits(largest < double{FLT_MAX} ? static_cast<float>(largest) : FLT_MAX);
+}
+
+// All that one optimizer's verdict depends on.
+template <class Scaler>
+struct step_inputs {
   const gradient_summary* summaries;
   index_t count;
+  bool are_unscaled;  // as sums of micro-batches are
+  const float* lr;    // or null
+  step_faults* faults;
+  scaler_settings settings;
+  scaler_cell<Scaler>* scaler;
+
+  LOWPREC_HOST_DEVICE double carried_scale() const {
+    return are_unscaled ? 1 : double{scaler->state.scale};
+  }
+  LOWPREC_HOST_DEVICE bool is_at_floor() const {
+    return Scaler::is_at_floor(scaler->state, settings);
+  }
 
   template <class Team>
   LOWPREC_LANEWISE gradient_summary total(const Team& team) const {
@@ -7456,14 +8015,15 @@ struct summary_list {
     team.each_index(count, [&](index_t i) LOWPREC_INLINE { share = share + summaries[i]; });
     return team.reduce(share, plus{});
   }
-};
 
-// What is finite stays so.
-LOWPREC_HOST_DEVICE inline std::uint32_t largest_times(const gradient_summary& all, double factor) {
-  if (all.culprit != no_culprit) return all.largest_bits;
-  const double largest = double{lane::from_bits(all.largest_bits)} * factor;
-  return lane::to_bits(largest < double{FLT_MAX} ? static_cast<float>(largest) : FLT_MAX);
-}
+  // The host cannot see these on a GPU, so they skip the step.
+  LOWPREC_HOST_DEVICE std::uint32_t other_culprit() const {
+    if (lr != nullptr && (!lane::is_finite(*lr) || *lr < 0)) return bad_rate;
+    if (!is_valid_scale(scaler->state.scale)) return bad_scale;
+    if (faults->unaccumulated != 0) return unaccumulated_gradient;
+    return faults->replicas_differ ? unequal_replicas : no_culprit;
+  }
+};
 
 // Of all optimizers in a step. It is unscaled, and the tensors are numbered through.
 struct joint_summary {
@@ -7474,9 +8034,7 @@ struct joint_summary {
 // Adds an optimizer's gradients to those of the ones before it.
 template <class Scaler>
 struct join_kernel {
-  summary_list own;
-  scaler_settings settings;
-  const scaler_cell<Scaler>* scaler;
+  step_inputs<Scaler> own;
   std::uint32_t tensors_before;
   bool is_first;
   joint_summary* joint;
@@ -7485,59 +8043,58 @@ struct join_kernel {
   LOWPREC_LANEWISE void operator()(const Team& team, index_t /*item*/) const {
     gradient_summary all = own.total(team);
     if (!team.leads()) return;
-    all.squares = all.squares / double{scaler->state.scale} / double{scaler->state.scale};
-    all.largest_bits = largest_times(all, 1 / double{scaler->state.scale});
-    if (all.culprit != no_culprit) all.culprit += tensors_before;
-    const bool at_floor = Scaler::is_at_floor(scaler->state, settings);
-    *joint = is_first ? joint_summary{all, at_floor}
-                      : joint_summary{joint->all + all, joint->at_floor && at_floor};
+    all.squares = all.squares / own.carried_scale() / own.carried_scale();
+    all.largest_bits = largest_times(all, 1 / own.carried_scale());
+    all.culprit = all.culprit != no_culprit ? all.culprit + tensors_before : own.other_culprit();
+    *joint = is_first ? joint_summary{all, own.is_at_floor()}
+                      : joint_summary{joint->all + all, joint->at_floor && own.is_at_floor()};
   }
 };
 
 template <class Rule, class Scaler>
 struct verdict_kernel {
-  summary_list own;
+  step_inputs<Scaler> own;
   const joint_summary* joint;  // null in a step alone
   float clip_norm;
   Rule rule;
-  scaler_settings settings;
-  scaler_cell<Scaler>* scaler;
   bool owns_scaler;
   progress<Rule>* state;
 
   template <class Team>
   LOWPREC_LANEWISE void operator()(const Team& team, index_t /*item*/) const {
-    const gradient_summary all = own.total(team);
+    gradient_summary all = own.total(team);
     if (!team.leads()) return;
-    if (joint != nullptr) {
-      gradient_summary of_all = joint->all;
-      of_all.largest_bits = largest_times(of_all, scaler->state.scale);
-      return decide(of_all, std::sqrt(of_all.squares), joint->at_floor);
-    }
-    decide(all, std::sqrt(all.squares) / double{scaler->state.scale},
-           Scaler::is_at_floor(scaler->state, settings));
+    if (joint != nullptr) return decide(joint->all, 1, joint->at_floor);
+    all.culprit = lane::min(all.culprit, own.other_culprit());
+    decide(all, own.carried_scale(), own.is_at_floor());
   }
 
-  LOWPREC_HOST_DEVICE void decide(const gradient_summary& all, double norm, bool at_floor) const {
-    const double scale = scaler->state.scale;
+  // `all` is of gradients that are multiplied by `carried`.
+  LOWPREC_HOST_DEVICE void decide(const gradient_summary& all, double carried,
+                                  bool at_floor) const {
+    scaler_cell<Scaler>& scaler = *own.scaler;
+    const float scale = scaler.state.scale;
+    const double norm = std::sqrt(all.squares) / carried;
     const double limit = clip_norm;
-    const double factor = (limit > 0 && norm > limit ? limit / norm : 1) / scale;
+    const double factor = (limit > 0 && norm > limit ? limit / norm : 1) / own.carried_scale();
     const double first = factor < 0x1p-100 ? 0x1p-100 : factor;
 
-    const bool finite = all.culprit == no_culprit;
+    scaler.see(lane::from_bits(largest_times(all, double{scale} / carried)));
+    const bool applies = all.culprit == no_culprit;
+    const bool is_past_help = at_floor || all.culprit >= bad_rate || scaler.is_neglected();
     state->latest = {norm,
-                     scaler->state.scale,
+                     scale,
                      all.culprit,
                      at_floor,
-                     !finite && !state->latest.applied() && at_floor,
+                     !applies && !state->latest.applied() && is_past_help,
                      {static_cast<float>(first), static_cast<float>(factor / first)}};
-    if (finite) {
-      state->terms = terms_at(rule, ++state->steps);
+    if (applies) {
+      state->terms = terms_at(group_rule<Rule>{rule, own.lr}.current(), ++state->steps);
     } else {
       ++state->skipped_steps;
     }
-    scaler->see(lane::from_bits(all.largest_bits));
-    if (owns_scaler) scaler->update(settings);
+    state->faults = {};
+    if (owns_scaler) scaler.update(own.settings);
   }
 };
 
@@ -7549,19 +8106,24 @@ struct running_statistic {
   float* kept;
   float* proposed;
   index_t size;
+  index_t offset = 0;  // among all values of an optimizer's statistics
 
   template <class Team>
-  LOWPREC_LANEWISE void settle(const Team& team, bool is_applied) const {
+  LOWPREC_LANEWISE void settle(const Team& team, const float* accepted) const {
     team.each_index(size, [&](index_t i) LOWPREC_INLINE {
-      if (is_applied && lane::is_finite(proposed[i])) kept[i] = proposed[i];
+      if (lane::is_finite(accepted[i])) kept[i] = accepted[i];
       proposed[i] = kept[i];
     });
   }
 
   template <class Exec>
-  void list_state(state_table& table, const Exec& exec, const std::string& name) const {
-    table.add(state_entry::of(name, exec, kept, {size}));
-    table.add(state_entry::of(name + "@proposed", exec, proposed, {size}).or_from(name));
+  void list_state(state_table& table, const Exec& exec, const std::string& name,
+                  bool is_optional = false) const {
+    const auto add = [&](state_entry entry) {
+      table.add(is_optional ? std::move(entry).or_else([] {}) : std::move(entry));
+    };
+    add(state_entry::of(name, exec, kept, {size}));
+    add(state_entry::of(name + "@proposed", exec, proposed, {size}).or_from(name));
   }
 };
 
@@ -7572,17 +8134,18 @@ struct settle_kernel {
   template <class Team>
   LOWPREC_LANEWISE void operator()(const Team& team, index_t item) const {
     const running_statistic own = statistics[item];
-    own.settle(team, latest->applied());
+    own.settle(team, latest->applied() ? own.proposed : own.kept);
   }
 };
 
 // For a loop that has no verdict.
 struct keep_kernel {
   running_statistic statistic;
+  const float* accepted;
 
   template <class Team>
   LOWPREC_LANEWISE void operator()(const Team& team, index_t /*item*/) const {
-    statistic.settle(team, true);
+    statistic.settle(team, accepted);
   }
 };
 
@@ -7592,7 +8155,7 @@ class statistics_set {
   explicit statistics_set(const Exec& exec) : table_(0, exec) {}
 
   void add(std::string_view name, const array_view<float, 1>& kept,
-           const array_view<float, 1>& proposed) {
+           const array_view<float, 1>& proposed, bool is_attached = false) {
     const std::string operation = "optimizer::add_statistics('" + std::string(name) + "')";
     if (by_name_.contains(name)) fail(operation, "the name is taken");
     check_shape(operation, "the proposed values", proposed, kept.shape());
@@ -7602,27 +8165,68 @@ class statistics_set {
                   kept);
     check_reach(operation, table_.executor(), "the kept values", kept);
 
-    const running_statistic added{kept.data(), proposed.data(), kept.size()};
-    std::vector<running_statistic> rows{added};
-    for (const auto& [known, each] : by_name_) rows.push_back(each);
-    auto longer = copied(table_.executor(), rows.data(), std::ssize(rows));
-    by_name_.emplace(name, added);
-    table_ = std::move(longer);
+    auto address = node_of<decltype(addresses_)>(kept.data());
+    by_name_.emplace(name, entry{{kept.data(), proposed.data(), kept.size(), values_},
+                                 claim(record_of(kept.data())),
+                                 is_attached});
+    addresses_.insert(std::move(address));
+    values_ += kept.size();
+  }
+
+  // Adds those that go with a layer's parameter, under the name that it has here.
+  void attach(std::string_view tensor, const memory_record& parameter) {
+    if (tensor.ends_with(".weight") || tensor.ends_with(".bias"))
+      tensor = tensor.substr(0, tensor.rfind('.'));
+    for (const auto& [suffix, kept, proposed] : parameter.statistics) {
+      if (!addresses_.contains(kept.data()))
+        add(std::string(tensor) + suffix, kept, proposed, true);
+    }
+  }
+
+  void prepare() {
+    if (table_.size() == std::ssize(by_name_)) return;
+    std::vector<running_statistic> rows;
+    for (const auto& [name, each] : by_name_) rows.push_back(each.arrays);
+    table_ = copied(table_.executor(), rows.data(), std::ssize(rows));
+  }
+
+  // Runs `make_kernel(table)` with an item for each statistic.
+  template <class MakeKernel>
+  void launch_over(const MakeKernel& make_kernel) const {
+    constexpr index_t usual_size = 256;
+    launch(table_.executor(), table_.size(), usual_size, make_kernel(table_.data()));
   }
 
   void settle(const verdict* latest) const {
-    constexpr index_t usual_size = 256;
-    launch(table_.executor(), table_.size(), usual_size, settle_kernel{table_.data(), latest});
+    launch_over([&](const running_statistic* table) { return settle_kernel{table, latest}; });
   }
 
+  // Nobody asked for those that were attached, so a file may lack them.
   void list_state(state_table& table) const {
-    for (const auto& [name, each] : by_name_) each.list_state(table, table_.executor(), name);
+    for (const auto& [name, each] : by_name_)
+      each.arrays.list_state(table, table_.executor(), name, each.is_attached);
   }
 
   const auto& by_name() const { return by_name_; }
+  index_t values() const { return values_; }
 
  private:
-  std::map<std::string, running_statistic, std::less<>> by_name_;
+  struct entry {
+    running_statistic arrays;
+    shared_record owner;
+    bool is_attached;
+  };
+
+  // While the result lives, the layer leaves its statistics to an optimizer.
+  static shared_record claim(const shared_record& record) {
+    if (!record) return nullptr;
+    ++record->optimizers;
+    return {record.get(), [record](memory_record* /*same*/) { --record->optimizers; }};
+  }
+
+  std::map<std::string, entry, std::less<>> by_name_;
+  std::set<const float*> addresses_;
+  index_t values_ = 0;
   buffer<running_statistic, Exec> table_;
 };
 
@@ -7636,12 +8240,15 @@ struct channel_arrays {
   enum name {
     kept_mean,
     kept_variance,
-    proposed_mean,
+    proposed_mean,  // what the next applied step keeps: passes that had a backward
     proposed_variance,
-    mean,     // this and the next two as the latest forward used them
-    inverse,  // of the deviation
-    factor,   // that times the gain
-    on_mean,  // what the gradient owes to the batch's mean, and to its deviation
+    pending_mean,  // those, and the training forwards since the last backward
+    pending_variance,
+    batch_variance,  // unbiased
+    mean,            // this and the next two as the latest forward used them
+    inverse,         // of the deviation
+    factor,          // that times the gain
+    on_mean,         // what the gradient owes to the batch's mean, and to its deviation
     on_deviation,
     count
   };
@@ -7652,8 +8259,13 @@ struct channel_arrays {
   LOWPREC_HOST_DEVICE float* operator[](name which) const { return first + which * channels; }
 };
 
-// Sums about the first row, because squares about zero would cancel where the mean is large. In
-// evaluation it is given no rows.
+LOWPREC_HOST_DEVICE inline float moving_average(float running, float sample, float momentum) {
+  return (1 - momentum) * running + momentum * sample;
+}
+
+// Squares about zero would cancel where the mean is large, and about any one row where that is an
+// outlier. So floats sum each band about its own first row, and doubles move those sums to a common
+// one. In evaluation it is given no rows.
 template <class T>
 struct batch_statistics_sums {
   using array = channel_arrays::name;
@@ -7664,32 +8276,57 @@ struct batch_statistics_sums {
   index_t rows;
   float eps;
   float momentum;
+  bool has_pending;
 
   template <class Cursor, class Lane>
   LOWPREC_LANEWISE void add(const Cursor& at, index_t row, Lane& sum, Lane& squares) const {
-    const Lane apart = at.load(x + row * of.channels) - at.load(x);
+    const index_t pivot = row & -band_rows;
+    const Lane apart = at.load(x + row * of.channels) - at.load(x + pivot * of.channels);
     sum = sum + apart;
     squares = lane::mul_add(apart, apart, squares);
   }
 
+  LOWPREC_HOST_DEVICE double element(index_t row, index_t channel) const {
+    return double{float{x[row * of.channels + channel]}};
+  }
+
+  LOWPREC_HOST_DEVICE sum_pair widen(index_t channel, index_t band, float sum,
+                                     float squares) const {
+    const index_t first = band * band_rows;
+    const index_t count = smaller(rows - first, band_rows);
+    if (squares_are_in_range(squares, eps)) {
+      const double shift = element(first, channel) - element(0, channel);
+      const double shifted = double{sum} + static_cast<double>(count) * shift;
+      return {shifted, double{squares} + shift * (double{sum} + shifted)};
+    }
+    sum_pair again;
+    for (index_t row = first; row < first + count; ++row) {
+      const double apart = element(row, channel) - element(0, channel);
+      again = again + sum_pair{apart, apart * apart};
+    }
+    return again;
+  }
+
   LOWPREC_HOST_DEVICE void finish(index_t channel, double sum, double squares) const {
     float mean = of[array::kept_mean][channel];
-    float variance = of[array::kept_variance][channel];
+    double variance = of[array::kept_variance][channel];
     if (rows > 0) {
       const auto n = static_cast<double>(rows);
       const double spread = squares - sum * sum / n;
-      mean = static_cast<float>(double{float{x[channel]}} + sum / n);
-      variance = static_cast<float>(spread < 0 ? 0 : spread / n);
-      propose(of[array::proposed_mean][channel], mean);
-      propose(of[array::proposed_variance][channel], variance * static_cast<float>(n / (n - 1)));
+      mean = static_cast<float>(element(0, channel) + sum / n);
+      variance = spread < 0 ? 0 : spread / n;
+      of[array::batch_variance][channel] = static_cast<float>(variance * n / (n - 1));
+      const auto advance = [&](array pending, array proposed, float sample) {
+        of[pending][channel] =
+            moving_average(of[has_pending ? pending : proposed][channel], sample, momentum);
+      };
+      advance(array::pending_mean, array::proposed_mean, mean);
+      advance(array::pending_variance, array::proposed_variance,
+              of[array::batch_variance][channel]);
     }
     of[array::mean][channel] = mean;
     of[array::inverse][channel] = inverse_deviation(variance, eps);
-    of[array::factor][channel] = inverse_deviation(variance, eps) * gain[channel];
-  }
-
-  LOWPREC_HOST_DEVICE void propose(float& running, float sample) const {
-    running = (1 - momentum) * running + momentum * sample;
+    of[array::factor][channel] = of[array::inverse][channel] * gain[channel];
   }
 };
 
@@ -7700,7 +8337,8 @@ struct batch_gradient_sums {
   const T* x;
   const T* dy;
   channel_arrays of;
-  float share;  // of one row in the statistics
+  float share;     // of one row in the statistics
+  float momentum;  // 0 unless this backward proposes its batch's statistics
   gradient_target<float> gain;
   gradient_target<float> bias;
 
@@ -7719,6 +8357,12 @@ struct batch_gradient_sums {
     bias.put_one(channel, static_cast<float>(sum));
     of[array::on_mean][channel] = static_cast<float>(sum) * share;
     of[array::on_deviation][channel] = of_gain * inverse * share;
+    if (momentum == 0) return;
+    const auto propose = [&](array running, array sample) {
+      of[running][channel] = moving_average(of[running][channel], of[sample][channel], momentum);
+    };
+    propose(array::proposed_mean, array::mean);
+    propose(array::proposed_variance, array::batch_variance);
   }
 };
 
@@ -7779,15 +8423,17 @@ class batch_norm : public detail::norm_layer<batch_norm<P, Exec>, P, Exec> {
 
   batch_norm(const std::string& name, extent channels, const batch_norm_settings& settings = {},
              const Exec& exec = {})
-      : base(name, channels, settings.eps, exec), momentum_(settings.momentum), arrays_(0, exec) {
+      : base(name, channels, settings.eps, exec), momentum_(settings.momentum), arrays_(exec) {
     detail::check_range(name, "momentum", momentum_, momentum_ >= 0 && momentum_ <= 1,
                         "from 0 to 1");
-    of_ = {arrays_.shaped({array::count, channels}).data(), channels};
+    of_ = {arrays_.for_writing({array::count, channels}).data(), channels};
     fill(exec, whole(array::kept_variance), 1);
     fill(exec, whole(array::proposed_variance), 1);
+    for (auto* parameter : {&this->weight(), &this->bias()})
+      parameter->record().statistics = {statistic(0), statistic(1)};
   }
 
-  /// The result is valid until the next forward. `x` must stay as it is until the backward.
+  /// The result is valid until the next forward.
   template <class X, std::size_t Rank>
   array_view<const activation, Rank> forward(const array_view<X, Rank>& x,
                                              phase now = phase::training) {
@@ -7797,30 +8443,38 @@ class batch_norm : public detail::norm_layer<batch_norm<P, Exec>, P, Exec> {
                    "training needs more than one value in each channel, but x has shape ",
                    detail::shape_text(x));
     }
-    const auto y = this->begin_forward(x, x.shape());
-    x_ = x.data();
+    const auto y = this->begin_forward(x, x.shape(), now);
+    this->saved().watch_weights(this->weight().stamp());
+    x_ = this->save_input(x).data();
     measured_rows_ = now == phase::training ? rows : 0;
     this->sum_columns(measured_rows_, detail::batch_statistics_sums<activation>{
                                           x_, of_, this->weight().values().data(), measured_rows_,
-                                          this->eps(), momentum_});
+                                          this->eps(), momentum_, has_pending_});
+    has_pending_ = has_pending_ || measured_rows_ > 0;
     normalize<false>(rows, nullptr, {y.data(), false});
-    return y;
+    return this->end_forward(y);
   }
 
-  /// Also registers the running statistics, which change only when that optimizer applies a step.
+  /// Also registers the running statistics, which then change when that optimizer applies a step.
   template <class Optimizer, class... Group>
   void add_to(Optimizer& optimizer, Group... group) {
-    base::add_to(optimizer, group...);
     for_each_statistic([&](const std::string& name, const detail::running_statistic& each) {
       optimizer.add_statistics(name, view(each.kept, each.size), view(each.proposed, each.size));
     });
+    base::add_to(optimizer, group...);
   }
 
-  /// Makes the training passes since the last step count, in a loop with another optimizer or none.
+  /// Makes all training passes so far count now, the latest ones that had no backward included.
   void keep_statistics() {
-    for_each_statistic([&](const std::string& /*name*/, const detail::running_statistic& each) {
-      detail::launch(this->executor(), 1, each.size, detail::keep_kernel{each});
-    });
+    for (const int i : {0, 1}) {
+      float* const proposed = statistic(i).proposed.data();
+      const float* const latest =
+          has_pending_ ? of_[array::pending_mean] + i * of_.channels : proposed;
+      detail::launch(
+          this->executor(), 1, of_.channels,
+          detail::keep_kernel{{statistic(i).kept.data(), proposed, of_.channels}, latest});
+    }
+    has_pending_ = false;
   }
 
   array_view<const float, 1> running_mean() const { return whole(array::kept_mean); }
@@ -7831,18 +8485,22 @@ class batch_norm : public detail::norm_layer<batch_norm<P, Exec>, P, Exec> {
     for_each_statistic([&](const std::string& name, const detail::running_statistic& each) {
       each.list_state(state.table(), this->executor(), name);
     });
+    state.table().after_loading.emplace_back([this] { has_pending_ = false; });
   }
 
  private:
   array_view<float, 1> whole(array which) const { return view(of_[which], of_.channels); }
 
-  // Under PyTorch's names.
+  // The mean and then the variance, under PyTorch's names.
+  detail::attached_statistic statistic(int i) const {
+    if (i == 0) return {".running_mean", whole(array::kept_mean), whole(array::proposed_mean)};
+    return {".running_var", whole(array::kept_variance), whole(array::proposed_variance)};
+  }
+
   template <class F>
   void for_each_statistic(const F& f) const {
-    f(this->name() + ".running_mean",
-      {of_[array::kept_mean], of_[array::proposed_mean], of_.channels});
-    f(this->name() + ".running_var",
-      {of_[array::kept_variance], of_[array::proposed_variance], of_.channels});
+    for (const auto& [suffix, kept, proposed] : {statistic(0), statistic(1)})
+      f(this->name() + suffix, {kept.data(), proposed.data(), of_.channels});
   }
 
   template <bool Backward>
@@ -7855,21 +8513,25 @@ class batch_norm : public detail::norm_layer<batch_norm<P, Exec>, P, Exec> {
   }
 
   void propagate(const auto& dy, const auto& dx, const backward_options& options) {
-    this->check_beside_input(dx, x_, options);
     const index_t rows = detail::row_shape::of(dy).rows;
     const float share = measured_rows_ > 0 ? 1 / static_cast<float>(measured_rows_) : 0;
-    this->sum_columns(rows, detail::batch_gradient_sums<activation>{x_, dy.data(), of_, share,
-                                                                    this->weight_target(options),
-                                                                    this->bias_target(options)});
+    const bool proposes = measured_rows_ > 0 && this->saved().is_waiting();
+    this->sum_columns(rows, detail::batch_gradient_sums<activation>{
+                                x_, dy.data(), of_, share, proposes ? momentum_ : 0,
+                                this->weight_target(options), this->bias_target(options)});
+    if (proposes) has_pending_ = false;
+    // With no optimizer of ours, no step will settle them.
+    if (proposes && arrays_.record()->optimizers == 0) keep_statistics();
     if (options.input == write::skip) return;
     normalize<true>(rows, dy.data(), {dx.data(), options.input == write::add});
   }
 
   float momentum_;
-  buffer<float, Exec> arrays_;
+  detail::tracked_buffer<float, Exec> arrays_;
   detail::channel_arrays of_{};
   const activation* x_ = nullptr;
   index_t measured_rows_ = 0;
+  bool has_pending_ = false;
 };
 
 }  // namespace nn
@@ -8112,6 +8774,8 @@ class factors {
   using factor = std::conditional_t<narrows_weights, activation, typename P::weight>;
 
  public:
+  static constexpr bool copies_input = false;
+
   factors(const fp8_settings& /*settings*/, const Exec& exec) : narrowed_(0, exec) {}
 
   auto input(const array_view<const activation, Rank>& x, phase /*now*/) { return input_ = x; }
@@ -8148,6 +8812,8 @@ class factors {
 template <fp8_recipe Recipe, class P, std::size_t Rank, class Exec>
 class factors<Recipe, P, Rank, Exec> {
  public:
+  static constexpr bool copies_input = true;
+
   factors(const fp8_settings& settings, const Exec& exec)
       : of_input_(settings, exec), of_weights_(settings, exec), of_gradient_(settings, exec) {}
 
@@ -8205,6 +8871,8 @@ class factors<mxfp8, P, Rank, Exec> {
   using activations = array_view<const typename P::activation, Rank>;
 
  public:
+  static constexpr bool copies_input = true;
+
   factors(const fp8_settings& /*settings*/, const Exec& exec)
       : kept_(exec), left_(exec), right_(exec) {}
 
@@ -8232,8 +8900,8 @@ class factors<mxfp8, P, Rank, Exec> {
 };
 
 }  // namespace lowprec::detail
-// A calibrated layer's forward pass in fp8: its weights are quantised once, and its scales are
-// fixed.
+// A calibrated layer's forward pass in fp8: the input's scale is fixed, and the weights are
+// quantised only when they may have changed.
 
 #include <cstddef>
 #include <cstdint>
@@ -8249,6 +8917,7 @@ class frozen_pass {
   using epilogue = optional_bias<typename P::weight>;
 
   virtual ~frozen_pass() = default;
+  virtual void quantize_weights(const array_view<const typename P::weight, Rank>& weights) = 0;
   virtual void forward(const input& x, const output& y, const epilogue& bias) = 0;
   virtual std::int64_t clamped() const = 0;
 };
@@ -8269,6 +8938,10 @@ class frozen_products final : public frozen_pass<P, Products::rank> {
         weight_memory_(0, exec),
         weights_(scaled(weight_memory_.shaped(weights.shape()), &state_.data()->weight_scale)) {
     quantize(exec, weights, weights_);
+  }
+
+  void quantize_weights(const array_view<const typename P::weight, rank>& weights) override {
+    quantize(state_.executor(), weights, weights_);
   }
 
   void forward(const typename base::input& x, const typename base::output& y,
@@ -8308,36 +8981,40 @@ class affine_layer : public layer<affine_layer<Products, P, Exec>, P, Exec> {
   using base = layer<affine_layer, P, Exec>;
   friend base;
   static constexpr std::size_t rank = Products::rank;
+  using factors_type = factors<typename P::matmul, P, rank, Exec>;
 
  public:
   using typename base::activation;
 
-  /// The result is valid until the next forward. `x` must stay as it is until the backward, unless
-  /// the products run in fp8.
+  /// The result is valid until the next forward.
   template <class X>
   array_view<const activation, rank> forward(const array_view<X, rank>& x,
                                              phase now = phase::training) {
     index_t shape[rank];
-    products_.output_shape(this->name(), x, weight_.values(), shape);
-    const auto y = this->begin_forward(x, shape);
-    const array_view<const activation, rank> input = x;
-    const optional_bias<typename P::weight> epilogue{bias_.values()};
+    products_.output_shape(this->name(), x, weights(), shape);
+    const auto y = this->begin_forward(x, shape, now);
+    const optional_bias<typename P::weight> epilogue{std::as_const(bias_).values()};
     phase_ = now;
     ran_frozen_ = frozen_ && now != phase::calibration;
     if (now == phase::calibration) {
       map(this->executor(), x.size(), measure_body<activation>{x.data(), input_range_.data()});
     }
     if (ran_frozen_) {
-      frozen_->forward(input, y, epilogue);
+      if (weight_.may_differ_from(frozen_weights_)) frozen_->quantize_weights(weights());
+      frozen_weights_ = weight_.stamp();
+      frozen_->forward(x, y, epilogue);
     } else {
+      this->saved().watch_weights(weight_.stamp());
+      array_view<const activation, rank> input = x;
+      if constexpr (!factors_type::copies_input) input = this->save_input(x);
       products_.forward(this->executor(), factors_.input(input, now),
-                        factors_.weights(std::as_const(weight_).values(), now), y, epilogue);
+                        factors_.weights(weights(), now), y, epilogue);
     }
-    return y;
+    return this->end_forward(y);
   }
 
-  /// From now on the forward pass runs in e4m3, with the weights as they are now and the range that
-  /// the inputs had in `phase::calibration`.
+  /// From now on the forward pass runs in e4m3, with the range that the inputs had in
+  /// `phase::calibration`.
   void freeze_to_fp8() {
     const float range = fetch(this->executor(), input_range_.data());
     if (lane::to_bits(range) == 0) {
@@ -8346,7 +9023,8 @@ class affine_layer : public layer<affine_layer<Products, P, Exec>, P, Exec> {
           "freeze_to_fp8 needs a forward in phase::calibration with an input that is not all zero");
     }
     frozen_ = std::make_unique<frozen_products<Products, P, Exec>>(
-        products_, weight_.values(), fitted_scale<float8_e4m3fn>(range, margin_), this->executor());
+        products_, weights(), fitted_scale<float8_e4m3fn>(range, margin_), this->executor());
+    frozen_weights_ = weight_.stamp();
   }
 
   /// Undoes `freeze_to_fp8`, and forgets the calibration.
@@ -8397,13 +9075,15 @@ class affine_layer : public layer<affine_layer<Products, P, Exec>, P, Exec> {
         factors_(checked(name, settings.fp8), exec),
         margin_(settings.fp8.margin),
         input_range_(1, exec) {
-    const index_t fan_in = weight_.values().size() / shape[0];
+    const index_t fan_in = weights().size() / shape[0];
     const float bound = 1 / std::sqrt(static_cast<float>(fan_in));
+    weight_.record().holds_filters = rank == 4;
     weight_.fill_uniform(bound, settings.seed);
     bias_.fill_uniform(bound, settings.seed);
   }
 
  private:
+  array_view<const typename P::weight, rank> weights() const { return weight_.values(); }
   bool has_bias() const { return bias_.values().size() > 0; }
 
   void propagate(const array_view<const activation, rank>& dy,
@@ -8426,7 +9106,6 @@ class affine_layer : public layer<affine_layer<Products, P, Exec>, P, Exec> {
       products_.backward_weights(exec, factors_.saved_input(), factors_.gradient_for_weights(),
                                  weight_.gradient(), as_asked(options.weight));
     }
-    // Last, because dx may be the memory of the input.
     if (options.input != nn::write::skip) {
       products_.backward_data(exec, factors_.gradient_for_input(), factors_.saved_weights(), dx,
                               as_asked(options.input));
@@ -8437,12 +9116,13 @@ class affine_layer : public layer<affine_layer<Products, P, Exec>, P, Exec> {
   nn::parameter<P, rank, Exec> weight_;
   nn::parameter<P, 1, Exec> bias_;
   buffer<activation, Exec> one_;
-  factors<typename P::matmul, P, rank, Exec> factors_;
+  factors_type factors_;
   phase phase_ = phase::training;
 
   index_t margin_;
   buffer<float, Exec> input_range_;
   std::unique_ptr<frozen_pass<P, rank>> frozen_;
+  version_stamp frozen_weights_;
   bool ran_frozen_ = false;
 };
 
@@ -8712,6 +9392,57 @@ class conv2d : public detail::affine_layer<detail::convolution_products<P>, P, E
 #include <concepts>
 #include <cstdint>
 
+// What the losses share: the ways to give their backward pass the loss scale.
+
+#include <concepts>
+
+namespace lowprec::detail {
+
+// `Loss` has a `name`, and `gradient(factor, scale)`, whose `scale` may be null.
+template <class Loss, class P, class Exec>
+class loss_function {
+  static_assert(check_precision<P>());
+
+ public:
+  using activation = typename P::activation;
+
+  /// The gradient of the loss, valid until the next backward.
+  template <class Scaler = typename P::scaler>
+  array_view<const activation, 2> backward() {
+    static_assert(std::same_as<Scaler, no_scaler>,
+                  "lowprec: this policy scales the loss; call loss.backward(opt.loss_scale())");
+    return backward(1.0F);
+  }
+
+  /// The gradient of `scale` times the loss.
+  array_view<const activation, 2> backward(float scale) { return propagate(scale, nullptr); }
+
+  /// The same with a scale in the executor's memory, such as an optimizer's `loss_scale_ptr()`,
+  /// and a weight on the loss.
+  array_view<const activation, 2> backward(const float* scale, float weight = 1) {
+    if (scale == nullptr) fail(Loss::name, "the pointer to the scale is null");
+    return propagate(weight, scale);
+  }
+
+ protected:
+  explicit loss_function(const Exec& exec) : saved_(exec) {}
+  saved_forward<activation, Exec>& saved() { return saved_; }
+
+ private:
+  array_view<const activation, 2> propagate(float factor, const float* scale) {
+    Loss& loss = static_cast<Loss&>(*this);
+    saved_.check(Loss::name);
+    check_reach(Loss::name, loss.executor(), "the scale", scale);
+    const auto result = loss.gradient(factor, scale);
+    saved_.note_backward();
+    return result;
+  }
+
+  saved_forward<activation, Exec> saved_;
+};
+
+}  // namespace lowprec::detail
+
 namespace lowprec {
 namespace detail {
 
@@ -8804,17 +9535,17 @@ namespace nn {
 
 /// The mean over rows of `-log(softmax(logits)[label])`.
 template <class P, class Exec = parallel>
-class cross_entropy {
-  static_assert(detail::check_precision<P>());
+class cross_entropy : public detail::loss_function<cross_entropy<P, Exec>, P, Exec> {
+  using base = detail::loss_function<cross_entropy, P, Exec>;
+  friend base;
 
  public:
-  using activation = typename P::activation;
+  using typename base::activation;
 
   explicit cross_entropy(const Exec& exec = {})
-      : rows_(0, exec), summary_(1, exec), gradient_(0, exec) {}
+      : base(exec), rows_(0, exec), summary_(1, exec), gradient_(0, exec) {}
 
-  /// `logits` has shape {rows, classes} and must stay as it is until the backward. `labels` holds
-  /// one integer for each row.
+  /// `logits` has shape {rows, classes}. `labels` holds one integer for each row.
   template <class Logit, class Label>
   void forward(const array_view<Logit, 2>& logits, const array_view<Label, 1>& labels) {
     const index_t count = logits.extent(0);
@@ -8823,13 +9554,14 @@ class cross_entropy {
     detail::check_shape(name, "labels", labels, {count});
     detail::check_indices(name, executor(), "label", labels, classes, "classes");
 
+    this->saved().begin(phase::training);
     detail::softmax_row* const rows = rows_.shaped({count}).data();
-    logits_ = logits;
-    has_forward_ = true;
+    logits_ = this->saved().save_input(array_view<const activation, 2>(logits));
     detail::launch(executor(), count, classes,
                    detail::softmax_rows_kernel<activation, std::remove_const_t<Label>>{
                        logits.data(), labels.data(), classes, rows});
     detail::launch(executor(), 1, count, detail::loss_summary_kernel{rows, count, summary_.data()});
+    this->saved().end();
   }
 
   /// The latest loss, which no scale touches. It is 0 for no rows.
@@ -8839,23 +9571,12 @@ class cross_entropy {
   /// In how many rows the label had the first of the largest logits.
   index_t correct() const { return detail::fetch(executor(), &summary_.data()->correct); }
 
-  /// The gradient of `scale` times the loss, valid until the next backward.
-  array_view<const activation, 2> backward(float scale = 1) { return gradient(scale, nullptr); }
-
-  /// The same with a scale in the executor's memory, such as an optimizer's `loss_scale_ptr()`,
-  /// and a weight on the loss.
-  array_view<const activation, 2> backward(const float* scale, float weight = 1) {
-    return gradient(weight, scale);
-  }
-
  private:
   static constexpr const char* name = "cross_entropy";
 
   const Exec& executor() const { return rows_.executor(); }
 
   array_view<const activation, 2> gradient(float factor, const float* scale) {
-    if (!has_forward_) detail::fail(name, "backward needs a forward before it");
-    detail::check_reach(name, executor(), "the scale", scale);
     const auto result = gradient_.shaped(logits_.shape());
     const index_t count = logits_.extent(0);
     detail::launch(
@@ -8870,7 +9591,6 @@ class cross_entropy {
   buffer<detail::loss_summary, Exec> summary_;
   buffer<activation, Exec> gradient_;
   array_view<const activation, 2> logits_;
-  bool has_forward_ = false;
 };
 
 }  // namespace nn
@@ -8947,13 +9667,13 @@ class dropout : public detail::layer<dropout<P, Exec>, P, Exec> {
   template <class X, std::size_t Rank>
   array_view<const activation, Rank> forward(const array_view<X, Rank>& x,
                                              phase now = phase::training) {
-    const auto y = this->begin_forward(x, x.shape());
+    const auto y = this->begin_forward(x, x.shape(), now);
     phase_ = now;
     if (now == phase::training) {
       detail::launch(this->executor(), 1, 1, detail::increment_kernel{passes_.data()});
     }
     mask(x.data(), {y.data(), false}, x.size());
-    return y;
+    return this->end_forward(y);
   }
 
   void list_state(state_list& state) {
@@ -9087,7 +9807,8 @@ class embedding {
         shape_{detail::positive(name, "entries", entries),
                detail::positive(name, "the width", width)},
         weight_(name + ".weight", {entries, width}, exec),
-        output_(0, exec),
+        output_(exec),
+        saved_(exec),
         entries_(0, exec),
         links_(0, exec) {
     weight_.fill_normal(settings.deviation, settings.seed);
@@ -9097,22 +9818,25 @@ class embedding {
   template <class Index>
   array_view<const activation, 2> forward(const array_view<Index, 1>& indices) {
     detail::check_indices(name_, executor(), "index", indices, shape_.rows, "entries");
-    const auto y = output_.shaped({indices.size(), shape_.columns});
+    saved_.begin(phase::training);
+    const auto y = output_.for_writing({indices.size(), shape_.columns});
     index_t* const entries = entries_.shaped(indices.shape()).data();
     rows_ = indices.size();
     detail::launch(
         executor(), rows_, shape_.columns,
         detail::look_up_kernel<std::remove_const_t<Index>, typename P::weight, activation>{
             indices.data(), weight_.values().data(), shape_, entries, y.data()});
+    saved_.end();
     return y;
   }
 
   /// Takes the gradient of the latest output. Only the option `weight` counts.
   template <class Dy>
   void backward(const array_view<Dy, 2>& dy, const backward_options& options = {}) {
-    if (rows_ < 0) detail::fail(name_, "backward needs a forward before it");
+    saved_.check(name_);
     detail::check_activations<activation>(name_, executor(), "dy", dy);
     detail::check_shape(name_, "dy", dy, {rows_, shape_.columns});
+    saved_.note_backward();
     if (options.weight == write::skip) return;
 
     constexpr index_t sharers = detail::backend<Exec>::is_host_memory ? 1 : 256;
@@ -9137,7 +9861,7 @@ class embedding {
   void list_state(state_list& state) { state.add(weight_); }
 
   const std::string& name() const { return name_; }
-  const Exec& executor() const { return output_.executor(); }
+  const Exec& executor() const { return entries_.executor(); }
   parameter<P, 2, Exec>& weight() { return weight_; }
   const parameter<P, 2, Exec>& weight() const { return weight_; }
 
@@ -9145,10 +9869,11 @@ class embedding {
   std::string name_;
   detail::row_shape shape_;
   parameter<P, 2, Exec> weight_;
-  buffer<activation, Exec> output_;
+  detail::tracked_buffer<activation, Exec> output_;
+  detail::saved_forward<activation, Exec> saved_;
   buffer<index_t, Exec> entries_;
   buffer<index_t, Exec> links_;
-  index_t rows_ = -1;
+  index_t rows_ = 0;
 };
 
 }  // namespace nn
@@ -9225,18 +9950,17 @@ class gelu : public detail::layer<gelu<P, Exec>, P, Exec> {
 
   explicit gelu(std::string name = "gelu", const Exec& exec = {}) : base(std::move(name), exec) {}
 
-  /// The result is valid until the next forward. `x` must stay as it is until the backward.
+  /// The result is valid until the next forward.
   template <class X, std::size_t Rank>
   array_view<const activation, Rank> forward(const array_view<X, Rank>& x) {
     const auto y = this->begin_forward(x, x.shape());
-    x_ = x.data();
+    x_ = this->save_input(x).data();
     detail::map(this->executor(), x.size(), detail::gelu_body<activation>{x_, y.data()});
-    return y;
+    return this->end_forward(y);
   }
 
  private:
   void propagate(const auto& dy, const auto& dx, const backward_options& options) {
-    this->check_beside_input(dx, x_, options);
     if (options.input == write::skip) return;
     detail::map(this->executor(), dy.size(),
                 detail::gelu_backward_body<activation>{
@@ -9251,14 +9975,19 @@ class gelu : public detail::layer<gelu<P, Exec>, P, Exec> {
 // Layer normalisation.
 
 #include <cstddef>
+#include <cstdint>
 #include <string>
 
 namespace lowprec {
 namespace detail {
 
+// Of a row times `scale`, a power of two that is 1 unless the squares would leave float's range.
 struct row_statistics {
+  float scale;
   float mean;
+  float correction;  // what rounding took from the mean
   float inverse_deviation;
+  float unscaled_inverse;
 };
 
 // The input, and what the forward pass found of its rows.
@@ -9270,12 +9999,13 @@ struct normalized_rows {
 
   template <class Cursor>
   LOWPREC_LANEWISE auto load(const Cursor& at, index_t row, row_statistics own) const {
-    return (at.load(x + row * columns) - own.mean) * own.inverse_deviation;
+    const auto centred = lane::mul_add(at.load(x + row * columns), own.scale, -own.mean);
+    return (centred - own.correction) * own.inverse_deviation;
   }
 };
 
-// An item is a row. It is in cache after the first pass, so the variance can be that about the
-// mean.
+// An item is a row. It is in cache after the first pass, so this is the corrected two-pass
+// variance.
 template <class T>
 struct layer_norm_kernel {
   normalized_rows<T> rows;
@@ -9285,20 +10015,52 @@ struct layer_norm_kernel {
   T* y;
 
   template <class Team>
+  LOWPREC_LANEWISE row_statistics measure(const Team& team, const T* x) const {
+    using cursor = typename Team::cursor;
+    const auto count = static_cast<float>(rows.columns);
+    for (float scale = 1;;) {
+      typename Team::lanes sums = 0.0F;
+      team.each(0, rows.columns, [&](const cursor& at) LOWPREC_INLINE {
+        sums = lane::mul_add(at.load(x), scale, sums);
+      });
+      const float mean = team_sum(team, sums) / count;
+      typename Team::lanes squares = sums = 0.0F;
+      team.each(0, rows.columns, [&](const cursor& at) LOWPREC_INLINE {
+        const auto centred =
+            lane::select(at.active(), lane::mul_add(at.load(x), scale, -mean), 0.0F);
+        sums = sums + centred;
+        squares = lane::mul_add(centred, centred, squares);
+      });
+      const float correction = team_sum(team, sums) / count;
+      const float mean_square = team_sum(team, squares) / count;
+      if (scale == 1 && !squares_are_in_range(mean_square, eps)) {
+        scale = scale_for(team, x);
+        continue;
+      }
+      const double variance = double{mean_square} - double{correction} * double{correction};
+      const double squared_scale = double{scale} * double{scale};
+      const float inverse = inverse_deviation(variance, double{eps} * squared_scale);
+      return {scale, mean, correction, inverse,
+              scale == 1 ? inverse : inverse_deviation(variance / squared_scale, eps)};
+    }
+  }
+
+  // Brings the largest magnitude near 1. An odd power of two, so the second try is the last.
+  template <class Team>
+  LOWPREC_LANEWISE float scale_for(const Team& team, const T* x) const {
+    typename Team::bits largest = 0U;
+    team.each(0, rows.columns, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      largest = lane::max(largest, lane::to_bits(lane::abs(at.load(x))));
+    });
+    const std::uint32_t exponent = lane::to_bits(largest_of(team, largest)) >> 23U;
+    return lane::from_bits((255U - lane::min(exponent | 1U, 253U)) << 23U);
+  }
+
+  template <class Team>
   LOWPREC_LANEWISE void operator()(const Team& team, index_t row) const {
     using cursor = typename Team::cursor;
     const index_t columns = rows.columns;
-    const T* const x = rows.x + row * columns;
-    typename Team::lanes sums = 0.0F;
-    team.each(0, columns, [&](const cursor& at) LOWPREC_INLINE { sums = sums + at.load(x); });
-    const float mean = team_sum(team, sums) / static_cast<float>(columns);
-    sums = 0.0F;
-    team.each(0, columns, [&](const cursor& at) LOWPREC_INLINE {
-      const auto apart = lane::select(at.active(), at.load(x) - mean, 0.0F);
-      sums = lane::mul_add(apart, apart, sums);
-    });
-    const row_statistics own{
-        mean, inverse_deviation(team_sum(team, sums) / static_cast<float>(columns), eps)};
+    const row_statistics own = measure(team, rows.x + row * columns);
     if (team.leads()) rows.statistics[row] = own;
     team.each(0, columns, [&](const cursor& at) LOWPREC_INLINE {
       at.store(y + row * columns,
@@ -9331,7 +10093,7 @@ struct layer_norm_backward_kernel {
     team.each(0, columns, [&](const cursor& at) LOWPREC_INLINE {
       dx.from(row * columns)
           .put(at, lane::mul_add(rows.load(at, row, own), -on_deviation, pull(at) - on_mean) *
-                       own.inverse_deviation);
+                       own.unscaled_inverse);
     });
   }
 };
@@ -9377,29 +10139,28 @@ class layer_norm : public detail::norm_layer<layer_norm<P, Exec>, P, Exec> {
              const Exec& exec = {})
       : base(name, width, settings.eps, exec), statistics_(0, exec) {}
 
-  /// The result is valid until the next forward. `x` must stay as it is until the backward.
+  /// The result is valid until the next forward.
   template <class X, std::size_t Rank>
   array_view<const activation, Rank> forward(const array_view<X, Rank>& x) {
     const auto [rows, columns] = this->checked_rows(x);
     const auto y = this->begin_forward(x, x.shape());
-    rows_ = {x.data(), statistics_.shaped({rows}).data(), columns};
+    this->saved().watch_weights(this->weight().stamp());
+    rows_ = {this->save_input(x).data(), statistics_.shaped({rows}).data(), columns};
     detail::launch(
         this->executor(), rows, columns,
         detail::layer_norm_kernel<activation>{rows_, this->weight().values().data(),
                                               this->bias().values().data(), this->eps(), y.data()});
-    return y;
+    return this->end_forward(y);
   }
 
  private:
   void propagate(const auto& dy, const auto& dx, const backward_options& options) {
-    this->check_beside_input(dx, rows_.x, options);
     const auto [rows, columns] = detail::row_shape::of(dy);
     if (options.weight != write::skip || options.bias != write::skip) {
       this->sum_columns(
           rows, detail::layer_norm_parameter_sums<activation>{
                     rows_, dy.data(), this->weight_target(options), this->bias_target(options)});
     }
-    // Last, because dx may be the memory of the input.
     if (options.input == write::skip) return;
     detail::launch(
         this->executor(), rows, columns,
@@ -9594,7 +10355,7 @@ class max_pool2d : public detail::layer<max_pool2d<P, Exec>, P, Exec> {
                    y.extent(2) * y.extent(3) * pool.down.taps * pool.across.taps,
                    detail::max_pool_kernel<activation>{pool, x.data(), y.data(),
                                                        winners_.shaped(y.shape()).data()});
-    return y;
+    return this->end_forward(y);
   }
 
  private:
@@ -9682,14 +10443,15 @@ namespace nn {
 
 /// The mean over all elements of `(prediction - target)^2`.
 template <class P, class Exec = parallel>
-class mean_squared_error {
-  static_assert(detail::check_precision<P>());
+class mean_squared_error : public detail::loss_function<mean_squared_error<P, Exec>, P, Exec> {
+  using base = detail::loss_function<mean_squared_error, P, Exec>;
+  friend base;
 
  public:
-  using activation = typename P::activation;
+  using typename base::activation;
 
   explicit mean_squared_error(const Exec& exec = {})
-      : errors_(0, exec), chunk_sums_(0, exec), mean_(1, exec), gradient_(0, exec) {}
+      : base(exec), errors_(0, exec), chunk_sums_(0, exec), mean_(1, exec), gradient_(0, exec) {}
 
   /// Both are contiguous and have one shape, {rows, columns}. The targets may be of any type.
   template <class Prediction, class Target>
@@ -9700,28 +10462,28 @@ class mean_squared_error {
     detail::check_contiguous(name, "the targets", targets);
     detail::check_reach(name, executor(), "the targets", targets);
 
+    this->saved().begin(phase::training);
     const index_t size = predictions.size();
     float* const sums = chunk_sums_.shaped({detail::ceil_div(size, detail::chunk_size)}).data();
     latest_ = errors_.shaped(predictions.shape());
-    has_forward_ = true;
     detail::map(executor(), size,
                 detail::squared_error_body<activation, std::remove_const_t<Target>>{
                     predictions.data(), targets.data(), latest_.data(), sums});
     detail::launch(executor(), 1, chunk_sums_.size(),
                    detail::mean_of_chunks_kernel{sums, size, mean_.data()});
+    this->saved().end();
   }
 
   /// The latest loss, which no scale touches. It is 0 for no elements.
   float value() const { return detail::fetch(executor(), value_ptr()); }
   const float* value_ptr() const { return mean_.data(); }
 
-  /// The gradient of `scale` times the loss, valid until the next backward.
-  array_view<const activation, 2> backward(float scale = 1) { return backward(nullptr, scale); }
+ private:
+  static constexpr const char* name = "mean_squared_error";
 
-  /// The same with a scale in the executor's memory, and a weight on the loss.
-  array_view<const activation, 2> backward(const float* scale, float weight = 1) {
-    if (!has_forward_) detail::fail(name, "backward needs a forward before it");
-    detail::check_reach(name, executor(), "the scale", scale);
+  const Exec& executor() const { return mean_.executor(); }
+
+  array_view<const activation, 2> gradient(float weight, const float* scale) {
     const auto result = gradient_.shaped(latest_.shape());
     const float factor = 2 * weight / static_cast<float>(detail::larger(result.size(), 1));
     detail::map(
@@ -9730,17 +10492,11 @@ class mean_squared_error {
     return result;
   }
 
- private:
-  static constexpr const char* name = "mean_squared_error";
-
-  const Exec& executor() const { return mean_.executor(); }
-
   buffer<float, Exec> errors_;
   buffer<float, Exec> chunk_sums_;
   buffer<float, Exec> mean_;
   buffer<activation, Exec> gradient_;
   array_view<float, 2> latest_;
-  bool has_forward_ = false;
 };
 
 }  // namespace nn
@@ -9791,7 +10547,7 @@ class relu : public detail::layer<relu<P, Exec>, P, Exec> {
     y_ = y.data();
     detail::transform_arrays(this->executor(), x.size(), lowprec::relu{}, detail::exact{},
                              no_saturate{}, y.data(), static_cast<const activation*>(x.data()));
-    return y;
+    return this->end_forward(y);
   }
 
  private:
@@ -9834,35 +10590,36 @@ class residual {
   using activation = typename P::activation;
 
   explicit residual(std::string name = "residual", const Exec& exec = {})
-      : name_(std::move(name)), output_(0, exec), input_gradient_(0, exec) {}
+      : name_(std::move(name)), output_(exec), input_gradient_(0, exec) {}
 
   /// The result is valid until the next forward.
   template <class A, class B, std::size_t Rank>
   array_view<const activation, Rank> forward(const array_view<A, Rank>& around,
                                              const array_view<B, Rank>& branch) {
-    return sum(around, branch, output_);
+    return sum(around, branch, [&] { return output_.for_writing(around.shape()); });
   }
 
   /// The result is valid until the next backward.
   template <class A, class B, std::size_t Rank>
   array_view<const activation, Rank> backward(const array_view<A, Rank>& from_around,
                                               const array_view<B, Rank>& from_branch) {
-    return sum(from_around, from_branch, input_gradient_);
+    return sum(from_around, from_branch,
+               [&] { return input_gradient_.shaped(from_around.shape()); });
   }
 
   const std::string& name() const { return name_; }
   void list_state(state_list& /*state*/) {}
 
  private:
-  template <class A, class B, std::size_t Rank>
+  template <class A, class B, std::size_t Rank, class Allocate>
   array_view<activation, Rank> sum(const array_view<A, Rank>& around,
                                    const array_view<B, Rank>& branch,
-                                   buffer<activation, Exec>& memory) const {
-    const Exec& exec = memory.executor();
+                                   const Allocate& allocate) const {
+    const Exec& exec = input_gradient_.executor();
     detail::check_activations<activation>(name_, exec, "the path around", around);
     detail::check_activations<activation>(name_, exec, "the branch", branch);
     detail::check_shape(name_, "the branch", branch, around.shape());
-    const auto result = memory.shaped(around.shape());
+    const auto result = allocate();
     detail::check_in_place_or_apart(name_, result, around);
     detail::check_in_place_or_apart(name_, result, branch);
     detail::transform_arrays(exec, result.size(), detail::lanewise_sum{}, nearest_even{},
@@ -9873,7 +10630,7 @@ class residual {
   }
 
   std::string name_;
-  buffer<activation, Exec> output_;
+  detail::tracked_buffer<activation, Exec> output_;
   buffer<activation, Exec> input_gradient_;
 };
 
@@ -9907,7 +10664,7 @@ class softmax : public detail::layer<softmax<P, Exec>, P, Exec> {
     detail::launch(
         this->executor(), rows, columns,
         detail::softmax_kernel<activation, activation>{x.data(), y.data(), columns, false});
-    return y;
+    return this->end_forward(y);
   }
 
  private:
@@ -9926,6 +10683,38 @@ class softmax : public detail::layer<softmax<P, Exec>, P, Exec> {
 
 }  // namespace lowprec::nn
 // The scalar types alone, with their rounding, limits, mathematics and text. Cheap to include.
+
+// Public headers hide the macros of Qt, Windows, Apple and <complex.h> that are ordinary words.
+// It has no guard: restore_macros.hpp follows each inclusion.
+
+#pragma push_macro("min")
+#undef min
+#pragma push_macro("max")
+#undef max
+#pragma push_macro("slots")
+#undef slots
+#pragma push_macro("signals")
+#undef signals
+#pragma push_macro("emit")
+#undef emit
+#pragma push_macro("foreach")
+#undef foreach
+#pragma push_macro("forever")
+#undef forever
+#pragma push_macro("check")
+#undef check
+#pragma push_macro("require")
+#undef require
+#pragma push_macro("verify")
+#undef verify
+#pragma push_macro("near")
+#undef near
+#pragma push_macro("far")
+#undef far
+#pragma push_macro("small")
+#undef small
+#pragma push_macro("I")
+#undef I
 
 // The functions of <cmath> that only look at a value's bits. They hold under -ffast-math.
 
@@ -10008,6 +10797,55 @@ LOWPREC_HOST_DEVICE constexpr T nextafter(T x, Goal goal) {
 template <detail::own_number T>
 constexpr T nexttoward(T x, long double goal) {
   return nextafter(x, goal);
+}
+
+}  // namespace lowprec
+// Products and quotients of std::complex over our types. The generic ones compute in the element
+// type, where |z|^2 overflows half from 256 on. These round each part of a double result once.
+
+#include <complex>
+
+namespace lowprec {
+namespace detail {
+
+template <class T>
+std::complex<double> widened_parts(const std::complex<T>& z) {
+  return {double{float{z.real()}}, double{float{z.imag()}}};
+}
+
+template <class T>
+std::complex<T>& assign_rounded(std::complex<T>& z, const std::complex<double>& value) {
+  const T real(value.real());  // first, for the order of stochastic rounding
+  return z = {real, T(value.imag())};
+}
+
+}  // namespace detail
+
+// Each form is spelled out, so that it is more specialised than the standard library's. libstdc++
+// writes its binary operators in terms of these.
+
+template <class T, class R, class O>
+std::complex<rounded<T, R, O>>& operator*=(std::complex<rounded<T, R, O>>& a,
+                                           const std::complex<rounded<T, R, O>>& b) {
+  return detail::assign_rounded(a, detail::widened_parts(a) * detail::widened_parts(b));
+}
+
+template <class T, class R, class O>
+std::complex<rounded<T, R, O>>& operator/=(std::complex<rounded<T, R, O>>& a,
+                                           const std::complex<rounded<T, R, O>>& b) {
+  return detail::assign_rounded(a, detail::widened_parts(a) / detail::widened_parts(b));
+}
+
+template <class F>
+std::complex<basic_float<F>>& operator*=(std::complex<basic_float<F>>& a,
+                                         const std::complex<basic_float<F>>& b) {
+  return detail::assign_rounded(a, detail::widened_parts(a) * detail::widened_parts(b));
+}
+
+template <class F>
+std::complex<basic_float<F>>& operator/=(std::complex<basic_float<F>>& a,
+                                         const std::complex<basic_float<F>>& b) {
+  return detail::assign_rounded(a, detail::widened_parts(a) / detail::widened_parts(b));
 }
 
 }  // namespace lowprec
@@ -10513,7 +11351,56 @@ std::basic_istream<Char, Traits>& operator>>(std::basic_istream<Char, Traits>& i
 }
 
 }  // namespace lowprec
+
+// Gives back what hide_macros.hpp hid.
+
+#pragma pop_macro("min")
+#pragma pop_macro("max")
+#pragma pop_macro("slots")
+#pragma pop_macro("signals")
+#pragma pop_macro("emit")
+#pragma pop_macro("foreach")
+#pragma pop_macro("forever")
+#pragma pop_macro("check")
+#pragma pop_macro("require")
+#pragma pop_macro("verify")
+#pragma pop_macro("near")
+#pragma pop_macro("far")
+#pragma pop_macro("small")
+#pragma pop_macro("I")
 // Views, executors and the array operations on the CPU, without the training layers.
+
+// Public headers hide the macros of Qt, Windows, Apple and <complex.h> that are ordinary words.
+// It has no guard: restore_macros.hpp follows each inclusion.
+
+#pragma push_macro("min")
+#undef min
+#pragma push_macro("max")
+#undef max
+#pragma push_macro("slots")
+#undef slots
+#pragma push_macro("signals")
+#undef signals
+#pragma push_macro("emit")
+#undef emit
+#pragma push_macro("foreach")
+#undef foreach
+#pragma push_macro("forever")
+#undef forever
+#pragma push_macro("check")
+#undef check
+#pragma push_macro("require")
+#undef require
+#pragma push_macro("verify")
+#undef verify
+#pragma push_macro("near")
+#undef near
+#pragma push_macro("far")
+#undef far
+#pragma push_macro("small")
+#undef small
+#pragma push_macro("I")
+#undef I
 
 // The primitives of every host executor.
 
@@ -11334,6 +12221,71 @@ void launch(const thread_pool& pool, index_t items, index_t item_size, const Ker
 }
 
 }  // namespace lowprec::detail::cpu
+// Estimates the error that integers would give a tile of a product.
+//
+// Rounding adds noise in proportion to each line's largest value. The result's size depends on
+// where along the sum each operand is large: if A's outlier meets a small step of B, the noise
+// outweighs it. So each strip and panel gets a profile of its energy along the block.
+
+#include <algorithm>
+#include <cfloat>
+
+namespace lowprec::detail::cpu {
+
+// So many products of integers up to the largest just fit in 31 bits.
+inline constexpr index_t int16_block = 256;
+inline constexpr float largest_int16 = 2896;
+
+struct alignas(64) energy_profile {
+  // At each step: the lines' squares, and then their share of all. With room for a last register.
+  float energy[int16_block + 16];
+  float noise;    // the variance that rounding adds to a step, as such a share
+  bool is_zero;   // so that its products are exact
+  bool is_known;  // the squares were within float's range
+
+  // From a floor, because subnormal sums would be slow.
+  void clear() { std::fill(std::begin(energy), std::end(energy), FLT_MIN); }
+
+  // `scales` are those of its `lines`.
+  template <class Isa>
+  LOWPREC_INLINE void normalize(const float* scales, index_t lines) {
+    typename Isa::f32 sums = 0.0F;
+    for (index_t k = 0; k < int16_block; k += Isa::width) sums = sums + load_lanes<Isa>(energy + k);
+    const float total = fold_lanes<Isa>(sums, plus{});
+    is_known = lane::is_finite(total) && total > 0x1p-90F && total < 0x1p120F;
+    is_zero = !is_known && std::all_of(scales, scales + lines,
+                                       [](float scale) { return lane::to_bits(scale) == 0; });
+    if (!is_known) return;
+
+    const float inverse = 1 / total;
+    for (index_t k = 0; k < int16_block; k += Isa::width)
+      store_lanes<Isa>(energy + k, lane::mul_add(load_lanes<Isa>(energy + k), inverse, 0x1p-60F));
+    sums = FLT_MIN;
+    for_each_register<Isa>(0, lines, [&](index_t i, int count) LOWPREC_INLINE {
+      sums = lane::mul_add(load_lanes<Isa>(scales + i, count), load_lanes<Isa>(scales + i, count),
+                           sums);
+    });
+    noise = fold_lanes<Isa>(sums, plus{}) * inverse / 12;  // uniform within a scale
+  }
+};
+
+// Whether the tile's expected error is within this share of its expected norm.
+inline constexpr float int16_tolerance = 0.003F;
+
+template <class Isa>
+bool suits_int16(const energy_profile& a, const energy_profile& b) {
+  if (!a.is_known || !b.is_known) return a.is_zero || b.is_zero;
+  float signal = 0;
+  Isa::run([&]() LOWPREC_INLINE {
+    typename Isa::f32 sums = 0.0F;
+    for (index_t k = 0; k < int16_block; k += Isa::width)
+      sums = lane::mul_add(load_lanes<Isa>(a.energy + k), load_lanes<Isa>(b.energy + k), sums);
+    signal = fold_lanes<Isa>(sums, plus{});
+  });
+  return a.noise + b.noise <= int16_tolerance * int16_tolerance * signal;
+}
+
+}  // namespace lowprec::detail::cpu
 // Fetches the memory that packers and stores need next, a little with each tile of the kernels.
 // All at once, it would take as long as the misses that it saves.
 
@@ -11501,6 +12453,7 @@ struct fetched_rows {
   segment segments[most_words];
   index_t segment_count;
   float scales[strip_rows];  // of rows that hold integers
+  energy_profile profile;    // likewise
 
   bool ends_in_half_a_word() const {
     return segment_count > 0 && segments[segment_count - 1].length % 2 != 0;
@@ -11671,7 +12624,8 @@ struct packed_panels {
   word* words;
   index_t panel_lines;
   index_t panel_words;
-  float* scales = nullptr;  // of lines that hold integers
+  float* scales = nullptr;             // of lines that hold integers
+  energy_profile* profiles = nullptr;  // of such panels
 
   word* at(index_t line, index_t step) const {
     return words + line / panel_lines * panel_words + step * panel_lines + line % panel_lines;
@@ -11913,10 +12867,6 @@ class lease {
 
 namespace lowprec::detail::cpu {
 
-// So many products of integers up to the largest just fit in 31 bits.
-inline constexpr index_t int16_block = 256;
-inline constexpr float largest_int16 = 2896;
-
 // The scale of lines with these largest magnitudes, and their values as integers.
 template <class Isa>
 class int16_scale {
@@ -11961,8 +12911,9 @@ class int16_packer {
   static void pack_panels(const operand& b, index_t group, range lines, range depth,
                           staging_area& staging, const packed_panels& target) {
     // As many as fit, in panels of one register.
-    constexpr index_t together = 96;
-    static_assert(together * int16_block * word_bytes <= index_t{sizeof(staging_area)});
+    constexpr index_t most_together = 96;
+    const index_t together = most_together / target.panel_lines * target.panel_lines;
+    static_assert(most_together * int16_block * word_bytes <= index_t{sizeof(staging_area)});
     const lease<staging_area> room;
     const packed_panels wide{reinterpret_cast<word*>(room->bytes), width, int16_block * width};
     for (index_t line = lines.begin; line < lines.end; line += together) {
@@ -11972,6 +12923,12 @@ class int16_packer {
         const index_t first = line - lines.begin + i;
         narrow_panel(wide.at(i, 0), depth.size(), target.at(first, 0), target.panel_lines,
                      target.scales + first);
+      }
+      for (index_t i = 0; i < some.size(); i += target.panel_lines) {
+        const index_t first = line - lines.begin + i;
+        profile_panel(wide.at(i, 0), ceil_div(smaller(some.size() - i, target.panel_lines), width),
+                      depth.size(), target.scales + first,
+                      target.profiles[first / target.panel_lines]);
       }
     }
   }
@@ -12017,27 +12974,53 @@ class int16_packer {
     });
   }
 
+  // `source` has `vectors` panels of one register.
+  static void profile_panel(const word* source, index_t vectors, index_t depth, const float* scales,
+                            energy_profile& profile) {
+    profile.clear();
+    Isa::run([&, source, vectors, depth]() LOWPREC_INLINE {
+      for (index_t k = 0; k < depth; k += width) {
+        typename Isa::f32 squares[width];
+        unroll<width>([&](int i) LOWPREC_INLINE { squares[i] = FLT_MIN; });
+        for (index_t v = 0; v < vectors; ++v) {
+          unroll<width>([&](int i) LOWPREC_INLINE {
+            if (k + i >= depth) return;
+            const auto x = lane::from_bits(
+                Isa::template load<word>(source + (v * int16_block + k + i) * width, width));
+            squares[i] = lane::mul_add(x, x, squares[i]);
+          });
+        }
+        store_lanes<Isa>(profile.energy + k, fold_together<Isa, width>(squares, plus{}));
+      }
+      profile.normalize<Isa>(scales, vectors * width);
+    });
+  }
+
   // Rows are short, so several share the loops, the folding and the division.
   static constexpr int rows_together = 4;
 
   LOWPREC_INLINE static void narrow_together(const std::byte* const* rows,
                                              std::span<const segment> parts, std::byte* target,
-                                             index_t stride, float* scales) {
+                                             index_t stride, float* scales, float* energy) {
     const std::byte* sources[rows_together];
     bits largest[rows_together];
     unroll<rows_together>([&](int i) LOWPREC_INLINE { sources[i] = rows[i], largest[i] = 0U; });
     const auto each_register = [&](const auto& f) LOWPREC_INLINE {
       for (const segment part : parts) {
         for_each_register<Isa>(0, part.length, [&](index_t k, int count) LOWPREC_INLINE {
-          unroll<rows_together>([&](int i) LOWPREC_INLINE {
-            f(i, sources[i] + part.byte_offset + k * word_bytes, part.column + k, count);
-          });
+          f(part.byte_offset + k * word_bytes, part.column + k, count);
         });
       }
     };
-    each_register(
-        [&](int i, const std::byte* source, index_t /*column*/, int count)
-            LOWPREC_INLINE { largest[i] = lane::max(largest[i], magnitudes(source, count)); });
+    each_register([&](index_t offset, index_t column, int count) LOWPREC_INLINE {
+      auto squares = load_lanes<Isa>(energy + column);
+      unroll<rows_together>([&](int i) LOWPREC_INLINE {
+        const bits size = magnitudes(sources[i] + offset, count);
+        largest[i] = lane::max(largest[i], size);
+        squares = lane::mul_add(lane::from_bits(size), lane::from_bits(size), squares);
+      });
+      store_lanes<Isa>(energy + column, squares);
+    });
 
     const int16_scale<Isa> scale(fold_together<Isa, rows_together>(largest, maximum{}));
     float shares[2][width];
@@ -12048,10 +13031,12 @@ class int16_packer {
       scales[i] = shares[0][i * width / rows_together];
       inverses[i] = shares[1][i * width / rows_together];
     });
-    each_register([&](int i, const std::byte* source, index_t column, int count) LOWPREC_INLINE {
-      const auto values = lane::from_bits(Isa::template load<word>(source, count));
-      Isa::template store<std::uint16_t>(target + i * stride + 2 * column,
-                                         int16_scale<Isa>::integers(values, inverses[i]), width);
+    each_register([&](index_t offset, index_t column, int count) LOWPREC_INLINE {
+      unroll<rows_together>([&](int i) LOWPREC_INLINE {
+        const auto values = lane::from_bits(Isa::template load<word>(sources[i] + offset, count));
+        Isa::template store<std::uint16_t>(target + i * stride + 2 * column,
+                                           int16_scale<Isa>::integers(values, inverses[i]), width);
+      });
     });
   }
 
@@ -12069,9 +13054,12 @@ class int16_packer {
     }
     if (!has_whole_words) std::memset(target, 0, static_cast<std::size_t>(rows * stride));
 
+    strip.profile.clear();
     Isa::run([&strip, parts, rows, target, stride]() LOWPREC_INLINE {
       for (index_t row = 0; row < rows; row += rows_together)
-        narrow_together(strip.rows + row, parts, target + row * stride, stride, strip.scales + row);
+        narrow_together(strip.rows + row, parts, target + row * stride, stride, strip.scales + row,
+                        strip.profile.energy);
+      strip.profile.normalize<Isa>(strip.scales, round_up(rows, rows_together));
     });
     return has_whole_words && covered < depth;
   }
@@ -12676,6 +13664,13 @@ struct kernel_set {
                      fetched_rows&);
   void (*add)(const float*, float*, index_t);
   const sparse_kernels* sparse;  // or null
+  // For integers: which tiles they suit, and the kernels that take the others.
+  bool (*suits)(const energy_profile&, const energy_profile&) = nullptr;
+  const kernel_set* wider = nullptr;
+
+  void multiply(const panel_job& job) const {
+    tiles[ceil_div(job.sums.lines.size(), width) - 1].multiply(job);
+  }
 };
 
 inline constexpr index_t largest_block_bytes = index_t{512} << 10;
@@ -12890,6 +13885,14 @@ inline bool repays_int16(const product_shape& shape) {
   return shape.rows >= 32 && shape.columns >= 32 && shape.depth >= 32;
 }
 
+template <class Isa>
+inline constexpr kernel_set int16_kernels = [] {
+  kernel_set kernels = kernels_for<Isa, typename Isa::int16_unit, 2, int16_packer<Isa>>;
+  kernels.suits = suits_int16<Isa>;
+  kernels.wider = &kernels_for<Isa, float_unit<Isa>, 1>;
+  return kernels;
+}();
+
 // Calls `f(isa, packed, kernels)` with the fastest kernels that multiply an `A` by a `B` as exactly
 // as `Matmul` asks, and a value of the element type that their packers read.
 template <class Dispatch, class Matmul, class A, class B, class F>
@@ -12904,7 +13907,7 @@ void with_kernels(const product_shape& shape, bool suits_pairs, const F& f) {
     }
     if constexpr (std::same_as<Matmul, block_int16> && requires { typename Isa::int16_unit; }) {
       if (repays_int16(shape) && Dispatch::allows_int16()) {
-        return f(isa, float{}, kernels_for<Isa, typename Isa::int16_unit, 2, int16_packer<Isa>>);
+        return f(isa, float{}, int16_kernels<Isa>);
       }
     }
     f(isa, float{}, kernels_for<Isa, float_unit<Isa>, 1>);
@@ -13116,6 +14119,9 @@ struct product {
   const kernel_set* kernels;
 };
 
+// In a block of integers, whose narrowest panels have 8 lines.
+inline constexpr std::size_t most_panels = most_words / 8;
+
 // Its size is fixed, whatever the product's.
 struct alignas(line_bytes) worker_scratch {
   word b_block[largest_block_bytes / word_bytes];
@@ -13125,6 +14131,12 @@ struct alignas(line_bytes) worker_scratch {
   staging_area staging;
   staging_area a_strip;
   sparse_strip a_nonzeros;
+
+  energy_profile b_profiles[most_panels];
+  // A tile that integers do not suit, as floats.
+  word wide_panel[int16_block * 64];
+  staging_area wide_strip;
+  fetched_rows wide_rows;
 };
 
 struct alignas(line_bytes) partial_sums {
@@ -13630,6 +14642,7 @@ bool prepack(const array_view<const T, 4>& w, const prepack_options& options,
 }  // namespace lowprec::detail::cpu
 // The loops around the micro-kernel. Types are erased by now, so this is compiled once.
 
+#include <bitset>
 #include <optional>
 
 namespace lowprec::detail::cpu {
@@ -13689,7 +14702,8 @@ class product_worker {
     const range next = t.depth.piece(depth.end, tiles_.depth_block());
     const index_t lines = tiles_.panel_lines();
     const packed_panels room{scratch_->b_block, lines,
-                             tiles_.depth_block() / kernels_.per_word * lines, scratch_->b_scales};
+                             tiles_.depth_block() / kernels_.per_word * lines, scratch_->b_scales,
+                             scratch_->b_profiles};
     const index_t sums = registers(t.rows, t.columns);
     if (!streams_a()) work_.a.prefetch(t.group, t.rows, next, sums, ahead_.a);
     if (work_.stored_b != nullptr) {
@@ -13703,7 +14717,9 @@ class product_worker {
 
   range load_strip(const task& t, index_t row, range depth) {
     const index_t band_end = streams_a() ? work_.a.shape->band_of(row).rows.end : t.rows.end;
-    const range strip = t.rows.piece(row, smaller(strip_rows, band_end - row));
+    // Integers are accepted for whole strips, so those must not depend on where a task starts.
+    const index_t most = strip_rows - (kernels_.wider != nullptr ? row % strip_rows : 0);
+    const range strip = t.rows.piece(row, smaller(most, band_end - row));
     kernels_.load_strip(work_.a, t.group, strip, depth, scratch_->staging, scratch_->a_strip, a_);
     if (streams_a()) {
       work_.a.prefetch(t.group, t.rows.piece(strip.end, strip_rows), depth,
@@ -13716,14 +14732,15 @@ class product_worker {
     const bool is_last = partials_ == nullptr && b.depth.end == t.depth.end;
     const bool goes_through_epilogue = is_last && !is_direct();
     const direct_rows* const output = is_last && is_direct() ? aim_at_output(t, strip) : nullptr;
-    const bool is_listed = list_if_sparse(strip, t.columns, b);
+    const std::bitset<most_panels> is_wide = find_wide_panels(strip, b);
+    const bool is_listed = is_wide.none() && list_if_sparse(strip, t.columns, b);
     for (index_t column = t.columns.begin; column < t.columns.end; column += tiles_.slab_lines()) {
       const range slab = t.columns.piece(column, tiles_.slab_lines());
       sums_target sums = sums_of(t, strip, slab, b.depth);
       sums.output = output;
       if (goes_through_epilogue)
         work_.c.prefetch(t.group, strip, slab, registers(strip, slab), ahead_.c);
-      run_kernels(strip.size(), is_listed, b.panels, sums);
+      run_kernels(strip.size(), is_listed, is_wide, b, sums);
       if (goes_through_epilogue) work_.c.store(t.group, strip, slab, sums.first, sums.stride);
     }
   }
@@ -13737,6 +14754,20 @@ class product_worker {
                        registers(strip, t.columns), ahead_.c);
     }
     return &direct_;
+  }
+
+  // The panels that integers would multiply too inexactly with this strip. If there are any, it
+  // loads the strip as floats too.
+  std::bitset<most_panels> find_wide_panels(range strip, const block& b) {
+    std::bitset<most_panels> is_wide;
+    if (kernels_.wider == nullptr) return is_wide;
+    for (index_t i = 0; i * b.panels.panel_lines < b.lines.size(); ++i)
+      is_wide[static_cast<std::size_t>(i)] = !kernels_.suits(a_.profile, b.panels.profiles[i]);
+    if (is_wide.any()) {
+      kernels_.wider->load_strip(work_.a, b.group, strip, b.depth, scratch_->staging,
+                                 scratch_->wide_strip, scratch_->wide_rows);
+    }
+    return is_wide;
   }
 
   bool list_if_sparse(range rows, range columns, block& b) {
@@ -13768,15 +14799,30 @@ class product_worker {
     return sums;
   }
 
-  void run_kernels(index_t rows, bool is_listed, const packed_panels& b, const sums_target& sums) {
+  void run_kernels(index_t rows, bool is_listed, const std::bitset<most_panels>& is_wide,
+                   const block& b, const sums_target& sums) {
     const flushed_subnormals mode(kernels_.per_word == 1);
     if (is_listed)
-      return kernels_.sparse->multiply({&scratch_->a_nonzeros, rows, b, sums, &ahead_});
-    for (index_t line = sums.lines.begin; line < sums.lines.end; line += b.panel_lines) {
-      const sums_target part = sums.part(line, b.panel_lines);
-      kernels_.tiles[ceil_div(part.lines.size(), kernels_.width) - 1].multiply(
-          {&a_, rows, b.at(line, 0), b.panel_lines, part, &ahead_});
+      return kernels_.sparse->multiply({&scratch_->a_nonzeros, rows, b.panels, sums, &ahead_});
+    const index_t lines = b.panels.panel_lines;
+    for (index_t line = sums.lines.begin; line < sums.lines.end; line += lines) {
+      const sums_target part = sums.part(line, lines);
+      if (is_wide.any() && is_wide[static_cast<std::size_t>(line / lines)]) {
+        multiply_wide(rows, b, part);
+      } else {
+        kernels_.multiply({&a_, rows, b.panels.at(line, 0), lines, part, &ahead_});
+      }
     }
+  }
+
+  void multiply_wide(index_t rows, const block& b, const sums_target& part) {
+    const index_t lines = b.panels.panel_lines;
+    kernels_.wider->pack_panels(
+        work_.b, b.group, b.lines.piece(b.lines.begin + part.lines.begin, lines), b.depth,
+        scratch_->staging, {scratch_->wide_panel, lines, int16_block * lines});
+    const flushed_subnormals mode(true);
+    kernels_.wider->multiply(
+        {&scratch_->wide_rows, rows, scratch_->wide_panel, lines, part, &ahead_});
   }
 
   const packed_product& work_;
@@ -15217,7 +16263,56 @@ template <host_executor Exec>
 struct backend<Exec> : cpu::primitives<Exec, cpu::native_dispatch> {};
 
 }  // namespace lowprec::detail
+
+// Gives back what hide_macros.hpp hid.
+
+#pragma pop_macro("min")
+#pragma pop_macro("max")
+#pragma pop_macro("slots")
+#pragma pop_macro("signals")
+#pragma pop_macro("emit")
+#pragma pop_macro("foreach")
+#pragma pop_macro("forever")
+#pragma pop_macro("check")
+#pragma pop_macro("require")
+#pragma pop_macro("verify")
+#pragma pop_macro("near")
+#pragma pop_macro("far")
+#pragma pop_macro("small")
+#pragma pop_macro("I")
 // std::format for the number types, where the standard library has it.
+
+// Public headers hide the macros of Qt, Windows, Apple and <complex.h> that are ordinary words.
+// It has no guard: restore_macros.hpp follows each inclusion.
+
+#pragma push_macro("min")
+#undef min
+#pragma push_macro("max")
+#undef max
+#pragma push_macro("slots")
+#undef slots
+#pragma push_macro("signals")
+#undef signals
+#pragma push_macro("emit")
+#undef emit
+#pragma push_macro("foreach")
+#undef foreach
+#pragma push_macro("forever")
+#undef forever
+#pragma push_macro("check")
+#undef check
+#pragma push_macro("require")
+#undef require
+#pragma push_macro("verify")
+#undef verify
+#pragma push_macro("near")
+#undef near
+#pragma push_macro("far")
+#undef far
+#pragma push_macro("small")
+#undef small
+#pragma push_macro("I")
+#undef I
 
 #include <version>
 
@@ -15264,16 +16359,32 @@ struct std::formatter<lowprec::rounded<T, Rounding, Overflow>, Char>
     : lowprec::detail::number_formatter<lowprec::rounded<T, Rounding, Overflow>, Char> {};
 
 #endif
+
+// Gives back what hide_macros.hpp hid.
+
+#pragma pop_macro("min")
+#pragma pop_macro("max")
+#pragma pop_macro("slots")
+#pragma pop_macro("signals")
+#pragma pop_macro("emit")
+#pragma pop_macro("foreach")
+#pragma pop_macro("forever")
+#pragma pop_macro("check")
+#pragma pop_macro("require")
+#pragma pop_macro("verify")
+#pragma pop_macro("near")
+#pragma pop_macro("far")
+#pragma pop_macro("small")
+#pragma pop_macro("I")
 // Data parallelism: replicas of an optimizer that stay the same, bit for bit. They start equal and
 // are given equal gradients, so they reach one verdict without asking each other.
 
-#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <map>
 #include <memory>
 #include <string>
-#include <string_view>
+#include <utility>
 #include <vector>
 
 // Averages one set's gradients over the ranks.
@@ -15376,56 +16487,10 @@ class gradient_exchange {
 
 #include <bit>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
-namespace lowprec {
-
-/// The outcome of a step, valid until the next one. Only reading it waits for the executor.
-template <class Exec>
-class step_report {
- public:
-  step_report(const Exec& exec, const detail::verdict* verdict,
-              const std::vector<const detail::tensor_registry*>* suspects)
-      : exec_(exec), verdict_(verdict), suspects_(suspects) {}
-
-  /// False if a gradient was infinite or NaN. Then no weight or moment has changed.
-  bool applied() const { return read().applied(); }
-
-  /// The first tensor, in the order of `add`, whose gradient was not finite; or an empty string.
-  const std::string& culprit() const {
-    static const std::string none;
-    std::uint32_t number = read().culprit;
-    for (const detail::tensor_registry* tensors : *suspects_) {
-      if (number < tensors->size()) return (*tensors)[number].name;
-      number -= tensors->size();
-    }
-    return none;
-  }
-
-  /// The 2-norm of all gradients, unscaled and before clipping. Infinite for a skipped step.
-  double grad_norm() const {
-    const detail::verdict found = read();
-    if (found.applied()) return found.grad_norm;
-    return std::bit_cast<double>(std::uint64_t{0x7ff} << 52U);  // which -ffast-math lets pass
-  }
-
-  /// The scale that this step's gradients carried.
-  float loss_scale() const { return read().loss_scale; }
-
-  /// True if this step and the one before were skipped and the scaler has no lower scale to try.
-  /// The cause then lies in the model or the data.
-  bool stuck() const { return read().stuck; }
-
- private:
-  detail::verdict read() const { return detail::fetch(exec_, verdict_); }
-
-  Exec exec_;
-  const detail::verdict* verdict_;
-  const std::vector<const detail::tensor_registry*>* suspects_;  // of each optimizer in the step
-};
-
-}  // namespace lowprec
 // All that an optimizer holds, and the phases of its step.
 
 #include <algorithm>
@@ -15435,7 +16500,7 @@ class step_report {
 #include <deque>
 #include <functional>
 #include <memory>
-#include <tuple>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -15533,7 +16598,9 @@ struct update_job {
     return {slot.kept,
             gradients[tensor],
             rule,
-            missed == 0 ? state->terms : terms_at(settings.rule, larger(state->steps - missed, 1)),
+            missed == 0 && !settings.is_overridden
+                ? state->terms
+                : terms_at(rule, larger(state->steps - missed, 1)),
             {state->latest.factors[0], state->latest.factors[1]},
             counters,
             noise(counters)};
@@ -15780,7 +16847,7 @@ struct factored_kernel {
       slot.for_each_update(
           team, tensor, part,
           [&](const typename Team::cursor& at, const lanes& update) LOWPREC_INLINE {
-            const lanes weight = factored_slot::squarable(tensor.kept.value(at));
+            const lanes weight = factored_slot::squarable(finite_or_zero(tensor.kept.value(at)));
             squares[0] = lane::mul_add(weight, weight, squares[0]);
             squares[1] = lane::mul_add(update, update, squares[1]);
           });
@@ -15976,6 +17043,7 @@ struct elementwise_pass {
     using lanes = typename Cursor::lanes;
     const bool has_moments = kept.values != nullptr;
     [[maybe_unused]] const bool stores = Stores && has_moments;
+    lanes weights[Strip::registers];
     lanes changes[Strip::registers];
     [[maybe_unused]] lanes held[slots][Strip::registers];
     if constexpr (has_blocks) {
@@ -15989,8 +17057,9 @@ struct elementwise_pass {
       } else {
         ((moment[M] = has_moments ? kept.load(M, at) : lanes(0.0F)), ...);
       }
-      changes[i] =
-          apply_rule(tensor.rule, tensor.kept.value(at), tensor.gradient(at), moment, tensor.terms);
+      weights[i] = tensor.kept.value(at);
+      changes[i] = apply_rule(tensor.rule, finite_or_zero(weights[i]), tensor.gradient(at), moment,
+                              tensor.terms);
       if constexpr (is_float) {
         if (stores) (kept.store(M, at, moment[M], tensor.weight_noise), ...);
       } else {
@@ -16001,7 +17070,7 @@ struct elementwise_pass {
       // Or memory would stand idle during this stage.
       tensor.prefetch(at);
       (at.prefetch(kept.values, M * kept.stride + prefetched_elements), ...);
-      take(tensor, at, tensor.kept.value(at), changes[i]);
+      take(tensor, at, weights[i], changes[i]);
       if constexpr (!is_float && !has_blocks) {
         if (stores) (kept.store(M, at, held[M][i], tensor.weight_noise), ...);
       }
@@ -16105,6 +17174,7 @@ class elementwise_state {
 #include <cstdint>
 #include <string>
 #include <utility>
+#include <vector>
 
 namespace lowprec::detail {
 
@@ -16133,22 +17203,43 @@ struct kept_tensor {
 
   // That is between `accumulate` and `step`.
   bool has_stored_sum(const state_table& table) const {
-    return table.is_loading ? table.is_in_file(sum_name()) : record->has_sum;
+    return table.is_loading ? table.is_in_file(sum_name()) || table.is_in_file(scaled_sum_name())
+                            : record->has_sum;
   }
 
-  void list_state(state_table& table) {
+  void list_state(state_table& table, float unlisted_scale) {
     table.add_weights(record->name, exec(), weights, record->shape);
-    if constexpr (Kept::keeps_extra) table.add(stored_extra(table));
+    if constexpr (Kept::keeps_extra) table.add(stored_extra(table).laid_out_as(weights));
     if (state.is_allocated()) state.list_state(table, *record);
     list_missed_steps(table);
     const bool has_sum = has_stored_sum(table);
-    table.after_loading.emplace_back([this, has_sum] { record->has_sum = has_sum; });
-    if (has_sum) table.add(state_entry::of(sum_name(), exec(), sum.data(), record->shape));
+    table.after_loading.emplace_back([this, has_sum] {
+      record->has_sum = has_sum;
+      record->was_in_last_micro_batch = false;
+    });
+    if (has_sum) table.add(stored_sum(table, unlisted_scale));
   }
 
  private:
   const Exec& exec() const { return sum.executor(); }
-  std::string sum_name() const { return record->name + "@gradient_sum"; }
+  std::string sum_name() const { return record->name + "@unscaled_gradient_sum"; }
+  std::string scaled_sum_name() const { return record->name + "@gradient_sum"; }
+
+  // Release 0.1 stored sums with their loss scale in them.
+  state_entry stored_sum(const state_table& table, float unlisted_scale) {
+    state_entry entry = state_entry::of(sum_name(), exec(), sum.data(), record->shape);
+    if (!table.is_loading || table.is_in_file(sum_name())) return entry;
+    const float scale = table.float_in_file("@scaler.scale").value_or(unlisted_scale);
+    check_range("load", "@scaler.scale", scale, scale > 0, "positive");
+    entry.name = scaled_sum_name();
+    entry.write = [write = entry.write, scale](index_t first, index_t count, const void* piece) {
+      const auto* const scaled = static_cast<const float*>(piece);
+      std::vector<float> unscaled(scaled, scaled + count);
+      for (float& each : unscaled) each /= scale;
+      write(first, count, unscaled.data());
+    };
+    return entry;
+  }
 
   // Both kinds of master are stored as floats. A compensation is stored as it is, or else made
   // from the most exact weights that the file has.
@@ -16165,7 +17256,10 @@ struct kept_tensor {
     const std::string master = name + "@master";
     const std::string compensation = name + "@compensation";
     if constexpr (std::same_as<typename Kept::update, master_copy>) {
-      return state_entry::of(master, exec(), extra.data(), record->shape).or_from(name);
+      // Loaded as it is, so that where a file's weight is not its master rounded, the weight wins.
+      return (table.is_loading ? state_entry::of(master, exec(), extra.data(), record->shape)
+                               : as_floats(master))
+          .or_from(name);
     } else if constexpr (std::same_as<typename Kept::update, split_master>) {
       return as_floats(master).or_from(name);
     } else if (table.is_loading && !table.is_in_file(compensation)) {
@@ -16214,6 +17308,10 @@ class tensor_set {
   index_t chunks() const { return chunks_.size(); }
 
   launch_order order() const { return order_; }
+  work_span all_chunks() const {
+    return order_.empty() ? work_span{} : chunks_.of({0, order_.size()});
+  }
+  const weight_slot<kept>* weight_slots() const { return weights_.data(); }
   const Weight* weights_of(const tensor_record& record) const {
     return tensors_[record.place].weights;
   }
@@ -16272,21 +17370,34 @@ class tensor_set {
 
   // `mode_of(record)` is a `carry`, or nothing for a tensor that is left alone.
   template <class Target, class ModeOf>
-  void carry_gradients(bool from_sums, const gradient_slot* targets, float weight,
-                       const ModeOf& mode_of) const {
+  void carry_gradients(bool from_sums, gradient_table<Target> targets, float weight,
+                       const float* loss_scale, const ModeOf& mode_of) const {
     for_each_run(mode_of, [&](tensor_run run, std::optional<carry> mode) {
       if (!mode) return;
       const work_span work = chunks_.of(run);
-      launch(
-          exec_, work.count, work.mean_size,
-          carry_kernel<Gradient, Target>{gradients(from_sums), targets, work.items, weight, *mode});
+      launch(exec_, work.count, work.mean_size,
+             carry_kernel<Gradient, Target>{gradients(from_sums), targets, work.items, weight,
+                                            loss_scale, *mode});
     });
   }
 
-  void accumulate(float weight) const {
-    carry_gradients<float>(false, sums_.data(), weight, [](const tensor_record& each) {
-      return each.takes_part ? std::optional(each.has_sum ? carry::add : carry::copy)
-                             : std::nullopt;
+  void accumulate(float weight, const float* loss_scale) const {
+    carry_gradients<float>(
+        false, {sums_.data(), true}, weight, loss_scale, [](const tensor_record& each) {
+          return each.takes_part ? std::optional(each.has_sum ? carry::add : carry::copy)
+                                 : std::nullopt;
+        });
+  }
+
+  // NOLINTNEXTLINE(readability-non-const-parameter): the kernel writes through it
+  void find_unaccumulated(float* found) const {
+    const auto is_checked = [](const tensor_record& each) {
+      return each.takes_part && each.was_in_last_micro_batch;
+    };
+    for_each_run(is_checked, [&](tensor_run run, bool is) {
+      const work_span work = chunks_.of(run);
+      launch(exec_, is ? work.count : 0, work.mean_size,
+             unaccumulated_kernel<Gradient>{gradients(false), sums_.data(), work.items, found});
     });
   }
 
@@ -16345,7 +17456,8 @@ class tensor_set {
     for (tensor& each : tensors_) adopt(each);
   }
 
-  void list_state(state_table& table, const tensor_record& record) {
+  // `unlisted_scale` is the loss scale to assume for a file that has scaled sums and no scale.
+  void list_state(state_table& table, const tensor_record& record, float unlisted_scale) {
     tensor& each = tensors_[record.place];
     // The settings may call for moments only later.
     if (!each.state.is_allocated() && rule_state::entry::is_in_file(table, record.name)) {
@@ -16353,7 +17465,7 @@ class tensor_set {
       table.unless_loaded.emplace_back([&each] { each.state.release(); });
     }
     if (each.has_stored_sum(table)) allocate_sum(each);
-    each.list_state(table);
+    each.list_state(table, unlisted_scale);
   }
 
   std::size_t bytes() const {
@@ -16375,8 +17487,9 @@ class tensor_set {
   }
 
   void allocate_sum(tensor& each) {
-    if (each.sum.size() == each.record->size) return;
-    each.sum = buffer<float, Exec>(each.record->size, exec_);
+    const index_t with_fingerprints = each.record->size + ceil_div(each.record->size, chunk_size);
+    if (each.sum.size() == with_fingerprints) return;
+    each.sum = buffer<float, Exec>(with_fingerprints, exec_);
     invalidate_tables();
   }
 
@@ -16433,6 +17546,14 @@ struct step_part {
   virtual void update() = 0;
 };
 
+// What data parallelism adds to a step.
+struct step_replicas {
+  virtual ~step_replicas() = default;
+  virtual void check_equal(float clip_norm) = 0;  // throws on every rank, or on none
+  virtual void exchange() = 0;
+  virtual std::size_t bytes() const = 0;
+};
+
 template <class P, class Rule, class Exec>
 struct stepper {
   using scaler_type = scaler_core<typename P::scaler, Exec>;
@@ -16448,6 +17569,8 @@ struct stepper {
   std::deque<group_settings> groups{1};
   tensor_registry tensors{};
   bool has_micro_batches = false;
+  std::uint64_t step_calls = 0;
+  std::uint64_t edits = 0;  // of the state, other than by steps
   tensor_set<P, typename P::weight, typename P::gradient, Rule, Exec> narrow{exec};
   tensor_set<P, float, float, Rule, Exec> floats{exec};
   statistics_set<Exec> statistics{exec};
@@ -16461,8 +17584,8 @@ struct stepper {
   std::vector<const tensor_registry*> suspects{&tensors};
 
   // Set by those who ask for them, so that other programs compile none of their kernels.
-  std::function<void()> exchange_gradients{};
-  std::size_t exchange_bytes = 0;
+  std::unique_ptr<step_replicas> replicas{};
+  std::function<void()> find_unaccumulated{};
   std::function<void()> observe{};
 
   template <class F>
@@ -16507,47 +17630,70 @@ struct stepper {
 
   const verdict* latest() const { return &state.data()->latest; }
 
-  void check() const {
-    check_settings(rule);
-    for (const group_settings& group : groups) check_group<Rule>(group);
+  step_faults* faults() { return &state.data()->faults; }
+
+  void check_alive(std::string_view operation) const {
+    for (const tensor_record& each : tensors) each.check_alive(operation);
+  }
+
+  // `found` is what `find_unaccumulated` left, on this rank or another.
+  void check_accumulated(float found) {
+    if (found == 0) return;
+    const step_faults none;
+    backend<Exec>::copy(exec, faults(), &none, sizeof none);
+    fail("optimizer::step", "the gradient of '", tensors[static_cast<std::size_t>(found) - 1].name,
+         "' changed after the last accumulate, and would be lost; accumulate every micro-batch");
   }
 
   void prepare(bool needs_sums) {
     for_each_part([&](step_part& part) { part.prepare(needs_sums); });
+    statistics.prepare();
   }
 
   void accumulate(float weight) {
+    check_alive("optimizer::accumulate");
     for (tensor_record& each : tensors) each.takes_part = !is_frozen(each) && !each.lacks_gradient;
     prepare(true);
-    for_each_set([&](auto& set) { set.accumulate(weight); });
+    find_unaccumulated = [this] {
+      for_each_set([&](auto& set) { set.find_unaccumulated(&faults()->unaccumulated); });
+    };
+    for_each_set([&](auto& set) { set.accumulate(weight, scaler->scale()); });
     for (tensor_record& each : tensors) {
       each.has_sum = each.has_sum || each.takes_part;
+      each.was_in_last_micro_batch = each.takes_part;
       each.lacks_gradient = false;
     }
     has_micro_batches = true;
   }
 
-  // Writes nothing that outlasts the step, so it may throw.
-  void inspect() {
+  // This and `inspect` write nothing that outlasts the step, so they may throw.
+  void begin(float clip_norm) {
+    check_alive("optimizer::step");
     for (tensor_record& each : tensors) {
       each.takes_part =
           !is_frozen(each) && !each.lacks_gradient && (each.has_sum || !has_micro_batches);
     }
     prepare(false);
-    if (exchange_gradients) exchange_gradients();
+    if (has_micro_batches && find_unaccumulated) find_unaccumulated();
+    // First, or a rank that refuses its own settings would leave the others waiting.
+    if (replicas) replicas->check_equal(clip_norm);
+    if constexpr (backend<Exec>::is_host_memory) check_accumulated(faults()->unaccumulated);
+    if (lane::is_nan(clip_norm) || clip_norm < 0)
+      fail("optimizer::step", "clip_norm must be at least 0, not ", clip_norm);
+    check_settings(rule);
+    for (const group_settings& group : groups) check_group<Rule>(group);
+  }
+
+  void inspect() {
+    if (replicas) replicas->exchange();
     gradient_summary* const first = summaries.shaped({narrow.chunks() + floats.chunks()}).data();
     summary_count = 0;
     for_each_part([&](step_part& part) { summary_count += part.inspect(first + summary_count); });
   }
 
-  void join(joint_summary* total, std::uint32_t tensors_before, bool is_first) const {
+  void join(joint_summary* total, std::uint32_t tensors_before, bool is_first) {
     launch(exec, 1, summary_count,
-           join_kernel<typename P::scaler>{.own = {summaries.data(), summary_count},
-                                           .settings = scaler->settings(),
-                                           .scaler = scaler->cell(),
-                                           .tensors_before = tensors_before,
-                                           .is_first = is_first,
-                                           .joint = total});
+           join_kernel<typename P::scaler>{inputs(), tensors_before, is_first, total});
   }
 
   // `total` is null in a step alone.
@@ -16558,16 +17704,23 @@ struct stepper {
     for_each_part([](step_part& part) { part.update(); });
     statistics.settle(latest());
 
-    for (tensor_record& each : tensors) each.lacks_gradient = each.has_sum = false;
+    for (tensor_record& each : tensors) {
+      if (each.takes_part) each.note_write();
+      each.lacks_gradient = each.has_sum = false;
+    }
     has_micro_batches = false;
+    ++step_calls;
   }
 
   void list_state(state_table& table) {
+    check_alive(table.operation());
     for (const tensor_record& each : tensors) {
-      with_set_of(each, [&](auto& set) { set.list_state(table, each); });
+      with_set_of(each, [&](auto& set) { set.list_state(table, each, scaler->unlisted_scale()); });
     }
-    table.after_loading.emplace_back(
-        [this] { has_micro_batches = std::ranges::any_of(tensors, &tensor_record::has_sum); });
+    table.after_loading.emplace_back([this] {
+      has_micro_batches = std::ranges::any_of(tensors, &tensor_record::has_sum);
+      ++edits;
+    });
     statistics.list_state(table);
     table.labels[table.prefix + "@rule"] = name_of<Rule>();
     table.add(state_entry::of("@steps", exec, &state.data()->steps).as_count());
@@ -16577,16 +17730,20 @@ struct stepper {
   }
 
  private:
+  step_inputs<typename P::scaler> inputs() {
+    return {.summaries = summaries.data(),
+            .count = summary_count,
+            .are_unscaled = has_micro_batches && !replicas,
+            .lr = lr,
+            .faults = faults(),
+            .settings = scaler->settings(),
+            .scaler = scaler->cell()};
+  }
+
   void decide(float clip_norm, const joint_summary* total) {
     launch(exec, 1, summary_count,
-           verdict_kernel<Rule, typename P::scaler>{.own = {summaries.data(), summary_count},
-                                                    .joint = total,
-                                                    .clip_norm = clip_norm,
-                                                    .rule = rule,
-                                                    .settings = scaler->settings(),
-                                                    .scaler = scaler->cell(),
-                                                    .owns_scaler = owns_scaler,
-                                                    .state = state.data()});
+           verdict_kernel<Rule, typename P::scaler>{inputs(), total, clip_norm, rule, owns_scaler,
+                                                    state.data()});
   }
 
   template <class F>
@@ -16634,18 +17791,91 @@ struct stepper {
 
 namespace lowprec {
 
+/// The outcome of a step. On a GPU, only reading it waits, and that throws after a further step.
+template <class Exec>
+class step_report {
+ public:
+  template <class P, class Rule>
+  explicit step_report(const detail::stepper<P, Rule, Exec>& leader)
+      : exec_(leader.exec),
+        verdict_(leader.latest()),
+        suspects_(&leader.suspects),
+        step_calls_(&leader.step_calls),
+        number_(leader.step_calls) {
+    if constexpr (detail::backend<Exec>::is_host_memory) known_ = outcome();
+  }
+
+  /// False if the step was skipped. Then no weight or moment has changed.
+  bool applied() const { return read().applied(); }
+
+  /// Why it was skipped: the first tensor, in the order of `add`, whose gradient was not finite, or
+  /// another cause in words. Empty for an applied step.
+  const std::string& culprit() const { return *outcome().culprit; }
+
+  /// The 2-norm of all gradients, unscaled and before clipping. Infinite for a skipped step.
+  double grad_norm() const {
+    const detail::verdict found = read();
+    if (found.applied()) return found.grad_norm;
+    return std::bit_cast<double>(std::uint64_t{0x7ff} << 52U);  // which -ffast-math lets pass
+  }
+
+  /// The scale that this step's gradients carried.
+  float loss_scale() const { return read().loss_scale; }
+
+  /// True if this step and the one before were skipped, and no lower scale will help: the scaler
+  /// has none, nobody updates it, or the cause is no gradient.
+  bool stuck() const { return read().stuck; }
+
+ private:
+  struct named_verdict {
+    detail::verdict verdict;
+    const std::string* culprit;
+  };
+
+  detail::verdict read() const { return outcome().verdict; }
+
+  named_verdict outcome() const {
+    if (known_) return *known_;
+    if (*step_calls_ != number_)
+      detail::fail("step_report", "a later step has replaced it; read it before the next step");
+    const detail::verdict found = detail::fetch(exec_, verdict_);
+    return {found, &name_of(found.culprit)};
+  }
+
+  const std::string& name_of(std::uint32_t culprit) const {
+    static const std::string none;
+    if (culprit == detail::no_culprit) return none;
+    if (culprit >= detail::bad_rate) return describe(culprit);
+    auto tensors = suspects_->begin();
+    for (; culprit >= (*tensors)->size(); ++tensors) culprit -= (*tensors)->size();
+    return (**tensors)[culprit].name;
+  }
+
+  static const std::string& describe(std::uint32_t other_culprit) {
+    static const std::string causes[] = {"the learning rate (read_lr_from)", "the loss scale",
+                                         "a micro-batch that was not accumulated",
+                                         "replicas that differ"};
+    return causes[other_culprit - detail::bad_rate];
+  }
+
+  Exec exec_;
+  const detail::verdict* verdict_;
+  const std::vector<const detail::tensor_registry*>* suspects_;  // of each optimizer in the step
+  const std::uint64_t* step_calls_;
+  std::uint64_t number_;
+  std::optional<named_verdict> known_;
+};
+
+}  // namespace lowprec
+
+namespace lowprec {
+
 struct step_options {
   /// Gradients shrink together until their unscaled 2-norm is at most this. 0 does not clip.
   float clip_norm = 0;
 };
 
 namespace detail {
-
-inline void check_options(const step_options& options) {
-  if (lane::is_nan(options.clip_norm) || options.clip_norm < 0) {
-    fail("optimizer::step", "clip_norm must be at least 0, not ", options.clip_norm);
-  }
-}
 
 // For joint steps, diagnostics and data parallelism.
 struct optimizer_access {
@@ -16684,8 +17914,8 @@ class optimizer {
     self_.reset(new stepper{exec, rule, shared.core_, false});
   }
 
-  /// Registers a tensor, and reads its weights at once. Both arrays are contiguous and outlive the
-  /// optimizer. They have the policy's types, or are both float.
+  /// Registers a tensor. Both arrays are contiguous and outlive the optimizer, and anybody may
+  /// write the weights between steps. They have the policy's types, or are both float.
   template <class Weight, class Gradient, std::size_t Rank>
   void add(std::string_view name, const array_view<Weight, Rank>& weights,
            const array_view<Gradient, Rank>& gradients, group_id group = {}) {
@@ -16703,6 +17933,10 @@ class optimizer {
     detail::check_reach(operation, exec(), "the weights", weights);
     const bool is_frozen = settings_of(operation, group).frozen;
 
+    const detail::shared_record owner = detail::record_of(weights.data());
+    self_->tensors.check_new(name, detail::bytes_of(weights), detail::bytes_of(gradients));
+    if (owner) self_->statistics.attach(name, *owner);
+
     auto& set = self_->template open_set<is_float>();
     const auto admit = [&](detail::tensor_record& record) {
       set.add(record, weights.data(), gradients.data(), steps(),
@@ -16712,7 +17946,8 @@ class optimizer {
                         .shape = {weights.shape(), weights.shape() + Rank},
                         .size = weights.size(),
                         .group = group,
-                        .is_float = is_float},
+                        .is_float = is_float,
+                        .owner = owner},
                        detail::bytes_of(weights), detail::bytes_of(gradients), admit);
   }
 
@@ -16727,7 +17962,7 @@ class optimizer {
   }
 
   /// Adds `weight` times the gradients to sums in float. The next step takes those sums in place
-  /// of the gradients, so call this after every micro-batch, the last included.
+  /// of the gradients, and refuses gradients that have changed since.
   void accumulate(float weight = 1) {
     detail::check_not_negative("optimizer::accumulate", "the weight", weight);
     self_->accumulate(weight);
@@ -16736,12 +17971,11 @@ class optimizer {
   /// Checks the gradients, then unscales, clips and applies them; or skips the whole step if one is
   /// not finite. The gradients are not written.
   step_report<Exec> step(const step_options& options = {}) {
-    detail::check_options(options);
-    self_->check();
+    self_->begin(options.clip_norm);
     self_->inspect();
     self_->finish(options.clip_norm, nullptr);
     self_->suspects.resize(1);
-    return {exec(), self_->latest(), &self_->suspects};
+    return step_report<Exec>(*self_);
   }
 
   /// The settings, which may change between steps.
@@ -16805,6 +18039,8 @@ class optimizer {
     const auto& tensor = checked_transfer("optimizer::set_weights", name, values);
     auto staged = detail::copied(exec(), values.data(), tensor.size);
     self_->with_set_of(tensor, [&](auto& set) { set.transfer(tensor, staged.data(), nullptr); });
+    tensor.note_write();
+    ++self_->edits;
   }
 
   void set_weights(std::string_view name, const std::vector<float>& values) {
@@ -16827,9 +18063,11 @@ class optimizer {
     return values;
   }
 
-  /// Rebuilds the masters after the user wrote to the weights. Moments stay as they are.
+  /// Drops all that masters and compensations know beyond the weights. Moments stay as they are.
   void reload_weights() {
+    self_->check_alive("optimizer::reload_weights");
     self_->for_each_set([](auto& set) { set.adopt_all(); });
+    ++self_->edits;
   }
 
   /// For checkpoints: weights, masters, moments, counts, the seed and the scaler's state.
@@ -16845,7 +18083,7 @@ class optimizer {
   /// The memory of the weights, their gradients and all that the optimizer has allocated for them.
   std::size_t bytes() const {
     return self_->narrow.bytes() + self_->floats.bytes() + self_->summaries.bytes() +
-           self_->exchange_bytes;
+           (self_->replicas ? self_->replicas->bytes() : 0);
   }
 
  private:
@@ -16864,6 +18102,7 @@ class optimizer {
                                                 const array_view<Float, Rank>& values) const {
     static_assert(std::same_as<const Float, const float>, "lowprec: weights are set from floats");
     const detail::tensor_record& tensor = self_->tensors.find(operation, name);
+    tensor.check_alive(operation);
     detail::check_contiguous(operation, "the values", values);
     if (values.size() != tensor.size) {
       detail::fail(operation, "'", name, "' has ", tensor.size, " weights, not ", values.size());
@@ -16875,7 +18114,7 @@ class optimizer {
 };
 
 /// Steps several optimizers with one norm and one verdict: all apply, or all skip. Their policies
-/// and rules may differ. The report is valid until the first one's next step.
+/// and rules may differ.
 template <class Exec, class P, class Rule, class... Ps, class... Rules>
 step_report<Exec> step(const step_options& options, optimizer<P, Rule, Exec>& first,
                        optimizer<Ps, Rules, Exec>&... others) {
@@ -16884,7 +18123,6 @@ step_report<Exec> step(const step_options& options, optimizer<P, Rule, Exec>& fi
     f(leader);
     (f(detail::optimizer_access::stepper_of(others)), ...);
   };
-  detail::check_options(options);
   leader.suspects.clear();
   for_each([&](auto& each) {
     if (std::ranges::count(leader.suspects, &each.tensors) > 0) {
@@ -16892,8 +18130,8 @@ step_report<Exec> step(const step_options& options, optimizer<P, Rule, Exec>& fi
     }
     leader.suspects.push_back(&each.tensors);
     detail::check_one_stream("step", leader.exec, each.exec);
-    each.check();
   });
+  for_each([&](auto& each) { each.begin(options.clip_norm); });
 
   std::uint32_t tensors_before = 0;
   for_each([&](auto& each) {
@@ -16902,10 +18140,344 @@ step_report<Exec> step(const step_options& options, optimizer<P, Rule, Exec>& fi
     tensors_before += each.tensors.size();
   });
   for_each([&](auto& each) { each.finish(options.clip_norm, leader.joint.data()); });
-  return {leader.exec, leader.latest(), &leader.suspects};
+  return step_report<Exec>(leader);
 }
 
 }  // namespace lowprec
+// Finds out whether the ranks' optimizers are still replicas of each other. In each step they
+// compare a few hashes, and only where those differ the descriptions that name the difference.
+
+#include <algorithm>
+#include <bit>
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace lowprec::detail {
+
+// Lists travel as one text, with a zero after each item.
+struct item_list {
+  std::string text;
+
+  template <class... Parts>
+  void operator()(const Parts&... parts) {
+    (append_text(text, parts), ...);
+    text += '\0';
+  }
+
+  static std::vector<std::string> split(const std::string& text) {
+    std::vector<std::string> items(1);
+    for (const char letter : text)
+      letter == '\0' ? (void)items.emplace_back() : items.back().push_back(letter);
+    items.pop_back();
+    return items;
+  }
+};
+
+// Takes the same items, and hashes their numbers without allocating.
+struct item_hash {
+  std::uint64_t value = 0;
+
+  template <class... Parts>
+  void operator()(const Parts&... parts) {
+    (add(parts), ...);
+  }
+
+  template <class Part>
+  void add(const Part& part) {
+    if constexpr (std::floating_point<Part>) {
+      add(std::bit_cast<std::uint64_t>(double{part}));
+    } else if constexpr (!std::convertible_to<Part, std::string_view>) {
+      value = mix(value + 1 + static_cast<std::uint64_t>(part));
+    }
+  }
+};
+
+// Every rank finds the same first difference, so all of them throw.
+template <class Link>
+void check_ranks_agree(std::string_view operation, const Link& link, const item_list& own,
+                       std::string_view advice = "") {
+  const std::vector<std::string> texts = link.all_gather_text(own.text);
+  const std::vector<std::string> first = item_list::split(texts[0]);
+  for (std::size_t rank = 1; rank < texts.size(); ++rank) {
+    const std::vector<std::string> other = item_list::split(texts[rank]);
+    if (other == first) continue;
+    const auto [ours, theirs] = std::ranges::mismatch(first, other);
+    fail(operation, "rank ", rank, " has ", theirs == other.end() ? "nothing" : *theirs,
+         " where rank 0 has ", ours == first.end() ? "nothing" : *ours, advice);
+  }
+}
+
+template <class T>
+constexpr std::string_view policy_name() {
+  if (std::same_as<T, float>) return "float";
+  if (std::same_as<T, half>) return "half";
+  if (std::same_as<T, bfloat16>) return "bfloat16";
+  if (std::same_as<T, block8>) return "block8";
+  if (std::same_as<T, master_copy>) return "master_copy";
+  if (std::same_as<T, split_master>) return "split_master";
+  if (std::same_as<T, kahan>) return "kahan";
+  if (std::same_as<T, stochastic_update>) return "stochastic_update";
+  if (std::same_as<T, direct_update>) return "direct_update";
+  if (std::same_as<T, no_scaler>) return "no_scaler";
+  if (std::same_as<T, static_scaler>) return "static_scaler";
+  if (std::same_as<T, dynamic_scaler>) return "dynamic_scaler";
+  return std::same_as<T, logmax_scaler> ? "logmax_scaler" : "a scaler of its own";
+}
+
+// What may not change between `distribute` and a step.
+template <class P, class Rule, class Exec>
+item_list describe_layout(const stepper<P, Rule, Exec>& owner) {
+  item_list item;
+  item("the rule ", name_of<Rule>());
+  item("weights in ", policy_name<typename P::weight>());
+  item("gradients in ", policy_name<typename P::gradient>());
+  item("moments in ", policy_name<typename P::state>());
+  item(policy_name<typename P::update>());
+  item(policy_name<typename P::scaler>());
+  item(backend<Exec>::arithmetic(), " kernels (LOWPREC_ISA chooses a CPU's)");
+  for (const tensor_record& each : owner.tensors) {
+    item("'", each.name, "' ", list_text(each.shape), each.is_float ? " of floats" : "",
+         " in group ", static_cast<std::size_t>(each.group),
+         owner.is_frozen(each) ? ", frozen" : "");
+  }
+  for (const auto& [name, each] : owner.statistics.by_name())
+    item("'", name, "' [", each.arrays.size, "] at ", each.arrays.offset);
+  if (owner.has_micro_batches) item("micro-batches under way");
+  return item;
+}
+
+// A rule's bytes may hold padding and pointers, so its settings are found by their usual names. One
+// under another name shows in the weights, a step later.
+template <class Rule, class Item>
+void describe_rule(const Rule& rule, Item& item) {
+#define LOWPREC_DETAIL_SETTING(name)                          \
+  if constexpr (requires { static_cast<double>(rule.name); }) \
+  item(#name " = ", static_cast<double>(rule.name))
+  LOWPREC_DETAIL_SETTING(lr);
+  LOWPREC_DETAIL_SETTING(weight_decay);
+  LOWPREC_DETAIL_SETTING(momentum);
+  LOWPREC_DETAIL_SETTING(nesterov);
+  LOWPREC_DETAIL_SETTING(beta1);
+  LOWPREC_DETAIL_SETTING(beta2);
+  LOWPREC_DETAIL_SETTING(beta2_decay);
+  LOWPREC_DETAIL_SETTING(eps);
+  LOWPREC_DETAIL_SETTING(eps1);
+  LOWPREC_DETAIL_SETTING(eps2);
+  LOWPREC_DETAIL_SETTING(d);
+#undef LOWPREC_DETAIL_SETTING
+}
+
+template <class P, class Rule, class Exec, class Item>
+void describe_settings(const stepper<P, Rule, Exec>& owner, float clip_norm, Item& item) {
+  describe_rule(owner.rule, item);
+  item("clip_norm = ", clip_norm);
+  item("the seed ", owner.seed);
+  for (const group_settings& each : owner.groups) {
+    if (each.lr) item("a group with lr = ", *each.lr);
+    if (each.weight_decay) item("a group with weight_decay = ", *each.weight_decay);
+    item("a group with lr_factor = ", each.lr_factor);
+  }
+  if constexpr (!std::derived_from<typename P::scaler, fixed_scale>) {
+    const scaler_settings& s = owner.scaler->settings();
+    item("a scaler with growth, backoff, growth_interval, hysteresis, min and max of ", s.growth,
+         ", ", s.backoff, ", ", s.growth_interval, ", ", s.hysteresis, ", ", s.min, ", ", s.max);
+  }
+}
+
+// A checksum of each array that replicas share. Moments that do not exist yet are zeros.
+template <class Stepper>
+item_list describe_state(Stepper& owner) {
+  state_table table;
+  owner.list_state(table);
+  item_list item;
+  std::vector<std::uint64_t> piece;
+  for (const state_entry& entry : table.entries) {
+    if (entry.name.ends_with("gradient_sum") || entry.name.ends_with("@proposed") ||
+        owner.statistics.by_name().contains(entry.name)) {
+      continue;
+    }
+    item_hash hash;
+    bool is_zero = true;
+    state_entry::for_each_piece(entry.size(), [&](index_t first, index_t count) {
+      piece.assign(static_cast<std::size_t>(ceil_div(count * entry.kind.bytes, 8)), 0);
+      entry.read(first, count, piece.data());
+      for (const std::uint64_t word : piece) hash(word), is_zero = is_zero && word == 0;
+    });
+    if (!is_zero || !entry.reset) item("'", entry.name, "' with checksum ", hash.value >> 32U);
+  }
+  return item;
+}
+
+// What a rank tells the others before each step.
+struct rank_status {
+  std::uint64_t settings;
+  std::int64_t weights;  // a sum of fingerprints
+  float lr;              // from `read_lr_from`
+  float loss_scale;
+  float unaccumulated;
+  bool has_new_layout;
+  bool was_edited;
+  bool lacks_gradients;
+
+  LOWPREC_HOST_DEVICE bool agrees_with(const rank_status& other) const {
+    return settings == other.settings && weights == other.weights && same_bits(lr, other.lr) &&
+           same_bits(loss_scale, other.loss_scale);
+  }
+};
+
+// Completes the host's part of a status with the executor's.
+struct status_kernel {
+  rank_status of_host;
+  const float* lr;
+  const float* loss_scale;
+  const step_faults* faults;
+  rank_status* status;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t /*item*/) const {
+    if (!team.leads()) return;
+    *status = of_host;
+    status->lr = lr != nullptr ? *lr : 0;
+    status->loss_scale = *loss_scale;
+    status->unaccumulated = faults->unaccumulated;
+  }
+};
+
+template <class Slot>
+struct weights_fingerprint_kernel {
+  const Slot* weights;
+  const gradient_slot* sizes;
+  const work_item* chunks;
+  std::int64_t* total;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t item) const {
+    const work_item chunk = chunks[item];
+    const auto* const values = weights[chunk.tensor].kept.weights;
+    fingerprint<Team> own;
+    team.each(chunk.begin(), chunk.end(sizes[chunk.tensor].size),
+              [&](const typename Team::cursor& at)
+                  LOWPREC_INLINE { own.add(at, at.load(values)); });
+    const std::uint64_t placed =
+        mix(weights[chunk.tensor].stream + static_cast<std::uint64_t>(chunk.number)) +
+        own.total(team);
+    if (team.leads()) team.add_to(total, static_cast<std::int64_t>(mix(placed) >> 32U));
+  }
+};
+
+// In a CUDA graph nobody can throw, so every rank skips the step.
+struct compare_statuses_kernel {
+  const rank_status* statuses;
+  index_t ranks;
+  step_faults* faults;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t /*item*/) const {
+    for (index_t rank = 0; team.leads() && rank < ranks; ++rank) {
+      faults->replicas_differ = faults->replicas_differ || !statuses[rank].agrees_with(statuses[0]);
+      faults->unaccumulated = lane::max(faults->unaccumulated, statuses[rank].unaccumulated);
+    }
+  }
+};
+
+template <class P, class Rule, class Exec, class Link>
+class replica_check {
+ public:
+  replica_check(stepper<P, Rule, Exec>& owner, Link& link)
+      : owner_(owner),
+        link_(link),
+        layout_(layout()),
+        statuses_(link.size(), owner.exec),
+        on_host_(static_cast<std::size_t>(link.size())) {}
+
+  void accept_state() { edits_ = owner_.edits; }
+
+  // Throws on all ranks if they differ. Returns whether every rank has every gradient.
+  bool run(float clip_norm) {
+    const rank_status own = post_status(clip_norm);
+    link_.all_gather(statuses_.data(), 1);
+    if (!link_.can_wait()) {
+      check_layout(own, link_.rank());
+      launch(owner_.exec, 1, 1,
+             compare_statuses_kernel{statuses_.data(), link_.size(), owner_.faults()});
+      return !own.lacks_gradients;
+    }
+    statuses_.copy_to(on_host_.data(), link_.size());
+    for (const rank_status& each : on_host_) check_layout(each, &each - on_host_.data());
+    for (const rank_status& each : on_host_) owner_.check_accumulated(each.unaccumulated);
+    const bool agree = std::ranges::all_of(
+        on_host_, [&](const rank_status& each) { return each.agrees_with(on_host_[0]); });
+    if (!agree || std::ranges::any_of(on_host_, &rank_status::was_edited))
+      name_difference(clip_norm);
+    if (!agree) fail(operation, "the ranks' settings differ, in their last digits");
+    accept_state();
+    return std::ranges::none_of(on_host_, &rank_status::lacks_gradients);
+  }
+
+ private:
+  static constexpr std::string_view operation = "optimizer::step";
+
+  std::uint64_t layout() const {
+    item_hash hash;
+    for (const tensor_record& each : owner_.tensors) hash(each.group, owner_.is_frozen(each));
+    hash(owner_.statistics.by_name().size());
+    return hash.value;
+  }
+
+  rank_status post_status(float clip_norm) {
+    item_hash settings;
+    describe_settings(owner_, clip_norm, settings);
+    rank_status own{};
+    own.settings = settings.value;
+    own.has_new_layout = layout() != layout_;
+    own.was_edited = owner_.edits != edits_;
+    own.lacks_gradients = std::ranges::any_of(owner_.tensors, [&](const tensor_record& each) {
+      return !each.takes_part && !owner_.is_frozen(each);
+    });
+
+    rank_status* const posted = statuses_.data() + link_.rank();
+    launch(owner_.exec, 1, 1,
+           status_kernel{own, owner_.lr, owner_.scaler->scale(), owner_.faults(), posted});
+    owner_.for_each_set([&](const auto& set) {
+      using slot = std::remove_cvref_t<decltype(*set.weight_slots())>;
+      const work_span work = set.all_chunks();
+      launch(owner_.exec, work.count, work.mean_size,
+             weights_fingerprint_kernel<slot>{set.weight_slots(), set.gradients(false).slots,
+                                              work.items, &posted->weights});
+    });
+    return own;
+  }
+
+  static void check_layout(const rank_status& status, index_t rank) {
+    if (!status.has_new_layout) return;
+    fail(operation, "rank ", rank, " has added, regrouped, frozen or unfrozen a tensor; ",
+         "every rank must do the same and call distribute again");
+  }
+
+  void name_difference(float clip_norm) {
+    const rank_status& own = on_host_[static_cast<std::size_t>(link_.rank())];
+    item_list settings;
+    describe_settings(owner_, clip_norm, settings);
+    settings("the rate ", own.lr, " from read_lr_from");
+    settings("the loss scale ", own.loss_scale);
+    check_ranks_agree(operation, link_, settings);
+    check_ranks_agree(operation, link_, describe_state(owner_),
+                      "; distribute gives every rank the state of rank 0");
+  }
+
+  stepper<P, Rule, Exec>& owner_;
+  Link& link_;
+  std::uint64_t layout_;
+  std::uint64_t edits_ = 0;
+  buffer<rank_status, Exec> statuses_;
+  std::vector<rank_status> on_host_;
+};
+
+}  // namespace lowprec::detail
 // How ranks reach each other, wherever their data and their transport's memory are.
 
 #include <concepts>
@@ -16943,7 +18515,16 @@ class rank_link {
   index_t rank() const { return ranks_.rank(); }
   index_t size() const { return ranks_.size(); }
 
-  // These two take `count` elements for each rank, in the executor's memory.
+  // False while a transport on a stream is being captured into a CUDA graph.
+  bool can_wait() const {
+    if constexpr (requires { ranks_.is_capturing(); }) {
+      return !ranks_.is_capturing();
+    } else {
+      return true;
+    }
+  }
+
+  // These three take `count` elements for each rank, or for all, in the executor's memory.
 
   template <class T>
   void all_to_all(const T* sent, T* received, index_t count) {
@@ -16968,6 +18549,18 @@ class rank_link {
       backend<Exec>::copy(exec_, all, staging_.data(), staging_.size());
     } else {
       ranks_.all_gather(all, bytes<T>(count));
+    }
+  }
+
+  template <class T>
+  void broadcast(T* values, index_t count) {
+    if constexpr (needs_staging) {
+      staging_.resize(bytes<T>(count));
+      backend<Exec>::copy(exec_, staging_.data(), values, staging_.size());
+      ranks_.broadcast(staging_.data(), staging_.size());
+      backend<Exec>::copy(exec_, values, staging_.data(), staging_.size());
+    } else {
+      ranks_.broadcast(values, bytes<T>(count));
     }
   }
 
@@ -17031,87 +18624,45 @@ class rank_link {
 namespace lowprec {
 namespace detail {
 
-// Lists travel as one text, with a zero after each item.
-inline std::vector<std::string> items_of(const std::string& text) {
-  std::vector<std::string> items(1);
-  for (const char letter : text)
-    letter == '\0' ? (void)items.emplace_back() : items.back().push_back(letter);
-  items.pop_back();
-  return items;
-}
+// Between all running statistics and one array, which has each kept value and then its proposal.
+struct pack_statistics_kernel {
+  const running_statistic* statistics;
+  float* packed;
+  bool unpacks;
 
-// Every rank finds the same first difference, so all of them throw.
-inline void check_ranks_agree(const std::vector<std::string>& descriptions) {
-  const std::vector<std::string> first = items_of(descriptions[0]);
-  for (std::size_t rank = 1; rank < descriptions.size(); ++rank) {
-    const std::vector<std::string> other = items_of(descriptions[rank]);
-    if (other == first) continue;
-    const auto [ours, theirs] = std::ranges::mismatch(first, other);
-    fail("distribute", "rank ", rank, " has ", theirs == other.end() ? "nothing" : *theirs,
-         " where rank 0 has ", ours == first.end() ? "nothing" : *ours);
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t item) const {
+    const running_statistic own = statistics[item];
+    team.each_index(2 * own.size, [&](index_t i) LOWPREC_INLINE {
+      float& value = (i % 2 == 0 ? own.kept : own.proposed)[i / 2];
+      float& copy = packed[2 * own.offset + i];
+      (unpacks ? value : copy) = unpacks ? copy : value;
+    });
   }
-}
-
-template <class T>
-constexpr std::string_view policy_name() {
-  if (std::same_as<T, float>) return "float";
-  if (std::same_as<T, half>) return "half";
-  if (std::same_as<T, bfloat16>) return "bfloat16";
-  if (std::same_as<T, block8>) return "block8";
-  if (std::same_as<T, master_copy>) return "master_copy";
-  if (std::same_as<T, split_master>) return "split_master";
-  if (std::same_as<T, kahan>) return "kahan";
-  if (std::same_as<T, stochastic_update>) return "stochastic_update";
-  if (std::same_as<T, direct_update>) return "direct_update";
-  if (std::same_as<T, no_scaler>) return "no_scaler";
-  if (std::same_as<T, static_scaler>) return "static_scaler";
-  if (std::same_as<T, dynamic_scaler>) return "dynamic_scaler";
-  return std::same_as<T, logmax_scaler> ? "logmax_scaler" : "a scaler of its own";
-}
+};
 
 template <class P, class Rule, class Exec, class Transport>
-class replica {
+class replica final : public step_replicas {
   using link = rank_link<Transport, Exec>;
 
  public:
-  // The ranks have agreed on all that `describe` tells.
+  // The ranks have agreed on their layout.
   replica(stepper<P, Rule, Exec>& owner, const link& ranks)
       : owner_(owner),
         link_(ranks),
-        layout_(layout()),
+        check_(owner, link_),
         narrow_(owner.exec, owner.narrow.order(), ranks.size(), travels()),
         floats_(owner.exec, owner.floats.order(), ranks.size(), travels()),
-        roll_(static_cast<std::size_t>(ranks.size())),
-        presence_(roll_.size() * owner.tensors.size()) {}
-
-  static std::string describe(stepper<P, Rule, Exec>& owner) {
-    std::string text;
-    const auto item = [&](const auto&... parts) { (append_text(text, parts), ...), text += '\0'; };
-    item("the rule ", name_of<Rule>());
-    item("weights in ", policy_name<typename P::weight>());
-    item("gradients in ", policy_name<typename P::gradient>());
-    item("moments in ", policy_name<typename P::state>());
-    item(policy_name<typename P::update>());
-    item(policy_name<typename P::scaler>());
-    item(backend<Exec>::arithmetic(), " kernels (LOWPREC_ISA chooses a CPU's)");
-    for (const tensor_record& each : owner.tensors) {
-      item("'", each.name, "' ", list_text(each.shape), each.is_float ? " of floats" : "",
-           " in group ", static_cast<std::size_t>(each.group),
-           owner.is_frozen(each) ? ", frozen" : "");
-    }
-    for (const auto& [name, each] : owner.statistics.by_name())
-      item("'", name, "' [", each.size, "]");
-    if (owner.has_micro_batches) item("micro-batches under way");
-    return text;
-  }
+        statistics_(2 * owner.statistics.values(), owner.exec),
+        presence_(static_cast<std::size_t>(ranks.size()) * owner.tensors.size()) {}
 
   // As if rank 0 saved a checkpoint and the others loaded it.
   void copy_state_from_rank_0() {
     state_table table;
-    std::string listed;
+    item_list listed;
     if (link_.rank() == 0) owner_.list_state(table);
-    for (const state_entry& entry : table.entries) listed += entry.name + '\0';
-    const std::vector<std::string> names = items_of(link_.all_gather_text(listed)[0]);
+    for (const state_entry& entry : table.entries) listed(entry.name);
+    const std::vector<std::string> names = item_list::split(link_.all_gather_text(listed.text)[0]);
 
     std::map<std::string, std::vector<index_t>> unread;
     for (const std::string& name : names) unread[name];
@@ -17127,33 +18678,33 @@ class replica {
     }
     for (const std::string& name : names) broadcast(table.entries[table.places.at(name)]);
     table.finish_loading();
+    check_.accept_state();
   }
 
-  void exchange() {
-    const bool all_are_present = call_roll();
+  void check_equal(float clip_norm) override { all_are_present_ = check_.run(clip_norm); }
+
+  void exchange() override {
     for_each_set([&](auto& set, auto& wire) {
       using gradient = typename std::remove_reference_t<decltype(set)>::gradient;
       set.template carry_gradients<gradient>(
-          owner_.has_micro_batches, wire.slots(), 1, [&](const tensor_record& each) {
+          owner_.has_micro_batches, {wire.slots(), false}, 1, owner_.scaler->scale(),
+          [&](const tensor_record& each) {
             const carry mode = each.takes_part ? carry::copy : carry::clear;
             return owner_.is_frozen(each) ? std::nullopt : std::optional(mode);
           });
       wire.average(link_);
     });
-    if (!all_are_present) find_present();
+    share_statistics();
+    if (!all_are_present_) find_present();
     owner_.prepare(false);
     for_each_set([](auto& set, auto& wire) { set.detour(wire.slots()); });
   }
 
-  std::size_t bytes() const { return narrow_.bytes() + floats_.bytes(); }
+  std::size_t bytes() const override {
+    return narrow_.bytes() + floats_.bytes() + statistics_.bytes();
+  }
 
  private:
-  struct answer {
-    float lr;
-    std::uint16_t has_changed;
-    std::uint16_t lacks_gradients;
-  };
-
   auto travels() const {
     return [this](const tensor_record& each) { return !owner_.is_frozen(each); };
   }
@@ -17164,44 +18715,26 @@ class replica {
     f(owner_.floats, floats_);
   }
 
-  std::uint64_t layout() const {
-    std::uint64_t hash = 0;
-    for (const tensor_record& each : owner_.tensors) {
-      hash =
-          mix(hash + 2 * static_cast<std::size_t>(each.group) + (owner_.is_frozen(each) ? 1 : 0));
-    }
-    return hash;
+  // Each rank has measured its own batch. Those of rank 0 hold, as in PyTorch's DDP.
+  void share_statistics() {
+    if (statistics_.size() == 0) return;
+    const auto move = [&](bool unpacks) {
+      owner_.statistics.launch_over([&](const running_statistic* table) {
+        return pack_statistics_kernel{table, statistics_.data(), unpacks};
+      });
+    };
+    move(false);
+    link_.broadcast(statistics_.data(), statistics_.size());
+    move(true);
   }
 
-  // Whether every rank has every gradient. On a stream it asks nobody, because that would wait.
-  bool call_roll() {
-    const bool lacks = std::ranges::any_of(owner_.tensors, [&](const tensor_record& each) {
-      return !each.takes_part && !owner_.is_frozen(each);
-    });
-    std::ranges::fill(roll_, answer{owner_.rule.lr, layout() != layout_, lacks});
-    if constexpr (link::is_on_host) link_.all_gather_on_host(roll_);
-    for (const answer& each : roll_) {
-      const index_t rank = link::is_on_host ? &each - roll_.data() : link_.rank();
-      if (each.has_changed != 0) {
-        fail("optimizer::step", "rank ", rank,
-             " has added, regrouped, frozen or unfrozen a tensor; ",
-             "every rank must do the same and call distribute again");
-      }
-      if (each.lr != roll_[0].lr) {
-        fail("optimizer::step", "rank ", rank, " has the rate ", each.lr, ", but rank 0 ",
-             roll_[0].lr);
-      }
-    }
-    return std::ranges::all_of(roll_, [](const answer& each) { return each.lacks_gradients == 0; });
-  }
-
-  // A tensor takes part if any rank has its gradient. Where ranks cannot be asked, all do.
+  // A tensor takes part if any rank has its gradient. In a CUDA graph, all do.
   void find_present() {
     const std::size_t count = owner_.tensors.size();
     for (std::size_t i = 0; i < presence_.size(); ++i) {
-      presence_[i] = !link::is_on_host || owner_.tensors[i % count].takes_part;
+      presence_[i] = !link_.can_wait() || owner_.tensors[i % count].takes_part;
     }
-    if constexpr (link::is_on_host) link_.all_gather_on_host(presence_);
+    if (link_.can_wait()) link_.all_gather_on_host(presence_);
     for (tensor_record& each : owner_.tensors) {
       for (std::size_t i = each.number; i < presence_.size(); i += count) {
         each.takes_part = each.takes_part || (presence_[i] != 0 && !owner_.is_frozen(each));
@@ -17220,10 +18753,11 @@ class replica {
 
   stepper<P, Rule, Exec>& owner_;
   link link_;
-  std::uint64_t layout_;
+  replica_check<P, Rule, Exec, link> check_;
   gradient_exchange<typename P::gradient, Exec> narrow_;
   gradient_exchange<float, Exec> floats_;
-  std::vector<answer> roll_;
+  buffer<float, Exec> statistics_;
+  bool all_are_present_ = true;
   std::vector<std::uint8_t> presence_;  // of each tensor's gradient, rank after rank
 };
 
@@ -17245,16 +18779,15 @@ void distribute(optimizer<P, Rule, Exec>& replicated, const Transport& ranks) {
       detail::fail("distribute", "the transport and the optimizer must be on one stream");
     }
   }
-  detail::check_ranks_agree(link.all_gather_text(replica::describe(owner)));
+  detail::check_ranks_agree("distribute", link, detail::describe_layout(owner));
   if (owner.has_micro_batches)
     detail::fail("distribute", "micro-batches are under way; step first");
 
   for (detail::tensor_record& each : owner.tensors) each.takes_part = false;
   owner.prepare(false);
-  const auto own = std::make_shared<replica>(owner, link);
+  auto own = std::make_unique<replica>(owner, link);
   own->copy_state_from_rank_0();
-  owner.exchange_gradients = [own] { own->exchange(); };
-  owner.exchange_bytes = own->bytes();
+  owner.replicas = std::move(own);
 }
 
 }  // namespace lowprec
@@ -17843,6 +19376,8 @@ class recorder {
   template <class Stepper>
   void record_step(Stepper& step) {
     const verdict decided = fetch(step.exec, step.latest());
+    // Precision is not to blame for a wrong setting, and the step's report names it.
+    if (!decided.applied() && decided.culprit >= bad_rate) return;
     if (is_measuring() || !decided.applied()) measure_tensors(step);
     if (is_measuring() && decided.applied()) measure_updates(step);
 
@@ -18298,3 +19833,20 @@ void write_report(const std::string& path, const Runs& runs) {
 }
 
 }  // namespace lowprec
+
+// Gives back what hide_macros.hpp hid.
+
+#pragma pop_macro("min")
+#pragma pop_macro("max")
+#pragma pop_macro("slots")
+#pragma pop_macro("signals")
+#pragma pop_macro("emit")
+#pragma pop_macro("foreach")
+#pragma pop_macro("forever")
+#pragma pop_macro("check")
+#pragma pop_macro("require")
+#pragma pop_macro("verify")
+#pragma pop_macro("near")
+#pragma pop_macro("far")
+#pragma pop_macro("small")
+#pragma pop_macro("I")

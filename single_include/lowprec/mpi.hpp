@@ -6,6 +6,38 @@
 
 // All of lowprec for the CPU, with the transport lp::mpi. It needs an MPI library.
 
+// Public headers hide the macros of Qt, Windows, Apple and <complex.h> that are ordinary words.
+// It has no guard: restore_macros.hpp follows each inclusion.
+
+#pragma push_macro("min")
+#undef min
+#pragma push_macro("max")
+#undef max
+#pragma push_macro("slots")
+#undef slots
+#pragma push_macro("signals")
+#undef signals
+#pragma push_macro("emit")
+#undef emit
+#pragma push_macro("foreach")
+#undef foreach
+#pragma push_macro("forever")
+#undef forever
+#pragma push_macro("check")
+#undef check
+#pragma push_macro("require")
+#undef require
+#pragma push_macro("verify")
+#undef verify
+#pragma push_macro("near")
+#undef near
+#pragma push_macro("far")
+#undef far
+#pragma push_macro("small")
+#undef small
+#pragma push_macro("I")
+#undef I
+
 // MPI as a transport for lp::distribute.
 
 #include <mpi.h>
@@ -66,3 +98,20 @@ class mpi {
 };
 
 }  // namespace lowprec
+
+// Gives back what hide_macros.hpp hid.
+
+#pragma pop_macro("min")
+#pragma pop_macro("max")
+#pragma pop_macro("slots")
+#pragma pop_macro("signals")
+#pragma pop_macro("emit")
+#pragma pop_macro("foreach")
+#pragma pop_macro("forever")
+#pragma pop_macro("check")
+#pragma pop_macro("require")
+#pragma pop_macro("verify")
+#pragma pop_macro("near")
+#pragma pop_macro("far")
+#pragma pop_macro("small")
+#pragma pop_macro("I")

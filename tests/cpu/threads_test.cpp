@@ -1,4 +1,6 @@
+#include <algorithm>
 #include <cfenv>
+#include <cmath>
 #include <cstdlib>
 #include <stdexcept>
 #include <string_view>
@@ -7,6 +9,7 @@
 
 #include "support/arrays.hpp"
 #include "support/fresh_threads.hpp"
+#include "support/processes.hpp"
 
 namespace {
 
@@ -52,6 +55,39 @@ TEST_CASE("block_int16 is at work wherever the manual says so") {
   const std::string_view set = lp::instruction_set();
   CHECK((product_on<lp::block_int16>(lp::serial{}, 40, 40, 300) !=
          product_on(lp::serial{}, 40, 40, 300)) == (set == "avx2" || set == "avx512_vnni"));
+}
+
+TEST_CASE("the tiles that block_int16 leaves to floats are the same on any number of threads") {
+  constexpr lp::index_t channels = 32;
+  test::random draw(23);
+  auto x = draw.values<lp::half>(5 * 21 * 21 * channels);
+  auto w = draw.values<lp::half>(96 * 3 * 3 * channels);
+  // A few pixels have an outlier in a channel that half of the filters hardly read.
+  for (std::size_t i = 0; i < x.size(); i += 301 * channels) x[i] = lp::half(3000);
+  for (std::size_t i = 0; i < w.size() / 2; i += channels) w[i] /= lp::half(3000);
+  const auto convolved = [&]<class Matmul>(Matmul, int threads) {
+    auto y = test::filled<lp::half>(5 * 21 * 21 * 96, 0);
+    lp::conv2d<Matmul>(lp::parallel{.threads = threads}, lp::view(x, 5, 21, 21, channels),
+                       lp::view(w, 96, 3, 3, channels), lp::view(y, 5, 21, 21, 96),
+                       {.padding = {1, 1}});
+    return y;
+  };
+  const auto expected = convolved(lp::block_int16{}, 1);
+  for (const int threads : {2, 7})
+    CHECK(test::same_numbers(convolved(lp::block_int16{}, threads), expected));
+
+  const auto exact = convolved(lp::as_stored{}, 1);
+  float worst = 0;
+  for (std::size_t i = 0; i < exact.size(); ++i) {
+    if (i % 96 < 48) worst = std::max(worst, std::abs(float{expected[i]} - float{exact[i]}));
+  }
+  CHECK(worst < 0.05F);
+}
+
+TEST_CASE("a fork of a process that has multiplied on threads can multiply") {
+  const lp::parallel threads{.threads = 3};
+  const auto expected = product_on(threads, 150, 130, 300);
+  CHECK(test::succeeds_in_child([&] { return product_on(threads, 150, 130, 300) == expected; }));
 }
 
 TEST_CASE("a product leaves the caller's subnormals alone") {

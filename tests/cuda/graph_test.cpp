@@ -3,40 +3,8 @@
 #include <string>
 #include <tuple>
 
+#include "cuda/captured.hpp"
 #include "support/small_net.hpp"
-
-namespace {
-
-class captured {
- public:
-  template <class Work>
-  explicit captured(const Work& work) {
-    CUDA_CALL(cudaStreamBeginCapture(test::stream(), cudaStreamCaptureModeGlobal));
-    work();
-    CUDA_CALL(cudaStreamEndCapture(test::stream(), &graph_));
-    CUDA_CALL(cudaGraphInstantiate(&runnable_, graph_));
-  }
-  captured(const captured&) = delete;
-  captured& operator=(const captured&) = delete;
-  ~captured() {
-    (void)cudaGraphExecDestroy(runnable_);
-    (void)cudaGraphDestroy(graph_);
-  }
-
-  void replay() const { CUDA_CALL(cudaGraphLaunch(runnable_, test::stream())); }
-
-  std::size_t launches() const {
-    std::size_t count = 0;
-    CUDA_CALL(cudaGraphGetNodes(graph_, nullptr, &count));
-    return count;
-  }
-
- private:
-  cudaGraph_t graph_ = nullptr;
-  cudaGraphExec_t runnable_ = nullptr;
-};
-
-}  // namespace
 
 TEST_CASE_TEMPLATE("a replayed step has the noise, the rate and the skips of a called one", P,
                    lp::pure_bf16, lp::mixed_fp16, lp::mixed_fp8) {
@@ -47,7 +15,7 @@ TEST_CASE_TEMPLATE("a replayed step has the noise, the rate and the skips of a c
     auto& opt = net.optimizer();
     opt.read_lr_from(rate.data());
     net.step();
-    const captured graph([&] { net.step(); });
+    const test::captured graph([&] { net.step(); });
     for (int step = 1; step < 10; ++step) {
       const float lr = 0.05F / static_cast<float>(step);
       rate.copy_from(&lr, 1);
@@ -66,7 +34,7 @@ TEST_CASE("a replayed rounding follows a step in the device's memory") {
   const auto source = test::filled<float>(100, 1 + 0x1p-8F);
   test::vector<lp::bfloat16> rounded(100);
   test::vector<std::int64_t> step = {0};
-  const captured graph([&] {
+  const test::captured graph([&] {
     lp::convert(exec, lp::view(source), lp::view(rounded), lp::stochastic{.step = step.data()});
   });
   for (; step[0] < 3; ++step[0]) {
@@ -88,7 +56,7 @@ TEST_CASE("a step over 300 tensors is three launches") {
   for (std::size_t i = 0; i < 300; ++i)
     opt.add(std::to_string(i), lp::view(&w[50 * i], 50), lp::view(g));
   opt.step();
-  const captured graph([&] { opt.step(); });
+  const test::captured graph([&] { opt.step(); });
   graph.replay();
   CHECK(graph.launches() == 3);
   CHECK(opt.steps() == 2);

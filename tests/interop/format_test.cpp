@@ -4,6 +4,7 @@
 
 #include "lowprec/checkpoint.hpp"
 #include "support/files.hpp"
+#include "support/gradients.hpp"
 #include "support/small_net.hpp"
 
 namespace {
@@ -68,17 +69,32 @@ TEST_CASE("so does one with the other policies, and it goes on as the run that w
 
   other_policies fresh;
   fresh.train();
-  const auto go_on_alike = [](auto& one, auto& other) {
-    one.step(1), other.step(1);
+  const auto go_on_alike = [](auto& one, auto& other, float gradient = 1) {
+    one.step(gradient), other.step(gradient);
     CHECK(one.opt.steps() == 4);
     CHECK(one.opt.loss_scale() == other.opt.loss_scale());
     CHECK(one.opt.get_weights("w")[7] ==
           doctest::Approx(other.opt.get_weights("w")[7]).epsilon(1e-6));
   };
-  go_on_alike(loaded.split, fresh.split);
+  go_on_alike(loaded.split, fresh.split, 0);  // it takes its sum of micro-batches
   go_on_alike(loaded.kahan, fresh.kahan);
   go_on_alike(loaded.block8, fresh.block8);
   go_on_alike(loaded.factored, fresh.factored);
   go_on_alike(loaded.logmax, fresh.logmax);
   CHECK(lp::detail::fetch(test::exec(), loaded.norm.running_mean().data()) == doctest::Approx(0.3));
+}
+
+// Under mixed_fp16: weights from 0 to 7, a true gradient of 0.25, and no running statistics.
+TEST_CASE_TEMPLATE("and so does one between micro-batches, whose sums are scaled", P,
+                   lp::mixed_fp16, lp::mixed_bf16) {
+  nn::conv2d<P, test::executor> conv("conv", 2, 1, {2, 2}, {.bias = false});
+  nn::batch_norm<P, test::executor> norm("norm", 1);
+  test::optimizer<P, lp::sgd> opt({.lr = 1});
+  conv.add_to(opt);
+  norm.weight().add_to(opt);
+  norm.bias().add_to(opt);
+  lp::load(formats / "version1-micro-batches.safetensors", opt);
+  opt.step();
+  CHECK(opt.get_weights("conv.weight") ==
+        std::vector<float>{-0.25, 0.75, 1.75, 2.75, 3.75, 4.75, 5.75, 6.75});
 }

@@ -3,12 +3,16 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <numeric>
+#include <optional>
+#include <string>
 #include <vector>
 
 #include "lowprec/mpi.hpp"
 #include "support/training.hpp"
 
 #if defined(TEST_ON_GPU)
+#include "cuda/captured.hpp"
 #include "lowprec/interop/nccl.cuh"
 #endif
 
@@ -18,13 +22,11 @@ int own_rank() { return lp::mpi().rank(); }
 int rank_count() { return lp::mpi().size(); }
 
 struct over_mpi {
-  static constexpr bool asks_each_step = true;
   static lp::mpi ranks() { return lp::mpi(); }
 };
 
 #if defined(TEST_ON_GPU)
 struct over_nccl {
-  static constexpr bool asks_each_step = false;
   static lp::nccl ranks() { return {communicator(), test::exec()}; }
 
   static ncclComm_t communicator() {
@@ -144,7 +146,7 @@ TEST_CASE_TEMPLATE("micro-batches and missing gradients differ between ranks", O
   run.opt.rule().weight_decay = 1;
   run.opt.no_gradient("w");
   run.opt.step();
-  CHECK(run.mean_weight() == (Over::asks_each_step ? -3 : 0));
+  CHECK(run.mean_weight() == -3);
 }
 
 TEST_CASE_TEMPLATE("ranks that differ all get an error", Over, TRANSPORTS) {
@@ -161,7 +163,7 @@ TEST_CASE_TEMPLATE("ranks that differ all get an error", Over, TRANSPORTS) {
   const auto g = w;
   lp::distribute(narrower.opt, Over::ranks());
   if (own_rank() == 0) narrower.opt.add("extra", lp::view(w), lp::view(g));
-  if (own_rank() == 0 || Over::asks_each_step) CHECK_REFUSED("rank 0 has added", narrower.step(1));
+  CHECK_REFUSED("rank 0 has added", narrower.step(1));
   CHECK_REFUSED("rank 1 has nothing where rank 0 has 'extra'",
                 lp::distribute(narrower.opt, Over::ranks()));
 
@@ -169,8 +171,83 @@ TEST_CASE_TEMPLATE("ranks that differ all get an error", Over, TRANSPORTS) {
   lp::distribute(narrower.opt, Over::ranks());
   CHECK(narrower.step(1).applied());
   narrower.opt.rule().lr = static_cast<float>(own_rank());
-  if (Over::asks_each_step) CHECK_REFUSED("rank 1 has the rate 1, but rank 0 0", narrower.step(1));
+  CHECK_REFUSED("rank 1 has lr = 1 where rank 0 has lr = 0", narrower.step(1));
 }
+
+TEST_CASE_TEMPLATE("whatever would part the replicas throws on all of them", Over, TRANSPORTS) {
+  if (rank_count() == 1) return;
+  using tensor = test::one_tensor<lp::mixed_fp16, lp::sgd>;
+  // `on_rank_1` may change a run, or the options of its step.
+  const auto refuses = [](const std::string& words, const auto& on_rank_1) {
+    tensor run(9000, 1, {.momentum = 0.5F}, {.initial = 8});
+    lp::distribute(run.opt, Over::ranks());
+    run.step(1);
+    lp::step_options options;
+    if (own_rank() == 1) on_rank_1(run, options);
+    CHECK_REFUSED(words, run.opt.step(options));
+    CHECK(run.opt.steps() == 1);
+  };
+  refuses("rank 1 has 'w' with checksum", [](tensor& run, auto&) { run.w[8999] = lp::half(5); });
+  refuses("rank 1 has 'w@master' with checksum",
+          [](tensor& run, auto&) { run.opt.reload_weights(); });
+  refuses("rank 1 has weight_decay = 0.5",
+          [](tensor& run, auto&) { run.opt.rule().weight_decay = 0.5F; });
+  refuses("rank 1 has momentum = -1", [](tensor& run, auto&) { run.opt.rule().momentum = -1; });
+  refuses("last digits", [](tensor& run, auto&) { run.opt.rule().momentum += 0x1p-24F; });
+  refuses("rank 1 has a group with lr_factor = 2",
+          [](tensor& run, auto&) { run.opt.group({}).lr_factor = 2; });
+  refuses("rank 1 has the seed 1", [](tensor& run, auto&) { run.opt.seed() = 1; });
+  refuses("rank 1 has clip_norm = 1", [](tensor&, auto& options) { options.clip_norm = 1; });
+  const auto rate = test::filled<float>(1, 2);
+  refuses("rank 1 has the rate 2", [&](tensor& run, auto&) { run.opt.read_lr_from(rate.data()); });
+  refuses("changed after the last accumulate", [](tensor& run, auto&) {
+    run.opt.accumulate();
+    run.g[0] = lp::half(3);
+  });
+
+  // The same write on all ranks is none of that, and distribute mends one that is.
+  tensor run(1, 0, {.lr = 1}, {.initial = 1});
+  lp::distribute(run.opt, Over::ranks());
+  run.opt.set_weights("w", {3});
+  CHECK(run.step(1).applied());
+  if (own_rank() == 0) run.opt.set_weights("w", {5});
+  CHECK_REFUSED("distribute gives every rank the state of rank 0", run.step(1));
+  lp::distribute(run.opt, Over::ranks());
+  CHECK((run.step(1).applied() && run.mean_weight() == 4));
+}
+
+TEST_CASE_TEMPLATE("all ranks keep the running statistics of rank 0", Over, TRANSPORTS) {
+  test::one_tensor<lp::fp32, lp::sgd> run(1, 0, {});
+  auto kept = test::filled<float>(5, 0);
+  auto proposed = kept;
+  run.opt.add_statistics("b", lp::view(kept.data(), 2), lp::view(proposed.data(), 2));
+  run.opt.add_statistics("a", lp::view(&kept[2], 3), lp::view(&proposed[2], 3));
+  lp::distribute(run.opt, Over::ranks());
+  std::iota(proposed.begin(), proposed.end(), static_cast<float>(own_rank()));
+  run.step(1);
+  CHECK(test::same_numbers(kept, std::vector<float>{0, 1, 2, 3, 4}));
+}
+
+#if defined(TEST_ON_GPU)
+TEST_CASE("in a graph, replicas that differ all skip the step") {
+  const lp::gpu exec(test::stream());
+  auto w = test::filled<float>(3, 0);
+  const auto g = test::filled<float>(3, 1);
+  lp::optimizer<lp::fp32, lp::sgd, lp::gpu> opt({.lr = 1}, {}, exec);
+  opt.add("w", lp::view(w), lp::view(g));
+  lp::distribute(opt, over_nccl::ranks());
+  opt.step();
+  std::optional<lp::step_report<lp::gpu>> report;
+  const test::captured graph([&] { report = opt.step(); });
+  graph.replay();
+  CHECK(report->applied());
+  if (rank_count() == 1) return;
+  if (own_rank() == 1) w[2] = 5;
+  graph.replay();
+  CHECK(report->culprit() == "replicas that differ");
+  CHECK(w[0] == -2);
+}
+#endif
 
 #if !defined(TEST_ON_GPU)
 TEST_CASE("gradients of several buckets are summed in float, and frozen ones stay home") {

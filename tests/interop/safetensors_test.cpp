@@ -26,7 +26,7 @@ std::string unusual_file() {
           record("F32", "0,3", "1,1") + R"(,"w":)" + record("F32", "2", "1,9") + R"(,"count":)" +
           record("I64", "", "9,17") +
           R"(,"z":{"note":[1.5],"dtype":"C64","shape":[],"data_offsets":[17,25]}})" + "\r\n",
-      "\1" + test::bytes_of(1.5F) + test::bytes_of(1e30F) + test::bytes_of(std::int64_t{300}) +
+      "\1" + test::bytes_of(1.5F) + test::bytes_of(65510.0F) + test::bytes_of(std::int64_t{300}) +
           std::string(8, 'z'));
 }
 
@@ -170,6 +170,83 @@ TEST_CASE("a full disk or a kill leaves the old file whole") {
   CHECK(file.read() == old);
 }
 
+TEST_CASE("killed saves leave one file at most, and a save under way is left alone") {
+  const test::temporary_file file;
+  for (int i = 0; i < 4; ++i) save_past_a_limit(file, [](int) { (void)std::raise(SIGKILL); });
+  CHECK(file.files_in_folder() == 1);
+
+  lp::detail::safetensors::replacement_file other("save", file.path().parent_path() / "other");
+  lp::save(file.path(), lp::named("w", 1));
+  other.commit();
+  CHECK(file.files_in_folder() == 2);
+}
+
+TEST_CASE("no flipped bit and no zeroed tail loads as other values") {
+  const test::temporary_file file;
+  const auto saved = test::random(79).values<float>(9);
+  lp::save(file.path(), lp::named("w", saved), lp::named("steps", 3));
+  const std::string whole = file.read();
+  const std::size_t data = whole.size() - 40;
+  const auto is_refused = [&](const std::string& bytes) {
+    file.write(bytes);
+    std::vector<float> w(9);
+    int steps = 0;
+    const bool threw = test::error_of([&] {
+                         lp::load(file.path(), lp::named("w", w), lp::named("steps", steps));
+                       }) != "nothing was thrown";
+    REQUIRE((threw ? w == std::vector<float>(9) && steps == 0 : w == saved && steps == 3));
+    return threw;
+  };
+  for (std::size_t bit = 0; bit < 8 * whole.size(); ++bit) {
+    std::string bytes = whole;
+    bytes[bit / 8] = static_cast<char>(bytes[bit / 8] ^ (1 << bit % 8));
+    REQUIRE((is_refused(bytes) || bit / 8 < data));
+  }
+  CHECK(is_refused(whole.substr(0, data + 20) + std::string(20, '\0')));
+
+  // A damaged name must not pass for a tensor that is missing, and may start afresh.
+  std::string renamed = whole;
+  renamed[whole.rfind("\"steps\"") + 1] = 'r';
+  file.write(renamed);
+  std::vector<float> w(9);
+  CHECK_REFUSED("the header is damaged: 'rteps'", lp::load(file.path(), lp::named("w", w)));
+}
+
+TEST_CASE("a value that its target cannot hold is refused") {
+  const test::temporary_file file;
+  const auto refuses = [&](auto stored, auto target) {
+    lp::save(file.path(), lp::named("w", stored));
+    CHECK_REFUSED("'w' holds a value that is out of range",
+                  lp::load(file.path(), lp::named("w", target)));
+  };
+  refuses(1e6F, lp::half());
+  refuses(-1e300, 0.0F);
+  refuses(3.4e38F, lp::bfloat16());
+  refuses(lp::half(500), lp::float8_e4m3fn());
+  refuses(test::infinity, lp::float8_e4m3fn());
+
+  lp::half kept{};
+  lp::load(file.path(), lp::named("w", kept));
+  CHECK(kept == test::infinity);
+}
+
+TEST_CASE("two stored tensors go into one array only where they agree") {
+  const test::temporary_file file;
+  std::vector<float> whole = test::random(80).values<float>(100'000);
+  std::vector<double> tail(whole.begin() + 7, whole.end());
+  std::vector<float> w(whole.size());
+  const auto load = [&] {
+    lp::save(file.path(), lp::named("whole", whole), lp::named("tail", tail));
+    lp::load(file.path(), lp::named("tail", lp::view(&w[7], tail.size())), lp::named("whole", w));
+  };
+  tail.back() += 1;
+  CHECK_REFUSED("'whole' and 'tail' differ in the file, but share their memory", load());
+  CHECK(w[0] == 0);
+  tail.back() = whole.back();
+  load();
+  CHECK((w == whole));
+}
+
 TEST_CASE("a save keeps a link and the permissions, and names a bad place") {
   namespace fs = std::filesystem;
   const test::temporary_file file;
@@ -180,6 +257,15 @@ TEST_CASE("a save keeps a link and the permissions, and names a bad place") {
   lp::save(link, lp::named("w", 1));
   CHECK(lp::list_tensors(file.path()).contains("w"));
   CHECK((fs::status(file.path()).permissions() & fs::perms::others_read) == fs::perms::none);
+
+  fs::remove(link);
+  fs::create_symlink("not yet", link);
+  lp::save(link, lp::named("w", 1));
+  CHECK((fs::is_symlink(link) && fs::is_regular_file(link.parent_path() / "not yet")));
+  fs::remove(link);
+  fs::create_symlink(link, link);
+  CHECK_REFUSED("Too many levels", lp::save(link, lp::named("w", 1)));
+
   CHECK_REFUSED("not a regular file", lp::save(link.parent_path(), lp::named("w", 1)));
   CHECK_REFUSED("No such file", lp::save(link.parent_path() / "no" / "w", lp::named("w", 1)));
 }

@@ -4,6 +4,7 @@ import os
 import subprocess
 import tempfile
 import unittest
+import zlib
 from pathlib import Path
 
 import ml_dtypes
@@ -33,6 +34,15 @@ class SafetensorsTest(unittest.TestCase):
         self.assertEqual(loaded.keys(), tensors.keys())
         for name, tensor in tensors.items():
             np.testing.assert_array_equal(loaded[name], tensor.astype(np.float32), strict=True)
+
+    def test_the_metadata_has_zlibs_checksums_and_the_format_that_transformers_wants(self):
+        draw = np.random.default_rng(2).standard_normal
+        tensors = {str(size): draw(size, np.float32) for size in (0, 1, 4, 7, 300_001)}
+        save_file(tensors, self.theirs)
+        subprocess.run([os.environ["RESAVE"], self.theirs, self.ours], check=True)
+        sums = {f"lowprec.crc32.{name}": f"{zlib.crc32(each):08x}" for name, each in tensors.items()}
+        with safe_open(self.ours, "np") as file:
+            self.assertEqual(file.metadata(), sums | {"format": "pt", "lowprec.version": "1"})
 
     def test_a_training_checkpoint_opens(self):
         with safe_open(Path(__file__).parent / "formats" / "version1.safetensors", "np") as file:

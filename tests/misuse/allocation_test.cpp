@@ -68,3 +68,19 @@ TEST_CASE("a worker that cannot get its scratch memory tells the caller") {
                            lp::view(c, 300, 300)),
                   std::bad_alloc);
 }
+
+TEST_CASE("a forward that ran out of memory has no backward") {
+  const auto x = test::filled<float>(8, 1);
+  lp::nn::gelu<lp::fp32> gelu;
+  gelu.forward(lp::view(x.data(), 2));
+  const int failures = failures_before_success([&] {
+    try {
+      gelu.forward(lp::view(x));
+    } catch (const std::bad_alloc&) {
+      test::fail_allocation(-1);
+      CHECK_REFUSED("needs a forward", gelu.backward(lp::view(x)));
+      throw;
+    }
+  });
+  CHECK(failures > 1);
+}

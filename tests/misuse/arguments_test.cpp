@@ -183,10 +183,6 @@ TEST_CASE("a negative or non-finite setting throws, and leaves the run as it was
 TEST_CASE("memory that a layer or an optimizer still needs is refused as a target") {
   auto x = test::filled<float>(9, 1);
   const auto dy = test::filled<float>(8, 1);
-  lp::nn::gelu<lp::fp32> gelu;
-  gelu.forward(lp::view(x.data(), 8));
-  CHECK_REFUSED("overlaps x", gelu.backward(lp::view(dy), lp::view(&x[1], 8)));
-
   lp::nn::linear<lp::fp32> fc("fc", 2, 1);
   fc.forward(lp::view(x.data(), 1, 2));
   const auto small = fc.backward(lp::view(dy.data(), 1, 1));

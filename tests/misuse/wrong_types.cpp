@@ -95,5 +95,9 @@ void misuse([[maybe_unused]] lp::array_view<float, 2> floats,
   lp::nn::mean_squared_error<lp::mixed_bf16>().forward(floats, floats);
 #elif CASE == 31  // prepacked for another type of executor
   lp::gemm(lp::parallel{}, halves, lp::prepack<lp::half>(cpu, halves), floats);
+#elif CASE == 32  // this policy scales the loss
+  lp::nn::cross_entropy<lp::mixed_fp16>().backward();
+#elif CASE == 33  // this policy scales the loss
+  lp::nn::mean_squared_error<lp::mixed_fp16>().backward();
 #endif
 }

@@ -46,7 +46,7 @@ TEST_CASE("cross-entropy copes with half's extremes, masks and ties") {
   logits[0] = lp::half(test::infinity);
   loss.forward(lp::view(logits, 2, 3), lp::view(labels));
   CHECK(std::isnan(loss.value()));
-  CHECK(std::isnan(test::values_of(loss.backward())[1]));
+  CHECK(std::isnan(test::values_of(loss.backward(1.0F))[1]));
 }
 
 TEST_CASE("a label out of range is refused, or on a device makes the loss NaN") {

@@ -102,3 +102,81 @@ TEST_CASE("a batch that overflows leaves no trace in statistics that are kept by
     CHECK(lp::detail::fetch(test::exec(), norm.running_mean().data()) == (value == 4 ? 2 : 0));
   }
 }
+
+TEST_CASE("a forward without a backward leaves no trace, however the layer was registered") {
+  for (const int way : {0, 1, 2, 3}) {
+    CAPTURE(way);
+    batch_norm<lp::fp32> norm("norm", 1, {.momentum = 0.5F});
+    test::optimizer<lp::fp32, lp::sgd> opt({.lr = 0});
+    if (way == 0) norm.add_to(opt);
+    if (way == 1) norm.weight().add_to(opt), norm.bias().add_to(opt, opt.add_group());
+    if (way == 2) opt.add("shift", norm.bias().values(), norm.bias().gradient());
+    const auto forward = [&](float mean) {
+      const test::vector<float> x = {mean - 1, mean + 1};
+      return norm.forward(lp::view(x, 2, 1));
+    };
+    const auto running_mean = [&] { return test::values_of(norm.running_mean())[0]; };
+    const auto y = forward(8);
+    norm.backward(y), norm.backward(y);
+    CHECK(running_mean() == (way == 3 ? 4 : 0));
+    opt.step();
+    for (int i = 0; i < 20; ++i) forward(100);
+    norm.backward(forward(8));
+    opt.step();
+    CHECK(running_mean() == 6);
+
+    forward(10), forward(12);
+    norm.keep_statistics();
+    CHECK(running_mean() == 10);
+  }
+}
+
+TEST_CASE("the norms are right over all of float's range") {
+  const auto normalized = [](auto norm, const test::vector<float>& x, lp::index_t columns) {
+    return test::values_of(norm.forward(lp::view(x, std::ssize(x) / columns, columns)));
+  };
+  using layer_norm = nn::layer_norm<lp::fp32, test::executor>;
+  for (const float value : {1000.1F, 0.3F, -1e20F, 3e38F}) {
+    const auto x = test::filled<float>(768, value);
+    CHECK(normalized(layer_norm("norm", 768), x, 768) == std::vector<float>(768));
+    CHECK(normalized(batch_norm<lp::fp32>("norm", 1), x, 1) == std::vector<float>(768));
+  }
+  for (const float size : {1e20F, 3e38F, 1e-25F, 1e-37F}) {
+    CAPTURE(size);
+    const float eps = size > 1 ? 1e-5F : 0;
+    const test::vector<float> x = {size, -size};
+    const std::vector<float> expected = {1, -1};
+    CHECK(test::largest_difference(normalized(layer_norm("norm", 2, {eps}), x, 2), expected) <
+          1e-6);
+    CHECK(test::largest_difference(normalized(batch_norm<lp::fp32>("norm", 1, {eps}), x, 1),
+                                   expected) < 1e-6);
+  }
+
+  // Scaling the input divides its gradient by as much.
+  const auto gradient = [](float size) {
+    layer_norm norm("norm", 3, {0});
+    const test::vector<float> x = {size, 2 * size, -4 * size};
+    const test::vector<float> dy = {size, 0, 0};
+    norm.forward(lp::view(x, 1, 3));
+    return test::values_of(norm.backward(lp::view(dy, 1, 3)));
+  };
+  CHECK(test::largest_difference(gradient(0x1p80F), gradient(1)) < 1e-6);
+}
+
+TEST_CASE("an outlier does not spoil a batch's variance, wherever it lies") {
+  constexpr std::size_t size = 100'000;
+  for (const std::size_t place : {0U, 64U, 77U}) {
+    test::vector<float> x;
+    for (std::size_t i = 0; i < size; ++i)
+      x.push_back(i == place ? 100 : (i % 2 == 0 ? 0.1F : -0.1F));
+    const double mean = std::accumulate(x.begin(), x.end(), 0.0) / size;
+    double squares = 0;
+    for (const double each : x) squares += (each - mean) * (each - mean);
+
+    batch_norm<lp::fp32> norm("norm", 1, {.momentum = 1});
+    norm.forward(lp::view(x, size, 1));
+    norm.keep_statistics();
+    CHECK(test::values_of(norm.running_variance())[0] / (squares / (size - 1)) ==
+          doctest::Approx(1).epsilon(1e-4));
+  }
+}

@@ -98,5 +98,5 @@ TEST_CASE_TEMPLATE("an embedding, a residual and the squared error agree with Py
   nn::mean_squared_error<P, test::executor> loss(test::exec());
   const auto targets = ripples<float>(5, 12, 1);
   loss.forward(lp::view(x, 3, 4), lp::view(targets, 3, 4));
-  check_results<P>("mean_squared_error", {{loss.value()}, values_of(loss.backward())});
+  check_results<P>("mean_squared_error", {{loss.value()}, values_of(loss.backward(1.0F))});
 }

@@ -170,3 +170,18 @@ TEST_CASE("each thread has a stream of noise, which a seed restarts") {
   CHECK(on_threads[0] != on_threads[1]);
   CHECK(on_threads[2] == first);
 }
+
+TEST_CASE_TEMPLATE("complex products and quotients do not overflow on their way", T, lp::half,
+                   lp::rounded<lp::half>) {
+  const auto number = [](double real, double imaginary) {
+    return std::complex<T>(T(real), T(imaginary));
+  };
+  for (const double size : {100.0, 0x1p-16}) {
+    std::complex<T> z = number(3 * size, 4 * size);
+    CHECK((z / z == number(1, 0)));
+    CHECK((T(25 * size) / z == number(3, -4)));
+    z /= number(0, size);
+    CHECK((z == number(4, -3)));
+  }
+  CHECK((number(260, 100) * number(260, 100) == number(57600, 52000)));
+}

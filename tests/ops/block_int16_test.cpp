@@ -90,3 +90,42 @@ TEST_CASE("block_int16 carries what is not finite to its row or column, and no f
     }
   }
 }
+
+TEST_CASE(
+    "block_int16 stays within 0.5% where one operand's outliers meet the other's small steps") {
+  struct imbalance {
+    lp::index_t every;  // so many steps
+    float factor;       // on A, and its inverse on B
+    lp::index_t rows;   // of A that have it
+  };
+  constexpr lp::index_t m = 200;
+  constexpr lp::index_t n = 150;
+  constexpr lp::index_t depth = 300;
+  for (const auto [every, factor, rows] : {imbalance{256, 3000, m},
+                                           {256, 1 / 3000.0F, m},
+                                           {256, 3000, 1},
+                                           {256, 100, m},
+                                           {2, 1000, m},
+                                           {16, 300, 60}}) {
+    test::random draw(83);
+    auto a = draw.values<lp::half>(m * depth);
+    auto b = draw.values<lp::half>(depth * n);
+    for (lp::index_t k = 5 % every; k < depth; k += every) {
+      for (lp::index_t i = 0; i < rows; ++i) a.begin()[i * depth + k] *= lp::half(factor);
+      for (lp::index_t j = 0; j < n; ++j) b.begin()[k * n + j] /= lp::half(factor);
+    }
+    auto c = test::filled<lp::half>(m * n, 0);
+    lp::gemm<lp::block_int16>(test::exec(), lp::view(a, m, depth), lp::view(b, depth, n),
+                              lp::view(c, m, n));
+    double errors = 0;
+    double squares = 0;
+    for (lp::index_t i = 0; i < rows * n; ++i) {
+      double sum = 0;
+      for (lp::index_t k = 0; k < depth; ++k)
+        sum += double{a.begin()[i / n * depth + k]} * double{b.begin()[k * n + i % n]};
+      errors += std::pow(sum - double{c.begin()[i]}, 2);
+      squares += sum * sum;
+    }
+    CHECK(std::sqrt(errors / squares) < 0.005);
+  }
+}

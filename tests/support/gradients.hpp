@@ -88,6 +88,7 @@ void check_gradients(Layer layer, const index_t (&shape)[Rank], float spread = 1
   CHECK(std::ranges::equal(sum, dx, [slack](float added, float alone) {
     return std::abs(added - (alone + 1)) <= slack;
   }));
+  forward();
   CHECK(layer.backward(dy, {.input = nn::write::skip}).size() == 0);
 }
 

@@ -1,4 +1,4 @@
-// A net with one of every layer, which learns to tell stripes across from stripes down.
+// A convolutional net, which learns to tell stripes across from stripes down.
 #pragma once
 
 #include <vector>

@@ -125,3 +125,16 @@ TEST_CASE("add refuses a tensor that would be updated wrongly, and keeps nothing
   opt.add("v", lp::view(w), lp::view(g));
   CHECK(opt.parameters() == 12);
 }
+
+TEST_CASE("statistics get their table once, in the next step") {
+  constexpr std::size_t count = 300;
+  auto kept = test::filled<float>(count, 0);
+  auto proposed = test::filled<float>(count, 1);
+  test::optimizer<lp::fp32, lp::sgd> opt;
+  const std::size_t before = lp::buffers_in_use().bytes;
+  for (std::size_t i = 0; i < count; ++i)
+    opt.add_statistics(std::to_string(i), lp::view(&kept[i], 1), lp::view(&proposed[i], 1));
+  CHECK(lp::buffers_in_use().bytes == before);
+  opt.step();
+  CHECK(test::same_numbers(kept, test::filled<float>(count, 1)));
+}

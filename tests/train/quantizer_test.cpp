@@ -33,12 +33,21 @@ class recipe_probe {
 
 TEST_CASE("a delayed scale fits the first tensor, then the largest of its history") {
   recipe_probe<lp::fp8_delayed> scale_for({.history = 2});
-  CHECK(scale_for(448 * 1024) == 1024);
+  CHECK(scale_for(448 * 16) == 16);
   CHECK(scale_for.last_value() == 448);
-  CHECK(scale_for(448 * 4) == 1024);
-  CHECK(scale_for(448) == 1024);
+  CHECK(scale_for(448 * 4) == 16);
+  CHECK(scale_for(448) == 16);
   CHECK(scale_for(448) == 4);
   CHECK(scale_for(448) == 1);
+  CHECK(scale_for.clamped() == 0);
+}
+
+TEST_CASE("a tensor far below its history takes its own scale, and the history stays") {
+  recipe_probe<lp::fp8_delayed> scale_for({});
+  CHECK(scale_for(448 * 32) == 32);
+  CHECK(scale_for(448) == 1);
+  CHECK(scale_for.last_value() == 448);
+  CHECK(scale_for(448 * 32) == 32);
   CHECK(scale_for.clamped() == 0);
 }
 
@@ -62,8 +71,8 @@ TEST_CASE("a bad amax, and evaluation, leave a delayed scale as it is") {
     CHECK(scale_for(bad) == 2);
     CHECK(std::isfinite(scale_for.last_value()) == std::isfinite(bad));
   }
-  CHECK(scale_for(1, lp::phase::evaluation) == 2);
-  CHECK(scale_for(9 * 0x1p-126F) == 2);
+  CHECK(scale_for(100, lp::phase::evaluation) == 2);
+  CHECK(scale_for(60) == 2);
   CHECK(scale_for(9 * 0x1p-126F) == 0x1p-126F);
   CHECK(scale_for.last_value() == 9);
 }

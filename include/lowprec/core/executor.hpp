@@ -5,6 +5,8 @@
 
 #if defined(_OPENMP)
 #include <omp.h>
+
+#include "lowprec/core/fork.hpp"
 #endif
 
 #include "lowprec/core/error.hpp"
@@ -47,7 +49,8 @@ inline namespace with_openmp {
 inline namespace without_openmp {
 #endif
 
-/// OpenMP's threads, or the calling thread in a build without OpenMP.
+/// OpenMP's threads, or the calling thread: in a build without OpenMP, and in a fork of a process
+/// that had threads.
 struct parallel {
   extent threads = 0;  ///< 0 for OpenMP's default: all cores, or OMP_NUM_THREADS.
 
@@ -57,6 +60,7 @@ struct parallel {
       detail::fail("parallel", "threads must be from 0 to ", most, ", not ", threads);
     }
 #if defined(_OPENMP)
+    if (detail::lost_threads_in_fork) return 1;
     return threads == 0 ? omp_get_max_threads() : static_cast<int>(threads);
 #else
     return 1;

@@ -7,6 +7,7 @@
 #include <cstring>
 #include <functional>
 #include <map>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <type_traits>
@@ -15,6 +16,7 @@
 
 #include "lowprec/core/buffer.hpp"
 #include "lowprec/core/executor.hpp"
+#include "lowprec/core/tracked.hpp"
 #include "lowprec/core/view.hpp"
 
 namespace lowprec {
@@ -85,6 +87,8 @@ struct state_entry {
   bool resets_for_another_shape = false;
   // Whether a file's value, already in this entry's type, may be loaded.
   bool (*admits)(const void* value) = nullptr;
+  bool is_converted = false;   // `data` holds it in another form
+  bool holds_filters = false;  // K, R, S, C, which PyTorch stores as K, C, R, S
 
   template <class T, class Exec>
   static state_entry of(std::string name, const Exec& exec, T* data,
@@ -108,19 +112,21 @@ struct state_entry {
   template <class T, class Exec, class Convert>
   static state_entry converted(std::string name, const Exec& exec, const void* data,
                                std::vector<index_t> shape, const Convert& convert) {
-    return {std::move(name),
-            kind_of<T>(),
-            std::move(shape),
-            data,
-            [=](index_t first, index_t count, void* piece) {
-              buffer<T, Exec> staged(count, exec);
-              convert(first, count, nullptr, staged.data());
-              staged.copy_to(static_cast<T*>(piece), count);
-            },
-            [=](index_t first, index_t count, const void* piece) {
-              const auto staged = copied(exec, static_cast<const T*>(piece), count);
-              convert(first, count, staged.data(), nullptr);
-            }};
+    state_entry entry{std::move(name),
+                      kind_of<T>(),
+                      std::move(shape),
+                      data,
+                      [=](index_t first, index_t count, void* piece) {
+                        buffer<T, Exec> staged(count, exec);
+                        convert(first, count, nullptr, staged.data());
+                        staged.copy_to(static_cast<T*>(piece), count);
+                      },
+                      [=](index_t first, index_t count, const void* piece) {
+                        const auto staged = copied(exec, static_cast<const T*>(piece), count);
+                        convert(first, count, staged.data(), nullptr);
+                      }};
+    entry.is_converted = true;
+    return entry;
   }
 
   index_t size() const {
@@ -135,6 +141,12 @@ struct state_entry {
     for (index_t first = 0; first < size; first += piece_length) {
       f(first, smaller(size - first, piece_length));
     }
+  }
+
+  state_entry laid_out_as(const void* weights) && {
+    const shared_record owner = record_of(weights);
+    holds_filters = shape.size() == 4 && owner && owner->holds_filters;
+    return std::move(*this);
   }
 
   state_entry or_from(std::string other_name) && {
@@ -184,6 +196,8 @@ struct state_table {
   std::function<const std::vector<index_t>*(const std::string&)> look_up = [](const std::string&) {
     return nullptr;
   };
+  // Its value, if it is one float.
+  std::function<std::optional<float>(const std::string&)> read_float;
   std::string prefix;
   std::vector<state_entry> entries;
   std::map<std::string, std::size_t> places;
@@ -207,6 +221,9 @@ struct state_table {
     return look_up(prefix + name);
   }
   bool is_in_file(const std::string& name) const { return shape_in_file(name) != nullptr; }
+  std::optional<float> float_in_file(const std::string& name) const {
+    return read_float(prefix + name);
+  }
 
   std::string_view operation() const { return is_loading ? "load" : "save"; }
 
@@ -216,16 +233,21 @@ struct state_table {
     if (!entry.stand_in.empty()) entry.stand_in.insert(0, prefix);
     const auto [place, is_new] = places.emplace(entry.name, entries.size());
     if (is_new) return entries.push_back(std::move(entry));
-    const state_entry& known = entries[place->second];
+    state_entry& known = entries[place->second];
     if (known.data != entry.data || known.kind != entry.kind || known.shape != entry.shape) {
       fail(operation(), "two different arrays are named '", entry.name,
            "'; give their owners prefixes with lp::named");
     }
+    if (!entry.reset) known.reset = nullptr;
   }
 
   template <class T, class Exec>
   void add_weights(const std::string& name, const Exec& exec, T* data, std::vector<index_t> shape) {
-    add(state_entry::of(name, exec, data, std::move(shape)).or_from(name + "@master"));
+    add(state_entry::of(name, exec, data, std::move(shape))
+            .or_from(name + "@master")
+            .laid_out_as(data));
+    if (const shared_record owner = record_of(data))
+      after_loading.emplace_back([owner] { ++owner->version; });
   }
 };
 

@@ -18,7 +18,7 @@ inline namespace without_cublaslt {
 #endif
 
 /// The ranks of a blocking communicator, which stays the caller's, with a thread or a process for
-/// each. Work goes on the optimizer's stream, and a step does not wait for it.
+/// each. Work goes on the optimizer's stream.
 class nccl {
  public:
   nccl(ncclComm_t communicator, const gpu& exec) : communicator_(communicator), exec_(exec) {
@@ -29,6 +29,12 @@ class nccl {
   int rank() const { return rank_; }
   int size() const { return size_; }
   const gpu& executor() const { return exec_; }
+
+  bool is_capturing() const {
+    cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+    detail::cuda::check("cudaStreamIsCapturing", cudaStreamIsCapturing(exec_.stream(), &status));
+    return status != cudaStreamCaptureStatusNone;
+  }
 
   void all_to_all(const void* sent, void* received, std::size_t bytes) const {
     check("ncclGroupStart", ncclGroupStart());

@@ -23,36 +23,40 @@ class affine_layer : public layer<affine_layer<Products, P, Exec>, P, Exec> {
   using base = layer<affine_layer, P, Exec>;
   friend base;
   static constexpr std::size_t rank = Products::rank;
+  using factors_type = factors<typename P::matmul, P, rank, Exec>;
 
  public:
   using typename base::activation;
 
-  /// The result is valid until the next forward. `x` must stay as it is until the backward, unless
-  /// the products run in fp8.
+  /// The result is valid until the next forward.
   template <class X>
   array_view<const activation, rank> forward(const array_view<X, rank>& x,
                                              phase now = phase::training) {
     index_t shape[rank];
-    products_.output_shape(this->name(), x, weight_.values(), shape);
-    const auto y = this->begin_forward(x, shape);
-    const array_view<const activation, rank> input = x;
-    const optional_bias<typename P::weight> epilogue{bias_.values()};
+    products_.output_shape(this->name(), x, weights(), shape);
+    const auto y = this->begin_forward(x, shape, now);
+    const optional_bias<typename P::weight> epilogue{std::as_const(bias_).values()};
     phase_ = now;
     ran_frozen_ = frozen_ && now != phase::calibration;
     if (now == phase::calibration) {
       map(this->executor(), x.size(), measure_body<activation>{x.data(), input_range_.data()});
     }
     if (ran_frozen_) {
-      frozen_->forward(input, y, epilogue);
+      if (weight_.may_differ_from(frozen_weights_)) frozen_->quantize_weights(weights());
+      frozen_weights_ = weight_.stamp();
+      frozen_->forward(x, y, epilogue);
     } else {
+      this->saved().watch_weights(weight_.stamp());
+      array_view<const activation, rank> input = x;
+      if constexpr (!factors_type::copies_input) input = this->save_input(x);
       products_.forward(this->executor(), factors_.input(input, now),
-                        factors_.weights(std::as_const(weight_).values(), now), y, epilogue);
+                        factors_.weights(weights(), now), y, epilogue);
     }
-    return y;
+    return this->end_forward(y);
   }
 
-  /// From now on the forward pass runs in e4m3, with the weights as they are now and the range that
-  /// the inputs had in `phase::calibration`.
+  /// From now on the forward pass runs in e4m3, with the range that the inputs had in
+  /// `phase::calibration`.
   void freeze_to_fp8() {
     const float range = fetch(this->executor(), input_range_.data());
     if (lane::to_bits(range) == 0) {
@@ -61,7 +65,8 @@ class affine_layer : public layer<affine_layer<Products, P, Exec>, P, Exec> {
           "freeze_to_fp8 needs a forward in phase::calibration with an input that is not all zero");
     }
     frozen_ = std::make_unique<frozen_products<Products, P, Exec>>(
-        products_, weight_.values(), fitted_scale<float8_e4m3fn>(range, margin_), this->executor());
+        products_, weights(), fitted_scale<float8_e4m3fn>(range, margin_), this->executor());
+    frozen_weights_ = weight_.stamp();
   }
 
   /// Undoes `freeze_to_fp8`, and forgets the calibration.
@@ -112,13 +117,15 @@ class affine_layer : public layer<affine_layer<Products, P, Exec>, P, Exec> {
         factors_(checked(name, settings.fp8), exec),
         margin_(settings.fp8.margin),
         input_range_(1, exec) {
-    const index_t fan_in = weight_.values().size() / shape[0];
+    const index_t fan_in = weights().size() / shape[0];
     const float bound = 1 / std::sqrt(static_cast<float>(fan_in));
+    weight_.record().holds_filters = rank == 4;
     weight_.fill_uniform(bound, settings.seed);
     bias_.fill_uniform(bound, settings.seed);
   }
 
  private:
+  array_view<const typename P::weight, rank> weights() const { return weight_.values(); }
   bool has_bias() const { return bias_.values().size() > 0; }
 
   void propagate(const array_view<const activation, rank>& dy,
@@ -141,7 +148,6 @@ class affine_layer : public layer<affine_layer<Products, P, Exec>, P, Exec> {
       products_.backward_weights(exec, factors_.saved_input(), factors_.gradient_for_weights(),
                                  weight_.gradient(), as_asked(options.weight));
     }
-    // Last, because dx may be the memory of the input.
     if (options.input != nn::write::skip) {
       products_.backward_data(exec, factors_.gradient_for_input(), factors_.saved_weights(), dx,
                               as_asked(options.input));
@@ -152,12 +158,13 @@ class affine_layer : public layer<affine_layer<Products, P, Exec>, P, Exec> {
   nn::parameter<P, rank, Exec> weight_;
   nn::parameter<P, 1, Exec> bias_;
   buffer<activation, Exec> one_;
-  factors<typename P::matmul, P, rank, Exec> factors_;
+  factors_type factors_;
   phase phase_ = phase::training;
 
   index_t margin_;
   buffer<float, Exec> input_range_;
   std::unique_ptr<frozen_pass<P, rank>> frozen_;
+  version_stamp frozen_weights_;
   bool ran_frozen_ = false;
 };
 

@@ -28,7 +28,7 @@ class causal_attention : public detail::layer<causal_attention<P, Exec>, P, Exec
         score_gradients_(0, exec) {}
 
   /// `x` has a row for each position of some sequences of `length`. A row is the query, the key and
-  /// the value, each of them head after head. It must stay as it is until the backward. The result
+  /// the value, each of them head after head. The result
   /// is a third as wide, and valid until the next forward.
   template <class X>
   array_view<const activation, 2> forward(const array_view<X, 2>& x, extent length) {
@@ -38,7 +38,7 @@ class causal_attention : public detail::layer<causal_attention<P, Exec>, P, Exec
                    length, " rows, and 3 equal parts for each of ", heads_, " heads");
     }
     const auto y = this->begin_forward(x, {x.extent(0), x.extent(1) / 3});
-    x_ = x;
+    x_ = this->save_input(x);
     length_ = length;
     weights_.shaped({heads_, x.extent(0), length_});
 
@@ -51,7 +51,7 @@ class causal_attention : public detail::layer<causal_attention<P, Exec>, P, Exec
                                                                length_, true});
       gemm(exec, part.weights, part.of(x_, value), part.of(y));
     });
-    return y;
+    return this->end_forward(y);
   }
 
  private:
@@ -98,7 +98,6 @@ class causal_attention : public detail::layer<causal_attention<P, Exec>, P, Exec
   void propagate(const array_view<const activation, 2>& dy, const array_view<activation, 2>& dx,
                  const backward_options& options) {
     if (options.input == write::skip) return;
-    detail::check_apart(this->name(), "dx", dx, "x", x_);
     const Exec& exec = this->executor();
     const axpby as_asked{.beta = options.input == write::add ? 1.0F : 0.0F};
     for_each_slice([&](const slice& part) {

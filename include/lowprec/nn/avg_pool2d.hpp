@@ -80,7 +80,7 @@ class avg_pool2d : public detail::layer<avg_pool2d<P, Exec>, P, Exec> {
         x, {x.extent(0), pool.down.positions, pool.across.positions, pool.channels});
     pool_ = pool;
     average(x, y, false, false);
-    return y;
+    return this->end_forward(y);
   }
 
  private:

@@ -15,12 +15,15 @@ struct channel_arrays {
   enum name {
     kept_mean,
     kept_variance,
-    proposed_mean,
+    proposed_mean,  // what the next applied step keeps: passes that had a backward
     proposed_variance,
-    mean,     // this and the next two as the latest forward used them
-    inverse,  // of the deviation
-    factor,   // that times the gain
-    on_mean,  // what the gradient owes to the batch's mean, and to its deviation
+    pending_mean,  // those, and the training forwards since the last backward
+    pending_variance,
+    batch_variance,  // unbiased
+    mean,            // this and the next two as the latest forward used them
+    inverse,         // of the deviation
+    factor,          // that times the gain
+    on_mean,         // what the gradient owes to the batch's mean, and to its deviation
     on_deviation,
     count
   };
@@ -31,8 +34,13 @@ struct channel_arrays {
   LOWPREC_HOST_DEVICE float* operator[](name which) const { return first + which * channels; }
 };
 
-// Sums about the first row, because squares about zero would cancel where the mean is large. In
-// evaluation it is given no rows.
+LOWPREC_HOST_DEVICE inline float moving_average(float running, float sample, float momentum) {
+  return (1 - momentum) * running + momentum * sample;
+}
+
+// Squares about zero would cancel where the mean is large, and about any one row where that is an
+// outlier. So floats sum each band about its own first row, and doubles move those sums to a common
+// one. In evaluation it is given no rows.
 template <class T>
 struct batch_statistics_sums {
   using array = channel_arrays::name;
@@ -43,32 +51,57 @@ struct batch_statistics_sums {
   index_t rows;
   float eps;
   float momentum;
+  bool has_pending;
 
   template <class Cursor, class Lane>
   LOWPREC_LANEWISE void add(const Cursor& at, index_t row, Lane& sum, Lane& squares) const {
-    const Lane apart = at.load(x + row * of.channels) - at.load(x);
+    const index_t pivot = row & -band_rows;
+    const Lane apart = at.load(x + row * of.channels) - at.load(x + pivot * of.channels);
     sum = sum + apart;
     squares = lane::mul_add(apart, apart, squares);
   }
 
+  LOWPREC_HOST_DEVICE double element(index_t row, index_t channel) const {
+    return double{float{x[row * of.channels + channel]}};
+  }
+
+  LOWPREC_HOST_DEVICE sum_pair widen(index_t channel, index_t band, float sum,
+                                     float squares) const {
+    const index_t first = band * band_rows;
+    const index_t count = smaller(rows - first, band_rows);
+    if (squares_are_in_range(squares, eps)) {
+      const double shift = element(first, channel) - element(0, channel);
+      const double shifted = double{sum} + static_cast<double>(count) * shift;
+      return {shifted, double{squares} + shift * (double{sum} + shifted)};
+    }
+    sum_pair again;
+    for (index_t row = first; row < first + count; ++row) {
+      const double apart = element(row, channel) - element(0, channel);
+      again = again + sum_pair{apart, apart * apart};
+    }
+    return again;
+  }
+
   LOWPREC_HOST_DEVICE void finish(index_t channel, double sum, double squares) const {
     float mean = of[array::kept_mean][channel];
-    float variance = of[array::kept_variance][channel];
+    double variance = of[array::kept_variance][channel];
     if (rows > 0) {
       const auto n = static_cast<double>(rows);
       const double spread = squares - sum * sum / n;
-      mean = static_cast<float>(double{float{x[channel]}} + sum / n);
-      variance = static_cast<float>(spread < 0 ? 0 : spread / n);
-      propose(of[array::proposed_mean][channel], mean);
-      propose(of[array::proposed_variance][channel], variance * static_cast<float>(n / (n - 1)));
+      mean = static_cast<float>(element(0, channel) + sum / n);
+      variance = spread < 0 ? 0 : spread / n;
+      of[array::batch_variance][channel] = static_cast<float>(variance * n / (n - 1));
+      const auto advance = [&](array pending, array proposed, float sample) {
+        of[pending][channel] =
+            moving_average(of[has_pending ? pending : proposed][channel], sample, momentum);
+      };
+      advance(array::pending_mean, array::proposed_mean, mean);
+      advance(array::pending_variance, array::proposed_variance,
+              of[array::batch_variance][channel]);
     }
     of[array::mean][channel] = mean;
     of[array::inverse][channel] = inverse_deviation(variance, eps);
-    of[array::factor][channel] = inverse_deviation(variance, eps) * gain[channel];
-  }
-
-  LOWPREC_HOST_DEVICE void propose(float& running, float sample) const {
-    running = (1 - momentum) * running + momentum * sample;
+    of[array::factor][channel] = of[array::inverse][channel] * gain[channel];
   }
 };
 
@@ -79,7 +112,8 @@ struct batch_gradient_sums {
   const T* x;
   const T* dy;
   channel_arrays of;
-  float share;  // of one row in the statistics
+  float share;     // of one row in the statistics
+  float momentum;  // 0 unless this backward proposes its batch's statistics
   gradient_target<float> gain;
   gradient_target<float> bias;
 
@@ -98,6 +132,12 @@ struct batch_gradient_sums {
     bias.put_one(channel, static_cast<float>(sum));
     of[array::on_mean][channel] = static_cast<float>(sum) * share;
     of[array::on_deviation][channel] = of_gain * inverse * share;
+    if (momentum == 0) return;
+    const auto propose = [&](array running, array sample) {
+      of[running][channel] = moving_average(of[running][channel], of[sample][channel], momentum);
+    };
+    propose(array::proposed_mean, array::mean);
+    propose(array::proposed_variance, array::batch_variance);
   }
 };
 
@@ -158,15 +198,17 @@ class batch_norm : public detail::norm_layer<batch_norm<P, Exec>, P, Exec> {
 
   batch_norm(const std::string& name, extent channels, const batch_norm_settings& settings = {},
              const Exec& exec = {})
-      : base(name, channels, settings.eps, exec), momentum_(settings.momentum), arrays_(0, exec) {
+      : base(name, channels, settings.eps, exec), momentum_(settings.momentum), arrays_(exec) {
     detail::check_range(name, "momentum", momentum_, momentum_ >= 0 && momentum_ <= 1,
                         "from 0 to 1");
-    of_ = {arrays_.shaped({array::count, channels}).data(), channels};
+    of_ = {arrays_.for_writing({array::count, channels}).data(), channels};
     fill(exec, whole(array::kept_variance), 1);
     fill(exec, whole(array::proposed_variance), 1);
+    for (auto* parameter : {&this->weight(), &this->bias()})
+      parameter->record().statistics = {statistic(0), statistic(1)};
   }
 
-  /// The result is valid until the next forward. `x` must stay as it is until the backward.
+  /// The result is valid until the next forward.
   template <class X, std::size_t Rank>
   array_view<const activation, Rank> forward(const array_view<X, Rank>& x,
                                              phase now = phase::training) {
@@ -176,30 +218,38 @@ class batch_norm : public detail::norm_layer<batch_norm<P, Exec>, P, Exec> {
                    "training needs more than one value in each channel, but x has shape ",
                    detail::shape_text(x));
     }
-    const auto y = this->begin_forward(x, x.shape());
-    x_ = x.data();
+    const auto y = this->begin_forward(x, x.shape(), now);
+    this->saved().watch_weights(this->weight().stamp());
+    x_ = this->save_input(x).data();
     measured_rows_ = now == phase::training ? rows : 0;
     this->sum_columns(measured_rows_, detail::batch_statistics_sums<activation>{
                                           x_, of_, this->weight().values().data(), measured_rows_,
-                                          this->eps(), momentum_});
+                                          this->eps(), momentum_, has_pending_});
+    has_pending_ = has_pending_ || measured_rows_ > 0;
     normalize<false>(rows, nullptr, {y.data(), false});
-    return y;
+    return this->end_forward(y);
   }
 
-  /// Also registers the running statistics, which change only when that optimizer applies a step.
+  /// Also registers the running statistics, which then change when that optimizer applies a step.
   template <class Optimizer, class... Group>
   void add_to(Optimizer& optimizer, Group... group) {
-    base::add_to(optimizer, group...);
     for_each_statistic([&](const std::string& name, const detail::running_statistic& each) {
       optimizer.add_statistics(name, view(each.kept, each.size), view(each.proposed, each.size));
     });
+    base::add_to(optimizer, group...);
   }
 
-  /// Makes the training passes since the last step count, in a loop with another optimizer or none.
+  /// Makes all training passes so far count now, the latest ones that had no backward included.
   void keep_statistics() {
-    for_each_statistic([&](const std::string& /*name*/, const detail::running_statistic& each) {
-      detail::launch(this->executor(), 1, each.size, detail::keep_kernel{each});
-    });
+    for (const int i : {0, 1}) {
+      float* const proposed = statistic(i).proposed.data();
+      const float* const latest =
+          has_pending_ ? of_[array::pending_mean] + i * of_.channels : proposed;
+      detail::launch(
+          this->executor(), 1, of_.channels,
+          detail::keep_kernel{{statistic(i).kept.data(), proposed, of_.channels}, latest});
+    }
+    has_pending_ = false;
   }
 
   array_view<const float, 1> running_mean() const { return whole(array::kept_mean); }
@@ -210,18 +260,22 @@ class batch_norm : public detail::norm_layer<batch_norm<P, Exec>, P, Exec> {
     for_each_statistic([&](const std::string& name, const detail::running_statistic& each) {
       each.list_state(state.table(), this->executor(), name);
     });
+    state.table().after_loading.emplace_back([this] { has_pending_ = false; });
   }
 
  private:
   array_view<float, 1> whole(array which) const { return view(of_[which], of_.channels); }
 
-  // Under PyTorch's names.
+  // The mean and then the variance, under PyTorch's names.
+  detail::attached_statistic statistic(int i) const {
+    if (i == 0) return {".running_mean", whole(array::kept_mean), whole(array::proposed_mean)};
+    return {".running_var", whole(array::kept_variance), whole(array::proposed_variance)};
+  }
+
   template <class F>
   void for_each_statistic(const F& f) const {
-    f(this->name() + ".running_mean",
-      {of_[array::kept_mean], of_[array::proposed_mean], of_.channels});
-    f(this->name() + ".running_var",
-      {of_[array::kept_variance], of_[array::proposed_variance], of_.channels});
+    for (const auto& [suffix, kept, proposed] : {statistic(0), statistic(1)})
+      f(this->name() + suffix, {kept.data(), proposed.data(), of_.channels});
   }
 
   template <bool Backward>
@@ -234,21 +288,25 @@ class batch_norm : public detail::norm_layer<batch_norm<P, Exec>, P, Exec> {
   }
 
   void propagate(const auto& dy, const auto& dx, const backward_options& options) {
-    this->check_beside_input(dx, x_, options);
     const index_t rows = detail::row_shape::of(dy).rows;
     const float share = measured_rows_ > 0 ? 1 / static_cast<float>(measured_rows_) : 0;
-    this->sum_columns(rows, detail::batch_gradient_sums<activation>{x_, dy.data(), of_, share,
-                                                                    this->weight_target(options),
-                                                                    this->bias_target(options)});
+    const bool proposes = measured_rows_ > 0 && this->saved().is_waiting();
+    this->sum_columns(rows, detail::batch_gradient_sums<activation>{
+                                x_, dy.data(), of_, share, proposes ? momentum_ : 0,
+                                this->weight_target(options), this->bias_target(options)});
+    if (proposes) has_pending_ = false;
+    // With no optimizer of ours, no step will settle them.
+    if (proposes && arrays_.record()->optimizers == 0) keep_statistics();
     if (options.input == write::skip) return;
     normalize<true>(rows, dy.data(), {dx.data(), options.input == write::add});
   }
 
   float momentum_;
-  buffer<float, Exec> arrays_;
+  detail::tracked_buffer<float, Exec> arrays_;
   detail::channel_arrays of_{};
   const activation* x_ = nullptr;
   index_t measured_rows_ = 0;
+  bool has_pending_ = false;
 };
 
 }  // namespace nn

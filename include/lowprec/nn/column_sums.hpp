@@ -1,7 +1,8 @@
 // Two sums down each column of a matrix, in pieces that its shape alone fixes.
 //
 // A job has `add(at, row, first, second)`, which adds a row's terms for the columns of `at` to two
-// lanes, and `finish(column, first, second)`, which is given that column's totals.
+// lanes, and `finish(column, first, second)`, which is given that column's totals. It may have
+// `widen(column, band, first, second)`, which makes a band's sums into what the totals add up.
 #pragma once
 
 #include "lowprec/core/buffer.hpp"
@@ -56,7 +57,11 @@ struct column_totals_kernel {
     sum_pair share;
     team.each_index(ceil_div(shape.rows, band_rows), [&](index_t band) LOWPREC_INLINE {
       const float* const part = parts + 2 * band * shape.columns + column;
-      share = share + sum_pair{double{part[0]}, double{part[shape.columns]}};
+      if constexpr (requires { &Job::widen; }) {
+        share = share + job.widen(column, band, part[0], part[shape.columns]);
+      } else {
+        share = share + sum_pair{double{part[0]}, double{part[shape.columns]}};
+      }
     });
     const sum_pair total = team.reduce(share, plus{});
     if (team.leads()) job.finish(column, total.first, total.second);

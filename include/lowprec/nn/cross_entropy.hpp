@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "lowprec/core/buffer.hpp"
+#include "lowprec/nn/loss.hpp"
 #include "lowprec/nn/softmax_rows.hpp"
 #include "lowprec/ops/checks.hpp"
 #include "lowprec/ops/launch.hpp"
@@ -103,17 +104,17 @@ namespace nn {
 
 /// The mean over rows of `-log(softmax(logits)[label])`.
 template <class P, class Exec = parallel>
-class cross_entropy {
-  static_assert(detail::check_precision<P>());
+class cross_entropy : public detail::loss_function<cross_entropy<P, Exec>, P, Exec> {
+  using base = detail::loss_function<cross_entropy, P, Exec>;
+  friend base;
 
  public:
-  using activation = typename P::activation;
+  using typename base::activation;
 
   explicit cross_entropy(const Exec& exec = {})
-      : rows_(0, exec), summary_(1, exec), gradient_(0, exec) {}
+      : base(exec), rows_(0, exec), summary_(1, exec), gradient_(0, exec) {}
 
-  /// `logits` has shape {rows, classes} and must stay as it is until the backward. `labels` holds
-  /// one integer for each row.
+  /// `logits` has shape {rows, classes}. `labels` holds one integer for each row.
   template <class Logit, class Label>
   void forward(const array_view<Logit, 2>& logits, const array_view<Label, 1>& labels) {
     const index_t count = logits.extent(0);
@@ -122,13 +123,14 @@ class cross_entropy {
     detail::check_shape(name, "labels", labels, {count});
     detail::check_indices(name, executor(), "label", labels, classes, "classes");
 
+    this->saved().begin(phase::training);
     detail::softmax_row* const rows = rows_.shaped({count}).data();
-    logits_ = logits;
-    has_forward_ = true;
+    logits_ = this->saved().save_input(array_view<const activation, 2>(logits));
     detail::launch(executor(), count, classes,
                    detail::softmax_rows_kernel<activation, std::remove_const_t<Label>>{
                        logits.data(), labels.data(), classes, rows});
     detail::launch(executor(), 1, count, detail::loss_summary_kernel{rows, count, summary_.data()});
+    this->saved().end();
   }
 
   /// The latest loss, which no scale touches. It is 0 for no rows.
@@ -138,23 +140,12 @@ class cross_entropy {
   /// In how many rows the label had the first of the largest logits.
   index_t correct() const { return detail::fetch(executor(), &summary_.data()->correct); }
 
-  /// The gradient of `scale` times the loss, valid until the next backward.
-  array_view<const activation, 2> backward(float scale = 1) { return gradient(scale, nullptr); }
-
-  /// The same with a scale in the executor's memory, such as an optimizer's `loss_scale_ptr()`,
-  /// and a weight on the loss.
-  array_view<const activation, 2> backward(const float* scale, float weight = 1) {
-    return gradient(weight, scale);
-  }
-
  private:
   static constexpr const char* name = "cross_entropy";
 
   const Exec& executor() const { return rows_.executor(); }
 
   array_view<const activation, 2> gradient(float factor, const float* scale) {
-    if (!has_forward_) detail::fail(name, "backward needs a forward before it");
-    detail::check_reach(name, executor(), "the scale", scale);
     const auto result = gradient_.shaped(logits_.shape());
     const index_t count = logits_.extent(0);
     detail::launch(
@@ -169,7 +160,6 @@ class cross_entropy {
   buffer<detail::loss_summary, Exec> summary_;
   buffer<activation, Exec> gradient_;
   array_view<const activation, 2> logits_;
-  bool has_forward_ = false;
 };
 
 }  // namespace nn

@@ -75,13 +75,13 @@ class dropout : public detail::layer<dropout<P, Exec>, P, Exec> {
   template <class X, std::size_t Rank>
   array_view<const activation, Rank> forward(const array_view<X, Rank>& x,
                                              phase now = phase::training) {
-    const auto y = this->begin_forward(x, x.shape());
+    const auto y = this->begin_forward(x, x.shape(), now);
     phase_ = now;
     if (now == phase::training) {
       detail::launch(this->executor(), 1, 1, detail::increment_kernel{passes_.data()});
     }
     mask(x.data(), {y.data(), false}, x.size());
-    return y;
+    return this->end_forward(y);
   }
 
   void list_state(state_list& state) {

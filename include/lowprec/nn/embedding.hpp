@@ -102,7 +102,8 @@ class embedding {
         shape_{detail::positive(name, "entries", entries),
                detail::positive(name, "the width", width)},
         weight_(name + ".weight", {entries, width}, exec),
-        output_(0, exec),
+        output_(exec),
+        saved_(exec),
         entries_(0, exec),
         links_(0, exec) {
     weight_.fill_normal(settings.deviation, settings.seed);
@@ -112,22 +113,25 @@ class embedding {
   template <class Index>
   array_view<const activation, 2> forward(const array_view<Index, 1>& indices) {
     detail::check_indices(name_, executor(), "index", indices, shape_.rows, "entries");
-    const auto y = output_.shaped({indices.size(), shape_.columns});
+    saved_.begin(phase::training);
+    const auto y = output_.for_writing({indices.size(), shape_.columns});
     index_t* const entries = entries_.shaped(indices.shape()).data();
     rows_ = indices.size();
     detail::launch(
         executor(), rows_, shape_.columns,
         detail::look_up_kernel<std::remove_const_t<Index>, typename P::weight, activation>{
             indices.data(), weight_.values().data(), shape_, entries, y.data()});
+    saved_.end();
     return y;
   }
 
   /// Takes the gradient of the latest output. Only the option `weight` counts.
   template <class Dy>
   void backward(const array_view<Dy, 2>& dy, const backward_options& options = {}) {
-    if (rows_ < 0) detail::fail(name_, "backward needs a forward before it");
+    saved_.check(name_);
     detail::check_activations<activation>(name_, executor(), "dy", dy);
     detail::check_shape(name_, "dy", dy, {rows_, shape_.columns});
+    saved_.note_backward();
     if (options.weight == write::skip) return;
 
     constexpr index_t sharers = detail::backend<Exec>::is_host_memory ? 1 : 256;
@@ -152,7 +156,7 @@ class embedding {
   void list_state(state_list& state) { state.add(weight_); }
 
   const std::string& name() const { return name_; }
-  const Exec& executor() const { return output_.executor(); }
+  const Exec& executor() const { return entries_.executor(); }
   parameter<P, 2, Exec>& weight() { return weight_; }
   const parameter<P, 2, Exec>& weight() const { return weight_; }
 
@@ -160,10 +164,11 @@ class embedding {
   std::string name_;
   detail::row_shape shape_;
   parameter<P, 2, Exec> weight_;
-  buffer<activation, Exec> output_;
+  detail::tracked_buffer<activation, Exec> output_;
+  detail::saved_forward<activation, Exec> saved_;
   buffer<index_t, Exec> entries_;
   buffer<index_t, Exec> links_;
-  index_t rows_ = -1;
+  index_t rows_ = 0;
 };
 
 }  // namespace nn

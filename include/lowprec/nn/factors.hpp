@@ -27,6 +27,8 @@ class factors {
   using factor = std::conditional_t<narrows_weights, activation, typename P::weight>;
 
  public:
+  static constexpr bool copies_input = false;
+
   factors(const fp8_settings& /*settings*/, const Exec& exec) : narrowed_(0, exec) {}
 
   auto input(const array_view<const activation, Rank>& x, phase /*now*/) { return input_ = x; }
@@ -63,6 +65,8 @@ class factors {
 template <fp8_recipe Recipe, class P, std::size_t Rank, class Exec>
 class factors<Recipe, P, Rank, Exec> {
  public:
+  static constexpr bool copies_input = true;
+
   factors(const fp8_settings& settings, const Exec& exec)
       : of_input_(settings, exec), of_weights_(settings, exec), of_gradient_(settings, exec) {}
 
@@ -120,6 +124,8 @@ class factors<mxfp8, P, Rank, Exec> {
   using activations = array_view<const typename P::activation, Rank>;
 
  public:
+  static constexpr bool copies_input = true;
+
   factors(const fp8_settings& /*settings*/, const Exec& exec)
       : kept_(exec), left_(exec), right_(exec) {}
 

@@ -1,5 +1,5 @@
-// A calibrated layer's forward pass in fp8: its weights are quantised once, and its scales are
-// fixed.
+// A calibrated layer's forward pass in fp8: the input's scale is fixed, and the weights are
+// quantised only when they may have changed.
 #pragma once
 
 #include <cstddef>
@@ -19,6 +19,7 @@ class frozen_pass {
   using epilogue = optional_bias<typename P::weight>;
 
   virtual ~frozen_pass() = default;
+  virtual void quantize_weights(const array_view<const typename P::weight, Rank>& weights) = 0;
   virtual void forward(const input& x, const output& y, const epilogue& bias) = 0;
   virtual std::int64_t clamped() const = 0;
 };
@@ -39,6 +40,10 @@ class frozen_products final : public frozen_pass<P, Products::rank> {
         weight_memory_(0, exec),
         weights_(scaled(weight_memory_.shaped(weights.shape()), &state_.data()->weight_scale)) {
     quantize(exec, weights, weights_);
+  }
+
+  void quantize_weights(const array_view<const typename P::weight, rank>& weights) override {
+    quantize(state_.executor(), weights, weights_);
   }
 
   void forward(const typename base::input& x, const typename base::output& y,

@@ -75,18 +75,17 @@ class gelu : public detail::layer<gelu<P, Exec>, P, Exec> {
 
   explicit gelu(std::string name = "gelu", const Exec& exec = {}) : base(std::move(name), exec) {}
 
-  /// The result is valid until the next forward. `x` must stay as it is until the backward.
+  /// The result is valid until the next forward.
   template <class X, std::size_t Rank>
   array_view<const activation, Rank> forward(const array_view<X, Rank>& x) {
     const auto y = this->begin_forward(x, x.shape());
-    x_ = x.data();
+    x_ = this->save_input(x).data();
     detail::map(this->executor(), x.size(), detail::gelu_body<activation>{x_, y.data()});
-    return y;
+    return this->end_forward(y);
   }
 
  private:
   void propagate(const auto& dy, const auto& dx, const backward_options& options) {
-    this->check_beside_input(dx, x_, options);
     if (options.input == write::skip) return;
     detail::map(this->executor(), dy.size(),
                 detail::gelu_backward_body<activation>{

@@ -1,4 +1,4 @@
-// What all layers share: owning their results, and pairing a backward with the latest forward.
+// What all layers share: owning their results, and checking the arguments of their passes.
 #pragma once
 
 #include <algorithm>
@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "lowprec/core/buffer.hpp"
+#include "lowprec/nn/saved_forward.hpp"
 #include "lowprec/ops/checks.hpp"
 #include "lowprec/train/precision.hpp"
 
@@ -85,12 +86,13 @@ class layer {
   template <class Dy, std::size_t Rank>
   void backward(const array_view<Dy, Rank>& dy, const array_view<activation, Rank>& dx,
                 const nn::backward_options& options = {}) {
-    check_gradient("dy", dy, output_shape_);
+    check_backward(dy, options);
     if (options.input != nn::write::skip) {
       check_gradient("dx", dx, input_shape_);
       detail::check_apart(name_, "dx", dx, "dy", dy);
     }
     static_cast<Layer&>(*this).propagate(array_view<const activation, Rank>(dy), dx, options);
+    saved_.note_backward();
   }
 
   /// The same into the layer's own memory, which is valid until the next backward. If the input's
@@ -98,7 +100,7 @@ class layer {
   template <class Dy, std::size_t Rank>
   array_view<const activation, Rank> backward(const array_view<Dy, Rank>& dy,
                                               const nn::backward_options& options = {}) {
-    check_gradient("dy", dy, output_shape_);
+    check_backward(dy, options);
     index_t shape[Rank]{};
     if (options.input != nn::write::skip) {
       // Before that memory grows, and so moves.
@@ -112,10 +114,12 @@ class layer {
   }
 
   const std::string& name() const { return name_; }
-  const Exec& executor() const { return output_.executor(); }
+  const Exec& executor() const { return input_gradient_.executor(); }
 
   /// The latest output, and the latest gradient that `backward` returned, as flat arrays.
-  array_view<const activation, 1> output() const { return view(output_.data(), output_size_); }
+  array_view<const activation, 1> output() const {
+    return view(output_.memory().data(), output_size_);
+  }
   array_view<const activation, 1> input_gradient() const {
     return view(input_gradient_.data(), input_gradient_size_);
   }
@@ -125,14 +129,17 @@ class layer {
 
  protected:
   layer(std::string name, const Exec& exec)
-      : name_(std::move(name)), output_(0, exec), input_gradient_(0, exec) {}
+      : name_(std::move(name)), output_(exec), input_gradient_(0, exec), saved_(exec) {}
 
   // Notes the shapes for the backward pass, and returns the memory for the output.
   template <class X, std::size_t Rank>
-  auto begin_forward(const array_view<X, Rank>& x, const index_t (&shape)[Rank]) {
+  auto begin_forward(const array_view<X, Rank>& x, const index_t (&shape)[Rank],
+                     phase now = phase::training) {
     check_activations<activation>(name_, executor(), "x", x);
-    detail::check_apart(name_, "x", x, "the layer's own output", view(output_));
-    const auto y = output_.shaped(shape);
+    detail::check_apart(name_, "x", x, "the layer's own output", view(output_.memory()));
+    saved_.begin(now);
+    output_size_ = 0;
+    const auto y = output_.for_writing(shape);
     input_shape_.assign(x.shape(), x.shape() + Rank);
     output_shape_.assign(shape, shape + Rank);
     output_size_ = y.size();
@@ -140,19 +147,30 @@ class layer {
     return y;
   }
 
-  // For a backward pass that reads `x`, and may write over it only element for element.
-  template <std::size_t Rank>
-  void check_beside_input(const array_view<activation, Rank>& dx, const activation* x,
-                          const nn::backward_options& options) const {
-    if (options.input != nn::write::skip && dx.data() != x)
-      detail::check_apart(name_, "dx", dx, "x", view(x, dx.size()));
+  // Where the backward pass finds `x`.
+  template <class X, std::size_t Rank>
+  array_view<const activation, Rank> save_input(const array_view<X, Rank>& x) {
+    return saved_.save_input(array_view<const activation, Rank>(x));
   }
 
+  template <std::size_t Rank>
+  array_view<const activation, Rank> end_forward(const array_view<activation, Rank>& y) {
+    saved_.end();
+    return y;
+  }
+
+  saved_forward<activation, Exec>& saved() { return saved_; }
+
  private:
+  template <class Dy, std::size_t Rank>
+  auto check_backward(const array_view<Dy, Rank>& dy, const nn::backward_options& options) {
+    saved_.check(name_, options.input != nn::write::skip);
+    check_gradient("dy", dy, output_shape_);
+  }
+
   template <class T, std::size_t Rank>
   auto check_gradient(std::string_view role, const array_view<T, Rank>& gradient,
                       const std::vector<index_t>& shape) const {
-    if (shape.empty()) fail(name_, "backward needs a forward before it");
     check_activations<activation>(name_, executor(), role, gradient);
     if (!std::equal(shape.begin(), shape.end(), gradient.shape(), gradient.shape() + Rank)) {
       fail(name_, role, " has shape ", shape_text(gradient), " but the latest forward needs ",
@@ -161,8 +179,9 @@ class layer {
   }
 
   std::string name_;
-  buffer<activation, Exec> output_;
+  tracked_buffer<activation, Exec> output_;
   buffer<activation, Exec> input_gradient_;
+  saved_forward<activation, Exec> saved_;
   std::vector<index_t> input_shape_;
   std::vector<index_t> output_shape_;
   index_t output_size_ = 0;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <string>
 
 #include "lowprec/nn/norm.hpp"
@@ -9,9 +10,13 @@
 namespace lowprec {
 namespace detail {
 
+// Of a row times `scale`, a power of two that is 1 unless the squares would leave float's range.
 struct row_statistics {
+  float scale;
   float mean;
+  float correction;  // what rounding took from the mean
   float inverse_deviation;
+  float unscaled_inverse;
 };
 
 // The input, and what the forward pass found of its rows.
@@ -23,12 +28,13 @@ struct normalized_rows {
 
   template <class Cursor>
   LOWPREC_LANEWISE auto load(const Cursor& at, index_t row, row_statistics own) const {
-    return (at.load(x + row * columns) - own.mean) * own.inverse_deviation;
+    const auto centred = lane::mul_add(at.load(x + row * columns), own.scale, -own.mean);
+    return (centred - own.correction) * own.inverse_deviation;
   }
 };
 
-// An item is a row. It is in cache after the first pass, so the variance can be that about the
-// mean.
+// An item is a row. It is in cache after the first pass, so this is the corrected two-pass
+// variance.
 template <class T>
 struct layer_norm_kernel {
   normalized_rows<T> rows;
@@ -38,20 +44,52 @@ struct layer_norm_kernel {
   T* y;
 
   template <class Team>
+  LOWPREC_LANEWISE row_statistics measure(const Team& team, const T* x) const {
+    using cursor = typename Team::cursor;
+    const auto count = static_cast<float>(rows.columns);
+    for (float scale = 1;;) {
+      typename Team::lanes sums = 0.0F;
+      team.each(0, rows.columns, [&](const cursor& at) LOWPREC_INLINE {
+        sums = lane::mul_add(at.load(x), scale, sums);
+      });
+      const float mean = team_sum(team, sums) / count;
+      typename Team::lanes squares = sums = 0.0F;
+      team.each(0, rows.columns, [&](const cursor& at) LOWPREC_INLINE {
+        const auto centred =
+            lane::select(at.active(), lane::mul_add(at.load(x), scale, -mean), 0.0F);
+        sums = sums + centred;
+        squares = lane::mul_add(centred, centred, squares);
+      });
+      const float correction = team_sum(team, sums) / count;
+      const float mean_square = team_sum(team, squares) / count;
+      if (scale == 1 && !squares_are_in_range(mean_square, eps)) {
+        scale = scale_for(team, x);
+        continue;
+      }
+      const double variance = double{mean_square} - double{correction} * double{correction};
+      const double squared_scale = double{scale} * double{scale};
+      const float inverse = inverse_deviation(variance, double{eps} * squared_scale);
+      return {scale, mean, correction, inverse,
+              scale == 1 ? inverse : inverse_deviation(variance / squared_scale, eps)};
+    }
+  }
+
+  // Brings the largest magnitude near 1. An odd power of two, so the second try is the last.
+  template <class Team>
+  LOWPREC_LANEWISE float scale_for(const Team& team, const T* x) const {
+    typename Team::bits largest = 0U;
+    team.each(0, rows.columns, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      largest = lane::max(largest, lane::to_bits(lane::abs(at.load(x))));
+    });
+    const std::uint32_t exponent = lane::to_bits(largest_of(team, largest)) >> 23U;
+    return lane::from_bits((255U - lane::min(exponent | 1U, 253U)) << 23U);
+  }
+
+  template <class Team>
   LOWPREC_LANEWISE void operator()(const Team& team, index_t row) const {
     using cursor = typename Team::cursor;
     const index_t columns = rows.columns;
-    const T* const x = rows.x + row * columns;
-    typename Team::lanes sums = 0.0F;
-    team.each(0, columns, [&](const cursor& at) LOWPREC_INLINE { sums = sums + at.load(x); });
-    const float mean = team_sum(team, sums) / static_cast<float>(columns);
-    sums = 0.0F;
-    team.each(0, columns, [&](const cursor& at) LOWPREC_INLINE {
-      const auto apart = lane::select(at.active(), at.load(x) - mean, 0.0F);
-      sums = lane::mul_add(apart, apart, sums);
-    });
-    const row_statistics own{
-        mean, inverse_deviation(team_sum(team, sums) / static_cast<float>(columns), eps)};
+    const row_statistics own = measure(team, rows.x + row * columns);
     if (team.leads()) rows.statistics[row] = own;
     team.each(0, columns, [&](const cursor& at) LOWPREC_INLINE {
       at.store(y + row * columns,
@@ -84,7 +122,7 @@ struct layer_norm_backward_kernel {
     team.each(0, columns, [&](const cursor& at) LOWPREC_INLINE {
       dx.from(row * columns)
           .put(at, lane::mul_add(rows.load(at, row, own), -on_deviation, pull(at) - on_mean) *
-                       own.inverse_deviation);
+                       own.unscaled_inverse);
     });
   }
 };
@@ -130,29 +168,28 @@ class layer_norm : public detail::norm_layer<layer_norm<P, Exec>, P, Exec> {
              const Exec& exec = {})
       : base(name, width, settings.eps, exec), statistics_(0, exec) {}
 
-  /// The result is valid until the next forward. `x` must stay as it is until the backward.
+  /// The result is valid until the next forward.
   template <class X, std::size_t Rank>
   array_view<const activation, Rank> forward(const array_view<X, Rank>& x) {
     const auto [rows, columns] = this->checked_rows(x);
     const auto y = this->begin_forward(x, x.shape());
-    rows_ = {x.data(), statistics_.shaped({rows}).data(), columns};
+    this->saved().watch_weights(this->weight().stamp());
+    rows_ = {this->save_input(x).data(), statistics_.shaped({rows}).data(), columns};
     detail::launch(
         this->executor(), rows, columns,
         detail::layer_norm_kernel<activation>{rows_, this->weight().values().data(),
                                               this->bias().values().data(), this->eps(), y.data()});
-    return y;
+    return this->end_forward(y);
   }
 
  private:
   void propagate(const auto& dy, const auto& dx, const backward_options& options) {
-    this->check_beside_input(dx, rows_.x, options);
     const auto [rows, columns] = detail::row_shape::of(dy);
     if (options.weight != write::skip || options.bias != write::skip) {
       this->sum_columns(
           rows, detail::layer_norm_parameter_sums<activation>{
                     rows_, dy.data(), this->weight_target(options), this->bias_target(options)});
     }
-    // Last, because dx may be the memory of the input.
     if (options.input == write::skip) return;
     detail::launch(
         this->executor(), rows, columns,

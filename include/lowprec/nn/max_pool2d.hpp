@@ -122,7 +122,7 @@ class max_pool2d : public detail::layer<max_pool2d<P, Exec>, P, Exec> {
                    y.extent(2) * y.extent(3) * pool.down.taps * pool.across.taps,
                    detail::max_pool_kernel<activation>{pool, x.data(), y.data(),
                                                        winners_.shaped(y.shape()).data()});
-    return y;
+    return this->end_forward(y);
   }
 
  private:

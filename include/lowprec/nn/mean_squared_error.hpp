@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <type_traits>
 
-#include "lowprec/nn/layer.hpp"
+#include "lowprec/nn/loss.hpp"
 #include "lowprec/ops/launch.hpp"
 
 namespace lowprec {
@@ -68,14 +68,15 @@ namespace nn {
 
 /// The mean over all elements of `(prediction - target)^2`.
 template <class P, class Exec = parallel>
-class mean_squared_error {
-  static_assert(detail::check_precision<P>());
+class mean_squared_error : public detail::loss_function<mean_squared_error<P, Exec>, P, Exec> {
+  using base = detail::loss_function<mean_squared_error, P, Exec>;
+  friend base;
 
  public:
-  using activation = typename P::activation;
+  using typename base::activation;
 
   explicit mean_squared_error(const Exec& exec = {})
-      : errors_(0, exec), chunk_sums_(0, exec), mean_(1, exec), gradient_(0, exec) {}
+      : base(exec), errors_(0, exec), chunk_sums_(0, exec), mean_(1, exec), gradient_(0, exec) {}
 
   /// Both are contiguous and have one shape, {rows, columns}. The targets may be of any type.
   template <class Prediction, class Target>
@@ -86,28 +87,28 @@ class mean_squared_error {
     detail::check_contiguous(name, "the targets", targets);
     detail::check_reach(name, executor(), "the targets", targets);
 
+    this->saved().begin(phase::training);
     const index_t size = predictions.size();
     float* const sums = chunk_sums_.shaped({detail::ceil_div(size, detail::chunk_size)}).data();
     latest_ = errors_.shaped(predictions.shape());
-    has_forward_ = true;
     detail::map(executor(), size,
                 detail::squared_error_body<activation, std::remove_const_t<Target>>{
                     predictions.data(), targets.data(), latest_.data(), sums});
     detail::launch(executor(), 1, chunk_sums_.size(),
                    detail::mean_of_chunks_kernel{sums, size, mean_.data()});
+    this->saved().end();
   }
 
   /// The latest loss, which no scale touches. It is 0 for no elements.
   float value() const { return detail::fetch(executor(), value_ptr()); }
   const float* value_ptr() const { return mean_.data(); }
 
-  /// The gradient of `scale` times the loss, valid until the next backward.
-  array_view<const activation, 2> backward(float scale = 1) { return backward(nullptr, scale); }
+ private:
+  static constexpr const char* name = "mean_squared_error";
 
-  /// The same with a scale in the executor's memory, and a weight on the loss.
-  array_view<const activation, 2> backward(const float* scale, float weight = 1) {
-    if (!has_forward_) detail::fail(name, "backward needs a forward before it");
-    detail::check_reach(name, executor(), "the scale", scale);
+  const Exec& executor() const { return mean_.executor(); }
+
+  array_view<const activation, 2> gradient(float weight, const float* scale) {
     const auto result = gradient_.shaped(latest_.shape());
     const float factor = 2 * weight / static_cast<float>(detail::larger(result.size(), 1));
     detail::map(
@@ -116,17 +117,11 @@ class mean_squared_error {
     return result;
   }
 
- private:
-  static constexpr const char* name = "mean_squared_error";
-
-  const Exec& executor() const { return mean_.executor(); }
-
   buffer<float, Exec> errors_;
   buffer<float, Exec> chunk_sums_;
   buffer<float, Exec> mean_;
   buffer<activation, Exec> gradient_;
   array_view<float, 2> latest_;
-  bool has_forward_ = false;
 };
 
 }  // namespace nn

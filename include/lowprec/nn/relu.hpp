@@ -49,7 +49,7 @@ class relu : public detail::layer<relu<P, Exec>, P, Exec> {
     y_ = y.data();
     detail::transform_arrays(this->executor(), x.size(), lowprec::relu{}, detail::exact{},
                              no_saturate{}, y.data(), static_cast<const activation*>(x.data()));
-    return y;
+    return this->end_forward(y);
   }
 
  private:

@@ -29,35 +29,36 @@ class residual {
   using activation = typename P::activation;
 
   explicit residual(std::string name = "residual", const Exec& exec = {})
-      : name_(std::move(name)), output_(0, exec), input_gradient_(0, exec) {}
+      : name_(std::move(name)), output_(exec), input_gradient_(0, exec) {}
 
   /// The result is valid until the next forward.
   template <class A, class B, std::size_t Rank>
   array_view<const activation, Rank> forward(const array_view<A, Rank>& around,
                                              const array_view<B, Rank>& branch) {
-    return sum(around, branch, output_);
+    return sum(around, branch, [&] { return output_.for_writing(around.shape()); });
   }
 
   /// The result is valid until the next backward.
   template <class A, class B, std::size_t Rank>
   array_view<const activation, Rank> backward(const array_view<A, Rank>& from_around,
                                               const array_view<B, Rank>& from_branch) {
-    return sum(from_around, from_branch, input_gradient_);
+    return sum(from_around, from_branch,
+               [&] { return input_gradient_.shaped(from_around.shape()); });
   }
 
   const std::string& name() const { return name_; }
   void list_state(state_list& /*state*/) {}
 
  private:
-  template <class A, class B, std::size_t Rank>
+  template <class A, class B, std::size_t Rank, class Allocate>
   array_view<activation, Rank> sum(const array_view<A, Rank>& around,
                                    const array_view<B, Rank>& branch,
-                                   buffer<activation, Exec>& memory) const {
-    const Exec& exec = memory.executor();
+                                   const Allocate& allocate) const {
+    const Exec& exec = input_gradient_.executor();
     detail::check_activations<activation>(name_, exec, "the path around", around);
     detail::check_activations<activation>(name_, exec, "the branch", branch);
     detail::check_shape(name_, "the branch", branch, around.shape());
-    const auto result = memory.shaped(around.shape());
+    const auto result = allocate();
     detail::check_in_place_or_apart(name_, result, around);
     detail::check_in_place_or_apart(name_, result, branch);
     detail::transform_arrays(exec, result.size(), detail::lanewise_sum{}, nearest_even{},
@@ -68,7 +69,7 @@ class residual {
   }
 
   std::string name_;
-  buffer<activation, Exec> output_;
+  detail::tracked_buffer<activation, Exec> output_;
   buffer<activation, Exec> input_gradient_;
 };
 

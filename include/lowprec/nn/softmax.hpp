@@ -29,7 +29,7 @@ class softmax : public detail::layer<softmax<P, Exec>, P, Exec> {
     detail::launch(
         this->executor(), rows, columns,
         detail::softmax_kernel<activation, activation>{x.data(), y.data(), columns, false});
-    return y;
+    return this->end_forward(y);
   }
 
  private:

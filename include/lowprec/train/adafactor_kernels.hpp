@@ -219,7 +219,7 @@ struct factored_kernel {
       slot.for_each_update(
           team, tensor, part,
           [&](const typename Team::cursor& at, const lanes& update) LOWPREC_INLINE {
-            const lanes weight = factored_slot::squarable(tensor.kept.value(at));
+            const lanes weight = factored_slot::squarable(finite_or_zero(tensor.kept.value(at)));
             squares[0] = lane::mul_add(weight, weight, squares[0]);
             squares[1] = lane::mul_add(update, update, squares[1]);
           });

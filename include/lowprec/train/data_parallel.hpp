@@ -2,103 +2,61 @@
 // are given equal gradients, so they reach one verdict without asking each other.
 #pragma once
 
-#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <map>
 #include <memory>
 #include <string>
-#include <string_view>
+#include <utility>
 #include <vector>
 
 #include "lowprec/train/gradient_exchange.hpp"
 #include "lowprec/train/optimizer.hpp"
+#include "lowprec/train/replica_check.hpp"
 #include "lowprec/train/transport.hpp"
 
 namespace lowprec {
 namespace detail {
 
-// Lists travel as one text, with a zero after each item.
-inline std::vector<std::string> items_of(const std::string& text) {
-  std::vector<std::string> items(1);
-  for (const char letter : text)
-    letter == '\0' ? (void)items.emplace_back() : items.back().push_back(letter);
-  items.pop_back();
-  return items;
-}
+// Between all running statistics and one array, which has each kept value and then its proposal.
+struct pack_statistics_kernel {
+  const running_statistic* statistics;
+  float* packed;
+  bool unpacks;
 
-// Every rank finds the same first difference, so all of them throw.
-inline void check_ranks_agree(const std::vector<std::string>& descriptions) {
-  const std::vector<std::string> first = items_of(descriptions[0]);
-  for (std::size_t rank = 1; rank < descriptions.size(); ++rank) {
-    const std::vector<std::string> other = items_of(descriptions[rank]);
-    if (other == first) continue;
-    const auto [ours, theirs] = std::ranges::mismatch(first, other);
-    fail("distribute", "rank ", rank, " has ", theirs == other.end() ? "nothing" : *theirs,
-         " where rank 0 has ", ours == first.end() ? "nothing" : *ours);
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t item) const {
+    const running_statistic own = statistics[item];
+    team.each_index(2 * own.size, [&](index_t i) LOWPREC_INLINE {
+      float& value = (i % 2 == 0 ? own.kept : own.proposed)[i / 2];
+      float& copy = packed[2 * own.offset + i];
+      (unpacks ? value : copy) = unpacks ? copy : value;
+    });
   }
-}
-
-template <class T>
-constexpr std::string_view policy_name() {
-  if (std::same_as<T, float>) return "float";
-  if (std::same_as<T, half>) return "half";
-  if (std::same_as<T, bfloat16>) return "bfloat16";
-  if (std::same_as<T, block8>) return "block8";
-  if (std::same_as<T, master_copy>) return "master_copy";
-  if (std::same_as<T, split_master>) return "split_master";
-  if (std::same_as<T, kahan>) return "kahan";
-  if (std::same_as<T, stochastic_update>) return "stochastic_update";
-  if (std::same_as<T, direct_update>) return "direct_update";
-  if (std::same_as<T, no_scaler>) return "no_scaler";
-  if (std::same_as<T, static_scaler>) return "static_scaler";
-  if (std::same_as<T, dynamic_scaler>) return "dynamic_scaler";
-  return std::same_as<T, logmax_scaler> ? "logmax_scaler" : "a scaler of its own";
-}
+};
 
 template <class P, class Rule, class Exec, class Transport>
-class replica {
+class replica final : public step_replicas {
   using link = rank_link<Transport, Exec>;
 
  public:
-  // The ranks have agreed on all that `describe` tells.
+  // The ranks have agreed on their layout.
   replica(stepper<P, Rule, Exec>& owner, const link& ranks)
       : owner_(owner),
         link_(ranks),
-        layout_(layout()),
+        check_(owner, link_),
         narrow_(owner.exec, owner.narrow.order(), ranks.size(), travels()),
         floats_(owner.exec, owner.floats.order(), ranks.size(), travels()),
-        roll_(static_cast<std::size_t>(ranks.size())),
-        presence_(roll_.size() * owner.tensors.size()) {}
-
-  static std::string describe(stepper<P, Rule, Exec>& owner) {
-    std::string text;
-    const auto item = [&](const auto&... parts) { (append_text(text, parts), ...), text += '\0'; };
-    item("the rule ", name_of<Rule>());
-    item("weights in ", policy_name<typename P::weight>());
-    item("gradients in ", policy_name<typename P::gradient>());
-    item("moments in ", policy_name<typename P::state>());
-    item(policy_name<typename P::update>());
-    item(policy_name<typename P::scaler>());
-    item(backend<Exec>::arithmetic(), " kernels (LOWPREC_ISA chooses a CPU's)");
-    for (const tensor_record& each : owner.tensors) {
-      item("'", each.name, "' ", list_text(each.shape), each.is_float ? " of floats" : "",
-           " in group ", static_cast<std::size_t>(each.group),
-           owner.is_frozen(each) ? ", frozen" : "");
-    }
-    for (const auto& [name, each] : owner.statistics.by_name())
-      item("'", name, "' [", each.size, "]");
-    if (owner.has_micro_batches) item("micro-batches under way");
-    return text;
-  }
+        statistics_(2 * owner.statistics.values(), owner.exec),
+        presence_(static_cast<std::size_t>(ranks.size()) * owner.tensors.size()) {}
 
   // As if rank 0 saved a checkpoint and the others loaded it.
   void copy_state_from_rank_0() {
     state_table table;
-    std::string listed;
+    item_list listed;
     if (link_.rank() == 0) owner_.list_state(table);
-    for (const state_entry& entry : table.entries) listed += entry.name + '\0';
-    const std::vector<std::string> names = items_of(link_.all_gather_text(listed)[0]);
+    for (const state_entry& entry : table.entries) listed(entry.name);
+    const std::vector<std::string> names = item_list::split(link_.all_gather_text(listed.text)[0]);
 
     std::map<std::string, std::vector<index_t>> unread;
     for (const std::string& name : names) unread[name];
@@ -114,33 +72,33 @@ class replica {
     }
     for (const std::string& name : names) broadcast(table.entries[table.places.at(name)]);
     table.finish_loading();
+    check_.accept_state();
   }
 
-  void exchange() {
-    const bool all_are_present = call_roll();
+  void check_equal(float clip_norm) override { all_are_present_ = check_.run(clip_norm); }
+
+  void exchange() override {
     for_each_set([&](auto& set, auto& wire) {
       using gradient = typename std::remove_reference_t<decltype(set)>::gradient;
       set.template carry_gradients<gradient>(
-          owner_.has_micro_batches, wire.slots(), 1, [&](const tensor_record& each) {
+          owner_.has_micro_batches, {wire.slots(), false}, 1, owner_.scaler->scale(),
+          [&](const tensor_record& each) {
             const carry mode = each.takes_part ? carry::copy : carry::clear;
             return owner_.is_frozen(each) ? std::nullopt : std::optional(mode);
           });
       wire.average(link_);
     });
-    if (!all_are_present) find_present();
+    share_statistics();
+    if (!all_are_present_) find_present();
     owner_.prepare(false);
     for_each_set([](auto& set, auto& wire) { set.detour(wire.slots()); });
   }
 
-  std::size_t bytes() const { return narrow_.bytes() + floats_.bytes(); }
+  std::size_t bytes() const override {
+    return narrow_.bytes() + floats_.bytes() + statistics_.bytes();
+  }
 
  private:
-  struct answer {
-    float lr;
-    std::uint16_t has_changed;
-    std::uint16_t lacks_gradients;
-  };
-
   auto travels() const {
     return [this](const tensor_record& each) { return !owner_.is_frozen(each); };
   }
@@ -151,44 +109,26 @@ class replica {
     f(owner_.floats, floats_);
   }
 
-  std::uint64_t layout() const {
-    std::uint64_t hash = 0;
-    for (const tensor_record& each : owner_.tensors) {
-      hash =
-          mix(hash + 2 * static_cast<std::size_t>(each.group) + (owner_.is_frozen(each) ? 1 : 0));
-    }
-    return hash;
+  // Each rank has measured its own batch. Those of rank 0 hold, as in PyTorch's DDP.
+  void share_statistics() {
+    if (statistics_.size() == 0) return;
+    const auto move = [&](bool unpacks) {
+      owner_.statistics.launch_over([&](const running_statistic* table) {
+        return pack_statistics_kernel{table, statistics_.data(), unpacks};
+      });
+    };
+    move(false);
+    link_.broadcast(statistics_.data(), statistics_.size());
+    move(true);
   }
 
-  // Whether every rank has every gradient. On a stream it asks nobody, because that would wait.
-  bool call_roll() {
-    const bool lacks = std::ranges::any_of(owner_.tensors, [&](const tensor_record& each) {
-      return !each.takes_part && !owner_.is_frozen(each);
-    });
-    std::ranges::fill(roll_, answer{owner_.rule.lr, layout() != layout_, lacks});
-    if constexpr (link::is_on_host) link_.all_gather_on_host(roll_);
-    for (const answer& each : roll_) {
-      const index_t rank = link::is_on_host ? &each - roll_.data() : link_.rank();
-      if (each.has_changed != 0) {
-        fail("optimizer::step", "rank ", rank,
-             " has added, regrouped, frozen or unfrozen a tensor; ",
-             "every rank must do the same and call distribute again");
-      }
-      if (each.lr != roll_[0].lr) {
-        fail("optimizer::step", "rank ", rank, " has the rate ", each.lr, ", but rank 0 ",
-             roll_[0].lr);
-      }
-    }
-    return std::ranges::all_of(roll_, [](const answer& each) { return each.lacks_gradients == 0; });
-  }
-
-  // A tensor takes part if any rank has its gradient. Where ranks cannot be asked, all do.
+  // A tensor takes part if any rank has its gradient. In a CUDA graph, all do.
   void find_present() {
     const std::size_t count = owner_.tensors.size();
     for (std::size_t i = 0; i < presence_.size(); ++i) {
-      presence_[i] = !link::is_on_host || owner_.tensors[i % count].takes_part;
+      presence_[i] = !link_.can_wait() || owner_.tensors[i % count].takes_part;
     }
-    if constexpr (link::is_on_host) link_.all_gather_on_host(presence_);
+    if (link_.can_wait()) link_.all_gather_on_host(presence_);
     for (tensor_record& each : owner_.tensors) {
       for (std::size_t i = each.number; i < presence_.size(); i += count) {
         each.takes_part = each.takes_part || (presence_[i] != 0 && !owner_.is_frozen(each));
@@ -207,10 +147,11 @@ class replica {
 
   stepper<P, Rule, Exec>& owner_;
   link link_;
-  std::uint64_t layout_;
+  replica_check<P, Rule, Exec, link> check_;
   gradient_exchange<typename P::gradient, Exec> narrow_;
   gradient_exchange<float, Exec> floats_;
-  std::vector<answer> roll_;
+  buffer<float, Exec> statistics_;
+  bool all_are_present_ = true;
   std::vector<std::uint8_t> presence_;  // of each tensor's gradient, rank after rank
 };
 
@@ -232,16 +173,15 @@ void distribute(optimizer<P, Rule, Exec>& replicated, const Transport& ranks) {
       detail::fail("distribute", "the transport and the optimizer must be on one stream");
     }
   }
-  detail::check_ranks_agree(link.all_gather_text(replica::describe(owner)));
+  detail::check_ranks_agree("distribute", link, detail::describe_layout(owner));
   if (owner.has_micro_batches)
     detail::fail("distribute", "micro-batches are under way; step first");
 
   for (detail::tensor_record& each : owner.tensors) each.takes_part = false;
   owner.prepare(false);
-  const auto own = std::make_shared<replica>(owner, link);
+  auto own = std::make_unique<replica>(owner, link);
   own->copy_state_from_rank_0();
-  owner.exchange_gradients = [own] { own->exchange(); };
-  owner.exchange_bytes = own->bytes();
+  owner.replicas = std::move(own);
 }
 
 }  // namespace lowprec

@@ -51,6 +51,7 @@ struct elementwise_pass {
     using lanes = typename Cursor::lanes;
     const bool has_moments = kept.values != nullptr;
     [[maybe_unused]] const bool stores = Stores && has_moments;
+    lanes weights[Strip::registers];
     lanes changes[Strip::registers];
     [[maybe_unused]] lanes held[slots][Strip::registers];
     if constexpr (has_blocks) {
@@ -64,8 +65,9 @@ struct elementwise_pass {
       } else {
         ((moment[M] = has_moments ? kept.load(M, at) : lanes(0.0F)), ...);
       }
-      changes[i] =
-          apply_rule(tensor.rule, tensor.kept.value(at), tensor.gradient(at), moment, tensor.terms);
+      weights[i] = tensor.kept.value(at);
+      changes[i] = apply_rule(tensor.rule, finite_or_zero(weights[i]), tensor.gradient(at), moment,
+                              tensor.terms);
       if constexpr (is_float) {
         if (stores) (kept.store(M, at, moment[M], tensor.weight_noise), ...);
       } else {
@@ -76,7 +78,7 @@ struct elementwise_pass {
       // Or memory would stand idle during this stage.
       tensor.prefetch(at);
       (at.prefetch(kept.values, M * kept.stride + prefetched_elements), ...);
-      take(tensor, at, tensor.kept.value(at), changes[i]);
+      take(tensor, at, weights[i], changes[i]);
       if constexpr (!is_float && !has_blocks) {
         if (stores) (kept.store(M, at, held[M][i], tensor.weight_noise), ...);
       }

@@ -1,9 +1,10 @@
-// Where kernels find the gradients, and the two passes that only read them.
+// Where kernels find the gradients, and the passes that only read them.
 #pragma once
 
 #include <concepts>
 #include <cstdint>
 
+#include "lowprec/train/fingerprint.hpp"
 #include "lowprec/train/work_list.hpp"
 
 namespace lowprec::detail {
@@ -17,8 +18,8 @@ struct gradient_slot {
   std::uint32_t number;  // in the order of `add`
 };
 
-// A tensor's gradient as the user stored it, or its sum over micro-batches. A branch that is always
-// predicted costs less than compiling every kernel twice.
+// A tensor's gradient as the user stored it, or its unscaled sum over micro-batches. A branch that
+// is always predicted costs less than compiling every kernel twice.
 template <class Gradient>
 struct gradient_source : gradient_slot {
   bool is_sum;
@@ -46,7 +47,14 @@ struct gradient_table {
   }
 };
 
-inline constexpr std::uint32_t no_culprit = ~std::uint32_t{0};
+// What skips a step is the number of a tensor, or one of these. The least is reported.
+enum other_culprit : std::uint32_t {
+  bad_rate = 0xfffffffb,
+  bad_scale,
+  unaccumulated_gradient,
+  unequal_replicas,
+  no_culprit
+};
 
 // Of a chunk of gradients, or of many.
 struct gradient_summary {
@@ -108,13 +116,20 @@ struct inspect_kernel {
 
 enum class carry { copy, add, clear };
 
-// Carries gradients, times a weight, into arrays that the library owns.
+// A sum of micro-batches is followed by a fingerprint of each chunk of the gradient added last.
+LOWPREC_HOST_DEVICE inline std::uint32_t* fingerprints_after(const gradient_slot& sum) {
+  return static_cast<std::uint32_t*>(const_cast<void*>(sum.values)) + sum.size;
+}
+
+// Carries gradients, times a weight, into arrays that the library owns. Sums are kept unscaled, so
+// they outlast a change of the loss scale.
 template <class Gradient, class Target>
 struct carry_kernel {
   gradient_table<Gradient> gradients;
-  const gradient_slot* targets;
+  gradient_table<Target> targets;
   const work_item* chunks;
   float weight;
+  const float* loss_scale;
   carry mode;
 
   template <class Team>
@@ -122,13 +137,43 @@ struct carry_kernel {
     using lanes = typename Team::lanes;
     const work_item chunk = chunks[item];
     const gradient_source<Gradient> source = gradients[chunk.tensor];
-    auto* const target = static_cast<Target*>(const_cast<void*>(targets[chunk.tensor].values));
-    team.each(
-        chunk.begin(), chunk.end(source.size), [&](const typename Team::cursor& at) LOWPREC_INLINE {
-          const lanes before = mode == carry::add ? at.load(target) : lanes(0.0F);
-          at.store(target,
-                   mode == carry::clear ? before : lane::mul_add(source.load(at), weight, before));
-        });
+    const gradient_slot slot = targets.slots[chunk.tensor];
+    auto* const target = static_cast<Target*>(const_cast<void*>(slot.values));
+    const float rescale = (source.is_sum ? *loss_scale : 1) / (targets.are_sums ? *loss_scale : 1);
+    fingerprint<Team> carried;
+    team.each(chunk.begin(), chunk.end(source.size),
+              [&](const typename Team::cursor& at) LOWPREC_INLINE {
+                if (mode == carry::clear) return at.store(target, 0.0F);
+                const lanes gradient = source.load(at);
+                if (targets.are_sums) carried.add(at, gradient);
+                at.store(target, lane::mul_add(gradient * rescale, weight,
+                                               mode == carry::add ? at.load(target) : lanes(0.0F)));
+              });
+    if (!targets.are_sums) return;
+    const std::uint32_t total = carried.total(team);
+    if (team.leads()) fingerprints_after(slot)[chunk.number] = total;
+  }
+};
+
+// Looks for a micro-batch that was not accumulated. Gradients that were only cleared are none.
+template <class Gradient>
+struct unaccumulated_kernel {
+  gradient_table<Gradient> gradients;
+  const gradient_slot* sums;
+  const work_item* chunks;
+  float* found;  // raised to one more than the tensor's number
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t item) const {
+    const work_item chunk = chunks[item];
+    const gradient_source<Gradient> source = gradients[chunk.tensor];
+    fingerprint<Team> now;
+    team.each(chunk.begin(), chunk.end(source.size),
+              [&](const typename Team::cursor& at)
+                  LOWPREC_INLINE { now.add(at, source.load(at)); });
+    const std::uint32_t total = now.total(team);
+    if (team.leads() && total != 0 && total != fingerprints_after(sums[chunk.tensor])[chunk.number])
+      team.raise_to(found, static_cast<float>(source.number + 1));
   }
 };
 

@@ -43,14 +43,16 @@ template <class Rule>
 struct group_rule {
   Rule rule;
   const float* lr;  // overrides the rule's unless it is null
-  float lr_factor;
+  float lr_factor = 1;
+  bool is_overridden = false;
 
   static group_rule of(Rule rule, const float* lr, const group_settings& group) {
     if (group.lr) rule.lr = *group.lr;
     if constexpr (has_weight_decay<Rule>) {
       if (group.weight_decay) rule.weight_decay = *group.weight_decay;
     }
-    return {rule, group.lr ? nullptr : lr, group.lr_factor};
+    return {rule, group.lr ? nullptr : lr, group.lr_factor,
+            group.lr || group.weight_decay || group.lr_factor != 1};
   }
 
   LOWPREC_HOST_DEVICE Rule current() const {

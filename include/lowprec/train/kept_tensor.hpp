@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "lowprec/core/buffer.hpp"
 #include "lowprec/core/state.hpp"
@@ -40,22 +41,43 @@ struct kept_tensor {
 
   // That is between `accumulate` and `step`.
   bool has_stored_sum(const state_table& table) const {
-    return table.is_loading ? table.is_in_file(sum_name()) : record->has_sum;
+    return table.is_loading ? table.is_in_file(sum_name()) || table.is_in_file(scaled_sum_name())
+                            : record->has_sum;
   }
 
-  void list_state(state_table& table) {
+  void list_state(state_table& table, float unlisted_scale) {
     table.add_weights(record->name, exec(), weights, record->shape);
-    if constexpr (Kept::keeps_extra) table.add(stored_extra(table));
+    if constexpr (Kept::keeps_extra) table.add(stored_extra(table).laid_out_as(weights));
     if (state.is_allocated()) state.list_state(table, *record);
     list_missed_steps(table);
     const bool has_sum = has_stored_sum(table);
-    table.after_loading.emplace_back([this, has_sum] { record->has_sum = has_sum; });
-    if (has_sum) table.add(state_entry::of(sum_name(), exec(), sum.data(), record->shape));
+    table.after_loading.emplace_back([this, has_sum] {
+      record->has_sum = has_sum;
+      record->was_in_last_micro_batch = false;
+    });
+    if (has_sum) table.add(stored_sum(table, unlisted_scale));
   }
 
  private:
   const Exec& exec() const { return sum.executor(); }
-  std::string sum_name() const { return record->name + "@gradient_sum"; }
+  std::string sum_name() const { return record->name + "@unscaled_gradient_sum"; }
+  std::string scaled_sum_name() const { return record->name + "@gradient_sum"; }
+
+  // Release 0.1 stored sums with their loss scale in them.
+  state_entry stored_sum(const state_table& table, float unlisted_scale) {
+    state_entry entry = state_entry::of(sum_name(), exec(), sum.data(), record->shape);
+    if (!table.is_loading || table.is_in_file(sum_name())) return entry;
+    const float scale = table.float_in_file("@scaler.scale").value_or(unlisted_scale);
+    check_range("load", "@scaler.scale", scale, scale > 0, "positive");
+    entry.name = scaled_sum_name();
+    entry.write = [write = entry.write, scale](index_t first, index_t count, const void* piece) {
+      const auto* const scaled = static_cast<const float*>(piece);
+      std::vector<float> unscaled(scaled, scaled + count);
+      for (float& each : unscaled) each /= scale;
+      write(first, count, unscaled.data());
+    };
+    return entry;
+  }
 
   // Both kinds of master are stored as floats. A compensation is stored as it is, or else made
   // from the most exact weights that the file has.
@@ -72,7 +94,10 @@ struct kept_tensor {
     const std::string master = name + "@master";
     const std::string compensation = name + "@compensation";
     if constexpr (std::same_as<typename Kept::update, master_copy>) {
-      return state_entry::of(master, exec(), extra.data(), record->shape).or_from(name);
+      // Loaded as it is, so that where a file's weight is not its master rounded, the weight wins.
+      return (table.is_loading ? state_entry::of(master, exec(), extra.data(), record->shape)
+                               : as_floats(master))
+          .or_from(name);
     } else if constexpr (std::same_as<typename Kept::update, split_master>) {
       return as_floats(master).or_from(name);
     } else if (table.is_loading && !table.is_in_file(compensation)) {

@@ -24,12 +24,6 @@ struct step_options {
 
 namespace detail {
 
-inline void check_options(const step_options& options) {
-  if (lane::is_nan(options.clip_norm) || options.clip_norm < 0) {
-    fail("optimizer::step", "clip_norm must be at least 0, not ", options.clip_norm);
-  }
-}
-
 // For joint steps, diagnostics and data parallelism.
 struct optimizer_access {
   template <class Optimizer>
@@ -67,8 +61,8 @@ class optimizer {
     self_.reset(new stepper{exec, rule, shared.core_, false});
   }
 
-  /// Registers a tensor, and reads its weights at once. Both arrays are contiguous and outlive the
-  /// optimizer. They have the policy's types, or are both float.
+  /// Registers a tensor. Both arrays are contiguous and outlive the optimizer, and anybody may
+  /// write the weights between steps. They have the policy's types, or are both float.
   template <class Weight, class Gradient, std::size_t Rank>
   void add(std::string_view name, const array_view<Weight, Rank>& weights,
            const array_view<Gradient, Rank>& gradients, group_id group = {}) {
@@ -86,6 +80,10 @@ class optimizer {
     detail::check_reach(operation, exec(), "the weights", weights);
     const bool is_frozen = settings_of(operation, group).frozen;
 
+    const detail::shared_record owner = detail::record_of(weights.data());
+    self_->tensors.check_new(name, detail::bytes_of(weights), detail::bytes_of(gradients));
+    if (owner) self_->statistics.attach(name, *owner);
+
     auto& set = self_->template open_set<is_float>();
     const auto admit = [&](detail::tensor_record& record) {
       set.add(record, weights.data(), gradients.data(), steps(),
@@ -95,7 +93,8 @@ class optimizer {
                         .shape = {weights.shape(), weights.shape() + Rank},
                         .size = weights.size(),
                         .group = group,
-                        .is_float = is_float},
+                        .is_float = is_float,
+                        .owner = owner},
                        detail::bytes_of(weights), detail::bytes_of(gradients), admit);
   }
 
@@ -110,7 +109,7 @@ class optimizer {
   }
 
   /// Adds `weight` times the gradients to sums in float. The next step takes those sums in place
-  /// of the gradients, so call this after every micro-batch, the last included.
+  /// of the gradients, and refuses gradients that have changed since.
   void accumulate(float weight = 1) {
     detail::check_not_negative("optimizer::accumulate", "the weight", weight);
     self_->accumulate(weight);
@@ -119,12 +118,11 @@ class optimizer {
   /// Checks the gradients, then unscales, clips and applies them; or skips the whole step if one is
   /// not finite. The gradients are not written.
   step_report<Exec> step(const step_options& options = {}) {
-    detail::check_options(options);
-    self_->check();
+    self_->begin(options.clip_norm);
     self_->inspect();
     self_->finish(options.clip_norm, nullptr);
     self_->suspects.resize(1);
-    return {exec(), self_->latest(), &self_->suspects};
+    return step_report<Exec>(*self_);
   }
 
   /// The settings, which may change between steps.
@@ -188,6 +186,8 @@ class optimizer {
     const auto& tensor = checked_transfer("optimizer::set_weights", name, values);
     auto staged = detail::copied(exec(), values.data(), tensor.size);
     self_->with_set_of(tensor, [&](auto& set) { set.transfer(tensor, staged.data(), nullptr); });
+    tensor.note_write();
+    ++self_->edits;
   }
 
   void set_weights(std::string_view name, const std::vector<float>& values) {
@@ -210,9 +210,11 @@ class optimizer {
     return values;
   }
 
-  /// Rebuilds the masters after the user wrote to the weights. Moments stay as they are.
+  /// Drops all that masters and compensations know beyond the weights. Moments stay as they are.
   void reload_weights() {
+    self_->check_alive("optimizer::reload_weights");
     self_->for_each_set([](auto& set) { set.adopt_all(); });
+    ++self_->edits;
   }
 
   /// For checkpoints: weights, masters, moments, counts, the seed and the scaler's state.
@@ -228,7 +230,7 @@ class optimizer {
   /// The memory of the weights, their gradients and all that the optimizer has allocated for them.
   std::size_t bytes() const {
     return self_->narrow.bytes() + self_->floats.bytes() + self_->summaries.bytes() +
-           self_->exchange_bytes;
+           (self_->replicas ? self_->replicas->bytes() : 0);
   }
 
  private:
@@ -247,6 +249,7 @@ class optimizer {
                                                 const array_view<Float, Rank>& values) const {
     static_assert(std::same_as<const Float, const float>, "lowprec: weights are set from floats");
     const detail::tensor_record& tensor = self_->tensors.find(operation, name);
+    tensor.check_alive(operation);
     detail::check_contiguous(operation, "the values", values);
     if (values.size() != tensor.size) {
       detail::fail(operation, "'", name, "' has ", tensor.size, " weights, not ", values.size());
@@ -258,7 +261,7 @@ class optimizer {
 };
 
 /// Steps several optimizers with one norm and one verdict: all apply, or all skip. Their policies
-/// and rules may differ. The report is valid until the first one's next step.
+/// and rules may differ.
 template <class Exec, class P, class Rule, class... Ps, class... Rules>
 step_report<Exec> step(const step_options& options, optimizer<P, Rule, Exec>& first,
                        optimizer<Ps, Rules, Exec>&... others) {
@@ -267,7 +270,6 @@ step_report<Exec> step(const step_options& options, optimizer<P, Rule, Exec>& fi
     f(leader);
     (f(detail::optimizer_access::stepper_of(others)), ...);
   };
-  detail::check_options(options);
   leader.suspects.clear();
   for_each([&](auto& each) {
     if (std::ranges::count(leader.suspects, &each.tensors) > 0) {
@@ -275,8 +277,8 @@ step_report<Exec> step(const step_options& options, optimizer<P, Rule, Exec>& fi
     }
     leader.suspects.push_back(&each.tensors);
     detail::check_one_stream("step", leader.exec, each.exec);
-    each.check();
   });
+  for_each([&](auto& each) { each.begin(options.clip_norm); });
 
   std::uint32_t tensors_before = 0;
   for_each([&](auto& each) {
@@ -285,7 +287,7 @@ step_report<Exec> step(const step_options& options, optimizer<P, Rule, Exec>& fi
     tensors_before += each.tensors.size();
   });
   for_each([&](auto& each) { each.finish(options.clip_norm, leader.joint.data()); });
-  return {leader.exec, leader.latest(), &leader.suspects};
+  return step_report<Exec>(leader);
 }
 
 }  // namespace lowprec

@@ -12,7 +12,8 @@
 
 namespace lowprec {
 
-/// The scale fits the largest of the latest steps' magnitudes, so a tensor is read once.
+/// The scale fits the largest of the latest steps' magnitudes, so a tensor is read once, unless
+/// it is far smaller than that.
 struct fp8_delayed {};
 /// The scale fits the tensor itself, which is read twice.
 struct fp8_current {};
@@ -51,9 +52,22 @@ struct recipe_state {
   std::int64_t records = 0;
   std::int64_t clamped = 0;
 
+  LOWPREC_HOST_DEVICE bool has_history() const { return lane::to_bits(remembered) != 0; }
+
+  // After the first pass: the amax that the tensor needs a second pass with, or a negative number.
+  // An outlier in the history would otherwise push every later tensor into underflow.
+  template <class T>
+  LOWPREC_HOST_DEVICE float own_amax() const {
+    constexpr int binades =
+        std::numeric_limits<T>::max_exponent - std::numeric_limits<T>::min_exponent;
+    constexpr auto slack = static_cast<float>(std::uint64_t{1} << (binades / 3));
+    if (!has_history()) return measured;
+    return lane::is_finite(seen) && seen > 0 && seen < remembered / slack ? seen : -1;
+  }
+
   template <class T>
   LOWPREC_HOST_DEVICE float next_scale(index_t margin) const {
-    return fitted_scale<T>(lane::to_bits(remembered) != 0 ? remembered : measured, margin);
+    return fitted_scale<T>(own_amax<T>() < 0 ? remembered : own_amax<T>(), margin);
   }
 };
 
@@ -61,15 +75,15 @@ template <class From>
 struct measure_body {
   const From* source;
   float* amax;
-  const float* unless = nullptr;  // this is null or zero
 
   template <class Team>
   LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
-    if (unless == nullptr || lane::to_bits(*unless) == 0)
-      measure_range(team, source, begin, end, amax);
+    measure_range(team, source, begin, end, amax);
   }
 };
 
+// The first pass quantises with the history's scale, or measures if there is none. The second
+// quantises with the tensor's own, if it has to.
 template <class From, class T, class Rounding>
 struct recipe_body {
   const From* source;
@@ -77,10 +91,15 @@ struct recipe_body {
   recipe_state* state;
   index_t margin;
   Rounding rounding;
+  bool is_first_pass;
 
   template <class Team>
   LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
-    quantize_range<T>(team, source, target, begin, end, state->next_scale<T>(margin),
+    if (is_first_pass && !state->has_history())
+      return measure_range(team, source, begin, end, &state->measured);
+    const float amax = is_first_pass ? state->remembered : state->own_amax<T>();
+    if (amax < 0) return;
+    quantize_range<T>(team, source, target, begin, end, fitted_scale<T>(amax, margin),
                       prepare(rounding), {&state->seen, &state->clamped});
   }
 };
@@ -147,11 +166,11 @@ class quantizer {
 
     const auto result = values_.shaped(source.shape());
     detail::recipe_state* const state = state_.data();
-    detail::map(exec, source.size(),
-                detail::measure_body<from>{source.data(), &state->measured, &state->remembered});
-    detail::map(exec, source.size(),
-                detail::recipe_body<from, T, Rounding>{source.data(), result.data(), state, margin_,
-                                                       rounding});
+    for (const bool is_first_pass : {true, false}) {
+      detail::map(exec, source.size(),
+                  detail::recipe_body<from, T, Rounding>{source.data(), result.data(), state,
+                                                         margin_, rounding, is_first_pass});
+    }
     record(now == phase::training);
     return {result, view(static_cast<const float*>(&state->scale), 1)};
   }

@@ -12,6 +12,7 @@
 #include <string_view>
 #include <vector>
 
+#include "lowprec/core/tracked.hpp"
 #include "lowprec/number/random.hpp"
 #include "lowprec/ops/checks.hpp"
 #include "lowprec/train/groups.hpp"
@@ -71,10 +72,22 @@ struct tensor_record {
   std::size_t place = 0;     // within that set
   std::uint32_t number = 0;  // in the order of `add`
 
+  shared_record owner{};  // if the weights are a layer's
+
   bool frozen = false;
   bool lacks_gradient = false;  // until the next `accumulate` or `step`
   bool has_sum = false;         // of micro-batches, since the last step
-  bool takes_part = true;       // in the pass under way
+  bool was_in_last_micro_batch = false;
+  bool takes_part = true;  // in the pass under way
+
+  void check_alive(std::string_view operation) const {
+    if (owner && owner->is_freed)
+      fail(operation, "the layer that owned '", name, "' has been destroyed");
+  }
+
+  void note_write() const {
+    if (owner) ++owner->version;
+  }
 };
 
 class tensor_registry {
@@ -114,6 +127,8 @@ class tensor_registry {
 
   const tensor_record& operator[](std::size_t number) const { return records_[number]; }
   std::uint32_t size() const { return static_cast<std::uint32_t>(records_.size()); }
+  auto begin() const { return records_.begin(); }
+  auto end() const { return records_.end(); }
   auto begin() { return records_.begin(); }
   auto end() { return records_.end(); }
 

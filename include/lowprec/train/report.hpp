@@ -3,36 +3,35 @@
 
 #include <bit>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "lowprec/core/buffer.hpp"
-#include "lowprec/train/registry.hpp"
-#include "lowprec/train/verdict.hpp"
+#include "lowprec/train/stepper.hpp"
 
 namespace lowprec {
 
-/// The outcome of a step, valid until the next one. Only reading it waits for the executor.
+/// The outcome of a step. On a GPU, only reading it waits, and that throws after a further step.
 template <class Exec>
 class step_report {
  public:
-  step_report(const Exec& exec, const detail::verdict* verdict,
-              const std::vector<const detail::tensor_registry*>* suspects)
-      : exec_(exec), verdict_(verdict), suspects_(suspects) {}
+  template <class P, class Rule>
+  explicit step_report(const detail::stepper<P, Rule, Exec>& leader)
+      : exec_(leader.exec),
+        verdict_(leader.latest()),
+        suspects_(&leader.suspects),
+        step_calls_(&leader.step_calls),
+        number_(leader.step_calls) {
+    if constexpr (detail::backend<Exec>::is_host_memory) known_ = outcome();
+  }
 
-  /// False if a gradient was infinite or NaN. Then no weight or moment has changed.
+  /// False if the step was skipped. Then no weight or moment has changed.
   bool applied() const { return read().applied(); }
 
-  /// The first tensor, in the order of `add`, whose gradient was not finite; or an empty string.
-  const std::string& culprit() const {
-    static const std::string none;
-    std::uint32_t number = read().culprit;
-    for (const detail::tensor_registry* tensors : *suspects_) {
-      if (number < tensors->size()) return (*tensors)[number].name;
-      number -= tensors->size();
-    }
-    return none;
-  }
+  /// Why it was skipped: the first tensor, in the order of `add`, whose gradient was not finite, or
+  /// another cause in words. Empty for an applied step.
+  const std::string& culprit() const { return *outcome().culprit; }
 
   /// The 2-norm of all gradients, unscaled and before clipping. Infinite for a skipped step.
   double grad_norm() const {
@@ -44,16 +43,48 @@ class step_report {
   /// The scale that this step's gradients carried.
   float loss_scale() const { return read().loss_scale; }
 
-  /// True if this step and the one before were skipped and the scaler has no lower scale to try.
-  /// The cause then lies in the model or the data.
+  /// True if this step and the one before were skipped, and no lower scale will help: the scaler
+  /// has none, nobody updates it, or the cause is no gradient.
   bool stuck() const { return read().stuck; }
 
  private:
-  detail::verdict read() const { return detail::fetch(exec_, verdict_); }
+  struct named_verdict {
+    detail::verdict verdict;
+    const std::string* culprit;
+  };
+
+  detail::verdict read() const { return outcome().verdict; }
+
+  named_verdict outcome() const {
+    if (known_) return *known_;
+    if (*step_calls_ != number_)
+      detail::fail("step_report", "a later step has replaced it; read it before the next step");
+    const detail::verdict found = detail::fetch(exec_, verdict_);
+    return {found, &name_of(found.culprit)};
+  }
+
+  const std::string& name_of(std::uint32_t culprit) const {
+    static const std::string none;
+    if (culprit == detail::no_culprit) return none;
+    if (culprit >= detail::bad_rate) return describe(culprit);
+    auto tensors = suspects_->begin();
+    for (; culprit >= (*tensors)->size(); ++tensors) culprit -= (*tensors)->size();
+    return (**tensors)[culprit].name;
+  }
+
+  static const std::string& describe(std::uint32_t other_culprit) {
+    static const std::string causes[] = {"the learning rate (read_lr_from)", "the loss scale",
+                                         "a micro-batch that was not accumulated",
+                                         "replicas that differ"};
+    return causes[other_culprit - detail::bad_rate];
+  }
 
   Exec exec_;
   const detail::verdict* verdict_;
   const std::vector<const detail::tensor_registry*>* suspects_;  // of each optimizer in the step
+  const std::uint64_t* step_calls_;
+  std::uint64_t number_;
+  std::optional<named_verdict> known_;
 };
 
 }  // namespace lowprec

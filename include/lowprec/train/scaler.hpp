@@ -17,22 +17,33 @@
 namespace lowprec {
 namespace detail {
 
+// Positive, normal and finite.
+LOWPREC_HOST_DEVICE inline bool is_valid_scale(float scale) {
+  return lane::to_bits(scale) >= 0x00800000U && lane::to_bits(scale) < 0x7f800000U;
+}
+
 template <class Policy>
 struct scaler_cell {
   typename Policy::state state;
   // Of the gradients since the last update. Infinity and NaN count as the largest of all.
   float largest = 0;
   bool has_seen = false;
+  std::int64_t overflowed_steps = 0;
+
+  // No loop takes this many steps between two updates, so nobody will lower the scale.
+  LOWPREC_HOST_DEVICE bool is_neglected() const { return overflowed_steps >= 32; }
 
   LOWPREC_HOST_DEVICE void see(float magnitude) {
     largest = lane::from_bits(lane::max(lane::to_bits(largest), lane::to_bits(magnitude)));
     has_seen = true;
+    if (!lane::is_finite(magnitude)) ++overflowed_steps;
   }
 
   LOWPREC_HOST_DEVICE void update(const scaler_settings& settings) {
     if (has_seen) Policy::update(state, settings, {lane::is_finite(largest), largest});
     largest = 0;
     has_seen = false;
+    overflowed_steps = 0;
   }
 };
 
@@ -57,7 +68,8 @@ struct unscale_body {
   template <class Team>
   LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
     const float scale = cell->state.scale;
-    typename Team::bits largest = 0U;
+    // Under a scale that a user's policy has spoilt, no gradient counts as finite.
+    typename Team::bits largest = is_valid_scale(scale) ? 0U : 0x7fc00000U;
     team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
       const auto g = at.load(gradients);
       largest = lane::max(largest, lane::to_bits(lane::abs(g)));
@@ -85,6 +97,11 @@ class scaler_core {
   const float* scale() const { return &cell_.data()->state.scale; }
   const Exec& executor() const { return cell_.executor(); }
 
+  // Of a checkpoint that has none: a fixed scale is a setting, and no other was in use.
+  float unlisted_scale() const {
+    return std::derived_from<Policy, fixed_scale> ? Policy::start(settings_).scale : 1;
+  }
+
   void list_state(state_table& table) {
     if constexpr (!std::derived_from<Policy, fixed_scale>) {
       state& now = cell()->state;
@@ -96,9 +113,7 @@ class scaler_core {
 
  private:
   static float as_float(const void* value) { return *static_cast<const float*>(value); }
-  static bool is_scale(const void* value) {
-    return lane::is_finite(as_float(value)) && as_float(value) >= FLT_MIN;
-  }
+  static bool is_scale(const void* value) { return is_valid_scale(as_float(value)); }
   static bool is_moderate(const void* value) {
     return lane::is_finite(as_float(value)) && lane::abs(as_float(value)) < 0x1p20F;
   }

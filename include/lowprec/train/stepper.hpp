@@ -8,7 +8,7 @@
 #include <deque>
 #include <functional>
 #include <memory>
-#include <tuple>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -26,6 +26,14 @@ struct step_part {
   virtual void update() = 0;
 };
 
+// What data parallelism adds to a step.
+struct step_replicas {
+  virtual ~step_replicas() = default;
+  virtual void check_equal(float clip_norm) = 0;  // throws on every rank, or on none
+  virtual void exchange() = 0;
+  virtual std::size_t bytes() const = 0;
+};
+
 template <class P, class Rule, class Exec>
 struct stepper {
   using scaler_type = scaler_core<typename P::scaler, Exec>;
@@ -41,6 +49,8 @@ struct stepper {
   std::deque<group_settings> groups{1};
   tensor_registry tensors{};
   bool has_micro_batches = false;
+  std::uint64_t step_calls = 0;
+  std::uint64_t edits = 0;  // of the state, other than by steps
   tensor_set<P, typename P::weight, typename P::gradient, Rule, Exec> narrow{exec};
   tensor_set<P, float, float, Rule, Exec> floats{exec};
   statistics_set<Exec> statistics{exec};
@@ -54,8 +64,8 @@ struct stepper {
   std::vector<const tensor_registry*> suspects{&tensors};
 
   // Set by those who ask for them, so that other programs compile none of their kernels.
-  std::function<void()> exchange_gradients{};
-  std::size_t exchange_bytes = 0;
+  std::unique_ptr<step_replicas> replicas{};
+  std::function<void()> find_unaccumulated{};
   std::function<void()> observe{};
 
   template <class F>
@@ -100,47 +110,70 @@ struct stepper {
 
   const verdict* latest() const { return &state.data()->latest; }
 
-  void check() const {
-    check_settings(rule);
-    for (const group_settings& group : groups) check_group<Rule>(group);
+  step_faults* faults() { return &state.data()->faults; }
+
+  void check_alive(std::string_view operation) const {
+    for (const tensor_record& each : tensors) each.check_alive(operation);
+  }
+
+  // `found` is what `find_unaccumulated` left, on this rank or another.
+  void check_accumulated(float found) {
+    if (found == 0) return;
+    const step_faults none;
+    backend<Exec>::copy(exec, faults(), &none, sizeof none);
+    fail("optimizer::step", "the gradient of '", tensors[static_cast<std::size_t>(found) - 1].name,
+         "' changed after the last accumulate, and would be lost; accumulate every micro-batch");
   }
 
   void prepare(bool needs_sums) {
     for_each_part([&](step_part& part) { part.prepare(needs_sums); });
+    statistics.prepare();
   }
 
   void accumulate(float weight) {
+    check_alive("optimizer::accumulate");
     for (tensor_record& each : tensors) each.takes_part = !is_frozen(each) && !each.lacks_gradient;
     prepare(true);
-    for_each_set([&](auto& set) { set.accumulate(weight); });
+    find_unaccumulated = [this] {
+      for_each_set([&](auto& set) { set.find_unaccumulated(&faults()->unaccumulated); });
+    };
+    for_each_set([&](auto& set) { set.accumulate(weight, scaler->scale()); });
     for (tensor_record& each : tensors) {
       each.has_sum = each.has_sum || each.takes_part;
+      each.was_in_last_micro_batch = each.takes_part;
       each.lacks_gradient = false;
     }
     has_micro_batches = true;
   }
 
-  // Writes nothing that outlasts the step, so it may throw.
-  void inspect() {
+  // This and `inspect` write nothing that outlasts the step, so they may throw.
+  void begin(float clip_norm) {
+    check_alive("optimizer::step");
     for (tensor_record& each : tensors) {
       each.takes_part =
           !is_frozen(each) && !each.lacks_gradient && (each.has_sum || !has_micro_batches);
     }
     prepare(false);
-    if (exchange_gradients) exchange_gradients();
+    if (has_micro_batches && find_unaccumulated) find_unaccumulated();
+    // First, or a rank that refuses its own settings would leave the others waiting.
+    if (replicas) replicas->check_equal(clip_norm);
+    if constexpr (backend<Exec>::is_host_memory) check_accumulated(faults()->unaccumulated);
+    if (lane::is_nan(clip_norm) || clip_norm < 0)
+      fail("optimizer::step", "clip_norm must be at least 0, not ", clip_norm);
+    check_settings(rule);
+    for (const group_settings& group : groups) check_group<Rule>(group);
+  }
+
+  void inspect() {
+    if (replicas) replicas->exchange();
     gradient_summary* const first = summaries.shaped({narrow.chunks() + floats.chunks()}).data();
     summary_count = 0;
     for_each_part([&](step_part& part) { summary_count += part.inspect(first + summary_count); });
   }
 
-  void join(joint_summary* total, std::uint32_t tensors_before, bool is_first) const {
+  void join(joint_summary* total, std::uint32_t tensors_before, bool is_first) {
     launch(exec, 1, summary_count,
-           join_kernel<typename P::scaler>{.own = {summaries.data(), summary_count},
-                                           .settings = scaler->settings(),
-                                           .scaler = scaler->cell(),
-                                           .tensors_before = tensors_before,
-                                           .is_first = is_first,
-                                           .joint = total});
+           join_kernel<typename P::scaler>{inputs(), tensors_before, is_first, total});
   }
 
   // `total` is null in a step alone.
@@ -151,16 +184,23 @@ struct stepper {
     for_each_part([](step_part& part) { part.update(); });
     statistics.settle(latest());
 
-    for (tensor_record& each : tensors) each.lacks_gradient = each.has_sum = false;
+    for (tensor_record& each : tensors) {
+      if (each.takes_part) each.note_write();
+      each.lacks_gradient = each.has_sum = false;
+    }
     has_micro_batches = false;
+    ++step_calls;
   }
 
   void list_state(state_table& table) {
+    check_alive(table.operation());
     for (const tensor_record& each : tensors) {
-      with_set_of(each, [&](auto& set) { set.list_state(table, each); });
+      with_set_of(each, [&](auto& set) { set.list_state(table, each, scaler->unlisted_scale()); });
     }
-    table.after_loading.emplace_back(
-        [this] { has_micro_batches = std::ranges::any_of(tensors, &tensor_record::has_sum); });
+    table.after_loading.emplace_back([this] {
+      has_micro_batches = std::ranges::any_of(tensors, &tensor_record::has_sum);
+      ++edits;
+    });
     statistics.list_state(table);
     table.labels[table.prefix + "@rule"] = name_of<Rule>();
     table.add(state_entry::of("@steps", exec, &state.data()->steps).as_count());
@@ -170,16 +210,20 @@ struct stepper {
   }
 
  private:
+  step_inputs<typename P::scaler> inputs() {
+    return {.summaries = summaries.data(),
+            .count = summary_count,
+            .are_unscaled = has_micro_batches && !replicas,
+            .lr = lr,
+            .faults = faults(),
+            .settings = scaler->settings(),
+            .scaler = scaler->cell()};
+  }
+
   void decide(float clip_norm, const joint_summary* total) {
     launch(exec, 1, summary_count,
-           verdict_kernel<Rule, typename P::scaler>{.own = {summaries.data(), summary_count},
-                                                    .joint = total,
-                                                    .clip_norm = clip_norm,
-                                                    .rule = rule,
-                                                    .settings = scaler->settings(),
-                                                    .scaler = scaler->cell(),
-                                                    .owns_scaler = owns_scaler,
-                                                    .state = state.data()});
+           verdict_kernel<Rule, typename P::scaler>{inputs(), total, clip_norm, rule, owns_scaler,
+                                                    state.data()});
   }
 
   template <class F>

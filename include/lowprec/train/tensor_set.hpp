@@ -42,6 +42,10 @@ class tensor_set {
   index_t chunks() const { return chunks_.size(); }
 
   launch_order order() const { return order_; }
+  work_span all_chunks() const {
+    return order_.empty() ? work_span{} : chunks_.of({0, order_.size()});
+  }
+  const weight_slot<kept>* weight_slots() const { return weights_.data(); }
   const Weight* weights_of(const tensor_record& record) const {
     return tensors_[record.place].weights;
   }
@@ -100,21 +104,34 @@ class tensor_set {
 
   // `mode_of(record)` is a `carry`, or nothing for a tensor that is left alone.
   template <class Target, class ModeOf>
-  void carry_gradients(bool from_sums, const gradient_slot* targets, float weight,
-                       const ModeOf& mode_of) const {
+  void carry_gradients(bool from_sums, gradient_table<Target> targets, float weight,
+                       const float* loss_scale, const ModeOf& mode_of) const {
     for_each_run(mode_of, [&](tensor_run run, std::optional<carry> mode) {
       if (!mode) return;
       const work_span work = chunks_.of(run);
-      launch(
-          exec_, work.count, work.mean_size,
-          carry_kernel<Gradient, Target>{gradients(from_sums), targets, work.items, weight, *mode});
+      launch(exec_, work.count, work.mean_size,
+             carry_kernel<Gradient, Target>{gradients(from_sums), targets, work.items, weight,
+                                            loss_scale, *mode});
     });
   }
 
-  void accumulate(float weight) const {
-    carry_gradients<float>(false, sums_.data(), weight, [](const tensor_record& each) {
-      return each.takes_part ? std::optional(each.has_sum ? carry::add : carry::copy)
-                             : std::nullopt;
+  void accumulate(float weight, const float* loss_scale) const {
+    carry_gradients<float>(
+        false, {sums_.data(), true}, weight, loss_scale, [](const tensor_record& each) {
+          return each.takes_part ? std::optional(each.has_sum ? carry::add : carry::copy)
+                                 : std::nullopt;
+        });
+  }
+
+  // NOLINTNEXTLINE(readability-non-const-parameter): the kernel writes through it
+  void find_unaccumulated(float* found) const {
+    const auto is_checked = [](const tensor_record& each) {
+      return each.takes_part && each.was_in_last_micro_batch;
+    };
+    for_each_run(is_checked, [&](tensor_run run, bool is) {
+      const work_span work = chunks_.of(run);
+      launch(exec_, is ? work.count : 0, work.mean_size,
+             unaccumulated_kernel<Gradient>{gradients(false), sums_.data(), work.items, found});
     });
   }
 
@@ -173,7 +190,8 @@ class tensor_set {
     for (tensor& each : tensors_) adopt(each);
   }
 
-  void list_state(state_table& table, const tensor_record& record) {
+  // `unlisted_scale` is the loss scale to assume for a file that has scaled sums and no scale.
+  void list_state(state_table& table, const tensor_record& record, float unlisted_scale) {
     tensor& each = tensors_[record.place];
     // The settings may call for moments only later.
     if (!each.state.is_allocated() && rule_state::entry::is_in_file(table, record.name)) {
@@ -181,7 +199,7 @@ class tensor_set {
       table.unless_loaded.emplace_back([&each] { each.state.release(); });
     }
     if (each.has_stored_sum(table)) allocate_sum(each);
-    each.list_state(table);
+    each.list_state(table, unlisted_scale);
   }
 
   std::size_t bytes() const {
@@ -203,8 +221,9 @@ class tensor_set {
   }
 
   void allocate_sum(tensor& each) {
-    if (each.sum.size() == each.record->size) return;
-    each.sum = buffer<float, Exec>(each.record->size, exec_);
+    const index_t with_fingerprints = each.record->size + ceil_div(each.record->size, chunk_size);
+    if (each.sum.size() == with_fingerprints) return;
+    each.sum = buffer<float, Exec>(with_fingerprints, exec_);
     invalidate_tables();
   }
 

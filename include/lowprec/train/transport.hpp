@@ -38,7 +38,16 @@ class rank_link {
   index_t rank() const { return ranks_.rank(); }
   index_t size() const { return ranks_.size(); }
 
-  // These two take `count` elements for each rank, in the executor's memory.
+  // False while a transport on a stream is being captured into a CUDA graph.
+  bool can_wait() const {
+    if constexpr (requires { ranks_.is_capturing(); }) {
+      return !ranks_.is_capturing();
+    } else {
+      return true;
+    }
+  }
+
+  // These three take `count` elements for each rank, or for all, in the executor's memory.
 
   template <class T>
   void all_to_all(const T* sent, T* received, index_t count) {
@@ -63,6 +72,18 @@ class rank_link {
       backend<Exec>::copy(exec_, all, staging_.data(), staging_.size());
     } else {
       ranks_.all_gather(all, bytes<T>(count));
+    }
+  }
+
+  template <class T>
+  void broadcast(T* values, index_t count) {
+    if constexpr (needs_staging) {
+      staging_.resize(bytes<T>(count));
+      backend<Exec>::copy(exec_, staging_.data(), values, staging_.size());
+      ranks_.broadcast(staging_.data(), staging_.size());
+      backend<Exec>::copy(exec_, values, staging_.data(), staging_.size());
+    } else {
+      ranks_.broadcast(values, bytes<T>(count));
     }
   }
 

@@ -68,7 +68,9 @@ struct update_job {
     return {slot.kept,
             gradients[tensor],
             rule,
-            missed == 0 ? state->terms : terms_at(settings.rule, larger(state->steps - missed, 1)),
+            missed == 0 && !settings.is_overridden
+                ? state->terms
+                : terms_at(rule, larger(state->steps - missed, 1)),
             {state->latest.factors[0], state->latest.factors[1]},
             counters,
             noise(counters)};

@@ -62,8 +62,38 @@ LOWPREC_LANEWISE auto same_bits(const Lane& a, const Lane& b) {
   return lane::to_bits(a) == lane::to_bits(b);
 }
 
+// What a rule sees of a weight. One that is not finite would spoil its moments, or its neighbours.
+template <class Lane>
+LOWPREC_LANEWISE Lane finite_or_zero(const Lane& x) {
+  return lane::select(lane::is_finite(x), x, 0.0F);
+}
+
+// Stores the weights that a step led to, from `before`. Those that were finite stay so, and the
+// others stay as they were: a step does not hide a NaN.
+template <class Cursor, class T, class Lane, class Rounding = nearest_even>
+LOWPREC_LANEWISE void store_stepped(const Cursor& at, T* weights, const Lane& before,
+                                    const Lane& after, const Rounding& rounding = {}) {
+  // A bfloat16's infinity or NaN has no low bits that rounding could carry.
+  using overflow = std::conditional_t<std::same_as<T, half>, no_saturate, within_range>;
+  at.store(weights, lane::select(lane::is_finite(before), finite_in<T>(after), before), rounding,
+           overflow{});
+}
+
+// The finite `T` that is nearest to each lane.
+template <class T, class Isa>
+LOWPREC_LANEWISE typename Isa::f32 nearest_finite(const typename Isa::f32& x) {
+  if constexpr (std::same_as<T, bfloat16>) {
+    return lane::from_bits(encode_in_place<format_of<T>, binary32, within_range>(
+                               lane::to_bits(finite_in<T>(x)), nearest_even{}) &
+                           0xffff0000U);
+  } else {
+    return lane_array<Isa, T>::rounded(finite_in<T>(x), nearest_even{}, within_range{}).widened();
+  }
+}
+
 // A tensor's weights under an update policy. `extra` has one element beside each weight if the
-// policy `keeps_extra`. Every form has
+// policy `keeps_extra`. Anybody may write the weights, so that element counts only while the value
+// that it gives still rounds to the weight. Every form has
 //   value(at)                      the weights, as exactly as they are known
 //   assign(at, values)             replaces them
 //   add(at, value, change, noise)  takes a step from `value`
@@ -91,9 +121,9 @@ struct kept_weights {
   LOWPREC_LANEWISE void add(const Cursor& at, const Lane& value, const Lane& change,
                             [[maybe_unused]] const noise& source) const {
     if constexpr (std::same_as<Update, stochastic_update>) {
-      store_finite(at, weights, value + change, source);
+      store_stepped(at, weights, value, value + change, source);
     } else {
-      store_finite(at, weights, value + change);
+      store_stepped(at, weights, value, value + change);
     }
   }
 
@@ -116,7 +146,10 @@ struct kept_weights<master_copy, Weight> {
 
   template <class Cursor>
   LOWPREC_LANEWISE auto value(const Cursor& at) const {
-    return at.load(extra);
+    const auto master = at.load(extra);
+    const auto weight = at.load(weights);
+    return lane::select(same_bits(nearest_finite<Weight, typename Cursor::isa>(master), weight),
+                        master, weight);
   }
 
   template <class Cursor>
@@ -129,8 +162,8 @@ struct kept_weights<master_copy, Weight> {
   LOWPREC_LANEWISE void add(const Cursor& at, const Lane& value, const Lane& change,
                             const noise& /*source*/) const {
     const Lane sum = value + change;
-    store_finite(at, extra, sum);
-    store_finite(at, weights, sum);
+    store_stepped(at, extra, value, sum);
+    store_stepped(at, weights, value, sum);
   }
 
   template <class Cursor, class Lane>
@@ -152,11 +185,11 @@ struct kept_weights<split_master, bfloat16> {
 
   template <class Cursor>
   LOWPREC_LANEWISE auto value(const Cursor& at) const {
-    const auto upper = lane::to_bits(at.load(weights));
+    const auto weight = at.load(weights);
     const auto lower = at.load_words(extra);
-    // A zero that the user wrote has nothing to give back.
-    const auto carry = lane::min((lower & 0x8000U) << 1, upper & 0x7fffffffU);
-    return lane::from_bits((upper - carry) | lower);
+    const auto master = (lane::to_bits(weight) - ((lower & 0x8000U) << 1)) | lower;
+    // Out of range if somebody wrote a weight that is not finite, or a zero with nothing to borrow.
+    return lane::select(exceeds(master & 0x7fffffffU, largest), weight, lane::from_bits(master));
   }
 
   template <class Cursor>
@@ -169,7 +202,7 @@ struct kept_weights<split_master, bfloat16> {
   template <class Cursor, class Lane>
   LOWPREC_LANEWISE void add(const Cursor& at, const Lane& value, const Lane& change,
                             const noise& /*source*/) const {
-    split(at, limited_result(value + change, largest));
+    split(at, lane::select(lane::is_finite(value), limited_result(value + change, largest), value));
   }
 
   template <class Cursor, class Lane>
@@ -201,7 +234,8 @@ struct kept_weights<kahan, Weight> {
 
   template <class Cursor>
   LOWPREC_LANEWISE auto value(const Cursor& at) const {
-    return at.load(weights) + at.load(extra);
+    const auto weight = at.load(weights);
+    return weight + compensation(at, weight);
   }
 
   template <class Cursor>
@@ -216,15 +250,28 @@ struct kept_weights<kahan, Weight> {
   LOWPREC_LANEWISE void add(const Cursor& at, const Lane& /*value*/, const Lane& change,
                             const noise& source) const {
     const Lane before = at.load(weights);
-    const Lane owed = at.load(extra) + change;
-    store_finite(at, weights, before + owed);
+    const Lane owed = compensation(at, before) + change;
+    // Without a change, a compensation of exactly half a gap must not move the weight.
+    store_stepped(at, weights, before, lane::select(change == 0.0F, before, before + owed));
     at.store(extra, limited_result(owed - (at.load(weights) - before), largest_extra), source,
              within_range{});
   }
 
   template <class Cursor, class Lane>
   LOWPREC_LANEWISE auto loses(const Cursor& at, const Lane& /*value*/, const Lane& change) const {
-    return same_bits(at.load(extra) + change, at.load(extra));
+    const Lane owed = compensation(at, at.load(weights));
+    return same_bits(owed + change, owed);
+  }
+
+ private:
+  // Rounding leaves at most half the gap to the next weight. More belongs to an overwritten one.
+  template <class Cursor, class Lane>
+  LOWPREC_LANEWISE Lane compensation(const Cursor& at, const Lane& weight) const {
+    constexpr float half_gap_at_one = 0.5F / (1U << format_of<Weight>::mantissa_bits);
+    const Lane stored = at.load(extra);
+    Lane binade = lane::from_bits(lane::to_bits(weight + stored) & 0x7f800000U);
+    if constexpr (std::same_as<Weight, half>) binade = lane::max(binade, 0x1p-14F);  // subnormals
+    return lane::select(lane::abs(stored) > binade * half_gap_at_one, Lane(0.0F), stored);
   }
 };
 
@@ -233,8 +280,8 @@ template <class Update, class Weight>
 using weights_under =
     kept_weights<std::conditional_t<std::same_as<Weight, float>, direct_update, Update>, Weight>;
 
-// Moves exact values in from `source` or out to `target`. With neither, it makes `extra` agree with
-// weights that the user wrote.
+// Moves exact values in from `source` or out to `target`. With neither, it drops all that
+// `extra` knows beyond the weights.
 template <class Kept>
 struct weight_transfer_body {
   Kept kept;

@@ -7,7 +7,7 @@
 #include <cstdint>
 
 #include "lowprec/train/gradients.hpp"
-#include "lowprec/train/rule_traits.hpp"
+#include "lowprec/train/groups.hpp"
 #include "lowprec/train/scaler.hpp"
 
 namespace lowprec::detail {
@@ -25,17 +25,45 @@ struct verdict {
   LOWPREC_HOST_DEVICE bool applied() const { return culprit == no_culprit; }
 };
 
+// What kernels found before the verdict, which clears it.
+struct step_faults {
+  float unaccumulated = 0;  // one more than the number of such a tensor
+  bool replicas_differ = false;
+};
+
 template <class Rule>
 struct progress {
   std::int64_t steps = 0;
   std::int64_t skipped_steps = 0;
   verdict latest;
-  terms_of<Rule> terms{};
+  step_faults faults;
+  terms_of<Rule> terms{};  // for a tensor with the optimizer's own settings and count of steps
 };
 
-struct summary_list {
+// What is finite stays so.
+LOWPREC_HOST_DEVICE inline std::uint32_t largest_times(const gradient_summary& all, double factor) {
+  if (!lane::is_finite(lane::from_bits(all.largest_bits))) return all.largest_bits;
+  const double largest = double{lane::from_bits(all.largest_bits)} * factor;
+  return lane::to_bits(largest < double{FLT_MAX} ? static_cast<float>(largest) : FLT_MAX);
+}
+
+// All that one optimizer's verdict depends on.
+template <class Scaler>
+struct step_inputs {
   const gradient_summary* summaries;
   index_t count;
+  bool are_unscaled;  // as sums of micro-batches are
+  const float* lr;    // or null
+  step_faults* faults;
+  scaler_settings settings;
+  scaler_cell<Scaler>* scaler;
+
+  LOWPREC_HOST_DEVICE double carried_scale() const {
+    return are_unscaled ? 1 : double{scaler->state.scale};
+  }
+  LOWPREC_HOST_DEVICE bool is_at_floor() const {
+    return Scaler::is_at_floor(scaler->state, settings);
+  }
 
   template <class Team>
   LOWPREC_LANEWISE gradient_summary total(const Team& team) const {
@@ -43,14 +71,15 @@ struct summary_list {
     team.each_index(count, [&](index_t i) LOWPREC_INLINE { share = share + summaries[i]; });
     return team.reduce(share, plus{});
   }
-};
 
-// What is finite stays so.
-LOWPREC_HOST_DEVICE inline std::uint32_t largest_times(const gradient_summary& all, double factor) {
-  if (all.culprit != no_culprit) return all.largest_bits;
-  const double largest = double{lane::from_bits(all.largest_bits)} * factor;
-  return lane::to_bits(largest < double{FLT_MAX} ? static_cast<float>(largest) : FLT_MAX);
-}
+  // The host cannot see these on a GPU, so they skip the step.
+  LOWPREC_HOST_DEVICE std::uint32_t other_culprit() const {
+    if (lr != nullptr && (!lane::is_finite(*lr) || *lr < 0)) return bad_rate;
+    if (!is_valid_scale(scaler->state.scale)) return bad_scale;
+    if (faults->unaccumulated != 0) return unaccumulated_gradient;
+    return faults->replicas_differ ? unequal_replicas : no_culprit;
+  }
+};
 
 // Of all optimizers in a step. It is unscaled, and the tensors are numbered through.
 struct joint_summary {
@@ -61,9 +90,7 @@ struct joint_summary {
 // Adds an optimizer's gradients to those of the ones before it.
 template <class Scaler>
 struct join_kernel {
-  summary_list own;
-  scaler_settings settings;
-  const scaler_cell<Scaler>* scaler;
+  step_inputs<Scaler> own;
   std::uint32_t tensors_before;
   bool is_first;
   joint_summary* joint;
@@ -72,59 +99,58 @@ struct join_kernel {
   LOWPREC_LANEWISE void operator()(const Team& team, index_t /*item*/) const {
     gradient_summary all = own.total(team);
     if (!team.leads()) return;
-    all.squares = all.squares / double{scaler->state.scale} / double{scaler->state.scale};
-    all.largest_bits = largest_times(all, 1 / double{scaler->state.scale});
-    if (all.culprit != no_culprit) all.culprit += tensors_before;
-    const bool at_floor = Scaler::is_at_floor(scaler->state, settings);
-    *joint = is_first ? joint_summary{all, at_floor}
-                      : joint_summary{joint->all + all, joint->at_floor && at_floor};
+    all.squares = all.squares / own.carried_scale() / own.carried_scale();
+    all.largest_bits = largest_times(all, 1 / own.carried_scale());
+    all.culprit = all.culprit != no_culprit ? all.culprit + tensors_before : own.other_culprit();
+    *joint = is_first ? joint_summary{all, own.is_at_floor()}
+                      : joint_summary{joint->all + all, joint->at_floor && own.is_at_floor()};
   }
 };
 
 template <class Rule, class Scaler>
 struct verdict_kernel {
-  summary_list own;
+  step_inputs<Scaler> own;
   const joint_summary* joint;  // null in a step alone
   float clip_norm;
   Rule rule;
-  scaler_settings settings;
-  scaler_cell<Scaler>* scaler;
   bool owns_scaler;
   progress<Rule>* state;
 
   template <class Team>
   LOWPREC_LANEWISE void operator()(const Team& team, index_t /*item*/) const {
-    const gradient_summary all = own.total(team);
+    gradient_summary all = own.total(team);
     if (!team.leads()) return;
-    if (joint != nullptr) {
-      gradient_summary of_all = joint->all;
-      of_all.largest_bits = largest_times(of_all, scaler->state.scale);
-      return decide(of_all, std::sqrt(of_all.squares), joint->at_floor);
-    }
-    decide(all, std::sqrt(all.squares) / double{scaler->state.scale},
-           Scaler::is_at_floor(scaler->state, settings));
+    if (joint != nullptr) return decide(joint->all, 1, joint->at_floor);
+    all.culprit = lane::min(all.culprit, own.other_culprit());
+    decide(all, own.carried_scale(), own.is_at_floor());
   }
 
-  LOWPREC_HOST_DEVICE void decide(const gradient_summary& all, double norm, bool at_floor) const {
-    const double scale = scaler->state.scale;
+  // `all` is of gradients that are multiplied by `carried`.
+  LOWPREC_HOST_DEVICE void decide(const gradient_summary& all, double carried,
+                                  bool at_floor) const {
+    scaler_cell<Scaler>& scaler = *own.scaler;
+    const float scale = scaler.state.scale;
+    const double norm = std::sqrt(all.squares) / carried;
     const double limit = clip_norm;
-    const double factor = (limit > 0 && norm > limit ? limit / norm : 1) / scale;
+    const double factor = (limit > 0 && norm > limit ? limit / norm : 1) / own.carried_scale();
     const double first = factor < 0x1p-100 ? 0x1p-100 : factor;
 
-    const bool finite = all.culprit == no_culprit;
+    scaler.see(lane::from_bits(largest_times(all, double{scale} / carried)));
+    const bool applies = all.culprit == no_culprit;
+    const bool is_past_help = at_floor || all.culprit >= bad_rate || scaler.is_neglected();
     state->latest = {norm,
-                     scaler->state.scale,
+                     scale,
                      all.culprit,
                      at_floor,
-                     !finite && !state->latest.applied() && at_floor,
+                     !applies && !state->latest.applied() && is_past_help,
                      {static_cast<float>(first), static_cast<float>(factor / first)}};
-    if (finite) {
-      state->terms = terms_at(rule, ++state->steps);
+    if (applies) {
+      state->terms = terms_at(group_rule<Rule>{rule, own.lr}.current(), ++state->steps);
     } else {
       ++state->skipped_steps;
     }
-    scaler->see(lane::from_bits(all.largest_bits));
-    if (owns_scaler) scaler->update(settings);
+    state->faults = {};
+    if (owns_scaler) scaler.update(own.settings);
   }
 };
 

@@ -8,6 +8,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <set>
 #include <string>
 #include <string_view>
 
@@ -26,6 +27,12 @@ struct controls {
   std::int64_t library_products = 0;
   std::int64_t matrix_loads = 0;
   std::int64_t bank_conflicts = 0;  // of those
+
+  // Mutations: each makes a sound kernel act as one with that mistake.
+  std::set<int> barrier_lines;   // of the source, for every barrier that was reached
+  int skipped_barrier_line = 0;  // one of them, or 0
+  int extra_pending_groups = 0;  // which a wait leaves in flight
+  bool swaps_fragments = false;  // the second and the third that ldmatrix returns
 };
 controls& machine();
 bool is_to_fail(std::string_view call);
@@ -40,7 +47,7 @@ int threads();
 int block();
 std::byte* shared_memory();
 void check_shared(const void* pointer, std::size_t bytes);  // its bounds and its alignment
-void barrier();
+void barrier(int line);
 
 // Each lane posts its operands, and when all have, `operation` computes for the whole warp.
 using warp_operation = void (*)(void* const* operands_by_lane);

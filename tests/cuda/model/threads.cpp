@@ -163,7 +163,10 @@ void check_shared(const void* pointer, std::size_t bytes) {
   if (offset % bytes != 0) fault("an address in shared memory is misaligned");
 }
 
-void barrier() { stop(state::at_barrier); }
+void barrier(int line) {
+  if (grid.thread == 0) machine().barrier_lines.insert(line);
+  if (line != machine().skipped_barrier_line) stop(state::at_barrier);
+}
 
 void meet_warp(warp_operation operation, void* operands) {
   self().operation = operation;
@@ -182,6 +185,7 @@ void copy_async(void* target, const void* source, std::size_t bytes, bool reads)
 void commit_copies() { ++self().open_group; }
 
 void wait_for_copies(int pending_groups) {
+  pending_groups += machine().extra_pending_groups;
   auto& copies = self().copies;
   for (; !copies.empty() && copies.front().group < self().open_group - pending_groups;
        copies.pop_front()) {

@@ -2,6 +2,7 @@
 #include <bitset>
 #include <cmath>
 #include <cstring>
+#include <utility>
 
 #include "cuda/model/fragments.hpp"
 #include "cuda/model/model.hpp"
@@ -109,6 +110,7 @@ void load_matrices(std::uint32_t* fragments, const void* row, bool transposed) {
   load_operands own{row, {}};
   meet_warp(transposed ? load_for_warp<true> : load_for_warp<false>, &own);
   std::memcpy(fragments, own.elements, sizeof own.elements);
+  if (machine().swaps_fragments) std::swap(fragments[1], fragments[2]);
 }
 
 void mma(float* c, const std::uint32_t* a, const std::uint32_t* b, bool is_half) {

@@ -14,6 +14,14 @@ inline bool repays_int16(const product_shape& shape) {
   return shape.rows >= 32 && shape.columns >= 32 && shape.depth >= 32;
 }
 
+template <class Isa>
+inline constexpr kernel_set int16_kernels = [] {
+  kernel_set kernels = kernels_for<Isa, typename Isa::int16_unit, 2, int16_packer<Isa>>;
+  kernels.suits = suits_int16<Isa>;
+  kernels.wider = &kernels_for<Isa, float_unit<Isa>, 1>;
+  return kernels;
+}();
+
 // Calls `f(isa, packed, kernels)` with the fastest kernels that multiply an `A` by a `B` as exactly
 // as `Matmul` asks, and a value of the element type that their packers read.
 template <class Dispatch, class Matmul, class A, class B, class F>
@@ -28,7 +36,7 @@ void with_kernels(const product_shape& shape, bool suits_pairs, const F& f) {
     }
     if constexpr (std::same_as<Matmul, block_int16> && requires { typename Isa::int16_unit; }) {
       if (repays_int16(shape) && Dispatch::allows_int16()) {
-        return f(isa, float{}, kernels_for<Isa, typename Isa::int16_unit, 2, int16_packer<Isa>>);
+        return f(isa, float{}, int16_kernels<Isa>);
       }
     }
     f(isa, float{}, kernels_for<Isa, float_unit<Isa>, 1>);

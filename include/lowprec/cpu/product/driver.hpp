@@ -1,6 +1,7 @@
 // The loops around the micro-kernel. Types are erased by now, so this is compiled once.
 #pragma once
 
+#include <bitset>
 #include <optional>
 
 #include "lowprec/cpu/product/stored_panels.hpp"
@@ -63,7 +64,8 @@ class product_worker {
     const range next = t.depth.piece(depth.end, tiles_.depth_block());
     const index_t lines = tiles_.panel_lines();
     const packed_panels room{scratch_->b_block, lines,
-                             tiles_.depth_block() / kernels_.per_word * lines, scratch_->b_scales};
+                             tiles_.depth_block() / kernels_.per_word * lines, scratch_->b_scales,
+                             scratch_->b_profiles};
     const index_t sums = registers(t.rows, t.columns);
     if (!streams_a()) work_.a.prefetch(t.group, t.rows, next, sums, ahead_.a);
     if (work_.stored_b != nullptr) {
@@ -77,7 +79,9 @@ class product_worker {
 
   range load_strip(const task& t, index_t row, range depth) {
     const index_t band_end = streams_a() ? work_.a.shape->band_of(row).rows.end : t.rows.end;
-    const range strip = t.rows.piece(row, smaller(strip_rows, band_end - row));
+    // Integers are accepted for whole strips, so those must not depend on where a task starts.
+    const index_t most = strip_rows - (kernels_.wider != nullptr ? row % strip_rows : 0);
+    const range strip = t.rows.piece(row, smaller(most, band_end - row));
     kernels_.load_strip(work_.a, t.group, strip, depth, scratch_->staging, scratch_->a_strip, a_);
     if (streams_a()) {
       work_.a.prefetch(t.group, t.rows.piece(strip.end, strip_rows), depth,
@@ -90,14 +94,15 @@ class product_worker {
     const bool is_last = partials_ == nullptr && b.depth.end == t.depth.end;
     const bool goes_through_epilogue = is_last && !is_direct();
     const direct_rows* const output = is_last && is_direct() ? aim_at_output(t, strip) : nullptr;
-    const bool is_listed = list_if_sparse(strip, t.columns, b);
+    const std::bitset<most_panels> is_wide = find_wide_panels(strip, b);
+    const bool is_listed = is_wide.none() && list_if_sparse(strip, t.columns, b);
     for (index_t column = t.columns.begin; column < t.columns.end; column += tiles_.slab_lines()) {
       const range slab = t.columns.piece(column, tiles_.slab_lines());
       sums_target sums = sums_of(t, strip, slab, b.depth);
       sums.output = output;
       if (goes_through_epilogue)
         work_.c.prefetch(t.group, strip, slab, registers(strip, slab), ahead_.c);
-      run_kernels(strip.size(), is_listed, b.panels, sums);
+      run_kernels(strip.size(), is_listed, is_wide, b, sums);
       if (goes_through_epilogue) work_.c.store(t.group, strip, slab, sums.first, sums.stride);
     }
   }
@@ -111,6 +116,20 @@ class product_worker {
                        registers(strip, t.columns), ahead_.c);
     }
     return &direct_;
+  }
+
+  // The panels that integers would multiply too inexactly with this strip. If there are any, it
+  // loads the strip as floats too.
+  std::bitset<most_panels> find_wide_panels(range strip, const block& b) {
+    std::bitset<most_panels> is_wide;
+    if (kernels_.wider == nullptr) return is_wide;
+    for (index_t i = 0; i * b.panels.panel_lines < b.lines.size(); ++i)
+      is_wide[static_cast<std::size_t>(i)] = !kernels_.suits(a_.profile, b.panels.profiles[i]);
+    if (is_wide.any()) {
+      kernels_.wider->load_strip(work_.a, b.group, strip, b.depth, scratch_->staging,
+                                 scratch_->wide_strip, scratch_->wide_rows);
+    }
+    return is_wide;
   }
 
   bool list_if_sparse(range rows, range columns, block& b) {
@@ -142,15 +161,30 @@ class product_worker {
     return sums;
   }
 
-  void run_kernels(index_t rows, bool is_listed, const packed_panels& b, const sums_target& sums) {
+  void run_kernels(index_t rows, bool is_listed, const std::bitset<most_panels>& is_wide,
+                   const block& b, const sums_target& sums) {
     const flushed_subnormals mode(kernels_.per_word == 1);
     if (is_listed)
-      return kernels_.sparse->multiply({&scratch_->a_nonzeros, rows, b, sums, &ahead_});
-    for (index_t line = sums.lines.begin; line < sums.lines.end; line += b.panel_lines) {
-      const sums_target part = sums.part(line, b.panel_lines);
-      kernels_.tiles[ceil_div(part.lines.size(), kernels_.width) - 1].multiply(
-          {&a_, rows, b.at(line, 0), b.panel_lines, part, &ahead_});
+      return kernels_.sparse->multiply({&scratch_->a_nonzeros, rows, b.panels, sums, &ahead_});
+    const index_t lines = b.panels.panel_lines;
+    for (index_t line = sums.lines.begin; line < sums.lines.end; line += lines) {
+      const sums_target part = sums.part(line, lines);
+      if (is_wide.any() && is_wide[static_cast<std::size_t>(line / lines)]) {
+        multiply_wide(rows, b, part);
+      } else {
+        kernels_.multiply({&a_, rows, b.panels.at(line, 0), lines, part, &ahead_});
+      }
     }
+  }
+
+  void multiply_wide(index_t rows, const block& b, const sums_target& part) {
+    const index_t lines = b.panels.panel_lines;
+    kernels_.wider->pack_panels(
+        work_.b, b.group, b.lines.piece(b.lines.begin + part.lines.begin, lines), b.depth,
+        scratch_->staging, {scratch_->wide_panel, lines, int16_block * lines});
+    const flushed_subnormals mode(true);
+    kernels_.wider->multiply(
+        {&scratch_->wide_rows, rows, scratch_->wide_panel, lines, part, &ahead_});
   }
 
   const packed_product& work_;

@@ -12,10 +12,6 @@
 
 namespace lowprec::detail::cpu {
 
-// So many products of integers up to the largest just fit in 31 bits.
-inline constexpr index_t int16_block = 256;
-inline constexpr float largest_int16 = 2896;
-
 // The scale of lines with these largest magnitudes, and their values as integers.
 template <class Isa>
 class int16_scale {
@@ -60,8 +56,9 @@ class int16_packer {
   static void pack_panels(const operand& b, index_t group, range lines, range depth,
                           staging_area& staging, const packed_panels& target) {
     // As many as fit, in panels of one register.
-    constexpr index_t together = 96;
-    static_assert(together * int16_block * word_bytes <= index_t{sizeof(staging_area)});
+    constexpr index_t most_together = 96;
+    const index_t together = most_together / target.panel_lines * target.panel_lines;
+    static_assert(most_together * int16_block * word_bytes <= index_t{sizeof(staging_area)});
     const lease<staging_area> room;
     const packed_panels wide{reinterpret_cast<word*>(room->bytes), width, int16_block * width};
     for (index_t line = lines.begin; line < lines.end; line += together) {
@@ -71,6 +68,12 @@ class int16_packer {
         const index_t first = line - lines.begin + i;
         narrow_panel(wide.at(i, 0), depth.size(), target.at(first, 0), target.panel_lines,
                      target.scales + first);
+      }
+      for (index_t i = 0; i < some.size(); i += target.panel_lines) {
+        const index_t first = line - lines.begin + i;
+        profile_panel(wide.at(i, 0), ceil_div(smaller(some.size() - i, target.panel_lines), width),
+                      depth.size(), target.scales + first,
+                      target.profiles[first / target.panel_lines]);
       }
     }
   }
@@ -116,27 +119,53 @@ class int16_packer {
     });
   }
 
+  // `source` has `vectors` panels of one register.
+  static void profile_panel(const word* source, index_t vectors, index_t depth, const float* scales,
+                            energy_profile& profile) {
+    profile.clear();
+    Isa::run([&, source, vectors, depth]() LOWPREC_INLINE {
+      for (index_t k = 0; k < depth; k += width) {
+        typename Isa::f32 squares[width];
+        unroll<width>([&](int i) LOWPREC_INLINE { squares[i] = FLT_MIN; });
+        for (index_t v = 0; v < vectors; ++v) {
+          unroll<width>([&](int i) LOWPREC_INLINE {
+            if (k + i >= depth) return;
+            const auto x = lane::from_bits(
+                Isa::template load<word>(source + (v * int16_block + k + i) * width, width));
+            squares[i] = lane::mul_add(x, x, squares[i]);
+          });
+        }
+        store_lanes<Isa>(profile.energy + k, fold_together<Isa, width>(squares, plus{}));
+      }
+      profile.normalize<Isa>(scales, vectors * width);
+    });
+  }
+
   // Rows are short, so several share the loops, the folding and the division.
   static constexpr int rows_together = 4;
 
   LOWPREC_INLINE static void narrow_together(const std::byte* const* rows,
                                              std::span<const segment> parts, std::byte* target,
-                                             index_t stride, float* scales) {
+                                             index_t stride, float* scales, float* energy) {
     const std::byte* sources[rows_together];
     bits largest[rows_together];
     unroll<rows_together>([&](int i) LOWPREC_INLINE { sources[i] = rows[i], largest[i] = 0U; });
     const auto each_register = [&](const auto& f) LOWPREC_INLINE {
       for (const segment part : parts) {
         for_each_register<Isa>(0, part.length, [&](index_t k, int count) LOWPREC_INLINE {
-          unroll<rows_together>([&](int i) LOWPREC_INLINE {
-            f(i, sources[i] + part.byte_offset + k * word_bytes, part.column + k, count);
-          });
+          f(part.byte_offset + k * word_bytes, part.column + k, count);
         });
       }
     };
-    each_register(
-        [&](int i, const std::byte* source, index_t /*column*/, int count)
-            LOWPREC_INLINE { largest[i] = lane::max(largest[i], magnitudes(source, count)); });
+    each_register([&](index_t offset, index_t column, int count) LOWPREC_INLINE {
+      auto squares = load_lanes<Isa>(energy + column);
+      unroll<rows_together>([&](int i) LOWPREC_INLINE {
+        const bits size = magnitudes(sources[i] + offset, count);
+        largest[i] = lane::max(largest[i], size);
+        squares = lane::mul_add(lane::from_bits(size), lane::from_bits(size), squares);
+      });
+      store_lanes<Isa>(energy + column, squares);
+    });
 
     const int16_scale<Isa> scale(fold_together<Isa, rows_together>(largest, maximum{}));
     float shares[2][width];
@@ -147,10 +176,12 @@ class int16_packer {
       scales[i] = shares[0][i * width / rows_together];
       inverses[i] = shares[1][i * width / rows_together];
     });
-    each_register([&](int i, const std::byte* source, index_t column, int count) LOWPREC_INLINE {
-      const auto values = lane::from_bits(Isa::template load<word>(source, count));
-      Isa::template store<std::uint16_t>(target + i * stride + 2 * column,
-                                         int16_scale<Isa>::integers(values, inverses[i]), width);
+    each_register([&](index_t offset, index_t column, int count) LOWPREC_INLINE {
+      unroll<rows_together>([&](int i) LOWPREC_INLINE {
+        const auto values = lane::from_bits(Isa::template load<word>(sources[i] + offset, count));
+        Isa::template store<std::uint16_t>(target + i * stride + 2 * column,
+                                           int16_scale<Isa>::integers(values, inverses[i]), width);
+      });
     });
   }
 
@@ -168,9 +199,12 @@ class int16_packer {
     }
     if (!has_whole_words) std::memset(target, 0, static_cast<std::size_t>(rows * stride));
 
+    strip.profile.clear();
     Isa::run([&strip, parts, rows, target, stride]() LOWPREC_INLINE {
       for (index_t row = 0; row < rows; row += rows_together)
-        narrow_together(strip.rows + row, parts, target + row * stride, stride, strip.scales + row);
+        narrow_together(strip.rows + row, parts, target + row * stride, stride, strip.scales + row,
+                        strip.profile.energy);
+      strip.profile.normalize<Isa>(strip.scales, round_up(rows, rows_together));
     });
     return has_whole_words && covered < depth;
   }

@@ -119,6 +119,13 @@ struct kernel_set {
                      fetched_rows&);
   void (*add)(const float*, float*, index_t);
   const sparse_kernels* sparse;  // or null
+  // For integers: which tiles they suit, and the kernels that take the others.
+  bool (*suits)(const energy_profile&, const energy_profile&) = nullptr;
+  const kernel_set* wider = nullptr;
+
+  void multiply(const panel_job& job) const {
+    tiles[ceil_div(job.sums.lines.size(), width) - 1].multiply(job);
+  }
 };
 
 inline constexpr index_t largest_block_bytes = index_t{512} << 10;

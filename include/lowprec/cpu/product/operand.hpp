@@ -8,6 +8,7 @@
 #include <cstring>
 
 #include "lowprec/cpu/launch.hpp"
+#include "lowprec/cpu/product/int16_error.hpp"
 #include "lowprec/cpu/product/layout.hpp"
 #include "lowprec/cpu/product/lookahead.hpp"
 #include "lowprec/ops/cursor.hpp"
@@ -119,6 +120,7 @@ struct fetched_rows {
   segment segments[most_words];
   index_t segment_count;
   float scales[strip_rows];  // of rows that hold integers
+  energy_profile profile;    // likewise
 
   bool ends_in_half_a_word() const {
     return segment_count > 0 && segments[segment_count - 1].length % 2 != 0;

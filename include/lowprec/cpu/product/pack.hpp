@@ -14,7 +14,8 @@ struct packed_panels {
   word* words;
   index_t panel_lines;
   index_t panel_words;
-  float* scales = nullptr;  // of lines that hold integers
+  float* scales = nullptr;             // of lines that hold integers
+  energy_profile* profiles = nullptr;  // of such panels
 
   word* at(index_t line, index_t step) const {
     return words + line / panel_lines * panel_words + step * panel_lines + line % panel_lines;

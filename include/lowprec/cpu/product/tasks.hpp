@@ -19,6 +19,9 @@ struct product {
   const kernel_set* kernels;
 };
 
+// In a block of integers, whose narrowest panels have 8 lines.
+inline constexpr std::size_t most_panels = most_words / 8;
+
 // Its size is fixed, whatever the product's.
 struct alignas(line_bytes) worker_scratch {
   word b_block[largest_block_bytes / word_bytes];
@@ -28,6 +31,12 @@ struct alignas(line_bytes) worker_scratch {
   staging_area staging;
   staging_area a_strip;
   sparse_strip a_nonzeros;
+
+  energy_profile b_profiles[most_panels];
+  // A tile that integers do not suit, as floats.
+  word wide_panel[int16_block * 64];
+  staging_area wide_strip;
+  fetched_rows wide_rows;
 };
 
 struct alignas(line_bytes) partial_sums {

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <fcntl.h>
+#include <sys/file.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -12,6 +14,7 @@
 #include <fstream>
 #include <memory>
 #include <string>
+#include <string_view>
 #include <system_error>
 
 #include "lowprec/interop/safetensors/header.hpp"
@@ -71,29 +74,28 @@ class input_file {
 };
 
 // Writes beside the target, and renames once all is on the disk. Until then the old file is whole.
+// The temporary file is locked while it is written, so one without a lock is a killed writer's.
 class replacement_file {
  public:
-  replacement_file(const std::string& where, const std::filesystem::path& path) : where_(where) {
+  replacement_file(const std::string& where, const std::filesystem::path& path)
+      : where_(where), target_(behind_links(path)) {
     namespace fs = std::filesystem;
-    std::error_code failure;
-    target_ = fs::weakly_canonical(fs::absolute(path, failure), failure);  // a link stays a link
-    if (failure) fail(where, failure.message());
-    const fs::file_status old = fs::status(target_, failure);
+    std::error_code ignored;
+    const fs::file_status old = fs::status(target_, ignored);
     if (fs::exists(old) && !fs::is_regular_file(old)) fail(where, "this is not a regular file");
-
-    static std::atomic<unsigned> attempts;
-    do {
-      temporary_ = target_.parent_path() / (".lowprec-" + std::to_string(getpid()) + "-" +
-                                            std::to_string(attempts++) + ".tmp");
-      file_.reset(std::fopen(temporary_.c_str(), "wbx"));
-    } while (!file_ && errno == EEXIST);
-    if (!file_) fail_with_errno(where);
-    if (fs::exists(old)) fs::permissions(temporary_, old.permissions(), failure);
+    remove_abandoned(target_.parent_path());
+    while (!try_to_create()) {
+    }
+    if (fs::exists(old)) fs::permissions(temporary_, old.permissions(), ignored);
   }
 
   replacement_file(const replacement_file&) = delete;
   replacement_file& operator=(const replacement_file&) = delete;
   ~replacement_file() { (void)std::remove(temporary_.c_str()); }
+
+  void rewind() {
+    if (std::fseek(file_.get(), 0, SEEK_SET) != 0) fail_with_errno(where_);
+  }
 
   void write(const void* source, std::size_t bytes) {
     if (std::fwrite(source, 1, bytes, file_.get()) != bytes) fail_with_errno(where_);
@@ -101,7 +103,6 @@ class replacement_file {
 
   void commit() {
     if (std::fflush(file_.get()) != 0 || fsync(fileno(file_.get())) != 0 ||
-        std::fclose(file_.release()) != 0 ||
         std::rename(temporary_.c_str(), target_.c_str()) != 0) {
       fail_with_errno(where_);
     }
@@ -113,6 +114,50 @@ class replacement_file {
   }
 
  private:
+  static constexpr std::string_view prefix = ".lowprec-";
+  static constexpr std::string_view suffix = ".tmp";
+
+  // So that a link stays a link, also one whose target does not exist yet.
+  std::filesystem::path behind_links(const std::filesystem::path& path) const {
+    namespace fs = std::filesystem;
+    constexpr int most_links = 40;  // as in Linux
+    std::error_code failure;
+    std::error_code ignored;
+    fs::path target = fs::absolute(path, failure);
+    for (int links = 0; !failure && fs::is_symlink(target, ignored); ++links) {
+      if (links == most_links) fail(where_, std::generic_category().message(ELOOP));
+      target = target.parent_path() / fs::read_symlink(target, failure);
+    }
+    if (failure) fail(where_, failure.message());
+    return target;
+  }
+
+  static void remove_abandoned(const std::filesystem::path& folder) {
+    namespace fs = std::filesystem;
+    std::error_code ignored;
+    for (fs::directory_iterator each(folder, ignored), end; each != end; each.increment(ignored)) {
+      const std::string name = each->path().filename().string();
+      if (!name.starts_with(prefix) || !name.ends_with(suffix)) continue;
+      const int file = open(each->path().c_str(), O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC);
+      if (file < 0) continue;
+      if (flock(file, LOCK_SH | LOCK_NB) == 0) (void)unlink(each->path().c_str());
+      (void)close(file);
+    }
+  }
+
+  // False if the name was taken, or if another save removed the file before it had its lock.
+  bool try_to_create() {
+    static std::atomic<unsigned> attempts;
+    temporary_ = target_.parent_path() / (std::string(prefix) + std::to_string(getpid()) + "-" +
+                                          std::to_string(attempts++) + std::string(suffix));
+    file_.reset(std::fopen(temporary_.c_str(), "wbxe"));
+    if (!file_ && errno == EEXIST) return false;
+    if (!file_) fail_with_errno(where_);
+    (void)flock(fileno(file_.get()), LOCK_EX);  // without locks, nobody removes anything either
+    struct stat status {};
+    return fstat(fileno(file_.get()), &status) != 0 || status.st_nlink > 0;
+  }
+
   struct closer {
     void operator()(std::FILE* file) const { (void)std::fclose(file); }
   };

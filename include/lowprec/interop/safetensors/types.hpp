@@ -29,7 +29,7 @@ struct dtype {
   std::string_view name;
   number_kind kind;
   void (*widen)(const std::byte* source, std::span<any_number> values);
-  // False if an integer does not fit. A finite float saturates.
+  // False if a value is out of range. Floats round to nearest.
   bool (*narrow)(std::span<const any_number> values, std::byte* target);
 
   bool is_floating() const { return kind.family == 'f'; }
@@ -50,6 +50,13 @@ void widen(const std::byte* source, std::span<any_number> values) {
   }
 }
 
+// 0 for what is finite, 1 for infinity and 2 for NaN. By the bits, for -ffast-math.
+inline int class_of(double x) {
+  constexpr std::uint64_t infinity = std::uint64_t{0x7ff} << 53U;
+  const std::uint64_t magnitude = std::bit_cast<std::uint64_t>(x) << 1U;
+  return (magnitude >= infinity ? 1 : 0) + (magnitude > infinity ? 1 : 0);
+}
+
 template <class T>
 bool narrow(std::span<const any_number> values, std::byte* target) {
   bool fit = true;
@@ -62,7 +69,8 @@ bool narrow(std::span<const any_number> values, std::byte* target) {
     } else if constexpr (std::same_as<T, double>) {
       x = each.real;
     } else {
-      x = cast<T>(each.real, nearest_even{}, saturate_keep_inf{});
+      x = cast<T>(each.real);
+      fit = fit && class_of(each.real) == class_of(double{float{x}});
     }
     std::memcpy(target, &x, sizeof x);
     target += sizeof x;

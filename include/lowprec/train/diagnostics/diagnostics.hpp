@@ -50,6 +50,8 @@ class recorder {
   template <class Stepper>
   void record_step(Stepper& step) {
     const verdict decided = fetch(step.exec, step.latest());
+    // Precision is not to blame for a wrong setting, and the step's report names it.
+    if (!decided.applied() && decided.culprit >= bad_rate) return;
     if (is_measuring() || !decided.applied()) measure_tensors(step);
     if (is_measuring() && decided.applied()) measure_updates(step);
 

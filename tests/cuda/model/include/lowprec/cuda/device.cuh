@@ -25,7 +25,7 @@ inline constexpr bool is_ampere_or_later = true;
 inline int thread() { return model::thread(); }
 inline int threads() { return model::threads(); }
 inline int block() { return model::block(); }
-inline void barrier() { model::barrier(); }
+inline void barrier(int line = __builtin_LINE()) { model::barrier(line); }
 inline std::byte* shared_memory() { return model::shared_memory(); }
 inline std::uint32_t shuffle(std::uint32_t value, int from_lane) {
   return model::shuffle(value, from_lane);

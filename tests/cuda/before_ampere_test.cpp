@@ -1,4 +1,4 @@
-// Built against damaged copies of the kernel, which it must notice; and as for sm_75, undamaged.
+// Built as for sm_75, which has neither asynchronous copies nor our tensor cores' instructions.
 #include "cuda/aligned.hpp"
 
 TEST_CASE("a product of several stages agrees with doubles") {

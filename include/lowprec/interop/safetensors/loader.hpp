@@ -1,0 +1,300 @@
+// Reads a file into what objects have listed, or refuses it before anything is written.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <filesystem>
+#include <optional>
+#include <set>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "lowprec/interop/safetensors/crc32.hpp"
+#include "lowprec/interop/safetensors/file.hpp"
+#include "lowprec/interop/safetensors/format.hpp"
+
+namespace lowprec {
+
+/// Where a load was not a plain copy, by the names in the file.
+struct load_report {
+  std::vector<std::string> converted;  ///< Came from another type, or a weight from its master.
+  std::vector<std::string> reset;      ///< Were not in the file, and start afresh.
+  std::vector<std::string> unused;     ///< Are in the file, and nothing asked for them.
+
+  bool is_exact() const { return converted.empty() && reset.empty(); }
+};
+
+namespace detail::safetensors {
+
+class loader {
+ public:
+  explicit loader(const std::filesystem::path& path) : file_("load", path) {
+    if (const std::string* found = label(version_key); found != nullptr && *found != version) {
+      fail(where(), "the file has format version ", *found, ", and this lowprec reads up to ",
+           version);
+    }
+    check_names();
+  }
+
+  const std::vector<index_t>* shape_of(const std::string& name) const {
+    const tensor_record* found = file_.find(name);
+    if (found == nullptr) return nullptr;
+    // Only a known type's shape was held against the size of the file.
+    if (find_dtype(found->dtype, &dtype::name) == nullptr)
+      fail(where(), "'", name, "' is ", found->dtype, ", which lowprec cannot read");
+    return &found->shape;
+  }
+
+  std::optional<float> read_float(const std::string& name) {
+    const tensor_record* found = file_.find(name);
+    if (found == nullptr || found->dtype != "F32" || !is_scalar(found->shape)) return std::nullopt;
+    float value = 0;
+    file_.read(found->offsets[0], &value, sizeof value);
+    return value;
+  }
+
+  load_report load(state_table& table) {
+    for (const auto& [key, wanted] : table.labels) {
+      if (const std::string* found = label(key); found != nullptr && *found != wanted) {
+        fail(where(), key, " is ", *found, " in the file, but ", wanted, " here");
+      }
+    }
+    std::vector<transfer> transfers;
+    for (const state_entry& entry : table.entries) transfers.push_back(plan(entry));
+    for (const auto& [name, tensor] : file_.contents().tensors) {
+      if (!used_.contains(&tensor)) report_.unused.push_back(name);
+    }
+
+    for (const transfer& each : transfers) {
+      if (each.source != nullptr) check_unscaled(each), check_values(each);
+    }
+    check_overlaps(transfers);
+
+    for (const transfer& each : transfers)
+      each.source != nullptr ? write(each) : each.entry->reset();
+    table.finish_loading();
+    return report_;
+  }
+
+ private:
+  // Where an entry's values come from.
+  struct transfer {
+    const state_entry* entry;
+    const tensor_record* source = nullptr;  // null for an entry that is to be reset
+    const std::string* name = nullptr;      // of the source
+    const dtype* from = nullptr;
+    const dtype* to = nullptr;
+    bool reorders_filters = false;
+
+    // Pieces begin and end at multiples of this.
+    index_t unit() const { return reorders_filters ? entry->size() / entry->shape[0] : 1; }
+    index_t piece_size() const { return larger(piece_length / unit(), 1) * unit(); }
+    index_t address() const { return reinterpret_cast<std::intptr_t>(entry->data); }
+    index_t end_address() const { return address() + entry->size() * to->kind.bytes; }
+  };
+
+  const std::string& where() const { return file_.where(); }
+
+  const std::string* label(const std::string& key) const {
+    const auto found = file_.contents().metadata.find(key);
+    return found == file_.contents().metadata.end() ? nullptr : &found->second;
+  }
+
+  static bool is_scalar(const std::vector<index_t>& shape) {
+    return shape.empty() || shape == std::vector<index_t>{1};
+  }
+
+  // A tool may have dropped or added tensors, but doing both is what a damaged name looks like.
+  void check_names() {
+    const header& contents = file_.contents();
+    const std::string* orphan = nullptr;
+    for (const auto& [key, value] : contents.metadata) {
+      is_ours_ = is_ours_ || key.starts_with("lowprec.");
+      if (key.starts_with(checksum_prefix) &&
+          file_.find(key.substr(checksum_prefix.size())) == nullptr)
+        orphan = &key;
+    }
+    for (const auto& [name, tensor] : contents.tensors) {
+      is_ours_ = is_ours_ || name.find('@') != std::string::npos;
+      if (orphan != nullptr && label(checksum_key(name)) == nullptr)
+        fail(where(), "the header is damaged: '", name, "' has no checksum, and ", *orphan,
+             " no tensor");
+    }
+  }
+
+  const std::string& source_name(const state_entry& entry, const dtype& wanted) const {
+    const tensor_record* const own = file_.find(entry.name);
+    const tensor_record* const other =
+        entry.stand_in.empty() ? nullptr : file_.find(entry.stand_in);
+    const bool is_better = other != nullptr &&
+                           (own == nullptr || (own->dtype != wanted.name && other->dtype == "F32"));
+    return is_better ? entry.stand_in : entry.name;
+  }
+
+  transfer plan(const state_entry& entry) {
+    const dtype& wanted = dtype_of(where(), entry);
+    const std::string& name = source_name(entry, wanted);
+    const tensor_record* const source = file_.find(name);
+    const std::vector<index_t>& shape = entry.shape;
+    // Where both orders fit, another writer's file has PyTorch's.
+    const bool reorders = source != nullptr && entry.holds_filters &&
+                          source->shape == std::vector{shape[0], shape[3], shape[1], shape[2]} &&
+                          (!is_ours_ || source->shape != shape);
+    const bool fits = source != nullptr && (reorders || source->shape == shape ||
+                                            (is_scalar(source->shape) && is_scalar(shape)));
+
+    if (entry.reset && (source == nullptr || (!fits && entry.resets_for_another_shape))) {
+      report_.reset.push_back(entry.name);
+      return {&entry};
+    }
+    if (source == nullptr) fail(where(), "the file has no tensor '", entry.name, "'");
+    if (!fits) {
+      fail(where(), "'", entry.name, "' has shape ", list_text(source->shape), " in the file, but ",
+           list_text(shape), " here");
+    }
+    const dtype* stored = find_dtype(source->dtype, &dtype::name);
+    if (stored == nullptr || stored->is_floating() != wanted.is_floating()) {
+      fail(where(), "'", entry.name, "' is ", source->dtype, " in the file, which cannot become ",
+           wanted.name);
+    }
+    if (name != entry.name || stored != &wanted || reorders)
+      report_.converted.push_back(entry.name);
+    used_.insert({file_.find(entry.name), source});
+    return {&entry, source, &name, stored, &wanted, reorders && entry.size() > 0};
+  }
+
+  // Libraries name an fp8 tensor's scale in many ways, and some store its inverse, so no guess is
+  // made. They all put it in the tensor's module.
+  void check_unscaled(const transfer& each) const {
+    if (each.from == each.to || !each.from->is_floating() || each.from->kind.bytes != 1) return;
+    const std::string module = each.name->substr(0, each.name->rfind('.') + 1);
+    for (auto other = std::ranges::lower_bound(report_.unused, module);
+         other != report_.unused.end() && other->starts_with(module); ++other) {
+      if (other->find("scale", module.size()) == std::string::npos ||
+          other->find('@') != std::string::npos)
+        continue;
+      fail(where(), "'", *each.name, "' is ", each.from->name, " and means nothing without '",
+           *other, "'; load both as they are stored, and dequantize");
+    }
+  }
+
+  template <class F>
+  static void for_each_piece(const transfer& each, const F& f) {
+    const index_t size = each.entry->size();
+    for (index_t first = 0; first < size; first += each.piece_size())
+      f(first, smaller(size - first, each.piece_size()));
+  }
+
+  void check_values(const transfer& each) {
+    crc32_sum checksum;
+    const std::string* const expected = label(checksum_key(*each.name));
+    bool is_in_range = true;
+    for_each_piece(each, [&](index_t first, index_t count) {
+      read_stored(each, first, count);
+      if (expected != nullptr) checksum.add(piece_.data(), bytes_in(count, *each.from));
+      is_in_range = convert(each, count) && is_in_range;
+      for (index_t i = 0; each.entry->admits != nullptr && i < count; ++i)
+        is_in_range = is_in_range && each.entry->admits(piece_.data() + bytes_in(i, *each.to));
+    });
+    if (expected != nullptr && *expected != checksum.text()) {
+      fail(where(), "'", *each.name, "' is damaged: its CRC-32 is ", checksum.text(), ", but ",
+           checksum_key(*each.name), " says ", *expected);
+    }
+    if (!is_in_range)
+      fail(where(), "'", each.entry->name, "' holds a value that is out of range for ",
+           each.to->name);
+  }
+
+  // Tied weights may be stored under both names, but then they must be equal.
+  void check_overlaps(std::vector<transfer> transfers) {
+    std::erase_if(transfers, [](const transfer& each) {
+      return each.source == nullptr || each.entry->is_converted;
+    });
+    std::ranges::stable_sort(transfers, {}, &transfer::address);
+    // Of the earlier ones, which agree with each other, the one that reaches furthest.
+    const transfer* earlier = nullptr;
+    for (const transfer& each : transfers) {
+      if (earlier != nullptr) check_agree(*earlier, each);
+      if (earlier == nullptr || each.end_address() > earlier->end_address()) earlier = &each;
+    }
+  }
+
+  void check_agree(const transfer& a, const transfer& b) {
+    const index_t end = smaller(a.end_address(), b.end_address());
+    for (index_t begin = b.address(); begin < end; begin += piece_length) {
+      const index_t size = smaller(end - begin, piece_length);
+      const auto of_a = loaded_bytes(a, begin, size);
+      const std::vector<std::byte> kept(of_a.begin(), of_a.end());
+      if (!std::ranges::equal(kept, loaded_bytes(b, begin, size))) {
+        fail(where(), "'", a.entry->name, "' and '", b.entry->name,
+             "' differ in the file, but share their memory here");
+      }
+    }
+  }
+
+  // What a transfer would write from an address on.
+  std::span<const std::byte> loaded_bytes(const transfer& each, index_t address, index_t size) {
+    const index_t unit_bytes = each.unit() * each.to->kind.bytes;
+    const index_t offset = address - each.address();
+    const index_t first = offset / unit_bytes * each.unit();
+    read_loaded(each, first, ceil_div(offset + size, unit_bytes) * each.unit() - first);
+    return {piece_.data() + offset % unit_bytes, static_cast<std::size_t>(size)};
+  }
+
+  void write(const transfer& each) {
+    for_each_piece(each, [&](index_t first, index_t count) {
+      read_loaded(each, first, count);
+      each.entry->write(first, count, piece_.data());
+    });
+  }
+
+  // The rest work on `piece_`.
+
+  void read_stored(const transfer& each, index_t first, index_t count) {
+    piece_.resize(
+        std::max({piece_.size(), bytes_in(count, *each.from), bytes_in(count, *each.to)}));
+    file_.read(each.source->offsets[0] + first * each.from->kind.bytes, piece_.data(),
+               bytes_in(count, *each.from));
+  }
+
+  void read_loaded(const transfer& each, index_t first, index_t count) {
+    read_stored(each, first, count);
+    convert(each, count);
+    if (each.reorders_filters) move_channels_last(each, count);
+  }
+
+  // False if a value is out of range.
+  bool convert(const transfer& each, index_t count) {
+    if (each.from == each.to && each.to->kind.family != 'b') return true;
+    numbers_.resize(static_cast<std::size_t>(count));
+    each.from->widen(piece_.data(), numbers_);
+    return each.to->narrow(numbers_, piece_.data());
+  }
+
+  // From K, C, R, S to K, R, S, C.
+  void move_channels_last(const transfer& each, index_t count) {
+    const index_t channels = each.entry->shape[3];
+    const index_t filter = each.unit();
+    const std::vector<std::byte> stored(piece_.data(), piece_.data() + bytes_in(count, *each.to));
+    for (index_t i = 0; i < count; ++i) {
+      const index_t within = i % filter;
+      const index_t from = i - within + within % channels * (filter / channels) + within / channels;
+      std::memcpy(&piece_[bytes_in(i, *each.to)], &stored[bytes_in(from, *each.to)],
+                  bytes_in(1, *each.to));
+    }
+  }
+
+  input_file file_;
+  bool is_ours_ = false;
+  load_report report_;
+  std::set<const tensor_record*> used_;
+  std::vector<std::byte> piece_;
+  std::vector<any_number> numbers_;
+};
+
+}  // namespace detail::safetensors
+}  // namespace lowprec

@@ -1,0 +1,59 @@
+// Writes what objects have listed to a file.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "lowprec/interop/safetensors/crc32.hpp"
+#include "lowprec/interop/safetensors/file.hpp"
+#include "lowprec/interop/safetensors/format.hpp"
+
+namespace lowprec::detail::safetensors {
+
+inline void save(const std::filesystem::path& path, state_table& table) {
+  const std::string where = "save '" + path.string() + "'";
+  // The widest first, which aligns them all.
+  std::ranges::sort(table.entries, {}, [](const state_entry& each) {
+    return std::pair(-each.kind.bytes, std::string_view(each.name));
+  });
+  header contents{{}, table.labels};
+  contents.metadata[version_key] = version;
+  contents.metadata["format"] = "pt";  // without which transformers refuses a file
+  index_t end = 0;
+  for (const state_entry& entry : table.entries) {
+    const index_t begin = std::exchange(end, end + entry.size() * entry.kind.bytes);
+    contents.tensors[entry.name] = {
+        std::string(dtype_of(where, entry).name), entry.shape, {begin, end}};
+    contents.metadata[checksum_key(entry.name)] = crc32_sum().text();
+  }
+
+  replacement_file file(where, path);
+  const auto write_header = [&] {
+    const std::string text = header_text(where, contents);
+    const std::uint64_t length = text.size();
+    file.write(&length, sizeof length);
+    file.write(text.data(), text.size());
+  };
+  write_header();
+  std::vector<std::byte> piece(piece_length * sizeof(double));
+  for (const state_entry& entry : table.entries) {
+    const dtype& type = dtype_of(where, entry);
+    crc32_sum checksum;
+    state_entry::for_each_piece(entry.size(), [&](index_t first, index_t count) {
+      entry.read(first, count, piece.data());
+      file.write(piece.data(), bytes_in(count, type));
+      checksum.add(piece.data(), bytes_in(count, type));
+    });
+    contents.metadata[checksum_key(entry.name)] = checksum.text();
+  }
+  file.rewind();
+  write_header();  // with the checksums, and just as long
+  file.commit();
+}
+
+}  // namespace lowprec::detail::safetensors

@@ -1,0 +1,98 @@
+// A layer saves one forward pass. This is what makes sure that a backward pass gets its own.
+#pragma once
+
+#include <cstddef>
+#include <string_view>
+#include <utility>
+
+#include "lowprec/core/tracked.hpp"
+#include "lowprec/ops/launch.hpp"
+#include "lowprec/train/quantizer.hpp"
+
+namespace lowprec::detail {
+
+template <class T>
+struct copy_body {
+  const T* source;
+  T* target;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
+    team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      at.store(target, at.load(source), exact{});
+    });
+  }
+};
+
+template <class T, class Exec>
+class saved_forward {
+ public:
+  explicit saved_forward(const Exec& exec) : input_copy_(0, exec) {}
+
+  void begin(phase now) {
+    const bool is_training = now == phase::training;
+    // A forward that no backward followed may have been for inference, or may still expect one.
+    const bool replaces = state_ == state::waiting;
+    const bool replaces_training = replaces && (is_training_ || hides_training_);
+    // Evaluation in between training steps is the one case that is known to expect none.
+    has_predecessor_ = replaces_training || (replaces && !is_training);
+    hides_training_ = replaces_training && !is_training;
+    is_training_ = is_training;
+    input_ = weights_ = {};
+    state_ = state::none;
+  }
+
+  // Until this, as after an exception, there is no forward.
+  void end() { state_ = state::waiting; }
+
+  // Returns where the backward pass finds `x`. Another layer's output is watched, and the user's
+  // memory, where no write can be seen, is copied.
+  template <std::size_t Rank>
+  array_view<const T, Rank> save_input(const array_view<const T, Rank>& x) {
+    if (shared_record owner = record_of(x.data())) {
+      input_ = version_stamp(std::move(owner));
+      return x;
+    }
+    const auto copy = input_copy_.shaped(x.shape());
+    map(input_copy_.executor(), x.size(), copy_body<T>{x.data(), copy.data()});
+    return copy;
+  }
+
+  void watch_weights(version_stamp weights) { weights_ = std::move(weights); }
+
+  void check(std::string_view layer, bool reads_weights = false) {
+    if (state_ == state::none) fail(layer, "backward needs a forward before it");
+    if (hides_training_) {
+      state_ = state::none;
+      fail(layer, "a forward outside training has replaced the training forward that this ",
+           "backward belongs to; evaluate after the backward");
+    }
+    if (state_ == state::used && has_predecessor_) {
+      fail(layer, "two backwards follow two forwards, but a layer saves only its latest forward; ",
+           "use one object for each place in the net, and finish a batch before the next");
+    }
+    if (input_.is_stale()) {
+      state_ = state::none;
+      fail(layer, "its input has changed since the forward, because the layer that made it has ",
+           "run again or was destroyed");
+    }
+    if (reads_weights && weights_.is_stale())
+      fail(layer, "its weights have changed since the forward; step or load after the backward");
+  }
+
+  void note_backward() { state_ = state::used; }
+  bool is_waiting() const { return state_ == state::waiting; }
+
+ private:
+  enum class state { none, waiting, used };
+
+  state state_ = state::none;
+  bool is_training_ = false;
+  bool has_predecessor_ = false;  // a forward that it replaced may still expect its backward
+  bool hides_training_ = false;
+  version_stamp input_;
+  version_stamp weights_;
+  buffer<T, Exec> input_copy_;
+};
+
+}  // namespace lowprec::detail
