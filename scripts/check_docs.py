@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 DECLARATION = re.compile(
     r"(?:struct|class|enum class|concept|using) (\w+)(?![\w<:])"
     r"|(?!template|requires)\w[^(=]*? (\w+)\("

@@ -2722,6 +2722,18 @@ struct state_entry {
     return std::move(*this);
   }
 
+  // For an array of floats, each of which becomes `f` of the file's.
+  template <class F>
+  state_entry loaded_through(const F& f) && {
+    write = [plain = write, f](index_t first, index_t count, const void* piece) {
+      const auto* const stored = static_cast<const float*>(piece);
+      std::vector<float> values(stored, stored + count);
+      for (float& each : values) each = f(each);
+      plain(first, count, values.data());
+    };
+    return std::move(*this);
+  }
+
   state_entry or_from(std::string other_name) && {
     stand_in = std::move(other_name);
     return std::move(*this);
@@ -4980,41 +4992,33 @@ LOWPREC_LANEWISE auto same_bits(const Lane& a, const Lane& b) {
   return lane::to_bits(a) == lane::to_bits(b);
 }
 
-// What a rule sees of a weight. One that is not finite would spoil its moments, or its neighbours.
 template <class Lane>
 LOWPREC_LANEWISE Lane finite_or_zero(const Lane& x) {
   return lane::select(lane::is_finite(x), x, 0.0F);
 }
 
-// Stores the weights that a step led to, from `before`. Those that were finite stay so, and the
-// others stay as they were: a step does not hide a NaN.
-template <class Cursor, class T, class Lane, class Rounding = nearest_even>
-LOWPREC_LANEWISE void store_stepped(const Cursor& at, T* weights, const Lane& before,
-                                    const Lane& after, const Rounding& rounding = {}) {
-  // A bfloat16's infinity or NaN has no low bits that rounding could carry.
-  using overflow = std::conditional_t<std::same_as<T, half>, no_saturate, within_range>;
-  at.store(weights, lane::select(lane::is_finite(before), finite_in<T>(after), before), rounding,
-           overflow{});
+template <class Lane>
+LOWPREC_LANEWISE auto magnitude_bits(const Lane& x) {
+  return lane::to_bits(x) & 0x7fffffffU;
 }
 
-// The finite `T` that is nearest to each lane.
-template <class T, class Isa>
-LOWPREC_LANEWISE typename Isa::f32 nearest_finite(const typename Isa::f32& x) {
-  if constexpr (std::same_as<T, bfloat16>) {
-    return lane::from_bits(encode_in_place<format_of<T>, binary32, within_range>(
-                               lane::to_bits(finite_in<T>(x)), nearest_even{}) &
-                           0xffff0000U);
-  } else {
-    return lane_array<Isa, T>::rounded(finite_in<T>(x), nearest_even{}, within_range{}).widened();
-  }
+inline constexpr std::uint32_t largest_float = 0x7f7fffffU;
+inline constexpr std::uint32_t largest_master = 0x7f7f7fffU;  // that rounds to a finite bfloat16
+
+template <class T, class Cursor>
+LOWPREC_LANEWISE auto nearest_in(const Cursor& /*at*/, const typename Cursor::lanes& x) {
+  return lane_array<typename Cursor::isa, T>::rounded(x).widened();
 }
 
 // A tensor's weights under an update policy. `extra` has one element beside each weight if the
 // policy `keeps_extra`. Anybody may write the weights, so that element counts only while the value
 // that it gives still rounds to the weight. Every form has
 //   value(at)                      the weights, as exactly as they are known
+//   unchecked(at)                  the same if nobody else wrote them, in fewer instructions
+//   doubt(at)                      above `most_doubt` at least where those differ or are not finite
+//   drop_stale(at)                 if it `keeps_extra`: clears those of overwritten weights
 //   assign(at, values)             replaces them
-//   add(at, value, change, noise)  takes a step from `value`
+//   add(at, value, change, noise)  takes a step from a `value` that is not in doubt
 //   loses(at, value, change)       where that step would leave no trace, not even on average
 template <class Update, class Weight>
 struct kept_weights {
@@ -5031,6 +5035,18 @@ struct kept_weights {
   }
 
   template <class Cursor>
+  LOWPREC_LANEWISE auto unchecked(const Cursor& at) const {
+    return at.load(weights);
+  }
+
+  static constexpr std::uint32_t most_doubt = largest_float;
+
+  template <class Cursor>
+  LOWPREC_LANEWISE auto doubt(const Cursor& at) const {
+    return magnitude_bits(at.load(weights));
+  }
+
+  template <class Cursor>
   LOWPREC_LANEWISE void assign(const Cursor& at, const typename Cursor::lanes& values) const {
     at.store(weights, values, nearest_even{}, saturate_keep_inf{});
   }
@@ -5039,17 +5055,16 @@ struct kept_weights {
   LOWPREC_LANEWISE void add(const Cursor& at, const Lane& value, const Lane& change,
                             [[maybe_unused]] const noise& source) const {
     if constexpr (std::same_as<Update, stochastic_update>) {
-      store_stepped(at, weights, value, value + change, source);
+      store_finite(at, weights, value + change, source);
     } else {
-      store_stepped(at, weights, value, value + change);
+      store_finite(at, weights, value + change);
     }
   }
 
   template <class Cursor, class Lane>
-  LOWPREC_LANEWISE static auto loses(const Cursor& /*at*/, const Lane& value, const Lane& change) {
+  LOWPREC_LANEWISE static auto loses(const Cursor& at, const Lane& value, const Lane& change) {
     using held_in = std::conditional_t<std::same_as<Update, stochastic_update>, float, Weight>;
-    return same_bits(lane_array<typename Cursor::isa, held_in>::rounded(value + change).widened(),
-                     value);
+    return same_bits(nearest_in<held_in>(at, value + change), value);
   }
 };
 
@@ -5058,30 +5073,62 @@ struct kept_weights<master_copy, Weight> {
   using update = master_copy;
   using extra_type = float;
   static constexpr bool keeps_extra = true;
+  static constexpr std::uint32_t largest =
+      std::same_as<Weight, bfloat16> ? largest_master : largest_float;
 
   Weight* weights;
   extra_type* extra;
+
+  template <class Lane>
+  LOWPREC_LANEWISE static Lane as_master(const Lane& values) {
+    return limited(finite_or_zero(values), largest);
+  }
 
   template <class Cursor>
   LOWPREC_LANEWISE auto value(const Cursor& at) const {
     const auto master = at.load(extra);
     const auto weight = at.load(weights);
-    return lane::select(same_bits(nearest_finite<Weight, typename Cursor::isa>(master), weight),
+    return lane::select(same_bits(nearest_in<Weight>(at, finite_in<Weight>(master)), weight),
                         master, weight);
   }
 
   template <class Cursor>
+  LOWPREC_LANEWISE auto unchecked(const Cursor& at) const {
+    return at.load(extra);
+  }
+
+  // For bfloat16, the distance of the two as integers, which is far cheaper than rounding. A master
+  // is always finite, and far from a weight that is not.
+  static constexpr std::uint32_t most_doubt = std::same_as<Weight, bfloat16> ? 0xfffe : 0;
+
+  template <class Cursor>
+  LOWPREC_LANEWISE auto doubt(const Cursor& at) const {
+    const auto weight = lane::to_bits(at.load(weights));
+    if constexpr (std::same_as<Weight, bfloat16>) {
+      return lane::to_bits(at.load(extra)) - weight + 0x7fffU;
+    } else {
+      return lane::to_bits(nearest_in<Weight>(at, at.load(extra))) ^ weight;
+    }
+  }
+
+  template <class Cursor>
+  LOWPREC_LANEWISE void drop_stale(const Cursor& at) const {
+    at.store(extra, finite_or_zero(value(at)));
+  }
+
+  template <class Cursor>
   LOWPREC_LANEWISE void assign(const Cursor& at, const typename Cursor::lanes& values) const {
-    at.store(extra, values);
+    at.store(extra, as_master(values));
     at.store(weights, values, nearest_even{}, saturate_keep_inf{});
   }
 
   template <class Cursor, class Lane>
   LOWPREC_LANEWISE void add(const Cursor& at, const Lane& value, const Lane& change,
                             const noise& /*source*/) const {
-    const Lane sum = value + change;
-    store_stepped(at, extra, value, sum);
-    store_stepped(at, weights, value, sum);
+    const Lane sum = limited_result(value + change, largest);
+    at.store(extra, sum);
+    at.store(weights, std::same_as<Weight, bfloat16> ? sum : finite_in<Weight>(sum), nearest_even{},
+             within_range{});
   }
 
   template <class Cursor, class Lane>
@@ -5103,24 +5150,40 @@ struct kept_weights<split_master, bfloat16> {
 
   template <class Cursor>
   LOWPREC_LANEWISE auto value(const Cursor& at) const {
-    const auto weight = at.load(weights);
+    const auto master = unchecked(at);
+    return lane::select(exceeds(doubt(at), most_doubt), at.load(weights), master);
+  }
+
+  template <class Cursor>
+  LOWPREC_LANEWISE auto unchecked(const Cursor& at) const {
     const auto lower = at.load_words(extra);
-    const auto master = (lane::to_bits(weight) - ((lower & 0x8000U) << 1)) | lower;
-    // Out of range if somebody wrote a weight that is not finite, or a zero with nothing to borrow.
-    return lane::select(exceeds(master & 0x7fffffffU, largest), weight, lane::from_bits(master));
+    return lane::from_bits((lane::to_bits(at.load(weights)) - ((lower & 0x8000U) << 1)) | lower);
+  }
+
+  // More means a weight that is not finite, or a written zero, which has nothing to borrow.
+  static constexpr std::uint32_t most_doubt = largest_master;
+
+  template <class Cursor>
+  LOWPREC_LANEWISE auto doubt(const Cursor& at) const {
+    return magnitude_bits(unchecked(at));
+  }
+
+  template <class Cursor>
+  LOWPREC_LANEWISE void drop_stale(const Cursor& at) const {
+    at.store_words(extra, lane::to_bits(finite_or_zero(value(at))) & 0xffffU);
   }
 
   template <class Cursor>
   LOWPREC_LANEWISE void assign(const Cursor& at, const typename Cursor::lanes& values) const {
     const auto special = lane::select(lane::is_nan(values),
                                       typename Cursor::lanes(lane::from_bits(0x7fc00000U)), values);
-    split(at, lane::select(lane::is_finite(values), limited(values, largest), special));
+    split(at, lane::select(lane::is_finite(values), limited(values, largest_master), special));
   }
 
   template <class Cursor, class Lane>
   LOWPREC_LANEWISE void add(const Cursor& at, const Lane& value, const Lane& change,
                             const noise& /*source*/) const {
-    split(at, lane::select(lane::is_finite(value), limited_result(value + change, largest), value));
+    split(at, limited_result(value + change, largest_master));
   }
 
   template <class Cursor, class Lane>
@@ -5129,8 +5192,6 @@ struct kept_weights<split_master, bfloat16> {
   }
 
  private:
-  static constexpr std::uint32_t largest = 0x7f7f7fffU;  // whose weight is finite
-
   template <class Cursor>
   LOWPREC_LANEWISE void split(const Cursor& at, const typename Cursor::lanes& master) const {
     at.store(weights, lane::from_bits(lane::to_bits(master) + 0x8000U), exact{});
@@ -5153,7 +5214,26 @@ struct kept_weights<kahan, Weight> {
   template <class Cursor>
   LOWPREC_LANEWISE auto value(const Cursor& at) const {
     const auto weight = at.load(weights);
-    return weight + compensation(at, weight);
+    return weight + compensation(at);
+  }
+
+  template <class Cursor>
+  LOWPREC_LANEWISE auto unchecked(const Cursor& at) const {
+    return at.load(weights) + at.load(extra);
+  }
+
+  static constexpr std::uint32_t most_doubt = largest_float;
+
+  template <class Cursor>
+  LOWPREC_LANEWISE auto doubt(const Cursor& at) const {
+    const auto sum = unchecked(at);
+    return lane::select(is_stale(at, sum), typename Cursor::bits(~0U), magnitude_bits(sum));
+  }
+
+  template <class Cursor>
+  LOWPREC_LANEWISE void drop_stale(const Cursor& at) const {
+    at.store(extra, lane::select(lane::is_finite(at.load(weights)), compensation(at), 0.0F),
+             exact{});
   }
 
   template <class Cursor>
@@ -5168,28 +5248,32 @@ struct kept_weights<kahan, Weight> {
   LOWPREC_LANEWISE void add(const Cursor& at, const Lane& /*value*/, const Lane& change,
                             const noise& source) const {
     const Lane before = at.load(weights);
-    const Lane owed = compensation(at, before) + change;
+    const Lane owed = at.load(extra) + change;
     // Without a change, a compensation of exactly half a gap must not move the weight.
-    store_stepped(at, weights, before, lane::select(change == 0.0F, before, before + owed));
+    store_finite(at, weights, lane::select(change == 0.0F, before, before + owed));
     at.store(extra, limited_result(owed - (at.load(weights) - before), largest_extra), source,
              within_range{});
   }
 
   template <class Cursor, class Lane>
   LOWPREC_LANEWISE auto loses(const Cursor& at, const Lane& /*value*/, const Lane& change) const {
-    const Lane owed = compensation(at, at.load(weights));
+    const Lane owed = compensation(at);
     return same_bits(owed + change, owed);
   }
 
  private:
   // Rounding leaves at most half the gap to the next weight. More belongs to an overwritten one.
   template <class Cursor, class Lane>
-  LOWPREC_LANEWISE Lane compensation(const Cursor& at, const Lane& weight) const {
+  LOWPREC_LANEWISE auto is_stale(const Cursor& at, const Lane& sum) const {
     constexpr float half_gap_at_one = 0.5F / (1U << format_of<Weight>::mantissa_bits);
-    const Lane stored = at.load(extra);
-    Lane binade = lane::from_bits(lane::to_bits(weight + stored) & 0x7f800000U);
+    Lane binade = lane::from_bits(lane::to_bits(sum) & 0x7f800000U);
     if constexpr (std::same_as<Weight, half>) binade = lane::max(binade, 0x1p-14F);  // subnormals
-    return lane::select(lane::abs(stored) > binade * half_gap_at_one, Lane(0.0F), stored);
+    return lane::abs(at.load(extra)) > binade * half_gap_at_one;
+  }
+
+  template <class Cursor>
+  LOWPREC_LANEWISE auto compensation(const Cursor& at) const {
+    return lane::select(is_stale(at, unchecked(at)), typename Cursor::lanes(0.0F), at.load(extra));
   }
 };
 
@@ -5197,6 +5281,51 @@ struct kept_weights<kahan, Weight> {
 template <class Update, class Weight>
 using weights_under =
     kept_weights<std::conditional_t<std::same_as<Weight, float>, direct_update, Update>, Weight>;
+
+// Makes weights that somebody else wrote fit for `unchecked` and `add`, and returns them. One that
+// is not finite would spoil its moments, so it stands aside as a zero until `restore_non_finite`.
+template <class Kept, class Cursor>
+LOWPREC_LANEWISE auto settle_doubt(const Kept& kept, const Cursor& at) {
+  const auto weight = at.load(kept.weights);
+  if constexpr (Kept::keeps_extra) kept.drop_stale(at);
+  at.store(kept.weights, finite_or_zero(weight), exact{});
+  return weight;
+}
+
+// A step does not hide a NaN.
+template <class Kept, class Cursor, class Lane>
+LOWPREC_LANEWISE void restore_non_finite(const Kept& kept, const Cursor& at, const Lane& before) {
+  at.store(kept.weights, lane::select(lane::is_finite(before), at.load(kept.weights), before),
+           exact{});
+}
+
+// Runs `step` over a strip. Overwritten weights are rare, and a test for them inside the step's own
+// loops would cost it a tenth or more, so a short loop looks first.
+template <class Kept, class Strip, class Step>
+LOWPREC_LANEWISE void with_sound_weights(const Kept& kept, const Strip& part, const Step& step) {
+  using isa = typename Strip::isa;
+  typename isa::u32 doubt = 0U;
+  const auto look = [&](int /*i*/, const cursor<isa>& at)
+                        LOWPREC_INLINE { doubt = lane::max(doubt, kept.doubt(at)); };
+  if (Strip::registers % 4 == 0 && part.size == Strip::registers * isa::width) {
+    for (int i = 0; i < Strip::registers; i += 4) {
+      look(i, part.at(i, isa::width)), look(i, part.at(i + 1, isa::width));
+      look(i, part.at(i + 2, isa::width)), look(i, part.at(i + 3, isa::width));
+    }
+  } else {
+    part.each(look);
+  }
+  const bool is_in_doubt = fold_lanes<isa>(doubt, maximum{}) > Kept::most_doubt;
+
+  typename isa::f32 before[Strip::registers];
+  if (is_in_doubt)
+    part.each([&](int i, const cursor<isa>& at)
+                  LOWPREC_INLINE { before[i] = settle_doubt(kept, at); });
+  step();
+  if (is_in_doubt)
+    part.each([&](int i, const cursor<isa>& at)
+                  LOWPREC_INLINE { restore_non_finite(kept, at, before[i]); });
+}
 
 // Moves exact values in from `source` or out to `target`. With neither, it drops all that
 // `extra` knows beyond the weights.
@@ -12240,6 +12369,7 @@ struct alignas(64) energy_profile {
   // At each step: the lines' squares, and then their share of all. With room for a last register.
   float energy[int16_block + 16];
   float noise;    // the variance that rounding adds to a step, as such a share
+  float least;    // share of any step
   bool is_zero;   // so that its products are exact
   bool is_known;  // the squares were within float's range
 
@@ -12248,7 +12378,7 @@ struct alignas(64) energy_profile {
 
   // `scales` are those of its `lines`.
   template <class Isa>
-  LOWPREC_INLINE void normalize(const float* scales, index_t lines) {
+  LOWPREC_INLINE void normalize(const float* scales, index_t lines, index_t depth) {
     typename Isa::f32 sums = 0.0F;
     for (index_t k = 0; k < int16_block; k += Isa::width) sums = sums + load_lanes<Isa>(energy + k);
     const float total = fold_lanes<Isa>(sums, plus{});
@@ -12260,6 +12390,12 @@ struct alignas(64) energy_profile {
     const float inverse = 1 / total;
     for (index_t k = 0; k < int16_block; k += Isa::width)
       store_lanes<Isa>(energy + k, lane::mul_add(load_lanes<Isa>(energy + k), inverse, 0x1p-60F));
+    typename Isa::f32 minima = 1.0F;
+    for_each_register<Isa>(0, depth, [&](index_t k, int count) LOWPREC_INLINE {
+      minima = lane::select(cursor<Isa>{k, count}.active(),
+                            lane::min(minima, load_lanes<Isa>(energy + k)), minima);
+    });
+    least = -fold_lanes<Isa>(-minima, maximum{});
     sums = FLT_MIN;
     for_each_register<Isa>(0, lines, [&](index_t i, int count) LOWPREC_INLINE {
       sums = lane::mul_add(load_lanes<Isa>(scales + i, count), load_lanes<Isa>(scales + i, count),
@@ -12275,6 +12411,9 @@ inline constexpr float int16_tolerance = 0.003F;
 template <class Isa>
 bool suits_int16(const energy_profile& a, const energy_profile& b) {
   if (!a.is_known || !b.is_known) return a.is_zero || b.is_zero;
+  // The signal is the sum of both shares' products, and so at least the least of either.
+  const float least_signal = (a.noise + b.noise) / (int16_tolerance * int16_tolerance);
+  if (least_signal <= lane::max(a.least, b.least)) return true;
   float signal = 0;
   Isa::run([&]() LOWPREC_INLINE {
     typename Isa::f32 sums = 0.0F;
@@ -12282,7 +12421,7 @@ bool suits_int16(const energy_profile& a, const energy_profile& b) {
       sums = lane::mul_add(load_lanes<Isa>(a.energy + k), load_lanes<Isa>(b.energy + k), sums);
     signal = fold_lanes<Isa>(sums, plus{});
   });
-  return a.noise + b.noise <= int16_tolerance * int16_tolerance * signal;
+  return least_signal <= signal;
 }
 
 }  // namespace lowprec::detail::cpu
@@ -12992,7 +13131,7 @@ class int16_packer {
         }
         store_lanes<Isa>(profile.energy + k, fold_together<Isa, width>(squares, plus{}));
       }
-      profile.normalize<Isa>(scales, vectors * width);
+      profile.normalize<Isa>(scales, vectors * width, depth);
     });
   }
 
@@ -13055,11 +13194,11 @@ class int16_packer {
     if (!has_whole_words) std::memset(target, 0, static_cast<std::size_t>(rows * stride));
 
     strip.profile.clear();
-    Isa::run([&strip, parts, rows, target, stride]() LOWPREC_INLINE {
+    Isa::run([&strip, parts, rows, depth, target, stride]() LOWPREC_INLINE {
       for (index_t row = 0; row < rows; row += rows_together)
         narrow_together(strip.rows + row, parts, target + row * stride, stride, strip.scales + row,
                         strip.profile.energy);
-      strip.profile.normalize<Isa>(strip.scales, round_up(rows, rows_together));
+      strip.profile.normalize<Isa>(strip.scales, round_up(rows, rows_together), depth);
     });
     return has_whole_words && covered < depth;
   }
@@ -16559,10 +16698,13 @@ struct stepped_tensor {
   float factors[2];
   stochastic counters;
   noise weight_noise;
+  // As nearly always: the user's own gradient, and one factor that cannot make it overflow.
+  bool is_plain = !source.is_sum && factors[0] <= 1 && factors[1] == 1;
 
   // Unscaled and clipped.
   template <class Cursor>
   LOWPREC_LANEWISE auto gradient(const Cursor& at) const {
+    if (is_plain) return at.load(static_cast<const Gradient*>(source.values)) * factors[0];
     return finite_in<float>(source.load(at) * factors[0] * factors[1]);
   }
 
@@ -16684,6 +16826,7 @@ struct factored_slot {
   float* column_parts;  // likewise from each band, if there are several
   float* row_means;     // of each matrix's row moments
   float* tile_squares;  // of each tile's weights, and then of its updates
+  float* tile_doubts;   // 1 for each tile whose weights may have been overwritten
   float* step_size;
 
   // Where the elements of `at` lie in a row of the tile.
@@ -16736,12 +16879,20 @@ struct factored_pass {
     const factored_slot slot = slots[tile.tensor];
     const float step_size = *slot.step_size;
     const float decay = tensor.rule.lr * tensor.rule.weight_decay;
-    slot.for_each_update(
-        team, tensor, {slot.shape, tile.number},
-        [&](const typename Team::cursor& at, const typename Team::lanes& update) LOWPREC_INLINE {
-          const auto weight = tensor.kept.value(at);
-          take(tensor, at, weight, lane::mul_add(weight, -decay, update * -step_size));
-        });
+    const auto step = [&](const typename Team::cursor& at,
+                          const typename Team::lanes& update) LOWPREC_INLINE {
+      const auto weight = tensor.kept.unchecked(at);
+      take(tensor, at, weight, lane::mul_add(weight, -decay, update * -step_size));
+    };
+    if (slot.tile_doubts[tile.number] == 0)
+      return slot.for_each_update(team, tensor, {slot.shape, tile.number}, step);
+    slot.for_each_update(team, tensor, {slot.shape, tile.number},
+                         [&](const typename Team::cursor& at, const typename Team::lanes& update)
+                             LOWPREC_INLINE {
+                               const auto before = settle_doubt(tensor.kept, at);
+                               step(at, update);
+                               restore_non_finite(tensor.kept, at, before);
+                             });
   }
 };
 
@@ -16839,6 +16990,7 @@ struct factored_kernel {
     const factored_tile whole(slot.shape, tile);
     lanes weights = 0.0F;
     lanes updates = 0.0F;
+    typename Team::bits doubt = 0U;
     for (index_t row = 0; row < whole.rows; row += rows_at_once) {
       factored_tile part = whole;
       part.first_row += row;
@@ -16847,17 +16999,38 @@ struct factored_kernel {
       slot.for_each_update(
           team, tensor, part,
           [&](const typename Team::cursor& at, const lanes& update) LOWPREC_INLINE {
-            const lanes weight = factored_slot::squarable(finite_or_zero(tensor.kept.value(at)));
+            const lanes weight = factored_slot::squarable(tensor.kept.unchecked(at));
+            doubt = lane::max(doubt, tensor.kept.doubt(at));
             squares[0] = lane::mul_add(weight, weight, squares[0]);
             squares[1] = lane::mul_add(update, update, squares[1]);
           });
       weights = weights + squares[0];
       updates = updates + squares[1];
     }
+    const bool is_in_doubt = team.reduce(fold_lanes<typename Team::isa>(doubt, maximum{}),
+                                         maximum{}) > decltype(tensor.kept)::most_doubt;
+    if (is_in_doubt) weights = checked_squares(team, tensor.kept, slot, whole);
     const float sums[] = {team_sum(team, weights), team_sum(team, updates)};
     if (!team.leads()) return;
+    slot.tile_doubts[tile] = is_in_doubt ? 1 : 0;
     slot.tile_squares[2 * tile] = sums[0];
     slot.tile_squares[2 * tile + 1] = sums[1];
+  }
+
+  // For a tile that somebody else has written to.
+  template <class Team, class Kept>
+  LOWPREC_LANEWISE static auto checked_squares(const Team& team, const Kept& kept,
+                                               const factored_slot& slot,
+                                               const factored_tile& tile) {
+    typename Team::lanes squares = 0.0F;
+    team.each_in_rows(tile.rows, tile.columns, [&](index_t row) LOWPREC_INLINE {
+      return [&, row](const typename Team::cursor& column) LOWPREC_INLINE {
+        const auto weight =
+            factored_slot::squarable(finite_or_zero(kept.value(slot.in_row(tile, row, column))));
+        squares = lane::mul_add(weight, weight, squares);
+      };
+    });
+    return squares;
   }
 
   template <class Team, class Tensor>
@@ -16950,6 +17123,7 @@ class adafactor_state {
               take(shape_.bands() > 1 ? columns * shape_.bands() : 0),
               take(shape_.matrices),
               take(2 * shape_.tiles()),
+              take(shape_.tiles()),
               take(1)};
     }
 
@@ -17031,7 +17205,9 @@ struct elementwise_pass {
     const noise noises[] = {tensor.moment_noise(M)..., tensor.weight_noise};
     each_strip<kept_moments<State>::unit>(
         team, chunk.begin(), chunk.end(tensor.source.size), [&](const auto& part) LOWPREC_INLINE {
-          step<Stores, typename Team::cursor, M...>(part, tensor, kept, noises, take);
+          with_sound_weights(tensor.kept, part, [&]() LOWPREC_INLINE {
+            step<Stores, typename Team::cursor, M...>(part, tensor, kept, noises, take);
+          });
         });
   }
 
@@ -17043,7 +17219,6 @@ struct elementwise_pass {
     using lanes = typename Cursor::lanes;
     const bool has_moments = kept.values != nullptr;
     [[maybe_unused]] const bool stores = Stores && has_moments;
-    lanes weights[Strip::registers];
     lanes changes[Strip::registers];
     [[maybe_unused]] lanes held[slots][Strip::registers];
     if constexpr (has_blocks) {
@@ -17057,8 +17232,7 @@ struct elementwise_pass {
       } else {
         ((moment[M] = has_moments ? kept.load(M, at) : lanes(0.0F)), ...);
       }
-      weights[i] = tensor.kept.value(at);
-      changes[i] = apply_rule(tensor.rule, finite_or_zero(weights[i]), tensor.gradient(at), moment,
+      changes[i] = apply_rule(tensor.rule, tensor.kept.unchecked(at), tensor.gradient(at), moment,
                               tensor.terms);
       if constexpr (is_float) {
         if (stores) (kept.store(M, at, moment[M], tensor.weight_noise), ...);
@@ -17070,7 +17244,7 @@ struct elementwise_pass {
       // Or memory would stand idle during this stage.
       tensor.prefetch(at);
       (at.prefetch(kept.values, M * kept.stride + prefetched_elements), ...);
-      take(tensor, at, weights[i], changes[i]);
+      take(tensor, at, tensor.kept.unchecked(at), changes[i]);
       if constexpr (!is_float && !has_blocks) {
         if (stores) (kept.store(M, at, held[M][i], tensor.weight_noise), ...);
       }
@@ -17174,7 +17348,6 @@ class elementwise_state {
 #include <cstdint>
 #include <string>
 #include <utility>
-#include <vector>
 
 namespace lowprec::detail {
 
@@ -17232,13 +17405,7 @@ struct kept_tensor {
     const float scale = table.float_in_file("@scaler.scale").value_or(unlisted_scale);
     check_range("load", "@scaler.scale", scale, scale > 0, "positive");
     entry.name = scaled_sum_name();
-    entry.write = [write = entry.write, scale](index_t first, index_t count, const void* piece) {
-      const auto* const scaled = static_cast<const float*>(piece);
-      std::vector<float> unscaled(scaled, scaled + count);
-      for (float& each : unscaled) each /= scale;
-      write(first, count, unscaled.data());
-    };
-    return entry;
+    return std::move(entry).loaded_through([scale](float each) { return each / scale; });
   }
 
   // Both kinds of master are stored as floats. A compensation is stored as it is, or else made
@@ -17256,10 +17423,11 @@ struct kept_tensor {
     const std::string master = name + "@master";
     const std::string compensation = name + "@compensation";
     if constexpr (std::same_as<typename Kept::update, master_copy>) {
-      // Loaded as it is, so that where a file's weight is not its master rounded, the weight wins.
-      return (table.is_loading ? state_entry::of(master, exec(), extra.data(), record->shape)
-                               : as_floats(master))
-          .or_from(name);
+      if (!table.is_loading) return as_floats(master);
+      // Not through the weights, so that a file's weight wins if it is not its master rounded.
+      return state_entry::of(master, exec(), extra.data(), record->shape)
+          .or_from(name)
+          .loaded_through([](float each) { return Kept::as_master(each); });
     } else if constexpr (std::same_as<typename Kept::update, split_master>) {
       return as_floats(master).or_from(name);
     } else if (table.is_loading && !table.is_in_file(compensation)) {

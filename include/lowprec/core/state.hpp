@@ -149,6 +149,18 @@ struct state_entry {
     return std::move(*this);
   }
 
+  // For an array of floats, each of which becomes `f` of the file's.
+  template <class F>
+  state_entry loaded_through(const F& f) && {
+    write = [plain = write, f](index_t first, index_t count, const void* piece) {
+      const auto* const stored = static_cast<const float*>(piece);
+      std::vector<float> values(stored, stored + count);
+      for (float& each : values) each = f(each);
+      plain(first, count, values.data());
+    };
+    return std::move(*this);
+  }
+
   state_entry or_from(std::string other_name) && {
     stand_in = std::move(other_name);
     return std::move(*this);

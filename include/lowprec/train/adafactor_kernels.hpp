@@ -56,6 +56,7 @@ struct factored_slot {
   float* column_parts;  // likewise from each band, if there are several
   float* row_means;     // of each matrix's row moments
   float* tile_squares;  // of each tile's weights, and then of its updates
+  float* tile_doubts;   // 1 for each tile whose weights may have been overwritten
   float* step_size;
 
   // Where the elements of `at` lie in a row of the tile.
@@ -108,12 +109,20 @@ struct factored_pass {
     const factored_slot slot = slots[tile.tensor];
     const float step_size = *slot.step_size;
     const float decay = tensor.rule.lr * tensor.rule.weight_decay;
-    slot.for_each_update(
-        team, tensor, {slot.shape, tile.number},
-        [&](const typename Team::cursor& at, const typename Team::lanes& update) LOWPREC_INLINE {
-          const auto weight = tensor.kept.value(at);
-          take(tensor, at, weight, lane::mul_add(weight, -decay, update * -step_size));
-        });
+    const auto step = [&](const typename Team::cursor& at,
+                          const typename Team::lanes& update) LOWPREC_INLINE {
+      const auto weight = tensor.kept.unchecked(at);
+      take(tensor, at, weight, lane::mul_add(weight, -decay, update * -step_size));
+    };
+    if (slot.tile_doubts[tile.number] == 0)
+      return slot.for_each_update(team, tensor, {slot.shape, tile.number}, step);
+    slot.for_each_update(team, tensor, {slot.shape, tile.number},
+                         [&](const typename Team::cursor& at, const typename Team::lanes& update)
+                             LOWPREC_INLINE {
+                               const auto before = settle_doubt(tensor.kept, at);
+                               step(at, update);
+                               restore_non_finite(tensor.kept, at, before);
+                             });
   }
 };
 
@@ -211,6 +220,7 @@ struct factored_kernel {
     const factored_tile whole(slot.shape, tile);
     lanes weights = 0.0F;
     lanes updates = 0.0F;
+    typename Team::bits doubt = 0U;
     for (index_t row = 0; row < whole.rows; row += rows_at_once) {
       factored_tile part = whole;
       part.first_row += row;
@@ -219,17 +229,38 @@ struct factored_kernel {
       slot.for_each_update(
           team, tensor, part,
           [&](const typename Team::cursor& at, const lanes& update) LOWPREC_INLINE {
-            const lanes weight = factored_slot::squarable(finite_or_zero(tensor.kept.value(at)));
+            const lanes weight = factored_slot::squarable(tensor.kept.unchecked(at));
+            doubt = lane::max(doubt, tensor.kept.doubt(at));
             squares[0] = lane::mul_add(weight, weight, squares[0]);
             squares[1] = lane::mul_add(update, update, squares[1]);
           });
       weights = weights + squares[0];
       updates = updates + squares[1];
     }
+    const bool is_in_doubt = team.reduce(fold_lanes<typename Team::isa>(doubt, maximum{}),
+                                         maximum{}) > decltype(tensor.kept)::most_doubt;
+    if (is_in_doubt) weights = checked_squares(team, tensor.kept, slot, whole);
     const float sums[] = {team_sum(team, weights), team_sum(team, updates)};
     if (!team.leads()) return;
+    slot.tile_doubts[tile] = is_in_doubt ? 1 : 0;
     slot.tile_squares[2 * tile] = sums[0];
     slot.tile_squares[2 * tile + 1] = sums[1];
+  }
+
+  // For a tile that somebody else has written to.
+  template <class Team, class Kept>
+  LOWPREC_LANEWISE static auto checked_squares(const Team& team, const Kept& kept,
+                                               const factored_slot& slot,
+                                               const factored_tile& tile) {
+    typename Team::lanes squares = 0.0F;
+    team.each_in_rows(tile.rows, tile.columns, [&](index_t row) LOWPREC_INLINE {
+      return [&, row](const typename Team::cursor& column) LOWPREC_INLINE {
+        const auto weight =
+            factored_slot::squarable(finite_or_zero(kept.value(slot.in_row(tile, row, column))));
+        squares = lane::mul_add(weight, weight, squares);
+      };
+    });
+    return squares;
   }
 
   template <class Team, class Tensor>

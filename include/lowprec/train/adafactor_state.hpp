@@ -78,6 +78,7 @@ class adafactor_state {
               take(shape_.bands() > 1 ? columns * shape_.bands() : 0),
               take(shape_.matrices),
               take(2 * shape_.tiles()),
+              take(shape_.tiles()),
               take(1)};
     }
 

@@ -39,7 +39,9 @@ struct elementwise_pass {
     const noise noises[] = {tensor.moment_noise(M)..., tensor.weight_noise};
     each_strip<kept_moments<State>::unit>(
         team, chunk.begin(), chunk.end(tensor.source.size), [&](const auto& part) LOWPREC_INLINE {
-          step<Stores, typename Team::cursor, M...>(part, tensor, kept, noises, take);
+          with_sound_weights(tensor.kept, part, [&]() LOWPREC_INLINE {
+            step<Stores, typename Team::cursor, M...>(part, tensor, kept, noises, take);
+          });
         });
   }
 
@@ -51,7 +53,6 @@ struct elementwise_pass {
     using lanes = typename Cursor::lanes;
     const bool has_moments = kept.values != nullptr;
     [[maybe_unused]] const bool stores = Stores && has_moments;
-    lanes weights[Strip::registers];
     lanes changes[Strip::registers];
     [[maybe_unused]] lanes held[slots][Strip::registers];
     if constexpr (has_blocks) {
@@ -65,8 +66,7 @@ struct elementwise_pass {
       } else {
         ((moment[M] = has_moments ? kept.load(M, at) : lanes(0.0F)), ...);
       }
-      weights[i] = tensor.kept.value(at);
-      changes[i] = apply_rule(tensor.rule, finite_or_zero(weights[i]), tensor.gradient(at), moment,
+      changes[i] = apply_rule(tensor.rule, tensor.kept.unchecked(at), tensor.gradient(at), moment,
                               tensor.terms);
       if constexpr (is_float) {
         if (stores) (kept.store(M, at, moment[M], tensor.weight_noise), ...);
@@ -78,7 +78,7 @@ struct elementwise_pass {
       // Or memory would stand idle during this stage.
       tensor.prefetch(at);
       (at.prefetch(kept.values, M * kept.stride + prefetched_elements), ...);
-      take(tensor, at, weights[i], changes[i]);
+      take(tensor, at, tensor.kept.unchecked(at), changes[i]);
       if constexpr (!is_float && !has_blocks) {
         if (stores) (kept.store(M, at, held[M][i], tensor.weight_noise), ...);
       }

@@ -6,7 +6,6 @@
 #include <cstdint>
 #include <string>
 #include <utility>
-#include <vector>
 
 #include "lowprec/core/buffer.hpp"
 #include "lowprec/core/state.hpp"
@@ -70,13 +69,7 @@ struct kept_tensor {
     const float scale = table.float_in_file("@scaler.scale").value_or(unlisted_scale);
     check_range("load", "@scaler.scale", scale, scale > 0, "positive");
     entry.name = scaled_sum_name();
-    entry.write = [write = entry.write, scale](index_t first, index_t count, const void* piece) {
-      const auto* const scaled = static_cast<const float*>(piece);
-      std::vector<float> unscaled(scaled, scaled + count);
-      for (float& each : unscaled) each /= scale;
-      write(first, count, unscaled.data());
-    };
-    return entry;
+    return std::move(entry).loaded_through([scale](float each) { return each / scale; });
   }
 
   // Both kinds of master are stored as floats. A compensation is stored as it is, or else made
@@ -94,10 +87,11 @@ struct kept_tensor {
     const std::string master = name + "@master";
     const std::string compensation = name + "@compensation";
     if constexpr (std::same_as<typename Kept::update, master_copy>) {
-      // Loaded as it is, so that where a file's weight is not its master rounded, the weight wins.
-      return (table.is_loading ? state_entry::of(master, exec(), extra.data(), record->shape)
-                               : as_floats(master))
-          .or_from(name);
+      if (!table.is_loading) return as_floats(master);
+      // Not through the weights, so that a file's weight wins if it is not its master rounded.
+      return state_entry::of(master, exec(), extra.data(), record->shape)
+          .or_from(name)
+          .loaded_through([](float each) { return Kept::as_master(each); });
     } else if constexpr (std::same_as<typename Kept::update, split_master>) {
       return as_floats(master).or_from(name);
     } else if (table.is_loading && !table.is_in_file(compensation)) {

@@ -29,10 +29,13 @@ struct stepped_tensor {
   float factors[2];
   stochastic counters;
   noise weight_noise;
+  // As nearly always: the user's own gradient, and one factor that cannot make it overflow.
+  bool is_plain = !source.is_sum && factors[0] <= 1 && factors[1] == 1;
 
   // Unscaled and clipped.
   template <class Cursor>
   LOWPREC_LANEWISE auto gradient(const Cursor& at) const {
+    if (is_plain) return at.load(static_cast<const Gradient*>(source.values)) * factors[0];
     return finite_in<float>(source.load(at) * factors[0] * factors[1]);
   }
 

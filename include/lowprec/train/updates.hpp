@@ -62,41 +62,33 @@ LOWPREC_LANEWISE auto same_bits(const Lane& a, const Lane& b) {
   return lane::to_bits(a) == lane::to_bits(b);
 }
 
-// What a rule sees of a weight. One that is not finite would spoil its moments, or its neighbours.
 template <class Lane>
 LOWPREC_LANEWISE Lane finite_or_zero(const Lane& x) {
   return lane::select(lane::is_finite(x), x, 0.0F);
 }
 
-// Stores the weights that a step led to, from `before`. Those that were finite stay so, and the
-// others stay as they were: a step does not hide a NaN.
-template <class Cursor, class T, class Lane, class Rounding = nearest_even>
-LOWPREC_LANEWISE void store_stepped(const Cursor& at, T* weights, const Lane& before,
-                                    const Lane& after, const Rounding& rounding = {}) {
-  // A bfloat16's infinity or NaN has no low bits that rounding could carry.
-  using overflow = std::conditional_t<std::same_as<T, half>, no_saturate, within_range>;
-  at.store(weights, lane::select(lane::is_finite(before), finite_in<T>(after), before), rounding,
-           overflow{});
+template <class Lane>
+LOWPREC_LANEWISE auto magnitude_bits(const Lane& x) {
+  return lane::to_bits(x) & 0x7fffffffU;
 }
 
-// The finite `T` that is nearest to each lane.
-template <class T, class Isa>
-LOWPREC_LANEWISE typename Isa::f32 nearest_finite(const typename Isa::f32& x) {
-  if constexpr (std::same_as<T, bfloat16>) {
-    return lane::from_bits(encode_in_place<format_of<T>, binary32, within_range>(
-                               lane::to_bits(finite_in<T>(x)), nearest_even{}) &
-                           0xffff0000U);
-  } else {
-    return lane_array<Isa, T>::rounded(finite_in<T>(x), nearest_even{}, within_range{}).widened();
-  }
+inline constexpr std::uint32_t largest_float = 0x7f7fffffU;
+inline constexpr std::uint32_t largest_master = 0x7f7f7fffU;  // that rounds to a finite bfloat16
+
+template <class T, class Cursor>
+LOWPREC_LANEWISE auto nearest_in(const Cursor& /*at*/, const typename Cursor::lanes& x) {
+  return lane_array<typename Cursor::isa, T>::rounded(x).widened();
 }
 
 // A tensor's weights under an update policy. `extra` has one element beside each weight if the
 // policy `keeps_extra`. Anybody may write the weights, so that element counts only while the value
 // that it gives still rounds to the weight. Every form has
 //   value(at)                      the weights, as exactly as they are known
+//   unchecked(at)                  the same if nobody else wrote them, in fewer instructions
+//   doubt(at)                      above `most_doubt` at least where those differ or are not finite
+//   drop_stale(at)                 if it `keeps_extra`: clears those of overwritten weights
 //   assign(at, values)             replaces them
-//   add(at, value, change, noise)  takes a step from `value`
+//   add(at, value, change, noise)  takes a step from a `value` that is not in doubt
 //   loses(at, value, change)       where that step would leave no trace, not even on average
 template <class Update, class Weight>
 struct kept_weights {
@@ -113,6 +105,18 @@ struct kept_weights {
   }
 
   template <class Cursor>
+  LOWPREC_LANEWISE auto unchecked(const Cursor& at) const {
+    return at.load(weights);
+  }
+
+  static constexpr std::uint32_t most_doubt = largest_float;
+
+  template <class Cursor>
+  LOWPREC_LANEWISE auto doubt(const Cursor& at) const {
+    return magnitude_bits(at.load(weights));
+  }
+
+  template <class Cursor>
   LOWPREC_LANEWISE void assign(const Cursor& at, const typename Cursor::lanes& values) const {
     at.store(weights, values, nearest_even{}, saturate_keep_inf{});
   }
@@ -121,17 +125,16 @@ struct kept_weights {
   LOWPREC_LANEWISE void add(const Cursor& at, const Lane& value, const Lane& change,
                             [[maybe_unused]] const noise& source) const {
     if constexpr (std::same_as<Update, stochastic_update>) {
-      store_stepped(at, weights, value, value + change, source);
+      store_finite(at, weights, value + change, source);
     } else {
-      store_stepped(at, weights, value, value + change);
+      store_finite(at, weights, value + change);
     }
   }
 
   template <class Cursor, class Lane>
-  LOWPREC_LANEWISE static auto loses(const Cursor& /*at*/, const Lane& value, const Lane& change) {
+  LOWPREC_LANEWISE static auto loses(const Cursor& at, const Lane& value, const Lane& change) {
     using held_in = std::conditional_t<std::same_as<Update, stochastic_update>, float, Weight>;
-    return same_bits(lane_array<typename Cursor::isa, held_in>::rounded(value + change).widened(),
-                     value);
+    return same_bits(nearest_in<held_in>(at, value + change), value);
   }
 };
 
@@ -140,30 +143,62 @@ struct kept_weights<master_copy, Weight> {
   using update = master_copy;
   using extra_type = float;
   static constexpr bool keeps_extra = true;
+  static constexpr std::uint32_t largest =
+      std::same_as<Weight, bfloat16> ? largest_master : largest_float;
 
   Weight* weights;
   extra_type* extra;
+
+  template <class Lane>
+  LOWPREC_LANEWISE static Lane as_master(const Lane& values) {
+    return limited(finite_or_zero(values), largest);
+  }
 
   template <class Cursor>
   LOWPREC_LANEWISE auto value(const Cursor& at) const {
     const auto master = at.load(extra);
     const auto weight = at.load(weights);
-    return lane::select(same_bits(nearest_finite<Weight, typename Cursor::isa>(master), weight),
+    return lane::select(same_bits(nearest_in<Weight>(at, finite_in<Weight>(master)), weight),
                         master, weight);
   }
 
   template <class Cursor>
+  LOWPREC_LANEWISE auto unchecked(const Cursor& at) const {
+    return at.load(extra);
+  }
+
+  // For bfloat16, the distance of the two as integers, which is far cheaper than rounding. A master
+  // is always finite, and far from a weight that is not.
+  static constexpr std::uint32_t most_doubt = std::same_as<Weight, bfloat16> ? 0xfffe : 0;
+
+  template <class Cursor>
+  LOWPREC_LANEWISE auto doubt(const Cursor& at) const {
+    const auto weight = lane::to_bits(at.load(weights));
+    if constexpr (std::same_as<Weight, bfloat16>) {
+      return lane::to_bits(at.load(extra)) - weight + 0x7fffU;
+    } else {
+      return lane::to_bits(nearest_in<Weight>(at, at.load(extra))) ^ weight;
+    }
+  }
+
+  template <class Cursor>
+  LOWPREC_LANEWISE void drop_stale(const Cursor& at) const {
+    at.store(extra, finite_or_zero(value(at)));
+  }
+
+  template <class Cursor>
   LOWPREC_LANEWISE void assign(const Cursor& at, const typename Cursor::lanes& values) const {
-    at.store(extra, values);
+    at.store(extra, as_master(values));
     at.store(weights, values, nearest_even{}, saturate_keep_inf{});
   }
 
   template <class Cursor, class Lane>
   LOWPREC_LANEWISE void add(const Cursor& at, const Lane& value, const Lane& change,
                             const noise& /*source*/) const {
-    const Lane sum = value + change;
-    store_stepped(at, extra, value, sum);
-    store_stepped(at, weights, value, sum);
+    const Lane sum = limited_result(value + change, largest);
+    at.store(extra, sum);
+    at.store(weights, std::same_as<Weight, bfloat16> ? sum : finite_in<Weight>(sum), nearest_even{},
+             within_range{});
   }
 
   template <class Cursor, class Lane>
@@ -185,24 +220,40 @@ struct kept_weights<split_master, bfloat16> {
 
   template <class Cursor>
   LOWPREC_LANEWISE auto value(const Cursor& at) const {
-    const auto weight = at.load(weights);
+    const auto master = unchecked(at);
+    return lane::select(exceeds(doubt(at), most_doubt), at.load(weights), master);
+  }
+
+  template <class Cursor>
+  LOWPREC_LANEWISE auto unchecked(const Cursor& at) const {
     const auto lower = at.load_words(extra);
-    const auto master = (lane::to_bits(weight) - ((lower & 0x8000U) << 1)) | lower;
-    // Out of range if somebody wrote a weight that is not finite, or a zero with nothing to borrow.
-    return lane::select(exceeds(master & 0x7fffffffU, largest), weight, lane::from_bits(master));
+    return lane::from_bits((lane::to_bits(at.load(weights)) - ((lower & 0x8000U) << 1)) | lower);
+  }
+
+  // More means a weight that is not finite, or a written zero, which has nothing to borrow.
+  static constexpr std::uint32_t most_doubt = largest_master;
+
+  template <class Cursor>
+  LOWPREC_LANEWISE auto doubt(const Cursor& at) const {
+    return magnitude_bits(unchecked(at));
+  }
+
+  template <class Cursor>
+  LOWPREC_LANEWISE void drop_stale(const Cursor& at) const {
+    at.store_words(extra, lane::to_bits(finite_or_zero(value(at))) & 0xffffU);
   }
 
   template <class Cursor>
   LOWPREC_LANEWISE void assign(const Cursor& at, const typename Cursor::lanes& values) const {
     const auto special = lane::select(lane::is_nan(values),
                                       typename Cursor::lanes(lane::from_bits(0x7fc00000U)), values);
-    split(at, lane::select(lane::is_finite(values), limited(values, largest), special));
+    split(at, lane::select(lane::is_finite(values), limited(values, largest_master), special));
   }
 
   template <class Cursor, class Lane>
   LOWPREC_LANEWISE void add(const Cursor& at, const Lane& value, const Lane& change,
                             const noise& /*source*/) const {
-    split(at, lane::select(lane::is_finite(value), limited_result(value + change, largest), value));
+    split(at, limited_result(value + change, largest_master));
   }
 
   template <class Cursor, class Lane>
@@ -211,8 +262,6 @@ struct kept_weights<split_master, bfloat16> {
   }
 
  private:
-  static constexpr std::uint32_t largest = 0x7f7f7fffU;  // whose weight is finite
-
   template <class Cursor>
   LOWPREC_LANEWISE void split(const Cursor& at, const typename Cursor::lanes& master) const {
     at.store(weights, lane::from_bits(lane::to_bits(master) + 0x8000U), exact{});
@@ -235,7 +284,26 @@ struct kept_weights<kahan, Weight> {
   template <class Cursor>
   LOWPREC_LANEWISE auto value(const Cursor& at) const {
     const auto weight = at.load(weights);
-    return weight + compensation(at, weight);
+    return weight + compensation(at);
+  }
+
+  template <class Cursor>
+  LOWPREC_LANEWISE auto unchecked(const Cursor& at) const {
+    return at.load(weights) + at.load(extra);
+  }
+
+  static constexpr std::uint32_t most_doubt = largest_float;
+
+  template <class Cursor>
+  LOWPREC_LANEWISE auto doubt(const Cursor& at) const {
+    const auto sum = unchecked(at);
+    return lane::select(is_stale(at, sum), typename Cursor::bits(~0U), magnitude_bits(sum));
+  }
+
+  template <class Cursor>
+  LOWPREC_LANEWISE void drop_stale(const Cursor& at) const {
+    at.store(extra, lane::select(lane::is_finite(at.load(weights)), compensation(at), 0.0F),
+             exact{});
   }
 
   template <class Cursor>
@@ -250,28 +318,32 @@ struct kept_weights<kahan, Weight> {
   LOWPREC_LANEWISE void add(const Cursor& at, const Lane& /*value*/, const Lane& change,
                             const noise& source) const {
     const Lane before = at.load(weights);
-    const Lane owed = compensation(at, before) + change;
+    const Lane owed = at.load(extra) + change;
     // Without a change, a compensation of exactly half a gap must not move the weight.
-    store_stepped(at, weights, before, lane::select(change == 0.0F, before, before + owed));
+    store_finite(at, weights, lane::select(change == 0.0F, before, before + owed));
     at.store(extra, limited_result(owed - (at.load(weights) - before), largest_extra), source,
              within_range{});
   }
 
   template <class Cursor, class Lane>
   LOWPREC_LANEWISE auto loses(const Cursor& at, const Lane& /*value*/, const Lane& change) const {
-    const Lane owed = compensation(at, at.load(weights));
+    const Lane owed = compensation(at);
     return same_bits(owed + change, owed);
   }
 
  private:
   // Rounding leaves at most half the gap to the next weight. More belongs to an overwritten one.
   template <class Cursor, class Lane>
-  LOWPREC_LANEWISE Lane compensation(const Cursor& at, const Lane& weight) const {
+  LOWPREC_LANEWISE auto is_stale(const Cursor& at, const Lane& sum) const {
     constexpr float half_gap_at_one = 0.5F / (1U << format_of<Weight>::mantissa_bits);
-    const Lane stored = at.load(extra);
-    Lane binade = lane::from_bits(lane::to_bits(weight + stored) & 0x7f800000U);
+    Lane binade = lane::from_bits(lane::to_bits(sum) & 0x7f800000U);
     if constexpr (std::same_as<Weight, half>) binade = lane::max(binade, 0x1p-14F);  // subnormals
-    return lane::select(lane::abs(stored) > binade * half_gap_at_one, Lane(0.0F), stored);
+    return lane::abs(at.load(extra)) > binade * half_gap_at_one;
+  }
+
+  template <class Cursor>
+  LOWPREC_LANEWISE auto compensation(const Cursor& at) const {
+    return lane::select(is_stale(at, unchecked(at)), typename Cursor::lanes(0.0F), at.load(extra));
   }
 };
 
@@ -279,6 +351,51 @@ struct kept_weights<kahan, Weight> {
 template <class Update, class Weight>
 using weights_under =
     kept_weights<std::conditional_t<std::same_as<Weight, float>, direct_update, Update>, Weight>;
+
+// Makes weights that somebody else wrote fit for `unchecked` and `add`, and returns them. One that
+// is not finite would spoil its moments, so it stands aside as a zero until `restore_non_finite`.
+template <class Kept, class Cursor>
+LOWPREC_LANEWISE auto settle_doubt(const Kept& kept, const Cursor& at) {
+  const auto weight = at.load(kept.weights);
+  if constexpr (Kept::keeps_extra) kept.drop_stale(at);
+  at.store(kept.weights, finite_or_zero(weight), exact{});
+  return weight;
+}
+
+// A step does not hide a NaN.
+template <class Kept, class Cursor, class Lane>
+LOWPREC_LANEWISE void restore_non_finite(const Kept& kept, const Cursor& at, const Lane& before) {
+  at.store(kept.weights, lane::select(lane::is_finite(before), at.load(kept.weights), before),
+           exact{});
+}
+
+// Runs `step` over a strip. Overwritten weights are rare, and a test for them inside the step's own
+// loops would cost it a tenth or more, so a short loop looks first.
+template <class Kept, class Strip, class Step>
+LOWPREC_LANEWISE void with_sound_weights(const Kept& kept, const Strip& part, const Step& step) {
+  using isa = typename Strip::isa;
+  typename isa::u32 doubt = 0U;
+  const auto look = [&](int /*i*/, const cursor<isa>& at)
+                        LOWPREC_INLINE { doubt = lane::max(doubt, kept.doubt(at)); };
+  if (Strip::registers % 4 == 0 && part.size == Strip::registers * isa::width) {
+    for (int i = 0; i < Strip::registers; i += 4) {
+      look(i, part.at(i, isa::width)), look(i, part.at(i + 1, isa::width));
+      look(i, part.at(i + 2, isa::width)), look(i, part.at(i + 3, isa::width));
+    }
+  } else {
+    part.each(look);
+  }
+  const bool is_in_doubt = fold_lanes<isa>(doubt, maximum{}) > Kept::most_doubt;
+
+  typename isa::f32 before[Strip::registers];
+  if (is_in_doubt)
+    part.each([&](int i, const cursor<isa>& at)
+                  LOWPREC_INLINE { before[i] = settle_doubt(kept, at); });
+  step();
+  if (is_in_doubt)
+    part.each([&](int i, const cursor<isa>& at)
+                  LOWPREC_INLINE { restore_non_finite(kept, at, before[i]); });
+}
 
 // Moves exact values in from `source` or out to `target`. With neither, it drops all that
 // `extra` knows beyond the weights.

@@ -137,7 +137,7 @@ class int16_packer {
         }
         store_lanes<Isa>(profile.energy + k, fold_together<Isa, width>(squares, plus{}));
       }
-      profile.normalize<Isa>(scales, vectors * width);
+      profile.normalize<Isa>(scales, vectors * width, depth);
     });
   }
 
@@ -200,11 +200,11 @@ class int16_packer {
     if (!has_whole_words) std::memset(target, 0, static_cast<std::size_t>(rows * stride));
 
     strip.profile.clear();
-    Isa::run([&strip, parts, rows, target, stride]() LOWPREC_INLINE {
+    Isa::run([&strip, parts, rows, depth, target, stride]() LOWPREC_INLINE {
       for (index_t row = 0; row < rows; row += rows_together)
         narrow_together(strip.rows + row, parts, target + row * stride, stride, strip.scales + row,
                         strip.profile.energy);
-      strip.profile.normalize<Isa>(strip.scales, round_up(rows, rows_together));
+      strip.profile.normalize<Isa>(strip.scales, round_up(rows, rows_together), depth);
     });
     return has_whole_words && covered < depth;
   }
