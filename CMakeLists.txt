@@ -24,6 +24,14 @@ if(LOWPREC_USE_OPENMP)
   endif()
 endif()
 
+set(LOWPREC_ONLY_ISA "" CACHE STRING "On x86, compile kernels only for this: portable, avx2 or avx512")
+if(LOWPREC_ONLY_ISA)
+  target_compile_definitions(lowprec INTERFACE $<BUILD_INTERFACE:LOWPREC_ONLY_ISA=${LOWPREC_ONLY_ISA}>)
+endif()
+
+include(cmake/kernels_target.cmake)
+lowprec_add_kernels(${PROJECT_SOURCE_DIR}/src)
+
 if(LOWPREC_INSTALL)
   include(cmake/install.cmake)
 endif()

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import importlib.util
 import json
 import re
 import sys
@@ -9,11 +10,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import cases
+from chart import chart
 from report import (
     OURS,
     Row,
     are_rivals,
-    chart,
     medians,
     print_changes,
     print_header,
@@ -64,6 +65,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--conv", type=cases.conv, action="extend", default=[], help=cases.conv.__doc__)
     add("--sweep", action="store_true", help="about 180 shapes in bf16, beside the C++ peers")
     add("--type", action="append", help="only this of lowprec's types or policies, such as e4m3")
+    add("--plan", action="store_true", help="print how each product is computed; times nothing")
     add("--threads", type=count, nargs="+", default=[1, 2])
     add("--rounds", type=count, default=5)
     add("--json", type=new_file, help="also write the results to this file")
@@ -122,14 +124,26 @@ def measure(
         python.close()
 
 
+def print_plans(suite: Suite, chosen: dict[str, list[str]], thread_counts: list[int]) -> None:
+    for threads in thread_counts:
+        for (work, contender), plan in suite.plans(threads).items():
+            if contender in chosen.get(work, []):
+                print(f"{work}, {contender.removeprefix(OURS)}, on {threads}: {plan}")
+
+
 def main() -> None:
     args = parse_arguments()
     if args.compare:
         return print_changes(*args.compare)
 
+    if args.svg and not importlib.util.find_spec("matplotlib"):
+        sys.exit("scripts/bench: --svg needs Matplotlib in the Python that PYTHON names")
+
     asked = args.gemm + args.conv + (cases.sweep() if args.sweep else [])
     suite = Suite(args.program, list(dict.fromkeys(asked)) or cases.usual())
     chosen = chosen_work(suite, args, only_products=bool(asked))
+    if args.plan:
+        return print_plans(suite, chosen, args.threads)
     present = {name.split()[0] for entered in suite.contenders.values() for name in entered}
     present |= set(filter(is_installed, PYTHON_PEERS))
     # OpenBLAS has no convolution.

@@ -63,7 +63,7 @@ void enter_conversion(int power, const std::string& how = "", Rounding rounding 
 const entries machine_entries([] {
   enter("peak", "fp32", 2.0 * peak_items * peak_products, [] {
     return trial{[results = array<float>(peak_items)]() mutable {
-      lp::detail::launch(lp::parallel{}, peak_items, peak_products, peak_kernel{results.data()});
+      lp::launch(lp::parallel{}, peak_items, peak_products, peak_kernel{results.data()});
     }};
   });
   for (const int power : {16, 25}) {

@@ -1,4 +1,5 @@
 // lowprec_bench [GOOGLE BENCHMARK'S FLAGS] [PRODUCT]...   times its own work and the named products
+// lowprec_bench --plans [PRODUCT]...                       prints how lowprec would compute them
 // lowprec_bench --data                                     prints the shared data, as raw floats
 #include <benchmark/benchmark.h>
 
@@ -18,6 +19,8 @@ auto& waiting() {
   static std::vector<void (*)(const Shape&...)> functions;
   return functions;
 }
+
+bool prints_plans = false;
 
 template <class Shape>
 bool enter_product(const std::string& name) {
@@ -47,6 +50,11 @@ const std::vector<float>& deviates(operand which) {
   }();
   static const std::vector<float> second(first.rbegin(), first.rend());
   return which == operand::first ? first : second;
+}
+
+void enter_plan(const std::string& work, const std::string& contender,
+                const std::function<std::string()>& plan) {
+  if (prints_plans) std::cout << work << '\t' << contender << '\t' << plan() << '\n';
 }
 
 void enter(const std::string& work, const std::string& contender, double flops,
@@ -80,12 +88,15 @@ int main(int argc, char** argv) {
       return std::fwrite(values.data(), sizeof(float), values.size(), stdout) == values.size() ? 0
                                                                                                : 1;
     }
-    if (!bench::enter_product<bench::gemm_shape>(name) &&
-        !bench::enter_product<bench::conv_shape>(name)) {
+    if (name == "--plans") {
+      bench::prints_plans = true;
+    } else if (!bench::enter_product<bench::gemm_shape>(name) &&
+               !bench::enter_product<bench::conv_shape>(name)) {
       std::cerr << "'" << name << "' names no product\n";
       return 1;
     }
   }
+  if (bench::prints_plans) return 0;
   benchmark::AddCustomContext("instruction_set", std::string(lowprec::instruction_set()));
   benchmark::RunSpecifiedBenchmarks();
 }

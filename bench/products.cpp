@@ -38,7 +38,18 @@ void enter_gemm(const gemm_shape& s, const std::string& contender, Prepare prepa
   });
 }
 
-const auto as_it_is = [](auto b) { return [b] { return b; }; };
+template <class A, class C, class Matmul = lp::as_stored>
+void enter_plain_gemm(const gemm_shape& s, const std::string& contender) {
+  enter_gemm<A, A, C, Matmul>(s, contender, [](auto b) { return [b] { return b; }; });
+  enter_plan(s.name, "lowprec " + contender, [&] {
+    const array<A> a(static_cast<std::size_t>(s.m * s.k));
+    const array<A> b(static_cast<std::size_t>(s.k * s.n));
+    array<C> c(static_cast<std::size_t>(s.m * s.n));
+    return to_string(lp::gemm_plan<Matmul>(cpu, as_matrix(a, s.m, s.k, s.a_is_transposed),
+                                           as_matrix(b, s.k, s.n, s.b_is_transposed),
+                                           lp::view(c, s.m, s.n)));
+  });
+}
 
 template <class Input>
 auto prepacked(int64_t rows) {
@@ -63,12 +74,12 @@ const auto in_mxfp4 = [](lp::array_view<const float, 2> b) {
 
 const entries gemms([](const gemm_shape& s) {
   using lp::bfloat16, lp::half, lp::float8_e4m3fn;
-  enter_gemm<float, float, float>(s, "fp32", as_it_is);
-  enter_gemm<bfloat16, bfloat16, bfloat16>(s, "bf16", as_it_is);
-  enter_gemm<half, half, half>(s, "fp16", as_it_is);
-  enter_gemm<float8_e4m3fn, float8_e4m3fn, bfloat16>(s, "e4m3", as_it_is);
-  enter_gemm<bfloat16, bfloat16, bfloat16, lp::block_int16>(s, "bf16-int16", as_it_is);
-  enter_gemm<half, half, half, lp::block_int16>(s, "fp16-int16", as_it_is);
+  enter_plain_gemm<float, float>(s, "fp32");
+  enter_plain_gemm<bfloat16, bfloat16>(s, "bf16");
+  enter_plain_gemm<half, half>(s, "fp16");
+  enter_plain_gemm<float8_e4m3fn, bfloat16>(s, "e4m3");
+  enter_plain_gemm<bfloat16, bfloat16, lp::block_int16>(s, "bf16-int16");
+  enter_plain_gemm<half, half, lp::block_int16>(s, "fp16-int16");
   enter_gemm<bfloat16, bfloat16, bfloat16>(s, "bf16-prepacked", prepacked<bfloat16>(s.m));
   if (s.b_is_transposed && s.k % 32 == 0)
     enter_gemm<bfloat16, float, bfloat16>(s, "mxfp4", in_mxfp4);
@@ -76,17 +87,34 @@ const entries gemms([](const gemm_shape& s) {
 
 template <class T, class Matmul = lp::as_stored>
 void enter_conv(const conv_shape& s, const std::string& contender, bool prepacks = false) {
+  const lp::conv2d_options options{{s.stride, s.stride}, {s.padding, s.padding}, {1, 1}, s.groups};
+  const auto shaped = [s](T* x, T* w, T* y) {
+    return std::array{
+        lp::view(x, s.images, s.height, s.width, s.channels),
+        lp::view(w, s.filters, s.taps, s.taps, s.channels / s.groups),
+        lp::view(y, s.images, s.positions(s.height), s.positions(s.width), s.filters)};
+  };
+  if (!prepacks) {
+    enter_plan(s.name, "lowprec " + contender, [&] {
+      T unread{};
+      const auto [x, w, y] = shaped(&unread, &unread, &unread);
+      if (s.pass == conv_shape::forward)
+        return to_string(lp::conv2d_plan<Matmul>(cpu, x, w, y, options));
+      return to_string(s.pass == conv_shape::backward_data
+                           ? lp::conv2d_backward_data_plan<Matmul>(cpu, y, w, x, options)
+                           : lp::conv2d_backward_weights_plan<Matmul>(cpu, x, y, w, options));
+    });
+  }
   enter(s.name, "lowprec " + contender, s.flops(), [=] {
     const auto xs =
         std::make_shared<array<T>>(gaussian<T>(s.images * s.height * s.width * s.channels));
     const auto ws =
         std::make_shared<array<T>>(gaussian<T>(s.filters * s.filter_size(), operand::second));
     const auto ys = std::make_shared<array<T>>(gaussian<T>(s.pixels() * s.filters, s.role_of_y()));
-    const auto x = lp::view(*xs, s.images, s.height, s.width, s.channels);
-    const auto w = lp::view(*ws, s.filters, s.taps, s.taps, s.channels / s.groups);
-    const auto y = lp::view(*ys, s.images, s.positions(s.height), s.positions(s.width), s.filters);
-    const lp::conv2d_options options{
-        {s.stride, s.stride}, {s.padding, s.padding}, {1, 1}, s.groups};
+    const auto views = shaped(xs->data(), ws->data(), ys->data());
+    const auto x = views[0];
+    const auto w = views[1];
+    const auto y = views[2];
     const auto packed = std::make_shared<decltype(lp::prepack<T>(cpu, w))>(
         cpu, w, lp::prepack_options{.groups = s.groups});
     const auto call = [=] {

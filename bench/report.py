@@ -1,11 +1,9 @@
 """Measurements as a table, as a chart, and beside those of another run."""
 
-import math
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from html import escape
 
 OURS = "lowprec "
 
@@ -123,41 +121,3 @@ def print_changes(before: list[Row], after: list[Row]) -> None:
             print_cells(row.label, row.threads, "", f"{row.ms:.3g}", "", "")
     for old in earlier.values():
         print_cells(old.label, old.threads, f"{old.ms:.3g}", "", "", "")
-
-
-def chart(rows: list[Row], title: str) -> str:
-    """A bar for each row with a peer, from 1 to its speed-up, on a logarithmic scale."""
-    bars = [(row, ratio) for row in rows if (ratio := row.speed_up())]
-    lowest = min([-1, *(math.floor(math.log2(ratio)) for _, ratio in bars)])
-    highest = max([1, *(math.ceil(math.log2(ratio)) for _, ratio in bars)])
-    left, span, top, pitch = 420, 380, 56, 20
-    bottom = top + pitch * len(bars)
-
-    def x_of(ratio: float) -> float:
-        return round(left + span * (math.log2(ratio) - lowest) / (highest - lowest), 1)
-
-    def text(x: float, y: float, anchor: str, words: str) -> str:
-        return f'<text x="{x}" y="{y}" text-anchor="{anchor}">{escape(words)}</text>'
-
-    width = left + span + 50
-    parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {bottom + 10}" '
-        f'width="{width}" font-family="sans-serif" font-size="12">',
-        '<rect width="100%" height="100%" fill="white"/>',
-        text(width / 2, 20, "middle", title),
-    ]
-    for power in range(lowest, highest + 1):
-        x, colour = x_of(2**power), "black" if power == 0 else "#ddd"
-        parts.append(f'<path d="M{x} {top - 4}V{bottom}" stroke="{colour}"/>')
-        parts.append(text(x, top - 10, "middle", f"{2**power:g} x"))
-    several = len({row.threads for row in rows}) > 1
-    for place, (row, ratio) in enumerate(bars):
-        y, colour = top + pitch * place, "#2a6fb0" if ratio >= 1 else "#c8702a"
-        parts.append(
-            text(left - 8, y + 13, "end", f"{row.label} ({row.threads})" if several else row.label)
-        )
-        parts.append(
-            f'<path d="M{x_of(1)} {y + 9}H{x_of(ratio)}" stroke="{colour}" stroke-width="13"/>'
-        )
-        parts.append(text(x_of(max(ratio, 1)) + 5, y + 13, "start", f"{ratio:.2f}"))
-    return "\n".join([*parts, "</svg>\n"])

@@ -53,6 +53,11 @@ class Suite:
     def data(self) -> bytes:
         return output_of([self.program, "--data"])
 
+    def plans(self, threads: int) -> dict[tuple[str, str], str]:
+        """By work and contender."""
+        lines = output_of([self.program, "--plans", *self.products], threads).decode().splitlines()
+        return {(work, name): plan for work, name, plan in (line.split("\t") for line in lines)}
+
     def time(self, work: str, contenders: list[str], threads: int, seconds: float) -> Samples:
         def literal(text: str) -> str:
             return re.sub(r"([][.*+?^$(){}|\\])", r"\\\1", text)

@@ -30,6 +30,10 @@ struct trial {
 void enter(const std::string& work, const std::string& contender, double flops,
            const std::function<trial()>& prepare);
 
+// For `--plans`. `plan` returns the text of a `lowprec::product_plan`.
+void enter_plan(const std::string& work, const std::string& contender,
+                const std::function<std::string()>& plan);
+
 // Has main call a function that enters some contenders: once, or for each shape that is asked for.
 struct gemm_shape;
 struct conv_shape;

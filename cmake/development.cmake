@@ -32,6 +32,17 @@ if(NOT CMAKE_BUILD_TYPE)
   target_compile_options(lowprec_development INTERFACE -O2)
 endif()
 
+if(LOWPREC_WERROR)
+  target_compile_options(lowprec_kernels PRIVATE -Wall -Wextra -Wpedantic -Wconversion -Wshadow -Werror)
+endif()
+
+# For files that take longer to compile than to run. A target's own flag would lose to the -O2 that it links.
+function(optimise_less level)
+  if(NOT CMAKE_BUILD_TYPE)
+    set_source_files_properties(${ARGN} PROPERTIES COMPILE_OPTIONS -O${level})
+  endif()
+endfunction()
+
 # Each is taken from the system if it is installed, and otherwise fetched.
 include(FetchContent)
 function(lowprec_declare name repository tag)

@@ -8,9 +8,10 @@ write_basic_package_version_file(${PROJECT_BINARY_DIR}/lowprec-config-version.cm
 install(DIRECTORY include/lowprec TYPE INCLUDE)
 install(TARGETS lowprec EXPORT lowprec-targets INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 install(EXPORT lowprec-targets NAMESPACE lowprec:: DESTINATION ${package_dir})
-install(FILES cmake/lowprec-config.cmake cmake/cuda_target.cmake
+install(FILES cmake/lowprec-config.cmake cmake/cuda_target.cmake cmake/kernels_target.cmake
   ${PROJECT_BINARY_DIR}/lowprec-config-version.cmake
   DESTINATION ${package_dir})
+install(DIRECTORY src DESTINATION ${package_dir})
 install(FILES LICENSE TYPE DOC)
 
 if(PROJECT_IS_TOP_LEVEL)

@@ -15,6 +15,7 @@ MAY_INCLUDE = {
     "cuda": BELOW_BACK_ENDS,
     "train": BELOW_BACK_ENDS,
     "nn": [*BELOW_BACK_ENDS, "train"],
+    "compiled": [*BELOW_BACK_ENDS, "cpu", "train", "nn"],
     "interop": [*BELOW_BACK_ENDS, "cpu", "cuda", "train", "nn"],
 }
 

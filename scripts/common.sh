@@ -72,12 +72,32 @@ build() {
   ninja -C "$builds/$1" -j "$(getconf _NPROCESSORS_ONLN)" "${@:2}" >&2
 }
 
-# build_for_use NAME TARGET...: says only that it builds, and only if it must.
+# build_for_use NAME TARGET...: shows only its progress, and only if there is anything to build.
 build_for_use() {
-  local log
+  local line log='' start='' end='\n'
   [[ $(ninja -C "$builds/$1" -n "${@:2}") != *"no work to do"* ]] || return 0
-  say "Building ${*:2}, which can take some minutes."
-  log=$(build "$@" 2>&1) || die "$log"
+  [[ ! -t 2 ]] || start='\r' end='\033[K'
+  say "Building ${*:2}."
+  while IFS= read -r line; do
+    log+=$line$'\n'
+    [[ $line != '[progress] '* ]] || printf "$start%s$end" "$(cut -d' ' -f2-8 <<<"$line")" >&2
+  done < <(NINJA_STATUS='[progress] %f of %t files, after %e s ' build "$@" 2>&1)
+  [[ ! -t 2 ]] || printf '\r\033[K' >&2
+  wait $! || die "$log"
+}
+
+# The widest registers that this machine has and LOWPREC_ISA allows, or nothing off x86 Linux.
+own_instruction_set() {
+  local flags
+  flags=" $(grep -m 1 '^flags' /proc/cpuinfo 2>/dev/null) " || return 0
+  has() { for flag in "$@"; do [[ $flags == *" $flag "* ]] || return 1; done; }
+  if [[ ${LOWPREC_ISA:-} == portable ]] || ! has avx2 fma; then
+    echo portable
+  elif [[ ${LOWPREC_ISA:-} == avx2 ]] || ! has avx512f avx512bw avx512dq avx512vl; then
+    echo avx2
+  else
+    echo avx512
+  fi
 }
 
 # side_by_side COMMAND...: starts it as soon as a core is free. wait_for_all fails if any of them did.

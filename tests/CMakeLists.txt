@@ -4,16 +4,9 @@ find_package(Python3 REQUIRED COMPONENTS Interpreter)
 add_custom_target(full) # the programs that only `ctest -C full` runs
 
 add_library(test_main OBJECT main.cpp)
-target_include_directories(test_main PUBLIC .)
+target_include_directories(test_main PUBLIC . ${PROJECT_SOURCE_DIR}/examples)
 target_link_libraries(test_main PUBLIC lowprec_development doctest::doctest nlohmann_json::nlohmann_json)
 target_compile_definitions(test_main PUBLIC TESTS_FOLDER="${CMAKE_CURRENT_SOURCE_DIR}")
-
-# For files that take longer to compile than to run. A target's own flag would lose to the -O2 that it links.
-function(optimise_less level source)
-  if(NOT CMAKE_BUILD_TYPE)
-    set_source_files_properties(${source} PROPERTIES COMPILE_OPTIONS -O${level})
-  endif()
-endfunction()
 
 # Stands in for tests that a missing package leaves out.
 function(skip_test name reason)
@@ -35,12 +28,12 @@ endfunction()
 set(op_cases ops/block_int16_test.cpp ops/blocks_test.cpp ops/conv_test.cpp ops/elementwise_test.cpp ops/fill_test.cpp
   ops/formats_test.cpp ops/gemm_test.cpp ops/prepacked_test.cpp ops/quantize_test.cpp)
 set(training_cases interop/foreign_files_test.cpp interop/format_test.cpp interop/pytorch_test.cpp
-  nn/cross_entropy_test.cpp nn/fp8_test.cpp nn/layers_test.cpp nn/mxfp8_test.cpp nn/norms_test.cpp
-  nn/pytorch_test.cpp nn/saved_forward_test.cpp nn/training_test.cpp nn/transformer_test.cpp ops/scaled_test.cpp
+  nn/cross_entropy_test.cpp nn/fp8_test.cpp nn/own_layer_test.cpp nn/layers_test.cpp nn/mxfp8_test.cpp nn/norms_test.cpp
+  nn/pytorch_test.cpp nn/saved_forward_test.cpp nn/sequential_test.cpp nn/training_test.cpp nn/transformer_test.cpp ops/scaled_test.cpp
   train/adafactor_test.cpp train/block8_test.cpp train/checkpoint_test.cpp train/diagnostics_test.cpp
   train/groups_test.cpp train/optimizer_test.cpp train/quantizer_test.cpp train/rules_test.cpp
-  train/scaler_test.cpp train/updates_test.cpp train/verdict_test.cpp train/written_weights_test.cpp)
-set(host_cases core/view_test.cpp cpu/huge_test.cpp cpu/stand_in_test.cpp cpu/threads_test.cpp
+  train/scaler_test.cpp train/tensor_rule_test.cpp train/updates_test.cpp train/decision_test.cpp train/written_weights_test.cpp)
+set(host_cases core/view_test.cpp cpu/huge_test.cpp cpu/plan_test.cpp cpu/stand_in_test.cpp cpu/threads_test.cpp
   interop/safetensors_test.cpp
   number/basic_float_test.cpp number/cast_test.cpp number/lane_math_test.cpp number/stochastic_test.cpp)
 set(host_training_cases cpu/steps_test.cpp manual_test.cpp misuse/allocation_test.cpp misuse/arguments_test.cpp)
@@ -51,7 +44,7 @@ add_executable(cpu_training_tests ${training_cases} ${host_training_cases} suppo
 add_executable(cpu_op_tests ${op_cases} ${host_cases} support/allocations.cpp)
 foreach(program cpu_training_tests cpu_op_tests)
   set_target_properties(${program} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
-  target_link_libraries(${program} PRIVATE test_main)
+  target_link_libraries(${program} PRIVATE test_main lowprec::kernels)
   test_on_each_instruction_set(${program} ${program} --test-suite-exclude=long)
 endforeach()
 test_on_each_instruction_set(cpu_op_tests.long cpu_op_tests --test-suite=long CONFIGURATIONS full)
@@ -102,7 +95,7 @@ add_custom_command(OUTPUT manual/all.cpp COMMAND Python3::Interpreter -B ${extra
 add_executable(manual_programs manual/all.cpp)
 set_target_properties(manual_programs PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 optimise_less(0 ${CMAKE_CURRENT_BINARY_DIR}/manual/all.cpp)
-target_link_libraries(manual_programs PRIVATE lowprec_development nlohmann_json::nlohmann_json)
+target_link_libraries(manual_programs PRIVATE lowprec_development lowprec::kernels nlohmann_json::nlohmann_json)
 add_test(NAME manual COMMAND manual_programs)
 
 add_test(NAME wrong_types COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/misuse/wrong_types_test.py
@@ -117,11 +110,10 @@ add_executable(concurrency_tests EXCLUDE_FROM_ALL cpu/concurrency_test.cpp)
 target_link_libraries(concurrency_tests PRIVATE test_main)
 add_test(NAME concurrency_tests COMMAND concurrency_tests CONFIGURATIONS threads)
 
-add_test(NAME bench COMMAND Python3::Interpreter -B ${CMAKE_CURRENT_SOURCE_DIR}/bench/harness_test.py)
-
 add_executable(resave interop/resave.cpp)
-target_link_libraries(resave PRIVATE lowprec_development nlohmann_json::nlohmann_json)
-set(LOWPREC_PEER_PYTHON "" CACHE FILEPATH "A Python with safetensors, ml_dtypes and gfloat, to compare with")
+optimise_less(1 interop/resave.cpp)
+target_link_libraries(resave PRIVATE lowprec_development lowprec::kernels nlohmann_json::nlohmann_json)
+set(LOWPREC_PEER_PYTHON "" CACHE FILEPATH "A Python with safetensors, ml_dtypes, gfloat and Matplotlib")
 if(LOWPREC_PEER_PYTHON)
   set(trade ${LOWPREC_PEER_PYTHON} ${CMAKE_CURRENT_SOURCE_DIR}/interop/safetensors_test.py)
   add_test(NAME safetensors COMMAND ${trade})
@@ -137,6 +129,9 @@ else()
   skip_test(peers "No LOWPREC_PEER_PYTHON")
 endif()
 
+add_test(NAME bench COMMAND $<IF:$<BOOL:${LOWPREC_PEER_PYTHON}>,${LOWPREC_PEER_PYTHON},${Python3_EXECUTABLE}> -B
+  ${CMAKE_CURRENT_SOURCE_DIR}/bench/harness_test.py)
+
 # Runs a program as several ranks, each with one thread.
 function(test_on_ranks program ranks)
   add_test(NAME ${program}.${ranks} COMMAND ${MPIEXEC_EXECUTABLE} ${MPIEXEC_NUMPROC_FLAG} ${ranks}
@@ -151,7 +146,7 @@ if(MPI_CXX_FOUND AND MPIEXEC_EXECUTABLE)
   target_link_libraries(ranks_support INTERFACE lowprec_development doctest::doctest MPI::MPI_CXX)
   add_executable(ranks_tests interop/ranks_test.cpp)
   optimise_less(0 interop/ranks_test.cpp)
-  target_link_libraries(ranks_tests PRIVATE ranks_support)
+  target_link_libraries(ranks_tests PRIVATE ranks_support lowprec::kernels)
   test_on_ranks(ranks_tests 2)
   test_on_ranks(ranks_tests 3)
 else()
@@ -169,6 +164,7 @@ endfunction()
 
 if(TARGET mnist)
   add_library(all_examples_code OBJECT examples/all.cpp)
+  optimise_less(1 examples/all.cpp)
   target_include_directories(all_examples_code PRIVATE .)
   target_link_libraries(all_examples_code PUBLIC example_command Eigen3::Eigen)
   add_executable(all_examples)

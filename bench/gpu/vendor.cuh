@@ -50,7 +50,7 @@ class vendor_gemm {
 
     int count = 0;
     check(cublasLtMatmulAlgoGetHeuristic(handle_.get(), &operation_, &b_layout_, &a_layout_,
-                                         &c_layout_, &c_layout_, &wishes, most_candidates, found_,
+                                         &c_layout_, &c_layout_, &wishes, max_candidates, found_,
                                          &count));
     return {found_, found_ + count};
   }
@@ -64,7 +64,7 @@ class vendor_gemm {
   }
 
  private:
-  static constexpr int most_candidates = 8;
+  static constexpr int max_candidates = 8;
 
   template <class T>
   static cublasLtMatrixLayoutOpaque_t columns_of(std::int64_t rows, std::int64_t columns) {
@@ -82,7 +82,7 @@ class vendor_gemm {
   cublasLtMatrixLayoutOpaque_t b_layout_;
   cublasLtMatrixLayoutOpaque_t c_layout_;
   cublasLtMatmulDescOpaque_t operation_{};
-  candidate found_[most_candidates]{};
+  candidate found_[max_candidates]{};
 };
 
 }  // namespace bench

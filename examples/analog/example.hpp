@@ -11,19 +11,21 @@ struct analog_learner : classifier<P, Exec, digit_net<P, Exec, analog_tile<P, Ex
   lp::optimizer<P, pulsed_adam, Exec> pulsed;
 
   analog_learner(const settings& chosen, int rank, const Exec& exec)
-      : analog_learner::classifier(chosen, rank, exec),
+      : analog_learner::classifier(
+            make_digit_net<P, Exec, analog_tile<P, Exec>>(chosen.seed, rank, exec), chosen, exec),
         pulsed({.lr = chosen.lr}, scaling(chosen), exec) {
     pulsed.seed() = chosen.seed;
-    this->net.for_each_weighted([&](auto& layer) {
-      if constexpr (requires { layer.weight(); }) {
-        layer.add_to(this->optimizer);
+    this->net.for_each_layer([&]<class Layer>(Layer& layer) {
+      if constexpr (std::same_as<Layer, analog_tile<P, Exec>>) {
+        layer.bias.add_to(this->optimizer);
+        layer.conductances.add_to(pulsed);
       } else {
-        layer.add_to(this->optimizer, pulsed);
+        layer.add_to(this->optimizer);
       }
     });
   }
 
-  // With one verdict, so both skip an overflow, and their loss scales stay the same.
+  // With one decision, so both skip an overflow, and their loss scales stay the same.
   void update(double /*progress*/) { lp::step({}, this->optimizer, pulsed); }
 
   void for_each_optimizer(const auto& f) {

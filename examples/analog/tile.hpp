@@ -27,13 +27,20 @@ struct converter {
 };
 
 // An input that the converter clipped gets no gradient, or it would be pushed ever further out.
+template <class T>
 struct unless_clipped {
-  static constexpr bool lanewise = true;
+  const T* x;
+  const T* gradient;
   float range;
+  lp::nn::gradient_target<T> dx;
 
-  template <class Lane>
-  LOWPREC_LANEWISE Lane operator()(const Lane& x, const Lane& gradient) const {
-    return gradient * lp::lane::select(lp::lane::abs(x) < range, Lane(1.0F), 0.0F);
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, lp::index_t begin, lp::index_t end) const {
+    team.each(begin, end, [&](const auto& at) LOWPREC_INLINE {
+      const typename Team::lanes one = 1.0F;
+      dx.put(at,
+             at.load(gradient) * lp::lane::select(lp::lane::abs(at.load(x)) < range, one, 0.0F));
+    });
   }
 };
 
@@ -76,84 +83,80 @@ struct pulsed_adam {
 // Takes the place of nn::linear. The bias is digital, and so is the backward pass, which takes the
 // converters for smooth and uses the weights as they were read.
 template <class P, class Exec>
-class analog_tile {
+class analog_tile : public lp::nn::layer<analog_tile<P, Exec>, P, Exec> {
   using activation = typename P::activation;
   using rows = lp::array_view<const activation, 2>;
+  using write = lp::nn::write;
 
   // The ranges hold a trained net's values, and the steps tell apart a new one's.
-  static constexpr converter inputs{.range = 32, .steps = 2047};
-  static constexpr converter outputs{.range = 128, .steps = 8191};
+  static constexpr converter dac{.range = 32, .steps = 2047};
+  static constexpr converter adc{.range = 128, .steps = 8191};
   static constexpr float read_noise = 0.002F;
 
  public:
-  analog_tile(const std::string& name, lp::index_t columns, lp::index_t lines,
+  lp::nn::parameter<P, 2, Exec> conductances;
+  lp::nn::parameter<P, 1, Exec> bias;
+
+  analog_tile(const std::string& name, lp::index_t inputs, lp::index_t outputs,
               const lp::nn::linear_settings& settings, const Exec& exec)
-      : name_(name),
-        exec_(exec),
+      : analog_tile::layer(name, exec),
+        conductances(name + ".weight", {outputs, inputs}, exec),
+        bias(name + ".bias", {outputs}, exec),
         seed_(settings.seed),
-        weight_(name + ".weight", {lines, columns}, exec),
-        bias_(name + ".bias", {lines}, exec),
         read_memory_(0, exec),
         input_memory_(0, exec),
-        output_memory_(0, exec),
         gradient_memory_(0, exec),
         one_(1, exec) {
-    weight_.fill_uniform(1 / std::sqrt(static_cast<float>(columns)), seed_);
+    conductances.fill_uniform(1 / std::sqrt(static_cast<float>(inputs)), seed_);
     lp::fill(exec, lp::view(one_), 1);
   }
 
-  rows forward(const rows& x, lp::phase /*phase*/) {
-    read_ = read_memory_.shaped(weight_.values().shape());
-    lp::fill_normal(exec_, read_, read_noise,
+  auto parts() { return std::tie(conductances, bias); }
+
+  // The optimizers store the parameters.
+  void list_state(lp::state_list& state) { state.add(lp::named(this->name() + ".reads", reads_)); }
+
+  rows forward(const rows& x, lp::phase phase) {
+    const Exec& exec = this->executor();
+    const auto y = this->begin_forward(x, {x.extent(0), bias.values().size()}, phase);
+    read_ = read_memory_.shaped(conductances.values().shape());
+    lp::fill_normal(exec, read_, read_noise,
                     {.seed = seed_, .stream = read_.size(), .step = ++reads_});
-    lp::transform(exec_, add_noise{}, weight_.values(), read_, read_);
-
+    lp::transform(exec, add_noise{}, conductances.values(), read_, read_);
     x_ = input_memory_.shaped(x.shape());
-    lp::transform(exec_, inputs, x, x_);
-    const auto y = output_memory_.shaped({x.extent(0), read_.extent(0)});
-    lp::gemm(exec_, x_, lp::transposed(read_), y, lp::chain{outputs, lp::bias{bias_.values()}});
-    return y_ = y;
+    lp::transform(exec, dac, x, x_);
+    lp::gemm(exec, x_, lp::transposed(read_), y, lp::chain{adc, lp::bias{bias.values()}});
+    return this->end_forward(y);
   }
 
-  rows backward(const rows& dy) {
+  void propagate(const rows& dy, const lp::array_view<activation, 2>& dx,
+                 const lp::nn::backward_options& options) {
+    const Exec& exec = this->executor();
+    const auto multiply = [&](const rows& a, const rows& b, const auto& gradient, write mode) {
+      if (mode != write::skip)
+        lp::gemm(exec, a, b, gradient, lp::axpby{.beta = mode == write::add ? 1.0F : 0.0F});
+    };
     const auto ones = lp::strided(one_.data(), {1, dy.extent(0)}, {0, 0});
-    lp::gemm(exec_, ones, dy, lp::reshaped(bias_.gradient(), 1, dy.extent(1)));
-    lp::gemm(exec_, lp::transposed(dy), x_, weight_.gradient());
-    const auto dx = gradient_memory_.shaped(x_.shape());
-    lp::gemm(exec_, dy, read_, dx);
-    lp::transform(exec_, unless_clipped{inputs.range}, x_, dx, dx);
-    return dx_ = dx;
+    multiply(ones, dy, lp::reshaped(bias.gradient(), 1, dy.extent(1)), options.bias);
+    multiply(lp::transposed(dy), x_, conductances.gradient(), options.weight);
+    if (options.input == write::skip) return;
+    const auto smooth = gradient_memory_.shaped(x_.shape());
+    lp::gemm(exec, dy, read_, smooth);
+    lp::launch_ranges(
+        exec, dx.size(),
+        unless_clipped<activation>{
+            x_.data(), smooth.data(), dac.range, {dx.data(), options.input == write::add}});
   }
-
-  void add_to(auto& digital, auto& pulsed) {
-    bias_.add_to(digital);
-    weight_.add_to(pulsed);
-  }
-
-  void list_state(lp::state_list& state) { state.add(lp::named(name_ + ".reads", reads_)); }
-
-  // For diagnostics.
-  const std::string& name() const { return name_; }
-  const Exec& executor() const { return exec_; }
-  rows output() const { return y_; }
-  rows input_gradient() const { return dx_; }
 
  private:
-  std::string name_;
-  Exec exec_;
   lp::counter seed_;
   std::uint64_t reads_ = 0;
-  lp::nn::parameter<P, 2, Exec> weight_;
-  lp::nn::parameter<P, 1, Exec> bias_;
   lp::buffer<activation, Exec> read_memory_;
   lp::buffer<activation, Exec> input_memory_;
-  lp::buffer<activation, Exec> output_memory_;
   lp::buffer<activation, Exec> gradient_memory_;
   lp::buffer<activation, Exec> one_;
   lp::array_view<activation, 2> read_;  // the weights with their noise
   lp::array_view<activation, 2> x_;
-  rows y_;
-  rows dx_;
 };
 
 }  // namespace examples

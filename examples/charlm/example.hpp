@@ -112,9 +112,9 @@ class text_run {
   }
 
   void freeze_to_fp8(auto& learner) {
-    learner.model.for_each_linear([](auto& layer) { layer.thaw(); });
+    for_each_fp8_layer(learner.model, [](auto& layer) { layer.thaw(); });
     validation_loss(learner, nn::phase::calibration, 64);
-    learner.model.for_each_linear([](auto& layer) { layer.freeze_to_fp8(); });
+    for_each_fp8_layer(learner.model, [](auto& layer) { layer.freeze_to_fp8(); });
   }
 
   struct memory_use {
@@ -146,19 +146,25 @@ class text_run {
   // A model means nothing under another alphabet, even one of the same size.
   void load(auto& learner) {
     std::u32string alphabet = data_.alphabet();
-    const auto stored = lp::list_tensors(chosen_.load);
-    const bool has_size = stored.contains("alphabet") &&
-                          stored.at("alphabet").shape == std::vector{std::ssize(alphabet)};
-    if (has_size) lp::load(chosen_.load, lp::named("alphabet", alphabet));
-    if (stored.contains("alphabet") && (!has_size || alphabet != data_.alphabet())) {
+    const auto shape = stored_shape(chosen_.load, "alphabet");
+    const bool has_size = shape == std::vector{std::ssize(alphabet)};
+    if (has_size)
+      examples::load(chosen_.load,
+                     {[&](auto& state) { state.add(lp::named("alphabet", alphabet)); }});
+    if (shape && (!has_size || alphabet != data_.alphabet())) {
       throw std::runtime_error(chosen_.load + " was trained on a text with other characters");
     }
-    resume(chosen_.load, at_, learner);
+    const bool is_from_0_1 = stored_shape(chosen_.load, "letters.weight").has_value();
+    resume(chosen_.load, at_, {[&](auto& state) {
+             is_from_0_1 ? state.add(lp::renamed(name_in_0_1, learner)) : state.add(learner);
+           }});
   }
 
   void save(const auto& learner) const {
     if (chosen_.save.empty() || team_.rank() != 0) return;
-    lp::save(chosen_.save, at_, learner, lp::named("alphabet", data_.alphabet()));
+    examples::save(chosen_.save, {[&](auto& state) {
+                     state.add(at_, learner, lp::named("alphabet", data_.alphabet()));
+                   }});
   }
 
   const text& data_;

@@ -15,7 +15,7 @@
 
 namespace examples {
 
-// Each is a context of letters and the one that follows.
+// Each is a context of tokens and the one that follows.
 using passages = std::vector<std::span<const std::int32_t>>;
 
 // A hundred steps up to 1, and a cosine down to a tenth at step 2000.
@@ -36,16 +36,16 @@ class language_learner {
   nn::cross_entropy<P, Exec> loss;
   lp::optimizer<P, Rule, Exec> optimizer;
 
-  language_learner(lp::index_t letters, const settings& chosen, const Exec& exec)
-      : model(letters, chosen.seed, exec),
+  language_learner(lp::index_t tokens, const settings& chosen, const Exec& exec)
+      : model(tokens, chosen.seed, exec),
         loss(exec),
         optimizer(tuned(Rule{}), scaling(chosen), exec),
         highest_rate_(chosen.lr),
         indices_(0, exec),
-        last_logits_(letters, exec) {
+        last_logits_(tokens, exec) {
     optimizer.seed() = chosen.seed;
     const lp::group_id no_decay = optimizer.add_group({.weight_decay = 0});
-    model.for_each_weighted([&](auto& layer) {
+    model.for_each_layer([&](auto& layer) {
       const bool is_matrix = decltype(layer.weight().values())::rank == 2;
       layer.weight().add_to(optimizer, is_matrix ? lp::group_id{} : no_decay);
       if constexpr (requires { layer.bias(); }) layer.bias().add_to(optimizer, no_decay);
@@ -53,7 +53,7 @@ class language_learner {
   }
 
   // Leaves the mean loss in `loss`, and returns the logits.
-  positions<P> predict(const passages& batch, nn::phase phase) {
+  activations<P> predict(const passages& batch, nn::phase phase) {
     const std::size_t length = batch.empty() ? 1 : batch[0].size() - 1;
     const std::size_t rows = batch.size() * length;
     staged_.resize(3 * rows);
@@ -80,15 +80,14 @@ class language_learner {
     optimizer.step({.clip_norm = 1});
   }
 
-  // Draws `count` letters to follow the first.
+  // Draws `count` tokens to follow the first.
   std::vector<std::int32_t> write(std::int32_t first, std::size_t count) {
-    std::vector<std::int32_t> letters{first};
+    std::vector<std::int32_t> tokens{first};
     std::vector<float> odds(static_cast<std::size_t>(last_logits_.size()));
-    while (letters.size() <= count) {
-      letters.push_back(0);
-      const std::size_t seen =
-          std::min<std::size_t>(letters.size(), transformer_shape::context + 1);
-      const auto logits = predict({std::span(letters).last(seen)}, nn::phase::evaluation);
+    while (tokens.size() <= count) {
+      tokens.push_back(0);
+      const std::size_t seen = std::min<std::size_t>(tokens.size(), transformer_shape::context + 1);
+      const auto logits = predict({std::span(tokens).last(seen)}, nn::phase::evaluation);
       lp::convert(last_logits_.executor(), lp::view(&logits(logits.extent(0) - 1, 0), odds.size()),
                   lp::view(last_logits_));
       last_logits_.copy_to(odds.data(), odds.size());
@@ -97,19 +96,19 @@ class language_learner {
       std::transform_inclusive_scan(odds.begin(), odds.end(), odds.begin(), std::plus{},
                                     [=](float logit) { return std::exp(logit - largest); });
       const auto random =
-          static_cast<float>(lp::random_bits({.seed = optimizer.seed(), .index = letters.size()}));
+          static_cast<float>(lp::random_bits({.seed = optimizer.seed(), .index = tokens.size()}));
       const auto drawn =
           std::lower_bound(odds.begin(), odds.end() - 1, odds.back() * random * 0x1p-32F);
-      letters.back() = static_cast<std::int32_t>(drawn - odds.begin());
+      tokens.back() = static_cast<std::int32_t>(drawn - odds.begin());
     }
-    return letters;
+    return tokens;
   }
 
   void list_state(lp::state_list& state) { state.add(model, optimizer); }
 
  private:
   float highest_rate_;
-  std::vector<std::int32_t> staged_;  // the letters, their places and the letters that follow
+  std::vector<std::int32_t> staged_;  // the tokens, their positions and the tokens that follow
   lp::buffer<std::int32_t, Exec> indices_;
   lp::buffer<float, Exec> last_logits_;
 };

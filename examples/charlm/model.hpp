@@ -3,15 +3,13 @@
 
 #include <cstdint>
 #include <string>
+#include <string_view>
 #include <tuple>
 #include <vector>
 
-#include "lowprec/lowprec.hpp"
+#include "common/classifier.hpp"
 
 namespace examples {
-
-namespace lp = lowprec;
-namespace nn = lowprec::nn;
 
 struct transformer_shape {
   static constexpr int blocks = 4;
@@ -23,111 +21,112 @@ struct transformer_shape {
 
 // A row for each position of each sequence.
 template <class P>
-using positions = lp::array_view<const typename P::activation, 2>;
+using activations = lp::array_view<const typename P::activation, 2>;
 
 template <class P, class Exec>
-struct transformer_block : transformer_shape {
-  nn::layer_norm<P, Exec> norm1;
-  nn::linear<P, Exec> ask;  // makes the queries, the keys and the values
+struct transformer_block : transformer_shape, nn::module<transformer_block<P, Exec>> {
+  nn::layer_norm<P, Exec> ln1;
+  nn::linear<P, Exec> qkv;
   nn::causal_attention<P, Exec> attention;
-  nn::linear<P, Exec> mix;
-  nn::residual<P, Exec> join1;
-  nn::layer_norm<P, Exec> norm2;
-  nn::linear<P, Exec> widen;
+  nn::linear<P, Exec> attproj;
+  nn::residual<P, Exec> residual1;
+  nn::layer_norm<P, Exec> ln2;
+  nn::linear<P, Exec> fc;
   nn::gelu<P, Exec> gelu;
-  nn::linear<P, Exec> narrow;
-  nn::residual<P, Exec> join2;
+  nn::linear<P, Exec> fcproj;
+  nn::residual<P, Exec> residual2;
 
   transformer_block(const std::string& name, const Exec& exec)
-      : norm1(name + ".norm1", width, {}, exec),
-        ask(name + ".ask", width, 3 * width, {}, exec),
+      : ln1(name + ".ln1", width, {}, exec),
+        qkv(name + ".qkv", width, 3 * width, {}, exec),
         attention(name + ".attention", heads, exec),
-        mix(name + ".mix", width, width, {}, exec),
-        join1(name + ".join1", exec),
-        norm2(name + ".norm2", width, {}, exec),
-        widen(name + ".widen", width, 4 * width, {}, exec),
+        attproj(name + ".attproj", width, width, {}, exec),
+        residual1(name + ".residual1", exec),
+        ln2(name + ".ln2", width, {}, exec),
+        fc(name + ".fc", width, 4 * width, {}, exec),
         gelu(name + ".gelu", exec),
-        narrow(name + ".narrow", 4 * width, width, {}, exec),
-        join2(name + ".join2", exec) {}
+        fcproj(name + ".fcproj", 4 * width, width, {}, exec),
+        residual2(name + ".residual2", exec) {}
 
-  positions<P> forward(positions<P> x, lp::index_t length, nn::phase phase) {
-    const auto heard = attention.forward(ask.forward(norm1.forward(x), phase), length);
-    x = join1.forward(x, mix.forward(heard, phase));
-    const auto features = gelu.forward(widen.forward(norm2.forward(x), phase));
-    return join2.forward(x, narrow.forward(features, phase));
+  auto parts() { return std::tie(ln1, qkv, attproj, ln2, fc, fcproj); }
+
+  activations<P> forward(activations<P> x, lp::index_t length, nn::phase phase) {
+    const auto attended = attention.forward(qkv.forward(ln1.forward(x), phase), length);
+    x = residual1.forward(x, attproj.forward(attended, phase));
+    const auto hidden = gelu.forward(fc.forward(ln2.forward(x), phase));
+    return residual2.forward(x, fcproj.forward(hidden, phase));
   }
 
-  positions<P> backward(positions<P> dy) {
-    dy = join2.backward(dy, norm2.backward(widen.backward(gelu.backward(narrow.backward(dy)))));
-    return join1.backward(dy, norm1.backward(ask.backward(attention.backward(mix.backward(dy)))));
+  activations<P> backward(activations<P> dy) {
+    dy = residual2.backward(dy, ln2.backward(fc.backward(gelu.backward(fcproj.backward(dy)))));
+    return residual1.backward(dy,
+                              ln1.backward(qkv.backward(attention.backward(attproj.backward(dy)))));
   }
 };
 
 template <class P, class Exec>
-class transformer : public transformer_shape {
+class transformer : public transformer_shape, public nn::module<transformer<P, Exec>> {
  public:
   using indices = lp::array_view<const std::int32_t, 1>;
 
-  transformer(lp::index_t letters, lp::counter seed, const Exec& exec)
-      : of_letter_("letters", letters, width, {deviation, seed}, exec),
-        of_place_("places", context, width, {deviation, seed}, exec),
-        join_("join", exec),
-        norm_("norm", width, {}, exec),
-        head_("head", width, letters, {}, exec) {
+  transformer(lp::index_t vocabulary, lp::counter seed, const Exec& exec)
+      : wte_("wte", vocabulary, width, {deviation, seed}, exec),
+        wpe_("wpe", context, width, {deviation, seed}, exec),
+        encoder_("encoder", exec),
+        lnf_("lnf", width, {}, exec),
+        head_("head", width, vocabulary, {}, exec) {
     for (int i = 0; i < blocks; ++i) blocks_.emplace_back("block" + std::to_string(i), exec);
-    for_each_linear([&](auto& layer) {
+    for_each_fp8_layer(*this, [&](auto& layer) {
       layer.weight().fill_normal(deviation, seed);
       layer.bias().fill(0);
     });
   }
 
-  // f(layer) for each layer that has weights, in forward order.
-  void for_each_weighted(const auto& f) {
-    const auto each = [&](auto&... layers) { (f(layers), ...); };
-    each(of_letter_, of_place_);
-    for (auto& b : blocks_) each(b.norm1, b.ask, b.mix, b.norm2, b.widen, b.narrow);
-    each(norm_, head_);
-  }
-
-  void for_each_linear(const auto& f) {
-    for_each_weighted([&](auto& layer) {
-      if constexpr (requires { layer.thaw(); }) f(layer);
-    });
-  }
+  auto parts() { return std::tie(wte_, wpe_, blocks_, lnf_, head_); }
 
   void show_to(lp::diagnostics& watcher) const {
     const auto& [first, last] = std::tie(blocks_.front(), blocks_.back());
-    watcher.observe_layers(first.ask, first.attention, first.narrow, last.ask, last.attention,
-                           last.narrow, head_);
+    watcher.observe_layers(first.qkv, first.attention, first.fcproj, last.qkv, last.attention,
+                           last.fcproj, head_);
   }
 
-  void list_state(lp::state_list& state) {
-    for_each_weighted([&](auto& layer) { state.add(layer); });
-  }
-
-  // From sequences of `length` letters, and each one's place in its own, to the next letters'
-  // logits.
-  positions<P> forward(const indices& letters, const indices& places, lp::index_t length,
-                       nn::phase phase) {
-    positions<P> x = join_.forward(of_letter_.forward(letters), of_place_.forward(places));
+  // From sequences of `length` tokens, and their positions, to the next tokens' logits.
+  activations<P> forward(const indices& tokens, const indices& positions, lp::index_t length,
+                         nn::phase phase) {
+    activations<P> x = encoder_.forward(wte_.forward(tokens), wpe_.forward(positions));
     for (auto& block : blocks_) x = block.forward(x, length, phase);
-    return head_.forward(norm_.forward(x), phase);
+    return head_.forward(lnf_.forward(x), phase);
   }
 
-  void backward(const positions<P>& d_logits) {
-    positions<P> dx = norm_.backward(head_.backward(d_logits));
+  void backward(const activations<P>& d_logits) {
+    activations<P> dx = lnf_.backward(head_.backward(d_logits));
     for (auto block = blocks_.rbegin(); block != blocks_.rend(); ++block) dx = block->backward(dx);
-    of_letter_.backward(dx);
-    of_place_.backward(dx);
+    wte_.backward(dx);
+    wpe_.backward(dx);
   }
 
  private:
-  nn::embedding<P, Exec> of_letter_;
-  nn::embedding<P, Exec> of_place_;
-  nn::residual<P, Exec> join_;
+  nn::embedding<P, Exec> wte_;  // of tokens
+  nn::embedding<P, Exec> wpe_;  // of positions
+  nn::residual<P, Exec> encoder_;
   std::vector<transformer_block<P, Exec>> blocks_;
-  nn::layer_norm<P, Exec> norm_;
+  nn::layer_norm<P, Exec> lnf_;
   nn::linear<P, Exec> head_;
 };
+
+// An array's name in a checkpoint of release 0.1.
+inline std::string name_in_0_1(const std::string& name) {
+  constexpr std::pair<std::string_view, std::string_view> layers[] = {
+      {"wte", "letters"}, {"wpe", "places"}, {"lnf", "norm"},
+      {"ln1", "norm1"},   {"ln2", "norm2"},  {"qkv", "ask"},
+      {"attproj", "mix"}, {"fc", "widen"},   {"fcproj", "narrow"}};
+  const std::size_t start = name.starts_with("block") ? name.find('.') + 1 : 0;
+  const std::size_t length = name.find_first_of(".@", start) - start;
+  for (const auto& [now, then] : layers) {
+    if (name.compare(start, length, now) == 0)
+      return std::string(name).replace(start, length, then);
+  }
+  return name;
+}
 
 }  // namespace examples

@@ -2,11 +2,14 @@
 //   name, summary, defaults()   for its command line
 //   data                        which is made from the settings
 //   run<P, Exec>                made from (data, settings, ranks, exec), with train_and_test(name)
-//   for_each_policy(chosen, f)  which calls f(name, P{}); `over_presets` has the usual one
+//   precisions                  a tuple of `policy`; `over_presets` has the usual one
 #pragma once
 
 #include <stdexcept>
 #include <string>
+#include <string_view>
+#include <tuple>
+#include <vector>
 
 #include "common/command.hpp"
 #include "lowprec/lowprec.hpp"
@@ -20,55 +23,102 @@ struct fp8_with : lp::mixed_fp8 {
   using matmul = Matmul;
 };
 
+template <class P>
+struct policy {
+  using type = P;
+  std::string_view name;
+  std::string_view fp8_recipe = {};  // if --fp8-recipe tells it from others of its name
+};
+
 struct over_presets {
-  static void for_each_policy(const settings& chosen, const auto& f) {
-    f("fp32", lp::fp32{});
-    f("mixed_fp16", lp::mixed_fp16{});
-    f("mixed_bf16", lp::mixed_bf16{});
-    f("pure_bf16", lp::pure_bf16{});
-    f("fast_bf16", lp::fast_bf16{});
-    if (chosen.fp8_recipe == "delayed") f("mixed_fp8", lp::mixed_fp8{});
-    if (chosen.fp8_recipe == "current") f("mixed_fp8", fp8_with<lp::fp8_current>{});
-    if (chosen.fp8_recipe == "mx") f("mixed_fp8", fp8_with<lp::mxfp8>{});
+  static constexpr std::tuple precisions{policy<lp::fp32>{"fp32"},
+                                         policy<lp::mixed_fp16>{"mixed_fp16"},
+                                         policy<lp::mixed_bf16>{"mixed_bf16"},
+                                         policy<lp::pure_bf16>{"pure_bf16"},
+                                         policy<lp::fast_bf16>{"fast_bf16"},
+                                         policy<lp::mixed_fp8>{"mixed_fp8", "delayed"},
+                                         policy<fp8_with<lp::fp8_current>>{"mixed_fp8", "current"},
+                                         policy<fp8_with<lp::mxfp8>>{"mixed_fp8", "mx"}};
+};
+
+// An example under one policy on one device. Each adds itself to `all()`, from its own object file.
+template <class Example>
+struct trainer {
+  std::string_view device;
+  std::string_view name;
+  std::string_view fp8_recipe;
+  run_result (*train)(const typename Example::data&, const settings&, const ranks&,
+                      const std::string& name);
+
+  static std::vector<trainer>& all() {
+    static std::vector<trainer> registered;
+    return registered;
   }
 };
 
-template <class Example, class Exec>
-results train_each(const settings& chosen, const ranks& team, const Exec& exec,
-                   std::string hardware) {
-  if (team.size() > 1) hardware = std::to_string(team.size()) + " x " + hardware;
-  const typename Example::data data(chosen);
-  results runs;
-  for (const std::string& wanted : chosen.precisions) {
-    Example::for_each_policy(chosen, [&]<class P>(const std::string& name, P) {
-      if (name != wanted) return;
-      using run = typename Example::template run<P, Exec>;
-      runs.push_back(run(data, chosen, team, exec).train_and_test(name));
-      runs.back().figures.push_back({"runs_on", "runs on", hardware});
-    });
+// `Device` has a `name`, makes its `executor`, and says what `hardware` that is.
+template <class Example, std::size_t Policy, class Device>
+struct on_device {
+  on_device() noexcept {
+    constexpr auto chosen = std::get<Policy>(Example::precisions);
+    trainer<Example>::all().push_back(
+        {Device::name, chosen.name, chosen.fp8_recipe, train<typename decltype(chosen)::type>});
   }
-  return runs;
-}
 
-// Set by gpu.cu, in a program that is linked with it.
-template <class Example>
-inline results (*train_each_on_gpu)(const settings&, const ranks&) = nullptr;
+  template <class P>
+  static run_result train(const typename Example::data& data, const settings& chosen,
+                          const ranks& team, const std::string& name) {
+    auto exec = Device::executor(chosen, team);
+    run_result result = typename Example::template run<P, decltype(exec)>(data, chosen, team, exec)
+                            .train_and_test(name);
+    const std::string count = team.size() > 1 ? std::to_string(team.size()) + " x " : "";
+    result.figures.push_back({"runs_on", "runs on", count + Device::hardware(exec)});
+    return result;
+  }
+};
+
+struct cpu_device {
+  static constexpr const char* name = "cpu";
+  static lp::parallel executor(const settings& chosen, const ranks& /*team*/) {
+    return {.threads = chosen.threads};
+  }
+  static std::string hardware(const lp::parallel& /*cpu*/) {
+    return std::string(lp::instruction_set());
+  }
+};
+
+template <class Example, std::size_t Policy>
+using on_cpu = on_device<Example, Policy, cpu_device>;
 
 template <class Example>
 int run_example(int argc, char** argv) {
   const auto train = [](const settings& chosen, const ranks& team) {
-    if (chosen.device == "cpu") {
-      return train_each<Example>(chosen, team, lp::parallel{.threads = chosen.threads},
-                                 std::string(lp::instruction_set()));
+    const typename Example::data data(chosen);
+    results runs;
+    for (const std::string& name : chosen.precisions) {
+      for (const trainer<Example>& each : trainer<Example>::all()) {
+        if (each.device == chosen.device && each.name == name &&
+            (each.fp8_recipe.empty() || each.fp8_recipe == chosen.fp8_recipe))
+          runs.push_back(each.train(data, chosen, team, name));
+      }
     }
-    if (train_each_on_gpu<Example> == nullptr) {
+    if (runs.empty()) {
       throw std::runtime_error(
           "--device gpu: this build is for the CPU; with nvcc, scripts/demo makes one "
           "for a GPU of each example that uses lp::nn");
     }
-    return train_each_on_gpu<Example>(chosen, team);
+    return runs;
   };
   return run_command(argc, argv, Example::name, Example::summary, Example::defaults(), train);
+}
+
+// Registers every policy, for a program that is one file.
+template <class Example, class Device>
+bool register_all() noexcept {
+  return []<std::size_t... Policy>(std::index_sequence<Policy...>) {
+    return (on_device<Example, Policy, Device>(), ..., true);
+  }
+  (std::make_index_sequence<std::tuple_size_v<decltype(Example::precisions)>>{});
 }
 
 }  // namespace examples

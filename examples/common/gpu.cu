@@ -2,4 +2,4 @@
 #include "common/on_gpu.cuh"
 #include EXAMPLE_HEADER
 
-const examples::on_gpu<examples::EXAMPLE> registered;
+const bool registered = examples::register_all<examples::EXAMPLE, examples::gpu_device>();

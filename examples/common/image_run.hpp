@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "common/batches.hpp"
+#include "common/classifier.hpp"
 #include "common/example.hpp"
 #include "common/position.hpp"
 #include "common/step_clock.hpp"
@@ -33,7 +34,7 @@ class image_run {
         test_(data.test, chosen.batch_size, exec) {
     if (chosen.fp8_infer && !can_freeze)
       throw std::runtime_error("--fp8-infer is not for this example");
-    if (!chosen.load.empty()) resume(chosen.load, at_, learner_);
+    if (!chosen.load.empty()) resume(chosen.load, at_, {[&](auto& state) { state.add(learner_); }});
     if (at_.sample >= training_.samples()) at_.end_epoch();
   }
 
@@ -99,13 +100,13 @@ class image_run {
   // Records the layers' ranges over some batches, and fixes their scales.
   void freeze_to_fp8() {
     constexpr std::int64_t most_samples = 1024;
-    learner_.net.for_each_weighted([](auto& layer) { layer.thaw(); });
+    for_each_fp8_layer(learner_.net, [](auto& layer) { layer.thaw(); });
     training_.shuffle(learner_.optimizer.seed(), 0);
     for (std::int64_t i = 0; i < std::min(most_samples, training_.samples());
          i += chosen_.batch_size) {
       learner_.net.forward(training_.load(i).images, lp::phase::calibration);
     }
-    learner_.net.for_each_weighted([](auto& layer) { layer.freeze_to_fp8(); });
+    for_each_fp8_layer(learner_.net, [](auto& layer) { layer.freeze_to_fp8(); });
   }
 
   double test_accuracy() {
@@ -118,7 +119,8 @@ class image_run {
   }
 
   void save() const {
-    if (!chosen_.save.empty() && team_.rank() == 0) lp::save(chosen_.save, at_, learner_);
+    if (!chosen_.save.empty() && team_.rank() == 0)
+      examples::save(chosen_.save, {[&](auto& state) { state.add(at_, learner_); }});
   }
 
   const settings& chosen_;

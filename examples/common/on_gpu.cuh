@@ -6,19 +6,17 @@
 
 namespace examples {
 
-// Making one gives the examples their --device gpu.
-template <class... Examples>
-struct on_gpu {
-  on_gpu() noexcept { ((train_each_on_gpu<Examples> = train<Examples>), ...); }
+struct gpu_device {
+  static constexpr const char* name = "gpu";
 
-  template <class Example>
-  static results train(const settings& chosen, const ranks& team) {
+  static lp::gpu executor(const settings& /*chosen*/, const ranks& team) {
     int devices = 0;
     if (cudaGetDeviceCount(&devices) == cudaSuccess && devices > 1)
       cudaSetDevice(team.rank() % devices);
-    const lp::gpu gpu;
-    return train_each<Example>(chosen, team, gpu, gpu.name());
+    return {};
   }
+
+  static std::string hardware(const lp::gpu& gpu) { return gpu.name(); }
 };
 
 }  // namespace examples

@@ -2,10 +2,12 @@
 #pragma once
 
 #include <cstdint>
-#include <iostream>
+#include <functional>
+#include <optional>
 #include <string>
+#include <vector>
 
-#include "lowprec/checkpoint.hpp"
+#include "lowprec/lowprec.hpp"
 
 namespace examples {
 
@@ -32,15 +34,17 @@ struct position {
   }
 };
 
+// Any objects, as one of a known type, so that checkpoints are compiled once for all policies.
+struct contents {
+  std::function<void(lowprec::state_list&)> list_state;
+};
+
+void save(const std::string& path, const contents& objects);
+void load(const std::string& path, contents objects);
+std::optional<std::vector<std::int64_t>> stored_shape(const std::string& path,
+                                                      const std::string& name);
+
 // A file of weights alone starts a run afresh.
-template <class... Objects>
-void resume(const std::string& path, position& at, Objects&... objects) {
-  const auto report = lowprec::list_tensors(path).contains("run.epoch")
-                          ? lowprec::load(path, at, objects...)
-                          : lowprec::load(path, objects...);
-  if (report.is_exact()) return;
-  std::cerr << path << ": " << report.converted.size() << " tensors were converted, and "
-            << report.reset.size() << " reset\n";
-}
+void resume(const std::string& path, position& at, contents objects);
 
 }  // namespace examples

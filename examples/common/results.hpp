@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "common/settings.hpp"
-#include "lowprec/train/diagnostics/diagnostics.hpp"
+#include "lowprec/lowprec.hpp"
 
 namespace examples {
 

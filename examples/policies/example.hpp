@@ -22,20 +22,19 @@ struct policies : mnist {
   static constexpr const char* summary =
       "Trains a net on digits under each update and state policy.";
 
-  static void for_each_policy(const settings& /*chosen*/, const auto& f) {
-    f("master", bf16_with<lp::master_copy>{});
-    f("split", bf16_with<lp::split_master>{});
-    f("kahan", bf16_with<lp::kahan, lp::bfloat16>{});
-    f("stochastic", bf16_with<lp::stochastic_update, lp::bfloat16>{});
-    f("block8", bf16_with<lp::stochastic_update, lp::block8>{});
-    f("direct", bf16_with<lp::direct_update>{});
-    f("logmax", fp16_with<lp::logmax_scaler>{});
-    f("unscaled", fp16_with<lp::no_scaler>{});
-  }
+  static constexpr std::tuple precisions{
+      policy<bf16_with<lp::master_copy>>{"master"},
+      policy<bf16_with<lp::split_master>>{"split"},
+      policy<bf16_with<lp::kahan, lp::bfloat16>>{"kahan"},
+      policy<bf16_with<lp::stochastic_update, lp::bfloat16>>{"stochastic"},
+      policy<bf16_with<lp::stochastic_update, lp::block8>>{"block8"},
+      policy<bf16_with<lp::direct_update>>{"direct"},
+      policy<fp16_with<lp::logmax_scaler>>{"logmax"},
+      policy<fp16_with<lp::no_scaler>>{"unscaled"}};
 
   static settings defaults() {
     settings all{.data = MNIST_SAMPLE, .precisions = {}};
-    for_each_policy({}, [&](const char* policy, auto) { all.precisions.emplace_back(policy); });
+    std::apply([&](auto... each) { (all.precisions.emplace_back(each.name), ...); }, precisions);
     return all;
   }
 };

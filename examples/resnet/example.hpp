@@ -14,11 +14,14 @@ struct residual_learner : classifier<P, Exec, residual_net<P, Exec>, lp::adamw> 
   static constexpr bool freezes_to_fp8 = true;
   float highest_rate;
 
-  residual_learner(const settings& chosen, int rank, const Exec& exec)
-      : residual_learner::classifier(chosen, rank, exec), highest_rate(chosen.lr) {
+  residual_learner(const settings& chosen, int /*rank*/, const Exec& exec)
+      : residual_learner::classifier(make_residual_net<P>(chosen.seed, exec), chosen, exec),
+        highest_rate(chosen.lr) {
     const lp::group_id no_decay = this->optimizer.add_group({.weight_decay = 0});
-    this->net.for_each_weighted([&](auto& layer) { layer.add_to(this->optimizer); },
-                                [&](auto& norm) { norm.add_to(this->optimizer, no_decay); });
+    this->net.for_each_layer([&](auto& layer) {
+      constexpr bool is_norm = requires { layer.running_mean(); };
+      layer.add_to(this->optimizer, is_norm ? no_decay : lp::group_id{});
+    });
   }
 
   // The limit is on the true gradient, whatever the loss scale. A step that overflows is skipped,

@@ -8,8 +8,8 @@
 #include <string>
 #include <vector>
 
-#include "common/plot.hpp"
 #include "lowprec/numbers.hpp"
+#include "rounding/plot.hpp"
 
 namespace lp = lowprec;
 

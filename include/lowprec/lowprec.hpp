@@ -3,6 +3,7 @@
 
 #include "lowprec/core/hide_macros.hpp"
 
+#include "lowprec/compiled/training.hpp"
 #include "lowprec/nn/attention.hpp"
 #include "lowprec/nn/avg_pool2d.hpp"
 #include "lowprec/nn/batch_norm.hpp"
@@ -17,12 +18,13 @@
 #include "lowprec/nn/mean_squared_error.hpp"
 #include "lowprec/nn/relu.hpp"
 #include "lowprec/nn/residual.hpp"
+#include "lowprec/nn/sequential.hpp"
 #include "lowprec/nn/softmax.hpp"
 #include "lowprec/numbers.hpp"
 #include "lowprec/ops.hpp"
 #include "lowprec/std_format.hpp"
-#include "lowprec/train/data_parallel.hpp"
 #include "lowprec/train/diagnostics/page.hpp"
-#include "lowprec/train/optimizer.hpp"
+#include "lowprec/train/optimizer/optimizer.hpp"
+#include "lowprec/train/ranks/data_parallel.hpp"
 
 #include "lowprec/core/restore_macros.hpp"

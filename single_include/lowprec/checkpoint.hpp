@@ -261,8 +261,8 @@ const dtype* find_dtype(const Key& key, Member member) {
 namespace lowprec::detail::safetensors {
 
 // The limit of the format's own implementation.
-inline constexpr std::uint64_t most_header_bytes = 100'000'000;
-inline constexpr std::size_t most_axes = 64;
+inline constexpr std::uint64_t max_header_bytes = 100'000'000;
+inline constexpr std::size_t max_axes = 64;
 inline constexpr const char* metadata_key = "__metadata__";
 
 struct tensor_record {
@@ -321,7 +321,7 @@ class header_reader final : public nlohmann::json::json_sax_t {
   bool number_unsigned(std::uint64_t value) override {
     if (depth_ != 3 || !is_known_field()) return other("a number");
     std::vector<index_t>& list = field_ == "shape" ? tensor_->shape : tensor_->offsets;
-    if (list.size() == most_axes)
+    if (list.size() == max_axes)
       return refuse("gives '" + name_ + "' more than 64 axes or offsets");
     list.push_back(static_cast<index_t>(value));
     return value <= std::uint64_t{largest_span} || misplaced("a number above 2^60");
@@ -416,8 +416,8 @@ inline std::string header_text(const std::string& where, const header& contents)
   if (text != all.dump(-1, ' ', false, json::error_handler_t::ignore))
     fail(where, "a name is not valid UTF-8");
   text.resize((text.size() + 7) / 8 * 8, ' ');
-  if (text.size() > most_header_bytes)
-    fail(where, "the header would pass the limit of ", most_header_bytes, " bytes");
+  if (text.size() > max_header_bytes)
+    fail(where, "the header would pass the limit of ", max_header_bytes, " bytes");
   return text;
 }
 
@@ -442,10 +442,10 @@ class input_file {
     std::uint64_t length = 0;
     if (size < sizeof length) fail(where_, "the file has only ", size, " bytes");
     read(0, &length, sizeof length);
-    if (length > most_header_bytes) {
+    if (length > max_header_bytes) {
       fail(where_,
            "this is no safetensors file, or a compressed one, or its header passes the limit of ",
-           most_header_bytes, " bytes");
+           max_header_bytes, " bytes");
     }
     if (length > size - sizeof length) fail(where_, "the file is truncated within its header");
     std::string text(length, ' ');
@@ -524,12 +524,12 @@ class replacement_file {
   // So that a link stays a link, also one whose target does not exist yet.
   std::filesystem::path behind_links(const std::filesystem::path& path) const {
     namespace fs = std::filesystem;
-    constexpr int most_links = 40;  // as in Linux
+    constexpr int max_links = 40;  // as in Linux
     std::error_code failure;
     std::error_code ignored;
     fs::path target = fs::absolute(path, failure);
     for (int links = 0; !failure && fs::is_symlink(target, ignored); ++links) {
-      if (links == most_links) fail(where_, std::generic_category().message(ELOOP));
+      if (links == max_links) fail(where_, std::generic_category().message(ELOOP));
       target = target.parent_path() / fs::read_symlink(target, failure);
     }
     if (failure) fail(where_, failure.message());

@@ -48,9 +48,9 @@ namespace lowprec {
 namespace detail {
 
 template <>
-struct twin<Eigen::half> : std::type_identity<half> {};
+struct native_type<Eigen::half> : std::type_identity<half> {};
 template <>
-struct twin<Eigen::bfloat16> : std::type_identity<bfloat16> {};
+struct native_type<Eigen::bfloat16> : std::type_identity<bfloat16> {};
 
 template <class T>
 struct eigen_traits : Eigen::GenericNumTraits<T> {

@@ -1,6 +1,7 @@
 """What scripts/bench does without timing anything."""
 
 import dataclasses
+import importlib.util
 import json
 import subprocess
 import sys
@@ -13,7 +14,8 @@ BENCH = Path(__file__).parents[2] / "bench"
 sys.path.insert(0, str(BENCH))
 
 import cases  # noqa: E402
-from report import Row, Sample, chart, rows_of  # noqa: E402
+from chart import chart  # noqa: E402
+from report import Row, Sample, rows_of  # noqa: E402
 
 
 def run(*flags):
@@ -34,9 +36,10 @@ class Harness(unittest.TestCase):
         self.assertEqual((bf16.speed_up(), bf16.speed_up("fp32"), bf16.share_of_peak), (1.5, 3, 2))
         self.assertEqual(fp16.speed_up(), 1.5)
 
+    @unittest.skipUnless(importlib.util.find_spec("matplotlib"), "needs Matplotlib")
     def test_names_stay_text_in_the_chart(self):
-        drawing = ElementTree.fromstring(chart([Row("<b>&", "mine", "1", 1, {"peer": 300})], "t"))
-        self.assertIn("<b>&, mine", list(drawing.itertext()))
+        drawing = ElementTree.fromstring(chart([Row("<b>&$^$", "mine", "1", 1, {"peer": 300})], "t"))
+        self.assertIn("<b>&$^$, mine", list(drawing.itertext()))
 
     def test_two_runs_are_compared(self):
         with tempfile.TemporaryDirectory() as folder:

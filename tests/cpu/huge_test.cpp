@@ -23,7 +23,7 @@ TEST_CASE("streamed pieces cover a range once, wherever it starts and ends") {
 TEST_CASE_TEMPLATE("a conversion past the caches gives the bits of its halves" *
                        doctest::test_suite("long"),
                    T, lp::bfloat16, lp::float8_e4m3fn) {
-  constexpr lp::index_t half = lp::detail::least_streamed_size / 2 + 1001;
+  constexpr lp::index_t half = lp::detail::min_streamed_size / 2 + 1001;
   const auto source = test::random(23).values<float>(2 * half);
   std::vector<T> whole(source.size() + 1);
   std::vector<T> halves(whole.size());

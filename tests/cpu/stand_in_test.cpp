@@ -7,51 +7,56 @@ namespace {
 namespace cpu = lp::detail::cpu;
 
 struct stand_in : cpu::portable {
-  static constexpr int tile_rows[] = {8, 8, 8, 6};
-  static constexpr lp::index_t block_bytes = lp::index_t{512} << 10;
-
-  static constexpr lp::index_t sparse_percent = 52;
-
   static int append_nonzero(const u32& values, const u32& magnitude_bits, const u32& tags,
                             void* value_list, void* tag_list) {
     int count = 0;
     for (int i = 0; i < width; ++i) {
-      static_cast<cpu::word*>(value_list)[count] = values.v[i];
-      static_cast<cpu::word*>(tag_list)[count] = tags.v[i];
+      static_cast<cpu::dword*>(value_list)[count] = values.v[i];
+      static_cast<cpu::dword*>(tag_list)[count] = tags.v[i];
       count += (values.v[i] & magnitude_bits.v[i]) != 0 ? 1 : 0;
     }
     return count;
   }
+};
 
-  struct pair_unit : cpu::portable {
-    static f32 dot(const u32& a, const u32& b, const f32& sum) {
-      using lp::lane::from_bits;
-      return sum + from_bits(a & 0xffff0000U) * from_bits(b & 0xffff0000U) +
-             from_bits(a << 16) * from_bits(b << 16);
-    }
+struct pair_dot : stand_in {
+  static f32 dot(const u32& a, const u32& b, const f32& sum) {
+    using lp::lane::from_bits;
+    return sum + from_bits(a & 0xffff0000U) * from_bits(b & 0xffff0000U) +
+           from_bits(a << 16) * from_bits(b << 16);
+  }
 
-    static u32 load_pairs(const void* source, int count) {
-      std::uint16_t halves[2 * width]{};
-      std::memcpy(halves, source, static_cast<std::size_t>(count) * sizeof *halves);
-      return load<cpu::word>(halves, width);
-    }
+  static u32 load_pairs(const void* source, int count) {
+    std::uint16_t halves[2 * width]{};
+    std::memcpy(halves, source, static_cast<std::size_t>(count) * sizeof *halves);
+    return load<cpu::dword>(halves, width);
+  }
 
-    static void store_flushed_bfloat16(void* target, const f32& values, int count) {
-      for (int i = 0; i < count; ++i)
-        static_cast<lp::bfloat16*>(target)[i] = lp::bfloat16(values.v[i]);
-    }
+  static void store_flushed_bfloat16(void* target, const f32& values, int count) {
+    for (int i = 0; i < count; ++i)
+      static_cast<lp::bfloat16*>(target)[i] = lp::bfloat16(values.v[i]);
+  }
 
-    static void store_bfloat16_pair(void* target, const f32& low, const f32& high, int count) {
-      store_flushed_bfloat16(target, low, std::min(count, width));
-      store_flushed_bfloat16(static_cast<lp::bfloat16*>(target) + width, high, count - width);
-    }
-  };
+  static void store_bfloat16_pair(void* target, const f32& low, const f32& high, int count) {
+    store_flushed_bfloat16(target, low, std::min(count, width));
+    store_flushed_bfloat16(static_cast<lp::bfloat16*>(target) + width, high, count - width);
+  }
+};
+
+// Adding a unit takes no more than this.
+struct stand_in_units {
+  static constexpr auto on = cpu::isa_level::portable;
+  static constexpr std::tuple rows{
+      cpu::unit_row<stand_in>{
+          {"fp32", on, on, cpu::packed_type::f32, 4, 1, {8, 8, 8, 6}, 576, 512, 1, 0, 52}},
+      cpu::unit_row<stand_in, pair_dot>{
+          {"bf16", on, on, cpu::packed_type::bf16, 4, 2, {8, 8, 8, 6}, 1152, 512, 0.5F, 0, 52}}};
 };
 
 }  // namespace
 
 TEST_CASE("the pair-packed kernel agrees with doubles") {
-  const test::pinned<stand_in> exec;
+  const test::pinned<stand_in, stand_in_units> exec;
   test::try_gemms<lp::bfloat16, lp::bfloat16, float>(exec, 11, 200);
   test::try_gemms<lp::bfloat16, lp::bfloat16, lp::bfloat16>(exec, 16, 200);
   test::try_gemms<lp::float8_e4m3fn, lp::bfloat16, float>(exec, 12, 50);

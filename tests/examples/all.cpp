@@ -12,6 +12,7 @@ template <class... Examples>
 int run_named(int argc, char** argv) {
   int status = 2;
   ((argc > 0 && argv[0] == std::string_view(Examples::name) &&
+    examples::register_all<examples::built<Examples>, examples::cpu_device>() &&
     (status = examples::run_example<examples::built<Examples>>(argc, argv))),
    ...);
   return status;

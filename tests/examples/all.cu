@@ -6,5 +6,7 @@
 #include "resnet/example.hpp"
 
 namespace examples {
-const on_gpu<built<mnist>, built<charlm>, built<resnet>, built<analog>> registered;
+const bool registered =
+    register_all<built<mnist>, gpu_device>() && register_all<built<charlm>, gpu_device>() &&
+    register_all<built<resnet>, gpu_device>() && register_all<built<analog>, gpu_device>();
 }

@@ -5,13 +5,11 @@
 
 namespace examples {
 
-#if defined(__clang_analyzer__)  // which finds the same under every preset, and takes minutes for
-                                 // each
+// clang-tidy finds the same under every preset, and takes long for each.
+#if defined(__clang_analyzer__)
 template <class Example>
 struct built : Example {
-  static void for_each_policy(const settings& /*chosen*/, const auto& f) {
-    f("mixed_fp8", lp::mixed_fp8{});
-  }
+  static constexpr std::tuple precisions{policy<lp::mixed_fp8>{"mixed_fp8"}};
 };
 #else
 template <class Example>

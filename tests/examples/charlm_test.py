@@ -1,10 +1,22 @@
 import gzip
 import os
+import re
 import unittest
 
 from running import ExampleTest
 
 TEXT = "".join(f'Línea {i} — {"√" * (i % 3)} of "some" text 🙂\n' for i in range(60))
+NAMES_IN_0_1 = {
+    "wte": "letters",
+    "wpe": "places",
+    "ln1": "norm1",
+    "qkv": "ask",
+    "attproj": "mix",
+    "ln2": "norm2",
+    "fc": "widen",
+    "fcproj": "narrow",
+    "lnf": "norm",
+}
 QUICK = ["--precision", "mixed_bf16", "--steps", "2", "--batch-size", "2"]
 
 
@@ -27,6 +39,23 @@ class CharlmTest(ExampleTest):
         self.assertLess(later["validation_loss"], early["validation_loss"] - 0.5)
         other = self.data(TEXT.replace("√", "∞").encode())
         self.assert_refused("other characters", *other, *flags[2:], "--load", model)
+
+    def test_a_checkpoint_with_the_names_of_release_0_1_resumes(self):
+        flags = [*self.data(), "--precision", "mixed_fp8", "--batch-size", "2"]
+        folder = self.folder_of({})
+        self.runs_of(*flags, "--steps", "2", "--save", folder / "now")
+        content = (folder / "now").read_bytes()
+        end = 8 + int.from_bytes(content[:8], "little")
+        header = content[8:end].decode()
+        for now, then in NAMES_IN_0_1.items():
+            header = re.sub(rf"(?<!\w){now}(?=[.@])", then, header)
+        self.assertIn('"block3.narrow.weight@master"', header)
+        (folder / "then").write_bytes(
+            len(header).to_bytes(8, "little") + header.encode() + content[end:]
+        )
+        for name in ("now", "then"):
+            self.runs_of(*flags, "--steps", "4", "--load", folder / name, "--save", folder / name)
+        self.assertTrue((folder / "then").read_bytes() == (folder / "now").read_bytes())
 
     def test_half_stalls_on_a_light_loss_unless_it_is_scaled_and_the_report_says_why(self):
         flags = [*self.data(), "--precision", "mixed_fp16", "--loss-weight", str(2**-14)]

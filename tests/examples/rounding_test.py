@@ -20,8 +20,8 @@ class Rounding(unittest.TestCase):
         with tempfile.TemporaryDirectory() as folder:
             plot = Path(folder, "plot.svg")
             rows = run("--plot", plot).stdout.splitlines()[1:7]
-            paths = ElementTree.parse(plot).findall("{*}path[@fill='none']")
-        self.assertEqual(len(paths), 6)
+            paths = ElementTree.parse(plot).findall("{*}svg/{*}path")
+        self.assertEqual(sum(path.get("class").startswith("line") for path in paths), 6)
         results = [float(row.split()[-2]) for row in rows]
         exact = [sum(1 / n for n in range(1, 100_001)), 1 / (1 + 63 * math.exp(-10))]
         for wanted, (double, nearest, stochastic) in zip(

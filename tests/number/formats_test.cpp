@@ -103,16 +103,16 @@ TEST_CASE_TEMPLATE("stochastic rounding has no bias in any binade", T, ALL_TYPES
 TEST_CASE_TEMPLATE("limits agree with the format's standard", T, ALL_TYPES) {
   using limits = std::numeric_limits<T>;
   constexpr test::format_facts facts = test::facts_of<T>();
-  const double least_normal = std::ldexp(1.0, facts.min_exponent);
+  const double min_normal = std::ldexp(1.0, facts.min_exponent);
   CHECK(limits::digits == facts.digits);
   CHECK(limits::max() == facts.largest);
-  CHECK(limits::lowest() == (facts.is_scale ? least_normal : -facts.largest));
-  CHECK(limits::min() == least_normal);
+  CHECK(limits::lowest() == (facts.is_scale ? min_normal : -facts.largest));
+  CHECK(limits::min() == min_normal);
   CHECK(limits::denorm_min() == facts.gap(0));
   CHECK(limits::epsilon() == facts.gap(1));
   CHECK(limits::min_exponent == facts.min_exponent + 1);
   CHECK(limits::max_exponent == std::ilogb(facts.largest) + 1);
-  CHECK(limits::min_exponent10 == std::ceil(std::log10(least_normal)));
+  CHECK(limits::min_exponent10 == std::ceil(std::log10(min_normal)));
   CHECK(limits::max_exponent10 == std::floor(std::log10(facts.largest)));
   CHECK(limits::is_signed == !facts.is_scale);
   CHECK(limits::has_infinity == facts.has_infinity);

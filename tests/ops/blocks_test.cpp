@@ -47,11 +47,66 @@ void check_mx_gemm(const A& a, const std::vector<float>& as, const B& b,
   }
   auto c = test::filled<float>(m * n, test::nan);
   lp::gemm(test::exec(), a, b, lp::view(c, m, n));
-  INFO(lp::detail::list_text(shape), " ", b_is_transposed);
+  INFO(lp::detail::text_of(lp::detail::list_text(shape)), " ", b_is_transposed);
   CHECK(test::count_wrong(sums, lp::view(c)) == 0);
 }
 
+// Quantises by the definition: the least scale that keeps a block within range, as near as `Scale`
+// has it.
+template <class T, lp::index_t Length, class Scale>
+void check_format(unsigned seed) {
+  using format = lp::block_format<Length, Scale>;
+  constexpr lp::index_t rows = 37;
+  constexpr lp::index_t columns = 150;
+  test::random draw(seed);
+  for (const auto direction : {lp::blocks::along_rows, lp::blocks::down_columns}) {
+    const auto block_of = [&](lp::index_t i) {
+      return direction == lp::blocks::along_rows
+                 ? i / columns * ((columns + Length - 1) / Length) + i % columns / Length
+                 : i / columns / Length * columns + i % columns;
+    };
+    auto source = draw.values<float>(rows * columns, 40);
+    test::vector<T> values(source.size());
+    test::vector<Scale> scales(lp::block_count<format>(lp::view(values, rows, columns), direction));
+    const auto blocks =
+        lp::block_scaled<format>(lp::view(values, rows, columns), lp::view(scales), direction);
+    test::vector<std::int64_t> clamped(1);
+    lp::quantize(test::exec(), lp::view(source, rows, columns), blocks,
+                 {.clamped = clamped.data()});
+
+    std::vector<float> amax(scales.size());
+    for (lp::index_t i = 0; i < rows * columns; ++i)
+      amax.begin()[block_of(i)] = std::max(amax.begin()[block_of(i)], std::abs(source.begin()[i]));
+    std::vector<float> expected;
+    for (lp::index_t i = 0; i < rows * columns; ++i) {
+      float scale = amax.begin()[block_of(i)] / float{std::numeric_limits<T>::max()};
+      if constexpr (!std::is_same_v<Scale, float>) scale = lp::cast<Scale>(scale, lp::upward{});
+      expected.push_back(
+          scale * lp::cast<T>(source.begin()[i] / scale, lp::nearest_even{}, lp::saturate{}));
+    }
+    auto back = test::filled<float>(rows * columns, 0);
+    lp::dequantize(test::exec(), blocks, lp::view(back, rows, columns));
+    CHECK(test::same_numbers(back, expected));
+    CHECK(clamped[0] == 0);
+
+    for (const lp::index_t m : {1, 20}) {
+      const auto a = draw.values<lp::bfloat16>(m * columns);
+      check_mx_gemm(lp::view(a, m, columns), std::vector<float>(a.begin(), a.end()),
+                    lp::transposed(blocks), expected, {m, rows, columns}, true);
+    }
+
+    source[0] = test::infinity;
+    lp::quantize(test::exec(), lp::view(source, rows, columns), blocks);
+    CHECK((std::isnan(float{scales[0]}) && !std::isnan(float{scales[1]})));
+  }
+}
+
 }  // namespace
+
+TEST_CASE("a block's length and the type of its scale are a description") {
+  check_format<lp::float4_e2m1fn, 16, lp::float8_e4m3fn>(1);
+  check_format<lp::float8_e4m3fn, 128, float>(2);
+}
 
 TEST_CASE("blocks get the scales and values that the MX standard defines") {
   check_blocks<lp::float8_e4m3fn, false>(1);

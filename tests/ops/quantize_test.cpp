@@ -12,7 +12,7 @@ using e5m2 = lp::float8_e5m2;
 
 // By its definition: the least power of two that brings `amax` into the range of T.
 template <class T>
-float least_scale(float amax) {
+float min_scale(float amax) {
   float scale = 0x1p-126F;
   while (amax / scale > float{std::numeric_limits<T>::max()}) scale *= 2;
   return scale;
@@ -53,7 +53,7 @@ TEST_CASE_TEMPLATE("quantize fits each scale and rounds once, in any layout", T,
     CHECK(test::same_numbers(amax, largest));
     lp::index_t wrong = 0;
     for (lp::index_t i = 0; i < rows; ++i) {
-      const float scale = least_scale<T>(largest[place(i)]);
+      const float scale = min_scale<T>(largest[place(i)]);
       CHECK(scales[place(i)] == scale);
       for (lp::index_t j = 0; j < columns; ++j) {
         const float expected = quantized<T>(x(i, j), scale);

@@ -5,24 +5,26 @@
 
 namespace test {
 
-template <class Isa>
+template <class Isa, class Units = lowprec::detail::cpu::native_units>
 struct pinned : lowprec::parallel {};
 
-template <class Isa>
+template <class Isa, class Units>
 struct pinned_dispatch {
+  using units = Units;
+
   template <class F>
   static void visit(const F& f) {
     f(Isa{});
   }
-  static bool allows_pairs() { return true; }
-  static bool allows_int16() { return true; }
+  // Products take a table of their own, whose units are all at this level.
+  static constexpr auto level() { return lowprec::detail::cpu::isa_level::portable; }
 };
 
 }  // namespace test
 
-template <class Isa>
-struct lowprec::detail::backend<test::pinned<Isa>>
-    : cpu::primitives<test::pinned<Isa>, test::pinned_dispatch<Isa>> {};
+template <class Isa, class Units>
+struct lowprec::detail::backend<test::pinned<Isa, Units>>
+    : cpu::primitives<test::pinned<Isa, Units>, test::pinned_dispatch<Isa, Units>> {};
 
 namespace test {
 

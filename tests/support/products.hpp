@@ -78,7 +78,8 @@ index_t count_wrong(const std::vector<exact_sum>& sums, const lp::array_view<T, 
 
 template <class T, std::size_t Rank>
 std::string layout_text(const lp::array_view<T, Rank>& array) {
-  return lp::detail::shape_text(array) + " by " + lp::detail::list_text(array.strides()) + "; ";
+  return lp::detail::text_of(lp::detail::shape_text(array), " by ",
+                             lp::detail::list_text(array.strides()), "; ");
 }
 
 template <class Matmul = lp::as_stored, class Exec, class A, class B, class C>

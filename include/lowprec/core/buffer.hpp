@@ -81,8 +81,7 @@ class buffer {
   /// A view of the given shape. The buffer grows if it must, and then loses its contents.
   template <std::size_t Rank>
   array_view<T, Rank> shaped(const index_t (&shape)[Rank]) {
-    T placeholder{};
-    const index_t needed = array_view<T, Rank>(&placeholder, shape).size();
+    const index_t needed = detail::size_of<T>(shape);
     if (needed > size_) *this = buffer(needed, exec_);
     return {data_, shape};
   }

@@ -94,16 +94,25 @@ struct state_entry {
   static state_entry of(std::string name, const Exec& exec, T* data,
                         std::vector<index_t> shape = {}) {
     using value = std::remove_const_t<T>;
-    const auto bytes = [](index_t count) { return static_cast<std::size_t>(count) * sizeof(T); };
+    return of(std::move(name), exec, const_cast<value*>(data), kind_of<value>(), std::move(shape));
+  }
+
+  template <class Exec>
+  [[gnu::noinline]] static state_entry of(std::string name, const Exec& exec, void* data,
+                                          number_kind kind, std::vector<index_t> shape) {
+    const auto bytes = [kind](index_t count) {
+      return static_cast<std::size_t>(count * kind.bytes);
+    };
+    auto* const first_byte = static_cast<std::byte*>(data);
     return {std::move(name),
-            kind_of<value>(),
+            kind,
             std::move(shape),
             data,
             [=](index_t first, index_t count, void* piece) {
-              backend<Exec>::copy(exec, piece, data + first, bytes(count));
+              backend<Exec>::copy(exec, piece, first_byte + bytes(first), bytes(count));
             },
             [=](index_t first, index_t count, const void* piece) {
-              backend<Exec>::copy(exec, const_cast<value*>(data) + first, piece, bytes(count));
+              backend<Exec>::copy(exec, first_byte + bytes(first), piece, bytes(count));
             }};
   }
 
@@ -201,6 +210,14 @@ struct named_object {
   Exec exec;
 };
 
+using renaming = std::function<std::string(const std::string&)>;
+
+template <class Object>
+struct renamed_object {
+  renaming rename;
+  Object object;
+};
+
 // All that a save or a load goes through.
 struct state_table {
   bool is_loading = false;
@@ -210,7 +227,8 @@ struct state_table {
   };
   // Its value, if it is one float.
   std::function<std::optional<float>(const std::string&)> read_float;
-  std::string prefix;
+  // From an object's own name for an array to the file's.
+  renaming stored_name = [](const std::string& name) { return name; };
   std::vector<state_entry> entries;
   std::map<std::string, std::size_t> places;
   std::map<std::string, std::string> labels;  // which a file must agree with
@@ -230,19 +248,19 @@ struct state_table {
   }
 
   const std::vector<index_t>* shape_in_file(const std::string& name) const {
-    return look_up(prefix + name);
+    return look_up(stored_name(name));
   }
   bool is_in_file(const std::string& name) const { return shape_in_file(name) != nullptr; }
   std::optional<float> float_in_file(const std::string& name) const {
-    return read_float(prefix + name);
+    return read_float(stored_name(name));
   }
 
   std::string_view operation() const { return is_loading ? "load" : "save"; }
 
   // A layer and its optimizer both list the weights, which are stored once.
   void add(state_entry entry) {
-    entry.name.insert(0, prefix);
-    if (!entry.stand_in.empty()) entry.stand_in.insert(0, prefix);
+    entry.name = stored_name(entry.name);
+    if (!entry.stand_in.empty()) entry.stand_in = stored_name(entry.stand_in);
     const auto [place, is_new] = places.emplace(entry.name, entries.size());
     if (is_new) return entries.push_back(std::move(entry));
     state_entry& known = entries[place->second];
@@ -253,11 +271,11 @@ struct state_table {
     if (!entry.reset) known.reset = nullptr;
   }
 
-  template <class T, class Exec>
-  void add_weights(const std::string& name, const Exec& exec, T* data, std::vector<index_t> shape) {
-    add(state_entry::of(name, exec, data, std::move(shape))
-            .or_from(name + "@master")
-            .laid_out_as(data));
+  // A load may take them from a master instead, and counts as a write.
+  void add_weights(state_entry entry) {
+    const void* const data = entry.data;
+    std::string master = entry.name + "@master";
+    add(std::move(entry).or_from(std::move(master)).laid_out_as(data));
     if (const shared_record owner = record_of(data))
       after_loading.emplace_back([owner] { ++owner->version; });
   }
@@ -270,6 +288,13 @@ struct state_table {
 template <class Object, class Exec = serial>
 auto named(std::string name, Object&& object, const Exec& exec = {}) {
   return detail::named_object<Object, Exec>{std::move(name), std::forward<Object>(object), exec};
+}
+
+/// Stores an object's arrays under other names: `rename` takes each of its own, and returns the
+/// file's.
+template <class Object>
+auto renamed(detail::renaming rename, Object&& object) {
+  return detail::renamed_object<Object>{std::move(rename), std::forward<Object>(object)};
 }
 
 /// What a class of yours is handed by `save` and `load`, if it has a member
@@ -304,14 +329,24 @@ class state_list {
     const_cast<std::remove_const_t<Object>&>(object).list_state(*this);
   }
 
+  template <class Object>
+  void add_renamed(const detail::renaming& rename, Object& object) {
+    const detail::renaming outer = table_.stored_name;
+    table_.stored_name = [&](const std::string& name) { return outer(rename(name)); };
+    add_one(object);
+    table_.stored_name = outer;
+  }
+
+  template <class Object>
+  void add_one(const detail::renamed_object<Object>& item) {
+    add_renamed(item.rename, item.object);
+  }
+
   template <class Object, class Exec>
   void add_one(const detail::named_object<Object, Exec>& item) {
     using plain = std::remove_cvref_t<Object>;
-    if constexpr (lists_state<Object>) {
-      const std::size_t length = table_.prefix.size();
-      table_.prefix += item.name + ".";
-      add_one(item.object);
-      table_.prefix.resize(length);
+    if constexpr (lists_state<Object> || requires { item.object.rename; }) {
+      add_renamed([&](const std::string& name) { return item.name + "." + name; }, item.object);
     } else if constexpr (requires { plain::rank; }) {
       add_array(item.name, item.object, item.exec);
     } else if constexpr (requires { item.object.executor(); }) {
@@ -336,7 +371,8 @@ class state_list {
   void add_array(const std::string& name, const array_view<T, Rank>& array, const Exec& exec) {
     check_writable(std::is_const_v<T>, name);
     if (!array.is_contiguous()) detail::fail(table_.operation(), "'", name, "' must be contiguous");
-    table_.add_weights(name, exec, array.data(), {array.shape(), array.shape() + Rank});
+    table_.add_weights(
+        detail::state_entry::of(name, exec, array.data(), {array.shape(), array.shape() + Rank}));
   }
 
   detail::state_table& table_;

@@ -18,7 +18,7 @@ namespace lowprec::detail {
 // A batch norm's running statistic, which joins any optimizer that takes one of its parameters.
 struct attached_statistic {
   const char* suffix;
-  array_view<float, 1> kept;
+  array_view<float, 1> committed;
   array_view<float, 1> proposed;
 };
 
@@ -105,8 +105,7 @@ class tracked_buffer {
   // As `buffer::shaped`, for a caller that is about to write it.
   template <std::size_t Rank>
   array_view<T, Rank> for_writing(const index_t (&shape)[Rank]) {
-    T placeholder{};
-    const index_t size = array_view<T, Rank>(&placeholder, shape).size();
+    const index_t size = size_of<T>(shape);
     if (size > memory_.size() || !record_) grow(size);
     ++record_->version;
     return {memory_.data(), shape};

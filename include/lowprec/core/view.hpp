@@ -8,18 +8,17 @@
 #include <type_traits>
 
 #include "lowprec/core/error.hpp"
+#include "lowprec/core/foreign_types.hpp"
 #include "lowprec/core/integer.hpp"
-#include "lowprec/core/twin.hpp"
 
 namespace lowprec {
 
 namespace detail {
 
+// As "[2, 3]". It refers to `values`.
 template <class Integers>
-std::string list_text(const Integers& values) {
-  std::string text = "[";
-  for (const index_t value : values) text += (text.size() > 1 ? ", " : "") + std::to_string(value);
-  return text + "]";
+text_part list_text(const Integers& values) {
+  return {std::data(values), std::size(values)};
 }
 
 // No count or byte offset of a view exceeds this, so that sums of a few of them cannot overflow.
@@ -145,8 +144,15 @@ inline constexpr bool is_view = false;
 template <class T, std::size_t Rank>
 inline constexpr bool is_view<array_view<T, Rank>> = true;
 
+// The elements of a shape, which it checks as a view would.
+template <class T, std::size_t Rank>
+index_t size_of(const index_t (&shape)[Rank]) {
+  T placeholder{};
+  return array_view<T, Rank>(&placeholder, shape).size();
+}
+
 template <class View>
-std::string shape_text(const View& array) {
+text_part shape_text(const View& array) {
   return list_text(array.shape());
 }
 
@@ -154,9 +160,9 @@ std::string shape_text(const View& array) {
 
 /// Row-major memory of any rank: `view(pointer, rows, columns)`.
 template <class T, detail::extent_like... Extents>
-array_view<detail::twin_of<T>, 1 + sizeof...(Extents)> view(T* data, extent first,
-                                                            Extents... rest) {
-  return {reinterpret_cast<detail::twin_of<T>*>(data), {first, extent{rest}...}};
+array_view<detail::native_type_t<T>, 1 + sizeof...(Extents)> view(T* data, extent first,
+                                                                  Extents... rest) {
+  return {reinterpret_cast<detail::native_type_t<T>*>(data), {first, extent{rest}...}};
 }
 
 /// A whole contiguous range, with rank 1.
@@ -189,15 +195,15 @@ auto view(Range&& range, extent first,
 
 /// Memory with any strides, zero and negative ones included.
 template <class T, std::size_t Rank>
-array_view<detail::twin_of<T>, Rank> strided(T* data, const extent (&shape)[Rank],
-                                             const extent (&strides)[Rank]) {
+array_view<detail::native_type_t<T>, Rank> strided(T* data, const extent (&shape)[Rank],
+                                                   const extent (&strides)[Rank]) {
   index_t lengths[Rank];
   index_t steps[Rank];
   for (std::size_t axis = 0; axis < Rank; ++axis) {
     lengths[axis] = shape[axis];
     steps[axis] = strides[axis];
   }
-  return {reinterpret_cast<detail::twin_of<T>*>(data), lengths, steps};
+  return {reinterpret_cast<detail::native_type_t<T>*>(data), lengths, steps};
 }
 
 /// The same matrix with its axes exchanged. Nothing is copied.

@@ -12,6 +12,7 @@
 #include "lowprec/cpu/dispatch.hpp"
 #include "lowprec/cpu/gemm.hpp"
 #include "lowprec/cpu/launch.hpp"
+#include "lowprec/cpu/prepack.hpp"
 
 namespace lowprec::detail {
 namespace cpu {
@@ -25,7 +26,7 @@ struct primitives {
 
   // Executors with the same answer give the same bits, outside products.
   static std::string_view arithmetic() {
-    return active_level() >= isa_level::avx512 ? "avx512" : instruction_set();
+    return instruction_set().starts_with("avx512") ? "avx512" : instruction_set();
   }
 
   static void* allocate(const Exec& /*exec*/, std::size_t bytes) {
@@ -42,7 +43,7 @@ struct primitives {
 
   template <class Kernel>
   static void launch(const Exec& exec, index_t items, index_t item_size, const Kernel& kernel) {
-    cpu::launch<Dispatch>(thread_pool(exec), items, item_size, kernel);
+    cpu::launch(thread_pool(exec), items, item_size, compile<Dispatch, Kernel>(), &kernel);
   }
 
   template <class A, class B, class C, class Stage>
@@ -54,25 +55,20 @@ struct primitives {
   template <class X, class W, class Y, class Stage>
   static void conv2d(const Exec& exec, const conv_geometry& geometry, const X& x, const W& w,
                      const Y& y, const Stage& stage) {
-    const lease<convolution> pass;
-    pass->plan_forward(geometry, x, w, y);
-    pass->template run<Dispatch, Matmul>(thread_pool(exec), x, w, y.data(), stage);
+    conv<Dispatch, conv_pass::forward, Matmul>(thread_pool(exec), geometry, x, w, y, stage);
   }
 
   template <class Y, class W, class X, class Stage>
   static void conv2d_backward_data(const Exec& exec, const conv_geometry& geometry, const Y& dy,
                                    const W& w, const X& dx, const Stage& stage) {
-    const lease<convolution> pass;
-    pass->plan_backward_data(geometry, dy, w, dx);
-    pass->template run<Dispatch, Matmul>(thread_pool(exec), dy, w, dx.data(), stage);
+    conv<Dispatch, conv_pass::backward_data, Matmul>(thread_pool(exec), geometry, dy, w, dx, stage);
   }
 
   template <class X, class Y, class W, class Stage>
   static void conv2d_backward_weights(const Exec& exec, const conv_geometry& geometry, const X& x,
                                       const Y& dy, const W& dw, const Stage& stage) {
-    const lease<convolution> pass;
-    pass->plan_backward_weights(geometry, x, dy, dw);
-    pass->template run<Dispatch, Matmul>(thread_pool(exec), x, dy, dw.data(), stage);
+    conv<Dispatch, conv_pass::backward_weights, Matmul>(thread_pool(exec), geometry, x, dy, dw,
+                                                        stage);
   }
 
   template <class Input, class T>

@@ -15,9 +15,13 @@
 namespace lowprec {
 namespace detail::cpu {
 
-enum class isa_level { portable, avx2, avx512, avx512_vnni, avx512_bf16 };
-inline constexpr std::string_view isa_names[] = {"portable", "avx2", "avx512", "avx512_vnni",
-                                                 "avx512_bf16"};
+// Each x86 level has all that those before it have.
+enum class isa_level { portable, avx2, avx512, avx512_vnni, avx512_bf16, neon };
+
+inline constexpr std::string_view isa_names[] = {"portable",    "avx2",        "avx512",
+                                                 "avx512_vnni", "avx512_bf16", "neon"};
+
+constexpr std::string_view name_of(isa_level level) { return isa_names[static_cast<int>(level)]; }
 
 inline isa_level supported_level() {
 #if defined(LOWPREC_DETAIL_X86)
@@ -38,39 +42,64 @@ inline isa_level supported_level() {
 inline isa_level allowed_level() {
   const char* cap = std::getenv("LOWPREC_ISA");  // NOLINT(concurrency-mt-unsafe)
   if (cap == nullptr || *cap == '\0') return isa_level::avx512_bf16;
-  const auto* found = std::find(std::begin(isa_names), std::end(isa_names), cap);
-  if (found == std::end(isa_names)) {
-    fail("LOWPREC_ISA", "'", cap,
-         "' is not one of portable, avx2, avx512, avx512_vnni and avx512_bf16");
+  for (int level = 0; level <= static_cast<int>(isa_level::avx512_bf16); ++level) {
+    if (isa_names[level] == cap) return static_cast<isa_level>(level);
   }
-  return static_cast<isa_level>(found - std::begin(isa_names));
+  fail("LOWPREC_ISA", "'", cap,
+       "' is not one of portable, avx2, avx512, avx512_vnni and avx512_bf16");
 }
 
-inline isa_level active_level() {
-  static const isa_level level = std::min(supported_level(), allowed_level());
-  return level;
+// Whether the program has kernels for the registers that `level` introduces.
+constexpr bool is_compiled([[maybe_unused]] isa_level level) {
+#if defined(LOWPREC_ONLY_ISA) && defined(LOWPREC_DETAIL_X86)
+  static_assert(isa_level::LOWPREC_ONLY_ISA <= isa_level::avx512,
+                "lowprec: LOWPREC_ONLY_ISA is portable, avx2 or avx512");
+  return level == isa_level::LOWPREC_ONLY_ISA;
+#else
+  return true;
+#endif
 }
+
+inline isa_level choose_level() {
+  const isa_level best = std::min(supported_level(), allowed_level());
+#if defined(LOWPREC_DETAIL_NEON)
+  if (best == isa_level::portable) return isa_level::neon;
+#endif
+  if (best >= isa_level::avx512 && is_compiled(isa_level::avx512)) return best;
+  if (best >= isa_level::avx2 && is_compiled(isa_level::avx2)) return isa_level::avx2;
+  if (is_compiled(isa_level::portable)) return isa_level::portable;
+  fail("LOWPREC_ONLY_ISA", "this program has no kernels for ", name_of(best),
+       ", which is all that the CPU and LOWPREC_ISA allow");
+}
+
+struct native_units;
 
 struct native_dispatch {
+  using units = native_units;
+
+  static isa_level level() {
+    static const isa_level chosen = choose_level();
+    return chosen;
+  }
+
   // Calls `f` with a value of the instruction set's type.
   template <class F>
   static void visit([[maybe_unused]] const F& f) {
-    [[maybe_unused]] const isa_level level = active_level();
+    [[maybe_unused]] const isa_level active = level();
 #if defined(LOWPREC_DETAIL_X86)
-    if (level >= isa_level::avx512) return f(avx512{});
-    if (level == isa_level::avx2) return f(avx2{});
+    if constexpr (is_compiled(isa_level::avx512)) {
+      if (active >= isa_level::avx512) return f(avx512{});
+    }
+    if constexpr (is_compiled(isa_level::avx2)) {
+      if (active == isa_level::avx2) return f(avx2{});
+    }
 #endif
 #if defined(LOWPREC_DETAIL_NEON)
     f(neon{});
 #elif !defined(__CUDA_ARCH__)  // or the device pass would compile every CPU kernel
-    f(portable{});
+    if constexpr (is_compiled(isa_level::portable)) f(portable{});
 #endif
   }
-
-  // Whether the instruction set's `pair_unit` and `int16_unit`, if it has them, may be used.
-  static bool allows_pairs() { return active_level() == isa_level::avx512_bf16; }
-  // Without VNNI, AVX-512 takes two instructions for two products in int16, as it does in floats.
-  static bool allows_int16() { return active_level() != isa_level::avx512; }
 };
 
 }  // namespace detail::cpu
@@ -79,11 +108,7 @@ struct native_dispatch {
 /// "portable", "avx2", "avx512", "avx512_vnni" or "avx512_bf16": the best that the CPU has, or at
 /// most the one named by the environment variable LOWPREC_ISA.
 inline std::string_view instruction_set() {
-#if defined(LOWPREC_DETAIL_NEON)
-  return "neon";
-#else
-  return detail::cpu::isa_names[static_cast<int>(detail::cpu::active_level())];
-#endif
+  return detail::cpu::name_of(detail::cpu::native_dispatch::level());
 }
 
 }  // namespace lowprec

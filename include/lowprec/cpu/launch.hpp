@@ -36,7 +36,7 @@ struct one_core {
   using lanes = typename Isa::f32;
   using bits = typename Isa::u32;
   // A few arrays of this length stay in L1, and the prefetchers still see steady streams.
-  static constexpr int strip_length = 256;
+  static constexpr int register_block_length = 256;
   static constexpr bool can_stream = true;
 
   template <class F>
@@ -89,33 +89,40 @@ struct one_core {
 };
 
 template <class Isa, class Kernel>
-void run_items(const Kernel& kernel, index_t begin, index_t end) {
+void run_items(const void* kernel, index_t begin, index_t end) {
   Isa::run([&]() LOWPREC_INLINE {
-    const local_copy<Kernel> local = kernel;
+    const local_copy<Kernel> local = *static_cast<const Kernel*>(kernel);
     for (index_t item = begin; item < end; ++item) local(one_core<Isa>{}, item);
   });
 }
 
-template <class Kernel>
-concept tolerates_flushing = Kernel::may_flush_subnormals;
+// A kernel's code for this CPU.
+struct compiled_kernel {
+  void (*run)(const void* kernel, index_t begin, index_t end);
+  bool flushes_subnormals;
+};
 
 template <class Dispatch, class Kernel>
-void launch(const thread_pool& pool, index_t items, index_t item_size, const Kernel& kernel) {
+compiled_kernel compile() {
+  compiled_kernel found{nullptr, requires {requires Kernel::may_flush_subnormals;
+}
+};  // namespace lowprec::detail::cpu
+Dispatch::visit([&]<class Isa>(Isa) { found.run = run_items<Isa, Kernel>; });
+return found;
+}
+
+[[gnu::noinline]] inline void launch(const thread_pool& pool, index_t items, index_t item_size,
+                                     compiled_kernel code, const void* kernel) {
   // A few microseconds of work: less than this does not repay waking a thread.
   constexpr index_t smallest_task = 16384;
   // Long tasks keep the prefetchers going; several for each thread even out their speeds.
   constexpr index_t tasks_per_thread = 8;
   const index_t per_task = larger(ceil_div(smallest_task, larger(item_size, 1)),
                                   ceil_div(items, tasks_per_thread * pool.size()));
-
-  void (*run)(const Kernel&, index_t, index_t) = nullptr;
-  Dispatch::visit([&]<class Isa>(Isa) { run = run_items<Isa, Kernel>; });
-
   pool.share(ceil_div(items, per_task), items / per_task, [&](task_queue& queue) {
-    const flushed_subnormals mode(tolerates_flushing<Kernel>);
-    for (index_t task = 0; queue.take(task);) {
-      run(kernel, task * per_task, smaller((task + 1) * per_task, items));
-    }
+    const flushed_subnormals mode(code.flushes_subnormals);
+    for (index_t task = 0; queue.take(task);)
+      code.run(kernel, task * per_task, smaller((task + 1) * per_task, items));
   });
 }
 

@@ -9,9 +9,9 @@ namespace lowprec::detail::cpu {
 // Borrows one of this thread's `T`s, with whatever its last user left in it. A nested call (from an
 // epilogue, or from a pool that steals work while it waits) borrows another.
 template <class T>
-class lease {
+class thread_scratch {
  public:
-  lease() {
+  thread_scratch() {
     if (has_ended || !idle().first) {
       node_.reset(new node);  // NOLINT(modernize-make-unique): untouched pages cost nothing
     } else {
@@ -20,14 +20,14 @@ class lease {
     }
   }
 
-  ~lease() {
+  ~thread_scratch() {
     if (has_ended) return;
     node_->next = std::move(idle().first);
     idle().first = std::move(node_);
   }
 
-  lease(const lease&) = delete;
-  lease& operator=(const lease&) = delete;
+  thread_scratch(const thread_scratch&) = delete;
+  thread_scratch& operator=(const thread_scratch&) = delete;
 
   T& operator*() const { return node_->value; }
   T* operator->() const { return &node_->value; }

@@ -50,11 +50,11 @@ class thread_pool {
 
   int size() const { return size_; }
 
-  // Calls `worker(queue)` on at most `most_workers` threads. Each call drains the queue.
+  // Calls `worker(queue)` on at most `max_workers` threads. Each call drains the queue.
   template <class Worker>
-  void share(index_t tasks, index_t most_workers, const Worker& worker) const {
+  void share(index_t tasks, index_t max_workers, const Worker& worker) const {
     task_queue queue(tasks);
-    const auto workers = static_cast<int>(smaller(smaller(tasks, most_workers), size_));
+    const auto workers = static_cast<int>(smaller(smaller(tasks, max_workers), size_));
     if (workers <= 1) return worker(queue);
 
     job work{&queue, &worker, [](const void* erased, task_queue& tasks_left) {

@@ -151,11 +151,11 @@ template <class C, class Epilogue>
 std::optional<planned_result> plan_result(const context& on, const array_view<C, 2>& c,
                                           index_t depth, const Epilogue& epilogue) {
   // With less work for each multiprocessor, our kernel is done while the host consults cuBLASLt.
-  constexpr index_t least_work = index_t{1} << 21;
+  constexpr index_t min_work = index_t{1} << 21;
   const bool turns = c.stride(0) != 1;
   const auto matrix = column_major::of(turns ? transposed(c) : c);
   const auto then = finish_for<C>(epilogue);
-  if (depth < ceil_div(least_work * on.multiprocessors(), c.size()) || !matrix || !then ||
+  if (depth < ceil_div(min_work * on.multiprocessors(), c.size()) || !matrix || !then ||
       matrix->operation != CUBLAS_OP_N || (!turns && then->bias != nullptr)) {
     return std::nullopt;
   }

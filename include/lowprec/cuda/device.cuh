@@ -119,7 +119,7 @@ LOWPREC_DETAIL_DEVICE void mma(float (&c)[4], const std::uint32_t (&a)[4], std::
 }
 
 template <class Kernel>
-__global__ void __launch_bounds__(Kernel::most_threads, Kernel::least_resident_blocks)
+__global__ void __launch_bounds__(Kernel::max_threads, Kernel::min_resident_blocks)
     entry(const __grid_constant__ Kernel kernel) {
   kernel();
 }

@@ -15,8 +15,8 @@ struct one_block {
   using lanes = isa::f32;
   using bits = isa::u32;
 
-  static constexpr int strip_length = isa::width;
-  static constexpr int most_threads = 256;
+  static constexpr int register_block_length = isa::width;
+  static constexpr int max_threads = 256;
   static constexpr int bytes_per_warp = 32;
 
   template <class F>
@@ -70,8 +70,8 @@ struct one_block {
 
 template <class Kernel>
 struct item_per_block {
-  static constexpr int most_threads = one_block::most_threads;
-  static constexpr int least_resident_blocks = 2;
+  static constexpr int max_threads = one_block::max_threads;
+  static constexpr int min_resident_blocks = 2;
   Kernel kernel;
 
   LOWPREC_DETAIL_DEVICE void operator()() const { kernel(one_block{}, device::block()); }
@@ -80,7 +80,7 @@ struct item_per_block {
 template <class Kernel>
 void launch(const context& on, index_t items, index_t item_size, const Kernel& kernel) {
   const index_t wanted = round_up(larger(ceil_div(item_size, thread_lanes::width), 1), warp_size);
-  const auto threads = static_cast<int>(smaller(wanted, one_block::most_threads));
+  const auto threads = static_cast<int>(smaller(wanted, one_block::max_threads));
   on.launch({items, threads, threads / warp_size * one_block::bytes_per_warp},
             item_per_block<Kernel>{kernel});
 }

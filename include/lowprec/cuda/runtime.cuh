@@ -75,14 +75,14 @@ class context {
       : device_(device),
         stream_(stream),
         multiprocessors_(attribute(device, cudaDevAttrMultiProcessorCount)),
-        most_shared_bytes_(attribute(device, cudaDevAttrMaxSharedMemoryPerBlockOptin)),
+        max_shared_bytes_(attribute(device, cudaDevAttrMaxSharedMemoryPerBlockOptin)),
         capability_(10 * attribute(device, cudaDevAttrComputeCapabilityMajor) +
                     attribute(device, cudaDevAttrComputeCapabilityMinor)),
         shares_host_memory_(attribute(device, cudaDevAttrPageableMemoryAccessUsesHostPageTables) !=
                             0) {}
 
-  // Kept for each thread, device and stream, so that `lp::gpu{stream}` is cheap as a temporary and
-  // a graph that was captured through one does not lose its workspace.
+  // Storage for each thread, device and stream, so that `lp::gpu{stream}` is cheap as a temporary
+  // and a graph that was captured through one does not lose its workspace.
   static std::shared_ptr<context> of(cudaStream_t stream) {
     thread_local std::map<std::pair<int, cudaStream_t>, std::shared_ptr<context>> known;
     const int device = current_device();
@@ -100,7 +100,7 @@ class context {
 
   cudaStream_t stream() const { return stream_; }
   int multiprocessors() const { return multiprocessors_; }
-  int most_shared_bytes() const { return most_shared_bytes_; }
+  int max_shared_bytes() const { return max_shared_bytes_; }
   bool has_fp8_cores() const { return capability_ >= 89; }
   std::size_t workspace_bytes() const { return workspace_bytes_; }
 
@@ -182,7 +182,7 @@ class context {
   int device_;
   cudaStream_t stream_;
   int multiprocessors_;
-  int most_shared_bytes_;
+  int max_shared_bytes_;
   int capability_;
   bool shares_host_memory_;
 

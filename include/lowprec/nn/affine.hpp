@@ -8,9 +8,9 @@
 #include <string>
 #include <utility>
 
-#include "lowprec/nn/factors.hpp"
 #include "lowprec/nn/frozen.hpp"
 #include "lowprec/nn/layer.hpp"
+#include "lowprec/nn/operands.hpp"
 #include "lowprec/nn/parameter.hpp"
 #include "lowprec/ops/gemm.hpp"
 
@@ -19,11 +19,11 @@ namespace lowprec::detail {
 // `Products` has the `rank` of the arrays, and `output_shape`, `forward`, `backward_data` and
 // `backward_weights`. The first axis of the weights is the last of the output.
 template <class Products, class P, class Exec>
-class affine_layer : public layer<affine_layer<Products, P, Exec>, P, Exec> {
-  using base = layer<affine_layer, P, Exec>;
+class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec> {
+  using base = nn::layer<affine_layer, P, Exec>;
   friend base;
   static constexpr std::size_t rank = Products::rank;
-  using factors_type = factors<typename P::matmul, P, rank, Exec>;
+  using operands_type = matmul_operands<typename P::matmul, P, rank, Exec>;
 
  public:
   using typename base::activation;
@@ -39,18 +39,18 @@ class affine_layer : public layer<affine_layer<Products, P, Exec>, P, Exec> {
     phase_ = now;
     ran_frozen_ = frozen_ && now != phase::calibration;
     if (now == phase::calibration) {
-      map(this->executor(), x.size(), measure_body<activation>{x.data(), input_range_.data()});
+      launch_ranges(this->executor(), x.size(),
+                    measure_body<activation>{x.data(), input_range_.data()});
     }
     if (ran_frozen_) {
       if (weight_.may_differ_from(frozen_weights_)) frozen_->quantize_weights(weights());
       frozen_weights_ = weight_.stamp();
       frozen_->forward(x, y, epilogue);
     } else {
-      this->saved().watch_weights(weight_.stamp());
       array_view<const activation, rank> input = x;
-      if constexpr (!factors_type::copies_input) input = this->save_input(x);
-      products_.forward(this->executor(), factors_.input(input, now),
-                        factors_.weights(weights(), now), y, epilogue);
+      if constexpr (!operands_type::copies_input) input = this->save_input(x);
+      products_.forward(this->executor(), operands_.input(input, now),
+                        operands_.weights(this->save_weights(weight_), now), y, epilogue);
     }
     return this->end_forward(y);
   }
@@ -77,20 +77,14 @@ class affine_layer : public layer<affine_layer<Products, P, Exec>, P, Exec> {
   }
 
   /// How many finite values have outgrown an fp8 scale, in training or since freezing.
-  std::int64_t clamped() const { return frozen_ ? frozen_->clamped() : factors_.clamped(); }
+  std::int64_t clamped() const { return frozen_ ? frozen_->clamped() : operands_.clamped(); }
 
-  /// Registers "NAME.weight" and, if the layer has one, "NAME.bias". A group is optional.
-  template <class Optimizer, class... Group>
-  void add_to(Optimizer& optimizer, Group... group) {
-    weight_.add_to(optimizer, group...);
-    if (has_bias()) bias_.add_to(optimizer, group...);
-  }
+  auto parts() { return std::tie(weight_, bias_); }
 
   void list_state(state_list& state) {
-    state.add(weight_);
-    if (has_bias()) state.add(bias_);
+    base::list_state(state);
     state_table& table = state.table();
-    factors_.list_state(table, this->name());
+    operands_.list_state(table, this->name());
     table.add(state_entry::of(this->name() + "@calibration", this->executor(), input_range_.data())
                   .or_zeros()
                   .checked_by(is_magnitude));
@@ -114,7 +108,7 @@ class affine_layer : public layer<affine_layer<Products, P, Exec>, P, Exec> {
         weight_(name + ".weight", shape, exec),
         bias_(name + ".bias", {settings.bias ? shape[0] : 0}, exec),
         one_(cell(exec, activation(1))),
-        factors_(checked(name, settings.fp8), exec),
+        operands_(checked(name, settings.fp8), exec),
         margin_(settings.fp8.margin),
         input_range_(1, exec) {
     const index_t fan_in = weights().size() / shape[0];
@@ -131,7 +125,7 @@ class affine_layer : public layer<affine_layer<Products, P, Exec>, P, Exec> {
   void propagate(const array_view<const activation, rank>& dy,
                  const array_view<activation, rank>& dx, const nn::backward_options& options) {
     if (ran_frozen_) fail(this->name(), "a frozen forward has no backward; call thaw() first");
-    const auto as_asked = [](nn::write mode) {
+    const auto epilogue_for = [](nn::write mode) {
       return axpby{.beta = mode == nn::write::add ? 1.0F : 0.0F};
     };
     const Exec& exec = this->executor();
@@ -139,18 +133,18 @@ class affine_layer : public layer<affine_layer<Products, P, Exec>, P, Exec> {
       const index_t columns = dy.extent(rank - 1);
       const index_t rows = dy.size() / columns;
       gemm(exec, strided(one_.data(), {1, rows}, {0, 0}), reshaped(dy, rows, columns),
-           reshaped(bias_.gradient(), 1, columns), as_asked(options.bias));
+           reshaped(bias_.gradient(), 1, columns), epilogue_for(options.bias));
     }
     if (options.weight == nn::write::skip && options.input == nn::write::skip) return;
 
-    factors_.take_gradient(dy, phase_);
+    operands_.take_gradient(dy, phase_);
     if (options.weight != nn::write::skip) {
-      products_.backward_weights(exec, factors_.saved_input(), factors_.gradient_for_weights(),
-                                 weight_.gradient(), as_asked(options.weight));
+      products_.backward_weights(exec, operands_.saved_input(), operands_.gradient_for_weights(),
+                                 weight_.gradient(), epilogue_for(options.weight));
     }
     if (options.input != nn::write::skip) {
-      products_.backward_data(exec, factors_.gradient_for_input(), factors_.saved_weights(), dx,
-                              as_asked(options.input));
+      products_.backward_data(exec, operands_.gradient_for_input(), operands_.saved_weights(), dx,
+                              epilogue_for(options.input));
     }
   }
 
@@ -158,7 +152,7 @@ class affine_layer : public layer<affine_layer<Products, P, Exec>, P, Exec> {
   nn::parameter<P, rank, Exec> weight_;
   nn::parameter<P, 1, Exec> bias_;
   buffer<activation, Exec> one_;
-  factors_type factors_;
+  operands_type operands_;
   phase phase_ = phase::training;
 
   index_t margin_;

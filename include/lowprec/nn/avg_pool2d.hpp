@@ -17,7 +17,7 @@ struct average_pool_kernel {
   pool_geometry pool;
   bool is_backward;
   const T* source;
-  gradient_target<T> target;
+  nn::gradient_target<T> target;
 
   template <class Team>
   LOWPREC_LANEWISE void operator()(const Team& team, index_t row) const {
@@ -61,8 +61,8 @@ namespace nn {
 /// The mean of each window, for `x` of shape {images, height, width, channels}. Padding counts as
 /// zeros.
 template <class P, class Exec = parallel>
-class avg_pool2d : public detail::layer<avg_pool2d<P, Exec>, P, Exec> {
-  using base = detail::layer<avg_pool2d, P, Exec>;
+class avg_pool2d : public layer<avg_pool2d<P, Exec>, P, Exec> {
+  using base = layer<avg_pool2d, P, Exec>;
   friend base;
 
  public:
@@ -91,10 +91,10 @@ class avg_pool2d : public detail::layer<avg_pool2d<P, Exec>, P, Exec> {
   void average(const array_view<const activation, 4>& source,
                const array_view<activation, 4>& target, bool is_backward, bool adds) const {
     const index_t rows = target.extent(0) * target.extent(1);
-    detail::launch(this->executor(), rows,
-                   detail::larger(source.size(), target.size()) / detail::larger(rows, 1),
-                   detail::average_pool_kernel<activation>{
-                       pool_, is_backward, source.data(), {target.data(), adds}});
+    launch(this->executor(), rows,
+           detail::larger(source.size(), target.size()) / detail::larger(rows, 1),
+           detail::average_pool_kernel<activation>{
+               pool_, is_backward, source.data(), {target.data(), adds}});
   }
 
   detail::pool_window window_;

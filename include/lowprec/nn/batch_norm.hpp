@@ -5,7 +5,7 @@
 #include <string>
 
 #include "lowprec/nn/norm.hpp"
-#include "lowprec/train/statistics.hpp"
+#include "lowprec/train/optimizer/running_statistics.hpp"
 
 namespace lowprec {
 namespace detail {
@@ -13,17 +13,17 @@ namespace detail {
 // An array of floats, one for each channel, under each of these names.
 struct channel_arrays {
   enum name {
-    kept_mean,
-    kept_variance,
+    running_mean,
+    running_variance,
     proposed_mean,  // what the next applied step keeps: passes that had a backward
     proposed_variance,
     pending_mean,  // those, and the training forwards since the last backward
     pending_variance,
     batch_variance,  // unbiased
     mean,            // this and the next two as the latest forward used them
-    inverse,         // of the deviation
-    factor,          // that times the gain
-    on_mean,         // what the gradient owes to the batch's mean, and to its deviation
+    rstd,            // one over the standard deviation
+    gain_rstd,       // that times the gain
+    on_mean,         // the gradient's terms through the batch's mean, and through its deviation
     on_deviation,
     count
   };
@@ -56,9 +56,9 @@ struct batch_statistics_sums {
   template <class Cursor, class Lane>
   LOWPREC_LANEWISE void add(const Cursor& at, index_t row, Lane& sum, Lane& squares) const {
     const index_t pivot = row & -band_rows;
-    const Lane apart = at.load(x + row * of.channels) - at.load(x + pivot * of.channels);
-    sum = sum + apart;
-    squares = lane::mul_add(apart, apart, squares);
+    const Lane centred = at.load(x + row * of.channels) - at.load(x + pivot * of.channels);
+    sum = sum + centred;
+    squares = lane::mul_add(centred, centred, squares);
   }
 
   LOWPREC_HOST_DEVICE double element(index_t row, index_t channel) const {
@@ -76,15 +76,15 @@ struct batch_statistics_sums {
     }
     sum_pair again;
     for (index_t row = first; row < first + count; ++row) {
-      const double apart = element(row, channel) - element(0, channel);
-      again = again + sum_pair{apart, apart * apart};
+      const double centred = element(row, channel) - element(0, channel);
+      again = again + sum_pair{centred, centred * centred};
     }
     return again;
   }
 
   LOWPREC_HOST_DEVICE void finish(index_t channel, double sum, double squares) const {
-    float mean = of[array::kept_mean][channel];
-    double variance = of[array::kept_variance][channel];
+    float mean = of[array::running_mean][channel];
+    double variance = of[array::running_variance][channel];
     if (rows > 0) {
       const auto n = static_cast<double>(rows);
       const double spread = squares - sum * sum / n;
@@ -100,8 +100,8 @@ struct batch_statistics_sums {
               of[array::batch_variance][channel]);
     }
     of[array::mean][channel] = mean;
-    of[array::inverse][channel] = inverse_deviation(variance, eps);
-    of[array::factor][channel] = of[array::inverse][channel] * gain[channel];
+    of[array::rstd][channel] = inverse_deviation(variance, eps);
+    of[array::gain_rstd][channel] = of[array::rstd][channel] * gain[channel];
   }
 };
 
@@ -114,8 +114,8 @@ struct batch_gradient_sums {
   channel_arrays of;
   float share;     // of one row in the statistics
   float momentum;  // 0 unless this backward proposes its batch's statistics
-  gradient_target<float> gain;
-  gradient_target<float> bias;
+  nn::gradient_target<float> gain;
+  nn::gradient_target<float> bias;
 
   template <class Cursor, class Lane>
   LOWPREC_LANEWISE void add(const Cursor& at, index_t row, Lane& sum, Lane& products) const {
@@ -126,12 +126,12 @@ struct batch_gradient_sums {
   }
 
   LOWPREC_HOST_DEVICE void finish(index_t channel, double sum, double products) const {
-    const float inverse = of[array::inverse][channel];
-    const auto of_gain = static_cast<float>(products * double{inverse});
+    const float rstd = of[array::rstd][channel];
+    const auto of_gain = static_cast<float>(products * double{rstd});
     gain.put_one(channel, of_gain);
     bias.put_one(channel, static_cast<float>(sum));
     of[array::on_mean][channel] = static_cast<float>(sum) * share;
-    of[array::on_deviation][channel] = of_gain * inverse * share;
+    of[array::on_deviation][channel] = of_gain * rstd * share;
     if (momentum == 0) return;
     const auto propose = [&](array running, array sample) {
       of[running][channel] = moving_average(of[running][channel], of[sample][channel], momentum);
@@ -151,7 +151,7 @@ struct batch_norm_kernel {
   channel_arrays of;
   const float* bias;
   index_t rows;
-  gradient_target<T> target;
+  nn::gradient_target<T> target;
 
   LOWPREC_HOST_DEVICE index_t rows_per_item() const { return ceil_div(chunk_size, of.channels); }
 
@@ -160,18 +160,18 @@ struct batch_norm_kernel {
     const index_t first = item * rows_per_item();
     team.each_in_rows(
         smaller(rows - first, rows_per_item()), of.channels, [&](index_t i) LOWPREC_INLINE {
-          return [offset = (first + i) * of.channels, this](const typename Team::cursor& at)
-                     LOWPREC_INLINE {
-                       const auto apart = at.load(x + offset) - at.load(of[array::mean]);
-                       if constexpr (Backward) {
-                         const auto own = at.load(dy + offset) - at.load(of[array::on_mean]) -
-                                          apart * at.load(of[array::on_deviation]);
-                         target.from(offset).put(at, own * at.load(of[array::factor]));
-                       } else {
-                         at.store(target.data + offset,
-                                  lane::mul_add(apart, at.load(of[array::factor]), at.load(bias)));
-                       }
-                     };
+          return [offset = (first + i) * of.channels,
+                  this](const typename Team::cursor& at) LOWPREC_INLINE {
+            const auto centred = at.load(x + offset) - at.load(of[array::mean]);
+            if constexpr (Backward) {
+              const auto own = at.load(dy + offset) - at.load(of[array::on_mean]) -
+                               centred * at.load(of[array::on_deviation]);
+              target.from(offset).put(at, own * at.load(of[array::gain_rstd]));
+            } else {
+              at.store(target.data + offset,
+                       lane::mul_add(centred, at.load(of[array::gain_rstd]), at.load(bias)));
+            }
+          };
         });
   }
 };
@@ -191,7 +191,7 @@ template <class P, class Exec = parallel>
 class batch_norm : public detail::norm_layer<batch_norm<P, Exec>, P, Exec> {
   using base = detail::norm_layer<batch_norm, P, Exec>;
   using array = detail::channel_arrays::name;
-  friend detail::layer<batch_norm, P, Exec>;
+  friend layer<batch_norm, P, Exec>;
 
  public:
   using typename base::activation;
@@ -202,7 +202,7 @@ class batch_norm : public detail::norm_layer<batch_norm<P, Exec>, P, Exec> {
     detail::check_range(name, "momentum", momentum_, momentum_ >= 0 && momentum_ <= 1,
                         "from 0 to 1");
     of_ = {arrays_.for_writing({array::count, channels}).data(), channels};
-    fill(exec, whole(array::kept_variance), 1);
+    fill(exec, whole(array::running_variance), 1);
     fill(exec, whole(array::proposed_variance), 1);
     for (auto* parameter : {&this->weight(), &this->bias()})
       parameter->record().statistics = {statistic(0), statistic(1)};
@@ -219,12 +219,12 @@ class batch_norm : public detail::norm_layer<batch_norm<P, Exec>, P, Exec> {
                    detail::shape_text(x));
     }
     const auto y = this->begin_forward(x, x.shape(), now);
-    this->saved().watch_weights(this->weight().stamp());
+    const float* const gain = this->save_weights(this->weight()).data();
     x_ = this->save_input(x).data();
     measured_rows_ = now == phase::training ? rows : 0;
-    this->sum_columns(measured_rows_, detail::batch_statistics_sums<activation>{
-                                          x_, of_, this->weight().values().data(), measured_rows_,
-                                          this->eps(), momentum_, has_pending_});
+    this->sum_columns(measured_rows_, of_.channels,
+                      detail::batch_statistics_sums<activation>{
+                          x_, of_, gain, measured_rows_, this->eps(), momentum_, has_pending_});
     has_pending_ = has_pending_ || measured_rows_ > 0;
     normalize<false>(rows, nullptr, {y.data(), false});
     return this->end_forward(y);
@@ -234,7 +234,8 @@ class batch_norm : public detail::norm_layer<batch_norm<P, Exec>, P, Exec> {
   template <class Optimizer, class... Group>
   void add_to(Optimizer& optimizer, Group... group) {
     for_each_statistic([&](const std::string& name, const detail::running_statistic& each) {
-      optimizer.add_statistics(name, view(each.kept, each.size), view(each.proposed, each.size));
+      optimizer.add_statistics(name, view(each.committed, each.size),
+                               view(each.proposed, each.size));
     });
     base::add_to(optimizer, group...);
   }
@@ -245,15 +246,14 @@ class batch_norm : public detail::norm_layer<batch_norm<P, Exec>, P, Exec> {
       float* const proposed = statistic(i).proposed.data();
       const float* const latest =
           has_pending_ ? of_[array::pending_mean] + i * of_.channels : proposed;
-      detail::launch(
-          this->executor(), 1, of_.channels,
-          detail::keep_kernel{{statistic(i).kept.data(), proposed, of_.channels}, latest});
+      launch(this->executor(), 1, of_.channels,
+             detail::keep_kernel{{statistic(i).committed.data(), proposed, of_.channels}, latest});
     }
     has_pending_ = false;
   }
 
-  array_view<const float, 1> running_mean() const { return whole(array::kept_mean); }
-  array_view<const float, 1> running_variance() const { return whole(array::kept_variance); }
+  array_view<const float, 1> running_mean() const { return whole(array::running_mean); }
+  array_view<const float, 1> running_variance() const { return whole(array::running_variance); }
 
   void list_state(state_list& state) {
     base::list_state(state);
@@ -268,34 +268,34 @@ class batch_norm : public detail::norm_layer<batch_norm<P, Exec>, P, Exec> {
 
   // The mean and then the variance, under PyTorch's names.
   detail::attached_statistic statistic(int i) const {
-    if (i == 0) return {".running_mean", whole(array::kept_mean), whole(array::proposed_mean)};
-    return {".running_var", whole(array::kept_variance), whole(array::proposed_variance)};
+    if (i == 0) return {".running_mean", whole(array::running_mean), whole(array::proposed_mean)};
+    return {".running_var", whole(array::running_variance), whole(array::proposed_variance)};
   }
 
   template <class F>
   void for_each_statistic(const F& f) const {
-    for (const auto& [suffix, kept, proposed] : {statistic(0), statistic(1)})
-      f(this->name() + suffix, {kept.data(), proposed.data(), of_.channels});
+    for (const auto& [suffix, committed, proposed] : {statistic(0), statistic(1)})
+      f(this->name() + suffix, {committed.data(), proposed.data(), of_.channels});
   }
 
   template <bool Backward>
-  void normalize(index_t rows, const activation* dy,
-                 detail::gradient_target<activation> target) const {
+  void normalize(index_t rows, const activation* dy, gradient_target<activation> target) const {
     const detail::batch_norm_kernel<activation, Backward> kernel{
         x_, dy, of_, this->bias().values().data(), rows, target};
-    detail::launch(this->executor(), detail::ceil_div(rows, kernel.rows_per_item()),
-                   detail::chunk_size, kernel);
+    launch(this->executor(), detail::ceil_div(rows, kernel.rows_per_item()), detail::chunk_size,
+           kernel);
   }
 
   void propagate(const auto& dy, const auto& dx, const backward_options& options) {
     const index_t rows = detail::row_shape::of(dy).rows;
     const float share = measured_rows_ > 0 ? 1 / static_cast<float>(measured_rows_) : 0;
-    const bool proposes = measured_rows_ > 0 && this->saved().is_waiting();
-    this->sum_columns(rows, detail::batch_gradient_sums<activation>{
-                                x_, dy.data(), of_, share, proposes ? momentum_ : 0,
-                                this->weight_target(options), this->bias_target(options)});
+    const bool proposes = measured_rows_ > 0 && this->is_first_backward();
+    this->sum_columns(rows, of_.channels,
+                      detail::batch_gradient_sums<activation>{
+                          x_, dy.data(), of_, share, proposes ? momentum_ : 0,
+                          this->weight_target(options), this->bias_target(options)});
     if (proposes) has_pending_ = false;
-    // With no optimizer of ours, no step will settle them.
+    // With no optimizer of ours, no step will commit them.
     if (proposes && arrays_.record()->optimizers == 0) keep_statistics();
     if (options.input == write::skip) return;
     normalize<true>(rows, dy.data(), {dx.data(), options.input == write::add});

@@ -1,15 +1,32 @@
-// Two sums down each column of a matrix, in pieces that its shape alone fixes.
+// One or two sums down each column of a matrix, in an order that its shape alone fixes.
 //
-// A job has `add(at, row, first, second)`, which adds a row's terms for the columns of `at` to two
-// lanes, and `finish(column, first, second)`, which is given that column's totals. It may have
-// `widen(column, band, first, second)`, which makes a band's sums into what the totals add up.
+// A job has `add(at, row, sum)`, which adds a row's terms for the columns of `at` to the lanes
+// `sum`, and `finish(column, total)`, which is given a column's total as a double. For two sums in
+// one pass, both take a second. A job may have `widen(column, band, first, second)`, which turns a
+// band's float sums into the doubles that are added up.
 #pragma once
 
 #include "lowprec/core/buffer.hpp"
-#include "lowprec/nn/layer.hpp"
 #include "lowprec/ops/launch.hpp"
 
 namespace lowprec::detail {
+
+// An array as rows along its last axis.
+struct row_shape {
+  index_t rows = 0;
+  index_t columns = 0;
+
+  template <class View>
+  static row_shape of(const View& array) {
+    const index_t columns = array.extent(View::rank - 1);
+    return {columns == 0 ? 0 : array.size() / columns, columns};
+  }
+};
+
+template <class Job>
+concept has_two_sums = requires(const Job& job) {
+  job.finish(index_t{}, 0.0, 0.0);
+};
 
 // Floats sum a band of rows, and doubles sum the bands.
 inline constexpr index_t band_rows = 64;
@@ -29,7 +46,13 @@ struct band_sums_kernel {
       return [band = first + i, this](const typename Team::cursor& at) LOWPREC_INLINE {
         typename Team::lanes sums[] = {0.0F, 0.0F};
         const index_t end = smaller((band + 1) * band_rows, shape.rows);
-        for (index_t row = band * band_rows; row < end; ++row) job.add(at, row, sums[0], sums[1]);
+        for (index_t row = band * band_rows; row < end; ++row) {
+          if constexpr (has_two_sums<Job>) {
+            job.add(at, row, sums[0], sums[1]);
+          } else {
+            job.add(at, row, sums[0]);
+          }
+        }
         at.store(parts + 2 * band * shape.columns, sums[0]);
         at.store(parts + (2 * band + 1) * shape.columns, sums[1]);
       };
@@ -64,7 +87,12 @@ struct column_totals_kernel {
       }
     });
     const sum_pair total = team.reduce(share, plus{});
-    if (team.leads()) job.finish(column, total.first, total.second);
+    if (!team.leads()) return;
+    if constexpr (has_two_sums<Job>) {
+      job.finish(column, total.first, total.second);
+    } else {
+      job.finish(column, total.first);
+    }
   }
 };
 

@@ -126,10 +126,10 @@ class cross_entropy : public detail::loss_function<cross_entropy<P, Exec>, P, Ex
     this->saved().begin(phase::training);
     detail::softmax_row* const rows = rows_.shaped({count}).data();
     logits_ = this->saved().save_input(array_view<const activation, 2>(logits));
-    detail::launch(executor(), count, classes,
-                   detail::softmax_rows_kernel<activation, std::remove_const_t<Label>>{
-                       logits.data(), labels.data(), classes, rows});
-    detail::launch(executor(), 1, count, detail::loss_summary_kernel{rows, count, summary_.data()});
+    launch(executor(), count, classes,
+           detail::softmax_rows_kernel<activation, std::remove_const_t<Label>>{
+               logits.data(), labels.data(), classes, rows});
+    launch(executor(), 1, count, detail::loss_summary_kernel{rows, count, summary_.data()});
     this->saved().end();
   }
 
@@ -148,11 +148,10 @@ class cross_entropy : public detail::loss_function<cross_entropy<P, Exec>, P, Ex
   array_view<const activation, 2> gradient(float factor, const float* scale) {
     const auto result = gradient_.shaped(logits_.shape());
     const index_t count = logits_.extent(0);
-    detail::launch(
-        executor(), count, logits_.extent(1),
-        detail::softmax_gradient_kernel<activation>{
-            logits_.data(), rows_.data(), logits_.extent(1),
-            factor / static_cast<float>(detail::larger(count, 1)), scale, result.data()});
+    launch(executor(), count, logits_.extent(1),
+           detail::softmax_gradient_kernel<activation>{
+               logits_.data(), rows_.data(), logits_.extent(1),
+               factor / static_cast<float>(detail::larger(count, 1)), scale, result.data()});
     return result;
   }
 

@@ -7,7 +7,7 @@
 
 #include "lowprec/nn/layer.hpp"
 #include "lowprec/ops/launch.hpp"
-#include "lowprec/train/registry.hpp"
+#include "lowprec/train/optimizer/registry.hpp"
 
 namespace lowprec {
 namespace detail {
@@ -24,7 +24,7 @@ struct increment_kernel {
 template <class T>
 struct dropout_body {
   const T* source;
-  gradient_target<T> target;
+  nn::gradient_target<T> target;
   float rate;
   stochastic counters;
 
@@ -54,8 +54,8 @@ struct dropout_settings {
 /// In training, zeroes each element with probability `rate` and divides the rest by `1 - rate`.
 /// The mask depends on the seed, the name and the number of training passes so far.
 template <class P, class Exec = parallel>
-class dropout : public detail::layer<dropout<P, Exec>, P, Exec> {
-  using base = detail::layer<dropout, P, Exec>;
+class dropout : public layer<dropout<P, Exec>, P, Exec> {
+  using base = layer<dropout, P, Exec>;
   friend base;
 
  public:
@@ -78,7 +78,7 @@ class dropout : public detail::layer<dropout<P, Exec>, P, Exec> {
     const auto y = this->begin_forward(x, x.shape(), now);
     phase_ = now;
     if (now == phase::training) {
-      detail::launch(this->executor(), 1, 1, detail::increment_kernel{passes_.data()});
+      launch(this->executor(), 1, 1, detail::increment_kernel{passes_.data()});
     }
     mask(x.data(), {y.data(), false}, x.size());
     return this->end_forward(y);
@@ -98,12 +98,12 @@ class dropout : public detail::layer<dropout<P, Exec>, P, Exec> {
     mask(dy.data(), {dx.data(), options.input == write::add}, dy.size());
   }
 
-  void mask(const activation* source, detail::gradient_target<activation> target, index_t size) {
+  void mask(const activation* source, gradient_target<activation> target, index_t size) {
     const stochastic counters{seed_, detail::stream_of(this->name()), passes_.data(),
                               rank_ * static_cast<std::uint64_t>(size)};
-    detail::map(this->executor(), size,
-                detail::dropout_body<activation>{source, target,
-                                                 phase_ == phase::training ? rate_ : 0, counters});
+    launch_ranges(this->executor(), size,
+                  detail::dropout_body<activation>{
+                      source, target, phase_ == phase::training ? rate_ : 0, counters});
   }
 
   float rate_;

@@ -65,7 +65,7 @@ struct embedding_backward_kernel {
   use_lists uses;
   const T* dy;
   index_t columns;
-  gradient_target<Gradient> gradient;
+  nn::gradient_target<Gradient> gradient;
 
   template <class Team>
   LOWPREC_LANEWISE void operator()(const Team& team, index_t entry) const {
@@ -90,7 +90,7 @@ struct embedding_settings {
 
 /// A row of its weights for each index.
 template <class P, class Exec = parallel>
-class embedding {
+class embedding : public module<embedding<P, Exec>> {
   static_assert(detail::check_precision<P>());
 
  public:
@@ -117,10 +117,9 @@ class embedding {
     const auto y = output_.for_writing({indices.size(), shape_.columns});
     index_t* const entries = entries_.shaped(indices.shape()).data();
     rows_ = indices.size();
-    detail::launch(
-        executor(), rows_, shape_.columns,
-        detail::look_up_kernel<std::remove_const_t<Index>, typename P::weight, activation>{
-            indices.data(), weight_.values().data(), shape_, entries, y.data()});
+    launch(executor(), rows_, shape_.columns,
+           detail::look_up_kernel<std::remove_const_t<Index>, typename P::weight, activation>{
+               indices.data(), weight_.values().data(), shape_, entries, y.data()});
     saved_.end();
     return y;
   }
@@ -138,22 +137,16 @@ class embedding {
     index_t* const links = links_.shaped({shape_.rows + rows_}).data();
     const detail::use_lists uses{entries_.data(),     rows_,  shape_.rows, links,
                                  links + shape_.rows, sharers};
-    detail::launch(executor(), 1, detail::chunk_size, uses);
-    detail::launch(executor(), shape_.rows, shape_.columns * (1 + rows_ / shape_.rows),
-                   detail::embedding_backward_kernel<activation, typename P::gradient>{
-                       uses,
-                       dy.data(),
-                       shape_.columns,
-                       {weight_.gradient().data(), options.weight == write::add}});
+    launch(executor(), 1, detail::chunk_size, uses);
+    launch(executor(), shape_.rows, shape_.columns * (1 + rows_ / shape_.rows),
+           detail::embedding_backward_kernel<activation, typename P::gradient>{
+               uses,
+               dy.data(),
+               shape_.columns,
+               {weight_.gradient().data(), options.weight == write::add}});
   }
 
-  /// Registers "NAME.weight". A group is optional.
-  template <class Optimizer, class... Group>
-  void add_to(Optimizer& optimizer, Group... group) {
-    weight_.add_to(optimizer, group...);
-  }
-
-  void list_state(state_list& state) { state.add(weight_); }
+  auto parts() { return std::tie(weight_); }
 
   const std::string& name() const { return name_; }
   const Exec& executor() const { return entries_.executor(); }

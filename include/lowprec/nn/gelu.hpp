@@ -47,7 +47,7 @@ template <class T>
 struct gelu_backward_body {
   const T* x;
   const T* dy;
-  gradient_target<T> dx;
+  nn::gradient_target<T> dx;
 
   template <class Team>
   LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
@@ -66,8 +66,8 @@ namespace nn {
 
 /// `y = x * (1 + erf(x / sqrt(2))) / 2`, for any rank.
 template <class P, class Exec = parallel>
-class gelu : public detail::layer<gelu<P, Exec>, P, Exec> {
-  using base = detail::layer<gelu, P, Exec>;
+class gelu : public layer<gelu<P, Exec>, P, Exec> {
+  using base = layer<gelu, P, Exec>;
   friend base;
 
  public:
@@ -80,16 +80,16 @@ class gelu : public detail::layer<gelu<P, Exec>, P, Exec> {
   array_view<const activation, Rank> forward(const array_view<X, Rank>& x) {
     const auto y = this->begin_forward(x, x.shape());
     x_ = this->save_input(x).data();
-    detail::map(this->executor(), x.size(), detail::gelu_body<activation>{x_, y.data()});
+    launch_ranges(this->executor(), x.size(), detail::gelu_body<activation>{x_, y.data()});
     return this->end_forward(y);
   }
 
  private:
   void propagate(const auto& dy, const auto& dx, const backward_options& options) {
     if (options.input == write::skip) return;
-    detail::map(this->executor(), dy.size(),
-                detail::gelu_backward_body<activation>{
-                    x_, dy.data(), {dx.data(), options.input == write::add}});
+    launch_ranges(this->executor(), dy.size(),
+                  detail::gelu_backward_body<activation>{
+                      x_, dy.data(), {dx.data(), options.input == write::add}});
   }
 
   const activation* x_ = nullptr;

@@ -15,8 +15,8 @@ struct row_statistics {
   float scale;
   float mean;
   float correction;  // what rounding took from the mean
-  float inverse_deviation;
-  float unscaled_inverse;
+  float rstd;        // one over the standard deviation
+  float unscaled_rstd;
 };
 
 // The input, and what the forward pass found of its rows.
@@ -29,7 +29,7 @@ struct normalized_rows {
   template <class Cursor>
   LOWPREC_LANEWISE auto load(const Cursor& at, index_t row, row_statistics own) const {
     const auto centred = lane::mul_add(at.load(x + row * columns), own.scale, -own.mean);
-    return (centred - own.correction) * own.inverse_deviation;
+    return (centred - own.correction) * own.rstd;
   }
 };
 
@@ -103,26 +103,28 @@ struct layer_norm_backward_kernel {
   normalized_rows<T> rows;
   const float* gain;
   const T* dy;
-  gradient_target<T> dx;
+  nn::gradient_target<T> dx;
 
   template <class Team>
   LOWPREC_LANEWISE void operator()(const Team& team, index_t row) const {
     using cursor = typename Team::cursor;
     const index_t columns = rows.columns;
     const row_statistics own = rows.statistics[row];
-    const auto pull = [&](const cursor& at)
-                          LOWPREC_INLINE { return at.load(dy + row * columns) * at.load(gain); };
+    const auto d_normalized = [&](const cursor& at) LOWPREC_INLINE {
+      return at.load(dy + row * columns) * at.load(gain);
+    };
     typename Team::lanes sums[] = {0.0F, 0.0F};
     team.each(0, columns, [&](const cursor& at) LOWPREC_INLINE {
-      sums[0] = sums[0] + pull(at);
-      sums[1] = lane::mul_add(pull(at), rows.load(at, row, own), sums[1]);
+      sums[0] = sums[0] + d_normalized(at);
+      sums[1] = lane::mul_add(d_normalized(at), rows.load(at, row, own), sums[1]);
     });
     const float on_mean = team_sum(team, sums[0]) / static_cast<float>(columns);
     const float on_deviation = team_sum(team, sums[1]) / static_cast<float>(columns);
     team.each(0, columns, [&](const cursor& at) LOWPREC_INLINE {
       dx.from(row * columns)
-          .put(at, lane::mul_add(rows.load(at, row, own), -on_deviation, pull(at) - on_mean) *
-                       own.unscaled_inverse);
+          .put(at,
+               lane::mul_add(rows.load(at, row, own), -on_deviation, d_normalized(at) - on_mean) *
+                   own.unscaled_rstd);
     });
   }
 };
@@ -131,8 +133,8 @@ template <class T>
 struct layer_norm_parameter_sums {
   normalized_rows<T> rows;
   const T* dy;
-  gradient_target<float> gain;
-  gradient_target<float> bias;
+  nn::gradient_target<float> gain;
+  nn::gradient_target<float> bias;
 
   template <class Cursor, class Lane>
   LOWPREC_LANEWISE void add(const Cursor& at, index_t row, Lane& of_gain, Lane& of_bias) const {
@@ -159,7 +161,7 @@ struct layer_norm_settings {
 template <class P, class Exec = parallel>
 class layer_norm : public detail::norm_layer<layer_norm<P, Exec>, P, Exec> {
   using base = detail::norm_layer<layer_norm, P, Exec>;
-  friend detail::layer<layer_norm, P, Exec>;
+  friend layer<layer_norm, P, Exec>;
 
  public:
   using typename base::activation;
@@ -173,11 +175,10 @@ class layer_norm : public detail::norm_layer<layer_norm<P, Exec>, P, Exec> {
   array_view<const activation, Rank> forward(const array_view<X, Rank>& x) {
     const auto [rows, columns] = this->checked_rows(x);
     const auto y = this->begin_forward(x, x.shape());
-    this->saved().watch_weights(this->weight().stamp());
     rows_ = {this->save_input(x).data(), statistics_.shaped({rows}).data(), columns};
-    detail::launch(
+    launch(
         this->executor(), rows, columns,
-        detail::layer_norm_kernel<activation>{rows_, this->weight().values().data(),
+        detail::layer_norm_kernel<activation>{rows_, this->save_weights(this->weight()).data(),
                                               this->bias().values().data(), this->eps(), y.data()});
     return this->end_forward(y);
   }
@@ -187,11 +188,12 @@ class layer_norm : public detail::norm_layer<layer_norm<P, Exec>, P, Exec> {
     const auto [rows, columns] = detail::row_shape::of(dy);
     if (options.weight != write::skip || options.bias != write::skip) {
       this->sum_columns(
-          rows, detail::layer_norm_parameter_sums<activation>{
-                    rows_, dy.data(), this->weight_target(options), this->bias_target(options)});
+          rows, columns,
+          detail::layer_norm_parameter_sums<activation>{
+              rows_, dy.data(), this->weight_target(options), this->bias_target(options)});
     }
     if (options.input == write::skip) return;
-    detail::launch(
+    launch(
         this->executor(), rows, columns,
         detail::layer_norm_backward_kernel<activation>{rows_,
                                                        this->weight().values().data(),

@@ -57,7 +57,7 @@ struct max_pool_backward_kernel {
   pool_geometry pool;
   const T* dy;
   const std::uint16_t* winners;
-  gradient_target<T> dx;
+  nn::gradient_target<T> dx;
 
   template <class Team>
   LOWPREC_LANEWISE void operator()(const Team& team, index_t row) const {
@@ -69,7 +69,8 @@ struct max_pool_backward_kernel {
     team.each_in_rows(pool.across.source, channels, [&](index_t w) LOWPREC_INLINE {
       const auto columns = pool.across.positions_over(w);
       const index_t corner = top + columns.first * channels;
-      const gradient_target<T> target{dx.data + (row * pool.across.source + w) * channels, dx.adds};
+      const nn::gradient_target<T> target{dx.data + (row * pool.across.source + w) * channels,
+                                          dx.adds};
       return [=, this](const typename Team::cursor& at) LOWPREC_INLINE {
         const auto share = [&](index_t i, index_t j) LOWPREC_INLINE {
           const index_t pixel = corner + i * row_size + j * channels;
@@ -95,8 +96,8 @@ namespace nn {
 /// The largest value in each window, for `x` of shape {images, height, width, channels}. NaN wins,
 /// and of equal values the first.
 template <class P, class Exec = parallel>
-class max_pool2d : public detail::layer<max_pool2d<P, Exec>, P, Exec> {
-  using base = detail::layer<max_pool2d, P, Exec>;
+class max_pool2d : public layer<max_pool2d<P, Exec>, P, Exec> {
+  using base = layer<max_pool2d, P, Exec>;
   friend base;
 
  public:
@@ -105,9 +106,9 @@ class max_pool2d : public detail::layer<max_pool2d<P, Exec>, P, Exec> {
   max_pool2d(const std::string& name, extent2d window, const pool2d_settings& settings = {},
              const Exec& exec = {})
       : base(name, exec), window_(name, window, settings), winners_(0, exec) {
-    if (window.height * window.width > most_taps) {
-      detail::fail(name, "a window has at most ", most_taps, " elements, not ", window.height,
-                   " x ", window.width);
+    if (window.height * window.width > max_taps) {
+      detail::fail(name, "a window has at most ", max_taps, " elements, not ", window.height, " x ",
+                   window.width);
     }
   }
 
@@ -118,23 +119,22 @@ class max_pool2d : public detail::layer<max_pool2d<P, Exec>, P, Exec> {
     const auto y = this->begin_forward(
         x, {x.extent(0), pool.down.positions, pool.across.positions, pool.channels});
     pool_ = pool;
-    detail::launch(this->executor(), y.extent(0) * y.extent(1),
-                   y.extent(2) * y.extent(3) * pool.down.taps * pool.across.taps,
-                   detail::max_pool_kernel<activation>{pool, x.data(), y.data(),
-                                                       winners_.shaped(y.shape()).data()});
+    launch(this->executor(), y.extent(0) * y.extent(1),
+           y.extent(2) * y.extent(3) * pool.down.taps * pool.across.taps,
+           detail::max_pool_kernel<activation>{pool, x.data(), y.data(),
+                                               winners_.shaped(y.shape()).data()});
     return this->end_forward(y);
   }
 
  private:
-  static constexpr index_t most_taps = 65536;
+  static constexpr index_t max_taps = 65536;
 
   void propagate(const array_view<const activation, 4>& dy, const array_view<activation, 4>& dx,
                  const backward_options& options) {
     if (options.input == write::skip) return;
-    detail::launch(
-        this->executor(), dx.extent(0) * dx.extent(1), dx.extent(2) * dx.extent(3),
-        detail::max_pool_backward_kernel<activation>{
-            pool_, dy.data(), winners_.data(), {dx.data(), options.input == write::add}});
+    launch(this->executor(), dx.extent(0) * dx.extent(1), dx.extent(2) * dx.extent(3),
+           detail::max_pool_backward_kernel<activation>{
+               pool_, dy.data(), winners_.data(), {dx.data(), options.input == write::add}});
   }
 
   detail::pool_window window_;

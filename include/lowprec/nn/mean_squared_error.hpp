@@ -91,11 +91,11 @@ class mean_squared_error : public detail::loss_function<mean_squared_error<P, Ex
     const index_t size = predictions.size();
     float* const sums = chunk_sums_.shaped({detail::ceil_div(size, detail::chunk_size)}).data();
     latest_ = errors_.shaped(predictions.shape());
-    detail::map(executor(), size,
-                detail::squared_error_body<activation, std::remove_const_t<Target>>{
-                    predictions.data(), targets.data(), latest_.data(), sums});
-    detail::launch(executor(), 1, chunk_sums_.size(),
-                   detail::mean_of_chunks_kernel{sums, size, mean_.data()});
+    launch_ranges(executor(), size,
+                  detail::squared_error_body<activation, std::remove_const_t<Target>>{
+                      predictions.data(), targets.data(), latest_.data(), sums});
+    launch(executor(), 1, chunk_sums_.size(),
+           detail::mean_of_chunks_kernel{sums, size, mean_.data()});
     this->saved().end();
   }
 
@@ -111,7 +111,7 @@ class mean_squared_error : public detail::loss_function<mean_squared_error<P, Ex
   array_view<const activation, 2> gradient(float weight, const float* scale) {
     const auto result = gradient_.shaped(latest_.shape());
     const float factor = 2 * weight / static_cast<float>(detail::larger(result.size(), 1));
-    detail::map(
+    launch_ranges(
         executor(), result.size(),
         detail::error_gradient_body<activation>{latest_.data(), factor, scale, result.data()});
     return result;

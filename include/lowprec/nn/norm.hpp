@@ -5,7 +5,7 @@
 #include <cstddef>
 #include <string>
 
-#include "lowprec/nn/column_sums.hpp"
+#include "lowprec/nn/layer.hpp"
 #include "lowprec/nn/parameter.hpp"
 
 namespace lowprec::detail {
@@ -23,18 +23,12 @@ LOWPREC_HOST_DEVICE inline bool squares_are_in_range(float squares, float eps) {
   return lane::is_finite(squares) && lane::max(squares, eps) >= 0x1p-70F;
 }
 
-// They are floats under every policy: they are few, and a gain near 1 would lose small steps.
+// The gain and the bias are floats under every policy: they are few, and a gain near 1 would lose
+// small steps.
 template <class Layer, class P, class Exec>
-class norm_layer : public layer<Layer, P, Exec> {
+class norm_layer : public nn::layer<Layer, P, Exec> {
  public:
-  /// Registers "NAME.weight" and "NAME.bias". A group is optional.
-  template <class Optimizer, class... Group>
-  void add_to(Optimizer& optimizer, Group... group) {
-    weight_.add_to(optimizer, group...);
-    bias_.add_to(optimizer, group...);
-  }
-
-  void list_state(state_list& state) { state.add(weight_, bias_); }
+  auto parts() { return std::tie(weight_, bias_); }
 
   nn::parameter<fp32, 1, Exec>& weight() { return weight_; }
   const nn::parameter<fp32, 1, Exec>& weight() const { return weight_; }
@@ -43,11 +37,10 @@ class norm_layer : public layer<Layer, P, Exec> {
 
  protected:
   norm_layer(const std::string& name, index_t columns, float eps, const Exec& exec)
-      : layer<Layer, P, Exec>(name, exec),
+      : nn::layer<Layer, P, Exec>(name, exec),
         eps_(eps),
         weight_(name + ".weight", {positive(name, "the width", columns)}, exec),
-        bias_(name + ".bias", {columns}, exec),
-        scratch_(0, exec) {
+        bias_(name + ".bias", {columns}, exec) {
     check_range(name, "eps", eps, eps >= 0, "at least 0");
     weight_.fill(1);
   }
@@ -63,23 +56,17 @@ class norm_layer : public layer<Layer, P, Exec> {
     return row_shape::of(x);
   }
 
-  template <class Job>
-  void sum_columns(index_t rows, const Job& job) {
-    detail::sum_columns(scratch_, {rows, columns()}, job);
+  nn::gradient_target<float> weight_target(const nn::backward_options& options) {
+    return nn::gradient_target<float>::of(weight_.gradient().data(), options.weight);
   }
-
-  gradient_target<float> weight_target(const nn::backward_options& options) {
-    return gradient_target<float>::of(weight_.gradient().data(), options.weight);
-  }
-  gradient_target<float> bias_target(const nn::backward_options& options) {
-    return gradient_target<float>::of(bias_.gradient().data(), options.bias);
+  nn::gradient_target<float> bias_target(const nn::backward_options& options) {
+    return nn::gradient_target<float>::of(bias_.gradient().data(), options.bias);
   }
 
  private:
   float eps_;
   nn::parameter<fp32, 1, Exec> weight_;
   nn::parameter<fp32, 1, Exec> bias_;
-  buffer<float, Exec> scratch_;
 };
 
 }  // namespace lowprec::detail

@@ -8,8 +8,8 @@
 #include "lowprec/core/buffer.hpp"
 #include "lowprec/core/state.hpp"
 #include "lowprec/ops/fill.hpp"
+#include "lowprec/train/optimizer/registry.hpp"
 #include "lowprec/train/precision.hpp"
-#include "lowprec/train/registry.hpp"
 
 namespace lowprec::nn {
 

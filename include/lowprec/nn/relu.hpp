@@ -6,17 +6,29 @@
 #include <utility>
 
 #include "lowprec/nn/layer.hpp"
-#include "lowprec/ops/elementwise.hpp"
 #include "lowprec/ops/epilogue.hpp"
 
 namespace lowprec {
 namespace detail {
 
 template <class T>
+struct relu_body {
+  const T* x;
+  T* y;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
+    team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      at.store(y, relu{}(at.load(x)), exact{});
+    });
+  }
+};
+
+template <class T>
 struct relu_backward_body {
   const T* y;
   const T* dy;
-  gradient_target<T> dx;
+  nn::gradient_target<T> dx;
 
   template <class Team>
   LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
@@ -33,8 +45,8 @@ namespace nn {
 
 /// `y = max(x, 0)`, for any rank.
 template <class P, class Exec = parallel>
-class relu : public detail::layer<relu<P, Exec>, P, Exec> {
-  using base = detail::layer<relu, P, Exec>;
+class relu : public layer<relu<P, Exec>, P, Exec> {
+  using base = layer<relu, P, Exec>;
   friend base;
 
  public:
@@ -47,17 +59,16 @@ class relu : public detail::layer<relu<P, Exec>, P, Exec> {
   array_view<const activation, Rank> forward(const array_view<X, Rank>& x) {
     const auto y = this->begin_forward(x, x.shape());
     y_ = y.data();
-    detail::transform_arrays(this->executor(), x.size(), lowprec::relu{}, detail::exact{},
-                             no_saturate{}, y.data(), static_cast<const activation*>(x.data()));
+    launch_ranges(this->executor(), x.size(), detail::relu_body<activation>{x.data(), y.data()});
     return this->end_forward(y);
   }
 
  private:
   void propagate(const auto& dy, const auto& dx, const backward_options& options) {
     if (options.input == write::skip) return;
-    detail::map(this->executor(), dy.size(),
-                detail::relu_backward_body<activation>{
-                    y_, dy.data(), {dx.data(), options.input == write::add}});
+    launch_ranges(this->executor(), dy.size(),
+                  detail::relu_backward_body<activation>{
+                      y_, dy.data(), {dx.data(), options.input == write::add}});
   }
 
   const activation* y_ = nullptr;

@@ -1,4 +1,4 @@
-// Where a branch rejoins the path that went around it.
+// The residual connection.
 #pragma once
 
 #include <cstddef>
@@ -6,23 +6,32 @@
 #include <utility>
 
 #include "lowprec/nn/layer.hpp"
-#include "lowprec/ops/elementwise.hpp"
 
 namespace lowprec {
 namespace detail {
 
-struct lanewise_sum : plus {
-  static constexpr bool lanewise = true;
+template <class T>
+struct residual_body {
+  const T* skip;
+  const T* branch;
+  T* sum;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
+    team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      at.store(sum, at.load(skip) + at.load(branch));
+    });
+  }
 };
 
 }  // namespace detail
 
 namespace nn {
 
-/// Forwards, it adds the two paths' results. Both then take the gradient of that sum as it is, and
-/// backwards it adds what they make of it, which is the gradient of their common input.
+/// `y = x + f(x)`. `forward` adds the skip path and the branch. Give `dy` to the backward of both
+/// paths, and `backward` adds their results, which is `dx`.
 template <class P, class Exec = parallel>
-class residual {
+class residual : public module<residual<P, Exec>> {
   static_assert(detail::check_precision<P>());
 
  public:
@@ -33,38 +42,34 @@ class residual {
 
   /// The result is valid until the next forward.
   template <class A, class B, std::size_t Rank>
-  array_view<const activation, Rank> forward(const array_view<A, Rank>& around,
+  array_view<const activation, Rank> forward(const array_view<A, Rank>& skip,
                                              const array_view<B, Rank>& branch) {
-    return sum(around, branch, [&] { return output_.for_writing(around.shape()); });
+    return sum(skip, branch, [&] { return output_.for_writing(skip.shape()); });
   }
 
   /// The result is valid until the next backward.
   template <class A, class B, std::size_t Rank>
-  array_view<const activation, Rank> backward(const array_view<A, Rank>& from_around,
-                                              const array_view<B, Rank>& from_branch) {
-    return sum(from_around, from_branch,
-               [&] { return input_gradient_.shaped(from_around.shape()); });
+  array_view<const activation, Rank> backward(const array_view<A, Rank>& d_skip,
+                                              const array_view<B, Rank>& d_branch) {
+    return sum(d_skip, d_branch, [&] { return input_gradient_.shaped(d_skip.shape()); });
   }
 
   const std::string& name() const { return name_; }
-  void list_state(state_list& /*state*/) {}
 
  private:
   template <class A, class B, std::size_t Rank, class Allocate>
-  array_view<activation, Rank> sum(const array_view<A, Rank>& around,
+  array_view<activation, Rank> sum(const array_view<A, Rank>& skip,
                                    const array_view<B, Rank>& branch,
                                    const Allocate& allocate) const {
     const Exec& exec = input_gradient_.executor();
-    detail::check_activations<activation>(name_, exec, "the path around", around);
+    detail::check_activations<activation>(name_, exec, "the skip path", skip);
     detail::check_activations<activation>(name_, exec, "the branch", branch);
-    detail::check_shape(name_, "the branch", branch, around.shape());
+    detail::check_shape(name_, "the branch", branch, skip.shape());
     const auto result = allocate();
-    detail::check_in_place_or_apart(name_, result, around);
+    detail::check_in_place_or_apart(name_, result, skip);
     detail::check_in_place_or_apart(name_, result, branch);
-    detail::transform_arrays(exec, result.size(), detail::lanewise_sum{}, nearest_even{},
-                             no_saturate{}, result.data(),
-                             static_cast<const activation*>(around.data()),
-                             static_cast<const activation*>(branch.data()));
+    launch_ranges(exec, result.size(),
+                  detail::residual_body<activation>{skip.data(), branch.data(), result.data()});
     return result;
   }
 

@@ -1,13 +1,15 @@
 // A layer saves one forward pass. This is what makes sure that a backward pass gets its own.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 #include "lowprec/core/tracked.hpp"
 #include "lowprec/ops/launch.hpp"
-#include "lowprec/train/quantizer.hpp"
+#include "lowprec/train/fp8/quantizer.hpp"
 
 namespace lowprec::detail {
 
@@ -38,7 +40,8 @@ class saved_forward {
     has_predecessor_ = replaces_training || (replaces && !is_training);
     hides_training_ = replaces_training && !is_training;
     is_training_ = is_training;
-    input_ = weights_ = {};
+    input_ = {};
+    weights_.clear();
     state_ = state::none;
   }
 
@@ -54,11 +57,11 @@ class saved_forward {
       return x;
     }
     const auto copy = input_copy_.shaped(x.shape());
-    map(input_copy_.executor(), x.size(), copy_body<T>{x.data(), copy.data()});
+    launch_ranges(input_copy_.executor(), x.size(), copy_body<T>{x.data(), copy.data()});
     return copy;
   }
 
-  void watch_weights(version_stamp weights) { weights_ = std::move(weights); }
+  void watch_weights(version_stamp weights) { weights_.push_back(std::move(weights)); }
 
   void check(std::string_view layer, bool reads_weights = false) {
     if (state_ == state::none) fail(layer, "backward needs a forward before it");
@@ -76,7 +79,7 @@ class saved_forward {
       fail(layer, "its input has changed since the forward, because the layer that made it has ",
            "run again or was destroyed");
     }
-    if (reads_weights && weights_.is_stale())
+    if (reads_weights && has_stale(weights_))
       fail(layer, "its weights have changed since the forward; step or load after the backward");
   }
 
@@ -84,6 +87,11 @@ class saved_forward {
   bool is_waiting() const { return state_ == state::waiting; }
 
  private:
+  static bool has_stale(const std::vector<version_stamp>& stamps) {
+    return std::any_of(stamps.begin(), stamps.end(),
+                       [](const version_stamp& each) { return each.is_stale(); });
+  }
+
   enum class state { none, waiting, used };
 
   state state_ = state::none;
@@ -91,7 +99,7 @@ class saved_forward {
   bool has_predecessor_ = false;  // a forward that it replaced may still expect its backward
   bool hides_training_ = false;
   version_stamp input_;
-  version_stamp weights_;
+  std::vector<version_stamp> weights_;
   buffer<T, Exec> input_copy_;
 };
 

@@ -11,8 +11,8 @@ namespace lowprec::nn {
 
 /// Along the last axis, for any rank.
 template <class P, class Exec = parallel>
-class softmax : public detail::layer<softmax<P, Exec>, P, Exec> {
-  using base = detail::layer<softmax, P, Exec>;
+class softmax : public layer<softmax<P, Exec>, P, Exec> {
+  using base = layer<softmax, P, Exec>;
   friend base;
 
  public:
@@ -26,9 +26,8 @@ class softmax : public detail::layer<softmax<P, Exec>, P, Exec> {
   array_view<const activation, Rank> forward(const array_view<X, Rank>& x) {
     const auto y = this->begin_forward(x, x.shape());
     const auto [rows, columns] = detail::row_shape::of(x);
-    detail::launch(
-        this->executor(), rows, columns,
-        detail::softmax_kernel<activation, activation>{x.data(), y.data(), columns, false});
+    launch(this->executor(), rows, columns,
+           detail::softmax_kernel<activation, activation>{x.data(), y.data(), columns, false});
     return this->end_forward(y);
   }
 
@@ -36,13 +35,13 @@ class softmax : public detail::layer<softmax<P, Exec>, P, Exec> {
   void propagate(const auto& dy, const auto& dx, const backward_options& options) {
     if (options.input == write::skip) return;
     const auto [rows, columns] = detail::row_shape::of(dy);
-    detail::launch(this->executor(), rows, columns,
-                   detail::softmax_backward_kernel<activation, activation>{
-                       this->output().data(),
-                       dy.data(),
-                       {dx.data(), options.input == write::add},
-                       columns,
-                       1});
+    launch(this->executor(), rows, columns,
+           detail::softmax_backward_kernel<activation, activation>{
+               this->output().data(),
+               dy.data(),
+               {dx.data(), options.input == write::add},
+               columns,
+               1});
   }
 };
 

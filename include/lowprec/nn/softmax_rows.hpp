@@ -15,7 +15,7 @@ LOWPREC_LANEWISE float largest_in(const Team& team, const T* x, index_t size) {
   team.each(0, size, [&](const typename Team::cursor& at) LOWPREC_INLINE {
     largest = lane::select(at.active(), lane::max(at.load(x), largest), largest);
   });
-  return team.reduce(fold_lanes<typename Team::isa>(largest, maximum{}), maximum{});
+  return team_max(team, largest);
 }
 
 // Of e^(x - largest).
@@ -58,7 +58,7 @@ template <class Dy, class T>
 struct softmax_backward_kernel {
   const T* y;
   const Dy* dy;
-  gradient_target<T> dx;
+  nn::gradient_target<T> dx;
   index_t columns;
   float factor;
 

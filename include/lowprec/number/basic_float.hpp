@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "lowprec/core/twin.hpp"
+#include "lowprec/core/foreign_types.hpp"
 #include "lowprec/number/codec.hpp"
 #include "lowprec/number/exact.hpp"
 #include "lowprec/number/format.hpp"
@@ -60,11 +60,11 @@ namespace detail {
     (defined(__clang__) || __GNUC__ >= 13 || defined(__x86_64__) || defined(__i386__))
 __extension__ using builtin_half = _Float16;
 template <>
-struct twin<builtin_half> : std::type_identity<half> {};
+struct native_type<builtin_half> : std::type_identity<half> {};
 #endif
 #if defined(__BFLT16_MAX__) && !defined(__CUDACC__)
 template <>
-struct twin<__bf16> : std::type_identity<bfloat16> {};
+struct native_type<__bf16> : std::type_identity<bfloat16> {};
 #endif
 
 template <class T>
@@ -77,12 +77,12 @@ concept wrapped_number = requires(T x) {
 };
 
 template <class T>
-concept number = element<twin_of<T>> || builtin_number<T> || wrapped_number<T>;
+concept number = element<native_type_t<T>> || builtin_number<T> || wrapped_number<T>;
 
 // A number as a float, or else as a sticky double.
 template <number T>
 LOWPREC_HOST_DEVICE constexpr auto widened(T x) {
-  if constexpr (element<twin_of<T>> || wrapped_number<T>) {
+  if constexpr (element<native_type_t<T>> || wrapped_number<T>) {
     return static_cast<float>(x);
   } else {
     return sticky::of(x);
@@ -158,8 +158,8 @@ class basic_float {
   using wide = detail::wide_enough<Format>;
 
   template <class Foreign>
-  static constexpr bool is_twin =
-      std::same_as<detail::twin_of<Foreign>, basic_float> && !std::same_as<Foreign, basic_float>;
+  static constexpr bool is_twin = std::same_as<detail::native_type_t<Foreign>, basic_float> &&
+                                  !std::same_as<Foreign, basic_float>;
 
  public:
   using format = Format;
@@ -251,8 +251,8 @@ class basic_float {
   // Makes the usual conversion of an integer explicit, which spares users a warning from here.
   template <class Other>
   LOWPREC_HOST_DEVICE static constexpr auto operand(Other other) {
-    return static_cast<std::conditional_t<std::integral<Other>, float, detail::twin_of<Other>>>(
-        other);
+    return static_cast<
+        std::conditional_t<std::integral<Other>, float, detail::native_type_t<Other>>>(other);
   }
 
   bits_type bits_;

@@ -48,6 +48,7 @@ struct pack {
 #undef LOWPREC_DETAIL_LANEWISE_OPERATOR
 
   LOWPREC_LANEWISE pack operator-() const { return {(-v[I])...}; }
+  LOWPREC_LANEWISE bool any() const { return (v[I] || ...); }
   LOWPREC_LANEWISE pack operator!() const { return {(!v[I])...}; }
   LOWPREC_LANEWISE pack operator<<(int n) const { return {(v[I] << n)...}; }
   LOWPREC_LANEWISE pack operator>>(int n) const { return {(v[I] >> n)...}; }

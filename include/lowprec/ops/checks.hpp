@@ -106,6 +106,10 @@ inline void check_range(std::string_view operation, std::string_view name, float
   }
 }
 
+inline void check_not_negative(std::string_view operation, std::string_view name, float value) {
+  check_range(operation, name, value, value >= 0, "at least 0");
+}
+
 inline void check_at_least(std::string_view operation, std::string_view name, index_t value,
                            index_t least) {
   if (value < least) fail(operation, name, " must be at least ", least, ", not ", value);

@@ -1,5 +1,6 @@
-// Packed and block-scaled arrays as products read them: as if they were plain arrays of bfloat16,
-// which holds each of their values exactly. Loaders decode them tile by tile.
+// Packed and block-scaled arrays as products read them: as if they were plain arrays of
+// bfloat16 where that holds every value exactly, and otherwise of float. Loaders decode them tile
+// by tile.
 #pragma once
 
 #include <cstddef>
@@ -12,21 +13,39 @@
 namespace lowprec {
 namespace detail {
 
-// A CPU multiplies straight from the table.
-LOWPREC_LANEWISE inline float value_of(float8_e8m0fnu scale) {
+// A CPU multiplies by a one-byte scale straight from a table.
+template <class Scale>
+LOWPREC_LANEWISE float value_of(Scale scale) {
 #if defined(__CUDA_ARCH__)
   return scale;
 #else
-  return every_value<float8_e8m0fnu>[scale.bits()];
+  if constexpr (sizeof(Scale) == 1) {
+    return every_value<Scale>[scale.bits()];
+  } else {
+    return scale;
+  }
 #endif
 }
 
-// What stands for a `const bfloat16*`.
 template <class Pointer>
+inline constexpr int code_mantissa_bits = format_of<typename Pointer::value_type>::mantissa_bits;
+template <class T>
+inline constexpr int code_mantissa_bits<const T*> = format_of<T>::mantissa_bits;
+
+// What stands for a `const value_type*`.
+template <class Pointer, class Format>
 struct decoder {
+  using scale_type = typename Format::scale;
+  static constexpr index_t length = Format::length;
+  static constexpr bool fits_bfloat16 =
+      detail::codes<format_of<scale_type>>::is_scale ||
+      code_mantissa_bits<Pointer> + format_of<scale_type>::mantissa_bits + 1 <=
+          formats::bfloat16::mantissa_bits;
+  using value_type = std::conditional_t<fits_bfloat16, bfloat16, float>;
+
   Pointer codes;
-  const float8_e8m0fnu* scales;  // null if there are none
-  scale_grid grid;
+  const scale_type* scales;  // null if there are none
+  scale_grid<length> grid;
   index_t first = 0;
 
   LOWPREC_HOST_DEVICE decoder operator+(index_t offset) const {
@@ -35,7 +54,7 @@ struct decoder {
 
   struct row_reader {
     Pointer codes;
-    const float8_e8m0fnu* scales;
+    const scale_type* scales;
     bool runs_along;
 
     LOWPREC_INLINE void prefetch(index_t column) const {
@@ -50,8 +69,8 @@ struct decoder {
       if (!runs_along) return values * load_lanes<Isa>(scales + column, count);
 
       const auto at = static_cast<std::uint64_t>(column);
-      const float8_e8m0fnu* const scale = scales + at / block_length;
-      const auto in_block = static_cast<int>(block_length - at % block_length);
+      const scale_type* const scale = scales + at / length;
+      const auto in_block = static_cast<int>(length - at % length);
       if (count == Isa::width && in_block >= count) return values * value_of(*scale);
       const lanes of_each =
           lane::select(Isa::u32::iota() < static_cast<std::uint32_t>(in_block),
@@ -61,7 +80,7 @@ struct decoder {
   };
 
   LOWPREC_HOST_DEVICE row_reader row(index_t number) const {
-    const index_t scale_row = grid.runs_along_rows() ? number : number / block_length;
+    const index_t scale_row = grid.runs_along_rows() ? number : number / length;
     return {codes + number * grid.columns,
             scales == nullptr ? nullptr : scales + scale_row * grid.scale_columns(),
             grid.runs_along_rows()};
@@ -77,21 +96,30 @@ struct decoder {
 
 template <class T>
 inline constexpr bool is_decoder = false;
-template <class Pointer>
-inline constexpr bool is_decoder<decoder<Pointer>> = true;
+template <class Pointer, class Format>
+inline constexpr bool is_decoder<decoder<Pointer, Format>> = true;
 
-// What stands for an `array_view<const bfloat16, Rank>`.
-template <class Pointer, std::size_t Rank>
+// What an element type, or a decoder, is read as.
+template <class Source>
+struct decoded : std::type_identity<Source> {};
+template <class Pointer, class Format>
+struct decoded<decoder<Pointer, Format>>
+    : std::type_identity<typename decoder<Pointer, Format>::value_type> {};
+template <class Source>
+using decoded_type = typename decoded<Source>::type;
+
+// What stands for an `array_view<const value_type, Rank>`.
+template <class Decoder, std::size_t Rank>
 struct decoded_view {
-  using value_type = bfloat16;
+  using value_type = typename Decoder::value_type;
   static constexpr std::size_t rank = Rank;
 
-  decoder<Pointer> source;
+  Decoder source;
   array_view<const std::uint8_t, Rank> layout;  // as if each element had a byte
   array_view<const std::uint8_t, 1> codes;
-  array_view<const float8_e8m0fnu, 1> scales;
+  array_view<const typename Decoder::scale_type, 1> scales;
 
-  const decoder<Pointer>& data() const { return source; }
+  const Decoder& data() const { return source; }
   const auto& shape() const { return layout.shape(); }
   index_t extent(std::size_t axis) const { return layout.extent(axis); }
   index_t stride(std::size_t axis) const { return layout.stride(axis); }
@@ -107,13 +135,14 @@ array_view<const T, Rank> readable(const array_view<T, Rank>& array) {
   return array;
 }
 
-template <class Values, class Scale>
-auto readable(const block_scaled_view<Values, Scale>& array) {
+template <class Values, class Scale, index_t Length>
+auto readable(const block_scaled_view<Values, Scale, Length>& array) {
+  using format = block_format<Length, std::remove_const_t<Scale>>;
   const auto memory = memory_of(array.values);
   const auto* const bytes = reinterpret_cast<const std::uint8_t*>(memory.data());
-  return decoded_view<decltype(const_data(array.values)), Values::rank>{
+  return decoded_view<decoder<decltype(const_data(array.values)), format>, Values::rank>{
       {const_data(array.values), array.scales.data(),
-       scale_grid::of(array.values.shape(), array.direction)},
+       scale_grid<Length>::of(array.values.shape(), array.direction)},
       {bytes, array.values.shape()},
       view(bytes, memory.size()),
       array.scales};
@@ -125,8 +154,8 @@ auto readable(const packed_view<T, Rank>& array) {
   return readable(block_scaled_view<packed_view<T, Rank>>{array, {}});
 }
 
-template <class Pointer, std::size_t Rank>
-decoded_view<Pointer, Rank> readable(const decoded_view<Pointer, Rank>& array) {
+template <class Decoder, std::size_t Rank>
+decoded_view<Decoder, Rank> readable(const decoded_view<Decoder, Rank>& array) {
   return array;
 }
 
@@ -136,9 +165,9 @@ concept operand_of_rank = requires(const T& array) {
 }
 &&(T::rank == Rank);
 
-template <class Exec, class Pointer, std::size_t Rank, class Output>
+template <class Exec, class Decoder, std::size_t Rank, class Output>
 void check_operand(std::string_view operation, const Exec& exec, std::string_view name,
-                   const decoded_view<Pointer, Rank>& operand, std::string_view output_name,
+                   const decoded_view<Decoder, Rank>& operand, std::string_view output_name,
                    const Output& output) {
   check_operand(operation, exec, name, operand.codes, output_name, output);
   check_operand(operation, exec, "the scales", operand.scales, output_name, output);
@@ -146,8 +175,8 @@ void check_operand(std::string_view operation, const Exec& exec, std::string_vie
 
 }  // namespace detail
 
-template <class Pointer>
-detail::decoded_view<Pointer, 2> transposed(detail::decoded_view<Pointer, 2> matrix) {
+template <class Decoder>
+detail::decoded_view<Decoder, 2> transposed(detail::decoded_view<Decoder, 2> matrix) {
   matrix.layout = transposed(matrix.layout);
   return matrix;
 }
@@ -158,8 +187,9 @@ auto transposed(const packed_view<T, 2>& matrix) {
   return transposed(detail::readable(matrix));
 }
 
-template <class Values, class Scale>
-requires(Values::rank == 2) auto transposed(const block_scaled_view<Values, Scale>& matrix) {
+template <class Values, class Scale, index_t Length>
+requires(Values::rank ==
+         2) auto transposed(const block_scaled_view<Values, Scale, Length>& matrix) {
   return transposed(detail::readable(matrix));
 }
 

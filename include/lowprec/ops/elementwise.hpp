@@ -70,7 +70,7 @@ struct transform_body : Inputs... {
 };
 
 // Elements, at which a conversion's source alone is 64 MB.
-inline constexpr index_t least_streamed_size = index_t{1} << 24;
+inline constexpr index_t min_streamed_size = index_t{1} << 24;
 
 // Unchecked. Each array is a pointer to `size` contiguous elements, or a view of that many.
 template <class Exec, class F, class Rounding, class Overflow, class Output, class... Inputs>
@@ -78,7 +78,7 @@ void transform_arrays(const Exec& exec, index_t size, const F& f, const Rounding
                       Overflow /*overflow*/, const Output& output, const Inputs&... inputs) {
   [&]<std::size_t... I>(std::index_sequence<I...>) {
     using body = transform_body<F, Rounding, Overflow, Output, numbered_input<I, Inputs>...>;
-    map(exec, size, body{{inputs}..., f, rounding, output, size >= least_streamed_size});
+    launch_ranges(exec, size, body{{inputs}..., f, rounding, output, size >= min_streamed_size});
   }
   (std::index_sequence_for<Inputs...>{});
 }

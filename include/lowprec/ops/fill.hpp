@@ -62,7 +62,7 @@ void fill_from(std::string_view operation, const Exec& exec, const array_view<T,
   check_contiguous(operation, "the array", array);
   check_reach(operation, exec, "the array", array);
   check_reach(operation, exec, counters);
-  map(exec, array.size(), fill_body<T, Kind>{array.data(), size, counters});
+  launch_ranges(exec, array.size(), fill_body<T, Kind>{array.data(), size, counters});
 }
 
 }  // namespace detail

@@ -1,32 +1,27 @@
-// The primitive under everything but the products: a team of threads for each item of work.
+// Kernels: the primitive under everything but the products. docs/kernels.md is their manual.
 //
-// A kernel is a functor with `operator()(team, item)`. A team is one core with SIMD lanes on a CPU.
-// Kernels assume only this of it, so that it can as well be a warp or a block:
-//   team.each(begin, end, f)      f(cursor) over the elements of a range, shared among the members
-//   team.each_streamed(output, begin, end, f)   where `can_stream`: f(cursor, place) leaves at
-//                                 `place` what then goes to `output`, past the caches
-//   team.each_in_rows(n, m, f)    f(row)(cursor) over the m columns of each of n rows
-//   team.each_index(count, f)     f(i), one number at a time
-//   team.reduce(value, combine)   the members' values combined in a fixed order, given to all
-//   team.leads()                  true for one member, which writes what they found
-//   team.raise_to(p, x), add_to(p, n)   atomic among all teams, for a magnitude and an integer
+// A kernel is a functor with `operator()(team, item)`. A team is one core with SIMD lanes on a CPU,
+// and a block of threads on a GPU. It has
+//   each(begin, end, f)      f(cursor) over the elements of a range, shared among the members
+//   each_in_rows(n, m, f)    f(row)(cursor) over the m columns of each of n rows
+//   each_index(count, f)     f(i), one number at a time
+//   reduce(value, combine)   the members' values combined in a fixed order, given to all
+//   leads()                  true for one member, which writes what they found
+//   raise_to(p, x), add_to(p, n)   atomic maximum of magnitudes, and atomic sum of integers
+//   each_streamed(output, begin, end, f)   where `can_stream`: f(cursor, place) leaves at `place`
+//                            what then goes to `output` by non-temporal stores
 #pragma once
 
 #include "lowprec/core/executor.hpp"
 #include "lowprec/ops/cursor.hpp"
 
-namespace lowprec::detail {
-
-// `item_size` is about how many elements an item touches, and guides only the scheduling.
-template <class Exec, class Kernel>
-void launch(const Exec& exec, index_t items, index_t item_size, const Kernel& kernel) {
-  if (items > 0) backend<Exec>::launch(exec, items, item_size, kernel);
-}
+namespace lowprec {
+namespace detail {
 
 // Neighbouring registers that one member of a team takes through several stages. A CPU overlaps
 // the turns of a short loop far better than those of one long chain of operations.
 template <class Isa, int Length>
-struct strip {
+struct register_block {
   using isa = Isa;
   static constexpr int registers = Length / Isa::width;
 
@@ -58,18 +53,14 @@ struct strip {
 
 // f(strip) over a range, in strips whose length is a multiple of `Unit`, a power of two.
 template <int Unit, class Team, class F>
-LOWPREC_LANEWISE void each_strip(const Team& team, index_t begin, index_t end, const F& f) {
-  constexpr int length = Team::strip_length > Unit ? Team::strip_length : Unit;
+LOWPREC_LANEWISE void each_register_block(const Team& team, index_t begin, index_t end,
+                                          const F& f) {
+  constexpr int length = Team::register_block_length > Unit ? Team::register_block_length : Unit;
   team.each_index(ceil_div(end - begin, length), [&](index_t i) LOWPREC_INLINE {
     const index_t first = begin + i * length;
-    f(strip<typename Team::isa, length>{first, static_cast<int>(smaller(end - first, length))});
+    f(register_block<typename Team::isa, length>{first,
+                                                 static_cast<int>(smaller(end - first, length))});
   });
-}
-
-// The sum of every member's lanes, given to all.
-template <class Team>
-LOWPREC_LANEWISE float team_sum(const Team& team, const typename Team::lanes& shares) {
-  return team.reduce(fold_lanes<typename Team::isa>(shares, plus{}), plus{});
 }
 
 // Long arrays are cut into items of this many elements: enough to hide the cost of starting one,
@@ -87,10 +78,38 @@ struct map_kernel {
   }
 };
 
-// Runs `body(team, begin, end)` over ranges that cover 0 ... size - 1.
-template <class Exec, class Body>
-void map(const Exec& exec, index_t size, const Body& body) {
-  launch(exec, ceil_div(size, chunk_size), smaller(size, chunk_size), map_kernel<Body>{body, size});
+}  // namespace detail
+
+/// Runs `kernel(team, item)` for each item from 0 to `items - 1`, in any order. `item_size` is
+/// about how many elements an item touches, and sizes the tasks or the blocks.
+template <class Exec, class Kernel>
+void launch(const Exec& exec, index_t items, index_t item_size, const Kernel& kernel) {
+  if (items < 0 || item_size < 0)
+    detail::fail("launch", "cannot run ", items, " items of size ", item_size);
+  if (items > 0) detail::backend<Exec>::launch(exec, items, item_size, kernel);
 }
 
-}  // namespace lowprec::detail
+/// Runs `kernel(team, begin, end)` over ranges that cover the elements from 0 to `size - 1`.
+template <class Exec, class Kernel>
+void launch_ranges(const Exec& exec, index_t size, const Kernel& kernel) {
+  lowprec::launch(exec, detail::ceil_div(size, detail::chunk_size),
+                  detail::smaller(size, detail::chunk_size),
+                  detail::map_kernel<Kernel>{kernel, size});
+}
+
+/// The sum of all lanes of all members, in a fixed order. Every member calls it, and gets the
+/// result.
+template <class Team>
+LOWPREC_LANEWISE float team_sum(const Team& team, const typename Team::lanes& shares) {
+  return team.reduce(detail::fold_lanes<typename Team::isa>(shares, detail::plus{}),
+                     detail::plus{});
+}
+
+/// The same for their largest.
+template <class Team>
+LOWPREC_LANEWISE float team_max(const Team& team, const typename Team::lanes& shares) {
+  return team.reduce(detail::fold_lanes<typename Team::isa>(shares, detail::maximum{}),
+                     detail::maximum{});
+}
+
+}  // namespace lowprec

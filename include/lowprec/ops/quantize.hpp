@@ -261,14 +261,14 @@ void quantize(const Exec& exec, const array_view<From, Rank>& source,
         detail::check_quantize_options(exec, source, target, options);
         if constexpr (!std::is_const_v<Scale>) {
           if (options.scales == scaling::fitted) {
-            detail::map(exec, items.scales, detail::clear_body{target.scales});
+            launch_ranges(exec, items.scales, detail::clear_body{target.scales});
             items.launch_over(exec, source.size(),
                               detail::measure_kernel<Source>{items, from, target.scales});
-            detail::map(exec, items.scales, detail::fit_body<To>{target.scales, options.margin});
+            launch_ranges(exec, items.scales, detail::fit_body<To>{target.scales, options.margin});
           }
         }
         if (options.amax != nullptr) {
-          detail::map(exec, items.scales, detail::clear_body{view(options.amax, items.scales)});
+          launch_ranges(exec, items.scales, detail::clear_body{view(options.amax, items.scales)});
         }
         items.launch_over(
             exec, source.size(),

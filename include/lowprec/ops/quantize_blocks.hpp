@@ -1,6 +1,7 @@
-// Between floats and the MX formats.
+// Between floats and block formats.
 #pragma once
 
+#include <cfloat>
 #include <cstddef>
 #include <cstdint>
 #include <type_traits>
@@ -12,6 +13,7 @@
 
 namespace lowprec {
 
+/// For scales that are powers of two. Any other is always fitted.
 enum class block_scaling {
   ocp,  ///< As in the MX standard: a block's largest value lands in the top binade, and may clamp.
   fitted,  ///< The least power of two under which nothing clamps. Better for training.
@@ -27,9 +29,10 @@ namespace detail {
 
 // Shares out the blocks of an array. One member of a team takes a unit: a block along a row, or a
 // register's width of blocks down columns.
+template <index_t Length>
 struct block_units {
-  static constexpr index_t per_item = chunk_size / block_length;
-  scale_grid grid;
+  static constexpr index_t per_item = chunk_size / Length;
+  scale_grid<Length> grid;
 
   struct unit {
     index_t row;
@@ -53,8 +56,8 @@ struct block_units {
     if (grid.runs_along_rows()) {
       return team.each_index(end - item * per_item, [&](index_t i) LOWPREC_INLINE {
         const index_t scale = item * per_item + i;
-        const index_t column = scale % across * block_length;
-        f(unit{scale / across, column, scale, smaller(grid.columns - column, block_length), 1});
+        const index_t column = scale % across * Length;
+        f(unit{scale / across, column, scale, smaller(grid.columns - column, Length), 1});
       });
     }
     const index_t per_row = ceil_div(across, width);
@@ -65,8 +68,8 @@ struct block_units {
     team.each_index(units_before(end) - first, [&](index_t i) LOWPREC_INLINE {
       const index_t band = (first + i) / per_row;
       const index_t column = (first + i) % per_row * width;
-      f(unit{band * block_length, column, band * across + column,
-             smaller(grid.rows - band * block_length, block_length),
+      f(unit{band * Length, column, band * across + column,
+             smaller(grid.rows - band * Length, Length),
              static_cast<int>(smaller(across - column, width))});
     });
   }
@@ -84,12 +87,15 @@ struct block_units {
   }
 };
 
-template <class T, class Source, class Target, class Rounding>
+template <class T, class Format, class Source, class Target, class Rounding>
 struct quantize_blocks_kernel {
-  block_units units;
+  using scale_type = typename Format::scale;
+  using unit = typename block_units<Format::length>::unit;
+
+  block_units<Format::length> units;
   Source source;
   Target target;
-  float8_e8m0fnu* scales;
+  scale_type* scales;
   block_options options;
   Rounding rounding;
 
@@ -100,23 +106,24 @@ struct quantize_blocks_kernel {
     using cursor = typename Team::cursor;
     const auto prepared = prepare(rounding);
     bits clamped = 0U;
-    units.for_each(team, item, [&](const block_units::unit& own) LOWPREC_INLINE {
+    units.for_each(team, item, [&](const unit& own) LOWPREC_INLINE {
       bits amax = 0U;
-      units.for_each_register<isa>(own, [&](index_t, index_t, const cursor& at) LOWPREC_INLINE {
-        amax = lane::max(amax, lane::to_bits(lane::abs(at.load(source))));
-      });
+      units.template for_each_register<isa>(
+          own, [&](index_t, index_t, const cursor& at) LOWPREC_INLINE {
+            amax = lane::max(amax, lane::to_bits(lane::abs(at.load(source))));
+          });
       if (units.grid.runs_along_rows()) amax = fold_into_each<isa>(amax, maximum{});
 
       const auto is_finite = lane::is_finite(lane::from_bits(amax));
-      const bits code = scale_code(amax);
-      isa::template store<std::uint8_t>(scales + own.scale, lane::select(is_finite, code, 0xffU),
-                                        own.blocks);
-      const auto factor = lane::from_bits((bits(254U) - code) << 23);
-      units.for_each_register<isa>(own, [&](index_t, index_t, const cursor& at) LOWPREC_INLINE {
-        const auto x = lane::select(is_finite, at.load(source) * factor, 0.0F);
-        clamped = lane::select(lane::abs(x) > limit, clamped + 1U, clamped);
-        at.store(target, lane::clamp_magnitude(x, limit), prepared, within_range{});
-      });
+      const auto rescale = store_scale<isa>(own, amax);
+      units.template for_each_register<isa>(
+          own, [&](index_t, index_t, const cursor& at) LOWPREC_INLINE {
+            const auto x = lane::select(
+                is_finite, is_power_of_two ? at.load(source) * rescale : at.load(source) / rescale,
+                0.0F);
+            clamped = lane::select(lane::abs(x) > clamps_above, clamped + 1U, clamped);
+            at.store(target, lane::clamp_magnitude(x, limit), prepared, within_range{});
+          });
     });
     if (options.clamped == nullptr) return;
     const std::uint32_t count = team.reduce(fold_lanes<isa>(clamped, plus{}), plus{});
@@ -126,29 +133,52 @@ struct quantize_blocks_kernel {
  private:
   static constexpr float limit = std::numeric_limits<T>::max();
 
-  // At most the scale under which the largest element is still a finite float.
-  template <class Bits>
-  LOWPREC_LANEWISE Bits scale_code(const Bits& amax) const {
+  static constexpr bool is_power_of_two = codes<format_of<scale_type>>::is_scale;
+  // Two divisions can leave a block's largest value a rounding error above the limit.
+  static constexpr float clamps_above = is_power_of_two ? limit : limit * (1 + 0x1p-22F);
+
+  // Returns the scale, or for a power of two its reciprocal. It is never so large that the largest
+  // element times it would overflow a float.
+  template <class Isa>
+  LOWPREC_LANEWISE auto store_scale(const unit& own, const typename Isa::u32& amax) const {
+    using bits = typename Isa::u32;
+    using lanes = typename Isa::f32;
     constexpr auto top = std::uint32_t{codes<format_of<T>>::max_exponent};
-    constexpr std::uint32_t past_limit = ~lane::to_bits(float{limit}) & 0x7fffffU;
-    const Bits exponent = (amax + (options.scales == block_scaling::fitted ? past_limit : 0)) >> 23;
-    return lane::min(lane::max(exponent, top), 254U) - top;
+    const auto is_finite = lane::is_finite(lane::from_bits(amax));
+    if constexpr (is_power_of_two) {
+      constexpr std::uint32_t past_limit = ~lane::to_bits(float{limit}) & 0x7fffffU;
+      const bits exponent =
+          (amax + (options.scales == block_scaling::fitted ? past_limit : 0)) >> 23;
+      const bits code = lane::min(lane::max(exponent, top), 254U) - top;
+      Isa::template store<std::uint8_t>(scales + own.scale, lane::select(is_finite, code, 0xffU),
+                                        own.blocks);
+      return lane::from_bits((bits(254U) - code) << 23);
+    } else {
+      const lanes wanted = lane::min(lane::max(lane::from_bits(amax) / float{limit}, FLT_MIN),
+                                     lane::from_bits((254U - top) << 23U));
+      lanes scale = wanted;
+      if constexpr (!std::same_as<scale_type, float>)
+        scale = lane_array<Isa, scale_type>::rounded(wanted, upward{}, saturate{}).widened();
+      store_lanes<Isa>(scales + own.scale,
+                       lane::select(is_finite, scale, lane::from_bits(0x7fc00000U)), own.blocks);
+      return scale;
+    }
   }
 };
 
-template <class Pointer, class Target, class Rounding, class Overflow>
+template <class Decoder, class Target, class Rounding, class Overflow>
 struct dequantize_blocks_kernel {
-  decoder<Pointer> source;
+  Decoder source;
   Target target;
   Rounding rounding;
 
   template <class Team>
   LOWPREC_LANEWISE void operator()(const Team& team, index_t item) const {
     using isa = typename Team::isa;
-    const block_units units{source.grid};
+    const block_units<Decoder::length> units{source.grid};
     const auto prepared = prepare(rounding);
-    units.for_each(team, item, [&](const block_units::unit& own) LOWPREC_INLINE {
-      units.for_each_register<isa>(
+    units.for_each(team, item, [&](const auto& own) LOWPREC_INLINE {
+      units.template for_each_register<isa>(
           own, [&](index_t row, index_t column, const typename Team::cursor& at) LOWPREC_INLINE {
             at.store(target, source.row(row).template load<isa>(column, at.count), prepared,
                      Overflow{});
@@ -161,11 +191,11 @@ struct dequantize_blocks_kernel {
 
 /// Chooses each block's scale and rounds its values. Finite values clamp. A block that holds
 /// infinity or NaN gets a NaN scale, which makes all of it NaN.
-template <class Exec, class From, std::size_t Rank, class Values, class Scale,
+template <class Exec, class From, std::size_t Rank, class Values, class Scale, index_t Length,
           class Rounding = nearest_even>
 void quantize(const Exec& exec, const array_view<From, Rank>& source,
-              const block_scaled_view<Values, Scale>& target, const block_options& options = {},
-              const Rounding& rounding = {}) {
+              const block_scaled_view<Values, Scale, Length>& target,
+              const block_options& options = {}, const Rounding& rounding = {}) {
   constexpr std::string_view name = "quantize";
   detail::check_element_types<Scale>();
   detail::check_policies<Rounding, saturate>();
@@ -174,18 +204,20 @@ void quantize(const Exec& exec, const array_view<From, Rank>& source,
       [&]<class Source, class Target>(const Source& from, const Target& to) {
         detail::check_operand(name, exec, "the scales", target.scales, "the source", source);
         detail::check_reach(name, exec, "the count of clamped values", options.clamped);
-        const detail::block_units units{detail::scale_grid::of(source.shape(), target.direction)};
+        const detail::block_units<Length> units{
+            detail::scale_grid<Length>::of(source.shape(), target.direction)};
         units.launch_over(
             exec,
-            detail::quantize_blocks_kernel<typename Values::value_type, Source, Target, Rounding>{
+            detail::quantize_blocks_kernel<typename Values::value_type, block_format<Length, Scale>,
+                                           Source, Target, Rounding>{
                 units, from, to, target.scales.data(), options, rounding});
       });
 }
 
 /// `target = values * scales`
-template <class Exec, class Values, class Scale, class To, std::size_t Rank,
+template <class Exec, class Values, class Scale, index_t Length, class To, std::size_t Rank,
           class Rounding = nearest_even, class Overflow = no_saturate>
-void dequantize(const Exec& exec, const block_scaled_view<Values, Scale>& source,
+void dequantize(const Exec& exec, const block_scaled_view<Values, Scale, Length>& source,
                 const array_view<To, Rank>& target, const Rounding& rounding = {},
                 Overflow /*overflow*/ = {}) {
   detail::check_policies<Rounding, Overflow>();
@@ -194,11 +226,10 @@ void dequantize(const Exec& exec, const block_scaled_view<Values, Scale>& source
       [&]<class Target>(const auto& /*values*/, const Target& to) {
         detail::check_operand("dequantize", exec, "the scales", source.scales, "the target",
                               target);
-        const auto from = detail::readable(source).data();
-        detail::block_units{from.grid}.launch_over(
-            exec,
-            detail::dequantize_blocks_kernel<decltype(from.codes), Target, Rounding, Overflow>{
-                from, to, rounding});
+        auto from = detail::readable(source).data();
+        detail::block_units<Length>{from.grid}.launch_over(
+            exec, detail::dequantize_blocks_kernel<decltype(from), Target, Rounding, Overflow>{
+                      from, to, rounding});
       });
 }
 

@@ -27,6 +27,9 @@ struct window_axis {
   index_t dilation;
   index_t divisor = 1;
 
+  // How far a window reaches past its first tap.
+  index_t margin() const { return (taps - 1) * dilation; }
+
   // The coordinate, or -1.
   LOWPREC_HOST_DEVICE index_t read_by(index_t position, index_t tap) const {
     index_t coordinate = position * stride - padding + tap * dilation;
@@ -36,7 +39,7 @@ struct window_axis {
 
   // The window that sends gradients back: source and positions trade places, and taps are reversed.
   window_axis transposed() const {
-    return {positions, source, taps, 1, (taps - 1) * dilation - padding, dilation, stride};
+    return {positions, source, taps, 1, margin() - padding, dilation, stride};
   }
 };
 

@@ -8,10 +8,10 @@
 
 #include "lowprec/number/basic_float.hpp"
 #include "lowprec/ops/matmul.hpp"
-#include "lowprec/train/moments.hpp"
-#include "lowprec/train/quantizer.hpp"
-#include "lowprec/train/scaler_policies.hpp"
-#include "lowprec/train/updates.hpp"
+#include "lowprec/train/fp8/quantizer.hpp"
+#include "lowprec/train/scaling/policies.hpp"
+#include "lowprec/train/storage/moments.hpp"
+#include "lowprec/train/storage/weights.hpp"
 
 namespace lowprec {
 

@@ -18,7 +18,7 @@ struct work_queue {
 
 namespace {
 
-constexpr int most_shared_bytes = 99 << 10;  // as on sm_86 and sm_89, which have the least
+constexpr int max_shared_bytes = 99 << 10;  // as on sm_86 and sm_89, which have the least
 
 struct device {
   controls switches;
@@ -118,7 +118,7 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr which, int /*devic
   *value = 0;
   if (which == cudaDevAttrComputeCapabilityMajor) *value = 9;
   if (which == cudaDevAttrMultiProcessorCount) *value = model::multiprocessors;
-  if (which == cudaDevAttrMaxSharedMemoryPerBlockOptin) *value = model::most_shared_bytes;
+  if (which == cudaDevAttrMaxSharedMemoryPerBlockOptin) *value = model::max_shared_bytes;
   return cudaSuccess;
 }
 
@@ -182,8 +182,8 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
 }
 
 cudaError_t cudaFuncSetAttribute(const void* function, cudaFuncAttribute /*which*/, int value) {
-  if (value > model::most_shared_bytes) return failure(cudaErrorInvalidValue);
-  static_cast<const model::function*>(function)->most_shared_bytes = value;
+  if (value > model::max_shared_bytes) return failure(cudaErrorInvalidValue);
+  static_cast<const model::function*>(function)->max_shared_bytes = value;
   return cudaSuccess;
 }
 
@@ -191,8 +191,8 @@ cudaError_t cudaLaunchKernel(const void* function, dim3 blocks, dim3 threads, vo
                              std::size_t shared_bytes, cudaStream_t stream) {
   const auto& entry = *static_cast<const model::function*>(function);
   if (model::is_to_fail("cudaLaunchKernel")) return failure(cudaErrorUnknown);
-  if (blocks.x == 0 || threads.x == 0 || std::cmp_greater(threads.x, entry.most_threads) ||
-      std::cmp_greater(shared_bytes, entry.most_shared_bytes)) {
+  if (blocks.x == 0 || threads.x == 0 || std::cmp_greater(threads.x, entry.max_threads) ||
+      std::cmp_greater(shared_bytes, entry.max_shared_bytes)) {
     return failure(cudaErrorInvalidValue);
   }
   model::enqueue(stream, [=, kernel = entry.bind(arguments)] {

@@ -16,7 +16,7 @@
 namespace model {
 namespace {
 
-constexpr int most_threads = 1024;
+constexpr int max_threads = 1024;
 constexpr std::size_t stack_bytes = std::size_t{256} << 10U;
 constexpr int poison = 0xff;  // NaN in every type that a tile holds
 
@@ -67,7 +67,7 @@ struct running_grid {
 };
 
 running_grid grid;
-std::array<fiber, most_threads> fibers;
+std::array<fiber, max_threads> fibers;
 alignas(128) std::array<std::byte, std::size_t{256} << 10U> shared;
 
 fiber& fiber_of(int thread) { return fibers.at(static_cast<std::size_t>(thread)); }

@@ -17,14 +17,6 @@ struct avx2 {
   static constexpr int width = 8;
   static constexpr bool converts_half = true;
 
-  // 16 registers: 12 sums, a step of B and one broadcast.
-  static constexpr int tile_rows[] = {8, 6, 4};
-  // Half of Zen 3's L2.
-  static constexpr index_t block_bytes = index_t{256} << 10;
-
-  // The speed of a term in the sparse kernels, against one in the micro-kernel, on Zen 3.
-  static constexpr index_t sparse_percent = 28;
-
   struct mask : passed_in_memory {
     __m256i v;
     LOWPREC_DETAIL_AVX2 mask(__m256i x) : v(x) {}
@@ -33,6 +25,7 @@ struct avx2 {
       return _mm256_and_si256(a.v, b.v);
     }
     LOWPREC_DETAIL_AVX2 friend mask operator||(mask a, mask b) { return _mm256_or_si256(a.v, b.v); }
+    LOWPREC_DETAIL_AVX2 bool any() const { return _mm256_testz_si256(v, v) == 0; }
     LOWPREC_DETAIL_AVX2 mask operator!() const {
       return _mm256_xor_si256(v, _mm256_set1_epi32(-1));
     }
@@ -228,8 +221,6 @@ struct avx2 {
     kernel();
   }
 
-  struct int16_unit;
-
  private:
   // For each set of lanes, the numbers of the others, a byte each.
   static constexpr auto lanes_not_in = [] {
@@ -280,10 +271,7 @@ struct avx2 {
   }
 };
 
-struct avx2::int16_unit : avx2 {
-  // The products take a register on their way, which leaves none for a third vector.
-  static constexpr int tile_rows[] = {8, 6};
-
+struct avx2_vpmaddwd : avx2 {
   // sum + a.low * b.low + a.high * b.high, for two signed 16-bit integers in each lane.
   LOWPREC_DETAIL_AVX2 static u32 dot(u32 a, u32 b, u32 sum) {
     return sum + _mm256_madd_epi16(a.v, b.v);

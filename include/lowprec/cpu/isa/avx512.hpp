@@ -27,18 +27,11 @@ struct avx512 {
   static constexpr int width = 16;
   static constexpr bool converts_half = true;
 
-  // 32 registers hold 24 sums. Rows a power of two apart share a set of L1, which may hold only 8.
-  static constexpr int tile_rows[] = {8, 8, 8, 6};
-  // Half of the L2 of Skylake-X and Zen 4.
-  static constexpr index_t block_bytes = index_t{512} << 10;
-
-  // The speed of a term in the sparse kernels, against one in the micro-kernel, on Zen 4.
-  static constexpr index_t sparse_percent = 52;
-
   struct mask {
     __mmask16 v;
     friend mask operator&&(mask a, mask b) { return {static_cast<__mmask16>(a.v & b.v)}; }
     friend mask operator||(mask a, mask b) { return {static_cast<__mmask16>(a.v | b.v)}; }
+    bool any() const { return v != 0; }
     mask operator!() const { return {static_cast<__mmask16>(~v)}; }
   };
 
@@ -238,10 +231,7 @@ struct avx512 {
     kernel();
   }
 
-  struct pair_unit;
-  struct int16_unit;
-
- private:
+ protected:
   static __mmask32 first_halves(int count) {
     return static_cast<__mmask32>((std::uint64_t{1} << count) - 1);
   }
@@ -267,7 +257,7 @@ struct avx512 {
 };
 
 // Only products are compiled for BF16, because its instructions flush subnormals.
-struct avx512::pair_unit : avx512 {
+struct avx512_vdpbf16ps : avx512 {
   // sum + a.low * b.low + a.high * b.high, for two bfloat16 in each lane.
   LOWPREC_DETAIL_AVX512_BF16 static f32 dot(u32 a, u32 b, f32 sum) {
     return _mm512_dpbf16_ps(sum.v, __builtin_bit_cast(__m512bh, a.v),
@@ -299,7 +289,7 @@ struct avx512::pair_unit : avx512 {
   }
 };
 
-struct avx512::int16_unit : avx512 {
+struct avx512_vpdpwssd : avx512 {
   // As in avx2.hpp.
   LOWPREC_DETAIL_AVX512_VNNI static u32 dot(u32 a, u32 b, u32 sum) {
     // With the intrinsic, GCC 12 keeps each sum in two registers, and the tile spills.

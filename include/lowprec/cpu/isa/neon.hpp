@@ -13,10 +13,6 @@ namespace lowprec::detail::cpu {
 struct neon : portable {
   static constexpr bool converts_half = true;
 
-  // 32 registers hold 24 sums.
-  static constexpr int tile_rows[] = {12, 8, 8, 6};
-  static constexpr index_t block_bytes = index_t{256} << 10;
-
   static f32 load_half(const void* source, int count) {
     return widened(load<std::uint16_t>(source, count));
   }

@@ -22,10 +22,6 @@ struct portable {
   // Loads and stores branch on their count, so a loop needs no second body for its end.
   static constexpr bool has_cheap_ends = true;
 
-  // 16 registers, and no fused multiply-add to spare one for the product.
-  static constexpr int tile_rows[] = {8, 4};
-  static constexpr index_t block_bytes = index_t{128} << 10;
-
   using floats = float __attribute__((vector_size(16)));
   using words = std::uint32_t __attribute__((vector_size(16)));
   using integers = std::int32_t __attribute__((vector_size(16)));
@@ -34,6 +30,7 @@ struct portable {
     integers v;
     friend mask operator&&(mask a, mask b) { return {a.v & b.v}; }
     friend mask operator||(mask a, mask b) { return {a.v | b.v}; }
+    bool any() const { return (v[0] | v[1] | v[2] | v[3]) != 0; }
     mask operator!() const { return {~v}; }
 
     // nvcc and the host's compiler disagree on the type of a comparison.

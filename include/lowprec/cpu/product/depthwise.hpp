@@ -4,31 +4,29 @@
 #pragma once
 
 #include <algorithm>
-#include <numeric>
 
 #include "lowprec/cpu/product/tasks.hpp"
 
 namespace lowprec::detail::cpu {
 
-inline constexpr index_t most_depthwise_taps = 81;
-static_assert(most_depthwise_taps < 2 * strip_rows, "or threads would share a filter's taps");
+static_assert(max_depthwise_taps < 2 * a_panel_rows, "or threads would share a filter's taps");
 
 // For each `outer`, the sum over every `inner` of the source at both offsets times a row of
-// factors. Forwards those are pixels and taps, and for the weights' gradient taps and pixels.
+// B. Forwards those are pixels and taps, and for the weights' gradient taps and pixels.
 struct depthwise_job {
   struct terms {
     index_t count;
-    index_t offsets[most_depthwise_taps];
-    index_t rows[most_depthwise_taps];  // of the sums or of the factors
+    index_t offsets[max_depthwise_taps];
+    index_t rows[max_depthwise_taps];  // of the sums or of B
   };
-  static_assert(strip_rows <= most_depthwise_taps);
+  static_assert(a_panel_rows <= max_depthwise_taps);
   static constexpr int together = 5;  // outer terms in a tile, so that nine taps take two
 
   const void* source;
   const terms* outer;
   const terms* inner;
-  const float* factors;  // with the stride of the sums
-  sums_target sums;      // its lines are the channels
+  const float* b;           // with the stride of the sums
+  accumulator_target sums;  // its lines are the channels
 };
 
 // Some outer terms from `first` on, for `count` channels. With `IsShared` all of them read the same
@@ -46,22 +44,22 @@ LOWPREC_INLINE inline void multiply_channels(const depthwise_job& job, index_t f
     unroll<Vectors>([&](int j) LOWPREC_INLINE { sums[i][0][j] = 0.0F; });
   });
   for (index_t n = 0; n < job.inner->count; ++n) {
-    const float* const factors = job.factors + job.inner->rows[n] * job.sums.stride + channel;
+    const float* const b = job.b + job.inner->rows[n] * job.sums.stride + channel;
     const index_t offset = job.inner->offsets[n];
     unroll<Vectors>([&](int j) LOWPREC_INLINE {
-      const lanes factor = load_lanes<Isa>(factors + j * Isa::width);
+      const lanes of_b = load_lanes<Isa>(b + j * Isa::width);
       unroll<together>([&](int i) LOWPREC_INLINE {
         const T* const source = sources[i] + offset;
         if constexpr (IsShared) {
-          sums[i][0][j] = lane::mul_add(factor, *source, sums[i][0][j]);
+          sums[i][0][j] = lane::mul_add(of_b, *source, sums[i][0][j]);
         } else {
           sums[i][0][j] = lane::mul_add(load_lanes<Isa>(source + j * Isa::width, count / Vectors),
-                                        factor, sums[i][0][j]);
+                                        of_b, sums[i][0][j]);
         }
       });
     });
   }
-  const sums_target target = job.sums.part(channel, count);
+  const accumulator_target target = job.sums.part(channel, count);
   unroll<together>([&](int i) LOWPREC_INLINE {
     if (first + i < job.outer->count) target.put<Isa>(sums[i], job.outer->rows[first + i], 1);
   });
@@ -85,39 +83,46 @@ void multiply_depthwise(const depthwise_job& shared_job) {
   });
 }
 
-// `a` is the patches of one channel, and `b` has a row of channels for each step of the sum.
-struct depthwise_product : product {
-  bool sums_over_pixels;
-  bool shares_source;  // and then `multiply` takes it as floats
-  void (*multiply)(const depthwise_job&);
-};
+using depthwise_function = void (*)(const depthwise_job&);
 
+// With `shares_source`, the one channel of the source has been converted to floats.
+template <class Dispatch, class T>
+depthwise_function depthwise_kernel(bool shares_source) {
+  depthwise_function found = nullptr;
+  Dispatch::visit([&]<class Isa>(Isa) {
+    found =
+        shares_source ? multiply_depthwise<Isa, float, true> : multiply_depthwise<Isa, T, false>;
+  });
+  return found;
+}
+
+// A is the patches of one channel, and B has a row of channels for each step of the sum.
 class depthwise_worker {
  public:
-  depthwise_worker(const depthwise_product& work, const tiling& tiles, float* partials)
-      : work_(work), tiles_(tiles), partials_(partials) {
-    std::iota(pixels_.rows, pixels_.rows + strip_rows, 0);
+  depthwise_worker(const product& work, float* partials, depthwise_function kernel)
+      : work_(work), partials_(partials), kernel_(kernel) {
+    for (index_t i = 0; i < a_panel_rows; ++i) pixels_.rows[i] = i;
   }
 
   void perform(const task& t) {
     for (index_t first = t.columns.begin; first < t.columns.end; first += block) {
       const range channels = t.columns.piece(first, block);
-      work_.sums_over_pixels ? over_pixels(t, channels) : over_taps(t, channels);
+      work_.plan.a_is_k_major ? over_taps(t, channels) : over_pixels(t, channels);
     }
   }
 
  private:
-  static constexpr index_t block = 256;  // channels, for whose taps the factors stay in L1
-  static constexpr index_t stride = padded_row_bytes(block * word_bytes) / word_bytes;
-  static_assert(most_depthwise_taps * stride * word_bytes <= index_t{sizeof(staging_area)});
+  static constexpr index_t block = 256;  // channels, for whose taps B stays in L1
+  static constexpr index_t stride = padded_row_bytes(block * dword_bytes) / dword_bytes;
+  static_assert(max_depthwise_taps * stride * dword_bytes <= index_t{sizeof(staging_area)});
 
   void over_taps(const task& t, range channels) {
-    const bool is_direct = work_.c.direct.is_all;
+    const bool is_direct = work_.c.direct.applies;
     direct_rows output;
-    if (is_direct) work_.c.widen_bias(0, channels, work_.kernels->width, scratch_->bias);
-    load_factors(t.depth, channels);
-    work_.a.shape->for_each_piece(t.rows, strip_rows, [&](const band& owner, range pixels) {
-      if (is_direct) work_.c.aim(0, pixels, channels.begin, scratch_->bias, output);
+    if (is_direct) work_.c.widen_bias(0, channels, work_.lanes(), scratch_->bias);
+    load_b(t.depth, channels);
+    work_.a.shape->for_each_piece(t.rows, a_panel_rows, [&](const band& owner, range pixels) {
+      if (is_direct) work_.c.list_rows(0, pixels, channels.begin, scratch_->bias, output);
       multiply(
           list_terms(owner, pixels, channels), pixels_, taps_,
           {scratch_->sums, stride, false, {0, channels.size()}, is_direct ? &output : nullptr});
@@ -127,17 +132,18 @@ class depthwise_worker {
 
   void over_pixels(const task& t, range channels) {
     std::fill_n(scratch_->sums, t.rows.size() * stride, 0.0F);
-    work_.a.shape->for_each_piece(t.depth, strip_rows, [&](const band& owner, range pixels) {
-      load_factors(pixels, channels);
-      multiply(
-          work_.shares_source ? list_widened_terms(pixels) : list_terms(owner, pixels, channels),
-          taps_, pixels_, {scratch_->sums, stride, true, {0, channels.size()}});
+    work_.a.shape->for_each_piece(t.depth, a_panel_rows, [&](const band& owner, range pixels) {
+      load_b(pixels, channels);
+      multiply(work_.plan.algorithm == product_plan::method::one_channel
+                   ? list_widened_terms(pixels)
+                   : list_terms(owner, pixels, channels),
+               taps_, pixels_, {scratch_->sums, stride, true, {0, channels.size()}});
     });
-    deliver(work_, tiles_, partials_, t, channels, scratch_->sums, stride);
+    store_sums(work_, partials_, t, channels, scratch_->sums, stride);
   }
 
-  void load_factors(range steps, range channels) {
-    work_.b.copy_block(0, steps, channels, false, scratch_->staging.bytes, stride * word_bytes);
+  void load_b(range steps, range channels) {
+    work_.b.copy_block(0, steps, channels, false, scratch_->staging.bytes, stride * dword_bytes);
   }
 
   // Returns the source that their offsets count from.
@@ -153,15 +159,15 @@ class depthwise_worker {
 
   const void* list_widened_terms(range pixels) {
     fetched_rows patches;
-    work_.a.fetch(0, pixels, {0, work_.a.shape->columns()}, {1, 1, true}, scratch_->a_strip,
+    work_.a.fetch(0, pixels, {0, work_.a.shape->columns()}, {1, 1, true}, scratch_->a_panel,
                   patches);
     pixels_.count = pixels.size();
     for (index_t i = 0; i < pixels.size(); ++i)
-      pixels_.offsets[i] = (patches.rows[i] - patches.rows[0]) / word_bytes;
+      pixels_.offsets[i] = (patches.rows[i] - patches.rows[0]) / dword_bytes;
     taps_.count = 0;
     for (index_t s = 0; s < patches.segment_count; ++s) {
       const segment& part = patches.segments[s];
-      list_taps({part.column, part.length, part.byte_offset / word_bytes}, 1);
+      list_taps({part.column, part.length, part.byte_offset / dword_bytes}, 1);
     }
     return patches.rows[0];
   }
@@ -174,23 +180,18 @@ class depthwise_worker {
   }
 
   void multiply(const void* source, const depthwise_job::terms& outer,
-                const depthwise_job::terms& inner, const sums_target& sums) {
+                const depthwise_job::terms& inner, const accumulator_target& sums) {
     const flushed_subnormals mode(true);
-    work_.multiply(
+    kernel_(
         {source, &outer, &inner, reinterpret_cast<const float*>(scratch_->staging.bytes), sums});
   }
 
-  const depthwise_product& work_;
-  const tiling& tiles_;
+  const product& work_;
   float* partials_;
-  lease<worker_scratch> scratch_;
+  depthwise_function kernel_;
+  thread_scratch<worker_scratch> scratch_;
   depthwise_job::terms pixels_;
   depthwise_job::terms taps_;
 };
-
-inline void compute(const thread_pool& pool, const depthwise_product& work) {
-  perform_tasks<depthwise_worker>(pool, work,
-                                  tiling(work.shape, work.kernels->width, true, pool.size()));
-}
 
 }  // namespace lowprec::detail::cpu

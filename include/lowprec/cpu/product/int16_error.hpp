@@ -2,7 +2,7 @@
 //
 // Rounding adds noise in proportion to each line's largest value. The result's size depends on
 // where along the sum each operand is large: if A's outlier meets a small step of B, the noise
-// outweighs it. So each strip and panel gets a profile of its energy along the block.
+// outweighs it. So each panel of A and panel gets a profile of its energy along the block.
 #pragma once
 
 #include <algorithm>
@@ -16,12 +16,15 @@ namespace lowprec::detail::cpu {
 inline constexpr index_t int16_block = 256;
 inline constexpr float largest_int16 = 2896;
 
+// A tile's expected error may be this share of its expected norm.
+inline constexpr float int16_tolerance = 0.003F;
+
 struct alignas(64) energy_profile {
   // At each step: the lines' squares, and then their share of all. With room for a last register.
   float energy[int16_block + 16];
-  float noise;    // the variance that rounding adds to a step, as such a share
-  float least;    // share of any step
-  bool is_zero;   // so that its products are exact
+  float needed;  // the share that drowns its rounding noise, of which half the tolerance is its own
+  bool is_even;  // every step has that much, so it suits any other operand
+  bool is_zero;  // so that its products are exact
   bool is_known;  // the squares were within float's range
 
   // From a floor, because subnormal sums would be slow.
@@ -46,33 +49,37 @@ struct alignas(64) energy_profile {
       minima = lane::select(cursor<Isa>{k, count}.active(),
                             lane::min(minima, load_lanes<Isa>(energy + k)), minima);
     });
-    least = -fold_lanes<Isa>(-minima, maximum{});
     sums = FLT_MIN;
     for_each_register<Isa>(0, lines, [&](index_t i, int count) LOWPREC_INLINE {
       sums = lane::mul_add(load_lanes<Isa>(scales + i, count), load_lanes<Isa>(scales + i, count),
                            sums);
     });
-    noise = fold_lanes<Isa>(sums, plus{}) * inverse / 12;  // uniform within a scale
+    const float noise = fold_lanes<Isa>(sums, plus{}) * inverse / 12;  // uniform within a scale
+    needed = noise * (2 / (int16_tolerance * int16_tolerance));
+    is_even = !(minima < needed).any();
   }
 };
 
-// Whether the tile's expected error is within this share of its expected norm.
-inline constexpr float int16_tolerance = 0.003F;
-
+// Whether the signal drowns the rounding noise of `own`. One step counts for at most 16 times what
+// is needed: an outlier makes the tile's norm large only in the rows or columns that meet it.
 template <class Isa>
-bool suits_int16(const energy_profile& a, const energy_profile& b) {
-  if (!a.is_known || !b.is_known) return a.is_zero || b.is_zero;
-  // The signal is the sum of both shares' products, and so at least the least of either.
-  const float least_signal = (a.noise + b.noise) / (int16_tolerance * int16_tolerance);
-  if (least_signal <= lane::max(a.least, b.least)) return true;
+bool drowns_noise(const energy_profile& own, const energy_profile& other) {
+  if (own.is_even) return true;
   float signal = 0;
   Isa::run([&]() LOWPREC_INLINE {
     typename Isa::f32 sums = 0.0F;
     for (index_t k = 0; k < int16_block; k += Isa::width)
-      sums = lane::mul_add(load_lanes<Isa>(a.energy + k), load_lanes<Isa>(b.energy + k), sums);
+      sums = lane::mul_add(lane::min(load_lanes<Isa>(own.energy + k), 16 * own.needed),
+                           load_lanes<Isa>(other.energy + k), sums);
     signal = fold_lanes<Isa>(sums, plus{});
   });
-  return least_signal <= signal;
+  return signal >= own.needed;
+}
+
+template <class Isa>
+bool suits_int16(const energy_profile& a, const energy_profile& b) {
+  if (!a.is_known || !b.is_known) return a.is_zero || b.is_zero;
+  return drowns_noise<Isa>(a, b) && drowns_noise<Isa>(b, a);
 }
 
 }  // namespace lowprec::detail::cpu

@@ -1,7 +1,7 @@
 // The store: takes blocks of fp32 sums through the epilogue and the rounding to their places.
 #pragma once
 
-#include "lowprec/cpu/product/sums.hpp"
+#include "lowprec/cpu/product/micro_kernel.hpp"
 #include "lowprec/ops/epilogue.hpp"
 
 namespace lowprec::detail::cpu {
@@ -42,9 +42,23 @@ void store_run(void* output, const void* erased_stage, const store_job& shared_j
   });
 }
 
+using store_function = void (*)(void*, const void*, const store_job&);
+
+template <class Dispatch, class Out, class Stage>
+store_function store_kernel(const unit& chosen) {
+  store_function found = nullptr;
+  const auto take = [&]<class Isa>(Isa /*isa*/) { found = store_run<Isa, Out, Stage>; };
+  // A bf16 unit also rounds to bfloat16 in hardware.
+  if constexpr (std::same_as<Out, bfloat16> &&
+                std::same_as<decltype(Stage::rounding), nearest_even>)
+    visit_unit<Dispatch, packed_type::bf16>(chosen, take);
+  if (found == nullptr) Dispatch::visit(take);
+  return found;
+}
+
 // An epilogue as `alpha * sum + bias`, if it is no more than that.
 struct scale_and_bias {
-  bool is_all = false;
+  bool applies = false;
   float alpha = 1;
   const void* bias = nullptr;
   void (*widen)(const void* bias, range columns, float* target) = nullptr;
@@ -70,29 +84,49 @@ struct scale_and_bias {
   }
 };
 
+// The output's memory and its epilogue, without their types.
+struct output_data {
+  void* data;
+  index_t stored_size;
+  const void* stage;
+  store_function (*store_for)(const unit&);
+  bool ignores_position;  // so that it may as well be taken for its transpose
+  scale_and_bias direct{};
+
+  template <class Dispatch, class Out, class Epilogue, class Rounding, class Overflow>
+  static output_data of(Out* data, const output_stage<Epilogue, Rounding, Overflow>& stage) {
+    output_data made{data, sizeof(Out), &stage,
+                     store_kernel<Dispatch, Out, output_stage<Epilogue, Rounding, Overflow>>,
+                     std::same_as<Epilogue, axpby> && !std::same_as<Rounding, stochastic>};
+    if constexpr ((std::same_as<Out, float> ||
+                   std::same_as<Out, bfloat16>)&&std::same_as<Rounding, nearest_even> &&
+                  std::same_as<Overflow, no_saturate>) {
+      made.direct = scale_and_bias::of(stage.epilogue);
+    }
+    return made;
+  }
+};
+
 struct output {
   const layout* shape;
   bool transposed;  // the product was computed as its transpose
   void* data;
   index_t stored_size;
   const void* stage;
-  void (*store_typed)(void*, const void*, const store_job&);
-
+  store_function store_typed;
   scale_and_bias direct{};
 
-  template <class Isa, class Out, class Epilogue, class Rounding, class Overflow>
-  static output of(Out* data, const layout& shape,
-                   const output_stage<Epilogue, Rounding, Overflow>& stage,
-                   bool transposed = false) {
-    output made{&shape, transposed,
-                data,   sizeof(Out),
-                &stage, store_run<Isa, Out, output_stage<Epilogue, Rounding, Overflow>>};
-    if constexpr (stores_directly<Isa, Out> && std::same_as<Rounding, nearest_even> &&
-                  std::same_as<Overflow, no_saturate>) {
-      if (!transposed && shape.has_contiguous_rows())
-        made.direct = scale_and_bias::of(stage.epilogue);
-    }
-    return made;
+  static output of(const output_data& target, const unit_kernels& kernels, const layout& shape,
+                   bool transposed) {
+    const bool is_direct = (target.stored_size == sizeof(float) || kernels.stores_bfloat16) &&
+                           !transposed && shape.has_contiguous_rows();
+    return {&shape,
+            transposed,
+            target.data,
+            target.stored_size,
+            target.stage,
+            target.store_for(*kernels.spec),
+            is_direct ? target.direct : scale_and_bias{}};
   }
 
   // For the kernels' own stores. `bias` has room for whole registers.
@@ -102,15 +136,16 @@ struct output {
     if (direct.bias != nullptr) direct.widen(direct.bias, {first, first + columns.size()}, bias);
   }
 
-  void aim(index_t group, range rows, index_t column, const float* bias, direct_rows& strip) const {
-    strip.alpha = direct.alpha;
-    strip.bias = bias;
-    strip.holds_floats = stored_size == sizeof(float);
+  void list_rows(index_t group, range rows, index_t column, const float* bias,
+                 direct_rows& target) const {
+    target.alpha = direct.alpha;
+    target.bias = bias;
+    target.holds_floats = stored_size == sizeof(float);
     std::byte* const origin =
         static_cast<std::byte*>(data) + (group * shape->per_group().offset + column) * stored_size;
-    shape->for_each_piece(rows, strip_rows, [&](const band& owner, range piece) {
+    shape->for_each_piece(rows, a_panel_rows, [&](const band& owner, range piece) {
       owner.for_each_row(
-          piece, [origin, size = stored_size, first = strip.rows + (piece.begin - rows.begin)](
+          piece, [origin, size = stored_size, first = target.rows + (piece.begin - rows.begin)](
                      index_t i, index_t offset, index_t /*number*/) {
             first[i] = origin + offset * size;
           });
@@ -126,7 +161,7 @@ struct output {
     if (!transposed) return store_block(group, rows, columns, sums, stride);
 
     constexpr index_t side = 32;
-    float turned[side * side];
+    float tile[side * side];
     for (index_t row = rows.begin; row < rows.end; row += side) {
       for (index_t column = columns.begin; column < columns.end; column += side) {
         const range some_rows = rows.piece(row, side);
@@ -134,10 +169,10 @@ struct output {
         const float* square = sums + (row - rows.begin) * stride + (column - columns.begin);
         for (index_t j = 0; j < some_columns.size(); ++j) {
           for (index_t i = 0; i < some_rows.size(); ++i)
-            turned[j * side + i] = square[i * stride + j];
+            tile[j * side + i] = square[i * stride + j];
         }
         // NOLINTNEXTLINE(readability-suspicious-call-argument): the exchange is the point
-        store_block(group, some_columns, some_rows, turned, side);
+        store_block(group, some_columns, some_rows, tile, side);
       }
     }
   }
@@ -146,9 +181,9 @@ struct output {
   void store_block(index_t group, range rows, range columns, const float* sums,
                    index_t stride) const {
     const layout::group_shift& shift = shape->per_group();
-    shape->for_each_piece(rows, strip_rows, [&](const band& owner, range piece) {
-      index_t offsets[strip_rows];
-      index_t numbers[strip_rows];
+    shape->for_each_piece(rows, a_panel_rows, [&](const band& owner, range piece) {
+      index_t offsets[a_panel_rows];
+      index_t numbers[a_panel_rows];
       owner.for_each_row(
           piece, [&, first = group * shift.rows](index_t i, index_t offset, index_t number) {
             offsets[i] = offset;

@@ -1,5 +1,5 @@
 // The packers: rearrange fetched rows into the order that the micro-kernel reads.
-// They see only words, so they are compiled once for all element types.
+// They see only dwords, so they are compiled once for all element types.
 #pragma once
 
 #include <bit>
@@ -9,23 +9,23 @@
 
 namespace lowprec::detail::cpu {
 
-// A block of B: panels of `panel_lines` lines, each holding one row of words per step.
+// A block of B: panels of `nr` lines, each holding one row of dwords per step.
 struct packed_panels {
-  word* words;
-  index_t panel_lines;
-  index_t panel_words;
+  dword* dwords;
+  index_t nr;
+  index_t panel_dwords;
   float* scales = nullptr;             // of lines that hold integers
   energy_profile* profiles = nullptr;  // of such panels
 
-  word* at(index_t line, index_t step) const {
-    return words + line / panel_lines * panel_words + step * panel_lines + line % panel_lines;
+  dword* at(index_t line, index_t step) const {
+    return dwords + line / nr * panel_dwords + step * nr + line % nr;
   }
 };
 
-// Reads a square of words with `load(row)` and writes its transpose. Each round of zips rotates the
-// bits of a word's position by one place.
+// Reads a square of dwords with `load(row)` and writes its transpose. Each round of zips rotates
+// the bits of a dword's position by one place.
 template <class Isa, class Load>
-LOWPREC_INLINE inline void store_transposed(const Load& load, word* target, index_t stride) {
+LOWPREC_INLINE inline void store_transposed(const Load& load, dword* target, index_t stride) {
   constexpr int size = Isa::width;
   constexpr int rounds = std::countr_zero(unsigned{size});
   typename Isa::u32 rows[2][size];
@@ -38,71 +38,67 @@ LOWPREC_INLINE inline void store_transposed(const Load& load, word* target, inde
     });
   });
   unroll<size>([&](int i) LOWPREC_INLINE {
-    Isa::template store<word>(target + i * stride, rows[rounds % 2][i], size);
+    Isa::template store<dword>(target + i * stride, rows[rounds % 2][i], size);
   });
 }
 
-// `PerWord` elements, neighbours in the sum, make a word.
-template <class Isa, int PerWord>
+// `Kr` elements, neighbours in the sum, make a dword.
+template <class Isa, int Kr>
 class packer {
  public:
-  static constexpr index_t most_steps = most_words;
-
   // Packs a block of B.
-  static void pack_panels(const operand& b, index_t group, range lines, range depth,
-                          staging_area& staging, const packed_panels& target) {
+  static void pack_b(const operand& b, index_t group, range lines, range depth,
+                     staging_area& staging, const packed_panels& target) {
     fetched_rows fetched;
     if (b.rows_are_lines) {
       for (index_t line = lines.begin; line < lines.end; line += width) {
-        b.fetch(group, lines.piece(line, width), depth, {width * PerWord, PerWord, false, true},
-                staging, fetched);
-        transpose_lines(fetched, target.at(line - lines.begin, 0), target.panel_lines);
+        b.fetch(group, lines.piece(line, width), depth, {width * Kr, Kr, false, true}, staging,
+                fetched);
+        transpose_lines(fetched, target.at(line - lines.begin, 0), target.nr);
       }
       return;
     }
-    if (PerWord == 1 && !b.is_decoded() && b.shape->has_contiguous_rows())
+    if (Kr == 1 && !b.is_decoded() && b.shape->has_contiguous_rows())
       return widen_steps(b, group, lines, depth, target);
-    for (index_t step = 0; step * PerWord < depth.size(); step += fetched_steps) {
+    for (index_t step = 0; step * Kr < depth.size(); step += fetched_steps) {
       const index_t steps = fetch_steps(b, group, lines, depth, step, staging, fetched);
-      copy_steps(fetched, steps, {target.at(0, step), target.panel_lines, target.panel_words});
+      copy_steps(fetched, steps, {target.at(0, step), target.nr, target.panel_dwords});
     }
   }
 
-  // Brings a strip of A within reach, as rows. Those that must be copied go to `room`.
-  static void load_strip(const operand& a, index_t group, range lines, range depth,
-                         staging_area& staging, staging_area& room, fetched_rows& strip) {
-    if (a.rows_are_lines)
-      return a.fetch(group, lines, depth, {PerWord, PerWord, true, true}, room, strip);
+  // Brings a panel of A within reach, as rows. Those that must be copied go to `room`.
+  static void pack_a(const operand& a, index_t group, range lines, range depth,
+                     staging_area& staging, staging_area& room, fetched_rows& a_panel) {
+    if (a.rows_are_lines) return a.fetch(group, lines, depth, {Kr, Kr, true, true}, room, a_panel);
 
-    const index_t stride =
-        padded_row_bytes(round_up(depth.size(), width * PerWord) * element_bytes);
-    for (index_t step = 0; step * PerWord < depth.size(); step += fetched_steps) {
-      const index_t steps = fetch_steps(a, group, lines, depth, step, staging, strip);
-      transpose_steps(strip, steps, reinterpret_cast<word*>(room.bytes) + step,
-                      stride / word_bytes);
+    const index_t stride = padded_row_bytes(round_up(depth.size(), width * Kr) * element_bytes);
+    for (index_t step = 0; step * Kr < depth.size(); step += fetched_steps) {
+      const index_t steps = fetch_steps(a, group, lines, depth, step, staging, a_panel);
+      transpose_steps(a_panel, steps, reinterpret_cast<dword*>(room.bytes) + step,
+                      stride / dword_bytes);
     }
-    for (index_t i = 0; i < strip_rows; ++i)
-      strip.rows[i] = room.bytes + smaller(i, lines.size() - 1) * stride;
-    strip.segments[0] = {0, round_up(depth.size(), PerWord), 0};
-    strip.segment_count = 1;
+    for (index_t i = 0; i < a_panel_rows; ++i)
+      a_panel.rows[i] = room.bytes + smaller(i, lines.size() - 1) * stride;
+    a_panel.segments[0] = {0, round_up(depth.size(), Kr), 0};
+    a_panel.segment_count = 1;
   }
 
  private:
   using bits = typename Isa::u32;
   static constexpr index_t width = Isa::width;
-  static constexpr index_t element_bytes = word_bytes / PerWord;
-  static constexpr index_t fetched_steps = strip_rows / PerWord / width * width;
+  static constexpr index_t element_bytes = dword_bytes / Kr;
+  static constexpr index_t fetched_steps = a_panel_rows / Kr / width * width;
 
   // A plain matrix of steps needs no rearranging, so it is widened straight into the panels. They
   // have no room for what a decoder writes past the end of a row.
   static void widen_steps(const operand& b, index_t group, range lines, range depth,
                           const packed_panels& target) {
-    for (index_t k = depth.begin; k < depth.end; k += strip_rows) {
-      word* first = target.at(0, k - depth.begin);
-      for (index_t line = lines.begin; line < lines.end; line += target.panel_lines) {
-        b.copy_block(group, depth.piece(k, strip_rows), lines.piece(line, target.panel_lines),
-                     false, reinterpret_cast<std::byte*>(first), target.panel_lines * word_bytes);
-        first += target.panel_words;
+    for (index_t k = depth.begin; k < depth.end; k += a_panel_rows) {
+      dword* first = target.at(0, k - depth.begin);
+      for (index_t line = lines.begin; line < lines.end; line += target.nr) {
+        b.copy_block(group, depth.piece(k, a_panel_rows), lines.piece(line, target.nr), false,
+                     reinterpret_cast<std::byte*>(first), target.nr * dword_bytes);
+        first += target.panel_dwords;
       }
     }
   }
@@ -110,35 +106,35 @@ class packer {
   // Fetches the rows that make the next steps, and returns how many steps they are.
   static index_t fetch_steps(const operand& source, index_t group, range lines, range depth,
                              index_t step, staging_area& staging, fetched_rows& fetched) {
-    const range rows = depth.piece(depth.begin + step * PerWord, fetched_steps * PerWord);
-    const bool ends_in_half_a_word = rows.size() % PerWord != 0;
-    if (ends_in_half_a_word) {
+    const range rows = depth.piece(depth.begin + step * Kr, fetched_steps * Kr);
+    const bool ends_in_half_a_dword = rows.size() % Kr != 0;
+    if (ends_in_half_a_dword) {
       const index_t stride = padded_row_bytes(lines.size() * element_bytes);
       std::memset(staging.bytes + rows.size() * stride, 0, static_cast<std::size_t>(stride));
       source.copy_block(group, rows, lines, true, staging.bytes, stride);
-      for (index_t i = 0; i < strip_rows; ++i)
+      for (index_t i = 0; i < a_panel_rows; ++i)
         fetched.rows[i] = staging.bytes + smaller(i, rows.size()) * stride;
       fetched.segments[0] = {0, lines.size(), 0};
       fetched.segment_count = 1;
     } else {
       source.fetch(group, rows, lines, {width, 1, false}, staging, fetched);
     }
-    return ceil_div(rows.size(), PerWord);
+    return ceil_div(rows.size(), Kr);
   }
 
-  // The words of one line, for `count` elements.
+  // The dwords of one line, for `count` elements.
   LOWPREC_INLINE static bits load_line(const std::byte* source, int count) {
-    if constexpr (PerWord == 1) {
-      return Isa::template load<word>(source, count);
+    if constexpr (Kr == 1) {
+      return Isa::template load<dword>(source, count);
     } else {
       return Isa::load_pairs(source, count);
     }
   }
 
-  // The words of one step, for `count` lines.
+  // The dwords of one step, for `count` lines.
   LOWPREC_INLINE static bits load_step(const std::byte* const* rows, index_t offset, int count) {
-    if constexpr (PerWord == 1) {
-      return Isa::template load<word>(rows[0] + offset, count);
+    if constexpr (Kr == 1) {
+      return Isa::template load<dword>(rows[0] + offset, count);
     } else {
       return Isa::template load<std::uint16_t>(rows[0] + offset, count) |
              lane::to_bits(
@@ -157,10 +153,9 @@ class packer {
     }
   }
 
-  static void transpose_lines(const fetched_rows& fetched, word* target, index_t stride) {
+  static void transpose_lines(const fetched_rows& fetched, dword* target, index_t stride) {
     Isa::run([&]() LOWPREC_INLINE {
-      for_each_square<PerWord>(fetched, [&](index_t step, index_t offset,
-                                            int count) LOWPREC_INLINE {
+      for_each_square<Kr>(fetched, [&](index_t step, index_t offset, int count) LOWPREC_INLINE {
         store_transposed<Isa>(
             [&](int line) LOWPREC_INLINE { return load_line(fetched.rows[line] + offset, count); },
             target + step * stride, stride);
@@ -168,14 +163,14 @@ class packer {
     });
   }
 
-  static void transpose_steps(const fetched_rows& fetched, index_t steps, word* target,
+  static void transpose_steps(const fetched_rows& fetched, index_t steps, dword* target,
                               index_t stride) {
     Isa::run([&]() LOWPREC_INLINE {
       for_each_square<1>(fetched, [&](index_t line, index_t offset, int count) LOWPREC_INLINE {
         for (index_t first = 0; first < steps; first += width) {
           store_transposed<Isa>(
               [&](int step) LOWPREC_INLINE {
-                return load_step(fetched.rows + (first + step) * PerWord, offset, count);
+                return load_step(fetched.rows + (first + step) * Kr, offset, count);
               },
               target + line * stride + first, stride);
         }
@@ -188,10 +183,10 @@ class packer {
     Isa::run([&]() LOWPREC_INLINE {
       const packed_panels target = panels;
       for_each_square<1>(fetched, [&](index_t line, index_t offset, int count) LOWPREC_INLINE {
-        word* const first = target.at(line, 0);
+        dword* const first = target.at(line, 0);
         for (index_t step = 0; step < steps; ++step) {
-          const bits words = load_step(fetched.rows + step * PerWord, offset, count);
-          Isa::template store<word>(first + step * target.panel_lines, words, width);
+          const bits dwords = load_step(fetched.rows + step * Kr, offset, count);
+          Isa::template store<dword>(first + step * target.nr, dwords, width);
         }
       });
     });

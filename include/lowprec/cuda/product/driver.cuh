@@ -25,12 +25,12 @@ void launch_product(context& on, const A& a, const B& b, const Output& c) {
   const index_t depth_tiles = ceil_div(a.depth(), tile_depth<Packed>);
 
   // A small output cannot fill the device, so its sum is split until there are blocks enough.
-  constexpr index_t least_tiles_per_split = 4;
+  constexpr index_t min_tiles_per_split = 4;
   partial_sums partials{nullptr, 1, groups, a.lines(), round_up(b.lines(), thread_lanes::width)};
   const index_t room =
       static_cast<index_t>(on.workspace_bytes() / sizeof(float)) / partials.split_size();
   const index_t splits =
-      smaller(smaller(2 * on.multiprocessors() / tiles, depth_tiles / least_tiles_per_split), room);
+      smaller(smaller(2 * on.multiprocessors() / tiles, depth_tiles / min_tiles_per_split), room);
   const index_t tiles_per_split = ceil_div(depth_tiles, larger(splits, 1));
 
   const auto multiply = [&] {
@@ -78,7 +78,7 @@ void compute(context& on, const A& a, AByLine a_by_line, const B& b, BByLine b_b
                           ceil_div(any_b.lines(), large_tile);
     if (any_a.in_chunks && any_b.in_chunks && larger(a.span(), b.span()) < folded_axis::most &&
         smaller(any_a.lines(), any_b.lines()) > small_tile && 2 * tiles >= on.multiprocessors() &&
-        product_shared_bytes(large_tile) <= on.most_shared_bytes()) {
+        product_shared_bytes(large_tile) <= on.max_shared_bytes()) {
       return with_constant(a_by_line, [&]<class FixedA>(FixedA) {
         with_constant(b_by_line, [&]<class FixedB>(FixedB) {
           launch_product<large_tile, packed>(

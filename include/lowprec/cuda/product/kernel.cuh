@@ -42,8 +42,8 @@ constexpr int product_shared_bytes(int size) { return pipeline_stages * 2 * size
 
 template <int Size, class Packed, class A, class B, class Output>
 struct product_kernel {
-  static constexpr int most_threads = product_threads;
-  static constexpr int least_resident_blocks = 2;  // so that one's store overlaps another's sums
+  static constexpr int max_threads = product_threads;
+  static constexpr int min_resident_blocks = 2;  // so that one's store overlaps another's sums
 
   A a;
   B b;

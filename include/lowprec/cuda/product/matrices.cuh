@@ -127,8 +127,7 @@ using data_of = std::remove_cvref_t<decltype(std::declval<const View&>().data())
 template <class Data, class Axis>
 struct matrix {
   static constexpr bool is_decoded = is_decoder<Data>;
-  using value_type =
-      std::conditional_t<is_decoded, bfloat16, std::remove_const_t<std::remove_pointer_t<Data>>>;
+  using value_type = decoded_type<std::remove_const_t<std::remove_pointer_t<Data>>>;
 
   Data data;
   Axis rows;

@@ -38,10 +38,10 @@ class input_file {
     std::uint64_t length = 0;
     if (size < sizeof length) fail(where_, "the file has only ", size, " bytes");
     read(0, &length, sizeof length);
-    if (length > most_header_bytes) {
+    if (length > max_header_bytes) {
       fail(where_,
            "this is no safetensors file, or a compressed one, or its header passes the limit of ",
-           most_header_bytes, " bytes");
+           max_header_bytes, " bytes");
     }
     if (length > size - sizeof length) fail(where_, "the file is truncated within its header");
     std::string text(length, ' ');
@@ -120,12 +120,12 @@ class replacement_file {
   // So that a link stays a link, also one whose target does not exist yet.
   std::filesystem::path behind_links(const std::filesystem::path& path) const {
     namespace fs = std::filesystem;
-    constexpr int most_links = 40;  // as in Linux
+    constexpr int max_links = 40;  // as in Linux
     std::error_code failure;
     std::error_code ignored;
     fs::path target = fs::absolute(path, failure);
     for (int links = 0; !failure && fs::is_symlink(target, ignored); ++links) {
-      if (links == most_links) fail(where_, std::generic_category().message(ELOOP));
+      if (links == max_links) fail(where_, std::generic_category().message(ELOOP));
       target = target.parent_path() / fs::read_symlink(target, failure);
     }
     if (failure) fail(where_, failure.message());

@@ -16,8 +16,8 @@
 namespace lowprec::detail::safetensors {
 
 // The limit of the format's own implementation.
-inline constexpr std::uint64_t most_header_bytes = 100'000'000;
-inline constexpr std::size_t most_axes = 64;
+inline constexpr std::uint64_t max_header_bytes = 100'000'000;
+inline constexpr std::size_t max_axes = 64;
 inline constexpr const char* metadata_key = "__metadata__";
 
 struct tensor_record {
@@ -76,7 +76,7 @@ class header_reader final : public nlohmann::json::json_sax_t {
   bool number_unsigned(std::uint64_t value) override {
     if (depth_ != 3 || !is_known_field()) return other("a number");
     std::vector<index_t>& list = field_ == "shape" ? tensor_->shape : tensor_->offsets;
-    if (list.size() == most_axes)
+    if (list.size() == max_axes)
       return refuse("gives '" + name_ + "' more than 64 axes or offsets");
     list.push_back(static_cast<index_t>(value));
     return value <= std::uint64_t{largest_span} || misplaced("a number above 2^60");
@@ -171,8 +171,8 @@ inline std::string header_text(const std::string& where, const header& contents)
   if (text != all.dump(-1, ' ', false, json::error_handler_t::ignore))
     fail(where, "a name is not valid UTF-8");
   text.resize((text.size() + 7) / 8 * 8, ' ');
-  if (text.size() > most_header_bytes)
-    fail(where, "the header would pass the limit of ", most_header_bytes, " bytes");
+  if (text.size() > max_header_bytes)
+    fail(where, "the header would pass the limit of ", max_header_bytes, " bytes");
   return text;
 }
 

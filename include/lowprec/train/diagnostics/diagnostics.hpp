@@ -16,7 +16,7 @@
 #include "lowprec/train/diagnostics/findings.hpp"
 #include "lowprec/train/diagnostics/kernels.hpp"
 #include "lowprec/train/diagnostics/stored.hpp"
-#include "lowprec/train/optimizer.hpp"
+#include "lowprec/train/optimizer/optimizer.hpp"
 
 namespace lowprec {
 
@@ -46,10 +46,10 @@ class recorder {
     }
   }
 
-  // Between the verdict and the update.
-  template <class Stepper>
-  void record_step(Stepper& step) {
-    const verdict decided = fetch(step.exec, step.latest());
+  // Between the decision and the update.
+  template <class Core>
+  void record_step(Core& step) {
+    const step_decision decided = fetch(step.exec, step.latest());
     // Precision is not to blame for a wrong setting, and the step's report names it.
     if (!decided.applied() && decided.culprit >= bad_rate) return;
     if (is_measuring() || !decided.applied()) measure_tensors(step);
@@ -97,34 +97,39 @@ class recorder {
     return true;
   }
 
-  template <class Stepper>
-  void measure_tensors(Stepper& step) {
+  template <class Core>
+  void measure_tensors(Core& step) {
     for (const tensor_record& each : step.tensors) {
-      step.with_set_of(each, [&]<class Set>(const Set& set) {
+      step.visit_types(each, [&]<class Types>(Types) {
         const auto measure_as = [&]<class T>(array_role role, const T* values, index_t size) {
           measure(step.exec, place_of<T>(each.name, role), values, size);
         };
-        measure_as(array_role::weights, set.weights_of(each), each.size);
-        measure_as(array_role::gradient, set.gradients_of(each), each.takes_part ? each.size : 0);
+        measure_as(array_role::weights, static_cast<const typename Types::weight*>(each.weights),
+                   each.size);
+        measure_as(array_role::gradient,
+                   static_cast<const typename Types::gradient*>(each.gradient),
+                   each.is_active ? each.size : 0);
         of(each, array_role::weights).is_updated_directly =
-            std::same_as<typename Set::update, direct_update> &&
-            sizeof *set.weights_of(each) < sizeof(float);
+            std::same_as<typename Types::storage::update, direct_update> &&
+            sizeof(typename Types::weight) < sizeof(float);
       });
     }
   }
 
-  template <class Stepper>
-  void measure_updates(Stepper& step) {
+  template <class Core>
+  void measure_updates(Core& step) {
     std::vector<std::pair<double, double>> sums(step.tensors.size());  // intended, and lost
-    step.for_each_job([&](const auto& set, const auto& job, tensor_run tensors) {
-      auto pass = set.pass(job, tensors);
-      buffer<update_tally, decltype(step.exec)> tallies(pass.work.count, step.exec);
-      launch(step.exec, pass.work.count, pass.work.mean_size,
-             rehearsal_kernel<decltype(pass)>{pass, tallies.data()});
-      for (const update_tally& each : on_host(tallies, tallies.size())) {
-        sums[each.tensor].first += double{each.intended};
-        sums[each.tensor].second += double{each.lost};
-      }
+    step.for_each_update_run([&](tensor_run tensors, const tensor_record& first) {
+      step.visit_types(first, [&]<class Types>(Types) {
+        auto pass = step.template pass<typename Types::storage, typename Types::gradient>(tensors);
+        buffer<update_tally, decltype(step.exec)> tallies(pass.work.count, step.exec);
+        launch(step.exec, pass.work.count, pass.work.mean_size,
+               dry_run_kernel<decltype(pass)>{pass, tallies.data()});
+        for (const update_tally& each : on_host(tallies, tallies.size())) {
+          sums[each.tensor].first += double{each.intended};
+          sums[each.tensor].second += double{each.lost};
+        }
+      });
     });
     for (const tensor_record& each : step.tensors) {
       const auto [intended, lost] = sums[each.number];
@@ -134,8 +139,8 @@ class recorder {
 
   // An overflow spreads from its layer back to the first, so it began at the last tensor that has
   // it. If all of several have it, it came from the loss, and none is to blame.
-  template <class Stepper>
-  index_t blame(Stepper& step) {
+  template <class Core>
+  index_t blame(Core& step) {
     std::vector<bool> overflowed(step.tensors.size());
     for (const gradient_summary& each : on_host(step.summaries, step.summary_count)) {
       if (each.culprit != no_culprit) overflowed[each.culprit] = true;
@@ -144,7 +149,7 @@ class recorder {
     index_t spared = 0;
     for (const tensor_record& each : step.tensors) {
       if (overflowed[each.number]) last = &each;
-      if (!overflowed[each.number] && each.takes_part && each.size > 0) ++spared;
+      if (!overflowed[each.number] && each.is_active && each.size > 0) ++spared;
     }
     if (last == nullptr || (spared == 0 && std::ranges::count(overflowed, true) > 1)) return -1;
     return &of(*last, array_role::gradient) - run.arrays.data();
@@ -180,7 +185,7 @@ class diagnostics {
   /// Records each step from now on. Add tensors in the order of the forward pass.
   template <class P, class Rule, class Exec>
   void watch(optimizer<P, Rule, Exec>& watched) {
-    auto& step = detail::optimizer_access::stepper_of(watched);
+    auto& step = detail::optimizer_access::core_of(watched);
     if (self_->is_watching)
       detail::fail("diagnostics::watch", "each optimizer needs its own diagnostics");
     if (step.observe) detail::fail("diagnostics::watch", "the optimizer is already watched");
@@ -201,14 +206,30 @@ class diagnostics {
   }
 
   /// Observes "NAME.output" of layers in forward order, and then "NAME.input_gradient" backwards.
+  /// Of a module such as a `sequential`, it takes the layers that have parameters.
   template <class... Layers>
   void observe_layers(const Layers&... layers) {
     if (!self_->is_measuring()) return;
-    (observe(layers.executor(), layers.name() + ".output", layers.output()), ...);
-    const std::vector<std::function<void()>> backwards = {[&] {
-      observe(layers.executor(), layers.name() + ".input_gradient", layers.input_gradient());
-    }...};
-    std::for_each(backwards.rbegin(), backwards.rend(), [](const auto& look) { look(); });
+    std::vector<std::function<void()>> backwards;
+    const auto take = [&](const auto& layer) {
+      observe(layer.executor(), layer.name() + ".output", layer.output());
+      backwards.emplace_back([&] {
+        observe(layer.executor(), layer.name() + ".input_gradient", layer.input_gradient());
+      });
+    };
+    const auto take_all = [&](const auto& given) {
+      if constexpr (requires { given.output(); }) {
+        take(given);
+      } else {
+        given.for_each_layer([&](const auto& layer) {
+          if constexpr (requires { layer.output(), layer.has_parts(); }) {
+            if (layer.has_parts()) take(layer);
+          }
+        });
+      }
+    };
+    (take_all(layers), ...);
+    for (auto look = backwards.rbegin(); look != backwards.rend(); ++look) (*look)();
   }
 
   /// What went wrong, if anything, with causes before their effects.

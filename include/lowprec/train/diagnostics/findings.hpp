@@ -2,13 +2,13 @@
 #pragma once
 
 #include <algorithm>
-#include <charconv>
 #include <cmath>
 #include <string>
 #include <vector>
 
 #include "lowprec/core/error.hpp"
 #include "lowprec/train/diagnostics/record.hpp"
+#include "lowprec/train/diagnostics/svg.hpp"
 
 namespace lowprec {
 
@@ -21,12 +21,6 @@ struct finding {
 };
 
 namespace detail {
-
-// Unlike printf, it is the same in every locale.
-inline std::string number_text(double value, int digits = 3) {
-  char text[32];
-  return {text, std::to_chars(text, std::end(text), value, std::chars_format::general, digits).ptr};
-}
 
 inline std::string percent_text(double share) {
   if (share > 0 && share < 1e-4) return "<0.01%";
@@ -96,9 +90,8 @@ class examiner {
 
   template <class... Parts>
   void add(cause why, const array_statistics& subject, const Parts&... parts) {
-    std::string text = subject.name.empty() ? "" : subject.name + ": ";
-    (append_text(text, parts), ...);
-    found_.push_back({why, subject.name, text});
+    found_.push_back(
+        {why, subject.name, text_of(subject.name, subject.name.empty() ? "" : ": ", parts...)});
   }
 
   const char* underflow_advice(const array_statistics& each) const {

@@ -5,7 +5,7 @@
 #include <limits>
 
 #include "lowprec/train/diagnostics/record.hpp"
-#include "lowprec/train/update_job.hpp"
+#include "lowprec/train/optimizer/update.hpp"
 
 namespace lowprec::detail {
 
@@ -48,7 +48,7 @@ struct histogram_body {
 template <class T, class Exec>
 exponent_histogram histogram_of(const Exec& exec, const T* values, index_t size) {
   buffer<std::int64_t, Exec> totals(histogram_bin::count, exec);
-  map(exec, size, histogram_body<T>{values, totals.data()});
+  launch_ranges(exec, size, histogram_body<T>{values, totals.data()});
   std::int64_t counts[histogram_bin::count];
   totals.copy_to(counts, histogram_bin::count);
 
@@ -67,9 +67,9 @@ struct update_tally {
   std::uint32_t tensor = 0;
 };
 
-// Rehearses a pass, so that the real one is the same code with or without diagnostics.
+// Runs a pass without storing, so that the real one is the same code with or without diagnostics.
 template <class Pass>
-struct rehearsal_kernel {
+struct dry_run_kernel {
   Pass pass;
   update_tally* tallies;
 
@@ -85,10 +85,10 @@ struct rehearsal_kernel {
           const lanes size =
               lane::select(at.active(), lane::min(lane::abs(change), 0x1p100F), 0.0F);
           intended = intended + size;
-          lost = lost + lane::select(tensor.kept.loses(at, weight, change), size, 0.0F);
+          lost = lost + lane::select(tensor.storage.loses(at, weight, change), size, 0.0F);
         });
     const update_tally found{team_sum(team, intended), team_sum(team, lost),
-                             pass.job.gradients[pass.work.items[item].tensor].number};
+                             static_cast<std::uint32_t>(pass.work.items[item].tensor)};
     if (team.leads()) tallies[item] = found;
   }
 };

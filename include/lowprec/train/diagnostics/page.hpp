@@ -31,14 +31,9 @@ li { margin: .25em 0 } summary { cursor: pointer } .note { color: #57606a }
 th, td { padding: 3px 10px; text-align: right; border-bottom: 1px solid #eaedf0; white-space: nowrap }
 th:first-child, td:first-child { text-align: left; white-space: normal; min-width: 11em; padding-left: 0 }
 td svg { display: block } p svg { max-width: 100%; height: auto }
-text { font-size: 10px; fill: #57606a; text-anchor: middle } tspan { font-size: 8px }
-.tick { text-anchor: end } .title { font-size: 13px; fill: #1c2128; text-anchor: start }
+tspan { font-size: 8px }
 .normal { fill: #f1f5f9 } .subnormal { fill: #fdf0c4 } .outside { fill: #fbd9d0 }
-.values { fill: #0969b2 } .zeros { fill: #8c959f } .bad { fill: #c4320a } .skip { fill: #c4320a55 }
-.grid { stroke: #e4e8ec } .line { fill: none; stroke: #0969b2; stroke-width: 1.5 }
-</style>
-<h1>What precision costs</h1>
-)";
+.values { fill: #0969b2 } .zeros { fill: #8c959f } .bad { fill: #c4320a })";
 
 inline void write_findings(markup& out, const diagnostics& run) {
   constexpr std::size_t shown_of_a_cause = 3;
@@ -110,7 +105,8 @@ inline void write_arrays(markup& out, const diagnostics& run, array_role role, c
 /// The report on one or more runs, as a page that needs no other file.
 inline std::string html_report(std::span<const diagnostics> runs) {
   detail::markup out;
-  out(detail::page_head, "<h2>Findings</h2>\n");
+  out(detail::page_head, detail::chart_style,
+      "</style>\n<h1>What precision costs</h1>\n<h2>Findings</h2>\n");
   for (const diagnostics& run : runs) detail::write_findings(out, run);
   out("<p class='note'>Underflow and lost updates are weighed by magnitude, and averaged over the "
       "measured steps. In the histograms, yellow marks a format's subnormals and red what lies "

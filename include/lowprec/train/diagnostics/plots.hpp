@@ -15,32 +15,6 @@
 
 namespace lowprec::detail {
 
-// Writes literals as they are, and any other text so that it stays text.
-class markup {
- public:
-  template <class... Parts>
-  void operator()(const Parts&... parts) {
-    (add(parts), ...);
-  }
-
-  std::string text() && { return std::move(text_); }
-
- private:
-  void add(const char* tags) { text_ += tags; }
-  void add(double value) { text_ += number_text(std::round(10 * value) / 10, 7); }
-  void add(std::integral auto value) { text_ += std::to_string(value); }
-  void add(std::string_view foreign) {
-    for (const char letter : foreign) {
-      const auto code = static_cast<unsigned char>(letter);
-      const bool is_special =
-          code < ' ' || std::string_view("&<>\"'").find(letter) != std::string_view::npos;
-      is_special ? text_ += "&#" + std::to_string(code) + ";" : text_ += letter;
-    }
-  }
-
-  std::string text_;
-};
-
 // Zeros, the binades from `least` to `most`, and what is not finite, over the format's range.
 inline void draw_histogram(markup& out, const array_statistics& subject, int least, int most) {
   constexpr double left = 18;
@@ -95,10 +69,6 @@ template <class ValueOf>
 void draw_history(markup& out, const std::vector<period>& history,
                   const std::vector<array_statistics>& arrays, const char* title,
                   const ValueOf& value_of) {
-  constexpr double left = 64;
-  constexpr double width = 420;
-  constexpr double top = 26;
-  constexpr double height = 130;
   double steps = 0;
   double least = 1e9;
   double most = -1e9;
@@ -109,44 +79,32 @@ void draw_history(markup& out, const std::vector<period>& history,
     most = std::max(most, std::floor(std::log2(value_of(each))) + 1);
   }
   if (least > most || steps <= 0) return;
-  const auto x = [&](double step) { return left + width * step / steps; };
-  const auto y = [&](double exponent) { return top + height * (most - exponent) / (most - least); };
 
-  out("<svg viewBox='0 0 500 184' width='500' height='184' role='img' aria-label='", title, "'>",
-      "<text class='title' x='", left, "' y='14'>", title, "</text><text x='", left,
-      "' y='174'>0</text>", "<text x='", x(steps / 2), "' y='174'>steps</text><text x='", x(steps),
-      "' y='174'>", steps, "</text>");
+  line_chart chart(out, title, "steps", {0, least}, {steps, most}, 130);
+  for (const double step : {0.0, steps}) chart.x_tick(step, number_text(step, 15));
   const auto spacing = static_cast<int>(std::ceil((most - least) / 5));
-  for (auto exponent = static_cast<int>(least); exponent <= most; exponent += spacing) {
-    out("<path class='grid' d='M", left, " ", y(exponent), "h", width, "'/><text class='tick' x='",
-        left - 6, "' y='", y(exponent) + 3, "'>",
-        number_text(std::exp2(exponent), exponent > 0 && exponent < 20 ? 6 : 2), "</text>");
-  }
+  for (auto exponent = static_cast<int>(least); exponent <= most; exponent += spacing)
+    chart.y_tick(exponent, number_text(std::exp2(exponent), exponent > 0 && exponent < 20 ? 6 : 2));
 
-  double step = 0;
+  std::vector<line_chart::point> stretch;
+  double start = 0;
   for (const period& each : history) {
+    const double end = start + static_cast<double>(each.steps);
     if (each.skipped > 0) {
       const bool is_known = each.culprit >= 0 && each.culprit < std::ssize(arrays);
-      out("<rect class='skip' x='", x(step), "' y='", top, "' width='",
-          std::max(2.0, x(static_cast<double>(each.steps)) - left), "' height='", height,
-          "'><title>Skipped at step ", step + 1, ": ",
-          is_known ? std::string_view(arrays[static_cast<std::size_t>(each.culprit)].name)
-                   : "no one tensor",
-          "</title></rect>");
+      chart.band(
+          start, end,
+          text_of("Skipped at step ", static_cast<index_t>(start) + 1, ": ",
+                  is_known ? std::string_view(arrays[static_cast<std::size_t>(each.culprit)].name)
+                           : "no one tensor"));
     }
-    step += static_cast<double>(each.steps);
-  }
-
-  out("<path class='line' d='");
-  step = 0;
-  bool is_drawing = false;
-  for (const period& each : history) {
-    const double start = std::exchange(step, step + static_cast<double>(each.steps));
     if (value_of(each) > 0)
-      out(is_drawing ? "L" : "M", x(start), " ", y(std::log2(value_of(each))), "H", x(step));
-    is_drawing = value_of(each) > 0;
+      stretch.insert(stretch.end(),
+                     {{start, std::log2(value_of(each))}, {end, std::log2(value_of(each))}});
+    if (!stretch.empty() && (value_of(each) <= 0 || &each == &history.back()))
+      chart.line(std::exchange(stretch, {}));
+    start = end;
   }
-  out("'/></svg>");
 }
 
 }  // namespace lowprec::detail

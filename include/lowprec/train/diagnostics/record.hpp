@@ -126,7 +126,7 @@ inline double underflow_share(const exponent_histogram& step, const format_range
 }
 
 struct run_record {
-  static constexpr std::size_t most_periods = 1024;
+  static constexpr std::size_t max_periods = 1024;
 
   std::vector<array_statistics> arrays;
   std::vector<period> history;
@@ -146,11 +146,11 @@ struct run_record {
       history.back() = joined(history.back(), step);
       return;
     }
-    if (history.size() >= most_periods) {
-      for (std::size_t i = 0; i < most_periods / 2; ++i) {
+    if (history.size() >= max_periods) {
+      for (std::size_t i = 0; i < max_periods / 2; ++i) {
         history[i] = joined(history[2 * i], history[2 * i + 1]);
       }
-      history.resize(most_periods / 2);
+      history.resize(max_periods / 2);
     }
     history.push_back(step);
   }

@@ -98,9 +98,9 @@ namespace model {
 
 // What cudaLaunchKernel knows a kernel by. `bind` copies the arguments.
 struct function {
-  int most_threads;
+  int max_threads;
   std::function<void()> (*bind)(void** arguments);
-  mutable int most_shared_bytes = 48 << 10;
+  mutable int max_shared_bytes = 48 << 10;
 };
 
 // Runs `work` when the stream is next waited for.

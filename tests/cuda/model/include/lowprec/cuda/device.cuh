@@ -82,7 +82,7 @@ void mma(float (&c)[4], const std::uint32_t (&a)[4], std::uint32_t b0, std::uint
 template <class Kernel>
 const void* entry_point() {
   static_assert(std::is_trivially_copyable_v<Kernel> && sizeof(Kernel) <= 4096);
-  static model::function entry{Kernel::most_threads, [](void** arguments) -> std::function<void()> {
+  static model::function entry{Kernel::max_threads, [](void** arguments) -> std::function<void()> {
                                  return *static_cast<const Kernel*>(arguments[0]);
                                }};
   return &entry;

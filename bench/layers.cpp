@@ -1,0 +1,27 @@
+// A norm that is written as a user would write it, beside one of lowprec's own.
+#include <memory>
+
+#include "common/rms_norm.hpp"
+#include "suite.hpp"
+
+namespace bench {
+namespace {
+
+template <class Norm>
+void enter_norm(const std::string& contender) {
+  enter("norm of 1024 x 768, forward and backward", "lowprec " + contender, 0, [] {
+    const auto norm = std::make_shared<Norm>("norm", 768);
+    return trial{[norm, values = gaussian<lowprec::bfloat16>(1024 * 768)] {
+      norm->forward(lowprec::view(values, 1024, 768));
+      norm->backward(lowprec::view(values, 1024, 768));
+    }};
+  });
+}
+
+const entries norm_entries([] {
+  enter_norm<lowprec::nn::layer_norm<lowprec::mixed_bf16>>("layer_norm");
+  enter_norm<examples::rms_norm<lowprec::mixed_bf16>>("rms_norm");
+});
+
+}  // namespace
+}  // namespace bench

@@ -1,0 +1,88 @@
+// What lowprec::kernels has of the optimizer and the layers, in the way of ops.hpp.
+#pragma once
+
+#include "lowprec/compiled/ops.hpp"
+#include "lowprec/nn/avg_pool2d.hpp"
+#include "lowprec/nn/batch_norm.hpp"
+#include "lowprec/nn/cross_entropy.hpp"
+#include "lowprec/nn/dropout.hpp"
+#include "lowprec/nn/embedding.hpp"
+#include "lowprec/nn/frozen.hpp"
+#include "lowprec/nn/gelu.hpp"
+#include "lowprec/nn/layer_norm.hpp"
+#include "lowprec/nn/max_pool2d.hpp"
+#include "lowprec/nn/relu.hpp"
+#include "lowprec/nn/residual.hpp"
+#include "lowprec/train/diagnostics/kernels.hpp"
+#include "lowprec/train/optimizer/optimizer.hpp"
+#include "lowprec/train/ranks/replica_check.hpp"
+
+// NOLINTBEGIN(bugprone-macro-parentheses): the arguments are keywords and types
+// clang-format off
+#define LOWPREC_DETAIL_UPDATE(declare, Rule, Update, T, State) \
+  LOWPREC_DETAIL_KERNEL(declare, update_kernel<elementwise_pass<update_job<weight_storage<Update, T>, T, Rule>, State, Rule>>)
+
+#define LOWPREC_DETAIL_RULE(declare, Rule) \
+  LOWPREC_DETAIL_UPDATE(declare, Rule, direct_update, float, float) \
+  LOWPREC_DETAIL_UPDATE(declare, Rule, master_copy, half, float) \
+  LOWPREC_DETAIL_UPDATE(declare, Rule, master_copy, bfloat16, float) \
+  LOWPREC_DETAIL_UPDATE(declare, Rule, stochastic_update, bfloat16, bfloat16) \
+  LOWPREC_DETAIL_KERNEL(declare, decision_kernel<Rule, no_scaler>) \
+  LOWPREC_DETAIL_KERNEL(declare, decision_kernel<Rule, dynamic_scaler>)
+
+#define LOWPREC_DETAIL_UPDATES(declare) \
+  LOWPREC_DETAIL_RULE(declare, sgd) \
+  LOWPREC_DETAIL_RULE(declare, adam) \
+  LOWPREC_DETAIL_RULE(declare, adamw)
+
+#define LOWPREC_DETAIL_GRADIENTS_OF(declare, T) \
+  LOWPREC_DETAIL_KERNEL(declare, norm_kernel<T>) \
+  LOWPREC_DETAIL_KERNEL(declare, accumulate_kernel<T, T>) \
+  LOWPREC_DETAIL_KERNEL(declare, weights_fingerprint_kernel<T>) \
+  LOWPREC_DETAIL_KERNEL(declare, map_kernel<histogram_body<T>>)
+
+#define LOWPREC_DETAIL_OPTIMIZER(declare) \
+  declare class optimizer_core<parallel>; \
+  LOWPREC_DETAIL_GRADIENTS_OF(declare, float) \
+  LOWPREC_DETAIL_GRADIENTS_OF(declare, half) \
+  LOWPREC_DETAIL_GRADIENTS_OF(declare, bfloat16) \
+  LOWPREC_DETAIL_KERNEL(declare, map_kernel<weight_transfer_body<weight_storage<master_copy, half>>>) \
+  LOWPREC_DETAIL_KERNEL(declare, map_kernel<weight_transfer_body<weight_storage<master_copy, bfloat16>>>)
+
+#define LOWPREC_DETAIL_LAYERS_OF(declare, T) \
+  declare class layer_state<T, parallel>; \
+  LOWPREC_DETAIL_KERNEL(declare, map_kernel<copy_body<T>>) \
+  LOWPREC_DETAIL_KERNEL(declare, map_kernel<measure_body<T>>) \
+  LOWPREC_DETAIL_KERNEL(declare, map_kernel<relu_body<T>>) \
+  LOWPREC_DETAIL_KERNEL(declare, map_kernel<relu_backward_body<T>>) \
+  LOWPREC_DETAIL_KERNEL(declare, map_kernel<gelu_body<T>>) \
+  LOWPREC_DETAIL_KERNEL(declare, map_kernel<gelu_backward_body<T>>) \
+  LOWPREC_DETAIL_KERNEL(declare, map_kernel<dropout_body<T>>) \
+  LOWPREC_DETAIL_KERNEL(declare, map_kernel<residual_body<T>>) \
+  LOWPREC_DETAIL_KERNEL(declare, max_pool_kernel<T>) \
+  LOWPREC_DETAIL_KERNEL(declare, max_pool_backward_kernel<T>) \
+  LOWPREC_DETAIL_KERNEL(declare, layer_norm_kernel<T>) \
+  LOWPREC_DETAIL_KERNEL(declare, layer_norm_backward_kernel<T>) \
+  LOWPREC_DETAIL_KERNEL(declare, band_sums_kernel<layer_norm_parameter_sums<T>>) \
+  LOWPREC_DETAIL_KERNEL(declare, column_totals_kernel<layer_norm_parameter_sums<T>>) \
+  LOWPREC_DETAIL_KERNEL(declare, softmax_kernel<float, T>) \
+  LOWPREC_DETAIL_KERNEL(declare, softmax_backward_kernel<float, T>) \
+  LOWPREC_DETAIL_KERNEL(declare, softmax_gradient_kernel<T>)
+
+#define LOWPREC_DETAIL_LAYERS(declare) \
+  LOWPREC_DETAIL_LAYERS_OF(declare, float) \
+  LOWPREC_DETAIL_LAYERS_OF(declare, half) \
+  LOWPREC_DETAIL_LAYERS_OF(declare, bfloat16) \
+  LOWPREC_DETAIL_KERNEL(declare, map_kernel<recipe_body<bfloat16, float8_e4m3fn, nearest_even>>) \
+  LOWPREC_DETAIL_KERNEL(declare, map_kernel<recipe_body<bfloat16, float8_e5m2, nearest_even>>)
+
+// clang-format on
+// NOLINTEND(bugprone-macro-parentheses)
+
+#if defined(LOWPREC_KERNELS)
+namespace lowprec::detail {
+LOWPREC_DETAIL_UPDATES(extern template)
+LOWPREC_DETAIL_OPTIMIZER(extern template)
+LOWPREC_DETAIL_LAYERS(extern template)
+}  // namespace lowprec::detail
+#endif

@@ -1,0 +1,61 @@
+// Tells users how a CPU would compute a product, without computing it.
+#pragma once
+
+#include "lowprec/cpu/conv.hpp"
+#include "lowprec/cpu/gemm.hpp"
+
+namespace lowprec {
+
+namespace detail::cpu {
+
+template <class Exec, class Problem>
+product_plan plan_on(const Exec& exec, const Problem& problem, bool is_empty) {
+  if (is_empty) return {};
+  return planner(active_table<native_dispatch>(), thread_pool(exec).size()).plan(problem);
+}
+
+}  // namespace detail::cpu
+
+/// Each takes the operands and the output of the operation that it is named for, and reads no
+/// element.
+template <class Matmul = as_stored, host_executor Exec, detail::operand_of_rank<2> A,
+          detail::operand_of_rank<2> B, class C>
+product_plan gemm_plan(const Exec& exec, const A& left, const B& right, const array_view<C, 2>& c) {
+  const auto a = detail::readable(left);
+  const auto b = detail::readable(right);
+  detail::check_depths(a, b);
+  detail::check_shape("gemm", "c", c, {a.extent(0), b.extent(1)});
+  return detail::cpu::plan_on(exec, detail::cpu::gemm_problem_of<Matmul>(a, b, 1), c.size() == 0);
+}
+
+template <class Matmul = as_stored, host_executor Exec, class X, class W, class Y>
+product_plan conv2d_plan(const Exec& exec, const array_view<X, 4>& x, const array_view<W, 4>& w,
+                         const array_view<Y, 4>& y, const conv2d_options& options = {}) {
+  using namespace detail::cpu;
+  const auto geometry = detail::checked_geometry("conv2d", x, w, "y", y, options);
+  return plan_on(exec, conv_problem_of<conv_pass::forward, Matmul>(geometry, x, w, y),
+                 y.size() == 0);
+}
+
+template <class Matmul = as_stored, host_executor Exec, class Y, class W, class X>
+product_plan conv2d_backward_data_plan(const Exec& exec, const array_view<Y, 4>& dy,
+                                       const array_view<W, 4>& w, const array_view<X, 4>& dx,
+                                       const conv2d_options& options = {}) {
+  using namespace detail::cpu;
+  const auto geometry = detail::checked_geometry("conv2d_backward_data", dx, w, "dy", dy, options);
+  return plan_on(exec, conv_problem_of<conv_pass::backward_data, Matmul>(geometry, dy, w, dx),
+                 dx.size() == 0);
+}
+
+template <class Matmul = as_stored, host_executor Exec, class X, class Y, class W>
+product_plan conv2d_backward_weights_plan(const Exec& exec, const array_view<X, 4>& x,
+                                          const array_view<Y, 4>& dy, const array_view<W, 4>& dw,
+                                          const conv2d_options& options = {}) {
+  using namespace detail::cpu;
+  const auto geometry =
+      detail::checked_geometry("conv2d_backward_weights", x, dw, "dy", dy, options);
+  return plan_on(exec, conv_problem_of<conv_pass::backward_weights, Matmul>(geometry, x, dy, dw),
+                 dw.size() == 0);
+}
+
+}  // namespace lowprec

@@ -1,0 +1,133 @@
+// Where the kernels leave their registers: in a block of sums, or in the output itself.
+#pragma once
+
+#include <concepts>
+#include <utility>
+
+#include "lowprec/cpu/product/operand.hpp"
+#include "lowprec/cpu/unroll.hpp"
+
+namespace lowprec::detail::cpu {
+
+// What a unit sums in: floats, or integers that stand for themselves times two scales.
+template <class Unit>
+using accumulator =
+    decltype(Unit::dot(std::declval<typename Unit::u32>(), std::declval<typename Unit::u32>(), {}));
+
+template <class Unit>
+LOWPREC_INLINE inline accumulator<Unit> zero_accumulator() {
+  return std::conditional_t<std::same_as<accumulator<Unit>, typename Unit::f32>, float, dword>{0};
+}
+
+// The types that a unit's kernels store themselves, because it takes few instructions.
+template <class Unit, class T>
+concept stores_directly = std::same_as<T, float> ||
+    (std::same_as<T, bfloat16>&& requires { &Unit::store_bfloat16_pair; });
+
+// A panel of A of an output that is `alpha * sum + bias`, rounded to nearest. With a short sum,
+// going through memory to the epilogue would take as long as the multiplications.
+struct direct_rows {
+  std::byte* rows[a_panel_rows];
+  bool holds_floats;  // or else bfloat16
+  float alpha;
+  const float* bias;
+};
+
+struct accumulator_target {
+  float* first;
+  index_t stride;
+  bool adds;                            // to what is there
+  range lines;                          // within the task
+  const direct_rows* output = nullptr;  // if the sums are complete, and it can take them
+  const float* row_scales = nullptr;
+  const float* line_scales = nullptr;
+
+  // The same for some of its lines.
+  accumulator_target part(index_t line, index_t count) const {
+    accumulator_target some = *this;
+    some.first += line - lines.begin;
+    some.lines = lines.piece(line, count);
+    return some;
+  }
+
+  // Takes a tile, of which `rows` exist.
+  template <class Unit, class Sum, int Rows, int Vectors>
+  LOWPREC_INLINE void put(const Sum (&sums)[Rows][Vectors], index_t first_row, index_t rows) const {
+    typename Unit::f32 totals[Rows][Vectors];
+    const auto add_up = [&](bool with_earlier) LOWPREC_INLINE {
+      unroll<Rows>([&](int i) LOWPREC_INLINE {
+        unroll<Vectors>([&](int j) LOWPREC_INLINE {
+          totals[i][j] = total<Unit>(sums[i][j], first_row + smaller(i, rows - 1),
+                                     index_t{j} * Unit::width, with_earlier);
+        });
+      });
+    };
+    adds ? add_up(true) : add_up(false);
+
+    const auto each_row = [&](const auto& f) LOWPREC_INLINE {
+      unroll<Rows>([&](int i) LOWPREC_INLINE {
+        if (i == 0 || i < rows) f(totals[i], first_row + i);
+      });
+    };
+    if (output == nullptr) {
+      return each_row([&](const auto& values, index_t row)
+                          LOWPREC_INLINE { keep<Unit>(values, row); });
+    }
+    const typename Unit::f32 alpha = output->alpha;
+    const float* const bias = output->bias + lines.begin;
+    const auto finish_as = [&]<class T>(T /*type*/) LOWPREC_INLINE {
+      each_row([&](const auto& values, index_t row) LOWPREC_INLINE {
+        finish<Unit>(values, alpha, bias, reinterpret_cast<T*>(output->rows[row]) + lines.begin);
+      });
+    };
+    if constexpr (stores_directly<Unit, bfloat16>) {
+      if (!output->holds_floats) return finish_as(bfloat16{});
+    }
+    finish_as(float{});
+  }
+
+ private:
+  template <class Unit, class Sum>
+  LOWPREC_INLINE typename Unit::f32 total(const Sum& sum, index_t row, index_t line,
+                                          bool with_earlier) const {
+    const float* const earlier = first + row * stride + line;
+    if constexpr (std::same_as<Sum, typename Unit::f32>) {
+      return with_earlier ? sum + load_lanes<Unit>(earlier) : sum;
+    } else {
+      const auto scaled = lane::to_float(sum) * row_scales[row];
+      const auto of_lines = load_lanes<Unit>(line_scales + lines.begin + line);
+      return with_earlier ? lane::mul_add(scaled, of_lines, load_lanes<Unit>(earlier))
+                          : scaled * of_lines;
+    }
+  }
+
+  template <class Unit, int Vectors>
+  LOWPREC_INLINE void keep(const typename Unit::f32 (&values)[Vectors], index_t row) const {
+    unroll<Vectors>([&](int j) LOWPREC_INLINE {
+      store_lanes<Unit>(first + row * stride + j * Unit::width, values[j]);
+    });
+  }
+
+  template <class Unit, int Vectors, class T>
+  LOWPREC_INLINE void finish(const typename Unit::f32 (&values)[Vectors],
+                             const typename Unit::f32& alpha, const float* bias, T* target) const {
+    constexpr int width = Unit::width;
+    constexpr int together = std::same_as<T, float> ? 1 : 2;
+    const auto result = [&](int j) LOWPREC_INLINE {
+      return lane::mul_add(values[j], alpha, load_lanes<Unit>(bias + j * width));
+    };
+    unroll<(Vectors + together - 1) / together>([&](int i) LOWPREC_INLINE {
+      const int j = i * together;
+      const int count =
+          j + together < Vectors ? together * width : static_cast<int>(lines.size()) - j * width;
+      if constexpr (together == 1) {
+        store_lanes<Unit>(target + j * width, result(j), count);
+      } else {
+        Unit::store_bfloat16_pair(target + j * width, result(j),
+                                  result(j + 1 < Vectors ? j + 1 : j), count);
+      }
+    });
+  }
+};
+
+}  // namespace lowprec::detail::cpu

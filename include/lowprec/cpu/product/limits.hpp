@@ -1,0 +1,37 @@
+// The sizes of a thread's scratch memory, which are fixed. Every plan stays within them.
+#pragma once
+
+#include <cstdint>
+
+#include "lowprec/core/integer.hpp"
+
+namespace lowprec::detail::cpu {
+
+// Kernels load 32 bits at a time: `kr` elements that are neighbours along k.
+using dword = std::uint32_t;
+inline constexpr index_t dword_bytes = sizeof(dword);
+
+// Rows of A that are loaded together. Every `mr` and every register's width divides it.
+inline constexpr index_t a_panel_rows = 48;
+// In a row of A's panel. A tile's rows then take a quarter to a half of L1.
+inline constexpr index_t max_kc_dwords = 576;
+inline constexpr index_t max_nc = 576;
+inline constexpr index_t max_b_block_bytes = index_t{512} << 10;
+// Accumulators that a task keeps from one block of k to the next: a megabyte.
+inline constexpr index_t max_task_sums = index_t{1} << 18;
+
+// Split-K is for outputs of at most this many elements, which are too small to share otherwise.
+inline constexpr index_t max_split_sums = index_t{1} << 16;
+inline constexpr index_t max_splits = 16;
+
+// GEMV takes this many rows of A at once. As dot products it takes several such groups, while B's
+// lines stay in the cache.
+inline constexpr int gemv_mr = 4;
+inline constexpr int max_gemv_rows = 16;
+// A's block and the accumulators each fit L1, while B streams past in long runs.
+inline constexpr index_t gemv_block = 4096;
+
+inline constexpr index_t max_depthwise_taps = 81;
+inline constexpr index_t col2im_floats = index_t{1} << 17;
+
+}  // namespace lowprec::detail::cpu

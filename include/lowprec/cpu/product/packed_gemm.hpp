@@ -1,0 +1,210 @@
+// The packed GEMM: the loops around the micro-kernel. Types are erased by now.
+#pragma once
+
+#include <bitset>
+#include <optional>
+
+#include "lowprec/cpu/product/prepacked_b.hpp"
+#include "lowprec/cpu/product/tasks.hpp"
+
+namespace lowprec::detail::cpu {
+
+// For each kc by nc block of B, packed and held in L2, each panel of A meets all of B's panels.
+class packed_gemm_worker {
+ public:
+  // `partials` is null without split-K. `prepacked` is null if B is to be packed on the way.
+  packed_gemm_worker(const product& work, float* partials, const prepacked_b* prepacked)
+      : work_(work),
+        plan_(work.plan),
+        kernels_(work.kernels),
+        partials_(partials),
+        prepacked_(prepacked) {}
+
+  void perform(const task& t) {
+    if (is_direct()) work_.c.widen_bias(t.group, t.columns, work_.lanes(), scratch_->bias);
+    index_t k = t.depth.begin;
+    do {  // once even for an empty sum, which still has zeros to store
+      block& b = b_block_for(t, t.depth.piece(k, plan_.kc));
+      for (index_t row = t.rows.begin; row < t.rows.end;) {
+        const range a_panel = pack_a(t, row, b.depth);
+        multiply_a_panel(t, a_panel, b);
+        row = a_panel.end;
+      }
+      k = b.depth.end;
+    } while (k < t.depth.end);
+  }
+
+ private:
+  struct block {
+    index_t group;
+    range lines;
+    range depth;
+    packed_panels panels;
+    std::optional<bool> is_finite{};  // found out when a panel of A first needs to know
+  };
+
+  // Whether the kernels store the output themselves.
+  bool is_direct() const { return partials_ == nullptr && work_.c.direct.applies; }
+  // An A that is read down its columns has all its A panels in the same cache lines.
+  bool streams_a() const { return work_.a.rows_are_lines; }
+
+  // Prefetches are spread over so many registers of sums.
+  index_t registers(range rows, range columns) const {
+    return rows.size() * ceil_div(columns.size(), work_.lanes());
+  }
+
+  // Tasks that differ only in their rows may find their block still there.
+  block& b_block_for(const task& t, range depth) {
+    if (!b_ || b_->group != t.group || b_->lines != t.columns || b_->depth != depth)
+      b_ = block{t.group, t.columns, depth, pack_b(t, depth)};
+    return *b_;
+  }
+
+  packed_panels pack_b(const task& t, range depth) {
+    const range next = t.depth.piece(depth.end, plan_.kc);
+    const index_t lines = plan_.nr;
+    const packed_panels room{scratch_->b_block, lines, plan_.kc / plan_.unit->kr * lines,
+                             scratch_->b_scales, scratch_->b_profiles};
+    const index_t sums = registers(t.rows, t.columns);
+    if (!streams_a()) work_.a.prefetch(t.group, t.rows, next, sums, ahead_.a);
+    if (prepacked_ != nullptr) {
+      prepacked_->prefetch_after(t.group, t.columns, depth, sums, ahead_.b);
+      return prepacked_->block(t.group, t.columns, depth, room);
+    }
+    kernels_.pack_b(work_.b, t.group, t.columns, depth, scratch_->staging, room);
+    work_.b.prefetch(t.group, t.columns, next, sums, ahead_.b);
+    return room;
+  }
+
+  range pack_a(const task& t, index_t row, range depth) {
+    const index_t band_end = streams_a() ? work_.a.shape->band_of(row).rows.end : t.rows.end;
+    // Integers are accepted for whole A panels, so those must not depend on where a task starts.
+    const index_t most = a_panel_rows - (work_.fallback != nullptr ? row % a_panel_rows : 0);
+    const range a_panel = t.rows.piece(row, smaller(most, band_end - row));
+    kernels_.pack_a(work_.a, t.group, a_panel, depth, scratch_->staging, scratch_->a_panel, a_);
+    if (streams_a()) {
+      work_.a.prefetch(t.group, t.rows.piece(a_panel.end, a_panel_rows), depth,
+                       registers(a_panel, t.columns), ahead_.a);
+    }
+    return a_panel;
+  }
+
+  void multiply_a_panel(const task& t, range a_panel, block& b) {
+    const bool is_last = partials_ == nullptr && b.depth.end == t.depth.end;
+    const bool goes_through_epilogue = is_last && !is_direct();
+    const direct_rows* const output =
+        is_last && is_direct() ? list_output_rows(t, a_panel) : nullptr;
+    const std::bitset<max_panels> falls_back = find_inexact_panels(a_panel, b);
+    const bool is_sparse = falls_back.none() && list_if_sparse(a_panel, t.columns, b);
+    for (index_t column = t.columns.begin; column < t.columns.end; column += plan_.stored_columns) {
+      const range columns = t.columns.piece(column, plan_.stored_columns);
+      accumulator_target sums = sums_of(t, a_panel, columns, b.depth);
+      sums.output = output;
+      if (goes_through_epilogue)
+        work_.c.prefetch(t.group, a_panel, columns, registers(a_panel, columns), ahead_.c);
+      run_kernels(a_panel.size(), is_sparse, falls_back, b, sums);
+      if (goes_through_epilogue) work_.c.store(t.group, a_panel, columns, sums.first, sums.stride);
+    }
+  }
+
+  const direct_rows* list_output_rows(const task& t, range a_panel) {
+    work_.c.list_rows(t.group, a_panel, t.columns.begin, scratch_->bias, direct_);
+    // A store that misses the cache holds up the multiply-adds behind it.
+    if (plan_.prefetches_c && a_panel.end < t.rows.end) {
+      work_.c.prefetch(t.group, t.rows.piece(a_panel.end, a_panel_rows), t.columns,
+                       registers(a_panel, t.columns), ahead_.c);
+    }
+    return &direct_;
+  }
+
+  // The panels that integers would multiply too inexactly with this panel of A. If there are any,
+  // it loads A's as floats too.
+  std::bitset<max_panels> find_inexact_panels(range a_panel, const block& b) {
+    std::bitset<max_panels> falls_back;
+    if (work_.fallback == nullptr) return falls_back;
+    for (index_t i = 0; i * b.panels.nr < b.lines.size(); ++i)
+      falls_back[static_cast<std::size_t>(i)] = !kernels_.suits(a_.profile, b.panels.profiles[i]);
+    if (falls_back.any()) {
+      work_.fallback->pack_a(work_.a, b.group, a_panel, b.depth, scratch_->staging,
+                             scratch_->f32_a_panel, scratch_->f32_a_rows);
+    }
+    return falls_back;
+  }
+
+  bool list_if_sparse(range rows, range columns, block& b) {
+    const sparse_kernels* sparse = kernels_.sparse;
+    if (sparse == nullptr || !b.is_finite.value_or(true) ||
+        !sparse->list_nonzeros(a_, rows.size(), columns.size(), b.panels.nr,
+                               scratch_->a_nonzeros)) {
+      return false;
+    }
+    if (!b.is_finite) b.is_finite = sparse->is_finite(b.panels, columns.size(), b.depth.size());
+    return *b.is_finite;
+  }
+
+  accumulator_target sums_of(const task& t, range rows, range columns, range depth) const {
+    accumulator_target sums{
+        .first = scratch_->sums,
+        .stride = round_up(columns.size(), work_.lanes()),
+        .adds = depth.begin > t.depth.begin,
+        .lines = {columns.begin - t.columns.begin, columns.end - t.columns.begin},
+        .row_scales = a_.scales,
+        .line_scales = scratch_->b_scales};
+    if (partials_ != nullptr) {
+      sums.first = partials_ + work_.partial_offset(t.split, t.group, rows.begin) + columns.begin;
+      sums.stride = work_.partial_stride();
+    } else if (depth.size() < t.depth.size()) {
+      // Panel after panel, in the order of their use.
+      sums.first += (rows.begin - t.rows.begin) * round_up(t.columns.size(), work_.lanes()) +
+                    sums.lines.begin * rows.size();
+    }
+    return sums;
+  }
+
+  void run_kernels(index_t rows, bool is_sparse, const std::bitset<max_panels>& falls_back,
+                   const block& b, const accumulator_target& sums) {
+    const flushed_subnormals mode(plan_.unit->kr == 1);
+    if (is_sparse)
+      return kernels_.sparse->multiply({&scratch_->a_nonzeros, rows, b.panels, sums, &ahead_});
+    const index_t lines = b.panels.nr;
+    for (index_t line = sums.lines.begin; line < sums.lines.end; line += lines) {
+      const accumulator_target part = sums.part(line, lines);
+      if (falls_back.any() && falls_back[static_cast<std::size_t>(line / lines)]) {
+        multiply_in_fp32(rows, b, part);
+      } else {
+        kernels_.multiply({&a_, rows, b.panels.at(line, 0), lines, part, &ahead_});
+      }
+    }
+  }
+
+  void multiply_in_fp32(index_t rows, const block& b, const accumulator_target& part) {
+    const index_t lines = b.panels.nr;
+    work_.fallback->pack_b(work_.b, b.group, b.lines.piece(b.lines.begin + part.lines.begin, lines),
+                           b.depth, scratch_->staging,
+                           {scratch_->f32_b_panel, lines, int16_block * lines});
+    const flushed_subnormals mode(true);
+    work_.fallback->multiply(
+        {&scratch_->f32_a_rows, rows, scratch_->f32_b_panel, lines, part, &ahead_});
+  }
+
+  const product& work_;
+  const product_plan& plan_;
+  const unit_kernels& kernels_;
+  float* partials_;
+  const prepacked_b* prepacked_;
+  thread_scratch<worker_scratch> scratch_;
+  std::optional<block> b_;
+  fetched_rows a_;
+  prefetchers ahead_;
+  direct_rows direct_;
+};
+
+inline void run_packed_gemm(const thread_pool& pool, const product& work) {
+  if (!work.plan.b_is_prepacked)
+    return perform_tasks<packed_gemm_worker>(pool, work, static_cast<const prepacked_b*>(nullptr));
+  prepacked_b panels(*work.plan.unit, work.plan.n, work.plan.k);
+  panels.source = work.b;
+  perform_tasks<packed_gemm_worker>(pool, work, static_cast<const prepacked_b*>(&panels));
+}
+
+}  // namespace lowprec::detail::cpu

@@ -1,0 +1,163 @@
+// The table that plans are made from: each CPU's multiply-add units, and the sizes at which one
+// algorithm overtakes another. A new unit is a row here, and a `dot` in cpu/isa/.
+#pragma once
+
+#include <string_view>
+#include <tuple>
+#include <type_traits>
+#include <utility>
+
+#include "lowprec/cpu/dispatch.hpp"
+#include "lowprec/number/lane.hpp"
+
+namespace lowprec::detail::cpu {
+
+// What a unit multiplies. Operands are converted to it while they are packed.
+enum class packed_type { f32, bf16, int16 };
+
+struct unit {
+  std::string_view name;
+  isa_level first;  // it serves the CPUs from `first` to `last`
+  isa_level last;
+  packed_type element;
+  int lanes;  // of 32 bits, in a register
+  int kr;     // elements in a lane, which are neighbours along k
+  int mr[4];  // the rows of a register tile that is 1, 2, 3 and 4 registers wide; 0 for none
+  index_t max_kc;
+  index_t b_block_kib;  // for the packed block of B: half of L2
+  float cost;           // of a multiply-add, against the same CPU's fp32
+  index_t min_extent;   // of m, n and k, below which converting costs more than the unit saves
+  int sparse_percent;   // a sparse kernel's speed for each term, against the micro-kernel's; or 0
+
+  constexpr int max_registers() const {
+    int count = 0;
+    while (count < 4 && mr[count] > 0) ++count;
+    return count;
+  }
+};
+
+// The last rows of a panel of A take tiles of this height, where a whole one would waste more.
+constexpr int short_mr(int mr) { return mr > 6 ? 4 : 2; }
+
+// Below this, a sparse kernel's loop overhead outweighs the terms that it skips.
+inline constexpr index_t min_sparse_depth = 64;
+
+// The unit that every instruction set has. `dot` adds the products within each lane to its sum.
+template <class Isa>
+struct fp32_fma : Isa {
+  LOWPREC_INLINE static auto dot(const typename Isa::u32& a, const typename Isa::u32& b,
+                                 const typename Isa::f32& sum) {
+    return lane::mul_add(lane::from_bits(a), lane::from_bits(b), sum);
+  }
+};
+
+template <class Isa, class Dot = fp32_fma<Isa>>
+struct unit_row : unit {
+  using isa = Isa;
+  using dot = Dot;
+};
+
+// Defined only where the compiler targets them.
+struct portable;
+struct neon;
+struct avx2;
+struct avx2_vpmaddwd;
+struct avx512;
+struct avx512_vdpbf16ps;
+struct avx512_vpdpwssd;
+
+// A tile's accumulators, one row of B and one broadcast must fit the registers, of which x86 has 16
+// before AVX-512. `mr` stays within 8 there, because rows a power of two apart share a set of L1.
+// Without VNNI, AVX-512 multiplies int16 no faster than fp32. Sparse speeds are Zen 3's and Zen
+// 4's.
+struct native_units {
+  using on = isa_level;
+  using of = packed_type;
+
+  // clang-format off
+  static constexpr std::tuple rows{
+    //                                   name             first            last             element    lanes kr mr             max_kc B KiB cost  min sparse
+    unit_row<portable>{                 {"portable fp32", on::portable,    on::portable,    of::f32,   4,    1, {8, 4},        576,   128,  1,    0,  0}},
+    unit_row<neon>{                     {"neon fp32",     on::neon,        on::neon,        of::f32,   4,    1, {12, 8, 8, 6}, 576,   256,  1,    0,  0}},
+    unit_row<avx2>{                     {"avx2 fp32",     on::avx2,        on::avx2,        of::f32,   8,    1, {8, 6, 4},     576,   256,  1,    0,  28}},
+    unit_row<avx2, avx2_vpmaddwd>{      {"avx2 int16",    on::avx2,        on::avx2,        of::int16, 8,    2, {8, 6},        256,   256,  0.7F, 32, 28}},
+    unit_row<avx512>{                   {"avx512 fp32",   on::avx512,      on::avx512_bf16, of::f32,   16,   1, {8, 8, 8, 6},  576,   512,  1,    0,  52}},
+    unit_row<avx512, avx512_vpdpwssd>{  {"avx512 int16",  on::avx512_vnni, on::avx512_bf16, of::int16, 16,   2, {8, 8, 8, 6},  256,   512,  0.6F, 32, 52}},
+    unit_row<avx512, avx512_vdpbf16ps>{ {"avx512 bf16",   on::avx512_bf16, on::avx512_bf16, of::bf16,  16,   2, {8, 8, 8, 6},  1152,  512,  0.5F, 0,  52}}};
+  // clang-format on
+};
+
+// One CPU's units, and the thresholds of its plans. Those that decide how a sum is split or ordered
+// also decide the bits of a result.
+struct cpu_table {
+  const unit* units[4]{};  // and then nulls
+
+  // GEMV takes more than its usual rows once the sums are long enough to pay for reducing them.
+  index_t min_gemv_dot_k = 512;
+  // A large B that lies along k goes first, where it need not be packed, if k pays for transposing
+  // the result.
+  index_t min_swapped_k = 512;
+  index_t max_swapped_m = 256;
+  // With this many columns GEMV has enough tasks without split-K, and reads B from end to end.
+  index_t max_split_gemv_n = 255;
+  // So that adding up the splits costs under 1%.
+  index_t min_k_per_split = 2048;
+  // Multiply-adds: about 10 microseconds, for each thread that is woken.
+  double min_work_per_thread = 1 << 20;
+  index_t tasks_per_thread = 8;
+  // With less, a tile is over before a prefetch of its output could help.
+  index_t min_prefetched_k = 32;
+  // The weights' gradient for one input channel: with more weights, packing its short patches pays.
+  index_t max_one_channel_weights = 2048;
+  // col2im pays while patches are short, and adding them up is little beside the product.
+  index_t max_col2im_channels = 32;
+  index_t max_col2im_filters = 128;
+  index_t col2im_tasks = 16;  // each cut of an image repeats the work on a margin
+};
+
+template <class Units = native_units>
+constexpr cpu_table table_for(isa_level level) {
+  cpu_table table;
+  int count = 0;
+  const auto offer = [&](const unit& row) {
+    if (row.first <= level && level <= row.last) table.units[count++] = &row;
+  };
+  std::apply([&](const auto&... rows) { (offer(rows), ...); }, Units::rows);
+  return table;
+}
+
+template <class Dispatch>
+const cpu_table& active_table() {
+  static const cpu_table table = table_for<typename Dispatch::units>(Dispatch::level());
+  return table;
+}
+
+template <class Units, std::size_t Row>
+using row_at = std::tuple_element_t<Row, std::remove_const_t<decltype(Units::rows)>>;
+
+// A row as kernels take it: its instructions, and its numbers as constants.
+template <class Units, std::size_t Row>
+struct unit_type : row_at<Units, Row>::dot {
+  using isa = typename row_at<Units, Row>::isa;
+  static constexpr const unit& spec = std::get<Row>(Units::rows);
+};
+
+// Calls `f` with the `unit_type` of `chosen`, which multiplies `Element`.
+template <class Dispatch, packed_type Element, class F>
+void visit_unit(const unit& chosen, const F& f) {
+  using units = typename Dispatch::units;
+  Dispatch::visit([&]<class Isa>(Isa) {
+    const auto offer = [&]<std::size_t Row>(std::integral_constant<std::size_t, Row>) {
+      if constexpr (std::is_same_v<typename row_at<units, Row>::isa, Isa> &&
+                    std::get<Row>(units::rows).element == Element) {
+        if (&chosen == &std::get<Row>(units::rows)) f(unit_type<units, Row>{});
+      }
+    };
+    [&]<std::size_t... Row>(std::index_sequence<Row...>) {
+      (offer(std::integral_constant<std::size_t, Row>{}), ...);
+    }
+    (std::make_index_sequence<std::tuple_size_v<decltype(units::rows)>>{});
+  });
+}
+
+}  // namespace lowprec::detail::cpu

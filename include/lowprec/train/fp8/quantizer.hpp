@@ -1,0 +1,212 @@
+// The recipes that choose a tensor's fp8 scale from one step to the next.
+#pragma once
+
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <string>
+
+#include "lowprec/core/buffer.hpp"
+#include "lowprec/core/state.hpp"
+#include "lowprec/ops/quantize.hpp"
+
+namespace lowprec {
+
+/// The scale fits the largest of the latest steps' magnitudes, so a tensor is read once, unless
+/// it is far smaller than that.
+struct fp8_delayed {};
+/// The scale fits the tensor itself, which is read twice.
+struct fp8_current {};
+
+template <class T>
+concept fp8_recipe = std::same_as<T, fp8_delayed> || std::same_as<T, fp8_current>;
+
+struct fp8_settings {
+  extent history = 1024;  ///< How many steps `fp8_delayed` remembers.
+  extent margin = 0;      ///< The scale leaves room for values 2^margin times as large.
+};
+
+/// What a pass over a model is for. Only training changes what a model remembers of its steps.
+enum class phase {
+  training,
+  evaluation,
+  calibration,  ///< As evaluation, while layers record the range of their inputs.
+};
+
+namespace detail {
+
+inline fp8_settings checked(std::string_view owner, const fp8_settings& settings) {
+  constexpr index_t longest = 1 << 20;
+  if (settings.history < 1 || settings.history > longest) {
+    fail(owner, "history must be from 1 to ", longest, ", not ", settings.history);
+  }
+  check_margin(owner, settings.margin);
+  return settings;
+}
+
+struct fp8_scale_state {
+  float scale = 1;       // of the latest result
+  float remembered = 0;  // the largest of the history
+  float measured = 0;    // the largest finite magnitude, where nothing is remembered
+  float seen = 0;        // the largest magnitude of all
+  std::int64_t records = 0;
+  std::int64_t clamped = 0;
+
+  LOWPREC_HOST_DEVICE bool has_history() const { return lane::to_bits(remembered) != 0; }
+
+  // After the first pass: the amax that the tensor needs a second pass with, or a negative number.
+  // An outlier in the history would otherwise push every later tensor into underflow.
+  template <class T>
+  LOWPREC_HOST_DEVICE float own_amax() const {
+    constexpr int binades =
+        std::numeric_limits<T>::max_exponent - std::numeric_limits<T>::min_exponent;
+    constexpr auto slack = static_cast<float>(std::uint64_t{1} << (binades / 3));
+    if (!has_history()) return measured;
+    return lane::is_finite(seen) && seen > 0 && seen < remembered / slack ? seen : -1;
+  }
+
+  template <class T>
+  LOWPREC_HOST_DEVICE float next_scale(index_t margin) const {
+    return fitted_scale<T>(own_amax<T>() < 0 ? remembered : own_amax<T>(), margin);
+  }
+};
+
+template <class From>
+struct measure_body {
+  const From* source;
+  float* amax;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
+    measure_range(team, source, begin, end, amax);
+  }
+};
+
+// The first pass quantises with the history's scale, or measures if there is none. The second
+// quantises with the tensor's own, if it has to.
+template <class From, class T, class Rounding>
+struct recipe_body {
+  const From* source;
+  T* target;
+  fp8_scale_state* state;
+  index_t margin;
+  Rounding rounding;
+  bool is_first_pass;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
+    if (is_first_pass && !state->has_history())
+      return measure_range(team, source, begin, end, &state->measured);
+    const float amax = is_first_pass ? state->remembered : state->own_amax<T>();
+    if (amax < 0) return;
+    quantize_range<T>(team, source, target, begin, end, fitted_scale<T>(amax, margin),
+                      prepare(rounding), {&state->seen, &state->clamped});
+  }
+};
+
+// Publishes the scale that was used, and takes the tensor's amax into the history. One that is
+// zero or not finite says nothing of the next tensor, and is left out.
+template <class T>
+struct record_kernel {
+  fp8_scale_state* state;
+  float* history;
+  index_t length;
+  index_t margin;
+  bool records;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t /*item*/) const {
+    const fp8_scale_state old = *state;
+    const bool adds =
+        records && length > 0 && lane::is_finite(old.seen) && lane::to_bits(old.seen) != 0;
+    const index_t place = adds ? old.records % length : -1;
+    typename Team::bits largest = 0U;
+    team.each(0, length, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      const auto amax =
+          lane::select(at.is(place), typename Team::lanes(old.seen), at.load(history));
+      largest = lane::max(largest, lane::to_bits(amax));
+    });
+    const float remembered = largest_of(team, largest);
+    if (!team.leads()) return;
+    if (adds) history[place] = old.seen;
+    *state = {old.next_scale<T>(margin),    remembered, 0, 0,
+              old.records + (adds ? 1 : 0), old.clamped};
+  }
+};
+
+}  // namespace detail
+
+/// Quantises one tensor of a training loop at each step, and keeps the result. Nothing waits for
+/// the executor but `clamped()`.
+template <class T, class Recipe = fp8_delayed, class Exec = parallel>
+class quantizer {
+  static_assert(element<T> && sizeof(T) == 1 && std::numeric_limits<T>::has_quiet_NaN &&
+                    std::numeric_limits<T>::is_signed,
+                "lowprec: a quantizer writes an fp8 type");
+  static_assert(fp8_recipe<Recipe>, "lowprec: a recipe is lp::fp8_delayed or lp::fp8_current");
+
+ public:
+  explicit quantizer(const fp8_settings& settings = {}, const Exec& exec = {})
+      : margin_(detail::checked("quantizer", settings).margin),
+        values_(0, exec),
+        history_(std::same_as<Recipe, fp8_delayed> ? settings.history : extent{0}, exec),
+        state_(detail::cell(exec, detail::fp8_scale_state{})) {}
+
+  /// `source` is contiguous. The result is valid until the next call.
+  template <class From, std::size_t Rank, class Rounding = nearest_even>
+  scaled_view<const T, Rank> quantize(const array_view<From, Rank>& source,
+                                      phase now = phase::training, const Rounding& rounding = {}) {
+    using from = std::remove_const_t<From>;
+    detail::check_element_types<T, From>();
+    detail::check_policies<Rounding, saturate_keep_inf>();
+    const Exec& exec = values_.executor();
+    detail::check_contiguous("quantizer", "the source", source);
+    detail::check_operand("quantizer", exec, "the source", source, "its own result", view(values_));
+    detail::check_reach("quantizer", exec, rounding);
+
+    const auto result = values_.shaped(source.shape());
+    detail::fp8_scale_state* const state = state_.data();
+    for (const bool is_first_pass : {true, false}) {
+      launch_ranges(exec, source.size(),
+                    detail::recipe_body<from, T, Rounding>{source.data(), result.data(), state,
+                                                           margin_, rounding, is_first_pass});
+    }
+    record(now == phase::training);
+    return {result, view(static_cast<const float*>(&state->scale), 1)};
+  }
+
+  /// How many finite values have outgrown their scale so far.
+  std::int64_t clamped() const {
+    return detail::fetch(values_.executor(), &state_.data()->clamped);
+  }
+
+  void list_state(state_list& list) { list_state(list.table(), "@fp8"); }
+
+  void list_state(detail::state_table& table, const std::string& name) {
+    if (history_.size() == 0) return;
+    using entry = detail::state_entry;
+    const Exec& exec = values_.executor();
+    entry history = entry::of(name + ".history", exec, history_.data(), {history_.size()})
+                        .or_zeros()
+                        .checked_by(detail::is_magnitude);
+    history.resets_for_another_shape = true;
+    table.add(std::move(history));
+    table.add(entry::of(name + ".records", exec, &state_.data()->records).as_count());
+    table.add(entry::of(name + ".clamped", exec, &state_.data()->clamped).as_count());
+    table.after_loading.emplace_back([this] { record(false); });
+  }
+
+ private:
+  void record(bool records) {
+    launch(values_.executor(), 1, history_.size(),
+           detail::record_kernel<T>{state_.data(), history_.data(), history_.size(), margin_,
+                                    records});
+  }
+
+  index_t margin_;
+  buffer<T, Exec> values_;
+  buffer<float, Exec> history_;
+  buffer<detail::fp8_scale_state, Exec> state_;
+};
+
+}  // namespace lowprec

@@ -1,0 +1,150 @@
+// The update under a rule that treats each weight alone: one pass over weights and moments.
+#pragma once
+
+#include <concepts>
+#include <cstddef>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "lowprec/core/state.hpp"
+#include "lowprec/train/optimizer/update.hpp"
+#include "lowprec/train/rules/concepts.hpp"
+#include "lowprec/train/storage/moments.hpp"
+
+namespace lowprec::detail {
+
+// Unscales, clips and applies the rule.
+template <class Job, class State, class Rule>
+struct elementwise_pass {
+  Job job;
+  const moment_storage<State>* moments;
+  work_span work;
+
+  template <bool Stores, class Team, class Take>
+  LOWPREC_LANEWISE void for_each_change(const Team& team, index_t item, const Take& take) const {
+    run<Stores>(team, work.items[item], take, std::make_integer_sequence<int, Rule::moments>{});
+  }
+
+ private:
+  static constexpr bool has_blocks = moment_storage<State>::unit > 1;
+  static constexpr bool is_float = std::same_as<State, float>;
+  static constexpr int slots = moment_slots<Rule>;
+
+  template <bool Stores, class Team, class Take, int... M>
+  LOWPREC_LANEWISE void run(const Team& team, work_item chunk, const Take& take,
+                            std::integer_sequence<int, M...> /*moments*/) const {
+    const auto tensor = job[chunk.tensor];
+    const moment_storage<State> stored = moments[chunk.tensor];
+    const noise noises[] = {tensor.moment_noise(M)..., tensor.weight_noise};
+    each_register_block<moment_storage<State>::unit>(
+        team, chunk.begin(), chunk.end(tensor.source.size), [&](const auto& part) LOWPREC_INLINE {
+          with_synced_weights(tensor.storage, part, [&]() LOWPREC_INLINE {
+            step<Stores, typename Team::cursor, M...>(part, tensor, stored, noises, take);
+          });
+        });
+  }
+
+  // Two short loops, the rule and then the roundings, pipeline better than one long one.
+  template <bool Stores, class Cursor, int... M, class Block, class Tensor, class Take>
+  LOWPREC_LANEWISE static void step(const Block& part, const Tensor& tensor,
+                                    const moment_storage<State>& stored,
+                                    [[maybe_unused]] const noise* noises, const Take& take) {
+    using lanes = typename Cursor::lanes;
+    const bool has_moments = stored.values != nullptr;
+    [[maybe_unused]] const bool stores = Stores && has_moments;
+    lanes changes[Block::registers];
+    [[maybe_unused]] lanes updated[slots][Block::registers];
+    if constexpr (has_blocks) {
+      each_moment(has_moments, [&](int m) LOWPREC_INLINE { stored.load(m, part, updated[m]); });
+    }
+    part.each([&](int i, const Cursor& at) LOWPREC_INLINE {
+      lanes moment[slots];
+      moment[0] = 0.0F;
+      if constexpr (has_blocks) {
+        ((moment[M] = has_moments ? updated[M][i] : lanes(0.0F)), ...);
+      } else {
+        ((moment[M] = has_moments ? stored.load(M, at) : lanes(0.0F)), ...);
+      }
+      changes[i] = apply_rule(tensor.rule, tensor.storage.unchecked(at), tensor.gradient(at),
+                              moment, tensor.terms);
+      if constexpr (is_float) {
+        if (stores) (stored.store(M, at, moment[M], tensor.weight_noise), ...);
+      } else {
+        ((updated[M][i] = moment[M]), ...);
+      }
+    });
+    part.each([&](int i, const Cursor& at) LOWPREC_INLINE {
+      // This loop reads nothing new, so it prefetches for the next block of registers.
+      tensor.prefetch(at);
+      (at.prefetch(stored.values, M * stored.stride + prefetched_elements), ...);
+      take(tensor, at, tensor.storage.unchecked(at), changes[i]);
+      if constexpr (!is_float && !has_blocks) {
+        if (stores) (stored.store(M, at, updated[M][i], tensor.weight_noise), ...);
+      }
+    });
+    if constexpr (has_blocks) {
+      each_moment(stores,
+                  [&](int m) LOWPREC_INLINE { stored.store(m, part, updated[m], noises[m]); });
+    }
+  }
+
+  template <class F>
+  LOWPREC_LANEWISE static void each_moment(bool is_wanted, const F& f) {
+    for (int m = 0; is_wanted && m < Rule::moments; ++m) f(m);
+  }
+};
+
+// How an optimizer runs a rule that treats each weight alone. whole_tensor_driver has the same
+// members.
+template <class State, class Rule>
+struct elementwise_driver {
+  using slot = moment_storage<State>;  // a tensor's row in the table that kernels read
+  static constexpr int stages = 0;     // launches before the update
+
+  static bool needs_state(const Rule& rule) { return uses_moments(rule); }
+
+  static index_t state_bytes(const tensor_record& tensor) {
+    return Rule::moments * slot::stride_for(tensor.size) *
+           index_t{sizeof(typename slot::stored_type)};
+  }
+
+  static slot slot_in(void* memory, const tensor_record& tensor) {
+    return slot::in(static_cast<typename slot::stored_type*>(memory), tensor.size);
+  }
+
+  template <class Job>
+  using pass = elementwise_pass<Job, State, Rule>;
+
+  static bool is_in_file(const state_table& table, const tensor_record& tensor) {
+    return table.is_in_file(tensor.name + "@moment1") ||
+           table.is_in_file(tensor.name + "@moment1.block8");
+  }
+
+  // block8 moments have a name of their own, so that a load can tell whether it is exact.
+  template <class Exec>
+  static void list_state(state_table& table, const Exec& exec, const tensor_record& tensor,
+                         void* memory) {
+    for (int i = 0; i < Rule::moments; ++i) {
+      const std::string name = text_of(tensor.name, "@moment", i + 1);
+      const slot whole = slot_in(memory, tensor).from(i, 0);
+      if constexpr (std::same_as<State, block8>) {
+        const auto transfer = [=](index_t first, index_t count, const bfloat16* source,
+                                  bfloat16* target) {
+          launch_ranges(exec, count,
+                        moment_transfer_body<slot>{whole.from(0, first), source, target});
+        };
+        table.add(state_entry::converted<bfloat16>(name + ".block8", exec, whole.values,
+                                                   tensor.shape, transfer)
+                      .or_from(name)
+                      .or_zeros());
+      } else {
+        table.add(state_entry::of(name, exec, whole.values, tensor.shape)
+                      .or_from(name + ".block8")
+                      .or_zeros());
+      }
+    }
+  }
+};
+
+}  // namespace lowprec::detail

@@ -1,0 +1,144 @@
+// The host's record of an optimizer's tensors: their names, shapes and memory.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <iterator>
+#include <map>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "lowprec/core/tracked.hpp"
+#include "lowprec/number/random.hpp"
+#include "lowprec/ops/checks.hpp"
+#include "lowprec/train/optimizer/groups.hpp"
+
+namespace lowprec::detail {
+
+// The stream of noise that belongs to a name: FNV-1a, mixed. Changing it would change every run.
+constexpr std::uint64_t stream_of(std::string_view name) {
+  std::uint64_t hash = 0xcbf29ce484222325U;
+  for (const char letter : name)
+    hash = (hash ^ static_cast<unsigned char>(letter)) * 0x100000001b3U;
+  return mix(hash);
+}
+
+// An element that a map can take without allocating.
+template <class Map>
+typename Map::node_type node_of(typename Map::value_type element) {
+  Map one{std::move(element)};
+  return one.extract(one.begin());
+}
+
+// A set of addresses, as ranges that do not overlap.
+class address_set {
+  using map = std::map<index_t, index_t>;
+
+ public:
+  static map::node_type make_room() { return node_of<map>({}); }
+
+  bool meets(byte_range range) const {
+    const auto next = starts_.upper_bound(range.first);
+    return range.length > 0 && next != starts_.end() && next->second < range.first + range.length;
+  }
+
+  void insert(byte_range range, map::node_type room) {
+    index_t begin = range.first;
+    index_t end = range.first + range.length;
+    auto next = starts_.upper_bound(begin);
+    for (; next != starts_.end() && next->second < end; next = starts_.erase(next)) {
+      begin = smaller(begin, next->second);
+      end = larger(end, next->first);
+    }
+    room.key() = end;
+    room.mapped() = begin;
+    if (begin < end) starts_.insert(std::move(room));
+  }
+
+ private:
+  map starts_;  // by the end of each range
+};
+
+struct tensor_record {
+  std::string name;
+  std::vector<index_t> shape;
+  index_t size;
+  group_id group;
+  bool is_float;  // in both arrays, whatever the policy's types
+  void* weights;
+  const void* gradient;
+  std::uint32_t number = 0;  // in the order of `add`
+
+  shared_record owner{};  // if the weights are a layer's
+
+  bool frozen = false;
+  bool lacks_gradient = false;  // until the next `accumulate` or `step`
+  bool has_rule_state = false;  // a step has seen to its allocation
+  bool has_sum = false;         // of micro-batches, since the last step
+  bool was_in_last_micro_batch = false;
+  bool is_active = true;  // in the pass under way
+
+  void check_alive(std::string_view operation) const {
+    if (owner && owner->is_freed)
+      fail(operation, "the layer that owned '", name, "' has been destroyed");
+  }
+
+  void note_write() const {
+    if (owner) ++owner->version;
+  }
+};
+
+class tensor_registry {
+ public:
+  // Gradients are only read, so tensors may share them.
+  void check_new(std::string_view name, byte_range weights, byte_range gradients) const {
+    if (numbers_.contains(name)) fail("optimizer::add", "there is already a tensor '", name, "'");
+    if (weights_.meets(weights) || weights_.meets(gradients) || gradients_.meets(weights)) {
+      fail("optimizer::add", "'", name, "' overlaps a tensor that was added before; add shared ",
+           "weights once");
+    }
+  }
+
+  // Numbers it. If this or `admit(record)` throws, nothing of the tensor stays.
+  template <class Admit>
+  void add(tensor_record tensor, byte_range weights, byte_range gradients, const Admit& admit) {
+    check_new(tensor.name, weights, gradients);
+    tensor.number = size();
+    auto name = node_of<decltype(numbers_)>({tensor.name, tensor.number});
+    auto for_weights = address_set::make_room();
+    auto for_gradients = address_set::make_room();
+    const auto take_back = [this](tensor_record* /*added*/) { records_.pop_back(); };
+    std::unique_ptr<tensor_record, decltype(take_back)> added(
+        &records_.emplace_back(std::move(tensor)), take_back);
+    admit(*added);
+    (void)added.release();
+    numbers_.insert(std::move(name));
+    weights_.insert(weights, std::move(for_weights));
+    gradients_.insert(gradients, std::move(for_gradients));
+  }
+
+  tensor_record& find(std::string_view operation, std::string_view name) {
+    const auto found = numbers_.find(name);
+    if (found == numbers_.end()) fail(operation, "there is no tensor '", name, "'");
+    return records_[found->second];
+  }
+
+  const tensor_record& operator[](std::size_t number) const { return records_[number]; }
+  std::uint32_t size() const { return static_cast<std::uint32_t>(records_.size()); }
+  auto begin() const { return records_.begin(); }
+  auto end() const { return records_.end(); }
+  auto begin() { return records_.begin(); }
+  auto end() { return records_.end(); }
+
+ private:
+  std::deque<tensor_record> records_;  // others refer to them, so they must not move
+  std::map<std::string, std::size_t, std::less<>> numbers_;
+  address_set weights_;
+  address_set gradients_;
+};
+
+}  // namespace lowprec::detail

@@ -1,0 +1,107 @@
+// An optimizer's tensors in a checkpoint. docs/checkpoints.md has their names.
+#pragma once
+
+#include <string>
+#include <utility>
+
+#include "lowprec/train/optimizer/core.hpp"
+
+namespace lowprec::detail {
+
+template <class Exec>
+void optimizer_core<Exec>::list_tensors(state_table& table, rule_listing of_rule,
+                                        float unlisted_scale) {
+  check_alive(table.operation());
+  for (tensor_record& each : tensors) {
+    tensor_buffers<Exec>& own = buffers[each.number];
+    table.add_weights(state_entry::of(each.name, exec, each.weights, own.type->weight, each.shape));
+    if (own.type->extra != extra_kind::none)
+      table.add(stored_extra(table, each).laid_out_as(each.weights));
+
+    // The settings may call for moments only later.
+    if (own.rule_state.size() == 0 && of_rule.is_in_file(table, each)) {
+      allocate(own.rule_state, rule_state_bytes(each));
+      table.unless_loaded.emplace_back([this, &own] { allocate(own.rule_state, 0); });
+    }
+    if (own.rule_state.size() == rule_state_bytes(each))
+      of_rule.list_state(table, exec, each, own.rule_state.data());
+    list_progress(table, each, unlisted_scale);
+  }
+  table.after_loading.emplace_back([this] {
+    has_micro_batches = false;
+    for (const tensor_record& each : tensors) has_micro_batches = has_micro_batches || each.has_sum;
+    ++edits;
+  });
+
+  statistics.list_state(table);
+  table.add(state_entry::of("@steps", exec, &state.data()->steps).as_count());
+  table.add(state_entry::of("@skipped_steps", exec, &state.data()->skipped_steps).as_count());
+  table.add(state_entry::of("@seed", host_memory{}, &seed).or_else([] {}));
+}
+
+// Both kinds of master are stored as floats. A compensation is stored as it is, or else made from
+// the most exact weights that the file has.
+template <class Exec>
+state_entry optimizer_core<Exec>::stored_extra(const state_table& table,
+                                               const tensor_record& tensor) {
+  const tensor_type<Exec>& type = type_of(tensor);
+  std::byte* const extra = buffers[tensor.number].extra.data();
+  const auto as_floats = [&](const std::string& name) {
+    return state_entry::converted<float>(
+        name, exec, extra, tensor.shape,
+        [this, &type, extra, weights = static_cast<std::byte*>(tensor.weights)](
+            index_t first, index_t count, const float* source, float* target) {
+          type.transfer(exec, weights + first * type.weight.bytes, extra + first * type.extra_bytes,
+                        count, source, target);
+        });
+  };
+  const std::string master = tensor.name + "@master";
+  const std::string compensation = tensor.name + "@compensation";
+  if (type.extra == extra_kind::master && table.is_loading) {
+    // Not through the weights, so that a file's weight wins if it is not its master rounded.
+    return state_entry::of(master, exec, extra, kind_of<float>(), tensor.shape)
+        .or_from(tensor.name)
+        .loaded_through([largest = type.largest_master](float each) {
+          return limited(finite_or_zero(each), largest);
+        });
+  }
+  if (type.extra != extra_kind::compensation) return as_floats(master).or_from(tensor.name);
+  if (table.is_loading && !table.is_in_file(compensation))
+    return as_floats(compensation).or_from(table.is_in_file(master) ? master : tensor.name);
+  return state_entry::of(compensation, exec, extra, kind_of<bfloat16>(), tensor.shape);
+}
+
+// The steps that a tensor has missed, if any, and its sum between `accumulate` and `step`.
+template <class Exec>
+void optimizer_core<Exec>::list_progress(state_table& table, tensor_record& tensor,
+                                         float unlisted_scale) {
+  tensor_buffers<Exec>& own = buffers[tensor.number];
+  state_entry missed =
+      state_entry::of(tensor.name + "@missed_steps", exec, own.missed_steps.data()).as_count();
+  if (table.is_loading ? table.is_in_file(missed.name)
+                       : fetch(exec, own.missed_steps.data()) != 0) {
+    table.add(std::move(missed));
+  } else {
+    table.after_loading.push_back(missed.reset);
+  }
+
+  // Release 0.1 stored sums with their loss scale in them.
+  const std::string unscaled = tensor.name + "@unscaled_gradient_sum";
+  const std::string scaled = tensor.name + "@gradient_sum";
+  const bool is_scaled = table.is_in_file(scaled) && !table.is_in_file(unscaled);
+  const bool has_sum = table.is_loading ? is_scaled || table.is_in_file(unscaled) : tensor.has_sum;
+  table.after_loading.emplace_back([&tensor, has_sum] {
+    tensor.has_sum = has_sum;
+    tensor.was_in_last_micro_batch = false;
+  });
+  if (!has_sum) return;
+  allocate_sum(tensor);
+  state_entry sum =
+      state_entry::of(is_scaled ? scaled : unscaled, exec, own.gradient_sum.data(), tensor.shape);
+  if (!is_scaled) return table.add(std::move(sum));
+  const float scale = table.float_in_file("@scaler.scale").value_or(unlisted_scale);
+  check_range("load", "@scaler.scale", scale, scale > 0, "positive");
+  table.add(std::move(sum).loaded_through([scale](float each) { return each / scale; }));
+}
+
+}  // namespace lowprec::detail

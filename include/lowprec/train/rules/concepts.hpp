@@ -1,0 +1,131 @@
+// What a rule is, and how to call one, whichever optional members it has. docs/rules.md lists them.
+#pragma once
+
+#include <concepts>
+#include <cstdint>
+#include <type_traits>
+
+#include "lowprec/number/pack.hpp"
+#include "lowprec/train/rules/tensor_memory.hpp"
+
+namespace lowprec::detail {
+
+template <class Rule>
+concept has_step_terms = requires(const Rule& rule) {
+  rule.at_step(std::int64_t{});
+};
+
+struct no_terms {};
+
+template <class Rule>
+LOWPREC_HOST_DEVICE auto terms_at(const Rule& rule, [[maybe_unused]] std::int64_t step) {
+  if constexpr (has_step_terms<Rule>) {
+    return rule.at_step(step);
+  } else {
+    return no_terms{};
+  }
+}
+
+template <class Rule>
+using terms_of = decltype(terms_at(std::declval<Rule>(), 0));
+
+// An array cannot be empty, so a rule without moments is given one that is never stored.
+template <class Rule>
+inline constexpr int moment_slots = Rule::moments > 0 ? Rule::moments : 1;
+
+template <class Rule, class Lane>
+LOWPREC_LANEWISE Lane apply_rule(const Rule& rule, const Lane& weight, const Lane& gradient,
+                                 Lane (&moments)[moment_slots<Rule>],
+                                 [[maybe_unused]] const terms_of<Rule>& terms) {
+  if constexpr (has_step_terms<Rule>) {
+    return rule.apply(weight, gradient, moments, terms);
+  } else {
+    return rule.apply(weight, gradient, moments);
+  }
+}
+
+template <class Rule>
+bool uses_moments(const Rule& rule) {
+  if constexpr (requires { rule.uses_moments(); }) {
+    return rule.uses_moments();
+  } else {
+    return Rule::moments > 0;
+  }
+}
+
+template <class Rule>
+const char* name_of() {
+  if constexpr (requires { Rule::name; }) {
+    return Rule::name;
+  } else {
+    return "unnamed";
+  }
+}
+
+template <class Rule>
+void check_settings(const Rule& rule) {
+  if constexpr (requires { rule.check(); }) rule.check();
+}
+
+template <class Rule>
+concept has_rate = requires(Rule rule) {
+  { rule.lr } -> std::same_as<float&>;
+};
+
+template <class Rule>
+concept counts_moments = requires {
+  std::integral_constant<int, Rule::moments>{};
+};
+
+template <class Rule, class Lane, class... Terms>
+concept applies_with = requires(const Rule& rule, const Lane& x,
+                                Lane (&moments)[moment_slots<Rule>], const Terms&... terms) {
+  { rule.apply(x, x, moments, terms...) } -> std::convertible_to<Lane>;
+};
+
+template <class Rule, class Lane = pack_lanes<4>::f32>
+concept applies_to_lanes = (has_step_terms<Rule> && applies_with<Rule, Lane, terms_of<Rule>>) ||
+                           (!has_step_terms<Rule> && applies_with<Rule, Lane>);
+
+template <class Rule>
+concept sees_whole_tensors = requires(tensor_memory& memory) {
+  std::integral_constant<int, Rule::stages>{};
+  { Rule::lay_out(memory) } -> std::same_as<typename Rule::state>;
+  requires std::is_trivially_copyable_v<typename Rule::state>;
+};
+
+template <class Rule>
+constexpr bool check_rule() {
+  static_assert(std::is_trivially_copyable_v<Rule>, "lowprec: a rule holds plain settings");
+  static_assert(has_rate<Rule>, "lowprec: a rule needs a member `float lr`");
+  if constexpr (requires { Rule::stages; }) {
+    static_assert(
+        sees_whole_tensors<Rule>,
+        "lowprec: a rule with `stages` needs a plain struct `state`, and a member `static "
+        "state lay_out(lp::tensor_memory&)`");
+  } else {
+    static_assert(counts_moments<Rule>,
+                  "lowprec: a rule needs a member `static constexpr int moments`");
+    static_assert(applies_to_lanes<Rule>,
+                  "lowprec: a rule needs a member `template <class Lane> Lane apply(const Lane& "
+                  "weight, const Lane& gradient, Lane (&moment)[moments]) const`");
+  }
+  return true;
+}
+
+}  // namespace lowprec::detail
+
+namespace lowprec {
+
+/// A rule that sees a whole tensor, as Adafactor does.
+template <class Rule>
+concept tensor_rule = std::is_trivially_copyable_v<Rule> && detail::has_rate<Rule> &&
+    detail::sees_whole_tensors<Rule>;
+
+/// What an optimizer takes: that, or a rule that treats each weight alone.
+template <class Rule>
+concept update_rule = tensor_rule<Rule> ||
+    (std::is_trivially_copyable_v<Rule>&& detail::has_rate<Rule>&& detail::counts_moments<Rule>&&
+         detail::applies_to_lanes<Rule>);
+
+}  // namespace lowprec

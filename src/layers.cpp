@@ -1,0 +1,5 @@
+#include "lowprec/compiled/training.hpp"
+
+namespace lowprec::detail {
+LOWPREC_DETAIL_LAYERS(template)
+}  // namespace lowprec::detail

@@ -1,0 +1,133 @@
+// Plans, for every CPU's table on any machine.
+#include <string>
+
+#include "support/arrays.hpp"
+
+namespace {
+
+namespace planning = lp::detail::cpu;
+using level = planning::isa_level;
+using method = lp::product_plan::method;
+
+constexpr planning::allowed_units only_fp32{};
+constexpr planning::allowed_units any_unit{true, true};
+
+template <class Problem>
+lp::product_plan plan_on(level cpu, const Problem& problem, lp::index_t threads = 1) {
+  const planning::cpu_table table = planning::table_for(cpu);
+  return planning::planner(table, threads).plan(problem);
+}
+
+// With B transposed, as a layer's weights are, or not.
+planning::gemm_problem gemm_of(lp::index_t m, lp::index_t n, lp::index_t k,
+                               planning::allowed_units allowed, bool b_is_k_major = true) {
+  constexpr auto array = planning::storage_kind::array;
+  return {{{m, k}, {k, 1}, 2, array, true},
+          {{n, k}, {b_is_k_major ? k : 1, b_is_k_major ? 1 : n}, 2, array, true},
+          1,
+          allowed};
+}
+
+planning::conv_problem conv_of(planning::conv_pass pass, lp::index_t channels, lp::index_t filters,
+                               lp::index_t groups = 1) {
+  const lp::bfloat16 unread{};
+  const auto x = lp::view(&unread, 8, 26, 26, channels);
+  const auto w = lp::view(&unread, filters, 3, 3, channels / groups);
+  using shape = planning::operand_shape<4>;
+  return {pass,
+          lp::detail::checked_geometry("conv2d", x, w, {.groups = groups}),
+          shape::of(x),
+          shape::of(w),
+          shape::of(lp::view(&unread, 8, 24, 24, filters)),
+          any_unit};
+}
+
+}  // namespace
+
+TEST_CASE("a plan takes the cheapest unit that the CPU has and the types allow") {
+  const auto unit_of = [](level cpu, planning::allowed_units allowed, lp::index_t side = 256) {
+    return std::string(plan_on(cpu, gemm_of(side, 256, 256, allowed)).unit->name);
+  };
+  CHECK(unit_of(level::portable, any_unit) == "portable fp32");
+  CHECK(unit_of(level::neon, any_unit) == "neon fp32");
+  CHECK(unit_of(level::avx2, any_unit) == "avx2 int16");
+  CHECK(unit_of(level::avx2, any_unit, 31) == "avx2 fp32");
+  CHECK(unit_of(level::avx512, any_unit) == "avx512 fp32");
+  CHECK(unit_of(level::avx512_vnni, any_unit) == "avx512 int16");
+  CHECK(unit_of(level::avx512_bf16, any_unit) == "avx512 bf16");
+  CHECK(unit_of(level::avx512_bf16, {.int16 = true}) == "avx512 int16");
+  CHECK(unit_of(level::avx512_bf16, only_fp32) == "avx512 fp32");
+}
+
+TEST_CASE("a plan chooses the algorithm from the shape") {
+  const auto gemm = [](auto... sizes) {
+    return plan_on(level::avx2, gemm_of(sizes..., only_fp32));
+  };
+  CHECK(gemm(1, 4096, 4096).algorithm == method::gemv);
+  CHECK((gemm(4096, 1, 4096).algorithm == method::gemv && gemm(4096, 1, 4096).swaps_operands));
+  CHECK(gemm(8, 4096, 4096).algorithm == method::gemv);
+  CHECK(gemm(8, 4096, 64).algorithm == method::packed_gemm);
+  CHECK((gemm(64, 4096, 4096).swaps_operands && !gemm(1024, 1024, 1024).swaps_operands));
+  CHECK((gemm(64, 128, 9216).splits == 4 && gemm(1024, 1024, 9216).splits == 1));
+
+  using pass = planning::conv_pass;
+  const auto conv = [](auto... shape) { return plan_on(level::avx512_bf16, conv_of(shape...)); };
+  CHECK(conv(pass::forward, 32, 64).algorithm == method::packed_gemm);
+  CHECK(conv(pass::forward, 32, 32, 32).algorithm == method::depthwise);
+  CHECK(conv(pass::backward_data, 32, 64).algorithm == method::col2im);
+  CHECK(conv(pass::backward_data, 64, 64).algorithm == method::packed_gemm);
+  CHECK(conv(pass::backward_weights, 1, 32).algorithm == method::one_channel);
+  CHECK(conv(pass::forward, 1, 32).unit->name == "avx512 fp32");
+}
+
+TEST_CASE(
+    "every plan fits the scratch memory, and cuts k in the same way on any number of threads") {
+  test::random draw(77);
+  const auto size = [&] { return draw.between(1, draw.one_of({20, 600, 40000})); };
+  for (int trial = 0; trial < 3000; ++trial) {
+    const auto cpu = static_cast<level>(trial % 6);
+    const auto problem =
+        gemm_of(size(), size(), size(), {draw.one_in(2), draw.one_in(2)}, draw.one_in(2));
+    const lp::product_plan alone = plan_on(cpu, problem);
+    const lp::product_plan plan = plan_on(cpu, problem, draw.one_of({2, 7, 64}));
+    INFO(to_string(plan));
+    CHECK((plan.unit == alone.unit && plan.algorithm == alone.algorithm &&
+           plan.swaps_operands == alone.swaps_operands && plan.kc == alone.kc &&
+           plan.nr == alone.nr && plan.k_per_split == alone.k_per_split));
+    CHECK((plan.splits * plan.k_per_split >= plan.k && plan.splits <= planning::max_splits));
+    CHECK((plan.splits == 1 || plan.m * plan.n <= planning::max_split_sums));
+    if (plan.algorithm == method::gemv) continue;
+    CHECK((plan.nc <= planning::max_nc && plan.nc % plan.nr == 0 && plan.kc % plan.unit->kr == 0));
+    CHECK(plan.kc / plan.unit->kr * plan.nc * planning::dword_bytes <= planning::max_b_block_bytes);
+    CHECK((plan.kc >= plan.k_per_split || plan.mc * plan.nc <= planning::max_task_sums));
+  }
+}
+
+TEST_CASE("a unit with four elements in a lane needs only its row to be planned for") {
+  constexpr planning::unit bytes{"bytes", level::avx2, level::avx2, planning::packed_type::int16,
+                                 8,       4,           {8, 6},      1024,
+                                 256,     0.25F,       32,          0};
+  planning::cpu_table table = planning::table_for(level::avx2);
+  table.units[2] = &bytes;
+  CHECK(to_string(planning::planner(table, 1).plan(gemm_of(1024, 1024, 2048, any_unit))) ==
+        "packed GEMM on bytes; groups 1, m 1024, n 1024, k 2048; mr 6, nr 16, kr 4; mc 528, nc "
+        "256, kc 1024; split-K 1, threads 1");
+}
+
+TEST_CASE("a user can print the plan of a product") {
+  const auto a = test::filled<lp::half>(64 * 512, 0);
+  auto c = test::filled<float>(64 * 64, 0);
+  const lp::product_plan plan =
+      lp::gemm_plan(lp::serial{}, lp::view(a, 64, 512), lp::view(a, 512, 64), lp::view(c, 64, 64));
+  CHECK(to_string(plan).find("fp32; groups 1, m 64, n 64, k 512;") != std::string::npos);
+  CHECK(to_string(lp::gemm_plan(lp::serial{}, lp::view(a.data(), 0, 512), lp::view(a, 512, 64),
+                                lp::view(c.data(), 0, 64))) == "nothing to compute");
+
+  const auto x = lp::view(a.data(), 1, 9, 9, 4);
+  const auto w = lp::view(a.data(), 6, 2, 2, 4);
+  const auto y = lp::view(a.data(), 1, 8, 8, 6);
+  CHECK(lp::conv2d_plan(lp::serial{}, x, w, y).k == 16);
+  CHECK(lp::conv2d_backward_data_plan(lp::serial{}, y, w, x).k == 24);
+  CHECK(lp::conv2d_backward_weights_plan(lp::serial{}, x, y, w).k == 64);
+  CHECK_REFUSED("y has shape", lp::conv2d_plan(lp::serial{}, x, w, x));
+}
