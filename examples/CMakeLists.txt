@@ -28,15 +28,34 @@ else()
   target_sources(example_command PRIVATE common/ranks_alone.cpp)
 endif()
 
-# Each is built only when asked for. It has an object for each policy, so that cores share the build.
 option(LOWPREC_EXAMPLES_ON_GPU "Give the examples --device gpu, which takes nvcc minutes" ON)
-foreach(policy RANGE 7)
-  file(CONFIGURE OUTPUT policy${policy}.cpp CONTENT "#define POLICY ${policy}\n#include \"common/policy.cpp\"\n")
-  list(APPEND policy_sources ${CMAKE_CURRENT_BINARY_DIR}/policy${policy}.cpp)
+option(LOWPREC_EXAMPLES_FP8_RECIPES "Give the examples --fp8-recipe current and mx" ON)
+
+# A source for each policy. The six presets are joined into as many objects as there are cores,
+# because each object compiles again what they share.
+cmake_host_system_information(RESULT cores QUERY NUMBER_OF_LOGICAL_CORES)
+math(EXPR presets_per_object "(5 + ${cores}) / ${cores}")
+set(presets common/main.cpp)
+foreach(policy RANGE 1 7)
+  set(source ${CMAKE_CURRENT_BINARY_DIR}/policy${policy}.cpp)
+  file(CONFIGURE OUTPUT ${source} CONTENT
+    "#include EXAMPLE_HEADER\nconst examples::on_cpu<examples::EXAMPLE, ${policy}> policy${policy};\n")
+  if(policy LESS 6)
+    list(APPEND presets ${source})
+  else()
+    list(APPEND last_two ${source})
+  endif()
 endforeach()
+set_source_files_properties(${last_two} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+
+# Each is built only when asked for.
 foreach(name mnist policies charlm resnet analog own_loop)
-  add_executable(${name} EXCLUDE_FROM_ALL ${policy_sources})
-  set_target_properties(${name} PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+  add_executable(${name} EXCLUDE_FROM_ALL ${presets})
+  set_target_properties(${name} PROPERTIES EXPORT_COMPILE_COMMANDS OFF
+    UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE ${presets_per_object})
+  if(LOWPREC_EXAMPLES_FP8_RECIPES OR name STREQUAL policies)
+    target_sources(${name} PRIVATE ${last_two})
+  endif()
   target_compile_definitions(${name} PRIVATE EXAMPLE=${name} EXAMPLE_HEADER="${name}/example.hpp")
   target_link_libraries(${name} PRIVATE example_command)
   if(name STREQUAL own_loop)

@@ -80,8 +80,8 @@ build_for_use() {
   say "Building ${*:2}."
   while IFS= read -r line; do
     log+=$line$'\n'
-    [[ $line != '[progress] '* ]] || printf "$start%s$end" "$(cut -d' ' -f2-8 <<<"$line")" >&2
-  done < <(NINJA_STATUS='[progress] %f of %t files, after %e s ' build "$@" 2>&1)
+    [[ $line != '[progress] '* ]] || printf "$start%s$end" "$(cut -d' ' -f2-5 <<<"$line")" >&2
+  done < <(NINJA_STATUS='[progress] %f of %t files ' build "$@" 2>&1)
   [[ ! -t 2 ]] || printf '\r\033[K' >&2
   wait $! || die "$log"
 }

@@ -1,6 +1,7 @@
 #include "common/command.hpp"
 
 #include <CLI/CLI.hpp>
+#include <cmath>
 #include <cstdint>
 #include <cstdlib>
 #include <exception>
@@ -13,8 +14,7 @@
 namespace examples {
 
 int run_command(int argc, char** argv, const std::string& name, const std::string& summary,
-                settings chosen,
-                const std::function<results(const settings&, const ranks&)>& train) {
+                settings chosen, const std::function<void(const settings&, const ranks&)>& train) {
   CLI::App app(summary, name);
   try {
     const auto count = CLI::Range(1, std::numeric_limits<int>::max());
@@ -69,7 +69,7 @@ int run_command(int argc, char** argv, const std::string& name, const std::strin
 
     for (const auto& [flag, value] :
          {std::pair("--lr", chosen.lr), {"--loss-weight", chosen.loss_weight}}) {
-      if (!lowprec::lane::is_finite(value) || value < 0) {
+      if (!std::isfinite(value) || value < 0) {
         throw CLI::ValidationError(flag, "must be finite and at least 0");
       }
     }
@@ -78,12 +78,10 @@ int run_command(int argc, char** argv, const std::string& name, const std::strin
     }
     if (!steps->empty() && epochs->empty()) chosen.epochs = chosen.steps;
     if (steps->empty() && !epochs->empty()) chosen.steps = 0;
-    if (chosen.optimizer == "adafactor" && lr->empty()) chosen.lr = lowprec::adafactor{}.lr;
+    if (chosen.optimizer == "adafactor" && lr->empty()) chosen.lr = 1e-2F;
 
     const ranks team(chosen.ranks);
-    if (team.rank() == 0) check_can_write(chosen);
-    const results runs = train(chosen, team);
-    if (team.rank() == 0) publish(runs, chosen);
+    train(chosen, team);
     team.finish();
     return EXIT_SUCCESS;
   } catch (const CLI::Success& help) {

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "common/command.hpp"
+#include "common/results.hpp"
 #include "lowprec/lowprec.hpp"
 
 namespace examples {
@@ -54,6 +55,20 @@ struct trainer {
     static std::vector<trainer> registered;
     return registered;
   }
+
+  static trainer find(const std::string& precision, const settings& chosen) {
+    for (const trainer& each : all()) {
+      if (each.device == chosen.device && each.name == precision &&
+          (each.fp8_recipe.empty() || each.fp8_recipe == chosen.fp8_recipe))
+        return each;
+    }
+    if (chosen.device == "cpu")
+      throw std::runtime_error(
+          "--fp8-recipe: this build lacks it; scripts/demo makes one that has it");
+    throw std::runtime_error(
+        "--device gpu: this build is for the CPU; with nvcc, scripts/demo makes one "
+        "for a GPU of each example that uses lp::nn");
+  }
 };
 
 // `Device` has a `name`, makes its `executor`, and says what `hardware` that is.
@@ -93,21 +108,15 @@ using on_cpu = on_device<Example, Policy, cpu_device>;
 template <class Example>
 int run_example(int argc, char** argv) {
   const auto train = [](const settings& chosen, const ranks& team) {
+    if (team.rank() == 0) check_can_write(chosen);
     const typename Example::data data(chosen);
     results runs;
-    for (const std::string& name : chosen.precisions) {
-      for (const trainer<Example>& each : trainer<Example>::all()) {
-        if (each.device == chosen.device && each.name == name &&
-            (each.fp8_recipe.empty() || each.fp8_recipe == chosen.fp8_recipe))
-          runs.push_back(each.train(data, chosen, team, name));
-      }
-    }
-    if (runs.empty()) {
-      throw std::runtime_error(
-          "--device gpu: this build is for the CPU; with nvcc, scripts/demo makes one "
-          "for a GPU of each example that uses lp::nn");
-    }
-    return runs;
+    std::vector<trainer<Example>> trainers;
+    for (const std::string& name : chosen.precisions)
+      trainers.push_back(trainer<Example>::find(name, chosen));
+    for (const trainer<Example>& each : trainers)
+      runs.push_back(each.train(data, chosen, team, std::string(each.name)));
+    if (team.rank() == 0) publish(runs, chosen);
   };
   return run_command(argc, argv, Example::name, Example::summary, Example::defaults(), train);
 }

@@ -50,9 +50,9 @@ void print_table(const results& runs) {
 }
 
 void write_json(const std::string& path, const results& runs) {
-  nlohmann::ordered_json all;
+  nlohmann::json all;
   for (const run_result& run : runs) {
-    auto& own = all["runs"].emplace_back(nlohmann::ordered_json{{"precision", run.precision}});
+    auto& own = all["runs"].emplace_back(nlohmann::json{{"precision", run.precision}});
     for (const figure& each : run.figures) {
       std::visit([&](const auto& value) { own[each.key] = value; }, each.value);
     }

@@ -132,6 +132,13 @@ inline const int fork_handler = pthread_atfork(nullptr, nullptr, note_fork);
 /// Marks a template over the lane type: it runs in SIMD registers on a CPU, and in CUDA kernels.
 #define LOWPREC_LANEWISE LOWPREC_HOST_DEVICE LOWPREC_INLINE
 
+// Compilers instantiate all that an inline function uses, in every file that includes it. This
+// makes a function or a class a template, so that only the files that use it pay.
+#define LOWPREC_DETAIL_ON_DEMAND template <class = void>
+
+// Marks what runs once, not in each step. Compilers spend far less time on it.
+#define LOWPREC_DETAIL_SETUP [[gnu::cold]]
+
 // Lets a host-device template call a user's functor that exists on one side only.
 #if defined(__NVCC__)
 #define LOWPREC_DETAIL_CALLS_USER_CODE _Pragma("nv_exec_check_disable")
@@ -1931,8 +1938,9 @@ inline std::string to_string(const product_plan& plan) {
 // Non-owning views of the user's arrays.
 
 #include <cstddef>
+#include <iterator>
 #include <limits>
-#include <ranges>
+#include <span>
 #include <string>
 #include <type_traits>
 
@@ -2079,8 +2087,13 @@ concept extent_like = std::is_convertible_v<I, extent>;
 
 // A range whose elements outlive the expression that names it.
 template <class Range>
-concept viewable_range = std::ranges::contiguous_range<Range> && std::ranges::sized_range<Range> &&
-    std::ranges::borrowed_range<Range>;
+concept viewable_range = requires(Range& range) {
+  { std::ranges::begin(range) } -> std::contiguous_iterator;
+  std::ranges::data(range);
+  std::ranges::size(range);
+}
+&&(std::is_lvalue_reference_v<Range> ||
+   std::ranges::enable_borrowed_range<std::remove_cvref_t<Range>>);
 
 template <class T>
 inline constexpr bool is_view = false;
@@ -3166,7 +3179,6 @@ class basic_float {
 }  // namespace lowprec
 // Whether arrays share memory. Types and ranks are erased first, so this is compiled once.
 
-#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -3189,7 +3201,11 @@ struct placement {
         shape(array.shape()),
         strides(array.strides()) {}
 
-  bool is_empty() const { return std::find(shape.begin(), shape.end(), 0) != shape.end(); }
+  bool is_empty() const {
+    bool has_zero = false;
+    for (const index_t length : shape) has_zero = has_zero || length == 0;
+    return has_zero;
+  }
 };
 
 struct byte_range {
@@ -3231,7 +3247,9 @@ inline bool may_overlap(const placement& a, const placement& b) {
     const index_t gap = ((part_b.first - part_a.first) % period + period) % period;
     return gap >= part_a.length && gap + part_b.length <= period;
   };
-  return std::none_of(a.strides.begin(), a.strides.end(), apart_within);
+  bool is_apart = false;
+  for (const index_t stride : a.strides) is_apart = is_apart || apart_within(stride);
+  return !is_apart;
 }
 
 inline void check_apart(std::string_view operation, std::string_view name_a, const placement& a,
@@ -5261,11 +5279,25 @@ namespace detail {
 inline std::atomic<std::size_t> buffer_bytes;
 inline std::atomic<std::size_t> peak_buffer_bytes;
 
-inline void count_allocation(std::size_t bytes) {
+// These two know no element type, and are not inlined, because layers have buffers by the dozen.
+template <class Exec>
+[[gnu::noinline]] void* allocate_counted(const Exec& exec, index_t size, index_t element_bytes) {
+  if (size < 0 || size > largest_span / element_bytes)
+    fail("buffer", "cannot hold ", size, " elements");
+  const auto bytes = static_cast<std::size_t>(size * element_bytes);
+  void* const memory = backend<Exec>::allocate(exec, bytes);
   const std::size_t now = buffer_bytes += bytes;
   std::size_t peak = peak_buffer_bytes;
   while (peak < now && !peak_buffer_bytes.compare_exchange_weak(peak, now)) {
   }
+  return memory;
+}
+
+template <class Exec>
+[[gnu::noinline]] void deallocate_counted(const Exec& exec, void* memory,
+                                          std::size_t bytes) noexcept {
+  if (memory != nullptr) backend<Exec>::deallocate(exec, memory);
+  buffer_bytes -= bytes;
 }
 
 }  // namespace detail
@@ -5280,14 +5312,11 @@ class buffer {
   using backend = detail::backend<Exec>;
 
  public:
-  explicit buffer(extent size = 0, const Exec& exec = {}) : exec_(exec) {
-    if (size < 0 || size > detail::largest_span / index_t{sizeof(T)}) {
-      detail::fail("buffer", "cannot hold ", size, " elements");
-    }
-    if (size > 0) data_ = static_cast<T*>(backend::allocate(exec_, bytes_of(size)));
-    size_ = size;
-    detail::count_allocation(bytes());
-  }
+  explicit buffer(extent size = 0, const Exec& exec = {})
+      : exec_(exec),
+        data_(size == 0 ? nullptr
+                        : static_cast<T*>(detail::allocate_counted(exec_, size, sizeof(T)))),
+        size_(size) {}
 
   buffer(buffer&& other) noexcept
       : exec_(other.exec_),  // NOLINT(performance-move-constructor-init): `other` stays usable
@@ -5305,10 +5334,7 @@ class buffer {
   buffer(const buffer&) = delete;
   buffer& operator=(const buffer&) = delete;
 
-  ~buffer() {
-    if (data_ != nullptr) backend::deallocate(exec_, data_);
-    detail::buffer_bytes -= bytes();
-  }
+  ~buffer() { detail::deallocate_counted(exec_, data_, bytes()); }
 
   T* data() { return data_; }
   const T* data() const { return data_; }
@@ -5318,7 +5344,7 @@ class buffer {
 
   /// A view of the given shape. The buffer grows if it must, and then loses its contents.
   template <std::size_t Rank>
-  array_view<T, Rank> shaped(const index_t (&shape)[Rank]) {
+  [[gnu::noinline]] array_view<T, Rank> shaped(const index_t (&shape)[Rank]) {
     const index_t needed = detail::size_of<T>(shape);
     if (needed > size_) *this = buffer(needed, exec_);
     return {data_, shape};
@@ -9951,6 +9977,25 @@ void check_quantize_options(const Exec& exec, const array_view<From, Rank>& sour
   }
 }
 
+// Unchecked. `source` and `target` are what a cursor takes, and hold `size` elements.
+template <class To, class Exec, class Source, class Target, class Scale, class Rounding>
+void quantize_arrays(const Exec& exec, index_t size, scaled_items items, const Source& source,
+                     const Target& target, const array_view<Scale, 1>& scales,
+                     const quantize_options& options, const Rounding& rounding) {
+  if constexpr (!std::is_const_v<Scale>) {
+    if (options.scales == scaling::fitted) {
+      launch_ranges(exec, items.scales, clear_body{scales});
+      items.launch_over(exec, size, measure_kernel<Source>{items, source, scales});
+      launch_ranges(exec, items.scales, fit_body<To>{scales, options.margin});
+    }
+  }
+  if (options.amax != nullptr)
+    launch_ranges(exec, items.scales, clear_body{view(options.amax, items.scales)});
+  items.launch_over(exec, size,
+                    quantize_kernel<To, Source, Target, Rounding>{
+                        items, source, target, scales, rounding, {options.amax, options.clamped}});
+}
+
 }  // namespace detail
 
 /// `target.values = source / scale`. Finite values clamp; infinity and NaN stay non-finite where
@@ -9965,26 +10010,12 @@ void quantize(const Exec& exec, const array_view<From, Rank>& source,
       std::numeric_limits<std::remove_cv_t<To>>::max_exponent <= 16,
       "lowprec: quantize writes a type of little range, such as fp8; use convert for others");
   const auto items = detail::scaled_items::of(target);
-  detail::with_checked_arrays(
-      "quantize", exec, source, target.values, rounding,
-      [&]<class Source, class Target>(const Source& from, const Target& to) {
-        detail::check_quantize_options(exec, source, target, options);
-        if constexpr (!std::is_const_v<Scale>) {
-          if (options.scales == scaling::fitted) {
-            launch_ranges(exec, items.scales, detail::clear_body{target.scales});
-            items.launch_over(exec, source.size(),
-                              detail::measure_kernel<Source>{items, from, target.scales});
-            launch_ranges(exec, items.scales, detail::fit_body<To>{target.scales, options.margin});
-          }
-        }
-        if (options.amax != nullptr) {
-          launch_ranges(exec, items.scales, detail::clear_body{view(options.amax, items.scales)});
-        }
-        items.launch_over(
-            exec, source.size(),
-            detail::quantize_kernel<To, Source, Target, Rounding>{
-                items, from, to, target.scales, rounding, {options.amax, options.clamped}});
-      });
+  detail::with_checked_arrays("quantize", exec, source, target.values, rounding,
+                              [&](const auto& from, const auto& to) {
+                                detail::check_quantize_options(exec, source, target, options);
+                                detail::quantize_arrays<To>(exec, source.size(), items, from, to,
+                                                            target.scales, options, rounding);
+                              });
 }
 
 /// `target = source.values * scale`
@@ -10531,7 +10562,7 @@ class memory_registry {
   std::map<const void*, allocation> by_end_;
 };
 
-inline shared_record record_of(const void* address) {
+[[gnu::noinline]] inline shared_record record_of(const void* address) {
   return memory_registry::instance().find(address);
 }
 
@@ -10577,7 +10608,7 @@ class tracked_buffer {
   const shared_record& record() const { return record_; }  // null before the first write
 
  private:
-  void grow(index_t size) {
+  [[gnu::noinline]] void grow(index_t size) {
     buffer<T, Exec> larger(size, memory_.executor());
     auto record = std::make_shared<memory_record>();
     if (size > 0) memory_registry::instance().insert(larger.data(), larger.data() + size, record);
@@ -10586,7 +10617,7 @@ class tracked_buffer {
     record_ = std::move(record);
   }
 
-  void release() {
+  [[gnu::noinline]] void release() {
     if (!record_) return;
     ++record_->version;
     record_->is_freed = true;
@@ -10753,7 +10784,8 @@ struct state_entry {
     }
   }
 
-  state_entry laid_out_as(const void* weights) && {
+  LOWPREC_DETAIL_ON_DEMAND
+  [[gnu::noinline]] state_entry laid_out_as(const void* weights) && {
     const shared_record owner = record_of(weights);
     holds_filters = shape.size() == 4 && owner && owner->holds_filters;
     return std::move(*this);
@@ -10776,12 +10808,14 @@ struct state_entry {
     return std::move(*this);
   }
 
-  state_entry or_else(std::function<void()> instead) && {
+  LOWPREC_DETAIL_ON_DEMAND
+  [[gnu::noinline]] state_entry or_else(std::function<void()> instead) && {
     reset = std::move(instead);
     return std::move(*this);
   }
 
-  state_entry or_zeros() && {
+  LOWPREC_DETAIL_ON_DEMAND
+  [[gnu::noinline]] state_entry or_zeros() && {
     reset = [write = write, size = size(), bytes = kind.bytes] {
       const std::vector<std::byte> zeros(
           static_cast<std::size_t>(smaller(size, piece_length) * bytes));
@@ -10797,7 +10831,8 @@ struct state_entry {
   }
 
   // A counter: zero if it is missing, and far from overflowing.
-  state_entry as_count() && {
+  LOWPREC_DETAIL_ON_DEMAND
+  [[gnu::noinline]] state_entry as_count() && {
     return std::move(*this).or_zeros().checked_by([](const void* value) {
       return *static_cast<const std::uint64_t*>(value) <= std::uint64_t{largest_span};
     });
@@ -10859,7 +10894,8 @@ struct state_table {
   std::string_view operation() const { return is_loading ? "load" : "save"; }
 
   // A layer and its optimizer both list the weights, which are stored once.
-  void add(state_entry entry) {
+  LOWPREC_DETAIL_ON_DEMAND
+  [[gnu::noinline]] void add(state_entry entry) {
     entry.name = stored_name(entry.name);
     if (!entry.stand_in.empty()) entry.stand_in = stored_name(entry.stand_in);
     const auto [place, is_new] = places.emplace(entry.name, entries.size());
@@ -10873,7 +10909,8 @@ struct state_table {
   }
 
   // A load may take them from a master instead, and counts as a write.
-  void add_weights(state_entry entry) {
+  LOWPREC_DETAIL_ON_DEMAND
+  [[gnu::noinline]] void add_weights(state_entry entry) {
     const void* const data = entry.data;
     std::string master = entry.name + "@master";
     add(std::move(entry).or_from(std::move(master)).laid_out_as(data));
@@ -10952,7 +10989,7 @@ class state_list {
       add_array(item.name, item.object, item.exec);
     } else if constexpr (requires { item.object.executor(); }) {
       add_array(item.name, view(item.object), item.object.executor());
-    } else if constexpr (std::ranges::contiguous_range<plain>) {
+    } else if constexpr (detail::viewable_range<plain&>) {
       add_array(item.name, view(item.object), item.exec);
     } else {
       check_writable(std::is_const_v<std::remove_reference_t<decltype((item.object))>>, item.name);
@@ -11151,7 +11188,7 @@ class quantizer {
     return detail::fetch(values_.executor(), &state_.data()->clamped);
   }
 
-  void list_state(state_list& list) { list_state(list.table(), "@fp8"); }
+  LOWPREC_DETAIL_SETUP void list_state(state_list& list) { list_state(list.table(), "@fp8"); }
 
   void list_state(detail::state_table& table, const std::string& name) {
     if (history_.size() == 0) return;
@@ -11313,6 +11350,9 @@ template <class T, class Exec>
 class layer_state {
  public:
   layer_state(std::string layer, const Exec& exec);
+  layer_state(layer_state&& other) noexcept;
+  layer_state& operator=(layer_state&& other) noexcept;
+  ~layer_state();
 
   // Returns the memory for an output of `size` elements.
   T* begin_forward(const placement& x, std::span<const index_t> shape, index_t size, phase now);
@@ -11344,6 +11384,13 @@ layer_state<T, Exec>::layer_state(std::string layer, const Exec& exec)
       input_gradient(0, exec),
       scratch(0, exec),
       saved(exec) {}
+
+template <class T, class Exec>
+layer_state<T, Exec>::layer_state(layer_state&& other) noexcept = default;
+template <class T, class Exec>
+layer_state<T, Exec>& layer_state<T, Exec>::operator=(layer_state&& other) noexcept = default;
+template <class T, class Exec>
+layer_state<T, Exec>::~layer_state() = default;
 
 template <class T, class Exec>
 T* layer_state<T, Exec>::begin_forward(const placement& x, std::span<const index_t> shape,
@@ -11404,11 +11451,11 @@ class module {
  public:
   /// Registers every parameter with an optimizer. A group is optional.
   template <class Optimizer, class... Group>
-  void add_to(Optimizer& optimizer, Group... group) {
+  LOWPREC_DETAIL_SETUP void add_to(Optimizer& optimizer, Group... group) {
     for_each_part([&](auto& part) { part.add_to(optimizer, group...); });
   }
 
-  void list_state(state_list& state) {
+  LOWPREC_DETAIL_SETUP void list_state(state_list& state) {
     for_each_part([&](auto& part) { state.add(part); });
   }
 
@@ -11935,7 +11982,8 @@ class tensor_registry {
 
   // Numbers it. If this or `admit(record)` throws, nothing of the tensor stays.
   template <class Admit>
-  void add(tensor_record tensor, byte_range weights, byte_range gradients, const Admit& admit) {
+  LOWPREC_DETAIL_SETUP void add(tensor_record tensor, byte_range weights, byte_range gradients,
+                                const Admit& admit) {
     check_new(tensor.name, weights, gradients);
     tensor.number = size();
     auto name = node_of<decltype(numbers_)>({tensor.name, tensor.number});
@@ -12831,7 +12879,8 @@ class parameter {
 
  public:
   /// Filled with zeros.
-  parameter(std::string name, const index_t (&shape)[Rank], const Exec& exec = {})
+  LOWPREC_DETAIL_SETUP parameter(std::string name, const index_t (&shape)[Rank],
+                                 const Exec& exec = {})
       : name_(std::move(name)),
         value_memory_(exec),
         gradient_memory_(0, exec),
@@ -12840,12 +12889,12 @@ class parameter {
 
   /// Draws from the uniform distribution within plus and minus `bound`. The seed and the name fix
   /// the draw, on any back end.
-  void fill_uniform(float bound, counter seed) {
+  LOWPREC_DETAIL_SETUP void fill_uniform(float bound, counter seed) {
     lowprec::fill_uniform(executor(), for_writing(), bound, counters(seed));
   }
 
   /// The same from the normal distribution about zero.
-  void fill_normal(float deviation, counter seed) {
+  LOWPREC_DETAIL_SETUP void fill_normal(float deviation, counter seed) {
     lowprec::fill_normal(executor(), for_writing(), deviation, counters(seed));
   }
 
@@ -12853,11 +12902,13 @@ class parameter {
 
   /// A group is optional.
   template <class Optimizer, class... Group>
-  void add_to(Optimizer& optimizer, Group... group) {
+  LOWPREC_DETAIL_SETUP void add_to(Optimizer& optimizer, Group... group) {
     optimizer.add(name_, values(), gradient_, group...);
   }
 
-  void list_state(state_list& state) { state.add(named(name_, values_, executor())); }
+  LOWPREC_DETAIL_SETUP void list_state(state_list& state) {
+    state.add(named(name_, values_, executor()));
+  }
 
   const std::string& name() const { return name_; }
   array_view<typename P::weight, Rank> values() {
@@ -13248,7 +13299,8 @@ class norm_layer : public nn::layer<Layer, P, Exec> {
   const nn::parameter<fp32, 1, Exec>& bias() const { return bias_; }
 
  protected:
-  norm_layer(const std::string& name, index_t columns, float eps, const Exec& exec)
+  LOWPREC_DETAIL_SETUP norm_layer(const std::string& name, index_t columns, float eps,
+                                  const Exec& exec)
       : nn::layer<Layer, P, Exec>(name, exec),
         eps_(eps),
         weight_(name + ".weight", {positive(name, "the width", columns)}, exec),
@@ -13602,7 +13654,7 @@ class scaler_core {
     return std::derived_from<Policy, fixed_scale> ? Policy::start(settings_).scale : 1;
   }
 
-  void list_state(state_table& table) {
+  LOWPREC_DETAIL_SETUP void list_state(state_table& table) {
     if constexpr (!std::derived_from<Policy, fixed_scale>) {
       state& now = cell()->state;
       const state fresh = Policy::start(settings_);
@@ -13706,7 +13758,7 @@ class scaler {
   }
 
   const Exec& executor() const { return core_->executor(); }
-  void list_state(state_list& state) { core_->list_state(state.table()); }
+  LOWPREC_DETAIL_SETUP void list_state(state_list& state) { core_->list_state(state.table()); }
 
  private:
   template <class, class, class>
@@ -13890,8 +13942,8 @@ struct running_statistic {
   }
 
   template <class Exec>
-  void list_state(state_table& table, const Exec& exec, const std::string& name,
-                  bool is_optional = false) const {
+  LOWPREC_DETAIL_SETUP void list_state(state_table& table, const Exec& exec,
+                                       const std::string& name, bool is_optional = false) const {
     const auto add = [&](state_entry entry) {
       table.add(is_optional ? std::move(entry).or_else([] {}) : std::move(entry));
     };
@@ -13927,8 +13979,8 @@ class running_statistics {
  public:
   explicit running_statistics(const Exec& exec) : table_(0, exec) {}
 
-  void add(std::string_view name, const array_view<float, 1>& committed,
-           const array_view<float, 1>& proposed, bool is_attached = false) {
+  LOWPREC_DETAIL_SETUP void add(std::string_view name, const array_view<float, 1>& committed,
+                                const array_view<float, 1>& proposed, bool is_attached = false) {
     const std::string operation = "optimizer::add_statistics('" + std::string(name) + "')";
     if (by_name_.contains(name)) fail(operation, "the name is taken");
     check_shape(operation, "the proposed values", proposed, committed.shape());
@@ -13947,7 +13999,7 @@ class running_statistics {
   }
 
   // Adds those that go with a layer's parameter, under the name that it has here.
-  void attach(std::string_view tensor, const memory_record& parameter) {
+  LOWPREC_DETAIL_SETUP void attach(std::string_view tensor, const memory_record& parameter) {
     if (tensor.ends_with(".weight") || tensor.ends_with(".bias"))
       tensor = tensor.substr(0, tensor.rfind('.'));
     for (const auto& [suffix, committed, proposed] : parameter.statistics) {
@@ -13975,7 +14027,7 @@ class running_statistics {
   }
 
   // Nobody asked for those that were attached, so a file may lack them.
-  void list_state(state_table& table) const {
+  LOWPREC_DETAIL_SETUP void list_state(state_table& table) const {
     for (const auto& [name, each] : by_name_)
       each.arrays.list_state(table, table_.executor(), name, each.is_attached);
   }
@@ -14230,7 +14282,7 @@ class batch_norm : public detail::norm_layer<batch_norm<P, Exec>, P, Exec> {
 
   /// Also registers the running statistics, which then change when that optimizer applies a step.
   template <class Optimizer, class... Group>
-  void add_to(Optimizer& optimizer, Group... group) {
+  LOWPREC_DETAIL_SETUP void add_to(Optimizer& optimizer, Group... group) {
     for_each_statistic([&](const std::string& name, const detail::running_statistic& each) {
       optimizer.add_statistics(name, view(each.committed, each.size),
                                view(each.proposed, each.size));
@@ -14253,7 +14305,7 @@ class batch_norm : public detail::norm_layer<batch_norm<P, Exec>, P, Exec> {
   array_view<const float, 1> running_mean() const { return whole(array::running_mean); }
   array_view<const float, 1> running_variance() const { return whole(array::running_variance); }
 
-  void list_state(state_list& state) {
+  LOWPREC_DETAIL_SETUP void list_state(state_list& state) {
     base::list_state(state);
     for_each_statistic([&](const std::string& name, const detail::running_statistic& each) {
       each.list_state(state.table(), this->executor(), name);
@@ -14672,7 +14724,7 @@ class dropout : public layer<dropout<P, Exec>, P, Exec> {
     return this->end_forward(y);
   }
 
-  void list_state(state_list& state) {
+  LOWPREC_DETAIL_SETUP void list_state(state_list& state) {
     using entry = detail::state_entry;
     state.table().add(
         entry::of(this->name() + "@passes", this->executor(), passes_.data()).or_zeros());
@@ -14904,18 +14956,17 @@ class frozen_products final : public frozen_pass<P, Products::rank> {
         input_memory_(0, exec),
         weight_memory_(0, exec),
         weights_(scaled(weight_memory_.shaped(weights.shape()), &state_.data()->weight_scale)) {
-    quantize(exec, weights, weights_);
+    narrow(weights, weights_, {});
   }
 
   void quantize_weights(const array_view<const typename P::weight, rank>& weights) override {
-    quantize(state_.executor(), weights, weights_);
+    narrow(weights, weights_, {});
   }
 
   void forward(const typename base::input& x, const typename base::output& y,
                const typename base::epilogue& bias) override {
     const auto narrowed = scaled(input_memory_.shaped(x.shape()), &state_.data()->input_scale);
-    quantize(state_.executor(), x, narrowed,
-             {.scales = scaling::given, .clamped = &state_.data()->clamped});
+    narrow(x, narrowed, {.scales = scaling::given, .clamped = &state_.data()->clamped});
     products_.forward(state_.executor(), narrowed, weights_, y, bias);
   }
 
@@ -14924,6 +14975,13 @@ class frozen_products final : public frozen_pass<P, Products::rank> {
   }
 
  private:
+  template <class T>
+  void narrow(const array_view<const T, rank>& source, const scaled_view<fp8, rank, float>& target,
+              const quantize_options& options) {
+    quantize_arrays<fp8>(state_.executor(), source.size(), {source.size(), 1}, source.data(),
+                         target.values.data(), target.scales, options, nearest_even{});
+  }
+
   struct state {
     float input_scale;
     alignas(16) float weight_scale;  // as cuBLASLt likes its pointers
@@ -15532,6 +15590,15 @@ class residual : public module<residual<P, Exec>> {
 
 }  // namespace nn
 }  // namespace lowprec
+// Measures an optimizer's steps, and other arrays, into a run's record.
+
+#include <cstddef>
+#include <map>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
 // What diagnostics measure on an executor. Neither kernel writes anything that training reads.
 
 #include <cstdint>
@@ -15672,6 +15739,7 @@ struct run_record {
   std::int64_t skipped_at_start = 0;  // before any was applied, while a scaler finds its scale
   bool scaler_adapts = false;
 
+  LOWPREC_DETAIL_ON_DEMAND
   void add_step(const period& step, bool at_floor) {
     if (skipped == steps) skipped_at_start += step.skipped;
     ++steps;
@@ -15959,9 +16027,9 @@ struct histogram_body {
 };
 
 template <class T, class Exec>
-exponent_histogram histogram_of(const Exec& exec, const T* values, index_t size) {
+exponent_histogram histogram_of(const Exec& exec, const void* values, index_t size) {
   buffer<std::int64_t, Exec> totals(histogram_bin::count, exec);
-  launch_ranges(exec, size, histogram_body<T>{values, totals.data()});
+  launch_ranges(exec, size, histogram_body<T>{static_cast<const T*>(values), totals.data()});
   std::int64_t counts[histogram_bin::count];
   totals.copy_to(counts, histogram_bin::count);
 
@@ -16007,414 +16075,6 @@ struct dry_run_kernel {
 };
 
 }  // namespace lowprec::detail
-// The optimizer: a rule and a precision policy, over the user's own memory.
-
-#include <concepts>
-#include <cstddef>
-#include <cstdint>
-#include <memory>
-#include <string>
-#include <string_view>
-#include <type_traits>
-#include <vector>
-
-// What a step tells its caller.
-
-#include <bit>
-#include <cstdint>
-#include <optional>
-#include <string>
-#include <vector>
-
-// All that an optimizer holds, apart from its rule and its scaler. It knows no number type, so it
-// is compiled once for every policy and rule: typed_core.hpp adds those. step.hpp has the step, and
-// saved_state.hpp the entries in a checkpoint.
-
-#include <algorithm>
-#include <cstddef>
-#include <deque>
-#include <functional>
-#include <memory>
-#include <utility>
-#include <vector>
-
-namespace lowprec::detail {
-
-template <class Exec>
-class optimizer_core;
-
-// How a checkpoint holds what an update policy keeps beside the weights.
-enum class extra_kind { none, master, split_master, compensation };
-
-// The kernels for tensors of one type, and what the core must know of that type.
-template <class Exec>
-struct tensor_type {
-  number_kind weight;
-  index_t gradient_bytes;
-  extra_kind extra;
-  index_t extra_bytes;
-  std::uint32_t largest_master;  // as bits
-
-  void (*norm)(const Exec&, gradient_table, work_span, gradient_summary*);
-  void (*run_stages)(optimizer_core<Exec>&, tensor_run);
-  void (*update)(optimizer_core<Exec>&, tensor_run);
-  void (*transfer)(const Exec&, void*, void*, index_t, const float*, float*);  // if it has `extra`
-};
-
-// What the optimizer allocates for one tensor.
-template <class Exec>
-struct tensor_buffers {
-  const tensor_type<Exec>* type;
-  buffer<std::byte, Exec> extra;
-  buffer<std::byte, Exec> rule_state;  // empty until a step needs it
-  buffer<float, Exec> gradient_sum;    // empty until `accumulate`
-  buffer<std::int64_t, Exec> missed_steps;
-};
-
-// What data parallelism adds to a step.
-struct step_replicas {
-  virtual ~step_replicas() = default;
-  virtual void check_equal(float clip_norm) = 0;  // throws on every rank, or on none
-  virtual const gradient_slot* all_reduce() = 0;  // returns where the mean gradients are
-  virtual std::size_t bytes() const = 0;
-};
-
-template <class Exec>
-class optimizer_core {
- public:
-  explicit optimizer_core(const Exec& executor);
-  optimizer_core(const optimizer_core&) = delete;
-  optimizer_core& operator=(const optimizer_core&) = delete;
-  virtual ~optimizer_core();
-
-  // If it throws, nothing of the tensor stays.
-  void add(tensor_record tensor, const tensor_type<Exec>& type);
-  group_settings& group(std::string_view operation, group_id id);
-  void set_group(std::string_view name, group_id id);
-  void reload_weights();
-  std::size_t bytes() const;
-  void check_alive(std::string_view operation) const;
-
-  bool is_frozen(const tensor_record& tensor) const {
-    return tensor.frozen || groups[static_cast<std::size_t>(tensor.group)].frozen;
-  }
-
-  // The phases of a step. A joint step runs each on all of its optimizers before the next.
-  void begin_step(float clip_norm);
-  void measure_gradients();
-  void finish_step(float clip_norm, const joint_summary* joint_total);
-
-  // Allocates what the active tensors still lack, and brings the kernels' tables up to date.
-  void prepare(bool needs_sums);
-  // `found` is what `find_unaccumulated` left, on this rank or another.
-  void check_accumulated(float found);
-
-  // A rule's part in a checkpoint.
-  struct rule_listing {
-    bool (*is_in_file)(const state_table&, const tensor_record&);
-    void (*list_state)(state_table&, const Exec&, const tensor_record&, void*);
-  };
-  // `unlisted_scale` is the loss scale to assume for a file that has scaled sums and no scale.
-  void list_tensors(state_table& table, rule_listing of_rule, float unlisted_scale);
-
-  // f(run, its first tensor) for each longest run of tensors with one type and one
-  // `key_of(tensor)`.
-  template <class KeyOf, class F>
-  void for_each_run(const KeyOf& key_of, const F& f) const {
-    for (std::size_t begin = 0, end = 0; begin < order.size(); begin = end) {
-      const tensor_record& first = *order[begin];
-      while (end < order.size() && order[end]->is_float == first.is_float &&
-             key_of(*order[end]) == key_of(first))
-        ++end;
-      f(tensor_run{begin, end}, first);
-    }
-  }
-
-  // The same for the runs that an update launches: the active tensors, a group at a time.
-  template <class F>
-  void for_each_update_run(const F& f) const {
-    for_each_run([](const tensor_record& each) { return std::pair(each.is_active, each.group); },
-                 [&](tensor_run run, const tensor_record& first) {
-                   if (first.is_active) f(run, first);
-                 });
-  }
-
-  const tensor_type<Exec>& type_of(const tensor_record& tensor) const {
-    return *buffers[tensor.number].type;
-  }
-  gradient_table users_gradients() const { return {gradient_slots.data(), false}; }
-  gradient_table gradient_sums() const { return {sum_slots.data(), true}; }
-  gradient_table local_gradients() const {
-    return has_micro_batches ? gradient_sums() : users_gradients();
-  }
-  const step_decision* latest() const { return &state.data()->latest; }
-  step_faults* faults() { return &state.data()->faults; }
-
-  Exec exec;
-  std::uint64_t seed = 0;
-  const float* lr = nullptr;  // from `read_lr_from`
-  std::deque<group_settings> groups{1};
-  tensor_registry tensors;
-  std::deque<tensor_buffers<Exec>> buffers;  // by the tensors' numbers
-  running_statistics<Exec> statistics{exec};
-  bool has_micro_batches = false;
-  std::uint64_t step_calls = 0;
-  std::uint64_t edits = 0;  // of the state, other than by steps
-
-  // The tables that kernels read, so that one launch covers many tensors.
-  std::vector<const tensor_record*> order;
-  work_list<Exec> chunks{exec};
-  buffer<weight_slot, Exec> weight_slots{0, exec};
-  buffer<gradient_slot, Exec> gradient_slots{0, exec};
-  buffer<gradient_slot, Exec> sum_slots{0, exec};
-
-  // Of the step under way, or the latest.
-  buffer<step_state, Exec> state = cell(exec, step_state{});
-  gradient_table step_gradients{};
-  buffer<gradient_summary, Exec> summaries{0, exec};  // of each chunk
-  index_t summary_count = 0;
-  buffer<joint_summary, Exec> joint{1, exec};                   // if it leads a joint step
-  std::vector<const tensor_registry*> joint_tensors{&tensors};  // of each optimizer in that
-
-  // Set by the features that need them, so that other programs compile none of their kernels.
-  std::unique_ptr<step_replicas> replicas;
-  std::function<void()> find_unaccumulated;
-  std::function<void()> observe;
-
- protected:
-  virtual void check_settings() const = 0;
-  virtual bool needs_rule_state() const = 0;
-  virtual index_t rule_state_bytes(const tensor_record& tensor) const = 0;
-  virtual void build_rule_tables() = 0;
-  virtual std::size_t rule_table_bytes() const = 0;
-  virtual void decide(float clip_norm, const joint_summary* joint_total) = 0;
-
- private:
-  void allocate(buffer<std::byte, Exec>& memory, index_t bytes);
-  void allocate_sum(const tensor_record& tensor);
-  void build_tables();
-  state_entry stored_extra(const state_table& table, const tensor_record& tensor);
-  void list_progress(state_table& table, tensor_record& tensor, float unlisted_scale);
-
-  buffer<std::int64_t*, Exec> missed_step_slots_{0, exec};  // in the order of launching
-  bool tables_are_current_ = true;
-};
-
-template <class Exec>
-optimizer_core<Exec>::optimizer_core(const Exec& executor) : exec(executor) {}
-
-template <class Exec>
-optimizer_core<Exec>::~optimizer_core() = default;
-
-template <class Exec>
-void optimizer_core<Exec>::add(tensor_record tensor, const tensor_type<Exec>& type) {
-  const auto range_of = [&](const void* first, index_t element_bytes) {
-    return byte_range{reinterpret_cast<std::intptr_t>(first), tensor.size * element_bytes};
-  };
-  const byte_range weights = range_of(tensor.weights, type.weight.bytes);
-  const byte_range gradient = range_of(tensor.gradient, type.gradient_bytes);
-  const bool is_trained =
-      !group(text_of("optimizer::add('", tensor.name, "')"), tensor.group).frozen;
-  tensors.check_new(tensor.name, weights, gradient);
-  tensor.owner = record_of(tensor.weights);
-  if (tensor.owner) statistics.attach(tensor.name, *tensor.owner);
-
-  tensors.add(std::move(tensor), weights, gradient, [&](const tensor_record& added) {
-    using bytes = buffer<std::byte, Exec>;
-    tensor_buffers<Exec> own{
-        &type, bytes(added.size * type.extra_bytes, exec),
-        bytes(is_trained && needs_rule_state() ? rule_state_bytes(added) : 0, exec),
-        buffer<float, Exec>(0, exec), cell(exec, fetch(exec, &state.data()->steps))};
-    if (type.extra != extra_kind::none)
-      type.transfer(exec, added.weights, own.extra.data(), added.size, nullptr, nullptr);
-    buffers.push_back(std::move(own));
-  });
-  tables_are_current_ = false;
-}
-
-template <class Exec>
-group_settings& optimizer_core<Exec>::group(std::string_view operation, group_id id) {
-  const auto number = static_cast<std::size_t>(id);
-  if (number >= groups.size()) fail(operation, "there is no group ", number);
-  return groups[number];
-}
-
-template <class Exec>
-void optimizer_core<Exec>::set_group(std::string_view name, group_id id) {
-  tensor_record& tensor = tensors.find("optimizer::set_group", name);
-  group("optimizer::set_group", id);
-  tensor.group = id;
-  tables_are_current_ = false;
-}
-
-template <class Exec>
-void optimizer_core<Exec>::reload_weights() {
-  check_alive("optimizer::reload_weights");
-  for (const tensor_record& each : tensors) {
-    if (type_of(each).extra != extra_kind::none)
-      type_of(each).transfer(exec, each.weights, buffers[each.number].extra.data(), each.size,
-                             nullptr, nullptr);
-  }
-  ++edits;
-}
-
-template <class Exec>
-std::size_t optimizer_core<Exec>::bytes() const {
-  std::size_t total = rule_table_bytes() + chunks.bytes() + weight_slots.bytes() +
-                      gradient_slots.bytes() + sum_slots.bytes() + missed_step_slots_.bytes() +
-                      summaries.bytes() + (replicas ? replicas->bytes() : 0);
-  for (const tensor_record& each : tensors) {
-    const auto& [type, extra, rule_state, gradient_sum, missed_steps] = buffers[each.number];
-    total += static_cast<std::size_t>(each.size * (type->weight.bytes + type->gradient_bytes)) +
-             extra.bytes() + rule_state.bytes() + gradient_sum.bytes() + missed_steps.bytes();
-  }
-  return total;
-}
-
-template <class Exec>
-void optimizer_core<Exec>::check_alive(std::string_view operation) const {
-  for (const tensor_record& each : tensors) each.check_alive(operation);
-}
-
-template <class Exec>
-void optimizer_core<Exec>::prepare(bool needs_sums) {
-  const bool needs_state = needs_rule_state();
-  for (tensor_record& each : tensors) {
-    if (each.is_active && needs_sums) allocate_sum(each);
-    if (each.is_active && needs_state && !each.has_rule_state) {
-      allocate(buffers[each.number].rule_state, rule_state_bytes(each));
-      each.has_rule_state = true;
-    }
-  }
-  if (!tables_are_current_) build_tables();
-  statistics.prepare();
-}
-
-template <class Exec>
-void optimizer_core<Exec>::allocate(buffer<std::byte, Exec>& memory, index_t bytes) {
-  if (memory.size() == bytes) return;
-  memory = buffer<std::byte, Exec>(bytes, exec);
-  tables_are_current_ = false;
-}
-
-template <class Exec>
-void optimizer_core<Exec>::allocate_sum(const tensor_record& tensor) {
-  const index_t with_fingerprints = tensor.size + ceil_div(tensor.size, chunk_size);
-  buffer<float, Exec>& sum = buffers[tensor.number].gradient_sum;
-  if (sum.size() == with_fingerprints) return;
-  sum = buffer<float, Exec>(with_fingerprints, exec);
-  tables_are_current_ = false;
-}
-
-template <class Exec>
-void optimizer_core<Exec>::build_tables() {
-  order.clear();
-  for (const tensor_record& each : tensors) order.push_back(&each);
-  std::sort(order.begin(), order.end(), [](const tensor_record* a, const tensor_record* b) {
-    if (a->is_float != b->is_float) return b->is_float;
-    return a->group != b->group ? a->group < b->group : a->number < b->number;
-  });
-  chunks.build(order, [](const tensor_record& each) {
-    return tensor_work{ceil_div(each.size, chunk_size), each.size};
-  });
-  weight_slots = table_of(exec, tensors, [this](const tensor_record& each) {
-    tensor_buffers<Exec>& own = buffers[each.number];
-    return weight_slot{each.weights, own.extra.data(), stream_of(each.name),
-                       own.missed_steps.data()};
-  });
-  gradient_slots = table_of(exec, tensors, [](const tensor_record& each) {
-    return gradient_slot{each.gradient, each.size};
-  });
-  sum_slots = table_of(exec, tensors, [this](const tensor_record& each) {
-    return gradient_slot{buffers[each.number].gradient_sum.data(), each.size};
-  });
-  missed_step_slots_ = table_of(exec, order, [this](const tensor_record* each) {
-    return buffers[each->number].missed_steps.data();
-  });
-  build_rule_tables();
-  tables_are_current_ = true;
-}
-
-}  // namespace lowprec::detail
-
-namespace lowprec {
-
-/// The outcome of a step. On a GPU, only reading it waits, and that throws after a further step.
-template <class Exec>
-class step_report {
- public:
-  explicit step_report(const detail::optimizer_core<Exec>& leader)
-      : exec_(leader.exec),
-        decision_(leader.latest()),
-        joint_tensors_(&leader.joint_tensors),
-        step_calls_(&leader.step_calls),
-        number_(leader.step_calls) {
-    if constexpr (detail::backend<Exec>::is_host_memory) known_ = outcome();
-  }
-
-  /// False if the step was skipped. Then no weight or moment has changed.
-  bool applied() const { return read().applied(); }
-
-  /// Why it was skipped: the first tensor, in the order of `add`, whose gradient was not finite, or
-  /// another cause in words. Empty for an applied step.
-  const std::string& culprit() const { return *outcome().culprit; }
-
-  /// The 2-norm of all gradients, unscaled and before clipping. Infinite for a skipped step.
-  double grad_norm() const {
-    const detail::step_decision found = read();
-    if (found.applied()) return found.grad_norm;
-    return std::bit_cast<double>(std::uint64_t{0x7ff} << 52U);  // which -ffast-math lets pass
-  }
-
-  /// The scale that this step's gradients carried.
-  float loss_scale() const { return read().loss_scale; }
-
-  /// True if this step and the one before were skipped, and no lower scale will help: the scaler
-  /// has none, nobody updates it, or the cause is no gradient.
-  bool stuck() const { return read().stuck; }
-
- private:
-  struct named_decision {
-    detail::step_decision step_decision;
-    const std::string* culprit;
-  };
-
-  detail::step_decision read() const { return outcome().step_decision; }
-
-  named_decision outcome() const {
-    if (known_) return *known_;
-    if (*step_calls_ != number_)
-      detail::fail("step_report", "a later step has replaced it; read it before the next step");
-    const detail::step_decision found = detail::fetch(exec_, decision_);
-    return {found, &name_of(found.culprit)};
-  }
-
-  const std::string& name_of(std::uint32_t culprit) const {
-    static const std::string none;
-    if (culprit == detail::no_culprit) return none;
-    if (culprit >= detail::bad_rate) return describe(culprit);
-    auto tensors = joint_tensors_->begin();
-    for (; culprit >= (*tensors)->size(); ++tensors) culprit -= (*tensors)->size();
-    return (**tensors)[culprit].name;
-  }
-
-  static const std::string& describe(std::uint32_t other_culprit) {
-    static const std::string causes[] = {"the learning rate (read_lr_from)", "the loss scale",
-                                         "a micro-batch that was not accumulated",
-                                         "replicas that differ"};
-    return causes[other_culprit - detail::bad_rate];
-  }
-
-  Exec exec_;
-  const detail::step_decision* decision_;
-  const std::vector<const detail::tensor_registry*>*
-      joint_tensors_;  // of each optimizer in the step
-  const std::uint64_t* step_calls_;
-  std::uint64_t number_;
-  std::optional<named_decision> known_;
-};
-
-}  // namespace lowprec
 // Gives optimizer_core what depends on types: the rule, the scaler, and the kernels of each tensor.
 
 #include <memory>
@@ -16641,8 +16301,8 @@ struct elementwise_driver {
 
   // block8 moments have a name of their own, so that a load can tell whether it is exact.
   template <class Exec>
-  static void list_state(state_table& table, const Exec& exec, const tensor_record& tensor,
-                         void* memory) {
+  LOWPREC_DETAIL_SETUP static void list_state(state_table& table, const Exec& exec,
+                                              const tensor_record& tensor, void* memory) {
     for (int i = 0; i < Rule::moments; ++i) {
       const std::string name = text_of(tensor.name, "@moment", i + 1);
       const slot whole = slot_in(memory, tensor).from(i, 0);
@@ -16670,6 +16330,318 @@ struct elementwise_driver {
 
 #include <string>
 #include <utility>
+
+// All that an optimizer holds, apart from its rule and its scaler. It knows no number type, so it
+// is compiled once for every policy and rule: typed_core.hpp adds those. step.hpp has the step, and
+// saved_state.hpp the entries in a checkpoint.
+
+#include <algorithm>
+#include <cstddef>
+#include <deque>
+#include <functional>
+#include <memory>
+#include <utility>
+#include <vector>
+
+namespace lowprec::detail {
+
+template <class Exec>
+class optimizer_core;
+
+// How a checkpoint holds what an update policy keeps beside the weights.
+enum class extra_kind { none, master, split_master, compensation };
+
+// The kernels for tensors of one type, and what the core must know of that type.
+template <class Exec>
+struct tensor_type {
+  number_kind weight;
+  index_t gradient_bytes;
+  extra_kind extra;
+  index_t extra_bytes;
+  std::uint32_t largest_master;  // as bits
+
+  void (*norm)(const Exec&, gradient_table, work_span, gradient_summary*);
+  void (*run_stages)(optimizer_core<Exec>&, tensor_run);
+  void (*update)(optimizer_core<Exec>&, tensor_run);
+  void (*transfer)(const Exec&, void*, void*, index_t, const float*, float*);  // if it has `extra`
+};
+
+// What the optimizer allocates for one tensor.
+template <class Exec>
+struct tensor_buffers {
+  const tensor_type<Exec>* type;
+  buffer<std::byte, Exec> extra;
+  buffer<std::byte, Exec> rule_state;  // empty until a step needs it
+  buffer<float, Exec> gradient_sum;    // empty until `accumulate`
+  buffer<std::int64_t, Exec> missed_steps;
+};
+
+// What data parallelism adds to a step.
+struct step_replicas {
+  virtual ~step_replicas() = default;
+  virtual void check_equal(float clip_norm) = 0;  // throws on every rank, or on none
+  virtual const gradient_slot* all_reduce() = 0;  // returns where the mean gradients are
+  virtual std::size_t bytes() const = 0;
+};
+
+template <class Exec>
+class optimizer_core {
+ public:
+  LOWPREC_DETAIL_SETUP explicit optimizer_core(const Exec& executor);
+  optimizer_core(const optimizer_core&) = delete;
+  optimizer_core& operator=(const optimizer_core&) = delete;
+  LOWPREC_DETAIL_SETUP virtual ~optimizer_core();
+
+  // If it throws, nothing of the tensor stays.
+  LOWPREC_DETAIL_SETUP void add(tensor_record tensor, const tensor_type<Exec>& type);
+  group_settings& group(std::string_view operation, group_id id);
+  void set_group(std::string_view name, group_id id);
+  void reload_weights();
+  std::size_t bytes() const;
+  void check_alive(std::string_view operation) const;
+
+  bool is_frozen(const tensor_record& tensor) const {
+    return tensor.frozen || groups[static_cast<std::size_t>(tensor.group)].frozen;
+  }
+
+  // The phases of a step. A joint step runs each on all of its optimizers before the next.
+  void begin_step(float clip_norm);
+  void measure_gradients();
+  void finish_step(float clip_norm, const joint_summary* joint_total);
+
+  // Allocates what the active tensors still lack, and brings the kernels' tables up to date.
+  void prepare(bool needs_sums);
+  // `found` is what `find_unaccumulated` left, on this rank or another.
+  void check_accumulated(float found);
+
+  // A rule's part in a checkpoint.
+  struct rule_listing {
+    bool (*is_in_file)(const state_table&, const tensor_record&);
+    void (*list_state)(state_table&, const Exec&, const tensor_record&, void*);
+  };
+  // `unlisted_scale` is the loss scale to assume for a file that has scaled sums and no scale.
+  LOWPREC_DETAIL_SETUP void list_tensors(state_table& table, rule_listing of_rule,
+                                         float unlisted_scale);
+
+  // f(run, its first tensor) for each longest run of tensors with one type and one
+  // `key_of(tensor)`.
+  template <class KeyOf, class F>
+  void for_each_run(const KeyOf& key_of, const F& f) const {
+    for (std::size_t begin = 0, end = 0; begin < order.size(); begin = end) {
+      const tensor_record& first = *order[begin];
+      while (end < order.size() && order[end]->is_float == first.is_float &&
+             key_of(*order[end]) == key_of(first))
+        ++end;
+      f(tensor_run{begin, end}, first);
+    }
+  }
+
+  // The same for the runs that an update launches: the active tensors, a group at a time.
+  template <class F>
+  void for_each_update_run(const F& f) const {
+    for_each_run([](const tensor_record& each) { return std::pair(each.is_active, each.group); },
+                 [&](tensor_run run, const tensor_record& first) {
+                   if (first.is_active) f(run, first);
+                 });
+  }
+
+  const tensor_type<Exec>& type_of(const tensor_record& tensor) const {
+    return *buffers[tensor.number].type;
+  }
+  gradient_table users_gradients() const { return {gradient_slots.data(), false}; }
+  gradient_table gradient_sums() const { return {sum_slots.data(), true}; }
+  gradient_table local_gradients() const {
+    return has_micro_batches ? gradient_sums() : users_gradients();
+  }
+  const step_decision* latest() const { return &state.data()->latest; }
+  step_faults* faults() { return &state.data()->faults; }
+
+  Exec exec;
+  std::uint64_t seed = 0;
+  const float* lr = nullptr;  // from `read_lr_from`
+  std::deque<group_settings> groups{1};
+  tensor_registry tensors;
+  std::deque<tensor_buffers<Exec>> buffers;  // by the tensors' numbers
+  running_statistics<Exec> statistics{exec};
+  bool has_micro_batches = false;
+  std::uint64_t step_calls = 0;
+  std::uint64_t edits = 0;  // of the state, other than by steps
+
+  // The tables that kernels read, so that one launch covers many tensors.
+  std::vector<const tensor_record*> order;
+  work_list<Exec> chunks{exec};
+  buffer<weight_slot, Exec> weight_slots{0, exec};
+  buffer<gradient_slot, Exec> gradient_slots{0, exec};
+  buffer<gradient_slot, Exec> sum_slots{0, exec};
+
+  // Of the step under way, or the latest.
+  buffer<step_state, Exec> state = cell(exec, step_state{});
+  gradient_table step_gradients{};
+  buffer<gradient_summary, Exec> summaries{0, exec};  // of each chunk
+  index_t summary_count = 0;
+  buffer<joint_summary, Exec> joint{1, exec};                   // if it leads a joint step
+  std::vector<const tensor_registry*> joint_tensors{&tensors};  // of each optimizer in that
+
+  // Set by the features that need them, so that other programs compile none of their kernels.
+  std::unique_ptr<step_replicas> replicas;
+  std::function<void()> find_unaccumulated;
+  std::function<void()> observe;
+
+ protected:
+  virtual void check_settings() const = 0;
+  virtual bool needs_rule_state() const = 0;
+  virtual index_t rule_state_bytes(const tensor_record& tensor) const = 0;
+  virtual void build_rule_tables() = 0;
+  virtual std::size_t rule_table_bytes() const = 0;
+  virtual void decide(float clip_norm, const joint_summary* joint_total) = 0;
+
+ private:
+  void allocate(buffer<std::byte, Exec>& memory, index_t bytes);
+  void allocate_sum(const tensor_record& tensor);
+  LOWPREC_DETAIL_SETUP void build_tables();
+  state_entry stored_extra(const state_table& table, const tensor_record& tensor);
+  void list_progress(state_table& table, tensor_record& tensor, float unlisted_scale);
+
+  buffer<std::int64_t*, Exec> missed_step_slots_{0, exec};  // in the order of launching
+  bool tables_are_current_ = true;
+};
+
+template <class Exec>
+optimizer_core<Exec>::optimizer_core(const Exec& executor) : exec(executor) {}
+
+template <class Exec>
+optimizer_core<Exec>::~optimizer_core() = default;
+
+template <class Exec>
+void optimizer_core<Exec>::add(tensor_record tensor, const tensor_type<Exec>& type) {
+  const auto range_of = [&](const void* first, index_t element_bytes) {
+    return byte_range{reinterpret_cast<std::intptr_t>(first), tensor.size * element_bytes};
+  };
+  const byte_range weights = range_of(tensor.weights, type.weight.bytes);
+  const byte_range gradient = range_of(tensor.gradient, type.gradient_bytes);
+  const bool is_trained =
+      !group(text_of("optimizer::add('", tensor.name, "')"), tensor.group).frozen;
+  tensors.check_new(tensor.name, weights, gradient);
+  tensor.owner = record_of(tensor.weights);
+  if (tensor.owner) statistics.attach(tensor.name, *tensor.owner);
+
+  tensors.add(std::move(tensor), weights, gradient, [&](const tensor_record& added) {
+    using bytes = buffer<std::byte, Exec>;
+    tensor_buffers<Exec> own{
+        &type, bytes(added.size * type.extra_bytes, exec),
+        bytes(is_trained && needs_rule_state() ? rule_state_bytes(added) : 0, exec),
+        buffer<float, Exec>(0, exec), cell(exec, fetch(exec, &state.data()->steps))};
+    if (type.extra != extra_kind::none)
+      type.transfer(exec, added.weights, own.extra.data(), added.size, nullptr, nullptr);
+    buffers.push_back(std::move(own));
+  });
+  tables_are_current_ = false;
+}
+
+template <class Exec>
+group_settings& optimizer_core<Exec>::group(std::string_view operation, group_id id) {
+  const auto number = static_cast<std::size_t>(id);
+  if (number >= groups.size()) fail(operation, "there is no group ", number);
+  return groups[number];
+}
+
+template <class Exec>
+void optimizer_core<Exec>::set_group(std::string_view name, group_id id) {
+  tensor_record& tensor = tensors.find("optimizer::set_group", name);
+  group("optimizer::set_group", id);
+  tensor.group = id;
+  tables_are_current_ = false;
+}
+
+template <class Exec>
+void optimizer_core<Exec>::reload_weights() {
+  check_alive("optimizer::reload_weights");
+  for (const tensor_record& each : tensors) {
+    if (type_of(each).extra != extra_kind::none)
+      type_of(each).transfer(exec, each.weights, buffers[each.number].extra.data(), each.size,
+                             nullptr, nullptr);
+  }
+  ++edits;
+}
+
+template <class Exec>
+std::size_t optimizer_core<Exec>::bytes() const {
+  std::size_t total = rule_table_bytes() + chunks.bytes() + weight_slots.bytes() +
+                      gradient_slots.bytes() + sum_slots.bytes() + missed_step_slots_.bytes() +
+                      summaries.bytes() + (replicas ? replicas->bytes() : 0);
+  for (const tensor_record& each : tensors) {
+    const auto& [type, extra, rule_state, gradient_sum, missed_steps] = buffers[each.number];
+    total += static_cast<std::size_t>(each.size * (type->weight.bytes + type->gradient_bytes)) +
+             extra.bytes() + rule_state.bytes() + gradient_sum.bytes() + missed_steps.bytes();
+  }
+  return total;
+}
+
+template <class Exec>
+void optimizer_core<Exec>::check_alive(std::string_view operation) const {
+  for (const tensor_record& each : tensors) each.check_alive(operation);
+}
+
+template <class Exec>
+void optimizer_core<Exec>::prepare(bool needs_sums) {
+  const bool needs_state = needs_rule_state();
+  for (tensor_record& each : tensors) {
+    if (each.is_active && needs_sums) allocate_sum(each);
+    if (each.is_active && needs_state && !each.has_rule_state) {
+      allocate(buffers[each.number].rule_state, rule_state_bytes(each));
+      each.has_rule_state = true;
+    }
+  }
+  if (!tables_are_current_) build_tables();
+  statistics.prepare();
+}
+
+template <class Exec>
+void optimizer_core<Exec>::allocate(buffer<std::byte, Exec>& memory, index_t bytes) {
+  if (memory.size() == bytes) return;
+  memory = buffer<std::byte, Exec>(bytes, exec);
+  tables_are_current_ = false;
+}
+
+template <class Exec>
+void optimizer_core<Exec>::allocate_sum(const tensor_record& tensor) {
+  const index_t with_fingerprints = tensor.size + ceil_div(tensor.size, chunk_size);
+  buffer<float, Exec>& sum = buffers[tensor.number].gradient_sum;
+  if (sum.size() == with_fingerprints) return;
+  sum = buffer<float, Exec>(with_fingerprints, exec);
+  tables_are_current_ = false;
+}
+
+template <class Exec>
+void optimizer_core<Exec>::build_tables() {
+  order.clear();
+  for (const tensor_record& each : tensors) order.push_back(&each);
+  std::sort(order.begin(), order.end(), [](const tensor_record* a, const tensor_record* b) {
+    if (a->is_float != b->is_float) return b->is_float;
+    return a->group != b->group ? a->group < b->group : a->number < b->number;
+  });
+  chunks.build(order, [](const tensor_record& each) {
+    return tensor_work{ceil_div(each.size, chunk_size), each.size};
+  });
+  weight_slots = table_of(exec, tensors, [this](const tensor_record& each) {
+    tensor_buffers<Exec>& own = buffers[each.number];
+    return weight_slot{each.weights, own.extra.data(), stream_of(each.name),
+                       own.missed_steps.data()};
+  });
+  gradient_slots = table_of(exec, tensors, [](const tensor_record& each) {
+    return gradient_slot{each.gradient, each.size};
+  });
+  sum_slots = table_of(exec, tensors, [this](const tensor_record& each) {
+    return gradient_slot{buffers[each.number].gradient_sum.data(), each.size};
+  });
+  missed_step_slots_ = table_of(exec, order, [this](const tensor_record* each) {
+    return buffers[each->number].missed_steps.data();
+  });
+  build_rule_tables();
+  tables_are_current_ = true;
+}
+
+}  // namespace lowprec::detail
 
 namespace lowprec::detail {
 
@@ -16963,8 +16935,8 @@ struct whole_tensor_driver {
   }
 
   template <class Exec>
-  static void list_state(state_table& table, const Exec& exec, const tensor_record& tensor,
-                         void* memory) {
+  LOWPREC_DETAIL_SETUP static void list_state(state_table& table, const Exec& exec,
+                                              const tensor_record& tensor, void* memory) {
     const tensor_memory arrays = laid_out(memory, tensor);
     for (const auto& [name, shape, data, admitted] : arrays.saved_arrays()) {
       table.add(state_entry::of(tensor.name + "@" + name, exec, data, shape)
@@ -17085,7 +17057,7 @@ class rule_core : public optimizer_core<Exec> {
     return driver::state_bytes(tensor);
   }
 
-  void build_rule_tables() override {
+  LOWPREC_DETAIL_SETUP void build_rule_tables() override {
     host_slots_.clear();
     for (const tensor_record& each : this->tensors)
       host_slots_.push_back(driver::slot_in(this->buffers[each.number].rule_state.data(), each));
@@ -17127,8 +17099,8 @@ class typed_core final
   using scaler_policy = typename P::scaler;
 
  public:
-  typed_core(const Exec& executor, const Rule& settings,
-             std::shared_ptr<scaler_core<scaler_policy, Exec>> shared)
+  LOWPREC_DETAIL_SETUP typed_core(const Exec& executor, const Rule& settings,
+                                  std::shared_ptr<scaler_core<scaler_policy, Exec>> shared)
       : base(executor, settings), scaler(std::move(shared)) {}
 
   // f(tensor_types)
@@ -17150,9 +17122,12 @@ class typed_core final
         [&](const tensor_record& each) { return std::pair(each.is_active, mode_of(each)); },
         [&](tensor_run run, const tensor_record& first) {
           if (!first.is_active) return;
+          const work_span work = this->chunks.of(run);
           visit_types(first, [&]<class Types>(Types) {
-            move_gradients<typename Types::gradient, float>(
-                run, this->users_gradients(), this->gradient_sums(), weight, mode_of(first));
+            launch(this->exec, work.count, work.mean_size,
+                   accumulate_kernel<typename Types::gradient, float>{
+                       this->users_gradients(), this->gradient_sums(), work.items, weight,
+                       scaler->scale(), mode_of(first)});
           });
         });
     for (tensor_record& each : this->tensors) {
@@ -17163,22 +17138,13 @@ class typed_core final
     this->has_micro_batches = true;
   }
 
-  template <class Gradient, class Target>
-  void move_gradients(tensor_run run, gradient_table from, gradient_table to, float weight,
-                      accumulate_mode mode) const {
-    const work_span work = this->chunks.of(run);
-    launch(
-        this->exec, work.count, work.mean_size,
-        accumulate_kernel<Gradient, Target>{from, to, work.items, weight, scaler->scale(), mode});
-  }
-
   // Adds this optimizer's gradients to a joint step's total.
   void join(joint_summary* total, std::uint32_t tensors_before, bool is_first) {
     launch(this->exec, 1, this->summary_count,
            join_kernel<scaler_policy>{inputs(), tensors_before, is_first, total});
   }
 
-  void list_state(state_table& table) {
+  LOWPREC_DETAIL_SETUP void list_state(state_table& table) {
     this->list_tensors(table, {base::driver::is_in_file, base::driver::template list_state<Exec>},
                        scaler->unlisted_scale());
     table.labels[table.stored_name("@rule")] = name_of<Rule>();
@@ -17224,6 +17190,299 @@ class typed_core final
 };
 
 }  // namespace lowprec::detail
+
+namespace lowprec {
+
+struct diagnostics_settings {
+  std::string name = {};  ///< Of the run, for the report.
+  /// Arrays are measured in the first `every` steps, then in each `every`th, and after a skip.
+  extent every = 10;
+};
+
+namespace detail {
+
+// How to measure arrays of one element type.
+template <class Exec>
+struct array_probe {
+  format_range format;
+  exponent_histogram (*histogram)(const Exec&, const void*, index_t);
+
+  template <class T>
+  static array_probe of() {
+    return {format_range::of<T>(), histogram_of<T, Exec>};
+  }
+};
+
+// And an optimizer's tensors of one type.
+template <class Exec>
+struct tensor_probe {
+  array_probe<Exec> weights;
+  array_probe<Exec> gradient;
+  bool is_updated_directly;
+  buffer<update_tally, Exec> (*dry_run)(optimizer_core<Exec>&, tensor_run);
+
+  template <class Core, class Types>
+  static tensor_probe of() {
+    return {
+        array_probe<Exec>::template of<typename Types::weight>(),
+        array_probe<Exec>::template of<typename Types::gradient>(),
+        std::same_as<typename Types::storage::update, direct_update> &&
+            sizeof(typename Types::weight) < sizeof(float),
+        dry_run_of<typename Core::rule_core, typename Types::storage, typename Types::gradient>};
+  }
+
+  template <class Core, class Storage, class Gradient>
+  static buffer<update_tally, Exec> dry_run_of(optimizer_core<Exec>& core, tensor_run run) {
+    auto pass = static_cast<Core&>(core).template pass<Storage, Gradient>(run);
+    buffer<update_tally, Exec> tallies(pass.work.count, core.exec);
+    launch(core.exec, pass.work.count, pass.work.mean_size,
+           dry_run_kernel<decltype(pass)>{pass, tallies.data()});
+    return tallies;
+  }
+};
+
+// What copies of one `diagnostics` share.
+struct recording {
+  diagnostics_settings settings;
+  run_record run{};
+  bool is_watching = false;
+  std::map<std::string, std::size_t> places{};  // in `run.arrays`, by role and name
+  index_t first_overflow = -1;                  // among the arrays observed since the last step
+  bool follows_skip = false;
+
+  bool is_measuring() const {
+    return run.steps < settings.every || run.steps % settings.every == 0 || follows_skip;
+  }
+
+  static std::string key(std::string_view name, array_role role) { return text_of(role, name); }
+};
+
+template <class Exec>
+class recorder {
+ public:
+  recorder(recording& shared, const Exec& exec) : shared_(shared), run_(shared.run), exec_(exec) {}
+
+  void observe(std::string_view name, const array_probe<Exec>& probe, const void* values,
+               index_t size);
+
+  // Between the decision and the update. `probes` are for the policy's types and for floats.
+  void record_step(optimizer_core<Exec>& step, const tensor_probe<Exec> (&probes)[2]);
+
+ private:
+  std::size_t place_of(std::string_view name, array_role role);
+  array_statistics& of(const tensor_record& tensor, array_role role) {
+    return run_.arrays[place_of(tensor.name, role)];
+  }
+  // Returns whether all values are finite.
+  bool measure(array_statistics& subject, const array_probe<Exec>& probe, const void* values,
+               index_t size);
+  void measure_updates(optimizer_core<Exec>& step, const tensor_probe<Exec> (&probes)[2]);
+  index_t blame(const optimizer_core<Exec>& step);
+
+  template <class T>
+  static std::vector<T> on_host(const buffer<T, Exec>& memory, index_t count) {
+    std::vector<T> values(static_cast<std::size_t>(count));
+    memory.copy_to(values.data(), count);
+    return values;
+  }
+
+  recording& shared_;
+  run_record& run_;
+  const Exec& exec_;
+};
+
+template <class Exec>
+void recorder<Exec>::observe(std::string_view name, const array_probe<Exec>& probe,
+                             const void* values, index_t size) {
+  const std::size_t place = place_of(name, array_role::observed);
+  if (!measure(run_.arrays[place], probe, values, size) && shared_.first_overflow < 0)
+    shared_.first_overflow = static_cast<index_t>(place);
+}
+
+template <class Exec>
+void recorder<Exec>::record_step(optimizer_core<Exec>& step,
+                                 const tensor_probe<Exec> (&probes)[2]) {
+  const step_decision decided = fetch(exec_, step.latest());
+  // Precision is not to blame for a wrong setting, and the step's report names it.
+  if (!decided.applied() && decided.culprit >= bad_rate) return;
+  for (const tensor_record& each : step.tensors) {
+    if (!shared_.is_measuring() && decided.applied()) break;
+    const tensor_probe<Exec>& probe = probes[each.is_float ? 1 : 0];
+    measure(of(each, array_role::weights), probe.weights, each.weights, each.size);
+    measure(of(each, array_role::gradient), probe.gradient, each.gradient,
+            each.is_active ? each.size : 0);
+    of(each, array_role::weights).is_updated_directly = probe.is_updated_directly;
+  }
+  if (shared_.is_measuring() && decided.applied()) measure_updates(step, probes);
+
+  period now{1, 0, decided.loss_scale, decided.grad_norm};
+  if (!decided.applied()) {
+    now = {1, 1, decided.loss_scale, 0,
+           shared_.first_overflow >= 0 ? shared_.first_overflow : blame(step)};
+    if (now.culprit >= 0) ++run_.arrays[static_cast<std::size_t>(now.culprit)].overflows;
+  }
+  run_.add_step(now, decided.at_floor);
+  shared_.follows_skip = !decided.applied();
+  shared_.first_overflow = -1;
+}
+
+template <class Exec>
+std::size_t recorder<Exec>::place_of(std::string_view name, array_role role) {
+  std::string key = recording::key(name, role);
+  if (const auto found = shared_.places.find(key); found != shared_.places.end())
+    return found->second;
+  run_.arrays.push_back({std::string(name), role, {}});
+  return shared_.places.emplace(std::move(key), run_.arrays.size() - 1).first->second;
+}
+
+template <class Exec>
+bool recorder<Exec>::measure(array_statistics& subject, const array_probe<Exec>& probe,
+                             const void* values, index_t size) {
+  subject.format = probe.format;
+  const exponent_histogram found = probe.histogram(exec_, values, size);
+  subject.histogram += found;
+  if (found.non_finite > 0) return false;
+  if (size > 0) subject.underflow.add(underflow_share(found, subject.format));
+  subject.latest_exponent = top_exponent(found);
+  return true;
+}
+
+template <class Exec>
+void recorder<Exec>::measure_updates(optimizer_core<Exec>& step,
+                                     const tensor_probe<Exec> (&probes)[2]) {
+  std::vector<double> intended(step.tensors.size());
+  std::vector<double> lost(step.tensors.size());
+  step.for_each_update_run([&](tensor_run run, const tensor_record& first) {
+    const buffer<update_tally, Exec> tallies = probes[first.is_float ? 1 : 0].dry_run(step, run);
+    for (const update_tally& each : on_host(tallies, tallies.size())) {
+      intended[each.tensor] += double{each.intended};
+      lost[each.tensor] += double{each.lost};
+    }
+  });
+  for (const tensor_record& each : step.tensors) {
+    if (intended[each.number] > 0)
+      of(each, array_role::weights).lost_updates.add(lost[each.number] / intended[each.number]);
+  }
+}
+
+// An overflow spreads from its layer back to the first, so it began at the last tensor that has it.
+// If all of several have it, it came from the loss, and none is to blame.
+template <class Exec>
+index_t recorder<Exec>::blame(const optimizer_core<Exec>& step) {
+  std::vector<char> overflowed(step.tensors.size());
+  for (const gradient_summary& each : on_host(step.summaries, step.summary_count)) {
+    if (each.culprit != no_culprit) overflowed[each.culprit] = 1;
+  }
+  const tensor_record* last = nullptr;
+  index_t hit = 0;
+  index_t spared = 0;
+  for (const tensor_record& each : step.tensors) {
+    if (overflowed[each.number] != 0) last = &each, ++hit;
+    if (overflowed[each.number] == 0 && each.is_active && each.size > 0) ++spared;
+  }
+  if (last == nullptr || (spared == 0 && hit > 1)) return -1;
+  return static_cast<index_t>(place_of(last->name, array_role::gradient));
+}
+
+}  // namespace detail
+}  // namespace lowprec
+// The optimizer: a rule and a precision policy, over the user's own memory.
+
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <type_traits>
+#include <vector>
+
+// What a step tells its caller.
+
+#include <bit>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace lowprec {
+
+/// The outcome of a step. On a GPU, only reading it waits, and that throws after a further step.
+template <class Exec>
+class step_report {
+ public:
+  explicit step_report(const detail::optimizer_core<Exec>& leader)
+      : exec_(leader.exec),
+        decision_(leader.latest()),
+        joint_tensors_(&leader.joint_tensors),
+        step_calls_(&leader.step_calls),
+        number_(leader.step_calls) {
+    if constexpr (detail::backend<Exec>::is_host_memory) known_ = outcome();
+  }
+
+  /// False if the step was skipped. Then no weight or moment has changed.
+  bool applied() const { return read().applied(); }
+
+  /// Why it was skipped: the first tensor, in the order of `add`, whose gradient was not finite, or
+  /// another cause in words. Empty for an applied step.
+  const std::string& culprit() const { return *outcome().culprit; }
+
+  /// The 2-norm of all gradients, unscaled and before clipping. Infinite for a skipped step.
+  double grad_norm() const {
+    const detail::step_decision found = read();
+    if (found.applied()) return found.grad_norm;
+    return std::bit_cast<double>(std::uint64_t{0x7ff} << 52U);  // which -ffast-math lets pass
+  }
+
+  /// The scale that this step's gradients carried.
+  float loss_scale() const { return read().loss_scale; }
+
+  /// True if this step and the one before were skipped, and no lower scale will help: the scaler
+  /// has none, nobody updates it, or the cause is no gradient.
+  bool stuck() const { return read().stuck; }
+
+ private:
+  struct named_decision {
+    detail::step_decision step_decision;
+    const std::string* culprit;
+  };
+
+  detail::step_decision read() const { return outcome().step_decision; }
+
+  named_decision outcome() const {
+    if (known_) return *known_;
+    if (*step_calls_ != number_)
+      detail::fail("step_report", "a later step has replaced it; read it before the next step");
+    const detail::step_decision found = detail::fetch(exec_, decision_);
+    return {found, &name_of(found.culprit)};
+  }
+
+  const std::string& name_of(std::uint32_t culprit) const {
+    static const std::string none;
+    if (culprit == detail::no_culprit) return none;
+    if (culprit >= detail::bad_rate) return describe(culprit);
+    auto tensors = joint_tensors_->begin();
+    for (; culprit >= (*tensors)->size(); ++tensors) culprit -= (*tensors)->size();
+    return (**tensors)[culprit].name;
+  }
+
+  static const std::string& describe(std::uint32_t other_culprit) {
+    static const std::string causes[] = {"the learning rate (read_lr_from)", "the loss scale",
+                                         "a micro-batch that was not accumulated",
+                                         "replicas that differ"};
+    return causes[other_culprit - detail::bad_rate];
+  }
+
+  Exec exec_;
+  const detail::step_decision* decision_;
+  const std::vector<const detail::tensor_registry*>*
+      joint_tensors_;  // of each optimizer in the step
+  const std::uint64_t* step_calls_;
+  std::uint64_t number_;
+  std::optional<named_decision> known_;
+};
+
+}  // namespace lowprec
 // Adafactor, with the settings of PyTorch.
 
 #include <cfloat>
@@ -17707,8 +17966,8 @@ class optimizer {
   /// Registers a tensor. Both arrays are contiguous and outlive the optimizer, and anybody may
   /// write the weights between steps. They have the policy's types, or are both float.
   template <class Weight, class Gradient, std::size_t Rank>
-  void add(std::string_view name, const array_view<Weight, Rank>& weights,
-           const array_view<Gradient, Rank>& gradients, group_id group = {}) {
+  LOWPREC_DETAIL_SETUP void add(std::string_view name, const array_view<Weight, Rank>& weights,
+                                const array_view<Gradient, Rank>& gradients, group_id group = {}) {
     using gradient = std::remove_const_t<Gradient>;
     constexpr bool is_float = std::same_as<Weight, float> && std::same_as<gradient, float>;
     static_assert(is_float || (std::same_as<Weight, typename P::weight> &&
@@ -17843,7 +18102,7 @@ class optimizer {
   void reload_weights() { core_->reload_weights(); }
 
   /// For checkpoints: weights, masters, moments, counts, the seed and the scaler's state.
-  void list_state(state_list& state) { core_->list_state(state.table()); }
+  LOWPREC_DETAIL_SETUP void list_state(state_list& state) { core_->list_state(state.table()); }
 
   /// How many weights there are.
   index_t parameters() const {
@@ -17916,6 +18175,301 @@ step_report<Exec> step(const step_options& options, optimizer<P, Rule, Exec>& fi
 }
 
 }  // namespace lowprec
+// Data parallelism: replicas of an optimizer that stay the same, bit for bit. They start equal and
+// are given equal gradients, so they reach one decision without asking each other.
+
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+// Averages gradients of one type over the ranks.
+//
+// A library's all-reduce rounds after every addition, in an order of its choice. Here each rank is
+// sent its share of everyone's gradients, sums them in float in the order of the ranks, rounds
+// once, and hands the result to all. That moves as many bytes as a ring does.
+
+#include <cstddef>
+#include <optional>
+#include <vector>
+
+// How ranks reach each other, wherever their data and their transport's memory are.
+
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace lowprec {
+
+/// Collective operations on bytes, called by all ranks in one order, with at most 2^30 bytes.
+///   all_to_all(sent, received, n)  piece i of `sent`, of n bytes, goes to rank i
+///   all_gather(all, n)             piece `rank()` of `all` goes to the same place on every rank
+///   broadcast(data, n)             from rank 0
+/// They block and work on the host's memory, unless the transport has an `executor()`.
+template <class T>
+concept transport = std::copy_constructible<T> &&
+    requires(const T& ranks, void* data, std::size_t n) {
+  { ranks.rank() } -> std::convertible_to<int>;
+  { ranks.size() } -> std::convertible_to<int>;
+  ranks.all_to_all(static_cast<const void*>(data), data, n);
+  ranks.all_gather(data, n);
+  ranks.broadcast(data, n);
+};
+
+namespace detail {
+
+// A transport without its type.
+struct any_transport {
+  virtual ~any_transport() = default;
+  virtual void all_to_all(const void* sent, void* received, std::size_t bytes) const = 0;
+  virtual void all_gather(void* all, std::size_t bytes) const = 0;
+  virtual void broadcast(void* data, std::size_t bytes) const = 0;
+  // False while a transport on a stream is being captured into a CUDA graph.
+  virtual bool can_wait() const = 0;
+
+  index_t rank = 0;
+  index_t size = 1;
+  bool is_on_host = true;
+};
+
+template <class Transport>
+class erased_transport final : public any_transport {
+ public:
+  static constexpr bool has_executor = requires(const Transport& t) { t.executor(); };
+
+  explicit erased_transport(const Transport& ranks) : ranks_(ranks) {
+    rank = ranks.rank(), size = ranks.size(), is_on_host = !has_executor;
+  }
+
+  void all_to_all(const void* sent, void* received, std::size_t bytes) const override {
+    ranks_.all_to_all(sent, received, bytes);
+  }
+  void all_gather(void* all, std::size_t bytes) const override { ranks_.all_gather(all, bytes); }
+  void broadcast(void* data, std::size_t bytes) const override { ranks_.broadcast(data, bytes); }
+
+  bool can_wait() const override {
+    if constexpr (requires { ranks_.is_capturing(); }) {
+      return !ranks_.is_capturing();
+    } else {
+      return true;
+    }
+  }
+
+ private:
+  Transport ranks_;
+};
+
+template <class Exec>
+class rank_link {
+ public:
+  rank_link(std::unique_ptr<any_transport> ranks, const Exec& exec)
+      : ranks_(std::move(ranks)), exec_(exec) {}
+
+  index_t rank() const { return ranks_->rank; }
+  index_t size() const { return ranks_->size; }
+  bool can_wait() const { return ranks_->can_wait(); }
+
+  // These three take `count` elements for each rank, or for all, in the executor's memory.
+
+  template <class T>
+  void all_to_all(const T* sent, T* received, index_t count) {
+    if (needs_staging()) {
+      const std::size_t total = bytes<T>(count * size());
+      staging_.resize(2 * total);
+      backend<Exec>::copy(exec_, staging_.data(), sent, total);
+      ranks_->all_to_all(staging_.data(), staging_.data() + total, bytes<T>(count));
+      backend<Exec>::copy(exec_, received, staging_.data() + total, total);
+    } else {
+      ranks_->all_to_all(sent, received, bytes<T>(count));
+    }
+  }
+
+  template <class T>
+  void all_gather(T* all, index_t count) {
+    if (needs_staging()) {
+      staging_.resize(bytes<T>(count * size()));
+      backend<Exec>::copy(exec_, staging_.data() + bytes<T>(count * rank()), all + count * rank(),
+                          bytes<T>(count));
+      ranks_->all_gather(staging_.data(), bytes<T>(count));
+      backend<Exec>::copy(exec_, all, staging_.data(), staging_.size());
+    } else {
+      ranks_->all_gather(all, bytes<T>(count));
+    }
+  }
+
+  template <class T>
+  void broadcast(T* values, index_t count) {
+    if (needs_staging()) {
+      staging_.resize(bytes<T>(count));
+      backend<Exec>::copy(exec_, staging_.data(), values, staging_.size());
+      ranks_->broadcast(staging_.data(), staging_.size());
+      backend<Exec>::copy(exec_, values, staging_.data(), staging_.size());
+    } else {
+      ranks_->broadcast(values, bytes<T>(count));
+    }
+  }
+
+  // The rest take the host's memory, and wait.
+
+  template <class T>
+  void all_gather_on_host(std::vector<T>& all) const {
+    const index_t count = std::ssize(all) / size();
+    lend(all, [&](T* data) { ranks_->all_gather(data, bytes<T>(count)); });
+  }
+
+  template <class T>
+  void broadcast_on_host(std::vector<T>& values) const {
+    lend(values, [&](T* data) { ranks_->broadcast(data, bytes<T>(std::ssize(values))); });
+  }
+
+  std::vector<std::string> all_gather_text(const std::string& own) const {
+    const auto ranks = static_cast<std::size_t>(size());
+    const auto me = static_cast<std::size_t>(rank());
+    std::vector<std::uint64_t> lengths(ranks, own.size());
+    all_gather_on_host(lengths);
+    std::size_t longest = 1;
+    for (const std::uint64_t length : lengths) longest = length > longest ? length : longest;
+
+    std::vector<char> letters(ranks * longest);
+    own.copy(&letters[me * longest], own.size());
+    all_gather_on_host(letters);
+    std::vector<std::string> texts;
+    for (std::size_t i = 0; i < ranks; ++i) texts.emplace_back(&letters[i * longest], lengths[i]);
+    return texts;
+  }
+
+ private:
+  bool needs_staging() const { return !backend<Exec>::is_host_memory && ranks_->is_on_host; }
+
+  template <class T>
+  static std::size_t bytes(index_t count) {
+    return static_cast<std::size_t>(count) * sizeof(T);
+  }
+
+  // f(data), with the values where the transport can reach them.
+  template <class T, class F>
+  void lend(std::vector<T>& values, const F& f) const {
+    if (backend<Exec>::is_host_memory || ranks_->is_on_host) {
+      f(values.data());
+    } else {
+      auto staged = copied(exec_, values.data(), std::ssize(values));
+      f(staged.data());
+      staged.copy_to(values.data(), values.size());
+    }
+  }
+
+  std::unique_ptr<any_transport> ranks_;
+  Exec exec_;
+  std::vector<std::byte> staging_;
+};
+
+}  // namespace detail
+}  // namespace lowprec
+
+namespace lowprec::detail {
+
+template <class Gradient>
+struct mean_of_ranks_body {
+  const Gradient* shares;  // one after another
+  index_t length;
+  index_t ranks;
+  Gradient* mean;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
+    team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      typename Team::lanes sum = at.load(shares);
+      for (index_t rank = 1; rank < ranks; ++rank) sum = sum + at.load(shares + rank * length);
+      at.store(mean, sum / static_cast<float>(ranks));
+    });
+  }
+};
+
+// What data parallelism launches over tensors of one type.
+template <class Exec>
+struct exchange_kernels {
+  index_t gradient_bytes;
+  void (*copy)(const Exec&, gradient_table from, gradient_table to, work_span,
+               const float* loss_scale, accumulate_mode);
+  void (*mean)(const Exec&, const void* shares, index_t length, index_t ranks, void* mean);
+
+  template <class Gradient>
+  static exchange_kernels of() {
+    return {
+        sizeof(Gradient),
+        [](const Exec& exec, gradient_table from, gradient_table to, work_span work,
+           const float* loss_scale, accumulate_mode mode) {
+          launch(exec, work.count, work.mean_size,
+                 accumulate_kernel<Gradient, Gradient>{from, to, work.items, 1, loss_scale, mode});
+        },
+        [](const Exec& exec, const void* shares, index_t length, index_t ranks, void* mean) {
+          launch_ranges(exec, length,
+                        mean_of_ranks_body<Gradient>{static_cast<const Gradient*>(shares), length,
+                                                     ranks, static_cast<Gradient*>(mean)});
+        }};
+  }
+};
+
+template <class Exec>
+class gradient_exchange {
+ public:
+  // Writes to `slots` where the gradient of each of `tensors` is put before `average`, and is found
+  // after it.
+  gradient_exchange(const Exec& exec, const exchange_kernels<Exec>& kernels,
+                    const std::vector<const tensor_record*>& tensors, index_t ranks,
+                    std::vector<gradient_slot>& slots)
+      : kernels_(kernels), wire_(0, exec), received_(0, exec) {
+    for (const tensor_record* each : tensors) length_ += padded(each->size);
+    wire_ = buffer<std::byte, Exec>(round_up(length_, ranks * alignment) * kernels.gradient_bytes,
+                                    exec);
+    received_ =
+        buffer<std::byte, Exec>(ranks * share_of(length_, ranks) * kernels.gradient_bytes, exec);
+    std::byte* next = wire_.data();
+    for (const tensor_record* each : tensors) {
+      slots[each->number] = {next, each->size};
+      next += padded(each->size) * kernels.gradient_bytes;
+    }
+  }
+
+  void average(rank_link<Exec>& link) {
+    const index_t ranks = link.size();
+    for (index_t done = 0; done < length_; done += ranks * share_of(length_ - done, ranks)) {
+      const index_t share = share_of(length_ - done, ranks);
+      const index_t share_bytes = share * kernels_.gradient_bytes;
+      std::byte* const bucket = wire_.data() + done * kernels_.gradient_bytes;
+      link.all_to_all(bucket, received_.data(), share_bytes);
+      kernels_.mean(wire_.executor(), received_.data(), share, ranks,
+                    bucket + link.rank() * share_bytes);
+      link.all_gather(bucket, share_bytes);
+    }
+  }
+
+  std::size_t bytes() const { return wire_.bytes() + received_.bytes(); }
+
+ private:
+  static constexpr index_t alignment = 32;  // elements: whole cache lines of any type
+  // Long enough to hide a network's latency. It bounds the scratch memory.
+  static constexpr index_t bucket_length = index_t{1} << 22;
+
+  static index_t padded(index_t size) { return round_up(size, alignment); }
+  static index_t share_of(index_t left, index_t ranks) {
+    return padded(ceil_div(smaller(left, bucket_length), ranks));
+  }
+
+  exchange_kernels<Exec> kernels_;
+  index_t length_ = 0;
+  buffer<std::byte, Exec> wire_;
+  buffer<std::byte, Exec> received_;
+};
+
+}  // namespace lowprec::detail
 // Finds out whether the ranks' optimizers are still replicas of each other. In each step they
 // compare a few hashes, and only where those differ the descriptions that name the difference.
 
@@ -17927,6 +18481,127 @@ step_report<Exec> step(const step_options& options, optimizer<P, Rule, Exec>& fi
 #include <string>
 #include <string_view>
 #include <vector>
+
+// All that data parallelism needs of an optimizer's types, so that the rest is compiled once.
+
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <string_view>
+
+namespace lowprec::detail {
+
+template <class T>
+constexpr std::string_view policy_name() {
+  if (std::same_as<T, float>) return "float";
+  if (std::same_as<T, half>) return "half";
+  if (std::same_as<T, bfloat16>) return "bfloat16";
+  if (std::same_as<T, block8>) return "block8";
+  if (std::same_as<T, master_copy>) return "master_copy";
+  if (std::same_as<T, split_master>) return "split_master";
+  if (std::same_as<T, kahan>) return "kahan";
+  if (std::same_as<T, stochastic_update>) return "stochastic_update";
+  if (std::same_as<T, direct_update>) return "direct_update";
+  if (std::same_as<T, no_scaler>) return "no_scaler";
+  if (std::same_as<T, static_scaler>) return "static_scaler";
+  if (std::same_as<T, dynamic_scaler>) return "dynamic_scaler";
+  return std::same_as<T, logmax_scaler> ? "logmax_scaler" : "a scaler of its own";
+}
+
+struct rule_settings {
+  const char* names[16]{};
+  double values[16]{};
+  std::size_t count = 0;
+
+  void add(const char* name, double value) { names[count] = name, values[count++] = value; }
+};
+
+// A rule's bytes may hold padding and pointers, so its settings are found by their usual names. One
+// under another name shows in the weights, a step later.
+template <class Rule>
+rule_settings settings_of(const Rule& rule) {
+  rule_settings found;
+#define LOWPREC_DETAIL_SETTING(name)                          \
+  if constexpr (requires { static_cast<double>(rule.name); }) \
+  found.add(#name, static_cast<double>(rule.name))
+  LOWPREC_DETAIL_SETTING(lr);
+  LOWPREC_DETAIL_SETTING(weight_decay);
+  LOWPREC_DETAIL_SETTING(momentum);
+  LOWPREC_DETAIL_SETTING(nesterov);
+  LOWPREC_DETAIL_SETTING(beta1);
+  LOWPREC_DETAIL_SETTING(beta2);
+  LOWPREC_DETAIL_SETTING(beta2_decay);
+  LOWPREC_DETAIL_SETTING(eps);
+  LOWPREC_DETAIL_SETTING(eps1);
+  LOWPREC_DETAIL_SETTING(eps2);
+  LOWPREC_DETAIL_SETTING(d);
+#undef LOWPREC_DETAIL_SETTING
+  return found;
+}
+
+template <class Weight>
+struct weights_fingerprint_kernel {
+  const weight_slot* weights;
+  const gradient_slot* sizes;
+  const work_item* chunks;
+  std::int64_t* total;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t item) const {
+    const work_item chunk = chunks[item];
+    const auto* const values = static_cast<const Weight*>(weights[chunk.tensor].weights);
+    fingerprint<Team> own;
+    team.each(chunk.begin(), chunk.end(sizes[chunk.tensor].size),
+              [&](const typename Team::cursor& at)
+                  LOWPREC_INLINE { own.add(at, at.load(values)); });
+    const std::uint64_t placed =
+        mix(weights[chunk.tensor].stream + static_cast<std::uint64_t>(chunk.number)) +
+        own.total(team);
+    if (team.leads()) team.add_to(total, static_cast<std::int64_t>(mix(placed) >> 32U));
+  }
+};
+
+template <class Weight, class Exec>
+// NOLINTNEXTLINE(readability-non-const-parameter): the kernel writes through it
+void fingerprint_weights(const optimizer_core<Exec>& owner, work_span work, std::int64_t* total) {
+  launch(owner.exec, work.count, work.mean_size,
+         weights_fingerprint_kernel<Weight>{owner.weight_slots.data(), owner.gradient_slots.data(),
+                                            work.items, total});
+}
+
+template <class Exec>
+struct replica_types {
+  std::string_view names[6];        // of the rule, and of the policy's members
+  const scaler_settings* adapting;  // null for a fixed scale
+  const float* loss_scale;
+  rule_settings (*read_rule)(const optimizer_core<Exec>&);
+  void (*list_state)(optimizer_core<Exec>&, state_table&);
+  // For tensors of the policy's types, and for those of floats.
+  exchange_kernels<Exec> exchange[2];
+  void (*fingerprint[2])(const optimizer_core<Exec>&, work_span, std::int64_t*);
+
+  template <class P, class Rule>
+  static replica_types of(const typed_core<P, Rule, Exec>& owner) {
+    using typed = typed_core<P, Rule, Exec>;
+    return {
+        {name_of<Rule>(), policy_name<typename P::weight>(), policy_name<typename P::gradient>(),
+         policy_name<typename P::state>(), policy_name<typename P::update>(),
+         policy_name<typename P::scaler>()},
+        std::derived_from<typename P::scaler, fixed_scale> ? nullptr : &owner.scaler->settings(),
+        owner.scaler->scale(),
+        [](const optimizer_core<Exec>& core) {
+          return settings_of(static_cast<const typed&>(core).rule);
+        },
+        [](optimizer_core<Exec>& core, state_table& table) {
+          static_cast<typed&>(core).list_state(table);
+        },
+        {exchange_kernels<Exec>::template of<typename P::gradient>(),
+         exchange_kernels<Exec>::template of<float>()},
+        {fingerprint_weights<typename P::weight, Exec>, fingerprint_weights<float, Exec>}};
+  }
+};
+
+}  // namespace lowprec::detail
 
 namespace lowprec::detail {
 
@@ -17940,6 +18615,7 @@ struct item_list {
     text += '\0';
   }
 
+  LOWPREC_DETAIL_ON_DEMAND
   static std::vector<std::string> split(const std::string& text) {
     std::vector<std::string> items(1);
     for (const char letter : text)
@@ -17977,39 +18653,20 @@ void check_ranks_agree(std::string_view operation, const Link& link, const item_
   for (std::size_t rank = 1; rank < texts.size(); ++rank) {
     const std::vector<std::string> other = item_list::split(texts[rank]);
     if (other == first) continue;
-    const auto [ours, theirs] = std::ranges::mismatch(first, other);
+    const auto [ours, theirs] =
+        std::mismatch(first.begin(), first.end(), other.begin(), other.end());
     fail(operation, "rank ", rank, " has ", theirs == other.end() ? "nothing" : *theirs,
          " where rank 0 has ", ours == first.end() ? "nothing" : *ours, advice);
   }
 }
 
-template <class T>
-constexpr std::string_view policy_name() {
-  if (std::same_as<T, float>) return "float";
-  if (std::same_as<T, half>) return "half";
-  if (std::same_as<T, bfloat16>) return "bfloat16";
-  if (std::same_as<T, block8>) return "block8";
-  if (std::same_as<T, master_copy>) return "master_copy";
-  if (std::same_as<T, split_master>) return "split_master";
-  if (std::same_as<T, kahan>) return "kahan";
-  if (std::same_as<T, stochastic_update>) return "stochastic_update";
-  if (std::same_as<T, direct_update>) return "direct_update";
-  if (std::same_as<T, no_scaler>) return "no_scaler";
-  if (std::same_as<T, static_scaler>) return "static_scaler";
-  if (std::same_as<T, dynamic_scaler>) return "dynamic_scaler";
-  return std::same_as<T, logmax_scaler> ? "logmax_scaler" : "a scaler of its own";
-}
-
 // What may not change between `distribute` and a step.
-template <class P, class Rule, class Exec>
-item_list describe_layout(const typed_core<P, Rule, Exec>& owner) {
+template <class Exec>
+item_list describe_layout(const optimizer_core<Exec>& owner, const replica_types<Exec>& types) {
+  constexpr const char* roles[] = {"the rule ", "weights in ", "gradients in ", "moments in ", "",
+                                   ""};
   item_list item;
-  item("the rule ", name_of<Rule>());
-  item("weights in ", policy_name<typename P::weight>());
-  item("gradients in ", policy_name<typename P::gradient>());
-  item("moments in ", policy_name<typename P::state>());
-  item(policy_name<typename P::update>());
-  item(policy_name<typename P::scaler>());
+  for (std::size_t i = 0; i < std::size(roles); ++i) item(roles[i], types.names[i]);
   item(backend<Exec>::arithmetic(), " kernels (LOWPREC_ISA chooses a CPU's)");
   for (const tensor_record& each : owner.tensors) {
     item("'", each.name, "' ", list_text(each.shape), each.is_float ? " of floats" : "",
@@ -18022,30 +18679,11 @@ item_list describe_layout(const typed_core<P, Rule, Exec>& owner) {
   return item;
 }
 
-// A rule's bytes may hold padding and pointers, so its settings are found by their usual names. One
-// under another name shows in the weights, a step later.
-template <class Rule, class Item>
-void describe_rule(const Rule& rule, Item& item) {
-#define LOWPREC_DETAIL_SETTING(name)                          \
-  if constexpr (requires { static_cast<double>(rule.name); }) \
-  item(#name " = ", static_cast<double>(rule.name))
-  LOWPREC_DETAIL_SETTING(lr);
-  LOWPREC_DETAIL_SETTING(weight_decay);
-  LOWPREC_DETAIL_SETTING(momentum);
-  LOWPREC_DETAIL_SETTING(nesterov);
-  LOWPREC_DETAIL_SETTING(beta1);
-  LOWPREC_DETAIL_SETTING(beta2);
-  LOWPREC_DETAIL_SETTING(beta2_decay);
-  LOWPREC_DETAIL_SETTING(eps);
-  LOWPREC_DETAIL_SETTING(eps1);
-  LOWPREC_DETAIL_SETTING(eps2);
-  LOWPREC_DETAIL_SETTING(d);
-#undef LOWPREC_DETAIL_SETTING
-}
-
-template <class P, class Rule, class Exec, class Item>
-void describe_settings(const typed_core<P, Rule, Exec>& owner, float clip_norm, Item& item) {
-  describe_rule(owner.rule, item);
+template <class Exec, class Item>
+void describe_settings(const optimizer_core<Exec>& owner, const replica_types<Exec>& types,
+                       float clip_norm, Item& item) {
+  const rule_settings of_rule = types.read_rule(owner);
+  for (std::size_t i = 0; i < of_rule.count; ++i) item(of_rule.names[i], " = ", of_rule.values[i]);
   item("clip_norm = ", clip_norm);
   item("the seed ", owner.seed);
   for (const group_settings& each : owner.groups) {
@@ -18053,18 +18691,18 @@ void describe_settings(const typed_core<P, Rule, Exec>& owner, float clip_norm, 
     if (each.weight_decay) item("a group with weight_decay = ", *each.weight_decay);
     item("a group with lr_factor = ", each.lr_factor);
   }
-  if constexpr (!std::derived_from<typename P::scaler, fixed_scale>) {
-    const scaler_settings& s = owner.scaler->settings();
+  if (types.adapting != nullptr) {
+    const scaler_settings& s = *types.adapting;
     item("a scaler with growth, backoff, growth_interval, hysteresis, min and max of ", s.growth,
          ", ", s.backoff, ", ", s.growth_interval, ", ", s.hysteresis, ", ", s.min, ", ", s.max);
   }
 }
 
 // A checksum of each array that replicas share. Moments that do not exist yet are zeros.
-template <class Core>
-item_list describe_state(Core& owner) {
+template <class Exec>
+item_list describe_state(optimizer_core<Exec>& owner, const replica_types<Exec>& types) {
   state_table table;
-  owner.list_state(table);
+  types.list_state(owner, table);
   item_list item;
   std::vector<std::uint64_t> piece;
   for (const state_entry& entry : table.entries) {
@@ -18119,28 +18757,6 @@ struct status_kernel {
   }
 };
 
-template <class Weight>
-struct weights_fingerprint_kernel {
-  const weight_slot* weights;
-  const gradient_slot* sizes;
-  const work_item* chunks;
-  std::int64_t* total;
-
-  template <class Team>
-  LOWPREC_LANEWISE void operator()(const Team& team, index_t item) const {
-    const work_item chunk = chunks[item];
-    const auto* const values = static_cast<const Weight*>(weights[chunk.tensor].weights);
-    fingerprint<Team> own;
-    team.each(chunk.begin(), chunk.end(sizes[chunk.tensor].size),
-              [&](const typename Team::cursor& at)
-                  LOWPREC_INLINE { own.add(at, at.load(values)); });
-    const std::uint64_t placed =
-        mix(weights[chunk.tensor].stream + static_cast<std::uint64_t>(chunk.number)) +
-        own.total(team);
-    if (team.leads()) team.add_to(total, static_cast<std::int64_t>(mix(placed) >> 32U));
-  }
-};
-
 // In a CUDA graph nobody can throw, so every rank skips the step.
 struct compare_statuses_kernel {
   const rank_status* statuses;
@@ -18156,11 +18772,13 @@ struct compare_statuses_kernel {
   }
 };
 
-template <class P, class Rule, class Exec, class Link>
+template <class Exec>
 class replica_check {
  public:
-  replica_check(typed_core<P, Rule, Exec>& owner, Link& link)
+  replica_check(optimizer_core<Exec>& owner, const replica_types<Exec>& types,
+                rank_link<Exec>& link)
       : owner_(owner),
+        types_(types),
         link_(link),
         layout_(layout()),
         statuses_(link.size(), owner.exec),
@@ -18181,13 +18799,18 @@ class replica_check {
     statuses_.copy_to(on_host_.data(), link_.size());
     for (const rank_status& each : on_host_) check_layout(each, &each - on_host_.data());
     for (const rank_status& each : on_host_) owner_.check_accumulated(each.unaccumulated);
-    const bool agree = std::ranges::all_of(
-        on_host_, [&](const rank_status& each) { return each.agrees_with(on_host_[0]); });
-    if (!agree || std::ranges::any_of(on_host_, &rank_status::was_edited))
-      name_difference(clip_norm);
+    bool agree = true;
+    bool was_edited = false;
+    bool all_have_gradients = true;
+    for (const rank_status& each : on_host_) {
+      agree = agree && each.agrees_with(on_host_[0]);
+      was_edited = was_edited || each.was_edited;
+      all_have_gradients = all_have_gradients && !each.lacks_gradients;
+    }
+    if (!agree || was_edited) name_difference(clip_norm);
     if (!agree) fail(operation, "the ranks' settings differ, in their last digits");
     accept_state();
-    return std::ranges::none_of(on_host_, &rank_status::lacks_gradients);
+    return all_have_gradients;
   }
 
  private:
@@ -18202,27 +18825,21 @@ class replica_check {
 
   rank_status post_status(float clip_norm) {
     item_hash settings;
-    describe_settings(owner_, clip_norm, settings);
+    describe_settings(owner_, types_, clip_norm, settings);
     rank_status own{};
     own.settings = settings.value;
     own.has_new_layout = layout() != layout_;
     own.was_edited = owner_.edits != edits_;
-    own.lacks_gradients = std::ranges::any_of(owner_.tensors, [&](const tensor_record& each) {
-      return !each.is_active && !owner_.is_frozen(each);
-    });
+    for (const tensor_record& each : owner_.tensors)
+      own.lacks_gradients = own.lacks_gradients || (!each.is_active && !owner_.is_frozen(each));
 
     rank_status* const posted = statuses_.data() + link_.rank();
     launch(owner_.exec, 1, 1,
-           status_kernel{own, owner_.lr, owner_.scaler->scale(), owner_.faults(), posted});
+           status_kernel{own, owner_.lr, types_.loss_scale, owner_.faults(), posted});
     owner_.for_each_run([](const tensor_record&) { return 0; },
                         [&](tensor_run run, const tensor_record& first) {
-                          const work_span work = owner_.chunks.of(run);
-                          owner_.visit_types(first, [&]<class Types>(Types) {
-                            launch(owner_.exec, work.count, work.mean_size,
-                                   weights_fingerprint_kernel<typename Types::weight>{
-                                       owner_.weight_slots.data(), owner_.gradient_slots.data(),
-                                       work.items, &posted->weights});
-                          });
+                          types_.fingerprint[first.is_float ? 1 : 0](owner_, owner_.chunks.of(run),
+                                                                     &posted->weights);
                         });
     return own;
   }
@@ -18233,19 +18850,20 @@ class replica_check {
          "every rank must do the same and call distribute again");
   }
 
-  void name_difference(float clip_norm) {
+  LOWPREC_DETAIL_SETUP void name_difference(float clip_norm) {
     const rank_status& own = on_host_[static_cast<std::size_t>(link_.rank())];
     item_list settings;
-    describe_settings(owner_, clip_norm, settings);
+    describe_settings(owner_, types_, clip_norm, settings);
     settings("the rate ", own.lr, " from read_lr_from");
     settings("the loss scale ", own.loss_scale);
     check_ranks_agree(operation, link_, settings);
-    check_ranks_agree(operation, link_, describe_state(owner_),
+    check_ranks_agree(operation, link_, describe_state(owner_, types_),
                       "; distribute gives every rank the state of rank 0");
   }
 
-  typed_core<P, Rule, Exec>& owner_;
-  Link& link_;
+  optimizer_core<Exec>& owner_;
+  const replica_types<Exec>& types_;
+  rank_link<Exec>& link_;
   std::uint64_t layout_;
   std::uint64_t edits_ = 0;
   buffer<rank_status, Exec> statuses_;
@@ -18253,6 +18871,188 @@ class replica_check {
 };
 
 }  // namespace lowprec::detail
+
+namespace lowprec {
+namespace detail {
+
+// Between all running statistics and one array, which has each committed value and then its
+// proposal.
+struct pack_statistics_kernel {
+  const running_statistic* statistics;
+  float* packed;
+  bool unpacks;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t item) const {
+    const running_statistic own = statistics[item];
+    team.each_index(2 * own.size, [&](index_t i) LOWPREC_INLINE {
+      float& value = (i % 2 == 0 ? own.committed : own.proposed)[i / 2];
+      float& copy = packed[2 * own.offset + i];
+      (unpacks ? value : copy) = unpacks ? copy : value;
+    });
+  }
+};
+
+template <class Exec>
+class replica final : public step_replicas {
+ public:
+  // The ranks have agreed on their layout.
+  LOWPREC_DETAIL_SETUP replica(optimizer_core<Exec>& owner, const replica_types<Exec>& types,
+                               rank_link<Exec> link)
+      : owner_(owner),
+        types_(types),
+        link_(std::move(link)),
+        check_(owner, types_, link_),
+        host_slots_(owner.tensors.size()),
+        narrow_(owner.exec, types.exchange[0], trained(false), link_.size(), host_slots_),
+        floats_(owner.exec, types.exchange[1], trained(true), link_.size(), host_slots_),
+        slots_(copied(owner.exec, host_slots_.data(), std::ssize(host_slots_))),
+        statistics_(2 * owner.statistics.values(), owner.exec),
+        presence_(static_cast<std::size_t>(link_.size()) * owner.tensors.size()) {}
+
+  // As if rank 0 saved a checkpoint and the others loaded it.
+  LOWPREC_DETAIL_SETUP void copy_state_from_rank_0() {
+    state_table table;
+    item_list listed;
+    if (link_.rank() == 0) types_.list_state(owner_, table);
+    for (const state_entry& entry : table.entries) listed(entry.name);
+    const std::vector<std::string> names = item_list::split(link_.all_gather_text(listed.text)[0]);
+
+    std::map<std::string, std::vector<index_t>> unread;
+    for (const std::string& name : names) unread[name];
+    if (link_.rank() != 0) {
+      table.is_loading = true;
+      table.look_up = [&](const std::string& name) {
+        return unread.contains(name) ? &unread[name] : nullptr;
+      };
+      types_.list_state(owner_, table);
+    }
+    for (const state_entry& entry : table.entries) {
+      if (!unread.contains(entry.name)) entry.reset();
+    }
+    for (const std::string& name : names) broadcast(table.entries[table.places.at(name)]);
+    table.finish_loading();
+    check_.accept_state();
+  }
+
+  void check_equal(float clip_norm) override { all_are_present_ = check_.run(clip_norm); }
+
+  // A rank that lacks a gradient sends zeros.
+  const gradient_slot* all_reduce() override {
+    const auto key_of = [&](const tensor_record& each) {
+      return std::pair(owner_.is_frozen(each), each.is_active);
+    };
+    owner_.for_each_run(key_of, [&](tensor_run run, const tensor_record& first) {
+      if (owner_.is_frozen(first)) return;
+      types_.exchange[first.is_float ? 1 : 0].copy(
+          owner_.exec, owner_.local_gradients(), {slots_.data(), false}, owner_.chunks.of(run),
+          types_.loss_scale, first.is_active ? accumulate_mode::copy : accumulate_mode::clear);
+    });
+    narrow_.average(link_);
+    floats_.average(link_);
+    share_statistics();
+    if (!all_are_present_) find_present();
+    owner_.prepare(false);
+    return slots_.data();
+  }
+
+  std::size_t bytes() const override {
+    return narrow_.bytes() + floats_.bytes() + slots_.bytes() + statistics_.bytes();
+  }
+
+ private:
+  std::vector<const tensor_record*> trained(bool is_float) const {
+    std::vector<const tensor_record*> some;
+    for (const tensor_record* each : owner_.order) {
+      if (each->is_float == is_float && !owner_.is_frozen(*each)) some.push_back(each);
+    }
+    return some;
+  }
+
+  // Each rank has measured its own batch. Those of rank 0 hold, as in PyTorch's DDP.
+  void share_statistics() {
+    if (statistics_.size() == 0) return;
+    const auto move = [&](bool unpacks) {
+      owner_.statistics.launch_over([&](const running_statistic* table) {
+        return pack_statistics_kernel{table, statistics_.data(), unpacks};
+      });
+    };
+    move(false);
+    link_.broadcast(statistics_.data(), statistics_.size());
+    move(true);
+  }
+
+  // A tensor takes part if any rank has its gradient. In a CUDA graph, all do.
+  void find_present() {
+    const std::size_t count = owner_.tensors.size();
+    for (std::size_t i = 0; i < presence_.size(); ++i) {
+      presence_[i] = !link_.can_wait() || owner_.tensors[i % count].is_active;
+    }
+    if (link_.can_wait()) link_.all_gather_on_host(presence_);
+    for (tensor_record& each : owner_.tensors) {
+      for (std::size_t i = each.number; i < presence_.size(); i += count) {
+        each.is_active = each.is_active || (presence_[i] != 0 && !owner_.is_frozen(each));
+      }
+    }
+  }
+
+  void broadcast(const state_entry& entry) const {
+    state_entry::for_each_piece(entry.size(), [&](index_t first, index_t count) {
+      std::vector<std::byte> piece(static_cast<std::size_t>(count * entry.kind.bytes));
+      if (link_.rank() == 0) entry.read(first, count, piece.data());
+      link_.broadcast_on_host(piece);
+      if (link_.rank() != 0) entry.write(first, count, piece.data());
+    });
+  }
+
+  optimizer_core<Exec>& owner_;
+  replica_types<Exec> types_;
+  rank_link<Exec> link_;
+  replica_check<Exec> check_;
+  std::vector<gradient_slot> host_slots_;
+  gradient_exchange<Exec> narrow_;
+  gradient_exchange<Exec> floats_;
+  buffer<gradient_slot, Exec> slots_;
+  buffer<float, Exec> statistics_;
+  bool all_are_present_ = true;
+  std::vector<std::uint8_t> presence_;  // of each tensor's gradient, rank after rank
+};
+
+template <class Exec>
+void replicate(optimizer_core<Exec>& owner, const replica_types<Exec>& types,
+               std::unique_ptr<any_transport> ranks) {
+  rank_link<Exec> link(std::move(ranks), owner.exec);
+  check_ranks_agree("distribute", link, describe_layout(owner, types));
+  if (owner.has_micro_batches) fail("distribute", "micro-batches are under way; step first");
+
+  for (tensor_record& each : owner.tensors) each.is_active = false;
+  owner.prepare(false);
+  auto own = std::make_unique<replica<Exec>>(owner, types, std::move(link));
+  own->copy_state_from_rank_0();
+  owner.replicas = std::move(own);
+}
+
+}  // namespace detail
+
+/// Makes an optimizer one of several replicas. All ranks call it, once their tensors are added. It
+/// throws on all of them if they differ in tensors or policy, and otherwise gives them the weights
+/// and the state of rank 0. From then on `step` is collective, and takes the mean of the ranks'
+/// gradients.
+template <class P, class Rule, class Exec, transport Transport>
+void distribute(optimizer<P, Rule, Exec>& replicated, const Transport& ranks) {
+  using erased = detail::erased_transport<Transport>;
+  auto& owner = detail::optimizer_access::core_of(replicated);
+  if constexpr (erased::has_executor) {
+    static_assert(!detail::backend<Exec>::is_host_memory,
+                  "lowprec: this transport needs an optimizer on lp::gpu");
+    if (ranks.executor().stream() != owner.exec.stream()) {
+      detail::fail("distribute", "the transport and the optimizer must be on one stream");
+    }
+  }
+  detail::replicate(owner, detail::replica_types<Exec>::of(owner), std::make_unique<erased>(ranks));
+}
+
+}  // namespace lowprec
 
 // NOLINTBEGIN(bugprone-macro-parentheses): the arguments are keywords and types
 // clang-format off
@@ -18280,6 +19080,8 @@ class replica_check {
 
 #define LOWPREC_DETAIL_OPTIMIZER(declare) \
   declare class optimizer_core<parallel>; \
+  declare class recorder<parallel>; \
+  declare void replicate(optimizer_core<parallel>&, const replica_types<parallel>&, std::unique_ptr<any_transport>); \
   LOWPREC_DETAIL_GRADIENTS_OF(declare, float) \
   LOWPREC_DETAIL_GRADIENTS_OF(declare, half) \
   LOWPREC_DETAIL_GRADIENTS_OF(declare, bfloat16) \
@@ -18509,7 +19311,8 @@ class matmul_operands {
   auto saved_weights() const { return weights_; }
 
   static std::int64_t clamped() { return 0; }
-  static void list_state(state_table& /*table*/, const std::string& /*name*/) {}
+  LOWPREC_DETAIL_SETUP static void list_state(state_table& /*table*/, const std::string& /*name*/) {
+  }
 
  private:
   buffer<activation, Exec> narrowed_;
@@ -18539,7 +19342,7 @@ class matmul_operands<Recipe, P, Rank, Exec> {
     return of_input_.clamped() + of_weights_.clamped() + of_gradient_.clamped();
   }
 
-  void list_state(state_table& table, const std::string& name) {
+  LOWPREC_DETAIL_SETUP void list_state(state_table& table, const std::string& name) {
     of_input_.list_state(table, name + "@input");
     of_weights_.list_state(table, name + "@weight");
     of_gradient_.list_state(table, name + "@gradient");
@@ -18560,13 +19363,23 @@ class block_copy {
  public:
   explicit block_copy(const Exec& exec) : values_(0, exec), scales_(0, exec) {}
 
+  // `source` is contiguous.
   template <class T, std::size_t Rank>
-  auto of(const array_view<T, Rank>& source, blocks direction) {
+  auto of(const array_view<const T, Rank>& source, blocks direction) {
     const auto copy = block_scaled(
         values_.shaped(source.shape()),
         scales_.shaped({scale_grid<block_length>::of(source.shape(), direction).scales()}),
         direction);
-    quantize(values_.executor(), source, copy, {.scales = block_scaling::fitted});
+    const block_units<block_length> units{scale_grid<block_length>::of(source.shape(), direction)};
+    units.launch_over(
+        values_.executor(),
+        quantize_blocks_kernel<float8_e4m3fn, mx_blocks, const T*, float8_e4m3fn*, nearest_even>{
+            units,
+            source.data(),
+            values_.data(),
+            scales_.data(),
+            {.scales = block_scaling::fitted},
+            {}});
     return copy;
   }
 
@@ -18599,7 +19412,8 @@ class matmul_operands<mxfp8, P, Rank, Exec> {
   auto saved_weights() { return right_.of(weights_, blocks::down_columns); }
 
   static std::int64_t clamped() { return 0; }
-  static void list_state(state_table& /*table*/, const std::string& /*name*/) {}
+  LOWPREC_DETAIL_SETUP static void list_state(state_table& /*table*/, const std::string& /*name*/) {
+  }
 
  private:
   block_copy<Exec> kept_;
@@ -18655,7 +19469,7 @@ class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec> 
 
   /// From now on the forward pass runs in e4m3, with the range that the inputs had in
   /// `phase::calibration`.
-  void freeze_to_fp8() {
+  LOWPREC_DETAIL_SETUP void freeze_to_fp8() {
     const float range = fetch(this->executor(), input_range_.data());
     if (lane::to_bits(range) == 0) {
       fail(
@@ -18679,7 +19493,7 @@ class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec> 
 
   auto parts() { return std::tie(weight_, bias_); }
 
-  void list_state(state_list& state) {
+  LOWPREC_DETAIL_SETUP void list_state(state_list& state) {
     base::list_state(state);
     state_table& table = state.table();
     operands_.list_state(table, this->name());
@@ -18699,8 +19513,9 @@ class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec> 
  protected:
   // Draws the parameters as PyTorch does.
   template <class Settings>
-  affine_layer(const std::string& name, const Products& products, const index_t (&shape)[rank],
-               const Settings& settings, const Exec& exec)
+  LOWPREC_DETAIL_SETUP affine_layer(const std::string& name, const Products& products,
+                                    const index_t (&shape)[rank], const Settings& settings,
+                                    const Exec& exec)
       : base(name, exec),
         products_(products),
         weight_(name + ".weight", shape, exec),
@@ -18773,9 +19588,8 @@ struct convolution_products {
   template <class X, class W>
   void output_shape(std::string_view name, const X& x, const W& w, index_t (&shape)[4]) const {
     const conv_geometry geometry = checked_geometry(name, x, w, options);
-    std::ranges::copy(std::initializer_list<index_t>{x.extent(0), geometry.vertical.positions,
-                                                     geometry.horizontal.positions, w.extent(0)},
-                      shape);
+    shape[0] = x.extent(0), shape[1] = geometry.vertical.positions;
+    shape[2] = geometry.horizontal.positions, shape[3] = w.extent(0);
   }
 
   void forward(const auto& exec, const auto& x, const auto& w, const auto& y,
@@ -18814,8 +19628,9 @@ class conv2d : public detail::affine_layer<detail::convolution_products<P>, P, E
   using base = detail::affine_layer<detail::convolution_products<P>, P, Exec>;
 
  public:
-  conv2d(const std::string& name, extent inputs, extent outputs, extent2d window,
-         const conv2d_settings& settings = {}, const Exec& exec = {})
+  LOWPREC_DETAIL_SETUP conv2d(const std::string& name, extent inputs, extent outputs,
+                              extent2d window, const conv2d_settings& settings = {},
+                              const Exec& exec = {})
       : base(name, {{settings.stride, settings.padding, settings.dilation, settings.groups}},
              {per_group(name, "outputs", outputs, settings.groups) * settings.groups,
               detail::positive(name, "the window's height", window.height),
@@ -18891,8 +19706,8 @@ class linear : public detail::affine_layer<detail::matrix_products<P>, P, Exec> 
   using base = detail::affine_layer<detail::matrix_products<P>, P, Exec>;
 
  public:
-  linear(const std::string& name, extent inputs, extent outputs,
-         const linear_settings& settings = {}, const Exec& exec = {})
+  LOWPREC_DETAIL_SETUP linear(const std::string& name, extent inputs, extent outputs,
+                              const linear_settings& settings = {}, const Exec& exec = {})
       : base(name, {},
              {detail::positive(name, "outputs", outputs), detail::positive(name, "inputs", inputs)},
              settings, exec) {}
@@ -20065,12 +20880,10 @@ struct std::formatter<lowprec::rounded<T, Rounding, Overflow>, Char>
 
 // Watches an optimizer's steps, and any other arrays that it is shown.
 
-#include <algorithm>
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
-#include <map>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -20116,7 +20929,7 @@ class markup {
   void add(const char* tags) { text_ += tags; }
   void add(double value) { text_ += number_text(std::round(10 * value) / 10, 7); }
   void add(std::integral auto value) { text_ += std::to_string(value); }
-  void add(std::string_view foreign) {
+  LOWPREC_DETAIL_SETUP void add(std::string_view foreign) {
     for (const char letter : foreign) {
       const auto code = static_cast<unsigned char>(letter);
       const bool is_special =
@@ -20229,6 +21042,7 @@ inline std::string percent_text(double share) {
   return (share >= 0.1 ? number_text(std::round(100 * share)) : number_text(100 * share, 2)) + "%";
 }
 
+LOWPREC_DETAIL_ON_DEMAND
 class examiner {
  public:
   explicit examiner(const run_record& run) : run_(run) {}
@@ -20286,7 +21100,9 @@ class examiner {
     for (const array_statistics& each : run_.arrays) {
       if (measure(each) >= least) chosen.push_back(&each);
     }
-    std::ranges::sort(chosen, {}, [&](auto* each) { return std::pair(-measure(*each), each); });
+    std::sort(chosen.begin(), chosen.end(), [&](const auto* a, const auto* b) {
+      return measure(*a) != measure(*b) ? measure(*a) > measure(*b) : a < b;
+    });
     return chosen;
   }
 
@@ -20317,7 +21133,9 @@ class examiner {
 
   void find_overflow() {
     if (run_.skipped == 0 || run_.history.empty()) return;
-    const auto most = std::ranges::max_element(run_.arrays, {}, &array_statistics::overflows);
+    const auto most =
+        std::max_element(run_.arrays.begin(), run_.arrays.end(),
+                         [](const auto& a, const auto& b) { return a.overflows < b.overflows; });
     const array_statistics nobody{};
     const array_statistics& culprit =
         most != run_.arrays.end() && most->overflows > 0 ? *most : nobody;
@@ -20383,6 +21201,7 @@ void for_each_number(run_record& run, const auto& f) {
   f(run.steps, run.skipped, run.skipped_at_floor, run.skipped_at_start);
 }
 
+LOWPREC_DETAIL_ON_DEMAND
 class stored_record {
  public:
   // `loaded()` is called once `run` has been replaced.
@@ -20472,166 +21291,14 @@ class stored_record {
 
 namespace lowprec {
 
-struct diagnostics_settings {
-  std::string name = {};  ///< Of the run, for the report.
-  /// Arrays are measured in the first `every` steps, then in each `every`th, and after a skip.
-  extent every = 10;
-};
-
-namespace detail {
-
-class recorder {
- public:
-  diagnostics_settings settings;
-  run_record run;
-  bool is_watching = false;
-
-  bool is_measuring() const {
-    return run.steps < settings.every || run.steps % settings.every == 0 || follows_skip_;
-  }
-
-  template <class T, class Exec>
-  void observe(const Exec& exec, std::string_view name, const T* values, index_t size) {
-    const std::size_t place = place_of<T>(name, array_role::observed);
-    if (!measure(exec, place, values, size) && first_overflow_ < 0) {
-      first_overflow_ = static_cast<index_t>(place);
-    }
-  }
-
-  // Between the decision and the update.
-  template <class Core>
-  void record_step(Core& step) {
-    const step_decision decided = fetch(step.exec, step.latest());
-    // Precision is not to blame for a wrong setting, and the step's report names it.
-    if (!decided.applied() && decided.culprit >= bad_rate) return;
-    if (is_measuring() || !decided.applied()) measure_tensors(step);
-    if (is_measuring() && decided.applied()) measure_updates(step);
-
-    period now{1, 0, decided.loss_scale, decided.grad_norm};
-    if (!decided.applied()) {
-      now = {1, 1, decided.loss_scale, 0, first_overflow_ >= 0 ? first_overflow_ : blame(step)};
-      if (now.culprit >= 0) ++run.arrays[static_cast<std::size_t>(now.culprit)].overflows;
-    }
-    run.add_step(now, decided.at_floor);
-    follows_skip_ = !decided.applied();
-    first_overflow_ = -1;
-  }
-
-  void index_arrays() {
-    places_.clear();
-    for (std::size_t i = 0; i < run.arrays.size(); ++i) {
-      places_[{run.arrays[i].name, run.arrays[i].role}] = i;
-    }
-    first_overflow_ = -1;
-  }
-
- private:
-  template <class T>
-  std::size_t place_of(std::string_view name, array_role role) {
-    auto found = places_.find({std::string(name), role});
-    if (found == places_.end()) {
-      run.arrays.push_back({std::string(name), role, {}});
-      found = places_.try_emplace({std::string(name), role}, run.arrays.size() - 1).first;
-    }
-    run.arrays[found->second].format = format_range::of<T>();
-    return found->second;
-  }
-
-  // Returns whether all values are finite.
-  template <class T, class Exec>
-  bool measure(const Exec& exec, std::size_t place, const T* values, index_t size) {
-    array_statistics& subject = run.arrays[place];
-    const exponent_histogram found = histogram_of(exec, values, size);
-    subject.histogram += found;
-    if (found.non_finite > 0) return false;
-    if (size > 0) subject.underflow.add(underflow_share(found, subject.format));
-    subject.latest_exponent = top_exponent(found);
-    return true;
-  }
-
-  template <class Core>
-  void measure_tensors(Core& step) {
-    for (const tensor_record& each : step.tensors) {
-      step.visit_types(each, [&]<class Types>(Types) {
-        const auto measure_as = [&]<class T>(array_role role, const T* values, index_t size) {
-          measure(step.exec, place_of<T>(each.name, role), values, size);
-        };
-        measure_as(array_role::weights, static_cast<const typename Types::weight*>(each.weights),
-                   each.size);
-        measure_as(array_role::gradient,
-                   static_cast<const typename Types::gradient*>(each.gradient),
-                   each.is_active ? each.size : 0);
-        of(each, array_role::weights).is_updated_directly =
-            std::same_as<typename Types::storage::update, direct_update> &&
-            sizeof(typename Types::weight) < sizeof(float);
-      });
-    }
-  }
-
-  template <class Core>
-  void measure_updates(Core& step) {
-    std::vector<std::pair<double, double>> sums(step.tensors.size());  // intended, and lost
-    step.for_each_update_run([&](tensor_run tensors, const tensor_record& first) {
-      step.visit_types(first, [&]<class Types>(Types) {
-        auto pass = step.template pass<typename Types::storage, typename Types::gradient>(tensors);
-        buffer<update_tally, decltype(step.exec)> tallies(pass.work.count, step.exec);
-        launch(step.exec, pass.work.count, pass.work.mean_size,
-               dry_run_kernel<decltype(pass)>{pass, tallies.data()});
-        for (const update_tally& each : on_host(tallies, tallies.size())) {
-          sums[each.tensor].first += double{each.intended};
-          sums[each.tensor].second += double{each.lost};
-        }
-      });
-    });
-    for (const tensor_record& each : step.tensors) {
-      const auto [intended, lost] = sums[each.number];
-      if (intended > 0) of(each, array_role::weights).lost_updates.add(lost / intended);
-    }
-  }
-
-  // An overflow spreads from its layer back to the first, so it began at the last tensor that has
-  // it. If all of several have it, it came from the loss, and none is to blame.
-  template <class Core>
-  index_t blame(Core& step) {
-    std::vector<bool> overflowed(step.tensors.size());
-    for (const gradient_summary& each : on_host(step.summaries, step.summary_count)) {
-      if (each.culprit != no_culprit) overflowed[each.culprit] = true;
-    }
-    const tensor_record* last = nullptr;
-    index_t spared = 0;
-    for (const tensor_record& each : step.tensors) {
-      if (overflowed[each.number]) last = &each;
-      if (!overflowed[each.number] && each.is_active && each.size > 0) ++spared;
-    }
-    if (last == nullptr || (spared == 0 && std::ranges::count(overflowed, true) > 1)) return -1;
-    return &of(*last, array_role::gradient) - run.arrays.data();
-  }
-
-  array_statistics& of(const tensor_record& tensor, array_role role) {
-    return run.arrays[places_.at({tensor.name, role})];
-  }
-
-  template <class T, class Exec>
-  static std::vector<T> on_host(const buffer<T, Exec>& memory, index_t count) {
-    std::vector<T> values(static_cast<std::size_t>(count));
-    memory.copy_to(values.data(), count);
-    return values;
-  }
-
-  std::map<std::pair<std::string, array_role>, std::size_t> places_;
-  index_t first_overflow_ = -1;  // among the arrays observed since the last step
-  bool follows_skip_ = false;
-};
-
-}  // namespace detail
-
 /// Finds out what precision is costing a run, without changing a bit of it. A watched step waits
 /// for the executor. Copies are the same record.
 class diagnostics {
  public:
-  explicit diagnostics(const diagnostics_settings& settings = {}) {
+  LOWPREC_DETAIL_ON_DEMAND
+  explicit diagnostics(const diagnostics_settings& settings = {})
+      : self_(std::make_shared<detail::recording>(detail::recording{settings})) {
     detail::check_at_least("diagnostics", "every", settings.every, 1);
-    self_->settings = settings;
   }
 
   /// Records each step from now on. Add tensors in the order of the forward pass.
@@ -20643,7 +21310,13 @@ class diagnostics {
     if (step.observe) detail::fail("diagnostics::watch", "the optimizer is already watched");
     self_->is_watching = true;
     self_->run.scaler_adapts = !std::derived_from<typename P::scaler, detail::fixed_scale>;
-    step.observe = [self = self_, &step] { self->record_step(step); };
+    using core = detail::typed_core<P, Rule, Exec>;
+    using probe = detail::tensor_probe<Exec>;
+    step.observe = [self = self_, &step] {
+      detail::recorder(*self, step.exec)
+          .record_step(step, {probe::template of<core, detail::tensor_types<P, false>>(),
+                              probe::template of<core, detail::tensor_types<P, true>>()});
+    };
   }
 
   /// Measures any contiguous array, before the step that it belongs to. Of those that are not
@@ -20654,7 +21327,9 @@ class diagnostics {
     detail::check_contiguous("diagnostics::observe", name, values);
     detail::check_reach("diagnostics::observe", exec, name, values);
     if (values.size() == 0 || !self_->is_measuring()) return;
-    self_->observe<std::remove_const_t<T>>(exec, name, values.data(), values.size());
+    detail::recorder(*self_, exec)
+        .observe(name, detail::array_probe<Exec>::template of<std::remove_const_t<T>>(),
+                 values.data(), values.size());
   }
 
   /// Observes "NAME.output" of layers in forward order, and then "NAME.input_gradient" backwards.
@@ -20685,20 +21360,27 @@ class diagnostics {
   }
 
   /// What went wrong, if anything, with causes before their effects.
-  std::vector<finding> findings() const { return detail::examiner(self_->run).findings(); }
+  LOWPREC_DETAIL_ON_DEMAND
+  std::vector<finding> findings() const { return detail::examiner<>(self_->run).findings(); }
 
   const std::string& name() const { return self_->settings.name; }
   const std::vector<array_statistics>& arrays() const { return self_->run.arrays; }
   /// At most 1,024 periods that cover every step.
   const std::vector<period>& history() const { return self_->run.history; }
 
-  void list_state(state_list& state) {
-    detail::stored_record::list(state.table(), self_->run,
-                                [self = self_] { self->index_arrays(); });
+  LOWPREC_DETAIL_ON_DEMAND
+  LOWPREC_DETAIL_SETUP void list_state(state_list& state) {
+    detail::stored_record<>::list(state.table(), self_->run, [self = self_] {
+      self->places.clear();
+      for (const array_statistics& each : self->run.arrays)
+        self->places[detail::recording::key(each.name, each.role)] =
+            static_cast<std::size_t>(&each - self->run.arrays.data());
+      self->first_overflow = -1;
+    });
   }
 
  private:
-  std::shared_ptr<detail::recorder> self_ = std::make_shared<detail::recorder>();
+  std::shared_ptr<detail::recording> self_;
 };
 
 }  // namespace lowprec
@@ -20717,7 +21399,8 @@ class diagnostics {
 namespace lowprec::detail {
 
 // Zeros, the binades from `least` to `most`, and what is not finite, over the format's range.
-inline void draw_histogram(markup& out, const array_statistics& subject, int least, int most) {
+LOWPREC_DETAIL_ON_DEMAND
+void draw_histogram(markup& out, const array_statistics& subject, int least, int most) {
   constexpr double left = 18;
   constexpr double width = 284;
   constexpr double height = 38;
@@ -20754,7 +21437,7 @@ inline void draw_histogram(markup& out, const array_statistics& subject, int lea
   bar("bad", 308, 8, counts.non_finite, counts.total());
   for (int exponent = least; exponent <= most; ++exponent) {
     bar("values", x(exponent), 0.85 * binade, shown[static_cast<std::size_t>(exponent - least)],
-        std::ranges::max(shown));
+        *std::max_element(shown.begin(), shown.end()));
   }
 
   out("<text x='8' y='50'>0</text><text x='312' y='50'>&#8734;</text>");
@@ -20833,7 +21516,8 @@ tspan { font-size: 8px }
 .normal { fill: #f1f5f9 } .subnormal { fill: #fdf0c4 } .outside { fill: #fbd9d0 }
 .values { fill: #0969b2 } .zeros { fill: #8c959f } .bad { fill: #c4320a })";
 
-inline void write_findings(markup& out, const diagnostics& run) {
+LOWPREC_DETAIL_ON_DEMAND
+void write_findings(markup& out, const diagnostics& run) {
   constexpr std::size_t shown_of_a_cause = 3;
   if (!run.name().empty()) out("<h3>", run.name(), "</h3>");
   const std::vector<finding> findings = run.findings();
@@ -20843,8 +21527,8 @@ inline void write_findings(markup& out, const diagnostics& run) {
 
   out("<ul class='findings'>\n");
   for (auto next = findings.begin(); next != findings.end();) {
-    const auto alike =
-        static_cast<std::size_t>(std::ranges::count(findings, next->cause, &finding::cause));
+    const auto alike = static_cast<std::size_t>(std::count_if(
+        next, findings.end(), [&](const auto& each) { return each.cause == next->cause; }));
     for (std::size_t i = 0; i < alike; ++i, ++next) {
       if (i == shown_of_a_cause)
         out("<li><details><summary>", alike - i, " more of this kind</summary><ul>");
@@ -20855,7 +21539,8 @@ inline void write_findings(markup& out, const diagnostics& run) {
   out("</ul>\n");
 }
 
-inline void write_history(markup& out, const diagnostics& run) {
+LOWPREC_DETAIL_ON_DEMAND
+void write_history(markup& out, const diagnostics& run) {
   std::int64_t steps = 0;
   std::int64_t skipped = 0;
   for (const period& each : run.history()) steps += each.steps, skipped += each.skipped;
@@ -20872,8 +21557,11 @@ inline void write_history(markup& out, const diagnostics& run) {
   out("</p>\n");
 }
 
-inline void write_arrays(markup& out, const diagnostics& run, array_role role, const char* title) {
-  if (std::ranges::count(run.arrays(), role, &array_statistics::role) == 0) return;
+LOWPREC_DETAIL_ON_DEMAND
+void write_arrays(markup& out, const diagnostics& run, array_role role, const char* title) {
+  if (std::none_of(run.arrays().begin(), run.arrays().end(),
+                   [&](const auto& each) { return each.role == role; }))
+    return;
   // All of half, and as much more as large values need.
   constexpr int least = -40;
   int most = 19;
@@ -20901,7 +21589,8 @@ inline void write_arrays(markup& out, const diagnostics& run, array_role role, c
 }  // namespace detail
 
 /// The report on one or more runs, as a page that needs no other file.
-inline std::string html_report(std::span<const diagnostics> runs) {
+LOWPREC_DETAIL_ON_DEMAND
+std::string html_report(std::span<const diagnostics> runs) {
   detail::markup out;
   out(detail::page_head, detail::chart_style,
       "</style>\n<h1>What precision costs</h1>\n<h2>Findings</h2>\n");
@@ -20920,7 +21609,8 @@ inline std::string html_report(std::span<const diagnostics> runs) {
   return std::move(out).text();
 }
 
-inline std::string html_report(const diagnostics& run) { return html_report({&run, 1}); }
+LOWPREC_DETAIL_ON_DEMAND
+std::string html_report(const diagnostics& run) { return html_report({&run, 1}); }
 
 /// Writes that page to a file. `runs` is one `diagnostics`, or a contiguous range of them.
 template <class Runs>
@@ -20931,416 +21621,6 @@ void write_report(const std::string& path, const Runs& runs) {
   if ((file != nullptr && std::fclose(file) != 0) || !is_written) {
     detail::fail("write_report '" + path + "'", std::generic_category().message(errno));
   }
-}
-
-}  // namespace lowprec
-// Data parallelism: replicas of an optimizer that stay the same, bit for bit. They start equal and
-// are given equal gradients, so they reach one decision without asking each other.
-
-#include <cstddef>
-#include <cstdint>
-#include <map>
-#include <memory>
-#include <string>
-#include <utility>
-#include <vector>
-
-// Averages gradients of one type over the ranks.
-//
-// A library's all-reduce rounds after every addition, in an order of its choice. Here each rank is
-// sent its share of everyone's gradients, sums them in float in the order of the ranks, rounds
-// once, and hands the result to all. That moves as many bytes as a ring does.
-
-#include <cstddef>
-#include <optional>
-#include <vector>
-
-namespace lowprec::detail {
-
-template <class Gradient>
-struct mean_of_ranks_body {
-  const Gradient* shares;  // one after another
-  index_t length;
-  index_t ranks;
-  Gradient* mean;
-
-  template <class Team>
-  LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
-    team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
-      typename Team::lanes sum = at.load(shares);
-      for (index_t rank = 1; rank < ranks; ++rank) sum = sum + at.load(shares + rank * length);
-      at.store(mean, sum / static_cast<float>(ranks));
-    });
-  }
-};
-
-template <class Gradient, class Exec>
-class gradient_exchange {
- public:
-  // Writes to `slots` where the gradient of each of `tensors` is put before `average`, and is found
-  // after it.
-  gradient_exchange(const Exec& exec, const std::vector<const tensor_record*>& tensors,
-                    index_t ranks, std::vector<gradient_slot>& slots)
-      : wire_(0, exec), received_(0, exec) {
-    for (const tensor_record* each : tensors) length_ += padded(each->size);
-    wire_ = buffer<Gradient, Exec>(round_up(length_, ranks * alignment), exec);
-    received_ = buffer<Gradient, Exec>(ranks * share_of(length_, ranks), exec);
-    Gradient* next = wire_.data();
-    for (const tensor_record* each : tensors) {
-      slots[each->number] = {next, each->size};
-      next += padded(each->size);
-    }
-  }
-
-  template <class Link>
-  void average(Link& link) {
-    const index_t ranks = link.size();
-    for (index_t done = 0; done < length_; done += ranks * share_of(length_ - done, ranks)) {
-      const index_t share = share_of(length_ - done, ranks);
-      Gradient* const bucket = wire_.data() + done;
-      link.all_to_all(bucket, received_.data(), share);
-      launch_ranges(wire_.executor(), share,
-                    mean_of_ranks_body<Gradient>{received_.data(), share, ranks,
-                                                 bucket + link.rank() * share});
-      link.all_gather(bucket, share);
-    }
-  }
-
-  std::size_t bytes() const { return wire_.bytes() + received_.bytes(); }
-
- private:
-  static constexpr index_t alignment = 32;  // elements: whole cache lines of any type
-  // Long enough to hide a network's latency. It bounds the scratch memory.
-  static constexpr index_t bucket_length = index_t{1} << 22;
-
-  static index_t padded(index_t size) { return round_up(size, alignment); }
-  static index_t share_of(index_t left, index_t ranks) {
-    return padded(ceil_div(smaller(left, bucket_length), ranks));
-  }
-
-  index_t length_ = 0;
-  buffer<Gradient, Exec> wire_;
-  buffer<Gradient, Exec> received_;
-};
-
-}  // namespace lowprec::detail
-// How ranks reach each other, wherever their data and their transport's memory are.
-
-#include <concepts>
-#include <cstddef>
-#include <cstdint>
-#include <string>
-#include <vector>
-
-namespace lowprec {
-
-/// Collective operations on bytes, called by all ranks in one order, with at most 2^30 bytes.
-///   all_to_all(sent, received, n)  piece i of `sent`, of n bytes, goes to rank i
-///   all_gather(all, n)             piece `rank()` of `all` goes to the same place on every rank
-///   broadcast(data, n)             from rank 0
-/// They block and work on the host's memory, unless the transport has an `executor()`.
-template <class T>
-concept transport = std::copy_constructible<T> &&
-    requires(const T& ranks, void* data, std::size_t n) {
-  { ranks.rank() } -> std::convertible_to<int>;
-  { ranks.size() } -> std::convertible_to<int>;
-  ranks.all_to_all(static_cast<const void*>(data), data, n);
-  ranks.all_gather(data, n);
-  ranks.broadcast(data, n);
-};
-
-namespace detail {
-
-template <class Transport, class Exec>
-class rank_link {
- public:
-  static constexpr bool is_on_host = !requires(const Transport& t) { t.executor(); };
-
-  rank_link(const Transport& ranks, const Exec& exec) : ranks_(ranks), exec_(exec) {}
-
-  index_t rank() const { return ranks_.rank(); }
-  index_t size() const { return ranks_.size(); }
-
-  // False while a transport on a stream is being captured into a CUDA graph.
-  bool can_wait() const {
-    if constexpr (requires { ranks_.is_capturing(); }) {
-      return !ranks_.is_capturing();
-    } else {
-      return true;
-    }
-  }
-
-  // These three take `count` elements for each rank, or for all, in the executor's memory.
-
-  template <class T>
-  void all_to_all(const T* sent, T* received, index_t count) {
-    if constexpr (needs_staging) {
-      const std::size_t total = bytes<T>(count * size());
-      staging_.resize(2 * total);
-      backend<Exec>::copy(exec_, staging_.data(), sent, total);
-      ranks_.all_to_all(staging_.data(), staging_.data() + total, bytes<T>(count));
-      backend<Exec>::copy(exec_, received, staging_.data() + total, total);
-    } else {
-      ranks_.all_to_all(sent, received, bytes<T>(count));
-    }
-  }
-
-  template <class T>
-  void all_gather(T* all, index_t count) {
-    if constexpr (needs_staging) {
-      staging_.resize(bytes<T>(count * size()));
-      backend<Exec>::copy(exec_, staging_.data() + bytes<T>(count * rank()), all + count * rank(),
-                          bytes<T>(count));
-      ranks_.all_gather(staging_.data(), bytes<T>(count));
-      backend<Exec>::copy(exec_, all, staging_.data(), staging_.size());
-    } else {
-      ranks_.all_gather(all, bytes<T>(count));
-    }
-  }
-
-  template <class T>
-  void broadcast(T* values, index_t count) {
-    if constexpr (needs_staging) {
-      staging_.resize(bytes<T>(count));
-      backend<Exec>::copy(exec_, staging_.data(), values, staging_.size());
-      ranks_.broadcast(staging_.data(), staging_.size());
-      backend<Exec>::copy(exec_, values, staging_.data(), staging_.size());
-    } else {
-      ranks_.broadcast(values, bytes<T>(count));
-    }
-  }
-
-  // The rest take the host's memory, and wait.
-
-  template <class T>
-  void all_gather_on_host(std::vector<T>& all) const {
-    const index_t count = std::ssize(all) / size();
-    lend(all, [&](T* data) { ranks_.all_gather(data, bytes<T>(count)); });
-  }
-
-  template <class T>
-  void broadcast_on_host(std::vector<T>& values) const {
-    lend(values, [&](T* data) { ranks_.broadcast(data, bytes<T>(std::ssize(values))); });
-  }
-
-  std::vector<std::string> all_gather_text(const std::string& own) const {
-    const auto ranks = static_cast<std::size_t>(size());
-    const auto me = static_cast<std::size_t>(rank());
-    std::vector<std::uint64_t> lengths(ranks, own.size());
-    all_gather_on_host(lengths);
-    std::size_t longest = 1;
-    for (const std::uint64_t length : lengths) longest = length > longest ? length : longest;
-
-    std::vector<char> letters(ranks * longest);
-    own.copy(&letters[me * longest], own.size());
-    all_gather_on_host(letters);
-    std::vector<std::string> texts;
-    for (std::size_t i = 0; i < ranks; ++i) texts.emplace_back(&letters[i * longest], lengths[i]);
-    return texts;
-  }
-
- private:
-  static constexpr bool needs_staging = is_on_host && !backend<Exec>::is_host_memory;
-
-  template <class T>
-  static std::size_t bytes(index_t count) {
-    return static_cast<std::size_t>(count) * sizeof(T);
-  }
-
-  // f(data), with the values where the transport can reach them.
-  template <class T, class F>
-  void lend(std::vector<T>& values, const F& f) const {
-    if constexpr (is_on_host) {
-      f(values.data());
-    } else {
-      auto staged = copied(exec_, values.data(), std::ssize(values));
-      f(staged.data());
-      staged.copy_to(values.data(), values.size());
-    }
-  }
-
-  Transport ranks_;
-  Exec exec_;
-  std::vector<std::byte> staging_;
-};
-
-}  // namespace detail
-}  // namespace lowprec
-
-namespace lowprec {
-namespace detail {
-
-// Between all running statistics and one array, which has each committed value and then its
-// proposal.
-struct pack_statistics_kernel {
-  const running_statistic* statistics;
-  float* packed;
-  bool unpacks;
-
-  template <class Team>
-  LOWPREC_LANEWISE void operator()(const Team& team, index_t item) const {
-    const running_statistic own = statistics[item];
-    team.each_index(2 * own.size, [&](index_t i) LOWPREC_INLINE {
-      float& value = (i % 2 == 0 ? own.committed : own.proposed)[i / 2];
-      float& copy = packed[2 * own.offset + i];
-      (unpacks ? value : copy) = unpacks ? copy : value;
-    });
-  }
-};
-
-template <class P, class Rule, class Exec, class Transport>
-class replica final : public step_replicas {
-  using link = rank_link<Transport, Exec>;
-
- public:
-  // The ranks have agreed on their layout.
-  replica(typed_core<P, Rule, Exec>& owner, const link& ranks)
-      : owner_(owner),
-        link_(ranks),
-        check_(owner, link_),
-        host_slots_(owner.tensors.size()),
-        narrow_(owner.exec, trained(false), ranks.size(), host_slots_),
-        floats_(owner.exec, trained(true), ranks.size(), host_slots_),
-        slots_(copied(owner.exec, host_slots_.data(), std::ssize(host_slots_))),
-        statistics_(2 * owner.statistics.values(), owner.exec),
-        presence_(static_cast<std::size_t>(ranks.size()) * owner.tensors.size()) {}
-
-  // As if rank 0 saved a checkpoint and the others loaded it.
-  void copy_state_from_rank_0() {
-    state_table table;
-    item_list listed;
-    if (link_.rank() == 0) owner_.list_state(table);
-    for (const state_entry& entry : table.entries) listed(entry.name);
-    const std::vector<std::string> names = item_list::split(link_.all_gather_text(listed.text)[0]);
-
-    std::map<std::string, std::vector<index_t>> unread;
-    for (const std::string& name : names) unread[name];
-    if (link_.rank() != 0) {
-      table.is_loading = true;
-      table.look_up = [&](const std::string& name) {
-        return unread.contains(name) ? &unread[name] : nullptr;
-      };
-      owner_.list_state(table);
-    }
-    for (const state_entry& entry : table.entries) {
-      if (!unread.contains(entry.name)) entry.reset();
-    }
-    for (const std::string& name : names) broadcast(table.entries[table.places.at(name)]);
-    table.finish_loading();
-    check_.accept_state();
-  }
-
-  void check_equal(float clip_norm) override { all_are_present_ = check_.run(clip_norm); }
-
-  // A rank that lacks a gradient sends zeros.
-  const gradient_slot* all_reduce() override {
-    const auto key_of = [&](const tensor_record& each) {
-      return std::pair(owner_.is_frozen(each), each.is_active);
-    };
-    owner_.for_each_run(key_of, [&](tensor_run run, const tensor_record& first) {
-      if (owner_.is_frozen(first)) return;
-      owner_.visit_types(first, [&]<class Types>(Types) {
-        owner_.template move_gradients<typename Types::gradient, typename Types::gradient>(
-            run, owner_.local_gradients(), {slots_.data(), false}, 1,
-            first.is_active ? accumulate_mode::copy : accumulate_mode::clear);
-      });
-    });
-    narrow_.average(link_);
-    floats_.average(link_);
-    share_statistics();
-    if (!all_are_present_) find_present();
-    owner_.prepare(false);
-    return slots_.data();
-  }
-
-  std::size_t bytes() const override {
-    return narrow_.bytes() + floats_.bytes() + slots_.bytes() + statistics_.bytes();
-  }
-
- private:
-  std::vector<const tensor_record*> trained(bool is_float) const {
-    std::vector<const tensor_record*> some;
-    for (const tensor_record* each : owner_.order) {
-      if (each->is_float == is_float && !owner_.is_frozen(*each)) some.push_back(each);
-    }
-    return some;
-  }
-
-  // Each rank has measured its own batch. Those of rank 0 hold, as in PyTorch's DDP.
-  void share_statistics() {
-    if (statistics_.size() == 0) return;
-    const auto move = [&](bool unpacks) {
-      owner_.statistics.launch_over([&](const running_statistic* table) {
-        return pack_statistics_kernel{table, statistics_.data(), unpacks};
-      });
-    };
-    move(false);
-    link_.broadcast(statistics_.data(), statistics_.size());
-    move(true);
-  }
-
-  // A tensor takes part if any rank has its gradient. In a CUDA graph, all do.
-  void find_present() {
-    const std::size_t count = owner_.tensors.size();
-    for (std::size_t i = 0; i < presence_.size(); ++i) {
-      presence_[i] = !link_.can_wait() || owner_.tensors[i % count].is_active;
-    }
-    if (link_.can_wait()) link_.all_gather_on_host(presence_);
-    for (tensor_record& each : owner_.tensors) {
-      for (std::size_t i = each.number; i < presence_.size(); i += count) {
-        each.is_active = each.is_active || (presence_[i] != 0 && !owner_.is_frozen(each));
-      }
-    }
-  }
-
-  void broadcast(const state_entry& entry) const {
-    state_entry::for_each_piece(entry.size(), [&](index_t first, index_t count) {
-      std::vector<std::byte> piece(static_cast<std::size_t>(count * entry.kind.bytes));
-      if (link_.rank() == 0) entry.read(first, count, piece.data());
-      link_.broadcast_on_host(piece);
-      if (link_.rank() != 0) entry.write(first, count, piece.data());
-    });
-  }
-
-  typed_core<P, Rule, Exec>& owner_;
-  link link_;
-  replica_check<P, Rule, Exec, link> check_;
-  std::vector<gradient_slot> host_slots_;
-  gradient_exchange<typename P::gradient, Exec> narrow_;
-  gradient_exchange<float, Exec> floats_;
-  buffer<gradient_slot, Exec> slots_;
-  buffer<float, Exec> statistics_;
-  bool all_are_present_ = true;
-  std::vector<std::uint8_t> presence_;  // of each tensor's gradient, rank after rank
-};
-
-}  // namespace detail
-
-/// Makes an optimizer one of several replicas. All ranks call it, once their tensors are added. It
-/// throws on all of them if they differ in tensors or policy, and otherwise gives them the weights
-/// and the state of rank 0. From then on `step` is collective, and takes the mean of the ranks'
-/// gradients.
-template <class P, class Rule, class Exec, transport Transport>
-void distribute(optimizer<P, Rule, Exec>& replicated, const Transport& ranks) {
-  using replica = detail::replica<P, Rule, Exec, Transport>;
-  auto& owner = detail::optimizer_access::core_of(replicated);
-  const detail::rank_link link(ranks, owner.exec);
-  if constexpr (!decltype(link)::is_on_host) {
-    static_assert(!detail::backend<Exec>::is_host_memory,
-                  "lowprec: this transport needs an optimizer on lp::gpu");
-    if (ranks.executor().stream() != owner.exec.stream()) {
-      detail::fail("distribute", "the transport and the optimizer must be on one stream");
-    }
-  }
-  detail::check_ranks_agree("distribute", link, detail::describe_layout(owner));
-  if (owner.has_micro_batches)
-    detail::fail("distribute", "micro-batches are under way; step first");
-
-  for (detail::tensor_record& each : owner.tensors) each.is_active = false;
-  owner.prepare(false);
-  auto own = std::make_unique<replica>(owner, link);
-  own->copy_state_from_rank_0();
-  owner.replicas = std::move(own);
 }
 
 }  // namespace lowprec

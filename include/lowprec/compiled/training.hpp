@@ -13,9 +13,9 @@
 #include "lowprec/nn/max_pool2d.hpp"
 #include "lowprec/nn/relu.hpp"
 #include "lowprec/nn/residual.hpp"
-#include "lowprec/train/diagnostics/kernels.hpp"
+#include "lowprec/train/diagnostics/recorder.hpp"
 #include "lowprec/train/optimizer/optimizer.hpp"
-#include "lowprec/train/ranks/replica_check.hpp"
+#include "lowprec/train/ranks/data_parallel.hpp"
 
 // NOLINTBEGIN(bugprone-macro-parentheses): the arguments are keywords and types
 // clang-format off
@@ -43,6 +43,8 @@
 
 #define LOWPREC_DETAIL_OPTIMIZER(declare) \
   declare class optimizer_core<parallel>; \
+  declare class recorder<parallel>; \
+  declare void replicate(optimizer_core<parallel>&, const replica_types<parallel>&, std::unique_ptr<any_transport>); \
   LOWPREC_DETAIL_GRADIENTS_OF(declare, float) \
   LOWPREC_DETAIL_GRADIENTS_OF(declare, half) \
   LOWPREC_DETAIL_GRADIENTS_OF(declare, bfloat16) \

@@ -23,11 +23,25 @@ namespace detail {
 inline std::atomic<std::size_t> buffer_bytes;
 inline std::atomic<std::size_t> peak_buffer_bytes;
 
-inline void count_allocation(std::size_t bytes) {
+// These two know no element type, and are not inlined, because layers have buffers by the dozen.
+template <class Exec>
+[[gnu::noinline]] void* allocate_counted(const Exec& exec, index_t size, index_t element_bytes) {
+  if (size < 0 || size > largest_span / element_bytes)
+    fail("buffer", "cannot hold ", size, " elements");
+  const auto bytes = static_cast<std::size_t>(size * element_bytes);
+  void* const memory = backend<Exec>::allocate(exec, bytes);
   const std::size_t now = buffer_bytes += bytes;
   std::size_t peak = peak_buffer_bytes;
   while (peak < now && !peak_buffer_bytes.compare_exchange_weak(peak, now)) {
   }
+  return memory;
+}
+
+template <class Exec>
+[[gnu::noinline]] void deallocate_counted(const Exec& exec, void* memory,
+                                          std::size_t bytes) noexcept {
+  if (memory != nullptr) backend<Exec>::deallocate(exec, memory);
+  buffer_bytes -= bytes;
 }
 
 }  // namespace detail
@@ -42,14 +56,11 @@ class buffer {
   using backend = detail::backend<Exec>;
 
  public:
-  explicit buffer(extent size = 0, const Exec& exec = {}) : exec_(exec) {
-    if (size < 0 || size > detail::largest_span / index_t{sizeof(T)}) {
-      detail::fail("buffer", "cannot hold ", size, " elements");
-    }
-    if (size > 0) data_ = static_cast<T*>(backend::allocate(exec_, bytes_of(size)));
-    size_ = size;
-    detail::count_allocation(bytes());
-  }
+  explicit buffer(extent size = 0, const Exec& exec = {})
+      : exec_(exec),
+        data_(size == 0 ? nullptr
+                        : static_cast<T*>(detail::allocate_counted(exec_, size, sizeof(T)))),
+        size_(size) {}
 
   buffer(buffer&& other) noexcept
       : exec_(other.exec_),  // NOLINT(performance-move-constructor-init): `other` stays usable
@@ -67,10 +78,7 @@ class buffer {
   buffer(const buffer&) = delete;
   buffer& operator=(const buffer&) = delete;
 
-  ~buffer() {
-    if (data_ != nullptr) backend::deallocate(exec_, data_);
-    detail::buffer_bytes -= bytes();
-  }
+  ~buffer() { detail::deallocate_counted(exec_, data_, bytes()); }
 
   T* data() { return data_; }
   const T* data() const { return data_; }
@@ -80,7 +88,7 @@ class buffer {
 
   /// A view of the given shape. The buffer grows if it must, and then loses its contents.
   template <std::size_t Rank>
-  array_view<T, Rank> shaped(const index_t (&shape)[Rank]) {
+  [[gnu::noinline]] array_view<T, Rank> shaped(const index_t (&shape)[Rank]) {
     const index_t needed = detail::size_of<T>(shape);
     if (needed > size_) *this = buffer(needed, exec_);
     return {data_, shape};

@@ -21,6 +21,13 @@
 /// Marks a template over the lane type: it runs in SIMD registers on a CPU, and in CUDA kernels.
 #define LOWPREC_LANEWISE LOWPREC_HOST_DEVICE LOWPREC_INLINE
 
+// Compilers instantiate all that an inline function uses, in every file that includes it. This
+// makes a function or a class a template, so that only the files that use it pay.
+#define LOWPREC_DETAIL_ON_DEMAND template <class = void>
+
+// Marks what runs once, not in each step. Compilers spend far less time on it.
+#define LOWPREC_DETAIL_SETUP [[gnu::cold]]
+
 // Lets a host-device template call a user's functor that exists on one side only.
 #if defined(__NVCC__)
 #define LOWPREC_DETAIL_CALLS_USER_CODE _Pragma("nv_exec_check_disable")

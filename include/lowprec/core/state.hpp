@@ -152,7 +152,8 @@ struct state_entry {
     }
   }
 
-  state_entry laid_out_as(const void* weights) && {
+  LOWPREC_DETAIL_ON_DEMAND
+  [[gnu::noinline]] state_entry laid_out_as(const void* weights) && {
     const shared_record owner = record_of(weights);
     holds_filters = shape.size() == 4 && owner && owner->holds_filters;
     return std::move(*this);
@@ -175,12 +176,14 @@ struct state_entry {
     return std::move(*this);
   }
 
-  state_entry or_else(std::function<void()> instead) && {
+  LOWPREC_DETAIL_ON_DEMAND
+  [[gnu::noinline]] state_entry or_else(std::function<void()> instead) && {
     reset = std::move(instead);
     return std::move(*this);
   }
 
-  state_entry or_zeros() && {
+  LOWPREC_DETAIL_ON_DEMAND
+  [[gnu::noinline]] state_entry or_zeros() && {
     reset = [write = write, size = size(), bytes = kind.bytes] {
       const std::vector<std::byte> zeros(
           static_cast<std::size_t>(smaller(size, piece_length) * bytes));
@@ -196,7 +199,8 @@ struct state_entry {
   }
 
   // A counter: zero if it is missing, and far from overflowing.
-  state_entry as_count() && {
+  LOWPREC_DETAIL_ON_DEMAND
+  [[gnu::noinline]] state_entry as_count() && {
     return std::move(*this).or_zeros().checked_by([](const void* value) {
       return *static_cast<const std::uint64_t*>(value) <= std::uint64_t{largest_span};
     });
@@ -258,7 +262,8 @@ struct state_table {
   std::string_view operation() const { return is_loading ? "load" : "save"; }
 
   // A layer and its optimizer both list the weights, which are stored once.
-  void add(state_entry entry) {
+  LOWPREC_DETAIL_ON_DEMAND
+  [[gnu::noinline]] void add(state_entry entry) {
     entry.name = stored_name(entry.name);
     if (!entry.stand_in.empty()) entry.stand_in = stored_name(entry.stand_in);
     const auto [place, is_new] = places.emplace(entry.name, entries.size());
@@ -272,7 +277,8 @@ struct state_table {
   }
 
   // A load may take them from a master instead, and counts as a write.
-  void add_weights(state_entry entry) {
+  LOWPREC_DETAIL_ON_DEMAND
+  [[gnu::noinline]] void add_weights(state_entry entry) {
     const void* const data = entry.data;
     std::string master = entry.name + "@master";
     add(std::move(entry).or_from(std::move(master)).laid_out_as(data));
@@ -351,7 +357,7 @@ class state_list {
       add_array(item.name, item.object, item.exec);
     } else if constexpr (requires { item.object.executor(); }) {
       add_array(item.name, view(item.object), item.object.executor());
-    } else if constexpr (std::ranges::contiguous_range<plain>) {
+    } else if constexpr (detail::viewable_range<plain&>) {
       add_array(item.name, view(item.object), item.exec);
     } else {
       check_writable(std::is_const_v<std::remove_reference_t<decltype((item.object))>>, item.name);

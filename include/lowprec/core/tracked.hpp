@@ -69,7 +69,7 @@ class memory_registry {
   std::map<const void*, allocation> by_end_;
 };
 
-inline shared_record record_of(const void* address) {
+[[gnu::noinline]] inline shared_record record_of(const void* address) {
   return memory_registry::instance().find(address);
 }
 
@@ -115,7 +115,7 @@ class tracked_buffer {
   const shared_record& record() const { return record_; }  // null before the first write
 
  private:
-  void grow(index_t size) {
+  [[gnu::noinline]] void grow(index_t size) {
     buffer<T, Exec> larger(size, memory_.executor());
     auto record = std::make_shared<memory_record>();
     if (size > 0) memory_registry::instance().insert(larger.data(), larger.data() + size, record);
@@ -124,7 +124,7 @@ class tracked_buffer {
     record_ = std::move(record);
   }
 
-  void release() {
+  [[gnu::noinline]] void release() {
     if (!record_) return;
     ++record_->version;
     record_->is_freed = true;

@@ -2,8 +2,9 @@
 #pragma once
 
 #include <cstddef>
+#include <iterator>
 #include <limits>
-#include <ranges>
+#include <span>
 #include <string>
 #include <type_traits>
 
@@ -136,8 +137,13 @@ concept extent_like = std::is_convertible_v<I, extent>;
 
 // A range whose elements outlive the expression that names it.
 template <class Range>
-concept viewable_range = std::ranges::contiguous_range<Range> && std::ranges::sized_range<Range> &&
-    std::ranges::borrowed_range<Range>;
+concept viewable_range = requires(Range& range) {
+  { std::ranges::begin(range) } -> std::contiguous_iterator;
+  std::ranges::data(range);
+  std::ranges::size(range);
+}
+&&(std::is_lvalue_reference_v<Range> ||
+   std::ranges::enable_borrowed_range<std::remove_cvref_t<Range>>);
 
 template <class T>
 inline constexpr bool is_view = false;

@@ -57,7 +57,7 @@ class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec> 
 
   /// From now on the forward pass runs in e4m3, with the range that the inputs had in
   /// `phase::calibration`.
-  void freeze_to_fp8() {
+  LOWPREC_DETAIL_SETUP void freeze_to_fp8() {
     const float range = fetch(this->executor(), input_range_.data());
     if (lane::to_bits(range) == 0) {
       fail(
@@ -81,7 +81,7 @@ class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec> 
 
   auto parts() { return std::tie(weight_, bias_); }
 
-  void list_state(state_list& state) {
+  LOWPREC_DETAIL_SETUP void list_state(state_list& state) {
     base::list_state(state);
     state_table& table = state.table();
     operands_.list_state(table, this->name());
@@ -101,8 +101,9 @@ class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec> 
  protected:
   // Draws the parameters as PyTorch does.
   template <class Settings>
-  affine_layer(const std::string& name, const Products& products, const index_t (&shape)[rank],
-               const Settings& settings, const Exec& exec)
+  LOWPREC_DETAIL_SETUP affine_layer(const std::string& name, const Products& products,
+                                    const index_t (&shape)[rank], const Settings& settings,
+                                    const Exec& exec)
       : base(name, exec),
         products_(products),
         weight_(name + ".weight", shape, exec),

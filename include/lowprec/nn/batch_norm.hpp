@@ -232,7 +232,7 @@ class batch_norm : public detail::norm_layer<batch_norm<P, Exec>, P, Exec> {
 
   /// Also registers the running statistics, which then change when that optimizer applies a step.
   template <class Optimizer, class... Group>
-  void add_to(Optimizer& optimizer, Group... group) {
+  LOWPREC_DETAIL_SETUP void add_to(Optimizer& optimizer, Group... group) {
     for_each_statistic([&](const std::string& name, const detail::running_statistic& each) {
       optimizer.add_statistics(name, view(each.committed, each.size),
                                view(each.proposed, each.size));
@@ -255,7 +255,7 @@ class batch_norm : public detail::norm_layer<batch_norm<P, Exec>, P, Exec> {
   array_view<const float, 1> running_mean() const { return whole(array::running_mean); }
   array_view<const float, 1> running_variance() const { return whole(array::running_variance); }
 
-  void list_state(state_list& state) {
+  LOWPREC_DETAIL_SETUP void list_state(state_list& state) {
     base::list_state(state);
     for_each_statistic([&](const std::string& name, const detail::running_statistic& each) {
       each.list_state(state.table(), this->executor(), name);

@@ -19,9 +19,8 @@ struct convolution_products {
   template <class X, class W>
   void output_shape(std::string_view name, const X& x, const W& w, index_t (&shape)[4]) const {
     const conv_geometry geometry = checked_geometry(name, x, w, options);
-    std::ranges::copy(std::initializer_list<index_t>{x.extent(0), geometry.vertical.positions,
-                                                     geometry.horizontal.positions, w.extent(0)},
-                      shape);
+    shape[0] = x.extent(0), shape[1] = geometry.vertical.positions;
+    shape[2] = geometry.horizontal.positions, shape[3] = w.extent(0);
   }
 
   void forward(const auto& exec, const auto& x, const auto& w, const auto& y,
@@ -60,8 +59,9 @@ class conv2d : public detail::affine_layer<detail::convolution_products<P>, P, E
   using base = detail::affine_layer<detail::convolution_products<P>, P, Exec>;
 
  public:
-  conv2d(const std::string& name, extent inputs, extent outputs, extent2d window,
-         const conv2d_settings& settings = {}, const Exec& exec = {})
+  LOWPREC_DETAIL_SETUP conv2d(const std::string& name, extent inputs, extent outputs,
+                              extent2d window, const conv2d_settings& settings = {},
+                              const Exec& exec = {})
       : base(name, {{settings.stride, settings.padding, settings.dilation, settings.groups}},
              {per_group(name, "outputs", outputs, settings.groups) * settings.groups,
               detail::positive(name, "the window's height", window.height),

@@ -84,7 +84,7 @@ class dropout : public layer<dropout<P, Exec>, P, Exec> {
     return this->end_forward(y);
   }
 
-  void list_state(state_list& state) {
+  LOWPREC_DETAIL_SETUP void list_state(state_list& state) {
     using entry = detail::state_entry;
     state.table().add(
         entry::of(this->name() + "@passes", this->executor(), passes_.data()).or_zeros());

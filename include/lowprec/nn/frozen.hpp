@@ -39,18 +39,17 @@ class frozen_products final : public frozen_pass<P, Products::rank> {
         input_memory_(0, exec),
         weight_memory_(0, exec),
         weights_(scaled(weight_memory_.shaped(weights.shape()), &state_.data()->weight_scale)) {
-    quantize(exec, weights, weights_);
+    narrow(weights, weights_, {});
   }
 
   void quantize_weights(const array_view<const typename P::weight, rank>& weights) override {
-    quantize(state_.executor(), weights, weights_);
+    narrow(weights, weights_, {});
   }
 
   void forward(const typename base::input& x, const typename base::output& y,
                const typename base::epilogue& bias) override {
     const auto narrowed = scaled(input_memory_.shaped(x.shape()), &state_.data()->input_scale);
-    quantize(state_.executor(), x, narrowed,
-             {.scales = scaling::given, .clamped = &state_.data()->clamped});
+    narrow(x, narrowed, {.scales = scaling::given, .clamped = &state_.data()->clamped});
     products_.forward(state_.executor(), narrowed, weights_, y, bias);
   }
 
@@ -59,6 +58,13 @@ class frozen_products final : public frozen_pass<P, Products::rank> {
   }
 
  private:
+  template <class T>
+  void narrow(const array_view<const T, rank>& source, const scaled_view<fp8, rank, float>& target,
+              const quantize_options& options) {
+    quantize_arrays<fp8>(state_.executor(), source.size(), {source.size(), 1}, source.data(),
+                         target.values.data(), target.scales, options, nearest_even{});
+  }
+
   struct state {
     float input_scale;
     alignas(16) float weight_scale;  // as cuBLASLt likes its pointers

@@ -51,6 +51,9 @@ template <class T, class Exec>
 class layer_state {
  public:
   layer_state(std::string layer, const Exec& exec);
+  layer_state(layer_state&& other) noexcept;
+  layer_state& operator=(layer_state&& other) noexcept;
+  ~layer_state();
 
   // Returns the memory for an output of `size` elements.
   T* begin_forward(const placement& x, std::span<const index_t> shape, index_t size, phase now);
@@ -82,6 +85,13 @@ layer_state<T, Exec>::layer_state(std::string layer, const Exec& exec)
       input_gradient(0, exec),
       scratch(0, exec),
       saved(exec) {}
+
+template <class T, class Exec>
+layer_state<T, Exec>::layer_state(layer_state&& other) noexcept = default;
+template <class T, class Exec>
+layer_state<T, Exec>& layer_state<T, Exec>::operator=(layer_state&& other) noexcept = default;
+template <class T, class Exec>
+layer_state<T, Exec>::~layer_state() = default;
 
 template <class T, class Exec>
 T* layer_state<T, Exec>::begin_forward(const placement& x, std::span<const index_t> shape,

@@ -53,8 +53,8 @@ class linear : public detail::affine_layer<detail::matrix_products<P>, P, Exec> 
   using base = detail::affine_layer<detail::matrix_products<P>, P, Exec>;
 
  public:
-  linear(const std::string& name, extent inputs, extent outputs,
-         const linear_settings& settings = {}, const Exec& exec = {})
+  LOWPREC_DETAIL_SETUP linear(const std::string& name, extent inputs, extent outputs,
+                              const linear_settings& settings = {}, const Exec& exec = {})
       : base(name, {},
              {detail::positive(name, "outputs", outputs), detail::positive(name, "inputs", inputs)},
              settings, exec) {}

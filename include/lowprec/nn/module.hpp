@@ -15,11 +15,11 @@ class module {
  public:
   /// Registers every parameter with an optimizer. A group is optional.
   template <class Optimizer, class... Group>
-  void add_to(Optimizer& optimizer, Group... group) {
+  LOWPREC_DETAIL_SETUP void add_to(Optimizer& optimizer, Group... group) {
     for_each_part([&](auto& part) { part.add_to(optimizer, group...); });
   }
 
-  void list_state(state_list& state) {
+  LOWPREC_DETAIL_SETUP void list_state(state_list& state) {
     for_each_part([&](auto& part) { state.add(part); });
   }
 

@@ -36,7 +36,8 @@ class norm_layer : public nn::layer<Layer, P, Exec> {
   const nn::parameter<fp32, 1, Exec>& bias() const { return bias_; }
 
  protected:
-  norm_layer(const std::string& name, index_t columns, float eps, const Exec& exec)
+  LOWPREC_DETAIL_SETUP norm_layer(const std::string& name, index_t columns, float eps,
+                                  const Exec& exec)
       : nn::layer<Layer, P, Exec>(name, exec),
         eps_(eps),
         weight_(name + ".weight", {positive(name, "the width", columns)}, exec),

@@ -52,7 +52,8 @@ class matmul_operands {
   auto saved_weights() const { return weights_; }
 
   static std::int64_t clamped() { return 0; }
-  static void list_state(state_table& /*table*/, const std::string& /*name*/) {}
+  LOWPREC_DETAIL_SETUP static void list_state(state_table& /*table*/, const std::string& /*name*/) {
+  }
 
  private:
   buffer<activation, Exec> narrowed_;
@@ -82,7 +83,7 @@ class matmul_operands<Recipe, P, Rank, Exec> {
     return of_input_.clamped() + of_weights_.clamped() + of_gradient_.clamped();
   }
 
-  void list_state(state_table& table, const std::string& name) {
+  LOWPREC_DETAIL_SETUP void list_state(state_table& table, const std::string& name) {
     of_input_.list_state(table, name + "@input");
     of_weights_.list_state(table, name + "@weight");
     of_gradient_.list_state(table, name + "@gradient");
@@ -103,13 +104,23 @@ class block_copy {
  public:
   explicit block_copy(const Exec& exec) : values_(0, exec), scales_(0, exec) {}
 
+  // `source` is contiguous.
   template <class T, std::size_t Rank>
-  auto of(const array_view<T, Rank>& source, blocks direction) {
+  auto of(const array_view<const T, Rank>& source, blocks direction) {
     const auto copy = block_scaled(
         values_.shaped(source.shape()),
         scales_.shaped({scale_grid<block_length>::of(source.shape(), direction).scales()}),
         direction);
-    quantize(values_.executor(), source, copy, {.scales = block_scaling::fitted});
+    const block_units<block_length> units{scale_grid<block_length>::of(source.shape(), direction)};
+    units.launch_over(
+        values_.executor(),
+        quantize_blocks_kernel<float8_e4m3fn, mx_blocks, const T*, float8_e4m3fn*, nearest_even>{
+            units,
+            source.data(),
+            values_.data(),
+            scales_.data(),
+            {.scales = block_scaling::fitted},
+            {}});
     return copy;
   }
 
@@ -142,7 +153,8 @@ class matmul_operands<mxfp8, P, Rank, Exec> {
   auto saved_weights() { return right_.of(weights_, blocks::down_columns); }
 
   static std::int64_t clamped() { return 0; }
-  static void list_state(state_table& /*table*/, const std::string& /*name*/) {}
+  LOWPREC_DETAIL_SETUP static void list_state(state_table& /*table*/, const std::string& /*name*/) {
+  }
 
  private:
   block_copy<Exec> kept_;

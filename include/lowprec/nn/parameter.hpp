@@ -20,7 +20,8 @@ class parameter {
 
  public:
   /// Filled with zeros.
-  parameter(std::string name, const index_t (&shape)[Rank], const Exec& exec = {})
+  LOWPREC_DETAIL_SETUP parameter(std::string name, const index_t (&shape)[Rank],
+                                 const Exec& exec = {})
       : name_(std::move(name)),
         value_memory_(exec),
         gradient_memory_(0, exec),
@@ -29,12 +30,12 @@ class parameter {
 
   /// Draws from the uniform distribution within plus and minus `bound`. The seed and the name fix
   /// the draw, on any back end.
-  void fill_uniform(float bound, counter seed) {
+  LOWPREC_DETAIL_SETUP void fill_uniform(float bound, counter seed) {
     lowprec::fill_uniform(executor(), for_writing(), bound, counters(seed));
   }
 
   /// The same from the normal distribution about zero.
-  void fill_normal(float deviation, counter seed) {
+  LOWPREC_DETAIL_SETUP void fill_normal(float deviation, counter seed) {
     lowprec::fill_normal(executor(), for_writing(), deviation, counters(seed));
   }
 
@@ -42,11 +43,13 @@ class parameter {
 
   /// A group is optional.
   template <class Optimizer, class... Group>
-  void add_to(Optimizer& optimizer, Group... group) {
+  LOWPREC_DETAIL_SETUP void add_to(Optimizer& optimizer, Group... group) {
     optimizer.add(name_, values(), gradient_, group...);
   }
 
-  void list_state(state_list& state) { state.add(named(name_, values_, executor())); }
+  LOWPREC_DETAIL_SETUP void list_state(state_list& state) {
+    state.add(named(name_, values_, executor()));
+  }
 
   const std::string& name() const { return name_; }
   array_view<typename P::weight, Rank> values() {

@@ -1,7 +1,6 @@
 // Whether arrays share memory. Types and ranks are erased first, so this is compiled once.
 #pragma once
 
-#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -27,7 +26,11 @@ struct placement {
         shape(array.shape()),
         strides(array.strides()) {}
 
-  bool is_empty() const { return std::find(shape.begin(), shape.end(), 0) != shape.end(); }
+  bool is_empty() const {
+    bool has_zero = false;
+    for (const index_t length : shape) has_zero = has_zero || length == 0;
+    return has_zero;
+  }
 };
 
 struct byte_range {
@@ -69,7 +72,9 @@ inline bool may_overlap(const placement& a, const placement& b) {
     const index_t gap = ((part_b.first - part_a.first) % period + period) % period;
     return gap >= part_a.length && gap + part_b.length <= period;
   };
-  return std::none_of(a.strides.begin(), a.strides.end(), apart_within);
+  bool is_apart = false;
+  for (const index_t stride : a.strides) is_apart = is_apart || apart_within(stride);
+  return !is_apart;
 }
 
 inline void check_apart(std::string_view operation, std::string_view name_a, const placement& a,

@@ -241,6 +241,25 @@ void check_quantize_options(const Exec& exec, const array_view<From, Rank>& sour
   }
 }
 
+// Unchecked. `source` and `target` are what a cursor takes, and hold `size` elements.
+template <class To, class Exec, class Source, class Target, class Scale, class Rounding>
+void quantize_arrays(const Exec& exec, index_t size, scaled_items items, const Source& source,
+                     const Target& target, const array_view<Scale, 1>& scales,
+                     const quantize_options& options, const Rounding& rounding) {
+  if constexpr (!std::is_const_v<Scale>) {
+    if (options.scales == scaling::fitted) {
+      launch_ranges(exec, items.scales, clear_body{scales});
+      items.launch_over(exec, size, measure_kernel<Source>{items, source, scales});
+      launch_ranges(exec, items.scales, fit_body<To>{scales, options.margin});
+    }
+  }
+  if (options.amax != nullptr)
+    launch_ranges(exec, items.scales, clear_body{view(options.amax, items.scales)});
+  items.launch_over(exec, size,
+                    quantize_kernel<To, Source, Target, Rounding>{
+                        items, source, target, scales, rounding, {options.amax, options.clamped}});
+}
+
 }  // namespace detail
 
 /// `target.values = source / scale`. Finite values clamp; infinity and NaN stay non-finite where
@@ -255,26 +274,12 @@ void quantize(const Exec& exec, const array_view<From, Rank>& source,
       std::numeric_limits<std::remove_cv_t<To>>::max_exponent <= 16,
       "lowprec: quantize writes a type of little range, such as fp8; use convert for others");
   const auto items = detail::scaled_items::of(target);
-  detail::with_checked_arrays(
-      "quantize", exec, source, target.values, rounding,
-      [&]<class Source, class Target>(const Source& from, const Target& to) {
-        detail::check_quantize_options(exec, source, target, options);
-        if constexpr (!std::is_const_v<Scale>) {
-          if (options.scales == scaling::fitted) {
-            launch_ranges(exec, items.scales, detail::clear_body{target.scales});
-            items.launch_over(exec, source.size(),
-                              detail::measure_kernel<Source>{items, from, target.scales});
-            launch_ranges(exec, items.scales, detail::fit_body<To>{target.scales, options.margin});
-          }
-        }
-        if (options.amax != nullptr) {
-          launch_ranges(exec, items.scales, detail::clear_body{view(options.amax, items.scales)});
-        }
-        items.launch_over(
-            exec, source.size(),
-            detail::quantize_kernel<To, Source, Target, Rounding>{
-                items, from, to, target.scales, rounding, {options.amax, options.clamped}});
-      });
+  detail::with_checked_arrays("quantize", exec, source, target.values, rounding,
+                              [&](const auto& from, const auto& to) {
+                                detail::check_quantize_options(exec, source, target, options);
+                                detail::quantize_arrays<To>(exec, source.size(), items, from, to,
+                                                            target.scales, options, rounding);
+                              });
 }
 
 /// `target = source.values * scale`

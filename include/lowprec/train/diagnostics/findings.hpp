@@ -27,6 +27,7 @@ inline std::string percent_text(double share) {
   return (share >= 0.1 ? number_text(std::round(100 * share)) : number_text(100 * share, 2)) + "%";
 }
 
+LOWPREC_DETAIL_ON_DEMAND
 class examiner {
  public:
   explicit examiner(const run_record& run) : run_(run) {}
@@ -84,7 +85,9 @@ class examiner {
     for (const array_statistics& each : run_.arrays) {
       if (measure(each) >= least) chosen.push_back(&each);
     }
-    std::ranges::sort(chosen, {}, [&](auto* each) { return std::pair(-measure(*each), each); });
+    std::sort(chosen.begin(), chosen.end(), [&](const auto* a, const auto* b) {
+      return measure(*a) != measure(*b) ? measure(*a) > measure(*b) : a < b;
+    });
     return chosen;
   }
 
@@ -115,7 +118,9 @@ class examiner {
 
   void find_overflow() {
     if (run_.skipped == 0 || run_.history.empty()) return;
-    const auto most = std::ranges::max_element(run_.arrays, {}, &array_statistics::overflows);
+    const auto most =
+        std::max_element(run_.arrays.begin(), run_.arrays.end(),
+                         [](const auto& a, const auto& b) { return a.overflows < b.overflows; });
     const array_statistics nobody{};
     const array_statistics& culprit =
         most != run_.arrays.end() && most->overflows > 0 ? *most : nobody;

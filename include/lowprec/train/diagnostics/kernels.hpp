@@ -46,9 +46,9 @@ struct histogram_body {
 };
 
 template <class T, class Exec>
-exponent_histogram histogram_of(const Exec& exec, const T* values, index_t size) {
+exponent_histogram histogram_of(const Exec& exec, const void* values, index_t size) {
   buffer<std::int64_t, Exec> totals(histogram_bin::count, exec);
-  launch_ranges(exec, size, histogram_body<T>{values, totals.data()});
+  launch_ranges(exec, size, histogram_body<T>{static_cast<const T*>(values), totals.data()});
   std::int64_t counts[histogram_bin::count];
   totals.copy_to(counts, histogram_bin::count);
 

@@ -35,7 +35,8 @@ tspan { font-size: 8px }
 .normal { fill: #f1f5f9 } .subnormal { fill: #fdf0c4 } .outside { fill: #fbd9d0 }
 .values { fill: #0969b2 } .zeros { fill: #8c959f } .bad { fill: #c4320a })";
 
-inline void write_findings(markup& out, const diagnostics& run) {
+LOWPREC_DETAIL_ON_DEMAND
+void write_findings(markup& out, const diagnostics& run) {
   constexpr std::size_t shown_of_a_cause = 3;
   if (!run.name().empty()) out("<h3>", run.name(), "</h3>");
   const std::vector<finding> findings = run.findings();
@@ -45,8 +46,8 @@ inline void write_findings(markup& out, const diagnostics& run) {
 
   out("<ul class='findings'>\n");
   for (auto next = findings.begin(); next != findings.end();) {
-    const auto alike =
-        static_cast<std::size_t>(std::ranges::count(findings, next->cause, &finding::cause));
+    const auto alike = static_cast<std::size_t>(std::count_if(
+        next, findings.end(), [&](const auto& each) { return each.cause == next->cause; }));
     for (std::size_t i = 0; i < alike; ++i, ++next) {
       if (i == shown_of_a_cause)
         out("<li><details><summary>", alike - i, " more of this kind</summary><ul>");
@@ -57,7 +58,8 @@ inline void write_findings(markup& out, const diagnostics& run) {
   out("</ul>\n");
 }
 
-inline void write_history(markup& out, const diagnostics& run) {
+LOWPREC_DETAIL_ON_DEMAND
+void write_history(markup& out, const diagnostics& run) {
   std::int64_t steps = 0;
   std::int64_t skipped = 0;
   for (const period& each : run.history()) steps += each.steps, skipped += each.skipped;
@@ -74,8 +76,11 @@ inline void write_history(markup& out, const diagnostics& run) {
   out("</p>\n");
 }
 
-inline void write_arrays(markup& out, const diagnostics& run, array_role role, const char* title) {
-  if (std::ranges::count(run.arrays(), role, &array_statistics::role) == 0) return;
+LOWPREC_DETAIL_ON_DEMAND
+void write_arrays(markup& out, const diagnostics& run, array_role role, const char* title) {
+  if (std::none_of(run.arrays().begin(), run.arrays().end(),
+                   [&](const auto& each) { return each.role == role; }))
+    return;
   // All of half, and as much more as large values need.
   constexpr int least = -40;
   int most = 19;
@@ -103,7 +108,8 @@ inline void write_arrays(markup& out, const diagnostics& run, array_role role, c
 }  // namespace detail
 
 /// The report on one or more runs, as a page that needs no other file.
-inline std::string html_report(std::span<const diagnostics> runs) {
+LOWPREC_DETAIL_ON_DEMAND
+std::string html_report(std::span<const diagnostics> runs) {
   detail::markup out;
   out(detail::page_head, detail::chart_style,
       "</style>\n<h1>What precision costs</h1>\n<h2>Findings</h2>\n");
@@ -122,7 +128,8 @@ inline std::string html_report(std::span<const diagnostics> runs) {
   return std::move(out).text();
 }
 
-inline std::string html_report(const diagnostics& run) { return html_report({&run, 1}); }
+LOWPREC_DETAIL_ON_DEMAND
+std::string html_report(const diagnostics& run) { return html_report({&run, 1}); }
 
 /// Writes that page to a file. `runs` is one `diagnostics`, or a contiguous range of them.
 template <class Runs>

@@ -16,7 +16,8 @@
 namespace lowprec::detail {
 
 // Zeros, the binades from `least` to `most`, and what is not finite, over the format's range.
-inline void draw_histogram(markup& out, const array_statistics& subject, int least, int most) {
+LOWPREC_DETAIL_ON_DEMAND
+void draw_histogram(markup& out, const array_statistics& subject, int least, int most) {
   constexpr double left = 18;
   constexpr double width = 284;
   constexpr double height = 38;
@@ -53,7 +54,7 @@ inline void draw_histogram(markup& out, const array_statistics& subject, int lea
   bar("bad", 308, 8, counts.non_finite, counts.total());
   for (int exponent = least; exponent <= most; ++exponent) {
     bar("values", x(exponent), 0.85 * binade, shown[static_cast<std::size_t>(exponent - least)],
-        std::ranges::max(shown));
+        *std::max_element(shown.begin(), shown.end()));
   }
 
   out("<text x='8' y='50'>0</text><text x='312' y='50'>&#8734;</text>");

@@ -136,6 +136,7 @@ struct run_record {
   std::int64_t skipped_at_start = 0;  // before any was applied, while a scaler finds its scale
   bool scaler_adapts = false;
 
+  LOWPREC_DETAIL_ON_DEMAND
   void add_step(const period& step, bool at_floor) {
     if (skipped == steps) skipped_at_start += step.skipped;
     ++steps;

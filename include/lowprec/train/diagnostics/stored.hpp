@@ -33,6 +33,7 @@ void for_each_number(run_record& run, const auto& f) {
   f(run.steps, run.skipped, run.skipped_at_floor, run.skipped_at_start);
 }
 
+LOWPREC_DETAIL_ON_DEMAND
 class stored_record {
  public:
   // `loaded()` is called once `run` has been replaced.

@@ -31,7 +31,7 @@ class markup {
   void add(const char* tags) { text_ += tags; }
   void add(double value) { text_ += number_text(std::round(10 * value) / 10, 7); }
   void add(std::integral auto value) { text_ += std::to_string(value); }
-  void add(std::string_view foreign) {
+  LOWPREC_DETAIL_SETUP void add(std::string_view foreign) {
     for (const char letter : foreign) {
       const auto code = static_cast<unsigned char>(letter);
       const bool is_special =

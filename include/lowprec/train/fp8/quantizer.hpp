@@ -180,7 +180,7 @@ class quantizer {
     return detail::fetch(values_.executor(), &state_.data()->clamped);
   }
 
-  void list_state(state_list& list) { list_state(list.table(), "@fp8"); }
+  LOWPREC_DETAIL_SETUP void list_state(state_list& list) { list_state(list.table(), "@fp8"); }
 
   void list_state(detail::state_table& table, const std::string& name) {
     if (history_.size() == 0) return;

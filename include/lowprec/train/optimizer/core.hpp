@@ -59,13 +59,13 @@ struct step_replicas {
 template <class Exec>
 class optimizer_core {
  public:
-  explicit optimizer_core(const Exec& executor);
+  LOWPREC_DETAIL_SETUP explicit optimizer_core(const Exec& executor);
   optimizer_core(const optimizer_core&) = delete;
   optimizer_core& operator=(const optimizer_core&) = delete;
-  virtual ~optimizer_core();
+  LOWPREC_DETAIL_SETUP virtual ~optimizer_core();
 
   // If it throws, nothing of the tensor stays.
-  void add(tensor_record tensor, const tensor_type<Exec>& type);
+  LOWPREC_DETAIL_SETUP void add(tensor_record tensor, const tensor_type<Exec>& type);
   group_settings& group(std::string_view operation, group_id id);
   void set_group(std::string_view name, group_id id);
   void reload_weights();
@@ -92,7 +92,8 @@ class optimizer_core {
     void (*list_state)(state_table&, const Exec&, const tensor_record&, void*);
   };
   // `unlisted_scale` is the loss scale to assume for a file that has scaled sums and no scale.
-  void list_tensors(state_table& table, rule_listing of_rule, float unlisted_scale);
+  LOWPREC_DETAIL_SETUP void list_tensors(state_table& table, rule_listing of_rule,
+                                         float unlisted_scale);
 
   // f(run, its first tensor) for each longest run of tensors with one type and one
   // `key_of(tensor)`.
@@ -169,7 +170,7 @@ class optimizer_core {
  private:
   void allocate(buffer<std::byte, Exec>& memory, index_t bytes);
   void allocate_sum(const tensor_record& tensor);
-  void build_tables();
+  LOWPREC_DETAIL_SETUP void build_tables();
   state_entry stored_extra(const state_table& table, const tensor_record& tensor);
   void list_progress(state_table& table, tensor_record& tensor, float unlisted_scale);
 

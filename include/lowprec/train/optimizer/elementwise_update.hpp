@@ -123,8 +123,8 @@ struct elementwise_driver {
 
   // block8 moments have a name of their own, so that a load can tell whether it is exact.
   template <class Exec>
-  static void list_state(state_table& table, const Exec& exec, const tensor_record& tensor,
-                         void* memory) {
+  LOWPREC_DETAIL_SETUP static void list_state(state_table& table, const Exec& exec,
+                                              const tensor_record& tensor, void* memory) {
     for (int i = 0; i < Rule::moments; ++i) {
       const std::string name = text_of(tensor.name, "@moment", i + 1);
       const slot whole = slot_in(memory, tensor).from(i, 0);

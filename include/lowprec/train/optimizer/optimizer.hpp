@@ -65,8 +65,8 @@ class optimizer {
   /// Registers a tensor. Both arrays are contiguous and outlive the optimizer, and anybody may
   /// write the weights between steps. They have the policy's types, or are both float.
   template <class Weight, class Gradient, std::size_t Rank>
-  void add(std::string_view name, const array_view<Weight, Rank>& weights,
-           const array_view<Gradient, Rank>& gradients, group_id group = {}) {
+  LOWPREC_DETAIL_SETUP void add(std::string_view name, const array_view<Weight, Rank>& weights,
+                                const array_view<Gradient, Rank>& gradients, group_id group = {}) {
     using gradient = std::remove_const_t<Gradient>;
     constexpr bool is_float = std::same_as<Weight, float> && std::same_as<gradient, float>;
     static_assert(is_float || (std::same_as<Weight, typename P::weight> &&
@@ -201,7 +201,7 @@ class optimizer {
   void reload_weights() { core_->reload_weights(); }
 
   /// For checkpoints: weights, masters, moments, counts, the seed and the scaler's state.
-  void list_state(state_list& state) { core_->list_state(state.table()); }
+  LOWPREC_DETAIL_SETUP void list_state(state_list& state) { core_->list_state(state.table()); }
 
   /// How many weights there are.
   index_t parameters() const {

@@ -105,7 +105,8 @@ class tensor_registry {
 
   // Numbers it. If this or `admit(record)` throws, nothing of the tensor stays.
   template <class Admit>
-  void add(tensor_record tensor, byte_range weights, byte_range gradients, const Admit& admit) {
+  LOWPREC_DETAIL_SETUP void add(tensor_record tensor, byte_range weights, byte_range gradients,
+                                const Admit& admit) {
     check_new(tensor.name, weights, gradients);
     tensor.number = size();
     auto name = node_of<decltype(numbers_)>({tensor.name, tensor.number});

@@ -31,8 +31,8 @@ struct running_statistic {
   }
 
   template <class Exec>
-  void list_state(state_table& table, const Exec& exec, const std::string& name,
-                  bool is_optional = false) const {
+  LOWPREC_DETAIL_SETUP void list_state(state_table& table, const Exec& exec,
+                                       const std::string& name, bool is_optional = false) const {
     const auto add = [&](state_entry entry) {
       table.add(is_optional ? std::move(entry).or_else([] {}) : std::move(entry));
     };
@@ -68,8 +68,8 @@ class running_statistics {
  public:
   explicit running_statistics(const Exec& exec) : table_(0, exec) {}
 
-  void add(std::string_view name, const array_view<float, 1>& committed,
-           const array_view<float, 1>& proposed, bool is_attached = false) {
+  LOWPREC_DETAIL_SETUP void add(std::string_view name, const array_view<float, 1>& committed,
+                                const array_view<float, 1>& proposed, bool is_attached = false) {
     const std::string operation = "optimizer::add_statistics('" + std::string(name) + "')";
     if (by_name_.contains(name)) fail(operation, "the name is taken");
     check_shape(operation, "the proposed values", proposed, committed.shape());
@@ -88,7 +88,7 @@ class running_statistics {
   }
 
   // Adds those that go with a layer's parameter, under the name that it has here.
-  void attach(std::string_view tensor, const memory_record& parameter) {
+  LOWPREC_DETAIL_SETUP void attach(std::string_view tensor, const memory_record& parameter) {
     if (tensor.ends_with(".weight") || tensor.ends_with(".bias"))
       tensor = tensor.substr(0, tensor.rfind('.'));
     for (const auto& [suffix, committed, proposed] : parameter.statistics) {
@@ -116,7 +116,7 @@ class running_statistics {
   }
 
   // Nobody asked for those that were attached, so a file may lack them.
-  void list_state(state_table& table) const {
+  LOWPREC_DETAIL_SETUP void list_state(state_table& table) const {
     for (const auto& [name, each] : by_name_)
       each.arrays.list_state(table, table_.executor(), name, each.is_attached);
   }

@@ -112,7 +112,7 @@ class rule_core : public optimizer_core<Exec> {
     return driver::state_bytes(tensor);
   }
 
-  void build_rule_tables() override {
+  LOWPREC_DETAIL_SETUP void build_rule_tables() override {
     host_slots_.clear();
     for (const tensor_record& each : this->tensors)
       host_slots_.push_back(driver::slot_in(this->buffers[each.number].rule_state.data(), each));
@@ -154,8 +154,8 @@ class typed_core final
   using scaler_policy = typename P::scaler;
 
  public:
-  typed_core(const Exec& executor, const Rule& settings,
-             std::shared_ptr<scaler_core<scaler_policy, Exec>> shared)
+  LOWPREC_DETAIL_SETUP typed_core(const Exec& executor, const Rule& settings,
+                                  std::shared_ptr<scaler_core<scaler_policy, Exec>> shared)
       : base(executor, settings), scaler(std::move(shared)) {}
 
   // f(tensor_types)
@@ -177,9 +177,12 @@ class typed_core final
         [&](const tensor_record& each) { return std::pair(each.is_active, mode_of(each)); },
         [&](tensor_run run, const tensor_record& first) {
           if (!first.is_active) return;
+          const work_span work = this->chunks.of(run);
           visit_types(first, [&]<class Types>(Types) {
-            move_gradients<typename Types::gradient, float>(
-                run, this->users_gradients(), this->gradient_sums(), weight, mode_of(first));
+            launch(this->exec, work.count, work.mean_size,
+                   accumulate_kernel<typename Types::gradient, float>{
+                       this->users_gradients(), this->gradient_sums(), work.items, weight,
+                       scaler->scale(), mode_of(first)});
           });
         });
     for (tensor_record& each : this->tensors) {
@@ -190,22 +193,13 @@ class typed_core final
     this->has_micro_batches = true;
   }
 
-  template <class Gradient, class Target>
-  void move_gradients(tensor_run run, gradient_table from, gradient_table to, float weight,
-                      accumulate_mode mode) const {
-    const work_span work = this->chunks.of(run);
-    launch(
-        this->exec, work.count, work.mean_size,
-        accumulate_kernel<Gradient, Target>{from, to, work.items, weight, scaler->scale(), mode});
-  }
-
   // Adds this optimizer's gradients to a joint step's total.
   void join(joint_summary* total, std::uint32_t tensors_before, bool is_first) {
     launch(this->exec, 1, this->summary_count,
            join_kernel<scaler_policy>{inputs(), tensors_before, is_first, total});
   }
 
-  void list_state(state_table& table) {
+  LOWPREC_DETAIL_SETUP void list_state(state_table& table) {
     this->list_tensors(table, {base::driver::is_in_file, base::driver::template list_state<Exec>},
                        scaler->unlisted_scale());
     table.labels[table.stored_name("@rule")] = name_of<Rule>();

@@ -115,8 +115,8 @@ struct whole_tensor_driver {
   }
 
   template <class Exec>
-  static void list_state(state_table& table, const Exec& exec, const tensor_record& tensor,
-                         void* memory) {
+  LOWPREC_DETAIL_SETUP static void list_state(state_table& table, const Exec& exec,
+                                              const tensor_record& tensor, void* memory) {
     const tensor_memory arrays = laid_out(memory, tensor);
     for (const auto& [name, shape, data, admitted] : arrays.saved_arrays()) {
       table.add(state_entry::of(tensor.name + "@" + name, exec, data, shape)

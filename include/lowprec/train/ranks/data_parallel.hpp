@@ -36,28 +36,28 @@ struct pack_statistics_kernel {
   }
 };
 
-template <class P, class Rule, class Exec, class Transport>
+template <class Exec>
 class replica final : public step_replicas {
-  using link = rank_link<Transport, Exec>;
-
  public:
   // The ranks have agreed on their layout.
-  replica(typed_core<P, Rule, Exec>& owner, const link& ranks)
+  LOWPREC_DETAIL_SETUP replica(optimizer_core<Exec>& owner, const replica_types<Exec>& types,
+                               rank_link<Exec> link)
       : owner_(owner),
-        link_(ranks),
-        check_(owner, link_),
+        types_(types),
+        link_(std::move(link)),
+        check_(owner, types_, link_),
         host_slots_(owner.tensors.size()),
-        narrow_(owner.exec, trained(false), ranks.size(), host_slots_),
-        floats_(owner.exec, trained(true), ranks.size(), host_slots_),
+        narrow_(owner.exec, types.exchange[0], trained(false), link_.size(), host_slots_),
+        floats_(owner.exec, types.exchange[1], trained(true), link_.size(), host_slots_),
         slots_(copied(owner.exec, host_slots_.data(), std::ssize(host_slots_))),
         statistics_(2 * owner.statistics.values(), owner.exec),
-        presence_(static_cast<std::size_t>(ranks.size()) * owner.tensors.size()) {}
+        presence_(static_cast<std::size_t>(link_.size()) * owner.tensors.size()) {}
 
   // As if rank 0 saved a checkpoint and the others loaded it.
-  void copy_state_from_rank_0() {
+  LOWPREC_DETAIL_SETUP void copy_state_from_rank_0() {
     state_table table;
     item_list listed;
-    if (link_.rank() == 0) owner_.list_state(table);
+    if (link_.rank() == 0) types_.list_state(owner_, table);
     for (const state_entry& entry : table.entries) listed(entry.name);
     const std::vector<std::string> names = item_list::split(link_.all_gather_text(listed.text)[0]);
 
@@ -68,7 +68,7 @@ class replica final : public step_replicas {
       table.look_up = [&](const std::string& name) {
         return unread.contains(name) ? &unread[name] : nullptr;
       };
-      owner_.list_state(table);
+      types_.list_state(owner_, table);
     }
     for (const state_entry& entry : table.entries) {
       if (!unread.contains(entry.name)) entry.reset();
@@ -87,11 +87,9 @@ class replica final : public step_replicas {
     };
     owner_.for_each_run(key_of, [&](tensor_run run, const tensor_record& first) {
       if (owner_.is_frozen(first)) return;
-      owner_.visit_types(first, [&]<class Types>(Types) {
-        owner_.template move_gradients<typename Types::gradient, typename Types::gradient>(
-            run, owner_.local_gradients(), {slots_.data(), false}, 1,
-            first.is_active ? accumulate_mode::copy : accumulate_mode::clear);
-      });
+      types_.exchange[first.is_float ? 1 : 0].copy(
+          owner_.exec, owner_.local_gradients(), {slots_.data(), false}, owner_.chunks.of(run),
+          types_.loss_scale, first.is_active ? accumulate_mode::copy : accumulate_mode::clear);
     });
     narrow_.average(link_);
     floats_.average(link_);
@@ -150,17 +148,32 @@ class replica final : public step_replicas {
     });
   }
 
-  typed_core<P, Rule, Exec>& owner_;
-  link link_;
-  replica_check<P, Rule, Exec, link> check_;
+  optimizer_core<Exec>& owner_;
+  replica_types<Exec> types_;
+  rank_link<Exec> link_;
+  replica_check<Exec> check_;
   std::vector<gradient_slot> host_slots_;
-  gradient_exchange<typename P::gradient, Exec> narrow_;
-  gradient_exchange<float, Exec> floats_;
+  gradient_exchange<Exec> narrow_;
+  gradient_exchange<Exec> floats_;
   buffer<gradient_slot, Exec> slots_;
   buffer<float, Exec> statistics_;
   bool all_are_present_ = true;
   std::vector<std::uint8_t> presence_;  // of each tensor's gradient, rank after rank
 };
+
+template <class Exec>
+void replicate(optimizer_core<Exec>& owner, const replica_types<Exec>& types,
+               std::unique_ptr<any_transport> ranks) {
+  rank_link<Exec> link(std::move(ranks), owner.exec);
+  check_ranks_agree("distribute", link, describe_layout(owner, types));
+  if (owner.has_micro_batches) fail("distribute", "micro-batches are under way; step first");
+
+  for (tensor_record& each : owner.tensors) each.is_active = false;
+  owner.prepare(false);
+  auto own = std::make_unique<replica<Exec>>(owner, types, std::move(link));
+  own->copy_state_from_rank_0();
+  owner.replicas = std::move(own);
+}
 
 }  // namespace detail
 
@@ -170,25 +183,16 @@ class replica final : public step_replicas {
 /// gradients.
 template <class P, class Rule, class Exec, transport Transport>
 void distribute(optimizer<P, Rule, Exec>& replicated, const Transport& ranks) {
-  using replica = detail::replica<P, Rule, Exec, Transport>;
+  using erased = detail::erased_transport<Transport>;
   auto& owner = detail::optimizer_access::core_of(replicated);
-  const detail::rank_link link(ranks, owner.exec);
-  if constexpr (!decltype(link)::is_on_host) {
+  if constexpr (erased::has_executor) {
     static_assert(!detail::backend<Exec>::is_host_memory,
                   "lowprec: this transport needs an optimizer on lp::gpu");
     if (ranks.executor().stream() != owner.exec.stream()) {
       detail::fail("distribute", "the transport and the optimizer must be on one stream");
     }
   }
-  detail::check_ranks_agree("distribute", link, detail::describe_layout(owner));
-  if (owner.has_micro_batches)
-    detail::fail("distribute", "micro-batches are under way; step first");
-
-  for (detail::tensor_record& each : owner.tensors) each.is_active = false;
-  owner.prepare(false);
-  auto own = std::make_unique<replica>(owner, link);
-  own->copy_state_from_rank_0();
-  owner.replicas = std::move(own);
+  detail::replicate(owner, detail::replica_types<Exec>::of(owner), std::make_unique<erased>(ranks));
 }
 
 }  // namespace lowprec

@@ -9,7 +9,8 @@
 #include <optional>
 #include <vector>
 
-#include "lowprec/train/optimizer/gradients.hpp"
+#include "lowprec/train/optimizer/accumulation.hpp"
+#include "lowprec/train/ranks/transport.hpp"
 
 namespace lowprec::detail {
 
@@ -30,35 +31,62 @@ struct mean_of_ranks_body {
   }
 };
 
-template <class Gradient, class Exec>
+// What data parallelism launches over tensors of one type.
+template <class Exec>
+struct exchange_kernels {
+  index_t gradient_bytes;
+  void (*copy)(const Exec&, gradient_table from, gradient_table to, work_span,
+               const float* loss_scale, accumulate_mode);
+  void (*mean)(const Exec&, const void* shares, index_t length, index_t ranks, void* mean);
+
+  template <class Gradient>
+  static exchange_kernels of() {
+    return {
+        sizeof(Gradient),
+        [](const Exec& exec, gradient_table from, gradient_table to, work_span work,
+           const float* loss_scale, accumulate_mode mode) {
+          launch(exec, work.count, work.mean_size,
+                 accumulate_kernel<Gradient, Gradient>{from, to, work.items, 1, loss_scale, mode});
+        },
+        [](const Exec& exec, const void* shares, index_t length, index_t ranks, void* mean) {
+          launch_ranges(exec, length,
+                        mean_of_ranks_body<Gradient>{static_cast<const Gradient*>(shares), length,
+                                                     ranks, static_cast<Gradient*>(mean)});
+        }};
+  }
+};
+
+template <class Exec>
 class gradient_exchange {
  public:
   // Writes to `slots` where the gradient of each of `tensors` is put before `average`, and is found
   // after it.
-  gradient_exchange(const Exec& exec, const std::vector<const tensor_record*>& tensors,
-                    index_t ranks, std::vector<gradient_slot>& slots)
-      : wire_(0, exec), received_(0, exec) {
+  gradient_exchange(const Exec& exec, const exchange_kernels<Exec>& kernels,
+                    const std::vector<const tensor_record*>& tensors, index_t ranks,
+                    std::vector<gradient_slot>& slots)
+      : kernels_(kernels), wire_(0, exec), received_(0, exec) {
     for (const tensor_record* each : tensors) length_ += padded(each->size);
-    wire_ = buffer<Gradient, Exec>(round_up(length_, ranks * alignment), exec);
-    received_ = buffer<Gradient, Exec>(ranks * share_of(length_, ranks), exec);
-    Gradient* next = wire_.data();
+    wire_ = buffer<std::byte, Exec>(round_up(length_, ranks * alignment) * kernels.gradient_bytes,
+                                    exec);
+    received_ =
+        buffer<std::byte, Exec>(ranks * share_of(length_, ranks) * kernels.gradient_bytes, exec);
+    std::byte* next = wire_.data();
     for (const tensor_record* each : tensors) {
       slots[each->number] = {next, each->size};
-      next += padded(each->size);
+      next += padded(each->size) * kernels.gradient_bytes;
     }
   }
 
-  template <class Link>
-  void average(Link& link) {
+  void average(rank_link<Exec>& link) {
     const index_t ranks = link.size();
     for (index_t done = 0; done < length_; done += ranks * share_of(length_ - done, ranks)) {
       const index_t share = share_of(length_ - done, ranks);
-      Gradient* const bucket = wire_.data() + done;
-      link.all_to_all(bucket, received_.data(), share);
-      launch_ranges(wire_.executor(), share,
-                    mean_of_ranks_body<Gradient>{received_.data(), share, ranks,
-                                                 bucket + link.rank() * share});
-      link.all_gather(bucket, share);
+      const index_t share_bytes = share * kernels_.gradient_bytes;
+      std::byte* const bucket = wire_.data() + done * kernels_.gradient_bytes;
+      link.all_to_all(bucket, received_.data(), share_bytes);
+      kernels_.mean(wire_.executor(), received_.data(), share, ranks,
+                    bucket + link.rank() * share_bytes);
+      link.all_gather(bucket, share_bytes);
     }
   }
 
@@ -74,9 +102,10 @@ class gradient_exchange {
     return padded(ceil_div(smaller(left, bucket_length), ranks));
   }
 
+  exchange_kernels<Exec> kernels_;
   index_t length_ = 0;
-  buffer<Gradient, Exec> wire_;
-  buffer<Gradient, Exec> received_;
+  buffer<std::byte, Exec> wire_;
+  buffer<std::byte, Exec> received_;
 };
 
 }  // namespace lowprec::detail

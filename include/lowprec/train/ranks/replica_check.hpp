@@ -11,9 +11,7 @@
 #include <string_view>
 #include <vector>
 
-#include "lowprec/train/optimizer/fingerprint.hpp"
-#include "lowprec/train/optimizer/typed_core.hpp"
-#include "lowprec/train/precision.hpp"
+#include "lowprec/train/ranks/replica_types.hpp"
 
 namespace lowprec::detail {
 
@@ -27,6 +25,7 @@ struct item_list {
     text += '\0';
   }
 
+  LOWPREC_DETAIL_ON_DEMAND
   static std::vector<std::string> split(const std::string& text) {
     std::vector<std::string> items(1);
     for (const char letter : text)
@@ -64,39 +63,20 @@ void check_ranks_agree(std::string_view operation, const Link& link, const item_
   for (std::size_t rank = 1; rank < texts.size(); ++rank) {
     const std::vector<std::string> other = item_list::split(texts[rank]);
     if (other == first) continue;
-    const auto [ours, theirs] = std::ranges::mismatch(first, other);
+    const auto [ours, theirs] =
+        std::mismatch(first.begin(), first.end(), other.begin(), other.end());
     fail(operation, "rank ", rank, " has ", theirs == other.end() ? "nothing" : *theirs,
          " where rank 0 has ", ours == first.end() ? "nothing" : *ours, advice);
   }
 }
 
-template <class T>
-constexpr std::string_view policy_name() {
-  if (std::same_as<T, float>) return "float";
-  if (std::same_as<T, half>) return "half";
-  if (std::same_as<T, bfloat16>) return "bfloat16";
-  if (std::same_as<T, block8>) return "block8";
-  if (std::same_as<T, master_copy>) return "master_copy";
-  if (std::same_as<T, split_master>) return "split_master";
-  if (std::same_as<T, kahan>) return "kahan";
-  if (std::same_as<T, stochastic_update>) return "stochastic_update";
-  if (std::same_as<T, direct_update>) return "direct_update";
-  if (std::same_as<T, no_scaler>) return "no_scaler";
-  if (std::same_as<T, static_scaler>) return "static_scaler";
-  if (std::same_as<T, dynamic_scaler>) return "dynamic_scaler";
-  return std::same_as<T, logmax_scaler> ? "logmax_scaler" : "a scaler of its own";
-}
-
 // What may not change between `distribute` and a step.
-template <class P, class Rule, class Exec>
-item_list describe_layout(const typed_core<P, Rule, Exec>& owner) {
+template <class Exec>
+item_list describe_layout(const optimizer_core<Exec>& owner, const replica_types<Exec>& types) {
+  constexpr const char* roles[] = {"the rule ", "weights in ", "gradients in ", "moments in ", "",
+                                   ""};
   item_list item;
-  item("the rule ", name_of<Rule>());
-  item("weights in ", policy_name<typename P::weight>());
-  item("gradients in ", policy_name<typename P::gradient>());
-  item("moments in ", policy_name<typename P::state>());
-  item(policy_name<typename P::update>());
-  item(policy_name<typename P::scaler>());
+  for (std::size_t i = 0; i < std::size(roles); ++i) item(roles[i], types.names[i]);
   item(backend<Exec>::arithmetic(), " kernels (LOWPREC_ISA chooses a CPU's)");
   for (const tensor_record& each : owner.tensors) {
     item("'", each.name, "' ", list_text(each.shape), each.is_float ? " of floats" : "",
@@ -109,30 +89,11 @@ item_list describe_layout(const typed_core<P, Rule, Exec>& owner) {
   return item;
 }
 
-// A rule's bytes may hold padding and pointers, so its settings are found by their usual names. One
-// under another name shows in the weights, a step later.
-template <class Rule, class Item>
-void describe_rule(const Rule& rule, Item& item) {
-#define LOWPREC_DETAIL_SETTING(name)                          \
-  if constexpr (requires { static_cast<double>(rule.name); }) \
-  item(#name " = ", static_cast<double>(rule.name))
-  LOWPREC_DETAIL_SETTING(lr);
-  LOWPREC_DETAIL_SETTING(weight_decay);
-  LOWPREC_DETAIL_SETTING(momentum);
-  LOWPREC_DETAIL_SETTING(nesterov);
-  LOWPREC_DETAIL_SETTING(beta1);
-  LOWPREC_DETAIL_SETTING(beta2);
-  LOWPREC_DETAIL_SETTING(beta2_decay);
-  LOWPREC_DETAIL_SETTING(eps);
-  LOWPREC_DETAIL_SETTING(eps1);
-  LOWPREC_DETAIL_SETTING(eps2);
-  LOWPREC_DETAIL_SETTING(d);
-#undef LOWPREC_DETAIL_SETTING
-}
-
-template <class P, class Rule, class Exec, class Item>
-void describe_settings(const typed_core<P, Rule, Exec>& owner, float clip_norm, Item& item) {
-  describe_rule(owner.rule, item);
+template <class Exec, class Item>
+void describe_settings(const optimizer_core<Exec>& owner, const replica_types<Exec>& types,
+                       float clip_norm, Item& item) {
+  const rule_settings of_rule = types.read_rule(owner);
+  for (std::size_t i = 0; i < of_rule.count; ++i) item(of_rule.names[i], " = ", of_rule.values[i]);
   item("clip_norm = ", clip_norm);
   item("the seed ", owner.seed);
   for (const group_settings& each : owner.groups) {
@@ -140,18 +101,18 @@ void describe_settings(const typed_core<P, Rule, Exec>& owner, float clip_norm, 
     if (each.weight_decay) item("a group with weight_decay = ", *each.weight_decay);
     item("a group with lr_factor = ", each.lr_factor);
   }
-  if constexpr (!std::derived_from<typename P::scaler, fixed_scale>) {
-    const scaler_settings& s = owner.scaler->settings();
+  if (types.adapting != nullptr) {
+    const scaler_settings& s = *types.adapting;
     item("a scaler with growth, backoff, growth_interval, hysteresis, min and max of ", s.growth,
          ", ", s.backoff, ", ", s.growth_interval, ", ", s.hysteresis, ", ", s.min, ", ", s.max);
   }
 }
 
 // A checksum of each array that replicas share. Moments that do not exist yet are zeros.
-template <class Core>
-item_list describe_state(Core& owner) {
+template <class Exec>
+item_list describe_state(optimizer_core<Exec>& owner, const replica_types<Exec>& types) {
   state_table table;
-  owner.list_state(table);
+  types.list_state(owner, table);
   item_list item;
   std::vector<std::uint64_t> piece;
   for (const state_entry& entry : table.entries) {
@@ -206,28 +167,6 @@ struct status_kernel {
   }
 };
 
-template <class Weight>
-struct weights_fingerprint_kernel {
-  const weight_slot* weights;
-  const gradient_slot* sizes;
-  const work_item* chunks;
-  std::int64_t* total;
-
-  template <class Team>
-  LOWPREC_LANEWISE void operator()(const Team& team, index_t item) const {
-    const work_item chunk = chunks[item];
-    const auto* const values = static_cast<const Weight*>(weights[chunk.tensor].weights);
-    fingerprint<Team> own;
-    team.each(chunk.begin(), chunk.end(sizes[chunk.tensor].size),
-              [&](const typename Team::cursor& at)
-                  LOWPREC_INLINE { own.add(at, at.load(values)); });
-    const std::uint64_t placed =
-        mix(weights[chunk.tensor].stream + static_cast<std::uint64_t>(chunk.number)) +
-        own.total(team);
-    if (team.leads()) team.add_to(total, static_cast<std::int64_t>(mix(placed) >> 32U));
-  }
-};
-
 // In a CUDA graph nobody can throw, so every rank skips the step.
 struct compare_statuses_kernel {
   const rank_status* statuses;
@@ -243,11 +182,13 @@ struct compare_statuses_kernel {
   }
 };
 
-template <class P, class Rule, class Exec, class Link>
+template <class Exec>
 class replica_check {
  public:
-  replica_check(typed_core<P, Rule, Exec>& owner, Link& link)
+  replica_check(optimizer_core<Exec>& owner, const replica_types<Exec>& types,
+                rank_link<Exec>& link)
       : owner_(owner),
+        types_(types),
         link_(link),
         layout_(layout()),
         statuses_(link.size(), owner.exec),
@@ -268,13 +209,18 @@ class replica_check {
     statuses_.copy_to(on_host_.data(), link_.size());
     for (const rank_status& each : on_host_) check_layout(each, &each - on_host_.data());
     for (const rank_status& each : on_host_) owner_.check_accumulated(each.unaccumulated);
-    const bool agree = std::ranges::all_of(
-        on_host_, [&](const rank_status& each) { return each.agrees_with(on_host_[0]); });
-    if (!agree || std::ranges::any_of(on_host_, &rank_status::was_edited))
-      name_difference(clip_norm);
+    bool agree = true;
+    bool was_edited = false;
+    bool all_have_gradients = true;
+    for (const rank_status& each : on_host_) {
+      agree = agree && each.agrees_with(on_host_[0]);
+      was_edited = was_edited || each.was_edited;
+      all_have_gradients = all_have_gradients && !each.lacks_gradients;
+    }
+    if (!agree || was_edited) name_difference(clip_norm);
     if (!agree) fail(operation, "the ranks' settings differ, in their last digits");
     accept_state();
-    return std::ranges::none_of(on_host_, &rank_status::lacks_gradients);
+    return all_have_gradients;
   }
 
  private:
@@ -289,27 +235,21 @@ class replica_check {
 
   rank_status post_status(float clip_norm) {
     item_hash settings;
-    describe_settings(owner_, clip_norm, settings);
+    describe_settings(owner_, types_, clip_norm, settings);
     rank_status own{};
     own.settings = settings.value;
     own.has_new_layout = layout() != layout_;
     own.was_edited = owner_.edits != edits_;
-    own.lacks_gradients = std::ranges::any_of(owner_.tensors, [&](const tensor_record& each) {
-      return !each.is_active && !owner_.is_frozen(each);
-    });
+    for (const tensor_record& each : owner_.tensors)
+      own.lacks_gradients = own.lacks_gradients || (!each.is_active && !owner_.is_frozen(each));
 
     rank_status* const posted = statuses_.data() + link_.rank();
     launch(owner_.exec, 1, 1,
-           status_kernel{own, owner_.lr, owner_.scaler->scale(), owner_.faults(), posted});
+           status_kernel{own, owner_.lr, types_.loss_scale, owner_.faults(), posted});
     owner_.for_each_run([](const tensor_record&) { return 0; },
                         [&](tensor_run run, const tensor_record& first) {
-                          const work_span work = owner_.chunks.of(run);
-                          owner_.visit_types(first, [&]<class Types>(Types) {
-                            launch(owner_.exec, work.count, work.mean_size,
-                                   weights_fingerprint_kernel<typename Types::weight>{
-                                       owner_.weight_slots.data(), owner_.gradient_slots.data(),
-                                       work.items, &posted->weights});
-                          });
+                          types_.fingerprint[first.is_float ? 1 : 0](owner_, owner_.chunks.of(run),
+                                                                     &posted->weights);
                         });
     return own;
   }
@@ -320,19 +260,20 @@ class replica_check {
          "every rank must do the same and call distribute again");
   }
 
-  void name_difference(float clip_norm) {
+  LOWPREC_DETAIL_SETUP void name_difference(float clip_norm) {
     const rank_status& own = on_host_[static_cast<std::size_t>(link_.rank())];
     item_list settings;
-    describe_settings(owner_, clip_norm, settings);
+    describe_settings(owner_, types_, clip_norm, settings);
     settings("the rate ", own.lr, " from read_lr_from");
     settings("the loss scale ", own.loss_scale);
     check_ranks_agree(operation, link_, settings);
-    check_ranks_agree(operation, link_, describe_state(owner_),
+    check_ranks_agree(operation, link_, describe_state(owner_, types_),
                       "; distribute gives every rank the state of rank 0");
   }
 
-  typed_core<P, Rule, Exec>& owner_;
-  Link& link_;
+  optimizer_core<Exec>& owner_;
+  const replica_types<Exec>& types_;
+  rank_link<Exec>& link_;
   std::uint64_t layout_;
   std::uint64_t edits_ = 0;
   buffer<rank_status, Exec> statuses_;

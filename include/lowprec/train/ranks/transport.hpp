@@ -4,7 +4,9 @@
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "lowprec/core/buffer.hpp"
@@ -28,18 +30,36 @@ concept transport = std::copy_constructible<T> &&
 
 namespace detail {
 
-template <class Transport, class Exec>
-class rank_link {
- public:
-  static constexpr bool is_on_host = !requires(const Transport& t) { t.executor(); };
-
-  rank_link(const Transport& ranks, const Exec& exec) : ranks_(ranks), exec_(exec) {}
-
-  index_t rank() const { return ranks_.rank(); }
-  index_t size() const { return ranks_.size(); }
-
+// A transport without its type.
+struct any_transport {
+  virtual ~any_transport() = default;
+  virtual void all_to_all(const void* sent, void* received, std::size_t bytes) const = 0;
+  virtual void all_gather(void* all, std::size_t bytes) const = 0;
+  virtual void broadcast(void* data, std::size_t bytes) const = 0;
   // False while a transport on a stream is being captured into a CUDA graph.
-  bool can_wait() const {
+  virtual bool can_wait() const = 0;
+
+  index_t rank = 0;
+  index_t size = 1;
+  bool is_on_host = true;
+};
+
+template <class Transport>
+class erased_transport final : public any_transport {
+ public:
+  static constexpr bool has_executor = requires(const Transport& t) { t.executor(); };
+
+  explicit erased_transport(const Transport& ranks) : ranks_(ranks) {
+    rank = ranks.rank(), size = ranks.size(), is_on_host = !has_executor;
+  }
+
+  void all_to_all(const void* sent, void* received, std::size_t bytes) const override {
+    ranks_.all_to_all(sent, received, bytes);
+  }
+  void all_gather(void* all, std::size_t bytes) const override { ranks_.all_gather(all, bytes); }
+  void broadcast(void* data, std::size_t bytes) const override { ranks_.broadcast(data, bytes); }
+
+  bool can_wait() const override {
     if constexpr (requires { ranks_.is_capturing(); }) {
       return !ranks_.is_capturing();
     } else {
@@ -47,43 +67,57 @@ class rank_link {
     }
   }
 
+ private:
+  Transport ranks_;
+};
+
+template <class Exec>
+class rank_link {
+ public:
+  rank_link(std::unique_ptr<any_transport> ranks, const Exec& exec)
+      : ranks_(std::move(ranks)), exec_(exec) {}
+
+  index_t rank() const { return ranks_->rank; }
+  index_t size() const { return ranks_->size; }
+  bool can_wait() const { return ranks_->can_wait(); }
+
   // These three take `count` elements for each rank, or for all, in the executor's memory.
 
   template <class T>
   void all_to_all(const T* sent, T* received, index_t count) {
-    if constexpr (needs_staging) {
+    if (needs_staging()) {
       const std::size_t total = bytes<T>(count * size());
       staging_.resize(2 * total);
       backend<Exec>::copy(exec_, staging_.data(), sent, total);
-      ranks_.all_to_all(staging_.data(), staging_.data() + total, bytes<T>(count));
+      ranks_->all_to_all(staging_.data(), staging_.data() + total, bytes<T>(count));
       backend<Exec>::copy(exec_, received, staging_.data() + total, total);
     } else {
-      ranks_.all_to_all(sent, received, bytes<T>(count));
+      ranks_->all_to_all(sent, received, bytes<T>(count));
     }
   }
 
   template <class T>
   void all_gather(T* all, index_t count) {
-    if constexpr (needs_staging) {
+    if (needs_staging()) {
       staging_.resize(bytes<T>(count * size()));
       backend<Exec>::copy(exec_, staging_.data() + bytes<T>(count * rank()), all + count * rank(),
                           bytes<T>(count));
-      ranks_.all_gather(staging_.data(), bytes<T>(count));
+      ranks_->all_gather(staging_.data(), bytes<T>(count));
       backend<Exec>::copy(exec_, all, staging_.data(), staging_.size());
     } else {
-      ranks_.all_gather(all, bytes<T>(count));
+      ranks_->all_gather(all, bytes<T>(count));
     }
   }
 
   template <class T>
   void broadcast(T* values, index_t count) {
-    if constexpr (needs_staging) {
+    if (needs_staging()) {
       staging_.resize(bytes<T>(count));
       backend<Exec>::copy(exec_, staging_.data(), values, staging_.size());
-      ranks_.broadcast(staging_.data(), staging_.size());
+      ranks_->broadcast(staging_.data(), staging_.size());
       backend<Exec>::copy(exec_, values, staging_.data(), staging_.size());
     } else {
-      ranks_.broadcast(values, bytes<T>(count));
+      ranks_->broadcast(values, bytes<T>(count));
     }
   }
 
@@ -92,12 +126,12 @@ class rank_link {
   template <class T>
   void all_gather_on_host(std::vector<T>& all) const {
     const index_t count = std::ssize(all) / size();
-    lend(all, [&](T* data) { ranks_.all_gather(data, bytes<T>(count)); });
+    lend(all, [&](T* data) { ranks_->all_gather(data, bytes<T>(count)); });
   }
 
   template <class T>
   void broadcast_on_host(std::vector<T>& values) const {
-    lend(values, [&](T* data) { ranks_.broadcast(data, bytes<T>(std::ssize(values))); });
+    lend(values, [&](T* data) { ranks_->broadcast(data, bytes<T>(std::ssize(values))); });
   }
 
   std::vector<std::string> all_gather_text(const std::string& own) const {
@@ -117,7 +151,7 @@ class rank_link {
   }
 
  private:
-  static constexpr bool needs_staging = is_on_host && !backend<Exec>::is_host_memory;
+  bool needs_staging() const { return !backend<Exec>::is_host_memory && ranks_->is_on_host; }
 
   template <class T>
   static std::size_t bytes(index_t count) {
@@ -127,7 +161,7 @@ class rank_link {
   // f(data), with the values where the transport can reach them.
   template <class T, class F>
   void lend(std::vector<T>& values, const F& f) const {
-    if constexpr (is_on_host) {
+    if (backend<Exec>::is_host_memory || ranks_->is_on_host) {
       f(values.data());
     } else {
       auto staged = copied(exec_, values.data(), std::ssize(values));
@@ -136,7 +170,7 @@ class rank_link {
     }
   }
 
-  Transport ranks_;
+  std::unique_ptr<any_transport> ranks_;
   Exec exec_;
   std::vector<std::byte> staging_;
 };

@@ -102,7 +102,7 @@ class scaler_core {
     return std::derived_from<Policy, fixed_scale> ? Policy::start(settings_).scale : 1;
   }
 
-  void list_state(state_table& table) {
+  LOWPREC_DETAIL_SETUP void list_state(state_table& table) {
     if constexpr (!std::derived_from<Policy, fixed_scale>) {
       state& now = cell()->state;
       const state fresh = Policy::start(settings_);
@@ -206,7 +206,7 @@ class scaler {
   }
 
   const Exec& executor() const { return core_->executor(); }
-  void list_state(state_list& state) { core_->list_state(state.table()); }
+  LOWPREC_DETAIL_SETUP void list_state(state_list& state) { core_->list_state(state.table()); }
 
  private:
   template <class, class, class>
