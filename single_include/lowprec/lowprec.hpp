@@ -368,7 +368,7 @@ struct backend {
 #include <vector>
 
 // One description for every matrix that a product reads or writes, be it a strided view or the
-// patches of an image.
+// patches of an image. A plain matrix is one band with one run; the rest is for implicit im2col.
 //
 // Rows come in bands. Within a band, a row's offset is affine in up to three indices (image, pixel
 // row, pixel), and all rows have elements in the same runs of columns. Columns outside the runs are
@@ -452,7 +452,7 @@ struct band {
 
 class layout {
  public:
-  // How far the next group of a grouped convolution lies from this one.
+  // The batch stride of a GEMM, or the group stride of a convolution.
   struct group_shift {
     index_t offset = 0;
     index_t rows = 0;
@@ -607,7 +607,7 @@ inline constexpr index_t dword_bytes = sizeof(dword);
 
 // Rows of A that are loaded together. Every `mr` and every register's width divides it.
 inline constexpr index_t a_panel_rows = 48;
-// In a row of A's panel. A tile's rows then take a quarter to a half of L1.
+// The largest kc, in dwords. A tile's rows then take a quarter to a half of L1.
 inline constexpr index_t max_kc_dwords = 576;
 inline constexpr index_t max_nc = 576;
 inline constexpr index_t max_b_block_bytes = index_t{512} << 10;
@@ -1706,6 +1706,7 @@ namespace lowprec::detail::cpu {
 // What a unit multiplies. Operands are converted to it while they are packed.
 enum class packed_type { f32, bf16, int16 };
 
+// A family of micro-kernels: one multiply-add instruction, with its tile shapes and block sizes.
 struct unit {
   std::string_view name;
   isa_level first;  // it serves the CPUs from `first` to `last`
@@ -1785,8 +1786,8 @@ struct cpu_table {
 
   // GEMV takes more than its usual rows once the sums are long enough to pay for reducing them.
   index_t min_gemv_dot_k = 512;
-  // A large B that lies along k goes first, where it need not be packed, if k pays for transposing
-  // the result.
+  // A large k-major B is swapped with A, because A needs no packing, if k is long enough to pay for
+  // transposing C.
   index_t min_swapped_k = 512;
   index_t max_swapped_m = 256;
   // With this many columns GEMV has enough tasks without split-K, and reads B from end to end.
@@ -2506,8 +2507,8 @@ LOWPREC_LANEWISE constexpr auto for_magnitude(const Drawn& rounding, const Bits&
 // width of `Word`, or lanes of any amounts. Where a lane's amount passes the width, its value has
 // at least two leading zero bits, and all but the top bit are to be dropped.
 template <class Word, class Bits, class Shift, class Drawn>
-LOWPREC_LANEWISE constexpr Bits nudged(const Bits& value, const Shift& shift,
-                                       const Drawn& rounding) {
+LOWPREC_LANEWISE constexpr Bits add_rounding_bias(const Bits& value, const Shift& shift,
+                                                  const Drawn& rounding) {
   constexpr int top = 8 * sizeof(Word) - 1;
   const Shift within = lane::min(shift, Shift(top));
   const Shift kept = Shift(top + 1) - within;
@@ -2534,7 +2535,8 @@ LOWPREC_LANEWISE constexpr Bits nudged(const Bits& value, const Shift& shift,
 template <class Word, class Bits, class Shift, class Drawn>
 LOWPREC_LANEWISE constexpr Bits round_off(const Bits& value, const Shift& shift,
                                           const Drawn& rounding) {
-  return nudged<Word>(value, shift, rounding) >> lane::min(shift, Shift(8 * sizeof(Word) - 1));
+  return add_rounding_bias<Word>(value, shift, rounding) >>
+         lane::min(shift, Shift(8 * sizeof(Word) - 1));
 }
 
 // The code for a magnitude that was rounded as if the exponent had no upper limit.
@@ -2738,12 +2740,12 @@ concept only_drops_bits = codes<To>::bias == codes<From>::bias&& codes<To>::has_
 
 // Leaves its code in those upper bits, above what is to be dropped.
 template <class To, class From, class Overflow, class Bits, class Drawn>
-LOWPREC_LANEWISE constexpr Bits encode_in_place(const Bits& source, const Drawn& drawn) {
+LOWPREC_LANEWISE constexpr Bits round_unshifted(const Bits& source, const Drawn& drawn) {
   using from = codes<From>;
   using word = typename from::word;
   constexpr int dropped_bits = from::mantissa_bits - codes<To>::mantissa_bits;
-  Bits code =
-      nudged<word>(source, dropped_bits, for_magnitude(drawn, source >> from::magnitude_bits));
+  Bits code = add_rounding_bias<word>(source, dropped_bits,
+                                      for_magnitude(drawn, source >> from::magnitude_bits));
   if constexpr (std::same_as<Overflow, within_range>) return code;
   return lane::select(exceeds(source & from::magnitude, from::overflow),
                       Bits(word{codes<To>::nan} << dropped_bits), code);
@@ -2763,7 +2765,7 @@ LOWPREC_LANEWISE constexpr Bits encode(const Bits& source, const Drawn& drawn) {
   }
 
   if constexpr (only_drops_bits<To, From, Overflow>) {
-    return encode_in_place<To, From, Overflow>(source, drawn) >> dropped_bits << to::padding_bits;
+    return round_unshifted<To, From, Overflow>(source, drawn) >> dropped_bits << to::padding_bits;
   } else {
     const Bits magnitude = source & from::magnitude;
     const auto rounding = for_magnitude(drawn, source >> from::magnitude_bits);
@@ -3401,14 +3403,15 @@ struct block_int16 {};
 namespace detail {
 
 template <class Matmul, class Exec>
-struct checked_products {
+struct checked_backend {
   static_assert(std::same_as<Matmul, as_stored> || std::same_as<Matmul, block_int16>,
                 "lowprec: a product's template argument is lp::as_stored or lp::block_int16");
-  using type = typename backend<Exec>::template multiplying<Matmul>;
+  using type = typename backend<Exec>::template with_matmul<Matmul>;
 };
 
+// cpu::primitives in cpu/backend.hpp, or the GPU's in cuda/backend.cuh.
 template <class Matmul, class Exec>
-using products = typename checked_products<Matmul, Exec>::type;
+using backend_for = typename checked_backend<Matmul, Exec>::type;
 
 }  // namespace detail
 }  // namespace lowprec
@@ -3418,9 +3421,8 @@ using products = typename checked_products<Matmul, Exec>::type;
 #include <string_view>
 #include <type_traits>
 
-// Packed and block-scaled arrays as products read them: as if they were plain arrays of
-// bfloat16 where that holds every value exactly, and otherwise of float. Loaders decode them tile
-// by tile.
+// Packed and block-scaled arrays as products read them: as if they were plain arrays of bfloat16
+// where that holds every value exactly, and otherwise of float. Loaders decode them tile by tile.
 
 #include <cstddef>
 #include <string_view>
@@ -3837,7 +3839,7 @@ LOWPREC_LANEWISE void store_lanes(T* target, const typename Isa::f32& values,
   } else if constexpr (std::same_as<T, bfloat16> && overflows &&
                        requires { &Isa::store_upper_halves; }) {
     store_upper_halves<Isa>(
-        target, encode_in_place<format_of<T>, binary32, Overflow>(lane::to_bits(values), rounding),
+        target, round_unshifted<format_of<T>, binary32, Overflow>(lane::to_bits(values), rounding),
         count);
   } else {
     Isa::template store<word>(
@@ -3947,7 +3949,7 @@ namespace detail {
 template <class T>
 inline constexpr int bits_of = codes<format_of<T>>::total_bits;
 
-// What stands for a `T*`. The first element has the lowest bits of the first byte.
+// A proxy for a `T*`. The first element has the lowest bits of the first byte.
 template <class T>
 struct packed_pointer {
   static_assert(bits_of<T> == 4 || bits_of<T> == 6, "lowprec: only 4- and 6-bit types are packed");
@@ -3973,7 +3975,7 @@ LOWPREC_LANEWISE T* address_of(T* element) {
   return element;
 }
 
-// By code, for the host.
+// A table from code to value, for the host.
 template <class T>
 inline constexpr auto every_value = [] {
   std::array<float, 1U << bits_of<T>> values{};
@@ -4154,8 +4156,8 @@ enum class blocks { along_rows, down_columns };
 
 namespace detail {
 
-// The scales are a row-major matrix with the values' shape, but for one axis being `Length`
-// times shorter.
+// The scales are a row-major matrix with the values' shape, but for one axis being `Length` times
+// shorter.
 template <index_t Length>
 struct scale_grid {
   index_t rows;
@@ -4252,7 +4254,7 @@ inline constexpr int code_mantissa_bits = format_of<typename Pointer::value_type
 template <class T>
 inline constexpr int code_mantissa_bits<const T*> = format_of<T>::mantissa_bits;
 
-// What stands for a `const value_type*`.
+// A proxy for a `const value_type*`.
 template <class Pointer, class Format>
 struct decoder {
   using scale_type = typename Format::scale;
@@ -4328,7 +4330,7 @@ struct decoded<decoder<Pointer, Format>>
 template <class Source>
 using decoded_type = typename decoded<Source>::type;
 
-// What stands for an `array_view<const value_type, Rank>`.
+// A proxy for an `array_view<const value_type, Rank>`.
 template <class Decoder, std::size_t Rank>
 struct decoded_view {
   using value_type = typename Decoder::value_type;
@@ -4917,8 +4919,8 @@ struct extent2d {
 
 namespace detail {
 
-// One axis. Tap `t` of the window at position `p` reads the source at
-// (p * stride - padding + t * dilation) / divisor, or zero if that is not a coordinate of it.
+// One axis. Tap `t` of the window at position `p` reads the source at (p * stride - padding + t *
+// dilation) / divisor, or zero if that is not a coordinate of it.
 struct window_axis {
   index_t source;
   index_t positions;
@@ -5046,7 +5048,7 @@ void conv2d(const Exec& exec, const X& input, const W& weights, const array_view
   const auto w = detail::readable(weights);
   const auto [geometry, stage] =
       detail::checked_conv2d(exec, x, w, y, options, epilogue, rounding, overflow);
-  if (y.size() > 0) detail::products<Matmul, Exec>::conv2d(exec, geometry, x, w, y, stage);
+  if (y.size() > 0) detail::backend_for<Matmul, Exec>::conv2d(exec, geometry, x, w, y, stage);
 }
 
 /// The gradient `dx` of the input, from the gradient `dy` of the output.
@@ -5067,7 +5069,7 @@ void conv2d_backward_data(const Exec& exec, const Y& gradient, const W& weights,
   const auto stage =
       detail::checked_output_stage(name, exec, dx, dx.extent(3), epilogue, rounding, overflow);
   if (dx.size() == 0) return;
-  detail::products<Matmul, Exec>::conv2d_backward_data(exec, geometry, dy, w, dx, stage);
+  detail::backend_for<Matmul, Exec>::conv2d_backward_data(exec, geometry, dy, w, dx, stage);
 }
 
 /// The gradient `dw` of the weights, from the input and the gradient `dy` of the output.
@@ -5089,7 +5091,7 @@ void conv2d_backward_weights(const Exec& exec, const X& input, const Y& gradient
   const auto stage =
       detail::checked_output_stage(name, exec, dw, columns, epilogue, rounding, overflow);
   if (dw.size() == 0) return;
-  detail::products<Matmul, Exec>::conv2d_backward_weights(exec, geometry, x, dy, dw, stage);
+  detail::backend_for<Matmul, Exec>::conv2d_backward_weights(exec, geometry, x, dy, dw, stage);
 }
 
 // The same three with one or both operands `scaled`. An axis that is summed over has one scale.
@@ -5187,7 +5189,7 @@ void check_depths(const A& a, const B& b) {
   }
 }
 
-// Returns the output stage.
+// Checks the arguments, and returns the epilogue together with its rounding.
 template <class Exec, class A, class B, class C, class... Policies>
 auto checked_gemm(const Exec& exec, const A& a, const B& b, const array_view<C, 2>& c,
                   const Policies&... policies) {
@@ -5211,7 +5213,7 @@ void gemm(const Exec& exec, const A& left, const B& right, const array_view<C, 2
   const auto a = detail::readable(left);
   const auto b = detail::readable(right);
   const auto stage = detail::checked_gemm(exec, a, b, c, epilogue, rounding, overflow);
-  if (c.size() > 0) detail::products<Matmul, Exec>::gemm(exec, a, b, c, stage);
+  if (c.size() > 0) detail::backend_for<Matmul, Exec>::gemm(exec, a, b, c, stage);
 }
 
 /// A product for each index of the first axis. An operand of one matrix, or of rank 2, serves all.
@@ -5233,9 +5235,9 @@ void gemm(const Exec& exec, const array_view<A, RankA>& a, const array_view<B, R
   const auto stage =
       detail::checked_output_stage("gemm", exec, c, c.extent(2), epilogue, rounding, overflow);
   if (c.size() == 0) return;
-  detail::products<Matmul, Exec>::gemm(exec, detail::readable(detail::first_matrix(a)),
-                                       detail::readable(detail::first_matrix(b)),
-                                       detail::first_matrix(c), stage, batch);
+  detail::backend_for<Matmul, Exec>::gemm(exec, detail::readable(detail::first_matrix(a)),
+                                          detail::readable(detail::first_matrix(b)),
+                                          detail::first_matrix(c), stage, batch);
 }
 
 /// A product with one or both operands `scaled`: per tensor, per row of `a` or per column of `b`.
@@ -5436,8 +5438,8 @@ buffer<T, Exec> cell(const Exec& exec, const T& value) {
 namespace lowprec {
 namespace detail {
 
-// Neighbouring registers that one member of a team takes through several stages. A CPU overlaps
-// the turns of a short loop far better than those of one long chain of operations.
+// Neighbouring registers that one member of a team takes through several stages. A CPU pipelines
+// the iterations of short loops far better than those of one long loop.
 template <class Isa, int Length>
 struct register_block {
   using isa = Isa;
@@ -5469,7 +5471,7 @@ struct register_block {
   }
 };
 
-// f(strip) over a range, in strips whose length is a multiple of `Unit`, a power of two.
+// f(register_block) over a range, in blocks whose length is a multiple of `Unit`, a power of two.
 template <int Unit, class Team, class F>
 LOWPREC_LANEWISE void each_register_block(const Team& team, index_t begin, index_t end,
                                           const F& f) {
@@ -5899,7 +5901,7 @@ struct operand_shape {
   bool is_array() const { return storage == storage_kind::array; }
 };
 
-// Both operands have a row for each row or column of C, and a column for each step of the sum.
+// A is m by k, and B is n by k: transposed, as in CuTe.
 struct gemm_problem {
   operand_shape<2> a;
   operand_shape<2> b;
@@ -5977,8 +5979,10 @@ class planner {
 
     // Patches of one channel would be copied into pairs a few elements at a time.
     const bool reads_patches_along_k = plan.algorithm == method::packed_gemm && plan.a_is_k_major;
-    const bool suits_pairs = plan.b_is_prepacked || !reads_patches_along_k || patch_channels != 1;
-    complete(plan, {allowed.bf16 && suits_pairs && !is_depthwise, allowed.int16 && !is_depthwise});
+    const bool suits_bf16_dot =
+        plan.b_is_prepacked || !reads_patches_along_k || patch_channels != 1;
+    complete(plan,
+             {allowed.bf16 && suits_bf16_dot && !is_depthwise, allowed.int16 && !is_depthwise});
     return plan;
   }
 
@@ -6014,8 +6018,9 @@ class planner {
                                             : gemv_mr;
   }
 
-  // Up to a register's width, the micro-kernel's tiles would be one register wide, and wait for
-  // their loads. But GEMV converts B again for each `gemv_mr` rows, and bytes take the longest.
+  // For m up to a register's lanes, the swapped GEMM's tiles are one register wide and bound by
+  // loads, so dot products win. But they convert B again for each `gemv_mr` rows, which is slowest
+  // for 8-bit types.
   index_t gemv_dot_rows(index_t k, index_t element_bytes, allowed_units allowed) const {
     if (k < table_.min_gemv_dot_k) return gemv_mr;
     const unit& packed = cheapest_unit(allowed, 0);
@@ -6134,11 +6139,14 @@ class planner {
   // The width of the tiles that take the fewest cycles, counting those wasted at the edges.
   static index_t cheapest_registers(const product_plan& plan) {
     const unit& chosen = *plan.unit;
+    constexpr index_t fma_cost = 96;
+    constexpr index_t load_cost = 120;
     const auto cost_of_panel = [&](index_t registers) -> index_t {
       if (registers == 0) return 0;
-      // A step is bound by its multiply-adds, or by its loads, which cannot quite keep pace.
+      // A step of k is bound by its multiply-adds or by its loads, which cost a quarter more.
       const int mr = chosen.mr[registers - 1];
-      return round_up(plan.m, short_mr(mr)) * larger(96 * registers, 120 * (mr + registers) / mr);
+      return round_up(plan.m, short_mr(mr)) *
+             larger(fma_cost * registers, load_cost * (mr + registers) / mr);
     };
     const index_t all = ceil_div(plan.n, chosen.lanes);
     index_t best = chosen.max_registers();
@@ -6392,7 +6400,7 @@ inline void describe_taps(const nhwc_shape& weights, bool last_first, layout& ma
 
 #include <bit>
 
-// The loader: gives kernels pointers to rows of an operand, in place or in a converted copy.
+// Gives kernels pointers to rows of an operand: in place, or converted into a staging buffer.
 
 #include <algorithm>
 #include <concepts>
@@ -6447,7 +6455,7 @@ namespace lowprec::detail::cpu {
 inline constexpr index_t line_bytes = 64;
 
 #if defined(LOWPREC_DETAIL_X86)
-// Both start a cache line.
+// Both pointers are aligned to a cache line.
 template <std::size_t Bytes>
 LOWPREC_INLINE inline void stream_lines(void* target, const void* source) {
   unroll<Bytes / sizeof(__m128i)>([&](int i) LOWPREC_INLINE {
@@ -6715,13 +6723,14 @@ struct compiled_kernel {
   bool flushes_subnormals;
 };
 
+template <class Kernel>
+concept tolerates_flushing = Kernel::may_flush_subnormals;
+
 template <class Dispatch, class Kernel>
-compiled_kernel compile() {
-  compiled_kernel found{nullptr, requires {requires Kernel::may_flush_subnormals;
-}
-};  // namespace lowprec::detail::cpu
-Dispatch::visit([&]<class Isa>(Isa) { found.run = run_items<Isa, Kernel>; });
-return found;
+compiled_kernel select_kernel() {
+  compiled_kernel found{nullptr, tolerates_flushing<Kernel>};
+  Dispatch::visit([&]<class Isa>(Isa) { found.run = run_items<Isa, Kernel>; });
+  return found;
 }
 
 [[gnu::noinline]] inline void launch(const thread_pool& pool, index_t items, index_t item_size,
@@ -6753,8 +6762,8 @@ struct alignas(line_bytes) staging_area {
   std::byte bytes[a_panel_rows * padded_row_bytes(max_kc_dwords * dword_bytes)];
 };
 
-// The same run of several rows, to be written to contiguous rows of the kernel's type. Each copy
-// is padded with zeros to a whole register.
+// One range of columns in several rows, to be written to contiguous rows of the kernel's type. Each
+// copy is padded with zeros to a whole register.
 struct copy_job {
   const void* source;
   const index_t* offsets;
@@ -6874,7 +6883,7 @@ struct operand_data {
 //
 // Rounding adds noise in proportion to each line's largest value. The result's size depends on
 // where along the sum each operand is large: if A's outlier meets a small step of B, the noise
-// outweighs it. So each panel of A and panel gets a profile of its energy along the block.
+// outweighs it. So each panel of A and of B gets a profile of its energy along the block.
 
 #include <algorithm>
 #include <cfloat>
@@ -6891,9 +6900,9 @@ inline constexpr float int16_tolerance = 0.003F;
 struct alignas(64) energy_profile {
   // At each step: the lines' squares, and then their share of all. With room for a last register.
   float energy[int16_block + 16];
-  float needed;  // the share that drowns its rounding noise, of which half the tolerance is its own
-  bool is_even;  // every step has that much, so it suits any other operand
-  bool is_zero;  // so that its products are exact
+  float needed;   // the least signal that keeps its rounding noise within half of the error budget
+  bool is_even;   // every step has that much, so it suits any other operand
+  bool is_zero;   // so that its products are exact
   bool is_known;  // the squares were within float's range
 
   // From a floor, because subnormal sums would be slow.
@@ -6929,10 +6938,11 @@ struct alignas(64) energy_profile {
   }
 };
 
-// Whether the signal drowns the rounding noise of `own`. One step counts for at most 16 times what
-// is needed: an outlier makes the tile's norm large only in the rows or columns that meet it.
+// Whether the signal-to-noise ratio is enough for the rounding of `own`. One step counts for at
+// most 16 times what is needed: an outlier makes the tile's norm large only in the rows or columns
+// that meet it.
 template <class Isa>
-bool drowns_noise(const energy_profile& own, const energy_profile& other) {
+bool meets_snr(const energy_profile& own, const energy_profile& other) {
   if (own.is_even) return true;
   float signal = 0;
   Isa::run([&]() LOWPREC_INLINE {
@@ -6948,7 +6958,7 @@ bool drowns_noise(const energy_profile& own, const energy_profile& other) {
 template <class Isa>
 bool suits_int16(const energy_profile& a, const energy_profile& b) {
   if (!a.is_known || !b.is_known) return a.is_zero || b.is_zero;
-  return drowns_noise<Isa>(a, b) && drowns_noise<Isa>(b, a);
+  return meets_snr<Isa>(a, b) && meets_snr<Isa>(b, a);
 }
 
 }  // namespace lowprec::detail::cpu
@@ -7042,10 +7052,11 @@ struct segment_needs {
   bool takes_any_end = false;  // for the segment that ends with the last column
 };
 
-// A matrix whose "lines" are the rows of A or the columns of B, and whose "depth" is summed over.
+// A or B. Code that serves both says "lines" for the rows of A or the columns of B, "depth" for k,
+// and "step" for an index along k.
 struct operand {
   const layout* shape;
-  bool rows_are_lines;    // otherwise the layout's rows are the steps of the sum
+  bool is_k_major;        // a row of the layout runs along k; otherwise it is one step of k
   const std::byte* data;  // the elements, or their decoder
   index_t stored_size;    // zero for a decoder, which leaves nothing to prefetch
   index_t packed_size;    // of an element of the kernel's type
@@ -7053,10 +7064,10 @@ struct operand {
   copy_function copy;
 
   static operand of(const operand_data& source, const unit& chosen, packed_type target,
-                    const layout& shape, bool rows_are_lines) {
+                    const layout& shape, bool is_k_major) {
     const bool is_bf16 = target == packed_type::bf16;
     return {&shape,
-            rows_are_lines,
+            is_k_major,
             static_cast<const std::byte*>(source.data),
             source.stored_size,
             is_bf16 ? 2 : 4,
@@ -7065,15 +7076,15 @@ struct operand {
   }
 
   bool is_decoded() const { return stored_size == 0; }
-  index_t lines() const { return rows_are_lines ? shape->rows() : shape->columns(); }
-  index_t depth() const { return rows_are_lines ? shape->columns() : shape->rows(); }
+  index_t lines() const { return is_k_major ? shape->rows() : shape->columns(); }
+  index_t depth() const { return is_k_major ? shape->columns() : shape->rows(); }
 
   void prefetch(index_t group, range some_lines, range steps, index_t sums,
                 prefetcher& ahead) const {
     if (some_lines.size() == 0 || steps.size() == 0) return;
     ahead.start(data, stored_size,
-                rows_are_lines ? shape->locate(group, some_lines, steps)
-                               : shape->locate(group, steps, some_lines),
+                is_k_major ? shape->locate(group, some_lines, steps)
+                           : shape->locate(group, steps, some_lines),
                 sums);
   }
 
@@ -7085,9 +7096,9 @@ struct operand {
     if (rows.end > owner.rows.end || !find_segments(owner, columns, needs, fetched)) {
       fetched.segments[0] = {0, round_up(columns.size(), needs.length_multiple), 0};
       fetched.segment_count = 1;
-      stage(group, rows, columns, true, staging, fetched);
+      copy_to_staging(group, rows, columns, true, staging, fetched);
     } else if (!point_at_source(group, owner, rows, staging, fetched)) {
-      stage(group, rows, columns, false, staging, fetched);
+      copy_to_staging(group, rows, columns, false, staging, fetched);
     }
     std::fill(fetched.rows + rows.size(), fetched.rows + a_panel_rows,
               fetched.rows[rows.size() - 1]);
@@ -7168,8 +7179,8 @@ struct operand {
     return true;
   }
 
-  void stage(index_t group, range rows, range columns, bool zeroes_gaps, staging_area& staging,
-             fetched_rows& fetched) const {
+  void copy_to_staging(index_t group, range rows, range columns, bool zeroes_gaps,
+                       staging_area& staging, fetched_rows& fetched) const {
     const index_t stride = padded_row_bytes(columns.size() * packed_size);
     copy_block(group, rows, columns, zeroes_gaps, staging.bytes, stride);
     for (index_t i = 0; i < rows.size(); ++i) fetched.rows[i] = staging.bytes + i * stride;
@@ -7224,7 +7235,7 @@ class packer {
   static void pack_b(const operand& b, index_t group, range lines, range depth,
                      staging_area& staging, const packed_panels& target) {
     fetched_rows fetched;
-    if (b.rows_are_lines) {
+    if (b.is_k_major) {
       for (index_t line = lines.begin; line < lines.end; line += width) {
         b.fetch(group, lines.piece(line, width), depth, {width * Kr, Kr, false, true}, staging,
                 fetched);
@@ -7240,19 +7251,21 @@ class packer {
     }
   }
 
-  // Brings a panel of A within reach, as rows. Those that must be copied go to `room`.
+  // Unlike in BLIS, A is not interleaved: the micro-kernel broadcasts from pointers to its rows.
+  // They point into A itself if that is k-major and of the unit's type, and otherwise into a
+  // converted or transposed copy in `buffer`.
   static void pack_a(const operand& a, index_t group, range lines, range depth,
-                     staging_area& staging, staging_area& room, fetched_rows& a_panel) {
-    if (a.rows_are_lines) return a.fetch(group, lines, depth, {Kr, Kr, true, true}, room, a_panel);
+                     staging_area& staging, staging_area& buffer, fetched_rows& a_panel) {
+    if (a.is_k_major) return a.fetch(group, lines, depth, {Kr, Kr, true, true}, buffer, a_panel);
 
     const index_t stride = padded_row_bytes(round_up(depth.size(), width * Kr) * element_bytes);
     for (index_t step = 0; step * Kr < depth.size(); step += fetched_steps) {
       const index_t steps = fetch_steps(a, group, lines, depth, step, staging, a_panel);
-      transpose_steps(a_panel, steps, reinterpret_cast<dword*>(room.bytes) + step,
+      transpose_steps(a_panel, steps, reinterpret_cast<dword*>(buffer.bytes) + step,
                       stride / dword_bytes);
     }
     for (index_t i = 0; i < a_panel_rows; ++i)
-      a_panel.rows[i] = room.bytes + smaller(i, lines.size() - 1) * stride;
+      a_panel.rows[i] = buffer.bytes + smaller(i, lines.size() - 1) * stride;
     a_panel.segments[0] = {0, round_up(depth.size(), Kr), 0};
     a_panel.segment_count = 1;
   }
@@ -7510,8 +7523,8 @@ class int16_packer {
     constexpr index_t max_together = 96;
     const index_t together = max_together / target.nr * target.nr;
     static_assert(max_together * int16_block * dword_bytes <= index_t{sizeof(staging_area)});
-    const thread_scratch<staging_area> room;
-    const packed_panels wide{reinterpret_cast<dword*>(room->bytes), width, int16_block * width};
+    const thread_scratch<staging_area> buffer;
+    const packed_panels wide{reinterpret_cast<dword*>(buffer->bytes), width, int16_block * width};
     for (index_t line = lines.begin; line < lines.end; line += together) {
       const range some = lines.piece(line, together);
       floats::pack_b(b, group, some, depth, staging, wide);
@@ -7529,13 +7542,13 @@ class int16_packer {
   }
 
   static void pack_a(const operand& a, index_t group, range lines, range depth,
-                     staging_area& staging, staging_area& room, fetched_rows& a_panel) {
+                     staging_area& staging, staging_area& buffer, fetched_rows& a_panel) {
     const thread_scratch<staging_area> wide;
     floats::pack_a(a, group, lines, depth, staging, *wide, a_panel);
     constexpr index_t stride = padded_row_bytes(int16_block * 2);
-    const bool has_gaps = narrow_rows(a_panel, lines.size(), depth.size(), room.bytes, stride);
+    const bool has_gaps = narrow_rows(a_panel, lines.size(), depth.size(), buffer.bytes, stride);
     for (index_t i = 0; i < a_panel_rows; ++i)
-      a_panel.rows[i] = room.bytes + smaller(i, lines.size() - 1) * stride;
+      a_panel.rows[i] = buffer.bytes + smaller(i, lines.size() - 1) * stride;
     if (has_gaps) {
       for (segment& part :
            std::span(a_panel.segments, static_cast<std::size_t>(a_panel.segment_count)))
@@ -7664,14 +7677,14 @@ class int16_packer {
 }  // namespace lowprec::detail::cpu
 // Kernels for a panel of A that is mostly zeros, as gradients are behind a ReLU and a max-pool.
 //
-// They add the remaining terms in the micro-kernel's order, so both give the same sums, but for
-// the sign of one that underflows to zero. A zero times infinity is not zero, so they are used only
+// They add the remaining terms in the micro-kernel's order, so both give the same sums, but for the
+// sign of one that underflows to zero. A zero times infinity is not zero, so they are used only
 // with a block of B that is finite.
 
 #include <algorithm>
 #include <iterator>
 
-// Where the kernels leave their registers: in a block of sums, or in the output itself.
+// Where a micro-kernel's accumulators go: to an fp32 buffer, or to the output itself.
 
 #include <concepts>
 #include <utility>
@@ -7693,8 +7706,9 @@ template <class Unit, class T>
 concept stores_directly = std::same_as<T, float> ||
     (std::same_as<T, bfloat16>&& requires { &Unit::store_bfloat16_pair; });
 
-// A panel of A of an output that is `alpha * sum + bias`, rounded to nearest. With a short sum,
-// going through memory to the epilogue would take as long as the multiplications.
+// The rows of C that the micro-kernel stores itself, when the epilogue is only `alpha * sum +
+// bias`, rounded to nearest. With a short sum, going through memory to the epilogue would take as
+// long as the multiplications.
 struct direct_rows {
   std::byte* rows[a_panel_rows];
   bool holds_floats;  // or else bfloat16
@@ -7709,7 +7723,7 @@ struct accumulator_target {
   range lines;                          // within the task
   const direct_rows* output = nullptr;  // if the sums are complete, and it can take them
   const float* row_scales = nullptr;
-  const float* line_scales = nullptr;
+  const float* column_scales = nullptr;
 
   // The same for some of its lines.
   accumulator_target part(index_t line, index_t count) const {
@@ -7719,15 +7733,17 @@ struct accumulator_target {
     return some;
   }
 
-  // Takes a tile, of which `rows` exist.
-  template <class Unit, class Sum, int Rows, int Vectors>
-  LOWPREC_INLINE void put(const Sum (&sums)[Rows][Vectors], index_t first_row, index_t rows) const {
-    typename Unit::f32 totals[Rows][Vectors];
+  // Writes a register tile to the fp32 buffer or, after the last block of k, straight to C. Only
+  // `rows` of it are valid.
+  template <class Unit, class Sum, int Rows, int Registers>
+  LOWPREC_INLINE void store_tile(const Sum (&sums)[Rows][Registers], index_t first_row,
+                                 index_t rows) const {
+    typename Unit::f32 totals[Rows][Registers];
     const auto add_up = [&](bool with_earlier) LOWPREC_INLINE {
       unroll<Rows>([&](int i) LOWPREC_INLINE {
-        unroll<Vectors>([&](int j) LOWPREC_INLINE {
-          totals[i][j] = total<Unit>(sums[i][j], first_row + smaller(i, rows - 1),
-                                     index_t{j} * Unit::width, with_earlier);
+        unroll<Registers>([&](int j) LOWPREC_INLINE {
+          totals[i][j] = with_partial_sum<Unit>(sums[i][j], first_row + smaller(i, rows - 1),
+                                                index_t{j} * Unit::width, with_earlier);
         });
       });
     };
@@ -7740,13 +7756,14 @@ struct accumulator_target {
     };
     if (output == nullptr) {
       return each_row([&](const auto& values, index_t row)
-                          LOWPREC_INLINE { keep<Unit>(values, row); });
+                          LOWPREC_INLINE { store_partial<Unit>(values, row); });
     }
     const typename Unit::f32 alpha = output->alpha;
     const float* const bias = output->bias + lines.begin;
     const auto finish_as = [&]<class T>(T /*type*/) LOWPREC_INLINE {
       each_row([&](const auto& values, index_t row) LOWPREC_INLINE {
-        finish<Unit>(values, alpha, bias, reinterpret_cast<T*>(output->rows[row]) + lines.begin);
+        store_output<Unit>(values, alpha, bias,
+                           reinterpret_cast<T*>(output->rows[row]) + lines.begin);
       });
     };
     if constexpr (stores_directly<Unit, bfloat16>) {
@@ -7757,43 +7774,45 @@ struct accumulator_target {
 
  private:
   template <class Unit, class Sum>
-  LOWPREC_INLINE typename Unit::f32 total(const Sum& sum, index_t row, index_t line,
-                                          bool with_earlier) const {
+  LOWPREC_INLINE typename Unit::f32 with_partial_sum(const Sum& sum, index_t row, index_t line,
+                                                     bool with_earlier) const {
     const float* const earlier = first + row * stride + line;
     if constexpr (std::same_as<Sum, typename Unit::f32>) {
       return with_earlier ? sum + load_lanes<Unit>(earlier) : sum;
     } else {
       const auto scaled = lane::to_float(sum) * row_scales[row];
-      const auto of_lines = load_lanes<Unit>(line_scales + lines.begin + line);
-      return with_earlier ? lane::mul_add(scaled, of_lines, load_lanes<Unit>(earlier))
-                          : scaled * of_lines;
+      const auto of_columns = load_lanes<Unit>(column_scales + lines.begin + line);
+      return with_earlier ? lane::mul_add(scaled, of_columns, load_lanes<Unit>(earlier))
+                          : scaled * of_columns;
     }
   }
 
-  template <class Unit, int Vectors>
-  LOWPREC_INLINE void keep(const typename Unit::f32 (&values)[Vectors], index_t row) const {
-    unroll<Vectors>([&](int j) LOWPREC_INLINE {
+  template <class Unit, int Registers>
+  LOWPREC_INLINE void store_partial(const typename Unit::f32 (&values)[Registers],
+                                    index_t row) const {
+    unroll<Registers>([&](int j) LOWPREC_INLINE {
       store_lanes<Unit>(first + row * stride + j * Unit::width, values[j]);
     });
   }
 
-  template <class Unit, int Vectors, class T>
-  LOWPREC_INLINE void finish(const typename Unit::f32 (&values)[Vectors],
-                             const typename Unit::f32& alpha, const float* bias, T* target) const {
+  template <class Unit, int Registers, class T>
+  LOWPREC_INLINE void store_output(const typename Unit::f32 (&values)[Registers],
+                                   const typename Unit::f32& alpha, const float* bias,
+                                   T* target) const {
     constexpr int width = Unit::width;
     constexpr int together = std::same_as<T, float> ? 1 : 2;
     const auto result = [&](int j) LOWPREC_INLINE {
       return lane::mul_add(values[j], alpha, load_lanes<Unit>(bias + j * width));
     };
-    unroll<(Vectors + together - 1) / together>([&](int i) LOWPREC_INLINE {
+    unroll<(Registers + together - 1) / together>([&](int i) LOWPREC_INLINE {
       const int j = i * together;
       const int count =
-          j + together < Vectors ? together * width : static_cast<int>(lines.size()) - j * width;
+          j + together < Registers ? together * width : static_cast<int>(lines.size()) - j * width;
       if constexpr (together == 1) {
         store_lanes<Unit>(target + j * width, result(j), count);
       } else {
         Unit::store_bfloat16_pair(target + j * width, result(j),
-                                  result(j + 1 < Vectors ? j + 1 : j), count);
+                                  result(j + 1 < Registers ? j + 1 : j), count);
       }
     });
   }
@@ -7833,7 +7852,7 @@ class sparse_unit {
   static constexpr int kr = Unit::spec.kr;
   using lanes = accumulator<Unit>;
   using bits = typename isa::u32;
-  // No integer in use has only its top bit set, so these serve for them too.
+  // No int16 value in use is -32768, so this mask works for those too.
   static constexpr dword magnitude_bits = kr == 1 ? 0x7fffffffU : 0x7fff7fffU;
 
   // Gives up, mostly within the first row, if the micro-kernel would be faster.
@@ -7873,7 +7892,7 @@ class sparse_unit {
   }
 
   static bool is_finite(const packed_panels& b, index_t lines, index_t depth) {
-    if (std::same_as<lanes, bits>) return true;  // their scales accumulate_mode what is not
+    if (std::same_as<lanes, bits>) return true;  // infinity and NaN are in the scales
     // One more than an exponent of all ones carries into the place of the sign.
     constexpr dword exponent_unit = kr == 1 ? 0x00800000U : 0x00800080U;
     const index_t steps = ceil_div(depth, kr);
@@ -7896,33 +7915,33 @@ class sparse_unit {
     return carries == 0;
   }
 
-  template <int Vectors>
+  template <int Registers>
   static void multiply_vectors(const sparse_job& shared_job) {
     Unit::run([&]() LOWPREC_INLINE {
       const sparse_job job = shared_job;
-      const dword* b[Vectors];
-      unroll<Vectors>([&](int j) LOWPREC_INLINE {
+      const dword* b[Registers];
+      unroll<Registers>([&](int j) LOWPREC_INLINE {
         b[j] = job.b.at(job.sums.lines.begin + index_t{j} * isa::width, 0);
       });
 
-      const auto add_term = [&](lanes(&sums)[Vectors], index_t term) LOWPREC_INLINE {
+      const auto add_term = [&](lanes(&sums)[Registers], index_t term) LOWPREC_INLINE {
         const bits factor = job.a->values[term];
         const dword offset = job.a->b_offsets[term];
-        unroll<Vectors>([&](int j) LOWPREC_INLINE {
+        unroll<Registers>([&](int j) LOWPREC_INLINE {
           sums[j] =
               Unit::dot(factor, isa::template load<dword>(b[j] + offset, isa::width), sums[j]);
         });
       };
 
       // One narrow row has too few sums to hide the latency of adding to them.
-      constexpr int together = Vectors <= 2 ? 3 : (Vectors <= 4 ? 2 : 1);
+      constexpr int together = Registers <= 2 ? 3 : (Registers <= 4 ? 2 : 1);
       for (index_t row = 0; row < job.rows; row += together) {
-        if (row % 6 == 0) job.ahead->advance(6 * Vectors);
-        lanes sums[together][Vectors];
+        if (row % 6 == 0) job.ahead->advance(6 * Registers);
+        lanes sums[together][Registers];
         const index_t* const starts = job.a->row_starts + row;
         index_t shortest = max_kc_dwords;
         unroll<together>([&](int i) LOWPREC_INLINE {
-          unroll<Vectors>([&](int j) LOWPREC_INLINE { sums[i][j] = zero_accumulator<Unit>(); });
+          unroll<Registers>([&](int j) LOWPREC_INLINE { sums[i][j] = zero_accumulator<Unit>(); });
           shortest = smaller(shortest, starts[i + 1] - starts[i]);
         });
         for (index_t n = 0; n < shortest; ++n) {
@@ -7932,12 +7951,13 @@ class sparse_unit {
           for (index_t term = starts[i] + shortest; term < starts[i + 1]; ++term)
             add_term(sums[i], term);
         });
-        job.sums.put<Unit>(sums, row, job.rows - row);
+        job.sums.store_tile<Unit>(sums, row, job.rows - row);
       }
     });
   }
 
-  // Few sizes, because each is a kernel to compile. Every vector takes an integer register.
+  // Few sizes, because each is a kernel to compile. Each vector of B takes a general-purpose
+  // register for its address.
   static void multiply(const sparse_job& job) {
     index_t line = job.sums.lines.begin;
     const auto take = [&](index_t vectors, void (*kernel)(const sparse_job&)) {
@@ -8008,24 +8028,24 @@ LOWPREC_INLINE inline void multiply_tile(const panel_job& job, index_t first_row
   if constexpr (Unit::spec.element == packed_type::bf16) {
     if (job.a->ends_in_half_a_dword()) step(std::uint16_t{}, offset, b);
   }
-  job.sums.put<Unit>(sums, first_row, job.rows - first_row);
+  job.sums.store_tile<Unit>(sums, first_row, job.rows - first_row);
 }
 
 template <class Unit, int Registers>
 void micro_kernel(const panel_job& shared_job) {
   Unit::run([&]() LOWPREC_INLINE {
     constexpr int mr = Unit::spec.mr[Registers - 1];
-    constexpr int few = short_mr(mr);
+    constexpr int edge_mr = short_mr(mr);
     static_assert(a_panel_rows % mr == 0);
     const panel_job job = shared_job;
     index_t row = 0;
-    for (; job.rows - row > mr - few; row += mr) {
+    for (; job.rows - row > mr - edge_mr; row += mr) {
       job.ahead->advance(mr * Registers);
       multiply_tile<Unit, mr, Registers>(job, row);
     }
-    for (; row < job.rows; row += few) {
-      job.ahead->advance(few * Registers);
-      multiply_tile<Unit, few, Registers>(job, row);
+    for (; row < job.rows; row += edge_mr) {
+      job.ahead->advance(edge_mr * Registers);
+      multiply_tile<Unit, edge_mr, Registers>(job, row);
     }
   });
 }
@@ -8130,8 +8150,8 @@ struct prepacked_b {
     return (group * panels + line / nr) * panel_size + k * nr;
   }
 
-  // Where it lies if the kernels can read that, or else widened in `room`.
-  packed_panels block(index_t group, range lines, range depth, const packed_panels& room) const {
+  // Where it lies if the kernels can read that, or else widened in `buffer`.
+  packed_panels block(index_t group, range lines, range depth, const packed_panels& buffer) const {
     if (source.is_packed_type) {
       const std::byte* first =
           source.data + offset(group, lines.begin, depth.begin) * source.stored_size;
@@ -8144,10 +8164,10 @@ struct prepacked_b {
                    .rows = 1,
                    .step = 1,
                    .part = {0, length_of(depth), 0},
-                   .target = reinterpret_cast<std::byte*>(room.at(line - lines.begin, 0)),
+                   .target = reinterpret_cast<std::byte*>(buffer.at(line - lines.begin, 0)),
                    .target_stride = 0});
     }
-    return room;
+    return buffer;
   }
 
   // With one panel in a block, what follows it in memory is needed next.
@@ -8164,17 +8184,17 @@ struct prepacked_b {
   void fill(const unit_kernels& kernels, const operand& b, index_t groups, T* target) const {
     constexpr index_t piece = 256;
     const thread_scratch<staging_area> staging;
-    const thread_scratch<staging_area> room;
+    const thread_scratch<staging_area> buffer;
     for (index_t number = 0; number < groups * panels; ++number) {
       const range lines = range{0, b.lines()}.piece(number % panels * nr, nr);
       for (index_t k = 0; k < b.depth(); k += piece) {
         const range depth = range{0, b.depth()}.piece(k, piece);
-        std::fill_n(room->bytes, length_of(depth) * index_t{sizeof(Packed)}, std::byte{});
+        std::fill_n(buffer->bytes, length_of(depth) * index_t{sizeof(Packed)}, std::byte{});
         kernels.pack_b(b, number / panels, lines, depth, *staging,
-                       {reinterpret_cast<dword*>(room->bytes), nr, 0});
+                       {reinterpret_cast<dword*>(buffer->bytes), nr, 0});
         for (index_t i = 0; i < length_of(depth); ++i) {
           Packed value;
-          std::memcpy(static_cast<void*>(&value), room->bytes + i * index_t{sizeof value},
+          std::memcpy(static_cast<void*>(&value), buffer->bytes + i * index_t{sizeof value},
                       sizeof value);
           target[number * panel_size + k * nr + i] = static_cast<T>(value);
         }
@@ -8197,7 +8217,7 @@ struct prepacked_b {
 
 namespace lowprec::detail::cpu {
 
-// The same run of several rows.
+// One range of columns in several rows.
 struct store_job {
   const float* sums;
   index_t sums_stride;
@@ -8281,7 +8301,7 @@ struct output_data {
   index_t stored_size;
   const void* stage;
   store_function (*store_for)(const unit&);
-  bool ignores_position;  // so that it may as well be taken for its transpose
+  bool ignores_position;  // neither epilogue nor rounding reads it, so C may be written as C^T
   scale_and_bias direct{};
 
   template <class Dispatch, class Out, class Epilogue, class Rounding, class Overflow>
@@ -8462,7 +8482,7 @@ struct task {
   }
 };
 
-// In a block of integers, whose narrowest panels have 8 columns.
+// The most panels of B in an int16 block, whose nr is at least 8.
 inline constexpr std::size_t max_panels = max_nc / 8;
 
 // Its size is fixed, whatever the product's.
@@ -8535,7 +8555,9 @@ void perform_tasks(const thread_pool& pool, const product& work, const More&... 
 
 namespace lowprec::detail::cpu {
 
-// For each kc by nc block of B, packed and held in L2, each panel of A meets all of B's panels.
+// The loop nest: a task of mc by nc; blocks of kc, for which B is packed into L2; panels of
+// `a_panel_rows` rows of A, in L1; panels of nr columns of B; and, in the micro-kernel, tiles of mr
+// rows.
 class packed_gemm_worker {
  public:
   // `partials` is null without split-K. `prepacked` is null if B is to be packed on the way.
@@ -8571,11 +8593,12 @@ class packed_gemm_worker {
 
   // Whether the kernels store the output themselves.
   bool is_direct() const { return partials_ == nullptr && work_.c.direct.applies; }
-  // An A that is read down its columns has all its A panels in the same cache lines.
-  bool streams_a() const { return work_.a.rows_are_lines; }
+  // A k-major A is prefetched a panel ahead. Otherwise its panels share cache lines, and the whole
+  // next block of k is.
+  bool a_is_k_major() const { return work_.a.is_k_major; }
 
-  // Prefetches are spread over so many registers of sums.
-  index_t registers(range rows, range columns) const {
+  // The number of accumulator registers in a block, over which prefetches are paced.
+  index_t accumulator_count(range rows, range columns) const {
     return rows.size() * ceil_div(columns.size(), work_.lanes());
   }
 
@@ -8588,29 +8611,29 @@ class packed_gemm_worker {
 
   packed_panels pack_b(const task& t, range depth) {
     const range next = t.depth.piece(depth.end, plan_.kc);
-    const index_t lines = plan_.nr;
-    const packed_panels room{scratch_->b_block, lines, plan_.kc / plan_.unit->kr * lines,
-                             scratch_->b_scales, scratch_->b_profiles};
-    const index_t sums = registers(t.rows, t.columns);
-    if (!streams_a()) work_.a.prefetch(t.group, t.rows, next, sums, ahead_.a);
+    const index_t nr = plan_.nr;
+    const packed_panels buffer{scratch_->b_block, nr, plan_.kc / plan_.unit->kr * nr,
+                               scratch_->b_scales, scratch_->b_profiles};
+    const index_t sums = accumulator_count(t.rows, t.columns);
+    if (!a_is_k_major()) work_.a.prefetch(t.group, t.rows, next, sums, ahead_.a);
     if (prepacked_ != nullptr) {
       prepacked_->prefetch_after(t.group, t.columns, depth, sums, ahead_.b);
-      return prepacked_->block(t.group, t.columns, depth, room);
+      return prepacked_->block(t.group, t.columns, depth, buffer);
     }
-    kernels_.pack_b(work_.b, t.group, t.columns, depth, scratch_->staging, room);
+    kernels_.pack_b(work_.b, t.group, t.columns, depth, scratch_->staging, buffer);
     work_.b.prefetch(t.group, t.columns, next, sums, ahead_.b);
-    return room;
+    return buffer;
   }
 
   range pack_a(const task& t, index_t row, range depth) {
-    const index_t band_end = streams_a() ? work_.a.shape->band_of(row).rows.end : t.rows.end;
+    const index_t band_end = a_is_k_major() ? work_.a.shape->band_of(row).rows.end : t.rows.end;
     // Integers are accepted for whole A panels, so those must not depend on where a task starts.
     const index_t most = a_panel_rows - (work_.fallback != nullptr ? row % a_panel_rows : 0);
     const range a_panel = t.rows.piece(row, smaller(most, band_end - row));
     kernels_.pack_a(work_.a, t.group, a_panel, depth, scratch_->staging, scratch_->a_panel, a_);
-    if (streams_a()) {
+    if (a_is_k_major()) {
       work_.a.prefetch(t.group, t.rows.piece(a_panel.end, a_panel_rows), depth,
-                       registers(a_panel, t.columns), ahead_.a);
+                       accumulator_count(a_panel, t.columns), ahead_.a);
     }
     return a_panel;
   }
@@ -8627,7 +8650,7 @@ class packed_gemm_worker {
       accumulator_target sums = sums_of(t, a_panel, columns, b.depth);
       sums.output = output;
       if (goes_through_epilogue)
-        work_.c.prefetch(t.group, a_panel, columns, registers(a_panel, columns), ahead_.c);
+        work_.c.prefetch(t.group, a_panel, columns, accumulator_count(a_panel, columns), ahead_.c);
       run_kernels(a_panel.size(), is_sparse, falls_back, b, sums);
       if (goes_through_epilogue) work_.c.store(t.group, a_panel, columns, sums.first, sums.stride);
     }
@@ -8638,7 +8661,7 @@ class packed_gemm_worker {
     // A store that misses the cache holds up the multiply-adds behind it.
     if (plan_.prefetches_c && a_panel.end < t.rows.end) {
       work_.c.prefetch(t.group, t.rows.piece(a_panel.end, a_panel_rows), t.columns,
-                       registers(a_panel, t.columns), ahead_.c);
+                       accumulator_count(a_panel, t.columns), ahead_.c);
     }
     return &direct_;
   }
@@ -8675,7 +8698,7 @@ class packed_gemm_worker {
         .adds = depth.begin > t.depth.begin,
         .lines = {columns.begin - t.columns.begin, columns.end - t.columns.begin},
         .row_scales = a_.scales,
-        .line_scales = scratch_->b_scales};
+        .column_scales = scratch_->b_scales};
     if (partials_ != nullptr) {
       sums.first = partials_ + work_.partial_offset(t.split, t.group, rows.begin) + columns.begin;
       sums.stride = work_.partial_stride();
@@ -8689,28 +8712,29 @@ class packed_gemm_worker {
 
   void run_kernels(index_t rows, bool is_sparse, const std::bitset<max_panels>& falls_back,
                    const block& b, const accumulator_target& sums) {
-    const flushed_subnormals mode(plan_.unit->kr == 1);
+    const flushed_subnormals mode(plan_.unit->element ==
+                                  packed_type::f32);  // a bf16 unit flushes anyway
     if (is_sparse)
       return kernels_.sparse->multiply({&scratch_->a_nonzeros, rows, b.panels, sums, &ahead_});
-    const index_t lines = b.panels.nr;
-    for (index_t line = sums.lines.begin; line < sums.lines.end; line += lines) {
-      const accumulator_target part = sums.part(line, lines);
-      if (falls_back.any() && falls_back[static_cast<std::size_t>(line / lines)]) {
+    const index_t nr = b.panels.nr;
+    for (index_t line = sums.lines.begin; line < sums.lines.end; line += nr) {
+      const accumulator_target part = sums.part(line, nr);
+      if (falls_back.any() && falls_back[static_cast<std::size_t>(line / nr)]) {
         multiply_in_fp32(rows, b, part);
       } else {
-        kernels_.multiply({&a_, rows, b.panels.at(line, 0), lines, part, &ahead_});
+        kernels_.multiply({&a_, rows, b.panels.at(line, 0), nr, part, &ahead_});
       }
     }
   }
 
   void multiply_in_fp32(index_t rows, const block& b, const accumulator_target& part) {
-    const index_t lines = b.panels.nr;
-    work_.fallback->pack_b(work_.b, b.group, b.lines.piece(b.lines.begin + part.lines.begin, lines),
+    const index_t nr = b.panels.nr;
+    work_.fallback->pack_b(work_.b, b.group, b.lines.piece(b.lines.begin + part.lines.begin, nr),
                            b.depth, scratch_->staging,
-                           {scratch_->f32_b_panel, lines, int16_block * lines});
+                           {scratch_->f32_b_panel, nr, int16_block * nr});
     const flushed_subnormals mode(true);
     work_.fallback->multiply(
-        {&scratch_->f32_a_rows, rows, scratch_->f32_b_panel, lines, part, &ahead_});
+        {&scratch_->f32_a_rows, rows, scratch_->f32_b_panel, nr, part, &ahead_});
   }
 
   const product& work_;
@@ -8866,8 +8890,8 @@ namespace lowprec::detail::cpu {
 
 static_assert(max_depthwise_taps < 2 * a_panel_rows, "or threads would share a filter's taps");
 
-// For each `outer`, the sum over every `inner` of the source at both offsets times a row of
-// B. Forwards those are pixels and taps, and for the weights' gradient taps and pixels.
+// For each `outer`, the sum over every `inner` of the source at both offsets times a row of B.
+// Forwards those are pixels and taps, and for the weights' gradient taps and pixels.
 struct depthwise_job {
   struct terms {
     index_t count;
@@ -8886,29 +8910,29 @@ struct depthwise_job {
 
 // Some outer terms from `first` on, for `count` channels. With `IsShared` all of them read the same
 // channel of the source.
-template <class Isa, class T, bool IsShared, int Vectors>
+template <class Isa, class T, bool IsShared, int Registers>
 LOWPREC_INLINE inline void multiply_channels(const depthwise_job& job, index_t first,
                                              index_t channel, int count) {
   using lanes = typename Isa::f32;
   constexpr int together = depthwise_job::together;
   const T* sources[together];
-  lanes sums[together][1][Vectors];
+  lanes sums[together][1][Registers];
   unroll<together>([&](int i) LOWPREC_INLINE {
     sources[i] = static_cast<const T*>(job.source) + (IsShared ? 0 : channel) +
                  job.outer->offsets[smaller(first + i, job.outer->count - 1)];
-    unroll<Vectors>([&](int j) LOWPREC_INLINE { sums[i][0][j] = 0.0F; });
+    unroll<Registers>([&](int j) LOWPREC_INLINE { sums[i][0][j] = 0.0F; });
   });
   for (index_t n = 0; n < job.inner->count; ++n) {
     const float* const b = job.b + job.inner->rows[n] * job.sums.stride + channel;
     const index_t offset = job.inner->offsets[n];
-    unroll<Vectors>([&](int j) LOWPREC_INLINE {
+    unroll<Registers>([&](int j) LOWPREC_INLINE {
       const lanes of_b = load_lanes<Isa>(b + j * Isa::width);
       unroll<together>([&](int i) LOWPREC_INLINE {
         const T* const source = sources[i] + offset;
         if constexpr (IsShared) {
           sums[i][0][j] = lane::mul_add(of_b, *source, sums[i][0][j]);
         } else {
-          sums[i][0][j] = lane::mul_add(load_lanes<Isa>(source + j * Isa::width, count / Vectors),
+          sums[i][0][j] = lane::mul_add(load_lanes<Isa>(source + j * Isa::width, count / Registers),
                                         of_b, sums[i][0][j]);
         }
       });
@@ -8916,7 +8940,8 @@ LOWPREC_INLINE inline void multiply_channels(const depthwise_job& job, index_t f
   }
   const accumulator_target target = job.sums.part(channel, count);
   unroll<together>([&](int i) LOWPREC_INLINE {
-    if (first + i < job.outer->count) target.put<Isa>(sums[i], job.outer->rows[first + i], 1);
+    if (first + i < job.outer->count)
+      target.store_tile<Isa>(sums[i], job.outer->rows[first + i], 1);
   });
 }
 
@@ -9170,7 +9195,7 @@ struct gemv_job {
   const void* b;
   index_t b_offset;
   index_t b_stride;  // between the rows of its layout
-  bool b_rows_are_lines;
+  bool b_is_k_major;
   index_t lines;
   index_t depth;
   float* sums;
@@ -9222,12 +9247,12 @@ class row_of_b<Decoder> {
 };
 
 // B is contiguous along the sum: dot products of `Rows` rows with several lines at once, which
-// hides the latency of the sums and of memory. With `Pairs`, both are bfloat16 and need no
+// hides the latency of the sums and of memory. With `Bf16Dot`, both are bfloat16 and need no
 // widening.
-template <class Isa, int Rows, int Lines, class Source, bool Pairs>
+template <class Isa, int Rows, int Lines, class Source, bool Bf16Dot>
 LOWPREC_INLINE inline void dot_tile(const gemv_job& job, index_t row, index_t line) {
   using lanes = typename Isa::f32;
-  constexpr index_t per_register = Pairs ? 2 * Isa::width : Isa::width;
+  constexpr index_t per_register = Bf16Dot ? 2 * Isa::width : Isa::width;
   row_of_b<Source> sources[Lines];
   row_of_b<Source> later[Lines];  // the hardware does not foresee the start of the next lines
   // Each pass over these lines fetches its share of the next ones.
@@ -9241,7 +9266,7 @@ LOWPREC_INLINE inline void dot_tile(const gemv_job& job, index_t row, index_t li
   const auto add = [&](index_t k, int count) LOWPREC_INLINE {
     unroll<Lines>([&](int j) LOWPREC_INLINE {
       later[j].prefetch(k);
-      if constexpr (Pairs) {
+      if constexpr (Bf16Dot) {
         const auto values = Isa::load_pairs(sources[j].at(k), count);
         unroll<Rows>([&](int i) LOWPREC_INLINE {
           sums[i * Lines + j] =
@@ -9270,12 +9295,12 @@ LOWPREC_INLINE inline void dot_tile(const gemv_job& job, index_t row, index_t li
   });
 }
 
-template <class Isa, int Rows, class Source, bool Pairs>
+template <class Isa, int Rows, class Source, bool Bf16Dot>
 LOWPREC_INLINE inline void dot_lines(const gemv_job& job) {
   constexpr int lines = smaller(Isa::width / Rows, 4);  // whose sums fold into one register
   for (index_t line = 0; line < job.lines; line += lines) {
     for (index_t row = 0; row < (Rows == 1 ? 1 : job.rows); row += Rows)
-      dot_tile<Isa, Rows, lines, Source, Pairs>(job, row, line);
+      dot_tile<Isa, Rows, lines, Source, Bf16Dot>(job, row, line);
   }
 }
 
@@ -9306,13 +9331,14 @@ LOWPREC_INLINE inline void add_scaled_rows(const gemv_job& job) {
 }
 
 // `Source` is a pointer to B's elements, or a decoder.
-template <class Isa, class Source, bool Pairs>
+template <class Isa, class Source, bool Bf16Dot>
 void gemv_rows(const gemv_job& job) {
   // Each in a function of its own, which is far quicker to compile than all in one.
   const auto with_rows = [&]<int Rows>(std::integral_constant<int, Rows>) {
-    if (Pairs || job.b_rows_are_lines)
-      return Isa::run([&]() LOWPREC_INLINE { dot_lines<Isa, Rows, Source, Pairs>(gemv_job(job)); });
-    if constexpr (!Pairs)
+    if (Bf16Dot || job.b_is_k_major)
+      return Isa::run([&]()
+                          LOWPREC_INLINE { dot_lines<Isa, Rows, Source, Bf16Dot>(gemv_job(job)); });
+    if constexpr (!Bf16Dot)
       Isa::run([&]() LOWPREC_INLINE { add_scaled_rows<Isa, Rows, Source>(gemv_job(job)); });
   };
   job.rows == 1 ? with_rows(std::integral_constant<int, 1>{})
@@ -9321,12 +9347,12 @@ void gemv_rows(const gemv_job& job) {
 
 using gemv_function = void (*)(const gemv_job&);
 
-// With `in_pairs`, A and B are bfloat16, and `chosen` multiplies them as they are.
+// With `uses_bf16_dot`, A and B are bfloat16, and `chosen` multiplies them as they are.
 template <class Dispatch, class Source>
-gemv_function gemv_kernel(const unit& chosen, bool in_pairs) {
+gemv_function gemv_kernel(const unit& chosen, bool uses_bf16_dot) {
   gemv_function found = nullptr;
   if constexpr (std::same_as<Source, const bfloat16*>) {
-    if (in_pairs)
+    if (uses_bf16_dot)
       visit_unit<Dispatch, packed_type::bf16>(
           chosen, [&]<class Unit>(Unit) { found = gemv_rows<Unit, Source, true>; });
   }
@@ -9354,7 +9380,7 @@ class gemv_worker {
     std::fill_n(scratch_->sums, rows * stride, 0.0F);
     std::fill(a + t.rows.size() * a_stride, a + rows * a_stride, std::byte{});
 
-    const bool by_line = work_.b.rows_are_lines;
+    const bool by_line = work_.b.is_k_major;
     for (index_t k = t.depth.begin; k < t.depth.end; k += work_.plan.kc) {
       const range depth = t.depth.piece(k, work_.plan.kc);
       work_.a.copy_block(t.group, t.rows, depth, false, a, a_stride);
@@ -9368,7 +9394,7 @@ class gemv_worker {
                .b = work_.b.data,
                .b_offset = t.group * work_.b.shape->per_group().offset + corner,
                .b_stride = b_stride_,
-               .b_rows_are_lines = by_line,
+               .b_is_k_major = by_line,
                .lines = t.columns.size(),
                .depth = depth.size(),
                .sums = scratch_->sums,
@@ -9398,19 +9424,19 @@ struct gemm_call {
   operand_shape<2> c;
   batch_strides batch;
   product_data data;
-  gemv_finder gemv_over[2];  // A's type and B's: either may be the one that streams
+  gemv_finder gemv_kernel_for[2];  // A's type and B's: either may be the one that streams
 };
 
-inline void describe(const operand_shape<2>& matrix, bool as_it_is, layout::group_shift per_matrix,
-                     layout& shape) {
-  const std::size_t rows = as_it_is ? 0 : 1;
+inline void set_layout(const operand_shape<2>& matrix, bool keeps_axes,
+                       layout::group_shift per_matrix, layout& shape) {
+  const std::size_t rows = keeps_axes ? 0 : 1;
   shape.set_matrix(matrix.extent(rows), matrix.extent(1 - rows), matrix.stride(rows),
                    matrix.stride(1 - rows), per_matrix);
 }
 
 template <class Dispatch>
 void run_gemm(const thread_pool& pool, gemm_call& call) {
-  auto& [problem, c, batch, data, gemv_over] = call;
+  auto& [problem, c, batch, data, gemv_kernel_for] = call;
   const product_plan plan = planner(active_table<Dispatch>(), pool.size()).plan(problem);
   if (plan.swaps_operands) {
     std::swap(problem.a, problem.b);
@@ -9419,20 +9445,22 @@ void run_gemm(const thread_pool& pool, gemm_call& call) {
   }
 
   const thread_scratch<product_layouts> layouts;
-  const bool is_c_swapped_too = plan.swaps_operands && data.c.ignores_position && c.stride(0) == 1;
-  describe(problem.a, plan.a_is_k_major, {batch.a}, layouts->a);
-  describe(problem.b, plan.b_is_k_major, {batch.b}, layouts->b);
-  describe(c, !is_c_swapped_too, {batch.c, c.extent(0)}, layouts->c);
+  // Swapped, the product is C^T = B^T A^T, and a column-major C has contiguous rows.
+  const bool stores_c_transposed =
+      plan.swaps_operands && data.c.ignores_position && c.stride(0) == 1;
+  set_layout(problem.a, plan.a_is_k_major, {batch.a}, layouts->a);
+  set_layout(problem.b, plan.b_is_k_major, {batch.b}, layouts->b);
+  set_layout(c, !stores_c_transposed, {batch.c, c.extent(0)}, layouts->c);
   product work = product::of(plan, data, layouts->a, layouts->b, layouts->c,
-                             plan.swaps_operands && !is_c_swapped_too);
+                             plan.swaps_operands && !stores_c_transposed);
   if (plan.algorithm == product_plan::method::packed_gemm) return run_packed_gemm(pool, work);
 
-  const bool in_pairs =
+  const bool uses_bf16_dot =
       plan.unit->element == packed_type::bf16 && data.b.is_bfloat16 && plan.b_is_k_major;
-  if (!in_pairs) work.a = operand::of(data.a, *plan.unit, packed_type::f32, layouts->a, true);
-  perform_tasks<gemv_worker>(pool, work,
-                             gemv_over[plan.swaps_operands ? 0 : 1](*plan.unit, in_pairs),
-                             problem.b.stride(plan.b_is_k_major ? 0 : 1));
+  if (!uses_bf16_dot) work.a = operand::of(data.a, *plan.unit, packed_type::f32, layouts->a, true);
+  perform_tasks<gemv_worker>(
+      pool, work, gemv_kernel_for[plan.swaps_operands ? 0 : 1](*plan.unit, uses_bf16_dot),
+      problem.b.stride(plan.b_is_k_major ? 0 : 1));
 }
 
 template <class Matmul, class A, class B>
@@ -9455,8 +9483,8 @@ void gemm(const thread_pool& pool, const A& a, const B& b, const array_view<C, 2
                  product_data::of<Dispatch, Matmul>(a, b, c.data(), stage),
                  {}};
   if constexpr (!is_in_panels<B>) {
-    call.gemv_over[0] = gemv_kernel<Dispatch, std::remove_cvref_t<decltype(a.data())>>;
-    call.gemv_over[1] = gemv_kernel<Dispatch, std::remove_cvref_t<decltype(b.data())>>;
+    call.gemv_kernel_for[0] = gemv_kernel<Dispatch, std::remove_cvref_t<decltype(a.data())>>;
+    call.gemv_kernel_for[1] = gemv_kernel<Dispatch, std::remove_cvref_t<decltype(b.data())>>;
   }
   run_gemm<Dispatch>(pool, call);
 }
@@ -9499,7 +9527,7 @@ struct primitives {
   static constexpr bool is_host_memory = true;
 
   template <class Other>
-  using multiplying = primitives<Exec, Dispatch, Other>;
+  using with_matmul = primitives<Exec, Dispatch, Other>;
 
   // Executors with the same answer give the same bits, outside products.
   static std::string_view arithmetic() {
@@ -9520,7 +9548,7 @@ struct primitives {
 
   template <class Kernel>
   static void launch(const Exec& exec, index_t items, index_t item_size, const Kernel& kernel) {
-    cpu::launch(thread_pool(exec), items, item_size, compile<Dispatch, Kernel>(), &kernel);
+    cpu::launch(thread_pool(exec), items, item_size, select_kernel<Dispatch, Kernel>(), &kernel);
   }
 
   template <class A, class B, class C, class Stage>
@@ -9732,7 +9760,7 @@ void fill_uniform(const Exec& exec, const array_view<T, Rank>& array, float boun
   detail::fill_from<detail::distribution::uniform>("fill_uniform", exec, array, bound, counters);
 }
 
-/// About zero, out to 5.7 deviations. Back ends agree within the rounding of a float.
+/// With mean 0, cut off at 5.7 standard deviations. Back ends agree within the rounding of a float.
 template <class Exec, class T, std::size_t Rank>
 void fill_normal(const Exec& exec, const array_view<T, Rank>& array, float deviation,
                  const stochastic& counters = {}) {
@@ -9829,7 +9857,7 @@ LOWPREC_LANEWISE void quantize_range(const Team& team, const Source& source, con
   if (watch.amax != nullptr && team.leads()) team.raise_to(watch.amax, amax);
   if (lane::is_finite(amax * factor) && lane::abs(amax * factor) <= limit) return;
 
-  // Seldom, and while the range is in cache: again, with care.
+  // The rare slow path: the range again, from the cache, with saturation and a count of it.
   bits clamped = 0U;
   team.each(begin, end, [&](const cursor& at) LOWPREC_INLINE {
     const auto x = at.load(source);
@@ -10272,7 +10300,7 @@ void dequantize(const Exec& exec, const block_scaled_view<Values, Scale, Length>
 // NOLINTBEGIN(bugprone-macro-parentheses): the arguments are keywords and types
 // clang-format off
 #define LOWPREC_DETAIL_KERNEL(declare, ...) \
-  declare cpu::compiled_kernel cpu::compile<cpu::native_dispatch, __VA_ARGS__>();
+  declare cpu::compiled_kernel cpu::select_kernel<cpu::native_dispatch, __VA_ARGS__>();
 
 #define LOWPREC_DETAIL_UNIT(declare, element) \
   declare const cpu::unit_kernels* cpu::find_kernels<cpu::native_dispatch, cpu::packed_type::element>(const cpu::unit&);
@@ -10486,7 +10514,7 @@ struct gradient_target {
 };
 
 }  // namespace lowprec::nn
-// A layer saves one forward pass. This is what makes sure that a backward pass gets its own.
+// A layer saves one forward pass. This checks that a backward pass is matched with that one.
 
 #include <algorithm>
 #include <cstddef>
@@ -10935,8 +10963,8 @@ auto renamed(detail::renaming rename, Object&& object) {
   return detail::renamed_object<Object>{std::move(rename), std::forward<Object>(object)};
 }
 
-/// What a class of yours is handed by `save` and `load`, if it has a member
-/// `void list_state(lp::state_list& state) { state.add(fc1, fc2, lp::named("epoch", epoch)); }`
+/// What a class of yours is handed by `save` and `load`, if it has a member `void
+/// list_state(lp::state_list& state) { state.add(fc1, fc2, lp::named("epoch", epoch)); }`
 class state_list {
  public:
   explicit state_list(detail::state_table& table) : table_(table) {}
@@ -11020,8 +11048,8 @@ class state_list {
 
 namespace lowprec {
 
-/// The scale fits the largest of the latest steps' magnitudes, so a tensor is read once, unless
-/// it is far smaller than that.
+/// The scale fits the largest of the latest steps' magnitudes, so a tensor is read once, unless it
+/// is far smaller than that.
 struct fp8_delayed {};
 /// The scale fits the tensor itself, which is read twice.
 struct fp8_current {};
@@ -11112,8 +11140,8 @@ struct recipe_body {
   }
 };
 
-// Publishes the scale that was used, and takes the tensor's amax into the history. One that is
-// zero or not finite says nothing of the next tensor, and is left out.
+// Publishes the scale that was used, and takes the tensor's amax into the history. One that is zero
+// or not finite says nothing of the next tensor, and is left out.
 template <class T>
 struct record_kernel {
   fp8_scale_state* state;
@@ -11243,10 +11271,10 @@ class saved_forward {
     const bool is_training = now == phase::training;
     // A forward that no backward followed may have been for inference, or may still expect one.
     const bool replaces = state_ == state::waiting;
-    const bool replaces_training = replaces && (is_training_ || hides_training_);
+    const bool replaces_training = replaces && (is_training_ || replaced_training_forward_);
     // Evaluation in between training steps is the one case that is known to expect none.
-    has_predecessor_ = replaces_training || (replaces && !is_training);
-    hides_training_ = replaces_training && !is_training;
+    replaced_pending_forward_ = replaces_training || (replaces && !is_training);
+    replaced_training_forward_ = replaces_training && !is_training;
     is_training_ = is_training;
     input_ = {};
     weights_.clear();
@@ -11273,12 +11301,12 @@ class saved_forward {
 
   void check(std::string_view layer, bool reads_weights = false) {
     if (state_ == state::none) fail(layer, "backward needs a forward before it");
-    if (hides_training_) {
+    if (replaced_training_forward_) {
       state_ = state::none;
       fail(layer, "a forward outside training has replaced the training forward that this ",
            "backward belongs to; evaluate after the backward");
     }
-    if (state_ == state::used && has_predecessor_) {
+    if (state_ == state::used && replaced_pending_forward_) {
       fail(layer, "two backwards follow two forwards, but a layer saves only its latest forward; ",
            "use one object for each place in the net, and finish a batch before the next");
     }
@@ -11304,8 +11332,8 @@ class saved_forward {
 
   state state_ = state::none;
   bool is_training_ = false;
-  bool has_predecessor_ = false;  // a forward that it replaced may still expect its backward
-  bool hides_training_ = false;
+  bool replaced_pending_forward_ = false;  // which may still expect its backward
+  bool replaced_training_forward_ = false;
   version_stamp input_;
   std::vector<version_stamp> weights_;
   buffer<T, Exec> input_copy_;
@@ -11721,6 +11749,7 @@ concept has_step_terms = requires(const Rule& rule) {
   rule.at_step(std::int64_t{});
 };
 
+// A step's terms are what `at_step` computes once for all weights, such as Adam's bias correction.
 struct no_terms {};
 
 template <class Rule>
@@ -12027,7 +12056,7 @@ class tensor_registry {
 #include <concepts>
 #include <type_traits>
 
-// Scaler policies: how the factor on the loss answers the gradients that it produced.
+// Scaler policies: how the loss scale adapts to the gradients.
 //
 // A scaler has a `state` with a member `scale`, which lives in the executor's memory, and
 //   start(settings)                     checks the settings that it uses, on the host
@@ -12141,7 +12170,7 @@ struct dynamic_scaler {
 };
 
 /// Follows the mean and the deviation of the logarithm of the largest gradient, and picks the power
-/// of two under which half overflows less than once in a thousand steps. An overflow may lie in an
+/// of two under which fp16 overflows less than once in a thousand steps. An overflow may lie in an
 /// activation, where it cannot be foreseen, so the scale also stays under a ceiling. That falls and
 /// rises as a `dynamic_scaler`'s scale does.
 struct logmax_scaler {
@@ -12188,7 +12217,7 @@ struct logmax_scaler {
   }
 
   LOWPREC_HOST_DEVICE static float fitted_scale(const state& now) {
-    constexpr float highest = 15;        // half ends under 2^16; the rest is for a young variance
+    constexpr float highest = 15;        // fp16 ends at 2^16; a binade is left for a poor estimate
     constexpr float deviations = 3.09F;  // which a normal variable passes once in a thousand times
     const float exponent = highest - now.mean - deviations * lane::sqrt(now.variance);
     const auto biased = static_cast<std::uint32_t>(lane::clamp_magnitude(exponent, 126) + 127);
@@ -12270,34 +12299,34 @@ class block8_code {
 
 namespace lowprec::detail {
 
-// Brings any bits, NaN included, within the magnitude that has the bits `largest`.
+// Clamps to the magnitude that has the bits `largest`. NaN becomes that magnitude too.
 template <class Lane>
-LOWPREC_LANEWISE Lane limited(const Lane& x, std::uint32_t largest) {
+LOWPREC_LANEWISE Lane clamp_bits(const Lane& x, std::uint32_t largest) {
   const auto bits = lane::to_bits(x);
   return lane::from_bits(lane::min(bits & 0x7fffffffU, largest) | (bits & 0x80000000U));
 }
 
 // The same for a result of arithmetic, which is no signalling NaN, and which may be flushed.
 template <class Lane>
-LOWPREC_LANEWISE Lane limited_result(const Lane& x, std::uint32_t largest) {
+LOWPREC_LANEWISE Lane clamp_result(const Lane& x, std::uint32_t largest) {
   if constexpr (requires { &Lane::min_magnitude; }) {
     return Lane::min_magnitude(x, lane::from_bits(largest));
   } else {
-    return limited(x, largest);
+    return clamp_bits(x, largest);
   }
 }
 
 template <class T, class Lane>
-LOWPREC_LANEWISE Lane finite_in(const Lane& x) {
+LOWPREC_LANEWISE Lane clamp_to_finite(const Lane& x) {
   constexpr auto largest = lane::to_bits(decode<format_of<T>>(codes<format_of<T>>::largest));
-  return limited_result(x, largest);
+  return clamp_result(x, largest);
 }
 
 // Stores any results as finite values.
 template <class Cursor, class T, class Rounding = nearest_even>
 LOWPREC_LANEWISE void store_finite(const Cursor& at, T* array, const typename Cursor::lanes& values,
                                    const Rounding& rounding = {}) {
-  at.store(array, finite_in<T>(values), rounding, within_range{});
+  at.store(array, clamp_to_finite<T>(values), rounding, within_range{});
 }
 
 template <class Lane>
@@ -12334,9 +12363,7 @@ namespace detail {
 // The moments of a tensor, one array after another, or none while `values` is null. Every form has
 //   stride_for(size)       how many of `stored_type` one of those arrays takes
 //   from(moment, first)    the same from a later moment, and from a multiple of 32 elements, on
-//   load, store            for a register, or with a `unit` above 1 for a `register_block` that
-//   starts at a
-//                          multiple of it
+//   load, store            one register or, if `unit` is above 1, a `register_block` aligned to it
 template <class State>
 struct moment_storage {
   using stored_type = State;
@@ -12410,7 +12437,7 @@ struct moment_storage<block8> {
     using bits = typename isa::u32;
     using code = block8_code<bits>;
     part.each([&](int i, const auto& at) LOWPREC_INLINE {
-      lanes[i] = lane::select(at.active(), limited_result(lanes[i], code::highest_top), 0.0F);
+      lanes[i] = lane::select(at.active(), clamp_result(lanes[i], code::highest_top), 0.0F);
     });
     each_block(moment, part, [&](int first, stored_type* header) LOWPREC_INLINE {
       bits joined = 0U;
@@ -12498,13 +12525,14 @@ LOWPREC_LANEWISE auto nearest_in(const Cursor& /*at*/, const typename Cursor::la
 // A tensor's weights under an update policy. If the policy `keeps_extra`, `extra` has a master, or
 // a part of one, for each weight. Users may overwrite the weights, so a master counts only while it
 // is in sync: it still rounds to its weight, and that is finite. Every form has
-//   value(at)                      the weights, as exactly as they are known
-//   unchecked(at)                  the same for weights that are in sync, in fewer instructions
-//   mismatch(at)                   above `max_in_sync` for all that are not, and for a few that are
-//   drop_stale(at)                 if it `keeps_extra`: resets the masters of overwritten weights
-//   assign(at, values)             replaces the weights
-//   add(at, value, change, noise)  takes a step from a `value` that is in sync, and rounds it
-//   loses(at, value, change)       where that step would leave no trace, not even on average
+//   master(at)               the weights, as exactly as they are known
+//   master_unchecked(at)     the same for weights that are in sync, in fewer instructions
+//   mismatch(at)             above `max_in_sync` for every stale master. A tie may be too, which
+//                            only takes the slow path
+//   drop_stale(at)           if it `keeps_extra`: resets the masters of overwritten weights
+//   assign(at, values)       replaces the weights
+//   apply_change(at, master, change, noise)   adds to a master that is in sync, and rounds it
+//   is_lost(at, master, change)               where that would leave no trace, not even on average
 template <class Update, class Weight>
 struct weight_storage {
   using update = Update;
@@ -12515,12 +12543,12 @@ struct weight_storage {
   extra_type* extra;
 
   template <class Cursor>
-  LOWPREC_LANEWISE auto value(const Cursor& at) const {
+  LOWPREC_LANEWISE auto master(const Cursor& at) const {
     return at.load(weights);
   }
 
   template <class Cursor>
-  LOWPREC_LANEWISE auto unchecked(const Cursor& at) const {
+  LOWPREC_LANEWISE auto master_unchecked(const Cursor& at) const {
     return at.load(weights);
   }
 
@@ -12537,8 +12565,8 @@ struct weight_storage {
   }
 
   template <class Cursor, class Lane>
-  LOWPREC_LANEWISE void add(const Cursor& at, const Lane& value, const Lane& change,
-                            [[maybe_unused]] const noise& source) const {
+  LOWPREC_LANEWISE void apply_change(const Cursor& at, const Lane& value, const Lane& change,
+                                     [[maybe_unused]] const noise& source) const {
     if constexpr (std::same_as<Update, stochastic_update>) {
       store_finite(at, weights, value + change, source);
     } else {
@@ -12547,7 +12575,7 @@ struct weight_storage {
   }
 
   template <class Cursor, class Lane>
-  LOWPREC_LANEWISE static auto loses(const Cursor& at, const Lane& value, const Lane& change) {
+  LOWPREC_LANEWISE static auto is_lost(const Cursor& at, const Lane& value, const Lane& change) {
     using held_in = std::conditional_t<std::same_as<Update, stochastic_update>, float, Weight>;
     return same_bits(nearest_in<held_in>(at, value + change), value);
   }
@@ -12566,24 +12594,24 @@ struct weight_storage<master_copy, Weight> {
 
   template <class Lane>
   LOWPREC_LANEWISE static Lane as_master(const Lane& values) {
-    return limited(finite_or_zero(values), largest);
+    return clamp_bits(finite_or_zero(values), largest);
   }
 
   template <class Cursor>
-  LOWPREC_LANEWISE auto value(const Cursor& at) const {
-    const auto master = at.load(extra);
+  LOWPREC_LANEWISE auto master(const Cursor& at) const {
+    const auto full = at.load(extra);
     const auto weight = at.load(weights);
-    return lane::select(same_bits(nearest_in<Weight>(at, finite_in<Weight>(master)), weight),
-                        master, weight);
+    return lane::select(same_bits(nearest_in<Weight>(at, clamp_to_finite<Weight>(full)), weight),
+                        full, weight);
   }
 
   template <class Cursor>
-  LOWPREC_LANEWISE auto unchecked(const Cursor& at) const {
+  LOWPREC_LANEWISE auto master_unchecked(const Cursor& at) const {
     return at.load(extra);
   }
 
-  // For bfloat16, the distance of the two as integers, which is far cheaper than rounding. A master
-  // is always finite, and far from a weight that is not.
+  // For bfloat16 it subtracts their bits, which is far cheaper than rounding: they are in sync
+  // within 0x7fff, under half an ulp. A master is always finite, and far from a weight that is not.
   static constexpr std::uint32_t max_in_sync = std::same_as<Weight, bfloat16> ? 0xfffe : 0;
 
   template <class Cursor>
@@ -12598,7 +12626,7 @@ struct weight_storage<master_copy, Weight> {
 
   template <class Cursor>
   LOWPREC_LANEWISE void drop_stale(const Cursor& at) const {
-    at.store(extra, finite_or_zero(value(at)));
+    at.store(extra, finite_or_zero(master(at)));
   }
 
   template <class Cursor>
@@ -12608,16 +12636,18 @@ struct weight_storage<master_copy, Weight> {
   }
 
   template <class Cursor, class Lane>
-  LOWPREC_LANEWISE void add(const Cursor& at, const Lane& value, const Lane& change,
-                            const noise& /*source*/) const {
-    const Lane sum = limited_result(value + change, largest);
+  LOWPREC_LANEWISE void apply_change(const Cursor& at, const Lane& value, const Lane& change,
+                                     const noise& /*source*/) const {
+    // Stores the master, and the weight rounded to nearest even. Neither can overflow.
+    const Lane sum = clamp_result(value + change, largest);
     at.store(extra, sum);
-    at.store(weights, std::same_as<Weight, bfloat16> ? sum : finite_in<Weight>(sum), nearest_even{},
-             within_range{});
+    at.store(weights, std::same_as<Weight, bfloat16> ? sum : clamp_to_finite<Weight>(sum),
+             nearest_even{}, within_range{});
   }
 
   template <class Cursor, class Lane>
-  LOWPREC_LANEWISE static auto loses(const Cursor& /*at*/, const Lane& value, const Lane& change) {
+  LOWPREC_LANEWISE static auto is_lost(const Cursor& /*at*/, const Lane& value,
+                                       const Lane& change) {
     return same_bits(value + change, value);
   }
 };
@@ -12634,13 +12664,13 @@ struct weight_storage<split_master, bfloat16> {
   extra_type* extra;
 
   template <class Cursor>
-  LOWPREC_LANEWISE auto value(const Cursor& at) const {
-    const auto master = unchecked(at);
-    return lane::select(exceeds(mismatch(at), max_in_sync), at.load(weights), master);
+  LOWPREC_LANEWISE auto master(const Cursor& at) const {
+    const auto full = master_unchecked(at);
+    return lane::select(exceeds(mismatch(at), max_in_sync), at.load(weights), full);
   }
 
   template <class Cursor>
-  LOWPREC_LANEWISE auto unchecked(const Cursor& at) const {
+  LOWPREC_LANEWISE auto master_unchecked(const Cursor& at) const {
     const auto lower = at.load_words(extra);
     return lane::from_bits((lane::to_bits(at.load(weights)) - ((lower & 0x8000U) << 1)) | lower);
   }
@@ -12650,37 +12680,38 @@ struct weight_storage<split_master, bfloat16> {
 
   template <class Cursor>
   LOWPREC_LANEWISE auto mismatch(const Cursor& at) const {
-    return magnitude_bits(unchecked(at));
+    return magnitude_bits(master_unchecked(at));
   }
 
   template <class Cursor>
   LOWPREC_LANEWISE void drop_stale(const Cursor& at) const {
-    at.store_words(extra, lane::to_bits(finite_or_zero(value(at))) & 0xffffU);
+    at.store_words(extra, lane::to_bits(finite_or_zero(master(at))) & 0xffffU);
   }
 
   template <class Cursor>
   LOWPREC_LANEWISE void assign(const Cursor& at, const typename Cursor::lanes& values) const {
     const auto special = lane::select(lane::is_nan(values),
                                       typename Cursor::lanes(lane::from_bits(0x7fc00000U)), values);
-    split(at, lane::select(lane::is_finite(values), limited(values, largest_master), special));
+    split(at, lane::select(lane::is_finite(values), clamp_bits(values, largest_master), special));
   }
 
   template <class Cursor, class Lane>
-  LOWPREC_LANEWISE void add(const Cursor& at, const Lane& value, const Lane& change,
-                            const noise& /*source*/) const {
-    split(at, limited_result(value + change, largest_master));
+  LOWPREC_LANEWISE void apply_change(const Cursor& at, const Lane& value, const Lane& change,
+                                     const noise& /*source*/) const {
+    split(at, clamp_result(value + change, largest_master));
   }
 
   template <class Cursor, class Lane>
-  LOWPREC_LANEWISE static auto loses(const Cursor& /*at*/, const Lane& value, const Lane& change) {
+  LOWPREC_LANEWISE static auto is_lost(const Cursor& /*at*/, const Lane& value,
+                                       const Lane& change) {
     return same_bits(value + change, value);
   }
 
  private:
   template <class Cursor>
-  LOWPREC_LANEWISE void split(const Cursor& at, const typename Cursor::lanes& master) const {
-    at.store(weights, lane::from_bits(lane::to_bits(master) + 0x8000U), exact{});
-    at.store_words(extra, lane::to_bits(master) & 0xffffU);
+  LOWPREC_LANEWISE void split(const Cursor& at, const typename Cursor::lanes& full) const {
+    at.store(weights, lane::from_bits(lane::to_bits(full) + 0x8000U), exact{});
+    at.store_words(extra, lane::to_bits(full) & 0xffffU);
   }
 };
 
@@ -12697,13 +12728,13 @@ struct weight_storage<kahan, Weight> {
   extra_type* extra;
 
   template <class Cursor>
-  LOWPREC_LANEWISE auto value(const Cursor& at) const {
+  LOWPREC_LANEWISE auto master(const Cursor& at) const {
     const auto weight = at.load(weights);
     return weight + compensation(at);
   }
 
   template <class Cursor>
-  LOWPREC_LANEWISE auto unchecked(const Cursor& at) const {
+  LOWPREC_LANEWISE auto master_unchecked(const Cursor& at) const {
     return at.load(weights) + at.load(extra);
   }
 
@@ -12711,7 +12742,7 @@ struct weight_storage<kahan, Weight> {
 
   template <class Cursor>
   LOWPREC_LANEWISE auto mismatch(const Cursor& at) const {
-    const auto sum = unchecked(at);
+    const auto sum = master_unchecked(at);
     return lane::select(is_stale(at, sum), typename Cursor::bits(~0U), magnitude_bits(sum));
   }
 
@@ -12725,23 +12756,23 @@ struct weight_storage<kahan, Weight> {
   LOWPREC_LANEWISE void assign(const Cursor& at, const typename Cursor::lanes& values) const {
     at.store(weights, values, nearest_even{}, saturate_keep_inf{});
     at.store(extra, lane::select(lane::is_finite(values),
-                                 limited(values - at.load(weights), largest_extra), 0.0F));
+                                 clamp_bits(values - at.load(weights), largest_extra), 0.0F));
   }
 
   // Rounded to nearest, the compensation would itself lose any step under 2^-9 of its size.
   template <class Cursor, class Lane>
-  LOWPREC_LANEWISE void add(const Cursor& at, const Lane& /*value*/, const Lane& change,
-                            const noise& source) const {
+  LOWPREC_LANEWISE void apply_change(const Cursor& at, const Lane& /*value*/, const Lane& change,
+                                     const noise& source) const {
     const Lane before = at.load(weights);
     const Lane owed = at.load(extra) + change;
     // Without a change, a compensation of exactly half a gap must not move the weight.
     store_finite(at, weights, lane::select(change == 0.0F, before, before + owed));
-    at.store(extra, limited_result(owed - (at.load(weights) - before), largest_extra), source,
+    at.store(extra, clamp_result(owed - (at.load(weights) - before), largest_extra), source,
              within_range{});
   }
 
   template <class Cursor, class Lane>
-  LOWPREC_LANEWISE auto loses(const Cursor& at, const Lane& /*value*/, const Lane& change) const {
+  LOWPREC_LANEWISE auto is_lost(const Cursor& at, const Lane& /*value*/, const Lane& change) const {
     const Lane owed = compensation(at);
     return same_bits(owed + change, owed);
   }
@@ -12758,7 +12789,8 @@ struct weight_storage<kahan, Weight> {
 
   template <class Cursor>
   LOWPREC_LANEWISE auto compensation(const Cursor& at) const {
-    return lane::select(is_stale(at, unchecked(at)), typename Cursor::lanes(0.0F), at.load(extra));
+    return lane::select(is_stale(at, master_unchecked(at)), typename Cursor::lanes(0.0F),
+                        at.load(extra));
   }
 };
 
@@ -13098,7 +13130,7 @@ struct pool2d_settings {
 namespace detail {
 
 struct pool_axis : window_axis {
-  // Neighbouring coordinates or positions, and the tap that joins the first to the other side.
+  // Neighbouring coordinates or positions, and the first one's offset within the window.
   struct span {
     index_t first;
     index_t count;
@@ -13482,9 +13514,10 @@ struct gradient_table {
   }
 };
 
-// What skips a step is the number of a tensor, or one of these. The least is reported.
-enum other_culprit : std::uint32_t {
-  bad_rate = 0xfffffffb,
+// What skips a step is the number of a tensor, or one of these. The smallest value wins, so a
+// tensor comes first.
+enum skip_reason : std::uint32_t {
+  bad_lr = 0xfffffffb,
   bad_scale,
   unaccumulated_gradient,
   unequal_replicas,
@@ -13494,12 +13527,12 @@ enum other_culprit : std::uint32_t {
 // Of a chunk of gradients, or of many.
 struct gradient_summary {
   double squares = 0;
-  std::uint32_t largest_bits = 0;
+  std::uint32_t amax_bits = 0;
   std::uint32_t culprit = no_culprit;  // the first tensor that is not finite
 
   LOWPREC_HOST_DEVICE friend gradient_summary operator+(const gradient_summary& a,
                                                         const gradient_summary& b) {
-    return {a.squares + b.squares, lane::max(a.largest_bits, b.largest_bits),
+    return {a.squares + b.squares, lane::max(a.amax_bits, b.amax_bits),
             lane::min(a.culprit, b.culprit)};
   }
 };
@@ -13515,10 +13548,10 @@ struct norm_kernel {
     const work_item chunk = chunks[item];
     const gradient_source<Gradient> source = gradients.of<Gradient>(chunk.tensor);
     gradient_summary found = sum_squares(team, source, chunk, 1.0F);
-    const float largest = lane::from_bits(found.largest_bits);
+    const float largest = lane::from_bits(found.amax_bits);
     if (!lane::is_finite(largest)) {
-      found = {0, found.largest_bits, static_cast<std::uint32_t>(chunk.tensor)};
-    } else if (found.largest_bits != 0 && (largest <= 0x1p-40F || largest >= 0x1p50F)) {
+      found = {0, found.amax_bits, static_cast<std::uint32_t>(chunk.tensor)};
+    } else if (found.amax_bits != 0 && (largest <= 0x1p-40F || largest >= 0x1p50F)) {
       // The squares left fp32's range. The chunk is still in cache, so a second pass is cheap.
       found = sum_squares(team, source, chunk, largest > 1 ? 0x1p-80F : 0x1p90F);
     }
@@ -13530,7 +13563,7 @@ struct norm_kernel {
                                                        const gradient_source<Gradient>& source,
                                                        work_item chunk, float factor) {
     using isa = typename Team::isa;
-    // Two sums take turns, or each multiplication would wait for the one before.
+    // Two accumulators in turn, to hide the latency of the multiply-add.
     typename Team::lanes squares = 0.0F;
     typename Team::lanes others = 0.0F;
     typename Team::bits largest = 0U;
@@ -13575,7 +13608,7 @@ LOWPREC_HOST_DEVICE inline bool is_valid_scale(float scale) {
 }
 
 template <class Policy>
-struct scaler_cell {
+struct scaler_device_state {
   typename Policy::state state;
   // Of the gradients since the last update. Infinity and NaN count as the largest of all.
   float largest = 0;
@@ -13585,7 +13618,7 @@ struct scaler_cell {
   // No loop takes this many steps between two updates, so nobody will lower the scale.
   LOWPREC_HOST_DEVICE bool is_neglected() const { return overflowed_steps >= 32; }
 
-  LOWPREC_HOST_DEVICE void see(float magnitude) {
+  LOWPREC_HOST_DEVICE void record_amax(float magnitude) {
     largest = lane::from_bits(lane::max(lane::to_bits(largest), lane::to_bits(magnitude)));
     has_seen = true;
     if (!lane::is_finite(magnitude)) ++overflowed_steps;
@@ -13601,7 +13634,7 @@ struct scaler_cell {
 
 template <class Policy>
 struct scaler_update_kernel {
-  scaler_cell<Policy>* cell;
+  scaler_device_state<Policy>* cell;
   scaler_settings settings;
 
   template <class Team>
@@ -13613,7 +13646,7 @@ struct scaler_update_kernel {
 // Shows gradients to a scaler and, unless `target` is null, writes them there unscaled.
 template <class Policy, class Gradient, class Target>
 struct unscale_body {
-  scaler_cell<Policy>* cell;
+  scaler_device_state<Policy>* cell;
   const Gradient* gradients;
   Target* target;
 
@@ -13626,7 +13659,7 @@ struct unscale_body {
       const auto g = at.load(gradients);
       largest = lane::max(largest, lane::to_bits(lane::abs(g)));
       if (target == nullptr) return;
-      at.store(target, lane::select(lane::is_finite(g), finite_in<Target>(g / scale), g));
+      at.store(target, lane::select(lane::is_finite(g), clamp_to_finite<Target>(g / scale), g));
     });
     const float found = largest_of(team, largest);
     if (!team.leads()) return;
@@ -13642,14 +13675,14 @@ class scaler_core {
  public:
   scaler_core(const scaler_settings& settings, const Exec& exec)
       : settings_(settings),
-        cell_(detail::cell(exec, scaler_cell<Policy>{Policy::start(settings)})) {}
+        cell_(detail::cell(exec, scaler_device_state<Policy>{Policy::start(settings)})) {}
 
   const scaler_settings& settings() const { return settings_; }
-  scaler_cell<Policy>* cell() { return cell_.data(); }
+  scaler_device_state<Policy>* cell() { return cell_.data(); }
   const float* scale() const { return &cell_.data()->state.scale; }
   const Exec& executor() const { return cell_.executor(); }
 
-  // Of a checkpoint that has none: a fixed scale is a setting, and no other was in use.
+  // The scale to assume for a checkpoint that has none: the fixed one, or else 1.
   float unlisted_scale() const {
     return std::derived_from<Policy, fixed_scale> ? Policy::start(settings_).scale : 1;
   }
@@ -13706,7 +13739,7 @@ class scaler_core {
   }
 
   scaler_settings settings_;
-  buffer<scaler_cell<Policy>, Exec> cell_;
+  buffer<scaler_device_state<Policy>, Exec> cell_;
 };
 
 }  // namespace detail
@@ -13751,7 +13784,7 @@ class scaler {
     return lane::is_finite(detail::fetch(executor(), &core_->cell()->largest));
   }
 
-  /// Answers the gradients since the last update. If there were none, nothing changes.
+  /// Adapts the scale to the gradients since the last update. If there were none, nothing changes.
   void update() {
     launch(executor(), 1, 1,
            detail::scaler_update_kernel<Policy>{core_->cell(), core_->settings()});
@@ -13789,14 +13822,14 @@ struct step_decision {
   bool at_floor = false;  // the scaler had no lower scale to offer
   bool stuck = false;
   // A gradient times both is unscaled and clipped. As one float their product could be subnormal.
-  float multipliers[2] = {1, 1};
+  float grad_scale[2] = {1, 1};
 
   LOWPREC_HOST_DEVICE bool applied() const { return culprit == no_culprit; }
 };
 
 // What earlier kernels found wrong. The decision reads and clears it.
 struct step_faults {
-  float unaccumulated = 0;  // one more than the number of such a tensor
+  float unaccumulated = 0;  // 1 + a tensor whose gradient changed after `accumulate`
   bool replicas_differ = false;
 };
 
@@ -13810,8 +13843,8 @@ struct step_state {
 
 // The largest gradient times a factor, as bits. A finite one stays finite.
 LOWPREC_HOST_DEVICE inline std::uint32_t largest_times(const gradient_summary& all, double factor) {
-  if (!lane::is_finite(lane::from_bits(all.largest_bits))) return all.largest_bits;
-  const double largest = double{lane::from_bits(all.largest_bits)} * factor;
+  if (!lane::is_finite(lane::from_bits(all.amax_bits))) return all.amax_bits;
+  const double largest = double{lane::from_bits(all.amax_bits)} * factor;
   return lane::to_bits(largest < double{FLT_MAX} ? static_cast<float>(largest) : FLT_MAX);
 }
 
@@ -13824,7 +13857,7 @@ struct step_inputs {
   const float* lr;    // or null
   step_faults* faults;
   scaler_settings settings;
-  scaler_cell<Scaler>* scaler;
+  scaler_device_state<Scaler>* scaler;
 
   LOWPREC_HOST_DEVICE double gradient_scale() const {
     return are_unscaled ? 1 : double{scaler->state.scale};
@@ -13841,15 +13874,15 @@ struct step_inputs {
   }
 
   // The host cannot see these on a GPU, so they skip the step.
-  LOWPREC_HOST_DEVICE std::uint32_t other_culprit() const {
-    if (lr != nullptr && (!lane::is_finite(*lr) || *lr < 0)) return bad_rate;
+  LOWPREC_HOST_DEVICE std::uint32_t other_reason() const {
+    if (lr != nullptr && (!lane::is_finite(*lr) || *lr < 0)) return bad_lr;
     if (!is_valid_scale(scaler->state.scale)) return bad_scale;
     if (faults->unaccumulated != 0) return unaccumulated_gradient;
     return faults->replicas_differ ? unequal_replicas : no_culprit;
   }
 };
 
-// Of all optimizers in a step. It is unscaled, and the tensors are numbered through.
+// Of all optimizers in a step. It is unscaled, and tensors' numbers continue from one to the next.
 struct joint_summary {
   gradient_summary all;
   bool at_floor;
@@ -13868,8 +13901,8 @@ struct join_kernel {
     gradient_summary all = own.total(team);
     if (!team.leads()) return;
     all.squares = all.squares / own.gradient_scale() / own.gradient_scale();
-    all.largest_bits = largest_times(all, 1 / own.gradient_scale());
-    all.culprit = all.culprit != no_culprit ? all.culprit + tensors_before : own.other_culprit();
+    all.amax_bits = largest_times(all, 1 / own.gradient_scale());
+    all.culprit = all.culprit != no_culprit ? all.culprit + tensors_before : own.other_reason();
     *joint = is_first ? joint_summary{all, own.is_at_floor()}
                       : joint_summary{joint->all + all, joint->at_floor && own.is_at_floor()};
   }
@@ -13890,29 +13923,29 @@ struct decision_kernel {
     gradient_summary all = own.total(team);
     if (!team.leads()) return;
     if (joint != nullptr) return decide(joint->all, 1, joint->at_floor);
-    all.culprit = lane::min(all.culprit, own.other_culprit());
+    all.culprit = lane::min(all.culprit, own.other_reason());
     decide(all, own.gradient_scale(), own.is_at_floor());
   }
 
   // `all` is of gradients that are multiplied by `scaled_by`.
   LOWPREC_HOST_DEVICE void decide(const gradient_summary& all, double scaled_by,
                                   bool at_floor) const {
-    scaler_cell<Scaler>& scaler = *own.scaler;
+    scaler_device_state<Scaler>& scaler = *own.scaler;
     const float scale = scaler.state.scale;
     const double norm = std::sqrt(all.squares) / scaled_by;
     const double limit = clip_norm;
     const double factor = (limit > 0 && norm > limit ? limit / norm : 1) / own.gradient_scale();
-    const double first = factor < 0x1p-100 ? 0x1p-100 : factor;
+    const double high = factor < 0x1p-100 ? 0x1p-100 : factor;
 
-    scaler.see(lane::from_bits(largest_times(all, double{scale} / scaled_by)));
+    scaler.record_amax(lane::from_bits(largest_times(all, double{scale} / scaled_by)));
     const bool applies = all.culprit == no_culprit;
-    const bool no_scale_helps = at_floor || all.culprit >= bad_rate || scaler.is_neglected();
+    const bool no_scale_helps = at_floor || all.culprit >= bad_lr || scaler.is_neglected();
     state->latest = {norm,
                      scale,
                      all.culprit,
                      at_floor,
                      !applies && !state->latest.applied() && no_scale_helps,
-                     {static_cast<float>(first), static_cast<float>(factor / first)}};
+                     {static_cast<float>(high), static_cast<float>(factor / high)}};
     if (applies) {
       *terms = terms_at(group_rule<Rule>{rule, own.lr}.current(), ++state->steps);
     } else {
@@ -14026,7 +14059,7 @@ class running_statistics {
     launch_over([&](const running_statistic* table) { return commit_kernel{table, latest}; });
   }
 
-  // Nobody asked for those that were attached, so a file may lack them.
+  // Statistics that came with a parameter, unasked, are optional in a checkpoint.
   LOWPREC_DETAIL_SETUP void list_state(state_table& table) const {
     for (const auto& [name, each] : by_name_)
       each.arrays.list_state(table, table_.executor(), name, each.is_attached);
@@ -14088,9 +14121,9 @@ LOWPREC_HOST_DEVICE inline float moving_average(float running, float sample, flo
   return (1 - momentum) * running + momentum * sample;
 }
 
-// Squares about zero would cancel where the mean is large, and about any one row where that is an
-// outlier. So floats sum each band about its own first row, and doubles move those sums to a common
-// one. In evaluation it is given no rows.
+// The variance of shifted data, which a large mean does not cancel. Each band of rows sums in float
+// relative to its own first row, so that one outlier spoils no other band, and the bands merge in
+// double. In evaluation `rows` is 0.
 template <class T>
 struct batch_statistics_sums {
   using array = channel_arrays::name;
@@ -14392,8 +14425,8 @@ class loss_function {
   /// The gradient of `scale` times the loss.
   array_view<const activation, 2> backward(float scale) { return propagate(scale, nullptr); }
 
-  /// The same with a scale in the executor's memory, such as an optimizer's `loss_scale_ptr()`,
-  /// and a weight on the loss.
+  /// The same with a scale in the executor's memory, such as an optimizer's `loss_scale_ptr()`, and
+  /// a weight on the loss.
   array_view<const activation, 2> backward(const float* scale, float weight = 1) {
     if (scale == nullptr) fail(Loss::name, "the pointer to the scale is null");
     return propagate(weight, scale);
@@ -15163,7 +15196,8 @@ struct layer_norm_kernel {
     }
   }
 
-  // Brings the largest magnitude near 1. An odd power of two, so the second try is the last.
+  // Brings the largest magnitude near 1. The exponent is odd, so the scale is never 1, and
+  // `measure` tries again only once.
   template <class Team>
   LOWPREC_LANEWISE float scale_for(const Team& team, const T* x) const {
     typename Team::bits largest = 0U;
@@ -15770,9 +15804,9 @@ struct run_record {
 }  // namespace lowprec
 // The update kernel, whatever the rule.
 //
-// A rule's work ends in a pass, which has `for_each_change<Stores>(team, item, take)`. That calls
-// `take(tensor, at, weight, change)` over an item, and updates the rule's moments if it `Stores`.
-// The update rounds each change into its weight; diagnostics only measure what that would lose.
+// A pass applies a rule: `for_each_change<WritesMoments>(team, item, on_change)` computes each
+// weight's change, and calls `on_change(tensor, at, weight, change)`. update_kernel's callback adds
+// and rounds it, in `weight_storage::apply_change`. That of diagnostics only measures.
 
 #include <cstdint>
 
@@ -15802,8 +15836,8 @@ LOWPREC_LANEWISE void restore_non_finite(const Storage& storage, const Cursor& a
 template <class Storage, class Cursor>
 LOWPREC_LANEWISE typename Cursor::lanes finite_weights(const Storage& storage, const Cursor& at) {
   if ((storage.mismatch(at) > Storage::max_in_sync).any()) [[unlikely]]
-    return finite_or_zero(storage.value(at));
-  return storage.unchecked(at);
+    return finite_or_zero(storage.master(at));
+  return storage.master_unchecked(at);
 }
 
 // Runs `step`, which needs weights that are in sync, over one register.
@@ -15857,8 +15891,8 @@ LOWPREC_HOST_DEVICE Storage storage_at(void* weights, void* extra) {
           static_cast<typename Storage::extra_type*>(extra)};
 }
 
-// Moves exact values in from `source` or out to `target`. With neither, it drops all that
-// `extra` knows beyond the weights.
+// Moves exact values in from `source` or out to `target`. With neither, it drops all that `extra`
+// knows beyond the weights.
 template <class Storage>
 struct weight_transfer_body {
   Storage storage;
@@ -15868,7 +15902,7 @@ struct weight_transfer_body {
   template <class Team>
   LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
     team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
-      if (target != nullptr) return at.store(target, storage.value(at));
+      if (target != nullptr) return at.store(target, storage.master(at));
       storage.assign(at, source != nullptr ? at.load(source) : at.load(storage.weights));
     });
   }
@@ -15900,17 +15934,17 @@ struct updated_tensor {
   gradient_source<Gradient> source;
   Rule rule;
   terms_of<Rule> terms;
-  float multipliers[2];
+  float grad_scale[2];
   stochastic counters;
   noise weight_noise;
   // The usual case: the user's own gradient, and one multiplier, which cannot make it overflow.
-  bool is_plain = !source.is_sum && multipliers[0] <= 1 && multipliers[1] == 1;
+  bool is_plain = !source.is_sum && grad_scale[0] <= 1 && grad_scale[1] == 1;
 
   // Unscaled and clipped.
   template <class Cursor>
   LOWPREC_LANEWISE auto gradient(const Cursor& at) const {
-    if (is_plain) return at.load(static_cast<const Gradient*>(source.values)) * multipliers[0];
-    return finite_in<float>(source.load(at) * multipliers[0] * multipliers[1]);
+    if (is_plain) return at.load(static_cast<const Gradient*>(source.values)) * grad_scale[0];
+    return clamp_to_finite<float>(source.load(at) * grad_scale[0] * grad_scale[1]);
   }
 
   template <class Cursor>
@@ -15933,7 +15967,7 @@ struct update_job {
   group_rule<Rule> settings;
   std::uint64_t seed;
   const step_state* state;
-  const terms_of<Rule>* usual_terms;
+  const terms_of<Rule>* shared_terms;
 
   LOWPREC_HOST_DEVICE bool is_skipped() const { return !state->latest.applied(); }
 
@@ -15948,9 +15982,9 @@ struct update_job {
             gradients.of<Gradient>(tensor),
             rule,
             missed == 0 && !settings.is_overridden
-                ? *usual_terms
+                ? *shared_terms
                 : terms_at(rule, larger(state->steps - missed, 1)),
-            {state->latest.multipliers[0], state->latest.multipliers[1]},
+            {state->latest.grad_scale[0], state->latest.grad_scale[1]},
             counters,
             noise(counters)};
   }
@@ -15969,8 +16003,9 @@ struct update_kernel {
     pass.template for_each_change<true>(
         team, item,
         [](const auto& tensor, const typename Team::cursor& at, const lanes& weight,
-           const lanes& change)
-            LOWPREC_INLINE { tensor.storage.add(at, weight, change, tensor.weight_noise); });
+           const lanes& change) LOWPREC_INLINE {
+          tensor.storage.apply_change(at, weight, change, tensor.weight_noise);
+        });
   }
 };
 
@@ -16066,7 +16101,7 @@ struct dry_run_kernel {
           const lanes size =
               lane::select(at.active(), lane::min(lane::abs(change), 0x1p100F), 0.0F);
           intended = intended + size;
-          lost = lost + lane::select(tensor.storage.loses(at, weight, change), size, 0.0F);
+          lost = lost + lane::select(tensor.storage.is_lost(at, weight, change), size, 0.0F);
         });
     const update_tally found{team_sum(team, intended), team_sum(team, lost),
                              static_cast<std::uint32_t>(pass.work.items[item].tensor)};
@@ -16199,9 +16234,11 @@ struct elementwise_pass {
   const moment_storage<State>* moments;
   work_span work;
 
-  template <bool Stores, class Team, class Take>
-  LOWPREC_LANEWISE void for_each_change(const Team& team, index_t item, const Take& take) const {
-    run<Stores>(team, work.items[item], take, std::make_integer_sequence<int, Rule::moments>{});
+  template <bool WritesMoments, class Team, class OnChange>
+  LOWPREC_LANEWISE void for_each_change(const Team& team, index_t item,
+                                        const OnChange& on_change) const {
+    run<WritesMoments>(team, work.items[item], on_change,
+                       std::make_integer_sequence<int, Rule::moments>{});
   }
 
  private:
@@ -16209,8 +16246,8 @@ struct elementwise_pass {
   static constexpr bool is_float = std::same_as<State, float>;
   static constexpr int slots = moment_slots<Rule>;
 
-  template <bool Stores, class Team, class Take, int... M>
-  LOWPREC_LANEWISE void run(const Team& team, work_item chunk, const Take& take,
+  template <bool WritesMoments, class Team, class OnChange, int... M>
+  LOWPREC_LANEWISE void run(const Team& team, work_item chunk, const OnChange& on_change,
                             std::integer_sequence<int, M...> /*moments*/) const {
     const auto tensor = job[chunk.tensor];
     const moment_storage<State> stored = moments[chunk.tensor];
@@ -16218,19 +16255,21 @@ struct elementwise_pass {
     each_register_block<moment_storage<State>::unit>(
         team, chunk.begin(), chunk.end(tensor.source.size), [&](const auto& part) LOWPREC_INLINE {
           with_synced_weights(tensor.storage, part, [&]() LOWPREC_INLINE {
-            step<Stores, typename Team::cursor, M...>(part, tensor, stored, noises, take);
+            step<WritesMoments, typename Team::cursor, M...>(part, tensor, stored, noises,
+                                                             on_change);
           });
         });
   }
 
   // Two short loops, the rule and then the roundings, pipeline better than one long one.
-  template <bool Stores, class Cursor, int... M, class Block, class Tensor, class Take>
+  template <bool WritesMoments, class Cursor, int... M, class Block, class Tensor, class OnChange>
   LOWPREC_LANEWISE static void step(const Block& part, const Tensor& tensor,
                                     const moment_storage<State>& stored,
-                                    [[maybe_unused]] const noise* noises, const Take& take) {
+                                    [[maybe_unused]] const noise* noises,
+                                    const OnChange& on_change) {
     using lanes = typename Cursor::lanes;
     const bool has_moments = stored.values != nullptr;
-    [[maybe_unused]] const bool stores = Stores && has_moments;
+    [[maybe_unused]] const bool stores = WritesMoments && has_moments;
     lanes changes[Block::registers];
     [[maybe_unused]] lanes updated[slots][Block::registers];
     if constexpr (has_blocks) {
@@ -16244,7 +16283,7 @@ struct elementwise_pass {
       } else {
         ((moment[M] = has_moments ? stored.load(M, at) : lanes(0.0F)), ...);
       }
-      changes[i] = apply_rule(tensor.rule, tensor.storage.unchecked(at), tensor.gradient(at),
+      changes[i] = apply_rule(tensor.rule, tensor.storage.master_unchecked(at), tensor.gradient(at),
                               moment, tensor.terms);
       if constexpr (is_float) {
         if (stores) (stored.store(M, at, moment[M], tensor.weight_noise), ...);
@@ -16256,7 +16295,7 @@ struct elementwise_pass {
       // This loop reads nothing new, so it prefetches for the next block of registers.
       tensor.prefetch(at);
       (at.prefetch(stored.values, M * stored.stride + prefetched_elements), ...);
-      take(tensor, at, tensor.storage.unchecked(at), changes[i]);
+      on_change(tensor, at, tensor.storage.master_unchecked(at), changes[i]);
       if constexpr (!is_float && !has_blocks) {
         if (stores) (stored.store(M, at, updated[M][i], tensor.weight_noise), ...);
       }
@@ -16331,8 +16370,8 @@ struct elementwise_driver {
 #include <string>
 #include <utility>
 
-// All that an optimizer holds, apart from its rule and its scaler. It knows no number type, so it
-// is compiled once for every policy and rule: typed_core.hpp adds those. step.hpp has the step, and
+// All that an optimizer holds, apart from its rule and its scaler. It knows no number type, so all
+// policies and rules share its code: typed_core.hpp adds the types. step.hpp has the step, and
 // saved_state.hpp the entries in a checkpoint.
 
 #include <algorithm>
@@ -16448,10 +16487,10 @@ class optimizer_core {
   const tensor_type<Exec>& type_of(const tensor_record& tensor) const {
     return *buffers[tensor.number].type;
   }
-  gradient_table users_gradients() const { return {gradient_slots.data(), false}; }
+  gradient_table raw_gradients() const { return {gradient_slots.data(), false}; }
   gradient_table gradient_sums() const { return {sum_slots.data(), true}; }
   gradient_table local_gradients() const {
-    return has_micro_batches ? gradient_sums() : users_gradients();
+    return has_micro_batches ? gradient_sums() : raw_gradients();
   }
   const step_decision* latest() const { return &state.data()->latest; }
   step_faults* faults() { return &state.data()->faults; }
@@ -16699,7 +16738,7 @@ state_entry optimizer_core<Exec>::stored_extra(const state_table& table,
     return state_entry::of(master, exec, extra, kind_of<float>(), tensor.shape)
         .or_from(tensor.name)
         .loaded_through([largest = type.largest_master](float each) {
-          return limited(finite_or_zero(each), largest);
+          return clamp_bits(finite_or_zero(each), largest);
         });
   }
   if (type.extra != extra_kind::compensation) return as_floats(master).or_from(tensor.name);
@@ -16742,8 +16781,9 @@ void optimizer_core<Exec>::list_progress(state_table& table, tensor_record& tens
 }
 
 }  // namespace lowprec::detail
-// An optimizer's step, from top to bottom. A plain one is three launches, and on a GPU the host
-// waits for none: only kernels read whether the step is applied.
+// An optimizer's step, from top to bottom. It has three kernels, and on a GPU the host waits for
+// none: only kernels read whether the step is applied. The first is launched once for each type of
+// tensor, and the last for each type and group.
 //
 //   gradients -> norm_kernel      a sum of squares and a maximum for each chunk (gradients.hpp)
 //             -> decision_kernel  apply or skip; the factor that unscales and clips (decision.hpp)
@@ -16751,8 +16791,8 @@ void optimizer_core<Exec>::list_progress(state_table& table, tensor_record& tens
 
 namespace lowprec::detail {
 
-// Chooses the tensors and checks the settings. Like `measure_gradients`, it changes nothing that
-// outlasts the step, so it may throw.
+// Chooses the tensors and checks the settings. Like `measure_gradients`, it changes no weight,
+// moment or count, so it may throw.
 template <class Exec>
 void optimizer_core<Exec>::begin_step(float clip_norm) {
   check_alive("optimizer::step");
@@ -16830,13 +16870,13 @@ void optimizer_core<Exec>::check_accumulated(float found) {
 namespace lowprec::detail {
 
 // What a `tensor_rule` is given. Its public members are listed in docs/rules.md.
-template <class Updated, class State, class Take>
+template <class Updated, class State, class OnChange>
 struct whole_tensor {
   const State state;
   const index_t size;
   const decltype(Updated::terms) terms;
   const Updated& updated;
-  const Take& take;
+  const OnChange& on_change;
 
   template <class Cursor>
   LOWPREC_LANEWISE auto gradient(const Cursor& at) const {
@@ -16850,10 +16890,10 @@ struct whole_tensor {
 
   template <class Cursor>
   LOWPREC_LANEWISE void step(const Cursor& at, const typename Cursor::lanes& change) const {
-    static_assert(!std::same_as<Take, no_terms>,
+    static_assert(!std::same_as<OnChange, no_terms>,
                   "lowprec: a rule calls `step` in `update`, not in `reduce`");
     with_synced_weights(updated.storage, at, [&]() LOWPREC_INLINE {
-      take(updated, at, updated.storage.unchecked(at), change);
+      on_change(updated, at, updated.storage.master_unchecked(at), change);
     });
   }
 };
@@ -16865,18 +16905,21 @@ struct whole_tensor_pass {
   work_span work;
 
   // f(rule, tensor, the item's number within it)
-  template <class Take, class F>
-  LOWPREC_LANEWISE void with_tensor(index_t item, const Take& take, const F& f) const {
+  template <class OnChange, class F>
+  LOWPREC_LANEWISE void with_tensor(index_t item, const OnChange& on_change, const F& f) const {
     const work_item own = work.items[item];
     const auto updated = job[own.tensor];
-    using tensor = whole_tensor<std::remove_const_t<decltype(updated)>, typename Rule::state, Take>;
-    f(updated.rule, tensor{states[own.tensor], updated.source.size, updated.terms, updated, take},
+    using tensor =
+        whole_tensor<std::remove_const_t<decltype(updated)>, typename Rule::state, OnChange>;
+    f(updated.rule,
+      tensor{states[own.tensor], updated.source.size, updated.terms, updated, on_change},
       own.number);
   }
 
-  template <bool Stores, class Team, class Take>
-  LOWPREC_LANEWISE void for_each_change(const Team& team, index_t item, const Take& take) const {
-    with_tensor(item, take,
+  template <bool WritesMoments, class Team, class OnChange>
+  LOWPREC_LANEWISE void for_each_change(const Team& team, index_t item,
+                                        const OnChange& on_change) const {
+    with_tensor(item, on_change,
                 [&](const Rule& rule, const auto& tensor, index_t number)
                     LOWPREC_INLINE { rule.update(team, tensor, number); });
   }
@@ -16913,7 +16956,7 @@ struct whole_tensor_driver {
     return Rule::lay_out(arrays);
   }
 
-  // Of a stage, or for `stages` of the update.
+  // The work of a stage, where `stage == stages` means the final update.
   static tensor_work work(int stage, const slot& state, const tensor_record& tensor) {
     if (tensor.size == 0) return {0, 0};
     if constexpr (requires { Rule::work(stage, state); }) {
@@ -16958,7 +17001,7 @@ struct whole_tensor_driver {
 
 namespace lowprec::detail {
 
-// Policies that store their moments alike share this, and so their update kernels.
+// It depends only on the type of the moments, so policies that agree in that share their kernels.
 template <class State, class Rule, class Exec>
 class rule_core : public optimizer_core<Exec> {
   using core = optimizer_core<Exec>;
@@ -16973,7 +17016,7 @@ class rule_core : public optimizer_core<Exec> {
         terms(cell(executor, terms_of<Rule>{})),
         slots_(0, executor) {}
 
-  // A stage's launch over a run, or by default the update's.
+  // A kernel's arguments for one stage over a run of tensors; by default for the final update.
   template <class Storage, class Gradient>
   auto pass(tensor_run run, int stage = driver::stages) const {
     using job = update_job<Storage, Gradient, Rule>;
@@ -17005,7 +17048,7 @@ class rule_core : public optimizer_core<Exec> {
 
   template <class Storage, class Gradient>
   static void update(core& erased, tensor_run run) {
-    constexpr index_t arrays = 4;  // that an update touches, for the scheduler
+    constexpr index_t arrays = 4;  // w, g, m and v: a hint of the cost
     auto pass = static_cast<const rule_core&>(erased).template pass<Storage, Gradient>(run);
     launch(erased.exec, pass.work.count, arrays * pass.work.mean_size,
            update_kernel<decltype(pass)>{pass});
@@ -17126,7 +17169,7 @@ class typed_core final
           visit_types(first, [&]<class Types>(Types) {
             launch(this->exec, work.count, work.mean_size,
                    accumulate_kernel<typename Types::gradient, float>{
-                       this->users_gradients(), this->gradient_sums(), work.items, weight,
+                       this->raw_gradients(), this->gradient_sums(), work.items, weight,
                        scaler->scale(), mode_of(first)});
           });
         });
@@ -17181,7 +17224,7 @@ class typed_core final
       const work_span work = this->chunks.of(run);
       visit_types(first, [&]<class Types>(Types) {
         launch(this->exec, work.count, work.mean_size,
-               unaccumulated_kernel<typename Types::gradient>{this->users_gradients(),
+               unaccumulated_kernel<typename Types::gradient>{this->raw_gradients(),
                                                               this->sum_slots.data(), work.items,
                                                               &this->faults()->unaccumulated});
       });
@@ -17304,7 +17347,7 @@ void recorder<Exec>::record_step(optimizer_core<Exec>& step,
                                  const tensor_probe<Exec> (&probes)[2]) {
   const step_decision decided = fetch(exec_, step.latest());
   // Precision is not to blame for a wrong setting, and the step's report names it.
-  if (!decided.applied() && decided.culprit >= bad_rate) return;
+  if (!decided.applied() && decided.culprit >= bad_lr) return;
   for (const tensor_record& each : step.tensors) {
     if (!shared_.is_measuring() && decided.applied()) break;
     const tensor_probe<Exec>& probe = probes[each.is_float ? 1 : 0];
@@ -17460,7 +17503,7 @@ class step_report {
   const std::string& name_of(std::uint32_t culprit) const {
     static const std::string none;
     if (culprit == detail::no_culprit) return none;
-    if (culprit >= detail::bad_rate) return describe(culprit);
+    if (culprit >= detail::bad_lr) return describe(culprit);
     auto tensors = joint_tensors_->begin();
     for (; culprit >= (*tensors)->size(); ++tensors) culprit -= (*tensors)->size();
     return (**tensors)[culprit].name;
@@ -17470,7 +17513,7 @@ class step_report {
     static const std::string causes[] = {"the learning rate (read_lr_from)", "the loss scale",
                                          "a micro-batch that was not accumulated",
                                          "replicas that differ"};
-    return causes[other_culprit - detail::bad_rate];
+    return causes[other_culprit - detail::bad_lr];
   }
 
   Exec exec_;
@@ -17603,7 +17646,7 @@ LOWPREC_LANEWISE void for_each_update(const Team& team, const Tensor& tensor,
                                                     state.row_means[tile.matrix];
     return [&, row, share](const typename Team::cursor& column) LOWPREC_INLINE {
       const auto at = state.in_row(tile, row, column);
-      const auto estimate = lane::max(finite_in<float>(column.load(columns) * share), least);
+      const auto estimate = lane::max(clamp_to_finite<float>(column.load(columns) * share), least);
       f(at, squarable(tensor.gradient(at) / lane::sqrt(estimate)));
     };
   });
@@ -17810,8 +17853,8 @@ LOWPREC_HOST_DEVICE inline double power(double base, std::int64_t exponent) {
 
 // What Adam and AdamW share.
 struct bias_correction {
-  float first;
-  float root_of_second;
+  float inverse1;       // 1 / (1 - beta1^t)
+  float inverse_sqrt2;  // 1 / sqrt(1 - beta2^t)
 
   LOWPREC_HOST_DEVICE static bias_correction at(std::int64_t step, float beta1, float beta2) {
     return {static_cast<float>(1 / (1 - power(beta1, step))),
@@ -17834,9 +17877,9 @@ LOWPREC_LANEWISE Lane adam_change(const Rule& rule, const Lane& gradient, Lane (
   const Lane g = lane::clamp_magnitude(gradient, 0x1p63F);  // so that its square is finite
   moment[0] = lane::mul_add(moment[0], rule.beta1, g * (1 - rule.beta1));
   moment[1] = lane::mul_add(moment[1], rule.beta2, g * g * (1 - rule.beta2));
-  const Lane size =
-      lane::mul_add(lane::sqrt(moment[1]), correction.root_of_second, lane::max(rule.eps, FLT_MIN));
-  return moment[0] * (-rule.lr * correction.first) / size;
+  const Lane denominator =
+      lane::mul_add(lane::sqrt(moment[1]), correction.inverse_sqrt2, lane::max(rule.eps, FLT_MIN));
+  return moment[0] * (-rule.lr * correction.inverse1) / denominator;
 }
 
 }  // namespace detail
@@ -18001,8 +18044,8 @@ class optimizer {
     core_->statistics.add(name, kept, proposed);
   }
 
-  /// Adds `weight` times the gradients to sums in float. The next step takes those sums in place
-  /// of the gradients, and refuses gradients that have changed since.
+  /// Adds `weight` times the gradients to sums in float. The next step takes those sums in place of
+  /// the gradients, and refuses gradients that have changed since.
   void accumulate(float weight = 1) {
     detail::check_not_negative("optimizer::accumulate", "the weight", weight);
     core_->accumulate(weight);
@@ -19151,8 +19194,8 @@ class causal_attention : public layer<causal_attention<P, Exec>, P, Exec> {
         score_gradients_(0, exec) {}
 
   /// `x` has a row for each position of some sequences of `length`. A row is the query, the key and
-  /// the value, each of them head after head. The result
-  /// is a third as wide, and valid until the next forward.
+  /// the value, each of them head after head. The result is a third as wide, and valid until the
+  /// next forward.
   template <class X>
   array_view<const activation, 2> forward(const array_view<X, 2>& x, extent length) {
     if (x.extent(0) % detail::positive(this->name(), "the length", length) != 0 ||
@@ -19537,7 +19580,9 @@ class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec> 
 
   void propagate(const array_view<const activation, rank>& dy,
                  const array_view<activation, rank>& dx, const nn::backward_options& options) {
-    if (ran_frozen_) fail(this->name(), "a frozen forward has no backward; call thaw() first");
+    if (ran_frozen_)
+      fail(this->name(),
+           "a frozen forward has no backward; call thaw(), and run the forward again");
     const auto epilogue_for = [](nn::write mode) {
       return axpby{.beta = mode == nn::write::add ? 1.0F : 0.0F};
     };
@@ -19545,6 +19590,7 @@ class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec> 
     if (options.bias != nn::write::skip && has_bias()) {
       const index_t columns = dy.extent(rank - 1);
       const index_t rows = dy.size() / columns;
+      // db = ones(1, rows) * dy, where the ones have strides of 0.
       gemm(exec, strided(one_.data(), {1, rows}, {0, 0}), reshaped(dy, rows, columns),
            reshaped(bias_.gradient(), 1, columns), epilogue_for(options.bias));
     }
@@ -19701,6 +19747,7 @@ struct linear_settings {
 };
 
 /// `y = x * transposed(weight) + bias`, for `x` of shape {rows, inputs}.
+/// `forward` and the backward pass, `propagate`, are in affine.hpp.
 template <class P, class Exec = parallel>
 class linear : public detail::affine_layer<detail::matrix_products<P>, P, Exec> {
   using base = detail::affine_layer<detail::matrix_products<P>, P, Exec>;

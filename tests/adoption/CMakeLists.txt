@@ -33,13 +33,18 @@ endif()
 if(lowprec_SOURCE_DIR)
   get_directory_property(targets DIRECTORY ${lowprec_SOURCE_DIR} BUILDSYSTEM_TARGETS)
   get_directory_property(folders DIRECTORY ${lowprec_SOURCE_DIR} SUBDIRECTORIES)
-  if(folders OR NOT targets STREQUAL lowprec)
-    message(FATAL_ERROR "lowprec brought more than its one target: ${targets} ${folders}")
+  if(folders OR NOT targets STREQUAL "lowprec;lowprec_kernels")
+    message(FATAL_ERROR "lowprec brought more than its two targets: ${targets} ${folders}")
   endif()
 endif()
 
 add_executable(user user.cpp)
 target_link_libraries(user PRIVATE lowprec::lowprec)
+
+if(WITH_KERNELS)
+  add_executable(net net.cpp)
+  target_link_libraries(net PRIVATE lowprec::kernels)
+endif()
 
 # For nvcc's default architecture, and with no flag of its own.
 if(WITH_CUDA)

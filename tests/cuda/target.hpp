@@ -63,7 +63,7 @@ using vector = std::vector<T, managed_allocator<T>>;
 template <>
 struct lowprec::detail::backend<test::executor> : backend<lp::gpu> {
   template <class Matmul>
-  using multiplying = backend;
+  using with_matmul = backend;
 
   FORWARD_AND_WAIT(launch)
   FORWARD_AND_WAIT(gemm)

@@ -12,7 +12,7 @@
 // NOLINTBEGIN(bugprone-macro-parentheses): the arguments are keywords and types
 // clang-format off
 #define LOWPREC_DETAIL_KERNEL(declare, ...) \
-  declare cpu::compiled_kernel cpu::compile<cpu::native_dispatch, __VA_ARGS__>();
+  declare cpu::compiled_kernel cpu::select_kernel<cpu::native_dispatch, __VA_ARGS__>();
 
 #define LOWPREC_DETAIL_UNIT(declare, element) \
   declare const cpu::unit_kernels* cpu::find_kernels<cpu::native_dispatch, cpu::packed_type::element>(const cpu::unit&);

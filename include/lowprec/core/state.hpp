@@ -303,8 +303,8 @@ auto renamed(detail::renaming rename, Object&& object) {
   return detail::renamed_object<Object>{std::move(rename), std::forward<Object>(object)};
 }
 
-/// What a class of yours is handed by `save` and `load`, if it has a member
-/// `void list_state(lp::state_list& state) { state.add(fc1, fc2, lp::named("epoch", epoch)); }`
+/// What a class of yours is handed by `save` and `load`, if it has a member `void
+/// list_state(lp::state_list& state) { state.add(fc1, fc2, lp::named("epoch", epoch)); }`
 class state_list {
  public:
   explicit state_list(detail::state_table& table) : table_(table) {}

@@ -22,7 +22,7 @@ struct primitives {
   static constexpr bool is_host_memory = true;
 
   template <class Other>
-  using multiplying = primitives<Exec, Dispatch, Other>;
+  using with_matmul = primitives<Exec, Dispatch, Other>;
 
   // Executors with the same answer give the same bits, outside products.
   static std::string_view arithmetic() {
@@ -43,7 +43,7 @@ struct primitives {
 
   template <class Kernel>
   static void launch(const Exec& exec, index_t items, index_t item_size, const Kernel& kernel) {
-    cpu::launch(thread_pool(exec), items, item_size, compile<Dispatch, Kernel>(), &kernel);
+    cpu::launch(thread_pool(exec), items, item_size, select_kernel<Dispatch, Kernel>(), &kernel);
   }
 
   template <class A, class B, class C, class Stage>

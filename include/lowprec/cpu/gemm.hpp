@@ -18,19 +18,19 @@ struct gemm_call {
   operand_shape<2> c;
   batch_strides batch;
   product_data data;
-  gemv_finder gemv_over[2];  // A's type and B's: either may be the one that streams
+  gemv_finder gemv_kernel_for[2];  // A's type and B's: either may be the one that streams
 };
 
-inline void describe(const operand_shape<2>& matrix, bool as_it_is, layout::group_shift per_matrix,
-                     layout& shape) {
-  const std::size_t rows = as_it_is ? 0 : 1;
+inline void set_layout(const operand_shape<2>& matrix, bool keeps_axes,
+                       layout::group_shift per_matrix, layout& shape) {
+  const std::size_t rows = keeps_axes ? 0 : 1;
   shape.set_matrix(matrix.extent(rows), matrix.extent(1 - rows), matrix.stride(rows),
                    matrix.stride(1 - rows), per_matrix);
 }
 
 template <class Dispatch>
 void run_gemm(const thread_pool& pool, gemm_call& call) {
-  auto& [problem, c, batch, data, gemv_over] = call;
+  auto& [problem, c, batch, data, gemv_kernel_for] = call;
   const product_plan plan = planner(active_table<Dispatch>(), pool.size()).plan(problem);
   if (plan.swaps_operands) {
     std::swap(problem.a, problem.b);
@@ -39,20 +39,22 @@ void run_gemm(const thread_pool& pool, gemm_call& call) {
   }
 
   const thread_scratch<product_layouts> layouts;
-  const bool is_c_swapped_too = plan.swaps_operands && data.c.ignores_position && c.stride(0) == 1;
-  describe(problem.a, plan.a_is_k_major, {batch.a}, layouts->a);
-  describe(problem.b, plan.b_is_k_major, {batch.b}, layouts->b);
-  describe(c, !is_c_swapped_too, {batch.c, c.extent(0)}, layouts->c);
+  // Swapped, the product is C^T = B^T A^T, and a column-major C has contiguous rows.
+  const bool stores_c_transposed =
+      plan.swaps_operands && data.c.ignores_position && c.stride(0) == 1;
+  set_layout(problem.a, plan.a_is_k_major, {batch.a}, layouts->a);
+  set_layout(problem.b, plan.b_is_k_major, {batch.b}, layouts->b);
+  set_layout(c, !stores_c_transposed, {batch.c, c.extent(0)}, layouts->c);
   product work = product::of(plan, data, layouts->a, layouts->b, layouts->c,
-                             plan.swaps_operands && !is_c_swapped_too);
+                             plan.swaps_operands && !stores_c_transposed);
   if (plan.algorithm == product_plan::method::packed_gemm) return run_packed_gemm(pool, work);
 
-  const bool in_pairs =
+  const bool uses_bf16_dot =
       plan.unit->element == packed_type::bf16 && data.b.is_bfloat16 && plan.b_is_k_major;
-  if (!in_pairs) work.a = operand::of(data.a, *plan.unit, packed_type::f32, layouts->a, true);
-  perform_tasks<gemv_worker>(pool, work,
-                             gemv_over[plan.swaps_operands ? 0 : 1](*plan.unit, in_pairs),
-                             problem.b.stride(plan.b_is_k_major ? 0 : 1));
+  if (!uses_bf16_dot) work.a = operand::of(data.a, *plan.unit, packed_type::f32, layouts->a, true);
+  perform_tasks<gemv_worker>(
+      pool, work, gemv_kernel_for[plan.swaps_operands ? 0 : 1](*plan.unit, uses_bf16_dot),
+      problem.b.stride(plan.b_is_k_major ? 0 : 1));
 }
 
 template <class Matmul, class A, class B>
@@ -75,8 +77,8 @@ void gemm(const thread_pool& pool, const A& a, const B& b, const array_view<C, 2
                  product_data::of<Dispatch, Matmul>(a, b, c.data(), stage),
                  {}};
   if constexpr (!is_in_panels<B>) {
-    call.gemv_over[0] = gemv_kernel<Dispatch, std::remove_cvref_t<decltype(a.data())>>;
-    call.gemv_over[1] = gemv_kernel<Dispatch, std::remove_cvref_t<decltype(b.data())>>;
+    call.gemv_kernel_for[0] = gemv_kernel<Dispatch, std::remove_cvref_t<decltype(a.data())>>;
+    call.gemv_kernel_for[1] = gemv_kernel<Dispatch, std::remove_cvref_t<decltype(b.data())>>;
   }
   run_gemm<Dispatch>(pool, call);
 }

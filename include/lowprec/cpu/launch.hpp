@@ -102,13 +102,14 @@ struct compiled_kernel {
   bool flushes_subnormals;
 };
 
+template <class Kernel>
+concept tolerates_flushing = Kernel::may_flush_subnormals;
+
 template <class Dispatch, class Kernel>
-compiled_kernel compile() {
-  compiled_kernel found{nullptr, requires {requires Kernel::may_flush_subnormals;
-}
-};  // namespace lowprec::detail::cpu
-Dispatch::visit([&]<class Isa>(Isa) { found.run = run_items<Isa, Kernel>; });
-return found;
+compiled_kernel select_kernel() {
+  compiled_kernel found{nullptr, tolerates_flushing<Kernel>};
+  Dispatch::visit([&]<class Isa>(Isa) { found.run = run_items<Isa, Kernel>; });
+  return found;
 }
 
 [[gnu::noinline]] inline void launch(const thread_pool& pool, index_t items, index_t item_size,

@@ -15,7 +15,7 @@ namespace lowprec::detail::cpu {
 inline constexpr index_t line_bytes = 64;
 
 #if defined(LOWPREC_DETAIL_X86)
-// Both start a cache line.
+// Both pointers are aligned to a cache line.
 template <std::size_t Bytes>
 LOWPREC_INLINE inline void stream_lines(void* target, const void* source) {
   unroll<Bytes / sizeof(__m128i)>([&](int i) LOWPREC_INLINE {

@@ -66,7 +66,7 @@ struct detail::backend<gpu> {
 
   // The tensor cores are faster than any integers of 16 bits.
   template <class Matmul>
-  using multiplying = backend;
+  using with_matmul = backend;
 
   static std::string_view arithmetic() { return "CUDA"; }
 

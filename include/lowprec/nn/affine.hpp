@@ -125,7 +125,9 @@ class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec> 
 
   void propagate(const array_view<const activation, rank>& dy,
                  const array_view<activation, rank>& dx, const nn::backward_options& options) {
-    if (ran_frozen_) fail(this->name(), "a frozen forward has no backward; call thaw() first");
+    if (ran_frozen_)
+      fail(this->name(),
+           "a frozen forward has no backward; call thaw(), and run the forward again");
     const auto epilogue_for = [](nn::write mode) {
       return axpby{.beta = mode == nn::write::add ? 1.0F : 0.0F};
     };
@@ -133,6 +135,7 @@ class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec> 
     if (options.bias != nn::write::skip && has_bias()) {
       const index_t columns = dy.extent(rank - 1);
       const index_t rows = dy.size() / columns;
+      // db = ones(1, rows) * dy, where the ones have strides of 0.
       gemm(exec, strided(one_.data(), {1, rows}, {0, 0}), reshaped(dy, rows, columns),
            reshaped(bias_.gradient(), 1, columns), epilogue_for(options.bias));
     }

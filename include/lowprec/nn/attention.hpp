@@ -28,8 +28,8 @@ class causal_attention : public layer<causal_attention<P, Exec>, P, Exec> {
         score_gradients_(0, exec) {}
 
   /// `x` has a row for each position of some sequences of `length`. A row is the query, the key and
-  /// the value, each of them head after head. The result
-  /// is a third as wide, and valid until the next forward.
+  /// the value, each of them head after head. The result is a third as wide, and valid until the
+  /// next forward.
   template <class X>
   array_view<const activation, 2> forward(const array_view<X, 2>& x, extent length) {
     if (x.extent(0) % detail::positive(this->name(), "the length", length) != 0 ||

@@ -38,9 +38,9 @@ LOWPREC_HOST_DEVICE inline float moving_average(float running, float sample, flo
   return (1 - momentum) * running + momentum * sample;
 }
 
-// Squares about zero would cancel where the mean is large, and about any one row where that is an
-// outlier. So floats sum each band about its own first row, and doubles move those sums to a common
-// one. In evaluation it is given no rows.
+// The variance of shifted data, which a large mean does not cancel. Each band of rows sums in float
+// relative to its own first row, so that one outlier spoils no other band, and the bands merge in
+// double. In evaluation `rows` is 0.
 template <class T>
 struct batch_statistics_sums {
   using array = channel_arrays::name;

@@ -74,7 +74,8 @@ struct layer_norm_kernel {
     }
   }
 
-  // Brings the largest magnitude near 1. An odd power of two, so the second try is the last.
+  // Brings the largest magnitude near 1. The exponent is odd, so the scale is never 1, and
+  // `measure` tries again only once.
   template <class Team>
   LOWPREC_LANEWISE float scale_for(const Team& team, const T* x) const {
     typename Team::bits largest = 0U;

@@ -48,6 +48,7 @@ struct linear_settings {
 };
 
 /// `y = x * transposed(weight) + bias`, for `x` of shape {rows, inputs}.
+/// `forward` and the backward pass, `propagate`, are in affine.hpp.
 template <class P, class Exec = parallel>
 class linear : public detail::affine_layer<detail::matrix_products<P>, P, Exec> {
   using base = detail::affine_layer<detail::matrix_products<P>, P, Exec>;

@@ -26,8 +26,8 @@ class loss_function {
   /// The gradient of `scale` times the loss.
   array_view<const activation, 2> backward(float scale) { return propagate(scale, nullptr); }
 
-  /// The same with a scale in the executor's memory, such as an optimizer's `loss_scale_ptr()`,
-  /// and a weight on the loss.
+  /// The same with a scale in the executor's memory, such as an optimizer's `loss_scale_ptr()`, and
+  /// a weight on the loss.
   array_view<const activation, 2> backward(const float* scale, float weight = 1) {
     if (scale == nullptr) fail(Loss::name, "the pointer to the scale is null");
     return propagate(weight, scale);

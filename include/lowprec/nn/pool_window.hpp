@@ -20,7 +20,7 @@ struct pool2d_settings {
 namespace detail {
 
 struct pool_axis : window_axis {
-  // Neighbouring coordinates or positions, and the tap that joins the first to the other side.
+  // Neighbouring coordinates or positions, and the first one's offset within the window.
   struct span {
     index_t first;
     index_t count;

@@ -1,4 +1,4 @@
-// A layer saves one forward pass. This is what makes sure that a backward pass gets its own.
+// A layer saves one forward pass. This checks that a backward pass is matched with that one.
 #pragma once
 
 #include <algorithm>
@@ -35,10 +35,10 @@ class saved_forward {
     const bool is_training = now == phase::training;
     // A forward that no backward followed may have been for inference, or may still expect one.
     const bool replaces = state_ == state::waiting;
-    const bool replaces_training = replaces && (is_training_ || hides_training_);
+    const bool replaces_training = replaces && (is_training_ || replaced_training_forward_);
     // Evaluation in between training steps is the one case that is known to expect none.
-    has_predecessor_ = replaces_training || (replaces && !is_training);
-    hides_training_ = replaces_training && !is_training;
+    replaced_pending_forward_ = replaces_training || (replaces && !is_training);
+    replaced_training_forward_ = replaces_training && !is_training;
     is_training_ = is_training;
     input_ = {};
     weights_.clear();
@@ -65,12 +65,12 @@ class saved_forward {
 
   void check(std::string_view layer, bool reads_weights = false) {
     if (state_ == state::none) fail(layer, "backward needs a forward before it");
-    if (hides_training_) {
+    if (replaced_training_forward_) {
       state_ = state::none;
       fail(layer, "a forward outside training has replaced the training forward that this ",
            "backward belongs to; evaluate after the backward");
     }
-    if (state_ == state::used && has_predecessor_) {
+    if (state_ == state::used && replaced_pending_forward_) {
       fail(layer, "two backwards follow two forwards, but a layer saves only its latest forward; ",
            "use one object for each place in the net, and finish a batch before the next");
     }
@@ -96,8 +96,8 @@ class saved_forward {
 
   state state_ = state::none;
   bool is_training_ = false;
-  bool has_predecessor_ = false;  // a forward that it replaced may still expect its backward
-  bool hides_training_ = false;
+  bool replaced_pending_forward_ = false;  // which may still expect its backward
+  bool replaced_training_forward_ = false;
   version_stamp input_;
   std::vector<version_stamp> weights_;
   buffer<T, Exec> input_copy_;

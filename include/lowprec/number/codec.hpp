@@ -83,12 +83,12 @@ concept only_drops_bits = codes<To>::bias == codes<From>::bias&& codes<To>::has_
 
 // Leaves its code in those upper bits, above what is to be dropped.
 template <class To, class From, class Overflow, class Bits, class Drawn>
-LOWPREC_LANEWISE constexpr Bits encode_in_place(const Bits& source, const Drawn& drawn) {
+LOWPREC_LANEWISE constexpr Bits round_unshifted(const Bits& source, const Drawn& drawn) {
   using from = codes<From>;
   using word = typename from::word;
   constexpr int dropped_bits = from::mantissa_bits - codes<To>::mantissa_bits;
-  Bits code =
-      nudged<word>(source, dropped_bits, for_magnitude(drawn, source >> from::magnitude_bits));
+  Bits code = add_rounding_bias<word>(source, dropped_bits,
+                                      for_magnitude(drawn, source >> from::magnitude_bits));
   if constexpr (std::same_as<Overflow, within_range>) return code;
   return lane::select(exceeds(source & from::magnitude, from::overflow),
                       Bits(word{codes<To>::nan} << dropped_bits), code);
@@ -108,7 +108,7 @@ LOWPREC_LANEWISE constexpr Bits encode(const Bits& source, const Drawn& drawn) {
   }
 
   if constexpr (only_drops_bits<To, From, Overflow>) {
-    return encode_in_place<To, From, Overflow>(source, drawn) >> dropped_bits << to::padding_bits;
+    return round_unshifted<To, From, Overflow>(source, drawn) >> dropped_bits << to::padding_bits;
   } else {
     const Bits magnitude = source & from::magnitude;
     const auto rounding = for_magnitude(drawn, source >> from::magnitude_bits);

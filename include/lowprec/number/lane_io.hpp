@@ -80,7 +80,7 @@ LOWPREC_LANEWISE void store_lanes(T* target, const typename Isa::f32& values,
   } else if constexpr (std::same_as<T, bfloat16> && overflows &&
                        requires { &Isa::store_upper_halves; }) {
     store_upper_halves<Isa>(
-        target, encode_in_place<format_of<T>, binary32, Overflow>(lane::to_bits(values), rounding),
+        target, round_unshifted<format_of<T>, binary32, Overflow>(lane::to_bits(values), rounding),
         count);
   } else {
     Isa::template store<word>(

@@ -105,8 +105,8 @@ LOWPREC_LANEWISE constexpr auto for_magnitude(const Drawn& rounding, const Bits&
 // width of `Word`, or lanes of any amounts. Where a lane's amount passes the width, its value has
 // at least two leading zero bits, and all but the top bit are to be dropped.
 template <class Word, class Bits, class Shift, class Drawn>
-LOWPREC_LANEWISE constexpr Bits nudged(const Bits& value, const Shift& shift,
-                                       const Drawn& rounding) {
+LOWPREC_LANEWISE constexpr Bits add_rounding_bias(const Bits& value, const Shift& shift,
+                                                  const Drawn& rounding) {
   constexpr int top = 8 * sizeof(Word) - 1;
   const Shift within = lane::min(shift, Shift(top));
   const Shift kept = Shift(top + 1) - within;
@@ -133,7 +133,8 @@ LOWPREC_LANEWISE constexpr Bits nudged(const Bits& value, const Shift& shift,
 template <class Word, class Bits, class Shift, class Drawn>
 LOWPREC_LANEWISE constexpr Bits round_off(const Bits& value, const Shift& shift,
                                           const Drawn& rounding) {
-  return nudged<Word>(value, shift, rounding) >> lane::min(shift, Shift(8 * sizeof(Word) - 1));
+  return add_rounding_bias<Word>(value, shift, rounding) >>
+         lane::min(shift, Shift(8 * sizeof(Word) - 1));
 }
 
 // The code for a magnitude that was rounded as if the exponent had no upper limit.

@@ -30,8 +30,8 @@ enum class blocks { along_rows, down_columns };
 
 namespace detail {
 
-// The scales are a row-major matrix with the values' shape, but for one axis being `Length`
-// times shorter.
+// The scales are a row-major matrix with the values' shape, but for one axis being `Length` times
+// shorter.
 template <index_t Length>
 struct scale_grid {
   index_t rows;

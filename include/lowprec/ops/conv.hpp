@@ -93,7 +93,7 @@ void conv2d(const Exec& exec, const X& input, const W& weights, const array_view
   const auto w = detail::readable(weights);
   const auto [geometry, stage] =
       detail::checked_conv2d(exec, x, w, y, options, epilogue, rounding, overflow);
-  if (y.size() > 0) detail::products<Matmul, Exec>::conv2d(exec, geometry, x, w, y, stage);
+  if (y.size() > 0) detail::backend_for<Matmul, Exec>::conv2d(exec, geometry, x, w, y, stage);
 }
 
 /// The gradient `dx` of the input, from the gradient `dy` of the output.
@@ -114,7 +114,7 @@ void conv2d_backward_data(const Exec& exec, const Y& gradient, const W& weights,
   const auto stage =
       detail::checked_output_stage(name, exec, dx, dx.extent(3), epilogue, rounding, overflow);
   if (dx.size() == 0) return;
-  detail::products<Matmul, Exec>::conv2d_backward_data(exec, geometry, dy, w, dx, stage);
+  detail::backend_for<Matmul, Exec>::conv2d_backward_data(exec, geometry, dy, w, dx, stage);
 }
 
 /// The gradient `dw` of the weights, from the input and the gradient `dy` of the output.
@@ -136,7 +136,7 @@ void conv2d_backward_weights(const Exec& exec, const X& input, const Y& gradient
   const auto stage =
       detail::checked_output_stage(name, exec, dw, columns, epilogue, rounding, overflow);
   if (dw.size() == 0) return;
-  detail::products<Matmul, Exec>::conv2d_backward_weights(exec, geometry, x, dy, dw, stage);
+  detail::backend_for<Matmul, Exec>::conv2d_backward_weights(exec, geometry, x, dy, dw, stage);
 }
 
 // The same three with one or both operands `scaled`. An axis that is summed over has one scale.

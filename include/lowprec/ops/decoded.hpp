@@ -1,6 +1,5 @@
-// Packed and block-scaled arrays as products read them: as if they were plain arrays of
-// bfloat16 where that holds every value exactly, and otherwise of float. Loaders decode them tile
-// by tile.
+// Packed and block-scaled arrays as products read them: as if they were plain arrays of bfloat16
+// where that holds every value exactly, and otherwise of float. Loaders decode them tile by tile.
 #pragma once
 
 #include <cstddef>
@@ -32,7 +31,7 @@ inline constexpr int code_mantissa_bits = format_of<typename Pointer::value_type
 template <class T>
 inline constexpr int code_mantissa_bits<const T*> = format_of<T>::mantissa_bits;
 
-// What stands for a `const value_type*`.
+// A proxy for a `const value_type*`.
 template <class Pointer, class Format>
 struct decoder {
   using scale_type = typename Format::scale;
@@ -108,7 +107,7 @@ struct decoded<decoder<Pointer, Format>>
 template <class Source>
 using decoded_type = typename decoded<Source>::type;
 
-// What stands for an `array_view<const value_type, Rank>`.
+// A proxy for an `array_view<const value_type, Rank>`.
 template <class Decoder, std::size_t Rank>
 struct decoded_view {
   using value_type = typename Decoder::value_type;

@@ -80,7 +80,7 @@ void fill_uniform(const Exec& exec, const array_view<T, Rank>& array, float boun
   detail::fill_from<detail::distribution::uniform>("fill_uniform", exec, array, bound, counters);
 }
 
-/// About zero, out to 5.7 deviations. Back ends agree within the rounding of a float.
+/// With mean 0, cut off at 5.7 standard deviations. Back ends agree within the rounding of a float.
 template <class Exec, class T, std::size_t Rank>
 void fill_normal(const Exec& exec, const array_view<T, Rank>& array, float deviation,
                  const stochastic& counters = {}) {

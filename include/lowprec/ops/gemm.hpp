@@ -53,7 +53,7 @@ void check_depths(const A& a, const B& b) {
   }
 }
 
-// Returns the output stage.
+// Checks the arguments, and returns the epilogue together with its rounding.
 template <class Exec, class A, class B, class C, class... Policies>
 auto checked_gemm(const Exec& exec, const A& a, const B& b, const array_view<C, 2>& c,
                   const Policies&... policies) {
@@ -77,7 +77,7 @@ void gemm(const Exec& exec, const A& left, const B& right, const array_view<C, 2
   const auto a = detail::readable(left);
   const auto b = detail::readable(right);
   const auto stage = detail::checked_gemm(exec, a, b, c, epilogue, rounding, overflow);
-  if (c.size() > 0) detail::products<Matmul, Exec>::gemm(exec, a, b, c, stage);
+  if (c.size() > 0) detail::backend_for<Matmul, Exec>::gemm(exec, a, b, c, stage);
 }
 
 /// A product for each index of the first axis. An operand of one matrix, or of rank 2, serves all.
@@ -99,9 +99,9 @@ void gemm(const Exec& exec, const array_view<A, RankA>& a, const array_view<B, R
   const auto stage =
       detail::checked_output_stage("gemm", exec, c, c.extent(2), epilogue, rounding, overflow);
   if (c.size() == 0) return;
-  detail::products<Matmul, Exec>::gemm(exec, detail::readable(detail::first_matrix(a)),
-                                       detail::readable(detail::first_matrix(b)),
-                                       detail::first_matrix(c), stage, batch);
+  detail::backend_for<Matmul, Exec>::gemm(exec, detail::readable(detail::first_matrix(a)),
+                                          detail::readable(detail::first_matrix(b)),
+                                          detail::first_matrix(c), stage, batch);
 }
 
 /// A product with one or both operands `scaled`: per tensor, per row of `a` or per column of `b`.

@@ -18,8 +18,8 @@
 namespace lowprec {
 namespace detail {
 
-// Neighbouring registers that one member of a team takes through several stages. A CPU overlaps
-// the turns of a short loop far better than those of one long chain of operations.
+// Neighbouring registers that one member of a team takes through several stages. A CPU pipelines
+// the iterations of short loops far better than those of one long loop.
 template <class Isa, int Length>
 struct register_block {
   using isa = Isa;
@@ -51,7 +51,7 @@ struct register_block {
   }
 };
 
-// f(strip) over a range, in strips whose length is a multiple of `Unit`, a power of two.
+// f(register_block) over a range, in blocks whose length is a multiple of `Unit`, a power of two.
 template <int Unit, class Team, class F>
 LOWPREC_LANEWISE void each_register_block(const Team& team, index_t begin, index_t end,
                                           const F& f) {

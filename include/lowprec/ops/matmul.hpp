@@ -17,14 +17,15 @@ struct block_int16 {};
 namespace detail {
 
 template <class Matmul, class Exec>
-struct checked_products {
+struct checked_backend {
   static_assert(std::same_as<Matmul, as_stored> || std::same_as<Matmul, block_int16>,
                 "lowprec: a product's template argument is lp::as_stored or lp::block_int16");
-  using type = typename backend<Exec>::template multiplying<Matmul>;
+  using type = typename backend<Exec>::template with_matmul<Matmul>;
 };
 
+// cpu::primitives in cpu/backend.hpp, or the GPU's in cuda/backend.cuh.
 template <class Matmul, class Exec>
-using products = typename checked_products<Matmul, Exec>::type;
+using backend_for = typename checked_backend<Matmul, Exec>::type;
 
 }  // namespace detail
 }  // namespace lowprec

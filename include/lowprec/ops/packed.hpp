@@ -16,7 +16,7 @@ namespace detail {
 template <class T>
 inline constexpr int bits_of = codes<format_of<T>>::total_bits;
 
-// What stands for a `T*`. The first element has the lowest bits of the first byte.
+// A proxy for a `T*`. The first element has the lowest bits of the first byte.
 template <class T>
 struct packed_pointer {
   static_assert(bits_of<T> == 4 || bits_of<T> == 6, "lowprec: only 4- and 6-bit types are packed");
@@ -42,7 +42,7 @@ LOWPREC_LANEWISE T* address_of(T* element) {
   return element;
 }
 
-// By code, for the host.
+// A table from code to value, for the host.
 template <class T>
 inline constexpr auto every_value = [] {
   std::array<float, 1U << bits_of<T>> values{};

@@ -93,7 +93,7 @@ LOWPREC_LANEWISE void quantize_range(const Team& team, const Source& source, con
   if (watch.amax != nullptr && team.leads()) team.raise_to(watch.amax, amax);
   if (lane::is_finite(amax * factor) && lane::abs(amax * factor) <= limit) return;
 
-  // Seldom, and while the range is in cache: again, with care.
+  // The rare slow path: the range again, from the cache, with saturation and a count of it.
   bits clamped = 0U;
   team.each(begin, end, [&](const cursor& at) LOWPREC_INLINE {
     const auto x = at.load(source);

@@ -16,8 +16,8 @@ struct extent2d {
 
 namespace detail {
 
-// One axis. Tap `t` of the window at position `p` reads the source at
-// (p * stride - padding + t * dilation) / divisor, or zero if that is not a coordinate of it.
+// One axis. Tap `t` of the window at position `p` reads the source at (p * stride - padding + t *
+// dilation) / divisor, or zero if that is not a coordinate of it.
 struct window_axis {
   index_t source;
   index_t positions;

@@ -1,4 +1,4 @@
-// Where the kernels leave their registers: in a block of sums, or in the output itself.
+// Where a micro-kernel's accumulators go: to an fp32 buffer, or to the output itself.
 #pragma once
 
 #include <concepts>
@@ -24,8 +24,9 @@ template <class Unit, class T>
 concept stores_directly = std::same_as<T, float> ||
     (std::same_as<T, bfloat16>&& requires { &Unit::store_bfloat16_pair; });
 
-// A panel of A of an output that is `alpha * sum + bias`, rounded to nearest. With a short sum,
-// going through memory to the epilogue would take as long as the multiplications.
+// The rows of C that the micro-kernel stores itself, when the epilogue is only `alpha * sum +
+// bias`, rounded to nearest. With a short sum, going through memory to the epilogue would take as
+// long as the multiplications.
 struct direct_rows {
   std::byte* rows[a_panel_rows];
   bool holds_floats;  // or else bfloat16
@@ -40,7 +41,7 @@ struct accumulator_target {
   range lines;                          // within the task
   const direct_rows* output = nullptr;  // if the sums are complete, and it can take them
   const float* row_scales = nullptr;
-  const float* line_scales = nullptr;
+  const float* column_scales = nullptr;
 
   // The same for some of its lines.
   accumulator_target part(index_t line, index_t count) const {
@@ -50,15 +51,17 @@ struct accumulator_target {
     return some;
   }
 
-  // Takes a tile, of which `rows` exist.
-  template <class Unit, class Sum, int Rows, int Vectors>
-  LOWPREC_INLINE void put(const Sum (&sums)[Rows][Vectors], index_t first_row, index_t rows) const {
-    typename Unit::f32 totals[Rows][Vectors];
+  // Writes a register tile to the fp32 buffer or, after the last block of k, straight to C. Only
+  // `rows` of it are valid.
+  template <class Unit, class Sum, int Rows, int Registers>
+  LOWPREC_INLINE void store_tile(const Sum (&sums)[Rows][Registers], index_t first_row,
+                                 index_t rows) const {
+    typename Unit::f32 totals[Rows][Registers];
     const auto add_up = [&](bool with_earlier) LOWPREC_INLINE {
       unroll<Rows>([&](int i) LOWPREC_INLINE {
-        unroll<Vectors>([&](int j) LOWPREC_INLINE {
-          totals[i][j] = total<Unit>(sums[i][j], first_row + smaller(i, rows - 1),
-                                     index_t{j} * Unit::width, with_earlier);
+        unroll<Registers>([&](int j) LOWPREC_INLINE {
+          totals[i][j] = with_partial_sum<Unit>(sums[i][j], first_row + smaller(i, rows - 1),
+                                                index_t{j} * Unit::width, with_earlier);
         });
       });
     };
@@ -71,13 +74,14 @@ struct accumulator_target {
     };
     if (output == nullptr) {
       return each_row([&](const auto& values, index_t row)
-                          LOWPREC_INLINE { keep<Unit>(values, row); });
+                          LOWPREC_INLINE { store_partial<Unit>(values, row); });
     }
     const typename Unit::f32 alpha = output->alpha;
     const float* const bias = output->bias + lines.begin;
     const auto finish_as = [&]<class T>(T /*type*/) LOWPREC_INLINE {
       each_row([&](const auto& values, index_t row) LOWPREC_INLINE {
-        finish<Unit>(values, alpha, bias, reinterpret_cast<T*>(output->rows[row]) + lines.begin);
+        store_output<Unit>(values, alpha, bias,
+                           reinterpret_cast<T*>(output->rows[row]) + lines.begin);
       });
     };
     if constexpr (stores_directly<Unit, bfloat16>) {
@@ -88,43 +92,45 @@ struct accumulator_target {
 
  private:
   template <class Unit, class Sum>
-  LOWPREC_INLINE typename Unit::f32 total(const Sum& sum, index_t row, index_t line,
-                                          bool with_earlier) const {
+  LOWPREC_INLINE typename Unit::f32 with_partial_sum(const Sum& sum, index_t row, index_t line,
+                                                     bool with_earlier) const {
     const float* const earlier = first + row * stride + line;
     if constexpr (std::same_as<Sum, typename Unit::f32>) {
       return with_earlier ? sum + load_lanes<Unit>(earlier) : sum;
     } else {
       const auto scaled = lane::to_float(sum) * row_scales[row];
-      const auto of_lines = load_lanes<Unit>(line_scales + lines.begin + line);
-      return with_earlier ? lane::mul_add(scaled, of_lines, load_lanes<Unit>(earlier))
-                          : scaled * of_lines;
+      const auto of_columns = load_lanes<Unit>(column_scales + lines.begin + line);
+      return with_earlier ? lane::mul_add(scaled, of_columns, load_lanes<Unit>(earlier))
+                          : scaled * of_columns;
     }
   }
 
-  template <class Unit, int Vectors>
-  LOWPREC_INLINE void keep(const typename Unit::f32 (&values)[Vectors], index_t row) const {
-    unroll<Vectors>([&](int j) LOWPREC_INLINE {
+  template <class Unit, int Registers>
+  LOWPREC_INLINE void store_partial(const typename Unit::f32 (&values)[Registers],
+                                    index_t row) const {
+    unroll<Registers>([&](int j) LOWPREC_INLINE {
       store_lanes<Unit>(first + row * stride + j * Unit::width, values[j]);
     });
   }
 
-  template <class Unit, int Vectors, class T>
-  LOWPREC_INLINE void finish(const typename Unit::f32 (&values)[Vectors],
-                             const typename Unit::f32& alpha, const float* bias, T* target) const {
+  template <class Unit, int Registers, class T>
+  LOWPREC_INLINE void store_output(const typename Unit::f32 (&values)[Registers],
+                                   const typename Unit::f32& alpha, const float* bias,
+                                   T* target) const {
     constexpr int width = Unit::width;
     constexpr int together = std::same_as<T, float> ? 1 : 2;
     const auto result = [&](int j) LOWPREC_INLINE {
       return lane::mul_add(values[j], alpha, load_lanes<Unit>(bias + j * width));
     };
-    unroll<(Vectors + together - 1) / together>([&](int i) LOWPREC_INLINE {
+    unroll<(Registers + together - 1) / together>([&](int i) LOWPREC_INLINE {
       const int j = i * together;
       const int count =
-          j + together < Vectors ? together * width : static_cast<int>(lines.size()) - j * width;
+          j + together < Registers ? together * width : static_cast<int>(lines.size()) - j * width;
       if constexpr (together == 1) {
         store_lanes<Unit>(target + j * width, result(j), count);
       } else {
         Unit::store_bfloat16_pair(target + j * width, result(j),
-                                  result(j + 1 < Vectors ? j + 1 : j), count);
+                                  result(j + 1 < Registers ? j + 1 : j), count);
       }
     });
   }

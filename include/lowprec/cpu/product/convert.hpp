@@ -25,8 +25,8 @@ struct alignas(line_bytes) staging_area {
   std::byte bytes[a_panel_rows * padded_row_bytes(max_kc_dwords * dword_bytes)];
 };
 
-// The same run of several rows, to be written to contiguous rows of the kernel's type. Each copy
-// is padded with zeros to a whole register.
+// One range of columns in several rows, to be written to contiguous rows of the kernel's type. Each
+// copy is padded with zeros to a whole register.
 struct copy_job {
   const void* source;
   const index_t* offsets;

@@ -11,8 +11,8 @@ namespace lowprec::detail::cpu {
 
 static_assert(max_depthwise_taps < 2 * a_panel_rows, "or threads would share a filter's taps");
 
-// For each `outer`, the sum over every `inner` of the source at both offsets times a row of
-// B. Forwards those are pixels and taps, and for the weights' gradient taps and pixels.
+// For each `outer`, the sum over every `inner` of the source at both offsets times a row of B.
+// Forwards those are pixels and taps, and for the weights' gradient taps and pixels.
 struct depthwise_job {
   struct terms {
     index_t count;
@@ -31,29 +31,29 @@ struct depthwise_job {
 
 // Some outer terms from `first` on, for `count` channels. With `IsShared` all of them read the same
 // channel of the source.
-template <class Isa, class T, bool IsShared, int Vectors>
+template <class Isa, class T, bool IsShared, int Registers>
 LOWPREC_INLINE inline void multiply_channels(const depthwise_job& job, index_t first,
                                              index_t channel, int count) {
   using lanes = typename Isa::f32;
   constexpr int together = depthwise_job::together;
   const T* sources[together];
-  lanes sums[together][1][Vectors];
+  lanes sums[together][1][Registers];
   unroll<together>([&](int i) LOWPREC_INLINE {
     sources[i] = static_cast<const T*>(job.source) + (IsShared ? 0 : channel) +
                  job.outer->offsets[smaller(first + i, job.outer->count - 1)];
-    unroll<Vectors>([&](int j) LOWPREC_INLINE { sums[i][0][j] = 0.0F; });
+    unroll<Registers>([&](int j) LOWPREC_INLINE { sums[i][0][j] = 0.0F; });
   });
   for (index_t n = 0; n < job.inner->count; ++n) {
     const float* const b = job.b + job.inner->rows[n] * job.sums.stride + channel;
     const index_t offset = job.inner->offsets[n];
-    unroll<Vectors>([&](int j) LOWPREC_INLINE {
+    unroll<Registers>([&](int j) LOWPREC_INLINE {
       const lanes of_b = load_lanes<Isa>(b + j * Isa::width);
       unroll<together>([&](int i) LOWPREC_INLINE {
         const T* const source = sources[i] + offset;
         if constexpr (IsShared) {
           sums[i][0][j] = lane::mul_add(of_b, *source, sums[i][0][j]);
         } else {
-          sums[i][0][j] = lane::mul_add(load_lanes<Isa>(source + j * Isa::width, count / Vectors),
+          sums[i][0][j] = lane::mul_add(load_lanes<Isa>(source + j * Isa::width, count / Registers),
                                         of_b, sums[i][0][j]);
         }
       });
@@ -61,7 +61,8 @@ LOWPREC_INLINE inline void multiply_channels(const depthwise_job& job, index_t f
   }
   const accumulator_target target = job.sums.part(channel, count);
   unroll<together>([&](int i) LOWPREC_INLINE {
-    if (first + i < job.outer->count) target.put<Isa>(sums[i], job.outer->rows[first + i], 1);
+    if (first + i < job.outer->count)
+      target.store_tile<Isa>(sums[i], job.outer->rows[first + i], 1);
   });
 }
 

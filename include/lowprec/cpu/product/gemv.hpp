@@ -23,7 +23,7 @@ class gemv_worker {
     std::fill_n(scratch_->sums, rows * stride, 0.0F);
     std::fill(a + t.rows.size() * a_stride, a + rows * a_stride, std::byte{});
 
-    const bool by_line = work_.b.rows_are_lines;
+    const bool by_line = work_.b.is_k_major;
     for (index_t k = t.depth.begin; k < t.depth.end; k += work_.plan.kc) {
       const range depth = t.depth.piece(k, work_.plan.kc);
       work_.a.copy_block(t.group, t.rows, depth, false, a, a_stride);
@@ -37,7 +37,7 @@ class gemv_worker {
                .b = work_.b.data,
                .b_offset = t.group * work_.b.shape->per_group().offset + corner,
                .b_stride = b_stride_,
-               .b_rows_are_lines = by_line,
+               .b_is_k_major = by_line,
                .lines = t.columns.size(),
                .depth = depth.size(),
                .sums = scratch_->sums,

@@ -17,7 +17,7 @@ struct gemv_job {
   const void* b;
   index_t b_offset;
   index_t b_stride;  // between the rows of its layout
-  bool b_rows_are_lines;
+  bool b_is_k_major;
   index_t lines;
   index_t depth;
   float* sums;
@@ -69,12 +69,12 @@ class row_of_b<Decoder> {
 };
 
 // B is contiguous along the sum: dot products of `Rows` rows with several lines at once, which
-// hides the latency of the sums and of memory. With `Pairs`, both are bfloat16 and need no
+// hides the latency of the sums and of memory. With `Bf16Dot`, both are bfloat16 and need no
 // widening.
-template <class Isa, int Rows, int Lines, class Source, bool Pairs>
+template <class Isa, int Rows, int Lines, class Source, bool Bf16Dot>
 LOWPREC_INLINE inline void dot_tile(const gemv_job& job, index_t row, index_t line) {
   using lanes = typename Isa::f32;
-  constexpr index_t per_register = Pairs ? 2 * Isa::width : Isa::width;
+  constexpr index_t per_register = Bf16Dot ? 2 * Isa::width : Isa::width;
   row_of_b<Source> sources[Lines];
   row_of_b<Source> later[Lines];  // the hardware does not foresee the start of the next lines
   // Each pass over these lines fetches its share of the next ones.
@@ -88,7 +88,7 @@ LOWPREC_INLINE inline void dot_tile(const gemv_job& job, index_t row, index_t li
   const auto add = [&](index_t k, int count) LOWPREC_INLINE {
     unroll<Lines>([&](int j) LOWPREC_INLINE {
       later[j].prefetch(k);
-      if constexpr (Pairs) {
+      if constexpr (Bf16Dot) {
         const auto values = Isa::load_pairs(sources[j].at(k), count);
         unroll<Rows>([&](int i) LOWPREC_INLINE {
           sums[i * Lines + j] =
@@ -117,12 +117,12 @@ LOWPREC_INLINE inline void dot_tile(const gemv_job& job, index_t row, index_t li
   });
 }
 
-template <class Isa, int Rows, class Source, bool Pairs>
+template <class Isa, int Rows, class Source, bool Bf16Dot>
 LOWPREC_INLINE inline void dot_lines(const gemv_job& job) {
   constexpr int lines = smaller(Isa::width / Rows, 4);  // whose sums fold into one register
   for (index_t line = 0; line < job.lines; line += lines) {
     for (index_t row = 0; row < (Rows == 1 ? 1 : job.rows); row += Rows)
-      dot_tile<Isa, Rows, lines, Source, Pairs>(job, row, line);
+      dot_tile<Isa, Rows, lines, Source, Bf16Dot>(job, row, line);
   }
 }
 
@@ -153,13 +153,14 @@ LOWPREC_INLINE inline void add_scaled_rows(const gemv_job& job) {
 }
 
 // `Source` is a pointer to B's elements, or a decoder.
-template <class Isa, class Source, bool Pairs>
+template <class Isa, class Source, bool Bf16Dot>
 void gemv_rows(const gemv_job& job) {
   // Each in a function of its own, which is far quicker to compile than all in one.
   const auto with_rows = [&]<int Rows>(std::integral_constant<int, Rows>) {
-    if (Pairs || job.b_rows_are_lines)
-      return Isa::run([&]() LOWPREC_INLINE { dot_lines<Isa, Rows, Source, Pairs>(gemv_job(job)); });
-    if constexpr (!Pairs)
+    if (Bf16Dot || job.b_is_k_major)
+      return Isa::run([&]()
+                          LOWPREC_INLINE { dot_lines<Isa, Rows, Source, Bf16Dot>(gemv_job(job)); });
+    if constexpr (!Bf16Dot)
       Isa::run([&]() LOWPREC_INLINE { add_scaled_rows<Isa, Rows, Source>(gemv_job(job)); });
   };
   job.rows == 1 ? with_rows(std::integral_constant<int, 1>{})
@@ -168,12 +169,12 @@ void gemv_rows(const gemv_job& job) {
 
 using gemv_function = void (*)(const gemv_job&);
 
-// With `in_pairs`, A and B are bfloat16, and `chosen` multiplies them as they are.
+// With `uses_bf16_dot`, A and B are bfloat16, and `chosen` multiplies them as they are.
 template <class Dispatch, class Source>
-gemv_function gemv_kernel(const unit& chosen, bool in_pairs) {
+gemv_function gemv_kernel(const unit& chosen, bool uses_bf16_dot) {
   gemv_function found = nullptr;
   if constexpr (std::same_as<Source, const bfloat16*>) {
-    if (in_pairs)
+    if (uses_bf16_dot)
       visit_unit<Dispatch, packed_type::bf16>(
           chosen, [&]<class Unit>(Unit) { found = gemv_rows<Unit, Source, true>; });
   }

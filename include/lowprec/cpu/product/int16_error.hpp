@@ -2,7 +2,7 @@
 //
 // Rounding adds noise in proportion to each line's largest value. The result's size depends on
 // where along the sum each operand is large: if A's outlier meets a small step of B, the noise
-// outweighs it. So each panel of A and panel gets a profile of its energy along the block.
+// outweighs it. So each panel of A and of B gets a profile of its energy along the block.
 #pragma once
 
 #include <algorithm>
@@ -22,9 +22,9 @@ inline constexpr float int16_tolerance = 0.003F;
 struct alignas(64) energy_profile {
   // At each step: the lines' squares, and then their share of all. With room for a last register.
   float energy[int16_block + 16];
-  float needed;  // the share that drowns its rounding noise, of which half the tolerance is its own
-  bool is_even;  // every step has that much, so it suits any other operand
-  bool is_zero;  // so that its products are exact
+  float needed;   // the least signal that keeps its rounding noise within half of the error budget
+  bool is_even;   // every step has that much, so it suits any other operand
+  bool is_zero;   // so that its products are exact
   bool is_known;  // the squares were within float's range
 
   // From a floor, because subnormal sums would be slow.
@@ -60,10 +60,11 @@ struct alignas(64) energy_profile {
   }
 };
 
-// Whether the signal drowns the rounding noise of `own`. One step counts for at most 16 times what
-// is needed: an outlier makes the tile's norm large only in the rows or columns that meet it.
+// Whether the signal-to-noise ratio is enough for the rounding of `own`. One step counts for at
+// most 16 times what is needed: an outlier makes the tile's norm large only in the rows or columns
+// that meet it.
 template <class Isa>
-bool drowns_noise(const energy_profile& own, const energy_profile& other) {
+bool meets_snr(const energy_profile& own, const energy_profile& other) {
   if (own.is_even) return true;
   float signal = 0;
   Isa::run([&]() LOWPREC_INLINE {
@@ -79,7 +80,7 @@ bool drowns_noise(const energy_profile& own, const energy_profile& other) {
 template <class Isa>
 bool suits_int16(const energy_profile& a, const energy_profile& b) {
   if (!a.is_known || !b.is_known) return a.is_zero || b.is_zero;
-  return drowns_noise<Isa>(a, b) && drowns_noise<Isa>(b, a);
+  return meets_snr<Isa>(a, b) && meets_snr<Isa>(b, a);
 }
 
 }  // namespace lowprec::detail::cpu

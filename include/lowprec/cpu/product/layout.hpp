@@ -1,5 +1,5 @@
 // One description for every matrix that a product reads or writes, be it a strided view or the
-// patches of an image.
+// patches of an image. A plain matrix is one band with one run; the rest is for implicit im2col.
 //
 // Rows come in bands. Within a band, a row's offset is affine in up to three indices (image, pixel
 // row, pixel), and all rows have elements in the same runs of columns. Columns outside the runs are
@@ -86,7 +86,7 @@ struct band {
 
 class layout {
  public:
-  // How far the next group of a grouped convolution lies from this one.
+  // The batch stride of a GEMM, or the group stride of a convolution.
   struct group_shift {
     index_t offset = 0;
     index_t rows = 0;

@@ -13,7 +13,7 @@ inline constexpr index_t dword_bytes = sizeof(dword);
 
 // Rows of A that are loaded together. Every `mr` and every register's width divides it.
 inline constexpr index_t a_panel_rows = 48;
-// In a row of A's panel. A tile's rows then take a quarter to a half of L1.
+// The largest kc, in dwords. A tile's rows then take a quarter to a half of L1.
 inline constexpr index_t max_kc_dwords = 576;
 inline constexpr index_t max_nc = 576;
 inline constexpr index_t max_b_block_bytes = index_t{512} << 10;

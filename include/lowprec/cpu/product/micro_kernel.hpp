@@ -61,24 +61,24 @@ LOWPREC_INLINE inline void multiply_tile(const panel_job& job, index_t first_row
   if constexpr (Unit::spec.element == packed_type::bf16) {
     if (job.a->ends_in_half_a_dword()) step(std::uint16_t{}, offset, b);
   }
-  job.sums.put<Unit>(sums, first_row, job.rows - first_row);
+  job.sums.store_tile<Unit>(sums, first_row, job.rows - first_row);
 }
 
 template <class Unit, int Registers>
 void micro_kernel(const panel_job& shared_job) {
   Unit::run([&]() LOWPREC_INLINE {
     constexpr int mr = Unit::spec.mr[Registers - 1];
-    constexpr int few = short_mr(mr);
+    constexpr int edge_mr = short_mr(mr);
     static_assert(a_panel_rows % mr == 0);
     const panel_job job = shared_job;
     index_t row = 0;
-    for (; job.rows - row > mr - few; row += mr) {
+    for (; job.rows - row > mr - edge_mr; row += mr) {
       job.ahead->advance(mr * Registers);
       multiply_tile<Unit, mr, Registers>(job, row);
     }
-    for (; row < job.rows; row += few) {
-      job.ahead->advance(few * Registers);
-      multiply_tile<Unit, few, Registers>(job, row);
+    for (; row < job.rows; row += edge_mr) {
+      job.ahead->advance(edge_mr * Registers);
+      multiply_tile<Unit, edge_mr, Registers>(job, row);
     }
   });
 }

@@ -1,4 +1,4 @@
-// The loader: gives kernels pointers to rows of an operand, in place or in a converted copy.
+// Gives kernels pointers to rows of an operand: in place, or converted into a staging buffer.
 #pragma once
 
 #include <algorithm>
@@ -40,10 +40,11 @@ struct segment_needs {
   bool takes_any_end = false;  // for the segment that ends with the last column
 };
 
-// A matrix whose "lines" are the rows of A or the columns of B, and whose "depth" is summed over.
+// A or B. Code that serves both says "lines" for the rows of A or the columns of B, "depth" for k,
+// and "step" for an index along k.
 struct operand {
   const layout* shape;
-  bool rows_are_lines;    // otherwise the layout's rows are the steps of the sum
+  bool is_k_major;        // a row of the layout runs along k; otherwise it is one step of k
   const std::byte* data;  // the elements, or their decoder
   index_t stored_size;    // zero for a decoder, which leaves nothing to prefetch
   index_t packed_size;    // of an element of the kernel's type
@@ -51,10 +52,10 @@ struct operand {
   copy_function copy;
 
   static operand of(const operand_data& source, const unit& chosen, packed_type target,
-                    const layout& shape, bool rows_are_lines) {
+                    const layout& shape, bool is_k_major) {
     const bool is_bf16 = target == packed_type::bf16;
     return {&shape,
-            rows_are_lines,
+            is_k_major,
             static_cast<const std::byte*>(source.data),
             source.stored_size,
             is_bf16 ? 2 : 4,
@@ -63,15 +64,15 @@ struct operand {
   }
 
   bool is_decoded() const { return stored_size == 0; }
-  index_t lines() const { return rows_are_lines ? shape->rows() : shape->columns(); }
-  index_t depth() const { return rows_are_lines ? shape->columns() : shape->rows(); }
+  index_t lines() const { return is_k_major ? shape->rows() : shape->columns(); }
+  index_t depth() const { return is_k_major ? shape->columns() : shape->rows(); }
 
   void prefetch(index_t group, range some_lines, range steps, index_t sums,
                 prefetcher& ahead) const {
     if (some_lines.size() == 0 || steps.size() == 0) return;
     ahead.start(data, stored_size,
-                rows_are_lines ? shape->locate(group, some_lines, steps)
-                               : shape->locate(group, steps, some_lines),
+                is_k_major ? shape->locate(group, some_lines, steps)
+                           : shape->locate(group, steps, some_lines),
                 sums);
   }
 
@@ -83,9 +84,9 @@ struct operand {
     if (rows.end > owner.rows.end || !find_segments(owner, columns, needs, fetched)) {
       fetched.segments[0] = {0, round_up(columns.size(), needs.length_multiple), 0};
       fetched.segment_count = 1;
-      stage(group, rows, columns, true, staging, fetched);
+      copy_to_staging(group, rows, columns, true, staging, fetched);
     } else if (!point_at_source(group, owner, rows, staging, fetched)) {
-      stage(group, rows, columns, false, staging, fetched);
+      copy_to_staging(group, rows, columns, false, staging, fetched);
     }
     std::fill(fetched.rows + rows.size(), fetched.rows + a_panel_rows,
               fetched.rows[rows.size() - 1]);
@@ -166,8 +167,8 @@ struct operand {
     return true;
   }
 
-  void stage(index_t group, range rows, range columns, bool zeroes_gaps, staging_area& staging,
-             fetched_rows& fetched) const {
+  void copy_to_staging(index_t group, range rows, range columns, bool zeroes_gaps,
+                       staging_area& staging, fetched_rows& fetched) const {
     const index_t stride = padded_row_bytes(columns.size() * packed_size);
     copy_block(group, rows, columns, zeroes_gaps, staging.bytes, stride);
     for (index_t i = 0; i < rows.size(); ++i) fetched.rows[i] = staging.bytes + i * stride;

@@ -6,7 +6,7 @@
 
 namespace lowprec::detail::cpu {
 
-// The same run of several rows.
+// One range of columns in several rows.
 struct store_job {
   const float* sums;
   index_t sums_stride;
@@ -90,7 +90,7 @@ struct output_data {
   index_t stored_size;
   const void* stage;
   store_function (*store_for)(const unit&);
-  bool ignores_position;  // so that it may as well be taken for its transpose
+  bool ignores_position;  // neither epilogue nor rounding reads it, so C may be written as C^T
   scale_and_bias direct{};
 
   template <class Dispatch, class Out, class Epilogue, class Rounding, class Overflow>

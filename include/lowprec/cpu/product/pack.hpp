@@ -50,7 +50,7 @@ class packer {
   static void pack_b(const operand& b, index_t group, range lines, range depth,
                      staging_area& staging, const packed_panels& target) {
     fetched_rows fetched;
-    if (b.rows_are_lines) {
+    if (b.is_k_major) {
       for (index_t line = lines.begin; line < lines.end; line += width) {
         b.fetch(group, lines.piece(line, width), depth, {width * Kr, Kr, false, true}, staging,
                 fetched);
@@ -66,19 +66,21 @@ class packer {
     }
   }
 
-  // Brings a panel of A within reach, as rows. Those that must be copied go to `room`.
+  // Unlike in BLIS, A is not interleaved: the micro-kernel broadcasts from pointers to its rows.
+  // They point into A itself if that is k-major and of the unit's type, and otherwise into a
+  // converted or transposed copy in `buffer`.
   static void pack_a(const operand& a, index_t group, range lines, range depth,
-                     staging_area& staging, staging_area& room, fetched_rows& a_panel) {
-    if (a.rows_are_lines) return a.fetch(group, lines, depth, {Kr, Kr, true, true}, room, a_panel);
+                     staging_area& staging, staging_area& buffer, fetched_rows& a_panel) {
+    if (a.is_k_major) return a.fetch(group, lines, depth, {Kr, Kr, true, true}, buffer, a_panel);
 
     const index_t stride = padded_row_bytes(round_up(depth.size(), width * Kr) * element_bytes);
     for (index_t step = 0; step * Kr < depth.size(); step += fetched_steps) {
       const index_t steps = fetch_steps(a, group, lines, depth, step, staging, a_panel);
-      transpose_steps(a_panel, steps, reinterpret_cast<dword*>(room.bytes) + step,
+      transpose_steps(a_panel, steps, reinterpret_cast<dword*>(buffer.bytes) + step,
                       stride / dword_bytes);
     }
     for (index_t i = 0; i < a_panel_rows; ++i)
-      a_panel.rows[i] = room.bytes + smaller(i, lines.size() - 1) * stride;
+      a_panel.rows[i] = buffer.bytes + smaller(i, lines.size() - 1) * stride;
     a_panel.segments[0] = {0, round_up(depth.size(), Kr), 0};
     a_panel.segment_count = 1;
   }

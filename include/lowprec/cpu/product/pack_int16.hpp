@@ -57,8 +57,8 @@ class int16_packer {
     constexpr index_t max_together = 96;
     const index_t together = max_together / target.nr * target.nr;
     static_assert(max_together * int16_block * dword_bytes <= index_t{sizeof(staging_area)});
-    const thread_scratch<staging_area> room;
-    const packed_panels wide{reinterpret_cast<dword*>(room->bytes), width, int16_block * width};
+    const thread_scratch<staging_area> buffer;
+    const packed_panels wide{reinterpret_cast<dword*>(buffer->bytes), width, int16_block * width};
     for (index_t line = lines.begin; line < lines.end; line += together) {
       const range some = lines.piece(line, together);
       floats::pack_b(b, group, some, depth, staging, wide);
@@ -76,13 +76,13 @@ class int16_packer {
   }
 
   static void pack_a(const operand& a, index_t group, range lines, range depth,
-                     staging_area& staging, staging_area& room, fetched_rows& a_panel) {
+                     staging_area& staging, staging_area& buffer, fetched_rows& a_panel) {
     const thread_scratch<staging_area> wide;
     floats::pack_a(a, group, lines, depth, staging, *wide, a_panel);
     constexpr index_t stride = padded_row_bytes(int16_block * 2);
-    const bool has_gaps = narrow_rows(a_panel, lines.size(), depth.size(), room.bytes, stride);
+    const bool has_gaps = narrow_rows(a_panel, lines.size(), depth.size(), buffer.bytes, stride);
     for (index_t i = 0; i < a_panel_rows; ++i)
-      a_panel.rows[i] = room.bytes + smaller(i, lines.size() - 1) * stride;
+      a_panel.rows[i] = buffer.bytes + smaller(i, lines.size() - 1) * stride;
     if (has_gaps) {
       for (segment& part :
            std::span(a_panel.segments, static_cast<std::size_t>(a_panel.segment_count)))

@@ -9,7 +9,9 @@
 
 namespace lowprec::detail::cpu {
 
-// For each kc by nc block of B, packed and held in L2, each panel of A meets all of B's panels.
+// The loop nest: a task of mc by nc; blocks of kc, for which B is packed into L2; panels of
+// `a_panel_rows` rows of A, in L1; panels of nr columns of B; and, in the micro-kernel, tiles of mr
+// rows.
 class packed_gemm_worker {
  public:
   // `partials` is null without split-K. `prepacked` is null if B is to be packed on the way.
@@ -45,11 +47,12 @@ class packed_gemm_worker {
 
   // Whether the kernels store the output themselves.
   bool is_direct() const { return partials_ == nullptr && work_.c.direct.applies; }
-  // An A that is read down its columns has all its A panels in the same cache lines.
-  bool streams_a() const { return work_.a.rows_are_lines; }
+  // A k-major A is prefetched a panel ahead. Otherwise its panels share cache lines, and the whole
+  // next block of k is.
+  bool a_is_k_major() const { return work_.a.is_k_major; }
 
-  // Prefetches are spread over so many registers of sums.
-  index_t registers(range rows, range columns) const {
+  // The number of accumulator registers in a block, over which prefetches are paced.
+  index_t accumulator_count(range rows, range columns) const {
     return rows.size() * ceil_div(columns.size(), work_.lanes());
   }
 
@@ -62,29 +65,29 @@ class packed_gemm_worker {
 
   packed_panels pack_b(const task& t, range depth) {
     const range next = t.depth.piece(depth.end, plan_.kc);
-    const index_t lines = plan_.nr;
-    const packed_panels room{scratch_->b_block, lines, plan_.kc / plan_.unit->kr * lines,
-                             scratch_->b_scales, scratch_->b_profiles};
-    const index_t sums = registers(t.rows, t.columns);
-    if (!streams_a()) work_.a.prefetch(t.group, t.rows, next, sums, ahead_.a);
+    const index_t nr = plan_.nr;
+    const packed_panels buffer{scratch_->b_block, nr, plan_.kc / plan_.unit->kr * nr,
+                               scratch_->b_scales, scratch_->b_profiles};
+    const index_t sums = accumulator_count(t.rows, t.columns);
+    if (!a_is_k_major()) work_.a.prefetch(t.group, t.rows, next, sums, ahead_.a);
     if (prepacked_ != nullptr) {
       prepacked_->prefetch_after(t.group, t.columns, depth, sums, ahead_.b);
-      return prepacked_->block(t.group, t.columns, depth, room);
+      return prepacked_->block(t.group, t.columns, depth, buffer);
     }
-    kernels_.pack_b(work_.b, t.group, t.columns, depth, scratch_->staging, room);
+    kernels_.pack_b(work_.b, t.group, t.columns, depth, scratch_->staging, buffer);
     work_.b.prefetch(t.group, t.columns, next, sums, ahead_.b);
-    return room;
+    return buffer;
   }
 
   range pack_a(const task& t, index_t row, range depth) {
-    const index_t band_end = streams_a() ? work_.a.shape->band_of(row).rows.end : t.rows.end;
+    const index_t band_end = a_is_k_major() ? work_.a.shape->band_of(row).rows.end : t.rows.end;
     // Integers are accepted for whole A panels, so those must not depend on where a task starts.
     const index_t most = a_panel_rows - (work_.fallback != nullptr ? row % a_panel_rows : 0);
     const range a_panel = t.rows.piece(row, smaller(most, band_end - row));
     kernels_.pack_a(work_.a, t.group, a_panel, depth, scratch_->staging, scratch_->a_panel, a_);
-    if (streams_a()) {
+    if (a_is_k_major()) {
       work_.a.prefetch(t.group, t.rows.piece(a_panel.end, a_panel_rows), depth,
-                       registers(a_panel, t.columns), ahead_.a);
+                       accumulator_count(a_panel, t.columns), ahead_.a);
     }
     return a_panel;
   }
@@ -101,7 +104,7 @@ class packed_gemm_worker {
       accumulator_target sums = sums_of(t, a_panel, columns, b.depth);
       sums.output = output;
       if (goes_through_epilogue)
-        work_.c.prefetch(t.group, a_panel, columns, registers(a_panel, columns), ahead_.c);
+        work_.c.prefetch(t.group, a_panel, columns, accumulator_count(a_panel, columns), ahead_.c);
       run_kernels(a_panel.size(), is_sparse, falls_back, b, sums);
       if (goes_through_epilogue) work_.c.store(t.group, a_panel, columns, sums.first, sums.stride);
     }
@@ -112,7 +115,7 @@ class packed_gemm_worker {
     // A store that misses the cache holds up the multiply-adds behind it.
     if (plan_.prefetches_c && a_panel.end < t.rows.end) {
       work_.c.prefetch(t.group, t.rows.piece(a_panel.end, a_panel_rows), t.columns,
-                       registers(a_panel, t.columns), ahead_.c);
+                       accumulator_count(a_panel, t.columns), ahead_.c);
     }
     return &direct_;
   }
@@ -149,7 +152,7 @@ class packed_gemm_worker {
         .adds = depth.begin > t.depth.begin,
         .lines = {columns.begin - t.columns.begin, columns.end - t.columns.begin},
         .row_scales = a_.scales,
-        .line_scales = scratch_->b_scales};
+        .column_scales = scratch_->b_scales};
     if (partials_ != nullptr) {
       sums.first = partials_ + work_.partial_offset(t.split, t.group, rows.begin) + columns.begin;
       sums.stride = work_.partial_stride();
@@ -163,28 +166,29 @@ class packed_gemm_worker {
 
   void run_kernels(index_t rows, bool is_sparse, const std::bitset<max_panels>& falls_back,
                    const block& b, const accumulator_target& sums) {
-    const flushed_subnormals mode(plan_.unit->kr == 1);
+    const flushed_subnormals mode(plan_.unit->element ==
+                                  packed_type::f32);  // a bf16 unit flushes anyway
     if (is_sparse)
       return kernels_.sparse->multiply({&scratch_->a_nonzeros, rows, b.panels, sums, &ahead_});
-    const index_t lines = b.panels.nr;
-    for (index_t line = sums.lines.begin; line < sums.lines.end; line += lines) {
-      const accumulator_target part = sums.part(line, lines);
-      if (falls_back.any() && falls_back[static_cast<std::size_t>(line / lines)]) {
+    const index_t nr = b.panels.nr;
+    for (index_t line = sums.lines.begin; line < sums.lines.end; line += nr) {
+      const accumulator_target part = sums.part(line, nr);
+      if (falls_back.any() && falls_back[static_cast<std::size_t>(line / nr)]) {
         multiply_in_fp32(rows, b, part);
       } else {
-        kernels_.multiply({&a_, rows, b.panels.at(line, 0), lines, part, &ahead_});
+        kernels_.multiply({&a_, rows, b.panels.at(line, 0), nr, part, &ahead_});
       }
     }
   }
 
   void multiply_in_fp32(index_t rows, const block& b, const accumulator_target& part) {
-    const index_t lines = b.panels.nr;
-    work_.fallback->pack_b(work_.b, b.group, b.lines.piece(b.lines.begin + part.lines.begin, lines),
+    const index_t nr = b.panels.nr;
+    work_.fallback->pack_b(work_.b, b.group, b.lines.piece(b.lines.begin + part.lines.begin, nr),
                            b.depth, scratch_->staging,
-                           {scratch_->f32_b_panel, lines, int16_block * lines});
+                           {scratch_->f32_b_panel, nr, int16_block * nr});
     const flushed_subnormals mode(true);
     work_.fallback->multiply(
-        {&scratch_->f32_a_rows, rows, scratch_->f32_b_panel, lines, part, &ahead_});
+        {&scratch_->f32_a_rows, rows, scratch_->f32_b_panel, nr, part, &ahead_});
   }
 
   const product& work_;

@@ -60,7 +60,7 @@ struct operand_shape {
   bool is_array() const { return storage == storage_kind::array; }
 };
 
-// Both operands have a row for each row or column of C, and a column for each step of the sum.
+// A is m by k, and B is n by k: transposed, as in CuTe.
 struct gemm_problem {
   operand_shape<2> a;
   operand_shape<2> b;
@@ -138,8 +138,10 @@ class planner {
 
     // Patches of one channel would be copied into pairs a few elements at a time.
     const bool reads_patches_along_k = plan.algorithm == method::packed_gemm && plan.a_is_k_major;
-    const bool suits_pairs = plan.b_is_prepacked || !reads_patches_along_k || patch_channels != 1;
-    complete(plan, {allowed.bf16 && suits_pairs && !is_depthwise, allowed.int16 && !is_depthwise});
+    const bool suits_bf16_dot =
+        plan.b_is_prepacked || !reads_patches_along_k || patch_channels != 1;
+    complete(plan,
+             {allowed.bf16 && suits_bf16_dot && !is_depthwise, allowed.int16 && !is_depthwise});
     return plan;
   }
 
@@ -175,8 +177,9 @@ class planner {
                                             : gemv_mr;
   }
 
-  // Up to a register's width, the micro-kernel's tiles would be one register wide, and wait for
-  // their loads. But GEMV converts B again for each `gemv_mr` rows, and bytes take the longest.
+  // For m up to a register's lanes, the swapped GEMM's tiles are one register wide and bound by
+  // loads, so dot products win. But they convert B again for each `gemv_mr` rows, which is slowest
+  // for 8-bit types.
   index_t gemv_dot_rows(index_t k, index_t element_bytes, allowed_units allowed) const {
     if (k < table_.min_gemv_dot_k) return gemv_mr;
     const unit& packed = cheapest_unit(allowed, 0);
@@ -295,11 +298,14 @@ class planner {
   // The width of the tiles that take the fewest cycles, counting those wasted at the edges.
   static index_t cheapest_registers(const product_plan& plan) {
     const unit& chosen = *plan.unit;
+    constexpr index_t fma_cost = 96;
+    constexpr index_t load_cost = 120;
     const auto cost_of_panel = [&](index_t registers) -> index_t {
       if (registers == 0) return 0;
-      // A step is bound by its multiply-adds, or by its loads, which cannot quite keep pace.
+      // A step of k is bound by its multiply-adds or by its loads, which cost a quarter more.
       const int mr = chosen.mr[registers - 1];
-      return round_up(plan.m, short_mr(mr)) * larger(96 * registers, 120 * (mr + registers) / mr);
+      return round_up(plan.m, short_mr(mr)) *
+             larger(fma_cost * registers, load_cost * (mr + registers) / mr);
     };
     const index_t all = ceil_div(plan.n, chosen.lanes);
     index_t best = chosen.max_registers();

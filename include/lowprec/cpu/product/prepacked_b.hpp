@@ -29,8 +29,8 @@ struct prepacked_b {
     return (group * panels + line / nr) * panel_size + k * nr;
   }
 
-  // Where it lies if the kernels can read that, or else widened in `room`.
-  packed_panels block(index_t group, range lines, range depth, const packed_panels& room) const {
+  // Where it lies if the kernels can read that, or else widened in `buffer`.
+  packed_panels block(index_t group, range lines, range depth, const packed_panels& buffer) const {
     if (source.is_packed_type) {
       const std::byte* first =
           source.data + offset(group, lines.begin, depth.begin) * source.stored_size;
@@ -43,10 +43,10 @@ struct prepacked_b {
                    .rows = 1,
                    .step = 1,
                    .part = {0, length_of(depth), 0},
-                   .target = reinterpret_cast<std::byte*>(room.at(line - lines.begin, 0)),
+                   .target = reinterpret_cast<std::byte*>(buffer.at(line - lines.begin, 0)),
                    .target_stride = 0});
     }
-    return room;
+    return buffer;
   }
 
   // With one panel in a block, what follows it in memory is needed next.
@@ -63,17 +63,17 @@ struct prepacked_b {
   void fill(const unit_kernels& kernels, const operand& b, index_t groups, T* target) const {
     constexpr index_t piece = 256;
     const thread_scratch<staging_area> staging;
-    const thread_scratch<staging_area> room;
+    const thread_scratch<staging_area> buffer;
     for (index_t number = 0; number < groups * panels; ++number) {
       const range lines = range{0, b.lines()}.piece(number % panels * nr, nr);
       for (index_t k = 0; k < b.depth(); k += piece) {
         const range depth = range{0, b.depth()}.piece(k, piece);
-        std::fill_n(room->bytes, length_of(depth) * index_t{sizeof(Packed)}, std::byte{});
+        std::fill_n(buffer->bytes, length_of(depth) * index_t{sizeof(Packed)}, std::byte{});
         kernels.pack_b(b, number / panels, lines, depth, *staging,
-                       {reinterpret_cast<dword*>(room->bytes), nr, 0});
+                       {reinterpret_cast<dword*>(buffer->bytes), nr, 0});
         for (index_t i = 0; i < length_of(depth); ++i) {
           Packed value;
-          std::memcpy(static_cast<void*>(&value), room->bytes + i * index_t{sizeof value},
+          std::memcpy(static_cast<void*>(&value), buffer->bytes + i * index_t{sizeof value},
                       sizeof value);
           target[number * panel_size + k * nr + i] = static_cast<T>(value);
         }

@@ -1,7 +1,7 @@
 // Kernels for a panel of A that is mostly zeros, as gradients are behind a ReLU and a max-pool.
 //
-// They add the remaining terms in the micro-kernel's order, so both give the same sums, but for
-// the sign of one that underflows to zero. A zero times infinity is not zero, so they are used only
+// They add the remaining terms in the micro-kernel's order, so both give the same sums, but for the
+// sign of one that underflows to zero. A zero times infinity is not zero, so they are used only
 // with a block of B that is finite.
 #pragma once
 
@@ -43,7 +43,7 @@ class sparse_unit {
   static constexpr int kr = Unit::spec.kr;
   using lanes = accumulator<Unit>;
   using bits = typename isa::u32;
-  // No integer in use has only its top bit set, so these serve for them too.
+  // No int16 value in use is -32768, so this mask works for those too.
   static constexpr dword magnitude_bits = kr == 1 ? 0x7fffffffU : 0x7fff7fffU;
 
   // Gives up, mostly within the first row, if the micro-kernel would be faster.
@@ -83,7 +83,7 @@ class sparse_unit {
   }
 
   static bool is_finite(const packed_panels& b, index_t lines, index_t depth) {
-    if (std::same_as<lanes, bits>) return true;  // their scales accumulate_mode what is not
+    if (std::same_as<lanes, bits>) return true;  // infinity and NaN are in the scales
     // One more than an exponent of all ones carries into the place of the sign.
     constexpr dword exponent_unit = kr == 1 ? 0x00800000U : 0x00800080U;
     const index_t steps = ceil_div(depth, kr);
@@ -106,33 +106,33 @@ class sparse_unit {
     return carries == 0;
   }
 
-  template <int Vectors>
+  template <int Registers>
   static void multiply_vectors(const sparse_job& shared_job) {
     Unit::run([&]() LOWPREC_INLINE {
       const sparse_job job = shared_job;
-      const dword* b[Vectors];
-      unroll<Vectors>([&](int j) LOWPREC_INLINE {
+      const dword* b[Registers];
+      unroll<Registers>([&](int j) LOWPREC_INLINE {
         b[j] = job.b.at(job.sums.lines.begin + index_t{j} * isa::width, 0);
       });
 
-      const auto add_term = [&](lanes(&sums)[Vectors], index_t term) LOWPREC_INLINE {
+      const auto add_term = [&](lanes(&sums)[Registers], index_t term) LOWPREC_INLINE {
         const bits factor = job.a->values[term];
         const dword offset = job.a->b_offsets[term];
-        unroll<Vectors>([&](int j) LOWPREC_INLINE {
+        unroll<Registers>([&](int j) LOWPREC_INLINE {
           sums[j] =
               Unit::dot(factor, isa::template load<dword>(b[j] + offset, isa::width), sums[j]);
         });
       };
 
       // One narrow row has too few sums to hide the latency of adding to them.
-      constexpr int together = Vectors <= 2 ? 3 : (Vectors <= 4 ? 2 : 1);
+      constexpr int together = Registers <= 2 ? 3 : (Registers <= 4 ? 2 : 1);
       for (index_t row = 0; row < job.rows; row += together) {
-        if (row % 6 == 0) job.ahead->advance(6 * Vectors);
-        lanes sums[together][Vectors];
+        if (row % 6 == 0) job.ahead->advance(6 * Registers);
+        lanes sums[together][Registers];
         const index_t* const starts = job.a->row_starts + row;
         index_t shortest = max_kc_dwords;
         unroll<together>([&](int i) LOWPREC_INLINE {
-          unroll<Vectors>([&](int j) LOWPREC_INLINE { sums[i][j] = zero_accumulator<Unit>(); });
+          unroll<Registers>([&](int j) LOWPREC_INLINE { sums[i][j] = zero_accumulator<Unit>(); });
           shortest = smaller(shortest, starts[i + 1] - starts[i]);
         });
         for (index_t n = 0; n < shortest; ++n) {
@@ -142,12 +142,13 @@ class sparse_unit {
           for (index_t term = starts[i] + shortest; term < starts[i + 1]; ++term)
             add_term(sums[i], term);
         });
-        job.sums.put<Unit>(sums, row, job.rows - row);
+        job.sums.store_tile<Unit>(sums, row, job.rows - row);
       }
     });
   }
 
-  // Few sizes, because each is a kernel to compile. Every vector takes an integer register.
+  // Few sizes, because each is a kernel to compile. Each vector of B takes a general-purpose
+  // register for its address.
   static void multiply(const sparse_job& job) {
     index_t line = job.sums.lines.begin;
     const auto take = [&](index_t vectors, void (*kernel)(const sparse_job&)) {

@@ -78,7 +78,7 @@ struct task {
   }
 };
 
-// In a block of integers, whose narrowest panels have 8 columns.
+// The most panels of B in an int16 block, whose nr is at least 8.
 inline constexpr std::size_t max_panels = max_nc / 8;
 
 // Its size is fixed, whatever the product's.

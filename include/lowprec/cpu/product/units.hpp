@@ -15,6 +15,7 @@ namespace lowprec::detail::cpu {
 // What a unit multiplies. Operands are converted to it while they are packed.
 enum class packed_type { f32, bf16, int16 };
 
+// A family of micro-kernels: one multiply-add instruction, with its tile shapes and block sizes.
 struct unit {
   std::string_view name;
   isa_level first;  // it serves the CPUs from `first` to `last`
@@ -94,8 +95,8 @@ struct cpu_table {
 
   // GEMV takes more than its usual rows once the sums are long enough to pay for reducing them.
   index_t min_gemv_dot_k = 512;
-  // A large B that lies along k goes first, where it need not be packed, if k pays for transposing
-  // the result.
+  // A large k-major B is swapped with A, because A needs no packing, if k is long enough to pay for
+  // transposing C.
   index_t min_swapped_k = 512;
   index_t max_swapped_m = 256;
   // With this many columns GEMV has enough tasks without split-K, and reads B from end to end.

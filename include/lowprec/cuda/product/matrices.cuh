@@ -191,8 +191,8 @@ class sliding_axis {
   divisor by_spacing_;
 };
 
-// A row for each position of a window, and a column for each tap and channel. The base's axes
-// hold the strides of images and channels, and the window adds those of the pixels.
+// A row for each position of a window, and a column for each tap and channel. The base's axes hold
+// the strides of images and channels, and the window adds those of the pixels.
 template <class Data>
 struct patches : matrix<Data, folded_axis> {
   using base = matrix<Data, folded_axis>;

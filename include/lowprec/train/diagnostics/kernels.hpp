@@ -85,7 +85,7 @@ struct dry_run_kernel {
           const lanes size =
               lane::select(at.active(), lane::min(lane::abs(change), 0x1p100F), 0.0F);
           intended = intended + size;
-          lost = lost + lane::select(tensor.storage.loses(at, weight, change), size, 0.0F);
+          lost = lost + lane::select(tensor.storage.is_lost(at, weight, change), size, 0.0F);
         });
     const update_tally found{team_sum(team, intended), team_sum(team, lost),
                              static_cast<std::uint32_t>(pass.work.items[item].tensor)};

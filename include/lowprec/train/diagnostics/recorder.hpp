@@ -124,7 +124,7 @@ void recorder<Exec>::record_step(optimizer_core<Exec>& step,
                                  const tensor_probe<Exec> (&probes)[2]) {
   const step_decision decided = fetch(exec_, step.latest());
   // Precision is not to blame for a wrong setting, and the step's report names it.
-  if (!decided.applied() && decided.culprit >= bad_rate) return;
+  if (!decided.applied() && decided.culprit >= bad_lr) return;
   for (const tensor_record& each : step.tensors) {
     if (!shared_.is_measuring() && decided.applied()) break;
     const tensor_probe<Exec>& probe = probes[each.is_float ? 1 : 0];

@@ -12,8 +12,8 @@
 
 namespace lowprec {
 
-/// The scale fits the largest of the latest steps' magnitudes, so a tensor is read once, unless
-/// it is far smaller than that.
+/// The scale fits the largest of the latest steps' magnitudes, so a tensor is read once, unless it
+/// is far smaller than that.
 struct fp8_delayed {};
 /// The scale fits the tensor itself, which is read twice.
 struct fp8_current {};
@@ -104,8 +104,8 @@ struct recipe_body {
   }
 };
 
-// Publishes the scale that was used, and takes the tensor's amax into the history. One that is
-// zero or not finite says nothing of the next tensor, and is left out.
+// Publishes the scale that was used, and takes the tensor's amax into the history. One that is zero
+// or not finite says nothing of the next tensor, and is left out.
 template <class T>
 struct record_kernel {
   fp8_scale_state* state;

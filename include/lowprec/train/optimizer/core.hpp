@@ -1,5 +1,5 @@
-// All that an optimizer holds, apart from its rule and its scaler. It knows no number type, so it
-// is compiled once for every policy and rule: typed_core.hpp adds those. step.hpp has the step, and
+// All that an optimizer holds, apart from its rule and its scaler. It knows no number type, so all
+// policies and rules share its code: typed_core.hpp adds the types. step.hpp has the step, and
 // saved_state.hpp the entries in a checkpoint.
 #pragma once
 
@@ -120,10 +120,10 @@ class optimizer_core {
   const tensor_type<Exec>& type_of(const tensor_record& tensor) const {
     return *buffers[tensor.number].type;
   }
-  gradient_table users_gradients() const { return {gradient_slots.data(), false}; }
+  gradient_table raw_gradients() const { return {gradient_slots.data(), false}; }
   gradient_table gradient_sums() const { return {sum_slots.data(), true}; }
   gradient_table local_gradients() const {
-    return has_micro_batches ? gradient_sums() : users_gradients();
+    return has_micro_batches ? gradient_sums() : raw_gradients();
   }
   const step_decision* latest() const { return &state.data()->latest; }
   step_faults* faults() { return &state.data()->faults; }

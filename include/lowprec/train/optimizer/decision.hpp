@@ -20,14 +20,14 @@ struct step_decision {
   bool at_floor = false;  // the scaler had no lower scale to offer
   bool stuck = false;
   // A gradient times both is unscaled and clipped. As one float their product could be subnormal.
-  float multipliers[2] = {1, 1};
+  float grad_scale[2] = {1, 1};
 
   LOWPREC_HOST_DEVICE bool applied() const { return culprit == no_culprit; }
 };
 
 // What earlier kernels found wrong. The decision reads and clears it.
 struct step_faults {
-  float unaccumulated = 0;  // one more than the number of such a tensor
+  float unaccumulated = 0;  // 1 + a tensor whose gradient changed after `accumulate`
   bool replicas_differ = false;
 };
 
@@ -41,8 +41,8 @@ struct step_state {
 
 // The largest gradient times a factor, as bits. A finite one stays finite.
 LOWPREC_HOST_DEVICE inline std::uint32_t largest_times(const gradient_summary& all, double factor) {
-  if (!lane::is_finite(lane::from_bits(all.largest_bits))) return all.largest_bits;
-  const double largest = double{lane::from_bits(all.largest_bits)} * factor;
+  if (!lane::is_finite(lane::from_bits(all.amax_bits))) return all.amax_bits;
+  const double largest = double{lane::from_bits(all.amax_bits)} * factor;
   return lane::to_bits(largest < double{FLT_MAX} ? static_cast<float>(largest) : FLT_MAX);
 }
 
@@ -55,7 +55,7 @@ struct step_inputs {
   const float* lr;    // or null
   step_faults* faults;
   scaler_settings settings;
-  scaler_cell<Scaler>* scaler;
+  scaler_device_state<Scaler>* scaler;
 
   LOWPREC_HOST_DEVICE double gradient_scale() const {
     return are_unscaled ? 1 : double{scaler->state.scale};
@@ -72,15 +72,15 @@ struct step_inputs {
   }
 
   // The host cannot see these on a GPU, so they skip the step.
-  LOWPREC_HOST_DEVICE std::uint32_t other_culprit() const {
-    if (lr != nullptr && (!lane::is_finite(*lr) || *lr < 0)) return bad_rate;
+  LOWPREC_HOST_DEVICE std::uint32_t other_reason() const {
+    if (lr != nullptr && (!lane::is_finite(*lr) || *lr < 0)) return bad_lr;
     if (!is_valid_scale(scaler->state.scale)) return bad_scale;
     if (faults->unaccumulated != 0) return unaccumulated_gradient;
     return faults->replicas_differ ? unequal_replicas : no_culprit;
   }
 };
 
-// Of all optimizers in a step. It is unscaled, and the tensors are numbered through.
+// Of all optimizers in a step. It is unscaled, and tensors' numbers continue from one to the next.
 struct joint_summary {
   gradient_summary all;
   bool at_floor;
@@ -99,8 +99,8 @@ struct join_kernel {
     gradient_summary all = own.total(team);
     if (!team.leads()) return;
     all.squares = all.squares / own.gradient_scale() / own.gradient_scale();
-    all.largest_bits = largest_times(all, 1 / own.gradient_scale());
-    all.culprit = all.culprit != no_culprit ? all.culprit + tensors_before : own.other_culprit();
+    all.amax_bits = largest_times(all, 1 / own.gradient_scale());
+    all.culprit = all.culprit != no_culprit ? all.culprit + tensors_before : own.other_reason();
     *joint = is_first ? joint_summary{all, own.is_at_floor()}
                       : joint_summary{joint->all + all, joint->at_floor && own.is_at_floor()};
   }
@@ -121,29 +121,29 @@ struct decision_kernel {
     gradient_summary all = own.total(team);
     if (!team.leads()) return;
     if (joint != nullptr) return decide(joint->all, 1, joint->at_floor);
-    all.culprit = lane::min(all.culprit, own.other_culprit());
+    all.culprit = lane::min(all.culprit, own.other_reason());
     decide(all, own.gradient_scale(), own.is_at_floor());
   }
 
   // `all` is of gradients that are multiplied by `scaled_by`.
   LOWPREC_HOST_DEVICE void decide(const gradient_summary& all, double scaled_by,
                                   bool at_floor) const {
-    scaler_cell<Scaler>& scaler = *own.scaler;
+    scaler_device_state<Scaler>& scaler = *own.scaler;
     const float scale = scaler.state.scale;
     const double norm = std::sqrt(all.squares) / scaled_by;
     const double limit = clip_norm;
     const double factor = (limit > 0 && norm > limit ? limit / norm : 1) / own.gradient_scale();
-    const double first = factor < 0x1p-100 ? 0x1p-100 : factor;
+    const double high = factor < 0x1p-100 ? 0x1p-100 : factor;
 
-    scaler.see(lane::from_bits(largest_times(all, double{scale} / scaled_by)));
+    scaler.record_amax(lane::from_bits(largest_times(all, double{scale} / scaled_by)));
     const bool applies = all.culprit == no_culprit;
-    const bool no_scale_helps = at_floor || all.culprit >= bad_rate || scaler.is_neglected();
+    const bool no_scale_helps = at_floor || all.culprit >= bad_lr || scaler.is_neglected();
     state->latest = {norm,
                      scale,
                      all.culprit,
                      at_floor,
                      !applies && !state->latest.applied() && no_scale_helps,
-                     {static_cast<float>(first), static_cast<float>(factor / first)}};
+                     {static_cast<float>(high), static_cast<float>(factor / high)}};
     if (applies) {
       *terms = terms_at(group_rule<Rule>{rule, own.lr}.current(), ++state->steps);
     } else {

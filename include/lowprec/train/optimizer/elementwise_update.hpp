@@ -21,9 +21,11 @@ struct elementwise_pass {
   const moment_storage<State>* moments;
   work_span work;
 
-  template <bool Stores, class Team, class Take>
-  LOWPREC_LANEWISE void for_each_change(const Team& team, index_t item, const Take& take) const {
-    run<Stores>(team, work.items[item], take, std::make_integer_sequence<int, Rule::moments>{});
+  template <bool WritesMoments, class Team, class OnChange>
+  LOWPREC_LANEWISE void for_each_change(const Team& team, index_t item,
+                                        const OnChange& on_change) const {
+    run<WritesMoments>(team, work.items[item], on_change,
+                       std::make_integer_sequence<int, Rule::moments>{});
   }
 
  private:
@@ -31,8 +33,8 @@ struct elementwise_pass {
   static constexpr bool is_float = std::same_as<State, float>;
   static constexpr int slots = moment_slots<Rule>;
 
-  template <bool Stores, class Team, class Take, int... M>
-  LOWPREC_LANEWISE void run(const Team& team, work_item chunk, const Take& take,
+  template <bool WritesMoments, class Team, class OnChange, int... M>
+  LOWPREC_LANEWISE void run(const Team& team, work_item chunk, const OnChange& on_change,
                             std::integer_sequence<int, M...> /*moments*/) const {
     const auto tensor = job[chunk.tensor];
     const moment_storage<State> stored = moments[chunk.tensor];
@@ -40,19 +42,21 @@ struct elementwise_pass {
     each_register_block<moment_storage<State>::unit>(
         team, chunk.begin(), chunk.end(tensor.source.size), [&](const auto& part) LOWPREC_INLINE {
           with_synced_weights(tensor.storage, part, [&]() LOWPREC_INLINE {
-            step<Stores, typename Team::cursor, M...>(part, tensor, stored, noises, take);
+            step<WritesMoments, typename Team::cursor, M...>(part, tensor, stored, noises,
+                                                             on_change);
           });
         });
   }
 
   // Two short loops, the rule and then the roundings, pipeline better than one long one.
-  template <bool Stores, class Cursor, int... M, class Block, class Tensor, class Take>
+  template <bool WritesMoments, class Cursor, int... M, class Block, class Tensor, class OnChange>
   LOWPREC_LANEWISE static void step(const Block& part, const Tensor& tensor,
                                     const moment_storage<State>& stored,
-                                    [[maybe_unused]] const noise* noises, const Take& take) {
+                                    [[maybe_unused]] const noise* noises,
+                                    const OnChange& on_change) {
     using lanes = typename Cursor::lanes;
     const bool has_moments = stored.values != nullptr;
-    [[maybe_unused]] const bool stores = Stores && has_moments;
+    [[maybe_unused]] const bool stores = WritesMoments && has_moments;
     lanes changes[Block::registers];
     [[maybe_unused]] lanes updated[slots][Block::registers];
     if constexpr (has_blocks) {
@@ -66,7 +70,7 @@ struct elementwise_pass {
       } else {
         ((moment[M] = has_moments ? stored.load(M, at) : lanes(0.0F)), ...);
       }
-      changes[i] = apply_rule(tensor.rule, tensor.storage.unchecked(at), tensor.gradient(at),
+      changes[i] = apply_rule(tensor.rule, tensor.storage.master_unchecked(at), tensor.gradient(at),
                               moment, tensor.terms);
       if constexpr (is_float) {
         if (stores) (stored.store(M, at, moment[M], tensor.weight_noise), ...);
@@ -78,7 +82,7 @@ struct elementwise_pass {
       // This loop reads nothing new, so it prefetches for the next block of registers.
       tensor.prefetch(at);
       (at.prefetch(stored.values, M * stored.stride + prefetched_elements), ...);
-      take(tensor, at, tensor.storage.unchecked(at), changes[i]);
+      on_change(tensor, at, tensor.storage.master_unchecked(at), changes[i]);
       if constexpr (!is_float && !has_blocks) {
         if (stores) (stored.store(M, at, updated[M][i], tensor.weight_noise), ...);
       }

@@ -46,9 +46,10 @@ struct gradient_table {
   }
 };
 
-// What skips a step is the number of a tensor, or one of these. The least is reported.
-enum other_culprit : std::uint32_t {
-  bad_rate = 0xfffffffb,
+// What skips a step is the number of a tensor, or one of these. The smallest value wins, so a
+// tensor comes first.
+enum skip_reason : std::uint32_t {
+  bad_lr = 0xfffffffb,
   bad_scale,
   unaccumulated_gradient,
   unequal_replicas,
@@ -58,12 +59,12 @@ enum other_culprit : std::uint32_t {
 // Of a chunk of gradients, or of many.
 struct gradient_summary {
   double squares = 0;
-  std::uint32_t largest_bits = 0;
+  std::uint32_t amax_bits = 0;
   std::uint32_t culprit = no_culprit;  // the first tensor that is not finite
 
   LOWPREC_HOST_DEVICE friend gradient_summary operator+(const gradient_summary& a,
                                                         const gradient_summary& b) {
-    return {a.squares + b.squares, lane::max(a.largest_bits, b.largest_bits),
+    return {a.squares + b.squares, lane::max(a.amax_bits, b.amax_bits),
             lane::min(a.culprit, b.culprit)};
   }
 };
@@ -79,10 +80,10 @@ struct norm_kernel {
     const work_item chunk = chunks[item];
     const gradient_source<Gradient> source = gradients.of<Gradient>(chunk.tensor);
     gradient_summary found = sum_squares(team, source, chunk, 1.0F);
-    const float largest = lane::from_bits(found.largest_bits);
+    const float largest = lane::from_bits(found.amax_bits);
     if (!lane::is_finite(largest)) {
-      found = {0, found.largest_bits, static_cast<std::uint32_t>(chunk.tensor)};
-    } else if (found.largest_bits != 0 && (largest <= 0x1p-40F || largest >= 0x1p50F)) {
+      found = {0, found.amax_bits, static_cast<std::uint32_t>(chunk.tensor)};
+    } else if (found.amax_bits != 0 && (largest <= 0x1p-40F || largest >= 0x1p50F)) {
       // The squares left fp32's range. The chunk is still in cache, so a second pass is cheap.
       found = sum_squares(team, source, chunk, largest > 1 ? 0x1p-80F : 0x1p90F);
     }
@@ -94,7 +95,7 @@ struct norm_kernel {
                                                        const gradient_source<Gradient>& source,
                                                        work_item chunk, float factor) {
     using isa = typename Team::isa;
-    // Two sums take turns, or each multiplication would wait for the one before.
+    // Two accumulators in turn, to hide the latency of the multiply-add.
     typename Team::lanes squares = 0.0F;
     typename Team::lanes others = 0.0F;
     typename Team::bits largest = 0U;

@@ -100,8 +100,8 @@ class optimizer {
     core_->statistics.add(name, kept, proposed);
   }
 
-  /// Adds `weight` times the gradients to sums in float. The next step takes those sums in place
-  /// of the gradients, and refuses gradients that have changed since.
+  /// Adds `weight` times the gradients to sums in float. The next step takes those sums in place of
+  /// the gradients, and refuses gradients that have changed since.
   void accumulate(float weight = 1) {
     detail::check_not_negative("optimizer::accumulate", "the weight", weight);
     core_->accumulate(weight);

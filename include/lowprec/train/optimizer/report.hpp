@@ -65,7 +65,7 @@ class step_report {
   const std::string& name_of(std::uint32_t culprit) const {
     static const std::string none;
     if (culprit == detail::no_culprit) return none;
-    if (culprit >= detail::bad_rate) return describe(culprit);
+    if (culprit >= detail::bad_lr) return describe(culprit);
     auto tensors = joint_tensors_->begin();
     for (; culprit >= (*tensors)->size(); ++tensors) culprit -= (*tensors)->size();
     return (**tensors)[culprit].name;
@@ -75,7 +75,7 @@ class step_report {
     static const std::string causes[] = {"the learning rate (read_lr_from)", "the loss scale",
                                          "a micro-batch that was not accumulated",
                                          "replicas that differ"};
-    return causes[other_culprit - detail::bad_rate];
+    return causes[other_culprit - detail::bad_lr];
   }
 
   Exec exec_;

@@ -115,7 +115,7 @@ class running_statistics {
     launch_over([&](const running_statistic* table) { return commit_kernel{table, latest}; });
   }
 
-  // Nobody asked for those that were attached, so a file may lack them.
+  // Statistics that came with a parameter, unasked, are optional in a checkpoint.
   LOWPREC_DETAIL_SETUP void list_state(state_table& table) const {
     for (const auto& [name, each] : by_name_)
       each.arrays.list_state(table, table_.executor(), name, each.is_attached);

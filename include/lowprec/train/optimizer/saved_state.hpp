@@ -62,7 +62,7 @@ state_entry optimizer_core<Exec>::stored_extra(const state_table& table,
     return state_entry::of(master, exec, extra, kind_of<float>(), tensor.shape)
         .or_from(tensor.name)
         .loaded_through([largest = type.largest_master](float each) {
-          return limited(finite_or_zero(each), largest);
+          return clamp_bits(finite_or_zero(each), largest);
         });
   }
   if (type.extra != extra_kind::compensation) return as_floats(master).or_from(tensor.name);

@@ -1,5 +1,6 @@
-// An optimizer's step, from top to bottom. A plain one is three launches, and on a GPU the host
-// waits for none: only kernels read whether the step is applied.
+// An optimizer's step, from top to bottom. It has three kernels, and on a GPU the host waits for
+// none: only kernels read whether the step is applied. The first is launched once for each type of
+// tensor, and the last for each type and group.
 //
 //   gradients -> norm_kernel      a sum of squares and a maximum for each chunk (gradients.hpp)
 //             -> decision_kernel  apply or skip; the factor that unscales and clips (decision.hpp)
@@ -10,8 +11,8 @@
 
 namespace lowprec::detail {
 
-// Chooses the tensors and checks the settings. Like `measure_gradients`, it changes nothing that
-// outlasts the step, so it may throw.
+// Chooses the tensors and checks the settings. Like `measure_gradients`, it changes no weight,
+// moment or count, so it may throw.
 template <class Exec>
 void optimizer_core<Exec>::begin_step(float clip_norm) {
   check_alive("optimizer::step");

@@ -13,7 +13,7 @@
 
 namespace lowprec::detail {
 
-// Policies that store their moments alike share this, and so their update kernels.
+// It depends only on the type of the moments, so policies that agree in that share their kernels.
 template <class State, class Rule, class Exec>
 class rule_core : public optimizer_core<Exec> {
   using core = optimizer_core<Exec>;
@@ -28,7 +28,7 @@ class rule_core : public optimizer_core<Exec> {
         terms(cell(executor, terms_of<Rule>{})),
         slots_(0, executor) {}
 
-  // A stage's launch over a run, or by default the update's.
+  // A kernel's arguments for one stage over a run of tensors; by default for the final update.
   template <class Storage, class Gradient>
   auto pass(tensor_run run, int stage = driver::stages) const {
     using job = update_job<Storage, Gradient, Rule>;
@@ -60,7 +60,7 @@ class rule_core : public optimizer_core<Exec> {
 
   template <class Storage, class Gradient>
   static void update(core& erased, tensor_run run) {
-    constexpr index_t arrays = 4;  // that an update touches, for the scheduler
+    constexpr index_t arrays = 4;  // w, g, m and v: a hint of the cost
     auto pass = static_cast<const rule_core&>(erased).template pass<Storage, Gradient>(run);
     launch(erased.exec, pass.work.count, arrays * pass.work.mean_size,
            update_kernel<decltype(pass)>{pass});
@@ -181,7 +181,7 @@ class typed_core final
           visit_types(first, [&]<class Types>(Types) {
             launch(this->exec, work.count, work.mean_size,
                    accumulate_kernel<typename Types::gradient, float>{
-                       this->users_gradients(), this->gradient_sums(), work.items, weight,
+                       this->raw_gradients(), this->gradient_sums(), work.items, weight,
                        scaler->scale(), mode_of(first)});
           });
         });
@@ -236,7 +236,7 @@ class typed_core final
       const work_span work = this->chunks.of(run);
       visit_types(first, [&]<class Types>(Types) {
         launch(this->exec, work.count, work.mean_size,
-               unaccumulated_kernel<typename Types::gradient>{this->users_gradients(),
+               unaccumulated_kernel<typename Types::gradient>{this->raw_gradients(),
                                                               this->sum_slots.data(), work.items,
                                                               &this->faults()->unaccumulated});
       });

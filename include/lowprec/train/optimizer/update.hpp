@@ -1,8 +1,8 @@
 // The update kernel, whatever the rule.
 //
-// A rule's work ends in a pass, which has `for_each_change<Stores>(team, item, take)`. That calls
-// `take(tensor, at, weight, change)` over an item, and updates the rule's moments if it `Stores`.
-// The update rounds each change into its weight; diagnostics only measure what that would lose.
+// A pass applies a rule: `for_each_change<WritesMoments>(team, item, on_change)` computes each
+// weight's change, and calls `on_change(tensor, at, weight, change)`. update_kernel's callback adds
+// and rounds it, in `weight_storage::apply_change`. That of diagnostics only measures.
 #pragma once
 
 #include <cstdint>
@@ -27,17 +27,17 @@ struct updated_tensor {
   gradient_source<Gradient> source;
   Rule rule;
   terms_of<Rule> terms;
-  float multipliers[2];
+  float grad_scale[2];
   stochastic counters;
   noise weight_noise;
   // The usual case: the user's own gradient, and one multiplier, which cannot make it overflow.
-  bool is_plain = !source.is_sum && multipliers[0] <= 1 && multipliers[1] == 1;
+  bool is_plain = !source.is_sum && grad_scale[0] <= 1 && grad_scale[1] == 1;
 
   // Unscaled and clipped.
   template <class Cursor>
   LOWPREC_LANEWISE auto gradient(const Cursor& at) const {
-    if (is_plain) return at.load(static_cast<const Gradient*>(source.values)) * multipliers[0];
-    return finite_in<float>(source.load(at) * multipliers[0] * multipliers[1]);
+    if (is_plain) return at.load(static_cast<const Gradient*>(source.values)) * grad_scale[0];
+    return clamp_to_finite<float>(source.load(at) * grad_scale[0] * grad_scale[1]);
   }
 
   template <class Cursor>
@@ -60,7 +60,7 @@ struct update_job {
   group_rule<Rule> settings;
   std::uint64_t seed;
   const step_state* state;
-  const terms_of<Rule>* usual_terms;
+  const terms_of<Rule>* shared_terms;
 
   LOWPREC_HOST_DEVICE bool is_skipped() const { return !state->latest.applied(); }
 
@@ -75,9 +75,9 @@ struct update_job {
             gradients.of<Gradient>(tensor),
             rule,
             missed == 0 && !settings.is_overridden
-                ? *usual_terms
+                ? *shared_terms
                 : terms_at(rule, larger(state->steps - missed, 1)),
-            {state->latest.multipliers[0], state->latest.multipliers[1]},
+            {state->latest.grad_scale[0], state->latest.grad_scale[1]},
             counters,
             noise(counters)};
   }
@@ -96,8 +96,9 @@ struct update_kernel {
     pass.template for_each_change<true>(
         team, item,
         [](const auto& tensor, const typename Team::cursor& at, const lanes& weight,
-           const lanes& change)
-            LOWPREC_INLINE { tensor.storage.add(at, weight, change, tensor.weight_noise); });
+           const lanes& change) LOWPREC_INLINE {
+          tensor.storage.apply_change(at, weight, change, tensor.weight_noise);
+        });
   }
 };
 

@@ -10,13 +10,13 @@
 namespace lowprec::detail {
 
 // What a `tensor_rule` is given. Its public members are listed in docs/rules.md.
-template <class Updated, class State, class Take>
+template <class Updated, class State, class OnChange>
 struct whole_tensor {
   const State state;
   const index_t size;
   const decltype(Updated::terms) terms;
   const Updated& updated;
-  const Take& take;
+  const OnChange& on_change;
 
   template <class Cursor>
   LOWPREC_LANEWISE auto gradient(const Cursor& at) const {
@@ -30,10 +30,10 @@ struct whole_tensor {
 
   template <class Cursor>
   LOWPREC_LANEWISE void step(const Cursor& at, const typename Cursor::lanes& change) const {
-    static_assert(!std::same_as<Take, no_terms>,
+    static_assert(!std::same_as<OnChange, no_terms>,
                   "lowprec: a rule calls `step` in `update`, not in `reduce`");
     with_synced_weights(updated.storage, at, [&]() LOWPREC_INLINE {
-      take(updated, at, updated.storage.unchecked(at), change);
+      on_change(updated, at, updated.storage.master_unchecked(at), change);
     });
   }
 };
@@ -45,18 +45,21 @@ struct whole_tensor_pass {
   work_span work;
 
   // f(rule, tensor, the item's number within it)
-  template <class Take, class F>
-  LOWPREC_LANEWISE void with_tensor(index_t item, const Take& take, const F& f) const {
+  template <class OnChange, class F>
+  LOWPREC_LANEWISE void with_tensor(index_t item, const OnChange& on_change, const F& f) const {
     const work_item own = work.items[item];
     const auto updated = job[own.tensor];
-    using tensor = whole_tensor<std::remove_const_t<decltype(updated)>, typename Rule::state, Take>;
-    f(updated.rule, tensor{states[own.tensor], updated.source.size, updated.terms, updated, take},
+    using tensor =
+        whole_tensor<std::remove_const_t<decltype(updated)>, typename Rule::state, OnChange>;
+    f(updated.rule,
+      tensor{states[own.tensor], updated.source.size, updated.terms, updated, on_change},
       own.number);
   }
 
-  template <bool Stores, class Team, class Take>
-  LOWPREC_LANEWISE void for_each_change(const Team& team, index_t item, const Take& take) const {
-    with_tensor(item, take,
+  template <bool WritesMoments, class Team, class OnChange>
+  LOWPREC_LANEWISE void for_each_change(const Team& team, index_t item,
+                                        const OnChange& on_change) const {
+    with_tensor(item, on_change,
                 [&](const Rule& rule, const auto& tensor, index_t number)
                     LOWPREC_INLINE { rule.update(team, tensor, number); });
   }
@@ -93,7 +96,7 @@ struct whole_tensor_driver {
     return Rule::lay_out(arrays);
   }
 
-  // Of a stage, or for `stages` of the update.
+  // The work of a stage, where `stage == stages` means the final update.
   static tensor_work work(int stage, const slot& state, const tensor_record& tensor) {
     if (tensor.size == 0) return {0, 0};
     if constexpr (requires { Rule::work(stage, state); }) {

@@ -117,7 +117,7 @@ LOWPREC_LANEWISE void for_each_update(const Team& team, const Tensor& tensor,
                                                     state.row_means[tile.matrix];
     return [&, row, share](const typename Team::cursor& column) LOWPREC_INLINE {
       const auto at = state.in_row(tile, row, column);
-      const auto estimate = lane::max(finite_in<float>(column.load(columns) * share), least);
+      const auto estimate = lane::max(clamp_to_finite<float>(column.load(columns) * share), least);
       f(at, squarable(tensor.gradient(at) / lane::sqrt(estimate)));
     };
   });

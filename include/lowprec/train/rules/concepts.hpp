@@ -15,6 +15,7 @@ concept has_step_terms = requires(const Rule& rule) {
   rule.at_step(std::int64_t{});
 };
 
+// A step's terms are what `at_step` computes once for all weights, such as Adam's bias correction.
 struct no_terms {};
 
 template <class Rule>

@@ -25,8 +25,8 @@ LOWPREC_HOST_DEVICE inline double power(double base, std::int64_t exponent) {
 
 // What Adam and AdamW share.
 struct bias_correction {
-  float first;
-  float root_of_second;
+  float inverse1;       // 1 / (1 - beta1^t)
+  float inverse_sqrt2;  // 1 / sqrt(1 - beta2^t)
 
   LOWPREC_HOST_DEVICE static bias_correction at(std::int64_t step, float beta1, float beta2) {
     return {static_cast<float>(1 / (1 - power(beta1, step))),
@@ -49,9 +49,9 @@ LOWPREC_LANEWISE Lane adam_change(const Rule& rule, const Lane& gradient, Lane (
   const Lane g = lane::clamp_magnitude(gradient, 0x1p63F);  // so that its square is finite
   moment[0] = lane::mul_add(moment[0], rule.beta1, g * (1 - rule.beta1));
   moment[1] = lane::mul_add(moment[1], rule.beta2, g * g * (1 - rule.beta2));
-  const Lane size =
-      lane::mul_add(lane::sqrt(moment[1]), correction.root_of_second, lane::max(rule.eps, FLT_MIN));
-  return moment[0] * (-rule.lr * correction.first) / size;
+  const Lane denominator =
+      lane::mul_add(lane::sqrt(moment[1]), correction.inverse_sqrt2, lane::max(rule.eps, FLT_MIN));
+  return moment[0] * (-rule.lr * correction.inverse1) / denominator;
 }
 
 }  // namespace detail

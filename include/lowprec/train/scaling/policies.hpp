@@ -1,4 +1,4 @@
-// Scaler policies: how the factor on the loss answers the gradients that it produced.
+// Scaler policies: how the loss scale adapts to the gradients.
 //
 // A scaler has a `state` with a member `scale`, which lives in the executor's memory, and
 //   start(settings)                     checks the settings that it uses, on the host
@@ -115,7 +115,7 @@ struct dynamic_scaler {
 };
 
 /// Follows the mean and the deviation of the logarithm of the largest gradient, and picks the power
-/// of two under which half overflows less than once in a thousand steps. An overflow may lie in an
+/// of two under which fp16 overflows less than once in a thousand steps. An overflow may lie in an
 /// activation, where it cannot be foreseen, so the scale also stays under a ceiling. That falls and
 /// rises as a `dynamic_scaler`'s scale does.
 struct logmax_scaler {
@@ -162,7 +162,7 @@ struct logmax_scaler {
   }
 
   LOWPREC_HOST_DEVICE static float fitted_scale(const state& now) {
-    constexpr float highest = 15;        // half ends under 2^16; the rest is for a young variance
+    constexpr float highest = 15;        // fp16 ends at 2^16; a binade is left for a poor estimate
     constexpr float deviations = 3.09F;  // which a normal variable passes once in a thousand times
     const float exponent = highest - now.mean - deviations * lane::sqrt(now.variance);
     const auto biased = static_cast<std::uint32_t>(lane::clamp_magnitude(exponent, 126) + 127);

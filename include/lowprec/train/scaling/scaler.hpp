@@ -23,7 +23,7 @@ LOWPREC_HOST_DEVICE inline bool is_valid_scale(float scale) {
 }
 
 template <class Policy>
-struct scaler_cell {
+struct scaler_device_state {
   typename Policy::state state;
   // Of the gradients since the last update. Infinity and NaN count as the largest of all.
   float largest = 0;
@@ -33,7 +33,7 @@ struct scaler_cell {
   // No loop takes this many steps between two updates, so nobody will lower the scale.
   LOWPREC_HOST_DEVICE bool is_neglected() const { return overflowed_steps >= 32; }
 
-  LOWPREC_HOST_DEVICE void see(float magnitude) {
+  LOWPREC_HOST_DEVICE void record_amax(float magnitude) {
     largest = lane::from_bits(lane::max(lane::to_bits(largest), lane::to_bits(magnitude)));
     has_seen = true;
     if (!lane::is_finite(magnitude)) ++overflowed_steps;
@@ -49,7 +49,7 @@ struct scaler_cell {
 
 template <class Policy>
 struct scaler_update_kernel {
-  scaler_cell<Policy>* cell;
+  scaler_device_state<Policy>* cell;
   scaler_settings settings;
 
   template <class Team>
@@ -61,7 +61,7 @@ struct scaler_update_kernel {
 // Shows gradients to a scaler and, unless `target` is null, writes them there unscaled.
 template <class Policy, class Gradient, class Target>
 struct unscale_body {
-  scaler_cell<Policy>* cell;
+  scaler_device_state<Policy>* cell;
   const Gradient* gradients;
   Target* target;
 
@@ -74,7 +74,7 @@ struct unscale_body {
       const auto g = at.load(gradients);
       largest = lane::max(largest, lane::to_bits(lane::abs(g)));
       if (target == nullptr) return;
-      at.store(target, lane::select(lane::is_finite(g), finite_in<Target>(g / scale), g));
+      at.store(target, lane::select(lane::is_finite(g), clamp_to_finite<Target>(g / scale), g));
     });
     const float found = largest_of(team, largest);
     if (!team.leads()) return;
@@ -90,14 +90,14 @@ class scaler_core {
  public:
   scaler_core(const scaler_settings& settings, const Exec& exec)
       : settings_(settings),
-        cell_(detail::cell(exec, scaler_cell<Policy>{Policy::start(settings)})) {}
+        cell_(detail::cell(exec, scaler_device_state<Policy>{Policy::start(settings)})) {}
 
   const scaler_settings& settings() const { return settings_; }
-  scaler_cell<Policy>* cell() { return cell_.data(); }
+  scaler_device_state<Policy>* cell() { return cell_.data(); }
   const float* scale() const { return &cell_.data()->state.scale; }
   const Exec& executor() const { return cell_.executor(); }
 
-  // Of a checkpoint that has none: a fixed scale is a setting, and no other was in use.
+  // The scale to assume for a checkpoint that has none: the fixed one, or else 1.
   float unlisted_scale() const {
     return std::derived_from<Policy, fixed_scale> ? Policy::start(settings_).scale : 1;
   }
@@ -154,7 +154,7 @@ class scaler_core {
   }
 
   scaler_settings settings_;
-  buffer<scaler_cell<Policy>, Exec> cell_;
+  buffer<scaler_device_state<Policy>, Exec> cell_;
 };
 
 }  // namespace detail
@@ -199,7 +199,7 @@ class scaler {
     return lane::is_finite(detail::fetch(executor(), &core_->cell()->largest));
   }
 
-  /// Answers the gradients since the last update. If there were none, nothing changes.
+  /// Adapts the scale to the gradients since the last update. If there were none, nothing changes.
   void update() {
     launch(executor(), 1, 1,
            detail::scaler_update_kernel<Policy>{core_->cell(), core_->settings()});

@@ -8,34 +8,34 @@
 
 namespace lowprec::detail {
 
-// Brings any bits, NaN included, within the magnitude that has the bits `largest`.
+// Clamps to the magnitude that has the bits `largest`. NaN becomes that magnitude too.
 template <class Lane>
-LOWPREC_LANEWISE Lane limited(const Lane& x, std::uint32_t largest) {
+LOWPREC_LANEWISE Lane clamp_bits(const Lane& x, std::uint32_t largest) {
   const auto bits = lane::to_bits(x);
   return lane::from_bits(lane::min(bits & 0x7fffffffU, largest) | (bits & 0x80000000U));
 }
 
 // The same for a result of arithmetic, which is no signalling NaN, and which may be flushed.
 template <class Lane>
-LOWPREC_LANEWISE Lane limited_result(const Lane& x, std::uint32_t largest) {
+LOWPREC_LANEWISE Lane clamp_result(const Lane& x, std::uint32_t largest) {
   if constexpr (requires { &Lane::min_magnitude; }) {
     return Lane::min_magnitude(x, lane::from_bits(largest));
   } else {
-    return limited(x, largest);
+    return clamp_bits(x, largest);
   }
 }
 
 template <class T, class Lane>
-LOWPREC_LANEWISE Lane finite_in(const Lane& x) {
+LOWPREC_LANEWISE Lane clamp_to_finite(const Lane& x) {
   constexpr auto largest = lane::to_bits(decode<format_of<T>>(codes<format_of<T>>::largest));
-  return limited_result(x, largest);
+  return clamp_result(x, largest);
 }
 
 // Stores any results as finite values.
 template <class Cursor, class T, class Rounding = nearest_even>
 LOWPREC_LANEWISE void store_finite(const Cursor& at, T* array, const typename Cursor::lanes& values,
                                    const Rounding& rounding = {}) {
-  at.store(array, finite_in<T>(values), rounding, within_range{});
+  at.store(array, clamp_to_finite<T>(values), rounding, within_range{});
 }
 
 template <class Lane>

@@ -22,9 +22,7 @@ namespace detail {
 // The moments of a tensor, one array after another, or none while `values` is null. Every form has
 //   stride_for(size)       how many of `stored_type` one of those arrays takes
 //   from(moment, first)    the same from a later moment, and from a multiple of 32 elements, on
-//   load, store            for a register, or with a `unit` above 1 for a `register_block` that
-//   starts at a
-//                          multiple of it
+//   load, store            one register or, if `unit` is above 1, a `register_block` aligned to it
 template <class State>
 struct moment_storage {
   using stored_type = State;
@@ -98,7 +96,7 @@ struct moment_storage<block8> {
     using bits = typename isa::u32;
     using code = block8_code<bits>;
     part.each([&](int i, const auto& at) LOWPREC_INLINE {
-      lanes[i] = lane::select(at.active(), limited_result(lanes[i], code::highest_top), 0.0F);
+      lanes[i] = lane::select(at.active(), clamp_result(lanes[i], code::highest_top), 0.0F);
     });
     each_block(moment, part, [&](int first, stored_type* header) LOWPREC_INLINE {
       bits joined = 0U;

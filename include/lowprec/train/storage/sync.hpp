@@ -27,8 +27,8 @@ LOWPREC_LANEWISE void restore_non_finite(const Storage& storage, const Cursor& a
 template <class Storage, class Cursor>
 LOWPREC_LANEWISE typename Cursor::lanes finite_weights(const Storage& storage, const Cursor& at) {
   if ((storage.mismatch(at) > Storage::max_in_sync).any()) [[unlikely]]
-    return finite_or_zero(storage.value(at));
-  return storage.unchecked(at);
+    return finite_or_zero(storage.master(at));
+  return storage.master_unchecked(at);
 }
 
 // Runs `step`, which needs weights that are in sync, over one register.
@@ -82,8 +82,8 @@ LOWPREC_HOST_DEVICE Storage storage_at(void* weights, void* extra) {
           static_cast<typename Storage::extra_type*>(extra)};
 }
 
-// Moves exact values in from `source` or out to `target`. With neither, it drops all that
-// `extra` knows beyond the weights.
+// Moves exact values in from `source` or out to `target`. With neither, it drops all that `extra`
+// knows beyond the weights.
 template <class Storage>
 struct weight_transfer_body {
   Storage storage;
@@ -93,7 +93,7 @@ struct weight_transfer_body {
   template <class Team>
   LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
     team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
-      if (target != nullptr) return at.store(target, storage.value(at));
+      if (target != nullptr) return at.store(target, storage.master(at));
       storage.assign(at, source != nullptr ? at.load(source) : at.load(storage.weights));
     });
   }

@@ -35,13 +35,14 @@ LOWPREC_LANEWISE auto nearest_in(const Cursor& /*at*/, const typename Cursor::la
 // A tensor's weights under an update policy. If the policy `keeps_extra`, `extra` has a master, or
 // a part of one, for each weight. Users may overwrite the weights, so a master counts only while it
 // is in sync: it still rounds to its weight, and that is finite. Every form has
-//   value(at)                      the weights, as exactly as they are known
-//   unchecked(at)                  the same for weights that are in sync, in fewer instructions
-//   mismatch(at)                   above `max_in_sync` for all that are not, and for a few that are
-//   drop_stale(at)                 if it `keeps_extra`: resets the masters of overwritten weights
-//   assign(at, values)             replaces the weights
-//   add(at, value, change, noise)  takes a step from a `value` that is in sync, and rounds it
-//   loses(at, value, change)       where that step would leave no trace, not even on average
+//   master(at)               the weights, as exactly as they are known
+//   master_unchecked(at)     the same for weights that are in sync, in fewer instructions
+//   mismatch(at)             above `max_in_sync` for every stale master. A tie may be too, which
+//                            only takes the slow path
+//   drop_stale(at)           if it `keeps_extra`: resets the masters of overwritten weights
+//   assign(at, values)       replaces the weights
+//   apply_change(at, master, change, noise)   adds to a master that is in sync, and rounds it
+//   is_lost(at, master, change)               where that would leave no trace, not even on average
 template <class Update, class Weight>
 struct weight_storage {
   using update = Update;
@@ -52,12 +53,12 @@ struct weight_storage {
   extra_type* extra;
 
   template <class Cursor>
-  LOWPREC_LANEWISE auto value(const Cursor& at) const {
+  LOWPREC_LANEWISE auto master(const Cursor& at) const {
     return at.load(weights);
   }
 
   template <class Cursor>
-  LOWPREC_LANEWISE auto unchecked(const Cursor& at) const {
+  LOWPREC_LANEWISE auto master_unchecked(const Cursor& at) const {
     return at.load(weights);
   }
 
@@ -74,8 +75,8 @@ struct weight_storage {
   }
 
   template <class Cursor, class Lane>
-  LOWPREC_LANEWISE void add(const Cursor& at, const Lane& value, const Lane& change,
-                            [[maybe_unused]] const noise& source) const {
+  LOWPREC_LANEWISE void apply_change(const Cursor& at, const Lane& value, const Lane& change,
+                                     [[maybe_unused]] const noise& source) const {
     if constexpr (std::same_as<Update, stochastic_update>) {
       store_finite(at, weights, value + change, source);
     } else {
@@ -84,7 +85,7 @@ struct weight_storage {
   }
 
   template <class Cursor, class Lane>
-  LOWPREC_LANEWISE static auto loses(const Cursor& at, const Lane& value, const Lane& change) {
+  LOWPREC_LANEWISE static auto is_lost(const Cursor& at, const Lane& value, const Lane& change) {
     using held_in = std::conditional_t<std::same_as<Update, stochastic_update>, float, Weight>;
     return same_bits(nearest_in<held_in>(at, value + change), value);
   }
@@ -103,24 +104,24 @@ struct weight_storage<master_copy, Weight> {
 
   template <class Lane>
   LOWPREC_LANEWISE static Lane as_master(const Lane& values) {
-    return limited(finite_or_zero(values), largest);
+    return clamp_bits(finite_or_zero(values), largest);
   }
 
   template <class Cursor>
-  LOWPREC_LANEWISE auto value(const Cursor& at) const {
-    const auto master = at.load(extra);
+  LOWPREC_LANEWISE auto master(const Cursor& at) const {
+    const auto full = at.load(extra);
     const auto weight = at.load(weights);
-    return lane::select(same_bits(nearest_in<Weight>(at, finite_in<Weight>(master)), weight),
-                        master, weight);
+    return lane::select(same_bits(nearest_in<Weight>(at, clamp_to_finite<Weight>(full)), weight),
+                        full, weight);
   }
 
   template <class Cursor>
-  LOWPREC_LANEWISE auto unchecked(const Cursor& at) const {
+  LOWPREC_LANEWISE auto master_unchecked(const Cursor& at) const {
     return at.load(extra);
   }
 
-  // For bfloat16, the distance of the two as integers, which is far cheaper than rounding. A master
-  // is always finite, and far from a weight that is not.
+  // For bfloat16 it subtracts their bits, which is far cheaper than rounding: they are in sync
+  // within 0x7fff, under half an ulp. A master is always finite, and far from a weight that is not.
   static constexpr std::uint32_t max_in_sync = std::same_as<Weight, bfloat16> ? 0xfffe : 0;
 
   template <class Cursor>
@@ -135,7 +136,7 @@ struct weight_storage<master_copy, Weight> {
 
   template <class Cursor>
   LOWPREC_LANEWISE void drop_stale(const Cursor& at) const {
-    at.store(extra, finite_or_zero(value(at)));
+    at.store(extra, finite_or_zero(master(at)));
   }
 
   template <class Cursor>
@@ -145,16 +146,18 @@ struct weight_storage<master_copy, Weight> {
   }
 
   template <class Cursor, class Lane>
-  LOWPREC_LANEWISE void add(const Cursor& at, const Lane& value, const Lane& change,
-                            const noise& /*source*/) const {
-    const Lane sum = limited_result(value + change, largest);
+  LOWPREC_LANEWISE void apply_change(const Cursor& at, const Lane& value, const Lane& change,
+                                     const noise& /*source*/) const {
+    // Stores the master, and the weight rounded to nearest even. Neither can overflow.
+    const Lane sum = clamp_result(value + change, largest);
     at.store(extra, sum);
-    at.store(weights, std::same_as<Weight, bfloat16> ? sum : finite_in<Weight>(sum), nearest_even{},
-             within_range{});
+    at.store(weights, std::same_as<Weight, bfloat16> ? sum : clamp_to_finite<Weight>(sum),
+             nearest_even{}, within_range{});
   }
 
   template <class Cursor, class Lane>
-  LOWPREC_LANEWISE static auto loses(const Cursor& /*at*/, const Lane& value, const Lane& change) {
+  LOWPREC_LANEWISE static auto is_lost(const Cursor& /*at*/, const Lane& value,
+                                       const Lane& change) {
     return same_bits(value + change, value);
   }
 };
@@ -171,13 +174,13 @@ struct weight_storage<split_master, bfloat16> {
   extra_type* extra;
 
   template <class Cursor>
-  LOWPREC_LANEWISE auto value(const Cursor& at) const {
-    const auto master = unchecked(at);
-    return lane::select(exceeds(mismatch(at), max_in_sync), at.load(weights), master);
+  LOWPREC_LANEWISE auto master(const Cursor& at) const {
+    const auto full = master_unchecked(at);
+    return lane::select(exceeds(mismatch(at), max_in_sync), at.load(weights), full);
   }
 
   template <class Cursor>
-  LOWPREC_LANEWISE auto unchecked(const Cursor& at) const {
+  LOWPREC_LANEWISE auto master_unchecked(const Cursor& at) const {
     const auto lower = at.load_words(extra);
     return lane::from_bits((lane::to_bits(at.load(weights)) - ((lower & 0x8000U) << 1)) | lower);
   }
@@ -187,37 +190,38 @@ struct weight_storage<split_master, bfloat16> {
 
   template <class Cursor>
   LOWPREC_LANEWISE auto mismatch(const Cursor& at) const {
-    return magnitude_bits(unchecked(at));
+    return magnitude_bits(master_unchecked(at));
   }
 
   template <class Cursor>
   LOWPREC_LANEWISE void drop_stale(const Cursor& at) const {
-    at.store_words(extra, lane::to_bits(finite_or_zero(value(at))) & 0xffffU);
+    at.store_words(extra, lane::to_bits(finite_or_zero(master(at))) & 0xffffU);
   }
 
   template <class Cursor>
   LOWPREC_LANEWISE void assign(const Cursor& at, const typename Cursor::lanes& values) const {
     const auto special = lane::select(lane::is_nan(values),
                                       typename Cursor::lanes(lane::from_bits(0x7fc00000U)), values);
-    split(at, lane::select(lane::is_finite(values), limited(values, largest_master), special));
+    split(at, lane::select(lane::is_finite(values), clamp_bits(values, largest_master), special));
   }
 
   template <class Cursor, class Lane>
-  LOWPREC_LANEWISE void add(const Cursor& at, const Lane& value, const Lane& change,
-                            const noise& /*source*/) const {
-    split(at, limited_result(value + change, largest_master));
+  LOWPREC_LANEWISE void apply_change(const Cursor& at, const Lane& value, const Lane& change,
+                                     const noise& /*source*/) const {
+    split(at, clamp_result(value + change, largest_master));
   }
 
   template <class Cursor, class Lane>
-  LOWPREC_LANEWISE static auto loses(const Cursor& /*at*/, const Lane& value, const Lane& change) {
+  LOWPREC_LANEWISE static auto is_lost(const Cursor& /*at*/, const Lane& value,
+                                       const Lane& change) {
     return same_bits(value + change, value);
   }
 
  private:
   template <class Cursor>
-  LOWPREC_LANEWISE void split(const Cursor& at, const typename Cursor::lanes& master) const {
-    at.store(weights, lane::from_bits(lane::to_bits(master) + 0x8000U), exact{});
-    at.store_words(extra, lane::to_bits(master) & 0xffffU);
+  LOWPREC_LANEWISE void split(const Cursor& at, const typename Cursor::lanes& full) const {
+    at.store(weights, lane::from_bits(lane::to_bits(full) + 0x8000U), exact{});
+    at.store_words(extra, lane::to_bits(full) & 0xffffU);
   }
 };
 
@@ -234,13 +238,13 @@ struct weight_storage<kahan, Weight> {
   extra_type* extra;
 
   template <class Cursor>
-  LOWPREC_LANEWISE auto value(const Cursor& at) const {
+  LOWPREC_LANEWISE auto master(const Cursor& at) const {
     const auto weight = at.load(weights);
     return weight + compensation(at);
   }
 
   template <class Cursor>
-  LOWPREC_LANEWISE auto unchecked(const Cursor& at) const {
+  LOWPREC_LANEWISE auto master_unchecked(const Cursor& at) const {
     return at.load(weights) + at.load(extra);
   }
 
@@ -248,7 +252,7 @@ struct weight_storage<kahan, Weight> {
 
   template <class Cursor>
   LOWPREC_LANEWISE auto mismatch(const Cursor& at) const {
-    const auto sum = unchecked(at);
+    const auto sum = master_unchecked(at);
     return lane::select(is_stale(at, sum), typename Cursor::bits(~0U), magnitude_bits(sum));
   }
 
@@ -262,23 +266,23 @@ struct weight_storage<kahan, Weight> {
   LOWPREC_LANEWISE void assign(const Cursor& at, const typename Cursor::lanes& values) const {
     at.store(weights, values, nearest_even{}, saturate_keep_inf{});
     at.store(extra, lane::select(lane::is_finite(values),
-                                 limited(values - at.load(weights), largest_extra), 0.0F));
+                                 clamp_bits(values - at.load(weights), largest_extra), 0.0F));
   }
 
   // Rounded to nearest, the compensation would itself lose any step under 2^-9 of its size.
   template <class Cursor, class Lane>
-  LOWPREC_LANEWISE void add(const Cursor& at, const Lane& /*value*/, const Lane& change,
-                            const noise& source) const {
+  LOWPREC_LANEWISE void apply_change(const Cursor& at, const Lane& /*value*/, const Lane& change,
+                                     const noise& source) const {
     const Lane before = at.load(weights);
     const Lane owed = at.load(extra) + change;
     // Without a change, a compensation of exactly half a gap must not move the weight.
     store_finite(at, weights, lane::select(change == 0.0F, before, before + owed));
-    at.store(extra, limited_result(owed - (at.load(weights) - before), largest_extra), source,
+    at.store(extra, clamp_result(owed - (at.load(weights) - before), largest_extra), source,
              within_range{});
   }
 
   template <class Cursor, class Lane>
-  LOWPREC_LANEWISE auto loses(const Cursor& at, const Lane& /*value*/, const Lane& change) const {
+  LOWPREC_LANEWISE auto is_lost(const Cursor& at, const Lane& /*value*/, const Lane& change) const {
     const Lane owed = compensation(at);
     return same_bits(owed + change, owed);
   }
@@ -295,7 +299,8 @@ struct weight_storage<kahan, Weight> {
 
   template <class Cursor>
   LOWPREC_LANEWISE auto compensation(const Cursor& at) const {
-    return lane::select(is_stale(at, unchecked(at)), typename Cursor::lanes(0.0F), at.load(extra));
+    return lane::select(is_stale(at, master_unchecked(at)), typename Cursor::lanes(0.0F),
+                        at.load(extra));
   }
 };
 
