@@ -4,6 +4,8 @@ import io
 
 from report import Row
 
+NO_METADATA = dict.fromkeys(["Creator", "Date", "Format", "Type"])
+
 
 def chart(rows: list[Row], title: str) -> str:
     """An SVG with a bar for each row that has a peer, from 1 to its speed-up."""
@@ -16,7 +18,8 @@ def chart(rows: list[Row], title: str) -> str:
     ratios = [ratio for _, ratio in bars]
 
     with mpl.rc_context({"svg.fonttype": "none", "svg.hashsalt": "", "text.parse_math": False}):
-        axes = Figure(figsize=(6, 0.25 * len(bars) + 0.5)).subplots()
+        figure = Figure(figsize=(6, 0.25 * len(bars) + 0.5))
+        axes = figure.subplots()
         drawn = axes.barh(
             range(len(bars)),
             [ratio - 1 for ratio in ratios],
@@ -31,8 +34,5 @@ def chart(rows: list[Row], title: str) -> str:
         axes.set(title=title, ylim=(len(bars), -1))
         axes.set_xlim(min([1, *ratios]) / 1.4, max([1, *ratios]) * 1.4)
         svg = io.StringIO()
-        axes.figure.savefig(svg, format="svg", bbox_inches="tight", metadata=NO_METADATA)
+        figure.savefig(svg, format="svg", bbox_inches="tight", metadata=NO_METADATA)
     return svg.getvalue()
-
-
-NO_METADATA = dict.fromkeys(["Creator", "Date", "Format", "Type"])

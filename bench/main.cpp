@@ -99,4 +99,5 @@ int main(int argc, char** argv) {
   if (bench::prints_plans) return 0;
   benchmark::AddCustomContext("instruction_set", std::string(lowprec::instruction_set()));
   benchmark::RunSpecifiedBenchmarks();
+  return 0;
 }

@@ -41,7 +41,7 @@ bool lacks_requested_isa() {
 
 }  // namespace
 
-int main(int argc, char** argv) {
+int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): that fails the test
   if (lacks_requested_isa()) {
     std::cerr << "skipped: this CPU has only " << lowprec::instruction_set() << '\n';
     return skipped;

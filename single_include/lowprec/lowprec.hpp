@@ -2839,6 +2839,27 @@ LOWPREC_LANEWISE constexpr auto decode(const Bits& stored) {
 }
 
 }  // namespace lowprec::detail
+// Products and quotients of std::complex over our types. The generic ones compute in the element
+// type, where |z|^2 overflows half from 256 on. These round each part of a double result once.
+//
+// Our types declare `*=` and `/=` as friends, which are no templates, and so are preferred to the
+// standard library's. libstdc++ writes its binary operators in terms of those.
+
+#include <complex>
+
+namespace lowprec::detail {
+
+template <class T>
+std::complex<T>& update_complex(std::complex<T>& a, const std::complex<T>& b, bool divides) {
+  const auto widened = [](const std::complex<T>& z) {
+    return std::complex<double>{double{float{z.real()}}, double{float{z.imag()}}};
+  };
+  const std::complex<double> result = divides ? widened(a) / widened(b) : widened(a) * widened(b);
+  const T real(result.real());  // first, for the order of stochastic rounding
+  return a = {real, T(result.imag())};
+}
+
+}  // namespace lowprec::detail
 // Results as "sticky" doubles, which every format rounds as it would the exact result. What a
 // double cannot hold is kept as an odd last bit, which is enough to tell a tie from a near miss.
 
@@ -3163,6 +3184,15 @@ class basic_float {
     const basic_float old = *this;
     --*this;
     return old;
+  }
+
+  friend std::complex<basic_float>& operator*=(std::complex<basic_float>& a,
+                                               const std::complex<basic_float>& b) {
+    return detail::update_complex(a, b, false);
+  }
+  friend std::complex<basic_float>& operator/=(std::complex<basic_float>& a,
+                                               const std::complex<basic_float>& b) {
+    return detail::update_complex(a, b, true);
   }
 
  private:
@@ -3576,6 +3606,15 @@ class rounded {
     const rounded old = *this;
     --*this;
     return old;
+  }
+
+  friend std::complex<rounded>& operator*=(std::complex<rounded>& a,
+                                           const std::complex<rounded>& b) {
+    return detail::update_complex(a, b, false);
+  }
+  friend std::complex<rounded>& operator/=(std::complex<rounded>& a,
+                                           const std::complex<rounded>& b) {
+    return detail::update_complex(a, b, true);
   }
 
  private:
@@ -10216,11 +10255,10 @@ struct quantize_blocks_kernel {
                                         own.blocks);
       return lane::from_bits((bits(254U) - code) << 23);
     } else {
-      const lanes wanted = lane::min(lane::max(lane::from_bits(amax) / float{limit}, FLT_MIN),
-                                     lane::from_bits((254U - top) << 23U));
-      lanes scale = wanted;
+      lanes scale = lane::min(lane::max(lane::from_bits(amax) / float{limit}, FLT_MIN),
+                              lane::from_bits((254U - top) << 23U));
       if constexpr (!std::same_as<scale_type, float>)
-        scale = lane_array<Isa, scale_type>::rounded(wanted, upward{}, saturate{}).widened();
+        scale = lane_array<Isa, scale_type>::rounded(scale, upward{}, saturate{}).widened();
       store_lanes<Isa>(scales + own.scale,
                        lane::select(is_finite, scale, lane::from_bits(0x7fc00000U)), own.blocks);
       return scale;
@@ -15818,7 +15856,7 @@ namespace lowprec::detail {
 // moments, so it is zero until `restore_non_finite`.
 template <class Storage, class Cursor>
 LOWPREC_LANEWISE auto resync(const Storage& storage, const Cursor& at) {
-  const auto weight = at.load(storage.weights);
+  auto weight = at.load(storage.weights);
   if constexpr (Storage::keeps_extra) storage.drop_stale(at);
   at.store(storage.weights, finite_or_zero(weight), exact{});
   return weight;
@@ -15909,9 +15947,9 @@ struct weight_transfer_body {
 };
 
 template <class Storage, class Exec>
-// NOLINTNEXTLINE(readability-non-const-parameter): the kernel writes through it
 void transfer_weights(const Exec& exec, void* weights, void* extra, index_t count,
-                      const float* source, float* target) {
+                      const float* source,
+                      float* target) {  // NOLINT(readability-non-const-parameter)
   launch_ranges(exec, count,
                 weight_transfer_body<Storage>{storage_at<Storage>(weights, extra), source, target});
 }
@@ -16865,6 +16903,7 @@ void optimizer_core<Exec>::check_accumulated(float found) {
 }  // namespace lowprec::detail
 // The update under a `tensor_rule`: a launch for each of its stages, and then its pass.
 
+#include <algorithm>
 #include <string>
 
 namespace lowprec::detail {
@@ -16971,10 +17010,9 @@ struct whole_tensor_driver {
 
   static bool is_in_file(const state_table& table, const tensor_record& tensor) {
     const tensor_memory arrays = laid_out(nullptr, tensor);
-    for (const auto& each : arrays.saved_arrays()) {
-      if (table.is_in_file(tensor.name + "@" + each.name)) return true;
-    }
-    return false;
+    return std::any_of(
+        arrays.saved_arrays().begin(), arrays.saved_arrays().end(),
+        [&](const auto& each) { return table.is_in_file(tensor.name + "@" + each.name); });
   }
 
   template <class Exec>
@@ -17801,7 +17839,7 @@ struct adafactor {
   static tensor_work work(int stage, const state& own) {
     const detail::factored_shape& shape = own.shape;
     const index_t size = shape.matrices * shape.rows * shape.columns;
-    if (stage == average) return {shape.matrices, size / shape.tile_rows};
+    if (stage == average) return {shape.matrices, size / detail::factored_shape::tile_rows};
     return stage == size_step ? tensor_work{1, shape.tiles()} : tensor_work{shape.tiles(), size};
   }
 
@@ -18452,10 +18490,10 @@ struct exchange_kernels {
           launch(exec, work.count, work.mean_size,
                  accumulate_kernel<Gradient, Gradient>{from, to, work.items, 1, loss_scale, mode});
         },
-        [](const Exec& exec, const void* shares, index_t length, index_t ranks, void* mean) {
+        [](const Exec& exec, const void* shares, index_t length, index_t ranks, void* result) {
           launch_ranges(exec, length,
                         mean_of_ranks_body<Gradient>{static_cast<const Gradient*>(shares), length,
-                                                     ranks, static_cast<Gradient*>(mean)});
+                                                     ranks, static_cast<Gradient*>(result)});
         }};
   }
 };
@@ -20143,55 +20181,6 @@ constexpr T nexttoward(T x, long double goal) {
 }
 
 }  // namespace lowprec
-// Products and quotients of std::complex over our types. The generic ones compute in the element
-// type, where |z|^2 overflows half from 256 on. These round each part of a double result once.
-
-#include <complex>
-
-namespace lowprec {
-namespace detail {
-
-template <class T>
-std::complex<double> widened_parts(const std::complex<T>& z) {
-  return {double{float{z.real()}}, double{float{z.imag()}}};
-}
-
-template <class T>
-std::complex<T>& assign_rounded(std::complex<T>& z, const std::complex<double>& value) {
-  const T real(value.real());  // first, for the order of stochastic rounding
-  return z = {real, T(value.imag())};
-}
-
-}  // namespace detail
-
-// Each form is spelled out, so that it is more specialised than the standard library's. libstdc++
-// writes its binary operators in terms of these.
-
-template <class T, class R, class O>
-std::complex<rounded<T, R, O>>& operator*=(std::complex<rounded<T, R, O>>& a,
-                                           const std::complex<rounded<T, R, O>>& b) {
-  return detail::assign_rounded(a, detail::widened_parts(a) * detail::widened_parts(b));
-}
-
-template <class T, class R, class O>
-std::complex<rounded<T, R, O>>& operator/=(std::complex<rounded<T, R, O>>& a,
-                                           const std::complex<rounded<T, R, O>>& b) {
-  return detail::assign_rounded(a, detail::widened_parts(a) / detail::widened_parts(b));
-}
-
-template <class F>
-std::complex<basic_float<F>>& operator*=(std::complex<basic_float<F>>& a,
-                                         const std::complex<basic_float<F>>& b) {
-  return detail::assign_rounded(a, detail::widened_parts(a) * detail::widened_parts(b));
-}
-
-template <class F>
-std::complex<basic_float<F>>& operator/=(std::complex<basic_float<F>>& a,
-                                         const std::complex<basic_float<F>>& b) {
-  return detail::assign_rounded(a, detail::widened_parts(a) / detail::widened_parts(b));
-}
-
-}  // namespace lowprec
 // Literals of the narrow types.
 
 namespace lowprec {
@@ -21403,7 +21392,7 @@ class diagnostics {
       }
     };
     (take_all(layers), ...);
-    for (auto look = backwards.rbegin(); look != backwards.rend(); ++look) (*look)();
+    for (; !backwards.empty(); backwards.pop_back()) backwards.back()();
   }
 
   /// What went wrong, if anything, with causes before their effects.

@@ -1,6 +1,7 @@
 // Trains a small net, and prints its weights' bits, which lowprec::kernels must not change.
 #include <cstdio>
 #include <lowprec/lowprec.hpp>
+#include <string>
 #include <vector>
 
 int main() try {
@@ -20,6 +21,7 @@ int main() try {
     net.backward(loss.backward());
     opt.step({.clip_norm = 1});
   }
+  std::puts(std::string(lp::instruction_set()).c_str());
   for (const float each : opt.get_weights("fc1.weight")) std::printf("%a\n", double{each});
   return loss.correct() == 5 ? 0 : 1;
 } catch (const lowprec::error& failure) {

@@ -4,3 +4,6 @@ execute_process(COMMAND ${SECOND} OUTPUT_VARIABLE second COMMAND_ERROR_IS_FATAL 
 if(first STREQUAL "" OR NOT first STREQUAL second)
   message(FATAL_ERROR "${FIRST} and ${SECOND} print different results")
 endif()
+if(NOT first MATCHES "^($ENV{LOWPREC_ISA})\n" AND NOT "$ENV{LOWPREC_ISA}" STREQUAL portable)
+  message("skipped: this CPU lacks $ENV{LOWPREC_ISA}")
+endif()

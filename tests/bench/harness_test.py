@@ -38,7 +38,9 @@ class Harness(unittest.TestCase):
 
     @unittest.skipUnless(importlib.util.find_spec("matplotlib"), "needs Matplotlib")
     def test_names_stay_text_in_the_chart(self):
-        drawing = ElementTree.fromstring(chart([Row("<b>&$^$", "mine", "1", 1, {"peer": 300})], "t"))
+        drawing = ElementTree.fromstring(
+            chart([Row("<b>&$^$", "mine", "1", 1, {"peer": 300})], "t")
+        )
         self.assertIn("<b>&$^$, mine", list(drawing.itertext()))
 
     def test_two_runs_are_compared(self):

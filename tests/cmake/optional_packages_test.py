@@ -37,7 +37,9 @@ CUDA_PACKAGES = {
 
 def inherited_settings():
     cache = dict(re.findall(r"^(\w+):\w+=(.*)", (BUILD / "CMakeCache.txt").read_text(), re.M))
-    settings = [f"{key}={cache.get(key, '')}" for key in ("CMAKE_CXX_COMPILER", "CMAKE_PREFIX_PATH")]
+    settings = [
+        f"{key}={cache.get(key, '')}" for key in ("CMAKE_CXX_COMPILER", "CMAKE_PREFIX_PATH")
+    ]
     for source in BUILD.glob("_deps/*-src"):
         settings.append(f"FETCHCONTENT_SOURCE_DIR_{source.name[:-4].upper()}={source}")
     return settings, cache.get("CMAKE_CUDA_COMPILER", "NOTFOUND")

@@ -93,6 +93,7 @@ unite(gpu_user_code.cu user_kernel_test.cu ../interop/cuda_types_test.cpp ../nn/
 unite(gpu_training.cu ${training_cases} skip_without_gpu.cu)
 add_executable(gpu_op_tests gpu_ops.cu gpu_user_code.cu)
 target_compile_definitions(gpu_op_tests PRIVATE TEST_ONE_POLICY)
+optimise_less(0 ${CMAKE_CURRENT_BINARY_DIR}/gpu_ops.cu ${CMAKE_CURRENT_BINARY_DIR}/gpu_user_code.cu) # the host's code
 # The small net above has most of the same kernels, so this slow file waits for the full tests.
 add_executable(gpu_training_tests EXCLUDE_FROM_ALL gpu_training.cu)
 add_dependencies(full gpu_training_tests)

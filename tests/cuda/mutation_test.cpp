@@ -9,7 +9,7 @@ namespace {
 // Of several stages, and too small for cuBLASLt.
 bool product_is_right() {
   constexpr lp::index_t side = 64;
-  constexpr lp::index_t depth = 320;
+  constexpr lp::index_t depth = 448;  // whose last tile lies where the sums are then staged
   test::random draw(5);
   const auto a = draw.values<lp::bfloat16>(side * depth);
   const auto b = draw.values<lp::bfloat16>(depth * side);

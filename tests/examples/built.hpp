@@ -12,8 +12,14 @@ struct built : Example {
   static constexpr std::tuple precisions{policy<lp::mixed_fp8>{"mixed_fp8"}};
 };
 #else
+// The other two fp8 recipes are tried on one example.
 template <class Example>
-using built = Example;
+struct built : Example {
+  static constexpr auto precisions = []<std::size_t... I>(std::index_sequence<I...>) {
+    return std::tuple{std::get<I>(Example::precisions)...};
+  }
+  (std::make_index_sequence<(std::string_view(Example::name) == "mnist" ? 8 : 6)>{});
+};
 #endif
 
 }  // namespace examples

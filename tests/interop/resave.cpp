@@ -50,6 +50,7 @@ int main(int argc, char** argv) try {
   any_model model(argv[1]);
   lp::load(argv[1], model);
   lp::save(argv[2], model);
+  return 0;
 } catch (const std::exception& failure) {
   std::cerr << failure.what() << '\n';
   return 1;

@@ -40,7 +40,9 @@ class SafetensorsTest(unittest.TestCase):
         tensors = {str(size): draw(size, np.float32) for size in (0, 1, 4, 7, 300_001)}
         save_file(tensors, self.theirs)
         subprocess.run([os.environ["RESAVE"], self.theirs, self.ours], check=True)
-        sums = {f"lowprec.crc32.{name}": f"{zlib.crc32(each):08x}" for name, each in tensors.items()}
+        sums = {
+            f"lowprec.crc32.{name}": f"{zlib.crc32(each):08x}" for name, each in tensors.items()
+        }
         with safe_open(self.ours, "np") as file:
             self.assertEqual(file.metadata(), sums | {"format": "pt", "lowprec.version": "1"})
 

@@ -100,7 +100,7 @@ TEST_CASE("a frozen layer keeps the range that it was shown") {
   CHECK(test::agrees(exact_forward(x8, w8), y));
   CHECK(fc.clamped() == 1);
   fc.forward(input);
-  CHECK_REFUSED("call thaw() first", fc.backward(y));
+  CHECK_REFUSED("call thaw(), and run the forward again", fc.backward(y));
 
   fc.thaw();
   CHECK(test::agrees(exact_forward(test::values_of(input), test::values_of(fc.weight().values())),

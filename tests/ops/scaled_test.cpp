@@ -50,17 +50,17 @@ TEST_CASE("a scaled product agrees with doubles") {
 }
 
 TEST_CASE("scaled convolutions agree with doubles") {
-  using e4m3 = lp::float8_e4m3fn;
+  using fp8 = lp::float8_e4m3fn;
   test::random draw(74);
   for (int trial = 0; trial < 20; ++trial) {
     const test::conv_case c = test::random_conv(draw);
     const lp::index_t y_shape[] = {c.x[0], c.positions(1), c.positions(2), c.w[0]};
     // Each pass takes a scale for each image or filter, where it does not sum over them.
-    const scaled_operand<e4m3, 4> x_by_image(draw, c.x, true);
-    const scaled_operand<e4m3, 4> w_by_filter(draw, c.w, true);
+    const scaled_operand<fp8, 4> x_by_image(draw, c.x, true);
+    const scaled_operand<fp8, 4> w_by_filter(draw, c.w, true);
     const scaled_operand<lp::float8_e5m2, 4> dy_by_image(draw, y_shape, true);
-    const scaled_operand<e4m3, 4> x(draw, c.x, false);
-    const scaled_operand<e4m3, 4> w(draw, c.w, false);
+    const scaled_operand<fp8, 4> x(draw, c.x, false);
+    const scaled_operand<fp8, 4> w(draw, c.w, false);
     const scaled_operand<lp::float8_e5m2, 4> dy(draw, y_shape, false);
     const test::scattered<lp::bfloat16, 4> y(draw, y_shape);
     const test::scattered<lp::bfloat16, 4> dx(draw, c.x);

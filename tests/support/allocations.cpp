@@ -20,7 +20,7 @@ void* counted(std::size_t bytes, std::size_t alignment) {
 }  // namespace
 
 std::int64_t test::allocations() { return count; }
-void test::fail_allocation(std::int64_t skipped) { doomed = skipped < 0 ? -1 : count + skipped; }
+void test::fail_allocation(std::int64_t spared) { doomed = spared < 0 ? -1 : count + spared; }
 
 void* operator new(std::size_t bytes) { return counted(bytes, alignof(std::max_align_t)); }
 void* operator new(std::size_t bytes, std::align_val_t alignment) {

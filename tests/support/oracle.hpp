@@ -109,7 +109,7 @@ class verdicts {
  public:
   explicit verdicts(const format_facts& facts) : facts_(facts) {}
   verdicts(const verdicts&) = delete;
-  ~verdicts() {
+  ~verdicts() {  // NOLINT(bugprone-exception-escape): a failed CHECK does not throw
     CHECK(judged_ > 0);
     CHECK(wrong_ == 0);
   }

@@ -14,6 +14,7 @@ bool succeeds_in_child(const F& f) {
   const pid_t child = fork();
   if (child == 0) {
     alarm(60);
+    // NOLINTNEXTLINE(bugprone-exception-escape): which ends the child, as it should
     _exit([&]() noexcept { return f(); }() ? EXIT_SUCCESS : EXIT_FAILURE);
   }
   int status = -1;

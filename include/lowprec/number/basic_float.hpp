@@ -7,6 +7,7 @@
 
 #include "lowprec/core/foreign_types.hpp"
 #include "lowprec/number/codec.hpp"
+#include "lowprec/number/complex.hpp"
 #include "lowprec/number/exact.hpp"
 #include "lowprec/number/format.hpp"
 #include "lowprec/number/rounding.hpp"
@@ -243,6 +244,15 @@ class basic_float {
     const basic_float old = *this;
     --*this;
     return old;
+  }
+
+  friend std::complex<basic_float>& operator*=(std::complex<basic_float>& a,
+                                               const std::complex<basic_float>& b) {
+    return detail::update_complex(a, b, false);
+  }
+  friend std::complex<basic_float>& operator/=(std::complex<basic_float>& a,
+                                               const std::complex<basic_float>& b) {
+    return detail::update_complex(a, b, true);
   }
 
  private:

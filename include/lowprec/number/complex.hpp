@@ -1,52 +1,22 @@
 // Products and quotients of std::complex over our types. The generic ones compute in the element
 // type, where |z|^2 overflows half from 256 on. These round each part of a double result once.
+//
+// Our types declare `*=` and `/=` as friends, which are no templates, and so are preferred to the
+// standard library's. libstdc++ writes its binary operators in terms of those.
 #pragma once
 
 #include <complex>
 
-#include "lowprec/number/rounded.hpp"
-
-namespace lowprec {
-namespace detail {
+namespace lowprec::detail {
 
 template <class T>
-std::complex<double> widened_parts(const std::complex<T>& z) {
-  return {double{float{z.real()}}, double{float{z.imag()}}};
+std::complex<T>& update_complex(std::complex<T>& a, const std::complex<T>& b, bool divides) {
+  const auto widened = [](const std::complex<T>& z) {
+    return std::complex<double>{double{float{z.real()}}, double{float{z.imag()}}};
+  };
+  const std::complex<double> result = divides ? widened(a) / widened(b) : widened(a) * widened(b);
+  const T real(result.real());  // first, for the order of stochastic rounding
+  return a = {real, T(result.imag())};
 }
 
-template <class T>
-std::complex<T>& assign_rounded(std::complex<T>& z, const std::complex<double>& value) {
-  const T real(value.real());  // first, for the order of stochastic rounding
-  return z = {real, T(value.imag())};
-}
-
-}  // namespace detail
-
-// Each form is spelled out, so that it is more specialised than the standard library's. libstdc++
-// writes its binary operators in terms of these.
-
-template <class T, class R, class O>
-std::complex<rounded<T, R, O>>& operator*=(std::complex<rounded<T, R, O>>& a,
-                                           const std::complex<rounded<T, R, O>>& b) {
-  return detail::assign_rounded(a, detail::widened_parts(a) * detail::widened_parts(b));
-}
-
-template <class T, class R, class O>
-std::complex<rounded<T, R, O>>& operator/=(std::complex<rounded<T, R, O>>& a,
-                                           const std::complex<rounded<T, R, O>>& b) {
-  return detail::assign_rounded(a, detail::widened_parts(a) / detail::widened_parts(b));
-}
-
-template <class F>
-std::complex<basic_float<F>>& operator*=(std::complex<basic_float<F>>& a,
-                                         const std::complex<basic_float<F>>& b) {
-  return detail::assign_rounded(a, detail::widened_parts(a) * detail::widened_parts(b));
-}
-
-template <class F>
-std::complex<basic_float<F>>& operator/=(std::complex<basic_float<F>>& a,
-                                         const std::complex<basic_float<F>>& b) {
-  return detail::assign_rounded(a, detail::widened_parts(a) / detail::widened_parts(b));
-}
-
-}  // namespace lowprec
+}  // namespace lowprec::detail

@@ -141,6 +141,15 @@ class rounded {
     return old;
   }
 
+  friend std::complex<rounded>& operator*=(std::complex<rounded>& a,
+                                           const std::complex<rounded>& b) {
+    return detail::update_complex(a, b, false);
+  }
+  friend std::complex<rounded>& operator/=(std::complex<rounded>& a,
+                                           const std::complex<rounded>& b) {
+    return detail::update_complex(a, b, true);
+  }
+
  private:
   template <class From>
   LOWPREC_HOST_DEVICE static constexpr T held(From x) {

@@ -154,11 +154,10 @@ struct quantize_blocks_kernel {
                                         own.blocks);
       return lane::from_bits((bits(254U) - code) << 23);
     } else {
-      const lanes wanted = lane::min(lane::max(lane::from_bits(amax) / float{limit}, FLT_MIN),
-                                     lane::from_bits((254U - top) << 23U));
-      lanes scale = wanted;
+      lanes scale = lane::min(lane::max(lane::from_bits(amax) / float{limit}, FLT_MIN),
+                              lane::from_bits((254U - top) << 23U));
       if constexpr (!std::same_as<scale_type, float>)
-        scale = lane_array<Isa, scale_type>::rounded(wanted, upward{}, saturate{}).widened();
+        scale = lane_array<Isa, scale_type>::rounded(scale, upward{}, saturate{}).widened();
       store_lanes<Isa>(scales + own.scale,
                        lane::select(is_finite, scale, lane::from_bits(0x7fc00000U)), own.blocks);
       return scale;

@@ -83,7 +83,7 @@ class diagnostics {
       }
     };
     (take_all(layers), ...);
-    for (auto look = backwards.rbegin(); look != backwards.rend(); ++look) (*look)();
+    for (; !backwards.empty(); backwards.pop_back()) backwards.back()();
   }
 
   /// What went wrong, if anything, with causes before their effects.

@@ -1,6 +1,7 @@
 // The update under a `tensor_rule`: a launch for each of its stages, and then its pass.
 #pragma once
 
+#include <algorithm>
 #include <string>
 
 #include "lowprec/core/state.hpp"
@@ -111,10 +112,9 @@ struct whole_tensor_driver {
 
   static bool is_in_file(const state_table& table, const tensor_record& tensor) {
     const tensor_memory arrays = laid_out(nullptr, tensor);
-    for (const auto& each : arrays.saved_arrays()) {
-      if (table.is_in_file(tensor.name + "@" + each.name)) return true;
-    }
-    return false;
+    return std::any_of(
+        arrays.saved_arrays().begin(), arrays.saved_arrays().end(),
+        [&](const auto& each) { return table.is_in_file(tensor.name + "@" + each.name); });
   }
 
   template <class Exec>

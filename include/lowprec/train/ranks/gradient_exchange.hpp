@@ -48,10 +48,10 @@ struct exchange_kernels {
           launch(exec, work.count, work.mean_size,
                  accumulate_kernel<Gradient, Gradient>{from, to, work.items, 1, loss_scale, mode});
         },
-        [](const Exec& exec, const void* shares, index_t length, index_t ranks, void* mean) {
+        [](const Exec& exec, const void* shares, index_t length, index_t ranks, void* result) {
           launch_ranges(exec, length,
                         mean_of_ranks_body<Gradient>{static_cast<const Gradient*>(shares), length,
-                                                     ranks, static_cast<Gradient*>(mean)});
+                                                     ranks, static_cast<Gradient*>(result)});
         }};
   }
 };

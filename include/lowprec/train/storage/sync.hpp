@@ -9,7 +9,7 @@ namespace lowprec::detail {
 // moments, so it is zero until `restore_non_finite`.
 template <class Storage, class Cursor>
 LOWPREC_LANEWISE auto resync(const Storage& storage, const Cursor& at) {
-  const auto weight = at.load(storage.weights);
+  auto weight = at.load(storage.weights);
   if constexpr (Storage::keeps_extra) storage.drop_stale(at);
   at.store(storage.weights, finite_or_zero(weight), exact{});
   return weight;
@@ -100,9 +100,9 @@ struct weight_transfer_body {
 };
 
 template <class Storage, class Exec>
-// NOLINTNEXTLINE(readability-non-const-parameter): the kernel writes through it
 void transfer_weights(const Exec& exec, void* weights, void* extra, index_t count,
-                      const float* source, float* target) {
+                      const float* source,
+                      float* target) {  // NOLINT(readability-non-const-parameter)
   launch_ranges(exec, count,
                 weight_transfer_body<Storage>{storage_at<Storage>(weights, extra), source, target});
 }
