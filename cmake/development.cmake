@@ -32,6 +32,13 @@ if(NOT CMAKE_BUILD_TYPE)
   target_compile_options(lowprec_development INTERFACE -O2)
 endif()
 
+# GCC spends 5 to 10% of its time on collecting garbage, unless it may keep half a gigabyte.
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+  set(quicker "$<$<COMPILE_LANGUAGE:CXX>:--param=ggc-min-heapsize=500000>")
+  target_compile_options(lowprec_development INTERFACE ${quicker})
+  target_compile_options(lowprec_kernels PRIVATE ${quicker})
+endif()
+
 if(LOWPREC_WERROR)
   target_compile_options(lowprec_kernels PRIVATE -Wall -Wextra -Wpedantic -Wconversion -Wshadow -Werror)
 endif()

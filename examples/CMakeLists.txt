@@ -53,6 +53,8 @@ foreach(name mnist policies charlm resnet analog own_loop)
   add_executable(${name} EXCLUDE_FROM_ALL ${presets})
   set_target_properties(${name} PROPERTIES EXPORT_COMPILE_COMMANDS OFF
     UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE ${presets_per_object})
+  # Kernels are flattened in any case, and the rest builds a tenth faster.
+  target_compile_options(${name} PRIVATE $<$<COMPILE_LANG_AND_ID:CXX,GNU>:-fno-inline-functions>)
   if(LOWPREC_EXAMPLES_FP8_RECIPES OR name STREQUAL policies)
     target_sources(${name} PRIVATE ${last_two})
   endif()
