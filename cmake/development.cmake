@@ -29,12 +29,14 @@ target_compile_options(lowprec_development INTERFACE
   "$<$<AND:$<COMPILE_LANGUAGE:CUDA>,$<BOOL:${LOWPREC_WERROR}>>:-Werror=all-warnings>")
 # With no build type, plain -O2: the flag that all published figures are for.
 if(NOT CMAKE_BUILD_TYPE)
-  target_compile_options(lowprec_development INTERFACE -O2)
+  # A target's property LOWPREC_OPTIMISE lowers it.
+  set(level $<TARGET_PROPERTY:LOWPREC_OPTIMISE>)
+  target_compile_options(lowprec_development INTERFACE -O$<IF:$<BOOL:${level}>,${level},2>)
 endif()
 
-# GCC spends 5 to 10% of its time on collecting garbage, unless it may keep half a gigabyte.
+# GCC spends 5 to 10% of its time on collecting garbage, unless it may keep a quarter of a gigabyte.
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
-  set(quicker "$<$<COMPILE_LANGUAGE:CXX>:--param=ggc-min-heapsize=500000>")
+  set(quicker "$<$<COMPILE_LANGUAGE:CXX>:--param=ggc-min-heapsize=262144>")
   target_compile_options(lowprec_development INTERFACE ${quicker})
   target_compile_options(lowprec_kernels PRIVATE ${quicker})
 endif()
@@ -43,8 +45,8 @@ if(LOWPREC_WERROR)
   target_compile_options(lowprec_kernels PRIVATE -Wall -Wextra -Wpedantic -Wconversion -Wshadow -Werror)
 endif()
 
-# For files that take longer to compile than to run. A target's own flag would lose to the -O2 that it links.
-function(optimise_less level)
+# Mostly for files that take longer to compile than to run. A target's own flag would lose to the -O2 that it links.
+function(optimise_at level)
   if(NOT CMAKE_BUILD_TYPE)
     set_source_files_properties(${ARGN} PROPERTIES COMPILE_OPTIONS -O${level})
   endif()

@@ -19,7 +19,7 @@ endif()
 
 # What the training examples share.
 add_library(example_command STATIC common/command.cpp common/files.cpp)
-optimise_less(0 common/command.cpp common/files.cpp common/ranks_mpi.cpp common/ranks_alone.cpp)
+optimise_at(0 common/command.cpp common/files.cpp common/ranks_mpi.cpp common/ranks_alone.cpp)
 target_link_libraries(example_command PUBLIC lowprec_example lowprec::kernels)
 if(MPI_CXX_FOUND)
   target_sources(example_command PRIVATE common/ranks_mpi.cpp)
@@ -53,8 +53,6 @@ foreach(name mnist policies charlm resnet analog own_loop)
   add_executable(${name} EXCLUDE_FROM_ALL ${presets})
   set_target_properties(${name} PROPERTIES EXPORT_COMPILE_COMMANDS OFF
     UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE ${presets_per_object})
-  # Kernels are flattened in any case, and the rest builds a tenth faster.
-  target_compile_options(${name} PRIVATE $<$<COMPILE_LANG_AND_ID:CXX,GNU>:-fno-inline-functions>)
   if(LOWPREC_EXAMPLES_FP8_RECIPES OR name STREQUAL policies)
     target_sources(${name} PRIVATE ${last_two})
   endif()
@@ -67,3 +65,7 @@ foreach(name mnist policies charlm resnet analog own_loop)
     target_link_libraries(${name} PRIVATE lowprec::cuda)
   endif()
 endforeach()
+
+# Under the presets, its steps run in lowprec::kernels, so the code around them need not be slow to build.
+set_target_properties(mnist PROPERTIES LOWPREC_OPTIMISE 1)
+optimise_at(2 ${last_two})

@@ -37,7 +37,7 @@ endfunction()
 unite(model_ops.cpp ${op_cases} model_test.cpp mutation_test.cpp)
 unite(model_training.cpp ${training_cases})
 add_executable(model_tests model_training.cpp model_ops.cpp)
-optimise_less(1 ${CMAKE_CURRENT_BINARY_DIR}/model_training.cpp)
+optimise_at(1 ${CMAKE_CURRENT_BINARY_DIR}/model_training.cpp)
 add_modelled_source(model_tests user_kernel_test.cu)
 target_link_libraries(model_tests PRIVATE test_main)
 add_test(NAME model_tests.ops COMMAND model_tests --test-suite-exclude=long,hardware --source-file=*/ops/*)
@@ -45,7 +45,7 @@ add_test(NAME model_tests.others COMMAND model_tests --test-suite-exclude=long,h
 
 if(TARGET ranks_support)
   add_executable(model_ranks_tests ../interop/ranks_test.cpp)
-  optimise_less(0 ../interop/ranks_test.cpp)
+  optimise_at(0 ../interop/ranks_test.cpp)
   target_link_libraries(model_ranks_tests PRIVATE gpu_model ranks_support)
   test_on_ranks(model_ranks_tests 2)
 endif()
@@ -63,7 +63,7 @@ if(TARGET mnist)
   # Rehearsals of what scripts/gpu-check runs.
   add_executable(model_examples EXCLUDE_FROM_ALL $<TARGET_OBJECTS:all_examples_code>)
   add_modelled_source(model_examples ../examples/all.cu)
-  optimise_less(1 ${CMAKE_CURRENT_BINARY_DIR}/model_examples.cpp)
+  optimise_at(1 ${CMAKE_CURRENT_BINARY_DIR}/model_examples.cpp)
   # GCC cannot see that a strip's loops all skip the same registers. clang-tidy lacks the flag.
   target_compile_options(model_examples PRIVATE
     $<$<AND:$<CXX_COMPILER_ID:GNU>,$<NOT:$<CONFIG:Lint>>>:-Wno-maybe-uninitialized>)
@@ -93,7 +93,7 @@ unite(gpu_user_code.cu user_kernel_test.cu ../interop/cuda_types_test.cpp ../nn/
 unite(gpu_training.cu ${training_cases} skip_without_gpu.cu)
 add_executable(gpu_op_tests gpu_ops.cu gpu_user_code.cu)
 target_compile_definitions(gpu_op_tests PRIVATE TEST_ONE_POLICY)
-optimise_less(0 ${CMAKE_CURRENT_BINARY_DIR}/gpu_ops.cu ${CMAKE_CURRENT_BINARY_DIR}/gpu_user_code.cu) # the host's code
+optimise_at(0 ${CMAKE_CURRENT_BINARY_DIR}/gpu_ops.cu ${CMAKE_CURRENT_BINARY_DIR}/gpu_user_code.cu) # the host's code
 # The small net above has most of the same kernels, so this slow file waits for the full tests.
 add_executable(gpu_training_tests EXCLUDE_FROM_ALL gpu_training.cu)
 add_dependencies(full gpu_training_tests)
