@@ -1,4 +1,4 @@
-// A norm that is written as a user would write it, beside one of lowprec's own.
+// Attention, and a norm that is written as a user would write it, beside one of lowprec's own.
 #include <memory>
 
 #include "common/rms_norm.hpp"
@@ -18,7 +18,20 @@ void enter_norm(const std::string& contender) {
   });
 }
 
-const entries norm_entries([] {
+void enter_attention() {
+  enter("attention over 2048, 9 heads of 64, forward and backward", "lowprec bf16", 0, [] {
+    constexpr int64_t length = 2048;
+    constexpr int64_t width = 576;
+    const auto layer = std::make_shared<lowprec::nn::causal_attention<lowprec::mixed_bf16>>("attention", 9);
+    return trial{[=, values = gaussian<lowprec::bfloat16>(3 * length * width)] {
+      layer->forward(lowprec::view(values, length, 3 * width), length);
+      layer->backward(lowprec::view(values.data(), length, width));
+    }};
+  });
+}
+
+const entries layer_entries([] {
+  enter_attention();
   enter_norm<lowprec::nn::layer_norm<lowprec::mixed_bf16>>("layer_norm");
   enter_norm<examples::rms_norm<lowprec::mixed_bf16>>("rms_norm");
 });

@@ -60,7 +60,7 @@ def mnist_step(device: str, autocast: bool, layout: torch.memory_format) -> Call
 
 def transformer_step(autocast: bool) -> Callable[[], None]:
     letters, context, width, batch = 65, 64, 128, 12
-    of_letter, of_place = nn.Embedding(letters, width), nn.Embedding(context, width)
+    wte, wpe = nn.Embedding(letters, width), nn.Embedding(context, width)
     blocks = [
         nn.ModuleList(
             [
@@ -77,25 +77,37 @@ def transformer_step(autocast: bool) -> Callable[[], None]:
         for _ in range(4)
     ]
     head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, letters))
-    weights = list(nn.ModuleList([of_letter, of_place, *blocks, head]).parameters())
+    weights = list(nn.ModuleList([wte, wpe, *blocks, head]).parameters())
     optimizer = torch.optim.AdamW(weights, lr=1e-6, fused=True)
     text = torch.randint(letters, (batch, context + 1))
 
     def step() -> None:
         optimizer.zero_grad()
         with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
-            x = of_letter(text[:, :-1]) + of_place.weight
-            for ask, mix, think in blocks:
-                q, k, v = ask(x).view(batch, context, 3, 4, -1).permute(2, 0, 3, 1, 4)
-                heard = nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
-                x = x + mix(heard.transpose(1, 2).flatten(2))
-                x = x + think(x)
+            x = wte(text[:, :-1]) + wpe.weight
+            for qkv_proj, attproj, mlp in blocks:
+                q, k, v = qkv_proj(x).view(batch, context, 3, 4, -1).permute(2, 0, 3, 1, 4)
+                attended = nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+                x = x + attproj(attended.transpose(1, 2).flatten(2))
+                x = x + mlp(x)
             loss = nn.functional.cross_entropy(head(x).flatten(0, 1), text[:, 1:].flatten())
         loss.backward()
         nn.utils.clip_grad_norm_(weights, 1, foreach=True)
         optimizer.step()
 
     return step
+
+
+def attention(length: int, heads: int, width: int) -> Contenders:
+    for name in ("fp32", "bf16"):
+        qkv = gaussian(3, 1, heads, length, width).to(TYPES[name])
+        inputs = [each.clone().requires_grad_() for each in qkv]
+
+        def passes(inputs: list[torch.Tensor] = inputs, dy: torch.Tensor = qkv[0]) -> None:
+            y = nn.functional.scaled_dot_product_attention(*inputs, is_causal=True)
+            torch.autograd.grad(y, inputs, dy)
+
+        yield f"PyTorch {name}", passes
 
 
 def optimizer_step(rule: str, has_masters: bool, tensors: int, *shape: int) -> Callable[[], None]:
@@ -186,6 +198,8 @@ def contenders(work: str, device: str) -> Contenders:
             yield "PyTorch fused fp32", optimizer_step("adamw", False, 1, 2**13, 2**12)
         case ["adamw", "over", *_]:
             yield "PyTorch fused fp32", optimizer_step("adamw", False, *numbers)
+        case ["attention", *_]:
+            yield from attention(*numbers)
         case ["transformer", "step"]:
             for kind, autocast in autocasts.items():
                 yield f"PyTorch {kind}", transformer_step(autocast)

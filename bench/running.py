@@ -20,7 +20,7 @@ REMEDIES = {
 
 
 def is_installed(peer: str) -> bool:
-    return importlib.util.find_spec(PYTHON_PEERS[peer]) is not None
+    return importlib.util.find_spec(PYTHON_PEERS.get(peer, peer)) is not None
 
 
 def environment(threads: int) -> dict[str, str]:

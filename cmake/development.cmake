@@ -38,12 +38,11 @@ endif()
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
   set(quicker "$<$<COMPILE_LANGUAGE:CXX>:--param=ggc-min-heapsize=262144>")
   target_compile_options(lowprec_development INTERFACE ${quicker})
-  target_compile_options(lowprec_kernels PRIVATE ${quicker})
-endif()
-
-if(LOWPREC_WERROR)
-  target_compile_options(lowprec_kernels PRIVATE -Wall -Wextra -Wpedantic -Wconversion -Wshadow -Werror)
-endif()
+  endif()
+foreach(part lowprec_base_kernels lowprec_kernels)
+  target_compile_options(${part} PRIVATE ${quicker}
+    "$<$<BOOL:${LOWPREC_WERROR}>:-Wall;-Wextra;-Wpedantic;-Wconversion;-Wshadow;-Werror>")
+endforeach()
 
 # Mostly for files that take longer to compile than to run. A target's own flag would lose to the -O2 that it links.
 function(optimise_at level)

@@ -3,16 +3,21 @@
 function(lowprec_add_kernels folder)
   set(sources updates.cpp optimizer.cpp layers.cpp products.cpp arrays.cpp)
   list(TRANSFORM sources PREPEND ${folder}/)
-  add_library(lowprec_kernels STATIC EXCLUDE_FROM_ALL ${sources})
+  # In two parts, so that the examples without a transformer wait only for the first.
+  add_library(lowprec_base_kernels STATIC EXCLUDE_FROM_ALL ${sources})
+  add_library(lowprec_kernels STATIC EXCLUDE_FROM_ALL ${folder}/transformer.cpp)
   add_library(lowprec::kernels ALIAS lowprec_kernels)
+  target_link_libraries(lowprec_base_kernels PUBLIC lowprec::lowprec)
+  target_link_libraries(lowprec_kernels PUBLIC lowprec_base_kernels)
+  # Not for nvcc, which lacks the OpenMP flag and so has another lp::parallel.
+  target_compile_definitions(lowprec_base_kernels PUBLIC $<$<COMPILE_LANGUAGE:CXX>:LOWPREC_KERNELS>)
   # Each file parses the headers anew, which only pays where there is a core for it.
   cmake_host_system_information(RESULT cores QUERY NUMBER_OF_LOGICAL_CORES)
   math(EXPR per_object "(4 + ${cores}) / ${cores}")
-  set_target_properties(lowprec_kernels PROPERTIES POSITION_INDEPENDENT_CODE ON
-    UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE ${per_object})
-  target_link_libraries(lowprec_kernels PUBLIC lowprec::lowprec)
-  # Not for nvcc, which lacks the OpenMP flag and so has another lp::parallel.
-  target_compile_definitions(lowprec_kernels PUBLIC $<$<COMPILE_LANGUAGE:CXX>:LOWPREC_KERNELS>)
-  # So that a debug build trains at full speed.
-  target_compile_options(lowprec_kernels PRIVATE $<$<OR:$<CONFIG:>,$<CONFIG:Debug>>:-O2>)
+  set_target_properties(lowprec_base_kernels PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE ${per_object})
+  foreach(part lowprec_base_kernels lowprec_kernels)
+    set_target_properties(${part} PROPERTIES POSITION_INDEPENDENT_CODE ON)
+    # So that a debug build trains at full speed.
+    target_compile_options(${part} PRIVATE $<$<OR:$<CONFIG:>,$<CONFIG:Debug>>:-O2>)
+  endforeach()
 endfunction()

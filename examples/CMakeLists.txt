@@ -18,15 +18,17 @@ if(TARGET lowprec::cuda)
 endif()
 
 # What the training examples share.
-add_library(example_command STATIC common/command.cpp common/files.cpp)
-optimise_at(0 common/command.cpp common/files.cpp common/ranks_mpi.cpp common/ranks_alone.cpp)
-target_link_libraries(example_command PUBLIC lowprec_example lowprec::kernels)
+add_library(example_ranks STATIC)
+target_link_libraries(example_ranks PUBLIC lowprec_example)
 if(MPI_CXX_FOUND)
-  target_sources(example_command PRIVATE common/ranks_mpi.cpp)
-  target_link_libraries(example_command PRIVATE MPI::MPI_CXX)
+  target_sources(example_ranks PRIVATE common/ranks_mpi.cpp)
+  target_link_libraries(example_ranks PRIVATE MPI::MPI_CXX)
 else()
-  target_sources(example_command PRIVATE common/ranks_alone.cpp)
+  target_sources(example_ranks PRIVATE common/ranks_alone.cpp)
 endif()
+add_library(example_command STATIC common/command.cpp common/files.cpp)
+target_link_libraries(example_command PUBLIC example_ranks lowprec_base_kernels)
+optimise_at(0 common/command.cpp common/files.cpp common/ranks_mpi.cpp common/ranks_alone.cpp)
 
 option(LOWPREC_EXAMPLES_ON_GPU "Give the examples --device gpu, which takes nvcc minutes" ON)
 option(LOWPREC_EXAMPLES_FP8_RECIPES "Give the examples --fp8-recipe current and mx" ON)
@@ -66,6 +68,9 @@ foreach(name mnist policies charlm resnet analog own_loop)
   endif()
 endforeach()
 
+target_link_libraries(charlm PRIVATE lowprec::kernels)
 # Under the presets, its steps run in lowprec::kernels, so the code around them need not be slow to build.
 set_target_properties(mnist PROPERTIES LOWPREC_OPTIMISE 1)
 optimise_at(2 ${last_two})
+
+add_subdirectory(finetune)

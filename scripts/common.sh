@@ -51,6 +51,12 @@ require_python_tools() {
   echo "$*" >>"$tools/installed"
 }
 
+require_finetune_packages() {
+  local packages
+  mapfile -t packages <"$root/examples/finetune/requirements.txt"
+  require_python_tools "${packages[@]}"
+}
+
 # Lets Open MPI start as root, and more ranks than there are cores.
 export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMPI_MCA_rmaps_base_oversubscribe=1
 export PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe

@@ -125,7 +125,8 @@ class text_run {
   // Memory grows by the same for each further sequence, so two steps tell it for any batch.
   template <class Rule>
   memory_use measure_memory() const {
-    constexpr std::int64_t some = 16;  // beyond which attention's scratch does not grow
+    // Beyond so many, attention's scratch does not grow.
+    const auto some = 4 * static_cast<std::size_t>(lp::parallel{chosen_.threads}.concurrency());
     const auto in_use = [] { return static_cast<std::int64_t>(lp::buffers_in_use().bytes); };
     language_learner<P, Rule, Exec> probe(std::ssize(data_.alphabet()), chosen_, exec_);
     const auto after_forward_and_step = [&](std::size_t sequences) {
@@ -140,7 +141,8 @@ class text_run {
     const std::int64_t spare = chosen_.memory_budget_mb * 1'000'000 - for_some;
     const auto further = static_cast<std::int64_t>(
         std::floor(static_cast<double>(spare) / static_cast<double>(for_more - for_some)));
-    return {with_more_saved - for_some, std::max<std::int64_t>(some + further, 0)};
+    return {with_more_saved - for_some,
+            std::max<std::int64_t>(static_cast<std::int64_t>(some) + further, 0)};
   }
 
   // A model means nothing under another alphabet, even one of the same size.

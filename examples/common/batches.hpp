@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "common/idx.hpp"
+#include "common/shuffle.hpp"
 #include "lowprec/lowprec.hpp"
 
 namespace examples {
@@ -42,14 +43,8 @@ class batches {
     return (samples() - sample + size - 1) / size;
   }
 
-  // With lowprec's generator, because std::shuffle differs between standard libraries.
   void shuffle(lowprec::counter seed, lowprec::counter epoch) {
-    for (std::size_t i = 0; i < order_.size(); ++i) {
-      const std::size_t j =
-          lowprec::random_bits({.seed = seed, .step = epoch, .index = i}) * (i + 1) >> 32U;
-      order_[i] = order_[j];
-      order_[j] = i;
-    }
+    examples::shuffle(order_, seed, epoch);
   }
 
   // Of the batch that starts at a sample.

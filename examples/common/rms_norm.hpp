@@ -90,7 +90,7 @@ struct rms_norm : lp::nn::layer<rms_norm<P, Exec>, P, Exec> {
   lp::array_view<const T, 2> forward(const lp::array_view<const T, 2>& x) {
     const lp::index_t rows = x.extent(0);
     const lp::index_t width = x.extent(1);
-    if (width != gain.gradient().size()) throw lp::error(this->name() + ": x has another width");
+    if (width != gain.size()) throw lp::error(this->name() + ": x has another width");
     const auto y = this->begin_forward(x, x.shape());
     saved = {this->save_input(x).data(), this->save_weights(gain).data(), width,
              rstd.shaped({rows}).data(), y.data()};
@@ -100,10 +100,10 @@ struct rms_norm : lp::nn::layer<rms_norm<P, Exec>, P, Exec> {
 
   void propagate(const lp::array_view<const T, 2>& dy, const lp::array_view<T, 2>& dx,
                  const lp::nn::backward_options& options) {
-    const rms_backward<T> job{
-        saved, dy.data(), lp::nn::gradient_target<T>::of(dx.data(), options.input),
-        lp::nn::gradient_target<float>::of(gain.gradient().data(), options.weight)};
-    if (options.weight != lp::nn::write::skip) this->sum_columns(dy.extent(0), saved.width, job);
+    const rms_backward<T> job{saved, dy.data(),
+                              lp::nn::gradient_target<T>::of(dx.data(), options.input),
+                              gain.target(options.weight)};
+    if (!job.d_gain.is_skipped()) this->sum_columns(dy.extent(0), saved.width, job);
     if (options.input != lp::nn::write::skip)
       lp::launch(this->executor(), dy.extent(0), saved.width, job);
   }

@@ -45,18 +45,213 @@
 #include <string>
 #include <vector>
 
-// Reads a file into what objects have listed, or refuses it before anything is written.
+// Writes weights alone, as PyTorch and the hub have them.
+
+#include <deque>
+#include <filesystem>
+#include <span>
+#include <string>
+#include <vector>
+
+// Tensors that a file has under other names, transposed, or in several parts.
+
+#include <cstddef>
+#include <cstring>
+#include <functional>
+#include <memory>
+#include <string>
+#include <tuple>
+#include <utility>
+#include <vector>
+
+namespace lowprec {
+
+/// Some rows of a tensor, which a file has as a tensor of their own.
+struct stored_part {
+  std::string name;
+  extent rows;
+};
+
+/// How a file has one of an object's arrays.
+struct stored_as {
+  std::string name{};                ///< Empty for the object's own.
+  bool transposed = false;           ///< For a matrix, or each part of one.
+  std::vector<stored_part> parts{};  ///< In place of `name`. They are joined along the first axis.
+};
+
+namespace detail {
+
+// For an array of matrices. Files take its pieces in order, and the host holds it whole meanwhile.
+inline state_entry with_matrices_transposed(state_entry entry, index_t rows, index_t columns,
+                                            std::vector<index_t> stored_shape) {
+  const index_t size = entry.size();
+  const auto bytes = [each = entry.kind.bytes](index_t count) {
+    return static_cast<std::size_t>(count * each);
+  };
+  const auto whole = std::make_shared<std::vector<std::byte>>();
+  // f(an element's place in the piece, its place in the whole)
+  const auto pair_up = [=](index_t first, index_t count, const auto& f) {
+    for (index_t i = first; i < first + count; ++i) {
+      const index_t within = i % (rows * columns);
+      f(bytes(i - first),
+        whole->data() + bytes(i - within + within % rows * columns + within / rows));
+    }
+  };
+  const auto move_whole = [=](const auto& move) {
+    state_entry::for_each_piece(size, [&](index_t first, index_t count) {
+      move(first, count, whole->data() + bytes(first));
+    });
+  };
+
+  entry.read = [=, plain = entry.read](index_t first, index_t count, void* piece) {
+    if (first == 0) whole->resize(bytes(size)), move_whole(plain);
+    pair_up(first, count, [&](std::size_t place, const std::byte* own) {
+      std::memcpy(static_cast<std::byte*>(piece) + place, own, bytes(1));
+    });
+    if (first + count == size) *whole = std::vector<std::byte>();
+  };
+  entry.write = [=, plain = entry.write](index_t first, index_t count, const void* piece) {
+    whole->resize(bytes(size));
+    pair_up(first, count, [&](std::size_t place, std::byte* own) {
+      std::memcpy(own, static_cast<const std::byte*>(piece) + place, bytes(1));
+    });
+    if (first + count == size) move_whole(plain), *whole = std::vector<std::byte>();
+  };
+  entry.shape = std::move(stored_shape);
+  entry.holds_filters = false;
+  return entry;
+}
+
+inline state_entry rows_of(state_entry entry, index_t first_row, index_t rows) {
+  const index_t offset = first_row * (entry.size() / entry.shape[0]);
+  if (offset % entry.unit != 0)
+    fail("rearranged", "the parts of '", entry.name, "' must have multiples of ", entry.unit,
+         " elements");
+  entry.read = [offset, all = entry.read](index_t first, index_t count, void* piece) {
+    all(offset + first, count, piece);
+  };
+  entry.write = [offset, all = entry.write](index_t first, index_t count, const void* piece) {
+    all(offset + first, count, piece);
+  };
+  if (!entry.is_converted)
+    entry.data = static_cast<const std::byte*>(entry.data) + offset * entry.kind.bytes;
+  entry.shape[0] = rows;
+  // Only what is zeros by default has the shape of weights and may be missing.
+  return entry.reset ? std::move(entry).or_zeros() : entry;
+}
+
+// Lists an object in a table of its own, and hands that on in the file's terms.
+class rearranger {
+ public:
+  using layout = std::function<stored_as(const std::string&)>;
+
+  rearranger(const layout& layout_of, state_table& outer) : layout_of_(layout_of), outer_(outer) {}
+
+  template <class... Objects>
+  void list(Objects&... objects) const {
+    const auto own = std::make_shared<state_table>();
+    own->is_loading = outer_.is_loading;
+    own->is_exporting = outer_.is_exporting;
+    own->look_up = [this](const std::string& name) {
+      return outer_.shape_in_file(stored_name(name));
+    };
+    own->read_float = [this](const std::string& name) {
+      return outer_.float_in_file(stored_name(name));
+    };
+    outer_.after_loading.emplace_back([own] { own->finish_loading(); });
+    state_list(*own).add(objects...);
+    hand_on(*own);
+  }
+
+ private:
+  // What belongs to an array has its name, and then a suffix from '@' on.
+  static std::string owner_of(const std::string& name) { return name.substr(0, name.find('@')); }
+
+  std::string stored_name(const std::string& name, std::size_t part = 0) const {
+    const std::string owner = owner_of(name);
+    if (owner.empty()) return name;
+    const stored_as stored = layout_of_(owner);
+    const std::string& given = part < stored.parts.size() ? stored.parts[part].name : stored.name;
+    return given.empty() ? name : given + name.substr(owner.size());
+  }
+
+  void hand_on(const state_table& own) const {
+    for (const auto& [key, value] : own.labels)
+      outer_.labels[outer_.stored_name(stored_name(key))] = value;
+    for (const state_entry& entry : own.entries) {
+      // A master or a moment is laid out as its weights are.
+      const auto owner = own.places.find(owner_of(entry.name));
+      const bool follows =
+          owner != own.places.end() && own.entries[owner->second].shape == entry.shape;
+      const stored_as stored = follows ? layout_of_(owner->first) : stored_as{};
+      if (stored.parts.empty()) {
+        add(entry, 0, stored.transposed);
+        continue;
+      }
+      check_parts(entry, stored.parts);
+      index_t first = 0;
+      for (std::size_t i = 0; i < stored.parts.size(); first += stored.parts[i++].rows)
+        add(rows_of(entry, first, stored.parts[i].rows), i, stored.transposed);
+    }
+  }
+
+  static void check_parts(const state_entry& entry, const std::vector<stored_part>& parts) {
+    index_t left = entry.shape.empty() ? -1 : entry.shape[0];
+    for (const stored_part& part : parts)
+      left = part.rows < 1 || part.rows > left ? -1 : left - part.rows;
+    if (left != 0)
+      fail("rearranged", "the rows of its parts do not add up to those of '", entry.name, "' ",
+           list_text(entry.shape));
+  }
+
+  void add(state_entry entry, std::size_t part, bool is_transposed) const {
+    if (is_transposed) {
+      const std::vector<index_t> shape = entry.shape;
+      if (shape.size() != 2)
+        fail("rearranged", "'", entry.name, "' ", list_text(shape),
+             " is no matrix, so it cannot be transposed");
+      entry = with_matrices_transposed(std::move(entry), shape[0], shape[1], {shape[1], shape[0]});
+    }
+    entry.name = stored_name(entry.name, part);
+    if (!entry.stand_in.empty()) entry.stand_in = stored_name(entry.stand_in, part);
+    outer_.add(std::move(entry));
+  }
+
+  const layout& layout_of_;
+  state_table& outer_;
+};
+
+template <class... Objects>
+struct rearranged_objects {
+  rearranger::layout layout_of;
+  std::tuple<Objects...> objects;  // references, or views
+
+  void list_state(state_list& state) {
+    std::apply([&](auto&... each) { rearranger(layout_of, state.table()).list(each...); }, objects);
+  }
+};
+
+}  // namespace detail
+
+/// Stores the objects' arrays as another library does: `layout_of` takes the name of each, and
+/// returns a `stored_as`.
+template <class... Objects>
+auto rearranged(detail::rearranger::layout layout_of, Objects&&... objects) {
+  return detail::rearranged_objects<Objects...>{std::move(layout_of),
+                                                {std::forward<Objects>(objects)...}};
+}
+
+}  // namespace lowprec
+// Writes what objects have listed to a file.
 
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
-#include <cstring>
 #include <filesystem>
-#include <optional>
-#include <set>
+#include <map>
 #include <span>
 #include <string>
-#include <string_view>
+#include <utility>
 #include <vector>
 
 // The CRC-32 of zlib and PNG, here so that users need not link a library for it.
@@ -270,6 +465,7 @@ struct tensor_record {
   std::vector<index_t> shape;
   std::vector<index_t> offsets;  // of its first byte and past its last, from the end of the header
   bool has_shape = false;
+  std::size_t shard = 0;
 };
 
 struct header {
@@ -457,11 +653,6 @@ class input_file {
   const std::string& where() const { return where_; }
   const header& contents() const { return header_; }
 
-  const tensor_record* find(const std::string& name) const {
-    const auto found = header_.tensors.find(name);
-    return found == header_.tensors.end() ? nullptr : &found->second;
-  }
-
   // `offset` is counted as a tensor's are.
   void read(index_t offset, void* target, std::size_t bytes) {
     stream_.seekg(data_start_ + offset);
@@ -583,6 +774,9 @@ namespace lowprec::detail::safetensors {
 
 inline constexpr const char* version_key = "lowprec.version";
 inline constexpr const char* version = "1";
+// An export has it, and its filters in PyTorch's order.
+inline constexpr const char* export_key = "lowprec.export";
+
 // The metadata has each tensor's checksum under this and its name.
 inline constexpr std::string_view checksum_prefix = "lowprec.crc32.";
 
@@ -602,6 +796,247 @@ inline std::size_t bytes_in(index_t count, const dtype& type) {
 }
 
 }  // namespace lowprec::detail::safetensors
+
+namespace lowprec::detail::safetensors {
+
+// Leaves `file` to be committed.
+inline void write(const std::string& where, std::span<state_entry> entries,
+                  const std::map<std::string, std::string>& labels, replacement_file& file) {
+  // The widest first, which aligns them all.
+  std::ranges::sort(entries, {}, [](const state_entry& each) {
+    return std::pair(-each.kind.bytes, std::string_view(each.name));
+  });
+  header contents{{}, labels};
+  contents.metadata[version_key] = version;
+  contents.metadata["format"] = "pt";  // without which transformers refuses a file
+  index_t end = 0;
+  for (const state_entry& entry : entries) {
+    const index_t begin = std::exchange(end, end + entry.size() * entry.kind.bytes);
+    contents.tensors[entry.name] = {
+        std::string(dtype_of(where, entry).name), entry.shape, {begin, end}};
+    contents.metadata[checksum_key(entry.name)] = crc32_sum().text();
+  }
+
+  const auto write_header = [&] {
+    const std::string text = header_text(where, contents);
+    const std::uint64_t length = text.size();
+    file.write(&length, sizeof length);
+    file.write(text.data(), text.size());
+  };
+  write_header();
+  std::vector<std::byte> piece(piece_length * sizeof(double));
+  for (const state_entry& entry : entries) {
+    const dtype& type = dtype_of(where, entry);
+    crc32_sum checksum;
+    state_entry::for_each_piece(entry.size(), [&](index_t first, index_t count) {
+      entry.read(first, count, piece.data());
+      file.write(piece.data(), bytes_in(count, type));
+      checksum.add(piece.data(), bytes_in(count, type));
+    });
+    contents.metadata[checksum_key(entry.name)] = checksum.text();
+  }
+  file.rewind();
+  write_header();  // with the checksums, and just as long
+}
+
+inline void save(const std::filesystem::path& path, state_table& table) {
+  const std::string where = "save '" + path.string() + "'";
+  replacement_file file(where, path);
+  write(where, table.entries, table.labels, file);
+  file.commit();
+}
+
+}  // namespace lowprec::detail::safetensors
+// A checkpoint as the hub has it: one file, or shards with an index.
+
+#include <deque>
+#include <filesystem>
+#include <fstream>
+#include <map>
+#include <string>
+
+namespace lowprec::detail::safetensors {
+
+inline constexpr const char* single_name = "model.safetensors";
+inline constexpr const char* index_name = "model.safetensors.index.json";
+
+// The tensors of a file, of an index's shards, or of a folder that has either.
+class input_shards {
+ public:
+  input_shards(const std::string& operation, const std::filesystem::path& given) {
+    const std::filesystem::path path = within_folder(operation, given);
+    where_ = operation + " '" + path.string() + "'";
+    if (!path.string().ends_with(".index.json")) {
+      add(operation, path);
+      return;
+    }
+    std::map<std::string, std::size_t> numbers;
+    for (const auto& [tensor, shard] : read_index(path)) {
+      const auto [number, is_new] = numbers.emplace(shard, files_.size());
+      if (is_new) add(operation, path.parent_path() / shard);
+      const tensor_record* const found = find(tensor);
+      if (found == nullptr || found->shard != number->second)
+        fail(where_, "the index puts '", tensor, "' in ", shard, ", which lacks it");
+    }
+  }
+
+  const std::string& where() const { return where_; }
+  const header& contents() const { return all_; }
+  const tensor_record* find(const std::string& name) const {
+    const auto found = all_.tensors.find(name);
+    return found == all_.tensors.end() ? nullptr : &found->second;
+  }
+
+  void read(const tensor_record& tensor, index_t offset, void* target, std::size_t bytes) {
+    files_[tensor.shard].read(tensor.offsets[0] + offset, target, bytes);
+  }
+
+ private:
+  // The single file comes first, as in transformers.
+  static std::filesystem::path within_folder(const std::string& operation,
+                                             const std::filesystem::path& path) {
+    std::error_code ignored;
+    if (!std::filesystem::is_directory(path, ignored)) return path;
+    for (const char* name : {single_name, index_name}) {
+      if (std::filesystem::exists(path / name, ignored)) return path / name;
+    }
+    fail(operation + " '" + path.string() + "'", "this is a directory with neither ", single_name,
+         " nor ", index_name);
+  }
+
+  // Each tensor's shard.
+  std::map<std::string, std::string> read_index(const std::filesystem::path& path) const {
+    using json = nlohmann::json;
+    constexpr int max_depth = 16;
+    std::error_code failure;
+    const std::uint64_t size = std::filesystem::file_size(path, failure);
+    if (failure) fail(where_, failure.message());
+    if (size > max_header_bytes)
+      fail(where_, "the index passes the limit of ", max_header_bytes, " bytes");
+    const auto limit_depth = [&](int depth, json::parse_event_t /*event*/, json& /*value*/) {
+      if (depth > max_depth) fail(where_, "the index is nested deeper than ", max_depth);
+      return true;
+    };
+    const json index = json::parse(std::ifstream(path), limit_depth, false);
+    const auto map = index.find("weight_map");
+    if (map == index.end() || !map->is_object())
+      fail(where_, "the index is not JSON with a weight_map");
+
+    std::map<std::string, std::string> shards;
+    for (const auto& entry : map->items()) {
+      const auto* const shard = entry.value().get_ptr<const std::string*>();
+      if (shard == nullptr || std::filesystem::path(*shard).has_parent_path())
+        fail(where_, "the shard of '", entry.key(),
+             "' must be the name of a file beside the index");
+      shards[entry.key()] = *shard;
+    }
+    return shards;
+  }
+
+  void add(const std::string& operation, const std::filesystem::path& path) {
+    const header& own = files_.emplace_back(operation, path).contents();
+    all_.metadata.insert(own.metadata.begin(), own.metadata.end());
+    for (const auto& each : own.tensors) {
+      const auto [place, is_new] = all_.tensors.insert(each);
+      if (!is_new) fail(where_, "'", each.first, "' is in two shards");
+      place->second.shard = files_.size() - 1;
+    }
+  }
+
+  std::string where_;
+  std::deque<input_file> files_;
+  header all_;
+};
+
+}  // namespace lowprec::detail::safetensors
+
+namespace lowprec::detail::safetensors {
+
+inline std::vector<state_entry> weights_of(state_table& table) {
+  std::vector<state_entry> weights;
+  for (state_entry& entry : table.entries) {
+    if (entry.name.find('@') != std::string::npos) continue;
+    const std::vector<index_t> shape = entry.shape;
+    weights.push_back(entry.holds_filters ? with_matrices_transposed(
+                                                std::move(entry), shape[1] * shape[2], shape[3],
+                                                {shape[0], shape[3], shape[1], shape[2]})
+                                          : std::move(entry));
+  }
+  return weights;
+}
+
+inline index_t bytes_of(const state_entry& entry) { return entry.size() * entry.kind.bytes; }
+
+// A tensor over the limit has a shard of its own.
+inline std::vector<std::span<state_entry>> in_shards(std::span<state_entry> entries,
+                                                     index_t max_bytes) {
+  std::vector<std::span<state_entry>> shards;
+  do {
+    std::size_t count = 0;
+    for (index_t bytes = 0; count < entries.size(); ++count) {
+      bytes += bytes_of(entries[count]);
+      if (bytes > max_bytes && count > 0) break;
+    }
+    shards.push_back(entries.first(count));
+    entries = entries.subspan(count);
+  } while (!entries.empty());
+  return shards;
+}
+
+inline void export_weights(const std::filesystem::path& path, index_t max_shard_bytes,
+                           state_table& table) {
+  const std::string where = "export_weights '" + path.string() + "'";
+  if (max_shard_bytes < 1) fail(where, "max_shard_bytes must be at least 1, not ", max_shard_bytes);
+  std::vector<state_entry> weights = weights_of(table);
+  const bool is_one_file = path.extension() == ".safetensors";
+  const auto shards = in_shards(weights, is_one_file ? largest_span : max_shard_bytes);
+  std::error_code failure;
+  if (!is_one_file) std::filesystem::create_directories(path, failure);
+  if (failure) fail(where, failure.message());
+
+  // No old file is replaced until all new ones are written.
+  std::deque<replacement_file> files;
+  nlohmann::json index;
+  index_t total_bytes = 0;
+  for (const std::span<state_entry> shard : shards) {
+    char numbered[80];
+    (void)std::snprintf(numbered, sizeof numbered, "model-%05zu-of-%05zu.safetensors",
+                        files.size() + 1, shards.size());
+    const char* const name = shards.size() == 1 ? single_name : numbered;
+    write(where, shard, {{export_key, "1"}},
+          files.emplace_back(where, is_one_file ? path : path / name));
+    for (const state_entry& entry : shard) {
+      index["weight_map"][entry.name] = name;
+      total_bytes += bytes_of(entry);
+    }
+  }
+  if (shards.size() > 1) {
+    index["metadata"]["total_size"] = total_bytes;
+    const std::string text = index.dump(2) + '\n';
+    files.emplace_back(where, path / index_name).write(text.data(), text.size());
+  }
+  for (replacement_file& file : files) file.commit();
+
+  // Readers would take an earlier export's for this one's.
+  if (!is_one_file)
+    std::filesystem::remove(path / (shards.size() > 1 ? single_name : index_name), failure);
+  if (failure) fail(where, failure.message());
+}
+
+}  // namespace lowprec::detail::safetensors
+// Reads a file into what objects have listed, or refuses it before anything is written.
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <filesystem>
+#include <optional>
+#include <set>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
 
 namespace lowprec {
 
@@ -639,7 +1074,7 @@ class loader {
     const tensor_record* found = file_.find(name);
     if (found == nullptr || found->dtype != "F32" || !is_scalar(found->shape)) return std::nullopt;
     float value = 0;
-    file_.read(found->offsets[0], &value, sizeof value);
+    file_.read(*found, 0, &value, sizeof value);
     return value;
   }
 
@@ -729,7 +1164,7 @@ class loader {
     // Where both orders fit, another writer's file has PyTorch's.
     const bool reorders = source != nullptr && entry.holds_filters &&
                           source->shape == std::vector{shape[0], shape[3], shape[1], shape[2]} &&
-                          (!is_ours_ || source->shape != shape);
+                          (!is_ours_ || label(export_key) != nullptr || source->shape != shape);
     const bool fits = source != nullptr && (reorders || source->shape == shape ||
                                             (is_scalar(source->shape) && is_scalar(shape)));
 
@@ -843,7 +1278,7 @@ class loader {
   void read_stored(const transfer& each, index_t first, index_t count) {
     piece_.resize(
         std::max({piece_.size(), bytes_in(count, *each.from), bytes_in(count, *each.to)}));
-    file_.read(each.source->offsets[0] + first * each.from->kind.bytes, piece_.data(),
+    file_.read(*each.source, first * each.from->kind.bytes, piece_.data(),
                bytes_in(count, *each.from));
   }
 
@@ -874,7 +1309,7 @@ class loader {
     }
   }
 
-  input_file file_;
+  input_shards file_;
   bool is_ours_ = false;
   load_report report_;
   std::set<const tensor_record*> used_;
@@ -884,60 +1319,6 @@ class loader {
 
 }  // namespace detail::safetensors
 }  // namespace lowprec
-// Writes what objects have listed to a file.
-
-#include <algorithm>
-#include <cstddef>
-#include <cstdint>
-#include <filesystem>
-#include <string>
-#include <utility>
-#include <vector>
-
-namespace lowprec::detail::safetensors {
-
-inline void save(const std::filesystem::path& path, state_table& table) {
-  const std::string where = "save '" + path.string() + "'";
-  // The widest first, which aligns them all.
-  std::ranges::sort(table.entries, {}, [](const state_entry& each) {
-    return std::pair(-each.kind.bytes, std::string_view(each.name));
-  });
-  header contents{{}, table.labels};
-  contents.metadata[version_key] = version;
-  contents.metadata["format"] = "pt";  // without which transformers refuses a file
-  index_t end = 0;
-  for (const state_entry& entry : table.entries) {
-    const index_t begin = std::exchange(end, end + entry.size() * entry.kind.bytes);
-    contents.tensors[entry.name] = {
-        std::string(dtype_of(where, entry).name), entry.shape, {begin, end}};
-    contents.metadata[checksum_key(entry.name)] = crc32_sum().text();
-  }
-
-  replacement_file file(where, path);
-  const auto write_header = [&] {
-    const std::string text = header_text(where, contents);
-    const std::uint64_t length = text.size();
-    file.write(&length, sizeof length);
-    file.write(text.data(), text.size());
-  };
-  write_header();
-  std::vector<std::byte> piece(piece_length * sizeof(double));
-  for (const state_entry& entry : table.entries) {
-    const dtype& type = dtype_of(where, entry);
-    crc32_sum checksum;
-    state_entry::for_each_piece(entry.size(), [&](index_t first, index_t count) {
-      entry.read(first, count, piece.data());
-      file.write(piece.data(), bytes_in(count, type));
-      checksum.add(piece.data(), bytes_in(count, type));
-    });
-    contents.metadata[checksum_key(entry.name)] = checksum.text();
-  }
-  file.rewind();
-  write_header();  // with the checksums, and just as long
-  file.commit();
-}
-
-}  // namespace lowprec::detail::safetensors
 
 namespace lowprec {
 
@@ -956,8 +1337,29 @@ void save(const std::filesystem::path& path, Objects&&... objects) {
   detail::safetensors::save(path, table);
 }
 
+struct export_options {
+  extent max_shard_bytes = 5'000'000'000;
+};
+
+/// Writes only what PyTorch's `state_dict` has: weights under all of their names, and running
+/// statistics. A path that does not end in `.safetensors` is a folder, as on the hub.
+template <class... Objects>
+void export_weights(const std::filesystem::path& path, const export_options& options,
+                    Objects&&... objects) {
+  detail::state_table table;
+  table.is_exporting = true;
+  state_list(table).add(objects...);
+  detail::safetensors::export_weights(path, options.max_shard_bytes, table);
+}
+
+template <class First, class... Objects>
+requires(!std::same_as<std::remove_cvref_t<First>, export_options>) void export_weights(
+    const std::filesystem::path& path, First&& first, Objects&&... objects) {
+  lowprec::export_weights(path, export_options{}, first, objects...);
+}
+
 /// Reads them back, converting where their types differ from the file's. If it refuses the file,
-/// nothing has changed.
+/// nothing has changed. The path may also be an index of shards, or a folder as on the hub.
 template <class... Objects>
 load_report load(const std::filesystem::path& path, Objects&&... objects) {
   detail::safetensors::loader file(path);
@@ -971,7 +1373,7 @@ load_report load(const std::filesystem::path& path, Objects&&... objects) {
 
 /// What any safetensors file holds, by name. Only its header is read.
 inline std::map<std::string, stored_tensor> list_tensors(const std::filesystem::path& path) {
-  const detail::safetensors::input_file file("list_tensors", path);
+  const detail::safetensors::input_shards file("list_tensors", path);
   std::map<std::string, stored_tensor> tensors;
   for (const auto& [name, tensor] : file.contents().tensors)
     tensors[name] = {tensor.dtype, tensor.shape};

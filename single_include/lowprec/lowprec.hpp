@@ -10534,6 +10534,7 @@ struct gradient_target {
     return {mode == write::skip ? nullptr : data, mode == write::add};
   }
 
+  LOWPREC_HOST_DEVICE bool is_skipped() const { return data == nullptr; }
   LOWPREC_HOST_DEVICE gradient_target from(index_t offset) const { return {data + offset, adds}; }
 
   LOWPREC_HOST_DEVICE void put_one(index_t index, float value) const {
@@ -10559,6 +10560,13 @@ struct gradient_target {
 #include <string_view>
 #include <utility>
 #include <vector>
+
+// Memory for what a pass computes. A layer has its own, unless an nn::stack is running it. Then it
+// borrows the stack's, as the same layer of every other block does.
+
+#include <cstddef>
+#include <deque>
+#include <utility>
 
 // The memory that layers own, found by its address. A view carries no history, so this is how a
 // backward pass learns that its input was overwritten, and an optimizer or a checkpoint what an
@@ -10587,6 +10595,9 @@ struct memory_record {
   bool holds_filters = false;  // a convolution's weights: K, R, S, C
   int optimizers = 0;          // that hold running statistics in it
   std::vector<attached_statistic> statistics;
+  bool is_optimized = false;  // an optimizer knows where their gradient is
+  // Of tied weights: a bit for each layer whose gradient no optimizer has taken yet.
+  std::uint64_t gradient_writers = 0;
 };
 
 // Null for memory that no layer owns.
@@ -10695,6 +10706,101 @@ class tracked_buffer {
 };
 
 }  // namespace lowprec::detail
+
+namespace lowprec::detail {
+
+// Lends its n-th buffer to the n-th borrower, so blocks of one shape fit it exactly.
+template <class Exec>
+class arena {
+ public:
+  explicit arena(const Exec& exec) : exec_(exec) {}
+
+  void start_over() { lent_ = 0; }
+  tracked_buffer<std::byte, Exec>& lend() {
+    if (lent_ == buffers_.size()) buffers_.emplace_back(exec_);
+    return buffers_[lent_++];
+  }
+
+ private:
+  Exec exec_;
+  std::deque<tracked_buffer<std::byte, Exec>> buffers_;
+  std::size_t lent_ = 0;
+};
+
+// Set by a stack while it runs a block. Blocks are the user's code, so no argument could carry
+// these to every layer.
+template <class Exec>
+inline thread_local arena<Exec>* shared_arena = nullptr;
+template <class Exec>
+inline thread_local buffer<std::byte, Exec>* shared_workspace = nullptr;
+// A forward is being run again for its backward. It must give the same bits, and count nothing.
+inline thread_local bool is_recomputing = false;
+
+template <class T>
+class scoped_value {
+ public:
+  scoped_value(T& variable, T value)
+      : variable_(variable), before_(std::exchange(variable, value)) {}
+  scoped_value(const scoped_value&) = delete;
+  scoped_value& operator=(const scoped_value&) = delete;
+  ~scoped_value() { variable_ = before_; }
+
+ private:
+  T& variable_;
+  T before_;
+};
+
+// For an operation's scratch, which it needs only while it runs.
+template <class Exec>
+buffer<std::byte, Exec>& workspace_or(buffer<std::byte, Exec>& own) {
+  return shared_workspace<Exec> != nullptr ? *shared_workspace<Exec> : own;
+}
+
+template <class Exec>
+class pass_memory {
+ public:
+  explicit pass_memory(const Exec& exec) : own_(exec) {}
+
+  [[gnu::noinline]] void* take(index_t bytes) {
+    auto& lender = shared_arena<Exec> != nullptr ? shared_arena<Exec>->lend() : own_;
+    latest_ = {};
+    latest_ = lender.for_writing({bytes});
+    stamp_ = version_stamp(lender.record());
+    return latest_.data();
+  }
+
+  const Exec& executor() const { return own_.memory().executor(); }
+  array_view<const std::byte, 1> own() const { return view(own_.memory()); }
+
+ protected:
+  array_view<std::byte, 1> latest_bytes() const {
+    return stamp_.is_stale() ? array_view<std::byte, 1>{} : latest_;
+  }
+
+ private:
+  tracked_buffer<std::byte, Exec> own_;
+  array_view<std::byte, 1> latest_;
+  version_stamp stamp_;
+};
+
+template <class T, class Exec>
+class pass_buffer : public pass_memory<Exec> {
+ public:
+  using pass_memory<Exec>::pass_memory;
+
+  template <std::size_t Rank>
+  array_view<T, Rank> shaped(const index_t (&shape)[Rank]) {
+    return {static_cast<T*>(this->take(size_of<T>(shape) * index_t{sizeof(T)})), shape};
+  }
+
+  // What `shaped` returned last, or nothing if somebody else has borrowed it since.
+  array_view<T, 1> latest() const {
+    const auto bytes = this->latest_bytes();
+    return {static_cast<T*>(static_cast<void*>(bytes.data())), {bytes.size() / index_t{sizeof(T)}}};
+  }
+};
+
+}  // namespace lowprec::detail
 // The recipes that choose a tensor's fp8 scale from one step to the next.
 
 #include <concepts>
@@ -10704,10 +10810,9 @@ class tracked_buffer {
 
 // What objects tell a checkpoint: a list of named arrays. Files are <lowprec/checkpoint.hpp>'s job.
 
+#include <algorithm>
 #include <concepts>
 #include <cstddef>
-#include <cstdint>
-#include <cstring>
 #include <functional>
 #include <map>
 #include <optional>
@@ -10717,8 +10822,19 @@ class tracked_buffer {
 #include <utility>
 #include <vector>
 
-namespace lowprec {
-namespace detail {
+// One array of a checkpoint, with the ways to read and write it a piece at a time.
+
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <functional>
+#include <string>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+namespace lowprec::detail {
 
 // Enough of a number type for a file to name it.
 struct number_kind {
@@ -10785,6 +10901,7 @@ struct state_entry {
   bool resets_for_another_shape = false;
   // Whether a file's value, already in this entry's type, may be loaded.
   bool (*admits)(const void* value) = nullptr;
+  index_t unit = 1;            // pieces begin at multiples of this
   bool is_converted = false;   // `data` holds it in another form
   bool holds_filters = false;  // K, R, S, C, which PyTorch stores as K, C, R, S
 
@@ -10818,7 +10935,8 @@ struct state_entry {
   // piece from `source` or gives it to `target`, whichever is not null, in the executor's memory.
   template <class T, class Exec, class Convert>
   static state_entry converted(std::string name, const Exec& exec, const void* data,
-                               std::vector<index_t> shape, const Convert& convert) {
+                               std::vector<index_t> shape, const Convert& convert,
+                               index_t unit = 1) {
     state_entry entry{std::move(name),
                       kind_of<T>(),
                       std::move(shape),
@@ -10833,6 +10951,7 @@ struct state_entry {
                         convert(first, count, staged.data(), nullptr);
                       }};
     entry.is_converted = true;
+    entry.unit = unit;
     return entry;
   }
 
@@ -10905,6 +11024,11 @@ struct state_entry {
   }
 };
 
+}  // namespace lowprec::detail
+
+namespace lowprec {
+namespace detail {
+
 template <class Object, class Exec>
 struct named_object {
   std::string name;
@@ -10923,6 +11047,7 @@ struct renamed_object {
 // All that a save or a load goes through.
 struct state_table {
   bool is_loading = false;
+  bool is_exporting = false;
   // The shape of a tensor in the file that is being loaded, or null.
   std::function<const std::vector<index_t>*(const std::string&)> look_up = [](const std::string&) {
     return nullptr;
@@ -10978,10 +11103,24 @@ struct state_table {
   LOWPREC_DETAIL_ON_DEMAND
   [[gnu::noinline]] void add_weights(state_entry entry) {
     const void* const data = entry.data;
-    std::string master = entry.name + "@master";
-    add(std::move(entry).or_from(std::move(master)).laid_out_as(data));
+    if (entry.stand_in.empty()) entry.stand_in = entry.name + "@master";
+    add(std::move(entry).laid_out_as(data));
     if (const shared_record owner = record_of(data))
       after_loading.emplace_back([owner] { ++owner->version; });
+  }
+
+  // Weights that have all of these names. `save` stores them under the first, an export under
+  // each, and a load takes any.
+  LOWPREC_DETAIL_ON_DEMAND
+  [[gnu::noinline]] void add_tied_weights(state_entry entry,
+                                          const std::vector<std::string>& names) {
+    if (is_exporting) return add_weights(std::move(entry));
+    if (is_in_file(entry.name)) add_weights(entry);
+    const auto stored = std::find_if(names.begin(), names.end(),
+                                     [&](const std::string& name) { return is_in_file(name); });
+    entry.name = names[0];
+    if (stored != names.end() && stored != names.begin()) entry.stand_in = *stored;
+    add_weights(std::move(entry));
   }
 };
 
@@ -11157,7 +11296,9 @@ struct measure_body {
 };
 
 // The first pass quantises with the history's scale, or measures if there is none. The second
-// quantises with the tensor's own, if it has to.
+// quantises with the tensor's own, if it has to. A recomputation takes the scale that they chose.
+enum class recipe_pass { first, second, recomputation };
+
 template <class From, class T, class Rounding>
 struct recipe_body {
   const From* source;
@@ -11165,16 +11306,19 @@ struct recipe_body {
   fp8_scale_state* state;
   index_t margin;
   Rounding rounding;
-  bool is_first_pass;
+  recipe_pass pass;
 
   template <class Team>
   LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
+    const bool is_first_pass = pass == recipe_pass::first;
     if (is_first_pass && !state->has_history())
       return measure_range(team, source, begin, end, &state->measured);
     const float amax = is_first_pass ? state->remembered : state->own_amax<T>();
-    if (amax < 0) return;
-    quantize_range<T>(team, source, target, begin, end, fitted_scale<T>(amax, margin),
-                      prepare(rounding), {&state->seen, &state->clamped});
+    const bool repeats = pass == recipe_pass::recomputation;
+    if (amax < 0 && !repeats) return;
+    quantize_range<T>(team, source, target, begin, end,
+                      repeats ? state->scale : fitted_scale<T>(amax, margin), prepare(rounding),
+                      repeats ? range_watch{} : range_watch{&state->seen, &state->clamped});
   }
 };
 
@@ -11222,7 +11366,7 @@ class quantizer {
  public:
   explicit quantizer(const fp8_settings& settings = {}, const Exec& exec = {})
       : margin_(detail::checked("quantizer", settings).margin),
-        values_(0, exec),
+        values_(exec),
         history_(std::same_as<Recipe, fp8_delayed> ? settings.history : extent{0}, exec),
         state_(detail::cell(exec, detail::fp8_scale_state{})) {}
 
@@ -11235,17 +11379,23 @@ class quantizer {
     detail::check_policies<Rounding, saturate_keep_inf>();
     const Exec& exec = values_.executor();
     detail::check_contiguous("quantizer", "the source", source);
-    detail::check_operand("quantizer", exec, "the source", source, "its own result", view(values_));
+    detail::check_operand("quantizer", exec, "the source", source, "its own result", values_.own());
     detail::check_reach("quantizer", exec, rounding);
 
     const auto result = values_.shaped(source.shape());
     detail::fp8_scale_state* const state = state_.data();
-    for (const bool is_first_pass : {true, false}) {
+    const auto run = [&](detail::recipe_pass pass) {
       launch_ranges(exec, source.size(),
                     detail::recipe_body<from, T, Rounding>{source.data(), result.data(), state,
-                                                           margin_, rounding, is_first_pass});
+                                                           margin_, rounding, pass});
+    };
+    if (detail::is_recomputing) {
+      run(detail::recipe_pass::recomputation);
+    } else {
+      run(detail::recipe_pass::first);
+      run(detail::recipe_pass::second);
+      record(now == phase::training);
     }
-    record(now == phase::training);
     return {result, view(static_cast<const float*>(&state->scale), 1)};
   }
 
@@ -11278,7 +11428,7 @@ class quantizer {
   }
 
   index_t margin_;
-  buffer<T, Exec> values_;
+  detail::pass_buffer<T, Exec> values_;
   buffer<float, Exec> history_;
   buffer<detail::fp8_scale_state, Exec> state_;
 };
@@ -11300,12 +11450,25 @@ struct copy_body {
   }
 };
 
+template <class T, std::size_t Rank, class Exec>
+array_view<const T, Rank> copy_into(pass_buffer<T, Exec>& memory,
+                                    const array_view<const T, Rank>& x) {
+  const auto copy = memory.shaped(x.shape());
+  launch_ranges(memory.executor(), x.size(), copy_body<T>{x.data(), copy.data()});
+  return copy;
+}
+
 template <class T, class Exec>
 class saved_forward {
  public:
-  explicit saved_forward(const Exec& exec) : input_copy_(0, exec) {}
+  explicit saved_forward(const Exec& exec) : input_copy_(exec) {}
 
   void begin(phase now) {
+    if (is_recomputing && has_stale(weights_))
+      fail("stack", "weights have changed since the forward; step or load after the backward");
+    input_ = {};
+    weights_.clear();
+    if (is_recomputing) return;
     const bool is_training = now == phase::training;
     // A forward that no backward followed may have been for inference, or may still expect one.
     const bool replaces = state_ == state::waiting;
@@ -11314,13 +11477,13 @@ class saved_forward {
     replaced_pending_forward_ = replaces_training || (replaces && !is_training);
     replaced_training_forward_ = replaces_training && !is_training;
     is_training_ = is_training;
-    input_ = {};
-    weights_.clear();
     state_ = state::none;
   }
 
   // Until this, as after an exception, there is no forward.
-  void end() { state_ = state::waiting; }
+  void end() {
+    if (!is_recomputing) state_ = state::waiting;
+  }
 
   // Returns where the backward pass finds `x`. Another layer's output is watched, and the user's
   // memory, where no write can be seen, is copied.
@@ -11330,9 +11493,7 @@ class saved_forward {
       input_ = version_stamp(std::move(owner));
       return x;
     }
-    const auto copy = input_copy_.shaped(x.shape());
-    launch_ranges(input_copy_.executor(), x.size(), copy_body<T>{x.data(), copy.data()});
-    return copy;
+    return copy_into(input_copy_, x);
   }
 
   void watch_weights(version_stamp weights) { weights_.push_back(std::move(weights)); }
@@ -11374,7 +11535,7 @@ class saved_forward {
   bool replaced_training_forward_ = false;
   version_stamp input_;
   std::vector<version_stamp> weights_;
-  buffer<T, Exec> input_copy_;
+  pass_buffer<T, Exec> input_copy_;
 };
 
 }  // namespace lowprec::detail
@@ -11394,13 +11555,14 @@ auto check_activations(std::string_view layer, const Exec& exec, std::string_vie
 // A device's indices cannot be seen from here, so its kernels answer a wrong one with NaN.
 template <class Exec, class Index>
 void check_indices(std::string_view layer, const Exec& exec, std::string_view role,
-                   const array_view<Index, 1>& indices, index_t count, std::string_view counted) {
+                   const array_view<Index, 1>& indices, index_t count, std::string_view counted,
+                   index_t also_allowed = 0) {
   static_assert(std::integral<Index>, "lowprec: labels and indices are integers");
   check_contiguous(layer, role, indices);
   check_reach(layer, exec, role, indices);
   for (index_t row = 0; backend<Exec>::is_host_memory && row < indices.size(); ++row) {
     const auto index = static_cast<index_t>(indices(row));
-    if (index < 0 || index >= count) {
+    if ((index < 0 || index >= count) && (index != also_allowed || count == 0)) {
       fail(layer, "row ", row, " has ", role, " ", index, ", but there are ", count, " ", counted);
     }
   }
@@ -11409,6 +11571,15 @@ void check_indices(std::string_view layer, const Exec& exec, std::string_view ro
 inline index_t positive(std::string_view owner, std::string_view setting, index_t value) {
   check_at_least(owner, setting, value, 1);
   return value;
+}
+
+// Returns how many there are.
+template <class View>
+index_t check_sequences(std::string_view layer, std::string_view role, const View& rows,
+                        index_t length) {
+  if (rows.extent(0) % positive(layer, "the length", length) != 0)
+    fail(layer, role, " ", shape_text(rows), " must have whole sequences of ", length, " rows");
+  return rows.extent(0) / length;
 }
 
 // A layer's memory and its checks, which depend on no rank.
@@ -11428,15 +11599,14 @@ class layer_state {
   T* own_dx(const placement& dy);
 
   std::string name;
-  tracked_buffer<T, Exec> output;
-  buffer<T, Exec> input_gradient;
+  pass_buffer<T, Exec> output;
+  pass_buffer<T, Exec> input_gradient;
   buffer<float, Exec> scratch;
   saved_forward<T, Exec> saved;
   std::vector<index_t> input_shape;
   std::vector<index_t> output_shape;
   index_t input_size = 0;
-  index_t output_size = 0;
-  index_t input_gradient_size = 0;
+  bool has_input_gradient = false;
 
  private:
   void check_gradient(std::string_view role, const placement& gradient,
@@ -11445,11 +11615,7 @@ class layer_state {
 
 template <class T, class Exec>
 layer_state<T, Exec>::layer_state(std::string layer, const Exec& exec)
-    : name(std::move(layer)),
-      output(exec),
-      input_gradient(0, exec),
-      scratch(0, exec),
-      saved(exec) {}
+    : name(std::move(layer)), output(exec), input_gradient(exec), scratch(0, exec), saved(exec) {}
 
 template <class T, class Exec>
 layer_state<T, Exec>::layer_state(layer_state&& other) noexcept = default;
@@ -11461,16 +11627,14 @@ layer_state<T, Exec>::~layer_state() = default;
 template <class T, class Exec>
 T* layer_state<T, Exec>::begin_forward(const placement& x, std::span<const index_t> shape,
                                        index_t size, phase now) {
-  detail::check_apart(name, "x", x, "the layer's own output", view(output.memory()));
+  detail::check_apart(name, "x", x, "the layer's own output", output.own());
   saved.begin(now);
-  output_size = 0;
-  T* const y = output.for_writing({size}).data();
+  T* const y = output.shaped({size}).data();
   input_shape.assign(x.shape.begin(), x.shape.end());
   output_shape.assign(shape.begin(), shape.end());
   input_size = 1;
   for (const index_t length : input_shape) input_size *= length;
-  output_size = size;
-  input_gradient_size = 0;
+  has_input_gradient = false;
   return y;
 }
 
@@ -11490,7 +11654,7 @@ void layer_state<T, Exec>::check_dx(const placement& dx, const placement& dy) co
 template <class T, class Exec>
 T* layer_state<T, Exec>::own_dx(const placement& dy) {
   // Before that memory grows, and so moves.
-  detail::check_apart(name, "dx", view(input_gradient), "dy", dy);
+  detail::check_apart(name, "dx", input_gradient.own(), "dy", dy);
   return input_gradient.shaped({input_size}).data();
 }
 
@@ -11523,6 +11687,11 @@ class module {
 
   LOWPREC_DETAIL_SETUP void list_state(state_list& state) {
     for_each_part([&](auto& part) { state.add(part); });
+  }
+
+  /// Sets it for every parameter.
+  LOWPREC_DETAIL_SETUP void requires_grad(bool is_required) {
+    for_each_part([&](auto& part) { part.requires_grad(is_required); });
   }
 
   /// Calls `f` with each layer, at any depth. A layer is a part that has a `name()` and is no
@@ -11563,7 +11732,7 @@ class module {
     } else if constexpr (requires { part.has_value(); }) {
       if (part.has_value()) visit(*part, f);
     } else if constexpr (requires { part.gradient(); }) {
-      if (part.gradient().size() > 0) f(part);
+      if (part.size() > 0) f(part);
     } else {
       f(part);
     }
@@ -11574,6 +11743,9 @@ class module {
 // A layer's weights and their gradient.
 
 #include <cstddef>
+#include <cstdint>
+#include <deque>
+#include <memory>
 #include <string>
 #include <utility>
 
@@ -12031,6 +12203,9 @@ struct tensor_record {
       fail(operation, "the layer that owned '", name, "' has been destroyed");
   }
 
+  void note_gradient_taken() const {
+    if (owner) owner->gradient_writers = 0;
+  }
   void note_write() const {
     if (owner) ++owner->version;
   }
@@ -12066,6 +12241,7 @@ class tensor_registry {
     gradients_.insert(gradients, std::move(for_gradients));
   }
 
+  bool contains(std::string_view name) const { return numbers_.contains(name); }
   tensor_record& find(std::string_view operation, std::string_view name) {
     const auto found = numbers_.find(name);
     if (found == numbers_.end()) fail(operation, "there is no tensor '", name, "'");
@@ -12942,75 +13118,128 @@ constexpr bool check_precision() {
 
 namespace lowprec::nn {
 
-/// A named tensor of weights with its gradient, in the executor's memory.
+/// A named tensor of weights with its gradient, in the executor's memory. The gradient takes no
+/// memory until it is asked for.
 template <class P, std::size_t Rank, class Exec = parallel>
 class parameter {
   static_assert(detail::check_precision<P>());
+  using gradient_type = typename P::gradient;
 
  public:
   /// Filled with zeros.
   LOWPREC_DETAIL_SETUP parameter(std::string name, const index_t (&shape)[Rank],
                                  const Exec& exec = {})
-      : name_(std::move(name)),
-        value_memory_(exec),
-        gradient_memory_(0, exec),
-        values_(value_memory_.for_writing(shape)),
-        gradient_(gradient_memory_.shaped(shape)) {}
+      : shared_(std::make_shared<storage>(exec)) {
+    shared_->names.push_back(std::move(name));
+    shared_->values = shared_->value_memory.for_writing(shape);
+  }
+
+  /// Another name for the weights and the gradient of `tied`.
+  LOWPREC_DETAIL_SETUP parameter(std::string name, parameter& tied)
+      : shared_(tied.shared_), holder_(shared_->names.size()) {
+    constexpr std::size_t max_holders = 64;
+    if (holder_ == max_holders)
+      detail::fail(name, "at most ", max_holders, " parameters can be tied");
+    shared_->names.push_back(std::move(name));
+  }
+
+  parameter(parameter&&) noexcept = default;
+  parameter& operator=(parameter&&) noexcept = default;
 
   /// Draws from the uniform distribution within plus and minus `bound`. The seed and the name fix
   /// the draw, on any back end.
   LOWPREC_DETAIL_SETUP void fill_uniform(float bound, counter seed) {
     lowprec::fill_uniform(executor(), for_writing(), bound, counters(seed));
   }
-
   /// The same from the normal distribution about zero.
   LOWPREC_DETAIL_SETUP void fill_normal(float deviation, counter seed) {
     lowprec::fill_normal(executor(), for_writing(), deviation, counters(seed));
   }
-
   void fill(float value) { lowprec::fill(executor(), for_writing(), value); }
 
-  /// A group is optional.
+  /// Without a gradient, it joins no optimizer and holds only its weights.
+  LOWPREC_DETAIL_SETUP void requires_grad(bool is_required) {
+    if (!is_required && record().is_optimized)
+      detail::fail(
+          name(),
+          "an optimizer has it; call requires_grad before add_to, or the optimizer's freeze");
+    shared_->requires_grad = is_required;
+    if (!is_required) shared_->gradient_memory = buffer<gradient_type, Exec>(0, executor());
+  }
+  bool requires_grad() const { return shared_->requires_grad; }
+
+  /// A group is optional. Tied parameters join once, under the first one's name.
   template <class Optimizer, class... Group>
   LOWPREC_DETAIL_SETUP void add_to(Optimizer& optimizer, Group... group) {
-    optimizer.add(name_, values(), gradient_, group...);
+    if constexpr (requires { optimizer.contains(name()); }) {
+      if (is_tied() && record().is_optimized && optimizer.contains(shared_->names[0])) return;
+    }
+    if (requires_grad()) optimizer.add(shared_->names[0], values(), gradient(), group...);
   }
 
   LOWPREC_DETAIL_SETUP void list_state(state_list& state) {
-    state.add(named(name_, values_, executor()));
+    state.table().add_tied_weights(
+        detail::state_entry::of(name(), executor(), shared_->values.data(),
+                                {shape(), shape() + Rank}),
+        {shared_->names.begin(), shared_->names.end()});
   }
 
-  const std::string& name() const { return name_; }
+  const std::string& name() const { return shared_->names[holder_]; }
+  const auto& shape() const { return shared_->values.shape(); }
+  index_t size() const { return shared_->values.size(); }
   array_view<typename P::weight, Rank> values() {
-    is_shared_ = true;
-    return values_;
+    shared_->is_exposed = true;
+    return shared_->values;
   }
-  array_view<const typename P::weight, Rank> values() const { return values_; }
-  array_view<typename P::gradient, Rank> gradient() { return gradient_; }
-  array_view<const typename P::gradient, Rank> gradient() const { return gradient_; }
+  array_view<const typename P::weight, Rank> values() const { return shared_->values; }
+  array_view<gradient_type, Rank> gradient() { return shared_->gradient_memory.shaped(shape()); }
+  array_view<const gradient_type, Rank> gradient() const {
+    return shared_->gradient_memory.shaped(shape());
+  }
+
+  /// Where a backward pass puts the gradient: nowhere if none is required, and on top of what a
+  /// tied parameter's backward has left since the optimizer took the last.
+  gradient_target<gradient_type> target(write mode) {
+    if (mode == write::skip || !requires_grad()) return {nullptr, false};
+    std::uint64_t& writers = record().gradient_writers;
+    const std::uint64_t own = std::uint64_t{1} << holder_;
+    if (mode == write::overwrite && (writers & own) != 0) writers = 0;
+    const bool adds = mode == write::add || writers != 0;
+    writers |= own;
+    return {gradient().data(), adds};
+  }
 
   // For the layers.
-  detail::memory_record& record() { return *value_memory_.record(); }
-  detail::version_stamp stamp() const { return detail::version_stamp(value_memory_.record()); }
-  bool may_differ_from(const detail::version_stamp& earlier) const {
-    return is_shared_ || earlier.is_stale();
+  detail::memory_record& record() { return *shared_->value_memory.record(); }
+  detail::version_stamp stamp() const {
+    return detail::version_stamp(shared_->value_memory.record());
   }
+  bool may_differ_from(const detail::version_stamp& earlier) const {
+    return shared_->is_exposed || earlier.is_stale();
+  }
+  bool is_tied() const { return shared_->names.size() > 1; }
+  const Exec& executor() const { return shared_->gradient_memory.executor(); }
 
  private:
-  const Exec& executor() const { return gradient_memory_.executor(); }
+  struct storage {
+    explicit storage(const Exec& exec) : value_memory(exec), gradient_memory(0, exec) {}
+
+    std::deque<std::string> names;  // of the parameters that hold it
+    detail::tracked_buffer<typename P::weight, Exec> value_memory;
+    buffer<gradient_type, Exec> gradient_memory;
+    array_view<typename P::weight, Rank> values;
+    bool requires_grad = true;
+    bool is_exposed = false;  // somebody has a view to write through, which no stamp would show
+  };
+
   array_view<typename P::weight, Rank> for_writing() {
-    return value_memory_.for_writing(values_.shape());
+    return shared_->value_memory.for_writing(shape());
   }
-
   // An optimizer rounds this tensor with the same stream, from step 1 on.
-  stochastic counters(counter seed) const { return {seed, detail::stream_of(name_), 0}; }
+  stochastic counters(counter seed) const { return {seed, detail::stream_of(name()), 0}; }
 
-  std::string name_;
-  detail::tracked_buffer<typename P::weight, Exec> value_memory_;
-  buffer<typename P::gradient, Exec> gradient_memory_;
-  array_view<typename P::weight, Rank> values_;
-  array_view<typename P::gradient, Rank> gradient_;
-  bool is_shared_ = false;  // somebody has a view to write through, which no stamp would show
+  std::shared_ptr<storage> shared_;
+  std::size_t holder_ = 0;
 };
 
 }  // namespace lowprec::nn
@@ -13055,19 +13284,18 @@ class layer : public module<Derived> {
       dx = {state_.own_dx(dy), shape};
     }
     backward(dy, dx, options);
-    state_.input_gradient_size = dx.size();
+    state_.has_input_gradient = dx.size() > 0;
     return dx;
   }
 
   const std::string& name() const { return state_.name; }
   const Exec& executor() const { return state_.scratch.executor(); }
 
-  /// The latest output, and the latest gradient that `backward` returned, as flat arrays.
-  array_view<const activation, 1> output() const {
-    return view(state_.output.memory().data(), state_.output_size);
-  }
+  /// The latest output, and the latest gradient that `backward` returned, as flat arrays. They are
+  /// empty once a `stack` has lent their memory to another layer.
+  array_view<const activation, 1> output() const { return state_.output.latest(); }
   array_view<const activation, 1> input_gradient() const {
-    return view(state_.input_gradient.data(), state_.input_gradient_size);
+    return state_.has_input_gradient ? state_.input_gradient.latest() : array_view<activation, 1>{};
   }
 
  protected:
@@ -13335,7 +13563,7 @@ class avg_pool2d : public layer<avg_pool2d<P, Exec>, P, Exec> {
 #include <cstddef>
 #include <string>
 
-// What the two norms share: a gain and a bias for each column.
+// What the norms share: a gain and a bias for each column.
 
 #include <cmath>
 #include <cstddef>
@@ -13370,16 +13598,16 @@ class norm_layer : public nn::layer<Layer, P, Exec> {
 
  protected:
   LOWPREC_DETAIL_SETUP norm_layer(const std::string& name, index_t columns, float eps,
-                                  const Exec& exec)
+                                  bool has_bias, const Exec& exec)
       : nn::layer<Layer, P, Exec>(name, exec),
         eps_(eps),
         weight_(name + ".weight", {positive(name, "the width", columns)}, exec),
-        bias_(name + ".bias", {columns}, exec) {
+        bias_(name + ".bias", {has_bias ? columns : 0}, exec) {
     check_range(name, "eps", eps, eps >= 0, "at least 0");
     weight_.fill(1);
   }
 
-  index_t columns() const { return weight_.values().size(); }
+  index_t columns() const { return weight_.size(); }
   float eps() const { return eps_; }
 
   template <class X, std::size_t Rank>
@@ -13388,13 +13616,6 @@ class norm_layer : public nn::layer<Layer, P, Exec> {
       fail(this->name(), "x has shape ", shape_text(x), " but must end in ", columns());
     }
     return row_shape::of(x);
-  }
-
-  nn::gradient_target<float> weight_target(const nn::backward_options& options) {
-    return nn::gradient_target<float>::of(weight_.gradient().data(), options.weight);
-  }
-  nn::gradient_target<float> bias_target(const nn::backward_options& options) {
-    return nn::gradient_target<float>::of(bias_.gradient().data(), options.bias);
   }
 
  private:
@@ -14319,7 +14540,9 @@ class batch_norm : public detail::norm_layer<batch_norm<P, Exec>, P, Exec> {
 
   batch_norm(const std::string& name, extent channels, const batch_norm_settings& settings = {},
              const Exec& exec = {})
-      : base(name, channels, settings.eps, exec), momentum_(settings.momentum), arrays_(exec) {
+      : base(name, channels, settings.eps, true, exec),
+        momentum_(settings.momentum),
+        arrays_(exec) {
     detail::check_range(name, "momentum", momentum_, momentum_ >= 0 && momentum_ <= 1,
                         "from 0 to 1");
     of_ = {arrays_.for_writing({array::count, channels}).data(), channels};
@@ -14343,10 +14566,12 @@ class batch_norm : public detail::norm_layer<batch_norm<P, Exec>, P, Exec> {
     const float* const gain = this->save_weights(this->weight()).data();
     x_ = this->save_input(x).data();
     measured_rows_ = now == phase::training ? rows : 0;
-    this->sum_columns(measured_rows_, of_.channels,
-                      detail::batch_statistics_sums<activation>{
-                          x_, of_, gain, measured_rows_, this->eps(), momentum_, has_pending_});
-    has_pending_ = has_pending_ || measured_rows_ > 0;
+    const bool counts = measured_rows_ > 0 && !detail::is_recomputing;
+    this->sum_columns(
+        measured_rows_, of_.channels,
+        detail::batch_statistics_sums<activation>{x_, of_, gain, measured_rows_, this->eps(),
+                                                  counts ? momentum_ : 0, has_pending_});
+    has_pending_ = has_pending_ || counts;
     normalize<false>(rows, nullptr, {y.data(), false});
     return this->end_forward(y);
   }
@@ -14411,10 +14636,11 @@ class batch_norm : public detail::norm_layer<batch_norm<P, Exec>, P, Exec> {
     const index_t rows = detail::row_shape::of(dy).rows;
     const float share = measured_rows_ > 0 ? 1 / static_cast<float>(measured_rows_) : 0;
     const bool proposes = measured_rows_ > 0 && this->is_first_backward();
-    this->sum_columns(rows, of_.channels,
-                      detail::batch_gradient_sums<activation>{
-                          x_, dy.data(), of_, share, proposes ? momentum_ : 0,
-                          this->weight_target(options), this->bias_target(options)});
+    this->sum_columns(
+        rows, of_.channels,
+        detail::batch_gradient_sums<activation>{x_, dy.data(), of_, share, proposes ? momentum_ : 0,
+                                                this->weight().target(options.weight),
+                                                this->bias().target(options.bias)});
     if (proposes) has_pending_ = false;
     // With no optimizer of ours, no step will commit them.
     if (proposes && arrays_.record()->optimizers == 0) keep_statistics();
@@ -14434,17 +14660,13 @@ class batch_norm : public detail::norm_layer<batch_norm<P, Exec>, P, Exec> {
 }  // namespace lowprec
 // Softmax and cross-entropy in one, with fp32 statistics.
 
-#include <cmath>
-#include <concepts>
-#include <cstdint>
-
 // What the losses share: the ways to give their backward pass the loss scale.
 
 #include <concepts>
 
 namespace lowprec::detail {
 
-// `Loss` has a `name`, and `gradient(factor, scale)`, whose `scale` may be null.
+// `Loss` has a `name()`, and `gradient(factor, scale)`, whose `scale` may be null.
 template <class Loss, class P, class Exec>
 class loss_function {
   static_assert(check_precision<P>());
@@ -14466,7 +14688,8 @@ class loss_function {
   /// The same with a scale in the executor's memory, such as an optimizer's `loss_scale_ptr()`, and
   /// a weight on the loss.
   array_view<const activation, 2> backward(const float* scale, float weight = 1) {
-    if (scale == nullptr) fail(Loss::name, "the pointer to the scale is null");
+    if (scale == nullptr)
+      fail(static_cast<Loss&>(*this).name(), "the pointer to the scale is null");
     return propagate(weight, scale);
   }
 
@@ -14477,8 +14700,8 @@ class loss_function {
  private:
   array_view<const activation, 2> propagate(float factor, const float* scale) {
     Loss& loss = static_cast<Loss&>(*this);
-    saved_.check(Loss::name);
-    check_reach(Loss::name, loss.executor(), "the scale", scale);
+    saved_.check(loss.name(), true);
+    check_reach(loss.name(), loss.executor(), "the scale", scale);
     const auto result = loss.gradient(factor, scale);
     saved_.note_backward();
     return result;
@@ -14488,7 +14711,13 @@ class loss_function {
 };
 
 }  // namespace lowprec::detail
-// The softmax of rows and its gradient, for the layer, the loss and attention.
+// The cross-entropy of rows of logits, which may come a few columns at a time.
+
+#include <cfloat>
+#include <cmath>
+#include <type_traits>
+
+// The two sums over a row that a softmax needs.
 
 #include <cfloat>
 
@@ -14514,211 +14743,319 @@ LOWPREC_LANEWISE float sum_of_exponentials(const Team& team, const T* x, index_t
   return team_sum(team, sums);
 }
 
-// An item is a row. Under a causal mask, square matrices are seen only up to their diagonal. The
-// rest is not read, so the mask needs no large constant that could overflow.
-template <class In, class Out>
-struct softmax_kernel {
-  const In* x;
-  Out* y;
-  index_t columns;
-  bool is_causal;
-
-  template <class Team>
-  LOWPREC_LANEWISE void operator()(const Team& team, index_t row) const {
-    using cursor = typename Team::cursor;
-    const In* const source = x + row * columns;
-    const index_t seen = is_causal ? row % columns + 1 : columns;
-    const float largest = largest_in(team, source, seen);
-    const float factor = 1 / sum_of_exponentials(team, source, seen, largest);
-    team.each(0, columns, [&](const cursor& at) LOWPREC_INLINE {
-      if (at.index >= seen) return at.store(y + row * columns, 0.0F, exact{});
-      const cursor visible{at.index, static_cast<int>(smaller(seen - at.index, at.count))};
-      const auto p = exp_of_nonpositive(visible.load(source) - largest) * factor;
-      at.store(y + row * columns, lane::select(visible.active(), p, 0.0F));
-    });
-  }
-};
-
-template <class Dy, class T>
-struct softmax_backward_kernel {
-  const T* y;
-  const Dy* dy;
-  nn::gradient_target<T> dx;
-  index_t columns;
-  float factor;
-
-  template <class Team>
-  LOWPREC_LANEWISE void operator()(const Team& team, index_t row) const {
-    const index_t first = row * columns;
-    typename Team::lanes products = 0.0F;
-    team.each(first, first + columns, [&](const typename Team::cursor& at) LOWPREC_INLINE {
-      products = lane::mul_add(at.load(y), at.load(dy), products);
-    });
-    const float mean = team_sum(team, products);
-    team.each(first, first + columns, [&](const typename Team::cursor& at) LOWPREC_INLINE {
-      dx.put(at, at.load(y) * (at.load(dy) - mean) * factor);
-    });
-  }
-};
-
 }  // namespace lowprec::detail
 
 namespace lowprec {
+
+namespace nn {
+
+struct cross_entropy_settings {
+  extent ignore_index = -100;  ///< Rows with this label count for nothing.
+  float label_smoothing = 0;   ///< The share of the target that is spread over all classes.
+};
+
+}  // namespace nn
+
 namespace detail {
+
+// What is known of a row, from the columns so far.
+struct softmax_row {
+  static constexpr index_t ignored = -1;
+
+  index_t label;
+  float largest = -FLT_MAX;
+  float sum = 0;                   // of e^(logit - largest)
+  float target = 0;                // the label's logit
+  float before_target = -FLT_MAX;  // the largest to its left
+  double total = 0;                // of the logits, under label smoothing
+};
+
+template <class Label>
+struct take_labels_body {
+  const Label* labels;
+  index_t classes;
+  index_t ignore_index;
+  softmax_row* rows;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
+    team.each_index(end - begin, [&](index_t i) LOWPREC_INLINE {
+      const auto label = static_cast<index_t>(labels[begin + i]);
+      softmax_row row{label == ignore_index ? softmax_row::ignored : label};
+      // Only a device gets here with a wrong label. NaN then makes the step a skipped one.
+      if (label != ignore_index && (label < 0 || label >= classes))
+        row = {0, -FLT_MAX, lane::from_bits(0x7fc00000U)};
+      rows[begin + i] = row;
+    });
+  }
+};
+
+// Columns `first` to `first + columns - 1` of every row.
+template <class T>
+struct logit_chunk {
+  const T* values;
+  index_t first;
+  index_t columns;
+};
+
+template <class T>
+struct softmax_rows_kernel {
+  logit_chunk<T> logits;
+  bool smooths;
+  softmax_row* rows;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t number) const {
+    softmax_row row = rows[number];
+    if (row.label == softmax_row::ignored) return;
+    const index_t columns = logits.columns;
+    const T* const x = logits.values + number * columns;
+    const index_t place = row.label - logits.first;
+    const index_t left = smaller(larger(place, 0), columns);
+    if (left == place && place < columns) row.target = float{x[place]};
+    row.before_target = lane::max(largest_in(team, x, left), row.before_target);
+    const float largest = lane::max(
+        lane::max(largest_in(team, x + left, columns - left), row.before_target), row.largest);
+    row.sum = row.sum * exp_of_nonpositive(row.largest - largest) +
+              sum_of_exponentials(team, x, columns, largest);
+    row.largest = largest;
+    if (smooths) {
+      typename Team::lanes sums = 0.0F;
+      team.each(0, columns,
+                [&](const typename Team::cursor& at) LOWPREC_INLINE { sums = sums + at.load(x); });
+      row.total += double{team_sum(team, sums)};
+    }
+    if (team.leads()) rows[number] = row;
+  }
+};
 
 struct loss_total {
   double loss = 0;
   index_t correct = 0;
+  index_t counted = 0;
 
   LOWPREC_HOST_DEVICE friend loss_total operator+(const loss_total& a, const loss_total& b) {
-    return {a.loss + b.loss, a.correct + b.correct};
-  }
-};
-
-struct softmax_row {
-  float largest;
-  float sum;  // of e^(logit - largest)
-  index_t label;
-  loss_total own;
-};
-
-template <class T, class Label>
-struct softmax_rows_kernel {
-  const T* logits;
-  const Label* labels;
-  index_t classes;
-  softmax_row* rows;
-
-  template <class Team>
-  LOWPREC_LANEWISE void operator()(const Team& team, index_t row) const {
-    const T* x = logits + row * classes;
-    const auto label = static_cast<index_t>(labels[row]);
-    // Only a device gets here with a wrong label. NaN then makes the step a skipped one.
-    const bool is_known = label >= 0 && label < classes;
-    const float target = is_known ? static_cast<float>(x[label]) : lane::from_bits(0x7fc00000U);
-
-    const float before = largest_in(team, x, is_known ? label : 0);
-    const float largest = largest_in(team, x, classes);
-    const float sum = is_known ? sum_of_exponentials(team, x, classes, largest) : target;
-
-    if (!team.leads()) return;
-    const double loss = double{largest} - double{target} + std::log(double{sum});
-    const bool correct = !lane::is_nan(sum) && target >= largest && target > before;
-    rows[row] = {largest, sum, label, {loss, correct ? 1 : 0}};
+    return {a.loss + b.loss, a.correct + b.correct, a.counted + b.counted};
   }
 };
 
 struct loss_summary {
   float mean;
   index_t correct;
+  index_t counted;
 };
 
 struct loss_summary_kernel {
   const softmax_row* rows;
   index_t count;
+  index_t classes;
+  float smoothing;
   loss_summary* summary;
+
+  LOWPREC_HOST_DEVICE loss_total of(const softmax_row& row) const {
+    if (row.label == softmax_row::ignored) return {};
+    const double expected = (1 - double{smoothing}) * double{row.target} +
+                            double{smoothing} * row.total / static_cast<double>(classes);
+    const bool is_correct =
+        !lane::is_nan(row.sum) && row.target >= row.largest && row.target > row.before_target;
+    return {double{row.largest} - expected + std::log(double{row.sum}), is_correct ? 1 : 0, 1};
+  }
 
   template <class Team>
   LOWPREC_LANEWISE void operator()(const Team& team, index_t /*item*/) const {
     loss_total share;
-    team.each_index(count, [&](index_t i) LOWPREC_INLINE { share = share + rows[i].own; });
+    team.each_index(count, [&](index_t i) LOWPREC_INLINE { share = share + of(rows[i]); });
     const loss_total all = team.reduce(share, plus{});
     if (!team.leads()) return;
-    *summary = {static_cast<float>(all.loss / static_cast<double>(larger(count, 1))), all.correct};
+    *summary = {static_cast<float>(all.loss / static_cast<double>(larger(all.counted, 1))),
+                all.correct, all.counted};
   }
 };
 
-template <class T>
+template <class Logit, class T>
 struct softmax_gradient_kernel {
-  const T* logits;
+  // Most classes of a large vocabulary are improbable enough to give subnormal products.
+  static constexpr bool may_flush_subnormals = true;
+
+  logit_chunk<Logit> logits;
   const softmax_row* rows;
-  index_t classes;
+  const loss_summary* summary;
+  float on_label;  // the target distribution is this, and `on_each` everywhere
+  float on_each;
   float factor;
   const float* scale;  // a further factor, unless it is null
   T* gradient;
 
   template <class Team>
-  LOWPREC_LANEWISE void operator()(const Team& team, index_t row) const {
-    const softmax_row found = rows[row];
-    const float weight = scale == nullptr ? factor : factor * *scale;
-    team.each(0, classes, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t number) const {
+    const softmax_row row = rows[number];
+    const index_t offset = number * logits.columns;
+    const float share = factor / static_cast<float>(larger(summary->counted, 1));
+    const float weight = scale == nullptr ? share : share * *scale;
+    team.each(0, logits.columns, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      if (row.label == softmax_row::ignored) return at.store(gradient + offset, 0.0F, exact{});
       const auto p =
-          exp_of_nonpositive(at.load(logits + row * classes) - found.largest) / found.sum;
-      at.store(gradient + row * classes, lane::select(at.is(found.label), p - 1.0F, p) * weight);
+          exp_of_nonpositive(at.load(logits.values + offset) - row.largest) / row.sum - on_each;
+      at.store(gradient + offset,
+               lane::select(at.is(row.label - logits.first), p - on_label, p) * weight);
     });
   }
 };
 
+// What the two losses over labels share.
+template <class Exec>
+class softmax_loss {
+ public:
+  /// The latest loss, which no scale touches. It is 0 if no row counts.
+  float value() const { return fetch(executor(), value_ptr()); }
+  const float* value_ptr() const { return &summary_.data()->mean; }
+  /// In how many rows the label had the first of the largest logits.
+  index_t correct() const { return fetch(executor(), &summary_.data()->correct); }
+  /// How many rows were not ignored.
+  index_t counted() const { return fetch(executor(), &summary_.data()->counted); }
+
+  const Exec& executor() const { return rows_.executor(); }
+
+ protected:
+  softmax_loss(std::string_view name, const nn::cross_entropy_settings& settings, const Exec& exec)
+      : settings_(settings), rows_(0, exec), summary_(1, exec) {
+    const float smoothing = settings.label_smoothing;
+    check_range(name, "label_smoothing", smoothing, smoothing >= 0 && smoothing <= 1,
+                "from 0 to 1");
+  }
+
+  template <class Label>
+  void check_labels(std::string_view name, const array_view<Label, 1>& labels, index_t rows,
+                    index_t classes) const {
+    check_shape(name, "labels", labels, {rows});
+    check_indices(name, executor(), "label", labels, classes, "classes", settings_.ignore_index);
+  }
+
+  template <class Label>
+  void take_labels(const array_view<Label, 1>& labels, index_t classes) {
+    count_ = labels.size();
+    classes_ = classes;
+    launch_ranges(
+        executor(), count_,
+        take_labels_body<std::remove_const_t<Label>>{labels.data(), classes, settings_.ignore_index,
+                                                     rows_.shaped({count_}).data()});
+  }
+
+  template <class Logit>
+  void take_logits(const logit_chunk<Logit>& logits) {
+    launch(executor(), count_, logits.columns,
+           softmax_rows_kernel<Logit>{logits, settings_.label_smoothing > 0, rows_.data()});
+  }
+
+  void summarize() {
+    launch(executor(), 1, count_,
+           loss_summary_kernel{rows_.data(), count_, larger(classes_, 1), settings_.label_smoothing,
+                               summary_.data()});
+  }
+
+  template <class Logit, class T>
+  void find_gradient(const logit_chunk<Logit>& logits, float factor, const float* scale,
+                     T* gradient) const {
+    const float smoothing = settings_.label_smoothing;
+    launch(executor(), count_, logits.columns,
+           softmax_gradient_kernel<Logit, T>{logits, rows_.data(), summary_.data(), 1 - smoothing,
+                                             smoothing / static_cast<float>(larger(classes_, 1)),
+                                             factor, scale, gradient});
+  }
+
+ private:
+  nn::cross_entropy_settings settings_;
+  buffer<softmax_row, Exec> rows_;
+  buffer<loss_summary, Exec> summary_;
+  index_t count_ = 0;
+  index_t classes_ = 0;
+};
+
 }  // namespace detail
 
-namespace nn {
+}  // namespace lowprec
+
+namespace lowprec::nn {
 
 /// The mean over rows of `-log(softmax(logits)[label])`.
 template <class P, class Exec = parallel>
-class cross_entropy : public detail::loss_function<cross_entropy<P, Exec>, P, Exec> {
+class cross_entropy : public detail::loss_function<cross_entropy<P, Exec>, P, Exec>,
+                      public detail::softmax_loss<Exec> {
   using base = detail::loss_function<cross_entropy, P, Exec>;
   friend base;
 
  public:
   using typename base::activation;
 
-  explicit cross_entropy(const Exec& exec = {})
-      : base(exec), rows_(0, exec), summary_(1, exec), gradient_(0, exec) {}
+  explicit cross_entropy(const Exec& exec = {}) : cross_entropy(cross_entropy_settings{}, exec) {}
+  // A template, so that `{}` means the executor.
+  template <class = void>
+  explicit cross_entropy(const cross_entropy_settings& settings, const Exec& exec = {})
+      : base(exec), detail::softmax_loss<Exec>(name(), settings, exec), gradient_(0, exec) {}
 
   /// `logits` has shape {rows, classes}. `labels` holds one integer for each row.
   template <class Logit, class Label>
   void forward(const array_view<Logit, 2>& logits, const array_view<Label, 1>& labels) {
-    const index_t count = logits.extent(0);
-    const index_t classes = logits.extent(1);
-    detail::check_activations<activation>(name, executor(), "logits", logits);
-    detail::check_shape(name, "labels", labels, {count});
-    detail::check_indices(name, executor(), "label", labels, classes, "classes");
-
+    detail::check_activations<activation>(name(), this->executor(), "logits", logits);
+    this->check_labels(name(), labels, logits.extent(0), logits.extent(1));
     this->saved().begin(phase::training);
-    detail::softmax_row* const rows = rows_.shaped({count}).data();
     logits_ = this->saved().save_input(array_view<const activation, 2>(logits));
-    launch(executor(), count, classes,
-           detail::softmax_rows_kernel<activation, std::remove_const_t<Label>>{
-               logits.data(), labels.data(), classes, rows});
-    launch(executor(), 1, count, detail::loss_summary_kernel{rows, count, summary_.data()});
+    this->take_labels(labels, logits.extent(1));
+    this->take_logits(all_logits());
+    this->summarize();
     this->saved().end();
   }
 
-  /// The latest loss, which no scale touches. It is 0 for no rows.
-  float value() const { return detail::fetch(executor(), value_ptr()); }
-  const float* value_ptr() const { return &summary_.data()->mean; }
-
-  /// In how many rows the label had the first of the largest logits.
-  index_t correct() const { return detail::fetch(executor(), &summary_.data()->correct); }
-
  private:
-  static constexpr const char* name = "cross_entropy";
-
-  const Exec& executor() const { return rows_.executor(); }
+  static const char* name() { return "cross_entropy"; }
+  detail::logit_chunk<activation> all_logits() const {
+    return {logits_.data(), 0, logits_.extent(1)};
+  }
 
   array_view<const activation, 2> gradient(float factor, const float* scale) {
     const auto result = gradient_.shaped(logits_.shape());
-    const index_t count = logits_.extent(0);
-    launch(executor(), count, logits_.extent(1),
-           detail::softmax_gradient_kernel<activation>{
-               logits_.data(), rows_.data(), logits_.extent(1),
-               factor / static_cast<float>(detail::larger(count, 1)), scale, result.data()});
+    this->find_gradient(all_logits(), factor, scale, result.data());
     return result;
   }
 
-  buffer<detail::softmax_row, Exec> rows_;
-  buffer<detail::loss_summary, Exec> summary_;
   buffer<activation, Exec> gradient_;
   array_view<const activation, 2> logits_;
 };
 
-}  // namespace nn
-}  // namespace lowprec
+}  // namespace lowprec::nn
 // Dropout. The mask is a function of counters, so the backward pass draws it again.
 
 #include <cstddef>
 #include <cstdint>
 #include <string>
+
+// Dropout's mask, as a function of counters.
+
+#include <cstdint>
+
+namespace lowprec::detail {
+
+class dropout_mask {
+ public:
+  LOWPREC_HOST_DEVICE dropout_mask(float rate, const stochastic& counters)
+      : numbers_(counters),
+        threshold_(static_cast<std::uint32_t>(rate * 0x1p24F)),
+        gain_(rate < 1 ? 1 / (1 - rate) : 0) {}
+
+  // To multiply by, as in PyTorch, so that a dropped infinity is still seen, as NaN.
+  template <class Cursor>
+  LOWPREC_LANEWISE typename Cursor::lanes factors(const Cursor& at, index_t offset = 0) const {
+    const auto drops = (numbers_.at<typename Cursor::bits>(offset + at.index) >> 8) < threshold_;
+    return lane::select(drops, typename Cursor::lanes(0.0F), gain_);
+  }
+
+ private:
+  noise numbers_;
+  std::uint32_t threshold_;
+  float gain_;
+};
+
+}  // namespace lowprec::detail
 
 namespace lowprec {
 namespace detail {
@@ -14732,6 +15069,41 @@ struct increment_kernel {
   }
 };
 
+// The counters of a layer's masks, which move on with each training pass.
+template <class Exec>
+class dropout_counters {
+ public:
+  dropout_counters(const std::string& name, float rate, counter seed, counter rank,
+                   const Exec& exec)
+      : rate_(rate), seed_(seed), stream_(stream_of(name)), rank_(rank), passes_(1, exec) {
+    check_range(name, "the rate", rate, rate >= 0 && rate <= 1, "from 0 to 1");
+  }
+
+  void begin_pass(phase now) {
+    drops_ = now == phase::training;
+    if (drops_ && !is_recomputing)
+      launch(passes_.executor(), 1, 1, increment_kernel{passes_.data()});
+  }
+  // Of the latest pass, over `size` elements.
+  float rate() const { return drops_ ? rate_ : 0; }
+  stochastic for_size(index_t size) const {
+    return {seed_, stream_, passes_.data(), rank_ * static_cast<std::uint64_t>(size)};
+  }
+
+  LOWPREC_DETAIL_SETUP void list_state(state_table& table, const std::string& name) {
+    table.add(state_entry::of(name + "@passes", passes_.executor(), passes_.data()).or_zeros());
+    table.add(state_entry::of(name + "@seed", host_memory{}, &seed_).or_else([] {}));
+  }
+
+ private:
+  float rate_;
+  std::uint64_t seed_;
+  std::uint64_t stream_;
+  std::uint64_t rank_;
+  bool drops_ = false;
+  buffer<std::uint64_t, Exec> passes_;
+};
+
 template <class T>
 struct dropout_body {
   const T* source;
@@ -14741,13 +15113,9 @@ struct dropout_body {
 
   template <class Team>
   LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
-    const noise numbers(counters);
-    const auto threshold = static_cast<std::uint32_t>(rate * 0x1p24F);
-    const float gain = rate < 1 ? 1 / (1 - rate) : 0;
+    const dropout_mask mask(rate, counters);
     team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
-      const auto drops = (numbers.at<typename Team::bits>(at.index) >> 8) < threshold;
-      // A product, as in PyTorch, so that a dropped infinity is still seen, as NaN.
-      target.put(at, at.load(source) * lane::select(drops, typename Team::lanes(0.0F), gain));
+      target.put(at, at.load(source) * mask.factors(at));
     });
   }
 };
@@ -14774,33 +15142,20 @@ class dropout : public layer<dropout<P, Exec>, P, Exec> {
 
   dropout(const std::string& name, float rate, const dropout_settings& settings = {},
           const Exec& exec = {})
-      : base(name, exec),
-        rate_(rate),
-        seed_(settings.seed),
-        rank_(settings.rank),
-        passes_(1, exec) {
-    detail::check_range(name, "the rate", rate, rate >= 0 && rate <= 1, "from 0 to 1");
-  }
+      : base(name, exec), counters_(name, rate, settings.seed, settings.rank, exec) {}
 
   /// The result is valid until the next forward.
   template <class X, std::size_t Rank>
   array_view<const activation, Rank> forward(const array_view<X, Rank>& x,
                                              phase now = phase::training) {
     const auto y = this->begin_forward(x, x.shape(), now);
-    phase_ = now;
-    if (now == phase::training) {
-      launch(this->executor(), 1, 1, detail::increment_kernel{passes_.data()});
-    }
+    counters_.begin_pass(now);
     mask(x.data(), {y.data(), false}, x.size());
     return this->end_forward(y);
   }
 
   LOWPREC_DETAIL_SETUP void list_state(state_list& state) {
-    using entry = detail::state_entry;
-    state.table().add(
-        entry::of(this->name() + "@passes", this->executor(), passes_.data()).or_zeros());
-    state.table().add(
-        entry::of(this->name() + "@seed", detail::host_memory{}, &seed_).or_else([] {}));
+    counters_.list_state(state.table(), this->name());
   }
 
  private:
@@ -14810,182 +15165,12 @@ class dropout : public layer<dropout<P, Exec>, P, Exec> {
   }
 
   void mask(const activation* source, gradient_target<activation> target, index_t size) {
-    const stochastic counters{seed_, detail::stream_of(this->name()), passes_.data(),
-                              rank_ * static_cast<std::uint64_t>(size)};
     launch_ranges(this->executor(), size,
-                  detail::dropout_body<activation>{
-                      source, target, phase_ == phase::training ? rate_ : 0, counters});
+                  detail::dropout_body<activation>{source, target, counters_.rate(),
+                                                   counters_.for_size(size)});
   }
 
-  float rate_;
-  std::uint64_t seed_;
-  std::uint64_t rank_;
-  phase phase_ = phase::training;
-  buffer<std::uint64_t, Exec> passes_;
-};
-
-}  // namespace nn
-}  // namespace lowprec
-// A table of vectors, looked up by number.
-
-#include <concepts>
-#include <string>
-#include <type_traits>
-
-namespace lowprec {
-namespace detail {
-
-// An item is a row of the output. It notes its entry of the table, or -1 for a wrong index.
-template <class Index, class Weight, class T>
-struct look_up_kernel {
-  const Index* indices;
-  const Weight* table;
-  row_shape shape;
-  index_t* entries;
-  T* y;
-
-  template <class Team>
-  LOWPREC_LANEWISE void operator()(const Team& team, index_t row) const {
-    const auto entry = static_cast<index_t>(indices[row]);
-    // Only a device gets here with a wrong index. NaN then makes the step a skipped one.
-    const bool is_known = entry >= 0 && entry < shape.rows;
-    if (team.leads()) entries[row] = is_known ? entry : -1;
-    team.each(0, shape.columns, [&](const typename Team::cursor& at) LOWPREC_INLINE {
-      at.store(y + row * shape.columns,
-               is_known ? at.load(table + entry * shape.columns)
-                        : typename Team::lanes(lane::from_bits(0x7fc00000U)),
-               nearest_even{}, saturate_keep_inf{});
-    });
-  }
-};
-
-// For each entry of the table, a list of the rows that used it. With that, a gradient is summed in
-// one order and in float, which atomic additions to a narrow array would not be.
-struct use_lists {
-  const index_t* entries;
-  index_t rows;
-  index_t entry_count;
-  index_t* first;   // of each entry, or -1
-  index_t* next;    // of each row, or -1
-  index_t sharers;  // a power of two; each builds the lists of some entries
-
-  template <class Team>
-  LOWPREC_LANEWISE void operator()(const Team& team, index_t /*item*/) const {
-    team.each_index(sharers, [&](index_t sharer) LOWPREC_INLINE {
-      for (index_t entry = sharer; entry < entry_count; entry += sharers) first[entry] = -1;
-      for (index_t row = rows - 1; row >= 0; --row) {
-        const index_t entry = entries[row];
-        if (entry < 0 || (entry & (sharers - 1)) != sharer) continue;
-        next[row] = first[entry];
-        first[entry] = row;
-      }
-    });
-  }
-};
-
-// An item is an entry of the table.
-template <class T, class Gradient>
-struct embedding_backward_kernel {
-  use_lists uses;
-  const T* dy;
-  index_t columns;
-  nn::gradient_target<Gradient> gradient;
-
-  template <class Team>
-  LOWPREC_LANEWISE void operator()(const Team& team, index_t entry) const {
-    team.each(0, columns, [&](const typename Team::cursor& at) LOWPREC_INLINE {
-      typename Team::lanes sum = 0.0F;
-      for (index_t row = uses.first[entry]; row >= 0; row = uses.next[row]) {
-        sum = sum + at.load(dy + row * columns);
-      }
-      gradient.from(entry * columns).put(at, sum);
-    });
-  }
-};
-
-}  // namespace detail
-
-namespace nn {
-
-struct embedding_settings {
-  float deviation = 1;  ///< Of the normal distribution that the weights are drawn from.
-  counter seed = 0;
-};
-
-/// A row of its weights for each index.
-template <class P, class Exec = parallel>
-class embedding : public module<embedding<P, Exec>> {
-  static_assert(detail::check_precision<P>());
-
- public:
-  using activation = typename P::activation;
-
-  embedding(const std::string& name, extent entries, extent width,
-            const embedding_settings& settings = {}, const Exec& exec = {})
-      : name_(name),
-        shape_{detail::positive(name, "entries", entries),
-               detail::positive(name, "the width", width)},
-        weight_(name + ".weight", {entries, width}, exec),
-        output_(exec),
-        saved_(exec),
-        entries_(0, exec),
-        links_(0, exec) {
-    weight_.fill_normal(settings.deviation, settings.seed);
-  }
-
-  /// The result has shape {indices, width}, and is valid until the next forward.
-  template <class Index>
-  array_view<const activation, 2> forward(const array_view<Index, 1>& indices) {
-    detail::check_indices(name_, executor(), "index", indices, shape_.rows, "entries");
-    saved_.begin(phase::training);
-    const auto y = output_.for_writing({indices.size(), shape_.columns});
-    index_t* const entries = entries_.shaped(indices.shape()).data();
-    rows_ = indices.size();
-    launch(executor(), rows_, shape_.columns,
-           detail::look_up_kernel<std::remove_const_t<Index>, typename P::weight, activation>{
-               indices.data(), weight_.values().data(), shape_, entries, y.data()});
-    saved_.end();
-    return y;
-  }
-
-  /// Takes the gradient of the latest output. Only the option `weight` counts.
-  template <class Dy>
-  void backward(const array_view<Dy, 2>& dy, const backward_options& options = {}) {
-    saved_.check(name_);
-    detail::check_activations<activation>(name_, executor(), "dy", dy);
-    detail::check_shape(name_, "dy", dy, {rows_, shape_.columns});
-    saved_.note_backward();
-    if (options.weight == write::skip) return;
-
-    constexpr index_t sharers = detail::backend<Exec>::is_host_memory ? 1 : 256;
-    index_t* const links = links_.shaped({shape_.rows + rows_}).data();
-    const detail::use_lists uses{entries_.data(),     rows_,  shape_.rows, links,
-                                 links + shape_.rows, sharers};
-    launch(executor(), 1, detail::chunk_size, uses);
-    launch(executor(), shape_.rows, shape_.columns * (1 + rows_ / shape_.rows),
-           detail::embedding_backward_kernel<activation, typename P::gradient>{
-               uses,
-               dy.data(),
-               shape_.columns,
-               {weight_.gradient().data(), options.weight == write::add}});
-  }
-
-  auto parts() { return std::tie(weight_); }
-
-  const std::string& name() const { return name_; }
-  const Exec& executor() const { return entries_.executor(); }
-  parameter<P, 2, Exec>& weight() { return weight_; }
-  const parameter<P, 2, Exec>& weight() const { return weight_; }
-
- private:
-  std::string name_;
-  detail::row_shape shape_;
-  parameter<P, 2, Exec> weight_;
-  detail::tracked_buffer<activation, Exec> output_;
-  detail::saved_forward<activation, Exec> saved_;
-  buffer<index_t, Exec> entries_;
-  buffer<index_t, Exec> links_;
-  index_t rows_ = 0;
+  detail::dropout_counters<Exec> counters_;
 };
 
 }  // namespace nn
@@ -15067,307 +15252,6 @@ class frozen_products final : public frozen_pass<P, Products::rank> {
 };
 
 }  // namespace lowprec::detail
-// The Gaussian error linear unit.
-
-#include <cstddef>
-#include <string>
-#include <utility>
-
-namespace lowprec {
-namespace detail {
-
-// The normal distribution at x. Its tail comes from erfc, where 1 + erf would cancel.
-template <class Lane>
-struct normal_at {
-  Lane bell;  // e^(-x * x / 2)
-  Lane share_below;
-
-  LOWPREC_LANEWISE static normal_at of(const Lane& x) {
-    // Further out, products with the tail would be subnormal, and slow.
-    const Lane z = lane::min(lane::abs(x) * 0.707106781F, 8.5F);
-    const auto [mantissa, n] = split_exponential<Lane>::of(-(z * z));
-    const Lane bell =
-        lane::select(z < 8.5F, Lane(lane::from_bits(lane::to_bits(mantissa) + (n << 23))), 0.0F);
-    const Lane tail = scaled_erfc(z) * 0.5F * bell;
-    return {bell, lane::select(x < 0.0F, tail, Lane(1.0F) - tail)};
-  }
-};
-
-template <class T>
-struct gelu_body {
-  const T* x;
-  T* y;
-
-  template <class Team>
-  LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
-    team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
-      const auto value = at.load(x);
-      at.store(y, value * normal_at<typename Team::lanes>::of(value).share_below);
-    });
-  }
-};
-
-template <class T>
-struct gelu_backward_body {
-  const T* x;
-  const T* dy;
-  nn::gradient_target<T> dx;
-
-  template <class Team>
-  LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
-    team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
-      constexpr float peak = 0.398942280F;  // of the density
-      const auto value = at.load(x);
-      const auto [bell, share_below] = normal_at<typename Team::lanes>::of(value);
-      dx.put(at, at.load(dy) * lane::mul_add(value * peak, bell, share_below));
-    });
-  }
-};
-
-}  // namespace detail
-
-namespace nn {
-
-/// `y = x * (1 + erf(x / sqrt(2))) / 2`, for any rank.
-template <class P, class Exec = parallel>
-class gelu : public layer<gelu<P, Exec>, P, Exec> {
-  using base = layer<gelu, P, Exec>;
-  friend base;
-
- public:
-  using typename base::activation;
-
-  explicit gelu(std::string name = "gelu", const Exec& exec = {}) : base(std::move(name), exec) {}
-
-  /// The result is valid until the next forward.
-  template <class X, std::size_t Rank>
-  array_view<const activation, Rank> forward(const array_view<X, Rank>& x) {
-    const auto y = this->begin_forward(x, x.shape());
-    x_ = this->save_input(x).data();
-    launch_ranges(this->executor(), x.size(), detail::gelu_body<activation>{x_, y.data()});
-    return this->end_forward(y);
-  }
-
- private:
-  void propagate(const auto& dy, const auto& dx, const backward_options& options) {
-    if (options.input == write::skip) return;
-    launch_ranges(this->executor(), dy.size(),
-                  detail::gelu_backward_body<activation>{
-                      x_, dy.data(), {dx.data(), options.input == write::add}});
-  }
-
-  const activation* x_ = nullptr;
-};
-
-}  // namespace nn
-}  // namespace lowprec
-// Layer normalisation.
-
-#include <cstddef>
-#include <cstdint>
-#include <string>
-
-namespace lowprec {
-namespace detail {
-
-// Of a row times `scale`, a power of two that is 1 unless the squares would leave float's range.
-struct row_statistics {
-  float scale;
-  float mean;
-  float correction;  // what rounding took from the mean
-  float rstd;        // one over the standard deviation
-  float unscaled_rstd;
-};
-
-// The input, and what the forward pass found of its rows.
-template <class T>
-struct normalized_rows {
-  const T* x;
-  row_statistics* statistics;
-  index_t columns;
-
-  template <class Cursor>
-  LOWPREC_LANEWISE auto load(const Cursor& at, index_t row, row_statistics own) const {
-    const auto centred = lane::mul_add(at.load(x + row * columns), own.scale, -own.mean);
-    return (centred - own.correction) * own.rstd;
-  }
-};
-
-// An item is a row. It is in cache after the first pass, so this is the corrected two-pass
-// variance.
-template <class T>
-struct layer_norm_kernel {
-  normalized_rows<T> rows;
-  const float* gain;
-  const float* bias;
-  float eps;
-  T* y;
-
-  template <class Team>
-  LOWPREC_LANEWISE row_statistics measure(const Team& team, const T* x) const {
-    using cursor = typename Team::cursor;
-    const auto count = static_cast<float>(rows.columns);
-    for (float scale = 1;;) {
-      typename Team::lanes sums = 0.0F;
-      team.each(0, rows.columns, [&](const cursor& at) LOWPREC_INLINE {
-        sums = lane::mul_add(at.load(x), scale, sums);
-      });
-      const float mean = team_sum(team, sums) / count;
-      typename Team::lanes squares = sums = 0.0F;
-      team.each(0, rows.columns, [&](const cursor& at) LOWPREC_INLINE {
-        const auto centred =
-            lane::select(at.active(), lane::mul_add(at.load(x), scale, -mean), 0.0F);
-        sums = sums + centred;
-        squares = lane::mul_add(centred, centred, squares);
-      });
-      const float correction = team_sum(team, sums) / count;
-      const float mean_square = team_sum(team, squares) / count;
-      if (scale == 1 && !squares_are_in_range(mean_square, eps)) {
-        scale = scale_for(team, x);
-        continue;
-      }
-      const double variance = double{mean_square} - double{correction} * double{correction};
-      const double squared_scale = double{scale} * double{scale};
-      const float inverse = inverse_deviation(variance, double{eps} * squared_scale);
-      return {scale, mean, correction, inverse,
-              scale == 1 ? inverse : inverse_deviation(variance / squared_scale, eps)};
-    }
-  }
-
-  // Brings the largest magnitude near 1. The exponent is odd, so the scale is never 1, and
-  // `measure` tries again only once.
-  template <class Team>
-  LOWPREC_LANEWISE float scale_for(const Team& team, const T* x) const {
-    typename Team::bits largest = 0U;
-    team.each(0, rows.columns, [&](const typename Team::cursor& at) LOWPREC_INLINE {
-      largest = lane::max(largest, lane::to_bits(lane::abs(at.load(x))));
-    });
-    const std::uint32_t exponent = lane::to_bits(largest_of(team, largest)) >> 23U;
-    return lane::from_bits((255U - lane::min(exponent | 1U, 253U)) << 23U);
-  }
-
-  template <class Team>
-  LOWPREC_LANEWISE void operator()(const Team& team, index_t row) const {
-    using cursor = typename Team::cursor;
-    const index_t columns = rows.columns;
-    const row_statistics own = measure(team, rows.x + row * columns);
-    if (team.leads()) rows.statistics[row] = own;
-    team.each(0, columns, [&](const cursor& at) LOWPREC_INLINE {
-      at.store(y + row * columns,
-               lane::mul_add(rows.load(at, row, own), at.load(gain), at.load(bias)));
-    });
-  }
-};
-
-template <class T>
-struct layer_norm_backward_kernel {
-  normalized_rows<T> rows;
-  const float* gain;
-  const T* dy;
-  nn::gradient_target<T> dx;
-
-  template <class Team>
-  LOWPREC_LANEWISE void operator()(const Team& team, index_t row) const {
-    using cursor = typename Team::cursor;
-    const index_t columns = rows.columns;
-    const row_statistics own = rows.statistics[row];
-    const auto d_normalized = [&](const cursor& at) LOWPREC_INLINE {
-      return at.load(dy + row * columns) * at.load(gain);
-    };
-    typename Team::lanes sums[] = {0.0F, 0.0F};
-    team.each(0, columns, [&](const cursor& at) LOWPREC_INLINE {
-      sums[0] = sums[0] + d_normalized(at);
-      sums[1] = lane::mul_add(d_normalized(at), rows.load(at, row, own), sums[1]);
-    });
-    const float on_mean = team_sum(team, sums[0]) / static_cast<float>(columns);
-    const float on_deviation = team_sum(team, sums[1]) / static_cast<float>(columns);
-    team.each(0, columns, [&](const cursor& at) LOWPREC_INLINE {
-      dx.from(row * columns)
-          .put(at,
-               lane::mul_add(rows.load(at, row, own), -on_deviation, d_normalized(at) - on_mean) *
-                   own.unscaled_rstd);
-    });
-  }
-};
-
-template <class T>
-struct layer_norm_parameter_sums {
-  normalized_rows<T> rows;
-  const T* dy;
-  nn::gradient_target<float> gain;
-  nn::gradient_target<float> bias;
-
-  template <class Cursor, class Lane>
-  LOWPREC_LANEWISE void add(const Cursor& at, index_t row, Lane& of_gain, Lane& of_bias) const {
-    const Lane gradient = at.load(dy + row * rows.columns);
-    of_gain = lane::mul_add(gradient, rows.load(at, row, rows.statistics[row]), of_gain);
-    of_bias = of_bias + gradient;
-  }
-
-  LOWPREC_HOST_DEVICE void finish(index_t column, double of_gain, double of_bias) const {
-    gain.put_one(column, static_cast<float>(of_gain));
-    bias.put_one(column, static_cast<float>(of_bias));
-  }
-};
-
-}  // namespace detail
-
-namespace nn {
-
-struct layer_norm_settings {
-  float eps = 1e-5F;
-};
-
-/// Gives each row along the last axis a mean of 0 and a variance of 1, and then a gain and a bias.
-template <class P, class Exec = parallel>
-class layer_norm : public detail::norm_layer<layer_norm<P, Exec>, P, Exec> {
-  using base = detail::norm_layer<layer_norm, P, Exec>;
-  friend layer<layer_norm, P, Exec>;
-
- public:
-  using typename base::activation;
-
-  layer_norm(const std::string& name, extent width, const layer_norm_settings& settings = {},
-             const Exec& exec = {})
-      : base(name, width, settings.eps, exec), statistics_(0, exec) {}
-
-  /// The result is valid until the next forward.
-  template <class X, std::size_t Rank>
-  array_view<const activation, Rank> forward(const array_view<X, Rank>& x) {
-    const auto [rows, columns] = this->checked_rows(x);
-    const auto y = this->begin_forward(x, x.shape());
-    rows_ = {this->save_input(x).data(), statistics_.shaped({rows}).data(), columns};
-    launch(
-        this->executor(), rows, columns,
-        detail::layer_norm_kernel<activation>{rows_, this->save_weights(this->weight()).data(),
-                                              this->bias().values().data(), this->eps(), y.data()});
-    return this->end_forward(y);
-  }
-
- private:
-  void propagate(const auto& dy, const auto& dx, const backward_options& options) {
-    const auto [rows, columns] = detail::row_shape::of(dy);
-    if (options.weight != write::skip || options.bias != write::skip) {
-      this->sum_columns(
-          rows, columns,
-          detail::layer_norm_parameter_sums<activation>{
-              rows_, dy.data(), this->weight_target(options), this->bias_target(options)});
-    }
-    if (options.input == write::skip) return;
-    launch(
-        this->executor(), rows, columns,
-        detail::layer_norm_backward_kernel<activation>{rows_,
-                                                       this->weight().values().data(),
-                                                       dy.data(),
-                                                       {dx.data(), options.input == write::add}});
-  }
-
-  buffer<detail::row_statistics, Exec> statistics_;
-  detail::normalized_rows<activation> rows_{};
-};
-
-}  // namespace nn
-}  // namespace lowprec
 // Max pooling.
 
 #include <cstdint>
@@ -15470,7 +15354,7 @@ class max_pool2d : public layer<max_pool2d<P, Exec>, P, Exec> {
 
   max_pool2d(const std::string& name, extent2d window, const pool2d_settings& settings = {},
              const Exec& exec = {})
-      : base(name, exec), window_(name, window, settings), winners_(0, exec) {
+      : base(name, exec), window_(name, window, settings), winners_(exec) {
     if (window.height * window.width > max_taps) {
       detail::fail(name, "a window has at most ", max_taps, " elements, not ", window.height, " x ",
                    window.width);
@@ -15497,14 +15381,15 @@ class max_pool2d : public layer<max_pool2d<P, Exec>, P, Exec> {
   void propagate(const array_view<const activation, 4>& dy, const array_view<activation, 4>& dx,
                  const backward_options& options) {
     if (options.input == write::skip) return;
-    launch(this->executor(), dx.extent(0) * dx.extent(1), dx.extent(2) * dx.extent(3),
-           detail::max_pool_backward_kernel<activation>{
-               pool_, dy.data(), winners_.data(), {dx.data(), options.input == write::add}});
+    launch(
+        this->executor(), dx.extent(0) * dx.extent(1), dx.extent(2) * dx.extent(3),
+        detail::max_pool_backward_kernel<activation>{
+            pool_, dy.data(), winners_.latest().data(), {dx.data(), options.input == write::add}});
   }
 
   detail::pool_window window_;
   detail::pool_geometry pool_{};
-  buffer<std::uint16_t, Exec> winners_;
+  detail::pass_buffer<std::uint16_t, Exec> winners_;
 };
 
 }  // namespace nn
@@ -15620,13 +15505,13 @@ class residual : public module<residual<P, Exec>> {
   using activation = typename P::activation;
 
   explicit residual(std::string name = "residual", const Exec& exec = {})
-      : name_(std::move(name)), output_(exec), input_gradient_(0, exec) {}
+      : name_(std::move(name)), output_(exec), input_gradient_(exec) {}
 
   /// The result is valid until the next forward.
   template <class A, class B, std::size_t Rank>
   array_view<const activation, Rank> forward(const array_view<A, Rank>& skip,
                                              const array_view<B, Rank>& branch) {
-    return sum(skip, branch, [&] { return output_.for_writing(skip.shape()); });
+    return sum(skip, branch, [&] { return output_.shaped(skip.shape()); });
   }
 
   /// The result is valid until the next backward.
@@ -15656,8 +15541,8 @@ class residual : public module<residual<P, Exec>> {
   }
 
   std::string name_;
-  detail::tracked_buffer<activation, Exec> output_;
-  buffer<activation, Exec> input_gradient_;
+  detail::pass_buffer<activation, Exec> output_;
+  detail::pass_buffer<activation, Exec> input_gradient_;
 };
 
 }  // namespace nn
@@ -16390,7 +16275,7 @@ struct elementwise_driver {
                         moment_transfer_body<slot>{whole.from(0, first), source, target});
         };
         table.add(state_entry::converted<bfloat16>(name + ".block8", exec, whole.values,
-                                                   tensor.shape, transfer)
+                                                   tensor.shape, transfer, slot::unit)
                       .or_from(name)
                       .or_zeros());
       } else {
@@ -16611,6 +16496,7 @@ void optimizer_core<Exec>::add(tensor_record tensor, const tensor_type<Exec>& ty
     if (type.extra != extra_kind::none)
       type.transfer(exec, added.weights, own.extra.data(), added.size, nullptr, nullptr);
     buffers.push_back(std::move(own));
+    if (added.owner) added.owner->is_optimized = true;
   });
   tables_are_current_ = false;
 }
@@ -16886,6 +16772,7 @@ void optimizer_core<Exec>::finish_step(float clip_norm, const joint_summary* joi
   for (tensor_record& each : tensors) {
     if (each.is_active) each.note_write();
     each.lacks_gradient = each.has_sum = false;
+    each.note_gradient_taken();
   }
   has_micro_batches = false;
   ++step_calls;
@@ -17215,6 +17102,7 @@ class typed_core final
       each.has_sum = each.has_sum || each.is_active;
       each.was_in_last_micro_batch = each.is_active;
       each.lacks_gradient = false;
+      each.note_gradient_taken();
     }
     this->has_micro_batches = true;
   }
@@ -18071,6 +17959,8 @@ class optimizer {
                 .gradient = gradients.data()},
                core::template type_for<typename types::storage, typename types::gradient>());
   }
+
+  bool contains(std::string_view name) const { return core_->tensors.contains(name); }
 
   /// Registers running statistics, such as a batch norm's. A forward pass changes only `proposed`.
   /// An applied step copies that to `kept`, and a skipped one copies `kept` back. Both outlive the
@@ -19175,21 +19065,15 @@ void distribute(optimizer<P, Rule, Exec>& replicated, const Transport& ranks) {
   LOWPREC_DETAIL_KERNEL(declare, map_kernel<measure_body<T>>) \
   LOWPREC_DETAIL_KERNEL(declare, map_kernel<relu_body<T>>) \
   LOWPREC_DETAIL_KERNEL(declare, map_kernel<relu_backward_body<T>>) \
-  LOWPREC_DETAIL_KERNEL(declare, map_kernel<gelu_body<T>>) \
-  LOWPREC_DETAIL_KERNEL(declare, map_kernel<gelu_backward_body<T>>) \
   LOWPREC_DETAIL_KERNEL(declare, map_kernel<dropout_body<T>>) \
   LOWPREC_DETAIL_KERNEL(declare, map_kernel<residual_body<T>>) \
   LOWPREC_DETAIL_KERNEL(declare, max_pool_kernel<T>) \
   LOWPREC_DETAIL_KERNEL(declare, max_pool_backward_kernel<T>) \
-  LOWPREC_DETAIL_KERNEL(declare, layer_norm_kernel<T>) \
-  LOWPREC_DETAIL_KERNEL(declare, layer_norm_backward_kernel<T>) \
-  LOWPREC_DETAIL_KERNEL(declare, band_sums_kernel<layer_norm_parameter_sums<T>>) \
-  LOWPREC_DETAIL_KERNEL(declare, column_totals_kernel<layer_norm_parameter_sums<T>>) \
-  LOWPREC_DETAIL_KERNEL(declare, softmax_kernel<float, T>) \
-  LOWPREC_DETAIL_KERNEL(declare, softmax_backward_kernel<float, T>) \
-  LOWPREC_DETAIL_KERNEL(declare, softmax_gradient_kernel<T>)
+  LOWPREC_DETAIL_KERNEL(declare, softmax_rows_kernel<T>) \
+  LOWPREC_DETAIL_KERNEL(declare, softmax_gradient_kernel<T, T>)
 
 #define LOWPREC_DETAIL_LAYERS(declare) \
+  LOWPREC_DETAIL_KERNEL(declare, loss_summary_kernel) \
   LOWPREC_DETAIL_LAYERS_OF(declare, float) \
   LOWPREC_DETAIL_LAYERS_OF(declare, half) \
   LOWPREC_DETAIL_LAYERS_OF(declare, bfloat16) \
@@ -19206,129 +19090,1621 @@ LOWPREC_DETAIL_OPTIMIZER(extern template)
 LOWPREC_DETAIL_LAYERS(extern template)
 }  // namespace lowprec::detail
 #endif
-// Causal self-attention.
+// What lowprec::kernels has of a transformer's layers, in the way of ops.hpp.
 
-#include <cmath>
+// The smooth activations. Each is x times a gate between 0 and 1.
+
+#include <cstddef>
 #include <string>
+#include <utility>
 
-namespace lowprec::nn {
+namespace lowprec {
+namespace detail {
 
-/// `softmax(q * transposed(k) / sqrt(d)) * v` for each head, under a causal mask. It has no
-/// weights: put a `linear` before it and one after. Scores are floats, so they cannot overflow
-/// half.
-template <class P, class Exec = parallel>
-class causal_attention : public layer<causal_attention<P, Exec>, P, Exec> {
-  using base = layer<causal_attention, P, Exec>;
+// A function at one point. What a kernel does not use costs it nothing.
+template <class Lane>
+struct value_and_slope {
+  Lane value;
+  Lane slope;
+};
+
+// From the side on which the exponential cannot overflow.
+template <class Lane>
+LOWPREC_LANEWISE value_and_slope<Lane> sigmoid_at(const Lane& x) {
+  const Lane tail = exp_of_nonpositive(-lane::abs(x));
+  const Lane upper = Lane(1.0F) / (tail + 1.0F);
+  return {lane::select(x < 0.0F, tail * upper, upper), tail * upper * upper};
+}
+
+struct silu_function {
+  static constexpr const char* name = "silu";
+
+  template <class Lane>
+  LOWPREC_LANEWISE static value_and_slope<Lane> at(const Lane& x) {
+    const auto gate = sigmoid_at(x);
+    return {x * gate.value, lane::mul_add(x, gate.slope, gate.value)};
+  }
+};
+
+// (1 + tanh(u)) / 2 is the sigmoid of 2u, which keeps its digits in the tail.
+struct gelu_tanh_function {
+  static constexpr const char* name = "gelu_tanh";
+
+  template <class Lane>
+  LOWPREC_LANEWISE static value_and_slope<Lane> at(const Lane& x) {
+    constexpr float linear = 1.59576912F;  // sqrt(8 / pi)
+    constexpr float cubic = linear * 0.044715F;
+    const Lane near = lane::clamp_magnitude(x, 16.0F);  // so that its cube is finite
+    const auto gate = sigmoid_at(near * lane::mul_add(near * near, cubic, linear));
+    const Lane inner_slope = lane::mul_add(near * near, 3 * cubic, linear);
+    return {x * gate.value, lane::mul_add(x * gate.slope, inner_slope, gate.value)};
+  }
+};
+
+// The gate is the normal distribution. Its tail comes from erfc, where 1 + erf would cancel.
+struct gelu_function {
+  static constexpr const char* name = "gelu";
+
+  template <class Lane>
+  LOWPREC_LANEWISE static value_and_slope<Lane> at(const Lane& x) {
+    constexpr float peak = 0.398942280F;  // of the density
+    // Further out, products with the tail would be subnormal, and slow.
+    const Lane z = lane::min(lane::abs(x) * 0.707106781F, 8.5F);
+    const auto [mantissa, n] = split_exponential<Lane>::of(-(z * z));
+    const Lane bell =
+        lane::select(z < 8.5F, Lane(lane::from_bits(lane::to_bits(mantissa) + (n << 23))), 0.0F);
+    const Lane tail = scaled_erfc(z) * 0.5F * bell;
+    const Lane gate = lane::select(x < 0.0F, tail, Lane(1.0F) - tail);
+    return {x * gate, lane::mul_add(x * peak, bell, gate)};
+  }
+};
+
+template <class Function, class T>
+struct activation_body {
+  const T* x;
+  T* y;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
+    team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      at.store(y, Function::at(at.load(x)).value);
+    });
+  }
+};
+
+template <class Function, class T>
+struct activation_backward_body {
+  const T* x;
+  const T* dy;
+  nn::gradient_target<T> dx;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
+    team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      dx.put(at, at.load(dy) * Function::at(at.load(x)).slope);
+    });
+  }
+};
+
+template <class Function, class P, class Exec>
+class activation_layer : public nn::layer<activation_layer<Function, P, Exec>, P, Exec> {
+  using base = nn::layer<activation_layer, P, Exec>;
   friend base;
 
  public:
   using typename base::activation;
 
-  causal_attention(const std::string& name, extent heads, const Exec& exec = {})
-      : base(name, exec),
-        heads_(detail::positive(name, "heads", heads)),
-        probabilities_(0, exec),
-        scores_(0, exec),
-        score_gradients_(0, exec) {}
+  explicit activation_layer(std::string name = Function::name, const Exec& exec = {})
+      : base(std::move(name), exec) {}
 
-  /// `x` has a row for each position of some sequences of `length`. A row is the query, the key and
-  /// the value, each of them head after head. The result is a third as wide, and valid until the
-  /// next forward.
-  template <class X>
-  array_view<const activation, 2> forward(const array_view<X, 2>& x, extent length) {
-    if (x.extent(0) % detail::positive(this->name(), "the length", length) != 0 ||
-        x.extent(1) % 3 != 0 || x.extent(1) / 3 % heads_ != 0 || x.extent(1) == 0) {
-      detail::fail(this->name(), "x ", detail::shape_text(x), " must have whole sequences of ",
-                   length, " rows, and 3 equal parts for each of ", heads_, " heads");
-    }
-    const auto y = this->begin_forward(x, {x.extent(0), x.extent(1) / 3});
-    x_ = this->save_input(x);
-    length_ = length;
-    probabilities_.shaped({heads_, x.extent(0), length_});
-
-    const Exec& exec = this->executor();
-    for_each_slice([&](const slice& part) {
-      const auto scores = scores_.shaped(part.probabilities.shape());
-      gemm(exec, part.of(x_, query), transposed(part.of(x_, key)), scores, axpby{.alpha = scale()});
-      launch(exec, part.sequences * length_, length_,
-             detail::softmax_kernel<float, activation>{scores.data(), part.probabilities.data(),
-                                                       length_, true});
-      gemm(exec, part.probabilities, part.of(x_, value), part.of(y));
-    });
+  /// The result is valid until the next forward.
+  template <class X, std::size_t Rank>
+  array_view<const activation, Rank> forward(const array_view<X, Rank>& x) {
+    const auto y = this->begin_forward(x, x.shape());
+    x_ = this->save_input(x).data();
+    launch_ranges(this->executor(), x.size(), activation_body<Function, activation>{x_, y.data()});
     return this->end_forward(y);
   }
 
  private:
-  enum third { query, key, value };
+  void propagate(const auto& dy, const auto& dx, const nn::backward_options& options) {
+    if (options.input == nn::write::skip) return;
+    launch_ranges(this->executor(), dy.size(),
+                  activation_backward_body<Function, activation>{
+                      x_, dy.data(), {dx.data(), options.input == nn::write::add}});
+  }
 
-  // One head of some sequences.
-  struct slice {
-    index_t first_sequence;
-    index_t sequences;
-    index_t head;
-    index_t heads;
-    index_t width;
-    array_view<activation, 3> probabilities;
+  const activation* x_ = nullptr;
+};
+
+// An item is a row of the output.
+template <class T>
+struct swiglu_kernel {
+  const T* x;
+  index_t width;
+  T* y;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t row) const {
+    const T* const gate = x + 2 * row * width;
+    team.each(0, width, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      at.store(y + row * width, silu_function::at(at.load(gate)).value * at.load(gate + width));
+    });
+  }
+};
+
+template <class T>
+struct swiglu_backward_kernel {
+  const T* x;
+  index_t width;
+  const T* dy;
+  nn::gradient_target<T> dx;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t row) const {
+    const index_t gate = 2 * row * width;
+    const index_t up = gate + width;
+    team.each(0, width, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      const auto gradient = at.load(dy + row * width);
+      const auto silu = silu_function::at(at.load(x + gate));
+      dx.from(gate).put(at, gradient * at.load(x + up) * silu.slope);
+      dx.from(up).put(at, gradient * silu.value);
+    });
+  }
+};
+
+}  // namespace detail
+
+namespace nn {
+
+/// `y = x * (1 + erf(x / sqrt(2))) / 2`, for any rank.
+template <class P, class Exec = parallel>
+class gelu : public detail::activation_layer<detail::gelu_function, P, Exec> {
+ public:
+  using detail::activation_layer<detail::gelu_function, P, Exec>::activation_layer;
+};
+
+/// PyTorch's `GELU(approximate="tanh")`, as GPT-2 has it.
+template <class P, class Exec = parallel>
+class gelu_tanh : public detail::activation_layer<detail::gelu_tanh_function, P, Exec> {
+ public:
+  using detail::activation_layer<detail::gelu_tanh_function, P, Exec>::activation_layer;
+};
+
+/// `y = x * sigmoid(x)`, for any rank.
+template <class P, class Exec = parallel>
+class silu : public detail::activation_layer<detail::silu_function, P, Exec> {
+ public:
+  using detail::activation_layer<detail::silu_function, P, Exec>::activation_layer;
+};
+
+/// `y = silu(gate) * up`, where `gate` and `up` are the two halves of the last axis.
+template <class P, class Exec = parallel>
+class swiglu : public layer<swiglu<P, Exec>, P, Exec> {
+  using base = layer<swiglu, P, Exec>;
+  friend base;
+
+ public:
+  using typename base::activation;
+
+  explicit swiglu(std::string name = "swiglu", const Exec& exec = {})
+      : base(std::move(name), exec) {}
+
+  /// The result is valid until the next forward.
+  template <class X, std::size_t Rank>
+  array_view<const activation, Rank> forward(const array_view<X, Rank>& x) {
+    if (x.extent(Rank - 1) % 2 != 0)
+      detail::fail(this->name(), "x ", detail::shape_text(x), " must end in two equal halves");
+    index_t shape[Rank];
+    for (std::size_t axis = 0; axis < Rank; ++axis)
+      shape[axis] = x.extent(axis) / (axis == Rank - 1 ? 2 : 1);
+    const auto y = this->begin_forward(x, shape);
+    x_ = this->save_input(x).data();
+    const auto [rows, width] = detail::row_shape::of(y);
+    launch(this->executor(), rows, width, detail::swiglu_kernel<activation>{x_, width, y.data()});
+    return this->end_forward(y);
+  }
+
+ private:
+  void propagate(const auto& dy, const auto& dx, const backward_options& options) {
+    if (options.input == write::skip) return;
+    const auto [rows, width] = detail::row_shape::of(dy);
+    launch(this->executor(), rows, width,
+           detail::swiglu_backward_kernel<activation>{
+               x_, width, dy.data(), {dx.data(), options.input == write::add}});
+  }
+
+  const activation* x_ = nullptr;
+};
+
+}  // namespace nn
+}  // namespace lowprec
+// Layer normalisation, and RMS normalisation, which is the same about a mean of zero.
+
+#include <cfloat>
+#include <cstddef>
+#include <cstdint>
+#include <string>
+
+namespace lowprec {
+namespace detail {
+
+// Of a row times `scale`, a power of two that is 1 unless the squares would leave float's range.
+struct row_statistics {
+  float scale;
+  float mean;
+  float correction;  // what rounding took from the mean
+  float rstd;        // one over the standard deviation
+  float unscaled_rstd;
+};
+
+// The input, and what the forward pass found of its rows.
+template <class T>
+struct normalized_rows {
+  const T* x;
+  row_statistics* statistics;
+  index_t columns;
+  bool is_centred;
+
+  template <class Cursor>
+  LOWPREC_LANEWISE auto load(const Cursor& at, index_t row, row_statistics own) const {
+    const auto centred = lane::mul_add(at.load(x + row * columns), own.scale, -own.mean);
+    return (centred - own.correction) * own.rstd;
+  }
+};
+
+// An item is a row. It is in cache after the first pass, so this is the corrected two-pass
+// variance.
+template <class T>
+struct layer_norm_kernel {
+  normalized_rows<T> rows;
+  const float* gain;
+  const float* bias;
+  float eps;
+  T* y;
+
+  template <class Team>
+  LOWPREC_LANEWISE row_statistics measure(const Team& team, const T* x) const {
+    using cursor = typename Team::cursor;
+    const auto count = static_cast<float>(rows.columns);
+    for (float scale = 1;;) {
+      typename Team::lanes sums = 0.0F;
+      team.each(0, rows.is_centred ? rows.columns : 0, [&](const cursor& at) LOWPREC_INLINE {
+        sums = lane::mul_add(at.load(x), scale, sums);
+      });
+      const float mean = team_sum(team, sums) / count;
+      typename Team::lanes squares = sums = 0.0F;
+      team.each(0, rows.columns, [&](const cursor& at) LOWPREC_INLINE {
+        const auto centred =
+            lane::select(at.active(), lane::mul_add(at.load(x), scale, -mean), 0.0F);
+        sums = sums + centred;
+        squares = lane::mul_add(centred, centred, squares);
+      });
+      const float correction = rows.is_centred ? team_sum(team, sums) / count : 0;
+      const float mean_square = team_sum(team, squares) / count;
+      if (scale == 1 && !squares_are_in_range(mean_square, eps)) {
+        scale = scale_for(team, x);
+        continue;
+      }
+      const double variance = double{mean_square} - double{correction} * double{correction};
+      const double squared_scale = double{scale} * double{scale};
+      const float inverse = inverse_deviation(variance, double{eps} * squared_scale);
+      return {scale, mean, correction, inverse,
+              scale == 1 ? inverse : inverse_deviation(variance / squared_scale, eps)};
+    }
+  }
+
+  // Brings the largest magnitude near 1. The exponent is odd, so the scale is never 1, and
+  // `measure` tries again only once.
+  template <class Team>
+  LOWPREC_LANEWISE float scale_for(const Team& team, const T* x) const {
+    typename Team::bits largest = 0U;
+    team.each(0, rows.columns, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      largest = lane::max(largest, lane::to_bits(lane::abs(at.load(x))));
+    });
+    const std::uint32_t exponent = lane::to_bits(largest_of(team, largest)) >> 23U;
+    return lane::from_bits((255U - lane::min(exponent | 1U, 253U)) << 23U);
+  }
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t row) const {
+    using cursor = typename Team::cursor;
+    const index_t columns = rows.columns;
+    const row_statistics own = measure(team, rows.x + row * columns);
+    if (team.leads()) rows.statistics[row] = own;
+    team.each(0, columns, [&](const cursor& at) LOWPREC_INLINE {
+      const auto shift = rows.is_centred ? at.load(bias) : typename Team::lanes(0.0F);
+      at.store(y + row * columns, lane::mul_add(rows.load(at, row, own), at.load(gain), shift));
+    });
+  }
+};
+
+template <class T>
+struct layer_norm_backward_kernel {
+  normalized_rows<T> rows;
+  const float* gain;
+  const T* dy;
+  nn::gradient_target<T> dx;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t row) const {
+    using cursor = typename Team::cursor;
+    const index_t columns = rows.columns;
+    const row_statistics own = rows.statistics[row];
+    const auto d_normalized = [&](const cursor& at) LOWPREC_INLINE {
+      return at.load(dy + row * columns) * at.load(gain);
+    };
+    typename Team::lanes sums[] = {0.0F, 0.0F};
+    team.each(0, columns, [&](const cursor& at) LOWPREC_INLINE {
+      sums[0] = sums[0] + d_normalized(at);
+      sums[1] = lane::mul_add(d_normalized(at), rows.load(at, row, own), sums[1]);
+    });
+    const float on_mean =
+        rows.is_centred ? team_sum(team, sums[0]) / static_cast<float>(columns) : 0;
+    const float on_deviation = team_sum(team, sums[1]) / static_cast<float>(columns);
+    team.each(0, columns, [&](const cursor& at) LOWPREC_INLINE {
+      dx.from(row * columns)
+          .put(at,
+               lane::mul_add(rows.load(at, row, own), -on_deviation, d_normalized(at) - on_mean) *
+                   own.unscaled_rstd);
+    });
+  }
+};
+
+template <class T>
+struct layer_norm_parameter_sums {
+  normalized_rows<T> rows;
+  const T* dy;
+  nn::gradient_target<float> gain;
+  nn::gradient_target<float> bias;
+
+  template <class Cursor, class Lane>
+  LOWPREC_LANEWISE void add(const Cursor& at, index_t row, Lane& of_gain, Lane& of_bias) const {
+    const Lane gradient = at.load(dy + row * rows.columns);
+    of_gain = lane::mul_add(gradient, rows.load(at, row, rows.statistics[row]), of_gain);
+    of_bias = of_bias + gradient;
+  }
+
+  LOWPREC_HOST_DEVICE void finish(index_t column, double of_gain, double of_bias) const {
+    gain.put_one(column, static_cast<float>(of_gain));
+    bias.put_one(column, static_cast<float>(of_bias));
+  }
+};
+
+template <class P, class Exec>
+class row_norm : public norm_layer<row_norm<P, Exec>, P, Exec> {
+  using base = norm_layer<row_norm, P, Exec>;
+  friend nn::layer<row_norm, P, Exec>;
+
+ public:
+  using typename base::activation;
+
+  /// The result is valid until the next forward.
+  template <class X, std::size_t Rank>
+  array_view<const activation, Rank> forward(const array_view<X, Rank>& x) {
+    const auto [rows, columns] = this->checked_rows(x);
+    const auto y = this->begin_forward(x, x.shape());
+    rows_ = {this->save_input(x).data(), statistics_.shaped({rows}).data(), columns,
+             this->bias().size() > 0};
+    launch(this->executor(), rows, columns,
+           layer_norm_kernel<activation>{rows_, this->save_weights(this->weight()).data(),
+                                         this->bias().values().data(), this->eps(), y.data()});
+    return this->end_forward(y);
+  }
+
+ protected:
+  row_norm(const std::string& name, index_t width, float eps, bool is_centred, const Exec& exec)
+      : base(name, width, eps, is_centred, exec), statistics_(exec) {}
+
+ private:
+  void propagate(const auto& dy, const auto& dx, const nn::backward_options& options) {
+    const auto [rows, columns] = row_shape::of(dy);
+    const layer_norm_parameter_sums<activation> sums{
+        rows_, dy.data(), this->weight().target(options.weight), this->bias().target(options.bias)};
+    if (!sums.gain.is_skipped() || !sums.bias.is_skipped()) this->sum_columns(rows, columns, sums);
+    if (options.input == nn::write::skip) return;
+    launch(this->executor(), rows, columns,
+           layer_norm_backward_kernel<activation>{rows_,
+                                                  this->weight().values().data(),
+                                                  dy.data(),
+                                                  {dx.data(), options.input == nn::write::add}});
+  }
+
+  pass_buffer<row_statistics, Exec> statistics_;
+  normalized_rows<activation> rows_{};
+};
+
+}  // namespace detail
+
+namespace nn {
+
+struct layer_norm_settings {
+  float eps = 1e-5F;
+};
+
+/// Gives each row along the last axis a mean of 0 and a variance of 1, and then a gain and a bias.
+template <class P, class Exec = parallel>
+class layer_norm : public detail::row_norm<P, Exec> {
+ public:
+  layer_norm(const std::string& name, extent width, const layer_norm_settings& settings = {},
+             const Exec& exec = {})
+      : detail::row_norm<P, Exec>(name, width, settings.eps, true, exec) {}
+};
+
+struct rms_norm_settings {
+  float eps = FLT_EPSILON;
+};
+
+/// `y = x / sqrt(mean(x^2) + eps) * weight`, along the last axis.
+template <class P, class Exec = parallel>
+class rms_norm : public detail::row_norm<P, Exec> {
+ public:
+  rms_norm(const std::string& name, extent width, const rms_norm_settings& settings = {},
+           const Exec& exec = {})
+      : detail::row_norm<P, Exec>(name, width, settings.eps, false, exec) {}
+};
+
+}  // namespace nn
+}  // namespace lowprec
+// Rotary position embeddings.
+
+#include <cmath>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace lowprec {
+namespace detail {
+
+// An item is a row. The backward pass is the same rotation the other way.
+template <class T>
+struct rotary_kernel {
+  const T* source;
+  nn::gradient_target<T> target;
+  index_t columns;
+  index_t length;
+  index_t heads;
+  index_t half;        // of a head
+  const float* table;  // each position's cosines, and then its sines
+  float direction;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t row) const {
+    using cursor = typename Team::cursor;
+    const float* const cosines = table + row % length * 2 * half;
+    team.each_in_rows(heads, half, [&](index_t head) LOWPREC_INLINE {
+      return [first = row * columns + head * 2 * half, cosines, this](const cursor& at)
+                 LOWPREC_INLINE {
+                   const auto cos = at.load(cosines);
+                   const auto sin = at.load(cosines + half) * direction;
+                   const auto a = at.load(source + first);
+                   const auto b = at.load(source + first + half);
+                   target.from(first).put(at, lane::mul_add(a, cos, -(b * sin)));
+                   target.from(first + half).put(at, lane::mul_add(b, cos, a * sin));
+                 };
+    });
+    team.each(row * columns + heads * 2 * half, (row + 1) * columns,
+              [&](const cursor& at) LOWPREC_INLINE { target.put(at, at.load(source), exact{}); });
+  }
+};
+
+}  // namespace detail
+
+namespace nn {
+
+/// The angle by which each pair of a head turns from one position to the next: `theta^(-2i /
+/// width)`.
+inline std::vector<float> rotary_frequencies(extent head_width, float theta = 10000) {
+  if (head_width < 2 || head_width % 2 != 0)
+    detail::fail("rotary_frequencies", "a head's width must be even and positive, not ",
+                 head_width);
+  detail::check_range("rotary_frequencies", "theta", theta, theta > 0, "positive");
+  std::vector<float> frequencies;
+  for (index_t i = 0; i < head_width; i += 2)
+    frequencies.push_back(1 /
+                          std::pow(theta, static_cast<float>(i) / static_cast<float>(head_width)));
+  return frequencies;
+}
+
+/// The cosines and sines of each position, for any number of layers. Copies are the same table.
+template <class Exec = parallel>
+class rotary_table {
+ public:
+  explicit rotary_table(std::vector<float> frequencies, const Exec& exec = {})
+      : shared_(std::make_shared<storage>(
+            storage{std::move(frequencies), buffer<float, Exec>(0, exec)})) {
+    detail::check_at_least("rotary_table", "the number of frequencies", head_width() / 2, 1);
+  }
+
+  index_t head_width() const { return 2 * std::ssize(shared_->frequencies); }
+  const Exec& executor() const { return shared_->values.executor(); }
+
+  // For the layer.
+  const float* rows(index_t first, index_t count) const {
+    const index_t known = shared_->values.size() / head_width();
+    if (first + count > known) compute(detail::larger(first + count, 2 * known));
+    return shared_->values.data() + first * head_width();
+  }
+
+ private:
+  struct storage {
+    std::vector<float> frequencies;
+    buffer<float, Exec> values;
+  };
+
+  // The angles are rounded to float, as those that models were trained with.
+  LOWPREC_DETAIL_SETUP void compute(index_t positions) const {
+    std::vector<float> values;
+    for (index_t position = 0; position < positions; ++position) {
+      for (const bool is_sine : {false, true}) {
+        for (const float frequency : shared_->frequencies) {
+          const double angle = static_cast<float>(position) * frequency;
+          values.push_back(static_cast<float>(is_sine ? std::sin(angle) : std::cos(angle)));
+        }
+      }
+    }
+    shared_->values = detail::copied(executor(), values.data(), std::ssize(values));
+  }
+
+  std::shared_ptr<storage> shared_;
+};
+
+/// Turns the first `heads` heads of each row by their position, and passes the rest on. In a row of
+/// queries, keys and values, those are the queries' and the keys'. An element pairs with the one
+/// half a head further, as in transformers.
+template <class P, class Exec = parallel>
+class rotary_embedding : public layer<rotary_embedding<P, Exec>, P, Exec> {
+  using base = layer<rotary_embedding, P, Exec>;
+  friend base;
+
+ public:
+  using typename base::activation;
+
+  rotary_embedding(const std::string& name, extent heads, const rotary_table<Exec>& table)
+      : base(name, table.executor()),
+        heads_(detail::positive(name, "heads", heads)),
+        table_(table) {}
+
+  /// `x` has a row for each position of some sequences of `length`, which start at position
+  /// `first`. The result is valid until the next forward.
+  template <class X>
+  array_view<const activation, 2> forward(const array_view<X, 2>& x, extent length,
+                                          extent first = 0) {
+    constexpr index_t max_position = 1 << 24;  // up to which a float counts
+    detail::check_sequences(this->name(), "x", x, length);
+    if (x.extent(1) / table_.head_width() < heads_)
+      detail::fail(this->name(), "x ", detail::shape_text(x), " must have ", heads_, " heads of ",
+                   table_.head_width());
+    if (first < 0 || first > max_position - length)
+      detail::fail(this->name(), "positions go from 0 to 2^24, not from ", first, " for ", length);
+    const auto y = this->begin_forward(x, x.shape());
+    first_ = first;
+    length_ = length;
+    rotate(x, {y.data(), false}, 1);
+    return this->end_forward(y);
+  }
+
+ private:
+  void propagate(const auto& dy, const auto& dx, const backward_options& options) {
+    if (options.input != write::skip) rotate(dy, {dx.data(), options.input == write::add}, -1);
+  }
+
+  void rotate(const array_view<const activation, 2>& source, gradient_target<activation> target,
+              float direction) const {
+    launch(this->executor(), source.extent(0), source.extent(1),
+           detail::rotary_kernel<activation>{source.data(), target, source.extent(1), length_,
+                                             heads_, table_.head_width() / 2,
+                                             table_.rows(first_, length_), direction});
+  }
+
+  index_t heads_;
+  rotary_table<Exec> table_;
+  index_t first_ = 0;
+  index_t length_ = 1;
+};
+
+}  // namespace nn
+}  // namespace lowprec
+// FlashAttention-2's loops, over batched products and the kernels of attention_kernels.hpp.
+
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <utility>
+
+// The kernels between the products of attention_tiles.hpp. An item is one position of one group.
+
+#include <cfloat>
+#include <cstdint>
+
+namespace lowprec::detail {
+
+// A group is the query heads of one sequence that share a key head. A block is some positions of
+// some groups. In scratch, each of its groups is a matrix with a row for each head of each
+// position.
+struct head_block {
+  index_t key_heads;
+  index_t heads;  // of a group: 1 for keys and values
+  index_t first_group;
+  index_t groups;
+  index_t first_position;
+  index_t positions;
+
+  struct site {
+    index_t sequence;
+    index_t position;
+    index_t first_head;
 
     template <class T>
-    array_view<T, 3> of(const array_view<T, 2>& rows, index_t which = 0) const {
-      const index_t length = probabilities.extent(1);
-      const index_t stride = rows.extent(1);
-      return {rows.data() + first_sequence * length * stride + (which * heads + head) * width,
-              {sequences, length, width},
-              {length * stride, stride, 1}};
+    LOWPREC_HOST_DEVICE T* in(const array_view<T, 4>& array, index_t head) const {
+      return &array(sequence, position, first_head + head, 0);
     }
   };
 
-  index_t head_width() const { return x_.extent(1) / 3 / heads_; }
-  float scale() const { return 1 / std::sqrt(static_cast<float>(head_width())); }
+  LOWPREC_HOST_DEVICE site operator[](index_t item) const {
+    const index_t group = first_group + item / positions;
+    return {group / key_heads, first_position + item % positions, group % key_heads * heads};
+  }
+  index_t items() const { return groups * positions; }
+  index_t rows() const { return positions * heads; }
+};
 
-  template <class F>
-  void for_each_slice(const F& f) {
-    // The scratch does not grow with the batch. On a CPU it stays in L2; a GPU needs more to be
-    // busy.
-    constexpr index_t max_scores = index_t{1} << (detail::backend<Exec>::is_host_memory ? 16 : 24);
-    const index_t all = x_.extent(0) / length_;
-    const index_t most = detail::larger(max_scores / length_ / length_, 1);
-    for (index_t first = 0; first < all; first += most) {
-      const index_t count = detail::smaller(all - first, most);
-      for (index_t head = 0; head < heads_; ++head) {
-        activation* const own = probabilities_.data() + (head * all + first) * length_ * length_;
-        f(slice{first, count, head, heads_, head_width(), {own, {count, length_, length_}}});
-      }
+// Hidden keys and values become zeros, so padding may hold anything.
+template <class T>
+struct gather_heads_kernel {
+  head_block block;
+  array_view<const T, 4> source;
+  const std::uint8_t* mask;  // or null
+  T* rows;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t item) const {
+    const head_block::site site = block[item];
+    const index_t width = source.extent(3);
+    const bool is_hidden =
+        mask != nullptr && mask[site.sequence * source.extent(1) + site.position] == 0;
+    team.each_in_rows(block.heads, width, [&](index_t head) LOWPREC_INLINE {
+      return [is_hidden, from = site.in(source, head),
+              to = rows + (item * block.heads + head) * width](const typename Team::cursor& at)
+                 LOWPREC_INLINE {
+                   at.store(to, is_hidden ? typename Team::lanes(0.0F) : at.load(from), exact{});
+                 };
+    });
+  }
+};
+
+// A query that sees no key has a sum of zero, and gets zeros, as in PyTorch.
+LOWPREC_HOST_DEVICE inline float inverse_or_zero(float sum) {
+  return lane::to_bits(sum) == 0 ? 0 : 1 / sum;
+}
+
+template <class T>
+struct scatter_heads_kernel {
+  head_block block;
+  const float* rows;
+  array_view<const float, 4> statistics;  // to divide by their sums, or empty
+  array_view<T, 4> target;
+  bool adds;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t item) const {
+    const head_block::site site = block[item];
+    const index_t width = target.extent(3);
+    team.each_in_rows(block.heads, width, [&](index_t head) LOWPREC_INLINE {
+      const float factor =
+          statistics.data() == nullptr ? 1 : inverse_or_zero(site.in(statistics, head)[1]);
+      return [factor, this, from = rows + (item * block.heads + head) * width,
+              to = site.in(target, head)](const typename Team::cursor& at) LOWPREC_INLINE {
+        at.store(to, adds ? at.load(from) + at.load(to) : at.load(from) * factor);
+      };
+    });
+  }
+};
+
+// A block of queries against some keys.
+struct score_tile {
+  head_block block;
+  index_t first_key;
+  index_t keys;
+  const float* scores;
+
+  index_t all_queries;
+  index_t all_keys;
+  index_t lookahead;         // a query sees the keys up to so far past its own number
+  const std::uint8_t* mask;  // or null
+  float dropout;
+  stochastic counters;
+
+  // The keys that one position sees. No large constant stands for the others, so none can overflow.
+  struct visibility {
+    index_t count;
+    const std::uint8_t* mask;
+
+    template <class Cursor>
+    LOWPREC_LANEWISE auto operator()(const Cursor& at) const {
+      const auto is_early =
+          Cursor::bits::iota() < static_cast<std::uint32_t>(smaller(count - at.index, at.count));
+      return mask == nullptr ? is_early : is_early && at.load_words(mask) != 0U;
     }
+  };
+
+  LOWPREC_HOST_DEVICE visibility seen_from(const head_block::site& site) const {
+    return {smaller(larger(site.position + lookahead + 1 - first_key, 0), keys),
+            mask == nullptr ? nullptr : mask + site.sequence * all_keys + first_key};
+  }
+
+  // The number of a row's first score, among sequences, heads, queries and keys.
+  LOWPREC_HOST_DEVICE index_t noise_offset(const head_block::site& site, index_t head) const {
+    const index_t matrix = site.sequence * block.key_heads * block.heads + site.first_head + head;
+    return (matrix * all_queries + site.position) * all_keys + first_key;
+  }
+};
+
+// The online softmax: a row's weights are relative to its largest score so far, and what earlier
+// tiles have summed is rescaled when that grows.
+template <class T>
+struct attention_weights_kernel {
+  static constexpr bool may_flush_subnormals = true;
+
+  score_tile tile;
+  array_view<float, 4> statistics;
+  T* weights;
+  float* outputs;
+  index_t width;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t item) const {
+    using cursor = typename Team::cursor;
+    using lanes = typename Team::lanes;
+    const head_block::site site = tile.block[item];
+    const score_tile::visibility sees = tile.seen_from(site);
+    const dropout_mask dropout(tile.dropout, tile.counters);
+    const bool is_first = tile.first_key == 0;
+    for (index_t head = 0; head < tile.block.heads; ++head) {
+      const index_t row = item * tile.block.heads + head;
+      const float* const scores = tile.scores + row * tile.keys;
+      float* const own = site.in(statistics, head);
+      const float old_largest = is_first ? -FLT_MAX : own[0];
+      const float old_sum = is_first ? 0 : own[1];
+
+      lanes tops = old_largest;
+      team.each(0, sees.count, [&](const cursor& at) LOWPREC_INLINE {
+        tops = lane::select(sees(at), lane::max(at.load(scores), tops), tops);
+      });
+      const float largest = team_max(team, tops);
+
+      lanes sums = 0.0F;
+      const index_t offset = tile.noise_offset(site, head);
+      team.each(0, tile.keys, [&](const cursor& at) LOWPREC_INLINE {
+        if (at.index >= sees.count) return at.store(weights + row * tile.keys, 0.0F, exact{});
+        const lanes p = lane::select(sees(at), exp_of_nonpositive(at.load(scores) - largest), 0.0F);
+        sums = sums + p;
+        at.store(weights + row * tile.keys, tile.dropout > 0 ? p * dropout.factors(at, offset) : p);
+      });
+      float sum = team_sum(team, sums);
+
+      if (!is_first) {
+        const float shrink = exp_of_nonpositive(old_largest - largest);
+        sum += old_sum * shrink;
+        team.each(row * width, (row + 1) * width, [&](const cursor& at) LOWPREC_INLINE {
+          at.store(outputs, at.load(outputs) * shrink);
+        });
+      }
+      if (team.leads()) own[0] = largest, own[1] = sum;
+    }
+  }
+};
+
+// dy . y is the mean of a row's dy . v under its probabilities, without a pass over the keys.
+template <class T>
+struct attention_delta_kernel {
+  head_block block;
+  array_view<const T, 4> y;
+  array_view<const T, 4> dy;
+  float* deltas;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t item) const {
+    const head_block::site site = block[item];
+    for (index_t head = 0; head < block.heads; ++head) {
+      const T* const a = site.in(y, head);
+      const T* const b = site.in(dy, head);
+      typename Team::lanes products = 0.0F;
+      team.each(0, y.extent(3), [&](const typename Team::cursor& at) LOWPREC_INLINE {
+        products = lane::mul_add(at.load(a), at.load(b), products);
+      });
+      const float delta = team_sum(team, products);
+      if (team.leads()) deltas[item * block.heads + head] = delta;
+    }
+  }
+};
+
+// The probabilities again, and the gradient of the scores.
+template <class T>
+struct attention_gradient_kernel {
+  static constexpr bool may_flush_subnormals = true;
+
+  score_tile tile;
+  array_view<const float, 4> statistics;
+  const float* deltas;
+  const float* d_weights;
+  float scale;
+  T* weights;
+  T* d_scores;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t item) const {
+    using lanes = typename Team::lanes;
+    const head_block::site site = tile.block[item];
+    const score_tile::visibility sees = tile.seen_from(site);
+    const dropout_mask dropout(tile.dropout, tile.counters);
+    for (index_t head = 0; head < tile.block.heads; ++head) {
+      const index_t row = item * tile.block.heads + head;
+      const index_t first = row * tile.keys;
+      const float largest = site.in(statistics, head)[0];
+      const float factor = inverse_or_zero(site.in(statistics, head)[1]);
+      const float delta = deltas[row];
+      const index_t offset = tile.noise_offset(site, head);
+      team.each(0, tile.keys, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+        if (at.index >= sees.count) {
+          at.store(weights + first, 0.0F, exact{});
+          return at.store(d_scores + first, 0.0F, exact{});
+        }
+        const lanes p = lane::select(
+            sees(at), exp_of_nonpositive(at.load(tile.scores + first) - largest) * factor, 0.0F);
+        const lanes kept = tile.dropout > 0 ? dropout.factors(at, offset) : lanes(1.0F);
+        at.store(weights + first, p * kept);
+        at.store(d_scores + first,
+                 p * lane::mul_add(at.load(d_weights + first), kept, -delta) * scale);
+      });
+    }
+  }
+};
+
+}  // namespace lowprec::detail
+
+namespace lowprec {
+
+/// Queries, keys and values, or their gradients. Each is {sequences, positions, heads, width}.
+template <class T>
+struct qkv {
+  array_view<T, 4> q;
+  array_view<T, 4> k;
+  array_view<T, 4> v;
+};
+
+struct attention_options {
+  bool causal = false;              ///< Query `i` sees the keys up to `first_query + i`.
+  extent first_query = 0;           ///< Behind a cache, the number of keys in it.
+  std::optional<float> scale = {};  ///< Of the scores. By default `1 / sqrt(width)`.
+  array_view<const std::uint8_t, 2> key_mask = {};  ///< {sequences, keys}, with 0 for padding.
+  float dropout = 0;                                ///< Of the probabilities.
+  stochastic noise = {};                            ///< Fixes dropout's mask.
+};
+
+namespace detail {
+
+// Its arguments are checked, and there is at least one key.
+template <class T, class Exec>
+class attention_tiles {
+ public:
+  attention_tiles(const Exec& exec, const qkv<const T>& x, const attention_options& options);
+
+  void forward(const array_view<T, 4>& y, const array_view<float, 4>& statistics,
+               buffer<std::byte, Exec>& workspace);
+  void backward(const array_view<const T, 4>& y, const array_view<const float, 4>& statistics,
+                const array_view<const T, 4>& dy, const qkv<T>& dx, bool adds,
+                buffer<std::byte, Exec>& workspace);
+
+ private:
+  // Calls `place(pointer, elements for each group)` for all scratch, once to size it and once to
+  // share it out.
+  template <class Places>
+  void carve(buffer<std::byte, Exec>& workspace, const Places& places) {
+    std::byte* memory = nullptr;
+    index_t used = 0;
+    const auto place = [&]<class U>(U*& array, index_t count) {
+      array = memory == nullptr ? nullptr : static_cast<U*>(static_cast<void*>(memory + used));
+      used += round_up(groups_per_pass_ * count * index_t{sizeof(U)}, 256);
+    };
+    const auto all = [&] {
+      place(keys_, all_keys() * width());
+      place(values_, all_keys() * value_width());
+      place(queries_, max_rows() * width());
+      place(scores_, max_rows() * tile_keys_);
+      place(weights_, max_rows() * tile_keys_);
+      places(place);
+    };
+    all();
+    memory = workspace.shaped({std::exchange(used, 0)}).data();
+    all();
+  }
+
+  // f(block), with its keys and values in scratch.
+  template <class F>
+  void for_each_key_block(const F& f) const {
+    const index_t groups = x_.k.extent(0) * key_heads();
+    for (index_t first = 0; first < groups; first += groups_per_pass_) {
+      const head_block block{key_heads(), 1, first, smaller(groups - first, groups_per_pass_), 0,
+                             all_keys()};
+      gather(block, x_.k, keys_, mask());
+      gather(block, x_.v, values_, mask());
+      f(block);
+    }
+  }
+
+  // f(block), with its queries in scratch.
+  template <class F>
+  void for_each_query_block(head_block block, const F& f) const {
+    block.heads = group_heads();
+    for (; block.first_position < all_queries(); block.first_position += tile_positions_) {
+      block.positions = smaller(all_queries() - block.first_position, tile_positions_);
+      gather(block, x_.q, queries_);
+      f(block);
+    }
+  }
+
+  // f(tile), with its scores in scratch. It leaves out the keys that no query of the block sees.
+  template <class F>
+  void for_each_tile(const head_block& block, const F& f) const {
+    const index_t lookahead =
+        options_.causal ? smaller(options_.first_query, all_keys()) : all_keys();
+    const index_t end = smaller(block.first_position + block.positions + lookahead, all_keys());
+    for (index_t first = 0; first < end; first += tile_keys_) {
+      const score_tile tile{block,         first,         smaller(end - first, tile_keys_),
+                            scores_,       all_queries(), all_keys(),
+                            lookahead,     mask(),        options_.dropout,
+                            options_.noise};
+      multiply(rows(block, queries_, width()), transposed(keys_of(tile, keys_, width())),
+               rows(block, scores_, tile.keys), {.alpha = scale_});
+      f(tile);
+    }
+  }
+
+  template <class U>
+  static array_view<U, 3> rows(const head_block& block, U* data, index_t columns) {
+    return {data, {block.groups, block.rows(), columns}};
+  }
+  template <class U>
+  array_view<U, 3> keys_of(const score_tile& tile, U* data, index_t columns) const {
+    return {data + tile.first_key * columns,
+            {tile.block.groups, tile.keys, columns},
+            {all_keys() * columns, columns, 1}};
+  }
+
+  void multiply(const array_view<const T, 3>& a, const array_view<const T, 3>& b,
+                const array_view<float, 3>& c, const axpby& epilogue) const {
+    gemm(exec_, a, b, c, epilogue);
+  }
+  void gather(const head_block& block, const array_view<const T, 4>& source, T* target,
+              const std::uint8_t* mask = nullptr) const {
+    run(block, source.extent(3), gather_heads_kernel<T>{block, source, mask, target});
+  }
+  void scatter(const head_block& block, const float* sums, const array_view<T, 4>& target,
+               bool adds, const array_view<const float, 4>& statistics = {}) const {
+    run(block, target.extent(3), scatter_heads_kernel<T>{block, sums, statistics, target, adds});
+  }
+  template <class Kernel>
+  void run(const head_block& block, index_t columns, const Kernel& kernel) const {
+    lowprec::launch(exec_, block.items(), block.heads * columns, kernel);
+  }
+  static axpby onto_earlier(const score_tile& tile) {
+    return {.beta = tile.first_key > 0 ? 1.0F : 0.0F};
+  }
+
+  index_t all_queries() const { return x_.q.extent(1); }
+  index_t all_keys() const { return x_.k.extent(1); }
+  index_t key_heads() const { return x_.k.extent(2); }
+  index_t group_heads() const { return x_.q.extent(2) / key_heads(); }
+  index_t width() const { return x_.q.extent(3); }
+  index_t value_width() const { return x_.v.extent(3); }
+  index_t max_rows() const { return tile_positions_ * group_heads(); }
+  const std::uint8_t* mask() const { return options_.key_mask.data(); }
+
+  const Exec& exec_;
+  const qkv<const T>& x_;
+  const attention_options& options_;
+  float scale_;
+  index_t tile_positions_;
+  index_t tile_keys_;
+  index_t groups_per_pass_;
+
+  T* keys_ = nullptr;
+  T* values_ = nullptr;
+  T* queries_ = nullptr;
+  float* scores_ = nullptr;
+  T* weights_ = nullptr;
+};
+
+// A tile's shape orders the sums, so it ignores the threads. On a CPU it stays in L2, and has
+// enough rows to repay packing its keys. Under a causal mask, its corner is wasted.
+template <class T, class Exec>
+attention_tiles<T, Exec>::attention_tiles(const Exec& exec, const qkv<const T>& x,
+                                          const attention_options& options)
+    : exec_(exec),
+      x_(x),
+      options_(options),
+      scale_(options.scale.value_or(1 / std::sqrt(static_cast<float>(width())))) {
+  constexpr bool is_cpu = backend<Exec>::is_host_memory;
+  const index_t wanted = larger((is_cpu ? 192 : 2048) / group_heads() / 16, 1) * 16;
+  const index_t frugal = is_cpu && options.causal ? larger(all_keys() / 64, 4) * 16 : wanted;
+  tile_positions_ = larger(smaller(smaller(wanted, frugal), all_queries()), 1);
+  tile_keys_ = smaller(is_cpu ? 256 : 2048, all_keys());
+
+  const index_t scores = max_rows() * tile_keys_;
+  if constexpr (is_cpu) {
+    groups_per_pass_ = larger((index_t{1} << 16) / scores, 1) * larger(exec.concurrency(), 1);
+  } else {
+    groups_per_pass_ = larger((index_t{1} << 25) / scores, 1);
+  }
+  groups_per_pass_ = smaller(groups_per_pass_, x.k.extent(0) * key_heads());
+}
+
+template <class T, class Exec>
+void attention_tiles<T, Exec>::forward(const array_view<T, 4>& y,
+                                       const array_view<float, 4>& statistics,
+                                       buffer<std::byte, Exec>& workspace) {
+  float* outputs = nullptr;
+  carve(workspace, [&](const auto& place) { place(outputs, max_rows() * value_width()); });
+  for_each_key_block([&](const head_block& groups) {
+    for_each_query_block(groups, [&](const head_block& block) {
+      for_each_tile(block, [&](const score_tile& tile) {
+        run(block, tile.keys,
+            attention_weights_kernel<T>{tile, statistics, weights_, outputs, value_width()});
+        multiply(rows(block, weights_, tile.keys), keys_of(tile, values_, value_width()),
+                 rows(block, outputs, value_width()), onto_earlier(tile));
+      });
+      scatter(block, outputs, y, false, statistics);
+    });
+  });
+}
+
+template <class T, class Exec>
+void attention_tiles<T, Exec>::backward(const array_view<const T, 4>& y,
+                                        const array_view<const float, 4>& statistics,
+                                        const array_view<const T, 4>& dy, const qkv<T>& dx,
+                                        bool adds, buffer<std::byte, Exec>& workspace) {
+  T* d_outputs = nullptr;
+  T* d_scores = nullptr;
+  float* d_weights = nullptr;
+  float* deltas = nullptr;
+  float* dq = nullptr;
+  float* dk = nullptr;
+  float* dv = nullptr;
+  carve(workspace, [&](const auto& place) {
+    place(d_outputs, max_rows() * value_width());
+    place(d_scores, max_rows() * tile_keys_);
+    place(d_weights, max_rows() * tile_keys_);
+    place(deltas, max_rows());
+    place(dq, max_rows() * width());
+    place(dk, all_keys() * width());
+    place(dv, all_keys() * value_width());
+  });
+
+  for_each_key_block([&](const head_block& groups) {
+    lowprec::fill(exec_, rows(groups, dk, width()), 0);
+    lowprec::fill(exec_, rows(groups, dv, value_width()), 0);
+    for_each_query_block(groups, [&](const head_block& block) {
+      gather(block, dy, d_outputs);
+      run(block, value_width(), attention_delta_kernel<T>{block, y, dy, deltas});
+      const auto d_output_rows = rows(block, d_outputs, value_width());
+      for_each_tile(block, [&](const score_tile& tile) {
+        multiply(d_output_rows, transposed(keys_of(tile, values_, value_width())),
+                 rows(block, d_weights, tile.keys), {});
+        run(block, tile.keys,
+            attention_gradient_kernel<T>{tile, statistics, deltas, d_weights, scale_, weights_,
+                                         d_scores});
+        const auto d_score_rows = rows(block, d_scores, tile.keys);
+        multiply(transposed(rows(block, weights_, tile.keys)), d_output_rows,
+                 keys_of(tile, dv, value_width()), {.beta = 1});
+        multiply(transposed(d_score_rows), rows(block, queries_, width()),
+                 keys_of(tile, dk, width()), {.beta = 1});
+        multiply(d_score_rows, keys_of(tile, keys_, width()), rows(block, dq, width()),
+                 onto_earlier(tile));
+      });
+      scatter(block, dq, dx.q, adds);
+    });
+    scatter(groups, dk, dx.k, adds);
+    scatter(groups, dv, dx.v, adds);
+  });
+}
+
+}  // namespace detail
+
+}  // namespace lowprec
+
+// NOLINTBEGIN(bugprone-macro-parentheses): the arguments are keywords and types
+// clang-format off
+#define LOWPREC_DETAIL_ACTIVATION(declare, Function, T) \
+  LOWPREC_DETAIL_KERNEL(declare, map_kernel<activation_body<Function, T>>) \
+  LOWPREC_DETAIL_KERNEL(declare, map_kernel<activation_backward_body<Function, T>>)
+
+#define LOWPREC_DETAIL_TRANSFORMER_OF(declare, T) \
+  declare class attention_tiles<T, parallel>; \
+  LOWPREC_DETAIL_ACTIVATION(declare, gelu_function, T) \
+  LOWPREC_DETAIL_ACTIVATION(declare, gelu_tanh_function, T) \
+  LOWPREC_DETAIL_KERNEL(declare, swiglu_kernel<T>) \
+  LOWPREC_DETAIL_KERNEL(declare, swiglu_backward_kernel<T>) \
+  LOWPREC_DETAIL_KERNEL(declare, rotary_kernel<T>) \
+  LOWPREC_DETAIL_KERNEL(declare, layer_norm_kernel<T>) \
+  LOWPREC_DETAIL_KERNEL(declare, layer_norm_backward_kernel<T>) \
+  LOWPREC_DETAIL_KERNEL(declare, band_sums_kernel<layer_norm_parameter_sums<T>>) \
+  LOWPREC_DETAIL_KERNEL(declare, column_totals_kernel<layer_norm_parameter_sums<T>>)
+
+#define LOWPREC_DETAIL_TRANSFORMER(declare) \
+  LOWPREC_DETAIL_TRANSFORMER_OF(declare, float) \
+  LOWPREC_DETAIL_TRANSFORMER_OF(declare, half) \
+  LOWPREC_DETAIL_TRANSFORMER_OF(declare, bfloat16) \
+  LOWPREC_DETAIL_KERNEL(declare, softmax_gradient_kernel<float, half>) \
+  LOWPREC_DETAIL_KERNEL(declare, softmax_gradient_kernel<float, bfloat16>)
+// clang-format on
+// NOLINTEND(bugprone-macro-parentheses)
+
+#if defined(LOWPREC_KERNELS)
+namespace lowprec::detail {
+LOWPREC_DETAIL_TRANSFORMER(extern template)
+}  // namespace lowprec::detail
+#endif
+// The attention layers. They have no weights: put a `linear` before them and one after.
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+
+// The keys and values of earlier positions, for generation.
+
+#include <string_view>
+
+// Scaled dot-product attention, in memory that is linear in the length.
+
+#include <cstddef>
+#include <string_view>
+#include <type_traits>
+
+namespace lowprec {
+
+namespace detail {
+
+template <class Exec, class T>
+void check_heads(std::string_view operation, const Exec& exec, std::string_view name,
+                 const array_view<T, 4>& array, const index_t (&shape)[4]) {
+  check_shape(operation, name, array, shape);
+  if (array.extent(3) > 1 && array.stride(3) != 1)
+    fail(operation, "the last axis of ", name, " must be contiguous, but has stride ",
+         array.stride(3));
+  check_reach(operation, exec, name, array);
+}
+
+template <class Exec, class T>
+void check_attention(std::string_view operation, const Exec& exec, const qkv<const T>& x,
+                     const attention_options& options) {
+  const auto [sequences, queries, heads, width] = x.q.shape();
+  const index_t keys = x.k.extent(1);
+  const index_t key_heads = x.k.extent(2);
+  check_heads(operation, exec, "q", x.q, x.q.shape());
+  check_heads(operation, exec, "k", x.k, {sequences, keys, key_heads, width});
+  check_heads(operation, exec, "v", x.v, {sequences, keys, key_heads, x.v.extent(3)});
+  check_at_least(operation, "the number of keys", keys, 1);
+  check_at_least(operation, "a head's width", smaller(width, x.v.extent(3)), 1);
+  if (key_heads < 1 || heads < 1 || heads % key_heads != 0)
+    fail(operation, heads, " query heads do not make ", key_heads,
+         " equal groups, one for each key head");
+  check_at_least(operation, "first_query", options.first_query, 0);
+  check_range(operation, "the scale", options.scale.value_or(1), true, "a number");
+  check_range(operation, "dropout", options.dropout, options.dropout >= 0 && options.dropout <= 1,
+              "from 0 to 1");
+  check_reach(operation, exec, options.noise);
+  if (options.key_mask.data() == nullptr) return;
+  check_shape(operation, "the key mask", options.key_mask, {sequences, keys});
+  check_contiguous(operation, "the key mask", options.key_mask);
+  check_reach(operation, exec, "the key mask", options.key_mask);
+}
+
+template <class Exec, class T>
+void check_attention_results(std::string_view operation, const Exec& exec, const qkv<const T>& x,
+                             const array_view<const T, 4>& y,
+                             const array_view<const float, 4>& statistics) {
+  const auto [sequences, queries, heads, width] = x.q.shape();
+  check_heads(operation, exec, "y", y, {sequences, queries, heads, x.v.extent(3)});
+  check_heads(operation, exec, "the statistics", statistics, {sequences, queries, heads, 2});
+}
+
+template <class Output, class... Others>
+void check_written(std::string_view operation, std::string_view name, const Output& output,
+                   const Others&... others) {
+  detail::check_distinct_elements(operation, name, output);
+  (detail::check_apart(operation, name, output, "another argument", others), ...);
+}
+
+}  // namespace detail
+
+/// `y = softmax(scale * q * transposed(k)) * v` for each head. Neighbouring query heads may share a
+/// key head. `statistics`, {sequences, queries, heads, 2}, gets each row's largest score and the
+/// sum of its exponentials. `workspace` grows to what is needed.
+template <class Exec, class T>
+void attention(const Exec& exec, const qkv<const std::type_identity_t<T>>& x,
+               const array_view<T, 4>& y, const array_view<float, 4>& statistics,
+               buffer<std::byte, Exec>& workspace, const attention_options& options = {}) {
+  constexpr std::string_view name = "attention";
+  detail::check_element_types<T>();
+  detail::check_attention(name, exec, x, options);
+  detail::check_attention_results<Exec, T>(name, exec, x, y, statistics);
+  detail::check_written(name, "y", y, x.q, x.k, x.v, statistics);
+  detail::check_written(name, "the statistics", statistics, x.q, x.k, x.v);
+  detail::attention_tiles<T, Exec>(exec, x, options).forward(y, statistics, workspace);
+}
+
+/// The gradients of `x`, from `dy` and the arguments and results of `attention`.
+template <class Exec, class T>
+void attention_backward(const Exec& exec, const qkv<const std::type_identity_t<T>>& x,
+                        const std::type_identity_t<array_view<const T, 4>>& y,
+                        const array_view<const float, 4>& statistics,
+                        const std::type_identity_t<array_view<const T, 4>>& dy, const qkv<T>& dx,
+                        buffer<std::byte, Exec>& workspace, const attention_options& options = {}) {
+  constexpr std::string_view name = "attention_backward";
+  detail::check_element_types<T>();
+  detail::check_attention(name, exec, x, options);
+  detail::check_attention_results(name, exec, x, y, statistics);
+  detail::check_heads(name, exec, "dy", dy, y.shape());
+  detail::check_heads(name, exec, "dq", dx.q, x.q.shape());
+  detail::check_heads(name, exec, "dk", dx.k, x.k.shape());
+  detail::check_heads(name, exec, "dv", dx.v, x.v.shape());
+  detail::check_written(name, "dq", dx.q, x.q, x.k, x.v, y, statistics, dy, dx.k, dx.v);
+  detail::check_written(name, "dk", dx.k, x.q, x.k, x.v, y, statistics, dy, dx.v);
+  detail::check_written(name, "dv", dx.v, x.q, x.k, x.v, y, statistics, dy);
+  detail::attention_tiles<T, Exec>(exec, x, options)
+      .backward(y, statistics, dy, dx, false, workspace);
+}
+
+}  // namespace lowprec
+
+namespace lowprec::nn {
+
+/// For one attention layer. It takes its memory when it is first used.
+template <class P, class Exec = parallel>
+class kv_cache {
+  using activation = typename P::activation;
+
+ public:
+  /// `capacity` is the most positions of a sequence.
+  explicit kv_cache(extent capacity, const Exec& exec = {})
+      : capacity_(capacity), keys_(0, exec), values_(0, exec) {
+    detail::check_at_least("kv_cache", "the capacity", capacity, 0);
+  }
+
+  /// How many positions it holds.
+  index_t length() const { return length_; }
+  void clear() { length_ = 0; }
+
+  /// Takes the keys and values of `x`, and returns its queries with all that it holds.
+  qkv<const activation> append(const qkv<const activation>& x) {
+    const index_t added = x.k.extent(1);
+    if (added > capacity_ - length_)
+      detail::fail("kv_cache", length_, " and ", added, " positions pass its capacity of ",
+                   capacity_);
+    if (length_ == 0) {
+      all_keys_ = keys_.shaped({x.k.extent(0), capacity_, x.k.extent(2), x.k.extent(3)});
+      all_values_ = values_.shaped({x.v.extent(0), capacity_, x.v.extent(2), x.v.extent(3)});
+    }
+    convert(keys_.executor(), x.k, positions(all_keys_, length_, added));
+    convert(keys_.executor(), x.v, positions(all_values_, length_, added));
+    length_ += added;
+    return {x.q, positions(all_keys_, 0, length_), positions(all_values_, 0, length_)};
+  }
+
+ private:
+  using array = array_view<activation, 4>;
+
+  static array positions(const array& all, index_t first, index_t count) {
+    return {all.data() + first * all.stride(1),
+            {all.extent(0), count, all.extent(2), all.extent(3)},
+            all.strides()};
+  }
+
+  index_t capacity_;
+  index_t length_ = 0;
+  buffer<activation, Exec> keys_;
+  buffer<activation, Exec> values_;
+  array all_keys_;
+  array all_values_;
+};
+
+}  // namespace lowprec::nn
+
+namespace lowprec {
+
+namespace nn {
+
+struct attention_settings {
+  extent heads = 1;
+  extent key_heads = 0;             ///< 0 for as many as `heads`.
+  std::optional<float> scale = {};  ///< Of the scores. By default `1 / sqrt(a head's width)`.
+  float dropout = 0;                ///< Of the probabilities, in training.
+  counter seed = 0;
+  counter rank = 0;  ///< As in `dropout_settings`.
+};
+
+/// {sequences, keys}, with 0 for the keys that are padding.
+using key_mask = array_view<const std::uint8_t, 2>;
+
+}  // namespace nn
+
+namespace detail {
+
+struct copy_bytes_body {
+  const std::uint8_t* source;
+  std::uint8_t* target;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
+    team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      at.store_words(target, at.load_words(source));
+    });
+  }
+};
+
+// `count` heads of each row, from the one numbered `first`.
+template <class T>
+array_view<T, 4> heads_of(const array_view<T, 2>& rows, index_t sequences, index_t length,
+                          index_t first, index_t count, index_t width) {
+  const index_t row = rows.extent(1);
+  return {sequences == 0 ? rows.data() : rows.data() + first * width,
+          {sequences, length, count, width},
+          {length * row, row, width, 1}};
+}
+
+// What the two layers share.
+template <class Layer, class P, class Exec>
+class attention_layer : public nn::layer<Layer, P, Exec> {
+  using T = typename P::activation;
+
+ public:
+  LOWPREC_DETAIL_SETUP void list_state(state_list& state) {
+    if (dropout_) dropout_->list_state(state.table(), this->name());
+  }
+
+ protected:
+  attention_layer(const std::string& name, const nn::attention_settings& settings, const Exec& exec)
+      : nn::layer<Layer, P, Exec>(name, exec),
+        heads_(positive(name, "heads", settings.heads)),
+        key_heads_(positive(name, "key_heads",
+                            settings.key_heads == 0 ? settings.heads : settings.key_heads)),
+        options_{.scale = settings.scale},
+        statistics_(exec),
+        mask_(exec),
+        workspace_(0, exec) {
+    if (heads_ % key_heads_ != 0)
+      fail(name, heads_, " heads do not make ", key_heads_, " equal groups");
+    if (settings.dropout != 0)
+      dropout_.emplace(name, settings.dropout, settings.seed, settings.rank, exec);
+  }
+
+  index_t heads() const { return heads_; }
+  index_t key_heads() const { return key_heads_; }
+  const qkv<const T>& saved_heads() const { return x_; }
+
+  void attend(const qkv<const T>& x, const array_view<T, 2>& y, bool is_causal, index_t first_query,
+              const nn::key_mask& mask, phase now) {
+    const Exec& exec = this->executor();
+    const auto [sequences, queries, heads, width] = x.q.shape();
+    x_ = x;
+    options_ = {is_causal, first_query, options_.scale, mask};
+    check_attention(this->name(), exec, x_, options_);
+    if (mask.data() != nullptr) {
+      const auto copy = mask_.shaped(mask.shape());
+      launch_ranges(exec, mask.size(), copy_bytes_body{mask.data(), copy.data()});
+      options_.key_mask = copy;
+    }
+    if (dropout_) {
+      dropout_->begin_pass(now);
+      options_.dropout = dropout_->rate();
+      options_.noise = dropout_->for_size(sequences * heads * queries * x.k.extent(1));
+    }
+    const auto statistics = statistics_.shaped({sequences, queries, heads, 2});
+    saved_statistics_ = statistics;
+    y_ = like_output(y);
+    attention_tiles<T, Exec>(exec, x_, options_)
+        .forward(like_output(y), statistics, workspace_or(workspace_));
+  }
+
+  void find_gradients(const array_view<const T, 2>& dy, const qkv<T>& dx, bool adds) {
+    attention_tiles<T, Exec>(this->executor(), x_, options_)
+        .backward(y_, saved_statistics_, like_output(dy), dx, adds, workspace_or(workspace_));
+  }
+
+ private:
+  template <class U>
+  array_view<U, 4> like_output(const array_view<U, 2>& rows) const {
+    return heads_of(rows, x_.q.extent(0), x_.q.extent(1), 0, heads_, x_.v.extent(3));
+  }
+
+  index_t heads_;
+  index_t key_heads_;
+  attention_options options_;
+  std::optional<dropout_counters<Exec>> dropout_;
+  qkv<const T> x_;
+  array_view<const T, 4> y_;
+  array_view<const float, 4> saved_statistics_;
+  pass_buffer<float, Exec> statistics_;
+  pass_buffer<std::uint8_t, Exec> mask_;
+  buffer<std::byte, Exec> workspace_;
+};
+
+}  // namespace detail
+
+namespace nn {
+
+/// Self-attention in which a position sees itself and those before it.
+template <class P, class Exec = parallel>
+class causal_attention : public detail::attention_layer<causal_attention<P, Exec>, P, Exec> {
+  using base = detail::attention_layer<causal_attention, P, Exec>;
+  friend layer<causal_attention, P, Exec>;
+
+ public:
+  using activation = typename P::activation;
+
+  causal_attention(const std::string& name, extent heads, const Exec& exec = {})
+      : base(name, {.heads = heads}, exec) {}
+  // A template, so that `{4}` means the heads.
+  template <class = void>
+  causal_attention(const std::string& name, const attention_settings& settings,
+                   const Exec& exec = {})
+      : base(name, settings, exec) {}
+
+  /// `x` has a row for each position of some sequences of `length`. A row is the query, the key and
+  /// the value, each of them head after head. The result is as wide as the query, and valid until
+  /// the next forward.
+  template <class X>
+  array_view<const activation, 2> forward(const array_view<X, 2>& x, extent length,
+                                          phase now = phase::training, const key_mask& mask = {}) {
+    const auto y = begin(x, length, now);
+    is_behind_cache_ = false;
+    this->attend(split(this->save_input(x), length), y, true, 0, mask, now);
+    return this->end_forward(y);
+  }
+
+  /// The same for positions that follow those in `cache`, which they join. It has no backward. A
+  /// mask covers the old positions and the new.
+  template <class X>
+  array_view<const activation, 2> forward(const array_view<X, 2>& x, extent length,
+                                          kv_cache<P, Exec>& cache, const key_mask& mask = {}) {
+    const auto y = begin(x, length, phase::evaluation);
+    const index_t known = cache.length();
+    if (mask.data() != nullptr)
+      detail::check_shape(this->name(), "the key mask", mask,
+                          {x.extent(0) / length, known + length});
+    is_behind_cache_ = true;
+    this->attend(cache.append(split(array_view<const activation, 2>(x), length)), y, true, known,
+                 mask, phase::evaluation);
+    return this->end_forward(y);
+  }
+
+ private:
+  index_t all_heads() const { return this->heads() + 2 * this->key_heads(); }
+
+  template <class X>
+  auto begin(const array_view<X, 2>& x, index_t length, phase now) {
+    detail::check_sequences(this->name(), "x", x, length);
+    if (x.extent(1) % all_heads() != 0 || x.extent(1) == 0) {
+      detail::fail(this->name(), "x ", detail::shape_text(x),
+                   " must have 3 equal parts for each head: ", this->heads(), " queries, and ",
+                   this->key_heads(), " keys and values");
+    }
+    return this->begin_forward(x, {x.extent(0), x.extent(1) / all_heads() * this->heads()}, now);
+  }
+
+  template <class T>
+  qkv<T> split(const array_view<T, 2>& rows, index_t length) const {
+    const auto part = [&](index_t first, index_t count) {
+      return detail::heads_of(rows, rows.extent(0) / length, length, first, count,
+                              rows.extent(1) / all_heads());
+    };
+    const index_t keys = this->key_heads();
+    return {part(0, this->heads()), part(this->heads(), keys), part(this->heads() + keys, keys)};
   }
 
   void propagate(const array_view<const activation, 2>& dy, const array_view<activation, 2>& dx,
                  const backward_options& options) {
+    if (is_behind_cache_) detail::fail(this->name(), "a forward with a cache has no backward");
     if (options.input == write::skip) return;
-    const Exec& exec = this->executor();
-    const axpby write_mode{.beta = options.input == write::add ? 1.0F : 0.0F};
-    for_each_slice([&](const slice& part) {
-      const auto d_probabilities = scores_.shaped(part.probabilities.shape());
-      const auto d_scores = score_gradients_.shaped(part.probabilities.shape());
-      gemm(exec, transposed(part.probabilities), part.of(dy), part.of(dx, value), write_mode);
-      gemm(exec, part.of(dy), transposed(part.of(x_, value)), d_probabilities);
-      launch(exec, part.sequences * length_, length_,
-             detail::softmax_backward_kernel<float, activation>{part.probabilities.data(),
-                                                                d_probabilities.data(),
-                                                                {d_scores.data(), false},
-                                                                length_,
-                                                                scale()});
-      gemm(exec, d_scores, part.of(x_, key), part.of(dx, query), write_mode);
-      gemm(exec, transposed(d_scores), part.of(x_, query), part.of(dx, key), write_mode);
-    });
+    this->find_gradients(dy, split(dx, this->saved_heads().q.extent(1)),
+                         options.input == write::add);
   }
 
-  index_t heads_;
-  index_t length_ = 1;
-  array_view<const activation, 2> x_;
-  buffer<activation, Exec> probabilities_;  // saved for the backward
-  buffer<float, Exec> scores_;
-  buffer<activation, Exec> score_gradients_;
+  bool is_behind_cache_ = false;
 };
 
-}  // namespace lowprec::nn
+struct attention_pass {
+  bool causal = false;
+  key_mask mask = {};
+  phase now = phase::training;
+};
+
+/// Attention over separate queries, keys and values. `backward` gives the queries' gradient.
+template <class P, class Exec = parallel>
+class scaled_dot_product_attention
+    : public detail::attention_layer<scaled_dot_product_attention<P, Exec>, P, Exec> {
+  using base = detail::attention_layer<scaled_dot_product_attention, P, Exec>;
+  friend layer<scaled_dot_product_attention, P, Exec>;
+
+ public:
+  using activation = typename P::activation;
+  using rows = array_view<const activation, 2>;
+
+  scaled_dot_product_attention(const std::string& name, const attention_settings& settings,
+                               const Exec& exec = {})
+      : base(name, settings, exec), saved_k_(exec), saved_v_(exec), dk_(exec), dv_(exec) {}
+
+  /// Each has a row for each position of `sequences` sequences, head after head. The result is
+  /// valid until the next forward.
+  rows forward(const rows& q, const rows& k, const rows& v, extent sequences,
+               const attention_pass& pass = {}) {
+    detail::positive(this->name(), "sequences", sequences);
+    check("q", q, sequences, this->heads());
+    check("k", k, sequences, this->key_heads());
+    check("v", v, sequences, this->key_heads());
+    const auto y = this->begin_forward(
+        q, {q.extent(0), v.extent(1) / this->key_heads() * this->heads()}, pass.now);
+    saved_k_.begin(pass.now);
+    saved_v_.begin(pass.now);
+    k_ = saved_k_.save_input(k);
+    v_ = saved_v_.save_input(v);
+    this->attend(as_heads(this->save_input(q), k_, v_, sequences), y, pass.causal, 0, pass.mask,
+                 pass.now);
+    saved_k_.end();
+    saved_v_.end();
+    return this->end_forward(y);
+  }
+
+  /// From the latest backward, and valid until the next.
+  rows key_gradient() const { return reshaped(dk_.latest(), k_.extent(0), k_.extent(1)); }
+  rows value_gradient() const { return reshaped(dv_.latest(), v_.extent(0), v_.extent(1)); }
+
+ private:
+  void check(std::string_view role, const rows& x, index_t sequences, index_t heads) const {
+    detail::check_activations<activation>(this->name(), this->executor(), role, x);
+    if (x.extent(0) % sequences != 0 || x.extent(1) % heads != 0)
+      detail::fail(this->name(), role, " ", detail::shape_text(x), " must have ", sequences,
+                   " whole sequences of ", heads, " whole heads");
+    detail::check_apart(this->name(), role, x, "the layer's own output", this->output());
+  }
+
+  template <class T>
+  qkv<T> as_heads(const array_view<T, 2>& q, const array_view<T, 2>& k, const array_view<T, 2>& v,
+                  index_t sequences) const {
+    const auto of = [&](const array_view<T, 2>& x, index_t heads) {
+      return detail::heads_of(x, sequences, x.extent(0) / sequences, 0, heads, x.extent(1) / heads);
+    };
+    return {of(q, this->heads()), of(k, this->key_heads()), of(v, this->key_heads())};
+  }
+
+  void propagate(const rows& dy, const array_view<activation, 2>& dq,
+                 const backward_options& options) {
+    if (options.input != write::overwrite)
+      detail::fail(this->name(), "its three gradients can only be overwritten");
+    saved_k_.check(this->name());
+    saved_v_.check(this->name());
+    const auto dk = dk_.shaped(k_.shape());
+    this->find_gradients(
+        dy, as_heads(dq, dk, dv_.shaped(v_.shape()), this->saved_heads().q.extent(0)), false);
+    saved_k_.note_backward();
+    saved_v_.note_backward();
+  }
+
+  detail::saved_forward<activation, Exec> saved_k_;
+  detail::saved_forward<activation, Exec> saved_v_;
+  rows k_;
+  rows v_;
+  detail::pass_buffer<activation, Exec> dk_;
+  detail::pass_buffer<activation, Exec> dv_;
+};
+
+}  // namespace nn
+
+}  // namespace lowprec
 // The convolution layer.
 
 #include <algorithm>
@@ -19369,7 +20745,7 @@ class matmul_operands {
  public:
   static constexpr bool copies_input = false;
 
-  matmul_operands(const fp8_settings& /*settings*/, const Exec& exec) : narrowed_(0, exec) {}
+  matmul_operands(const fp8_settings& /*settings*/, const Exec& exec) : narrowed_(exec) {}
 
   auto input(const array_view<const activation, Rank>& x, phase /*now*/) { return input_ = x; }
 
@@ -19396,7 +20772,7 @@ class matmul_operands {
   }
 
  private:
-  buffer<activation, Exec> narrowed_;
+  pass_buffer<activation, Exec> narrowed_;
   array_view<const activation, Rank> input_;
   array_view<const factor, Rank> weights_;
   array_view<const activation, Rank> gradient_;
@@ -19442,7 +20818,7 @@ class matmul_operands<Recipe, P, Rank, Exec> {
 template <class Exec>
 class block_copy {
  public:
-  explicit block_copy(const Exec& exec) : values_(0, exec), scales_(0, exec) {}
+  explicit block_copy(const Exec& exec) : values_(exec), scales_(exec) {}
 
   // `source` is contiguous.
   template <class T, std::size_t Rank>
@@ -19457,16 +20833,16 @@ class block_copy {
         quantize_blocks_kernel<float8_e4m3fn, mx_blocks, const T*, float8_e4m3fn*, nearest_even>{
             units,
             source.data(),
-            values_.data(),
-            scales_.data(),
+            values_.latest().data(),
+            scales_.latest().data(),
             {.scales = block_scaling::fitted},
             {}});
     return copy;
   }
 
  private:
-  buffer<float8_e4m3fn, Exec> values_;
-  buffer<float8_e8m0fnu, Exec> scales_;
+  pass_buffer<float8_e4m3fn, Exec> values_;
+  pass_buffer<float8_e8m0fnu, Exec> scales_;
 };
 
 // Each tensor meets two products, which sum over different axes, so it is quantised for each from
@@ -19508,6 +20884,25 @@ class matmul_operands<mxfp8, P, Rank, Exec> {
 }  // namespace lowprec::detail
 
 namespace lowprec::detail {
+
+// As PyTorch does. Tied weights stay as they are.
+template <class Weight, class Bias>
+LOWPREC_DETAIL_SETUP void draw_affine(Weight& weight, Bias& bias, counter seed) {
+  const index_t fan_in = weight.size() / weight.shape()[0];
+  const float bound = 1 / std::sqrt(static_cast<float>(fan_in));
+  if (!weight.is_tied()) weight.fill_uniform(bound, seed);
+  bias.fill_uniform(bound, seed);
+}
+
+inline axpby epilogue_for(bool adds) { return {.beta = adds ? 1.0F : 0.0F}; }
+
+// db = ones(1, rows) * dy, where the ones have strides of 0.
+template <class Exec, class T, class Gradient>
+void find_bias_gradient(const buffer<T, Exec>& one, const array_view<const T, 2>& dy,
+                        nn::gradient_target<Gradient> db) {
+  gemm(one.executor(), strided(one.data(), {1, dy.extent(0)}, {0, 0}), dy,
+       view(db.data, 1, dy.extent(1)), epilogue_for(db.adds));
+}
 
 // `Products` has the `rank` of the arrays, and `output_shape`, `forward`, `backward_data` and
 // `backward_weights`. The first axis of the weights is the last of the output.
@@ -19592,56 +20987,44 @@ class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec> 
   const nn::parameter<P, 1, Exec>& bias() const { return bias_; }
 
  protected:
-  // Draws the parameters as PyTorch does.
   template <class Settings>
   LOWPREC_DETAIL_SETUP affine_layer(const std::string& name, const Products& products,
-                                    const index_t (&shape)[rank], const Settings& settings,
-                                    const Exec& exec)
-      : base(name, exec),
+                                    nn::parameter<P, rank, Exec> weight, const Settings& settings)
+      : base(name, weight.executor()),
         products_(products),
-        weight_(name + ".weight", shape, exec),
-        bias_(name + ".bias", {settings.bias ? shape[0] : 0}, exec),
-        one_(cell(exec, activation(1))),
-        operands_(checked(name, settings.fp8), exec),
+        weight_(std::move(weight)),
+        bias_(name + ".bias", {settings.bias ? weight_.shape()[0] : 0}, this->executor()),
+        one_(cell(this->executor(), activation(1))),
+        operands_(checked(name, settings.fp8), this->executor()),
         margin_(settings.fp8.margin),
-        input_range_(1, exec) {
-    const index_t fan_in = weights().size() / shape[0];
-    const float bound = 1 / std::sqrt(static_cast<float>(fan_in));
+        input_range_(1, this->executor()) {
     weight_.record().holds_filters = rank == 4;
-    weight_.fill_uniform(bound, settings.seed);
-    bias_.fill_uniform(bound, settings.seed);
+    draw_affine(weight_, bias_, settings.seed);
   }
 
  private:
   array_view<const typename P::weight, rank> weights() const { return weight_.values(); }
-  bool has_bias() const { return bias_.values().size() > 0; }
 
   void propagate(const array_view<const activation, rank>& dy,
                  const array_view<activation, rank>& dx, const nn::backward_options& options) {
     if (ran_frozen_)
       fail(this->name(),
            "a frozen forward has no backward; call thaw(), and run the forward again");
-    const auto epilogue_for = [](nn::write mode) {
-      return axpby{.beta = mode == nn::write::add ? 1.0F : 0.0F};
-    };
     const Exec& exec = this->executor();
-    if (options.bias != nn::write::skip && has_bias()) {
-      const index_t columns = dy.extent(rank - 1);
-      const index_t rows = dy.size() / columns;
-      // db = ones(1, rows) * dy, where the ones have strides of 0.
-      gemm(exec, strided(one_.data(), {1, rows}, {0, 0}), reshaped(dy, rows, columns),
-           reshaped(bias_.gradient(), 1, columns), epilogue_for(options.bias));
+    if (const auto db = bias_.target(options.bias); !db.is_skipped()) {
+      const auto [rows, columns] = row_shape::of(dy);
+      find_bias_gradient(one_, reshaped(dy, rows, columns), db);
     }
-    if (options.weight == nn::write::skip && options.input == nn::write::skip) return;
-
+    const auto dw = weight_.target(options.weight);
+    if (dw.is_skipped() && options.input == nn::write::skip) return;
     operands_.take_gradient(dy, phase_);
-    if (options.weight != nn::write::skip) {
+    if (!dw.is_skipped()) {
       products_.backward_weights(exec, operands_.saved_input(), operands_.gradient_for_weights(),
-                                 weight_.gradient(), epilogue_for(options.weight));
+                                 weight_.gradient(), epilogue_for(dw.adds));
     }
     if (options.input != nn::write::skip) {
       products_.backward_data(exec, operands_.gradient_for_input(), operands_.saved_weights(), dx,
-                              epilogue_for(options.input));
+                              epilogue_for(options.input == nn::write::add));
     }
   }
 
@@ -19716,11 +21099,13 @@ class conv2d : public detail::affine_layer<detail::convolution_products<P>, P, E
                               extent2d window, const conv2d_settings& settings = {},
                               const Exec& exec = {})
       : base(name, {{settings.stride, settings.padding, settings.dilation, settings.groups}},
-             {per_group(name, "outputs", outputs, settings.groups) * settings.groups,
-              detail::positive(name, "the window's height", window.height),
-              detail::positive(name, "the window's width", window.width),
-              per_group(name, "inputs", inputs, settings.groups)},
-             settings, exec) {
+             {name + ".weight",
+              {per_group(name, "outputs", outputs, settings.groups) * settings.groups,
+               detail::positive(name, "the window's height", window.height),
+               detail::positive(name, "the window's width", window.width),
+               per_group(name, "inputs", inputs, settings.groups)},
+              exec},
+             settings) {
     const auto least = [](extent2d both) { return detail::smaller(both.height, both.width); };
     detail::check_at_least(name, "the stride", least(settings.stride), 1);
     detail::check_at_least(name, "the padding", least(settings.padding), 0);
@@ -19735,6 +21120,181 @@ class conv2d : public detail::affine_layer<detail::convolution_products<P>, P, E
     }
     return channels / groups;
   }
+};
+
+}  // namespace nn
+}  // namespace lowprec
+// A table of vectors, looked up by number.
+
+#include <concepts>
+#include <optional>
+#include <string>
+#include <type_traits>
+#include <utility>
+
+namespace lowprec {
+namespace detail {
+
+// An item is a row of the output. It notes its entry of the table, or -1 for a wrong index.
+template <class Index, class Weight, class T>
+struct look_up_kernel {
+  const Index* indices;
+  const Weight* table;
+  row_shape shape;
+  index_t* entries;
+  T* y;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t row) const {
+    const auto entry = static_cast<index_t>(indices[row]);
+    // Only a device gets here with a wrong index. NaN then makes the step a skipped one.
+    const bool is_known = entry >= 0 && entry < shape.rows;
+    if (team.leads()) entries[row] = is_known ? entry : -1;
+    team.each(0, shape.columns, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      at.store(y + row * shape.columns,
+               is_known ? at.load(table + entry * shape.columns)
+                        : typename Team::lanes(lane::from_bits(0x7fc00000U)),
+               nearest_even{}, saturate_keep_inf{});
+    });
+  }
+};
+
+// For each entry of the table, a list of the rows that used it. With that, a gradient is summed in
+// one order and in float, which atomic additions to a narrow array would not be.
+struct use_lists {
+  const index_t* entries;
+  index_t rows;
+  index_t entry_count;
+  index_t padding;  // an entry whose uses do not count, or -1
+  index_t* first;   // of each entry, or -1
+  index_t* next;    // of each row, or -1
+  index_t sharers;  // a power of two; each builds the lists of some entries
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t /*item*/) const {
+    team.each_index(sharers, [&](index_t sharer) LOWPREC_INLINE {
+      for (index_t entry = sharer; entry < entry_count; entry += sharers) first[entry] = -1;
+      for (index_t row = rows - 1; row >= 0; --row) {
+        const index_t entry = entries[row];
+        if (entry < 0 || entry == padding || (entry & (sharers - 1)) != sharer) continue;
+        next[row] = first[entry];
+        first[entry] = row;
+      }
+    });
+  }
+};
+
+// An item is an entry of the table.
+template <class T, class Gradient>
+struct embedding_backward_kernel {
+  use_lists uses;
+  const T* dy;
+  index_t columns;
+  nn::gradient_target<Gradient> gradient;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t entry) const {
+    if (gradient.adds && uses.first[entry] < 0) return;
+    team.each(0, columns, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      typename Team::lanes sum = 0.0F;
+      for (index_t row = uses.first[entry]; row >= 0; row = uses.next[row]) {
+        sum = sum + at.load(dy + row * columns);
+      }
+      gradient.from(entry * columns).put(at, sum);
+    });
+  }
+};
+
+}  // namespace detail
+
+namespace nn {
+
+struct embedding_settings {
+  float deviation = 1;  ///< Of the normal distribution that the weights are drawn from.
+  counter seed = 0;
+  std::optional<index_t> padding_idx =
+      {};  ///< An entry that starts as zeros, and gets no gradient.
+};
+
+/// A row of its weights for each index.
+template <class P, class Exec = parallel>
+class embedding : public module<embedding<P, Exec>> {
+  static_assert(detail::check_precision<P>());
+
+ public:
+  using activation = typename P::activation;
+
+  embedding(const std::string& name, extent entries, extent width,
+            const embedding_settings& settings = {}, const Exec& exec = {})
+      : name_(name),
+        shape_{detail::positive(name, "entries", entries),
+               detail::positive(name, "the width", width)},
+        weight_(name + ".weight", {entries, width}, exec),
+        output_(exec),
+        saved_(exec),
+        entries_(0, exec),
+        links_(0, exec) {
+    weight_.fill_normal(settings.deviation, settings.seed);
+    if (!settings.padding_idx) return;
+    padding_ = *settings.padding_idx;
+    if (padding_ < 0 || padding_ >= entries)
+      detail::fail(name, "padding_idx is ", padding_, ", but there are ", entries, " entries");
+    fill(exec, view(weight_.values().data() + padding_ * width, width), 0);
+  }
+
+  /// The result has shape {indices, width}, and is valid until the next forward.
+  template <class Index>
+  array_view<const activation, 2> forward(const array_view<Index, 1>& indices) {
+    detail::check_indices(name_, executor(), "index", indices, shape_.rows, "entries");
+    saved_.begin(phase::training);
+    const auto y = output_.shaped({indices.size(), shape_.columns});
+    index_t* const entries = entries_.shaped(indices.shape()).data();
+    rows_ = indices.size();
+    saved_.watch_weights(weight_.stamp());
+    launch(executor(), rows_, shape_.columns,
+           detail::look_up_kernel<std::remove_const_t<Index>, typename P::weight, activation>{
+               indices.data(), std::as_const(weight_).values().data(), shape_, entries, y.data()});
+    saved_.end();
+    return y;
+  }
+
+  /// Takes the gradient of the latest output. Only the option `weight` counts.
+  template <class Dy>
+  void backward(const array_view<Dy, 2>& dy, const backward_options& options = {}) {
+    saved_.check(name_);
+    detail::check_activations<activation>(name_, executor(), "dy", dy);
+    detail::check_shape(name_, "dy", dy, {rows_, shape_.columns});
+    saved_.note_backward();
+    const auto target = weight_.target(options.weight);
+    if (target.is_skipped()) return;
+
+    constexpr index_t sharers = detail::backend<Exec>::is_host_memory ? 1 : 256;
+    index_t* const links = links_.shaped({shape_.rows + rows_}).data();
+    const detail::use_lists uses{entries_.data(),     rows_,  shape_.rows, padding_, links,
+                                 links + shape_.rows, sharers};
+    launch(executor(), 1, detail::chunk_size, uses);
+    launch(executor(), shape_.rows, shape_.columns * (1 + rows_ / shape_.rows),
+           detail::embedding_backward_kernel<activation, typename P::gradient>{
+               uses, dy.data(), shape_.columns, target});
+  }
+
+  auto parts() { return std::tie(weight_); }
+
+  const std::string& name() const { return name_; }
+  const Exec& executor() const { return entries_.executor(); }
+  parameter<P, 2, Exec>& weight() { return weight_; }
+  const parameter<P, 2, Exec>& weight() const { return weight_; }
+
+ private:
+  std::string name_;
+  detail::row_shape shape_;
+  parameter<P, 2, Exec> weight_;
+  detail::pass_buffer<activation, Exec> output_;
+  detail::saved_forward<activation, Exec> saved_;
+  buffer<index_t, Exec> entries_;
+  buffer<index_t, Exec> links_;
+  index_t rows_ = 0;
+  index_t padding_ = -1;
 };
 
 }  // namespace nn
@@ -19793,13 +21353,193 @@ class linear : public detail::affine_layer<detail::matrix_products<P>, P, Exec> 
  public:
   LOWPREC_DETAIL_SETUP linear(const std::string& name, extent inputs, extent outputs,
                               const linear_settings& settings = {}, const Exec& exec = {})
-      : base(name, {},
+      : base(
+            name, {},
+            {name + ".weight",
              {detail::positive(name, "outputs", outputs), detail::positive(name, "inputs", inputs)},
-             settings, exec) {}
+             exec},
+            settings) {}
+
+  /// Shares its weights with another layer, such as an embedding.
+  LOWPREC_DETAIL_SETUP linear(const std::string& name, parameter<P, 2, Exec>& tied,
+                              const linear_settings& settings = {})
+      : base(name, {}, {name + ".weight", tied}, settings) {}
 };
 
 }  // namespace nn
 }  // namespace lowprec
+// An output layer fused with its loss, for a vocabulary whose logits would fill the memory.
+
+#include <string>
+#include <tuple>
+#include <utility>
+
+namespace lowprec::nn {
+
+struct linear_cross_entropy_settings {
+  bool bias = false;
+  counter seed = 0;
+  extent ignore_index = -100;
+  float label_smoothing = 0;
+};
+
+/// `cross_entropy(linear(x), labels)`. The logits are floats, and exist only for some classes at a
+/// time. The backward pass computes them again, which takes no longer than summing the weights'
+/// gradient over chunks of rows would, and needs no float copy of it.
+template <class P, class Exec = parallel>
+class linear_cross_entropy : public detail::loss_function<linear_cross_entropy<P, Exec>, P, Exec>,
+                             public detail::softmax_loss<Exec>,
+                             public module<linear_cross_entropy<P, Exec>> {
+  using base = detail::loss_function<linear_cross_entropy, P, Exec>;
+  using arithmetic = detail::arithmetic_of<P>;
+  friend base;
+
+ public:
+  using typename base::activation;
+
+  linear_cross_entropy(const std::string& name, extent inputs, extent classes,
+                       const linear_cross_entropy_settings& settings = {}, const Exec& exec = {})
+      : linear_cross_entropy(
+            {name + ".weight",
+             {detail::positive(name, "classes", classes), detail::positive(name, "inputs", inputs)},
+             exec},
+            name, settings) {}
+
+  /// Shares its weights with another layer, such as an embedding.
+  linear_cross_entropy(const std::string& name, parameter<P, 2, Exec>& tied,
+                       const linear_cross_entropy_settings& settings = {})
+      : linear_cross_entropy({name + ".weight", tied}, name, settings) {}
+
+  /// `x` has shape {rows, inputs}. `labels` holds one integer for each row.
+  template <class X, class Label>
+  void forward(const array_view<X, 2>& x, const array_view<Label, 1>& labels) {
+    check_input(x);
+    this->check_labels(name_, labels, x.extent(0), classes());
+    this->saved().begin(phase::training);
+    x_ = this->saved().save_input(array_view<const activation, 2>(x));
+    this->saved().watch_weights(weight_.stamp());
+    this->take_labels(labels, classes());
+    for_each_chunk([&](const detail::logit_chunk<float>& logits) { this->take_logits(logits); });
+    this->summarize();
+    this->saved().end();
+  }
+
+  /// All logits of a few rows, as generation needs them. They are valid until the next call of
+  /// any kind.
+  template <class X>
+  array_view<const float, 2> logits(const array_view<X, 2>& x) {
+    check_input(x);
+    return logits_of(x, 0, classes());
+  }
+
+  using base::backward;
+  /// With options for the weight and the bias. `scale` and `weight` are as in the other losses.
+  array_view<const activation, 2> backward(const float* scale, float weight,
+                                           const backward_options& options) {
+    if (options.input != write::overwrite)
+      detail::fail(name_, "the input's gradient can only be overwritten");
+    const detail::scoped_value chosen(options_, options);
+    return base::backward(scale, weight);
+  }
+
+  const std::string& name() const { return name_; }
+  auto parts() { return std::tie(weight_, bias_); }
+  parameter<P, 2, Exec>& weight() { return weight_; }
+  const parameter<P, 2, Exec>& weight() const { return weight_; }
+  /// Empty in a layer without one.
+  parameter<P, 1, Exec>& bias() { return bias_; }
+  const parameter<P, 1, Exec>& bias() const { return bias_; }
+
+ private:
+  LOWPREC_DETAIL_SETUP linear_cross_entropy(parameter<P, 2, Exec> weight, const std::string& name,
+                                            const linear_cross_entropy_settings& settings)
+      : base(weight.executor()),
+        detail::softmax_loss<Exec>(name, {settings.ignore_index, settings.label_smoothing},
+                                   weight.executor()),
+        name_(name),
+        weight_(std::move(weight)),
+        bias_(name + ".bias", {settings.bias ? classes() : 0}, this->executor()),
+        one_(detail::cell(this->executor(), activation(1))),
+        logits_(0, this->executor()),
+        d_logits_(0, this->executor()),
+        dx_sums_(0, this->executor()),
+        dx_(0, this->executor()) {
+    detail::draw_affine(weight_, bias_, settings.seed);
+  }
+
+  index_t classes() const { return weight_.shape()[0]; }
+  index_t inputs() const { return weight_.shape()[1]; }
+
+  template <class X>
+  auto check_input(const array_view<X, 2>& x) const {
+    detail::check_activations<activation>(name_, this->executor(), "x", x);
+    detail::check_shape(name_, "x", x, {x.extent(0), inputs()});
+  }
+
+  auto weights_of(index_t first, index_t count) const {
+    return view(weight_.values().data() + first * inputs(), count, inputs());
+  }
+
+  array_view<const float, 2> logits_of(const array_view<const activation, 2>& x, index_t first,
+                                       index_t count) {
+    detail::optional_bias<typename P::weight> bias;
+    if (bias_.size() > 0) bias.values = view(std::as_const(bias_).values().data() + first, count);
+    const auto logits = logits_.shaped({x.extent(0), count});
+    gemm<arithmetic>(this->executor(), x, transposed(weights_of(first, count)), logits, bias);
+    return logits;
+  }
+
+  // On a CPU a chunk stays in the last cache. A GPU needs more to be busy.
+  template <class F>
+  void for_each_chunk(const F& f) {
+    constexpr index_t wanted_logits = index_t{1}
+                                      << (detail::backend<Exec>::is_host_memory ? 20 : 25);
+    constexpr index_t unit = 384;  // whole tiles on every back end
+    const index_t step =
+        detail::larger(wanted_logits / detail::larger(x_.extent(0), 1) / unit, 2) * unit;
+    for (index_t first = 0; first < classes(); first += step) {
+      const index_t count = detail::smaller(classes() - first, step);
+      f(detail::logit_chunk<float>{logits_of(x_, first, count).data(), first, count});
+    }
+  }
+
+  array_view<const activation, 2> gradient(float factor, const float* scale) {
+    const Exec& exec = this->executor();
+    const auto dw = weight_.target(options_.weight);
+    const auto db = bias_.target(options_.bias);
+    const auto dx_sums = dx_sums_.shaped(x_.shape());
+    for_each_chunk([&](const detail::logit_chunk<float>& logits) {
+      const array_view<const activation, 2> d_logits =
+          d_logits_.shaped({x_.extent(0), logits.columns});
+      this->find_gradient(logits, factor, scale, d_logits_.data());
+      gemm<arithmetic>(exec, d_logits, weights_of(logits.first, logits.columns), dx_sums,
+                       detail::epilogue_for(logits.first > 0));
+      if (!dw.is_skipped()) {
+        gemm<arithmetic>(exec, transposed(d_logits), x_,
+                         view(dw.data + logits.first * inputs(), logits.columns, inputs()),
+                         detail::epilogue_for(dw.adds));
+      }
+      if (!db.is_skipped()) detail::find_bias_gradient(one_, d_logits, db.from(logits.first));
+    });
+    const auto dx = dx_.shaped(x_.shape());
+    detail::transform_arrays(exec, dx.size(), detail::identity{}, nearest_even{}, no_saturate{},
+                             dx.data(), std::as_const(dx_sums_).data());
+    return dx;
+  }
+
+  std::string name_;
+  parameter<P, 2, Exec> weight_;
+  parameter<P, 1, Exec> bias_;
+  backward_options options_;
+  array_view<const activation, 2> x_;
+  buffer<activation, Exec> one_;
+  buffer<float, Exec> logits_;
+  buffer<activation, Exec> d_logits_;
+  buffer<float, Exec> dx_sums_;
+  buffer<activation, Exec> dx_;
+};
+
+}  // namespace lowprec::nn
 // The loss for regression.
 
 #include <cstddef>
@@ -19880,10 +21620,10 @@ class mean_squared_error : public detail::loss_function<mean_squared_error<P, Ex
   template <class Prediction, class Target>
   void forward(const array_view<Prediction, 2>& predictions, const array_view<Target, 2>& targets) {
     detail::check_element_types<activation, Target>();
-    detail::check_activations<activation>(name, executor(), "the predictions", predictions);
-    detail::check_shape(name, "the targets", targets, predictions.shape());
-    detail::check_contiguous(name, "the targets", targets);
-    detail::check_reach(name, executor(), "the targets", targets);
+    detail::check_activations<activation>(name(), executor(), "the predictions", predictions);
+    detail::check_shape(name(), "the targets", targets, predictions.shape());
+    detail::check_contiguous(name(), "the targets", targets);
+    detail::check_reach(name(), executor(), "the targets", targets);
 
     this->saved().begin(phase::training);
     const index_t size = predictions.size();
@@ -19902,7 +21642,7 @@ class mean_squared_error : public detail::loss_function<mean_squared_error<P, Ex
   const float* value_ptr() const { return mean_.data(); }
 
  private:
-  static constexpr const char* name = "mean_squared_error";
+  static const char* name() { return "mean_squared_error"; }
 
   const Exec& executor() const { return mean_.executor(); }
 
@@ -20024,7 +21764,51 @@ class flatten : public module<flatten<Rank>> {
 #include <string>
 #include <utility>
 
-namespace lowprec::nn {
+namespace lowprec {
+namespace detail {
+
+// An item is a row.
+template <class T>
+struct softmax_kernel {
+  const T* x;
+  T* y;
+  index_t columns;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t row) const {
+    const T* const source = x + row * columns;
+    const float largest = largest_in(team, source, columns);
+    const float factor = 1 / sum_of_exponentials(team, source, columns, largest);
+    team.each(0, columns, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      at.store(y + row * columns, exp_of_nonpositive(at.load(source) - largest) * factor);
+    });
+  }
+};
+
+template <class T>
+struct softmax_backward_kernel {
+  const T* y;
+  const T* dy;
+  nn::gradient_target<T> dx;
+  index_t columns;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t row) const {
+    const index_t first = row * columns;
+    typename Team::lanes products = 0.0F;
+    team.each(first, first + columns, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      products = lane::mul_add(at.load(y), at.load(dy), products);
+    });
+    const float mean = team_sum(team, products);
+    team.each(first, first + columns, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      dx.put(at, at.load(y) * (at.load(dy) - mean));
+    });
+  }
+};
+
+}  // namespace detail
+
+namespace nn {
 
 /// Along the last axis, for any rank.
 template <class P, class Exec = parallel>
@@ -20044,7 +21828,7 @@ class softmax : public layer<softmax<P, Exec>, P, Exec> {
     const auto y = this->begin_forward(x, x.shape());
     const auto [rows, columns] = detail::row_shape::of(x);
     launch(this->executor(), rows, columns,
-           detail::softmax_kernel<activation, activation>{x.data(), y.data(), columns, false});
+           detail::softmax_kernel<activation>{x.data(), y.data(), columns});
     return this->end_forward(y);
   }
 
@@ -20052,14 +21836,147 @@ class softmax : public layer<softmax<P, Exec>, P, Exec> {
   void propagate(const auto& dy, const auto& dx, const backward_options& options) {
     if (options.input == write::skip) return;
     const auto [rows, columns] = detail::row_shape::of(dy);
-    launch(this->executor(), rows, columns,
-           detail::softmax_backward_kernel<activation, activation>{
-               this->output().data(),
-               dy.data(),
-               {dx.data(), options.input == write::add},
-               columns,
-               1});
+    launch(
+        this->executor(), rows, columns,
+        detail::softmax_backward_kernel<activation>{
+            this->output().data(), dy.data(), {dx.data(), options.input == write::add}, columns});
   }
+};
+
+}  // namespace nn
+}  // namespace lowprec
+// Blocks that run one after another, and share their memory.
+
+#include <cstddef>
+#include <deque>
+#include <memory>
+#include <tuple>
+#include <utility>
+
+namespace lowprec::nn {
+
+struct stack_settings {
+  /// Keeps only each block's input, and runs its forward again for the backward.
+  bool recompute = false;
+};
+
+/// A `Block` is a module with `forward(x, arguments...)` and `backward(dy)`, over activations of
+/// `Rank` axes. The gradients within a block last only until its backward returns, and under
+/// `recompute` its activations until its forward does.
+template <class Block, class P, class Exec = parallel, std::size_t Rank = 2>
+class stack : public module<stack<Block, P, Exec, Rank>> {
+ public:
+  using activation = typename P::activation;
+  using array = array_view<const activation, Rank>;
+
+  explicit stack(const stack_settings& settings = {}, const Exec& exec = {})
+      : recomputes_(settings.recompute),
+        saved_(exec),
+        activations_(exec),
+        gradients_(exec),
+        workspace_(0, exec),
+        passed_back_(exec) {}
+
+  template <class... Arguments>
+  Block& emplace_back(Arguments&&... arguments) {
+    outputs_.emplace_back(executor());
+    return blocks_.emplace_back(std::forward<Arguments>(arguments)...);
+  }
+
+  /// Every block gets the arguments. What they refer to must not change before the backward. The
+  /// result is valid until the next forward.
+  template <class... Arguments>
+  array forward(array x, const Arguments&... arguments) {
+    detail::check_activations<activation>(name, executor(), "x", x);
+    const detail::scoped_value workspace(detail::shared_workspace<Exec>, &workspace_);
+    saved_.begin(phase::training);
+    if (recomputes_) {
+      remember(arguments...);
+      x = saved_.save_input(x);
+      inputs_.resize(blocks_.size());
+      for (std::size_t i = 0; i < blocks_.size(); ++i) {
+        inputs_[i] = x;
+        x = detail::copy_into(outputs_[i], run_in_arena(i));
+      }
+    } else {
+      for (Block& block : blocks_) x = block.forward(x, arguments...);
+    }
+    saved_.end();
+    return x;
+  }
+
+  /// The result is valid until the next backward.
+  array backward(array dy) {
+    saved_.check(name);
+    const detail::scoped_value workspace(detail::shared_workspace<Exec>, &workspace_);
+    for (std::size_t i = blocks_.size(); i-- > 0;) {
+      if (recomputes_ && i != in_arena_) {
+        const detail::scoped_value recomputing(detail::is_recomputing, true);
+        run_in_arena(i);
+      }
+      {
+        gradients_.start_over();
+        const detail::scoped_value lender(detail::shared_arena<Exec>, &gradients_);
+        dy = blocks_[i].backward(dy);
+      }
+      dy = detail::copy_into(passed_back_, dy);
+    }
+    saved_.note_backward();
+    return dy;
+  }
+
+  auto parts() { return std::tie(blocks_); }
+  auto begin() { return blocks_.begin(); }
+  auto end() { return blocks_.end(); }
+  std::size_t size() const { return blocks_.size(); }
+  Block& operator[](std::size_t i) { return blocks_[i]; }
+  const Block& operator[](std::size_t i) const { return blocks_[i]; }
+
+ private:
+  static constexpr const char* name = "stack";
+  const Exec& executor() const { return workspace_.executor(); }
+
+  template <class... Arguments>
+  static array call(Block& block, const array& x, const void* arguments) {
+    return std::apply([&](const auto&... each) { return block.forward(x, each...); },
+                      *static_cast<const std::tuple<Arguments...>*>(arguments));
+  }
+
+  // In place, once the types are known, so that a warm step allocates nothing.
+  template <class... Arguments>
+  void remember(const Arguments&... arguments) {
+    using all = std::tuple<Arguments...>;
+    if (call_ == call<Arguments...>) {
+      *static_cast<all*>(arguments_.get()) = all(arguments...);
+    } else {
+      arguments_ = std::make_shared<all>(arguments...);
+      call_ = call<Arguments...>;
+    }
+  }
+
+  array run_in_arena(std::size_t i) {
+    activations_.start_over();
+    const detail::scoped_value lender(detail::shared_arena<Exec>, &activations_);
+    in_arena_ = blocks_.size();
+    const array y = call_(blocks_[i], inputs_[i], arguments_.get());
+    in_arena_ = i;
+    return y;
+  }
+
+  bool recomputes_;
+  std::deque<Block> blocks_;
+  detail::saved_forward<activation, Exec> saved_;
+  detail::arena<Exec> activations_;
+  detail::arena<Exec> gradients_;
+  buffer<std::byte, Exec> workspace_;
+  detail::pass_buffer<activation, Exec> passed_back_;
+
+  // For recomputation.
+  std::deque<detail::pass_buffer<activation, Exec>> outputs_;
+  std::deque<array> inputs_;
+  std::shared_ptr<void> arguments_;
+  array (*call_)(Block&, const array&, const void*) = nullptr;
+  std::size_t in_arena_ = 0;  // the block whose activations `activations_` holds
 };
 
 }  // namespace lowprec::nn

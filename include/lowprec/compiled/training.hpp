@@ -6,10 +6,7 @@
 #include "lowprec/nn/batch_norm.hpp"
 #include "lowprec/nn/cross_entropy.hpp"
 #include "lowprec/nn/dropout.hpp"
-#include "lowprec/nn/embedding.hpp"
 #include "lowprec/nn/frozen.hpp"
-#include "lowprec/nn/gelu.hpp"
-#include "lowprec/nn/layer_norm.hpp"
 #include "lowprec/nn/max_pool2d.hpp"
 #include "lowprec/nn/relu.hpp"
 #include "lowprec/nn/residual.hpp"
@@ -57,21 +54,15 @@
   LOWPREC_DETAIL_KERNEL(declare, map_kernel<measure_body<T>>) \
   LOWPREC_DETAIL_KERNEL(declare, map_kernel<relu_body<T>>) \
   LOWPREC_DETAIL_KERNEL(declare, map_kernel<relu_backward_body<T>>) \
-  LOWPREC_DETAIL_KERNEL(declare, map_kernel<gelu_body<T>>) \
-  LOWPREC_DETAIL_KERNEL(declare, map_kernel<gelu_backward_body<T>>) \
   LOWPREC_DETAIL_KERNEL(declare, map_kernel<dropout_body<T>>) \
   LOWPREC_DETAIL_KERNEL(declare, map_kernel<residual_body<T>>) \
   LOWPREC_DETAIL_KERNEL(declare, max_pool_kernel<T>) \
   LOWPREC_DETAIL_KERNEL(declare, max_pool_backward_kernel<T>) \
-  LOWPREC_DETAIL_KERNEL(declare, layer_norm_kernel<T>) \
-  LOWPREC_DETAIL_KERNEL(declare, layer_norm_backward_kernel<T>) \
-  LOWPREC_DETAIL_KERNEL(declare, band_sums_kernel<layer_norm_parameter_sums<T>>) \
-  LOWPREC_DETAIL_KERNEL(declare, column_totals_kernel<layer_norm_parameter_sums<T>>) \
-  LOWPREC_DETAIL_KERNEL(declare, softmax_kernel<float, T>) \
-  LOWPREC_DETAIL_KERNEL(declare, softmax_backward_kernel<float, T>) \
-  LOWPREC_DETAIL_KERNEL(declare, softmax_gradient_kernel<T>)
+  LOWPREC_DETAIL_KERNEL(declare, softmax_rows_kernel<T>) \
+  LOWPREC_DETAIL_KERNEL(declare, softmax_gradient_kernel<T, T>)
 
 #define LOWPREC_DETAIL_LAYERS(declare) \
+  LOWPREC_DETAIL_KERNEL(declare, loss_summary_kernel) \
   LOWPREC_DETAIL_LAYERS_OF(declare, float) \
   LOWPREC_DETAIL_LAYERS_OF(declare, half) \
   LOWPREC_DETAIL_LAYERS_OF(declare, bfloat16) \

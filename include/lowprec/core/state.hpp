@@ -1,10 +1,9 @@
 // What objects tell a checkpoint: a list of named arrays. Files are <lowprec/checkpoint.hpp>'s job.
 #pragma once
 
+#include <algorithm>
 #include <concepts>
 #include <cstddef>
-#include <cstdint>
-#include <cstring>
 #include <functional>
 #include <map>
 #include <optional>
@@ -16,196 +15,11 @@
 
 #include "lowprec/core/buffer.hpp"
 #include "lowprec/core/executor.hpp"
-#include "lowprec/core/tracked.hpp"
+#include "lowprec/core/state_entry.hpp"
 #include "lowprec/core/view.hpp"
 
 namespace lowprec {
 namespace detail {
-
-// Enough of a number type for a file to name it.
-struct number_kind {
-  char family;  // 'f'loating, 'i'nteger, 'u'nsigned or 'b'oolean
-  int bytes;
-  int exponent_bits = 0;
-  int mantissa_bits = 0;
-  int bias = 0;
-  int specials = 0;
-
-  bool operator==(const number_kind&) const = default;
-};
-
-template <class T>
-constexpr number_kind kind_of() {
-  if constexpr (requires { typename T::format; }) {
-    return {'f',
-            sizeof(T),
-            T::format::exponent_bits,
-            T::format::mantissa_bits,
-            T::format::bias,
-            static_cast<int>(T::format::specials)};
-  } else if constexpr (std::is_floating_point_v<T>) {
-    return {'f', sizeof(T)};
-  } else {
-    static_assert(std::integral<T>,
-                  "lowprec: a checkpoint takes objects with a member list_state(lp::state_list&), "
-                  "and numbers or views of numbers under lp::named");
-    return {std::same_as<T, bool> ? 'b' : (std::is_signed_v<T> ? 'i' : 'u'), sizeof(T)};
-  }
-}
-
-// For arrays that no executor computes on.
-struct host_memory {};
-
-template <>
-struct backend<host_memory> {
-  static void copy(host_memory /*exec*/, void* target, const void* source, std::size_t bytes) {
-    if (bytes > 0) std::memcpy(target, source, bytes);
-  }
-};
-
-// Whether a float is finite and has no sign.
-inline bool is_magnitude(const void* value) {
-  return __builtin_bit_cast(std::uint32_t, *static_cast<const float*>(value)) < 0x7f800000U;
-}
-
-// Arrays pass through the host's memory in pieces of this many elements.
-inline constexpr index_t piece_length = index_t{1} << 17;
-
-struct state_entry {
-  std::string name;
-  number_kind kind;
-  std::vector<index_t> shape;
-  const void* data;  // tells one array from another
-  // Between a piece of the array and the host's memory.
-  std::function<void(index_t first, index_t count, void* piece)> read;
-  std::function<void(index_t first, index_t count, const void* piece)> write;
-
-  // Another name for the same values, which serves if this one is missing or has another type.
-  std::string stand_in{};
-  // For when the file has neither. Without it, that is an error.
-  std::function<void()> reset{};
-  bool resets_for_another_shape = false;
-  // Whether a file's value, already in this entry's type, may be loaded.
-  bool (*admits)(const void* value) = nullptr;
-  bool is_converted = false;   // `data` holds it in another form
-  bool holds_filters = false;  // K, R, S, C, which PyTorch stores as K, C, R, S
-
-  template <class T, class Exec>
-  static state_entry of(std::string name, const Exec& exec, T* data,
-                        std::vector<index_t> shape = {}) {
-    using value = std::remove_const_t<T>;
-    return of(std::move(name), exec, const_cast<value*>(data), kind_of<value>(), std::move(shape));
-  }
-
-  template <class Exec>
-  [[gnu::noinline]] static state_entry of(std::string name, const Exec& exec, void* data,
-                                          number_kind kind, std::vector<index_t> shape) {
-    const auto bytes = [kind](index_t count) {
-      return static_cast<std::size_t>(count * kind.bytes);
-    };
-    auto* const first_byte = static_cast<std::byte*>(data);
-    return {std::move(name),
-            kind,
-            std::move(shape),
-            data,
-            [=](index_t first, index_t count, void* piece) {
-              backend<Exec>::copy(exec, piece, first_byte + bytes(first), bytes(count));
-            },
-            [=](index_t first, index_t count, const void* piece) {
-              backend<Exec>::copy(exec, first_byte + bytes(first), piece, bytes(count));
-            }};
-  }
-
-  // An array of `T` that is kept in another form. `convert(first, count, source, target)` takes a
-  // piece from `source` or gives it to `target`, whichever is not null, in the executor's memory.
-  template <class T, class Exec, class Convert>
-  static state_entry converted(std::string name, const Exec& exec, const void* data,
-                               std::vector<index_t> shape, const Convert& convert) {
-    state_entry entry{std::move(name),
-                      kind_of<T>(),
-                      std::move(shape),
-                      data,
-                      [=](index_t first, index_t count, void* piece) {
-                        buffer<T, Exec> staged(count, exec);
-                        convert(first, count, nullptr, staged.data());
-                        staged.copy_to(static_cast<T*>(piece), count);
-                      },
-                      [=](index_t first, index_t count, const void* piece) {
-                        const auto staged = copied(exec, static_cast<const T*>(piece), count);
-                        convert(first, count, staged.data(), nullptr);
-                      }};
-    entry.is_converted = true;
-    return entry;
-  }
-
-  index_t size() const {
-    index_t count = 1;
-    for (const index_t length : shape) count *= length;
-    return count;
-  }
-
-  // f(first, count)
-  template <class F>
-  static void for_each_piece(index_t size, const F& f) {
-    for (index_t first = 0; first < size; first += piece_length) {
-      f(first, smaller(size - first, piece_length));
-    }
-  }
-
-  LOWPREC_DETAIL_ON_DEMAND
-  [[gnu::noinline]] state_entry laid_out_as(const void* weights) && {
-    const shared_record owner = record_of(weights);
-    holds_filters = shape.size() == 4 && owner && owner->holds_filters;
-    return std::move(*this);
-  }
-
-  // For an array of floats, each of which becomes `f` of the file's.
-  template <class F>
-  state_entry loaded_through(const F& f) && {
-    write = [plain = write, f](index_t first, index_t count, const void* piece) {
-      const auto* const stored = static_cast<const float*>(piece);
-      std::vector<float> values(stored, stored + count);
-      for (float& each : values) each = f(each);
-      plain(first, count, values.data());
-    };
-    return std::move(*this);
-  }
-
-  state_entry or_from(std::string other_name) && {
-    stand_in = std::move(other_name);
-    return std::move(*this);
-  }
-
-  LOWPREC_DETAIL_ON_DEMAND
-  [[gnu::noinline]] state_entry or_else(std::function<void()> instead) && {
-    reset = std::move(instead);
-    return std::move(*this);
-  }
-
-  LOWPREC_DETAIL_ON_DEMAND
-  [[gnu::noinline]] state_entry or_zeros() && {
-    reset = [write = write, size = size(), bytes = kind.bytes] {
-      const std::vector<std::byte> zeros(
-          static_cast<std::size_t>(smaller(size, piece_length) * bytes));
-      for_each_piece(size,
-                     [&](index_t first, index_t count) { write(first, count, zeros.data()); });
-    };
-    return std::move(*this);
-  }
-
-  state_entry checked_by(bool (*check)(const void*)) && {
-    admits = check;
-    return std::move(*this);
-  }
-
-  // A counter: zero if it is missing, and far from overflowing.
-  LOWPREC_DETAIL_ON_DEMAND
-  [[gnu::noinline]] state_entry as_count() && {
-    return std::move(*this).or_zeros().checked_by([](const void* value) {
-      return *static_cast<const std::uint64_t*>(value) <= std::uint64_t{largest_span};
-    });
-  }
-};
 
 template <class Object, class Exec>
 struct named_object {
@@ -225,6 +39,7 @@ struct renamed_object {
 // All that a save or a load goes through.
 struct state_table {
   bool is_loading = false;
+  bool is_exporting = false;
   // The shape of a tensor in the file that is being loaded, or null.
   std::function<const std::vector<index_t>*(const std::string&)> look_up = [](const std::string&) {
     return nullptr;
@@ -280,10 +95,24 @@ struct state_table {
   LOWPREC_DETAIL_ON_DEMAND
   [[gnu::noinline]] void add_weights(state_entry entry) {
     const void* const data = entry.data;
-    std::string master = entry.name + "@master";
-    add(std::move(entry).or_from(std::move(master)).laid_out_as(data));
+    if (entry.stand_in.empty()) entry.stand_in = entry.name + "@master";
+    add(std::move(entry).laid_out_as(data));
     if (const shared_record owner = record_of(data))
       after_loading.emplace_back([owner] { ++owner->version; });
+  }
+
+  // Weights that have all of these names. `save` stores them under the first, an export under
+  // each, and a load takes any.
+  LOWPREC_DETAIL_ON_DEMAND
+  [[gnu::noinline]] void add_tied_weights(state_entry entry,
+                                          const std::vector<std::string>& names) {
+    if (is_exporting) return add_weights(std::move(entry));
+    if (is_in_file(entry.name)) add_weights(entry);
+    const auto stored = std::find_if(names.begin(), names.end(),
+                                     [&](const std::string& name) { return is_in_file(name); });
+    entry.name = names[0];
+    if (stored != names.end() && stored != names.begin()) entry.stand_in = *stored;
+    add_weights(std::move(entry));
   }
 };
 

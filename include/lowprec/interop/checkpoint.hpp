@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "lowprec/core/state.hpp"
+#include "lowprec/interop/safetensors/exporter.hpp"
 #include "lowprec/interop/safetensors/loader.hpp"
 #include "lowprec/interop/safetensors/saver.hpp"
 
@@ -27,8 +28,29 @@ void save(const std::filesystem::path& path, Objects&&... objects) {
   detail::safetensors::save(path, table);
 }
 
+struct export_options {
+  extent max_shard_bytes = 5'000'000'000;
+};
+
+/// Writes only what PyTorch's `state_dict` has: weights under all of their names, and running
+/// statistics. A path that does not end in `.safetensors` is a folder, as on the hub.
+template <class... Objects>
+void export_weights(const std::filesystem::path& path, const export_options& options,
+                    Objects&&... objects) {
+  detail::state_table table;
+  table.is_exporting = true;
+  state_list(table).add(objects...);
+  detail::safetensors::export_weights(path, options.max_shard_bytes, table);
+}
+
+template <class First, class... Objects>
+requires(!std::same_as<std::remove_cvref_t<First>, export_options>) void export_weights(
+    const std::filesystem::path& path, First&& first, Objects&&... objects) {
+  lowprec::export_weights(path, export_options{}, first, objects...);
+}
+
 /// Reads them back, converting where their types differ from the file's. If it refuses the file,
-/// nothing has changed.
+/// nothing has changed. The path may also be an index of shards, or a folder as on the hub.
 template <class... Objects>
 load_report load(const std::filesystem::path& path, Objects&&... objects) {
   detail::safetensors::loader file(path);
@@ -42,7 +64,7 @@ load_report load(const std::filesystem::path& path, Objects&&... objects) {
 
 /// What any safetensors file holds, by name. Only its header is read.
 inline std::map<std::string, stored_tensor> list_tensors(const std::filesystem::path& path) {
-  const detail::safetensors::input_file file("list_tensors", path);
+  const detail::safetensors::input_shards file("list_tensors", path);
   std::map<std::string, stored_tensor> tensors;
   for (const auto& [name, tensor] : file.contents().tensors)
     tensors[name] = {tensor.dtype, tensor.shape};

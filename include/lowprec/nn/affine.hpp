@@ -16,6 +16,25 @@
 
 namespace lowprec::detail {
 
+// As PyTorch does. Tied weights stay as they are.
+template <class Weight, class Bias>
+LOWPREC_DETAIL_SETUP void draw_affine(Weight& weight, Bias& bias, counter seed) {
+  const index_t fan_in = weight.size() / weight.shape()[0];
+  const float bound = 1 / std::sqrt(static_cast<float>(fan_in));
+  if (!weight.is_tied()) weight.fill_uniform(bound, seed);
+  bias.fill_uniform(bound, seed);
+}
+
+inline axpby epilogue_for(bool adds) { return {.beta = adds ? 1.0F : 0.0F}; }
+
+// db = ones(1, rows) * dy, where the ones have strides of 0.
+template <class Exec, class T, class Gradient>
+void find_bias_gradient(const buffer<T, Exec>& one, const array_view<const T, 2>& dy,
+                        nn::gradient_target<Gradient> db) {
+  gemm(one.executor(), strided(one.data(), {1, dy.extent(0)}, {0, 0}), dy,
+       view(db.data, 1, dy.extent(1)), epilogue_for(db.adds));
+}
+
 // `Products` has the `rank` of the arrays, and `output_shape`, `forward`, `backward_data` and
 // `backward_weights`. The first axis of the weights is the last of the output.
 template <class Products, class P, class Exec>
@@ -99,56 +118,44 @@ class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec> 
   const nn::parameter<P, 1, Exec>& bias() const { return bias_; }
 
  protected:
-  // Draws the parameters as PyTorch does.
   template <class Settings>
   LOWPREC_DETAIL_SETUP affine_layer(const std::string& name, const Products& products,
-                                    const index_t (&shape)[rank], const Settings& settings,
-                                    const Exec& exec)
-      : base(name, exec),
+                                    nn::parameter<P, rank, Exec> weight, const Settings& settings)
+      : base(name, weight.executor()),
         products_(products),
-        weight_(name + ".weight", shape, exec),
-        bias_(name + ".bias", {settings.bias ? shape[0] : 0}, exec),
-        one_(cell(exec, activation(1))),
-        operands_(checked(name, settings.fp8), exec),
+        weight_(std::move(weight)),
+        bias_(name + ".bias", {settings.bias ? weight_.shape()[0] : 0}, this->executor()),
+        one_(cell(this->executor(), activation(1))),
+        operands_(checked(name, settings.fp8), this->executor()),
         margin_(settings.fp8.margin),
-        input_range_(1, exec) {
-    const index_t fan_in = weights().size() / shape[0];
-    const float bound = 1 / std::sqrt(static_cast<float>(fan_in));
+        input_range_(1, this->executor()) {
     weight_.record().holds_filters = rank == 4;
-    weight_.fill_uniform(bound, settings.seed);
-    bias_.fill_uniform(bound, settings.seed);
+    draw_affine(weight_, bias_, settings.seed);
   }
 
  private:
   array_view<const typename P::weight, rank> weights() const { return weight_.values(); }
-  bool has_bias() const { return bias_.values().size() > 0; }
 
   void propagate(const array_view<const activation, rank>& dy,
                  const array_view<activation, rank>& dx, const nn::backward_options& options) {
     if (ran_frozen_)
       fail(this->name(),
            "a frozen forward has no backward; call thaw(), and run the forward again");
-    const auto epilogue_for = [](nn::write mode) {
-      return axpby{.beta = mode == nn::write::add ? 1.0F : 0.0F};
-    };
     const Exec& exec = this->executor();
-    if (options.bias != nn::write::skip && has_bias()) {
-      const index_t columns = dy.extent(rank - 1);
-      const index_t rows = dy.size() / columns;
-      // db = ones(1, rows) * dy, where the ones have strides of 0.
-      gemm(exec, strided(one_.data(), {1, rows}, {0, 0}), reshaped(dy, rows, columns),
-           reshaped(bias_.gradient(), 1, columns), epilogue_for(options.bias));
+    if (const auto db = bias_.target(options.bias); !db.is_skipped()) {
+      const auto [rows, columns] = row_shape::of(dy);
+      find_bias_gradient(one_, reshaped(dy, rows, columns), db);
     }
-    if (options.weight == nn::write::skip && options.input == nn::write::skip) return;
-
+    const auto dw = weight_.target(options.weight);
+    if (dw.is_skipped() && options.input == nn::write::skip) return;
     operands_.take_gradient(dy, phase_);
-    if (options.weight != nn::write::skip) {
+    if (!dw.is_skipped()) {
       products_.backward_weights(exec, operands_.saved_input(), operands_.gradient_for_weights(),
-                                 weight_.gradient(), epilogue_for(options.weight));
+                                 weight_.gradient(), epilogue_for(dw.adds));
     }
     if (options.input != nn::write::skip) {
       products_.backward_data(exec, operands_.gradient_for_input(), operands_.saved_weights(), dx,
-                              epilogue_for(options.input));
+                              epilogue_for(options.input == nn::write::add));
     }
   }
 

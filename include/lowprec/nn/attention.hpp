@@ -1,127 +1,303 @@
-// Causal self-attention.
+// The attention layers. They have no weights: put a `linear` before them and one after.
 #pragma once
 
-#include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
 #include <string>
 
-#include "lowprec/nn/softmax_rows.hpp"
-#include "lowprec/ops/gemm.hpp"
+#include "lowprec/nn/dropout.hpp"
+#include "lowprec/nn/kv_cache.hpp"
+#include "lowprec/ops/attention.hpp"
 
-namespace lowprec::nn {
+namespace lowprec {
 
-/// `softmax(q * transposed(k) / sqrt(d)) * v` for each head, under a causal mask. It has no
-/// weights: put a `linear` before it and one after. Scores are floats, so they cannot overflow
-/// half.
-template <class P, class Exec = parallel>
-class causal_attention : public layer<causal_attention<P, Exec>, P, Exec> {
-  using base = layer<causal_attention, P, Exec>;
-  friend base;
+namespace nn {
+
+struct attention_settings {
+  extent heads = 1;
+  extent key_heads = 0;             ///< 0 for as many as `heads`.
+  std::optional<float> scale = {};  ///< Of the scores. By default `1 / sqrt(a head's width)`.
+  float dropout = 0;                ///< Of the probabilities, in training.
+  counter seed = 0;
+  counter rank = 0;  ///< As in `dropout_settings`.
+};
+
+/// {sequences, keys}, with 0 for the keys that are padding.
+using key_mask = array_view<const std::uint8_t, 2>;
+
+}  // namespace nn
+
+namespace detail {
+
+struct copy_bytes_body {
+  const std::uint8_t* source;
+  std::uint8_t* target;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
+    team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      at.store_words(target, at.load_words(source));
+    });
+  }
+};
+
+// `count` heads of each row, from the one numbered `first`.
+template <class T>
+array_view<T, 4> heads_of(const array_view<T, 2>& rows, index_t sequences, index_t length,
+                          index_t first, index_t count, index_t width) {
+  const index_t row = rows.extent(1);
+  return {sequences == 0 ? rows.data() : rows.data() + first * width,
+          {sequences, length, count, width},
+          {length * row, row, width, 1}};
+}
+
+// What the two layers share.
+template <class Layer, class P, class Exec>
+class attention_layer : public nn::layer<Layer, P, Exec> {
+  using T = typename P::activation;
 
  public:
-  using typename base::activation;
+  LOWPREC_DETAIL_SETUP void list_state(state_list& state) {
+    if (dropout_) dropout_->list_state(state.table(), this->name());
+  }
+
+ protected:
+  attention_layer(const std::string& name, const nn::attention_settings& settings, const Exec& exec)
+      : nn::layer<Layer, P, Exec>(name, exec),
+        heads_(positive(name, "heads", settings.heads)),
+        key_heads_(positive(name, "key_heads",
+                            settings.key_heads == 0 ? settings.heads : settings.key_heads)),
+        options_{.scale = settings.scale},
+        statistics_(exec),
+        mask_(exec),
+        workspace_(0, exec) {
+    if (heads_ % key_heads_ != 0)
+      fail(name, heads_, " heads do not make ", key_heads_, " equal groups");
+    if (settings.dropout != 0)
+      dropout_.emplace(name, settings.dropout, settings.seed, settings.rank, exec);
+  }
+
+  index_t heads() const { return heads_; }
+  index_t key_heads() const { return key_heads_; }
+  const qkv<const T>& saved_heads() const { return x_; }
+
+  void attend(const qkv<const T>& x, const array_view<T, 2>& y, bool is_causal, index_t first_query,
+              const nn::key_mask& mask, phase now) {
+    const Exec& exec = this->executor();
+    const auto [sequences, queries, heads, width] = x.q.shape();
+    x_ = x;
+    options_ = {is_causal, first_query, options_.scale, mask};
+    check_attention(this->name(), exec, x_, options_);
+    if (mask.data() != nullptr) {
+      const auto copy = mask_.shaped(mask.shape());
+      launch_ranges(exec, mask.size(), copy_bytes_body{mask.data(), copy.data()});
+      options_.key_mask = copy;
+    }
+    if (dropout_) {
+      dropout_->begin_pass(now);
+      options_.dropout = dropout_->rate();
+      options_.noise = dropout_->for_size(sequences * heads * queries * x.k.extent(1));
+    }
+    const auto statistics = statistics_.shaped({sequences, queries, heads, 2});
+    saved_statistics_ = statistics;
+    y_ = like_output(y);
+    attention_tiles<T, Exec>(exec, x_, options_)
+        .forward(like_output(y), statistics, workspace_or(workspace_));
+  }
+
+  void find_gradients(const array_view<const T, 2>& dy, const qkv<T>& dx, bool adds) {
+    attention_tiles<T, Exec>(this->executor(), x_, options_)
+        .backward(y_, saved_statistics_, like_output(dy), dx, adds, workspace_or(workspace_));
+  }
+
+ private:
+  template <class U>
+  array_view<U, 4> like_output(const array_view<U, 2>& rows) const {
+    return heads_of(rows, x_.q.extent(0), x_.q.extent(1), 0, heads_, x_.v.extent(3));
+  }
+
+  index_t heads_;
+  index_t key_heads_;
+  attention_options options_;
+  std::optional<dropout_counters<Exec>> dropout_;
+  qkv<const T> x_;
+  array_view<const T, 4> y_;
+  array_view<const float, 4> saved_statistics_;
+  pass_buffer<float, Exec> statistics_;
+  pass_buffer<std::uint8_t, Exec> mask_;
+  buffer<std::byte, Exec> workspace_;
+};
+
+}  // namespace detail
+
+namespace nn {
+
+/// Self-attention in which a position sees itself and those before it.
+template <class P, class Exec = parallel>
+class causal_attention : public detail::attention_layer<causal_attention<P, Exec>, P, Exec> {
+  using base = detail::attention_layer<causal_attention, P, Exec>;
+  friend layer<causal_attention, P, Exec>;
+
+ public:
+  using activation = typename P::activation;
 
   causal_attention(const std::string& name, extent heads, const Exec& exec = {})
-      : base(name, exec),
-        heads_(detail::positive(name, "heads", heads)),
-        probabilities_(0, exec),
-        scores_(0, exec),
-        score_gradients_(0, exec) {}
+      : base(name, {.heads = heads}, exec) {}
+  // A template, so that `{4}` means the heads.
+  template <class = void>
+  causal_attention(const std::string& name, const attention_settings& settings,
+                   const Exec& exec = {})
+      : base(name, settings, exec) {}
 
   /// `x` has a row for each position of some sequences of `length`. A row is the query, the key and
-  /// the value, each of them head after head. The result is a third as wide, and valid until the
-  /// next forward.
+  /// the value, each of them head after head. The result is as wide as the query, and valid until
+  /// the next forward.
   template <class X>
-  array_view<const activation, 2> forward(const array_view<X, 2>& x, extent length) {
-    if (x.extent(0) % detail::positive(this->name(), "the length", length) != 0 ||
-        x.extent(1) % 3 != 0 || x.extent(1) / 3 % heads_ != 0 || x.extent(1) == 0) {
-      detail::fail(this->name(), "x ", detail::shape_text(x), " must have whole sequences of ",
-                   length, " rows, and 3 equal parts for each of ", heads_, " heads");
-    }
-    const auto y = this->begin_forward(x, {x.extent(0), x.extent(1) / 3});
-    x_ = this->save_input(x);
-    length_ = length;
-    probabilities_.shaped({heads_, x.extent(0), length_});
+  array_view<const activation, 2> forward(const array_view<X, 2>& x, extent length,
+                                          phase now = phase::training, const key_mask& mask = {}) {
+    const auto y = begin(x, length, now);
+    is_behind_cache_ = false;
+    this->attend(split(this->save_input(x), length), y, true, 0, mask, now);
+    return this->end_forward(y);
+  }
 
-    const Exec& exec = this->executor();
-    for_each_slice([&](const slice& part) {
-      const auto scores = scores_.shaped(part.probabilities.shape());
-      gemm(exec, part.of(x_, query), transposed(part.of(x_, key)), scores, axpby{.alpha = scale()});
-      launch(exec, part.sequences * length_, length_,
-             detail::softmax_kernel<float, activation>{scores.data(), part.probabilities.data(),
-                                                       length_, true});
-      gemm(exec, part.probabilities, part.of(x_, value), part.of(y));
-    });
+  /// The same for positions that follow those in `cache`, which they join. It has no backward. A
+  /// mask covers the old positions and the new.
+  template <class X>
+  array_view<const activation, 2> forward(const array_view<X, 2>& x, extent length,
+                                          kv_cache<P, Exec>& cache, const key_mask& mask = {}) {
+    const auto y = begin(x, length, phase::evaluation);
+    const index_t known = cache.length();
+    if (mask.data() != nullptr)
+      detail::check_shape(this->name(), "the key mask", mask,
+                          {x.extent(0) / length, known + length});
+    is_behind_cache_ = true;
+    this->attend(cache.append(split(array_view<const activation, 2>(x), length)), y, true, known,
+                 mask, phase::evaluation);
     return this->end_forward(y);
   }
 
  private:
-  enum third { query, key, value };
+  index_t all_heads() const { return this->heads() + 2 * this->key_heads(); }
 
-  // One head of some sequences.
-  struct slice {
-    index_t first_sequence;
-    index_t sequences;
-    index_t head;
-    index_t heads;
-    index_t width;
-    array_view<activation, 3> probabilities;
-
-    template <class T>
-    array_view<T, 3> of(const array_view<T, 2>& rows, index_t which = 0) const {
-      const index_t length = probabilities.extent(1);
-      const index_t stride = rows.extent(1);
-      return {rows.data() + first_sequence * length * stride + (which * heads + head) * width,
-              {sequences, length, width},
-              {length * stride, stride, 1}};
+  template <class X>
+  auto begin(const array_view<X, 2>& x, index_t length, phase now) {
+    detail::check_sequences(this->name(), "x", x, length);
+    if (x.extent(1) % all_heads() != 0 || x.extent(1) == 0) {
+      detail::fail(this->name(), "x ", detail::shape_text(x),
+                   " must have 3 equal parts for each head: ", this->heads(), " queries, and ",
+                   this->key_heads(), " keys and values");
     }
-  };
+    return this->begin_forward(x, {x.extent(0), x.extent(1) / all_heads() * this->heads()}, now);
+  }
 
-  index_t head_width() const { return x_.extent(1) / 3 / heads_; }
-  float scale() const { return 1 / std::sqrt(static_cast<float>(head_width())); }
-
-  template <class F>
-  void for_each_slice(const F& f) {
-    // The scratch does not grow with the batch. On a CPU it stays in L2; a GPU needs more to be
-    // busy.
-    constexpr index_t max_scores = index_t{1} << (detail::backend<Exec>::is_host_memory ? 16 : 24);
-    const index_t all = x_.extent(0) / length_;
-    const index_t most = detail::larger(max_scores / length_ / length_, 1);
-    for (index_t first = 0; first < all; first += most) {
-      const index_t count = detail::smaller(all - first, most);
-      for (index_t head = 0; head < heads_; ++head) {
-        activation* const own = probabilities_.data() + (head * all + first) * length_ * length_;
-        f(slice{first, count, head, heads_, head_width(), {own, {count, length_, length_}}});
-      }
-    }
+  template <class T>
+  qkv<T> split(const array_view<T, 2>& rows, index_t length) const {
+    const auto part = [&](index_t first, index_t count) {
+      return detail::heads_of(rows, rows.extent(0) / length, length, first, count,
+                              rows.extent(1) / all_heads());
+    };
+    const index_t keys = this->key_heads();
+    return {part(0, this->heads()), part(this->heads(), keys), part(this->heads() + keys, keys)};
   }
 
   void propagate(const array_view<const activation, 2>& dy, const array_view<activation, 2>& dx,
                  const backward_options& options) {
+    if (is_behind_cache_) detail::fail(this->name(), "a forward with a cache has no backward");
     if (options.input == write::skip) return;
-    const Exec& exec = this->executor();
-    const axpby write_mode{.beta = options.input == write::add ? 1.0F : 0.0F};
-    for_each_slice([&](const slice& part) {
-      const auto d_probabilities = scores_.shaped(part.probabilities.shape());
-      const auto d_scores = score_gradients_.shaped(part.probabilities.shape());
-      gemm(exec, transposed(part.probabilities), part.of(dy), part.of(dx, value), write_mode);
-      gemm(exec, part.of(dy), transposed(part.of(x_, value)), d_probabilities);
-      launch(exec, part.sequences * length_, length_,
-             detail::softmax_backward_kernel<float, activation>{part.probabilities.data(),
-                                                                d_probabilities.data(),
-                                                                {d_scores.data(), false},
-                                                                length_,
-                                                                scale()});
-      gemm(exec, d_scores, part.of(x_, key), part.of(dx, query), write_mode);
-      gemm(exec, transposed(d_scores), part.of(x_, query), part.of(dx, key), write_mode);
-    });
+    this->find_gradients(dy, split(dx, this->saved_heads().q.extent(1)),
+                         options.input == write::add);
   }
 
-  index_t heads_;
-  index_t length_ = 1;
-  array_view<const activation, 2> x_;
-  buffer<activation, Exec> probabilities_;  // saved for the backward
-  buffer<float, Exec> scores_;
-  buffer<activation, Exec> score_gradients_;
+  bool is_behind_cache_ = false;
 };
 
-}  // namespace lowprec::nn
+struct attention_pass {
+  bool causal = false;
+  key_mask mask = {};
+  phase now = phase::training;
+};
+
+/// Attention over separate queries, keys and values. `backward` gives the queries' gradient.
+template <class P, class Exec = parallel>
+class scaled_dot_product_attention
+    : public detail::attention_layer<scaled_dot_product_attention<P, Exec>, P, Exec> {
+  using base = detail::attention_layer<scaled_dot_product_attention, P, Exec>;
+  friend layer<scaled_dot_product_attention, P, Exec>;
+
+ public:
+  using activation = typename P::activation;
+  using rows = array_view<const activation, 2>;
+
+  scaled_dot_product_attention(const std::string& name, const attention_settings& settings,
+                               const Exec& exec = {})
+      : base(name, settings, exec), saved_k_(exec), saved_v_(exec), dk_(exec), dv_(exec) {}
+
+  /// Each has a row for each position of `sequences` sequences, head after head. The result is
+  /// valid until the next forward.
+  rows forward(const rows& q, const rows& k, const rows& v, extent sequences,
+               const attention_pass& pass = {}) {
+    detail::positive(this->name(), "sequences", sequences);
+    check("q", q, sequences, this->heads());
+    check("k", k, sequences, this->key_heads());
+    check("v", v, sequences, this->key_heads());
+    const auto y = this->begin_forward(
+        q, {q.extent(0), v.extent(1) / this->key_heads() * this->heads()}, pass.now);
+    saved_k_.begin(pass.now);
+    saved_v_.begin(pass.now);
+    k_ = saved_k_.save_input(k);
+    v_ = saved_v_.save_input(v);
+    this->attend(as_heads(this->save_input(q), k_, v_, sequences), y, pass.causal, 0, pass.mask,
+                 pass.now);
+    saved_k_.end();
+    saved_v_.end();
+    return this->end_forward(y);
+  }
+
+  /// From the latest backward, and valid until the next.
+  rows key_gradient() const { return reshaped(dk_.latest(), k_.extent(0), k_.extent(1)); }
+  rows value_gradient() const { return reshaped(dv_.latest(), v_.extent(0), v_.extent(1)); }
+
+ private:
+  void check(std::string_view role, const rows& x, index_t sequences, index_t heads) const {
+    detail::check_activations<activation>(this->name(), this->executor(), role, x);
+    if (x.extent(0) % sequences != 0 || x.extent(1) % heads != 0)
+      detail::fail(this->name(), role, " ", detail::shape_text(x), " must have ", sequences,
+                   " whole sequences of ", heads, " whole heads");
+    detail::check_apart(this->name(), role, x, "the layer's own output", this->output());
+  }
+
+  template <class T>
+  qkv<T> as_heads(const array_view<T, 2>& q, const array_view<T, 2>& k, const array_view<T, 2>& v,
+                  index_t sequences) const {
+    const auto of = [&](const array_view<T, 2>& x, index_t heads) {
+      return detail::heads_of(x, sequences, x.extent(0) / sequences, 0, heads, x.extent(1) / heads);
+    };
+    return {of(q, this->heads()), of(k, this->key_heads()), of(v, this->key_heads())};
+  }
+
+  void propagate(const rows& dy, const array_view<activation, 2>& dq,
+                 const backward_options& options) {
+    if (options.input != write::overwrite)
+      detail::fail(this->name(), "its three gradients can only be overwritten");
+    saved_k_.check(this->name());
+    saved_v_.check(this->name());
+    const auto dk = dk_.shaped(k_.shape());
+    this->find_gradients(
+        dy, as_heads(dq, dk, dv_.shaped(v_.shape()), this->saved_heads().q.extent(0)), false);
+    saved_k_.note_backward();
+    saved_v_.note_backward();
+  }
+
+  detail::saved_forward<activation, Exec> saved_k_;
+  detail::saved_forward<activation, Exec> saved_v_;
+  rows k_;
+  rows v_;
+  detail::pass_buffer<activation, Exec> dk_;
+  detail::pass_buffer<activation, Exec> dv_;
+};
+
+}  // namespace nn
+
+}  // namespace lowprec

@@ -198,7 +198,9 @@ class batch_norm : public detail::norm_layer<batch_norm<P, Exec>, P, Exec> {
 
   batch_norm(const std::string& name, extent channels, const batch_norm_settings& settings = {},
              const Exec& exec = {})
-      : base(name, channels, settings.eps, exec), momentum_(settings.momentum), arrays_(exec) {
+      : base(name, channels, settings.eps, true, exec),
+        momentum_(settings.momentum),
+        arrays_(exec) {
     detail::check_range(name, "momentum", momentum_, momentum_ >= 0 && momentum_ <= 1,
                         "from 0 to 1");
     of_ = {arrays_.for_writing({array::count, channels}).data(), channels};
@@ -222,10 +224,12 @@ class batch_norm : public detail::norm_layer<batch_norm<P, Exec>, P, Exec> {
     const float* const gain = this->save_weights(this->weight()).data();
     x_ = this->save_input(x).data();
     measured_rows_ = now == phase::training ? rows : 0;
-    this->sum_columns(measured_rows_, of_.channels,
-                      detail::batch_statistics_sums<activation>{
-                          x_, of_, gain, measured_rows_, this->eps(), momentum_, has_pending_});
-    has_pending_ = has_pending_ || measured_rows_ > 0;
+    const bool counts = measured_rows_ > 0 && !detail::is_recomputing;
+    this->sum_columns(
+        measured_rows_, of_.channels,
+        detail::batch_statistics_sums<activation>{x_, of_, gain, measured_rows_, this->eps(),
+                                                  counts ? momentum_ : 0, has_pending_});
+    has_pending_ = has_pending_ || counts;
     normalize<false>(rows, nullptr, {y.data(), false});
     return this->end_forward(y);
   }
@@ -290,10 +294,11 @@ class batch_norm : public detail::norm_layer<batch_norm<P, Exec>, P, Exec> {
     const index_t rows = detail::row_shape::of(dy).rows;
     const float share = measured_rows_ > 0 ? 1 / static_cast<float>(measured_rows_) : 0;
     const bool proposes = measured_rows_ > 0 && this->is_first_backward();
-    this->sum_columns(rows, of_.channels,
-                      detail::batch_gradient_sums<activation>{
-                          x_, dy.data(), of_, share, proposes ? momentum_ : 0,
-                          this->weight_target(options), this->bias_target(options)});
+    this->sum_columns(
+        rows, of_.channels,
+        detail::batch_gradient_sums<activation>{x_, dy.data(), of_, share, proposes ? momentum_ : 0,
+                                                this->weight().target(options.weight),
+                                                this->bias().target(options.bias)});
     if (proposes) has_pending_ = false;
     // With no optimizer of ours, no step will commit them.
     if (proposes && arrays_.record()->optimizers == 0) keep_statistics();

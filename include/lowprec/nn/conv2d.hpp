@@ -63,11 +63,13 @@ class conv2d : public detail::affine_layer<detail::convolution_products<P>, P, E
                               extent2d window, const conv2d_settings& settings = {},
                               const Exec& exec = {})
       : base(name, {{settings.stride, settings.padding, settings.dilation, settings.groups}},
-             {per_group(name, "outputs", outputs, settings.groups) * settings.groups,
-              detail::positive(name, "the window's height", window.height),
-              detail::positive(name, "the window's width", window.width),
-              per_group(name, "inputs", inputs, settings.groups)},
-             settings, exec) {
+             {name + ".weight",
+              {per_group(name, "outputs", outputs, settings.groups) * settings.groups,
+               detail::positive(name, "the window's height", window.height),
+               detail::positive(name, "the window's width", window.width),
+               per_group(name, "inputs", inputs, settings.groups)},
+              exec},
+             settings) {
     const auto least = [](extent2d both) { return detail::smaller(both.height, both.width); };
     detail::check_at_least(name, "the stride", least(settings.stride), 1);
     detail::check_at_least(name, "the padding", least(settings.padding), 0);

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "lowprec/nn/layer.hpp"
+#include "lowprec/ops/dropout_mask.hpp"
 #include "lowprec/ops/launch.hpp"
 #include "lowprec/train/optimizer/registry.hpp"
 
@@ -21,6 +22,41 @@ struct increment_kernel {
   }
 };
 
+// The counters of a layer's masks, which move on with each training pass.
+template <class Exec>
+class dropout_counters {
+ public:
+  dropout_counters(const std::string& name, float rate, counter seed, counter rank,
+                   const Exec& exec)
+      : rate_(rate), seed_(seed), stream_(stream_of(name)), rank_(rank), passes_(1, exec) {
+    check_range(name, "the rate", rate, rate >= 0 && rate <= 1, "from 0 to 1");
+  }
+
+  void begin_pass(phase now) {
+    drops_ = now == phase::training;
+    if (drops_ && !is_recomputing)
+      launch(passes_.executor(), 1, 1, increment_kernel{passes_.data()});
+  }
+  // Of the latest pass, over `size` elements.
+  float rate() const { return drops_ ? rate_ : 0; }
+  stochastic for_size(index_t size) const {
+    return {seed_, stream_, passes_.data(), rank_ * static_cast<std::uint64_t>(size)};
+  }
+
+  LOWPREC_DETAIL_SETUP void list_state(state_table& table, const std::string& name) {
+    table.add(state_entry::of(name + "@passes", passes_.executor(), passes_.data()).or_zeros());
+    table.add(state_entry::of(name + "@seed", host_memory{}, &seed_).or_else([] {}));
+  }
+
+ private:
+  float rate_;
+  std::uint64_t seed_;
+  std::uint64_t stream_;
+  std::uint64_t rank_;
+  bool drops_ = false;
+  buffer<std::uint64_t, Exec> passes_;
+};
+
 template <class T>
 struct dropout_body {
   const T* source;
@@ -30,13 +66,9 @@ struct dropout_body {
 
   template <class Team>
   LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
-    const noise numbers(counters);
-    const auto threshold = static_cast<std::uint32_t>(rate * 0x1p24F);
-    const float gain = rate < 1 ? 1 / (1 - rate) : 0;
+    const dropout_mask mask(rate, counters);
     team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
-      const auto drops = (numbers.at<typename Team::bits>(at.index) >> 8) < threshold;
-      // A product, as in PyTorch, so that a dropped infinity is still seen, as NaN.
-      target.put(at, at.load(source) * lane::select(drops, typename Team::lanes(0.0F), gain));
+      target.put(at, at.load(source) * mask.factors(at));
     });
   }
 };
@@ -63,33 +95,20 @@ class dropout : public layer<dropout<P, Exec>, P, Exec> {
 
   dropout(const std::string& name, float rate, const dropout_settings& settings = {},
           const Exec& exec = {})
-      : base(name, exec),
-        rate_(rate),
-        seed_(settings.seed),
-        rank_(settings.rank),
-        passes_(1, exec) {
-    detail::check_range(name, "the rate", rate, rate >= 0 && rate <= 1, "from 0 to 1");
-  }
+      : base(name, exec), counters_(name, rate, settings.seed, settings.rank, exec) {}
 
   /// The result is valid until the next forward.
   template <class X, std::size_t Rank>
   array_view<const activation, Rank> forward(const array_view<X, Rank>& x,
                                              phase now = phase::training) {
     const auto y = this->begin_forward(x, x.shape(), now);
-    phase_ = now;
-    if (now == phase::training) {
-      launch(this->executor(), 1, 1, detail::increment_kernel{passes_.data()});
-    }
+    counters_.begin_pass(now);
     mask(x.data(), {y.data(), false}, x.size());
     return this->end_forward(y);
   }
 
   LOWPREC_DETAIL_SETUP void list_state(state_list& state) {
-    using entry = detail::state_entry;
-    state.table().add(
-        entry::of(this->name() + "@passes", this->executor(), passes_.data()).or_zeros());
-    state.table().add(
-        entry::of(this->name() + "@seed", detail::host_memory{}, &seed_).or_else([] {}));
+    counters_.list_state(state.table(), this->name());
   }
 
  private:
@@ -99,18 +118,12 @@ class dropout : public layer<dropout<P, Exec>, P, Exec> {
   }
 
   void mask(const activation* source, gradient_target<activation> target, index_t size) {
-    const stochastic counters{seed_, detail::stream_of(this->name()), passes_.data(),
-                              rank_ * static_cast<std::uint64_t>(size)};
     launch_ranges(this->executor(), size,
-                  detail::dropout_body<activation>{
-                      source, target, phase_ == phase::training ? rate_ : 0, counters});
+                  detail::dropout_body<activation>{source, target, counters_.rate(),
+                                                   counters_.for_size(size)});
   }
 
-  float rate_;
-  std::uint64_t seed_;
-  std::uint64_t rank_;
-  phase phase_ = phase::training;
-  buffer<std::uint64_t, Exec> passes_;
+  detail::dropout_counters<Exec> counters_;
 };
 
 }  // namespace nn

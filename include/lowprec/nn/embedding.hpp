@@ -2,8 +2,10 @@
 #pragma once
 
 #include <concepts>
+#include <optional>
 #include <string>
 #include <type_traits>
+#include <utility>
 
 #include "lowprec/nn/layer.hpp"
 #include "lowprec/nn/parameter.hpp"
@@ -41,6 +43,7 @@ struct use_lists {
   const index_t* entries;
   index_t rows;
   index_t entry_count;
+  index_t padding;  // an entry whose uses do not count, or -1
   index_t* first;   // of each entry, or -1
   index_t* next;    // of each row, or -1
   index_t sharers;  // a power of two; each builds the lists of some entries
@@ -51,7 +54,7 @@ struct use_lists {
       for (index_t entry = sharer; entry < entry_count; entry += sharers) first[entry] = -1;
       for (index_t row = rows - 1; row >= 0; --row) {
         const index_t entry = entries[row];
-        if (entry < 0 || (entry & (sharers - 1)) != sharer) continue;
+        if (entry < 0 || entry == padding || (entry & (sharers - 1)) != sharer) continue;
         next[row] = first[entry];
         first[entry] = row;
       }
@@ -69,6 +72,7 @@ struct embedding_backward_kernel {
 
   template <class Team>
   LOWPREC_LANEWISE void operator()(const Team& team, index_t entry) const {
+    if (gradient.adds && uses.first[entry] < 0) return;
     team.each(0, columns, [&](const typename Team::cursor& at) LOWPREC_INLINE {
       typename Team::lanes sum = 0.0F;
       for (index_t row = uses.first[entry]; row >= 0; row = uses.next[row]) {
@@ -86,6 +90,8 @@ namespace nn {
 struct embedding_settings {
   float deviation = 1;  ///< Of the normal distribution that the weights are drawn from.
   counter seed = 0;
+  std::optional<index_t> padding_idx =
+      {};  ///< An entry that starts as zeros, and gets no gradient.
 };
 
 /// A row of its weights for each index.
@@ -107,6 +113,11 @@ class embedding : public module<embedding<P, Exec>> {
         entries_(0, exec),
         links_(0, exec) {
     weight_.fill_normal(settings.deviation, settings.seed);
+    if (!settings.padding_idx) return;
+    padding_ = *settings.padding_idx;
+    if (padding_ < 0 || padding_ >= entries)
+      detail::fail(name, "padding_idx is ", padding_, ", but there are ", entries, " entries");
+    fill(exec, view(weight_.values().data() + padding_ * width, width), 0);
   }
 
   /// The result has shape {indices, width}, and is valid until the next forward.
@@ -114,12 +125,13 @@ class embedding : public module<embedding<P, Exec>> {
   array_view<const activation, 2> forward(const array_view<Index, 1>& indices) {
     detail::check_indices(name_, executor(), "index", indices, shape_.rows, "entries");
     saved_.begin(phase::training);
-    const auto y = output_.for_writing({indices.size(), shape_.columns});
+    const auto y = output_.shaped({indices.size(), shape_.columns});
     index_t* const entries = entries_.shaped(indices.shape()).data();
     rows_ = indices.size();
+    saved_.watch_weights(weight_.stamp());
     launch(executor(), rows_, shape_.columns,
            detail::look_up_kernel<std::remove_const_t<Index>, typename P::weight, activation>{
-               indices.data(), weight_.values().data(), shape_, entries, y.data()});
+               indices.data(), std::as_const(weight_).values().data(), shape_, entries, y.data()});
     saved_.end();
     return y;
   }
@@ -131,19 +143,17 @@ class embedding : public module<embedding<P, Exec>> {
     detail::check_activations<activation>(name_, executor(), "dy", dy);
     detail::check_shape(name_, "dy", dy, {rows_, shape_.columns});
     saved_.note_backward();
-    if (options.weight == write::skip) return;
+    const auto target = weight_.target(options.weight);
+    if (target.is_skipped()) return;
 
     constexpr index_t sharers = detail::backend<Exec>::is_host_memory ? 1 : 256;
     index_t* const links = links_.shaped({shape_.rows + rows_}).data();
-    const detail::use_lists uses{entries_.data(),     rows_,  shape_.rows, links,
+    const detail::use_lists uses{entries_.data(),     rows_,  shape_.rows, padding_, links,
                                  links + shape_.rows, sharers};
     launch(executor(), 1, detail::chunk_size, uses);
     launch(executor(), shape_.rows, shape_.columns * (1 + rows_ / shape_.rows),
            detail::embedding_backward_kernel<activation, typename P::gradient>{
-               uses,
-               dy.data(),
-               shape_.columns,
-               {weight_.gradient().data(), options.weight == write::add}});
+               uses, dy.data(), shape_.columns, target});
   }
 
   auto parts() { return std::tie(weight_); }
@@ -157,11 +167,12 @@ class embedding : public module<embedding<P, Exec>> {
   std::string name_;
   detail::row_shape shape_;
   parameter<P, 2, Exec> weight_;
-  detail::tracked_buffer<activation, Exec> output_;
+  detail::pass_buffer<activation, Exec> output_;
   detail::saved_forward<activation, Exec> saved_;
   buffer<index_t, Exec> entries_;
   buffer<index_t, Exec> links_;
   index_t rows_ = 0;
+  index_t padding_ = -1;
 };
 
 }  // namespace nn

@@ -25,6 +25,7 @@ struct gradient_target {
     return {mode == write::skip ? nullptr : data, mode == write::add};
   }
 
+  LOWPREC_HOST_DEVICE bool is_skipped() const { return data == nullptr; }
   LOWPREC_HOST_DEVICE gradient_target from(index_t offset) const { return {data + offset, adds}; }
 
   LOWPREC_HOST_DEVICE void put_one(index_t index, float value) const {

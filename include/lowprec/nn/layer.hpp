@@ -51,19 +51,18 @@ class layer : public module<Derived> {
       dx = {state_.own_dx(dy), shape};
     }
     backward(dy, dx, options);
-    state_.input_gradient_size = dx.size();
+    state_.has_input_gradient = dx.size() > 0;
     return dx;
   }
 
   const std::string& name() const { return state_.name; }
   const Exec& executor() const { return state_.scratch.executor(); }
 
-  /// The latest output, and the latest gradient that `backward` returned, as flat arrays.
-  array_view<const activation, 1> output() const {
-    return view(state_.output.memory().data(), state_.output_size);
-  }
+  /// The latest output, and the latest gradient that `backward` returned, as flat arrays. They are
+  /// empty once a `stack` has lent their memory to another layer.
+  array_view<const activation, 1> output() const { return state_.output.latest(); }
   array_view<const activation, 1> input_gradient() const {
-    return view(state_.input_gradient.data(), state_.input_gradient_size);
+    return state_.has_input_gradient ? state_.input_gradient.latest() : array_view<activation, 1>{};
   }
 
  protected:

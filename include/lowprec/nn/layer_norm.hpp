@@ -1,6 +1,7 @@
-// Layer normalisation.
+// Layer normalisation, and RMS normalisation, which is the same about a mean of zero.
 #pragma once
 
+#include <cfloat>
 #include <cstddef>
 #include <cstdint>
 #include <string>
@@ -25,6 +26,7 @@ struct normalized_rows {
   const T* x;
   row_statistics* statistics;
   index_t columns;
+  bool is_centred;
 
   template <class Cursor>
   LOWPREC_LANEWISE auto load(const Cursor& at, index_t row, row_statistics own) const {
@@ -49,7 +51,7 @@ struct layer_norm_kernel {
     const auto count = static_cast<float>(rows.columns);
     for (float scale = 1;;) {
       typename Team::lanes sums = 0.0F;
-      team.each(0, rows.columns, [&](const cursor& at) LOWPREC_INLINE {
+      team.each(0, rows.is_centred ? rows.columns : 0, [&](const cursor& at) LOWPREC_INLINE {
         sums = lane::mul_add(at.load(x), scale, sums);
       });
       const float mean = team_sum(team, sums) / count;
@@ -60,7 +62,7 @@ struct layer_norm_kernel {
         sums = sums + centred;
         squares = lane::mul_add(centred, centred, squares);
       });
-      const float correction = team_sum(team, sums) / count;
+      const float correction = rows.is_centred ? team_sum(team, sums) / count : 0;
       const float mean_square = team_sum(team, squares) / count;
       if (scale == 1 && !squares_are_in_range(mean_square, eps)) {
         scale = scale_for(team, x);
@@ -93,8 +95,8 @@ struct layer_norm_kernel {
     const row_statistics own = measure(team, rows.x + row * columns);
     if (team.leads()) rows.statistics[row] = own;
     team.each(0, columns, [&](const cursor& at) LOWPREC_INLINE {
-      at.store(y + row * columns,
-               lane::mul_add(rows.load(at, row, own), at.load(gain), at.load(bias)));
+      const auto shift = rows.is_centred ? at.load(bias) : typename Team::lanes(0.0F);
+      at.store(y + row * columns, lane::mul_add(rows.load(at, row, own), at.load(gain), shift));
     });
   }
 };
@@ -119,7 +121,8 @@ struct layer_norm_backward_kernel {
       sums[0] = sums[0] + d_normalized(at);
       sums[1] = lane::mul_add(d_normalized(at), rows.load(at, row, own), sums[1]);
     });
-    const float on_mean = team_sum(team, sums[0]) / static_cast<float>(columns);
+    const float on_mean =
+        rows.is_centred ? team_sum(team, sums[0]) / static_cast<float>(columns) : 0;
     const float on_deviation = team_sum(team, sums[1]) / static_cast<float>(columns);
     team.each(0, columns, [&](const cursor& at) LOWPREC_INLINE {
       dx.from(row * columns)
@@ -150,6 +153,49 @@ struct layer_norm_parameter_sums {
   }
 };
 
+template <class P, class Exec>
+class row_norm : public norm_layer<row_norm<P, Exec>, P, Exec> {
+  using base = norm_layer<row_norm, P, Exec>;
+  friend nn::layer<row_norm, P, Exec>;
+
+ public:
+  using typename base::activation;
+
+  /// The result is valid until the next forward.
+  template <class X, std::size_t Rank>
+  array_view<const activation, Rank> forward(const array_view<X, Rank>& x) {
+    const auto [rows, columns] = this->checked_rows(x);
+    const auto y = this->begin_forward(x, x.shape());
+    rows_ = {this->save_input(x).data(), statistics_.shaped({rows}).data(), columns,
+             this->bias().size() > 0};
+    launch(this->executor(), rows, columns,
+           layer_norm_kernel<activation>{rows_, this->save_weights(this->weight()).data(),
+                                         this->bias().values().data(), this->eps(), y.data()});
+    return this->end_forward(y);
+  }
+
+ protected:
+  row_norm(const std::string& name, index_t width, float eps, bool is_centred, const Exec& exec)
+      : base(name, width, eps, is_centred, exec), statistics_(exec) {}
+
+ private:
+  void propagate(const auto& dy, const auto& dx, const nn::backward_options& options) {
+    const auto [rows, columns] = row_shape::of(dy);
+    const layer_norm_parameter_sums<activation> sums{
+        rows_, dy.data(), this->weight().target(options.weight), this->bias().target(options.bias)};
+    if (!sums.gain.is_skipped() || !sums.bias.is_skipped()) this->sum_columns(rows, columns, sums);
+    if (options.input == nn::write::skip) return;
+    launch(this->executor(), rows, columns,
+           layer_norm_backward_kernel<activation>{rows_,
+                                                  this->weight().values().data(),
+                                                  dy.data(),
+                                                  {dx.data(), options.input == nn::write::add}});
+  }
+
+  pass_buffer<row_statistics, Exec> statistics_;
+  normalized_rows<activation> rows_{};
+};
+
 }  // namespace detail
 
 namespace nn {
@@ -160,50 +206,24 @@ struct layer_norm_settings {
 
 /// Gives each row along the last axis a mean of 0 and a variance of 1, and then a gain and a bias.
 template <class P, class Exec = parallel>
-class layer_norm : public detail::norm_layer<layer_norm<P, Exec>, P, Exec> {
-  using base = detail::norm_layer<layer_norm, P, Exec>;
-  friend layer<layer_norm, P, Exec>;
-
+class layer_norm : public detail::row_norm<P, Exec> {
  public:
-  using typename base::activation;
-
   layer_norm(const std::string& name, extent width, const layer_norm_settings& settings = {},
              const Exec& exec = {})
-      : base(name, width, settings.eps, exec), statistics_(0, exec) {}
+      : detail::row_norm<P, Exec>(name, width, settings.eps, true, exec) {}
+};
 
-  /// The result is valid until the next forward.
-  template <class X, std::size_t Rank>
-  array_view<const activation, Rank> forward(const array_view<X, Rank>& x) {
-    const auto [rows, columns] = this->checked_rows(x);
-    const auto y = this->begin_forward(x, x.shape());
-    rows_ = {this->save_input(x).data(), statistics_.shaped({rows}).data(), columns};
-    launch(
-        this->executor(), rows, columns,
-        detail::layer_norm_kernel<activation>{rows_, this->save_weights(this->weight()).data(),
-                                              this->bias().values().data(), this->eps(), y.data()});
-    return this->end_forward(y);
-  }
+struct rms_norm_settings {
+  float eps = FLT_EPSILON;
+};
 
- private:
-  void propagate(const auto& dy, const auto& dx, const backward_options& options) {
-    const auto [rows, columns] = detail::row_shape::of(dy);
-    if (options.weight != write::skip || options.bias != write::skip) {
-      this->sum_columns(
-          rows, columns,
-          detail::layer_norm_parameter_sums<activation>{
-              rows_, dy.data(), this->weight_target(options), this->bias_target(options)});
-    }
-    if (options.input == write::skip) return;
-    launch(
-        this->executor(), rows, columns,
-        detail::layer_norm_backward_kernel<activation>{rows_,
-                                                       this->weight().values().data(),
-                                                       dy.data(),
-                                                       {dx.data(), options.input == write::add}});
-  }
-
-  buffer<detail::row_statistics, Exec> statistics_;
-  detail::normalized_rows<activation> rows_{};
+/// `y = x / sqrt(mean(x^2) + eps) * weight`, along the last axis.
+template <class P, class Exec = parallel>
+class rms_norm : public detail::row_norm<P, Exec> {
+ public:
+  rms_norm(const std::string& name, extent width, const rms_norm_settings& settings = {},
+           const Exec& exec = {})
+      : detail::row_norm<P, Exec>(name, width, settings.eps, false, exec) {}
 };
 
 }  // namespace nn

@@ -29,13 +29,14 @@ auto check_activations(std::string_view layer, const Exec& exec, std::string_vie
 // A device's indices cannot be seen from here, so its kernels answer a wrong one with NaN.
 template <class Exec, class Index>
 void check_indices(std::string_view layer, const Exec& exec, std::string_view role,
-                   const array_view<Index, 1>& indices, index_t count, std::string_view counted) {
+                   const array_view<Index, 1>& indices, index_t count, std::string_view counted,
+                   index_t also_allowed = 0) {
   static_assert(std::integral<Index>, "lowprec: labels and indices are integers");
   check_contiguous(layer, role, indices);
   check_reach(layer, exec, role, indices);
   for (index_t row = 0; backend<Exec>::is_host_memory && row < indices.size(); ++row) {
     const auto index = static_cast<index_t>(indices(row));
-    if (index < 0 || index >= count) {
+    if ((index < 0 || index >= count) && (index != also_allowed || count == 0)) {
       fail(layer, "row ", row, " has ", role, " ", index, ", but there are ", count, " ", counted);
     }
   }
@@ -44,6 +45,15 @@ void check_indices(std::string_view layer, const Exec& exec, std::string_view ro
 inline index_t positive(std::string_view owner, std::string_view setting, index_t value) {
   check_at_least(owner, setting, value, 1);
   return value;
+}
+
+// Returns how many there are.
+template <class View>
+index_t check_sequences(std::string_view layer, std::string_view role, const View& rows,
+                        index_t length) {
+  if (rows.extent(0) % positive(layer, "the length", length) != 0)
+    fail(layer, role, " ", shape_text(rows), " must have whole sequences of ", length, " rows");
+  return rows.extent(0) / length;
 }
 
 // A layer's memory and its checks, which depend on no rank.
@@ -63,15 +73,14 @@ class layer_state {
   T* own_dx(const placement& dy);
 
   std::string name;
-  tracked_buffer<T, Exec> output;
-  buffer<T, Exec> input_gradient;
+  pass_buffer<T, Exec> output;
+  pass_buffer<T, Exec> input_gradient;
   buffer<float, Exec> scratch;
   saved_forward<T, Exec> saved;
   std::vector<index_t> input_shape;
   std::vector<index_t> output_shape;
   index_t input_size = 0;
-  index_t output_size = 0;
-  index_t input_gradient_size = 0;
+  bool has_input_gradient = false;
 
  private:
   void check_gradient(std::string_view role, const placement& gradient,
@@ -80,11 +89,7 @@ class layer_state {
 
 template <class T, class Exec>
 layer_state<T, Exec>::layer_state(std::string layer, const Exec& exec)
-    : name(std::move(layer)),
-      output(exec),
-      input_gradient(0, exec),
-      scratch(0, exec),
-      saved(exec) {}
+    : name(std::move(layer)), output(exec), input_gradient(exec), scratch(0, exec), saved(exec) {}
 
 template <class T, class Exec>
 layer_state<T, Exec>::layer_state(layer_state&& other) noexcept = default;
@@ -96,16 +101,14 @@ layer_state<T, Exec>::~layer_state() = default;
 template <class T, class Exec>
 T* layer_state<T, Exec>::begin_forward(const placement& x, std::span<const index_t> shape,
                                        index_t size, phase now) {
-  detail::check_apart(name, "x", x, "the layer's own output", view(output.memory()));
+  detail::check_apart(name, "x", x, "the layer's own output", output.own());
   saved.begin(now);
-  output_size = 0;
-  T* const y = output.for_writing({size}).data();
+  T* const y = output.shaped({size}).data();
   input_shape.assign(x.shape.begin(), x.shape.end());
   output_shape.assign(shape.begin(), shape.end());
   input_size = 1;
   for (const index_t length : input_shape) input_size *= length;
-  output_size = size;
-  input_gradient_size = 0;
+  has_input_gradient = false;
   return y;
 }
 
@@ -125,7 +128,7 @@ void layer_state<T, Exec>::check_dx(const placement& dx, const placement& dy) co
 template <class T, class Exec>
 T* layer_state<T, Exec>::own_dx(const placement& dy) {
   // Before that memory grows, and so moves.
-  detail::check_apart(name, "dx", view(input_gradient), "dy", dy);
+  detail::check_apart(name, "dx", input_gradient.own(), "dy", dy);
   return input_gradient.shaped({input_size}).data();
 }
 

@@ -56,9 +56,17 @@ class linear : public detail::affine_layer<detail::matrix_products<P>, P, Exec> 
  public:
   LOWPREC_DETAIL_SETUP linear(const std::string& name, extent inputs, extent outputs,
                               const linear_settings& settings = {}, const Exec& exec = {})
-      : base(name, {},
+      : base(
+            name, {},
+            {name + ".weight",
              {detail::positive(name, "outputs", outputs), detail::positive(name, "inputs", inputs)},
-             settings, exec) {}
+             exec},
+            settings) {}
+
+  /// Shares its weights with another layer, such as an embedding.
+  LOWPREC_DETAIL_SETUP linear(const std::string& name, parameter<P, 2, Exec>& tied,
+                              const linear_settings& settings = {})
+      : base(name, {}, {name + ".weight", tied}, settings) {}
 };
 
 }  // namespace nn

@@ -7,7 +7,7 @@
 
 namespace lowprec::detail {
 
-// `Loss` has a `name`, and `gradient(factor, scale)`, whose `scale` may be null.
+// `Loss` has a `name()`, and `gradient(factor, scale)`, whose `scale` may be null.
 template <class Loss, class P, class Exec>
 class loss_function {
   static_assert(check_precision<P>());
@@ -29,7 +29,8 @@ class loss_function {
   /// The same with a scale in the executor's memory, such as an optimizer's `loss_scale_ptr()`, and
   /// a weight on the loss.
   array_view<const activation, 2> backward(const float* scale, float weight = 1) {
-    if (scale == nullptr) fail(Loss::name, "the pointer to the scale is null");
+    if (scale == nullptr)
+      fail(static_cast<Loss&>(*this).name(), "the pointer to the scale is null");
     return propagate(weight, scale);
   }
 
@@ -40,8 +41,8 @@ class loss_function {
  private:
   array_view<const activation, 2> propagate(float factor, const float* scale) {
     Loss& loss = static_cast<Loss&>(*this);
-    saved_.check(Loss::name);
-    check_reach(Loss::name, loss.executor(), "the scale", scale);
+    saved_.check(loss.name(), true);
+    check_reach(loss.name(), loss.executor(), "the scale", scale);
     const auto result = loss.gradient(factor, scale);
     saved_.note_backward();
     return result;

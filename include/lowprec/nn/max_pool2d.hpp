@@ -105,7 +105,7 @@ class max_pool2d : public layer<max_pool2d<P, Exec>, P, Exec> {
 
   max_pool2d(const std::string& name, extent2d window, const pool2d_settings& settings = {},
              const Exec& exec = {})
-      : base(name, exec), window_(name, window, settings), winners_(0, exec) {
+      : base(name, exec), window_(name, window, settings), winners_(exec) {
     if (window.height * window.width > max_taps) {
       detail::fail(name, "a window has at most ", max_taps, " elements, not ", window.height, " x ",
                    window.width);
@@ -132,14 +132,15 @@ class max_pool2d : public layer<max_pool2d<P, Exec>, P, Exec> {
   void propagate(const array_view<const activation, 4>& dy, const array_view<activation, 4>& dx,
                  const backward_options& options) {
     if (options.input == write::skip) return;
-    launch(this->executor(), dx.extent(0) * dx.extent(1), dx.extent(2) * dx.extent(3),
-           detail::max_pool_backward_kernel<activation>{
-               pool_, dy.data(), winners_.data(), {dx.data(), options.input == write::add}});
+    launch(
+        this->executor(), dx.extent(0) * dx.extent(1), dx.extent(2) * dx.extent(3),
+        detail::max_pool_backward_kernel<activation>{
+            pool_, dy.data(), winners_.latest().data(), {dx.data(), options.input == write::add}});
   }
 
   detail::pool_window window_;
   detail::pool_geometry pool_{};
-  buffer<std::uint16_t, Exec> winners_;
+  detail::pass_buffer<std::uint16_t, Exec> winners_;
 };
 
 }  // namespace nn

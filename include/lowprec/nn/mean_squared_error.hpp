@@ -82,10 +82,10 @@ class mean_squared_error : public detail::loss_function<mean_squared_error<P, Ex
   template <class Prediction, class Target>
   void forward(const array_view<Prediction, 2>& predictions, const array_view<Target, 2>& targets) {
     detail::check_element_types<activation, Target>();
-    detail::check_activations<activation>(name, executor(), "the predictions", predictions);
-    detail::check_shape(name, "the targets", targets, predictions.shape());
-    detail::check_contiguous(name, "the targets", targets);
-    detail::check_reach(name, executor(), "the targets", targets);
+    detail::check_activations<activation>(name(), executor(), "the predictions", predictions);
+    detail::check_shape(name(), "the targets", targets, predictions.shape());
+    detail::check_contiguous(name(), "the targets", targets);
+    detail::check_reach(name(), executor(), "the targets", targets);
 
     this->saved().begin(phase::training);
     const index_t size = predictions.size();
@@ -104,7 +104,7 @@ class mean_squared_error : public detail::loss_function<mean_squared_error<P, Ex
   const float* value_ptr() const { return mean_.data(); }
 
  private:
-  static constexpr const char* name = "mean_squared_error";
+  static const char* name() { return "mean_squared_error"; }
 
   const Exec& executor() const { return mean_.executor(); }
 

@@ -23,6 +23,11 @@ class module {
     for_each_part([&](auto& part) { state.add(part); });
   }
 
+  /// Sets it for every parameter.
+  LOWPREC_DETAIL_SETUP void requires_grad(bool is_required) {
+    for_each_part([&](auto& part) { part.requires_grad(is_required); });
+  }
+
   /// Calls `f` with each layer, at any depth. A layer is a part that has a `name()` and is no
   /// parameter.
   template <class F>
@@ -61,7 +66,7 @@ class module {
     } else if constexpr (requires { part.has_value(); }) {
       if (part.has_value()) visit(*part, f);
     } else if constexpr (requires { part.gradient(); }) {
-      if (part.gradient().size() > 0) f(part);
+      if (part.size() > 0) f(part);
     } else {
       f(part);
     }

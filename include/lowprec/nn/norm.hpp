@@ -1,4 +1,4 @@
-// What the two norms share: a gain and a bias for each column.
+// What the norms share: a gain and a bias for each column.
 #pragma once
 
 #include <cmath>
@@ -37,16 +37,16 @@ class norm_layer : public nn::layer<Layer, P, Exec> {
 
  protected:
   LOWPREC_DETAIL_SETUP norm_layer(const std::string& name, index_t columns, float eps,
-                                  const Exec& exec)
+                                  bool has_bias, const Exec& exec)
       : nn::layer<Layer, P, Exec>(name, exec),
         eps_(eps),
         weight_(name + ".weight", {positive(name, "the width", columns)}, exec),
-        bias_(name + ".bias", {columns}, exec) {
+        bias_(name + ".bias", {has_bias ? columns : 0}, exec) {
     check_range(name, "eps", eps, eps >= 0, "at least 0");
     weight_.fill(1);
   }
 
-  index_t columns() const { return weight_.values().size(); }
+  index_t columns() const { return weight_.size(); }
   float eps() const { return eps_; }
 
   template <class X, std::size_t Rank>
@@ -55,13 +55,6 @@ class norm_layer : public nn::layer<Layer, P, Exec> {
       fail(this->name(), "x has shape ", shape_text(x), " but must end in ", columns());
     }
     return row_shape::of(x);
-  }
-
-  nn::gradient_target<float> weight_target(const nn::backward_options& options) {
-    return nn::gradient_target<float>::of(weight_.gradient().data(), options.weight);
-  }
-  nn::gradient_target<float> bias_target(const nn::backward_options& options) {
-    return nn::gradient_target<float>::of(bias_.gradient().data(), options.bias);
   }
 
  private:

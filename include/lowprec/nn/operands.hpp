@@ -29,7 +29,7 @@ class matmul_operands {
  public:
   static constexpr bool copies_input = false;
 
-  matmul_operands(const fp8_settings& /*settings*/, const Exec& exec) : narrowed_(0, exec) {}
+  matmul_operands(const fp8_settings& /*settings*/, const Exec& exec) : narrowed_(exec) {}
 
   auto input(const array_view<const activation, Rank>& x, phase /*now*/) { return input_ = x; }
 
@@ -56,7 +56,7 @@ class matmul_operands {
   }
 
  private:
-  buffer<activation, Exec> narrowed_;
+  pass_buffer<activation, Exec> narrowed_;
   array_view<const activation, Rank> input_;
   array_view<const factor, Rank> weights_;
   array_view<const activation, Rank> gradient_;
@@ -102,7 +102,7 @@ class matmul_operands<Recipe, P, Rank, Exec> {
 template <class Exec>
 class block_copy {
  public:
-  explicit block_copy(const Exec& exec) : values_(0, exec), scales_(0, exec) {}
+  explicit block_copy(const Exec& exec) : values_(exec), scales_(exec) {}
 
   // `source` is contiguous.
   template <class T, std::size_t Rank>
@@ -117,16 +117,16 @@ class block_copy {
         quantize_blocks_kernel<float8_e4m3fn, mx_blocks, const T*, float8_e4m3fn*, nearest_even>{
             units,
             source.data(),
-            values_.data(),
-            scales_.data(),
+            values_.latest().data(),
+            scales_.latest().data(),
             {.scales = block_scaling::fitted},
             {}});
     return copy;
   }
 
  private:
-  buffer<float8_e4m3fn, Exec> values_;
-  buffer<float8_e8m0fnu, Exec> scales_;
+  pass_buffer<float8_e4m3fn, Exec> values_;
+  pass_buffer<float8_e8m0fnu, Exec> scales_;
 };
 
 // Each tensor meets two products, which sum over different axes, so it is quantised for each from

@@ -2,86 +2,143 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
+#include <deque>
+#include <memory>
 #include <string>
 #include <utility>
 
 #include "lowprec/core/buffer.hpp"
 #include "lowprec/core/state.hpp"
+#include "lowprec/nn/gradient_target.hpp"
 #include "lowprec/ops/fill.hpp"
 #include "lowprec/train/optimizer/registry.hpp"
 #include "lowprec/train/precision.hpp"
 
 namespace lowprec::nn {
 
-/// A named tensor of weights with its gradient, in the executor's memory.
+/// A named tensor of weights with its gradient, in the executor's memory. The gradient takes no
+/// memory until it is asked for.
 template <class P, std::size_t Rank, class Exec = parallel>
 class parameter {
   static_assert(detail::check_precision<P>());
+  using gradient_type = typename P::gradient;
 
  public:
   /// Filled with zeros.
   LOWPREC_DETAIL_SETUP parameter(std::string name, const index_t (&shape)[Rank],
                                  const Exec& exec = {})
-      : name_(std::move(name)),
-        value_memory_(exec),
-        gradient_memory_(0, exec),
-        values_(value_memory_.for_writing(shape)),
-        gradient_(gradient_memory_.shaped(shape)) {}
+      : shared_(std::make_shared<storage>(exec)) {
+    shared_->names.push_back(std::move(name));
+    shared_->values = shared_->value_memory.for_writing(shape);
+  }
+
+  /// Another name for the weights and the gradient of `tied`.
+  LOWPREC_DETAIL_SETUP parameter(std::string name, parameter& tied)
+      : shared_(tied.shared_), holder_(shared_->names.size()) {
+    constexpr std::size_t max_holders = 64;
+    if (holder_ == max_holders)
+      detail::fail(name, "at most ", max_holders, " parameters can be tied");
+    shared_->names.push_back(std::move(name));
+  }
+
+  parameter(parameter&&) noexcept = default;
+  parameter& operator=(parameter&&) noexcept = default;
 
   /// Draws from the uniform distribution within plus and minus `bound`. The seed and the name fix
   /// the draw, on any back end.
   LOWPREC_DETAIL_SETUP void fill_uniform(float bound, counter seed) {
     lowprec::fill_uniform(executor(), for_writing(), bound, counters(seed));
   }
-
   /// The same from the normal distribution about zero.
   LOWPREC_DETAIL_SETUP void fill_normal(float deviation, counter seed) {
     lowprec::fill_normal(executor(), for_writing(), deviation, counters(seed));
   }
-
   void fill(float value) { lowprec::fill(executor(), for_writing(), value); }
 
-  /// A group is optional.
+  /// Without a gradient, it joins no optimizer and holds only its weights.
+  LOWPREC_DETAIL_SETUP void requires_grad(bool is_required) {
+    if (!is_required && record().is_optimized)
+      detail::fail(
+          name(),
+          "an optimizer has it; call requires_grad before add_to, or the optimizer's freeze");
+    shared_->requires_grad = is_required;
+    if (!is_required) shared_->gradient_memory = buffer<gradient_type, Exec>(0, executor());
+  }
+  bool requires_grad() const { return shared_->requires_grad; }
+
+  /// A group is optional. Tied parameters join once, under the first one's name.
   template <class Optimizer, class... Group>
   LOWPREC_DETAIL_SETUP void add_to(Optimizer& optimizer, Group... group) {
-    optimizer.add(name_, values(), gradient_, group...);
+    if constexpr (requires { optimizer.contains(name()); }) {
+      if (is_tied() && record().is_optimized && optimizer.contains(shared_->names[0])) return;
+    }
+    if (requires_grad()) optimizer.add(shared_->names[0], values(), gradient(), group...);
   }
 
   LOWPREC_DETAIL_SETUP void list_state(state_list& state) {
-    state.add(named(name_, values_, executor()));
+    state.table().add_tied_weights(
+        detail::state_entry::of(name(), executor(), shared_->values.data(),
+                                {shape(), shape() + Rank}),
+        {shared_->names.begin(), shared_->names.end()});
   }
 
-  const std::string& name() const { return name_; }
+  const std::string& name() const { return shared_->names[holder_]; }
+  const auto& shape() const { return shared_->values.shape(); }
+  index_t size() const { return shared_->values.size(); }
   array_view<typename P::weight, Rank> values() {
-    is_shared_ = true;
-    return values_;
+    shared_->is_exposed = true;
+    return shared_->values;
   }
-  array_view<const typename P::weight, Rank> values() const { return values_; }
-  array_view<typename P::gradient, Rank> gradient() { return gradient_; }
-  array_view<const typename P::gradient, Rank> gradient() const { return gradient_; }
+  array_view<const typename P::weight, Rank> values() const { return shared_->values; }
+  array_view<gradient_type, Rank> gradient() { return shared_->gradient_memory.shaped(shape()); }
+  array_view<const gradient_type, Rank> gradient() const {
+    return shared_->gradient_memory.shaped(shape());
+  }
+
+  /// Where a backward pass puts the gradient: nowhere if none is required, and on top of what a
+  /// tied parameter's backward has left since the optimizer took the last.
+  gradient_target<gradient_type> target(write mode) {
+    if (mode == write::skip || !requires_grad()) return {nullptr, false};
+    std::uint64_t& writers = record().gradient_writers;
+    const std::uint64_t own = std::uint64_t{1} << holder_;
+    if (mode == write::overwrite && (writers & own) != 0) writers = 0;
+    const bool adds = mode == write::add || writers != 0;
+    writers |= own;
+    return {gradient().data(), adds};
+  }
 
   // For the layers.
-  detail::memory_record& record() { return *value_memory_.record(); }
-  detail::version_stamp stamp() const { return detail::version_stamp(value_memory_.record()); }
-  bool may_differ_from(const detail::version_stamp& earlier) const {
-    return is_shared_ || earlier.is_stale();
+  detail::memory_record& record() { return *shared_->value_memory.record(); }
+  detail::version_stamp stamp() const {
+    return detail::version_stamp(shared_->value_memory.record());
   }
+  bool may_differ_from(const detail::version_stamp& earlier) const {
+    return shared_->is_exposed || earlier.is_stale();
+  }
+  bool is_tied() const { return shared_->names.size() > 1; }
+  const Exec& executor() const { return shared_->gradient_memory.executor(); }
 
  private:
-  const Exec& executor() const { return gradient_memory_.executor(); }
+  struct storage {
+    explicit storage(const Exec& exec) : value_memory(exec), gradient_memory(0, exec) {}
+
+    std::deque<std::string> names;  // of the parameters that hold it
+    detail::tracked_buffer<typename P::weight, Exec> value_memory;
+    buffer<gradient_type, Exec> gradient_memory;
+    array_view<typename P::weight, Rank> values;
+    bool requires_grad = true;
+    bool is_exposed = false;  // somebody has a view to write through, which no stamp would show
+  };
+
   array_view<typename P::weight, Rank> for_writing() {
-    return value_memory_.for_writing(values_.shape());
+    return shared_->value_memory.for_writing(shape());
   }
-
   // An optimizer rounds this tensor with the same stream, from step 1 on.
-  stochastic counters(counter seed) const { return {seed, detail::stream_of(name_), 0}; }
+  stochastic counters(counter seed) const { return {seed, detail::stream_of(name()), 0}; }
 
-  std::string name_;
-  detail::tracked_buffer<typename P::weight, Exec> value_memory_;
-  buffer<typename P::gradient, Exec> gradient_memory_;
-  array_view<typename P::weight, Rank> values_;
-  array_view<typename P::gradient, Rank> gradient_;
-  bool is_shared_ = false;  // somebody has a view to write through, which no stamp would show
+  std::shared_ptr<storage> shared_;
+  std::size_t holder_ = 0;
 };
 
 }  // namespace lowprec::nn

@@ -38,13 +38,13 @@ class residual : public module<residual<P, Exec>> {
   using activation = typename P::activation;
 
   explicit residual(std::string name = "residual", const Exec& exec = {})
-      : name_(std::move(name)), output_(exec), input_gradient_(0, exec) {}
+      : name_(std::move(name)), output_(exec), input_gradient_(exec) {}
 
   /// The result is valid until the next forward.
   template <class A, class B, std::size_t Rank>
   array_view<const activation, Rank> forward(const array_view<A, Rank>& skip,
                                              const array_view<B, Rank>& branch) {
-    return sum(skip, branch, [&] { return output_.for_writing(skip.shape()); });
+    return sum(skip, branch, [&] { return output_.shaped(skip.shape()); });
   }
 
   /// The result is valid until the next backward.
@@ -74,8 +74,8 @@ class residual : public module<residual<P, Exec>> {
   }
 
   std::string name_;
-  detail::tracked_buffer<activation, Exec> output_;
-  buffer<activation, Exec> input_gradient_;
+  detail::pass_buffer<activation, Exec> output_;
+  detail::pass_buffer<activation, Exec> input_gradient_;
 };
 
 }  // namespace nn

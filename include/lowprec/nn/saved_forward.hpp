@@ -7,7 +7,7 @@
 #include <utility>
 #include <vector>
 
-#include "lowprec/core/tracked.hpp"
+#include "lowprec/core/pass_memory.hpp"
 #include "lowprec/ops/launch.hpp"
 #include "lowprec/train/fp8/quantizer.hpp"
 
@@ -26,12 +26,25 @@ struct copy_body {
   }
 };
 
+template <class T, std::size_t Rank, class Exec>
+array_view<const T, Rank> copy_into(pass_buffer<T, Exec>& memory,
+                                    const array_view<const T, Rank>& x) {
+  const auto copy = memory.shaped(x.shape());
+  launch_ranges(memory.executor(), x.size(), copy_body<T>{x.data(), copy.data()});
+  return copy;
+}
+
 template <class T, class Exec>
 class saved_forward {
  public:
-  explicit saved_forward(const Exec& exec) : input_copy_(0, exec) {}
+  explicit saved_forward(const Exec& exec) : input_copy_(exec) {}
 
   void begin(phase now) {
+    if (is_recomputing && has_stale(weights_))
+      fail("stack", "weights have changed since the forward; step or load after the backward");
+    input_ = {};
+    weights_.clear();
+    if (is_recomputing) return;
     const bool is_training = now == phase::training;
     // A forward that no backward followed may have been for inference, or may still expect one.
     const bool replaces = state_ == state::waiting;
@@ -40,13 +53,13 @@ class saved_forward {
     replaced_pending_forward_ = replaces_training || (replaces && !is_training);
     replaced_training_forward_ = replaces_training && !is_training;
     is_training_ = is_training;
-    input_ = {};
-    weights_.clear();
     state_ = state::none;
   }
 
   // Until this, as after an exception, there is no forward.
-  void end() { state_ = state::waiting; }
+  void end() {
+    if (!is_recomputing) state_ = state::waiting;
+  }
 
   // Returns where the backward pass finds `x`. Another layer's output is watched, and the user's
   // memory, where no write can be seen, is copied.
@@ -56,9 +69,7 @@ class saved_forward {
       input_ = version_stamp(std::move(owner));
       return x;
     }
-    const auto copy = input_copy_.shaped(x.shape());
-    launch_ranges(input_copy_.executor(), x.size(), copy_body<T>{x.data(), copy.data()});
-    return copy;
+    return copy_into(input_copy_, x);
   }
 
   void watch_weights(version_stamp weights) { weights_.push_back(std::move(weights)); }
@@ -100,7 +111,7 @@ class saved_forward {
   bool replaced_training_forward_ = false;
   version_stamp input_;
   std::vector<version_stamp> weights_;
-  buffer<T, Exec> input_copy_;
+  pass_buffer<T, Exec> input_copy_;
 };
 
 }  // namespace lowprec::detail

@@ -7,7 +7,51 @@
 
 #include "lowprec/nn/softmax_rows.hpp"
 
-namespace lowprec::nn {
+namespace lowprec {
+namespace detail {
+
+// An item is a row.
+template <class T>
+struct softmax_kernel {
+  const T* x;
+  T* y;
+  index_t columns;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t row) const {
+    const T* const source = x + row * columns;
+    const float largest = largest_in(team, source, columns);
+    const float factor = 1 / sum_of_exponentials(team, source, columns, largest);
+    team.each(0, columns, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      at.store(y + row * columns, exp_of_nonpositive(at.load(source) - largest) * factor);
+    });
+  }
+};
+
+template <class T>
+struct softmax_backward_kernel {
+  const T* y;
+  const T* dy;
+  nn::gradient_target<T> dx;
+  index_t columns;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t row) const {
+    const index_t first = row * columns;
+    typename Team::lanes products = 0.0F;
+    team.each(first, first + columns, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      products = lane::mul_add(at.load(y), at.load(dy), products);
+    });
+    const float mean = team_sum(team, products);
+    team.each(first, first + columns, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      dx.put(at, at.load(y) * (at.load(dy) - mean));
+    });
+  }
+};
+
+}  // namespace detail
+
+namespace nn {
 
 /// Along the last axis, for any rank.
 template <class P, class Exec = parallel>
@@ -27,7 +71,7 @@ class softmax : public layer<softmax<P, Exec>, P, Exec> {
     const auto y = this->begin_forward(x, x.shape());
     const auto [rows, columns] = detail::row_shape::of(x);
     launch(this->executor(), rows, columns,
-           detail::softmax_kernel<activation, activation>{x.data(), y.data(), columns, false});
+           detail::softmax_kernel<activation>{x.data(), y.data(), columns});
     return this->end_forward(y);
   }
 
@@ -35,14 +79,12 @@ class softmax : public layer<softmax<P, Exec>, P, Exec> {
   void propagate(const auto& dy, const auto& dx, const backward_options& options) {
     if (options.input == write::skip) return;
     const auto [rows, columns] = detail::row_shape::of(dy);
-    launch(this->executor(), rows, columns,
-           detail::softmax_backward_kernel<activation, activation>{
-               this->output().data(),
-               dy.data(),
-               {dx.data(), options.input == write::add},
-               columns,
-               1});
+    launch(
+        this->executor(), rows, columns,
+        detail::softmax_backward_kernel<activation>{
+            this->output().data(), dy.data(), {dx.data(), options.input == write::add}, columns});
   }
 };
 
-}  // namespace lowprec::nn
+}  // namespace nn
+}  // namespace lowprec

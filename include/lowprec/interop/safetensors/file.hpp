@@ -53,11 +53,6 @@ class input_file {
   const std::string& where() const { return where_; }
   const header& contents() const { return header_; }
 
-  const tensor_record* find(const std::string& name) const {
-    const auto found = header_.tensors.find(name);
-    return found == header_.tensors.end() ? nullptr : &found->second;
-  }
-
   // `offset` is counted as a tensor's are.
   void read(index_t offset, void* target, std::size_t bytes) {
     stream_.seekg(data_start_ + offset);

@@ -12,6 +12,9 @@ namespace lowprec::detail::safetensors {
 
 inline constexpr const char* version_key = "lowprec.version";
 inline constexpr const char* version = "1";
+// An export has it, and its filters in PyTorch's order.
+inline constexpr const char* export_key = "lowprec.export";
+
 // The metadata has each tensor's checksum under this and its name.
 inline constexpr std::string_view checksum_prefix = "lowprec.crc32.";
 

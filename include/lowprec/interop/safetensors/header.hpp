@@ -25,6 +25,7 @@ struct tensor_record {
   std::vector<index_t> shape;
   std::vector<index_t> offsets;  // of its first byte and past its last, from the end of the header
   bool has_shape = false;
+  std::size_t shard = 0;
 };
 
 struct header {

@@ -14,8 +14,8 @@
 #include <vector>
 
 #include "lowprec/interop/safetensors/crc32.hpp"
-#include "lowprec/interop/safetensors/file.hpp"
 #include "lowprec/interop/safetensors/format.hpp"
+#include "lowprec/interop/safetensors/shards.hpp"
 
 namespace lowprec {
 
@@ -53,7 +53,7 @@ class loader {
     const tensor_record* found = file_.find(name);
     if (found == nullptr || found->dtype != "F32" || !is_scalar(found->shape)) return std::nullopt;
     float value = 0;
-    file_.read(found->offsets[0], &value, sizeof value);
+    file_.read(*found, 0, &value, sizeof value);
     return value;
   }
 
@@ -143,7 +143,7 @@ class loader {
     // Where both orders fit, another writer's file has PyTorch's.
     const bool reorders = source != nullptr && entry.holds_filters &&
                           source->shape == std::vector{shape[0], shape[3], shape[1], shape[2]} &&
-                          (!is_ours_ || source->shape != shape);
+                          (!is_ours_ || label(export_key) != nullptr || source->shape != shape);
     const bool fits = source != nullptr && (reorders || source->shape == shape ||
                                             (is_scalar(source->shape) && is_scalar(shape)));
 
@@ -257,7 +257,7 @@ class loader {
   void read_stored(const transfer& each, index_t first, index_t count) {
     piece_.resize(
         std::max({piece_.size(), bytes_in(count, *each.from), bytes_in(count, *each.to)}));
-    file_.read(each.source->offsets[0] + first * each.from->kind.bytes, piece_.data(),
+    file_.read(*each.source, first * each.from->kind.bytes, piece_.data(),
                bytes_in(count, *each.from));
   }
 
@@ -288,7 +288,7 @@ class loader {
     }
   }
 
-  input_file file_;
+  input_shards file_;
   bool is_ours_ = false;
   load_report report_;
   std::set<const tensor_record*> used_;

@@ -5,6 +5,8 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <map>
+#include <span>
 #include <string>
 #include <utility>
 #include <vector>
@@ -15,24 +17,24 @@
 
 namespace lowprec::detail::safetensors {
 
-inline void save(const std::filesystem::path& path, state_table& table) {
-  const std::string where = "save '" + path.string() + "'";
+// Leaves `file` to be committed.
+inline void write(const std::string& where, std::span<state_entry> entries,
+                  const std::map<std::string, std::string>& labels, replacement_file& file) {
   // The widest first, which aligns them all.
-  std::ranges::sort(table.entries, {}, [](const state_entry& each) {
+  std::ranges::sort(entries, {}, [](const state_entry& each) {
     return std::pair(-each.kind.bytes, std::string_view(each.name));
   });
-  header contents{{}, table.labels};
+  header contents{{}, labels};
   contents.metadata[version_key] = version;
   contents.metadata["format"] = "pt";  // without which transformers refuses a file
   index_t end = 0;
-  for (const state_entry& entry : table.entries) {
+  for (const state_entry& entry : entries) {
     const index_t begin = std::exchange(end, end + entry.size() * entry.kind.bytes);
     contents.tensors[entry.name] = {
         std::string(dtype_of(where, entry).name), entry.shape, {begin, end}};
     contents.metadata[checksum_key(entry.name)] = crc32_sum().text();
   }
 
-  replacement_file file(where, path);
   const auto write_header = [&] {
     const std::string text = header_text(where, contents);
     const std::uint64_t length = text.size();
@@ -41,7 +43,7 @@ inline void save(const std::filesystem::path& path, state_table& table) {
   };
   write_header();
   std::vector<std::byte> piece(piece_length * sizeof(double));
-  for (const state_entry& entry : table.entries) {
+  for (const state_entry& entry : entries) {
     const dtype& type = dtype_of(where, entry);
     crc32_sum checksum;
     state_entry::for_each_piece(entry.size(), [&](index_t first, index_t count) {
@@ -53,6 +55,12 @@ inline void save(const std::filesystem::path& path, state_table& table) {
   }
   file.rewind();
   write_header();  // with the checksums, and just as long
+}
+
+inline void save(const std::filesystem::path& path, state_table& table) {
+  const std::string where = "save '" + path.string() + "'";
+  replacement_file file(where, path);
+  write(where, table.entries, table.labels, file);
   file.commit();
 }
 

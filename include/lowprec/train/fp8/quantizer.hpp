@@ -7,6 +7,7 @@
 #include <string>
 
 #include "lowprec/core/buffer.hpp"
+#include "lowprec/core/pass_memory.hpp"
 #include "lowprec/core/state.hpp"
 #include "lowprec/ops/quantize.hpp"
 
@@ -83,7 +84,9 @@ struct measure_body {
 };
 
 // The first pass quantises with the history's scale, or measures if there is none. The second
-// quantises with the tensor's own, if it has to.
+// quantises with the tensor's own, if it has to. A recomputation takes the scale that they chose.
+enum class recipe_pass { first, second, recomputation };
+
 template <class From, class T, class Rounding>
 struct recipe_body {
   const From* source;
@@ -91,16 +94,19 @@ struct recipe_body {
   fp8_scale_state* state;
   index_t margin;
   Rounding rounding;
-  bool is_first_pass;
+  recipe_pass pass;
 
   template <class Team>
   LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
+    const bool is_first_pass = pass == recipe_pass::first;
     if (is_first_pass && !state->has_history())
       return measure_range(team, source, begin, end, &state->measured);
     const float amax = is_first_pass ? state->remembered : state->own_amax<T>();
-    if (amax < 0) return;
-    quantize_range<T>(team, source, target, begin, end, fitted_scale<T>(amax, margin),
-                      prepare(rounding), {&state->seen, &state->clamped});
+    const bool repeats = pass == recipe_pass::recomputation;
+    if (amax < 0 && !repeats) return;
+    quantize_range<T>(team, source, target, begin, end,
+                      repeats ? state->scale : fitted_scale<T>(amax, margin), prepare(rounding),
+                      repeats ? range_watch{} : range_watch{&state->seen, &state->clamped});
   }
 };
 
@@ -148,7 +154,7 @@ class quantizer {
  public:
   explicit quantizer(const fp8_settings& settings = {}, const Exec& exec = {})
       : margin_(detail::checked("quantizer", settings).margin),
-        values_(0, exec),
+        values_(exec),
         history_(std::same_as<Recipe, fp8_delayed> ? settings.history : extent{0}, exec),
         state_(detail::cell(exec, detail::fp8_scale_state{})) {}
 
@@ -161,17 +167,23 @@ class quantizer {
     detail::check_policies<Rounding, saturate_keep_inf>();
     const Exec& exec = values_.executor();
     detail::check_contiguous("quantizer", "the source", source);
-    detail::check_operand("quantizer", exec, "the source", source, "its own result", view(values_));
+    detail::check_operand("quantizer", exec, "the source", source, "its own result", values_.own());
     detail::check_reach("quantizer", exec, rounding);
 
     const auto result = values_.shaped(source.shape());
     detail::fp8_scale_state* const state = state_.data();
-    for (const bool is_first_pass : {true, false}) {
+    const auto run = [&](detail::recipe_pass pass) {
       launch_ranges(exec, source.size(),
                     detail::recipe_body<from, T, Rounding>{source.data(), result.data(), state,
-                                                           margin_, rounding, is_first_pass});
+                                                           margin_, rounding, pass});
+    };
+    if (detail::is_recomputing) {
+      run(detail::recipe_pass::recomputation);
+    } else {
+      run(detail::recipe_pass::first);
+      run(detail::recipe_pass::second);
+      record(now == phase::training);
     }
-    record(now == phase::training);
     return {result, view(static_cast<const float*>(&state->scale), 1)};
   }
 
@@ -204,7 +216,7 @@ class quantizer {
   }
 
   index_t margin_;
-  buffer<T, Exec> values_;
+  detail::pass_buffer<T, Exec> values_;
   buffer<float, Exec> history_;
   buffer<detail::fp8_scale_state, Exec> state_;
 };

@@ -206,6 +206,7 @@ void optimizer_core<Exec>::add(tensor_record tensor, const tensor_type<Exec>& ty
     if (type.extra != extra_kind::none)
       type.transfer(exec, added.weights, own.extra.data(), added.size, nullptr, nullptr);
     buffers.push_back(std::move(own));
+    if (added.owner) added.owner->is_optimized = true;
   });
   tables_are_current_ = false;
 }

@@ -139,7 +139,7 @@ struct elementwise_driver {
                         moment_transfer_body<slot>{whole.from(0, first), source, target});
         };
         table.add(state_entry::converted<bfloat16>(name + ".block8", exec, whole.values,
-                                                   tensor.shape, transfer)
+                                                   tensor.shape, transfer, slot::unit)
                       .or_from(name)
                       .or_zeros());
       } else {

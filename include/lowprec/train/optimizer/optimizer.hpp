@@ -90,6 +90,8 @@ class optimizer {
                core::template type_for<typename types::storage, typename types::gradient>());
   }
 
+  bool contains(std::string_view name) const { return core_->tensors.contains(name); }
+
   /// Registers running statistics, such as a batch norm's. A forward pass changes only `proposed`.
   /// An applied step copies that to `kept`, and a skipped one copies `kept` back. Both outlive the
   /// optimizer.

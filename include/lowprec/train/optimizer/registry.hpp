@@ -87,6 +87,9 @@ struct tensor_record {
       fail(operation, "the layer that owned '", name, "' has been destroyed");
   }
 
+  void note_gradient_taken() const {
+    if (owner) owner->gradient_writers = 0;
+  }
   void note_write() const {
     if (owner) ++owner->version;
   }
@@ -122,6 +125,7 @@ class tensor_registry {
     gradients_.insert(gradients, std::move(for_gradients));
   }
 
+  bool contains(std::string_view name) const { return numbers_.contains(name); }
   tensor_record& find(std::string_view operation, std::string_view name) {
     const auto found = numbers_.find(name);
     if (found == numbers_.end()) fail(operation, "there is no tensor '", name, "'");

@@ -68,6 +68,7 @@ void optimizer_core<Exec>::finish_step(float clip_norm, const joint_summary* joi
   for (tensor_record& each : tensors) {
     if (each.is_active) each.note_write();
     each.lacks_gradient = each.has_sum = false;
+    each.note_gradient_taken();
   }
   has_micro_batches = false;
   ++step_calls;

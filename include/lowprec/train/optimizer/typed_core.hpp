@@ -189,6 +189,7 @@ class typed_core final
       each.has_sum = each.has_sum || each.is_active;
       each.was_in_last_micro_batch = each.is_active;
       each.lacks_gradient = false;
+      each.note_gradient_taken();
     }
     this->has_micro_batches = true;
   }

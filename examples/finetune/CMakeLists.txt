@@ -1,0 +1,25 @@
+set(LOWPREC_FINETUNE_PRECISIONS mixed_bf16 CACHE STRING "What the example finetune can train in")
+
+# All that knows no policy. Its time goes into lowprec::kernels, but for reading and writing files.
+add_library(finetune_main OBJECT EXCLUDE_FROM_ALL main.cpp config.cpp)
+set_target_properties(finetune_main PROPERTIES UNITY_BUILD ON LOWPREC_OPTIMISE 1)
+target_link_libraries(finetune_main PUBLIC example_ranks lowprec::kernels)
+
+add_executable(finetune EXCLUDE_FROM_ALL)
+set_target_properties(finetune PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+target_link_libraries(finetune PRIVATE finetune_main)
+
+function(offer precision device header suffix)
+  set(source ${CMAKE_CURRENT_BINARY_DIR}/${precision}.${suffix})
+  file(CONFIGURE OUTPUT ${source} CONTENT "#include \"${header}\"\n#include \"finetune/typed_learner.hpp\"
+const finetune::offer<finetune::${precision}, examples::${device}_device> offered(\"${precision}\");\n")
+  target_sources(finetune PRIVATE ${source})
+endfunction()
+
+foreach(precision IN LISTS LOWPREC_FINETUNE_PRECISIONS)
+  offer(${precision} cpu common/example.hpp cpp)
+  if(TARGET lowprec::cuda AND LOWPREC_EXAMPLES_ON_GPU)
+    offer(${precision} gpu common/on_gpu.cuh cu)
+    target_link_libraries(finetune PRIVATE lowprec::cuda)
+  endif()
+endforeach()

@@ -1,0 +1,182 @@
+"""scripts/demo finetune: fetches a model, tokenises the data, and has the C++ program train."""
+
+import argparse
+import itertools
+import json
+import math
+import os
+import resource
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import psutil
+from data import MIN_CONTEXT, Refused, Sample, read_corpus, write_samples
+from flags import parse_flags
+from progress import Progress, summary
+
+Job = dict[str, Any]  # as main.cpp reads it
+
+
+def free_bytes(flags: argparse.Namespace) -> int:
+    if flags.memory_budget:
+        return int(flags.memory_budget) * 10**6
+    if flags.device == "gpu":
+        query = ["nvidia-smi", "--query-gpu=memory.free", "--format=csv,noheader,nounits"]
+        return sum(map(int, subprocess.check_output(query).split()[: flags.ranks])) << 20
+    limits = [psutil.virtual_memory().available, resource.getrlimit(resource.RLIMIT_AS)[0]]
+    # A container's, under cgroups 2 and 1.
+    for path in map(Path, ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"]):
+        if path.exists() and path.read_text().strip().isdigit():
+            limits.append(int(path.read_text()))
+    return int(min(each for each in limits if each > 0))
+
+
+def choose_prompt(sample: Sample, room: int) -> list[int]:
+    """The question of a validation sample, or the start of its text."""
+    first_label = int(sample.counts[1:].argmax()) + 1
+    length = first_label if first_label > 1 else min(24, (len(sample) + 1) // 2)
+    tokens: list[int] = sample.tokens[:length][-room:].tolist()
+    return tokens
+
+
+class Command:
+    def __init__(self, flags: argparse.Namespace, scratch: Path) -> None:
+        from pretrained import Pretrained  # slow, so not before the flags are read
+
+        self.flags, self.scratch = flags, scratch
+        self.model = Pretrained(flags.model)
+        config = scratch / "config.json"
+        config.write_text(json.dumps(self.model.config))
+        self.job: Job = vars(flags) | {"config": config, "stop": scratch / "stop"}
+        shape = self.ask("describe")
+        self.tokenizer = self.model.load_tokenizer()
+        self.training, self.validation = self.make_samples(shape)
+
+        steps_per_epoch = math.ceil(len(self.training) / flags.batch_size)
+        room = shape["max_positions"]
+        prompt = choose_prompt(self.validation[0], max(room - flags.sample, room // 2))
+        free_names = (Path(f"checkpoint-{i}.safetensors") for i in itertools.count(1))
+        self.job |= {
+            "context": max(map(len, self.training + self.validation)),
+            "steps": min(3 * steps_per_epoch, 200) if flags.steps is None else flags.steps,
+            "memory_budget": free_bytes(flags),
+            "prompt": prompt,
+            "sample_end": min(len(prompt) + flags.sample, room),
+            "end_tokens": self.model.end_tokens(),
+            "save_if_stopped": flags.save or next(each for each in free_names if not each.exists()),
+        }
+        for name, samples in (("training", self.training), ("validation", self.validation)):
+            self.job[name] = scratch / name
+            write_samples(scratch / name, samples)
+
+    def make_samples(self, shape: dict[str, int]) -> tuple[list[Sample], list[Sample]]:
+        flags = self.flags
+        data = read_corpus(self.tokenizer, flags.data)
+        held_out = (
+            read_corpus(self.tokenizer, flags.validation)
+            if flags.validation
+            else data.hold_out_a_tenth()
+        )
+        texts = [max(each.longest(), MIN_CONTEXT) for each in (data, held_out) if each.is_text]
+        context = flags.context or min(256, shape["max_positions"], *texts)
+        if shape["learns_positions"] and context > shape["max_positions"]:
+            raise Refused(f"--context passes the model's n_positions of {shape['max_positions']}")
+        for corpus in (data, held_out):
+            if not corpus.is_text and (count := sum(len(each) > context for each in corpus.samples)):
+                print(f"{count} records are longer than --context {context}, and are split.")
+        training, validation = data.windows(context), held_out.windows(context)
+        if (token := max(each.tokens.max() for each in training + validation)) >= shape["vocabulary"]:
+            raise Refused(f"the tokeniser gives token {token}, past the model's vocab_size")
+        return training, validation
+
+    def command_for(self, job: Job) -> list[str]:
+        path = self.scratch / "job.json"
+        path.write_text(json.dumps(job, default=str))
+        return [self.flags.program, str(path)]
+
+    def ask(self, task: str, precision: str = "") -> Any:
+        job = self.job | {"task": task, "precision": precision}
+        return json.loads(subprocess.check_output(self.command_for(job)))
+
+    def launcher(self) -> list[str]:
+        if (ranks := self.flags.ranks) == 1:
+            return []
+        os.environ["OMP_NUM_THREADS"] = str(max((os.cpu_count() or 1) // ranks, 1))
+        return ["mpirun", "--quiet", "--bind-to", "none", "-n", str(ranks)]
+
+    def train(self, precision: str) -> dict[str, Any]:
+        job = self.job | {"task": "train", "precision": precision}
+        progress = Progress(job, self.training, len(self.validation), self.tokenizer)
+        command = self.launcher() + self.command_for(job)
+        # In a process group of its own, so that Ctrl-C reaches only this process.
+        with subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, process_group=0
+        ) as program:
+
+            def stop(*_: object) -> None:
+                if job["stop"].exists():
+                    program.terminate()
+                job["stop"].touch()
+                os.write(2, b"\nSaving after this step. Another Ctrl-C gives that up.\n")
+
+            for each in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(each, stop)
+            for line in program.stdout or []:
+                progress.take(json.loads(line))
+        if program.returncode != 0:
+            raise subprocess.CalledProcessError(program.returncode, command)
+        return progress.result
+
+    def run(self) -> None:
+        from pretrained import WEIGHTS
+
+        flags = self.flags
+        expected = {each: self.ask("check memory", each) for each in flags.precision}
+        self.job["model"] = None if flags.load else self.model.fetch(WEIGHTS)
+        print(
+            f"{len(self.training)} samples to train on and {len(self.validation)} to validate, "
+            f"of up to {self.job['context']} tokens."
+            + ("" if flags.out or flags.save else " Without --out, the model is not kept.")
+        )
+        runs = []
+        for precision in flags.precision:
+            run = self.train(precision) | expected[precision]
+            if run.pop("has_stopped"):
+                print(f"Stopped at step {run['steps']}. Go on with --load {self.job['save_if_stopped']}")
+                sys.exit(128 + signal.SIGINT)
+            print(summary(run))
+            runs.append(run)
+        if flags.out:
+            self.model.write_all_but_weights(flags.out, self.tokenizer, flags.precision[0])
+            print(f"The model is in {flags.out}")
+        if flags.json:
+            flags.json.write_text(json.dumps({"runs": runs}) + "\n")
+        if any(run["validation_loss"] is None for run in runs):
+            raise Refused("the loss is not finite; try a lower --lr, or bf16, and see --report")
+
+
+def main() -> None:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    try:
+        flags = parse_flags()
+        with tempfile.TemporaryDirectory(prefix="finetune-") as scratch:
+            Command(flags, Path(scratch)).run()
+    except (Refused, OSError) as fault:
+        sys.exit(f"finetune: {fault}")
+    except subprocess.CalledProcessError as fault:
+        # A program that refuses has said why.
+        code = fault.returncode
+        sys.exit(1 if code == 1 else f"finetune: {fault.cmd[0]} ended with status {code}")
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,97 @@
+"""The command line of scripts/demo finetune."""
+
+import argparse
+import math
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+from data import MIN_CONTEXT, Refused
+
+PRECISIONS = ["fp32", "mixed_fp16", "mixed_bf16", "pure_bf16", "fast_bf16", "mixed_fp8", "lean"]
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise Refused(message)
+
+
+def within(least: int, most: int) -> Callable[[str], int]:
+    def integer(text: str) -> int:
+        if not least <= int(text) <= most:
+            raise argparse.ArgumentTypeError(f"must be from {least} to {most}")
+        return int(text)
+
+    return integer
+
+
+def rate(text: str) -> float:
+    if not (math.isfinite(float(text)) and float(text) >= 0):
+        raise argparse.ArgumentTypeError("must be finite and at least 0")
+    return float(text)
+
+
+def precisions(text: str) -> list[str]:
+    if not set(text.split(",")) <= set(PRECISIONS):
+        raise argparse.ArgumentTypeError(f"{text} is not among {', '.join(PRECISIONS)}")
+    return text.split(",")
+
+
+def writable(is_folder: bool) -> Callable[[str], Path]:
+    """Finds out before the training, not after it."""
+
+    def path(text: str) -> Path:
+        given = Path(text).absolute()
+        nearest = next(each for each in (given, *given.parents) if each.exists())
+        if nearest == given:
+            fits = given.is_dir() == is_folder
+        else:
+            fits = nearest.is_dir() and (is_folder or nearest == given.parent)
+        if not fits or not os.access(nearest, os.W_OK):
+            raise argparse.ArgumentTypeError(f"{text} cannot be written")
+        return given
+
+    return path
+
+
+def parse_flags() -> argparse.Namespace:
+    summary = "Fine-tunes GPT-2, Llama, SmolLM2 or Qwen2 with AdamW."
+    parser = Parser(prog="scripts/demo finetune", description=summary, allow_abbrev=False)
+    add = parser.add_argument
+    add("program", help=argparse.SUPPRESS)
+    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub name or a folder")
+    add("--data", type=Path, required=True, help="text or JSON Lines")
+    add("--validation", type=Path, help="the same (default: the last tenth of the data)")
+    add("--out", type=writable(True), help="a folder for the model, as transformers loads it")
+    add("--precision", type=precisions, default=["mixed_bf16"], help=", ".join(PRECISIONS))
+    add("--recompute", action="store_true", help="keep only each block's input")
+    add("--steps", type=within(0, 2**31), help="default: three epochs, or at most 200")
+    add("--batch-size", type=within(1, 2**20), default=4, help="sequences in a step")
+    add("--context", type=within(MIN_CONTEXT, 2**24), help="tokens in a sequence (default: 256)")
+    add("--lr", type=rate, default=1e-4, help="the learning rate")
+    add("--seed", type=within(0, 2**63 - 1), default=0, help="fixes the order and all noise")
+    add("--sample", type=within(0, 4096), default=48, help="tokens to write, before and after")
+    add("--device", choices=["cpu", "gpu"], default="cpu")
+    add("--threads", type=within(1, 1024), default=0, help="default: all cores")
+    add("--ranks", type=within(1, 1024), default=1, help="processes that share each batch")
+    add("--memory-budget", type=within(1, 2**40), help="megabytes (default: what is free)")
+    add("--save", type=writable(False), help="write a checkpoint at the end")
+    add("--load", type=Path, help="go on from a checkpoint")
+    add("--json", type=writable(False), help="also write the results to this file")
+    add("--report", type=writable(False), help="watch the run, and write a page of HTML on it")
+    flags = parser.parse_args()
+
+    if len(flags.precision) > 1 and (flags.out or flags.save or flags.report):
+        raise Refused("--out, --save and --report hold one run, so choose one --precision")
+    if flags.batch_size < flags.ranks:
+        raise Refused("--batch-size must be at least --ranks")
+    if flags.out and flags.out.resolve() == Path(flags.model).resolve():
+        raise Refused("--out would overwrite --model")
+    if flags.out and flags.out.suffix == ".safetensors":
+        raise Refused("--out is a folder; --save writes a file")
+    written = [each.resolve() for each in (flags.save, flags.json, flags.report) if each]
+    read = [each.resolve() for each in (flags.data, flags.validation) if each]
+    if len(set(written) - set(read)) < len(written):
+        raise Refused("--save, --json and --report would overwrite the data, or each other")
+    return flags

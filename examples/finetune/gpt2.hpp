@@ -1,0 +1,99 @@
+// GPT-2 (Radford et al., 2019). The names are transformers'.
+#pragma once
+
+#include <string>
+
+#include "finetune/model.hpp"
+
+namespace finetune {
+
+template <class P, class Exec>
+struct gpt2_block : nn::module<gpt2_block<P, Exec>> {
+  nn::layer_norm<P, Exec> ln_1;
+  nn::linear<P, Exec> c_attn;
+  self_attention<P, Exec> attention;
+  nn::linear<P, Exec> attn_proj;
+  nn::dropout<P, Exec> attn_drop;
+  nn::residual<P, Exec> residual1;
+
+  nn::layer_norm<P, Exec> ln_2;
+  nn::linear<P, Exec> c_fc;
+  nn::gelu_tanh<P, Exec> gelu;
+  nn::linear<P, Exec> mlp_proj;
+  nn::dropout<P, Exec> mlp_drop;
+  nn::residual<P, Exec> residual2;
+
+  gpt2_block(const std::string& name, const model_config& c, const model_settings& chosen,
+             const Exec& exec)
+      : ln_1(name + ".ln_1", c.width, {c.eps}, exec),
+        c_attn(name + ".attn.c_attn", c.width, 3 * c.width, {}, exec),
+        attention(name + ".attn", c, chosen, exec),
+        attn_proj(name + ".attn.c_proj", c.width, c.width, {}, exec),
+        attn_drop(name + ".attn.dropout", c.residual_dropout, {chosen.seed, chosen.rank}, exec),
+        residual1(name + ".residual1", exec),
+        ln_2(name + ".ln_2", c.width, {c.eps}, exec),
+        c_fc(name + ".mlp.c_fc", c.width, c.mlp_width, {}, exec),
+        gelu(name + ".mlp.gelu", exec),
+        mlp_proj(name + ".mlp.c_proj", c.mlp_width, c.width, {}, exec),
+        mlp_drop(name + ".mlp.dropout", c.residual_dropout, {chosen.seed, chosen.rank}, exec),
+        residual2(name + ".residual2", exec) {}
+
+  auto parts() {
+    return std::tie(ln_1, c_attn, attention, attn_proj, attn_drop, ln_2, c_fc, mlp_proj, mlp_drop);
+  }
+
+  activations<P> forward(activations<P> x, const pass& now) {
+    activations<P> h = attention.forward(c_attn.forward(ln_1.forward(x), now.phase), now);
+    x = residual1.forward(x, attn_drop.forward(attn_proj.forward(h, now.phase), now.phase));
+
+    h = gelu.forward(c_fc.forward(ln_2.forward(x), now.phase));
+    return residual2.forward(x, mlp_drop.forward(mlp_proj.forward(h, now.phase), now.phase));
+  }
+
+  activations<P> backward(activations<P> dy) {
+    activations<P> dh = gelu.backward(mlp_proj.backward(mlp_drop.backward(dy)));
+    dy = residual2.backward(dy, ln_2.backward(c_fc.backward(dh)));
+
+    dh = attention.backward(attn_proj.backward(attn_drop.backward(dy)));
+    return residual1.backward(dy, ln_1.backward(c_attn.backward(dh)));
+  }
+};
+
+template <class P, class Exec>
+struct gpt2 : nn::module<gpt2<P, Exec>> {
+  nn::embedding<P, Exec> wte;  // of tokens
+  nn::embedding<P, Exec> wpe;  // of positions
+  nn::residual<P, Exec> sum;
+  nn::dropout<P, Exec> drop;
+  nn::stack<gpt2_block<P, Exec>, P, Exec> h;
+  nn::layer_norm<P, Exec> ln_f;
+  nn::linear_cross_entropy<P, Exec> lm_head;
+
+  gpt2(const model_config& c, const model_settings& chosen, const Exec& exec)
+      : wte("transformer.wte", c.vocabulary, c.width, {}, exec),
+        wpe("transformer.wpe", c.max_positions, c.width, {}, exec),
+        sum("transformer.sum", exec),
+        drop("transformer.drop", c.embedding_dropout, {chosen.seed, chosen.rank}, exec),
+        h({.recompute = chosen.recompute}, exec),
+        ln_f("transformer.ln_f", c.width, {c.eps}, exec),
+        lm_head(language_model_head(c, wte)) {
+    for (int i = 0; i < c.blocks; ++i)
+      h.emplace_back("transformer.h." + std::to_string(i), c, chosen, exec);
+  }
+
+  auto parts() { return std::tie(wte, wpe, drop, h, ln_f, lm_head); }
+
+  // Up to the head's input.
+  activations<P> forward(const indices& tokens, const indices& positions, const pass& now) {
+    const activations<P> x = sum.forward(wte.forward(tokens), wpe.forward(positions));
+    return ln_f.forward(h.forward(drop.forward(x, now.phase), now));
+  }
+
+  void backward(const activations<P>& dy) {
+    const activations<P> dx = drop.backward(h.backward(ln_f.backward(dy)));
+    wte.backward(dx);
+    wpe.backward(dx);
+  }
+};
+
+}  // namespace finetune

@@ -1,0 +1,62 @@
+// Reading and writing a model as transformers stores it.
+#pragma once
+
+#include <algorithm>
+#include <stdexcept>
+#include <string>
+
+#include "common/position.hpp"
+#include "finetune/learner.hpp"
+#include "lowprec/checkpoint.hpp"
+
+namespace finetune {
+
+// GPT-2's matrices are transposed there, and the projections that we join in Llama are apart.
+inline lp::stored_as on_hub(const model_config& config, const std::string& name) {
+  const auto has = [&](const char* word) { return name.find(word) != std::string::npos; };
+  const auto with = [&](const std::string& ours, const char* theirs) {
+    return std::string(name).replace(name.find(ours), ours.size(), theirs);
+  };
+  if (has("qkv_proj")) {
+    return {.parts = {{with("qkv", "q"), config.query_width()},
+                      {with("qkv", "k"), config.key_width()},
+                      {with("qkv", "v"), config.key_width()}}};
+  }
+  if (has("gate_up_proj")) {
+    return {.parts = {{with("gate_up", "gate"), config.mlp_width},
+                      {with("gate_up", "up"), config.mlp_width}}};
+  }
+  return {.transposed = has(".c_") && name.ends_with(".weight")};
+}
+
+inline auto as_on_hub(const model_config& config, learner& tuned) {
+  return lp::rearranged(
+      [&](const std::string& name) { return on_hub(config, name); },
+      examples::contents{[&](lp::state_list& state) { tuned.list_model(state); }});
+}
+
+// Older transformers stored its causal mask and its frequencies.
+inline void refuse_unused_weights(const std::string& path, const lp::load_report& report) {
+  for (const std::string& name : report.unused) {
+    const bool is_constant = name.ends_with(".attn.bias") || name.ends_with(".masked_bias") ||
+                             name.ends_with(".inv_freq");
+    if (!is_constant && name.find('@') == std::string::npos)
+      throw std::runtime_error(std::string(path).append(" has '").append(name).append(
+          "', for which config.json has no place"));
+  }
+}
+
+inline void load_pretrained(const std::string& folder, const model_config& config, learner& tuned) {
+  // A model that was saved without its head lacks the first word of each name.
+  const std::string prefix = config.type == model_config::family::gpt2 ? "transformer." : "model.";
+  const bool has_prefix = std::ranges::any_of(
+      lp::list_tensors(folder), [&](const auto& each) { return each.first.starts_with(prefix); });
+  const auto stored_name = [&](const std::string& name) {
+    return has_prefix || !name.starts_with(prefix) ? name : name.substr(prefix.size());
+  };
+  auto model = as_on_hub(config, tuned);
+  refuse_unused_weights(folder, lp::load(folder, lp::renamed(stored_name, model)));
+  tuned.reload_weights();
+}
+
+}  // namespace finetune

@@ -1,0 +1,56 @@
+// A model with its optimizer, whatever its family, policy and device.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "common/ranks.hpp"
+#include "common/settings.hpp"
+#include "finetune/model.hpp"
+
+namespace finetune {
+
+inline constexpr std::int32_t ignored_label = -100;
+
+// Sequences of one length. Each label is the next token, if that counts.
+struct batch {
+  std::vector<std::int32_t> tokens;
+  std::vector<std::int32_t> labels;
+  lp::index_t length;
+};
+
+class learner {
+ public:
+  virtual ~learner() = default;
+
+  // The mean over the labels that count.
+  virtual float loss(const batch& part, nn::phase phase) = 0;
+  // On `weight` times the latest loss. Returns whether it was applied.
+  virtual bool step(float weight) = 0;
+  // Of the token that follows these, which follow `cached` earlier ones.
+  virtual std::vector<float> next_logits(const std::vector<std::int32_t>& tokens,
+                                         lp::index_t cached) = 0;
+
+  virtual void list_model(lp::state_list& state) = 0;
+  virtual void list_optimizer(lp::state_list& state) = 0;
+  virtual void reload_weights() = 0;
+  virtual void distribute(const examples::ranks& team) = 0;
+  virtual void show_to(const lp::diagnostics& watcher) = 0;
+  virtual std::uint64_t seed() const = 0;
+};
+
+using learner_maker = std::unique_ptr<learner> (*)(const model_config&, const model_settings&,
+                                                   const examples::settings&,
+                                                   const examples::ranks&);
+
+// By device and precision. Each joins from its own object file.
+inline std::map<std::pair<std::string, std::string>, learner_maker>& learners() {
+  static std::map<std::pair<std::string, std::string>, learner_maker> all;
+  return all;
+}
+
+}  // namespace finetune

@@ -1,0 +1,92 @@
+// Llama (Touvron et al., 2023), which is also SmolLM2 and Qwen2. The names are transformers'.
+#pragma once
+
+#include <string>
+
+#include "finetune/model.hpp"
+
+namespace finetune {
+
+template <class P, class Exec>
+struct llama_block : nn::module<llama_block<P, Exec>> {
+  nn::rms_norm<P, Exec> input_layernorm;
+  nn::linear<P, Exec> qkv_proj;
+  nn::rotary_embedding<P, Exec> rope;
+  self_attention<P, Exec> attention;
+  nn::linear<P, Exec> o_proj;
+  nn::residual<P, Exec> residual1;
+
+  nn::rms_norm<P, Exec> post_attention_layernorm;
+  nn::linear<P, Exec> gate_up_proj;
+  nn::swiglu<P, Exec> swiglu;
+  nn::linear<P, Exec> down_proj;
+  nn::residual<P, Exec> residual2;
+
+  llama_block(const std::string& name, const model_config& c, const model_settings& chosen,
+              const nn::rotary_table<Exec>& angles, const Exec& exec)
+      : input_layernorm(name + ".input_layernorm", c.width, {c.eps}, exec),
+        qkv_proj(name + ".self_attn.qkv_proj", c.width, c.qkv_width(), {c.qkv_bias}, exec),
+        rope(name + ".rope", c.heads + c.key_heads, angles),
+        attention(name + ".self_attn", c, chosen, exec),
+        o_proj(name + ".self_attn.o_proj", c.query_width(), c.width, {c.output_bias}, exec),
+        residual1(name + ".residual1", exec),
+        post_attention_layernorm(name + ".post_attention_layernorm", c.width, {c.eps}, exec),
+        gate_up_proj(name + ".mlp.gate_up_proj", c.width, 2 * c.mlp_width, {c.mlp_bias}, exec),
+        swiglu(name + ".swiglu", exec),
+        down_proj(name + ".mlp.down_proj", c.mlp_width, c.width, {c.mlp_bias}, exec),
+        residual2(name + ".residual2", exec) {}
+
+  auto parts() {
+    return std::tie(input_layernorm, qkv_proj, attention, o_proj, post_attention_layernorm,
+                    gate_up_proj, down_proj);
+  }
+
+  activations<P> forward(activations<P> x, const pass& now) {
+    activations<P> h = qkv_proj.forward(input_layernorm.forward(x), now.phase);
+    h = attention.forward(rope.forward(h, now.length, now.cached), now);
+    x = residual1.forward(x, o_proj.forward(h, now.phase));
+
+    h = gate_up_proj.forward(post_attention_layernorm.forward(x), now.phase);
+    return residual2.forward(x, down_proj.forward(swiglu.forward(h), now.phase));
+  }
+
+  activations<P> backward(activations<P> dy) {
+    activations<P> dh = gate_up_proj.backward(swiglu.backward(down_proj.backward(dy)));
+    dy = residual2.backward(dy, post_attention_layernorm.backward(dh));
+
+    dh = qkv_proj.backward(rope.backward(attention.backward(o_proj.backward(dy))));
+    return residual1.backward(dy, input_layernorm.backward(dh));
+  }
+};
+
+template <class P, class Exec>
+struct llama : nn::module<llama<P, Exec>> {
+  nn::embedding<P, Exec> embed_tokens;
+  nn::stack<llama_block<P, Exec>, P, Exec> layers;
+  nn::rms_norm<P, Exec> norm;
+  nn::linear_cross_entropy<P, Exec> lm_head;
+
+  llama(const model_config& c, const model_settings& chosen, const Exec& exec)
+      : embed_tokens("model.embed_tokens", c.vocabulary, c.width, {.padding_idx = c.padding_token},
+                     exec),
+        layers({.recompute = chosen.recompute}, exec),
+        norm("model.norm", c.width, {c.eps}, exec),
+        lm_head(language_model_head(c, embed_tokens)) {
+    const nn::rotary_table<Exec> angles(c.frequencies, exec);
+    for (int i = 0; i < c.blocks; ++i)
+      layers.emplace_back("model.layers." + std::to_string(i), c, chosen, angles, exec);
+  }
+
+  auto parts() { return std::tie(embed_tokens, layers, norm, lm_head); }
+
+  // Up to the head's input.
+  activations<P> forward(const indices& tokens, const indices& /*positions*/, const pass& now) {
+    return norm.forward(layers.forward(embed_tokens.forward(tokens), now));
+  }
+
+  void backward(const activations<P>& dy) {
+    embed_tokens.backward(layers.backward(norm.backward(dy)));
+  }
+};
+
+}  // namespace finetune

@@ -1,0 +1,215 @@
+// finetune JOB.json: the run that command.py has prepared. Its first rank reports in lines of JSON.
+#include <algorithm>
+#include <chrono>
+#include <cmath>
+#include <cstdlib>
+#include <filesystem>
+#include <fstream>
+#include <iostream>
+#include <nlohmann/json.hpp>
+#include <optional>
+
+#include "common/shuffle.hpp"
+#include "finetune/hub_layout.hpp"
+#include "finetune/memory.hpp"
+#include "finetune/samples.hpp"
+
+namespace finetune {
+namespace {
+
+using json = nlohmann::json;
+
+// Linux's count. getrusage would include the parent's.
+json peak_rss_mib() {
+  std::ifstream status("/proc/self/status");
+  for (std::string word; status >> word;) {
+    if (word == "VmHWM:" && status >> word) return std::stod(word) / 1024;
+  }
+  return nullptr;
+}
+
+class run {
+ public:
+  run(const json& job, const model_config& config, const examples::ranks& team)
+      : job_(job),
+        config_(config),
+        team_(team),
+        training_(text("training")),
+        validation_(text("validation")),
+        batch_size_(job["batch_size"]),
+        order_(training_.size()) {
+    const auto maker = learners().find({text("device"), text("precision")});
+    if (maker == learners().end())
+      throw std::runtime_error("this build lacks " + text("precision") + " on the " +
+                               text("device") + "; scripts/demo makes one that has it");
+    const model_settings for_model{job["recompute"], job["seed"].get<std::uint64_t>(), team.rank(),
+                                   job["sample_end"]};
+    learner_ = maker->second(config, for_model, {.lr = job["lr"], .threads = job["threads"]}, team);
+
+    if (job["load"].is_null()) {
+      load_pretrained(text("model"), config, *learner_);
+    } else {
+      const lp::load_report report = lp::load(text("load"), state());
+      refuse_unused_weights(text("load"), report);
+      tell("resumed", {{"step", steps_}, {"is_exact", report.is_exact()}});
+    }
+    if (team.size() > 1) learner_->distribute(team);
+    if (!job["report"].is_null())
+      learner_->show_to(watcher_.emplace(lp::diagnostics_settings{.name = text("precision")}));
+  }
+
+  void train_and_save() {
+    const std::int64_t first_step = steps_;
+    evaluate("before");
+    while (steps_ < job_["steps"] && !is_stopping()) step();
+    if (steps_ > first_step) evaluate("after");
+    if (team_.rank() != 0) return;
+
+    const json& checkpoint = job_[has_stopped_ ? "save_if_stopped" : "save"];
+    if (!checkpoint.is_null()) lp::save(checkpoint.get<std::string>(), state());
+    if (!job_["out"].is_null() && !has_stopped_)
+      lp::export_weights(text("out"), as_on_hub(config_, *learner_));
+    if (watcher_) lp::write_report(text("report"), std::vector{*watcher_});
+    tell("end", {{"has_stopped", has_stopped_},
+                 {"step", steps_},
+                 {"peak_rss_mib", peak_rss_mib()},
+                 {"runs_on", text("device") == "cpu" ? lp::instruction_set() : "gpu"}});
+  }
+
+ private:
+  std::string text(const char* key) const { return job_[key]; }
+
+  void tell(const char* event, json details) const {
+    details["event"] = event;
+    if (team_.rank() == 0) std::cout << details << std::endl;
+  }
+
+  examples::contents state() {
+    return {[this](lp::state_list& list) {
+      learner_->list_model(list);
+      learner_->list_optimizer(list);
+      list.add(lp::named("run.steps", steps_), lp::named("run.samples", drawn_));
+    }};
+  }
+
+  // A signal would end the ranks before they could save, so Ctrl-C comes as a file.
+  bool is_stopping() {
+    has_stopped_ = has_stopped_ || team_.mean(std::filesystem::exists(text("stop")) ? 1 : 0) > 0;
+    return has_stopped_;
+  }
+
+  // This rank's share of a batch, and the weight that makes the ranks' mean the batch's loss.
+  std::pair<batch, float> share_of(const samples& data, std::span<const std::size_t> all) const {
+    const auto start = [&](int rank) {
+      return all.begin() + std::ssize(all) * rank / team_.size();
+    };
+    const std::span own(start(team_.rank()), start(team_.rank() + 1));
+    return {data.padded(own, data.longest_input(all)),
+            team_.weight_of(data.counted_labels(own), data.counted_labels(all))};
+  }
+
+  std::vector<std::size_t> draw_batch() {
+    std::vector<std::size_t> chosen;
+    for (; chosen.size() < batch_size_; ++drawn_) {
+      const std::size_t epoch = drawn_ / order_.size();
+      if (std::exchange(shuffled_for_, epoch) != epoch)
+        examples::shuffle(order_, learner_->seed(), epoch);
+      chosen.push_back(order_[drawn_ % order_.size()]);
+    }
+    return chosen;
+  }
+
+  void step() {
+    const auto start = std::chrono::steady_clock::now();
+    const std::vector<std::size_t> chosen = draw_batch();
+    const auto [part, weight] = share_of(training_, chosen);
+    const float loss = team_.mean(weight * learner_->loss(part, nn::phase::training));
+    const bool is_applied = learner_->step(weight);
+    const std::chrono::duration<double, std::milli> time = std::chrono::steady_clock::now() - start;
+    tell("step", {{"step", ++steps_},
+                  {"loss", loss},
+                  {"applied", is_applied},
+                  {"ms", time.count()},
+                  {"samples", chosen}});
+  }
+
+  void evaluate(const char* when) {
+    double sum = 0;
+    double labels = 0;
+    tell("validating", {{"done", 0}});
+    for (std::size_t first = 0; first < validation_.size(); first += batch_size_) {
+      if (is_stopping()) return;
+      std::vector<std::size_t> chosen(std::min(batch_size_, validation_.size() - first));
+      std::iota(chosen.begin(), chosen.end(), first);
+      const auto [part, weight] = share_of(validation_, chosen);
+      const auto counted = static_cast<double>(validation_.counted_labels(chosen));
+      sum += counted * double{team_.mean(weight * learner_->loss(part, nn::phase::evaluation))};
+      labels += counted;
+      tell("validating", {{"done", first + chosen.size()}, {"loss", sum / labels}});
+    }
+    tell(when, {{"loss", sum / labels}, {"sample", generate()}});
+  }
+
+  // Greedily, so that the samples before and after differ only by the training.
+  std::vector<std::int32_t> generate() {
+    const std::vector<std::int32_t> ends = job_["end_tokens"];
+    std::vector<std::int32_t> fresh = job_["prompt"];
+    std::vector<std::int32_t> written;
+    for (lp::index_t cached = 0; cached + std::ssize(fresh) < job_["sample_end"];) {
+      const std::vector<float> logits = learner_->next_logits(fresh, cached);
+      cached += std::ssize(fresh);
+      fresh = {static_cast<std::int32_t>(std::ranges::max_element(logits) - logits.begin())};
+      if (std::ranges::count(ends, fresh[0]) > 0) break;
+      written.push_back(fresh[0]);
+    }
+    return written;
+  }
+
+  const json& job_;
+  const model_config& config_;
+  const examples::ranks& team_;
+  samples training_;
+  samples validation_;
+  std::size_t batch_size_;
+  std::unique_ptr<learner> learner_;
+  std::optional<lp::diagnostics> watcher_;
+
+  std::int64_t steps_ = 0;
+  std::uint64_t drawn_ = 0;  // samples
+  std::vector<std::size_t> order_;
+  std::size_t shuffled_for_ = SIZE_MAX;
+  bool has_stopped_ = false;
+};
+
+// command.py asks for the first two before it fetches the weights.
+void perform(const json& job) {
+  const model_config config = read_config(job["config"]);
+  if (job["task"] == "describe") {
+    std::cout << json{{"vocabulary", config.vocabulary},
+                      {"max_positions", config.max_positions},
+                      {"learns_positions", config.type == model_config::family::gpt2}};
+  } else if (job["task"] == "check memory") {
+    const run_size size{job["precision"], job["recompute"], job["batch_size"], job["context"],
+                        job["ranks"]};
+    check_fits(config, size, job["memory_budget"]);
+    std::cout << json{{"expected_mib", bytes_needed(config, size) / (1 << 20)}};
+  } else {
+    const examples::ranks team(job["ranks"]);
+    run(job, config, team).train_and_save();
+    team.finish();
+  }
+}
+
+}  // namespace
+}  // namespace finetune
+
+int main(int argc, char** argv) {
+  try {
+    if (argc != 2) throw std::runtime_error("start it with scripts/demo finetune");
+    finetune::perform(nlohmann::json::parse(std::ifstream(argv[1])));
+    return EXIT_SUCCESS;
+  } catch (const std::exception& failure) {
+    std::cerr << std::string("finetune: ") + failure.what() + '\n';
+    return EXIT_FAILURE;
+  }
+}

@@ -1,0 +1,69 @@
+// What the two families of models share.
+#pragma once
+
+#include <cstdint>
+
+#include "finetune/config.hpp"
+#include "lowprec/lowprec.hpp"
+
+namespace finetune {
+
+namespace lp = lowprec;
+namespace nn = lowprec::nn;
+
+// A row for each position of each sequence.
+template <class P>
+using activations = lp::array_view<const typename P::activation, 2>;
+using indices = lp::array_view<const std::int32_t, 1>;
+
+struct model_settings {
+  bool recompute;
+  lp::counter seed;
+  lp::counter rank;
+  lp::index_t cache_capacity;
+};
+
+// One forward pass over sequences of `length`. In generation, they follow `cached` positions.
+struct pass {
+  lp::index_t length;
+  nn::phase phase;
+  bool generates = false;
+  lp::index_t cached = 0;
+};
+
+// Causal attention, with its cache for generation.
+template <class P, class Exec>
+struct self_attention : nn::module<self_attention<P, Exec>> {
+  nn::causal_attention<P, Exec> attention;
+  nn::kv_cache<P, Exec> cache;
+
+  self_attention(const std::string& name, const model_config& config, const model_settings& chosen,
+                 const Exec& exec)
+      : attention(name,
+                  {.heads = config.heads,
+                   .key_heads = config.key_heads,
+                   .dropout = config.attention_dropout,
+                   .seed = chosen.seed,
+                   .rank = chosen.rank},
+                  exec),
+        cache(chosen.cache_capacity, exec) {}
+
+  auto parts() { return std::tie(attention); }
+
+  activations<P> forward(activations<P> qkv, const pass& now) {
+    if (!now.generates) return attention.forward(qkv, now.length, now.phase);
+    if (now.cached == 0) cache.clear();
+    return attention.forward(qkv, now.length, cache);
+  }
+
+  activations<P> backward(activations<P> dy) { return attention.backward(dy); }
+};
+
+template <class P, class Exec>
+nn::linear_cross_entropy<P, Exec> language_model_head(const model_config& config,
+                                                      nn::embedding<P, Exec>& tokens) {
+  if (config.ties_head) return {"lm_head", tokens.weight()};
+  return {"lm_head", config.width, config.vocabulary, {}, tokens.executor()};
+}
+
+}  // namespace finetune

@@ -1,0 +1,108 @@
+// The training step, under any policy.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "common/example.hpp"
+#include "finetune/gpt2.hpp"
+#include "finetune/learner.hpp"
+#include "finetune/llama.hpp"
+
+namespace finetune {
+
+// The presets, and one more.
+using lp::fast_bf16, lp::fp32, lp::mixed_bf16, lp::mixed_fp16, lp::mixed_fp8, lp::pure_bf16;
+struct lean : lp::pure_bf16 {
+  using state = lp::block8;
+};
+
+template <class Model, class P, class Exec>
+class typed_learner final : public learner {
+ public:
+  typed_learner(const model_config& config, const model_settings& chosen, float lr,
+                const Exec& exec)
+      : model_(config, chosen, exec),
+        optimizer_({.lr = lr}, {}, exec),
+        tokens_(0, exec),
+        positions_(0, exec),
+        labels_(0, exec) {
+    optimizer_.seed() = chosen.seed;
+    model_.add_to(optimizer_);
+  }
+
+  float loss(const batch& part, nn::phase phase) override {
+    model_.lm_head.forward(forward(part.tokens, {part.length, phase}), sent(part.labels, labels_));
+    return model_.lm_head.value();
+  }
+
+  bool step(float weight) override {
+    model_.backward(model_.lm_head.backward(optimizer_.loss_scale_ptr(), weight));
+    if (watcher_) watcher_->observe_layers(model_);
+    return optimizer_.step({.clip_norm = 1}).applied();
+  }
+
+  std::vector<float> next_logits(const std::vector<std::int32_t>& tokens,
+                                 lp::index_t cached) override {
+    const auto hidden = forward(tokens, {std::ssize(tokens), nn::phase::evaluation, true, cached});
+    const auto logits =
+        model_.lm_head.logits(lp::view(&hidden(hidden.extent(0) - 1, 0), 1, hidden.extent(1)));
+    lp::convert(tokens_.executor(), logits, last_logits_.shaped(logits.shape()));
+    std::vector<float> on_host(static_cast<std::size_t>(logits.size()));
+    last_logits_.copy_to(on_host.data(), on_host.size());
+    return on_host;
+  }
+
+  void list_model(lp::state_list& state) override { state.add(model_); }
+  void list_optimizer(lp::state_list& state) override { state.add(optimizer_); }
+  void reload_weights() override { optimizer_.reload_weights(); }
+  void distribute(const examples::ranks& team) override { lp::distribute(optimizer_, team); }
+  void show_to(const lp::diagnostics& watcher) override {
+    watcher_.emplace(watcher).watch(optimizer_);
+  }
+  std::uint64_t seed() const override { return optimizer_.seed(); }
+
+ private:
+  static indices sent(const std::vector<std::int32_t>& values,
+                      lp::buffer<std::int32_t, Exec>& memory) {
+    const indices there = memory.shaped({std::ssize(values)});
+    memory.copy_from(values.data(), values.size());
+    return there;
+  }
+
+  activations<P> forward(const std::vector<std::int32_t>& tokens, const pass& now) {
+    std::vector<std::int32_t> positions;
+    while (positions.size() < tokens.size())
+      positions.push_back(
+          static_cast<std::int32_t>(now.cached + std::ssize(positions) % now.length));
+    return model_.forward(sent(tokens, tokens_), sent(positions, positions_), now);
+  }
+
+  Model model_;
+  lp::optimizer<P, lp::adamw, Exec> optimizer_;
+  std::optional<lp::diagnostics> watcher_;
+  lp::buffer<std::int32_t, Exec> tokens_;
+  lp::buffer<std::int32_t, Exec> positions_;
+  lp::buffer<std::int32_t, Exec> labels_;
+  lp::buffer<float, Exec> last_logits_{0, tokens_.executor()};
+};
+
+template <class P, class Device>
+struct offer {
+  explicit offer(const char* precision) noexcept { learners()[{Device::name, precision}] = make; }
+
+  static std::unique_ptr<learner> make(const model_config& config, const model_settings& for_model,
+                                       const examples::settings& chosen,
+                                       const examples::ranks& team) {
+    auto exec = Device::executor(chosen, team);
+    using Exec = decltype(exec);
+    if (config.type == model_config::family::gpt2)
+      return std::make_unique<typed_learner<gpt2<P, Exec>, P, Exec>>(config, for_model, chosen.lr,
+                                                                     exec);
+    return std::make_unique<typed_learner<llama<P, Exec>, P, Exec>>(config, for_model, chosen.lr,
+                                                                    exec);
+  }
+};
+
+}  // namespace finetune

@@ -1,0 +1,42 @@
+// What lowprec::kernels has of a transformer's layers, in the way of ops.hpp.
+#pragma once
+
+#include "lowprec/compiled/ops.hpp"
+#include "lowprec/nn/activations.hpp"
+#include "lowprec/nn/layer_norm.hpp"
+#include "lowprec/nn/rotary.hpp"
+#include "lowprec/nn/softmax_loss.hpp"
+#include "lowprec/ops/attention_tiles.hpp"
+
+// NOLINTBEGIN(bugprone-macro-parentheses): the arguments are keywords and types
+// clang-format off
+#define LOWPREC_DETAIL_ACTIVATION(declare, Function, T) \
+  LOWPREC_DETAIL_KERNEL(declare, map_kernel<activation_body<Function, T>>) \
+  LOWPREC_DETAIL_KERNEL(declare, map_kernel<activation_backward_body<Function, T>>)
+
+#define LOWPREC_DETAIL_TRANSFORMER_OF(declare, T) \
+  declare class attention_tiles<T, parallel>; \
+  LOWPREC_DETAIL_ACTIVATION(declare, gelu_function, T) \
+  LOWPREC_DETAIL_ACTIVATION(declare, gelu_tanh_function, T) \
+  LOWPREC_DETAIL_KERNEL(declare, swiglu_kernel<T>) \
+  LOWPREC_DETAIL_KERNEL(declare, swiglu_backward_kernel<T>) \
+  LOWPREC_DETAIL_KERNEL(declare, rotary_kernel<T>) \
+  LOWPREC_DETAIL_KERNEL(declare, layer_norm_kernel<T>) \
+  LOWPREC_DETAIL_KERNEL(declare, layer_norm_backward_kernel<T>) \
+  LOWPREC_DETAIL_KERNEL(declare, band_sums_kernel<layer_norm_parameter_sums<T>>) \
+  LOWPREC_DETAIL_KERNEL(declare, column_totals_kernel<layer_norm_parameter_sums<T>>)
+
+#define LOWPREC_DETAIL_TRANSFORMER(declare) \
+  LOWPREC_DETAIL_TRANSFORMER_OF(declare, float) \
+  LOWPREC_DETAIL_TRANSFORMER_OF(declare, half) \
+  LOWPREC_DETAIL_TRANSFORMER_OF(declare, bfloat16) \
+  LOWPREC_DETAIL_KERNEL(declare, softmax_gradient_kernel<float, half>) \
+  LOWPREC_DETAIL_KERNEL(declare, softmax_gradient_kernel<float, bfloat16>)
+// clang-format on
+// NOLINTEND(bugprone-macro-parentheses)
+
+#if defined(LOWPREC_KERNELS)
+namespace lowprec::detail {
+LOWPREC_DETAIL_TRANSFORMER(extern template)
+}  // namespace lowprec::detail
+#endif

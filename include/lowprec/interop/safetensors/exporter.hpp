@@ -1,0 +1,87 @@
+// Writes weights alone, as PyTorch and the hub have them.
+#pragma once
+
+#include <deque>
+#include <filesystem>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "lowprec/interop/rearranged.hpp"
+#include "lowprec/interop/safetensors/saver.hpp"
+#include "lowprec/interop/safetensors/shards.hpp"
+
+namespace lowprec::detail::safetensors {
+
+inline std::vector<state_entry> weights_of(state_table& table) {
+  std::vector<state_entry> weights;
+  for (state_entry& entry : table.entries) {
+    if (entry.name.find('@') != std::string::npos) continue;
+    const std::vector<index_t> shape = entry.shape;
+    weights.push_back(entry.holds_filters ? with_matrices_transposed(
+                                                std::move(entry), shape[1] * shape[2], shape[3],
+                                                {shape[0], shape[3], shape[1], shape[2]})
+                                          : std::move(entry));
+  }
+  return weights;
+}
+
+inline index_t bytes_of(const state_entry& entry) { return entry.size() * entry.kind.bytes; }
+
+// A tensor over the limit has a shard of its own.
+inline std::vector<std::span<state_entry>> in_shards(std::span<state_entry> entries,
+                                                     index_t max_bytes) {
+  std::vector<std::span<state_entry>> shards;
+  do {
+    std::size_t count = 0;
+    for (index_t bytes = 0; count < entries.size(); ++count) {
+      bytes += bytes_of(entries[count]);
+      if (bytes > max_bytes && count > 0) break;
+    }
+    shards.push_back(entries.first(count));
+    entries = entries.subspan(count);
+  } while (!entries.empty());
+  return shards;
+}
+
+inline void export_weights(const std::filesystem::path& path, index_t max_shard_bytes,
+                           state_table& table) {
+  const std::string where = "export_weights '" + path.string() + "'";
+  if (max_shard_bytes < 1) fail(where, "max_shard_bytes must be at least 1, not ", max_shard_bytes);
+  std::vector<state_entry> weights = weights_of(table);
+  const bool is_one_file = path.extension() == ".safetensors";
+  const auto shards = in_shards(weights, is_one_file ? largest_span : max_shard_bytes);
+  std::error_code failure;
+  if (!is_one_file) std::filesystem::create_directories(path, failure);
+  if (failure) fail(where, failure.message());
+
+  // No old file is replaced until all new ones are written.
+  std::deque<replacement_file> files;
+  nlohmann::json index;
+  index_t total_bytes = 0;
+  for (const std::span<state_entry> shard : shards) {
+    char numbered[80];
+    (void)std::snprintf(numbered, sizeof numbered, "model-%05zu-of-%05zu.safetensors",
+                        files.size() + 1, shards.size());
+    const char* const name = shards.size() == 1 ? single_name : numbered;
+    write(where, shard, {{export_key, "1"}},
+          files.emplace_back(where, is_one_file ? path : path / name));
+    for (const state_entry& entry : shard) {
+      index["weight_map"][entry.name] = name;
+      total_bytes += bytes_of(entry);
+    }
+  }
+  if (shards.size() > 1) {
+    index["metadata"]["total_size"] = total_bytes;
+    const std::string text = index.dump(2) + '\n';
+    files.emplace_back(where, path / index_name).write(text.data(), text.size());
+  }
+  for (replacement_file& file : files) file.commit();
+
+  // Readers would take an earlier export's for this one's.
+  if (!is_one_file)
+    std::filesystem::remove(path / (shards.size() > 1 ? single_name : index_name), failure);
+  if (failure) fail(where, failure.message());
+}
+
+}  // namespace lowprec::detail::safetensors

@@ -1,0 +1,178 @@
+// An output layer fused with its loss, for a vocabulary whose logits would fill the memory.
+#pragma once
+
+#include <string>
+#include <tuple>
+#include <utility>
+
+#include "lowprec/nn/affine.hpp"
+#include "lowprec/nn/loss.hpp"
+#include "lowprec/nn/softmax_loss.hpp"
+#include "lowprec/ops/elementwise.hpp"
+
+namespace lowprec::nn {
+
+struct linear_cross_entropy_settings {
+  bool bias = false;
+  counter seed = 0;
+  extent ignore_index = -100;
+  float label_smoothing = 0;
+};
+
+/// `cross_entropy(linear(x), labels)`. The logits are floats, and exist only for some classes at a
+/// time. The backward pass computes them again, which takes no longer than summing the weights'
+/// gradient over chunks of rows would, and needs no float copy of it.
+template <class P, class Exec = parallel>
+class linear_cross_entropy : public detail::loss_function<linear_cross_entropy<P, Exec>, P, Exec>,
+                             public detail::softmax_loss<Exec>,
+                             public module<linear_cross_entropy<P, Exec>> {
+  using base = detail::loss_function<linear_cross_entropy, P, Exec>;
+  using arithmetic = detail::arithmetic_of<P>;
+  friend base;
+
+ public:
+  using typename base::activation;
+
+  linear_cross_entropy(const std::string& name, extent inputs, extent classes,
+                       const linear_cross_entropy_settings& settings = {}, const Exec& exec = {})
+      : linear_cross_entropy(
+            {name + ".weight",
+             {detail::positive(name, "classes", classes), detail::positive(name, "inputs", inputs)},
+             exec},
+            name, settings) {}
+
+  /// Shares its weights with another layer, such as an embedding.
+  linear_cross_entropy(const std::string& name, parameter<P, 2, Exec>& tied,
+                       const linear_cross_entropy_settings& settings = {})
+      : linear_cross_entropy({name + ".weight", tied}, name, settings) {}
+
+  /// `x` has shape {rows, inputs}. `labels` holds one integer for each row.
+  template <class X, class Label>
+  void forward(const array_view<X, 2>& x, const array_view<Label, 1>& labels) {
+    check_input(x);
+    this->check_labels(name_, labels, x.extent(0), classes());
+    this->saved().begin(phase::training);
+    x_ = this->saved().save_input(array_view<const activation, 2>(x));
+    this->saved().watch_weights(weight_.stamp());
+    this->take_labels(labels, classes());
+    for_each_chunk([&](const detail::logit_chunk<float>& logits) { this->take_logits(logits); });
+    this->summarize();
+    this->saved().end();
+  }
+
+  /// All logits of a few rows, as generation needs them. They are valid until the next call of
+  /// any kind.
+  template <class X>
+  array_view<const float, 2> logits(const array_view<X, 2>& x) {
+    check_input(x);
+    return logits_of(x, 0, classes());
+  }
+
+  using base::backward;
+  /// With options for the weight and the bias. `scale` and `weight` are as in the other losses.
+  array_view<const activation, 2> backward(const float* scale, float weight,
+                                           const backward_options& options) {
+    if (options.input != write::overwrite)
+      detail::fail(name_, "the input's gradient can only be overwritten");
+    const detail::scoped_value chosen(options_, options);
+    return base::backward(scale, weight);
+  }
+
+  const std::string& name() const { return name_; }
+  auto parts() { return std::tie(weight_, bias_); }
+  parameter<P, 2, Exec>& weight() { return weight_; }
+  const parameter<P, 2, Exec>& weight() const { return weight_; }
+  /// Empty in a layer without one.
+  parameter<P, 1, Exec>& bias() { return bias_; }
+  const parameter<P, 1, Exec>& bias() const { return bias_; }
+
+ private:
+  LOWPREC_DETAIL_SETUP linear_cross_entropy(parameter<P, 2, Exec> weight, const std::string& name,
+                                            const linear_cross_entropy_settings& settings)
+      : base(weight.executor()),
+        detail::softmax_loss<Exec>(name, {settings.ignore_index, settings.label_smoothing},
+                                   weight.executor()),
+        name_(name),
+        weight_(std::move(weight)),
+        bias_(name + ".bias", {settings.bias ? classes() : 0}, this->executor()),
+        one_(detail::cell(this->executor(), activation(1))),
+        logits_(0, this->executor()),
+        d_logits_(0, this->executor()),
+        dx_sums_(0, this->executor()),
+        dx_(0, this->executor()) {
+    detail::draw_affine(weight_, bias_, settings.seed);
+  }
+
+  index_t classes() const { return weight_.shape()[0]; }
+  index_t inputs() const { return weight_.shape()[1]; }
+
+  template <class X>
+  auto check_input(const array_view<X, 2>& x) const {
+    detail::check_activations<activation>(name_, this->executor(), "x", x);
+    detail::check_shape(name_, "x", x, {x.extent(0), inputs()});
+  }
+
+  auto weights_of(index_t first, index_t count) const {
+    return view(weight_.values().data() + first * inputs(), count, inputs());
+  }
+
+  array_view<const float, 2> logits_of(const array_view<const activation, 2>& x, index_t first,
+                                       index_t count) {
+    detail::optional_bias<typename P::weight> bias;
+    if (bias_.size() > 0) bias.values = view(std::as_const(bias_).values().data() + first, count);
+    const auto logits = logits_.shaped({x.extent(0), count});
+    gemm<arithmetic>(this->executor(), x, transposed(weights_of(first, count)), logits, bias);
+    return logits;
+  }
+
+  // On a CPU a chunk stays in the last cache. A GPU needs more to be busy.
+  template <class F>
+  void for_each_chunk(const F& f) {
+    constexpr index_t wanted_logits = index_t{1}
+                                      << (detail::backend<Exec>::is_host_memory ? 20 : 25);
+    constexpr index_t unit = 384;  // whole tiles on every back end
+    const index_t step =
+        detail::larger(wanted_logits / detail::larger(x_.extent(0), 1) / unit, 2) * unit;
+    for (index_t first = 0; first < classes(); first += step) {
+      const index_t count = detail::smaller(classes() - first, step);
+      f(detail::logit_chunk<float>{logits_of(x_, first, count).data(), first, count});
+    }
+  }
+
+  array_view<const activation, 2> gradient(float factor, const float* scale) {
+    const Exec& exec = this->executor();
+    const auto dw = weight_.target(options_.weight);
+    const auto db = bias_.target(options_.bias);
+    const auto dx_sums = dx_sums_.shaped(x_.shape());
+    for_each_chunk([&](const detail::logit_chunk<float>& logits) {
+      const array_view<const activation, 2> d_logits =
+          d_logits_.shaped({x_.extent(0), logits.columns});
+      this->find_gradient(logits, factor, scale, d_logits_.data());
+      gemm<arithmetic>(exec, d_logits, weights_of(logits.first, logits.columns), dx_sums,
+                       detail::epilogue_for(logits.first > 0));
+      if (!dw.is_skipped()) {
+        gemm<arithmetic>(exec, transposed(d_logits), x_,
+                         view(dw.data + logits.first * inputs(), logits.columns, inputs()),
+                         detail::epilogue_for(dw.adds));
+      }
+      if (!db.is_skipped()) detail::find_bias_gradient(one_, d_logits, db.from(logits.first));
+    });
+    const auto dx = dx_.shaped(x_.shape());
+    detail::transform_arrays(exec, dx.size(), detail::identity{}, nearest_even{}, no_saturate{},
+                             dx.data(), std::as_const(dx_sums_).data());
+    return dx;
+  }
+
+  std::string name_;
+  parameter<P, 2, Exec> weight_;
+  parameter<P, 1, Exec> bias_;
+  backward_options options_;
+  array_view<const activation, 2> x_;
+  buffer<activation, Exec> one_;
+  buffer<float, Exec> logits_;
+  buffer<activation, Exec> d_logits_;
+  buffer<float, Exec> dx_sums_;
+  buffer<activation, Exec> dx_;
+};
+
+}  // namespace lowprec::nn
