@@ -22,7 +22,8 @@ void enter_attention() {
   enter("attention over 2048, 9 heads of 64, forward and backward", "lowprec bf16", 0, [] {
     constexpr int64_t length = 2048;
     constexpr int64_t width = 576;
-    const auto layer = std::make_shared<lowprec::nn::causal_attention<lowprec::mixed_bf16>>("attention", 9);
+    const auto layer =
+        std::make_shared<lowprec::nn::causal_attention<lowprec::mixed_bf16>>("attention", 9);
     return trial{[=, values = gaussian<lowprec::bfloat16>(3 * length * width)] {
       layer->forward(lowprec::view(values, length, 3 * width), length);
       layer->backward(lowprec::view(values.data(), length, width));

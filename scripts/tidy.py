@@ -17,9 +17,9 @@ ROOT = Path(__file__).resolve().parent.parent
 # The first pattern that a file's command matches names its group.
 GROUPS = {
     "nvidia": r"nvidia_tests\.dir",
-    "model_programs": r"model_(bench|examples|own_cuda_loop)\.dir",
+    "model_programs": r"model_(bench|examples|finetune|own_cuda_loop)\.dir",
     "model_tests": r"-DTEST_ON_GPU",
-    "programs": r" -o (examples|bench)/|all_examples|ranks_test|resave",
+    "programs": r" -o (examples|bench)/|all_examples|finetune|resnet18|ranks_test|resave",
     "tests": r"",
 }
 # These would reach files that they are not meant for.

@@ -25,10 +25,10 @@ function(test_on_each_instruction_set name program)
 endfunction()
 
 # Files that share kernels are compiled, and linted, together.
-set(op_cases ops/block_int16_test.cpp ops/blocks_test.cpp ops/conv_test.cpp ops/elementwise_test.cpp ops/fill_test.cpp
+set(op_cases ops/attention_test.cpp ops/block_int16_test.cpp ops/blocks_test.cpp ops/conv_test.cpp ops/elementwise_test.cpp ops/fill_test.cpp
   ops/formats_test.cpp ops/gemm_test.cpp ops/prepacked_test.cpp ops/quantize_test.cpp)
-set(training_cases interop/foreign_files_test.cpp interop/format_test.cpp interop/pytorch_test.cpp
-  nn/cross_entropy_test.cpp nn/fp8_test.cpp nn/own_layer_test.cpp nn/layers_test.cpp nn/mxfp8_test.cpp nn/norms_test.cpp
+set(training_cases interop/foreign_files_test.cpp interop/format_test.cpp interop/hub_test.cpp interop/pytorch_test.cpp
+  nn/cross_entropy_test.cpp nn/fp8_test.cpp nn/language_model_test.cpp nn/own_layer_test.cpp nn/layers_test.cpp nn/mxfp8_test.cpp nn/norms_test.cpp
   nn/pytorch_test.cpp nn/saved_forward_test.cpp nn/sequential_test.cpp nn/training_test.cpp nn/transformer_test.cpp ops/scaled_test.cpp
   train/adafactor_test.cpp train/block8_test.cpp train/checkpoint_test.cpp train/diagnostics_test.cpp
   train/groups_test.cpp train/optimizer_test.cpp train/quantizer_test.cpp train/rules_test.cpp
@@ -125,7 +125,7 @@ add_test(NAME concurrency_tests COMMAND concurrency_tests CONFIGURATIONS threads
 add_executable(resave interop/resave.cpp)
 optimise_at(0 interop/resave.cpp)
 target_link_libraries(resave PRIVATE lowprec_development lowprec::kernels nlohmann_json::nlohmann_json)
-set(LOWPREC_PEER_PYTHON "" CACHE FILEPATH "A Python with safetensors, ml_dtypes, gfloat and Matplotlib")
+set(LOWPREC_PEER_PYTHON "" CACHE FILEPATH "A Python with safetensors, ml_dtypes, gfloat, Matplotlib and what finetune needs")
 if(LOWPREC_PEER_PYTHON)
   set(trade ${LOWPREC_PEER_PYTHON} ${CMAKE_CURRENT_SOURCE_DIR}/interop/safetensors_test.py)
   add_test(NAME safetensors COMMAND ${trade})
@@ -186,6 +186,19 @@ if(TARGET mnist)
   endforeach()
   test_example(examples.policies policies PROGRAM $<TARGET_FILE:policies> WITH CONFIGURATIONS full)
   add_dependencies(full policies)
+
+  add_executable(finetune_policies examples/finetune.cpp)
+  optimise_at(0 examples/finetune.cpp)
+  target_link_libraries(finetune_policies PRIVATE finetune_main)
+  if(LOWPREC_PEER_PYTHON)
+    add_test(NAME examples.finetune COMMAND ${LOWPREC_PEER_PYTHON} -B ${CMAKE_CURRENT_SOURCE_DIR}/examples/finetune_test.py)
+    set_tests_properties(examples.finetune PROPERTIES
+      ENVIRONMENT "FINETUNE=$<TARGET_FILE:finetune_policies>;HAS_MPI=$<$<BOOL:${MPI_CXX_FOUND}>:1>")
+  else()
+    skip_test(examples.finetune "No LOWPREC_PEER_PYTHON")
+  endif()
+  add_executable(resnet18 EXCLUDE_FROM_ALL pretrained/resnet18.cpp)
+  target_link_libraries(resnet18 PRIVATE lowprec_example lowprec::kernels)
   add_test(NAME examples.rounding COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/examples/rounding_test.py)
   set_tests_properties(examples.rounding PROPERTIES ENVIRONMENT ROUNDING=$<TARGET_FILE:rounding>)
 endif()

@@ -29,7 +29,9 @@ def free_bytes(flags: argparse.Namespace) -> int:
         return sum(map(int, subprocess.check_output(query).split()[: flags.ranks])) << 20
     limits = [psutil.virtual_memory().available, resource.getrlimit(resource.RLIMIT_AS)[0]]
     # A container's, under cgroups 2 and 1.
-    for path in map(Path, ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"]):
+    for path in map(
+        Path, ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"]
+    ):
         if path.exists() and path.read_text().strip().isdigit():
             limits.append(int(path.read_text()))
     return int(min(each for each in limits if each > 0))
@@ -86,10 +88,14 @@ class Command:
         if shape["learns_positions"] and context > shape["max_positions"]:
             raise Refused(f"--context passes the model's n_positions of {shape['max_positions']}")
         for corpus in (data, held_out):
-            if not corpus.is_text and (count := sum(len(each) > context for each in corpus.samples)):
+            if not corpus.is_text and (
+                count := sum(len(each) > context for each in corpus.samples)
+            ):
                 print(f"{count} records are longer than --context {context}, and are split.")
         training, validation = data.windows(context), held_out.windows(context)
-        if (token := max(each.tokens.max() for each in training + validation)) >= shape["vocabulary"]:
+        if (token := max(each.tokens.max() for each in training + validation)) >= shape[
+            "vocabulary"
+        ]:
             raise Refused(f"the tokeniser gives token {token}, past the model's vocab_size")
         return training, validation
 
@@ -146,7 +152,9 @@ class Command:
         for precision in flags.precision:
             run = self.train(precision) | expected[precision]
             if run.pop("has_stopped"):
-                print(f"Stopped at step {run['steps']}. Go on with --load {self.job['save_if_stopped']}")
+                print(
+                    f"Stopped at step {run['steps']}. Go on with --load {self.job['save_if_stopped']}"
+                )
                 sys.exit(128 + signal.SIGINT)
             print(summary(run))
             runs.append(run)

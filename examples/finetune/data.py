@@ -100,7 +100,9 @@ def read_text(path: Path) -> str:
 
 def checked_messages(messages: Any, key: str) -> list[dict[str, Any]]:
     if not isinstance(messages, list) or not all(
-        isinstance(each, dict) and isinstance(each.get("role"), str) and isinstance(each.get("content"), str)
+        isinstance(each, dict)
+        and isinstance(each.get("role"), str)
+        and isinstance(each.get("content"), str)
         for each in messages
     ):
         raise Refused(f'"{key}" must be a list of objects, each with a "role" and a "content" text')
@@ -179,7 +181,9 @@ def read_corpus(tokenizer: Tokenizer, path: Path) -> Corpus:
     is_named_json = re.search(r"\.(jsonl?|ndjson)(\.\w{2,3})?$", path.name, re.IGNORECASE)
     if is_named_json or re.match(r'\s*\{\s*"', text):
         return Corpus(path, False, list(records(tokenizer, path, text)))
-    pieces = (tokenizer(each, add_special_tokens=False)["input_ids"] for each in PIECE.findall(text))
+    pieces = (
+        tokenizer(each, add_special_tokens=False)["input_ids"] for each in PIECE.findall(text)
+    )
     tokens = np.fromiter(itertools.chain.from_iterable(pieces), np.int32)
     return Corpus(path, True, [Sample(tokens, np.ones(len(tokens), np.uint8))])
 

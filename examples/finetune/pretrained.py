@@ -53,11 +53,17 @@ class Pretrained:
 
     def end_tokens(self) -> list[int]:
         given = self.config.get("eos_token_id")
-        return [each for each in (given if isinstance(given, list) else [given]) if isinstance(each, int)]
+        return [
+            each
+            for each in (given if isinstance(given, list) else [given])
+            if isinstance(each, int)
+        ]
 
     def write_all_but_weights(self, out: Path, tokenizer: Any, precision: str) -> None:
         dtype = DTYPES.get(precision, "bfloat16")
-        config = self.config | {key: dtype for key in ("dtype", "torch_dtype") if key in self.config}
+        config = self.config | {
+            key: dtype for key in ("dtype", "torch_dtype") if key in self.config
+        }
         (out / "config.json").write_text(json.dumps(config, indent=2) + "\n")
         tokenizer.save_pretrained(out)
         if (generation := self.folder / "generation_config.json").exists():

@@ -45,6 +45,7 @@
 // The primitives of every host executor.
 
 #include <algorithm>
+#include <atomic>
 #include <cstddef>
 #include <cstring>
 #include <new>
@@ -3813,9 +3814,38 @@ struct std::hash<lowprec::rounded<T, Rounding, Overflow>> {
 //   store_upper_halves                 optional; the reverse
 //   store_flushed_bfloat16             optional; in hardware, with subnormals as zero
 
+#include <bit>
 #include <concepts>
 #include <cstdint>
 #include <type_traits>
+
+// A loop that is unrolled whatever the optimiser thinks, so that arrays of registers stay
+// registers.
+
+// nvcc warns of a pragma that it does not know, and then hands it to the host's compiler.
+#if defined(__NVCC__)
+#pragma nv_diagnostic push
+#pragma nv_diag_suppress 1675
+#endif
+
+namespace lowprec::detail {
+
+// f(0), ..., f(Count - 1). A fold over the indices runs as fast, but compiles `f` once for each.
+template <int Count, class F>
+LOWPREC_LANEWISE inline void unroll(const F& f) {
+#if defined(__CUDA_ARCH__)
+#pragma unroll
+#else
+#pragma GCC unroll 64
+#endif
+  for (int i = 0; i < Count; ++i) f(i);
+}
+
+}  // namespace lowprec::detail
+
+#if defined(__NVCC__)
+#pragma nv_diagnostic pop
+#endif
 
 namespace lowprec::detail {
 
@@ -3949,6 +3979,29 @@ LOWPREC_LANEWISE Lanes fold_into_each(Lanes values, Combine combine) {
       }
     }
     return values.v[0];
+  }
+}
+
+// Folds each of `Count` registers, a power of two up to the width, and leaves their results in its
+// first lanes. Zipping one register with another folds both at once.
+template <class Isa, int Count, class Combine>
+LOWPREC_LANEWISE typename Isa::u32 fold_each(typename Isa::u32 (&values)[Count], Combine combine) {
+  if constexpr (Count == 1) {
+    return fold_into_each<Isa>(values[0], combine);
+  } else {
+    const auto zipped = [&](const auto& a, const auto& b) LOWPREC_INLINE {
+      typename Isa::u32 low;
+      typename Isa::u32 high;
+      Isa::zip(a, b, low, high);
+      return combine(low, high);
+    };
+    unroll<std::countr_zero(unsigned{Isa::width})>([&](int round) LOWPREC_INLINE {
+      const int half = Isa::width / 2 >> round;
+      unroll<Count>([&](int i) LOWPREC_INLINE {
+        if (i < half) values[i] = zipped(values[i], values[i + half < Count ? i + half : i]);
+      });
+    });
+    return values[0];
   }
 }
 
@@ -4536,6 +4589,8 @@ struct cursor {
         reinterpret_cast<std::intptr_t>(array) + (index + ahead) * index_t{sizeof(T)};
     __builtin_prefetch(
         reinterpret_cast<const void*>(address));  // NOLINT(performance-no-int-to-ptr)
+    // Or GCC takes a function that only prefetches for one without effect, and drops its calls.
+    asm volatile("");
 #endif
   }
 
@@ -6464,30 +6519,6 @@ inline void describe_taps(const nhwc_shape& weights, bool last_first, layout& ma
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
-
-// A loop that is unrolled whatever the optimiser thinks, so that arrays of registers stay
-// registers.
-
-// nvcc warns of a pragma that it does not know, and then hands it to the host's compiler.
-#if defined(__NVCC__)
-#pragma nv_diagnostic push
-#pragma nv_diag_suppress 1675
-#endif
-
-namespace lowprec::detail::cpu {
-
-// f(0), ..., f(Count - 1). A fold over the indices runs as fast, but compiles `f` once for each.
-template <int Count, class F>
-LOWPREC_INLINE inline void unroll(const F& f) {
-#pragma GCC unroll 64
-  for (int i = 0; i < Count; ++i) f(i);
-}
-
-}  // namespace lowprec::detail::cpu
-
-#if defined(__NVCC__)
-#pragma nv_diagnostic pop
-#endif
 
 namespace lowprec::detail::cpu {
 
@@ -9590,6 +9621,16 @@ struct primitives {
     cpu::launch(thread_pool(exec), items, item_size, select_kernel<Dispatch, Kernel>(), &kernel);
   }
 
+  // f(worker, task) for each task, where a worker is one of the executor's threads. Only on a CPU.
+  template <class F>
+  static void share(const Exec& exec, index_t tasks, const F& f) {
+    std::atomic<index_t> workers = 0;
+    thread_pool(exec).share(tasks, tasks, [&](task_queue& queue) {
+      const index_t worker = workers++;
+      for (index_t task = 0; queue.take(task);) f(worker, task);
+    });
+  }
+
   template <class A, class B, class C, class Stage>
   static void gemm(const Exec& exec, const A& a, const B& b, const C& c, const Stage& stage,
                    const batch_strides& batch = {}) {
@@ -12456,7 +12497,14 @@ struct logmax_scaler {
 
 namespace lowprec::detail {
 
-struct join_headers {
+// A float's bits with its sign last, which decide its header and are quicker to find.
+template <class Bits>
+LOWPREC_LANEWISE Bits sign_last(const Bits& value) {
+  return (value << 1) | (value >> 31);
+}
+
+// Of two of those: the larger magnitude, and whether either is negative.
+struct join_ranges {
   template <class Bits>
   LOWPREC_LANEWISE Bits operator()(const Bits& a, const Bits& b) const {
     return lane::max(a, b) | ((a | b) & 1U);
@@ -12468,9 +12516,9 @@ class block8_code {
  public:
   static constexpr std::uint32_t highest_top = 0x7f000000U;
 
-  // Of a block with this one value.
-  LOWPREC_LANEWISE static Bits header_for(const Bits& value) {
-    return ((((value & 0x7fffffffU) + 0xffffffU) >> 24) << 1) | (value >> 31);
+  // From the joined ranges of a block's values.
+  LOWPREC_LANEWISE static Bits header_for(const Bits& range) {
+    return ((((range >> 1) + 0xffffffU) >> 24) << 1) | (range & 1U);
   }
 
   LOWPREC_LANEWISE explicit block8_code(const Bits& header)
@@ -12574,6 +12622,11 @@ concept state_policy =
 
 namespace detail {
 
+// Hashing would be half of a step's work, so a moment takes the weight's noise times an odd number.
+LOWPREC_HOST_DEVICE constexpr std::uint32_t noise_multiplier(int moment) {
+  return static_cast<std::uint32_t>(mix(static_cast<std::uint64_t>(moment)) | 1U);
+}
+
 // The moments of a tensor, one array after another, or none while `values` is null. Every form has
 //   stride_for(size)       how many of `stored_type` one of those arrays takes
 //   from(moment, first)    the same from a later moment, and from a multiple of 32 elements, on
@@ -12599,13 +12652,11 @@ struct moment_storage {
   }
 
   // Rounded to nearest, a narrow second moment would never decay: 0.999 * v rounds back to v.
-  // Hashing would be half of a step's work, so it reuses the weight's noise, times an odd number.
   template <class Cursor>
   LOWPREC_LANEWISE void store(int moment, const Cursor& at, const typename Cursor::lanes& lanes,
                               const noise& of_weights) const {
     using bits = typename Cursor::bits;
-    const auto odd = static_cast<std::uint32_t>(mix(static_cast<std::uint64_t>(moment)) | 1U);
-    const bits fraction = of_weights.at<bits>(at.index) * odd;
+    const bits fraction = of_weights.at<bits>(at.index) * noise_multiplier(moment);
     store_finite(at, values + moment * stride, lanes, drawn_noise<bits>{fraction});
   }
 };
@@ -12634,50 +12685,71 @@ struct moment_storage<block8> {
 
   template <class Block, class Lanes>
   LOWPREC_LANEWISE void load(int moment, const Block& part, Lanes* lanes) const {
-    using isa = typename Block::isa;
-    each_block(moment, part, [&](int first, const stored_type* header) LOWPREC_INLINE {
-      const block8_code<typename isa::u32> code(std::uint32_t{*header});
-      for (int i = first; i < first + block / isa::width; ++i) {
-        lanes[i] = lane::from_bits(
-            code.decode(part.at(i, isa::width).load_words(values + moment * stride)));
-      }
+    each_register(moment, part, [&](int i, const auto& at, const auto& code) LOWPREC_INLINE {
+      lanes[i] = lane::from_bits(code.decode(at.load_words(values + moment * stride)));
     });
   }
 
-  template <class Block, class Lanes>
+  // `random` is the weights' noise.
+  template <class Block, class Lanes, class Bits>
   LOWPREC_LANEWISE void store(int moment, const Block& part, Lanes* lanes,
-                              const noise& source) const {
-    using isa = typename Block::isa;
-    using bits = typename isa::u32;
-    using code = block8_code<bits>;
-    part.each([&](int i, const auto& at) LOWPREC_INLINE {
-      lanes[i] = lane::select(at.active(), clamp_result(lanes[i], code::highest_top), 0.0F);
-    });
-    each_block(moment, part, [&](int first, stored_type* header) LOWPREC_INLINE {
-      bits joined = 0U;
-      for (int i = first; i < first + block / isa::width; ++i) {
-        joined = join_headers{}(joined, code::header_for(lane::to_bits(lanes[i])));
-      }
-      cursor<isa>{0, 1}.store_words(header, fold_into_each<isa>(joined, join_headers{}));
-    });
-    each_block(moment, part, [&](int first, const stored_type* header) LOWPREC_INLINE {
-      const code of_block(std::uint32_t{*header});
-      for (int i = first; i < first + block / isa::width; ++i) {
-        const cursor<isa> at = part.at(i, isa::width);
-        at.store_words(values + moment * stride,
-                       of_block.encode(lane::to_bits(lanes[i]), source.at<bits>(at.index)));
-      }
+                              const Bits* random) const {
+    write_headers(moment, part, lanes);
+    const std::uint32_t odd = noise_multiplier(moment);
+    each_register(moment, part, [&](int i, const auto& at, const auto& code) LOWPREC_INLINE {
+      at.store_words(values + moment * stride,
+                     code.encode(lane::to_bits(lanes[i]), random[i] * odd));
     });
   }
 
  private:
-  // f(number of its first register, header)
+  template <class Block>
+  LOWPREC_LANEWISE stored_type* headers_of(int moment, const Block& part) const {
+    return headers + moment * stride + part.first / block;
+  }
+
+  // f(register's number, cursor, its block's code)
   template <class Block, class F>
-  LOWPREC_LANEWISE void each_block(int moment, const Block& part, const F& f) const {
-    constexpr int registers = block / Block::isa::width;
-    stored_type* const first = headers + moment * stride + part.first / block;
-    for (int i = 0; i < Block::registers / registers; ++i) {
-      if (i * block < part.size) f(i * registers, first + i);
+  LOWPREC_LANEWISE void each_register(int moment, const Block& part, const F& f) const {
+    using isa = typename Block::isa;
+    constexpr int registers = block / isa::width;
+    const stored_type* const first = headers_of(moment, part);
+    for (int b = 0; b < Block::registers / registers; ++b) {
+      if (b * block >= part.size) return;
+      const block8_code<typename isa::u32> code(std::uint32_t{first[b]});
+      unroll<registers>([&](int i) LOWPREC_INLINE {
+        f(b * registers + i, part.at(b * registers + i, isa::width), code);
+      });
+    }
+  }
+
+  // It also brings the lanes within the code's range, and clears those past the end.
+  template <class Block, class Lanes>
+  LOWPREC_LANEWISE void write_headers(int moment, const Block& part, Lanes* lanes) const {
+    using isa = typename Block::isa;
+    using bits = typename isa::u32;
+    constexpr int registers = block / isa::width;
+    constexpr int blocks = Block::registers / registers;
+    constexpr int together = blocks < isa::width ? blocks : isa::width;
+    if (part.size < blocks * block) {
+      for (int i = 0; i < Block::registers; ++i)
+        lanes[i] = i * isa::width < part.size
+                       ? only_first<isa>(part.size - i * isa::width, lanes[i])
+                       : Lanes(0.0F);
+    }
+    for (int first = 0; first < blocks && first * block < part.size; first += together) {
+      bits ranges[together];
+      unroll<together * registers>([&](int n) LOWPREC_INLINE {
+        Lanes& value = lanes[first * registers + n];
+        value = clamp_result(value, block8_code<bits>::highest_top);
+        const bits own = sign_last(lane::to_bits(value));
+        ranges[n / registers] =
+            n % registers == 0 ? own : join_ranges{}(ranges[n / registers], own);
+      });
+      const auto count = static_cast<int>(smaller(ceil_div(part.size, block) - first, together));
+      cursor<isa>{first, count}.store_words(
+          headers_of(moment, part),
+          block8_code<bits>::header_for(fold_each<isa>(ranges, join_ranges{})));
     }
   }
 };
@@ -12694,12 +12766,14 @@ struct moment_transfer_body {
     each_register_block<Storage::unit>(
         team, begin, end, [&]<class Block>(const Block& part) LOWPREC_INLINE {
           typename Team::lanes lanes[Block::registers];
+          typename Team::bits random[Block::registers]{};
           moments.load(0, part, lanes);
           part.each([&](int i, const typename Team::cursor& at) LOWPREC_INLINE {
             if (target != nullptr) return at.store(target, lanes[i], exact{});
             lanes[i] = at.load(source);
+            random[i] = noise({}).at<typename Team::bits>(at.index);
           });
-          if (target == nullptr) moments.store(0, part, lanes, noise({}));
+          if (target == nullptr) moments.store(0, part, lanes, random);
         });
   }
 };
@@ -13756,9 +13830,9 @@ struct gradient_source : gradient_slot {
   }
 
   template <class Cursor>
-  LOWPREC_LANEWISE void prefetch(const Cursor& at) const {
-    if (is_sum) return at.prefetch(static_cast<const float*>(values), prefetched_elements);
-    at.prefetch(static_cast<const Gradient*>(values), prefetched_elements);
+  LOWPREC_LANEWISE void prefetch(const Cursor& at, index_t ahead = prefetched_elements) const {
+    if (is_sum) return at.prefetch(static_cast<const float*>(values), ahead);
+    at.prefetch(static_cast<const Gradient*>(values), ahead);
   }
 };
 
@@ -13828,6 +13902,7 @@ struct norm_kernel {
     typename Team::bits largest = 0U;
     team.each(chunk.begin(), chunk.end(source.size),
               [&](const typename Team::cursor& at) LOWPREC_INLINE {
+                source.prefetch(at, 4 * prefetched_elements);
                 const auto g = source.load(at);
                 largest = lane::max(largest, lane::to_bits(g) & 0x7fffffffU);
                 const auto sum = lane::mul_add(g * factor, g * factor, others);
@@ -15858,7 +15933,6 @@ struct updated_tensor {
   Rule rule;
   terms_of<Rule> terms;
   float grad_scale[2];
-  stochastic counters;
   noise weight_noise;
   // The usual case: the user's own gradient, and one multiplier, which cannot make it overflow.
   bool is_plain = !source.is_sum && grad_scale[0] <= 1 && grad_scale[1] == 1;
@@ -15875,10 +15949,6 @@ struct updated_tensor {
     source.prefetch(at);
     at.prefetch(storage.weights, prefetched_elements);
     if constexpr (Storage::keeps_extra) at.prefetch(storage.extra, prefetched_elements);
-  }
-
-  LOWPREC_HOST_DEVICE noise moment_noise(std::uint64_t moment) const {
-    return noise({counters.seed, counters.stream + 1 + moment, counters.step});
   }
 };
 
@@ -15908,7 +15978,6 @@ struct update_job {
                 ? *shared_terms
                 : terms_at(rule, larger(state->steps - missed, 1)),
             {state->latest.grad_scale[0], state->latest.grad_scale[1]},
-            counters,
             noise(counters)};
   }
 };
@@ -16174,12 +16243,10 @@ struct elementwise_pass {
                             std::integer_sequence<int, M...> /*moments*/) const {
     const auto tensor = job[chunk.tensor];
     const moment_storage<State> stored = moments[chunk.tensor];
-    const noise noises[] = {tensor.moment_noise(M)..., tensor.weight_noise};
     each_register_block<moment_storage<State>::unit>(
         team, chunk.begin(), chunk.end(tensor.source.size), [&](const auto& part) LOWPREC_INLINE {
           with_synced_weights(tensor.storage, part, [&]() LOWPREC_INLINE {
-            step<WritesMoments, typename Team::cursor, M...>(part, tensor, stored, noises,
-                                                             on_change);
+            step<WritesMoments, typename Team::cursor, M...>(part, tensor, stored, on_change);
           });
         });
   }
@@ -16188,13 +16255,14 @@ struct elementwise_pass {
   template <bool WritesMoments, class Cursor, int... M, class Block, class Tensor, class OnChange>
   LOWPREC_LANEWISE static void step(const Block& part, const Tensor& tensor,
                                     const moment_storage<State>& stored,
-                                    [[maybe_unused]] const noise* noises,
+
                                     const OnChange& on_change) {
     using lanes = typename Cursor::lanes;
     const bool has_moments = stored.values != nullptr;
     [[maybe_unused]] const bool stores = WritesMoments && has_moments;
     lanes changes[Block::registers];
     [[maybe_unused]] lanes updated[slots][Block::registers];
+    [[maybe_unused]] typename Cursor::bits random[Block::registers];
     if constexpr (has_blocks) {
       each_moment(has_moments, [&](int m) LOWPREC_INLINE { stored.load(m, part, updated[m]); });
     }
@@ -16218,14 +16286,15 @@ struct elementwise_pass {
       // This loop reads nothing new, so it prefetches for the next block of registers.
       tensor.prefetch(at);
       (at.prefetch(stored.values, M * stored.stride + prefetched_elements), ...);
+      if constexpr (has_blocks)
+        random[i] = tensor.weight_noise.template at<typename Cursor::bits>(at.index);
       on_change(tensor, at, tensor.storage.master_unchecked(at), changes[i]);
       if constexpr (!is_float && !has_blocks) {
         if (stores) (stored.store(M, at, updated[M][i], tensor.weight_noise), ...);
       }
     });
     if constexpr (has_blocks) {
-      each_moment(stores,
-                  [&](int m) LOWPREC_INLINE { stored.store(m, part, updated[m], noises[m]); });
+      each_moment(stores, [&](int m) LOWPREC_INLINE { stored.store(m, part, updated[m], random); });
     }
   }
 
@@ -19712,7 +19781,6 @@ class rotary_embedding : public layer<rotary_embedding<P, Exec>, P, Exec> {
 #include <cstddef>
 #include <cstdint>
 #include <optional>
-#include <utility>
 
 // The kernels between the products of attention_tiles.hpp. An item is one position of one group.
 
@@ -19986,62 +20054,129 @@ struct attention_options {
 
 namespace detail {
 
-// Its arguments are checked, and there is at least one key.
-template <class T, class Exec>
-class attention_tiles {
- public:
-  attention_tiles(const Exec& exec, const qkv<const T>& x, const attention_options& options);
+// The arguments, which are checked, and how they are cut up.
+template <class T>
+struct attention_problem {
+  qkv<const T> x;
+  attention_options options;
+  index_t tile_positions;
+  index_t tile_keys;
+  index_t groups_per_pass;
 
-  void forward(const array_view<T, 4>& y, const array_view<float, 4>& statistics,
-               buffer<std::byte, Exec>& workspace);
+  // A tile's shape orders the sums, so it ignores the threads. On a CPU it stays in L2, and has
+  // enough rows to repay packing its keys. Under a causal mask, its corner is wasted.
+  attention_problem(const qkv<const T>& given, const attention_options& chosen, bool is_cpu)
+      : x(given), options(chosen) {
+    const index_t wanted = larger((is_cpu ? 192 : 2048) / group_heads() / 16, 1) * 16;
+    const index_t frugal = is_cpu && options.causal ? larger(keys() / 64, 4) * 16 : wanted;
+    tile_positions = larger(smaller(smaller(wanted, frugal), queries()), 1);
+    tile_keys = smaller(is_cpu ? 256 : 2048, keys());
+    groups_per_pass = larger((index_t{1} << (is_cpu ? 14 : 25)) / (max_rows() * tile_keys), 1);
+  }
+
+  index_t queries() const { return x.q.extent(1); }
+  index_t keys() const { return x.k.extent(1); }
+  index_t key_heads() const { return x.k.extent(2); }
+  index_t groups() const { return x.k.extent(0) * key_heads(); }
+  index_t group_heads() const { return x.q.extent(2) / key_heads(); }
+  index_t width() const { return x.q.extent(3); }
+  index_t value_width() const { return x.v.extent(3); }
+  index_t max_rows() const { return tile_positions * group_heads(); }
+  float scale() const { return options.scale.value_or(1 / std::sqrt(static_cast<float>(width()))); }
+};
+
+// What one pass works in.
+template <class T>
+struct attention_scratch {
+  T *keys, *values, *queries, *weights, *d_outputs, *d_scores;
+  float *scores, *outputs, *d_weights, *deltas, *dq, *dk, *dv;
+  index_t bytes = 0;
+
+  // With no memory, it only counts its bytes.
+  attention_scratch(const attention_problem<T>& p, std::byte* memory) {
+    const auto place = [&]<class... U>(index_t per_group, U*&... arrays) {
+      ((arrays = memory == nullptr ? nullptr : static_cast<U*>(static_cast<void*>(memory + bytes)),
+        bytes += round_up(p.groups_per_pass * per_group * index_t{sizeof(U)}, 256)),
+       ...);
+    };
+    place(p.keys() * p.width(), keys, dk);
+    place(p.keys() * p.value_width(), values, dv);
+    place(p.max_rows() * p.width(), queries, dq);
+    place(p.max_rows() * p.value_width(), outputs, d_outputs);
+    place(p.max_rows() * p.tile_keys, scores, weights, d_weights, d_scores);
+    place(p.max_rows(), deltas);
+  }
+};
+
+// One pass: some groups, from their first query to their last.
+template <class T, class Exec>
+class group_pass {
+ public:
+  group_pass(const Exec& exec, const attention_problem<T>& problem, index_t number,
+             std::byte* memory)
+      : exec_(exec), p_(problem), in_(problem, memory), groups_{p_.key_heads(),
+                                                                1,
+                                                                number * p_.groups_per_pass,
+                                                                0,
+                                                                0,
+                                                                p_.keys()} {
+    groups_.groups = smaller(p_.groups() - groups_.first_group, p_.groups_per_pass);
+    gather(groups_, p_.x.k, in_.keys, p_.options.key_mask.data());
+    gather(groups_, p_.x.v, in_.values, p_.options.key_mask.data());
+  }
+
+  void forward(const array_view<T, 4>& y, const array_view<float, 4>& statistics) const {
+    const index_t width = p_.value_width();
+    for_each_query_block([&](const head_block& block) {
+      for_each_tile(block, [&](const score_tile& tile) {
+        run(block, tile.keys,
+            attention_weights_kernel<T>{tile, statistics, in_.weights, in_.outputs, width});
+        multiply(rows(block, in_.weights, tile.keys), keys_of(tile, in_.values, width),
+                 rows(block, in_.outputs, width), onto_earlier(tile));
+      });
+      scatter(block, in_.outputs, y, false, statistics);
+    });
+  }
+
   void backward(const array_view<const T, 4>& y, const array_view<const float, 4>& statistics,
-                const array_view<const T, 4>& dy, const qkv<T>& dx, bool adds,
-                buffer<std::byte, Exec>& workspace);
+                const array_view<const T, 4>& dy, const qkv<T>& dx, bool adds) const {
+    const index_t width = p_.width();
+    const index_t value_width = p_.value_width();
+    lowprec::fill(exec_, rows(groups_, in_.dk, width), 0);
+    lowprec::fill(exec_, rows(groups_, in_.dv, value_width), 0);
+    for_each_query_block([&](const head_block& block) {
+      gather(block, dy, in_.d_outputs);
+      run(block, value_width, attention_delta_kernel<T>{block, y, dy, in_.deltas});
+      const auto d_outputs = rows(block, in_.d_outputs, value_width);
+      for_each_tile(block, [&](const score_tile& tile) {
+        const auto d_scores = rows(block, in_.d_scores, tile.keys);
+        multiply(d_outputs, transposed(keys_of(tile, in_.values, value_width)),
+                 rows(block, in_.d_weights, tile.keys), {});
+        run(block, tile.keys,
+            attention_gradient_kernel<T>{tile, statistics, in_.deltas, in_.d_weights, p_.scale(),
+                                         in_.weights, in_.d_scores});
+        multiply(transposed(rows(block, in_.weights, tile.keys)), d_outputs,
+                 keys_of(tile, in_.dv, value_width), {.beta = 1});
+        multiply(transposed(d_scores), rows(block, in_.queries, width),
+                 keys_of(tile, in_.dk, width), {.beta = 1});
+        multiply(d_scores, keys_of(tile, in_.keys, width), rows(block, in_.dq, width),
+                 onto_earlier(tile));
+      });
+      scatter(block, in_.dq, dx.q, adds);
+    });
+    scatter(groups_, in_.dk, dx.k, adds);
+    scatter(groups_, in_.dv, dx.v, adds);
+  }
 
  private:
-  // Calls `place(pointer, elements for each group)` for all scratch, once to size it and once to
-  // share it out.
-  template <class Places>
-  void carve(buffer<std::byte, Exec>& workspace, const Places& places) {
-    std::byte* memory = nullptr;
-    index_t used = 0;
-    const auto place = [&]<class U>(U*& array, index_t count) {
-      array = memory == nullptr ? nullptr : static_cast<U*>(static_cast<void*>(memory + used));
-      used += round_up(groups_per_pass_ * count * index_t{sizeof(U)}, 256);
-    };
-    const auto all = [&] {
-      place(keys_, all_keys() * width());
-      place(values_, all_keys() * value_width());
-      place(queries_, max_rows() * width());
-      place(scores_, max_rows() * tile_keys_);
-      place(weights_, max_rows() * tile_keys_);
-      places(place);
-    };
-    all();
-    memory = workspace.shaped({std::exchange(used, 0)}).data();
-    all();
-  }
-
-  // f(block), with its keys and values in scratch.
-  template <class F>
-  void for_each_key_block(const F& f) const {
-    const index_t groups = x_.k.extent(0) * key_heads();
-    for (index_t first = 0; first < groups; first += groups_per_pass_) {
-      const head_block block{key_heads(), 1, first, smaller(groups - first, groups_per_pass_), 0,
-                             all_keys()};
-      gather(block, x_.k, keys_, mask());
-      gather(block, x_.v, values_, mask());
-      f(block);
-    }
-  }
-
   // f(block), with its queries in scratch.
   template <class F>
-  void for_each_query_block(head_block block, const F& f) const {
-    block.heads = group_heads();
-    for (; block.first_position < all_queries(); block.first_position += tile_positions_) {
-      block.positions = smaller(all_queries() - block.first_position, tile_positions_);
-      gather(block, x_.q, queries_);
+  void for_each_query_block(const F& f) const {
+    head_block block = groups_;
+    block.heads = p_.group_heads();
+    for (; block.first_position < p_.queries(); block.first_position += p_.tile_positions) {
+      block.positions = smaller(p_.queries() - block.first_position, p_.tile_positions);
+      gather(block, p_.x.q, in_.queries);
       f(block);
     }
   }
@@ -20049,16 +20184,23 @@ class attention_tiles {
   // f(tile), with its scores in scratch. It leaves out the keys that no query of the block sees.
   template <class F>
   void for_each_tile(const head_block& block, const F& f) const {
-    const index_t lookahead =
-        options_.causal ? smaller(options_.first_query, all_keys()) : all_keys();
-    const index_t end = smaller(block.first_position + block.positions + lookahead, all_keys());
-    for (index_t first = 0; first < end; first += tile_keys_) {
-      const score_tile tile{block,         first,         smaller(end - first, tile_keys_),
-                            scores_,       all_queries(), all_keys(),
-                            lookahead,     mask(),        options_.dropout,
-                            options_.noise};
-      multiply(rows(block, queries_, width()), transposed(keys_of(tile, keys_, width())),
-               rows(block, scores_, tile.keys), {.alpha = scale_});
+    const attention_options& options = p_.options;
+    const index_t lookahead = options.causal ? smaller(options.first_query, p_.keys()) : p_.keys();
+    const index_t end = smaller(block.first_position + block.positions + lookahead, p_.keys());
+    for (index_t first = 0; first < end; first += p_.tile_keys) {
+      const score_tile tile{block,
+                            first,
+                            smaller(end - first, p_.tile_keys),
+                            in_.scores,
+                            p_.queries(),
+                            p_.keys(),
+                            lookahead,
+                            options.key_mask.data(),
+                            options.dropout,
+                            options.noise};
+      multiply(rows(block, in_.queries, p_.width()),
+               transposed(keys_of(tile, in_.keys, p_.width())), rows(block, in_.scores, tile.keys),
+               {.alpha = p_.scale()});
       f(tile);
     }
   }
@@ -20071,7 +20213,7 @@ class attention_tiles {
   array_view<U, 3> keys_of(const score_tile& tile, U* data, index_t columns) const {
     return {data + tile.first_key * columns,
             {tile.block.groups, tile.keys, columns},
-            {all_keys() * columns, columns, 1}};
+            {p_.keys() * columns, columns, 1}};
   }
 
   void multiply(const array_view<const T, 3>& a, const array_view<const T, 3>& b,
@@ -20094,125 +20236,64 @@ class attention_tiles {
     return {.beta = tile.first_key > 0 ? 1.0F : 0.0F};
   }
 
-  index_t all_queries() const { return x_.q.extent(1); }
-  index_t all_keys() const { return x_.k.extent(1); }
-  index_t key_heads() const { return x_.k.extent(2); }
-  index_t group_heads() const { return x_.q.extent(2) / key_heads(); }
-  index_t width() const { return x_.q.extent(3); }
-  index_t value_width() const { return x_.v.extent(3); }
-  index_t max_rows() const { return tile_positions_ * group_heads(); }
-  const std::uint8_t* mask() const { return options_.key_mask.data(); }
-
   const Exec& exec_;
-  const qkv<const T>& x_;
-  const attention_options& options_;
-  float scale_;
-  index_t tile_positions_;
-  index_t tile_keys_;
-  index_t groups_per_pass_;
-
-  T* keys_ = nullptr;
-  T* values_ = nullptr;
-  T* queries_ = nullptr;
-  float* scores_ = nullptr;
-  T* weights_ = nullptr;
+  const attention_problem<T>& p_;
+  attention_scratch<T> in_;
+  head_block groups_;
 };
 
-// A tile's shape orders the sums, so it ignores the threads. On a CPU it stays in L2, and has
-// enough rows to repay packing its keys. Under a causal mask, its corner is wasted.
 template <class T, class Exec>
-attention_tiles<T, Exec>::attention_tiles(const Exec& exec, const qkv<const T>& x,
-                                          const attention_options& options)
-    : exec_(exec),
-      x_(x),
-      options_(options),
-      scale_(options.scale.value_or(1 / std::sqrt(static_cast<float>(width())))) {
-  constexpr bool is_cpu = backend<Exec>::is_host_memory;
-  const index_t wanted = larger((is_cpu ? 192 : 2048) / group_heads() / 16, 1) * 16;
-  const index_t frugal = is_cpu && options.causal ? larger(all_keys() / 64, 4) * 16 : wanted;
-  tile_positions_ = larger(smaller(smaller(wanted, frugal), all_queries()), 1);
-  tile_keys_ = smaller(is_cpu ? 256 : 2048, all_keys());
+class attention_tiles {
+ public:
+  attention_tiles(const Exec& exec, const qkv<const T>& x, const attention_options& options,
+                  buffer<std::byte, Exec>& workspace)
+      : exec_(exec), problem_(x, options, backend<Exec>::is_host_memory), workspace_(workspace) {}
 
-  const index_t scores = max_rows() * tile_keys_;
-  if constexpr (is_cpu) {
-    groups_per_pass_ = larger((index_t{1} << 16) / scores, 1) * larger(exec.concurrency(), 1);
-  } else {
-    groups_per_pass_ = larger((index_t{1} << 25) / scores, 1);
+  void forward(const array_view<T, 4>& y, const array_view<float, 4>& statistics);
+  void backward(const array_view<const T, 4>& y, const array_view<const float, 4>& statistics,
+                const array_view<const T, 4>& dy, const qkv<T>& dx, bool adds);
+
+ private:
+  // With passes enough, each thread takes whole ones, which stay in its cache and need no barrier.
+  // Otherwise the threads share each product and kernel. The bits are the same.
+  template <class F>
+  void for_each_pass(const F& f) {
+    problem_.groups_per_pass = smaller(problem_.groups_per_pass, larger(problem_.groups(), 1));
+    const index_t passes = ceil_div(problem_.groups(), problem_.groups_per_pass);
+    const index_t bytes = attention_scratch<T>(problem_, nullptr).bytes;
+    if constexpr (backend<Exec>::is_host_memory) {
+      const index_t threads = larger(exec_.concurrency(), 1);
+      if (4 * passes >= 3 * round_up(passes, threads)) {
+        std::byte* const memory = workspace_.shaped({smaller(threads, passes), bytes}).data();
+        return backend<Exec>::share(exec_, passes, [&](index_t worker, index_t number) {
+          f(group_pass<T, serial>({}, problem_, number, memory + worker * bytes));
+        });
+      }
+    }
+    for (index_t number = 0; number < passes; ++number)
+      f(group_pass<T, Exec>(exec_, problem_, number, workspace_.shaped({bytes}).data()));
   }
-  groups_per_pass_ = smaller(groups_per_pass_, x.k.extent(0) * key_heads());
-}
+
+  const Exec& exec_;
+  attention_problem<T> problem_;
+  buffer<std::byte, Exec>& workspace_;
+};
 
 template <class T, class Exec>
 void attention_tiles<T, Exec>::forward(const array_view<T, 4>& y,
-                                       const array_view<float, 4>& statistics,
-                                       buffer<std::byte, Exec>& workspace) {
-  float* outputs = nullptr;
-  carve(workspace, [&](const auto& place) { place(outputs, max_rows() * value_width()); });
-  for_each_key_block([&](const head_block& groups) {
-    for_each_query_block(groups, [&](const head_block& block) {
-      for_each_tile(block, [&](const score_tile& tile) {
-        run(block, tile.keys,
-            attention_weights_kernel<T>{tile, statistics, weights_, outputs, value_width()});
-        multiply(rows(block, weights_, tile.keys), keys_of(tile, values_, value_width()),
-                 rows(block, outputs, value_width()), onto_earlier(tile));
-      });
-      scatter(block, outputs, y, false, statistics);
-    });
-  });
+                                       const array_view<float, 4>& statistics) {
+  for_each_pass([&](const auto& pass) { pass.forward(y, statistics); });
 }
 
 template <class T, class Exec>
 void attention_tiles<T, Exec>::backward(const array_view<const T, 4>& y,
                                         const array_view<const float, 4>& statistics,
                                         const array_view<const T, 4>& dy, const qkv<T>& dx,
-                                        bool adds, buffer<std::byte, Exec>& workspace) {
-  T* d_outputs = nullptr;
-  T* d_scores = nullptr;
-  float* d_weights = nullptr;
-  float* deltas = nullptr;
-  float* dq = nullptr;
-  float* dk = nullptr;
-  float* dv = nullptr;
-  carve(workspace, [&](const auto& place) {
-    place(d_outputs, max_rows() * value_width());
-    place(d_scores, max_rows() * tile_keys_);
-    place(d_weights, max_rows() * tile_keys_);
-    place(deltas, max_rows());
-    place(dq, max_rows() * width());
-    place(dk, all_keys() * width());
-    place(dv, all_keys() * value_width());
-  });
-
-  for_each_key_block([&](const head_block& groups) {
-    lowprec::fill(exec_, rows(groups, dk, width()), 0);
-    lowprec::fill(exec_, rows(groups, dv, value_width()), 0);
-    for_each_query_block(groups, [&](const head_block& block) {
-      gather(block, dy, d_outputs);
-      run(block, value_width(), attention_delta_kernel<T>{block, y, dy, deltas});
-      const auto d_output_rows = rows(block, d_outputs, value_width());
-      for_each_tile(block, [&](const score_tile& tile) {
-        multiply(d_output_rows, transposed(keys_of(tile, values_, value_width())),
-                 rows(block, d_weights, tile.keys), {});
-        run(block, tile.keys,
-            attention_gradient_kernel<T>{tile, statistics, deltas, d_weights, scale_, weights_,
-                                         d_scores});
-        const auto d_score_rows = rows(block, d_scores, tile.keys);
-        multiply(transposed(rows(block, weights_, tile.keys)), d_output_rows,
-                 keys_of(tile, dv, value_width()), {.beta = 1});
-        multiply(transposed(d_score_rows), rows(block, queries_, width()),
-                 keys_of(tile, dk, width()), {.beta = 1});
-        multiply(d_score_rows, keys_of(tile, keys_, width()), rows(block, dq, width()),
-                 onto_earlier(tile));
-      });
-      scatter(block, dq, dx.q, adds);
-    });
-    scatter(groups, dk, dx.k, adds);
-    scatter(groups, dv, dx.v, adds);
-  });
+                                        bool adds) {
+  for_each_pass([&](const auto& pass) { pass.backward(y, statistics, dy, dx, adds); });
 }
 
 }  // namespace detail
-
 }  // namespace lowprec
 
 // NOLINTBEGIN(bugprone-macro-parentheses): the arguments are keywords and types
@@ -20334,7 +20415,7 @@ void attention(const Exec& exec, const qkv<const std::type_identity_t<T>>& x,
   detail::check_attention_results<Exec, T>(name, exec, x, y, statistics);
   detail::check_written(name, "y", y, x.q, x.k, x.v, statistics);
   detail::check_written(name, "the statistics", statistics, x.q, x.k, x.v);
-  detail::attention_tiles<T, Exec>(exec, x, options).forward(y, statistics, workspace);
+  detail::attention_tiles<T, Exec>(exec, x, options, workspace).forward(y, statistics);
 }
 
 /// The gradients of `x`, from `dy` and the arguments and results of `attention`.
@@ -20355,8 +20436,8 @@ void attention_backward(const Exec& exec, const qkv<const std::type_identity_t<T
   detail::check_written(name, "dq", dx.q, x.q, x.k, x.v, y, statistics, dy, dx.k, dx.v);
   detail::check_written(name, "dk", dx.k, x.q, x.k, x.v, y, statistics, dy, dx.v);
   detail::check_written(name, "dv", dx.v, x.q, x.k, x.v, y, statistics, dy);
-  detail::attention_tiles<T, Exec>(exec, x, options)
-      .backward(y, statistics, dy, dx, false, workspace);
+  detail::attention_tiles<T, Exec>(exec, x, options, workspace)
+      .backward(y, statistics, dy, dx, false);
 }
 
 }  // namespace lowprec
@@ -20506,13 +20587,13 @@ class attention_layer : public nn::layer<Layer, P, Exec> {
     const auto statistics = statistics_.shaped({sequences, queries, heads, 2});
     saved_statistics_ = statistics;
     y_ = like_output(y);
-    attention_tiles<T, Exec>(exec, x_, options_)
-        .forward(like_output(y), statistics, workspace_or(workspace_));
+    attention_tiles<T, Exec>(exec, x_, options_, workspace_or(workspace_))
+        .forward(like_output(y), statistics);
   }
 
   void find_gradients(const array_view<const T, 2>& dy, const qkv<T>& dx, bool adds) {
-    attention_tiles<T, Exec>(this->executor(), x_, options_)
-        .backward(y_, saved_statistics_, like_output(dy), dx, adds, workspace_or(workspace_));
+    attention_tiles<T, Exec>(this->executor(), x_, options_, workspace_or(workspace_))
+        .backward(y_, saved_statistics_, like_output(dy), dx, adds);
   }
 
  private:

@@ -64,7 +64,7 @@ if(TARGET mnist)
   add_executable(model_examples EXCLUDE_FROM_ALL $<TARGET_OBJECTS:all_examples_code>)
   add_modelled_source(model_examples ../examples/all.cu)
   optimise_at(1 ${CMAKE_CURRENT_BINARY_DIR}/model_examples.cpp)
-  # GCC cannot see that a strip's loops all skip the same registers. clang-tidy lacks the flag.
+  # GCC cannot see that a register block's loops all skip the same registers. clang-tidy lacks the flag.
   target_compile_options(model_examples PRIVATE
     $<$<AND:$<CXX_COMPILER_ID:GNU>,$<NOT:$<CONFIG:Lint>>>:-Wno-maybe-uninitialized>)
   target_link_libraries(model_examples PRIVATE example_command lowprec::kernels)
@@ -73,13 +73,22 @@ if(TARGET mnist)
     set_property(TEST model.${name} APPEND PROPERTY ENVIRONMENT HAS_GPU=1)
   endforeach()
 
+  add_executable(model_finetune EXCLUDE_FROM_ALL ../examples/finetune.cpp)
+  add_modelled_source(model_finetune ../examples/finetune.cu)
+  optimise_at(1 ../examples/finetune.cpp ${CMAKE_CURRENT_BINARY_DIR}/model_finetune.cpp)
+  target_compile_options(model_finetune PRIVATE $<$<AND:$<CXX_COMPILER_ID:GNU>,$<NOT:$<CONFIG:Lint>>>:-Wno-maybe-uninitialized>)
+  target_link_libraries(model_finetune PRIVATE finetune_main)
+  add_test(NAME model.finetune CONFIGURATIONS full
+    COMMAND ${LOWPREC_PEER_PYTHON} -B ${PROJECT_SOURCE_DIR}/tests/examples/finetune_test.py -k gpu)
+  set_property(TEST model.finetune PROPERTY ENVIRONMENT FINETUNE=$<TARGET_FILE:model_finetune> HAS_GPU=1)
+
   add_executable(model_bench EXCLUDE_FROM_ALL)
   add_modelled_source(model_bench ${PROJECT_SOURCE_DIR}/bench/gpu/main.cu)
   target_include_directories(model_bench PRIVATE ${PROJECT_SOURCE_DIR}/bench)
   target_link_libraries(model_bench PRIVATE lowprec_example)
   add_test(NAME model.bench COMMAND Python3::Interpreter ${PROJECT_SOURCE_DIR}/bench/compare_gpu.py
     $<TARGET_FILE:model_bench> --shrink 64 --rounds 1 CONFIGURATIONS full)
-  add_dependencies(full model_examples model_bench)
+  add_dependencies(full model_examples model_finetune model_bench)
 endif()
 
 if(NOT TARGET lowprec::cuda)
@@ -101,7 +110,9 @@ if(TARGET mnist)
   add_executable(gpu_examples EXCLUDE_FROM_ALL $<TARGET_OBJECTS:all_examples_code> ../examples/all.cu)
   target_include_directories(gpu_examples PRIVATE ..)
   target_link_libraries(gpu_examples PRIVATE lowprec::cuda example_command lowprec::kernels)
-  add_dependencies(full gpu_examples)
+  add_executable(gpu_finetune EXCLUDE_FROM_ALL ../examples/finetune.cpp ../examples/finetune.cu)
+  target_link_libraries(gpu_finetune PRIVATE lowprec::cuda finetune_main)
+  add_dependencies(full gpu_examples gpu_finetune)
   foreach(name mnist charlm resnet analog)
     test_example(gpu.${name} ${name} PROGRAM $<TARGET_FILE:gpu_examples> ${name} WITH -k gpu CONFIGURATIONS full)
   endforeach()

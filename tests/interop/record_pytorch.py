@@ -67,8 +67,8 @@ def passes(function, *shapes):
 
 def attention(x):
     q, k, v = x.view(2, 5, 3, 2, 3).permute(2, 0, 3, 1, 4)
-    heard = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
-    return heard.transpose(1, 2).reshape(10, 6)
+    attended = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+    return attended.transpose(1, 2).reshape(10, 6)
 
 
 def layers():
@@ -97,8 +97,52 @@ def layers():
     }
 
 
+def llama_layers():
+    def rotary(x):
+        angles = torch.arange(2.0, 5.0)[:, None] / 100 ** (torch.arange(0, 6, 2) / 6)
+        x = x.view(2, 3, 3, 2, 3)
+        turns = torch.polar(torch.ones(3, 1, 3), angles[:, None])
+        turned = torch.complex(x[:, :, :2, 0], x[:, :, :2, 1]) * turns
+        turned = torch.stack([turned.real, turned.imag], 3)
+        return torch.cat([turned, x[:, :, 2:]], 2).view(6, 18)
+
+    def attend(q, k, v, **options):
+        q, k, v = (x.unflatten(0, (2, -1)).unflatten(2, (-1, 3)).transpose(1, 2) for x in (q, k, v))
+        y = functional.scaled_dot_product_attention(q, k, v, enable_gqa=True, **options)
+        return y.transpose(1, 2).flatten(2).flatten(0, 1)
+
+    padding = torch.tensor([[0, 1, 1], [1, 1, 0]]).bool()[:, None, None]
+    labels = torch.tensor([3, 7, 0, 4, 7])
+
+    def loss(logits):
+        return functional.cross_entropy(logits, labels, ignore_index=7, label_smoothing=0.25)
+
+    def tied(w, b):
+        x = functional.embedding(torch.tensor([1, 4, 1, 2, 0]), w, padding_idx=2)
+        return loss(functional.linear(x, w, b))
+
+    return {
+        "rms_norm": passes(lambda x, w: functional.rms_norm(x, [19], w, 0.01), [2, 19], [19]),
+        "silu": passes(functional.silu, [29]),
+        "gelu_tanh": passes(lambda x: functional.gelu(x, approximate="tanh"), [29]),
+        "swiglu": passes(lambda x: functional.silu(x[:, :19]) * x[:, 19:], [2, 38]),
+        "rotary_embedding": passes(rotary, [6, 18]),
+        "grouped attention": passes(
+            lambda x: attend(
+                *x.split([12, 6, 6], 1), attn_mask=padding & torch.ones(3, 3).tril().bool()
+            ),
+            [6, 24],
+        ),
+        "cross attention": passes(
+            lambda *qkv: attend(*qkv, attn_mask=padding, scale=0.75), [4, 6], [6, 3], [6, 3]
+        ),
+        "cross_entropy": passes(loss, [5, 5]),
+        "tied head": passes(tied, [5, 3], [5]),
+    }
+
+
 def main():
-    runs = {name: train(*rule) for name, rule in RULES.items()} | layers()
+    runs = {name: train(*rule) for name, rule in RULES.items()} | layers() | llama_layers()
     runs["scaler"] = scale("".join("x" if i * i % 23 < 2 else "." for i in range(STEPS)))
     runs["version"] = torch.__version__
     lines = (f"{json.dumps(name)}: {json.dumps(run)}" for name, run in runs.items())

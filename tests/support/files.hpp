@@ -30,6 +30,7 @@ class temporary_file {
   }
 
   const std::filesystem::path& path() const { return path_; }
+  std::filesystem::path beside(const std::string& name) const { return path_.parent_path() / name; }
 
   std::string read() const {
     std::ostringstream bytes;

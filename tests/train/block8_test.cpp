@@ -53,7 +53,8 @@ TEST_CASE("every block8 code has a value of its own, which any higher precision 
 
 TEST_CASE("block8 rounds without bias, and only zero becomes zero where there is no sign") {
   for (const float value : {0.97F, -0.3F, 1.3e-3F, -2.7e-6F}) {
-    const block8_code code(block8_code::header_for(std::bit_cast<std::uint32_t>(-1.0F)));
+    const block8_code code(
+        block8_code::header_for(lp::detail::sign_last(std::bit_cast<std::uint32_t>(-1.0F))));
     double sum = 0;
     for (std::uint32_t i = 0; i < 4096; ++i) {
       sum += double{std::bit_cast<float>(

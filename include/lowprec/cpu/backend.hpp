@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <cstddef>
 #include <cstring>
 #include <new>
@@ -44,6 +45,16 @@ struct primitives {
   template <class Kernel>
   static void launch(const Exec& exec, index_t items, index_t item_size, const Kernel& kernel) {
     cpu::launch(thread_pool(exec), items, item_size, select_kernel<Dispatch, Kernel>(), &kernel);
+  }
+
+  // f(worker, task) for each task, where a worker is one of the executor's threads. Only on a CPU.
+  template <class F>
+  static void share(const Exec& exec, index_t tasks, const F& f) {
+    std::atomic<index_t> workers = 0;
+    thread_pool(exec).share(tasks, tasks, [&](task_queue& queue) {
+      const index_t worker = workers++;
+      for (index_t task = 0; queue.take(task);) f(worker, task);
+    });
   }
 
   template <class A, class B, class C, class Stage>

@@ -7,8 +7,8 @@
 #include <cstring>
 
 #include "lowprec/core/integer.hpp"
+#include "lowprec/core/unroll.hpp"
 #include "lowprec/cpu/isa/x86.hpp"
-#include "lowprec/cpu/unroll.hpp"
 
 namespace lowprec::detail::cpu {
 

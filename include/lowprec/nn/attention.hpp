@@ -102,13 +102,13 @@ class attention_layer : public nn::layer<Layer, P, Exec> {
     const auto statistics = statistics_.shaped({sequences, queries, heads, 2});
     saved_statistics_ = statistics;
     y_ = like_output(y);
-    attention_tiles<T, Exec>(exec, x_, options_)
-        .forward(like_output(y), statistics, workspace_or(workspace_));
+    attention_tiles<T, Exec>(exec, x_, options_, workspace_or(workspace_))
+        .forward(like_output(y), statistics);
   }
 
   void find_gradients(const array_view<const T, 2>& dy, const qkv<T>& dx, bool adds) {
-    attention_tiles<T, Exec>(this->executor(), x_, options_)
-        .backward(y_, saved_statistics_, like_output(dy), dx, adds, workspace_or(workspace_));
+    attention_tiles<T, Exec>(this->executor(), x_, options_, workspace_or(workspace_))
+        .backward(y_, saved_statistics_, like_output(dy), dx, adds);
   }
 
  private:

@@ -11,10 +11,12 @@
 //   store_flushed_bfloat16             optional; in hardware, with subnormals as zero
 #pragma once
 
+#include <bit>
 #include <concepts>
 #include <cstdint>
 #include <type_traits>
 
+#include "lowprec/core/unroll.hpp"
 #include "lowprec/number/basic_float.hpp"
 #include "lowprec/number/codec.hpp"
 #include "lowprec/number/lane.hpp"
@@ -151,6 +153,29 @@ LOWPREC_LANEWISE Lanes fold_into_each(Lanes values, Combine combine) {
       }
     }
     return values.v[0];
+  }
+}
+
+// Folds each of `Count` registers, a power of two up to the width, and leaves their results in its
+// first lanes. Zipping one register with another folds both at once.
+template <class Isa, int Count, class Combine>
+LOWPREC_LANEWISE typename Isa::u32 fold_each(typename Isa::u32 (&values)[Count], Combine combine) {
+  if constexpr (Count == 1) {
+    return fold_into_each<Isa>(values[0], combine);
+  } else {
+    const auto zipped = [&](const auto& a, const auto& b) LOWPREC_INLINE {
+      typename Isa::u32 low;
+      typename Isa::u32 high;
+      Isa::zip(a, b, low, high);
+      return combine(low, high);
+    };
+    unroll<std::countr_zero(unsigned{Isa::width})>([&](int round) LOWPREC_INLINE {
+      const int half = Isa::width / 2 >> round;
+      unroll<Count>([&](int i) LOWPREC_INLINE {
+        if (i < half) values[i] = zipped(values[i], values[i + half < Count ? i + half : i]);
+      });
+    });
+    return values[0];
   }
 }
 

@@ -78,7 +78,7 @@ void attention(const Exec& exec, const qkv<const std::type_identity_t<T>>& x,
   detail::check_attention_results<Exec, T>(name, exec, x, y, statistics);
   detail::check_written(name, "y", y, x.q, x.k, x.v, statistics);
   detail::check_written(name, "the statistics", statistics, x.q, x.k, x.v);
-  detail::attention_tiles<T, Exec>(exec, x, options).forward(y, statistics, workspace);
+  detail::attention_tiles<T, Exec>(exec, x, options, workspace).forward(y, statistics);
 }
 
 /// The gradients of `x`, from `dy` and the arguments and results of `attention`.
@@ -99,8 +99,8 @@ void attention_backward(const Exec& exec, const qkv<const std::type_identity_t<T
   detail::check_written(name, "dq", dx.q, x.q, x.k, x.v, y, statistics, dy, dx.k, dx.v);
   detail::check_written(name, "dk", dx.k, x.q, x.k, x.v, y, statistics, dy, dx.v);
   detail::check_written(name, "dv", dx.v, x.q, x.k, x.v, y, statistics, dy);
-  detail::attention_tiles<T, Exec>(exec, x, options)
-      .backward(y, statistics, dy, dx, false, workspace);
+  detail::attention_tiles<T, Exec>(exec, x, options, workspace)
+      .backward(y, statistics, dy, dx, false);
 }
 
 }  // namespace lowprec

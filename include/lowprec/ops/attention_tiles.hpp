@@ -5,7 +5,6 @@
 #include <cstddef>
 #include <cstdint>
 #include <optional>
-#include <utility>
 
 #include "lowprec/core/buffer.hpp"
 #include "lowprec/ops/attention_kernels.hpp"
@@ -33,62 +32,129 @@ struct attention_options {
 
 namespace detail {
 
-// Its arguments are checked, and there is at least one key.
-template <class T, class Exec>
-class attention_tiles {
- public:
-  attention_tiles(const Exec& exec, const qkv<const T>& x, const attention_options& options);
+// The arguments, which are checked, and how they are cut up.
+template <class T>
+struct attention_problem {
+  qkv<const T> x;
+  attention_options options;
+  index_t tile_positions;
+  index_t tile_keys;
+  index_t groups_per_pass;
 
-  void forward(const array_view<T, 4>& y, const array_view<float, 4>& statistics,
-               buffer<std::byte, Exec>& workspace);
+  // A tile's shape orders the sums, so it ignores the threads. On a CPU it stays in L2, and has
+  // enough rows to repay packing its keys. Under a causal mask, its corner is wasted.
+  attention_problem(const qkv<const T>& given, const attention_options& chosen, bool is_cpu)
+      : x(given), options(chosen) {
+    const index_t wanted = larger((is_cpu ? 192 : 2048) / group_heads() / 16, 1) * 16;
+    const index_t frugal = is_cpu && options.causal ? larger(keys() / 64, 4) * 16 : wanted;
+    tile_positions = larger(smaller(smaller(wanted, frugal), queries()), 1);
+    tile_keys = smaller(is_cpu ? 256 : 2048, keys());
+    groups_per_pass = larger((index_t{1} << (is_cpu ? 14 : 25)) / (max_rows() * tile_keys), 1);
+  }
+
+  index_t queries() const { return x.q.extent(1); }
+  index_t keys() const { return x.k.extent(1); }
+  index_t key_heads() const { return x.k.extent(2); }
+  index_t groups() const { return x.k.extent(0) * key_heads(); }
+  index_t group_heads() const { return x.q.extent(2) / key_heads(); }
+  index_t width() const { return x.q.extent(3); }
+  index_t value_width() const { return x.v.extent(3); }
+  index_t max_rows() const { return tile_positions * group_heads(); }
+  float scale() const { return options.scale.value_or(1 / std::sqrt(static_cast<float>(width()))); }
+};
+
+// What one pass works in.
+template <class T>
+struct attention_scratch {
+  T *keys, *values, *queries, *weights, *d_outputs, *d_scores;
+  float *scores, *outputs, *d_weights, *deltas, *dq, *dk, *dv;
+  index_t bytes = 0;
+
+  // With no memory, it only counts its bytes.
+  attention_scratch(const attention_problem<T>& p, std::byte* memory) {
+    const auto place = [&]<class... U>(index_t per_group, U*&... arrays) {
+      ((arrays = memory == nullptr ? nullptr : static_cast<U*>(static_cast<void*>(memory + bytes)),
+        bytes += round_up(p.groups_per_pass * per_group * index_t{sizeof(U)}, 256)),
+       ...);
+    };
+    place(p.keys() * p.width(), keys, dk);
+    place(p.keys() * p.value_width(), values, dv);
+    place(p.max_rows() * p.width(), queries, dq);
+    place(p.max_rows() * p.value_width(), outputs, d_outputs);
+    place(p.max_rows() * p.tile_keys, scores, weights, d_weights, d_scores);
+    place(p.max_rows(), deltas);
+  }
+};
+
+// One pass: some groups, from their first query to their last.
+template <class T, class Exec>
+class group_pass {
+ public:
+  group_pass(const Exec& exec, const attention_problem<T>& problem, index_t number,
+             std::byte* memory)
+      : exec_(exec), p_(problem), in_(problem, memory), groups_{p_.key_heads(),
+                                                                1,
+                                                                number * p_.groups_per_pass,
+                                                                0,
+                                                                0,
+                                                                p_.keys()} {
+    groups_.groups = smaller(p_.groups() - groups_.first_group, p_.groups_per_pass);
+    gather(groups_, p_.x.k, in_.keys, p_.options.key_mask.data());
+    gather(groups_, p_.x.v, in_.values, p_.options.key_mask.data());
+  }
+
+  void forward(const array_view<T, 4>& y, const array_view<float, 4>& statistics) const {
+    const index_t width = p_.value_width();
+    for_each_query_block([&](const head_block& block) {
+      for_each_tile(block, [&](const score_tile& tile) {
+        run(block, tile.keys,
+            attention_weights_kernel<T>{tile, statistics, in_.weights, in_.outputs, width});
+        multiply(rows(block, in_.weights, tile.keys), keys_of(tile, in_.values, width),
+                 rows(block, in_.outputs, width), onto_earlier(tile));
+      });
+      scatter(block, in_.outputs, y, false, statistics);
+    });
+  }
+
   void backward(const array_view<const T, 4>& y, const array_view<const float, 4>& statistics,
-                const array_view<const T, 4>& dy, const qkv<T>& dx, bool adds,
-                buffer<std::byte, Exec>& workspace);
+                const array_view<const T, 4>& dy, const qkv<T>& dx, bool adds) const {
+    const index_t width = p_.width();
+    const index_t value_width = p_.value_width();
+    lowprec::fill(exec_, rows(groups_, in_.dk, width), 0);
+    lowprec::fill(exec_, rows(groups_, in_.dv, value_width), 0);
+    for_each_query_block([&](const head_block& block) {
+      gather(block, dy, in_.d_outputs);
+      run(block, value_width, attention_delta_kernel<T>{block, y, dy, in_.deltas});
+      const auto d_outputs = rows(block, in_.d_outputs, value_width);
+      for_each_tile(block, [&](const score_tile& tile) {
+        const auto d_scores = rows(block, in_.d_scores, tile.keys);
+        multiply(d_outputs, transposed(keys_of(tile, in_.values, value_width)),
+                 rows(block, in_.d_weights, tile.keys), {});
+        run(block, tile.keys,
+            attention_gradient_kernel<T>{tile, statistics, in_.deltas, in_.d_weights, p_.scale(),
+                                         in_.weights, in_.d_scores});
+        multiply(transposed(rows(block, in_.weights, tile.keys)), d_outputs,
+                 keys_of(tile, in_.dv, value_width), {.beta = 1});
+        multiply(transposed(d_scores), rows(block, in_.queries, width),
+                 keys_of(tile, in_.dk, width), {.beta = 1});
+        multiply(d_scores, keys_of(tile, in_.keys, width), rows(block, in_.dq, width),
+                 onto_earlier(tile));
+      });
+      scatter(block, in_.dq, dx.q, adds);
+    });
+    scatter(groups_, in_.dk, dx.k, adds);
+    scatter(groups_, in_.dv, dx.v, adds);
+  }
 
  private:
-  // Calls `place(pointer, elements for each group)` for all scratch, once to size it and once to
-  // share it out.
-  template <class Places>
-  void carve(buffer<std::byte, Exec>& workspace, const Places& places) {
-    std::byte* memory = nullptr;
-    index_t used = 0;
-    const auto place = [&]<class U>(U*& array, index_t count) {
-      array = memory == nullptr ? nullptr : static_cast<U*>(static_cast<void*>(memory + used));
-      used += round_up(groups_per_pass_ * count * index_t{sizeof(U)}, 256);
-    };
-    const auto all = [&] {
-      place(keys_, all_keys() * width());
-      place(values_, all_keys() * value_width());
-      place(queries_, max_rows() * width());
-      place(scores_, max_rows() * tile_keys_);
-      place(weights_, max_rows() * tile_keys_);
-      places(place);
-    };
-    all();
-    memory = workspace.shaped({std::exchange(used, 0)}).data();
-    all();
-  }
-
-  // f(block), with its keys and values in scratch.
-  template <class F>
-  void for_each_key_block(const F& f) const {
-    const index_t groups = x_.k.extent(0) * key_heads();
-    for (index_t first = 0; first < groups; first += groups_per_pass_) {
-      const head_block block{key_heads(), 1, first, smaller(groups - first, groups_per_pass_), 0,
-                             all_keys()};
-      gather(block, x_.k, keys_, mask());
-      gather(block, x_.v, values_, mask());
-      f(block);
-    }
-  }
-
   // f(block), with its queries in scratch.
   template <class F>
-  void for_each_query_block(head_block block, const F& f) const {
-    block.heads = group_heads();
-    for (; block.first_position < all_queries(); block.first_position += tile_positions_) {
-      block.positions = smaller(all_queries() - block.first_position, tile_positions_);
-      gather(block, x_.q, queries_);
+  void for_each_query_block(const F& f) const {
+    head_block block = groups_;
+    block.heads = p_.group_heads();
+    for (; block.first_position < p_.queries(); block.first_position += p_.tile_positions) {
+      block.positions = smaller(p_.queries() - block.first_position, p_.tile_positions);
+      gather(block, p_.x.q, in_.queries);
       f(block);
     }
   }
@@ -96,16 +162,23 @@ class attention_tiles {
   // f(tile), with its scores in scratch. It leaves out the keys that no query of the block sees.
   template <class F>
   void for_each_tile(const head_block& block, const F& f) const {
-    const index_t lookahead =
-        options_.causal ? smaller(options_.first_query, all_keys()) : all_keys();
-    const index_t end = smaller(block.first_position + block.positions + lookahead, all_keys());
-    for (index_t first = 0; first < end; first += tile_keys_) {
-      const score_tile tile{block,         first,         smaller(end - first, tile_keys_),
-                            scores_,       all_queries(), all_keys(),
-                            lookahead,     mask(),        options_.dropout,
-                            options_.noise};
-      multiply(rows(block, queries_, width()), transposed(keys_of(tile, keys_, width())),
-               rows(block, scores_, tile.keys), {.alpha = scale_});
+    const attention_options& options = p_.options;
+    const index_t lookahead = options.causal ? smaller(options.first_query, p_.keys()) : p_.keys();
+    const index_t end = smaller(block.first_position + block.positions + lookahead, p_.keys());
+    for (index_t first = 0; first < end; first += p_.tile_keys) {
+      const score_tile tile{block,
+                            first,
+                            smaller(end - first, p_.tile_keys),
+                            in_.scores,
+                            p_.queries(),
+                            p_.keys(),
+                            lookahead,
+                            options.key_mask.data(),
+                            options.dropout,
+                            options.noise};
+      multiply(rows(block, in_.queries, p_.width()),
+               transposed(keys_of(tile, in_.keys, p_.width())), rows(block, in_.scores, tile.keys),
+               {.alpha = p_.scale()});
       f(tile);
     }
   }
@@ -118,7 +191,7 @@ class attention_tiles {
   array_view<U, 3> keys_of(const score_tile& tile, U* data, index_t columns) const {
     return {data + tile.first_key * columns,
             {tile.block.groups, tile.keys, columns},
-            {all_keys() * columns, columns, 1}};
+            {p_.keys() * columns, columns, 1}};
   }
 
   void multiply(const array_view<const T, 3>& a, const array_view<const T, 3>& b,
@@ -141,123 +214,62 @@ class attention_tiles {
     return {.beta = tile.first_key > 0 ? 1.0F : 0.0F};
   }
 
-  index_t all_queries() const { return x_.q.extent(1); }
-  index_t all_keys() const { return x_.k.extent(1); }
-  index_t key_heads() const { return x_.k.extent(2); }
-  index_t group_heads() const { return x_.q.extent(2) / key_heads(); }
-  index_t width() const { return x_.q.extent(3); }
-  index_t value_width() const { return x_.v.extent(3); }
-  index_t max_rows() const { return tile_positions_ * group_heads(); }
-  const std::uint8_t* mask() const { return options_.key_mask.data(); }
-
   const Exec& exec_;
-  const qkv<const T>& x_;
-  const attention_options& options_;
-  float scale_;
-  index_t tile_positions_;
-  index_t tile_keys_;
-  index_t groups_per_pass_;
-
-  T* keys_ = nullptr;
-  T* values_ = nullptr;
-  T* queries_ = nullptr;
-  float* scores_ = nullptr;
-  T* weights_ = nullptr;
+  const attention_problem<T>& p_;
+  attention_scratch<T> in_;
+  head_block groups_;
 };
 
-// A tile's shape orders the sums, so it ignores the threads. On a CPU it stays in L2, and has
-// enough rows to repay packing its keys. Under a causal mask, its corner is wasted.
 template <class T, class Exec>
-attention_tiles<T, Exec>::attention_tiles(const Exec& exec, const qkv<const T>& x,
-                                          const attention_options& options)
-    : exec_(exec),
-      x_(x),
-      options_(options),
-      scale_(options.scale.value_or(1 / std::sqrt(static_cast<float>(width())))) {
-  constexpr bool is_cpu = backend<Exec>::is_host_memory;
-  const index_t wanted = larger((is_cpu ? 192 : 2048) / group_heads() / 16, 1) * 16;
-  const index_t frugal = is_cpu && options.causal ? larger(all_keys() / 64, 4) * 16 : wanted;
-  tile_positions_ = larger(smaller(smaller(wanted, frugal), all_queries()), 1);
-  tile_keys_ = smaller(is_cpu ? 256 : 2048, all_keys());
+class attention_tiles {
+ public:
+  attention_tiles(const Exec& exec, const qkv<const T>& x, const attention_options& options,
+                  buffer<std::byte, Exec>& workspace)
+      : exec_(exec), problem_(x, options, backend<Exec>::is_host_memory), workspace_(workspace) {}
 
-  const index_t scores = max_rows() * tile_keys_;
-  if constexpr (is_cpu) {
-    groups_per_pass_ = larger((index_t{1} << 16) / scores, 1) * larger(exec.concurrency(), 1);
-  } else {
-    groups_per_pass_ = larger((index_t{1} << 25) / scores, 1);
+  void forward(const array_view<T, 4>& y, const array_view<float, 4>& statistics);
+  void backward(const array_view<const T, 4>& y, const array_view<const float, 4>& statistics,
+                const array_view<const T, 4>& dy, const qkv<T>& dx, bool adds);
+
+ private:
+  // With passes enough, each thread takes whole ones, which stay in its cache and need no barrier.
+  // Otherwise the threads share each product and kernel. The bits are the same.
+  template <class F>
+  void for_each_pass(const F& f) {
+    problem_.groups_per_pass = smaller(problem_.groups_per_pass, larger(problem_.groups(), 1));
+    const index_t passes = ceil_div(problem_.groups(), problem_.groups_per_pass);
+    const index_t bytes = attention_scratch<T>(problem_, nullptr).bytes;
+    if constexpr (backend<Exec>::is_host_memory) {
+      const index_t threads = larger(exec_.concurrency(), 1);
+      if (4 * passes >= 3 * round_up(passes, threads)) {
+        std::byte* const memory = workspace_.shaped({smaller(threads, passes), bytes}).data();
+        return backend<Exec>::share(exec_, passes, [&](index_t worker, index_t number) {
+          f(group_pass<T, serial>({}, problem_, number, memory + worker * bytes));
+        });
+      }
+    }
+    for (index_t number = 0; number < passes; ++number)
+      f(group_pass<T, Exec>(exec_, problem_, number, workspace_.shaped({bytes}).data()));
   }
-  groups_per_pass_ = smaller(groups_per_pass_, x.k.extent(0) * key_heads());
-}
+
+  const Exec& exec_;
+  attention_problem<T> problem_;
+  buffer<std::byte, Exec>& workspace_;
+};
 
 template <class T, class Exec>
 void attention_tiles<T, Exec>::forward(const array_view<T, 4>& y,
-                                       const array_view<float, 4>& statistics,
-                                       buffer<std::byte, Exec>& workspace) {
-  float* outputs = nullptr;
-  carve(workspace, [&](const auto& place) { place(outputs, max_rows() * value_width()); });
-  for_each_key_block([&](const head_block& groups) {
-    for_each_query_block(groups, [&](const head_block& block) {
-      for_each_tile(block, [&](const score_tile& tile) {
-        run(block, tile.keys,
-            attention_weights_kernel<T>{tile, statistics, weights_, outputs, value_width()});
-        multiply(rows(block, weights_, tile.keys), keys_of(tile, values_, value_width()),
-                 rows(block, outputs, value_width()), onto_earlier(tile));
-      });
-      scatter(block, outputs, y, false, statistics);
-    });
-  });
+                                       const array_view<float, 4>& statistics) {
+  for_each_pass([&](const auto& pass) { pass.forward(y, statistics); });
 }
 
 template <class T, class Exec>
 void attention_tiles<T, Exec>::backward(const array_view<const T, 4>& y,
                                         const array_view<const float, 4>& statistics,
                                         const array_view<const T, 4>& dy, const qkv<T>& dx,
-                                        bool adds, buffer<std::byte, Exec>& workspace) {
-  T* d_outputs = nullptr;
-  T* d_scores = nullptr;
-  float* d_weights = nullptr;
-  float* deltas = nullptr;
-  float* dq = nullptr;
-  float* dk = nullptr;
-  float* dv = nullptr;
-  carve(workspace, [&](const auto& place) {
-    place(d_outputs, max_rows() * value_width());
-    place(d_scores, max_rows() * tile_keys_);
-    place(d_weights, max_rows() * tile_keys_);
-    place(deltas, max_rows());
-    place(dq, max_rows() * width());
-    place(dk, all_keys() * width());
-    place(dv, all_keys() * value_width());
-  });
-
-  for_each_key_block([&](const head_block& groups) {
-    lowprec::fill(exec_, rows(groups, dk, width()), 0);
-    lowprec::fill(exec_, rows(groups, dv, value_width()), 0);
-    for_each_query_block(groups, [&](const head_block& block) {
-      gather(block, dy, d_outputs);
-      run(block, value_width(), attention_delta_kernel<T>{block, y, dy, deltas});
-      const auto d_output_rows = rows(block, d_outputs, value_width());
-      for_each_tile(block, [&](const score_tile& tile) {
-        multiply(d_output_rows, transposed(keys_of(tile, values_, value_width())),
-                 rows(block, d_weights, tile.keys), {});
-        run(block, tile.keys,
-            attention_gradient_kernel<T>{tile, statistics, deltas, d_weights, scale_, weights_,
-                                         d_scores});
-        const auto d_score_rows = rows(block, d_scores, tile.keys);
-        multiply(transposed(rows(block, weights_, tile.keys)), d_output_rows,
-                 keys_of(tile, dv, value_width()), {.beta = 1});
-        multiply(transposed(d_score_rows), rows(block, queries_, width()),
-                 keys_of(tile, dk, width()), {.beta = 1});
-        multiply(d_score_rows, keys_of(tile, keys_, width()), rows(block, dq, width()),
-                 onto_earlier(tile));
-      });
-      scatter(block, dq, dx.q, adds);
-    });
-    scatter(groups, dk, dx.k, adds);
-    scatter(groups, dv, dx.v, adds);
-  });
+                                        bool adds) {
+  for_each_pass([&](const auto& pass) { pass.backward(y, statistics, dy, dx, adds); });
 }
 
 }  // namespace detail
-
 }  // namespace lowprec

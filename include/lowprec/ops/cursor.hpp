@@ -78,6 +78,8 @@ struct cursor {
         reinterpret_cast<std::intptr_t>(array) + (index + ahead) * index_t{sizeof(T)};
     __builtin_prefetch(
         reinterpret_cast<const void*>(address));  // NOLINT(performance-no-int-to-ptr)
+    // Or GCC takes a function that only prefetches for one without effect, and drops its calls.
+    asm volatile("");
 #endif
   }
 

@@ -4,8 +4,8 @@
 #include <concepts>
 #include <utility>
 
+#include "lowprec/core/unroll.hpp"
 #include "lowprec/cpu/product/operand.hpp"
-#include "lowprec/cpu/unroll.hpp"
 
 namespace lowprec::detail::cpu {
 

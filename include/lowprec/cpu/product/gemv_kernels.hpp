@@ -2,9 +2,9 @@
 // would cost more than the product, so it is widened in registers on its way from memory.
 #pragma once
 
+#include "lowprec/core/unroll.hpp"
 #include "lowprec/cpu/product/fold.hpp"
 #include "lowprec/cpu/product/operand.hpp"
-#include "lowprec/cpu/unroll.hpp"
 
 namespace lowprec::detail::cpu {
 

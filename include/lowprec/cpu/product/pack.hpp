@@ -4,8 +4,8 @@
 
 #include <bit>
 
+#include "lowprec/core/unroll.hpp"
 #include "lowprec/cpu/product/operand.hpp"
-#include "lowprec/cpu/unroll.hpp"
 
 namespace lowprec::detail::cpu {
 

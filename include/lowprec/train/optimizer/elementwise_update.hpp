@@ -38,12 +38,10 @@ struct elementwise_pass {
                             std::integer_sequence<int, M...> /*moments*/) const {
     const auto tensor = job[chunk.tensor];
     const moment_storage<State> stored = moments[chunk.tensor];
-    const noise noises[] = {tensor.moment_noise(M)..., tensor.weight_noise};
     each_register_block<moment_storage<State>::unit>(
         team, chunk.begin(), chunk.end(tensor.source.size), [&](const auto& part) LOWPREC_INLINE {
           with_synced_weights(tensor.storage, part, [&]() LOWPREC_INLINE {
-            step<WritesMoments, typename Team::cursor, M...>(part, tensor, stored, noises,
-                                                             on_change);
+            step<WritesMoments, typename Team::cursor, M...>(part, tensor, stored, on_change);
           });
         });
   }
@@ -52,13 +50,14 @@ struct elementwise_pass {
   template <bool WritesMoments, class Cursor, int... M, class Block, class Tensor, class OnChange>
   LOWPREC_LANEWISE static void step(const Block& part, const Tensor& tensor,
                                     const moment_storage<State>& stored,
-                                    [[maybe_unused]] const noise* noises,
+
                                     const OnChange& on_change) {
     using lanes = typename Cursor::lanes;
     const bool has_moments = stored.values != nullptr;
     [[maybe_unused]] const bool stores = WritesMoments && has_moments;
     lanes changes[Block::registers];
     [[maybe_unused]] lanes updated[slots][Block::registers];
+    [[maybe_unused]] typename Cursor::bits random[Block::registers];
     if constexpr (has_blocks) {
       each_moment(has_moments, [&](int m) LOWPREC_INLINE { stored.load(m, part, updated[m]); });
     }
@@ -82,14 +81,15 @@ struct elementwise_pass {
       // This loop reads nothing new, so it prefetches for the next block of registers.
       tensor.prefetch(at);
       (at.prefetch(stored.values, M * stored.stride + prefetched_elements), ...);
+      if constexpr (has_blocks)
+        random[i] = tensor.weight_noise.template at<typename Cursor::bits>(at.index);
       on_change(tensor, at, tensor.storage.master_unchecked(at), changes[i]);
       if constexpr (!is_float && !has_blocks) {
         if (stores) (stored.store(M, at, updated[M][i], tensor.weight_noise), ...);
       }
     });
     if constexpr (has_blocks) {
-      each_moment(stores,
-                  [&](int m) LOWPREC_INLINE { stored.store(m, part, updated[m], noises[m]); });
+      each_moment(stores, [&](int m) LOWPREC_INLINE { stored.store(m, part, updated[m], random); });
     }
   }
 

@@ -29,9 +29,9 @@ struct gradient_source : gradient_slot {
   }
 
   template <class Cursor>
-  LOWPREC_LANEWISE void prefetch(const Cursor& at) const {
-    if (is_sum) return at.prefetch(static_cast<const float*>(values), prefetched_elements);
-    at.prefetch(static_cast<const Gradient*>(values), prefetched_elements);
+  LOWPREC_LANEWISE void prefetch(const Cursor& at, index_t ahead = prefetched_elements) const {
+    if (is_sum) return at.prefetch(static_cast<const float*>(values), ahead);
+    at.prefetch(static_cast<const Gradient*>(values), ahead);
   }
 };
 
@@ -101,6 +101,7 @@ struct norm_kernel {
     typename Team::bits largest = 0U;
     team.each(chunk.begin(), chunk.end(source.size),
               [&](const typename Team::cursor& at) LOWPREC_INLINE {
+                source.prefetch(at, 4 * prefetched_elements);
                 const auto g = source.load(at);
                 largest = lane::max(largest, lane::to_bits(g) & 0x7fffffffU);
                 const auto sum = lane::mul_add(g * factor, g * factor, others);

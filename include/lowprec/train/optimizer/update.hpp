@@ -28,7 +28,6 @@ struct updated_tensor {
   Rule rule;
   terms_of<Rule> terms;
   float grad_scale[2];
-  stochastic counters;
   noise weight_noise;
   // The usual case: the user's own gradient, and one multiplier, which cannot make it overflow.
   bool is_plain = !source.is_sum && grad_scale[0] <= 1 && grad_scale[1] == 1;
@@ -45,10 +44,6 @@ struct updated_tensor {
     source.prefetch(at);
     at.prefetch(storage.weights, prefetched_elements);
     if constexpr (Storage::keeps_extra) at.prefetch(storage.extra, prefetched_elements);
-  }
-
-  LOWPREC_HOST_DEVICE noise moment_noise(std::uint64_t moment) const {
-    return noise({counters.seed, counters.stream + 1 + moment, counters.step});
   }
 };
 
@@ -78,7 +73,6 @@ struct update_job {
                 ? *shared_terms
                 : terms_at(rule, larger(state->steps - missed, 1)),
             {state->latest.grad_scale[0], state->latest.grad_scale[1]},
-            counters,
             noise(counters)};
   }
 };

@@ -12,7 +12,14 @@
 
 namespace lowprec::detail {
 
-struct join_headers {
+// A float's bits with its sign last, which decide its header and are quicker to find.
+template <class Bits>
+LOWPREC_LANEWISE Bits sign_last(const Bits& value) {
+  return (value << 1) | (value >> 31);
+}
+
+// Of two of those: the larger magnitude, and whether either is negative.
+struct join_ranges {
   template <class Bits>
   LOWPREC_LANEWISE Bits operator()(const Bits& a, const Bits& b) const {
     return lane::max(a, b) | ((a | b) & 1U);
@@ -24,9 +31,9 @@ class block8_code {
  public:
   static constexpr std::uint32_t highest_top = 0x7f000000U;
 
-  // Of a block with this one value.
-  LOWPREC_LANEWISE static Bits header_for(const Bits& value) {
-    return ((((value & 0x7fffffffU) + 0xffffffU) >> 24) << 1) | (value >> 31);
+  // From the joined ranges of a block's values.
+  LOWPREC_LANEWISE static Bits header_for(const Bits& range) {
+    return ((((range >> 1) + 0xffffffU) >> 24) << 1) | (range & 1U);
   }
 
   LOWPREC_LANEWISE explicit block8_code(const Bits& header)

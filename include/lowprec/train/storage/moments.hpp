@@ -4,6 +4,7 @@
 #include <concepts>
 #include <cstdint>
 
+#include "lowprec/core/unroll.hpp"
 #include "lowprec/ops/launch.hpp"
 #include "lowprec/train/storage/block8.hpp"
 #include "lowprec/train/storage/finite.hpp"
@@ -18,6 +19,11 @@ concept state_policy =
     std::same_as<T, float> || std::same_as<T, bfloat16> || std::same_as<T, block8>;
 
 namespace detail {
+
+// Hashing would be half of a step's work, so a moment takes the weight's noise times an odd number.
+LOWPREC_HOST_DEVICE constexpr std::uint32_t noise_multiplier(int moment) {
+  return static_cast<std::uint32_t>(mix(static_cast<std::uint64_t>(moment)) | 1U);
+}
 
 // The moments of a tensor, one array after another, or none while `values` is null. Every form has
 //   stride_for(size)       how many of `stored_type` one of those arrays takes
@@ -44,13 +50,11 @@ struct moment_storage {
   }
 
   // Rounded to nearest, a narrow second moment would never decay: 0.999 * v rounds back to v.
-  // Hashing would be half of a step's work, so it reuses the weight's noise, times an odd number.
   template <class Cursor>
   LOWPREC_LANEWISE void store(int moment, const Cursor& at, const typename Cursor::lanes& lanes,
                               const noise& of_weights) const {
     using bits = typename Cursor::bits;
-    const auto odd = static_cast<std::uint32_t>(mix(static_cast<std::uint64_t>(moment)) | 1U);
-    const bits fraction = of_weights.at<bits>(at.index) * odd;
+    const bits fraction = of_weights.at<bits>(at.index) * noise_multiplier(moment);
     store_finite(at, values + moment * stride, lanes, drawn_noise<bits>{fraction});
   }
 };
@@ -79,50 +83,71 @@ struct moment_storage<block8> {
 
   template <class Block, class Lanes>
   LOWPREC_LANEWISE void load(int moment, const Block& part, Lanes* lanes) const {
-    using isa = typename Block::isa;
-    each_block(moment, part, [&](int first, const stored_type* header) LOWPREC_INLINE {
-      const block8_code<typename isa::u32> code(std::uint32_t{*header});
-      for (int i = first; i < first + block / isa::width; ++i) {
-        lanes[i] = lane::from_bits(
-            code.decode(part.at(i, isa::width).load_words(values + moment * stride)));
-      }
+    each_register(moment, part, [&](int i, const auto& at, const auto& code) LOWPREC_INLINE {
+      lanes[i] = lane::from_bits(code.decode(at.load_words(values + moment * stride)));
     });
   }
 
-  template <class Block, class Lanes>
+  // `random` is the weights' noise.
+  template <class Block, class Lanes, class Bits>
   LOWPREC_LANEWISE void store(int moment, const Block& part, Lanes* lanes,
-                              const noise& source) const {
-    using isa = typename Block::isa;
-    using bits = typename isa::u32;
-    using code = block8_code<bits>;
-    part.each([&](int i, const auto& at) LOWPREC_INLINE {
-      lanes[i] = lane::select(at.active(), clamp_result(lanes[i], code::highest_top), 0.0F);
-    });
-    each_block(moment, part, [&](int first, stored_type* header) LOWPREC_INLINE {
-      bits joined = 0U;
-      for (int i = first; i < first + block / isa::width; ++i) {
-        joined = join_headers{}(joined, code::header_for(lane::to_bits(lanes[i])));
-      }
-      cursor<isa>{0, 1}.store_words(header, fold_into_each<isa>(joined, join_headers{}));
-    });
-    each_block(moment, part, [&](int first, const stored_type* header) LOWPREC_INLINE {
-      const code of_block(std::uint32_t{*header});
-      for (int i = first; i < first + block / isa::width; ++i) {
-        const cursor<isa> at = part.at(i, isa::width);
-        at.store_words(values + moment * stride,
-                       of_block.encode(lane::to_bits(lanes[i]), source.at<bits>(at.index)));
-      }
+                              const Bits* random) const {
+    write_headers(moment, part, lanes);
+    const std::uint32_t odd = noise_multiplier(moment);
+    each_register(moment, part, [&](int i, const auto& at, const auto& code) LOWPREC_INLINE {
+      at.store_words(values + moment * stride,
+                     code.encode(lane::to_bits(lanes[i]), random[i] * odd));
     });
   }
 
  private:
-  // f(number of its first register, header)
+  template <class Block>
+  LOWPREC_LANEWISE stored_type* headers_of(int moment, const Block& part) const {
+    return headers + moment * stride + part.first / block;
+  }
+
+  // f(register's number, cursor, its block's code)
   template <class Block, class F>
-  LOWPREC_LANEWISE void each_block(int moment, const Block& part, const F& f) const {
-    constexpr int registers = block / Block::isa::width;
-    stored_type* const first = headers + moment * stride + part.first / block;
-    for (int i = 0; i < Block::registers / registers; ++i) {
-      if (i * block < part.size) f(i * registers, first + i);
+  LOWPREC_LANEWISE void each_register(int moment, const Block& part, const F& f) const {
+    using isa = typename Block::isa;
+    constexpr int registers = block / isa::width;
+    const stored_type* const first = headers_of(moment, part);
+    for (int b = 0; b < Block::registers / registers; ++b) {
+      if (b * block >= part.size) return;
+      const block8_code<typename isa::u32> code(std::uint32_t{first[b]});
+      unroll<registers>([&](int i) LOWPREC_INLINE {
+        f(b * registers + i, part.at(b * registers + i, isa::width), code);
+      });
+    }
+  }
+
+  // It also brings the lanes within the code's range, and clears those past the end.
+  template <class Block, class Lanes>
+  LOWPREC_LANEWISE void write_headers(int moment, const Block& part, Lanes* lanes) const {
+    using isa = typename Block::isa;
+    using bits = typename isa::u32;
+    constexpr int registers = block / isa::width;
+    constexpr int blocks = Block::registers / registers;
+    constexpr int together = blocks < isa::width ? blocks : isa::width;
+    if (part.size < blocks * block) {
+      for (int i = 0; i < Block::registers; ++i)
+        lanes[i] = i * isa::width < part.size
+                       ? only_first<isa>(part.size - i * isa::width, lanes[i])
+                       : Lanes(0.0F);
+    }
+    for (int first = 0; first < blocks && first * block < part.size; first += together) {
+      bits ranges[together];
+      unroll<together * registers>([&](int n) LOWPREC_INLINE {
+        Lanes& value = lanes[first * registers + n];
+        value = clamp_result(value, block8_code<bits>::highest_top);
+        const bits own = sign_last(lane::to_bits(value));
+        ranges[n / registers] =
+            n % registers == 0 ? own : join_ranges{}(ranges[n / registers], own);
+      });
+      const auto count = static_cast<int>(smaller(ceil_div(part.size, block) - first, together));
+      cursor<isa>{first, count}.store_words(
+          headers_of(moment, part),
+          block8_code<bits>::header_for(fold_each<isa>(ranges, join_ranges{})));
     }
   }
 };
@@ -139,12 +164,14 @@ struct moment_transfer_body {
     each_register_block<Storage::unit>(
         team, begin, end, [&]<class Block>(const Block& part) LOWPREC_INLINE {
           typename Team::lanes lanes[Block::registers];
+          typename Team::bits random[Block::registers]{};
           moments.load(0, part, lanes);
           part.each([&](int i, const typename Team::cursor& at) LOWPREC_INLINE {
             if (target != nullptr) return at.store(target, lanes[i], exact{});
             lanes[i] = at.load(source);
+            random[i] = noise({}).at<typename Team::bits>(at.index);
           });
-          if (target == nullptr) moments.store(0, part, lanes, noise({}));
+          if (target == nullptr) moments.store(0, part, lanes, random);
         });
   }
 };

@@ -1,0 +1,276 @@
+"""Runs the example on the models of make_tiny_models.py. FINETUNE names its program."""
+
+import contextlib
+import gzip
+import io
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import unittest
+from pathlib import Path
+from unittest import mock
+
+ROOT = Path(__file__).resolve().parents[2]
+sys.path.append(str(ROOT / "examples/finetune"))
+import command  # noqa: E402
+import data  # noqa: E402
+
+MODELS = Path(__file__).with_name("tiny_models")
+TEXT = ROOT / "LICENSE"
+CONTEXT = 32
+DROPOUT = {"attn_pdrop": 0.2, "embd_pdrop": 0.2, "resid_pdrop": 0.2}
+USUAL = ["--data", TEXT, "--context", CONTEXT, "--precision", "fp32", "--sample", 8, "--steps", 2]
+
+
+def chat(*turns):
+    roles = ["user", "assistant"]
+    return [{"role": roles[i % 2], "content": each} for i, each in enumerate(turns)]
+
+
+class Running(unittest.TestCase):
+    def folder(self):
+        return Path(self.enterContext(tempfile.TemporaryDirectory(prefix="tuned é ")))
+
+    def file(self, name, content):
+        path = self.folder() / name
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return path
+
+    def lines(self, *records):
+        return self.file("data.jsonl", "".join(json.dumps(each) + "\n" for each in records))
+
+    def model(self, name, **settings):
+        folder = self.folder()
+        for part in (name, "tokenizer"):
+            shutil.copytree(MODELS / part, folder, dirs_exist_ok=True)
+        config = json.loads((folder / "config.json").read_text())
+        (folder / "config.json").write_text(json.dumps(config | settings))
+        return folder
+
+    def arguments(self, flags):
+        return [command.__file__, os.environ["FINETUNE"], *map(str, [*USUAL, *flags])]
+
+    def launch(self, *flags):
+        """In this process, which imports transformers once. Returns what went wrong, if anything."""
+        with (
+            mock.patch("sys.argv", self.arguments(flags)),
+            mock.patch("signal.signal"),
+            contextlib.redirect_stdout(io.StringIO()),
+            contextlib.redirect_stderr(io.StringIO()),
+            tempfile.TemporaryFile("w+") as of_program,
+        ):
+            stderr = os.dup(2)
+            os.dup2(of_program.fileno(), 2)
+            try:
+                return command.main()
+            except SystemExit as end:
+                of_program.seek(0)
+                return of_program.read().strip() + ("" if end.code == 1 else str(end.code))
+            finally:
+                os.dup2(stderr, 2)
+
+    def result(self, *flags):
+        path = self.folder() / "runs.json"
+        self.assertIsNone(self.launch(*flags, "--json", path))
+        return json.loads(path.read_text())["runs"][0]
+
+    def losses(self, *flags):
+        run = self.result(*flags)
+        steps = [step["loss"] for step in run["history"]]
+        return [run["first_validation_loss"], *steps, run["validation_loss"]]
+
+    def assert_close(self, ours, theirs, tolerance):
+        self.assertLess(max(abs(a - b) for a, b in zip(ours, theirs, strict=True)), tolerance)
+
+    def assert_refused(self, words, *flags):
+        said = self.launch(*flags) or "nothing was refused"
+        self.assertIn(words, said)
+        self.assertEqual(len(said.splitlines()), 1, said)
+
+
+class Training(Running):
+    def test_each_family_trains_and_writes_as_in_transformers(self):
+        for name, theirs in json.loads((MODELS / "recorded.json").read_text()).items():
+            with self.subTest(name):
+                flags = ["--model", self.model(name), "--steps", 5]
+                out = self.folder() / "out"
+                ours = self.result(*flags, "--out", out)
+                self.assertEqual([step["samples"] for step in ours["history"]], theirs["batches"])
+                self.assertEqual(ours["first_sample"], theirs["first_sample"])
+                losses = [
+                    theirs["first_validation_loss"],
+                    *theirs["losses"],
+                    theirs["validation_loss"],
+                ]
+                self.assert_close(self.losses(*flags), losses, 1e-5)
+                self.assert_close(self.losses(*flags, "--precision", "lean"), losses, 0.02)
+                exported = self.result("--model", out, "--steps", 0)
+                self.assertEqual(exported["validation_loss"], ours["validation_loss"])
+
+    def test_transformers_4_writes_the_same_model_in_other_words(self):
+        new = self.model("llama")
+        rope = json.loads((new / "config.json").read_text())["rope_parameters"]
+        old = {"rope_theta": rope.pop("rope_theta"), "rope_scaling": rope, "rope_parameters": None}
+        old |= {"torch_dtype": "bfloat16", "use_cache": True, "max_length": 20}
+        self.assertEqual(
+            self.losses("--model", self.model("llama", **old)), self.losses("--model", new)
+        )
+
+    def test_recomputation_and_threads_change_no_bit_under_dropout(self):
+        flags = ["--model", self.model("gpt2", **DROPOUT), "--precision", "lean"]
+        plain = self.losses(*flags, "--threads", 1)
+        self.assertEqual(self.losses(*flags, "--recompute", "--threads", 3), plain)
+        without = self.losses(*flags, "--model", self.model("gpt2"))
+        self.assertEqual(without[0], plain[0])
+        self.assertNotEqual(without[1], plain[1])
+
+    def test_ctrl_c_leaves_a_checkpoint_that_resumes_exactly(self):
+        folder = self.folder()
+        flags = ["--model", self.model("gpt2", **DROPOUT), "--precision", "lean"]
+        with subprocess.Popen(
+            [sys.executable, "-B", *self.arguments([*flags, "--steps", 10**6])],
+            cwd=folder,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            process_group=0,
+        ) as run:
+            self.assertRegex(next(line for line in run.stderr if "step" in line), r"loss .* left")
+            os.killpg(run.pid, signal.SIGINT)
+            said = run.communicate(timeout=60)[0].splitlines()[-1]
+        self.assertRegex(said, r"Stopped at step \d+\. Go on with --load checkpoint-1.safetensors")
+        self.assertEqual(run.returncode, 130)
+        flags += ["--steps", int(said.split()[3].rstrip(".")) + 3]
+        self.result(*flags, "--save", folder / "unbroken")
+        self.result(*flags, "--load", folder / "checkpoint-1.safetensors", "--save", folder / "on")
+        self.assertTrue((folder / "on").read_bytes() == (folder / "unbroken").read_bytes())
+
+    @unittest.skipUnless(os.environ.get("HAS_MPI"), "needs MPI")
+    def test_ranks_share_uneven_batches(self):
+        records = (
+            {"prompt": "Say " * (i % 5), "completion": "it " * (i % 7 + 1)} for i in range(30)
+        )
+        flags = ["--model", self.model("qwen2"), "--data", self.lines(*records), "--batch-size", 3]
+        self.assert_close(self.losses(*flags, "--ranks", 2), self.losses(*flags), 1e-5)
+
+    @unittest.skipUnless(os.environ.get("HAS_GPU"), "needs a GPU, or its model")
+    def test_a_gpu_trains_as_the_cpu_does(self):
+        text = self.file("short.txt", TEXT.read_text()[500:700])
+        flags = ["--data", text, "--context", 8, "--batch-size", 2, "--sample", 2, "--recompute"]
+        flags += ["--precision", "lean", "--memory-budget", 1000]
+        for model in (self.model("gpt2", **DROPOUT), self.model("llama")):
+            on_gpu = self.losses("--model", model, *flags, "--device", "gpu")
+            self.assert_close(on_gpu, self.losses("--model", model, *flags), 0.02)
+
+    def test_the_report_has_the_layers(self):
+        page = self.folder() / "report.html"
+        self.result("--model", self.model("llama"), "--report", page)
+        self.assertIn("model.layers.1.mlp.down_proj.weight", page.read_text())
+
+
+class Data(Running):
+    def tokenizer(self):
+        from transformers import AutoTokenizer
+
+        return AutoTokenizer.from_pretrained(MODELS / "tokenizer")
+
+    def test_only_the_answers_count(self):
+        tokenizer = self.tokenizer()
+        for record, answers in [
+            ({"text": "All of it"}, "All of it<end>"),
+            ({"prompt": "Why?", "completion": " Because"}, " Because<end>"),
+            ({"messages": chat("A", "yes", "B", "no")}, "yes<end>no<end>"),
+            ({"prompt": chat("A", "yes", "B"), "completion": chat("B", "no")[1:]}, "no<end>"),
+        ]:
+            (sample,) = data.read_corpus(tokenizer, self.lines(record)).samples
+            self.assertEqual(tokenizer.decode(sample.tokens[sample.counts == 1]), answers)
+
+    def test_padding_and_splitting_lose_no_label(self):
+        records = [{"prompt": "Q" * i, "completion": " the work" * i} for i in range(1, 8)]
+        path = self.lines(*records)
+        flags = ["--model", self.model("llama"), "--data", path, "--validation", path, "--steps", 0]
+        self.assert_close(self.losses(*flags, "--batch-size", 1), self.losses(*flags), 1e-5)
+        corpus = data.read_corpus(self.tokenizer(), path)
+        labels = [sum(each.counts[1:].sum() for each in corpus.windows(n)) for n in (8, 1000)]
+        self.assertEqual(labels[0], labels[1])
+
+    def test_a_file_reads_the_same_however_it_was_saved(self):
+        def tokens(name, content):
+            corpus = data.read_corpus(tokenizer, self.file(name, content))
+            return [each.tokens.tolist() for each in corpus.samples]
+
+        tokenizer = self.tokenizer()
+        lines = '{"text": "é\u2028x"}\n{"text": "two"}\n'
+        for name, text in (("a.txt", "One é\n\ntwo\n"), ("a.jsonl", lines)):
+            clean = tokens(name, text)
+            for other, content in [
+                (name + ".gz", gzip.compress(text.encode())),
+                ("no ending", gzip.compress(text.encode())),
+                (name, text.replace("\n", "\r\n").encode("utf-8-sig")),
+                (name, text.encode("utf-16")),
+            ]:
+                self.assertEqual(tokens(other, content), clean)
+        self.assertEqual(tokens("a.json", "\n" + lines.replace("}\n", "}\n \n")), clean)
+
+    def test_a_bad_line_is_named_by_its_number(self):
+        model = self.model("qwen2")
+        for bad, cause in [
+            ('{"text": ', "not a line of JSON"),
+            ('{"words": "x"}', 'one of "text", "messages"'),
+            ('{"text": 3}', "must be strings"),
+            ('{"messages": [{"role": "user"}]}', '"messages" must be a list'),
+            (json.dumps({"messages": chat("alone")}), "no answer"),
+            ('{"text": "\\ud800"}', "surrogates"),
+            ("[" * 100_000, "nested too deeply"),
+        ]:
+            path = self.file("data.jsonl", '{"text": "fine"}\n\n' + bad)
+            self.assertRegex(self.launch("--model", model, "--data", path), f"line 3: .*{cause}")
+
+
+class Refusals(Running):
+    def test_a_setting_that_is_not_implemented_is_refused_by_name(self):
+        for name, key, value in [
+            ("gpt2", "activation_function", "relu"),
+            ("gpt2", "scale_attn_by_inverse_layer_idx", True),
+            ("gpt2", "scale_attn_weights", False),
+            ("llama", "rope_scaling", {"type": "yarn", "factor": 2.0}),
+            ("llama", "quantization_config", {"bits": 4}),
+            ("llama", "partial_rotary_factor", 0.5),
+            ("llama", "model_type", "mistral"),
+            ("llama", "num_key_value_heads", 3),
+            ("qwen2", "use_sliding_window", True),
+            ("qwen2", "layer_types", ["full_attention", "sliding_attention"]),
+        ]:
+            self.assert_refused(f"config.json: {key}", "--model", self.model(name, **{key: value}))
+        self.assert_refused("has no place", "--model", self.model("llama", num_hidden_layers=1))
+
+    def test_a_run_that_cannot_fit_names_flags_that_do(self):
+        flags = ["--model", self.model("llama", num_hidden_layers=50_000), "--memory-budget"]
+        self.assert_refused("It fits with --recompute, in", *flags, 4000)
+        self.assert_refused("It fits with --precision lean --recompute, in", *flags, 1300)
+        self.assert_refused("too large even with", *flags, 100)
+
+    def test_bad_flags_and_files_end_in_one_line(self):
+        model = self.model("gpt2")
+        for words, *flags in [
+            ("n_positions of 64", "--context", 65),
+            ("less than a --context of 32", "--data", self.file("a.txt", "Too short. " * 9)),
+            ("is empty", "--data", self.file("a.txt", "\n")),
+            ("line 2: this is not text", "--data", self.file("a.txt", b"one\nt\xe9 two")),
+            ("cannot be read", "--data", self.file("a.gz", gzip.compress(b"x" * 999)[:20])),
+            ("No such file", "--validation", model / "missing"),
+            ("would overwrite --model", "--out", model),
+            ("would overwrite the data", "--json", TEXT),
+            ("cannot be written", "--save", model / "no/where"),
+            ("--lr: must be finite", "--lr", "nan"),
+            ("has no tokeniser", "--model", MODELS / "gpt2"),
+        ]:
+            self.assert_refused(words, "--model", model, *flags)
+
+
+if __name__ == "__main__":
+    unittest.main()

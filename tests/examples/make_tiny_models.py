@@ -1,0 +1,92 @@
+"""Has transformers make the models in tiny_models/, and records what it computes with them.
+
+It needs PyTorch, and the batches that the example draws: run it with FINETUNE set as the tests do.
+"""
+
+import json
+import sys
+from pathlib import Path
+
+import tokenizers
+import torch
+import transformers
+from finetune_test import CONTEXT, MODELS, TEXT, Running
+
+sys.path.append(str(Path(__file__).resolve().parents[2] / "bench"))
+from finetune_peer import finetune
+
+TEMPLATE = (
+    "{% for m in messages %}<{{ m.role }}>{{ m.content }}<end>{% endfor %}"
+    "{% if add_generation_prompt %}<assistant>{% endif %}"
+)
+SHARED = {"vocab_size": 320, "bos_token_id": 0, "eos_token_id": 0, "initializer_range": 0.2}
+LLAMA = SHARED | {
+    "hidden_size": 16,
+    "intermediate_size": 24,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+}
+ROPE = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "rope_theta": 50.0}
+ROPE |= {"rope_type": "llama3", "original_max_position_embeddings": 32}
+NO_DROPOUT = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
+CONFIGS = {
+    "gpt2": transformers.GPT2Config(
+        n_embd=16, n_layer=2, n_head=2, n_positions=64, **SHARED, **NO_DROPOUT
+    ),
+    "llama": transformers.LlamaConfig(
+        **LLAMA,
+        head_dim=8,
+        rope_parameters=ROPE,
+        attention_bias=True,
+        mlp_bias=True,
+        pad_token_id=70,
+    ),
+    "qwen2": transformers.Qwen2Config(**LLAMA, tie_word_embeddings=True),
+}
+
+
+def write_tokenizer():
+    pairs = tokenizers.ByteLevelBPETokenizer()
+    pairs.train([str(TEXT)], vocab_size=300, special_tokens=["<end>"], show_progress=False)
+    (MODELS / "tokenizer").mkdir(parents=True, exist_ok=True)
+    pairs.save(str(MODELS / "tokenizer/tokenizer.json"), pretty=False)
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": TEMPLATE}
+    settings |= dict.fromkeys(["eos_token", "unk_token", "pad_token"], "<end>")
+    (MODELS / "tokenizer/tokenizer_config.json").write_text(json.dumps(settings) + "\n")
+
+
+def record(name, config, running):
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for each in model.parameters():  # so that biases and gains count too
+        each.data += 0.1 * torch.randn_like(each)
+    model.bfloat16().save_pretrained(
+        MODELS / name, max_shard_size="20KB" if name == "llama" else "1GB"
+    )
+
+    folder = running.model(name)
+    ours = running.result("--model", folder, "--steps", 5)
+    batches = [step["samples"] for step in ours["history"]]
+    theirs = finetune(str(folder), str(TEXT), CONTEXT, "fp32", batches, True)
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokens = tokenizer(TEXT.read_text(), add_special_tokens=False)["input_ids"]
+    prompt = torch.tensor([tokens[len(tokens) * 9 // 10 :][: CONTEXT // 2]])
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    mask = torch.ones_like(prompt)
+    written = model.generate(prompt, attention_mask=mask, max_new_tokens=8, do_sample=False)
+    kept = {key: theirs[key] for key in ("first_validation_loss", "validation_loss", "losses")}
+    return kept | {"batches": batches, "first_sample": tokenizer.decode(written[0])}
+
+
+def main():
+    write_tokenizer()
+    running = Running()
+    runs = {name: record(name, config, running) for name, config in CONFIGS.items()}
+    (MODELS / "recorded.json").write_text(json.dumps(runs) + "\n")
+    running.doCleanups()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,242 @@
+// The parts that make a large model fit: the fused head, tied and frozen weights, stacks and
+// caches.
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "support/gradients.hpp"
+
+namespace {
+
+constexpr bool is_on_cpu = lp::detail::backend<test::executor>::is_host_memory;
+
+template <class F>
+std::size_t bytes_kept_by(const F& f) {
+  const std::size_t before = lp::buffers_in_use().bytes;
+  const auto kept = f();
+  return lp::buffers_in_use().bytes - before;
+}
+
+// It has every kind of state that a second forward could disturb.
+template <class P>
+struct noisy_block : nn::module<noisy_block<P>> {
+  using rows = lp::array_view<const typename P::activation, 2>;
+
+  nn::batch_norm<P, test::executor> norm;
+  nn::linear<P, test::executor> qkv;
+  nn::causal_attention<P, test::executor> attention;
+  nn::dropout<P, test::executor> drop;
+  nn::residual<P, test::executor> sum;
+
+  explicit noisy_block(const std::string& name)
+      : norm(name + ".norm", 4, {}, test::exec()),
+        qkv(name + ".qkv", 4, 12, {}, test::exec()),
+        attention(name + ".attention", {.dropout = 0.25F}, test::exec()),
+        drop(name + ".drop", 0.25F, {}, test::exec()),
+        sum(name + ".sum", test::exec()) {}
+
+  auto parts() { return std::tie(norm, qkv); }
+  rows forward(rows x, lp::index_t length) {
+    return sum.forward(x, drop.forward(attention.forward(qkv.forward(norm.forward(x)), length)));
+  }
+  rows backward(rows dy) {
+    return sum.backward(dy, norm.backward(qkv.backward(attention.backward(drop.backward(dy)))));
+  }
+};
+
+template <class P>
+using noisy_stack = nn::stack<noisy_block<P>, P, test::executor>;
+
+template <class P>
+noisy_stack<P> make_stack(bool recompute, int blocks) {
+  noisy_stack<P> made({.recompute = recompute}, test::exec());
+  for (int i = 0; i < blocks; ++i) made.emplace_back("block" + std::to_string(i));
+  return made;
+}
+
+}  // namespace
+
+TEST_CASE("a stack gives the bits of its blocks alone, with or without recomputation") {
+  using P = lp::mixed_fp8;
+  enum class way { alone, stacked, recomputed };
+  const auto train = [](way how) {
+    auto net = make_stack<P>(how == way::recomputed, 3);
+    lp::optimizer<P, lp::sgd, test::executor> optimizer({.lr = 0.01F}, {}, test::exec());
+    net.add_to(optimizer);
+    test::random draw(7);
+    std::vector<std::vector<float>> seen;
+    for (const float size :
+         {1.0F, 50.0F, 1e-3F}) {  // so that the delayed scales differ from the next ones
+      const auto data = draw.values<lp::bfloat16>(24, size);
+      lp::array_view<const lp::bfloat16, 2> x = lp::view(data, 6, 4);
+      for (std::size_t i = 0; how == way::alone && i < 3; ++i) x = net[i].forward(x, 3);
+      if (how != way::alone) x = net.forward(x, lp::index_t{3});
+      seen.push_back(test::values_of(x));
+      x = lp::view(data, 6, 4);
+      for (std::size_t i = 3; how == way::alone && i-- > 0;) x = net[i].backward(x);
+      seen.push_back(test::values_of(how == way::alone ? x : net.backward(x)));
+      REQUIRE(optimizer.step().applied());
+      for (auto& block : net) {
+        seen.push_back(test::values_of(block.qkv.weight().gradient()));
+        seen.push_back(test::values_of(block.norm.running_variance()));
+        seen.push_back({static_cast<float>(block.qkv.clamped())});
+      }
+    }
+    return seen;
+  };
+  const auto alone = train(way::alone);
+  CHECK(train(way::stacked) == alone);
+  CHECK(train(way::recomputed) == alone);
+}
+
+TEST_CASE(
+    "a stack's further blocks cost only their activations, or under recomputation their input") {
+  constexpr lp::index_t rows = is_on_cpu ? 2048 : 64;
+  const auto x = test::filled<lp::bfloat16>(rows * 4, 1);
+  const auto bytes = [&](bool recompute, int blocks, lp::index_t count) {
+    return static_cast<lp::index_t>(bytes_kept_by([&] {
+      auto net = make_stack<lp::mixed_bf16>(recompute, blocks);
+      net.backward(net.forward(lp::view(x.data(), count, 4), lp::index_t{32}));
+      return net;
+    }));
+  };
+  const auto per_row_of_a_block = [&](bool recompute) {
+    const auto of_a_block = [&](lp::index_t count) {
+      return bytes(recompute, 2, count) - bytes(recompute, 1, count);
+    };
+    return (of_a_block(rows) - of_a_block(rows / 2)) / (rows / 2);
+  };
+  CHECK(per_row_of_a_block(false) == 2 * (4 + 12 + 4 + 4 + 4) + 8);  // and attention's statistics
+  CHECK(per_row_of_a_block(true) == 2 * 4);
+}
+
+TEST_CASE("a recomputation refuses weights that have changed") {
+  auto net = make_stack<lp::mixed_bf16>(true, 2);
+  const auto x = test::filled<lp::bfloat16>(8, 1);
+  CHECK_REFUSED("needs a forward", net.backward(lp::view(x, 2, 4)));
+  net.forward(lp::view(x, 2, 4), lp::index_t{2});
+  net[0].qkv.weight().fill(1);
+  CHECK_REFUSED("weights have changed", net.backward(lp::view(x, 2, 4)));
+}
+
+TEST_CASE("attention behind a cache gives the rows of the whole sequence") {
+  test::random draw(3);
+  const auto x = draw.values<float>(7 * 16);
+  nn::causal_attention<lp::fp32, test::executor> layer("attention", {.heads = 2, .key_heads = 1},
+                                                       test::exec());
+  const auto whole = test::values_of(layer.forward(lp::view(x, 7, 16), 7));
+  nn::kv_cache<lp::fp32, test::executor> cache(7, test::exec());
+  std::vector<float> pieces;
+  for (const int length : {3, 1, 3}) {
+    const auto y = test::values_of(
+        layer.forward(lp::view(x.data() + 16 * cache.length(), length, 16), length, cache));
+    pieces.insert(pieces.end(), y.begin(), y.end());
+  }
+  CHECK(test::largest_difference(pieces, whole) < 1e-6);
+  CHECK_REFUSED("replaced the training forward", layer.backward(lp::view(x.data(), 3, 8)));
+  CHECK_REFUSED("pass its capacity of 7", layer.forward(lp::view(x.data(), 1, 16), 1, cache));
+  cache.clear();
+  layer.forward(lp::view(x.data(), 1, 16), 1, cache);
+  CHECK_REFUSED("a forward with a cache has no backward", layer.backward(lp::view(x.data(), 1, 8)));
+}
+
+TEST_CASE("attention's memory is linear in the length, and its bits ignore the threads" *
+          doctest::skip(!is_on_cpu)) {
+  test::random draw(4);
+  const auto x = draw.values<lp::bfloat16>(3000 * 24);
+  const auto bytes = [&](int length) {
+    return bytes_kept_by([&] {
+      nn::causal_attention<lp::mixed_bf16, test::executor> layer("attention", 1, test::exec());
+      layer.backward(layer.forward(lp::view(x.data(), length, 24), length));
+      return layer;
+    });
+  };
+  CHECK(bytes(3000) < 10 * bytes(300));
+#if !defined(TEST_ON_GPU)
+  const auto gradient = [&](int threads) {
+    nn::causal_attention<lp::mixed_bf16> layer("attention", 1, {.threads = threads});
+    return test::values_of(layer.backward(layer.forward(lp::view(x, 3000, 24), 1000)));
+  };
+  CHECK((gradient(1) == gradient(3) && gradient(1) == gradient(5)));
+#endif
+}
+
+TEST_CASE("the fused head is a linear layer and its loss, without their logits") {
+  constexpr lp::index_t rows = is_on_cpu ? 1400 : 5;
+  constexpr lp::index_t classes = is_on_cpu ? 4000 : 40;  // several chunks on a CPU
+  test::random draw(5);
+  const auto x = draw.values<float>(rows * 3, 4);
+  test::vector<int> labels;
+  while (std::ssize(labels) < rows)
+    labels.push_back(draw.one_in(4) ? -100 : static_cast<int>(draw.between(0, classes - 1)));
+
+  nn::linear<lp::fp32, test::executor> plain("head", 3, classes, {}, test::exec());
+  nn::cross_entropy<lp::fp32, test::executor> loss({.label_smoothing = 0.1F}, test::exec());
+  const auto logits = test::values_of(plain.forward(lp::view(x, rows, 3)));
+  labels[0] =
+      static_cast<int>(std::max_element(logits.begin(), logits.begin() + classes) - logits.begin());
+  loss.forward(plain.forward(lp::view(x, rows, 3)), lp::view(labels));
+  const auto dx = test::values_of(plain.backward(loss.backward(100)));
+
+  const std::size_t before = lp::buffers_in_use().bytes;
+  nn::linear_cross_entropy<lp::fp32, test::executor> fused(
+      "head", 3, classes, {.bias = true, .label_smoothing = 0.1F}, test::exec());
+  fused.forward(lp::view(x, rows, 3), lp::view(labels));
+  CHECK(fused.value() == doctest::Approx(loss.value()).epsilon(1e-6));
+  CHECK((fused.correct() == loss.correct() && fused.correct() > 0));
+  CHECK(test::largest_difference(test::values_of(fused.backward(100)), dx) < 1e-5);
+  CHECK(test::largest_difference(test::values_of(fused.weight().gradient()),
+                                 test::values_of(plain.weight().gradient())) < 1e-5);
+  CHECK(test::largest_difference(test::values_of(fused.bias().gradient()),
+                                 test::values_of(plain.bias().gradient())) < 1e-5);
+  if (is_on_cpu) CHECK(lp::buffers_in_use().bytes - before < logits.size() * sizeof(float) / 2);
+  CHECK(test::largest_difference(test::values_of(fused.logits(lp::view(x.data(), 1, 3))),
+                                 std::span(logits).first(classes)) < 1e-5);
+
+  std::ranges::fill(labels, -100);
+  fused.forward(lp::view(x, rows, 3), lp::view(labels));
+  loss.forward(plain.forward(lp::view(x, rows, 3)), lp::view(labels));
+  CHECK((fused.value() == 0 && loss.value() == 0 && fused.counted() == 0));
+  CHECK(test::values_of(fused.backward()) == std::vector<float>(x.size()));
+  CHECK(test::values_of(loss.backward()) == std::vector<float>(logits.size()));
+}
+
+TEST_CASE("tied layers add their gradients until the optimizer takes them") {
+  nn::linear<lp::fp32, test::executor> first("first", 1, 1, {.bias = false}, test::exec());
+  nn::linear<lp::fp32, test::executor> second("second", first.weight(), {.bias = false});
+  lp::optimizer<lp::fp32, lp::sgd, test::executor> optimizer({.lr = 1}, {}, test::exec());
+  second.add_to(optimizer), first.add_to(optimizer);
+  CHECK((optimizer.parameters() == 1 && optimizer.contains("first.weight")));
+  first.weight().fill(0);
+  const auto pass = [](auto& layer, float value) {
+    const auto x = test::filled<float>(1, value);
+    layer.forward(lp::view(x, 1, 1));
+    layer.backward(lp::view(x, 1, 1));
+  };
+  pass(first, 1), pass(second, 2);
+  optimizer.accumulate();
+  pass(first, 3);
+  optimizer.accumulate();
+  optimizer.step();
+  pass(second, 4);
+  optimizer.step();
+  CHECK(test::values_of(second.weight().values())[0] == -(1 + 4 + 9 + 16));
+}
+
+TEST_CASE("a layer that requires no gradient holds only its weights, and passes gradients on") {
+  using layer = nn::linear<lp::mixed_bf16, test::executor>;
+  const auto x = test::filled<lp::bfloat16>(100, 1);
+  lp::optimizer<lp::mixed_bf16, lp::adamw, test::executor> optimizer({}, {}, test::exec());
+  layer trained("fc", 100, 100, {}, test::exec());
+  const auto dx = test::values_of(trained.backward(trained.forward(lp::view(x, 1, 100))));
+  const std::size_t bytes = bytes_kept_by([&] {
+    layer frozen("fc", 100, 100, {}, test::exec());
+    frozen.requires_grad(false);
+    frozen.add_to(optimizer);
+    CHECK(test::values_of(frozen.backward(frozen.forward(lp::view(x, 1, 100)))) == dx);
+    return frozen;
+  });
+  CHECK((bytes < 21'000 && optimizer.parameters() == 0));
+  trained.add_to(optimizer);
+  CHECK_REFUSED("an optimizer has it", trained.requires_grad(false));
+}
