@@ -1,4 +1,4 @@
-"""Times scripts/demo finetune and transformers in turns, and prints their steps and their memory."""
+"""Times scripts/demo finetune and transformers in turns, and prints their speed and memory."""
 
 import argparse
 import json

@@ -132,13 +132,14 @@ class analog_tile : public lp::nn::layer<analog_tile<P, Exec>, P, Exec> {
   void propagate(const rows& dy, const lp::array_view<activation, 2>& dx,
                  const lp::nn::backward_options& options) {
     const Exec& exec = this->executor();
-    const auto multiply = [&](const rows& a, const rows& b, const auto& gradient, write mode) {
-      if (mode != write::skip)
-        lp::gemm(exec, a, b, gradient, lp::axpby{.beta = mode == write::add ? 1.0F : 0.0F});
+    const auto multiply = [&](const rows& a, const rows& b, const auto& gradient) {
+      if (gradient.is_skipped()) return;
+      lp::gemm(exec, a, b, lp::view(gradient.data, a.extent(0), b.extent(1)),
+               lp::axpby{.beta = gradient.adds ? 1.0F : 0.0F});
     };
     const auto ones = lp::strided(one_.data(), {1, dy.extent(0)}, {0, 0});
-    multiply(ones, dy, lp::reshaped(bias.gradient(), 1, dy.extent(1)), options.bias);
-    multiply(lp::transposed(dy), x_, conductances.gradient(), options.weight);
+    multiply(ones, dy, bias.target(options.bias));
+    multiply(lp::transposed(dy), x_, conductances.target(options.weight));
     if (options.input == write::skip) return;
     const auto smooth = gradient_memory_.shaped(x_.shape());
     lp::gemm(exec, dy, read_, smooth);

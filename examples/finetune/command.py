@@ -1,6 +1,7 @@
 """scripts/demo finetune: fetches a model, tokenises the data, and has the C++ program train."""
 
 import argparse
+import contextlib
 import itertools
 import json
 import math
@@ -10,6 +11,8 @@ import signal
 import subprocess
 import sys
 import tempfile
+import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -28,13 +31,25 @@ def free_bytes(flags: argparse.Namespace) -> int:
         query = ["nvidia-smi", "--query-gpu=memory.free", "--format=csv,noheader,nounits"]
         return sum(map(int, subprocess.check_output(query).split()[: flags.ranks])) << 20
     limits = [psutil.virtual_memory().available, resource.getrlimit(resource.RLIMIT_AS)[0]]
-    # A container's, under cgroups 2 and 1.
-    for path in map(
-        Path, ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"]
-    ):
-        if path.exists() and path.read_text().strip().isdigit():
-            limits.append(int(path.read_text()))
+    limits += [each - psutil.Process().memory_info().rss for each in cgroup_limits()]
     return int(min(each for each in limits if each > 0))
+
+
+def cgroup_limits() -> Iterator[int]:
+    """Those of a container or a cluster's job, under cgroups 2 and 1."""
+    groups = Path("/proc/self/cgroup")
+    for line in groups.read_text().splitlines() if groups.exists() else []:
+        own = Path(line.split(":", 2)[2].lstrip("/"))
+        for group in (own, *own.parents):
+            for name in (f"{group}/memory.max", f"memory/{group}/memory.limit_in_bytes"):
+                with contextlib.suppress(OSError, ValueError):  # absent, or "max"
+                    yield int(Path("/sys/fs/cgroup", name).read_text())
+
+
+def new_checkpoint() -> Path:
+    folder = Path() if os.access(".", os.W_OK) else Path(tempfile.gettempdir())
+    names = (folder / f"checkpoint-{i}.safetensors" for i in itertools.count(1))
+    return next(each for each in names if not each.exists())
 
 
 def choose_prompt(sample: Sample, room: int) -> list[int]:
@@ -61,19 +76,22 @@ class Command:
         steps_per_epoch = math.ceil(len(self.training) / flags.batch_size)
         room = shape["max_positions"]
         prompt = choose_prompt(self.validation[0], max(room - flags.sample, room // 2))
-        free_names = (Path(f"checkpoint-{i}.safetensors") for i in itertools.count(1))
         self.job |= {
             "context": max(map(len, self.training + self.validation)),
             "steps": min(3 * steps_per_epoch, 200) if flags.steps is None else flags.steps,
-            "memory_budget": free_bytes(flags),
+            "has_default_steps": flags.steps is None,
             "prompt": prompt,
             "sample_end": min(len(prompt) + flags.sample, room),
             "end_tokens": self.model.end_tokens(),
-            "save_if_stopped": flags.save or next(each for each in free_names if not each.exists()),
         }
         for name, samples in (("training", self.training), ("validation", self.validation)):
             self.job[name] = scratch / name
             write_samples(scratch / name, samples)
+        tokens = (scratch / "training").read_bytes()
+        self.job["fingerprint"] = zlib.crc32(
+            f"{flags.batch_size} {flags.lr}".encode(), zlib.crc32(tokens)
+        )
+        self.job["memory_budget"] = free_bytes(flags) - flags.ranks * len(tokens)
 
     def make_samples(self, shape: dict[str, int]) -> tuple[list[Sample], list[Sample]]:
         flags = self.flags
@@ -83,15 +101,14 @@ class Command:
             if flags.validation
             else data.hold_out_a_tenth()
         )
-        texts = [max(each.longest(), MIN_CONTEXT) for each in (data, held_out) if each.is_text]
-        context = flags.context or min(256, shape["max_positions"], *texts)
+        texts = [each.longest() for each in (data, held_out) if each.is_text]
+        wanted = min(256, *texts) if texts else min(max(data.longest(), held_out.longest()), 2048)
+        context = flags.context or min(max(wanted, MIN_CONTEXT), shape["max_positions"])
         if shape["learns_positions"] and context > shape["max_positions"]:
             raise Refused(f"--context passes the model's n_positions of {shape['max_positions']}")
-        for corpus in (data, held_out):
-            if not corpus.is_text and (
-                count := sum(len(each) > context for each in corpus.samples)
-            ):
-                print(f"{count} records are longer than --context {context}, and are split.")
+        records = [each for part in (data, held_out) if not part.is_text for each in part.samples]
+        if count := sum(len(each) > context for each in records):
+            print(f"{count} records are longer than --context {context}, and are split.")
         training, validation = data.windows(context), held_out.windows(context)
         if (token := max(each.tokens.max() for each in training + validation)) >= shape[
             "vocabulary"
@@ -115,24 +132,30 @@ class Command:
         return ["mpirun", "--quiet", "--bind-to", "none", "-n", str(ranks)]
 
     def train(self, precision: str) -> dict[str, Any]:
-        job = self.job | {"task": "train", "precision": precision}
+        job: Job = self.job | {"task": "train", "precision": precision}
         progress = Progress(job, self.training, len(self.validation), self.tokenizer)
         command = self.launcher() + self.command_for(job)
         # In a process group of its own, so that Ctrl-C reaches only this process.
         with subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, process_group=0
+            command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, start_new_session=True
         ) as program:
 
-            def stop(*_: object) -> None:
+            def stop(number: int, _: object) -> None:
                 if job["stop"].exists():
-                    program.terminate()
-                job["stop"].touch()
-                os.write(2, b"\nSaving after this step. Another Ctrl-C gives that up.\n")
+                    return program.terminate() if number == signal.SIGINT else None
+                name = self.scratch / "name"
+                name.write_text(json.dumps(str(self.flags.save or new_checkpoint())))
+                name.rename(job["stop"])
+                with contextlib.suppress(OSError):
+                    os.write(2, b"\nSaving after this step. Another Ctrl-C gives that up.\n")
 
-            for each in (signal.SIGINT, signal.SIGTERM):
-                signal.signal(each, stop)
+            for each in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+                if each != signal.SIGHUP or signal.getsignal(each) != signal.SIG_IGN:  # nohup
+                    signal.signal(each, stop)
             for line in program.stdout or []:
-                progress.take(json.loads(line))
+                # The run must get to save, even if the terminal or the pipe has gone.
+                with contextlib.suppress(OSError):
+                    progress.take(json.loads(line))
         if program.returncode != 0:
             raise subprocess.CalledProcessError(program.returncode, command)
         return progress.result
@@ -152,19 +175,18 @@ class Command:
         for precision in flags.precision:
             run = self.train(precision) | expected[precision]
             if run.pop("has_stopped"):
-                print(
-                    f"Stopped at step {run['steps']}. Go on with --load {self.job['save_if_stopped']}"
-                )
+                advice = f" Go on with the same flags and --load {run['checkpoint']}"
+                print(f"Stopped at step {run['steps']}.{advice if run['checkpoint'] else ''}")
                 sys.exit(128 + signal.SIGINT)
             print(summary(run))
             runs.append(run)
-        if flags.out:
-            self.model.write_all_but_weights(flags.out, self.tokenizer, flags.precision[0])
-            print(f"The model is in {flags.out}")
         if flags.json:
             flags.json.write_text(json.dumps({"runs": runs}) + "\n")
         if any(run["validation_loss"] is None for run in runs):
-            raise Refused("the loss is not finite; try a lower --lr, or bf16, and see --report")
+            raise Refused("the loss is not finite, so no model is kept; try a lower --lr")
+        if flags.out:
+            self.model.write_all_but_weights(flags.out, self.tokenizer, flags.precision[0])
+            print(f"The model is in {flags.out}")
 
 
 def main() -> None:

@@ -26,7 +26,8 @@ constexpr std::string_view bystanders =
     " temperature top_k top_p typical_p repetition_penalty length_penalty no_repeat_ngram_size"
     " encoder_no_repeat_ngram_size bad_words_ids num_return_sequences return_dict_in_generate"
     " remove_invalid_values suppress_tokens begin_suppress_tokens is_decoder n_special"
-    " predict_special_tokens reorder_and_upcast_attn sliding_window max_window_layers ";
+    " predict_special_tokens reorder_and_upcast_attn sliding_window max_window_layers"
+    " max_sequence_length ";
 
 bool is_bystander(const std::string& key) {
   for (const char* start : {"_", "summary_", "output_", "unsloth"}) {
@@ -188,6 +189,7 @@ model_config read_config(const std::string& path) {
   if (type != "gpt2" && type != "llama" && type != "qwen2")
     given.refuse("model_type", type, "lowprec implements only gpt2, llama and qwen2");
   model_config config = type == "gpt2" ? read_gpt2(given) : read_llama(given, type == "qwen2");
+  given.one_of("is_causal", {true});
   given.refuse_the_rest();
   return config;
 }

@@ -14,6 +14,7 @@ from xopen import xopen
 
 MAX_BYTES = 256 << 20
 MIN_CONTEXT = 8
+ROLES = ["system", "developer", "user", "assistant", "tool"]
 # The tokeniser takes some hundred bytes for each character, so a long text goes in pieces.
 PIECE = re.compile(r".{1,4000000}[^\n]{0,100000}\n?", re.DOTALL)
 
@@ -64,7 +65,8 @@ class Corpus:
         return max(map(len, self.samples))
 
     def windows(self, context: int) -> list[Sample]:
-        """A text gives whole windows. A record's overlap by a token, so that no label is lost."""
+        """A text gives whole windows. A long record is cut from its end, so that its answer keeps
+        the most of its question, and the pieces overlap by a token, so that no label is lost."""
         if self.is_text:
             (whole,) = self.samples
             if len(whole) < context:
@@ -74,7 +76,9 @@ class Corpus:
                 )
             return [whole[i : i + context] for i in range(0, len(whole) - context + 1, context)]
         pieces = (
-            each[i : i + context] for each in self.samples for i in range(0, len(each), context - 1)
+            each[max(end - context, 0) : end]
+            for each in self.samples
+            for end in reversed(range(len(each), 0, 1 - context))
         )
         return [each for each in pieces if each.has_label()]
 
@@ -106,7 +110,18 @@ def checked_messages(messages: Any, key: str) -> list[dict[str, Any]]:
         for each in messages
     ):
         raise Refused(f'"{key}" must be a list of objects, each with a "role" and a "content" text')
+    for each in messages:
+        if each["role"] not in ROLES:
+            raise Refused(f"the role {json.dumps(each['role'])} is none of {', '.join(ROLES)}")
+        refuse_any(each, ["tool_calls", "function_call"])
     return messages
+
+
+def refuse_any(fields: dict[str, Any], unsupported: list[str]) -> None:
+    """Fields that would change what is learnt. Others, such as an id, are passed over."""
+    for key in unsupported:
+        if fields.get(key):
+            raise Refused(f'"{key}" is not supported here')
 
 
 def render_chat(
@@ -128,7 +143,7 @@ def render_chat(
     whole = render(len(messages))
     answers = []
     for i in range(max(first_answer, 1), len(messages)):
-        if messages[i]["role"] == "assistant":
+        if messages[i]["role"] == "assistant" and messages[i].get("weight") != 0:
             before, after = render(i, asks=True), render(i + 1)
             if not whole.startswith(after) or not after.startswith(before):
                 raise Refused("the chat template rewrites earlier turns, which hides the answers")
@@ -140,6 +155,7 @@ def tokenize_record(tokenizer: Tokenizer, record: Any) -> Sample:
     keys = record.keys() & {"text", "messages", "completion"} if isinstance(record, dict) else set()
     if len(keys) != 1 or ("completion" in keys and "prompt" not in record):
         raise Refused('it must have one of "text", "messages", or "prompt" and "completion"')
+    refuse_any(record, ["system", "tools", "functions", *["prompt"] * ("text" in keys)])
     is_chat = "messages" in keys or isinstance(record.get("completion"), list)
     if "messages" in keys:
         text, answers = render_chat(tokenizer, checked_messages(record["messages"], "messages"), 0)
@@ -150,6 +166,8 @@ def tokenize_record(tokenizer: Tokenizer, record: Any) -> Sample:
         parts = ("", record["text"]) if "text" in keys else (record["prompt"], record["completion"])
         if not all(isinstance(each, str) for each in parts):
             raise Refused('"text", "prompt" and "completion" must be strings')
+        if not parts[1]:
+            raise Refused("it has no answer or text to learn from")
         text = "".join(parts)
         text += "" if text.endswith(tokenizer.eos_token or "") else tokenizer.eos_token
         answers = [(len(parts[0]), len(text))]
@@ -179,7 +197,7 @@ def records(tokenizer: Tokenizer, path: Path, text: str) -> Iterator[Sample]:
 def read_corpus(tokenizer: Tokenizer, path: Path) -> Corpus:
     text = read_text(path)
     is_named_json = re.search(r"\.(jsonl?|ndjson)(\.\w{2,3})?$", path.name, re.IGNORECASE)
-    if is_named_json or re.match(r'\s*\{\s*"', text):
+    if is_named_json or re.match(r'\s*(\[\s*)?\{\s*"', text):
         return Corpus(path, False, list(records(tokenizer, path, text)))
     pieces = (
         tokenizer(each, add_special_tokens=False)["input_ids"] for each in PIECE.findall(text)

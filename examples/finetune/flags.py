@@ -68,7 +68,11 @@ def parse_flags() -> argparse.Namespace:
     add("--recompute", action="store_true", help="keep only each block's input")
     add("--steps", type=within(0, 2**31), help="default: three epochs, or at most 200")
     add("--batch-size", type=within(1, 2**20), default=4, help="sequences in a step")
-    add("--context", type=within(MIN_CONTEXT, 2**24), help="tokens in a sequence (default: 256)")
+    add(
+        "--context",
+        type=within(MIN_CONTEXT, 2**24),
+        help="tokens in a sequence (default: 256, or the longest record)",
+    )
     add("--lr", type=rate, default=1e-4, help="the learning rate")
     add("--seed", type=within(0, 2**63 - 1), default=0, help="fixes the order and all noise")
     add("--sample", type=within(0, 4096), default=48, help="tokens to write, before and after")
@@ -82,8 +86,8 @@ def parse_flags() -> argparse.Namespace:
     add("--report", type=writable(False), help="watch the run, and write a page of HTML on it")
     flags = parser.parse_args()
 
-    if len(flags.precision) > 1 and (flags.out or flags.save or flags.report):
-        raise Refused("--out, --save and --report hold one run, so choose one --precision")
+    if len(flags.precision) > 1 and (flags.out or flags.save or flags.load or flags.report):
+        raise Refused("--out, --save, --load and --report hold one run, so choose one --precision")
     if flags.batch_size < flags.ranks:
         raise Refused("--batch-size must be at least --ranks")
     if flags.out and flags.out.resolve() == Path(flags.model).resolve():

@@ -29,10 +29,14 @@ inline lp::stored_as on_hub(const model_config& config, const std::string& name)
   return {.transposed = has(".c_") && name.ends_with(".weight")};
 }
 
-inline auto as_on_hub(const model_config& config, learner& tuned) {
-  return lp::rearranged(
-      [&](const std::string& name) { return on_hub(config, name); },
-      examples::contents{[&](lp::state_list& state) { tuned.list_model(state); }});
+inline auto as_on_hub(const model_config& config, examples::contents objects) {
+  return lp::rearranged([&](const std::string& name) { return on_hub(config, name); },
+                        std::move(objects));
+}
+
+inline void export_model(const std::string& folder, const model_config& config, learner& tuned) {
+  lp::export_weights(folder,
+                     as_on_hub(config, {[&](lp::state_list& state) { tuned.list_model(state); }}));
 }
 
 // Older transformers stored its causal mask and its frequencies.
@@ -47,16 +51,27 @@ inline void refuse_unused_weights(const std::string& path, const lp::load_report
 }
 
 inline void load_pretrained(const std::string& folder, const model_config& config, learner& tuned) {
+  const auto stored = lp::list_tensors(folder);
+  const bool is_gpt2 = config.type == model_config::family::gpt2;
   // A model that was saved without its head lacks the first word of each name.
-  const std::string prefix = config.type == model_config::family::gpt2 ? "transformer." : "model.";
-  const bool has_prefix = std::ranges::any_of(
-      lp::list_tensors(folder), [&](const auto& each) { return each.first.starts_with(prefix); });
+  const std::string prefix = is_gpt2 ? "transformer." : "model.";
+  const bool has_prefix =
+      std::ranges::any_of(stored, [&](const auto& each) { return each.first.starts_with(prefix); });
   const auto stored_name = [&](const std::string& name) {
     return has_prefix || !name.starts_with(prefix) ? name : name.substr(prefix.size());
   };
-  auto model = as_on_hub(config, tuned);
-  refuse_unused_weights(folder, lp::load(folder, lp::renamed(stored_name, model)));
-  tuned.reload_weights();
+
+  // Master weights keep the digits of a model in fp32.
+  const auto table =
+      stored.find(stored_name(prefix + (is_gpt2 ? "wte.weight" : "embed_tokens.weight")));
+  const bool fills_masters =
+      tuned.has_masters() && table != stored.end() && table->second.dtype == "F32";
+  auto objects = as_on_hub(config, {[&](lp::state_list& state) {
+                             tuned.list_model(state);
+                             if (fills_masters) tuned.list_optimizer(state);
+                           }});
+  refuse_unused_weights(folder, lp::load(folder, lp::renamed(stored_name, objects)));
+  if (!fills_masters) tuned.reload_weights();
 }
 
 }  // namespace finetune

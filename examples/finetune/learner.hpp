@@ -37,6 +37,7 @@ class learner {
 
   virtual void list_model(lp::state_list& state) = 0;
   virtual void list_optimizer(lp::state_list& state) = 0;
+  virtual bool has_masters() const = 0;
   virtual void reload_weights() = 0;
   virtual void distribute(const examples::ranks& team) = 0;
   virtual void show_to(const lp::diagnostics& watcher) = 0;

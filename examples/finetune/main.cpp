@@ -49,9 +49,7 @@ class run {
     if (job["load"].is_null()) {
       load_pretrained(text("model"), config, *learner_);
     } else {
-      const lp::load_report report = lp::load(text("load"), state());
-      refuse_unused_weights(text("load"), report);
-      tell("resumed", {{"step", steps_}, {"is_exact", report.is_exact()}});
+      resume();
     }
     if (team.size() > 1) learner_->distribute(team);
     if (!job["report"].is_null())
@@ -65,12 +63,16 @@ class run {
     if (steps_ > first_step) evaluate("after");
     if (team_.rank() != 0) return;
 
-    const json& checkpoint = job_[has_stopped_ ? "save_if_stopped" : "save"];
-    if (!checkpoint.is_null()) lp::save(checkpoint.get<std::string>(), state());
-    if (!job_["out"].is_null() && !has_stopped_)
-      lp::export_weights(text("out"), as_on_hub(config_, *learner_));
+    // Neither an untrained model nor a ruined one replaces what the user has.
+    const bool saves = has_stopped_ ? steps_ > first_step : is_finite_;
+    const json checkpoint = has_stopped_ ? json::parse(std::ifstream(text("stop"))) : job_["save"];
+    fingerprint_ = job_["fingerprint"];
+    if (saves && !checkpoint.is_null()) lp::save(checkpoint.get<std::string>(), state());
+    if (saves && !has_stopped_ && !job_["out"].is_null())
+      export_model(text("out"), config_, *learner_);
     if (watcher_) lp::write_report(text("report"), std::vector{*watcher_});
     tell("end", {{"has_stopped", has_stopped_},
+                 {"checkpoint", saves ? checkpoint : json()},
                  {"step", steps_},
                  {"peak_rss_mib", peak_rss_mib()},
                  {"runs_on", text("device") == "cpu" ? lp::instruction_set() : "gpu"}});
@@ -88,11 +90,26 @@ class run {
     return {[this](lp::state_list& list) {
       learner_->list_model(list);
       learner_->list_optimizer(list);
-      list.add(lp::named("run.steps", steps_), lp::named("run.samples", drawn_));
+      list.add(lp::named("run.steps", steps_), lp::named("run.samples", drawn_),
+               lp::named("run.fingerprint", fingerprint_));
     }};
   }
 
-  // A signal would end the ranks before they could save, so Ctrl-C comes as a file.
+  void resume() {
+    const lp::load_report report = lp::load(text("load"), state());
+    refuse_unused_weights(text("load"), report);
+    if (job_["has_default_steps"] && steps_ >= job_["steps"])
+      throw std::runtime_error(text("load") + " is at step " + std::to_string(steps_) +
+                               "; give --steps, which counts those too");
+    // Each rank has its own fp8 scales, and only the first one's are saved.
+    const bool lost_scales = team_.size() > 1 && text("precision") == "mixed_fp8";
+    tell("resumed", {{"step", steps_},
+                     {"is_exact", report.is_exact() && !lost_scales},
+                     {"is_same_run", fingerprint_ == job_["fingerprint"]}});
+  }
+
+  // A signal would end the ranks before they could save, so Ctrl-C comes as a file. It names the
+  // checkpoint.
   bool is_stopping() {
     has_stopped_ = has_stopped_ || team_.mean(std::filesystem::exists(text("stop")) ? 1 : 0) > 0;
     return has_stopped_;
@@ -147,6 +164,7 @@ class run {
       labels += counted;
       tell("validating", {{"done", first + chosen.size()}, {"loss", sum / labels}});
     }
+    is_finite_ = std::isfinite(sum);
     tell(when, {{"loss", sum / labels}, {"sample", generate()}});
   }
 
@@ -175,10 +193,12 @@ class run {
   std::optional<lp::diagnostics> watcher_;
 
   std::int64_t steps_ = 0;
-  std::uint64_t drawn_ = 0;  // samples
+  std::uint64_t drawn_ = 0;        // samples
+  std::uint32_t fingerprint_ = 0;  // of the samples and the flags that shape the steps
   std::vector<std::size_t> order_;
   std::size_t shuffled_for_ = SIZE_MAX;
   bool has_stopped_ = false;
+  bool is_finite_ = true;  // the latest validation loss
 };
 
 // command.py asks for the first two before it fetches the weights.

@@ -29,6 +29,7 @@ inline double bytes_needed(const model_config& c, const run_size& run) {
       real(c.width) * real((c.ties_head ? 1 : 2) * c.vocabulary + (is_gpt2 ? c.max_positions : 0));
 
   const double number = run.precision == "fp32" ? 4 : 2;
+  // A weight, its gradient, any master and two moments.
   const double with_state =
       run.precision == "lean" ? 6.07 : (run.precision == "pure_bf16" ? 8 : 16);
   const double exchanged = run.ranks > 1 ? number : 0;
@@ -44,9 +45,11 @@ inline double bytes_needed(const model_config& c, const run_size& run) {
   const double blocks =
       run.recompute ? 2 * block + real(c.blocks) * stream : real(c.blocks + 1) * block;
 
+  // A chunk of logits with their gradient, and the arrays before and after the blocks.
   const double head = tokens * 768 * (4 + number) + 10 * stream;
   constexpr double program = 48 << 20;
-  return real(run.ranks) * (weights * (with_state + exchanged) + blocks + head + program);
+  constexpr double slack = 1.02;  // what malloc keeps when a batch outgrows the earlier ones
+  return slack * real(run.ranks) * (weights * (with_state + exchanged) + blocks + head + program);
 }
 
 // The remedies that cost least come first.

@@ -11,6 +11,7 @@ from transformers import AutoTokenizer
 
 SMALL_FILES = ["*config.json", "tokenizer*", "vocab.json", "merges.txt", "*tokens*.json", "*.jinja"]
 WEIGHTS = ["model*.safetensors", "model.safetensors.index.json"]
+OPTIONAL_FILES = ["chat_template.jinja", "generation_config.json"]
 DTYPES = {"fp32": "float32", "mixed_fp16": "float16"}
 
 
@@ -52,12 +53,11 @@ class Pretrained:
         return tokenizer
 
     def end_tokens(self) -> list[int]:
-        given = self.config.get("eos_token_id")
-        return [
-            each
-            for each in (given if isinstance(given, list) else [given])
-            if isinstance(each, int)
-        ]
+        generation = self.folder / "generation_config.json"
+        settings = self.config | (self.read_json(generation) if generation.exists() else {})
+        given = settings.get("eos_token_id")
+        listed = given if isinstance(given, list) else [given]
+        return [each for each in listed if isinstance(each, int)]
 
     def write_all_but_weights(self, out: Path, tokenizer: Any, precision: str) -> None:
         dtype = DTYPES.get(precision, "bfloat16")
@@ -65,6 +65,8 @@ class Pretrained:
             key: dtype for key in ("dtype", "torch_dtype") if key in self.config
         }
         (out / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+        for name in OPTIONAL_FILES:  # which an earlier model may have left
+            (out / name).unlink(missing_ok=True)
         tokenizer.save_pretrained(out)
         if (generation := self.folder / "generation_config.json").exists():
             shutil.copyfile(generation, out / generation.name)

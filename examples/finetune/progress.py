@@ -42,7 +42,9 @@ class Progress:
         match event.pop("event"):
             case "resumed":
                 self.result["steps"] = event["step"]
-                how = "" if event["is_exact"] else ", with tensors converted or reset"
+                how = "" if event["is_exact"] else ", with some state converted or reset"
+                if not event["is_same_run"]:
+                    how += ", with other data, --context, --batch-size or --lr than before"
                 print(f"Going on from step {event['step']}{how}.")
             case "validating" if event["done"] == 0:
                 self.bar = Bar("validating", 0, self.validation_size)
@@ -52,10 +54,10 @@ class Progress:
                 self.result["history"].append(event)
                 self.bar.show(event["step"], loss)
             case "before" | "after" as when:
-                self.show_evaluation(when, loss, event["sample"])
                 self.result.setdefault("first_validation_loss", event["loss"])
                 self.result["validation_loss"] = event["loss"]
                 self.bar = Bar("step", self.result["steps"], self.job["steps"])
+                self.show_evaluation(when, loss, event["sample"])
             case "end":
                 self.result |= {"steps": event.pop("step")} | event | self.speed()
         sys.stdout.flush()

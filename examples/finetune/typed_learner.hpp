@@ -56,6 +56,7 @@ class typed_learner final : public learner {
 
   void list_model(lp::state_list& state) override { state.add(model_); }
   void list_optimizer(lp::state_list& state) override { state.add(optimizer_); }
+  bool has_masters() const override { return std::same_as<typename P::update, lp::master_copy>; }
   void reload_weights() override { optimizer_.reload_weights(); }
   void distribute(const examples::ranks& team) override { lp::distribute(optimizer_, team); }
   void show_to(const lp::diagnostics& watcher) override {

@@ -47,8 +47,11 @@
 
 // Writes weights alone, as PyTorch and the hub have them.
 
+#include <fnmatch.h>
+
 #include <deque>
 #include <filesystem>
+#include <set>
 #include <span>
 #include <string>
 #include <vector>
@@ -233,8 +236,8 @@ struct rearranged_objects {
 
 }  // namespace detail
 
-/// Stores the objects' arrays as another library does: `layout_of` takes the name of each, and
-/// returns a `stored_as`.
+/// Stores the objects' arrays as another library does. `layout_of` takes the name of an array, or
+/// of a layer with state of its own, and returns a `stored_as`.
 template <class... Objects>
 auto rearranged(detail::rearranger::layout layout_of, Objects&&... objects) {
   return detail::rearranged_objects<Objects...>{std::move(layout_of),
@@ -983,6 +986,20 @@ inline std::vector<std::span<state_entry>> in_shards(std::span<state_entry> entr
   return shards;
 }
 
+// Readers would take the files of an earlier export for this one's.
+inline void remove_other_exports(const std::string& where, const std::filesystem::path& folder,
+                                 const std::set<std::string>& written) {
+  std::error_code failure;
+  for (std::filesystem::directory_iterator each(folder, failure), end; !failure && each != end;) {
+    const std::string name = each->path().filename().string();
+    const bool is_ours = name == single_name || name == index_name ||
+                         fnmatch("model-[0-9]*-of-[0-9]*.safetensors", name.c_str(), 0) == 0;
+    if (is_ours && !written.contains(name)) std::filesystem::remove(each->path(), failure);
+    if (!failure) each.increment(failure);
+  }
+  if (failure) fail(where, failure.message());
+}
+
 inline void export_weights(const std::filesystem::path& path, index_t max_shard_bytes,
                            state_table& table) {
   const std::string where = "export_weights '" + path.string() + "'";
@@ -996,6 +1013,7 @@ inline void export_weights(const std::filesystem::path& path, index_t max_shard_
 
   // No old file is replaced until all new ones are written.
   std::deque<replacement_file> files;
+  std::set<std::string> names;
   nlohmann::json index;
   index_t total_bytes = 0;
   for (const std::span<state_entry> shard : shards) {
@@ -1003,6 +1021,7 @@ inline void export_weights(const std::filesystem::path& path, index_t max_shard_
     (void)std::snprintf(numbered, sizeof numbered, "model-%05zu-of-%05zu.safetensors",
                         files.size() + 1, shards.size());
     const char* const name = shards.size() == 1 ? single_name : numbered;
+    names.insert(name);
     write(where, shard, {{export_key, "1"}},
           files.emplace_back(where, is_one_file ? path : path / name));
     for (const state_entry& entry : shard) {
@@ -1012,15 +1031,13 @@ inline void export_weights(const std::filesystem::path& path, index_t max_shard_
   }
   if (shards.size() > 1) {
     index["metadata"]["total_size"] = total_bytes;
+    names.insert(index_name);
     const std::string text = index.dump(2) + '\n';
     files.emplace_back(where, path / index_name).write(text.data(), text.size());
   }
   for (replacement_file& file : files) file.commit();
 
-  // Readers would take an earlier export's for this one's.
-  if (!is_one_file)
-    std::filesystem::remove(path / (shards.size() > 1 ? single_name : index_name), failure);
-  if (failure) fail(where, failure.message());
+  if (!is_one_file) remove_other_exports(where, path, names);
 }
 
 }  // namespace lowprec::detail::safetensors

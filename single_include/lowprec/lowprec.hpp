@@ -10598,6 +10598,7 @@ struct gradient_target {
 
 #include <algorithm>
 #include <cstddef>
+#include <cstdint>
 #include <string_view>
 #include <utility>
 #include <vector>
@@ -10636,7 +10637,7 @@ struct memory_record {
   bool holds_filters = false;  // a convolution's weights: K, R, S, C
   int optimizers = 0;          // that hold running statistics in it
   std::vector<attached_statistic> statistics;
-  bool is_optimized = false;  // an optimizer knows where their gradient is
+  int gradient_readers = 0;  // optimizers that know where these weights' gradient is
   // Of tied weights: a bit for each layer whose gradient no optimizer has taken yet.
   std::uint64_t gradient_writers = 0;
 };
@@ -11156,6 +11157,7 @@ struct state_table {
   [[gnu::noinline]] void add_tied_weights(state_entry entry,
                                           const std::vector<std::string>& names) {
     if (is_exporting) return add_weights(std::move(entry));
+    // So that the loader compares the names that a file has. `add` drops the repeats.
     if (is_in_file(entry.name)) add_weights(entry);
     const auto stored = std::find_if(names.begin(), names.end(),
                                      [&](const std::string& name) { return is_in_file(name); });
@@ -11497,6 +11499,30 @@ array_view<const T, Rank> copy_into(pass_buffer<T, Exec>& memory,
   const auto copy = memory.shaped(x.shape());
   launch_ranges(memory.executor(), x.size(), copy_body<T>{x.data(), copy.data()});
   return copy;
+}
+
+struct copy_bytes_body {
+  const std::uint8_t* source;
+  std::uint8_t* target;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
+    team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      at.store_words(target, at.load_words(source));
+    });
+  }
+};
+
+// The same for elements of any type.
+template <class T, std::size_t Rank, class Exec>
+array_view<const T, Rank> copy_bytes_into(pass_memory<Exec>& memory,
+                                          const array_view<const T, Rank>& x) {
+  const index_t bytes = x.size() * index_t{sizeof(T)};
+  void* const copy = memory.take(bytes);
+  launch_ranges(memory.executor(), bytes,
+                copy_bytes_body{reinterpret_cast<const std::uint8_t*>(x.data()),
+                                static_cast<std::uint8_t*>(copy)});
+  return {static_cast<const T*>(copy), x.shape()};
 }
 
 template <class T, class Exec>
@@ -13211,7 +13237,7 @@ class parameter {
   /// Another name for the weights and the gradient of `tied`.
   LOWPREC_DETAIL_SETUP parameter(std::string name, parameter& tied)
       : shared_(tied.shared_), holder_(shared_->names.size()) {
-    constexpr std::size_t max_holders = 64;
+    constexpr std::size_t max_holders = 64;  // the bits of `gradient_writers`
     if (holder_ == max_holders)
       detail::fail(name, "at most ", max_holders, " parameters can be tied");
     shared_->names.push_back(std::move(name));
@@ -13233,7 +13259,7 @@ class parameter {
 
   /// Without a gradient, it joins no optimizer and holds only its weights.
   LOWPREC_DETAIL_SETUP void requires_grad(bool is_required) {
-    if (!is_required && record().is_optimized)
+    if (!is_required && has_optimizer())
       detail::fail(
           name(),
           "an optimizer has it; call requires_grad before add_to, or the optimizer's freeze");
@@ -13246,8 +13272,9 @@ class parameter {
   template <class Optimizer, class... Group>
   LOWPREC_DETAIL_SETUP void add_to(Optimizer& optimizer, Group... group) {
     if constexpr (requires { optimizer.contains(name()); }) {
-      if (is_tied() && record().is_optimized && optimizer.contains(shared_->names[0])) return;
+      if (is_tied() && has_optimizer() && optimizer.contains(shared_->names[0])) return;
     }
+    shared_->was_left_out = !requires_grad();
     if (requires_grad()) optimizer.add(shared_->names[0], values(), gradient(), group...);
   }
 
@@ -13266,15 +13293,18 @@ class parameter {
     return shared_->values;
   }
   array_view<const typename P::weight, Rank> values() const { return shared_->values; }
-  array_view<gradient_type, Rank> gradient() { return shared_->gradient_memory.shaped(shape()); }
-  array_view<const gradient_type, Rank> gradient() const {
-    return shared_->gradient_memory.shaped(shape());
-  }
+  array_view<gradient_type, Rank> gradient() { return allocated_gradient(); }
+  array_view<const gradient_type, Rank> gradient() const { return allocated_gradient(); }
 
   /// Where a backward pass puts the gradient: nowhere if none is required, and on top of what a
   /// tied parameter's backward has left since the optimizer took the last.
   gradient_target<gradient_type> target(write mode) {
     if (mode == write::skip || !requires_grad()) return {nullptr, false};
+    if (shared_->was_left_out && !has_optimizer())
+      detail::fail(name(),
+                   "add_to left it out while it required no gradient; call add_to on it again");
+    // A holder that writes a second time has begun another pass, as under an optimizer of the
+    // user's own.
     std::uint64_t& writers = record().gradient_writers;
     const std::uint64_t own = std::uint64_t{1} << holder_;
     if (mode == write::overwrite && (writers & own) != 0) writers = 0;
@@ -13303,9 +13333,15 @@ class parameter {
     buffer<gradient_type, Exec> gradient_memory;
     array_view<typename P::weight, Rank> values;
     bool requires_grad = true;
-    bool is_exposed = false;  // somebody has a view to write through, which no stamp would show
+    bool was_left_out = false;  // by the latest `add_to`
+    bool is_exposed = false;    // somebody has a view to write through, which no stamp would show
   };
 
+  bool has_optimizer() const { return shared_->value_memory.record()->gradient_readers > 0; }
+  array_view<gradient_type, Rank> allocated_gradient() const {
+    if (!requires_grad()) detail::fail(name(), "it requires no gradient, so it has none");
+    return shared_->gradient_memory.shaped(shape());
+  }
   array_view<typename P::weight, Rank> for_writing() {
     return shared_->value_memory.for_writing(shape());
   }
@@ -13351,6 +13387,8 @@ class layer : public module<Derived> {
   array_view<const activation, Rank> backward(const array_view<Dy, Rank>& dy,
                                               const backward_options& options = {}) {
     check_backward(dy, options);
+    if (options.input == write::add && detail::shared_arena<Exec> != nullptr)
+      detail::fail(name(), "in a stack it keeps no gradient to add to; pass dx");
     array_view<activation, Rank> dx;
     if (options.input != write::skip) {
       index_t shape[Rank];
@@ -16541,7 +16579,11 @@ template <class Exec>
 optimizer_core<Exec>::optimizer_core(const Exec& executor) : exec(executor) {}
 
 template <class Exec>
-optimizer_core<Exec>::~optimizer_core() = default;
+optimizer_core<Exec>::~optimizer_core() {
+  for (const tensor_record& each : tensors) {
+    if (each.owner) --each.owner->gradient_readers;
+  }
+}
 
 template <class Exec>
 void optimizer_core<Exec>::add(tensor_record tensor, const tensor_type<Exec>& type) {
@@ -16565,7 +16607,7 @@ void optimizer_core<Exec>::add(tensor_record tensor, const tensor_type<Exec>& ty
     if (type.extra != extra_kind::none)
       type.transfer(exec, added.weights, own.extra.data(), added.size, nullptr, nullptr);
     buffers.push_back(std::move(own));
-    if (added.owner) added.owner->is_optimized = true;
+    if (added.owner) ++added.owner->gradient_readers;
   });
   tables_are_current_ = false;
 }
@@ -20064,14 +20106,21 @@ struct attention_problem {
   index_t groups_per_pass;
 
   // A tile's shape orders the sums, so it ignores the threads. On a CPU it stays in L2, and has
-  // enough rows to repay packing its keys. Under a causal mask, its corner is wasted.
+  // enough rows to repay packing its keys. Under a causal mask, its corner is wasted, so it
+  // is at most a quarter of the keys high.
   attention_problem(const qkv<const T>& given, const attention_options& chosen, bool is_cpu)
       : x(given), options(chosen) {
-    const index_t wanted = larger((is_cpu ? 192 : 2048) / group_heads() / 16, 1) * 16;
-    const index_t frugal = is_cpu && options.causal ? larger(keys() / 64, 4) * 16 : wanted;
-    tile_positions = larger(smaller(smaller(wanted, frugal), queries()), 1);
+    const index_t tile_rows = is_cpu ? 192 : 2048;
+    const index_t scores_per_pass = index_t{1} << (is_cpu ? 14 : 25);
+    const auto in_sixteens = [](index_t count, index_t least) {
+      return larger(count / 16 * 16, least);
+    };
+    tile_positions = in_sixteens(tile_rows / group_heads(), 16);
+    if (is_cpu && options.causal)
+      tile_positions = smaller(tile_positions, in_sixteens(keys() / 4, 64));
+    tile_positions = larger(smaller(tile_positions, queries()), 1);
     tile_keys = smaller(is_cpu ? 256 : 2048, keys());
-    groups_per_pass = larger((index_t{1} << (is_cpu ? 14 : 25)) / (max_rows() * tile_keys), 1);
+    groups_per_pass = larger(smaller(scores_per_pass / (max_rows() * tile_keys), groups()), 1);
   }
 
   index_t queries() const { return x.q.extent(1); }
@@ -20114,13 +20163,15 @@ class group_pass {
  public:
   group_pass(const Exec& exec, const attention_problem<T>& problem, index_t number,
              std::byte* memory)
-      : exec_(exec), p_(problem), in_(problem, memory), groups_{p_.key_heads(),
-                                                                1,
-                                                                number * p_.groups_per_pass,
-                                                                0,
-                                                                0,
-                                                                p_.keys()} {
-    groups_.groups = smaller(p_.groups() - groups_.first_group, p_.groups_per_pass);
+      : exec_(exec),
+        p_(problem),
+        in_(problem, memory),
+        groups_{.key_heads = p_.key_heads(),
+                .heads = 1,
+                .first_group = number * p_.groups_per_pass,
+                .groups = smaller(p_.groups() - number * p_.groups_per_pass, p_.groups_per_pass),
+                .first_position = 0,
+                .positions = p_.keys()} {
     gather(groups_, p_.x.k, in_.keys, p_.options.key_mask.data());
     gather(groups_, p_.x.v, in_.values, p_.options.key_mask.data());
   }
@@ -20188,16 +20239,16 @@ class group_pass {
     const index_t lookahead = options.causal ? smaller(options.first_query, p_.keys()) : p_.keys();
     const index_t end = smaller(block.first_position + block.positions + lookahead, p_.keys());
     for (index_t first = 0; first < end; first += p_.tile_keys) {
-      const score_tile tile{block,
-                            first,
-                            smaller(end - first, p_.tile_keys),
-                            in_.scores,
-                            p_.queries(),
-                            p_.keys(),
-                            lookahead,
-                            options.key_mask.data(),
-                            options.dropout,
-                            options.noise};
+      const score_tile tile{.block = block,
+                            .first_key = first,
+                            .keys = smaller(end - first, p_.tile_keys),
+                            .scores = in_.scores,
+                            .all_queries = p_.queries(),
+                            .all_keys = p_.keys(),
+                            .lookahead = lookahead,
+                            .mask = options.key_mask.data(),
+                            .dropout = options.dropout,
+                            .counters = options.noise};
       multiply(rows(block, in_.queries, p_.width()),
                transposed(keys_of(tile, in_.keys, p_.width())), rows(block, in_.scores, tile.keys),
                {.alpha = p_.scale()});
@@ -20258,12 +20309,12 @@ class attention_tiles {
   // Otherwise the threads share each product and kernel. The bits are the same.
   template <class F>
   void for_each_pass(const F& f) {
-    problem_.groups_per_pass = smaller(problem_.groups_per_pass, larger(problem_.groups(), 1));
     const index_t passes = ceil_div(problem_.groups(), problem_.groups_per_pass);
     const index_t bytes = attention_scratch<T>(problem_, nullptr).bytes;
     if constexpr (backend<Exec>::is_host_memory) {
       const index_t threads = larger(exec_.concurrency(), 1);
-      if (4 * passes >= 3 * round_up(passes, threads)) {
+      const index_t idle_turns = round_up(passes, threads) - passes;
+      if (idle_turns <= passes / 3) {
         std::byte* const memory = workspace_.shaped({smaller(threads, passes), bytes}).data();
         return backend<Exec>::share(exec_, passes, [&](index_t worker, index_t number) {
           f(group_pass<T, serial>({}, problem_, number, memory + worker * bytes));
@@ -20515,18 +20566,6 @@ using key_mask = array_view<const std::uint8_t, 2>;
 
 namespace detail {
 
-struct copy_bytes_body {
-  const std::uint8_t* source;
-  std::uint8_t* target;
-
-  template <class Team>
-  LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
-    team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
-      at.store_words(target, at.load_words(source));
-    });
-  }
-};
-
 // `count` heads of each row, from the one numbered `first`.
 template <class T>
 array_view<T, 4> heads_of(const array_view<T, 2>& rows, index_t sequences, index_t length,
@@ -20574,11 +20613,7 @@ class attention_layer : public nn::layer<Layer, P, Exec> {
     x_ = x;
     options_ = {is_causal, first_query, options_.scale, mask};
     check_attention(this->name(), exec, x_, options_);
-    if (mask.data() != nullptr) {
-      const auto copy = mask_.shaped(mask.shape());
-      launch_ranges(exec, mask.size(), copy_bytes_body{mask.data(), copy.data()});
-      options_.key_mask = copy;
-    }
+    if (mask.data() != nullptr) options_.key_mask = copy_bytes_into(mask_, mask);
     if (dropout_) {
       dropout_->begin_pass(now);
       options_.dropout = dropout_->rate();
@@ -20610,7 +20645,7 @@ class attention_layer : public nn::layer<Layer, P, Exec> {
   array_view<const T, 4> y_;
   array_view<const float, 4> saved_statistics_;
   pass_buffer<float, Exec> statistics_;
-  pass_buffer<std::uint8_t, Exec> mask_;
+  pass_memory<Exec> mask_;
   buffer<std::byte, Exec> workspace_;
 };
 
@@ -21931,7 +21966,9 @@ class softmax : public layer<softmax<P, Exec>, P, Exec> {
 #include <cstddef>
 #include <deque>
 #include <memory>
+#include <optional>
 #include <tuple>
+#include <type_traits>
 #include <utility>
 
 namespace lowprec::nn {
@@ -21964,15 +22001,15 @@ class stack : public module<stack<Block, P, Exec, Rank>> {
     return blocks_.emplace_back(std::forward<Arguments>(arguments)...);
   }
 
-  /// Every block gets the arguments. What they refer to must not change before the backward. The
-  /// result is valid until the next forward.
+  /// Every block gets the arguments. For recomputation they are copied, a view with its elements.
+  /// The result is valid until the next forward.
   template <class... Arguments>
   array forward(array x, const Arguments&... arguments) {
     detail::check_activations<activation>(name, executor(), "x", x);
     const detail::scoped_value workspace(detail::shared_workspace<Exec>, &workspace_);
     saved_.begin(phase::training);
     if (recomputes_) {
-      remember(arguments...);
+      bind(arguments...);
       x = saved_.save_input(x);
       inputs_.resize(blocks_.size());
       for (std::size_t i = 0; i < blocks_.size(); ++i) {
@@ -22017,21 +22054,47 @@ class stack : public module<stack<Block, P, Exec, Rank>> {
   static constexpr const char* name = "stack";
   const Exec& executor() const { return workspace_.executor(); }
 
+  // A block's forward, with the arguments of the latest pass.
+  struct any_forward {
+    virtual ~any_forward() = default;
+    virtual array run(Block& block, const array& x) const = 0;
+    virtual const void* type() const = 0;
+  };
+
   template <class... Arguments>
-  static array call(Block& block, const array& x, const void* arguments) {
-    return std::apply([&](const auto&... each) { return block.forward(x, each...); },
-                      *static_cast<const std::tuple<Arguments...>*>(arguments));
-  }
+  struct bound_forward final : any_forward {
+    static inline char tag;
+    std::optional<std::tuple<Arguments...>> arguments;
+
+    array run(Block& block, const array& x) const override {
+      return std::apply([&](const auto&... each) { return block.forward(x, each...); }, *arguments);
+    }
+    const void* type() const override { return &tag; }
+  };
 
   // In place, once the types are known, so that a warm step allocates nothing.
   template <class... Arguments>
-  void remember(const Arguments&... arguments) {
-    using all = std::tuple<Arguments...>;
-    if (call_ == call<Arguments...>) {
-      *static_cast<all*>(arguments_.get()) = all(arguments...);
+  void bind(const Arguments&... arguments) {
+    using bound = bound_forward<Arguments...>;
+    if (!forward_ || forward_->type() != &bound::tag) forward_ = std::make_unique<bound>();
+    while (copies_.size() < sizeof...(Arguments)) copies_.emplace_back(executor());
+    [[maybe_unused]] auto copy = copies_.begin();
+    static_cast<bound&>(*forward_).arguments.emplace(
+        std::tuple<Arguments...>{kept(arguments, *copy++)...});
+  }
+
+  // The user may write to an array before the backward, so a recomputation reads a copy.
+  template <class Argument>
+  Argument kept(const Argument& argument, detail::pass_memory<Exec>& copy) const {
+    if constexpr (!detail::is_view<Argument>) {
+      return argument;
+    } else if constexpr (std::is_const_v<typename Argument::element_type>) {
+      if (argument.size() == 0) return argument;
+      detail::check_contiguous(name, "an argument", argument);
+      detail::check_reach(name, executor(), "an argument", argument);
+      return detail::copy_bytes_into(copy, argument);
     } else {
-      arguments_ = std::make_shared<all>(arguments...);
-      call_ = call<Arguments...>;
+      detail::fail(name, "under recompute, a view among the arguments must be of const elements");
     }
   }
 
@@ -22039,7 +22102,7 @@ class stack : public module<stack<Block, P, Exec, Rank>> {
     activations_.start_over();
     const detail::scoped_value lender(detail::shared_arena<Exec>, &activations_);
     in_arena_ = blocks_.size();
-    const array y = call_(blocks_[i], inputs_[i], arguments_.get());
+    const array y = forward_->run(blocks_[i], inputs_[i]);
     in_arena_ = i;
     return y;
   }
@@ -22055,8 +22118,8 @@ class stack : public module<stack<Block, P, Exec, Rank>> {
   // For recomputation.
   std::deque<detail::pass_buffer<activation, Exec>> outputs_;
   std::deque<array> inputs_;
-  std::shared_ptr<void> arguments_;
-  array (*call_)(Block&, const array&, const void*) = nullptr;
+  std::unique_ptr<any_forward> forward_;
+  std::deque<detail::pass_memory<Exec>> copies_;
   std::size_t in_arena_ = 0;  // the block whose activations `activations_` holds
 };
 

@@ -55,7 +55,7 @@ class Running(unittest.TestCase):
         return [command.__file__, os.environ["FINETUNE"], *map(str, [*USUAL, *flags])]
 
     def launch(self, *flags):
-        """In this process, which imports transformers once. Returns what went wrong, if anything."""
+        """In this process, which imports transformers once. Returns any complaint."""
         with (
             mock.patch("sys.argv", self.arguments(flags)),
             mock.patch("signal.signal"),
@@ -142,7 +142,7 @@ class Training(Running):
             self.assertRegex(next(line for line in run.stderr if "step" in line), r"loss .* left")
             os.killpg(run.pid, signal.SIGINT)
             said = run.communicate(timeout=60)[0].splitlines()[-1]
-        self.assertRegex(said, r"Stopped at step \d+\. Go on with --load checkpoint-1.safetensors")
+        self.assertRegex(said, r"Stopped at step \d+\. Go on .* --load checkpoint-1.safetensors")
         self.assertEqual(run.returncode, 130)
         flags += ["--steps", int(said.split()[3].rstrip(".")) + 3]
         self.result(*flags, "--save", folder / "unbroken")
@@ -166,6 +166,16 @@ class Training(Running):
             on_gpu = self.losses("--model", model, *flags, "--device", "gpu")
             self.assert_close(on_gpu, self.losses("--model", model, *flags), 0.02)
 
+    def test_a_ruined_or_finished_run_replaces_nothing(self):
+        saved = self.folder() / "run"
+        flags = ["--model", self.model("qwen2"), "--save", saved]
+        self.result(*flags, "--steps", 200, "--batch-size", 1, "--context", 8)
+        before = saved.read_bytes()
+        self.assert_refused("not finite", *flags, "--lr", 1e38, "--out", saved.parent)
+        with mock.patch(f"{__name__}.USUAL", USUAL[:-2]):
+            self.assert_refused("is at step 200; give --steps", *flags, "--load", saved)
+        self.assertEqual([each.read_bytes() for each in saved.parent.iterdir()], [before])
+
     def test_the_report_has_the_layers(self):
         page = self.folder() / "report.html"
         self.result("--model", self.model("llama"), "--report", page)
@@ -180,10 +190,12 @@ class Data(Running):
 
     def test_only_the_answers_count(self):
         tokenizer = self.tokenizer()
+        unweighted = {"role": "assistant", "content": "bad", "weight": 0}
         for record, answers in [
             ({"text": "All of it"}, "All of it<end>"),
             ({"prompt": "Why?", "completion": " Because"}, " Because<end>"),
             ({"messages": chat("A", "yes", "B", "no")}, "yes<end>no<end>"),
+            ({"messages": [*chat("A"), unweighted, *chat("B", "no")]}, "no<end>"),
             ({"prompt": chat("A", "yes", "B"), "completion": chat("B", "no")[1:]}, "no<end>"),
         ]:
             (sample,) = data.read_corpus(tokenizer, self.lines(record)).samples
@@ -225,6 +237,9 @@ class Data(Running):
             ('{"messages": [{"role": "user"}]}', '"messages" must be a list'),
             (json.dumps({"messages": chat("alone")}), "no answer"),
             ('{"text": "\\ud800"}', "surrogates"),
+            ('{"messages": [{"role": "gpt", "content": "x"}]}', 'the role "gpt"'),
+            ('{"prompt": "x", "text": "y"}', '"prompt" is not supported'),
+            ('{"prompt": "x", "completion": ""}', "no answer"),
             ("[" * 100_000, "nested too deeply"),
         ]:
             path = self.file("data.jsonl", '{"text": "fine"}\n\n' + bad)
@@ -240,6 +255,7 @@ class Refusals(Running):
             ("llama", "rope_scaling", {"type": "yarn", "factor": 2.0}),
             ("llama", "quantization_config", {"bits": 4}),
             ("llama", "partial_rotary_factor", 0.5),
+            ("llama", "is_causal", False),
             ("llama", "model_type", "mistral"),
             ("llama", "num_key_value_heads", 3),
             ("qwen2", "use_sliding_window", True),

@@ -76,6 +76,8 @@ TEST_CASE("an export has PyTorch's state_dict, in one file or in shards that rep
     lp::export_weights(file.beside("model"), {.max_shard_bytes = limit}, table, head, conv, norm);
     CHECK(std::filesystem::exists(file.beside("model/model.safetensors.index.json")) ==
           (limit == 90));
+    CHECK(std::distance(std::filesystem::directory_iterator(file.beside("model")), {}) ==
+          (limit == 90 ? 4 : 1));
     std::string names;
     for (const auto& each : lp::list_tensors(file.beside("model"))) names += each.first + " ";
     CHECK(names ==

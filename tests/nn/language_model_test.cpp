@@ -119,6 +119,27 @@ TEST_CASE("a recomputation refuses weights that have changed") {
   CHECK_REFUSED("weights have changed", net.backward(lp::view(x, 2, 4)));
 }
 
+TEST_CASE("a recomputation reads the arguments as they were") {
+  struct masked : nn::module<masked> {
+    using rows = lp::array_view<const float, 2>;
+    nn::linear<lp::fp32, test::executor> qkv{"qkv", 1, 3, {}, test::exec()};
+    nn::causal_attention<lp::fp32, test::executor> attention{"attention", 1, test::exec()};
+    rows forward(rows x, const nn::key_mask& mask) {
+      return attention.forward(qkv.forward(x), 3, nn::phase::training, mask);
+    }
+    rows backward(rows dy) { return qkv.backward(attention.backward(dy)); }
+  };
+  nn::stack<masked, lp::fp32, test::executor> net({.recompute = true}, test::exec());
+  net.emplace_back(), net.emplace_back();
+  const test::vector<float> x = {1, -2, 3};
+  test::vector<std::uint8_t> mask = {1, 0, 1};
+  net.forward(lp::view(x, 3, 1), nn::key_mask(lp::view(mask, 1, 3)));
+  const auto dx = test::values_of(net.backward(lp::view(x, 3, 1)));
+  mask[1] = 1;
+  CHECK(test::values_of(net.backward(lp::view(x, 3, 1))) == dx);
+  CHECK_REFUSED("of const elements", net.forward(lp::view(x, 3, 1), lp::view(mask, 1, 3)));
+}
+
 TEST_CASE("attention behind a cache gives the rows of the whole sequence") {
   test::random draw(3);
   const auto x = draw.values<float>(7 * 16);
@@ -237,6 +258,10 @@ TEST_CASE("a layer that requires no gradient holds only its weights, and passes 
     return frozen;
   });
   CHECK((bytes < 21'000 && optimizer.parameters() == 0));
+  trained.requires_grad(false);
+  trained.add_to(optimizer);
+  trained.requires_grad(true);
+  CHECK_REFUSED("call add_to on it again", trained.backward(trained.forward(lp::view(x, 1, 100))));
   trained.add_to(optimizer);
   CHECK_REFUSED("an optimizer has it", trained.requires_grad(false));
 }

@@ -107,6 +107,7 @@ struct state_table {
   [[gnu::noinline]] void add_tied_weights(state_entry entry,
                                           const std::vector<std::string>& names) {
     if (is_exporting) return add_weights(std::move(entry));
+    // So that the loader compares the names that a file has. `add` drops the repeats.
     if (is_in_file(entry.name)) add_weights(entry);
     const auto stored = std::find_if(names.begin(), names.end(),
                                      [&](const std::string& name) { return is_in_file(name); });

@@ -28,7 +28,7 @@ struct memory_record {
   bool holds_filters = false;  // a convolution's weights: K, R, S, C
   int optimizers = 0;          // that hold running statistics in it
   std::vector<attached_statistic> statistics;
-  bool is_optimized = false;  // an optimizer knows where their gradient is
+  int gradient_readers = 0;  // optimizers that know where these weights' gradient is
   // Of tied weights: a bit for each layer whose gradient no optimizer has taken yet.
   std::uint64_t gradient_writers = 0;
 };

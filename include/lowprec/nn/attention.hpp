@@ -30,18 +30,6 @@ using key_mask = array_view<const std::uint8_t, 2>;
 
 namespace detail {
 
-struct copy_bytes_body {
-  const std::uint8_t* source;
-  std::uint8_t* target;
-
-  template <class Team>
-  LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
-    team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
-      at.store_words(target, at.load_words(source));
-    });
-  }
-};
-
 // `count` heads of each row, from the one numbered `first`.
 template <class T>
 array_view<T, 4> heads_of(const array_view<T, 2>& rows, index_t sequences, index_t length,
@@ -89,11 +77,7 @@ class attention_layer : public nn::layer<Layer, P, Exec> {
     x_ = x;
     options_ = {is_causal, first_query, options_.scale, mask};
     check_attention(this->name(), exec, x_, options_);
-    if (mask.data() != nullptr) {
-      const auto copy = mask_.shaped(mask.shape());
-      launch_ranges(exec, mask.size(), copy_bytes_body{mask.data(), copy.data()});
-      options_.key_mask = copy;
-    }
+    if (mask.data() != nullptr) options_.key_mask = copy_bytes_into(mask_, mask);
     if (dropout_) {
       dropout_->begin_pass(now);
       options_.dropout = dropout_->rate();
@@ -125,7 +109,7 @@ class attention_layer : public nn::layer<Layer, P, Exec> {
   array_view<const T, 4> y_;
   array_view<const float, 4> saved_statistics_;
   pass_buffer<float, Exec> statistics_;
-  pass_buffer<std::uint8_t, Exec> mask_;
+  pass_memory<Exec> mask_;
   buffer<std::byte, Exec> workspace_;
 };
 

@@ -44,6 +44,8 @@ class layer : public module<Derived> {
   array_view<const activation, Rank> backward(const array_view<Dy, Rank>& dy,
                                               const backward_options& options = {}) {
     check_backward(dy, options);
+    if (options.input == write::add && detail::shared_arena<Exec> != nullptr)
+      detail::fail(name(), "in a stack it keeps no gradient to add to; pass dx");
     array_view<activation, Rank> dx;
     if (options.input != write::skip) {
       index_t shape[Rank];

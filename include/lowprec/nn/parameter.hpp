@@ -36,7 +36,7 @@ class parameter {
   /// Another name for the weights and the gradient of `tied`.
   LOWPREC_DETAIL_SETUP parameter(std::string name, parameter& tied)
       : shared_(tied.shared_), holder_(shared_->names.size()) {
-    constexpr std::size_t max_holders = 64;
+    constexpr std::size_t max_holders = 64;  // the bits of `gradient_writers`
     if (holder_ == max_holders)
       detail::fail(name, "at most ", max_holders, " parameters can be tied");
     shared_->names.push_back(std::move(name));
@@ -58,7 +58,7 @@ class parameter {
 
   /// Without a gradient, it joins no optimizer and holds only its weights.
   LOWPREC_DETAIL_SETUP void requires_grad(bool is_required) {
-    if (!is_required && record().is_optimized)
+    if (!is_required && has_optimizer())
       detail::fail(
           name(),
           "an optimizer has it; call requires_grad before add_to, or the optimizer's freeze");
@@ -71,8 +71,9 @@ class parameter {
   template <class Optimizer, class... Group>
   LOWPREC_DETAIL_SETUP void add_to(Optimizer& optimizer, Group... group) {
     if constexpr (requires { optimizer.contains(name()); }) {
-      if (is_tied() && record().is_optimized && optimizer.contains(shared_->names[0])) return;
+      if (is_tied() && has_optimizer() && optimizer.contains(shared_->names[0])) return;
     }
+    shared_->was_left_out = !requires_grad();
     if (requires_grad()) optimizer.add(shared_->names[0], values(), gradient(), group...);
   }
 
@@ -91,15 +92,18 @@ class parameter {
     return shared_->values;
   }
   array_view<const typename P::weight, Rank> values() const { return shared_->values; }
-  array_view<gradient_type, Rank> gradient() { return shared_->gradient_memory.shaped(shape()); }
-  array_view<const gradient_type, Rank> gradient() const {
-    return shared_->gradient_memory.shaped(shape());
-  }
+  array_view<gradient_type, Rank> gradient() { return allocated_gradient(); }
+  array_view<const gradient_type, Rank> gradient() const { return allocated_gradient(); }
 
   /// Where a backward pass puts the gradient: nowhere if none is required, and on top of what a
   /// tied parameter's backward has left since the optimizer took the last.
   gradient_target<gradient_type> target(write mode) {
     if (mode == write::skip || !requires_grad()) return {nullptr, false};
+    if (shared_->was_left_out && !has_optimizer())
+      detail::fail(name(),
+                   "add_to left it out while it required no gradient; call add_to on it again");
+    // A holder that writes a second time has begun another pass, as under an optimizer of the
+    // user's own.
     std::uint64_t& writers = record().gradient_writers;
     const std::uint64_t own = std::uint64_t{1} << holder_;
     if (mode == write::overwrite && (writers & own) != 0) writers = 0;
@@ -128,9 +132,15 @@ class parameter {
     buffer<gradient_type, Exec> gradient_memory;
     array_view<typename P::weight, Rank> values;
     bool requires_grad = true;
-    bool is_exposed = false;  // somebody has a view to write through, which no stamp would show
+    bool was_left_out = false;  // by the latest `add_to`
+    bool is_exposed = false;    // somebody has a view to write through, which no stamp would show
   };
 
+  bool has_optimizer() const { return shared_->value_memory.record()->gradient_readers > 0; }
+  array_view<gradient_type, Rank> allocated_gradient() const {
+    if (!requires_grad()) detail::fail(name(), "it requires no gradient, so it has none");
+    return shared_->gradient_memory.shaped(shape());
+  }
   array_view<typename P::weight, Rank> for_writing() {
     return shared_->value_memory.for_writing(shape());
   }

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <cstdint>
 #include <string_view>
 #include <utility>
 #include <vector>
@@ -32,6 +33,30 @@ array_view<const T, Rank> copy_into(pass_buffer<T, Exec>& memory,
   const auto copy = memory.shaped(x.shape());
   launch_ranges(memory.executor(), x.size(), copy_body<T>{x.data(), copy.data()});
   return copy;
+}
+
+struct copy_bytes_body {
+  const std::uint8_t* source;
+  std::uint8_t* target;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
+    team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      at.store_words(target, at.load_words(source));
+    });
+  }
+};
+
+// The same for elements of any type.
+template <class T, std::size_t Rank, class Exec>
+array_view<const T, Rank> copy_bytes_into(pass_memory<Exec>& memory,
+                                          const array_view<const T, Rank>& x) {
+  const index_t bytes = x.size() * index_t{sizeof(T)};
+  void* const copy = memory.take(bytes);
+  launch_ranges(memory.executor(), bytes,
+                copy_bytes_body{reinterpret_cast<const std::uint8_t*>(x.data()),
+                                static_cast<std::uint8_t*>(copy)});
+  return {static_cast<const T*>(copy), x.shape()};
 }
 
 template <class T, class Exec>

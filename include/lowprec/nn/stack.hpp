@@ -4,7 +4,9 @@
 #include <cstddef>
 #include <deque>
 #include <memory>
+#include <optional>
 #include <tuple>
+#include <type_traits>
 #include <utility>
 
 #include "lowprec/nn/layer.hpp"
@@ -39,15 +41,15 @@ class stack : public module<stack<Block, P, Exec, Rank>> {
     return blocks_.emplace_back(std::forward<Arguments>(arguments)...);
   }
 
-  /// Every block gets the arguments. What they refer to must not change before the backward. The
-  /// result is valid until the next forward.
+  /// Every block gets the arguments. For recomputation they are copied, a view with its elements.
+  /// The result is valid until the next forward.
   template <class... Arguments>
   array forward(array x, const Arguments&... arguments) {
     detail::check_activations<activation>(name, executor(), "x", x);
     const detail::scoped_value workspace(detail::shared_workspace<Exec>, &workspace_);
     saved_.begin(phase::training);
     if (recomputes_) {
-      remember(arguments...);
+      bind(arguments...);
       x = saved_.save_input(x);
       inputs_.resize(blocks_.size());
       for (std::size_t i = 0; i < blocks_.size(); ++i) {
@@ -92,21 +94,47 @@ class stack : public module<stack<Block, P, Exec, Rank>> {
   static constexpr const char* name = "stack";
   const Exec& executor() const { return workspace_.executor(); }
 
+  // A block's forward, with the arguments of the latest pass.
+  struct any_forward {
+    virtual ~any_forward() = default;
+    virtual array run(Block& block, const array& x) const = 0;
+    virtual const void* type() const = 0;
+  };
+
   template <class... Arguments>
-  static array call(Block& block, const array& x, const void* arguments) {
-    return std::apply([&](const auto&... each) { return block.forward(x, each...); },
-                      *static_cast<const std::tuple<Arguments...>*>(arguments));
-  }
+  struct bound_forward final : any_forward {
+    static inline char tag;
+    std::optional<std::tuple<Arguments...>> arguments;
+
+    array run(Block& block, const array& x) const override {
+      return std::apply([&](const auto&... each) { return block.forward(x, each...); }, *arguments);
+    }
+    const void* type() const override { return &tag; }
+  };
 
   // In place, once the types are known, so that a warm step allocates nothing.
   template <class... Arguments>
-  void remember(const Arguments&... arguments) {
-    using all = std::tuple<Arguments...>;
-    if (call_ == call<Arguments...>) {
-      *static_cast<all*>(arguments_.get()) = all(arguments...);
+  void bind(const Arguments&... arguments) {
+    using bound = bound_forward<Arguments...>;
+    if (!forward_ || forward_->type() != &bound::tag) forward_ = std::make_unique<bound>();
+    while (copies_.size() < sizeof...(Arguments)) copies_.emplace_back(executor());
+    [[maybe_unused]] auto copy = copies_.begin();
+    static_cast<bound&>(*forward_).arguments.emplace(
+        std::tuple<Arguments...>{kept(arguments, *copy++)...});
+  }
+
+  // The user may write to an array before the backward, so a recomputation reads a copy.
+  template <class Argument>
+  Argument kept(const Argument& argument, detail::pass_memory<Exec>& copy) const {
+    if constexpr (!detail::is_view<Argument>) {
+      return argument;
+    } else if constexpr (std::is_const_v<typename Argument::element_type>) {
+      if (argument.size() == 0) return argument;
+      detail::check_contiguous(name, "an argument", argument);
+      detail::check_reach(name, executor(), "an argument", argument);
+      return detail::copy_bytes_into(copy, argument);
     } else {
-      arguments_ = std::make_shared<all>(arguments...);
-      call_ = call<Arguments...>;
+      detail::fail(name, "under recompute, a view among the arguments must be of const elements");
     }
   }
 
@@ -114,7 +142,7 @@ class stack : public module<stack<Block, P, Exec, Rank>> {
     activations_.start_over();
     const detail::scoped_value lender(detail::shared_arena<Exec>, &activations_);
     in_arena_ = blocks_.size();
-    const array y = call_(blocks_[i], inputs_[i], arguments_.get());
+    const array y = forward_->run(blocks_[i], inputs_[i]);
     in_arena_ = i;
     return y;
   }
@@ -130,8 +158,8 @@ class stack : public module<stack<Block, P, Exec, Rank>> {
   // For recomputation.
   std::deque<detail::pass_buffer<activation, Exec>> outputs_;
   std::deque<array> inputs_;
-  std::shared_ptr<void> arguments_;
-  array (*call_)(Block&, const array&, const void*) = nullptr;
+  std::unique_ptr<any_forward> forward_;
+  std::deque<detail::pass_memory<Exec>> copies_;
   std::size_t in_arena_ = 0;  // the block whose activations `activations_` holds
 };
 

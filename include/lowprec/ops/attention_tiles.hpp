@@ -42,14 +42,21 @@ struct attention_problem {
   index_t groups_per_pass;
 
   // A tile's shape orders the sums, so it ignores the threads. On a CPU it stays in L2, and has
-  // enough rows to repay packing its keys. Under a causal mask, its corner is wasted.
+  // enough rows to repay packing its keys. Under a causal mask, its corner is wasted, so it
+  // is at most a quarter of the keys high.
   attention_problem(const qkv<const T>& given, const attention_options& chosen, bool is_cpu)
       : x(given), options(chosen) {
-    const index_t wanted = larger((is_cpu ? 192 : 2048) / group_heads() / 16, 1) * 16;
-    const index_t frugal = is_cpu && options.causal ? larger(keys() / 64, 4) * 16 : wanted;
-    tile_positions = larger(smaller(smaller(wanted, frugal), queries()), 1);
+    const index_t tile_rows = is_cpu ? 192 : 2048;
+    const index_t scores_per_pass = index_t{1} << (is_cpu ? 14 : 25);
+    const auto in_sixteens = [](index_t count, index_t least) {
+      return larger(count / 16 * 16, least);
+    };
+    tile_positions = in_sixteens(tile_rows / group_heads(), 16);
+    if (is_cpu && options.causal)
+      tile_positions = smaller(tile_positions, in_sixteens(keys() / 4, 64));
+    tile_positions = larger(smaller(tile_positions, queries()), 1);
     tile_keys = smaller(is_cpu ? 256 : 2048, keys());
-    groups_per_pass = larger((index_t{1} << (is_cpu ? 14 : 25)) / (max_rows() * tile_keys), 1);
+    groups_per_pass = larger(smaller(scores_per_pass / (max_rows() * tile_keys), groups()), 1);
   }
 
   index_t queries() const { return x.q.extent(1); }
@@ -92,13 +99,15 @@ class group_pass {
  public:
   group_pass(const Exec& exec, const attention_problem<T>& problem, index_t number,
              std::byte* memory)
-      : exec_(exec), p_(problem), in_(problem, memory), groups_{p_.key_heads(),
-                                                                1,
-                                                                number * p_.groups_per_pass,
-                                                                0,
-                                                                0,
-                                                                p_.keys()} {
-    groups_.groups = smaller(p_.groups() - groups_.first_group, p_.groups_per_pass);
+      : exec_(exec),
+        p_(problem),
+        in_(problem, memory),
+        groups_{.key_heads = p_.key_heads(),
+                .heads = 1,
+                .first_group = number * p_.groups_per_pass,
+                .groups = smaller(p_.groups() - number * p_.groups_per_pass, p_.groups_per_pass),
+                .first_position = 0,
+                .positions = p_.keys()} {
     gather(groups_, p_.x.k, in_.keys, p_.options.key_mask.data());
     gather(groups_, p_.x.v, in_.values, p_.options.key_mask.data());
   }
@@ -166,16 +175,16 @@ class group_pass {
     const index_t lookahead = options.causal ? smaller(options.first_query, p_.keys()) : p_.keys();
     const index_t end = smaller(block.first_position + block.positions + lookahead, p_.keys());
     for (index_t first = 0; first < end; first += p_.tile_keys) {
-      const score_tile tile{block,
-                            first,
-                            smaller(end - first, p_.tile_keys),
-                            in_.scores,
-                            p_.queries(),
-                            p_.keys(),
-                            lookahead,
-                            options.key_mask.data(),
-                            options.dropout,
-                            options.noise};
+      const score_tile tile{.block = block,
+                            .first_key = first,
+                            .keys = smaller(end - first, p_.tile_keys),
+                            .scores = in_.scores,
+                            .all_queries = p_.queries(),
+                            .all_keys = p_.keys(),
+                            .lookahead = lookahead,
+                            .mask = options.key_mask.data(),
+                            .dropout = options.dropout,
+                            .counters = options.noise};
       multiply(rows(block, in_.queries, p_.width()),
                transposed(keys_of(tile, in_.keys, p_.width())), rows(block, in_.scores, tile.keys),
                {.alpha = p_.scale()});
@@ -236,12 +245,12 @@ class attention_tiles {
   // Otherwise the threads share each product and kernel. The bits are the same.
   template <class F>
   void for_each_pass(const F& f) {
-    problem_.groups_per_pass = smaller(problem_.groups_per_pass, larger(problem_.groups(), 1));
     const index_t passes = ceil_div(problem_.groups(), problem_.groups_per_pass);
     const index_t bytes = attention_scratch<T>(problem_, nullptr).bytes;
     if constexpr (backend<Exec>::is_host_memory) {
       const index_t threads = larger(exec_.concurrency(), 1);
-      if (4 * passes >= 3 * round_up(passes, threads)) {
+      const index_t idle_turns = round_up(passes, threads) - passes;
+      if (idle_turns <= passes / 3) {
         std::byte* const memory = workspace_.shaped({smaller(threads, passes), bytes}).data();
         return backend<Exec>::share(exec_, passes, [&](index_t worker, index_t number) {
           f(group_pass<T, serial>({}, problem_, number, memory + worker * bytes));

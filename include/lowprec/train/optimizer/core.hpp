@@ -182,7 +182,11 @@ template <class Exec>
 optimizer_core<Exec>::optimizer_core(const Exec& executor) : exec(executor) {}
 
 template <class Exec>
-optimizer_core<Exec>::~optimizer_core() = default;
+optimizer_core<Exec>::~optimizer_core() {
+  for (const tensor_record& each : tensors) {
+    if (each.owner) --each.owner->gradient_readers;
+  }
+}
 
 template <class Exec>
 void optimizer_core<Exec>::add(tensor_record tensor, const tensor_type<Exec>& type) {
@@ -206,7 +210,7 @@ void optimizer_core<Exec>::add(tensor_record tensor, const tensor_type<Exec>& ty
     if (type.extra != extra_kind::none)
       type.transfer(exec, added.weights, own.extra.data(), added.size, nullptr, nullptr);
     buffers.push_back(std::move(own));
-    if (added.owner) added.owner->is_optimized = true;
+    if (added.owner) ++added.owner->gradient_readers;
   });
   tables_are_current_ = false;
 }
