@@ -19,7 +19,7 @@ struct peak_kernel {
 
   template <class Team>
   LOWPREC_LANEWISE void operator()(const Team& /*team*/, int64_t item) const {
-    using lp::detail::cpu::unroll;
+    using lp::detail::unroll;
     const typename Team::lanes factor = results[item];
     typename Team::lanes sums[12];
     unroll<12>([&](int i) LOWPREC_INLINE { sums[i] = factor + static_cast<float>(i); });

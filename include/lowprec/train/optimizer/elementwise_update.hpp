@@ -64,11 +64,7 @@ struct elementwise_pass {
     part.each([&](int i, const Cursor& at) LOWPREC_INLINE {
       lanes moment[slots];
       moment[0] = 0.0F;
-      if constexpr (has_blocks) {
-        ((moment[M] = has_moments ? updated[M][i] : lanes(0.0F)), ...);
-      } else {
-        ((moment[M] = has_moments ? stored.load(M, at) : lanes(0.0F)), ...);
-      }
+      ((moment[M] = has_moments ? old_moment(stored, M, at, updated[M][i]) : lanes(0.0F)), ...);
       changes[i] = apply_rule(tensor.rule, tensor.storage.master_unchecked(at), tensor.gradient(at),
                               moment, tensor.terms);
       if constexpr (is_float) {
@@ -90,6 +86,19 @@ struct elementwise_pass {
     });
     if constexpr (has_blocks) {
       each_moment(stores, [&](int m) LOWPREC_INLINE { stored.store(m, part, updated[m], random); });
+    }
+  }
+
+  // Blocks have been decoded already.
+  template <class Cursor, class Lanes>
+  LOWPREC_LANEWISE static Lanes old_moment([[maybe_unused]] const moment_storage<State>& stored,
+                                           [[maybe_unused]] int m,
+                                           [[maybe_unused]] const Cursor& at,
+                                           [[maybe_unused]] const Lanes& decoded) {
+    if constexpr (has_blocks) {
+      return decoded;
+    } else {
+      return stored.load(m, at);
     }
   }
 
