@@ -96,7 +96,7 @@ class OptionalPackagesTest(unittest.TestCase):
         )
         rules = self.configure([*NO_NVCC, *NO_MPI])
         offered = set(said.stderr.partition("the examples are: ")[2].split())
-        built = set(re.findall(r"^build examples/(\w+): CXX_EXECUTABLE", rules, re.M))
+        built = set(re.findall(r"^build examples/(?:\w+/)?(\w+): CXX_EXECUTABLE", rules, re.M))
         self.assertEqual(offered, built | {"own_cuda_loop"})
 
 
