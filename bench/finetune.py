@@ -77,7 +77,7 @@ def main() -> None:
     for threads in args.threads:
         runs: dict[str, list[Run]] = {}
         for _ in range(args.rounds):
-            for policy in args.type or ["mixed_bf16", "lean --recompute"]:
+            for policy in args.type or ["mixed_int8", "mixed_bf16", "lean --recompute"]:
                 with tempfile.TemporaryDirectory() as scratch:
                     ours = run_ours(args, policy, threads, Path(scratch))
                 runs.setdefault(f"lowprec {policy}", []).append(ours)

@@ -80,6 +80,7 @@ const entries gemms([](const gemm_shape& s) {
   enter_plain_gemm<float8_e4m3fn, bfloat16>(s, "e4m3");
   enter_plain_gemm<bfloat16, bfloat16, lp::block_int16>(s, "bf16-int16");
   enter_plain_gemm<half, half, lp::block_int16>(s, "fp16-int16");
+  enter_plain_gemm<bfloat16, bfloat16, lp::block_int8>(s, "bf16-int8");
   enter_gemm<bfloat16, bfloat16, bfloat16>(s, "bf16-prepacked", prepacked<bfloat16>(s.m));
   if (s.b_is_transposed && s.k % 32 == 0)
     enter_gemm<bfloat16, float, bfloat16>(s, "mxfp4", in_mxfp4);
@@ -138,6 +139,7 @@ const entries convolutions([](const conv_shape& s) {
   enter_conv<lp::half>(s, "fp16");
   enter_conv<lp::bfloat16, lp::block_int16>(s, "bf16-int16");
   enter_conv<lp::half, lp::block_int16>(s, "fp16-int16");
+  enter_conv<lp::bfloat16, lp::block_int8>(s, "bf16-int8");
   if (s.pass == conv_shape::forward) enter_conv<lp::bfloat16>(s, "bf16-prepacked", true);
 });
 

@@ -33,16 +33,16 @@ optimise_at(0 common/command.cpp common/files.cpp common/ranks_mpi.cpp common/ra
 option(LOWPREC_EXAMPLES_ON_GPU "Give the examples --device gpu, which takes nvcc minutes" ON)
 option(LOWPREC_EXAMPLES_FP8_RECIPES "Give the examples --fp8-recipe current and mx" ON)
 
-# A source for each policy. The six presets are joined into as many objects as there are cores,
+# A source for each policy. The seven presets are joined into as many objects as there are cores,
 # because each object compiles again what they share.
 cmake_host_system_information(RESULT cores QUERY NUMBER_OF_LOGICAL_CORES)
-math(EXPR presets_per_object "(5 + ${cores}) / ${cores}")
+math(EXPR presets_per_object "(6 + ${cores}) / ${cores}")
 set(presets common/main.cpp)
-foreach(policy RANGE 1 7)
+foreach(policy RANGE 1 8)
   set(source ${CMAKE_CURRENT_BINARY_DIR}/policy${policy}.cpp)
   file(CONFIGURE OUTPUT ${source} CONTENT
     "#include EXAMPLE_HEADER\nconst examples::on_cpu<examples::EXAMPLE, ${policy}> policy${policy};\n")
-  if(policy LESS 6)
+  if(policy LESS 7)
     list(APPEND presets ${source})
   else()
     list(APPEND last_two ${source})

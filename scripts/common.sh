@@ -99,7 +99,7 @@ own_instruction_set() {
   has() { for flag in "$@"; do [[ $flags == *" $flag "* ]] || return 1; done; }
   if [[ ${LOWPREC_ISA:-} == portable ]] || ! has avx2 fma; then
     echo portable
-  elif [[ ${LOWPREC_ISA:-} == avx2 ]] || ! has avx512f avx512bw avx512dq avx512vl; then
+  elif [[ ${LOWPREC_ISA:-} == avx2* ]] || ! has avx512f avx512bw avx512dq avx512vl; then
     echo avx2
   else
     echo avx512

@@ -17,7 +17,11 @@ endfunction()
 
 # test_on_each_instruction_set(NAME PROGRAM argument...): skipped for those that the CPU lacks.
 function(test_on_each_instruction_set name program)
-  foreach(isa portable avx2 avx512 avx512_vnni avx512_bf16)
+  set(sets portable avx2 avx2_vnni avx512 avx512_vnni avx512_bf16 amx)
+  if(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+    set(sets neon neon_dot neon_mmla)
+  endif()
+  foreach(isa ${sets})
     add_test(NAME ${name}.${isa} COMMAND ${program} ${ARGN})
     set_tests_properties(${name}.${isa} PROPERTIES SKIP_RETURN_CODE 77 SKIP_REGULAR_EXPRESSION "^skipped"
       ENVIRONMENT "LOWPREC_ISA=${isa};OMP_WAIT_POLICY=passive")
@@ -25,10 +29,10 @@ function(test_on_each_instruction_set name program)
 endfunction()
 
 # Files that share kernels are compiled, and linted, together.
-set(op_cases ops/attention_test.cpp ops/block_int16_test.cpp ops/blocks_test.cpp ops/conv_test.cpp ops/elementwise_test.cpp ops/fill_test.cpp
+set(op_cases ops/attention_test.cpp ops/block_int16_test.cpp ops/block_int8_test.cpp ops/blocks_test.cpp ops/conv_test.cpp ops/elementwise_test.cpp ops/fill_test.cpp
   ops/formats_test.cpp ops/gemm_test.cpp ops/prepacked_test.cpp ops/quantize_test.cpp)
 set(training_cases interop/foreign_files_test.cpp interop/format_test.cpp interop/hub_test.cpp interop/pytorch_test.cpp
-  nn/cross_entropy_test.cpp nn/fp8_test.cpp nn/language_model_test.cpp nn/own_layer_test.cpp nn/layers_test.cpp nn/mxfp8_test.cpp nn/norms_test.cpp
+  nn/arithmetic_test.cpp nn/cross_entropy_test.cpp nn/fp8_test.cpp nn/language_model_test.cpp nn/own_layer_test.cpp nn/layers_test.cpp nn/mxfp8_test.cpp nn/norms_test.cpp
   nn/pytorch_test.cpp nn/saved_forward_test.cpp nn/sequential_test.cpp nn/training_test.cpp nn/transformer_test.cpp ops/scaled_test.cpp
   train/adafactor_test.cpp train/block8_test.cpp train/checkpoint_test.cpp train/diagnostics_test.cpp
   train/groups_test.cpp train/optimizer_test.cpp train/quantizer_test.cpp train/rules_test.cpp
@@ -65,6 +69,15 @@ target_compile_definitions(every_format_tests PRIVATE TEST_EVERY_COMBINATION)
 target_link_libraries(every_format_tests PRIVATE test_main)
 add_dependencies(full every_format_tests)
 test_on_each_instruction_set(every_format_tests every_format_tests CONFIGURATIONS full)
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64")
+  add_executable(wide_tiles_tests EXCLUDE_FROM_ALL cpu/wide_tiles_test.cpp)
+  set_target_properties(wide_tiles_tests PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+  target_link_libraries(wide_tiles_tests PRIVATE test_main)
+  add_dependencies(full wide_tiles_tests)
+  add_test(NAME wide_tiles_tests COMMAND wide_tiles_tests CONFIGURATIONS full)
+  set_tests_properties(wide_tiles_tests PROPERTIES SKIP_RETURN_CODE 77 ENVIRONMENT LOWPREC_ISA=avx512_bf16)
+endif()
 
 # The scalar types, beside MPFR, Eigen and the compiler's own.
 find_library(MPFR_LIBRARY mpfr)

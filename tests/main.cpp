@@ -35,8 +35,7 @@ struct selection_listener : doctest::IReporter {
 bool lacks_requested_isa() {
   namespace cpu = lowprec::detail::cpu;
   const char* const requested = std::getenv("LOWPREC_ISA");  // NOLINT(concurrency-mt-unsafe)
-  return requested != nullptr && *requested != '\0' &&
-         cpu::allowed_level() > cpu::supported_level();
+  return requested != nullptr && *requested != '\0' && !cpu::supports(cpu::allowed_level());
 }
 
 }  // namespace

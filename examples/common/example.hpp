@@ -37,6 +37,7 @@ struct over_presets {
                                          policy<lp::mixed_bf16>{"mixed_bf16"},
                                          policy<lp::pure_bf16>{"pure_bf16"},
                                          policy<lp::fast_bf16>{"fast_bf16"},
+                                         policy<lp::mixed_int8>{"mixed_int8"},
                                          policy<lp::mixed_fp8>{"mixed_fp8", "delayed"},
                                          policy<fp8_with<lp::fp8_current>>{"mixed_fp8", "current"},
                                          policy<fp8_with<lp::mxfp8>>{"mixed_fp8", "mx"}};
@@ -75,9 +76,11 @@ struct trainer {
 template <class Example, std::size_t Policy, class Device>
 struct on_device {
   on_device() noexcept {
-    constexpr auto chosen = std::get<Policy>(Example::precisions);
-    trainer<Example>::all().push_back(
-        {Device::name, chosen.name, chosen.fp8_recipe, train<typename decltype(chosen)::type>});
+    if constexpr (Policy < std::tuple_size_v<decltype(Example::precisions)>) {
+      constexpr auto chosen = std::get<Policy>(Example::precisions);
+      trainer<Example>::all().push_back(
+          {Device::name, chosen.name, chosen.fp8_recipe, train<typename decltype(chosen)::type>});
+    }
   }
 
   template <class P>

@@ -2,7 +2,7 @@
 // each of the others.
 #include EXAMPLE_HEADER
 
-static_assert(std::tuple_size_v<decltype(examples::EXAMPLE::precisions)> == 8,
+static_assert(std::tuple_size_v<decltype(examples::EXAMPLE::precisions)> <= 9,
               "as in CMakeLists.txt");
 
 const examples::on_cpu<examples::EXAMPLE, 0> policy0;

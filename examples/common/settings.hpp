@@ -10,8 +10,8 @@ namespace examples {
 
 struct settings {
   std::string data{};
-  std::vector<std::string> precisions = {"fp32",      "mixed_fp16", "mixed_bf16",
-                                         "pure_bf16", "fast_bf16",  "mixed_fp8"};
+  std::vector<std::string> precisions = {"fp32",      "mixed_fp16", "mixed_bf16", "pure_bf16",
+                                         "fast_bf16", "mixed_int8", "mixed_fp8"};
   std::int64_t epochs = 3;
   std::int64_t steps = 0;  // 0: as many as the epochs take
   std::int64_t batch_size = 64;

@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from data import MIN_CONTEXT, Refused
 
-PRECISIONS = ["fp32", "mixed_fp16", "mixed_bf16", "pure_bf16", "fast_bf16", "mixed_fp8", "lean"]
+PRECISIONS = ["fp32", "mixed_fp16", "mixed_bf16", "pure_bf16", "fast_bf16", "mixed_int8", "mixed_fp8", "lean"]
 
 
 class Parser(argparse.ArgumentParser):

@@ -13,7 +13,8 @@
 namespace finetune {
 
 // The presets, and one more.
-using lp::fast_bf16, lp::fp32, lp::mixed_bf16, lp::mixed_fp16, lp::mixed_fp8, lp::pure_bf16;
+using lp::fast_bf16, lp::fp32, lp::mixed_bf16, lp::mixed_fp16, lp::mixed_fp8, lp::mixed_int8,
+    lp::pure_bf16;
 struct lean : lp::pure_bf16 {
   using state = lp::block8;
 };

@@ -444,6 +444,15 @@ struct band {
                  [list](index_t i, index_t offset, index_t /*number*/) { list[i] = offset; });
   }
 
+  // Whether these rows follow each other at the innermost stride.
+  bool spaces_evenly(range wanted) const {
+    const index_t* const strides = offsets.strides;
+    const bool is_dense = (extents[1] == 1 || strides[1] == extents[2] * strides[2]) &&
+                          (extents[0] == 1 || strides[0] == extents[1] * extents[2] * strides[2]);
+    return wanted.end <= rows.end &&
+           (is_dense || (wanted.begin - rows.begin) % extents[2] + wanted.size() <= extents[2]);
+  }
+
   index_t offset_of(index_t row) const {
     index_t offset = 0;
     list_offsets({row, row + 1}, &offset);
@@ -588,6 +597,11 @@ struct product_layouts {
 // Makes a plan from a product's shapes and types, a CPU's table and a number of threads. These
 // functions are pure. Only cuts along k change the bits of a result, so those ignore the threads.
 
+#include <concepts>
+
+// Cuts a product, whose algorithm and unit are chosen, into blocks for the caches and tasks for
+// the threads.
+
 #include <bit>
 #include <cstdint>
 
@@ -627,11 +641,20 @@ inline constexpr int max_gemv_rows = 16;
 inline constexpr index_t gemv_block = 4096;
 
 inline constexpr index_t max_depthwise_taps = 81;
-inline constexpr index_t col2im_floats = index_t{1} << 17;
+// Of a slice of an image, with its padding.
+inline constexpr index_t max_slice_floats = index_t{1} << 17;
+
+// int8 has a scale for each block of a line, and rotates within a block. A pixel's channels are
+// fewer than most sums' steps.
+inline constexpr index_t int8_block = 256;
+inline constexpr int rotation_size = 64;
+inline constexpr int pixel_rotation_size = 32;
+// An operand of at most this many bytes can be quantised once for all threads.
+inline constexpr index_t max_shared_bytes = index_t{4} << 20;
 
 }  // namespace lowprec::detail::cpu
 // The table that plans are made from: each CPU's multiply-add units, and the sizes at which one
-// algorithm overtakes another. A new unit is a row here, and a `dot` in cpu/isa/.
+// algorithm overtakes another. A new unit is a row here, and its instruction in cpu/isa/.
 
 #include <string_view>
 #include <tuple>
@@ -640,16 +663,25 @@ inline constexpr index_t col2im_floats = index_t{1} << 17;
 
 // Chooses the instruction set, once, at run time.
 
-#include <algorithm>
 #include <cstdlib>
-#include <iterator>
+#include <string>
 #include <string_view>
 
-// AVX2 with FMA and F16C: Haswell, Zen and later.
+// What this CPU, and its operating system, can run.
 
-#include <array>
+#include <cstddef>
+#include <initializer_list>
+#include <string_view>
+
+// Intel's AMX: eight tile registers of up to 16 rows of 64 bytes, and products of whole tiles.
+
+#include <bit>
 #include <cstdint>
-#include <cstring>
+
+// AVX-512 as in Skylake-X, with the dot products of later CPUs: VNNI from Cascade Lake on, and BF16
+// from Cooper Lake and Zen 4 on.
+
+#include <cstdint>
 
 // What the x86 instruction sets share.
 
@@ -673,6 +705,445 @@ struct passed_in_memory {
 }  // namespace lowprec::detail::cpu
 
 #endif
+
+#if defined(LOWPREC_DETAIL_X86)
+#define LOWPREC_DETAIL_AVX512 __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,fma")))
+#define LOWPREC_DETAIL_AVX512_BF16 \
+  __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,fma,avx512vnni,avx512bf16")))
+#define LOWPREC_DETAIL_AVX512_VNNI \
+  __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,fma,avx512vnni")))
+
+// GCC 12 takes the undefined operand inside its own intrinsics for an uninitialised variable.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#if !defined(__clang__)
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+
+namespace lowprec::detail::cpu {
+
+struct avx512 {
+  static constexpr int width = 16;
+  static constexpr bool converts_half = true;
+
+  struct mask {
+    __mmask16 v;
+    friend mask operator&&(mask a, mask b) { return {static_cast<__mmask16>(a.v & b.v)}; }
+    friend mask operator||(mask a, mask b) { return {static_cast<__mmask16>(a.v | b.v)}; }
+    bool any() const { return v != 0; }
+    mask operator!() const { return {static_cast<__mmask16>(~v)}; }
+  };
+
+  struct f32;
+
+  struct u32 : passed_in_memory {
+    __m512i v;
+    u32() = default;
+    LOWPREC_DETAIL_AVX512 u32(__m512i x) : v(x) {}
+    LOWPREC_DETAIL_AVX512 u32(std::uint32_t x) : v(_mm512_set1_epi32(static_cast<int>(x))) {}
+
+    LOWPREC_DETAIL_AVX512 friend u32 operator+(u32 a, u32 b) { return _mm512_add_epi32(a.v, b.v); }
+    LOWPREC_DETAIL_AVX512 friend u32 operator-(u32 a, u32 b) { return _mm512_sub_epi32(a.v, b.v); }
+    LOWPREC_DETAIL_AVX512 friend u32 operator*(u32 a, u32 b) {
+      return _mm512_mullo_epi32(a.v, b.v);
+    }
+    LOWPREC_DETAIL_AVX512 friend u32 operator&(u32 a, u32 b) { return _mm512_and_si512(a.v, b.v); }
+    LOWPREC_DETAIL_AVX512 friend u32 operator|(u32 a, u32 b) { return _mm512_or_si512(a.v, b.v); }
+    LOWPREC_DETAIL_AVX512 friend u32 operator^(u32 a, u32 b) { return _mm512_xor_si512(a.v, b.v); }
+    LOWPREC_DETAIL_AVX512 friend u32 operator>>(u32 a, u32 b) {
+      return _mm512_srlv_epi32(a.v, b.v);
+    }
+    LOWPREC_DETAIL_AVX512 friend u32 operator>>(u32 a, int n) {
+      return _mm512_srli_epi32(a.v, static_cast<unsigned char>(n));
+    }
+    LOWPREC_DETAIL_AVX512 friend u32 operator<<(u32 a, int n) {
+      return _mm512_slli_epi32(a.v, static_cast<unsigned char>(n));
+    }
+    LOWPREC_DETAIL_AVX512 friend mask operator==(u32 a, u32 b) {
+      return {_mm512_cmpeq_epu32_mask(a.v, b.v)};
+    }
+    LOWPREC_DETAIL_AVX512 friend mask operator!=(u32 a, u32 b) {
+      return {_mm512_cmpneq_epu32_mask(a.v, b.v)};
+    }
+    LOWPREC_DETAIL_AVX512 friend mask operator<(u32 a, u32 b) {
+      return {_mm512_cmplt_epu32_mask(a.v, b.v)};
+    }
+    LOWPREC_DETAIL_AVX512 friend mask operator<=(u32 a, u32 b) {
+      return {_mm512_cmple_epu32_mask(a.v, b.v)};
+    }
+    LOWPREC_DETAIL_AVX512 friend mask operator>(u32 a, u32 b) {
+      return {_mm512_cmpgt_epu32_mask(a.v, b.v)};
+    }
+    LOWPREC_DETAIL_AVX512 friend mask operator>=(u32 a, u32 b) {
+      return {_mm512_cmpge_epu32_mask(a.v, b.v)};
+    }
+
+    LOWPREC_DETAIL_AVX512 static u32 iota() {
+      return _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
+    }
+    LOWPREC_DETAIL_AVX512 static u32 min(u32 a, u32 b) { return _mm512_min_epu32(a.v, b.v); }
+    LOWPREC_DETAIL_AVX512 static u32 max(u32 a, u32 b) { return _mm512_max_epu32(a.v, b.v); }
+    LOWPREC_DETAIL_AVX512 static u32 select(mask m, u32 a, u32 b) {
+      return _mm512_mask_blend_epi32(m.v, b.v, a.v);
+    }
+    LOWPREC_DETAIL_AVX512 static f32 from_bits(u32 x) { return _mm512_castsi512_ps(x.v); }
+    // With ties to even, in any rounding mode.
+    LOWPREC_DETAIL_AVX512 static u32 nearest_integer(f32 x) {
+      return _mm512_maskz_cvt_roundps_epi32(first(width), x.v,
+                                            _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+    }
+    LOWPREC_DETAIL_AVX512 static f32 to_float(u32 x) { return _mm512_cvtepi32_ps(x.v); }
+  };
+
+  struct f32 : passed_in_memory {
+    __m512 v;
+    f32() = default;
+    LOWPREC_DETAIL_AVX512 f32(__m512 x) : v(x) {}
+    LOWPREC_DETAIL_AVX512 f32(float x) : v(_mm512_set1_ps(x)) {}
+
+    LOWPREC_DETAIL_AVX512 friend f32 operator+(f32 a, f32 b) { return _mm512_add_ps(a.v, b.v); }
+    LOWPREC_DETAIL_AVX512 friend f32 operator-(f32 a, f32 b) { return _mm512_sub_ps(a.v, b.v); }
+    LOWPREC_DETAIL_AVX512 friend f32 operator*(f32 a, f32 b) { return _mm512_mul_ps(a.v, b.v); }
+    LOWPREC_DETAIL_AVX512 friend f32 operator/(f32 a, f32 b) { return _mm512_div_ps(a.v, b.v); }
+    LOWPREC_DETAIL_AVX512 friend f32 operator-(f32 a) {
+      return u32::from_bits(to_bits(a) ^ 0x80000000U);
+    }
+    LOWPREC_DETAIL_AVX512 friend mask operator==(f32 a, f32 b) {
+      return {_mm512_cmp_ps_mask(a.v, b.v, _CMP_EQ_OQ)};
+    }
+    LOWPREC_DETAIL_AVX512 friend mask operator!=(f32 a, f32 b) {
+      return {_mm512_cmp_ps_mask(a.v, b.v, _CMP_NEQ_UQ)};
+    }
+    LOWPREC_DETAIL_AVX512 friend mask operator<(f32 a, f32 b) {
+      return {_mm512_cmp_ps_mask(a.v, b.v, _CMP_LT_OQ)};
+    }
+    LOWPREC_DETAIL_AVX512 friend mask operator<=(f32 a, f32 b) {
+      return {_mm512_cmp_ps_mask(a.v, b.v, _CMP_LE_OQ)};
+    }
+    LOWPREC_DETAIL_AVX512 friend mask operator>(f32 a, f32 b) { return b < a; }
+    LOWPREC_DETAIL_AVX512 friend mask operator>=(f32 a, f32 b) { return b <= a; }
+
+    LOWPREC_DETAIL_AVX512 static f32 min(f32 a, f32 b) { return _mm512_min_ps(a.v, b.v); }
+    LOWPREC_DETAIL_AVX512 static f32 max(f32 a, f32 b) { return _mm512_max_ps(a.v, b.v); }
+    // The lesser magnitude, which a quiet NaN never is, with the sign of `x`.
+    LOWPREC_DETAIL_AVX512 static f32 min_magnitude(f32 x, f32 limit) {
+      return _mm512_maskz_range_ps(first(width), x.v, limit.v, 0b0010);
+    }
+    LOWPREC_DETAIL_AVX512 static f32 sqrt(f32 x) { return _mm512_sqrt_ps(x.v); }
+    LOWPREC_DETAIL_AVX512 static f32 mul_add(f32 a, f32 b, f32 c) {
+      return _mm512_fmadd_ps(a.v, b.v, c.v);
+    }
+    LOWPREC_DETAIL_AVX512 static f32 select(mask m, f32 a, f32 b) {
+      return _mm512_mask_blend_ps(m.v, b.v, a.v);
+    }
+    LOWPREC_DETAIL_AVX512 static u32 to_bits(f32 x) { return _mm512_castps_si512(x.v); }
+  };
+
+  // Compilers drop the mask where `count` is known to be `width`.
+  template <class Word>
+  LOWPREC_DETAIL_AVX512 static u32 load(const void* source, int count) {
+    if constexpr (sizeof(Word) == 4) {
+      return _mm512_maskz_loadu_epi32(first(count), source);
+    } else if constexpr (sizeof(Word) == 2) {
+      return _mm512_cvtepu16_epi32(_mm256_maskz_loadu_epi16(first(count), source));
+    } else {
+      return _mm512_cvtepu8_epi32(_mm_maskz_loadu_epi8(first(count), source));
+    }
+  }
+
+  template <class Word>
+  LOWPREC_DETAIL_AVX512 static void store(void* target, u32 words, int count) {
+    if constexpr (sizeof(Word) == 4) {
+      _mm512_mask_storeu_epi32(target, first(count), words.v);
+    } else if constexpr (sizeof(Word) == 2) {
+      _mm256_mask_storeu_epi16(target, first(count), _mm512_cvtepi32_epi16(words.v));
+    } else {
+      _mm_mask_storeu_epi8(target, first(count), _mm512_cvtepi32_epi8(words.v));
+    }
+  }
+
+  // One shuffle, where widening and shifting would be two operations.
+  LOWPREC_DETAIL_AVX512 static u32 load_upper_halves(const void* source, int count) {
+    return _mm512_maskz_permutexvar_epi16(
+        0xaaaaaaaaU, (u32::iota() << 16).v,
+        _mm512_castsi256_si512(_mm256_maskz_loadu_epi16(first(count), source)));
+  }
+
+  LOWPREC_DETAIL_AVX512 static void store_upper_halves(void* target, u32 words, int count) {
+    _mm256_mask_storeu_epi16(
+        target, first(count),
+        _mm512_castsi512_si256(_mm512_permutexvar_epi16(upper_halves(), words.v)));
+  }
+
+  LOWPREC_DETAIL_AVX512 static f32 load_half(const void* source, int count) {
+    return _mm512_cvtph_ps(_mm256_maskz_loadu_epi16(first(count), source));
+  }
+
+  LOWPREC_DETAIL_AVX512 static f32 load_e5m2(const void* source, int count) {
+    return _mm512_cvtph_ps(_mm256_slli_epi16(load_signed_bytes(source, count), 8));
+  }
+
+  // As in avx2.hpp.
+  LOWPREC_DETAIL_AVX512 static f32 load_e4m3(const void* source, int count) {
+    const __m256i shifted = _mm256_slli_epi16(load_signed_bytes(source, count), 7);
+    const __m256i flip = _mm256_and_si256(_mm256_add_epi16(shifted, _mm256_set1_epi16(0x80)),
+                                          _mm256_set1_epi16(0x4000));
+    return f32(_mm512_cvtph_ps(_mm256_xor_si256(shifted, flip))) * 256.0F;
+  }
+
+  LOWPREC_DETAIL_AVX512 static f32 load_nibbles(const void* source, const float* sixteen) {
+    const __m512i bytes = _mm512_cvtepu8_epi64(_mm_loadu_si64(source));
+    return _mm512_permutexvar_ps(_mm512_or_si512(bytes, _mm512_slli_epi64(bytes, 28)),
+                                 _mm512_loadu_ps(sixteen));
+  }
+
+  LOWPREC_DETAIL_AVX512 static void store_half(void* target, f32 values, int count) {
+    const __m256i halves = _mm512_maskz_cvtps_ph(first(width), values.v, _MM_FROUND_TO_NEAREST_INT);
+    _mm256_mask_storeu_epi16(target, first(count), halves);
+  }
+
+  // `count` lanes of two registers, with the codec's bits in half of its instructions.
+  LOWPREC_DETAIL_AVX512 static void store_bfloat16_pair(void* target, f32 low, f32 high,
+                                                        int count) {
+    _mm512_mask_storeu_epi16(target, first_halves(count),
+                             _mm512_permutex2var_epi16(rounded_upper_half(low), upper_halves(),
+                                                       rounded_upper_half(high)));
+  }
+
+  LOWPREC_DETAIL_AVX512 static int append_nonzero(u32 values, u32 magnitude_bits, u32 tags,
+                                                  void* value_list, void* tag_list) {
+    // Compressing straight to memory is microcoded on Zen 4.
+    const __mmask16 kept = _mm512_test_epi32_mask(values.v, magnitude_bits.v);
+    _mm512_storeu_si512(value_list, _mm512_mask_compress_epi32(values.v, kept, values.v));
+    _mm512_storeu_si512(tag_list, _mm512_mask_compress_epi32(tags.v, kept, tags.v));
+    return __builtin_popcount(kept);
+  }
+
+  LOWPREC_DETAIL_AVX512 static void zip(u32 a, u32 b, u32& low, u32& high) {
+    const u32 order = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+    low = _mm512_permutex2var_epi32(a.v, order.v, b.v);
+    high = _mm512_permutex2var_epi32(a.v, (order + 8U).v, b.v);
+  }
+
+  template <class Kernel>
+  LOWPREC_DETAIL_AVX512 __attribute__((flatten, noinline)) static void run(const Kernel& kernel) {
+    kernel();
+  }
+
+ protected:
+  static __mmask32 first_halves(int count) {
+    return static_cast<__mmask32>((std::uint64_t{1} << count) - 1);
+  }
+  static __mmask16 first(int count) { return static_cast<__mmask16>((1U << count) - 1); }
+
+  // Their places among the 16-bit words of two registers.
+  LOWPREC_DETAIL_AVX512 static __m512i upper_halves() {
+    return (u32::iota() * 0x40004U + 0x30001U).v;
+  }
+
+  LOWPREC_DETAIL_AVX512 static __m512i rounded_upper_half(f32 x) {
+    // A digit for each class of `x`: 0 takes the first operand, for the two kinds of NaN.
+    const u32 classes = 0x11111100U;
+    const u32 bits = f32::to_bits(
+        _mm512_maskz_fixupimm_ps(first(width), u32::from_bits(0x7fc00000U).v, x.v, classes.v, 0));
+    const __mmask16 is_odd = _mm512_test_epi32_mask(bits.v, u32(0x10000U).v);
+    return _mm512_mask_add_epi32((bits + 0x7fffU).v, is_odd, bits.v, u32(0x8000U).v);
+  }
+
+  LOWPREC_DETAIL_AVX512 static __m256i load_signed_bytes(const void* source, int count) {
+    return _mm256_cvtepi8_epi16(_mm_maskz_loadu_epi8(first(count), source));
+  }
+};
+
+// Only products are compiled for BF16, because its instructions flush subnormals.
+struct avx512_vdpbf16ps : avx512 {
+  using pair_isa = avx512_vdpbf16ps;
+
+  // sum + a.low * b.low + a.high * b.high, for two bfloat16 in each lane.
+  LOWPREC_DETAIL_AVX512_BF16 static f32 dot(u32 a, u32 b, f32 sum) {
+    return _mm512_dpbf16_ps(sum.v, __builtin_bit_cast(__m512bh, a.v),
+                            __builtin_bit_cast(__m512bh, b.v));
+  }
+
+  // `count` bfloat16, and then zeros.
+  LOWPREC_DETAIL_AVX512_BF16 static u32 load_pairs(const void* source, int count) {
+    return _mm512_maskz_loadu_epi16(first_halves(count), source);
+  }
+
+  LOWPREC_DETAIL_AVX512_BF16 static void store_flushed_bfloat16(void* target, f32 values,
+                                                                int count) {
+    _mm256_mask_storeu_epi16(target, first(count),
+                             __builtin_bit_cast(__m256i, _mm512_cvtneps_pbh(values.v)));
+  }
+
+  // The same for two registers.
+  LOWPREC_DETAIL_AVX512_BF16 static void store_bfloat16_pair(void* target, f32 low, f32 high,
+                                                             int count) {
+    _mm512_mask_storeu_epi16(target, first_halves(count),
+                             __builtin_bit_cast(__m512i, _mm512_cvtne2ps_pbh(high.v, low.v)));
+  }
+
+  template <class Kernel>
+  LOWPREC_DETAIL_AVX512_BF16 __attribute__((flatten, noinline)) static void run(
+      const Kernel& kernel) {
+    kernel();
+  }
+};
+
+struct avx512_vnni : avx512 {
+  template <class Kernel>
+  LOWPREC_DETAIL_AVX512_VNNI __attribute__((flatten, noinline)) static void run(
+      const Kernel& kernel) {
+    kernel();
+  }
+};
+
+struct avx512_vpdpwssd : avx512_vnni {
+  // As in avx2.hpp.
+  LOWPREC_DETAIL_AVX512_VNNI static u32 dot(u32 a, u32 b, u32 sum) {
+    // With the intrinsic, GCC 12 keeps each sum in two registers, and the tile spills.
+    asm("vpdpwssd {%2, %1, %0|%0, %1, %2}" : "+v"(sum.v) : "v"(a.v), "vm"(b.v));
+    return sum;
+  }
+};
+
+template <class Base>
+struct with_vpdpbusd : Base {
+  static constexpr bool takes_unsigned_a = true;
+
+  // As in avx2.hpp.
+  LOWPREC_DETAIL_AVX512_VNNI static avx512::u32 dot(avx512::u32 a, avx512::u32 b, avx512::u32 sum) {
+    asm("vpdpbusd {%2, %1, %0|%0, %1, %2}" : "+v"(sum.v) : "v"(a.v), "vm"(b.v));
+    return sum;
+  }
+};
+
+struct avx512_vpdpbusd : with_vpdpbusd<avx512_vnni> {};
+// It also rounds its results to bfloat16 in hardware.
+struct avx512_int8_bf16 : with_vpdpbusd<avx512_vdpbf16ps> {};
+
+}  // namespace lowprec::detail::cpu
+
+#pragma GCC diagnostic pop
+#undef LOWPREC_DETAIL_AVX512
+#undef LOWPREC_DETAIL_AVX512_BF16
+#undef LOWPREC_DETAIL_AVX512_VNNI
+#endif
+
+namespace lowprec::detail::cpu {
+
+inline constexpr int tile_rows = 16;
+inline constexpr int tile_row_bytes = 64;
+
+// The operand of `ldtilecfg`.
+struct alignas(64) tile_config {
+  std::uint8_t palette = 1;
+  std::uint8_t start_row = 0;
+  std::uint8_t reserved[14]{};
+  std::uint16_t row_bytes[16]{};
+  std::uint8_t rows[16]{};
+
+  // Tiles 0 to 3 hold sums, 4 and 5 hold A, and 6 and 7 hold B.
+  static constexpr tile_config for_columns(int columns) {
+    tile_config config;
+    for (int tile = 0; tile < 8; ++tile) {
+      config.rows[tile] = tile_rows;
+      config.row_bytes[tile] =
+          static_cast<std::uint16_t>(tile == 4 || tile == 5 ? tile_row_bytes : 4 * columns);
+    }
+    return config;
+  }
+};
+
+// Multiplies one tile in each type, and compares with plain loops. A hypervisor may announce tiles
+// that it does not run correctly.
+template <class Tiles>
+LOWPREC_DETAIL_SETUP bool multiplies_tiles_correctly() {
+  constexpr int size = tile_rows;
+  const auto check = [&]<class T, class Sum>(T /*element*/, Sum /*sum*/, auto encode,
+                                             auto multiply) {
+    constexpr int kr = 4 / sizeof(T);
+    const auto value = [](int line, int k) { return (37 * line + 11 * k) % 251 - 125; };
+    T a[size][size * kr];
+    T b[size][size][kr];
+    for (int line = 0; line < size; ++line) {
+      for (int k = 0; k < size * kr; ++k)
+        a[line][k] = encode(value(line, k)), b[k / kr][line][k % kr] = encode(value(k, line));
+    }
+    Sum sums[size][size];
+    Tiles::configure(tile_config::for_columns(size));
+    Tiles::template zero<0>();
+    Tiles::template load<4>(a, sizeof a[0]);
+    Tiles::template load<6>(b, sizeof b[0]);
+    multiply();
+    Tiles::template store<0>(sums, sizeof sums[0]);
+    Tiles::release();
+    for (int i = 0; i < size * size; ++i) {
+      int expected = 0;
+      for (int k = 0; k < size * kr; ++k) expected += value(i / size, k) * value(k, i % size);
+      if (sums[i / size][i % size] != static_cast<Sum>(expected)) return false;
+    }
+    return true;
+  };
+  const auto to_byte = [](int x) { return static_cast<std::int8_t>(x); };
+  const auto to_bfloat16 = [](int x) {
+    return static_cast<std::uint16_t>(std::bit_cast<std::uint32_t>(static_cast<float>(x)) >> 16U);
+  };
+  return check(std::int8_t{}, std::int32_t{}, to_byte, Tiles::template tdpbssd<0, 4, 6>) &&
+         check(std::uint16_t{}, float{}, to_bfloat16, Tiles::template tdpbf16ps<0, 4, 6>);
+}
+
+#if defined(LOWPREC_DETAIL_X86)
+
+// In assembly, because GCC 12's intrinsics do not tell the compiler which memory they touch.
+struct amx_tiles {
+  static void configure(const tile_config& config) { asm volatile("ldtilecfg %0" ::"m"(config)); }
+  static void release() { asm volatile("tilerelease" ::); }
+
+  template <int Tile>
+  static void zero() {
+    asm volatile("tilezero {%%|}tmm%c0" ::"i"(Tile));
+  }
+
+  template <int Tile>
+  static void load(const void* first_row, std::int64_t stride) {
+    asm volatile("tileloadd {(%1,%2,1), %%tmm%c0|tmm%c0, [%1+%2*1]}" ::"i"(Tile), "r"(first_row),
+                 "r"(stride)
+                 : "memory");
+  }
+
+  template <int Tile>
+  static void store(void* first_row, std::int64_t stride) {
+    asm volatile("tilestored {%%tmm%c0, (%1,%2,1)|[%1+%2*1], tmm%c0}" ::"i"(Tile), "r"(first_row),
+                 "r"(stride)
+                 : "memory");
+  }
+
+  template <int Sums, int A, int B>
+  static void tdpbf16ps() {
+    asm volatile("tdpbf16ps {%%tmm%c2, %%tmm%c1, %%tmm%c0|tmm%c0, tmm%c1, tmm%c2}" ::"i"(Sums),
+                 "i"(A), "i"(B));
+  }
+
+  template <int Sums, int A, int B>
+  static void tdpbssd() {
+    asm volatile("tdpbssd {%%tmm%c2, %%tmm%c1, %%tmm%c0|tmm%c0, tmm%c1, tmm%c2}" ::"i"(Sums),
+                 "i"(A), "i"(B));
+  }
+};
+
+struct amx : avx512_vdpbf16ps {
+  using tiles = amx_tiles;
+};
+
+#endif
+
+}  // namespace lowprec::detail::cpu
+// AVX2 with FMA and F16C: Haswell, Zen and later.
+
+#include <array>
+#include <cstdint>
+#include <cstring>
 
 #if defined(LOWPREC_DETAIL_X86)
 #define LOWPREC_DETAIL_AVX2 __attribute__((target("avx2,fma,f16c")))
@@ -944,322 +1415,26 @@ struct avx2_vpmaddwd : avx2 {
   }
 };
 
+// AVX-VNNI: Alder Lake and later, and Zen 5.
+struct avx2_vpdpbusd : avx2 {
+  static constexpr bool takes_unsigned_a = true;
+
+  // Adds the products of four unsigned bytes of `a` and four signed ones of `b` to each lane.
+  LOWPREC_DETAIL_AVX2 static u32 dot(u32 a, u32 b, u32 sum) {
+    // Without the prefix, the assembler would take the encoding that needs AVX-512.
+    asm("%{vex%} vpdpbusd {%2, %1, %0|%0, %1, %2}" : "+x"(sum.v) : "x"(a.v), "xm"(b.v));
+    return sum;
+  }
+};
+
 }  // namespace lowprec::detail::cpu
 
 #undef LOWPREC_DETAIL_AVX2
 #endif
-// AVX-512 as in Skylake-X, with the dot products of later CPUs: VNNI from Cascade Lake on, and BF16
-// from Cooper Lake and Zen 4 on.
-
-#include <cstdint>
-
-#if defined(LOWPREC_DETAIL_X86)
-#define LOWPREC_DETAIL_AVX512 __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,fma")))
-#define LOWPREC_DETAIL_AVX512_BF16 \
-  __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,fma,avx512bf16")))
-#define LOWPREC_DETAIL_AVX512_VNNI \
-  __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,fma,avx512vnni")))
-
-// GCC 12 takes the undefined operand inside its own intrinsics for an uninitialised variable.
-#pragma GCC diagnostic push
-#pragma GCC diagnostic ignored "-Wuninitialized"
-#if !defined(__clang__)
-#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
-#endif
-
-namespace lowprec::detail::cpu {
-
-struct avx512 {
-  static constexpr int width = 16;
-  static constexpr bool converts_half = true;
-
-  struct mask {
-    __mmask16 v;
-    friend mask operator&&(mask a, mask b) { return {static_cast<__mmask16>(a.v & b.v)}; }
-    friend mask operator||(mask a, mask b) { return {static_cast<__mmask16>(a.v | b.v)}; }
-    bool any() const { return v != 0; }
-    mask operator!() const { return {static_cast<__mmask16>(~v)}; }
-  };
-
-  struct f32;
-
-  struct u32 : passed_in_memory {
-    __m512i v;
-    u32() = default;
-    LOWPREC_DETAIL_AVX512 u32(__m512i x) : v(x) {}
-    LOWPREC_DETAIL_AVX512 u32(std::uint32_t x) : v(_mm512_set1_epi32(static_cast<int>(x))) {}
-
-    LOWPREC_DETAIL_AVX512 friend u32 operator+(u32 a, u32 b) { return _mm512_add_epi32(a.v, b.v); }
-    LOWPREC_DETAIL_AVX512 friend u32 operator-(u32 a, u32 b) { return _mm512_sub_epi32(a.v, b.v); }
-    LOWPREC_DETAIL_AVX512 friend u32 operator*(u32 a, u32 b) {
-      return _mm512_mullo_epi32(a.v, b.v);
-    }
-    LOWPREC_DETAIL_AVX512 friend u32 operator&(u32 a, u32 b) { return _mm512_and_si512(a.v, b.v); }
-    LOWPREC_DETAIL_AVX512 friend u32 operator|(u32 a, u32 b) { return _mm512_or_si512(a.v, b.v); }
-    LOWPREC_DETAIL_AVX512 friend u32 operator^(u32 a, u32 b) { return _mm512_xor_si512(a.v, b.v); }
-    LOWPREC_DETAIL_AVX512 friend u32 operator>>(u32 a, u32 b) {
-      return _mm512_srlv_epi32(a.v, b.v);
-    }
-    LOWPREC_DETAIL_AVX512 friend u32 operator>>(u32 a, int n) {
-      return _mm512_srli_epi32(a.v, static_cast<unsigned char>(n));
-    }
-    LOWPREC_DETAIL_AVX512 friend u32 operator<<(u32 a, int n) {
-      return _mm512_slli_epi32(a.v, static_cast<unsigned char>(n));
-    }
-    LOWPREC_DETAIL_AVX512 friend mask operator==(u32 a, u32 b) {
-      return {_mm512_cmpeq_epu32_mask(a.v, b.v)};
-    }
-    LOWPREC_DETAIL_AVX512 friend mask operator!=(u32 a, u32 b) {
-      return {_mm512_cmpneq_epu32_mask(a.v, b.v)};
-    }
-    LOWPREC_DETAIL_AVX512 friend mask operator<(u32 a, u32 b) {
-      return {_mm512_cmplt_epu32_mask(a.v, b.v)};
-    }
-    LOWPREC_DETAIL_AVX512 friend mask operator<=(u32 a, u32 b) {
-      return {_mm512_cmple_epu32_mask(a.v, b.v)};
-    }
-    LOWPREC_DETAIL_AVX512 friend mask operator>(u32 a, u32 b) {
-      return {_mm512_cmpgt_epu32_mask(a.v, b.v)};
-    }
-    LOWPREC_DETAIL_AVX512 friend mask operator>=(u32 a, u32 b) {
-      return {_mm512_cmpge_epu32_mask(a.v, b.v)};
-    }
-
-    LOWPREC_DETAIL_AVX512 static u32 iota() {
-      return _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
-    }
-    LOWPREC_DETAIL_AVX512 static u32 min(u32 a, u32 b) { return _mm512_min_epu32(a.v, b.v); }
-    LOWPREC_DETAIL_AVX512 static u32 max(u32 a, u32 b) { return _mm512_max_epu32(a.v, b.v); }
-    LOWPREC_DETAIL_AVX512 static u32 select(mask m, u32 a, u32 b) {
-      return _mm512_mask_blend_epi32(m.v, b.v, a.v);
-    }
-    LOWPREC_DETAIL_AVX512 static f32 from_bits(u32 x) { return _mm512_castsi512_ps(x.v); }
-    // With ties to even, in any rounding mode.
-    LOWPREC_DETAIL_AVX512 static u32 nearest_integer(f32 x) {
-      return _mm512_maskz_cvt_roundps_epi32(first(width), x.v,
-                                            _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
-    }
-    LOWPREC_DETAIL_AVX512 static f32 to_float(u32 x) { return _mm512_cvtepi32_ps(x.v); }
-  };
-
-  struct f32 : passed_in_memory {
-    __m512 v;
-    f32() = default;
-    LOWPREC_DETAIL_AVX512 f32(__m512 x) : v(x) {}
-    LOWPREC_DETAIL_AVX512 f32(float x) : v(_mm512_set1_ps(x)) {}
-
-    LOWPREC_DETAIL_AVX512 friend f32 operator+(f32 a, f32 b) { return _mm512_add_ps(a.v, b.v); }
-    LOWPREC_DETAIL_AVX512 friend f32 operator-(f32 a, f32 b) { return _mm512_sub_ps(a.v, b.v); }
-    LOWPREC_DETAIL_AVX512 friend f32 operator*(f32 a, f32 b) { return _mm512_mul_ps(a.v, b.v); }
-    LOWPREC_DETAIL_AVX512 friend f32 operator/(f32 a, f32 b) { return _mm512_div_ps(a.v, b.v); }
-    LOWPREC_DETAIL_AVX512 friend f32 operator-(f32 a) {
-      return u32::from_bits(to_bits(a) ^ 0x80000000U);
-    }
-    LOWPREC_DETAIL_AVX512 friend mask operator==(f32 a, f32 b) {
-      return {_mm512_cmp_ps_mask(a.v, b.v, _CMP_EQ_OQ)};
-    }
-    LOWPREC_DETAIL_AVX512 friend mask operator!=(f32 a, f32 b) {
-      return {_mm512_cmp_ps_mask(a.v, b.v, _CMP_NEQ_UQ)};
-    }
-    LOWPREC_DETAIL_AVX512 friend mask operator<(f32 a, f32 b) {
-      return {_mm512_cmp_ps_mask(a.v, b.v, _CMP_LT_OQ)};
-    }
-    LOWPREC_DETAIL_AVX512 friend mask operator<=(f32 a, f32 b) {
-      return {_mm512_cmp_ps_mask(a.v, b.v, _CMP_LE_OQ)};
-    }
-    LOWPREC_DETAIL_AVX512 friend mask operator>(f32 a, f32 b) { return b < a; }
-    LOWPREC_DETAIL_AVX512 friend mask operator>=(f32 a, f32 b) { return b <= a; }
-
-    LOWPREC_DETAIL_AVX512 static f32 min(f32 a, f32 b) { return _mm512_min_ps(a.v, b.v); }
-    LOWPREC_DETAIL_AVX512 static f32 max(f32 a, f32 b) { return _mm512_max_ps(a.v, b.v); }
-    // The lesser magnitude, which a quiet NaN never is, with the sign of `x`.
-    LOWPREC_DETAIL_AVX512 static f32 min_magnitude(f32 x, f32 limit) {
-      return _mm512_maskz_range_ps(first(width), x.v, limit.v, 0b0010);
-    }
-    LOWPREC_DETAIL_AVX512 static f32 sqrt(f32 x) { return _mm512_sqrt_ps(x.v); }
-    LOWPREC_DETAIL_AVX512 static f32 mul_add(f32 a, f32 b, f32 c) {
-      return _mm512_fmadd_ps(a.v, b.v, c.v);
-    }
-    LOWPREC_DETAIL_AVX512 static f32 select(mask m, f32 a, f32 b) {
-      return _mm512_mask_blend_ps(m.v, b.v, a.v);
-    }
-    LOWPREC_DETAIL_AVX512 static u32 to_bits(f32 x) { return _mm512_castps_si512(x.v); }
-  };
-
-  // Compilers drop the mask where `count` is known to be `width`.
-  template <class Word>
-  LOWPREC_DETAIL_AVX512 static u32 load(const void* source, int count) {
-    if constexpr (sizeof(Word) == 4) {
-      return _mm512_maskz_loadu_epi32(first(count), source);
-    } else if constexpr (sizeof(Word) == 2) {
-      return _mm512_cvtepu16_epi32(_mm256_maskz_loadu_epi16(first(count), source));
-    } else {
-      return _mm512_cvtepu8_epi32(_mm_maskz_loadu_epi8(first(count), source));
-    }
-  }
-
-  template <class Word>
-  LOWPREC_DETAIL_AVX512 static void store(void* target, u32 words, int count) {
-    if constexpr (sizeof(Word) == 4) {
-      _mm512_mask_storeu_epi32(target, first(count), words.v);
-    } else if constexpr (sizeof(Word) == 2) {
-      _mm256_mask_storeu_epi16(target, first(count), _mm512_cvtepi32_epi16(words.v));
-    } else {
-      _mm_mask_storeu_epi8(target, first(count), _mm512_cvtepi32_epi8(words.v));
-    }
-  }
-
-  // One shuffle, where widening and shifting would be two operations.
-  LOWPREC_DETAIL_AVX512 static u32 load_upper_halves(const void* source, int count) {
-    return _mm512_maskz_permutexvar_epi16(
-        0xaaaaaaaaU, (u32::iota() << 16).v,
-        _mm512_castsi256_si512(_mm256_maskz_loadu_epi16(first(count), source)));
-  }
-
-  LOWPREC_DETAIL_AVX512 static void store_upper_halves(void* target, u32 words, int count) {
-    _mm256_mask_storeu_epi16(
-        target, first(count),
-        _mm512_castsi512_si256(_mm512_permutexvar_epi16(upper_halves(), words.v)));
-  }
-
-  LOWPREC_DETAIL_AVX512 static f32 load_half(const void* source, int count) {
-    return _mm512_cvtph_ps(_mm256_maskz_loadu_epi16(first(count), source));
-  }
-
-  LOWPREC_DETAIL_AVX512 static f32 load_e5m2(const void* source, int count) {
-    return _mm512_cvtph_ps(_mm256_slli_epi16(load_signed_bytes(source, count), 8));
-  }
-
-  // As in avx2.hpp.
-  LOWPREC_DETAIL_AVX512 static f32 load_e4m3(const void* source, int count) {
-    const __m256i shifted = _mm256_slli_epi16(load_signed_bytes(source, count), 7);
-    const __m256i flip = _mm256_and_si256(_mm256_add_epi16(shifted, _mm256_set1_epi16(0x80)),
-                                          _mm256_set1_epi16(0x4000));
-    return f32(_mm512_cvtph_ps(_mm256_xor_si256(shifted, flip))) * 256.0F;
-  }
-
-  LOWPREC_DETAIL_AVX512 static f32 load_nibbles(const void* source, const float* sixteen) {
-    const __m512i bytes = _mm512_cvtepu8_epi64(_mm_loadu_si64(source));
-    return _mm512_permutexvar_ps(_mm512_or_si512(bytes, _mm512_slli_epi64(bytes, 28)),
-                                 _mm512_loadu_ps(sixteen));
-  }
-
-  LOWPREC_DETAIL_AVX512 static void store_half(void* target, f32 values, int count) {
-    const __m256i halves = _mm512_maskz_cvtps_ph(first(width), values.v, _MM_FROUND_TO_NEAREST_INT);
-    _mm256_mask_storeu_epi16(target, first(count), halves);
-  }
-
-  // `count` lanes of two registers, with the codec's bits in half of its instructions.
-  LOWPREC_DETAIL_AVX512 static void store_bfloat16_pair(void* target, f32 low, f32 high,
-                                                        int count) {
-    _mm512_mask_storeu_epi16(target, first_halves(count),
-                             _mm512_permutex2var_epi16(rounded_upper_half(low), upper_halves(),
-                                                       rounded_upper_half(high)));
-  }
-
-  LOWPREC_DETAIL_AVX512 static int append_nonzero(u32 values, u32 magnitude_bits, u32 tags,
-                                                  void* value_list, void* tag_list) {
-    // Compressing straight to memory is microcoded on Zen 4.
-    const __mmask16 kept = _mm512_test_epi32_mask(values.v, magnitude_bits.v);
-    _mm512_storeu_si512(value_list, _mm512_mask_compress_epi32(values.v, kept, values.v));
-    _mm512_storeu_si512(tag_list, _mm512_mask_compress_epi32(tags.v, kept, tags.v));
-    return __builtin_popcount(kept);
-  }
-
-  LOWPREC_DETAIL_AVX512 static void zip(u32 a, u32 b, u32& low, u32& high) {
-    const u32 order = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
-    low = _mm512_permutex2var_epi32(a.v, order.v, b.v);
-    high = _mm512_permutex2var_epi32(a.v, (order + 8U).v, b.v);
-  }
-
-  template <class Kernel>
-  LOWPREC_DETAIL_AVX512 __attribute__((flatten, noinline)) static void run(const Kernel& kernel) {
-    kernel();
-  }
-
- protected:
-  static __mmask32 first_halves(int count) {
-    return static_cast<__mmask32>((std::uint64_t{1} << count) - 1);
-  }
-  static __mmask16 first(int count) { return static_cast<__mmask16>((1U << count) - 1); }
-
-  // Their places among the 16-bit words of two registers.
-  LOWPREC_DETAIL_AVX512 static __m512i upper_halves() {
-    return (u32::iota() * 0x40004U + 0x30001U).v;
-  }
-
-  LOWPREC_DETAIL_AVX512 static __m512i rounded_upper_half(f32 x) {
-    // A digit for each class of `x`: 0 takes the first operand, for the two kinds of NaN.
-    const u32 classes = 0x11111100U;
-    const u32 bits = f32::to_bits(
-        _mm512_maskz_fixupimm_ps(first(width), u32::from_bits(0x7fc00000U).v, x.v, classes.v, 0));
-    const __mmask16 is_odd = _mm512_test_epi32_mask(bits.v, u32(0x10000U).v);
-    return _mm512_mask_add_epi32((bits + 0x7fffU).v, is_odd, bits.v, u32(0x8000U).v);
-  }
-
-  LOWPREC_DETAIL_AVX512 static __m256i load_signed_bytes(const void* source, int count) {
-    return _mm256_cvtepi8_epi16(_mm_maskz_loadu_epi8(first(count), source));
-  }
-};
-
-// Only products are compiled for BF16, because its instructions flush subnormals.
-struct avx512_vdpbf16ps : avx512 {
-  // sum + a.low * b.low + a.high * b.high, for two bfloat16 in each lane.
-  LOWPREC_DETAIL_AVX512_BF16 static f32 dot(u32 a, u32 b, f32 sum) {
-    return _mm512_dpbf16_ps(sum.v, __builtin_bit_cast(__m512bh, a.v),
-                            __builtin_bit_cast(__m512bh, b.v));
-  }
-
-  // `count` bfloat16, and then zeros.
-  LOWPREC_DETAIL_AVX512_BF16 static u32 load_pairs(const void* source, int count) {
-    return _mm512_maskz_loadu_epi16(first_halves(count), source);
-  }
-
-  LOWPREC_DETAIL_AVX512_BF16 static void store_flushed_bfloat16(void* target, f32 values,
-                                                                int count) {
-    _mm256_mask_storeu_epi16(target, first(count),
-                             __builtin_bit_cast(__m256i, _mm512_cvtneps_pbh(values.v)));
-  }
-
-  // The same for two registers.
-  LOWPREC_DETAIL_AVX512_BF16 static void store_bfloat16_pair(void* target, f32 low, f32 high,
-                                                             int count) {
-    _mm512_mask_storeu_epi16(target, first_halves(count),
-                             __builtin_bit_cast(__m512i, _mm512_cvtne2ps_pbh(high.v, low.v)));
-  }
-
-  template <class Kernel>
-  LOWPREC_DETAIL_AVX512_BF16 __attribute__((flatten, noinline)) static void run(
-      const Kernel& kernel) {
-    kernel();
-  }
-};
-
-struct avx512_vpdpwssd : avx512 {
-  // As in avx2.hpp.
-  LOWPREC_DETAIL_AVX512_VNNI static u32 dot(u32 a, u32 b, u32 sum) {
-    // With the intrinsic, GCC 12 keeps each sum in two registers, and the tile spills.
-    asm("vpdpwssd {%2, %1, %0|%0, %1, %2}" : "+v"(sum.v) : "v"(a.v), "vm"(b.v));
-    return sum;
-  }
-
-  template <class Kernel>
-  LOWPREC_DETAIL_AVX512_VNNI __attribute__((flatten, noinline)) static void run(
-      const Kernel& kernel) {
-    kernel();
-  }
-};
-
-}  // namespace lowprec::detail::cpu
-
-#pragma GCC diagnostic pop
-#undef LOWPREC_DETAIL_AVX512
-#undef LOWPREC_DETAIL_AVX512_BF16
-#undef LOWPREC_DETAIL_AVX512_VNNI
-#endif
 // NEON, which every 64-bit Arm has: the portable lanes, with more registers and half in hardware.
 
 #include <cstdint>
+#include <cstring>
 
 // Any CPU: lanes are the compiler's own vectors, which it maps to the baseline's 128-bit registers.
 
@@ -1452,51 +1627,224 @@ struct neon : portable {
   }
 };
 
+// Runs a later instruction in a program that is compiled for any Arm. GCC 12 and Clang 14 share no
+// attribute or directive that allows its name, so it is encoded from the registers' numbers.
+template <std::uint32_t Opcode, class Vector>
+Vector accumulate_with(Vector sum, portable::words a, portable::words b) {
+  asm(".irp "
+      "n,0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,18,19,20,21,22,23,24,25,26,27,28,29,30,31\n"
+      ".set .Llowprec_v\\n, \\n\n"
+      ".endr\n"
+      ".inst %c3 + .Llowprec_%0 + (.Llowprec_%1 << 5) + (.Llowprec_%2 << 16)"
+      : "+w"(sum)
+      : "w"(a), "w"(b), "i"(Opcode));
+  return sum;
+}
+
+struct neon_sdot : neon {
+  // Adds the products of four signed bytes to each lane.
+  static u32 dot(u32 a, u32 b, u32 sum) { return accumulate_with<0x4e809400>(sum.v, a.v, b.v); }
+};
+
+// `mmla` takes two rows of A and two columns of B, of 8 bytes each, and adds their 2 by 2 products
+// to the sums, which are row-major.
+struct neon_mmla : neon {
+  static u32 load_halves(const void* low, const void* high) {
+    return words(
+        vreinterpretq_u32_u8(vcombine_u8(vld1_u8(static_cast<const std::uint8_t*>(low)),
+                                         vld1_u8(static_cast<const std::uint8_t*>(high)))));
+  }
+
+  template <class Lanes>
+  static void zip_halves(const Lanes& a, const Lanes& b, Lanes& low, Lanes& high) {
+    low = __builtin_shufflevector(a.v, b.v, 0, 1, 4, 5);
+    high = __builtin_shufflevector(a.v, b.v, 2, 3, 6, 7);
+  }
+};
+
+struct neon_smmla : neon_mmla {
+  static u32 mmla(u32 a, u32 b, u32 sum) { return accumulate_with<0x4e80a400>(sum.v, a.v, b.v); }
+};
+
+struct neon_bfmmla : neon_mmla {
+  using pair_isa = neon_bfmmla;
+
+  static f32 mmla(u32 a, u32 b, f32 sum) { return accumulate_with<0x6e40ec00>(sum.v, a.v, b.v); }
+
+  // `count` bfloat16, and then zeros.
+  static u32 load_pairs(const void* source, int count) {
+    if (count == 2 * width) return load<std::uint32_t>(source, width);
+    words pairs{};
+    std::memcpy(&pairs, source, static_cast<std::size_t>(count) * sizeof(std::uint16_t));
+    return pairs;
+  }
+};
+
 }  // namespace lowprec::detail::cpu
 
 #endif
 
-namespace lowprec {
-namespace detail::cpu {
+#if defined(LOWPREC_DETAIL_NEON) && defined(__APPLE__)
+#include <sys/sysctl.h>
+#elif defined(LOWPREC_DETAIL_NEON) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
 
-// Each x86 level has all that those before it have.
-enum class isa_level { portable, avx2, avx512, avx512_vnni, avx512_bf16, neon };
+namespace lowprec::detail::cpu {
 
-inline constexpr std::string_view isa_names[] = {"portable",    "avx2",        "avx512",
-                                                 "avx512_vnni", "avx512_bf16", "neon"};
+// Each has all that those before it on its architecture have, but for `avx2_vnni`, which the first
+// CPUs with AVX-512 lack.
+enum class isa_level {
+  portable,
+  avx2,
+  avx2_vnni,
+  avx512,
+  avx512_vnni,
+  avx512_bf16,
+  amx,
+  neon,
+  neon_dot,
+  neon_mmla
+};
+
+inline constexpr std::string_view isa_names[] = {
+    "portable",    "avx2", "avx2_vnni", "avx512",   "avx512_vnni",
+    "avx512_bf16", "amx",  "neon",      "neon_dot", "neon_mmla"};
 
 constexpr std::string_view name_of(isa_level level) { return isa_names[static_cast<int>(level)]; }
 
-inline isa_level supported_level() {
-#if defined(LOWPREC_DETAIL_X86)
-  __builtin_cpu_init();  // in case we run in a static constructor
-  // Every CPU with these two has F16C, which Clang 14 cannot ask for.
-  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return isa_level::portable;
-  if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512bw") ||
-      !__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512vl")) {
-    return isa_level::avx2;
+// The level that introduced the registers of this one. Only products differ between the two.
+constexpr isa_level base_of(isa_level level) {
+  for (const isa_level base : {isa_level::neon, isa_level::avx512, isa_level::avx2}) {
+    if (level >= base) return base;
   }
-  if (!__builtin_cpu_supports("avx512vnni")) return isa_level::avx512;
-  return __builtin_cpu_supports("avx512bf16") ? isa_level::avx512_bf16 : isa_level::avx512_vnni;
-#else
   return isa_level::portable;
+}
+
+// Those whose units have costs of their own.
+enum class vendor { other, intel, apple };
+
+#if defined(LOWPREC_DETAIL_X86)
+
+// GCC 12 and Clang 14 cannot ask for all of these by name.
+struct cpuid_leaf {
+  unsigned eax;
+  unsigned ebx;
+  unsigned ecx;
+  unsigned edx;
+
+  static cpuid_leaf read(unsigned leaf, unsigned subleaf) {
+    cpuid_leaf found{};
+    asm volatile("cpuid"
+                 : "=a"(found.eax), "=b"(found.ebx), "=c"(found.ecx), "=d"(found.edx)
+                 : "a"(leaf), "c"(subleaf));
+    return found;
+  }
+};
+
+inline bool has_avx_vnni() {
+  return cpuid_leaf::read(7, 0).eax >= 1 && (cpuid_leaf::read(7, 1).eax & 1U << 4U) != 0;
+}
+
+// Linux kills a process that uses tiles without having asked: arch_prctl(ARCH_REQ_XCOMP_PERM,
+// XFEATURE_XTILEDATA). The permission holds for all its threads.
+inline bool may_use_tiles() {
+#if defined(__linux__)
+  constexpr unsigned bf16_tile_and_int8 = 1U << 22U | 1U << 24U | 1U << 25U;
+  if ((cpuid_leaf::read(7, 0).edx & bf16_tile_and_int8) != bf16_tile_and_int8) return false;
+  long result = 158;
+  asm volatile("syscall" : "+a"(result) : "D"(0x1023L), "S"(18L) : "rcx", "r11", "memory");
+  return result == 0;
+#else
+  return false;
 #endif
 }
 
-inline isa_level allowed_level() {
-  const char* cap = std::getenv("LOWPREC_ISA");  // NOLINT(concurrency-mt-unsafe)
-  if (cap == nullptr || *cap == '\0') return isa_level::avx512_bf16;
-  for (int level = 0; level <= static_cast<int>(isa_level::avx512_bf16); ++level) {
-    if (isa_names[level] == cap) return static_cast<isa_level>(level);
+LOWPREC_DETAIL_SETUP inline bool supports(isa_level level) {
+  __builtin_cpu_init();  // in case we run in a static constructor
+  // Every CPU with these two has F16C.
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") &&
+                      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+                      __builtin_cpu_supports("avx512vl");
+  const bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
+  const bool bf16 = vnni && __builtin_cpu_supports("avx512bf16");
+  switch (level) {
+    case isa_level::portable: return true;
+    case isa_level::avx2: return avx2;
+    case isa_level::avx2_vnni: return avx2 && has_avx_vnni();
+    case isa_level::avx512: return avx512;
+    case isa_level::avx512_vnni: return vnni;
+    case isa_level::avx512_bf16: return bf16;
+    case isa_level::amx: return bf16 && may_use_tiles() && multiplies_tiles_correctly<amx_tiles>();
+    default: return false;
   }
-  fail("LOWPREC_ISA", "'", cap,
-       "' is not one of portable, avx2, avx512, avx512_vnni and avx512_bf16");
 }
 
-// Whether the program has kernels for the registers that `level` introduces.
+inline vendor own_vendor() {
+  __builtin_cpu_init();
+  return __builtin_cpu_is("intel") ? vendor::intel : vendor::other;
+}
+
+#elif defined(LOWPREC_DETAIL_NEON)
+
+LOWPREC_DETAIL_SETUP inline bool supports(isa_level level) {
+#if defined(__APPLE__)
+  const auto has = [](const char* name) {
+    int value = 0;
+    std::size_t size = sizeof value;
+    return sysctlbyname(name, &value, &size, nullptr, 0) == 0 && value != 0;
+  };
+  const bool dot = has("hw.optional.arm.FEAT_DotProd");
+  const bool mmla = has("hw.optional.arm.FEAT_I8MM") && has("hw.optional.arm.FEAT_BF16");
+#elif defined(__linux__)
+  // Older C libraries lack the names: HWCAP_ASIMDDP, and HWCAP2_I8MM with HWCAP2_BF16.
+  const bool dot = (getauxval(AT_HWCAP) >> 20U & 1U) == 1;
+  const bool mmla = (getauxval(AT_HWCAP2) >> 13U & 3U) == 3;
+#else
+  const bool dot = false;
+  const bool mmla = false;
+#endif
+  return level == isa_level::portable || level == isa_level::neon ||
+         (level == isa_level::neon_dot && dot) || (level == isa_level::neon_mmla && dot && mmla);
+}
+
+inline vendor own_vendor() {
+#if defined(__APPLE__)
+  return vendor::apple;
+#else
+  return vendor::other;
+#endif
+}
+
+#else
+
+inline bool supports(isa_level level) { return level == isa_level::portable; }
+inline vendor own_vendor() { return vendor::other; }
+
+#endif
+
+}  // namespace lowprec::detail::cpu
+
+namespace lowprec {
+namespace detail::cpu {
+
+LOWPREC_DETAIL_SETUP inline isa_level allowed_level() {
+  const char* cap = std::getenv("LOWPREC_ISA");  // NOLINT(concurrency-mt-unsafe)
+  if (cap == nullptr || *cap == '\0') return isa_level::neon_mmla;
+  std::string names;
+  for (const std::string_view& name : isa_names) {
+    if (name == cap) return static_cast<isa_level>(&name - isa_names);
+    names.append(names.empty() ? "" : ", ").append(name);
+  }
+  fail("LOWPREC_ISA", "'", cap, "' is not one of ", names);
+}
+
+// Whether the program has kernels for a base level.
 constexpr bool is_compiled([[maybe_unused]] isa_level level) {
 #if defined(LOWPREC_ONLY_ISA) && defined(LOWPREC_DETAIL_X86)
-  static_assert(isa_level::LOWPREC_ONLY_ISA <= isa_level::avx512,
+  static_assert(isa_level::LOWPREC_ONLY_ISA == base_of(isa_level::LOWPREC_ONLY_ISA) &&
+                    isa_level::LOWPREC_ONLY_ISA <= isa_level::avx512,
                 "lowprec: LOWPREC_ONLY_ISA is portable, avx2 or avx512");
   return level == isa_level::LOWPREC_ONLY_ISA;
 #else
@@ -1504,16 +1852,14 @@ constexpr bool is_compiled([[maybe_unused]] isa_level level) {
 #endif
 }
 
-inline isa_level choose_level() {
-  const isa_level best = std::min(supported_level(), allowed_level());
-#if defined(LOWPREC_DETAIL_NEON)
-  if (best == isa_level::portable) return isa_level::neon;
-#endif
-  if (best >= isa_level::avx512 && is_compiled(isa_level::avx512)) return best;
-  if (best >= isa_level::avx2 && is_compiled(isa_level::avx2)) return isa_level::avx2;
-  if (is_compiled(isa_level::portable)) return isa_level::portable;
-  fail("LOWPREC_ONLY_ISA", "this program has no kernels for ", name_of(best),
-       ", which is all that the CPU and LOWPREC_ISA allow");
+LOWPREC_DETAIL_SETUP inline isa_level choose_level() {
+  for (int number = static_cast<int>(allowed_level()); number >= 0; --number) {
+    const auto level = static_cast<isa_level>(number);
+    if (!is_compiled(base_of(level)) || !supports(level)) continue;
+    // On Arm the portable lanes are NEON's.
+    return level == isa_level::portable && supports(isa_level::neon) ? isa_level::neon : level;
+  }
+  fail("LOWPREC_ONLY_ISA", "this program has no kernels for what the CPU and LOWPREC_ISA allow");
 }
 
 struct native_units;
@@ -1535,7 +1881,7 @@ struct native_dispatch {
       if (active >= isa_level::avx512) return f(avx512{});
     }
     if constexpr (is_compiled(isa_level::avx2)) {
-      if (active == isa_level::avx2) return f(avx2{});
+      if (base_of(active) == isa_level::avx2) return f(avx2{});
     }
 #endif
 #if defined(LOWPREC_DETAIL_NEON)
@@ -1548,9 +1894,8 @@ struct native_dispatch {
 
 }  // namespace detail::cpu
 
-/// The instruction set that CPU kernels use. On 64-bit Arm it is "neon". Elsewhere it is
-/// "portable", "avx2", "avx512", "avx512_vnni" or "avx512_bf16": the best that the CPU has, or at
-/// most the one named by the environment variable LOWPREC_ISA.
+/// The instruction set that CPU kernels use: the best that the CPU has, or at most the one named by
+/// the environment variable LOWPREC_ISA. docs/arrays.md lists the names.
 inline std::string_view instruction_set() {
   return detail::cpu::name_of(detail::cpu::native_dispatch::level());
 }
@@ -1705,7 +2050,16 @@ LOWPREC_LANEWISE constexpr auto is_finite(const Lane& x) {
 namespace lowprec::detail::cpu {
 
 // What a unit multiplies. Operands are converted to it while they are packed.
-enum class packed_type { f32, bf16, int16 };
+enum class packed_type { f32, bf16, int16, int8 };
+
+// The time of a multiply-add, against the same CPU's fp32. A feature bit does not tell it.
+struct unit_cost {
+  float usual;
+  vendor exception = vendor::other;
+  float there = usual;
+
+  constexpr float on(vendor maker) const { return maker == exception ? there : usual; }
+};
 
 // A family of micro-kernels: one multiply-add instruction, with its tile shapes and block sizes.
 struct unit {
@@ -1715,12 +2069,17 @@ struct unit {
   packed_type element;
   int lanes;  // of 32 bits, in a register
   int kr;     // elements in a lane, which are neighbours along k
+  int ku;     // steps of k in one instruction
   int mr[4];  // the rows of a register tile that is 1, 2, 3 and 4 registers wide; 0 for none
   index_t max_kc;
   index_t b_block_kib;  // for the packed block of B: half of L2
-  float cost;           // of a multiply-add, against the same CPU's fp32
   index_t min_extent;   // of m, n and k, below which converting costs more than the unit saves
   int sparse_percent;   // a sparse kernel's speed for each term, against the micro-kernel's; or 0
+  unit_cost cost;
+
+  // Its instruction multiplies small matrices, where the others' multiply lane by lane.
+  constexpr bool is_matrix() const { return ku > kr; }
+  constexpr bool is_integer() const { return element >= packed_type::int16; }
 
   constexpr int max_registers() const {
     int count = 0;
@@ -1753,37 +2112,54 @@ struct unit_row : unit {
 // Defined only where the compiler targets them.
 struct portable;
 struct neon;
+struct neon_sdot;
+struct neon_smmla;
+struct neon_bfmmla;
 struct avx2;
 struct avx2_vpmaddwd;
+struct avx2_vpdpbusd;
 struct avx512;
 struct avx512_vdpbf16ps;
 struct avx512_vpdpwssd;
+struct avx512_vpdpbusd;
+struct avx512_int8_bf16;
+struct amx;
 
 // A tile's accumulators, one row of B and one broadcast must fit the registers, of which x86 has 16
 // before AVX-512. `mr` stays within 8 there, because rows a power of two apart share a set of L1.
 // Without VNNI, AVX-512 multiplies int16 no faster than fp32. Sparse speeds are Zen 3's and Zen
-// 4's.
+// 4's. The costs on Arm and Intel come from the vendors' peaks, and AMX's allow for its loads.
 struct native_units {
   using on = isa_level;
   using of = packed_type;
+  using by = vendor;
 
   // clang-format off
   static constexpr std::tuple rows{
-    //                                   name             first            last             element    lanes kr mr             max_kc B KiB cost  min sparse
-    unit_row<portable>{                 {"portable fp32", on::portable,    on::portable,    of::f32,   4,    1, {8, 4},        576,   128,  1,    0,  0}},
-    unit_row<neon>{                     {"neon fp32",     on::neon,        on::neon,        of::f32,   4,    1, {12, 8, 8, 6}, 576,   256,  1,    0,  0}},
-    unit_row<avx2>{                     {"avx2 fp32",     on::avx2,        on::avx2,        of::f32,   8,    1, {8, 6, 4},     576,   256,  1,    0,  28}},
-    unit_row<avx2, avx2_vpmaddwd>{      {"avx2 int16",    on::avx2,        on::avx2,        of::int16, 8,    2, {8, 6},        256,   256,  0.7F, 32, 28}},
-    unit_row<avx512>{                   {"avx512 fp32",   on::avx512,      on::avx512_bf16, of::f32,   16,   1, {8, 8, 8, 6},  576,   512,  1,    0,  52}},
-    unit_row<avx512, avx512_vpdpwssd>{  {"avx512 int16",  on::avx512_vnni, on::avx512_bf16, of::int16, 16,   2, {8, 8, 8, 6},  256,   512,  0.6F, 32, 52}},
-    unit_row<avx512, avx512_vdpbf16ps>{ {"avx512 bf16",   on::avx512_bf16, on::avx512_bf16, of::bf16,  16,   2, {8, 8, 8, 6},  1152,  512,  0.5F, 0,  52}}};
+    //                                 name             first            last             element    lanes kr ku  mr                max_kc B KiB min sparse cost
+    unit_row<portable>{                {"portable fp32", on::portable,    on::portable,    of::f32,   4,    1, 1,  {8, 4},           576,   128,  0,  0,     {1}}},
+    unit_row<neon>{                    {"neon fp32",     on::neon,        on::neon_mmla,   of::f32,   4,    1, 1,  {12, 8, 8, 6},    576,   256,  0,  0,     {1}}},
+    unit_row<neon, neon_sdot>{         {"neon sdot",     on::neon_dot,    on::neon_mmla,   of::int8,  4,    4, 4,  {12, 8, 8, 6},    2304,  256,  16, 0,     {0.27F}}},
+    unit_row<neon, neon_smmla>{        {"neon smmla",    on::neon_mmla,   on::neon_mmla,   of::int8,  4,    4, 8,  {8, 8, 6},        2304,  256,  16, 0,     {0.16F, by::apple, 0.3F}}},
+    unit_row<neon, neon_bfmmla>{       {"neon bfmmla",   on::neon_mmla,   on::neon_mmla,   of::bf16,  4,    2, 4,  {8, 8, 6},        1152,  256,  0,  0,     {0.3F, by::apple, 2}}},
+    unit_row<avx2>{                    {"avx2 fp32",     on::avx2,        on::avx2_vnni,   of::f32,   8,    1, 1,  {8, 6, 4},        576,   256,  0,  28,    {1}}},
+    unit_row<avx2, avx2_vpmaddwd>{     {"avx2 int16",    on::avx2,        on::avx2_vnni,   of::int16, 8,    2, 2,  {8, 6},           256,   256,  32, 28,    {0.7F}}},
+    unit_row<avx2, avx2_vpdpbusd>{     {"avx2 int8",     on::avx2_vnni,   on::avx2_vnni,   of::int8,  8,    4, 4,  {8, 6},           2304,  256,  16, 0,     {0.25F}}},
+    unit_row<avx512>{                  {"avx512 fp32",   on::avx512,      on::amx,         of::f32,   16,   1, 1,  {8, 8, 8, 6},     576,   512,  0,  52,    {1}}},
+    unit_row<avx512, avx512_vpdpwssd>{ {"avx512 int16",  on::avx512_vnni, on::amx,         of::int16, 16,   2, 2,  {8, 8, 8, 6},     256,   512,  32, 52,    {0.6F}}},
+    unit_row<avx512, avx512_vpdpbusd>{ {"avx512 int8",   on::avx512_vnni, on::avx512_vnni, of::int8,  16,   4, 4,  {8, 8, 8, 6},     2304,  512,  16, 0,     {0.25F}}},
+    unit_row<avx512, avx512_int8_bf16>{{"avx512 int8",   on::avx512_bf16, on::amx,         of::int8,  16,   4, 4,  {8, 8, 8, 6},     2304,  512,  16, 0,     {0.25F}}},
+    unit_row<avx512, avx512_vdpbf16ps>{{"avx512 bf16",   on::avx512_bf16, on::amx,         of::bf16,  16,   2, 2,  {8, 8, 8, 6},     1152,  512,  0,  52,    {0.5F, by::intel, 2}}},
+    unit_row<avx512, amx>{             {"amx bf16",      on::amx,         on::amx,         of::bf16,  16,   2, 32, {16, 16, 16, 16}, 1152,  512,  0,  0,     {0.12F}}},
+    unit_row<avx512, amx>{             {"amx int8",      on::amx,         on::amx,         of::int8,  16,   4, 64, {16, 16, 16, 16}, 2304,  512,  16, 0,     {0.06F}}}};
   // clang-format on
 };
 
 // One CPU's units, and the thresholds of its plans. Those that decide how a sum is split or ordered
 // also decide the bits of a result.
 struct cpu_table {
-  const unit* units[4]{};  // and then nulls
+  const unit* units[8]{};  // and then nulls
+  vendor maker = vendor::other;
 
   // GEMV takes more than its usual rows once the sums are long enough to pay for reducing them.
   index_t min_gemv_dot_k = 512;
@@ -1805,12 +2181,16 @@ struct cpu_table {
   // col2im pays while patches are short, and adding them up is little beside the product.
   index_t max_col2im_channels = 32;
   index_t max_col2im_filters = 128;
-  index_t col2im_tasks = 16;  // each cut of an image repeats the work on a margin
+  index_t slice_tasks = 16;  // each cut of an image repeats the work on a margin
+  // What int8 adds to a product, in fp32 multiply-adds: for each element of an operand, and for
+  // each sum in each block. Measured on Zen 5.
+  float quantizing_cost = 18;
+  float rescaling_cost = 3;
 };
 
 template <class Units = native_units>
-constexpr cpu_table table_for(isa_level level) {
-  cpu_table table;
+constexpr cpu_table table_for(isa_level level, vendor maker = vendor::other) {
+  cpu_table table{.maker = maker};
   int count = 0;
   const auto offer = [&](const unit& row) {
     if (row.first <= level && level <= row.last) table.units[count++] = &row;
@@ -1821,7 +2201,8 @@ constexpr cpu_table table_for(isa_level level) {
 
 template <class Dispatch>
 const cpu_table& active_table() {
-  static const cpu_table table = table_for<typename Dispatch::units>(Dispatch::level());
+  static const cpu_table table =
+      table_for<typename Dispatch::units>(Dispatch::level(), own_vendor());
   return table;
 }
 
@@ -1866,6 +2247,8 @@ struct product_plan {
     depthwise,    // a filter for each channel
     one_channel,  // the depthwise kernels, for the weights' gradient of a one-channel input
     col2im,       // the input's gradient as a product into patches, which are then added up
+    int8_gemm,    // both operands are rotated and quantised
+    int8_image,   // the same, but for the image and not for each of its patches
   };
 
   method algorithm = method::packed_gemm;
@@ -1892,7 +2275,14 @@ struct product_plan {
   index_t k_per_split = 0;
   index_t threads = 1;
   bool prefetches_c = false;
-  index_t col2im_rows = 0;  // of an image, in one task
+  bool shares_a = false;  // it is quantised once, for all tasks
+  bool shares_b = false;
+  index_t slice_rows = 0;  // of an image, in one task
+
+  bool has_micro_kernel() const {
+    return algorithm != method::gemv && algorithm != method::depthwise &&
+           algorithm != method::one_channel;
+  }
 
   // Without a division where there is one block, which a small product would notice.
   index_t row_blocks() const { return m <= mc ? 1 : detail::ceil_div(m, mc); }
@@ -1901,16 +2291,16 @@ struct product_plan {
 };
 
 inline std::string to_string(const product_plan& plan) {
-  using method = product_plan::method;
   if (plan.unit == nullptr) return "nothing to compute";
-  constexpr const char* methods[] = {"packed GEMM", "GEMV", "depthwise", "one-channel", "col2im"};
+  constexpr const char* methods[] = {"packed GEMM", "GEMV",      "depthwise", "one-channel",
+                                     "col2im",      "int8 GEMM", "int8 image"};
   std::string text =
       detail::text_of(methods[static_cast<int>(plan.algorithm)], " on ", plan.unit->name);
   if (plan.swaps_operands) text += ", operands swapped";
   if (plan.b_is_prepacked) text += ", B prepacked";
   text += detail::text_of("; groups ", plan.groups, ", m ", plan.m, ", n ", plan.n, ", k ", plan.k,
                           ";");
-  if (plan.algorithm == method::packed_gemm || plan.algorithm == method::col2im) {
+  if (plan.has_micro_kernel()) {
     text +=
         detail::text_of(" mr ", plan.unit->mr[detail::larger(plan.nr / plan.unit->lanes, 1) - 1],
                         ", nr ", plan.nr, ", kr ", plan.unit->kr, ";");
@@ -1920,6 +2310,141 @@ inline std::string to_string(const product_plan& plan) {
 }
 
 }  // namespace lowprec
+
+namespace lowprec::detail::cpu {
+
+// The size, a multiple of `step`, of the fewest equal blocks of at most `most` that cover
+// `total`.
+inline index_t even_blocks(index_t total, index_t most, index_t step) {
+  return round_up(total <= most ? total : ceil_div(total, ceil_div(total, most)), step);
+}
+
+// The width of the tiles that take the fewest cycles, counting those wasted at the edges.
+inline index_t cheapest_registers(const product_plan& plan) {
+  const unit& chosen = *plan.unit;
+  constexpr index_t fma_cost = 96;
+  constexpr index_t load_cost = 120;
+  const auto cost_of_panel = [&](index_t registers) -> index_t {
+    if (registers == 0) return 0;
+    // A step of k is bound by its multiply-adds or by its loads, which cost a quarter more.
+    const int mr = chosen.mr[registers - 1];
+    return round_up(plan.m, short_mr(mr)) *
+           larger(fma_cost * registers, load_cost * (mr + registers) / mr);
+  };
+  const index_t all = ceil_div(plan.n, chosen.lanes);
+  index_t best = chosen.max_registers();
+  if (all <= best) return all;
+  const auto cost = [&](index_t r) { return all / r * cost_of_panel(r) + cost_of_panel(all % r); };
+  for (index_t registers = best - 1; registers > 1; --registers) {
+    if (cost(registers) < cost(best)) best = registers;
+  }
+  return best;
+}
+
+inline index_t prepacked_nr(const unit& chosen, index_t n) {
+  return smaller(chosen.max_registers() * chosen.lanes, round_up(n, chosen.lanes));
+}
+
+// A task keeps its sums from one block of k to the next.
+inline index_t tallest_mc(const product_plan& plan) {
+  if (plan.kc >= plan.k_per_split) return round_up(larger(plan.m, 1), a_panel_rows);
+  const index_t rows = max_task_sums / plan.nc;
+  return even_blocks(plan.m, larger(rows / a_panel_rows, 1) * a_panel_rows, a_panel_rows);
+}
+
+inline void choose_split(product_plan& plan, const cpu_table& table) {
+  const index_t step = plan.unit->element == packed_type::int8 ? int8_block : 32;
+  const bool can_split =
+      plan.k >= 2 * table.min_k_per_split &&
+      (plan.algorithm != product_plan::method::gemv || plan.n <= table.max_split_gemv_n) &&
+      plan.m <= max_split_sums / round_up(plan.n, plan.unit->lanes) / plan.groups;
+  plan.k_per_split = round_up(larger(plan.k, 1), step);
+  if (!can_split) return;
+  const auto wanted =
+      static_cast<std::uint64_t>(smaller(plan.k / table.min_k_per_split, max_splits));
+  plan.k_per_split = round_up(ceil_div(plan.k, static_cast<index_t>(std::bit_floor(wanted))), step);
+  plan.splits = ceil_div(plan.k, plan.k_per_split);
+}
+
+inline void choose_packed_blocks(product_plan& plan) {
+  const unit& chosen = *plan.unit;
+  // A panel that must be transposed is read down its columns, so it is kept shallow.
+  const index_t max_kc =
+      plan.a_is_k_major ? chosen.max_kc : smaller(chosen.max_kc, max_kc_dwords / 3 * chosen.kr);
+  plan.kc = even_blocks(plan.k_per_split, max_kc, larger(chosen.lanes * chosen.kr, chosen.ku));
+  plan.nr =
+      plan.b_is_prepacked ? prepacked_nr(chosen, plan.n) : cheapest_registers(plan) * chosen.lanes;
+  // Enough to fill cache lines of any output type. col2im adds whole patches.
+  plan.stored_columns =
+      plan.algorithm == product_plan::method::col2im ? max_nc : round_up(64, plan.nr);
+
+  // With one panel of A, a block of B is used once, and the next should arrive meanwhile.
+  const index_t columns =
+      plan.b_is_prepacked && plan.m <= a_panel_rows
+          ? plan.nr
+          : smaller(chosen.b_block_kib * 1024 * chosen.kr / (plan.kc * dword_bytes), max_nc);
+  plan.nc = even_blocks(plan.n, columns / plan.nr * plan.nr, plan.nr);
+  plan.mc = tallest_mc(plan);
+}
+
+inline void choose_streamed_blocks(product_plan& plan) {
+  plan.nr = plan.unit->lanes;
+  plan.kc = even_blocks(plan.k_per_split, plan.m == 1 ? 4 * gemv_block : gemv_block, plan.nr);
+  plan.nc = even_blocks(plan.n, gemv_block, plan.nr);
+  plan.mc = plan.m;
+}
+
+// Offers to share each operand that fits. Without that, wide blocks spare quantising A again.
+inline void choose_int8_blocks(product_plan& plan) {
+  const unit& chosen = *plan.unit;
+  const bool is_gemm = plan.algorithm == product_plan::method::int8_gemm;
+  plan.nr = cheapest_registers(plan) * chosen.lanes;
+  plan.stored_columns = round_up(64, plan.nr);
+  const auto fits = [&](index_t lines, index_t panel) {
+    return is_gemm && plan.groups == 1 &&
+           round_up(lines, panel) <= max_shared_bytes / round_up(plan.k, int8_block);
+  };
+  plan.shares_a = fits(plan.m, a_panel_rows);
+  plan.shares_b = fits(plan.n, plan.nr);
+
+  const index_t max_kc = plan.shares_a || !is_gemm ? chosen.max_kc : 4 * int8_block;
+  plan.kc = even_blocks(plan.k_per_split, max_kc, int8_block);
+  const index_t columns = smaller(chosen.b_block_kib * 1024 / plan.kc, max_nc);
+  plan.nc = even_blocks(plan.n, columns / plan.nr * plan.nr, plan.nr);
+  plan.mc = tallest_mc(plan);
+}
+
+// Every task packs its own block of B, so threads never wait for each other. Cutting rows repeats
+// that packing, and cutting columns repeats the reading of A, unless both are shared.
+inline void choose_threads(product_plan& plan, const cpu_table& table, index_t threads) {
+  const double work = static_cast<double>(plan.groups * larger(plan.m, 16)) *
+                      static_cast<double>(plan.n) * static_cast<double>(plan.k + 32);
+  plan.threads = work < table.min_work_per_thread * static_cast<double>(threads)
+                     ? larger(static_cast<index_t>(work / table.min_work_per_thread), 1)
+                     : threads;
+  while (plan.threads > 1 && plan.tasks() < table.tasks_per_thread * plan.threads) {
+    // Beyond one task for each thread, cuts only even out their loads, and must be cheap.
+    const index_t tasks = plan.tasks();
+    const bool needed = (plan.shares_a && plan.shares_b) || tasks < plan.threads ||
+                        (tasks < 4 * plan.threads && tasks % plan.threads != 0);
+    const bool can_cut_rows = plan.mc >= (needed ? 2 : 10) * a_panel_rows;
+    const bool can_cut_columns = plan.nc >= (needed ? 2 * plan.nr : max_nc);
+    if (can_cut_rows && (plan.mc > plan.nc || !can_cut_columns)) {
+      plan.mc = round_up(ceil_div(plan.mc, 2), a_panel_rows);
+    } else if (can_cut_columns) {
+      plan.nc = round_up(ceil_div(plan.nc, 2), plan.nr);
+    } else {
+      return;
+    }
+  }
+}
+
+}  // namespace lowprec::detail::cpu
+// What a plan is made from: the shapes of a product, and the units that its types allow.
+
+#include <concepts>
+#include <cstddef>
+
 // Two-dimensional convolution and its two backward passes.
 //
 //   x: N, H, W, C     w: K, R, S, C / groups     y: N, P, Q, K
@@ -3431,12 +3956,21 @@ struct as_stored {};
 /// of the sum, and multiplied in 16 bits. Elsewhere, and on a GPU, it is `as_stored`.
 struct block_int16 {};
 
+/// Where that is faster, both operands are rotated along the sum, each row and column is scaled to
+/// bytes for every 256 steps, and those are multiplied. Elsewhere it is `block_int16`.
+struct block_int8 {};
+
 namespace detail {
+
+template <class Matmul>
+concept product_arithmetic = std::same_as<Matmul, as_stored> || std::same_as<Matmul, block_int16> ||
+    std::same_as<Matmul, block_int8>;
 
 template <class Matmul, class Exec>
 struct checked_backend {
-  static_assert(std::same_as<Matmul, as_stored> || std::same_as<Matmul, block_int16>,
-                "lowprec: a product's template argument is lp::as_stored or lp::block_int16");
+  static_assert(
+      product_arithmetic<Matmul>,
+      "lowprec: a product's template argument is lp::as_stored, lp::block_int16 or lp::block_int8");
   using type = typename backend<Exec>::template with_matmul<Matmul>;
 };
 
@@ -5027,6 +5561,9 @@ struct window_axis {
   // How far a window reaches past its first tap.
   index_t margin() const { return (taps - 1) * dilation; }
 
+  // How much of the padded source so many neighbouring positions read.
+  index_t reach(index_t count) const { return (count - 1) * stride + margin() + 1; }
+
   // The coordinate, or -1.
   LOWPREC_HOST_DEVICE index_t read_by(index_t position, index_t tap) const {
     index_t coordinate = position * stride - padding + tap * dilation;
@@ -5951,15 +6488,17 @@ namespace lowprec::detail::cpu {
 struct allowed_units {
   bool bf16 = false;
   bool int16 = false;
+  bool int8 = false;
 
   template <class Matmul, class A, class B>
   static constexpr allowed_units of() {
     return {fits_in<format_of<A>, formats::bfloat16> && fits_in<format_of<B>, formats::bfloat16>,
-            std::same_as<Matmul, block_int16>};
+            !std::same_as<Matmul, as_stored>, std::same_as<Matmul, block_int8>};
   }
 
   constexpr bool has(packed_type element) const {
-    return element == packed_type::f32 || (element == packed_type::bf16 ? bf16 : int16);
+    const bool each[] = {true, bf16, int16, int8};
+    return each[static_cast<int>(element)];
   }
 };
 
@@ -6013,7 +6552,20 @@ struct conv_problem {
   operand_shape<4> w;
   operand_shape<4> y;
   allowed_units allowed;
+
+  // The window whose patches the pass multiplies.
+  window_axis down() const { return as_read(geometry.vertical); }
+  window_axis across() const { return as_read(geometry.horizontal); }
+
+ private:
+  window_axis as_read(const window_axis& axis) const {
+    return pass == conv_pass::backward_data ? axis.transposed() : axis;
+  }
 };
+
+}  // namespace lowprec::detail::cpu
+
+namespace lowprec::detail::cpu {
 
 class planner {
   using method = product_plan::method;
@@ -6021,7 +6573,33 @@ class planner {
  public:
   planner(const cpu_table& table, index_t threads) : table_(table), threads_(threads) {}
 
-  product_plan plan(const gemm_problem& problem) const {
+  template <class Problem>
+  product_plan plan(const Problem& problem) const {
+    const product_plan exact = plan_without_int8(problem);
+    const unit* const bytes =
+        problem.allowed.int8 && exact.has_micro_kernel() && !exact.b_is_prepacked
+            ? cheapest_int8_unit()
+            : nullptr;
+    if (bytes == nullptr) return exact;
+    product_plan quantized = int8_outline(problem, *bytes);
+    if (smaller(smaller(quantized.m, quantized.n), quantized.k) < bytes->min_extent ||
+        time_of(quantized, problem) >= time_of(exact, problem))
+      return exact;
+    complete(quantized);
+    return quantized;
+  }
+
+  // The unit to prepack filters for, or null if products of about `rows` read them faster as they
+  // are. A matrix comes as filters of one pixel, whose strides are 0.
+  const unit* prepacking_unit(const operand_shape<4>& w, index_t groups, index_t rows,
+                              allowed_units allowed) const {
+    const bool is_matrix = w.stride(1) == 0 && w.stride(2) == 0;
+    const index_t few = is_matrix ? gemv_dot_rows(w.extent(3), w.element_bytes, allowed) : gemv_mr;
+    return rows <= few || has_depthwise_filters(w, groups) ? nullptr : &cheapest_unit(allowed, 0);
+  }
+
+ private:
+  product_plan plan_without_int8(const gemm_problem& problem) const {
     product_plan plan{.groups = problem.batch, .swaps_operands = should_swap(problem)};
     const operand_shape<2>& a = plan.swaps_operands ? problem.b : problem.a;
     const operand_shape<2>& b = plan.swaps_operands ? problem.a : problem.b;
@@ -6036,64 +6614,64 @@ class planner {
                               (b.is_array() || smaller(plan.n, plan.k) > 1);
     if (can_stream_b && plan.m <= gemv_rows(b, problem.allowed)) plan.algorithm = method::gemv;
     plan.a_is_k_major = plan.algorithm == method::gemv || runs_along_rows(a);
-    complete(plan, problem.allowed);
+    choose_unit(plan, problem.allowed);
+    complete(plan);
     return plan;
   }
 
-  product_plan plan(const conv_problem& problem) const {
+  // The product that a pass is under an algorithm.
+  product_plan outline(const conv_problem& problem, method algorithm) const {
     const auto& [pass, geometry, x, w, y, allowed] = problem;
-    product_plan plan{.algorithm = algorithm_for(problem),
+    product_plan plan{.algorithm = algorithm,
                       .a_is_k_major = pass != conv_pass::backward_weights,
                       .b_is_prepacked = w.storage == storage_kind::prepacked};
-    const bool is_depthwise =
-        plan.algorithm == method::depthwise || plan.algorithm == method::one_channel;
+    const bool is_depthwise = !plan.has_micro_kernel();
     plan.groups = is_depthwise ? 1 : geometry.groups;
     plan.b_is_k_major = pass == conv_pass::forward && !is_depthwise;
 
     const auto pixels = [](const operand_shape<4>& tensor) {
       return tensor.extent(0) * tensor.extent(1) * tensor.extent(2);
     };
-    const index_t taps = w.extent(1) * w.extent(2);
+    const index_t taps = taps_of(problem);
     const index_t patch = taps * w.extent(3);
     const index_t filters = w.extent(0) / plan.groups;
-    index_t patch_channels = w.extent(3);
     if (pass == conv_pass::forward) {
       plan.m = pixels(y), plan.n = filters, plan.k = patch;
     } else if (plan.algorithm == method::col2im) {
       plan.m = pixels(y), plan.n = patch, plan.k = filters;
-      plan.col2im_rows = col2im_rows(problem);
+      plan.slice_rows = col2im_rows(problem);
     } else if (pass == conv_pass::backward_data) {
-      patch_channels = w.extent(0) / geometry.groups;
-      plan.m = pixels(x), plan.n = x.extent(3) / plan.groups, plan.k = taps * patch_channels;
+      plan.m = pixels(x), plan.n = x.extent(3) / plan.groups,
+      plan.k = taps * patch_channels(problem);
     } else {
       // In a packed GEMM dy goes first, because it is the one that may be sparse.
       plan.m = is_depthwise ? patch : filters, plan.n = is_depthwise ? filters : patch,
       plan.k = pixels(y);
     }
-
-    // Patches of one channel would be copied into pairs a few elements at a time.
-    const bool reads_patches_along_k = plan.algorithm == method::packed_gemm && plan.a_is_k_major;
-    const bool suits_bf16_dot =
-        plan.b_is_prepacked || !reads_patches_along_k || patch_channels != 1;
-    complete(plan,
-             {allowed.bf16 && suits_bf16_dot && !is_depthwise, allowed.int16 && !is_depthwise});
     return plan;
   }
 
-  // The unit to prepack filters for, or null if products of about `rows` read them faster as they
-  // are. A matrix comes as filters of one pixel, whose strides are 0.
-  const unit* prepacking_unit(const operand_shape<4>& w, index_t groups, index_t rows,
-                              allowed_units allowed) const {
-    const bool is_matrix = w.stride(1) == 0 && w.stride(2) == 0;
-    const index_t few = is_matrix ? gemv_dot_rows(w.extent(3), w.element_bytes, allowed) : gemv_mr;
-    return rows <= few || has_depthwise_filters(w, groups) ? nullptr : &cheapest_unit(allowed, 0);
+  product_plan plan_without_int8(const conv_problem& problem) const {
+    product_plan plan = outline(problem, algorithm_for(problem));
+    // Patches of one channel would be copied into pairs a few elements at a time.
+    const bool reads_patches_along_k = plan.algorithm == method::packed_gemm && plan.a_is_k_major;
+    const bool suits_bf16_dot =
+        plan.b_is_prepacked || !reads_patches_along_k || patch_channels(problem) != 1;
+    const bool packs = plan.has_micro_kernel();
+    choose_unit(plan,
+                {problem.allowed.bf16 && suits_bf16_dot && packs, problem.allowed.int16 && packs});
+    complete(plan);
+    return plan;
   }
 
-  static index_t prepacked_nr(const unit& chosen, index_t n) {
-    return smaller(chosen.max_registers() * chosen.lanes, round_up(n, chosen.lanes));
+  static index_t taps_of(const conv_problem& problem) {
+    return problem.w.extent(1) * problem.w.extent(2);
+  }
+  static index_t patch_channels(const conv_problem& problem) {
+    return problem.pass == conv_pass::backward_data ? problem.w.extent(0) / problem.geometry.groups
+                                                    : problem.w.extent(3);
   }
 
- private:
   // The algorithm.
 
   bool should_swap(const gemm_problem& problem) const {
@@ -6156,127 +6734,124 @@ class planner {
     const window_axis& down = problem.geometry.vertical;
     const window_axis& across = problem.geometry.horizontal;
     const index_t row_size = (across.source + 2 * across.padding) * problem.w.extent(3);
-    const index_t cuts = ceil_div(table_.col2im_tasks, problem.x.extent(0));
+    const index_t cuts = ceil_div(table_.slice_tasks, problem.x.extent(0));
     const index_t wanted = larger(ceil_div(down.source, cuts), 8 * down.margin());
-    return smaller(col2im_floats / row_size - 2 * down.margin(), smaller(wanted, down.source));
+    return smaller(max_slice_floats / row_size - 2 * down.margin(), smaller(wanted, down.source));
   }
 
-  // The unit, the split and the blocks.
+  // int8.
 
-  void complete(product_plan& plan, allowed_units allowed) const {
-    plan.unit = &cheapest_unit(allowed, smaller(smaller(plan.m, plan.n), plan.k));
-    if (plan.unit->element == packed_type::int16) plan.fallback = &cheapest_unit({}, 0);
-    plan.prefetches_c = plan.k >= table_.min_prefetched_k;
-    choose_split(plan);
-    const bool packs = plan.algorithm == method::packed_gemm || plan.algorithm == method::col2im;
-    packs ? choose_packed_blocks(plan) : choose_streamed_blocks(plan);
-    choose_threads(plan);
+  static product_plan int8_outline(const gemm_problem& problem, const unit& bytes) {
+    return {.algorithm = method::int8_gemm,
+            .unit = &bytes,
+            .groups = problem.batch,
+            .m = problem.a.extent(0),
+            .n = problem.b.extent(0),
+            .k = problem.a.extent(1),
+            .a_is_k_major = runs_along_rows(problem.a),
+            .b_is_k_major = runs_along_rows(problem.b)};
   }
 
-  const unit& cheapest_unit(allowed_units allowed, index_t min_extent) const {
-    const unit* best = table_.units[0];  // fp32
-    for (const unit* each : table_.units) {
-      if (each != nullptr && allowed.has(each->element) && each->min_extent <= min_extent &&
-          each->cost < best->cost)
-        best = each;
+  product_plan int8_outline(const conv_problem& problem, const unit& bytes) const {
+    product_plan plan = outline(problem, method::int8_gemm);
+    plan.unit = &bytes;
+    if (problem.pass != conv_pass::backward_weights && taps_of(problem) > 1 && plan.m > 0 &&
+        plan.k > 0 && plan.k <= bytes.max_kc &&
+        patch_channels(problem) % pixel_rotation_size == 0 && bytes.ku <= pixel_rotation_size) {
+      plan.slice_rows = int8_slice_rows(problem);
+      if (plan.slice_rows > 0) plan.algorithm = method::int8_image;
     }
-    return *best;
+    return plan;
   }
 
-  void choose_split(product_plan& plan) const {
-    const bool can_split =
-        plan.k >= 2 * table_.min_k_per_split &&
-        (plan.algorithm != method::gemv || plan.n <= table_.max_split_gemv_n) &&
-        plan.m <= max_split_sums / round_up(plan.n, plan.unit->lanes) / plan.groups;
-    plan.k_per_split = round_up(larger(plan.k, 1), 32);
-    if (!can_split) return;
-    const auto wanted =
-        static_cast<std::uint64_t>(smaller(plan.k / table_.min_k_per_split, max_splits));
-    plan.k_per_split = round_up(ceil_div(plan.k, static_cast<index_t>(std::bit_floor(wanted))), 32);
-    plan.splits = ceil_div(plan.k, plan.k_per_split);
+  // The rows of the output whose patches are quantised together, or 0 if too few fit. It decides
+  // the scales, so it follows from shapes alone.
+  index_t int8_slice_rows(const conv_problem& problem) const {
+    const window_axis down = problem.down();
+    const window_axis across = problem.across();
+    if (down.divisor != 1 || across.divisor != 1) return 0;
+    const index_t rows =
+        max_slice_floats / patch_channels(problem) / across.reach(across.positions);
+    if (rows < down.reach(smaller(down.positions, 2))) return 0;
+    const index_t cuts = ceil_div(table_.slice_tasks, problem.x.extent(0));
+    const index_t wanted = larger(ceil_div(down.positions, cuts), 4 * down.margin());
+    return even_blocks(down.positions, smaller(wanted, (rows - down.reach(1)) / down.stride + 1),
+                       1);
   }
 
-  static void choose_packed_blocks(product_plan& plan) {
-    const unit& chosen = *plan.unit;
-    // A panel that must be transposed is read down its columns, so it is kept shallow.
-    const index_t max_kc =
-        plan.a_is_k_major ? chosen.max_kc : smaller(chosen.max_kc, max_kc_dwords / 3 * chosen.kr);
-    plan.kc = even_blocks(plan.k_per_split, max_kc, chosen.lanes * chosen.kr);
-    plan.nr = plan.b_is_prepacked ? prepacked_nr(chosen, plan.n)
-                                  : cheapest_registers(plan) * chosen.lanes;
-    // Enough to fill cache lines of any output type. col2im adds whole patches.
-    plan.stored_columns = plan.algorithm == method::col2im ? max_nc : round_up(64, plan.nr);
-
-    // With one panel of A, a block of B is used once, and the next should arrive meanwhile.
-    const index_t columns =
-        plan.b_is_prepacked && plan.m <= a_panel_rows
-            ? plan.nr
-            : smaller(chosen.b_block_kib * 1024 * chosen.kr / (plan.kc * dword_bytes), max_nc);
-    plan.nc = even_blocks(plan.n, columns / plan.nr * plan.nr, plan.nr);
-    const index_t rows = plan.kc < plan.k_per_split ? max_task_sums / plan.nc : plan.m;
-    plan.mc = even_blocks(plan.m, larger(rows / a_panel_rows, 1) * a_panel_rows, a_panel_rows);
-  }
-
-  static void choose_streamed_blocks(product_plan& plan) {
-    plan.nr = plan.unit->lanes;
-    plan.kc = even_blocks(plan.k_per_split, plan.m == 1 ? 4 * gemv_block : gemv_block, plan.nr);
-    plan.nc = even_blocks(plan.n, gemv_block, plan.nr);
-    plan.mc = plan.m;
-  }
-
-  // The size, a multiple of `step`, of the fewest equal blocks of at most `most` that cover
-  // `total`.
-  static index_t even_blocks(index_t total, index_t most, index_t step) {
-    return round_up(total <= most ? total : ceil_div(total, ceil_div(total, most)), step);
-  }
-
-  // The width of the tiles that take the fewest cycles, counting those wasted at the edges.
-  static index_t cheapest_registers(const product_plan& plan) {
-    const unit& chosen = *plan.unit;
-    constexpr index_t fma_cost = 96;
-    constexpr index_t load_cost = 120;
-    const auto cost_of_panel = [&](index_t registers) -> index_t {
-      if (registers == 0) return 0;
-      // A step of k is bound by its multiply-adds or by its loads, which cost a quarter more.
-      const int mr = chosen.mr[registers - 1];
-      return round_up(plan.m, short_mr(mr)) *
-             larger(fma_cost * registers, load_cost * (mr + registers) / mr);
+  // In fp32 multiply-adds, for one group.
+  template <class Problem>
+  float time_of(const product_plan& plan, const Problem& problem) const {
+    const auto times = [](index_t a, index_t b) {
+      return static_cast<float>(a) * static_cast<float>(b);
     };
-    const index_t all = ceil_div(plan.n, chosen.lanes);
-    index_t best = chosen.max_registers();
-    if (all <= best) return all;
-    const auto cost = [&](index_t r) {
-      return all / r * cost_of_panel(r) + cost_of_panel(all % r);
-    };
-    for (index_t registers = best - 1; registers > 1; --registers) {
-      if (cost(registers) < cost(best)) best = registers;
+    const float cost = plan.unit->cost.on(table_.maker);
+    if (plan.unit->element != packed_type::int8)
+      return times(plan.m, plan.n) * static_cast<float>(plan.k) * cost;
+
+    index_t depth = round_up(plan.k, rotation_size);
+    float elements = times(plan.m + plan.n, depth);
+    if constexpr (std::same_as<Problem, conv_problem>) {
+      if (plan.algorithm == method::int8_image) {
+        depth = plan.k;
+        elements = times(plan.m * problem.down().stride * problem.across().stride,
+                         patch_channels(problem)) +
+                   times(plan.n, depth);
+      } else if (taps_of(problem) > 1) {
+        elements *= 2;  // patches are gathered first, padding and all
+      }
+    }
+    return elements * table_.quantizing_cost +
+           times(plan.m, plan.n) *
+               (static_cast<float>(depth) * cost +
+                static_cast<float>(ceil_div(depth, int8_block)) * table_.rescaling_cost);
+  }
+
+  // The unit, and then the blocks.
+
+  template <class Suits>
+  const unit* cheapest_of(const Suits& suits) const {
+    const unit* best = nullptr;
+    for (const unit* each : table_.units) {
+      if (each == nullptr) break;
+      if (suits(*each) &&
+          (best == nullptr || each->cost.on(table_.maker) < best->cost.on(table_.maker)))
+        best = each;
     }
     return best;
   }
 
-  // Every task packs its own block of B, so threads never wait for each other. Cutting rows repeats
-  // that packing, and cutting columns repeats the reading of A.
-  void choose_threads(product_plan& plan) const {
-    const double work = static_cast<double>(plan.groups * larger(plan.m, 16)) *
-                        static_cast<double>(plan.n) * static_cast<double>(plan.k + 32);
-    plan.threads = work < table_.min_work_per_thread * static_cast<double>(threads_)
-                       ? larger(static_cast<index_t>(work / table_.min_work_per_thread), 1)
-                       : threads_;
-    while (plan.threads > 1 && plan.tasks() < table_.tasks_per_thread * plan.threads) {
-      // Beyond one task for each thread, cuts only even out their loads, and must be cheap.
-      const index_t tasks = plan.tasks();
-      const bool needed =
-          tasks < plan.threads || (tasks < 4 * plan.threads && tasks % plan.threads != 0);
-      const bool can_cut_rows = plan.mc >= (needed ? 2 : 10) * a_panel_rows;
-      const bool can_cut_columns = plan.nc >= (needed ? 2 * plan.nr : max_nc);
-      if (can_cut_rows && (plan.mc > plan.nc || !can_cut_columns)) {
-        plan.mc = round_up(ceil_div(plan.mc, 2), a_panel_rows);
-      } else if (can_cut_columns) {
-        plan.nc = round_up(ceil_div(plan.nc, 2), plan.nr);
-      } else {
-        return;
-      }
+  const unit* cheapest_int8_unit() const {
+    return cheapest_of([](const unit& each) { return each.element == packed_type::int8; });
+  }
+
+  // Of the others, among which fp32 always suits.
+  const unit& cheapest_unit(allowed_units allowed, index_t min_extent, bool packs = true) const {
+    allowed.int8 = false;
+    return *cheapest_of([&](const unit& each) {
+      return allowed.has(each.element) && each.min_extent <= min_extent &&
+             (packs || !each.is_matrix());
+    });
+  }
+
+  void choose_unit(product_plan& plan, allowed_units allowed) const {
+    plan.unit =
+        &cheapest_unit(allowed, smaller(smaller(plan.m, plan.n), plan.k), plan.has_micro_kernel());
+    if (plan.unit->element == packed_type::int16) plan.fallback = &cheapest_unit({}, 0);
+  }
+
+  void complete(product_plan& plan) const {
+    plan.prefetches_c = plan.k >= table_.min_prefetched_k;
+    choose_split(plan, table_);
+    if (plan.unit->element == packed_type::int8) {
+      choose_int8_blocks(plan);
+    } else {
+      plan.has_micro_kernel() ? choose_packed_blocks(plan) : choose_streamed_blocks(plan);
     }
+    choose_threads(plan, table_, threads_);
+    // What only one task reads is quantised where it is needed, and stays in that core's cache.
+    plan.shares_a = plan.shares_a && plan.column_blocks() > 1;
+    plan.shares_b = plan.shares_b && plan.row_blocks() > 1;
   }
 
   const cpu_table& table_;
@@ -6482,17 +7057,28 @@ inline void describe_taps(const nhwc_shape& weights, bool last_first, layout& ma
 #include <algorithm>
 #include <cstring>
 
+// Gathers the packers and micro-kernels of each unit, and finds those that a plan has chosen.
+
+#include <type_traits>
+#include <utility>
+
+// The micro-kernel for tile registers. A's rows are evenly spaced, and each segment is whole tiles.
+
+#include <concepts>
+#include <cstddef>
+
 // The micro-kernel: a panel of A times a panel of B, in tiles of mr by nr accumulators. It is
-// written once, over a unit's `dot`.
+// written once over a unit's `dot`, and once over `mmla`. amx_kernel.hpp has that for tile
+// registers.
 
 #include <bit>
 #include <cstring>
-#include <utility>
+#include <span>
 
-// The packers: rearrange fetched rows into the order that the micro-kernel reads.
-// They see only dwords, so they are compiled once for all element types.
+// Where a micro-kernel's accumulators go: to an fp32 buffer, or to the output itself.
 
-#include <bit>
+#include <concepts>
+#include <type_traits>
 
 // Gives kernels pointers to rows of an operand: in place, or converted into a staging buffer.
 
@@ -6501,6 +7087,7 @@ inline void describe_taps(const nhwc_shape& weights, bool last_first, layout& ma
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <span>
 
 // Converts runs of an operand to the type that a unit multiplies. This is the only code of a packed
 // product that knows an operand's element type.
@@ -6907,7 +7494,7 @@ void decode_run(const copy_job& shared_job) {
 
 using copy_function = void (*)(const copy_job&);
 
-// `Source` is an element type or a decoder. The copies write `target`, or floats for int16.
+// `Source` is an element type or a decoder. The copies write `target`, or floats for integers.
 template <class Dispatch, class Source>
 copy_function copy_kernel(const unit& chosen, packed_type target) {
   copy_function found = nullptr;
@@ -6920,7 +7507,8 @@ copy_function copy_kernel(const unit& chosen, packed_type target) {
   };
   if constexpr (fits_in<format_of<decoded_type<Source>>, formats::bfloat16>) {
     if (target == packed_type::bf16)
-      visit_unit<Dispatch, packed_type::bf16>(chosen, [&](auto pairs) { take(pairs, bfloat16{}); });
+      visit_unit<Dispatch, packed_type::bf16>(
+          chosen, [&]<class Unit>(Unit) { take(typename Unit::pair_isa{}, bfloat16{}); });
   }
   if (found == nullptr) Dispatch::visit([&](auto isa) { take(isa, float{}); });
   return found;
@@ -6962,7 +7550,7 @@ namespace lowprec::detail::cpu {
 
 // So many products of integers up to the largest just fit in 31 bits.
 inline constexpr index_t int16_block = 256;
-inline constexpr float largest_int16 = 2896;
+inline constexpr int largest_int16 = 2896;
 
 // A tile's expected error may be this share of its expected norm.
 inline constexpr float int16_tolerance = 0.003F;
@@ -7102,6 +7690,10 @@ struct segment {
   index_t byte_offset;
 };
 
+inline bool ends_in_half_a_dword(std::span<const segment> segments) {
+  return !segments.empty() && segments.back().length % 2 != 0;
+}
+
 struct fetched_rows {
   const std::byte* rows[a_panel_rows];
   segment segments[max_kc_dwords];
@@ -7109,8 +7701,8 @@ struct fetched_rows {
   float scales[a_panel_rows];  // of rows that hold integers
   energy_profile profile;      // likewise
 
-  bool ends_in_half_a_dword() const {
-    return segment_count > 0 && segments[segment_count - 1].length % 2 != 0;
+  std::span<const segment> parts() const {
+    return {segments, static_cast<std::size_t>(segment_count)};
   }
 };
 
@@ -7131,6 +7723,7 @@ struct operand {
   index_t stored_size;    // zero for a decoder, which leaves nothing to prefetch
   index_t packed_size;    // of an element of the kernel's type
   bool is_packed_type;
+  bool is_bfloat16;
   copy_function copy;
 
   static operand of(const operand_data& source, const unit& chosen, packed_type target,
@@ -7142,6 +7735,7 @@ struct operand {
             source.stored_size,
             is_bf16 ? 2 : 4,
             is_bf16 ? source.is_bfloat16 : source.is_float,
+            source.is_bfloat16,
             source.copy_for(chosen, target)};
   }
 
@@ -7184,8 +7778,8 @@ struct operand {
 
       index_t covered = 0;
       shape->for_each_run(owner, columns, [&](const run& part) { covered += part.length; });
-      const bool ends_in_half_a_dword = columns.size() * packed_size % dword_bytes != 0;
-      if (zeroes_gaps && (covered < columns.size() || ends_in_half_a_dword)) {
+      const bool has_half_dword = columns.size() * packed_size % dword_bytes != 0;
+      if (zeroes_gaps && (covered < columns.size() || has_half_dword)) {
         std::memset(first, 0, static_cast<std::size_t>(piece.size() * target_stride));
       }
       shape->for_each_run(owner, columns, [&](run part) {
@@ -7261,6 +7855,596 @@ struct operand {
 };
 
 }  // namespace lowprec::detail::cpu
+
+namespace lowprec::detail::cpu {
+
+// What a unit sums in: floats, or integers that stand for themselves times two scales.
+template <class Unit>
+using accumulator =
+    std::conditional_t<Unit::spec.is_integer(), typename Unit::u32, typename Unit::f32>;
+
+template <class Unit>
+LOWPREC_INLINE inline accumulator<Unit> zero_accumulator() {
+  return std::conditional_t<std::same_as<accumulator<Unit>, typename Unit::f32>, float, dword>{0};
+}
+
+// The types that a unit's kernels store themselves, because it takes few instructions.
+template <class Unit, class T>
+concept stores_directly = std::same_as<T, float> ||
+    (std::same_as<T, bfloat16>&& requires { &Unit::store_bfloat16_pair; });
+
+// The rows of C that the micro-kernel stores itself, when the epilogue is only `alpha * sum +
+// bias`, rounded to nearest. With a short sum, going through memory to the epilogue would take as
+// long as the multiplications.
+struct direct_rows {
+  std::byte* rows[a_panel_rows];
+  bool holds_floats;  // or else bfloat16
+  float alpha;
+  const float* bias;
+};
+
+struct accumulator_target {
+  float* first;
+  index_t stride;
+  bool adds;                            // to what is there
+  range lines;                          // within the task
+  const direct_rows* output = nullptr;  // if the sums are complete, and it can take them
+  const float* row_scales = nullptr;
+  const float* column_scales = nullptr;
+  const dword* column_starts = nullptr;  // of sums whose A has been made unsigned
+
+  // The same for some of its lines.
+  accumulator_target part(index_t line, index_t count) const {
+    accumulator_target some = *this;
+    some.first += line - lines.begin;
+    some.lines = lines.piece(line, count);
+    return some;
+  }
+
+  // Writes a register tile to the fp32 buffer or, after the last block of k, straight to C. Only
+  // `rows` of it are valid.
+  template <class Unit, class Sum, int Rows, int Registers>
+  LOWPREC_INLINE void store_tile(const Sum (&sums)[Rows][Registers], index_t first_row,
+                                 index_t rows) const {
+    typename Unit::f32 totals[Rows][Registers];
+    const auto add_up = [&](bool with_earlier) LOWPREC_INLINE {
+      unroll<Rows>([&](int i) LOWPREC_INLINE {
+        unroll<Registers>([&](int j) LOWPREC_INLINE {
+          totals[i][j] = with_partial_sum<Unit>(sums[i][j], first_row + smaller(i, rows - 1),
+                                                index_t{j} * Unit::width, with_earlier);
+        });
+      });
+    };
+    adds ? add_up(true) : add_up(false);
+
+    const auto each_row = [&](const auto& f) LOWPREC_INLINE {
+      unroll<Rows>([&](int i) LOWPREC_INLINE {
+        if (i == 0 || i < rows) f(totals[i], first_row + i);
+      });
+    };
+    if (output == nullptr) {
+      return each_row([&](const auto& values, index_t row)
+                          LOWPREC_INLINE { store_partial<Unit>(values, row); });
+    }
+    const typename Unit::f32 alpha = output->alpha;
+    const float* const bias = output->bias + lines.begin;
+    const auto finish_as = [&]<class T>(T /*type*/) LOWPREC_INLINE {
+      each_row([&](const auto& values, index_t row) LOWPREC_INLINE {
+        store_output<Unit>(values, alpha, bias,
+                           reinterpret_cast<T*>(output->rows[row]) + lines.begin);
+      });
+    };
+    if constexpr (stores_directly<Unit, bfloat16>) {
+      if (!output->holds_floats) return finish_as(bfloat16{});
+    }
+    finish_as(float{});
+  }
+
+ private:
+  template <class Unit, class Sum>
+  LOWPREC_INLINE typename Unit::f32 with_partial_sum(const Sum& sum, index_t row, index_t line,
+                                                     bool with_earlier) const {
+    const float* const earlier = first + row * stride + line;
+    if constexpr (std::same_as<Sum, typename Unit::f32>) {
+      return with_earlier ? sum + load_lanes<Unit>(earlier) : sum;
+    } else {
+      const auto of_columns = load_lanes<Unit>(column_scales + lines.begin + line);
+      // int8 has no fallback for large values, so its scales meet first, and may cancel.
+      constexpr bool is_int8 = Unit::spec.element == packed_type::int8;
+      const auto scaled = (is_int8 ? of_columns : lane::to_float(sum)) * row_scales[row];
+      const auto other = is_int8 ? lane::to_float(sum) : of_columns;
+      return with_earlier ? lane::mul_add(scaled, other, load_lanes<Unit>(earlier))
+                          : scaled * other;
+    }
+  }
+
+  template <class Unit, int Registers>
+  LOWPREC_INLINE void store_partial(const typename Unit::f32 (&values)[Registers],
+                                    index_t row) const {
+    unroll<Registers>([&](int j) LOWPREC_INLINE {
+      store_lanes<Unit>(first + row * stride + j * Unit::width, values[j]);
+    });
+  }
+
+  template <class Unit, int Registers, class T>
+  LOWPREC_INLINE void store_output(const typename Unit::f32 (&values)[Registers],
+                                   const typename Unit::f32& alpha, const float* bias,
+                                   T* target) const {
+    constexpr int width = Unit::width;
+    constexpr int together = std::same_as<T, float> ? 1 : 2;
+    const auto result = [&](int j) LOWPREC_INLINE {
+      return lane::mul_add(values[j], alpha, load_lanes<Unit>(bias + j * width));
+    };
+    unroll<(Registers + together - 1) / together>([&](int i) LOWPREC_INLINE {
+      const int j = i * together;
+      const int count =
+          j + together < Registers ? together * width : static_cast<int>(lines.size()) - j * width;
+      if constexpr (together == 1) {
+        store_lanes<Unit>(target + j * width, result(j), count);
+      } else {
+        Unit::store_bfloat16_pair(target + j * width, result(j),
+                                  result(j + 1 < Registers ? j + 1 : j), count);
+      }
+    });
+  }
+};
+
+}  // namespace lowprec::detail::cpu
+
+namespace lowprec::detail::cpu {
+
+struct panel_job {
+  const std::byte* const* a;  // its rows
+  std::span<const segment> segments;
+  index_t rows;
+  const dword* b;
+  index_t b_stride;
+  accumulator_target sums;
+  prefetchers* ahead;
+};
+
+template <class Unit>
+concept takes_unsigned_a = Unit::takes_unsigned_a;
+
+template <class Unit, int Mr, int Registers>
+LOWPREC_INLINE inline void multiply_dot_tile(const panel_job& job, index_t first_row) {
+  using isa = typename Unit::isa;
+  using bits = typename isa::u32;
+  constexpr int log_kr = std::countr_zero(unsigned{Unit::spec.kr});
+
+  accumulator<Unit> sums[Mr][Registers];
+  unroll<Registers>([&](int j) LOWPREC_INLINE {
+    accumulator<Unit> start = zero_accumulator<Unit>();
+    if constexpr (takes_unsigned_a<Unit>)
+      start = isa::template load<dword>(
+          job.sums.column_starts + job.sums.lines.begin + j * isa::width, isa::width);
+    unroll<Mr>([&](int i) LOWPREC_INLINE { sums[i][j] = start; });
+  });
+  const std::byte* a[Mr];
+  unroll<Mr>([&](int i) LOWPREC_INLINE { a[i] = job.a[first_row + i]; });
+
+  // A rank-kr update. `Part` is what is read of each dword of A.
+  const auto step = [&]<class Part>(Part of_a, index_t offset, const dword* b) LOWPREC_INLINE {
+    bits b_row[Registers];
+    unroll<Registers>([&](int j) LOWPREC_INLINE {
+      b_row[j] = isa::template load<dword>(b + j * isa::width, isa::width);
+    });
+    unroll<Mr>([&](int i) LOWPREC_INLINE {
+      std::memcpy(&of_a, a[i] + offset, sizeof of_a);
+      const bits broadcast = dword{of_a};
+      unroll<Registers>(
+          [&](int j) LOWPREC_INLINE { sums[i][j] = Unit::dot(broadcast, b_row[j], sums[i][j]); });
+    });
+  };
+
+  // A row of A is one segment, or for a convolution one for each run of taps within the image.
+  index_t offset = 0;
+  const dword* b = nullptr;
+  for (const segment& part : job.segments) {
+    b = job.b + (part.column >> log_kr) * job.b_stride;
+    const index_t end = part.byte_offset + (part.length >> log_kr) * dword_bytes;
+    for (offset = part.byte_offset; offset != end; offset += dword_bytes, b += job.b_stride)
+      step(dword{}, offset, b);
+  }
+  // bfloat16 is read in place, so an odd k has no padding. Integers are always packed, and padded.
+  if constexpr (Unit::spec.element == packed_type::bf16) {
+    if (ends_in_half_a_dword(job.segments)) step(std::uint16_t{}, offset, b);
+  }
+  job.sums.store_tile<Unit>(sums, first_row, job.rows - first_row);
+}
+
+// The same for Arm's matrix instructions. A register of sums is 2 by 2, so a pair of rows has two
+// for each register of B, until they are stored.
+template <class Unit, int Mr, int Registers>
+LOWPREC_INLINE inline void multiply_mmla_tile(const panel_job& job, index_t first_row) {
+  using bits = typename Unit::u32;
+  accumulator<Unit> squares[Mr / 2][2 * Registers];
+  unroll<Mr * Registers>([&](int n) LOWPREC_INLINE {
+    squares[n / (2 * Registers)][n % (2 * Registers)] = zero_accumulator<Unit>();
+  });
+
+  constexpr int kr = Unit::spec.kr;
+  for (const segment& part : job.segments) {
+    for (index_t step = 0; step < part.length / kr; step += 2) {
+      const dword* const b = job.b + (part.column / kr + step) * job.b_stride;
+      bits columns[2 * Registers];
+      unroll<Registers>([&](int j) LOWPREC_INLINE {
+        Unit::zip(Unit::template load<dword>(b + j * Unit::width, Unit::width),
+                  Unit::template load<dword>(b + job.b_stride + j * Unit::width, Unit::width),
+                  columns[2 * j], columns[2 * j + 1]);
+      });
+      const index_t offset = part.byte_offset + step * dword_bytes;
+      unroll<Mr / 2>([&](int i) LOWPREC_INLINE {
+        const bits rows = Unit::load_halves(job.a[first_row + 2 * i] + offset,
+                                            job.a[first_row + 2 * i + 1] + offset);
+        unroll<2 * Registers>([&](int j) LOWPREC_INLINE {
+          squares[i][j] = Unit::mmla(rows, columns[j], squares[i][j]);
+        });
+      });
+    }
+  }
+
+  accumulator<Unit> sums[Mr][Registers];
+  unroll<Mr / 2>([&](int i) LOWPREC_INLINE {
+    unroll<Registers>([&](int j) LOWPREC_INLINE {
+      Unit::zip_halves(squares[i][2 * j], squares[i][2 * j + 1], sums[2 * i][j],
+                       sums[2 * i + 1][j]);
+    });
+  });
+  job.sums.store_tile<Unit>(sums, first_row, job.rows - first_row);
+}
+
+template <class Unit, int Mr, int Registers>
+LOWPREC_INLINE inline void multiply_tile(const panel_job& job, index_t first_row) {
+  job.ahead->advance(Mr * Registers);
+  if constexpr (Unit::spec.is_matrix()) {
+    multiply_mmla_tile<Unit, Mr, Registers>(job, first_row);
+  } else {
+    multiply_dot_tile<Unit, Mr, Registers>(job, first_row);
+  }
+}
+
+template <class Unit, int Registers>
+void micro_kernel(const panel_job& shared_job) {
+  Unit::run([&]() LOWPREC_INLINE {
+    constexpr int mr = Unit::spec.mr[Registers - 1];
+    constexpr int edge_mr = short_mr(mr);
+    static_assert(a_panel_rows % mr == 0);
+    const panel_job job = shared_job;
+    index_t row = 0;
+    for (; job.rows - row > mr - edge_mr; row += mr) multiply_tile<Unit, mr, Registers>(job, row);
+    for (; row < job.rows; row += edge_mr) multiply_tile<Unit, edge_mr, Registers>(job, row);
+  });
+}
+
+}  // namespace lowprec::detail::cpu
+
+namespace lowprec::detail::cpu {
+
+template <class Unit, int Down, int Across>
+LOWPREC_INLINE inline void add_tile_product() {
+  if constexpr (std::same_as<accumulator<Unit>, typename Unit::u32>) {
+    Unit::tiles::template tdpbssd<2 * Down + Across, 4 + Down, 6 + Across>();
+  } else {
+    Unit::tiles::template tdpbf16ps<2 * Down + Across, 4 + Down, 6 + Across>();
+  }
+}
+
+// Up to 2 by 2 tiles of sums, so that each tile that is loaded is multiplied twice.
+template <class Unit>
+LOWPREC_INLINE inline void multiply_tiles(const panel_job& job, index_t row, index_t column,
+                                          std::byte* sums, index_t sums_stride) {
+  using tiles = typename Unit::tiles;
+  const bool is_tall = job.rows - row > tile_rows;
+  const bool is_wide = job.sums.lines.size() - column > Unit::width;
+
+  tiles::template zero<0>(), tiles::template zero<1>(), tiles::template zero<2>(),
+      tiles::template zero<3>();
+  const index_t a_stride = job.a[1] - job.a[0];
+  const index_t b_stride = job.b_stride * dword_bytes;
+  constexpr int kr = Unit::spec.kr;
+  for (const segment& part : job.segments) {
+    for (index_t step = 0; step < part.length / kr; step += tile_rows) {
+      const std::byte* const a = job.a[row] + part.byte_offset + step * dword_bytes;
+      const dword* const b = job.b + (part.column / kr + step) * job.b_stride + column;
+      tiles::template load<4>(a, a_stride);
+      tiles::template load<6>(b, b_stride);
+      add_tile_product<Unit, 0, 0>();
+      if (is_wide) {
+        tiles::template load<7>(b + Unit::width, b_stride);
+        add_tile_product<Unit, 0, 1>();
+      }
+      if (!is_tall) continue;
+      tiles::template load<5>(a + tile_rows * a_stride, a_stride);
+      add_tile_product<Unit, 1, 0>();
+      if (is_wide) add_tile_product<Unit, 1, 1>();
+    }
+  }
+
+  constexpr index_t right = Unit::width * dword_bytes;
+  const index_t below = tile_rows * sums_stride;
+  sums += row * sums_stride + column * dword_bytes;
+  tiles::template store<0>(sums, sums_stride);
+  if (is_wide) tiles::template store<1>(sums + right, sums_stride);
+  if (is_tall) tiles::template store<2>(sums + below, sums_stride);
+  if (is_tall && is_wide) tiles::template store<3>(sums + below + right, sums_stride);
+}
+
+// It configures the tiles in each call, because an epilogue may run other code that uses them.
+template <class Unit, int Registers>
+void amx_kernel(const panel_job& shared_job) {
+  Unit::run([&]() LOWPREC_INLINE {
+    static constexpr tile_config config = tile_config::for_columns(Unit::width);
+    constexpr int stored_rows = 4;
+    const panel_job job = shared_job;
+    accumulator<Unit> sums[a_panel_rows / stored_rows][stored_rows][Registers];
+    static_assert(sizeof(accumulator<Unit>) == Unit::width * dword_bytes);
+
+    Unit::tiles::configure(config);
+    for (index_t row = 0; row < job.rows; row += 2 * tile_rows) {
+      for (index_t column = 0; column < Registers * Unit::width; column += 2 * Unit::width)
+        multiply_tiles<Unit>(job, row, column, reinterpret_cast<std::byte*>(sums),
+                             sizeof sums[0][0]);
+    }
+    Unit::tiles::release();
+    for (index_t row = 0; row < job.rows; row += stored_rows) {
+      job.ahead->advance(stored_rows * Registers);
+      job.sums.store_tile<Unit>(sums[row / stored_rows], row, job.rows - row);
+    }
+  });
+}
+
+}  // namespace lowprec::detail::cpu
+// The packers of `block_int8`: they rotate a tile of an operand, and scale each of its lines to
+// bytes.
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+// The Hadamard transform of neighbouring steps of a sum. Done to both operands, it leaves their
+// product as it is, and spreads an outlier over all those steps.
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+
+// Folds the lanes of several registers at once, in little more time than those of one.
+
+#include <concepts>
+
+namespace lowprec::detail::cpu {
+
+// The result for register `i` fills the `i`th of `Count` equal shares of the lanes.
+template <class Isa, int Count, class Lanes, class Combine>
+LOWPREC_INLINE inline Lanes fold_together(const Lanes* registers, Combine combine, int stride = 1) {
+  const auto halve_both = [combine](const Lanes& a, const Lanes& b) LOWPREC_INLINE {
+    typename Isa::u32 low;
+    typename Isa::u32 high;
+    if constexpr (std::same_as<Lanes, typename Isa::u32>) {
+      Isa::zip(a, b, low, high);
+      return combine(low, high);
+    } else {
+      Isa::zip(lane::to_bits(a), lane::to_bits(b), low, high);
+      return combine(lane::from_bits(low), lane::from_bits(high));
+    }
+  };
+  if constexpr (Count == 1) {
+    return registers[0];
+  } else {
+    Lanes all = halve_both(fold_together<Isa, Count / 2>(registers, combine, 2 * stride),
+                           fold_together<Isa, Count / 2>(registers + stride, combine, 2 * stride));
+    for (int live = Isa::width / Count; stride == 1 && live > 1; live /= 2)
+      all = halve_both(all, all);
+    return all;
+  }
+}
+
+}  // namespace lowprec::detail::cpu
+
+namespace lowprec::detail::cpu {
+
+// Factors for the inputs. Their size keeps a sum from overflowing. Their signs are the
+// Rudin-Shapiro sequence, whose transform is flat, so that a line's mean does not gather in one
+// step.
+inline constexpr auto rotation_factors = [] {
+  std::array<float, rotation_size> factors{};
+  for (unsigned i = 0; i < factors.size(); ++i)
+    factors[i] = (std::popcount(i & i >> 1U) % 2 == 0 ? 1.0F : -1.0F) / rotation_size;
+  return factors;
+}();
+
+// A product of two rotated lines is the true one divided by this.
+constexpr float rotation_gain(int size) {
+  return float{rotation_size} * rotation_size / static_cast<float>(size);
+}
+
+// Rows in memory, of floats or bfloat16. Along k they hold whole rotations.
+struct source_rows {
+  const std::byte* first;
+  index_t stride;  // in bytes
+  bool holds_floats;
+
+  template <class T>
+  const T* at(index_t row, index_t column) const {
+    return reinterpret_cast<const T*>(first + row * stride) + column;
+  }
+};
+
+// Each function rotates up to a register's worth of lines into floats, and returns the bits of
+// each line's largest magnitude.
+template <class Isa, int Size>
+class rotation {
+  using lanes = typename Isa::f32;
+  using bits = typename Isa::u32;
+  static constexpr int width = Isa::width;
+
+ public:
+  // A row is a line, here and in `target`. Within a register, zips bring the partners together.
+  template <class T>
+  LOWPREC_INLINE static bits along_rows(const source_rows& source, index_t first_line, int lines,
+                                        index_t depth, float* target, index_t stride) {
+    constexpr int count = Size / width;
+    // One line's registers would wait for each other.
+    constexpr int together = std::clamp(8 / count, 1, width);
+    bits largest[width];
+    for (int first = 0; first < width; first += together) {
+      bits most[together];
+      unroll<together>([&](int n) LOWPREC_INLINE { most[n] = 0U; });
+      const auto line = [&](int n) { return smaller(first + n, lines - 1); };
+      for (index_t k = 0; first < lines && k < depth; k += Size) {
+        lanes x[together][count];
+        unroll<together>([&](int n) LOWPREC_INLINE {
+          const T* const steps = source.at<T>(first_line + line(n), k);
+          unroll<count>([&](int i) LOWPREC_INLINE {
+            if (i * width * index_t{sizeof(T)} % line_bytes == 0)
+              prefetch<1>(steps + i * width, width * source.stride);
+            x[n][i] = load_lanes<Isa>(steps + i * width) *
+                      load_lanes<Isa>(rotation_factors.data() + i * width);
+          });
+          transform(x[n]);
+        });
+        unroll<std::countr_zero(unsigned{width})>([&](int /*bit*/) LOWPREC_INLINE {
+          unroll<together>([&](int n) LOWPREC_INLINE {
+            unroll<count / 2>(
+                [&](int i) LOWPREC_INLINE { zip_and_combine(x[n][2 * i], x[n][2 * i + 1]); });
+          });
+        });
+        unroll<together>([&](int n) LOWPREC_INLINE {
+          unroll<count>([&](int i) LOWPREC_INLINE {
+            keep(x[n][i], target + line(n) * stride + k + i * width, most[n]);
+          });
+        });
+      }
+      unroll<together>([&](int n) LOWPREC_INLINE { largest[first + n] = most[n]; });
+    }
+    return fold_together<Isa, width>(largest, maximum{});
+  }
+
+  // The zips leave the even results of two registers in the first. This is the result that they
+  // put at a position.
+  static constexpr index_t result_at(index_t position) {
+    return position / (2 * width) * (2 * width) + position % width * 2 + position / width % 2;
+  }
+
+  // A row is a step, here and in `target`, where it is one register. Results are in their own
+  // order.
+  template <class T>
+  LOWPREC_INLINE static bits down_columns(const source_rows& source, index_t first_line, int lines,
+                                          index_t depth, float* target) {
+    constexpr int radix = 8;  // two passes, so that the registers suffice
+    bits most = 0U;
+    for (index_t k = 0; k < depth; k += Size, target += Size * width) {
+      for (int first = 0; first < Size; first += radix) {
+        lanes x[radix];
+        unroll<radix>([&](int i) LOWPREC_INLINE {
+          const T* const step = source.at<T>(k + first + i, first_line);
+          prefetch<1>(step, 3 * radix * source.stride);
+          prefetch<2>(step, 2 * line_bytes);
+          x[i] = load_lanes<Isa>(step, lines) * rotation_factors.data()[first + i];
+        });
+        transform(x);
+        unroll<radix>([&](int i)
+                          LOWPREC_INLINE { store_lanes<Isa>(target + (first + i) * width, x[i]); });
+      }
+      for (int first = 0; first < radix; ++first) {
+        lanes x[Size / radix];
+        unroll<Size / radix>([&](int i) LOWPREC_INLINE {
+          x[i] = load_lanes<Isa>(target + (first + i * radix) * width);
+        });
+        transform(x);
+        unroll<Size / radix>(
+            [&](int i) LOWPREC_INLINE { keep(x[i], target + (first + i * radix) * width, most); });
+      }
+    }
+    return most;
+  }
+
+ private:
+  LOWPREC_INLINE static void butterfly(lanes& a, lanes& b) {
+    const lanes sum = a + b;
+    b = a - b;
+    a = sum;
+  }
+
+  // Across the registers, lane by lane.
+  template <int Count>
+  LOWPREC_INLINE static void transform(lanes (&x)[Count]) {
+    unroll<std::countr_zero(unsigned{Count})>([&](int bit) LOWPREC_INLINE {
+      unroll<Count>([&](int i) LOWPREC_INLINE {
+        if ((i >> bit & 1) == 0) butterfly(x[i], x[i | 1 << bit]);
+      });
+    });
+  }
+
+  LOWPREC_INLINE static void zip_and_combine(lanes& a, lanes& b) {
+    bits low;
+    bits high;
+    Isa::zip(lane::to_bits(a), lane::to_bits(b), low, high);
+    a = lane::from_bits(low), b = lane::from_bits(high);
+    butterfly(a, b);
+  }
+
+  LOWPREC_INLINE static void keep(const lanes& x, float* target, bits& most) {
+    store_lanes<Isa>(target, x);
+    most = lane::max(most, lane::to_bits(x) & 0x7fffffffU);
+  }
+
+  // The next lines are too far apart for the hardware to foresee.
+  template <int Level>
+  LOWPREC_INLINE static void prefetch(const void* here, index_t bytes_ahead) {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): it may lie past the end, where no pointer can
+    __builtin_prefetch(
+        reinterpret_cast<const void*>(reinterpret_cast<std::intptr_t>(here) + bytes_ahead), 0,
+        4 - Level);
+  }
+};
+
+}  // namespace lowprec::detail::cpu
+// Scales floats to integers.
+
+namespace lowprec::detail::cpu {
+
+// The scale of lines with these largest magnitudes. It is NaN for a line that is not finite.
+template <class Lanes, int Largest>
+class integer_scale {
+ public:
+  template <class Bits>
+  LOWPREC_INLINE explicit integer_scale(const Bits& largest_bits) {
+    const Lanes largest = lane::from_bits(largest_bits);
+    const auto counts = largest_bits >= lane::to_bits(0x1p-100F);
+    inverse_ = lane::select(counts, Lanes(limit) / lane::max(largest, 0x1p-100F), 0.0F);
+    scale_ =
+        lane::select(lane::is_finite(largest), lane::select(counts, largest * (1 / limit), 0.0F),
+                     lane::from_bits(0x7fc00000U));
+  }
+
+  LOWPREC_INLINE const Lanes& value() const { return scale_; }
+  LOWPREC_INLINE const Lanes& inverse() const { return inverse_; }
+
+ private:
+  // A little less, so that no rounding mode passes the largest.
+  static constexpr float limit = Largest * (1 - 0x1p-20F);
+  Lanes inverse_;
+  Lanes scale_;
+};
+
+// Beside 1.5 * 2^23 a float has no fraction, and its low bits are the integer's.
+template <class Lanes>
+LOWPREC_INLINE inline auto low_integers(const Lanes& values, const Lanes& inverse,
+                                        float offset = 0) {
+  return lane::to_bits(lane::mul_add(values, inverse, 0x1.8p23F + offset));
+}
+
+}  // namespace lowprec::detail::cpu
+// The packers: rearrange fetched rows into the order that the micro-kernel reads.
+// They see only dwords, so they are compiled once for all element types.
+
+#include <algorithm>
+#include <bit>
 
 namespace lowprec::detail::cpu {
 
@@ -7364,8 +8548,8 @@ class packer {
   static index_t fetch_steps(const operand& source, index_t group, range lines, range depth,
                              index_t step, staging_area& staging, fetched_rows& fetched) {
     const range rows = depth.piece(depth.begin + step * Kr, fetched_steps * Kr);
-    const bool ends_in_half_a_dword = rows.size() % Kr != 0;
-    if (ends_in_half_a_dword) {
+    const bool has_half_dword = rows.size() % Kr != 0;
+    if (has_half_dword) {
       const index_t stride = padded_row_bytes(lines.size() * element_bytes);
       std::memset(staging.bytes + rows.size() * stride, 0, static_cast<std::size_t>(stride));
       source.copy_block(group, rows, lines, true, staging.bytes, stride);
@@ -7450,6 +8634,269 @@ class packer {
   }
 };
 
+// For a matrix unit, which takes `Ku` steps at once and rows of A that are evenly spaced.
+template <class Isa, int Ku>
+struct padding_packer {
+  using pairs = packer<Isa, 2>;
+
+  static void pack_b(const operand& b, index_t group, range lines, range depth,
+                     staging_area& staging, const packed_panels& target) {
+    pairs::pack_b(b, group, lines, depth, staging, target);
+    for (index_t line = 0; line < lines.size(); line += target.nr)
+      std::fill(target.at(line, ceil_div(depth.size(), 2)),
+                target.at(line, round_up(depth.size(), Ku) / 2), 0);
+  }
+
+  static void pack_a(const operand& a, index_t group, range lines, range depth,
+                     staging_area& staging, staging_area& buffer, fetched_rows& a_panel) {
+    const index_t stride = padded_row_bytes(2 * depth.size());
+    a.is_k_major ? a.copy_block(group, lines, depth, true, buffer.bytes, stride)
+                 : pairs::pack_a(a, group, lines, depth, staging, buffer, a_panel);
+    const index_t padded = round_up(depth.size(), Ku);
+    for (index_t i = 0; i < a_panel_rows; ++i) {
+      std::byte* const row = buffer.bytes + i * stride;
+      std::fill(row + 2 * depth.size(), row + 2 * padded, std::byte{});
+      a_panel.rows[i] = row;
+    }
+    a_panel.segments[0] = {0, padded, 0};
+    a_panel.segment_count = 1;
+  }
+};
+
+}  // namespace lowprec::detail::cpu
+
+namespace lowprec::detail::cpu {
+
+template <class Lanes>
+using int8_scale = integer_scale<Lanes, 127>;
+
+// A's scales carry this much of the rotations' gain and B's the rest, so that neither overflows.
+inline constexpr float a_gain = 8;
+
+// Some rows of an operand's layout, with zeros up to `padded_rows` by `padded_columns`: where they
+// lie if the rotation can read that, or else as floats in `staging`.
+inline source_rows rows_to_rotate(const operand& source, index_t group, range rows, range columns,
+                                  index_t padded_rows, index_t padded_columns,
+                                  staging_area& staging) {
+  const layout& shape = *source.shape;
+  const band& owner = shape.band_of(rows.begin);
+  if ((source.is_packed_type || source.is_bfloat16) && shape.step() == 1 &&
+      padded_rows == rows.size() && owner.spaces_evenly(rows)) {
+    run last{};
+    shape.for_each_run(owner, columns, [&](const run& part) { last = part; });
+    if (last.length == padded_columns) {
+      const index_t first =
+          group * shape.per_group().offset + owner.offset_of(rows.begin) + last.offset;
+      return {source.data + first * source.stored_size,
+              owner.offsets.strides[2] * source.stored_size, source.is_packed_type};
+    }
+  }
+  const index_t stride = padded_row_bytes(padded_columns * dword_bytes);
+  const index_t written = padded_columns == columns.size() ? rows.size() : 0;
+  std::fill(staging.bytes + written * stride, staging.bytes + padded_rows * stride, std::byte{});
+  source.copy_block(group, rows, columns, true, staging.bytes, stride);
+  return {staging.bytes, stride, true};
+}
+
+// One panel by one block. A's bytes are rows of a whole block, and B's are as in `packed_panels`.
+struct int8_tile_job {
+  source_rows source;
+  bool is_k_major;
+  int rotation_size;  // the smaller one only for floats
+  index_t lines;
+  index_t depth;
+  index_t nr;    // of B, and 0 for A
+  float offset;  // for each byte
+  dword* dwords;
+  float* scales;
+};
+
+template <class Isa>
+class int8_packer {
+  using lanes = typename Isa::f32;
+  using bits = typename Isa::u32;
+  static constexpr int width = Isa::width;
+  static constexpr index_t row_dwords = int8_block / dword_bytes;
+
+ public:
+  static void pack_tile(const int8_tile_job& job) {
+    alignas(line_bytes) float rotated[width * int8_block];
+    alignas(line_bytes) dword crosswise[width * row_dwords];
+    alignas(line_bytes) float inverses[width];
+    const bool is_b = job.nr > 0;
+    for (index_t line = 0; line < job.lines; line += width) {
+      const float gain = is_b ? rotation_gain(job.rotation_size) / a_gain : a_gain;
+      rotation_for(job)(job, line, rotated, gain, inverses);
+      dword* const target = job.dwords + (is_b ? line : line * row_dwords);
+      const index_t stride = is_b ? job.nr : row_dwords;
+      if (job.is_k_major == is_b) {
+        job.is_k_major ? round_rows(job, rotated, inverses, crosswise)
+                       : round_steps(job, rotated, inverses, crosswise, width);
+        transpose(crosswise, job.depth / dword_bytes, is_b, target, stride);
+      } else {
+        job.is_k_major ? round_rows(job, rotated, inverses, target)
+                       : round_steps(job, rotated, inverses, target, stride);
+      }
+    }
+  }
+
+  // Into contiguous pixels, with the largest magnitude of each. Returns that of all.
+  static dword rotate_pixels(const source_rows& source, index_t pixels, index_t channels,
+                             float* target, dword* largest) {
+    dword of_all = 0;
+    const auto rotate = [&]<class T>(T /*type*/) {
+      Isa::run([=, &of_all]() LOWPREC_INLINE {
+        bits most = 0U;
+        for (index_t first = 0; first < pixels; first += width) {
+          const auto count = static_cast<int>(smaller(pixels - first, width));
+          const bits of_each = rotation<Isa, pixel_rotation_size>::template along_rows<T>(
+              source, first, count, channels, target + first * channels, channels);
+          Isa::template store<dword>(largest + first, of_each, count);
+          most = lane::max(most, of_each);
+        }
+        of_all = fold_lanes<Isa>(most, maximum{});
+      });
+    };
+    source.holds_floats ? rotate(float{}) : rotate(bfloat16{});
+    return of_all;
+  }
+
+  // Gathers segments of rotated floats, whose offsets count elements, into a row of bytes.
+  static void round_segments(const float* source, std::span<const segment> parts, float inverse,
+                             float offset, std::byte* target) {
+    Isa::run([=]() LOWPREC_INLINE {
+      for (const segment part : parts)
+        round_run(source + part.byte_offset, part.length, inverse, offset, target + part.column);
+    });
+  }
+
+ private:
+  template <class T, int Size, bool KMajor>
+  static void rotate(const int8_tile_job& shared_job, index_t line, float* rotated, float gain,
+                     float* inverses) {
+    Isa::run([=, &shared_job]() LOWPREC_INLINE {
+      const int8_tile_job job = shared_job;
+      const auto count = static_cast<int>(smaller(job.lines - line, width));
+      bits largest;
+      if constexpr (KMajor) {
+        largest = rotation<Isa, Size>::template along_rows<T>(job.source, line, count, job.depth,
+                                                              rotated, int8_block);
+      } else {
+        largest = rotation<Isa, Size>::template down_columns<T>(job.source, line, count, job.depth,
+                                                                rotated);
+      }
+      const int8_scale<lanes> scale(largest);
+      store_lanes<Isa>(job.scales + line, scale.value() * gain);
+      store_lanes<Isa>(inverses, scale.inverse());
+    });
+  }
+
+  static auto rotation_for(const int8_tile_job& job) {
+    const auto of = [&]<class T, int Size>() {
+      return job.is_k_major ? rotate<T, Size, true> : rotate<T, Size, false>;
+    };
+    if (job.rotation_size == pixel_rotation_size)
+      return of.template operator()<float, pixel_rotation_size>();
+    return job.source.holds_floats ? of.template operator()<float, rotation_size>()
+                                   : of.template operator()<bfloat16, rotation_size>();
+  }
+
+  LOWPREC_INLINE static void round_run(const float* source, index_t length, const lanes& inverse,
+                                       float offset, std::byte* target) {
+    for (index_t k = 0; k < length; k += pixel_rotation_size) {
+      unroll<pixel_rotation_size / width>([&](int i) LOWPREC_INLINE {
+        Isa::template store<std::uint8_t>(
+            target + k + i * width,
+            low_integers(load_lanes<Isa>(source + k + i * width), inverse, offset) & 0xffU, width);
+      });
+    }
+  }
+
+  // Rows past the last get bytes that mean nothing.
+  static void round_rows(const int8_tile_job& job, const float* rotated, const float* inverses,
+                         dword* target) {
+    Isa::run([=, depth = job.depth, offset = job.offset]() LOWPREC_INLINE {
+      for (index_t line = 0; line < width; ++line)
+        round_run(rotated + line * int8_block, depth, inverses[line], offset,
+                  reinterpret_cast<std::byte*>(target + line * row_dwords));
+    });
+  }
+
+  static void round_steps(const int8_tile_job& job, const float* rotated, const float* inverses,
+                          dword* target, index_t stride) {
+    Isa::run([=, depth = job.depth, offset = job.offset]() LOWPREC_INLINE {
+      const lanes inverse = load_lanes<Isa>(inverses);
+      for (index_t k = 0; k < depth; k += 2 * width) {
+        unroll<width / 2>([&](int step) LOWPREC_INLINE {
+          const auto byte = [&](int i) LOWPREC_INLINE {
+            const index_t result = k + rotation<Isa, rotation_size>::result_at(4 * step + i);
+            return low_integers(load_lanes<Isa>(rotated + result * width), inverse, offset)
+                       << 8 * i &
+                   0xffU << 8 * i;
+          };
+          Isa::template store<dword>(target + (k / 4 + step) * stride,
+                                     byte(0) | byte(1) | byte(2) | byte(3), width);
+        });
+      }
+    });
+  }
+
+  // From rows to steps, or back, in whole squares.
+  static void transpose(const dword* source, index_t steps, bool from_rows, dword* target,
+                        index_t stride) {
+    Isa::run([=]() LOWPREC_INLINE {
+      for (index_t step = 0; step < steps; step += width) {
+        const dword* const square = source + (from_rows ? step : step * width);
+        const index_t source_stride = from_rows ? row_dwords : width;
+        store_transposed<Isa>(
+            [&](int i) LOWPREC_INLINE {
+              return Isa::template load<dword>(square + i * source_stride, width);
+            },
+            target + (from_rows ? step * stride : step), stride);
+      }
+    });
+  }
+};
+
+// Where the unit needs A unsigned, A gets 128 more, and each sum starts at -128 times B's total.
+template <class Unit>
+void find_column_starts(const dword* tile, index_t lines, index_t depth, index_t nr,
+                        dword* starts) {
+  using bits = typename Unit::u32;
+  Unit::run([=]() LOWPREC_INLINE {
+    constexpr int chains = 4;
+    for (index_t line = 0; line < lines; line += Unit::width) {
+      bits totals[chains] = {0U, 0U, 0U, 0U};
+      for (index_t step = 0; step < depth / dword_bytes; step += chains) {
+        unroll<chains>([&](int i) LOWPREC_INLINE {
+          totals[i] = Unit::dot(
+              0x80808080U, Unit::template load<dword>(tile + (step + i) * nr + line, Unit::width),
+              totals[i]);
+        });
+      }
+      Unit::template store<dword>(
+          starts + line, bits(0U) - (totals[0] + totals[1] + totals[2] + totals[3]), Unit::width);
+    }
+  });
+}
+
+struct int8_kernels {
+  void (*pack_tile)(const int8_tile_job&);
+  dword (*rotate_pixels)(const source_rows&, index_t, index_t, float*, dword*);
+  void (*round_segments)(const float*, std::span<const segment>, float, float, std::byte*);
+  void (*find_starts)(const dword*, index_t, index_t, index_t, dword*) = nullptr;
+
+  float a_offset() const { return find_starts != nullptr ? 128 : 0; }
+};
+
+template <class Unit>
+inline constexpr int8_kernels int8_kernels_of = [] {
+  using packers = int8_packer<typename Unit::isa>;
+  int8_kernels kernels{packers::pack_tile, packers::rotate_pixels, packers::round_segments};
+  if constexpr (takes_unsigned_a<Unit>) kernels.find_starts = find_column_starts<Unit>;
+  return kernels;
+}();
+
 }  // namespace lowprec::detail::cpu
 // The packers of `block_int16`. They pack floats first, and then scale each line of the block to
 // integers, two in a dword.
@@ -7458,38 +8905,6 @@ class packer {
 #include <cstring>
 #include <span>
 
-// Folds the lanes of several registers at once, in little more time than those of one.
-
-#include <concepts>
-
-namespace lowprec::detail::cpu {
-
-// The result for register `i` fills the `i`th of `Count` equal shares of the lanes.
-template <class Isa, int Count, class Lanes, class Combine>
-LOWPREC_INLINE inline Lanes fold_together(const Lanes* registers, Combine combine, int stride = 1) {
-  const auto halve_both = [combine](const Lanes& a, const Lanes& b) LOWPREC_INLINE {
-    typename Isa::u32 low;
-    typename Isa::u32 high;
-    if constexpr (std::same_as<Lanes, typename Isa::u32>) {
-      Isa::zip(a, b, low, high);
-      return combine(low, high);
-    } else {
-      Isa::zip(lane::to_bits(a), lane::to_bits(b), low, high);
-      return combine(lane::from_bits(low), lane::from_bits(high));
-    }
-  };
-  if constexpr (Count == 1) {
-    return registers[0];
-  } else {
-    Lanes all = halve_both(fold_together<Isa, Count / 2>(registers, combine, 2 * stride),
-                           fold_together<Isa, Count / 2>(registers + stride, combine, 2 * stride));
-    for (int live = Isa::width / Count; stride == 1 && live > 1; live /= 2)
-      all = halve_both(all, all);
-    return all;
-  }
-}
-
-}  // namespace lowprec::detail::cpu
 // Working memory that each thread keeps between calls, so that a warm call allocates nothing.
 
 #include <memory>
@@ -7548,42 +8963,11 @@ class thread_scratch {
 
 namespace lowprec::detail::cpu {
 
-// The scale of lines with these largest magnitudes, and their values as integers.
-template <class Isa>
-class int16_scale {
-  using lanes = typename Isa::f32;
-  using bits = typename Isa::u32;
-
- public:
-  LOWPREC_INLINE explicit int16_scale(const bits& largest_bits) {
-    const lanes largest = lane::from_bits(largest_bits);
-    const auto counts = largest_bits >= lane::to_bits(0x1p-100F);
-    inverse_ = lane::select(counts, lanes(limit) / lane::max(largest, 0x1p-100F), 0.0F);
-    scale_ =
-        lane::select(lane::is_finite(largest), lane::select(counts, largest * (1 / limit), 0.0F),
-                     lane::from_bits(0x7fc00000U));
-  }
-
-  LOWPREC_INLINE const lanes& value() const { return scale_; }
-
-  LOWPREC_INLINE const lanes& inverse() const { return inverse_; }
-
-  // Beside 1.5 * 2^23 a float has no fraction, and its low bits are the integer's.
-  LOWPREC_INLINE static bits integers(const lanes& values, const lanes& inverse) {
-    return lane::to_bits(lane::mul_add(values, inverse, 0x1.8p23F)) & 0xffffU;
-  }
-
- private:
-  // A little less, so that no rounding mode passes the largest.
-  static constexpr float limit = largest_int16 * (1 - 0x1p-20F);
-  lanes inverse_;
-  lanes scale_;
-};
-
 template <class Isa>
 class int16_packer {
   using floats = packer<Isa, 1>;
   using bits = typename Isa::u32;
+  using int16_scale = integer_scale<typename Isa::f32, largest_int16>;
   static constexpr index_t width = Isa::width;
 
  public:
@@ -7630,6 +9014,11 @@ class int16_packer {
   }
 
  private:
+  LOWPREC_INLINE static bits integers(const typename Isa::f32& values,
+                                      const typename Isa::f32& inverse) {
+    return low_integers(values, inverse) & 0xffffU;
+  }
+
   LOWPREC_INLINE static bits magnitudes(const void* source, int count = width) {
     return Isa::template load<dword>(source, count) & 0x7fffffffU;
   }
@@ -7640,11 +9029,11 @@ class int16_packer {
       bits largest = 0U;
       for (index_t k = 0; k < depth; ++k)
         largest = lane::max(largest, magnitudes(source + k * width));
-      const int16_scale<Isa> scale(largest);
+      const int16_scale scale(largest);
       store_lanes<Isa>(scales, scale.value());
       const auto step = [&](index_t k) LOWPREC_INLINE {
-        return int16_scale<Isa>::integers(
-            lane::from_bits(Isa::template load<dword>(source + k * width, width)), scale.inverse());
+        return integers(lane::from_bits(Isa::template load<dword>(source + k * width, width)),
+                        scale.inverse());
       };
       for (index_t k = 0; k < depth; k += 2) {
         Isa::template store<dword>(target + k / 2 * stride,
@@ -7701,7 +9090,7 @@ class int16_packer {
       store_lanes<Isa>(energy + column, squares);
     });
 
-    const int16_scale<Isa> scale(fold_together<Isa, rows_together>(largest, maximum{}));
+    const int16_scale scale(fold_together<Isa, rows_together>(largest, maximum{}));
     float shares[2][width];
     store_lanes<Isa>(shares[0], scale.value());
     store_lanes<Isa>(shares[1], scale.inverse());
@@ -7714,7 +9103,7 @@ class int16_packer {
       unroll<rows_together>([&](int i) LOWPREC_INLINE {
         const auto values = lane::from_bits(Isa::template load<dword>(sources[i] + offset, count));
         Isa::template store<std::uint16_t>(target + i * stride + 2 * column,
-                                           int16_scale<Isa>::integers(values, inverses[i]), width);
+                                           integers(values, inverses[i]), width);
       });
     });
   }
@@ -7723,8 +9112,7 @@ class int16_packer {
   // otherwise fills them with zeros.
   static bool narrow_rows(fetched_rows& a_panel, index_t rows, index_t depth, std::byte* target,
                           index_t stride) {
-    const std::span<const segment> parts(a_panel.segments,
-                                         static_cast<std::size_t>(a_panel.segment_count));
+    const std::span<const segment> parts = a_panel.parts();
     index_t covered = 0;
     bool has_whole_dwords = true;
     for (const segment& part : parts) {
@@ -7753,142 +9141,6 @@ class int16_packer {
 
 #include <algorithm>
 #include <iterator>
-
-// Where a micro-kernel's accumulators go: to an fp32 buffer, or to the output itself.
-
-#include <concepts>
-#include <utility>
-
-namespace lowprec::detail::cpu {
-
-// What a unit sums in: floats, or integers that stand for themselves times two scales.
-template <class Unit>
-using accumulator =
-    decltype(Unit::dot(std::declval<typename Unit::u32>(), std::declval<typename Unit::u32>(), {}));
-
-template <class Unit>
-LOWPREC_INLINE inline accumulator<Unit> zero_accumulator() {
-  return std::conditional_t<std::same_as<accumulator<Unit>, typename Unit::f32>, float, dword>{0};
-}
-
-// The types that a unit's kernels store themselves, because it takes few instructions.
-template <class Unit, class T>
-concept stores_directly = std::same_as<T, float> ||
-    (std::same_as<T, bfloat16>&& requires { &Unit::store_bfloat16_pair; });
-
-// The rows of C that the micro-kernel stores itself, when the epilogue is only `alpha * sum +
-// bias`, rounded to nearest. With a short sum, going through memory to the epilogue would take as
-// long as the multiplications.
-struct direct_rows {
-  std::byte* rows[a_panel_rows];
-  bool holds_floats;  // or else bfloat16
-  float alpha;
-  const float* bias;
-};
-
-struct accumulator_target {
-  float* first;
-  index_t stride;
-  bool adds;                            // to what is there
-  range lines;                          // within the task
-  const direct_rows* output = nullptr;  // if the sums are complete, and it can take them
-  const float* row_scales = nullptr;
-  const float* column_scales = nullptr;
-
-  // The same for some of its lines.
-  accumulator_target part(index_t line, index_t count) const {
-    accumulator_target some = *this;
-    some.first += line - lines.begin;
-    some.lines = lines.piece(line, count);
-    return some;
-  }
-
-  // Writes a register tile to the fp32 buffer or, after the last block of k, straight to C. Only
-  // `rows` of it are valid.
-  template <class Unit, class Sum, int Rows, int Registers>
-  LOWPREC_INLINE void store_tile(const Sum (&sums)[Rows][Registers], index_t first_row,
-                                 index_t rows) const {
-    typename Unit::f32 totals[Rows][Registers];
-    const auto add_up = [&](bool with_earlier) LOWPREC_INLINE {
-      unroll<Rows>([&](int i) LOWPREC_INLINE {
-        unroll<Registers>([&](int j) LOWPREC_INLINE {
-          totals[i][j] = with_partial_sum<Unit>(sums[i][j], first_row + smaller(i, rows - 1),
-                                                index_t{j} * Unit::width, with_earlier);
-        });
-      });
-    };
-    adds ? add_up(true) : add_up(false);
-
-    const auto each_row = [&](const auto& f) LOWPREC_INLINE {
-      unroll<Rows>([&](int i) LOWPREC_INLINE {
-        if (i == 0 || i < rows) f(totals[i], first_row + i);
-      });
-    };
-    if (output == nullptr) {
-      return each_row([&](const auto& values, index_t row)
-                          LOWPREC_INLINE { store_partial<Unit>(values, row); });
-    }
-    const typename Unit::f32 alpha = output->alpha;
-    const float* const bias = output->bias + lines.begin;
-    const auto finish_as = [&]<class T>(T /*type*/) LOWPREC_INLINE {
-      each_row([&](const auto& values, index_t row) LOWPREC_INLINE {
-        store_output<Unit>(values, alpha, bias,
-                           reinterpret_cast<T*>(output->rows[row]) + lines.begin);
-      });
-    };
-    if constexpr (stores_directly<Unit, bfloat16>) {
-      if (!output->holds_floats) return finish_as(bfloat16{});
-    }
-    finish_as(float{});
-  }
-
- private:
-  template <class Unit, class Sum>
-  LOWPREC_INLINE typename Unit::f32 with_partial_sum(const Sum& sum, index_t row, index_t line,
-                                                     bool with_earlier) const {
-    const float* const earlier = first + row * stride + line;
-    if constexpr (std::same_as<Sum, typename Unit::f32>) {
-      return with_earlier ? sum + load_lanes<Unit>(earlier) : sum;
-    } else {
-      const auto scaled = lane::to_float(sum) * row_scales[row];
-      const auto of_columns = load_lanes<Unit>(column_scales + lines.begin + line);
-      return with_earlier ? lane::mul_add(scaled, of_columns, load_lanes<Unit>(earlier))
-                          : scaled * of_columns;
-    }
-  }
-
-  template <class Unit, int Registers>
-  LOWPREC_INLINE void store_partial(const typename Unit::f32 (&values)[Registers],
-                                    index_t row) const {
-    unroll<Registers>([&](int j) LOWPREC_INLINE {
-      store_lanes<Unit>(first + row * stride + j * Unit::width, values[j]);
-    });
-  }
-
-  template <class Unit, int Registers, class T>
-  LOWPREC_INLINE void store_output(const typename Unit::f32 (&values)[Registers],
-                                   const typename Unit::f32& alpha, const float* bias,
-                                   T* target) const {
-    constexpr int width = Unit::width;
-    constexpr int together = std::same_as<T, float> ? 1 : 2;
-    const auto result = [&](int j) LOWPREC_INLINE {
-      return lane::mul_add(values[j], alpha, load_lanes<Unit>(bias + j * width));
-    };
-    unroll<(Registers + together - 1) / together>([&](int i) LOWPREC_INLINE {
-      const int j = i * together;
-      const int count =
-          j + together < Registers ? together * width : static_cast<int>(lines.size()) - j * width;
-      if constexpr (together == 1) {
-        store_lanes<Unit>(target + j * width, result(j), count);
-      } else {
-        Unit::store_bfloat16_pair(target + j * width, result(j),
-                                  result(j + 1 < Registers ? j + 1 : j), count);
-      }
-    });
-  }
-};
-
-}  // namespace lowprec::detail::cpu
 
 namespace lowprec::detail::cpu {
 
@@ -7933,7 +9185,8 @@ class sparse_unit {
     // Listing costs as much as one vector of the micro-kernel.
     const index_t vectors = ceil_div(lines, isa::width);
     const index_t max_per_row = depth * (vectors - 1) * Unit::spec.sparse_percent / (100 * vectors);
-    if (depth * kr < min_sparse_depth || max_per_row == 0 || (kr == 2 && a.ends_in_half_a_dword()))
+    if (depth * kr < min_sparse_depth || max_per_row == 0 ||
+        (kr == 2 && ends_in_half_a_dword(a.parts())))
       return false;
 
     bool is_sparse = true;
@@ -8049,77 +9302,6 @@ class sparse_unit {
 
 namespace lowprec::detail::cpu {
 
-struct panel_job {
-  const fetched_rows* a;
-  index_t rows;
-  const dword* b;
-  index_t b_stride;
-  accumulator_target sums;
-  prefetchers* ahead;
-};
-
-template <class Unit, int Mr, int Registers>
-LOWPREC_INLINE inline void multiply_tile(const panel_job& job, index_t first_row) {
-  using isa = typename Unit::isa;
-  using bits = typename isa::u32;
-  constexpr int log_kr = std::countr_zero(unsigned{Unit::spec.kr});
-
-  accumulator<Unit> sums[Mr][Registers];
-  unroll<Mr * Registers>(
-      [&](int n) LOWPREC_INLINE { sums[n / Registers][n % Registers] = zero_accumulator<Unit>(); });
-  const std::byte* a[Mr];
-  unroll<Mr>([&](int i) LOWPREC_INLINE { a[i] = job.a->rows[first_row + i]; });
-
-  // A rank-kr update. `Part` is what is read of each dword of A.
-  const auto step = [&]<class Part>(Part of_a, index_t offset, const dword* b) LOWPREC_INLINE {
-    bits b_row[Registers];
-    unroll<Registers>([&](int j) LOWPREC_INLINE {
-      b_row[j] = isa::template load<dword>(b + j * isa::width, isa::width);
-    });
-    unroll<Mr>([&](int i) LOWPREC_INLINE {
-      std::memcpy(&of_a, a[i] + offset, sizeof of_a);
-      const bits broadcast = dword{of_a};
-      unroll<Registers>(
-          [&](int j) LOWPREC_INLINE { sums[i][j] = Unit::dot(broadcast, b_row[j], sums[i][j]); });
-    });
-  };
-
-  // A row of A is one segment, or for a convolution one for each run of taps within the image.
-  index_t offset = 0;
-  const dword* b = nullptr;
-  const segment* const segments_end = job.a->segments + job.a->segment_count;
-  for (const segment* part = job.a->segments; part != segments_end; ++part) {
-    b = job.b + (part->column >> log_kr) * job.b_stride;
-    const index_t end = part->byte_offset + (part->length >> log_kr) * dword_bytes;
-    for (offset = part->byte_offset; offset != end; offset += dword_bytes, b += job.b_stride)
-      step(dword{}, offset, b);
-  }
-  // bfloat16 is read in place, so an odd k has no padding. Integers are always packed, and padded.
-  if constexpr (Unit::spec.element == packed_type::bf16) {
-    if (job.a->ends_in_half_a_dword()) step(std::uint16_t{}, offset, b);
-  }
-  job.sums.store_tile<Unit>(sums, first_row, job.rows - first_row);
-}
-
-template <class Unit, int Registers>
-void micro_kernel(const panel_job& shared_job) {
-  Unit::run([&]() LOWPREC_INLINE {
-    constexpr int mr = Unit::spec.mr[Registers - 1];
-    constexpr int edge_mr = short_mr(mr);
-    static_assert(a_panel_rows % mr == 0);
-    const panel_job job = shared_job;
-    index_t row = 0;
-    for (; job.rows - row > mr - edge_mr; row += mr) {
-      job.ahead->advance(mr * Registers);
-      multiply_tile<Unit, mr, Registers>(job, row);
-    }
-    for (; row < job.rows; row += edge_mr) {
-      job.ahead->advance(edge_mr * Registers);
-      multiply_tile<Unit, edge_mr, Registers>(job, row);
-    }
-  });
-}
-
 // `count` is a whole number of registers.
 template <class Isa>
 void add_sums(const float* added, float* sums, index_t count) {
@@ -8133,19 +9315,30 @@ void add_sums(const float* added, float* sums, index_t count) {
 struct unit_kernels {
   const unit* spec;
   void (*micro_kernels[4])(const panel_job&);  // by their width in registers, less one
-  void (*pack_a)(const operand&, index_t, range, range, staging_area&, staging_area&,
-                 fetched_rows&);
-  void (*pack_b)(const operand&, index_t, range, range, staging_area&, const packed_panels&);
   void (*add)(const float*, float*, index_t);
   bool stores_bfloat16;
+  void (*pack_a)(const operand&, index_t, range, range, staging_area&, staging_area&,
+                 fetched_rows&) = nullptr;
+  void (*pack_b)(const operand&, index_t, range, range, staging_area&,
+                 const packed_panels&) = nullptr;
+  const int8_kernels* int8 = nullptr;  // in place of those two
   const sparse_kernels* sparse = nullptr;
-  // For integers: whether a tile of these two panels would be exact enough.
+  // For int16: whether a tile of these two panels would be exact enough.
   bool (*suits)(const energy_profile&, const energy_profile&) = nullptr;
 
   void multiply(const panel_job& job) const {
     micro_kernels[ceil_div(job.sums.lines.size(), spec->lanes) - 1](job);
   }
 };
+
+template <class Unit, int Registers>
+constexpr auto micro_kernel_of() {
+  if constexpr (requires { typename Unit::tiles; }) {
+    return amx_kernel<Unit, Registers>;
+  } else {
+    return micro_kernel<Unit, Registers>;
+  }
+}
 
 template <class Unit, int... Widths>
 constexpr unit_kernels gather_kernels(std::integer_sequence<int, Widths...> /*widths*/) {
@@ -8154,18 +9347,27 @@ constexpr unit_kernels gather_kernels(std::integer_sequence<int, Widths...> /*wi
   static_assert(spec.lanes == isa::width && a_panel_rows % spec.lanes == 0 &&
                 spec.b_block_kib * 1024 <= max_b_block_bytes &&
                 spec.max_kc <= max_kc_dwords * spec.kr);
-  using float_packer = packer<std::conditional_t<spec.kr == 1, isa, Unit>, spec.kr>;
-  using packers =
-      std::conditional_t<spec.element == packed_type::int16, int16_packer<isa>, float_packer>;
 
-  unit_kernels kernels{&spec,           {micro_kernel<Unit, Widths + 1>...},
-                       packers::pack_a, packers::pack_b,
-                       add_sums<isa>,   stores_directly<Unit, bfloat16>};
-  if constexpr (spec.sparse_percent > 0) kernels.sparse = &sparse_unit<Unit>::kernels;
-  if constexpr (spec.element == packed_type::int16) {
+  unit_kernels kernels{&spec,
+                       {micro_kernel_of<Unit, Widths + 1>()...},
+                       add_sums<isa>,
+                       stores_directly<Unit, bfloat16>};
+  const auto take = [&]<class Packer>(Packer /*packer*/) {
+    kernels.pack_a = Packer::pack_a, kernels.pack_b = Packer::pack_b;
+  };
+  if constexpr (spec.element == packed_type::f32) {
+    take(packer<isa, 1>{});
+  } else if constexpr (spec.element == packed_type::bf16) {
+    using pairs = typename Unit::pair_isa;
+    take(std::conditional_t<spec.is_matrix(), padding_packer<pairs, spec.ku>, packer<pairs, 2>>{});
+  } else if constexpr (spec.element == packed_type::int16) {
     static_assert(spec.max_kc == int16_block);
+    take(int16_packer<isa>{});
     kernels.suits = suits_int16<isa>;
+  } else {
+    kernels.int8 = &int8_kernels_of<Unit>;
   }
+  if constexpr (spec.sparse_percent > 0) kernels.sparse = &sparse_unit<Unit>::kernels;
   return kernels;
 }
 
@@ -8183,15 +9385,19 @@ const unit_kernels* find_kernels(const unit& chosen) {
 }
 
 // A program compiles only the units that its products are allowed.
-template <class Dispatch, bool Bf16, bool Int16>
+template <class Dispatch, allowed_units Allowed>
 const unit_kernels& kernels_for(const unit& chosen) {
-  if constexpr (Bf16) {
+  if constexpr (Allowed.bf16) {
     if (chosen.element == packed_type::bf16)
       return *find_kernels<Dispatch, packed_type::bf16>(chosen);
   }
-  if constexpr (Int16) {
+  if constexpr (Allowed.int16) {
     if (chosen.element == packed_type::int16)
       return *find_kernels<Dispatch, packed_type::int16>(chosen);
+  }
+  if constexpr (Allowed.int8) {
+    if (chosen.element == packed_type::int8)
+      return *find_kernels<Dispatch, packed_type::int8>(chosen);
   }
   return *find_kernels<Dispatch, packed_type::f32>(chosen);
 }
@@ -8204,6 +9410,7 @@ namespace lowprec::detail::cpu {
 
 struct prepacked_b {
   index_t kr;
+  index_t ku;
   index_t nr;
   index_t panels;  // in a group
   index_t panel_size;
@@ -8211,9 +9418,10 @@ struct prepacked_b {
 
   prepacked_b(const unit& chosen, index_t lines, index_t depth)
       : kr(chosen.kr),
-        nr(planner::prepacked_nr(chosen, lines)),
+        ku(chosen.ku),
+        nr(prepacked_nr(chosen, lines)),
         panels(ceil_div(lines, nr)),
-        panel_size(round_up(depth, kr) * nr) {}
+        panel_size(round_up(depth, ku) * nr) {}
 
   // In elements. `line` starts a panel, and `k` a dword.
   index_t offset(index_t group, index_t line, index_t k) const {
@@ -8273,10 +9481,12 @@ struct prepacked_b {
   }
 
  private:
-  index_t length_of(range depth) const { return round_up(depth.size(), kr) * nr; }
+  index_t length_of(range depth) const { return round_up(depth.size(), ku) * nr; }
 };
 
 }  // namespace lowprec::detail::cpu
+// Gives a task's micro-kernels a place for their sums, and takes the finished ones to C.
+
 // What every algorithm shares: a product's description, a thread's scratch, and how the tasks of a
 // plan reach threads.
 
@@ -8332,7 +9542,8 @@ store_function store_kernel(const unit& chosen) {
   // A bf16 unit also rounds to bfloat16 in hardware.
   if constexpr (std::same_as<Out, bfloat16> &&
                 std::same_as<decltype(Stage::rounding), nearest_even>)
-    visit_unit<Dispatch, packed_type::bf16>(chosen, take);
+    visit_unit<Dispatch, packed_type::bf16>(
+        chosen, [&]<class Unit>(Unit) { take(typename Unit::pair_isa{}); });
   if (found == nullptr) Dispatch::visit(take);
   return found;
 }
@@ -8486,20 +9697,22 @@ struct output {
 
 namespace lowprec::detail::cpu {
 
+struct int8_algorithms;
+
 // A product's arguments, without their types.
 struct product_data {
   operand_data a;
   operand_data b;
   output_data c;
   kernel_finder kernels_for;
+  const int8_algorithms* int8 = nullptr;  // so that only their users compile them
 
   template <class Dispatch, class Matmul, class A, class B, class C, class Stage>
   static product_data of(const A& a, const B& b, C* c, const Stage& stage) {
     constexpr allowed_units allowed =
         allowed_units::of<Matmul, typename A::value_type, typename B::value_type>();
     return {operand_data::of<Dispatch>(a.data()), operand_data::of<Dispatch>(b.data()),
-            output_data::of<Dispatch>(c, stage),
-            cpu::kernels_for<Dispatch, allowed.bf16, allowed.int16>};
+            output_data::of<Dispatch>(c, stage), cpu::kernels_for<Dispatch, allowed>};
   }
 };
 
@@ -8524,6 +9737,11 @@ struct product {
   }
 
   index_t lanes() const { return plan.unit->lanes; }
+
+  // The number of accumulator registers in a block, over which prefetches are paced.
+  index_t accumulator_count(range rows, range columns) const {
+    return rows.size() * ceil_div(columns.size(), lanes());
+  }
 
   // The layout of split-K's partial sums.
   index_t partial_stride() const { return round_up(plan.n, lanes()); }
@@ -8625,6 +9843,78 @@ void perform_tasks(const thread_pool& pool, const product& work, const More&... 
 
 namespace lowprec::detail::cpu {
 
+class task_output {
+ public:
+  // `partials` is null without split-K.
+  task_output(const product& work, float* partials, worker_scratch& scratch, prefetchers& ahead)
+      : work_(work), partials_(partials), scratch_(scratch), ahead_(ahead) {}
+
+  void begin(const task& t) const {
+    if (is_direct()) work_.c.widen_bias(t.group, t.columns, work_.lanes(), scratch_.bias);
+  }
+
+  // Calls `multiply(sums)` for each few columns of one panel of A, over one block of k.
+  template <class F>
+  void produce(const task& t, range a_panel, range depth, const F& multiply) {
+    const bool is_last = partials_ == nullptr && depth.end == t.depth.end;
+    const bool goes_through_epilogue = is_last && !is_direct();
+    const direct_rows* const output =
+        is_last && is_direct() ? list_output_rows(t, a_panel) : nullptr;
+    const index_t together = work_.plan.stored_columns;
+    for (index_t column = t.columns.begin; column < t.columns.end; column += together) {
+      const range columns = t.columns.piece(column, together);
+      accumulator_target sums = sums_of(t, a_panel, columns, depth);
+      sums.output = output;
+      if (goes_through_epilogue)
+        work_.c.prefetch(t.group, a_panel, columns, work_.accumulator_count(a_panel, columns),
+                         ahead_.c);
+      multiply(sums);
+      if (goes_through_epilogue) work_.c.store(t.group, a_panel, columns, sums.first, sums.stride);
+    }
+  }
+
+ private:
+  // Whether the kernels store the output themselves.
+  bool is_direct() const { return partials_ == nullptr && work_.c.direct.applies; }
+
+  const direct_rows* list_output_rows(const task& t, range a_panel) {
+    work_.c.list_rows(t.group, a_panel, t.columns.begin, scratch_.bias, direct_);
+    // A store that misses the cache holds up the multiply-adds behind it.
+    if (work_.plan.prefetches_c && a_panel.end < t.rows.end) {
+      work_.c.prefetch(t.group, t.rows.piece(a_panel.end, a_panel_rows), t.columns,
+                       work_.accumulator_count(a_panel, t.columns), ahead_.c);
+    }
+    return &direct_;
+  }
+
+  accumulator_target sums_of(const task& t, range rows, range columns, range depth) const {
+    accumulator_target sums{
+        .first = scratch_.sums,
+        .stride = round_up(columns.size(), work_.lanes()),
+        .adds = depth.begin > t.depth.begin,
+        .lines = {columns.begin - t.columns.begin, columns.end - t.columns.begin}};
+    if (partials_ != nullptr) {
+      sums.first = partials_ + work_.partial_offset(t.split, t.group, rows.begin) + columns.begin;
+      sums.stride = work_.partial_stride();
+    } else if (depth.size() < t.depth.size()) {
+      // Panel after panel, in the order of their use.
+      sums.first += (rows.begin - t.rows.begin) * round_up(t.columns.size(), work_.lanes()) +
+                    sums.lines.begin * rows.size();
+    }
+    return sums;
+  }
+
+  const product& work_;
+  float* partials_;
+  worker_scratch& scratch_;
+  prefetchers& ahead_;
+  direct_rows direct_;
+};
+
+}  // namespace lowprec::detail::cpu
+
+namespace lowprec::detail::cpu {
+
 // The loop nest: a task of mc by nc; blocks of kc, for which B is packed into L2; panels of
 // `a_panel_rows` rows of A, in L1; panels of nr columns of B; and, in the micro-kernel, tiles of mr
 // rows.
@@ -8635,11 +9925,11 @@ class packed_gemm_worker {
       : work_(work),
         plan_(work.plan),
         kernels_(work.kernels),
-        partials_(partials),
-        prepacked_(prepacked) {}
+        prepacked_(prepacked),
+        output_(work, partials, *scratch_, ahead_) {}
 
   void perform(const task& t) {
-    if (is_direct()) work_.c.widen_bias(t.group, t.columns, work_.lanes(), scratch_->bias);
+    output_.begin(t);
     index_t k = t.depth.begin;
     do {  // once even for an empty sum, which still has zeros to store
       block& b = b_block_for(t, t.depth.piece(k, plan_.kc));
@@ -8661,16 +9951,9 @@ class packed_gemm_worker {
     std::optional<bool> is_finite{};  // found out when a panel of A first needs to know
   };
 
-  // Whether the kernels store the output themselves.
-  bool is_direct() const { return partials_ == nullptr && work_.c.direct.applies; }
   // A k-major A is prefetched a panel ahead. Otherwise its panels share cache lines, and the whole
   // next block of k is.
   bool a_is_k_major() const { return work_.a.is_k_major; }
-
-  // The number of accumulator registers in a block, over which prefetches are paced.
-  index_t accumulator_count(range rows, range columns) const {
-    return rows.size() * ceil_div(columns.size(), work_.lanes());
-  }
 
   // Tasks that differ only in their rows may find their block still there.
   block& b_block_for(const task& t, range depth) {
@@ -8684,7 +9967,7 @@ class packed_gemm_worker {
     const index_t nr = plan_.nr;
     const packed_panels buffer{scratch_->b_block, nr, plan_.kc / plan_.unit->kr * nr,
                                scratch_->b_scales, scratch_->b_profiles};
-    const index_t sums = accumulator_count(t.rows, t.columns);
+    const index_t sums = work_.accumulator_count(t.rows, t.columns);
     if (!a_is_k_major()) work_.a.prefetch(t.group, t.rows, next, sums, ahead_.a);
     if (prepacked_ != nullptr) {
       prepacked_->prefetch_after(t.group, t.columns, depth, sums, ahead_.b);
@@ -8703,37 +9986,18 @@ class packed_gemm_worker {
     kernels_.pack_a(work_.a, t.group, a_panel, depth, scratch_->staging, scratch_->a_panel, a_);
     if (a_is_k_major()) {
       work_.a.prefetch(t.group, t.rows.piece(a_panel.end, a_panel_rows), depth,
-                       accumulator_count(a_panel, t.columns), ahead_.a);
+                       work_.accumulator_count(a_panel, t.columns), ahead_.a);
     }
     return a_panel;
   }
 
   void multiply_a_panel(const task& t, range a_panel, block& b) {
-    const bool is_last = partials_ == nullptr && b.depth.end == t.depth.end;
-    const bool goes_through_epilogue = is_last && !is_direct();
-    const direct_rows* const output =
-        is_last && is_direct() ? list_output_rows(t, a_panel) : nullptr;
     const std::bitset<max_panels> falls_back = find_inexact_panels(a_panel, b);
     const bool is_sparse = falls_back.none() && list_if_sparse(a_panel, t.columns, b);
-    for (index_t column = t.columns.begin; column < t.columns.end; column += plan_.stored_columns) {
-      const range columns = t.columns.piece(column, plan_.stored_columns);
-      accumulator_target sums = sums_of(t, a_panel, columns, b.depth);
-      sums.output = output;
-      if (goes_through_epilogue)
-        work_.c.prefetch(t.group, a_panel, columns, accumulator_count(a_panel, columns), ahead_.c);
+    output_.produce(t, a_panel, b.depth, [&](accumulator_target sums) {
+      sums.row_scales = a_.scales, sums.column_scales = scratch_->b_scales;
       run_kernels(a_panel.size(), is_sparse, falls_back, b, sums);
-      if (goes_through_epilogue) work_.c.store(t.group, a_panel, columns, sums.first, sums.stride);
-    }
-  }
-
-  const direct_rows* list_output_rows(const task& t, range a_panel) {
-    work_.c.list_rows(t.group, a_panel, t.columns.begin, scratch_->bias, direct_);
-    // A store that misses the cache holds up the multiply-adds behind it.
-    if (plan_.prefetches_c && a_panel.end < t.rows.end) {
-      work_.c.prefetch(t.group, t.rows.piece(a_panel.end, a_panel_rows), t.columns,
-                       accumulator_count(a_panel, t.columns), ahead_.c);
-    }
-    return &direct_;
+    });
   }
 
   // The panels that integers would multiply too inexactly with this panel of A. If there are any,
@@ -8761,25 +10025,6 @@ class packed_gemm_worker {
     return *b.is_finite;
   }
 
-  accumulator_target sums_of(const task& t, range rows, range columns, range depth) const {
-    accumulator_target sums{
-        .first = scratch_->sums,
-        .stride = round_up(columns.size(), work_.lanes()),
-        .adds = depth.begin > t.depth.begin,
-        .lines = {columns.begin - t.columns.begin, columns.end - t.columns.begin},
-        .row_scales = a_.scales,
-        .column_scales = scratch_->b_scales};
-    if (partials_ != nullptr) {
-      sums.first = partials_ + work_.partial_offset(t.split, t.group, rows.begin) + columns.begin;
-      sums.stride = work_.partial_stride();
-    } else if (depth.size() < t.depth.size()) {
-      // Panel after panel, in the order of their use.
-      sums.first += (rows.begin - t.rows.begin) * round_up(t.columns.size(), work_.lanes()) +
-                    sums.lines.begin * rows.size();
-    }
-    return sums;
-  }
-
   void run_kernels(index_t rows, bool is_sparse, const std::bitset<max_panels>& falls_back,
                    const block& b, const accumulator_target& sums) {
     const flushed_subnormals mode(plan_.unit->element ==
@@ -8792,7 +10037,7 @@ class packed_gemm_worker {
       if (falls_back.any() && falls_back[static_cast<std::size_t>(line / nr)]) {
         multiply_in_fp32(rows, b, part);
       } else {
-        kernels_.multiply({&a_, rows, b.panels.at(line, 0), nr, part, &ahead_});
+        kernels_.multiply({a_.rows, a_.parts(), rows, b.panels.at(line, 0), nr, part, &ahead_});
       }
     }
   }
@@ -8803,20 +10048,19 @@ class packed_gemm_worker {
                            b.depth, scratch_->staging,
                            {scratch_->f32_b_panel, nr, int16_block * nr});
     const flushed_subnormals mode(true);
-    work_.fallback->multiply(
-        {&scratch_->f32_a_rows, rows, scratch_->f32_b_panel, nr, part, &ahead_});
+    work_.fallback->multiply({scratch_->f32_a_rows.rows, scratch_->f32_a_rows.parts(), rows,
+                              scratch_->f32_b_panel, nr, part, &ahead_});
   }
 
   const product& work_;
   const product_plan& plan_;
   const unit_kernels& kernels_;
-  float* partials_;
   const prepacked_b* prepacked_;
   thread_scratch<worker_scratch> scratch_;
   std::optional<block> b_;
   fetched_rows a_;
   prefetchers ahead_;
-  direct_rows direct_;
+  task_output output_;
 };
 
 inline void run_packed_gemm(const thread_pool& pool, const product& work) {
@@ -8832,7 +10076,7 @@ inline void run_packed_gemm(const thread_pool& pool, const product& work) {
 namespace lowprec::detail::cpu {
 
 struct alignas(line_bytes) col2im_buffer {
-  float values[col2im_floats];
+  float values[max_slice_floats];
 };
 
 // Cuts the images of dx into slices of `rows`.
@@ -9145,6 +10389,477 @@ class depthwise_worker {
 };
 
 }  // namespace lowprec::detail::cpu
+// A convolution in bytes that quantises its image once, a slice at a time. Each pixel is rotated
+// along its channels, and a slice has one scale, so that a patch is read where it lies.
+//
+// Patches that are far smaller than the slice's largest value would lose their digits to that
+// scale. A panel that has any is rounded again from the rotated floats, with a scale for each
+// patch.
+
+#include <algorithm>
+#include <cstddef>
+
+// The GEMM in bytes. The micro-kernel sums one block of k in integers, and scales it into floats.
+// A block of B's panel then stays in L1 for a whole panel of A.
+
+#include <algorithm>
+#include <optional>
+#include <span>
+
+// A part of an operand in bytes, as the micro-kernel reads it.
+
+#include <cstddef>
+
+namespace lowprec::detail::cpu {
+
+template <index_t Bytes>
+struct alignas(line_bytes) int8_memory {
+  dword dwords[Bytes / dword_bytes];
+  float scales[Bytes / int8_block];
+  dword starts[Bytes / int8_block];
+};
+
+// Panel after panel, and within a panel block after block. Scales go block after block.
+class int8_matrix {
+ public:
+  enum class side { a, b };
+
+  template <index_t Bytes>
+  int8_matrix(const product& work, side which, index_t group, range lines, range depth,
+              int8_memory<Bytes>& memory)
+      : work_(&work),
+        is_b_(which == side::b),
+        group_(group),
+        lines_(lines),
+        depth_(depth),
+        panel_lines_(is_b_ ? work.plan.nr : a_panel_rows),
+        panels_(ceil_div(lines.size(), panel_lines_)),
+        blocks_(ceil_div(depth.size(), int8_block)),
+        dwords_(memory.dwords),
+        scales_(memory.scales),
+        starts_(memory.starts) {}
+
+  bool holds(index_t group, range lines, range depth) const {
+    return group == group_ && lines == lines_ && depth == depth_;
+  }
+  index_t tiles() const { return panels_ * blocks_; }
+
+  // Tiles are numbered in the order that the source has in memory.
+  void fill(range numbers, staging_area& staging) const {
+    const flushed_subnormals mode(true);
+    for (index_t i = numbers.begin; i < numbers.end; ++i) {
+      const index_t panel = source().is_k_major ? i / blocks_ : i % panels_;
+      const index_t block = source().is_k_major ? i % blocks_ : i / panels_;
+      fill_tile(lines_.piece(lines_.begin + panel * panel_lines_, panel_lines_),
+                depth_.piece(depth_.begin + block * int8_block, int8_block), staging);
+    }
+  }
+
+  // `line` starts a panel, and `k` a block.
+  dword* tile(index_t line, index_t k) const {
+    return dwords_ +
+           ((line - lines_.begin) * blocks_ * int8_block + (k - depth_.begin) * panel_lines_) /
+               dword_bytes;
+  }
+  const float* scales(index_t line, index_t k) const { return scales_ + place(line, k); }
+  const dword* starts(index_t line, index_t k) const { return starts_ + place(line, k); }
+  index_t scales_stride() const { return panels_ * panel_lines_; }
+
+ private:
+  const operand& source() const { return is_b_ ? work_->b : work_->a; }
+  index_t place(index_t line, index_t k) const {
+    return (k - depth_.begin) / int8_block * scales_stride() + line - lines_.begin;
+  }
+
+  void fill_tile(range lines, range steps, staging_area& staging) const {
+    const int8_kernels& kernels = *work_->kernels.int8;
+    const bool meets_pixels = work_->plan.algorithm == product_plan::method::int8_image;
+    const int size = meets_pixels ? pixel_rotation_size : rotation_size;
+    const index_t depth = round_up(steps.size(), size);
+    operand from = source();
+    from.is_bfloat16 =
+        from.is_bfloat16 && !meets_pixels;  // filters are few, and this spares a kernel
+    const source_rows rows =
+        from.is_k_major ? rows_to_rotate(from, group_, lines, steps, lines.size(), depth, staging)
+                        : rows_to_rotate(from, group_, steps, lines, depth, lines.size(), staging);
+    dword* const target = tile(lines.begin, steps.begin);
+    const index_t first = place(lines.begin, steps.begin);
+    kernels.pack_tile({rows, from.is_k_major, size, lines.size(), depth, is_b_ ? panel_lines_ : 0,
+                       is_b_ ? 0 : kernels.a_offset(), target, scales_ + first});
+    if (is_b_ && kernels.find_starts != nullptr)
+      kernels.find_starts(target, lines.size(), depth, panel_lines_, starts_ + first);
+  }
+
+  const product* work_;
+  bool is_b_;
+  index_t group_;
+  range lines_;
+  range depth_;
+  index_t panel_lines_;
+  index_t panels_;
+  index_t blocks_;
+  dword* dwords_;
+  float* scales_;
+  dword* starts_;
+};
+
+}  // namespace lowprec::detail::cpu
+
+namespace lowprec::detail::cpu {
+
+inline constexpr index_t max_int8_kc = max_kc_dwords * dword_bytes;
+
+// A panel of A. No segment crosses from one block into the next.
+struct int8_panel {
+  const std::byte* rows[a_panel_rows];
+  std::span<const segment> segments;
+  const float* scales;
+  index_t scales_stride;  // from block to block
+};
+
+// Multiplies panels of A, from wherever they come, with a task's columns of B.
+class int8_multiplier {
+ public:
+  int8_multiplier(const product& work, float* partials, const int8_matrix* shared_b)
+      : work_(work), shared_b_(shared_b), output_(work, partials, *scratch_, ahead_) {}
+
+  staging_area& staging() const { return scratch_->staging; }
+  prefetcher& a_prefetcher() { return ahead_.a; }
+
+  // Tasks that differ only in their rows may find their block of B still there.
+  void begin(const task& t, range depth) {
+    output_.begin(t);
+    if (shared_b_ != nullptr || (own_b_ && own_b_->holds(t.group, t.columns, depth))) return;
+    own_b_.emplace(work_, int8_matrix::side::b, t.group, t.columns, depth, *b_memory_);
+    own_b_->fill({0, own_b_->tiles()}, staging());
+  }
+
+  void multiply(const task& t, range rows, range depth, const int8_panel& a) {
+    output_.produce(t, rows, depth, [&](const accumulator_target& sums) {
+      const flushed_subnormals mode(true);
+      for (index_t line = sums.lines.begin; line < sums.lines.end; line += work_.plan.nr)
+        multiply_panels(a, rows.size(), t.columns.begin, depth, sums.part(line, work_.plan.nr));
+    });
+  }
+
+ private:
+  void multiply_panels(const int8_panel& a, index_t rows, index_t first_column, range depth,
+                       accumulator_target sums) {
+    const int8_matrix& b = shared_b_ != nullptr ? *shared_b_ : *own_b_;
+    const dword* const panel = b.tile(first_column + sums.lines.begin, depth.begin);
+    const direct_rows* const output = sums.output;
+    sums.row_scales = a.scales;
+    sums.column_scales = b.scales(first_column, depth.begin);
+    sums.column_starts = b.starts(first_column, depth.begin);
+    for (auto first = a.segments.begin(); first != a.segments.end();) {
+      const auto end = std::find_if(first + 1, a.segments.end(), [](const segment& part) {
+        return part.column % int8_block == 0;
+      });
+      sums.output = end == a.segments.end() ? output : nullptr;
+      work_.kernels.multiply({a.rows, {first, end}, rows, panel, work_.plan.nr, sums, &ahead_});
+      if ((first = end) == a.segments.end()) break;
+      sums.adds = true;
+      sums.row_scales += a.scales_stride;
+      sums.column_scales += b.scales_stride();
+      sums.column_starts += b.scales_stride();
+    }
+  }
+
+  const product& work_;
+  const int8_matrix* shared_b_;
+  thread_scratch<worker_scratch> scratch_;
+  thread_scratch<int8_memory<max_b_block_bytes>> b_memory_;
+  std::optional<int8_matrix> own_b_;
+  prefetchers ahead_;
+  task_output output_;
+};
+
+class int8_gemm_worker {
+ public:
+  int8_gemm_worker(const product& work, float* partials, const int8_matrix* shared_a,
+                   const int8_matrix* shared_b)
+      : work_(work), shared_a_(shared_a), multiplier_(work, partials, shared_b) {}
+
+  void perform(const task& t) {
+    for (index_t k = t.depth.begin; k < t.depth.end; k += work_.plan.kc) {
+      const range depth = t.depth.piece(k, work_.plan.kc);
+      multiplier_.begin(t, depth);
+      for (index_t row = t.rows.begin; row < t.rows.end; row += a_panel_rows) {
+        const range rows = t.rows.piece(row, a_panel_rows);
+        multiplier_.multiply(t, rows, depth, panel_of(t, rows, depth));
+      }
+    }
+  }
+
+ private:
+  int8_panel panel_of(const task& t, range rows, range depth) {
+    constexpr index_t tile_bytes = a_panel_rows * int8_block;
+    const index_t blocks = ceil_div(depth.size(), int8_block);
+    const range next = t.rows.piece(rows.end, a_panel_rows);
+    const index_t sums = work_.accumulator_count(rows, t.columns) * blocks;
+    const int8_matrix a = shared_a_ != nullptr ? *shared_a_
+                                               : int8_matrix(work_, int8_matrix::side::a, t.group,
+                                                             rows, depth, *a_memory_);
+    if (shared_a_ == nullptr) {
+      a.fill({0, a.tiles()}, multiplier_.staging());
+      work_.a.prefetch(t.group, next, depth, sums, multiplier_.a_prefetcher());
+    } else if (next.size() > 0) {
+      multiplier_.a_prefetcher().start(a.tile(next.begin, depth.begin), 1,
+                                       {0, blocks * tile_bytes, 0, 1}, sums);
+    }
+
+    for (index_t i = 0; i < blocks; ++i) {
+      const index_t length = smaller(depth.size() - i * int8_block, int8_block);
+      segments_[i] = {i * int8_block, round_up(length, rotation_size), i * tile_bytes};
+    }
+    int8_panel panel{
+        {}, {segments_, segments_ + blocks}, a.scales(rows.begin, depth.begin), a.scales_stride()};
+    const auto* const first = reinterpret_cast<const std::byte*>(a.tile(rows.begin, depth.begin));
+    for (index_t i = 0; i < a_panel_rows; ++i) panel.rows[i] = first + i * int8_block;
+    return panel;
+  }
+
+  const product& work_;
+  const int8_matrix* shared_a_;
+  int8_multiplier multiplier_;
+  thread_scratch<int8_memory<a_panel_rows * max_int8_kc>> a_memory_;
+  segment segments_[max_int8_kc / int8_block];
+};
+
+// First the threads quantise what the plan shares, a few tiles each at a time.
+inline void run_int8_gemm(const thread_pool& pool, const product& work) {
+  const product_plan& plan = work.plan;
+  const thread_scratch<int8_memory<max_shared_bytes>> memory[2];
+  const int8_matrix a(work, int8_matrix::side::a, 0, {0, plan.m}, {0, plan.k}, *memory[0]);
+  const int8_matrix b(work, int8_matrix::side::b, 0, {0, plan.n}, {0, plan.k}, *memory[1]);
+
+  constexpr index_t together = 6;
+  const index_t a_tasks = plan.shares_a ? ceil_div(a.tiles(), together) : 0;
+  const index_t b_tasks = plan.shares_b ? ceil_div(b.tiles(), together) : 0;
+  pool.share(a_tasks + b_tasks, plan.threads, [&](task_queue& queue) {
+    const thread_scratch<staging_area> staging;
+    for (index_t number = 0; queue.take(number);) {
+      const int8_matrix& matrix = number < b_tasks ? b : a;
+      const index_t first = (number < b_tasks ? number : number - b_tasks) * together;
+      matrix.fill(range{0, matrix.tiles()}.piece(first, together), *staging);
+    }
+  });
+  perform_tasks<int8_gemm_worker>(pool, work, plan.shares_a ? &a : nullptr,
+                                  plan.shares_b ? &b : nullptr);
+}
+
+}  // namespace lowprec::detail::cpu
+
+namespace lowprec::detail::cpu {
+
+// Some rows of an image, with its padding.
+class int8_slice {
+ public:
+  // A is the image's pixels.
+  int8_slice(const product& work, const window_axis& down, const window_axis& across)
+      : a_(work.a),
+        kernels_(*work.kernels.int8),
+        down_(down),
+        across_(across),
+        channels_(work.a.depth()),
+        width_(across.reach(across.positions)) {
+    for (index_t tap = 0; tap < down.taps * across.taps; ++tap) {
+      const index_t pixel =
+          tap / across.taps * down.dilation * width_ + tap % across.taps * across.dilation;
+      taps_[tap_count_++] = pixel;
+      for (index_t channel = 0; channel < channels_; channel += pixel_rotation_size) {
+        const index_t column = tap * channels_ + channel;
+        in_slice_.append(column, pixel * channels_ + channel);
+        in_patch_.append(column, column);
+      }
+    }
+  }
+
+  // For these rows of the output.
+  void load(index_t group, index_t image, range rows, staging_area& staging) {
+    const flushed_subnormals mode(true);
+    const index_t height = down_.reach(rows.size());
+    dword of_all = 0;
+    for (index_t row = 0; row < height; ++row)
+      of_all =
+          std::max(of_all, load_row(group, image, rows.begin * down_.stride - down_.padding + row,
+                                    row * width_, staging));
+    const int8_scale<float> scale(of_all);
+    const segment all{0, height * width_ * channels_, 0};
+    kernels_.round_segments(memory_->rotated, {&all, 1}, scale.inverse(), kernels_.a_offset(),
+                            memory_->bytes);
+    std::fill_n(shared_scales_, a_panel_rows, scale.value() * a_gain);
+    const float least = lane::from_bits(of_all) / max_scale_ratio;
+    least_ = lane::is_finite(lane::from_bits(of_all)) ? lane::to_bits(least) : no_scale;
+  }
+
+  // `positions` count from the slice's first.
+  int8_panel panel_of(range positions) {
+    // In locals, because each store might otherwise change a member.
+    const index_t count = positions.size();
+    const index_t per_row = across_.positions;
+    const index_t step = across_.stride;
+    const dword* const centres = memory_->largest + taps_[tap_count_ / 2];
+    index_t corners[a_panel_rows];
+    dword least_centre = no_scale;
+    for (index_t i = 0, row = positions.begin / per_row, column = positions.begin % per_row;
+         i < count; ++row, column = 0) {
+      index_t corner = row * down_.stride * width_ + column * step;
+      for (const index_t end = smaller(count, i + per_row - column); i < end; ++i, corner += step) {
+        corners[i] = corner;
+        least_centre = std::min(least_centre, centres[corner]);
+      }
+    }
+    const bool shares_scale =
+        least_ != no_scale &&
+        (least_centre >= least_ ||
+         std::all_of(corners, corners + count, [&](index_t each) { return suits_scale(each); }));
+
+    int8_panel panel;
+    panel.segments = shares_scale ? in_slice_.all() : in_patch_.all();
+    panel.scales = shares_scale ? shared_scales_ : patch_scales_;
+    panel.scales_stride = 0;
+    const std::byte* const bytes = memory_->bytes;
+    const index_t channels = channels_;
+    for (index_t i = 0; i < count; ++i)
+      panel.rows[i] = shares_scale ? bytes + corners[i] * channels : round_patch(corners[i], i);
+    std::fill(panel.rows + count, panel.rows + a_panel_rows, panel.rows[0]);
+    return panel;
+  }
+
+ private:
+  // A patch loses at most two bits to its slice's scale.
+  static constexpr float max_scale_ratio = 4;
+  static constexpr dword no_scale = ~dword{0};  // for a slice that is not finite
+  static constexpr index_t max_segments = max_int8_kc / pixel_rotation_size;
+
+  struct alignas(line_bytes) slice_memory {
+    float rotated[max_slice_floats];
+    std::byte bytes[max_slice_floats];
+    dword largest[max_slice_floats / pixel_rotation_size];  // of each pixel, as bits
+    staging_area patches;
+  };
+
+  class segment_list {
+   public:
+    void append(index_t column, index_t offset) {
+      if (column % int8_block == 0 ||
+          list_[size_ - 1].byte_offset + list_[size_ - 1].length != offset)
+        list_[size_++] = {column, 0, offset};
+      list_[size_ - 1].length += pixel_rotation_size;
+    }
+    std::span<const segment> all() const { return {list_, size_}; }
+
+   private:
+    segment list_[max_segments];
+    std::size_t size_ = 0;
+  };
+
+  // Returns its largest magnitude.
+  dword load_row(index_t group, index_t image, index_t row, index_t first_pixel,
+                 staging_area& staging) {
+    float* const rotated = memory_->rotated + first_pixel * channels_;
+    dword* const largest = memory_->largest + first_pixel;
+    const index_t left = std::clamp<index_t>(across_.padding, 0, width_);
+    const index_t right = row < 0 || row >= down_.source
+                              ? left
+                              : std::clamp(across_.padding + across_.source, left, width_);
+    for (const range padding : {range{0, left}, range{right, width_}}) {
+      std::fill(rotated + padding.begin * channels_, rotated + padding.end * channels_, 0.0F);
+      std::fill(largest + padding.begin, largest + padding.end, 0);
+    }
+    const index_t origin = (image * down_.source + row) * across_.source - across_.padding;
+    const index_t together = index_t{sizeof staging} / padded_row_bytes(channels_ * dword_bytes);
+    dword of_row = 0;
+    for (index_t pixel = left; pixel < right; pixel += together) {
+      const range some = range{0, origin + right}.piece(origin + pixel, together);
+      const source_rows source =
+          rows_to_rotate(a_, group, some, {0, channels_}, some.size(), channels_, staging);
+      of_row =
+          std::max(of_row, kernels_.rotate_pixels(source, some.size(), channels_,
+                                                  rotated + pixel * channels_, largest + pixel));
+    }
+    return of_row;
+  }
+
+  dword largest_in_patch(index_t corner) const {
+    dword largest = 0;
+    for (index_t tap = 0; tap < tap_count_; ++tap)
+      largest = std::max(largest, memory_->largest[corner + taps_[tap]]);
+    return largest;
+  }
+
+  bool suits_scale(index_t corner) const {
+    const dword largest = largest_in_patch(corner);
+    return largest == 0 || largest >= least_;
+  }
+
+  const std::byte* round_patch(index_t corner, index_t row) {
+    const int8_scale<float> scale(largest_in_patch(corner));
+    std::byte* const target =
+        memory_->patches.bytes + row * padded_row_bytes(tap_count_ * channels_);
+    kernels_.round_segments(memory_->rotated + corner * channels_, in_slice_.all(), scale.inverse(),
+                            kernels_.a_offset(), target);
+    patch_scales_[row] = scale.value() * a_gain;
+    return target;
+  }
+
+  const operand& a_;
+  const int8_kernels& kernels_;
+  window_axis down_;
+  window_axis across_;
+  index_t channels_;
+  index_t width_;               // in pixels
+  index_t taps_[max_segments];  // from a patch's corner
+  index_t tap_count_ = 0;
+  segment_list in_slice_;
+  segment_list in_patch_;
+  thread_scratch<slice_memory> memory_;
+  dword least_ = 0;  // the largest magnitude that a patch needs to share the slice's scale
+  float shared_scales_[a_panel_rows];
+  float patch_scales_[a_panel_rows];
+};
+
+// A and C are pixels in their own order, and B is the filters.
+inline void run_int8_image(const thread_pool& pool, const product& work, const window_axis& down,
+                           const window_axis& across) {
+  const product_plan& plan = work.plan;
+  const index_t per_image = ceil_div(down.positions, plan.slice_rows);
+  const index_t slices = plan.m / (down.positions * across.positions) * per_image;
+  pool.share(plan.groups * plan.column_blocks() * slices, plan.threads, [&](task_queue& queue) {
+    int8_multiplier multiplier(work, nullptr, nullptr);
+    int8_slice slice(work, down, across);
+    for (index_t number = 0; queue.take(number);) {
+      const index_t image = number % slices / per_image;
+      const range rows =
+          range{0, down.positions}.piece(number % per_image * plan.slice_rows, plan.slice_rows);
+      const index_t first = (image * down.positions + rows.begin) * across.positions;
+      const task t{
+          number / slices / plan.column_blocks(),
+          0,
+          {first, first + rows.size() * across.positions},
+          range{0, plan.n}.piece(number / slices % plan.column_blocks() * plan.nc, plan.nc),
+          {0, plan.k}};
+      multiplier.begin(t, t.depth);
+      slice.load(t.group, image, rows, multiplier.staging());
+      for (index_t row = t.rows.begin; row < t.rows.end; row += a_panel_rows) {
+        const range pixels = t.rows.piece(row, a_panel_rows);
+        multiplier.multiply(t, pixels, t.depth,
+                            slice.panel_of({pixels.begin - first, pixels.end - first}));
+      }
+    }
+  });
+}
+
+struct int8_algorithms {
+  void (*gemm)(const thread_pool&, const product&);
+  void (*image)(const thread_pool&, const product&, const window_axis&, const window_axis&);
+};
+
+template <class Matmul>
+inline constexpr int8_algorithms int8_algorithms_of{run_int8_gemm, run_int8_image};
+
+}  // namespace lowprec::detail::cpu
 
 namespace lowprec::detail::cpu {
 
@@ -9168,8 +10883,12 @@ struct conv_layouts : product_layouts {
       return describe_all_pixels(x, plan.groups, c);
     }
     const bool is_dgrad = pass == conv_pass::backward_data;
-    bands.cut(is_dgrad ? geometry.vertical.transposed() : geometry.vertical,
-              is_dgrad ? geometry.horizontal.transposed() : geometry.horizontal);
+    if (plan.algorithm == product_plan::method::int8_image) {
+      describe_all_pixels(is_dgrad ? y : x, plan.groups, a);
+      is_dgrad ? describe_reversed_filters(w, plan.groups, b) : describe_filters(w, plan.groups, b);
+      return describe_all_pixels(is_dgrad ? x : y, plan.groups, c);
+    }
+    bands.cut(problem.down(), problem.across());
     bands.describe_patches(is_dgrad ? y : x, geometry.groups, a);
     if (pass == conv_pass::backward_weights) {
       bands.describe_pixels(y, plan.groups, b);
@@ -9200,8 +10919,7 @@ void run_conv(const thread_pool& pool, const conv_call& call) {
   layouts->describe(problem, plan);
 
   const bool is_wgrad = problem.pass == conv_pass::backward_weights;
-  const bool is_depthwise =
-      plan.algorithm == method::depthwise || plan.algorithm == method::one_channel;
+  const bool is_depthwise = !plan.has_micro_kernel();
   product work =
       product::of(plan, call.data, layouts->a, layouts->b, layouts->c, is_wgrad && is_depthwise);
   if (is_depthwise)
@@ -9209,12 +10927,15 @@ void run_conv(const thread_pool& pool, const conv_call& call) {
         pool, work, call.depthwise_for(plan.algorithm == method::one_channel));
   if (plan.algorithm == method::col2im) {
     const image_slices slices(problem.geometry, problem.x.extent(0), problem.w.extent(3),
-                              plan.col2im_rows);
+                              plan.slice_rows);
     slices.describe_patches(layouts->patches_of_dx);
     return run_col2im(pool, work, slices, layouts->patches_of_dx, col2im_kernel<Dispatch>());
   }
+  if (plan.algorithm == method::int8_image)
+    return call.data.int8->image(pool, work, problem.down(), problem.across());
   if (is_wgrad) std::swap(work.a, work.b);
-  run_packed_gemm(pool, work);
+  plan.algorithm == method::int8_gemm ? call.data.int8->gemm(pool, work)
+                                      : run_packed_gemm(pool, work);
 }
 
 // Takes the pass's two operands and its output, in the order of the formulas above but for wgrad,
@@ -9239,6 +10960,7 @@ void conv(const thread_pool& pool, const conv_geometry& geometry, const A& a, co
   conv_call call{conv_problem_of<Pass, Matmul>(geometry, a, b, c),
                  product_data::of<Dispatch, Matmul>(a, b, c.data(), stage), nullptr};
   if constexpr (is_view<A>) call.depthwise_for = depthwise_kernel<Dispatch, typename A::value_type>;
+  if constexpr (std::same_as<Matmul, block_int8>) call.data.int8 = &int8_algorithms_of<Matmul>;
   run_conv<Dispatch>(pool, call);
 }
 
@@ -9423,8 +11145,9 @@ gemv_function gemv_kernel(const unit& chosen, bool uses_bf16_dot) {
   gemv_function found = nullptr;
   if constexpr (std::same_as<Source, const bfloat16*>) {
     if (uses_bf16_dot)
-      visit_unit<Dispatch, packed_type::bf16>(
-          chosen, [&]<class Unit>(Unit) { found = gemv_rows<Unit, Source, true>; });
+      visit_unit<Dispatch, packed_type::bf16>(chosen, [&]<class Unit>(Unit) {
+        if constexpr (!Unit::spec.is_matrix()) found = gemv_rows<Unit, Source, true>;
+      });
   }
   if (found == nullptr)
     Dispatch::visit([&]<class Isa>(Isa) { found = gemv_rows<Isa, Source, false>; });
@@ -9524,6 +11247,7 @@ void run_gemm(const thread_pool& pool, gemm_call& call) {
   product work = product::of(plan, data, layouts->a, layouts->b, layouts->c,
                              plan.swaps_operands && !stores_c_transposed);
   if (plan.algorithm == product_plan::method::packed_gemm) return run_packed_gemm(pool, work);
+  if (plan.algorithm == product_plan::method::int8_gemm) return data.int8->gemm(pool, work);
 
   const bool uses_bf16_dot =
       plan.unit->element == packed_type::bf16 && data.b.is_bfloat16 && plan.b_is_k_major;
@@ -9552,6 +11276,7 @@ void gemm(const thread_pool& pool, const A& a, const B& b, const array_view<C, 2
                  batch,
                  product_data::of<Dispatch, Matmul>(a, b, c.data(), stage),
                  {}};
+  if constexpr (std::same_as<Matmul, block_int8>) call.data.int8 = &int8_algorithms_of<Matmul>;
   if constexpr (!is_in_panels<B>) {
     call.gemv_kernel_for[0] = gemv_kernel<Dispatch, std::remove_cvref_t<decltype(a.data())>>;
     call.gemv_kernel_for[1] = gemv_kernel<Dispatch, std::remove_cvref_t<decltype(b.data())>>;
@@ -9577,7 +11302,7 @@ bool prepack(const array_view<const T, 4>& w, const prepack_options& options,
 
   layout filters;
   describe_filters(shape, options.groups, filters);
-  const unit_kernels& kernels = kernels_for<Dispatch, allowed.bf16, false>(*chosen);
+  const unit_kernels& kernels = kernels_for<Dispatch, allowed>(*chosen);
   const operand b =
       operand::of(operand_data::of<Dispatch>(w.data()), *chosen, chosen->element, filters, true);
   const prepacked_b panels(*chosen, filters.rows(), filters.columns());
@@ -9600,9 +11325,7 @@ struct primitives {
   using with_matmul = primitives<Exec, Dispatch, Other>;
 
   // Executors with the same answer give the same bits, outside products.
-  static std::string_view arithmetic() {
-    return instruction_set().starts_with("avx512") ? "avx512" : instruction_set();
-  }
+  static std::string_view arithmetic() { return name_of(base_of(native_dispatch::level())); }
 
   static void* allocate(const Exec& /*exec*/, std::size_t bytes) {
     return std::memset(::operator new(bytes, alignment), 0, bytes);
@@ -10388,6 +12111,7 @@ void dequantize(const Exec& exec, const block_scaled_view<Values, Scale, Length>
   LOWPREC_DETAIL_UNIT(declare, f32) \
   LOWPREC_DETAIL_UNIT(declare, bf16) \
   LOWPREC_DETAIL_UNIT(declare, int16) \
+  LOWPREC_DETAIL_UNIT(declare, int8) \
   declare void cpu::run_gemm<cpu::native_dispatch>(const cpu::thread_pool&, cpu::gemm_call&); \
   declare void cpu::run_conv<cpu::native_dispatch>(const cpu::thread_pool&, const cpu::conv_call&);
 
@@ -13165,12 +14889,17 @@ struct fast_bf16 : mixed_bf16 {
   using matmul = block_int16;
 };
 
+/// As mixed_bf16, with the layers' products in 8-bit integers on CPUs where those are faster.
+struct mixed_int8 : mixed_bf16 {
+  using matmul = block_int8;
+};
+
 namespace detail {
 
 // What a policy's layers ask of `gemm` and `conv2d`.
 template <class P>
 using arithmetic_of =
-    std::conditional_t<std::same_as<typename P::matmul, block_int16>, block_int16, as_stored>;
+    std::conditional_t<product_arithmetic<typename P::matmul>, typename P::matmul, as_stored>;
 
 template <class T>
 concept trainable = std::same_as<T, float> || std::same_as<T, half> || std::same_as<T, bfloat16>;
@@ -13206,10 +14935,11 @@ constexpr bool check_precision() {
   static_assert(scaler_policy<typename P::scaler>,
                 "lowprec: a policy's `scaler` must be lp::no_scaler, lp::static_scaler, "
                 "lp::dynamic_scaler, lp::logmax_scaler or another lp::scaler_policy");
-  static_assert(std::same_as<typename P::matmul, arithmetic_of<P>> ||
-                    fp8_recipe<typename P::matmul> || std::same_as<typename P::matmul, mxfp8>,
-                "lowprec: a policy's `matmul` must be lp::as_stored, lp::block_int16, "
-                "lp::fp8_delayed, lp::fp8_current or lp::mxfp8");
+  static_assert(
+      product_arithmetic<typename P::matmul> || fp8_recipe<typename P::matmul> ||
+          std::same_as<typename P::matmul, mxfp8>,
+      "lowprec: a policy's `matmul` must be lp::as_stored, lp::block_int16, lp::block_int8, "
+      "lp::fp8_delayed, lp::fp8_current or lp::mxfp8");
   return true;
 }
 
@@ -15662,6 +17392,7 @@ class residual : public module<residual<P, Exec>> {
 }  // namespace lowprec
 // Measures an optimizer's steps, and other arrays, into a run's record.
 
+#include <algorithm>
 #include <cstddef>
 #include <map>
 #include <string>
@@ -15764,6 +17495,13 @@ struct array_statistics {
   bool is_updated_directly = false;
 };
 
+/// Of a layer whose policy has another arithmetic than `as_stored`.
+struct layer_statistics {
+  std::string name;
+  /// By `nn::product`: the norm of that arithmetic's error, as a share of the exact result's.
+  std::array<sample_mean, 3> errors{};
+};
+
 /// One step, or several neighbours once a run is long.
 struct period {
   std::int64_t steps = 0;
@@ -15802,6 +17540,7 @@ struct run_record {
   static constexpr std::size_t max_periods = 1024;
 
   std::vector<array_statistics> arrays;
+  std::vector<layer_statistics> layers;
   std::vector<period> history;
   std::int64_t steps = 0;
   std::int64_t skipped = 0;
@@ -16140,6 +17879,34 @@ struct dry_run_kernel {
 };
 
 }  // namespace lowprec::detail
+// What a layer and its diagnostics tell each other about the errors of its products.
+
+namespace lowprec {
+namespace nn {
+
+enum class product { forward, input_gradient, weight_gradient };
+
+}  // namespace nn
+
+namespace detail {
+
+inline constexpr const char* product_names[] = {"forward", "input_gradient", "weight_gradient"};
+
+// Of one step, by product.
+struct error_samples {
+  bool are_wanted = false;
+  double errors[3] = {-1, -1, -1};  // negative until one is known
+
+  bool lacks(nn::product which) const { return are_wanted && errors[static_cast<int>(which)] < 0; }
+
+  // What is not finite comes from an overflow, which has a finding of its own.
+  void set(nn::product which, double error) {
+    if (lane::is_finite(static_cast<float>(error))) errors[static_cast<int>(which)] = error;
+  }
+};
+
+}  // namespace detail
+}  // namespace lowprec
 // Gives optimizer_core what depends on types: the rule, the scaler, and the kernels of each tensor.
 
 #include <memory>
@@ -17341,6 +19108,20 @@ struct recording {
 
   bool is_measuring() const {
     return run.steps < settings.every || run.steps % settings.every == 0 || follows_skip;
+  }
+
+  // Takes what a layer has measured, and says whether it is to do so in the next step.
+  LOWPREC_DETAIL_ON_DEMAND
+  void take_errors(const std::string& name, error_samples& samples) {
+    if (*std::max_element(samples.errors, samples.errors + 3) >= 0) {
+      auto layer = std::find_if(run.layers.begin(), run.layers.end(),
+                                [&](const auto& each) { return each.name == name; });
+      if (layer == run.layers.end()) layer = run.layers.insert(layer, {name});
+      for (std::size_t i = 0; i < 3; ++i) {
+        if (samples.errors[i] >= 0) layer->errors[i].add(samples.errors[i]);
+      }
+    }
+    samples = {.are_wanted = run.steps == 0 || (run.steps + 1) % settings.every == 0};
   }
 
   static std::string key(std::string_view name, array_role role) { return text_of(role, name); }
@@ -20845,6 +22626,77 @@ class scaled_dot_product_attention
 #include <string>
 #include <utility>
 
+// Which of a layer's three products take the policy's arithmetic, and what that costs each of them.
+
+#include <cmath>
+#include <concepts>
+#include <initializer_list>
+
+namespace lowprec::detail {
+
+template <class P>
+class layer_arithmetic {
+ public:
+  /// These products multiply the layer's own numbers from the next forward on, whatever the
+  /// policy's `matmul` is. It replaces any earlier choice.
+  void keep_as_stored(std::initializer_list<nn::product> kept = {nn::product::forward,
+                                                                 nn::product::input_gradient,
+                                                                 nn::product::weight_gradient}) {
+    wanted_ = 0;
+    for (const nn::product each : kept) wanted_ |= bit_of(each);
+  }
+
+  // For diagnostics, which take a layer as const.
+  error_samples& product_errors() const requires(!std::same_as<typename P::matmul, as_stored>) {
+    return errors_;
+  }
+
+ protected:
+  void begin_pass() { kept_ = wanted_, is_measured_ = errors_.are_wanted; }
+  bool needs_stored_operands(nn::product which) const { return is_kept(which) || is_measured_; }
+
+  // Each of the two functors takes an output and an epilogue.
+  template <class Exec, class Out>
+  void multiply(nn::product which, const Exec& exec, const auto& under_policy,
+                const auto& as_stored, const Out& output, const auto& epilogue) {
+    if constexpr (!std::same_as<typename P::matmul, lowprec::as_stored>) {
+      if (is_measured_ && errors_.lacks(which) && output.size() > 0)
+        errors_.set(which,
+                    is_kept(which) ? 0 : relative_error(exec, under_policy, as_stored, output));
+      if (is_kept(which)) return as_stored(output, epilogue);
+    }
+    under_policy(output, epilogue);
+  }
+
+ private:
+  static unsigned bit_of(nn::product which) { return 1U << static_cast<unsigned>(which); }
+  bool is_kept(nn::product which) const { return (kept_ & bit_of(which)) != 0; }
+
+  // Computes the product in both ways, into memory of its own.
+  template <class Exec, class Out>
+  static double relative_error(const Exec& exec, const auto& under_policy, const auto& as_stored,
+                               const Out& like) {
+    buffer<float, Exec> memory(0, exec);
+    buffer<float, Exec> total(1, exec);
+    const auto sums = memory.shaped(like.shape());
+    const auto norm = [&] {
+      gemm(exec, view(sums.data(), 1, sums.size()), view(sums.data(), sums.size(), 1),
+           view(total.data(), 1, 1));
+      return std::sqrt(double{fetch(exec, total.data())});
+    };
+    as_stored(sums, axpby{});
+    const double exact = norm();
+    under_policy(sums, axpby{.beta = -1});
+    return exact > 0 ? norm() / exact : -1;
+  }
+
+  unsigned wanted_ = 0;
+  unsigned kept_ = 0;
+  bool is_measured_ = false;
+  mutable error_samples errors_;
+};
+
+}  // namespace lowprec::detail
 // The operands of a layer's three products, under each `matmul` policy. Every form has
 //   input(x, phase), weights(w, phase)        for the forward pass
 //   take_gradient(dy, phase)                  to start a backward pass
@@ -21032,7 +22884,8 @@ void find_bias_gradient(const buffer<T, Exec>& one, const array_view<const T, 2>
 // `Products` has the `rank` of the arrays, and `output_shape`, `forward`, `backward_data` and
 // `backward_weights`. The first axis of the weights is the last of the output.
 template <class Products, class P, class Exec>
-class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec> {
+class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec>,
+                     public layer_arithmetic<P> {
   using base = nn::layer<affine_layer, P, Exec>;
   friend base;
   static constexpr std::size_t rank = Products::rank;
@@ -21060,10 +22913,7 @@ class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec> 
       frozen_weights_ = weight_.stamp();
       frozen_->forward(x, y, epilogue);
     } else {
-      array_view<const activation, rank> input = x;
-      if constexpr (!operands_type::copies_input) input = this->save_input(x);
-      products_.forward(this->executor(), operands_.input(input, now),
-                        operands_.weights(this->save_weights(weight_), now), y, epilogue);
+      multiply_forward(x, y, epilogue);
     }
     return this->end_forward(y);
   }
@@ -21130,6 +22980,23 @@ class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec> 
  private:
   array_view<const typename P::weight, rank> weights() const { return weight_.values(); }
 
+  void multiply_forward(array_view<const activation, rank> x, const array_view<activation, rank>& y,
+                        const optional_bias<typename P::weight>& epilogue) {
+    const Exec& exec = this->executor();
+    this->begin_pass();
+    if (!operands_type::copies_input || this->needs_stored_operands(nn::product::weight_gradient))
+      x = input_ = this->save_input(x);
+    const auto a = operands_.input(x, phase_);
+    const auto b = operands_.weights(this->save_weights(weight_), phase_);
+    this->multiply(
+        nn::product::forward, exec,
+        [&](const auto&... out) { products_.forward(exec, a, b, out...); },
+        [&](const auto&... out) {
+          products_.template forward<as_stored>(exec, x, weights(), out...);
+        },
+        y, epilogue);
+  }
+
   void propagate(const array_view<const activation, rank>& dy,
                  const array_view<activation, rank>& dx, const nn::backward_options& options) {
     if (ran_frozen_)
@@ -21144,12 +23011,26 @@ class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec> 
     if (dw.is_skipped() && options.input == nn::write::skip) return;
     operands_.take_gradient(dy, phase_);
     if (!dw.is_skipped()) {
-      products_.backward_weights(exec, operands_.saved_input(), operands_.gradient_for_weights(),
-                                 weight_.gradient(), epilogue_for(dw.adds));
+      const auto a = operands_.saved_input();
+      const auto b = operands_.gradient_for_weights();
+      this->multiply(
+          nn::product::weight_gradient, exec,
+          [&](const auto&... out) { products_.backward_weights(exec, a, b, out...); },
+          [&](const auto&... out) {
+            products_.template backward_weights<as_stored>(exec, input_, dy, out...);
+          },
+          weight_.gradient(), epilogue_for(dw.adds));
     }
     if (options.input != nn::write::skip) {
-      products_.backward_data(exec, operands_.gradient_for_input(), operands_.saved_weights(), dx,
-                              epilogue_for(options.input == nn::write::add));
+      const auto a = operands_.gradient_for_input();
+      const auto b = operands_.saved_weights();
+      this->multiply(
+          nn::product::input_gradient, exec,
+          [&](const auto&... out) { products_.backward_data(exec, a, b, out...); },
+          [&](const auto&... out) {
+            products_.template backward_data<as_stored>(exec, dy, weights(), out...);
+          },
+          dx, epilogue_for(options.input == nn::write::add));
     }
   }
 
@@ -21158,6 +23039,7 @@ class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec> 
   nn::parameter<P, 1, Exec> bias_;
   buffer<activation, Exec> one_;
   operands_type operands_;
+  array_view<const activation, rank> input_;
   phase phase_ = phase::training;
 
   index_t margin_;
@@ -21184,19 +23066,22 @@ struct convolution_products {
     shape[2] = geometry.horizontal.positions, shape[3] = w.extent(0);
   }
 
+  template <class Matmul = arithmetic_of<P>>
   void forward(const auto& exec, const auto& x, const auto& w, const auto& y,
                const auto& epilogue) const {
-    conv2d<arithmetic_of<P>>(exec, x, w, y, options, epilogue);
+    conv2d<Matmul>(exec, x, w, y, options, epilogue);
   }
 
+  template <class Matmul = arithmetic_of<P>>
   void backward_data(const auto& exec, const auto& dy, const auto& w, const auto& dx,
                      axpby epilogue) const {
-    conv2d_backward_data<arithmetic_of<P>>(exec, dy, w, dx, options, epilogue);
+    conv2d_backward_data<Matmul>(exec, dy, w, dx, options, epilogue);
   }
 
+  template <class Matmul = arithmetic_of<P>>
   void backward_weights(const auto& exec, const auto& x, const auto& dy, const auto& dw,
                         axpby epilogue) const {
-    conv2d_backward_weights<arithmetic_of<P>>(exec, x, dy, dw, options, epilogue);
+    conv2d_backward_weights<Matmul>(exec, x, dy, dw, options, epilogue);
   }
 };
 
@@ -21443,19 +23328,22 @@ struct matrix_products {
     shape[1] = w.extent(0);
   }
 
+  template <class Matmul = arithmetic_of<P>>
   static void forward(const auto& exec, const auto& x, const auto& w, const auto& y,
                       const auto& epilogue) {
-    gemm<arithmetic_of<P>>(exec, x, transposed(w), y, epilogue);
+    gemm<Matmul>(exec, x, transposed(w), y, epilogue);
   }
 
+  template <class Matmul = arithmetic_of<P>>
   static void backward_data(const auto& exec, const auto& dy, const auto& w, const auto& dx,
                             axpby epilogue) {
-    gemm<arithmetic_of<P>>(exec, dy, w, dx, epilogue);
+    gemm<Matmul>(exec, dy, w, dx, epilogue);
   }
 
+  template <class Matmul = arithmetic_of<P>>
   static void backward_weights(const auto& exec, const auto& x, const auto& dy, const auto& dw,
                                axpby epilogue) {
-    gemm<arithmetic_of<P>>(exec, transposed(dy), x, dw, epilogue);
+    gemm<Matmul>(exec, transposed(dy), x, dw, epilogue);
   }
 };
 
@@ -21495,8 +23383,10 @@ class linear : public detail::affine_layer<detail::matrix_products<P>, P, Exec> 
 }  // namespace lowprec
 // An output layer fused with its loss, for a vocabulary whose logits would fill the memory.
 
+#include <concepts>
 #include <string>
 #include <tuple>
+#include <type_traits>
 #include <utility>
 
 namespace lowprec::nn {
@@ -21514,9 +23404,13 @@ struct linear_cross_entropy_settings {
 template <class P, class Exec = parallel>
 class linear_cross_entropy : public detail::loss_function<linear_cross_entropy<P, Exec>, P, Exec>,
                              public detail::softmax_loss<Exec>,
+                             public detail::layer_arithmetic<P>,
                              public module<linear_cross_entropy<P, Exec>> {
   using base = detail::loss_function<linear_cross_entropy, P, Exec>;
   using arithmetic = detail::arithmetic_of<P>;
+  // A logit's error is exponentiated. In bytes it is 0.17 for GPT-2, whose logits are about -100.
+  using logit_arithmetic =
+      std::conditional_t<std::same_as<arithmetic, block_int8>, block_int16, arithmetic>;
   friend base;
 
  public:
@@ -21541,6 +23435,7 @@ class linear_cross_entropy : public detail::loss_function<linear_cross_entropy<P
     check_input(x);
     this->check_labels(name_, labels, x.extent(0), classes());
     this->saved().begin(phase::training);
+    this->begin_pass();
     x_ = this->saved().save_input(array_view<const activation, 2>(x));
     this->saved().watch_weights(weight_.stamp());
     this->take_labels(labels, classes());
@@ -21605,12 +23500,22 @@ class linear_cross_entropy : public detail::loss_function<linear_cross_entropy<P
     return view(weight_.values().data() + first * inputs(), count, inputs());
   }
 
+  template <class Matmul = arithmetic>
+  void product_of(product which, const auto& a, const auto& b, const auto& c,
+                  const auto& epilogue) {
+    const Exec& exec = this->executor();
+    this->multiply(
+        which, exec, [&](const auto&... out) { gemm<Matmul>(exec, a, b, out...); },
+        [&](const auto&... out) { gemm(exec, a, b, out...); }, c, epilogue);
+  }
+
   array_view<const float, 2> logits_of(const array_view<const activation, 2>& x, index_t first,
                                        index_t count) {
     detail::optional_bias<typename P::weight> bias;
     if (bias_.size() > 0) bias.values = view(std::as_const(bias_).values().data() + first, count);
     const auto logits = logits_.shaped({x.extent(0), count});
-    gemm<arithmetic>(this->executor(), x, transposed(weights_of(first, count)), logits, bias);
+    product_of<logit_arithmetic>(product::forward, x, transposed(weights_of(first, count)), logits,
+                                 bias);
     return logits;
   }
 
@@ -21637,12 +23542,12 @@ class linear_cross_entropy : public detail::loss_function<linear_cross_entropy<P
       const array_view<const activation, 2> d_logits =
           d_logits_.shaped({x_.extent(0), logits.columns});
       this->find_gradient(logits, factor, scale, d_logits_.data());
-      gemm<arithmetic>(exec, d_logits, weights_of(logits.first, logits.columns), dx_sums,
-                       detail::epilogue_for(logits.first > 0));
+      product_of(product::input_gradient, d_logits, weights_of(logits.first, logits.columns),
+                 dx_sums, detail::epilogue_for(logits.first > 0));
       if (!dw.is_skipped()) {
-        gemm<arithmetic>(exec, transposed(d_logits), x_,
-                         view(dw.data + logits.first * inputs(), logits.columns, inputs()),
-                         detail::epilogue_for(dw.adds));
+        product_of(product::weight_gradient, transposed(d_logits), x_,
+                   view(dw.data + logits.first * inputs(), logits.columns, inputs()),
+                   detail::epilogue_for(dw.adds));
       }
       if (!db.is_skipped()) detail::find_bias_gradient(one_, d_logits, db.from(logits.first));
     });
@@ -23133,11 +25038,11 @@ class line_chart {
 
 namespace lowprec {
 
-enum class cause { overflow, saturation, underflow, lost_updates };
+enum class cause { overflow, saturation, underflow, lost_updates, inexact_products };
 
 struct finding {
   lowprec::cause cause;
-  std::string name;  ///< Of the tensor or the observed array. Empty if it is not known.
+  std::string name;  ///< Of the tensor, the observed array or the layer. Empty if it is not known.
   std::string text;  ///< The whole finding, such as "fc1.weight: 61% of updates are lost; ...".
 };
 
@@ -23173,6 +25078,7 @@ class examiner {
               ? "use kahan or stochastic_update"
               : "they are too small even for float, so raise the learning rate");
     }
+    find_inexact_layers();
     return std::move(found_);
   }
 
@@ -23181,6 +25087,8 @@ class examiner {
   // more.
   static constexpr double notable_loss = 0.1;
   static constexpr double notable_saturation = 1e-3;
+  // fp8 costs a product up to 10% on ordinary values, and int8 1%.
+  static constexpr double notable_error = 0.15;
   // A dynamic scaler skips one step in each growth interval by design.
   static constexpr double notable_skips = 0.05;
   // In binades: a gradient that stands so far above all others leaves them little of half's range.
@@ -23235,6 +25143,29 @@ class examiner {
     }
     return culprit.role == array_role::gradient && others != no_exponent &&
            culprit.latest_exponent >= others + notable_lead;
+  }
+
+  void find_inexact_layers() {
+    const auto worst = [](const layer_statistics* layer) {
+      return std::max({layer->errors[0].value, layer->errors[1].value, layer->errors[2].value});
+    };
+    std::vector<const layer_statistics*> chosen;
+    for (const layer_statistics& each : run_.layers) {
+      if (worst(&each) >= notable_error) chosen.push_back(&each);
+    }
+    std::stable_sort(chosen.begin(), chosen.end(),
+                     [&](auto* a, auto* b) { return worst(a) > worst(b); });
+    for (const layer_statistics* layer : chosen) {
+      std::string products;
+      for (std::size_t i = 0; i < 3; ++i) {
+        if (layer->errors[i].value >= notable_error)
+          products += text_of(products.empty() ? "" : ", ", "product::", product_names[i]);
+      }
+      found_.push_back(
+          {cause::inexact_products, layer->name,
+           text_of(layer->name, ": the policy's arithmetic is off by ", percent_text(worst(layer)),
+                   "; leave it in 16 bits with keep_as_stored({", products, "})")});
+    }
   }
 
   void find_overflow() {
@@ -23299,6 +25230,10 @@ void for_each_number(array_statistics& each, const auto& f) {
   for (std::int64_t& bin : each.histogram.bins) f(bin);
 }
 
+void for_each_number(layer_statistics& each, const auto& f) {
+  for (sample_mean& error : each.errors) f(error.value, error.samples);
+}
+
 void for_each_number(period& each, const auto& f) {
   f(each.steps, each.skipped, each.loss_scale, each.grad_norm, each.culprit);
 }
@@ -23313,11 +25248,11 @@ class stored_record {
   // `loaded()` is called once `run` has been replaced.
   static void list(state_table& table, run_record& run, const std::function<void()>& loaded) {
     const auto self = std::make_shared<stored_record>();
-    for (const array_statistics& each : run.arrays) {
-      self->names_.insert(self->names_.end(), each.name.begin(), each.name.end());
-      self->names_.push_back(0);
+    list_names(table, "@diagnostics.names", self->names_, run.arrays);
+    if (table.is_loading ? table.is_in_file("@diagnostics.layers") : !run.layers.empty()) {
+      list_names(table, "@diagnostics.layer_names", self->layer_names_, run.layers);
+      list_rows(table, "@diagnostics.layers", self->layers_, run.layers);
     }
-    list_array(table, "@diagnostics.names", self->names_, nullptr);
     list_rows(table, "@diagnostics.arrays", self->arrays_, run.arrays);
     list_rows(table, "@diagnostics.history", self->history_, run.history);
     list_rows(table, "@diagnostics.counts", self->counts_, std::span(&run, 1));
@@ -23345,6 +25280,15 @@ class stored_record {
     table.add(state_entry::of(name, host_memory{}, values.data(), {std::ssize(values)})
                   .or_else([] {})
                   .checked_by(admits));
+  }
+
+  static void list_names(state_table& table, const std::string& name,
+                         std::vector<std::uint8_t>& letters, const auto& rows) {
+    for (const auto& each : rows) {
+      letters.insert(letters.end(), each.name.begin(), each.name.end());
+      letters.push_back(0);
+    }
+    list_array(table, name, letters, nullptr);
   }
 
   static void list_rows(state_table& table, const std::string& name, std::vector<double>& numbers,
@@ -23379,16 +25323,23 @@ class stored_record {
     run.scaler_adapts = scaler_adapts;
     run.history = rows_of<period>(history_);
     run.arrays = rows_of<array_statistics>(arrays_);
+    run.layers = rows_of<layer_statistics>(layers_);
+    restore_names(names_, run.arrays);
+    restore_names(layer_names_, run.layers);
+  }
+
+  static void restore_names(const std::vector<std::uint8_t>& letters, auto& rows) {
     std::size_t place = 0;
-    for (const std::uint8_t letter : names_) {
-      if (letter != 0 && place < run.arrays.size())
-        run.arrays[place].name += static_cast<char>(letter);
+    for (const std::uint8_t letter : letters) {
+      if (letter != 0 && place < rows.size()) rows[place].name += static_cast<char>(letter);
       if (letter == 0) ++place;
     }
   }
 
   std::vector<std::uint8_t> names_;
   std::vector<double> arrays_;
+  std::vector<std::uint8_t> layer_names_;
+  std::vector<double> layers_;
   std::vector<double> history_;
   std::vector<double> counts_;
 };
@@ -23439,9 +25390,11 @@ class diagnostics {
   }
 
   /// Observes "NAME.output" of layers in forward order, and then "NAME.input_gradient" backwards.
-  /// Of a module such as a `sequential`, it takes the layers that have parameters.
+  /// Of a module such as a `sequential`, it takes the layers that have parameters. It also has
+  /// them measure the errors of their products in the second step, and in each `every`th.
   template <class... Layers>
   void observe_layers(const Layers&... layers) {
+    (take_product_errors(layers), ...);
     if (!self_->is_measuring()) return;
     std::vector<std::function<void()>> backwards;
     const auto take = [&](const auto& layer) {
@@ -23471,6 +25424,7 @@ class diagnostics {
 
   const std::string& name() const { return self_->settings.name; }
   const std::vector<array_statistics>& arrays() const { return self_->run.arrays; }
+  const std::vector<layer_statistics>& layers() const { return self_->run.layers; }
   /// At most 1,024 periods that cover every step.
   const std::vector<period>& history() const { return self_->run.history; }
 
@@ -23486,6 +25440,15 @@ class diagnostics {
   }
 
  private:
+  template <class Module>
+  void take_product_errors(const Module& given) {
+    if constexpr (requires { given.product_errors(); }) {
+      self_->take_errors(given.name(), given.product_errors());
+    } else if constexpr (requires { given.has_parts(); }) {
+      given.for_each_layer([&](const auto& layer) { take_product_errors(layer); });
+    }
+  }
+
   std::shared_ptr<detail::recording> self_;
 };
 
@@ -23692,6 +25655,21 @@ void write_arrays(markup& out, const diagnostics& run, array_role role, const ch
   out("</table></div>\n");
 }
 
+LOWPREC_DETAIL_ON_DEMAND
+void write_layers(markup& out, const diagnostics& run) {
+  if (run.layers().empty()) return;
+  out("<h3>Errors of products, against fp32</h3><div "
+      "class='scroll'><table><tr><th>Layer<th>Forward",
+      "<th>Input's gradient<th>Weights' gradient</tr>\n");
+  for (const layer_statistics& each : run.layers()) {
+    out("<tr><td>", each.name);
+    for (const sample_mean& error : each.errors)
+      out("<td>", error.samples > 0 ? percent_text(error.value) : std::string());
+    out("</tr>\n");
+  }
+  out("</table></div>\n");
+}
+
 }  // namespace detail
 
 /// The report on one or more runs, as a page that needs no other file.
@@ -23707,6 +25685,7 @@ std::string html_report(std::span<const diagnostics> runs) {
   for (const diagnostics& run : runs) {
     out("<h2>", run.name().empty() ? std::string("The run") : run.name(), "</h2>\n");
     detail::write_history(out, run);
+    detail::write_layers(out, run);
     detail::write_arrays(out, run, array_role::weights, "Weights");
     detail::write_arrays(out, run, array_role::gradient, "Gradients");
     detail::write_arrays(out, run, array_role::observed, "Other arrays");

@@ -61,6 +61,8 @@ void use_arrays(const Exec& exec) {
   const auto c = lp::view(result.data(), 32, 32);
   lp::gemm<lp::block_int16>(exec, a, lp::transposed(a), c);
   expect(lp::lane::abs(first_of(result) - 32) < 0.01F, "block_int16");
+  lp::gemm<lp::block_int8>(exec, a, lp::transposed(a), c);
+  expect(lp::lane::abs(first_of(result) - 32) < 0.5F, "block_int8");
   lp::gemm(exec, a, lp::prepack<lp::bfloat16>(exec, a), c);
   expect(first_of(result) == 32, "prepack");
 

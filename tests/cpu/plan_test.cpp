@@ -11,9 +11,10 @@ using method = lp::product_plan::method;
 
 constexpr planning::allowed_units only_fp32{};
 constexpr planning::allowed_units any_unit{true, true};
+constexpr planning::allowed_units with_int8{true, true, true};
 
 template <class Problem>
-lp::product_plan plan_on(level cpu, const Problem& problem, lp::index_t threads = 1) {
+lp::product_plan plan_for(level cpu, const Problem& problem, lp::index_t threads = 1) {
   const planning::cpu_table table = planning::table_for(cpu);
   return planning::planner(table, threads).plan(problem);
 }
@@ -46,7 +47,7 @@ planning::conv_problem conv_of(planning::conv_pass pass, lp::index_t channels, l
 
 TEST_CASE("a plan takes the cheapest unit that the CPU has and the types allow") {
   const auto unit_of = [](level cpu, planning::allowed_units allowed, lp::index_t side = 256) {
-    return std::string(plan_on(cpu, gemm_of(side, 256, 256, allowed)).unit->name);
+    return std::string(plan_for(cpu, gemm_of(side, 256, 256, allowed)).unit->name);
   };
   CHECK(unit_of(level::portable, any_unit) == "portable fp32");
   CHECK(unit_of(level::neon, any_unit) == "neon fp32");
@@ -57,11 +58,45 @@ TEST_CASE("a plan takes the cheapest unit that the CPU has and the types allow")
   CHECK(unit_of(level::avx512_bf16, any_unit) == "avx512 bf16");
   CHECK(unit_of(level::avx512_bf16, {.int16 = true}) == "avx512 int16");
   CHECK(unit_of(level::avx512_bf16, only_fp32) == "avx512 fp32");
+  CHECK(unit_of(level::amx, any_unit) == "amx bf16");
+  CHECK(unit_of(level::neon_mmla, any_unit) == "neon bfmmla");
+
+  CHECK(unit_of(level::avx2, with_int8) == "avx2 int16");
+  CHECK(unit_of(level::avx2_vnni, with_int8) == "avx2 int8");
+  CHECK(unit_of(level::avx512_bf16, with_int8) == "avx512 int8");
+  CHECK(unit_of(level::avx512_bf16, with_int8, 32) == "avx512 bf16");
+  CHECK(unit_of(level::neon_dot, with_int8) == "neon sdot");
+  CHECK(unit_of(level::neon_mmla, with_int8, 1024) == "neon smmla");
+  CHECK(unit_of(level::amx, with_int8) == "amx bf16");
+  CHECK(plan_for(level::amx, gemm_of(2048, 2048, 2048, with_int8)).unit->name == "amx int8");
+}
+
+TEST_CASE("a plan leaves a bf16 unit alone where it is slower than fp32") {
+  const auto unit_of = [](level cpu, planning::vendor maker, lp::index_t rows = 256) {
+    const planning::cpu_table table = planning::table_for(cpu, maker);
+    return std::string(
+        planning::planner(table, 1).plan(gemm_of(rows, 256, 256, {.bf16 = true})).unit->name);
+  };
+  CHECK(unit_of(level::avx512_bf16, planning::vendor::intel) == "avx512 fp32");
+  CHECK(unit_of(level::amx, planning::vendor::intel) == "amx bf16");
+  CHECK(unit_of(level::amx, planning::vendor::intel, 1) == "avx512 fp32");
+  CHECK(unit_of(level::neon_mmla, planning::vendor::apple) == "neon fp32");
+}
+
+TEST_CASE("a plan in bytes quantises each operand once") {
+  const lp::product_plan plan =
+      plan_for(level::avx512_vnni, gemm_of(1024, 1536, 576, with_int8), 8);
+  CHECK((plan.algorithm == method::int8_gemm && plan.shares_a && plan.shares_b));
+  for (const auto pass : {planning::conv_pass::forward, planning::conv_pass::backward_data}) {
+    planning::conv_problem conv = conv_of(pass, 32, 64);
+    conv.allowed = with_int8;
+    CHECK(plan_for(level::avx512_bf16, conv).algorithm == method::int8_image);
+  }
 }
 
 TEST_CASE("a plan chooses the algorithm from the shape") {
   const auto gemm = [](auto... sizes) {
-    return plan_on(level::avx2, gemm_of(sizes..., only_fp32));
+    return plan_for(level::avx2, gemm_of(sizes..., only_fp32));
   };
   CHECK(gemm(1, 4096, 4096).algorithm == method::gemv);
   CHECK((gemm(4096, 1, 4096).algorithm == method::gemv && gemm(4096, 1, 4096).swaps_operands));
@@ -71,7 +106,7 @@ TEST_CASE("a plan chooses the algorithm from the shape") {
   CHECK((gemm(64, 128, 9216).splits == 4 && gemm(1024, 1024, 9216).splits == 1));
 
   using pass = planning::conv_pass;
-  const auto conv = [](auto... shape) { return plan_on(level::avx512_bf16, conv_of(shape...)); };
+  const auto conv = [](auto... shape) { return plan_for(level::avx512_bf16, conv_of(shape...)); };
   CHECK(conv(pass::forward, 32, 64).algorithm == method::packed_gemm);
   CHECK(conv(pass::forward, 32, 32, 32).algorithm == method::depthwise);
   CHECK(conv(pass::backward_data, 32, 64).algorithm == method::col2im);
@@ -85,11 +120,11 @@ TEST_CASE(
   test::random draw(77);
   const auto size = [&] { return draw.between(1, draw.one_of({20, 600, 40000})); };
   for (int trial = 0; trial < 3000; ++trial) {
-    const auto cpu = static_cast<level>(trial % 6);
-    const auto problem =
-        gemm_of(size(), size(), size(), {draw.one_in(2), draw.one_in(2)}, draw.one_in(2));
-    const lp::product_plan alone = plan_on(cpu, problem);
-    const lp::product_plan plan = plan_on(cpu, problem, draw.one_of({2, 7, 64}));
+    const auto cpu = static_cast<level>(trial % 10);
+    const auto problem = gemm_of(size(), size(), size(),
+                                 {draw.one_in(2), draw.one_in(2), draw.one_in(2)}, draw.one_in(2));
+    const lp::product_plan alone = plan_for(cpu, problem);
+    const lp::product_plan plan = plan_for(cpu, problem, draw.one_of({2, 7, 64}));
     INFO(to_string(plan));
     CHECK((plan.unit == alone.unit && plan.algorithm == alone.algorithm &&
            plan.swaps_operands == alone.swaps_operands && plan.kc == alone.kc &&
@@ -103,15 +138,11 @@ TEST_CASE(
   }
 }
 
-TEST_CASE("a unit with four elements in a lane needs only its row to be planned for") {
-  constexpr planning::unit bytes{"bytes", level::avx2, level::avx2, planning::packed_type::int16,
-                                 8,       4,           {8, 6},      1024,
-                                 256,     0.25F,       32,          0};
-  planning::cpu_table table = planning::table_for(level::avx2);
-  table.units[2] = &bytes;
-  CHECK(to_string(planning::planner(table, 1).plan(gemm_of(1024, 1024, 2048, any_unit))) ==
-        "packed GEMM on bytes; groups 1, m 1024, n 1024, k 2048; mr 6, nr 16, kr 4; mc 528, nc "
-        "256, kc 1024; split-K 1, threads 1");
+TEST_CASE("a plan prints its choices") {
+  CHECK(
+      to_string(plan_for(level::avx2, gemm_of(1024, 1024, 2048, any_unit))) ==
+      "packed GEMM on avx2 int16; groups 1, m 1024, n 1024, k 2048; mr 6, nr 16, kr 2; mc 384, nc "
+      "512, kc 256; split-K 1, threads 1");
 }
 
 TEST_CASE("a user can print the plan of a product") {

@@ -1,4 +1,5 @@
-// The pair-packed kernel in AVX-512's tile shapes, on any CPU.
+// The kernels for bfloat16, bytes and tile registers, in the shapes of AVX-512, on any CPU.
+#include "support/amx_model.hpp"
 #include "support/pinned.hpp"
 #include "support/products.hpp"
 
@@ -20,6 +21,8 @@ struct stand_in : cpu::portable {
 };
 
 struct pair_dot : stand_in {
+  using pair_isa = pair_dot;
+
   static f32 dot(const u32& a, const u32& b, const f32& sum) {
     using lp::lane::from_bits;
     return sum + from_bits(a & 0xffff0000U) * from_bits(b & 0xffff0000U) +
@@ -43,14 +46,32 @@ struct pair_dot : stand_in {
   }
 };
 
-// Adding a unit takes no more than this.
+struct byte_dot : stand_in {
+  static constexpr bool takes_unsigned_a = true;
+
+  static u32 dot(const u32& a, const u32& b, u32 sum) {
+    for (int shift = 0; shift < 32; shift += 8)
+      sum = sum + (a >> shift & 0xffU) * (((b >> shift & 0xffU) ^ 0x80U) - 0x80U);
+    return sum;
+  }
+};
+
+struct forgetful_tiles : test::amx_model {
+  template <int Sums, int A, int B>
+  static void tdpbf16ps() {}
+};
+
+// Adding a unit takes no more than this. The costs make a plan take bytes wherever it may.
 struct stand_in_units {
   static constexpr auto on = cpu::isa_level::portable;
+  using of = cpu::packed_type;
   static constexpr std::tuple rows{
       cpu::unit_row<stand_in>{
-          {"fp32", on, on, cpu::packed_type::f32, 4, 1, {8, 8, 8, 6}, 576, 512, 1, 0, 52}},
+          {"fp32", on, on, of::f32, 4, 1, 1, {8, 8, 8, 6}, 576, 512, 0, 52, {1e6F}}},
       cpu::unit_row<stand_in, pair_dot>{
-          {"bf16", on, on, cpu::packed_type::bf16, 4, 2, {8, 8, 8, 6}, 1152, 512, 0.5F, 0, 52}}};
+          {"bf16", on, on, of::bf16, 4, 2, 2, {8, 8, 8, 6}, 1152, 512, 0, 52, {1e5F}}},
+      cpu::unit_row<stand_in, byte_dot>{
+          {"int8", on, on, of::int8, 4, 4, 4, {8, 8, 8, 6}, 2304, 512, 1, 0, {1}}}};
 };
 
 }  // namespace
@@ -64,4 +85,22 @@ TEST_CASE("the pair-packed kernel agrees with doubles") {
   test::try_convs<lp::bfloat16, lp::bfloat16>(exec, 14, 120);
   test::try_convs<lp::bfloat16, float>(exec, 17, 120);
   test::try_large_convs<lp::bfloat16, float>(exec, 15);
+}
+
+TEST_CASE("the byte kernel agrees with doubles, at any size") {
+  const test::pinned<stand_in, stand_in_units> exec;
+  test::try_gemms<lp::bfloat16, lp::bfloat16, lp::bfloat16, lp::block_int8>(exec, 21, 100);
+  test::try_gemms<lp::float8_e4m3fn, lp::bfloat16, float, lp::block_int8>(exec, 22, 30);
+  test::try_large_gemms<lp::bfloat16, lp::bfloat16, float, lp::block_int8>(exec, 23);
+  test::try_convs<lp::bfloat16, float, lp::block_int8>(exec, 24, 60);
+  test::try_large_convs<lp::bfloat16, float, lp::block_int8>(exec, 25);
+}
+
+TEST_CASE("the kernel for tile registers agrees with doubles, on a model of AMX") {
+  test::try_tile_units<stand_in, pair_dot>();
+}
+
+TEST_CASE("tiles that multiply wrongly are noticed") {
+  CHECK(cpu::multiplies_tiles_correctly<test::amx_model>());
+  CHECK(!cpu::multiplies_tiles_correctly<forgetful_tiles>());
 }

@@ -51,10 +51,37 @@ TEST_CASE("a scattered gradient has the same bits on any number of threads") {
   CHECK(gradient_on(lp::parallel{.threads = 5}) == gradient_on(lp::parallel{.threads = 1}));
 }
 
-TEST_CASE("block_int16 is at work wherever the manual says so") {
+TEST_CASE("integers are at work wherever the manual says so") {
   const std::string_view set = lp::instruction_set();
-  CHECK((product_on<lp::block_int16>(lp::serial{}, 40, 40, 300) !=
-         product_on(lp::serial{}, 40, 40, 300)) == (set == "avx2" || set == "avx512_vnni"));
+  const bool prefers_bf16 = lp::detail::cpu::own_vendor() != lp::detail::cpu::vendor::intel;
+  CHECK(
+      (product_on<lp::block_int16>(lp::serial{}, 40, 40, 300) !=
+       product_on(lp::serial{}, 40, 40, 300)) ==
+      (set.starts_with("avx2") || set == "avx512_vnni" || (set == "avx512_bf16" && !prefers_bf16)));
+  const lp::index_t side = set == "amx" ? 1024 : 384;
+  CHECK((product_on<lp::block_int8>(lp::serial{}, side, side, 256) !=
+         product_on<lp::block_int16>(lp::serial{}, side, side, 256)) ==
+        (set != "portable" && set != "avx2" && set != "avx512" && set != "neon"));
+}
+
+TEST_CASE("block_int8 has the same bits on any number of threads") {
+  // With both operands shared, with split sums, and with a sum of several passes.
+  constexpr lp::index_t shapes[][3] = {{300, 700, 200}, {200, 200, 4200}, {200, 400, 2400}};
+  for (const auto& [m, n, k] : shapes)
+    CHECK(product_on<lp::block_int8>(lp::parallel{.threads = 5}, m, n, k) ==
+          product_on<lp::block_int8>(lp::serial{}, m, n, k));
+
+  test::random draw(24);
+  auto x = draw.values<lp::bfloat16>(2 * 30 * 20 * 32);
+  x[5000] = lp::bfloat16(100);
+  const auto w = draw.values<lp::bfloat16>(200 * 9 * 32);
+  const auto convolved = [&](int threads) {
+    auto y = test::filled<float>(2 * 28 * 18 * 200, 0);
+    lp::conv2d<lp::block_int8>(lp::parallel{.threads = threads}, lp::view(x, 2, 30, 20, 32),
+                               lp::view(w, 200, 3, 3, 32), lp::view(y, 2, 28, 18, 200));
+    return y;
+  };
+  CHECK(convolved(7) == convolved(1));
 }
 
 TEST_CASE("the tiles that block_int16 leaves to floats are the same on any number of threads") {
@@ -123,11 +150,15 @@ TEST_CASE("a wrong number of threads is refused") {
 
 TEST_CASE("LOWPREC_ISA caps the instruction set") {
   namespace cpu = lp::detail::cpu;
-  if (lp::instruction_set() == "neon") return;
   const char* cap = std::getenv("LOWPREC_ISA");  // NOLINT(concurrency-mt-unsafe)
-  const std::string_view best = cpu::isa_names[static_cast<int>(cpu::supported_level())];
-  CHECK((lp::instruction_set() == best || (cap != nullptr && lp::instruction_set() == cap)));
-  CHECK((cap == nullptr || cap != std::string_view("portable") || lp::instruction_set() == cap));
+  std::string_view expected;
+  for (const std::string_view& name : cpu::isa_names) {
+    const auto level = static_cast<cpu::isa_level>(&name - cpu::isa_names);
+    if (cpu::is_compiled(cpu::base_of(level)) && cpu::supports(level)) expected = name;
+    if (cap != nullptr && name == cap) break;
+  }
+  CHECK(lp::instruction_set() ==
+        (expected == "portable" && cpu::supports(cpu::isa_level::neon) ? "neon" : expected));
 }
 
 TEST_CASE("a destructor can multiply after its thread's scratch has gone") {

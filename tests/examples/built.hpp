@@ -18,7 +18,7 @@ struct built : Example {
   static constexpr auto precisions = []<std::size_t... I>(std::index_sequence<I...>) {
     return std::tuple{std::get<I>(Example::precisions)...};
   }
-  (std::make_index_sequence<(std::string_view(Example::name) == "mnist" ? 8 : 6)>{});
+  (std::make_index_sequence<(std::string_view(Example::name) == "mnist" ? 9 : 7)>{});
 };
 #endif
 

@@ -11,7 +11,7 @@ import unittest
 from pathlib import Path
 
 SAMPLE = Path(__file__).resolve().parents[2] / "examples" / "mnist" / "sample"
-PRESETS = ["fp32", "mixed_fp16", "mixed_bf16", "pure_bf16", "fast_bf16", "mixed_fp8"]
+PRESETS = ["fp32", "mixed_fp16", "mixed_bf16", "pure_bf16", "fast_bf16", "mixed_int8", "mixed_fp8"]
 COMMAND = os.environ["EXAMPLE"].split("|")
 
 

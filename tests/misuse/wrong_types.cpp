@@ -76,7 +76,7 @@ void misuse([[maybe_unused]] lp::array_view<float, 2> floats,
   lp::convert(cpu, floats, lp::reshaped(halves, 1));
 #elif CASE == 22  // an epilogue is const-callable
   lp::gemm(cpu, floats, floats, halves, lp::stochastic{});
-#elif CASE == 23  // lp::as_stored or lp::block_int16
+#elif CASE == 23  // lp::as_stored, lp::block_int16 or lp::block_int8
   lp::gemm<lp::half>(cpu, floats, floats, halves);
 #elif CASE == 24  // prepacked for inputs of another type
   lp::gemm(cpu, floats, lp::prepack<lp::half>(cpu, halves), floats);

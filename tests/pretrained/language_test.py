@@ -18,6 +18,8 @@ from finetune_peer import finetune  # noqa: E402
 
 TEXT = str(ROOT / "LICENSE")
 CONTEXT = 64
+# Rounded weights take a few steps to feel a master's first updates, so autocast is their peer.
+RUNS = [("fp32", "fp32", 0.001), ("mixed_bf16", "autocast", 0.03), ("mixed_int8", "autocast", 0.1)]
 
 
 class LanguageModels(unittest.TestCase):
@@ -32,11 +34,11 @@ class LanguageModels(unittest.TestCase):
         return json.loads((out / "runs.json").read_text())["runs"][0]
 
     def check(self, model):
-        for precision, tolerance in (("fp32", 0.001), ("mixed_bf16", 0.03)):
+        for precision, peer, tolerance in RUNS:
             out = self.folder()
             ours = self.ours(model, precision, out)
             batches = [step["samples"] for step in ours["history"]]
-            theirs = finetune(model, TEXT, CONTEXT, "fp32", batches, True)
+            theirs = finetune(model, TEXT, CONTEXT, peer, batches, True)
             for key in ("first_validation_loss", "validation_loss"):
                 self.assertAlmostEqual(ours[key], theirs[key], delta=tolerance)
             for step, loss in zip(ours["history"], theirs["losses"], strict=True):

@@ -34,8 +34,8 @@ void for_each_instruction_set(const F& f) {
   namespace cpu = lowprec::detail::cpu;
   f(pinned<cpu::portable>{});
 #if defined(LOWPREC_DETAIL_X86)
-  if (cpu::supported_level() >= cpu::isa_level::avx2) f(pinned<cpu::avx2>{});
-  if (cpu::supported_level() >= cpu::isa_level::avx512) f(pinned<cpu::avx512>{});
+  if (cpu::supports(cpu::isa_level::avx2)) f(pinned<cpu::avx2>{});
+  if (cpu::supports(cpu::isa_level::avx512)) f(pinned<cpu::avx512>{});
 #endif
 }
 

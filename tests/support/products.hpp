@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 #include <type_traits>
 #include <vector>
 
@@ -15,16 +16,18 @@ namespace test {
 struct half_steps {
   double of_a = 0;
   double of_b = 0;
+  double of_norms = 0;  // for int8: seven times the typical error that the manual states
 
   template <class Matmul>
   static half_steps under(const std::vector<float>& a, const std::vector<float>& b) {
-    if (!std::is_same_v<Matmul, lp::block_int16>) return {};
+    if (!std::is_same_v<Matmul, lp::block_int16> && !std::is_same_v<Matmul, lp::block_int8>)
+      return {};
     const auto of = [](const std::vector<float>& values) {
       float largest = 0;
       for (const float each : values) largest = std::max(largest, std::abs(each));
       return double{largest} / 5791;
     };
-    return {of(a), of(b)};
+    return {of(a), of(b), std::is_same_v<Matmul, lp::block_int8> ? 7.0 / 500 : 0};
   }
 };
 
@@ -46,14 +49,20 @@ class exact_sum {
     size_ += std::abs(term);
     sum_a_ += std::abs(double{a});
     sum_b_ += std::abs(double{b});
+    squares_a_ += double{a} * double{a};
+    squares_b_ += double{b} * double{b};
     terms_ += 1;
   }
+
+  // A rotation also mixes in the part of B's line that meets only padding.
+  void set_whole_b(double squares) { squares_b_ = squares; }
 
   // Sums in fp32 err like a random walk, far inside the worst case that the manual states.
   template <class T>
   bool admits(T result, half_steps steps = {}) const {
     const double slack = (4 + std::sqrt(terms_)) * 0x1p-24 * size_ + steps.of_a * sum_b_ +
-                         steps.of_b * (sum_a_ + terms_ * steps.of_a);
+                         steps.of_b * (sum_a_ + terms_ * steps.of_a) +
+                         steps.of_norms * std::sqrt(squares_a_ * squares_b_);
     return std::abs(double{float{result}} - value_) <=
            slack + rounding_error<T>(std::abs(value_) + slack);
   }
@@ -63,6 +72,8 @@ class exact_sum {
   double size_ = 0;
   double sum_a_ = 0;
   double sum_b_ = 0;
+  double squares_a_ = 0;
+  double squares_b_ = 0;
   double terms_ = 0;
 };
 
@@ -217,8 +228,27 @@ void try_conv(const Exec& exec, random& draw, const conv_case& c, bool row_major
   c.for_each_term([&](index_t i, index_t j, index_t out) {
     exact_y.begin()[out].add(xs.begin()[i], ws.begin()[j]);
     exact_dx.begin()[i].add(dys.begin()[out], ws.begin()[j]);
-    exact_dw.begin()[j].add(dys.begin()[out], xs.begin()[i]);
+    exact_dw.begin()[j].add(xs.begin()[i], dys.begin()[out]);
   });
+  // `line_of` numbers the elements of B, and `line_for` the sums.
+  const auto set_whole_lines = [](const auto& b, const auto& line_of, auto& sums,
+                                  const auto& line_for) {
+    std::map<index_t, double> squares;
+    for (index_t i = 0; i < std::ssize(b); ++i)
+      squares[line_of(i)] += std::pow(double{b.begin()[i]}, 2);
+    for (index_t i = 0; i < std::ssize(sums); ++i)
+      sums.begin()[i].set_whole_b(squares[line_for(i)]);
+  };
+  if constexpr (std::is_same_v<Matmul, lp::block_int8>) {
+    const auto filter = [&](index_t i) { return i / (c.w[1] * c.w[2] * c.w[3]); };
+    const auto output = [&](index_t i) { return i % c.w[0]; };
+    const auto channel = [&](index_t i) {
+      return filter(i) / (c.w[0] / c.options.groups) * c.w[3] + i % c.w[3];
+    };
+    set_whole_lines(ws, filter, exact_y, output);
+    set_whole_lines(ws, channel, exact_dx, [&](index_t i) { return i % c.x[3]; });
+    set_whole_lines(dys, output, exact_dw, filter);
+  }
 
   INFO(layout_text(x.view()), layout_text(w.view()), layout_text(y.view()));
   if constexpr (std::is_same_v<Matmul, prepacking>) {
@@ -229,7 +259,7 @@ void try_conv(const Exec& exec, random& draw, const conv_case& c, bool row_major
     lp::conv2d_backward_data<Matmul>(exec, dy.view(), w.view(), dx.view(), c.options);
     lp::conv2d_backward_weights<Matmul>(exec, x.view(), dy.view(), dw.view(), c.options);
     CHECK(count_wrong(exact_dx, dx.view(), half_steps::under<Matmul>(dys, ws)) == 0);
-    CHECK(count_wrong(exact_dw, dw.view(), half_steps::under<Matmul>(dys, xs)) == 0);
+    CHECK(count_wrong(exact_dw, dw.view(), half_steps::under<Matmul>(xs, dys)) == 0);
   }
   CHECK(count_wrong(exact_y, y.view(), half_steps::under<Matmul>(xs, ws)) == 0);
   CHECK((y.is_intact() && dx.is_intact() && dw.is_intact()));
@@ -240,6 +270,21 @@ void try_convs(const Exec& exec, unsigned seed, int trials) {
   random draw(seed);
   for (int trial = 0; trial < trials; ++trial)
     try_conv<In, Out, Matmul>(exec, draw, random_conv(draw));
+}
+
+// Channels that are whole rotations: with padding, strides, dilation, groups and several slices.
+template <class In, class Out, class Exec>
+void try_int8_convs(const Exec& exec, unsigned seed) {
+  random draw(seed);
+  const conv_case cases[] = {
+      {{2, 12, 11, 32}, {64, 3, 3, 32}, {.padding = {1, 1}}},
+      {{1, 23, 9, 64}, {96, 3, 2, 64}, {.padding = {3, 0}, .dilation = {1, 2}}},
+      {{1, 21, 22, 64}, {140, 2, 3, 32}, {.stride = {2, 1}, .padding = {0, 2}, .groups = 2}},
+      {{1, 13, 12, 96}, {96, 1, 3, 96}, {}}};
+  for (const conv_case& each : cases) {
+    for (const bool row_major : {true, false})
+      try_conv<In, Out, lp::block_int8>(exec, draw, each, row_major);
+  }
 }
 
 // Patches deeper than a block, sums that are split, one channel, whole registers of channels,

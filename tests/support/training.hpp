@@ -13,6 +13,7 @@ TYPE_TO_STRING(lp::mixed_bf16);
 TYPE_TO_STRING(lp::pure_bf16);
 TYPE_TO_STRING(lp::mixed_fp8);
 TYPE_TO_STRING(lp::fast_bf16);
+TYPE_TO_STRING(lp::mixed_int8);
 
 #define PRESETS lp::fp32, lp::mixed_fp16, lp::mixed_bf16, lp::pure_bf16
 #define LEAN_POLICIES test::split_bf16, test::kahan_bf16, test::block8_bf16

@@ -21,6 +21,7 @@
   LOWPREC_DETAIL_UNIT(declare, f32) \
   LOWPREC_DETAIL_UNIT(declare, bf16) \
   LOWPREC_DETAIL_UNIT(declare, int16) \
+  LOWPREC_DETAIL_UNIT(declare, int8) \
   declare void cpu::run_gemm<cpu::native_dispatch>(const cpu::thread_pool&, cpu::gemm_call&); \
   declare void cpu::run_conv<cpu::native_dispatch>(const cpu::thread_pool&, const cpu::conv_call&);
 

@@ -26,9 +26,7 @@ struct primitives {
   using with_matmul = primitives<Exec, Dispatch, Other>;
 
   // Executors with the same answer give the same bits, outside products.
-  static std::string_view arithmetic() {
-    return instruction_set().starts_with("avx512") ? "avx512" : instruction_set();
-  }
+  static std::string_view arithmetic() { return name_of(base_of(native_dispatch::level())); }
 
   static void* allocate(const Exec& /*exec*/, std::size_t bytes) {
     return std::memset(::operator new(bytes, alignment), 0, bytes);

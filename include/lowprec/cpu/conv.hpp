@@ -9,6 +9,7 @@
 #include "lowprec/cpu/im2col.hpp"
 #include "lowprec/cpu/product/col2im.hpp"
 #include "lowprec/cpu/product/depthwise.hpp"
+#include "lowprec/cpu/product/int8/image.hpp"
 #include "lowprec/cpu/product/packed_gemm.hpp"
 
 namespace lowprec::detail::cpu {
@@ -33,8 +34,12 @@ struct conv_layouts : product_layouts {
       return describe_all_pixels(x, plan.groups, c);
     }
     const bool is_dgrad = pass == conv_pass::backward_data;
-    bands.cut(is_dgrad ? geometry.vertical.transposed() : geometry.vertical,
-              is_dgrad ? geometry.horizontal.transposed() : geometry.horizontal);
+    if (plan.algorithm == product_plan::method::int8_image) {
+      describe_all_pixels(is_dgrad ? y : x, plan.groups, a);
+      is_dgrad ? describe_reversed_filters(w, plan.groups, b) : describe_filters(w, plan.groups, b);
+      return describe_all_pixels(is_dgrad ? x : y, plan.groups, c);
+    }
+    bands.cut(problem.down(), problem.across());
     bands.describe_patches(is_dgrad ? y : x, geometry.groups, a);
     if (pass == conv_pass::backward_weights) {
       bands.describe_pixels(y, plan.groups, b);
@@ -65,8 +70,7 @@ void run_conv(const thread_pool& pool, const conv_call& call) {
   layouts->describe(problem, plan);
 
   const bool is_wgrad = problem.pass == conv_pass::backward_weights;
-  const bool is_depthwise =
-      plan.algorithm == method::depthwise || plan.algorithm == method::one_channel;
+  const bool is_depthwise = !plan.has_micro_kernel();
   product work =
       product::of(plan, call.data, layouts->a, layouts->b, layouts->c, is_wgrad && is_depthwise);
   if (is_depthwise)
@@ -74,12 +78,15 @@ void run_conv(const thread_pool& pool, const conv_call& call) {
         pool, work, call.depthwise_for(plan.algorithm == method::one_channel));
   if (plan.algorithm == method::col2im) {
     const image_slices slices(problem.geometry, problem.x.extent(0), problem.w.extent(3),
-                              plan.col2im_rows);
+                              plan.slice_rows);
     slices.describe_patches(layouts->patches_of_dx);
     return run_col2im(pool, work, slices, layouts->patches_of_dx, col2im_kernel<Dispatch>());
   }
+  if (plan.algorithm == method::int8_image)
+    return call.data.int8->image(pool, work, problem.down(), problem.across());
   if (is_wgrad) std::swap(work.a, work.b);
-  run_packed_gemm(pool, work);
+  plan.algorithm == method::int8_gemm ? call.data.int8->gemm(pool, work)
+                                      : run_packed_gemm(pool, work);
 }
 
 // Takes the pass's two operands and its output, in the order of the formulas above but for wgrad,
@@ -104,6 +111,7 @@ void conv(const thread_pool& pool, const conv_geometry& geometry, const A& a, co
   conv_call call{conv_problem_of<Pass, Matmul>(geometry, a, b, c),
                  product_data::of<Dispatch, Matmul>(a, b, c.data(), stage), nullptr};
   if constexpr (is_view<A>) call.depthwise_for = depthwise_kernel<Dispatch, typename A::value_type>;
+  if constexpr (std::same_as<Matmul, block_int8>) call.data.int8 = &int8_algorithms_of<Matmul>;
   run_conv<Dispatch>(pool, call);
 }
 

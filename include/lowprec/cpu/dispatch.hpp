@@ -1,58 +1,32 @@
 // Chooses the instruction set, once, at run time.
 #pragma once
 
-#include <algorithm>
 #include <cstdlib>
-#include <iterator>
+#include <string>
 #include <string_view>
 
 #include "lowprec/core/error.hpp"
-#include "lowprec/cpu/isa/avx2.hpp"
-#include "lowprec/cpu/isa/avx512.hpp"
-#include "lowprec/cpu/isa/neon.hpp"
-#include "lowprec/cpu/isa/portable.hpp"
+#include "lowprec/cpu/features.hpp"
 
 namespace lowprec {
 namespace detail::cpu {
 
-// Each x86 level has all that those before it have.
-enum class isa_level { portable, avx2, avx512, avx512_vnni, avx512_bf16, neon };
-
-inline constexpr std::string_view isa_names[] = {"portable",    "avx2",        "avx512",
-                                                 "avx512_vnni", "avx512_bf16", "neon"};
-
-constexpr std::string_view name_of(isa_level level) { return isa_names[static_cast<int>(level)]; }
-
-inline isa_level supported_level() {
-#if defined(LOWPREC_DETAIL_X86)
-  __builtin_cpu_init();  // in case we run in a static constructor
-  // Every CPU with these two has F16C, which Clang 14 cannot ask for.
-  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return isa_level::portable;
-  if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512bw") ||
-      !__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512vl")) {
-    return isa_level::avx2;
-  }
-  if (!__builtin_cpu_supports("avx512vnni")) return isa_level::avx512;
-  return __builtin_cpu_supports("avx512bf16") ? isa_level::avx512_bf16 : isa_level::avx512_vnni;
-#else
-  return isa_level::portable;
-#endif
-}
-
-inline isa_level allowed_level() {
+LOWPREC_DETAIL_SETUP inline isa_level allowed_level() {
   const char* cap = std::getenv("LOWPREC_ISA");  // NOLINT(concurrency-mt-unsafe)
-  if (cap == nullptr || *cap == '\0') return isa_level::avx512_bf16;
-  for (int level = 0; level <= static_cast<int>(isa_level::avx512_bf16); ++level) {
-    if (isa_names[level] == cap) return static_cast<isa_level>(level);
+  if (cap == nullptr || *cap == '\0') return isa_level::neon_mmla;
+  std::string names;
+  for (const std::string_view& name : isa_names) {
+    if (name == cap) return static_cast<isa_level>(&name - isa_names);
+    names.append(names.empty() ? "" : ", ").append(name);
   }
-  fail("LOWPREC_ISA", "'", cap,
-       "' is not one of portable, avx2, avx512, avx512_vnni and avx512_bf16");
+  fail("LOWPREC_ISA", "'", cap, "' is not one of ", names);
 }
 
-// Whether the program has kernels for the registers that `level` introduces.
+// Whether the program has kernels for a base level.
 constexpr bool is_compiled([[maybe_unused]] isa_level level) {
 #if defined(LOWPREC_ONLY_ISA) && defined(LOWPREC_DETAIL_X86)
-  static_assert(isa_level::LOWPREC_ONLY_ISA <= isa_level::avx512,
+  static_assert(isa_level::LOWPREC_ONLY_ISA == base_of(isa_level::LOWPREC_ONLY_ISA) &&
+                    isa_level::LOWPREC_ONLY_ISA <= isa_level::avx512,
                 "lowprec: LOWPREC_ONLY_ISA is portable, avx2 or avx512");
   return level == isa_level::LOWPREC_ONLY_ISA;
 #else
@@ -60,16 +34,14 @@ constexpr bool is_compiled([[maybe_unused]] isa_level level) {
 #endif
 }
 
-inline isa_level choose_level() {
-  const isa_level best = std::min(supported_level(), allowed_level());
-#if defined(LOWPREC_DETAIL_NEON)
-  if (best == isa_level::portable) return isa_level::neon;
-#endif
-  if (best >= isa_level::avx512 && is_compiled(isa_level::avx512)) return best;
-  if (best >= isa_level::avx2 && is_compiled(isa_level::avx2)) return isa_level::avx2;
-  if (is_compiled(isa_level::portable)) return isa_level::portable;
-  fail("LOWPREC_ONLY_ISA", "this program has no kernels for ", name_of(best),
-       ", which is all that the CPU and LOWPREC_ISA allow");
+LOWPREC_DETAIL_SETUP inline isa_level choose_level() {
+  for (int number = static_cast<int>(allowed_level()); number >= 0; --number) {
+    const auto level = static_cast<isa_level>(number);
+    if (!is_compiled(base_of(level)) || !supports(level)) continue;
+    // On Arm the portable lanes are NEON's.
+    return level == isa_level::portable && supports(isa_level::neon) ? isa_level::neon : level;
+  }
+  fail("LOWPREC_ONLY_ISA", "this program has no kernels for what the CPU and LOWPREC_ISA allow");
 }
 
 struct native_units;
@@ -91,7 +63,7 @@ struct native_dispatch {
       if (active >= isa_level::avx512) return f(avx512{});
     }
     if constexpr (is_compiled(isa_level::avx2)) {
-      if (active == isa_level::avx2) return f(avx2{});
+      if (base_of(active) == isa_level::avx2) return f(avx2{});
     }
 #endif
 #if defined(LOWPREC_DETAIL_NEON)
@@ -104,9 +76,8 @@ struct native_dispatch {
 
 }  // namespace detail::cpu
 
-/// The instruction set that CPU kernels use. On 64-bit Arm it is "neon". Elsewhere it is
-/// "portable", "avx2", "avx512", "avx512_vnni" or "avx512_bf16": the best that the CPU has, or at
-/// most the one named by the environment variable LOWPREC_ISA.
+/// The instruction set that CPU kernels use: the best that the CPU has, or at most the one named by
+/// the environment variable LOWPREC_ISA. docs/arrays.md lists the names.
 inline std::string_view instruction_set() {
   return detail::cpu::name_of(detail::cpu::native_dispatch::level());
 }

@@ -5,6 +5,7 @@
 
 #include "lowprec/core/view.hpp"
 #include "lowprec/cpu/product/gemv.hpp"
+#include "lowprec/cpu/product/int8/image.hpp"
 #include "lowprec/cpu/product/packed_gemm.hpp"
 #include "lowprec/ops/gemm.hpp"
 #include "lowprec/ops/prepacked.hpp"
@@ -48,6 +49,7 @@ void run_gemm(const thread_pool& pool, gemm_call& call) {
   product work = product::of(plan, data, layouts->a, layouts->b, layouts->c,
                              plan.swaps_operands && !stores_c_transposed);
   if (plan.algorithm == product_plan::method::packed_gemm) return run_packed_gemm(pool, work);
+  if (plan.algorithm == product_plan::method::int8_gemm) return data.int8->gemm(pool, work);
 
   const bool uses_bf16_dot =
       plan.unit->element == packed_type::bf16 && data.b.is_bfloat16 && plan.b_is_k_major;
@@ -76,6 +78,7 @@ void gemm(const thread_pool& pool, const A& a, const B& b, const array_view<C, 2
                  batch,
                  product_data::of<Dispatch, Matmul>(a, b, c.data(), stage),
                  {}};
+  if constexpr (std::same_as<Matmul, block_int8>) call.data.int8 = &int8_algorithms_of<Matmul>;
   if constexpr (!is_in_panels<B>) {
     call.gemv_kernel_for[0] = gemv_kernel<Dispatch, std::remove_cvref_t<decltype(a.data())>>;
     call.gemv_kernel_for[1] = gemv_kernel<Dispatch, std::remove_cvref_t<decltype(b.data())>>;

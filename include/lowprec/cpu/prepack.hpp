@@ -20,7 +20,7 @@ bool prepack(const array_view<const T, 4>& w, const prepack_options& options,
 
   layout filters;
   describe_filters(shape, options.groups, filters);
-  const unit_kernels& kernels = kernels_for<Dispatch, allowed.bf16, false>(*chosen);
+  const unit_kernels& kernels = kernels_for<Dispatch, allowed>(*chosen);
   const operand b =
       operand::of(operand_data::of<Dispatch>(w.data()), *chosen, chosen->element, filters, true);
   const prepacked_b panels(*chosen, filters.rows(), filters.columns());

@@ -64,7 +64,7 @@ template <>
 struct detail::backend<gpu> {
   static constexpr bool is_host_memory = false;
 
-  // The tensor cores are faster than any integers of 16 bits.
+  // On tensor cores, quantising to integers would take longer than it saves.
   template <class Matmul>
   using with_matmul = backend;
 

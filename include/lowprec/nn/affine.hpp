@@ -8,6 +8,7 @@
 #include <string>
 #include <utility>
 
+#include "lowprec/nn/arithmetic.hpp"
 #include "lowprec/nn/frozen.hpp"
 #include "lowprec/nn/layer.hpp"
 #include "lowprec/nn/operands.hpp"
@@ -38,7 +39,8 @@ void find_bias_gradient(const buffer<T, Exec>& one, const array_view<const T, 2>
 // `Products` has the `rank` of the arrays, and `output_shape`, `forward`, `backward_data` and
 // `backward_weights`. The first axis of the weights is the last of the output.
 template <class Products, class P, class Exec>
-class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec> {
+class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec>,
+                     public layer_arithmetic<P> {
   using base = nn::layer<affine_layer, P, Exec>;
   friend base;
   static constexpr std::size_t rank = Products::rank;
@@ -66,10 +68,7 @@ class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec> 
       frozen_weights_ = weight_.stamp();
       frozen_->forward(x, y, epilogue);
     } else {
-      array_view<const activation, rank> input = x;
-      if constexpr (!operands_type::copies_input) input = this->save_input(x);
-      products_.forward(this->executor(), operands_.input(input, now),
-                        operands_.weights(this->save_weights(weight_), now), y, epilogue);
+      multiply_forward(x, y, epilogue);
     }
     return this->end_forward(y);
   }
@@ -136,6 +135,23 @@ class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec> 
  private:
   array_view<const typename P::weight, rank> weights() const { return weight_.values(); }
 
+  void multiply_forward(array_view<const activation, rank> x, const array_view<activation, rank>& y,
+                        const optional_bias<typename P::weight>& epilogue) {
+    const Exec& exec = this->executor();
+    this->begin_pass();
+    if (!operands_type::copies_input || this->needs_stored_operands(nn::product::weight_gradient))
+      x = input_ = this->save_input(x);
+    const auto a = operands_.input(x, phase_);
+    const auto b = operands_.weights(this->save_weights(weight_), phase_);
+    this->multiply(
+        nn::product::forward, exec,
+        [&](const auto&... out) { products_.forward(exec, a, b, out...); },
+        [&](const auto&... out) {
+          products_.template forward<as_stored>(exec, x, weights(), out...);
+        },
+        y, epilogue);
+  }
+
   void propagate(const array_view<const activation, rank>& dy,
                  const array_view<activation, rank>& dx, const nn::backward_options& options) {
     if (ran_frozen_)
@@ -150,12 +166,26 @@ class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec> 
     if (dw.is_skipped() && options.input == nn::write::skip) return;
     operands_.take_gradient(dy, phase_);
     if (!dw.is_skipped()) {
-      products_.backward_weights(exec, operands_.saved_input(), operands_.gradient_for_weights(),
-                                 weight_.gradient(), epilogue_for(dw.adds));
+      const auto a = operands_.saved_input();
+      const auto b = operands_.gradient_for_weights();
+      this->multiply(
+          nn::product::weight_gradient, exec,
+          [&](const auto&... out) { products_.backward_weights(exec, a, b, out...); },
+          [&](const auto&... out) {
+            products_.template backward_weights<as_stored>(exec, input_, dy, out...);
+          },
+          weight_.gradient(), epilogue_for(dw.adds));
     }
     if (options.input != nn::write::skip) {
-      products_.backward_data(exec, operands_.gradient_for_input(), operands_.saved_weights(), dx,
-                              epilogue_for(options.input == nn::write::add));
+      const auto a = operands_.gradient_for_input();
+      const auto b = operands_.saved_weights();
+      this->multiply(
+          nn::product::input_gradient, exec,
+          [&](const auto&... out) { products_.backward_data(exec, a, b, out...); },
+          [&](const auto&... out) {
+            products_.template backward_data<as_stored>(exec, dy, weights(), out...);
+          },
+          dx, epilogue_for(options.input == nn::write::add));
     }
   }
 
@@ -164,6 +194,7 @@ class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec> 
   nn::parameter<P, 1, Exec> bias_;
   buffer<activation, Exec> one_;
   operands_type operands_;
+  array_view<const activation, rank> input_;
   phase phase_ = phase::training;
 
   index_t margin_;

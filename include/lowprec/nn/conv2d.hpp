@@ -23,19 +23,22 @@ struct convolution_products {
     shape[2] = geometry.horizontal.positions, shape[3] = w.extent(0);
   }
 
+  template <class Matmul = arithmetic_of<P>>
   void forward(const auto& exec, const auto& x, const auto& w, const auto& y,
                const auto& epilogue) const {
-    conv2d<arithmetic_of<P>>(exec, x, w, y, options, epilogue);
+    conv2d<Matmul>(exec, x, w, y, options, epilogue);
   }
 
+  template <class Matmul = arithmetic_of<P>>
   void backward_data(const auto& exec, const auto& dy, const auto& w, const auto& dx,
                      axpby epilogue) const {
-    conv2d_backward_data<arithmetic_of<P>>(exec, dy, w, dx, options, epilogue);
+    conv2d_backward_data<Matmul>(exec, dy, w, dx, options, epilogue);
   }
 
+  template <class Matmul = arithmetic_of<P>>
   void backward_weights(const auto& exec, const auto& x, const auto& dy, const auto& dw,
                         axpby epilogue) const {
-    conv2d_backward_weights<arithmetic_of<P>>(exec, x, dy, dw, options, epilogue);
+    conv2d_backward_weights<Matmul>(exec, x, dy, dw, options, epilogue);
   }
 };
 

@@ -21,19 +21,22 @@ struct matrix_products {
     shape[1] = w.extent(0);
   }
 
+  template <class Matmul = arithmetic_of<P>>
   static void forward(const auto& exec, const auto& x, const auto& w, const auto& y,
                       const auto& epilogue) {
-    gemm<arithmetic_of<P>>(exec, x, transposed(w), y, epilogue);
+    gemm<Matmul>(exec, x, transposed(w), y, epilogue);
   }
 
+  template <class Matmul = arithmetic_of<P>>
   static void backward_data(const auto& exec, const auto& dy, const auto& w, const auto& dx,
                             axpby epilogue) {
-    gemm<arithmetic_of<P>>(exec, dy, w, dx, epilogue);
+    gemm<Matmul>(exec, dy, w, dx, epilogue);
   }
 
+  template <class Matmul = arithmetic_of<P>>
   static void backward_weights(const auto& exec, const auto& x, const auto& dy, const auto& dw,
                                axpby epilogue) {
-    gemm<arithmetic_of<P>>(exec, transposed(dy), x, dw, epilogue);
+    gemm<Matmul>(exec, transposed(dy), x, dw, epilogue);
   }
 };
 

@@ -1,8 +1,10 @@
 // An output layer fused with its loss, for a vocabulary whose logits would fill the memory.
 #pragma once
 
+#include <concepts>
 #include <string>
 #include <tuple>
+#include <type_traits>
 #include <utility>
 
 #include "lowprec/nn/affine.hpp"
@@ -25,9 +27,13 @@ struct linear_cross_entropy_settings {
 template <class P, class Exec = parallel>
 class linear_cross_entropy : public detail::loss_function<linear_cross_entropy<P, Exec>, P, Exec>,
                              public detail::softmax_loss<Exec>,
+                             public detail::layer_arithmetic<P>,
                              public module<linear_cross_entropy<P, Exec>> {
   using base = detail::loss_function<linear_cross_entropy, P, Exec>;
   using arithmetic = detail::arithmetic_of<P>;
+  // A logit's error is exponentiated. In bytes it is 0.17 for GPT-2, whose logits are about -100.
+  using logit_arithmetic =
+      std::conditional_t<std::same_as<arithmetic, block_int8>, block_int16, arithmetic>;
   friend base;
 
  public:
@@ -52,6 +58,7 @@ class linear_cross_entropy : public detail::loss_function<linear_cross_entropy<P
     check_input(x);
     this->check_labels(name_, labels, x.extent(0), classes());
     this->saved().begin(phase::training);
+    this->begin_pass();
     x_ = this->saved().save_input(array_view<const activation, 2>(x));
     this->saved().watch_weights(weight_.stamp());
     this->take_labels(labels, classes());
@@ -116,12 +123,22 @@ class linear_cross_entropy : public detail::loss_function<linear_cross_entropy<P
     return view(weight_.values().data() + first * inputs(), count, inputs());
   }
 
+  template <class Matmul = arithmetic>
+  void product_of(product which, const auto& a, const auto& b, const auto& c,
+                  const auto& epilogue) {
+    const Exec& exec = this->executor();
+    this->multiply(
+        which, exec, [&](const auto&... out) { gemm<Matmul>(exec, a, b, out...); },
+        [&](const auto&... out) { gemm(exec, a, b, out...); }, c, epilogue);
+  }
+
   array_view<const float, 2> logits_of(const array_view<const activation, 2>& x, index_t first,
                                        index_t count) {
     detail::optional_bias<typename P::weight> bias;
     if (bias_.size() > 0) bias.values = view(std::as_const(bias_).values().data() + first, count);
     const auto logits = logits_.shaped({x.extent(0), count});
-    gemm<arithmetic>(this->executor(), x, transposed(weights_of(first, count)), logits, bias);
+    product_of<logit_arithmetic>(product::forward, x, transposed(weights_of(first, count)), logits,
+                                 bias);
     return logits;
   }
 
@@ -148,12 +165,12 @@ class linear_cross_entropy : public detail::loss_function<linear_cross_entropy<P
       const array_view<const activation, 2> d_logits =
           d_logits_.shaped({x_.extent(0), logits.columns});
       this->find_gradient(logits, factor, scale, d_logits_.data());
-      gemm<arithmetic>(exec, d_logits, weights_of(logits.first, logits.columns), dx_sums,
-                       detail::epilogue_for(logits.first > 0));
+      product_of(product::input_gradient, d_logits, weights_of(logits.first, logits.columns),
+                 dx_sums, detail::epilogue_for(logits.first > 0));
       if (!dw.is_skipped()) {
-        gemm<arithmetic>(exec, transposed(d_logits), x_,
-                         view(dw.data + logits.first * inputs(), logits.columns, inputs()),
-                         detail::epilogue_for(dw.adds));
+        product_of(product::weight_gradient, transposed(d_logits), x_,
+                   view(dw.data + logits.first * inputs(), logits.columns, inputs()),
+                   detail::epilogue_for(dw.adds));
       }
       if (!db.is_skipped()) detail::find_bias_gradient(one_, d_logits, db.from(logits.first));
     });

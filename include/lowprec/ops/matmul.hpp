@@ -14,12 +14,21 @@ struct as_stored {};
 /// of the sum, and multiplied in 16 bits. Elsewhere, and on a GPU, it is `as_stored`.
 struct block_int16 {};
 
+/// Where that is faster, both operands are rotated along the sum, each row and column is scaled to
+/// bytes for every 256 steps, and those are multiplied. Elsewhere it is `block_int16`.
+struct block_int8 {};
+
 namespace detail {
+
+template <class Matmul>
+concept product_arithmetic = std::same_as<Matmul, as_stored> || std::same_as<Matmul, block_int16> ||
+    std::same_as<Matmul, block_int8>;
 
 template <class Matmul, class Exec>
 struct checked_backend {
-  static_assert(std::same_as<Matmul, as_stored> || std::same_as<Matmul, block_int16>,
-                "lowprec: a product's template argument is lp::as_stored or lp::block_int16");
+  static_assert(
+      product_arithmetic<Matmul>,
+      "lowprec: a product's template argument is lp::as_stored, lp::block_int16 or lp::block_int8");
   using type = typename backend<Exec>::template with_matmul<Matmul>;
 };
 

@@ -30,6 +30,9 @@ struct window_axis {
   // How far a window reaches past its first tap.
   index_t margin() const { return (taps - 1) * dilation; }
 
+  // How much of the padded source so many neighbouring positions read.
+  index_t reach(index_t count) const { return (count - 1) * stride + margin() + 1; }
+
   // The coordinate, or -1.
   LOWPREC_HOST_DEVICE index_t read_by(index_t position, index_t tap) const {
     index_t coordinate = position * stride - padding + tap * dilation;

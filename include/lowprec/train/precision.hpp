@@ -62,12 +62,17 @@ struct fast_bf16 : mixed_bf16 {
   using matmul = block_int16;
 };
 
+/// As mixed_bf16, with the layers' products in 8-bit integers on CPUs where those are faster.
+struct mixed_int8 : mixed_bf16 {
+  using matmul = block_int8;
+};
+
 namespace detail {
 
 // What a policy's layers ask of `gemm` and `conv2d`.
 template <class P>
 using arithmetic_of =
-    std::conditional_t<std::same_as<typename P::matmul, block_int16>, block_int16, as_stored>;
+    std::conditional_t<product_arithmetic<typename P::matmul>, typename P::matmul, as_stored>;
 
 template <class T>
 concept trainable = std::same_as<T, float> || std::same_as<T, half> || std::same_as<T, bfloat16>;
@@ -103,10 +108,11 @@ constexpr bool check_precision() {
   static_assert(scaler_policy<typename P::scaler>,
                 "lowprec: a policy's `scaler` must be lp::no_scaler, lp::static_scaler, "
                 "lp::dynamic_scaler, lp::logmax_scaler or another lp::scaler_policy");
-  static_assert(std::same_as<typename P::matmul, arithmetic_of<P>> ||
-                    fp8_recipe<typename P::matmul> || std::same_as<typename P::matmul, mxfp8>,
-                "lowprec: a policy's `matmul` must be lp::as_stored, lp::block_int16, "
-                "lp::fp8_delayed, lp::fp8_current or lp::mxfp8");
+  static_assert(
+      product_arithmetic<typename P::matmul> || fp8_recipe<typename P::matmul> ||
+          std::same_as<typename P::matmul, mxfp8>,
+      "lowprec: a policy's `matmul` must be lp::as_stored, lp::block_int16, lp::block_int8, "
+      "lp::fp8_delayed, lp::fp8_current or lp::mxfp8");
   return true;
 }
 

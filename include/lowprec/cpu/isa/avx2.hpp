@@ -278,6 +278,18 @@ struct avx2_vpmaddwd : avx2 {
   }
 };
 
+// AVX-VNNI: Alder Lake and later, and Zen 5.
+struct avx2_vpdpbusd : avx2 {
+  static constexpr bool takes_unsigned_a = true;
+
+  // Adds the products of four unsigned bytes of `a` and four signed ones of `b` to each lane.
+  LOWPREC_DETAIL_AVX2 static u32 dot(u32 a, u32 b, u32 sum) {
+    // Without the prefix, the assembler would take the encoding that needs AVX-512.
+    asm("%{vex%} vpdpbusd {%2, %1, %0|%0, %1, %2}" : "+x"(sum.v) : "x"(a.v), "xm"(b.v));
+    return sum;
+  }
+};
+
 }  // namespace lowprec::detail::cpu
 
 #undef LOWPREC_DETAIL_AVX2

@@ -10,7 +10,7 @@
 #if defined(LOWPREC_DETAIL_X86)
 #define LOWPREC_DETAIL_AVX512 __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,fma")))
 #define LOWPREC_DETAIL_AVX512_BF16 \
-  __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,fma,avx512bf16")))
+  __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,fma,avx512vnni,avx512bf16")))
 #define LOWPREC_DETAIL_AVX512_VNNI \
   __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,fma,avx512vnni")))
 
@@ -258,6 +258,8 @@ struct avx512 {
 
 // Only products are compiled for BF16, because its instructions flush subnormals.
 struct avx512_vdpbf16ps : avx512 {
+  using pair_isa = avx512_vdpbf16ps;
+
   // sum + a.low * b.low + a.high * b.high, for two bfloat16 in each lane.
   LOWPREC_DETAIL_AVX512_BF16 static f32 dot(u32 a, u32 b, f32 sum) {
     return _mm512_dpbf16_ps(sum.v, __builtin_bit_cast(__m512bh, a.v),
@@ -289,20 +291,37 @@ struct avx512_vdpbf16ps : avx512 {
   }
 };
 
-struct avx512_vpdpwssd : avx512 {
-  // As in avx2.hpp.
-  LOWPREC_DETAIL_AVX512_VNNI static u32 dot(u32 a, u32 b, u32 sum) {
-    // With the intrinsic, GCC 12 keeps each sum in two registers, and the tile spills.
-    asm("vpdpwssd {%2, %1, %0|%0, %1, %2}" : "+v"(sum.v) : "v"(a.v), "vm"(b.v));
-    return sum;
-  }
-
+struct avx512_vnni : avx512 {
   template <class Kernel>
   LOWPREC_DETAIL_AVX512_VNNI __attribute__((flatten, noinline)) static void run(
       const Kernel& kernel) {
     kernel();
   }
 };
+
+struct avx512_vpdpwssd : avx512_vnni {
+  // As in avx2.hpp.
+  LOWPREC_DETAIL_AVX512_VNNI static u32 dot(u32 a, u32 b, u32 sum) {
+    // With the intrinsic, GCC 12 keeps each sum in two registers, and the tile spills.
+    asm("vpdpwssd {%2, %1, %0|%0, %1, %2}" : "+v"(sum.v) : "v"(a.v), "vm"(b.v));
+    return sum;
+  }
+};
+
+template <class Base>
+struct with_vpdpbusd : Base {
+  static constexpr bool takes_unsigned_a = true;
+
+  // As in avx2.hpp.
+  LOWPREC_DETAIL_AVX512_VNNI static avx512::u32 dot(avx512::u32 a, avx512::u32 b, avx512::u32 sum) {
+    asm("vpdpbusd {%2, %1, %0|%0, %1, %2}" : "+v"(sum.v) : "v"(a.v), "vm"(b.v));
+    return sum;
+  }
+};
+
+struct avx512_vpdpbusd : with_vpdpbusd<avx512_vnni> {};
+// It also rounds its results to bfloat16 in hardware.
+struct avx512_int8_bf16 : with_vpdpbusd<avx512_vdpbf16ps> {};
 
 }  // namespace lowprec::detail::cpu
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <cstring>
 
 #include "lowprec/cpu/isa/portable.hpp"
 
@@ -34,6 +35,59 @@ struct neon : portable {
  private:
   static f32 widened(u32 halves) {
     return floats(vcvt_f32_f16(vreinterpret_f16_u16(vmovn_u32(halves.v))));
+  }
+};
+
+// Runs a later instruction in a program that is compiled for any Arm. GCC 12 and Clang 14 share no
+// attribute or directive that allows its name, so it is encoded from the registers' numbers.
+template <std::uint32_t Opcode, class Vector>
+Vector accumulate_with(Vector sum, portable::words a, portable::words b) {
+  asm(".irp "
+      "n,0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,18,19,20,21,22,23,24,25,26,27,28,29,30,31\n"
+      ".set .Llowprec_v\\n, \\n\n"
+      ".endr\n"
+      ".inst %c3 + .Llowprec_%0 + (.Llowprec_%1 << 5) + (.Llowprec_%2 << 16)"
+      : "+w"(sum)
+      : "w"(a), "w"(b), "i"(Opcode));
+  return sum;
+}
+
+struct neon_sdot : neon {
+  // Adds the products of four signed bytes to each lane.
+  static u32 dot(u32 a, u32 b, u32 sum) { return accumulate_with<0x4e809400>(sum.v, a.v, b.v); }
+};
+
+// `mmla` takes two rows of A and two columns of B, of 8 bytes each, and adds their 2 by 2 products
+// to the sums, which are row-major.
+struct neon_mmla : neon {
+  static u32 load_halves(const void* low, const void* high) {
+    return words(
+        vreinterpretq_u32_u8(vcombine_u8(vld1_u8(static_cast<const std::uint8_t*>(low)),
+                                         vld1_u8(static_cast<const std::uint8_t*>(high)))));
+  }
+
+  template <class Lanes>
+  static void zip_halves(const Lanes& a, const Lanes& b, Lanes& low, Lanes& high) {
+    low = __builtin_shufflevector(a.v, b.v, 0, 1, 4, 5);
+    high = __builtin_shufflevector(a.v, b.v, 2, 3, 6, 7);
+  }
+};
+
+struct neon_smmla : neon_mmla {
+  static u32 mmla(u32 a, u32 b, u32 sum) { return accumulate_with<0x4e80a400>(sum.v, a.v, b.v); }
+};
+
+struct neon_bfmmla : neon_mmla {
+  using pair_isa = neon_bfmmla;
+
+  static f32 mmla(u32 a, u32 b, f32 sum) { return accumulate_with<0x6e40ec00>(sum.v, a.v, b.v); }
+
+  // `count` bfloat16, and then zeros.
+  static u32 load_pairs(const void* source, int count) {
+    if (count == 2 * width) return load<std::uint32_t>(source, width);
+    words pairs{};
+    std::memcpy(&pairs, source, static_cast<std::size_t>(count) * sizeof(std::uint16_t));
+    return pairs;
   }
 };
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <concepts>
-#include <utility>
+#include <type_traits>
 
 #include "lowprec/core/unroll.hpp"
 #include "lowprec/cpu/product/operand.hpp"
@@ -12,7 +12,7 @@ namespace lowprec::detail::cpu {
 // What a unit sums in: floats, or integers that stand for themselves times two scales.
 template <class Unit>
 using accumulator =
-    decltype(Unit::dot(std::declval<typename Unit::u32>(), std::declval<typename Unit::u32>(), {}));
+    std::conditional_t<Unit::spec.is_integer(), typename Unit::u32, typename Unit::f32>;
 
 template <class Unit>
 LOWPREC_INLINE inline accumulator<Unit> zero_accumulator() {
@@ -42,6 +42,7 @@ struct accumulator_target {
   const direct_rows* output = nullptr;  // if the sums are complete, and it can take them
   const float* row_scales = nullptr;
   const float* column_scales = nullptr;
+  const dword* column_starts = nullptr;  // of sums whose A has been made unsigned
 
   // The same for some of its lines.
   accumulator_target part(index_t line, index_t count) const {
@@ -98,10 +99,13 @@ struct accumulator_target {
     if constexpr (std::same_as<Sum, typename Unit::f32>) {
       return with_earlier ? sum + load_lanes<Unit>(earlier) : sum;
     } else {
-      const auto scaled = lane::to_float(sum) * row_scales[row];
       const auto of_columns = load_lanes<Unit>(column_scales + lines.begin + line);
-      return with_earlier ? lane::mul_add(scaled, of_columns, load_lanes<Unit>(earlier))
-                          : scaled * of_columns;
+      // int8 has no fallback for large values, so its scales meet first, and may cancel.
+      constexpr bool is_int8 = Unit::spec.element == packed_type::int8;
+      const auto scaled = (is_int8 ? of_columns : lane::to_float(sum)) * row_scales[row];
+      const auto other = is_int8 ? lane::to_float(sum) : of_columns;
+      return with_earlier ? lane::mul_add(scaled, other, load_lanes<Unit>(earlier))
+                          : scaled * other;
     }
   }
 

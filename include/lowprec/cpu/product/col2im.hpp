@@ -14,7 +14,7 @@
 namespace lowprec::detail::cpu {
 
 struct alignas(line_bytes) col2im_buffer {
-  float values[col2im_floats];
+  float values[max_slice_floats];
 };
 
 // Cuts the images of dx into slices of `rows`.

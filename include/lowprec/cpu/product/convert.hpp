@@ -100,7 +100,7 @@ void decode_run(const copy_job& shared_job) {
 
 using copy_function = void (*)(const copy_job&);
 
-// `Source` is an element type or a decoder. The copies write `target`, or floats for int16.
+// `Source` is an element type or a decoder. The copies write `target`, or floats for integers.
 template <class Dispatch, class Source>
 copy_function copy_kernel(const unit& chosen, packed_type target) {
   copy_function found = nullptr;
@@ -113,7 +113,8 @@ copy_function copy_kernel(const unit& chosen, packed_type target) {
   };
   if constexpr (fits_in<format_of<decoded_type<Source>>, formats::bfloat16>) {
     if (target == packed_type::bf16)
-      visit_unit<Dispatch, packed_type::bf16>(chosen, [&](auto pairs) { take(pairs, bfloat16{}); });
+      visit_unit<Dispatch, packed_type::bf16>(
+          chosen, [&]<class Unit>(Unit) { take(typename Unit::pair_isa{}, bfloat16{}); });
   }
   if (found == nullptr) Dispatch::visit([&](auto isa) { take(isa, float{}); });
   return found;

@@ -175,8 +175,9 @@ gemv_function gemv_kernel(const unit& chosen, bool uses_bf16_dot) {
   gemv_function found = nullptr;
   if constexpr (std::same_as<Source, const bfloat16*>) {
     if (uses_bf16_dot)
-      visit_unit<Dispatch, packed_type::bf16>(
-          chosen, [&]<class Unit>(Unit) { found = gemv_rows<Unit, Source, true>; });
+      visit_unit<Dispatch, packed_type::bf16>(chosen, [&]<class Unit>(Unit) {
+        if constexpr (!Unit::spec.is_matrix()) found = gemv_rows<Unit, Source, true>;
+      });
   }
   if (found == nullptr)
     Dispatch::visit([&]<class Isa>(Isa) { found = gemv_rows<Isa, Source, false>; });

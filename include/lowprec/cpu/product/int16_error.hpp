@@ -14,7 +14,7 @@ namespace lowprec::detail::cpu {
 
 // So many products of integers up to the largest just fit in 31 bits.
 inline constexpr index_t int16_block = 256;
-inline constexpr float largest_int16 = 2896;
+inline constexpr int largest_int16 = 2896;
 
 // A tile's expected error may be this share of its expected norm.
 inline constexpr float int16_tolerance = 0.003F;

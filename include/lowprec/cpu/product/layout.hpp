@@ -77,6 +77,15 @@ struct band {
                  [list](index_t i, index_t offset, index_t /*number*/) { list[i] = offset; });
   }
 
+  // Whether these rows follow each other at the innermost stride.
+  bool spaces_evenly(range wanted) const {
+    const index_t* const strides = offsets.strides;
+    const bool is_dense = (extents[1] == 1 || strides[1] == extents[2] * strides[2]) &&
+                          (extents[0] == 1 || strides[0] == extents[1] * extents[2] * strides[2]);
+    return wanted.end <= rows.end &&
+           (is_dense || (wanted.begin - rows.begin) % extents[2] + wanted.size() <= extents[2]);
+  }
+
   index_t offset_of(index_t row) const {
     index_t offset = 0;
     list_offsets({row, row + 1}, &offset);

@@ -32,6 +32,15 @@ inline constexpr int max_gemv_rows = 16;
 inline constexpr index_t gemv_block = 4096;
 
 inline constexpr index_t max_depthwise_taps = 81;
-inline constexpr index_t col2im_floats = index_t{1} << 17;
+// Of a slice of an image, with its padding.
+inline constexpr index_t max_slice_floats = index_t{1} << 17;
+
+// int8 has a scale for each block of a line, and rotates within a block. A pixel's channels are
+// fewer than most sums' steps.
+inline constexpr index_t int8_block = 256;
+inline constexpr int rotation_size = 64;
+inline constexpr int pixel_rotation_size = 32;
+// An operand of at most this many bytes can be quantised once for all threads.
+inline constexpr index_t max_shared_bytes = index_t{4} << 20;
 
 }  // namespace lowprec::detail::cpu

@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <span>
 
 #include "lowprec/cpu/product/convert.hpp"
 #include "lowprec/cpu/product/int16_error.hpp"
@@ -20,6 +21,10 @@ struct segment {
   index_t byte_offset;
 };
 
+inline bool ends_in_half_a_dword(std::span<const segment> segments) {
+  return !segments.empty() && segments.back().length % 2 != 0;
+}
+
 struct fetched_rows {
   const std::byte* rows[a_panel_rows];
   segment segments[max_kc_dwords];
@@ -27,8 +32,8 @@ struct fetched_rows {
   float scales[a_panel_rows];  // of rows that hold integers
   energy_profile profile;      // likewise
 
-  bool ends_in_half_a_dword() const {
-    return segment_count > 0 && segments[segment_count - 1].length % 2 != 0;
+  std::span<const segment> parts() const {
+    return {segments, static_cast<std::size_t>(segment_count)};
   }
 };
 
@@ -49,6 +54,7 @@ struct operand {
   index_t stored_size;    // zero for a decoder, which leaves nothing to prefetch
   index_t packed_size;    // of an element of the kernel's type
   bool is_packed_type;
+  bool is_bfloat16;
   copy_function copy;
 
   static operand of(const operand_data& source, const unit& chosen, packed_type target,
@@ -60,6 +66,7 @@ struct operand {
             source.stored_size,
             is_bf16 ? 2 : 4,
             is_bf16 ? source.is_bfloat16 : source.is_float,
+            source.is_bfloat16,
             source.copy_for(chosen, target)};
   }
 
@@ -102,8 +109,8 @@ struct operand {
 
       index_t covered = 0;
       shape->for_each_run(owner, columns, [&](const run& part) { covered += part.length; });
-      const bool ends_in_half_a_dword = columns.size() * packed_size % dword_bytes != 0;
-      if (zeroes_gaps && (covered < columns.size() || ends_in_half_a_dword)) {
+      const bool has_half_dword = columns.size() * packed_size % dword_bytes != 0;
+      if (zeroes_gaps && (covered < columns.size() || has_half_dword)) {
         std::memset(first, 0, static_cast<std::size_t>(piece.size() * target_stride));
       }
       shape->for_each_run(owner, columns, [&](run part) {

@@ -1,7 +1,7 @@
 // The store: takes blocks of fp32 sums through the epilogue and the rounding to their places.
 #pragma once
 
-#include "lowprec/cpu/product/micro_kernel.hpp"
+#include "lowprec/cpu/product/unit_kernels.hpp"
 #include "lowprec/ops/epilogue.hpp"
 
 namespace lowprec::detail::cpu {
@@ -51,7 +51,8 @@ store_function store_kernel(const unit& chosen) {
   // A bf16 unit also rounds to bfloat16 in hardware.
   if constexpr (std::same_as<Out, bfloat16> &&
                 std::same_as<decltype(Stage::rounding), nearest_even>)
-    visit_unit<Dispatch, packed_type::bf16>(chosen, take);
+    visit_unit<Dispatch, packed_type::bf16>(
+        chosen, [&]<class Unit>(Unit) { take(typename Unit::pair_isa{}); });
   if (found == nullptr) Dispatch::visit(take);
   return found;
 }

@@ -2,6 +2,7 @@
 // They see only dwords, so they are compiled once for all element types.
 #pragma once
 
+#include <algorithm>
 #include <bit>
 
 #include "lowprec/core/unroll.hpp"
@@ -109,8 +110,8 @@ class packer {
   static index_t fetch_steps(const operand& source, index_t group, range lines, range depth,
                              index_t step, staging_area& staging, fetched_rows& fetched) {
     const range rows = depth.piece(depth.begin + step * Kr, fetched_steps * Kr);
-    const bool ends_in_half_a_dword = rows.size() % Kr != 0;
-    if (ends_in_half_a_dword) {
+    const bool has_half_dword = rows.size() % Kr != 0;
+    if (has_half_dword) {
       const index_t stride = padded_row_bytes(lines.size() * element_bytes);
       std::memset(staging.bytes + rows.size() * stride, 0, static_cast<std::size_t>(stride));
       source.copy_block(group, rows, lines, true, staging.bytes, stride);
@@ -192,6 +193,35 @@ class packer {
         }
       });
     });
+  }
+};
+
+// For a matrix unit, which takes `Ku` steps at once and rows of A that are evenly spaced.
+template <class Isa, int Ku>
+struct padding_packer {
+  using pairs = packer<Isa, 2>;
+
+  static void pack_b(const operand& b, index_t group, range lines, range depth,
+                     staging_area& staging, const packed_panels& target) {
+    pairs::pack_b(b, group, lines, depth, staging, target);
+    for (index_t line = 0; line < lines.size(); line += target.nr)
+      std::fill(target.at(line, ceil_div(depth.size(), 2)),
+                target.at(line, round_up(depth.size(), Ku) / 2), 0);
+  }
+
+  static void pack_a(const operand& a, index_t group, range lines, range depth,
+                     staging_area& staging, staging_area& buffer, fetched_rows& a_panel) {
+    const index_t stride = padded_row_bytes(2 * depth.size());
+    a.is_k_major ? a.copy_block(group, lines, depth, true, buffer.bytes, stride)
+                 : pairs::pack_a(a, group, lines, depth, staging, buffer, a_panel);
+    const index_t padded = round_up(depth.size(), Ku);
+    for (index_t i = 0; i < a_panel_rows; ++i) {
+      std::byte* const row = buffer.bytes + i * stride;
+      std::fill(row + 2 * depth.size(), row + 2 * padded, std::byte{});
+      a_panel.rows[i] = row;
+    }
+    a_panel.segments[0] = {0, padded, 0};
+    a_panel.segment_count = 1;
   }
 };
 

@@ -7,47 +7,17 @@
 #include <span>
 
 #include "lowprec/cpu/product/fold.hpp"
+#include "lowprec/cpu/product/integer_scale.hpp"
 #include "lowprec/cpu/product/pack.hpp"
 #include "lowprec/cpu/scratch.hpp"
 
 namespace lowprec::detail::cpu {
 
-// The scale of lines with these largest magnitudes, and their values as integers.
-template <class Isa>
-class int16_scale {
-  using lanes = typename Isa::f32;
-  using bits = typename Isa::u32;
-
- public:
-  LOWPREC_INLINE explicit int16_scale(const bits& largest_bits) {
-    const lanes largest = lane::from_bits(largest_bits);
-    const auto counts = largest_bits >= lane::to_bits(0x1p-100F);
-    inverse_ = lane::select(counts, lanes(limit) / lane::max(largest, 0x1p-100F), 0.0F);
-    scale_ =
-        lane::select(lane::is_finite(largest), lane::select(counts, largest * (1 / limit), 0.0F),
-                     lane::from_bits(0x7fc00000U));
-  }
-
-  LOWPREC_INLINE const lanes& value() const { return scale_; }
-
-  LOWPREC_INLINE const lanes& inverse() const { return inverse_; }
-
-  // Beside 1.5 * 2^23 a float has no fraction, and its low bits are the integer's.
-  LOWPREC_INLINE static bits integers(const lanes& values, const lanes& inverse) {
-    return lane::to_bits(lane::mul_add(values, inverse, 0x1.8p23F)) & 0xffffU;
-  }
-
- private:
-  // A little less, so that no rounding mode passes the largest.
-  static constexpr float limit = largest_int16 * (1 - 0x1p-20F);
-  lanes inverse_;
-  lanes scale_;
-};
-
 template <class Isa>
 class int16_packer {
   using floats = packer<Isa, 1>;
   using bits = typename Isa::u32;
+  using int16_scale = integer_scale<typename Isa::f32, largest_int16>;
   static constexpr index_t width = Isa::width;
 
  public:
@@ -94,6 +64,11 @@ class int16_packer {
   }
 
  private:
+  LOWPREC_INLINE static bits integers(const typename Isa::f32& values,
+                                      const typename Isa::f32& inverse) {
+    return low_integers(values, inverse) & 0xffffU;
+  }
+
   LOWPREC_INLINE static bits magnitudes(const void* source, int count = width) {
     return Isa::template load<dword>(source, count) & 0x7fffffffU;
   }
@@ -104,11 +79,11 @@ class int16_packer {
       bits largest = 0U;
       for (index_t k = 0; k < depth; ++k)
         largest = lane::max(largest, magnitudes(source + k * width));
-      const int16_scale<Isa> scale(largest);
+      const int16_scale scale(largest);
       store_lanes<Isa>(scales, scale.value());
       const auto step = [&](index_t k) LOWPREC_INLINE {
-        return int16_scale<Isa>::integers(
-            lane::from_bits(Isa::template load<dword>(source + k * width, width)), scale.inverse());
+        return integers(lane::from_bits(Isa::template load<dword>(source + k * width, width)),
+                        scale.inverse());
       };
       for (index_t k = 0; k < depth; k += 2) {
         Isa::template store<dword>(target + k / 2 * stride,
@@ -165,7 +140,7 @@ class int16_packer {
       store_lanes<Isa>(energy + column, squares);
     });
 
-    const int16_scale<Isa> scale(fold_together<Isa, rows_together>(largest, maximum{}));
+    const int16_scale scale(fold_together<Isa, rows_together>(largest, maximum{}));
     float shares[2][width];
     store_lanes<Isa>(shares[0], scale.value());
     store_lanes<Isa>(shares[1], scale.inverse());
@@ -178,7 +153,7 @@ class int16_packer {
       unroll<rows_together>([&](int i) LOWPREC_INLINE {
         const auto values = lane::from_bits(Isa::template load<dword>(sources[i] + offset, count));
         Isa::template store<std::uint16_t>(target + i * stride + 2 * column,
-                                           int16_scale<Isa>::integers(values, inverses[i]), width);
+                                           integers(values, inverses[i]), width);
       });
     });
   }
@@ -187,8 +162,7 @@ class int16_packer {
   // otherwise fills them with zeros.
   static bool narrow_rows(fetched_rows& a_panel, index_t rows, index_t depth, std::byte* target,
                           index_t stride) {
-    const std::span<const segment> parts(a_panel.segments,
-                                         static_cast<std::size_t>(a_panel.segment_count));
+    const std::span<const segment> parts = a_panel.parts();
     index_t covered = 0;
     bool has_whole_dwords = true;
     for (const segment& part : parts) {

@@ -5,7 +5,7 @@
 #include <optional>
 
 #include "lowprec/cpu/product/prepacked_b.hpp"
-#include "lowprec/cpu/product/tasks.hpp"
+#include "lowprec/cpu/product/task_output.hpp"
 
 namespace lowprec::detail::cpu {
 
@@ -19,11 +19,11 @@ class packed_gemm_worker {
       : work_(work),
         plan_(work.plan),
         kernels_(work.kernels),
-        partials_(partials),
-        prepacked_(prepacked) {}
+        prepacked_(prepacked),
+        output_(work, partials, *scratch_, ahead_) {}
 
   void perform(const task& t) {
-    if (is_direct()) work_.c.widen_bias(t.group, t.columns, work_.lanes(), scratch_->bias);
+    output_.begin(t);
     index_t k = t.depth.begin;
     do {  // once even for an empty sum, which still has zeros to store
       block& b = b_block_for(t, t.depth.piece(k, plan_.kc));
@@ -45,16 +45,9 @@ class packed_gemm_worker {
     std::optional<bool> is_finite{};  // found out when a panel of A first needs to know
   };
 
-  // Whether the kernels store the output themselves.
-  bool is_direct() const { return partials_ == nullptr && work_.c.direct.applies; }
   // A k-major A is prefetched a panel ahead. Otherwise its panels share cache lines, and the whole
   // next block of k is.
   bool a_is_k_major() const { return work_.a.is_k_major; }
-
-  // The number of accumulator registers in a block, over which prefetches are paced.
-  index_t accumulator_count(range rows, range columns) const {
-    return rows.size() * ceil_div(columns.size(), work_.lanes());
-  }
 
   // Tasks that differ only in their rows may find their block still there.
   block& b_block_for(const task& t, range depth) {
@@ -68,7 +61,7 @@ class packed_gemm_worker {
     const index_t nr = plan_.nr;
     const packed_panels buffer{scratch_->b_block, nr, plan_.kc / plan_.unit->kr * nr,
                                scratch_->b_scales, scratch_->b_profiles};
-    const index_t sums = accumulator_count(t.rows, t.columns);
+    const index_t sums = work_.accumulator_count(t.rows, t.columns);
     if (!a_is_k_major()) work_.a.prefetch(t.group, t.rows, next, sums, ahead_.a);
     if (prepacked_ != nullptr) {
       prepacked_->prefetch_after(t.group, t.columns, depth, sums, ahead_.b);
@@ -87,37 +80,18 @@ class packed_gemm_worker {
     kernels_.pack_a(work_.a, t.group, a_panel, depth, scratch_->staging, scratch_->a_panel, a_);
     if (a_is_k_major()) {
       work_.a.prefetch(t.group, t.rows.piece(a_panel.end, a_panel_rows), depth,
-                       accumulator_count(a_panel, t.columns), ahead_.a);
+                       work_.accumulator_count(a_panel, t.columns), ahead_.a);
     }
     return a_panel;
   }
 
   void multiply_a_panel(const task& t, range a_panel, block& b) {
-    const bool is_last = partials_ == nullptr && b.depth.end == t.depth.end;
-    const bool goes_through_epilogue = is_last && !is_direct();
-    const direct_rows* const output =
-        is_last && is_direct() ? list_output_rows(t, a_panel) : nullptr;
     const std::bitset<max_panels> falls_back = find_inexact_panels(a_panel, b);
     const bool is_sparse = falls_back.none() && list_if_sparse(a_panel, t.columns, b);
-    for (index_t column = t.columns.begin; column < t.columns.end; column += plan_.stored_columns) {
-      const range columns = t.columns.piece(column, plan_.stored_columns);
-      accumulator_target sums = sums_of(t, a_panel, columns, b.depth);
-      sums.output = output;
-      if (goes_through_epilogue)
-        work_.c.prefetch(t.group, a_panel, columns, accumulator_count(a_panel, columns), ahead_.c);
+    output_.produce(t, a_panel, b.depth, [&](accumulator_target sums) {
+      sums.row_scales = a_.scales, sums.column_scales = scratch_->b_scales;
       run_kernels(a_panel.size(), is_sparse, falls_back, b, sums);
-      if (goes_through_epilogue) work_.c.store(t.group, a_panel, columns, sums.first, sums.stride);
-    }
-  }
-
-  const direct_rows* list_output_rows(const task& t, range a_panel) {
-    work_.c.list_rows(t.group, a_panel, t.columns.begin, scratch_->bias, direct_);
-    // A store that misses the cache holds up the multiply-adds behind it.
-    if (plan_.prefetches_c && a_panel.end < t.rows.end) {
-      work_.c.prefetch(t.group, t.rows.piece(a_panel.end, a_panel_rows), t.columns,
-                       accumulator_count(a_panel, t.columns), ahead_.c);
-    }
-    return &direct_;
+    });
   }
 
   // The panels that integers would multiply too inexactly with this panel of A. If there are any,
@@ -145,25 +119,6 @@ class packed_gemm_worker {
     return *b.is_finite;
   }
 
-  accumulator_target sums_of(const task& t, range rows, range columns, range depth) const {
-    accumulator_target sums{
-        .first = scratch_->sums,
-        .stride = round_up(columns.size(), work_.lanes()),
-        .adds = depth.begin > t.depth.begin,
-        .lines = {columns.begin - t.columns.begin, columns.end - t.columns.begin},
-        .row_scales = a_.scales,
-        .column_scales = scratch_->b_scales};
-    if (partials_ != nullptr) {
-      sums.first = partials_ + work_.partial_offset(t.split, t.group, rows.begin) + columns.begin;
-      sums.stride = work_.partial_stride();
-    } else if (depth.size() < t.depth.size()) {
-      // Panel after panel, in the order of their use.
-      sums.first += (rows.begin - t.rows.begin) * round_up(t.columns.size(), work_.lanes()) +
-                    sums.lines.begin * rows.size();
-    }
-    return sums;
-  }
-
   void run_kernels(index_t rows, bool is_sparse, const std::bitset<max_panels>& falls_back,
                    const block& b, const accumulator_target& sums) {
     const flushed_subnormals mode(plan_.unit->element ==
@@ -176,7 +131,7 @@ class packed_gemm_worker {
       if (falls_back.any() && falls_back[static_cast<std::size_t>(line / nr)]) {
         multiply_in_fp32(rows, b, part);
       } else {
-        kernels_.multiply({&a_, rows, b.panels.at(line, 0), nr, part, &ahead_});
+        kernels_.multiply({a_.rows, a_.parts(), rows, b.panels.at(line, 0), nr, part, &ahead_});
       }
     }
   }
@@ -187,20 +142,19 @@ class packed_gemm_worker {
                            b.depth, scratch_->staging,
                            {scratch_->f32_b_panel, nr, int16_block * nr});
     const flushed_subnormals mode(true);
-    work_.fallback->multiply(
-        {&scratch_->f32_a_rows, rows, scratch_->f32_b_panel, nr, part, &ahead_});
+    work_.fallback->multiply({scratch_->f32_a_rows.rows, scratch_->f32_a_rows.parts(), rows,
+                              scratch_->f32_b_panel, nr, part, &ahead_});
   }
 
   const product& work_;
   const product_plan& plan_;
   const unit_kernels& kernels_;
-  float* partials_;
   const prepacked_b* prepacked_;
   thread_scratch<worker_scratch> scratch_;
   std::optional<block> b_;
   fetched_rows a_;
   prefetchers ahead_;
-  direct_rows direct_;
+  task_output output_;
 };
 
 inline void run_packed_gemm(const thread_pool& pool, const product& work) {

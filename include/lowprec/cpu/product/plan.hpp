@@ -19,6 +19,8 @@ struct product_plan {
     depthwise,    // a filter for each channel
     one_channel,  // the depthwise kernels, for the weights' gradient of a one-channel input
     col2im,       // the input's gradient as a product into patches, which are then added up
+    int8_gemm,    // both operands are rotated and quantised
+    int8_image,   // the same, but for the image and not for each of its patches
   };
 
   method algorithm = method::packed_gemm;
@@ -45,7 +47,14 @@ struct product_plan {
   index_t k_per_split = 0;
   index_t threads = 1;
   bool prefetches_c = false;
-  index_t col2im_rows = 0;  // of an image, in one task
+  bool shares_a = false;  // it is quantised once, for all tasks
+  bool shares_b = false;
+  index_t slice_rows = 0;  // of an image, in one task
+
+  bool has_micro_kernel() const {
+    return algorithm != method::gemv && algorithm != method::depthwise &&
+           algorithm != method::one_channel;
+  }
 
   // Without a division where there is one block, which a small product would notice.
   index_t row_blocks() const { return m <= mc ? 1 : detail::ceil_div(m, mc); }
@@ -54,16 +63,16 @@ struct product_plan {
 };
 
 inline std::string to_string(const product_plan& plan) {
-  using method = product_plan::method;
   if (plan.unit == nullptr) return "nothing to compute";
-  constexpr const char* methods[] = {"packed GEMM", "GEMV", "depthwise", "one-channel", "col2im"};
+  constexpr const char* methods[] = {"packed GEMM", "GEMV",      "depthwise", "one-channel",
+                                     "col2im",      "int8 GEMM", "int8 image"};
   std::string text =
       detail::text_of(methods[static_cast<int>(plan.algorithm)], " on ", plan.unit->name);
   if (plan.swaps_operands) text += ", operands swapped";
   if (plan.b_is_prepacked) text += ", B prepacked";
   text += detail::text_of("; groups ", plan.groups, ", m ", plan.m, ", n ", plan.n, ", k ", plan.k,
                           ";");
-  if (plan.algorithm == method::packed_gemm || plan.algorithm == method::col2im) {
+  if (plan.has_micro_kernel()) {
     text +=
         detail::text_of(" mr ", plan.unit->mr[detail::larger(plan.nr / plan.unit->lanes, 1) - 1],
                         ", nr ", plan.nr, ", kr ", plan.unit->kr, ";");

@@ -5,14 +5,15 @@
 #include <algorithm>
 #include <cstring>
 
-#include "lowprec/cpu/product/micro_kernel.hpp"
-#include "lowprec/cpu/product/planner.hpp"
+#include "lowprec/cpu/product/blocking.hpp"
+#include "lowprec/cpu/product/unit_kernels.hpp"
 #include "lowprec/cpu/scratch.hpp"
 
 namespace lowprec::detail::cpu {
 
 struct prepacked_b {
   index_t kr;
+  index_t ku;
   index_t nr;
   index_t panels;  // in a group
   index_t panel_size;
@@ -20,9 +21,10 @@ struct prepacked_b {
 
   prepacked_b(const unit& chosen, index_t lines, index_t depth)
       : kr(chosen.kr),
-        nr(planner::prepacked_nr(chosen, lines)),
+        ku(chosen.ku),
+        nr(prepacked_nr(chosen, lines)),
         panels(ceil_div(lines, nr)),
-        panel_size(round_up(depth, kr) * nr) {}
+        panel_size(round_up(depth, ku) * nr) {}
 
   // In elements. `line` starts a panel, and `k` a dword.
   index_t offset(index_t group, index_t line, index_t k) const {
@@ -82,7 +84,7 @@ struct prepacked_b {
   }
 
  private:
-  index_t length_of(range depth) const { return round_up(depth.size(), kr) * nr; }
+  index_t length_of(range depth) const { return round_up(depth.size(), ku) * nr; }
 };
 
 }  // namespace lowprec::detail::cpu

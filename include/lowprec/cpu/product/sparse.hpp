@@ -54,7 +54,8 @@ class sparse_unit {
     // Listing costs as much as one vector of the micro-kernel.
     const index_t vectors = ceil_div(lines, isa::width);
     const index_t max_per_row = depth * (vectors - 1) * Unit::spec.sparse_percent / (100 * vectors);
-    if (depth * kr < min_sparse_depth || max_per_row == 0 || (kr == 2 && a.ends_in_half_a_dword()))
+    if (depth * kr < min_sparse_depth || max_per_row == 0 ||
+        (kr == 2 && ends_in_half_a_dword(a.parts())))
       return false;
 
     bool is_sparse = true;

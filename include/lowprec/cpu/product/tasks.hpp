@@ -12,20 +12,22 @@
 
 namespace lowprec::detail::cpu {
 
+struct int8_algorithms;
+
 // A product's arguments, without their types.
 struct product_data {
   operand_data a;
   operand_data b;
   output_data c;
   kernel_finder kernels_for;
+  const int8_algorithms* int8 = nullptr;  // so that only their users compile them
 
   template <class Dispatch, class Matmul, class A, class B, class C, class Stage>
   static product_data of(const A& a, const B& b, C* c, const Stage& stage) {
     constexpr allowed_units allowed =
         allowed_units::of<Matmul, typename A::value_type, typename B::value_type>();
     return {operand_data::of<Dispatch>(a.data()), operand_data::of<Dispatch>(b.data()),
-            output_data::of<Dispatch>(c, stage),
-            cpu::kernels_for<Dispatch, allowed.bf16, allowed.int16>};
+            output_data::of<Dispatch>(c, stage), cpu::kernels_for<Dispatch, allowed>};
   }
 };
 
@@ -50,6 +52,11 @@ struct product {
   }
 
   index_t lanes() const { return plan.unit->lanes; }
+
+  // The number of accumulator registers in a block, over which prefetches are paced.
+  index_t accumulator_count(range rows, range columns) const {
+    return rows.size() * ceil_div(columns.size(), lanes());
+  }
 
   // The layout of split-K's partial sums.
   index_t partial_stride() const { return round_up(plan.n, lanes()); }

@@ -1,5 +1,5 @@
 // The table that plans are made from: each CPU's multiply-add units, and the sizes at which one
-// algorithm overtakes another. A new unit is a row here, and a `dot` in cpu/isa/.
+// algorithm overtakes another. A new unit is a row here, and its instruction in cpu/isa/.
 #pragma once
 
 #include <string_view>
@@ -13,7 +13,16 @@
 namespace lowprec::detail::cpu {
 
 // What a unit multiplies. Operands are converted to it while they are packed.
-enum class packed_type { f32, bf16, int16 };
+enum class packed_type { f32, bf16, int16, int8 };
+
+// The time of a multiply-add, against the same CPU's fp32. A feature bit does not tell it.
+struct unit_cost {
+  float usual;
+  vendor exception = vendor::other;
+  float there = usual;
+
+  constexpr float on(vendor maker) const { return maker == exception ? there : usual; }
+};
 
 // A family of micro-kernels: one multiply-add instruction, with its tile shapes and block sizes.
 struct unit {
@@ -23,12 +32,17 @@ struct unit {
   packed_type element;
   int lanes;  // of 32 bits, in a register
   int kr;     // elements in a lane, which are neighbours along k
+  int ku;     // steps of k in one instruction
   int mr[4];  // the rows of a register tile that is 1, 2, 3 and 4 registers wide; 0 for none
   index_t max_kc;
   index_t b_block_kib;  // for the packed block of B: half of L2
-  float cost;           // of a multiply-add, against the same CPU's fp32
   index_t min_extent;   // of m, n and k, below which converting costs more than the unit saves
   int sparse_percent;   // a sparse kernel's speed for each term, against the micro-kernel's; or 0
+  unit_cost cost;
+
+  // Its instruction multiplies small matrices, where the others' multiply lane by lane.
+  constexpr bool is_matrix() const { return ku > kr; }
+  constexpr bool is_integer() const { return element >= packed_type::int16; }
 
   constexpr int max_registers() const {
     int count = 0;
@@ -61,37 +75,54 @@ struct unit_row : unit {
 // Defined only where the compiler targets them.
 struct portable;
 struct neon;
+struct neon_sdot;
+struct neon_smmla;
+struct neon_bfmmla;
 struct avx2;
 struct avx2_vpmaddwd;
+struct avx2_vpdpbusd;
 struct avx512;
 struct avx512_vdpbf16ps;
 struct avx512_vpdpwssd;
+struct avx512_vpdpbusd;
+struct avx512_int8_bf16;
+struct amx;
 
 // A tile's accumulators, one row of B and one broadcast must fit the registers, of which x86 has 16
 // before AVX-512. `mr` stays within 8 there, because rows a power of two apart share a set of L1.
 // Without VNNI, AVX-512 multiplies int16 no faster than fp32. Sparse speeds are Zen 3's and Zen
-// 4's.
+// 4's. The costs on Arm and Intel come from the vendors' peaks, and AMX's allow for its loads.
 struct native_units {
   using on = isa_level;
   using of = packed_type;
+  using by = vendor;
 
   // clang-format off
   static constexpr std::tuple rows{
-    //                                   name             first            last             element    lanes kr mr             max_kc B KiB cost  min sparse
-    unit_row<portable>{                 {"portable fp32", on::portable,    on::portable,    of::f32,   4,    1, {8, 4},        576,   128,  1,    0,  0}},
-    unit_row<neon>{                     {"neon fp32",     on::neon,        on::neon,        of::f32,   4,    1, {12, 8, 8, 6}, 576,   256,  1,    0,  0}},
-    unit_row<avx2>{                     {"avx2 fp32",     on::avx2,        on::avx2,        of::f32,   8,    1, {8, 6, 4},     576,   256,  1,    0,  28}},
-    unit_row<avx2, avx2_vpmaddwd>{      {"avx2 int16",    on::avx2,        on::avx2,        of::int16, 8,    2, {8, 6},        256,   256,  0.7F, 32, 28}},
-    unit_row<avx512>{                   {"avx512 fp32",   on::avx512,      on::avx512_bf16, of::f32,   16,   1, {8, 8, 8, 6},  576,   512,  1,    0,  52}},
-    unit_row<avx512, avx512_vpdpwssd>{  {"avx512 int16",  on::avx512_vnni, on::avx512_bf16, of::int16, 16,   2, {8, 8, 8, 6},  256,   512,  0.6F, 32, 52}},
-    unit_row<avx512, avx512_vdpbf16ps>{ {"avx512 bf16",   on::avx512_bf16, on::avx512_bf16, of::bf16,  16,   2, {8, 8, 8, 6},  1152,  512,  0.5F, 0,  52}}};
+    //                                 name             first            last             element    lanes kr ku  mr                max_kc B KiB min sparse cost
+    unit_row<portable>{                {"portable fp32", on::portable,    on::portable,    of::f32,   4,    1, 1,  {8, 4},           576,   128,  0,  0,     {1}}},
+    unit_row<neon>{                    {"neon fp32",     on::neon,        on::neon_mmla,   of::f32,   4,    1, 1,  {12, 8, 8, 6},    576,   256,  0,  0,     {1}}},
+    unit_row<neon, neon_sdot>{         {"neon sdot",     on::neon_dot,    on::neon_mmla,   of::int8,  4,    4, 4,  {12, 8, 8, 6},    2304,  256,  16, 0,     {0.27F}}},
+    unit_row<neon, neon_smmla>{        {"neon smmla",    on::neon_mmla,   on::neon_mmla,   of::int8,  4,    4, 8,  {8, 8, 6},        2304,  256,  16, 0,     {0.16F, by::apple, 0.3F}}},
+    unit_row<neon, neon_bfmmla>{       {"neon bfmmla",   on::neon_mmla,   on::neon_mmla,   of::bf16,  4,    2, 4,  {8, 8, 6},        1152,  256,  0,  0,     {0.3F, by::apple, 2}}},
+    unit_row<avx2>{                    {"avx2 fp32",     on::avx2,        on::avx2_vnni,   of::f32,   8,    1, 1,  {8, 6, 4},        576,   256,  0,  28,    {1}}},
+    unit_row<avx2, avx2_vpmaddwd>{     {"avx2 int16",    on::avx2,        on::avx2_vnni,   of::int16, 8,    2, 2,  {8, 6},           256,   256,  32, 28,    {0.7F}}},
+    unit_row<avx2, avx2_vpdpbusd>{     {"avx2 int8",     on::avx2_vnni,   on::avx2_vnni,   of::int8,  8,    4, 4,  {8, 6},           2304,  256,  16, 0,     {0.25F}}},
+    unit_row<avx512>{                  {"avx512 fp32",   on::avx512,      on::amx,         of::f32,   16,   1, 1,  {8, 8, 8, 6},     576,   512,  0,  52,    {1}}},
+    unit_row<avx512, avx512_vpdpwssd>{ {"avx512 int16",  on::avx512_vnni, on::amx,         of::int16, 16,   2, 2,  {8, 8, 8, 6},     256,   512,  32, 52,    {0.6F}}},
+    unit_row<avx512, avx512_vpdpbusd>{ {"avx512 int8",   on::avx512_vnni, on::avx512_vnni, of::int8,  16,   4, 4,  {8, 8, 8, 6},     2304,  512,  16, 0,     {0.25F}}},
+    unit_row<avx512, avx512_int8_bf16>{{"avx512 int8",   on::avx512_bf16, on::amx,         of::int8,  16,   4, 4,  {8, 8, 8, 6},     2304,  512,  16, 0,     {0.25F}}},
+    unit_row<avx512, avx512_vdpbf16ps>{{"avx512 bf16",   on::avx512_bf16, on::amx,         of::bf16,  16,   2, 2,  {8, 8, 8, 6},     1152,  512,  0,  52,    {0.5F, by::intel, 2}}},
+    unit_row<avx512, amx>{             {"amx bf16",      on::amx,         on::amx,         of::bf16,  16,   2, 32, {16, 16, 16, 16}, 1152,  512,  0,  0,     {0.12F}}},
+    unit_row<avx512, amx>{             {"amx int8",      on::amx,         on::amx,         of::int8,  16,   4, 64, {16, 16, 16, 16}, 2304,  512,  16, 0,     {0.06F}}}};
   // clang-format on
 };
 
 // One CPU's units, and the thresholds of its plans. Those that decide how a sum is split or ordered
 // also decide the bits of a result.
 struct cpu_table {
-  const unit* units[4]{};  // and then nulls
+  const unit* units[8]{};  // and then nulls
+  vendor maker = vendor::other;
 
   // GEMV takes more than its usual rows once the sums are long enough to pay for reducing them.
   index_t min_gemv_dot_k = 512;
@@ -113,12 +144,16 @@ struct cpu_table {
   // col2im pays while patches are short, and adding them up is little beside the product.
   index_t max_col2im_channels = 32;
   index_t max_col2im_filters = 128;
-  index_t col2im_tasks = 16;  // each cut of an image repeats the work on a margin
+  index_t slice_tasks = 16;  // each cut of an image repeats the work on a margin
+  // What int8 adds to a product, in fp32 multiply-adds: for each element of an operand, and for
+  // each sum in each block. Measured on Zen 5.
+  float quantizing_cost = 18;
+  float rescaling_cost = 3;
 };
 
 template <class Units = native_units>
-constexpr cpu_table table_for(isa_level level) {
-  cpu_table table;
+constexpr cpu_table table_for(isa_level level, vendor maker = vendor::other) {
+  cpu_table table{.maker = maker};
   int count = 0;
   const auto offer = [&](const unit& row) {
     if (row.first <= level && level <= row.last) table.units[count++] = &row;
@@ -129,7 +164,8 @@ constexpr cpu_table table_for(isa_level level) {
 
 template <class Dispatch>
 const cpu_table& active_table() {
-  static const cpu_table table = table_for<typename Dispatch::units>(Dispatch::level());
+  static const cpu_table table =
+      table_for<typename Dispatch::units>(Dispatch::level(), own_vendor());
   return table;
 }
 

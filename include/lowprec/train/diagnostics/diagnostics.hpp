@@ -60,9 +60,11 @@ class diagnostics {
   }
 
   /// Observes "NAME.output" of layers in forward order, and then "NAME.input_gradient" backwards.
-  /// Of a module such as a `sequential`, it takes the layers that have parameters.
+  /// Of a module such as a `sequential`, it takes the layers that have parameters. It also has
+  /// them measure the errors of their products in the second step, and in each `every`th.
   template <class... Layers>
   void observe_layers(const Layers&... layers) {
+    (take_product_errors(layers), ...);
     if (!self_->is_measuring()) return;
     std::vector<std::function<void()>> backwards;
     const auto take = [&](const auto& layer) {
@@ -92,6 +94,7 @@ class diagnostics {
 
   const std::string& name() const { return self_->settings.name; }
   const std::vector<array_statistics>& arrays() const { return self_->run.arrays; }
+  const std::vector<layer_statistics>& layers() const { return self_->run.layers; }
   /// At most 1,024 periods that cover every step.
   const std::vector<period>& history() const { return self_->run.history; }
 
@@ -107,6 +110,15 @@ class diagnostics {
   }
 
  private:
+  template <class Module>
+  void take_product_errors(const Module& given) {
+    if constexpr (requires { given.product_errors(); }) {
+      self_->take_errors(given.name(), given.product_errors());
+    } else if constexpr (requires { given.has_parts(); }) {
+      given.for_each_layer([&](const auto& layer) { take_product_errors(layer); });
+    }
+  }
+
   std::shared_ptr<detail::recording> self_;
 };
 

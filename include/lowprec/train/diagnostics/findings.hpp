@@ -7,16 +7,17 @@
 #include <vector>
 
 #include "lowprec/core/error.hpp"
+#include "lowprec/train/diagnostics/product_errors.hpp"
 #include "lowprec/train/diagnostics/record.hpp"
 #include "lowprec/train/diagnostics/svg.hpp"
 
 namespace lowprec {
 
-enum class cause { overflow, saturation, underflow, lost_updates };
+enum class cause { overflow, saturation, underflow, lost_updates, inexact_products };
 
 struct finding {
   lowprec::cause cause;
-  std::string name;  ///< Of the tensor or the observed array. Empty if it is not known.
+  std::string name;  ///< Of the tensor, the observed array or the layer. Empty if it is not known.
   std::string text;  ///< The whole finding, such as "fc1.weight: 61% of updates are lost; ...".
 };
 
@@ -52,6 +53,7 @@ class examiner {
               ? "use kahan or stochastic_update"
               : "they are too small even for float, so raise the learning rate");
     }
+    find_inexact_layers();
     return std::move(found_);
   }
 
@@ -60,6 +62,8 @@ class examiner {
   // more.
   static constexpr double notable_loss = 0.1;
   static constexpr double notable_saturation = 1e-3;
+  // fp8 costs a product up to 10% on ordinary values, and int8 1%.
+  static constexpr double notable_error = 0.15;
   // A dynamic scaler skips one step in each growth interval by design.
   static constexpr double notable_skips = 0.05;
   // In binades: a gradient that stands so far above all others leaves them little of half's range.
@@ -114,6 +118,29 @@ class examiner {
     }
     return culprit.role == array_role::gradient && others != no_exponent &&
            culprit.latest_exponent >= others + notable_lead;
+  }
+
+  void find_inexact_layers() {
+    const auto worst = [](const layer_statistics* layer) {
+      return std::max({layer->errors[0].value, layer->errors[1].value, layer->errors[2].value});
+    };
+    std::vector<const layer_statistics*> chosen;
+    for (const layer_statistics& each : run_.layers) {
+      if (worst(&each) >= notable_error) chosen.push_back(&each);
+    }
+    std::stable_sort(chosen.begin(), chosen.end(),
+                     [&](auto* a, auto* b) { return worst(a) > worst(b); });
+    for (const layer_statistics* layer : chosen) {
+      std::string products;
+      for (std::size_t i = 0; i < 3; ++i) {
+        if (layer->errors[i].value >= notable_error)
+          products += text_of(products.empty() ? "" : ", ", "product::", product_names[i]);
+      }
+      found_.push_back(
+          {cause::inexact_products, layer->name,
+           text_of(layer->name, ": the policy's arithmetic is off by ", percent_text(worst(layer)),
+                   "; leave it in 16 bits with keep_as_stored({", products, "})")});
+    }
   }
 
   void find_overflow() {

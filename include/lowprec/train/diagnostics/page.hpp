@@ -105,6 +105,21 @@ void write_arrays(markup& out, const diagnostics& run, array_role role, const ch
   out("</table></div>\n");
 }
 
+LOWPREC_DETAIL_ON_DEMAND
+void write_layers(markup& out, const diagnostics& run) {
+  if (run.layers().empty()) return;
+  out("<h3>Errors of products, against fp32</h3><div "
+      "class='scroll'><table><tr><th>Layer<th>Forward",
+      "<th>Input's gradient<th>Weights' gradient</tr>\n");
+  for (const layer_statistics& each : run.layers()) {
+    out("<tr><td>", each.name);
+    for (const sample_mean& error : each.errors)
+      out("<td>", error.samples > 0 ? percent_text(error.value) : std::string());
+    out("</tr>\n");
+  }
+  out("</table></div>\n");
+}
+
 }  // namespace detail
 
 /// The report on one or more runs, as a page that needs no other file.
@@ -120,6 +135,7 @@ std::string html_report(std::span<const diagnostics> runs) {
   for (const diagnostics& run : runs) {
     out("<h2>", run.name().empty() ? std::string("The run") : run.name(), "</h2>\n");
     detail::write_history(out, run);
+    detail::write_layers(out, run);
     detail::write_arrays(out, run, array_role::weights, "Weights");
     detail::write_arrays(out, run, array_role::gradient, "Gradients");
     detail::write_arrays(out, run, array_role::observed, "Other arrays");

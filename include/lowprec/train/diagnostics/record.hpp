@@ -91,6 +91,13 @@ struct array_statistics {
   bool is_updated_directly = false;
 };
 
+/// Of a layer whose policy has another arithmetic than `as_stored`.
+struct layer_statistics {
+  std::string name;
+  /// By `nn::product`: the norm of that arithmetic's error, as a share of the exact result's.
+  std::array<sample_mean, 3> errors{};
+};
+
 /// One step, or several neighbours once a run is long.
 struct period {
   std::int64_t steps = 0;
@@ -129,6 +136,7 @@ struct run_record {
   static constexpr std::size_t max_periods = 1024;
 
   std::vector<array_statistics> arrays;
+  std::vector<layer_statistics> layers;
   std::vector<period> history;
   std::int64_t steps = 0;
   std::int64_t skipped = 0;

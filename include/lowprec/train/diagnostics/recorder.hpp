@@ -1,6 +1,7 @@
 // Measures an optimizer's steps, and other arrays, into a run's record.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <map>
 #include <string>
@@ -9,6 +10,7 @@
 #include <vector>
 
 #include "lowprec/train/diagnostics/kernels.hpp"
+#include "lowprec/train/diagnostics/product_errors.hpp"
 #include "lowprec/train/optimizer/typed_core.hpp"
 
 namespace lowprec {
@@ -72,6 +74,20 @@ struct recording {
 
   bool is_measuring() const {
     return run.steps < settings.every || run.steps % settings.every == 0 || follows_skip;
+  }
+
+  // Takes what a layer has measured, and says whether it is to do so in the next step.
+  LOWPREC_DETAIL_ON_DEMAND
+  void take_errors(const std::string& name, error_samples& samples) {
+    if (*std::max_element(samples.errors, samples.errors + 3) >= 0) {
+      auto layer = std::find_if(run.layers.begin(), run.layers.end(),
+                                [&](const auto& each) { return each.name == name; });
+      if (layer == run.layers.end()) layer = run.layers.insert(layer, {name});
+      for (std::size_t i = 0; i < 3; ++i) {
+        if (samples.errors[i] >= 0) layer->errors[i].add(samples.errors[i]);
+      }
+    }
+    samples = {.are_wanted = run.steps == 0 || (run.steps + 1) % settings.every == 0};
   }
 
   static std::string key(std::string_view name, array_role role) { return text_of(role, name); }

@@ -25,6 +25,10 @@ void for_each_number(array_statistics& each, const auto& f) {
   for (std::int64_t& bin : each.histogram.bins) f(bin);
 }
 
+void for_each_number(layer_statistics& each, const auto& f) {
+  for (sample_mean& error : each.errors) f(error.value, error.samples);
+}
+
 void for_each_number(period& each, const auto& f) {
   f(each.steps, each.skipped, each.loss_scale, each.grad_norm, each.culprit);
 }
@@ -39,11 +43,11 @@ class stored_record {
   // `loaded()` is called once `run` has been replaced.
   static void list(state_table& table, run_record& run, const std::function<void()>& loaded) {
     const auto self = std::make_shared<stored_record>();
-    for (const array_statistics& each : run.arrays) {
-      self->names_.insert(self->names_.end(), each.name.begin(), each.name.end());
-      self->names_.push_back(0);
+    list_names(table, "@diagnostics.names", self->names_, run.arrays);
+    if (table.is_loading ? table.is_in_file("@diagnostics.layers") : !run.layers.empty()) {
+      list_names(table, "@diagnostics.layer_names", self->layer_names_, run.layers);
+      list_rows(table, "@diagnostics.layers", self->layers_, run.layers);
     }
-    list_array(table, "@diagnostics.names", self->names_, nullptr);
     list_rows(table, "@diagnostics.arrays", self->arrays_, run.arrays);
     list_rows(table, "@diagnostics.history", self->history_, run.history);
     list_rows(table, "@diagnostics.counts", self->counts_, std::span(&run, 1));
@@ -71,6 +75,15 @@ class stored_record {
     table.add(state_entry::of(name, host_memory{}, values.data(), {std::ssize(values)})
                   .or_else([] {})
                   .checked_by(admits));
+  }
+
+  static void list_names(state_table& table, const std::string& name,
+                         std::vector<std::uint8_t>& letters, const auto& rows) {
+    for (const auto& each : rows) {
+      letters.insert(letters.end(), each.name.begin(), each.name.end());
+      letters.push_back(0);
+    }
+    list_array(table, name, letters, nullptr);
   }
 
   static void list_rows(state_table& table, const std::string& name, std::vector<double>& numbers,
@@ -105,16 +118,23 @@ class stored_record {
     run.scaler_adapts = scaler_adapts;
     run.history = rows_of<period>(history_);
     run.arrays = rows_of<array_statistics>(arrays_);
+    run.layers = rows_of<layer_statistics>(layers_);
+    restore_names(names_, run.arrays);
+    restore_names(layer_names_, run.layers);
+  }
+
+  static void restore_names(const std::vector<std::uint8_t>& letters, auto& rows) {
     std::size_t place = 0;
-    for (const std::uint8_t letter : names_) {
-      if (letter != 0 && place < run.arrays.size())
-        run.arrays[place].name += static_cast<char>(letter);
+    for (const std::uint8_t letter : letters) {
+      if (letter != 0 && place < rows.size()) rows[place].name += static_cast<char>(letter);
       if (letter == 0) ++place;
     }
   }
 
   std::vector<std::uint8_t> names_;
   std::vector<double> arrays_;
+  std::vector<std::uint8_t> layer_names_;
+  std::vector<double> layers_;
   std::vector<double> history_;
   std::vector<double> counts_;
 };

@@ -1,0 +1,93 @@
+// What a plan is made from: the shapes of a product, and the units that its types allow.
+#pragma once
+
+#include <concepts>
+#include <cstddef>
+
+#include "lowprec/cpu/product/units.hpp"
+#include "lowprec/ops/conv.hpp"
+#include "lowprec/ops/gemm.hpp"
+#include "lowprec/ops/prepacked.hpp"
+
+namespace lowprec::detail::cpu {
+
+// The units that are exact enough for a product, besides fp32.
+struct allowed_units {
+  bool bf16 = false;
+  bool int16 = false;
+  bool int8 = false;
+
+  template <class Matmul, class A, class B>
+  static constexpr allowed_units of() {
+    return {fits_in<format_of<A>, formats::bfloat16> && fits_in<format_of<B>, formats::bfloat16>,
+            !std::same_as<Matmul, as_stored>, std::same_as<Matmul, block_int8>};
+  }
+
+  constexpr bool has(packed_type element) const {
+    const bool each[] = {true, bf16, int16, int8};
+    return each[static_cast<int>(element)];
+  }
+};
+
+enum class storage_kind { array, decoded, prepacked };
+
+// A view without its memory and its type.
+template <std::size_t Rank>
+struct operand_shape {
+  index_t extents[Rank];
+  index_t strides[Rank];
+  index_t element_bytes;
+  storage_kind storage;
+  bool is_contiguous;
+
+  template <class View>
+  static operand_shape of(const View& array) {
+    constexpr storage_kind other =
+        is_in_panels<View> ? storage_kind::prepacked : storage_kind::decoded;
+    operand_shape made{{},
+                       {},
+                       sizeof(typename View::value_type),
+                       is_view<View> ? storage_kind::array : other,
+                       Rank == 4 && array.is_contiguous()};
+    for (std::size_t axis = 0; axis < Rank; ++axis) {
+      made.extents[axis] = array.extent(axis);
+      made.strides[axis] = array.stride(axis);
+    }
+    return made;
+  }
+
+  index_t extent(std::size_t axis) const { return extents[axis]; }
+  index_t stride(std::size_t axis) const { return strides[axis]; }
+  bool is_array() const { return storage == storage_kind::array; }
+};
+
+// A is m by k, and B is n by k: transposed, as in CuTe.
+struct gemm_problem {
+  operand_shape<2> a;
+  operand_shape<2> b;
+  index_t batch;
+  allowed_units allowed;
+};
+
+enum class conv_pass { forward, backward_data, backward_weights };
+
+// x, w and y stand for their gradients too.
+struct conv_problem {
+  conv_pass pass;
+  conv_geometry geometry;
+  operand_shape<4> x;
+  operand_shape<4> w;
+  operand_shape<4> y;
+  allowed_units allowed;
+
+  // The window whose patches the pass multiplies.
+  window_axis down() const { return as_read(geometry.vertical); }
+  window_axis across() const { return as_read(geometry.horizontal); }
+
+ private:
+  window_axis as_read(const window_axis& axis) const {
+    return pass == conv_pass::backward_data ? axis.transposed() : axis;
+  }
+};
+
+}  // namespace lowprec::detail::cpu

@@ -1,0 +1,118 @@
+// Gathers the packers and micro-kernels of each unit, and finds those that a plan has chosen.
+#pragma once
+
+#include <type_traits>
+#include <utility>
+
+#include "lowprec/cpu/product/amx_kernel.hpp"
+#include "lowprec/cpu/product/int8/quantize.hpp"
+#include "lowprec/cpu/product/pack.hpp"
+#include "lowprec/cpu/product/pack_int16.hpp"
+#include "lowprec/cpu/product/problem.hpp"
+#include "lowprec/cpu/product/sparse.hpp"
+
+namespace lowprec::detail::cpu {
+
+// `count` is a whole number of registers.
+template <class Isa>
+void add_sums(const float* added, float* sums, index_t count) {
+  Isa::run([=]() LOWPREC_INLINE {
+    for (index_t i = 0; i < count; i += Isa::width)
+      store_lanes<Isa>(sums + i, load_lanes<Isa>(sums + i) + load_lanes<Isa>(added + i));
+  });
+}
+
+// A unit's code, for the loops around it, which know no type.
+struct unit_kernels {
+  const unit* spec;
+  void (*micro_kernels[4])(const panel_job&);  // by their width in registers, less one
+  void (*add)(const float*, float*, index_t);
+  bool stores_bfloat16;
+  void (*pack_a)(const operand&, index_t, range, range, staging_area&, staging_area&,
+                 fetched_rows&) = nullptr;
+  void (*pack_b)(const operand&, index_t, range, range, staging_area&,
+                 const packed_panels&) = nullptr;
+  const int8_kernels* int8 = nullptr;  // in place of those two
+  const sparse_kernels* sparse = nullptr;
+  // For int16: whether a tile of these two panels would be exact enough.
+  bool (*suits)(const energy_profile&, const energy_profile&) = nullptr;
+
+  void multiply(const panel_job& job) const {
+    micro_kernels[ceil_div(job.sums.lines.size(), spec->lanes) - 1](job);
+  }
+};
+
+template <class Unit, int Registers>
+constexpr auto micro_kernel_of() {
+  if constexpr (requires { typename Unit::tiles; }) {
+    return amx_kernel<Unit, Registers>;
+  } else {
+    return micro_kernel<Unit, Registers>;
+  }
+}
+
+template <class Unit, int... Widths>
+constexpr unit_kernels gather_kernels(std::integer_sequence<int, Widths...> /*widths*/) {
+  using isa = typename Unit::isa;
+  constexpr const unit& spec = Unit::spec;
+  static_assert(spec.lanes == isa::width && a_panel_rows % spec.lanes == 0 &&
+                spec.b_block_kib * 1024 <= max_b_block_bytes &&
+                spec.max_kc <= max_kc_dwords * spec.kr);
+
+  unit_kernels kernels{&spec,
+                       {micro_kernel_of<Unit, Widths + 1>()...},
+                       add_sums<isa>,
+                       stores_directly<Unit, bfloat16>};
+  const auto take = [&]<class Packer>(Packer /*packer*/) {
+    kernels.pack_a = Packer::pack_a, kernels.pack_b = Packer::pack_b;
+  };
+  if constexpr (spec.element == packed_type::f32) {
+    take(packer<isa, 1>{});
+  } else if constexpr (spec.element == packed_type::bf16) {
+    using pairs = typename Unit::pair_isa;
+    take(std::conditional_t<spec.is_matrix(), padding_packer<pairs, spec.ku>, packer<pairs, 2>>{});
+  } else if constexpr (spec.element == packed_type::int16) {
+    static_assert(spec.max_kc == int16_block);
+    take(int16_packer<isa>{});
+    kernels.suits = suits_int16<isa>;
+  } else {
+    kernels.int8 = &int8_kernels_of<Unit>;
+  }
+  if constexpr (spec.sparse_percent > 0) kernels.sparse = &sparse_unit<Unit>::kernels;
+  return kernels;
+}
+
+template <class Unit>
+inline constexpr unit_kernels kernels_of =
+    gather_kernels<Unit>(std::make_integer_sequence<int, Unit::spec.max_registers()>{});
+
+// Null unless `chosen` multiplies `Element`.
+template <class Dispatch, packed_type Element>
+const unit_kernels* find_kernels(const unit& chosen) {
+  const unit_kernels* found = nullptr;
+  visit_unit<Dispatch, Element>(chosen,
+                                [&]<class Unit>(Unit /*unit*/) { found = &kernels_of<Unit>; });
+  return found;
+}
+
+// A program compiles only the units that its products are allowed.
+template <class Dispatch, allowed_units Allowed>
+const unit_kernels& kernels_for(const unit& chosen) {
+  if constexpr (Allowed.bf16) {
+    if (chosen.element == packed_type::bf16)
+      return *find_kernels<Dispatch, packed_type::bf16>(chosen);
+  }
+  if constexpr (Allowed.int16) {
+    if (chosen.element == packed_type::int16)
+      return *find_kernels<Dispatch, packed_type::int16>(chosen);
+  }
+  if constexpr (Allowed.int8) {
+    if (chosen.element == packed_type::int8)
+      return *find_kernels<Dispatch, packed_type::int8>(chosen);
+  }
+  return *find_kernels<Dispatch, packed_type::f32>(chosen);
+}
+
+using kernel_finder = const unit_kernels& (*)(const unit&);
+
+}  // namespace lowprec::detail::cpu

@@ -1,0 +1,189 @@
+#include <bit>
+#include <cmath>
+#include <limits>
+#include <vector>
+
+#include "support/products.hpp"
+
+namespace {
+
+// Large enough for bytes to be used wherever a vector unit has them.
+struct int8_product {
+  static constexpr lp::index_t side = 128;
+  static constexpr lp::index_t depth = 320;
+
+  test::random draw{91};
+  test::vector<float> a = draw.values<float>(side * depth);
+  test::vector<float> b = draw.values<float>(side * depth);
+  test::vector<float> c = test::filled<float>(side * side, 0);
+
+  float& of_a(lp::index_t row, lp::index_t k) { return a.begin()[row * depth + k]; }
+  float& of_b(lp::index_t k, lp::index_t column) { return b.begin()[k * side + column]; }
+  float result(lp::index_t row, lp::index_t column) { return c.begin()[row * side + column]; }
+
+  void multiply() {
+    lp::gemm<lp::block_int8>(test::exec(), lp::view(a, side, depth), lp::view(b, depth, side),
+                             lp::view(c, side, side));
+  }
+
+  double exact(lp::index_t row, lp::index_t column) {
+    double sum = 0;
+    for (lp::index_t k = 0; k < depth; ++k) sum += double{of_a(row, k)} * double{of_b(k, column)};
+    return sum;
+  }
+
+  double relative_error() {
+    double errors = 0;
+    double squares = 0;
+    for (lp::index_t i = 0; i < side * side; ++i) {
+      const double sum = exact(i / side, i % side);
+      errors += std::pow(sum - double{result(i / side, i % side)}, 2);
+      squares += sum * sum;
+    }
+    return std::sqrt(errors / squares);
+  }
+};
+
+// What the manual's bound takes from each block of a line, by the definition of the rotation.
+struct rotated_line {
+  double largest[2]{};
+  double total[2]{};
+
+  template <class Step>
+  explicit rotated_line(const Step& step) {
+    for (unsigned k = 0; k < int8_product::depth; ++k) {
+      double sum = 0;
+      for (unsigned i = 0; i < 64; ++i) {
+        const int flips = std::popcount(i & k) + std::popcount(i & i >> 1U);
+        sum += (flips % 2 == 0 ? 0.125 : -0.125) * double{step(k / 64 * 64 + i)};
+      }
+      largest[k / 256] = std::max(largest[k / 256], std::abs(sum));
+      total[k / 256] += std::abs(sum);
+    }
+  }
+};
+
+}  // namespace
+
+TEST_CASE("block_int8 is off by about 1%, whatever the mean and the magnitude") {
+  struct shift {
+    float mean;
+    float factor;  // on A, and its inverse on B
+  };
+  for (const auto [mean, factor] : {shift{0, 1}, {3, 1}, {0, 0x1p80F}, {0, 0x1p-80F}}) {
+    int8_product p;
+    for (float& each : p.a) each = (each + mean) * factor;
+    for (float& each : p.b) each /= factor;
+    p.multiply();
+    CHECK(p.relative_error() < 0.012);
+  }
+
+  int8_product huge;
+  for (float& each : huge.a) each *= std::numeric_limits<float>::max();
+  for (float& each : huge.b) each *= 0x1p-40F;
+  huge.multiply();
+  CHECK(huge.relative_error() < 0.012);
+}
+
+TEST_CASE("block_int8 keeps to its bound, with outliers") {
+  constexpr lp::index_t side = int8_product::side;
+  int8_product p;
+  for (lp::index_t line = 0; line < side; line += 2) {
+    p.of_a(line, p.draw.between(0, int8_product::depth - 1)) = 1e4F * p.draw.real();
+    p.of_b(p.draw.between(0, int8_product::depth - 1), line) = 100 * p.draw.real();
+  }
+  p.multiply();
+  std::vector<rotated_line> columns;
+  for (lp::index_t j = 0; j < side; ++j)
+    columns.emplace_back([&](lp::index_t k) { return p.of_b(k, j); });
+  double worst = 0;
+  double among_ordinary = 0;
+  for (lp::index_t i = 0; i < side; ++i) {
+    const rotated_line row([&](lp::index_t k) { return p.of_a(i, k); });
+    for (lp::index_t j = 0; j < side; ++j) {
+      const rotated_line& column = columns.begin()[j];
+      double bound = 0;
+      for (const int block : {0, 1})
+        bound +=
+            (row.largest[block] * column.total[block] + column.largest[block] * row.total[block]) /
+            254;
+      const double error = std::abs(p.exact(i, j) - double{p.result(i, j)});
+      worst = std::max(worst, error / bound);
+      if (i % 2 == 1 && j % 2 == 1) among_ordinary = std::max(among_ordinary, error);
+    }
+  }
+  CHECK(worst < 1);
+  CHECK(among_ordinary < 0.3);  // of results about 6
+}
+
+TEST_CASE("block_int8 carries what is not finite to its row or column, and no further") {
+  constexpr lp::index_t side = int8_product::side;
+  for (const float bad :
+       {std::numeric_limits<float>::infinity(), std::numeric_limits<float>::quiet_NaN()}) {
+    int8_product p;
+    std::ranges::fill(p.a, 0.0F);
+    p.of_a(2, 300) = bad;
+    p.of_b(7, 9) = -bad;
+    p.multiply();
+    lp::index_t wrong = 0;
+    for (lp::index_t i = 0; i < side * side; ++i) {
+      const float result = p.result(i / side, i % side);
+      wrong += (i / side == 2 || i % side == 9 ? !std::isfinite(result) : result == 0) ? 0 : 1;
+    }
+    CHECK(wrong == 0);
+  }
+}
+
+TEST_CASE("under block_int8, a pixel's outlier reaches only the patches that hold it") {
+  constexpr lp::index_t side = 14;
+  constexpr lp::index_t filters = 64;
+  test::random draw(92);
+  auto x = draw.values<lp::bfloat16>(side * side * 32);
+  const auto w = draw.values<lp::bfloat16>(filters * 9 * 32);
+  const auto convolved = [&]<class Matmul>(Matmul) {
+    auto y = test::filled<float>(side * side * filters, 0);
+    lp::conv2d<Matmul>(test::exec(), lp::view(x, 1, side, side, 32), lp::view(w, filters, 3, 3, 32),
+                       lp::view(y, 1, side, side, filters), {.padding = {1, 1}});
+    return y;
+  };
+  const auto ordinary = convolved(lp::as_stored{});
+  for (const float outlier : {1.0F, 30.0F, 1e6F, std::numeric_limits<float>::infinity()}) {
+    x.begin()[(5 * side + 6) * 32 + 7] = lp::bfloat16(outlier);
+    const auto y = convolved(lp::block_int8{});
+    lp::index_t wrong = 0;
+    for (lp::index_t i = 0; i < side * side * filters; ++i) {
+      const bool holds_it =
+          std::abs(i / filters / side - 5) <= 1 && std::abs(i / filters % side - 6) <= 1;
+      const bool is_right =
+          holds_it ? std::isfinite(y.begin()[i]) == std::isfinite(outlier)
+                   : std::abs(y.begin()[i] - ordinary.begin()[i]) < 0.8F;  // of about 6
+      wrong += is_right ? 0 : 1;
+    }
+    CHECK(wrong == 0);
+  }
+}
+
+#if !defined(TEST_ON_GPU)  // where it is as_stored, and the model would take long
+TEST_CASE("block_int8 agrees with doubles, for any layout and depth") {
+  test::random draw(90);
+  for (int trial = 0; trial < 6; ++trial) {
+    const lp::index_t m = draw.between(190, 220);
+    const lp::index_t n = draw.between(190, 220);
+    test::try_gemm<lp::bfloat16, lp::bfloat16, float, lp::block_int8>(
+        test::exec(), draw, m, n, draw.one_of({192, 250, 317, 449}));
+  }
+}
+
+TEST_CASE("block_int8 agrees with doubles in convolutions of whole rotations") {
+  test::try_int8_convs<lp::bfloat16, float>(lp::parallel{}, 25);
+}
+
+TEST_CASE("block_int8 multiplies operands that are too large to share" *
+          doctest::test_suite("long")) {
+  test::random draw(26);
+  test::try_gemm<lp::bfloat16, lp::bfloat16, float, lp::block_int8>(lp::parallel{}, draw, 1700, 190,
+                                                                    2600);
+  test::try_gemm<lp::bfloat16, lp::bfloat16, float, lp::block_int8>(lp::parallel{}, draw, 190, 1700,
+                                                                    2600);
+}
+#endif
