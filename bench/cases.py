@@ -45,7 +45,14 @@ def check_sizes(text: str, *sizes: int) -> None:
 
 
 def usual() -> list[str]:
-    gemms = ["1024x1024x1024,nn", "1024x1536x576", "64x128x9216", "16x4096x4096", "1x8192x8192", "16x16x16,nn"]
+    gemms = [
+        "1024x1024x1024,nn",
+        "1024x1536x576",
+        "64x128x9216",
+        "16x4096x4096",
+        "1x8192x8192",
+        "16x16x16,nn",
+    ]
     return [name for text in gemms for name in gemm(text)] + conv("64x26x26x32,64,3")
 
 

@@ -88,6 +88,7 @@ class transformer : public transformer_shape, public nn::module<transformer<P, E
     const auto& [first, last] = std::tie(blocks_.front(), blocks_.back());
     watcher.observe_layers(first.qkv, first.attention, first.fcproj, last.qkv, last.attention,
                            last.fcproj, head_);
+    watcher.observe_products(*this);
   }
 
   // From sequences of `length` tokens, and their positions, to the next tokens' logits.

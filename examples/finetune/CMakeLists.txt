@@ -1,4 +1,4 @@
-set(LOWPREC_FINETUNE_PRECISIONS mixed_bf16 CACHE STRING "What the example finetune can train in")
+set(LOWPREC_FINETUNE_PRECISIONS mixed_int8 CACHE STRING "What the example finetune can train in")
 
 # All that knows no policy. Its time goes into lowprec::kernels, but for reading and writing files.
 add_library(finetune_main OBJECT EXCLUDE_FROM_ALL main.cpp config.cpp)

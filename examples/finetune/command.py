@@ -89,7 +89,8 @@ class Command:
             write_samples(scratch / name, samples)
         tokens = (scratch / "training").read_bytes()
         self.job["fingerprint"] = zlib.crc32(
-            f"{flags.batch_size} {flags.lr}".encode(), zlib.crc32(tokens)
+            f"{flags.batch_size} {flags.lr} {sorted(flags.keep_as_stored)}".encode(),
+            zlib.crc32(tokens),
         )
         self.job["memory_budget"] = free_bytes(flags) - flags.ranks * len(tokens)
 

@@ -9,7 +9,16 @@ from typing import NoReturn
 
 from data import MIN_CONTEXT, Refused
 
-PRECISIONS = ["fp32", "mixed_fp16", "mixed_bf16", "pure_bf16", "fast_bf16", "mixed_int8", "mixed_fp8", "lean"]
+PRECISIONS = [
+    "fp32",
+    "mixed_fp16",
+    "mixed_bf16",
+    "pure_bf16",
+    "fast_bf16",
+    "mixed_int8",
+    "mixed_fp8",
+    "lean",
+]
 
 
 class Parser(argparse.ArgumentParser):
@@ -64,7 +73,14 @@ def parse_flags() -> argparse.Namespace:
     add("--data", type=Path, required=True, help="text or JSON Lines")
     add("--validation", type=Path, help="the same (default: the last tenth of the data)")
     add("--out", type=writable(True), help="a folder for the model, as transformers loads it")
-    add("--precision", type=precisions, default=["mixed_bf16"], help=", ".join(PRECISIONS))
+    add("--precision", type=precisions, default=["mixed_int8"], help=", ".join(PRECISIONS))
+    add(
+        "--keep-as-stored",
+        action="append",
+        default=[],
+        metavar="LAYER",
+        help="multiply this layer in 16 bits under any --precision",
+    )
     add("--recompute", action="store_true", help="keep only each block's input")
     add("--steps", type=within(0, 2**31), help="default: three epochs, or at most 200")
     add("--batch-size", type=within(1, 2**20), default=4, help="sequences in a step")

@@ -35,6 +35,9 @@ class learner {
   virtual std::vector<float> next_logits(const std::vector<std::int32_t>& tokens,
                                          lp::index_t cached) = 0;
 
+  // Returns whether it has a layer of that name with products.
+  virtual bool keep_as_stored(const std::string& name) = 0;
+
   virtual void list_model(lp::state_list& state) = 0;
   virtual void list_optimizer(lp::state_list& state) = 0;
   virtual bool has_masters() const = 0;

@@ -45,6 +45,11 @@ class run {
     const model_settings for_model{job["recompute"], job["seed"].get<std::uint64_t>(), team.rank(),
                                    job["sample_end"]};
     learner_ = maker->second(config, for_model, {.lr = job["lr"], .threads = job["threads"]}, team);
+    for (const json& name : job["keep_as_stored"]) {
+      if (!learner_->keep_as_stored(name))
+        throw std::runtime_error("--keep-as-stored: there is no linear layer " + name.dump() +
+                                 "; --report lists them");
+    }
 
     if (job["load"].is_null()) {
       load_pretrained(text("model"), config, *learner_);

@@ -3,6 +3,7 @@
 
 #include <memory>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "common/example.hpp"
@@ -53,6 +54,16 @@ class typed_learner final : public learner {
     std::vector<float> on_host(static_cast<std::size_t>(logits.size()));
     last_logits_.copy_to(on_host.data(), on_host.size());
     return on_host;
+  }
+
+  bool keep_as_stored(const std::string& name) override {
+    bool is_found = false;
+    model_.for_each_layer([&](auto& layer) {
+      if constexpr (requires { layer.keep_as_stored(); }) {
+        if (layer.name() == name) layer.keep_as_stored(), is_found = true;
+      }
+    });
+    return is_found;
   }
 
   void list_model(lp::state_list& state) override { state.add(model_); }

@@ -2055,10 +2055,10 @@ enum class packed_type { f32, bf16, int16, int8 };
 // The time of a multiply-add, against the same CPU's fp32. A feature bit does not tell it.
 struct unit_cost {
   float usual;
-  vendor exception = vendor::other;
-  float there = usual;
+  vendor slow_vendor = vendor::other;  // whose CPUs take longer
+  float slow = usual;
 
-  constexpr float on(vendor maker) const { return maker == exception ? there : usual; }
+  constexpr float on(vendor maker) const { return maker == slow_vendor ? slow : usual; }
 };
 
 // A family of micro-kernels: one multiply-add instruction, with its tile shapes and block sizes.
@@ -2069,7 +2069,7 @@ struct unit {
   packed_type element;
   int lanes;  // of 32 bits, in a register
   int kr;     // elements in a lane, which are neighbours along k
-  int ku;     // steps of k in one instruction
+  int ku;     // steps of k in one instruction: kr, or more for one that multiplies matrices
   int mr[4];  // the rows of a register tile that is 1, 2, 3 and 4 registers wide; 0 for none
   index_t max_kc;
   index_t b_block_kib;  // for the packed block of B: half of L2
@@ -2077,7 +2077,6 @@ struct unit {
   int sparse_percent;   // a sparse kernel's speed for each term, against the micro-kernel's; or 0
   unit_cost cost;
 
-  // Its instruction multiplies small matrices, where the others' multiply lane by lane.
   constexpr bool is_matrix() const { return ku > kr; }
   constexpr bool is_integer() const { return element >= packed_type::int16; }
 
@@ -2129,6 +2128,7 @@ struct amx;
 // before AVX-512. `mr` stays within 8 there, because rows a power of two apart share a set of L1.
 // Without VNNI, AVX-512 multiplies int16 no faster than fp32. Sparse speeds are Zen 3's and Zen
 // 4's. The costs on Arm and Intel come from the vendors' peaks, and AMX's allow for its loads.
+// AMX's `mr` is that of one tile register, of which its kernel takes 2 by 2.
 struct native_units {
   using on = isa_level;
   using of = packed_type;
@@ -2394,7 +2394,8 @@ inline void choose_streamed_blocks(product_plan& plan) {
   plan.mc = plan.m;
 }
 
-// Offers to share each operand that fits. Without that, wide blocks spare quantising A again.
+// It shares each operand that fits, and the planner takes that back where only one task is left to
+// read it. If A does not fit, shallow and wide blocks of B spare quantising it again.
 inline void choose_int8_blocks(product_plan& plan) {
   const unit& chosen = *plan.unit;
   const bool is_gemm = plan.algorithm == product_plan::method::int8_gemm;
@@ -2411,7 +2412,7 @@ inline void choose_int8_blocks(product_plan& plan) {
   plan.kc = even_blocks(plan.k_per_split, max_kc, int8_block);
   const index_t columns = smaller(chosen.b_block_kib * 1024 / plan.kc, max_nc);
   plan.nc = even_blocks(plan.n, columns / plan.nr * plan.nr, plan.nr);
-  plan.mc = tallest_mc(plan);
+  if (is_gemm) plan.mc = tallest_mc(plan);  // an image has its slices
 }
 
 // Every task packs its own block of B, so threads never wait for each other. Cutting rows repeats
@@ -2427,7 +2428,8 @@ inline void choose_threads(product_plan& plan, const cpu_table& table, index_t t
     const index_t tasks = plan.tasks();
     const bool needed = (plan.shares_a && plan.shares_b) || tasks < plan.threads ||
                         (tasks < 4 * plan.threads && tasks % plan.threads != 0);
-    const bool can_cut_rows = plan.mc >= (needed ? 2 : 10) * a_panel_rows;
+    const bool can_cut_rows = plan.algorithm != product_plan::method::int8_image &&
+                              plan.mc >= (needed ? 2 : 10) * a_panel_rows;
     const bool can_cut_columns = plan.nc >= (needed ? 2 * plan.nr : max_nc);
     if (can_cut_rows && (plan.mc > plan.nc || !can_cut_columns)) {
       plan.mc = round_up(ceil_div(plan.mc, 2), a_panel_rows);
@@ -6575,16 +6577,15 @@ class planner {
 
   template <class Problem>
   product_plan plan(const Problem& problem) const {
-    const product_plan exact = plan_without_int8(problem);
-    const unit* const bytes =
-        problem.allowed.int8 && exact.has_micro_kernel() && !exact.b_is_prepacked
-            ? cheapest_int8_unit()
-            : nullptr;
-    if (bytes == nullptr) return exact;
-    product_plan quantized = int8_outline(problem, *bytes);
-    if (smaller(smaller(quantized.m, quantized.n), quantized.k) < bytes->min_extent ||
-        time_of(quantized, problem) >= time_of(exact, problem))
-      return exact;
+    const product_plan wider = plan_without_int8(problem);
+    const bool may_quantize =
+        problem.allowed.int8 && wider.has_micro_kernel() && !wider.b_is_prepacked;
+    const unit* const int8_unit = may_quantize ? cheapest_int8_unit() : nullptr;
+    if (int8_unit == nullptr) return wider;
+    product_plan quantized = int8_outline(problem, *int8_unit);
+    if (least_extent(quantized) < int8_unit->min_extent ||
+        time_of(quantized, problem) >= time_of(wider, problem))
+      return wider;
     complete(quantized);
     return quantized;
   }
@@ -6595,7 +6596,8 @@ class planner {
                               allowed_units allowed) const {
     const bool is_matrix = w.stride(1) == 0 && w.stride(2) == 0;
     const index_t few = is_matrix ? gemv_dot_rows(w.extent(3), w.element_bytes, allowed) : gemv_mr;
-    return rows <= few || has_depthwise_filters(w, groups) ? nullptr : &cheapest_unit(allowed, 0);
+    return rows <= few || has_depthwise_filters(w, groups) ? nullptr
+                                                           : &cheapest_float_unit(allowed);
   }
 
  private:
@@ -6614,7 +6616,7 @@ class planner {
                               (b.is_array() || smaller(plan.n, plan.k) > 1);
     if (can_stream_b && plan.m <= gemv_rows(b, problem.allowed)) plan.algorithm = method::gemv;
     plan.a_is_k_major = plan.algorithm == method::gemv || runs_along_rows(a);
-    choose_unit(plan, problem.allowed);
+    choose_unit(plan, problem.allowed, 1);
     complete(plan);
     return plan;
   }
@@ -6659,9 +6661,21 @@ class planner {
         plan.b_is_prepacked || !reads_patches_along_k || patch_channels(problem) != 1;
     const bool packs = plan.has_micro_kernel();
     choose_unit(plan,
-                {problem.allowed.bf16 && suits_bf16_dot && packs, problem.allowed.int16 && packs});
+                {problem.allowed.bf16 && suits_bf16_dot && packs, problem.allowed.int16 && packs},
+                plan.algorithm == method::col2im ? 1 : density_of(problem));
     complete(plan);
     return plan;
+  }
+
+  // The share of A that is not zero by its layout. Under a stride, most taps miss the pixels of dy.
+  static float density_of(const gemm_problem& /*problem*/) { return 1; }
+  static float density_of(const conv_problem& problem) {
+    return 1 / (static_cast<float>(problem.down().divisor) *
+                static_cast<float>(problem.across().divisor));
+  }
+
+  static index_t least_extent(const product_plan& plan) {
+    return smaller(smaller(plan.m, plan.n), plan.k);
   }
 
   static index_t taps_of(const conv_problem& problem) {
@@ -6695,7 +6709,7 @@ class planner {
   // for 8-bit types.
   index_t gemv_dot_rows(index_t k, index_t element_bytes, allowed_units allowed) const {
     if (k < table_.min_gemv_dot_k) return gemv_mr;
-    const unit& packed = cheapest_unit(allowed, 0);
+    const unit& packed = cheapest_float_unit(allowed);
     if (packed.kr > 1) return gemv_mr;
     return smaller(packed.lanes, element_bytes == 1 ? max_gemv_rows / 2 : max_gemv_rows);
   }
@@ -6741,9 +6755,9 @@ class planner {
 
   // int8.
 
-  static product_plan int8_outline(const gemm_problem& problem, const unit& bytes) {
+  static product_plan int8_outline(const gemm_problem& problem, const unit& chosen) {
     return {.algorithm = method::int8_gemm,
-            .unit = &bytes,
+            .unit = &chosen,
             .groups = problem.batch,
             .m = problem.a.extent(0),
             .n = problem.b.extent(0),
@@ -6752,13 +6766,14 @@ class planner {
             .b_is_k_major = runs_along_rows(problem.b)};
   }
 
-  product_plan int8_outline(const conv_problem& problem, const unit& bytes) const {
+  product_plan int8_outline(const conv_problem& problem, const unit& chosen) const {
     product_plan plan = outline(problem, method::int8_gemm);
-    plan.unit = &bytes;
+    plan.unit = &chosen;
     if (problem.pass != conv_pass::backward_weights && taps_of(problem) > 1 && plan.m > 0 &&
-        plan.k > 0 && plan.k <= bytes.max_kc &&
-        patch_channels(problem) % pixel_rotation_size == 0 && bytes.ku <= pixel_rotation_size) {
+        plan.k > 0 && plan.k <= chosen.max_kc &&
+        patch_channels(problem) % pixel_rotation_size == 0 && chosen.ku <= pixel_rotation_size) {
       plan.slice_rows = int8_slice_rows(problem);
+      plan.mc = plan.slice_rows * problem.across().positions;
       if (plan.slice_rows > 0) plan.algorithm = method::int8_image;
     }
     return plan;
@@ -6785,7 +6800,8 @@ class planner {
     const auto times = [](index_t a, index_t b) {
       return static_cast<float>(a) * static_cast<float>(b);
     };
-    const float cost = plan.unit->cost.on(table_.maker);
+    const float cost =
+        cost_of(*plan.unit, plan.algorithm == method::col2im ? 1 : density_of(problem));
     if (plan.unit->element != packed_type::int8)
       return times(plan.m, plan.n) * static_cast<float>(plan.k) * cost;
 
@@ -6794,8 +6810,8 @@ class planner {
     if constexpr (std::same_as<Problem, conv_problem>) {
       if (plan.algorithm == method::int8_image) {
         depth = plan.k;
-        elements = times(plan.m * problem.down().stride * problem.across().stride,
-                         patch_channels(problem)) +
+        elements = times(plan.m, patch_channels(problem)) *
+                       times(problem.down().stride, problem.across().stride) +
                    times(plan.n, depth);
       } else if (taps_of(problem) > 1) {
         elements *= 2;  // patches are gathered first, padding and all
@@ -6809,13 +6825,18 @@ class planner {
 
   // The unit, and then the blocks.
 
+  // Only the units that read A where it lies can skip its gaps.
+  float cost_of(const unit& each, float density) const {
+    return each.cost.on(table_.maker) *
+           (each.is_matrix() || each.element == packed_type::int8 ? 1 : density);
+  }
+
   template <class Suits>
-  const unit* cheapest_of(const Suits& suits) const {
+  const unit* cheapest_of(const Suits& suits, float density = 1) const {
     const unit* best = nullptr;
     for (const unit* each : table_.units) {
       if (each == nullptr) break;
-      if (suits(*each) &&
-          (best == nullptr || each->cost.on(table_.maker) < best->cost.on(table_.maker)))
+      if (suits(*each) && (best == nullptr || cost_of(*each, density) < cost_of(*best, density)))
         best = each;
     }
     return best;
@@ -6825,19 +6846,22 @@ class planner {
     return cheapest_of([](const unit& each) { return each.element == packed_type::int8; });
   }
 
-  // Of the others, among which fp32 always suits.
-  const unit& cheapest_unit(allowed_units allowed, index_t min_extent, bool packs = true) const {
-    allowed.int8 = false;
-    return *cheapest_of([&](const unit& each) {
-      return allowed.has(each.element) && each.min_extent <= min_extent &&
-             (packs || !each.is_matrix());
-    });
+  // For a packed product of any size.
+  const unit& cheapest_float_unit(allowed_units allowed) const {
+    return *cheapest_of(
+        [&](const unit& each) { return allowed.has(each.element) && !each.is_integer(); });
   }
 
-  void choose_unit(product_plan& plan, allowed_units allowed) const {
-    plan.unit =
-        &cheapest_unit(allowed, smaller(smaller(plan.m, plan.n), plan.k), plan.has_micro_kernel());
-    if (plan.unit->element == packed_type::int16) plan.fallback = &cheapest_unit({}, 0);
+  // Of all but int8. fp32 always suits.
+  void choose_unit(product_plan& plan, allowed_units allowed, float density) const {
+    allowed.int8 = false;
+    plan.unit = cheapest_of(
+        [&](const unit& each) {
+          return allowed.has(each.element) && each.min_extent <= least_extent(plan) &&
+                 (plan.has_micro_kernel() || !each.is_matrix());
+        },
+        density);
+    if (plan.unit->element == packed_type::int16) plan.fallback = &cheapest_float_unit({});
   }
 
   void complete(product_plan& plan) const {
@@ -7891,7 +7915,7 @@ struct accumulator_target {
   const direct_rows* output = nullptr;  // if the sums are complete, and it can take them
   const float* row_scales = nullptr;
   const float* column_scales = nullptr;
-  const dword* column_starts = nullptr;  // of sums whose A has been made unsigned
+  const dword* compensation = nullptr;  // where sums start, for an A whose zero point is 128
 
   // The same for some of its lines.
   accumulator_target part(index_t line, index_t count) const {
@@ -8017,7 +8041,7 @@ LOWPREC_INLINE inline void multiply_dot_tile(const panel_job& job, index_t first
     accumulator<Unit> start = zero_accumulator<Unit>();
     if constexpr (takes_unsigned_a<Unit>)
       start = isa::template load<dword>(
-          job.sums.column_starts + job.sums.lines.begin + j * isa::width, isa::width);
+          job.sums.compensation + job.sums.lines.begin + j * isa::width, isa::width);
     unroll<Mr>([&](int i) LOWPREC_INLINE { sums[i][j] = start; });
   });
   const std::byte* a[Mr];
@@ -8195,8 +8219,8 @@ void amx_kernel(const panel_job& shared_job) {
 }
 
 }  // namespace lowprec::detail::cpu
-// The packers of `block_int8`: they rotate a tile of an operand, and scale each of its lines to
-// bytes.
+// The packers of `block_int8`: they rotate a micro-panel of an operand, and scale each of its lines
+// to bytes.
 
 #include <algorithm>
 #include <cstddef>
@@ -8265,8 +8289,8 @@ constexpr float rotation_gain(int size) {
 // Rows in memory, of floats or bfloat16. Along k they hold whole rotations.
 struct source_rows {
   const std::byte* first;
-  index_t stride;  // in bytes
-  bool holds_floats;
+  index_t stride;     // in bytes
+  bool holds_floats;  // or else bfloat16
 
   template <class T>
   const T* at(index_t row, index_t column) const {
@@ -8634,9 +8658,9 @@ class packer {
   }
 };
 
-// For a matrix unit, which takes `Ku` steps at once and rows of A that are evenly spaced.
+// For a matrix unit, which takes `Ku` steps at once, and an A with evenly spaced rows and no gaps.
 template <class Isa, int Ku>
-struct padding_packer {
+struct dense_packer {
   using pairs = packer<Isa, 2>;
 
   static void pack_b(const operand& b, index_t group, range lines, range depth,
@@ -8676,11 +8700,11 @@ inline constexpr float a_gain = 8;
 // Some rows of an operand's layout, with zeros up to `padded_rows` by `padded_columns`: where they
 // lie if the rotation can read that, or else as floats in `staging`.
 inline source_rows rows_to_rotate(const operand& source, index_t group, range rows, range columns,
-                                  index_t padded_rows, index_t padded_columns,
+                                  index_t padded_rows, index_t padded_columns, bool reads_bfloat16,
                                   staging_area& staging) {
   const layout& shape = *source.shape;
   const band& owner = shape.band_of(rows.begin);
-  if ((source.is_packed_type || source.is_bfloat16) && shape.step() == 1 &&
+  if ((source.is_packed_type || (source.is_bfloat16 && reads_bfloat16)) && shape.step() == 1 &&
       padded_rows == rows.size() && owner.spaces_evenly(rows)) {
     run last{};
     shape.for_each_run(owner, columns, [&](const run& part) { last = part; });
@@ -8699,13 +8723,14 @@ inline source_rows rows_to_rotate(const operand& source, index_t group, range ro
 }
 
 // One panel by one block. A's bytes are rows of a whole block, and B's are as in `packed_panels`.
-struct int8_tile_job {
+struct int8_pack_job {
   source_rows source;
   bool is_k_major;
   int rotation_size;  // the smaller one only for floats
   index_t lines;
   index_t depth;
-  index_t nr;    // of B, and 0 for A
+  bool is_b;
+  index_t nr;
   float offset;  // for each byte
   dword* dwords;
   float* scales;
@@ -8719,22 +8744,23 @@ class int8_packer {
   static constexpr index_t row_dwords = int8_block / dword_bytes;
 
  public:
-  static void pack_tile(const int8_tile_job& job) {
+  static void pack(const int8_pack_job& job) {
     alignas(line_bytes) float rotated[width * int8_block];
     alignas(line_bytes) dword crosswise[width * row_dwords];
     alignas(line_bytes) float inverses[width];
-    const bool is_b = job.nr > 0;
+    const bool is_b = job.is_b;
+    const bool transposes = job.is_k_major == is_b;  // A is wanted as rows, and B as steps
     for (index_t line = 0; line < job.lines; line += width) {
       const float gain = is_b ? rotation_gain(job.rotation_size) / a_gain : a_gain;
       rotation_for(job)(job, line, rotated, gain, inverses);
       dword* const target = job.dwords + (is_b ? line : line * row_dwords);
       const index_t stride = is_b ? job.nr : row_dwords;
-      if (job.is_k_major == is_b) {
-        job.is_k_major ? round_rows(job, rotated, inverses, crosswise)
+      if (transposes) {
+        job.is_k_major ? round_rows(job, line, rotated, inverses, crosswise)
                        : round_steps(job, rotated, inverses, crosswise, width);
         transpose(crosswise, job.depth / dword_bytes, is_b, target, stride);
       } else {
-        job.is_k_major ? round_rows(job, rotated, inverses, target)
+        job.is_k_major ? round_rows(job, line, rotated, inverses, target)
                        : round_steps(job, rotated, inverses, target, stride);
       }
     }
@@ -8761,7 +8787,7 @@ class int8_packer {
     return of_all;
   }
 
-  // Gathers segments of rotated floats, whose offsets count elements, into a row of bytes.
+  // Gathers rotated floats into a row of bytes. `parts` are those of the floats' copy in bytes.
   static void round_segments(const float* source, std::span<const segment> parts, float inverse,
                              float offset, std::byte* target) {
     Isa::run([=]() LOWPREC_INLINE {
@@ -8772,10 +8798,10 @@ class int8_packer {
 
  private:
   template <class T, int Size, bool KMajor>
-  static void rotate(const int8_tile_job& shared_job, index_t line, float* rotated, float gain,
+  static void rotate(const int8_pack_job& shared_job, index_t line, float* rotated, float gain,
                      float* inverses) {
     Isa::run([=, &shared_job]() LOWPREC_INLINE {
-      const int8_tile_job job = shared_job;
+      const int8_pack_job job = shared_job;
       const auto count = static_cast<int>(smaller(job.lines - line, width));
       bits largest;
       if constexpr (KMajor) {
@@ -8791,7 +8817,7 @@ class int8_packer {
     });
   }
 
-  static auto rotation_for(const int8_tile_job& job) {
+  static auto rotation_for(const int8_pack_job& job) {
     const auto of = [&]<class T, int Size>() {
       return job.is_k_major ? rotate<T, Size, true> : rotate<T, Size, false>;
     };
@@ -8812,17 +8838,18 @@ class int8_packer {
     }
   }
 
-  // Rows past the last get bytes that mean nothing.
-  static void round_rows(const int8_tile_job& job, const float* rotated, const float* inverses,
-                         dword* target) {
-    Isa::run([=, depth = job.depth, offset = job.offset]() LOWPREC_INLINE {
-      for (index_t line = 0; line < width; ++line)
+  // Rows past the last keep bytes that mean nothing.
+  static void round_rows(const int8_pack_job& job, index_t first, const float* rotated,
+                         const float* inverses, dword* target) {
+    Isa::run([=, depth = job.depth, offset = job.offset,
+              lines = smaller(job.lines - first, width)]() LOWPREC_INLINE {
+      for (index_t line = 0; line < lines; ++line)
         round_run(rotated + line * int8_block, depth, inverses[line], offset,
                   reinterpret_cast<std::byte*>(target + line * row_dwords));
     });
   }
 
-  static void round_steps(const int8_tile_job& job, const float* rotated, const float* inverses,
+  static void round_steps(const int8_pack_job& job, const float* rotated, const float* inverses,
                           dword* target, index_t stride) {
     Isa::run([=, depth = job.depth, offset = job.offset]() LOWPREC_INLINE {
       const lanes inverse = load_lanes<Isa>(inverses);
@@ -8860,8 +8887,8 @@ class int8_packer {
 
 // Where the unit needs A unsigned, A gets 128 more, and each sum starts at -128 times B's total.
 template <class Unit>
-void find_column_starts(const dword* tile, index_t lines, index_t depth, index_t nr,
-                        dword* starts) {
+void find_compensation(const dword* micro_panel, index_t lines, index_t depth, index_t nr,
+                       dword* compensation) {
   using bits = typename Unit::u32;
   Unit::run([=]() LOWPREC_INLINE {
     constexpr int chains = 4;
@@ -8870,30 +8897,32 @@ void find_column_starts(const dword* tile, index_t lines, index_t depth, index_t
       for (index_t step = 0; step < depth / dword_bytes; step += chains) {
         unroll<chains>([&](int i) LOWPREC_INLINE {
           totals[i] = Unit::dot(
-              0x80808080U, Unit::template load<dword>(tile + (step + i) * nr + line, Unit::width),
+              0x80808080U,
+              Unit::template load<dword>(micro_panel + (step + i) * nr + line, Unit::width),
               totals[i]);
         });
       }
-      Unit::template store<dword>(
-          starts + line, bits(0U) - (totals[0] + totals[1] + totals[2] + totals[3]), Unit::width);
+      Unit::template store<dword>(compensation + line,
+                                  bits(0U) - (totals[0] + totals[1] + totals[2] + totals[3]),
+                                  Unit::width);
     }
   });
 }
 
 struct int8_kernels {
-  void (*pack_tile)(const int8_tile_job&);
+  void (*pack)(const int8_pack_job&);
   dword (*rotate_pixels)(const source_rows&, index_t, index_t, float*, dword*);
   void (*round_segments)(const float*, std::span<const segment>, float, float, std::byte*);
-  void (*find_starts)(const dword*, index_t, index_t, index_t, dword*) = nullptr;
+  void (*find_compensation)(const dword*, index_t, index_t, index_t, dword*) = nullptr;
 
-  float a_offset() const { return find_starts != nullptr ? 128 : 0; }
+  float a_offset() const { return find_compensation != nullptr ? 128 : 0; }
 };
 
 template <class Unit>
 inline constexpr int8_kernels int8_kernels_of = [] {
   using packers = int8_packer<typename Unit::isa>;
-  int8_kernels kernels{packers::pack_tile, packers::rotate_pixels, packers::round_segments};
-  if constexpr (takes_unsigned_a<Unit>) kernels.find_starts = find_column_starts<Unit>;
+  int8_kernels kernels{packers::pack, packers::rotate_pixels, packers::round_segments};
+  if constexpr (takes_unsigned_a<Unit>) kernels.find_compensation = find_compensation<Unit>;
   return kernels;
 }();
 
@@ -9359,7 +9388,7 @@ constexpr unit_kernels gather_kernels(std::integer_sequence<int, Widths...> /*wi
     take(packer<isa, 1>{});
   } else if constexpr (spec.element == packed_type::bf16) {
     using pairs = typename Unit::pair_isa;
-    take(std::conditional_t<spec.is_matrix(), padding_packer<pairs, spec.ku>, packer<pairs, 2>>{});
+    take(std::conditional_t<spec.is_matrix(), dense_packer<pairs, spec.ku>, packer<pairs, 2>>{});
   } else if constexpr (spec.element == packed_type::int16) {
     static_assert(spec.max_kc == int16_block);
     take(int16_packer<isa>{});
@@ -10389,18 +10418,11 @@ class depthwise_worker {
 };
 
 }  // namespace lowprec::detail::cpu
-// A convolution in bytes that quantises its image once, a slice at a time. Each pixel is rotated
-// along its channels, and a slice has one scale, so that a patch is read where it lies.
-//
-// Patches that are far smaller than the slice's largest value would lose their digits to that
-// scale. A panel that has any is rounded again from the rotated floats, with a scale for each
-// patch.
+// The entry points of `block_int8`.
 
-#include <algorithm>
-#include <cstddef>
-
-// The GEMM in bytes. The micro-kernel sums one block of k in integers, and scales it into floats.
-// A block of B's panel then stays in L1 for a whole panel of A.
+// The GEMM in bytes. Its loop nest is that of packed_gemm.hpp, with one more loop innermost: kc
+// holds several blocks of 256 steps, and one call of the micro-kernel sums one of them in integers
+// and scales it into floats. That micro-panel of B stays in L1 for a whole panel of A.
 
 #include <algorithm>
 #include <optional>
@@ -10416,10 +10438,11 @@ template <index_t Bytes>
 struct alignas(line_bytes) int8_memory {
   dword dwords[Bytes / dword_bytes];
   float scales[Bytes / int8_block];
-  dword starts[Bytes / int8_block];
+  dword compensation[Bytes / int8_block];
 };
 
-// Panel after panel, and within a panel block after block. Scales go block after block.
+// A micro-panel is one panel's share of one block of 256 steps. They go panel after panel, and
+// within a panel block after block. Scales go block after block.
 class int8_matrix {
  public:
   enum class side { a, b };
@@ -10437,32 +10460,34 @@ class int8_matrix {
         blocks_(ceil_div(depth.size(), int8_block)),
         dwords_(memory.dwords),
         scales_(memory.scales),
-        starts_(memory.starts) {}
+        compensation_(memory.compensation) {}
 
   bool holds(index_t group, range lines, range depth) const {
     return group == group_ && lines == lines_ && depth == depth_;
   }
-  index_t tiles() const { return panels_ * blocks_; }
+  index_t micro_panels() const { return panels_ * blocks_; }
 
-  // Tiles are numbered in the order that the source has in memory.
+  // Micro-panels are numbered in the order that the source has in memory.
   void fill(range numbers, staging_area& staging) const {
     const flushed_subnormals mode(true);
     for (index_t i = numbers.begin; i < numbers.end; ++i) {
       const index_t panel = source().is_k_major ? i / blocks_ : i % panels_;
       const index_t block = source().is_k_major ? i % blocks_ : i / panels_;
-      fill_tile(lines_.piece(lines_.begin + panel * panel_lines_, panel_lines_),
-                depth_.piece(depth_.begin + block * int8_block, int8_block), staging);
+      fill_micro_panel(lines_.piece(lines_.begin + panel * panel_lines_, panel_lines_),
+                       depth_.piece(depth_.begin + block * int8_block, int8_block), staging);
     }
   }
 
   // `line` starts a panel, and `k` a block.
-  dword* tile(index_t line, index_t k) const {
+  dword* micro_panel(index_t line, index_t k) const {
     return dwords_ +
            ((line - lines_.begin) * blocks_ * int8_block + (k - depth_.begin) * panel_lines_) /
                dword_bytes;
   }
   const float* scales(index_t line, index_t k) const { return scales_ + place(line, k); }
-  const dword* starts(index_t line, index_t k) const { return starts_ + place(line, k); }
+  const dword* compensation(index_t line, index_t k) const {
+    return compensation_ + place(line, k);
+  }
   index_t scales_stride() const { return panels_ * panel_lines_; }
 
  private:
@@ -10471,23 +10496,24 @@ class int8_matrix {
     return (k - depth_.begin) / int8_block * scales_stride() + line - lines_.begin;
   }
 
-  void fill_tile(range lines, range steps, staging_area& staging) const {
+  void fill_micro_panel(range lines, range steps, staging_area& staging) const {
     const int8_kernels& kernels = *work_->kernels.int8;
     const bool meets_pixels = work_->plan.algorithm == product_plan::method::int8_image;
     const int size = meets_pixels ? pixel_rotation_size : rotation_size;
     const index_t depth = round_up(steps.size(), size);
-    operand from = source();
-    from.is_bfloat16 =
-        from.is_bfloat16 && !meets_pixels;  // filters are few, and this spares a kernel
-    const source_rows rows =
-        from.is_k_major ? rows_to_rotate(from, group_, lines, steps, lines.size(), depth, staging)
-                        : rows_to_rotate(from, group_, steps, lines, depth, lines.size(), staging);
-    dword* const target = tile(lines.begin, steps.begin);
+    const operand& from = source();
+    const bool reads_bfloat16 = !meets_pixels;  // filters are few, and this spares two kernels
+    const source_rows rows = from.is_k_major
+                                 ? rows_to_rotate(from, group_, lines, steps, lines.size(), depth,
+                                                  reads_bfloat16, staging)
+                                 : rows_to_rotate(from, group_, steps, lines, depth, lines.size(),
+                                                  reads_bfloat16, staging);
+    dword* const target = micro_panel(lines.begin, steps.begin);
     const index_t first = place(lines.begin, steps.begin);
-    kernels.pack_tile({rows, from.is_k_major, size, lines.size(), depth, is_b_ ? panel_lines_ : 0,
-                       is_b_ ? 0 : kernels.a_offset(), target, scales_ + first});
-    if (is_b_ && kernels.find_starts != nullptr)
-      kernels.find_starts(target, lines.size(), depth, panel_lines_, starts_ + first);
+    kernels.pack({rows, from.is_k_major, size, lines.size(), depth, is_b_, panel_lines_,
+                  is_b_ ? 0 : kernels.a_offset(), target, scales_ + first});
+    if (is_b_ && kernels.find_compensation != nullptr)
+      kernels.find_compensation(target, lines.size(), depth, panel_lines_, compensation_ + first);
   }
 
   const product* work_;
@@ -10500,7 +10526,7 @@ class int8_matrix {
   index_t blocks_;
   dword* dwords_;
   float* scales_;
-  dword* starts_;
+  dword* compensation_;
 };
 
 }  // namespace lowprec::detail::cpu
@@ -10531,7 +10557,7 @@ class int8_multiplier {
     output_.begin(t);
     if (shared_b_ != nullptr || (own_b_ && own_b_->holds(t.group, t.columns, depth))) return;
     own_b_.emplace(work_, int8_matrix::side::b, t.group, t.columns, depth, *b_memory_);
-    own_b_->fill({0, own_b_->tiles()}, staging());
+    own_b_->fill({0, own_b_->micro_panels()}, staging());
   }
 
   void multiply(const task& t, range rows, range depth, const int8_panel& a) {
@@ -10546,11 +10572,11 @@ class int8_multiplier {
   void multiply_panels(const int8_panel& a, index_t rows, index_t first_column, range depth,
                        accumulator_target sums) {
     const int8_matrix& b = shared_b_ != nullptr ? *shared_b_ : *own_b_;
-    const dword* const panel = b.tile(first_column + sums.lines.begin, depth.begin);
+    const dword* const panel = b.micro_panel(first_column + sums.lines.begin, depth.begin);
     const direct_rows* const output = sums.output;
     sums.row_scales = a.scales;
     sums.column_scales = b.scales(first_column, depth.begin);
-    sums.column_starts = b.starts(first_column, depth.begin);
+    sums.compensation = b.compensation(first_column, depth.begin);
     for (auto first = a.segments.begin(); first != a.segments.end();) {
       const auto end = std::find_if(first + 1, a.segments.end(), [](const segment& part) {
         return part.column % int8_block == 0;
@@ -10561,7 +10587,7 @@ class int8_multiplier {
       sums.adds = true;
       sums.row_scales += a.scales_stride;
       sums.column_scales += b.scales_stride();
-      sums.column_starts += b.scales_stride();
+      sums.compensation += b.scales_stride();
     }
   }
 
@@ -10593,7 +10619,7 @@ class int8_gemm_worker {
 
  private:
   int8_panel panel_of(const task& t, range rows, range depth) {
-    constexpr index_t tile_bytes = a_panel_rows * int8_block;
+    constexpr index_t micro_panel_bytes = a_panel_rows * int8_block;
     const index_t blocks = ceil_div(depth.size(), int8_block);
     const range next = t.rows.piece(rows.end, a_panel_rows);
     const index_t sums = work_.accumulator_count(rows, t.columns) * blocks;
@@ -10601,20 +10627,21 @@ class int8_gemm_worker {
                                                : int8_matrix(work_, int8_matrix::side::a, t.group,
                                                              rows, depth, *a_memory_);
     if (shared_a_ == nullptr) {
-      a.fill({0, a.tiles()}, multiplier_.staging());
+      a.fill({0, a.micro_panels()}, multiplier_.staging());
       work_.a.prefetch(t.group, next, depth, sums, multiplier_.a_prefetcher());
     } else if (next.size() > 0) {
-      multiplier_.a_prefetcher().start(a.tile(next.begin, depth.begin), 1,
-                                       {0, blocks * tile_bytes, 0, 1}, sums);
+      multiplier_.a_prefetcher().start(a.micro_panel(next.begin, depth.begin), 1,
+                                       {0, blocks * micro_panel_bytes, 0, 1}, sums);
     }
 
     for (index_t i = 0; i < blocks; ++i) {
       const index_t length = smaller(depth.size() - i * int8_block, int8_block);
-      segments_[i] = {i * int8_block, round_up(length, rotation_size), i * tile_bytes};
+      segments_[i] = {i * int8_block, round_up(length, rotation_size), i * micro_panel_bytes};
     }
     int8_panel panel{
         {}, {segments_, segments_ + blocks}, a.scales(rows.begin, depth.begin), a.scales_stride()};
-    const auto* const first = reinterpret_cast<const std::byte*>(a.tile(rows.begin, depth.begin));
+    const auto* const first =
+        reinterpret_cast<const std::byte*>(a.micro_panel(rows.begin, depth.begin));
     for (index_t i = 0; i < a_panel_rows; ++i) panel.rows[i] = first + i * int8_block;
     return panel;
   }
@@ -10626,7 +10653,7 @@ class int8_gemm_worker {
   segment segments_[max_int8_kc / int8_block];
 };
 
-// First the threads quantise what the plan shares, a few tiles each at a time.
+// First the threads quantise what the plan shares, a few micro-panels each at a time.
 inline void run_int8_gemm(const thread_pool& pool, const product& work) {
   const product_plan& plan = work.plan;
   const thread_scratch<int8_memory<max_shared_bytes>> memory[2];
@@ -10634,14 +10661,14 @@ inline void run_int8_gemm(const thread_pool& pool, const product& work) {
   const int8_matrix b(work, int8_matrix::side::b, 0, {0, plan.n}, {0, plan.k}, *memory[1]);
 
   constexpr index_t together = 6;
-  const index_t a_tasks = plan.shares_a ? ceil_div(a.tiles(), together) : 0;
-  const index_t b_tasks = plan.shares_b ? ceil_div(b.tiles(), together) : 0;
+  const index_t a_tasks = plan.shares_a ? ceil_div(a.micro_panels(), together) : 0;
+  const index_t b_tasks = plan.shares_b ? ceil_div(b.micro_panels(), together) : 0;
   pool.share(a_tasks + b_tasks, plan.threads, [&](task_queue& queue) {
     const thread_scratch<staging_area> staging;
     for (index_t number = 0; queue.take(number);) {
       const int8_matrix& matrix = number < b_tasks ? b : a;
       const index_t first = (number < b_tasks ? number : number - b_tasks) * together;
-      matrix.fill(range{0, matrix.tiles()}.piece(first, together), *staging);
+      matrix.fill(range{0, matrix.micro_panels()}.piece(first, together), *staging);
     }
   });
   perform_tasks<int8_gemm_worker>(pool, work, plan.shares_a ? &a : nullptr,
@@ -10649,6 +10676,15 @@ inline void run_int8_gemm(const thread_pool& pool, const product& work) {
 }
 
 }  // namespace lowprec::detail::cpu
+// A convolution in bytes that quantises its image once, a slice at a time. Each pixel is rotated
+// along its channels, and a slice has one scale, so that a patch is read where it lies.
+//
+// Patches that are far smaller than the slice's largest value would lose their digits to that
+// scale. A panel that has any is rounded again from the rotated floats, with a scale for each
+// patch.
+
+#include <algorithm>
+#include <cstddef>
 
 namespace lowprec::detail::cpu {
 
@@ -10774,7 +10810,7 @@ class int8_slice {
     for (index_t pixel = left; pixel < right; pixel += together) {
       const range some = range{0, origin + right}.piece(origin + pixel, together);
       const source_rows source =
-          rows_to_rotate(a_, group, some, {0, channels_}, some.size(), channels_, staging);
+          rows_to_rotate(a_, group, some, {0, channels_}, some.size(), channels_, true, staging);
       of_row =
           std::max(of_row, kernels_.rotate_pixels(source, some.size(), channels_,
                                                   rotated + pixel * channels_, largest + pixel));
@@ -10812,8 +10848,8 @@ class int8_slice {
   index_t width_;               // in pixels
   index_t taps_[max_segments];  // from a patch's corner
   index_t tap_count_ = 0;
-  segment_list in_slice_;
-  segment_list in_patch_;
+  segment_list in_slice_;  // a patch where it lies
+  segment_list in_patch_;  // and in a row of its own
   thread_scratch<slice_memory> memory_;
   dword least_ = 0;  // the largest magnitude that a patch needs to share the slice's scale
   float shared_scales_[a_panel_rows];
@@ -10851,13 +10887,16 @@ inline void run_int8_image(const thread_pool& pool, const product& work, const w
   });
 }
 
+}  // namespace lowprec::detail::cpu
+
+namespace lowprec::detail::cpu {
+
 struct int8_algorithms {
   void (*gemm)(const thread_pool&, const product&);
   void (*image)(const thread_pool&, const product&, const window_axis&, const window_axis&);
 };
 
-template <class Matmul>
-inline constexpr int8_algorithms int8_algorithms_of{run_int8_gemm, run_int8_image};
+inline constexpr int8_algorithms all_int8_algorithms{run_int8_gemm, run_int8_image};
 
 }  // namespace lowprec::detail::cpu
 
@@ -10960,7 +10999,7 @@ void conv(const thread_pool& pool, const conv_geometry& geometry, const A& a, co
   conv_call call{conv_problem_of<Pass, Matmul>(geometry, a, b, c),
                  product_data::of<Dispatch, Matmul>(a, b, c.data(), stage), nullptr};
   if constexpr (is_view<A>) call.depthwise_for = depthwise_kernel<Dispatch, typename A::value_type>;
-  if constexpr (std::same_as<Matmul, block_int8>) call.data.int8 = &int8_algorithms_of<Matmul>;
+  if constexpr (std::same_as<Matmul, block_int8>) call.data.int8 = &all_int8_algorithms;
   run_conv<Dispatch>(pool, call);
 }
 
@@ -11276,7 +11315,7 @@ void gemm(const thread_pool& pool, const A& a, const B& b, const array_view<C, 2
                  batch,
                  product_data::of<Dispatch, Matmul>(a, b, c.data(), stage),
                  {}};
-  if constexpr (std::same_as<Matmul, block_int8>) call.data.int8 = &int8_algorithms_of<Matmul>;
+  if constexpr (std::same_as<Matmul, block_int8>) call.data.int8 = &all_int8_algorithms;
   if constexpr (!is_in_panels<B>) {
     call.gemv_kernel_for[0] = gemv_kernel<Dispatch, std::remove_cvref_t<decltype(a.data())>>;
     call.gemv_kernel_for[1] = gemv_kernel<Dispatch, std::remove_cvref_t<decltype(b.data())>>;
@@ -17892,16 +17931,25 @@ namespace detail {
 
 inline constexpr const char* product_names[] = {"forward", "input_gradient", "weight_gradient"};
 
-// Of one step, by product.
+// Of one step.
 struct error_samples {
+  struct sample {
+    enum { untried, measured, unknown, kept } state = untried;
+    double error = 0;
+  };
+
   bool are_wanted = false;
-  double errors[3] = {-1, -1, -1};  // negative until one is known
+  sample by_product[3]{};
 
-  bool lacks(nn::product which) const { return are_wanted && errors[static_cast<int>(which)] < 0; }
+  bool lacks(nn::product which) const {
+    return by_product[static_cast<int>(which)].state == sample::untried;
+  }
+  void set_kept(nn::product which) { by_product[static_cast<int>(which)] = {sample::kept}; }
 
-  // What is not finite comes from an overflow, which has a finding of its own.
+  // A result of zeros has no relative error, and an overflow has a finding of its own.
   void set(nn::product which, double error) {
-    if (lane::is_finite(static_cast<float>(error))) errors[static_cast<int>(which)] = error;
+    const bool is_known = lane::is_finite(static_cast<float>(error)) && error >= 0;
+    by_product[static_cast<int>(which)] = {is_known ? sample::measured : sample::unknown, error};
   }
 };
 
@@ -19113,15 +19161,18 @@ struct recording {
   // Takes what a layer has measured, and says whether it is to do so in the next step.
   LOWPREC_DETAIL_ON_DEMAND
   void take_errors(const std::string& name, error_samples& samples) {
-    if (*std::max_element(samples.errors, samples.errors + 3) >= 0) {
+    using sample = error_samples::sample;
+    for (std::size_t i = 0; i < 3 && samples.are_wanted; ++i) {
+      const sample& taken = samples.by_product[i];
+      if (taken.state != sample::measured && taken.state != sample::kept) continue;
       auto layer = std::find_if(run.layers.begin(), run.layers.end(),
                                 [&](const auto& each) { return each.name == name; });
       if (layer == run.layers.end()) layer = run.layers.insert(layer, {name});
-      for (std::size_t i = 0; i < 3; ++i) {
-        if (samples.errors[i] >= 0) layer->errors[i].add(samples.errors[i]);
-      }
+      if (taken.state == sample::kept) layer->errors[i] = {};  // what it cost before is past
+      layer->errors[i].add(taken.error);
     }
-    samples = {.are_wanted = run.steps == 0 || (run.steps + 1) % settings.every == 0};
+    samples = error_samples();
+    samples.are_wanted = run.steps % settings.every == 0;
   }
 
   static std::string key(std::string_view name, array_role role) { return text_of(role, name); }
@@ -22634,47 +22685,62 @@ class scaled_dot_product_attention
 
 namespace lowprec::detail {
 
-template <class P>
+template <class Matmul>
 class layer_arithmetic {
+  static constexpr bool is_as_stored = std::same_as<Matmul, as_stored>;
+
  public:
-  /// These products multiply the layer's own numbers from the next forward on, whatever the
-  /// policy's `matmul` is. It replaces any earlier choice.
+  /// These products too multiply the layer's own numbers from the next forward on, whatever the
+  /// policy's `matmul` is.
   void keep_as_stored(std::initializer_list<nn::product> kept = {nn::product::forward,
                                                                  nn::product::input_gradient,
                                                                  nn::product::weight_gradient}) {
-    wanted_ = 0;
-    for (const nn::product each : kept) wanted_ |= bit_of(each);
+    for (const nn::product each : kept) kept_ |= bit_of(each);
   }
 
   // For diagnostics, which take a layer as const.
-  error_samples& product_errors() const requires(!std::same_as<typename P::matmul, as_stored>) {
-    return errors_;
-  }
+  error_samples& product_errors() const requires(!is_as_stored) { return errors_; }
 
  protected:
-  void begin_pass() { kept_ = wanted_, is_measured_ = errors_.are_wanted; }
-  bool needs_stored_operands(nn::product which) const { return is_kept(which) || is_measured_; }
+  // What a forward decides, for itself, its recomputation and its backward.
+  struct pass_choices {
+    unsigned kept = 0;
+    bool is_measured = false;
+  };
+
+  pass_choices choices_for(phase now) const {
+    return {kept_, errors_.are_wanted && now == phase::training};
+  }
+  void begin_pass(phase now) {
+    if (!is_recomputing) pass_ = choices_for(now);
+  }
+
+  bool keeps(nn::product which) const { return (pass_.kept & bit_of(which)) != 0; }
+  bool measures(nn::product which) const { return pass_.is_measured && errors_.lacks(which); }
 
   // Each of the two functors takes an output and an epilogue.
   template <class Exec, class Out>
   void multiply(nn::product which, const Exec& exec, const auto& under_policy,
-                const auto& as_stored, const Out& output, const auto& epilogue) {
-    if constexpr (!std::same_as<typename P::matmul, lowprec::as_stored>) {
-      if (is_measured_ && errors_.lacks(which) && output.size() > 0)
-        errors_.set(which,
-                    is_kept(which) ? 0 : relative_error(exec, under_policy, as_stored, output));
-      if (is_kept(which)) return as_stored(output, epilogue);
+                const auto& unquantized, const Out& output, const auto& epilogue) {
+    if constexpr (!is_as_stored && (backend<Exec>::is_host_memory || !product_arithmetic<Matmul>)) {
+      if (keeps(which)) {
+        errors_.set_kept(which);
+        return unquantized(output, epilogue);
+      }
+      if (measures(which) && output.size() > 0)
+        errors_.set(which, relative_error(exec, under_policy, unquantized, output));
     }
     under_policy(output, epilogue);
   }
 
+  pass_choices pass_;
+
  private:
   static unsigned bit_of(nn::product which) { return 1U << static_cast<unsigned>(which); }
-  bool is_kept(nn::product which) const { return (kept_ & bit_of(which)) != 0; }
 
   // Computes the product in both ways, into memory of its own.
   template <class Exec, class Out>
-  static double relative_error(const Exec& exec, const auto& under_policy, const auto& as_stored,
+  static double relative_error(const Exec& exec, const auto& under_policy, const auto& unquantized,
                                const Out& like) {
     buffer<float, Exec> memory(0, exec);
     buffer<float, Exec> total(1, exec);
@@ -22684,15 +22750,13 @@ class layer_arithmetic {
            view(total.data(), 1, 1));
       return std::sqrt(double{fetch(exec, total.data())});
     };
-    as_stored(sums, axpby{});
+    unquantized(sums, axpby{});
     const double exact = norm();
     under_policy(sums, axpby{.beta = -1});
     return exact > 0 ? norm() / exact : -1;
   }
 
-  unsigned wanted_ = 0;
   unsigned kept_ = 0;
-  bool is_measured_ = false;
   mutable error_samples errors_;
 };
 
@@ -22885,7 +22949,7 @@ void find_bias_gradient(const buffer<T, Exec>& one, const array_view<const T, 2>
 // `backward_weights`. The first axis of the weights is the last of the output.
 template <class Products, class P, class Exec>
 class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec>,
-                     public layer_arithmetic<P> {
+                     public layer_arithmetic<typename P::matmul> {
   using base = nn::layer<affine_layer, P, Exec>;
   friend base;
   static constexpr std::size_t rank = Products::rank;
@@ -22980,19 +23044,33 @@ class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec>,
  private:
   array_view<const typename P::weight, rank> weights() const { return weight_.values(); }
 
+  auto unquantized_weights() {
+    if constexpr (operands_type::copies_input) {
+      return weights();
+    } else {
+      return operands_.saved_weights();  // which may have been narrowed
+    }
+  }
+
   void multiply_forward(array_view<const activation, rank> x, const array_view<activation, rank>& y,
                         const optional_bias<typename P::weight>& epilogue) {
     const Exec& exec = this->executor();
-    this->begin_pass();
-    if (!operands_type::copies_input || this->needs_stored_operands(nn::product::weight_gradient))
+    this->begin_pass(phase_);
+    if (!operands_type::copies_input || this->keeps(nn::product::weight_gradient)) {
       x = input_ = this->save_input(x);
+    } else if (this->measures(nn::product::weight_gradient)) {
+      // A copy, because watching x could make a run fail that works unobserved.
+      input_ = measured_input_.shaped(x.shape());
+      backend<Exec>::copy(exec, measured_input_.data(), x.data(),
+                          sizeof(activation) * static_cast<std::size_t>(x.size()));
+    }
     const auto a = operands_.input(x, phase_);
     const auto b = operands_.weights(this->save_weights(weight_), phase_);
     this->multiply(
         nn::product::forward, exec,
         [&](const auto&... out) { products_.forward(exec, a, b, out...); },
         [&](const auto&... out) {
-          products_.template forward<as_stored>(exec, x, weights(), out...);
+          products_.template forward<as_stored>(exec, x, unquantized_weights(), out...);
         },
         y, epilogue);
   }
@@ -23028,7 +23106,7 @@ class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec>,
           nn::product::input_gradient, exec,
           [&](const auto&... out) { products_.backward_data(exec, a, b, out...); },
           [&](const auto&... out) {
-            products_.template backward_data<as_stored>(exec, dy, weights(), out...);
+            products_.template backward_data<as_stored>(exec, dy, unquantized_weights(), out...);
           },
           dx, epilogue_for(options.input == nn::write::add));
     }
@@ -23040,6 +23118,7 @@ class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec>,
   buffer<activation, Exec> one_;
   operands_type operands_;
   array_view<const activation, rank> input_;
+  buffer<activation, Exec> measured_input_{0, this->executor()};
   phase phase_ = phase::training;
 
   index_t margin_;
@@ -23404,7 +23483,7 @@ struct linear_cross_entropy_settings {
 template <class P, class Exec = parallel>
 class linear_cross_entropy : public detail::loss_function<linear_cross_entropy<P, Exec>, P, Exec>,
                              public detail::softmax_loss<Exec>,
-                             public detail::layer_arithmetic<P>,
+                             public detail::layer_arithmetic<detail::arithmetic_of<P>>,
                              public module<linear_cross_entropy<P, Exec>> {
   using base = detail::loss_function<linear_cross_entropy, P, Exec>;
   using arithmetic = detail::arithmetic_of<P>;
@@ -23435,7 +23514,7 @@ class linear_cross_entropy : public detail::loss_function<linear_cross_entropy<P
     check_input(x);
     this->check_labels(name_, labels, x.extent(0), classes());
     this->saved().begin(phase::training);
-    this->begin_pass();
+    this->begin_pass(phase::training);
     x_ = this->saved().save_input(array_view<const activation, 2>(x));
     this->saved().watch_weights(weight_.stamp());
     this->take_labels(labels, classes());
@@ -23449,6 +23528,7 @@ class linear_cross_entropy : public detail::loss_function<linear_cross_entropy<P
   template <class X>
   array_view<const float, 2> logits(const array_view<X, 2>& x) {
     check_input(x);
+    const detail::scoped_value own_pass(this->pass_, this->choices_for(phase::evaluation));
     return logits_of(x, 0, classes());
   }
 
@@ -25390,11 +25470,11 @@ class diagnostics {
   }
 
   /// Observes "NAME.output" of layers in forward order, and then "NAME.input_gradient" backwards.
-  /// Of a module such as a `sequential`, it takes the layers that have parameters. It also has
-  /// them measure the errors of their products in the second step, and in each `every`th.
+  /// Of a module such as a `sequential`, it takes the layers that have parameters. It includes
+  /// `observe_products`.
   template <class... Layers>
   void observe_layers(const Layers&... layers) {
-    (take_product_errors(layers), ...);
+    observe_products(layers...);
     if (!self_->is_measuring()) return;
     std::vector<std::function<void()>> backwards;
     const auto take = [&](const auto& layer) {
@@ -25416,6 +25496,13 @@ class diagnostics {
     };
     (take_all(layers), ...);
     for (; !backwards.empty(); backwards.pop_back()) backwards.back()();
+  }
+
+  /// Has layers, and those of modules, measure the errors of their products in the second step and
+  /// each `every` steps later. Call it in each step, after the backward pass.
+  template <class... Layers>
+  void observe_products(const Layers&... layers) {
+    (take_product_errors(layers), ...);
   }
 
   /// What went wrong, if anything, with causes before their effects.

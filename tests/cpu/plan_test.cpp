@@ -83,6 +83,22 @@ TEST_CASE("a plan leaves a bf16 unit alone where it is slower than fp32") {
   CHECK(unit_of(level::neon_mmla, planning::vendor::apple) == "neon fp32");
 }
 
+TEST_CASE("the gradient of a strided convolution takes a unit that skips its zeros") {
+  const lp::bfloat16 unread{};
+  const auto x = lp::view(&unread, 32, 28, 28, 256);
+  const auto w = lp::view(&unread, 512, 3, 3, 256);
+  using shape = planning::operand_shape<4>;
+  const planning::conv_problem problem{
+      planning::conv_pass::backward_data,
+      lp::detail::checked_geometry("conv2d", x, w, {.stride = {2, 2}, .padding = {1, 1}}),
+      shape::of(x),
+      shape::of(w),
+      shape::of(lp::view(&unread, 32, 14, 14, 512)),
+      with_int8};
+  CHECK(plan_for(level::avx512_bf16, problem).unit->name == "avx512 bf16");
+  CHECK(plan_for(level::neon_mmla, problem).unit->name == "neon fp32");
+}
+
 TEST_CASE("a plan in bytes quantises each operand once") {
   const lp::product_plan plan =
       plan_for(level::avx512_vnni, gemm_of(1024, 1536, 576, with_int8), 8);

@@ -176,6 +176,11 @@ class Training(Running):
             self.assert_refused("is at step 200; give --steps", *flags, "--load", saved)
         self.assertEqual([each.read_bytes() for each in saved.parent.iterdir()], [before])
 
+    def test_a_layer_to_keep_in_16_bits_must_exist(self):
+        flags = ["--model", self.model("llama"), "--keep-as-stored", "model.layers.1.mlp.down_proj"]
+        self.result(*flags)
+        self.assert_refused('no linear layer "model.norm"', *flags, "--keep-as-stored=model.norm")
+
     def test_the_report_has_the_layers(self):
         page = self.folder() / "report.html"
         self.result("--model", self.model("llama"), "--report", page)

@@ -12,7 +12,11 @@ namespace {
 // A layer whose input has a large channel that its weights ignore, if `outlier` says so.
 template <class P>
 struct watched_layer {
-  static constexpr lp::index_t size = 192;
+#if defined(TEST_ON_GPU)
+  static constexpr lp::index_t size = 48;
+#else
+  static constexpr lp::index_t size = 192;  // at which bytes pay
+#endif
   test::random draw{61};
   test::vector<lp::bfloat16> x = draw.values<lp::bfloat16>(size * size);
   test::vector<lp::bfloat16> dy = draw.values<lp::bfloat16>(size * size);
@@ -92,8 +96,7 @@ TEST_CASE("diagnostics name a layer that should stay in 16 bits") {
   lp::load(file.path(), loaded);
   CHECK(loaded.findings().at(0).text == findings[0].text);
 
-  watched_layer<lp::mixed_fp8> mended(1e6F);
-  mended.layer.keep_as_stored({lp::nn::product::forward});
-  for (int step = 0; step < 4; ++step) mended.step();
-  CHECK(mended.watcher.findings().empty());
+  run.layer.keep_as_stored({lp::nn::product::forward});
+  for (int step = 0; step < 4; ++step) run.step();
+  CHECK(run.watcher.findings().empty());
 }

@@ -9,7 +9,7 @@
 #include "lowprec/cpu/im2col.hpp"
 #include "lowprec/cpu/product/col2im.hpp"
 #include "lowprec/cpu/product/depthwise.hpp"
-#include "lowprec/cpu/product/int8/image.hpp"
+#include "lowprec/cpu/product/int8/algorithms.hpp"
 #include "lowprec/cpu/product/packed_gemm.hpp"
 
 namespace lowprec::detail::cpu {
@@ -111,7 +111,7 @@ void conv(const thread_pool& pool, const conv_geometry& geometry, const A& a, co
   conv_call call{conv_problem_of<Pass, Matmul>(geometry, a, b, c),
                  product_data::of<Dispatch, Matmul>(a, b, c.data(), stage), nullptr};
   if constexpr (is_view<A>) call.depthwise_for = depthwise_kernel<Dispatch, typename A::value_type>;
-  if constexpr (std::same_as<Matmul, block_int8>) call.data.int8 = &int8_algorithms_of<Matmul>;
+  if constexpr (std::same_as<Matmul, block_int8>) call.data.int8 = &all_int8_algorithms;
   run_conv<Dispatch>(pool, call);
 }
 

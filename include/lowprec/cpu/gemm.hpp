@@ -5,7 +5,7 @@
 
 #include "lowprec/core/view.hpp"
 #include "lowprec/cpu/product/gemv.hpp"
-#include "lowprec/cpu/product/int8/image.hpp"
+#include "lowprec/cpu/product/int8/algorithms.hpp"
 #include "lowprec/cpu/product/packed_gemm.hpp"
 #include "lowprec/ops/gemm.hpp"
 #include "lowprec/ops/prepacked.hpp"
@@ -78,7 +78,7 @@ void gemm(const thread_pool& pool, const A& a, const B& b, const array_view<C, 2
                  batch,
                  product_data::of<Dispatch, Matmul>(a, b, c.data(), stage),
                  {}};
-  if constexpr (std::same_as<Matmul, block_int8>) call.data.int8 = &int8_algorithms_of<Matmul>;
+  if constexpr (std::same_as<Matmul, block_int8>) call.data.int8 = &all_int8_algorithms;
   if constexpr (!is_in_panels<B>) {
     call.gemv_kernel_for[0] = gemv_kernel<Dispatch, std::remove_cvref_t<decltype(a.data())>>;
     call.gemv_kernel_for[1] = gemv_kernel<Dispatch, std::remove_cvref_t<decltype(b.data())>>;

@@ -40,7 +40,7 @@ void find_bias_gradient(const buffer<T, Exec>& one, const array_view<const T, 2>
 // `backward_weights`. The first axis of the weights is the last of the output.
 template <class Products, class P, class Exec>
 class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec>,
-                     public layer_arithmetic<P> {
+                     public layer_arithmetic<typename P::matmul> {
   using base = nn::layer<affine_layer, P, Exec>;
   friend base;
   static constexpr std::size_t rank = Products::rank;
@@ -135,19 +135,33 @@ class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec>,
  private:
   array_view<const typename P::weight, rank> weights() const { return weight_.values(); }
 
+  auto unquantized_weights() {
+    if constexpr (operands_type::copies_input) {
+      return weights();
+    } else {
+      return operands_.saved_weights();  // which may have been narrowed
+    }
+  }
+
   void multiply_forward(array_view<const activation, rank> x, const array_view<activation, rank>& y,
                         const optional_bias<typename P::weight>& epilogue) {
     const Exec& exec = this->executor();
-    this->begin_pass();
-    if (!operands_type::copies_input || this->needs_stored_operands(nn::product::weight_gradient))
+    this->begin_pass(phase_);
+    if (!operands_type::copies_input || this->keeps(nn::product::weight_gradient)) {
       x = input_ = this->save_input(x);
+    } else if (this->measures(nn::product::weight_gradient)) {
+      // A copy, because watching x could make a run fail that works unobserved.
+      input_ = measured_input_.shaped(x.shape());
+      backend<Exec>::copy(exec, measured_input_.data(), x.data(),
+                          sizeof(activation) * static_cast<std::size_t>(x.size()));
+    }
     const auto a = operands_.input(x, phase_);
     const auto b = operands_.weights(this->save_weights(weight_), phase_);
     this->multiply(
         nn::product::forward, exec,
         [&](const auto&... out) { products_.forward(exec, a, b, out...); },
         [&](const auto&... out) {
-          products_.template forward<as_stored>(exec, x, weights(), out...);
+          products_.template forward<as_stored>(exec, x, unquantized_weights(), out...);
         },
         y, epilogue);
   }
@@ -183,7 +197,7 @@ class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec>,
           nn::product::input_gradient, exec,
           [&](const auto&... out) { products_.backward_data(exec, a, b, out...); },
           [&](const auto&... out) {
-            products_.template backward_data<as_stored>(exec, dy, weights(), out...);
+            products_.template backward_data<as_stored>(exec, dy, unquantized_weights(), out...);
           },
           dx, epilogue_for(options.input == nn::write::add));
     }
@@ -195,6 +209,7 @@ class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec>,
   buffer<activation, Exec> one_;
   operands_type operands_;
   array_view<const activation, rank> input_;
+  buffer<activation, Exec> measured_input_{0, this->executor()};
   phase phase_ = phase::training;
 
   index_t margin_;

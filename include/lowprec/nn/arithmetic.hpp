@@ -6,53 +6,69 @@
 #include <initializer_list>
 
 #include "lowprec/core/buffer.hpp"
+#include "lowprec/core/pass_memory.hpp"
 #include "lowprec/ops/gemm.hpp"
 #include "lowprec/train/diagnostics/product_errors.hpp"
 #include "lowprec/train/precision.hpp"
 
 namespace lowprec::detail {
 
-template <class P>
+template <class Matmul>
 class layer_arithmetic {
+  static constexpr bool is_as_stored = std::same_as<Matmul, as_stored>;
+
  public:
-  /// These products multiply the layer's own numbers from the next forward on, whatever the
-  /// policy's `matmul` is. It replaces any earlier choice.
+  /// These products too multiply the layer's own numbers from the next forward on, whatever the
+  /// policy's `matmul` is.
   void keep_as_stored(std::initializer_list<nn::product> kept = {nn::product::forward,
                                                                  nn::product::input_gradient,
                                                                  nn::product::weight_gradient}) {
-    wanted_ = 0;
-    for (const nn::product each : kept) wanted_ |= bit_of(each);
+    for (const nn::product each : kept) kept_ |= bit_of(each);
   }
 
   // For diagnostics, which take a layer as const.
-  error_samples& product_errors() const requires(!std::same_as<typename P::matmul, as_stored>) {
-    return errors_;
-  }
+  error_samples& product_errors() const requires(!is_as_stored) { return errors_; }
 
  protected:
-  void begin_pass() { kept_ = wanted_, is_measured_ = errors_.are_wanted; }
-  bool needs_stored_operands(nn::product which) const { return is_kept(which) || is_measured_; }
+  // What a forward decides, for itself, its recomputation and its backward.
+  struct pass_choices {
+    unsigned kept = 0;
+    bool is_measured = false;
+  };
+
+  pass_choices choices_for(phase now) const {
+    return {kept_, errors_.are_wanted && now == phase::training};
+  }
+  void begin_pass(phase now) {
+    if (!is_recomputing) pass_ = choices_for(now);
+  }
+
+  bool keeps(nn::product which) const { return (pass_.kept & bit_of(which)) != 0; }
+  bool measures(nn::product which) const { return pass_.is_measured && errors_.lacks(which); }
 
   // Each of the two functors takes an output and an epilogue.
   template <class Exec, class Out>
   void multiply(nn::product which, const Exec& exec, const auto& under_policy,
-                const auto& as_stored, const Out& output, const auto& epilogue) {
-    if constexpr (!std::same_as<typename P::matmul, lowprec::as_stored>) {
-      if (is_measured_ && errors_.lacks(which) && output.size() > 0)
-        errors_.set(which,
-                    is_kept(which) ? 0 : relative_error(exec, under_policy, as_stored, output));
-      if (is_kept(which)) return as_stored(output, epilogue);
+                const auto& unquantized, const Out& output, const auto& epilogue) {
+    if constexpr (!is_as_stored && (backend<Exec>::is_host_memory || !product_arithmetic<Matmul>)) {
+      if (keeps(which)) {
+        errors_.set_kept(which);
+        return unquantized(output, epilogue);
+      }
+      if (measures(which) && output.size() > 0)
+        errors_.set(which, relative_error(exec, under_policy, unquantized, output));
     }
     under_policy(output, epilogue);
   }
 
+  pass_choices pass_;
+
  private:
   static unsigned bit_of(nn::product which) { return 1U << static_cast<unsigned>(which); }
-  bool is_kept(nn::product which) const { return (kept_ & bit_of(which)) != 0; }
 
   // Computes the product in both ways, into memory of its own.
   template <class Exec, class Out>
-  static double relative_error(const Exec& exec, const auto& under_policy, const auto& as_stored,
+  static double relative_error(const Exec& exec, const auto& under_policy, const auto& unquantized,
                                const Out& like) {
     buffer<float, Exec> memory(0, exec);
     buffer<float, Exec> total(1, exec);
@@ -62,15 +78,13 @@ class layer_arithmetic {
            view(total.data(), 1, 1));
       return std::sqrt(double{fetch(exec, total.data())});
     };
-    as_stored(sums, axpby{});
+    unquantized(sums, axpby{});
     const double exact = norm();
     under_policy(sums, axpby{.beta = -1});
     return exact > 0 ? norm() / exact : -1;
   }
 
-  unsigned wanted_ = 0;
   unsigned kept_ = 0;
-  bool is_measured_ = false;
   mutable error_samples errors_;
 };
 

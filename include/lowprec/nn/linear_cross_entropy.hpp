@@ -27,7 +27,7 @@ struct linear_cross_entropy_settings {
 template <class P, class Exec = parallel>
 class linear_cross_entropy : public detail::loss_function<linear_cross_entropy<P, Exec>, P, Exec>,
                              public detail::softmax_loss<Exec>,
-                             public detail::layer_arithmetic<P>,
+                             public detail::layer_arithmetic<detail::arithmetic_of<P>>,
                              public module<linear_cross_entropy<P, Exec>> {
   using base = detail::loss_function<linear_cross_entropy, P, Exec>;
   using arithmetic = detail::arithmetic_of<P>;
@@ -58,7 +58,7 @@ class linear_cross_entropy : public detail::loss_function<linear_cross_entropy<P
     check_input(x);
     this->check_labels(name_, labels, x.extent(0), classes());
     this->saved().begin(phase::training);
-    this->begin_pass();
+    this->begin_pass(phase::training);
     x_ = this->saved().save_input(array_view<const activation, 2>(x));
     this->saved().watch_weights(weight_.stamp());
     this->take_labels(labels, classes());
@@ -72,6 +72,7 @@ class linear_cross_entropy : public detail::loss_function<linear_cross_entropy<P
   template <class X>
   array_view<const float, 2> logits(const array_view<X, 2>& x) {
     check_input(x);
+    const detail::scoped_value own_pass(this->pass_, this->choices_for(phase::evaluation));
     return logits_of(x, 0, classes());
   }
 

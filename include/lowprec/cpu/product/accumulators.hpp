@@ -42,7 +42,7 @@ struct accumulator_target {
   const direct_rows* output = nullptr;  // if the sums are complete, and it can take them
   const float* row_scales = nullptr;
   const float* column_scales = nullptr;
-  const dword* column_starts = nullptr;  // of sums whose A has been made unsigned
+  const dword* compensation = nullptr;  // where sums start, for an A whose zero point is 128
 
   // The same for some of its lines.
   accumulator_target part(index_t line, index_t count) const {

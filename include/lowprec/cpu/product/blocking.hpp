@@ -90,7 +90,8 @@ inline void choose_streamed_blocks(product_plan& plan) {
   plan.mc = plan.m;
 }
 
-// Offers to share each operand that fits. Without that, wide blocks spare quantising A again.
+// It shares each operand that fits, and the planner takes that back where only one task is left to
+// read it. If A does not fit, shallow and wide blocks of B spare quantising it again.
 inline void choose_int8_blocks(product_plan& plan) {
   const unit& chosen = *plan.unit;
   const bool is_gemm = plan.algorithm == product_plan::method::int8_gemm;
@@ -107,7 +108,7 @@ inline void choose_int8_blocks(product_plan& plan) {
   plan.kc = even_blocks(plan.k_per_split, max_kc, int8_block);
   const index_t columns = smaller(chosen.b_block_kib * 1024 / plan.kc, max_nc);
   plan.nc = even_blocks(plan.n, columns / plan.nr * plan.nr, plan.nr);
-  plan.mc = tallest_mc(plan);
+  if (is_gemm) plan.mc = tallest_mc(plan);  // an image has its slices
 }
 
 // Every task packs its own block of B, so threads never wait for each other. Cutting rows repeats
@@ -123,7 +124,8 @@ inline void choose_threads(product_plan& plan, const cpu_table& table, index_t t
     const index_t tasks = plan.tasks();
     const bool needed = (plan.shares_a && plan.shares_b) || tasks < plan.threads ||
                         (tasks < 4 * plan.threads && tasks % plan.threads != 0);
-    const bool can_cut_rows = plan.mc >= (needed ? 2 : 10) * a_panel_rows;
+    const bool can_cut_rows = plan.algorithm != product_plan::method::int8_image &&
+                              plan.mc >= (needed ? 2 : 10) * a_panel_rows;
     const bool can_cut_columns = plan.nc >= (needed ? 2 * plan.nr : max_nc);
     if (can_cut_rows && (plan.mc > plan.nc || !can_cut_columns)) {
       plan.mc = round_up(ceil_div(plan.mc, 2), a_panel_rows);

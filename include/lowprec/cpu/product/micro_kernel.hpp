@@ -35,7 +35,7 @@ LOWPREC_INLINE inline void multiply_dot_tile(const panel_job& job, index_t first
     accumulator<Unit> start = zero_accumulator<Unit>();
     if constexpr (takes_unsigned_a<Unit>)
       start = isa::template load<dword>(
-          job.sums.column_starts + job.sums.lines.begin + j * isa::width, isa::width);
+          job.sums.compensation + job.sums.lines.begin + j * isa::width, isa::width);
     unroll<Mr>([&](int i) LOWPREC_INLINE { sums[i][j] = start; });
   });
   const std::byte* a[Mr];

@@ -196,9 +196,9 @@ class packer {
   }
 };
 
-// For a matrix unit, which takes `Ku` steps at once and rows of A that are evenly spaced.
+// For a matrix unit, which takes `Ku` steps at once, and an A with evenly spaced rows and no gaps.
 template <class Isa, int Ku>
-struct padding_packer {
+struct dense_packer {
   using pairs = packer<Isa, 2>;
 
   static void pack_b(const operand& b, index_t group, range lines, range depth,

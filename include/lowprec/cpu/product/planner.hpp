@@ -17,16 +17,15 @@ class planner {
 
   template <class Problem>
   product_plan plan(const Problem& problem) const {
-    const product_plan exact = plan_without_int8(problem);
-    const unit* const bytes =
-        problem.allowed.int8 && exact.has_micro_kernel() && !exact.b_is_prepacked
-            ? cheapest_int8_unit()
-            : nullptr;
-    if (bytes == nullptr) return exact;
-    product_plan quantized = int8_outline(problem, *bytes);
-    if (smaller(smaller(quantized.m, quantized.n), quantized.k) < bytes->min_extent ||
-        time_of(quantized, problem) >= time_of(exact, problem))
-      return exact;
+    const product_plan wider = plan_without_int8(problem);
+    const bool may_quantize =
+        problem.allowed.int8 && wider.has_micro_kernel() && !wider.b_is_prepacked;
+    const unit* const int8_unit = may_quantize ? cheapest_int8_unit() : nullptr;
+    if (int8_unit == nullptr) return wider;
+    product_plan quantized = int8_outline(problem, *int8_unit);
+    if (least_extent(quantized) < int8_unit->min_extent ||
+        time_of(quantized, problem) >= time_of(wider, problem))
+      return wider;
     complete(quantized);
     return quantized;
   }
@@ -37,7 +36,8 @@ class planner {
                               allowed_units allowed) const {
     const bool is_matrix = w.stride(1) == 0 && w.stride(2) == 0;
     const index_t few = is_matrix ? gemv_dot_rows(w.extent(3), w.element_bytes, allowed) : gemv_mr;
-    return rows <= few || has_depthwise_filters(w, groups) ? nullptr : &cheapest_unit(allowed, 0);
+    return rows <= few || has_depthwise_filters(w, groups) ? nullptr
+                                                           : &cheapest_float_unit(allowed);
   }
 
  private:
@@ -56,7 +56,7 @@ class planner {
                               (b.is_array() || smaller(plan.n, plan.k) > 1);
     if (can_stream_b && plan.m <= gemv_rows(b, problem.allowed)) plan.algorithm = method::gemv;
     plan.a_is_k_major = plan.algorithm == method::gemv || runs_along_rows(a);
-    choose_unit(plan, problem.allowed);
+    choose_unit(plan, problem.allowed, 1);
     complete(plan);
     return plan;
   }
@@ -101,9 +101,21 @@ class planner {
         plan.b_is_prepacked || !reads_patches_along_k || patch_channels(problem) != 1;
     const bool packs = plan.has_micro_kernel();
     choose_unit(plan,
-                {problem.allowed.bf16 && suits_bf16_dot && packs, problem.allowed.int16 && packs});
+                {problem.allowed.bf16 && suits_bf16_dot && packs, problem.allowed.int16 && packs},
+                plan.algorithm == method::col2im ? 1 : density_of(problem));
     complete(plan);
     return plan;
+  }
+
+  // The share of A that is not zero by its layout. Under a stride, most taps miss the pixels of dy.
+  static float density_of(const gemm_problem& /*problem*/) { return 1; }
+  static float density_of(const conv_problem& problem) {
+    return 1 / (static_cast<float>(problem.down().divisor) *
+                static_cast<float>(problem.across().divisor));
+  }
+
+  static index_t least_extent(const product_plan& plan) {
+    return smaller(smaller(plan.m, plan.n), plan.k);
   }
 
   static index_t taps_of(const conv_problem& problem) {
@@ -137,7 +149,7 @@ class planner {
   // for 8-bit types.
   index_t gemv_dot_rows(index_t k, index_t element_bytes, allowed_units allowed) const {
     if (k < table_.min_gemv_dot_k) return gemv_mr;
-    const unit& packed = cheapest_unit(allowed, 0);
+    const unit& packed = cheapest_float_unit(allowed);
     if (packed.kr > 1) return gemv_mr;
     return smaller(packed.lanes, element_bytes == 1 ? max_gemv_rows / 2 : max_gemv_rows);
   }
@@ -183,9 +195,9 @@ class planner {
 
   // int8.
 
-  static product_plan int8_outline(const gemm_problem& problem, const unit& bytes) {
+  static product_plan int8_outline(const gemm_problem& problem, const unit& chosen) {
     return {.algorithm = method::int8_gemm,
-            .unit = &bytes,
+            .unit = &chosen,
             .groups = problem.batch,
             .m = problem.a.extent(0),
             .n = problem.b.extent(0),
@@ -194,13 +206,14 @@ class planner {
             .b_is_k_major = runs_along_rows(problem.b)};
   }
 
-  product_plan int8_outline(const conv_problem& problem, const unit& bytes) const {
+  product_plan int8_outline(const conv_problem& problem, const unit& chosen) const {
     product_plan plan = outline(problem, method::int8_gemm);
-    plan.unit = &bytes;
+    plan.unit = &chosen;
     if (problem.pass != conv_pass::backward_weights && taps_of(problem) > 1 && plan.m > 0 &&
-        plan.k > 0 && plan.k <= bytes.max_kc &&
-        patch_channels(problem) % pixel_rotation_size == 0 && bytes.ku <= pixel_rotation_size) {
+        plan.k > 0 && plan.k <= chosen.max_kc &&
+        patch_channels(problem) % pixel_rotation_size == 0 && chosen.ku <= pixel_rotation_size) {
       plan.slice_rows = int8_slice_rows(problem);
+      plan.mc = plan.slice_rows * problem.across().positions;
       if (plan.slice_rows > 0) plan.algorithm = method::int8_image;
     }
     return plan;
@@ -227,7 +240,8 @@ class planner {
     const auto times = [](index_t a, index_t b) {
       return static_cast<float>(a) * static_cast<float>(b);
     };
-    const float cost = plan.unit->cost.on(table_.maker);
+    const float cost =
+        cost_of(*plan.unit, plan.algorithm == method::col2im ? 1 : density_of(problem));
     if (plan.unit->element != packed_type::int8)
       return times(plan.m, plan.n) * static_cast<float>(plan.k) * cost;
 
@@ -236,8 +250,8 @@ class planner {
     if constexpr (std::same_as<Problem, conv_problem>) {
       if (plan.algorithm == method::int8_image) {
         depth = plan.k;
-        elements = times(plan.m * problem.down().stride * problem.across().stride,
-                         patch_channels(problem)) +
+        elements = times(plan.m, patch_channels(problem)) *
+                       times(problem.down().stride, problem.across().stride) +
                    times(plan.n, depth);
       } else if (taps_of(problem) > 1) {
         elements *= 2;  // patches are gathered first, padding and all
@@ -251,13 +265,18 @@ class planner {
 
   // The unit, and then the blocks.
 
+  // Only the units that read A where it lies can skip its gaps.
+  float cost_of(const unit& each, float density) const {
+    return each.cost.on(table_.maker) *
+           (each.is_matrix() || each.element == packed_type::int8 ? 1 : density);
+  }
+
   template <class Suits>
-  const unit* cheapest_of(const Suits& suits) const {
+  const unit* cheapest_of(const Suits& suits, float density = 1) const {
     const unit* best = nullptr;
     for (const unit* each : table_.units) {
       if (each == nullptr) break;
-      if (suits(*each) &&
-          (best == nullptr || each->cost.on(table_.maker) < best->cost.on(table_.maker)))
+      if (suits(*each) && (best == nullptr || cost_of(*each, density) < cost_of(*best, density)))
         best = each;
     }
     return best;
@@ -267,19 +286,22 @@ class planner {
     return cheapest_of([](const unit& each) { return each.element == packed_type::int8; });
   }
 
-  // Of the others, among which fp32 always suits.
-  const unit& cheapest_unit(allowed_units allowed, index_t min_extent, bool packs = true) const {
-    allowed.int8 = false;
-    return *cheapest_of([&](const unit& each) {
-      return allowed.has(each.element) && each.min_extent <= min_extent &&
-             (packs || !each.is_matrix());
-    });
+  // For a packed product of any size.
+  const unit& cheapest_float_unit(allowed_units allowed) const {
+    return *cheapest_of(
+        [&](const unit& each) { return allowed.has(each.element) && !each.is_integer(); });
   }
 
-  void choose_unit(product_plan& plan, allowed_units allowed) const {
-    plan.unit =
-        &cheapest_unit(allowed, smaller(smaller(plan.m, plan.n), plan.k), plan.has_micro_kernel());
-    if (plan.unit->element == packed_type::int16) plan.fallback = &cheapest_unit({}, 0);
+  // Of all but int8. fp32 always suits.
+  void choose_unit(product_plan& plan, allowed_units allowed, float density) const {
+    allowed.int8 = false;
+    plan.unit = cheapest_of(
+        [&](const unit& each) {
+          return allowed.has(each.element) && each.min_extent <= least_extent(plan) &&
+                 (plan.has_micro_kernel() || !each.is_matrix());
+        },
+        density);
+    if (plan.unit->element == packed_type::int16) plan.fallback = &cheapest_float_unit({});
   }
 
   void complete(product_plan& plan) const {

@@ -70,7 +70,7 @@ constexpr unit_kernels gather_kernels(std::integer_sequence<int, Widths...> /*wi
     take(packer<isa, 1>{});
   } else if constexpr (spec.element == packed_type::bf16) {
     using pairs = typename Unit::pair_isa;
-    take(std::conditional_t<spec.is_matrix(), padding_packer<pairs, spec.ku>, packer<pairs, 2>>{});
+    take(std::conditional_t<spec.is_matrix(), dense_packer<pairs, spec.ku>, packer<pairs, 2>>{});
   } else if constexpr (spec.element == packed_type::int16) {
     static_assert(spec.max_kc == int16_block);
     take(int16_packer<isa>{});

@@ -18,10 +18,10 @@ enum class packed_type { f32, bf16, int16, int8 };
 // The time of a multiply-add, against the same CPU's fp32. A feature bit does not tell it.
 struct unit_cost {
   float usual;
-  vendor exception = vendor::other;
-  float there = usual;
+  vendor slow_vendor = vendor::other;  // whose CPUs take longer
+  float slow = usual;
 
-  constexpr float on(vendor maker) const { return maker == exception ? there : usual; }
+  constexpr float on(vendor maker) const { return maker == slow_vendor ? slow : usual; }
 };
 
 // A family of micro-kernels: one multiply-add instruction, with its tile shapes and block sizes.
@@ -32,7 +32,7 @@ struct unit {
   packed_type element;
   int lanes;  // of 32 bits, in a register
   int kr;     // elements in a lane, which are neighbours along k
-  int ku;     // steps of k in one instruction
+  int ku;     // steps of k in one instruction: kr, or more for one that multiplies matrices
   int mr[4];  // the rows of a register tile that is 1, 2, 3 and 4 registers wide; 0 for none
   index_t max_kc;
   index_t b_block_kib;  // for the packed block of B: half of L2
@@ -40,7 +40,6 @@ struct unit {
   int sparse_percent;   // a sparse kernel's speed for each term, against the micro-kernel's; or 0
   unit_cost cost;
 
-  // Its instruction multiplies small matrices, where the others' multiply lane by lane.
   constexpr bool is_matrix() const { return ku > kr; }
   constexpr bool is_integer() const { return element >= packed_type::int16; }
 
@@ -92,6 +91,7 @@ struct amx;
 // before AVX-512. `mr` stays within 8 there, because rows a power of two apart share a set of L1.
 // Without VNNI, AVX-512 multiplies int16 no faster than fp32. Sparse speeds are Zen 3's and Zen
 // 4's. The costs on Arm and Intel come from the vendors' peaks, and AMX's allow for its loads.
+// AMX's `mr` is that of one tile register, of which its kernel takes 2 by 2.
 struct native_units {
   using on = isa_level;
   using of = packed_type;

@@ -60,11 +60,11 @@ class diagnostics {
   }
 
   /// Observes "NAME.output" of layers in forward order, and then "NAME.input_gradient" backwards.
-  /// Of a module such as a `sequential`, it takes the layers that have parameters. It also has
-  /// them measure the errors of their products in the second step, and in each `every`th.
+  /// Of a module such as a `sequential`, it takes the layers that have parameters. It includes
+  /// `observe_products`.
   template <class... Layers>
   void observe_layers(const Layers&... layers) {
-    (take_product_errors(layers), ...);
+    observe_products(layers...);
     if (!self_->is_measuring()) return;
     std::vector<std::function<void()>> backwards;
     const auto take = [&](const auto& layer) {
@@ -86,6 +86,13 @@ class diagnostics {
     };
     (take_all(layers), ...);
     for (; !backwards.empty(); backwards.pop_back()) backwards.back()();
+  }
+
+  /// Has layers, and those of modules, measure the errors of their products in the second step and
+  /// each `every` steps later. Call it in each step, after the backward pass.
+  template <class... Layers>
+  void observe_products(const Layers&... layers) {
+    (take_product_errors(layers), ...);
   }
 
   /// What went wrong, if anything, with causes before their effects.

@@ -14,16 +14,25 @@ namespace detail {
 
 inline constexpr const char* product_names[] = {"forward", "input_gradient", "weight_gradient"};
 
-// Of one step, by product.
+// Of one step.
 struct error_samples {
+  struct sample {
+    enum { untried, measured, unknown, kept } state = untried;
+    double error = 0;
+  };
+
   bool are_wanted = false;
-  double errors[3] = {-1, -1, -1};  // negative until one is known
+  sample by_product[3]{};
 
-  bool lacks(nn::product which) const { return are_wanted && errors[static_cast<int>(which)] < 0; }
+  bool lacks(nn::product which) const {
+    return by_product[static_cast<int>(which)].state == sample::untried;
+  }
+  void set_kept(nn::product which) { by_product[static_cast<int>(which)] = {sample::kept}; }
 
-  // What is not finite comes from an overflow, which has a finding of its own.
+  // A result of zeros has no relative error, and an overflow has a finding of its own.
   void set(nn::product which, double error) {
-    if (lane::is_finite(static_cast<float>(error))) errors[static_cast<int>(which)] = error;
+    const bool is_known = lane::is_finite(static_cast<float>(error)) && error >= 0;
+    by_product[static_cast<int>(which)] = {is_known ? sample::measured : sample::unknown, error};
   }
 };
 

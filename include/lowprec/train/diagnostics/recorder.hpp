@@ -79,15 +79,18 @@ struct recording {
   // Takes what a layer has measured, and says whether it is to do so in the next step.
   LOWPREC_DETAIL_ON_DEMAND
   void take_errors(const std::string& name, error_samples& samples) {
-    if (*std::max_element(samples.errors, samples.errors + 3) >= 0) {
+    using sample = error_samples::sample;
+    for (std::size_t i = 0; i < 3 && samples.are_wanted; ++i) {
+      const sample& taken = samples.by_product[i];
+      if (taken.state != sample::measured && taken.state != sample::kept) continue;
       auto layer = std::find_if(run.layers.begin(), run.layers.end(),
                                 [&](const auto& each) { return each.name == name; });
       if (layer == run.layers.end()) layer = run.layers.insert(layer, {name});
-      for (std::size_t i = 0; i < 3; ++i) {
-        if (samples.errors[i] >= 0) layer->errors[i].add(samples.errors[i]);
-      }
+      if (taken.state == sample::kept) layer->errors[i] = {};  // what it cost before is past
+      layer->errors[i].add(taken.error);
     }
-    samples = {.are_wanted = run.steps == 0 || (run.steps + 1) % settings.every == 0};
+    samples = error_samples();
+    samples.are_wanted = run.steps % settings.every == 0;
   }
 
   static std::string key(std::string_view name, array_role role) { return text_of(role, name); }

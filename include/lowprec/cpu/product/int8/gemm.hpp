@@ -1,5 +1,6 @@
-// The GEMM in bytes. The micro-kernel sums one block of k in integers, and scales it into floats.
-// A block of B's panel then stays in L1 for a whole panel of A.
+// The GEMM in bytes. Its loop nest is that of packed_gemm.hpp, with one more loop innermost: kc
+// holds several blocks of 256 steps, and one call of the micro-kernel sums one of them in integers
+// and scales it into floats. That micro-panel of B stays in L1 for a whole panel of A.
 #pragma once
 
 #include <algorithm>
@@ -35,7 +36,7 @@ class int8_multiplier {
     output_.begin(t);
     if (shared_b_ != nullptr || (own_b_ && own_b_->holds(t.group, t.columns, depth))) return;
     own_b_.emplace(work_, int8_matrix::side::b, t.group, t.columns, depth, *b_memory_);
-    own_b_->fill({0, own_b_->tiles()}, staging());
+    own_b_->fill({0, own_b_->micro_panels()}, staging());
   }
 
   void multiply(const task& t, range rows, range depth, const int8_panel& a) {
@@ -50,11 +51,11 @@ class int8_multiplier {
   void multiply_panels(const int8_panel& a, index_t rows, index_t first_column, range depth,
                        accumulator_target sums) {
     const int8_matrix& b = shared_b_ != nullptr ? *shared_b_ : *own_b_;
-    const dword* const panel = b.tile(first_column + sums.lines.begin, depth.begin);
+    const dword* const panel = b.micro_panel(first_column + sums.lines.begin, depth.begin);
     const direct_rows* const output = sums.output;
     sums.row_scales = a.scales;
     sums.column_scales = b.scales(first_column, depth.begin);
-    sums.column_starts = b.starts(first_column, depth.begin);
+    sums.compensation = b.compensation(first_column, depth.begin);
     for (auto first = a.segments.begin(); first != a.segments.end();) {
       const auto end = std::find_if(first + 1, a.segments.end(), [](const segment& part) {
         return part.column % int8_block == 0;
@@ -65,7 +66,7 @@ class int8_multiplier {
       sums.adds = true;
       sums.row_scales += a.scales_stride;
       sums.column_scales += b.scales_stride();
-      sums.column_starts += b.scales_stride();
+      sums.compensation += b.scales_stride();
     }
   }
 
@@ -97,7 +98,7 @@ class int8_gemm_worker {
 
  private:
   int8_panel panel_of(const task& t, range rows, range depth) {
-    constexpr index_t tile_bytes = a_panel_rows * int8_block;
+    constexpr index_t micro_panel_bytes = a_panel_rows * int8_block;
     const index_t blocks = ceil_div(depth.size(), int8_block);
     const range next = t.rows.piece(rows.end, a_panel_rows);
     const index_t sums = work_.accumulator_count(rows, t.columns) * blocks;
@@ -105,20 +106,21 @@ class int8_gemm_worker {
                                                : int8_matrix(work_, int8_matrix::side::a, t.group,
                                                              rows, depth, *a_memory_);
     if (shared_a_ == nullptr) {
-      a.fill({0, a.tiles()}, multiplier_.staging());
+      a.fill({0, a.micro_panels()}, multiplier_.staging());
       work_.a.prefetch(t.group, next, depth, sums, multiplier_.a_prefetcher());
     } else if (next.size() > 0) {
-      multiplier_.a_prefetcher().start(a.tile(next.begin, depth.begin), 1,
-                                       {0, blocks * tile_bytes, 0, 1}, sums);
+      multiplier_.a_prefetcher().start(a.micro_panel(next.begin, depth.begin), 1,
+                                       {0, blocks * micro_panel_bytes, 0, 1}, sums);
     }
 
     for (index_t i = 0; i < blocks; ++i) {
       const index_t length = smaller(depth.size() - i * int8_block, int8_block);
-      segments_[i] = {i * int8_block, round_up(length, rotation_size), i * tile_bytes};
+      segments_[i] = {i * int8_block, round_up(length, rotation_size), i * micro_panel_bytes};
     }
     int8_panel panel{
         {}, {segments_, segments_ + blocks}, a.scales(rows.begin, depth.begin), a.scales_stride()};
-    const auto* const first = reinterpret_cast<const std::byte*>(a.tile(rows.begin, depth.begin));
+    const auto* const first =
+        reinterpret_cast<const std::byte*>(a.micro_panel(rows.begin, depth.begin));
     for (index_t i = 0; i < a_panel_rows; ++i) panel.rows[i] = first + i * int8_block;
     return panel;
   }
@@ -130,7 +132,7 @@ class int8_gemm_worker {
   segment segments_[max_int8_kc / int8_block];
 };
 
-// First the threads quantise what the plan shares, a few tiles each at a time.
+// First the threads quantise what the plan shares, a few micro-panels each at a time.
 inline void run_int8_gemm(const thread_pool& pool, const product& work) {
   const product_plan& plan = work.plan;
   const thread_scratch<int8_memory<max_shared_bytes>> memory[2];
@@ -138,14 +140,14 @@ inline void run_int8_gemm(const thread_pool& pool, const product& work) {
   const int8_matrix b(work, int8_matrix::side::b, 0, {0, plan.n}, {0, plan.k}, *memory[1]);
 
   constexpr index_t together = 6;
-  const index_t a_tasks = plan.shares_a ? ceil_div(a.tiles(), together) : 0;
-  const index_t b_tasks = plan.shares_b ? ceil_div(b.tiles(), together) : 0;
+  const index_t a_tasks = plan.shares_a ? ceil_div(a.micro_panels(), together) : 0;
+  const index_t b_tasks = plan.shares_b ? ceil_div(b.micro_panels(), together) : 0;
   pool.share(a_tasks + b_tasks, plan.threads, [&](task_queue& queue) {
     const thread_scratch<staging_area> staging;
     for (index_t number = 0; queue.take(number);) {
       const int8_matrix& matrix = number < b_tasks ? b : a;
       const index_t first = (number < b_tasks ? number : number - b_tasks) * together;
-      matrix.fill(range{0, matrix.tiles()}.piece(first, together), *staging);
+      matrix.fill(range{0, matrix.micro_panels()}.piece(first, together), *staging);
     }
   });
   perform_tasks<int8_gemm_worker>(pool, work, plan.shares_a ? &a : nullptr,

@@ -136,7 +136,7 @@ class int8_slice {
     for (index_t pixel = left; pixel < right; pixel += together) {
       const range some = range{0, origin + right}.piece(origin + pixel, together);
       const source_rows source =
-          rows_to_rotate(a_, group, some, {0, channels_}, some.size(), channels_, staging);
+          rows_to_rotate(a_, group, some, {0, channels_}, some.size(), channels_, true, staging);
       of_row =
           std::max(of_row, kernels_.rotate_pixels(source, some.size(), channels_,
                                                   rotated + pixel * channels_, largest + pixel));
@@ -174,8 +174,8 @@ class int8_slice {
   index_t width_;               // in pixels
   index_t taps_[max_segments];  // from a patch's corner
   index_t tap_count_ = 0;
-  segment_list in_slice_;
-  segment_list in_patch_;
+  segment_list in_slice_;  // a patch where it lies
+  segment_list in_patch_;  // and in a row of its own
   thread_scratch<slice_memory> memory_;
   dword least_ = 0;  // the largest magnitude that a patch needs to share the slice's scale
   float shared_scales_[a_panel_rows];
@@ -212,13 +212,5 @@ inline void run_int8_image(const thread_pool& pool, const product& work, const w
     }
   });
 }
-
-struct int8_algorithms {
-  void (*gemm)(const thread_pool&, const product&);
-  void (*image)(const thread_pool&, const product&, const window_axis&, const window_axis&);
-};
-
-template <class Matmul>
-inline constexpr int8_algorithms int8_algorithms_of{run_int8_gemm, run_int8_image};
 
 }  // namespace lowprec::detail::cpu

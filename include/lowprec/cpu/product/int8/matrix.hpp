@@ -12,10 +12,11 @@ template <index_t Bytes>
 struct alignas(line_bytes) int8_memory {
   dword dwords[Bytes / dword_bytes];
   float scales[Bytes / int8_block];
-  dword starts[Bytes / int8_block];
+  dword compensation[Bytes / int8_block];
 };
 
-// Panel after panel, and within a panel block after block. Scales go block after block.
+// A micro-panel is one panel's share of one block of 256 steps. They go panel after panel, and
+// within a panel block after block. Scales go block after block.
 class int8_matrix {
  public:
   enum class side { a, b };
@@ -33,32 +34,34 @@ class int8_matrix {
         blocks_(ceil_div(depth.size(), int8_block)),
         dwords_(memory.dwords),
         scales_(memory.scales),
-        starts_(memory.starts) {}
+        compensation_(memory.compensation) {}
 
   bool holds(index_t group, range lines, range depth) const {
     return group == group_ && lines == lines_ && depth == depth_;
   }
-  index_t tiles() const { return panels_ * blocks_; }
+  index_t micro_panels() const { return panels_ * blocks_; }
 
-  // Tiles are numbered in the order that the source has in memory.
+  // Micro-panels are numbered in the order that the source has in memory.
   void fill(range numbers, staging_area& staging) const {
     const flushed_subnormals mode(true);
     for (index_t i = numbers.begin; i < numbers.end; ++i) {
       const index_t panel = source().is_k_major ? i / blocks_ : i % panels_;
       const index_t block = source().is_k_major ? i % blocks_ : i / panels_;
-      fill_tile(lines_.piece(lines_.begin + panel * panel_lines_, panel_lines_),
-                depth_.piece(depth_.begin + block * int8_block, int8_block), staging);
+      fill_micro_panel(lines_.piece(lines_.begin + panel * panel_lines_, panel_lines_),
+                       depth_.piece(depth_.begin + block * int8_block, int8_block), staging);
     }
   }
 
   // `line` starts a panel, and `k` a block.
-  dword* tile(index_t line, index_t k) const {
+  dword* micro_panel(index_t line, index_t k) const {
     return dwords_ +
            ((line - lines_.begin) * blocks_ * int8_block + (k - depth_.begin) * panel_lines_) /
                dword_bytes;
   }
   const float* scales(index_t line, index_t k) const { return scales_ + place(line, k); }
-  const dword* starts(index_t line, index_t k) const { return starts_ + place(line, k); }
+  const dword* compensation(index_t line, index_t k) const {
+    return compensation_ + place(line, k);
+  }
   index_t scales_stride() const { return panels_ * panel_lines_; }
 
  private:
@@ -67,23 +70,24 @@ class int8_matrix {
     return (k - depth_.begin) / int8_block * scales_stride() + line - lines_.begin;
   }
 
-  void fill_tile(range lines, range steps, staging_area& staging) const {
+  void fill_micro_panel(range lines, range steps, staging_area& staging) const {
     const int8_kernels& kernels = *work_->kernels.int8;
     const bool meets_pixels = work_->plan.algorithm == product_plan::method::int8_image;
     const int size = meets_pixels ? pixel_rotation_size : rotation_size;
     const index_t depth = round_up(steps.size(), size);
-    operand from = source();
-    from.is_bfloat16 =
-        from.is_bfloat16 && !meets_pixels;  // filters are few, and this spares a kernel
-    const source_rows rows =
-        from.is_k_major ? rows_to_rotate(from, group_, lines, steps, lines.size(), depth, staging)
-                        : rows_to_rotate(from, group_, steps, lines, depth, lines.size(), staging);
-    dword* const target = tile(lines.begin, steps.begin);
+    const operand& from = source();
+    const bool reads_bfloat16 = !meets_pixels;  // filters are few, and this spares two kernels
+    const source_rows rows = from.is_k_major
+                                 ? rows_to_rotate(from, group_, lines, steps, lines.size(), depth,
+                                                  reads_bfloat16, staging)
+                                 : rows_to_rotate(from, group_, steps, lines, depth, lines.size(),
+                                                  reads_bfloat16, staging);
+    dword* const target = micro_panel(lines.begin, steps.begin);
     const index_t first = place(lines.begin, steps.begin);
-    kernels.pack_tile({rows, from.is_k_major, size, lines.size(), depth, is_b_ ? panel_lines_ : 0,
-                       is_b_ ? 0 : kernels.a_offset(), target, scales_ + first});
-    if (is_b_ && kernels.find_starts != nullptr)
-      kernels.find_starts(target, lines.size(), depth, panel_lines_, starts_ + first);
+    kernels.pack({rows, from.is_k_major, size, lines.size(), depth, is_b_, panel_lines_,
+                  is_b_ ? 0 : kernels.a_offset(), target, scales_ + first});
+    if (is_b_ && kernels.find_compensation != nullptr)
+      kernels.find_compensation(target, lines.size(), depth, panel_lines_, compensation_ + first);
   }
 
   const product* work_;
@@ -96,7 +100,7 @@ class int8_matrix {
   index_t blocks_;
   dword* dwords_;
   float* scales_;
-  dword* starts_;
+  dword* compensation_;
 };
 
 }  // namespace lowprec::detail::cpu

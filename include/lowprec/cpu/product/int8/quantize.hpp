@@ -1,5 +1,5 @@
-// The packers of `block_int8`: they rotate a tile of an operand, and scale each of its lines to
-// bytes.
+// The packers of `block_int8`: they rotate a micro-panel of an operand, and scale each of its lines
+// to bytes.
 #pragma once
 
 #include <algorithm>
@@ -23,11 +23,11 @@ inline constexpr float a_gain = 8;
 // Some rows of an operand's layout, with zeros up to `padded_rows` by `padded_columns`: where they
 // lie if the rotation can read that, or else as floats in `staging`.
 inline source_rows rows_to_rotate(const operand& source, index_t group, range rows, range columns,
-                                  index_t padded_rows, index_t padded_columns,
+                                  index_t padded_rows, index_t padded_columns, bool reads_bfloat16,
                                   staging_area& staging) {
   const layout& shape = *source.shape;
   const band& owner = shape.band_of(rows.begin);
-  if ((source.is_packed_type || source.is_bfloat16) && shape.step() == 1 &&
+  if ((source.is_packed_type || (source.is_bfloat16 && reads_bfloat16)) && shape.step() == 1 &&
       padded_rows == rows.size() && owner.spaces_evenly(rows)) {
     run last{};
     shape.for_each_run(owner, columns, [&](const run& part) { last = part; });
@@ -46,13 +46,14 @@ inline source_rows rows_to_rotate(const operand& source, index_t group, range ro
 }
 
 // One panel by one block. A's bytes are rows of a whole block, and B's are as in `packed_panels`.
-struct int8_tile_job {
+struct int8_pack_job {
   source_rows source;
   bool is_k_major;
   int rotation_size;  // the smaller one only for floats
   index_t lines;
   index_t depth;
-  index_t nr;    // of B, and 0 for A
+  bool is_b;
+  index_t nr;
   float offset;  // for each byte
   dword* dwords;
   float* scales;
@@ -66,22 +67,23 @@ class int8_packer {
   static constexpr index_t row_dwords = int8_block / dword_bytes;
 
  public:
-  static void pack_tile(const int8_tile_job& job) {
+  static void pack(const int8_pack_job& job) {
     alignas(line_bytes) float rotated[width * int8_block];
     alignas(line_bytes) dword crosswise[width * row_dwords];
     alignas(line_bytes) float inverses[width];
-    const bool is_b = job.nr > 0;
+    const bool is_b = job.is_b;
+    const bool transposes = job.is_k_major == is_b;  // A is wanted as rows, and B as steps
     for (index_t line = 0; line < job.lines; line += width) {
       const float gain = is_b ? rotation_gain(job.rotation_size) / a_gain : a_gain;
       rotation_for(job)(job, line, rotated, gain, inverses);
       dword* const target = job.dwords + (is_b ? line : line * row_dwords);
       const index_t stride = is_b ? job.nr : row_dwords;
-      if (job.is_k_major == is_b) {
-        job.is_k_major ? round_rows(job, rotated, inverses, crosswise)
+      if (transposes) {
+        job.is_k_major ? round_rows(job, line, rotated, inverses, crosswise)
                        : round_steps(job, rotated, inverses, crosswise, width);
         transpose(crosswise, job.depth / dword_bytes, is_b, target, stride);
       } else {
-        job.is_k_major ? round_rows(job, rotated, inverses, target)
+        job.is_k_major ? round_rows(job, line, rotated, inverses, target)
                        : round_steps(job, rotated, inverses, target, stride);
       }
     }
@@ -108,7 +110,7 @@ class int8_packer {
     return of_all;
   }
 
-  // Gathers segments of rotated floats, whose offsets count elements, into a row of bytes.
+  // Gathers rotated floats into a row of bytes. `parts` are those of the floats' copy in bytes.
   static void round_segments(const float* source, std::span<const segment> parts, float inverse,
                              float offset, std::byte* target) {
     Isa::run([=]() LOWPREC_INLINE {
@@ -119,10 +121,10 @@ class int8_packer {
 
  private:
   template <class T, int Size, bool KMajor>
-  static void rotate(const int8_tile_job& shared_job, index_t line, float* rotated, float gain,
+  static void rotate(const int8_pack_job& shared_job, index_t line, float* rotated, float gain,
                      float* inverses) {
     Isa::run([=, &shared_job]() LOWPREC_INLINE {
-      const int8_tile_job job = shared_job;
+      const int8_pack_job job = shared_job;
       const auto count = static_cast<int>(smaller(job.lines - line, width));
       bits largest;
       if constexpr (KMajor) {
@@ -138,7 +140,7 @@ class int8_packer {
     });
   }
 
-  static auto rotation_for(const int8_tile_job& job) {
+  static auto rotation_for(const int8_pack_job& job) {
     const auto of = [&]<class T, int Size>() {
       return job.is_k_major ? rotate<T, Size, true> : rotate<T, Size, false>;
     };
@@ -159,17 +161,18 @@ class int8_packer {
     }
   }
 
-  // Rows past the last get bytes that mean nothing.
-  static void round_rows(const int8_tile_job& job, const float* rotated, const float* inverses,
-                         dword* target) {
-    Isa::run([=, depth = job.depth, offset = job.offset]() LOWPREC_INLINE {
-      for (index_t line = 0; line < width; ++line)
+  // Rows past the last keep bytes that mean nothing.
+  static void round_rows(const int8_pack_job& job, index_t first, const float* rotated,
+                         const float* inverses, dword* target) {
+    Isa::run([=, depth = job.depth, offset = job.offset,
+              lines = smaller(job.lines - first, width)]() LOWPREC_INLINE {
+      for (index_t line = 0; line < lines; ++line)
         round_run(rotated + line * int8_block, depth, inverses[line], offset,
                   reinterpret_cast<std::byte*>(target + line * row_dwords));
     });
   }
 
-  static void round_steps(const int8_tile_job& job, const float* rotated, const float* inverses,
+  static void round_steps(const int8_pack_job& job, const float* rotated, const float* inverses,
                           dword* target, index_t stride) {
     Isa::run([=, depth = job.depth, offset = job.offset]() LOWPREC_INLINE {
       const lanes inverse = load_lanes<Isa>(inverses);
@@ -207,8 +210,8 @@ class int8_packer {
 
 // Where the unit needs A unsigned, A gets 128 more, and each sum starts at -128 times B's total.
 template <class Unit>
-void find_column_starts(const dword* tile, index_t lines, index_t depth, index_t nr,
-                        dword* starts) {
+void find_compensation(const dword* micro_panel, index_t lines, index_t depth, index_t nr,
+                       dword* compensation) {
   using bits = typename Unit::u32;
   Unit::run([=]() LOWPREC_INLINE {
     constexpr int chains = 4;
@@ -217,30 +220,32 @@ void find_column_starts(const dword* tile, index_t lines, index_t depth, index_t
       for (index_t step = 0; step < depth / dword_bytes; step += chains) {
         unroll<chains>([&](int i) LOWPREC_INLINE {
           totals[i] = Unit::dot(
-              0x80808080U, Unit::template load<dword>(tile + (step + i) * nr + line, Unit::width),
+              0x80808080U,
+              Unit::template load<dword>(micro_panel + (step + i) * nr + line, Unit::width),
               totals[i]);
         });
       }
-      Unit::template store<dword>(
-          starts + line, bits(0U) - (totals[0] + totals[1] + totals[2] + totals[3]), Unit::width);
+      Unit::template store<dword>(compensation + line,
+                                  bits(0U) - (totals[0] + totals[1] + totals[2] + totals[3]),
+                                  Unit::width);
     }
   });
 }
 
 struct int8_kernels {
-  void (*pack_tile)(const int8_tile_job&);
+  void (*pack)(const int8_pack_job&);
   dword (*rotate_pixels)(const source_rows&, index_t, index_t, float*, dword*);
   void (*round_segments)(const float*, std::span<const segment>, float, float, std::byte*);
-  void (*find_starts)(const dword*, index_t, index_t, index_t, dword*) = nullptr;
+  void (*find_compensation)(const dword*, index_t, index_t, index_t, dword*) = nullptr;
 
-  float a_offset() const { return find_starts != nullptr ? 128 : 0; }
+  float a_offset() const { return find_compensation != nullptr ? 128 : 0; }
 };
 
 template <class Unit>
 inline constexpr int8_kernels int8_kernels_of = [] {
   using packers = int8_packer<typename Unit::isa>;
-  int8_kernels kernels{packers::pack_tile, packers::rotate_pixels, packers::round_segments};
-  if constexpr (takes_unsigned_a<Unit>) kernels.find_starts = find_column_starts<Unit>;
+  int8_kernels kernels{packers::pack, packers::rotate_pixels, packers::round_segments};
+  if constexpr (takes_unsigned_a<Unit>) kernels.find_compensation = find_compensation<Unit>;
   return kernels;
 }();
 

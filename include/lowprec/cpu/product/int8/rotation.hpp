@@ -33,8 +33,8 @@ constexpr float rotation_gain(int size) {
 // Rows in memory, of floats or bfloat16. Along k they hold whole rotations.
 struct source_rows {
   const std::byte* first;
-  index_t stride;  // in bytes
-  bool holds_floats;
+  index_t stride;     // in bytes
+  bool holds_floats;  // or else bfloat16
 
   template <class T>
   const T* at(index_t row, index_t column) const {
