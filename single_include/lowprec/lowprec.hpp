@@ -8368,7 +8368,8 @@ class rotation {
           const T* const step = source.at<T>(k + first + i, first_line);
           prefetch<1>(step, 3 * radix * source.stride);
           prefetch<2>(step, 2 * line_bytes);
-          x[i] = load_lanes<Isa>(step, lines) * rotation_factors.data()[first + i];
+          x[i] =
+              load_lanes<Isa>(step, lines) * rotation_factors[static_cast<std::size_t>(first + i)];
         });
         transform(x);
         unroll<radix>([&](int i)
@@ -8420,10 +8421,9 @@ class rotation {
   // The next lines are too far apart for the hardware to foresee.
   template <int Level>
   LOWPREC_INLINE static void prefetch(const void* here, index_t bytes_ahead) {
+    const std::intptr_t address = reinterpret_cast<std::intptr_t>(here) + bytes_ahead;
     // NOLINTNEXTLINE(performance-no-int-to-ptr): it may lie past the end, where no pointer can
-    __builtin_prefetch(
-        reinterpret_cast<const void*>(reinterpret_cast<std::intptr_t>(here) + bytes_ahead), 0,
-        4 - Level);
+    __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 4 - Level);
   }
 };
 
@@ -8798,21 +8798,21 @@ class int8_packer {
 
  private:
   template <class T, int Size, bool KMajor>
-  static void rotate(const int8_pack_job& shared_job, index_t line, float* rotated, float gain,
-                     float* inverses) {
+  static void rotate(const int8_pack_job& shared_job, index_t first_line, float* rotated,
+                     float gain, float* inverses) {
     Isa::run([=, &shared_job]() LOWPREC_INLINE {
       const int8_pack_job job = shared_job;
-      const auto count = static_cast<int>(smaller(job.lines - line, width));
+      const auto count = static_cast<int>(smaller(job.lines - first_line, width));
       bits largest;
       if constexpr (KMajor) {
-        largest = rotation<Isa, Size>::template along_rows<T>(job.source, line, count, job.depth,
-                                                              rotated, int8_block);
+        largest = rotation<Isa, Size>::template along_rows<T>(job.source, first_line, count,
+                                                              job.depth, rotated, int8_block);
       } else {
-        largest = rotation<Isa, Size>::template down_columns<T>(job.source, line, count, job.depth,
-                                                                rotated);
+        largest = rotation<Isa, Size>::template down_columns<T>(job.source, first_line, count,
+                                                                job.depth, rotated);
       }
       const int8_scale<lanes> scale(largest);
-      store_lanes<Isa>(job.scales + line, scale.value() * gain);
+      store_lanes<Isa>(job.scales + first_line, scale.value() * gain);
       store_lanes<Isa>(inverses, scale.inverse());
     });
   }

@@ -121,21 +121,21 @@ class int8_packer {
 
  private:
   template <class T, int Size, bool KMajor>
-  static void rotate(const int8_pack_job& shared_job, index_t line, float* rotated, float gain,
-                     float* inverses) {
+  static void rotate(const int8_pack_job& shared_job, index_t first_line, float* rotated,
+                     float gain, float* inverses) {
     Isa::run([=, &shared_job]() LOWPREC_INLINE {
       const int8_pack_job job = shared_job;
-      const auto count = static_cast<int>(smaller(job.lines - line, width));
+      const auto count = static_cast<int>(smaller(job.lines - first_line, width));
       bits largest;
       if constexpr (KMajor) {
-        largest = rotation<Isa, Size>::template along_rows<T>(job.source, line, count, job.depth,
-                                                              rotated, int8_block);
+        largest = rotation<Isa, Size>::template along_rows<T>(job.source, first_line, count,
+                                                              job.depth, rotated, int8_block);
       } else {
-        largest = rotation<Isa, Size>::template down_columns<T>(job.source, line, count, job.depth,
-                                                                rotated);
+        largest = rotation<Isa, Size>::template down_columns<T>(job.source, first_line, count,
+                                                                job.depth, rotated);
       }
       const int8_scale<lanes> scale(largest);
-      store_lanes<Isa>(job.scales + line, scale.value() * gain);
+      store_lanes<Isa>(job.scales + first_line, scale.value() * gain);
       store_lanes<Isa>(inverses, scale.inverse());
     });
   }

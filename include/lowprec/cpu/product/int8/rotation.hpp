@@ -112,7 +112,8 @@ class rotation {
           const T* const step = source.at<T>(k + first + i, first_line);
           prefetch<1>(step, 3 * radix * source.stride);
           prefetch<2>(step, 2 * line_bytes);
-          x[i] = load_lanes<Isa>(step, lines) * rotation_factors.data()[first + i];
+          x[i] =
+              load_lanes<Isa>(step, lines) * rotation_factors[static_cast<std::size_t>(first + i)];
         });
         transform(x);
         unroll<radix>([&](int i)
@@ -164,10 +165,9 @@ class rotation {
   // The next lines are too far apart for the hardware to foresee.
   template <int Level>
   LOWPREC_INLINE static void prefetch(const void* here, index_t bytes_ahead) {
+    const std::intptr_t address = reinterpret_cast<std::intptr_t>(here) + bytes_ahead;
     // NOLINTNEXTLINE(performance-no-int-to-ptr): it may lie past the end, where no pointer can
-    __builtin_prefetch(
-        reinterpret_cast<const void*>(reinterpret_cast<std::intptr_t>(here) + bytes_ahead), 0,
-        4 - Level);
+    __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 4 - Level);
   }
 };
 
