@@ -40,7 +40,7 @@ void find_bias_gradient(const buffer<T, Exec>& one, const array_view<const T, 2>
 // `backward_weights`. The first axis of the weights is the last of the output.
 template <class Products, class P, class Exec>
 class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec>,
-                     public layer_arithmetic<typename P::matmul> {
+                     public layer_arithmetic<typename matmul_of<P>::type> {
   using base = nn::layer<affine_layer, P, Exec>;
   friend base;
   static constexpr std::size_t rank = Products::rank;

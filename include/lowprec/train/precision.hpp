@@ -69,11 +69,6 @@ struct mixed_int8 : mixed_bf16 {
 
 namespace detail {
 
-// What a policy's layers ask of `gemm` and `conv2d`.
-template <class P>
-using arithmetic_of =
-    std::conditional_t<product_arithmetic<typename P::matmul>, typename P::matmul, as_stored>;
-
 template <class T>
 concept trainable = std::same_as<T, float> || std::same_as<T, half> || std::same_as<T, bfloat16>;
 
@@ -115,6 +110,17 @@ constexpr bool check_precision() {
       "lp::fp8_delayed, lp::fp8_current or lp::mxfp8");
   return true;
 }
+
+// In a list of bases, which comes before any other check.
+template <class P>
+struct matmul_of {
+  static_assert(check_precision<P>());
+  using type = typename P::matmul;
+};
+
+// What a policy's layers ask of `gemm` and `conv2d`.
+template <class P, class Matmul = typename matmul_of<P>::type>
+using arithmetic_of = std::conditional_t<product_arithmetic<Matmul>, Matmul, as_stored>;
 
 }  // namespace detail
 }  // namespace lowprec
