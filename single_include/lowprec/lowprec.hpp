@@ -647,6 +647,8 @@ inline constexpr index_t max_slice_floats = index_t{1} << 17;
 // int8 has a scale for each block of a line, and rotates within a block. A pixel's channels are
 // fewer than most sums' steps.
 inline constexpr index_t int8_block = 256;
+// A patch has one scale anyway, so filters take longer blocks, which spare rescaling.
+inline constexpr index_t max_filter_block = 576;
 inline constexpr int rotation_size = 64;
 inline constexpr int pixel_rotation_size = 32;
 // An operand of at most this many bytes can be quantised once for all threads.
@@ -2275,7 +2277,8 @@ struct product_plan {
   index_t k_per_split = 0;
   index_t threads = 1;
   bool prefetches_c = false;
-  bool shares_a = false;  // it is quantised once, for all tasks
+  index_t k_per_scale = 0;  // in int8
+  bool shares_a = false;    // it is quantised once, for all tasks
   bool shares_b = false;
   index_t slice_rows = 0;  // of an image, in one task
 
@@ -2409,7 +2412,8 @@ inline void choose_int8_blocks(product_plan& plan) {
   plan.shares_b = fits(plan.n, plan.nr);
 
   const index_t max_kc = plan.shares_a || !is_gemm ? chosen.max_kc : 4 * int8_block;
-  plan.kc = even_blocks(plan.k_per_split, max_kc, int8_block);
+  plan.k_per_scale = is_gemm ? int8_block : even_blocks(plan.k, max_filter_block, rotation_size);
+  plan.kc = even_blocks(plan.k_per_split, max_kc, plan.k_per_scale);
   const index_t columns = smaller(chosen.b_block_kib * 1024 / plan.kc, max_nc);
   plan.nc = even_blocks(plan.n, columns / plan.nr * plan.nr, plan.nr);
   if (is_gemm) plan.mc = tallest_mc(plan);  // an image has its slices
@@ -8314,6 +8318,8 @@ class rotation {
     constexpr int count = Size / width;
     // One line's registers would wait for each other.
     constexpr int together = std::clamp(8 / count, 1, width);
+    // A register's worth of lines, or more of short ones, for the time that memory takes.
+    const index_t ahead = (depth < 128 ? 4 : 1) * width * source.stride;
     bits largest[width];
     for (int first = 0; first < width; first += together) {
       bits most[together];
@@ -8325,7 +8331,7 @@ class rotation {
           const T* const steps = source.at<T>(first_line + line(n), k);
           unroll<count>([&](int i) LOWPREC_INLINE {
             if (i * width * index_t{sizeof(T)} % line_bytes == 0)
-              prefetch<1>(steps + i * width, width * source.stride);
+              prefetch<1>(steps + i * width, ahead);
             x[n][i] = load_lanes<Isa>(steps + i * width) *
                       load_lanes<Isa>(rotation_factors.data() + i * width);
           });
@@ -8741,12 +8747,13 @@ class int8_packer {
   using lanes = typename Isa::f32;
   using bits = typename Isa::u32;
   static constexpr int width = Isa::width;
+  static constexpr index_t crosswise_row = max_filter_block / dword_bytes;
   static constexpr index_t row_dwords = int8_block / dword_bytes;
 
  public:
   static void pack(const int8_pack_job& job) {
-    alignas(line_bytes) float rotated[width * int8_block];
-    alignas(line_bytes) dword crosswise[width * row_dwords];
+    alignas(line_bytes) float rotated[width * max_filter_block];
+    alignas(line_bytes) dword crosswise[width * crosswise_row];
     alignas(line_bytes) float inverses[width];
     const bool is_b = job.is_b;
     const bool transposes = job.is_k_major == is_b;  // A is wanted as rows, and B as steps
@@ -8756,11 +8763,11 @@ class int8_packer {
       dword* const target = job.dwords + (is_b ? line : line * row_dwords);
       const index_t stride = is_b ? job.nr : row_dwords;
       if (transposes) {
-        job.is_k_major ? round_rows(job, line, rotated, inverses, crosswise)
+        job.is_k_major ? round_rows(job, line, rotated, inverses, crosswise, crosswise_row)
                        : round_steps(job, rotated, inverses, crosswise, width);
         transpose(crosswise, job.depth / dword_bytes, is_b, target, stride);
       } else {
-        job.is_k_major ? round_rows(job, line, rotated, inverses, target)
+        job.is_k_major ? round_rows(job, line, rotated, inverses, target, stride)
                        : round_steps(job, rotated, inverses, target, stride);
       }
     }
@@ -8806,7 +8813,7 @@ class int8_packer {
       bits largest;
       if constexpr (KMajor) {
         largest = rotation<Isa, Size>::template along_rows<T>(job.source, first_line, count,
-                                                              job.depth, rotated, int8_block);
+                                                              job.depth, rotated, job.depth);
       } else {
         largest = rotation<Isa, Size>::template down_columns<T>(job.source, first_line, count,
                                                                 job.depth, rotated);
@@ -8840,12 +8847,12 @@ class int8_packer {
 
   // Rows past the last keep bytes that mean nothing.
   static void round_rows(const int8_pack_job& job, index_t first, const float* rotated,
-                         const float* inverses, dword* target) {
+                         const float* inverses, dword* target, index_t stride) {
     Isa::run([=, depth = job.depth, offset = job.offset,
               lines = smaller(job.lines - first, width)]() LOWPREC_INLINE {
       for (index_t line = 0; line < lines; ++line)
-        round_run(rotated + line * int8_block, depth, inverses[line], offset,
-                  reinterpret_cast<std::byte*>(target + line * row_dwords));
+        round_run(rotated + line * depth, depth, inverses[line], offset,
+                  reinterpret_cast<std::byte*>(target + line * stride));
     });
   }
 
@@ -8874,7 +8881,7 @@ class int8_packer {
     Isa::run([=]() LOWPREC_INLINE {
       for (index_t step = 0; step < steps; step += width) {
         const dword* const square = source + (from_rows ? step : step * width);
-        const index_t source_stride = from_rows ? row_dwords : width;
+        const index_t source_stride = from_rows ? crosswise_row : width;
         store_transposed<Isa>(
             [&](int i) LOWPREC_INLINE {
               return Isa::template load<dword>(square + i * source_stride, width);
@@ -10436,12 +10443,13 @@ namespace lowprec::detail::cpu {
 
 template <index_t Bytes>
 struct alignas(line_bytes) int8_memory {
+  static constexpr index_t min_block = rotation_size;
   dword dwords[Bytes / dword_bytes];
-  float scales[Bytes / int8_block];
-  dword compensation[Bytes / int8_block];
+  float scales[Bytes / min_block];
+  dword compensation[Bytes / min_block];
 };
 
-// A micro-panel is one panel's share of one block of 256 steps. They go panel after panel, and
+// A micro-panel is one panel's share of one block of k. They go panel after panel, and
 // within a panel block after block. Scales go block after block.
 class int8_matrix {
  public:
@@ -10456,8 +10464,9 @@ class int8_matrix {
         lines_(lines),
         depth_(depth),
         panel_lines_(is_b_ ? work.plan.nr : a_panel_rows),
+        block_(work.plan.k_per_scale),
         panels_(ceil_div(lines.size(), panel_lines_)),
-        blocks_(ceil_div(depth.size(), int8_block)),
+        blocks_(ceil_div(depth.size(), block_)),
         dwords_(memory.dwords),
         scales_(memory.scales),
         compensation_(memory.compensation) {}
@@ -10474,14 +10483,14 @@ class int8_matrix {
       const index_t panel = source().is_k_major ? i / blocks_ : i % panels_;
       const index_t block = source().is_k_major ? i % blocks_ : i / panels_;
       fill_micro_panel(lines_.piece(lines_.begin + panel * panel_lines_, panel_lines_),
-                       depth_.piece(depth_.begin + block * int8_block, int8_block), staging);
+                       depth_.piece(depth_.begin + block * block_, block_), staging);
     }
   }
 
   // `line` starts a panel, and `k` a block.
   dword* micro_panel(index_t line, index_t k) const {
     return dwords_ +
-           ((line - lines_.begin) * blocks_ * int8_block + (k - depth_.begin) * panel_lines_) /
+           ((line - lines_.begin) * blocks_ * block_ + (k - depth_.begin) * panel_lines_) /
                dword_bytes;
   }
   const float* scales(index_t line, index_t k) const { return scales_ + place(line, k); }
@@ -10493,7 +10502,7 @@ class int8_matrix {
  private:
   const operand& source() const { return is_b_ ? work_->b : work_->a; }
   index_t place(index_t line, index_t k) const {
-    return (k - depth_.begin) / int8_block * scales_stride() + line - lines_.begin;
+    return (k - depth_.begin) / block_ * scales_stride() + line - lines_.begin;
   }
 
   void fill_micro_panel(range lines, range steps, staging_area& staging) const {
@@ -10522,6 +10531,7 @@ class int8_matrix {
   range lines_;
   range depth_;
   index_t panel_lines_;
+  index_t block_;
   index_t panels_;
   index_t blocks_;
   dword* dwords_;
@@ -10578,8 +10588,8 @@ class int8_multiplier {
     sums.column_scales = b.scales(first_column, depth.begin);
     sums.compensation = b.compensation(first_column, depth.begin);
     for (auto first = a.segments.begin(); first != a.segments.end();) {
-      const auto end = std::find_if(first + 1, a.segments.end(), [](const segment& part) {
-        return part.column % int8_block == 0;
+      const auto end = std::find_if(first + 1, a.segments.end(), [&](const segment& part) {
+        return part.column >= first->column + work_.plan.k_per_scale;
       });
       sums.output = end == a.segments.end() ? output : nullptr;
       work_.kernels.multiply({a.rows, {first, end}, rows, panel, work_.plan.nr, sums, &ahead_});
@@ -10705,8 +10715,9 @@ class int8_slice {
       taps_[tap_count_++] = pixel;
       for (index_t channel = 0; channel < channels_; channel += pixel_rotation_size) {
         const index_t column = tap * channels_ + channel;
-        in_slice_.append(column, pixel * channels_ + channel);
-        in_patch_.append(column, column);
+        const bool starts_block = column % work.plan.k_per_scale == 0;
+        in_slice_.append(column, pixel * channels_ + channel, starts_block);
+        in_patch_.append(column, column, starts_block);
       }
     }
   }
@@ -10737,19 +10748,16 @@ class int8_slice {
     const index_t step = across_.stride;
     const dword* const centres = memory_->largest + taps_[tap_count_ / 2];
     index_t corners[a_panel_rows];
-    dword least_centre = no_scale;
+    const dword least = least_;
+    bool shares_scale = least != no_scale;
     for (index_t i = 0, row = positions.begin / per_row, column = positions.begin % per_row;
          i < count; ++row, column = 0) {
       index_t corner = row * down_.stride * width_ + column * step;
       for (const index_t end = smaller(count, i + per_row - column); i < end; ++i, corner += step) {
         corners[i] = corner;
-        least_centre = std::min(least_centre, centres[corner]);
+        if (centres[corner] < least) shares_scale = shares_scale && suits_scale(corner);
       }
     }
-    const bool shares_scale =
-        least_ != no_scale &&
-        (least_centre >= least_ ||
-         std::all_of(corners, corners + count, [&](index_t each) { return suits_scale(each); }));
 
     int8_panel panel;
     panel.segments = shares_scale ? in_slice_.all() : in_patch_.all();
@@ -10778,9 +10786,8 @@ class int8_slice {
 
   class segment_list {
    public:
-    void append(index_t column, index_t offset) {
-      if (column % int8_block == 0 ||
-          list_[size_ - 1].byte_offset + list_[size_ - 1].length != offset)
+    void append(index_t column, index_t offset, bool starts_block) {
+      if (starts_block || list_[size_ - 1].byte_offset + list_[size_ - 1].length != offset)
         list_[size_++] = {column, 0, offset};
       list_[size_ - 1].length += pixel_rotation_size;
     }

@@ -105,7 +105,8 @@ inline void choose_int8_blocks(product_plan& plan) {
   plan.shares_b = fits(plan.n, plan.nr);
 
   const index_t max_kc = plan.shares_a || !is_gemm ? chosen.max_kc : 4 * int8_block;
-  plan.kc = even_blocks(plan.k_per_split, max_kc, int8_block);
+  plan.k_per_scale = is_gemm ? int8_block : even_blocks(plan.k, max_filter_block, rotation_size);
+  plan.kc = even_blocks(plan.k_per_split, max_kc, plan.k_per_scale);
   const index_t columns = smaller(chosen.b_block_kib * 1024 / plan.kc, max_nc);
   plan.nc = even_blocks(plan.n, columns / plan.nr * plan.nr, plan.nr);
   if (is_gemm) plan.mc = tallest_mc(plan);  // an image has its slices

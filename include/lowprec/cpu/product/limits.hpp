@@ -38,6 +38,8 @@ inline constexpr index_t max_slice_floats = index_t{1} << 17;
 // int8 has a scale for each block of a line, and rotates within a block. A pixel's channels are
 // fewer than most sums' steps.
 inline constexpr index_t int8_block = 256;
+// A patch has one scale anyway, so filters take longer blocks, which spare rescaling.
+inline constexpr index_t max_filter_block = 576;
 inline constexpr int rotation_size = 64;
 inline constexpr int pixel_rotation_size = 32;
 // An operand of at most this many bytes can be quantised once for all threads.

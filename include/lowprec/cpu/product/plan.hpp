@@ -47,7 +47,8 @@ struct product_plan {
   index_t k_per_split = 0;
   index_t threads = 1;
   bool prefetches_c = false;
-  bool shares_a = false;  // it is quantised once, for all tasks
+  index_t k_per_scale = 0;  // in int8
+  bool shares_a = false;    // it is quantised once, for all tasks
   bool shares_b = false;
   index_t slice_rows = 0;  // of an image, in one task
 

@@ -57,8 +57,8 @@ class int8_multiplier {
     sums.column_scales = b.scales(first_column, depth.begin);
     sums.compensation = b.compensation(first_column, depth.begin);
     for (auto first = a.segments.begin(); first != a.segments.end();) {
-      const auto end = std::find_if(first + 1, a.segments.end(), [](const segment& part) {
-        return part.column % int8_block == 0;
+      const auto end = std::find_if(first + 1, a.segments.end(), [&](const segment& part) {
+        return part.column >= first->column + work_.plan.k_per_scale;
       });
       sums.output = end == a.segments.end() ? output : nullptr;
       work_.kernels.multiply({a.rows, {first, end}, rows, panel, work_.plan.nr, sums, &ahead_});

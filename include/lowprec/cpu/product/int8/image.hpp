@@ -31,8 +31,9 @@ class int8_slice {
       taps_[tap_count_++] = pixel;
       for (index_t channel = 0; channel < channels_; channel += pixel_rotation_size) {
         const index_t column = tap * channels_ + channel;
-        in_slice_.append(column, pixel * channels_ + channel);
-        in_patch_.append(column, column);
+        const bool starts_block = column % work.plan.k_per_scale == 0;
+        in_slice_.append(column, pixel * channels_ + channel, starts_block);
+        in_patch_.append(column, column, starts_block);
       }
     }
   }
@@ -63,19 +64,16 @@ class int8_slice {
     const index_t step = across_.stride;
     const dword* const centres = memory_->largest + taps_[tap_count_ / 2];
     index_t corners[a_panel_rows];
-    dword least_centre = no_scale;
+    const dword least = least_;
+    bool shares_scale = least != no_scale;
     for (index_t i = 0, row = positions.begin / per_row, column = positions.begin % per_row;
          i < count; ++row, column = 0) {
       index_t corner = row * down_.stride * width_ + column * step;
       for (const index_t end = smaller(count, i + per_row - column); i < end; ++i, corner += step) {
         corners[i] = corner;
-        least_centre = std::min(least_centre, centres[corner]);
+        if (centres[corner] < least) shares_scale = shares_scale && suits_scale(corner);
       }
     }
-    const bool shares_scale =
-        least_ != no_scale &&
-        (least_centre >= least_ ||
-         std::all_of(corners, corners + count, [&](index_t each) { return suits_scale(each); }));
 
     int8_panel panel;
     panel.segments = shares_scale ? in_slice_.all() : in_patch_.all();
@@ -104,9 +102,8 @@ class int8_slice {
 
   class segment_list {
    public:
-    void append(index_t column, index_t offset) {
-      if (column % int8_block == 0 ||
-          list_[size_ - 1].byte_offset + list_[size_ - 1].length != offset)
+    void append(index_t column, index_t offset, bool starts_block) {
+      if (starts_block || list_[size_ - 1].byte_offset + list_[size_ - 1].length != offset)
         list_[size_++] = {column, 0, offset};
       list_[size_ - 1].length += pixel_rotation_size;
     }

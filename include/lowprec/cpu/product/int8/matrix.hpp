@@ -10,12 +10,13 @@ namespace lowprec::detail::cpu {
 
 template <index_t Bytes>
 struct alignas(line_bytes) int8_memory {
+  static constexpr index_t min_block = rotation_size;
   dword dwords[Bytes / dword_bytes];
-  float scales[Bytes / int8_block];
-  dword compensation[Bytes / int8_block];
+  float scales[Bytes / min_block];
+  dword compensation[Bytes / min_block];
 };
 
-// A micro-panel is one panel's share of one block of 256 steps. They go panel after panel, and
+// A micro-panel is one panel's share of one block of k. They go panel after panel, and
 // within a panel block after block. Scales go block after block.
 class int8_matrix {
  public:
@@ -30,8 +31,9 @@ class int8_matrix {
         lines_(lines),
         depth_(depth),
         panel_lines_(is_b_ ? work.plan.nr : a_panel_rows),
+        block_(work.plan.k_per_scale),
         panels_(ceil_div(lines.size(), panel_lines_)),
-        blocks_(ceil_div(depth.size(), int8_block)),
+        blocks_(ceil_div(depth.size(), block_)),
         dwords_(memory.dwords),
         scales_(memory.scales),
         compensation_(memory.compensation) {}
@@ -48,14 +50,14 @@ class int8_matrix {
       const index_t panel = source().is_k_major ? i / blocks_ : i % panels_;
       const index_t block = source().is_k_major ? i % blocks_ : i / panels_;
       fill_micro_panel(lines_.piece(lines_.begin + panel * panel_lines_, panel_lines_),
-                       depth_.piece(depth_.begin + block * int8_block, int8_block), staging);
+                       depth_.piece(depth_.begin + block * block_, block_), staging);
     }
   }
 
   // `line` starts a panel, and `k` a block.
   dword* micro_panel(index_t line, index_t k) const {
     return dwords_ +
-           ((line - lines_.begin) * blocks_ * int8_block + (k - depth_.begin) * panel_lines_) /
+           ((line - lines_.begin) * blocks_ * block_ + (k - depth_.begin) * panel_lines_) /
                dword_bytes;
   }
   const float* scales(index_t line, index_t k) const { return scales_ + place(line, k); }
@@ -67,7 +69,7 @@ class int8_matrix {
  private:
   const operand& source() const { return is_b_ ? work_->b : work_->a; }
   index_t place(index_t line, index_t k) const {
-    return (k - depth_.begin) / int8_block * scales_stride() + line - lines_.begin;
+    return (k - depth_.begin) / block_ * scales_stride() + line - lines_.begin;
   }
 
   void fill_micro_panel(range lines, range steps, staging_area& staging) const {
@@ -96,6 +98,7 @@ class int8_matrix {
   range lines_;
   range depth_;
   index_t panel_lines_;
+  index_t block_;
   index_t panels_;
   index_t blocks_;
   dword* dwords_;

@@ -64,12 +64,13 @@ class int8_packer {
   using lanes = typename Isa::f32;
   using bits = typename Isa::u32;
   static constexpr int width = Isa::width;
+  static constexpr index_t crosswise_row = max_filter_block / dword_bytes;
   static constexpr index_t row_dwords = int8_block / dword_bytes;
 
  public:
   static void pack(const int8_pack_job& job) {
-    alignas(line_bytes) float rotated[width * int8_block];
-    alignas(line_bytes) dword crosswise[width * row_dwords];
+    alignas(line_bytes) float rotated[width * max_filter_block];
+    alignas(line_bytes) dword crosswise[width * crosswise_row];
     alignas(line_bytes) float inverses[width];
     const bool is_b = job.is_b;
     const bool transposes = job.is_k_major == is_b;  // A is wanted as rows, and B as steps
@@ -79,11 +80,11 @@ class int8_packer {
       dword* const target = job.dwords + (is_b ? line : line * row_dwords);
       const index_t stride = is_b ? job.nr : row_dwords;
       if (transposes) {
-        job.is_k_major ? round_rows(job, line, rotated, inverses, crosswise)
+        job.is_k_major ? round_rows(job, line, rotated, inverses, crosswise, crosswise_row)
                        : round_steps(job, rotated, inverses, crosswise, width);
         transpose(crosswise, job.depth / dword_bytes, is_b, target, stride);
       } else {
-        job.is_k_major ? round_rows(job, line, rotated, inverses, target)
+        job.is_k_major ? round_rows(job, line, rotated, inverses, target, stride)
                        : round_steps(job, rotated, inverses, target, stride);
       }
     }
@@ -129,7 +130,7 @@ class int8_packer {
       bits largest;
       if constexpr (KMajor) {
         largest = rotation<Isa, Size>::template along_rows<T>(job.source, first_line, count,
-                                                              job.depth, rotated, int8_block);
+                                                              job.depth, rotated, job.depth);
       } else {
         largest = rotation<Isa, Size>::template down_columns<T>(job.source, first_line, count,
                                                                 job.depth, rotated);
@@ -163,12 +164,12 @@ class int8_packer {
 
   // Rows past the last keep bytes that mean nothing.
   static void round_rows(const int8_pack_job& job, index_t first, const float* rotated,
-                         const float* inverses, dword* target) {
+                         const float* inverses, dword* target, index_t stride) {
     Isa::run([=, depth = job.depth, offset = job.offset,
               lines = smaller(job.lines - first, width)]() LOWPREC_INLINE {
       for (index_t line = 0; line < lines; ++line)
-        round_run(rotated + line * int8_block, depth, inverses[line], offset,
-                  reinterpret_cast<std::byte*>(target + line * row_dwords));
+        round_run(rotated + line * depth, depth, inverses[line], offset,
+                  reinterpret_cast<std::byte*>(target + line * stride));
     });
   }
 
@@ -197,7 +198,7 @@ class int8_packer {
     Isa::run([=]() LOWPREC_INLINE {
       for (index_t step = 0; step < steps; step += width) {
         const dword* const square = source + (from_rows ? step : step * width);
-        const index_t source_stride = from_rows ? row_dwords : width;
+        const index_t source_stride = from_rows ? crosswise_row : width;
         store_transposed<Isa>(
             [&](int i) LOWPREC_INLINE {
               return Isa::template load<dword>(square + i * source_stride, width);

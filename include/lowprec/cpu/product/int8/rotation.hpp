@@ -58,6 +58,8 @@ class rotation {
     constexpr int count = Size / width;
     // One line's registers would wait for each other.
     constexpr int together = std::clamp(8 / count, 1, width);
+    // A register's worth of lines, or more of short ones, for the time that memory takes.
+    const index_t ahead = (depth < 128 ? 4 : 1) * width * source.stride;
     bits largest[width];
     for (int first = 0; first < width; first += together) {
       bits most[together];
@@ -69,7 +71,7 @@ class rotation {
           const T* const steps = source.at<T>(first_line + line(n), k);
           unroll<count>([&](int i) LOWPREC_INLINE {
             if (i * width * index_t{sizeof(T)} % line_bytes == 0)
-              prefetch<1>(steps + i * width, width * source.stride);
+              prefetch<1>(steps + i * width, ahead);
             x[n][i] = load_lanes<Isa>(steps + i * width) *
                       load_lanes<Isa>(rotation_factors.data() + i * width);
           });
