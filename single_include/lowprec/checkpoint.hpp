@@ -1252,7 +1252,8 @@ class loader {
     std::erase_if(transfers, [](const transfer& each) {
       return each.source == nullptr || each.entry->is_converted;
     });
-    std::ranges::stable_sort(transfers, {}, &transfer::address);
+    std::ranges::sort(transfers, {},
+                      [](const transfer& each) { return std::pair(each.address(), each.entry); });
     // Of the earlier ones, which agree with each other, the one that reaches furthest.
     const transfer* earlier = nullptr;
     for (const transfer& each : transfers) {

@@ -25246,8 +25246,8 @@ class examiner {
     for (const layer_statistics& each : run_.layers) {
       if (worst(&each) >= notable_error) chosen.push_back(&each);
     }
-    std::stable_sort(chosen.begin(), chosen.end(),
-                     [&](auto* a, auto* b) { return worst(a) > worst(b); });
+    std::sort(chosen.begin(), chosen.end(),
+              [&](auto* a, auto* b) { return worst(a) != worst(b) ? worst(a) > worst(b) : a < b; });
     for (const layer_statistics* layer : chosen) {
       std::string products;
       for (std::size_t i = 0; i < 3; ++i) {
