@@ -1053,6 +1053,7 @@ inline void export_weights(const std::filesystem::path& path, index_t max_shard_
 #include <span>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 namespace lowprec {
