@@ -109,13 +109,13 @@ class rotation {
     bits most = 0U;
     for (index_t k = 0; k < depth; k += Size, target += Size * width) {
       for (int first = 0; first < Size; first += radix) {
+        const float* const factors = rotation_factors.data() + first;
         lanes x[radix];
         unroll<radix>([&](int i) LOWPREC_INLINE {
           const T* const step = source.at<T>(k + first + i, first_line);
           prefetch<1>(step, 3 * radix * source.stride);
           prefetch<2>(step, 2 * line_bytes);
-          x[i] =
-              load_lanes<Isa>(step, lines) * rotation_factors[static_cast<std::size_t>(first + i)];
+          x[i] = load_lanes<Isa>(step, lines) * factors[i];
         });
         transform(x);
         unroll<radix>([&](int i)
