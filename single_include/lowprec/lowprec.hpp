@@ -2058,9 +2058,9 @@ enum class packed_type { f32, bf16, int16, int8 };
 struct unit_cost {
   float usual;
   vendor slow_vendor = vendor::other;  // whose CPUs take longer
-  float slow = usual;
+  float slow = 0;
 
-  constexpr float on(vendor maker) const { return maker == slow_vendor ? slow : usual; }
+  constexpr float on(vendor maker) const { return slow > 0 && maker == slow_vendor ? slow : usual; }
 };
 
 // A family of micro-kernels: one multiply-add instruction, with its tile shapes and block sizes.
