@@ -44,7 +44,7 @@ class Progress:
                 self.result["steps"] = event["step"]
                 how = "" if event["is_exact"] else ", with some state converted or reset"
                 if not event["is_same_run"]:
-                    how += ", with other data, --context, --batch-size or --lr than before"
+                    how += ", with other data or flags than before"
                 print(f"Going on from step {event['step']}{how}.")
             case "validating" if event["done"] == 0:
                 self.bar = Bar("validating", 0, self.validation_size)

@@ -2313,139 +2313,6 @@ inline std::string to_string(const product_plan& plan) {
 }
 
 }  // namespace lowprec
-
-namespace lowprec::detail::cpu {
-
-// The size, a multiple of `step`, of the fewest equal blocks of at most `most` that cover
-// `total`.
-inline index_t even_blocks(index_t total, index_t most, index_t step) {
-  return round_up(total <= most ? total : ceil_div(total, ceil_div(total, most)), step);
-}
-
-// The width of the tiles that take the fewest cycles, counting those wasted at the edges.
-inline index_t cheapest_registers(const product_plan& plan) {
-  const unit& chosen = *plan.unit;
-  constexpr index_t fma_cost = 96;
-  constexpr index_t load_cost = 120;
-  const auto cost_of_panel = [&](index_t registers) -> index_t {
-    if (registers == 0) return 0;
-    // A step of k is bound by its multiply-adds or by its loads, which cost a quarter more.
-    const int mr = chosen.mr[registers - 1];
-    return round_up(plan.m, short_mr(mr)) *
-           larger(fma_cost * registers, load_cost * (mr + registers) / mr);
-  };
-  const index_t all = ceil_div(plan.n, chosen.lanes);
-  index_t best = chosen.max_registers();
-  if (all <= best) return all;
-  const auto cost = [&](index_t r) { return all / r * cost_of_panel(r) + cost_of_panel(all % r); };
-  for (index_t registers = best - 1; registers > 1; --registers) {
-    if (cost(registers) < cost(best)) best = registers;
-  }
-  return best;
-}
-
-inline index_t prepacked_nr(const unit& chosen, index_t n) {
-  return smaller(chosen.max_registers() * chosen.lanes, round_up(n, chosen.lanes));
-}
-
-// A task keeps its sums from one block of k to the next.
-inline index_t tallest_mc(const product_plan& plan) {
-  if (plan.kc >= plan.k_per_split) return round_up(larger(plan.m, 1), a_panel_rows);
-  const index_t rows = max_task_sums / plan.nc;
-  return even_blocks(plan.m, larger(rows / a_panel_rows, 1) * a_panel_rows, a_panel_rows);
-}
-
-inline void choose_split(product_plan& plan, const cpu_table& table) {
-  const index_t step = plan.unit->element == packed_type::int8 ? int8_block : 32;
-  const bool can_split =
-      plan.k >= 2 * table.min_k_per_split &&
-      (plan.algorithm != product_plan::method::gemv || plan.n <= table.max_split_gemv_n) &&
-      plan.m <= max_split_sums / round_up(plan.n, plan.unit->lanes) / plan.groups;
-  plan.k_per_split = round_up(larger(plan.k, 1), step);
-  if (!can_split) return;
-  const auto wanted =
-      static_cast<std::uint64_t>(smaller(plan.k / table.min_k_per_split, max_splits));
-  plan.k_per_split = round_up(ceil_div(plan.k, static_cast<index_t>(std::bit_floor(wanted))), step);
-  plan.splits = ceil_div(plan.k, plan.k_per_split);
-}
-
-inline void choose_packed_blocks(product_plan& plan) {
-  const unit& chosen = *plan.unit;
-  // A panel that must be transposed is read down its columns, so it is kept shallow.
-  const index_t max_kc =
-      plan.a_is_k_major ? chosen.max_kc : smaller(chosen.max_kc, max_kc_dwords / 3 * chosen.kr);
-  plan.kc = even_blocks(plan.k_per_split, max_kc, larger(chosen.lanes * chosen.kr, chosen.ku));
-  plan.nr =
-      plan.b_is_prepacked ? prepacked_nr(chosen, plan.n) : cheapest_registers(plan) * chosen.lanes;
-  // Enough to fill cache lines of any output type. col2im adds whole patches.
-  plan.stored_columns =
-      plan.algorithm == product_plan::method::col2im ? max_nc : round_up(64, plan.nr);
-
-  // With one panel of A, a block of B is used once, and the next should arrive meanwhile.
-  const index_t columns =
-      plan.b_is_prepacked && plan.m <= a_panel_rows
-          ? plan.nr
-          : smaller(chosen.b_block_kib * 1024 * chosen.kr / (plan.kc * dword_bytes), max_nc);
-  plan.nc = even_blocks(plan.n, columns / plan.nr * plan.nr, plan.nr);
-  plan.mc = tallest_mc(plan);
-}
-
-inline void choose_streamed_blocks(product_plan& plan) {
-  plan.nr = plan.unit->lanes;
-  plan.kc = even_blocks(plan.k_per_split, plan.m == 1 ? 4 * gemv_block : gemv_block, plan.nr);
-  plan.nc = even_blocks(plan.n, gemv_block, plan.nr);
-  plan.mc = plan.m;
-}
-
-// It shares each operand that fits, and the planner takes that back where only one task is left to
-// read it. If A does not fit, shallow and wide blocks of B spare quantising it again.
-inline void choose_int8_blocks(product_plan& plan) {
-  const unit& chosen = *plan.unit;
-  const bool is_gemm = plan.algorithm == product_plan::method::int8_gemm;
-  plan.nr = cheapest_registers(plan) * chosen.lanes;
-  plan.stored_columns = round_up(64, plan.nr);
-  const auto fits = [&](index_t lines, index_t panel) {
-    return is_gemm && plan.groups == 1 &&
-           round_up(lines, panel) <= max_shared_bytes / round_up(plan.k, int8_block);
-  };
-  plan.shares_a = fits(plan.m, a_panel_rows);
-  plan.shares_b = fits(plan.n, plan.nr);
-
-  const index_t max_kc = plan.shares_a || !is_gemm ? chosen.max_kc : 4 * int8_block;
-  plan.k_per_scale = is_gemm ? int8_block : even_blocks(plan.k, max_filter_block, rotation_size);
-  plan.kc = even_blocks(plan.k_per_split, max_kc, plan.k_per_scale);
-  const index_t columns = smaller(chosen.b_block_kib * 1024 / plan.kc, max_nc);
-  plan.nc = even_blocks(plan.n, columns / plan.nr * plan.nr, plan.nr);
-  if (is_gemm) plan.mc = tallest_mc(plan);  // an image has its slices
-}
-
-// Every task packs its own block of B, so threads never wait for each other. Cutting rows repeats
-// that packing, and cutting columns repeats the reading of A, unless both are shared.
-inline void choose_threads(product_plan& plan, const cpu_table& table, index_t threads) {
-  const double work = static_cast<double>(plan.groups * larger(plan.m, 16)) *
-                      static_cast<double>(plan.n) * static_cast<double>(plan.k + 32);
-  plan.threads = work < table.min_work_per_thread * static_cast<double>(threads)
-                     ? larger(static_cast<index_t>(work / table.min_work_per_thread), 1)
-                     : threads;
-  while (plan.threads > 1 && plan.tasks() < table.tasks_per_thread * plan.threads) {
-    // Beyond one task for each thread, cuts only even out their loads, and must be cheap.
-    const index_t tasks = plan.tasks();
-    const bool needed = (plan.shares_a && plan.shares_b) || tasks < plan.threads ||
-                        (tasks < 4 * plan.threads && tasks % plan.threads != 0);
-    const bool can_cut_rows = plan.algorithm != product_plan::method::int8_image &&
-                              plan.mc >= (needed ? 2 : 10) * a_panel_rows;
-    const bool can_cut_columns = plan.nc >= (needed ? 2 * plan.nr : max_nc);
-    if (can_cut_rows && (plan.mc > plan.nc || !can_cut_columns)) {
-      plan.mc = round_up(ceil_div(plan.mc, 2), a_panel_rows);
-    } else if (can_cut_columns) {
-      plan.nc = round_up(ceil_div(plan.nc, 2), plan.nr);
-    } else {
-      return;
-    }
-  }
-}
-
-}  // namespace lowprec::detail::cpu
 // What a plan is made from: the shapes of a product, and the units that its types allow.
 
 #include <concepts>
@@ -6540,12 +6407,19 @@ struct operand_shape {
   bool is_array() const { return storage == storage_kind::array; }
 };
 
+// Those that several products read: all of a batch, or the turns of a loop.
+struct reused_operands {
+  bool a = false;
+  bool b = false;
+};
+
 // A is m by k, and B is n by k: transposed, as in CuTe.
 struct gemm_problem {
   operand_shape<2> a;
   operand_shape<2> b;
   index_t batch;
   allowed_units allowed;
+  reused_operands reused{};
 };
 
 enum class conv_pass { forward, backward_data, backward_weights };
@@ -6573,6 +6447,139 @@ struct conv_problem {
 
 namespace lowprec::detail::cpu {
 
+// The size, a multiple of `step`, of the fewest equal blocks of at most `most` that cover
+// `total`.
+inline index_t even_blocks(index_t total, index_t most, index_t step) {
+  return round_up(total <= most ? total : ceil_div(total, ceil_div(total, most)), step);
+}
+
+// The width of the tiles that take the fewest cycles, counting those wasted at the edges.
+inline index_t cheapest_registers(const product_plan& plan) {
+  const unit& chosen = *plan.unit;
+  constexpr index_t fma_cost = 96;
+  constexpr index_t load_cost = 120;
+  const auto cost_of_panel = [&](index_t registers) -> index_t {
+    if (registers == 0) return 0;
+    // A step of k is bound by its multiply-adds or by its loads, which cost a quarter more.
+    const int mr = chosen.mr[registers - 1];
+    return round_up(plan.m, short_mr(mr)) *
+           larger(fma_cost * registers, load_cost * (mr + registers) / mr);
+  };
+  const index_t all = ceil_div(plan.n, chosen.lanes);
+  index_t best = chosen.max_registers();
+  if (all <= best) return all;
+  const auto cost = [&](index_t r) { return all / r * cost_of_panel(r) + cost_of_panel(all % r); };
+  for (index_t registers = best - 1; registers > 1; --registers) {
+    if (cost(registers) < cost(best)) best = registers;
+  }
+  return best;
+}
+
+inline index_t prepacked_nr(const unit& chosen, index_t n) {
+  return smaller(chosen.max_registers() * chosen.lanes, round_up(n, chosen.lanes));
+}
+
+// A task keeps its sums from one block of k to the next.
+inline index_t tallest_mc(const product_plan& plan) {
+  if (plan.kc >= plan.k_per_split) return round_up(larger(plan.m, 1), a_panel_rows);
+  const index_t rows = max_task_sums / plan.nc;
+  return even_blocks(plan.m, larger(rows / a_panel_rows, 1) * a_panel_rows, a_panel_rows);
+}
+
+inline void choose_split(product_plan& plan, const cpu_table& table) {
+  const index_t step = plan.unit->element == packed_type::int8 ? int8_block : 32;
+  const bool can_split =
+      plan.k >= 2 * table.min_k_per_split &&
+      (plan.algorithm != product_plan::method::gemv || plan.n <= table.max_split_gemv_n) &&
+      plan.m <= max_split_sums / round_up(plan.n, plan.unit->lanes) / plan.groups;
+  plan.k_per_split = round_up(larger(plan.k, 1), step);
+  if (!can_split) return;
+  const auto wanted =
+      static_cast<std::uint64_t>(smaller(plan.k / table.min_k_per_split, max_splits));
+  plan.k_per_split = round_up(ceil_div(plan.k, static_cast<index_t>(std::bit_floor(wanted))), step);
+  plan.splits = ceil_div(plan.k, plan.k_per_split);
+}
+
+inline void choose_packed_blocks(product_plan& plan) {
+  const unit& chosen = *plan.unit;
+  // A panel that must be transposed is read down its columns, so it is kept shallow.
+  const index_t max_kc =
+      plan.a_is_k_major ? chosen.max_kc : smaller(chosen.max_kc, max_kc_dwords / 3 * chosen.kr);
+  plan.kc = even_blocks(plan.k_per_split, max_kc, larger(chosen.lanes * chosen.kr, chosen.ku));
+  plan.nr =
+      plan.b_is_prepacked ? prepacked_nr(chosen, plan.n) : cheapest_registers(plan) * chosen.lanes;
+  // Enough to fill cache lines of any output type. col2im adds whole patches.
+  plan.stored_columns =
+      plan.algorithm == product_plan::method::col2im ? max_nc : round_up(64, plan.nr);
+
+  // With one panel of A, a block of B is used once, and the next should arrive meanwhile.
+  const index_t columns =
+      plan.b_is_prepacked && plan.m <= a_panel_rows
+          ? plan.nr
+          : smaller(chosen.b_block_kib * 1024 * chosen.kr / (plan.kc * dword_bytes), max_nc);
+  plan.nc = even_blocks(plan.n, columns / plan.nr * plan.nr, plan.nr);
+  plan.mc = tallest_mc(plan);
+}
+
+inline void choose_streamed_blocks(product_plan& plan) {
+  plan.nr = plan.unit->lanes;
+  plan.kc = even_blocks(plan.k_per_split, plan.m == 1 ? 4 * gemv_block : gemv_block, plan.nr);
+  plan.nc = even_blocks(plan.n, gemv_block, plan.nr);
+  plan.mc = plan.m;
+}
+
+// It shares each operand that fits, and the planner takes that back where only one task is left to
+// read it. If A does not fit, shallow and wide blocks of B spare quantising it again.
+inline void choose_int8_blocks(product_plan& plan, reused_operands reused) {
+  const unit& chosen = *plan.unit;
+  const bool is_gemm = plan.algorithm == product_plan::method::int8_gemm;
+  plan.nr = cheapest_registers(plan) * chosen.lanes;
+  plan.stored_columns = round_up(64, plan.nr);
+  const auto fits = [&](index_t lines, index_t panel, bool is_reused) {
+    return is_gemm && (plan.groups == 1 || is_reused) &&
+           round_up(lines, panel) <= max_shared_bytes / round_up(plan.k, int8_block);
+  };
+  plan.shares_a = fits(plan.m, a_panel_rows, reused.a);
+  plan.shares_b = fits(plan.n, plan.nr, reused.b);
+
+  const index_t max_kc = plan.shares_a || !is_gemm ? chosen.max_kc : 4 * int8_block;
+  plan.k_per_scale = is_gemm ? int8_block : even_blocks(plan.k, max_filter_block, rotation_size);
+  plan.kc = even_blocks(plan.k_per_split, max_kc, plan.k_per_scale);
+  const index_t columns = smaller(chosen.b_block_kib * 1024 / plan.kc, max_nc);
+  plan.nc = even_blocks(plan.n, columns / plan.nr * plan.nr, plan.nr);
+  if (is_gemm) plan.mc = tallest_mc(plan);  // an image has its slices
+}
+
+// Every task packs its own block of B, so threads never wait for each other. Cutting rows repeats
+// that packing, and cutting columns repeats the reading of A, unless both are shared.
+inline void choose_threads(product_plan& plan, const cpu_table& table, index_t threads) {
+  const double work = static_cast<double>(plan.groups * larger(plan.m, 16)) *
+                      static_cast<double>(plan.n) * static_cast<double>(plan.k + 32);
+  plan.threads = work < table.min_work_per_thread * static_cast<double>(threads)
+                     ? larger(static_cast<index_t>(work / table.min_work_per_thread), 1)
+                     : threads;
+  while (plan.threads > 1 && plan.tasks() < table.tasks_per_thread * plan.threads) {
+    // Beyond one task for each thread, cuts only even out their loads, and must be cheap.
+    const index_t tasks = plan.tasks();
+    const bool needed = (plan.shares_a && plan.shares_b) || tasks < plan.threads ||
+                        (tasks < 4 * plan.threads && tasks % plan.threads != 0);
+    const bool can_cut_rows = plan.algorithm != product_plan::method::int8_image &&
+                              plan.mc >= (needed ? 2 : 10) * a_panel_rows;
+    const bool can_cut_columns = plan.nc >= (needed ? 2 * plan.nr : max_nc);
+    if (can_cut_rows && (plan.mc > plan.nc || !can_cut_columns)) {
+      plan.mc = round_up(ceil_div(plan.mc, 2), a_panel_rows);
+    } else if (can_cut_columns) {
+      plan.nc = round_up(ceil_div(plan.nc, 2), plan.nr);
+    } else {
+      return;
+    }
+  }
+}
+
+}  // namespace lowprec::detail::cpu
+
+namespace lowprec::detail::cpu {
+
 class planner {
   using method = product_plan::method;
 
@@ -6590,7 +6597,7 @@ class planner {
     if (least_extent(quantized) < int8_unit->min_extent ||
         time_of(quantized, problem) >= time_of(wider, problem))
       return wider;
-    complete(quantized);
+    complete(quantized, reuse_in(problem));
     return quantized;
   }
 
@@ -6666,17 +6673,23 @@ class planner {
     const bool packs = plan.has_micro_kernel();
     choose_unit(plan,
                 {problem.allowed.bf16 && suits_bf16_dot && packs, problem.allowed.int16 && packs},
-                plan.algorithm == method::col2im ? 1 : density_of(problem));
+                density_of(plan, problem));
     complete(plan);
     return plan;
   }
 
   // The share of A that is not zero by its layout. Under a stride, most taps miss the pixels of dy.
-  static float density_of(const gemm_problem& /*problem*/) { return 1; }
-  static float density_of(const conv_problem& problem) {
+  static float density_of(const product_plan& /*plan*/, const gemm_problem& /*problem*/) {
+    return 1;
+  }
+  static float density_of(const product_plan& plan, const conv_problem& problem) {
+    if (plan.algorithm == method::col2im) return 1;
     return 1 / (static_cast<float>(problem.down().divisor) *
                 static_cast<float>(problem.across().divisor));
   }
+
+  static reused_operands reuse_in(const gemm_problem& problem) { return problem.reused; }
+  static reused_operands reuse_in(const conv_problem& /*problem*/) { return {}; }
 
   static index_t least_extent(const product_plan& plan) {
     return smaller(smaller(plan.m, plan.n), plan.k);
@@ -6693,7 +6706,7 @@ class planner {
   // The algorithm.
 
   bool should_swap(const gemm_problem& problem) const {
-    const auto& [a, b, batch, allowed] = problem;
+    const auto& [a, b, batch, allowed, reused] = problem;
     if (b.storage == storage_kind::prepacked) return false;
     const index_t m = a.extent(0);
     const index_t n = b.extent(0);
@@ -6804,8 +6817,7 @@ class planner {
     const auto times = [](index_t a, index_t b) {
       return static_cast<float>(a) * static_cast<float>(b);
     };
-    const float cost =
-        cost_of(*plan.unit, plan.algorithm == method::col2im ? 1 : density_of(problem));
+    const float cost = cost_of(*plan.unit, density_of(plan, problem));
     if (plan.unit->element != packed_type::int8)
       return times(plan.m, plan.n) * static_cast<float>(plan.k) * cost;
 
@@ -6868,18 +6880,18 @@ class planner {
     if (plan.unit->element == packed_type::int16) plan.fallback = &cheapest_float_unit({});
   }
 
-  void complete(product_plan& plan) const {
+  void complete(product_plan& plan, reused_operands reused = {}) const {
     plan.prefetches_c = plan.k >= table_.min_prefetched_k;
     choose_split(plan, table_);
     if (plan.unit->element == packed_type::int8) {
-      choose_int8_blocks(plan);
+      choose_int8_blocks(plan, reused);
     } else {
       plan.has_micro_kernel() ? choose_packed_blocks(plan) : choose_streamed_blocks(plan);
     }
     choose_threads(plan, table_, threads_);
     // What only one task reads is quantised where it is needed, and stays in that core's cache.
-    plan.shares_a = plan.shares_a && plan.column_blocks() > 1;
-    plan.shares_b = plan.shares_b && plan.row_blocks() > 1;
+    plan.shares_a = plan.shares_a && (reused.a || plan.column_blocks() > 1);
+    plan.shares_b = plan.shares_b && (reused.b || plan.row_blocks() > 1);
   }
 
   const cpu_table& table_;
@@ -10435,6 +10447,11 @@ class depthwise_worker {
 #include <optional>
 #include <span>
 
+// Quantises an operand once for a loop of products.
+
+#include <optional>
+#include <utility>
+
 // A part of an operand in bytes, as the micro-kernel reads it.
 
 #include <cstddef>
@@ -10537,6 +10554,42 @@ class int8_matrix {
   dword* dwords_;
   float* scales_;
   dword* compensation_;
+};
+
+}  // namespace lowprec::detail::cpu
+
+namespace lowprec::detail::cpu {
+
+using shared_int8_memory = thread_scratch<int8_memory<max_shared_bytes>>;
+
+// While it lives, this thread's products that take this very matrix for B share its bytes. Nobody
+// writes the matrix meanwhile.
+class held_operand {
+ public:
+  template <class T>
+  explicit held_operand(const array_view<T, 2>& b)
+      : data_(b.data()), outer_(std::exchange(innermost, this)) {}
+  held_operand(const held_operand&) = delete;
+  held_operand& operator=(const held_operand&) = delete;
+  ~held_operand() { innermost = outer_; }
+
+  // Null unless `b` is held.
+  static held_operand* of(const void* b) {
+    return innermost != nullptr && innermost->data_ == b ? innermost : nullptr;
+  }
+
+  auto& memory() { return memory_ ? **memory_ : *memory_.emplace(); }
+
+  // Whether the memory has yet to be filled for panels of this width, which the caller then does.
+  bool needs_filling(index_t nr) { return std::exchange(filled_nr_, nr) != nr; }
+
+ private:
+  static inline thread_local held_operand* innermost = nullptr;
+
+  const void* data_;
+  held_operand* outer_;
+  std::optional<shared_int8_memory> memory_;
+  index_t filled_nr_ = 0;
 };
 
 }  // namespace lowprec::detail::cpu
@@ -10666,13 +10719,16 @@ class int8_gemm_worker {
 // First the threads quantise what the plan shares, a few micro-panels each at a time.
 inline void run_int8_gemm(const thread_pool& pool, const product& work) {
   const product_plan& plan = work.plan;
-  const thread_scratch<int8_memory<max_shared_bytes>> memory[2];
+  held_operand* const held = plan.shares_b ? held_operand::of(work.b.data) : nullptr;
+  const shared_int8_memory memory[2];  // whose pages are untouched unless they are used
   const int8_matrix a(work, int8_matrix::side::a, 0, {0, plan.m}, {0, plan.k}, *memory[0]);
-  const int8_matrix b(work, int8_matrix::side::b, 0, {0, plan.n}, {0, plan.k}, *memory[1]);
+  const int8_matrix b(work, int8_matrix::side::b, 0, {0, plan.n}, {0, plan.k},
+                      held != nullptr ? held->memory() : *memory[1]);
 
   constexpr index_t together = 6;
+  const bool fills_b = held != nullptr ? held->needs_filling(plan.nr) : plan.shares_b;
   const index_t a_tasks = plan.shares_a ? ceil_div(a.micro_panels(), together) : 0;
-  const index_t b_tasks = plan.shares_b ? ceil_div(b.micro_panels(), together) : 0;
+  const index_t b_tasks = fills_b ? ceil_div(b.micro_panels(), together) : 0;
   pool.share(a_tasks + b_tasks, plan.threads, [&](task_queue& queue) {
     const thread_scratch<staging_area> staging;
     for (index_t number = 0; queue.take(number);) {
@@ -11276,6 +11332,8 @@ inline void set_layout(const operand_shape<2>& matrix, bool keeps_axes,
 template <class Dispatch>
 void run_gemm(const thread_pool& pool, gemm_call& call) {
   auto& [problem, c, batch, data, gemv_kernel_for] = call;
+  problem.reused = {batch.count > 1 && batch.a == 0,
+                    batch.count > 1 ? batch.b == 0 : held_operand::of(data.b.data) != nullptr};
   const product_plan plan = planner(active_table<Dispatch>(), pool.size()).plan(problem);
   if (plan.swaps_operands) {
     std::swap(problem.a, problem.b);
@@ -11369,6 +11427,8 @@ struct primitives {
 
   template <class Other>
   using with_matmul = primitives<Exec, Dispatch, Other>;
+
+  using held_operand = cpu::held_operand;
 
   // Executors with the same answer give the same bits, outside products.
   static std::string_view arithmetic() { return name_of(base_of(native_dispatch::level())); }
@@ -23631,6 +23691,7 @@ class linear_cross_entropy : public detail::loss_function<linear_cross_entropy<P
     const auto dw = weight_.target(options_.weight);
     const auto db = bias_.target(options_.bias);
     const auto dx_sums = dx_sums_.shaped(x_.shape());
+    const typename detail::backend<Exec>::held_operand for_every_chunk(x_);
     for_each_chunk([&](const detail::logit_chunk<float>& logits) {
       const array_view<const activation, 2> d_logits =
           d_logits_.shaped({x_.extent(0), logits.columns});
@@ -25154,18 +25215,18 @@ class examiner {
   // Causes come before what may follow from them, and the worst of each first.
   std::vector<finding> findings() && {
     find_overflow();
-    for (const array_statistics* each : worst_first(saturated, notable_saturation)) {
+    for (const array_statistics* each : worst_first(run_.arrays, saturated, notable_saturation)) {
       add(cause::saturation, *each, percent_text(saturated(*each)), " of ", values_of(*each),
           " are at the largest value of ", each->format.name(), "; ",
           each->role == array_role::weights ? "lower the learning rate, or add weight decay"
                                             : "scale them down, or use a format with more range");
     }
-    for (const array_statistics* each : worst_first(underflow, notable_loss)) {
+    for (const array_statistics* each : worst_first(run_.arrays, underflow, notable_loss)) {
       add(cause::underflow, *each, percent_text(underflow(*each)), " of ",
           each->role == array_role::gradient ? "its gradient" : "its magnitude", " underflows ",
           each->format.name(), "; ", underflow_advice(*each));
     }
-    for (const array_statistics* each : worst_first(lost_updates, notable_loss)) {
+    for (const array_statistics* each : worst_first(run_.arrays, lost_updates, notable_loss)) {
       add(cause::lost_updates, *each, percent_text(lost_updates(*each)), " of updates are lost; ",
           each->is_updated_directly
               ? "use kahan or stochastic_update"
@@ -25195,16 +25256,20 @@ class examiner {
     return each.role == array_role::weights ? 0 : each.underflow.value;
   }
   static double lost_updates(const array_statistics& each) { return each.lost_updates.value; }
+  static double largest_error(const layer_statistics& each) {
+    return std::max({each.errors[0].value, each.errors[1].value, each.errors[2].value});
+  }
 
   static const char* values_of(const array_statistics& each) {
     if (each.role == array_role::observed) return "its values";
     return each.role == array_role::weights ? "its weights" : "its gradient's values";
   }
 
-  std::vector<const array_statistics*> worst_first(double (*measure)(const array_statistics&),
-                                                   double least) const {
-    std::vector<const array_statistics*> chosen;
-    for (const array_statistics& each : run_.arrays) {
+  template <class Statistics>
+  static auto worst_first(const auto& all, double (*measure)(const Statistics&), double least)
+      -> std::vector<const Statistics*> {
+    std::vector<const Statistics*> chosen;
+    for (const Statistics& each : all) {
       if (measure(each) >= least) chosen.push_back(&each);
     }
     std::sort(chosen.begin(), chosen.end(), [&](const auto* a, const auto* b) {
@@ -25239,25 +25304,16 @@ class examiner {
   }
 
   void find_inexact_layers() {
-    const auto worst = [](const layer_statistics* layer) {
-      return std::max({layer->errors[0].value, layer->errors[1].value, layer->errors[2].value});
-    };
-    std::vector<const layer_statistics*> chosen;
-    for (const layer_statistics& each : run_.layers) {
-      if (worst(&each) >= notable_error) chosen.push_back(&each);
-    }
-    std::sort(chosen.begin(), chosen.end(),
-              [&](auto* a, auto* b) { return worst(a) != worst(b) ? worst(a) > worst(b) : a < b; });
-    for (const layer_statistics* layer : chosen) {
+    for (const layer_statistics* layer : worst_first(run_.layers, largest_error, notable_error)) {
       std::string products;
       for (std::size_t i = 0; i < 3; ++i) {
         if (layer->errors[i].value >= notable_error)
           products += text_of(products.empty() ? "" : ", ", "product::", product_names[i]);
       }
-      found_.push_back(
-          {cause::inexact_products, layer->name,
-           text_of(layer->name, ": the policy's arithmetic is off by ", percent_text(worst(layer)),
-                   "; leave it in 16 bits with keep_as_stored({", products, "})")});
+      found_.push_back({cause::inexact_products, layer->name,
+                        text_of(layer->name, ": the policy's arithmetic is off by ",
+                                percent_text(largest_error(*layer)),
+                                "; leave it in 16 bits with keep_as_stored({", products, "})")});
     }
   }
 
@@ -25274,7 +25330,7 @@ class examiner {
     const bool is_frequent = later_skips > 2 && static_cast<double>(later_skips) >
                                                     notable_skips * static_cast<double>(run_.steps);
     const bool never_applied = run_.skipped == run_.steps;
-    const bool others_underflow = !worst_first(underflow, notable_loss).empty();
+    const bool others_underflow = !worst_first(run_.arrays, underflow, notable_loss).empty();
     if (run_.skipped_at_floor == 0 && !is_frequent && !never_applied && !others_underflow &&
         !holds_scale_down(culprit)) {
       return;

@@ -174,6 +174,31 @@ TEST_CASE("block_int8 agrees with doubles, for any layout and depth") {
   }
 }
 
+TEST_CASE("an operand that is quantised once for several products gives each its own bits") {
+  constexpr lp::index_t side = 192;
+  const lp::parallel cpu = test::exec();
+  test::random draw(93);
+  const auto many = draw.values<lp::bfloat16>(3 * side * side);
+  const auto values = draw.values<lp::bfloat16>(side * side);
+  const auto one = lp::view(values, side, side);
+  const auto in_turns = [&](bool is_b) {
+    std::vector<float> c(many.size());
+    for (lp::index_t first = 0; first < std::ssize(c); first += side * side) {
+      const auto other = lp::view(many.data() + first, side, side);
+      lp::gemm<lp::block_int8>(cpu, is_b ? other : one, is_b ? one : other,
+                               lp::view(c.data() + first, side, side));
+    }
+    return c;
+  };
+  std::vector<float> c(many.size());
+  lp::gemm<lp::block_int8>(cpu, one, lp::view(many, 3, side, side), lp::view(c, 3, side, side));
+  CHECK(c == in_turns(false));
+  lp::gemm<lp::block_int8>(cpu, lp::view(many, 3, side, side), one, lp::view(c, 3, side, side));
+  CHECK(c == in_turns(true));
+  const lp::detail::cpu::held_operand held(one);
+  CHECK(c == in_turns(true));
+}
+
 TEST_CASE("block_int8 agrees with doubles in convolutions of whole rotations") {
   test::try_int8_convs<lp::bfloat16, float>(lp::parallel{}, 25);
 }

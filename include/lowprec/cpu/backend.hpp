@@ -25,6 +25,8 @@ struct primitives {
   template <class Other>
   using with_matmul = primitives<Exec, Dispatch, Other>;
 
+  using held_operand = cpu::held_operand;
+
   // Executors with the same answer give the same bits, outside products.
   static std::string_view arithmetic() { return name_of(base_of(native_dispatch::level())); }
 

@@ -68,6 +68,10 @@ struct detail::backend<gpu> {
   template <class Matmul>
   using with_matmul = backend;
 
+  struct held_operand {
+    explicit held_operand(const auto& /*b*/) {}
+  };
+
   static std::string_view arithmetic() { return "CUDA"; }
 
   static bool can_reach(const gpu& exec, const void* pointer) {

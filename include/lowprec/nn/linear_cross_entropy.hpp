@@ -162,6 +162,7 @@ class linear_cross_entropy : public detail::loss_function<linear_cross_entropy<P
     const auto dw = weight_.target(options_.weight);
     const auto db = bias_.target(options_.bias);
     const auto dx_sums = dx_sums_.shaped(x_.shape());
+    const typename detail::backend<Exec>::held_operand for_every_chunk(x_);
     for_each_chunk([&](const detail::logit_chunk<float>& logits) {
       const array_view<const activation, 2> d_logits =
           d_logits_.shaped({x_.extent(0), logits.columns});

@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "lowprec/cpu/product/plan.hpp"
+#include "lowprec/cpu/product/problem.hpp"
 
 namespace lowprec::detail::cpu {
 
@@ -92,17 +93,17 @@ inline void choose_streamed_blocks(product_plan& plan) {
 
 // It shares each operand that fits, and the planner takes that back where only one task is left to
 // read it. If A does not fit, shallow and wide blocks of B spare quantising it again.
-inline void choose_int8_blocks(product_plan& plan) {
+inline void choose_int8_blocks(product_plan& plan, reused_operands reused) {
   const unit& chosen = *plan.unit;
   const bool is_gemm = plan.algorithm == product_plan::method::int8_gemm;
   plan.nr = cheapest_registers(plan) * chosen.lanes;
   plan.stored_columns = round_up(64, plan.nr);
-  const auto fits = [&](index_t lines, index_t panel) {
-    return is_gemm && plan.groups == 1 &&
+  const auto fits = [&](index_t lines, index_t panel, bool is_reused) {
+    return is_gemm && (plan.groups == 1 || is_reused) &&
            round_up(lines, panel) <= max_shared_bytes / round_up(plan.k, int8_block);
   };
-  plan.shares_a = fits(plan.m, a_panel_rows);
-  plan.shares_b = fits(plan.n, plan.nr);
+  plan.shares_a = fits(plan.m, a_panel_rows, reused.a);
+  plan.shares_b = fits(plan.n, plan.nr, reused.b);
 
   const index_t max_kc = plan.shares_a || !is_gemm ? chosen.max_kc : 4 * int8_block;
   plan.k_per_scale = is_gemm ? int8_block : even_blocks(plan.k, max_filter_block, rotation_size);

@@ -26,7 +26,7 @@ class planner {
     if (least_extent(quantized) < int8_unit->min_extent ||
         time_of(quantized, problem) >= time_of(wider, problem))
       return wider;
-    complete(quantized);
+    complete(quantized, reuse_in(problem));
     return quantized;
   }
 
@@ -102,17 +102,23 @@ class planner {
     const bool packs = plan.has_micro_kernel();
     choose_unit(plan,
                 {problem.allowed.bf16 && suits_bf16_dot && packs, problem.allowed.int16 && packs},
-                plan.algorithm == method::col2im ? 1 : density_of(problem));
+                density_of(plan, problem));
     complete(plan);
     return plan;
   }
 
   // The share of A that is not zero by its layout. Under a stride, most taps miss the pixels of dy.
-  static float density_of(const gemm_problem& /*problem*/) { return 1; }
-  static float density_of(const conv_problem& problem) {
+  static float density_of(const product_plan& /*plan*/, const gemm_problem& /*problem*/) {
+    return 1;
+  }
+  static float density_of(const product_plan& plan, const conv_problem& problem) {
+    if (plan.algorithm == method::col2im) return 1;
     return 1 / (static_cast<float>(problem.down().divisor) *
                 static_cast<float>(problem.across().divisor));
   }
+
+  static reused_operands reuse_in(const gemm_problem& problem) { return problem.reused; }
+  static reused_operands reuse_in(const conv_problem& /*problem*/) { return {}; }
 
   static index_t least_extent(const product_plan& plan) {
     return smaller(smaller(plan.m, plan.n), plan.k);
@@ -129,7 +135,7 @@ class planner {
   // The algorithm.
 
   bool should_swap(const gemm_problem& problem) const {
-    const auto& [a, b, batch, allowed] = problem;
+    const auto& [a, b, batch, allowed, reused] = problem;
     if (b.storage == storage_kind::prepacked) return false;
     const index_t m = a.extent(0);
     const index_t n = b.extent(0);
@@ -240,8 +246,7 @@ class planner {
     const auto times = [](index_t a, index_t b) {
       return static_cast<float>(a) * static_cast<float>(b);
     };
-    const float cost =
-        cost_of(*plan.unit, plan.algorithm == method::col2im ? 1 : density_of(problem));
+    const float cost = cost_of(*plan.unit, density_of(plan, problem));
     if (plan.unit->element != packed_type::int8)
       return times(plan.m, plan.n) * static_cast<float>(plan.k) * cost;
 
@@ -304,18 +309,18 @@ class planner {
     if (plan.unit->element == packed_type::int16) plan.fallback = &cheapest_float_unit({});
   }
 
-  void complete(product_plan& plan) const {
+  void complete(product_plan& plan, reused_operands reused = {}) const {
     plan.prefetches_c = plan.k >= table_.min_prefetched_k;
     choose_split(plan, table_);
     if (plan.unit->element == packed_type::int8) {
-      choose_int8_blocks(plan);
+      choose_int8_blocks(plan, reused);
     } else {
       plan.has_micro_kernel() ? choose_packed_blocks(plan) : choose_streamed_blocks(plan);
     }
     choose_threads(plan, table_, threads_);
     // What only one task reads is quantised where it is needed, and stays in that core's cache.
-    plan.shares_a = plan.shares_a && plan.column_blocks() > 1;
-    plan.shares_b = plan.shares_b && plan.row_blocks() > 1;
+    plan.shares_a = plan.shares_a && (reused.a || plan.column_blocks() > 1);
+    plan.shares_b = plan.shares_b && (reused.b || plan.row_blocks() > 1);
   }
 
   const cpu_table& table_;

@@ -61,12 +61,19 @@ struct operand_shape {
   bool is_array() const { return storage == storage_kind::array; }
 };
 
+// Those that several products read: all of a batch, or the turns of a loop.
+struct reused_operands {
+  bool a = false;
+  bool b = false;
+};
+
 // A is m by k, and B is n by k: transposed, as in CuTe.
 struct gemm_problem {
   operand_shape<2> a;
   operand_shape<2> b;
   index_t batch;
   allowed_units allowed;
+  reused_operands reused{};
 };
 
 enum class conv_pass { forward, backward_data, backward_weights };

@@ -36,18 +36,18 @@ class examiner {
   // Causes come before what may follow from them, and the worst of each first.
   std::vector<finding> findings() && {
     find_overflow();
-    for (const array_statistics* each : worst_first(saturated, notable_saturation)) {
+    for (const array_statistics* each : worst_first(run_.arrays, saturated, notable_saturation)) {
       add(cause::saturation, *each, percent_text(saturated(*each)), " of ", values_of(*each),
           " are at the largest value of ", each->format.name(), "; ",
           each->role == array_role::weights ? "lower the learning rate, or add weight decay"
                                             : "scale them down, or use a format with more range");
     }
-    for (const array_statistics* each : worst_first(underflow, notable_loss)) {
+    for (const array_statistics* each : worst_first(run_.arrays, underflow, notable_loss)) {
       add(cause::underflow, *each, percent_text(underflow(*each)), " of ",
           each->role == array_role::gradient ? "its gradient" : "its magnitude", " underflows ",
           each->format.name(), "; ", underflow_advice(*each));
     }
-    for (const array_statistics* each : worst_first(lost_updates, notable_loss)) {
+    for (const array_statistics* each : worst_first(run_.arrays, lost_updates, notable_loss)) {
       add(cause::lost_updates, *each, percent_text(lost_updates(*each)), " of updates are lost; ",
           each->is_updated_directly
               ? "use kahan or stochastic_update"
@@ -77,16 +77,20 @@ class examiner {
     return each.role == array_role::weights ? 0 : each.underflow.value;
   }
   static double lost_updates(const array_statistics& each) { return each.lost_updates.value; }
+  static double largest_error(const layer_statistics& each) {
+    return std::max({each.errors[0].value, each.errors[1].value, each.errors[2].value});
+  }
 
   static const char* values_of(const array_statistics& each) {
     if (each.role == array_role::observed) return "its values";
     return each.role == array_role::weights ? "its weights" : "its gradient's values";
   }
 
-  std::vector<const array_statistics*> worst_first(double (*measure)(const array_statistics&),
-                                                   double least) const {
-    std::vector<const array_statistics*> chosen;
-    for (const array_statistics& each : run_.arrays) {
+  template <class Statistics>
+  static auto worst_first(const auto& all, double (*measure)(const Statistics&), double least)
+      -> std::vector<const Statistics*> {
+    std::vector<const Statistics*> chosen;
+    for (const Statistics& each : all) {
       if (measure(each) >= least) chosen.push_back(&each);
     }
     std::sort(chosen.begin(), chosen.end(), [&](const auto* a, const auto* b) {
@@ -121,25 +125,16 @@ class examiner {
   }
 
   void find_inexact_layers() {
-    const auto worst = [](const layer_statistics* layer) {
-      return std::max({layer->errors[0].value, layer->errors[1].value, layer->errors[2].value});
-    };
-    std::vector<const layer_statistics*> chosen;
-    for (const layer_statistics& each : run_.layers) {
-      if (worst(&each) >= notable_error) chosen.push_back(&each);
-    }
-    std::sort(chosen.begin(), chosen.end(),
-              [&](auto* a, auto* b) { return worst(a) != worst(b) ? worst(a) > worst(b) : a < b; });
-    for (const layer_statistics* layer : chosen) {
+    for (const layer_statistics* layer : worst_first(run_.layers, largest_error, notable_error)) {
       std::string products;
       for (std::size_t i = 0; i < 3; ++i) {
         if (layer->errors[i].value >= notable_error)
           products += text_of(products.empty() ? "" : ", ", "product::", product_names[i]);
       }
-      found_.push_back(
-          {cause::inexact_products, layer->name,
-           text_of(layer->name, ": the policy's arithmetic is off by ", percent_text(worst(layer)),
-                   "; leave it in 16 bits with keep_as_stored({", products, "})")});
+      found_.push_back({cause::inexact_products, layer->name,
+                        text_of(layer->name, ": the policy's arithmetic is off by ",
+                                percent_text(largest_error(*layer)),
+                                "; leave it in 16 bits with keep_as_stored({", products, "})")});
     }
   }
 
@@ -156,7 +151,7 @@ class examiner {
     const bool is_frequent = later_skips > 2 && static_cast<double>(later_skips) >
                                                     notable_skips * static_cast<double>(run_.steps);
     const bool never_applied = run_.skipped == run_.steps;
-    const bool others_underflow = !worst_first(underflow, notable_loss).empty();
+    const bool others_underflow = !worst_first(run_.arrays, underflow, notable_loss).empty();
     if (run_.skipped_at_floor == 0 && !is_frequent && !never_applied && !others_underflow &&
         !holds_scale_down(culprit)) {
       return;

@@ -7,7 +7,7 @@
 #include <optional>
 #include <span>
 
-#include "lowprec/cpu/product/int8/matrix.hpp"
+#include "lowprec/cpu/product/int8/held.hpp"
 #include "lowprec/cpu/product/task_output.hpp"
 
 namespace lowprec::detail::cpu {
@@ -135,13 +135,16 @@ class int8_gemm_worker {
 // First the threads quantise what the plan shares, a few micro-panels each at a time.
 inline void run_int8_gemm(const thread_pool& pool, const product& work) {
   const product_plan& plan = work.plan;
-  const thread_scratch<int8_memory<max_shared_bytes>> memory[2];
+  held_operand* const held = plan.shares_b ? held_operand::of(work.b.data) : nullptr;
+  const shared_int8_memory memory[2];  // whose pages are untouched unless they are used
   const int8_matrix a(work, int8_matrix::side::a, 0, {0, plan.m}, {0, plan.k}, *memory[0]);
-  const int8_matrix b(work, int8_matrix::side::b, 0, {0, plan.n}, {0, plan.k}, *memory[1]);
+  const int8_matrix b(work, int8_matrix::side::b, 0, {0, plan.n}, {0, plan.k},
+                      held != nullptr ? held->memory() : *memory[1]);
 
   constexpr index_t together = 6;
+  const bool fills_b = held != nullptr ? held->needs_filling(plan.nr) : plan.shares_b;
   const index_t a_tasks = plan.shares_a ? ceil_div(a.micro_panels(), together) : 0;
-  const index_t b_tasks = plan.shares_b ? ceil_div(b.micro_panels(), together) : 0;
+  const index_t b_tasks = fills_b ? ceil_div(b.micro_panels(), together) : 0;
   pool.share(a_tasks + b_tasks, plan.threads, [&](task_queue& queue) {
     const thread_scratch<staging_area> staging;
     for (index_t number = 0; queue.take(number);) {
