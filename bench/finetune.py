@@ -23,7 +23,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--batch-size", type=int, default=4)
     add("--context", type=int, default=256)
     add("--steps", type=int, default=4, help="in each round; the first is not timed")
-    add("--type", action="append", help="a --precision, which --recompute may follow")
+    add("--type", action="append", help="a --precision, which other flags may follow")
+    add("--lora", type=int, help="both sides train adapters of this rank, the peer with peft")
     add("--peer", action="append", choices=["fp32", "autocast", "bf16"], help="default: all")
     add("--validate", action="store_true", help="also compare the validation losses")
     add("--threads", type=int, nargs="+", default=[1, 2])
@@ -35,14 +36,19 @@ def run_ours(args: argparse.Namespace, policy: str, threads: int, scratch: Path)
     command = [str(ROOT / "scripts/demo"), "finetune", "--precision", *policy.split()]
     for flag in ("model", "data", "batch_size", "context", "steps"):
         command += [f"--{flag.replace('_', '-')}", str(getattr(args, flag))]
+    if args.lora:
+        # The peer starts from the same adapter.
+        command += ["--lora", str(args.lora)]
+        output_of([*command, "--steps", "0", "--sample", "0", "--out", str(scratch)], threads)
     output_of([*command, "--sample", "0", "--json", str(scratch / "run.json")], threads)
     run: Run = json.loads((scratch / "run.json").read_text())["runs"][0]
     return run | {"step_ms": statistics.median(step["ms"] for step in run["history"][1:])}
 
 
-def run_peer(args: argparse.Namespace, kind: str, threads: int, ours: Run) -> Run:
+def run_peer(args: argparse.Namespace, kind: str, threads: int, ours: Run, scratch: Path) -> Run:
     job = {key: getattr(args, key) for key in ("model", "data", "context")}
     job |= {"kind": kind, "validates": args.validate}
+    job["adapter"] = str(scratch) if args.lora else None
     job["batches"] = [step["samples"] for step in ours["history"]]
     peer = [sys.executable, str(ROOT / "bench/finetune_peer.py"), json.dumps(job)]
     run: Run = json.loads(output_of(peer, threads))
@@ -64,7 +70,7 @@ def print_runs(runs: dict[str, list[Run]], threads: int) -> None:
         )
 
 
-def main() -> None:
+def main(scratch: Path) -> None:
     args = parse_arguments()
     if args.steps < 2 or args.rounds < 1:
         sys.exit("scripts/bench: it takes at least 2 steps and 1 round")
@@ -78,13 +84,14 @@ def main() -> None:
         runs: dict[str, list[Run]] = {}
         for _ in range(args.rounds):
             for policy in args.type or ["mixed_int8", "mixed_bf16", "lean --recompute"]:
-                with tempfile.TemporaryDirectory() as scratch:
-                    ours = run_ours(args, policy, threads, Path(scratch))
+                ours = run_ours(args, policy, threads, scratch)
                 runs.setdefault(f"lowprec {policy}", []).append(ours)
             for kind in peers:
-                runs.setdefault(f"PyTorch {kind}", []).append(run_peer(args, kind, threads, ours))
+                theirs = run_peer(args, kind, threads, ours, scratch)
+                runs.setdefault(f"PyTorch {kind}", []).append(theirs)
         print_runs(runs, threads)
 
 
 if __name__ == "__main__":
-    main()
+    with tempfile.TemporaryDirectory() as folder:
+        main(Path(folder))

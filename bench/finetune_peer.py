@@ -17,15 +17,27 @@ def windows(tokens: list[int], context: int) -> torch.Tensor:
 
 
 def finetune(
-    model: str, data: str, context: int, kind: str, batches: list[list[int]], validates: bool
+    model: str,
+    data: str,
+    context: int,
+    kind: str,
+    batches: list[list[int]],
+    validates: bool,
+    adapter: str | None = None,
 ) -> dict[str, Any]:
-    """`batches` has the numbers of each step's windows."""
+    """`batches` has the numbers of each step's windows. peft trains any `adapter`."""
     text = Path(data).read_text("utf-8")
     tokens = AutoTokenizer.from_pretrained(model)(text, add_special_tokens=False)["input_ids"]
     cut = len(tokens) * 9 // 10
     training, held_out = windows(tokens[:cut], context), windows(tokens[cut:], context)
     dtype = torch.bfloat16 if kind == "bf16" else torch.float32
     net = AutoModelForCausalLM.from_pretrained(model, dtype=dtype, attn_implementation="sdpa")
+    if adapter:
+        from peft import PeftModel
+
+        net = PeftModel.from_pretrained(
+            net, adapter, is_trainable=True, autocast_adapter_dtype=False
+        )
     optimizer = torch.optim.AdamW(net.parameters(), lr=1e-4, fused=True)
 
     def loss_of(ids: torch.Tensor) -> torch.Tensor:

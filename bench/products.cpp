@@ -61,16 +61,18 @@ auto prepacked(int64_t rows) {
   };
 }
 
-// A layer's weights, under activations in bf16.
-const auto in_mxfp4 = [](lp::array_view<const float, 2> b) {
-  const auto bytes =
-      std::make_shared<array<std::uint8_t>>(lp::packed_bytes<lp::float4_e2m1fn>(b.size()));
-  const auto scales = std::make_shared<array<lp::float8_e8m0fnu>>(bytes->size() / 16);
-  const auto blocks = lp::block_scaled(
-      lp::packed<lp::float4_e2m1fn>(lp::view(*bytes), b.extent(1), b.extent(0)), lp::view(*scales));
-  lp::quantize(cpu, lp::transposed(b), blocks);
-  return [bytes, scales, blocks] { return lp::transposed(blocks); };
-};
+// A layer's weights.
+template <class Format>
+auto in_blocks(lp::array_view<const float, 2> b) {
+  const auto matrix = std::make_shared<lp::block_matrix<Format>>(b.extent(1), b.extent(0));
+  lp::quantize(cpu, lp::transposed(b), matrix->view());
+  return [matrix] { return lp::transposed(matrix->view()); };
+}
+
+template <class Format, class Matmul = lp::as_stored>
+void enter_block_gemm(const gemm_shape& s, const std::string& contender) {
+  enter_gemm<lp::bfloat16, float, lp::bfloat16, Matmul>(s, contender, in_blocks<Format>);
+}
 
 const entries gemms([](const gemm_shape& s) {
   using lp::bfloat16, lp::half, lp::float8_e4m3fn;
@@ -82,8 +84,13 @@ const entries gemms([](const gemm_shape& s) {
   enter_plain_gemm<half, half, lp::block_int16>(s, "fp16-int16");
   enter_plain_gemm<bfloat16, bfloat16, lp::block_int8>(s, "bf16-int8");
   enter_gemm<bfloat16, bfloat16, bfloat16>(s, "bf16-prepacked", prepacked<bfloat16>(s.m));
-  if (s.b_is_transposed && s.k % 32 == 0)
-    enter_gemm<bfloat16, float, bfloat16>(s, "mxfp4", in_mxfp4);
+  if (!s.has_block_weights()) return;
+  using mxfp4 = lp::mx_blocks<lp::float4_e2m1fn>;
+  enter_block_gemm<lp::int8_blocks>(s, "int8-blocks");
+  enter_block_gemm<mxfp4>(s, "mxfp4");
+  enter_block_gemm<mxfp4, lp::block_int8>(s, "mxfp4-int8");
+  enter_block_gemm<lp::nvfp4_blocks>(s, "nvfp4");
+  enter_block_gemm<lp::nvfp4_blocks, lp::block_int8>(s, "nvfp4-int8");
 });
 
 template <class T, class Matmul = lp::as_stored>

@@ -55,6 +55,8 @@ def are_rivals(ours: str, peer: str) -> bool:
     # No CPU peer has a fast half, and bf16 would lose three of its bits.
     loses_bits = ours.startswith(("fp16", "fp32")) and "bf16" in peer
     has_head_start = "prepacked" in peer and "prepacked" not in ours
+    if peer.startswith("ggml"):  # whose weights are all in blocks
+        return "blocks" in ours if "q8" in peer else "fp4" in ours
     return not (peer.startswith(OURS) or loses_bits or has_head_start)
 
 

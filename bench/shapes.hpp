@@ -30,6 +30,9 @@ struct gemm_shape {
     return s;
   }
 
+  // As a layer's are, in whole blocks of every format.
+  bool has_block_weights() const { return b_is_transposed && k % 64 == 0; }
+
   double flops() const { return 2 * static_cast<double>(m * n) * static_cast<double>(k); }
 
   double exact(int64_t index) const {

@@ -31,33 +31,36 @@ target_link_libraries(example_command PUBLIC example_ranks lowprec_base_kernels)
 optimise_at(0 common/command.cpp common/files.cpp common/ranks_mpi.cpp common/ranks_alone.cpp)
 
 option(LOWPREC_EXAMPLES_ON_GPU "Give the examples --device gpu, which takes nvcc minutes" ON)
-option(LOWPREC_EXAMPLES_FP8_RECIPES "Give the examples --fp8-recipe current and mx" ON)
+set(recipes current mx blockwise nvfp4) # the policies that follow the presets
+set(LOWPREC_EXAMPLES_RECIPES ${recipes} CACHE STRING "What the examples offer as --fp8-recipe, besides delayed")
 
 # A source for each policy. The seven presets are joined into as many objects as there are cores,
 # because each object compiles again what they share.
 cmake_host_system_information(RESULT cores QUERY NUMBER_OF_LOGICAL_CORES)
 math(EXPR presets_per_object "(6 + ${cores}) / ${cores}")
 set(presets common/main.cpp)
-foreach(policy RANGE 1 8)
+foreach(policy RANGE 1 10)
   set(source ${CMAKE_CURRENT_BINARY_DIR}/policy${policy}.cpp)
   file(CONFIGURE OUTPUT ${source} CONTENT
     "#include EXAMPLE_HEADER\nconst examples::on_cpu<examples::EXAMPLE, ${policy}> policy${policy};\n")
   if(policy LESS 7)
     list(APPEND presets ${source})
   else()
-    list(APPEND last_two ${source})
+    list(APPEND others ${source})
   endif()
 endforeach()
-set_source_files_properties(${last_two} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+set_source_files_properties(${others} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 # Each is built only when asked for.
 foreach(name mnist policies charlm resnet analog own_loop)
   add_executable(${name} EXCLUDE_FROM_ALL ${presets})
   set_target_properties(${name} PROPERTIES EXPORT_COMPILE_COMMANDS OFF
     UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE ${presets_per_object})
-  if(LOWPREC_EXAMPLES_FP8_RECIPES OR name STREQUAL policies)
-    target_sources(${name} PRIVATE ${last_two})
-  endif()
+  foreach(recipe source IN ZIP_LISTS recipes others)
+    if(recipe IN_LIST LOWPREC_EXAMPLES_RECIPES OR name STREQUAL policies)
+      target_sources(${name} PRIVATE ${source})
+    endif()
+  endforeach()
   target_compile_definitions(${name} PRIVATE EXAMPLE=${name} EXAMPLE_HEADER="${name}/example.hpp")
   target_link_libraries(${name} PRIVATE example_command)
   if(name STREQUAL own_loop)
@@ -71,6 +74,6 @@ endforeach()
 target_link_libraries(charlm PRIVATE lowprec::kernels)
 # Under the presets, its steps run in lowprec::kernels, so the code around them need not be slow to build.
 set_target_properties(mnist PROPERTIES LOWPREC_OPTIMISE 1)
-optimise_at(2 ${last_two})
+optimise_at(2 ${others})
 
 add_subdirectory(finetune)

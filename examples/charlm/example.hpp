@@ -35,9 +35,9 @@ class text_run {
     lp::reset_peak_bytes();
     language_learner<P, Rule, Exec> learner(std::ssize(data_.alphabet()), chosen_, exec_);
     if (!chosen_.load.empty()) load(learner);
-    if (team_.size() > 1) lp::distribute(learner.optimizer, team_);
-    if (!chosen_.report.empty())
-      watchers_.emplace_back(lp::diagnostics_settings{.name = precision}).watch(learner.optimizer);
+    if (team_.size() > 1)
+      learner.optimizer.for_each([&](auto& each) { lp::distribute(each, team_); });
+    if (!chosen_.report.empty()) watchers_ = learner.optimizer.watch(precision);
 
     const double step_ms = train(learner, precision);
     const auto peak_bytes = static_cast<std::int64_t>(lp::buffers_in_use().peak_bytes);
@@ -55,7 +55,7 @@ class text_run {
              {"saved_bytes_per_sequence", "", saved_per_sequence},
              {"largest_batch", "batch in " + std::to_string(chosen_.memory_budget_mb) + " MB",
               largest_batch},
-             {"skipped_steps", "skipped", learner.optimizer.skipped_steps()}},
+             {"skipped_steps", "skipped", learner.optimizer.main.skipped_steps()}},
             watchers_,
             data_.spelled(learner.write(data_.training()[0], chosen_.sample))};
   }
@@ -82,8 +82,8 @@ class text_run {
     batch_.clear();
     for (std::int64_t i = size * team_.rank() / team_.size();
          i < size * (team_.rank() + 1) / team_.size(); ++i) {
-      const auto random =
-          lp::random_bits({.seed = learner.optimizer.seed(), .step = at_.steps + 1, .index = i});
+      const auto random = lp::random_bits(
+          {.seed = learner.optimizer.main.seed(), .step = at_.steps + 1, .index = i});
       batch_.push_back(data_.training().subspan(random * starts >> 32U, context + 1));
     }
     const float weight = team_.weight_of(std::ssize(batch_), size);

@@ -12,6 +12,7 @@
 
 #include "charlm/model.hpp"
 #include "common/classifier.hpp"
+#include "common/optimizers.hpp"
 
 namespace examples {
 
@@ -34,17 +35,18 @@ class language_learner {
  public:
   transformer<P, Exec> model;
   nn::cross_entropy<P, Exec> loss;
-  lp::optimizer<P, Rule, Exec> optimizer;
+  optimizers<P, Rule, Exec> optimizer;
 
   language_learner(lp::index_t tokens, const settings& chosen, const Exec& exec)
-      : model(tokens, chosen.seed, exec),
+      : model(tokens, chosen.seed, chosen.report.empty() ? nn::sharing::all : nn::sharing::nothing,
+              exec),
         loss(exec),
-        optimizer(tuned(Rule{}), scaling(chosen), exec),
+        optimizer(tuned(Rule{}), scaling(chosen), chosen.seed, exec),
         highest_rate_(chosen.lr),
         indices_(0, exec),
         last_logits_(tokens, exec) {
-    optimizer.seed() = chosen.seed;
-    const lp::group_id no_decay = optimizer.add_group({.weight_decay = 0});
+    if (chosen.optimizer == "muon") optimizer.use_muon("block");
+    const lp::group_id no_decay = optimizer.main.add_group({.weight_decay = 0});
     model.for_each_layer([&](auto& layer) {
       const bool is_matrix = decltype(layer.weight().values())::rank == 2;
       layer.weight().add_to(optimizer, is_matrix ? lp::group_id{} : no_decay);
@@ -72,11 +74,11 @@ class language_learner {
   }
 
   void find_gradients(float loss_weight) {
-    model.backward(loss.backward(optimizer.loss_scale_ptr(), loss_weight));
+    model.backward(loss.backward(optimizer.main.loss_scale_ptr(), loss_weight));
   }
 
   void update(std::int64_t step) {
-    optimizer.rule().lr = highest_rate_ * rate_schedule(step);
+    optimizer.for_each([&](auto& each) { each.rule().lr = highest_rate_ * rate_schedule(step); });
     optimizer.step({.clip_norm = 1});
   }
 
@@ -95,8 +97,8 @@ class language_learner {
       const float largest = std::ranges::max(odds);
       std::transform_inclusive_scan(odds.begin(), odds.end(), odds.begin(), std::plus{},
                                     [=](float logit) { return std::exp(logit - largest); });
-      const auto random =
-          static_cast<float>(lp::random_bits({.seed = optimizer.seed(), .index = tokens.size()}));
+      const auto random = static_cast<float>(
+          lp::random_bits({.seed = optimizer.main.seed(), .index = tokens.size()}));
       const auto drawn =
           std::lower_bound(odds.begin(), odds.end() - 1, odds.back() * random * 0x1p-32F);
       tokens.back() = static_cast<std::int32_t>(drawn - odds.begin());

@@ -5,7 +5,6 @@
 #include <string>
 #include <string_view>
 #include <tuple>
-#include <vector>
 
 #include "common/classifier.hpp"
 
@@ -69,10 +68,11 @@ class transformer : public transformer_shape, public nn::module<transformer<P, E
  public:
   using indices = lp::array_view<const std::int32_t, 1>;
 
-  transformer(lp::index_t vocabulary, lp::counter seed, const Exec& exec)
+  transformer(lp::index_t vocabulary, lp::counter seed, nn::sharing shares, const Exec& exec)
       : wte_("wte", vocabulary, width, {deviation, seed}, exec),
         wpe_("wpe", context, width, {deviation, seed}, exec),
         encoder_("encoder", exec),
+        blocks_({.shares = shares}, exec),
         lnf_("lnf", width, {}, exec),
         head_("head", width, vocabulary, {}, exec) {
     for (int i = 0; i < blocks; ++i) blocks_.emplace_back("block" + std::to_string(i), exec);
@@ -85,7 +85,7 @@ class transformer : public transformer_shape, public nn::module<transformer<P, E
   auto parts() { return std::tie(wte_, wpe_, blocks_, lnf_, head_); }
 
   void show_to(lp::diagnostics& watcher) const {
-    const auto& [first, last] = std::tie(blocks_.front(), blocks_.back());
+    const auto& [first, last] = std::tie(blocks_[0], blocks_[blocks - 1]);
     watcher.observe_layers(first.qkv, first.attention, first.fcproj, last.qkv, last.attention,
                            last.fcproj, head_);
     watcher.observe_products(*this);
@@ -94,14 +94,12 @@ class transformer : public transformer_shape, public nn::module<transformer<P, E
   // From sequences of `length` tokens, and their positions, to the next tokens' logits.
   activations<P> forward(const indices& tokens, const indices& positions, lp::index_t length,
                          nn::phase phase) {
-    activations<P> x = encoder_.forward(wte_.forward(tokens), wpe_.forward(positions));
-    for (auto& block : blocks_) x = block.forward(x, length, phase);
-    return head_.forward(lnf_.forward(x), phase);
+    const activations<P> x = encoder_.forward(wte_.forward(tokens), wpe_.forward(positions));
+    return head_.forward(lnf_.forward(blocks_.forward(x, length, phase)), phase);
   }
 
   void backward(const activations<P>& d_logits) {
-    activations<P> dx = lnf_.backward(head_.backward(d_logits));
-    for (auto block = blocks_.rbegin(); block != blocks_.rend(); ++block) dx = block->backward(dx);
+    const activations<P> dx = blocks_.backward(lnf_.backward(head_.backward(d_logits)));
     wte_.backward(dx);
     wpe_.backward(dx);
   }
@@ -110,7 +108,7 @@ class transformer : public transformer_shape, public nn::module<transformer<P, E
   nn::embedding<P, Exec> wte_;  // of tokens
   nn::embedding<P, Exec> wpe_;  // of positions
   nn::residual<P, Exec> encoder_;
-  std::vector<transformer_block<P, Exec>> blocks_;
+  nn::stack<transformer_block<P, Exec>, P, Exec> blocks_;
   nn::layer_norm<P, Exec> lnf_;
   nn::linear<P, Exec> head_;
 };

@@ -47,15 +47,15 @@ int run_command(int argc, char** argv, const std::string& name, const std::strin
         ->check(CLI::Range(1, 1024));
     app.add_option("--json", chosen.json, "Also write the results to this file");
     app.add_option("--report", chosen.report, "Watch the runs, and write a page of HTML on them");
-    app.add_option("--fp8-recipe", chosen.fp8_recipe, "How mixed_fp8 chooses its scales")
-        ->check(CLI::IsMember({"delayed", "current", "mx"}))
+    app.add_option("--fp8-recipe", chosen.fp8_recipe, "How mixed_fp8 quantises its products")
+        ->check(CLI::IsMember({"delayed", "current", "mx", "blockwise", "nvfp4"}))
         ->capture_default_str();
     app.add_flag("--fp8-infer", chosen.fp8_infer, "After training, calibrate and test in fp8");
     app.add_option("--save", chosen.save, "Write a checkpoint after each epoch and at the end");
     app.add_option("--load", chosen.load, "Go on from a checkpoint; with --epochs 0, only test it");
     if (!chosen.optimizer.empty()) {
       app.add_option("--optimizer", chosen.optimizer, "The rule; adafactor's default rate is 0.01")
-          ->check(CLI::IsMember({"adamw", "adafactor"}))
+          ->check(CLI::IsMember({"adamw", "adafactor", "muon"}))
           ->capture_default_str();
       app.add_option("--sample", chosen.sample, "Characters to write at the end")
           ->check(CLI::Range(0, 1 << 20))

@@ -32,15 +32,18 @@ struct policy {
 };
 
 struct over_presets {
-  static constexpr std::tuple precisions{policy<lp::fp32>{"fp32"},
-                                         policy<lp::mixed_fp16>{"mixed_fp16"},
-                                         policy<lp::mixed_bf16>{"mixed_bf16"},
-                                         policy<lp::pure_bf16>{"pure_bf16"},
-                                         policy<lp::fast_bf16>{"fast_bf16"},
-                                         policy<lp::mixed_int8>{"mixed_int8"},
-                                         policy<lp::mixed_fp8>{"mixed_fp8", "delayed"},
-                                         policy<fp8_with<lp::fp8_current>>{"mixed_fp8", "current"},
-                                         policy<fp8_with<lp::mxfp8>>{"mixed_fp8", "mx"}};
+  static constexpr std::tuple precisions{
+      policy<lp::fp32>{"fp32"},
+      policy<lp::mixed_fp16>{"mixed_fp16"},
+      policy<lp::mixed_bf16>{"mixed_bf16"},
+      policy<lp::pure_bf16>{"pure_bf16"},
+      policy<lp::fast_bf16>{"fast_bf16"},
+      policy<lp::mixed_int8>{"mixed_int8"},
+      policy<lp::mixed_fp8>{"mixed_fp8", "delayed"},
+      policy<fp8_with<lp::fp8_current>>{"mixed_fp8", "current"},
+      policy<fp8_with<lp::mxfp8>>{"mixed_fp8", "mx"},
+      policy<fp8_with<lp::blockwise_fp8>>{"mixed_fp8", "blockwise"},
+      policy<fp8_with<lp::nvfp4>>{"mixed_fp8", "nvfp4"}};
 };
 
 // An example under one policy on one device. Each adds itself to `all()`, from its own object file.

@@ -1,4 +1,9 @@
 set(LOWPREC_FINETUNE_PRECISIONS mixed_int8 CACHE STRING "What the example finetune can train in")
+set(LOWPREC_FINETUNE_BASE "" CACHE STRING "Its --base under --lora, or nothing to train all weights")
+set(base ${LOWPREC_FINETUNE_BASE})
+if(NOT base)
+  set(base none)
+endif()
 
 # All that knows no policy. Its time goes into lowprec::kernels, but for reading and writing files.
 add_library(finetune_main OBJECT EXCLUDE_FROM_ALL main.cpp config.cpp)
@@ -10,9 +15,10 @@ set_target_properties(finetune PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 target_link_libraries(finetune PRIVATE finetune_main)
 
 function(offer precision device header suffix)
-  set(source ${CMAKE_CURRENT_BINARY_DIR}/${precision}.${suffix})
+  set(source ${CMAKE_CURRENT_BINARY_DIR}/${precision}_${base}.${suffix})
   file(CONFIGURE OUTPUT ${source} CONTENT "#include \"${header}\"\n#include \"finetune/typed_learner.hpp\"
-const finetune::offer<finetune::${precision}, examples::${device}_device> offered(\"${precision}\");\n")
+const finetune::offer<finetune::${precision}, finetune::bases::${base}, examples::${device}_device>
+  offered(\"${precision}\", \"${base}\");\n")
   target_sources(finetune PRIVATE ${source})
 endfunction()
 

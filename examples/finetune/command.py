@@ -88,10 +88,9 @@ class Command:
             self.job[name] = scratch / name
             write_samples(scratch / name, samples)
         tokens = (scratch / "training").read_bytes()
-        self.job["fingerprint"] = zlib.crc32(
-            f"{flags.batch_size} {flags.lr} {sorted(flags.keep_as_stored)}".encode(),
-            zlib.crc32(tokens),
-        )
+        shaping = [flags.batch_size, flags.lr, sorted(flags.keep_as_stored), flags.optimizer]
+        shaping += [float(flags.lora_alpha), flags.base]
+        self.job["fingerprint"] = zlib.crc32(str(shaping).encode(), zlib.crc32(tokens))
         self.job["memory_budget"] = free_bytes(flags) - flags.ranks * len(tokens)
 
     def make_samples(self, shape: dict[str, int]) -> tuple[list[Sample], list[Sample]]:
@@ -185,7 +184,10 @@ class Command:
             flags.json.write_text(json.dumps({"runs": runs}) + "\n")
         if any(run["validation_loss"] is None for run in runs):
             raise Refused("the loss is not finite, so no model is kept; try a lower --lr")
-        if flags.out:
+        if flags.out and flags.lora and not flags.merge:
+            self.model.write_adapter_config(flags.out, flags.lora, flags.lora_alpha)
+            print(f"The adapter is in {flags.out}")
+        elif flags.out:
             self.model.write_all_but_weights(flags.out, self.tokenizer, flags.precision[0])
             print(f"The model is in {flags.out}")
 

@@ -64,15 +64,29 @@ def writable(is_folder: bool) -> Callable[[str], Path]:
     return path
 
 
+def check_adapter_flags(flags: argparse.Namespace) -> None:
+    """Also fills in their defaults."""
+    if not flags.lora and (flags.base or flags.merge or flags.lora_alpha is not None):
+        raise Refused("--base, --lora-alpha and --merge need --lora")
+    if flags.merge and not flags.out:
+        raise Refused("--merge needs --out")
+    flags.base = flags.base or ("bf16" if flags.lora else "none")
+    flags.lora_alpha = flags.lora if flags.lora_alpha is None else flags.lora_alpha
+    # transformers would load the two together.
+    other = "config.json" if flags.lora and not flags.merge else "adapter_config.json"
+    if flags.out and (flags.out / other).exists():
+        raise Refused(f"--out has a {other}; a model and an adapter each need their own folder")
+
+
 def parse_flags() -> argparse.Namespace:
-    summary = "Fine-tunes GPT-2, Llama, SmolLM2 or Qwen2 with AdamW."
+    summary = "Fine-tunes GPT-2, Llama, SmolLM2 or Qwen2."
     parser = Parser(prog="scripts/demo finetune", description=summary, allow_abbrev=False)
     add = parser.add_argument
     add("program", help=argparse.SUPPRESS)
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub name or a folder")
     add("--data", type=Path, required=True, help="text or JSON Lines")
     add("--validation", type=Path, help="the same (default: the last tenth of the data)")
-    add("--out", type=writable(True), help="a folder for the model, as transformers loads it")
+    add("--out", type=writable(True), help="a folder for the model, or for its adapter")
     add("--precision", type=precisions, default=["mixed_int8"], help=", ".join(PRECISIONS))
     add(
         "--keep-as-stored",
@@ -82,6 +96,11 @@ def parse_flags() -> argparse.Namespace:
         help="multiply this layer in 16 bits under any --precision",
     )
     add("--recompute", action="store_true", help="keep only each block's input")
+    add("--lora", type=within(1, 4096), default=0, metavar="RANK", help="train only adapters")
+    add("--lora-alpha", type=rate, help="they count this much over their rank (default: the rank)")
+    add("--base", choices=["bf16", "int8", "nvfp4"], help="the frozen weights (default: bf16)")
+    add("--merge", action="store_true", help="write a whole model, with the adapters merged")
+    add("--optimizer", choices=["adamw", "muon"], default="adamw", help="for the blocks' matrices")
     add("--steps", type=within(0, 2**31), help="default: three epochs, or at most 200")
     add("--batch-size", type=within(1, 2**20), default=4, help="sequences in a step")
     add(
@@ -102,6 +121,7 @@ def parse_flags() -> argparse.Namespace:
     add("--report", type=writable(False), help="watch the run, and write a page of HTML on it")
     flags = parser.parse_args()
 
+    check_adapter_flags(flags)
     if len(flags.precision) > 1 and (flags.out or flags.save or flags.load or flags.report):
         raise Refused("--out, --save, --load and --report hold one run, so choose one --precision")
     if flags.batch_size < flags.ranks:

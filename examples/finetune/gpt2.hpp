@@ -7,34 +7,37 @@
 
 namespace finetune {
 
-template <class P, class Exec>
-struct gpt2_block : nn::module<gpt2_block<P, Exec>> {
+template <class P, class Base, class Exec>
+struct gpt2_block : nn::module<gpt2_block<P, Base, Exec>> {
   nn::layer_norm<P, Exec> ln_1;
-  nn::linear<P, Exec> c_attn;
+  linear<P, Base, Exec> c_attn;
   self_attention<P, Exec> attention;
-  nn::linear<P, Exec> attn_proj;
+  linear<P, Base, Exec> attn_proj;
   nn::dropout<P, Exec> attn_drop;
   nn::residual<P, Exec> residual1;
 
   nn::layer_norm<P, Exec> ln_2;
-  nn::linear<P, Exec> c_fc;
+  linear<P, Base, Exec> c_fc;
   nn::gelu_tanh<P, Exec> gelu;
-  nn::linear<P, Exec> mlp_proj;
+  linear<P, Base, Exec> mlp_proj;
   nn::dropout<P, Exec> mlp_drop;
   nn::residual<P, Exec> residual2;
 
   gpt2_block(const std::string& name, const model_config& c, const model_settings& chosen,
              const Exec& exec)
       : ln_1(name + ".ln_1", c.width, {c.eps}, exec),
-        c_attn(name + ".attn.c_attn", c.width, 3 * c.width, {}, exec),
+        c_attn(
+            projection<P, Base>(name + ".attn.c_attn", c.width, {3 * c.width}, true, chosen, exec)),
         attention(name + ".attn", c, chosen, exec),
-        attn_proj(name + ".attn.c_proj", c.width, c.width, {}, exec),
+        attn_proj(
+            projection<P, Base>(name + ".attn.c_proj", c.width, {c.width}, true, chosen, exec)),
         attn_drop(name + ".attn.dropout", c.residual_dropout, {chosen.seed, chosen.rank}, exec),
         residual1(name + ".residual1", exec),
         ln_2(name + ".ln_2", c.width, {c.eps}, exec),
-        c_fc(name + ".mlp.c_fc", c.width, c.mlp_width, {}, exec),
+        c_fc(projection<P, Base>(name + ".mlp.c_fc", c.width, {c.mlp_width}, true, chosen, exec)),
         gelu(name + ".mlp.gelu", exec),
-        mlp_proj(name + ".mlp.c_proj", c.mlp_width, c.width, {}, exec),
+        mlp_proj(
+            projection<P, Base>(name + ".mlp.c_proj", c.mlp_width, {c.width}, true, chosen, exec)),
         mlp_drop(name + ".mlp.dropout", c.residual_dropout, {chosen.seed, chosen.rank}, exec),
         residual2(name + ".residual2", exec) {}
 
@@ -59,13 +62,15 @@ struct gpt2_block : nn::module<gpt2_block<P, Exec>> {
   }
 };
 
-template <class P, class Exec>
-struct gpt2 : nn::module<gpt2<P, Exec>> {
+template <class P, class Base, class Exec>
+struct gpt2 : nn::module<gpt2<P, Base, Exec>> {
+  static constexpr const char* block_prefix = "transformer.h.";
+
   nn::embedding<P, Exec> wte;  // of tokens
   nn::embedding<P, Exec> wpe;  // of positions
   nn::residual<P, Exec> sum;
   nn::dropout<P, Exec> drop;
-  nn::stack<gpt2_block<P, Exec>, P, Exec> h;
+  nn::stack<gpt2_block<P, Base, Exec>, P, Exec> h;
   nn::layer_norm<P, Exec> ln_f;
   nn::linear_cross_entropy<P, Exec> lm_head;
 
@@ -74,11 +79,11 @@ struct gpt2 : nn::module<gpt2<P, Exec>> {
         wpe("transformer.wpe", c.max_positions, c.width, {}, exec),
         sum("transformer.sum", exec),
         drop("transformer.drop", c.embedding_dropout, {chosen.seed, chosen.rank}, exec),
-        h({.recompute = chosen.recompute}, exec),
+        h({chosen.recompute, chosen.shares}, exec),
         ln_f("transformer.ln_f", c.width, {c.eps}, exec),
         lm_head(language_model_head(c, wte)) {
     for (int i = 0; i < c.blocks; ++i)
-      h.emplace_back("transformer.h." + std::to_string(i), c, chosen, exec);
+      h.emplace_back(block_prefix + std::to_string(i), c, chosen, exec);
   }
 
   auto parts() { return std::tie(wte, wpe, drop, h, ln_f, lm_head); }

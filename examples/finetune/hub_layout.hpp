@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <filesystem>
 #include <stdexcept>
 #include <string>
 
@@ -12,31 +13,45 @@
 namespace finetune {
 
 // GPT-2's matrices are transposed there, and the projections that we join in Llama are apart.
-inline lp::stored_as on_hub(const model_config& config, const std::string& name) {
-  const auto has = [&](const char* word) { return name.find(word) != std::string::npos; };
-  const auto with = [&](const std::string& ours, const char* theirs) {
-    return std::string(name).replace(name.find(ours), ours.size(), theirs);
-  };
-  if (has("qkv_proj")) {
-    return {.parts = {{with("qkv", "q"), config.query_width()},
-                      {with("qkv", "k"), config.key_width()},
-                      {with("qkv", "v"), config.key_width()}}};
+struct hub_layout {
+  const model_config& config;
+  lp::index_t lora_rank;  // or 0
+
+  lp::stored_as operator()(const std::string& name) const {
+    const auto has = [&](const char* word) { return name.find(word) != std::string::npos; };
+    const auto part = [&](const std::string& ours, const char* theirs, lp::index_t outputs) {
+      return lp::stored_part{std::string(name).replace(name.find(ours), ours.size(), theirs),
+                             has("lora_A") ? lora_rank : outputs};
+    };
+    if (has("qkv_proj")) {
+      return {.parts = {part("qkv", "q", config.query_width()),
+                        part("qkv", "k", config.key_width()),
+                        part("qkv", "v", config.key_width())}};
+    }
+    if (has("gate_up_proj"))
+      return {.parts = {part("gate_up", "gate", config.mlp_width),
+                        part("gate_up", "up", config.mlp_width)}};
+    return {.transposed = has(".c_") && !has("lora_") && name.ends_with(".weight")};
   }
-  if (has("gate_up_proj")) {
-    return {.parts = {{with("gate_up", "gate"), config.mlp_width},
-                      {with("gate_up", "up"), config.mlp_width}}};
-  }
-  return {.transposed = has(".c_") && name.ends_with(".weight")};
+};
+
+inline auto as_on_hub(const hub_layout& layout, examples::contents objects) {
+  return lp::rearranged(layout, std::move(objects));
 }
 
-inline auto as_on_hub(const model_config& config, examples::contents objects) {
-  return lp::rearranged([&](const std::string& name) { return on_hub(config, name); },
-                        std::move(objects));
-}
-
-inline void export_model(const std::string& folder, const model_config& config, learner& tuned) {
+// With any adapters merged.
+inline void export_model(const std::string& folder, const hub_layout& layout, learner& tuned) {
   lp::export_weights(folder,
-                     as_on_hub(config, {[&](lp::state_list& state) { tuned.list_model(state); }}));
+                     as_on_hub(layout, {[&](lp::state_list& state) { tuned.list_model(state); }}));
+}
+
+// As peft stores one.
+inline void export_adapter(const std::string& folder, const hub_layout& layout, learner& tuned) {
+  std::filesystem::create_directories(folder);
+  lp::export_weights(
+      folder + "/adapter_model.safetensors",
+      lp::named("base_model.model",
+                as_on_hub(layout, {[&](lp::state_list& state) { tuned.list_adapters(state); }})));
 }
 
 // Older transformers stored its causal mask and its frequencies.
@@ -50,9 +65,9 @@ inline void refuse_unused_weights(const std::string& path, const lp::load_report
   }
 }
 
-inline void load_pretrained(const std::string& folder, const model_config& config, learner& tuned) {
+inline void load_pretrained(const std::string& folder, const hub_layout& layout, learner& tuned) {
   const auto stored = lp::list_tensors(folder);
-  const bool is_gpt2 = config.type == model_config::family::gpt2;
+  const bool is_gpt2 = layout.config.type == model_config::family::gpt2;
   // A model that was saved without its head lacks the first word of each name.
   const std::string prefix = is_gpt2 ? "transformer." : "model.";
   const bool has_prefix =
@@ -64,9 +79,9 @@ inline void load_pretrained(const std::string& folder, const model_config& confi
   // Master weights keep the digits of a model in fp32.
   const auto table =
       stored.find(stored_name(prefix + (is_gpt2 ? "wte.weight" : "embed_tokens.weight")));
-  const bool fills_masters =
-      tuned.has_masters() && table != stored.end() && table->second.dtype == "F32";
-  auto objects = as_on_hub(config, {[&](lp::state_list& state) {
+  const bool fills_masters = tuned.has_masters() && layout.lora_rank == 0 &&
+                             table != stored.end() && table->second.dtype == "F32";
+  auto objects = as_on_hub(layout, {[&](lp::state_list& state) {
                              tuned.list_model(state);
                              if (fills_masters) tuned.list_optimizer(state);
                            }});

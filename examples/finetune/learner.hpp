@@ -1,11 +1,11 @@
 // A model with its optimizer, whatever its family, policy and device.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <map>
 #include <memory>
 #include <string>
-#include <utility>
 #include <vector>
 
 #include "common/ranks.hpp"
@@ -39,11 +39,12 @@ class learner {
   virtual bool keep_as_stored(const std::string& name) = 0;
 
   virtual void list_model(lp::state_list& state) = 0;
+  virtual void list_adapters(lp::state_list& state) = 0;
   virtual void list_optimizer(lp::state_list& state) = 0;
   virtual bool has_masters() const = 0;
   virtual void reload_weights() = 0;
   virtual void distribute(const examples::ranks& team) = 0;
-  virtual void show_to(const lp::diagnostics& watcher) = 0;
+  virtual std::vector<lp::diagnostics> watch(const std::string& name) = 0;
   virtual std::uint64_t seed() const = 0;
 };
 
@@ -51,9 +52,9 @@ using learner_maker = std::unique_ptr<learner> (*)(const model_config&, const mo
                                                    const examples::settings&,
                                                    const examples::ranks&);
 
-// By device and precision. Each joins from its own object file.
-inline std::map<std::pair<std::string, std::string>, learner_maker>& learners() {
-  static std::map<std::pair<std::string, std::string>, learner_maker> all;
+// By device, precision and base. Each joins from its own object file.
+inline std::map<std::array<std::string, 3>, learner_maker>& learners() {
+  static std::map<std::array<std::string, 3>, learner_maker> all;
   return all;
 }
 

@@ -7,33 +7,38 @@
 
 namespace finetune {
 
-template <class P, class Exec>
-struct llama_block : nn::module<llama_block<P, Exec>> {
+template <class P, class Base, class Exec>
+struct llama_block : nn::module<llama_block<P, Base, Exec>> {
   nn::rms_norm<P, Exec> input_layernorm;
-  nn::linear<P, Exec> qkv_proj;
+  linear<P, Base, Exec> qkv_proj;
   nn::rotary_embedding<P, Exec> rope;
   self_attention<P, Exec> attention;
-  nn::linear<P, Exec> o_proj;
+  linear<P, Base, Exec> o_proj;
   nn::residual<P, Exec> residual1;
 
   nn::rms_norm<P, Exec> post_attention_layernorm;
-  nn::linear<P, Exec> gate_up_proj;
+  linear<P, Base, Exec> gate_up_proj;
   nn::swiglu<P, Exec> swiglu;
-  nn::linear<P, Exec> down_proj;
+  linear<P, Base, Exec> down_proj;
   nn::residual<P, Exec> residual2;
 
   llama_block(const std::string& name, const model_config& c, const model_settings& chosen,
               const nn::rotary_table<Exec>& angles, const Exec& exec)
       : input_layernorm(name + ".input_layernorm", c.width, {c.eps}, exec),
-        qkv_proj(name + ".self_attn.qkv_proj", c.width, c.qkv_width(), {c.qkv_bias}, exec),
+        qkv_proj(projection<P, Base>(name + ".self_attn.qkv_proj", c.width,
+                                     {c.query_width(), c.key_width(), c.key_width()}, c.qkv_bias,
+                                     chosen, exec)),
         rope(name + ".rope", c.heads + c.key_heads, angles),
         attention(name + ".self_attn", c, chosen, exec),
-        o_proj(name + ".self_attn.o_proj", c.query_width(), c.width, {c.output_bias}, exec),
+        o_proj(projection<P, Base>(name + ".self_attn.o_proj", c.query_width(), {c.width},
+                                   c.output_bias, chosen, exec)),
         residual1(name + ".residual1", exec),
         post_attention_layernorm(name + ".post_attention_layernorm", c.width, {c.eps}, exec),
-        gate_up_proj(name + ".mlp.gate_up_proj", c.width, 2 * c.mlp_width, {c.mlp_bias}, exec),
+        gate_up_proj(projection<P, Base>(name + ".mlp.gate_up_proj", c.width,
+                                         {c.mlp_width, c.mlp_width}, c.mlp_bias, chosen, exec)),
         swiglu(name + ".swiglu", exec),
-        down_proj(name + ".mlp.down_proj", c.mlp_width, c.width, {c.mlp_bias}, exec),
+        down_proj(projection<P, Base>(name + ".mlp.down_proj", c.mlp_width, {c.width}, c.mlp_bias,
+                                      chosen, exec)),
         residual2(name + ".residual2", exec) {}
 
   auto parts() {
@@ -59,22 +64,24 @@ struct llama_block : nn::module<llama_block<P, Exec>> {
   }
 };
 
-template <class P, class Exec>
-struct llama : nn::module<llama<P, Exec>> {
+template <class P, class Base, class Exec>
+struct llama : nn::module<llama<P, Base, Exec>> {
+  static constexpr const char* block_prefix = "model.layers.";
+
   nn::embedding<P, Exec> embed_tokens;
-  nn::stack<llama_block<P, Exec>, P, Exec> layers;
+  nn::stack<llama_block<P, Base, Exec>, P, Exec> layers;
   nn::rms_norm<P, Exec> norm;
   nn::linear_cross_entropy<P, Exec> lm_head;
 
   llama(const model_config& c, const model_settings& chosen, const Exec& exec)
       : embed_tokens("model.embed_tokens", c.vocabulary, c.width, {.padding_idx = c.padding_token},
                      exec),
-        layers({.recompute = chosen.recompute}, exec),
+        layers({chosen.recompute, chosen.shares}, exec),
         norm("model.norm", c.width, {c.eps}, exec),
         lm_head(language_model_head(c, embed_tokens)) {
     const nn::rotary_table<Exec> angles(c.frequencies, exec);
     for (int i = 0; i < c.blocks; ++i)
-      layers.emplace_back("model.layers." + std::to_string(i), c, chosen, angles, exec);
+      layers.emplace_back(block_prefix + std::to_string(i), c, chosen, angles, exec);
   }
 
   auto parts() { return std::tie(embed_tokens, layers, norm, lm_head); }

@@ -7,7 +7,7 @@
 #include <fstream>
 #include <iostream>
 #include <nlohmann/json.hpp>
-#include <optional>
+#include <vector>
 
 #include "common/shuffle.hpp"
 #include "finetune/hub_layout.hpp"
@@ -32,19 +32,28 @@ class run {
  public:
   run(const json& job, const model_config& config, const examples::ranks& team)
       : job_(job),
-        config_(config),
+        layout_{config, job["lora"]},
         team_(team),
         training_(text("training")),
         validation_(text("validation")),
         batch_size_(job["batch_size"]),
         order_(training_.size()) {
-    const auto maker = learners().find({text("device"), text("precision")});
+    const auto maker = learners().find({text("device"), text("precision"), text("base")});
     if (maker == learners().end())
-      throw std::runtime_error("this build lacks " + text("precision") + " on the " +
-                               text("device") + "; scripts/demo makes one that has it");
-    const model_settings for_model{job["recompute"], job["seed"].get<std::uint64_t>(), team.rank(),
-                                   job["sample_end"]};
-    learner_ = maker->second(config, for_model, {.lr = job["lr"], .threads = job["threads"]}, team);
+      throw std::runtime_error("this build lacks " + text("precision") + " with base " +
+                               text("base") + " on the " + text("device") +
+                               "; scripts/demo makes one that has it");
+    const model_settings for_model{
+        job["recompute"],
+        job["seed"].get<std::uint64_t>(),
+        team.rank(),
+        job["sample_end"],
+        job["report"].is_null() ? nn::sharing::all : nn::sharing::gradients,
+        job["lora"],
+        job["lora_alpha"]};
+    learner_ = maker->second(
+        config, for_model,
+        {.lr = job["lr"], .threads = job["threads"], .optimizer = text("optimizer")}, team);
     for (const json& name : job["keep_as_stored"]) {
       if (!learner_->keep_as_stored(name))
         throw std::runtime_error("--keep-as-stored: there is no linear layer " + name.dump() +
@@ -52,13 +61,12 @@ class run {
     }
 
     if (job["load"].is_null()) {
-      load_pretrained(text("model"), config, *learner_);
+      load_pretrained(text("model"), layout_, *learner_);
     } else {
       resume();
     }
     if (team.size() > 1) learner_->distribute(team);
-    if (!job["report"].is_null())
-      learner_->show_to(watcher_.emplace(lp::diagnostics_settings{.name = text("precision")}));
+    if (!job["report"].is_null()) watchers_ = learner_->watch(text("precision"));
   }
 
   void train_and_save() {
@@ -74,8 +82,9 @@ class run {
     fingerprint_ = job_["fingerprint"];
     if (saves && !checkpoint.is_null()) lp::save(checkpoint.get<std::string>(), state());
     if (saves && !has_stopped_ && !job_["out"].is_null())
-      export_model(text("out"), config_, *learner_);
-    if (watcher_) lp::write_report(text("report"), std::vector{*watcher_});
+      (layout_.lora_rank > 0 && !job_["merge"] ? export_adapter : export_model)(text("out"),
+                                                                                layout_, *learner_);
+    if (!watchers_.empty()) lp::write_report(text("report"), watchers_);
     tell("end", {{"has_stopped", has_stopped_},
                  {"checkpoint", saves ? checkpoint : json()},
                  {"step", steps_},
@@ -189,13 +198,13 @@ class run {
   }
 
   const json& job_;
-  const model_config& config_;
+  hub_layout layout_;
   const examples::ranks& team_;
   samples training_;
   samples validation_;
   std::size_t batch_size_;
   std::unique_ptr<learner> learner_;
-  std::optional<lp::diagnostics> watcher_;
+  std::vector<lp::diagnostics> watchers_;
 
   std::int64_t steps_ = 0;
   std::uint64_t drawn_ = 0;        // samples
@@ -214,8 +223,15 @@ void perform(const json& job) {
                       {"max_positions", config.max_positions},
                       {"learns_positions", config.type == model_config::family::gpt2}};
   } else if (job["task"] == "check memory") {
-    const run_size size{job["precision"], job["recompute"], job["batch_size"], job["context"],
-                        job["ranks"]};
+    const run_size size{job["precision"],
+                        job["recompute"],
+                        job["batch_size"],
+                        job["context"],
+                        job["ranks"],
+                        job["lora"],
+                        job["base"],
+                        job["optimizer"] == "muon",
+                        !job["report"].is_null()};
     check_fits(config, size, job["memory_budget"]);
     std::cout << json{{"expected_mib", bytes_needed(config, size) / (1 << 20)}};
   } else {

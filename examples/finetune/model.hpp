@@ -2,6 +2,9 @@
 #pragma once
 
 #include <cstdint>
+#include <numeric>
+#include <string>
+#include <vector>
 
 #include "finetune/config.hpp"
 #include "lowprec/lowprec.hpp"
@@ -21,7 +24,34 @@ struct model_settings {
   lp::counter seed;
   lp::counter rank;
   lp::index_t cache_capacity;
+  nn::sharing shares;
+  lp::index_t lora_rank;  // or 0
+  float lora_alpha;
 };
+
+// A model's `Base` is this, or the format of the frozen weights under its adapters.
+struct all_trained {};
+
+// A linear layer within a block. `splits` are the outputs of the projections that it joins.
+template <class P, class Base, class Exec>
+auto projection(const std::string& name, lp::index_t inputs, const std::vector<lp::extent>& splits,
+                bool bias, const model_settings& chosen, const Exec& exec) {
+  const lp::index_t outputs = std::accumulate(splits.begin(), splits.end(), lp::index_t{0});
+  if constexpr (std::same_as<Base, all_trained>) {
+    return nn::linear<P, Exec>(name, inputs, outputs, {bias}, exec);
+  } else {
+    return nn::lora_linear<P, Base, Exec>(name, inputs, outputs,
+                                          {.r = chosen.lora_rank,
+                                           .alpha = chosen.lora_alpha,
+                                           .bias = bias,
+                                           .splits = splits,
+                                           .seed = chosen.seed},
+                                          exec);
+  }
+}
+
+template <class P, class Base, class Exec>
+using linear = decltype(projection<P, Base>("", 0, {}, false, {}, std::declval<Exec>()));
 
 // One forward pass over sequences of `length`. In generation, they follow `cached` positions.
 struct pass {

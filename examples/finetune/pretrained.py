@@ -12,6 +12,8 @@ from transformers import AutoTokenizer
 SMALL_FILES = ["*config.json", "tokenizer*", "vocab.json", "merges.txt", "*tokens*.json", "*.jinja"]
 WEIGHTS = ["model*.safetensors", "model.safetensors.index.json"]
 OPTIONAL_FILES = ["chat_template.jinja", "generation_config.json"]
+GPT2_PROJECTIONS = ["c_attn", "c_proj", "c_fc"]
+LLAMA_PROJECTIONS = [f"{each}_proj" for each in ("q", "k", "v", "o", "gate", "up", "down")]
 DTYPES = {"fp32": "float32", "mixed_fp16": "float16"}
 
 
@@ -58,6 +60,20 @@ class Pretrained:
         given = settings.get("eos_token_id")
         listed = given if isinstance(given, list) else [given]
         return [each for each in listed if isinstance(each, int)]
+
+    def write_adapter_config(self, out: Path, rank: int, alpha: float) -> None:
+        is_gpt2 = self.config["model_type"] == "gpt2"
+        base = str(self.folder.resolve()) if Path(self.name).is_dir() else self.name
+        config = {
+            "peft_type": "LORA",
+            "task_type": "CAUSAL_LM",
+            "base_model_name_or_path": base,
+            "r": rank,
+            "lora_alpha": alpha,
+            "target_modules": GPT2_PROJECTIONS if is_gpt2 else LLAMA_PROJECTIONS,
+            "fan_in_fan_out": is_gpt2,
+        }
+        (out / "adapter_config.json").write_text(json.dumps(config, indent=2) + "\n")
 
     def write_all_but_weights(self, out: Path, tokenizer: Any, precision: str) -> None:
         dtype = DTYPES.get(precision, "bfloat16")

@@ -2,11 +2,11 @@
 #pragma once
 
 #include <memory>
-#include <optional>
 #include <string>
 #include <vector>
 
 #include "common/example.hpp"
+#include "common/optimizers.hpp"
 #include "finetune/gpt2.hpp"
 #include "finetune/learner.hpp"
 #include "finetune/llama.hpp"
@@ -20,17 +20,31 @@ struct lean : lp::pure_bf16 {
   using state = lp::block8;
 };
 
+// The values of --base.
+namespace bases {
+using none = all_trained;
+using bf16 = lp::as_stored;
+using int8 = lp::int8_blocks;
+using nvfp4 = lp::nvfp4_blocks;
+}  // namespace bases
+
 template <class Model, class P, class Exec>
 class typed_learner final : public learner {
  public:
-  typed_learner(const model_config& config, const model_settings& chosen, float lr,
-                const Exec& exec)
+  typed_learner(const model_config& config, const model_settings& chosen,
+                const examples::settings& run, const Exec& exec)
       : model_(config, chosen, exec),
-        optimizer_({.lr = lr}, {}, exec),
+        optimizer_({.lr = run.lr}, {}, chosen.seed, exec),
         tokens_(0, exec),
         positions_(0, exec),
         labels_(0, exec) {
-    optimizer_.seed() = chosen.seed;
+    if (chosen.lora_rank > 0) {
+      model_.requires_grad(false);
+      for_each_adapted([](auto& layer) {
+        layer.lora_a().requires_grad(true), layer.lora_b().requires_grad(true);
+      });
+    }
+    if (run.optimizer == "muon") optimizer_.use_muon(Model::block_prefix);
     model_.add_to(optimizer_);
   }
 
@@ -40,8 +54,8 @@ class typed_learner final : public learner {
   }
 
   bool step(float weight) override {
-    model_.backward(model_.lm_head.backward(optimizer_.loss_scale_ptr(), weight));
-    if (watcher_) watcher_->observe_layers(model_);
+    model_.backward(model_.lm_head.backward(optimizer_.main.loss_scale_ptr(), weight));
+    if (!watchers_.empty()) watchers_[0].observe_layers(model_);
     return optimizer_.step({.clip_norm = 1}).applied();
   }
 
@@ -67,16 +81,29 @@ class typed_learner final : public learner {
   }
 
   void list_model(lp::state_list& state) override { state.add(model_); }
+  void list_adapters(lp::state_list& state) override {
+    for_each_adapted([&](auto& layer) { state.add(layer.adapter()); });
+  }
   void list_optimizer(lp::state_list& state) override { state.add(optimizer_); }
   bool has_masters() const override { return std::same_as<typename P::update, lp::master_copy>; }
-  void reload_weights() override { optimizer_.reload_weights(); }
-  void distribute(const examples::ranks& team) override { lp::distribute(optimizer_, team); }
-  void show_to(const lp::diagnostics& watcher) override {
-    watcher_.emplace(watcher).watch(optimizer_);
+  void reload_weights() override {
+    optimizer_.for_each([](auto& each) { each.reload_weights(); });
   }
-  std::uint64_t seed() const override { return optimizer_.seed(); }
+  void distribute(const examples::ranks& team) override {
+    optimizer_.for_each([&](auto& each) { lp::distribute(each, team); });
+  }
+  std::vector<lp::diagnostics> watch(const std::string& name) override {
+    return watchers_ = optimizer_.watch(name);
+  }
+  std::uint64_t seed() const override { return optimizer_.main.seed(); }
 
  private:
+  void for_each_adapted(const auto& f) {
+    model_.for_each_layer([&](auto& layer) {
+      if constexpr (requires { layer.adapter(); }) f(layer);
+    });
+  }
+
   static indices sent(const std::vector<std::int32_t>& values,
                       lp::buffer<std::int32_t, Exec>& memory) {
     const indices there = memory.shaped({std::ssize(values)});
@@ -93,17 +120,19 @@ class typed_learner final : public learner {
   }
 
   Model model_;
-  lp::optimizer<P, lp::adamw, Exec> optimizer_;
-  std::optional<lp::diagnostics> watcher_;
+  examples::optimizers<P, lp::adamw, Exec> optimizer_;
+  std::vector<lp::diagnostics> watchers_;
   lp::buffer<std::int32_t, Exec> tokens_;
   lp::buffer<std::int32_t, Exec> positions_;
   lp::buffer<std::int32_t, Exec> labels_;
   lp::buffer<float, Exec> last_logits_{0, tokens_.executor()};
 };
 
-template <class P, class Device>
+template <class P, class Base, class Device>
 struct offer {
-  explicit offer(const char* precision) noexcept { learners()[{Device::name, precision}] = make; }
+  offer(const char* precision, const char* base) noexcept {
+    learners()[{Device::name, precision, base}] = make;
+  }
 
   static std::unique_ptr<learner> make(const model_config& config, const model_settings& for_model,
                                        const examples::settings& chosen,
@@ -111,10 +140,10 @@ struct offer {
     auto exec = Device::executor(chosen, team);
     using Exec = decltype(exec);
     if (config.type == model_config::family::gpt2)
-      return std::make_unique<typed_learner<gpt2<P, Exec>, P, Exec>>(config, for_model, chosen.lr,
-                                                                     exec);
-    return std::make_unique<typed_learner<llama<P, Exec>, P, Exec>>(config, for_model, chosen.lr,
-                                                                    exec);
+      return std::make_unique<typed_learner<gpt2<P, Base, Exec>, P, Exec>>(config, for_model,
+                                                                           chosen, exec);
+    return std::make_unique<typed_learner<llama<P, Base, Exec>, P, Exec>>(config, for_model, chosen,
+                                                                          exec);
   }
 };
 

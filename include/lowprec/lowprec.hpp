@@ -16,8 +16,10 @@
 #include "lowprec/nn/layer_norm.hpp"
 #include "lowprec/nn/linear.hpp"
 #include "lowprec/nn/linear_cross_entropy.hpp"
+#include "lowprec/nn/lora_linear.hpp"
 #include "lowprec/nn/max_pool2d.hpp"
 #include "lowprec/nn/mean_squared_error.hpp"
+#include "lowprec/nn/quantized_linear.hpp"
 #include "lowprec/nn/relu.hpp"
 #include "lowprec/nn/residual.hpp"
 #include "lowprec/nn/rotary.hpp"
@@ -30,5 +32,6 @@
 #include "lowprec/train/diagnostics/page.hpp"
 #include "lowprec/train/optimizer/optimizer.hpp"
 #include "lowprec/train/ranks/data_parallel.hpp"
+#include "lowprec/train/rules/muon.hpp"
 
 #include "lowprec/core/restore_macros.hpp"

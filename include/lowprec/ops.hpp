@@ -12,6 +12,7 @@
 #include "lowprec/cpu/plans.hpp"
 #include "lowprec/numbers.hpp"
 #include "lowprec/ops/attention.hpp"
+#include "lowprec/ops/block_matrix.hpp"
 #include "lowprec/ops/conv.hpp"
 #include "lowprec/ops/elementwise.hpp"
 #include "lowprec/ops/epilogue.hpp"

@@ -351,6 +351,7 @@ class crc32_sum {
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
@@ -416,6 +417,9 @@ bool narrow(std::span<const any_number> values, std::byte* target) {
     } else {
       x = cast<T>(each.real);
       fit = fit && class_of(each.real) == class_of(double{float{x}});
+      // With no code for an overflow, it would be clamped unseen.
+      if constexpr (!std::numeric_limits<T>::has_quiet_NaN)
+        fit = fit && std::abs(each.real) <= double{float{std::numeric_limits<T>::max()}};
     }
     std::memcpy(target, &x, sizeof x);
     target += sizeof x;
@@ -437,6 +441,9 @@ inline constexpr dtype dtypes[] = {describe<double>("F64"),
                                    describe<float8_e4m3fnuz>("F8_E4M3FNUZ"),
                                    describe<float8_e5m2fnuz>("F8_E5M2FNUZ"),
                                    describe<float8_e8m0fnu>("F8_E8M0"),
+                                   describe<float6_e2m3fn>("F6_E2M3"),
+                                   describe<float6_e3m2fn>("F6_E3M2"),
+                                   describe<float4_e2m1fn>("F4"),
                                    describe<std::int64_t>("I64"),
                                    describe<std::uint64_t>("U64"),
                                    describe<std::int32_t>("I32"),
@@ -572,7 +579,9 @@ inline void check_record(const std::string& where, const std::string& name,
   index_t bytes = std::ranges::count(tensor.shape, 0) > 0 ? 0 : type->kind.bytes;
   const bool overflows = std::ranges::any_of(
       tensor.shape, [&](index_t length) { return product_is_too_large(bytes, length, bytes); });
-  if (overflows || bytes != tensor.offsets[1] - tensor.offsets[0]) {
+  const index_t count = bytes / type->kind.bytes;
+  if (overflows || count % 8 * type->kind.bits() % 8 != 0 ||
+      type->kind.packed_bytes(count) != tensor.offsets[1] - tensor.offsets[0]) {
     fail(where, "'", name, "' has ", tensor.offsets[1] - tensor.offsets[0], " bytes, which is not ",
          tensor.dtype, " of shape ", list_text(tensor.shape));
   }
@@ -794,6 +803,7 @@ inline const dtype& dtype_of(const std::string& where, const state_entry& entry)
   return *type;
 }
 
+// Of a piece in memory.
 inline std::size_t bytes_in(index_t count, const dtype& type) {
   return static_cast<std::size_t>(count * type.kind.bytes);
 }
@@ -814,7 +824,10 @@ inline void write(const std::string& where, std::span<state_entry> entries,
   contents.metadata["format"] = "pt";  // without which transformers refuses a file
   index_t end = 0;
   for (const state_entry& entry : entries) {
-    const index_t begin = std::exchange(end, end + entry.size() * entry.kind.bytes);
+    if (entry.size() % 8 * entry.kind.bits() % 8 != 0)
+      fail(where, "'", entry.name, "' has ", entry.size(), " elements of ", entry.kind.bits(),
+           " bits, but safetensors needs whole bytes");
+    const index_t begin = std::exchange(end, end + entry.kind.packed_bytes(entry.size()));
     contents.tensors[entry.name] = {
         std::string(dtype_of(where, entry).name), entry.shape, {begin, end}};
     contents.metadata[checksum_key(entry.name)] = crc32_sum().text();
@@ -829,12 +842,13 @@ inline void write(const std::string& where, std::span<state_entry> entries,
   write_header();
   std::vector<std::byte> piece(piece_length * sizeof(double));
   for (const state_entry& entry : entries) {
-    const dtype& type = dtype_of(where, entry);
     crc32_sum checksum;
     state_entry::for_each_piece(entry.size(), [&](index_t first, index_t count) {
       entry.read(first, count, piece.data());
-      file.write(piece.data(), bytes_in(count, type));
-      checksum.add(piece.data(), bytes_in(count, type));
+      if (entry.kind.bits() < 8) pack_codes(piece.data(), count, entry.kind.bits());
+      const auto bytes = static_cast<std::size_t>(entry.kind.packed_bytes(count));
+      file.write(piece.data(), bytes);
+      checksum.add(piece.data(), bytes);
     });
     contents.metadata[checksum_key(entry.name)] = checksum.text();
   }
@@ -968,7 +982,7 @@ inline std::vector<state_entry> weights_of(state_table& table) {
   return weights;
 }
 
-inline index_t bytes_of(const state_entry& entry) { return entry.size() * entry.kind.bytes; }
+inline index_t bytes_of(const state_entry& entry) { return entry.kind.packed_bytes(entry.size()); }
 
 // A tensor over the limit has a shard of its own.
 inline std::vector<std::span<state_entry>> in_shards(std::span<state_entry> entries,
@@ -1130,7 +1144,10 @@ class loader {
     bool reorders_filters = false;
 
     // Pieces begin and end at multiples of this.
-    index_t unit() const { return reorders_filters ? entry->size() / entry->shape[0] : 1; }
+    index_t unit() const {
+      const index_t whole_bytes = from->kind.bits() < 8 ? 4 : 1;
+      return whole_bytes * (reorders_filters ? entry->size() / entry->shape[0] : 1);
+    }
     index_t piece_size() const { return larger(piece_length / unit(), 1) * unit(); }
     index_t address() const { return reinterpret_cast<std::intptr_t>(entry->data); }
     index_t end_address() const { return address() + entry->size() * to->kind.bytes; }
@@ -1200,7 +1217,7 @@ class loader {
       fail(where(), "'", entry.name, "' is ", source->dtype, " in the file, which cannot become ",
            wanted.name);
     }
-    if (name != entry.name || stored != &wanted || reorders)
+    if (name != entry.name || stored != &wanted || reorders || entry.is_rounded)
       report_.converted.push_back(entry.name);
     used_.insert({file_.find(entry.name), source});
     return {&entry, source, &name, stored, &wanted, reorders && entry.size() > 0};
@@ -1233,8 +1250,7 @@ class loader {
     const std::string* const expected = label(checksum_key(*each.name));
     bool is_in_range = true;
     for_each_piece(each, [&](index_t first, index_t count) {
-      read_stored(each, first, count);
-      if (expected != nullptr) checksum.add(piece_.data(), bytes_in(count, *each.from));
+      read_stored(each, first, count, expected != nullptr ? &checksum : nullptr);
       is_in_range = convert(each, count) && is_in_range;
       for (index_t i = 0; each.entry->admits != nullptr && i < count; ++i)
         is_in_range = is_in_range && each.entry->admits(piece_.data() + bytes_in(i, *each.to));
@@ -1281,7 +1297,8 @@ class loader {
     const index_t unit_bytes = each.unit() * each.to->kind.bytes;
     const index_t offset = address - each.address();
     const index_t first = offset / unit_bytes * each.unit();
-    read_loaded(each, first, ceil_div(offset + size, unit_bytes) * each.unit() - first);
+    const index_t end = ceil_div(offset + size, unit_bytes) * each.unit();
+    read_loaded(each, first, smaller(end, each.entry->size()) - first);
     return {piece_.data() + offset % unit_bytes, static_cast<std::size_t>(size)};
   }
 
@@ -1294,11 +1311,15 @@ class loader {
 
   // The rest work on `piece_`.
 
-  void read_stored(const transfer& each, index_t first, index_t count) {
+  void read_stored(const transfer& each, index_t first, index_t count,
+                   crc32_sum* checksum = nullptr) {
     piece_.resize(
         std::max({piece_.size(), bytes_in(count, *each.from), bytes_in(count, *each.to)}));
-    file_.read(*each.source, first * each.from->kind.bytes, piece_.data(),
-               bytes_in(count, *each.from));
+    const number_kind& kind = each.from->kind;
+    const auto bytes = static_cast<std::size_t>(kind.packed_bytes(count));
+    file_.read(*each.source, kind.packed_bytes(first), piece_.data(), bytes);
+    if (checksum != nullptr) checksum->add(piece_.data(), bytes);
+    if (kind.bits() < 8) unpack_codes(piece_.data(), count, kind.bits());
   }
 
   void read_loaded(const transfer& each, index_t first, index_t count) {
@@ -1318,7 +1339,7 @@ class loader {
   // From K, C, R, S to K, R, S, C.
   void move_channels_last(const transfer& each, index_t count) {
     const index_t channels = each.entry->shape[3];
-    const index_t filter = each.unit();
+    const index_t filter = each.entry->size() / each.entry->shape[0];
     const std::vector<std::byte> stored(piece_.data(), piece_.data() + bytes_in(count, *each.to));
     for (index_t i = 0; i < count; ++i) {
       const index_t within = i % filter;

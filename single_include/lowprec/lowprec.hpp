@@ -640,6 +640,10 @@ inline constexpr int max_gemv_rows = 16;
 // A's block and the accumulators each fit L1, while B streams past in long runs.
 inline constexpr index_t gemv_block = 4096;
 
+// Over blocks, GEMV decodes the scales of this many steps at a time. Every block's length divides
+// it.
+inline constexpr index_t block_gemv_span = 1024;
+
 inline constexpr index_t max_depthwise_taps = 81;
 // Of a slice of an image, with its padding.
 inline constexpr index_t max_slice_floats = index_t{1} << 17;
@@ -893,10 +897,37 @@ struct avx512 {
     return f32(_mm512_cvtph_ps(_mm256_xor_si256(shifted, flip))) * 256.0F;
   }
 
+  LOWPREC_DETAIL_AVX512 static void load_e4m3_pair(const void* source, f32& low, f32& high) {
+    const __m512i shifted = _mm512_slli_epi16(
+        _mm512_cvtepi8_epi16(_mm256_loadu_si256(static_cast<const __m256i_u*>(source))), 7);
+    const u32 halves =
+        u32(shifted) ^ (u32(_mm512_add_epi16(shifted, _mm512_set1_epi16(0x80))) & 0x40004000U);
+    low = _mm512_cvtph_ps(_mm512_castsi512_si256(halves.v));
+    high = _mm512_cvtph_ps(_mm512_extracti64x4_epi64(halves.v, 1));
+  }
+
+  LOWPREC_DETAIL_AVX512 static f32 load_int8(const void* source, int count) {
+    return u32::to_float(_mm512_cvtepi8_epi32(_mm_maskz_loadu_epi8(first(count), source)));
+  }
+
+  LOWPREC_DETAIL_AVX512 static f32 look_up(u32 index, const float* sixteen) {
+    return _mm512_permutexvar_ps(index.v, _mm512_loadu_ps(sixteen));
+  }
+
   LOWPREC_DETAIL_AVX512 static f32 load_nibbles(const void* source, const float* sixteen) {
     const __m512i bytes = _mm512_cvtepu8_epi64(_mm_loadu_si64(source));
-    return _mm512_permutexvar_ps(_mm512_or_si512(bytes, _mm512_slli_epi64(bytes, 28)),
-                                 _mm512_loadu_ps(sixteen));
+    return look_up(_mm512_or_si512(bytes, _mm512_slli_epi64(bytes, 28)), sixteen);
+  }
+
+  LOWPREC_DETAIL_AVX512 static u32 dot_nibbles(u32 codes, const std::uint8_t* sixteen, u32 even,
+                                               u32 odd) {
+    const __m512i table =
+        _mm512_broadcast_i32x4(_mm_loadu_si128(reinterpret_cast<const __m128i_u*>(sixteen)));
+    const __m512i low = _mm512_shuffle_epi8(table, (codes & 0x0f0f0f0fU).v);
+    const __m512i high = _mm512_shuffle_epi8(table, (codes >> 4 & 0x0f0f0f0fU).v);
+    return _mm512_madd_epi16(
+        _mm512_add_epi16(_mm512_maddubs_epi16(low, even.v), _mm512_maddubs_epi16(high, odd.v)),
+        _mm512_set1_epi16(1));
   }
 
   LOWPREC_DETAIL_AVX512 static void store_half(void* target, f32 values, int count) {
@@ -1326,12 +1357,43 @@ struct avx2 {
     return f32(_mm256_cvtph_ps(_mm_xor_si128(shifted, flip))) * 256.0F;
   }
 
-  LOWPREC_DETAIL_AVX2 static f32 load_nibbles(const void* source, const float* sixteen) {
-    const __m256i bytes = _mm256_cvtepu8_epi64(_mm_loadu_si32(source));
-    const u32 index = _mm256_or_si256(bytes, _mm256_slli_epi64(bytes, 28));
+  // Two whole registers, of 1/256 their values.
+  LOWPREC_DETAIL_AVX2 static void load_e4m3_pair(const void* source, f32& low, f32& high) {
+    const __m256i shifted = _mm256_slli_epi16(
+        _mm256_cvtepi8_epi16(_mm_loadu_si128(static_cast<const __m128i_u*>(source))), 7);
+    const u32 halves =
+        u32(shifted) ^ (u32(_mm256_add_epi16(shifted, _mm256_set1_epi16(0x80))) & 0x40004000U);
+    low = _mm256_cvtph_ps(_mm256_castsi256_si128(halves.v));
+    high = _mm256_cvtph_ps(_mm256_extracti128_si256(halves.v, 1));
+  }
+
+  LOWPREC_DETAIL_AVX2 static f32 load_int8(const void* source, int count) {
+    return u32::to_float(_mm256_cvtepi8_epi32(load_narrow<1>(source, count)));
+  }
+
+  // By the last four bits of each lane.
+  LOWPREC_DETAIL_AVX2 static f32 look_up(u32 index, const float* sixteen) {
     return _mm256_blendv_ps(_mm256_permutevar8x32_ps(_mm256_loadu_ps(sixteen), index.v),
                             _mm256_permutevar8x32_ps(_mm256_loadu_ps(sixteen + 8), index.v),
                             _mm256_castsi256_ps((index << 28).v));
+  }
+
+  LOWPREC_DETAIL_AVX2 static f32 load_nibbles(const void* source, const float* sixteen) {
+    const __m256i bytes = _mm256_cvtepu8_epi64(_mm_loadu_si32(source));
+    return look_up(_mm256_or_si256(bytes, _mm256_slli_epi64(bytes, 28)), sixteen);
+  }
+
+  // Each lane's eight nibbles choose bytes, of at most 64, and multiply signed ones: the low
+  // nibbles those of `even`, and the high ones those of `odd`. Returns the lane's sum.
+  LOWPREC_DETAIL_AVX2 static u32 dot_nibbles(u32 codes, const std::uint8_t* sixteen, u32 even,
+                                             u32 odd) {
+    const __m256i table =
+        _mm256_broadcastsi128_si256(_mm_loadu_si128(reinterpret_cast<const __m128i_u*>(sixteen)));
+    const __m256i low = _mm256_shuffle_epi8(table, (codes & 0x0f0f0f0fU).v);
+    const __m256i high = _mm256_shuffle_epi8(table, (codes >> 4 & 0x0f0f0f0fU).v);
+    return _mm256_madd_epi16(
+        _mm256_add_epi16(_mm256_maddubs_epi16(low, even.v), _mm256_maddubs_epi16(high, odd.v)),
+        _mm256_set1_epi16(1));
   }
 
   LOWPREC_DETAIL_AVX2 static void store_half(void* target, f32 values, int count) {
@@ -1561,6 +1623,11 @@ struct portable {
     std::memcpy(target, &stored, sizeof stored);
   }
 
+  static f32 look_up(u32 index, const float* sixteen) {
+    const words i = index.v & 15U;
+    return floats{sixteen[i[0]], sixteen[i[1]], sixteen[i[2]], sixteen[i[3]]};
+  }
+
   static void zip(u32 a, u32 b, u32& low, u32& high) {
     low = words{a.v[0], b.v[0], a.v[1], b.v[1]};
     high = words{a.v[2], b.v[2], a.v[3], b.v[3]};
@@ -1619,6 +1686,26 @@ struct neon : portable {
     const u32 codes = load<std::uint8_t>(source, count);
     const u32 magnitude = codes & 0x7fU;
     return widened((codes & 0x80U) << 8 | (magnitude | ((magnitude + 1U) & 0x80U)) << 7) * 256.0F;
+  }
+
+  // These two as in avx2.hpp.
+  static f32 look_up(u32 index, const float* sixteen) {
+    const u32 bytes = (index & 15U) * 0x04040404U + 0x03020100U;
+    return floats(
+        vreinterpretq_f32_u8(vqtbl4q_u8(vld1q_u8_x4(reinterpret_cast<const std::uint8_t*>(sixteen)),
+                                        vreinterpretq_u8_u32(bytes.v))));
+  }
+
+  static u32 dot_nibbles(u32 codes, const std::uint8_t* sixteen, u32 even, u32 odd) {
+    const int8x16_t table = vreinterpretq_s8_u8(vld1q_u8(sixteen));
+    const int8x16_t low = vqtbl1q_s8(table, vreinterpretq_u8_u32((codes & 0x0f0f0f0fU).v));
+    const int8x16_t high = vqtbl1q_s8(table, vshrq_n_u8(vreinterpretq_u8_u32(codes.v), 4));
+    const int8x16_t a = vreinterpretq_s8_u32(even.v);
+    const int8x16_t b = vreinterpretq_s8_u32(odd.v);
+    const int16x8_t first =
+        vmlal_s8(vmull_s8(vget_low_s8(low), vget_low_s8(a)), vget_low_s8(high), vget_low_s8(b));
+    const int16x8_t second = vmlal_high_s8(vmull_high_s8(low, a), high, b);
+    return words(vreinterpretq_u32_s32(vpaddlq_s16(vpaddq_s16(first, second))));
   }
 
   // There is no store_half, because that instruction follows the caller's rounding mode.
@@ -2162,6 +2249,7 @@ struct native_units {
 struct cpu_table {
   const unit* units[8]{};  // and then nulls
   vendor maker = vendor::other;
+  bool shuffles_bytes = false;  // it has `dot_nibbles`
 
   // GEMV takes more than its usual rows once the sums are long enough to pay for reducing them.
   index_t min_gemv_dot_k = 512;
@@ -2192,7 +2280,7 @@ struct cpu_table {
 
 template <class Units = native_units>
 constexpr cpu_table table_for(isa_level level, vendor maker = vendor::other) {
-  cpu_table table{.maker = maker};
+  cpu_table table{.maker = maker, .shuffles_bytes = level != isa_level::portable};
   int count = 0;
   const auto offer = [&](const unit& row) {
     if (row.first <= level && level <= row.last) table.units[count++] = &row;
@@ -2246,6 +2334,8 @@ struct product_plan {
   enum class method {
     packed_gemm,  // for a convolution, with im2col done while loading
     gemv,         // few rows of A, and no packing
+    block_gemv,   // the same, over blocks that lie along the sum
+    int8_gemv,    // the same for fp4, with A quantised
     depthwise,    // a filter for each channel
     one_channel,  // the depthwise kernels, for the weights' gradient of a one-channel input
     col2im,       // the input's gradient as a product into patches, which are then added up
@@ -2282,9 +2372,12 @@ struct product_plan {
   bool shares_b = false;
   index_t slice_rows = 0;  // of an image, in one task
 
+  bool streams_blocks() const {
+    return algorithm == method::block_gemv || algorithm == method::int8_gemv;
+  }
+  bool is_gemv() const { return algorithm == method::gemv || streams_blocks(); }
   bool has_micro_kernel() const {
-    return algorithm != method::gemv && algorithm != method::depthwise &&
-           algorithm != method::one_channel;
+    return !is_gemv() && algorithm != method::depthwise && algorithm != method::one_channel;
   }
 
   // Without a division where there is one block, which a small product would notice.
@@ -2295,7 +2388,8 @@ struct product_plan {
 
 inline std::string to_string(const product_plan& plan) {
   if (plan.unit == nullptr) return "nothing to compute";
-  constexpr const char* methods[] = {"packed GEMM", "GEMV",      "depthwise", "one-channel",
+  constexpr const char* methods[] = {"packed GEMM", "GEMV",      "block GEMV",
+                                     "int8 GEMV",   "depthwise", "one-channel",
                                      "col2im",      "int8 GEMM", "int8 image"};
   std::string text =
       detail::text_of(methods[static_cast<int>(plan.algorithm)], " on ", plan.unit->name);
@@ -2317,6 +2411,7 @@ inline std::string to_string(const product_plan& plan) {
 
 #include <concepts>
 #include <cstddef>
+#include <type_traits>
 
 // Two-dimensional convolution and its two backward passes.
 //
@@ -3867,7 +3962,9 @@ using backend_for = typename checked_backend<Matmul, Exec>::type;
 
 // Block formats, in which neighbouring elements share a scale.
 
+#include <concepts>
 #include <cstddef>
+#include <cstdint>
 #include <type_traits>
 
 // std::numeric_limits and std::hash for every format, derived from its description.
@@ -4217,6 +4314,7 @@ struct std::hash<lowprec::rounded<T, Rounding, Overflow>> {
 //   load_half, load_e4m3, load_e5m2    in hardware, where `converts_half`
 //   store_half                         optional; in hardware, to nearest even
 //   load_nibbles(source, sixteen)      optional; the floats that a register's 4-bit codes choose
+//   load_int8(source, count)           optional; signed bytes, as floats
 //   load_upper_halves                  optional; 16-bit words, in the upper half of each lane
 //   store_upper_halves                 optional; the reverse
 //   store_flushed_bfloat16             optional; in hardware, with subnormals as zero
@@ -4321,6 +4419,29 @@ LOWPREC_LANEWISE void store_lanes(T* target, const typename Isa::f32& values,
     Isa::template store<word>(
         target, encode<format_of<T>, binary32, Overflow>(lane::to_bits(values), rounding), count);
   }
+}
+
+// Integers are elements only within blocks.
+template <class Isa>
+LOWPREC_LANEWISE typename Isa::f32 load_lanes(const std::int8_t* source, int count = Isa::width) {
+  if constexpr (requires { &Isa::load_int8; }) {
+    return Isa::load_int8(source, count);
+  } else {
+    return lane::to_float((Isa::template load<std::uint8_t>(source, count) ^ 0x80U) - 0x80U);
+  }
+}
+
+template <class Isa, class Drawn>
+LOWPREC_LANEWISE void store_lanes(std::int8_t* target, const typename Isa::f32& values, int count,
+                                  const Drawn& rounding, within_range /*overflow*/) {
+  using bits = typename Isa::u32;
+  const bits negative = lane::to_bits(values) >> 31;
+  const bits magnitude = lane::to_bits(lane::abs(values));
+  const bits significand = (magnitude & 0x7fffffU) | lane::min(magnitude >> 23, 1U) << 23;
+  const bits whole = round_off<std::uint32_t>(significand, bits(150U) - (magnitude >> 23),
+                                              for_magnitude(rounding, negative));
+  Isa::template store<std::uint8_t>(target, ((whole ^ (bits(0U) - negative)) + negative) & 0xffU,
+                                    count);
 }
 
 // Room for a register's lanes. With this alignment, and loops of a constant length over it, a CUDA
@@ -4635,28 +4756,68 @@ auto const_data(const View& array) {
 
 namespace lowprec {
 
-/// Each `Length` elements share a `Scale`.
-template <index_t Length, class Scale = float8_e8m0fnu>
+namespace detail {
+
+// What quantising and decoding must know of a block's elements.
+template <class T>
+struct block_element {
+  using format = codes<format_of<T>>;
+  static_assert(format::total_bits <= 8 && !format::is_scale && format::max_exponent >= 1,
+                "lowprec: a block holds a signed type of at most 8 bits");
+  static constexpr int bits = format::total_bits;
+  static constexpr int significant_bits = format::mantissa_bits + 1;
+  static constexpr std::uint32_t max_exponent = format::max_exponent;
+  static constexpr float largest = std::numeric_limits<T>::max();
+};
+
+template <>
+struct block_element<std::int8_t> {
+  static constexpr int bits = 8;
+  static constexpr int significant_bits = 7;
+  static constexpr std::uint32_t max_exponent = 6;
+  static constexpr float largest = 127;
+};
+
+}  // namespace detail
+
+/// Of the MX formats of the Open Compute Project, which are the default.
+inline constexpr index_t block_length = 32;
+
+/// Each `Length` elements share a `Scale`. A `TensorScale` of float multiplies all of those.
+template <class Element, index_t Length, class Scale = float8_e8m0fnu, class TensorScale = void>
 struct block_format {
+  using element_type = Element;
+  using scale = Scale;
+  static constexpr index_t length = Length;
+  static constexpr bool has_tensor_scale = !std::is_void_v<TensorScale>;
+
+  static_assert(detail::block_element<Element>::bits <= 8);
   static_assert(Length >= 16 && Length <= 1024 && (Length & (Length - 1)) == 0,
                 "lowprec: a block's length is a power of two from 16 to 1024");
   static_assert(element<Scale> && std::numeric_limits<Scale>::has_quiet_NaN,
                 "lowprec: a block's scale is float or a lowprec number type that has a NaN");
-  static constexpr index_t length = Length;
-  using scale = Scale;
+  static_assert(!has_tensor_scale || (std::same_as<TensorScale, float> &&
+                                      std::numeric_limits<Scale>::max_exponent <= 16),
+                "lowprec: a tensor's scale is a float, over block scales of little range");
 };
 
-/// Of the MX formats of the Open Compute Project, which are the default.
-inline constexpr index_t block_length = 32;
-using mx_blocks = block_format<block_length, float8_e8m0fnu>;
+template <class Element>
+using mx_blocks = block_format<Element, block_length>;
+using nvfp4_blocks = block_format<float4_e2m1fn, 16, float8_e4m3fn, float>;
+using int8_blocks = block_format<std::int8_t, 32, bfloat16>;
+using fp8_blocks = block_format<float8_e4m3fn, 128, float>;
 
 /// Which neighbours share a scale. An array's rows are its last axis, one after another.
-enum class blocks { along_rows, down_columns };
+enum class blocks { along_rows, down_columns, squares };
 
 namespace detail {
 
-// The scales are a row-major matrix with the values' shape, but for one axis being `Length` times
-// shorter.
+template <class Format, class Values>
+using format_or_mx =
+    std::conditional_t<std::is_void_v<Format>, mx_blocks<typename Values::value_type>, Format>;
+
+// The scales are a row-major matrix with the values' shape, but for the axes that a block spans,
+// which are `Length` times shorter.
 template <index_t Length>
 struct scale_grid {
   index_t rows;
@@ -4670,35 +4831,39 @@ struct scale_grid {
     return {rows, shape[Rank - 1], direction};
   }
 
-  LOWPREC_HOST_DEVICE bool runs_along_rows() const { return direction == blocks::along_rows; }
+  LOWPREC_HOST_DEVICE bool spans_columns() const { return direction != blocks::down_columns; }
+  LOWPREC_HOST_DEVICE bool spans_rows() const { return direction != blocks::along_rows; }
 
   LOWPREC_HOST_DEVICE index_t scale_columns() const {
-    return runs_along_rows() ? ceil_div(columns, Length) : columns;
+    return spans_columns() ? ceil_div(columns, Length) : columns;
   }
   LOWPREC_HOST_DEVICE index_t scale_rows() const {
-    return runs_along_rows() ? rows : ceil_div(rows, Length);
+    return spans_rows() ? ceil_div(rows, Length) : rows;
   }
-  index_t scales() const { return scale_rows() * scale_columns(); }
+  LOWPREC_HOST_DEVICE index_t scales() const { return scale_rows() * scale_columns(); }
 };
 
 }  // namespace detail
 
-/// How many scales the values need. A last block may be short.
-template <class Format = mx_blocks, detail::any_view Values>
+/// How many scales the values need. A last block may be short. The default format is MX.
+template <class Format = void, detail::any_view Values>
 std::size_t block_count(const Values& values, blocks direction = blocks::along_rows) {
+  constexpr index_t length = detail::format_or_mx<Format, Values>::length;
   return static_cast<std::size_t>(
-      detail::scale_grid<Format::length>::of(values.shape(), direction).scales());
+      detail::scale_grid<length>::of(values.shape(), direction).scales());
 }
 
 /// Contiguous or packed `values`, with a scale for each block. Made by `block_scaled`.
 template <class Values, class Scale = const float8_e8m0fnu, index_t Length = block_length>
 struct block_scaled_view {
-  using format = block_format<Length, std::remove_const_t<Scale>>;
+  using format = block_format<typename Values::value_type, Length, std::remove_const_t<Scale>>;
   static constexpr std::size_t rank = Values::rank;
 
   Values values;
   array_view<Scale, 1> scales;
   blocks direction = blocks::along_rows;
+
+  const auto& shape() const { return values.shape(); }
 
   /// To a view of const values or scales.
   template <class OtherValues, class OtherScale>
@@ -4707,26 +4872,36 @@ struct block_scaled_view {
   }
 };
 
-template <class Format = mx_blocks, detail::any_view Values, class Scale>
-block_scaled_view<Values, Scale, Format::length> block_scaled(
-    const Values& values, const array_view<Scale, 1>& scales,
-    blocks direction = blocks::along_rows) {
-  using format = detail::codes<detail::format_of<typename Values::value_type>>;
-  static_assert(std::is_same_v<const Scale, const typename Format::scale>,
+namespace detail {
+
+template <class Format, class Values, class Scale>
+block_scaled_view<Values, Scale, Format::length> checked_blocks(const Values& values,
+                                                                const array_view<Scale, 1>& scales,
+                                                                blocks direction) {
+  static_assert(std::same_as<const Scale, const typename Format::scale>,
                 "lowprec: block scales are lp::float8_e8m0fnu, or those of the lp::block_format "
                 "that is named");
-  static_assert(format::total_bits <= 8 && !format::is_scale && format::max_exponent >= 1,
-                "lowprec: a block holds a signed type of at most 8 bits");
-  if constexpr (detail::is_view<Values>)
-    detail::check_contiguous("block_scaled", "the values", values);
-  detail::check_contiguous("block_scaled", "the scales", scales);
+  static_assert(std::same_as<typename Values::value_type, typename Format::element_type>,
+                "lowprec: the values are not the elements of the lp::block_format that is named");
+  if constexpr (is_view<Values>) check_contiguous("block_scaled", "the values", values);
+  check_contiguous("block_scaled", "the scales", scales);
   if (static_cast<std::size_t>(scales.size()) != block_count<Format>(values, direction)) {
-    detail::fail("block_scaled", "values of shape ", detail::shape_text(values), " need ",
-                 block_count<Format>(values, direction), " scales, not ", scales.size());
+    fail("block_scaled", "values of shape ", shape_text(values), " need ",
+         block_count<Format>(values, direction), " scales, not ", scales.size());
   }
-  detail::check_apart("block_scaled", "the scales", scales, "the values",
-                      detail::memory_of(values));
+  detail::check_apart("block_scaled", "the scales", scales, "the values", memory_of(values));
   return {values, scales, direction};
+}
+
+}  // namespace detail
+
+template <class Format = void, detail::any_view Values, class Scale>
+auto block_scaled(const Values& values, const array_view<Scale, 1>& scales,
+                  blocks direction = blocks::along_rows) {
+  using format = detail::format_or_mx<Format, Values>;
+  static_assert(!format::has_tensor_scale,
+                "lowprec: this format takes a pointer to the tensor's scale after the blocks'");
+  return detail::checked_blocks<format>(values, scales, direction);
 }
 
 }  // namespace lowprec
@@ -4748,21 +4923,16 @@ LOWPREC_LANEWISE float value_of(Scale scale) {
 #endif
 }
 
-template <class Pointer>
-inline constexpr int code_mantissa_bits = format_of<typename Pointer::value_type>::mantissa_bits;
-template <class T>
-inline constexpr int code_mantissa_bits<const T*> = format_of<T>::mantissa_bits;
-
-// A proxy for a `const value_type*`.
-template <class Pointer, class Format>
+// A proxy for a `const value_type*`. With `Narrows` it rounds to bfloat16, as autocast would.
+template <class Pointer, class Format, bool Narrows = false>
 struct decoder {
+  using code_type = typename Format::element_type;
   using scale_type = typename Format::scale;
   static constexpr index_t length = Format::length;
   static constexpr bool fits_bfloat16 =
-      detail::codes<format_of<scale_type>>::is_scale ||
-      code_mantissa_bits<Pointer> + format_of<scale_type>::mantissa_bits + 1 <=
-          formats::bfloat16::mantissa_bits;
-  using value_type = std::conditional_t<fits_bfloat16, bfloat16, float>;
+      block_element<code_type>::significant_bits + format_of<scale_type>::mantissa_bits <=
+      formats::bfloat16::mantissa_bits;
+  using value_type = std::conditional_t<fits_bfloat16 || Narrows, bfloat16, float>;
 
   Pointer codes;
   const scale_type* scales;  // null if there are none
@@ -4784,6 +4954,18 @@ struct decoder {
 
     template <class Isa>
     LOWPREC_LANEWISE typename Isa::f32 load(index_t column, int count) const {
+      const auto values = load_exactly<Isa>(column, count);
+      if constexpr (Narrows) {
+        return lane::from_bits(round_unshifted<formats::bfloat16, binary32, no_saturate>(
+                                   lane::to_bits(values), nearest_even{}) &
+                               0xffff0000U);
+      } else {
+        return values;
+      }
+    }
+
+    template <class Isa>
+    LOWPREC_LANEWISE typename Isa::f32 load_exactly(index_t column, int count) const {
       using lanes = typename Isa::f32;
       lanes values = load_lanes<Isa>(codes + column, count);
       if (scales == nullptr) return values;
@@ -4801,10 +4983,10 @@ struct decoder {
   };
 
   LOWPREC_HOST_DEVICE row_reader row(index_t number) const {
-    const index_t scale_row = grid.runs_along_rows() ? number : number / length;
+    const index_t scale_row = grid.spans_rows() ? number / length : number;
     return {codes + number * grid.columns,
             scales == nullptr ? nullptr : scales + scale_row * grid.scale_columns(),
-            grid.runs_along_rows()};
+            grid.spans_columns()};
   }
 
   // `count` elements of one row, from the one at `offset`.
@@ -4817,15 +4999,20 @@ struct decoder {
 
 template <class T>
 inline constexpr bool is_decoder = false;
-template <class Pointer, class Format>
-inline constexpr bool is_decoder<decoder<Pointer, Format>> = true;
+template <class Pointer, class Format, bool Narrows>
+inline constexpr bool is_decoder<decoder<Pointer, Format, Narrows>> = true;
+
+template <class Decoder>
+concept holds_nibbles =
+    std::is_same_v<decltype(Decoder::codes), packed_pointer<const float4_e2m1fn>>;
 
 // What an element type, or a decoder, is read as.
 template <class Source>
 struct decoded : std::type_identity<Source> {};
-template <class Pointer, class Format>
-struct decoded<decoder<Pointer, Format>>
-    : std::type_identity<typename decoder<Pointer, Format>::value_type> {};
+template <class Decoder>
+requires is_decoder<Decoder>
+struct decoded<Decoder> : std::type_identity<typename Decoder::value_type> {
+};
 template <class Source>
 using decoded_type = typename decoded<Source>::type;
 
@@ -4856,12 +5043,15 @@ array_view<const T, Rank> readable(const array_view<T, Rank>& array) {
   return array;
 }
 
-template <class Values, class Scale, index_t Length>
+template <bool Narrows = false, class Values, class Scale, index_t Length>
 auto readable(const block_scaled_view<Values, Scale, Length>& array) {
-  using format = block_format<Length, std::remove_const_t<Scale>>;
+  using format = typename block_scaled_view<Values, Scale, Length>::format;
+  using exact_decoder = decoder<decltype(const_data(array.values)), format>;
+  using chosen =
+      decoder<decltype(exact_decoder::codes), format, Narrows && !exact_decoder::fits_bfloat16>;
   const auto memory = memory_of(array.values);
   const auto* const bytes = reinterpret_cast<const std::uint8_t*>(memory.data());
-  return decoded_view<decoder<decltype(const_data(array.values)), format>, Values::rank>{
+  return decoded_view<chosen, Values::rank>{
       {const_data(array.values), array.scales.data(),
        scale_grid<Length>::of(array.values.shape(), array.direction)},
       {bytes, array.values.shape()},
@@ -5322,6 +5512,17 @@ auto scaled(const Values& values, const array_view<Scale, 1>& scales) {
 template <detail::any_view Values, class Scale>
 auto scaled(const Values& values, Scale* scale) {
   return scaled(values, view(scale, 1));
+}
+
+/// Blocks under a scale for the whole tensor, as in NVFP4.
+template <class Format, detail::any_view Values, class Scale, class TensorScale>
+auto block_scaled(const Values& values, const array_view<Scale, 1>& scales,
+                  TensorScale* tensor_scale, blocks direction = blocks::along_rows) {
+  static_assert(Format::has_tensor_scale && std::is_same_v<const TensorScale, const float>,
+                "lowprec: a tensor's scale is a float, and only for a format that has one");
+  const auto in_blocks = detail::checked_blocks<Format>(values, scales, direction);
+  return scaled_view<typename Values::element_type, Values::rank, TensorScale,
+                     std::remove_const_t<decltype(in_blocks)>>{in_blocks, view(tensor_scale, 1)};
 }
 
 /// The scales of rows become those of columns.
@@ -6375,7 +6576,21 @@ struct allowed_units {
   }
 };
 
-enum class storage_kind { array, decoded, prepacked };
+// `blocks` and `fp4_blocks` are decoded too, and have scales that span whole dwords of a row.
+enum class storage_kind { array, decoded, blocks, fp4_blocks, prepacked };
+
+template <class View>
+storage_kind storage_of(const View& array) {
+  if constexpr (is_view<View> || is_in_panels<View>) {
+    return is_view<View> ? storage_kind::array : storage_kind::prepacked;
+  } else {
+    const auto& source = array.data();
+    if (source.scales == nullptr || !source.grid.spans_columns() || source.grid.columns % 8 != 0)
+      return storage_kind::decoded;
+    return holds_nibbles<std::remove_cvref_t<decltype(source)>> ? storage_kind::fp4_blocks
+                                                                : storage_kind::blocks;
+  }
+}
 
 // A view without its memory and its type.
 template <std::size_t Rank>
@@ -6388,12 +6603,10 @@ struct operand_shape {
 
   template <class View>
   static operand_shape of(const View& array) {
-    constexpr storage_kind other =
-        is_in_panels<View> ? storage_kind::prepacked : storage_kind::decoded;
     operand_shape made{{},
                        {},
                        sizeof(typename View::value_type),
-                       is_view<View> ? storage_kind::array : other,
+                       storage_of(array),
                        Rank == 4 && array.is_contiguous()};
     for (std::size_t axis = 0; axis < Rank; ++axis) {
       made.extents[axis] = array.extent(axis);
@@ -6487,10 +6700,11 @@ inline index_t tallest_mc(const product_plan& plan) {
 }
 
 inline void choose_split(product_plan& plan, const cpu_table& table) {
-  const index_t step = plan.unit->element == packed_type::int8 ? int8_block : 32;
+  index_t step = plan.unit->element == packed_type::int8 ? int8_block : 32;
+  if (plan.streams_blocks()) step = block_gemv_span;
   const bool can_split =
       plan.k >= 2 * table.min_k_per_split &&
-      (plan.algorithm != product_plan::method::gemv || plan.n <= table.max_split_gemv_n) &&
+      (!plan.is_gemv() || plan.n <= table.max_split_gemv_n) &&
       plan.m <= max_split_sums / round_up(plan.n, plan.unit->lanes) / plan.groups;
   plan.k_per_split = round_up(larger(plan.k, 1), step);
   if (!can_split) return;
@@ -6523,7 +6737,8 @@ inline void choose_packed_blocks(product_plan& plan) {
 
 inline void choose_streamed_blocks(product_plan& plan) {
   plan.nr = plan.unit->lanes;
-  plan.kc = even_blocks(plan.k_per_split, plan.m == 1 ? 4 * gemv_block : gemv_block, plan.nr);
+  plan.kc = even_blocks(plan.k_per_split, plan.m == 1 ? 4 * gemv_block : gemv_block,
+                        plan.streams_blocks() ? block_gemv_span : plan.nr);
   plan.nc = even_blocks(plan.n, gemv_block, plan.nr);
   plan.mc = plan.m;
 }
@@ -6625,8 +6840,9 @@ class planner {
     const bool can_stream_b = !plan.b_is_prepacked &&
                               (b.extent(b_axis) == 1 || b.stride(b_axis) == 1) &&
                               (b.is_array() || smaller(plan.n, plan.k) > 1);
-    if (can_stream_b && plan.m <= gemv_rows(b, problem.allowed)) plan.algorithm = method::gemv;
-    plan.a_is_k_major = plan.algorithm == method::gemv || runs_along_rows(a);
+    if (can_stream_b && plan.m <= gemv_rows(b, problem.allowed))
+      plan.algorithm = gemv_for(b, plan.b_is_k_major, problem.allowed);
+    plan.a_is_k_major = plan.is_gemv() || runs_along_rows(a);
     choose_unit(plan, problem.allowed, 1);
     complete(plan);
     return plan;
@@ -6713,6 +6929,12 @@ class planner {
     if (smaller(m, n) <= gemv_rows(n < m ? a : b, allowed)) return n < m;
     return m < n && m <= table_.max_swapped_m && a.extent(1) >= table_.min_swapped_k &&
            runs_along_rows(b);
+  }
+
+  method gemv_for(const operand_shape<2>& b, bool is_k_major, allowed_units allowed) const {
+    const bool is_fp4 = b.storage == storage_kind::fp4_blocks;
+    if (!is_k_major || (!is_fp4 && b.storage != storage_kind::blocks)) return method::gemv;
+    return is_fp4 && allowed.int8 && table_.shuffles_bytes ? method::int8_gemv : method::block_gemv;
   }
 
   // The most rows for which GEMV with this B is faster than packing it.
@@ -8284,16 +8506,44 @@ LOWPREC_INLINE inline Lanes fold_together(const Lanes* registers, Combine combin
 }
 
 }  // namespace lowprec::detail::cpu
+// The Hadamard transform across registers, lane by lane.
+
+namespace lowprec::detail {
+
+// Signs for the inputs: the Rudin-Shapiro sequence, whose transform is flat, so that their mean
+// does not gather in one result.
+LOWPREC_HOST_DEVICE constexpr float scrambling_sign(unsigned i) {
+  float sign = 1;
+  for (unsigned pairs = i & i >> 1U; pairs != 0; pairs &= pairs - 1) sign = -sign;
+  return sign;
+}
+
+template <class Lanes>
+LOWPREC_LANEWISE void butterfly(Lanes& a, Lanes& b) {
+  const Lanes sum = a + b;
+  b = a - b;
+  a = sum;
+}
+
+// Not normalised. `Count` is a power of two.
+template <int Distance = 1, class Lanes, int Count>
+LOWPREC_LANEWISE void hadamard_transform(Lanes (&x)[Count]) {
+  if constexpr (Distance < Count) {
+    unroll<Count>([&](int i) LOWPREC_INLINE {
+      if ((i & Distance) == 0) butterfly(x[i], x[i | Distance]);
+    });
+    hadamard_transform<2 * Distance>(x);
+  }
+}
+
+}  // namespace lowprec::detail
 
 namespace lowprec::detail::cpu {
 
-// Factors for the inputs. Their size keeps a sum from overflowing. Their signs are the
-// Rudin-Shapiro sequence, whose transform is flat, so that a line's mean does not gather in one
-// step.
+// Factors for the inputs. Their size keeps a sum from overflowing.
 inline constexpr auto rotation_factors = [] {
   std::array<float, rotation_size> factors{};
-  for (unsigned i = 0; i < factors.size(); ++i)
-    factors[i] = (std::popcount(i & i >> 1U) % 2 == 0 ? 1.0F : -1.0F) / rotation_size;
+  for (unsigned i = 0; i < factors.size(); ++i) factors[i] = scrambling_sign(i) / rotation_size;
   return factors;
 }();
 
@@ -8347,7 +8597,7 @@ class rotation {
             x[n][i] = load_lanes<Isa>(steps + i * width) *
                       load_lanes<Isa>(rotation_factors.data() + i * width);
           });
-          transform(x[n]);
+          hadamard_transform(x[n]);
         });
         unroll<std::countr_zero(unsigned{width})>([&](int /*bit*/) LOWPREC_INLINE {
           unroll<together>([&](int n) LOWPREC_INLINE {
@@ -8389,7 +8639,7 @@ class rotation {
           prefetch<2>(step, 2 * line_bytes);
           x[i] = load_lanes<Isa>(step, lines) * factors[i];
         });
-        transform(x);
+        hadamard_transform(x);
         unroll<radix>([&](int i)
                           LOWPREC_INLINE { store_lanes<Isa>(target + (first + i) * width, x[i]); });
       }
@@ -8398,7 +8648,7 @@ class rotation {
         unroll<Size / radix>([&](int i) LOWPREC_INLINE {
           x[i] = load_lanes<Isa>(target + (first + i * radix) * width);
         });
-        transform(x);
+        hadamard_transform(x);
         unroll<Size / radix>(
             [&](int i) LOWPREC_INLINE { keep(x[i], target + (first + i * radix) * width, most); });
       }
@@ -8407,22 +8657,6 @@ class rotation {
   }
 
  private:
-  LOWPREC_INLINE static void butterfly(lanes& a, lanes& b) {
-    const lanes sum = a + b;
-    b = a - b;
-    a = sum;
-  }
-
-  // Across the registers, lane by lane.
-  template <int Count>
-  LOWPREC_INLINE static void transform(lanes (&x)[Count]) {
-    unroll<std::countr_zero(unsigned{Count})>([&](int bit) LOWPREC_INLINE {
-      unroll<Count>([&](int i) LOWPREC_INLINE {
-        if ((i >> bit & 1) == 0) butterfly(x[i], x[i | 1 << bit]);
-      });
-    });
-  }
-
   LOWPREC_INLINE static void zip_and_combine(lanes& a, lanes& b) {
     bits low;
     bits high;
@@ -11078,13 +11312,26 @@ void conv(const thread_pool& pool, const conv_geometry& geometry, const A& a, co
 // GEMV: kernels for an A of very few rows. Each element of B is used so seldom that packing it
 // would cost more than the product, so it is widened in registers on its way from memory.
 
+// GEMV over blocks that lie along the sum. Codes are multiplied as they are, and a block's scale
+// meets only their sum, so a weight costs too little to hold memory up.
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <concepts>
+#include <cstdint>
+
+// What a GEMV kernel is given.
+
+#include <cstddef>
+
 namespace lowprec::detail::cpu {
 
-// sums += a * b. Both `a` and `sums` are padded to whole registers, and `rows` is 1 or a multiple
-// of `gemv_mr`.
+// sums += a * b. Both `a` and `sums` are padded to whole registers. Except over blocks, `rows` is 1
+// or a multiple of `gemv_mr`.
 struct gemv_job {
-  const std::byte* a;  // floats, or bfloat16 where `dot_lines` takes pairs
-  index_t a_stride;    // in bytes
+  std::byte* a;      // a copy: floats, or bfloat16 where `dot_lines` takes pairs
+  index_t a_stride;  // in bytes
   index_t rows;
   const void* b;
   index_t b_offset;
@@ -11100,6 +11347,281 @@ struct gemv_job {
     return reinterpret_cast<const T*>(a + row * a_stride);
   }
 };
+
+using gemv_function = void (*)(const gemv_job&);
+
+}  // namespace lowprec::detail::cpu
+
+namespace lowprec::detail::cpu {
+
+template <class Isa>
+concept loads_e4m3_pairs = requires {
+  &Isa::load_e4m3_pair;
+};
+
+// What the sums of `add_e4m3_pair` are yet to be multiplied by.
+inline constexpr float e4m3_pair_gain = 256;
+
+template <class Isa>
+LOWPREC_INLINE inline auto add_e4m3_pair(const float8_e4m3fn* b, const float* a,
+                                         const typename Isa::f32& sum) {
+  typename Isa::f32 low;
+  typename Isa::f32 high;
+  Isa::load_e4m3_pair(b, low, high);
+  return lane::mul_add(high, load_lanes<Isa>(a + Isa::width),
+                       lane::mul_add(low, load_lanes<Isa>(a), sum));
+}
+
+// The three multipliers take `step` codes at a time, and each lane sums codes of one block.
+//   prepare(a, depth)            puts a row of A, padded to whole steps, in their own order
+//   sums(codes, a, k, count)     of `count` codes from `k` on, without their scales
+//   per_lane                     neighbours that a lane sums, or 0 if a step lies in one block
+
+// Widens any code to a float.
+template <class Isa, class Decoder>
+struct widening_multiplier {
+  using lanes = typename Isa::f32;
+  static constexpr index_t step = smaller(Decoder::length, 4 * Isa::width);
+  static constexpr index_t per_lane = 0;
+
+  static void prepare(float* /*a*/, index_t /*depth*/) {}
+
+  template <class Pointer>
+  LOWPREC_INLINE static lanes sums(Pointer codes, const float* a, index_t k, index_t count) {
+    lanes sum = 0.0F;
+    if constexpr (std::same_as<Pointer, const float8_e4m3fn*> && loads_e4m3_pairs<Isa> &&
+                  step >= 2 * Isa::width) {
+      if (count == step) {
+        unroll<step / Isa::width / 2>([&](int pair) LOWPREC_INLINE {
+          const index_t i = k + 2 * pair * Isa::width;
+          sum = add_e4m3_pair<Isa>(codes + i, a + i, sum);
+        });
+        return sum * e4m3_pair_gain;
+      }
+    }
+    unroll<step / Isa::width>([&](int i) LOWPREC_INLINE {
+      const index_t done = i * Isa::width;
+      if (done >= count) return;
+      const auto some = static_cast<int>(smaller(count - done, Isa::width));
+      sum = lane::mul_add(load_lanes<Isa>(codes + k + done, some), load_lanes<Isa>(a + k + done),
+                          sum);
+    });
+    return sum;
+  }
+};
+
+// A lane holds eight fp4 as they lie in memory. A is reordered to suit, so they need no shuffle.
+template <class Isa>
+struct nibble_multiplier {
+  using lanes = typename Isa::f32;
+  using bits = typename Isa::u32;
+  using pointer = packed_pointer<const float4_e2m1fn>;
+  static constexpr index_t per_lane = 8;
+  static constexpr index_t step = per_lane * Isa::width;
+
+  LOWPREC_INLINE static void prepare(float* a, index_t depth) {
+    for (index_t k = 0; k < depth; k += step) {
+      bits slices[per_lane];
+      load_slices(a + k, slices);
+      unroll<per_lane>([&](int i) LOWPREC_INLINE { store(slices[i], a + k, i); });
+    }
+  }
+
+  LOWPREC_INLINE static lanes sums(pointer codes, const float* a, index_t k, index_t count) {
+    const bits eights = load_codes(codes + k, count);
+    lanes chains[2] = {0.0F, 0.0F};
+    unroll<per_lane>([&](int i) LOWPREC_INLINE {
+      chains[i % 2] =
+          lane::mul_add(Isa::look_up(eights >> 4 * i, every_value<float4_e2m1fn>.data()),
+                        lane::from_bits(load(a + k, i)), chains[i % 2]);
+    });
+    return chains[0] + chains[1];
+  }
+
+ protected:
+  LOWPREC_INLINE static bits load(const float* first, int i) {
+    return Isa::template load<dword>(first + i * Isa::width, Isa::width);
+  }
+  LOWPREC_INLINE static void store(const bits& values, float* first, int i) {
+    Isa::template store<dword>(first + i * Isa::width, values, Isa::width);
+  }
+  LOWPREC_INLINE static bits load_codes(pointer codes, index_t count) {
+    return Isa::template load<dword>(address_of(codes), static_cast<int>(count / per_lane));
+  }
+
+  // Lane j of slice i is element 8 j + i. A round of zips rotates the bits of a place by one.
+  LOWPREC_INLINE static void load_slices(const float* a, bits (&slices)[per_lane]) {
+    unroll<per_lane>([&](int i) LOWPREC_INLINE { slices[i] = load(a, i); });
+    for (int round = 1; round < Isa::width; round *= 2) {
+      bits zipped[per_lane];
+      unroll<per_lane / 2>([&](int i) LOWPREC_INLINE {
+        Isa::zip(slices[i], slices[i + per_lane / 2], zipped[2 * i], zipped[2 * i + 1]);
+      });
+      unroll<per_lane>([&](int i) LOWPREC_INLINE { slices[i] = zipped[i]; });
+    }
+  }
+};
+
+// The same in integers. Twice an fp4 is one, and each eight of A are scaled to bytes.
+template <class Isa>
+struct int8_nibble_multiplier : nibble_multiplier<Isa> {
+  using base = nibble_multiplier<Isa>;
+  using typename base::bits, typename base::lanes, typename base::pointer;
+
+  // The registers that a step of A becomes, in half of its room.
+  enum part { even_bytes, odd_bytes, compensation, scales };
+
+  LOWPREC_INLINE static void prepare(float* a, index_t depth) {
+    for (index_t k = 0; k < depth; k += base::step) {
+      bits slices[base::per_lane];
+      base::load_slices(a + k, slices);
+      bits largest = 0U;
+      unroll<base::per_lane>(
+          [&](int i) LOWPREC_INLINE { largest = lane::max(largest, slices[i] & 0x7fffffffU); });
+      const integer_scale<lanes, 127> scale(largest);
+      bits bytes[2] = {0U, 0U};
+      unroll<base::per_lane>([&](int i) LOWPREC_INLINE {
+        const bits integers = low_integers(lane::from_bits(slices[i]), scale.inverse());
+        bytes[i % 2] = bytes[i % 2] | (integers & 0xffU) << i / 2 * 8;
+      });
+      base::store(bytes[0], a + k / 2, even_bytes);
+      base::store(bytes[1], a + k / 2, odd_bytes);
+      base::store(Isa::dot_nibbles(0U, doubled.data(), bytes[0], bytes[1]), a + k / 2,
+                  compensation);
+      base::store(lane::to_bits(scale.value() * 0.5F), a + k / 2, scales);
+    }
+  }
+
+  LOWPREC_INLINE static lanes sums(pointer codes, const float* a, index_t k, index_t count) {
+    const float* const own = a + k / 2;
+    const bits dots = Isa::dot_nibbles(base::load_codes(codes + k, count), doubled.data(),
+                                       base::load(own, even_bytes), base::load(own, odd_bytes));
+    return lane::to_float(dots - base::load(own, compensation)) *
+           lane::from_bits(base::load(own, scales));
+  }
+
+ private:
+  // With 12 more, because one side must be unsigned.
+  static constexpr auto doubled = [] {
+    std::array<std::uint8_t, 16> table{};
+    for (std::size_t code = 0; code < table.size(); ++code)
+      table[code] = static_cast<std::uint8_t>(2 * every_value<float4_e2m1fn>[code] + 12);
+    return table;
+  }();
+};
+
+template <class Isa, class Multiplier, class Decoder>
+class block_gemv {
+  using lanes = typename Isa::f32;
+  static constexpr int lines = 4;  // of B at once, which hide the latency of each other's sums
+  static constexpr index_t length = Decoder::length;
+  static constexpr index_t step = Multiplier::step;
+
+ public:
+  static void run(const gemv_job& job) {
+    Isa::run([&]() LOWPREC_INLINE { block_gemv(job).multiply(); });
+  }
+
+ private:
+  LOWPREC_INLINE explicit block_gemv(const gemv_job& job)
+      : job_(job),
+        b_(*static_cast<const Decoder*>(job.b)),
+        first_line_(job.b_offset / job.b_stride),
+        first_k_(job.b_offset % job.b_stride) {}
+
+  LOWPREC_INLINE void multiply() const {
+    for (index_t row = 0; row < job_.rows; ++row) {
+      auto* const a = reinterpret_cast<float*>(job_.a + row * job_.a_stride);
+      std::fill(a + job_.depth, a + round_up(job_.depth, step), 0.0F);
+      Multiplier::prepare(a, job_.depth);
+    }
+    alignas(line_bytes) float scales[lines][round_up(block_gemv_span / length, 16)]{};
+    for (index_t line = 0; line < job_.lines; line += lines) {
+      for (index_t row = 0; row < job_.rows; ++row) multiply_lines(row, line, scales);
+    }
+  }
+
+  LOWPREC_INLINE void multiply_lines(index_t row, index_t line, auto& scales) const {
+    const float* const a = job_.template row_of_a<float>(row);
+    decltype(b_.codes) codes[lines];
+    const typename Decoder::scale_type* stored_scales[lines];
+    lanes sums[lines];
+    unroll<lines>([&](int j) LOWPREC_INLINE {
+      const auto reader = b_.row(first_line_ + smaller(line + j, job_.lines - 1));
+      codes[j] = {address_of(reader.codes + first_k_)};
+      stored_scales[j] = reader.scales + first_k_ / length;
+      sums[j] = 0.0F;
+    });
+    // The hardware does not foresee the start of the next lines.
+    const index_t lines_ahead = lines * ceil_div(min_prefetched_codes, lines * job_.depth);
+    const index_t codes_ahead =
+        address_of(b_.codes + lines_ahead * b_.grid.columns) - address_of(b_.codes);
+    const index_t scales_ahead = b_.grid.spans_rows() ? 0 : lines_ahead * b_.grid.scale_columns();
+
+    for (index_t first = 0; first < job_.depth; first += block_gemv_span) {
+      const index_t end = smaller(first + block_gemv_span, job_.depth);
+      for_each_register<Isa>(0, ceil_div(end - first, length),
+                             [&](index_t i, int count) LOWPREC_INLINE {
+                               unroll<lines>([&](int j) LOWPREC_INLINE {
+                                 const cursor<Isa> at{first / length + i, count};
+                                 at.prefetch(stored_scales[j], scales_ahead);
+                                 store_lanes<Isa>(scales[j] + i, at.load(stored_scales[j]));
+                               });
+                             });
+      const auto add = [&](index_t k, index_t count) LOWPREC_INLINE {
+        const auto block = static_cast<std::uint32_t>(k - first) / std::uint32_t{length};
+        unroll<lines>([&](int j) LOWPREC_INLINE {
+          cursor<Isa>{}.prefetch(reinterpret_cast<const std::byte*>(address_of(codes[j] + k)),
+                                 codes_ahead);
+          sums[j] = lane::mul_add(Multiplier::sums(codes[j], a, k, count),
+                                  scales_from(scales[j], block), sums[j]);
+        });
+      };
+      index_t k = first;
+      for (; k + step <= end; k += step) add(k, step);
+      if (k < end) add(k, end - k);
+    }
+
+    float shares[Isa::width];
+    store_lanes<Isa>(shares, fold_together<Isa, lines>(sums, plus{}));
+    unroll<lines>([&](int j) LOWPREC_INLINE {
+      job_.sums[row * job_.sums_stride + line + j] += shares[j * Isa::width / lines];
+    });
+  }
+
+  // Each lane's, in a step that starts with `block`.
+  LOWPREC_INLINE static lanes scales_from(const float* scales, std::uint32_t block) {
+    if constexpr (step > length) {
+      constexpr int shift = std::countr_zero(std::uint64_t{length / Multiplier::per_lane});
+      return Isa::look_up((Isa::u32::iota() >> shift) + block, scales + block / 16 * 16);
+    } else {
+      return scales[block];
+    }
+  }
+
+  static constexpr index_t min_prefetched_codes = 8192;
+
+  gemv_job job_;
+  Decoder b_;
+  index_t first_line_;
+  index_t first_k_;
+};
+
+template <class Isa, class Decoder>
+gemv_function block_gemv_kernel([[maybe_unused]] bool quantizes_a) {
+  if constexpr (holds_nibbles<Decoder>) {
+    if constexpr (requires { &Isa::dot_nibbles; }) {
+      if (quantizes_a) return block_gemv<Isa, int8_nibble_multiplier<Isa>, Decoder>::run;
+    }
+    return block_gemv<Isa, nibble_multiplier<Isa>, Decoder>::run;
+  } else {
+    return block_gemv<Isa, widening_multiplier<Isa, Decoder>, Decoder>::run;
+  }
+}
+
+}  // namespace lowprec::detail::cpu
+
+namespace lowprec::detail::cpu {
 
 // A stretch of a row of B's layout.
 template <class Source>
@@ -11178,6 +11700,15 @@ LOWPREC_INLINE inline void dot_tile(const gemv_job& job, index_t row, index_t li
     });
   };
   index_t k = 0;
+  if constexpr (std::same_as<Source, const float8_e4m3fn*> && Rows == 1 && loads_e4m3_pairs<Isa>) {
+    for (; k + 2 * Isa::width <= job.depth; k += 2 * Isa::width) {
+      unroll<Lines>([&](int j) LOWPREC_INLINE {
+        later[j].prefetch(k);
+        sums[j] = add_e4m3_pair<Isa>(sources[j].at(k), job.row_of_a<float>(row) + k, sums[j]);
+      });
+    }
+    unroll<Lines>([&](int j) LOWPREC_INLINE { sums[j] = sums[j] * e4m3_pair_gain; });
+  }
   for (; k + per_register <= job.depth; k += per_register) add(k, per_register);
   if (k < job.depth) add(k, static_cast<int>(job.depth - k));
 
@@ -11239,15 +11770,19 @@ void gemv_rows(const gemv_job& job) {
                 : with_rows(std::integral_constant<int, gemv_mr>{});
 }
 
-using gemv_function = void (*)(const gemv_job&);
-
-// With `uses_bf16_dot`, A and B are bfloat16, and `chosen` multiplies them as they are.
+// With `uses_bf16_dot`, A and B are bfloat16, and the unit multiplies them as they are.
 template <class Dispatch, class Source>
-gemv_function gemv_kernel(const unit& chosen, bool uses_bf16_dot) {
+gemv_function gemv_kernel(const product_plan& plan, bool uses_bf16_dot) {
   gemv_function found = nullptr;
+  if constexpr (is_decoder<Source>) {
+    if (plan.streams_blocks())
+      Dispatch::visit([&]<class Isa>(Isa) {
+        found = block_gemv_kernel<Isa, Source>(plan.algorithm == product_plan::method::int8_gemv);
+      });
+  }
   if constexpr (std::same_as<Source, const bfloat16*>) {
     if (uses_bf16_dot)
-      visit_unit<Dispatch, packed_type::bf16>(chosen, [&]<class Unit>(Unit) {
+      visit_unit<Dispatch, packed_type::bf16>(*plan.unit, [&]<class Unit>(Unit) {
         if constexpr (!Unit::spec.is_matrix()) found = gemv_rows<Unit, Source, true>;
       });
   }
@@ -11270,7 +11805,8 @@ class gemv_worker {
     // A register more than the block, for the lines that the kernels compute past the edge.
     const index_t stride = round_up(t.columns.size(), 32) + 16;
     const index_t a_stride = padded_row_bytes(work_.plan.kc * dword_bytes);
-    const index_t rows = t.rows.size() == 1 ? 1 : round_up(t.rows.size(), gemv_mr);
+    const bool goes_row_by_row = t.rows.size() == 1 || work_.plan.streams_blocks();
+    const index_t rows = round_up(t.rows.size(), goes_row_by_row ? 1 : gemv_mr);
     auto* const a = reinterpret_cast<std::byte*>(scratch_->b_block);  // which B does not need
     std::fill_n(scratch_->sums, rows * stride, 0.0F);
     std::fill(a + t.rows.size() * a_stride, a + rows * a_stride, std::byte{});
@@ -11312,7 +11848,7 @@ class gemv_worker {
 
 namespace lowprec::detail::cpu {
 
-using gemv_finder = gemv_function (*)(const unit&, bool);
+using gemv_finder = gemv_function (*)(const product_plan&, bool);
 
 struct gemm_call {
   gemm_problem problem;
@@ -11356,9 +11892,9 @@ void run_gemm(const thread_pool& pool, gemm_call& call) {
   const bool uses_bf16_dot =
       plan.unit->element == packed_type::bf16 && data.b.is_bfloat16 && plan.b_is_k_major;
   if (!uses_bf16_dot) work.a = operand::of(data.a, *plan.unit, packed_type::f32, layouts->a, true);
-  perform_tasks<gemv_worker>(
-      pool, work, gemv_kernel_for[plan.swaps_operands ? 0 : 1](*plan.unit, uses_bf16_dot),
-      problem.b.stride(plan.b_is_k_major ? 0 : 1));
+  perform_tasks<gemv_worker>(pool, work,
+                             gemv_kernel_for[plan.swaps_operands ? 0 : 1](plan, uses_bf16_dot),
+                             problem.b.stride(plan.b_is_k_major ? 0 : 1));
 }
 
 template <class Matmul, class A, class B>
@@ -11937,7 +12473,7 @@ void quantize_arrays(const Exec& exec, index_t size, scaled_items items, const S
 
 /// `target.values = source / scale`. Finite values clamp; infinity and NaN stay non-finite where
 /// the format can say so.
-template <class Exec, class From, std::size_t Rank, class To, class Scale, class Values,
+template <class Exec, class From, std::size_t Rank, class To, class Scale, detail::any_view Values,
           class Rounding = nearest_even>
 void quantize(const Exec& exec, const array_view<From, Rank>& source,
               const scaled_view<To, Rank, Scale, Values>& target,
@@ -11956,7 +12492,7 @@ void quantize(const Exec& exec, const array_view<From, Rank>& source,
 }
 
 /// `target = source.values * scale`
-template <class Exec, class From, std::size_t Rank, class Scale, class Values, class To,
+template <class Exec, class From, std::size_t Rank, class Scale, detail::any_view Values, class To,
           class Rounding = nearest_even, class Overflow = no_saturate>
 void dequantize(const Exec& exec, const scaled_view<From, Rank, Scale, Values>& source,
                 const array_view<To, Rank>& target, const Rounding& rounding = {},
@@ -11980,14 +12516,100 @@ void dequantize(const Exec& exec, const scaled_view<From, Rank, Scale, Values>& 
 #include <cfloat>
 #include <cstddef>
 #include <cstdint>
+#include <string_view>
 #include <type_traits>
+
+// How the blocks of an array are shared out among items and the members of a team.
+
+namespace lowprec::detail {
+
+// A unit is a block along a row, or a register's width of blocks down columns, and one member takes
+// it. A square is an item, and the whole team takes it.
+template <index_t Length>
+struct block_units {
+  static constexpr index_t per_item = chunk_size / Length;
+  scale_grid<Length> grid;
+
+  struct unit {
+    index_t row;
+    index_t column;
+    index_t rows;
+    index_t columns;
+    index_t scale;  // its first
+  };
+
+  LOWPREC_HOST_DEVICE bool are_squares() const { return grid.direction == blocks::squares; }
+
+  template <class Exec, class Kernel>
+  void launch_over(const Exec& exec, const Kernel& kernel) const {
+    if (are_squares()) return launch(exec, grid.scales(), Length * Length, kernel);
+    launch(exec, ceil_div(grid.scales(), per_item), chunk_size, kernel);
+  }
+
+  LOWPREC_HOST_DEVICE unit square(index_t item) const {
+    const index_t row = item / grid.scale_columns() * Length;
+    const index_t column = item % grid.scale_columns() * Length;
+    return {row, column, smaller(grid.rows - row, Length), smaller(grid.columns - column, Length),
+            item};
+  }
+
+  // f(unit) for those whose first scale belongs to the item.
+  template <class Team, class F>
+  LOWPREC_LANEWISE void for_each(const Team& team, index_t item, const F& f) const {
+    const bool along = grid.spans_columns();
+    const index_t height = along ? 1 : Length;
+    const index_t width = along ? Length : Team::isa::width;
+    const index_t scales_per_unit = along ? 1 : width;
+    const index_t across = grid.scale_columns();
+    const index_t per_band = ceil_div(across, scales_per_unit);
+    const auto units_before = [&](index_t scale) LOWPREC_INLINE {
+      return scale / across * per_band + ceil_div(scale % across, scales_per_unit);
+    };
+    const index_t first = units_before(item * per_item);
+    const index_t end = units_before(smaller((item + 1) * per_item, grid.scales()));
+    team.each_index(end - first, [&](index_t i) LOWPREC_INLINE {
+      const index_t band = (first + i) / per_band;
+      const index_t place = (first + i) % per_band;
+      f(unit{band * height, place * width, smaller(grid.rows - band * height, height),
+             smaller(grid.columns - place * width, width),
+             band * across + place * scales_per_unit});
+    });
+  }
+
+  // f(row, column, cursor) for each register of a unit.
+  template <class Isa, class F>
+  LOWPREC_LANEWISE void for_each_register(const unit& own, const F& f) const {
+    for (index_t row = own.row; row < own.row + own.rows; ++row) {
+      for (index_t i = 0; i < own.columns; i += Isa::width) {
+        const auto count = static_cast<int>(smaller(own.columns - i, Isa::width));
+        f(row, own.column + i, cursor<Isa>{row * grid.columns + own.column + i, count});
+      }
+    }
+  }
+
+  // f(cursor) for this member's registers of a square.
+  template <class Team, class F>
+  LOWPREC_LANEWISE void for_each_shared(const Team& team, const unit& own, const F& f) const {
+    constexpr index_t width = Team::isa::width;
+    team.each_index(own.rows * (Length / width), [&](index_t i) LOWPREC_INLINE {
+      const index_t row = own.row + i / (Length / width);
+      const index_t offset = i % (Length / width) * width;
+      if (offset < own.columns)
+        f(typename Team::cursor{row * grid.columns + own.column + offset,
+                                static_cast<int>(smaller(own.columns - offset, width))});
+    });
+  }
+};
+
+}  // namespace lowprec::detail
 
 namespace lowprec {
 
-/// For scales that are powers of two. Any other is always fitted.
 enum class block_scaling {
-  ocp,  ///< As in the MX standard: a block's largest value lands in the top binade, and may clamp.
-  fitted,  ///< The least power of two under which nothing clamps. Better for training.
+  /// As the formats' makers define it. A power of two puts a block's largest value in the top
+  /// binade, and any other scale is rounded to nearest. That value may then clamp.
+  ocp,
+  fitted,  ///< The least scale under which nothing clamps.
 };
 
 struct block_options {
@@ -11998,75 +12620,76 @@ struct block_options {
 
 namespace detail {
 
-// Shares out the blocks of an array. One member of a team takes a unit: a block along a row, or a
-// register's width of blocks down columns.
-template <index_t Length>
-struct block_units {
-  static constexpr index_t per_item = chunk_size / Length;
-  scale_grid<Length> grid;
+// From the largest magnitude of a block in each lane to its scale. That is never so large that the
+// largest element times it would overflow a float.
+template <class Isa, class Format>
+class block_scale {
+  using lanes = typename Isa::f32;
+  using bits = typename Isa::u32;
+  using scale_type = typename Format::scale;
+  using element_type = block_element<typename Format::element_type>;
+  static constexpr std::uint32_t top = element_type::max_exponent;
+  static constexpr bool is_power_of_two = codes<format_of<scale_type>>::is_scale;
 
-  struct unit {
-    index_t row;
-    index_t column;
-    index_t scale;
-    index_t length;  // of its blocks
-    int blocks;
-  };
+ public:
+  static constexpr float limit = element_type::largest;
+  // Two divisions can leave a block's largest value a rounding error above the limit.
+  static constexpr float clamps_above = is_power_of_two ? limit : limit * (1 + 0x1p-21F);
 
-  template <class Exec, class Kernel>
-  void launch_over(const Exec& exec, const Kernel& kernel) const {
-    launch(exec, ceil_div(grid.scales(), per_item), chunk_size, kernel);
-  }
-
-  // f(unit) for those whose first scale belongs to the item.
-  template <class Team, class F>
-  LOWPREC_LANEWISE void for_each(const Team& team, index_t item, const F& f) const {
-    constexpr index_t width = Team::isa::width;
-    const index_t across = grid.scale_columns();
-    const index_t end = smaller((item + 1) * per_item, grid.scale_rows() * across);
-    if (grid.runs_along_rows()) {
-      return team.each_index(end - item * per_item, [&](index_t i) LOWPREC_INLINE {
-        const index_t scale = item * per_item + i;
-        const index_t column = scale % across * Length;
-        f(unit{scale / across, column, scale, smaller(grid.columns - column, Length), 1});
-      });
-    }
-    const index_t per_row = ceil_div(across, width);
-    const auto units_before = [&](index_t scale) LOWPREC_INLINE {
-      return scale / across * per_row + ceil_div(scale % across, width);
-    };
-    const index_t first = units_before(item * per_item);
-    team.each_index(units_before(end) - first, [&](index_t i) LOWPREC_INLINE {
-      const index_t band = (first + i) / per_row;
-      const index_t column = (first + i) % per_row * width;
-      f(unit{band * Length, column, band * across + column,
-             smaller(grid.rows - band * Length, Length),
-             static_cast<int>(smaller(across - column, width))});
-    });
-  }
-
-  // f(row, column, cursor) for each register of a unit.
-  template <class Isa, class F>
-  LOWPREC_LANEWISE void for_each_register(const unit& own, const F& f) const {
-    const bool along = grid.runs_along_rows();
-    for (index_t i = 0; i < own.length; i += along ? Isa::width : 1) {
-      const index_t row = own.row + (along ? 0 : i);
-      const index_t column = own.column + (along ? i : 0);
-      const int count = along ? static_cast<int>(smaller(own.length - i, Isa::width)) : own.blocks;
-      f(row, column, cursor<Isa>{row * grid.columns + column, count});
+  LOWPREC_LANEWISE block_scale(const bits& amax, block_scaling scaling, float of_tensor)
+      : amax_(lane::from_bits(amax)) {
+    const bool fits = scaling == block_scaling::fitted;
+    if constexpr (is_power_of_two) {
+      constexpr std::uint32_t past_limit = ~lane::to_bits(float{limit}) & 0x7fffffU;
+      const bits exponent = (amax + (fits ? past_limit : 0)) >> 23;
+      scale_ = lane::from_bits(lane::min(lane::max(exponent, top), 254U) - top);
+      factor_ = lane::from_bits((bits(254U) - lane::to_bits(scale_)) << 23);
+    } else {
+      scale_ = lane::min(lane::max(amax_ / float{limit} / of_tensor, FLT_MIN),
+                         lane::from_bits((254U - top) << 23U));
+      if constexpr (!std::same_as<scale_type, float>) {
+        using stored = lane_array<Isa, scale_type>;
+        scale_ = (fits ? stored::rounded(scale_, upward{}, saturate{})
+                       : stored::rounded(scale_, nearest_even{}, saturate{}))
+                     .widened();
+      }
+      factor_ = scale_ * of_tensor;
     }
   }
+
+  // A block that is not finite gets NaN.
+  LOWPREC_LANEWISE void store(scale_type* target, int count) const {
+    const auto is_finite = lane::is_finite(amax_);
+    if constexpr (is_power_of_two) {
+      Isa::template store<std::uint8_t>(
+          target, lane::select(is_finite, lane::to_bits(scale_), 0xffU), count);
+    } else {
+      store_lanes<Isa>(target, lane::select(is_finite, scale_, lane::from_bits(0x7fc00000U)),
+                       count);
+    }
+  }
+
+  // In the elements' range, or a little over. Zero where the scale is zero or NaN.
+  LOWPREC_LANEWISE lanes scaled_down(const lanes& x) const {
+    return lane::select(lane::is_finite(amax_) && factor_ > 0.0F,
+                        is_power_of_two ? x * factor_ : x / factor_, 0.0F);
+  }
+
+ private:
+  lanes amax_;
+  lanes scale_;   // or the code of a power of two, whose least is subnormal as a float
+  lanes factor_;  // the divisor, or the reciprocal of a power of two
 };
 
-template <class T, class Format, class Source, class Target, class Rounding>
+template <class Format, class Source, class Target, class Rounding>
 struct quantize_blocks_kernel {
-  using scale_type = typename Format::scale;
   using unit = typename block_units<Format::length>::unit;
 
   block_units<Format::length> units;
   Source source;
   Target target;
-  scale_type* scales;
+  typename Format::scale* scales;
+  const float* tensor_scale;  // or null
   block_options options;
   Rounding rounding;
 
@@ -12075,132 +12698,195 @@ struct quantize_blocks_kernel {
     using isa = typename Team::isa;
     using bits = typename Team::bits;
     using cursor = typename Team::cursor;
+    using scale_type = block_scale<isa, Format>;
+    const float of_tensor = tensor_scale != nullptr ? *tensor_scale : 1;
     const auto prepared = prepare(rounding);
     bits clamped = 0U;
-    units.for_each(team, item, [&](const unit& own) LOWPREC_INLINE {
-      bits amax = 0U;
-      units.template for_each_register<isa>(
-          own, [&](index_t, index_t, const cursor& at) LOWPREC_INLINE {
-            amax = lane::max(amax, lane::to_bits(lane::abs(at.load(source))));
-          });
-      if (units.grid.runs_along_rows()) amax = fold_into_each<isa>(amax, maximum{});
 
-      const auto is_finite = lane::is_finite(lane::from_bits(amax));
-      const auto rescale = store_scale<isa>(own, amax);
-      units.template for_each_register<isa>(
-          own, [&](index_t, index_t, const cursor& at) LOWPREC_INLINE {
-            const auto x = lane::select(
-                is_finite, is_power_of_two ? at.load(source) * rescale : at.load(source) / rescale,
-                0.0F);
-            clamped = lane::select(lane::abs(x) > clamps_above, clamped + 1U, clamped);
-            at.store(target, lane::clamp_magnitude(x, limit), prepared, within_range{});
-          });
-    });
+    // `each(f)` visits the registers, and `join` gives each lane the amax of its block.
+    const auto quantize = [&](const unit& own, int count, const auto& each,
+                              const auto& join) LOWPREC_INLINE {
+      bits amax = 0U;
+      each([&](const cursor& at) LOWPREC_INLINE {
+        amax = lane::max(amax, lane::to_bits(lane::abs(at.load(source))));
+      });
+      const scale_type scale(join(amax), options.scales, of_tensor);
+      if (count > 0) scale.store(scales + own.scale, count);
+      each([&](const cursor& at) LOWPREC_INLINE {
+        const auto x = scale.scaled_down(at.load(source));
+        clamped =
+            lane::select(lane::abs(x) > float{scale_type::clamps_above}, clamped + 1U, clamped);
+        at.store(target, lane::clamp_magnitude(x, scale_type::limit), prepared, within_range{});
+      });
+    };
+
+    if (units.are_squares()) {
+      const unit own = units.square(item);
+      quantize(
+          own, team.leads() ? 1 : 0,
+          [&](const auto& f) LOWPREC_INLINE { units.for_each_shared(team, own, f); },
+          [&](const bits& amax)
+              LOWPREC_INLINE { return bits(lane::to_bits(largest_of(team, amax))); });
+    } else {
+      const bool along = units.grid.spans_columns();
+      units.for_each(team, item, [&](const unit& own) LOWPREC_INLINE {
+        quantize(
+            own, along ? 1 : static_cast<int>(own.columns),
+            [&](const auto& f) LOWPREC_INLINE {
+              units.template for_each_register<isa>(
+                  own, [&](index_t, index_t, const cursor& at) LOWPREC_INLINE { f(at); });
+            },
+            [&](const bits& amax)
+                LOWPREC_INLINE { return along ? fold_into_each<isa>(amax, maximum{}) : amax; });
+      });
+    }
+
     if (options.clamped == nullptr) return;
     const std::uint32_t count = team.reduce(fold_lanes<isa>(clamped, plus{}), plus{});
     if (team.leads() && count > 0) team.add_to(options.clamped, count);
   }
+};
 
- private:
-  static constexpr float limit = std::numeric_limits<T>::max();
+// Turns a tensor's amax into the scale under which it is the largest element of the largest block.
+// The bounds keep a value times both scales a normal float.
+struct fit_tensor_kernel {
+  float* scale;
+  float range;
 
-  static constexpr bool is_power_of_two = codes<format_of<scale_type>>::is_scale;
-  // Two divisions can leave a block's largest value a rounding error above the limit.
-  static constexpr float clamps_above = is_power_of_two ? limit : limit * (1 + 0x1p-22F);
-
-  // Returns the scale, or for a power of two its reciprocal. It is never so large that the largest
-  // element times it would overflow a float.
-  template <class Isa>
-  LOWPREC_LANEWISE auto store_scale(const unit& own, const typename Isa::u32& amax) const {
-    using bits = typename Isa::u32;
-    using lanes = typename Isa::f32;
-    constexpr auto top = std::uint32_t{codes<format_of<T>>::max_exponent};
-    const auto is_finite = lane::is_finite(lane::from_bits(amax));
-    if constexpr (is_power_of_two) {
-      constexpr std::uint32_t past_limit = ~lane::to_bits(float{limit}) & 0x7fffffU;
-      const bits exponent =
-          (amax + (options.scales == block_scaling::fitted ? past_limit : 0)) >> 23;
-      const bits code = lane::min(lane::max(exponent, top), 254U) - top;
-      Isa::template store<std::uint8_t>(scales + own.scale, lane::select(is_finite, code, 0xffU),
-                                        own.blocks);
-      return lane::from_bits((bits(254U) - code) << 23);
-    } else {
-      lanes scale = lane::min(lane::max(lane::from_bits(amax) / float{limit}, FLT_MIN),
-                              lane::from_bits((254U - top) << 23U));
-      if constexpr (!std::same_as<scale_type, float>)
-        scale = lane_array<Isa, scale_type>::rounded(scale, upward{}, saturate{}).widened();
-      store_lanes<Isa>(scales + own.scale,
-                       lane::select(is_finite, scale, lane::from_bits(0x7fc00000U)), own.blocks);
-      return scale;
-    }
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t /*item*/) const {
+    if (team.leads()) *scale = lane::max(lane::min(*scale, 0x1.fffp127F) / range, 0x1p-100F);
   }
 };
 
 template <class Decoder, class Target, class Rounding, class Overflow>
 struct dequantize_blocks_kernel {
+  block_units<Decoder::length> units;  // along rows, whichever way the blocks lie
   Decoder source;
+  const float* tensor_scale;  // or null
   Target target;
   Rounding rounding;
 
   template <class Team>
   LOWPREC_LANEWISE void operator()(const Team& team, index_t item) const {
     using isa = typename Team::isa;
-    const block_units<Decoder::length> units{source.grid};
+    const float of_tensor = tensor_scale != nullptr ? *tensor_scale : 1;
     const auto prepared = prepare(rounding);
     units.for_each(team, item, [&](const auto& own) LOWPREC_INLINE {
       units.template for_each_register<isa>(
           own, [&](index_t row, index_t column, const typename Team::cursor& at) LOWPREC_INLINE {
-            at.store(target, source.row(row).template load<isa>(column, at.count), prepared,
-                     Overflow{});
+            at.store(target, source.row(row).template load<isa>(column, at.count) * of_tensor,
+                     prepared, Overflow{});
           });
     });
   }
 };
 
+// An array in blocks is a `block_scaled_view`, or a `scaled_view` of one.
+template <class T>
+inline constexpr bool is_in_blocks = false;
+template <class Values, class Scale, index_t Length>
+inline constexpr bool is_in_blocks<block_scaled_view<Values, Scale, Length>> = true;
+template <class T, std::size_t Rank, class Scale, class Values>
+inline constexpr bool is_in_blocks<scaled_view<T, Rank, Scale, Values>> = is_in_blocks<Values>;
+
+template <class T>
+concept in_blocks = is_in_blocks<T>;
+
+// Empty for a format without one.
+template <in_blocks Blocks>
+auto tensor_scale_of(const Blocks& array) {
+  if constexpr (is_scaled<Blocks>) {
+    return array.scales;
+  } else {
+    return array_view<float, 1>{};
+  }
+}
+
+// Unchecked. `source` is what a cursor takes.
+template <class Exec, class Source, in_blocks Blocks, class Rounding>
+void quantize_to_blocks(const Exec& exec, const Source& source, const Blocks& target,
+                        const block_options& options, const Rounding& rounding) {
+  const auto& [values, scales, direction] = values_of(target);
+  using format = typename std::remove_cvref_t<decltype(values_of(target))>::format;
+  const auto of_tensor = tensor_scale_of(target);
+  if constexpr (is_scaled<Blocks>) {
+    const scaled_items whole{values.size(), 1};
+    launch_ranges(exec, 1, clear_body{of_tensor});
+    whole.launch_over(exec, values.size(), measure_kernel<Source>{whole, source, of_tensor});
+    launch(exec, 1, 1,
+           fit_tensor_kernel{of_tensor.data(),
+                             block_element<typename format::element_type>::largest *
+                                 float{std::numeric_limits<typename format::scale>::max()}});
+  }
+  const block_units<format::length> units{
+      scale_grid<format::length>::of(values.shape(), direction)};
+  units.launch_over(
+      exec, quantize_blocks_kernel<format, Source, decltype(values.data()), Rounding>{
+                units, source, values.data(), scales.data(), of_tensor.data(), options, rounding});
+}
+
+// The same the other way.
+template <class Exec, in_blocks Blocks, class Target, class Rounding, class Overflow>
+void dequantize_blocks(const Exec& exec, const Blocks& source, const Target& target,
+                       const Rounding& rounding, Overflow /*overflow*/) {
+  auto from = readable(values_of(source)).data();
+  using decoder_type = decltype(from);
+  const block_units<decoder_type::length> units{
+      {from.grid.rows, from.grid.columns, blocks::along_rows}};
+  units.launch_over(exec, dequantize_blocks_kernel<decoder_type, Target, Rounding, Overflow>{
+                              units, from, tensor_scale_of(source).data(), target, rounding});
+}
+
+// Checks blocks beside a plain array, and calls `f` with that as a cursor takes it.
+template <class Exec, in_blocks Blocks, class T, std::size_t Rank, class F>
+void with_plain_array(std::string_view operation, const Exec& exec, const Blocks& array,
+                      std::string_view name, const array_view<T, Rank>& plain, const F& f) {
+  static_assert(Blocks::rank == Rank, "lowprec: source and target must have the same rank");
+  const auto& [values, scales, direction] = values_of(array);
+  const auto of_tensor = tensor_scale_of(array);
+  check_shape(operation, name, plain, values.shape());
+  check_reach(operation, exec, name, plain);
+  check_operand(operation, exec, "the values", memory_of(values), name, plain);
+  check_operand(operation, exec, "the scales", scales, name, plain);
+  check_operand(operation, exec, "the tensor's scale", of_tensor, name, plain);
+  detail::check_apart(operation, "the tensor's scale", of_tensor, "the scales", scales);
+  detail::check_apart(operation, "the tensor's scale", of_tensor, "the values", memory_of(values));
+  plain.is_contiguous() ? f(plain.data()) : f(plain);
+}
+
 }  // namespace detail
 
-/// Chooses each block's scale and rounds its values. Finite values clamp. A block that holds
-/// infinity or NaN gets a NaN scale, which makes all of it NaN.
-template <class Exec, class From, std::size_t Rank, class Values, class Scale, index_t Length,
+/// Chooses the scales and rounds the values. Finite values clamp. A block that holds infinity or
+/// NaN gets a NaN scale, which makes all of it NaN.
+template <class Exec, class From, std::size_t Rank, detail::in_blocks Blocks,
           class Rounding = nearest_even>
-void quantize(const Exec& exec, const array_view<From, Rank>& source,
-              const block_scaled_view<Values, Scale, Length>& target,
+void quantize(const Exec& exec, const array_view<From, Rank>& source, const Blocks& target,
               const block_options& options = {}, const Rounding& rounding = {}) {
   constexpr std::string_view name = "quantize";
-  detail::check_element_types<Scale>();
+  detail::check_element_types<typename decltype(detail::values_of(target).scales)::element_type,
+                              From>();
   detail::check_policies<Rounding, saturate>();
-  detail::with_checked_arrays(
-      name, exec, source, target.values, rounding,
-      [&]<class Source, class Target>(const Source& from, const Target& to) {
-        detail::check_operand(name, exec, "the scales", target.scales, "the source", source);
-        detail::check_reach(name, exec, "the count of clamped values", options.clamped);
-        const detail::block_units<Length> units{
-            detail::scale_grid<Length>::of(source.shape(), target.direction)};
-        units.launch_over(
-            exec,
-            detail::quantize_blocks_kernel<typename Values::value_type, block_format<Length, Scale>,
-                                           Source, Target, Rounding>{
-                units, from, to, target.scales.data(), options, rounding});
-      });
+  detail::check_reach(name, exec, rounding);
+  detail::check_reach(name, exec, "the count of clamped values", options.clamped);
+  detail::with_plain_array(
+      name, exec, target, "the source", array_view<const From, Rank>(source),
+      [&](const auto& from) { detail::quantize_to_blocks(exec, from, target, options, rounding); });
 }
 
 /// `target = values * scales`
-template <class Exec, class Values, class Scale, index_t Length, class To, std::size_t Rank,
+template <class Exec, detail::in_blocks Blocks, class To, std::size_t Rank,
           class Rounding = nearest_even, class Overflow = no_saturate>
-void dequantize(const Exec& exec, const block_scaled_view<Values, Scale, Length>& source,
-                const array_view<To, Rank>& target, const Rounding& rounding = {},
-                Overflow /*overflow*/ = {}) {
+void dequantize(const Exec& exec, const Blocks& source, const array_view<To, Rank>& target,
+                const Rounding& rounding = {}, Overflow overflow = {}) {
+  constexpr std::string_view name = "dequantize";
+  detail::check_element_types<To>();
   detail::check_policies<Rounding, Overflow>();
-  detail::with_checked_arrays(
-      "dequantize", exec, source.values, target, rounding,
-      [&]<class Target>(const auto& /*values*/, const Target& to) {
-        detail::check_operand("dequantize", exec, "the scales", source.scales, "the target",
-                              target);
-        auto from = detail::readable(source).data();
-        detail::block_units<Length>{from.grid}.launch_over(
-            exec, detail::dequantize_blocks_kernel<decltype(from), Target, Rounding, Overflow>{
-                      from, to, rounding});
-      });
+  detail::check_reach(name, exec, rounding);
+  detail::check_distinct_elements(name, "the target", target);
+  detail::with_plain_array(name, exec, source, "the target", target, [&](const auto& to) {
+    detail::dequantize_blocks(exec, source, to, rounding, overflow);
+  });
 }
 
 }  // namespace lowprec
@@ -12223,7 +12909,7 @@ void dequantize(const Exec& exec, const block_scaled_view<Values, Scale, Length>
 
 #define LOWPREC_DETAIL_OPERAND(declare, T) \
   declare cpu::copy_function cpu::copy_kernel<cpu::native_dispatch, T>(const cpu::unit&, cpu::packed_type); \
-  declare cpu::gemv_function cpu::gemv_kernel<cpu::native_dispatch, const T*>(const cpu::unit&, bool); \
+  declare cpu::gemv_function cpu::gemv_kernel<cpu::native_dispatch, const T*>(const product_plan&, bool); \
   declare cpu::depthwise_function cpu::depthwise_kernel<cpu::native_dispatch, T>(bool);
 
 #define LOWPREC_DETAIL_EPILOGUE(declare, T, ...) \
@@ -12436,6 +13122,7 @@ struct gradient_target {
 // Memory for what a pass computes. A layer has its own, unless an nn::stack is running it. Then it
 // borrows the stack's, as the same layer of every other block does.
 
+#include <algorithm>
 #include <cstddef>
 #include <deque>
 #include <utility>
@@ -12464,6 +13151,7 @@ struct attached_statistic {
 struct memory_record {
   std::uint64_t version = 0;  // counts the library's writes
   bool is_freed = false;
+  bool is_temporary = false;   // an arena may lend it on once its block has returned
   bool holds_filters = false;  // a convolution's weights: K, R, S, C
   int optimizers = 0;          // that hold running statistics in it
   std::vector<attached_statistic> statistics;
@@ -12581,23 +13269,65 @@ class tracked_buffer {
 
 namespace lowprec::detail {
 
-// Lends its n-th buffer to the n-th borrower, so blocks of one shape fit it exactly.
+// How long borrowed memory must keep its contents.
+enum class lifetime {
+  step,          // until the arena starts over
+  unless_saved,  // a layer's output: until its block returns, unless a backward will read it
+  block
+};
+
+// A request gets a returned buffer of its very size, or else the next that this pass has not used.
+// A model asks in the same order whatever its batch, so each buffer fits what it holds.
 template <class Exec>
 class arena {
  public:
   explicit arena(const Exec& exec) : exec_(exec) {}
 
-  void start_over() { lent_ = 0; }
-  tracked_buffer<std::byte, Exec>& lend() {
-    if (lent_ == buffers_.size()) buffers_.emplace_back(exec_);
-    return buffers_[lent_++];
+  void start_over() { used_ = 0; }
+
+  // What lasts no longer than this is returned by `reclaim`.
+  void reclaim_up_to(lifetime longest) { reclaimed_ = longest; }
+
+  void reclaim() {
+    for (std::size_t i = 0; i < used_; ++i)
+      loans_[i].is_returned = loans_[i].memory.record()->is_temporary;
+  }
+
+  tracked_buffer<std::byte, Exec>& lend(index_t bytes, lifetime wanted) {
+    std::size_t i = 0;
+    while (i < used_ && !(loans_[i].is_returned && loans_[i].bytes == bytes)) ++i;
+    if (i == loans_.size()) loans_.push_back({tracked_buffer<std::byte, Exec>(exec_)});
+    loan& chosen = loans_[i];
+    chosen.memory.for_writing({bytes});
+    chosen.memory.record()->is_temporary = wanted >= reclaimed_;
+    chosen.bytes = bytes, chosen.is_returned = false;
+    used_ += i == used_ ? 1 : 0;
+    return chosen.memory;
+  }
+
+  bool holds(const void* address) const {
+    const shared_record owner = record_of(address);
+    return owner && std::any_of(loans_.begin(), loans_.end(),
+                                [&](const loan& each) { return each.memory.record() == owner; });
   }
 
  private:
+  struct loan {
+    tracked_buffer<std::byte, Exec> memory;
+    index_t bytes = 0;
+    bool is_returned = false;
+  };
+
   Exec exec_;
-  std::deque<tracked_buffer<std::byte, Exec>> buffers_;
-  std::size_t lent_ = 0;
+  std::deque<loan> loans_;
+  std::size_t used_ = 0;
+  lifetime reclaimed_ = lifetime::block;
 };
+
+// Keeps a stack from lending this memory on before the backward has read it.
+inline void keep_for_backward(const shared_record& owner) {
+  if (owner) owner->is_temporary = false;
+}
 
 // Set by a stack while it runs a block. Blocks are the user's code, so no argument could carry
 // these to every layer.
@@ -12631,10 +13361,11 @@ buffer<std::byte, Exec>& workspace_or(buffer<std::byte, Exec>& own) {
 template <class Exec>
 class pass_memory {
  public:
-  explicit pass_memory(const Exec& exec) : own_(exec) {}
+  explicit pass_memory(const Exec& exec, lifetime wanted = lifetime::step)
+      : own_(exec), wanted_(wanted) {}
 
   [[gnu::noinline]] void* take(index_t bytes) {
-    auto& lender = shared_arena<Exec> != nullptr ? shared_arena<Exec>->lend() : own_;
+    auto& lender = shared_arena<Exec> != nullptr ? shared_arena<Exec>->lend(bytes, wanted_) : own_;
     latest_ = {};
     latest_ = lender.for_writing({bytes});
     stamp_ = version_stamp(lender.record());
@@ -12651,6 +13382,7 @@ class pass_memory {
 
  private:
   tracked_buffer<std::byte, Exec> own_;
+  lifetime wanted_;
   array_view<std::byte, 1> latest_;
   version_stamp stamp_;
 };
@@ -12706,6 +13438,41 @@ class pass_buffer : public pass_memory<Exec> {
 #include <utility>
 #include <vector>
 
+// Between codes of a few bits, one to a byte, and the same with no bit to spare. The first code has
+// the lowest bits of the first byte.
+
+#include <cstddef>
+#include <cstdint>
+
+namespace lowprec::detail {
+
+// Both work in place. The rest of a last byte becomes zero.
+inline void pack_codes(void* memory, index_t count, int bits) {
+  auto* const bytes = static_cast<std::uint8_t*>(memory);
+  unsigned pending = 0;
+  int pending_bits = 0;
+  std::uint8_t* next = bytes;
+  for (index_t i = 0; i < count; ++i) {
+    pending |= (bytes[i] & ((1U << bits) - 1)) << pending_bits;
+    pending_bits += bits;
+    if (pending_bits < 8) continue;
+    *next++ = static_cast<std::uint8_t>(pending);
+    pending >>= 8U, pending_bits -= 8;
+  }
+  if (pending_bits > 0) *next = static_cast<std::uint8_t>(pending);
+}
+
+inline void unpack_codes(void* memory, index_t count, int bits) {
+  auto* const bytes = static_cast<std::uint8_t*>(memory);
+  for (index_t i = count; i-- > 0;) {
+    const index_t bit = i * bits;
+    const unsigned two_bytes = bytes[bit / 8] + bytes[(bit + bits - 1) / 8] * 256U;
+    bytes[i] = static_cast<std::uint8_t>(two_bytes >> bit % 8 & ((1U << bits) - 1));
+  }
+}
+
+}  // namespace lowprec::detail
+
 namespace lowprec::detail {
 
 // Enough of a number type for a file to name it.
@@ -12718,6 +13485,16 @@ struct number_kind {
   int specials = 0;
 
   bool operator==(const number_kind&) const = default;
+
+  // In a file. An entry's pieces have a byte for each fp4 or fp6.
+  constexpr int bits() const {
+    return exponent_bits > 0 && exponent_bits + mantissa_bits < 7
+               ? 1 + exponent_bits + mantissa_bits
+               : 8 * bytes;
+  }
+  constexpr index_t packed_bytes(index_t count) const {
+    return count / 8 * bits() + ceil_div(count % 8 * bits(), 8);
+  }
 };
 
 template <class T>
@@ -12775,6 +13552,7 @@ struct state_entry {
   bool (*admits)(const void* value) = nullptr;
   index_t unit = 1;            // pieces begin at multiples of this
   bool is_converted = false;   // `data` holds it in another form
+  bool is_rounded = false;     // so that what is loaded is not quite the file's
   bool holds_filters = false;  // K, R, S, C, which PyTorch stores as K, C, R, S
 
   template <class T, class Exec>
@@ -12801,6 +13579,26 @@ struct state_entry {
             [=](index_t first, index_t count, const void* piece) {
               backend<Exec>::copy(exec, first_byte + bytes(first), piece, bytes(count));
             }};
+  }
+
+  // Elements of 4 or 6 bits, with no bit to spare.
+  template <class Exec>
+  static state_entry packed(std::string name, const Exec& exec, const void* data, number_kind kind,
+                            std::vector<index_t> shape) {
+    state_entry entry = of(std::move(name), exec, const_cast<void*>(data), kind, std::move(shape));
+    entry.read = [kind, bytes = entry.read](index_t first, index_t count, void* piece) {
+      bytes(kind.packed_bytes(first), kind.packed_bytes(count), piece);
+      unpack_codes(piece, count, kind.bits());
+    };
+    entry.write = [kind, bytes = entry.write](index_t first, index_t count, const void* piece) {
+      const auto* const first_code = static_cast<const std::byte*>(piece);
+      std::vector<std::byte> codes(first_code, first_code + count);
+      pack_codes(codes.data(), count, kind.bits());
+      bytes(kind.packed_bytes(first), kind.packed_bytes(count), codes.data());
+    };
+    entry.is_converted = true;
+    entry.unit = kind.bits() == 4 ? 2 : 4;
+    return entry;
   }
 
   // An array of `T` that is kept in another form. `convert(first, count, source, target)` takes a
@@ -13091,6 +13889,17 @@ class state_list {
         detail::state_entry::of(name, exec, array.data(), {array.shape(), array.shape() + Rank}));
   }
 
+  template <class Packed, class Exec>
+  void add_array(const std::string& name, const Packed& array, const Exec& exec) {
+    static_assert(
+        requires { array.bytes(); },
+        "lowprec: name the values and the scales apart, or use an lp::block_matrix");
+    check_writable(std::is_const_v<typename Packed::element_type>, name);
+    table_.add(detail::state_entry::packed(name, exec, array.bytes().data(),
+                                           detail::kind_of<typename Packed::value_type>(),
+                                           {array.shape(), array.shape() + Packed::rank}));
+  }
+
   detail::state_table& table_;
 };
 
@@ -13247,7 +14056,6 @@ class quantizer {
   template <class From, std::size_t Rank, class Rounding = nearest_even>
   scaled_view<const T, Rank> quantize(const array_view<From, Rank>& source,
                                       phase now = phase::training, const Rounding& rounding = {}) {
-    using from = std::remove_const_t<From>;
     detail::check_element_types<T, From>();
     detail::check_policies<Rounding, saturate_keep_inf>();
     const Exec& exec = values_.executor();
@@ -13255,7 +14063,16 @@ class quantizer {
     detail::check_operand("quantizer", exec, "the source", source, "its own result", values_.own());
     detail::check_reach("quantizer", exec, rounding);
 
-    const auto result = values_.shaped(source.shape());
+    return quantize_into(values_.shaped(source.shape()), source, now, rounding);
+  }
+
+  // For the layers, which choose the memory. Unchecked.
+  template <class From, std::size_t Rank, class Rounding = nearest_even>
+  scaled_view<const T, Rank> quantize_into(const array_view<T, Rank>& result,
+                                           const array_view<From, Rank>& source, phase now,
+                                           const Rounding& rounding = {}) {
+    using from = std::remove_const_t<From>;
+    const Exec& exec = values_.executor();
     detail::fp8_scale_state* const state = state_.data();
     const auto run = [&](detail::recipe_pass pass) {
       launch_ranges(exec, source.size(),
@@ -13387,6 +14204,7 @@ class saved_forward {
   template <std::size_t Rank>
   array_view<const T, Rank> save_input(const array_view<const T, Rank>& x) {
     if (shared_record owner = record_of(x.data())) {
+      keep_for_backward(owner);
       input_ = version_stamp(std::move(owner));
       return x;
     }
@@ -13512,7 +14330,11 @@ class layer_state {
 
 template <class T, class Exec>
 layer_state<T, Exec>::layer_state(std::string layer, const Exec& exec)
-    : name(std::move(layer)), output(exec), input_gradient(exec), scratch(0, exec), saved(exec) {}
+    : name(std::move(layer)),
+      output(exec, lifetime::unless_saved),
+      input_gradient(exec),
+      scratch(0, exec),
+      saved(exec) {}
 
 template <class T, class Exec>
 layer_state<T, Exec>::layer_state(layer_state&& other) noexcept = default;
@@ -13787,6 +14609,7 @@ using pack_lanes = pack_lanes_of<std::make_index_sequence<Width>>;
 // What a rule over whole tensors tells the optimizer: the arrays that it needs, and its items of
 // work.
 
+#include <cstddef>
 #include <string>
 #include <utility>
 #include <vector>
@@ -13799,8 +14622,8 @@ struct tensor_work {
   index_t elements;
 };
 
-/// Hands a `tensor_rule` its arrays for one tensor. They are floats in the executor's memory, and
-/// start as zeros. The pointers may be null, so `lay_out` only stores them.
+/// Hands a `tensor_rule` its arrays for one tensor, in the executor's memory. The pointers may be
+/// null, so `lay_out` only stores them.
 class tensor_memory {
  public:
   /// What a load accepts in a saved array.
@@ -13813,14 +14636,20 @@ class tensor_memory {
     values admitted;
   };
 
-  tensor_memory(const std::vector<index_t>& shape, index_t size, float* memory)
-      : shape_(shape), size_(size), memory_(memory) {}
+  tensor_memory(const std::string& name, const std::vector<index_t>& shape, index_t size, void* own,
+                void* shared)
+      : name_(name),
+        shape_(shape),
+        size_(size),
+        own_{static_cast<std::byte*>(own)},
+        shared_{static_cast<std::byte*>(shared)} {}
 
   /// Of the tensor.
+  const std::string& name() const { return name_; }
   const std::vector<index_t>& shape() const { return shape_; }
   index_t size() const { return size_; }
 
-  /// An array that checkpoints hold, as "TENSOR@name".
+  /// Floats that start as zeros, and that checkpoints hold as "TENSOR@name".
   float* saved(std::string name, std::vector<index_t> shape, values admitted = values::any) {
     index_t count = 1;
     for (const index_t length : shape) count *= length;
@@ -13829,21 +14658,42 @@ class tensor_memory {
   }
 
   /// One that only carries results from stage to stage within a step.
-  float* scratch(index_t count) {
-    if (count < 0) detail::fail("tensor_memory", "an array cannot have ", count, " elements");
-    floats_ += count;
-    return memory_ == nullptr ? nullptr : memory_ + (floats_ - count);
+  template <class T = float>
+  T* scratch(index_t count) {
+    return own_.take<T>(count);
+  }
+
+  /// One that all tensors share, for `after`, which takes them in turn.
+  template <class T = float>
+  T* workspace(index_t count) {
+    return shared_.take<T>(count);
   }
 
   /// For the optimizer.
-  index_t floats() const { return floats_; }
+  index_t own_bytes() const { return own_.bytes; }
+  index_t workspace_bytes() const { return shared_.bytes; }
   const std::vector<saved_array>& saved_arrays() const { return saved_; }
 
  private:
+  struct region {
+    std::byte* memory;
+    index_t bytes = 0;
+
+    template <class T>
+    T* take(index_t count) {
+      if (count < 0) detail::fail("tensor_memory", "an array cannot have ", count, " elements");
+      constexpr index_t alignment = 16;  // as a GPU's products like it
+      const index_t first = detail::round_up(bytes, alignment);
+      bytes = first + count * index_t{sizeof(T)};
+      return memory == nullptr ? nullptr : static_cast<T*>(static_cast<void*>(memory + first));
+    }
+  };
+
+  const std::string& name_;
   const std::vector<index_t>& shape_;
   index_t size_;
-  float* memory_;
-  index_t floats_ = 0;
+  region own_;
+  region shared_;
   std::vector<saved_array> saved_;
 };
 
@@ -14950,6 +15800,12 @@ namespace lowprec {
 
 /// Layers multiply e4m3 operands, with an e8m0 scale for each 32 along the summed axis.
 struct mxfp8 {};
+/// As in DeepSeek-V3: e4m3, with a float for each 1 x 128 of activations and gradients, and for
+/// each 128 x 128 of weights.
+struct blockwise_fp8 {};
+/// As in Transformer Engine: fp4 in blocks of 1 x 16, or 16 x 16 for weights, with stochastic
+/// rounding of gradients and a random Hadamard transform before the weights' gradient.
+struct nvfp4 {};
 
 /// Everything in float.
 struct fp32 {
@@ -15005,6 +15861,10 @@ namespace detail {
 template <class T>
 concept trainable = std::same_as<T, float> || std::same_as<T, half> || std::same_as<T, bfloat16>;
 
+template <class T>
+concept block_recipe =
+    std::same_as<T, mxfp8> || std::same_as<T, blockwise_fp8> || std::same_as<T, nvfp4>;
+
 template <class P>
 constexpr bool check_precision() {
   static_assert(
@@ -15038,9 +15898,9 @@ constexpr bool check_precision() {
                 "lp::dynamic_scaler, lp::logmax_scaler or another lp::scaler_policy");
   static_assert(
       product_arithmetic<typename P::matmul> || fp8_recipe<typename P::matmul> ||
-          std::same_as<typename P::matmul, mxfp8>,
+          block_recipe<typename P::matmul>,
       "lowprec: a policy's `matmul` must be lp::as_stored, lp::block_int16, lp::block_int8, "
-      "lp::fp8_delayed, lp::fp8_current or lp::mxfp8");
+      "lp::fp8_delayed, lp::fp8_current, lp::mxfp8, lp::blockwise_fp8 or lp::nvfp4");
   return true;
 }
 
@@ -15269,6 +16129,14 @@ class layer : public module<Derived> {
   template <class X, std::size_t Rank>
   array_view<const activation, Rank> save_input(const array_view<X, Rank>& x) {
     return state_.saved.save_input(array_view<const activation, Rank>(x));
+  }
+
+  /// For a backward pass that reads the output.
+  template <std::size_t Rank>
+  array_view<const activation, Rank> save_output(const array_view<activation, Rank>& y) {
+    if (detail::shared_arena<Exec> != nullptr)
+      detail::keep_for_backward(detail::record_of(y.data()));
+    return y;
   }
 
   /// Returns the weights, and makes a backward for `dx` throw if they have changed by then.
@@ -16984,6 +17852,44 @@ class cross_entropy : public detail::loss_function<cross_entropy<P, Exec>, P, Ex
 #include <cstdint>
 #include <string>
 
+// Counts a layer's passes in the executor's memory, so that a replayed graph draws new noise.
+
+#include <cstdint>
+#include <string>
+
+namespace lowprec::detail {
+
+struct increment_kernel {
+  std::uint64_t* count;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t /*item*/) const {
+    if (team.leads()) ++*count;
+  }
+};
+
+// With the seed and the layer's name, the count fixes a pass's noise.
+template <class Exec>
+class pass_noise {
+ public:
+  pass_noise(std::uint64_t stream, counter seed, const Exec& exec)
+      : seed_(seed), stream_(stream), passes_(1, exec) {}
+
+  void advance() { launch(passes_.executor(), 1, 1, increment_kernel{passes_.data()}); }
+  stochastic from(counter index) const { return {seed_, stream_, passes_.data(), index}; }
+
+  LOWPREC_DETAIL_SETUP void list_state(state_table& table, const std::string& name) {
+    table.add(state_entry::of(name + "@passes", passes_.executor(), passes_.data()).or_zeros());
+    table.add(state_entry::of(name + "@seed", host_memory{}, &seed_).or_else([] {}));
+  }
+
+ private:
+  std::uint64_t seed_;
+  std::uint64_t stream_;
+  buffer<std::uint64_t, Exec> passes_;
+};
+
+}  // namespace lowprec::detail
 // Dropout's mask, as a function of counters.
 
 #include <cstdint>
@@ -17015,48 +17921,35 @@ class dropout_mask {
 namespace lowprec {
 namespace detail {
 
-struct increment_kernel {
-  std::uint64_t* count;
-
-  template <class Team>
-  LOWPREC_LANEWISE void operator()(const Team& team, index_t /*item*/) const {
-    if (team.leads()) ++*count;
-  }
-};
-
 // The counters of a layer's masks, which move on with each training pass.
 template <class Exec>
 class dropout_counters {
  public:
   dropout_counters(const std::string& name, float rate, counter seed, counter rank,
                    const Exec& exec)
-      : rate_(rate), seed_(seed), stream_(stream_of(name)), rank_(rank), passes_(1, exec) {
+      : rate_(rate), rank_(rank), noise_(stream_of(name), seed, exec) {
     check_range(name, "the rate", rate, rate >= 0 && rate <= 1, "from 0 to 1");
   }
 
   void begin_pass(phase now) {
     drops_ = now == phase::training;
-    if (drops_ && !is_recomputing)
-      launch(passes_.executor(), 1, 1, increment_kernel{passes_.data()});
+    if (drops_ && !is_recomputing) noise_.advance();
   }
   // Of the latest pass, over `size` elements.
   float rate() const { return drops_ ? rate_ : 0; }
   stochastic for_size(index_t size) const {
-    return {seed_, stream_, passes_.data(), rank_ * static_cast<std::uint64_t>(size)};
+    return noise_.from(rank_ * static_cast<std::uint64_t>(size));
   }
 
   LOWPREC_DETAIL_SETUP void list_state(state_table& table, const std::string& name) {
-    table.add(state_entry::of(name + "@passes", passes_.executor(), passes_.data()).or_zeros());
-    table.add(state_entry::of(name + "@seed", host_memory{}, &seed_).or_else([] {}));
+    noise_.list_state(table, name);
   }
 
  private:
   float rate_;
-  std::uint64_t seed_;
-  std::uint64_t stream_;
   std::uint64_t rank_;
   bool drops_ = false;
-  buffer<std::uint64_t, Exec> passes_;
+  pass_noise<Exec> noise_;
 };
 
 template <class T>
@@ -17405,7 +18298,7 @@ class relu : public layer<relu<P, Exec>, P, Exec> {
   template <class X, std::size_t Rank>
   array_view<const activation, Rank> forward(const array_view<X, Rank>& x) {
     const auto y = this->begin_forward(x, x.shape());
-    y_ = y.data();
+    y_ = this->save_output(y).data();
     launch_ranges(this->executor(), x.size(), detail::relu_body<activation>{x.data(), y.data()});
     return this->end_forward(y);
   }
@@ -17460,7 +18353,9 @@ class residual : public module<residual<P, Exec>> {
   using activation = typename P::activation;
 
   explicit residual(std::string name = "residual", const Exec& exec = {})
-      : name_(std::move(name)), output_(exec), input_gradient_(exec) {}
+      : name_(std::move(name)),
+        output_(exec, detail::lifetime::unless_saved),
+        input_gradient_(exec) {}
 
   /// The result is valid until the next forward.
   template <class A, class B, std::size_t Rank>
@@ -18253,7 +19148,7 @@ struct elementwise_driver {
            index_t{sizeof(typename slot::stored_type)};
   }
 
-  static slot slot_in(void* memory, const tensor_record& tensor) {
+  static slot slot_in(void* memory, const tensor_record& tensor, void* /*workspace*/ = nullptr) {
     return slot::in(static_cast<typename slot::stored_type*>(memory), tensor.size);
   }
 
@@ -18497,10 +19392,11 @@ void optimizer_core<Exec>::add(tensor_record tensor, const tensor_type<Exec>& ty
 
   tensors.add(std::move(tensor), weights, gradient, [&](const tensor_record& added) {
     using bytes = buffer<std::byte, Exec>;
-    tensor_buffers<Exec> own{
-        &type, bytes(added.size * type.extra_bytes, exec),
-        bytes(is_trained && needs_rule_state() ? rule_state_bytes(added) : 0, exec),
-        buffer<float, Exec>(0, exec), cell(exec, fetch(exec, &state.data()->steps))};
+    const index_t state_bytes = rule_state_bytes(added);  // where a rule may refuse the tensor
+    tensor_buffers<Exec> own{&type, bytes(added.size * type.extra_bytes, exec),
+                             bytes(is_trained && needs_rule_state() ? state_bytes : 0, exec),
+                             buffer<float, Exec>(0, exec),
+                             cell(exec, fetch(exec, &state.data()->steps))};
     if (type.extra != extra_kind::none)
       type.transfer(exec, added.weights, own.extra.data(), added.size, nullptr, nullptr);
     buffers.push_back(std::move(own));
@@ -18882,11 +19778,14 @@ struct whole_tensor_driver {
   static bool needs_state(const Rule& /*rule*/) { return true; }
 
   static index_t state_bytes(const tensor_record& tensor) {
-    return laid_out(nullptr, tensor).floats() * index_t{sizeof(float)};
+    return laid_out(nullptr, tensor).own_bytes();
+  }
+  static index_t workspace_bytes(const tensor_record& tensor) {
+    return laid_out(nullptr, tensor).workspace_bytes();
   }
 
-  static slot slot_in(void* memory, const tensor_record& tensor) {
-    tensor_memory arrays(tensor.shape, tensor.size, static_cast<float*>(memory));
+  static slot slot_in(void* memory, const tensor_record& tensor, void* workspace) {
+    tensor_memory arrays(tensor.name, tensor.shape, tensor.size, memory, workspace);
     return Rule::lay_out(arrays);
   }
 
@@ -18924,7 +19823,7 @@ struct whole_tensor_driver {
 
  private:
   static tensor_memory laid_out(void* memory, const tensor_record& tensor) {
-    tensor_memory arrays(tensor.shape, tensor.size, static_cast<float*>(memory));
+    tensor_memory arrays(tensor.name, tensor.shape, tensor.size, memory, nullptr);
     Rule::lay_out(arrays);
     return arrays;
   }
@@ -19034,9 +19933,14 @@ class rule_core : public optimizer_core<Exec> {
   }
 
   LOWPREC_DETAIL_SETUP void build_rule_tables() override {
+    if constexpr (tensor_rule<Rule>) {
+      for (const tensor_record& each : this->tensors)
+        workspace_.shaped({driver::workspace_bytes(each)});
+    }
     host_slots_.clear();
     for (const tensor_record& each : this->tensors)
-      host_slots_.push_back(driver::slot_in(this->buffers[each.number].rule_state.data(), each));
+      host_slots_.push_back(
+          driver::slot_in(this->buffers[each.number].rule_state.data(), each, workspace_.data()));
     slots_ = copied(this->exec, host_slots_.data(), std::ssize(host_slots_));
     if constexpr (tensor_rule<Rule>) {
       work_.clear();
@@ -19049,13 +19953,14 @@ class rule_core : public optimizer_core<Exec> {
   }
 
   std::size_t rule_table_bytes() const override {
-    std::size_t total = slots_.bytes();
+    std::size_t total = slots_.bytes() + workspace_.bytes();
     for (const work_list<Exec>& each : work_) total += each.bytes();
     return total;
   }
 
   std::vector<typename driver::slot> host_slots_;
   buffer<typename driver::slot, Exec> slots_;
+  buffer<std::byte, Exec> workspace_{0, this->exec};
   std::vector<work_list<Exec>> work_;  // of a `tensor_rule`: each stage's, and then the update's
 };
 
@@ -22535,7 +23440,7 @@ class attention_layer : public nn::layer<Layer, P, Exec> {
     }
     const auto statistics = statistics_.shaped({sequences, queries, heads, 2});
     saved_statistics_ = statistics;
-    y_ = like_output(y);
+    y_ = like_output(this->save_output(y));
     attention_tiles<T, Exec>(exec, x_, options_, workspace_or(workspace_))
         .forward(like_output(y), statistics);
   }
@@ -22834,6 +23739,15 @@ class layer_arithmetic {
 };
 
 }  // namespace lowprec::detail
+// The operands of a layer's products under the recipes that have a scale for each block. A tensor
+// meets two products, which sum over different axes, so it is quantised for each from its own
+// values.
+
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <string>
+
 // The operands of a layer's three products, under each `matmul` policy. Every form has
 //   input(x, phase), weights(w, phase)        for the forward pass
 //   take_gradient(dy, phase)                  to start a backward pass
@@ -22848,6 +23762,12 @@ class layer_arithmetic {
 
 namespace lowprec::detail {
 
+struct operand_settings {
+  const std::string& layer;
+  counter seed;
+  fp8_settings fp8;
+};
+
 template <class Matmul, class P, std::size_t Rank, class Exec>
 class matmul_operands {
   using activation = typename P::activation;
@@ -22859,7 +23779,7 @@ class matmul_operands {
  public:
   static constexpr bool copies_input = false;
 
-  matmul_operands(const fp8_settings& /*settings*/, const Exec& exec) : narrowed_(exec) {}
+  matmul_operands(const operand_settings& /*settings*/, const Exec& exec) : narrowed_(exec) {}
 
   auto input(const array_view<const activation, Rank>& x, phase /*now*/) { return input_ = x; }
 
@@ -22898,16 +23818,32 @@ class matmul_operands<Recipe, P, Rank, Exec> {
  public:
   static constexpr bool copies_input = true;
 
-  matmul_operands(const fp8_settings& settings, const Exec& exec)
-      : of_input_(settings, exec), of_weights_(settings, exec), of_gradient_(settings, exec) {}
+  matmul_operands(const operand_settings& settings, const Exec& exec)
+      : of_input_(settings.fp8, exec),
+        of_weights_(settings.fp8, exec),
+        of_gradient_(settings.fp8, exec),
+        weight_memory_(exec, lifetime::block),
+        gradient_memory_(0, exec) {}
 
   auto input(const auto& x, phase now) { return input_ = of_input_.quantize(x, now); }
-  auto weights(const auto& w, phase now) { return weights_ = of_weights_.quantize(w, now); }
-  void take_gradient(const auto& dy, phase now) { gradient_ = of_gradient_.quantize(dy, now); }
+  auto weights(const array_view<const typename P::weight, Rank>& w, phase now) {
+    unquantized_ = w;
+    return weights_ = of_weights_.quantize_into(weight_memory_.shaped(w.shape()), w, now);
+  }
+  void take_gradient(const auto& dy, phase now) {
+    void* const memory = workspace_or(gradient_memory_).shaped({dy.size()}).data();
+    gradient_ =
+        of_gradient_.quantize_into({static_cast<float8_e5m2*>(memory), dy.shape()}, dy, now);
+  }
   auto gradient_for_weights() const { return gradient_; }
   auto gradient_for_input() const { return gradient_; }
   auto saved_input() const { return input_; }
-  auto saved_weights() const { return weights_; }
+  // A stack may have lent their memory on.
+  auto saved_weights() {
+    if (weight_memory_.latest().size() > 0) return weights_;
+    const scoped_value with_the_same_scale(is_recomputing, true);
+    return weights(unquantized_, phase::training);
+  }
 
   std::int64_t clamped() const {
     return of_input_.clamped() + of_weights_.clamped() + of_gradient_.clamped();
@@ -22923,74 +23859,286 @@ class matmul_operands<Recipe, P, Rank, Exec> {
   quantizer<float8_e4m3fn, Recipe, Exec> of_input_;
   quantizer<float8_e4m3fn, Recipe, Exec> of_weights_;
   quantizer<float8_e5m2, Recipe, Exec> of_gradient_;
+  pass_buffer<float8_e4m3fn, Exec> weight_memory_;
+  buffer<std::byte, Exec> gradient_memory_;
+  array_view<const typename P::weight, Rank> unquantized_;
   scaled_view<const float8_e4m3fn, Rank> input_;
   scaled_view<const float8_e4m3fn, Rank> weights_;
   scaled_view<const float8_e5m2, Rank> gradient_;
 };
 
-// A tensor in mxfp8, valid until the next one.
-template <class Exec>
-class block_copy {
+}  // namespace lowprec::detail
+// A matrix in a block format, with its memory.
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <type_traits>
+#include <vector>
+
+namespace lowprec {
+
+namespace detail {
+
+// Ignores `of_tensor` for a format without that scale.
+template <class Format, class Values, class Scale, class TensorScale>
+auto blocks_over(const Values& values, const array_view<Scale, 1>& scales,
+                 [[maybe_unused]] TensorScale* of_tensor, blocks direction) {
+  if constexpr (Format::has_tensor_scale) {
+    return block_scaled<Format>(values, scales, of_tensor, direction);
+  } else {
+    return block_scaled<Format>(values, scales, direction);
+  }
+}
+
+}  // namespace detail
+
+/// Owns the values, packed if they have 4 or 6 bits, and their scales. It starts as zeros.
+template <class Format, class Exec = parallel>
+class block_matrix {
+  using value = typename Format::element_type;
+  static constexpr bool is_packed =
+      detail::block_element<value>::bits == 4 || detail::block_element<value>::bits == 6;
+
  public:
-  explicit block_copy(const Exec& exec) : values_(exec), scales_(exec) {}
+  block_matrix(extent rows, extent columns, blocks direction = blocks::along_rows,
+               const Exec& exec = {})
+      : grid_{rows, columns, direction},
+        values_(bytes_for(detail::size_of<std::uint8_t>({index_t{rows}, index_t{columns}})), exec),
+        scales_(grid_.scales(), exec),
+        tensor_scale_(Format::has_tensor_scale ? 1 : 0, exec) {
+    values_in(*this);  // which refuses rows that do not fill whole bytes
+  }
+
+  /// For `quantize`, `dequantize` and `gemm`.
+  auto view() { return view_of(*this); }
+  auto view() const { return view_of(*this); }
+
+  index_t rows() const { return grid_.rows; }
+  index_t columns() const { return grid_.columns; }
+  std::size_t bytes() const { return values_.bytes() + scales_.bytes() + tensor_scale_.bytes(); }
+  const Exec& executor() const { return values_.executor(); }
+
+  /// As "values", "scales" and "tensor_scale".
+  LOWPREC_DETAIL_SETUP void list_state(state_list& state) { list_state(state, ""); }
+
+  LOWPREC_DETAIL_SETUP void list_state(state_list& state, const std::string& prefix) {
+    state.add(named(prefix + "values", values_in(*this), executor()),
+              named(prefix + "scales",
+                    lowprec::view(scales_.data(), grid_.scale_rows(), grid_.scale_columns()),
+                    executor()));
+    if (Format::has_tensor_scale) state.add(named(prefix + "tensor_scale", tensor_scale_));
+    // Other blocks can have scales of the same shape, and other elements would be converted.
+    state.table().labels[state.table().stored_name(prefix + "blocks")] = description();
+  }
+
+ private:
+  static index_t bytes_for(index_t size) {
+    if constexpr (is_packed) {
+      return static_cast<index_t>(packed_bytes<value>(size));
+    } else {
+      return size;
+    }
+  }
+
+  template <class Self>
+  static auto values_in(Self& self) {
+    if constexpr (is_packed) {
+      return packed<value>(lowprec::view(self.values_), self.rows(), self.columns());
+    } else {
+      return lowprec::view(self.values_.data(), self.rows(), self.columns());
+    }
+  }
+
+  template <class Self>
+  static auto view_of(Self& self) {
+    return detail::blocks_over<Format>(values_in(self), lowprec::view(self.scales_),
+                                       self.tensor_scale_.data(), self.grid_.direction);
+  }
+
+  std::string description() const {
+    const auto name = [](detail::number_kind kind) {
+      if (kind.exponent_bits > 0)
+        return detail::text_of("e", kind.exponent_bits, "m", kind.mantissa_bits);
+      return std::string(kind.family == 'f' ? "float" : "int8");
+    };
+    return detail::text_of(
+        name(detail::kind_of<value>()), " under ", name(detail::kind_of<typename Format::scale>()),
+        Format::has_tensor_scale ? " and float" : "", ", ", grid_.spans_rows() ? Format::length : 1,
+        " x ", grid_.spans_columns() ? Format::length : 1);
+  }
+
+  detail::scale_grid<Format::length> grid_;
+  buffer<std::conditional_t<is_packed, std::uint8_t, value>, Exec> values_;
+  buffer<typename Format::scale, Exec> scales_;
+  buffer<float, Exec> tensor_scale_;
+};
+
+}  // namespace lowprec
+
+namespace lowprec::detail {
+
+template <class Matmul>
+struct recipe_of;
+
+// With a scale for each block, e4m3 has the range for gradients too.
+template <>
+struct recipe_of<mxfp8> {
+  using format = mx_blocks<float8_e4m3fn>;
+  static constexpr block_scaling scales = block_scaling::fitted;
+  static constexpr bool has_square_weights = false;
+  static constexpr bool rounds_gradients_stochastically = false;
+  static constexpr bool rotates = false;  // the operands of the weights' gradient
+};
+
+// In squares, the forward and the backward pass see the same weights.
+template <>
+struct recipe_of<blockwise_fp8> : recipe_of<mxfp8> {
+  using format = fp8_blocks;
+  static constexpr bool has_square_weights = true;
+};
+
+template <>
+struct recipe_of<nvfp4> {
+  using format = nvfp4_blocks;
+  static constexpr block_scaling scales = block_scaling::ocp;
+  static constexpr bool has_square_weights = true;
+  static constexpr bool rounds_gradients_stochastically = true;
+  static constexpr bool rotates = true;
+};
+
+// An orthogonal transform of each 16 rows, which is an item. A short last band is only copied.
+template <class T>
+struct rotate_rows_kernel {
+  static constexpr int band = 16;
+  array_view<const T, 2> source;
+  bfloat16* target;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t item) const {
+    const index_t columns = source.extent(1);
+    const index_t first = item * band * columns;
+    const T* const from = source.data() + first;
+    if (const index_t rows = source.extent(0) - item * band; rows < band) {
+      return team.each(0, rows * columns, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+        at.store(target + first, at.load(from));
+      });
+    }
+    team.each(0, columns, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      typename Team::lanes x[band];
+      unroll<band>([&](int i) LOWPREC_INLINE {
+        x[i] = at.load(from + i * columns) * (scrambling_sign(static_cast<unsigned>(i)) / 4);
+      });
+      hadamard_transform(x);
+      unroll<band>([&](int i) LOWPREC_INLINE { at.store(target + first + i * columns, x[i]); });
+    });
+  }
+};
+
+// A tensor in blocks, valid until the next one. Any shape works, because fp4 is not packed.
+template <class Recipe, class Exec>
+class block_copy {
+  using format = typename Recipe::format;
+
+ public:
+  block_copy(const Exec& exec, lifetime wanted)
+      : values_(exec, wanted),
+        scales_(exec, wanted),
+        tensor_scale_(format::has_tensor_scale ? 1 : 0, exec) {}
 
   // `source` is contiguous.
-  template <class T, std::size_t Rank>
-  auto of(const array_view<const T, Rank>& source, blocks direction) {
-    const auto copy = block_scaled(
-        values_.shaped(source.shape()),
-        scales_.shaped({scale_grid<block_length>::of(source.shape(), direction).scales()}),
-        direction);
-    const block_units<block_length> units{scale_grid<block_length>::of(source.shape(), direction)};
-    units.launch_over(
-        values_.executor(),
-        quantize_blocks_kernel<float8_e4m3fn, mx_blocks, const T*, float8_e4m3fn*, nearest_even>{
-            units,
-            source.data(),
-            values_.latest().data(),
-            scales_.latest().data(),
-            {.scales = block_scaling::fitted},
-            {}});
+  template <class T, std::size_t Rank, class Rounding = nearest_even>
+  auto of(const array_view<const T, Rank>& source, blocks direction,
+          const Rounding& rounding = {}) {
+    const auto values = values_.shaped(source.shape());
+    const index_t scales = scale_grid<format::length>::of(source.shape(), direction).scales();
+    const auto copy =
+        blocks_over<format>(values, scales_.shaped({scales}), tensor_scale_.data(), direction);
+    quantize_to_blocks(values_.executor(), source.data(), copy, {.scales = Recipe::scales},
+                       rounding);
     return copy;
   }
 
  private:
-  pass_buffer<float8_e4m3fn, Exec> values_;
-  pass_buffer<float8_e8m0fnu, Exec> scales_;
+  pass_buffer<typename format::element_type, Exec> values_;
+  pass_buffer<typename format::scale, Exec> scales_;
+  buffer<float, Exec> tensor_scale_;
 };
 
-// Each tensor meets two products, which sum over different axes, so it is quantised for each from
-// its own values. With a scale for each block, e4m3 has the range for gradients too.
-template <class P, std::size_t Rank, class Exec>
-class matmul_operands<mxfp8, P, Rank, Exec> {
+template <block_recipe Matmul, class P, std::size_t Rank, class Exec>
+class matmul_operands<Matmul, P, Rank, Exec> {
+  using recipe = recipe_of<Matmul>;
+  using copy = block_copy<recipe, Exec>;
   using activations = array_view<const typename P::activation, Rank>;
 
  public:
   static constexpr bool copies_input = true;
 
-  matmul_operands(const fp8_settings& /*settings*/, const Exec& exec)
-      : kept_(exec), left_(exec), right_(exec) {}
+  matmul_operands(const operand_settings& settings, const Exec& exec)
+      : kept_(exec, lifetime::step),
+        left_(exec, lifetime::block),
+        right_(exec, lifetime::block),
+        rotated_(exec, lifetime::block),
+        noise_(stream_of(settings.layer), settings.seed, exec) {}
 
   auto input(const activations& x, phase /*now*/) {
-    input_ = kept_.of(x, blocks::down_columns);
+    input_ = kept_.of(for_weight_gradient(x), blocks::down_columns);
     return left_.of(x, blocks::along_rows);
   }
-  auto weights(const auto& w, phase /*now*/) { return right_.of(weights_ = w, blocks::along_rows); }
-  void take_gradient(const activations& dy, phase /*now*/) { gradient_ = dy; }
-  auto gradient_for_weights() { return left_.of(gradient_, blocks::down_columns); }
-  auto gradient_for_input() { return left_.of(gradient_, blocks::along_rows); }
+  auto weights(const auto& w, phase /*now*/) {
+    return weights_in(weights_ = w, blocks::along_rows);
+  }
+
+  void take_gradient(const activations& dy, phase /*now*/) {
+    gradient_ = dy;
+    if constexpr (recipe::rounds_gradients_stochastically) noise_.advance();
+  }
+  auto gradient_for_weights() {
+    return left_.of(for_weight_gradient(gradient_), blocks::down_columns, rounding_from(0));
+  }
+  auto gradient_for_input() {
+    return left_.of(gradient_, blocks::along_rows, rounding_from(gradient_.size()));
+  }
   auto saved_input() const { return input_; }
-  auto saved_weights() { return right_.of(weights_, blocks::down_columns); }
+  auto saved_weights() { return weights_in(weights_, blocks::down_columns); }
 
   static std::int64_t clamped() { return 0; }
-  LOWPREC_DETAIL_SETUP static void list_state(state_table& /*table*/, const std::string& /*name*/) {
+  LOWPREC_DETAIL_SETUP void list_state(state_table& table, const std::string& name) {
+    if constexpr (recipe::rounds_gradients_stochastically) noise_.list_state(table, name);
   }
 
  private:
-  block_copy<Exec> kept_;
-  block_copy<Exec> left_;
-  block_copy<Exec> right_;
-  block_scaled_view<array_view<float8_e4m3fn, Rank>, float8_e8m0fnu> input_;
+  auto weights_in(const array_view<const typename P::weight, Rank>& w, blocks direction) {
+    return right_.of(w, recipe::has_square_weights ? blocks::squares : direction);
+  }
+
+  // A convolution pairs each pixel with several others, so no transform of pixels would cancel.
+  auto for_weight_gradient(const activations& x) {
+    if constexpr (recipe::rotates && Rank == 2) {
+      using kernel = rotate_rows_kernel<typename P::activation>;
+      const auto rotated = rotated_.shaped(x.shape());
+      launch(rotated_.executor(), ceil_div(x.extent(0), kernel::band), kernel::band * x.extent(1),
+             kernel{x, rotated.data()});
+      return array_view<const bfloat16, 2>(rotated);
+    } else {
+      return x;
+    }
+  }
+
+  auto rounding_from([[maybe_unused]] index_t first) const {
+    if constexpr (recipe::rounds_gradients_stochastically) {
+      return noise_.from(first);
+    } else {
+      return nearest_even{};
+    }
+  }
+
+  copy kept_;
+  copy left_;
+  copy right_;
+  pass_buffer<bfloat16, Exec> rotated_;
+  pass_noise<Exec> noise_;
+  decltype(std::declval<copy&>().of(activations{}, {})) input_;
   array_view<const typename P::weight, Rank> weights_;
   activations gradient_;
 };
@@ -23107,7 +24255,7 @@ class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec>,
         weight_(std::move(weight)),
         bias_(name + ".bias", {settings.bias ? weight_.shape()[0] : 0}, this->executor()),
         one_(cell(this->executor(), activation(1))),
-        operands_(checked(name, settings.fp8), this->executor()),
+        operands_({name, settings.seed, checked(name, settings.fp8)}, this->executor()),
         margin_(settings.fp8.margin),
         input_range_(1, this->executor()) {
     weight_.record().holds_filters = rank == 4;
@@ -23133,9 +24281,7 @@ class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec>,
       x = input_ = this->save_input(x);
     } else if (this->measures(nn::product::weight_gradient)) {
       // A copy, because watching x could make a run fail that works unobserved.
-      input_ = measured_input_.shaped(x.shape());
-      backend<Exec>::copy(exec, measured_input_.data(), x.data(),
-                          sizeof(activation) * static_cast<std::size_t>(x.size()));
+      input_ = copy_into(measured_input_, x);
     }
     const auto a = operands_.input(x, phase_);
     const auto b = operands_.weights(this->save_weights(weight_), phase_);
@@ -23191,7 +24337,7 @@ class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec>,
   buffer<activation, Exec> one_;
   operands_type operands_;
   array_view<const activation, rank> input_;
-  buffer<activation, Exec> measured_input_{0, this->executor()};
+  pass_buffer<activation, Exec> measured_input_{this->executor()};
   phase phase_ = phase::training;
 
   index_t margin_;
@@ -23724,6 +24870,479 @@ class linear_cross_entropy : public detail::loss_function<linear_cross_entropy<P
 };
 
 }  // namespace lowprec::nn
+// Low-rank adaptation (Hu et al., 2021), with the meanings and the names of peft.
+
+#include <cmath>
+#include <optional>
+#include <string>
+#include <tuple>
+#include <utility>
+#include <vector>
+
+// A linear layer whose weights are frozen, in few bits.
+
+#include <cstddef>
+#include <string>
+#include <tuple>
+#include <utility>
+
+// A matrix of weights that no optimizer changes: in a block format, or `as_stored`.
+
+#include <concepts>
+#include <functional>
+#include <memory>
+#include <string>
+#include <utility>
+
+namespace lowprec::detail {
+
+// A checkpoint's view of a matrix that is stored in another form. The whole is in floats only
+// while its pieces come or go, so a model never is.
+template <class Stored, class Exec>
+struct staged_matrix {
+  using floats = array_view<float, 2>;
+
+  // `exchange` fills the floats for a save, or takes them after a load.
+  static state_entry entry(const std::string& name, const void* data, index_t rows, index_t columns,
+                           const Exec& exec, std::function<void(const floats&)> exchange) {
+    const auto self = std::make_shared<staged_matrix>(staged_matrix{buffer<float, Exec>(0, exec)});
+    const auto move = [=](index_t first, index_t count, const Stored* source, Stored* target) {
+      const floats whole = self->memory.shaped({rows, columns});
+      if (source == nullptr && self->moved == 0) exchange(whole);
+      const auto copy = [&](auto* to, const auto* from) {
+        transform_arrays(exec, count, identity{}, nearest_even{}, no_saturate{}, to, from);
+      };
+      source != nullptr ? copy(whole.data() + first, source) : copy(target, whole.data() + first);
+      if ((self->moved += count) < whole.size()) return;
+      if (source != nullptr) exchange(whole);
+      *self = {buffer<float, Exec>(0, exec)};
+    };
+    return state_entry::converted<Stored>(name, exec, data, {rows, columns}, move);
+  }
+
+  buffer<float, Exec> memory;
+  index_t moved = 0;
+};
+
+template <class Format, class P, class Exec>
+class frozen_weight {
+ public:
+  LOWPREC_DETAIL_SETUP frozen_weight(std::string name, index_t rows, index_t columns,
+                                     const Exec& exec)
+      : name_(std::move(name)),
+        blocks_(rows, whole_bytes(name_, columns), blocks::along_rows, exec) {}
+
+  // As autocast would, it narrows what a bfloat16 product could not otherwise take.
+  auto values() const {
+    if constexpr (Format::has_tensor_scale) {
+      return blocks_.view();
+    } else {
+      return readable<std::same_as<typename P::activation, bfloat16>>(blocks_.view());
+    }
+  }
+  version_stamp stamp() const { return version_stamp(record_); }
+  std::size_t bytes() const { return blocks_.bytes(); }
+
+  template <class T>
+  void set(const array_view<T, 2>& source) {
+    quantize(blocks_.executor(), source, blocks_.view());
+    ++record_->version;
+  }
+  template <class T>
+  void get(const array_view<T, 2>& target) const {
+    dequantize(blocks_.executor(), blocks_.view(), target);
+  }
+
+  // A checkpoint has the blocks. A file that has plain weights is quantised.
+  LOWPREC_DETAIL_SETUP void list_state(state_list& state) {
+    state_table& table = state.table();
+    if (table.is_loading && !table.is_in_file(name_ + "@values")) {
+      state_entry entry = staged_matrix<typename P::weight, Exec>::entry(
+          name_, this, blocks_.rows(), blocks_.columns(), blocks_.executor(),
+          [this](const array_view<float, 2>& whole) {
+            quantize_to_blocks(blocks_.executor(), static_cast<const float*>(whole.data()),
+                               blocks_.view(), {}, nearest_even{});
+          });
+      entry.is_rounded = true;
+      table.add(std::move(entry).or_from(name_ + "@master"));
+    } else {
+      blocks_.list_state(state, name_ + "@");
+    }
+    table.after_loading.emplace_back([record = record_] { ++record->version; });
+  }
+
+ private:
+  static index_t whole_bytes(const std::string& name, index_t columns) {
+    constexpr int bits = block_element<typename Format::element_type>::bits;
+    if (columns * bits % 8 != 0)
+      fail(name, "a row of ", columns, " inputs of ", bits, " bits does not fill whole bytes");
+    return columns;
+  }
+
+  std::string name_;
+  block_matrix<Format, Exec> blocks_;
+  shared_record record_ = std::make_shared<memory_record>();
+};
+
+template <class P, class Exec>
+class frozen_weight<as_stored, P, Exec> {
+ public:
+  LOWPREC_DETAIL_SETUP frozen_weight(std::string name, index_t rows, index_t columns,
+                                     const Exec& exec)
+      : weight_(std::move(name), {rows, columns}, exec) {}
+
+  auto values() const { return weight_.values(); }
+  version_stamp stamp() const { return weight_.stamp(); }
+  std::size_t bytes() const {
+    return sizeof(typename P::weight) * static_cast<std::size_t>(weight_.size());
+  }
+
+  template <class T>
+  void set(const array_view<T, 2>& source) {
+    convert(weight_.executor(), source, weight_.values());
+    ++weight_.record().version;
+  }
+  template <class T>
+  void get(const array_view<T, 2>& target) const {
+    convert(weight_.executor(), values(), target);
+  }
+
+  LOWPREC_DETAIL_SETUP void list_state(state_list& state) { weight_.list_state(state); }
+
+ private:
+  nn::parameter<P, 2, Exec> weight_;
+};
+
+}  // namespace lowprec::detail
+
+namespace lowprec {
+
+namespace detail {
+
+// What quantized_linear and lora_linear share.
+template <class Derived, class P, class Format, class Exec>
+class frozen_linear : public nn::layer<Derived, P, Exec>,
+                      public layer_arithmetic<arithmetic_of<P>> {
+  using base = nn::layer<Derived, P, Exec>;
+
+ public:
+  using typename base::activation;
+
+  /// Quantises weights of shape {outputs, inputs}, in the executor's memory. `load` does so too.
+  template <class T>
+  void set_weight(const array_view<T, 2>& source) {
+    check_shape(this->name(), "the weights", source, {outputs_, inputs_});
+    weight_.set(source);
+  }
+
+  /// Writes what they stand for.
+  template <class T>
+  void get_weight(const array_view<T, 2>& target) const {
+    weight_.get(target);
+  }
+
+  std::size_t weight_bytes() const { return weight_.bytes(); }
+
+  /// Empty in a layer without one. It starts as zeros, and requires no gradient.
+  nn::parameter<P, 1, Exec>& bias() { return bias_; }
+  const nn::parameter<P, 1, Exec>& bias() const { return bias_; }
+
+ protected:
+  LOWPREC_DETAIL_SETUP frozen_linear(const std::string& name, index_t inputs, index_t outputs,
+                                     bool has_bias, const Exec& exec)
+      : base(name, exec),
+        inputs_(positive(name, "inputs", inputs)),
+        outputs_(positive(name, "outputs", outputs)),
+        weight_(name + ".weight", outputs, inputs, exec),
+        bias_(name + ".bias", {has_bias ? outputs : 0}, exec),
+        one_(cell(exec, activation(1))) {
+    bias_.requires_grad(false);
+  }
+
+  // Begins the forward, and returns its output so far.
+  template <class X>
+  array_view<activation, 2> multiply_forward(const array_view<X, 2>& x, phase now) {
+    check_shape(this->name(), "x", x, {x.extent(0), inputs_});
+    const auto y = this->begin_forward(x, {x.extent(0), outputs_}, now);
+    this->begin_pass(now);
+    product_of(nn::product::forward, array_view<const activation, 2>(x),
+               transposed(this->save_weights(weight_)), y,
+               optional_bias<typename P::weight>{std::as_const(bias_).values()});
+    return y;
+  }
+
+  void multiply_backward(const array_view<const activation, 2>& dy,
+                         const array_view<activation, 2>& dx, const nn::backward_options& options) {
+    if (const auto db = bias_.target(options.bias); !db.is_skipped())
+      find_bias_gradient(one_, dy, db);
+    if (options.input == nn::write::skip) return;
+    product_of(nn::product::input_gradient, dy, weight_.values(), dx,
+               epilogue_for(options.input == nn::write::add));
+  }
+
+  // An export has plain weights, to which `amend(floats)` may add.
+  template <class Amend>
+  LOWPREC_DETAIL_SETUP void list_frozen(state_list& state, const Amend& amend) {
+    if (bias_.size() > 0) bias_.list_state(state);
+    if (!state.table().is_exporting) return weight_.list_state(state);
+    state.table().add(staged_matrix<typename P::weight, Exec>::entry(
+        this->name() + ".weight", &weight_, outputs_, inputs_, this->executor(),
+        [this, amend](const array_view<float, 2>& whole) { weight_.get(whole), amend(whole); }));
+  }
+
+  index_t inputs_;
+  index_t outputs_;
+
+ private:
+  void product_of(nn::product which, const auto& a, const auto& b, const auto& c,
+                  const auto& epilogue) {
+    const Exec& exec = this->executor();
+    this->multiply(
+        which, exec, [&](const auto&... out) { gemm<arithmetic_of<P>>(exec, a, b, out...); },
+        [&](const auto&... out) { gemm(exec, a, b, out...); }, c, epilogue);
+  }
+
+  frozen_weight<Format, P, Exec> weight_;
+  nn::parameter<P, 1, Exec> bias_;
+  buffer<activation, Exec> one_;
+};
+
+}  // namespace detail
+
+namespace nn {
+
+struct quantized_linear_settings {
+  bool bias = true;
+};
+
+/// `linear` over frozen weights in a `block_format`. It passes gradients to its input, and saves
+/// nothing for that. The weights are zeros until `set_weight` or `load`.
+template <class P, class Format, class Exec = parallel>
+class quantized_linear
+    : public detail::frozen_linear<quantized_linear<P, Format, Exec>, P, Format, Exec> {
+  using base = detail::frozen_linear<quantized_linear, P, Format, Exec>;
+  friend layer<quantized_linear, P, Exec>;
+
+ public:
+  using typename base::activation;
+
+  LOWPREC_DETAIL_SETUP quantized_linear(const std::string& name, extent inputs, extent outputs,
+                                        const quantized_linear_settings& settings = {},
+                                        const Exec& exec = {})
+      : base(name, inputs, outputs, settings.bias, exec) {}
+
+  /// The result is valid until the next forward.
+  template <class X>
+  array_view<const activation, 2> forward(const array_view<X, 2>& x, phase now = phase::training) {
+    return this->end_forward(this->multiply_forward(x, now));
+  }
+
+  auto parts() { return std::tie(this->bias()); }
+
+  LOWPREC_DETAIL_SETUP void list_state(state_list& state) {
+    this->list_frozen(state, [](const array_view<float, 2>& /*whole*/) {});
+  }
+
+ private:
+  void propagate(const auto& dy, const auto& dx, const backward_options& options) {
+    this->multiply_backward(dy, dx, options);
+  }
+};
+
+}  // namespace nn
+
+}  // namespace lowprec
+
+namespace lowprec::nn {
+
+struct lora_settings {
+  extent r = 8;
+  float alpha = 8;    ///< The adapter's result is multiplied by `alpha / r`.
+  float dropout = 0;  ///< On the adapter's input.
+  bool bias = true;
+  /// For projections that are joined, such as queries, keys and values: the outputs of each. Each
+  /// has an adapter of its own.
+  std::vector<extent> splits = {};
+  counter seed = 0;
+  counter rank = 0;  ///< As in `dropout_settings`.
+};
+
+/// `y = x * transposed(weight + alpha / r * B * A) + bias`, where only A and B are trained.
+/// `Format` is that of the frozen weights: a `block_format`, or `as_stored` for the policy's type.
+template <class P, class Format = as_stored, class Exec = parallel>
+class lora_linear : public detail::frozen_linear<lora_linear<P, Format, Exec>, P, Format, Exec> {
+  using base = detail::frozen_linear<lora_linear, P, Format, Exec>;
+  friend layer<lora_linear, P, Exec>;
+
+ public:
+  using typename base::activation;
+
+  /// B starts as zeros, so the layer starts as its frozen weights.
+  LOWPREC_DETAIL_SETUP lora_linear(const std::string& name, extent inputs, extent outputs,
+                                   const lora_settings& settings = {}, const Exec& exec = {})
+      : base(name, inputs, outputs, settings.bias, exec),
+        splits_(checked_splits(name, settings.splits, outputs)),
+        r_(detail::positive(name, "r", settings.r)),
+        scale_(settings.alpha / static_cast<float>(r_)),
+        a_(name + ".lora_A.weight", {std::ssize(splits_) * r_, inputs}, exec),
+        b_(name + ".lora_B.weight", {outputs, r_}, exec),
+        hidden_memory_(exec),
+        d_hidden_memory_(exec),
+        dropped_memory_(exec),
+        d_dropped_memory_(exec) {
+    detail::check_not_negative(name, "alpha", settings.alpha);
+    if (!detail::is_zero(settings.dropout))
+      dropout_.emplace(name, settings.dropout, settings.seed, settings.rank, exec);
+    a_.fill_uniform(1 / std::sqrt(static_cast<float>(this->inputs_)), settings.seed);
+  }
+
+  /// The result is valid until the next forward.
+  template <class X>
+  array_view<const activation, 2> forward(const array_view<X, 2>& x, phase now = phase::training) {
+    const Exec& exec = this->executor();
+    const auto y = this->multiply_forward(x, now);
+    if (dropout_) {
+      dropout_->begin_pass(now);
+      const auto dropped = dropped_memory_.shaped(x.shape());
+      drop(x.data(), {dropped.data(), false}, x.size());
+      input_ = dropped;
+    } else {
+      input_ = this->save_input(x);
+    }
+    const auto hidden = hidden_memory_.shaped({x.extent(0), a_.shape()[0]});
+    gemm(exec, input_, transposed(this->save_weights(a_)), hidden);
+    hidden_ = hidden;
+    if (!detail::is_recomputing) b_stamp_ = b_.stamp();
+    for_each_split([&](const split& own) {
+      gemm(exec, own.of_hidden(hidden_), transposed(own.of_weights(std::as_const(b_).values())),
+           own.of_outputs(y), axpby{scale_, 1});
+    });
+    return this->end_forward(y);
+  }
+
+  /// {splits * r, inputs} and {outputs, r}
+  parameter<P, 2, Exec>& lora_a() { return a_; }
+  parameter<P, 2, Exec>& lora_b() { return b_; }
+
+  auto parts() { return std::tie(a_, b_, this->bias()); }
+
+  /// Only A and B, for `export_weights` and `load`.
+  auto adapter() { return adapter_state{a_, b_}; }
+
+  /// An export has the adapter merged into the weights. Loading a file without one zeroes B.
+  LOWPREC_DETAIL_SETUP void list_state(state_list& state) {
+    detail::state_table& table = state.table();
+    this->list_frozen(state, [this](const array_view<float, 2>& whole) { merge_into(whole); });
+    if (table.is_exporting) return;
+    if (dropout_) dropout_->list_state(table, this->name());
+    if (!table.is_loading || table.is_in_file(a_.name()) || table.is_in_file(b_.name()))
+      return state.add(a_, b_);
+    table.add_weights(detail::state_entry::of(b_.name(), this->executor(),
+                                              std::as_const(b_).values().data(),
+                                              {this->outputs_, r_})
+                          .or_zeros());
+  }
+
+ private:
+  struct adapter_state {
+    parameter<P, 2, Exec>& a;
+    parameter<P, 2, Exec>& b;
+    void list_state(state_list& state) { state.add(a, b); }
+  };
+
+  // One adapter's share of each array.
+  struct split {
+    index_t first_output;
+    index_t outputs;
+    index_t first_hidden;
+    index_t r;
+
+    template <class T>
+    static array_view<T, 2> columns(const array_view<T, 2>& all, index_t first, index_t count) {
+      return {all.size() > 0 ? &all(0, first) : nullptr, {all.extent(0), count}, all.strides()};
+    }
+    auto of_outputs(const auto& y) const { return columns(y, first_output, outputs); }
+    auto of_hidden(const auto& h) const { return columns(h, first_hidden, r); }
+    auto of_weights(const auto& w) const { return transposed(of_outputs(transposed(w))); }
+  };
+
+  static std::vector<extent> checked_splits(const std::string& name,
+                                            const std::vector<extent>& splits, index_t outputs) {
+    if (splits.empty()) return {outputs};
+    index_t left = outputs;
+    for (const index_t each : splits) left = each < 1 || each > left ? -1 : left - each;
+    if (left != 0)
+      detail::fail(name, "the splits must be positive, and add up to ", outputs, " outputs");
+    return splits;
+  }
+
+  void for_each_split(const auto& f) const {
+    split own{0, 0, 0, r_};
+    for (const index_t outputs : splits_) {
+      own.outputs = outputs;
+      f(own);
+      own.first_output += outputs, own.first_hidden += r_;
+    }
+  }
+
+  void merge_into(const array_view<float, 2>& weights) const {
+    for_each_split([&](const split& own) {
+      gemm(this->executor(), own.of_weights(b_.values()),
+           transposed(own.of_hidden(transposed(a_.values()))), own.of_weights(weights),
+           axpby{scale_, 1});
+    });
+  }
+
+  void drop(const activation* source, gradient_target<activation> target, index_t size) const {
+    launch_ranges(this->executor(), size,
+                  detail::dropout_body<activation>{source, target, dropout_->rate(),
+                                                   dropout_->for_size(size)});
+  }
+
+  void propagate(const array_view<const activation, 2>& dy, const array_view<activation, 2>& dx,
+                 const backward_options& options) {
+    // A's gradient reads B, even if the input's is skipped.
+    if (b_stamp_.is_stale())
+      detail::fail(this->name(),
+                   "its weights have changed since the forward; step or load after the backward");
+    const Exec& exec = this->executor();
+    const auto da = a_.target(options.weight);
+    const auto db = b_.target(options.weight);
+    const auto d_hidden = d_hidden_memory_.shaped(hidden_.shape());
+    for_each_split([&](const split& own) {
+      gemm(exec, own.of_outputs(dy), own.of_weights(std::as_const(b_).values()),
+           own.of_hidden(d_hidden), axpby{scale_});
+      if (db.is_skipped()) return;
+      gemm(exec, transposed(own.of_outputs(dy)), own.of_hidden(hidden_),
+           own.of_weights(b_.gradient()), axpby{scale_, db.adds ? 1.0F : 0.0F});
+    });
+    if (!da.is_skipped())
+      gemm(exec, transposed(d_hidden), input_, a_.gradient(), detail::epilogue_for(da.adds));
+
+    this->multiply_backward(dy, dx, options);
+    if (options.input == write::skip) return;
+    const auto d_dropped = dropout_ ? d_dropped_memory_.shaped(dx.shape()) : dx;
+    gemm(exec, d_hidden, std::as_const(a_).values(), d_dropped, detail::epilogue_for(!dropout_));
+    if (dropout_) drop(d_dropped.data(), {dx.data(), true}, dx.size());
+  }
+
+  std::vector<extent> splits_;
+  index_t r_;
+  float scale_;
+  parameter<P, 2, Exec> a_;
+  parameter<P, 2, Exec> b_;
+  std::optional<detail::dropout_counters<Exec>> dropout_;
+
+  array_view<const activation, 2> input_;  // of A
+  array_view<const activation, 2> hidden_;
+  detail::version_stamp b_stamp_;
+  detail::pass_buffer<activation, Exec> hidden_memory_;
+  detail::pass_buffer<activation, Exec> d_hidden_memory_;
+  detail::pass_buffer<activation, Exec> dropped_memory_;
+  detail::pass_buffer<activation, Exec> d_dropped_memory_;
+};
+
+}  // namespace lowprec::nn
 // The loss for regression.
 
 #include <cstddef>
@@ -24013,6 +25632,7 @@ class softmax : public layer<softmax<P, Exec>, P, Exec> {
     const auto [rows, columns] = detail::row_shape::of(x);
     launch(this->executor(), rows, columns,
            detail::softmax_kernel<activation>{x.data(), y.data(), columns});
+    this->save_output(y);
     return this->end_forward(y);
   }
 
@@ -24041,9 +25661,17 @@ class softmax : public layer<softmax<P, Exec>, P, Exec> {
 
 namespace lowprec::nn {
 
+/// The memory that a stack lends from one block to the next.
+enum class sharing {
+  nothing,  ///< So that diagnostics see every layer. `recompute` shares gradients even so.
+  gradients,
+  all  ///< Also the outputs that no layer has saved for its backward.
+};
+
 struct stack_settings {
   /// Keeps only each block's input, and runs its forward again for the backward.
   bool recompute = false;
+  sharing shares = sharing::gradients;
 };
 
 /// A `Block` is a module with `forward(x, arguments...)` and `backward(dy)`, over activations of
@@ -24057,9 +25685,9 @@ class stack : public module<stack<Block, P, Exec, Rank>> {
 
   explicit stack(const stack_settings& settings = {}, const Exec& exec = {})
       : recomputes_(settings.recompute),
+        shares_(settings.shares),
         saved_(exec),
-        activations_(exec),
-        gradients_(exec),
+        arena_(exec),
         workspace_(0, exec),
         passed_back_(exec) {}
 
@@ -24075,6 +25703,8 @@ class stack : public module<stack<Block, P, Exec, Rank>> {
   array forward(array x, const Arguments&... arguments) {
     detail::check_activations<activation>(name, executor(), "x", x);
     const detail::scoped_value workspace(detail::shared_workspace<Exec>, &workspace_);
+    if (arena_.holds(x.data()))
+      detail::fail(name, "x is memory that this forward will overwrite; copy it");
     saved_.begin(phase::training);
     if (recomputes_) {
       bind(arguments...);
@@ -24082,9 +25712,13 @@ class stack : public module<stack<Block, P, Exec, Rank>> {
       inputs_.resize(blocks_.size());
       for (std::size_t i = 0; i < blocks_.size(); ++i) {
         inputs_[i] = x;
-        x = detail::copy_into(outputs_[i], run_in_arena(i));
+        x = detail::copy_into(outputs_[i], run_alone(i));
       }
+    } else if (shares_ == sharing::all) {
+      start_arena();
+      for (Block& block : blocks_) x = in_arena([&] { return block.forward(x, arguments...); });
     } else {
+      arena_.start_over();
       for (Block& block : blocks_) x = block.forward(x, arguments...);
     }
     saved_.end();
@@ -24098,11 +25732,16 @@ class stack : public module<stack<Block, P, Exec, Rank>> {
     for (std::size_t i = blocks_.size(); i-- > 0;) {
       if (recomputes_ && i != in_arena_) {
         const detail::scoped_value recomputing(detail::is_recomputing, true);
-        run_in_arena(i);
+        run_alone(i);
+      }
+      if (shares_ == sharing::nothing && !recomputes_) {
+        dy = blocks_[i].backward(dy);
+        continue;
       }
       {
-        gradients_.start_over();
-        const detail::scoped_value lender(detail::shared_arena<Exec>, &gradients_);
+        arena_.reclaim();
+        arena_.reclaim_up_to(detail::lifetime::step);
+        const detail::scoped_value lender(detail::shared_arena<Exec>, &arena_);
         dy = blocks_[i].backward(dy);
       }
       dy = detail::copy_into(passed_back_, dy);
@@ -24166,20 +25805,33 @@ class stack : public module<stack<Block, P, Exec, Rank>> {
     }
   }
 
-  array run_in_arena(std::size_t i) {
-    activations_.start_over();
-    const detail::scoped_value lender(detail::shared_arena<Exec>, &activations_);
+  void start_arena() {
+    arena_.start_over();
+    arena_.reclaim_up_to(shares_ == sharing::all ? detail::lifetime::unless_saved
+                                                 : detail::lifetime::block);
+  }
+
+  array in_arena(const auto& forward) {
+    const detail::scoped_value lender(detail::shared_arena<Exec>, &arena_);
+    const array y = forward();
+    detail::keep_for_backward(detail::record_of(y.data()));
+    arena_.reclaim();
+    return y;
+  }
+
+  array run_alone(std::size_t i) {
+    start_arena();
     in_arena_ = blocks_.size();
-    const array y = forward_->run(blocks_[i], inputs_[i]);
+    const array y = in_arena([&] { return forward_->run(blocks_[i], inputs_[i]); });
     in_arena_ = i;
     return y;
   }
 
   bool recomputes_;
+  sharing shares_;
   std::deque<Block> blocks_;
   detail::saved_forward<activation, Exec> saved_;
-  detail::arena<Exec> activations_;
-  detail::arena<Exec> gradients_;
+  detail::arena<Exec> arena_;
   buffer<std::byte, Exec> workspace_;
   detail::pass_buffer<activation, Exec> passed_back_;
 
@@ -24188,7 +25840,7 @@ class stack : public module<stack<Block, P, Exec, Rank>> {
   std::deque<array> inputs_;
   std::unique_ptr<any_forward> forward_;
   std::deque<detail::pass_memory<Exec>> copies_;
-  std::size_t in_arena_ = 0;  // the block whose activations `activations_` holds
+  std::size_t in_arena_ = 0;  // the block whose activations `arena_` holds
 };
 
 }  // namespace lowprec::nn
@@ -25863,6 +27515,193 @@ void write_report(const std::string& path, const Runs& runs) {
     detail::fail("write_report '" + path + "'", std::generic_category().message(errno));
   }
 }
+
+}  // namespace lowprec
+// Muon (Jordan et al., 2024), with the settings of torch.optim.Muon.
+
+#include <cmath>
+
+namespace lowprec {
+
+/// What a matrix's rate is multiplied by: PyTorch's `adjust_lr_fn`.
+enum class muon_lr {
+  original,         ///< sqrt(max(1, rows / columns))
+  match_rms_adamw,  ///< 0.2 * sqrt(max(rows, columns)), so that AdamW's rate and decay suit it too
+  spectral_unclamped  ///< sqrt(rows / columns)
+};
+
+/// Moves a matrix along its momentum, made nearly orthogonal by Newton-Schulz steps in bfloat16. It
+/// takes only matrices: step it jointly with an AdamW that has the other tensors.
+struct muon {
+  float lr = 1e-3F;
+  float weight_decay = 0.1F;
+  float momentum = 0.95F;
+  bool nesterov = true;
+  float ns_coefficients[3] = {3.4445F, -4.775F, 2.0315F};
+  float eps = 1e-7F;
+  int ns_steps = 5;
+  muon_lr adjust_lr_fn = muon_lr::original;
+
+  static constexpr const char* name = "muon";
+
+  void check() const {
+    detail::check_not_negative(name, "lr", lr);
+    detail::check_not_negative(name, "weight_decay", weight_decay);
+    detail::check_range(name, "momentum", momentum, momentum >= 0 && momentum <= 1, "from 0 to 1");
+    for (const float each : ns_coefficients)
+      detail::check_range(name, "ns_coefficients", each, true, "three");
+    detail::check_range(name, "eps", eps, eps >= 0x1p-126F, "a positive normal float");
+    if (ns_steps < 0 || ns_steps > 99)
+      detail::fail(name, "ns_steps must be from 0 to 99, not ", ns_steps);
+  }
+
+  // What makes it a `tensor_rule`.
+  enum stage_name { take_gradient, find_norm, normalize };
+  static constexpr int stages = 3;
+
+  struct state {
+    index_t rows;
+    index_t columns;
+    float* momentum_buffer;
+    bfloat16* direction;
+    float* squares;  // for each chunk: their sum, and that sum times `shrink` squared
+    float* inverse_norm;
+    bfloat16* copy;
+    bfloat16* gram;
+    bfloat16* polynomial;
+
+    LOWPREC_HOST_DEVICE index_t chunks() const {
+      return detail::ceil_div(rows * columns, detail::chunk_size);
+    }
+  };
+
+  static state lay_out(tensor_memory& memory) {
+    const auto& shape = memory.shape();
+    if (shape.size() != 2) {
+      detail::fail(
+          name, "'", memory.name(), "' has shape ", detail::list_text(shape),
+          ", which is no matrix; give it to another optimizer, and step both with lp::step");
+    }
+    const index_t side = detail::smaller(shape[0], shape[1]);
+    return {shape[0],
+            shape[1],
+            memory.saved("momentum_buffer", shape),
+            memory.scratch<bfloat16>(memory.size()),
+            memory.scratch(2 * detail::ceil_div(memory.size(), detail::chunk_size)),
+            memory.scratch(1),
+            memory.workspace<bfloat16>(memory.size()),
+            memory.workspace<bfloat16>(side * side),
+            memory.workspace<bfloat16>(side * side)};
+  }
+
+  static tensor_work work(int stage, const state& own) {
+    return stage == find_norm ? tensor_work{1, own.chunks()}
+                              : tensor_work{own.chunks(), own.rows * own.columns};
+  }
+
+  template <class Team, class Tensor>
+  LOWPREC_LANEWISE void reduce(int stage, const Team& team, const Tensor& tensor,
+                               index_t item) const {
+    if (stage == take_gradient) return advance_momentum(team, tensor, item);
+    if (stage == find_norm) return invert_norm(team, tensor.state);
+    const float factor = *tensor.state.inverse_norm;
+    each_of_chunk(team, tensor, item, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      at.store(tensor.state.direction, at.load(tensor.state.direction) * factor);
+    });
+  }
+
+  // X becomes a X + (b G + c G G) X, where G = X X^T is the smaller of the two Gram matrices.
+  template <class Exec>
+  void after(int stage, const Exec& exec, const state& own) const {
+    if (stage != normalize) return;
+    const auto& [a, b, c] = ns_coefficients;
+    const index_t side = detail::smaller(own.rows, own.columns);
+    const auto x = view(own.direction, own.rows, own.columns);
+    const auto old = view(own.copy, own.rows, own.columns);
+    const auto gram = view(own.gram, side, side);
+    const auto polynomial = view(own.polynomial, side, side);
+    const auto copy = [&](const array_view<const bfloat16, 2>& from, bfloat16* to) {
+      detail::transform_arrays(exec, from.size(), detail::identity{}, detail::exact{},
+                               no_saturate{}, to, from.data());
+    };
+    const bool is_wide = own.rows <= own.columns;
+    for (int step = 0; step < ns_steps; ++step) {
+      gemm(exec, is_wide ? x : transposed(x), is_wide ? transposed(x) : x, gram);
+      copy(gram, own.polynomial);
+      gemm(exec, gram, gram, polynomial, axpby{c, b});
+      copy(x, own.copy);
+      gemm(exec, is_wide ? polynomial : old, is_wide ? old : polynomial, x, axpby{1, a});
+    }
+  }
+
+  template <class Team, class Tensor>
+  LOWPREC_LANEWISE void update(const Team& team, const Tensor& tensor, index_t item) const {
+    const float rate = lr * lr_factor(static_cast<float>(tensor.state.rows),
+                                      static_cast<float>(tensor.state.columns));
+    const float decay = lr * weight_decay;
+    each_of_chunk(team, tensor, item, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      tensor.step(
+          at, lane::mul_add(tensor.weight(at), -decay, at.load(tensor.state.direction) * -rate));
+    });
+  }
+
+ private:
+  // Keeps the squares of the largest floats finite.
+  static constexpr float shrink = 0x1p-90F;
+
+  LOWPREC_HOST_DEVICE float lr_factor(float rows, float columns) const {
+    if (adjust_lr_fn == muon_lr::match_rms_adamw)
+      return 0.2F * lane::sqrt(lane::max(rows, columns));
+    return lane::sqrt(lane::max(rows / columns, adjust_lr_fn == muon_lr::original ? 1.0F : 0.0F));
+  }
+
+  template <class Team, class Tensor, class F>
+  LOWPREC_LANEWISE static void each_of_chunk(const Team& team, const Tensor& tensor, index_t item,
+                                             const F& f) {
+    team.each(item * detail::chunk_size,
+              detail::smaller((item + 1) * detail::chunk_size, tensor.size), f);
+  }
+
+  template <class Team, class Tensor>
+  LOWPREC_LANEWISE void advance_momentum(const Team& team, const Tensor& tensor,
+                                         index_t item) const {
+    using lanes = typename Team::lanes;
+    const state& own = tensor.state;
+    const auto blend = [&](const lanes& old, const lanes& fresh) LOWPREC_INLINE {
+      return lane::clamp_magnitude(lane::mul_add(old, momentum, fresh * (1 - momentum)),
+                                   0x1.fep127F);
+    };
+    lanes plain = 0.0F;
+    lanes shrunk = 0.0F;
+    each_of_chunk(team, tensor, item, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      const lanes gradient = tensor.gradient(at);
+      const lanes average = blend(at.load(own.momentum_buffer), gradient);
+      const lanes direction = nesterov ? blend(average, gradient) : average;
+      at.store(own.momentum_buffer, average);
+      at.store(own.direction, direction);
+      plain = lane::mul_add(direction, direction, plain);
+      // Only large values need it, and the squares of the others would be slow subnormals.
+      const lanes small = lane::max(lane::abs(direction), 0x1p30F) * float{shrink};
+      shrunk = lane::mul_add(small, small, shrunk);
+    });
+    const float sums[] = {team_sum(team, plain), team_sum(team, shrunk)};
+    if (team.leads()) own.squares[2 * item] = sums[0], own.squares[2 * item + 1] = sums[1];
+  }
+
+  template <class Team>
+  LOWPREC_LANEWISE void invert_norm(const Team& team, const state& own) const {
+    double share = 0;
+    team.each_index(own.chunks(), [&](index_t i) LOWPREC_INLINE {
+      const float plain = own.squares[2 * i];
+      share += lane::is_finite(plain)
+                   ? double{plain}
+                   : double{own.squares[2 * i + 1]} / double{shrink} / double{shrink};
+    });
+    const double norm = std::sqrt(team.reduce(share, detail::plus{}));
+    if (team.leads())
+      *own.inverse_norm = static_cast<float>(1 / (norm > double{eps} ? norm : double{eps}));
+  }
+};
 
 }  // namespace lowprec
 

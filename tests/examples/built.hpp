@@ -12,13 +12,21 @@ struct built : Example {
   static constexpr std::tuple precisions{policy<lp::mixed_fp8>{"mixed_fp8"}};
 };
 #else
-// The other two fp8 recipes are tried on one example.
+// Each of the other recipes is slow to compile, so an example has at most two.
 template <class Example>
 struct built : Example {
-  static constexpr auto precisions = []<std::size_t... I>(std::index_sequence<I...>) {
-    return std::tuple{std::get<I>(Example::precisions)...};
-  }
-  (std::make_index_sequence<(std::string_view(Example::name) == "mnist" ? 9 : 7)>{});
+  static constexpr auto precisions = [] {
+    const auto with = []<std::size_t... I>(std::index_sequence<I...>) {
+      return std::tuple{std::get<I>(Example::precisions)...};
+    };
+    if constexpr (std::string_view(Example::name) == "mnist") {
+      return with(std::index_sequence<0, 1, 2, 3, 4, 5, 6, 7, 10>{});
+    } else if constexpr (std::string_view(Example::name) == "charlm") {
+      return with(std::index_sequence<0, 1, 2, 3, 4, 5, 6, 9>{});
+    } else {
+      return with(std::make_index_sequence<7>{});
+    }
+  }();
 };
 #endif
 

@@ -31,6 +31,15 @@ class CharlmTest(ExampleTest):
             self.assertEqual(len(run["sample"]), 301)
         whole, half = (run["saved_bytes_per_sequence"] for run in runs[:2])
         self.assertAlmostEqual(half / whole, 0.5, delta=0.005)
+        self.assertGreater(runs[-1]["largest_batch"], runs[2]["largest_batch"])  # fp8, and bf16
+
+    def test_muon_and_blockwise_fp8_learn_and_resume(self):
+        flags = [*self.data(), "--batch-size", "2", "--optimizer", "muon"]
+        flags += ["--precision", "mixed_fp8", "--fp8-recipe", "blockwise"]
+        early, model = self.assert_resumes(*flags)
+        self.assertIn(b'"block0.fc.weight@momentum_buffer"', model.read_bytes())
+        (later,) = self.runs_of(*flags, "--steps", "30", "--load", model)
+        self.assertLess(later["validation_loss"], early["validation_loss"] - 0.3)
 
     def test_half_weights_train_with_adafactor_and_resume(self):
         flags = [*self.data(), "--precision", "mixed_fp16", "--optimizer", "adafactor"]

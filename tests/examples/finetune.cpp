@@ -1,5 +1,8 @@
 // The policies that finetune_test.py runs.
 #include "finetune/typed_learner.hpp"
 
-const finetune::offer<finetune::fp32, examples::cpu_device> with_fp32("fp32");
-const finetune::offer<finetune::lean, examples::cpu_device> with_lean("lean");
+namespace finetune {
+const offer<fp32, bases::none, examples::cpu_device> with_fp32("fp32", "none");
+const offer<lean, bases::none, examples::cpu_device> with_lean("lean", "none");
+const offer<lean, bases::nvfp4, examples::cpu_device> with_adapters("lean", "nvfp4");
+}  // namespace finetune

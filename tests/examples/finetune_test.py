@@ -24,6 +24,7 @@ TEXT = ROOT / "LICENSE"
 CONTEXT = 32
 DROPOUT = {"attn_pdrop": 0.2, "embd_pdrop": 0.2, "resid_pdrop": 0.2}
 USUAL = ["--data", TEXT, "--context", CONTEXT, "--precision", "fp32", "--sample", 8, "--steps", 2]
+LORA = ["--precision", "lean", "--lora", 2, "--base", "nvfp4"]
 
 
 def chat(*turns):
@@ -162,9 +163,10 @@ class Training(Running):
         text = self.file("short.txt", TEXT.read_text()[500:700])
         flags = ["--data", text, "--context", 8, "--batch-size", 2, "--sample", 2, "--recompute"]
         flags += ["--precision", "lean", "--memory-budget", 1000]
-        for model in (self.model("gpt2", **DROPOUT), self.model("llama")):
-            on_gpu = self.losses("--model", model, *flags, "--device", "gpu")
-            self.assert_close(on_gpu, self.losses("--model", model, *flags), 0.02)
+        gpt2, llama = self.model("gpt2", **DROPOUT), self.model("llama")
+        for model in ([gpt2], [llama], [llama, *LORA, "--optimizer", "muon"]):
+            on_gpu = self.losses("--model", *model, *flags, "--device", "gpu")
+            self.assert_close(on_gpu, self.losses("--model", *model, *flags), 0.02)
 
     def test_a_ruined_or_finished_run_replaces_nothing(self):
         saved = self.folder() / "run"
@@ -175,6 +177,43 @@ class Training(Running):
         with mock.patch(f"{__name__}.USUAL", USUAL[:-2]):
             self.assert_refused("is at step 200; give --steps", *flags, "--load", saved)
         self.assertEqual([each.read_bytes() for each in saved.parent.iterdir()], [before])
+
+    def test_adapters_learn_over_four_bits_and_merge_into_the_model_that_was_validated(self):
+        for name in ("gpt2", "qwen2"):
+            model, out = self.model(name), self.folder()
+            flags = ["--model", model, *LORA, "--lr", 0.01, "--steps", 12]
+            run = self.result(*flags, "--merge", "--out", out)
+            self.assertLess(run["validation_loss"], run["first_validation_loss"] - 0.1)
+            merged = self.result("--model", out, "--steps", 0)
+            self.assertAlmostEqual(merged["validation_loss"], run["validation_loss"], delta=0.01)
+            self.assertEqual(self.losses(*flags, "--recompute")[-1], run["validation_loss"])
+            self.assert_refused("each need their own folder", *flags, "--out", out)
+
+    def test_an_adapter_has_the_names_and_shapes_of_peft(self):
+        from safetensors import safe_open
+
+        model, out = self.model("llama"), self.folder() / "new"
+        self.result("--model", model, *LORA, "--out", out)
+        config = json.loads((model / "config.json").read_text())
+        with safe_open(out / "adapter_model.safetensors", "numpy") as file:
+            shapes = {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
+        self.assertEqual(len(shapes), 14 * config["num_hidden_layers"])
+        keys = "base_model.model.model.layers.1.self_attn.k_proj.lora_{}.weight"
+        self.assertEqual(shapes[keys.format("A")], [2, config["hidden_size"]])
+        outputs = config["num_key_value_heads"] * config["head_dim"]
+        self.assertEqual(shapes[keys.format("B")], [outputs, 2])
+        self.assertEqual(json.loads((out / "adapter_config.json").read_text())["r"], 2)
+
+    def test_muon_learns_and_resumes_exactly_with_or_without_adapters(self):
+        folder = self.folder()
+        for more in ([], LORA):
+            flags = ["--model", self.model("llama"), "--optimizer", "muon", "--lr", 0.01, *more]
+            run = self.result(*flags, "--steps", 6, "--save", folder / "unbroken")
+            self.assertLess(run["validation_loss"], run["first_validation_loss"])
+            self.result(*flags, "--save", folder / "on")
+            self.result(*flags, "--steps", 6, "--load", folder / "on", "--save", folder / "on")
+            self.assertTrue((folder / "on").read_bytes() == (folder / "unbroken").read_bytes())
+            self.assertIn(b"weight@momentum_buffer", (folder / "on").read_bytes())
 
     def test_a_layer_to_keep_in_16_bits_must_exist(self):
         flags = ["--model", self.model("llama"), "--keep-as-stored", "model.layers.1.mlp.down_proj"]
@@ -287,6 +326,7 @@ class Refusals(Running):
             ("would overwrite --model", "--out", model),
             ("would overwrite the data", "--json", TEXT),
             ("cannot be written", "--save", model / "no/where"),
+            ("need --lora", "--base", "int8"),
             ("--lr: must be finite", "--lr", "nan"),
             ("has no tokeniser", "--model", MODELS / "gpt2"),
         ]:

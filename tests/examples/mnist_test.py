@@ -49,7 +49,7 @@ class MnistTest(ExampleTest):
         (tested,) = self.runs_of(*flags, "--epochs", "0", "--load", model)
         for figure in ("train_loss", "test_accuracy"):
             self.assertEqual(tested[figure], unbroken[figure])
-        for recipe in ("current", "mx"):
+        for recipe in ("current", "nvfp4"):
             (other,) = self.runs_of(*flags, "--steps", "7", "--fp8-recipe", recipe)
             self.assertNotEqual(other["train_loss"], unbroken["train_loss"])
         self.assert_refused("no safetensors file", *flags, "--load", folder / IMAGES)

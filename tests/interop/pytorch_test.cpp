@@ -57,6 +57,46 @@ TEST_CASE("200 steps of each rule follow PyTorch, with a group and with missing 
   check_against_pytorch("adafactor, tuned", lp::adafactor{0.1F, -0.5F, 0.1F, 0.7F, 1.1F, 0.05F});
 }
 
+TEST_CASE("20 steps of Muon follow PyTorch, as nearly as bfloat16 can") {
+  const auto check = [](const char* run, lp::index_t rows, lp::index_t columns,
+                        const lp::muon& rule) {
+    rippled matrix{"matrix", test::filled<float>(rows * columns, 0)};
+    for (std::size_t i = 0; i < matrix.w.size(); ++i) matrix.w[i] = ripple(0, i);
+    const auto start = matrix.w;
+    test::optimizer<lp::fp32, lp::muon> opt(rule, {}, test::exec());
+    opt.add("matrix", lp::view(matrix.w, rows, columns), lp::view(matrix.g, rows, columns));
+    for (std::size_t step = 1; step <= 20; ++step) {
+      for (std::size_t i = 0; i < matrix.w.size(); ++i)
+        matrix.g[i] = matrix.w[i] / 2 + ripple(step, i);
+      for (lp::index_t i = 0; i < std::min(rows, columns); ++i)
+        matrix.g.begin()[i * columns + i] += 3;
+      opt.step();
+    }
+    const auto theirs = pytorch_run(run).get<std::vector<float>>();
+    CHECK(test::largest_difference(matrix.w, theirs) <
+          0.01 * test::largest_difference(start, theirs));
+  };
+  check("muon", 9, 5, {.lr = 0.02F});
+  check("muon, tuned", 4, 19,
+        {.lr = 0.02F,
+         .weight_decay = 0.3F,
+         .momentum = 0.5F,
+         .nesterov = false,
+         .ns_steps = 3,
+         .adjust_lr_fn = lp::muon_lr::match_rms_adamw});
+}
+
+TEST_CASE("NVFP4 rounds as torchao does") {
+  const auto theirs = pytorch_run("nvfp4").get<std::vector<std::vector<float>>>();
+  test::vector<float> values(theirs[0].begin(), theirs[0].end());
+  lp::block_matrix<lp::nvfp4_blocks, test::executor> blocks(4, 32, lp::blocks::along_rows,
+                                                            test::exec());
+  lp::quantize(test::exec(), lp::view(values, 4, 32), blocks.view());
+  lp::dequantize(test::exec(), blocks.view(), lp::view(values, 4, 32));
+  CHECK(std::ranges::equal(
+      values, theirs[1], [](float a, float b) { return std::abs(a - b) <= 3e-7F * std::abs(b); }));
+}
+
 TEST_CASE("the dynamic scaler follows torch.amp.GradScaler exactly") {
   const nlohmann::json theirs = pytorch_run("scaler");
   test::one_tensor<lp::mixed_fp16, lp::sgd> run(1, 0, {}, {1000, 1.75F, 0.625F, 4});

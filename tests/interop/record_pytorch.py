@@ -1,11 +1,16 @@
-"""Writes pytorch_runs.json, which the files pytorch_test.cpp compare with. It needs PyTorch."""
+"""Writes pytorch_runs.json, which the files pytorch_test.cpp compare with.
+
+It needs PyTorch, peft and torchao.
+"""
 
 import json
 import math
 from pathlib import Path
 
+import peft
 import torch
 from torch.nn import functional
+from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor, per_tensor_amax_to_scale
 
 STEPS = 200
 SHAPES = {"matrix": [6, 5], "stack": [2, 3, 4], "vector": [7]}
@@ -141,9 +146,51 @@ def llama_layers():
     }
 
 
+def muon(shape, **settings):
+    """Gradients of full rank, because rounding errors decide the directions that have none."""
+    w = ripple(0, shape).requires_grad_()
+    optimizer = torch.optim.Muon([w], **settings)
+    for step in range(1, 21):
+        w.grad = w.detach() / 2 + ripple(step, shape) + 3 * torch.eye(*shape)
+        optimizer.step()
+    return w.flatten().tolist()
+
+
+def lora():
+    """Two projections of one input, which lowprec joins."""
+    net = torch.nn.ModuleDict({"q": torch.nn.Linear(6, 4), "k": torch.nn.Linear(6, 3)})
+    config = peft.LoraConfig(r=2, lora_alpha=3, target_modules=["q", "k"])
+    peft.inject_adapter_in_model(config, net)
+
+    def joined(x, a, b):
+        shares = zip(
+            ripple(5, [7, 6]).split(4), ripple(6, [7]).split(4), a.split(2), b.split(4), strict=True
+        )
+        names = ("base_layer.weight", "base_layer.bias")
+        names += ("lora_A.default.weight", "lora_B.default.weight")
+        outputs = [
+            torch.func.functional_call(layer, dict(zip(names, share, strict=True)), x)
+            for layer, share in zip(net.values(), shares, strict=True)
+        ]
+        return torch.cat(outputs, 1)
+
+    return passes(joined, [5, 6], [4, 6], [7, 2])
+
+
+def nvfp4():
+    x = ripple(1, [4, 32]) * (ripple(2, [4, 32]) + 0.01) * torch.tensor([[1], [37], [0.03], [5]])
+    scale = per_tensor_amax_to_scale(x.abs().max())
+    rounded = NVFP4Tensor.to_nvfp4(x, per_tensor_scale=scale).dequantize(torch.float32)
+    return [x.flatten().tolist(), rounded.flatten().tolist()]
+
+
 def main():
     runs = {name: train(*rule) for name, rule in RULES.items()} | layers() | llama_layers()
     runs["scaler"] = scale("".join("x" if i * i % 23 < 2 else "." for i in range(STEPS)))
+    runs["muon"] = muon([9, 5], lr=0.02)
+    tuned = {"momentum": 0.5, "nesterov": False, "adjust_lr_fn": "match_rms_adamw"}
+    runs["muon, tuned"] = muon([4, 19], lr=0.02, weight_decay=0.3, ns_steps=3, **tuned)
+    runs |= {"lora": lora(), "nvfp4": nvfp4()}
     runs["version"] = torch.__version__
     lines = (f"{json.dumps(name)}: {json.dumps(run)}" for name, run in runs.items())
     Path(__file__).with_name("pytorch_runs.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")

@@ -48,8 +48,8 @@ template <class P>
 using noisy_stack = nn::stack<noisy_block<P>, P, test::executor>;
 
 template <class P>
-noisy_stack<P> make_stack(bool recompute, int blocks) {
-  noisy_stack<P> made({.recompute = recompute}, test::exec());
+noisy_stack<P> make_stack(bool recompute, int blocks, nn::sharing shares = nn::sharing::gradients) {
+  noisy_stack<P> made({recompute, shares}, test::exec());
   for (int i = 0; i < blocks; ++i) made.emplace_back("block" + std::to_string(i));
   return made;
 }
@@ -59,8 +59,8 @@ noisy_stack<P> make_stack(bool recompute, int blocks) {
 TEST_CASE("a stack gives the bits of its blocks alone, with or without recomputation") {
   using P = lp::mixed_fp8;
   enum class way { alone, stacked, recomputed };
-  const auto train = [](way how) {
-    auto net = make_stack<P>(how == way::recomputed, 3);
+  const auto train = [](way how, nn::sharing shares) {
+    auto net = make_stack<P>(how == way::recomputed, 3, shares);
     lp::optimizer<P, lp::sgd, test::executor> optimizer({.lr = 0.01F}, {}, test::exec());
     net.add_to(optimizer);
     test::random draw(7);
@@ -84,9 +84,30 @@ TEST_CASE("a stack gives the bits of its blocks alone, with or without recomputa
     }
     return seen;
   };
-  const auto alone = train(way::alone);
-  CHECK(train(way::stacked) == alone);
-  CHECK(train(way::recomputed) == alone);
+  const auto alone = train(way::alone, {});
+  for (const auto shares : {nn::sharing::nothing, nn::sharing::gradients, nn::sharing::all}) {
+    CHECK(train(way::stacked, shares) == alone);
+    CHECK(train(way::recomputed, shares) == alone);
+  }
+}
+
+TEST_CASE("a stack that shares all keeps only what is saved, which is less in fp8") {
+  constexpr lp::index_t rows = 64;
+  const auto x = test::filled<lp::bfloat16>(rows * 4, 1);
+  const auto per_row_of_a_block = [&]<class P>(P /*policy*/) {
+    const auto bytes = [&](int blocks, lp::index_t count) {
+      return static_cast<lp::index_t>(bytes_kept_by([&] {
+        auto net = make_stack<P>(false, blocks, nn::sharing::all);
+        const auto y = net.forward(lp::view(x.data(), count, 4), lp::index_t{8});
+        CHECK_REFUSED("that this forward will overwrite", net.forward(y, lp::index_t{8}));
+        net.backward(y);
+        return net;
+      }));
+    };
+    return (bytes(3, rows) - bytes(2, rows) - bytes(3, rows / 2) + bytes(2, rows / 2)) / (rows / 2);
+  };
+  CHECK(per_row_of_a_block(lp::mixed_bf16{}) == 2 * (4 + 12 + 4 + 4) + 8);
+  CHECK(per_row_of_a_block(lp::mixed_fp8{}) == 4 + 2 * (12 + 4 + 4) + 8);
 }
 
 TEST_CASE(

@@ -1,6 +1,8 @@
 // Packed arrays and the MX formats.
 #include <cmath>
 #include <cstdint>
+#include <numeric>
+#include <utility>
 #include <vector>
 
 #include "support/blocks.hpp"
@@ -51,61 +53,115 @@ void check_mx_gemm(const A& a, const std::vector<float>& as, const B& b,
   CHECK(test::count_wrong(sums, lp::view(c)) == 0);
 }
 
-// Quantises by the definition: the least scale that keeps a block within range, as near as `Scale`
-// has it.
-template <class T, lp::index_t Length, class Scale>
-void check_format(unsigned seed) {
-  using format = lp::block_format<Length, Scale>;
-  constexpr lp::index_t rows = 37;
-  constexpr lp::index_t columns = 150;
-  test::random draw(seed);
-  for (const auto direction : {lp::blocks::along_rows, lp::blocks::down_columns}) {
-    const auto block_of = [&](lp::index_t i) {
-      return direction == lp::blocks::along_rows
-                 ? i / columns * ((columns + Length - 1) / Length) + i % columns / Length
-                 : i / columns / Length * columns + i % columns;
-    };
-    auto source = draw.values<float>(rows * columns, 40);
-    test::vector<T> values(source.size());
-    test::vector<Scale> scales(lp::block_count<format>(lp::view(values, rows, columns), direction));
-    const auto blocks =
-        lp::block_scaled<format>(lp::view(values, rows, columns), lp::view(scales), direction);
-    test::vector<std::int64_t> clamped(1);
-    lp::quantize(test::exec(), lp::view(source, rows, columns), blocks,
-                 {.clamped = clamped.data()});
+template <class Format>
+struct matrix_in {
+  lp::index_t rows;
+  lp::index_t columns;
+  lp::blocks direction;
+  lp::block_matrix<Format, test::executor> blocks{rows, columns, direction, test::exec()};
 
-    std::vector<float> amax(scales.size());
-    for (lp::index_t i = 0; i < rows * columns; ++i)
-      amax.begin()[block_of(i)] = std::max(amax.begin()[block_of(i)], std::abs(source.begin()[i]));
-    std::vector<float> expected;
-    for (lp::index_t i = 0; i < rows * columns; ++i) {
-      float scale = amax.begin()[block_of(i)] / float{std::numeric_limits<T>::max()};
-      if constexpr (!std::is_same_v<Scale, float>) scale = lp::cast<Scale>(scale, lp::upward{});
-      expected.push_back(
-          scale * lp::cast<T>(source.begin()[i] / scale, lp::nearest_even{}, lp::saturate{}));
-    }
+  std::vector<float> round_trip(const test::vector<float>& source,
+                                const lp::block_options& options = {}) {
+    lp::quantize(test::exec(), lp::view(source, rows, columns), blocks.view(), options);
     auto back = test::filled<float>(rows * columns, 0);
-    lp::dequantize(test::exec(), blocks, lp::view(back, rows, columns));
-    CHECK(test::same_numbers(back, expected));
-    CHECK(clamped[0] == 0);
+    lp::dequantize(test::exec(), std::as_const(blocks).view(), lp::view(back, rows, columns));
+    return {back.begin(), back.end()};
+  }
+};
 
-    for (const lp::index_t m : {1, 20}) {
+template <class Format>
+void check_format(unsigned seed) {
+  constexpr lp::index_t rows = Format::length + 5;
+  constexpr lp::index_t columns = 152;
+  test::random draw(seed);
+  for (const auto direction :
+       {lp::blocks::along_rows, lp::blocks::down_columns, lp::blocks::squares}) {
+    auto source = draw.values<float>(rows * columns, 40);
+    for (float& each : source) each *= draw.one_in(100) ? 50.0F : 1.0F;
+    const std::vector<float> on_host(source.begin(), source.end());
+    matrix_in<Format> matrix{rows, columns, direction};
+    test::vector<std::int64_t> clamped(1);
+    CHECK(test::same_numbers(
+        matrix.round_trip(source, {lp::block_scaling::fitted, clamped.data()}),
+        test::through_format<Format>(on_host, columns, direction, lp::block_scaling::fitted)));
+    CHECK(clamped[0] == 0);
+    const auto expected = test::through_format<Format>(on_host, columns, direction);
+    CHECK(test::same_numbers(matrix.round_trip(source), expected));
+
+    for (const lp::index_t m : {1, 6}) {
       const auto a = draw.values<lp::bfloat16>(m * columns);
-      check_mx_gemm(lp::view(a, m, columns), std::vector<float>(a.begin(), a.end()),
-                    lp::transposed(blocks), expected, {m, rows, columns}, true);
+      const std::vector<float> as(a.begin(), a.end());
+      check_mx_gemm(lp::view(a, m, columns), as,
+                    lp::transposed(std::as_const(matrix.blocks).view()), expected,
+                    {m, rows, columns}, true);
+      check_mx_gemm(lp::view(a.data(), m, rows), as, std::as_const(matrix.blocks).view(), expected,
+                    {m, columns, rows}, false);
     }
 
     source[0] = test::infinity;
-    lp::quantize(test::exec(), lp::view(source, rows, columns), blocks);
-    CHECK((std::isnan(float{scales[0]}) && !std::isnan(float{scales[1]})));
+    const lp::index_t in_block =
+        Format::length * (direction == lp::blocks::squares ? Format::length : 1);
+    const auto spoiled = matrix.round_trip(source);
+    CHECK(std::ranges::count_if(spoiled, [](float x) { return !std::isfinite(x); }) == in_block);
   }
 }
 
 }  // namespace
 
-TEST_CASE("a block's length and the type of its scale are a description") {
-  check_format<lp::float4_e2m1fn, 16, lp::float8_e4m3fn>(1);
-  check_format<lp::float8_e4m3fn, 128, float>(2);
+TEST_CASE("NVFP4, int8 and blockwise fp8 follow their definitions, in every direction") {
+  check_format<lp::nvfp4_blocks>(1);
+  check_format<lp::int8_blocks>(2);
+  check_format<lp::fp8_blocks>(3);
+}
+
+TEST_CASE("NVFP4 keeps zeros, and the ends of float's range") {
+  matrix_in<lp::nvfp4_blocks> matrix{1, 16, lp::blocks::along_rows};
+  for (const float value : {0.0F, 0x1p-80F, -std::numeric_limits<float>::max()})
+    CHECK(std::abs(matrix.round_trip(test::filled<float>(16, value))[3] - value) <=
+          0.001F * std::abs(value));
+}
+
+TEST_CASE("int8 is rounded stochastically without a bias") {
+  constexpr lp::index_t rows = 400;
+  auto values = test::filled<float>(rows * 32, -0.3F);
+  for (lp::index_t row = 0; row < rows; ++row) values.begin()[row * 32] = 127;
+  lp::block_matrix<lp::int8_blocks, test::executor> blocks(rows, 32, lp::blocks::along_rows,
+                                                           test::exec());
+  lp::quantize(test::exec(), lp::view(values, rows, 32), blocks.view(), {},
+               lp::stochastic{.seed = 1});
+  lp::dequantize(test::exec(), std::as_const(blocks).view(), lp::view(values, rows, 32));
+  const auto lowered = std::ranges::count(values, -1.0F);
+  CHECK(lowered + std::ranges::count(values, 0.0F) == rows * 31);
+  CHECK(std::abs(static_cast<double>(lowered) / (rows * 31) - 0.3) < 0.015);
+}
+
+TEST_CASE("a few rows multiply fp4 of any depth, exactly or in bytes") {
+  test::random draw(6);
+  constexpr lp::index_t shapes[][3] = {{1, 9, 8}, {2, 5, 1160}, {1, 3, 5000}, {3, 260, 264}};
+  for (const auto& shape : shapes) {
+    const auto [m, n, k] = shape;
+    matrix_in<lp::nvfp4_blocks> weights{n, k, lp::blocks::along_rows};
+    const auto bs = weights.round_trip(draw.values<float>(n * k));
+    const auto b = lp::transposed(std::as_const(weights.blocks).view());
+    auto a = draw.values<lp::bfloat16>(m * k);
+    const std::vector<float> as(a.begin(), a.end());
+    check_mx_gemm(lp::view(a, m, k), as, b, bs, shape, true);
+
+    auto c = test::filled<float>(m * n, test::nan);
+    lp::gemm<lp::block_int8>(test::exec(), lp::view(a, m, k), b, lp::view(c, m, n));
+    double worst = 0;
+    for (lp::index_t i = 0; i < m * n; ++i) {
+      const auto line = bs.begin() + i % n * k;
+      const double exact = std::inner_product(line, line + k, as.begin() + i / n * k, 0.0);
+      const double norm = std::sqrt(std::inner_product(line, line + k, line, 0.0));
+      worst = std::max(worst, std::abs(exact - double{c.begin()[i]}) / norm);
+    }
+    CHECK(worst < 0.01);  // five deviations of rounding values up to 1 to 1/127
+
+    a.back() = lp::bfloat16(test::infinity);
+    lp::gemm<lp::block_int8>(test::exec(), lp::view(a, m, k), b, lp::view(c, m, n));
+    CHECK(std::ranges::count_if(c, [](float x) { return !std::isfinite(x); }) == n);
+  }
 }
 
 TEST_CASE("blocks get the scales and values that the MX standard defines") {

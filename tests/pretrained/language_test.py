@@ -26,9 +26,9 @@ class LanguageModels(unittest.TestCase):
     def folder(self):
         return Path(self.enterContext(tempfile.TemporaryDirectory()))
 
-    def ours(self, model, precision, out):
+    def ours(self, model, precision, out, **more):
         flags = {"model": model, "data": TEXT, "context": CONTEXT, "batch-size": 2, "steps": 5}
-        flags |= {"precision": precision, "out": out, "json": out / "runs.json", "sample": 8}
+        flags |= {"precision": precision, "out": out, "json": out / "runs.json", "sample": 8} | more
         command = [ROOT / "scripts/demo", "finetune", *(f"--{k}={v}" for k, v in flags.items())]
         subprocess.run(command, check=True)
         return json.loads((out / "runs.json").read_text())["runs"][0]
@@ -51,6 +51,19 @@ class LanguageModels(unittest.TestCase):
             net = AutoModelForCausalLM.from_pretrained(out)
             net.load_state_dict(load_file(out / "model.safetensors"), strict=True)
 
+    def check_lora(self, model):
+        start, tuned = self.folder(), self.folder()
+        self.ours(model, "fp32", start, lora=8, steps=0)
+        ours = self.ours(model, "fp32", tuned, lora=8)
+        batches = [step["samples"] for step in ours["history"]]
+        self.assertLess(ours["validation_loss"], ours["first_validation_loss"] - 0.003)
+        for steps, adapter in ((batches, start), ([], tuned)):
+            theirs = finetune(model, TEXT, CONTEXT, "fp32", steps, True, str(adapter))
+            self.assertAlmostEqual(ours["validation_loss"], theirs["validation_loss"], delta=0.001)
+
+    def test_smollm2_with_adapters(self):
+        self.check_lora("HuggingFaceTB/SmolLM2-135M-Instruct")
+
     def test_smollm2(self):
         self.check("HuggingFaceTB/SmolLM2-135M-Instruct")
 
@@ -67,3 +80,4 @@ class LanguageModels(unittest.TestCase):
         config |= dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], 0.0)
         (model / "config.json").write_text(json.dumps(config))
         self.check(str(model))
+        self.check_lora(str(model))

@@ -97,4 +97,50 @@ block_rounded through_blocks(const std::vector<float>& source, index_t columns,
   return result;
 }
 
+// The same for a format whose scales are no powers of two. `round(x, i)` gives element `i`.
+template <class Format, class Round>
+std::vector<float> through_format(const std::vector<float>& source, index_t columns,
+                                  lp::blocks direction, lp::block_scaling scaling,
+                                  const Round& round) {
+  using element = typename Format::element_type;
+  using scale_type = typename Format::scale;
+  const auto block = [&](index_t i) {
+    return std::pair(i / columns / (direction == lp::blocks::along_rows ? 1 : Format::length),
+                     i % columns / (direction == lp::blocks::down_columns ? 1 : Format::length));
+  };
+  std::map<std::pair<index_t, index_t>, float> amax;
+  float of_all = 0;
+  for (index_t i = 0; i < std::ssize(source); ++i) {
+    amax[block(i)] = std::max(amax[block(i)], std::abs(source.begin()[i]));
+    of_all = std::max(of_all, amax[block(i)]);
+  }
+  const auto largest = static_cast<float>(std::numeric_limits<element>::max());
+  const float of_tensor =
+      Format::has_tensor_scale ? of_all / (largest * std::numeric_limits<scale_type>::max()) : 1;
+  std::vector<float> result;
+  for (index_t i = 0; i < std::ssize(source); ++i) {
+    float scale = amax[block(i)] / largest / of_tensor;
+    if constexpr (!std::is_same_v<scale_type, float>) {
+      scale = scaling == lp::block_scaling::fitted
+                  ? lp::cast<scale_type>(scale, lp::upward{}, lp::saturate{})
+                  : lp::cast<scale_type>(scale);
+    }
+    const float x = scale > 0 ? source.begin()[i] / (scale * of_tensor) : 0;
+    result.push_back(round(std::clamp(x, -largest, largest), i) * scale * of_tensor);
+  }
+  return result;
+}
+
+template <class Format>
+std::vector<float> through_format(const std::vector<float>& source, index_t columns,
+                                  lp::blocks direction, lp::block_scaling scaling = {}) {
+  return through_format<Format>(source, columns, direction, scaling, [](float x, index_t) -> float {
+    if constexpr (std::is_integral_v<typename Format::element_type>) {
+      return std::nearbyint(x) + 0.0F;  // an integer has one zero
+    } else {
+      return typename Format::element_type(x);
+    }
+  });
+}
+
 }  // namespace test

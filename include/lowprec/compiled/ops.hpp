@@ -27,7 +27,7 @@
 
 #define LOWPREC_DETAIL_OPERAND(declare, T) \
   declare cpu::copy_function cpu::copy_kernel<cpu::native_dispatch, T>(const cpu::unit&, cpu::packed_type); \
-  declare cpu::gemv_function cpu::gemv_kernel<cpu::native_dispatch, const T*>(const cpu::unit&, bool); \
+  declare cpu::gemv_function cpu::gemv_kernel<cpu::native_dispatch, const T*>(const product_plan&, bool); \
   declare cpu::depthwise_function cpu::depthwise_kernel<cpu::native_dispatch, T>(bool);
 
 #define LOWPREC_DETAIL_EPILOGUE(declare, T, ...) \

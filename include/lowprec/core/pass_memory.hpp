@@ -2,6 +2,7 @@
 // borrows the stack's, as the same layer of every other block does.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <deque>
 #include <utility>
@@ -10,23 +11,65 @@
 
 namespace lowprec::detail {
 
-// Lends its n-th buffer to the n-th borrower, so blocks of one shape fit it exactly.
+// How long borrowed memory must keep its contents.
+enum class lifetime {
+  step,          // until the arena starts over
+  unless_saved,  // a layer's output: until its block returns, unless a backward will read it
+  block
+};
+
+// A request gets a returned buffer of its very size, or else the next that this pass has not used.
+// A model asks in the same order whatever its batch, so each buffer fits what it holds.
 template <class Exec>
 class arena {
  public:
   explicit arena(const Exec& exec) : exec_(exec) {}
 
-  void start_over() { lent_ = 0; }
-  tracked_buffer<std::byte, Exec>& lend() {
-    if (lent_ == buffers_.size()) buffers_.emplace_back(exec_);
-    return buffers_[lent_++];
+  void start_over() { used_ = 0; }
+
+  // What lasts no longer than this is returned by `reclaim`.
+  void reclaim_up_to(lifetime longest) { reclaimed_ = longest; }
+
+  void reclaim() {
+    for (std::size_t i = 0; i < used_; ++i)
+      loans_[i].is_returned = loans_[i].memory.record()->is_temporary;
+  }
+
+  tracked_buffer<std::byte, Exec>& lend(index_t bytes, lifetime wanted) {
+    std::size_t i = 0;
+    while (i < used_ && !(loans_[i].is_returned && loans_[i].bytes == bytes)) ++i;
+    if (i == loans_.size()) loans_.push_back({tracked_buffer<std::byte, Exec>(exec_)});
+    loan& chosen = loans_[i];
+    chosen.memory.for_writing({bytes});
+    chosen.memory.record()->is_temporary = wanted >= reclaimed_;
+    chosen.bytes = bytes, chosen.is_returned = false;
+    used_ += i == used_ ? 1 : 0;
+    return chosen.memory;
+  }
+
+  bool holds(const void* address) const {
+    const shared_record owner = record_of(address);
+    return owner && std::any_of(loans_.begin(), loans_.end(),
+                                [&](const loan& each) { return each.memory.record() == owner; });
   }
 
  private:
+  struct loan {
+    tracked_buffer<std::byte, Exec> memory;
+    index_t bytes = 0;
+    bool is_returned = false;
+  };
+
   Exec exec_;
-  std::deque<tracked_buffer<std::byte, Exec>> buffers_;
-  std::size_t lent_ = 0;
+  std::deque<loan> loans_;
+  std::size_t used_ = 0;
+  lifetime reclaimed_ = lifetime::block;
 };
+
+// Keeps a stack from lending this memory on before the backward has read it.
+inline void keep_for_backward(const shared_record& owner) {
+  if (owner) owner->is_temporary = false;
+}
 
 // Set by a stack while it runs a block. Blocks are the user's code, so no argument could carry
 // these to every layer.
@@ -60,10 +103,11 @@ buffer<std::byte, Exec>& workspace_or(buffer<std::byte, Exec>& own) {
 template <class Exec>
 class pass_memory {
  public:
-  explicit pass_memory(const Exec& exec) : own_(exec) {}
+  explicit pass_memory(const Exec& exec, lifetime wanted = lifetime::step)
+      : own_(exec), wanted_(wanted) {}
 
   [[gnu::noinline]] void* take(index_t bytes) {
-    auto& lender = shared_arena<Exec> != nullptr ? shared_arena<Exec>->lend() : own_;
+    auto& lender = shared_arena<Exec> != nullptr ? shared_arena<Exec>->lend(bytes, wanted_) : own_;
     latest_ = {};
     latest_ = lender.for_writing({bytes});
     stamp_ = version_stamp(lender.record());
@@ -80,6 +124,7 @@ class pass_memory {
 
  private:
   tracked_buffer<std::byte, Exec> own_;
+  lifetime wanted_;
   array_view<std::byte, 1> latest_;
   version_stamp stamp_;
 };

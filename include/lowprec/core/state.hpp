@@ -211,6 +211,17 @@ class state_list {
         detail::state_entry::of(name, exec, array.data(), {array.shape(), array.shape() + Rank}));
   }
 
+  template <class Packed, class Exec>
+  void add_array(const std::string& name, const Packed& array, const Exec& exec) {
+    static_assert(
+        requires { array.bytes(); },
+        "lowprec: name the values and the scales apart, or use an lp::block_matrix");
+    check_writable(std::is_const_v<typename Packed::element_type>, name);
+    table_.add(detail::state_entry::packed(name, exec, array.bytes().data(),
+                                           detail::kind_of<typename Packed::value_type>(),
+                                           {array.shape(), array.shape() + Packed::rank}));
+  }
+
   detail::state_table& table_;
 };
 

@@ -11,6 +11,7 @@
 #include <utility>
 #include <vector>
 
+#include "lowprec/core/bit_packing.hpp"
 #include "lowprec/core/buffer.hpp"
 #include "lowprec/core/tracked.hpp"
 
@@ -26,6 +27,16 @@ struct number_kind {
   int specials = 0;
 
   bool operator==(const number_kind&) const = default;
+
+  // In a file. An entry's pieces have a byte for each fp4 or fp6.
+  constexpr int bits() const {
+    return exponent_bits > 0 && exponent_bits + mantissa_bits < 7
+               ? 1 + exponent_bits + mantissa_bits
+               : 8 * bytes;
+  }
+  constexpr index_t packed_bytes(index_t count) const {
+    return count / 8 * bits() + ceil_div(count % 8 * bits(), 8);
+  }
 };
 
 template <class T>
@@ -83,6 +94,7 @@ struct state_entry {
   bool (*admits)(const void* value) = nullptr;
   index_t unit = 1;            // pieces begin at multiples of this
   bool is_converted = false;   // `data` holds it in another form
+  bool is_rounded = false;     // so that what is loaded is not quite the file's
   bool holds_filters = false;  // K, R, S, C, which PyTorch stores as K, C, R, S
 
   template <class T, class Exec>
@@ -109,6 +121,26 @@ struct state_entry {
             [=](index_t first, index_t count, const void* piece) {
               backend<Exec>::copy(exec, first_byte + bytes(first), piece, bytes(count));
             }};
+  }
+
+  // Elements of 4 or 6 bits, with no bit to spare.
+  template <class Exec>
+  static state_entry packed(std::string name, const Exec& exec, const void* data, number_kind kind,
+                            std::vector<index_t> shape) {
+    state_entry entry = of(std::move(name), exec, const_cast<void*>(data), kind, std::move(shape));
+    entry.read = [kind, bytes = entry.read](index_t first, index_t count, void* piece) {
+      bytes(kind.packed_bytes(first), kind.packed_bytes(count), piece);
+      unpack_codes(piece, count, kind.bits());
+    };
+    entry.write = [kind, bytes = entry.write](index_t first, index_t count, const void* piece) {
+      const auto* const first_code = static_cast<const std::byte*>(piece);
+      std::vector<std::byte> codes(first_code, first_code + count);
+      pack_codes(codes.data(), count, kind.bits());
+      bytes(kind.packed_bytes(first), kind.packed_bytes(count), codes.data());
+    };
+    entry.is_converted = true;
+    entry.unit = kind.bits() == 4 ? 2 : 4;
+    return entry;
   }
 
   // An array of `T` that is kept in another form. `convert(first, count, source, target)` takes a

@@ -25,6 +25,7 @@ struct attached_statistic {
 struct memory_record {
   std::uint64_t version = 0;  // counts the library's writes
   bool is_freed = false;
+  bool is_temporary = false;   // an arena may lend it on once its block has returned
   bool holds_filters = false;  // a convolution's weights: K, R, S, C
   int optimizers = 0;          // that hold running statistics in it
   std::vector<attached_statistic> statistics;

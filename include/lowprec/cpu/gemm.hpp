@@ -12,7 +12,7 @@
 
 namespace lowprec::detail::cpu {
 
-using gemv_finder = gemv_function (*)(const unit&, bool);
+using gemv_finder = gemv_function (*)(const product_plan&, bool);
 
 struct gemm_call {
   gemm_problem problem;
@@ -56,9 +56,9 @@ void run_gemm(const thread_pool& pool, gemm_call& call) {
   const bool uses_bf16_dot =
       plan.unit->element == packed_type::bf16 && data.b.is_bfloat16 && plan.b_is_k_major;
   if (!uses_bf16_dot) work.a = operand::of(data.a, *plan.unit, packed_type::f32, layouts->a, true);
-  perform_tasks<gemv_worker>(
-      pool, work, gemv_kernel_for[plan.swaps_operands ? 0 : 1](*plan.unit, uses_bf16_dot),
-      problem.b.stride(plan.b_is_k_major ? 0 : 1));
+  perform_tasks<gemv_worker>(pool, work,
+                             gemv_kernel_for[plan.swaps_operands ? 0 : 1](plan, uses_bf16_dot),
+                             problem.b.stride(plan.b_is_k_major ? 0 : 1));
 }
 
 template <class Matmul, class A, class B>

@@ -9,9 +9,9 @@
 #include <utility>
 
 #include "lowprec/nn/arithmetic.hpp"
+#include "lowprec/nn/block_operands.hpp"
 #include "lowprec/nn/frozen.hpp"
 #include "lowprec/nn/layer.hpp"
-#include "lowprec/nn/operands.hpp"
 #include "lowprec/nn/parameter.hpp"
 #include "lowprec/ops/gemm.hpp"
 
@@ -125,7 +125,7 @@ class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec>,
         weight_(std::move(weight)),
         bias_(name + ".bias", {settings.bias ? weight_.shape()[0] : 0}, this->executor()),
         one_(cell(this->executor(), activation(1))),
-        operands_(checked(name, settings.fp8), this->executor()),
+        operands_({name, settings.seed, checked(name, settings.fp8)}, this->executor()),
         margin_(settings.fp8.margin),
         input_range_(1, this->executor()) {
     weight_.record().holds_filters = rank == 4;
@@ -151,9 +151,7 @@ class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec>,
       x = input_ = this->save_input(x);
     } else if (this->measures(nn::product::weight_gradient)) {
       // A copy, because watching x could make a run fail that works unobserved.
-      input_ = measured_input_.shaped(x.shape());
-      backend<Exec>::copy(exec, measured_input_.data(), x.data(),
-                          sizeof(activation) * static_cast<std::size_t>(x.size()));
+      input_ = copy_into(measured_input_, x);
     }
     const auto a = operands_.input(x, phase_);
     const auto b = operands_.weights(this->save_weights(weight_), phase_);
@@ -209,7 +207,7 @@ class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec>,
   buffer<activation, Exec> one_;
   operands_type operands_;
   array_view<const activation, rank> input_;
-  buffer<activation, Exec> measured_input_{0, this->executor()};
+  pass_buffer<activation, Exec> measured_input_{this->executor()};
   phase phase_ = phase::training;
 
   index_t margin_;

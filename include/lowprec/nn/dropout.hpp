@@ -6,6 +6,7 @@
 #include <string>
 
 #include "lowprec/nn/layer.hpp"
+#include "lowprec/nn/pass_noise.hpp"
 #include "lowprec/ops/dropout_mask.hpp"
 #include "lowprec/ops/launch.hpp"
 #include "lowprec/train/optimizer/registry.hpp"
@@ -13,48 +14,35 @@
 namespace lowprec {
 namespace detail {
 
-struct increment_kernel {
-  std::uint64_t* count;
-
-  template <class Team>
-  LOWPREC_LANEWISE void operator()(const Team& team, index_t /*item*/) const {
-    if (team.leads()) ++*count;
-  }
-};
-
 // The counters of a layer's masks, which move on with each training pass.
 template <class Exec>
 class dropout_counters {
  public:
   dropout_counters(const std::string& name, float rate, counter seed, counter rank,
                    const Exec& exec)
-      : rate_(rate), seed_(seed), stream_(stream_of(name)), rank_(rank), passes_(1, exec) {
+      : rate_(rate), rank_(rank), noise_(stream_of(name), seed, exec) {
     check_range(name, "the rate", rate, rate >= 0 && rate <= 1, "from 0 to 1");
   }
 
   void begin_pass(phase now) {
     drops_ = now == phase::training;
-    if (drops_ && !is_recomputing)
-      launch(passes_.executor(), 1, 1, increment_kernel{passes_.data()});
+    if (drops_ && !is_recomputing) noise_.advance();
   }
   // Of the latest pass, over `size` elements.
   float rate() const { return drops_ ? rate_ : 0; }
   stochastic for_size(index_t size) const {
-    return {seed_, stream_, passes_.data(), rank_ * static_cast<std::uint64_t>(size)};
+    return noise_.from(rank_ * static_cast<std::uint64_t>(size));
   }
 
   LOWPREC_DETAIL_SETUP void list_state(state_table& table, const std::string& name) {
-    table.add(state_entry::of(name + "@passes", passes_.executor(), passes_.data()).or_zeros());
-    table.add(state_entry::of(name + "@seed", host_memory{}, &seed_).or_else([] {}));
+    noise_.list_state(table, name);
   }
 
  private:
   float rate_;
-  std::uint64_t seed_;
-  std::uint64_t stream_;
   std::uint64_t rank_;
   bool drops_ = false;
-  buffer<std::uint64_t, Exec> passes_;
+  pass_noise<Exec> noise_;
 };
 
 template <class T>

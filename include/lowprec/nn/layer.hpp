@@ -86,6 +86,14 @@ class layer : public module<Derived> {
     return state_.saved.save_input(array_view<const activation, Rank>(x));
   }
 
+  /// For a backward pass that reads the output.
+  template <std::size_t Rank>
+  array_view<const activation, Rank> save_output(const array_view<activation, Rank>& y) {
+    if (detail::shared_arena<Exec> != nullptr)
+      detail::keep_for_backward(detail::record_of(y.data()));
+    return y;
+  }
+
   /// Returns the weights, and makes a backward for `dx` throw if they have changed by then.
   template <class Parameter>
   auto save_weights(const Parameter& weights) {

@@ -89,7 +89,11 @@ class layer_state {
 
 template <class T, class Exec>
 layer_state<T, Exec>::layer_state(std::string layer, const Exec& exec)
-    : name(std::move(layer)), output(exec), input_gradient(exec), scratch(0, exec), saved(exec) {}
+    : name(std::move(layer)),
+      output(exec, lifetime::unless_saved),
+      input_gradient(exec),
+      scratch(0, exec),
+      saved(exec) {}
 
 template <class T, class Exec>
 layer_state<T, Exec>::layer_state(layer_state&& other) noexcept = default;

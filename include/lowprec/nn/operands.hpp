@@ -12,11 +12,16 @@
 #include <type_traits>
 
 #include "lowprec/ops/elementwise.hpp"
-#include "lowprec/ops/quantize_blocks.hpp"
 #include "lowprec/train/fp8/quantizer.hpp"
 #include "lowprec/train/precision.hpp"
 
 namespace lowprec::detail {
+
+struct operand_settings {
+  const std::string& layer;
+  counter seed;
+  fp8_settings fp8;
+};
 
 template <class Matmul, class P, std::size_t Rank, class Exec>
 class matmul_operands {
@@ -29,7 +34,7 @@ class matmul_operands {
  public:
   static constexpr bool copies_input = false;
 
-  matmul_operands(const fp8_settings& /*settings*/, const Exec& exec) : narrowed_(exec) {}
+  matmul_operands(const operand_settings& /*settings*/, const Exec& exec) : narrowed_(exec) {}
 
   auto input(const array_view<const activation, Rank>& x, phase /*now*/) { return input_ = x; }
 
@@ -68,16 +73,32 @@ class matmul_operands<Recipe, P, Rank, Exec> {
  public:
   static constexpr bool copies_input = true;
 
-  matmul_operands(const fp8_settings& settings, const Exec& exec)
-      : of_input_(settings, exec), of_weights_(settings, exec), of_gradient_(settings, exec) {}
+  matmul_operands(const operand_settings& settings, const Exec& exec)
+      : of_input_(settings.fp8, exec),
+        of_weights_(settings.fp8, exec),
+        of_gradient_(settings.fp8, exec),
+        weight_memory_(exec, lifetime::block),
+        gradient_memory_(0, exec) {}
 
   auto input(const auto& x, phase now) { return input_ = of_input_.quantize(x, now); }
-  auto weights(const auto& w, phase now) { return weights_ = of_weights_.quantize(w, now); }
-  void take_gradient(const auto& dy, phase now) { gradient_ = of_gradient_.quantize(dy, now); }
+  auto weights(const array_view<const typename P::weight, Rank>& w, phase now) {
+    unquantized_ = w;
+    return weights_ = of_weights_.quantize_into(weight_memory_.shaped(w.shape()), w, now);
+  }
+  void take_gradient(const auto& dy, phase now) {
+    void* const memory = workspace_or(gradient_memory_).shaped({dy.size()}).data();
+    gradient_ =
+        of_gradient_.quantize_into({static_cast<float8_e5m2*>(memory), dy.shape()}, dy, now);
+  }
   auto gradient_for_weights() const { return gradient_; }
   auto gradient_for_input() const { return gradient_; }
   auto saved_input() const { return input_; }
-  auto saved_weights() const { return weights_; }
+  // A stack may have lent their memory on.
+  auto saved_weights() {
+    if (weight_memory_.latest().size() > 0) return weights_;
+    const scoped_value with_the_same_scale(is_recomputing, true);
+    return weights(unquantized_, phase::training);
+  }
 
   std::int64_t clamped() const {
     return of_input_.clamped() + of_weights_.clamped() + of_gradient_.clamped();
@@ -93,76 +114,12 @@ class matmul_operands<Recipe, P, Rank, Exec> {
   quantizer<float8_e4m3fn, Recipe, Exec> of_input_;
   quantizer<float8_e4m3fn, Recipe, Exec> of_weights_;
   quantizer<float8_e5m2, Recipe, Exec> of_gradient_;
+  pass_buffer<float8_e4m3fn, Exec> weight_memory_;
+  buffer<std::byte, Exec> gradient_memory_;
+  array_view<const typename P::weight, Rank> unquantized_;
   scaled_view<const float8_e4m3fn, Rank> input_;
   scaled_view<const float8_e4m3fn, Rank> weights_;
   scaled_view<const float8_e5m2, Rank> gradient_;
-};
-
-// A tensor in mxfp8, valid until the next one.
-template <class Exec>
-class block_copy {
- public:
-  explicit block_copy(const Exec& exec) : values_(exec), scales_(exec) {}
-
-  // `source` is contiguous.
-  template <class T, std::size_t Rank>
-  auto of(const array_view<const T, Rank>& source, blocks direction) {
-    const auto copy = block_scaled(
-        values_.shaped(source.shape()),
-        scales_.shaped({scale_grid<block_length>::of(source.shape(), direction).scales()}),
-        direction);
-    const block_units<block_length> units{scale_grid<block_length>::of(source.shape(), direction)};
-    units.launch_over(
-        values_.executor(),
-        quantize_blocks_kernel<float8_e4m3fn, mx_blocks, const T*, float8_e4m3fn*, nearest_even>{
-            units,
-            source.data(),
-            values_.latest().data(),
-            scales_.latest().data(),
-            {.scales = block_scaling::fitted},
-            {}});
-    return copy;
-  }
-
- private:
-  pass_buffer<float8_e4m3fn, Exec> values_;
-  pass_buffer<float8_e8m0fnu, Exec> scales_;
-};
-
-// Each tensor meets two products, which sum over different axes, so it is quantised for each from
-// its own values. With a scale for each block, e4m3 has the range for gradients too.
-template <class P, std::size_t Rank, class Exec>
-class matmul_operands<mxfp8, P, Rank, Exec> {
-  using activations = array_view<const typename P::activation, Rank>;
-
- public:
-  static constexpr bool copies_input = true;
-
-  matmul_operands(const fp8_settings& /*settings*/, const Exec& exec)
-      : kept_(exec), left_(exec), right_(exec) {}
-
-  auto input(const activations& x, phase /*now*/) {
-    input_ = kept_.of(x, blocks::down_columns);
-    return left_.of(x, blocks::along_rows);
-  }
-  auto weights(const auto& w, phase /*now*/) { return right_.of(weights_ = w, blocks::along_rows); }
-  void take_gradient(const activations& dy, phase /*now*/) { gradient_ = dy; }
-  auto gradient_for_weights() { return left_.of(gradient_, blocks::down_columns); }
-  auto gradient_for_input() { return left_.of(gradient_, blocks::along_rows); }
-  auto saved_input() const { return input_; }
-  auto saved_weights() { return right_.of(weights_, blocks::down_columns); }
-
-  static std::int64_t clamped() { return 0; }
-  LOWPREC_DETAIL_SETUP static void list_state(state_table& /*table*/, const std::string& /*name*/) {
-  }
-
- private:
-  block_copy<Exec> kept_;
-  block_copy<Exec> left_;
-  block_copy<Exec> right_;
-  block_scaled_view<array_view<float8_e4m3fn, Rank>, float8_e8m0fnu> input_;
-  array_view<const typename P::weight, Rank> weights_;
-  activations gradient_;
 };
 
 }  // namespace lowprec::detail

@@ -38,7 +38,9 @@ class residual : public module<residual<P, Exec>> {
   using activation = typename P::activation;
 
   explicit residual(std::string name = "residual", const Exec& exec = {})
-      : name_(std::move(name)), output_(exec), input_gradient_(exec) {}
+      : name_(std::move(name)),
+        output_(exec, detail::lifetime::unless_saved),
+        input_gradient_(exec) {}
 
   /// The result is valid until the next forward.
   template <class A, class B, std::size_t Rank>

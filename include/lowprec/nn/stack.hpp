@@ -13,9 +13,17 @@
 
 namespace lowprec::nn {
 
+/// The memory that a stack lends from one block to the next.
+enum class sharing {
+  nothing,  ///< So that diagnostics see every layer. `recompute` shares gradients even so.
+  gradients,
+  all  ///< Also the outputs that no layer has saved for its backward.
+};
+
 struct stack_settings {
   /// Keeps only each block's input, and runs its forward again for the backward.
   bool recompute = false;
+  sharing shares = sharing::gradients;
 };
 
 /// A `Block` is a module with `forward(x, arguments...)` and `backward(dy)`, over activations of
@@ -29,9 +37,9 @@ class stack : public module<stack<Block, P, Exec, Rank>> {
 
   explicit stack(const stack_settings& settings = {}, const Exec& exec = {})
       : recomputes_(settings.recompute),
+        shares_(settings.shares),
         saved_(exec),
-        activations_(exec),
-        gradients_(exec),
+        arena_(exec),
         workspace_(0, exec),
         passed_back_(exec) {}
 
@@ -47,6 +55,8 @@ class stack : public module<stack<Block, P, Exec, Rank>> {
   array forward(array x, const Arguments&... arguments) {
     detail::check_activations<activation>(name, executor(), "x", x);
     const detail::scoped_value workspace(detail::shared_workspace<Exec>, &workspace_);
+    if (arena_.holds(x.data()))
+      detail::fail(name, "x is memory that this forward will overwrite; copy it");
     saved_.begin(phase::training);
     if (recomputes_) {
       bind(arguments...);
@@ -54,9 +64,13 @@ class stack : public module<stack<Block, P, Exec, Rank>> {
       inputs_.resize(blocks_.size());
       for (std::size_t i = 0; i < blocks_.size(); ++i) {
         inputs_[i] = x;
-        x = detail::copy_into(outputs_[i], run_in_arena(i));
+        x = detail::copy_into(outputs_[i], run_alone(i));
       }
+    } else if (shares_ == sharing::all) {
+      start_arena();
+      for (Block& block : blocks_) x = in_arena([&] { return block.forward(x, arguments...); });
     } else {
+      arena_.start_over();
       for (Block& block : blocks_) x = block.forward(x, arguments...);
     }
     saved_.end();
@@ -70,11 +84,16 @@ class stack : public module<stack<Block, P, Exec, Rank>> {
     for (std::size_t i = blocks_.size(); i-- > 0;) {
       if (recomputes_ && i != in_arena_) {
         const detail::scoped_value recomputing(detail::is_recomputing, true);
-        run_in_arena(i);
+        run_alone(i);
+      }
+      if (shares_ == sharing::nothing && !recomputes_) {
+        dy = blocks_[i].backward(dy);
+        continue;
       }
       {
-        gradients_.start_over();
-        const detail::scoped_value lender(detail::shared_arena<Exec>, &gradients_);
+        arena_.reclaim();
+        arena_.reclaim_up_to(detail::lifetime::step);
+        const detail::scoped_value lender(detail::shared_arena<Exec>, &arena_);
         dy = blocks_[i].backward(dy);
       }
       dy = detail::copy_into(passed_back_, dy);
@@ -138,20 +157,33 @@ class stack : public module<stack<Block, P, Exec, Rank>> {
     }
   }
 
-  array run_in_arena(std::size_t i) {
-    activations_.start_over();
-    const detail::scoped_value lender(detail::shared_arena<Exec>, &activations_);
+  void start_arena() {
+    arena_.start_over();
+    arena_.reclaim_up_to(shares_ == sharing::all ? detail::lifetime::unless_saved
+                                                 : detail::lifetime::block);
+  }
+
+  array in_arena(const auto& forward) {
+    const detail::scoped_value lender(detail::shared_arena<Exec>, &arena_);
+    const array y = forward();
+    detail::keep_for_backward(detail::record_of(y.data()));
+    arena_.reclaim();
+    return y;
+  }
+
+  array run_alone(std::size_t i) {
+    start_arena();
     in_arena_ = blocks_.size();
-    const array y = forward_->run(blocks_[i], inputs_[i]);
+    const array y = in_arena([&] { return forward_->run(blocks_[i], inputs_[i]); });
     in_arena_ = i;
     return y;
   }
 
   bool recomputes_;
+  sharing shares_;
   std::deque<Block> blocks_;
   detail::saved_forward<activation, Exec> saved_;
-  detail::arena<Exec> activations_;
-  detail::arena<Exec> gradients_;
+  detail::arena<Exec> arena_;
   buffer<std::byte, Exec> workspace_;
   detail::pass_buffer<activation, Exec> passed_back_;
 
@@ -160,7 +192,7 @@ class stack : public module<stack<Block, P, Exec, Rank>> {
   std::deque<array> inputs_;
   std::unique_ptr<any_forward> forward_;
   std::deque<detail::pass_memory<Exec>> copies_;
-  std::size_t in_arena_ = 0;  // the block whose activations `activations_` holds
+  std::size_t in_arena_ = 0;  // the block whose activations `arena_` holds
 };
 
 }  // namespace lowprec::nn

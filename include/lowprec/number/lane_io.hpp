@@ -6,6 +6,7 @@
 //   load_half, load_e4m3, load_e5m2    in hardware, where `converts_half`
 //   store_half                         optional; in hardware, to nearest even
 //   load_nibbles(source, sixteen)      optional; the floats that a register's 4-bit codes choose
+//   load_int8(source, count)           optional; signed bytes, as floats
 //   load_upper_halves                  optional; 16-bit words, in the upper half of each lane
 //   store_upper_halves                 optional; the reverse
 //   store_flushed_bfloat16             optional; in hardware, with subnormals as zero
@@ -88,6 +89,29 @@ LOWPREC_LANEWISE void store_lanes(T* target, const typename Isa::f32& values,
     Isa::template store<word>(
         target, encode<format_of<T>, binary32, Overflow>(lane::to_bits(values), rounding), count);
   }
+}
+
+// Integers are elements only within blocks.
+template <class Isa>
+LOWPREC_LANEWISE typename Isa::f32 load_lanes(const std::int8_t* source, int count = Isa::width) {
+  if constexpr (requires { &Isa::load_int8; }) {
+    return Isa::load_int8(source, count);
+  } else {
+    return lane::to_float((Isa::template load<std::uint8_t>(source, count) ^ 0x80U) - 0x80U);
+  }
+}
+
+template <class Isa, class Drawn>
+LOWPREC_LANEWISE void store_lanes(std::int8_t* target, const typename Isa::f32& values, int count,
+                                  const Drawn& rounding, within_range /*overflow*/) {
+  using bits = typename Isa::u32;
+  const bits negative = lane::to_bits(values) >> 31;
+  const bits magnitude = lane::to_bits(lane::abs(values));
+  const bits significand = (magnitude & 0x7fffffU) | lane::min(magnitude >> 23, 1U) << 23;
+  const bits whole = round_off<std::uint32_t>(significand, bits(150U) - (magnitude >> 23),
+                                              for_magnitude(rounding, negative));
+  Isa::template store<std::uint8_t>(target, ((whole ^ (bits(0U) - negative)) + negative) & 0xffU,
+                                    count);
 }
 
 // Room for a register's lanes. With this alignment, and loops of a constant length over it, a CUDA

@@ -1,7 +1,9 @@
 // Block formats, in which neighbouring elements share a scale.
 #pragma once
 
+#include <concepts>
 #include <cstddef>
+#include <cstdint>
 #include <type_traits>
 
 #include "lowprec/number/limits.hpp"
@@ -10,28 +12,68 @@
 
 namespace lowprec {
 
-/// Each `Length` elements share a `Scale`.
-template <index_t Length, class Scale = float8_e8m0fnu>
+namespace detail {
+
+// What quantising and decoding must know of a block's elements.
+template <class T>
+struct block_element {
+  using format = codes<format_of<T>>;
+  static_assert(format::total_bits <= 8 && !format::is_scale && format::max_exponent >= 1,
+                "lowprec: a block holds a signed type of at most 8 bits");
+  static constexpr int bits = format::total_bits;
+  static constexpr int significant_bits = format::mantissa_bits + 1;
+  static constexpr std::uint32_t max_exponent = format::max_exponent;
+  static constexpr float largest = std::numeric_limits<T>::max();
+};
+
+template <>
+struct block_element<std::int8_t> {
+  static constexpr int bits = 8;
+  static constexpr int significant_bits = 7;
+  static constexpr std::uint32_t max_exponent = 6;
+  static constexpr float largest = 127;
+};
+
+}  // namespace detail
+
+/// Of the MX formats of the Open Compute Project, which are the default.
+inline constexpr index_t block_length = 32;
+
+/// Each `Length` elements share a `Scale`. A `TensorScale` of float multiplies all of those.
+template <class Element, index_t Length, class Scale = float8_e8m0fnu, class TensorScale = void>
 struct block_format {
+  using element_type = Element;
+  using scale = Scale;
+  static constexpr index_t length = Length;
+  static constexpr bool has_tensor_scale = !std::is_void_v<TensorScale>;
+
+  static_assert(detail::block_element<Element>::bits <= 8);
   static_assert(Length >= 16 && Length <= 1024 && (Length & (Length - 1)) == 0,
                 "lowprec: a block's length is a power of two from 16 to 1024");
   static_assert(element<Scale> && std::numeric_limits<Scale>::has_quiet_NaN,
                 "lowprec: a block's scale is float or a lowprec number type that has a NaN");
-  static constexpr index_t length = Length;
-  using scale = Scale;
+  static_assert(!has_tensor_scale || (std::same_as<TensorScale, float> &&
+                                      std::numeric_limits<Scale>::max_exponent <= 16),
+                "lowprec: a tensor's scale is a float, over block scales of little range");
 };
 
-/// Of the MX formats of the Open Compute Project, which are the default.
-inline constexpr index_t block_length = 32;
-using mx_blocks = block_format<block_length, float8_e8m0fnu>;
+template <class Element>
+using mx_blocks = block_format<Element, block_length>;
+using nvfp4_blocks = block_format<float4_e2m1fn, 16, float8_e4m3fn, float>;
+using int8_blocks = block_format<std::int8_t, 32, bfloat16>;
+using fp8_blocks = block_format<float8_e4m3fn, 128, float>;
 
 /// Which neighbours share a scale. An array's rows are its last axis, one after another.
-enum class blocks { along_rows, down_columns };
+enum class blocks { along_rows, down_columns, squares };
 
 namespace detail {
 
-// The scales are a row-major matrix with the values' shape, but for one axis being `Length` times
-// shorter.
+template <class Format, class Values>
+using format_or_mx =
+    std::conditional_t<std::is_void_v<Format>, mx_blocks<typename Values::value_type>, Format>;
+
+// The scales are a row-major matrix with the values' shape, but for the axes that a block spans,
+// which are `Length` times shorter.
 template <index_t Length>
 struct scale_grid {
   index_t rows;
@@ -45,35 +87,39 @@ struct scale_grid {
     return {rows, shape[Rank - 1], direction};
   }
 
-  LOWPREC_HOST_DEVICE bool runs_along_rows() const { return direction == blocks::along_rows; }
+  LOWPREC_HOST_DEVICE bool spans_columns() const { return direction != blocks::down_columns; }
+  LOWPREC_HOST_DEVICE bool spans_rows() const { return direction != blocks::along_rows; }
 
   LOWPREC_HOST_DEVICE index_t scale_columns() const {
-    return runs_along_rows() ? ceil_div(columns, Length) : columns;
+    return spans_columns() ? ceil_div(columns, Length) : columns;
   }
   LOWPREC_HOST_DEVICE index_t scale_rows() const {
-    return runs_along_rows() ? rows : ceil_div(rows, Length);
+    return spans_rows() ? ceil_div(rows, Length) : rows;
   }
-  index_t scales() const { return scale_rows() * scale_columns(); }
+  LOWPREC_HOST_DEVICE index_t scales() const { return scale_rows() * scale_columns(); }
 };
 
 }  // namespace detail
 
-/// How many scales the values need. A last block may be short.
-template <class Format = mx_blocks, detail::any_view Values>
+/// How many scales the values need. A last block may be short. The default format is MX.
+template <class Format = void, detail::any_view Values>
 std::size_t block_count(const Values& values, blocks direction = blocks::along_rows) {
+  constexpr index_t length = detail::format_or_mx<Format, Values>::length;
   return static_cast<std::size_t>(
-      detail::scale_grid<Format::length>::of(values.shape(), direction).scales());
+      detail::scale_grid<length>::of(values.shape(), direction).scales());
 }
 
 /// Contiguous or packed `values`, with a scale for each block. Made by `block_scaled`.
 template <class Values, class Scale = const float8_e8m0fnu, index_t Length = block_length>
 struct block_scaled_view {
-  using format = block_format<Length, std::remove_const_t<Scale>>;
+  using format = block_format<typename Values::value_type, Length, std::remove_const_t<Scale>>;
   static constexpr std::size_t rank = Values::rank;
 
   Values values;
   array_view<Scale, 1> scales;
   blocks direction = blocks::along_rows;
+
+  const auto& shape() const { return values.shape(); }
 
   /// To a view of const values or scales.
   template <class OtherValues, class OtherScale>
@@ -82,26 +128,36 @@ struct block_scaled_view {
   }
 };
 
-template <class Format = mx_blocks, detail::any_view Values, class Scale>
-block_scaled_view<Values, Scale, Format::length> block_scaled(
-    const Values& values, const array_view<Scale, 1>& scales,
-    blocks direction = blocks::along_rows) {
-  using format = detail::codes<detail::format_of<typename Values::value_type>>;
-  static_assert(std::is_same_v<const Scale, const typename Format::scale>,
+namespace detail {
+
+template <class Format, class Values, class Scale>
+block_scaled_view<Values, Scale, Format::length> checked_blocks(const Values& values,
+                                                                const array_view<Scale, 1>& scales,
+                                                                blocks direction) {
+  static_assert(std::same_as<const Scale, const typename Format::scale>,
                 "lowprec: block scales are lp::float8_e8m0fnu, or those of the lp::block_format "
                 "that is named");
-  static_assert(format::total_bits <= 8 && !format::is_scale && format::max_exponent >= 1,
-                "lowprec: a block holds a signed type of at most 8 bits");
-  if constexpr (detail::is_view<Values>)
-    detail::check_contiguous("block_scaled", "the values", values);
-  detail::check_contiguous("block_scaled", "the scales", scales);
+  static_assert(std::same_as<typename Values::value_type, typename Format::element_type>,
+                "lowprec: the values are not the elements of the lp::block_format that is named");
+  if constexpr (is_view<Values>) check_contiguous("block_scaled", "the values", values);
+  check_contiguous("block_scaled", "the scales", scales);
   if (static_cast<std::size_t>(scales.size()) != block_count<Format>(values, direction)) {
-    detail::fail("block_scaled", "values of shape ", detail::shape_text(values), " need ",
-                 block_count<Format>(values, direction), " scales, not ", scales.size());
+    fail("block_scaled", "values of shape ", shape_text(values), " need ",
+         block_count<Format>(values, direction), " scales, not ", scales.size());
   }
-  detail::check_apart("block_scaled", "the scales", scales, "the values",
-                      detail::memory_of(values));
+  detail::check_apart("block_scaled", "the scales", scales, "the values", memory_of(values));
   return {values, scales, direction};
+}
+
+}  // namespace detail
+
+template <class Format = void, detail::any_view Values, class Scale>
+auto block_scaled(const Values& values, const array_view<Scale, 1>& scales,
+                  blocks direction = blocks::along_rows) {
+  using format = detail::format_or_mx<Format, Values>;
+  static_assert(!format::has_tensor_scale,
+                "lowprec: this format takes a pointer to the tensor's scale after the blocks'");
+  return detail::checked_blocks<format>(values, scales, direction);
 }
 
 }  // namespace lowprec

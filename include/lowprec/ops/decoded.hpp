@@ -26,21 +26,16 @@ LOWPREC_LANEWISE float value_of(Scale scale) {
 #endif
 }
 
-template <class Pointer>
-inline constexpr int code_mantissa_bits = format_of<typename Pointer::value_type>::mantissa_bits;
-template <class T>
-inline constexpr int code_mantissa_bits<const T*> = format_of<T>::mantissa_bits;
-
-// A proxy for a `const value_type*`.
-template <class Pointer, class Format>
+// A proxy for a `const value_type*`. With `Narrows` it rounds to bfloat16, as autocast would.
+template <class Pointer, class Format, bool Narrows = false>
 struct decoder {
+  using code_type = typename Format::element_type;
   using scale_type = typename Format::scale;
   static constexpr index_t length = Format::length;
   static constexpr bool fits_bfloat16 =
-      detail::codes<format_of<scale_type>>::is_scale ||
-      code_mantissa_bits<Pointer> + format_of<scale_type>::mantissa_bits + 1 <=
-          formats::bfloat16::mantissa_bits;
-  using value_type = std::conditional_t<fits_bfloat16, bfloat16, float>;
+      block_element<code_type>::significant_bits + format_of<scale_type>::mantissa_bits <=
+      formats::bfloat16::mantissa_bits;
+  using value_type = std::conditional_t<fits_bfloat16 || Narrows, bfloat16, float>;
 
   Pointer codes;
   const scale_type* scales;  // null if there are none
@@ -62,6 +57,18 @@ struct decoder {
 
     template <class Isa>
     LOWPREC_LANEWISE typename Isa::f32 load(index_t column, int count) const {
+      const auto values = load_exactly<Isa>(column, count);
+      if constexpr (Narrows) {
+        return lane::from_bits(round_unshifted<formats::bfloat16, binary32, no_saturate>(
+                                   lane::to_bits(values), nearest_even{}) &
+                               0xffff0000U);
+      } else {
+        return values;
+      }
+    }
+
+    template <class Isa>
+    LOWPREC_LANEWISE typename Isa::f32 load_exactly(index_t column, int count) const {
       using lanes = typename Isa::f32;
       lanes values = load_lanes<Isa>(codes + column, count);
       if (scales == nullptr) return values;
@@ -79,10 +86,10 @@ struct decoder {
   };
 
   LOWPREC_HOST_DEVICE row_reader row(index_t number) const {
-    const index_t scale_row = grid.runs_along_rows() ? number : number / length;
+    const index_t scale_row = grid.spans_rows() ? number / length : number;
     return {codes + number * grid.columns,
             scales == nullptr ? nullptr : scales + scale_row * grid.scale_columns(),
-            grid.runs_along_rows()};
+            grid.spans_columns()};
   }
 
   // `count` elements of one row, from the one at `offset`.
@@ -95,15 +102,20 @@ struct decoder {
 
 template <class T>
 inline constexpr bool is_decoder = false;
-template <class Pointer, class Format>
-inline constexpr bool is_decoder<decoder<Pointer, Format>> = true;
+template <class Pointer, class Format, bool Narrows>
+inline constexpr bool is_decoder<decoder<Pointer, Format, Narrows>> = true;
+
+template <class Decoder>
+concept holds_nibbles =
+    std::is_same_v<decltype(Decoder::codes), packed_pointer<const float4_e2m1fn>>;
 
 // What an element type, or a decoder, is read as.
 template <class Source>
 struct decoded : std::type_identity<Source> {};
-template <class Pointer, class Format>
-struct decoded<decoder<Pointer, Format>>
-    : std::type_identity<typename decoder<Pointer, Format>::value_type> {};
+template <class Decoder>
+requires is_decoder<Decoder>
+struct decoded<Decoder> : std::type_identity<typename Decoder::value_type> {
+};
 template <class Source>
 using decoded_type = typename decoded<Source>::type;
 
@@ -134,12 +146,15 @@ array_view<const T, Rank> readable(const array_view<T, Rank>& array) {
   return array;
 }
 
-template <class Values, class Scale, index_t Length>
+template <bool Narrows = false, class Values, class Scale, index_t Length>
 auto readable(const block_scaled_view<Values, Scale, Length>& array) {
-  using format = block_format<Length, std::remove_const_t<Scale>>;
+  using format = typename block_scaled_view<Values, Scale, Length>::format;
+  using exact_decoder = decoder<decltype(const_data(array.values)), format>;
+  using chosen =
+      decoder<decltype(exact_decoder::codes), format, Narrows && !exact_decoder::fits_bfloat16>;
   const auto memory = memory_of(array.values);
   const auto* const bytes = reinterpret_cast<const std::uint8_t*>(memory.data());
-  return decoded_view<decoder<decltype(const_data(array.values)), format>, Values::rank>{
+  return decoded_view<chosen, Values::rank>{
       {const_data(array.values), array.scales.data(),
        scale_grid<Length>::of(array.values.shape(), array.direction)},
       {bytes, array.values.shape()},

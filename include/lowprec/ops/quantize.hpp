@@ -264,7 +264,7 @@ void quantize_arrays(const Exec& exec, index_t size, scaled_items items, const S
 
 /// `target.values = source / scale`. Finite values clamp; infinity and NaN stay non-finite where
 /// the format can say so.
-template <class Exec, class From, std::size_t Rank, class To, class Scale, class Values,
+template <class Exec, class From, std::size_t Rank, class To, class Scale, detail::any_view Values,
           class Rounding = nearest_even>
 void quantize(const Exec& exec, const array_view<From, Rank>& source,
               const scaled_view<To, Rank, Scale, Values>& target,
@@ -283,7 +283,7 @@ void quantize(const Exec& exec, const array_view<From, Rank>& source,
 }
 
 /// `target = source.values * scale`
-template <class Exec, class From, std::size_t Rank, class Scale, class Values, class To,
+template <class Exec, class From, std::size_t Rank, class Scale, detail::any_view Values, class To,
           class Rounding = nearest_even, class Overflow = no_saturate>
 void dequantize(const Exec& exec, const scaled_view<From, Rank, Scale, Values>& source,
                 const array_view<To, Rank>& target, const Rounding& rounding = {},

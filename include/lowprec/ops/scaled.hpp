@@ -42,6 +42,17 @@ auto scaled(const Values& values, Scale* scale) {
   return scaled(values, view(scale, 1));
 }
 
+/// Blocks under a scale for the whole tensor, as in NVFP4.
+template <class Format, detail::any_view Values, class Scale, class TensorScale>
+auto block_scaled(const Values& values, const array_view<Scale, 1>& scales,
+                  TensorScale* tensor_scale, blocks direction = blocks::along_rows) {
+  static_assert(Format::has_tensor_scale && std::is_same_v<const TensorScale, const float>,
+                "lowprec: a tensor's scale is a float, and only for a format that has one");
+  const auto in_blocks = detail::checked_blocks<Format>(values, scales, direction);
+  return scaled_view<typename Values::element_type, Values::rank, TensorScale,
+                     std::remove_const_t<decltype(in_blocks)>>{in_blocks, view(tensor_scale, 1)};
+}
+
 /// The scales of rows become those of columns.
 template <class T, class Scale, class Values>
 auto transposed(const scaled_view<T, 2, Scale, Values>& matrix) {

@@ -17,6 +17,12 @@ namespace lowprec {
 
 /// Layers multiply e4m3 operands, with an e8m0 scale for each 32 along the summed axis.
 struct mxfp8 {};
+/// As in DeepSeek-V3: e4m3, with a float for each 1 x 128 of activations and gradients, and for
+/// each 128 x 128 of weights.
+struct blockwise_fp8 {};
+/// As in Transformer Engine: fp4 in blocks of 1 x 16, or 16 x 16 for weights, with stochastic
+/// rounding of gradients and a random Hadamard transform before the weights' gradient.
+struct nvfp4 {};
 
 /// Everything in float.
 struct fp32 {
@@ -72,6 +78,10 @@ namespace detail {
 template <class T>
 concept trainable = std::same_as<T, float> || std::same_as<T, half> || std::same_as<T, bfloat16>;
 
+template <class T>
+concept block_recipe =
+    std::same_as<T, mxfp8> || std::same_as<T, blockwise_fp8> || std::same_as<T, nvfp4>;
+
 template <class P>
 constexpr bool check_precision() {
   static_assert(
@@ -105,9 +115,9 @@ constexpr bool check_precision() {
                 "lp::dynamic_scaler, lp::logmax_scaler or another lp::scaler_policy");
   static_assert(
       product_arithmetic<typename P::matmul> || fp8_recipe<typename P::matmul> ||
-          std::same_as<typename P::matmul, mxfp8>,
+          block_recipe<typename P::matmul>,
       "lowprec: a policy's `matmul` must be lp::as_stored, lp::block_int16, lp::block_int8, "
-      "lp::fp8_delayed, lp::fp8_current or lp::mxfp8");
+      "lp::fp8_delayed, lp::fp8_current, lp::mxfp8, lp::blockwise_fp8 or lp::nvfp4");
   return true;
 }
 

@@ -187,12 +187,43 @@ struct avx2 {
     return f32(_mm256_cvtph_ps(_mm_xor_si128(shifted, flip))) * 256.0F;
   }
 
-  LOWPREC_DETAIL_AVX2 static f32 load_nibbles(const void* source, const float* sixteen) {
-    const __m256i bytes = _mm256_cvtepu8_epi64(_mm_loadu_si32(source));
-    const u32 index = _mm256_or_si256(bytes, _mm256_slli_epi64(bytes, 28));
+  // Two whole registers, of 1/256 their values.
+  LOWPREC_DETAIL_AVX2 static void load_e4m3_pair(const void* source, f32& low, f32& high) {
+    const __m256i shifted = _mm256_slli_epi16(
+        _mm256_cvtepi8_epi16(_mm_loadu_si128(static_cast<const __m128i_u*>(source))), 7);
+    const u32 halves =
+        u32(shifted) ^ (u32(_mm256_add_epi16(shifted, _mm256_set1_epi16(0x80))) & 0x40004000U);
+    low = _mm256_cvtph_ps(_mm256_castsi256_si128(halves.v));
+    high = _mm256_cvtph_ps(_mm256_extracti128_si256(halves.v, 1));
+  }
+
+  LOWPREC_DETAIL_AVX2 static f32 load_int8(const void* source, int count) {
+    return u32::to_float(_mm256_cvtepi8_epi32(load_narrow<1>(source, count)));
+  }
+
+  // By the last four bits of each lane.
+  LOWPREC_DETAIL_AVX2 static f32 look_up(u32 index, const float* sixteen) {
     return _mm256_blendv_ps(_mm256_permutevar8x32_ps(_mm256_loadu_ps(sixteen), index.v),
                             _mm256_permutevar8x32_ps(_mm256_loadu_ps(sixteen + 8), index.v),
                             _mm256_castsi256_ps((index << 28).v));
+  }
+
+  LOWPREC_DETAIL_AVX2 static f32 load_nibbles(const void* source, const float* sixteen) {
+    const __m256i bytes = _mm256_cvtepu8_epi64(_mm_loadu_si32(source));
+    return look_up(_mm256_or_si256(bytes, _mm256_slli_epi64(bytes, 28)), sixteen);
+  }
+
+  // Each lane's eight nibbles choose bytes, of at most 64, and multiply signed ones: the low
+  // nibbles those of `even`, and the high ones those of `odd`. Returns the lane's sum.
+  LOWPREC_DETAIL_AVX2 static u32 dot_nibbles(u32 codes, const std::uint8_t* sixteen, u32 even,
+                                             u32 odd) {
+    const __m256i table =
+        _mm256_broadcastsi128_si256(_mm_loadu_si128(reinterpret_cast<const __m128i_u*>(sixteen)));
+    const __m256i low = _mm256_shuffle_epi8(table, (codes & 0x0f0f0f0fU).v);
+    const __m256i high = _mm256_shuffle_epi8(table, (codes >> 4 & 0x0f0f0f0fU).v);
+    return _mm256_madd_epi16(
+        _mm256_add_epi16(_mm256_maddubs_epi16(low, even.v), _mm256_maddubs_epi16(high, odd.v)),
+        _mm256_set1_epi16(1));
   }
 
   LOWPREC_DETAIL_AVX2 static void store_half(void* target, f32 values, int count) {

@@ -192,10 +192,37 @@ struct avx512 {
     return f32(_mm512_cvtph_ps(_mm256_xor_si256(shifted, flip))) * 256.0F;
   }
 
+  LOWPREC_DETAIL_AVX512 static void load_e4m3_pair(const void* source, f32& low, f32& high) {
+    const __m512i shifted = _mm512_slli_epi16(
+        _mm512_cvtepi8_epi16(_mm256_loadu_si256(static_cast<const __m256i_u*>(source))), 7);
+    const u32 halves =
+        u32(shifted) ^ (u32(_mm512_add_epi16(shifted, _mm512_set1_epi16(0x80))) & 0x40004000U);
+    low = _mm512_cvtph_ps(_mm512_castsi512_si256(halves.v));
+    high = _mm512_cvtph_ps(_mm512_extracti64x4_epi64(halves.v, 1));
+  }
+
+  LOWPREC_DETAIL_AVX512 static f32 load_int8(const void* source, int count) {
+    return u32::to_float(_mm512_cvtepi8_epi32(_mm_maskz_loadu_epi8(first(count), source)));
+  }
+
+  LOWPREC_DETAIL_AVX512 static f32 look_up(u32 index, const float* sixteen) {
+    return _mm512_permutexvar_ps(index.v, _mm512_loadu_ps(sixteen));
+  }
+
   LOWPREC_DETAIL_AVX512 static f32 load_nibbles(const void* source, const float* sixteen) {
     const __m512i bytes = _mm512_cvtepu8_epi64(_mm_loadu_si64(source));
-    return _mm512_permutexvar_ps(_mm512_or_si512(bytes, _mm512_slli_epi64(bytes, 28)),
-                                 _mm512_loadu_ps(sixteen));
+    return look_up(_mm512_or_si512(bytes, _mm512_slli_epi64(bytes, 28)), sixteen);
+  }
+
+  LOWPREC_DETAIL_AVX512 static u32 dot_nibbles(u32 codes, const std::uint8_t* sixteen, u32 even,
+                                               u32 odd) {
+    const __m512i table =
+        _mm512_broadcast_i32x4(_mm_loadu_si128(reinterpret_cast<const __m128i_u*>(sixteen)));
+    const __m512i low = _mm512_shuffle_epi8(table, (codes & 0x0f0f0f0fU).v);
+    const __m512i high = _mm512_shuffle_epi8(table, (codes >> 4 & 0x0f0f0f0fU).v);
+    return _mm512_madd_epi16(
+        _mm512_add_epi16(_mm512_maddubs_epi16(low, even.v), _mm512_maddubs_epi16(high, odd.v)),
+        _mm512_set1_epi16(1));
   }
 
   LOWPREC_DETAIL_AVX512 static void store_half(void* target, f32 values, int count) {

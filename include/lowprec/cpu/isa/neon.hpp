@@ -30,6 +30,26 @@ struct neon : portable {
     return widened((codes & 0x80U) << 8 | (magnitude | ((magnitude + 1U) & 0x80U)) << 7) * 256.0F;
   }
 
+  // These two as in avx2.hpp.
+  static f32 look_up(u32 index, const float* sixteen) {
+    const u32 bytes = (index & 15U) * 0x04040404U + 0x03020100U;
+    return floats(
+        vreinterpretq_f32_u8(vqtbl4q_u8(vld1q_u8_x4(reinterpret_cast<const std::uint8_t*>(sixteen)),
+                                        vreinterpretq_u8_u32(bytes.v))));
+  }
+
+  static u32 dot_nibbles(u32 codes, const std::uint8_t* sixteen, u32 even, u32 odd) {
+    const int8x16_t table = vreinterpretq_s8_u8(vld1q_u8(sixteen));
+    const int8x16_t low = vqtbl1q_s8(table, vreinterpretq_u8_u32((codes & 0x0f0f0f0fU).v));
+    const int8x16_t high = vqtbl1q_s8(table, vshrq_n_u8(vreinterpretq_u8_u32(codes.v), 4));
+    const int8x16_t a = vreinterpretq_s8_u32(even.v);
+    const int8x16_t b = vreinterpretq_s8_u32(odd.v);
+    const int16x8_t first =
+        vmlal_s8(vmull_s8(vget_low_s8(low), vget_low_s8(a)), vget_low_s8(high), vget_low_s8(b));
+    const int16x8_t second = vmlal_high_s8(vmull_high_s8(low, a), high, b);
+    return words(vreinterpretq_u32_s32(vpaddlq_s16(vpaddq_s16(first, second))));
+  }
+
   // There is no store_half, because that instruction follows the caller's rounding mode.
 
  private:

@@ -125,6 +125,11 @@ struct portable {
     std::memcpy(target, &stored, sizeof stored);
   }
 
+  static f32 look_up(u32 index, const float* sixteen) {
+    const words i = index.v & 15U;
+    return floats{sixteen[i[0]], sixteen[i[1]], sixteen[i[2]], sixteen[i[3]]};
+  }
+
   static void zip(u32 a, u32 b, u32& low, u32& high) {
     low = words{a.v[0], b.v[0], a.v[1], b.v[1]};
     high = words{a.v[2], b.v[2], a.v[3], b.v[3]};

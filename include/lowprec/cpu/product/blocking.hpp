@@ -50,10 +50,11 @@ inline index_t tallest_mc(const product_plan& plan) {
 }
 
 inline void choose_split(product_plan& plan, const cpu_table& table) {
-  const index_t step = plan.unit->element == packed_type::int8 ? int8_block : 32;
+  index_t step = plan.unit->element == packed_type::int8 ? int8_block : 32;
+  if (plan.streams_blocks()) step = block_gemv_span;
   const bool can_split =
       plan.k >= 2 * table.min_k_per_split &&
-      (plan.algorithm != product_plan::method::gemv || plan.n <= table.max_split_gemv_n) &&
+      (!plan.is_gemv() || plan.n <= table.max_split_gemv_n) &&
       plan.m <= max_split_sums / round_up(plan.n, plan.unit->lanes) / plan.groups;
   plan.k_per_split = round_up(larger(plan.k, 1), step);
   if (!can_split) return;
@@ -86,7 +87,8 @@ inline void choose_packed_blocks(product_plan& plan) {
 
 inline void choose_streamed_blocks(product_plan& plan) {
   plan.nr = plan.unit->lanes;
-  plan.kc = even_blocks(plan.k_per_split, plan.m == 1 ? 4 * gemv_block : gemv_block, plan.nr);
+  plan.kc = even_blocks(plan.k_per_split, plan.m == 1 ? 4 * gemv_block : gemv_block,
+                        plan.streams_blocks() ? block_gemv_span : plan.nr);
   plan.nc = even_blocks(plan.n, gemv_block, plan.nr);
   plan.mc = plan.m;
 }

@@ -18,7 +18,8 @@ class gemv_worker {
     // A register more than the block, for the lines that the kernels compute past the edge.
     const index_t stride = round_up(t.columns.size(), 32) + 16;
     const index_t a_stride = padded_row_bytes(work_.plan.kc * dword_bytes);
-    const index_t rows = t.rows.size() == 1 ? 1 : round_up(t.rows.size(), gemv_mr);
+    const bool goes_row_by_row = t.rows.size() == 1 || work_.plan.streams_blocks();
+    const index_t rows = round_up(t.rows.size(), goes_row_by_row ? 1 : gemv_mr);
     auto* const a = reinterpret_cast<std::byte*>(scratch_->b_block);  // which B does not need
     std::fill_n(scratch_->sums, rows * stride, 0.0F);
     std::fill(a + t.rows.size() * a_stride, a + rows * a_stride, std::byte{});

@@ -3,31 +3,12 @@
 #pragma once
 
 #include "lowprec/core/unroll.hpp"
+#include "lowprec/cpu/product/block_gemv.hpp"
 #include "lowprec/cpu/product/fold.hpp"
 #include "lowprec/cpu/product/operand.hpp"
+#include "lowprec/cpu/product/plan.hpp"
 
 namespace lowprec::detail::cpu {
-
-// sums += a * b. Both `a` and `sums` are padded to whole registers, and `rows` is 1 or a multiple
-// of `gemv_mr`.
-struct gemv_job {
-  const std::byte* a;  // floats, or bfloat16 where `dot_lines` takes pairs
-  index_t a_stride;    // in bytes
-  index_t rows;
-  const void* b;
-  index_t b_offset;
-  index_t b_stride;  // between the rows of its layout
-  bool b_is_k_major;
-  index_t lines;
-  index_t depth;
-  float* sums;
-  index_t sums_stride;
-
-  template <class T>
-  const T* row_of_a(index_t row) const {
-    return reinterpret_cast<const T*>(a + row * a_stride);
-  }
-};
 
 // A stretch of a row of B's layout.
 template <class Source>
@@ -106,6 +87,15 @@ LOWPREC_INLINE inline void dot_tile(const gemv_job& job, index_t row, index_t li
     });
   };
   index_t k = 0;
+  if constexpr (std::same_as<Source, const float8_e4m3fn*> && Rows == 1 && loads_e4m3_pairs<Isa>) {
+    for (; k + 2 * Isa::width <= job.depth; k += 2 * Isa::width) {
+      unroll<Lines>([&](int j) LOWPREC_INLINE {
+        later[j].prefetch(k);
+        sums[j] = add_e4m3_pair<Isa>(sources[j].at(k), job.row_of_a<float>(row) + k, sums[j]);
+      });
+    }
+    unroll<Lines>([&](int j) LOWPREC_INLINE { sums[j] = sums[j] * e4m3_pair_gain; });
+  }
   for (; k + per_register <= job.depth; k += per_register) add(k, per_register);
   if (k < job.depth) add(k, static_cast<int>(job.depth - k));
 
@@ -167,15 +157,19 @@ void gemv_rows(const gemv_job& job) {
                 : with_rows(std::integral_constant<int, gemv_mr>{});
 }
 
-using gemv_function = void (*)(const gemv_job&);
-
-// With `uses_bf16_dot`, A and B are bfloat16, and `chosen` multiplies them as they are.
+// With `uses_bf16_dot`, A and B are bfloat16, and the unit multiplies them as they are.
 template <class Dispatch, class Source>
-gemv_function gemv_kernel(const unit& chosen, bool uses_bf16_dot) {
+gemv_function gemv_kernel(const product_plan& plan, bool uses_bf16_dot) {
   gemv_function found = nullptr;
+  if constexpr (is_decoder<Source>) {
+    if (plan.streams_blocks())
+      Dispatch::visit([&]<class Isa>(Isa) {
+        found = block_gemv_kernel<Isa, Source>(plan.algorithm == product_plan::method::int8_gemv);
+      });
+  }
   if constexpr (std::same_as<Source, const bfloat16*>) {
     if (uses_bf16_dot)
-      visit_unit<Dispatch, packed_type::bf16>(chosen, [&]<class Unit>(Unit) {
+      visit_unit<Dispatch, packed_type::bf16>(*plan.unit, [&]<class Unit>(Unit) {
         if constexpr (!Unit::spec.is_matrix()) found = gemv_rows<Unit, Source, true>;
       });
   }

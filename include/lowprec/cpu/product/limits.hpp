@@ -31,6 +31,10 @@ inline constexpr int max_gemv_rows = 16;
 // A's block and the accumulators each fit L1, while B streams past in long runs.
 inline constexpr index_t gemv_block = 4096;
 
+// Over blocks, GEMV decodes the scales of this many steps at a time. Every block's length divides
+// it.
+inline constexpr index_t block_gemv_span = 1024;
+
 inline constexpr index_t max_depthwise_taps = 81;
 // Of a slice of an image, with its padding.
 inline constexpr index_t max_slice_floats = index_t{1} << 17;

@@ -16,6 +16,8 @@ struct product_plan {
   enum class method {
     packed_gemm,  // for a convolution, with im2col done while loading
     gemv,         // few rows of A, and no packing
+    block_gemv,   // the same, over blocks that lie along the sum
+    int8_gemv,    // the same for fp4, with A quantised
     depthwise,    // a filter for each channel
     one_channel,  // the depthwise kernels, for the weights' gradient of a one-channel input
     col2im,       // the input's gradient as a product into patches, which are then added up
@@ -52,9 +54,12 @@ struct product_plan {
   bool shares_b = false;
   index_t slice_rows = 0;  // of an image, in one task
 
+  bool streams_blocks() const {
+    return algorithm == method::block_gemv || algorithm == method::int8_gemv;
+  }
+  bool is_gemv() const { return algorithm == method::gemv || streams_blocks(); }
   bool has_micro_kernel() const {
-    return algorithm != method::gemv && algorithm != method::depthwise &&
-           algorithm != method::one_channel;
+    return !is_gemv() && algorithm != method::depthwise && algorithm != method::one_channel;
   }
 
   // Without a division where there is one block, which a small product would notice.
@@ -65,7 +70,8 @@ struct product_plan {
 
 inline std::string to_string(const product_plan& plan) {
   if (plan.unit == nullptr) return "nothing to compute";
-  constexpr const char* methods[] = {"packed GEMM", "GEMV",      "depthwise", "one-channel",
+  constexpr const char* methods[] = {"packed GEMM", "GEMV",      "block GEMV",
+                                     "int8 GEMV",   "depthwise", "one-channel",
                                      "col2im",      "int8 GEMM", "int8 image"};
   std::string text =
       detail::text_of(methods[static_cast<int>(plan.algorithm)], " on ", plan.unit->name);

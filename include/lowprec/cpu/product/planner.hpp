@@ -54,8 +54,9 @@ class planner {
     const bool can_stream_b = !plan.b_is_prepacked &&
                               (b.extent(b_axis) == 1 || b.stride(b_axis) == 1) &&
                               (b.is_array() || smaller(plan.n, plan.k) > 1);
-    if (can_stream_b && plan.m <= gemv_rows(b, problem.allowed)) plan.algorithm = method::gemv;
-    plan.a_is_k_major = plan.algorithm == method::gemv || runs_along_rows(a);
+    if (can_stream_b && plan.m <= gemv_rows(b, problem.allowed))
+      plan.algorithm = gemv_for(b, plan.b_is_k_major, problem.allowed);
+    plan.a_is_k_major = plan.is_gemv() || runs_along_rows(a);
     choose_unit(plan, problem.allowed, 1);
     complete(plan);
     return plan;
@@ -142,6 +143,12 @@ class planner {
     if (smaller(m, n) <= gemv_rows(n < m ? a : b, allowed)) return n < m;
     return m < n && m <= table_.max_swapped_m && a.extent(1) >= table_.min_swapped_k &&
            runs_along_rows(b);
+  }
+
+  method gemv_for(const operand_shape<2>& b, bool is_k_major, allowed_units allowed) const {
+    const bool is_fp4 = b.storage == storage_kind::fp4_blocks;
+    if (!is_k_major || (!is_fp4 && b.storage != storage_kind::blocks)) return method::gemv;
+    return is_fp4 && allowed.int8 && table_.shuffles_bytes ? method::int8_gemv : method::block_gemv;
   }
 
   // The most rows for which GEMV with this B is faster than packing it.

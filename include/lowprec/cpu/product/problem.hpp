@@ -3,6 +3,7 @@
 
 #include <concepts>
 #include <cstddef>
+#include <type_traits>
 
 #include "lowprec/cpu/product/units.hpp"
 #include "lowprec/ops/conv.hpp"
@@ -29,7 +30,21 @@ struct allowed_units {
   }
 };
 
-enum class storage_kind { array, decoded, prepacked };
+// `blocks` and `fp4_blocks` are decoded too, and have scales that span whole dwords of a row.
+enum class storage_kind { array, decoded, blocks, fp4_blocks, prepacked };
+
+template <class View>
+storage_kind storage_of(const View& array) {
+  if constexpr (is_view<View> || is_in_panels<View>) {
+    return is_view<View> ? storage_kind::array : storage_kind::prepacked;
+  } else {
+    const auto& source = array.data();
+    if (source.scales == nullptr || !source.grid.spans_columns() || source.grid.columns % 8 != 0)
+      return storage_kind::decoded;
+    return holds_nibbles<std::remove_cvref_t<decltype(source)>> ? storage_kind::fp4_blocks
+                                                                : storage_kind::blocks;
+  }
+}
 
 // A view without its memory and its type.
 template <std::size_t Rank>
@@ -42,12 +57,10 @@ struct operand_shape {
 
   template <class View>
   static operand_shape of(const View& array) {
-    constexpr storage_kind other =
-        is_in_panels<View> ? storage_kind::prepacked : storage_kind::decoded;
     operand_shape made{{},
                        {},
                        sizeof(typename View::value_type),
-                       is_view<View> ? storage_kind::array : other,
+                       storage_of(array),
                        Rank == 4 && array.is_contiguous()};
     for (std::size_t axis = 0; axis < Rank; ++axis) {
       made.extents[axis] = array.extent(axis);

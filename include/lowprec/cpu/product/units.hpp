@@ -123,6 +123,7 @@ struct native_units {
 struct cpu_table {
   const unit* units[8]{};  // and then nulls
   vendor maker = vendor::other;
+  bool shuffles_bytes = false;  // it has `dot_nibbles`
 
   // GEMV takes more than its usual rows once the sums are long enough to pay for reducing them.
   index_t min_gemv_dot_k = 512;
@@ -153,7 +154,7 @@ struct cpu_table {
 
 template <class Units = native_units>
 constexpr cpu_table table_for(isa_level level, vendor maker = vendor::other) {
-  cpu_table table{.maker = maker};
+  cpu_table table{.maker = maker, .shuffles_bytes = level != isa_level::portable};
   int count = 0;
   const auto offer = [&](const unit& row) {
     if (row.first <= level && level <= row.last) table.units[count++] = &row;

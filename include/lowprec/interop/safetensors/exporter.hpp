@@ -29,7 +29,7 @@ inline std::vector<state_entry> weights_of(state_table& table) {
   return weights;
 }
 
-inline index_t bytes_of(const state_entry& entry) { return entry.size() * entry.kind.bytes; }
+inline index_t bytes_of(const state_entry& entry) { return entry.kind.packed_bytes(entry.size()); }
 
 // A tensor over the limit has a shard of its own.
 inline std::vector<std::span<state_entry>> in_shards(std::span<state_entry> entries,

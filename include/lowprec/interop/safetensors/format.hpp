@@ -29,6 +29,7 @@ inline const dtype& dtype_of(const std::string& where, const state_entry& entry)
   return *type;
 }
 
+// Of a piece in memory.
 inline std::size_t bytes_in(index_t count, const dtype& type) {
   return static_cast<std::size_t>(count * type.kind.bytes);
 }

@@ -129,7 +129,9 @@ inline void check_record(const std::string& where, const std::string& name,
   index_t bytes = std::ranges::count(tensor.shape, 0) > 0 ? 0 : type->kind.bytes;
   const bool overflows = std::ranges::any_of(
       tensor.shape, [&](index_t length) { return product_is_too_large(bytes, length, bytes); });
-  if (overflows || bytes != tensor.offsets[1] - tensor.offsets[0]) {
+  const index_t count = bytes / type->kind.bytes;
+  if (overflows || count % 8 * type->kind.bits() % 8 != 0 ||
+      type->kind.packed_bytes(count) != tensor.offsets[1] - tensor.offsets[0]) {
     fail(where, "'", name, "' has ", tensor.offsets[1] - tensor.offsets[0], " bytes, which is not ",
          tensor.dtype, " of shape ", list_text(tensor.shape));
   }

@@ -92,7 +92,10 @@ class loader {
     bool reorders_filters = false;
 
     // Pieces begin and end at multiples of this.
-    index_t unit() const { return reorders_filters ? entry->size() / entry->shape[0] : 1; }
+    index_t unit() const {
+      const index_t whole_bytes = from->kind.bits() < 8 ? 4 : 1;
+      return whole_bytes * (reorders_filters ? entry->size() / entry->shape[0] : 1);
+    }
     index_t piece_size() const { return larger(piece_length / unit(), 1) * unit(); }
     index_t address() const { return reinterpret_cast<std::intptr_t>(entry->data); }
     index_t end_address() const { return address() + entry->size() * to->kind.bytes; }
@@ -162,7 +165,7 @@ class loader {
       fail(where(), "'", entry.name, "' is ", source->dtype, " in the file, which cannot become ",
            wanted.name);
     }
-    if (name != entry.name || stored != &wanted || reorders)
+    if (name != entry.name || stored != &wanted || reorders || entry.is_rounded)
       report_.converted.push_back(entry.name);
     used_.insert({file_.find(entry.name), source});
     return {&entry, source, &name, stored, &wanted, reorders && entry.size() > 0};
@@ -195,8 +198,7 @@ class loader {
     const std::string* const expected = label(checksum_key(*each.name));
     bool is_in_range = true;
     for_each_piece(each, [&](index_t first, index_t count) {
-      read_stored(each, first, count);
-      if (expected != nullptr) checksum.add(piece_.data(), bytes_in(count, *each.from));
+      read_stored(each, first, count, expected != nullptr ? &checksum : nullptr);
       is_in_range = convert(each, count) && is_in_range;
       for (index_t i = 0; each.entry->admits != nullptr && i < count; ++i)
         is_in_range = is_in_range && each.entry->admits(piece_.data() + bytes_in(i, *each.to));
@@ -243,7 +245,8 @@ class loader {
     const index_t unit_bytes = each.unit() * each.to->kind.bytes;
     const index_t offset = address - each.address();
     const index_t first = offset / unit_bytes * each.unit();
-    read_loaded(each, first, ceil_div(offset + size, unit_bytes) * each.unit() - first);
+    const index_t end = ceil_div(offset + size, unit_bytes) * each.unit();
+    read_loaded(each, first, smaller(end, each.entry->size()) - first);
     return {piece_.data() + offset % unit_bytes, static_cast<std::size_t>(size)};
   }
 
@@ -256,11 +259,15 @@ class loader {
 
   // The rest work on `piece_`.
 
-  void read_stored(const transfer& each, index_t first, index_t count) {
+  void read_stored(const transfer& each, index_t first, index_t count,
+                   crc32_sum* checksum = nullptr) {
     piece_.resize(
         std::max({piece_.size(), bytes_in(count, *each.from), bytes_in(count, *each.to)}));
-    file_.read(*each.source, first * each.from->kind.bytes, piece_.data(),
-               bytes_in(count, *each.from));
+    const number_kind& kind = each.from->kind;
+    const auto bytes = static_cast<std::size_t>(kind.packed_bytes(count));
+    file_.read(*each.source, kind.packed_bytes(first), piece_.data(), bytes);
+    if (checksum != nullptr) checksum->add(piece_.data(), bytes);
+    if (kind.bits() < 8) unpack_codes(piece_.data(), count, kind.bits());
   }
 
   void read_loaded(const transfer& each, index_t first, index_t count) {
@@ -280,7 +287,7 @@ class loader {
   // From K, C, R, S to K, R, S, C.
   void move_channels_last(const transfer& each, index_t count) {
     const index_t channels = each.entry->shape[3];
-    const index_t filter = each.unit();
+    const index_t filter = each.entry->size() / each.entry->shape[0];
     const std::vector<std::byte> stored(piece_.data(), piece_.data() + bytes_in(count, *each.to));
     for (index_t i = 0; i < count; ++i) {
       const index_t within = i % filter;

@@ -29,7 +29,10 @@ inline void write(const std::string& where, std::span<state_entry> entries,
   contents.metadata["format"] = "pt";  // without which transformers refuses a file
   index_t end = 0;
   for (const state_entry& entry : entries) {
-    const index_t begin = std::exchange(end, end + entry.size() * entry.kind.bytes);
+    if (entry.size() % 8 * entry.kind.bits() % 8 != 0)
+      fail(where, "'", entry.name, "' has ", entry.size(), " elements of ", entry.kind.bits(),
+           " bits, but safetensors needs whole bytes");
+    const index_t begin = std::exchange(end, end + entry.kind.packed_bytes(entry.size()));
     contents.tensors[entry.name] = {
         std::string(dtype_of(where, entry).name), entry.shape, {begin, end}};
     contents.metadata[checksum_key(entry.name)] = crc32_sum().text();
@@ -44,12 +47,13 @@ inline void write(const std::string& where, std::span<state_entry> entries,
   write_header();
   std::vector<std::byte> piece(piece_length * sizeof(double));
   for (const state_entry& entry : entries) {
-    const dtype& type = dtype_of(where, entry);
     crc32_sum checksum;
     state_entry::for_each_piece(entry.size(), [&](index_t first, index_t count) {
       entry.read(first, count, piece.data());
-      file.write(piece.data(), bytes_in(count, type));
-      checksum.add(piece.data(), bytes_in(count, type));
+      if (entry.kind.bits() < 8) pack_codes(piece.data(), count, entry.kind.bits());
+      const auto bytes = static_cast<std::size_t>(entry.kind.packed_bytes(count));
+      file.write(piece.data(), bytes);
+      checksum.add(piece.data(), bytes);
     });
     contents.metadata[checksum_key(entry.name)] = checksum.text();
   }

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
@@ -13,6 +14,7 @@
 
 #include "lowprec/core/state.hpp"
 #include "lowprec/number/basic_float.hpp"
+#include "lowprec/number/limits.hpp"
 
 namespace lowprec::detail::safetensors {
 
@@ -71,6 +73,9 @@ bool narrow(std::span<const any_number> values, std::byte* target) {
     } else {
       x = cast<T>(each.real);
       fit = fit && class_of(each.real) == class_of(double{float{x}});
+      // With no code for an overflow, it would be clamped unseen.
+      if constexpr (!std::numeric_limits<T>::has_quiet_NaN)
+        fit = fit && std::abs(each.real) <= double{float{std::numeric_limits<T>::max()}};
     }
     std::memcpy(target, &x, sizeof x);
     target += sizeof x;
@@ -92,6 +97,9 @@ inline constexpr dtype dtypes[] = {describe<double>("F64"),
                                    describe<float8_e4m3fnuz>("F8_E4M3FNUZ"),
                                    describe<float8_e5m2fnuz>("F8_E5M2FNUZ"),
                                    describe<float8_e8m0fnu>("F8_E8M0"),
+                                   describe<float6_e2m3fn>("F6_E2M3"),
+                                   describe<float6_e3m2fn>("F6_E3M2"),
+                                   describe<float4_e2m1fn>("F4"),
                                    describe<std::int64_t>("I64"),
                                    describe<std::uint64_t>("U64"),
                                    describe<std::int32_t>("I32"),

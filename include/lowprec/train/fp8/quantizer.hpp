@@ -162,7 +162,6 @@ class quantizer {
   template <class From, std::size_t Rank, class Rounding = nearest_even>
   scaled_view<const T, Rank> quantize(const array_view<From, Rank>& source,
                                       phase now = phase::training, const Rounding& rounding = {}) {
-    using from = std::remove_const_t<From>;
     detail::check_element_types<T, From>();
     detail::check_policies<Rounding, saturate_keep_inf>();
     const Exec& exec = values_.executor();
@@ -170,7 +169,16 @@ class quantizer {
     detail::check_operand("quantizer", exec, "the source", source, "its own result", values_.own());
     detail::check_reach("quantizer", exec, rounding);
 
-    const auto result = values_.shaped(source.shape());
+    return quantize_into(values_.shaped(source.shape()), source, now, rounding);
+  }
+
+  // For the layers, which choose the memory. Unchecked.
+  template <class From, std::size_t Rank, class Rounding = nearest_even>
+  scaled_view<const T, Rank> quantize_into(const array_view<T, Rank>& result,
+                                           const array_view<From, Rank>& source, phase now,
+                                           const Rounding& rounding = {}) {
+    using from = std::remove_const_t<From>;
+    const Exec& exec = values_.executor();
     detail::fp8_scale_state* const state = state_.data();
     const auto run = [&](detail::recipe_pass pass) {
       launch_ranges(exec, source.size(),

@@ -203,10 +203,11 @@ void optimizer_core<Exec>::add(tensor_record tensor, const tensor_type<Exec>& ty
 
   tensors.add(std::move(tensor), weights, gradient, [&](const tensor_record& added) {
     using bytes = buffer<std::byte, Exec>;
-    tensor_buffers<Exec> own{
-        &type, bytes(added.size * type.extra_bytes, exec),
-        bytes(is_trained && needs_rule_state() ? rule_state_bytes(added) : 0, exec),
-        buffer<float, Exec>(0, exec), cell(exec, fetch(exec, &state.data()->steps))};
+    const index_t state_bytes = rule_state_bytes(added);  // where a rule may refuse the tensor
+    tensor_buffers<Exec> own{&type, bytes(added.size * type.extra_bytes, exec),
+                             bytes(is_trained && needs_rule_state() ? state_bytes : 0, exec),
+                             buffer<float, Exec>(0, exec),
+                             cell(exec, fetch(exec, &state.data()->steps))};
     if (type.extra != extra_kind::none)
       type.transfer(exec, added.weights, own.extra.data(), added.size, nullptr, nullptr);
     buffers.push_back(std::move(own));

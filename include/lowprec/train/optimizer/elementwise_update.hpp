@@ -122,7 +122,7 @@ struct elementwise_driver {
            index_t{sizeof(typename slot::stored_type)};
   }
 
-  static slot slot_in(void* memory, const tensor_record& tensor) {
+  static slot slot_in(void* memory, const tensor_record& tensor, void* /*workspace*/ = nullptr) {
     return slot::in(static_cast<typename slot::stored_type*>(memory), tensor.size);
   }
 

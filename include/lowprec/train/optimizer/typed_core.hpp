@@ -113,9 +113,14 @@ class rule_core : public optimizer_core<Exec> {
   }
 
   LOWPREC_DETAIL_SETUP void build_rule_tables() override {
+    if constexpr (tensor_rule<Rule>) {
+      for (const tensor_record& each : this->tensors)
+        workspace_.shaped({driver::workspace_bytes(each)});
+    }
     host_slots_.clear();
     for (const tensor_record& each : this->tensors)
-      host_slots_.push_back(driver::slot_in(this->buffers[each.number].rule_state.data(), each));
+      host_slots_.push_back(
+          driver::slot_in(this->buffers[each.number].rule_state.data(), each, workspace_.data()));
     slots_ = copied(this->exec, host_slots_.data(), std::ssize(host_slots_));
     if constexpr (tensor_rule<Rule>) {
       work_.clear();
@@ -128,13 +133,14 @@ class rule_core : public optimizer_core<Exec> {
   }
 
   std::size_t rule_table_bytes() const override {
-    std::size_t total = slots_.bytes();
+    std::size_t total = slots_.bytes() + workspace_.bytes();
     for (const work_list<Exec>& each : work_) total += each.bytes();
     return total;
   }
 
   std::vector<typename driver::slot> host_slots_;
   buffer<typename driver::slot, Exec> slots_;
+  buffer<std::byte, Exec> workspace_{0, this->exec};
   std::vector<work_list<Exec>> work_;  // of a `tensor_rule`: each stage's, and then the update's
 };
 

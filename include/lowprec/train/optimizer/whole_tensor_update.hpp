@@ -89,11 +89,14 @@ struct whole_tensor_driver {
   static bool needs_state(const Rule& /*rule*/) { return true; }
 
   static index_t state_bytes(const tensor_record& tensor) {
-    return laid_out(nullptr, tensor).floats() * index_t{sizeof(float)};
+    return laid_out(nullptr, tensor).own_bytes();
+  }
+  static index_t workspace_bytes(const tensor_record& tensor) {
+    return laid_out(nullptr, tensor).workspace_bytes();
   }
 
-  static slot slot_in(void* memory, const tensor_record& tensor) {
-    tensor_memory arrays(tensor.shape, tensor.size, static_cast<float*>(memory));
+  static slot slot_in(void* memory, const tensor_record& tensor, void* workspace) {
+    tensor_memory arrays(tensor.name, tensor.shape, tensor.size, memory, workspace);
     return Rule::lay_out(arrays);
   }
 
@@ -131,7 +134,7 @@ struct whole_tensor_driver {
 
  private:
   static tensor_memory laid_out(void* memory, const tensor_record& tensor) {
-    tensor_memory arrays(tensor.shape, tensor.size, static_cast<float*>(memory));
+    tensor_memory arrays(tensor.name, tensor.shape, tensor.size, memory, nullptr);
     Rule::lay_out(arrays);
     return arrays;
   }

@@ -2,11 +2,13 @@
 // work.
 #pragma once
 
+#include <cstddef>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "lowprec/core/error.hpp"
+#include "lowprec/core/integer.hpp"
 
 namespace lowprec {
 
@@ -16,8 +18,8 @@ struct tensor_work {
   index_t elements;
 };
 
-/// Hands a `tensor_rule` its arrays for one tensor. They are floats in the executor's memory, and
-/// start as zeros. The pointers may be null, so `lay_out` only stores them.
+/// Hands a `tensor_rule` its arrays for one tensor, in the executor's memory. The pointers may be
+/// null, so `lay_out` only stores them.
 class tensor_memory {
  public:
   /// What a load accepts in a saved array.
@@ -30,14 +32,20 @@ class tensor_memory {
     values admitted;
   };
 
-  tensor_memory(const std::vector<index_t>& shape, index_t size, float* memory)
-      : shape_(shape), size_(size), memory_(memory) {}
+  tensor_memory(const std::string& name, const std::vector<index_t>& shape, index_t size, void* own,
+                void* shared)
+      : name_(name),
+        shape_(shape),
+        size_(size),
+        own_{static_cast<std::byte*>(own)},
+        shared_{static_cast<std::byte*>(shared)} {}
 
   /// Of the tensor.
+  const std::string& name() const { return name_; }
   const std::vector<index_t>& shape() const { return shape_; }
   index_t size() const { return size_; }
 
-  /// An array that checkpoints hold, as "TENSOR@name".
+  /// Floats that start as zeros, and that checkpoints hold as "TENSOR@name".
   float* saved(std::string name, std::vector<index_t> shape, values admitted = values::any) {
     index_t count = 1;
     for (const index_t length : shape) count *= length;
@@ -46,21 +54,42 @@ class tensor_memory {
   }
 
   /// One that only carries results from stage to stage within a step.
-  float* scratch(index_t count) {
-    if (count < 0) detail::fail("tensor_memory", "an array cannot have ", count, " elements");
-    floats_ += count;
-    return memory_ == nullptr ? nullptr : memory_ + (floats_ - count);
+  template <class T = float>
+  T* scratch(index_t count) {
+    return own_.take<T>(count);
+  }
+
+  /// One that all tensors share, for `after`, which takes them in turn.
+  template <class T = float>
+  T* workspace(index_t count) {
+    return shared_.take<T>(count);
   }
 
   /// For the optimizer.
-  index_t floats() const { return floats_; }
+  index_t own_bytes() const { return own_.bytes; }
+  index_t workspace_bytes() const { return shared_.bytes; }
   const std::vector<saved_array>& saved_arrays() const { return saved_; }
 
  private:
+  struct region {
+    std::byte* memory;
+    index_t bytes = 0;
+
+    template <class T>
+    T* take(index_t count) {
+      if (count < 0) detail::fail("tensor_memory", "an array cannot have ", count, " elements");
+      constexpr index_t alignment = 16;  // as a GPU's products like it
+      const index_t first = detail::round_up(bytes, alignment);
+      bytes = first + count * index_t{sizeof(T)};
+      return memory == nullptr ? nullptr : static_cast<T*>(static_cast<void*>(memory + first));
+    }
+  };
+
+  const std::string& name_;
   const std::vector<index_t>& shape_;
   index_t size_;
-  float* memory_;
-  index_t floats_ = 0;
+  region own_;
+  region shared_;
   std::vector<saved_array> saved_;
 };
 

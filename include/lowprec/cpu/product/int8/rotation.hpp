@@ -11,17 +11,15 @@
 #include "lowprec/cpu/product/fold.hpp"
 #include "lowprec/cpu/product/limits.hpp"
 #include "lowprec/cpu/streaming.hpp"
+#include "lowprec/number/hadamard.hpp"
 #include "lowprec/number/lane_io.hpp"
 
 namespace lowprec::detail::cpu {
 
-// Factors for the inputs. Their size keeps a sum from overflowing. Their signs are the
-// Rudin-Shapiro sequence, whose transform is flat, so that a line's mean does not gather in one
-// step.
+// Factors for the inputs. Their size keeps a sum from overflowing.
 inline constexpr auto rotation_factors = [] {
   std::array<float, rotation_size> factors{};
-  for (unsigned i = 0; i < factors.size(); ++i)
-    factors[i] = (std::popcount(i & i >> 1U) % 2 == 0 ? 1.0F : -1.0F) / rotation_size;
+  for (unsigned i = 0; i < factors.size(); ++i) factors[i] = scrambling_sign(i) / rotation_size;
   return factors;
 }();
 
@@ -75,7 +73,7 @@ class rotation {
             x[n][i] = load_lanes<Isa>(steps + i * width) *
                       load_lanes<Isa>(rotation_factors.data() + i * width);
           });
-          transform(x[n]);
+          hadamard_transform(x[n]);
         });
         unroll<std::countr_zero(unsigned{width})>([&](int /*bit*/) LOWPREC_INLINE {
           unroll<together>([&](int n) LOWPREC_INLINE {
@@ -117,7 +115,7 @@ class rotation {
           prefetch<2>(step, 2 * line_bytes);
           x[i] = load_lanes<Isa>(step, lines) * factors[i];
         });
-        transform(x);
+        hadamard_transform(x);
         unroll<radix>([&](int i)
                           LOWPREC_INLINE { store_lanes<Isa>(target + (first + i) * width, x[i]); });
       }
@@ -126,7 +124,7 @@ class rotation {
         unroll<Size / radix>([&](int i) LOWPREC_INLINE {
           x[i] = load_lanes<Isa>(target + (first + i * radix) * width);
         });
-        transform(x);
+        hadamard_transform(x);
         unroll<Size / radix>(
             [&](int i) LOWPREC_INLINE { keep(x[i], target + (first + i * radix) * width, most); });
       }
@@ -135,22 +133,6 @@ class rotation {
   }
 
  private:
-  LOWPREC_INLINE static void butterfly(lanes& a, lanes& b) {
-    const lanes sum = a + b;
-    b = a - b;
-    a = sum;
-  }
-
-  // Across the registers, lane by lane.
-  template <int Count>
-  LOWPREC_INLINE static void transform(lanes (&x)[Count]) {
-    unroll<std::countr_zero(unsigned{Count})>([&](int bit) LOWPREC_INLINE {
-      unroll<Count>([&](int i) LOWPREC_INLINE {
-        if ((i >> bit & 1) == 0) butterfly(x[i], x[i | 1 << bit]);
-      });
-    });
-  }
-
   LOWPREC_INLINE static void zip_and_combine(lanes& a, lanes& b) {
     bits low;
     bits high;

@@ -1,0 +1,83 @@
+// One optimizer for a language model, or two: Muon for the matrices within its blocks.
+#pragma once
+
+#include <cstddef>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "lowprec/lowprec.hpp"
+
+namespace examples {
+
+namespace lp = lowprec;
+
+template <class P, class Rule, class Exec>
+class optimizers {
+ public:
+  lp::optimizer<P, Rule, Exec> main;
+
+  optimizers(const Rule& rule, const lp::scaler_settings& scaling, lp::counter seed,
+             const Exec& exec)
+      : main(rule, scaling, exec), scaling_(scaling), exec_(exec) {
+    main.seed() = seed;
+  }
+
+  // For the matrices whose names start so. Its steps are as large as AdamW's, so the same rate and
+  // decay serve. The two scalers see the same decisions, and stay equal.
+  void use_muon(std::string prefix) {
+    const lp::muon rule{.lr = main.rule().lr,
+                        .weight_decay = main.rule().weight_decay,
+                        .adjust_lr_fn = lp::muon_lr::match_rms_adamw};
+    muon_.emplace(rule, scaling_, exec_).seed() = main.seed();
+    prefix_ = std::move(prefix);
+  }
+
+  // These two are what `add_to` calls.
+  template <class Weight, class Gradient, std::size_t Rank>
+  void add(std::string_view name, const lp::array_view<Weight, Rank>& weights,
+           const lp::array_view<Gradient, Rank>& gradients, lp::group_id group = {}) {
+    if (Rank == 2 && muon_ && name.starts_with(prefix_))
+      return muon_->add(name, weights, gradients);
+    main.add(name, weights, gradients, group);
+  }
+  bool contains(std::string_view name) const { return main.contains(name); }
+
+  void for_each(const auto& f) {
+    f(main);
+    if (muon_) f(*muon_);
+  }
+
+  auto step(const lp::step_options& options) {
+    return muon_ ? lp::step(options, main, *muon_) : main.step(options);
+  }
+
+  // Each needs diagnostics of its own.
+  std::vector<lp::diagnostics> watch(const std::string& name) {
+    std::vector<lp::diagnostics> watchers;
+    for_each([&](auto& each) {
+      const std::string title = watchers.empty() ? name : name + ", Muon's matrices";
+      watchers.emplace_back(lp::diagnostics_settings{.name = title}).watch(each);
+    });
+    return watchers;
+  }
+
+  // What belongs to no tensor starts with '@', and would have the same name in both.
+  void list_state(lp::state_list& state) {
+    const auto apart = [](const std::string& name) {
+      return name.starts_with('@') ? "muon" + name : name;
+    };
+    state.add(main);
+    if (muon_) state.add(lp::renamed(apart, *muon_));
+  }
+
+ private:
+  lp::scaler_settings scaling_;
+  Exec exec_;
+  std::optional<lp::optimizer<P, lp::muon, Exec>> muon_;
+  std::string prefix_;
+};
+
+}  // namespace examples

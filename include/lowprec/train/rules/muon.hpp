@@ -1,0 +1,192 @@
+// Muon (Jordan et al., 2024), with the settings of torch.optim.Muon.
+#pragma once
+
+#include <cmath>
+
+#include "lowprec/ops/elementwise.hpp"
+#include "lowprec/ops/gemm.hpp"
+#include "lowprec/train/rules/tensor_memory.hpp"
+
+namespace lowprec {
+
+/// What a matrix's rate is multiplied by: PyTorch's `adjust_lr_fn`.
+enum class muon_lr {
+  original,         ///< sqrt(max(1, rows / columns))
+  match_rms_adamw,  ///< 0.2 * sqrt(max(rows, columns)), so that AdamW's rate and decay suit it too
+  spectral_unclamped  ///< sqrt(rows / columns)
+};
+
+/// Moves a matrix along its momentum, made nearly orthogonal by Newton-Schulz steps in bfloat16. It
+/// takes only matrices: step it jointly with an AdamW that has the other tensors.
+struct muon {
+  float lr = 1e-3F;
+  float weight_decay = 0.1F;
+  float momentum = 0.95F;
+  bool nesterov = true;
+  float ns_coefficients[3] = {3.4445F, -4.775F, 2.0315F};
+  float eps = 1e-7F;
+  int ns_steps = 5;
+  muon_lr adjust_lr_fn = muon_lr::original;
+
+  static constexpr const char* name = "muon";
+
+  void check() const {
+    detail::check_not_negative(name, "lr", lr);
+    detail::check_not_negative(name, "weight_decay", weight_decay);
+    detail::check_range(name, "momentum", momentum, momentum >= 0 && momentum <= 1, "from 0 to 1");
+    for (const float each : ns_coefficients)
+      detail::check_range(name, "ns_coefficients", each, true, "three");
+    detail::check_range(name, "eps", eps, eps >= 0x1p-126F, "a positive normal float");
+    if (ns_steps < 0 || ns_steps > 99)
+      detail::fail(name, "ns_steps must be from 0 to 99, not ", ns_steps);
+  }
+
+  // What makes it a `tensor_rule`.
+  enum stage_name { take_gradient, find_norm, normalize };
+  static constexpr int stages = 3;
+
+  struct state {
+    index_t rows;
+    index_t columns;
+    float* momentum_buffer;
+    bfloat16* direction;
+    float* squares;  // for each chunk: their sum, and that sum times `shrink` squared
+    float* inverse_norm;
+    bfloat16* copy;
+    bfloat16* gram;
+    bfloat16* polynomial;
+
+    LOWPREC_HOST_DEVICE index_t chunks() const {
+      return detail::ceil_div(rows * columns, detail::chunk_size);
+    }
+  };
+
+  static state lay_out(tensor_memory& memory) {
+    const auto& shape = memory.shape();
+    if (shape.size() != 2) {
+      detail::fail(
+          name, "'", memory.name(), "' has shape ", detail::list_text(shape),
+          ", which is no matrix; give it to another optimizer, and step both with lp::step");
+    }
+    const index_t side = detail::smaller(shape[0], shape[1]);
+    return {shape[0],
+            shape[1],
+            memory.saved("momentum_buffer", shape),
+            memory.scratch<bfloat16>(memory.size()),
+            memory.scratch(2 * detail::ceil_div(memory.size(), detail::chunk_size)),
+            memory.scratch(1),
+            memory.workspace<bfloat16>(memory.size()),
+            memory.workspace<bfloat16>(side * side),
+            memory.workspace<bfloat16>(side * side)};
+  }
+
+  static tensor_work work(int stage, const state& own) {
+    return stage == find_norm ? tensor_work{1, own.chunks()}
+                              : tensor_work{own.chunks(), own.rows * own.columns};
+  }
+
+  template <class Team, class Tensor>
+  LOWPREC_LANEWISE void reduce(int stage, const Team& team, const Tensor& tensor,
+                               index_t item) const {
+    if (stage == take_gradient) return advance_momentum(team, tensor, item);
+    if (stage == find_norm) return invert_norm(team, tensor.state);
+    const float factor = *tensor.state.inverse_norm;
+    each_of_chunk(team, tensor, item, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      at.store(tensor.state.direction, at.load(tensor.state.direction) * factor);
+    });
+  }
+
+  // X becomes a X + (b G + c G G) X, where G = X X^T is the smaller of the two Gram matrices.
+  template <class Exec>
+  void after(int stage, const Exec& exec, const state& own) const {
+    if (stage != normalize) return;
+    const auto& [a, b, c] = ns_coefficients;
+    const index_t side = detail::smaller(own.rows, own.columns);
+    const auto x = view(own.direction, own.rows, own.columns);
+    const auto old = view(own.copy, own.rows, own.columns);
+    const auto gram = view(own.gram, side, side);
+    const auto polynomial = view(own.polynomial, side, side);
+    const auto copy = [&](const array_view<const bfloat16, 2>& from, bfloat16* to) {
+      detail::transform_arrays(exec, from.size(), detail::identity{}, detail::exact{},
+                               no_saturate{}, to, from.data());
+    };
+    const bool is_wide = own.rows <= own.columns;
+    for (int step = 0; step < ns_steps; ++step) {
+      gemm(exec, is_wide ? x : transposed(x), is_wide ? transposed(x) : x, gram);
+      copy(gram, own.polynomial);
+      gemm(exec, gram, gram, polynomial, axpby{c, b});
+      copy(x, own.copy);
+      gemm(exec, is_wide ? polynomial : old, is_wide ? old : polynomial, x, axpby{1, a});
+    }
+  }
+
+  template <class Team, class Tensor>
+  LOWPREC_LANEWISE void update(const Team& team, const Tensor& tensor, index_t item) const {
+    const float rate = lr * lr_factor(static_cast<float>(tensor.state.rows),
+                                      static_cast<float>(tensor.state.columns));
+    const float decay = lr * weight_decay;
+    each_of_chunk(team, tensor, item, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      tensor.step(
+          at, lane::mul_add(tensor.weight(at), -decay, at.load(tensor.state.direction) * -rate));
+    });
+  }
+
+ private:
+  // Keeps the squares of the largest floats finite.
+  static constexpr float shrink = 0x1p-90F;
+
+  LOWPREC_HOST_DEVICE float lr_factor(float rows, float columns) const {
+    if (adjust_lr_fn == muon_lr::match_rms_adamw)
+      return 0.2F * lane::sqrt(lane::max(rows, columns));
+    return lane::sqrt(lane::max(rows / columns, adjust_lr_fn == muon_lr::original ? 1.0F : 0.0F));
+  }
+
+  template <class Team, class Tensor, class F>
+  LOWPREC_LANEWISE static void each_of_chunk(const Team& team, const Tensor& tensor, index_t item,
+                                             const F& f) {
+    team.each(item * detail::chunk_size,
+              detail::smaller((item + 1) * detail::chunk_size, tensor.size), f);
+  }
+
+  template <class Team, class Tensor>
+  LOWPREC_LANEWISE void advance_momentum(const Team& team, const Tensor& tensor,
+                                         index_t item) const {
+    using lanes = typename Team::lanes;
+    const state& own = tensor.state;
+    const auto blend = [&](const lanes& old, const lanes& fresh) LOWPREC_INLINE {
+      return lane::clamp_magnitude(lane::mul_add(old, momentum, fresh * (1 - momentum)),
+                                   0x1.fep127F);
+    };
+    lanes plain = 0.0F;
+    lanes shrunk = 0.0F;
+    each_of_chunk(team, tensor, item, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      const lanes gradient = tensor.gradient(at);
+      const lanes average = blend(at.load(own.momentum_buffer), gradient);
+      const lanes direction = nesterov ? blend(average, gradient) : average;
+      at.store(own.momentum_buffer, average);
+      at.store(own.direction, direction);
+      plain = lane::mul_add(direction, direction, plain);
+      // Only large values need it, and the squares of the others would be slow subnormals.
+      const lanes small = lane::max(lane::abs(direction), 0x1p30F) * float{shrink};
+      shrunk = lane::mul_add(small, small, shrunk);
+    });
+    const float sums[] = {team_sum(team, plain), team_sum(team, shrunk)};
+    if (team.leads()) own.squares[2 * item] = sums[0], own.squares[2 * item + 1] = sums[1];
+  }
+
+  template <class Team>
+  LOWPREC_LANEWISE void invert_norm(const Team& team, const state& own) const {
+    double share = 0;
+    team.each_index(own.chunks(), [&](index_t i) LOWPREC_INLINE {
+      const float plain = own.squares[2 * i];
+      share += lane::is_finite(plain)
+                   ? double{plain}
+                   : double{own.squares[2 * i + 1]} / double{shrink} / double{shrink};
+    });
+    const double norm = std::sqrt(team.reduce(share, detail::plus{}));
+    if (team.leads())
+      *own.inverse_norm = static_cast<float>(1 / (norm > double{eps} ? norm : double{eps}));
+  }
+};
+
+}  // namespace lowprec
