@@ -68,10 +68,6 @@ enum class blocks { along_rows, down_columns, squares };
 
 namespace detail {
 
-template <class Format, class Values>
-using format_or_mx =
-    std::conditional_t<std::is_void_v<Format>, mx_blocks<typename Values::value_type>, Format>;
-
 // The scales are a row-major matrix with the values' shape, but for the axes that a block spans,
 // which are `Length` times shorter.
 template <index_t Length>
@@ -102,11 +98,10 @@ struct scale_grid {
 }  // namespace detail
 
 /// How many scales the values need. A last block may be short. The default format is MX.
-template <class Format = void, detail::any_view Values>
+template <class Format = mx_blocks<float8_e4m3fn>, detail::any_view Values>
 std::size_t block_count(const Values& values, blocks direction = blocks::along_rows) {
-  constexpr index_t length = detail::format_or_mx<Format, Values>::length;
   return static_cast<std::size_t>(
-      detail::scale_grid<length>::of(values.shape(), direction).scales());
+      detail::scale_grid<Format::length>::of(values.shape(), direction).scales());
 }
 
 /// Contiguous or packed `values`, with a scale for each block. Made by `block_scaled`.
@@ -154,7 +149,7 @@ block_scaled_view<Values, Scale, Format::length> checked_blocks(const Values& va
 template <class Format = void, detail::any_view Values, class Scale>
 auto block_scaled(const Values& values, const array_view<Scale, 1>& scales,
                   blocks direction = blocks::along_rows) {
-  using format = detail::format_or_mx<Format, Values>;
+  using format = std::conditional_t<std::is_void_v<Format>, mx_blocks<typename Values::value_type>, Format>;
   static_assert(!format::has_tensor_scale,
                 "lowprec: this format takes a pointer to the tensor's scale after the blocks'");
   return detail::checked_blocks<format>(values, scales, direction);
