@@ -160,6 +160,8 @@ endif()
 add_test(NAME bench COMMAND $<IF:$<BOOL:${LOWPREC_PEER_PYTHON}>,${LOWPREC_PEER_PYTHON},${Python3_EXECUTABLE}> -B
   ${CMAKE_CURRENT_SOURCE_DIR}/bench/harness_test.py)
 
+add_test(NAME gpu_check COMMAND Python3::Interpreter -B ${CMAKE_CURRENT_SOURCE_DIR}/scripts/gpu_check_test.py)
+
 # Runs a program as several ranks, each with one thread.
 function(test_on_ranks program ranks)
   add_test(NAME ${program}.${ranks} COMMAND ${MPIEXEC_EXECUTABLE} ${MPIEXEC_NUMPROC_FLAG} ${ranks}

@@ -16,22 +16,24 @@ namespace lp = lowprec;
 
 template <class P, class Rule, class Exec>
 class optimizers {
+  lp::scaler<typename P::scaler, Exec> scaler_;
+
  public:
   lp::optimizer<P, Rule, Exec> main;
 
   optimizers(const Rule& rule, const lp::scaler_settings& scaling, lp::counter seed,
              const Exec& exec)
-      : main(rule, scaling, exec), scaling_(scaling), exec_(exec) {
+      : scaler_(scaling, exec), main(rule, scaler_) {
     main.seed() = seed;
   }
 
   // For the matrices whose names start so. Its steps are as large as AdamW's, so the same rate and
-  // decay serve. The two scalers see the same decisions, and stay equal.
+  // decay serve.
   void use_muon(std::string prefix) {
     const lp::muon rule{.lr = main.rule().lr,
                         .weight_decay = main.rule().weight_decay,
                         .adjust_lr_fn = lp::muon_lr::match_rms_adamw};
-    muon_.emplace(rule, scaling_, exec_).seed() = main.seed();
+    muon_.emplace(rule, scaler_).seed() = main.seed();
     prefix_ = std::move(prefix);
   }
 
@@ -51,7 +53,9 @@ class optimizers {
   }
 
   auto step(const lp::step_options& options) {
-    return muon_ ? lp::step(options, main, *muon_) : main.step(options);
+    auto result = muon_ ? lp::step(options, main, *muon_) : main.step(options);
+    scaler_.update();
+    return result;
   }
 
   // Each needs diagnostics of its own.
@@ -64,18 +68,17 @@ class optimizers {
     return watchers;
   }
 
-  // What belongs to no tensor starts with '@', and would have the same name in both.
+  // What belongs to no tensor starts with '@', and would have the same name in both. Only the
+  // scaler is the same thing.
   void list_state(lp::state_list& state) {
     const auto apart = [](const std::string& name) {
-      return name.starts_with('@') ? "muon" + name : name;
+      return name.starts_with('@') && !name.starts_with("@scaler") ? "muon" + name : name;
     };
     state.add(main);
     if (muon_) state.add(lp::renamed(apart, *muon_));
   }
 
  private:
-  lp::scaler_settings scaling_;
-  Exec exec_;
   std::optional<lp::optimizer<P, lp::muon, Exec>> muon_;
   std::string prefix_;
 };

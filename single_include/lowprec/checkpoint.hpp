@@ -181,6 +181,8 @@ class rearranger {
   void hand_on(const state_table& own) const {
     for (const auto& [key, value] : own.labels)
       outer_.labels[outer_.stored_name(stored_name(key))] = value;
+    for (const std::string& name : own.merged)
+      outer_.merged.push_back(outer_.stored_name(stored_name(name)));
     for (const state_entry& entry : own.entries) {
       // A master or a moment is laid out as its weights are.
       const auto owner = own.places.find(owner_of(entry.name));
@@ -1018,6 +1020,10 @@ inline void export_weights(const std::filesystem::path& path, index_t max_shard_
                            state_table& table) {
   const std::string where = "export_weights '" + path.string() + "'";
   if (max_shard_bytes < 1) fail(where, "max_shard_bytes must be at least 1, not ", max_shard_bytes);
+  for (const std::string& name : table.merged) {
+    if (table.places.contains(name))
+      fail(where, "'", name, "' is merged into its weights already; leave the optimizer out");
+  }
   std::vector<state_entry> weights = weights_of(table);
   const bool is_one_file = path.extension() == ".safetensors";
   const auto shards = in_shards(weights, is_one_file ? largest_span : max_shard_bytes);

@@ -4812,10 +4812,6 @@ enum class blocks { along_rows, down_columns, squares };
 
 namespace detail {
 
-template <class Format, class Values>
-using format_or_mx =
-    std::conditional_t<std::is_void_v<Format>, mx_blocks<typename Values::value_type>, Format>;
-
 // The scales are a row-major matrix with the values' shape, but for the axes that a block spans,
 // which are `Length` times shorter.
 template <index_t Length>
@@ -4846,11 +4842,10 @@ struct scale_grid {
 }  // namespace detail
 
 /// How many scales the values need. A last block may be short. The default format is MX.
-template <class Format = void, detail::any_view Values>
+template <class Format = mx_blocks<float8_e4m3fn>, detail::any_view Values>
 std::size_t block_count(const Values& values, blocks direction = blocks::along_rows) {
-  constexpr index_t length = detail::format_or_mx<Format, Values>::length;
   return static_cast<std::size_t>(
-      detail::scale_grid<length>::of(values.shape(), direction).scales());
+      detail::scale_grid<Format::length>::of(values.shape(), direction).scales());
 }
 
 /// Contiguous or packed `values`, with a scale for each block. Made by `block_scaled`.
@@ -4898,7 +4893,8 @@ block_scaled_view<Values, Scale, Format::length> checked_blocks(const Values& va
 template <class Format = void, detail::any_view Values, class Scale>
 auto block_scaled(const Values& values, const array_view<Scale, 1>& scales,
                   blocks direction = blocks::along_rows) {
-  using format = detail::format_or_mx<Format, Values>;
+  using format =
+      std::conditional_t<std::is_void_v<Format>, mx_blocks<typename Values::value_type>, Format>;
   static_assert(!format::has_tensor_scale,
                 "lowprec: this format takes a pointer to the tensor's scale after the blocks'");
   return detail::checked_blocks<format>(values, scales, direction);
@@ -10814,8 +10810,16 @@ class held_operand {
 
   auto& memory() { return memory_ ? **memory_ : *memory_.emplace(); }
 
-  // Whether the memory has yet to be filled for panels of this width, which the caller then does.
-  bool needs_filling(index_t nr) { return std::exchange(filled_nr_, nr) != nr; }
+  struct packing {
+    index_t n = 0;
+    index_t k = 0;
+    index_t nr = 0;
+    bool is_k_major = false;
+    bool operator==(const packing&) const = default;
+  };
+
+  // Whether the memory has yet to be filled in this way, which the caller then does.
+  bool needs_filling(const packing& wanted) { return std::exchange(filled_, wanted) != wanted; }
 
  private:
   static inline thread_local held_operand* innermost = nullptr;
@@ -10823,7 +10827,7 @@ class held_operand {
   const void* data_;
   held_operand* outer_;
   std::optional<shared_int8_memory> memory_;
-  index_t filled_nr_ = 0;
+  packing filled_;
 };
 
 }  // namespace lowprec::detail::cpu
@@ -10960,7 +10964,9 @@ inline void run_int8_gemm(const thread_pool& pool, const product& work) {
                       held != nullptr ? held->memory() : *memory[1]);
 
   constexpr index_t together = 6;
-  const bool fills_b = held != nullptr ? held->needs_filling(plan.nr) : plan.shares_b;
+  const bool fills_b = held != nullptr
+                           ? held->needs_filling({plan.n, plan.k, plan.nr, work.b.is_k_major})
+                           : plan.shares_b;
   const index_t a_tasks = plan.shares_a ? ceil_div(a.micro_panels(), together) : 0;
   const index_t b_tasks = fills_b ? ceil_div(b.micro_panels(), together) : 0;
   pool.share(a_tasks + b_tasks, plan.threads, [&](task_queue& queue) {
@@ -11996,6 +12002,12 @@ struct primitives {
     });
   }
 
+  template <class Key, class Scratch>
+  static void sort(const Exec& /*exec*/, const Key* keys, Key* sorted, index_t count, Key /*limit*/,
+                   Scratch& /*scratch*/) {
+    std::sort(sorted, std::copy_n(keys, count, sorted));
+  }
+
   template <class A, class B, class C, class Stage>
   static void gemm(const Exec& exec, const A& a, const B& b, const C& c, const Stage& stage,
                    const batch_strides& batch = {}) {
@@ -12985,27 +12997,33 @@ struct band_sums_kernel {
   Job job;
   row_shape shape;
   index_t bands_per_item;
+  index_t columns_per_item;
   float* parts;
 
   template <class Team>
   LOWPREC_LANEWISE void operator()(const Team& team, index_t item) const {
-    const index_t first = item * bands_per_item;
+    const index_t across = ceil_div(shape.columns, columns_per_item);
+    const index_t first = item / across * bands_per_item;
+    const index_t column = item % across * columns_per_item;
     const index_t bands = smaller(ceil_div(shape.rows, band_rows) - first, bands_per_item);
-    team.each_in_rows(bands, shape.columns, [&](index_t i) LOWPREC_INLINE {
-      return [band = first + i, this](const typename Team::cursor& at) LOWPREC_INLINE {
-        typename Team::lanes sums[] = {0.0F, 0.0F};
-        const index_t end = smaller((band + 1) * band_rows, shape.rows);
-        for (index_t row = band * band_rows; row < end; ++row) {
-          if constexpr (has_two_sums<Job>) {
-            job.add(at, row, sums[0], sums[1]);
-          } else {
-            job.add(at, row, sums[0]);
-          }
-        }
-        at.store(parts + 2 * band * shape.columns, sums[0]);
-        at.store(parts + (2 * band + 1) * shape.columns, sums[1]);
-      };
-    });
+    team.each_in_rows(
+        bands, smaller(shape.columns - column, columns_per_item), [&](index_t i) LOWPREC_INLINE {
+          return [band = first + i, column, this](const typename Team::cursor& within)
+                     LOWPREC_INLINE {
+                       const typename Team::cursor at{column + within.index, within.count};
+                       typename Team::lanes sums[] = {0.0F, 0.0F};
+                       const index_t end = smaller((band + 1) * band_rows, shape.rows);
+                       for (index_t row = band * band_rows; row < end; ++row) {
+                         if constexpr (has_two_sums<Job>) {
+                           job.add(at, row, sums[0], sums[1]);
+                         } else {
+                           job.add(at, row, sums[0]);
+                         }
+                       }
+                       at.store(parts + 2 * band * shape.columns, sums[0]);
+                       at.store(parts + (2 * band + 1) * shape.columns, sums[1]);
+                     };
+        });
   }
 };
 
@@ -13048,11 +13066,16 @@ struct column_totals_kernel {
 template <class Exec, class Job>
 void sum_columns(buffer<float, Exec>& scratch, row_shape shape, const Job& job) {
   const index_t bands = ceil_div(shape.rows, band_rows);
-  const index_t band_size = band_rows * shape.columns;
-  const index_t bands_per_item = ceil_div(4 * chunk_size, band_size);
+  // A GPU has only a thread for each 8 columns of a band, so there an item is one warp's.
+  constexpr bool is_cpu = backend<Exec>::is_host_memory;
+  constexpr index_t warp_columns = 256;
+  const index_t columns = larger(is_cpu ? shape.columns : smaller(shape.columns, warp_columns), 1);
+  const index_t bands_per_item =
+      is_cpu ? ceil_div(4 * chunk_size, band_rows * columns) : warp_columns / round_up(columns, 8);
   float* const parts = scratch.shaped({bands, 2, shape.columns}).data();
-  launch(scratch.executor(), ceil_div(bands, bands_per_item), bands_per_item * band_size,
-         band_sums_kernel<Job>{job, shape, bands_per_item, parts});
+  launch(scratch.executor(), ceil_div(bands, bands_per_item) * ceil_div(shape.columns, columns),
+         is_cpu ? bands_per_item * band_rows * columns : warp_columns,
+         band_sums_kernel<Job>{job, shape, bands_per_item, columns, parts});
   launch(scratch.executor(), shape.columns, bands, column_totals_kernel<Job>{job, shape, parts});
 }
 
@@ -13272,7 +13295,7 @@ namespace lowprec::detail {
 // How long borrowed memory must keep its contents.
 enum class lifetime {
   step,          // until the arena starts over
-  unless_saved,  // a layer's output: until its block returns, unless a backward will read it
+  unless_saved,  // a layer's output: until its block returns, unless another layer saves it
   block
 };
 
@@ -13324,8 +13347,8 @@ class arena {
   lifetime reclaimed_ = lifetime::block;
 };
 
-// Keeps a stack from lending this memory on before the backward has read it.
-inline void keep_for_backward(const shared_record& owner) {
+// Keeps a stack from lending this memory on during this step.
+inline void keep_for_step(const shared_record& owner) {
   if (owner) owner->is_temporary = false;
 }
 
@@ -13729,6 +13752,7 @@ struct state_table {
   std::vector<state_entry> entries;
   std::map<std::string, std::size_t> places;
   std::map<std::string, std::string> labels;  // which a file must agree with
+  std::vector<std::string> merged;            // adapters that an export has added to their weights
   std::vector<std::function<void()>> after_loading;
   std::vector<std::function<void()>> unless_loaded;  // takes back the room that objects have made
 
@@ -14204,7 +14228,7 @@ class saved_forward {
   template <std::size_t Rank>
   array_view<const T, Rank> save_input(const array_view<const T, Rank>& x) {
     if (shared_record owner = record_of(x.data())) {
-      keep_for_backward(owner);
+      keep_for_step(owner);
       input_ = version_stamp(std::move(owner));
       return x;
     }
@@ -14301,7 +14325,7 @@ index_t check_sequences(std::string_view layer, std::string_view role, const Vie
 template <class T, class Exec>
 class layer_state {
  public:
-  layer_state(std::string layer, const Exec& exec);
+  layer_state(std::string layer, bool lends_output, const Exec& exec);
   layer_state(layer_state&& other) noexcept;
   layer_state& operator=(layer_state&& other) noexcept;
   ~layer_state();
@@ -14329,9 +14353,9 @@ class layer_state {
 };
 
 template <class T, class Exec>
-layer_state<T, Exec>::layer_state(std::string layer, const Exec& exec)
+layer_state<T, Exec>::layer_state(std::string layer, bool lends_output, const Exec& exec)
     : name(std::move(layer)),
-      output(exec, lifetime::unless_saved),
+      output(exec, lends_output ? lifetime::unless_saved : lifetime::step),
       input_gradient(exec),
       scratch(0, exec),
       saved(exec) {}
@@ -15804,7 +15828,8 @@ struct mxfp8 {};
 /// each 128 x 128 of weights.
 struct blockwise_fp8 {};
 /// As in Transformer Engine: fp4 in blocks of 1 x 16, or 16 x 16 for weights, with stochastic
-/// rounding of gradients and a random Hadamard transform before the weights' gradient.
+/// rounding of gradients and a Hadamard transform, with fixed signs, before the
+/// gradient of a linear layer's weights.
 struct nvfp4 {};
 
 /// Everything in float.
@@ -16070,6 +16095,10 @@ class layer : public module<Derived> {
  public:
   using activation = typename P::activation;
 
+  /// A layer whose backward pass never reads its output may redeclare this as true. A `stack` can
+  /// then give that memory to the next block.
+  static constexpr bool lends_output = false;
+
   /// Takes the gradient of the latest output and writes that of its input to `dx`.
   template <class Dy, std::size_t Rank>
   void backward(const array_view<Dy, Rank>& dy, const array_view<activation, Rank>& dx,
@@ -16113,7 +16142,8 @@ class layer : public module<Derived> {
   }
 
  protected:
-  layer(std::string name, const Exec& exec) : state_(std::move(name), exec) {}
+  layer(std::string name, const Exec& exec)
+      : state_(std::move(name), Derived::lends_output, exec) {}
 
   /// Checks `x`, and returns the memory for an output of that shape.
   template <class X, std::size_t Rank>
@@ -16129,14 +16159,6 @@ class layer : public module<Derived> {
   template <class X, std::size_t Rank>
   array_view<const activation, Rank> save_input(const array_view<X, Rank>& x) {
     return state_.saved.save_input(array_view<const activation, Rank>(x));
-  }
-
-  /// For a backward pass that reads the output.
-  template <std::size_t Rank>
-  array_view<const activation, Rank> save_output(const array_view<activation, Rank>& y) {
-    if (detail::shared_arena<Exec> != nullptr)
-      detail::keep_for_backward(detail::record_of(y.data()));
-    return y;
   }
 
   /// Returns the weights, and makes a backward for `dx` throw if they have changed by then.
@@ -16160,6 +16182,9 @@ class layer : public module<Derived> {
   void sum_columns(index_t rows, index_t columns, const Job& job) {
     detail::sum_columns(state_.scratch, {rows, columns}, job);
   }
+
+  // For the library's own layers.
+  buffer<float, Exec>& scratch() { return state_.scratch; }
 
  private:
   // With `auto`, a wrong type meets its message before any other error.
@@ -16344,6 +16369,7 @@ class avg_pool2d : public layer<avg_pool2d<P, Exec>, P, Exec> {
 
  public:
   using typename base::activation;
+  static constexpr bool lends_output = true;
 
   avg_pool2d(const std::string& name, extent2d window, const pool2d_settings& settings = {},
              const Exec& exec = {})
@@ -16411,6 +16437,8 @@ LOWPREC_HOST_DEVICE inline bool squares_are_in_range(float squares, float eps) {
 template <class Layer, class P, class Exec>
 class norm_layer : public nn::layer<Layer, P, Exec> {
  public:
+  static constexpr bool lends_output = true;
+
   auto parts() { return std::tie(weight_, bias_); }
 
   nn::parameter<fp32, 1, Exec>& weight() { return weight_; }
@@ -17987,6 +18015,7 @@ class dropout : public layer<dropout<P, Exec>, P, Exec> {
 
  public:
   using typename base::activation;
+  static constexpr bool lends_output = true;
 
   dropout(const std::string& name, float rate, const dropout_settings& settings = {},
           const Exec& exec = {})
@@ -18199,6 +18228,7 @@ class max_pool2d : public layer<max_pool2d<P, Exec>, P, Exec> {
 
  public:
   using typename base::activation;
+  static constexpr bool lends_output = true;
 
   max_pool2d(const std::string& name, extent2d window, const pool2d_settings& settings = {},
              const Exec& exec = {})
@@ -18298,7 +18328,7 @@ class relu : public layer<relu<P, Exec>, P, Exec> {
   template <class X, std::size_t Rank>
   array_view<const activation, Rank> forward(const array_view<X, Rank>& x) {
     const auto y = this->begin_forward(x, x.shape());
-    y_ = this->save_output(y).data();
+    y_ = y.data();
     launch_ranges(this->executor(), x.size(), detail::relu_body<activation>{x.data(), y.data()});
     return this->end_forward(y);
   }
@@ -20405,6 +20435,7 @@ struct adafactor_terms {
 struct factored_shape {
   static constexpr index_t tile_rows = 64;
   static constexpr index_t tile_columns = 1024;
+  static constexpr index_t strip_columns = 64;
 
   index_t matrices;
   index_t rows;
@@ -20414,6 +20445,10 @@ struct factored_shape {
   LOWPREC_HOST_DEVICE index_t tiles_down() const { return ceil_div(rows, tile_rows); }
   LOWPREC_HOST_DEVICE index_t tiles_across() const { return ceil_div(columns, tile_columns); }
   LOWPREC_HOST_DEVICE index_t tiles() const { return matrices * tiles_down() * tiles_across(); }
+  // Of a matrix, whose columns' parts are added up together.
+  LOWPREC_HOST_DEVICE index_t strips() const {
+    return tiles_down() > 1 ? ceil_div(columns, strip_columns) : 0;
+  }
 };
 
 struct factored_tile {
@@ -20543,8 +20578,8 @@ LOWPREC_LANEWISE void sum_squared_gradients(const Team& team, const Tensor& tens
 }
 
 template <class Team, class Tensor>
-LOWPREC_LANEWISE void average_moments(const Team& team, const Tensor& tensor, index_t matrix,
-                                      float eps1) {
+LOWPREC_LANEWISE void average_rows(const Team& team, const Tensor& tensor, index_t matrix,
+                                   float eps1) {
   const factored_state& state = tensor.state;
   const factored_shape& shape = state.shape;
   if (shape.is_vector) return;
@@ -20560,15 +20595,35 @@ LOWPREC_LANEWISE void average_moments(const Team& team, const Tensor& tensor, in
   const auto mean =
       static_cast<float>(team.reduce(share, plus{}) / static_cast<double>(shape.rows));
   if (team.leads()) state.row_means[matrix] = lane::max(mean, lane::max(eps1, FLT_MIN));
+}
 
-  if (shape.tiles_down() == 1) return;
+template <class Team, class Tensor>
+LOWPREC_LANEWISE void average_columns(const Team& team, const Tensor& tensor, index_t matrix,
+                                      index_t strip) {
+  constexpr index_t width = Team::isa::width;
+  const factored_state& state = tensor.state;
+  const factored_shape& shape = state.shape;
   float* const moments = state.column_moments + matrix * shape.columns;
-  team.each(0, shape.columns, [&](const typename Team::cursor& at) LOWPREC_INLINE {
-    typename Team::lanes sum = 0.0F;
-    for (index_t i = 0; i < shape.tiles_down(); ++i)
-      sum = sum + at.load(state.column_parts + (matrix * shape.tiles_down() + i) * shape.columns);
-    at.store(moments, averaged(at.load(moments), sum, tensor.terms));
-  });
+  const index_t end = smaller((strip + 1) * factored_shape::strip_columns, shape.columns);
+  for (index_t column = strip * factored_shape::strip_columns; column < end; column += width) {
+    const typename Team::cursor at{column, static_cast<int>(smaller(end - column, width))};
+    typename Team::lanes share = 0.0F;
+    team.each_index(shape.tiles_down(), [&](index_t i) LOWPREC_INLINE {
+      share =
+          share + at.load(state.column_parts + (matrix * shape.tiles_down() + i) * shape.columns);
+    });
+    const auto sum = team.reduce(share, plus{});
+    if (team.leads()) at.store(moments, averaged(at.load(moments), sum, tensor.terms));
+  }
+}
+
+// A matrix has an item for its rows, and one for each strip of columns.
+template <class Team, class Tensor>
+LOWPREC_LANEWISE void average_moments(const Team& team, const Tensor& tensor, index_t item,
+                                      float eps1) {
+  const index_t per_matrix = 1 + tensor.state.shape.strips();
+  if (item % per_matrix == 0) return average_rows(team, tensor, item / per_matrix, eps1);
+  average_columns(team, tensor, item / per_matrix, item % per_matrix - 1);
 }
 
 template <class Team, class Tensor>
@@ -20657,7 +20712,8 @@ struct adafactor {
   static tensor_work work(int stage, const state& own) {
     const detail::factored_shape& shape = own.shape;
     const index_t size = shape.matrices * shape.rows * shape.columns;
-    if (stage == average) return {shape.matrices, size / detail::factored_shape::tile_rows};
+    if (stage == average)
+      return {shape.matrices * (1 + shape.strips()), size / detail::factored_shape::tile_rows};
     return stage == size_step ? tensor_work{1, shape.tiles()} : tensor_work{shape.tiles(), size};
   }
 
@@ -21171,7 +21227,7 @@ template <class Exec>
 class rank_link {
  public:
   rank_link(std::unique_ptr<any_transport> ranks, const Exec& exec)
-      : ranks_(std::move(ranks)), exec_(exec) {}
+      : ranks_(std::move(ranks)), exec_(exec), on_device_(0, exec) {}
 
   index_t rank() const { return ranks_->rank; }
   index_t size() const { return ranks_->size; }
@@ -21260,15 +21316,18 @@ class rank_link {
     if (backend<Exec>::is_host_memory || ranks_->is_on_host) {
       f(values.data());
     } else {
-      auto staged = copied(exec_, values.data(), std::ssize(values));
-      f(staged.data());
-      staged.copy_to(values.data(), values.size());
+      const std::size_t size = bytes<T>(std::ssize(values));
+      void* const staged = on_device_.shaped({static_cast<index_t>(size)}).data();
+      backend<Exec>::copy(exec_, staged, values.data(), size);
+      f(static_cast<T*>(staged));
+      backend<Exec>::copy(exec_, values.data(), staged, size);
     }
   }
 
   std::unique_ptr<any_transport> ranks_;
   Exec exec_;
   std::vector<std::byte> staging_;
+  mutable buffer<std::byte, Exec> on_device_;  // kept, because freeing it would wait for the device
 };
 
 }  // namespace detail
@@ -22123,6 +22182,7 @@ class activation_layer : public nn::layer<activation_layer<Function, P, Exec>, P
 
  public:
   using typename base::activation;
+  static constexpr bool lends_output = true;
 
   explicit activation_layer(std::string name = Function::name, const Exec& exec = {})
       : base(std::move(name), exec) {}
@@ -22216,6 +22276,7 @@ class swiglu : public layer<swiglu<P, Exec>, P, Exec> {
 
  public:
   using typename base::activation;
+  static constexpr bool lends_output = true;
 
   explicit swiglu(std::string name = "swiglu", const Exec& exec = {})
       : base(std::move(name), exec) {}
@@ -22590,6 +22651,7 @@ class rotary_embedding : public layer<rotary_embedding<P, Exec>, P, Exec> {
 
  public:
   using typename base::activation;
+  static constexpr bool lends_output = true;
 
   rotary_embedding(const std::string& name, extent heads, const rotary_table<Exec>& table)
       : base(name, table.executor()),
@@ -22925,21 +22987,22 @@ struct attention_problem {
   index_t groups_per_pass;
 
   // A tile's shape orders the sums, so it ignores the threads. On a CPU it stays in L2, and has
-  // enough rows to repay packing its keys. Under a causal mask, its corner is wasted, so it
-  // is at most a quarter of the keys high.
+  // enough rows to repay packing its keys. Under a causal mask, its corner is wasted, so it is at
+  // most a quarter of the keys high. A GPU takes all heads of all sequences in each launch.
   attention_problem(const qkv<const T>& given, const attention_options& chosen, bool is_cpu)
       : x(given), options(chosen) {
-    const index_t tile_rows = is_cpu ? 192 : 2048;
-    const index_t scores_per_pass = index_t{1} << (is_cpu ? 14 : 25);
     const auto in_sixteens = [](index_t count, index_t least) {
       return larger(count / 16 * 16, least);
     };
-    tile_positions = in_sixteens(tile_rows / group_heads(), 16);
+    tile_positions = is_cpu ? in_sixteens(192 / group_heads(), 16) : 256;
     if (is_cpu && options.causal)
       tile_positions = smaller(tile_positions, in_sixteens(keys() / 4, 64));
     tile_positions = larger(smaller(tile_positions, queries()), 1);
-    tile_keys = smaller(is_cpu ? 256 : 2048, keys());
-    groups_per_pass = larger(smaller(scores_per_pass / (max_rows() * tile_keys), groups()), 1);
+    // Behind a cache, few queries take many keys at once.
+    tile_keys = smaller(is_cpu ? 256 : 512 * (256 / tile_positions), keys());
+    constexpr index_t scores_in_l2 = index_t{1} << 14;
+    groups_per_pass =
+        larger(is_cpu ? smaller(scores_in_l2 / (max_rows() * tile_keys), groups()) : groups(), 1);
   }
 
   index_t queries() const { return x.q.extent(1); }
@@ -23440,7 +23503,7 @@ class attention_layer : public nn::layer<Layer, P, Exec> {
     }
     const auto statistics = statistics_.shaped({sequences, queries, heads, 2});
     saved_statistics_ = statistics;
-    y_ = like_output(this->save_output(y));
+    y_ = like_output(y);
     attention_tiles<T, Exec>(exec, x_, options_, workspace_or(workspace_))
         .forward(like_output(y), statistics);
   }
@@ -23737,6 +23800,40 @@ class layer_arithmetic {
   unsigned kept_ = 0;
   mutable error_samples errors_;
 };
+
+}  // namespace lowprec::detail
+// A bias's gradient: the sum of dy down each column.
+
+namespace lowprec::detail {
+
+template <class T, class Gradient>
+struct bias_sums {
+  const T* dy;
+  index_t columns;
+  nn::gradient_target<Gradient> db;
+
+  template <class Cursor, class Lane>
+  LOWPREC_LANEWISE void add(const Cursor& at, index_t row, Lane& sum) const {
+    sum = sum + at.load(dy + row * columns);
+  }
+  LOWPREC_HOST_DEVICE void finish(index_t column, double total) const {
+    db.put_one(column, static_cast<float>(total));
+  }
+};
+
+// A CPU's GEMV streams dy from end to end. On a GPU one row of ones would fill 1/64 of a tile.
+template <class T, class Gradient, class Exec>
+void find_bias_gradient(buffer<float, Exec>& scratch, const array_view<const T, 2>& dy,
+                        nn::gradient_target<Gradient> db) {
+  if constexpr (backend<Exec>::is_host_memory) {
+    const T one(1);
+    gemm(scratch.executor(), strided(&one, {1, dy.extent(0)}, {0, 0}), dy,
+         view(db.data, 1, dy.extent(1)), axpby{.beta = db.adds ? 1.0F : 0.0F});
+  } else {
+    sum_columns(scratch, {dy.extent(0), dy.extent(1)},
+                bias_sums<T, Gradient>{dy.data(), dy.extent(1), db});
+  }
+}
 
 }  // namespace lowprec::detail
 // The operands of a layer's products under the recipes that have a scale for each block. A tensor
@@ -24158,14 +24255,6 @@ LOWPREC_DETAIL_SETUP void draw_affine(Weight& weight, Bias& bias, counter seed) 
 
 inline axpby epilogue_for(bool adds) { return {.beta = adds ? 1.0F : 0.0F}; }
 
-// db = ones(1, rows) * dy, where the ones have strides of 0.
-template <class Exec, class T, class Gradient>
-void find_bias_gradient(const buffer<T, Exec>& one, const array_view<const T, 2>& dy,
-                        nn::gradient_target<Gradient> db) {
-  gemm(one.executor(), strided(one.data(), {1, dy.extent(0)}, {0, 0}), dy,
-       view(db.data, 1, dy.extent(1)), epilogue_for(db.adds));
-}
-
 // `Products` has the `rank` of the arrays, and `output_shape`, `forward`, `backward_data` and
 // `backward_weights`. The first axis of the weights is the last of the output.
 template <class Products, class P, class Exec>
@@ -24178,6 +24267,7 @@ class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec>,
 
  public:
   using typename base::activation;
+  static constexpr bool lends_output = true;
 
   /// The result is valid until the next forward.
   template <class X>
@@ -24254,7 +24344,6 @@ class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec>,
         products_(products),
         weight_(std::move(weight)),
         bias_(name + ".bias", {settings.bias ? weight_.shape()[0] : 0}, this->executor()),
-        one_(cell(this->executor(), activation(1))),
         operands_({name, settings.seed, checked(name, settings.fp8)}, this->executor()),
         margin_(settings.fp8.margin),
         input_range_(1, this->executor()) {
@@ -24302,7 +24391,7 @@ class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec>,
     const Exec& exec = this->executor();
     if (const auto db = bias_.target(options.bias); !db.is_skipped()) {
       const auto [rows, columns] = row_shape::of(dy);
-      find_bias_gradient(one_, reshaped(dy, rows, columns), db);
+      find_bias_gradient(this->scratch(), reshaped(dy, rows, columns), db);
     }
     const auto dw = weight_.target(options.weight);
     if (dw.is_skipped() && options.input == nn::write::skip) return;
@@ -24334,7 +24423,6 @@ class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec>,
   Products products_;
   nn::parameter<P, rank, Exec> weight_;
   nn::parameter<P, 1, Exec> bias_;
-  buffer<activation, Exec> one_;
   operands_type operands_;
   array_view<const activation, rank> input_;
   pass_buffer<activation, Exec> measured_input_{this->executor()};
@@ -24435,6 +24523,7 @@ class conv2d : public detail::affine_layer<detail::convolution_products<P>, P, E
 // A table of vectors, looked up by number.
 
 #include <concepts>
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <type_traits>
@@ -24443,13 +24532,20 @@ class conv2d : public detail::affine_layer<detail::convolution_products<P>, P, E
 namespace lowprec {
 namespace detail {
 
-// An item is a row of the output. It notes its entry of the table, or -1 for a wrong index.
+// A use is `entry * rows + row`. In their order, each entry's gradient is summed in one order and
+// in float, which atomic additions to a narrow array would not be.
+using table_use = std::uint64_t;
+
+// An item is a row of the output. It notes its use, of the entry past the last if it counts for
+// none.
 template <class Index, class Weight, class T>
 struct look_up_kernel {
   const Index* indices;
   const Weight* table;
   row_shape shape;
-  index_t* entries;
+  index_t rows;
+  index_t padding;  // an entry whose uses do not count, or -1
+  table_use* uses;
   T* y;
 
   template <class Team>
@@ -24457,7 +24553,9 @@ struct look_up_kernel {
     const auto entry = static_cast<index_t>(indices[row]);
     // Only a device gets here with a wrong index. NaN then makes the step a skipped one.
     const bool is_known = entry >= 0 && entry < shape.rows;
-    if (team.leads()) entries[row] = is_known ? entry : -1;
+    if (team.leads())
+      uses[row] =
+          static_cast<table_use>((is_known && entry != padding ? entry : shape.rows) * rows + row);
     team.each(0, shape.columns, [&](const typename Team::cursor& at) LOWPREC_INLINE {
       at.store(y + row * shape.columns,
                is_known ? at.load(table + entry * shape.columns)
@@ -24467,49 +24565,40 @@ struct look_up_kernel {
   }
 };
 
-// For each entry of the table, a list of the rows that used it. With that, a gradient is summed in
-// one order and in float, which atomic additions to a narrow array would not be.
-struct use_lists {
-  const index_t* entries;
-  index_t rows;
-  index_t entry_count;
-  index_t padding;  // an entry whose uses do not count, or -1
-  index_t* first;   // of each entry, or -1
-  index_t* next;    // of each row, or -1
-  index_t sharers;  // a power of two; each builds the lists of some entries
-
-  template <class Team>
-  LOWPREC_LANEWISE void operator()(const Team& team, index_t /*item*/) const {
-    team.each_index(sharers, [&](index_t sharer) LOWPREC_INLINE {
-      for (index_t entry = sharer; entry < entry_count; entry += sharers) first[entry] = -1;
-      for (index_t row = rows - 1; row >= 0; --row) {
-        const index_t entry = entries[row];
-        if (entry < 0 || entry == padding || (entry & (sharers - 1)) != sharer) continue;
-        next[row] = first[entry];
-        first[entry] = row;
-      }
-    });
-  }
-};
-
 // An item is an entry of the table.
 template <class T, class Gradient>
 struct embedding_backward_kernel {
-  use_lists uses;
+  const table_use* uses;  // sorted
+  index_t rows;
   const T* dy;
   index_t columns;
   nn::gradient_target<Gradient> gradient;
 
   template <class Team>
   LOWPREC_LANEWISE void operator()(const Team& team, index_t entry) const {
-    if (gradient.adds && uses.first[entry] < 0) return;
+    const index_t first = uses_before(entry);
+    index_t end = first;
+    while (end < rows && row_of(end, entry) < rows) ++end;
+    if (gradient.adds && first == end) return;
     team.each(0, columns, [&](const typename Team::cursor& at) LOWPREC_INLINE {
       typename Team::lanes sum = 0.0F;
-      for (index_t row = uses.first[entry]; row >= 0; row = uses.next[row]) {
-        sum = sum + at.load(dy + row * columns);
-      }
+      for (index_t i = first; i < end; ++i) sum = sum + at.load(dy + row_of(i, entry) * columns);
       gradient.from(entry * columns).put(at, sum);
     });
+  }
+
+ private:
+  LOWPREC_HOST_DEVICE index_t row_of(index_t use, index_t entry) const {
+    return static_cast<index_t>(uses[use]) - entry * rows;
+  }
+
+  LOWPREC_HOST_DEVICE index_t uses_before(index_t entry) const {
+    index_t low = 0;
+    for (index_t high = rows; low < high;) {
+      const index_t middle = (low + high) / 2;
+      row_of(middle, entry) < 0 ? low = middle + 1 : high = middle;
+    }
+    return low;
   }
 };
 
@@ -24540,8 +24629,9 @@ class embedding : public module<embedding<P, Exec>> {
         weight_(name + ".weight", {entries, width}, exec),
         output_(exec),
         saved_(exec),
-        entries_(0, exec),
-        links_(0, exec) {
+        uses_(0, exec),
+        sorted_uses_(0, exec),
+        scratch_(0, exec) {
     weight_.fill_normal(settings.deviation, settings.seed);
     if (!settings.padding_idx) return;
     padding_ = *settings.padding_idx;
@@ -24556,12 +24646,13 @@ class embedding : public module<embedding<P, Exec>> {
     detail::check_indices(name_, executor(), "index", indices, shape_.rows, "entries");
     saved_.begin(phase::training);
     const auto y = output_.shaped({indices.size(), shape_.columns});
-    index_t* const entries = entries_.shaped(indices.shape()).data();
+    detail::table_use* const uses = uses_.shaped(indices.shape()).data();
     rows_ = indices.size();
     saved_.watch_weights(weight_.stamp());
     launch(executor(), rows_, shape_.columns,
            detail::look_up_kernel<std::remove_const_t<Index>, typename P::weight, activation>{
-               indices.data(), std::as_const(weight_).values().data(), shape_, entries, y.data()});
+               indices.data(), std::as_const(weight_).values().data(), shape_, rows_, padding_,
+               uses, y.data()});
     saved_.end();
     return y;
   }
@@ -24576,20 +24667,21 @@ class embedding : public module<embedding<P, Exec>> {
     const auto target = weight_.target(options.weight);
     if (target.is_skipped()) return;
 
-    constexpr index_t sharers = detail::backend<Exec>::is_host_memory ? 1 : 256;
-    index_t* const links = links_.shaped({shape_.rows + rows_}).data();
-    const detail::use_lists uses{entries_.data(),     rows_,  shape_.rows, padding_, links,
-                                 links + shape_.rows, sharers};
-    launch(executor(), 1, detail::chunk_size, uses);
+    detail::table_use* const sorted = sorted_uses_.shaped({rows_}).data();
+    if (rows_ > 0) {
+      detail::backend<Exec>::sort(executor(), std::as_const(uses_).data(), sorted, rows_,
+                                  static_cast<detail::table_use>((shape_.rows + 1) * rows_),
+                                  scratch_);
+    }
     launch(executor(), shape_.rows, shape_.columns * (1 + rows_ / shape_.rows),
            detail::embedding_backward_kernel<activation, typename P::gradient>{
-               uses, dy.data(), shape_.columns, target});
+               sorted, rows_, dy.data(), shape_.columns, target});
   }
 
   auto parts() { return std::tie(weight_); }
 
   const std::string& name() const { return name_; }
-  const Exec& executor() const { return entries_.executor(); }
+  const Exec& executor() const { return uses_.executor(); }
   parameter<P, 2, Exec>& weight() { return weight_; }
   const parameter<P, 2, Exec>& weight() const { return weight_; }
 
@@ -24599,8 +24691,9 @@ class embedding : public module<embedding<P, Exec>> {
   parameter<P, 2, Exec> weight_;
   detail::pass_buffer<activation, Exec> output_;
   detail::saved_forward<activation, Exec> saved_;
-  buffer<index_t, Exec> entries_;
-  buffer<index_t, Exec> links_;
+  buffer<detail::table_use, Exec> uses_;
+  buffer<detail::table_use, Exec> sorted_uses_;
+  buffer<std::byte, Exec> scratch_;
   index_t rows_ = 0;
   index_t padding_ = -1;
 };
@@ -24778,7 +24871,7 @@ class linear_cross_entropy : public detail::loss_function<linear_cross_entropy<P
         name_(name),
         weight_(std::move(weight)),
         bias_(name + ".bias", {settings.bias ? classes() : 0}, this->executor()),
-        one_(detail::cell(this->executor(), activation(1))),
+        scratch_(0, this->executor()),
         logits_(0, this->executor()),
         d_logits_(0, this->executor()),
         dx_sums_(0, this->executor()),
@@ -24849,7 +24942,7 @@ class linear_cross_entropy : public detail::loss_function<linear_cross_entropy<P
                    view(dw.data + logits.first * inputs(), logits.columns, inputs()),
                    detail::epilogue_for(dw.adds));
       }
-      if (!db.is_skipped()) detail::find_bias_gradient(one_, d_logits, db.from(logits.first));
+      if (!db.is_skipped()) detail::find_bias_gradient(scratch_, d_logits, db.from(logits.first));
     });
     const auto dx = dx_.shaped(x_.shape());
     detail::transform_arrays(exec, dx.size(), detail::identity{}, nearest_even{}, no_saturate{},
@@ -24862,7 +24955,7 @@ class linear_cross_entropy : public detail::loss_function<linear_cross_entropy<P
   parameter<P, 1, Exec> bias_;
   backward_options options_;
   array_view<const activation, 2> x_;
-  buffer<activation, Exec> one_;
+  buffer<float, Exec> scratch_;
   buffer<float, Exec> logits_;
   buffer<activation, Exec> d_logits_;
   buffer<float, Exec> dx_sums_;
@@ -24957,7 +25050,7 @@ class frozen_weight {
   LOWPREC_DETAIL_SETUP void list_state(state_list& state) {
     state_table& table = state.table();
     if (table.is_loading && !table.is_in_file(name_ + "@values")) {
-      state_entry entry = staged_matrix<typename P::weight, Exec>::entry(
+      state_entry entry = staged_matrix<float, Exec>::entry(
           name_, this, blocks_.rows(), blocks_.columns(), blocks_.executor(),
           [this](const array_view<float, 2>& whole) {
             quantize_to_blocks(blocks_.executor(), static_cast<const float*>(whole.data()),
@@ -25027,6 +25120,7 @@ class frozen_linear : public nn::layer<Derived, P, Exec>,
 
  public:
   using typename base::activation;
+  static constexpr bool lends_output = true;
 
   /// Quantises weights of shape {outputs, inputs}, in the executor's memory. `load` does so too.
   template <class T>
@@ -25054,8 +25148,7 @@ class frozen_linear : public nn::layer<Derived, P, Exec>,
         inputs_(positive(name, "inputs", inputs)),
         outputs_(positive(name, "outputs", outputs)),
         weight_(name + ".weight", outputs, inputs, exec),
-        bias_(name + ".bias", {has_bias ? outputs : 0}, exec),
-        one_(cell(exec, activation(1))) {
+        bias_(name + ".bias", {has_bias ? outputs : 0}, exec) {
     bias_.requires_grad(false);
   }
 
@@ -25074,7 +25167,7 @@ class frozen_linear : public nn::layer<Derived, P, Exec>,
   void multiply_backward(const array_view<const activation, 2>& dy,
                          const array_view<activation, 2>& dx, const nn::backward_options& options) {
     if (const auto db = bias_.target(options.bias); !db.is_skipped())
-      find_bias_gradient(one_, dy, db);
+      find_bias_gradient(this->scratch(), dy, db);
     if (options.input == nn::write::skip) return;
     product_of(nn::product::input_gradient, dy, weight_.values(), dx,
                epilogue_for(options.input == nn::write::add));
@@ -25104,7 +25197,6 @@ class frozen_linear : public nn::layer<Derived, P, Exec>,
 
   frozen_weight<Format, P, Exec> weight_;
   nn::parameter<P, 1, Exec> bias_;
-  buffer<activation, Exec> one_;
 };
 
 }  // namespace detail
@@ -25164,7 +25256,7 @@ struct lora_settings {
   /// has an adapter of its own.
   std::vector<extent> splits = {};
   counter seed = 0;
-  counter rank = 0;  ///< As in `dropout_settings`.
+  counter process_rank = 0;  ///< Gives each process its own dropout masks.
 };
 
 /// `y = x * transposed(weight + alpha / r * B * A) + bias`, where only A and B are trained.
@@ -25183,7 +25275,8 @@ class lora_linear : public detail::frozen_linear<lora_linear<P, Format, Exec>, P
       : base(name, inputs, outputs, settings.bias, exec),
         splits_(checked_splits(name, settings.splits, outputs)),
         r_(detail::positive(name, "r", settings.r)),
-        scale_(settings.alpha / static_cast<float>(r_)),
+        alpha_(settings.alpha),
+        scale_(alpha_ / static_cast<float>(r_)),
         a_(name + ".lora_A.weight", {std::ssize(splits_) * r_, inputs}, exec),
         b_(name + ".lora_B.weight", {outputs, r_}, exec),
         hidden_memory_(exec),
@@ -25192,7 +25285,7 @@ class lora_linear : public detail::frozen_linear<lora_linear<P, Format, Exec>, P
         d_dropped_memory_(exec) {
     detail::check_not_negative(name, "alpha", settings.alpha);
     if (!detail::is_zero(settings.dropout))
-      dropout_.emplace(name, settings.dropout, settings.seed, settings.rank, exec);
+      dropout_.emplace(name, settings.dropout, settings.seed, settings.process_rank, exec);
     a_.fill_uniform(1 / std::sqrt(static_cast<float>(this->inputs_)), settings.seed);
   }
 
@@ -25227,16 +25320,16 @@ class lora_linear : public detail::frozen_linear<lora_linear<P, Format, Exec>, P
   auto parts() { return std::tie(a_, b_, this->bias()); }
 
   /// Only A and B, for `export_weights` and `load`.
-  auto adapter() { return adapter_state{a_, b_}; }
+  auto adapter() { return adapter_state{*this}; }
 
   /// An export has the adapter merged into the weights. Loading a file without one zeroes B.
   LOWPREC_DETAIL_SETUP void list_state(state_list& state) {
     detail::state_table& table = state.table();
     this->list_frozen(state, [this](const array_view<float, 2>& whole) { merge_into(whole); });
-    if (table.is_exporting) return;
+    if (table.is_exporting) return table.merged.push_back(table.stored_name(a_.name()));
     if (dropout_) dropout_->list_state(table, this->name());
     if (!table.is_loading || table.is_in_file(a_.name()) || table.is_in_file(b_.name()))
-      return state.add(a_, b_);
+      return list_adapter(state);
     table.add_weights(detail::state_entry::of(b_.name(), this->executor(),
                                               std::as_const(b_).values().data(),
                                               {this->outputs_, r_})
@@ -25245,10 +25338,16 @@ class lora_linear : public detail::frozen_linear<lora_linear<P, Format, Exec>, P
 
  private:
   struct adapter_state {
-    parameter<P, 2, Exec>& a;
-    parameter<P, 2, Exec>& b;
-    void list_state(state_list& state) { state.add(a, b); }
+    lora_linear& owner;
+    void list_state(state_list& state) { owner.list_adapter(state); }
   };
+
+  // With another alpha or other splits the arrays would fit, and mean something else.
+  LOWPREC_DETAIL_SETUP void list_adapter(state_list& state) {
+    state.add(a_, b_);
+    state.table().labels[state.table().stored_name(a_.name() + "@settings")] =
+        detail::text_of("alpha ", alpha_, " over outputs ", detail::list_text(splits_));
+  }
 
   // One adapter's share of each array.
   struct split {
@@ -25266,14 +25365,14 @@ class lora_linear : public detail::frozen_linear<lora_linear<P, Format, Exec>, P
     auto of_weights(const auto& w) const { return transposed(of_outputs(transposed(w))); }
   };
 
-  static std::vector<extent> checked_splits(const std::string& name,
-                                            const std::vector<extent>& splits, index_t outputs) {
+  static std::vector<index_t> checked_splits(const std::string& name,
+                                             const std::vector<extent>& splits, index_t outputs) {
     if (splits.empty()) return {outputs};
     index_t left = outputs;
     for (const index_t each : splits) left = each < 1 || each > left ? -1 : left - each;
     if (left != 0)
       detail::fail(name, "the splits must be positive, and add up to ", outputs, " outputs");
-    return splits;
+    return {splits.begin(), splits.end()};
   }
 
   void for_each_split(const auto& f) const {
@@ -25326,8 +25425,9 @@ class lora_linear : public detail::frozen_linear<lora_linear<P, Format, Exec>, P
     if (dropout_) drop(d_dropped.data(), {dx.data(), true}, dx.size());
   }
 
-  std::vector<extent> splits_;
+  std::vector<index_t> splits_;
   index_t r_;
+  float alpha_;
   float scale_;
   parameter<P, 2, Exec> a_;
   parameter<P, 2, Exec> b_;
@@ -25632,7 +25732,6 @@ class softmax : public layer<softmax<P, Exec>, P, Exec> {
     const auto [rows, columns] = detail::row_shape::of(x);
     launch(this->executor(), rows, columns,
            detail::softmax_kernel<activation>{x.data(), y.data(), columns});
-    this->save_output(y);
     return this->end_forward(y);
   }
 
@@ -25814,7 +25913,7 @@ class stack : public module<stack<Block, P, Exec, Rank>> {
   array in_arena(const auto& forward) {
     const detail::scoped_value lender(detail::shared_arena<Exec>, &arena_);
     const array y = forward();
-    detail::keep_for_backward(detail::record_of(y.data()));
+    detail::keep_for_step(detail::record_of(y.data()));
     arena_.reclaim();
     return y;
   }
@@ -27549,7 +27648,7 @@ struct muon {
     detail::check_not_negative(name, "weight_decay", weight_decay);
     detail::check_range(name, "momentum", momentum, momentum >= 0 && momentum <= 1, "from 0 to 1");
     for (const float each : ns_coefficients)
-      detail::check_range(name, "ns_coefficients", each, true, "three");
+      detail::check_range(name, "ns_coefficients", each, true, "finite");
     detail::check_range(name, "eps", eps, eps >= 0x1p-126F, "a positive normal float");
     if (ns_steps < 0 || ns_steps > 99)
       detail::fail(name, "ns_steps must be from 0 to 99, not ", ns_steps);

@@ -5,18 +5,8 @@
 
 namespace test {
 
-inline index_t multiprocessors() {
-  int count = 0;
-  CUDA_CALL(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, 0));
-  return count;
-}
-
-// The side of a ragged square that has large tiles enough for this device.
-inline index_t busy_side() {
-  index_t tiles = 1;
-  while (2 * tiles * tiles < multiprocessors()) ++tiles;
-  return 128 * tiles + 8;
-}
+// Of a ragged square with large tiles enough for the multiprocessors that the tests assume.
+inline constexpr index_t busy_side = 136;
 
 // By column if the lowest bit of `transposes` is set.
 template <class T>

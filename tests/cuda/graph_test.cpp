@@ -2,9 +2,75 @@
 #include <cstddef>
 #include <string>
 #include <tuple>
+#include <vector>
 
 #include "cuda/captured.hpp"
+#include "support/gradients.hpp"
 #include "support/small_net.hpp"
+
+namespace {
+
+// A language model of one block, with everything that a step of one launches.
+class captured_transformer {
+  using P = lp::mixed_bf16;
+  static constexpr lp::index_t length = 8;
+  static constexpr lp::index_t width = 32;
+
+ public:
+  explicit captured_transformer(lp::index_t heads)
+      : attention_("attention", {.heads = heads, .key_heads = heads / 2}, exec_),
+        qkv_("qkv", width, 2 * width, {}, exec_) {
+    for (int i = 0; i < 5 * length; ++i) tokens_.push_back(i * i % 11);
+    table_.add_to(optimizer_), norm_.add_to(optimizer_), qkv_.add_to(optimizer_);
+  }
+
+  float loss_of(lp::index_t sequences) {
+    forward(sequences);
+    return head_.value();
+  }
+
+  void step() {
+    forward(2);
+    table_.backward(norm_.backward(qkv_.backward(attention_.backward(head_.backward()))));
+    optimizer_.step({.clip_norm = 1});
+  }
+
+  std::vector<float> weights() const { return optimizer_.get_weights("table.weight"); }
+
+ private:
+  void forward(lp::index_t sequences) {
+    const auto tokens = lp::view(tokens_.data(), sequences * length);
+    head_.forward(attention_.forward(qkv_.forward(norm_.forward(table_.forward(tokens))), length),
+                  tokens);
+  }
+
+  lp::gpu exec_{test::stream()};
+  test::vector<int> tokens_;
+  nn::causal_attention<P, lp::gpu> attention_;
+  nn::linear<P, lp::gpu> qkv_;
+  nn::embedding<P, lp::gpu> table_{"table", 11, width, {}, exec_};
+  nn::rms_norm<P, lp::gpu> norm_{"norm", width, {}, exec_};
+  nn::linear_cross_entropy<P, lp::gpu> head_{"head", table_.weight()};
+  lp::optimizer<P, lp::adamw, lp::gpu> optimizer_{{}, {}, exec_};
+};
+
+}  // namespace
+
+TEST_CASE(
+    "a transformer's step has as many launches with any heads, and replays after a larger batch") {
+  std::size_t launches = 0;
+  for (const lp::index_t heads : {2, 4}) {
+    captured_transformer called(heads);
+    captured_transformer replayed(heads);
+    called.step(), replayed.step();
+    const test::captured graph([&] { replayed.step(); });
+    CHECK(graph.launches() == (heads == 2 ? launches = graph.launches() : launches));
+    called.step(), graph.replay();
+    CHECK(called.loss_of(5) == replayed.loss_of(5));
+    called.step(), graph.replay();
+    CHECK(called.weights() == replayed.weights());
+  }
+}
 
 TEST_CASE_TEMPLATE("a replayed step has the noise, the rate and the skips of a called one", P,
                    lp::pure_bf16, lp::mixed_fp16, lp::mixed_fp8) {

@@ -45,6 +45,29 @@ TEST_CASE("cuBLASLt gets the large, aligned products, unless it declines") {
   CHECK(taken(136, 257) == 0);
   model::machine().failing_call = "cublasLtMatmulAlgoGetHeuristic";
   CHECK(taken(136, 256) == 0);
+  model::machine().declining_call = "cublasLtMatmul";
+  CHECK(taken(136, 256) == 0);
+
+  const auto x = test::filled<lp::bfloat16>(lp::index_t{20} * 64 * 64, 1);
+  auto y = test::filled<float>(std::ssize(x), 0);
+  CHECK(growth_of(model::machine().library_products, [&] {
+          lp::gemm(test::exec(), lp::view(x, 20, 64, 64), lp::view(x, 20, 64, 64),
+                   lp::view(y, 20, 64, 64));
+        }) == 1);
+}
+
+TEST_CASE("an executor works on its own device, whichever is current") {
+  CUDA_CALL(cudaSetDevice(1));
+  cudaStream_t stream = nullptr;
+  CUDA_CALL(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
+  const lp::gpu second(stream);
+  CUDA_CALL(cudaSetDevice(0));
+
+  lp::buffer<float, lp::gpu> there(4, second);
+  lp::fill(second, lp::view(there), 3);
+  CHECK(lp::detail::fetch(second, there.data()) == 3);
+  CHECK_REFUSED("cannot reach", lp::fill(test::exec(), lp::view(there), 3));
+  CHECK(lp::detail::cuda::current_device() == 0);
 }
 
 TEST_CASE("cuBLASLt gets large fp8 products, however their operands are stored") {

@@ -3,7 +3,7 @@
 #include "cuda/aligned.hpp"
 
 TEST_CASE("the large tile agrees with doubles in every orientation") {
-  const lp::index_t side = test::busy_side();
+  const lp::index_t side = test::busy_side;
   for (unsigned transposes = 0; transposes < 4; ++transposes) {
     test::try_aligned_gemm<lp::bfloat16, float>(test::exec(), side, side + 8, 136, transposes);
     test::try_aligned_gemm<lp::half, lp::half>(test::exec(), side + 8, side, 72, transposes + 4,
@@ -14,9 +14,8 @@ TEST_CASE("the large tile agrees with doubles in every orientation") {
 
 TEST_CASE("convolutions agree with doubles where they copy whole chunks") {
   test::random draw(61);
-  const lp::index_t images = test::multiprocessors() / 2;
   const test::conv_case cases[] = {
-      {{images, 12, 11, 72}, {80, 3, 2, 72}, {.padding = {1, 1}}},
+      {{1, 12, 11, 72}, {80, 3, 2, 72}, {.padding = {1, 1}}},
       {{2, 9, 8, 16},
        {32, 3, 3, 8},
        {.stride = {2, 1}, .padding = {2, 1}, .dilation = {1, 2}, .groups = 2}}};
@@ -27,7 +26,7 @@ TEST_CASE("convolutions agree with doubles where they copy whole chunks") {
 }
 
 TEST_CASE("products that cuBLASLt takes agree with doubles in every orientation") {
-  const lp::index_t side = test::busy_side();
+  const lp::index_t side = test::busy_side;
   for (unsigned transposes = 0; transposes < 8; ++transposes) {
     test::try_aligned_gemm<lp::bfloat16, float>(test::exec(), side, side + 8, 256, transposes);
   }
@@ -36,14 +35,59 @@ TEST_CASE("products that cuBLASLt takes agree with doubles in every orientation"
 }
 
 TEST_CASE("large fp8 products agree with doubles in every orientation, at any depth") {
-  const lp::index_t side = test::busy_side() + 8;
+  const lp::index_t side = test::busy_side + 8;
   for (unsigned transposes = 0; transposes < 8; ++transposes) {
     test::try_fp8_gemm(side, side + 16, transposes % 3 == 0 ? 259 : 256, transposes);
   }
 }
 
+TEST_CASE("large batches of products agree with doubles, with an operand for each or one for all") {
+  constexpr lp::index_t count = 5;
+  constexpr lp::index_t m = 96;
+  constexpr lp::index_t k = 104;
+  test::random draw(63);
+  const auto a = draw.values<lp::bfloat16>(count * m * k);
+  const auto b = draw.values<lp::bfloat16>(count * k * m);
+  for (const lp::index_t of_b : {count, lp::index_t{1}}) {
+    auto c = test::filled<float>(count * m * m, test::nan);
+    lp::gemm(test::exec(), lp::view(a, count, m, k), lp::view(b.data(), of_b, k, m),
+             lp::view(c, count, m, m));
+    std::vector<test::exact_sum> sums(c.size());
+    for (lp::index_t i = 0; i < count * m * m * k; ++i) {
+      const lp::index_t row = i / k / m;
+      sums.begin()[i / k].add(a.begin()[row * k + i % k],
+                              b.begin()[(row / m % of_b * k + i % k) * m + i / k % m]);
+    }
+    CHECK(test::count_wrong(sums, lp::view(c)) == 0);
+  }
+}
+
+TEST_CASE("products that fill the real device are exact on whole numbers" *
+          doctest::test_suite("hardware")) {
+  constexpr lp::index_t side = 2056;
+  const lp::gpu exec;
+  test::random draw(64);
+  std::vector<lp::bfloat16> values;
+  while (std::ssize(values) < side * side) values.emplace_back(draw.between(-3, 3));
+  std::vector<float> expected(values.size());
+  lp::gemm(lp::parallel{}, lp::view(values, side, side), lp::view(values, side, side),
+           lp::view(expected, side, side));
+
+  const auto a = lp::detail::copied(exec, values.data(), side * side);
+  lp::buffer<float, lp::gpu> c(side * side, exec);
+  const auto check = [&](auto overflow) {
+    const auto x = lp::view(a.data(), side, side);
+    lp::gemm(exec, x, x, lp::view(c.data(), side, side), lp::axpby{}, lp::nearest_even{}, overflow);
+    std::vector<float> result(expected.size());
+    c.copy_to(result.data(), result.size());
+    CHECK(test::same_numbers(result, expected));
+  };
+  check(lp::no_saturate{});  // on cuBLASLt
+  check(lp::saturate{});     // on our kernel
+}
+
 TEST_CASE("a bias runs along the rows, however a large output is stored") {
-  const lp::index_t side = test::busy_side();
+  const lp::index_t side = test::busy_side;
   const auto ones = test::filled<lp::half>(side * 256, 1);
   test::vector<lp::half> bias;
   for (lp::index_t i = 0; i < side; ++i) bias.emplace_back(i % 100);

@@ -18,6 +18,8 @@ inline cudaStream_t stream() {
   static auto* const only = [] {
     cudaStream_t made = nullptr;
     CUDA_CALL(cudaStreamCreateWithFlags(&made, cudaStreamNonBlocking));
+    // As on the model, so that no test grows with the device.
+    lp::detail::backend<lp::gpu>::context_of(lp::gpu(made)).assume_multiprocessors(2);
     return made;
   }();
   return only;
@@ -31,25 +33,26 @@ struct executor : lp::gpu {
 
 inline executor exec() { return {}; }
 
+// The host's memory, which the device reads over the bus. Managed memory can hang a shared GPU.
 template <class T>
-struct managed_allocator {
+struct pinned_allocator {
   using value_type = T;
 
-  managed_allocator() = default;
+  pinned_allocator() = default;
   template <class Other>
-  managed_allocator(managed_allocator<Other> /*other*/) {}
+  pinned_allocator(pinned_allocator<Other> /*other*/) {}
 
   static T* allocate(std::size_t count) {
     void* memory = nullptr;
-    CUDA_CALL(cudaMallocManaged(&memory, count * sizeof(T)));
+    CUDA_CALL(cudaMallocHost(&memory, count * sizeof(T)));
     return static_cast<T*>(memory);
   }
-  static void deallocate(T* memory, std::size_t /*count*/) { (void)cudaFree(memory); }
-  bool operator==(const managed_allocator&) const = default;
+  static void deallocate(T* memory, std::size_t /*count*/) { (void)cudaFreeHost(memory); }
+  bool operator==(const pinned_allocator&) const = default;
 };
 
 template <class T>
-using vector = std::vector<T, managed_allocator<T>>;
+using vector = std::vector<T, pinned_allocator<T>>;
 
 }  // namespace test
 

@@ -278,6 +278,27 @@ TEST_CASE("a message too long for MPI's counts is refused") {
 }
 #endif
 
+#if defined(TEST_ON_GPU) && !defined(__CUDACC__)
+TEST_CASE("no allocation lies between the barriers of a collective, nor in a warm step") {
+  int barriers = 0;
+  std::int64_t at_barrier = 0;
+  const std::int64_t& allocator_calls = model::machine().allocator_calls;
+  const auto barrier = [&] {
+    if (++barriers % 2 == 0) CHECK(allocator_calls == at_barrier);
+    at_barrier = allocator_calls;
+  };
+  test::one_tensor<lp::mixed_bf16, lp::sgd> run(100, 1, {});
+  lp::distribute(run.opt, lp::nccl(over_nccl::communicator(), test::exec(), barrier));
+  run.step(1);
+  const auto [warm, so_far] = std::pair(allocator_calls, barriers);
+  if (own_rank() == 1) run.opt.no_gradient("w");
+  run.step(1);
+  CHECK(allocator_calls == warm);
+  CHECK(barriers - so_far ==
+        8);  // the ranks' states, the gradients there and back, and who has one
+}
+#endif
+
 int main(int argc, char** argv) {
   int threading = 0;
   MPI_Init_thread(&argc, &argv, MPI_THREAD_FUNNELED, &threading);

@@ -49,8 +49,8 @@ void check_quantized_linear(bool rounds_to_bfloat16) {
   });
   CHECK(test::agrees(y, fc.forward(lp::view(x, rows, inputs))));
   CHECK(test::agrees(dx, fc.backward(lp::view(dy, rows, outputs))));
-  // Beside the weights, only its two results and a constant.
-  CHECK(lp::buffers_in_use().bytes - before == fc.weight_bytes() + 2 * (x.size() + dy.size() + 1));
+  // Beside the weights, only its two results.
+  CHECK(lp::buffers_in_use().bytes - before == fc.weight_bytes() + 2 * (x.size() + dy.size()));
   CHECK(fc.weight_bytes() == (rounds_to_bfloat16 ? w.size() * 17 / 16 : w.size() * 9 / 16 + 4));
 
   fc.forward(lp::view(x, rows, inputs));
@@ -126,7 +126,8 @@ TEST_CASE("plain weights are quantised as they load, a layer at a time, and save
   lp::export_weights(file.path(), each_of(pretrained));
   lp::reset_peak_bytes();
   CHECK(lp::load(file.path(), each_of(frozen)).converted.size() == frozen.size());
-  CHECK(lp::buffers_in_use().peak_bytes - lp::buffers_in_use().bytes <= 6 * side * side);
+  // One layer in floats, and as much for a piece on its way there.
+  CHECK(lp::buffers_in_use().peak_bytes - lp::buffers_in_use().bytes <= 8 * side * side);
   const auto expected = test::through_format<lp::nvfp4_blocks>(
       test::values_of(pretrained[2].weight().values()), side, lp::blocks::along_rows);
   CHECK(frozen_weights_of(frozen[2], side, side) == expected);
@@ -174,6 +175,11 @@ TEST_CASE("only the adapter trains, and it is stored alone, beside its weights, 
   lp::save(file.path(), fc, opt);
   lp::load(file.path(), other);
   CHECK(output_of(other) == after);
+  four_bit_lora stronger("fc", 32, 12, {.r = 4, .alpha = 16, .splits = {8, 4}}, test::exec());
+  CHECK_REFUSED("but alpha 16", lp::load(file.path(), stronger));
+  four_bit_lora cut_elsewhere("fc", 32, 12, {.r = 4, .splits = {4, 8}}, test::exec());
+  CHECK_REFUSED("fc.lora_A.weight@settings", lp::load(file.path(), cut_elsewhere.adapter()));
+  CHECK_REFUSED("merged into its weights", lp::export_weights(file.path(), fc, opt));
   CHECK(lp::load(file.beside("base.safetensors"), other).reset ==
         std::vector<std::string>{"fc.lora_B.weight"});
   CHECK(output_of(other) == before);

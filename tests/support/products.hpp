@@ -57,10 +57,16 @@ class exact_sum {
   // A rotation also mixes in the part of B's line that meets only padding.
   void set_whole_b(double squares) { squares_b_ = squares; }
 
-  // Sums in fp32 err like a random walk, far inside the worst case that the manual states.
+  // Sums in fp32 err like a random walk, far inside the worst case that the manual states. Tensor
+  // cores truncate instead: once for 16 terms, and thrice if an operand is a float.
   template <class T>
   bool admits(T result, half_steps steps = {}) const {
-    const double slack = (4 + std::sqrt(terms_)) * 0x1p-24 * size_ + steps.of_a * sum_b_ +
+#if defined(TEST_ON_GPU)
+    const double roundings = std::max(std::sqrt(terms_), 2 * 3 * terms_ / 16);
+#else
+    const double roundings = std::sqrt(terms_);
+#endif
+    const double slack = (4 + roundings) * 0x1p-24 * size_ + steps.of_a * sum_b_ +
                          steps.of_b * (sum_a_ + terms_ * steps.of_a) +
                          steps.of_norms * std::sqrt(squares_a_ * squares_b_);
     return std::abs(double{float{result}} - value_) <=

@@ -14,7 +14,7 @@ namespace lowprec::detail {
 // How long borrowed memory must keep its contents.
 enum class lifetime {
   step,          // until the arena starts over
-  unless_saved,  // a layer's output: until its block returns, unless a backward will read it
+  unless_saved,  // a layer's output: until its block returns, unless another layer saves it
   block
 };
 
@@ -66,8 +66,8 @@ class arena {
   lifetime reclaimed_ = lifetime::block;
 };
 
-// Keeps a stack from lending this memory on before the backward has read it.
-inline void keep_for_backward(const shared_record& owner) {
+// Keeps a stack from lending this memory on during this step.
+inline void keep_for_step(const shared_record& owner) {
   if (owner) owner->is_temporary = false;
 }
 

@@ -51,6 +51,7 @@ struct state_table {
   std::vector<state_entry> entries;
   std::map<std::string, std::size_t> places;
   std::map<std::string, std::string> labels;  // which a file must agree with
+  std::vector<std::string> merged;            // adapters that an export has added to their weights
   std::vector<std::function<void()>> after_loading;
   std::vector<std::function<void()>> unless_loaded;  // takes back the room that objects have made
 

@@ -57,6 +57,12 @@ struct primitives {
     });
   }
 
+  template <class Key, class Scratch>
+  static void sort(const Exec& /*exec*/, const Key* keys, Key* sorted, index_t count, Key /*limit*/,
+                   Scratch& /*scratch*/) {
+    std::sort(sorted, std::copy_n(keys, count, sorted));
+  }
+
   template <class A, class B, class C, class Stage>
   static void gemm(const Exec& exec, const A& a, const B& b, const C& c, const Stage& stage,
                    const batch_strides& batch = {}) {

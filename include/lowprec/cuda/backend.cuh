@@ -1,6 +1,7 @@
 // The executor lp::gpu, and its primitives.
 #pragma once
 
+#include <bit>
 #include <cstddef>
 #include <memory>
 #include <string>
@@ -25,7 +26,8 @@ inline namespace with_cublaslt {
 inline namespace without_cublaslt {
 #endif
 
-/// A CUDA stream of the current device. Operations are put on it and return without waiting.
+/// A CUDA stream of the device that is current when it is made. Operations are put on it, whichever
+/// device is current then, and return without waiting.
 /// Copies share the workspace. With no driver or no device, making one throws `lp::error`.
 class gpu {
  public:
@@ -74,11 +76,14 @@ struct detail::backend<gpu> {
 
   static std::string_view arithmetic() { return "CUDA"; }
 
+  static cuda::context& context_of(const gpu& exec) { return *exec.context_; }
+
   static bool can_reach(const gpu& exec, const void* pointer) {
     return exec.context_->can_reach(pointer);
   }
 
   static void* allocate(const gpu& exec, std::size_t bytes) {
+    const cuda::device_scope scope(exec.context_->device());
     cuda::allocation memory(cuda::allocate(bytes), cuda::deallocate);
     cuda::check("cudaMemsetAsync", cudaMemsetAsync(memory.get(), 0, bytes, exec.stream()));
     return memory.release();
@@ -88,6 +93,7 @@ struct detail::backend<gpu> {
 
   static void copy(const gpu& exec, void* target, const void* source, std::size_t bytes) {
     if (bytes == 0) return;
+    const cuda::device_scope scope(exec.context_->device());
     cuda::check("cudaMemcpyAsync",
                 cudaMemcpyAsync(target, source, bytes, cudaMemcpyDefault, exec.stream()));
     exec.wait();
@@ -95,11 +101,28 @@ struct detail::backend<gpu> {
 
   template <class Kernel>
   static void launch(const gpu& exec, index_t items, index_t item_size, const Kernel& kernel) {
+    const cuda::working_on scope(*exec.context_);
     cuda::launch(*exec.context_, items, item_size, kernel);
+  }
+
+  // Keys are below `limit`. A template, so that only its users compile CUB's kernels.
+  template <class Key, class Scratch>
+  static void sort(const gpu& exec, const Key* keys, Key* sorted, index_t count, Key limit,
+                   Scratch& scratch) {
+    const cuda::working_on scope(*exec.context_);
+    std::size_t bytes = 0;
+    const auto run = [&](void* memory) {
+      cuda::check("cub::DeviceRadixSort::SortKeys",
+                  cuda::device::sort_keys(memory, bytes, keys, sorted, count,
+                                          static_cast<int>(std::bit_width(limit)), exec.stream()));
+    };
+    run(nullptr);  // which only asks for the size
+    run(scratch.shaped({static_cast<index_t>(bytes)}).data());
   }
 
   template <class... Arguments>
   static void gemm(const gpu& exec, const Arguments&... arguments) {
+    const cuda::working_on scope(*exec.context_);
 #if defined(LOWPREC_CUBLASLT)
     if constexpr (requires { cuda::cublaslt::try_gemm(*exec.context_, arguments...); }) {
       if (cuda::cublaslt::try_gemm(*exec.context_, arguments...)) return;
@@ -110,16 +133,19 @@ struct detail::backend<gpu> {
 
   template <class... Arguments>
   static void conv2d(const gpu& exec, const Arguments&... arguments) {
+    const cuda::working_on scope(*exec.context_);
     cuda::conv2d(*exec.context_, arguments...);
   }
 
   template <class... Arguments>
   static void conv2d_backward_data(const gpu& exec, const Arguments&... arguments) {
+    const cuda::working_on scope(*exec.context_);
     cuda::conv2d_backward_data(*exec.context_, arguments...);
   }
 
   template <class... Arguments>
   static void conv2d_backward_weights(const gpu& exec, const Arguments&... arguments) {
+    const cuda::working_on scope(*exec.context_);
     cuda::conv2d_backward_weights(*exec.context_, arguments...);
   }
 };

@@ -10,7 +10,7 @@
 #include <string_view>
 
 #include "lowprec/cuda/runtime.cuh"
-#include "lowprec/ops/epilogue.hpp"
+#include "lowprec/ops/gemm.hpp"
 
 namespace lowprec::detail::cuda::cublaslt {
 
@@ -45,27 +45,37 @@ struct column_major {
   index_t leading;
   cublasOperation_t operation;  // that makes it the view again
   const float* scale = nullptr;
+  index_t batch_stride = 0;
 
   template <class T>
-  static std::optional<column_major> of(const array_view<T, 2>& matrix) {
+  static std::optional<column_major> of(const array_view<T, 2>& matrix, index_t batch_stride) {
     const bool as_it_is = matrix.stride(0) == 1;
     const array_view<T, 2> stored = as_it_is ? matrix : transposed(matrix);
     constexpr index_t most = 0x7fffffff;
     if (stored.stride(0) != 1 || stored.stride(1) < stored.extent(0) || stored.stride(1) > most ||
         stored.extent(1) > most || stored.stride(1) * index_t{sizeof(T)} % alignment != 0 ||
-        !is_aligned(stored.data())) {
+        !is_aligned(stored.data()) || batch_stride < 0 ||
+        batch_stride * index_t{sizeof(T)} % alignment != 0) {
       return std::nullopt;
     }
-    return column_major{stored.data(),    data_type<std::remove_const_t<T>>,
-                        stored.extent(0), stored.extent(1),
-                        stored.stride(1), as_it_is ? CUBLAS_OP_N : CUBLAS_OP_T};
+    return column_major{
+        stored.data(),    data_type<std::remove_const_t<T>>,    stored.extent(0), stored.extent(1),
+        stored.stride(1), as_it_is ? CUBLAS_OP_N : CUBLAS_OP_T, nullptr,          batch_stride};
   }
 
-  cublasLtMatrixLayoutOpaque_t layout() const {
+  cublasLtMatrixLayoutOpaque_t layout(index_t batch) const {
     cublasLtMatrixLayoutOpaque_t made{};
     check("cublasLtMatrixLayoutInit",
           cublasLtMatrixLayoutInit(&made, type, static_cast<std::uint64_t>(rows),
                                    static_cast<std::uint64_t>(columns), leading));
+    const auto set = [&](cublasLtMatrixLayoutAttribute_t which, auto value) {
+      check("cublasLtMatrixLayoutSetAttribute",
+            cublasLtMatrixLayoutSetAttribute(&made, which, &value, sizeof value));
+    };
+    if (batch > 1) {
+      set(CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, static_cast<std::int32_t>(batch));
+      set(CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, std::int64_t{batch_stride});
+    }
     return made;
   }
 };
@@ -144,22 +154,26 @@ struct planned_result {
   column_major matrix;
   bool turns;
   finish then;
+  index_t batch;
 };
 
 // Nothing, if the product is too small or the output does not suit.
 template <class C, class Epilogue>
 std::optional<planned_result> plan_result(const context& on, const array_view<C, 2>& c,
-                                          index_t depth, const Epilogue& epilogue) {
+                                          index_t depth, const Epilogue& epilogue,
+                                          const batch_strides& batch = {}) {
   // With less work for each multiprocessor, our kernel is done while the host consults cuBLASLt.
   constexpr index_t min_work = index_t{1} << 21;
+  constexpr index_t max_batch = 65535;  // a grid's third axis
   const bool turns = c.stride(0) != 1;
-  const auto matrix = column_major::of(turns ? transposed(c) : c);
+  const auto matrix = column_major::of(turns ? transposed(c) : c, batch.c);
   const auto then = finish_for<C>(epilogue);
-  if (depth < ceil_div(min_work * on.multiprocessors(), c.size()) || !matrix || !then ||
-      matrix->operation != CUBLAS_OP_N || (!turns && then->bias != nullptr)) {
+  if (depth < ceil_div(min_work * on.multiprocessors(), batch.count * c.size()) ||
+      batch.count > max_batch || !matrix || !then || matrix->operation != CUBLAS_OP_N ||
+      (!turns && then->bias != nullptr)) {
     return std::nullopt;
   }
-  return planned_result{c.data(), *matrix, turns, *then};
+  return planned_result{c.data(), *matrix, turns, *then, batch.count};
 }
 
 // c = a * b, unless it has no kernel for them.
@@ -167,9 +181,9 @@ inline bool multiply(context& on, const column_major& a, const column_major& b,
                      const planned_result& c, scratch workspace) {
   auto operation = describe(a, b, c.then.bias);
   auto wishes = preferences(workspace.bytes);
-  auto a_layout = a.layout();
-  auto b_layout = b.layout();
-  auto c_layout = c.matrix.layout();
+  auto a_layout = a.layout(c.batch);
+  auto b_layout = b.layout(c.batch);
+  auto c_layout = c.matrix.layout(c.batch);
   cublasLtMatmulHeuristicResult_t best{};
   int found = 0;
   const cublasStatus_t status =
@@ -177,11 +191,13 @@ inline bool multiply(context& on, const column_major& a, const column_major& b,
                                      &c_layout, &wishes, 1, &best, &found);
   if (status != CUBLAS_STATUS_NOT_SUPPORTED) check("cublasLtMatmulAlgoGetHeuristic", status);
   if (status == CUBLAS_STATUS_NOT_SUPPORTED || found == 0) return false;
-  check("cublasLtMatmul",
-        cublasLtMatmul(handle_of(on), &operation, &c.then.scales.alpha, a.data, &a_layout, b.data,
-                       &b_layout, &c.then.scales.beta, c.data, &c_layout, c.data, &c_layout,
-                       &best.algo, workspace.memory, workspace.bytes, on.stream()));
-  return true;
+  // The heuristic sees no pointer, so the product itself may still decline.
+  const cublasStatus_t done =
+      cublasLtMatmul(handle_of(on), &operation, &c.then.scales.alpha, a.data, &a_layout, b.data,
+                     &b_layout, &c.then.scales.beta, c.data, &c_layout, c.data, &c_layout,
+                     &best.algo, workspace.memory, workspace.bytes, on.stream());
+  if (done != CUBLAS_STATUS_NOT_SUPPORTED) check("cublasLtMatmul", done);
+  return done == CUBLAS_STATUS_SUCCESS;
 }
 
 template <class T>
@@ -193,11 +209,14 @@ template <has_dense_kernels T, class C, class Epilogue>
 requires std::same_as<C, T> || std::same_as<C, float>
 bool try_gemm(context& on, const array_view<const T, 2>& a, const array_view<const T, 2>& b,
               const array_view<C, 2>& c,
-              const output_stage<Epilogue, nearest_even, no_saturate>& stage) {
-  const auto result = plan_result(on, c, a.extent(1), stage.epilogue);
+              const output_stage<Epilogue, nearest_even, no_saturate>& stage,
+              const batch_strides& batch = {}) {
+  const auto result = plan_result(on, c, a.extent(1), stage.epilogue, batch);
   if (!result) return false;
-  const auto left = column_major::of(result->turns ? transposed(b) : a);
-  const auto right = column_major::of(result->turns ? transposed(a) : b);
+  const auto left =
+      result->turns ? column_major::of(transposed(b), batch.b) : column_major::of(a, batch.a);
+  const auto right =
+      result->turns ? column_major::of(transposed(a), batch.a) : column_major::of(b, batch.b);
   return left && right && on.with_workspace([&](void* workspace) {
     return multiply(on, *left, *right, *result, {workspace, on.workspace_bytes()});
   });

@@ -10,6 +10,7 @@
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
+#include <cub/device/device_radix_sort.cuh>
 #include <cub/warp/warp_reduce.cuh>
 
 #include "lowprec/number/basic_float.hpp"
@@ -116,6 +117,13 @@ LOWPREC_DETAIL_DEVICE void mma(float (&c)[4], const std::uint32_t (&a)[4], std::
     LOWPREC_DETAIL_MMA("bf16");
   }
 #undef LOWPREC_DETAIL_MMA
+}
+
+// From the host. With no scratch, it sets `bytes` to what it needs.
+template <class Key>
+cudaError_t sort_keys(void* scratch, std::size_t& bytes, const Key* keys, Key* sorted,
+                      std::int64_t count, int bits, cudaStream_t stream) {
+  return cub::DeviceRadixSort::SortKeys(scratch, bytes, keys, sorted, count, 0, bits, stream);
 }
 
 template <class Kernel>

@@ -11,30 +11,73 @@
 
 namespace lowprec::detail::cuda::cublaslt {
 
-// Copies a matrix of bytes to dense rows, padded with zeros. An item is a strip of 16 columns,
-// so that neighbouring threads read neighbouring bytes of a transposed source.
+// Copies a matrix of bytes to dense rows, padded with zeros. A thread takes 8 rows by 16 columns,
+// and transposes them in registers if the source lies the other way.
 struct line_up_kernel {
-  static constexpr index_t rows_per_item = 256;
+  static constexpr int height = thread_lanes::width;
+  static constexpr index_t tiles_per_item = one_block::max_threads;
+  using bits = thread_lanes::u32;
+
   array_view<const std::uint8_t, 2> source;
   std::byte* target;
   index_t padded_columns;
 
+  LOWPREC_HOST_DEVICE index_t tiles_down() const { return ceil_div(source.extent(0), height); }
+  // In whole warps of 8 down by 4 across, whose loads and stores both fill sectors of 32 bytes.
+  LOWPREC_HOST_DEVICE index_t tiles() const {
+    return round_up(tiles_down(), 8) * round_up(padded_columns / alignment, 4);
+  }
+
   template <class Team>
   LOWPREC_DETAIL_DEVICE void operator()(const Team& team, index_t item) const {
-    struct alignas(alignment) chunk {
-      std::uint8_t bytes[alignment];
-    };
-    const index_t strips = padded_columns / alignment;
-    const index_t first_row = item / strips * rows_per_item;
-    const index_t column = item % strips * alignment;
-    team.each_index(smaller(source.extent(0) - first_row, rows_per_item), [&](index_t i) {
-      chunk gathered{};
-      LOWPREC_DETAIL_UNROLL()
-      for (index_t j = 0; j < alignment; ++j) {
-        if (column + j < source.extent(1)) gathered.bytes[j] = source(first_row + i, column + j);
-      }
-      *reinterpret_cast<chunk*>(target + (first_row + i) * padded_columns + column) = gathered;
+    const index_t first = item * tiles_per_item;
+    const index_t warps_down = ceil_div(tiles_down(), 8);
+    team.each_index(smaller(tiles() - first, tiles_per_item), [&](index_t i) {
+      const index_t warp = (first + i) / warp_size;
+      const index_t row = (warp % warps_down * 8 + i % 8) * height;
+      const index_t column = (warp / warps_down * 4 + i / 8 % 4) * alignment;
+      if (row < source.extent(0) && column < padded_columns) copy_tile(row, column);
     });
+  }
+
+ private:
+  LOWPREC_DETAIL_DEVICE void copy_tile(index_t row, index_t column) const {
+    struct alignas(alignment) chunk {
+      std::uint32_t words[alignment / 4];
+    };
+    const auto rows = static_cast<int>(smaller(source.extent(0) - row, height));
+    bits words[alignment / 4] = {0U, 0U, 0U, 0U};
+    LOWPREC_DETAIL_UNROLL()
+    for (int j = 0; j < int{alignment}; ++j) {
+      if (column + j < source.extent(1))
+        words[j / 4] = words[j / 4] | down_a_column(&source(row, column + j), rows) << j % 4 * 8;
+    }
+    LOWPREC_DETAIL_UNROLL()
+    for (int i = 0; i < height; ++i) {
+      if (i < rows)
+        *reinterpret_cast<chunk*>(target + (row + i) * padded_columns + column) = {
+            {words[0].v[i], words[1].v[i], words[2].v[i], words[3].v[i]}};
+    }
+  }
+
+  LOWPREC_DETAIL_DEVICE bits down_a_column(const std::uint8_t* first, int rows) const {
+    if (source.stride(0) == 1) return thread_lanes::load<std::uint8_t>(first, rows);
+    bits bytes = 0U;
+    LOWPREC_DETAIL_UNROLL()
+    for (int i = 0; i < height; ++i) {
+      if (i < rows) bytes.v[i] = first[i * source.stride(0)];
+    }
+    return bytes;
+  }
+};
+
+struct copy_scale_kernel {
+  const float* source;
+  float* target;
+
+  template <class Team>
+  LOWPREC_DETAIL_DEVICE void operator()(const Team& team, index_t /*item*/) const {
+    if (team.leads()) *target = *source;
   }
 };
 
@@ -48,8 +91,30 @@ class fp8_operand {
         scale_(scales.first),
         depth_(round_up(lines.extent(1), alignment)) {}
 
-  // Of the copy that it needs, if any.
+  // Of the copies that it needs, if any. The scale's pointer must be aligned too.
   std::size_t staged_bytes() const {
+    return line_bytes() + (is_aligned(scale_) ? 0 : context::workspace_alignment);
+  }
+
+  column_major staged(const context& on, std::byte* memory, cublasOperation_t operation) const {
+    column_major made{lines_.data(),    type_,     depth_, lines_.extent(0),
+                      lines_.stride(0), operation, scale_};
+    if (line_bytes() > 0) {
+      const line_up_kernel kernel{lines_, memory, depth_};
+      launch(on, ceil_div(kernel.tiles(), line_up_kernel::tiles_per_item),
+             line_up_kernel::tiles_per_item * thread_lanes::width, kernel);
+      made.data = memory, made.leading = depth_;
+    }
+    if (!is_aligned(scale_)) {
+      auto* const copy = reinterpret_cast<float*>(memory + line_bytes());
+      launch(on, 1, 1, copy_scale_kernel{scale_, copy});
+      made.scale = copy;
+    }
+    return made;
+  }
+
+ private:
+  std::size_t line_bytes() const {
     const bool is_ready = lines_.stride(1) == 1 && lines_.extent(1) == depth_ &&
                           lines_.stride(0) >= depth_ && lines_.stride(0) % alignment == 0 &&
                           is_aligned(lines_.data());
@@ -58,17 +123,6 @@ class fp8_operand {
                           round_up(lines_.extent(0) * depth_, context::workspace_alignment));
   }
 
-  column_major staged(const context& on, std::byte* memory, cublasOperation_t operation) const {
-    const index_t lines = lines_.extent(0);
-    if (staged_bytes() == 0)
-      return {lines_.data(), type_, depth_, lines, lines_.stride(0), operation, scale_};
-    launch(on, ceil_div(lines, line_up_kernel::rows_per_item) * (depth_ / alignment),
-           line_up_kernel::rows_per_item * thread_lanes::width,
-           line_up_kernel{lines_, memory, depth_});
-    return {memory, type_, depth_, lines, depth_, operation, scale_};
-  }
-
- private:
   array_view<const std::uint8_t, 2> lines_;
   cudaDataType_t type_;
   const float* scale_;

@@ -1,4 +1,4 @@
-// The CUDA runtime, with failures as exceptions, and what a stream keeps between calls.
+// What a stream keeps between calls, and how a kernel gets onto it.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -15,43 +15,10 @@
 #include <utility>
 #include <vector>
 
-#include "lowprec/core/error.hpp"
 #include "lowprec/cuda/device.cuh"
+#include "lowprec/cuda/memory.cuh"
 
 namespace lowprec::detail::cuda {
-
-inline void check(std::string_view call, cudaError_t status) {
-  if (status == cudaSuccess) return;
-  (void)cudaGetLastError();  // or the user's next check would report it again
-  fail(call, cudaGetErrorString(status), " (", cudaGetErrorName(status), ")");
-}
-
-inline int current_device() {
-  int count = 0;
-  const cudaError_t status = cudaGetDeviceCount(&count);
-  if (status != cudaSuccess) (void)cudaGetLastError();
-  if (status == cudaErrorInsufficientDriver) {
-    fail("gpu", "there is no NVIDIA driver, or it is older than this program's CUDA runtime");
-  }
-  if (status == cudaErrorNoDevice || (status == cudaSuccess && count == 0)) {
-    fail("gpu", "there is no CUDA device");
-  }
-  check("cudaGetDeviceCount", status);
-  int device = 0;
-  check("cudaGetDevice", cudaGetDevice(&device));
-  return device;
-}
-
-inline void* allocate(std::size_t bytes) {
-  void* memory = nullptr;
-  check("cudaMalloc", cudaMalloc(&memory, bytes));
-  return memory;
-}
-
-// Waits for the device, so no kernel can be using the memory.
-inline void deallocate(void* memory) { (void)cudaFree(memory); }
-
-using allocation = std::unique_ptr<void, void (*)(void*)>;
 
 struct scratch {
   void* memory;
@@ -98,8 +65,11 @@ class context {
     workspace_bytes_ = fits ? bytes : 0;
   }
 
+  int device() const { return device_; }
   cudaStream_t stream() const { return stream_; }
   int multiprocessors() const { return multiprocessors_; }
+  // For tests, whose small products then take the paths of large ones.
+  void assume_multiprocessors(int count) { multiprocessors_ = count; }
   int max_shared_bytes() const { return max_shared_bytes_; }
   bool has_fp8_cores() const { return capability_ >= 89; }
   std::size_t workspace_bytes() const { return workspace_bytes_; }
@@ -139,13 +109,17 @@ class context {
 
   // Paging the host's ordinary memory in on demand would hide a mistake behind a slow run.
   bool can_reach(const void* pointer) const {
+    const device_scope scope(device_);
     cudaPointerAttributes found{};
     check("cudaPointerGetAttributes", cudaPointerGetAttributes(&found, pointer));
     return found.type == cudaMemoryTypeUnregistered ? shares_host_memory_
                                                     : found.devicePointer != nullptr;
   }
 
-  void wait() const { check("cudaStreamSynchronize", cudaStreamSynchronize(stream_)); }
+  void wait() const {
+    const device_scope scope(device_);
+    check("cudaStreamSynchronize", cudaStreamSynchronize(stream_));
+  }
 
   template <class Kernel>
   void launch(const launch_shape& shape, Kernel kernel) const {
@@ -173,7 +147,6 @@ class context {
     return value;
   }
 
-  // Nothing is freed before the context is, because a captured graph may still use it.
   void* allocate_own(std::size_t bytes) {
     allocation memory(allocate(bytes), deallocate);
     return owned_.emplace_back(std::move(memory)).get();
@@ -192,6 +165,14 @@ class context {
   scratch staging_{};
   std::vector<allocation> owned_;
   std::shared_ptr<void> library_handle_;
+};
+
+// Surrounds all work that goes on a context's stream.
+class working_on : device_scope {
+ public:
+  explicit working_on(const context& on) : device_scope(on.device()) {
+    device_memory::instance().note_capture(on.stream());
+  }
 };
 
 }  // namespace lowprec::detail::cuda

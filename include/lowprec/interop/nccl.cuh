@@ -4,7 +4,9 @@
 #include <nccl.h>
 
 #include <cstddef>
+#include <functional>
 #include <string_view>
+#include <utility>
 
 #include "lowprec/cuda/backend.cuh"
 
@@ -19,9 +21,13 @@ inline namespace without_cublaslt {
 
 /// The ranks of a blocking communicator, which stays the caller's, with a thread or a process for
 /// each. Work goes on the optimizer's stream.
+///
+/// A thread in cudaMalloc or cudaFree may wait for another's collective, which waits for it. So
+/// threads pass a `barrier` among themselves, which is called before and after each collective.
 class nccl {
  public:
-  nccl(ncclComm_t communicator, const gpu& exec) : communicator_(communicator), exec_(exec) {
+  nccl(ncclComm_t communicator, const gpu& exec, std::function<void()> barrier = {})
+      : communicator_(communicator), exec_(exec), barrier_(std::move(barrier)) {
     check("ncclCommUserRank", ncclCommUserRank(communicator, &rank_));
     check("ncclCommCount", ncclCommCount(communicator, &size_));
   }
@@ -31,12 +37,14 @@ class nccl {
   const gpu& executor() const { return exec_; }
 
   bool is_capturing() const {
+    const detail::cuda::device_scope scope(context().device());
     cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
     detail::cuda::check("cudaStreamIsCapturing", cudaStreamIsCapturing(exec_.stream(), &status));
     return status != cudaStreamCaptureStatusNone;
   }
 
   void all_to_all(const void* sent, void* received, std::size_t bytes) const {
+    const collective scope(*this);
     check("ncclGroupStart", ncclGroupStart());
     ncclResult_t status = ncclSuccess;
     for (int peer = 0; peer < size_ && status == ncclSuccess; ++peer) {
@@ -54,22 +62,40 @@ class nccl {
   }
 
   void all_gather(void* all, std::size_t bytes) const {
+    const collective scope(*this);
     const void* own = static_cast<char*>(all) + static_cast<std::size_t>(rank_) * bytes;
     check("ncclAllGather", ncclAllGather(own, all, bytes, ncclChar, communicator_, exec_.stream()));
   }
 
   void broadcast(void* data, std::size_t bytes) const {
+    const collective scope(*this);
     check("ncclBroadcast",
           ncclBroadcast(data, data, bytes, ncclChar, 0, communicator_, exec_.stream()));
   }
 
  private:
+  class collective : detail::cuda::working_on {
+   public:
+    explicit collective(const nccl& ranks) : working_on(ranks.context()), barrier_(ranks.barrier_) {
+      if (barrier_) barrier_();
+    }
+    ~collective() {
+      if (barrier_) barrier_();
+    }
+
+   private:
+    const std::function<void()>& barrier_;
+  };
+
+  const detail::cuda::context& context() const { return detail::backend<gpu>::context_of(exec_); }
+
   static void check(std::string_view call, ncclResult_t status) {
     if (status != ncclSuccess) detail::fail(call, ncclGetErrorString(status));
   }
 
   ncclComm_t communicator_;
   gpu exec_;
+  std::function<void()> barrier_;
   int rank_ = 0;
   int size_ = 1;
 };

@@ -126,6 +126,8 @@ class rearranger {
   void hand_on(const state_table& own) const {
     for (const auto& [key, value] : own.labels)
       outer_.labels[outer_.stored_name(stored_name(key))] = value;
+    for (const std::string& name : own.merged)
+      outer_.merged.push_back(outer_.stored_name(stored_name(name)));
     for (const state_entry& entry : own.entries) {
       // A master or a moment is laid out as its weights are.
       const auto owner = own.places.find(owner_of(entry.name));

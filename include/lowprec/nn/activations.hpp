@@ -104,6 +104,7 @@ class activation_layer : public nn::layer<activation_layer<Function, P, Exec>, P
 
  public:
   using typename base::activation;
+  static constexpr bool lends_output = true;
 
   explicit activation_layer(std::string name = Function::name, const Exec& exec = {})
       : base(std::move(name), exec) {}
@@ -197,6 +198,7 @@ class swiglu : public layer<swiglu<P, Exec>, P, Exec> {
 
  public:
   using typename base::activation;
+  static constexpr bool lends_output = true;
 
   explicit swiglu(std::string name = "swiglu", const Exec& exec = {})
       : base(std::move(name), exec) {}

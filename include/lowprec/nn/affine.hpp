@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "lowprec/nn/arithmetic.hpp"
+#include "lowprec/nn/bias_gradient.hpp"
 #include "lowprec/nn/block_operands.hpp"
 #include "lowprec/nn/frozen.hpp"
 #include "lowprec/nn/layer.hpp"
@@ -28,14 +29,6 @@ LOWPREC_DETAIL_SETUP void draw_affine(Weight& weight, Bias& bias, counter seed) 
 
 inline axpby epilogue_for(bool adds) { return {.beta = adds ? 1.0F : 0.0F}; }
 
-// db = ones(1, rows) * dy, where the ones have strides of 0.
-template <class Exec, class T, class Gradient>
-void find_bias_gradient(const buffer<T, Exec>& one, const array_view<const T, 2>& dy,
-                        nn::gradient_target<Gradient> db) {
-  gemm(one.executor(), strided(one.data(), {1, dy.extent(0)}, {0, 0}), dy,
-       view(db.data, 1, dy.extent(1)), epilogue_for(db.adds));
-}
-
 // `Products` has the `rank` of the arrays, and `output_shape`, `forward`, `backward_data` and
 // `backward_weights`. The first axis of the weights is the last of the output.
 template <class Products, class P, class Exec>
@@ -48,6 +41,7 @@ class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec>,
 
  public:
   using typename base::activation;
+  static constexpr bool lends_output = true;
 
   /// The result is valid until the next forward.
   template <class X>
@@ -124,7 +118,6 @@ class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec>,
         products_(products),
         weight_(std::move(weight)),
         bias_(name + ".bias", {settings.bias ? weight_.shape()[0] : 0}, this->executor()),
-        one_(cell(this->executor(), activation(1))),
         operands_({name, settings.seed, checked(name, settings.fp8)}, this->executor()),
         margin_(settings.fp8.margin),
         input_range_(1, this->executor()) {
@@ -172,7 +165,7 @@ class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec>,
     const Exec& exec = this->executor();
     if (const auto db = bias_.target(options.bias); !db.is_skipped()) {
       const auto [rows, columns] = row_shape::of(dy);
-      find_bias_gradient(one_, reshaped(dy, rows, columns), db);
+      find_bias_gradient(this->scratch(), reshaped(dy, rows, columns), db);
     }
     const auto dw = weight_.target(options.weight);
     if (dw.is_skipped() && options.input == nn::write::skip) return;
@@ -204,7 +197,6 @@ class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec>,
   Products products_;
   nn::parameter<P, rank, Exec> weight_;
   nn::parameter<P, 1, Exec> bias_;
-  buffer<activation, Exec> one_;
   operands_type operands_;
   array_view<const activation, rank> input_;
   pass_buffer<activation, Exec> measured_input_{this->executor()};

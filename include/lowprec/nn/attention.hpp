@@ -85,7 +85,7 @@ class attention_layer : public nn::layer<Layer, P, Exec> {
     }
     const auto statistics = statistics_.shaped({sequences, queries, heads, 2});
     saved_statistics_ = statistics;
-    y_ = like_output(this->save_output(y));
+    y_ = like_output(y);
     attention_tiles<T, Exec>(exec, x_, options_, workspace_or(workspace_))
         .forward(like_output(y), statistics);
   }

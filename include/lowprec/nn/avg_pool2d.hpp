@@ -67,6 +67,7 @@ class avg_pool2d : public layer<avg_pool2d<P, Exec>, P, Exec> {
 
  public:
   using typename base::activation;
+  static constexpr bool lends_output = true;
 
   avg_pool2d(const std::string& name, extent2d window, const pool2d_settings& settings = {},
              const Exec& exec = {})

@@ -36,27 +36,33 @@ struct band_sums_kernel {
   Job job;
   row_shape shape;
   index_t bands_per_item;
+  index_t columns_per_item;
   float* parts;
 
   template <class Team>
   LOWPREC_LANEWISE void operator()(const Team& team, index_t item) const {
-    const index_t first = item * bands_per_item;
+    const index_t across = ceil_div(shape.columns, columns_per_item);
+    const index_t first = item / across * bands_per_item;
+    const index_t column = item % across * columns_per_item;
     const index_t bands = smaller(ceil_div(shape.rows, band_rows) - first, bands_per_item);
-    team.each_in_rows(bands, shape.columns, [&](index_t i) LOWPREC_INLINE {
-      return [band = first + i, this](const typename Team::cursor& at) LOWPREC_INLINE {
-        typename Team::lanes sums[] = {0.0F, 0.0F};
-        const index_t end = smaller((band + 1) * band_rows, shape.rows);
-        for (index_t row = band * band_rows; row < end; ++row) {
-          if constexpr (has_two_sums<Job>) {
-            job.add(at, row, sums[0], sums[1]);
-          } else {
-            job.add(at, row, sums[0]);
-          }
-        }
-        at.store(parts + 2 * band * shape.columns, sums[0]);
-        at.store(parts + (2 * band + 1) * shape.columns, sums[1]);
-      };
-    });
+    team.each_in_rows(
+        bands, smaller(shape.columns - column, columns_per_item), [&](index_t i) LOWPREC_INLINE {
+          return [band = first + i, column, this](const typename Team::cursor& within)
+                     LOWPREC_INLINE {
+                       const typename Team::cursor at{column + within.index, within.count};
+                       typename Team::lanes sums[] = {0.0F, 0.0F};
+                       const index_t end = smaller((band + 1) * band_rows, shape.rows);
+                       for (index_t row = band * band_rows; row < end; ++row) {
+                         if constexpr (has_two_sums<Job>) {
+                           job.add(at, row, sums[0], sums[1]);
+                         } else {
+                           job.add(at, row, sums[0]);
+                         }
+                       }
+                       at.store(parts + 2 * band * shape.columns, sums[0]);
+                       at.store(parts + (2 * band + 1) * shape.columns, sums[1]);
+                     };
+        });
   }
 };
 
@@ -99,11 +105,16 @@ struct column_totals_kernel {
 template <class Exec, class Job>
 void sum_columns(buffer<float, Exec>& scratch, row_shape shape, const Job& job) {
   const index_t bands = ceil_div(shape.rows, band_rows);
-  const index_t band_size = band_rows * shape.columns;
-  const index_t bands_per_item = ceil_div(4 * chunk_size, band_size);
+  // A GPU has only a thread for each 8 columns of a band, so there an item is one warp's.
+  constexpr bool is_cpu = backend<Exec>::is_host_memory;
+  constexpr index_t warp_columns = 256;
+  const index_t columns = larger(is_cpu ? shape.columns : smaller(shape.columns, warp_columns), 1);
+  const index_t bands_per_item =
+      is_cpu ? ceil_div(4 * chunk_size, band_rows * columns) : warp_columns / round_up(columns, 8);
   float* const parts = scratch.shaped({bands, 2, shape.columns}).data();
-  launch(scratch.executor(), ceil_div(bands, bands_per_item), bands_per_item * band_size,
-         band_sums_kernel<Job>{job, shape, bands_per_item, parts});
+  launch(scratch.executor(), ceil_div(bands, bands_per_item) * ceil_div(shape.columns, columns),
+         is_cpu ? bands_per_item * band_rows * columns : warp_columns,
+         band_sums_kernel<Job>{job, shape, bands_per_item, columns, parts});
   launch(scratch.executor(), shape.columns, bands, column_totals_kernel<Job>{job, shape, parts});
 }
 

@@ -80,6 +80,7 @@ class dropout : public layer<dropout<P, Exec>, P, Exec> {
 
  public:
   using typename base::activation;
+  static constexpr bool lends_output = true;
 
   dropout(const std::string& name, float rate, const dropout_settings& settings = {},
           const Exec& exec = {})

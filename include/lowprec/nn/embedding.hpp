@@ -2,6 +2,7 @@
 #pragma once
 
 #include <concepts>
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <type_traits>
@@ -13,13 +14,20 @@
 namespace lowprec {
 namespace detail {
 
-// An item is a row of the output. It notes its entry of the table, or -1 for a wrong index.
+// A use is `entry * rows + row`. In their order, each entry's gradient is summed in one order and
+// in float, which atomic additions to a narrow array would not be.
+using table_use = std::uint64_t;
+
+// An item is a row of the output. It notes its use, of the entry past the last if it counts for
+// none.
 template <class Index, class Weight, class T>
 struct look_up_kernel {
   const Index* indices;
   const Weight* table;
   row_shape shape;
-  index_t* entries;
+  index_t rows;
+  index_t padding;  // an entry whose uses do not count, or -1
+  table_use* uses;
   T* y;
 
   template <class Team>
@@ -27,7 +35,9 @@ struct look_up_kernel {
     const auto entry = static_cast<index_t>(indices[row]);
     // Only a device gets here with a wrong index. NaN then makes the step a skipped one.
     const bool is_known = entry >= 0 && entry < shape.rows;
-    if (team.leads()) entries[row] = is_known ? entry : -1;
+    if (team.leads())
+      uses[row] =
+          static_cast<table_use>((is_known && entry != padding ? entry : shape.rows) * rows + row);
     team.each(0, shape.columns, [&](const typename Team::cursor& at) LOWPREC_INLINE {
       at.store(y + row * shape.columns,
                is_known ? at.load(table + entry * shape.columns)
@@ -37,49 +47,40 @@ struct look_up_kernel {
   }
 };
 
-// For each entry of the table, a list of the rows that used it. With that, a gradient is summed in
-// one order and in float, which atomic additions to a narrow array would not be.
-struct use_lists {
-  const index_t* entries;
-  index_t rows;
-  index_t entry_count;
-  index_t padding;  // an entry whose uses do not count, or -1
-  index_t* first;   // of each entry, or -1
-  index_t* next;    // of each row, or -1
-  index_t sharers;  // a power of two; each builds the lists of some entries
-
-  template <class Team>
-  LOWPREC_LANEWISE void operator()(const Team& team, index_t /*item*/) const {
-    team.each_index(sharers, [&](index_t sharer) LOWPREC_INLINE {
-      for (index_t entry = sharer; entry < entry_count; entry += sharers) first[entry] = -1;
-      for (index_t row = rows - 1; row >= 0; --row) {
-        const index_t entry = entries[row];
-        if (entry < 0 || entry == padding || (entry & (sharers - 1)) != sharer) continue;
-        next[row] = first[entry];
-        first[entry] = row;
-      }
-    });
-  }
-};
-
 // An item is an entry of the table.
 template <class T, class Gradient>
 struct embedding_backward_kernel {
-  use_lists uses;
+  const table_use* uses;  // sorted
+  index_t rows;
   const T* dy;
   index_t columns;
   nn::gradient_target<Gradient> gradient;
 
   template <class Team>
   LOWPREC_LANEWISE void operator()(const Team& team, index_t entry) const {
-    if (gradient.adds && uses.first[entry] < 0) return;
+    const index_t first = uses_before(entry);
+    index_t end = first;
+    while (end < rows && row_of(end, entry) < rows) ++end;
+    if (gradient.adds && first == end) return;
     team.each(0, columns, [&](const typename Team::cursor& at) LOWPREC_INLINE {
       typename Team::lanes sum = 0.0F;
-      for (index_t row = uses.first[entry]; row >= 0; row = uses.next[row]) {
-        sum = sum + at.load(dy + row * columns);
-      }
+      for (index_t i = first; i < end; ++i) sum = sum + at.load(dy + row_of(i, entry) * columns);
       gradient.from(entry * columns).put(at, sum);
     });
+  }
+
+ private:
+  LOWPREC_HOST_DEVICE index_t row_of(index_t use, index_t entry) const {
+    return static_cast<index_t>(uses[use]) - entry * rows;
+  }
+
+  LOWPREC_HOST_DEVICE index_t uses_before(index_t entry) const {
+    index_t low = 0;
+    for (index_t high = rows; low < high;) {
+      const index_t middle = (low + high) / 2;
+      row_of(middle, entry) < 0 ? low = middle + 1 : high = middle;
+    }
+    return low;
   }
 };
 
@@ -110,8 +111,9 @@ class embedding : public module<embedding<P, Exec>> {
         weight_(name + ".weight", {entries, width}, exec),
         output_(exec),
         saved_(exec),
-        entries_(0, exec),
-        links_(0, exec) {
+        uses_(0, exec),
+        sorted_uses_(0, exec),
+        scratch_(0, exec) {
     weight_.fill_normal(settings.deviation, settings.seed);
     if (!settings.padding_idx) return;
     padding_ = *settings.padding_idx;
@@ -126,12 +128,13 @@ class embedding : public module<embedding<P, Exec>> {
     detail::check_indices(name_, executor(), "index", indices, shape_.rows, "entries");
     saved_.begin(phase::training);
     const auto y = output_.shaped({indices.size(), shape_.columns});
-    index_t* const entries = entries_.shaped(indices.shape()).data();
+    detail::table_use* const uses = uses_.shaped(indices.shape()).data();
     rows_ = indices.size();
     saved_.watch_weights(weight_.stamp());
     launch(executor(), rows_, shape_.columns,
            detail::look_up_kernel<std::remove_const_t<Index>, typename P::weight, activation>{
-               indices.data(), std::as_const(weight_).values().data(), shape_, entries, y.data()});
+               indices.data(), std::as_const(weight_).values().data(), shape_, rows_, padding_,
+               uses, y.data()});
     saved_.end();
     return y;
   }
@@ -146,20 +149,21 @@ class embedding : public module<embedding<P, Exec>> {
     const auto target = weight_.target(options.weight);
     if (target.is_skipped()) return;
 
-    constexpr index_t sharers = detail::backend<Exec>::is_host_memory ? 1 : 256;
-    index_t* const links = links_.shaped({shape_.rows + rows_}).data();
-    const detail::use_lists uses{entries_.data(),     rows_,  shape_.rows, padding_, links,
-                                 links + shape_.rows, sharers};
-    launch(executor(), 1, detail::chunk_size, uses);
+    detail::table_use* const sorted = sorted_uses_.shaped({rows_}).data();
+    if (rows_ > 0) {
+      detail::backend<Exec>::sort(executor(), std::as_const(uses_).data(), sorted, rows_,
+                                  static_cast<detail::table_use>((shape_.rows + 1) * rows_),
+                                  scratch_);
+    }
     launch(executor(), shape_.rows, shape_.columns * (1 + rows_ / shape_.rows),
            detail::embedding_backward_kernel<activation, typename P::gradient>{
-               uses, dy.data(), shape_.columns, target});
+               sorted, rows_, dy.data(), shape_.columns, target});
   }
 
   auto parts() { return std::tie(weight_); }
 
   const std::string& name() const { return name_; }
-  const Exec& executor() const { return entries_.executor(); }
+  const Exec& executor() const { return uses_.executor(); }
   parameter<P, 2, Exec>& weight() { return weight_; }
   const parameter<P, 2, Exec>& weight() const { return weight_; }
 
@@ -169,8 +173,9 @@ class embedding : public module<embedding<P, Exec>> {
   parameter<P, 2, Exec> weight_;
   detail::pass_buffer<activation, Exec> output_;
   detail::saved_forward<activation, Exec> saved_;
-  buffer<index_t, Exec> entries_;
-  buffer<index_t, Exec> links_;
+  buffer<detail::table_use, Exec> uses_;
+  buffer<detail::table_use, Exec> sorted_uses_;
+  buffer<std::byte, Exec> scratch_;
   index_t rows_ = 0;
   index_t padding_ = -1;
 };

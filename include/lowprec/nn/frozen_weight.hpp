@@ -74,7 +74,7 @@ class frozen_weight {
   LOWPREC_DETAIL_SETUP void list_state(state_list& state) {
     state_table& table = state.table();
     if (table.is_loading && !table.is_in_file(name_ + "@values")) {
-      state_entry entry = staged_matrix<typename P::weight, Exec>::entry(
+      state_entry entry = staged_matrix<float, Exec>::entry(
           name_, this, blocks_.rows(), blocks_.columns(), blocks_.executor(),
           [this](const array_view<float, 2>& whole) {
             quantize_to_blocks(blocks_.executor(), static_cast<const float*>(whole.data()),

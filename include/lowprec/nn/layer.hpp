@@ -25,6 +25,10 @@ class layer : public module<Derived> {
  public:
   using activation = typename P::activation;
 
+  /// A layer whose backward pass never reads its output may redeclare this as true. A `stack` can
+  /// then give that memory to the next block.
+  static constexpr bool lends_output = false;
+
   /// Takes the gradient of the latest output and writes that of its input to `dx`.
   template <class Dy, std::size_t Rank>
   void backward(const array_view<Dy, Rank>& dy, const array_view<activation, Rank>& dx,
@@ -68,7 +72,8 @@ class layer : public module<Derived> {
   }
 
  protected:
-  layer(std::string name, const Exec& exec) : state_(std::move(name), exec) {}
+  layer(std::string name, const Exec& exec)
+      : state_(std::move(name), Derived::lends_output, exec) {}
 
   /// Checks `x`, and returns the memory for an output of that shape.
   template <class X, std::size_t Rank>
@@ -84,14 +89,6 @@ class layer : public module<Derived> {
   template <class X, std::size_t Rank>
   array_view<const activation, Rank> save_input(const array_view<X, Rank>& x) {
     return state_.saved.save_input(array_view<const activation, Rank>(x));
-  }
-
-  /// For a backward pass that reads the output.
-  template <std::size_t Rank>
-  array_view<const activation, Rank> save_output(const array_view<activation, Rank>& y) {
-    if (detail::shared_arena<Exec> != nullptr)
-      detail::keep_for_backward(detail::record_of(y.data()));
-    return y;
   }
 
   /// Returns the weights, and makes a backward for `dx` throw if they have changed by then.
@@ -115,6 +112,9 @@ class layer : public module<Derived> {
   void sum_columns(index_t rows, index_t columns, const Job& job) {
     detail::sum_columns(state_.scratch, {rows, columns}, job);
   }
+
+  // For the library's own layers.
+  buffer<float, Exec>& scratch() { return state_.scratch; }
 
  private:
   // With `auto`, a wrong type meets its message before any other error.

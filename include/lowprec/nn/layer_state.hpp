@@ -60,7 +60,7 @@ index_t check_sequences(std::string_view layer, std::string_view role, const Vie
 template <class T, class Exec>
 class layer_state {
  public:
-  layer_state(std::string layer, const Exec& exec);
+  layer_state(std::string layer, bool lends_output, const Exec& exec);
   layer_state(layer_state&& other) noexcept;
   layer_state& operator=(layer_state&& other) noexcept;
   ~layer_state();
@@ -88,9 +88,9 @@ class layer_state {
 };
 
 template <class T, class Exec>
-layer_state<T, Exec>::layer_state(std::string layer, const Exec& exec)
+layer_state<T, Exec>::layer_state(std::string layer, bool lends_output, const Exec& exec)
     : name(std::move(layer)),
-      output(exec, lifetime::unless_saved),
+      output(exec, lends_output ? lifetime::unless_saved : lifetime::step),
       input_gradient(exec),
       scratch(0, exec),
       saved(exec) {}

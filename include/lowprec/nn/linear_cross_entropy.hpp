@@ -103,7 +103,7 @@ class linear_cross_entropy : public detail::loss_function<linear_cross_entropy<P
         name_(name),
         weight_(std::move(weight)),
         bias_(name + ".bias", {settings.bias ? classes() : 0}, this->executor()),
-        one_(detail::cell(this->executor(), activation(1))),
+        scratch_(0, this->executor()),
         logits_(0, this->executor()),
         d_logits_(0, this->executor()),
         dx_sums_(0, this->executor()),
@@ -174,7 +174,7 @@ class linear_cross_entropy : public detail::loss_function<linear_cross_entropy<P
                    view(dw.data + logits.first * inputs(), logits.columns, inputs()),
                    detail::epilogue_for(dw.adds));
       }
-      if (!db.is_skipped()) detail::find_bias_gradient(one_, d_logits, db.from(logits.first));
+      if (!db.is_skipped()) detail::find_bias_gradient(scratch_, d_logits, db.from(logits.first));
     });
     const auto dx = dx_.shaped(x_.shape());
     detail::transform_arrays(exec, dx.size(), detail::identity{}, nearest_even{}, no_saturate{},
@@ -187,7 +187,7 @@ class linear_cross_entropy : public detail::loss_function<linear_cross_entropy<P
   parameter<P, 1, Exec> bias_;
   backward_options options_;
   array_view<const activation, 2> x_;
-  buffer<activation, Exec> one_;
+  buffer<float, Exec> scratch_;
   buffer<float, Exec> logits_;
   buffer<activation, Exec> d_logits_;
   buffer<float, Exec> dx_sums_;

@@ -22,7 +22,7 @@ struct lora_settings {
   /// has an adapter of its own.
   std::vector<extent> splits = {};
   counter seed = 0;
-  counter rank = 0;  ///< As in `dropout_settings`.
+  counter process_rank = 0;  ///< Gives each process its own dropout masks.
 };
 
 /// `y = x * transposed(weight + alpha / r * B * A) + bias`, where only A and B are trained.
@@ -41,7 +41,8 @@ class lora_linear : public detail::frozen_linear<lora_linear<P, Format, Exec>, P
       : base(name, inputs, outputs, settings.bias, exec),
         splits_(checked_splits(name, settings.splits, outputs)),
         r_(detail::positive(name, "r", settings.r)),
-        scale_(settings.alpha / static_cast<float>(r_)),
+        alpha_(settings.alpha),
+        scale_(alpha_ / static_cast<float>(r_)),
         a_(name + ".lora_A.weight", {std::ssize(splits_) * r_, inputs}, exec),
         b_(name + ".lora_B.weight", {outputs, r_}, exec),
         hidden_memory_(exec),
@@ -50,7 +51,7 @@ class lora_linear : public detail::frozen_linear<lora_linear<P, Format, Exec>, P
         d_dropped_memory_(exec) {
     detail::check_not_negative(name, "alpha", settings.alpha);
     if (!detail::is_zero(settings.dropout))
-      dropout_.emplace(name, settings.dropout, settings.seed, settings.rank, exec);
+      dropout_.emplace(name, settings.dropout, settings.seed, settings.process_rank, exec);
     a_.fill_uniform(1 / std::sqrt(static_cast<float>(this->inputs_)), settings.seed);
   }
 
@@ -85,16 +86,16 @@ class lora_linear : public detail::frozen_linear<lora_linear<P, Format, Exec>, P
   auto parts() { return std::tie(a_, b_, this->bias()); }
 
   /// Only A and B, for `export_weights` and `load`.
-  auto adapter() { return adapter_state{a_, b_}; }
+  auto adapter() { return adapter_state{*this}; }
 
   /// An export has the adapter merged into the weights. Loading a file without one zeroes B.
   LOWPREC_DETAIL_SETUP void list_state(state_list& state) {
     detail::state_table& table = state.table();
     this->list_frozen(state, [this](const array_view<float, 2>& whole) { merge_into(whole); });
-    if (table.is_exporting) return;
+    if (table.is_exporting) return table.merged.push_back(table.stored_name(a_.name()));
     if (dropout_) dropout_->list_state(table, this->name());
     if (!table.is_loading || table.is_in_file(a_.name()) || table.is_in_file(b_.name()))
-      return state.add(a_, b_);
+      return list_adapter(state);
     table.add_weights(detail::state_entry::of(b_.name(), this->executor(),
                                               std::as_const(b_).values().data(),
                                               {this->outputs_, r_})
@@ -103,10 +104,16 @@ class lora_linear : public detail::frozen_linear<lora_linear<P, Format, Exec>, P
 
  private:
   struct adapter_state {
-    parameter<P, 2, Exec>& a;
-    parameter<P, 2, Exec>& b;
-    void list_state(state_list& state) { state.add(a, b); }
+    lora_linear& owner;
+    void list_state(state_list& state) { owner.list_adapter(state); }
   };
+
+  // With another alpha or other splits the arrays would fit, and mean something else.
+  LOWPREC_DETAIL_SETUP void list_adapter(state_list& state) {
+    state.add(a_, b_);
+    state.table().labels[state.table().stored_name(a_.name() + "@settings")] =
+        detail::text_of("alpha ", alpha_, " over outputs ", detail::list_text(splits_));
+  }
 
   // One adapter's share of each array.
   struct split {
@@ -124,14 +131,14 @@ class lora_linear : public detail::frozen_linear<lora_linear<P, Format, Exec>, P
     auto of_weights(const auto& w) const { return transposed(of_outputs(transposed(w))); }
   };
 
-  static std::vector<extent> checked_splits(const std::string& name,
-                                            const std::vector<extent>& splits, index_t outputs) {
+  static std::vector<index_t> checked_splits(const std::string& name,
+                                             const std::vector<extent>& splits, index_t outputs) {
     if (splits.empty()) return {outputs};
     index_t left = outputs;
     for (const index_t each : splits) left = each < 1 || each > left ? -1 : left - each;
     if (left != 0)
       detail::fail(name, "the splits must be positive, and add up to ", outputs, " outputs");
-    return splits;
+    return {splits.begin(), splits.end()};
   }
 
   void for_each_split(const auto& f) const {
@@ -184,8 +191,9 @@ class lora_linear : public detail::frozen_linear<lora_linear<P, Format, Exec>, P
     if (dropout_) drop(d_dropped.data(), {dx.data(), true}, dx.size());
   }
 
-  std::vector<extent> splits_;
+  std::vector<index_t> splits_;
   index_t r_;
+  float alpha_;
   float scale_;
   parameter<P, 2, Exec> a_;
   parameter<P, 2, Exec> b_;

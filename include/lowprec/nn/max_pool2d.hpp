@@ -102,6 +102,7 @@ class max_pool2d : public layer<max_pool2d<P, Exec>, P, Exec> {
 
  public:
   using typename base::activation;
+  static constexpr bool lends_output = true;
 
   max_pool2d(const std::string& name, extent2d window, const pool2d_settings& settings = {},
              const Exec& exec = {})

@@ -28,6 +28,8 @@ LOWPREC_HOST_DEVICE inline bool squares_are_in_range(float squares, float eps) {
 template <class Layer, class P, class Exec>
 class norm_layer : public nn::layer<Layer, P, Exec> {
  public:
+  static constexpr bool lends_output = true;
+
   auto parts() { return std::tie(weight_, bias_); }
 
   nn::parameter<fp32, 1, Exec>& weight() { return weight_; }

@@ -21,6 +21,7 @@ class frozen_linear : public nn::layer<Derived, P, Exec>,
 
  public:
   using typename base::activation;
+  static constexpr bool lends_output = true;
 
   /// Quantises weights of shape {outputs, inputs}, in the executor's memory. `load` does so too.
   template <class T>
@@ -48,8 +49,7 @@ class frozen_linear : public nn::layer<Derived, P, Exec>,
         inputs_(positive(name, "inputs", inputs)),
         outputs_(positive(name, "outputs", outputs)),
         weight_(name + ".weight", outputs, inputs, exec),
-        bias_(name + ".bias", {has_bias ? outputs : 0}, exec),
-        one_(cell(exec, activation(1))) {
+        bias_(name + ".bias", {has_bias ? outputs : 0}, exec) {
     bias_.requires_grad(false);
   }
 
@@ -68,7 +68,7 @@ class frozen_linear : public nn::layer<Derived, P, Exec>,
   void multiply_backward(const array_view<const activation, 2>& dy,
                          const array_view<activation, 2>& dx, const nn::backward_options& options) {
     if (const auto db = bias_.target(options.bias); !db.is_skipped())
-      find_bias_gradient(one_, dy, db);
+      find_bias_gradient(this->scratch(), dy, db);
     if (options.input == nn::write::skip) return;
     product_of(nn::product::input_gradient, dy, weight_.values(), dx,
                epilogue_for(options.input == nn::write::add));
@@ -98,7 +98,6 @@ class frozen_linear : public nn::layer<Derived, P, Exec>,
 
   frozen_weight<Format, P, Exec> weight_;
   nn::parameter<P, 1, Exec> bias_;
-  buffer<activation, Exec> one_;
 };
 
 }  // namespace detail

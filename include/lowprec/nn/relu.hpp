@@ -58,7 +58,7 @@ class relu : public layer<relu<P, Exec>, P, Exec> {
   template <class X, std::size_t Rank>
   array_view<const activation, Rank> forward(const array_view<X, Rank>& x) {
     const auto y = this->begin_forward(x, x.shape());
-    y_ = this->save_output(y).data();
+    y_ = y.data();
     launch_ranges(this->executor(), x.size(), detail::relu_body<activation>{x.data(), y.data()});
     return this->end_forward(y);
   }

@@ -116,6 +116,7 @@ class rotary_embedding : public layer<rotary_embedding<P, Exec>, P, Exec> {
 
  public:
   using typename base::activation;
+  static constexpr bool lends_output = true;
 
   rotary_embedding(const std::string& name, extent heads, const rotary_table<Exec>& table)
       : base(name, table.executor()),

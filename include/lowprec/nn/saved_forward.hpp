@@ -91,7 +91,7 @@ class saved_forward {
   template <std::size_t Rank>
   array_view<const T, Rank> save_input(const array_view<const T, Rank>& x) {
     if (shared_record owner = record_of(x.data())) {
-      keep_for_backward(owner);
+      keep_for_step(owner);
       input_ = version_stamp(std::move(owner));
       return x;
     }

@@ -72,7 +72,6 @@ class softmax : public layer<softmax<P, Exec>, P, Exec> {
     const auto [rows, columns] = detail::row_shape::of(x);
     launch(this->executor(), rows, columns,
            detail::softmax_kernel<activation>{x.data(), y.data(), columns});
-    this->save_output(y);
     return this->end_forward(y);
   }
 

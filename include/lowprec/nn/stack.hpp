@@ -166,7 +166,7 @@ class stack : public module<stack<Block, P, Exec, Rank>> {
   array in_arena(const auto& forward) {
     const detail::scoped_value lender(detail::shared_arena<Exec>, &arena_);
     const array y = forward();
-    detail::keep_for_backward(detail::record_of(y.data()));
+    detail::keep_for_step(detail::record_of(y.data()));
     arena_.reclaim();
     return y;
   }

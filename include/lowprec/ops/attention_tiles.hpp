@@ -42,21 +42,22 @@ struct attention_problem {
   index_t groups_per_pass;
 
   // A tile's shape orders the sums, so it ignores the threads. On a CPU it stays in L2, and has
-  // enough rows to repay packing its keys. Under a causal mask, its corner is wasted, so it
-  // is at most a quarter of the keys high.
+  // enough rows to repay packing its keys. Under a causal mask, its corner is wasted, so it is at
+  // most a quarter of the keys high. A GPU takes all heads of all sequences in each launch.
   attention_problem(const qkv<const T>& given, const attention_options& chosen, bool is_cpu)
       : x(given), options(chosen) {
-    const index_t tile_rows = is_cpu ? 192 : 2048;
-    const index_t scores_per_pass = index_t{1} << (is_cpu ? 14 : 25);
     const auto in_sixteens = [](index_t count, index_t least) {
       return larger(count / 16 * 16, least);
     };
-    tile_positions = in_sixteens(tile_rows / group_heads(), 16);
+    tile_positions = is_cpu ? in_sixteens(192 / group_heads(), 16) : 256;
     if (is_cpu && options.causal)
       tile_positions = smaller(tile_positions, in_sixteens(keys() / 4, 64));
     tile_positions = larger(smaller(tile_positions, queries()), 1);
-    tile_keys = smaller(is_cpu ? 256 : 2048, keys());
-    groups_per_pass = larger(smaller(scores_per_pass / (max_rows() * tile_keys), groups()), 1);
+    // Behind a cache, few queries take many keys at once.
+    tile_keys = smaller(is_cpu ? 256 : 512 * (256 / tile_positions), keys());
+    constexpr index_t scores_in_l2 = index_t{1} << 14;
+    groups_per_pass =
+        larger(is_cpu ? smaller(scores_in_l2 / (max_rows() * tile_keys), groups()) : groups(), 1);
   }
 
   index_t queries() const { return x.q.extent(1); }

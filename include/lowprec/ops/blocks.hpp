@@ -149,7 +149,8 @@ block_scaled_view<Values, Scale, Format::length> checked_blocks(const Values& va
 template <class Format = void, detail::any_view Values, class Scale>
 auto block_scaled(const Values& values, const array_view<Scale, 1>& scales,
                   blocks direction = blocks::along_rows) {
-  using format = std::conditional_t<std::is_void_v<Format>, mx_blocks<typename Values::value_type>, Format>;
+  using format =
+      std::conditional_t<std::is_void_v<Format>, mx_blocks<typename Values::value_type>, Format>;
   static_assert(!format::has_tensor_scale,
                 "lowprec: this format takes a pointer to the tensor's scale after the blocks'");
   return detail::checked_blocks<format>(values, scales, direction);

@@ -21,7 +21,8 @@ struct mxfp8 {};
 /// each 128 x 128 of weights.
 struct blockwise_fp8 {};
 /// As in Transformer Engine: fp4 in blocks of 1 x 16, or 16 x 16 for weights, with stochastic
-/// rounding of gradients and a random Hadamard transform before the weights' gradient.
+/// rounding of gradients and a Hadamard transform, with fixed signs, before the
+/// gradient of a linear layer's weights.
 struct nvfp4 {};
 
 /// Everything in float.

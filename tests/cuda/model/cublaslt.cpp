@@ -2,6 +2,7 @@
 #include <cublasLt.h>
 
 #include <cstring>
+#include <utility>
 
 #include "lowprec/numbers.hpp"
 
@@ -22,11 +23,13 @@ struct column_matrix {
   const void* data;
   cublasLtMatrixLayoutOpaque_t layout;
   cublasOperation_t operation = CUBLAS_OP_N;
+  std::int64_t number = 0;  // within the batch
 
   std::int64_t rows() const { return operation == CUBLAS_OP_N ? layout.rows : layout.columns; }
   std::int64_t columns() const { return operation == CUBLAS_OP_N ? layout.columns : layout.rows; }
   std::int64_t offset(std::int64_t i, std::int64_t j) const {
-    return operation == CUBLAS_OP_N ? i + j * layout.leading : j + i * layout.leading;
+    return number * layout.batch_stride +
+           (operation == CUBLAS_OP_N ? i + j * layout.leading : j + i * layout.leading);
   }
   float at(std::int64_t i, std::int64_t j) const {
     return with_type(layout.type, data,
@@ -78,6 +81,13 @@ cublasStatus_t cublasLtMatrixLayoutInit(cublasLtMatrixLayout_t layout, cudaDataT
   return leading >= layout->rows ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_INVALID_VALUE;
 }
 
+cublasStatus_t cublasLtMatrixLayoutSetAttribute(cublasLtMatrixLayout_t layout,
+                                                cublasLtMatrixLayoutAttribute_t which,
+                                                const void* value, std::size_t bytes) {
+  return which == CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT ? set_from(layout->batch, value, bytes)
+                                                     : set_from(layout->batch_stride, value, bytes);
+}
+
 cublasStatus_t cublasLtMatmulDescInit(cublasLtMatmulDesc_t operation, cublasComputeType_t /*sums*/,
                                       cudaDataType_t /*scales*/) {
   *operation = {};
@@ -126,10 +136,10 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t /*handle*/, cublasLtMatmulDesc_t 
                               cublasLtMatrixLayout_t d_layout,
                               const cublasLtMatmulAlgo_t* /*algorithm*/, void* /*workspace*/,
                               std::size_t /*workspace_bytes*/, cudaStream_t stream) {
-  const column_matrix left{a, *a_layout, operation->on_a};
-  const column_matrix right{b, *b_layout, operation->on_b};
-  const column_matrix old{c, *c_layout};
-  const column_matrix result{d, *d_layout};
+  column_matrix left{a, *a_layout, operation->on_a};
+  column_matrix right{b, *b_layout, operation->on_b};
+  column_matrix old{c, *c_layout};
+  column_matrix result{d, *d_layout};
   const column_matrix bias{
       operation->epilogue == CUBLASLT_EPILOGUE_BIAS ? operation->bias : nullptr, *d_layout};
   const float* const a_scale = operation->a_scale;
@@ -137,15 +147,23 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t /*handle*/, cublasLtMatmulDesc_t 
   if (model::is_to_fail("cublasLtMatmul") ||
       !are_supported(left, right, a_scale != nullptr || b_scale != nullptr) ||
       left.columns() != right.rows() || left.rows() != result.rows() ||
-      right.columns() != result.columns()) {
+      right.columns() != result.columns() || a_layout->batch != d_layout->batch ||
+      b_layout->batch != d_layout->batch ||
+      (reinterpret_cast<std::uintptr_t>(a_scale) | reinterpret_cast<std::uintptr_t>(b_scale)) %
+              16 !=
+          0) {
     return CUBLAS_STATUS_INVALID_VALUE;
   }
+  if (std::exchange(model::machine().declining_call, "") == "cublasLtMatmul")
+    return CUBLAS_STATUS_NOT_SUPPORTED;
 
   ++model::machine().library_products;
   const double on_sum = *static_cast<const float*>(alpha);
   const double on_old = *static_cast<const float*>(beta);
-  model::enqueue(stream, [=] {
-    for (std::int64_t i = 0; i < result.rows(); ++i) {
+  model::enqueue(stream, [=]() mutable {
+    for (std::int64_t row = 0; row < result.layout.batch * result.rows(); ++row) {
+      const std::int64_t i = row % result.rows();
+      left.number = right.number = old.number = result.number = row / result.rows();
       for (std::int64_t j = 0; j < result.columns(); ++j) {
         double sum = 0;
         for (std::int64_t k = 0; k < left.columns(); ++k)

@@ -31,22 +31,28 @@ class memory {
     return place;
   }
 
-  // From the heap, whose bounds AddressSanitizer knows.
-  void* allocate_managed(std::size_t bytes) {
+  // Pinned and mapped. It comes from the heap, whose bounds AddressSanitizer knows.
+  void* allocate_pinned(std::size_t bytes) {
     void* place = nullptr;
     if (posix_memalign(&place, alignment, bytes) != 0) return nullptr;
-    managed_[static_cast<std::byte*>(place)] = bytes;
+    pinned_[static_cast<std::byte*>(place)] = bytes;
     return place;
   }
 
   void release(void* place) {
-    if (managed_.erase(static_cast<std::byte*>(place)) != 0) return std::free(place);
+    if (pinned_.erase(static_cast<std::byte*>(place)) != 0) return std::free(place);
     if (on_device_.erase(static_cast<std::byte*>(place)) == 0) fault("cudaFree of a wrong pointer");
   }
 
   cudaMemoryType type_of(const void* pointer) const {
     if (holds(on_device_, pointer)) return cudaMemoryTypeDevice;
-    return holds(managed_, pointer) ? cudaMemoryTypeManaged : cudaMemoryTypeUnregistered;
+    return holds(pinned_, pointer) ? cudaMemoryTypeHost : cudaMemoryTypeUnregistered;
+  }
+
+  // The start of the device's allocation that holds it, or null.
+  const void* allocation_of(const void* pointer) const {
+    if (!holds(on_device_, pointer)) return nullptr;
+    return std::prev(on_device_.upper_bound(static_cast<const std::byte*>(pointer)))->first;
   }
 
   template <class F>
@@ -74,7 +80,7 @@ class memory {
       mmap(nullptr, arena_bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
   std::size_t used_bytes_ = 0;
   blocks on_device_;
-  blocks managed_;
+  blocks pinned_;
 };
 
 }  // namespace model

@@ -11,12 +11,14 @@
 #include <set>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace model {
 
 inline constexpr int warp_size = 32;
 // So few that small products take the paths that large ones do on hardware.
 inline constexpr int multiprocessors = 2;
+inline constexpr int devices = 2;
 
 [[noreturn]] void fault(std::string_view what);
 
@@ -24,6 +26,10 @@ inline constexpr int multiprocessors = 2;
 struct controls {
   int device_count_status = 0;  // what cudaGetDeviceCount returns
   std::string failing_call;     // fails once, the next time that it is called
+  std::string declining_call;   // likewise, and answers that it does not support its arguments
+  std::int64_t allocator_calls = 0;
+  std::int64_t live_allocations = 0;  // on a device
+  std::vector<std::int64_t> grids;    // the blocks of each launch
   std::int64_t library_products = 0;
   std::int64_t matrix_loads = 0;
   std::int64_t bank_conflicts = 0;  // of those

@@ -3,6 +3,9 @@
 
 #include <cstring>
 #include <list>
+#include <map>
+#include <memory>
+#include <set>
 #include <utility>
 #include <vector>
 
@@ -10,10 +13,21 @@
 
 namespace model {
 
+struct user_object {
+  void* argument;
+  void (*destroy)(void*);
+  ~user_object() { destroy(argument); }
+};
+
 // A stream or a graph.
 struct work_queue {
   std::vector<std::function<void()>> work;
   bool is_stream = false;
+  int device = 0;
+  // Of a graph.
+  std::vector<std::shared_ptr<user_object>> retained{};
+  std::set<const void*> used_memory{};
+  bool has_lost_memory = false;
 };
 
 namespace {
@@ -27,6 +41,9 @@ struct device {
   std::list<work_queue> queues;
   cudaStream_t captured = nullptr;
   cudaGraph_t capture = nullptr;
+  unsigned long long captures = 0;
+  int current = 0;
+  std::map<const void*, int> device_of;  // each allocation
   cudaError_t last_error = cudaSuccess;
 };
 
@@ -51,6 +68,7 @@ cudaError_t failure(cudaError_t status) { return gpu().last_error = status; }
 
 cudaError_t allocate(void** place, void* (memory::*from)(std::size_t), std::size_t bytes) {
   if (gpu().capture != nullptr) return failure(cudaErrorStreamCaptureUnsupported);
+  ++machine().allocator_calls;
   *place = (gpu().memory.*from)(bytes);
   return *place != nullptr ? cudaSuccess : failure(cudaErrorMemoryAllocation);
 }
@@ -58,6 +76,20 @@ cudaError_t allocate(void** place, void* (memory::*from)(std::size_t), std::size
 cudaError_t destroy(work_queue* queue) {
   gpu().queues.remove_if([&](const work_queue& each) { return &each == queue; });
   return cudaSuccess;
+}
+
+bool is_current(cudaStream_t stream) {
+  return stream == nullptr || stream->device == gpu().current;
+}
+
+// f(allocation) for each word of a kernel's argument that points into one.
+template <class F>
+void for_each_pointer(const function& entry, const void* argument, const F& f) {
+  for (std::size_t i = 0; i + sizeof(void*) <= entry.argument_bytes; i += sizeof(void*)) {
+    const void* word = nullptr;
+    std::memcpy(&word, static_cast<const std::byte*>(argument) + i, sizeof word);
+    if (const void* const found = gpu().memory.allocation_of(word)) f(found);
+  }
 }
 
 }  // namespace
@@ -96,17 +128,19 @@ cudaError_t cudaGetDeviceCount(int* count) {
   if (const int status = model::machine().device_count_status; status != 0) {
     return failure(static_cast<cudaError_t>(status));
   }
-  *count = 1;
+  *count = model::devices;
   return cudaSuccess;
 }
 
 cudaError_t cudaGetDevice(int* device) {
-  *device = 0;
+  *device = gpu().current;
   return cudaSuccess;
 }
 
 cudaError_t cudaSetDevice(int device) {
-  return device == 0 ? cudaSuccess : failure(cudaErrorInvalidValue);
+  if (device < 0 || device >= model::devices) return failure(cudaErrorInvalidValue);
+  gpu().current = device;
+  return cudaSuccess;
 }
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int /*device*/) {
@@ -123,11 +157,14 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr which, int /*devic
 }
 
 cudaError_t cudaMalloc(void** memory, std::size_t bytes) {
-  return model::allocate(memory, &model::memory::allocate_on_device, bytes);
+  const cudaError_t status = model::allocate(memory, &model::memory::allocate_on_device, bytes);
+  if (status == cudaSuccess) gpu().device_of[*memory] = gpu().current;
+  model::machine().live_allocations = std::ssize(gpu().device_of);
+  return status;
 }
 
-cudaError_t cudaMallocManaged(void** memory, std::size_t bytes) {
-  return model::allocate(memory, &model::memory::allocate_managed, bytes);
+cudaError_t cudaMallocHost(void** memory, std::size_t bytes) {
+  return model::allocate(memory, &model::memory::allocate_pinned, bytes);
 }
 
 cudaError_t cudaFree(void* memory) {
@@ -135,14 +172,24 @@ cudaError_t cudaFree(void* memory) {
   model::drain(gpu().default_stream);
   for (model::work_queue& each : gpu().queues) {
     if (each.is_stream) model::drain(each);
+    each.has_lost_memory = each.has_lost_memory || each.used_memory.contains(memory);
   }
+  ++model::machine().allocator_calls;
   if (memory != nullptr) gpu().memory.release(memory);
+  gpu().device_of.erase(memory);
+  model::machine().live_allocations = std::ssize(gpu().device_of);
   return cudaSuccess;
 }
 
+cudaError_t cudaFreeHost(void* memory) { return cudaFree(memory); }
+
 cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* found, const void* pointer) {
   const cudaMemoryType type = gpu().memory.type_of(pointer);
-  *found = {type, type == cudaMemoryTypeUnregistered ? nullptr : pointer};
+  // The devices are no peers.
+  const bool is_elsewhere =
+      type == cudaMemoryTypeDevice &&
+      gpu().device_of.at(gpu().memory.allocation_of(pointer)) != gpu().current;
+  *found = {type, type == cudaMemoryTypeUnregistered || is_elsewhere ? nullptr : pointer};
   return cudaSuccess;
 }
 
@@ -165,7 +212,7 @@ cudaError_t cudaMemcpyAsync(void* target, const void* source, std::size_t bytes,
 }
 
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned /*flags*/) {
-  *stream = &gpu().queues.emplace_back(model::work_queue{{}, true});
+  *stream = &gpu().queues.emplace_back(model::work_queue{{}, true, gpu().current});
   return cudaSuccess;
 }
 
@@ -191,9 +238,15 @@ cudaError_t cudaLaunchKernel(const void* function, dim3 blocks, dim3 threads, vo
                              std::size_t shared_bytes, cudaStream_t stream) {
   const auto& entry = *static_cast<const model::function*>(function);
   if (model::is_to_fail("cudaLaunchKernel")) return failure(cudaErrorUnknown);
+  if (!model::is_current(stream)) return failure(cudaErrorInvalidResourceHandle);
   if (blocks.x == 0 || threads.x == 0 || std::cmp_greater(threads.x, entry.max_threads) ||
       std::cmp_greater(shared_bytes, entry.max_shared_bytes)) {
     return failure(cudaErrorInvalidValue);
+  }
+  model::machine().grids.push_back(blocks.x);
+  if (gpu().capture != nullptr) {
+    model::for_each_pointer(entry, arguments[0],
+                            [](const void* each) { gpu().capture->used_memory.insert(each); });
   }
   model::enqueue(stream, [=, kernel = entry.bind(arguments)] {
     model::run_grid(static_cast<int>(blocks.x), static_cast<int>(threads.x), shared_bytes, kernel);
@@ -204,12 +257,37 @@ cudaError_t cudaLaunchKernel(const void* function, dim3 blocks, dim3 threads, vo
 cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode /*mode*/) {
   if (stream == nullptr) return failure(cudaErrorStreamCaptureUnsupported);
   gpu().captured = stream;
+  ++gpu().captures;
   gpu().capture = &gpu().queues.emplace_back();
   return cudaSuccess;
 }
 
 cudaError_t cudaStreamIsCapturing(cudaStream_t /*stream*/, cudaStreamCaptureStatus* status) {
   *status = gpu().capture != nullptr ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatus* status,
+                                     unsigned long long* id, cudaGraph_t* graph) {
+  const bool is_captured = gpu().capture != nullptr && stream == gpu().captured;
+  *status = is_captured ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
+  if (is_captured) *id = gpu().captures, *graph = gpu().capture;
+  return cudaSuccess;
+}
+
+cudaError_t cudaUserObjectCreate(cudaUserObject_t* made, void* argument, void (*destroy)(void*),
+                                 unsigned references, unsigned flags) {
+  if (references != 1 || flags != cudaUserObjectNoDestructorSync)
+    return failure(cudaErrorInvalidValue);
+  *made = new model::user_object{argument, destroy};
+  return cudaSuccess;
+}
+
+// Instances of the graph share its reference.
+cudaError_t cudaGraphRetainUserObject(cudaGraph_t graph, cudaUserObject_t object, unsigned count,
+                                      unsigned flags) {
+  if (count != 1 || flags != cudaGraphUserObjectMove) return failure(cudaErrorInvalidValue);
+  graph->retained.emplace_back(object);
   return cudaSuccess;
 }
 
@@ -229,6 +307,7 @@ cudaError_t cudaGraphInstantiate(cudaGraphExec_t* runnable, cudaGraph_t graph) {
 }
 
 cudaError_t cudaGraphLaunch(cudaGraphExec_t runnable, cudaStream_t stream) {
+  if (runnable->has_lost_memory) model::fault("a graph uses memory that has been freed");
   for (const auto& each : runnable->work) model::enqueue(stream, each);
   return cudaSuccess;
 }

@@ -43,7 +43,8 @@ constexpr int product_shared_bytes(int size) { return pipeline_stages * 2 * size
 template <int Size, class Packed, class A, class B, class Output>
 struct product_kernel {
   static constexpr int max_threads = product_threads;
-  static constexpr int min_resident_blocks = 2;  // so that one's store overlaps another's sums
+  // So that one's store overlaps another's sums. The small tile has less to hide its loads behind.
+  static constexpr int min_resident_blocks = Size > 64 ? 2 : 4;
 
   A a;
   B b;

@@ -65,6 +65,10 @@ inline void export_weights(const std::filesystem::path& path, index_t max_shard_
                            state_table& table) {
   const std::string where = "export_weights '" + path.string() + "'";
   if (max_shard_bytes < 1) fail(where, "max_shard_bytes must be at least 1, not ", max_shard_bytes);
+  for (const std::string& name : table.merged) {
+    if (table.places.contains(name))
+      fail(where, "'", name, "' is merged into its weights already; leave the optimizer out");
+  }
   std::vector<state_entry> weights = weights_of(table);
   const bool is_one_file = path.extension() == ".safetensors";
   const auto shards = in_shards(weights, is_one_file ? largest_span : max_shard_bytes);

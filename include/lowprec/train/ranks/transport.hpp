@@ -75,7 +75,7 @@ template <class Exec>
 class rank_link {
  public:
   rank_link(std::unique_ptr<any_transport> ranks, const Exec& exec)
-      : ranks_(std::move(ranks)), exec_(exec) {}
+      : ranks_(std::move(ranks)), exec_(exec), on_device_(0, exec) {}
 
   index_t rank() const { return ranks_->rank; }
   index_t size() const { return ranks_->size; }
@@ -164,15 +164,18 @@ class rank_link {
     if (backend<Exec>::is_host_memory || ranks_->is_on_host) {
       f(values.data());
     } else {
-      auto staged = copied(exec_, values.data(), std::ssize(values));
-      f(staged.data());
-      staged.copy_to(values.data(), values.size());
+      const std::size_t size = bytes<T>(std::ssize(values));
+      void* const staged = on_device_.shaped({static_cast<index_t>(size)}).data();
+      backend<Exec>::copy(exec_, staged, values.data(), size);
+      f(static_cast<T*>(staged));
+      backend<Exec>::copy(exec_, values.data(), staged, size);
     }
   }
 
   std::unique_ptr<any_transport> ranks_;
   Exec exec_;
   std::vector<std::byte> staging_;
+  mutable buffer<std::byte, Exec> on_device_;  // kept, because freeing it would wait for the device
 };
 
 }  // namespace detail

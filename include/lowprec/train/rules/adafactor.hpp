@@ -53,7 +53,8 @@ struct adafactor {
   static tensor_work work(int stage, const state& own) {
     const detail::factored_shape& shape = own.shape;
     const index_t size = shape.matrices * shape.rows * shape.columns;
-    if (stage == average) return {shape.matrices, size / detail::factored_shape::tile_rows};
+    if (stage == average)
+      return {shape.matrices * (1 + shape.strips()), size / detail::factored_shape::tile_rows};
     return stage == size_step ? tensor_work{1, shape.tiles()} : tensor_work{shape.tiles(), size};
   }
 

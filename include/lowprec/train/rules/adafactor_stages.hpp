@@ -20,6 +20,7 @@ struct adafactor_terms {
 struct factored_shape {
   static constexpr index_t tile_rows = 64;
   static constexpr index_t tile_columns = 1024;
+  static constexpr index_t strip_columns = 64;
 
   index_t matrices;
   index_t rows;
@@ -29,6 +30,10 @@ struct factored_shape {
   LOWPREC_HOST_DEVICE index_t tiles_down() const { return ceil_div(rows, tile_rows); }
   LOWPREC_HOST_DEVICE index_t tiles_across() const { return ceil_div(columns, tile_columns); }
   LOWPREC_HOST_DEVICE index_t tiles() const { return matrices * tiles_down() * tiles_across(); }
+  // Of a matrix, whose columns' parts are added up together.
+  LOWPREC_HOST_DEVICE index_t strips() const {
+    return tiles_down() > 1 ? ceil_div(columns, strip_columns) : 0;
+  }
 };
 
 struct factored_tile {
@@ -158,8 +163,8 @@ LOWPREC_LANEWISE void sum_squared_gradients(const Team& team, const Tensor& tens
 }
 
 template <class Team, class Tensor>
-LOWPREC_LANEWISE void average_moments(const Team& team, const Tensor& tensor, index_t matrix,
-                                      float eps1) {
+LOWPREC_LANEWISE void average_rows(const Team& team, const Tensor& tensor, index_t matrix,
+                                   float eps1) {
   const factored_state& state = tensor.state;
   const factored_shape& shape = state.shape;
   if (shape.is_vector) return;
@@ -175,15 +180,35 @@ LOWPREC_LANEWISE void average_moments(const Team& team, const Tensor& tensor, in
   const auto mean =
       static_cast<float>(team.reduce(share, plus{}) / static_cast<double>(shape.rows));
   if (team.leads()) state.row_means[matrix] = lane::max(mean, lane::max(eps1, FLT_MIN));
+}
 
-  if (shape.tiles_down() == 1) return;
+template <class Team, class Tensor>
+LOWPREC_LANEWISE void average_columns(const Team& team, const Tensor& tensor, index_t matrix,
+                                      index_t strip) {
+  constexpr index_t width = Team::isa::width;
+  const factored_state& state = tensor.state;
+  const factored_shape& shape = state.shape;
   float* const moments = state.column_moments + matrix * shape.columns;
-  team.each(0, shape.columns, [&](const typename Team::cursor& at) LOWPREC_INLINE {
-    typename Team::lanes sum = 0.0F;
-    for (index_t i = 0; i < shape.tiles_down(); ++i)
-      sum = sum + at.load(state.column_parts + (matrix * shape.tiles_down() + i) * shape.columns);
-    at.store(moments, averaged(at.load(moments), sum, tensor.terms));
-  });
+  const index_t end = smaller((strip + 1) * factored_shape::strip_columns, shape.columns);
+  for (index_t column = strip * factored_shape::strip_columns; column < end; column += width) {
+    const typename Team::cursor at{column, static_cast<int>(smaller(end - column, width))};
+    typename Team::lanes share = 0.0F;
+    team.each_index(shape.tiles_down(), [&](index_t i) LOWPREC_INLINE {
+      share =
+          share + at.load(state.column_parts + (matrix * shape.tiles_down() + i) * shape.columns);
+    });
+    const auto sum = team.reduce(share, plus{});
+    if (team.leads()) at.store(moments, averaged(at.load(moments), sum, tensor.terms));
+  }
+}
+
+// A matrix has an item for its rows, and one for each strip of columns.
+template <class Team, class Tensor>
+LOWPREC_LANEWISE void average_moments(const Team& team, const Tensor& tensor, index_t item,
+                                      float eps1) {
+  const index_t per_matrix = 1 + tensor.state.shape.strips();
+  if (item % per_matrix == 0) return average_rows(team, tensor, item / per_matrix, eps1);
+  average_columns(team, tensor, item / per_matrix, item % per_matrix - 1);
 }
 
 template <class Team, class Tensor>

@@ -35,7 +35,7 @@ struct muon {
     detail::check_not_negative(name, "weight_decay", weight_decay);
     detail::check_range(name, "momentum", momentum, momentum >= 0 && momentum <= 1, "from 0 to 1");
     for (const float each : ns_coefficients)
-      detail::check_range(name, "ns_coefficients", each, true, "three");
+      detail::check_range(name, "ns_coefficients", each, true, "finite");
     detail::check_range(name, "eps", eps, eps >= 0x1p-126F, "a positive normal float");
     if (ns_steps < 0 || ns_steps > 99)
       detail::fail(name, "ns_steps must be from 0 to 99, not ", ns_steps);

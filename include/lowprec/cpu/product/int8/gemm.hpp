@@ -142,7 +142,9 @@ inline void run_int8_gemm(const thread_pool& pool, const product& work) {
                       held != nullptr ? held->memory() : *memory[1]);
 
   constexpr index_t together = 6;
-  const bool fills_b = held != nullptr ? held->needs_filling(plan.nr) : plan.shares_b;
+  const bool fills_b = held != nullptr
+                           ? held->needs_filling({plan.n, plan.k, plan.nr, work.b.is_k_major})
+                           : plan.shares_b;
   const index_t a_tasks = plan.shares_a ? ceil_div(a.micro_panels(), together) : 0;
   const index_t b_tasks = fills_b ? ceil_div(b.micro_panels(), together) : 0;
   pool.share(a_tasks + b_tasks, plan.threads, [&](task_queue& queue) {

@@ -28,8 +28,16 @@ class held_operand {
 
   auto& memory() { return memory_ ? **memory_ : *memory_.emplace(); }
 
-  // Whether the memory has yet to be filled for panels of this width, which the caller then does.
-  bool needs_filling(index_t nr) { return std::exchange(filled_nr_, nr) != nr; }
+  struct packing {
+    index_t n = 0;
+    index_t k = 0;
+    index_t nr = 0;
+    bool is_k_major = false;
+    bool operator==(const packing&) const = default;
+  };
+
+  // Whether the memory has yet to be filled in this way, which the caller then does.
+  bool needs_filling(const packing& wanted) { return std::exchange(filled_, wanted) != wanted; }
 
  private:
   static inline thread_local held_operand* innermost = nullptr;
@@ -37,7 +45,7 @@ class held_operand {
   const void* data_;
   held_operand* outer_;
   std::optional<shared_int8_memory> memory_;
-  index_t filled_nr_ = 0;
+  packing filled_;
 };
 
 }  // namespace lowprec::detail::cpu

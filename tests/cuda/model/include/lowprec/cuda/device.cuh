@@ -3,6 +3,7 @@
 
 #include <cuda_runtime.h>
 
+#include <algorithm>
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
@@ -79,10 +80,22 @@ void mma(float (&c)[4], const std::uint32_t (&a)[4], std::uint32_t b0, std::uint
   model::mma(c, a, b, std::same_as<T, half>);
 }
 
+template <class Key>
+cudaError_t sort_keys(void* scratch, std::size_t& bytes, const Key* keys, Key* sorted,
+                      std::int64_t count, int bits, cudaStream_t stream) {
+  if (scratch == nullptr) return bytes = 1, cudaSuccess;
+  model::enqueue(stream, [=] {
+    std::sort(sorted, std::copy_n(keys, count, sorted));
+    if (sorted[count - 1] >> bits != 0) model::fault("a key has more bits than were sorted");
+  });
+  return cudaSuccess;
+}
+
 template <class Kernel>
 const void* entry_point() {
   static_assert(std::is_trivially_copyable_v<Kernel> && sizeof(Kernel) <= 4096);
-  static model::function entry{Kernel::max_threads, [](void** arguments) -> std::function<void()> {
+  static model::function entry{Kernel::max_threads, sizeof(Kernel),
+                               [](void** arguments) -> std::function<void()> {
                                  return *static_cast<const Kernel*>(arguments[0]);
                                }};
   return &entry;
