@@ -1,29 +1,30 @@
-"""Checks the machine code of the product kernels in CUDA programs or object files.
+"""Checks the machine code of lowprec's kernels in CUDA programs or object files.
 
-A kernel's main loop is the widest loop that holds its arithmetic. In 16 bits it must use the tensor
-cores, in fp32 it must not, and no main loop may touch local memory.
+A product's main loop is the widest loop that holds its arithmetic. In 16 bits it must use the
+tensor cores, in fp32 it must not, and it may not touch local memory. Kernels that are bound by
+memory must move it in wide accesses.
 """
 
 import argparse
 import re
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 # An address and the instruction there.
 Code = list[tuple[int, str]]
 
+SMALL_TILE_REGISTERS = 168  # so that three blocks of 128 threads share a multiprocessor
 
-def product_kernels(program: Path) -> Iterator[tuple[str, Code]]:
+
+def kernels_of(program: Path) -> Iterator[tuple[str, Code]]:
     listing = subprocess.run(
         ["cuobjdump", "--dump-sass", str(program)], capture_output=True, text=True, check=True
     ).stdout
     for function in listing.split("Function : ")[1:]:
-        name = function.split(maxsplit=1)[0]
-        if "product_kernel" in name:
-            lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", function)
-            yield name, [(int(address, 16), text) for address, text in lines]
+        lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", function)
+        yield function.split(maxsplit=1)[0], [(int(address, 16), text) for address, text in lines]
 
 
 def count(code: Code, opcodes: str) -> int:
@@ -40,7 +41,7 @@ def main_loop(code: Code, arithmetic: str) -> Code:
     return max(with_barrier, key=len, default=[])
 
 
-def fault_of(name: str, code: Code) -> str | None:
+def product_fault(name: str, code: Code) -> str | None:
     is_fp32 = re.search(r"product_kernelILi\d+Ef", name)
     loop = main_loop(code, "FFMA" if is_fp32 else "HMMA")
     if not loop:
@@ -52,16 +53,48 @@ def fault_of(name: str, code: Code) -> str | None:
     return None
 
 
+def register_fault(_: str, code: Code) -> str | None:
+    used = 1 + max(int(each) for _, text in code for each in re.findall(r"\bR(\d+)", text))
+    return f"uses {used} registers" if used > SMALL_TILE_REGISTERS else None
+
+
+def width_fault(load_bits: int) -> Callable[[str, Code], str | None]:
+    def fault(_: str, code: Code) -> str | None:
+        if not (count(code, rf"LDG?\.E\.{load_bits}") and count(code, r"STG?\.E\.128")):
+            return f"lacks a load of {load_bits} bits or a store of 128"
+        if count(code, "LDL|STL"):
+            return "touches local memory"
+        if count(code, r"STG?\.E\.U8") or (load_bits == 128 and count(code, r"LDG?\.E\.U8")):
+            return "moves single bytes"
+        return None
+
+    return fault
+
+
+# By a pattern in the mangled name. Each must find a kernel.
+CHECKS = {
+    "product_kernel": product_fault,
+    "product_kernelILi64E": register_fault,
+    r"transform_body.*no_saturateEPN\w+?8bfloat16EEEJ\w+?numbered_inputILm0EPKf": width_fault(128),
+    "layer_norm_kernel": width_fault(128),
+    "band_sums_kernel.*bias_sums": width_fault(128),
+    "line_up_kernel": width_fault(64),
+}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("programs", type=Path, nargs="+")
     args = parser.parse_args()
 
-    kernels = [each for path in args.programs for each in product_kernels(path)]
-    faults = [f"{name} {fault}" for name, code in kernels if (fault := fault_of(name, code))]
-    if faults or not kernels:
-        sys.exit("\n".join(faults) or "There is no product kernel.")
-    print(f"{len(kernels)} product kernels use the right units, with no spill in a main loop.")
+    kernels = [each for path in args.programs for each in kernels_of(path)]
+    faults = []
+    for pattern, check in CHECKS.items():
+        chosen = [(name, code) for name, code in kernels if re.search(pattern, name)]
+        print(f"{len(chosen)} kernels match {pattern}")
+        faults += [f"{name} {fault}" for name, code in chosen if (fault := check(name, code))]
+        faults += [] if chosen else [f"No kernel matches {pattern}"]
+    sys.exit("\n".join(faults) or None)
 
 
 if __name__ == "__main__":

@@ -85,30 +85,21 @@ struct pack_lanes_of<std::index_sequence<I...>> {
 
   template <class Word>
   LOWPREC_LANEWISE static u32 load(const void* source, int count) {
-    const auto* bytes = static_cast<const unsigned char*>(source);
-    return {(int{I} < count ? read<Word>(bytes + I * sizeof(Word)) : Word{0})...};
+    return {(int{I} < count ? static_cast<const word<Word>*>(source)[I].bits : Word{0})...};
   }
 
   template <class Word>
-  LOWPREC_LANEWISE static void store(void* target, const u32& words, int count) {
-    auto* bytes = static_cast<unsigned char*>(target);
-    ((int{I} < count ? write(bytes + I * sizeof(Word), static_cast<Word>(words.v[I])) : void()),
-     ...);
+  LOWPREC_LANEWISE static void store(void* target, const u32& lanes, int count) {
+    auto* const words = static_cast<word<Word>*>(target);
+    ((int{I} < count ? void(words[I].bits = static_cast<Word>(lanes.v[I])) : void()), ...);
   }
 
  private:
-  // A GPU moves bytes one at a time unless told the alignment.
+  // nvcc would move a memcpy byte by byte, even if it is told the alignment.
   template <class Word>
-  LOWPREC_LANEWISE static Word read(const void* source) {
-    Word word;
-    __builtin_memcpy(&word, __builtin_assume_aligned(source, sizeof(Word)), sizeof word);
-    return word;
-  }
-
-  template <class Word>
-  LOWPREC_LANEWISE static void write(void* target, Word word) {
-    __builtin_memcpy(__builtin_assume_aligned(target, sizeof(Word)), &word, sizeof word);
-  }
+  struct __attribute__((may_alias)) word {
+    Word bits;
+  };
 };
 
 template <std::size_t Width>

@@ -44,7 +44,7 @@ template <int Size, class Packed, class A, class B, class Output>
 struct product_kernel {
   static constexpr int max_threads = product_threads;
   // So that one's store overlaps another's sums. The small tile has less to hide its loads behind.
-  static constexpr int min_resident_blocks = Size > 64 ? 2 : 4;
+  static constexpr int min_resident_blocks = Size > 64 ? 2 : 3;
 
   A a;
   B b;
