@@ -74,7 +74,7 @@ struct self_attention : nn::module<self_attention<P, Exec>> {
                    .key_heads = config.key_heads,
                    .dropout = config.attention_dropout,
                    .seed = chosen.seed,
-                   .process_rank = chosen.rank},
+                   .rank = chosen.rank},
                   exec),
         cache(chosen.cache_capacity, exec) {}
 
