@@ -13296,11 +13296,13 @@ namespace lowprec::detail {
 enum class lifetime {
   step,          // until the arena starts over
   unless_saved,  // a layer's output: until its block returns, unless another layer saves it
-  block
+  block,
+  weights  // as `block`, for what does not grow with the batch
 };
 
 // A request gets a returned buffer of its very size, or else the next that this pass has not used.
-// A model asks in the same order whatever its batch, so each buffer fits what it holds.
+// A model asks in the same order whatever its batch, so each buffer fits what it holds. Weights
+// keep to their own buffers, or a batch that happens to be as large would change that order.
 template <class Exec>
 class arena {
  public:
@@ -13317,13 +13319,14 @@ class arena {
   }
 
   tracked_buffer<std::byte, Exec>& lend(index_t bytes, lifetime wanted) {
+    const std::pair kind(bytes, wanted == lifetime::weights);
     std::size_t i = 0;
-    while (i < used_ && !(loans_[i].is_returned && loans_[i].bytes == bytes)) ++i;
+    while (i < used_ && !(loans_[i].is_returned && loans_[i].kind == kind)) ++i;
     if (i == loans_.size()) loans_.push_back({tracked_buffer<std::byte, Exec>(exec_)});
     loan& chosen = loans_[i];
     chosen.memory.for_writing({bytes});
     chosen.memory.record()->is_temporary = wanted >= reclaimed_;
-    chosen.bytes = bytes, chosen.is_returned = false;
+    chosen.kind = kind, chosen.is_returned = false;
     used_ += i == used_ ? 1 : 0;
     return chosen.memory;
   }
@@ -13337,7 +13340,7 @@ class arena {
  private:
   struct loan {
     tracked_buffer<std::byte, Exec> memory;
-    index_t bytes = 0;
+    std::pair<index_t, bool> kind = {};
     bool is_returned = false;
   };
 
@@ -23910,7 +23913,7 @@ class matmul_operands<Recipe, P, Rank, Exec> {
       : of_input_(settings.fp8, exec),
         of_weights_(settings.fp8, exec),
         of_gradient_(settings.fp8, exec),
-        weight_memory_(exec, lifetime::block),
+        weight_memory_(exec, lifetime::weights),
         gradient_memory_(0, exec) {}
 
   auto input(const auto& x, phase now) { return input_ = of_input_.quantize(x, now); }
@@ -24165,7 +24168,7 @@ class matmul_operands<Matmul, P, Rank, Exec> {
   matmul_operands(const operand_settings& settings, const Exec& exec)
       : kept_(exec, lifetime::step),
         left_(exec, lifetime::block),
-        right_(exec, lifetime::block),
+        right_(exec, lifetime::weights),
         rotated_(exec, lifetime::block),
         noise_(stream_of(settings.layer), settings.seed, exec) {}
 

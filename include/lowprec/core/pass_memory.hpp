@@ -15,11 +15,13 @@ namespace lowprec::detail {
 enum class lifetime {
   step,          // until the arena starts over
   unless_saved,  // a layer's output: until its block returns, unless another layer saves it
-  block
+  block,
+  weights  // as `block`, for what does not grow with the batch
 };
 
 // A request gets a returned buffer of its very size, or else the next that this pass has not used.
-// A model asks in the same order whatever its batch, so each buffer fits what it holds.
+// A model asks in the same order whatever its batch, so each buffer fits what it holds. Weights
+// keep to their own buffers, or a batch that happens to be as large would change that order.
 template <class Exec>
 class arena {
  public:
@@ -36,13 +38,14 @@ class arena {
   }
 
   tracked_buffer<std::byte, Exec>& lend(index_t bytes, lifetime wanted) {
+    const std::pair kind(bytes, wanted == lifetime::weights);
     std::size_t i = 0;
-    while (i < used_ && !(loans_[i].is_returned && loans_[i].bytes == bytes)) ++i;
+    while (i < used_ && !(loans_[i].is_returned && loans_[i].kind == kind)) ++i;
     if (i == loans_.size()) loans_.push_back({tracked_buffer<std::byte, Exec>(exec_)});
     loan& chosen = loans_[i];
     chosen.memory.for_writing({bytes});
     chosen.memory.record()->is_temporary = wanted >= reclaimed_;
-    chosen.bytes = bytes, chosen.is_returned = false;
+    chosen.kind = kind, chosen.is_returned = false;
     used_ += i == used_ ? 1 : 0;
     return chosen.memory;
   }
@@ -56,7 +59,7 @@ class arena {
  private:
   struct loan {
     tracked_buffer<std::byte, Exec> memory;
-    index_t bytes = 0;
+    std::pair<index_t, bool> kind = {};
     bool is_returned = false;
   };
 

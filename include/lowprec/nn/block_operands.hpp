@@ -115,7 +115,7 @@ class matmul_operands<Matmul, P, Rank, Exec> {
   matmul_operands(const operand_settings& settings, const Exec& exec)
       : kept_(exec, lifetime::step),
         left_(exec, lifetime::block),
-        right_(exec, lifetime::block),
+        right_(exec, lifetime::weights),
         rotated_(exec, lifetime::block),
         noise_(stream_of(settings.layer), settings.seed, exec) {}
 

@@ -77,7 +77,7 @@ class matmul_operands<Recipe, P, Rank, Exec> {
       : of_input_(settings.fp8, exec),
         of_weights_(settings.fp8, exec),
         of_gradient_(settings.fp8, exec),
-        weight_memory_(exec, lifetime::block),
+        weight_memory_(exec, lifetime::weights),
         gradient_memory_(0, exec) {}
 
   auto input(const auto& x, phase now) { return input_ = of_input_.quantize(x, now); }
