@@ -55,7 +55,7 @@ class text_run {
              {"saved_bytes_per_sequence", "", saved_per_sequence},
              {"largest_batch", "batch in " + std::to_string(chosen_.memory_budget_mb) + " MB",
               largest_batch},
-             {"skipped_steps", "skipped", learner.optimizer.main.skipped_steps()}},
+             {"skipped_steps", "skipped", learner.optimizer.primary.skipped_steps()}},
             watchers_,
             data_.spelled(learner.write(data_.training()[0], chosen_.sample))};
   }
@@ -83,7 +83,7 @@ class text_run {
     for (std::int64_t i = size * team_.rank() / team_.size();
          i < size * (team_.rank() + 1) / team_.size(); ++i) {
       const auto random = lp::random_bits(
-          {.seed = learner.optimizer.main.seed(), .step = at_.steps + 1, .index = i});
+          {.seed = learner.optimizer.primary.seed(), .step = at_.steps + 1, .index = i});
       batch_.push_back(data_.training().subspan(random * starts >> 32U, context + 1));
     }
     const float weight = team_.weight_of(std::ssize(batch_), size);

@@ -46,7 +46,7 @@ class language_learner {
         indices_(0, exec),
         last_logits_(tokens, exec) {
     if (chosen.optimizer == "muon") optimizer.use_muon("block");
-    const lp::group_id no_decay = optimizer.main.add_group({.weight_decay = 0});
+    const lp::group_id no_decay = optimizer.primary.add_group({.weight_decay = 0});
     model.for_each_layer([&](auto& layer) {
       const bool is_matrix = decltype(layer.weight().values())::rank == 2;
       layer.weight().add_to(optimizer, is_matrix ? lp::group_id{} : no_decay);
@@ -74,7 +74,7 @@ class language_learner {
   }
 
   void find_gradients(float loss_weight) {
-    model.backward(loss.backward(optimizer.main.loss_scale_ptr(), loss_weight));
+    model.backward(loss.backward(optimizer.primary.loss_scale_ptr(), loss_weight));
   }
 
   void update(std::int64_t step) {
@@ -98,7 +98,7 @@ class language_learner {
       std::transform_inclusive_scan(odds.begin(), odds.end(), odds.begin(), std::plus{},
                                     [=](float logit) { return std::exp(logit - largest); });
       const auto random = static_cast<float>(
-          lp::random_bits({.seed = optimizer.main.seed(), .index = tokens.size()}));
+          lp::random_bits({.seed = optimizer.primary.seed(), .index = tokens.size()}));
       const auto drawn =
           std::lower_bound(odds.begin(), odds.end() - 1, odds.back() * random * 0x1p-32F);
       tokens.back() = static_cast<std::int32_t>(drawn - odds.begin());

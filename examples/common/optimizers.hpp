@@ -19,21 +19,21 @@ class optimizers {
   lp::scaler<typename P::scaler, Exec> scaler_;
 
  public:
-  lp::optimizer<P, Rule, Exec> main;
+  lp::optimizer<P, Rule, Exec> primary;
 
   optimizers(const Rule& rule, const lp::scaler_settings& scaling, lp::counter seed,
              const Exec& exec)
-      : scaler_(scaling, exec), main(rule, scaler_) {
-    main.seed() = seed;
+      : scaler_(scaling, exec), primary(rule, scaler_) {
+    primary.seed() = seed;
   }
 
   // For the matrices whose names start so. Its steps are as large as AdamW's, so the same rate and
   // decay serve.
   void use_muon(std::string prefix) {
-    const lp::muon rule{.lr = main.rule().lr,
-                        .weight_decay = main.rule().weight_decay,
+    const lp::muon rule{.lr = primary.rule().lr,
+                        .weight_decay = primary.rule().weight_decay,
                         .adjust_lr_fn = lp::muon_lr::match_rms_adamw};
-    muon_.emplace(rule, scaler_).seed() = main.seed();
+    muon_.emplace(rule, scaler_).seed() = primary.seed();
     prefix_ = std::move(prefix);
   }
 
@@ -43,17 +43,17 @@ class optimizers {
            const lp::array_view<Gradient, Rank>& gradients, lp::group_id group = {}) {
     if (Rank == 2 && muon_ && name.starts_with(prefix_))
       return muon_->add(name, weights, gradients);
-    main.add(name, weights, gradients, group);
+    primary.add(name, weights, gradients, group);
   }
-  bool contains(std::string_view name) const { return main.contains(name); }
+  bool contains(std::string_view name) const { return primary.contains(name); }
 
   void for_each(const auto& f) {
-    f(main);
+    f(primary);
     if (muon_) f(*muon_);
   }
 
   auto step(const lp::step_options& options) {
-    auto result = muon_ ? lp::step(options, main, *muon_) : main.step(options);
+    auto result = muon_ ? lp::step(options, primary, *muon_) : primary.step(options);
     scaler_.update();
     return result;
   }
@@ -74,7 +74,7 @@ class optimizers {
     const auto apart = [](const std::string& name) {
       return name.starts_with('@') && !name.starts_with("@scaler") ? "muon" + name : name;
     };
-    state.add(main);
+    state.add(primary);
     if (muon_) state.add(lp::renamed(apart, *muon_));
   }
 

@@ -54,7 +54,7 @@ class typed_learner final : public learner {
   }
 
   bool step(float weight) override {
-    model_.backward(model_.lm_head.backward(optimizer_.main.loss_scale_ptr(), weight));
+    model_.backward(model_.lm_head.backward(optimizer_.primary.loss_scale_ptr(), weight));
     if (!watchers_.empty()) watchers_[0].observe_layers(model_);
     return optimizer_.step({.clip_norm = 1}).applied();
   }
@@ -95,7 +95,7 @@ class typed_learner final : public learner {
   std::vector<lp::diagnostics> watch(const std::string& name) override {
     return watchers_ = optimizer_.watch(name);
   }
-  std::uint64_t seed() const override { return optimizer_.main.seed(); }
+  std::uint64_t seed() const override { return optimizer_.primary.seed(); }
 
  private:
   void for_each_adapted(const auto& f) {

@@ -4950,7 +4950,7 @@ struct decoder {
 
     template <class Isa>
     LOWPREC_LANEWISE typename Isa::f32 load(index_t column, int count) const {
-      const auto values = load_exactly<Isa>(column, count);
+      auto values = load_exactly<Isa>(column, count);
       if constexpr (Narrows) {
         return lane::from_bits(round_unshifted<formats::bfloat16, binary32, no_saturate>(
                                    lane::to_bits(values), nearest_even{}) &
@@ -11548,7 +11548,7 @@ class block_gemv {
   }
 
   LOWPREC_INLINE void multiply_lines(index_t row, index_t line, auto& scales) const {
-    const float* const a = job_.template row_of_a<float>(row);
+    const auto* const a = job_.template row_of_a<float>(row);
     decltype(b_.codes) codes[lines];
     const typename Decoder::scale_type* stored_scales[lines];
     lanes sums[lines];
@@ -24991,7 +24991,7 @@ struct staged_matrix {
 
   // `exchange` fills the floats for a save, or takes them after a load.
   static state_entry entry(const std::string& name, const void* data, index_t rows, index_t columns,
-                           const Exec& exec, std::function<void(const floats&)> exchange) {
+                           const Exec& exec, const std::function<void(const floats&)>& exchange) {
     const auto self = std::make_shared<staged_matrix>(staged_matrix{buffer<float, Exec>(0, exec)});
     const auto move = [=](index_t first, index_t count, const Stored* source, Stored* target) {
       const floats whole = self->memory.shaped({rows, columns});

@@ -21,7 +21,7 @@ struct staged_matrix {
 
   // `exchange` fills the floats for a save, or takes them after a load.
   static state_entry entry(const std::string& name, const void* data, index_t rows, index_t columns,
-                           const Exec& exec, std::function<void(const floats&)> exchange) {
+                           const Exec& exec, const std::function<void(const floats&)>& exchange) {
     const auto self = std::make_shared<staged_matrix>(staged_matrix{buffer<float, Exec>(0, exec)});
     const auto move = [=](index_t first, index_t count, const Stored* source, Stored* target) {
       const floats whole = self->memory.shaped({rows, columns});

@@ -57,7 +57,7 @@ struct decoder {
 
     template <class Isa>
     LOWPREC_LANEWISE typename Isa::f32 load(index_t column, int count) const {
-      const auto values = load_exactly<Isa>(column, count);
+      auto values = load_exactly<Isa>(column, count);
       if constexpr (Narrows) {
         return lane::from_bits(round_unshifted<formats::bfloat16, binary32, no_saturate>(
                                    lane::to_bits(values), nearest_even{}) &

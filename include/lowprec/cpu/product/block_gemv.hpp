@@ -206,7 +206,7 @@ class block_gemv {
   }
 
   LOWPREC_INLINE void multiply_lines(index_t row, index_t line, auto& scales) const {
-    const float* const a = job_.template row_of_a<float>(row);
+    const auto* const a = job_.template row_of_a<float>(row);
     decltype(b_.codes) codes[lines];
     const typename Decoder::scale_type* stored_scales[lines];
     lanes sums[lines];
