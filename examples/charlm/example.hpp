@@ -152,19 +152,19 @@ class text_run {
     const bool has_size = shape == std::vector{std::ssize(alphabet)};
     if (has_size)
       examples::load(chosen_.load,
-                     {[&](auto& state) { state.add(lp::named("alphabet", alphabet)); }});
+                     contents{[&](auto& state) { state.add(lp::named("alphabet", alphabet)); }});
     if (shape && (!has_size || alphabet != data_.alphabet())) {
       throw std::runtime_error(chosen_.load + " was trained on a text with other characters");
     }
     const bool is_from_0_1 = stored_shape(chosen_.load, "letters.weight").has_value();
-    resume(chosen_.load, at_, {[&](auto& state) {
+    resume(chosen_.load, at_, contents{[&](auto& state) {
              is_from_0_1 ? state.add(lp::renamed(name_in_0_1, learner)) : state.add(learner);
            }});
   }
 
   void save(const auto& learner) const {
     if (chosen_.save.empty() || team_.rank() != 0) return;
-    examples::save(chosen_.save, {[&](auto& state) {
+    examples::save(chosen_.save, contents{[&](auto& state) {
                      state.add(at_, learner, lp::named("alphabet", data_.alphabet()));
                    }});
   }

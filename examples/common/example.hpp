@@ -78,6 +78,8 @@ struct trainer {
 // `Device` has a `name`, makes its `executor`, and says what `hardware` that is.
 template <class Example, std::size_t Policy, class Device>
 struct on_device {
+  static_assert(std::tuple_size_v<decltype(Example::precisions)> <= 11, "as in CMakeLists.txt");
+
   on_device() noexcept {
     if constexpr (Policy < std::tuple_size_v<decltype(Example::precisions)>) {
       constexpr auto chosen = std::get<Policy>(Example::precisions);

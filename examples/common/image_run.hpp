@@ -34,7 +34,8 @@ class image_run {
         test_(data.test, chosen.batch_size, exec) {
     if (chosen.fp8_infer && !can_freeze)
       throw std::runtime_error("--fp8-infer is not for this example");
-    if (!chosen.load.empty()) resume(chosen.load, at_, {[&](auto& state) { state.add(learner_); }});
+    if (!chosen.load.empty())
+      resume(chosen.load, at_, contents{[&](auto& state) { state.add(learner_); }});
     if (at_.sample >= training_.samples()) at_.end_epoch();
   }
 
@@ -120,7 +121,7 @@ class image_run {
 
   void save() const {
     if (!chosen_.save.empty() && team_.rank() == 0)
-      examples::save(chosen_.save, {[&](auto& state) { state.add(at_, learner_); }});
+      examples::save(chosen_.save, contents{[&](auto& state) { state.add(at_, learner_); }});
   }
 
   const settings& chosen_;

@@ -6,7 +6,7 @@
 
 namespace {
 
-[[maybe_unused]] const int device = []() noexcept {
+[[maybe_unused]] const int found_device = []() noexcept {
   try {
     return lowprec::detail::cuda::current_device();
   } catch (const lowprec::error& failure) {
