@@ -31,7 +31,12 @@ class CharlmTest(ExampleTest):
             self.assertEqual(len(run["sample"]), 301)
         whole, half = (run["saved_bytes_per_sequence"] for run in runs[:2])
         self.assertAlmostEqual(half / whole, 0.5, delta=0.005)
-        self.assertGreater(runs[-1]["largest_batch"], runs[2]["largest_batch"])  # fp8, and bf16
+
+    def test_fp8_saves_memory(self):
+        # With no report, which would keep every layer's output.
+        bf16, fp8 = self.runs_of("--precision", "mixed_bf16,mixed_fp8", "--steps", "2")
+        self.assertLess(fp8["peak_bytes"], bf16["peak_bytes"])
+        self.assertGreater(fp8["largest_batch"], bf16["largest_batch"])
 
     def test_muon_and_blockwise_fp8_learn_and_resume(self):
         flags = [*self.data(), "--batch-size", "2", "--optimizer", "muon"]
