@@ -1,4 +1,4 @@
-FetchContent_MakeAvailable(benchmark Eigen3)
+FetchContent_MakeAvailable(Eigen3)
 
 file(GLOB own_cases CONFIGURE_DEPENDS local/*.cpp)
 add_executable(lowprec_bench steps.cpp products.cpp layers.cpp optimizers.cpp machine.cpp eigen.cpp scalars.cpp main.cpp
@@ -6,7 +6,7 @@ add_executable(lowprec_bench steps.cpp products.cpp layers.cpp optimizers.cpp ma
 # GCC 12 warns of its own intrinsics.
 set_source_files_properties(eigen.cpp PROPERTIES COMPILE_OPTIONS "-O3;-march=native;-DNDEBUG;-w")
 target_include_directories(lowprec_bench PRIVATE . ${PROJECT_SOURCE_DIR}/examples)
-target_link_libraries(lowprec_bench PRIVATE lowprec_development lowprec::kernels benchmark::benchmark Eigen3::Eigen)
+target_link_libraries(lowprec_bench PRIVATE lowprec_development lowprec::kernels Eigen3::Eigen)
 
 find_package(dnnl 3 CONFIG QUIET)
 if(dnnl_FOUND)

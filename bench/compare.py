@@ -15,7 +15,6 @@ from report import (
     OURS,
     Row,
     are_rivals,
-    medians,
     print_changes,
     print_header,
     print_rows,
@@ -67,7 +66,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--type", action="append", help="only this of lowprec's types or policies, such as e4m3")
     add("--plan", action="store_true", help="print how each product is computed; times nothing")
     add("--threads", type=count, nargs="+", default=[1, 2])
-    add("--rounds", type=count, default=5)
+    add("--rounds", type=count, default=15)
     add("--json", type=new_file, help="also write the results to this file")
     add("--svg", type=new_file, help="also draw them")
     add(
@@ -105,21 +104,24 @@ def chosen_work(
 def measure(
     suite: Suite, chosen: dict[str, list[str]], threads: int, args: argparse.Namespace
 ) -> Iterator[list[Row]]:
-    seconds = 0.02 if args.sweep else 0.15
+    seconds = 0.002 if args.sweep else 0.01
+    compiled = suite.start(threads)
     python = (
         PythonPeers("cpu", threads, suite.data())
         if is_installed("PyTorch") and not args.sweep
         else None
     )
-    peaks = [suite.time("peak", ["fp32"], threads, 0.05)["fp32"] for _ in range(3)]
+    # The threads of a new process share a core until the scheduler parts them.
+    peaks = [compiled.time("peak", ["fp32"], 0.1)["fp32"] for _ in range(5)]
     peak = max((each.flops or 0) / each.ms for each in peaks)
     for work, contenders in chosen.items():
-        rounds = (
-            suite.time(work, contenders, threads, seconds)
+        rounds = [
+            compiled.time(work, contenders, seconds)
             | (python.time(work, seconds) if python else {})
             for _ in range(args.rounds)
-        )
-        yield rows_of(work, str(threads), medians(rounds), peak)
+        ]
+        yield rows_of(work, str(threads), rounds, peak)
+    compiled.close()
     if python:
         python.close()
 

@@ -8,7 +8,7 @@ from array import array
 from collections import defaultdict
 from pathlib import Path
 
-from report import Sample, Samples, medians, print_header, print_rows, rows_of
+from report import Sample, Samples, print_header, print_rows, rows_of
 from running import PythonPeers, is_installed, output_of
 
 
@@ -29,15 +29,18 @@ def main() -> None:
 
     rounds: dict[str, list[Samples]] = defaultdict(list)
     for _ in range(args.rounds):
+        latest: dict[str, Samples] = defaultdict(dict)
         for name, ms in json.loads(output_of([str(args.program), args.shrink])).items():
             work, contender = name.rsplit("/", 1)
-            rounds[work].append({contender: Sample(ms)})
+            latest[work][contender] = Sample(ms)
         if python:
-            rounds["mnist step"].append(python.time("mnist step", 0.5))
+            latest["mnist step"] |= python.time("mnist step", 0.5)
+        for work, samples in latest.items():
+            rounds[work].append(samples)
 
     print_header()
-    for work, samples in rounds.items():
-        print_rows(rows_of(work, "GPU", medians(samples)))
+    for work, each_round in rounds.items():
+        print_rows(rows_of(work, "GPU", each_round))
 
 
 if __name__ == "__main__":

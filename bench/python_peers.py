@@ -9,7 +9,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import lru_cache, partial
 
 import torch
 from running import is_installed
@@ -217,7 +217,7 @@ def median_ms(step: Callable[[], object], device: str, seconds: float) -> float:
     wait = torch.get_device_module(device).synchronize
     times: list[float] = []
     deadline = time.perf_counter() + seconds
-    while len(times) < 4 or time.perf_counter() < deadline:
+    while len(times) < 2 or time.perf_counter() < deadline:
         start = time.perf_counter()
         for _ in range(together):
             step()
@@ -230,11 +230,10 @@ def main() -> None:
     device = sys.argv[1]
     torch.backends.cudnn.benchmark = True
     print("{}", flush=True)
+    prepared = lru_cache(maxsize=1)(lambda work: list(contenders(work, device)))
     for line in sys.stdin:
-        seconds, work = line.strip().split(" ", 1)
-        times = {
-            name: median_ms(step, device, float(seconds)) for name, step in contenders(work, device)
-        }
+        seconds, work = line.strip().split("\t")
+        times = {name: median_ms(step, device, float(seconds)) for name, step in prepared(work)}
         print(json.dumps(times), flush=True)
 
 

@@ -1,7 +1,6 @@
 """Measurements as a table, as a chart, and beside those of another run."""
 
 import statistics
-from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -30,6 +29,7 @@ class Row:
     peers: dict[str, float] = field(default_factory=dict)
     share_of_peak: float | None = None
     error: float | None = None
+    spread: float | None = None  # of the ratio to the fastest peer
 
     @property
     def label(self) -> str:
@@ -38,17 +38,6 @@ class Row:
     def speed_up(self, among: str = "") -> float | None:
         times = [ms for peer, ms in self.peers.items() if among in peer]
         return min(times) / self.ms if times else None
-
-
-def medians(rounds: Iterable[Samples]) -> Samples:
-    all_of: dict[str, list[Sample]] = defaultdict(list)
-    for samples in rounds:
-        for contender, sample in samples.items():
-            all_of[contender].append(sample)
-    return {
-        contender: Sample(statistics.median(s.ms for s in each), each[0].flops, each[0].error)
-        for contender, each in all_of.items()
-    }
 
 
 def are_rivals(ours: str, peer: str) -> bool:
@@ -60,14 +49,31 @@ def are_rivals(ours: str, peer: str) -> bool:
     return not (peer.startswith(OURS) or loses_bits or has_head_start)
 
 
-def rows_of(work: str, threads: str, samples: Samples, peak: float | None = None) -> list[Row]:
+def relative_spread(values: list[float]) -> float | None:
+    """Half the distance between the quartiles, over the median."""
+    if len(values) < 3:
+        return None
+    low, middle, high = statistics.quantiles(values, method="inclusive")
+    return (high - low) / 2 / middle
+
+
+def rows_of(work: str, threads: str, rounds: list[Samples], peak: float | None = None) -> list[Row]:
+    """Ratios are taken within each round, so that a drift of the machine's speed cancels."""
     rows = []
-    for contender, own in sorted(samples.items()):
-        if contender.startswith(OURS):
-            ours = contender.removeprefix(OURS)
-            peers = {peer: each.ms for peer, each in samples.items() if are_rivals(ours, peer)}
-            share = own.flops / own.ms / peak if own.flops and peak else None
-            rows.append(Row(work, ours, threads, own.ms, peers, share, own.error))
+    for contender, first in sorted(rounds[0].items()):
+        if not contender.startswith(OURS):
+            continue
+        ours = contender.removeprefix(OURS)
+        ms = statistics.median(each[contender].ms for each in rounds)
+        ratios = {
+            peer: [each[peer].ms / each[contender].ms for each in rounds]
+            for peer in rounds[0]
+            if are_rivals(ours, peer)
+        }
+        peers = {peer: ms * statistics.median(each) for peer, each in ratios.items()}
+        spread = relative_spread(min(ratios.values(), key=statistics.median, default=[]))
+        share = first.flops / ms / peak if first.flops and peak else None
+        rows.append(Row(work, ours, threads, ms, peers, share, first.error, spread))
     return rows
 
 
@@ -76,7 +82,7 @@ def print_cells(*cells: str) -> None:
 
 
 def print_header() -> None:
-    figures = ("threads", "ms", "x best", "x best fp32", "of fp32 peak", "error")
+    figures = ("threads", "ms", "x best", "spread", "x best fp32", "of fp32 peak", "error")
     print_cells("work", "lowprec", *figures, "each peer's best, in ms")
     print("|---|---|" + "--:|" * len(figures) + "---|")
 
@@ -95,6 +101,7 @@ def print_rows(rows: Iterable[Row]) -> None:
             row.threads,
             f"{row.ms:.3g}",
             shown(row.speed_up(), ".2f"),
+            shown(row.spread, ".0%"),
             shown(row.speed_up("fp32"), ".2f"),
             shown(row.share_of_peak, ".0%"),
             shown(row.error, ".1e"),

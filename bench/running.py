@@ -3,9 +3,10 @@
 import importlib.util
 import json
 import os
-import re
+import random
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 from report import Sample, Samples
@@ -38,72 +39,68 @@ def output_of(command: list[str], threads: int = 1) -> bytes:
     return done.stdout
 
 
-class Suite:
-    """The Google Benchmark program, with some products."""
+class Timer:
+    """A program that stays alive, and answers each line with one of JSON."""
 
-    def __init__(self, program: Path, products: list[str]) -> None:
-        self.program = str(program)
-        self.products = products
-        self.instruction_set = ""
-        self.contenders: dict[str, list[str]] = {}
-        for line in output_of([self.program, "--benchmark_list_tests", *products]).splitlines():
-            work, contender, _ = line.decode().rsplit("/", 2)
-            self.contenders.setdefault(work, []).append(contender)
-
-    def data(self) -> bytes:
-        return output_of([self.program, "--data"])
-
-    def plans(self, threads: int) -> dict[tuple[str, str], str]:
-        """By work and contender."""
-        lines = output_of([self.program, "--plans", *self.products], threads).decode().splitlines()
-        return {(work, name): plan for work, name, plan in (line.split("\t") for line in lines)}
-
-    def time(self, work: str, contenders: list[str], threads: int, seconds: float) -> Samples:
-        def literal(text: str) -> str:
-            return re.sub(r"([][.*+?^$(){}|\\])", r"\\\1", text)
-
-        pattern = f"^{literal(work)}/({'|'.join(map(literal, contenders))})/"
-        flags = [
-            "format=json",
-            f"min_time={seconds}",
-            # The threads of a new process share a core until the scheduler parts them.
-            f"min_warmup_time={0.1 if threads > 1 else 0}",
-            "enable_random_interleaving=true",
-            f"filter={pattern}",
-        ]
-        command = [self.program, *(f"--benchmark_{flag}" for flag in flags)]
-        report = json.loads(output_of(command + [work] * (work in self.products), threads))
-        self.instruction_set = report["context"]["instruction_set"]
-        return {
-            run["name"].rsplit("/", 2)[1]: Sample(
-                run["real_time"], run.get("flops"), run.get("error")
-            )
-            for run in report["benchmarks"]
-            if not run.get("error_occurred")
-        }
-
-
-class PythonPeers:
-    """python_peers.py, which stays alive because importing PyTorch takes seconds."""
-
-    def __init__(self, device: str, threads: int, data: bytes) -> None:
-        command = [sys.executable, str(Path(__file__).with_name("python_peers.py")), device]
+    def __init__(self, command: list[str], threads: int) -> None:
         pipe = subprocess.PIPE
         self.process = subprocess.Popen(
             command, env=environment(threads), stdin=pipe, stdout=pipe, text=True
         )
-        self.ask(data.hex())
 
-    def ask(self, line: str) -> dict[str, float]:
+    def ask(self, *fields: object) -> dict[str, float]:
         assert self.process.stdin and self.process.stdout
-        print(line, file=self.process.stdin, flush=True)
-        times: dict[str, float] = json.loads(
-            self.process.stdout.readline() or sys.exit("PyTorch failed")
+        print(*fields, sep="\t", file=self.process.stdin, flush=True)
+        answer: dict[str, float] = json.loads(
+            self.process.stdout.readline() or sys.exit(f"the timed program failed at {fields[1:]}")
         )
-        return times
-
-    def time(self, work: str, seconds: float) -> Samples:
-        return {peer: Sample(ms) for peer, ms in self.ask(f"{seconds} {work}").items()}
+        return answer
 
     def close(self) -> None:
         self.process.communicate()
+
+
+class Contenders(Timer):
+    """Those in C++."""
+
+    def time(self, work: str, contenders: list[str], seconds: float) -> Samples:
+        turns = random.sample(contenders, len(contenders))
+        return {name: Sample(**got) for name in turns if (got := self.ask(seconds, work, name))}
+
+
+class PythonPeers(Timer):
+    def __init__(self, device: str, threads: int, data: bytes) -> None:
+        script = Path(__file__).with_name("python_peers.py")
+        super().__init__([sys.executable, str(script), device], threads)
+        self.ask(data.hex())
+
+    def time(self, work: str, seconds: float) -> Samples:
+        # OpenMP's threads spin for a while after their work, which would slow the other program.
+        time.sleep(0.02)
+        times = self.ask(seconds, work)
+        time.sleep(0.02)
+        return {peer: Sample(ms) for peer, ms in times.items()}
+
+
+class Suite:
+    """The C++ program, with some products."""
+
+    def __init__(self, program: Path, products: list[str]) -> None:
+        self.command = [str(program), *products]
+        self.products = products
+        self.instruction_set, *lines = output_of([*self.command, "--list"]).decode().splitlines()
+        self.contenders: dict[str, list[str]] = {}
+        for work, contender in (line.split("\t") for line in lines):
+            self.contenders.setdefault(work, []).append(contender)
+
+    def data(self) -> bytes:
+        return output_of([*self.command, "--data"])
+
+    def plans(self, threads: int) -> dict[tuple[str, str], str]:
+        """By work and contender."""
+        command = [self.command[0], "--plans", *self.products]
+        lines = output_of(command, threads).decode().splitlines()
+        return {(work, name): plan for work, name, plan in (line.split("\t") for line in lines)}
+
+    def start(self, threads: int) -> Contenders:
+        return Contenders(self.command, threads)

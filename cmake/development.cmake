@@ -61,8 +61,5 @@ endfunction()
 lowprec_declare(doctest doctest/doctest v2.4.11)
 lowprec_declare(CLI11 CLIUtils/CLI11 v2.4.2)
 lowprec_declare(nlohmann_json nlohmann/json v3.11.3)
-lowprec_declare(benchmark google/benchmark v1.8.5)
 FetchContent_Declare(Eigen3 GIT_REPOSITORY https://gitlab.com/libeigen/eigen.git GIT_TAG 3.4.0
   GIT_SHALLOW ON SYSTEM FIND_PACKAGE_ARGS)
-set(BENCHMARK_ENABLE_TESTING OFF)
-set(BENCHMARK_ENABLE_INSTALL OFF)

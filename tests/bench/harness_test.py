@@ -32,9 +32,19 @@ class Harness(unittest.TestCase):
             "X bf16": 3,
             "X bf16-prepacked": 1,
         }
-        bf16, fp16 = rows_of("w", "1", {name: Sample(ms, 8) for name, ms in times.items()}, peak=2)
+        bf16, fp16 = rows_of("w", "1", [{name: Sample(ms, 8) for name, ms in times.items()}], 2)
         self.assertEqual((bf16.speed_up(), bf16.speed_up("fp32"), bf16.share_of_peak), (1.5, 3, 2))
         self.assertEqual(fp16.speed_up(), 1.5)
+
+    def test_a_drift_cancels_and_noise_shows_as_spread(self):
+        def row_for(*pairs):
+            rounds = [{"lowprec bf16": Sample(ours), "X": Sample(peer)} for ours, peer in pairs]
+            return rows_of("w", "1", rounds)[0]
+
+        drifting = row_for((1, 2), (5, 10), (3, 6))
+        self.assertEqual((drifting.speed_up(), drifting.spread), (2, 0))
+        noisy = row_for((1, 1), (2, 4), (9, 27))
+        self.assertEqual((noisy.speed_up(), noisy.spread), (2, 0.25))
 
     @unittest.skipUnless(importlib.util.find_spec("matplotlib"), "needs Matplotlib")
     def test_names_stay_text_in_the_chart(self):
