@@ -3163,7 +3163,7 @@ std::uint32_t decode_in_hardware(std::uint32_t code) = delete;
 
 namespace lowprec::detail {
 
-// The exponent and mantissa of the nearest codes, rounded as one integer so that a accumulate_mode
+// The exponent and mantissa of the nearest codes, rounded as one integer so that a carry
 // moves into the exponent. That has no upper limit yet.
 template <class To, class From, class Bits, class Drawn>
 LOWPREC_LANEWISE constexpr Bits round_magnitude(const Bits& magnitude, const Drawn& rounding) {
@@ -3224,7 +3224,7 @@ LOWPREC_LANEWISE constexpr Bits with_sign(Bits code, const Bits& source) {
   }
 }
 
-// Whether a `To` is the upper bits of a `From`. A accumulate_mode then ends in infinity at the
+// Whether a `To` is the upper bits of a `From`. A carry then ends in infinity at the
 // latest, so the sign can stay where it is.
 template <class To, class From, class Overflow>
 concept only_drops_bits = codes<To>::bias == codes<From>::bias&& codes<To>::has_infinity &&
@@ -24142,9 +24142,15 @@ class block_copy {
   auto of(const array_view<const T, Rank>& source, blocks direction,
           const Rounding& rounding = {}) {
     const auto values = values_.shaped(source.shape());
-    const index_t scales = scale_grid<format::length>::of(source.shape(), direction).scales();
-    const auto copy =
-        blocks_over<format>(values, scales_.shaped({scales}), tensor_scale_.data(), direction);
+    const auto count_for = [&](blocks each) {
+      return scale_grid<format::length>::of(source.shape(), each).scales();
+    };
+    // The same for both directions, which would otherwise share a buffer in some batches only.
+    const index_t room = direction == blocks::squares ? count_for(direction)
+                                                      : larger(count_for(blocks::along_rows),
+                                                               count_for(blocks::down_columns));
+    const auto scales = view(scales_.shaped({room}).data(), count_for(direction));
+    const auto copy = blocks_over<format>(values, scales, tensor_scale_.data(), direction);
     quantize_to_blocks(values_.executor(), source.data(), copy, {.scales = Recipe::scales},
                        rounding);
     return copy;
@@ -25270,7 +25276,6 @@ class lora_linear : public detail::frozen_linear<lora_linear<P, Format, Exec>, P
         splits_(checked_splits(name, settings.splits, outputs)),
         r_(detail::positive(name, "r", settings.r)),
         alpha_(settings.alpha),
-        scale_(alpha_ / static_cast<float>(r_)),
         a_(name + ".lora_A.weight", {std::ssize(splits_) * r_, inputs}, exec),
         b_(name + ".lora_B.weight", {outputs, r_}, exec),
         hidden_memory_(exec),
@@ -25302,7 +25307,7 @@ class lora_linear : public detail::frozen_linear<lora_linear<P, Format, Exec>, P
     if (!detail::is_recomputing) b_stamp_ = b_.stamp();
     for_each_split([&](const split& own) {
       gemm(exec, own.of_hidden(hidden_), transposed(own.of_weights(std::as_const(b_).values())),
-           own.of_outputs(y), axpby{scale_, 1});
+           own.of_outputs(y), axpby{scaling(), 1});
     });
     return this->end_forward(y);
   }
@@ -25331,6 +25336,8 @@ class lora_linear : public detail::frozen_linear<lora_linear<P, Format, Exec>, P
   }
 
  private:
+  float scaling() const { return alpha_ / static_cast<float>(r_); }
+
   struct adapter_state {
     lora_linear& owner;
     void list_state(state_list& state) { owner.list_adapter(state); }
@@ -25382,7 +25389,7 @@ class lora_linear : public detail::frozen_linear<lora_linear<P, Format, Exec>, P
     for_each_split([&](const split& own) {
       gemm(this->executor(), own.of_weights(b_.values()),
            transposed(own.of_hidden(transposed(a_.values()))), own.of_weights(weights),
-           axpby{scale_, 1});
+           axpby{scaling(), 1});
     });
   }
 
@@ -25404,10 +25411,10 @@ class lora_linear : public detail::frozen_linear<lora_linear<P, Format, Exec>, P
     const auto d_hidden = d_hidden_memory_.shaped(hidden_.shape());
     for_each_split([&](const split& own) {
       gemm(exec, own.of_outputs(dy), own.of_weights(std::as_const(b_).values()),
-           own.of_hidden(d_hidden), axpby{scale_});
+           own.of_hidden(d_hidden), axpby{scaling()});
       if (db.is_skipped()) return;
       gemm(exec, transposed(own.of_outputs(dy)), own.of_hidden(hidden_),
-           own.of_weights(b_.gradient()), axpby{scale_, db.adds ? 1.0F : 0.0F});
+           own.of_weights(b_.gradient()), axpby{scaling(), db.adds ? 1.0F : 0.0F});
     });
     if (!da.is_skipped())
       gemm(exec, transposed(d_hidden), input_, a_.gradient(), detail::epilogue_for(da.adds));
@@ -25422,7 +25429,6 @@ class lora_linear : public detail::frozen_linear<lora_linear<P, Format, Exec>, P
   std::vector<index_t> splits_;
   index_t r_;
   float alpha_;
-  float scale_;
   parameter<P, 2, Exec> a_;
   parameter<P, 2, Exec> b_;
   std::optional<detail::dropout_counters<Exec>> dropout_;

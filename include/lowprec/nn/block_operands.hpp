@@ -89,9 +89,15 @@ class block_copy {
   auto of(const array_view<const T, Rank>& source, blocks direction,
           const Rounding& rounding = {}) {
     const auto values = values_.shaped(source.shape());
-    const index_t scales = scale_grid<format::length>::of(source.shape(), direction).scales();
-    const auto copy =
-        blocks_over<format>(values, scales_.shaped({scales}), tensor_scale_.data(), direction);
+    const auto count_for = [&](blocks each) {
+      return scale_grid<format::length>::of(source.shape(), each).scales();
+    };
+    // The same for both directions, which would otherwise share a buffer in some batches only.
+    const index_t room = direction == blocks::squares ? count_for(direction)
+                                                      : larger(count_for(blocks::along_rows),
+                                                               count_for(blocks::down_columns));
+    const auto scales = view(scales_.shaped({room}).data(), count_for(direction));
+    const auto copy = blocks_over<format>(values, scales, tensor_scale_.data(), direction);
     quantize_to_blocks(values_.executor(), source.data(), copy, {.scales = Recipe::scales},
                        rounding);
     return copy;

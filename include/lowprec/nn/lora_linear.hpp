@@ -42,7 +42,6 @@ class lora_linear : public detail::frozen_linear<lora_linear<P, Format, Exec>, P
         splits_(checked_splits(name, settings.splits, outputs)),
         r_(detail::positive(name, "r", settings.r)),
         alpha_(settings.alpha),
-        scale_(alpha_ / static_cast<float>(r_)),
         a_(name + ".lora_A.weight", {std::ssize(splits_) * r_, inputs}, exec),
         b_(name + ".lora_B.weight", {outputs, r_}, exec),
         hidden_memory_(exec),
@@ -74,7 +73,7 @@ class lora_linear : public detail::frozen_linear<lora_linear<P, Format, Exec>, P
     if (!detail::is_recomputing) b_stamp_ = b_.stamp();
     for_each_split([&](const split& own) {
       gemm(exec, own.of_hidden(hidden_), transposed(own.of_weights(std::as_const(b_).values())),
-           own.of_outputs(y), axpby{scale_, 1});
+           own.of_outputs(y), axpby{scaling(), 1});
     });
     return this->end_forward(y);
   }
@@ -103,6 +102,8 @@ class lora_linear : public detail::frozen_linear<lora_linear<P, Format, Exec>, P
   }
 
  private:
+  float scaling() const { return alpha_ / static_cast<float>(r_); }
+
   struct adapter_state {
     lora_linear& owner;
     void list_state(state_list& state) { owner.list_adapter(state); }
@@ -154,7 +155,7 @@ class lora_linear : public detail::frozen_linear<lora_linear<P, Format, Exec>, P
     for_each_split([&](const split& own) {
       gemm(this->executor(), own.of_weights(b_.values()),
            transposed(own.of_hidden(transposed(a_.values()))), own.of_weights(weights),
-           axpby{scale_, 1});
+           axpby{scaling(), 1});
     });
   }
 
@@ -176,10 +177,10 @@ class lora_linear : public detail::frozen_linear<lora_linear<P, Format, Exec>, P
     const auto d_hidden = d_hidden_memory_.shaped(hidden_.shape());
     for_each_split([&](const split& own) {
       gemm(exec, own.of_outputs(dy), own.of_weights(std::as_const(b_).values()),
-           own.of_hidden(d_hidden), axpby{scale_});
+           own.of_hidden(d_hidden), axpby{scaling()});
       if (db.is_skipped()) return;
       gemm(exec, transposed(own.of_outputs(dy)), own.of_hidden(hidden_),
-           own.of_weights(b_.gradient()), axpby{scale_, db.adds ? 1.0F : 0.0F});
+           own.of_weights(b_.gradient()), axpby{scaling(), db.adds ? 1.0F : 0.0F});
     });
     if (!da.is_skipped())
       gemm(exec, transposed(d_hidden), input_, a_.gradient(), detail::epilogue_for(da.adds));
@@ -194,7 +195,6 @@ class lora_linear : public detail::frozen_linear<lora_linear<P, Format, Exec>, P
   std::vector<index_t> splits_;
   index_t r_;
   float alpha_;
-  float scale_;
   parameter<P, 2, Exec> a_;
   parameter<P, 2, Exec> b_;
   std::optional<detail::dropout_counters<Exec>> dropout_;

@@ -12,7 +12,7 @@
 
 namespace lowprec::detail {
 
-// The exponent and mantissa of the nearest codes, rounded as one integer so that a accumulate_mode
+// The exponent and mantissa of the nearest codes, rounded as one integer so that a carry
 // moves into the exponent. That has no upper limit yet.
 template <class To, class From, class Bits, class Drawn>
 LOWPREC_LANEWISE constexpr Bits round_magnitude(const Bits& magnitude, const Drawn& rounding) {
@@ -73,7 +73,7 @@ LOWPREC_LANEWISE constexpr Bits with_sign(Bits code, const Bits& source) {
   }
 }
 
-// Whether a `To` is the upper bits of a `From`. A accumulate_mode then ends in infinity at the
+// Whether a `To` is the upper bits of a `From`. A carry then ends in infinity at the
 // latest, so the sign can stay where it is.
 template <class To, class From, class Overflow>
 concept only_drops_bits = codes<To>::bias == codes<From>::bias&& codes<To>::has_infinity &&
