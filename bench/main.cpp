@@ -44,7 +44,9 @@ double seconds_for(const trial& timed, int64_t calls) {
 // caches, and find how many take long enough to hide the clock.
 double take_turn(const trial& timed, double seconds) {
   int64_t calls = 1;
-  while (seconds_for(timed, calls) < 50e-6) calls *= 2;
+  if (seconds_for(timed, 1) < seconds) {
+    while (seconds_for(timed, calls) < 50e-6) calls *= 2;
+  }
   std::vector<double> times;
   for (double spent = 0; spent < seconds; spent += times.back())
     times.push_back(seconds_for(timed, calls));

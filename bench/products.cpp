@@ -51,6 +51,21 @@ void enter_plain_gemm(const gemm_shape& s, const std::string& contender) {
   });
 }
 
+void enter_prepared_gemm(const gemm_shape& s) {
+  using lp::bfloat16;
+  enter(s.name, "lowprec bf16-prepared", s.flops(), [=] {
+    const auto a = std::make_shared<array<bfloat16>>(gaussian<bfloat16>(s.m * s.k));
+    const auto b =
+        std::make_shared<array<bfloat16>>(gaussian<bfloat16>(s.k * s.n, operand::second));
+    const auto c = std::make_shared<array<bfloat16>>(s.m * s.n);
+    const auto product =
+        lp::prepare_gemm(cpu, as_matrix(*a, s.m, s.k, s.a_is_transposed),
+                         as_matrix(*b, s.k, s.n, s.b_is_transposed), lp::view(*c, s.m, s.n));
+    return trial{[a, b, c, product] { product(a->data(), b->data(), c->data()); },
+                 [s, c] { return relative_error(*c, [&](int64_t i) { return s.exact(i); }); }};
+  });
+}
+
 template <class Input>
 auto prepacked(int64_t rows) {
   return [rows](auto b) {
@@ -84,6 +99,7 @@ const entries gemms([](const gemm_shape& s) {
   enter_plain_gemm<half, half, lp::block_int16>(s, "fp16-int16");
   enter_plain_gemm<bfloat16, bfloat16, lp::block_int8>(s, "bf16-int8");
   enter_gemm<bfloat16, bfloat16, bfloat16>(s, "bf16-prepacked", prepacked<bfloat16>(s.m));
+  enter_prepared_gemm(s);
   if (!s.has_block_weights()) return;
   using mxfp4 = lp::mx_blocks<lp::float4_e2m1fn>;
   enter_block_gemm<lp::int8_blocks>(s, "int8-blocks");

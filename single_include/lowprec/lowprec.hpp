@@ -49,6 +49,7 @@
 #include <cstddef>
 #include <cstring>
 #include <new>
+#include <optional>
 #include <string_view>
 
 // Where an operation runs.
@@ -391,6 +392,14 @@ struct range {
   range piece(index_t first, index_t length) const { return {first, smaller(first + length, end)}; }
 };
 
+// `pointer += step`, out of the compiler's sight. In an unrolled loop it would keep each value in a
+// register of its own, and run out of them.
+template <class T>
+LOWPREC_INLINE inline void advance(T*& pointer, index_t step) {
+  pointer += step;
+  asm("" : "+r"(pointer));
+}
+
 struct run {
   index_t column;
   index_t length;
@@ -598,6 +607,12 @@ struct product_layouts {
 // functions are pure. Only cuts along k change the bits of a result, so those ignore the threads.
 
 #include <concepts>
+#include <optional>
+
+// Plans a product that is too small to repay the layouts of the others. Every product of plain
+// matrices asks this first, so it takes only a few dozen instructions.
+
+#include <algorithm>
 
 // Cuts a product, whose algorithm and unit are chosen, into blocks for the caches and tasks for
 // the threads.
@@ -644,7 +659,19 @@ inline constexpr index_t gemv_block = 4096;
 // it.
 inline constexpr index_t block_gemv_span = 1024;
 
+// Small products work on the stack: with blocks of so many dwords of k and of B, and so many sums.
+inline constexpr index_t small_kc_dwords = 64;
+inline constexpr index_t small_b_dwords = 4096;
+inline constexpr index_t small_sums = 64 * a_panel_rows;
+// A larger matrix is worth sharing among threads.
+inline constexpr index_t max_small_gemv_size = index_t{1} << 17;
+
 inline constexpr index_t max_depthwise_taps = 81;
+// A depthwise kernel slides along so many pixels at once. Their window's pixels are listed.
+inline constexpr int sliding_pixels = 8;
+inline constexpr index_t max_listed_pixels = max_b_block_bytes / index_t{sizeof(void*)};
+// Of a padded block of an image of one channel.
+inline constexpr index_t max_padded_pixels = 12288;
 // Of a slice of an image, with its padding.
 inline constexpr index_t max_slice_floats = index_t{1} << 17;
 
@@ -662,6 +689,7 @@ inline constexpr index_t max_shared_bytes = index_t{4} << 20;
 // The table that plans are made from: each CPU's multiply-add units, and the sizes at which one
 // algorithm overtakes another. A new unit is a row here, and its instruction in cpu/isa/.
 
+#include <bit>
 #include <string_view>
 #include <tuple>
 #include <type_traits>
@@ -868,6 +896,14 @@ struct avx512 {
     }
   }
 
+  // As in avx2.hpp.
+  LOWPREC_DETAIL_AVX512 static u32 narrow(const u32 (&bytes)[4]) {
+    return _mm512_permutexvar_epi32(
+        _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15),
+        _mm512_packus_epi16(_mm512_packus_epi32(bytes[0].v, bytes[1].v),
+                            _mm512_packus_epi32(bytes[2].v, bytes[3].v)));
+  }
+
   // One shuffle, where widening and shifting would be two operations.
   LOWPREC_DETAIL_AVX512 static u32 load_upper_halves(const void* source, int count) {
     return _mm512_maskz_permutexvar_epi16(
@@ -1001,6 +1037,12 @@ struct avx512_vdpbf16ps : avx512 {
   // `count` bfloat16, and then zeros.
   LOWPREC_DETAIL_AVX512_BF16 static u32 load_pairs(const void* source, int count) {
     return _mm512_maskz_loadu_epi16(first_halves(count), source);
+  }
+
+  LOWPREC_DETAIL_AVX512_BF16 static void zip_words(u32 a, u32 b, u32& low, u32& high) {
+    const u32 order = u32::iota() * 0x10001U + 0x200000U;
+    low = _mm512_permutex2var_epi16(a.v, order.v, b.v);
+    high = _mm512_permutex2var_epi16(a.v, (order + 0x100010U).v, b.v);
   }
 
   LOWPREC_DETAIL_AVX512_BF16 static void store_flushed_bfloat16(void* target, f32 values,
@@ -1332,6 +1374,17 @@ struct avx2 {
       store_narrow<sizeof(Word)>(
           target, sizeof(Word) == 2 ? narrow : _mm_packus_epi16(narrow, narrow), count);
     }
+  }
+
+  // The words, or the bytes, that several registers hold in their lanes.
+  LOWPREC_DETAIL_AVX2 static u32 narrow(const u32 (&words)[2]) {
+    return _mm256_permute4x64_epi64(_mm256_packus_epi32(words[0].v, words[1].v), 0b11'01'10'00);
+  }
+  LOWPREC_DETAIL_AVX2 static u32 narrow(const u32 (&bytes)[4]) {
+    return _mm256_permutevar8x32_epi32(
+        _mm256_packus_epi16(_mm256_packus_epi32(bytes[0].v, bytes[1].v),
+                            _mm256_packus_epi32(bytes[2].v, bytes[3].v)),
+        _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
   }
 
   // One shuffle, in which 0x80 picks a zero. Widening and shifting would be two operations.
@@ -2169,6 +2222,14 @@ struct unit {
   constexpr bool is_matrix() const { return ku > kr; }
   constexpr bool is_integer() const { return element >= packed_type::int16; }
 
+  // By shifts, because a small product would notice a division.
+  constexpr index_t registers_for(index_t lines) const {
+    return (lines + lanes - 1) >> std::countr_zero(static_cast<unsigned>(lanes));
+  }
+  constexpr index_t dwords_for(index_t steps) const {
+    return (steps + kr - 1) >> std::countr_zero(static_cast<unsigned>(kr));
+  }
+
   constexpr int max_registers() const {
     int count = 0;
     while (count < 4 && mr[count] > 0) ++count;
@@ -2247,9 +2308,18 @@ struct native_units {
 // One CPU's units, and the thresholds of its plans. Those that decide how a sum is split or ordered
 // also decide the bits of a result.
 struct cpu_table {
-  const unit* units[8]{};  // and then nulls
+  const unit* units[8]{};  // fp32 first, and at last nulls
   vendor maker = vendor::other;
   bool shuffles_bytes = false;  // it has `dot_nibbles`
+
+  // What the packed GEMM spends on layouts, in fp32 multiply-adds: on a call, on each matrix, and
+  // on each row of A. Without its prefetches and deep blocks, each term takes so much longer.
+  float call_cost = 24000;
+  float matrix_cost = 12000;
+  float row_cost = 320;
+  float small_slowdown = 1.06F;
+  float packing_cost = 3;      // for an element of B
+  index_t folding_cycles = 6;  // to add up the lanes of a dot product, and store it
 
   // GEMV takes more than its usual rows once the sums are long enough to pay for reducing them.
   index_t min_gemv_dot_k = 512;
@@ -2266,10 +2336,8 @@ struct cpu_table {
   index_t tasks_per_thread = 8;
   // With less, a tile is over before a prefetch of its output could help.
   index_t min_prefetched_k = 32;
-  // The weights' gradient for one input channel: with more weights, packing its short patches pays.
-  index_t max_one_channel_weights = 2048;
   // col2im pays while patches are short, and adding them up is little beside the product.
-  index_t max_col2im_channels = 32;
+  index_t max_col2im_channels = 16;
   index_t max_col2im_filters = 128;
   index_t slice_tasks = 16;  // each cut of an image repeats the work on a margin
   // What int8 adds to a product, in fp32 multiply-adds: for each element of an operand, and for
@@ -2337,10 +2405,12 @@ struct product_plan {
     block_gemv,   // the same, over blocks that lie along the sum
     int8_gemv,    // the same for fp4, with A quantised
     depthwise,    // a filter for each channel
-    one_channel,  // the depthwise kernels, for the weights' gradient of a one-channel input
+    one_channel,  // the micro-kernels, over a padded copy of an image of one channel
     col2im,       // the input's gradient as a product into patches, which are then added up
     int8_gemm,    // both operands are rotated and quantised
     int8_image,   // the same, but for the image and not for each of its patches
+    small_gemm,   // the micro-kernels over plain matrices, with no layouts and no scratch
+    small_gemv,   // the same for one row or column
   };
 
   method algorithm = method::packed_gemm;
@@ -2375,10 +2445,10 @@ struct product_plan {
   bool streams_blocks() const {
     return algorithm == method::block_gemv || algorithm == method::int8_gemv;
   }
-  bool is_gemv() const { return algorithm == method::gemv || streams_blocks(); }
-  bool has_micro_kernel() const {
-    return !is_gemv() && algorithm != method::depthwise && algorithm != method::one_channel;
+  bool is_gemv() const {
+    return algorithm == method::gemv || algorithm == method::small_gemv || streams_blocks();
   }
+  bool has_micro_kernel() const { return !is_gemv() && algorithm != method::depthwise; }
 
   // Without a division where there is one block, which a small product would notice.
   index_t row_blocks() const { return m <= mc ? 1 : detail::ceil_div(m, mc); }
@@ -2388,9 +2458,9 @@ struct product_plan {
 
 inline std::string to_string(const product_plan& plan) {
   if (plan.unit == nullptr) return "nothing to compute";
-  constexpr const char* methods[] = {"packed GEMM", "GEMV",      "block GEMV",
-                                     "int8 GEMV",   "depthwise", "one-channel",
-                                     "col2im",      "int8 GEMM", "int8 image"};
+  constexpr const char* methods[] = {"packed GEMM", "GEMV",        "block GEMV", "int8 GEMV",
+                                     "depthwise",   "one-channel", "col2im",     "int8 GEMM",
+                                     "int8 image",  "small GEMM",  "small GEMV"};
   std::string text =
       detail::text_of(methods[static_cast<int>(plan.algorithm)], " on ", plan.unit->name);
   if (plan.swaps_operands) text += ", operands swapped";
@@ -3778,8 +3848,9 @@ inline bool may_overlap(const placement& a, const placement& b) {
   return !is_apart;
 }
 
-inline void check_apart(std::string_view operation, std::string_view name_a, const placement& a,
-                        std::string_view name_b, const placement& b) {
+[[gnu::noinline]] inline void check_apart(std::string_view operation, std::string_view name_a,
+                                          const placement& a, std::string_view name_b,
+                                          const placement& b) {
   if (may_overlap(a, b) && may_overlap(b, a)) {
     fail(operation, name_a, " ", list_text(a.shape), " overlaps ", name_b, " ", list_text(b.shape),
          " in memory");
@@ -3787,8 +3858,9 @@ inline void check_apart(std::string_view operation, std::string_view name_a, con
 }
 
 // Each axis of an output must step past all that its shorter-strided axes reach.
-inline void check_distinct_elements(std::string_view operation, std::string_view name,
-                                    const placement& output) {
+[[gnu::noinline]] inline void check_distinct_elements(std::string_view operation,
+                                                      std::string_view name,
+                                                      const placement& output) {
   if (output.is_empty()) return;
   for (std::size_t axis = 0; axis < output.shape.size(); ++axis) {
     const index_t stride = magnitude(output.strides[axis]);
@@ -3802,6 +3874,33 @@ inline void check_distinct_elements(std::string_view operation, std::string_view
            " and strides ", list_text(output.strides));
     }
   }
+}
+
+// Usual matrices pass these in a few instructions, which a small product would otherwise notice.
+
+template <class T>
+[[gnu::always_inline]] inline bool ends_before(const array_view<T, 2>& matrix, const void* other) {
+  const index_t last =
+      (matrix.extent(0) - 1) * matrix.stride(0) + (matrix.extent(1) - 1) * matrix.stride(1);
+  return reinterpret_cast<std::intptr_t>(matrix.data()) + (last + 1) * index_t{sizeof(T)} <=
+         reinterpret_cast<std::intptr_t>(other);
+}
+
+template <class A, class B>
+[[gnu::always_inline]] inline void check_apart(std::string_view operation, std::string_view name_a,
+                                               const array_view<A, 2>& a, std::string_view name_b,
+                                               const array_view<B, 2>& b) {
+  const bool ascend = (a.stride(0) | a.stride(1) | b.stride(0) | b.stride(1)) >= 0;
+  if (!ascend || !(ends_before(a, b.data()) || ends_before(b, a.data()))) [[unlikely]]
+    detail::check_apart(operation, name_a, placement(a), name_b, placement(b));
+}
+
+template <class T>
+[[gnu::always_inline]] inline void check_distinct_elements(std::string_view operation,
+                                                           std::string_view name,
+                                                           const array_view<T, 2>& output) {
+  if (output.stride(1) != 1 || output.stride(0) < output.extent(1)) [[unlikely]]
+    detail::check_distinct_elements(operation, name, placement(output));
 }
 
 }  // namespace lowprec::detail
@@ -3875,8 +3974,10 @@ void check_one_stream([[maybe_unused]] std::string_view operation, [[maybe_unuse
 
 // For what a product reads.
 template <class Exec, class Operand, class Output>
-void check_operand(std::string_view operation, const Exec& exec, std::string_view name,
-                   const Operand& operand, std::string_view output_name, const Output& output) {
+[[gnu::always_inline]] inline void check_operand(std::string_view operation, const Exec& exec,
+                                                 std::string_view name, const Operand& operand,
+                                                 std::string_view output_name,
+                                                 const Output& output) {
   detail::check_apart(operation, output_name, output, name, operand);
   check_reach(operation, exec, name, operand);
 }
@@ -4317,6 +4418,7 @@ struct std::hash<lowprec::rounded<T, Rounding, Overflow>> {
 //   load_int8(source, count)           optional; signed bytes, as floats
 //   load_upper_halves                  optional; 16-bit words, in the upper half of each lane
 //   store_upper_halves                 optional; the reverse
+//   narrow(registers)                  optional; the words of two, or the bytes of four, in one
 //   store_flushed_bfloat16             optional; in hardware, with subnormals as zero
 
 #include <bit>
@@ -5896,7 +5998,8 @@ auto checked_gemm(const Exec& exec, const A& a, const B& b, const array_view<C, 
                   const Policies&... policies) {
   check_element_types<C>();
   check_depths(a, b);
-  check_shape("gemm", "c", c, {a.extent(0), b.extent(1)});
+  if (c.extent(0) != a.extent(0) || c.extent(1) != b.extent(1)) [[unlikely]]
+    check_shape("gemm", "c", c, {a.extent(0), b.extent(1)});
   detail::check_operand("gemm", exec, "a", a, "c", c);
   detail::check_operand("gemm", exec, "b", b, "c", c);
   return checked_output_stage("gemm", exec, c, c.extent(1), policies...);
@@ -6133,8 +6236,8 @@ buffer<T, Exec> cell(const Exec& exec, const T& value) {
 //   reduce(value, combine)   the members' values combined in a fixed order, given to all
 //   leads()                  true for one member, which writes what they found
 //   raise_to(p, x), add_to(p, n)   atomic maximum of magnitudes, and atomic sum of integers
-//   each_streamed(output, begin, end, f)   where `can_stream`: f(cursor, place) leaves at `place`
-//                            what then goes to `output` by non-temporal stores
+//   each_piece<Lines>(output, begin, end, streams, f)   where `can_stream`: f(first, count, place)
+//                            leaves at `place` what goes to `output`, past the caches if it streams
 
 namespace lowprec {
 namespace detail {
@@ -6263,11 +6366,17 @@ struct transform_body : Inputs... {
   LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
     const auto prepared = prepare(rounding);
     if constexpr (is_plain_narrowing && requires { Team::can_stream; }) {
-      if (outgrows_caches) return stream(team, begin, end, prepared);
+      // Short pieces suit the memory, and longer ones repay setting up the noise.
+      constexpr index_t lines = std::same_as<Rounding, stochastic> ? 4 : 1;
+      team.template each_piece<lines>(
+          output, begin, end, outgrows_caches,
+          [&](index_t first, index_t count, Output place)
+              LOWPREC_INLINE { narrow<typename Team::isa>(first, count, place, prepared); });
+    } else {
+      team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+        at.store(output, this->evaluate(at), prepared, Overflow{});
+      });
     }
-    team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
-      at.store(output, this->evaluate(at), prepared, Overflow{});
-    });
   }
 
   template <class Isa>
@@ -6276,19 +6385,44 @@ struct transform_body : Inputs... {
   }
 
  private:
-  // Other work is seldom bound by memory alone, and not worth compiling twice.
+  // Other work is seldom bound by memory, or by packing its results.
   static constexpr bool is_plain_narrowing =
       std::same_as<F, identity> && std::is_pointer_v<Output> &&
       (std::same_as<decltype(Inputs::array), const float*> && ...);
 
-  template <class Team, class Prepared>
-  LOWPREC_LANEWISE void stream(const Team& team, index_t begin, index_t end,
+  template <class Isa, class T, class Prepared>
+  LOWPREC_LANEWISE void narrow(index_t first, index_t count, T* place,
                                const Prepared& prepared) const {
-    team.each_streamed(output, begin, end, [&](const auto& at, Output place) LOWPREC_INLINE {
-      (at.prefetch(Inputs::array, chunk_size), ...);
-      store_lanes<typename Team::isa>(place, this->evaluate(at), at.count,
-                                      draw<typename Team::bits>(prepared, at.index), Overflow{});
-    });
+    using bits = typename Isa::u32;
+    constexpr int width = Isa::width;
+    constexpr int together = sizeof(float) / sizeof(T);
+    const auto load = [&](index_t i, int some) LOWPREC_INLINE {
+      const cursor<Isa> at{first + i, some};
+      (at.prefetch(Inputs::array, outgrows_caches ? chunk_size : 0), ...);
+      return this->evaluate(at);
+    };
+    index_t i = 0;
+    // One store packs several registers. Half has an instruction of its own.
+    if constexpr (!std::same_as<T, half> &&
+                  requires(bits(&codes)[together]) { Isa::narrow(codes); }) {
+      for (; i + together * width <= count; i += together * width) {
+        bits codes[together];
+        unroll<together>([&](int j) LOWPREC_INLINE {
+          codes[j] =
+              encode<format_of<T>, binary32, Overflow>(lane::to_bits(load(i + j * width, width)),
+                                                       draw<bits>(prepared, first + i + j * width));
+        });
+        Isa::template store<std::uint32_t>(place + i, Isa::narrow(codes), width);
+      }
+    } else {
+      for (; i + width <= count; i += width)
+        store_lanes<Isa>(place + i, load(i, width), width, draw<bits>(prepared, first + i),
+                         Overflow{});
+    }
+    for (; i < count; i += width) {
+      const auto some = static_cast<int>(smaller(count - i, width));
+      store_lanes<Isa>(place + i, load(i, some), some, draw<bits>(prepared, first + i), Overflow{});
+    }
   }
 };
 
@@ -6622,6 +6756,14 @@ struct reused_operands {
   bool b = false;
 };
 
+// The element type of both operands, if they have the same.
+enum class shared_type { none, bfloat16, other };
+
+template <class A, class B>
+inline constexpr shared_type shared_type_of =
+    !std::same_as<A, B> ? shared_type::none
+                        : (std::same_as<A, bfloat16> ? shared_type::bfloat16 : shared_type::other);
+
 // A is m by k, and B is n by k: transposed, as in CuTe.
 struct gemm_problem {
   operand_shape<2> a;
@@ -6629,7 +6771,15 @@ struct gemm_problem {
   index_t batch;
   allowed_units allowed;
   reused_operands reused{};
+  shared_type type = shared_type::none;
 };
+
+// The pixels that are copied or listed for a block of positions, with room for another row and for
+// whole tiles.
+inline index_t padded_height(const window_axis& down, index_t rows) { return down.reach(rows + 1); }
+inline index_t padded_width(const window_axis& across, index_t columns) {
+  return across.reach(round_up(columns, sliding_pixels));
+}
 
 enum class conv_pass { forward, backward_data, backward_weights };
 
@@ -6663,20 +6813,20 @@ inline index_t even_blocks(index_t total, index_t most, index_t step) {
 }
 
 // The width of the tiles that take the fewest cycles, counting those wasted at the edges.
-inline index_t cheapest_registers(const product_plan& plan) {
-  const unit& chosen = *plan.unit;
+inline index_t cheapest_registers(const unit& chosen, index_t m, index_t n) {
+  const index_t all = chosen.registers_for(n);
+  index_t best = chosen.max_registers();
+  if (all <= best) return all;
+
   constexpr index_t fma_cost = 96;
   constexpr index_t load_cost = 120;
   const auto cost_of_panel = [&](index_t registers) -> index_t {
     if (registers == 0) return 0;
     // A step of k is bound by its multiply-adds or by its loads, which cost a quarter more.
     const int mr = chosen.mr[registers - 1];
-    return round_up(plan.m, short_mr(mr)) *
+    return round_up(m, short_mr(mr)) *
            larger(fma_cost * registers, load_cost * (mr + registers) / mr);
   };
-  const index_t all = ceil_div(plan.n, chosen.lanes);
-  index_t best = chosen.max_registers();
-  if (all <= best) return all;
   const auto cost = [&](index_t r) { return all / r * cost_of_panel(r) + cost_of_panel(all % r); };
   for (index_t registers = best - 1; registers > 1; --registers) {
     if (cost(registers) < cost(best)) best = registers;
@@ -6716,8 +6866,8 @@ inline void choose_packed_blocks(product_plan& plan) {
   const index_t max_kc =
       plan.a_is_k_major ? chosen.max_kc : smaller(chosen.max_kc, max_kc_dwords / 3 * chosen.kr);
   plan.kc = even_blocks(plan.k_per_split, max_kc, larger(chosen.lanes * chosen.kr, chosen.ku));
-  plan.nr =
-      plan.b_is_prepacked ? prepacked_nr(chosen, plan.n) : cheapest_registers(plan) * chosen.lanes;
+  plan.nr = plan.b_is_prepacked ? prepacked_nr(chosen, plan.n)
+                                : cheapest_registers(chosen, plan.m, plan.n) * chosen.lanes;
   // Enough to fill cache lines of any output type. col2im adds whole patches.
   plan.stored_columns =
       plan.algorithm == product_plan::method::col2im ? max_nc : round_up(64, plan.nr);
@@ -6744,7 +6894,7 @@ inline void choose_streamed_blocks(product_plan& plan) {
 inline void choose_int8_blocks(product_plan& plan, reused_operands reused) {
   const unit& chosen = *plan.unit;
   const bool is_gemm = plan.algorithm == product_plan::method::int8_gemm;
-  plan.nr = cheapest_registers(plan) * chosen.lanes;
+  plan.nr = cheapest_registers(chosen, plan.m, plan.n) * chosen.lanes;
   plan.stored_columns = round_up(64, plan.nr);
   const auto fits = [&](index_t lines, index_t panel, bool is_reused) {
     return is_gemm && (plan.groups == 1 || is_reused) &&
@@ -6761,14 +6911,20 @@ inline void choose_int8_blocks(product_plan& plan, reused_operands reused) {
   if (is_gemm) plan.mc = tallest_mc(plan);  // an image has its slices
 }
 
+inline index_t useful_threads(index_t groups, index_t m, index_t n, index_t k,
+                              const cpu_table& table, index_t threads) {
+  const double work = static_cast<double>(groups * larger(m, 16)) * static_cast<double>(n) *
+                      static_cast<double>(k + 32);
+  if (work < 2 * table.min_work_per_thread) return 1;
+  return work < table.min_work_per_thread * static_cast<double>(threads)
+             ? static_cast<index_t>(work / table.min_work_per_thread)
+             : threads;
+}
+
 // Every task packs its own block of B, so threads never wait for each other. Cutting rows repeats
 // that packing, and cutting columns repeats the reading of A, unless both are shared.
 inline void choose_threads(product_plan& plan, const cpu_table& table, index_t threads) {
-  const double work = static_cast<double>(plan.groups * larger(plan.m, 16)) *
-                      static_cast<double>(plan.n) * static_cast<double>(plan.k + 32);
-  plan.threads = work < table.min_work_per_thread * static_cast<double>(threads)
-                     ? larger(static_cast<index_t>(work / table.min_work_per_thread), 1)
-                     : threads;
+  plan.threads = useful_threads(plan.groups, plan.m, plan.n, plan.k, table, threads);
   while (plan.threads > 1 && plan.tasks() < table.tasks_per_thread * plan.threads) {
     // Beyond one task for each thread, cuts only even out their loads, and must be cheap.
     const index_t tasks = plan.tasks();
@@ -6791,6 +6947,152 @@ inline void choose_threads(product_plan& plan, const cpu_table& table, index_t t
 
 namespace lowprec::detail::cpu {
 
+// In elements, between rows of A or columns of B, and along k.
+struct plain_strides {
+  index_t line;
+  index_t step;
+};
+
+struct small_problem {
+  index_t batch;
+  index_t m;
+  index_t n;
+  index_t k;
+  plain_strides a;
+  plain_strides b;
+};
+
+// What the types leave a small product on one CPU.
+struct small_units {
+  const cpu_table* table;
+  const unit* chosen;  // it reads A where it lies
+  float slower_by;     // than the packed GEMM's, for each multiply-add
+  index_t min_integer_extent;
+  bool has_gemv;
+
+  static small_units of(const cpu_table& table, allowed_units allowed, shared_type type) {
+    small_units made{&table, table.units[0], 0, largest_span, type != shared_type::none};
+    const auto cost_of = [&](const unit* each) { return each->cost.on(table.maker); };
+    float least = cost_of(made.chosen);
+    for (const unit* each : table.units) {
+      if (each == nullptr || !allowed.has(each->element)) continue;
+      if (each->is_integer()) {
+        const float gain = cost_of(table.units[0]) - cost_of(each);
+        const float pays_from =
+            each->element == packed_type::int8 ? table.quantizing_cost / gain : 0;
+        made.min_integer_extent = smaller(
+            made.min_integer_extent, larger(each->min_extent, static_cast<index_t>(pays_from)));
+        continue;
+      }
+      least = std::min(least, cost_of(each));
+      if (type == shared_type::bfloat16 && !each->is_matrix() &&
+          cost_of(each) < cost_of(made.chosen))
+        made.chosen = each;
+    }
+    made.slower_by = table.small_slowdown * cost_of(made.chosen) - least;
+    return made;
+  }
+};
+
+// As in `product_plan`. It has no initialisers, because clearing it would take a tenth of the time.
+struct small_plan {
+  bool is_gemv;
+  bool swaps_operands;
+  bool a_is_k_major;
+  bool b_is_k_major;
+  index_t mc;
+  index_t nc;
+  index_t kc;
+  index_t nr;
+  index_t threads;
+};
+
+// Each of a few rows, or columns, meets the other operand on its own.
+[[gnu::always_inline]] inline bool plan_small_gemv(const small_problem& problem,
+                                                   const small_units& units, small_plan& plan) {
+  const auto& [batch, m, n, k, a, b] = problem;
+  const bool swaps = n < m;
+  const index_t vectors = swaps ? n : m;
+  const index_t lines = swaps ? m : n;
+  const plain_strides& matrix = swaps ? a : b;
+  if (!units.has_gemv || vectors > gemv_mr || larger(lines, k) > gemv_block ||
+      lines * k > max_small_gemv_size)
+    return false;
+  const bool dots = k == 1 ? lines == 1 || matrix.line != 1 : matrix.step == 1;
+  if (!dots && lines > 1 && matrix.line != 1) return false;
+  if (vectors > 1) {
+    // In cycles for each line. The micro-kernel fills few lanes, or must transpose the lines.
+    const index_t steps = units.chosen->dwords_for(k);
+    const index_t of_dots =
+        vectors * (units.chosen->registers_for(steps) + units.table->folding_cycles);
+    if (!dots || of_dots >= (swaps ? steps : steps / 2)) return false;
+  }
+  plan = {true, swaps, true, dots, 1, lines, k, 0, 1};
+  return true;
+}
+
+[[gnu::always_inline]] inline bool plan_small_gemm(const small_problem& problem,
+                                                   const small_units& units, small_plan& plan) {
+  const auto& [batch, m, n, k, a, b] = problem;
+  const unit& chosen = *units.chosen;
+  // A is best read along k, and B across it.
+  plan = {false,
+          false,
+          a.step == 1 || k == 1,
+          b.line != 1,
+          m,
+          0,
+          smaller(k, small_kc_dwords * chosen.kr),
+          0,
+          1};
+  if ((!plan.a_is_k_major && a.line != 1) || (plan.b_is_k_major && b.step != 1 && k > 1) ||
+      smaller(smaller(m, n), k) >= units.min_integer_extent)
+    return false;
+
+  plan.nc = plan.nr = chosen.lanes * (n <= chosen.lanes ? 1 : cheapest_registers(chosen, m, n));
+  index_t packings = m <= gemv_mr ? 1 : 0;  // of B, that the other algorithms would spare
+  if (plan.kc < k) {
+    plan.mc = small_sums / plan.nr / a_panel_rows * a_panel_rows;
+    packings += (m - 1) / plan.mc;
+  } else if (n > plan.nr) {
+    const index_t steps = chosen.dwords_for(k);
+    // A transposition writes whole squares.
+    const index_t rows = plan.b_is_k_major ? chosen.registers_for(steps) * chosen.lanes : steps;
+    plan.nc = smaller(smaller(small_b_dwords / rows, max_nc), n + plan.nr - 1) / plan.nr * plan.nr;
+  }
+
+  const cpu_table& table = *units.table;
+  const auto rows = static_cast<float>(m);
+  const float lost = static_cast<float>(larger(n, chosen.lanes)) * static_cast<float>(k) *
+                     (rows * units.slower_by + static_cast<float>(packings) * table.packing_cost);
+  return lost <= (batch == 1 ? table.call_cost : 0) + table.matrix_cost + rows * table.row_cost;
+}
+
+// Fills in `plan` and returns true, if the product is small.
+[[gnu::always_inline]] inline bool plan_small(const small_problem& problem,
+                                              const small_units& units, small_plan& plan) {
+  return problem.k > 0 &&
+         (plan_small_gemv(problem, units, plan) || plan_small_gemm(problem, units, plan));
+}
+
+// Only a product with this much is worth asking how many threads there are.
+inline bool may_share(const small_problem& problem, const small_units& units) {
+  return useful_threads(problem.batch, problem.m, problem.n, problem.k, *units.table, 2) > 1;
+}
+
+inline void share_small(const small_problem& problem, const small_units& units, index_t threads,
+                        small_plan& plan) {
+  const cpu_table& table = *units.table;
+  plan.threads = useful_threads(problem.batch, problem.m, problem.n, problem.k, table, threads);
+  if (plan.is_gemv || plan.threads == 1) return;
+  const index_t cuts = ceil_div(2 * plan.threads, problem.batch * ceil_div(problem.n, plan.nc));
+  plan.mc = smaller(plan.mc, round_up(ceil_div(problem.m, cuts), a_panel_rows));
+}
+
+}  // namespace lowprec::detail::cpu
+
+namespace lowprec::detail::cpu {
+
 class planner {
   using method = product_plan::method;
 
@@ -6799,6 +7101,9 @@ class planner {
 
   template <class Problem>
   product_plan plan(const Problem& problem) const {
+    if constexpr (std::same_as<Problem, gemm_problem>) {
+      if (const auto small = plan_if_small(problem)) return *small;
+    }
     const product_plan wider = plan_without_int8(problem);
     const bool may_quantize =
         problem.allowed.int8 && wider.has_micro_kernel() && !wider.b_is_prepacked;
@@ -6823,6 +7128,35 @@ class planner {
   }
 
  private:
+  std::optional<product_plan> plan_if_small(const gemm_problem& problem) const {
+    const auto& [a, b, batch, allowed, reused, type] = problem;
+    const small_problem sizes{batch,
+                              a.extent(0),
+                              b.extent(0),
+                              a.extent(1),
+                              {a.stride(0), a.stride(1)},
+                              {b.stride(0), b.stride(1)}};
+    const auto units = small_units::of(table_, allowed, type);
+    small_plan small;
+    if (!a.is_array() || !b.is_array() || !plan_small(sizes, units, small)) return {};
+    share_small(sizes, units, threads_, small);
+    return product_plan{.algorithm = small.is_gemv ? method::small_gemv : method::small_gemm,
+                        .unit = units.chosen,
+                        .groups = batch,
+                        .m = small.swaps_operands ? sizes.n : sizes.m,
+                        .n = small.swaps_operands ? sizes.m : sizes.n,
+                        .k = sizes.k,
+                        .swaps_operands = small.swaps_operands,
+                        .a_is_k_major = small.a_is_k_major,
+                        .b_is_k_major = small.b_is_k_major,
+                        .mc = small.mc,
+                        .nc = small.nc,
+                        .kc = small.kc,
+                        .nr = small.nr,
+                        .k_per_split = sizes.k,
+                        .threads = small.is_gemv ? smaller(small.threads, batch) : small.threads};
+  }
+
   product_plan plan_without_int8(const gemm_problem& problem) const {
     product_plan plan{.groups = problem.batch, .swaps_operands = should_swap(problem)};
     const operand_shape<2>& a = plan.swaps_operands ? problem.b : problem.a;
@@ -6850,7 +7184,8 @@ class planner {
     product_plan plan{.algorithm = algorithm,
                       .a_is_k_major = pass != conv_pass::backward_weights,
                       .b_is_prepacked = w.storage == storage_kind::prepacked};
-    const bool is_depthwise = !plan.has_micro_kernel();
+    const bool is_depthwise = algorithm == method::depthwise;
+    const bool has_taps_first = is_depthwise || algorithm == method::one_channel;
     plan.groups = is_depthwise ? 1 : geometry.groups;
     plan.b_is_k_major = pass == conv_pass::forward && !is_depthwise;
 
@@ -6870,7 +7205,7 @@ class planner {
       plan.k = taps * patch_channels(problem);
     } else {
       // In a packed GEMM dy goes first, because it is the one that may be sparse.
-      plan.m = is_depthwise ? patch : filters, plan.n = is_depthwise ? filters : patch,
+      plan.m = has_taps_first ? patch : filters, plan.n = has_taps_first ? filters : patch,
       plan.k = pixels(y);
     }
     return plan;
@@ -6878,14 +7213,15 @@ class planner {
 
   product_plan plan_without_int8(const conv_problem& problem) const {
     product_plan plan = outline(problem, algorithm_for(problem));
-    // Patches of one channel would be copied into pairs a few elements at a time.
+    // Groups of one channel would be copied into pairs a few elements at a time.
     const bool reads_patches_along_k = plan.algorithm == method::packed_gemm && plan.a_is_k_major;
     const bool suits_bf16_dot =
         plan.b_is_prepacked || !reads_patches_along_k || patch_channels(problem) != 1;
     const bool packs = plan.has_micro_kernel();
-    choose_unit(plan,
-                {problem.allowed.bf16 && suits_bf16_dot && packs, problem.allowed.int16 && packs},
-                density_of(plan, problem));
+    const bool may_scale = packs && plan.algorithm != method::one_channel;
+    choose_unit(
+        plan, {problem.allowed.bf16 && suits_bf16_dot && packs, problem.allowed.int16 && may_scale},
+        density_of(plan, problem));
     complete(plan);
     return plan;
   }
@@ -6918,7 +7254,7 @@ class planner {
   // The algorithm.
 
   bool should_swap(const gemm_problem& problem) const {
-    const auto& [a, b, batch, allowed, reused] = problem;
+    const auto& [a, b, batch, allowed, reused, type] = problem;
     if (b.storage == storage_kind::prepacked) return false;
     const index_t m = a.extent(0);
     const index_t n = b.extent(0);
@@ -6959,13 +7295,19 @@ class planner {
     if (pass == conv_pass::backward_data && suits_col2im(problem)) return method::col2im;
     const operand_shape<4>& windowed = pass == conv_pass::backward_data ? y : x;
     if (!windowed.is_array() || !w.is_array()) return method::packed_gemm;
-    const index_t taps = w.extent(1) * w.extent(2);
-    if (pass == conv_pass::backward_weights && x.extent(3) == 1 && taps <= max_depthwise_taps &&
-        taps * w.extent(0) <= table_.max_one_channel_weights) {
+    const bool is_wgrad = pass == conv_pass::backward_weights;
+    const index_t taps = taps_of(problem);
+    const auto has_room = [&](index_t pixels) {
+      return padded_height(problem.down(), 1) <= pixels / padded_width(problem.across(), 1);
+    };
+    if (pass != conv_pass::backward_data && x.extent(3) == 1 && taps > 1 &&
+        taps <= max_depthwise_taps && has_room(max_padded_pixels))
       return method::one_channel;
-    }
-    const bool is_depthwise = windowed.stride(3) == 1 && has_depthwise_filters(w, geometry.groups);
-    return is_depthwise ? method::depthwise : method::packed_gemm;
+    const bool can_slide = windowed.stride(3) == 1 &&
+                           (!is_wgrad || (y.is_array() && y.stride(3) == 1)) &&
+                           has_room(max_listed_pixels);
+    return can_slide && has_depthwise_filters(w, geometry.groups) ? method::depthwise
+                                                                  : method::packed_gemm;
   }
 
   bool suits_col2im(const conv_problem& problem) const {
@@ -7092,7 +7434,8 @@ class planner {
     plan.unit = cheapest_of(
         [&](const unit& each) {
           return allowed.has(each.element) && each.min_extent <= least_extent(plan) &&
-                 (plan.has_micro_kernel() || !each.is_matrix());
+                 (!each.is_matrix() ||
+                  (plan.has_micro_kernel() && plan.algorithm != method::one_channel));
         },
         density);
     if (plan.unit->element == packed_type::int16) plan.fallback = &cheapest_float_unit({});
@@ -7271,6 +7614,19 @@ inline void describe_filters(const nhwc_shape& weights, index_t groups, layout& 
   }
 }
 
+// The same for filters of one channel, whose rows go in pairs: a tap is followed by the one below
+// it.
+inline void describe_paired_filters(const nhwc_shape& weights, layout& matrix) {
+  const auto& [filters, height, width, channels] = weights.extents;
+  const auto& [filter, row, pixel, channel] = weights.strides;
+  matrix.reset(round_up(height, 2) * width, row, {});
+  matrix.add_band({{1, 1, filters}, {0, {0, 0, filter}}, {}});
+  for (index_t r = 0; r < height; r += 2) {
+    for (index_t s = 0; s < width; ++s)
+      matrix.add_run({r * width + 2 * s, smaller(height - r, 2), r * row + s * pixel});
+  }
+}
+
 // A row for each tap, last first, and filter of a group; a column for each channel.
 inline void describe_reversed_filters(const nhwc_shape& weights, index_t groups, layout& matrix) {
   const auto& [all_filters, height, width, channels] = weights.extents;
@@ -7389,30 +7745,28 @@ LOWPREC_INLINE inline void stream_lines(void* target, const void* source) {
 inline void finish_streaming() {}
 #endif
 
-// Has `fill(first, count, place)` make elements `begin` to `end - 1` of `output`, a piece at a
-// time. The pieces are taken from several places in turn, because each stream has its own
-// prefetcher.
-template <class T, class Fill>
-LOWPREC_INLINE inline void write_streamed(T* output, index_t begin, index_t end, const Fill& fill) {
-  constexpr index_t piece = line_bytes;  // elements, so whole lines of any type
-  constexpr index_t streams = 8;
+// Has `fill(first, count, place)` make elements `begin` to `end - 1` of `output`. If it `streams`,
+// pieces are taken from several places in turn, because each stream has its own prefetcher.
+template <index_t Lines, class T, class Fill>
+LOWPREC_INLINE inline void write_in_pieces(T* output, index_t begin, index_t end, bool streams,
+                                           const Fill& fill) {
+  constexpr index_t piece = Lines * line_bytes;  // elements, so at least `Lines` of any type
+  constexpr index_t places = 8;
   const auto address = static_cast<index_t>(reinterpret_cast<std::intptr_t>(output + begin));
   const index_t origin = begin - address % line_bytes / index_t{sizeof(T)};
-  const index_t turns = ceil_div(end - origin, streams * piece);
+  const index_t turns = ceil_div(end - origin, places * piece);
 
   alignas(line_bytes) T room[piece];
-  for (index_t n = 0; n < turns * streams; ++n) {
-    const index_t start = origin + (n % streams * turns + n / streams) * piece;
+  // With one call of `fill`, so that it is compiled once.
+  for (index_t n = 0; n < (streams ? turns * places : 1); ++n) {
+    const index_t start = origin + (n % places * turns + n / places) * piece;
     const index_t first = larger(start, begin);
-    const index_t last = smaller(start + piece, end);
-    if (last - first == piece) {
-      fill(first, piece, room);
-      stream_lines<sizeof room>(output + first, room);
-    } else if (first < last) {
-      fill(first, last - first, output + first);
-    }
+    const index_t last = streams ? smaller(start + piece, end) : end;
+    const bool is_whole = streams && last - first == piece;
+    if (first < last) fill(first, last - first, is_whole ? room : output + first);
+    if (is_whole) stream_lines<sizeof room>(output + first, room);
   }
-  finish_streaming();
+  if (streams) finish_streaming();
 }
 
 }  // namespace lowprec::detail::cpu
@@ -7582,13 +7936,10 @@ struct one_core {
     });
   }
 
-  template <class T, class F>
-  LOWPREC_INLINE void each_streamed(T* output, index_t begin, index_t end, const F& f) const {
-    write_streamed(output, begin, end, [&](index_t first, index_t size, T* place) LOWPREC_INLINE {
-      for_each_register<Isa>(0, size, [&](index_t i, int count) LOWPREC_INLINE {
-        f(cursor{first + i, count}, place + i);
-      });
-    });
+  template <index_t Lines, class T, class F>
+  LOWPREC_INLINE void each_piece(T* output, index_t begin, index_t end, bool streams,
+                                 const F& f) const {
+    write_in_pieces<Lines>(output, begin, end, streams, f);
   }
 
   template <class F>
@@ -7885,6 +8236,13 @@ bool suits_int16(const energy_profile& a, const energy_profile& b) {
 
 namespace lowprec::detail::cpu {
 
+// Into L2. What lies so many bytes on need not exist.
+LOWPREC_INLINE inline void prefetch_far(const void* from, index_t bytes) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::intptr_t>(from) + bytes),
+                     0, 2);
+}
+
 class prefetcher {
  public:
   // Spreads a block of a matrix over the next `sums` registers of sums that the kernels compute.
@@ -7956,13 +8314,23 @@ struct fetched_rows {
   const std::byte* rows[a_panel_rows];
   segment segments[max_kc_dwords];
   index_t segment_count;
-  float scales[a_panel_rows];  // of rows that hold integers
-  energy_profile profile;      // likewise
+  index_t step_bytes = dword_bytes;  // from one dword of a row to its next
+  float scales[a_panel_rows];        // of rows that hold integers
+  energy_profile profile;            // likewise
 
   std::span<const segment> parts() const {
     return {segments, static_cast<std::size_t>(segment_count)};
   }
 };
+
+// `count` pointers `stride` apart, and then `repeats` of the last.
+template <class Byte>
+void list_evenly(Byte* first, index_t stride, index_t count, index_t repeats, Byte** list) {
+  index_t i = 0;
+  for (; i + 4 <= count; i += 4)
+    unroll<4>([&](int j) LOWPREC_INLINE { list[i + j] = first + (i + j) * stride; });
+  for (; i < count + repeats; ++i) list[i] = first + smaller(i, count - 1) * stride;
+}
 
 // What a kernel requires of the segments that it reads. The multiples are powers of two.
 struct segment_needs {
@@ -8131,6 +8499,24 @@ template <class Unit, class T>
 concept stores_directly = std::same_as<T, float> ||
     (std::same_as<T, bfloat16>&& requires { &Unit::store_bfloat16_pair; });
 
+// `count` lanes, which end within the last register.
+template <class Isa, class T, int Registers>
+LOWPREC_INLINE inline void store_registers(T* target, const typename Isa::f32 (&values)[Registers],
+                                           int count) {
+  constexpr int width = Isa::width;
+  constexpr int together = std::same_as<T, float> ? 1 : 2;
+  unroll<(Registers + together - 1) / together>([&](int i) LOWPREC_INLINE {
+    const int j = i * together;
+    const int some = j + together < Registers ? together * width : count - j * width;
+    if constexpr (together == 2) {
+      if (j + 1 < Registers)
+        return Isa::store_bfloat16_pair(target + j * width, values[j], values[(j + 1) % Registers],
+                                        some);
+    }
+    store_lanes<Isa>(target + j * width, values[j], some, nearest_or_flushed{});
+  });
+}
+
 // The rows of C that the micro-kernel stores itself, when the epilogue is only `alpha * sum +
 // bias`, rounded to nearest. With a short sum, going through memory to the epilogue would take as
 // long as the multiplications.
@@ -8138,7 +8524,8 @@ struct direct_rows {
   std::byte* rows[a_panel_rows];
   bool holds_floats;  // or else bfloat16
   float alpha;
-  const float* bias;
+  const float* bias;   // null if there is none, and alpha is 1
+  index_t offset = 0;  // in bytes, from each of the rows
 };
 
 struct accumulator_target {
@@ -8184,12 +8571,20 @@ struct accumulator_target {
       return each_row([&](const auto& values, index_t row)
                           LOWPREC_INLINE { store_partial<Unit>(values, row); });
     }
-    const typename Unit::f32 alpha = output->alpha;
-    const float* const bias = output->bias + lines.begin;
+    if (output->bias != nullptr) {
+      unroll<Registers>([&](int j) LOWPREC_INLINE {
+        const auto bias = load_lanes<Unit>(output->bias + lines.begin + j * Unit::width);
+        unroll<Rows>([&](int i) LOWPREC_INLINE {
+          totals[i][j] = lane::mul_add(totals[i][j], output->alpha, bias);
+        });
+      });
+    }
     const auto finish_as = [&]<class T>(T /*type*/) LOWPREC_INLINE {
+      std::byte* const* const starts = output->rows;
+      const index_t offset = output->offset + lines.begin * index_t{sizeof(T)};
       each_row([&](const auto& values, index_t row) LOWPREC_INLINE {
-        store_output<Unit>(values, alpha, bias,
-                           reinterpret_cast<T*>(output->rows[row]) + lines.begin);
+        store_registers<Unit>(reinterpret_cast<T*>(starts[row] + offset), values,
+                              static_cast<int>(lines.size()));
       });
     };
     if constexpr (stores_directly<Unit, bfloat16>) {
@@ -8223,28 +8618,6 @@ struct accumulator_target {
       store_lanes<Unit>(first + row * stride + j * Unit::width, values[j]);
     });
   }
-
-  template <class Unit, int Registers, class T>
-  LOWPREC_INLINE void store_output(const typename Unit::f32 (&values)[Registers],
-                                   const typename Unit::f32& alpha, const float* bias,
-                                   T* target) const {
-    constexpr int width = Unit::width;
-    constexpr int together = std::same_as<T, float> ? 1 : 2;
-    const auto result = [&](int j) LOWPREC_INLINE {
-      return lane::mul_add(values[j], alpha, load_lanes<Unit>(bias + j * width));
-    };
-    unroll<(Registers + together - 1) / together>([&](int i) LOWPREC_INLINE {
-      const int j = i * together;
-      const int count =
-          j + together < Registers ? together * width : static_cast<int>(lines.size()) - j * width;
-      if constexpr (together == 1) {
-        store_lanes<Unit>(target + j * width, result(j), count);
-      } else {
-        Unit::store_bfloat16_pair(target + j * width, result(j),
-                                  result(j + 1 < Registers ? j + 1 : j), count);
-      }
-    });
-  }
 };
 
 }  // namespace lowprec::detail::cpu
@@ -8258,7 +8631,8 @@ struct panel_job {
   const dword* b;
   index_t b_stride;
   accumulator_target sums;
-  prefetchers* ahead;
+  prefetchers* ahead;            // or null
+  index_t a_step = dword_bytes;  // in bytes. Matrix units take no other
 };
 
 template <class Unit>
@@ -8300,8 +8674,8 @@ LOWPREC_INLINE inline void multiply_dot_tile(const panel_job& job, index_t first
   const dword* b = nullptr;
   for (const segment& part : job.segments) {
     b = job.b + (part.column >> log_kr) * job.b_stride;
-    const index_t end = part.byte_offset + (part.length >> log_kr) * dword_bytes;
-    for (offset = part.byte_offset; offset != end; offset += dword_bytes, b += job.b_stride)
+    const index_t end = part.byte_offset + (part.length >> log_kr) * job.a_step;
+    for (offset = part.byte_offset; offset != end; offset += job.a_step, b += job.b_stride)
       step(dword{}, offset, b);
   }
   // bfloat16 is read in place, so an odd k has no padding. Integers are always packed, and padded.
@@ -8354,7 +8728,7 @@ LOWPREC_INLINE inline void multiply_mmla_tile(const panel_job& job, index_t firs
 
 template <class Unit, int Mr, int Registers>
 LOWPREC_INLINE inline void multiply_tile(const panel_job& job, index_t first_row) {
-  job.ahead->advance(Mr * Registers);
+  if (job.ahead != nullptr) job.ahead->advance(Mr * Registers);
   if constexpr (Unit::spec.is_matrix()) {
     multiply_mmla_tile<Unit, Mr, Registers>(job, first_row);
   } else {
@@ -8753,9 +9127,43 @@ LOWPREC_INLINE inline void store_transposed(const Load& load, dword* target, ind
   });
 }
 
-// `Kr` elements, neighbours in the sum, make a dword.
-template <class Isa, int Kr>
+// As `zip`, for 16-bit words.
+template <class Isa>
+LOWPREC_INLINE inline void zip_words(const typename Isa::u32& a, const typename Isa::u32& b,
+                                     typename Isa::u32& low, typename Isa::u32& high) {
+  if constexpr (requires { &Isa::zip_words; }) {
+    Isa::zip_words(a, b, low, high);
+  } else {
+    Isa::zip((a & 0xffffU) | b << 16, a >> 16 | (b & 0xffff0000U), low, high);
+  }
+}
+
+// Makes the dwords of one step from its `Kr` rows, which start at `first` and `last`. Only
+// the bits `kept` of the last count. Calls
+// `f(line, dwords)` for each register of `count` lines.
+template <class Isa, int Kr, class F>
+LOWPREC_INLINE inline void interleave_rows(const std::byte* first, const std::byte* last,
+                                           dword kept, index_t count, const F& f) {
+  for_each_register<Isa, Kr>(0, count, [&](index_t line, int some) LOWPREC_INLINE {
+    if constexpr (Kr == 1) {
+      f(line, Isa::template load<dword>(first + line * dword_bytes, some));
+    } else {
+      typename Isa::u32 low;
+      typename Isa::u32 high;
+      zip_words<Isa>(Isa::load_pairs(first + 2 * line, some),
+                     Isa::load_pairs(last + 2 * line, some) & kept, low, high);
+      f(line, low);
+      if (some > Isa::width) f(line + Isa::width, high);
+    }
+  });
+}
+
+// `Kr` elements, neighbours in the sum, make a dword. A's rows are contiguous wherever at most
+// `SparsePercent` of it is nonzero, because the sparse kernels need that.
+template <class Isa, int Kr, int SparsePercent>
 class packer {
+  using bits = typename Isa::u32;
+
  public:
   // Packs a block of B.
   static void pack_b(const operand& b, index_t group, range lines, range depth,
@@ -8771,6 +9179,9 @@ class packer {
     }
     if (Kr == 1 && !b.is_decoded() && b.shape->has_contiguous_rows())
       return widen_steps(b, group, lines, depth, target);
+    if (lines.size() <= target.nr &&
+        interleave_in_place(b, group, lines, depth, target.dwords, target.nr))
+      return;
     for (index_t step = 0; step * Kr < depth.size(); step += fetched_steps) {
       const index_t steps = fetch_steps(b, group, lines, depth, step, staging, fetched);
       copy_steps(fetched, steps, {target.at(0, step), target.nr, target.panel_dwords});
@@ -8779,25 +9190,58 @@ class packer {
 
   // Unlike in BLIS, A is not interleaved: the micro-kernel broadcasts from pointers to its rows.
   // They point into A itself if that is k-major and of the unit's type, and otherwise into a
-  // converted or transposed copy in `buffer`.
+  // converted, interleaved or transposed copy in `buffer`.
   static void pack_a(const operand& a, index_t group, range lines, range depth,
                      staging_area& staging, staging_area& buffer, fetched_rows& a_panel) {
+    a_panel.step_bytes = dword_bytes;
     if (a.is_k_major) return a.fetch(group, lines, depth, {Kr, Kr, true, true}, buffer, a_panel);
 
     const index_t stride = padded_row_bytes(round_up(depth.size(), width * Kr) * element_bytes);
+    auto* const dwords = reinterpret_cast<dword*>(buffer.bytes);
+    bool transposes = true;
     for (index_t step = 0; step * Kr < depth.size(); step += fetched_steps) {
       const index_t steps = fetch_steps(a, group, lines, depth, step, staging, a_panel);
-      transpose_steps(a_panel, steps, reinterpret_cast<dword*>(buffer.bytes) + step,
-                      stride / dword_bytes);
+      if (step == 0) transposes = looks_sparse(a_panel, steps);
+      if (!transposes && step == 0 &&
+          interleave_in_place(a, group, lines, depth, dwords, a_panel_rows))
+        break;
+      transposes ? transpose_steps(a_panel, steps, dwords + step, stride / dword_bytes)
+                 : copy_steps(a_panel, steps, {dwords + step * a_panel_rows, a_panel_rows, 0});
     }
+    if (!transposes) a_panel.step_bytes = a_panel_rows * dword_bytes;
     for (index_t i = 0; i < a_panel_rows; ++i)
-      a_panel.rows[i] = buffer.bytes + smaller(i, lines.size() - 1) * stride;
+      a_panel.rows[i] =
+          buffer.bytes + smaller(i, lines.size() - 1) * (transposes ? stride : dword_bytes);
     a_panel.segments[0] = {0, round_up(depth.size(), Kr), 0};
     a_panel.segment_count = 1;
   }
 
+  static void transpose_lines(const fetched_rows& fetched, dword* target, index_t stride) {
+    Isa::run([&]() LOWPREC_INLINE {
+      for_each_square<Kr>(fetched, [&](index_t step, index_t offset, int count) LOWPREC_INLINE {
+        store_transposed<Isa>(
+            [&](int line) LOWPREC_INLINE { return load_line(fetched.rows[line] + offset, count); },
+            target + step * stride, stride);
+      });
+    });
+  }
+
+  // Writes a row of dwords for each `Kr` of some evenly spaced rows.
+  static void interleave(const std::byte* first, index_t row_bytes, index_t rows, index_t lines,
+                         dword* target, index_t stride) {
+    Isa::run([=]() LOWPREC_INLINE {
+      const std::byte* row = first;
+      dword* step = target;
+      for (index_t left = rows; left > 0; left -= Kr, row += Kr * row_bytes, step += stride) {
+        interleave_rows<Isa, Kr>(row, left >= Kr ? row + row_bytes : row, left >= Kr ? ~dword{} : 0,
+                                 lines, [&](index_t line, const bits& dwords) LOWPREC_INLINE {
+                                   Isa::template store<dword>(step + line, dwords, width);
+                                 });
+      }
+    });
+  }
+
  private:
-  using bits = typename Isa::u32;
   static constexpr index_t width = Isa::width;
   static constexpr index_t element_bytes = dword_bytes / Kr;
   static constexpr index_t fetched_steps = a_panel_rows / Kr / width * width;
@@ -8814,6 +9258,20 @@ class packer {
         first += target.panel_dwords;
       }
     }
+  }
+
+  // A plain matrix of the unit's type needs no list of its rows. Returns whether it is one.
+  static bool interleave_in_place(const operand& source, index_t group, range lines, range depth,
+                                  dword* target, index_t stride) {
+    if (!source.is_packed_type || depth.size() == 0 || !source.shape->has_contiguous_rows())
+      return false;
+    const band& owner = source.shape->band_of(depth.begin);
+    if (!owner.spaces_evenly(depth)) return false;
+    const index_t first =
+        group * source.shape->per_group().offset + owner.offset_of(depth.begin) + lines.begin;
+    interleave(source.data + first * element_bytes, owner.offsets.strides[2] * element_bytes,
+               depth.size(), lines.size(), target, stride);
+    return true;
   }
 
   // Fetches the rows that make the next steps, and returns how many steps they are.
@@ -8866,16 +9324,6 @@ class packer {
     }
   }
 
-  static void transpose_lines(const fetched_rows& fetched, dword* target, index_t stride) {
-    Isa::run([&]() LOWPREC_INLINE {
-      for_each_square<Kr>(fetched, [&](index_t step, index_t offset, int count) LOWPREC_INLINE {
-        store_transposed<Isa>(
-            [&](int line) LOWPREC_INLINE { return load_line(fetched.rows[line] + offset, count); },
-            target + step * stride, stride);
-      });
-    });
-  }
-
   static void transpose_steps(const fetched_rows& fetched, index_t steps, dword* target,
                               index_t stride) {
     Isa::run([&]() LOWPREC_INLINE {
@@ -8891,17 +9339,44 @@ class packer {
     });
   }
 
-  // Step after step for each register of lines, which is the order of the target.
-  static void copy_steps(const fetched_rows& fetched, index_t steps, const packed_panels& panels) {
+  // By the first register of lines.
+  static bool looks_sparse(const fetched_rows& fetched, index_t steps) {
+    if constexpr (SparsePercent == 0 || SparsePercent == 100) return SparsePercent == 100;
+    const segment part = fetched.segments[0];
+    const auto lines = static_cast<int>(smaller(part.length, width));
+    index_t nonzeros = 0;
     Isa::run([&]() LOWPREC_INLINE {
-      const packed_panels target = panels;
-      for_each_square<1>(fetched, [&](index_t line, index_t offset, int count) LOWPREC_INLINE {
-        dword* const first = target.at(line, 0);
+      bits counts = 0U;
+      for (index_t step = 0; step < steps; ++step) {
+        const bits dwords = load_step(fetched.rows + step * Kr, part.byte_offset, lines);
+        counts = counts + lane::min(dwords & (Kr == 1 ? 0x7fffffffU : 0x7fff7fffU), 1U);
+      }
+      nonzeros = fold_lanes<Isa>(counts, plus{});
+    });
+    return 100 * nonzeros <= SparsePercent * steps * lines;
+  }
+
+  // Along the source's rows, which the hardware's prefetchers follow.
+  static void copy_steps(const fetched_rows& fetched, index_t steps, const packed_panels& panels) {
+    dword* places[max_nc / width];  // of each register of lines, in the first step
+    const segment& last = fetched.segments[fetched.segment_count - 1];
+    dword* panel = panels.dwords;
+    for (index_t i = 0, line = 0; i * width < last.column + last.length; ++i, line += width) {
+      if (line == panels.nr) line = 0, panel += panels.panel_dwords;
+      places[i] = panel + line;
+    }
+    Isa::run([&, nr = panels.nr]() LOWPREC_INLINE {
+      for (const segment part : fetched.parts()) {
+        dword* const* const own = places + part.column / width;
         for (index_t step = 0; step < steps; ++step) {
-          const bits dwords = load_step(fetched.rows + step * Kr, offset, count);
-          Isa::template store<dword>(first + step * target.nr, dwords, width);
+          interleave_rows<Isa, Kr>(
+              fetched.rows[step * Kr] + part.byte_offset,
+              fetched.rows[step * Kr + Kr - 1] + part.byte_offset, ~dword{}, part.length,
+              [&](index_t line, const bits& dwords) LOWPREC_INLINE {
+                Isa::template store<dword>(own[line / width] + step * nr, dwords, width);
+              });
         }
-      });
+      }
     });
   }
 };
@@ -8909,7 +9384,7 @@ class packer {
 // For a matrix unit, which takes `Ku` steps at once, and an A with evenly spaced rows and no gaps.
 template <class Isa, int Ku>
 struct dense_packer {
-  using pairs = packer<Isa, 2>;
+  using pairs = packer<Isa, 2, 100>;
 
   static void pack_b(const operand& b, index_t group, range lines, range depth,
                      staging_area& staging, const packed_panels& target) {
@@ -9243,7 +9718,7 @@ namespace lowprec::detail::cpu {
 
 template <class Isa>
 class int16_packer {
-  using floats = packer<Isa, 1>;
+  using floats = packer<Isa, 1, 100>;
   using bits = typename Isa::u32;
   using int16_scale = integer_scale<typename Isa::f32, largest_int16>;
   static constexpr index_t width = Isa::width;
@@ -9600,12 +10075,20 @@ struct unit_kernels {
   void (*pack_b)(const operand&, index_t, range, range, staging_area&,
                  const packed_panels&) = nullptr;
   const int8_kernels* int8 = nullptr;  // in place of those two
+  // For plain matrices, of floats or of bfloat16.
+  void (*transpose_lines)(const fetched_rows&, dword*, index_t) = nullptr;
+  void (*interleave)(const std::byte*, index_t, index_t, index_t, dword*, index_t) = nullptr;
   const sparse_kernels* sparse = nullptr;
   // For int16: whether a tile of these two panels would be exact enough.
   bool (*suits)(const energy_profile&, const energy_profile&) = nullptr;
 
+  // Whether the micro-kernels can store floats, or bfloat16, themselves.
+  bool stores(index_t element_bytes) const {
+    return element_bytes == sizeof(float) || stores_bfloat16;
+  }
+
   void multiply(const panel_job& job) const {
-    micro_kernels[ceil_div(job.sums.lines.size(), spec->lanes) - 1](job);
+    micro_kernels[spec->registers_for(job.sums.lines.size()) - 1](job);
   }
 };
 
@@ -9632,12 +10115,15 @@ constexpr unit_kernels gather_kernels(std::integer_sequence<int, Widths...> /*wi
                        stores_directly<Unit, bfloat16>};
   const auto take = [&]<class Packer>(Packer /*packer*/) {
     kernels.pack_a = Packer::pack_a, kernels.pack_b = Packer::pack_b;
+    if constexpr (!spec.is_integer() && !spec.is_matrix())
+      kernels.transpose_lines = Packer::transpose_lines, kernels.interleave = Packer::interleave;
   };
   if constexpr (spec.element == packed_type::f32) {
-    take(packer<isa, 1>{});
+    take(packer<isa, 1, spec.sparse_percent>{});
   } else if constexpr (spec.element == packed_type::bf16) {
     using pairs = typename Unit::pair_isa;
-    take(std::conditional_t<spec.is_matrix(), dense_packer<pairs, spec.ku>, packer<pairs, 2>>{});
+    take(std::conditional_t<spec.is_matrix(), dense_packer<pairs, spec.ku>,
+                            packer<pairs, 2, spec.sparse_percent>>{});
   } else if constexpr (spec.element == packed_type::int16) {
     static_assert(spec.max_kc == int16_block);
     take(int16_packer<isa>{});
@@ -9833,6 +10319,27 @@ struct scale_and_bias {
   const void* bias = nullptr;
   void (*widen)(const void* bias, range columns, float* target) = nullptr;
 
+  // For the kernels' own stores. Fills whole registers of `room` and returns it, unless the sums
+  // are stored as they are.
+  const float* widened(range columns, index_t width, float* room) const {
+    if (bias == nullptr && alpha == 1) return nullptr;
+    std::fill_n(room, round_up(columns.size(), width), -0.0F);  // which changes no sum
+    if (bias != nullptr) widen(bias, columns, room);
+    return room;
+  }
+
+  template <class Out, class Epilogue, class Rounding, class Overflow>
+  static scale_and_bias for_output(const output_stage<Epilogue, Rounding, Overflow>& stage) {
+    constexpr bool is_stored_type = std::same_as<Out, float> || std::same_as<Out, bfloat16>;
+    if constexpr (is_stored_type && std::same_as<Rounding, nearest_even> &&
+                  std::same_as<Overflow, no_saturate>) {
+      return of(stage.epilogue);
+    } else {
+      return {};
+    }
+  }
+
+ private:
   static scale_and_bias of(const auto& /*epilogue*/) { return {}; }
   static scale_and_bias of(const axpby& plain) { return {is_zero(plain.beta), plain.alpha}; }
   template <class T>
@@ -9844,7 +10351,6 @@ struct scale_and_bias {
     return added.values.size() == 0 ? of(axpby{}) : of_values(added.values);
   }
 
- private:
   template <class View>
   static scale_and_bias of_values(const View& values) {
     return {true, 1, &values, [](const void* erased, range columns, float* target) {
@@ -9865,15 +10371,12 @@ struct output_data {
 
   template <class Dispatch, class Out, class Epilogue, class Rounding, class Overflow>
   static output_data of(Out* data, const output_stage<Epilogue, Rounding, Overflow>& stage) {
-    output_data made{data, sizeof(Out), &stage,
-                     store_kernel<Dispatch, Out, output_stage<Epilogue, Rounding, Overflow>>,
-                     std::same_as<Epilogue, axpby> && !std::same_as<Rounding, stochastic>};
-    if constexpr ((std::same_as<Out, float> ||
-                   std::same_as<Out, bfloat16>)&&std::same_as<Rounding, nearest_even> &&
-                  std::same_as<Overflow, no_saturate>) {
-      made.direct = scale_and_bias::of(stage.epilogue);
-    }
-    return made;
+    return {data,
+            sizeof(Out),
+            &stage,
+            store_kernel<Dispatch, Out, output_stage<Epilogue, Rounding, Overflow>>,
+            std::same_as<Epilogue, axpby> && !std::same_as<Rounding, stochastic>,
+            scale_and_bias::for_output<Out>(stage)};
   }
 };
 
@@ -9888,8 +10391,8 @@ struct output {
 
   static output of(const output_data& target, const unit_kernels& kernels, const layout& shape,
                    bool transposed) {
-    const bool is_direct = (target.stored_size == sizeof(float) || kernels.stores_bfloat16) &&
-                           !transposed && shape.has_contiguous_rows();
+    const bool is_direct =
+        kernels.stores(target.stored_size) && !transposed && shape.has_contiguous_rows();
     return {&shape,
             transposed,
             target.data,
@@ -9899,11 +10402,9 @@ struct output {
             is_direct ? target.direct : scale_and_bias{}};
   }
 
-  // For the kernels' own stores. `bias` has room for whole registers.
-  void widen_bias(index_t group, range columns, index_t width, float* bias) const {
-    std::fill_n(bias, round_up(columns.size(), width), -0.0F);  // which changes no sum
+  const float* widen_bias(index_t group, range columns, index_t width, float* room) const {
     const index_t first = group * shape->per_group().columns + columns.begin;
-    if (direct.bias != nullptr) direct.widen(direct.bias, {first, first + columns.size()}, bias);
+    return direct.widened({first, first + columns.size()}, width, room);
   }
 
   void list_rows(index_t group, range rows, index_t column, const float* bias,
@@ -10127,8 +10628,8 @@ class task_output {
   task_output(const product& work, float* partials, worker_scratch& scratch, prefetchers& ahead)
       : work_(work), partials_(partials), scratch_(scratch), ahead_(ahead) {}
 
-  void begin(const task& t) const {
-    if (is_direct()) work_.c.widen_bias(t.group, t.columns, work_.lanes(), scratch_.bias);
+  void begin(const task& t) {
+    if (is_direct()) bias_ = work_.c.widen_bias(t.group, t.columns, work_.lanes(), scratch_.bias);
   }
 
   // Calls `multiply(sums)` for each few columns of one panel of A, over one block of k.
@@ -10156,7 +10657,7 @@ class task_output {
   bool is_direct() const { return partials_ == nullptr && work_.c.direct.applies; }
 
   const direct_rows* list_output_rows(const task& t, range a_panel) {
-    work_.c.list_rows(t.group, a_panel, t.columns.begin, scratch_.bias, direct_);
+    work_.c.list_rows(t.group, a_panel, t.columns.begin, bias_, direct_);
     // A store that misses the cache holds up the multiply-adds behind it.
     if (work_.plan.prefetches_c && a_panel.end < t.rows.end) {
       work_.c.prefetch(t.group, t.rows.piece(a_panel.end, a_panel_rows), t.columns,
@@ -10186,6 +10687,7 @@ class task_output {
   float* partials_;
   worker_scratch& scratch_;
   prefetchers& ahead_;
+  const float* bias_ = nullptr;
   direct_rows direct_;
 };
 
@@ -10294,7 +10796,7 @@ class packed_gemm_worker {
 
   bool list_if_sparse(range rows, range columns, block& b) {
     const sparse_kernels* sparse = kernels_.sparse;
-    if (sparse == nullptr || !b.is_finite.value_or(true) ||
+    if (sparse == nullptr || a_.step_bytes != dword_bytes || !b.is_finite.value_or(true) ||
         !sparse->list_nonzeros(a_, rows.size(), columns.size(), b.panels.nr,
                                scratch_->a_nonzeros)) {
       return false;
@@ -10315,7 +10817,8 @@ class packed_gemm_worker {
       if (falls_back.any() && falls_back[static_cast<std::size_t>(line / nr)]) {
         multiply_in_fp32(rows, b, part);
       } else {
-        kernels_.multiply({a_.rows, a_.parts(), rows, b.panels.at(line, 0), nr, part, &ahead_});
+        kernels_.multiply(
+            {a_.rows, a_.parts(), rows, b.panels.at(line, 0), nr, part, &ahead_, a_.step_bytes});
       }
     }
   }
@@ -10327,7 +10830,8 @@ class packed_gemm_worker {
                            {scratch_->f32_b_panel, nr, int16_block * nr});
     const flushed_subnormals mode(true);
     work_.fallback->multiply({scratch_->f32_a_rows.rows, scratch_->f32_a_rows.parts(), rows,
-                              scratch_->f32_b_panel, nr, part, &ahead_});
+                              scratch_->f32_b_panel, nr, part, &ahead_,
+                              scratch_->f32_a_rows.step_bytes});
   }
 
   const product& work_;
@@ -10472,198 +10976,416 @@ inline void run_col2im(const thread_pool& pool, const product& work, const image
 }
 
 }  // namespace lowprec::detail::cpu
-// Convolutions with a filter for each channel. Each group's product has a single column, so a
-// register holds neighbouring groups instead. The weights' gradient for an input of one channel is
-// the same sum, with that channel read by every filter.
+// The loops around the depthwise kernels. The pixels that a rectangle of positions reads are listed
+// with their padding, so that the kernels test no bound.
 
 #include <algorithm>
+#include <numeric>
+
+// Kernels for convolutions with a filter for each channel. Each group's product has a single
+// column, so a register holds neighbouring groups instead. A tile is some pixels of one row. It
+// widens each pixel of their windows once for several taps, and slides the filter along them.
+
+#include <type_traits>
+
+namespace lowprec::detail::cpu {
+
+// Position `p` and tap `t` meet at `p * stride + t * dilation` of the listed pixels.
+struct sliding_axis {
+  index_t positions;
+  index_t taps;
+  index_t stride;
+  index_t dilation;
+
+  index_t reach(index_t count) const { return (count - 1) * stride + (taps - 1) * dilation + 1; }
+};
+
+struct depthwise_job {
+  const std::byte* const* listed;  // the source's pixels, with their padding
+  index_t pitch;
+  range rows_of_image;  // the other listed rows are padding
+  sliding_axis down;
+  sliding_axis across;
+  index_t channels;
+  index_t source_row_bytes;
+
+  float* filters;  // or the sums of their gradient
+  index_t filter_strides[2];
+  std::byte* pixels = nullptr;  // the output, or dy
+  index_t pixel_strides[2]{};
+
+  // As in `direct_rows`.
+  bool holds_floats = true;
+  float alpha = 1;
+  const float* bias = nullptr;
+};
+
+// Some pixels by `Registers` of channels. With a `Gradient`, the type of dy, it sums the filters'
+// gradient.
+template <class Isa, class T, class Gradient, int Registers, bool IsPartial>
+class depthwise_tile {
+  using lanes = typename Isa::f32;
+  static constexpr int pixels = sliding_pixels;
+  static constexpr int width = Isa::width;
+  static constexpr bool is_wgrad = !std::is_void_v<Gradient>;
+
+ public:
+  // Without `IsPartial`, the channels are whole tiles.
+  static void run(const depthwise_job& shared_job, index_t row, index_t first, range channels) {
+    Isa::run([&, row, first, channels]() LOWPREC_INLINE {
+      const depthwise_job job = shared_job;
+      for (index_t c = channels.begin; c < channels.end; c += Registers * width)
+        depthwise_tile(job, c,
+                       IsPartial ? static_cast<int>(smaller(channels.end - c, width)) : width)
+            .convolve(row, first);
+    });
+  }
+
+ private:
+  LOWPREC_INLINE depthwise_tile(const depthwise_job& job, index_t channel, int count)
+      : job_(job), channel_(channel), count_(count) {
+    each_register([&](int i, int j) LOWPREC_INLINE { held_[i][j] = 0.0F; });
+  }
+
+  template <class F>
+  LOWPREC_INLINE static void each_register(const F& f) {
+    unroll<pixels * Registers>([&](int n) LOWPREC_INLINE { f(n / Registers, n % Registers); });
+  }
+
+  LOWPREC_INLINE void convolve(index_t row, index_t first) {
+    if constexpr (is_wgrad) {
+      each_pixel<const Gradient>(
+          row, first, [&](lanes(&dy)[Registers], const Gradient* source) LOWPREC_INLINE {
+            prefetch_far(source, job_.pixel_strides[0]);
+            unroll<Registers>(
+                [&](int j) LOWPREC_INLINE { dy[j] = load_lanes<Isa>(source + j * width, count_); });
+          });
+    }
+    const sliding_axis& across = job_.across;
+    for (index_t r = 0; r < job_.down.taps; ++r) {
+      const index_t listed_row = row * job_.down.stride + r * job_.down.dilation;
+      if (listed_row < job_.rows_of_image.begin || listed_row >= job_.rows_of_image.end) continue;
+      source_ = job_.listed + listed_row * job_.pitch + first * across.stride;
+      filter_ = job_.filters + r * job_.filter_strides[0] + channel_;
+      // Tiles take a little of many pixels, which the hardware does not foresee.
+      ahead_ =
+          r + job_.down.stride >= job_.down.taps ? job_.down.stride * job_.source_row_bytes : 0;
+      index_t left = across.taps;
+      // Without masks, a partial register takes one tap at a time, which is less to compile.
+      if constexpr (!IsPartial || width == 16) {
+        for (; left >= 3 && across.dilation == 1 && across.stride == 1; left -= 3) slide<3, 1>();
+        for (; left >= 3 && across.dilation == 1 && across.stride == 2; left -= 3) slide<3, 2>();
+      }
+      for (; left > 0; --left) slide<1, 0>();
+    }
+    if constexpr (!is_wgrad) store(row, first);
+  }
+
+  // f(registers, elements) for those of the tile's pixels that exist.
+  template <class Element, class F>
+  LOWPREC_INLINE void each_pixel(index_t row, index_t first, const F& f) {
+    const index_t step = job_.pixel_strides[1];
+    const index_t count = job_.across.positions - first;
+    std::byte* at = job_.pixels + row * job_.pixel_strides[0] + first * step +
+                    channel_ * index_t{sizeof(Element)};
+    unroll<pixels>([&](int i) LOWPREC_INLINE {
+      if (i == 0 || i < count) [[likely]]
+        f(held_[i], reinterpret_cast<Element*>(at));
+      advance(at, step);
+    });
+  }
+
+  // The next taps of a row. A `Stride` of 0 stands for any.
+  template <int Taps, int Stride>
+  LOWPREC_INLINE void slide() {
+    const index_t tap_stride = job_.filter_strides[1];
+    lanes taps[Taps][Registers];
+    unroll<Taps * Registers>([&](int n) LOWPREC_INLINE {
+      taps[n % Taps][n / Taps] =
+          is_wgrad ? lanes(0.0F)
+                   : load_lanes<Isa>(filter_ + n % Taps * tap_stride + n / Taps * width);
+    });
+    constexpr int step = Stride == 0 ? 1 : Stride;
+    const std::byte* const* listed = source_;
+    unroll<(pixels - 1) * step + Taps>([&](int at) LOWPREC_INLINE {
+      const T* const pixel =
+          reinterpret_cast<const T*>(Stride == 0 ? *listed : listed[at]) + channel_;
+      prefetch_far(pixel, ahead_);
+      if constexpr (Stride == 0) advance(listed, job_.across.stride);
+      unroll<Registers>([&](int j) LOWPREC_INLINE {
+        const lanes x = load_lanes<Isa>(pixel + j * width, count_);
+        unroll<Taps>([&](int t) LOWPREC_INLINE {
+          const int i = (at - t) / step;
+          if (at < t || (at - t) % step != 0 || i >= pixels) return;
+          lanes& sum = is_wgrad ? taps[t][j] : held_[i][j];
+          sum = lane::mul_add(x, is_wgrad ? held_[i][j] : taps[t][j], sum);
+        });
+      });
+    });
+    if constexpr (is_wgrad) {
+      unroll<Taps * Registers>([&](int n) LOWPREC_INLINE {
+        float* const sums = filter_ + n % Taps * tap_stride + n / Taps * width;
+        store_lanes<Isa>(sums, load_lanes<Isa>(sums) + taps[n % Taps][n / Taps]);
+      });
+    }
+    source_ += Taps * job_.across.dilation, filter_ += Taps * tap_stride;
+  }
+
+  LOWPREC_INLINE void store(index_t row, index_t first) {
+    if (job_.bias != nullptr) {
+      each_register([&](int i, int j) LOWPREC_INLINE {
+        held_[i][j] = lane::mul_add(held_[i][j], job_.alpha,
+                                    load_lanes<Isa>(job_.bias + channel_ + j * width));
+      });
+    }
+    const auto store_pixel = [&](const lanes(&sums)[Registers], auto* y) LOWPREC_INLINE {
+      store_registers<Isa>(y, sums, (Registers - 1) * width + count_);
+    };
+    if constexpr (stores_directly<Isa, bfloat16>) {
+      if (!job_.holds_floats) return each_pixel<bfloat16>(row, first, store_pixel);
+    }
+    each_pixel<float>(row, first, store_pixel);
+  }
+
+  const depthwise_job& job_;
+  index_t channel_;
+  int count_;  // of channels in a register
+  const std::byte* const* source_ = nullptr;
+  float* filter_ = nullptr;
+  index_t ahead_ = 0;
+  lanes held_[pixels][Registers];  // the sums, or dy
+};
+
+template <class Isa, class T, class Gradient>
+void convolve_depthwise(const depthwise_job& job) {
+  constexpr int registers = Isa::width == 16 ? 2 : 1;  // only AVX-512 has room for two
+  const index_t whole = job.channels / (registers * Isa::width) * (registers * Isa::width);
+  for (index_t row = 0; row < job.down.positions; ++row) {
+    for (index_t first = 0; first < job.across.positions; first += sliding_pixels) {
+      if (whole > 0)
+        depthwise_tile<Isa, T, Gradient, registers, false>::run(job, row, first, {0, whole});
+      if (whole < job.channels)
+        depthwise_tile<Isa, T, Gradient, 1, true>::run(job, row, first, {whole, job.channels});
+    }
+  }
+}
+
+using depthwise_function = void (*)(const depthwise_job&);
+
+// `Gradient` is the type of dy in the weights' gradient, and otherwise void.
+template <class Dispatch, class T, class Gradient>
+depthwise_function depthwise_kernel() {
+  depthwise_function found = nullptr;
+  Dispatch::visit([&]<class Isa>(Isa) { found = convolve_depthwise<Isa, T, Gradient>; });
+  return found;
+}
+
+}  // namespace lowprec::detail::cpu
+// For the convolutions that go through their positions in rectangles, and not as rows of a matrix.
+
+namespace lowprec::detail::cpu {
+
+struct pixel_block {
+  index_t image;
+  range rows;
+  range columns;
+
+  index_t size() const { return rows.size() * columns.size(); }
+};
+
+struct window_pass {
+  window_axis down;
+  window_axis across;
+  per_axis source_strides;
+  per_axis pixel_strides;  // of the tensor with a pixel for each position: the output, or dy
+  bool is_wgrad;
+
+  static window_pass of(const conv_problem& problem) {
+    const bool is_dgrad = problem.pass == conv_pass::backward_data;
+    return {problem.down(), problem.across(), nhwc_shape(is_dgrad ? problem.y : problem.x).strides,
+            nhwc_shape(is_dgrad ? problem.x : problem.y).strides,
+            problem.pass == conv_pass::backward_weights};
+  }
+
+  // From the front of some positions, which are numbered through the batch: whole rows of one
+  // image, or part of a row. Its padded window has at most `most` pixels, and if it can, few enough
+  // for L1.
+  pixel_block first_block(range pixels, index_t most) const {
+    constexpr index_t wanted = 2048;
+    const index_t column = pixels.begin % across.positions;
+    const index_t row = pixels.begin / across.positions % down.positions;
+    const index_t least_height = padded_height(down, 1);
+    const index_t spare = most / least_height - padded_width(across, 1);
+    const index_t widest = (spare / across.stride / sliding_pixels + 1) * sliding_pixels;
+    const range columns = range{0, across.positions}.piece(column, smaller(widest, pixels.size()));
+    index_t height = 1;
+    if (columns.size() == across.positions) {
+      const index_t pitch = padded_width(across, across.positions);
+      const index_t rows = smaller(larger(wanted / pitch, 3 * least_height), most / pitch);
+      height = smaller((rows - least_height) / down.stride + 1, pixels.size() / across.positions);
+    }
+    return {pixels.begin / across.positions / down.positions,
+            range{0, down.positions}.piece(row, height), columns};
+  }
+
+  index_t pixel_offset(index_t image, index_t row, index_t column) const {
+    return image * pixel_strides.image + row * pixel_strides.row + column * pixel_strides.pixel;
+  }
+};
+
+// Of `count` coordinates from `origin` on, those that lie within the source.
+inline range part_within(index_t origin, index_t count, index_t source) {
+  const index_t end = larger(smaller(source - origin, count), 0);
+  return {smaller(larger(-origin, 0), end), end};
+}
+
+}  // namespace lowprec::detail::cpu
 
 namespace lowprec::detail::cpu {
 
 static_assert(max_depthwise_taps < 2 * a_panel_rows, "or threads would share a filter's taps");
 
-// For each `outer`, the sum over every `inner` of the source at both offsets times a row of B.
-// Forwards those are pixels and taps, and for the weights' gradient taps and pixels.
-struct depthwise_job {
-  struct terms {
-    index_t count;
-    index_t offsets[max_depthwise_taps];
-    index_t rows[max_depthwise_taps];  // of the sums or of B
-  };
-  static_assert(a_panel_rows <= max_depthwise_taps);
-  static constexpr int together = 5;  // outer terms in a tile, so that nine taps take two
+// Under a divisor, as in the input's gradient of a strided convolution, the positions of each
+// residue meet their own taps. Those make a plain window.
+struct window_phase : sliding_axis {
+  index_t first_tap = 0;
+  index_t tap_step = 1;
+  index_t origin = 0;  // the coordinate that the first tap reads at the first position
 
-  const void* source;
-  const terms* outer;
-  const terms* inner;
-  const float* b;           // with the stride of the sums
-  accumulator_target sums;  // its lines are the channels
+  // Every `divisor`th of some positions, from their first on.
+  window_phase(const window_axis& axis, range wanted)
+      : sliding_axis{wanted.size(), axis.taps, axis.stride, axis.dilation},
+        origin(wanted.begin * axis.stride - axis.padding) {
+    if (axis.divisor == 1) return;
+    tap_step = axis.divisor / std::gcd(axis.divisor, axis.dilation);
+    for (; first_tap < axis.taps && origin % axis.divisor != 0; ++first_tap)
+      origin += axis.dilation;
+    origin /= axis.divisor;
+    positions = ceil_div(wanted.size(), axis.divisor);
+    taps = ceil_div(axis.taps - first_tap, tap_step);
+    dilation = tap_step * axis.dilation / axis.divisor;
+  }
+
+  // Those of its listed coordinates that it reads within the source.
+  range within(index_t source) const {
+    return part_within(origin, taps == 0 ? 0 : reach(positions), source);
+  }
 };
 
-// Some outer terms from `first` on, for `count` channels. With `IsShared` all of them read the same
-// channel of the source.
-template <class Isa, class T, bool IsShared, int Registers>
-LOWPREC_INLINE inline void multiply_channels(const depthwise_job& job, index_t first,
-                                             index_t channel, int count) {
-  using lanes = typename Isa::f32;
-  constexpr int together = depthwise_job::together;
-  const T* sources[together];
-  lanes sums[together][1][Registers];
-  unroll<together>([&](int i) LOWPREC_INLINE {
-    sources[i] = static_cast<const T*>(job.source) + (IsShared ? 0 : channel) +
-                 job.outer->offsets[smaller(first + i, job.outer->count - 1)];
-    unroll<Registers>([&](int j) LOWPREC_INLINE { sums[i][0][j] = 0.0F; });
-  });
-  for (index_t n = 0; n < job.inner->count; ++n) {
-    const float* const b = job.b + job.inner->rows[n] * job.sums.stride + channel;
-    const index_t offset = job.inner->offsets[n];
-    unroll<Registers>([&](int j) LOWPREC_INLINE {
-      const lanes of_b = load_lanes<Isa>(b + j * Isa::width);
-      unroll<together>([&](int i) LOWPREC_INLINE {
-        const T* const source = sources[i] + offset;
-        if constexpr (IsShared) {
-          sums[i][0][j] = lane::mul_add(of_b, *source, sums[i][0][j]);
-        } else {
-          sums[i][0][j] = lane::mul_add(load_lanes<Isa>(source + j * Isa::width, count / Registers),
-                                        of_b, sums[i][0][j]);
-        }
-      });
-    });
-  }
-  const accumulator_target target = job.sums.part(channel, count);
-  unroll<together>([&](int i) LOWPREC_INLINE {
-    if (first + i < job.outer->count)
-      target.store_tile<Isa>(sums[i], job.outer->rows[first + i], 1);
-  });
-}
-
-template <class Isa, class T, bool IsShared>
-void multiply_depthwise(const depthwise_job& shared_job) {
-  Isa::run([&]() LOWPREC_INLINE {
-    constexpr int width = Isa::width;
-    const depthwise_job job = shared_job;
-    const index_t channels = job.sums.lines.size();
-    for (index_t first = 0; first < job.outer->count; first += depthwise_job::together) {
-      index_t c = 0;
-      for (; c + 2 * width <= channels; c += 2 * width)
-        multiply_channels<Isa, T, IsShared, 2>(job, first, c, 2 * width);
-      for (; c < channels; c += width) {
-        multiply_channels<Isa, T, IsShared, 1>(job, first, c,
-                                               static_cast<int>(smaller(channels - c, width)));
-      }
-    }
-  });
-}
-
-using depthwise_function = void (*)(const depthwise_job&);
-
-// With `shares_source`, the one channel of the source has been converted to floats.
-template <class Dispatch, class T>
-depthwise_function depthwise_kernel(bool shares_source) {
-  depthwise_function found = nullptr;
-  Dispatch::visit([&]<class Isa>(Isa) {
-    found =
-        shares_source ? multiply_depthwise<Isa, float, true> : multiply_depthwise<Isa, T, false>;
-  });
-  return found;
-}
-
-// A is the patches of one channel, and B has a row of channels for each step of the sum.
 class depthwise_worker {
  public:
-  depthwise_worker(const product& work, float* partials, depthwise_function kernel)
-      : work_(work), partials_(partials), kernel_(kernel) {
-    for (index_t i = 0; i < a_panel_rows; ++i) pixels_.rows[i] = i;
-  }
+  depthwise_worker(const product& work, float* partials, const window_pass& pass,
+                   depthwise_function kernel)
+      : work_(work), partials_(partials), pass_(pass), kernel_(kernel) {}
 
   void perform(const task& t) {
-    for (index_t first = t.columns.begin; first < t.columns.end; first += block) {
-      const range channels = t.columns.piece(first, block);
-      work_.plan.a_is_k_major ? over_taps(t, channels) : over_pixels(t, channels);
+    for (index_t first = t.columns.begin; first < t.columns.end; first += channel_block) {
+      channels_ = t.columns.piece(first, channel_block);
+      stride_ = padded_row_bytes(channels_.size() * dword_bytes) / dword_bytes;
+      if (pass_.is_wgrad) {
+        std::fill_n(filters(), t.rows.size() * stride_, 0.0F);
+      } else {
+        work_.b.copy_block(0, t.depth, channels_, false, scratch_->staging.bytes,
+                           stride_ * dword_bytes);
+        if (is_direct()) bias_ = work_.c.widen_bias(0, channels_, work_.lanes(), scratch_->bias);
+      }
+      const range pixels = pass_.is_wgrad ? t.depth : t.rows;
+      for (index_t pixel = pixels.begin; pixel < pixels.end;) {
+        const pixel_block some = pass_.first_block(
+            pixels.piece(pixel, is_buffered() ? buffered_sums / stride_ : pixels.size()),
+            max_listed_pixels);
+        convolve(some);
+        if (is_buffered())
+          work_.c.store(0, {pixel, pixel + some.size()}, channels_, scratch_->sums, stride_);
+        pixel += some.size();
+      }
+      if (pass_.is_wgrad) store_sums(work_, partials_, t, channels_, filters(), stride_);
     }
   }
 
  private:
-  static constexpr index_t block = 256;  // channels, for whose taps B stays in L1
-  static constexpr index_t stride = padded_row_bytes(block * dword_bytes) / dword_bytes;
-  static_assert(max_depthwise_taps * stride * dword_bytes <= index_t{sizeof(staging_area)});
+  static constexpr index_t channel_block = 256;  // for whose taps the filters stay in L1
+  static_assert(max_depthwise_taps * padded_row_bytes(channel_block * dword_bytes) <=
+                index_t{sizeof(staging_area)});
+  static constexpr index_t buffered_sums = index_t{1} << 15;
 
-  void over_taps(const task& t, range channels) {
-    const bool is_direct = work_.c.direct.applies;
-    direct_rows output;
-    if (is_direct) work_.c.widen_bias(0, channels, work_.lanes(), scratch_->bias);
-    load_b(t.depth, channels);
-    work_.a.shape->for_each_piece(t.rows, a_panel_rows, [&](const band& owner, range pixels) {
-      if (is_direct) work_.c.list_rows(0, pixels, channels.begin, scratch_->bias, output);
-      multiply(
-          list_terms(owner, pixels, channels), pixels_, taps_,
-          {scratch_->sums, stride, false, {0, channels.size()}, is_direct ? &output : nullptr});
-      if (!is_direct) work_.c.store(0, pixels, channels, scratch_->sums, stride);
-    });
-  }
+  bool is_direct() const { return work_.c.direct.applies; }
+  bool is_buffered() const { return !pass_.is_wgrad && !is_direct(); }
+  float* filters() const { return reinterpret_cast<float*>(scratch_->staging.bytes); }
 
-  void over_pixels(const task& t, range channels) {
-    std::fill_n(scratch_->sums, t.rows.size() * stride, 0.0F);
-    work_.a.shape->for_each_piece(t.depth, a_panel_rows, [&](const band& owner, range pixels) {
-      load_b(pixels, channels);
-      multiply(work_.plan.algorithm == product_plan::method::one_channel
-                   ? list_widened_terms(pixels)
-                   : list_terms(owner, pixels, channels),
-               taps_, pixels_, {scratch_->sums, stride, true, {0, channels.size()}});
-    });
-    store_sums(work_, partials_, t, channels, scratch_->sums, stride);
-  }
-
-  void load_b(range steps, range channels) {
-    work_.b.copy_block(0, steps, channels, false, scratch_->staging.bytes, stride * dword_bytes);
-  }
-
-  // Returns the source that their offsets count from.
-  const void* list_terms(const band& owner, range pixels, range channels) {
-    const layout& patches = *work_.a.shape;
-    pixels_.count = pixels.size();
-    owner.list_offsets(pixels, pixels_.offsets);
-    taps_.count = 0;
-    patches.for_each_run(owner, {0, patches.columns()},
-                         [&](const run& part) { list_taps(part, patches.step()); });
-    return work_.a.data + channels.begin * work_.a.stored_size;
-  }
-
-  const void* list_widened_terms(range pixels) {
-    fetched_rows patches;
-    work_.a.fetch(0, pixels, {0, work_.a.shape->columns()}, {1, 1, true}, scratch_->a_panel,
-                  patches);
-    pixels_.count = pixels.size();
-    for (index_t i = 0; i < pixels.size(); ++i)
-      pixels_.offsets[i] = (patches.rows[i] - patches.rows[0]) / dword_bytes;
-    taps_.count = 0;
-    for (index_t s = 0; s < patches.segment_count; ++s) {
-      const segment& part = patches.segments[s];
-      list_taps({part.column, part.length, part.byte_offset / dword_bytes}, 1);
-    }
-    return patches.rows[0];
-  }
-
-  void list_taps(const run& part, index_t step) {
-    for (index_t i = 0; i < part.length; ++i, ++taps_.count) {
-      taps_.offsets[taps_.count] = part.offset + i * step;
-      taps_.rows[taps_.count] = part.column + i;
+  void convolve(const pixel_block& block) const {
+    const index_t width = block.columns.size();
+    for (index_t i = 0; i < smaller(pass_.down.divisor, block.rows.size()); ++i) {
+      for (index_t j = 0; j < smaller(pass_.across.divisor, width); ++j) {
+        const range rows{block.rows.begin + i, block.rows.end};
+        const range columns{block.columns.begin + j, block.columns.end};
+        depthwise_job job = list_source(block.image, {pass_.down, rows}, {pass_.across, columns});
+        if (is_buffered()) {
+          aim(job, scratch_->sums + (i * width + j) * stride_, width * stride_ * dword_bytes,
+              stride_ * dword_bytes);
+        } else {
+          aim_at_tensor(job, pass_.pixel_offset(block.image, rows.begin, columns.begin));
+        }
+        const flushed_subnormals mode(true);
+        kernel_(job);
+      }
     }
   }
 
-  void multiply(const void* source, const depthwise_job::terms& outer,
-                const depthwise_job::terms& inner, const accumulator_target& sums) {
-    const flushed_subnormals mode(true);
-    kernel_(
-        {source, &outer, &inner, reinterpret_cast<const float*>(scratch_->staging.bytes), sums});
+  depthwise_job list_source(index_t image, const window_phase& rows,
+                            const window_phase& columns) const {
+    const per_axis& strides = pass_.source_strides;
+    const index_t size = work_.a.stored_size;
+    const index_t taps_across = pass_.across.taps;
+    const range inside = columns.within(pass_.across.source);
+    const range listed = inside.size() > 0 ? rows.within(pass_.down.source) : range{0, 0};
+    const index_t pitch = columns.reach(round_up(columns.positions, sliding_pixels));
+    auto** const list = reinterpret_cast<const std::byte**>(scratch_->b_block);
+    for (index_t row = listed.begin; row < listed.end; ++row) {
+      const index_t first = image * strides.image + (rows.origin + row) * strides.row +
+                            (columns.origin + inside.begin) * strides.pixel + channels_.begin;
+      const std::byte** const own = list + row * pitch;
+      std::fill(own, own + inside.begin, zeros);
+      list_evenly(work_.a.data + first * size, strides.pixel * size, inside.size(), 0,
+                  own + inside.begin);
+      std::fill(own + inside.end, own + pitch, zeros);
+    }
+    return {.listed = list,
+            .pitch = pitch,
+            .rows_of_image = listed,
+            .down = rows,
+            .across = columns,
+            .channels = channels_.size(),
+            .source_row_bytes = strides.row * size,
+            .filters = filters() + (rows.first_tap * taps_across + columns.first_tap) * stride_,
+            .filter_strides = {rows.tap_step * taps_across * stride_, columns.tap_step * stride_}};
   }
+
+  void aim_at_tensor(depthwise_job& job, index_t offset) const {
+    const index_t size = pass_.is_wgrad ? work_.b.stored_size : work_.c.stored_size;
+    auto* const data = pass_.is_wgrad ? const_cast<std::byte*>(work_.b.data)
+                                      : static_cast<std::byte*>(work_.c.data);
+    aim(job, data + (offset + channels_.begin) * size, pass_.pixel_strides.row * size,
+        pass_.pixel_strides.pixel * size);
+    job.holds_floats = size == sizeof(float), job.alpha = work_.c.direct.alpha, job.bias = bias_;
+  }
+
+  void aim(depthwise_job& job, void* first, index_t row_bytes, index_t pixel_bytes) const {
+    job.pixels = static_cast<std::byte*>(first);
+    job.pixel_strides[0] = pass_.down.divisor * row_bytes;
+    job.pixel_strides[1] = pass_.across.divisor * pixel_bytes;
+  }
+
+  alignas(line_bytes) static constexpr std::byte zeros[channel_block * sizeof(float)]{};
 
   const product& work_;
   float* partials_;
+  const window_pass& pass_;
   depthwise_function kernel_;
   thread_scratch<worker_scratch> scratch_;
-  depthwise_job::terms pixels_;
-  depthwise_job::terms taps_;
+  range channels_{};
+  index_t stride_ = 0;  // of the filters' taps, and of buffered sums
+  const float* bias_ = nullptr;
 };
 
 }  // namespace lowprec::detail::cpu
@@ -11202,6 +11924,235 @@ struct int8_algorithms {
 inline constexpr int8_algorithms all_int8_algorithms{run_int8_gemm, run_int8_image};
 
 }  // namespace lowprec::detail::cpu
+// Convolutions of an image with one channel. Its patches are too short to be worth gathering, so
+// the micro-kernels read them from a padded copy of the image. A unit that multiplies pairs gets a
+// pixel with one below it, because those pairs serve every column, whatever the stride.
+
+#include <algorithm>
+
+namespace lowprec::detail::cpu {
+
+class one_channel_worker {
+ public:
+  one_channel_worker(const product& work, float* partials, const window_pass& pass)
+      : work_(work),
+        kernels_(work.kernels),
+        partials_(partials),
+        pass_(pass),
+        kr_(work.plan.unit->kr) {}
+
+  void perform(const task& t) { pass_.is_wgrad ? sum_over_pixels(t) : sum_over_taps(t); }
+
+ private:
+  // The second plane has pairs whose lower pixel is zero.
+  static constexpr index_t plane_bytes = padded_row_bytes(max_padded_pixels * dword_bytes);
+  static_assert(2 * plane_bytes <= index_t{sizeof(staging_area)});
+  // Of dy, in a block that stays in L1.
+  static constexpr index_t block_dwords = 6144;
+
+  // A has a row for each pixel, and B is the filters.
+  void sum_over_taps(const task& t) {
+    const auto& [down, across, source_strides, pixel_strides, is_wgrad] = pass_;
+    const index_t nr = work_.plan.nr;
+    const index_t steps = work_.b.depth();
+    const packed_panels filters{scratch_->b_block, nr, round_up(steps / kr_, work_.lanes()) * nr};
+    kernels_.pack_b(work_.b, 0, t.columns, {0, steps}, scratch_->staging, filters);
+    list_evenly<const std::byte>(planes(), across.stride * dword_bytes, a_panel_rows, 0, a_rows_);
+    const bool is_direct = work_.c.direct.applies;
+    direct_rows output;
+    if (is_direct) {
+      const range row{0, smaller(across.positions, a_panel_rows)};
+      work_.c.list_rows(0, row, t.columns.begin,
+                        work_.c.widen_bias(0, t.columns, work_.lanes(), scratch_->bias), output);
+    }
+
+    for (index_t pixel = t.rows.begin; pixel < t.rows.end;) {
+      const pixel_block block = pass_.first_block({pixel, t.rows.end}, max_padded_pixels);
+      pad(block, down.taps > 1 ? down.dilation : 0, down.taps % 2 != 0);
+      const flushed_subnormals mode(kr_ == 1 && is_direct);
+      for (index_t row = 0; row < block.rows.size(); ++row) {
+        for (index_t column = 0; column < block.columns.size(); column += a_panel_rows) {
+          const range pixels{pixel, pixel + smaller(block.columns.size() - column, a_panel_rows)};
+          output.offset = pass_.pixel_offset(block.image, block.rows.begin + row,
+                                             block.columns.begin + column) *
+                          work_.c.stored_size;
+          multiply_pixels(pixels, list_tap_rows(row, column), t.columns, filters,
+                          is_direct ? &output : nullptr);
+          pixel = pixels.end;
+        }
+      }
+    }
+  }
+
+  std::span<const segment> list_tap_rows(index_t row, index_t column) {
+    const window_axis& down = pass_.down;
+    const index_t length = pass_.across.taps * kr_;
+    const index_t first = row * down.stride * pitch_ + column * pass_.across.stride;
+    std::size_t count = 0;
+    for (index_t r = 0; r < down.taps; r += kr_, ++count) {
+      segments_[count] = {r * pass_.across.taps, length,
+                          (first + r * down.dilation * pitch_) * dword_bytes +
+                              (r + kr_ > down.taps ? plane_bytes : 0)};
+    }
+    return {segments_, count};
+  }
+
+  void multiply_pixels(range pixels, std::span<const segment> taps, range columns,
+                       const packed_panels& filters, const direct_rows* output) {
+    const index_t nr = filters.nr;
+    const dword* b = filters.dwords;
+    for (index_t line = 0; line < columns.size(); line += nr, b += filters.panel_dwords) {
+      {
+        const flushed_subnormals mode(kr_ == 1 && output == nullptr);
+        kernels_.multiply(
+            {a_rows_,
+             taps,
+             pixels.size(),
+             b,
+             nr,
+             {scratch_->sums, nr, false, range{0, columns.size()}.piece(line, nr), output},
+             nullptr,
+             pass_.across.dilation * dword_bytes});
+      }
+      if (output == nullptr)
+        work_.c.store(0, pixels, columns.piece(columns.begin + line, nr), scratch_->sums, nr);
+    }
+  }
+
+  // A has a row for each tap, and B is dy.
+  void sum_over_pixels(const task& t) {
+    const auto& [down, across, source_strides, pixel_strides, is_wgrad] = pass_;
+    const index_t nr = work_.plan.nr;
+    const index_t stride = round_up(t.columns.size(), work_.lanes());
+    std::fill_n(scratch_->sums, t.rows.size() * stride, 0.0F);
+    // It decides the order of sums, so it does not follow the task's columns.
+    index_t most = larger(block_dwords / smaller(work_.plan.n, max_nc), 2 * sliding_pixels) * kr_;
+    if (2 * across.positions * smaller(work_.plan.n, max_nc) <= 4 * block_dwords)
+      most = round_up(most, 2 * across.positions);
+
+    for (index_t pixel = t.depth.begin; pixel < t.depth.end;) {
+      const pixel_block block = pass_.first_block(
+          t.depth.piece(pixel, smaller(most, max_kc_dwords * across.positions)), max_padded_pixels);
+      pad(block, down.stride, false);
+      const std::span<const segment> pixel_rows = pack_dy(block, pixel, t.columns);
+      pixel += block.size();
+      work_.b.prefetch(0, t.columns, t.depth.piece(pixel, block.size()),
+                       work_.accumulator_count(t.rows, t.columns), ahead_.b);
+
+      const flushed_subnormals mode(kr_ == 1);
+      for (index_t first = t.rows.begin; first < t.rows.end; first += a_panel_rows) {
+        const range taps = t.rows.piece(first, a_panel_rows);
+        list_taps(taps);
+        for (index_t line = 0; line < t.columns.size(); line += nr) {
+          kernels_.multiply({a_rows_,
+                             pixel_rows,
+                             taps.size(),
+                             scratch_->b_block + line,
+                             t.columns.size(),
+                             {scratch_->sums + (first - t.rows.begin) * stride + line, stride, true,
+                              range{0, t.columns.size()}.piece(line, nr)},
+                             &ahead_,
+                             across.stride * dword_bytes});
+        }
+      }
+    }
+    store_sums(work_, partials_, t, t.columns, scratch_->sums, stride);
+  }
+
+  void list_taps(range taps) {
+    const window_axis& across = pass_.across;
+    index_t r = taps.begin / across.taps;
+    index_t s = taps.begin % across.taps;
+    for (index_t i = 0; i < taps.size(); ++i) {
+      a_rows_[i] =
+          planes() + (r * pass_.down.dilation * pitch_ + s * across.dilation) * dword_bytes;
+      if (++s == across.taps) s = 0, ++r;
+    }
+    std::fill(a_rows_ + taps.size(), a_rows_ + a_panel_rows, planes());
+  }
+
+  // Leaves its pixels with no gaps between them, and returns a segment for each `kr` rows.
+  std::span<const segment> pack_dy(const pixel_block& block, index_t pixel, range columns) {
+    const operand& dy = work_.b;
+    const per_axis& strides = pass_.pixel_strides;
+    const index_t row_size = block.columns.size() * columns.size();
+    const bool is_dense = strides.channel == 1 && strides.pixel == columns.size() &&
+                          (block.rows.size() == 1 || strides.row == row_size);
+    const index_t offset =
+        pass_.pixel_offset(block.image, block.rows.begin, block.columns.begin) + columns.begin;
+    const std::byte* dense =
+        kr_ == 1 ? reinterpret_cast<std::byte*>(scratch_->b_block) : scratch_->staging.bytes;
+    auto* const copy = const_cast<std::byte*>(dense);
+    if (is_dense && dy.is_packed_type && kr_ > 1) {
+      dense = dy.data + offset * dy.stored_size;
+    } else if (is_dense) {
+      dy.copy({dy.data, &offset, 1, 1, {0, block.rows.size() * row_size, 0}, copy, 0});
+    } else {
+      dy.copy_block(0, {pixel, pixel + block.size()}, columns, false, copy,
+                    columns.size() * dy.packed_size);
+    }
+    if (kr_ > 1)
+      kernels_.interleave(dense, row_size * dy.packed_size, block.rows.size(), row_size,
+                          scratch_->b_block, row_size);
+
+    std::size_t count = 0;
+    for (index_t row = 0; row < block.rows.size(); row += kr_)
+      segments_[count++] = {row * block.columns.size(), kr_ * block.columns.size(),
+                            row * pass_.down.stride * pitch_ * dword_bytes};
+    return {segments_, count};
+  }
+
+  // Copies what a block reads to the planes. A pixel is paired with the one `distance` rows below.
+  void pad(const pixel_block& block, index_t distance, bool also_alone) {
+    const auto& [down, across, strides, pixel_strides, is_wgrad] = pass_;
+    const operand& x = work_.a;
+    pitch_ = padded_width(across, block.columns.size());
+    const index_t height = padded_height(down, block.rows.size());
+    const index_t top = block.rows.begin * down.stride - down.padding;
+    const index_t left = block.columns.begin * across.stride - across.padding;
+    const range rows = part_within(top, down.reach(block.rows.size()), down.source);
+    const range columns = part_within(left, across.reach(block.columns.size()), across.source);
+
+    std::byte* const image = kr_ == 1 ? planes() : scratch_->staging.bytes;
+    const index_t row_bytes = pitch_ * x.packed_size;
+    std::fill_n(image, height * row_bytes, std::byte{});
+    for (index_t row = rows.begin; row < rows.end && columns.size() > 0; row += a_panel_rows) {
+      const range some = rows.piece(row, a_panel_rows);
+      index_t offsets[a_panel_rows];
+      for (index_t i = 0; i < some.size(); ++i)
+        offsets[i] = block.image * strides.image + (top + row + i) * strides.row;
+      x.copy({x.data,
+              offsets,
+              some.size(),
+              strides.pixel,
+              {0, columns.size(), (left + columns.begin) * strides.pixel},
+              image + row * row_bytes + columns.begin * x.packed_size,
+              row_bytes});
+    }
+    if (kr_ == 1) return;
+    if (distance > 0)
+      kernels_.interleave(image, distance * row_bytes, 2, (height - distance) * pitch_,
+                          reinterpret_cast<dword*>(planes()), 0);
+    if (also_alone)
+      kernels_.interleave(image, 0, 1, height * pitch_,
+                          reinterpret_cast<dword*>(planes() + plane_bytes), 0);
+  }
+
+  std::byte* planes() const { return scratch_->a_panel.bytes; }
+
+  const product& work_;
+  const unit_kernels& kernels_;
+  float* partials_;
+  const window_pass& pass_;
+  index_t kr_;
+  thread_scratch<worker_scratch> scratch_;
+  index_t pitch_ = 0;  // of the planes
+  const std::byte* a_rows_[a_panel_rows];
+  segment segments_[max_kc_dwords];
+  prefetchers ahead_;
+};
+
+}  // namespace lowprec::detail::cpu
 
 namespace lowprec::detail::cpu {
 
@@ -11209,7 +12160,7 @@ namespace lowprec::detail::cpu {
 struct conv_call {
   conv_problem problem;
   product_data data;
-  depthwise_function (*depthwise_for)(bool);
+  depthwise_function (*depthwise_for)();
 };
 
 // Kept between calls, for their memory.
@@ -11230,17 +12181,26 @@ struct conv_layouts : product_layouts {
       is_dgrad ? describe_reversed_filters(w, plan.groups, b) : describe_filters(w, plan.groups, b);
       return describe_all_pixels(is_dgrad ? x : y, plan.groups, c);
     }
+    if (plan.algorithm == product_plan::method::one_channel || !plan.has_micro_kernel()) {
+      describe_all_pixels(is_dgrad ? y : x, 1, a);
+      if (pass != conv_pass::backward_weights) {
+        if (!plan.has_micro_kernel()) {
+          describe_taps(w, is_dgrad, b);
+        } else {
+          plan.unit->kr == 1 ? describe_filters(w, 1, b) : describe_paired_filters(w, b);
+        }
+        return describe_all_pixels(is_dgrad ? x : y, 1, c);
+      }
+      describe_all_pixels(y, 1, b);
+      return describe_filters(w, 1, c);
+    }
     bands.cut(problem.down(), problem.across());
     bands.describe_patches(is_dgrad ? y : x, geometry.groups, a);
     if (pass == conv_pass::backward_weights) {
       bands.describe_pixels(y, plan.groups, b);
       return describe_filters(w, plan.groups, c);
     }
-    if (plan.algorithm == product_plan::method::depthwise) {
-      describe_taps(w, is_dgrad, b);
-    } else {
-      is_dgrad ? describe_reversed_filters(w, plan.groups, b) : describe_filters(w, plan.groups, b);
-    }
+    is_dgrad ? describe_reversed_filters(w, plan.groups, b) : describe_filters(w, plan.groups, b);
     bands.describe_pixels(is_dgrad ? x : y, plan.groups, c);
   }
 
@@ -11261,12 +12221,15 @@ void run_conv(const thread_pool& pool, const conv_call& call) {
   layouts->describe(problem, plan);
 
   const bool is_wgrad = problem.pass == conv_pass::backward_weights;
-  const bool is_depthwise = !plan.has_micro_kernel();
+  const bool has_taps_first =
+      plan.algorithm == method::depthwise || plan.algorithm == method::one_channel;
   product work =
-      product::of(plan, call.data, layouts->a, layouts->b, layouts->c, is_wgrad && is_depthwise);
-  if (is_depthwise)
-    return perform_tasks<depthwise_worker>(
-        pool, work, call.depthwise_for(plan.algorithm == method::one_channel));
+      product::of(plan, call.data, layouts->a, layouts->b, layouts->c, is_wgrad && has_taps_first);
+  if (plan.algorithm == method::one_channel)
+    return perform_tasks<one_channel_worker>(pool, work, window_pass::of(problem));
+  if (plan.algorithm == method::depthwise)
+    return perform_tasks<depthwise_worker>(pool, work, window_pass::of(problem),
+                                           call.depthwise_for());
   if (plan.algorithm == method::col2im) {
     const image_slices slices(problem.geometry, problem.x.extent(0), problem.w.extent(3),
                               plan.slice_rows);
@@ -11301,7 +12264,11 @@ void conv(const thread_pool& pool, const conv_geometry& geometry, const A& a, co
           const C& c, const Stage& stage) {
   conv_call call{conv_problem_of<Pass, Matmul>(geometry, a, b, c),
                  product_data::of<Dispatch, Matmul>(a, b, c.data(), stage), nullptr};
-  if constexpr (is_view<A>) call.depthwise_for = depthwise_kernel<Dispatch, typename A::value_type>;
+  if constexpr (is_view<A> && is_view<B>) {
+    using gradient =
+        std::conditional_t<Pass == conv_pass::backward_weights, typename B::value_type, void>;
+    call.depthwise_for = depthwise_kernel<Dispatch, typename A::value_type, gradient>;
+  }
   if constexpr (std::same_as<Matmul, block_int8>) call.data.int8 = &all_int8_algorithms;
   run_conv<Dispatch>(pool, call);
 }
@@ -11739,24 +12706,34 @@ LOWPREC_INLINE inline void dot_lines(const gemv_job& job) {
 template <class Isa, int Rows, class Source>
 LOWPREC_INLINE inline void add_scaled_rows(const gemv_job& job) {
   using lanes = typename Isa::f32;
-  constexpr index_t together = 8;  // streams that the prefetchers follow with ease
-  for (index_t first = 0; first < job.depth; first += together) {
-    const index_t last = smaller(first + together, job.depth);
+  constexpr int together = 8;  // streams that the prefetchers follow with ease
+  const auto add_rows = [&](index_t first, const auto& each_step) LOWPREC_INLINE {
     row_of_b<Source> sources[together];
-    for (index_t k = first; k < last; ++k) sources[k - first] = {job, k};
+    each_step([&](index_t k) LOWPREC_INLINE { sources[k] = {job, first + k}; });
     for_each_register<Isa>(0, job.lines, [&](index_t line, int count) LOWPREC_INLINE {
       lanes sums[Rows];
       unroll<Rows>([&](int i) LOWPREC_INLINE { sums[i] = 0.0F; });
-      for (index_t k = first; k < last; ++k) {
-        const lanes values = sources[k - first].template load<Isa>(line, count);
+      each_step([&](index_t k) LOWPREC_INLINE {
+        const lanes values = sources[k].template load<Isa>(line, count);
         unroll<Rows>([&](int i) LOWPREC_INLINE {
-          sums[i] = lane::mul_add(values, job.row_of_a<float>(i)[k], sums[i]);
+          sums[i] = lane::mul_add(values, job.row_of_a<float>(i)[first + k], sums[i]);
         });
-      }
+      });
       unroll<Rows>([&](int i) LOWPREC_INLINE {
         float* target = job.sums + i * job.sums_stride + line;
         store_lanes<Isa>(target, sums[i] + load_lanes<Isa>(target));
       });
+    });
+  };
+  index_t first = 0;
+  // With one row, a loop's own instructions would outnumber the rest.
+  if constexpr (Rows == 1 && !is_decoder<Source>) {
+    for (; first + together <= job.depth; first += together)
+      add_rows(first, [](const auto& f) LOWPREC_INLINE { unroll<together>(f); });
+  }
+  for (; first < job.depth; first += together) {
+    add_rows(first, [steps = smaller(job.depth - first, together)](const auto& f) LOWPREC_INLINE {
+      for (index_t k = 0; k < steps; ++k) f(k);
     });
   }
 }
@@ -11907,6 +12884,7 @@ template <class Matmul, class A, class B>
 gemm_problem gemm_problem_of(const A& a, const B& b, index_t batch) {
   gemm_problem problem{operand_shape<2>::of(a), operand_shape<2>::of(b), batch,
                        allowed_units::of<Matmul, typename A::value_type, typename B::value_type>()};
+  problem.type = shared_type_of<typename A::value_type, typename B::value_type>;
   if constexpr (!is_in_panels<B>) {  // which already has a row for each column of C
     std::swap(problem.b.extents[0], problem.b.extents[1]);
     std::swap(problem.b.strides[0], problem.b.strides[1]);
@@ -11915,8 +12893,9 @@ gemm_problem gemm_problem_of(const A& a, const B& b, index_t batch) {
 }
 
 template <class Dispatch, class Matmul, class A, class B, class C, class Stage>
-void gemm(const thread_pool& pool, const A& a, const B& b, const array_view<C, 2>& c,
-          const Stage& stage, const batch_strides& batch) {
+[[gnu::noinline]] void gemm(const thread_pool& pool, const A& a, const B& b,
+                            const array_view<C, 2>& c, const Stage& stage,
+                            const batch_strides& batch) {
   gemm_call call{gemm_problem_of<Matmul>(a, b, batch.count),
                  operand_shape<2>::of(c),
                  batch,
@@ -11956,6 +12935,599 @@ bool prepack(const array_view<const T, 4>& w, const prepack_options& options,
   chosen->element == packed_type::bf16 ? panels.fill<bfloat16>(kernels, b, options.groups, target)
                                        : panels.fill<float>(kernels, b, options.groups, target);
   return true;
+}
+
+}  // namespace lowprec::detail::cpu
+// The way into small products, and their tasks.
+
+// A small product in the micro-kernels: the loop nest of packed_gemm.hpp, over plain matrices. Its
+// block of B stays in L1, and all that it needs is on the stack.
+
+// A small product with its types erased, in parts that change at different rates.
+
+// A small matrix times a vector of its type. The sums stay in registers until they are stored.
+
+namespace lowprec::detail::cpu {
+
+struct small_gemv_shape {
+  index_t lines;
+  index_t depth;
+  index_t stride;  // of the matrix, along the axis that is not contiguous
+  index_t x_step;
+  bool is_k_major;
+};
+
+// y = alpha * matrix * x. `y` holds floats, or else bfloat16.
+using small_gemv_function = void (*)(const small_gemv_shape& shape, const void* matrix,
+                                     const void* x, void* y, bool holds_floats, float alpha);
+
+// With `Bf16Dot`, `Isa` is a unit that multiplies pairs of bfloat16.
+template <class Isa, class T, bool Bf16Dot>
+class small_gemv {
+  using lanes = typename Isa::f32;
+  static constexpr int width = Isa::width;
+  static constexpr int per_register = Bf16Dot ? 2 * width : width;
+  static constexpr int chains = 4;  // of sums, which hide each other's latency
+
+ public:
+  static void run(const small_gemv_shape& shape, const void* matrix, const void* x, void* y,
+                  bool holds_floats, float alpha) {
+    const auto* const typed = static_cast<const T*>(x);
+    const small_gemv job{shape, static_cast<const T*>(matrix), typed, y, holds_floats, alpha};
+    if (shape.x_step != 1) [[unlikely]]
+      return run_gathered(job);
+    job.multiply();
+  }
+
+  const small_gemv_shape& shape;
+  const T* matrix;
+  const T* x;
+  void* y;
+  bool holds_floats;
+  float alpha;
+
+ private:
+  [[gnu::noinline]] static void run_gathered(small_gemv job) {
+    alignas(T) std::byte gathered[gemv_block * sizeof(T)];
+    for (index_t k = 0; k < job.shape.depth; ++k)
+      std::memcpy(gathered + k * index_t{sizeof(T)}, job.x + k * job.shape.x_step, sizeof(T));
+    job.x = reinterpret_cast<const T*>(gathered);
+    job.multiply();
+  }
+
+  // Each form is a function of its own, so that the shortest save few registers.
+  void multiply() const {
+    if (!shape.is_k_major)
+      return Isa::run([this]() LOWPREC_INLINE { small_gemv(*this).add_scaled_rows(); });
+    const index_t rest = shape.lines % width < chains ? shape.lines % width : 0;
+    if (rest < shape.lines)
+      Isa::run([this, rest]()
+                   LOWPREC_INLINE { small_gemv(*this).dot_together(shape.lines - rest); });
+    if (rest > 0)
+      Isa::run([this, rest]() LOWPREC_INLINE { small_gemv(*this).dot_each(shape.lines - rest); });
+  }
+
+  template <int Registers>
+  LOWPREC_INLINE void store(lanes (&sums)[Registers], index_t line, int count) const {
+    unroll<Registers>([&](int j) LOWPREC_INLINE { sums[j] = sums[j] * alpha; });
+    if constexpr (stores_directly<Isa, bfloat16>) {
+      if (!holds_floats) return store_registers<Isa>(static_cast<bfloat16*>(y) + line, sums, count);
+    }
+    store_registers<Isa>(static_cast<float*>(y) + line, sums, count);
+  }
+
+  LOWPREC_INLINE static auto load(const T* source, int count) {
+    if constexpr (Bf16Dot) {
+      return Isa::load_pairs(source, count);
+    } else {
+      return load_lanes<Isa>(source, count);
+    }
+  }
+
+  LOWPREC_INLINE static lanes dot(const auto& a, const auto& b, const lanes& sum) {
+    if constexpr (Bf16Dot) {
+      return Isa::dot(a, b, sum);
+    } else {
+      return lane::mul_add(a, b, sum);
+    }
+  }
+
+  // A register's worth of lines share the adding up of their lanes.
+  LOWPREC_INLINE void dot_together(index_t end) const {
+    const index_t depth = shape.depth;
+    const index_t stride = shape.stride;
+    for (index_t line = 0; line < end; line += width) {
+      const auto lines = static_cast<int>(smaller(end - line, width));
+      lanes sums[width];
+      unroll<width>([&](int j) LOWPREC_INLINE { sums[j] = 0.0F; });
+      for (index_t k = 0; k < depth; k += per_register) {
+        const auto count = static_cast<int>(smaller(depth - k, per_register));
+        const auto of_x = load(x + k, count);
+        const T* source = matrix + line * stride + k;
+        unroll<width>([&](int j) LOWPREC_INLINE {
+          if (j < lines) [[likely]]
+            sums[j] = dot(of_x, load(source, count), sums[j]);
+          advance(source, stride);
+        });
+      }
+      lanes folded[] = {fold_together<Isa, width>(sums, plus{})};
+      store(folded, line, lines);
+    }
+  }
+
+  LOWPREC_INLINE void dot_each(index_t first) const {
+    const index_t depth = shape.depth;
+    for (index_t line = first; line < shape.lines; ++line) {
+      const T* const source = matrix + line * shape.stride;
+      const lanes sums = in_chains<per_register>(
+          depth, [&](index_t k, int count, const lanes& sum) LOWPREC_INLINE {
+            return dot(load(x + k, count), load(source + k, count), sum);
+          });
+      lanes folded[] = {depth == 1 ? sums : fold_into_each<Isa>(sums, plus{})};
+      store(folded, line, 1);
+    }
+  }
+
+  // Sums with `add(k, count, sum)` over pieces of the depth.
+  template <int Piece, class Add>
+  LOWPREC_INLINE static lanes in_chains(index_t depth, const Add& add) {
+    lanes total = 0.0F;
+    index_t k = 0;
+    if (depth >= chains * Piece) {
+      lanes sums[chains] = {0.0F, 0.0F, 0.0F, 0.0F};
+      for (; k + chains * Piece <= depth; k += chains * Piece)
+        unroll<chains>([&](int i) LOWPREC_INLINE { sums[i] = add(k + i * Piece, Piece, sums[i]); });
+      total = (sums[0] + sums[1]) + (sums[2] + sums[3]);
+    }
+    for (; k < depth; k += Piece)
+      total = add(k, static_cast<int>(smaller(depth - k, Piece)), total);
+    return total;
+  }
+
+  LOWPREC_INLINE void add_scaled_rows() const {
+    const index_t depth = shape.depth;
+    const index_t stride = shape.stride;
+    const index_t lines = shape.lines;
+    alignas(line_bytes) float factors[gemv_block];
+    for (index_t k = 0; k < depth; k += width)
+      store_lanes<Isa>(factors + k,
+                       load_lanes<Isa>(x + k, static_cast<int>(smaller(depth - k, width))));
+
+    index_t line = 0;
+    for (; line + chains * width <= lines; line += chains * width) {
+      lanes sums[chains] = {0.0F, 0.0F, 0.0F, 0.0F};
+      for (index_t k = 0; k < depth; ++k) {
+        unroll<chains>([&](int j) LOWPREC_INLINE {
+          sums[j] = lane::mul_add(load_lanes<Isa>(matrix + k * stride + line + j * width),
+                                  factors[k], sums[j]);
+        });
+      }
+      store(sums, line, chains * width);
+    }
+    for (; line < lines; line += width) {
+      const auto count = static_cast<int>(smaller(lines - line, width));
+      lanes sums[] = {in_chains<1>(depth, [&](index_t k, int /*count*/,
+                                              const lanes& sum) LOWPREC_INLINE {
+        return lane::mul_add(load_lanes<Isa>(matrix + k * stride + line, count), factors[k], sum);
+      })};
+      store(sums, line, count);
+    }
+  }
+};
+
+template <class Dispatch, class T>
+small_gemv_function small_gemv_kernel([[maybe_unused]] const unit& chosen) {
+  small_gemv_function found = nullptr;
+  if constexpr (std::same_as<T, bfloat16>) {
+    visit_unit<Dispatch, packed_type::bf16>(chosen, [&]<class Unit>(Unit) {
+      if constexpr (!Unit::spec.is_matrix()) found = small_gemv<Unit, T, true>::run;
+    });
+  }
+  if (found == nullptr)
+    Dispatch::visit([&]<class Isa>(Isa) { found = small_gemv<Isa, T, false>::run; });
+  return found;
+}
+
+}  // namespace lowprec::detail::cpu
+
+namespace lowprec::detail::cpu {
+
+// What follows from the types and the CPU. It is found once.
+struct small_code {
+  struct input {
+    index_t size;
+    bool is_float;
+    copy_function widen;
+  };
+
+  small_units units;
+  const unit_kernels* kernels;
+  input a;
+  input b;
+  small_gemv_function gemv;  // for operands of one type
+  bool is_bf16;              // the unit
+  index_t c_size;
+  store_function store;
+  bool ignores_position;
+
+  template <class Dispatch, class Matmul, class A, class B, class C, class Stage>
+  [[gnu::noinline, gnu::cold]] static small_code of(const Stage& stage) {
+    constexpr allowed_units allowed = allowed_units::of<Matmul, A, B>();
+    const auto units = small_units::of(active_table<Dispatch>(), allowed, shared_type_of<A, B>);
+    const unit& chosen = *units.chosen;
+    small_gemv_function gemv = nullptr;
+    if constexpr (std::same_as<A, B>) gemv = small_gemv_kernel<Dispatch, A>(chosen);
+    const auto input_of = [&]<class T>(T /*type*/) {
+      return input{sizeof(T), std::same_as<T, float>,
+                   copy_kernel<Dispatch, T>(chosen, packed_type::f32)};
+    };
+    const auto c = output_data::of<Dispatch>(static_cast<C*>(nullptr), stage);
+    return {units,
+            &kernels_for<Dispatch, allowed>(chosen),
+            input_of(A{}),
+            input_of(B{}),
+            gemv,
+            chosen.element == packed_type::bf16,
+            sizeof(C),
+            c.store_for(chosen),
+            c.ignores_position};
+  }
+};
+
+// What follows from the shapes. A loop may keep it.
+struct small_product : small_problem {
+  index_t c_row;  // strides
+  index_t c_column;
+  batch_strides per_group;
+  const small_code* code;
+  small_plan plan;
+  small_gemv_shape gemv;
+
+  // With fewer multiplications, changing the mode takes longer than subnormals could.
+  bool is_worth_flushing() const { return m * n * k > 4096; }
+};
+
+struct small_arrays {
+  const void* a;
+  const void* b;
+  void* c;
+  const void* stage;
+  scale_and_bias direct;
+};
+
+// Takes at most a panel of rows through the epilogue.
+inline void store_small(const small_product& work, const small_arrays& arrays, index_t group,
+                        range rows, range columns, const float* sums, index_t stride) {
+  index_t offsets[a_panel_rows];
+  index_t numbers[a_panel_rows];
+  for (index_t i = 0; i < rows.size(); ++i) {
+    offsets[i] = group * work.per_group.c + (rows.begin + i) * work.c_row;
+    numbers[i] = group * work.m + rows.begin + i;
+  }
+  const run part{columns.begin, columns.size(), columns.begin * work.c_column};
+  work.code->store(arrays.c, arrays.stage,
+                   {sums, stride, rows.size(), offsets, numbers, work.c_column, part});
+}
+
+}  // namespace lowprec::detail::cpu
+
+namespace lowprec::detail::cpu {
+
+class small_gemm_worker {
+ public:
+  [[gnu::noinline, gnu::flatten]] static void perform(const small_product& work,
+                                                      const small_arrays& arrays, index_t group,
+                                                      range rows, range columns) {
+    buffers memory;
+    small_gemm_worker(work, arrays, group, rows, columns, memory).run();
+  }
+
+ private:
+  // Every tile ends at a multiple of this, or before the next.
+  static constexpr index_t edge_rows = short_mr(a_panel_rows);
+  static constexpr index_t row_bytes = small_kc_dwords * dword_bytes;
+
+  struct alignas(line_bytes) buffers {
+    dword b_block[small_b_dwords];
+    std::byte staging[a_panel_rows * row_bytes];
+    float sums[small_sums];
+    float bias[max_nc];
+    direct_rows output;
+    fetched_rows fetched;
+  };
+
+  struct matrix {
+    const std::byte* data;
+    const plain_strides& strides;
+    const small_code::input& type;
+
+    const std::byte* at(index_t line, index_t step) const {
+      return data + (line * strides.line + step * strides.step) * type.size;
+    }
+  };
+
+  small_gemm_worker(const small_product& work, const small_arrays& arrays, index_t group,
+                    range rows, range columns, buffers& memory)
+      : work_(work),
+        arrays_(arrays),
+        code_(*work.code),
+        group_(group),
+        rows_(rows),
+        columns_(columns),
+        memory_(memory),
+        is_direct_(work.c_column == 1 && arrays.direct.applies &&
+                   code_.kernels->stores(code_.c_size)) {}
+
+  void run() {
+    const matrix a{
+        static_cast<const std::byte*>(arrays_.a) + group_ * work_.per_group.a * code_.a.size,
+        work_.a, code_.a};
+    const matrix b{
+        static_cast<const std::byte*>(arrays_.b) + group_ * work_.per_group.b * code_.b.size,
+        work_.b, code_.b};
+    const flushed_subnormals mode(is_direct_ && wants_flushing());
+    if (is_direct_) list_output();
+    for (index_t k = 0; k < work_.k; k += work_.plan.kc) {
+      const range depth = range{0, work_.k}.piece(k, work_.plan.kc);
+      pack_b(b, depth);
+      for (index_t row = rows_.begin; row < rows_.end; row += a_panel_rows) {
+        const range a_panel = rows_.piece(row, a_panel_rows);
+        pack_a(a, a_panel, depth);
+        multiply(a_panel, depth);
+      }
+    }
+  }
+
+  bool wants_flushing() const { return !code_.is_bf16 && work_.is_worth_flushing(); }
+
+  // The first panel's rows. Those of the others lie at an offset from them.
+  void list_output() {
+    direct_rows& output = memory_.output;
+    output.holds_floats = code_.c_size == sizeof(float);
+    output.alpha = arrays_.direct.alpha;
+    output.bias = arrays_.direct.widened(columns_, code_.units.chosen->lanes, memory_.bias);
+    const index_t first = group_ * work_.per_group.c + rows_.begin * work_.c_row + columns_.begin;
+    list_evenly(static_cast<std::byte*>(arrays_.c) + first * code_.c_size,
+                work_.c_row * code_.c_size, smaller(rows_.size(), a_panel_rows), 0, output.rows);
+  }
+
+  // Converts `count` contiguous rows of the source to floats.
+  [[gnu::noinline]] static void widen(const small_code::input& type, const std::byte* first,
+                                      index_t stride, index_t count, index_t length, void* target,
+                                      index_t target_stride) {
+    index_t offsets[small_kc_dwords];
+    for (index_t i = 0; i < count; ++i) offsets[i] = i * stride;
+    type.widen(
+        {first, offsets, count, 1, {0, length, 0}, static_cast<std::byte*>(target), target_stride});
+  }
+
+  void set_segment(index_t length, index_t step_bytes = dword_bytes) {
+    memory_.fetched.segments[0] = {0, length, 0};
+    memory_.fetched.segment_count = 1;
+    memory_.fetched.step_bytes = step_bytes;
+  }
+
+  // Lists some contiguous lines, in the unit's type.
+  void fetch_lines(const matrix& source, range lines, range depth, index_t repeats) {
+    const std::byte* first = source.at(lines.begin, depth.begin);
+    index_t stride = source.strides.line * source.type.size;
+    if (!code_.is_bf16 && !source.type.is_float) {
+      widen(source.type, first, source.strides.line, lines.size(), depth.size(), memory_.staging,
+            row_bytes);
+      first = memory_.staging, stride = row_bytes;
+    }
+    list_evenly(first, stride, lines.size(), repeats, memory_.fetched.rows);
+    set_segment(depth.size());
+  }
+
+  // Writes a row of dwords for each step, from a source that is contiguous along its lines.
+  void copy_steps(const matrix& source, range lines, range depth, dword* target, index_t stride) {
+    const std::byte* const first = source.at(lines.begin, depth.begin);
+    if (!code_.is_bf16)
+      return widen(source.type, first, source.strides.step, depth.size(), lines.size(), target,
+                   stride * dword_bytes);
+    code_.kernels->interleave(first, source.strides.step * source.type.size, depth.size(),
+                              lines.size(), target, stride);
+  }
+
+  void pack_b(const matrix& b, range depth) {
+    if (!work_.plan.b_is_k_major)
+      return copy_steps(b, columns_, depth, memory_.b_block, work_.plan.nc);
+    const index_t lanes = code_.units.chosen->lanes;
+    for (index_t line = columns_.begin; line < columns_.end; line += lanes) {
+      const range lines = columns_.piece(line, lanes);
+      fetch_lines(b, lines, depth, lanes - lines.size());
+      code_.kernels->transpose_lines(memory_.fetched, memory_.b_block + (line - columns_.begin),
+                                     work_.plan.nc);
+    }
+  }
+
+  void pack_a(const matrix& a, range a_panel, range depth) {
+    const index_t repeats = round_up(a_panel.size(), edge_rows) - a_panel.size();
+    const bool keeps_list = a_panel.begin > rows_.begin && a_panel.size() == a_panel_rows;
+    if (!work_.plan.a_is_k_major) {
+      copy_steps(a, a_panel, depth, reinterpret_cast<dword*>(memory_.staging), a_panel_rows);
+      if (keeps_list) return;
+      list_evenly<const std::byte>(memory_.staging, dword_bytes, a_panel.size(), repeats,
+                                   memory_.fetched.rows);
+      set_segment(code_.is_bf16 ? round_up(depth.size(), 2) : depth.size(),
+                  a_panel_rows * dword_bytes);
+    } else if (keeps_list && (code_.is_bf16 || a.type.is_float)) {
+      memory_.fetched.segments[0].byte_offset += a_panel_rows * a.strides.line * a.type.size;
+    } else {
+      fetch_lines(a, a_panel, depth, repeats);
+    }
+  }
+
+  void multiply(range a_panel, range depth) {
+    const small_plan& plan = work_.plan;
+    const fetched_rows& a = memory_.fetched;
+    const bool is_last = depth.end == work_.k;
+    const index_t row = a_panel.begin - rows_.begin;
+    memory_.output.offset = row * work_.c_row * code_.c_size;
+    // Sums that outlast a block of k have a place for each row.
+    float* const sums = memory_.sums + (plan.kc < work_.k ? row * plan.nr : 0);
+    panel_job job{
+        a.rows,
+        a.parts(),
+        a_panel.size(),
+        nullptr,
+        plan.nc,
+        {sums, plan.nr, depth.begin > 0, {}, is_last && is_direct_ ? &memory_.output : nullptr},
+        nullptr,
+        a.step_bytes};
+    for (index_t line = 0; line < columns_.size(); line += plan.nr) {
+      job.b = memory_.b_block + line;
+      job.sums.lines = range{0, columns_.size()}.piece(line, plan.nr);
+      {
+        const flushed_subnormals mode(!is_direct_ && wants_flushing());
+        code_.kernels->multiply(job);
+      }
+      if (is_last && !is_direct_)
+        store_small(work_, arrays_, group_, a_panel, columns_.piece(columns_.begin + line, plan.nr),
+                    sums, plan.nr);
+    }
+  }
+
+  const small_product& work_;
+  const small_arrays& arrays_;
+  const small_code& code_;
+  index_t group_;
+  range rows_;
+  range columns_;
+  buffers& memory_;
+  bool is_direct_;
+};
+
+}  // namespace lowprec::detail::cpu
+// A small product of few rows or columns, each of which is a GEMV of its own.
+
+namespace lowprec::detail::cpu {
+
+// Whether the kernel can store its sums itself.
+inline bool stores_in_place(const small_product& work, const scale_and_bias& direct) {
+  return direct.applies && direct.bias == nullptr &&
+         work.code->kernels->stores(work.code->c_size) &&
+         (work.gemv.lines == 1 || (work.plan.swaps_operands ? work.c_row : work.c_column) == 1);
+}
+
+[[gnu::noinline]] inline void run_small_gemv(const small_product& work, const small_arrays& arrays,
+                                             index_t group) {
+  const small_code& code = *work.code;
+  const bool swaps = work.plan.swaps_operands;
+  const index_t size = code.a.size;
+  const auto* const a = static_cast<const std::byte*>(arrays.a) + group * work.per_group.a * size;
+  const auto* const b = static_cast<const std::byte*>(arrays.b) + group * work.per_group.b * size;
+  const bool is_direct = stores_in_place(work, arrays.direct);
+  const range lines{0, work.gemv.lines};
+
+  alignas(line_bytes) float sums[gemv_block];
+  for (index_t i = 0; i < (swaps ? work.n : work.m); ++i) {
+    const index_t offset = group * work.per_group.c + i * (swaps ? work.c_column : work.c_row);
+    {
+      const flushed_subnormals mode(work.is_worth_flushing());
+      code.gemv(work.gemv, swaps ? a : b,
+                swaps ? b + i * work.b.line * size : a + i * work.a.line * size,
+                is_direct ? static_cast<std::byte*>(arrays.c) + offset * code.c_size
+                          : static_cast<void*>(sums),
+                !is_direct || code.c_size == sizeof(float), is_direct ? arrays.direct.alpha : 1);
+    }
+    if (is_direct) continue;
+    if (!swaps || code.ignores_position) {
+      const index_t number = group * work.m + i;
+      code.store(
+          arrays.c, arrays.stage,
+          {sums, 0, 1, &offset, &number, swaps ? work.c_row : work.c_column, {0, lines.size(), 0}});
+    } else {
+      for (index_t row = 0; row < lines.end; row += a_panel_rows)
+        store_small(work, arrays, group, lines.piece(row, a_panel_rows), {i, i + 1}, sums + row, 1);
+    }
+  }
+}
+
+}  // namespace lowprec::detail::cpu
+
+namespace lowprec::detail::cpu {
+
+[[gnu::noinline]] inline bool plan_small(small_product& work) {
+  small_plan& plan = work.plan;
+  if (!plan_small(work, work.code->units, plan)) return false;
+  if (!plan.is_gemv) return true;
+  const plain_strides& matrix = plan.swaps_operands ? work.a : work.b;
+  const plain_strides& vector = plan.swaps_operands ? work.b : work.a;
+  work.gemv = {plan.nc, work.k, plan.b_is_k_major ? matrix.line : matrix.step,
+               work.k == 1 ? 1 : vector.step, plan.b_is_k_major};
+  return true;
+}
+
+// Describes a product in `work`, and returns whether it is small.
+template <class Dispatch, class Matmul, class A, class B, class C, class Stage>
+[[gnu::always_inline]] inline bool prepare_small(const array_view<const A, 2>& a,
+                                                 const array_view<const B, 2>& b,
+                                                 const array_view<C, 2>& c, const Stage& stage,
+                                                 const batch_strides& batch, small_product& work) {
+  static const small_code code = small_code::of<Dispatch, Matmul, A, B, C>(stage);
+  work.batch = batch.count, work.m = a.extent(0), work.n = b.extent(1), work.k = a.extent(1);
+  work.a = {a.stride(0), a.stride(1)}, work.b = {b.stride(1), b.stride(0)};
+  work.c_row = c.stride(0), work.c_column = c.stride(1);
+  work.per_group = batch;
+  work.code = &code;
+  return plan_small(work);
+}
+
+[[gnu::noinline]] inline void run_small_tasks(const thread_pool& pool, small_product work,
+                                              const small_arrays& arrays) {
+  share_small(work, work.code->units, pool.size(), work.plan);
+  const small_plan& plan = work.plan;
+  const index_t row_blocks = plan.is_gemv ? 1 : ceil_div(work.m, plan.mc);
+  const index_t per_group = plan.is_gemv ? 1 : row_blocks * ceil_div(work.n, plan.nc);
+  const range tasks{0, work.batch * per_group};
+  // Several at a time, because taking one costs as much as the smallest.
+  const index_t together = plan.threads == 1 ? tasks.end : ceil_div(tasks.end, 8 * plan.threads);
+  pool.share(ceil_div(tasks.end, together), plan.threads, [&](task_queue& queue) {
+    for (index_t share = 0; queue.take(share);) {
+      const range own = tasks.piece(share * together, together);
+      for (index_t number = own.begin; number < own.end; ++number) {
+        if (plan.is_gemv) {
+          run_small_gemv(work, arrays, number);
+          continue;
+        }
+        const index_t block = number % per_group;
+        small_gemm_worker::perform(work, arrays, number / per_group,
+                                   range{0, work.m}.piece(block % row_blocks * plan.mc, plan.mc),
+                                   range{0, work.n}.piece(block / row_blocks * plan.nc, plan.nc));
+      }
+    }
+  });
+}
+
+// Runs a product that is a single task, and otherwise returns false.
+[[gnu::noinline]] inline bool run_small_alone(const small_product& work,
+                                              const small_arrays& arrays) {
+  if (work.batch > 1) return false;
+  if (work.plan.is_gemv) {
+    const bool swaps = work.plan.swaps_operands;
+    if (smaller(work.m, work.n) == 1 && !work.is_worth_flushing() &&
+        stores_in_place(work, arrays.direct)) {
+      work.code->gemv(work.gemv, swaps ? arrays.a : arrays.b, swaps ? arrays.b : arrays.a, arrays.c,
+                      work.code->c_size == sizeof(float), arrays.direct.alpha);
+    } else {
+      run_small_gemv(work, arrays, 0);
+    }
+    return true;
+  }
+  if (work.m > work.plan.mc || work.n > work.plan.nc || may_share(work, work.code->units))
+    return false;
+  small_gemm_worker::perform(work, arrays, 0, {0, work.m}, {0, work.n});
+  return true;
+}
+
+template <class Exec, class C, class Stage>
+[[gnu::always_inline]] inline void run_small(const Exec& exec, const small_product& work,
+                                             const void* a, const void* b, C* c,
+                                             const Stage& stage) {
+  const small_arrays arrays{a, b, c, &stage, scale_and_bias::for_output<C>(stage)};
+  if (!run_small_alone(work, arrays)) run_small_tasks(thread_pool(exec), work, arrays);
 }
 
 }  // namespace lowprec::detail::cpu
@@ -12011,7 +13583,26 @@ struct primitives {
   template <class A, class B, class C, class Stage>
   static void gemm(const Exec& exec, const A& a, const B& b, const C& c, const Stage& stage,
                    const batch_strides& batch = {}) {
+    if constexpr (is_view<A> && is_view<B>) {
+      if (small_product work; prepare_small<Dispatch, Matmul>(a, b, c, stage, batch, work))
+        return run_small(exec, work, a.data(), b.data(), c.data(), stage);
+    }
     cpu::gemm<Dispatch, Matmul>(thread_pool(exec), a, b, c, stage, batch);
+  }
+
+  // The two halves of that, for a loop that keeps the plan. Only on a CPU.
+  using small_gemm_plan = std::optional<small_product>;
+
+  template <class A, class B, class C, class Stage>
+  static small_gemm_plan plan_small_gemm(const A& a, const B& b, const C& c, const Stage& stage) {
+    small_product work{};
+    return prepare_small<Dispatch, Matmul>(a, b, c, stage, {}, work) ? small_gemm_plan(work)
+                                                                     : std::nullopt;
+  }
+
+  template <class... Arrays>
+  static void small_gemm(const Exec& exec, const small_product& work, const Arrays&... arrays) {
+    run_small(exec, work, arrays...);
   }
 
   template <class X, class W, class Y, class Stage>
@@ -12922,13 +14513,15 @@ void dequantize(const Exec& exec, const Blocks& source, const array_view<To, Ran
 #define LOWPREC_DETAIL_OPERAND(declare, T) \
   declare cpu::copy_function cpu::copy_kernel<cpu::native_dispatch, T>(const cpu::unit&, cpu::packed_type); \
   declare cpu::gemv_function cpu::gemv_kernel<cpu::native_dispatch, const T*>(const product_plan&, bool); \
-  declare cpu::depthwise_function cpu::depthwise_kernel<cpu::native_dispatch, T>(bool);
+  declare cpu::small_gemv_function cpu::small_gemv_kernel<cpu::native_dispatch, T>(const cpu::unit&); \
+  declare cpu::depthwise_function cpu::depthwise_kernel<cpu::native_dispatch, T, void>();
 
 #define LOWPREC_DETAIL_EPILOGUE(declare, T, ...) \
   declare cpu::store_function cpu::store_kernel<cpu::native_dispatch, T, output_stage<__VA_ARGS__, nearest_even, no_saturate>>(const cpu::unit&);
 
 #define LOWPREC_DETAIL_ARRAYS_OF(declare, T) \
   LOWPREC_DETAIL_OPERAND(declare, T) \
+  declare cpu::depthwise_function cpu::depthwise_kernel<cpu::native_dispatch, T, T>(); \
   LOWPREC_DETAIL_EPILOGUE(declare, T, axpby) \
   LOWPREC_DETAIL_EPILOGUE(declare, T, optional_bias<T>) \
   LOWPREC_DETAIL_EPILOGUE(declare, T, chain<rescale, optional_bias<T>>) \
@@ -26668,6 +28261,119 @@ product_plan conv2d_backward_weights_plan(const Exec& exec, const array_view<X, 
       detail::checked_geometry("conv2d_backward_weights", x, dw, "dy", dy, options);
   return plan_on(exec, conv_problem_of<conv_pass::backward_weights, Matmul>(geometry, x, dy, dw),
                  dw.size() == 0);
+}
+
+}  // namespace lowprec
+// A product that a loop repeats on other arrays of the same shapes.
+
+#include <concepts>
+#include <cstdint>
+#include <type_traits>
+
+namespace lowprec {
+
+namespace detail {
+
+// Only a CPU has plans to keep.
+template <class Backend>
+struct kept_plan {
+  using type = bool;
+};
+
+template <class Backend>
+requires Backend::is_host_memory struct kept_plan<Backend> {
+  using type = typename Backend::small_gemm_plan;
+};
+
+}  // namespace detail
+
+/// Made by `prepare_gemm`. It keeps the shapes, the strides, the epilogue and the rounding.
+template <class Matmul, class Exec, class A, class B, class C, class Stage>
+class prepared_gemm {
+  using backend = detail::backend_for<Matmul, Exec>;
+
+ public:
+  prepared_gemm(const Exec& exec, const array_view<const A, 2>& a, const array_view<const B, 2>& b,
+                const array_view<C, 2>& c, const Stage& stage)
+      : exec_(exec),
+        a_(a),
+        b_(b),
+        c_(c),
+        stage_(stage),
+        of_a_(around(a)),
+        of_b_(around(b)),
+        of_c_(around(c)) {
+    if constexpr (backend::is_host_memory) {
+      if (c.size() > 0) plan_ = backend::plan_small_gemm(a, b, c, stage);
+    }
+  }
+
+  /// Multiplies the matrices whose first elements these are.
+  void operator()(const A* a, const B* b, C* c) const {
+    if constexpr (backend::is_host_memory) {
+      const bool is_plainly_sound = a != nullptr && b != nullptr && c != nullptr &&
+                                    are_apart(c, of_c_, a, of_a_) && are_apart(c, of_c_, b, of_b_);
+      if (plan_ && is_plainly_sound) [[likely]] {
+        if constexpr (!std::same_as<decltype(stage_.epilogue), axpby>)
+          detail::check_epilogue("gemm", exec_, stage_.epilogue, moved(c_, c), c_.extent(1));
+        return backend::small_gemm(exec_, *plan_, a, b, c, stage_);
+      }
+    }
+    check_and_run(moved(a_, a), moved(b_, b), moved(c_, c));
+  }
+
+ private:
+  // A matrix's bytes, counted from its first element.
+  template <class T>
+  static detail::byte_range around(const array_view<T, 2>& matrix) {
+    const detail::byte_range all = detail::bytes_of(matrix);
+    return {all.first - address_of(matrix.data()), all.length};
+  }
+
+  static index_t address_of(const void* pointer) {
+    return reinterpret_cast<std::intptr_t>(pointer);
+  }
+
+  static bool are_apart(const void* one, detail::byte_range of_one, const void* other,
+                        detail::byte_range of_other) {
+    const index_t gap = address_of(other) + of_other.first - address_of(one) - of_one.first;
+    return gap >= of_one.length || -gap >= of_other.length;
+  }
+
+  template <class T>
+  static array_view<T, 2> moved(const array_view<T, 2>& matrix, T* first) {
+    return {first, matrix.shape(), matrix.strides()};
+  }
+
+  [[gnu::noinline]] void check_and_run(const array_view<const A, 2>& a,
+                                       const array_view<const B, 2>& b,
+                                       const array_view<C, 2>& c) const {
+    detail::checked_gemm(exec_, a, b, c, stage_.epilogue, stage_.rounding, no_saturate{});
+    if (c.size() > 0) backend::gemm(exec_, a, b, c, stage_);
+  }
+
+  Exec exec_;
+  array_view<const A, 2> a_;
+  array_view<const B, 2> b_;
+  array_view<C, 2> c_;
+  Stage stage_;
+  detail::byte_range of_a_;
+  detail::byte_range of_b_;
+  detail::byte_range of_c_;
+  typename detail::kept_plan<backend>::type plan_{};
+};
+
+/// Checks and plans `gemm` with these arguments, and reads no element. The result multiplies any
+/// arrays that are laid out as these are: `product(a.data(), b.data(), c.data())`.
+template <class Matmul = as_stored, class Exec, class A, class B, class C, class Epilogue = axpby,
+          class Rounding = nearest_even, class Overflow = no_saturate>
+auto prepare_gemm(const Exec& exec, const array_view<A, 2>& a, const array_view<B, 2>& b,
+                  const array_view<C, 2>& c, const Epilogue& epilogue = {},
+                  const Rounding& rounding = {}, Overflow overflow = {}) {
+  detail::check_element_types<C, A, B>();
+  auto stage = detail::checked_gemm(exec, a, b, c, epilogue, rounding, overflow);
+  return prepared_gemm<Matmul, Exec, std::remove_const_t<A>, std::remove_const_t<B>, C,
+                       decltype(stage)>(exec, a, b, c, stage);
 }
 
 }  // namespace lowprec

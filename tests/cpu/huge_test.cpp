@@ -10,11 +10,11 @@ TEST_CASE("streamed pieces cover a range once, wherever it starts and ends") {
       std::vector<std::uint16_t> expected(written.size());
       std::iota(expected.begin() + begin, expected.begin() + begin + size, begin + 1);
       lp::index_t filled = 0;
-      lp::detail::cpu::write_streamed(written.data(), begin, begin + size,
-                                      [&](lp::index_t first, lp::index_t count, auto* place) {
-                                        std::iota(place, place + count, first + 1);
-                                        filled += count;
-                                      });
+      lp::detail::cpu::write_in_pieces<1>(written.data(), begin, begin + size, true,
+                                          [&](lp::index_t first, lp::index_t count, auto* place) {
+                                            std::iota(place, place + count, first + 1);
+                                            filled += count;
+                                          });
       CHECK((written == expected && filled == size));
     }
   }

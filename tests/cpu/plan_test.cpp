@@ -26,7 +26,9 @@ planning::gemm_problem gemm_of(lp::index_t m, lp::index_t n, lp::index_t k,
   return {{{m, k}, {k, 1}, 2, array, true},
           {{n, k}, {b_is_k_major ? k : 1, b_is_k_major ? 1 : n}, 2, array, true},
           1,
-          allowed};
+          allowed,
+          {},
+          planning::shared_type::bfloat16};
 }
 
 planning::conv_problem conv_of(planning::conv_pass pass, lp::index_t channels, lp::index_t filters,
@@ -117,7 +119,11 @@ TEST_CASE("a plan chooses the algorithm from the shape") {
   CHECK(gemm(1, 4096, 4096).algorithm == method::gemv);
   CHECK((gemm(4096, 1, 4096).algorithm == method::gemv && gemm(4096, 1, 4096).swaps_operands));
   CHECK(gemm(8, 4096, 4096).algorithm == method::gemv);
-  CHECK(gemm(8, 4096, 64).algorithm == method::packed_gemm);
+  CHECK(gemm(48, 4096, 256).algorithm == method::packed_gemm);
+  CHECK(gemm(16, 16, 16).algorithm == method::small_gemm);
+  CHECK(gemm(5000, 16, 8).algorithm == method::small_gemm);
+  CHECK((gemm(1, 64, 64).algorithm == method::small_gemv &&
+         gemm(300, 3, 200).algorithm == method::small_gemv));
   CHECK((gemm(64, 4096, 4096).swaps_operands && !gemm(1024, 1024, 1024).swaps_operands));
   CHECK((gemm(64, 128, 9216).splits == 4 && gemm(1024, 1024, 9216).splits == 1));
 
@@ -125,10 +131,11 @@ TEST_CASE("a plan chooses the algorithm from the shape") {
   const auto conv = [](auto... shape) { return plan_for(level::avx512_bf16, conv_of(shape...)); };
   CHECK(conv(pass::forward, 32, 64).algorithm == method::packed_gemm);
   CHECK(conv(pass::forward, 32, 32, 32).algorithm == method::depthwise);
-  CHECK(conv(pass::backward_data, 32, 64).algorithm == method::col2im);
+  CHECK(conv(pass::backward_data, 8, 64).algorithm == method::col2im);
   CHECK(conv(pass::backward_data, 64, 64).algorithm == method::packed_gemm);
   CHECK(conv(pass::backward_weights, 1, 32).algorithm == method::one_channel);
-  CHECK(conv(pass::forward, 1, 32).unit->name == "avx512 fp32");
+  CHECK(conv(pass::forward, 1, 32).algorithm == method::one_channel);
+  CHECK(conv(pass::forward, 2, 32, 2).unit->name == "avx512 fp32");
 }
 
 TEST_CASE(
@@ -147,7 +154,13 @@ TEST_CASE(
            plan.nr == alone.nr && plan.k_per_split == alone.k_per_split));
     CHECK((plan.splits * plan.k_per_split >= plan.k && plan.splits <= planning::max_splits));
     CHECK((plan.splits == 1 || plan.m * plan.n <= planning::max_split_sums));
-    if (plan.algorithm == method::gemv) continue;
+    if (plan.is_gemv()) continue;
+    if (plan.algorithm == method::small_gemm) {
+      CHECK((plan.unit->dwords_for(plan.kc) * plan.nc <= planning::small_b_dwords &&
+             plan.nc <= planning::max_nc));
+      CHECK((plan.kc == plan.k || plan.mc * plan.nc <= planning::small_sums));
+      continue;
+    }
     CHECK((plan.nc <= planning::max_nc && plan.nc % plan.nr == 0 && plan.kc % plan.unit->kr == 0));
     CHECK(plan.kc / plan.unit->kr * plan.nc * planning::dword_bytes <= planning::max_b_block_bytes);
     CHECK((plan.kc >= plan.k_per_split || plan.mc * plan.nc <= planning::max_task_sums));

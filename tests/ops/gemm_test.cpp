@@ -196,6 +196,40 @@ TEST_CASE("gemm refuses wrong shapes and overlaps before it writes") {
   CHECK(test::same_numbers(c, test::filled<float>(9, 7)));
 }
 
+TEST_CASE("small products agree with doubles, on both sides of each tile and block") {
+  test::random draw(31);
+  const auto size = [&] {
+    return draw.one_of({1, 1, 2, 3, 4, 5, 15, 16, 17, 47, 49, 64, 67, 97, 130, 259});
+  };
+  for (int trial = 0; trial < 120; ++trial) {
+    const lp::index_t m = size();
+    const lp::index_t n = m > 64 ? draw.between(1, 20) : size();
+    const lp::index_t k = m * n > 2000 ? draw.between(1, 9) : size();
+    trial % 3 == 0 ? test::try_gemm<lp::half, lp::half, lp::half>(test::exec(), draw, m, n, k)
+                   : test::try_gemm<lp::bfloat16, lp::bfloat16, float>(test::exec(), draw, m, n, k);
+  }
+}
+
+TEST_CASE("a prepared gemm gives the bits of gemm on other arrays, and still refuses overlaps") {
+  for (known_product& product : known_products()) {
+    const auto [m, n, k] = std::array{product.m, product.n, product.k};
+    const auto bias = product.draw.values<lp::bfloat16>(n);
+    const auto unread = test::filled<lp::bfloat16>(std::max(m, n) * k, test::nan);
+    auto unwritten = test::filled<lp::bfloat16>(m * n, 7);
+    auto c = test::filled<lp::bfloat16>(m * n, test::nan);
+    const auto multiply = lp::prepare_gemm(test::exec(), lp::view(unread.data(), m, k),
+                                           lp::transposed(lp::view(unread.data(), n, k)),
+                                           lp::view(unwritten, m, n), lp::bias{lp::view(bias)});
+    multiply(product.a.data(), product.b.data(), c.data());
+    CHECK(test::same_numbers(c, product.with<lp::bfloat16>(lp::bias{lp::view(bias)})));
+    CHECK(test::same_numbers(unwritten, test::filled<lp::bfloat16>(m * n, 7)));
+
+    auto both = test::filled<lp::bfloat16>(m * n + n * k, 1);
+    CHECK_REFUSED("overlaps b", multiply(product.a.data(), both.data() + m * n - 1, both.data()));
+    CHECK_REFUSED("the pointer is null", multiply(nullptr, product.b.data(), c.data()));
+  }
+}
+
 TEST_CASE("a batched gemm agrees with doubles, with any strides and with shared operands") {
   test::random draw(17);
   constexpr lp::index_t shapes[][4] = {{3, 13, 21, 9},  {4, 2, 35, 40},  {2, 35, 1, 8},

@@ -313,7 +313,15 @@ void try_large_convs(const Exec& exec, unsigned seed) {
       {{1, 75, 5, 2},
        {10, 3, 2, 1},
        {.stride = {2, 1}, .padding = {2, 1}, .dilation = {2, 1}, .groups = 2}},
-      {{1, 41, 7, 3}, {7, 2, 2, 3}, {.stride = {11, 3}}}};
+      {{1, 41, 7, 3}, {7, 2, 2, 3}, {.stride = {11, 3}}},
+      {{1, 6, 21, 49}, {49, 5, 7, 1}, {.padding = {2, 3}, .groups = 49}},
+      {{1, 9, 37, 40}, {40, 3, 4, 1}, {.stride = {2, 2}, .padding = {1, 2}, .groups = 40}},
+      {{1, 8, 25, 33},
+       {33, 3, 3, 1},
+       {.stride = {2, 3}, .padding = {4, 1}, .dilation = {2, 2}, .groups = 33}},
+      {{1, 1, 2500, 2}, {2, 1, 3, 1}, {.groups = 2}},
+      {{1, 2, 4300, 1}, {3, 2, 3, 1}, {.padding = {1, 1}}},
+      {{1, 13, 110, 1}, {70, 3, 2, 1}, {.stride = {2, 2}, .padding = {0, 1}, .dilation = {2, 3}}}};
   for (const conv_case& each : cases) {
     for (int layout = 0; layout < 2; ++layout) try_conv<In, Out, Matmul>(exec, draw, each);
   }

@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstring>
 #include <new>
+#include <optional>
 #include <string_view>
 
 #include "lowprec/core/executor.hpp"
@@ -14,6 +15,7 @@
 #include "lowprec/cpu/gemm.hpp"
 #include "lowprec/cpu/launch.hpp"
 #include "lowprec/cpu/prepack.hpp"
+#include "lowprec/cpu/product/small/run.hpp"
 
 namespace lowprec::detail {
 namespace cpu {
@@ -66,7 +68,26 @@ struct primitives {
   template <class A, class B, class C, class Stage>
   static void gemm(const Exec& exec, const A& a, const B& b, const C& c, const Stage& stage,
                    const batch_strides& batch = {}) {
+    if constexpr (is_view<A> && is_view<B>) {
+      if (small_product work; prepare_small<Dispatch, Matmul>(a, b, c, stage, batch, work))
+        return run_small(exec, work, a.data(), b.data(), c.data(), stage);
+    }
     cpu::gemm<Dispatch, Matmul>(thread_pool(exec), a, b, c, stage, batch);
+  }
+
+  // The two halves of that, for a loop that keeps the plan. Only on a CPU.
+  using small_gemm_plan = std::optional<small_product>;
+
+  template <class A, class B, class C, class Stage>
+  static small_gemm_plan plan_small_gemm(const A& a, const B& b, const C& c, const Stage& stage) {
+    small_product work{};
+    return prepare_small<Dispatch, Matmul>(a, b, c, stage, {}, work) ? small_gemm_plan(work)
+                                                                     : std::nullopt;
+  }
+
+  template <class... Arrays>
+  static void small_gemm(const Exec& exec, const small_product& work, const Arrays&... arrays) {
+    run_small(exec, work, arrays...);
   }
 
   template <class X, class W, class Y, class Stage>

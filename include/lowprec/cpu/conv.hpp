@@ -10,6 +10,7 @@
 #include "lowprec/cpu/product/col2im.hpp"
 #include "lowprec/cpu/product/depthwise.hpp"
 #include "lowprec/cpu/product/int8/algorithms.hpp"
+#include "lowprec/cpu/product/one_channel.hpp"
 #include "lowprec/cpu/product/packed_gemm.hpp"
 
 namespace lowprec::detail::cpu {
@@ -18,7 +19,7 @@ namespace lowprec::detail::cpu {
 struct conv_call {
   conv_problem problem;
   product_data data;
-  depthwise_function (*depthwise_for)(bool);
+  depthwise_function (*depthwise_for)();
 };
 
 // Kept between calls, for their memory.
@@ -39,17 +40,26 @@ struct conv_layouts : product_layouts {
       is_dgrad ? describe_reversed_filters(w, plan.groups, b) : describe_filters(w, plan.groups, b);
       return describe_all_pixels(is_dgrad ? x : y, plan.groups, c);
     }
+    if (plan.algorithm == product_plan::method::one_channel || !plan.has_micro_kernel()) {
+      describe_all_pixels(is_dgrad ? y : x, 1, a);
+      if (pass != conv_pass::backward_weights) {
+        if (!plan.has_micro_kernel()) {
+          describe_taps(w, is_dgrad, b);
+        } else {
+          plan.unit->kr == 1 ? describe_filters(w, 1, b) : describe_paired_filters(w, b);
+        }
+        return describe_all_pixels(is_dgrad ? x : y, 1, c);
+      }
+      describe_all_pixels(y, 1, b);
+      return describe_filters(w, 1, c);
+    }
     bands.cut(problem.down(), problem.across());
     bands.describe_patches(is_dgrad ? y : x, geometry.groups, a);
     if (pass == conv_pass::backward_weights) {
       bands.describe_pixels(y, plan.groups, b);
       return describe_filters(w, plan.groups, c);
     }
-    if (plan.algorithm == product_plan::method::depthwise) {
-      describe_taps(w, is_dgrad, b);
-    } else {
-      is_dgrad ? describe_reversed_filters(w, plan.groups, b) : describe_filters(w, plan.groups, b);
-    }
+    is_dgrad ? describe_reversed_filters(w, plan.groups, b) : describe_filters(w, plan.groups, b);
     bands.describe_pixels(is_dgrad ? x : y, plan.groups, c);
   }
 
@@ -70,12 +80,15 @@ void run_conv(const thread_pool& pool, const conv_call& call) {
   layouts->describe(problem, plan);
 
   const bool is_wgrad = problem.pass == conv_pass::backward_weights;
-  const bool is_depthwise = !plan.has_micro_kernel();
+  const bool has_taps_first =
+      plan.algorithm == method::depthwise || plan.algorithm == method::one_channel;
   product work =
-      product::of(plan, call.data, layouts->a, layouts->b, layouts->c, is_wgrad && is_depthwise);
-  if (is_depthwise)
-    return perform_tasks<depthwise_worker>(
-        pool, work, call.depthwise_for(plan.algorithm == method::one_channel));
+      product::of(plan, call.data, layouts->a, layouts->b, layouts->c, is_wgrad && has_taps_first);
+  if (plan.algorithm == method::one_channel)
+    return perform_tasks<one_channel_worker>(pool, work, window_pass::of(problem));
+  if (plan.algorithm == method::depthwise)
+    return perform_tasks<depthwise_worker>(pool, work, window_pass::of(problem),
+                                           call.depthwise_for());
   if (plan.algorithm == method::col2im) {
     const image_slices slices(problem.geometry, problem.x.extent(0), problem.w.extent(3),
                               plan.slice_rows);
@@ -110,7 +123,11 @@ void conv(const thread_pool& pool, const conv_geometry& geometry, const A& a, co
           const C& c, const Stage& stage) {
   conv_call call{conv_problem_of<Pass, Matmul>(geometry, a, b, c),
                  product_data::of<Dispatch, Matmul>(a, b, c.data(), stage), nullptr};
-  if constexpr (is_view<A>) call.depthwise_for = depthwise_kernel<Dispatch, typename A::value_type>;
+  if constexpr (is_view<A> && is_view<B>) {
+    using gradient =
+        std::conditional_t<Pass == conv_pass::backward_weights, typename B::value_type, void>;
+    call.depthwise_for = depthwise_kernel<Dispatch, typename A::value_type, gradient>;
+  }
   if constexpr (std::same_as<Matmul, block_int8>) call.data.int8 = &all_int8_algorithms;
   run_conv<Dispatch>(pool, call);
 }

@@ -65,6 +65,7 @@ template <class Matmul, class A, class B>
 gemm_problem gemm_problem_of(const A& a, const B& b, index_t batch) {
   gemm_problem problem{operand_shape<2>::of(a), operand_shape<2>::of(b), batch,
                        allowed_units::of<Matmul, typename A::value_type, typename B::value_type>()};
+  problem.type = shared_type_of<typename A::value_type, typename B::value_type>;
   if constexpr (!is_in_panels<B>) {  // which already has a row for each column of C
     std::swap(problem.b.extents[0], problem.b.extents[1]);
     std::swap(problem.b.strides[0], problem.b.strides[1]);
@@ -73,8 +74,9 @@ gemm_problem gemm_problem_of(const A& a, const B& b, index_t batch) {
 }
 
 template <class Dispatch, class Matmul, class A, class B, class C, class Stage>
-void gemm(const thread_pool& pool, const A& a, const B& b, const array_view<C, 2>& c,
-          const Stage& stage, const batch_strides& batch) {
+[[gnu::noinline]] void gemm(const thread_pool& pool, const A& a, const B& b,
+                            const array_view<C, 2>& c, const Stage& stage,
+                            const batch_strides& batch) {
   gemm_call call{gemm_problem_of<Matmul>(a, b, batch.count),
                  operand_shape<2>::of(c),
                  batch,

@@ -160,6 +160,19 @@ inline void describe_filters(const nhwc_shape& weights, index_t groups, layout& 
   }
 }
 
+// The same for filters of one channel, whose rows go in pairs: a tap is followed by the one below
+// it.
+inline void describe_paired_filters(const nhwc_shape& weights, layout& matrix) {
+  const auto& [filters, height, width, channels] = weights.extents;
+  const auto& [filter, row, pixel, channel] = weights.strides;
+  matrix.reset(round_up(height, 2) * width, row, {});
+  matrix.add_band({{1, 1, filters}, {0, {0, 0, filter}}, {}});
+  for (index_t r = 0; r < height; r += 2) {
+    for (index_t s = 0; s < width; ++s)
+      matrix.add_run({r * width + 2 * s, smaller(height - r, 2), r * row + s * pixel});
+  }
+}
+
 // A row for each tap, last first, and filter of a group; a column for each channel.
 inline void describe_reversed_filters(const nhwc_shape& weights, index_t groups, layout& matrix) {
   const auto& [all_filters, height, width, channels] = weights.extents;

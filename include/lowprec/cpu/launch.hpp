@@ -46,13 +46,10 @@ struct one_core {
     });
   }
 
-  template <class T, class F>
-  LOWPREC_INLINE void each_streamed(T* output, index_t begin, index_t end, const F& f) const {
-    write_streamed(output, begin, end, [&](index_t first, index_t size, T* place) LOWPREC_INLINE {
-      for_each_register<Isa>(0, size, [&](index_t i, int count) LOWPREC_INLINE {
-        f(cursor{first + i, count}, place + i);
-      });
-    });
+  template <index_t Lines, class T, class F>
+  LOWPREC_INLINE void each_piece(T* output, index_t begin, index_t end, bool streams,
+                                 const F& f) const {
+    write_in_pieces<Lines>(output, begin, end, streams, f);
   }
 
   template <class F>

@@ -34,30 +34,28 @@ LOWPREC_INLINE inline void stream_lines(void* target, const void* source) {
 inline void finish_streaming() {}
 #endif
 
-// Has `fill(first, count, place)` make elements `begin` to `end - 1` of `output`, a piece at a
-// time. The pieces are taken from several places in turn, because each stream has its own
-// prefetcher.
-template <class T, class Fill>
-LOWPREC_INLINE inline void write_streamed(T* output, index_t begin, index_t end, const Fill& fill) {
-  constexpr index_t piece = line_bytes;  // elements, so whole lines of any type
-  constexpr index_t streams = 8;
+// Has `fill(first, count, place)` make elements `begin` to `end - 1` of `output`. If it `streams`,
+// pieces are taken from several places in turn, because each stream has its own prefetcher.
+template <index_t Lines, class T, class Fill>
+LOWPREC_INLINE inline void write_in_pieces(T* output, index_t begin, index_t end, bool streams,
+                                           const Fill& fill) {
+  constexpr index_t piece = Lines * line_bytes;  // elements, so at least `Lines` of any type
+  constexpr index_t places = 8;
   const auto address = static_cast<index_t>(reinterpret_cast<std::intptr_t>(output + begin));
   const index_t origin = begin - address % line_bytes / index_t{sizeof(T)};
-  const index_t turns = ceil_div(end - origin, streams * piece);
+  const index_t turns = ceil_div(end - origin, places * piece);
 
   alignas(line_bytes) T room[piece];
-  for (index_t n = 0; n < turns * streams; ++n) {
-    const index_t start = origin + (n % streams * turns + n / streams) * piece;
+  // With one call of `fill`, so that it is compiled once.
+  for (index_t n = 0; n < (streams ? turns * places : 1); ++n) {
+    const index_t start = origin + (n % places * turns + n / places) * piece;
     const index_t first = larger(start, begin);
-    const index_t last = smaller(start + piece, end);
-    if (last - first == piece) {
-      fill(first, piece, room);
-      stream_lines<sizeof room>(output + first, room);
-    } else if (first < last) {
-      fill(first, last - first, output + first);
-    }
+    const index_t last = streams ? smaller(start + piece, end) : end;
+    const bool is_whole = streams && last - first == piece;
+    if (first < last) fill(first, last - first, is_whole ? room : output + first);
+    if (is_whole) stream_lines<sizeof room>(output + first, room);
   }
-  finish_streaming();
+  if (streams) finish_streaming();
 }
 
 }  // namespace lowprec::detail::cpu

@@ -9,6 +9,7 @@
 //   load_int8(source, count)           optional; signed bytes, as floats
 //   load_upper_halves                  optional; 16-bit words, in the upper half of each lane
 //   store_upper_halves                 optional; the reverse
+//   narrow(registers)                  optional; the words of two, or the bytes of four, in one
 //   store_flushed_bfloat16             optional; in hardware, with subnormals as zero
 #pragma once
 

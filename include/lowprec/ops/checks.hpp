@@ -80,8 +80,10 @@ void check_one_stream([[maybe_unused]] std::string_view operation, [[maybe_unuse
 
 // For what a product reads.
 template <class Exec, class Operand, class Output>
-void check_operand(std::string_view operation, const Exec& exec, std::string_view name,
-                   const Operand& operand, std::string_view output_name, const Output& output) {
+[[gnu::always_inline]] inline void check_operand(std::string_view operation, const Exec& exec,
+                                                 std::string_view name, const Operand& operand,
+                                                 std::string_view output_name,
+                                                 const Output& output) {
   detail::check_apart(operation, output_name, output, name, operand);
   check_reach(operation, exec, name, operand);
 }

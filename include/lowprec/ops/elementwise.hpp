@@ -40,11 +40,17 @@ struct transform_body : Inputs... {
   LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
     const auto prepared = prepare(rounding);
     if constexpr (is_plain_narrowing && requires { Team::can_stream; }) {
-      if (outgrows_caches) return stream(team, begin, end, prepared);
+      // Short pieces suit the memory, and longer ones repay setting up the noise.
+      constexpr index_t lines = std::same_as<Rounding, stochastic> ? 4 : 1;
+      team.template each_piece<lines>(
+          output, begin, end, outgrows_caches,
+          [&](index_t first, index_t count, Output place)
+              LOWPREC_INLINE { narrow<typename Team::isa>(first, count, place, prepared); });
+    } else {
+      team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+        at.store(output, this->evaluate(at), prepared, Overflow{});
+      });
     }
-    team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
-      at.store(output, this->evaluate(at), prepared, Overflow{});
-    });
   }
 
   template <class Isa>
@@ -53,19 +59,44 @@ struct transform_body : Inputs... {
   }
 
  private:
-  // Other work is seldom bound by memory alone, and not worth compiling twice.
+  // Other work is seldom bound by memory, or by packing its results.
   static constexpr bool is_plain_narrowing =
       std::same_as<F, identity> && std::is_pointer_v<Output> &&
       (std::same_as<decltype(Inputs::array), const float*> && ...);
 
-  template <class Team, class Prepared>
-  LOWPREC_LANEWISE void stream(const Team& team, index_t begin, index_t end,
+  template <class Isa, class T, class Prepared>
+  LOWPREC_LANEWISE void narrow(index_t first, index_t count, T* place,
                                const Prepared& prepared) const {
-    team.each_streamed(output, begin, end, [&](const auto& at, Output place) LOWPREC_INLINE {
-      (at.prefetch(Inputs::array, chunk_size), ...);
-      store_lanes<typename Team::isa>(place, this->evaluate(at), at.count,
-                                      draw<typename Team::bits>(prepared, at.index), Overflow{});
-    });
+    using bits = typename Isa::u32;
+    constexpr int width = Isa::width;
+    constexpr int together = sizeof(float) / sizeof(T);
+    const auto load = [&](index_t i, int some) LOWPREC_INLINE {
+      const cursor<Isa> at{first + i, some};
+      (at.prefetch(Inputs::array, outgrows_caches ? chunk_size : 0), ...);
+      return this->evaluate(at);
+    };
+    index_t i = 0;
+    // One store packs several registers. Half has an instruction of its own.
+    if constexpr (!std::same_as<T, half> &&
+                  requires(bits(&codes)[together]) { Isa::narrow(codes); }) {
+      for (; i + together * width <= count; i += together * width) {
+        bits codes[together];
+        unroll<together>([&](int j) LOWPREC_INLINE {
+          codes[j] =
+              encode<format_of<T>, binary32, Overflow>(lane::to_bits(load(i + j * width, width)),
+                                                       draw<bits>(prepared, first + i + j * width));
+        });
+        Isa::template store<std::uint32_t>(place + i, Isa::narrow(codes), width);
+      }
+    } else {
+      for (; i + width <= count; i += width)
+        store_lanes<Isa>(place + i, load(i, width), width, draw<bits>(prepared, first + i),
+                         Overflow{});
+    }
+    for (; i < count; i += width) {
+      const auto some = static_cast<int>(smaller(count - i, width));
+      store_lanes<Isa>(place + i, load(i, some), some, draw<bits>(prepared, first + i), Overflow{});
+    }
   }
 };
 

@@ -59,7 +59,8 @@ auto checked_gemm(const Exec& exec, const A& a, const B& b, const array_view<C, 
                   const Policies&... policies) {
   check_element_types<C>();
   check_depths(a, b);
-  check_shape("gemm", "c", c, {a.extent(0), b.extent(1)});
+  if (c.extent(0) != a.extent(0) || c.extent(1) != b.extent(1)) [[unlikely]]
+    check_shape("gemm", "c", c, {a.extent(0), b.extent(1)});
   detail::check_operand("gemm", exec, "a", a, "c", c);
   detail::check_operand("gemm", exec, "b", b, "c", c);
   return checked_output_stage("gemm", exec, c, c.extent(1), policies...);

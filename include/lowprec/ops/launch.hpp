@@ -8,8 +8,8 @@
 //   reduce(value, combine)   the members' values combined in a fixed order, given to all
 //   leads()                  true for one member, which writes what they found
 //   raise_to(p, x), add_to(p, n)   atomic maximum of magnitudes, and atomic sum of integers
-//   each_streamed(output, begin, end, f)   where `can_stream`: f(cursor, place) leaves at `place`
-//                            what then goes to `output` by non-temporal stores
+//   each_piece<Lines>(output, begin, end, streams, f)   where `can_stream`: f(first, count, place)
+//                            leaves at `place` what goes to `output`, past the caches if it streams
 #pragma once
 
 #include "lowprec/core/executor.hpp"

@@ -77,8 +77,9 @@ inline bool may_overlap(const placement& a, const placement& b) {
   return !is_apart;
 }
 
-inline void check_apart(std::string_view operation, std::string_view name_a, const placement& a,
-                        std::string_view name_b, const placement& b) {
+[[gnu::noinline]] inline void check_apart(std::string_view operation, std::string_view name_a,
+                                          const placement& a, std::string_view name_b,
+                                          const placement& b) {
   if (may_overlap(a, b) && may_overlap(b, a)) {
     fail(operation, name_a, " ", list_text(a.shape), " overlaps ", name_b, " ", list_text(b.shape),
          " in memory");
@@ -86,8 +87,9 @@ inline void check_apart(std::string_view operation, std::string_view name_a, con
 }
 
 // Each axis of an output must step past all that its shorter-strided axes reach.
-inline void check_distinct_elements(std::string_view operation, std::string_view name,
-                                    const placement& output) {
+[[gnu::noinline]] inline void check_distinct_elements(std::string_view operation,
+                                                      std::string_view name,
+                                                      const placement& output) {
   if (output.is_empty()) return;
   for (std::size_t axis = 0; axis < output.shape.size(); ++axis) {
     const index_t stride = magnitude(output.strides[axis]);
@@ -101,6 +103,33 @@ inline void check_distinct_elements(std::string_view operation, std::string_view
            " and strides ", list_text(output.strides));
     }
   }
+}
+
+// Usual matrices pass these in a few instructions, which a small product would otherwise notice.
+
+template <class T>
+[[gnu::always_inline]] inline bool ends_before(const array_view<T, 2>& matrix, const void* other) {
+  const index_t last =
+      (matrix.extent(0) - 1) * matrix.stride(0) + (matrix.extent(1) - 1) * matrix.stride(1);
+  return reinterpret_cast<std::intptr_t>(matrix.data()) + (last + 1) * index_t{sizeof(T)} <=
+         reinterpret_cast<std::intptr_t>(other);
+}
+
+template <class A, class B>
+[[gnu::always_inline]] inline void check_apart(std::string_view operation, std::string_view name_a,
+                                               const array_view<A, 2>& a, std::string_view name_b,
+                                               const array_view<B, 2>& b) {
+  const bool ascend = (a.stride(0) | a.stride(1) | b.stride(0) | b.stride(1)) >= 0;
+  if (!ascend || !(ends_before(a, b.data()) || ends_before(b, a.data()))) [[unlikely]]
+    detail::check_apart(operation, name_a, placement(a), name_b, placement(b));
+}
+
+template <class T>
+[[gnu::always_inline]] inline void check_distinct_elements(std::string_view operation,
+                                                           std::string_view name,
+                                                           const array_view<T, 2>& output) {
+  if (output.stride(1) != 1 || output.stride(0) < output.extent(1)) [[unlikely]]
+    detail::check_distinct_elements(operation, name, placement(output));
 }
 
 }  // namespace lowprec::detail

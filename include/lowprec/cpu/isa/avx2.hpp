@@ -164,6 +164,17 @@ struct avx2 {
     }
   }
 
+  // The words, or the bytes, that several registers hold in their lanes.
+  LOWPREC_DETAIL_AVX2 static u32 narrow(const u32 (&words)[2]) {
+    return _mm256_permute4x64_epi64(_mm256_packus_epi32(words[0].v, words[1].v), 0b11'01'10'00);
+  }
+  LOWPREC_DETAIL_AVX2 static u32 narrow(const u32 (&bytes)[4]) {
+    return _mm256_permutevar8x32_epi32(
+        _mm256_packus_epi16(_mm256_packus_epi32(bytes[0].v, bytes[1].v),
+                            _mm256_packus_epi32(bytes[2].v, bytes[3].v)),
+        _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+  }
+
   // One shuffle, in which 0x80 picks a zero. Widening and shifting would be two operations.
   LOWPREC_DETAIL_AVX2 static u32 load_upper_halves(const void* source, int count) {
     return _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_narrow<2>(source, count)),

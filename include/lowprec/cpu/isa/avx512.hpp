@@ -163,6 +163,14 @@ struct avx512 {
     }
   }
 
+  // As in avx2.hpp.
+  LOWPREC_DETAIL_AVX512 static u32 narrow(const u32 (&bytes)[4]) {
+    return _mm512_permutexvar_epi32(
+        _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15),
+        _mm512_packus_epi16(_mm512_packus_epi32(bytes[0].v, bytes[1].v),
+                            _mm512_packus_epi32(bytes[2].v, bytes[3].v)));
+  }
+
   // One shuffle, where widening and shifting would be two operations.
   LOWPREC_DETAIL_AVX512 static u32 load_upper_halves(const void* source, int count) {
     return _mm512_maskz_permutexvar_epi16(
@@ -296,6 +304,12 @@ struct avx512_vdpbf16ps : avx512 {
   // `count` bfloat16, and then zeros.
   LOWPREC_DETAIL_AVX512_BF16 static u32 load_pairs(const void* source, int count) {
     return _mm512_maskz_loadu_epi16(first_halves(count), source);
+  }
+
+  LOWPREC_DETAIL_AVX512_BF16 static void zip_words(u32 a, u32 b, u32& low, u32& high) {
+    const u32 order = u32::iota() * 0x10001U + 0x200000U;
+    low = _mm512_permutex2var_epi16(a.v, order.v, b.v);
+    high = _mm512_permutex2var_epi16(a.v, (order + 0x100010U).v, b.v);
   }
 
   LOWPREC_DETAIL_AVX512_BF16 static void store_flushed_bfloat16(void* target, f32 values,

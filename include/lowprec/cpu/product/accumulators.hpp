@@ -24,6 +24,24 @@ template <class Unit, class T>
 concept stores_directly = std::same_as<T, float> ||
     (std::same_as<T, bfloat16>&& requires { &Unit::store_bfloat16_pair; });
 
+// `count` lanes, which end within the last register.
+template <class Isa, class T, int Registers>
+LOWPREC_INLINE inline void store_registers(T* target, const typename Isa::f32 (&values)[Registers],
+                                           int count) {
+  constexpr int width = Isa::width;
+  constexpr int together = std::same_as<T, float> ? 1 : 2;
+  unroll<(Registers + together - 1) / together>([&](int i) LOWPREC_INLINE {
+    const int j = i * together;
+    const int some = j + together < Registers ? together * width : count - j * width;
+    if constexpr (together == 2) {
+      if (j + 1 < Registers)
+        return Isa::store_bfloat16_pair(target + j * width, values[j], values[(j + 1) % Registers],
+                                        some);
+    }
+    store_lanes<Isa>(target + j * width, values[j], some, nearest_or_flushed{});
+  });
+}
+
 // The rows of C that the micro-kernel stores itself, when the epilogue is only `alpha * sum +
 // bias`, rounded to nearest. With a short sum, going through memory to the epilogue would take as
 // long as the multiplications.
@@ -31,7 +49,8 @@ struct direct_rows {
   std::byte* rows[a_panel_rows];
   bool holds_floats;  // or else bfloat16
   float alpha;
-  const float* bias;
+  const float* bias;   // null if there is none, and alpha is 1
+  index_t offset = 0;  // in bytes, from each of the rows
 };
 
 struct accumulator_target {
@@ -77,12 +96,20 @@ struct accumulator_target {
       return each_row([&](const auto& values, index_t row)
                           LOWPREC_INLINE { store_partial<Unit>(values, row); });
     }
-    const typename Unit::f32 alpha = output->alpha;
-    const float* const bias = output->bias + lines.begin;
+    if (output->bias != nullptr) {
+      unroll<Registers>([&](int j) LOWPREC_INLINE {
+        const auto bias = load_lanes<Unit>(output->bias + lines.begin + j * Unit::width);
+        unroll<Rows>([&](int i) LOWPREC_INLINE {
+          totals[i][j] = lane::mul_add(totals[i][j], output->alpha, bias);
+        });
+      });
+    }
     const auto finish_as = [&]<class T>(T /*type*/) LOWPREC_INLINE {
+      std::byte* const* const starts = output->rows;
+      const index_t offset = output->offset + lines.begin * index_t{sizeof(T)};
       each_row([&](const auto& values, index_t row) LOWPREC_INLINE {
-        store_output<Unit>(values, alpha, bias,
-                           reinterpret_cast<T*>(output->rows[row]) + lines.begin);
+        store_registers<Unit>(reinterpret_cast<T*>(starts[row] + offset), values,
+                              static_cast<int>(lines.size()));
       });
     };
     if constexpr (stores_directly<Unit, bfloat16>) {
@@ -114,28 +141,6 @@ struct accumulator_target {
                                     index_t row) const {
     unroll<Registers>([&](int j) LOWPREC_INLINE {
       store_lanes<Unit>(first + row * stride + j * Unit::width, values[j]);
-    });
-  }
-
-  template <class Unit, int Registers, class T>
-  LOWPREC_INLINE void store_output(const typename Unit::f32 (&values)[Registers],
-                                   const typename Unit::f32& alpha, const float* bias,
-                                   T* target) const {
-    constexpr int width = Unit::width;
-    constexpr int together = std::same_as<T, float> ? 1 : 2;
-    const auto result = [&](int j) LOWPREC_INLINE {
-      return lane::mul_add(values[j], alpha, load_lanes<Unit>(bias + j * width));
-    };
-    unroll<(Registers + together - 1) / together>([&](int i) LOWPREC_INLINE {
-      const int j = i * together;
-      const int count =
-          j + together < Registers ? together * width : static_cast<int>(lines.size()) - j * width;
-      if constexpr (together == 1) {
-        store_lanes<Unit>(target + j * width, result(j), count);
-      } else {
-        Unit::store_bfloat16_pair(target + j * width, result(j),
-                                  result(j + 1 < Registers ? j + 1 : j), count);
-      }
     });
   }
 };

@@ -17,20 +17,20 @@ inline index_t even_blocks(index_t total, index_t most, index_t step) {
 }
 
 // The width of the tiles that take the fewest cycles, counting those wasted at the edges.
-inline index_t cheapest_registers(const product_plan& plan) {
-  const unit& chosen = *plan.unit;
+inline index_t cheapest_registers(const unit& chosen, index_t m, index_t n) {
+  const index_t all = chosen.registers_for(n);
+  index_t best = chosen.max_registers();
+  if (all <= best) return all;
+
   constexpr index_t fma_cost = 96;
   constexpr index_t load_cost = 120;
   const auto cost_of_panel = [&](index_t registers) -> index_t {
     if (registers == 0) return 0;
     // A step of k is bound by its multiply-adds or by its loads, which cost a quarter more.
     const int mr = chosen.mr[registers - 1];
-    return round_up(plan.m, short_mr(mr)) *
+    return round_up(m, short_mr(mr)) *
            larger(fma_cost * registers, load_cost * (mr + registers) / mr);
   };
-  const index_t all = ceil_div(plan.n, chosen.lanes);
-  index_t best = chosen.max_registers();
-  if (all <= best) return all;
   const auto cost = [&](index_t r) { return all / r * cost_of_panel(r) + cost_of_panel(all % r); };
   for (index_t registers = best - 1; registers > 1; --registers) {
     if (cost(registers) < cost(best)) best = registers;
@@ -70,8 +70,8 @@ inline void choose_packed_blocks(product_plan& plan) {
   const index_t max_kc =
       plan.a_is_k_major ? chosen.max_kc : smaller(chosen.max_kc, max_kc_dwords / 3 * chosen.kr);
   plan.kc = even_blocks(plan.k_per_split, max_kc, larger(chosen.lanes * chosen.kr, chosen.ku));
-  plan.nr =
-      plan.b_is_prepacked ? prepacked_nr(chosen, plan.n) : cheapest_registers(plan) * chosen.lanes;
+  plan.nr = plan.b_is_prepacked ? prepacked_nr(chosen, plan.n)
+                                : cheapest_registers(chosen, plan.m, plan.n) * chosen.lanes;
   // Enough to fill cache lines of any output type. col2im adds whole patches.
   plan.stored_columns =
       plan.algorithm == product_plan::method::col2im ? max_nc : round_up(64, plan.nr);
@@ -98,7 +98,7 @@ inline void choose_streamed_blocks(product_plan& plan) {
 inline void choose_int8_blocks(product_plan& plan, reused_operands reused) {
   const unit& chosen = *plan.unit;
   const bool is_gemm = plan.algorithm == product_plan::method::int8_gemm;
-  plan.nr = cheapest_registers(plan) * chosen.lanes;
+  plan.nr = cheapest_registers(chosen, plan.m, plan.n) * chosen.lanes;
   plan.stored_columns = round_up(64, plan.nr);
   const auto fits = [&](index_t lines, index_t panel, bool is_reused) {
     return is_gemm && (plan.groups == 1 || is_reused) &&
@@ -115,14 +115,20 @@ inline void choose_int8_blocks(product_plan& plan, reused_operands reused) {
   if (is_gemm) plan.mc = tallest_mc(plan);  // an image has its slices
 }
 
+inline index_t useful_threads(index_t groups, index_t m, index_t n, index_t k,
+                              const cpu_table& table, index_t threads) {
+  const double work = static_cast<double>(groups * larger(m, 16)) * static_cast<double>(n) *
+                      static_cast<double>(k + 32);
+  if (work < 2 * table.min_work_per_thread) return 1;
+  return work < table.min_work_per_thread * static_cast<double>(threads)
+             ? static_cast<index_t>(work / table.min_work_per_thread)
+             : threads;
+}
+
 // Every task packs its own block of B, so threads never wait for each other. Cutting rows repeats
 // that packing, and cutting columns repeats the reading of A, unless both are shared.
 inline void choose_threads(product_plan& plan, const cpu_table& table, index_t threads) {
-  const double work = static_cast<double>(plan.groups * larger(plan.m, 16)) *
-                      static_cast<double>(plan.n) * static_cast<double>(plan.k + 32);
-  plan.threads = work < table.min_work_per_thread * static_cast<double>(threads)
-                     ? larger(static_cast<index_t>(work / table.min_work_per_thread), 1)
-                     : threads;
+  plan.threads = useful_threads(plan.groups, plan.m, plan.n, plan.k, table, threads);
   while (plan.threads > 1 && plan.tasks() < table.tasks_per_thread * plan.threads) {
     // Beyond one task for each thread, cuts only even out their loads, and must be cheap.
     const index_t tasks = plan.tasks();

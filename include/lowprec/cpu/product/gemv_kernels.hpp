@@ -120,24 +120,34 @@ LOWPREC_INLINE inline void dot_lines(const gemv_job& job) {
 template <class Isa, int Rows, class Source>
 LOWPREC_INLINE inline void add_scaled_rows(const gemv_job& job) {
   using lanes = typename Isa::f32;
-  constexpr index_t together = 8;  // streams that the prefetchers follow with ease
-  for (index_t first = 0; first < job.depth; first += together) {
-    const index_t last = smaller(first + together, job.depth);
+  constexpr int together = 8;  // streams that the prefetchers follow with ease
+  const auto add_rows = [&](index_t first, const auto& each_step) LOWPREC_INLINE {
     row_of_b<Source> sources[together];
-    for (index_t k = first; k < last; ++k) sources[k - first] = {job, k};
+    each_step([&](index_t k) LOWPREC_INLINE { sources[k] = {job, first + k}; });
     for_each_register<Isa>(0, job.lines, [&](index_t line, int count) LOWPREC_INLINE {
       lanes sums[Rows];
       unroll<Rows>([&](int i) LOWPREC_INLINE { sums[i] = 0.0F; });
-      for (index_t k = first; k < last; ++k) {
-        const lanes values = sources[k - first].template load<Isa>(line, count);
+      each_step([&](index_t k) LOWPREC_INLINE {
+        const lanes values = sources[k].template load<Isa>(line, count);
         unroll<Rows>([&](int i) LOWPREC_INLINE {
-          sums[i] = lane::mul_add(values, job.row_of_a<float>(i)[k], sums[i]);
+          sums[i] = lane::mul_add(values, job.row_of_a<float>(i)[first + k], sums[i]);
         });
-      }
+      });
       unroll<Rows>([&](int i) LOWPREC_INLINE {
         float* target = job.sums + i * job.sums_stride + line;
         store_lanes<Isa>(target, sums[i] + load_lanes<Isa>(target));
       });
+    });
+  };
+  index_t first = 0;
+  // With one row, a loop's own instructions would outnumber the rest.
+  if constexpr (Rows == 1 && !is_decoder<Source>) {
+    for (; first + together <= job.depth; first += together)
+      add_rows(first, [](const auto& f) LOWPREC_INLINE { unroll<together>(f); });
+  }
+  for (; first < job.depth; first += together) {
+    add_rows(first, [steps = smaller(job.depth - first, together)](const auto& f) LOWPREC_INLINE {
+      for (index_t k = 0; k < steps; ++k) f(k);
     });
   }
 }

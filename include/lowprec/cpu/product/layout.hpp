@@ -24,6 +24,14 @@ struct range {
   range piece(index_t first, index_t length) const { return {first, smaller(first + length, end)}; }
 };
 
+// `pointer += step`, out of the compiler's sight. In an unrolled loop it would keep each value in a
+// register of its own, and run out of them.
+template <class T>
+LOWPREC_INLINE inline void advance(T*& pointer, index_t step) {
+  pointer += step;
+  asm("" : "+r"(pointer));
+}
+
 struct run {
   index_t column;
   index_t length;

@@ -35,7 +35,19 @@ inline constexpr index_t gemv_block = 4096;
 // it.
 inline constexpr index_t block_gemv_span = 1024;
 
+// Small products work on the stack: with blocks of so many dwords of k and of B, and so many sums.
+inline constexpr index_t small_kc_dwords = 64;
+inline constexpr index_t small_b_dwords = 4096;
+inline constexpr index_t small_sums = 64 * a_panel_rows;
+// A larger matrix is worth sharing among threads.
+inline constexpr index_t max_small_gemv_size = index_t{1} << 17;
+
 inline constexpr index_t max_depthwise_taps = 81;
+// A depthwise kernel slides along so many pixels at once. Their window's pixels are listed.
+inline constexpr int sliding_pixels = 8;
+inline constexpr index_t max_listed_pixels = max_b_block_bytes / index_t{sizeof(void*)};
+// Of a padded block of an image of one channel.
+inline constexpr index_t max_padded_pixels = 12288;
 // Of a slice of an image, with its padding.
 inline constexpr index_t max_slice_floats = index_t{1} << 17;
 

@@ -18,7 +18,8 @@ struct panel_job {
   const dword* b;
   index_t b_stride;
   accumulator_target sums;
-  prefetchers* ahead;
+  prefetchers* ahead;            // or null
+  index_t a_step = dword_bytes;  // in bytes. Matrix units take no other
 };
 
 template <class Unit>
@@ -60,8 +61,8 @@ LOWPREC_INLINE inline void multiply_dot_tile(const panel_job& job, index_t first
   const dword* b = nullptr;
   for (const segment& part : job.segments) {
     b = job.b + (part.column >> log_kr) * job.b_stride;
-    const index_t end = part.byte_offset + (part.length >> log_kr) * dword_bytes;
-    for (offset = part.byte_offset; offset != end; offset += dword_bytes, b += job.b_stride)
+    const index_t end = part.byte_offset + (part.length >> log_kr) * job.a_step;
+    for (offset = part.byte_offset; offset != end; offset += job.a_step, b += job.b_stride)
       step(dword{}, offset, b);
   }
   // bfloat16 is read in place, so an odd k has no padding. Integers are always packed, and padded.
@@ -114,7 +115,7 @@ LOWPREC_INLINE inline void multiply_mmla_tile(const panel_job& job, index_t firs
 
 template <class Unit, int Mr, int Registers>
 LOWPREC_INLINE inline void multiply_tile(const panel_job& job, index_t first_row) {
-  job.ahead->advance(Mr * Registers);
+  if (job.ahead != nullptr) job.ahead->advance(Mr * Registers);
   if constexpr (Unit::spec.is_matrix()) {
     multiply_mmla_tile<Unit, Mr, Registers>(job, first_row);
   } else {

@@ -29,13 +29,23 @@ struct fetched_rows {
   const std::byte* rows[a_panel_rows];
   segment segments[max_kc_dwords];
   index_t segment_count;
-  float scales[a_panel_rows];  // of rows that hold integers
-  energy_profile profile;      // likewise
+  index_t step_bytes = dword_bytes;  // from one dword of a row to its next
+  float scales[a_panel_rows];        // of rows that hold integers
+  energy_profile profile;            // likewise
 
   std::span<const segment> parts() const {
     return {segments, static_cast<std::size_t>(segment_count)};
   }
 };
+
+// `count` pointers `stride` apart, and then `repeats` of the last.
+template <class Byte>
+void list_evenly(Byte* first, index_t stride, index_t count, index_t repeats, Byte** list) {
+  index_t i = 0;
+  for (; i + 4 <= count; i += 4)
+    unroll<4>([&](int j) LOWPREC_INLINE { list[i + j] = first + (i + j) * stride; });
+  for (; i < count + repeats; ++i) list[i] = first + smaller(i, count - 1) * stride;
+}
 
 // What a kernel requires of the segments that it reads. The multiples are powers of two.
 struct segment_needs {

@@ -64,6 +64,27 @@ struct scale_and_bias {
   const void* bias = nullptr;
   void (*widen)(const void* bias, range columns, float* target) = nullptr;
 
+  // For the kernels' own stores. Fills whole registers of `room` and returns it, unless the sums
+  // are stored as they are.
+  const float* widened(range columns, index_t width, float* room) const {
+    if (bias == nullptr && alpha == 1) return nullptr;
+    std::fill_n(room, round_up(columns.size(), width), -0.0F);  // which changes no sum
+    if (bias != nullptr) widen(bias, columns, room);
+    return room;
+  }
+
+  template <class Out, class Epilogue, class Rounding, class Overflow>
+  static scale_and_bias for_output(const output_stage<Epilogue, Rounding, Overflow>& stage) {
+    constexpr bool is_stored_type = std::same_as<Out, float> || std::same_as<Out, bfloat16>;
+    if constexpr (is_stored_type && std::same_as<Rounding, nearest_even> &&
+                  std::same_as<Overflow, no_saturate>) {
+      return of(stage.epilogue);
+    } else {
+      return {};
+    }
+  }
+
+ private:
   static scale_and_bias of(const auto& /*epilogue*/) { return {}; }
   static scale_and_bias of(const axpby& plain) { return {is_zero(plain.beta), plain.alpha}; }
   template <class T>
@@ -75,7 +96,6 @@ struct scale_and_bias {
     return added.values.size() == 0 ? of(axpby{}) : of_values(added.values);
   }
 
- private:
   template <class View>
   static scale_and_bias of_values(const View& values) {
     return {true, 1, &values, [](const void* erased, range columns, float* target) {
@@ -96,15 +116,12 @@ struct output_data {
 
   template <class Dispatch, class Out, class Epilogue, class Rounding, class Overflow>
   static output_data of(Out* data, const output_stage<Epilogue, Rounding, Overflow>& stage) {
-    output_data made{data, sizeof(Out), &stage,
-                     store_kernel<Dispatch, Out, output_stage<Epilogue, Rounding, Overflow>>,
-                     std::same_as<Epilogue, axpby> && !std::same_as<Rounding, stochastic>};
-    if constexpr ((std::same_as<Out, float> ||
-                   std::same_as<Out, bfloat16>)&&std::same_as<Rounding, nearest_even> &&
-                  std::same_as<Overflow, no_saturate>) {
-      made.direct = scale_and_bias::of(stage.epilogue);
-    }
-    return made;
+    return {data,
+            sizeof(Out),
+            &stage,
+            store_kernel<Dispatch, Out, output_stage<Epilogue, Rounding, Overflow>>,
+            std::same_as<Epilogue, axpby> && !std::same_as<Rounding, stochastic>,
+            scale_and_bias::for_output<Out>(stage)};
   }
 };
 
@@ -119,8 +136,8 @@ struct output {
 
   static output of(const output_data& target, const unit_kernels& kernels, const layout& shape,
                    bool transposed) {
-    const bool is_direct = (target.stored_size == sizeof(float) || kernels.stores_bfloat16) &&
-                           !transposed && shape.has_contiguous_rows();
+    const bool is_direct =
+        kernels.stores(target.stored_size) && !transposed && shape.has_contiguous_rows();
     return {&shape,
             transposed,
             target.data,
@@ -130,11 +147,9 @@ struct output {
             is_direct ? target.direct : scale_and_bias{}};
   }
 
-  // For the kernels' own stores. `bias` has room for whole registers.
-  void widen_bias(index_t group, range columns, index_t width, float* bias) const {
-    std::fill_n(bias, round_up(columns.size(), width), -0.0F);  // which changes no sum
+  const float* widen_bias(index_t group, range columns, index_t width, float* room) const {
     const index_t first = group * shape->per_group().columns + columns.begin;
-    if (direct.bias != nullptr) direct.widen(direct.bias, {first, first + columns.size()}, bias);
+    return direct.widened({first, first + columns.size()}, width, room);
   }
 
   void list_rows(index_t group, range rows, index_t column, const float* bias,

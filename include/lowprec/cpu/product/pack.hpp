@@ -43,9 +43,43 @@ LOWPREC_INLINE inline void store_transposed(const Load& load, dword* target, ind
   });
 }
 
-// `Kr` elements, neighbours in the sum, make a dword.
-template <class Isa, int Kr>
+// As `zip`, for 16-bit words.
+template <class Isa>
+LOWPREC_INLINE inline void zip_words(const typename Isa::u32& a, const typename Isa::u32& b,
+                                     typename Isa::u32& low, typename Isa::u32& high) {
+  if constexpr (requires { &Isa::zip_words; }) {
+    Isa::zip_words(a, b, low, high);
+  } else {
+    Isa::zip((a & 0xffffU) | b << 16, a >> 16 | (b & 0xffff0000U), low, high);
+  }
+}
+
+// Makes the dwords of one step from its `Kr` rows, which start at `first` and `last`. Only
+// the bits `kept` of the last count. Calls
+// `f(line, dwords)` for each register of `count` lines.
+template <class Isa, int Kr, class F>
+LOWPREC_INLINE inline void interleave_rows(const std::byte* first, const std::byte* last,
+                                           dword kept, index_t count, const F& f) {
+  for_each_register<Isa, Kr>(0, count, [&](index_t line, int some) LOWPREC_INLINE {
+    if constexpr (Kr == 1) {
+      f(line, Isa::template load<dword>(first + line * dword_bytes, some));
+    } else {
+      typename Isa::u32 low;
+      typename Isa::u32 high;
+      zip_words<Isa>(Isa::load_pairs(first + 2 * line, some),
+                     Isa::load_pairs(last + 2 * line, some) & kept, low, high);
+      f(line, low);
+      if (some > Isa::width) f(line + Isa::width, high);
+    }
+  });
+}
+
+// `Kr` elements, neighbours in the sum, make a dword. A's rows are contiguous wherever at most
+// `SparsePercent` of it is nonzero, because the sparse kernels need that.
+template <class Isa, int Kr, int SparsePercent>
 class packer {
+  using bits = typename Isa::u32;
+
  public:
   // Packs a block of B.
   static void pack_b(const operand& b, index_t group, range lines, range depth,
@@ -61,6 +95,9 @@ class packer {
     }
     if (Kr == 1 && !b.is_decoded() && b.shape->has_contiguous_rows())
       return widen_steps(b, group, lines, depth, target);
+    if (lines.size() <= target.nr &&
+        interleave_in_place(b, group, lines, depth, target.dwords, target.nr))
+      return;
     for (index_t step = 0; step * Kr < depth.size(); step += fetched_steps) {
       const index_t steps = fetch_steps(b, group, lines, depth, step, staging, fetched);
       copy_steps(fetched, steps, {target.at(0, step), target.nr, target.panel_dwords});
@@ -69,25 +106,58 @@ class packer {
 
   // Unlike in BLIS, A is not interleaved: the micro-kernel broadcasts from pointers to its rows.
   // They point into A itself if that is k-major and of the unit's type, and otherwise into a
-  // converted or transposed copy in `buffer`.
+  // converted, interleaved or transposed copy in `buffer`.
   static void pack_a(const operand& a, index_t group, range lines, range depth,
                      staging_area& staging, staging_area& buffer, fetched_rows& a_panel) {
+    a_panel.step_bytes = dword_bytes;
     if (a.is_k_major) return a.fetch(group, lines, depth, {Kr, Kr, true, true}, buffer, a_panel);
 
     const index_t stride = padded_row_bytes(round_up(depth.size(), width * Kr) * element_bytes);
+    auto* const dwords = reinterpret_cast<dword*>(buffer.bytes);
+    bool transposes = true;
     for (index_t step = 0; step * Kr < depth.size(); step += fetched_steps) {
       const index_t steps = fetch_steps(a, group, lines, depth, step, staging, a_panel);
-      transpose_steps(a_panel, steps, reinterpret_cast<dword*>(buffer.bytes) + step,
-                      stride / dword_bytes);
+      if (step == 0) transposes = looks_sparse(a_panel, steps);
+      if (!transposes && step == 0 &&
+          interleave_in_place(a, group, lines, depth, dwords, a_panel_rows))
+        break;
+      transposes ? transpose_steps(a_panel, steps, dwords + step, stride / dword_bytes)
+                 : copy_steps(a_panel, steps, {dwords + step * a_panel_rows, a_panel_rows, 0});
     }
+    if (!transposes) a_panel.step_bytes = a_panel_rows * dword_bytes;
     for (index_t i = 0; i < a_panel_rows; ++i)
-      a_panel.rows[i] = buffer.bytes + smaller(i, lines.size() - 1) * stride;
+      a_panel.rows[i] =
+          buffer.bytes + smaller(i, lines.size() - 1) * (transposes ? stride : dword_bytes);
     a_panel.segments[0] = {0, round_up(depth.size(), Kr), 0};
     a_panel.segment_count = 1;
   }
 
+  static void transpose_lines(const fetched_rows& fetched, dword* target, index_t stride) {
+    Isa::run([&]() LOWPREC_INLINE {
+      for_each_square<Kr>(fetched, [&](index_t step, index_t offset, int count) LOWPREC_INLINE {
+        store_transposed<Isa>(
+            [&](int line) LOWPREC_INLINE { return load_line(fetched.rows[line] + offset, count); },
+            target + step * stride, stride);
+      });
+    });
+  }
+
+  // Writes a row of dwords for each `Kr` of some evenly spaced rows.
+  static void interleave(const std::byte* first, index_t row_bytes, index_t rows, index_t lines,
+                         dword* target, index_t stride) {
+    Isa::run([=]() LOWPREC_INLINE {
+      const std::byte* row = first;
+      dword* step = target;
+      for (index_t left = rows; left > 0; left -= Kr, row += Kr * row_bytes, step += stride) {
+        interleave_rows<Isa, Kr>(row, left >= Kr ? row + row_bytes : row, left >= Kr ? ~dword{} : 0,
+                                 lines, [&](index_t line, const bits& dwords) LOWPREC_INLINE {
+                                   Isa::template store<dword>(step + line, dwords, width);
+                                 });
+      }
+    });
+  }
+
  private:
-  using bits = typename Isa::u32;
   static constexpr index_t width = Isa::width;
   static constexpr index_t element_bytes = dword_bytes / Kr;
   static constexpr index_t fetched_steps = a_panel_rows / Kr / width * width;
@@ -104,6 +174,20 @@ class packer {
         first += target.panel_dwords;
       }
     }
+  }
+
+  // A plain matrix of the unit's type needs no list of its rows. Returns whether it is one.
+  static bool interleave_in_place(const operand& source, index_t group, range lines, range depth,
+                                  dword* target, index_t stride) {
+    if (!source.is_packed_type || depth.size() == 0 || !source.shape->has_contiguous_rows())
+      return false;
+    const band& owner = source.shape->band_of(depth.begin);
+    if (!owner.spaces_evenly(depth)) return false;
+    const index_t first =
+        group * source.shape->per_group().offset + owner.offset_of(depth.begin) + lines.begin;
+    interleave(source.data + first * element_bytes, owner.offsets.strides[2] * element_bytes,
+               depth.size(), lines.size(), target, stride);
+    return true;
   }
 
   // Fetches the rows that make the next steps, and returns how many steps they are.
@@ -156,16 +240,6 @@ class packer {
     }
   }
 
-  static void transpose_lines(const fetched_rows& fetched, dword* target, index_t stride) {
-    Isa::run([&]() LOWPREC_INLINE {
-      for_each_square<Kr>(fetched, [&](index_t step, index_t offset, int count) LOWPREC_INLINE {
-        store_transposed<Isa>(
-            [&](int line) LOWPREC_INLINE { return load_line(fetched.rows[line] + offset, count); },
-            target + step * stride, stride);
-      });
-    });
-  }
-
   static void transpose_steps(const fetched_rows& fetched, index_t steps, dword* target,
                               index_t stride) {
     Isa::run([&]() LOWPREC_INLINE {
@@ -181,17 +255,44 @@ class packer {
     });
   }
 
-  // Step after step for each register of lines, which is the order of the target.
-  static void copy_steps(const fetched_rows& fetched, index_t steps, const packed_panels& panels) {
+  // By the first register of lines.
+  static bool looks_sparse(const fetched_rows& fetched, index_t steps) {
+    if constexpr (SparsePercent == 0 || SparsePercent == 100) return SparsePercent == 100;
+    const segment part = fetched.segments[0];
+    const auto lines = static_cast<int>(smaller(part.length, width));
+    index_t nonzeros = 0;
     Isa::run([&]() LOWPREC_INLINE {
-      const packed_panels target = panels;
-      for_each_square<1>(fetched, [&](index_t line, index_t offset, int count) LOWPREC_INLINE {
-        dword* const first = target.at(line, 0);
+      bits counts = 0U;
+      for (index_t step = 0; step < steps; ++step) {
+        const bits dwords = load_step(fetched.rows + step * Kr, part.byte_offset, lines);
+        counts = counts + lane::min(dwords & (Kr == 1 ? 0x7fffffffU : 0x7fff7fffU), 1U);
+      }
+      nonzeros = fold_lanes<Isa>(counts, plus{});
+    });
+    return 100 * nonzeros <= SparsePercent * steps * lines;
+  }
+
+  // Along the source's rows, which the hardware's prefetchers follow.
+  static void copy_steps(const fetched_rows& fetched, index_t steps, const packed_panels& panels) {
+    dword* places[max_nc / width];  // of each register of lines, in the first step
+    const segment& last = fetched.segments[fetched.segment_count - 1];
+    dword* panel = panels.dwords;
+    for (index_t i = 0, line = 0; i * width < last.column + last.length; ++i, line += width) {
+      if (line == panels.nr) line = 0, panel += panels.panel_dwords;
+      places[i] = panel + line;
+    }
+    Isa::run([&, nr = panels.nr]() LOWPREC_INLINE {
+      for (const segment part : fetched.parts()) {
+        dword* const* const own = places + part.column / width;
         for (index_t step = 0; step < steps; ++step) {
-          const bits dwords = load_step(fetched.rows + step * Kr, offset, count);
-          Isa::template store<dword>(first + step * target.nr, dwords, width);
+          interleave_rows<Isa, Kr>(
+              fetched.rows[step * Kr] + part.byte_offset,
+              fetched.rows[step * Kr + Kr - 1] + part.byte_offset, ~dword{}, part.length,
+              [&](index_t line, const bits& dwords) LOWPREC_INLINE {
+                Isa::template store<dword>(own[line / width] + step * nr, dwords, width);
+              });
         }
-      });
+      }
     });
   }
 };
@@ -199,7 +300,7 @@ class packer {
 // For a matrix unit, which takes `Ku` steps at once, and an A with evenly spaced rows and no gaps.
 template <class Isa, int Ku>
 struct dense_packer {
-  using pairs = packer<Isa, 2>;
+  using pairs = packer<Isa, 2, 100>;
 
   static void pack_b(const operand& b, index_t group, range lines, range depth,
                      staging_area& staging, const packed_panels& target) {

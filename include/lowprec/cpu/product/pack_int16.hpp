@@ -15,7 +15,7 @@ namespace lowprec::detail::cpu {
 
 template <class Isa>
 class int16_packer {
-  using floats = packer<Isa, 1>;
+  using floats = packer<Isa, 1, 100>;
   using bits = typename Isa::u32;
   using int16_scale = integer_scale<typename Isa::f32, largest_int16>;
   static constexpr index_t width = Isa::width;

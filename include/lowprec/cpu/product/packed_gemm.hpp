@@ -110,7 +110,7 @@ class packed_gemm_worker {
 
   bool list_if_sparse(range rows, range columns, block& b) {
     const sparse_kernels* sparse = kernels_.sparse;
-    if (sparse == nullptr || !b.is_finite.value_or(true) ||
+    if (sparse == nullptr || a_.step_bytes != dword_bytes || !b.is_finite.value_or(true) ||
         !sparse->list_nonzeros(a_, rows.size(), columns.size(), b.panels.nr,
                                scratch_->a_nonzeros)) {
       return false;
@@ -131,7 +131,8 @@ class packed_gemm_worker {
       if (falls_back.any() && falls_back[static_cast<std::size_t>(line / nr)]) {
         multiply_in_fp32(rows, b, part);
       } else {
-        kernels_.multiply({a_.rows, a_.parts(), rows, b.panels.at(line, 0), nr, part, &ahead_});
+        kernels_.multiply(
+            {a_.rows, a_.parts(), rows, b.panels.at(line, 0), nr, part, &ahead_, a_.step_bytes});
       }
     }
   }
@@ -143,7 +144,8 @@ class packed_gemm_worker {
                            {scratch_->f32_b_panel, nr, int16_block * nr});
     const flushed_subnormals mode(true);
     work_.fallback->multiply({scratch_->f32_a_rows.rows, scratch_->f32_a_rows.parts(), rows,
-                              scratch_->f32_b_panel, nr, part, &ahead_});
+                              scratch_->f32_b_panel, nr, part, &ahead_,
+                              scratch_->f32_a_rows.step_bytes});
   }
 
   const product& work_;

@@ -19,10 +19,12 @@ struct product_plan {
     block_gemv,   // the same, over blocks that lie along the sum
     int8_gemv,    // the same for fp4, with A quantised
     depthwise,    // a filter for each channel
-    one_channel,  // the depthwise kernels, for the weights' gradient of a one-channel input
+    one_channel,  // the micro-kernels, over a padded copy of an image of one channel
     col2im,       // the input's gradient as a product into patches, which are then added up
     int8_gemm,    // both operands are rotated and quantised
     int8_image,   // the same, but for the image and not for each of its patches
+    small_gemm,   // the micro-kernels over plain matrices, with no layouts and no scratch
+    small_gemv,   // the same for one row or column
   };
 
   method algorithm = method::packed_gemm;
@@ -57,10 +59,10 @@ struct product_plan {
   bool streams_blocks() const {
     return algorithm == method::block_gemv || algorithm == method::int8_gemv;
   }
-  bool is_gemv() const { return algorithm == method::gemv || streams_blocks(); }
-  bool has_micro_kernel() const {
-    return !is_gemv() && algorithm != method::depthwise && algorithm != method::one_channel;
+  bool is_gemv() const {
+    return algorithm == method::gemv || algorithm == method::small_gemv || streams_blocks();
   }
+  bool has_micro_kernel() const { return !is_gemv() && algorithm != method::depthwise; }
 
   // Without a division where there is one block, which a small product would notice.
   index_t row_blocks() const { return m <= mc ? 1 : detail::ceil_div(m, mc); }
@@ -70,9 +72,9 @@ struct product_plan {
 
 inline std::string to_string(const product_plan& plan) {
   if (plan.unit == nullptr) return "nothing to compute";
-  constexpr const char* methods[] = {"packed GEMM", "GEMV",      "block GEMV",
-                                     "int8 GEMV",   "depthwise", "one-channel",
-                                     "col2im",      "int8 GEMM", "int8 image"};
+  constexpr const char* methods[] = {"packed GEMM", "GEMV",        "block GEMV", "int8 GEMV",
+                                     "depthwise",   "one-channel", "col2im",     "int8 GEMM",
+                                     "int8 image",  "small GEMM",  "small GEMV"};
   std::string text =
       detail::text_of(methods[static_cast<int>(plan.algorithm)], " on ", plan.unit->name);
   if (plan.swaps_operands) text += ", operands swapped";

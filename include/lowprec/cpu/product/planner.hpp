@@ -3,9 +3,9 @@
 #pragma once
 
 #include <concepts>
+#include <optional>
 
-#include "lowprec/cpu/product/blocking.hpp"
-#include "lowprec/cpu/product/problem.hpp"
+#include "lowprec/cpu/product/small/plan.hpp"
 
 namespace lowprec::detail::cpu {
 
@@ -17,6 +17,9 @@ class planner {
 
   template <class Problem>
   product_plan plan(const Problem& problem) const {
+    if constexpr (std::same_as<Problem, gemm_problem>) {
+      if (const auto small = plan_if_small(problem)) return *small;
+    }
     const product_plan wider = plan_without_int8(problem);
     const bool may_quantize =
         problem.allowed.int8 && wider.has_micro_kernel() && !wider.b_is_prepacked;
@@ -41,6 +44,35 @@ class planner {
   }
 
  private:
+  std::optional<product_plan> plan_if_small(const gemm_problem& problem) const {
+    const auto& [a, b, batch, allowed, reused, type] = problem;
+    const small_problem sizes{batch,
+                              a.extent(0),
+                              b.extent(0),
+                              a.extent(1),
+                              {a.stride(0), a.stride(1)},
+                              {b.stride(0), b.stride(1)}};
+    const auto units = small_units::of(table_, allowed, type);
+    small_plan small;
+    if (!a.is_array() || !b.is_array() || !plan_small(sizes, units, small)) return {};
+    share_small(sizes, units, threads_, small);
+    return product_plan{.algorithm = small.is_gemv ? method::small_gemv : method::small_gemm,
+                        .unit = units.chosen,
+                        .groups = batch,
+                        .m = small.swaps_operands ? sizes.n : sizes.m,
+                        .n = small.swaps_operands ? sizes.m : sizes.n,
+                        .k = sizes.k,
+                        .swaps_operands = small.swaps_operands,
+                        .a_is_k_major = small.a_is_k_major,
+                        .b_is_k_major = small.b_is_k_major,
+                        .mc = small.mc,
+                        .nc = small.nc,
+                        .kc = small.kc,
+                        .nr = small.nr,
+                        .k_per_split = sizes.k,
+                        .threads = small.is_gemv ? smaller(small.threads, batch) : small.threads};
+  }
+
   product_plan plan_without_int8(const gemm_problem& problem) const {
     product_plan plan{.groups = problem.batch, .swaps_operands = should_swap(problem)};
     const operand_shape<2>& a = plan.swaps_operands ? problem.b : problem.a;
@@ -68,7 +100,8 @@ class planner {
     product_plan plan{.algorithm = algorithm,
                       .a_is_k_major = pass != conv_pass::backward_weights,
                       .b_is_prepacked = w.storage == storage_kind::prepacked};
-    const bool is_depthwise = !plan.has_micro_kernel();
+    const bool is_depthwise = algorithm == method::depthwise;
+    const bool has_taps_first = is_depthwise || algorithm == method::one_channel;
     plan.groups = is_depthwise ? 1 : geometry.groups;
     plan.b_is_k_major = pass == conv_pass::forward && !is_depthwise;
 
@@ -88,7 +121,7 @@ class planner {
       plan.k = taps * patch_channels(problem);
     } else {
       // In a packed GEMM dy goes first, because it is the one that may be sparse.
-      plan.m = is_depthwise ? patch : filters, plan.n = is_depthwise ? filters : patch,
+      plan.m = has_taps_first ? patch : filters, plan.n = has_taps_first ? filters : patch,
       plan.k = pixels(y);
     }
     return plan;
@@ -96,14 +129,15 @@ class planner {
 
   product_plan plan_without_int8(const conv_problem& problem) const {
     product_plan plan = outline(problem, algorithm_for(problem));
-    // Patches of one channel would be copied into pairs a few elements at a time.
+    // Groups of one channel would be copied into pairs a few elements at a time.
     const bool reads_patches_along_k = plan.algorithm == method::packed_gemm && plan.a_is_k_major;
     const bool suits_bf16_dot =
         plan.b_is_prepacked || !reads_patches_along_k || patch_channels(problem) != 1;
     const bool packs = plan.has_micro_kernel();
-    choose_unit(plan,
-                {problem.allowed.bf16 && suits_bf16_dot && packs, problem.allowed.int16 && packs},
-                density_of(plan, problem));
+    const bool may_scale = packs && plan.algorithm != method::one_channel;
+    choose_unit(
+        plan, {problem.allowed.bf16 && suits_bf16_dot && packs, problem.allowed.int16 && may_scale},
+        density_of(plan, problem));
     complete(plan);
     return plan;
   }
@@ -136,7 +170,7 @@ class planner {
   // The algorithm.
 
   bool should_swap(const gemm_problem& problem) const {
-    const auto& [a, b, batch, allowed, reused] = problem;
+    const auto& [a, b, batch, allowed, reused, type] = problem;
     if (b.storage == storage_kind::prepacked) return false;
     const index_t m = a.extent(0);
     const index_t n = b.extent(0);
@@ -177,13 +211,19 @@ class planner {
     if (pass == conv_pass::backward_data && suits_col2im(problem)) return method::col2im;
     const operand_shape<4>& windowed = pass == conv_pass::backward_data ? y : x;
     if (!windowed.is_array() || !w.is_array()) return method::packed_gemm;
-    const index_t taps = w.extent(1) * w.extent(2);
-    if (pass == conv_pass::backward_weights && x.extent(3) == 1 && taps <= max_depthwise_taps &&
-        taps * w.extent(0) <= table_.max_one_channel_weights) {
+    const bool is_wgrad = pass == conv_pass::backward_weights;
+    const index_t taps = taps_of(problem);
+    const auto has_room = [&](index_t pixels) {
+      return padded_height(problem.down(), 1) <= pixels / padded_width(problem.across(), 1);
+    };
+    if (pass != conv_pass::backward_data && x.extent(3) == 1 && taps > 1 &&
+        taps <= max_depthwise_taps && has_room(max_padded_pixels))
       return method::one_channel;
-    }
-    const bool is_depthwise = windowed.stride(3) == 1 && has_depthwise_filters(w, geometry.groups);
-    return is_depthwise ? method::depthwise : method::packed_gemm;
+    const bool can_slide = windowed.stride(3) == 1 &&
+                           (!is_wgrad || (y.is_array() && y.stride(3) == 1)) &&
+                           has_room(max_listed_pixels);
+    return can_slide && has_depthwise_filters(w, geometry.groups) ? method::depthwise
+                                                                  : method::packed_gemm;
   }
 
   bool suits_col2im(const conv_problem& problem) const {
@@ -310,7 +350,8 @@ class planner {
     plan.unit = cheapest_of(
         [&](const unit& each) {
           return allowed.has(each.element) && each.min_extent <= least_extent(plan) &&
-                 (plan.has_micro_kernel() || !each.is_matrix());
+                 (!each.is_matrix() ||
+                  (plan.has_micro_kernel() && plan.algorithm != method::one_channel));
         },
         density);
     if (plan.unit->element == packed_type::int16) plan.fallback = &cheapest_float_unit({});

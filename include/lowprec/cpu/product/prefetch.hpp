@@ -9,6 +9,13 @@
 
 namespace lowprec::detail::cpu {
 
+// Into L2. What lies so many bytes on need not exist.
+LOWPREC_INLINE inline void prefetch_far(const void* from, index_t bytes) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::intptr_t>(from) + bytes),
+                     0, 2);
+}
+
 class prefetcher {
  public:
   // Spreads a block of a matrix over the next `sums` registers of sums that the kernels compute.

@@ -80,6 +80,14 @@ struct reused_operands {
   bool b = false;
 };
 
+// The element type of both operands, if they have the same.
+enum class shared_type { none, bfloat16, other };
+
+template <class A, class B>
+inline constexpr shared_type shared_type_of =
+    !std::same_as<A, B> ? shared_type::none
+                        : (std::same_as<A, bfloat16> ? shared_type::bfloat16 : shared_type::other);
+
 // A is m by k, and B is n by k: transposed, as in CuTe.
 struct gemm_problem {
   operand_shape<2> a;
@@ -87,7 +95,15 @@ struct gemm_problem {
   index_t batch;
   allowed_units allowed;
   reused_operands reused{};
+  shared_type type = shared_type::none;
 };
+
+// The pixels that are copied or listed for a block of positions, with room for another row and for
+// whole tiles.
+inline index_t padded_height(const window_axis& down, index_t rows) { return down.reach(rows + 1); }
+inline index_t padded_width(const window_axis& across, index_t columns) {
+  return across.reach(round_up(columns, sliding_pixels));
+}
 
 enum class conv_pass { forward, backward_data, backward_weights };
 

@@ -11,8 +11,8 @@ class task_output {
   task_output(const product& work, float* partials, worker_scratch& scratch, prefetchers& ahead)
       : work_(work), partials_(partials), scratch_(scratch), ahead_(ahead) {}
 
-  void begin(const task& t) const {
-    if (is_direct()) work_.c.widen_bias(t.group, t.columns, work_.lanes(), scratch_.bias);
+  void begin(const task& t) {
+    if (is_direct()) bias_ = work_.c.widen_bias(t.group, t.columns, work_.lanes(), scratch_.bias);
   }
 
   // Calls `multiply(sums)` for each few columns of one panel of A, over one block of k.
@@ -40,7 +40,7 @@ class task_output {
   bool is_direct() const { return partials_ == nullptr && work_.c.direct.applies; }
 
   const direct_rows* list_output_rows(const task& t, range a_panel) {
-    work_.c.list_rows(t.group, a_panel, t.columns.begin, scratch_.bias, direct_);
+    work_.c.list_rows(t.group, a_panel, t.columns.begin, bias_, direct_);
     // A store that misses the cache holds up the multiply-adds behind it.
     if (work_.plan.prefetches_c && a_panel.end < t.rows.end) {
       work_.c.prefetch(t.group, t.rows.piece(a_panel.end, a_panel_rows), t.columns,
@@ -70,6 +70,7 @@ class task_output {
   float* partials_;
   worker_scratch& scratch_;
   prefetchers& ahead_;
+  const float* bias_ = nullptr;
   direct_rows direct_;
 };
 

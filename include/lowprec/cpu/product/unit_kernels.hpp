@@ -33,12 +33,20 @@ struct unit_kernels {
   void (*pack_b)(const operand&, index_t, range, range, staging_area&,
                  const packed_panels&) = nullptr;
   const int8_kernels* int8 = nullptr;  // in place of those two
+  // For plain matrices, of floats or of bfloat16.
+  void (*transpose_lines)(const fetched_rows&, dword*, index_t) = nullptr;
+  void (*interleave)(const std::byte*, index_t, index_t, index_t, dword*, index_t) = nullptr;
   const sparse_kernels* sparse = nullptr;
   // For int16: whether a tile of these two panels would be exact enough.
   bool (*suits)(const energy_profile&, const energy_profile&) = nullptr;
 
+  // Whether the micro-kernels can store floats, or bfloat16, themselves.
+  bool stores(index_t element_bytes) const {
+    return element_bytes == sizeof(float) || stores_bfloat16;
+  }
+
   void multiply(const panel_job& job) const {
-    micro_kernels[ceil_div(job.sums.lines.size(), spec->lanes) - 1](job);
+    micro_kernels[spec->registers_for(job.sums.lines.size()) - 1](job);
   }
 };
 
@@ -65,12 +73,15 @@ constexpr unit_kernels gather_kernels(std::integer_sequence<int, Widths...> /*wi
                        stores_directly<Unit, bfloat16>};
   const auto take = [&]<class Packer>(Packer /*packer*/) {
     kernels.pack_a = Packer::pack_a, kernels.pack_b = Packer::pack_b;
+    if constexpr (!spec.is_integer() && !spec.is_matrix())
+      kernels.transpose_lines = Packer::transpose_lines, kernels.interleave = Packer::interleave;
   };
   if constexpr (spec.element == packed_type::f32) {
-    take(packer<isa, 1>{});
+    take(packer<isa, 1, spec.sparse_percent>{});
   } else if constexpr (spec.element == packed_type::bf16) {
     using pairs = typename Unit::pair_isa;
-    take(std::conditional_t<spec.is_matrix(), dense_packer<pairs, spec.ku>, packer<pairs, 2>>{});
+    take(std::conditional_t<spec.is_matrix(), dense_packer<pairs, spec.ku>,
+                            packer<pairs, 2, spec.sparse_percent>>{});
   } else if constexpr (spec.element == packed_type::int16) {
     static_assert(spec.max_kc == int16_block);
     take(int16_packer<isa>{});

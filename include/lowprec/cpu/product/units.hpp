@@ -2,6 +2,7 @@
 // algorithm overtakes another. A new unit is a row here, and its instruction in cpu/isa/.
 #pragma once
 
+#include <bit>
 #include <string_view>
 #include <tuple>
 #include <type_traits>
@@ -42,6 +43,14 @@ struct unit {
 
   constexpr bool is_matrix() const { return ku > kr; }
   constexpr bool is_integer() const { return element >= packed_type::int16; }
+
+  // By shifts, because a small product would notice a division.
+  constexpr index_t registers_for(index_t lines) const {
+    return (lines + lanes - 1) >> std::countr_zero(static_cast<unsigned>(lanes));
+  }
+  constexpr index_t dwords_for(index_t steps) const {
+    return (steps + kr - 1) >> std::countr_zero(static_cast<unsigned>(kr));
+  }
 
   constexpr int max_registers() const {
     int count = 0;
@@ -121,9 +130,18 @@ struct native_units {
 // One CPU's units, and the thresholds of its plans. Those that decide how a sum is split or ordered
 // also decide the bits of a result.
 struct cpu_table {
-  const unit* units[8]{};  // and then nulls
+  const unit* units[8]{};  // fp32 first, and at last nulls
   vendor maker = vendor::other;
   bool shuffles_bytes = false;  // it has `dot_nibbles`
+
+  // What the packed GEMM spends on layouts, in fp32 multiply-adds: on a call, on each matrix, and
+  // on each row of A. Without its prefetches and deep blocks, each term takes so much longer.
+  float call_cost = 24000;
+  float matrix_cost = 12000;
+  float row_cost = 320;
+  float small_slowdown = 1.06F;
+  float packing_cost = 3;      // for an element of B
+  index_t folding_cycles = 6;  // to add up the lanes of a dot product, and store it
 
   // GEMV takes more than its usual rows once the sums are long enough to pay for reducing them.
   index_t min_gemv_dot_k = 512;
@@ -140,10 +158,8 @@ struct cpu_table {
   index_t tasks_per_thread = 8;
   // With less, a tile is over before a prefetch of its output could help.
   index_t min_prefetched_k = 32;
-  // The weights' gradient for one input channel: with more weights, packing its short patches pays.
-  index_t max_one_channel_weights = 2048;
   // col2im pays while patches are short, and adding them up is little beside the product.
-  index_t max_col2im_channels = 32;
+  index_t max_col2im_channels = 16;
   index_t max_col2im_filters = 128;
   index_t slice_tasks = 16;  // each cut of an image repeats the work on a margin
   // What int8 adds to a product, in fp32 multiply-adds: for each element of an operand, and for
