@@ -670,7 +670,8 @@ inline constexpr index_t max_depthwise_taps = 81;
 // A depthwise kernel slides along so many pixels at once. Their window's pixels are listed.
 inline constexpr int sliding_pixels = 8;
 inline constexpr index_t max_listed_pixels = max_b_block_bytes / index_t{sizeof(void*)};
-// Of a padded block of an image of one channel.
+// For an image of few channels: the elements of a patch, and of a padded block.
+inline constexpr index_t max_few_channel_patch = 192;
 inline constexpr index_t max_padded_pixels = 12288;
 // Of a slice of an image, with its padding.
 inline constexpr index_t max_slice_floats = index_t{1} << 17;
@@ -2317,7 +2318,7 @@ struct cpu_table {
   float call_cost = 24000;
   float matrix_cost = 12000;
   float row_cost = 320;
-  float small_slowdown = 1.06F;
+  float small_slowdown = 0.06F;
   float packing_cost = 3;      // for an element of B
   index_t folding_cycles = 6;  // to add up the lanes of a dot product, and store it
 
@@ -2336,8 +2337,10 @@ struct cpu_table {
   index_t tasks_per_thread = 8;
   // With less, a tile is over before a prefetch of its output could help.
   index_t min_prefetched_k = 32;
+  // With more channels, a row of taps is long enough to be read where it lies.
+  index_t max_few_channels = 4;
   // col2im pays while patches are short, and adding them up is little beside the product.
-  index_t max_col2im_channels = 16;
+  index_t max_col2im_channels = 32;  // with an fp32 unit
   index_t max_col2im_filters = 128;
   index_t slice_tasks = 16;  // each cut of an image repeats the work on a margin
   // What int8 adds to a product, in fp32 multiply-adds: for each element of an operand, and for
@@ -2400,17 +2403,17 @@ namespace lowprec {
 /// release.
 struct product_plan {
   enum class method {
-    packed_gemm,  // for a convolution, with im2col done while loading
-    gemv,         // few rows of A, and no packing
-    block_gemv,   // the same, over blocks that lie along the sum
-    int8_gemv,    // the same for fp4, with A quantised
-    depthwise,    // a filter for each channel
-    one_channel,  // the micro-kernels, over a padded copy of an image of one channel
-    col2im,       // the input's gradient as a product into patches, which are then added up
-    int8_gemm,    // both operands are rotated and quantised
-    int8_image,   // the same, but for the image and not for each of its patches
-    small_gemm,   // the micro-kernels over plain matrices, with no layouts and no scratch
-    small_gemv,   // the same for one row or column
+    packed_gemm,   // for a convolution, with im2col done while loading
+    gemv,          // few rows of A, and no packing
+    block_gemv,    // the same, over blocks that lie along the sum
+    int8_gemv,     // the same for fp4, with A quantised
+    depthwise,     // a filter for each channel
+    few_channels,  // the micro-kernels, over a padded copy of the image
+    col2im,        // the input's gradient as a product into patches, which are then added up
+    int8_gemm,     // both operands are rotated and quantised
+    int8_image,    // the same, but for the image and not for each of its patches
+    small_gemm,    // the micro-kernels over plain matrices, with no layouts and no scratch
+    small_gemv,    // the same for one row or column
   };
 
   method algorithm = method::packed_gemm;
@@ -2458,9 +2461,9 @@ struct product_plan {
 
 inline std::string to_string(const product_plan& plan) {
   if (plan.unit == nullptr) return "nothing to compute";
-  constexpr const char* methods[] = {"packed GEMM", "GEMV",        "block GEMV", "int8 GEMV",
-                                     "depthwise",   "one-channel", "col2im",     "int8 GEMM",
-                                     "int8 image",  "small GEMM",  "small GEMV"};
+  constexpr const char* methods[] = {"packed GEMM", "GEMV",         "block GEMV", "int8 GEMV",
+                                     "depthwise",   "few channels", "col2im",     "int8 GEMM",
+                                     "int8 image",  "small GEMM",   "small GEMV"};
   std::string text =
       detail::text_of(methods[static_cast<int>(plan.algorithm)], " on ", plan.unit->name);
   if (plan.swaps_operands) text += ", operands swapped";
@@ -5136,7 +5139,7 @@ struct decoded_view {
 // An operand as a back end takes it.
 
 template <class T, std::size_t Rank>
-array_view<const T, Rank> readable(const array_view<T, Rank>& array) {
+[[gnu::always_inline]] inline array_view<const T, Rank> readable(const array_view<T, Rank>& array) {
   check_element_types<float, T>();
   return array;
 }
@@ -5994,8 +5997,9 @@ void check_depths(const A& a, const B& b) {
 
 // Checks the arguments, and returns the epilogue together with its rounding.
 template <class Exec, class A, class B, class C, class... Policies>
-auto checked_gemm(const Exec& exec, const A& a, const B& b, const array_view<C, 2>& c,
-                  const Policies&... policies) {
+[[gnu::always_inline]] inline auto checked_gemm(const Exec& exec, const A& a, const B& b,
+                                                const array_view<C, 2>& c,
+                                                const Policies&... policies) {
   check_element_types<C>();
   check_depths(a, b);
   if (c.extent(0) != a.extent(0) || c.extent(1) != b.extent(1)) [[unlikely]]
@@ -6796,6 +6800,14 @@ struct conv_problem {
   window_axis down() const { return as_read(geometry.vertical); }
   window_axis across() const { return as_read(geometry.horizontal); }
 
+  // The same as if each channel of x were a pixel, which holds without dilation.
+  window_axis across_elements() const {
+    const window_axis& axis = geometry.horizontal;
+    const index_t c = x.extent(3);
+    return {axis.source * c, axis.positions,   axis.taps * c,
+            axis.stride * c, axis.padding * c, axis.dilation};
+  }
+
  private:
   window_axis as_read(const window_axis& axis) const {
     return pass == conv_pass::backward_data ? axis.transposed() : axis;
@@ -6967,29 +6979,30 @@ struct small_units {
   const cpu_table* table;
   const unit* chosen;  // it reads A where it lies
   float slower_by;     // than the packed GEMM's, for each multiply-add
+  float unprefetched;  // what each loses besides, where the packed GEMM would prefetch
   index_t min_integer_extent;
   bool has_gemv;
 
   static small_units of(const cpu_table& table, allowed_units allowed, shared_type type) {
-    small_units made{&table, table.units[0], 0, largest_span, type != shared_type::none};
+    small_units made{&table, table.units[0], 0, 0, largest_span, type != shared_type::none};
     const auto cost_of = [&](const unit* each) { return each->cost.on(table.maker); };
     float least = cost_of(made.chosen);
     for (const unit* each : table.units) {
-      if (each == nullptr || !allowed.has(each->element)) continue;
-      if (each->is_integer()) {
-        const float gain = cost_of(table.units[0]) - cost_of(each);
-        const float pays_from =
-            each->element == packed_type::int8 ? table.quantizing_cost / gain : 0;
-        made.min_integer_extent = smaller(
-            made.min_integer_extent, larger(each->min_extent, static_cast<index_t>(pays_from)));
-        continue;
-      }
+      if (each == nullptr || each->is_integer() || !allowed.has(each->element)) continue;
       least = std::min(least, cost_of(each));
       if (type == shared_type::bfloat16 && !each->is_matrix() &&
           cost_of(each) < cost_of(made.chosen))
         made.chosen = each;
     }
-    made.slower_by = table.small_slowdown * cost_of(made.chosen) - least;
+    for (const unit* each : table.units) {
+      if (each == nullptr || !allowed.has(each->element) || cost_of(each) >= least) continue;
+      const float pays_from =
+          each->element == packed_type::int8 ? table.quantizing_cost / (least - cost_of(each)) : 0;
+      made.min_integer_extent = smaller(made.min_integer_extent,
+                                        larger(each->min_extent, static_cast<index_t>(pays_from)));
+    }
+    made.slower_by = cost_of(made.chosen) - least;
+    made.unprefetched = table.small_slowdown * cost_of(made.chosen);
     return made;
   }
 };
@@ -7062,9 +7075,10 @@ struct small_plan {
   }
 
   const cpu_table& table = *units.table;
+  const float slower_by = units.slower_by + (k < table.min_prefetched_k ? 0 : units.unprefetched);
   const auto rows = static_cast<float>(m);
   const float lost = static_cast<float>(larger(n, chosen.lanes)) * static_cast<float>(k) *
-                     (rows * units.slower_by + static_cast<float>(packings) * table.packing_cost);
+                     (rows * slower_by + static_cast<float>(packings) * table.packing_cost);
   return lost <= (batch == 1 ? table.call_cost : 0) + table.matrix_cost + rows * table.row_cost;
 }
 
@@ -7185,7 +7199,7 @@ class planner {
                       .a_is_k_major = pass != conv_pass::backward_weights,
                       .b_is_prepacked = w.storage == storage_kind::prepacked};
     const bool is_depthwise = algorithm == method::depthwise;
-    const bool has_taps_first = is_depthwise || algorithm == method::one_channel;
+    const bool has_taps_first = is_depthwise || algorithm == method::few_channels;
     plan.groups = is_depthwise ? 1 : geometry.groups;
     plan.b_is_k_major = pass == conv_pass::forward && !is_depthwise;
 
@@ -7218,7 +7232,7 @@ class planner {
     const bool suits_bf16_dot =
         plan.b_is_prepacked || !reads_patches_along_k || patch_channels(problem) != 1;
     const bool packs = plan.has_micro_kernel();
-    const bool may_scale = packs && plan.algorithm != method::one_channel;
+    const bool may_scale = packs && plan.algorithm != method::few_channels;
     choose_unit(
         plan, {problem.allowed.bf16 && suits_bf16_dot && packs, problem.allowed.int16 && may_scale},
         density_of(plan, problem));
@@ -7296,18 +7310,27 @@ class planner {
     const operand_shape<4>& windowed = pass == conv_pass::backward_data ? y : x;
     if (!windowed.is_array() || !w.is_array()) return method::packed_gemm;
     const bool is_wgrad = pass == conv_pass::backward_weights;
-    const index_t taps = taps_of(problem);
-    const auto has_room = [&](index_t pixels) {
-      return padded_height(problem.down(), 1) <= pixels / padded_width(problem.across(), 1);
-    };
-    if (pass != conv_pass::backward_data && x.extent(3) == 1 && taps > 1 &&
-        taps <= max_depthwise_taps && has_room(max_padded_pixels))
-      return method::one_channel;
+    if (pass != conv_pass::backward_data && has_few_channels(problem)) return method::few_channels;
     const bool can_slide = windowed.stride(3) == 1 &&
                            (!is_wgrad || (y.is_array() && y.stride(3) == 1)) &&
-                           has_room(max_listed_pixels);
+                           has_room(problem.down(), problem.across(), max_listed_pixels);
     return can_slide && has_depthwise_filters(w, geometry.groups) ? method::depthwise
                                                                   : method::packed_gemm;
+  }
+
+  static bool has_room(const window_axis& down, const window_axis& across, index_t pixels) {
+    return padded_height(down, 1) <= pixels / padded_width(across, 1);
+  }
+
+  bool has_few_channels(const conv_problem& problem) const {
+    const operand_shape<4>& x = problem.x;
+    const index_t channels = x.extent(3);
+    const index_t taps = taps_of(problem);
+    const bool has_even_rows =
+        channels == 1 || (problem.across().dilation == 1 && x.stride(2) == channels * x.stride(3));
+    return problem.geometry.groups == 1 && channels >= 1 && channels <= table_.max_few_channels &&
+           has_even_rows && taps > 1 && taps <= max_few_channel_patch / channels &&
+           has_room(problem.down(), problem.across_elements(), max_padded_pixels);
   }
 
   bool suits_col2im(const conv_problem& problem) const {
@@ -7315,7 +7338,9 @@ class planner {
     const index_t taps = down.taps * problem.geometry.horizontal.taps;
     const index_t channels = problem.w.extent(3);
     const index_t filters = problem.w.extent(0) / problem.geometry.groups;
-    return channels <= table_.max_col2im_channels && filters >= 2 * channels &&
+    // A faster unit leaves the adding up a larger share.
+    const bool is_fast = cheapest_float_unit(problem.allowed).cost.on(table_.maker) < 1;
+    return channels <= table_.max_col2im_channels / (is_fast ? 2 : 1) && filters >= 2 * channels &&
            filters <= table_.max_col2im_filters && taps > 1 && taps <= max_nc / channels &&
            col2im_rows(problem) >= smaller(4 * down.margin() + 1, down.source);
   }
@@ -7435,7 +7460,7 @@ class planner {
         [&](const unit& each) {
           return allowed.has(each.element) && each.min_extent <= least_extent(plan) &&
                  (!each.is_matrix() ||
-                  (plan.has_micro_kernel() && plan.algorithm != method::one_channel));
+                  (plan.has_micro_kernel() && plan.algorithm != method::few_channels));
         },
         density);
     if (plan.unit->element == packed_type::int16) plan.fallback = &cheapest_float_unit({});
@@ -7614,16 +7639,16 @@ inline void describe_filters(const nhwc_shape& weights, index_t groups, layout& 
   }
 }
 
-// The same for filters of one channel, whose rows go in pairs: a tap is followed by the one below
-// it.
+// The same for one group, whose rows go in pairs: an element is followed by the one below it.
 inline void describe_paired_filters(const nhwc_shape& weights, layout& matrix) {
   const auto& [filters, height, width, channels] = weights.extents;
   const auto& [filter, row, pixel, channel] = weights.strides;
-  matrix.reset(round_up(height, 2) * width, row, {});
+  matrix.reset(round_up(height, 2) * width * channels, row, {});
   matrix.add_band({{1, 1, filters}, {0, {0, 0, filter}}, {}});
   for (index_t r = 0; r < height; r += 2) {
-    for (index_t s = 0; s < width; ++s)
-      matrix.add_run({r * width + 2 * s, smaller(height - r, 2), r * row + s * pixel});
+    for (index_t i = 0; i < width * channels; ++i)
+      matrix.add_run({r * width * channels + 2 * i, smaller(height - r, 2),
+                      r * row + i / channels * pixel + i % channels * channel});
   }
 }
 
@@ -10986,6 +11011,7 @@ inline void run_col2im(const thread_pool& pool, const product& work, const image
 // column, so a register holds neighbouring groups instead. A tile is some pixels of one row. It
 // widens each pixel of their windows once for several taps, and slides the filter along them.
 
+#include <concepts>
 #include <type_traits>
 
 namespace lowprec::detail::cpu {
@@ -11031,9 +11057,8 @@ class depthwise_tile {
 
  public:
   // Without `IsPartial`, the channels are whole tiles.
-  static void run(const depthwise_job& shared_job, index_t row, index_t first, range channels) {
+  static void run(const depthwise_job& job, index_t row, index_t first, range channels) {
     Isa::run([&, row, first, channels]() LOWPREC_INLINE {
-      const depthwise_job job = shared_job;
       for (index_t c = channels.begin; c < channels.end; c += Registers * width)
         depthwise_tile(job, c,
                        IsPartial ? static_cast<int>(smaller(channels.end - c, width)) : width)
@@ -11174,9 +11199,19 @@ using depthwise_function = void (*)(const depthwise_job&);
 
 // `Gradient` is the type of dy in the weights' gradient, and otherwise void.
 template <class Dispatch, class T, class Gradient>
-depthwise_function depthwise_kernel() {
+depthwise_function depthwise_kernel([[maybe_unused]] const cpu_table& table) {
   depthwise_function found = nullptr;
-  Dispatch::visit([&]<class Isa>(Isa) { found = convolve_depthwise<Isa, T, Gradient>; });
+  const auto take = [&]<class Isa>(Isa /*isa*/) { found = convolve_depthwise<Isa, T, Gradient>; };
+  if constexpr (std::same_as<T, bfloat16> && std::is_void_v<Gradient>) {
+    // A CPU with a bf16 unit rounds in hardware.
+    for (const unit* each : table.units) {
+      if (each == nullptr) break;
+      visit_unit<Dispatch, packed_type::bf16>(*each, [&]<class Unit>(Unit) {
+        if constexpr (stores_directly<Unit, bfloat16>) take(typename Unit::pair_isa{});
+      });
+    }
+  }
+  if (found == nullptr) Dispatch::visit(take);
   return found;
 }
 
@@ -11205,6 +11240,13 @@ struct window_pass {
     return {problem.down(), problem.across(), nhwc_shape(is_dgrad ? problem.y : problem.x).strides,
             nhwc_shape(is_dgrad ? problem.x : problem.y).strides,
             problem.pass == conv_pass::backward_weights};
+  }
+
+  static window_pass over_elements(const conv_problem& problem) {
+    window_pass pass = of(problem);
+    pass.across = problem.across_elements();
+    if (problem.x.extent(3) > 1) pass.source_strides.pixel = pass.source_strides.channel;
+    return pass;
   }
 
   // From the front of some positions, which are numbered through the batch: whole rows of one
@@ -11386,6 +11428,232 @@ class depthwise_worker {
   range channels_{};
   index_t stride_ = 0;  // of the filters' taps, and of buffered sums
   const float* bias_ = nullptr;
+};
+
+}  // namespace lowprec::detail::cpu
+// Convolutions of an image with few channels. Its patches are too short to be worth gathering, so
+// the micro-kernels read them from a padded copy, in which each channel counts as a pixel. A unit
+// that multiplies pairs gets a pixel with one below it, which serves any stride.
+
+#include <algorithm>
+
+namespace lowprec::detail::cpu {
+
+class few_channels_worker {
+ public:
+  few_channels_worker(const product& work, float* partials, const window_pass& pass)
+      : work_(work),
+        kernels_(work.kernels),
+        partials_(partials),
+        pass_(pass),
+        kr_(work.plan.unit->kr) {}
+
+  void perform(const task& t) { pass_.is_wgrad ? sum_over_pixels(t) : sum_over_taps(t); }
+
+ private:
+  // The second plane has pairs whose lower pixel is zero.
+  static constexpr index_t plane_bytes = padded_row_bytes(max_padded_pixels * dword_bytes);
+  static_assert(2 * plane_bytes <= index_t{sizeof(staging_area)});
+  // Of dy, in a block that stays in L1.
+  static constexpr index_t block_dwords = 6144;
+
+  // A has a row for each pixel, and B is the filters.
+  void sum_over_taps(const task& t) {
+    const auto& [down, across, source_strides, pixel_strides, is_wgrad] = pass_;
+    const index_t nr = work_.plan.nr;
+    const index_t steps = work_.b.depth();
+    const packed_panels filters{scratch_->b_block, nr, round_up(steps / kr_, work_.lanes()) * nr};
+    kernels_.pack_b(work_.b, 0, t.columns, {0, steps}, scratch_->staging, filters);
+    list_evenly<const std::byte>(planes(), across.stride * dword_bytes, a_panel_rows, 0, a_rows_);
+    const bool is_direct = work_.c.direct.applies;
+    direct_rows output;
+    if (is_direct) {
+      const range row{0, smaller(across.positions, a_panel_rows)};
+      work_.c.list_rows(0, row, t.columns.begin,
+                        work_.c.widen_bias(0, t.columns, work_.lanes(), scratch_->bias), output);
+    }
+
+    for (index_t pixel = t.rows.begin; pixel < t.rows.end;) {
+      const pixel_block block = pass_.first_block({pixel, t.rows.end}, max_padded_pixels);
+      pad(block, down.taps > 1 ? down.dilation : 0, down.taps % 2 != 0);
+      const flushed_subnormals mode(kr_ == 1 && is_direct);
+      for (index_t row = 0; row < block.rows.size(); ++row) {
+        for (index_t column = 0; column < block.columns.size(); column += a_panel_rows) {
+          const range pixels{pixel, pixel + smaller(block.columns.size() - column, a_panel_rows)};
+          output.offset = pass_.pixel_offset(block.image, block.rows.begin + row,
+                                             block.columns.begin + column) *
+                          work_.c.stored_size;
+          multiply_pixels(pixels, list_tap_rows(row, column), t.columns, filters,
+                          is_direct ? &output : nullptr);
+          pixel = pixels.end;
+        }
+      }
+    }
+  }
+
+  std::span<const segment> list_tap_rows(index_t row, index_t column) {
+    const window_axis& down = pass_.down;
+    const index_t length = pass_.across.taps * kr_;
+    const index_t first = row * down.stride * pitch_ + column * pass_.across.stride;
+    std::size_t count = 0;
+    for (index_t r = 0; r < down.taps; r += kr_, ++count) {
+      segments_[count] = {r * pass_.across.taps, length,
+                          (first + r * down.dilation * pitch_) * dword_bytes +
+                              (r + kr_ > down.taps ? plane_bytes : 0)};
+    }
+    return {segments_, count};
+  }
+
+  void multiply_pixels(range pixels, std::span<const segment> taps, range columns,
+                       const packed_panels& filters, const direct_rows* output) {
+    const index_t nr = filters.nr;
+    const dword* b = filters.dwords;
+    for (index_t line = 0; line < columns.size(); line += nr, b += filters.panel_dwords) {
+      {
+        const flushed_subnormals mode(kr_ == 1 && output == nullptr);
+        kernels_.multiply(
+            {a_rows_,
+             taps,
+             pixels.size(),
+             b,
+             nr,
+             {scratch_->sums, nr, false, range{0, columns.size()}.piece(line, nr), output},
+             nullptr,
+             pass_.across.dilation * dword_bytes});
+      }
+      if (output == nullptr)
+        work_.c.store(0, pixels, columns.piece(columns.begin + line, nr), scratch_->sums, nr);
+    }
+  }
+
+  // A has a row for each tap, and B is dy.
+  void sum_over_pixels(const task& t) {
+    const auto& [down, across, source_strides, pixel_strides, is_wgrad] = pass_;
+    const index_t nr = work_.plan.nr;
+    const index_t stride = round_up(t.columns.size(), work_.lanes());
+    std::fill_n(scratch_->sums, t.rows.size() * stride, 0.0F);
+    // It decides the order of sums, so it does not follow the task's columns.
+    index_t most = larger(block_dwords / smaller(work_.plan.n, max_nc), 2 * sliding_pixels) * kr_;
+    if (2 * across.positions * smaller(work_.plan.n, max_nc) <= 4 * block_dwords)
+      most = round_up(most, 2 * across.positions);
+
+    for (index_t pixel = t.depth.begin; pixel < t.depth.end;) {
+      const pixel_block block = pass_.first_block(
+          t.depth.piece(pixel, smaller(most, max_kc_dwords * across.positions)), max_padded_pixels);
+      pad(block, down.stride, false);
+      const std::span<const segment> pixel_rows = pack_dy(block, pixel, t.columns);
+      pixel += block.size();
+
+      const flushed_subnormals mode(kr_ == 1);
+      for (index_t first = t.rows.begin; first < t.rows.end; first += a_panel_rows) {
+        const range taps = t.rows.piece(first, a_panel_rows);
+        list_taps(taps);
+        for (index_t line = 0; line < t.columns.size(); line += nr) {
+          kernels_.multiply({a_rows_,
+                             pixel_rows,
+                             taps.size(),
+                             scratch_->b_block + line,
+                             t.columns.size(),
+                             {scratch_->sums + (first - t.rows.begin) * stride + line, stride, true,
+                              range{0, t.columns.size()}.piece(line, nr)},
+                             nullptr,
+                             across.stride * dword_bytes});
+        }
+      }
+    }
+    store_sums(work_, partials_, t, t.columns, scratch_->sums, stride);
+  }
+
+  void list_taps(range taps) {
+    const window_axis& across = pass_.across;
+    index_t r = taps.begin / across.taps;
+    index_t s = taps.begin % across.taps;
+    for (index_t i = 0; i < taps.size(); ++i) {
+      a_rows_[i] =
+          planes() + (r * pass_.down.dilation * pitch_ + s * across.dilation) * dword_bytes;
+      if (++s == across.taps) s = 0, ++r;
+    }
+    std::fill(a_rows_ + taps.size(), a_rows_ + a_panel_rows, planes());
+  }
+
+  // Leaves its pixels with no gaps between them, and returns a segment for each `kr` rows.
+  std::span<const segment> pack_dy(const pixel_block& block, index_t pixel, range columns) {
+    const operand& dy = work_.b;
+    const per_axis& strides = pass_.pixel_strides;
+    const index_t row_size = block.columns.size() * columns.size();
+    const bool is_dense = strides.channel == 1 && strides.pixel == columns.size() &&
+                          (block.rows.size() == 1 || strides.row == row_size);
+    const index_t offset =
+        pass_.pixel_offset(block.image, block.rows.begin, block.columns.begin) + columns.begin;
+    const std::byte* dense =
+        kr_ == 1 ? reinterpret_cast<std::byte*>(scratch_->b_block) : scratch_->staging.bytes;
+    auto* const copy = const_cast<std::byte*>(dense);
+    if (is_dense && dy.is_packed_type && kr_ > 1) {
+      dense = dy.data + offset * dy.stored_size;
+    } else if (is_dense) {
+      dy.copy({dy.data, &offset, 1, 1, {0, block.rows.size() * row_size, 0}, copy, 0});
+    } else {
+      dy.copy_block(0, {pixel, pixel + block.size()}, columns, false, copy,
+                    columns.size() * dy.packed_size);
+    }
+    if (kr_ > 1)
+      kernels_.interleave(dense, row_size * dy.packed_size, block.rows.size(), row_size,
+                          scratch_->b_block, row_size);
+
+    std::size_t count = 0;
+    for (index_t row = 0; row < block.rows.size(); row += kr_)
+      segments_[count++] = {row * block.columns.size(), kr_ * block.columns.size(),
+                            row * pass_.down.stride * pitch_ * dword_bytes};
+    return {segments_, count};
+  }
+
+  // Copies what a block reads to the planes. A pixel is paired with the one `distance` rows below.
+  void pad(const pixel_block& block, index_t distance, bool also_alone) {
+    const auto& [down, across, strides, pixel_strides, is_wgrad] = pass_;
+    const operand& x = work_.a;
+    pitch_ = padded_width(across, block.columns.size());
+    const index_t height = padded_height(down, block.rows.size());
+    const index_t top = block.rows.begin * down.stride - down.padding;
+    const index_t left = block.columns.begin * across.stride - across.padding;
+    const range rows = part_within(top, down.reach(block.rows.size()), down.source);
+    const range columns = part_within(left, across.reach(block.columns.size()), across.source);
+
+    std::byte* const image = kr_ == 1 ? planes() : scratch_->staging.bytes;
+    const index_t row_bytes = pitch_ * x.packed_size;
+    std::fill_n(image, height * row_bytes, std::byte{});
+    for (index_t row = rows.begin; row < rows.end && columns.size() > 0; row += a_panel_rows) {
+      const range some = rows.piece(row, a_panel_rows);
+      index_t offsets[a_panel_rows];
+      for (index_t i = 0; i < some.size(); ++i)
+        offsets[i] = block.image * strides.image + (top + row + i) * strides.row;
+      x.copy({x.data,
+              offsets,
+              some.size(),
+              strides.pixel,
+              {0, columns.size(), (left + columns.begin) * strides.pixel},
+              image + row * row_bytes + columns.begin * x.packed_size,
+              row_bytes});
+    }
+    if (kr_ == 1) return;
+    if (distance > 0)
+      kernels_.interleave(image, distance * row_bytes, 2, (height - distance) * pitch_,
+                          reinterpret_cast<dword*>(planes()), 0);
+    if (also_alone)
+      kernels_.interleave(image, 0, 1, height * pitch_,
+                          reinterpret_cast<dword*>(planes() + plane_bytes), 0);
+  }
+
+  std::byte* planes() const { return scratch_->a_panel.bytes; }
+
+  const product& work_;
+  const unit_kernels& kernels_;
+  float* partials_;
+  const window_pass& pass_;
+  index_t kr_;
+  thread_scratch<worker_scratch> scratch_;
+  index_t pitch_ = 0;  // of the planes
+  const std::byte* a_rows_[a_panel_rows];
+  segment segments_[max_kc_dwords];
 };
 
 }  // namespace lowprec::detail::cpu
@@ -11924,235 +12192,6 @@ struct int8_algorithms {
 inline constexpr int8_algorithms all_int8_algorithms{run_int8_gemm, run_int8_image};
 
 }  // namespace lowprec::detail::cpu
-// Convolutions of an image with one channel. Its patches are too short to be worth gathering, so
-// the micro-kernels read them from a padded copy of the image. A unit that multiplies pairs gets a
-// pixel with one below it, because those pairs serve every column, whatever the stride.
-
-#include <algorithm>
-
-namespace lowprec::detail::cpu {
-
-class one_channel_worker {
- public:
-  one_channel_worker(const product& work, float* partials, const window_pass& pass)
-      : work_(work),
-        kernels_(work.kernels),
-        partials_(partials),
-        pass_(pass),
-        kr_(work.plan.unit->kr) {}
-
-  void perform(const task& t) { pass_.is_wgrad ? sum_over_pixels(t) : sum_over_taps(t); }
-
- private:
-  // The second plane has pairs whose lower pixel is zero.
-  static constexpr index_t plane_bytes = padded_row_bytes(max_padded_pixels * dword_bytes);
-  static_assert(2 * plane_bytes <= index_t{sizeof(staging_area)});
-  // Of dy, in a block that stays in L1.
-  static constexpr index_t block_dwords = 6144;
-
-  // A has a row for each pixel, and B is the filters.
-  void sum_over_taps(const task& t) {
-    const auto& [down, across, source_strides, pixel_strides, is_wgrad] = pass_;
-    const index_t nr = work_.plan.nr;
-    const index_t steps = work_.b.depth();
-    const packed_panels filters{scratch_->b_block, nr, round_up(steps / kr_, work_.lanes()) * nr};
-    kernels_.pack_b(work_.b, 0, t.columns, {0, steps}, scratch_->staging, filters);
-    list_evenly<const std::byte>(planes(), across.stride * dword_bytes, a_panel_rows, 0, a_rows_);
-    const bool is_direct = work_.c.direct.applies;
-    direct_rows output;
-    if (is_direct) {
-      const range row{0, smaller(across.positions, a_panel_rows)};
-      work_.c.list_rows(0, row, t.columns.begin,
-                        work_.c.widen_bias(0, t.columns, work_.lanes(), scratch_->bias), output);
-    }
-
-    for (index_t pixel = t.rows.begin; pixel < t.rows.end;) {
-      const pixel_block block = pass_.first_block({pixel, t.rows.end}, max_padded_pixels);
-      pad(block, down.taps > 1 ? down.dilation : 0, down.taps % 2 != 0);
-      const flushed_subnormals mode(kr_ == 1 && is_direct);
-      for (index_t row = 0; row < block.rows.size(); ++row) {
-        for (index_t column = 0; column < block.columns.size(); column += a_panel_rows) {
-          const range pixels{pixel, pixel + smaller(block.columns.size() - column, a_panel_rows)};
-          output.offset = pass_.pixel_offset(block.image, block.rows.begin + row,
-                                             block.columns.begin + column) *
-                          work_.c.stored_size;
-          multiply_pixels(pixels, list_tap_rows(row, column), t.columns, filters,
-                          is_direct ? &output : nullptr);
-          pixel = pixels.end;
-        }
-      }
-    }
-  }
-
-  std::span<const segment> list_tap_rows(index_t row, index_t column) {
-    const window_axis& down = pass_.down;
-    const index_t length = pass_.across.taps * kr_;
-    const index_t first = row * down.stride * pitch_ + column * pass_.across.stride;
-    std::size_t count = 0;
-    for (index_t r = 0; r < down.taps; r += kr_, ++count) {
-      segments_[count] = {r * pass_.across.taps, length,
-                          (first + r * down.dilation * pitch_) * dword_bytes +
-                              (r + kr_ > down.taps ? plane_bytes : 0)};
-    }
-    return {segments_, count};
-  }
-
-  void multiply_pixels(range pixels, std::span<const segment> taps, range columns,
-                       const packed_panels& filters, const direct_rows* output) {
-    const index_t nr = filters.nr;
-    const dword* b = filters.dwords;
-    for (index_t line = 0; line < columns.size(); line += nr, b += filters.panel_dwords) {
-      {
-        const flushed_subnormals mode(kr_ == 1 && output == nullptr);
-        kernels_.multiply(
-            {a_rows_,
-             taps,
-             pixels.size(),
-             b,
-             nr,
-             {scratch_->sums, nr, false, range{0, columns.size()}.piece(line, nr), output},
-             nullptr,
-             pass_.across.dilation * dword_bytes});
-      }
-      if (output == nullptr)
-        work_.c.store(0, pixels, columns.piece(columns.begin + line, nr), scratch_->sums, nr);
-    }
-  }
-
-  // A has a row for each tap, and B is dy.
-  void sum_over_pixels(const task& t) {
-    const auto& [down, across, source_strides, pixel_strides, is_wgrad] = pass_;
-    const index_t nr = work_.plan.nr;
-    const index_t stride = round_up(t.columns.size(), work_.lanes());
-    std::fill_n(scratch_->sums, t.rows.size() * stride, 0.0F);
-    // It decides the order of sums, so it does not follow the task's columns.
-    index_t most = larger(block_dwords / smaller(work_.plan.n, max_nc), 2 * sliding_pixels) * kr_;
-    if (2 * across.positions * smaller(work_.plan.n, max_nc) <= 4 * block_dwords)
-      most = round_up(most, 2 * across.positions);
-
-    for (index_t pixel = t.depth.begin; pixel < t.depth.end;) {
-      const pixel_block block = pass_.first_block(
-          t.depth.piece(pixel, smaller(most, max_kc_dwords * across.positions)), max_padded_pixels);
-      pad(block, down.stride, false);
-      const std::span<const segment> pixel_rows = pack_dy(block, pixel, t.columns);
-      pixel += block.size();
-      work_.b.prefetch(0, t.columns, t.depth.piece(pixel, block.size()),
-                       work_.accumulator_count(t.rows, t.columns), ahead_.b);
-
-      const flushed_subnormals mode(kr_ == 1);
-      for (index_t first = t.rows.begin; first < t.rows.end; first += a_panel_rows) {
-        const range taps = t.rows.piece(first, a_panel_rows);
-        list_taps(taps);
-        for (index_t line = 0; line < t.columns.size(); line += nr) {
-          kernels_.multiply({a_rows_,
-                             pixel_rows,
-                             taps.size(),
-                             scratch_->b_block + line,
-                             t.columns.size(),
-                             {scratch_->sums + (first - t.rows.begin) * stride + line, stride, true,
-                              range{0, t.columns.size()}.piece(line, nr)},
-                             &ahead_,
-                             across.stride * dword_bytes});
-        }
-      }
-    }
-    store_sums(work_, partials_, t, t.columns, scratch_->sums, stride);
-  }
-
-  void list_taps(range taps) {
-    const window_axis& across = pass_.across;
-    index_t r = taps.begin / across.taps;
-    index_t s = taps.begin % across.taps;
-    for (index_t i = 0; i < taps.size(); ++i) {
-      a_rows_[i] =
-          planes() + (r * pass_.down.dilation * pitch_ + s * across.dilation) * dword_bytes;
-      if (++s == across.taps) s = 0, ++r;
-    }
-    std::fill(a_rows_ + taps.size(), a_rows_ + a_panel_rows, planes());
-  }
-
-  // Leaves its pixels with no gaps between them, and returns a segment for each `kr` rows.
-  std::span<const segment> pack_dy(const pixel_block& block, index_t pixel, range columns) {
-    const operand& dy = work_.b;
-    const per_axis& strides = pass_.pixel_strides;
-    const index_t row_size = block.columns.size() * columns.size();
-    const bool is_dense = strides.channel == 1 && strides.pixel == columns.size() &&
-                          (block.rows.size() == 1 || strides.row == row_size);
-    const index_t offset =
-        pass_.pixel_offset(block.image, block.rows.begin, block.columns.begin) + columns.begin;
-    const std::byte* dense =
-        kr_ == 1 ? reinterpret_cast<std::byte*>(scratch_->b_block) : scratch_->staging.bytes;
-    auto* const copy = const_cast<std::byte*>(dense);
-    if (is_dense && dy.is_packed_type && kr_ > 1) {
-      dense = dy.data + offset * dy.stored_size;
-    } else if (is_dense) {
-      dy.copy({dy.data, &offset, 1, 1, {0, block.rows.size() * row_size, 0}, copy, 0});
-    } else {
-      dy.copy_block(0, {pixel, pixel + block.size()}, columns, false, copy,
-                    columns.size() * dy.packed_size);
-    }
-    if (kr_ > 1)
-      kernels_.interleave(dense, row_size * dy.packed_size, block.rows.size(), row_size,
-                          scratch_->b_block, row_size);
-
-    std::size_t count = 0;
-    for (index_t row = 0; row < block.rows.size(); row += kr_)
-      segments_[count++] = {row * block.columns.size(), kr_ * block.columns.size(),
-                            row * pass_.down.stride * pitch_ * dword_bytes};
-    return {segments_, count};
-  }
-
-  // Copies what a block reads to the planes. A pixel is paired with the one `distance` rows below.
-  void pad(const pixel_block& block, index_t distance, bool also_alone) {
-    const auto& [down, across, strides, pixel_strides, is_wgrad] = pass_;
-    const operand& x = work_.a;
-    pitch_ = padded_width(across, block.columns.size());
-    const index_t height = padded_height(down, block.rows.size());
-    const index_t top = block.rows.begin * down.stride - down.padding;
-    const index_t left = block.columns.begin * across.stride - across.padding;
-    const range rows = part_within(top, down.reach(block.rows.size()), down.source);
-    const range columns = part_within(left, across.reach(block.columns.size()), across.source);
-
-    std::byte* const image = kr_ == 1 ? planes() : scratch_->staging.bytes;
-    const index_t row_bytes = pitch_ * x.packed_size;
-    std::fill_n(image, height * row_bytes, std::byte{});
-    for (index_t row = rows.begin; row < rows.end && columns.size() > 0; row += a_panel_rows) {
-      const range some = rows.piece(row, a_panel_rows);
-      index_t offsets[a_panel_rows];
-      for (index_t i = 0; i < some.size(); ++i)
-        offsets[i] = block.image * strides.image + (top + row + i) * strides.row;
-      x.copy({x.data,
-              offsets,
-              some.size(),
-              strides.pixel,
-              {0, columns.size(), (left + columns.begin) * strides.pixel},
-              image + row * row_bytes + columns.begin * x.packed_size,
-              row_bytes});
-    }
-    if (kr_ == 1) return;
-    if (distance > 0)
-      kernels_.interleave(image, distance * row_bytes, 2, (height - distance) * pitch_,
-                          reinterpret_cast<dword*>(planes()), 0);
-    if (also_alone)
-      kernels_.interleave(image, 0, 1, height * pitch_,
-                          reinterpret_cast<dword*>(planes() + plane_bytes), 0);
-  }
-
-  std::byte* planes() const { return scratch_->a_panel.bytes; }
-
-  const product& work_;
-  const unit_kernels& kernels_;
-  float* partials_;
-  const window_pass& pass_;
-  index_t kr_;
-  thread_scratch<worker_scratch> scratch_;
-  index_t pitch_ = 0;  // of the planes
-  const std::byte* a_rows_[a_panel_rows];
-  segment segments_[max_kc_dwords];
-  prefetchers ahead_;
-};
-
-}  // namespace lowprec::detail::cpu
 
 namespace lowprec::detail::cpu {
 
@@ -12160,7 +12199,7 @@ namespace lowprec::detail::cpu {
 struct conv_call {
   conv_problem problem;
   product_data data;
-  depthwise_function (*depthwise_for)();
+  depthwise_function (*depthwise_for)(const cpu_table&);
 };
 
 // Kept between calls, for their memory.
@@ -12181,7 +12220,7 @@ struct conv_layouts : product_layouts {
       is_dgrad ? describe_reversed_filters(w, plan.groups, b) : describe_filters(w, plan.groups, b);
       return describe_all_pixels(is_dgrad ? x : y, plan.groups, c);
     }
-    if (plan.algorithm == product_plan::method::one_channel || !plan.has_micro_kernel()) {
+    if (plan.algorithm == product_plan::method::few_channels || !plan.has_micro_kernel()) {
       describe_all_pixels(is_dgrad ? y : x, 1, a);
       if (pass != conv_pass::backward_weights) {
         if (!plan.has_micro_kernel()) {
@@ -12222,14 +12261,14 @@ void run_conv(const thread_pool& pool, const conv_call& call) {
 
   const bool is_wgrad = problem.pass == conv_pass::backward_weights;
   const bool has_taps_first =
-      plan.algorithm == method::depthwise || plan.algorithm == method::one_channel;
+      plan.algorithm == method::depthwise || plan.algorithm == method::few_channels;
   product work =
       product::of(plan, call.data, layouts->a, layouts->b, layouts->c, is_wgrad && has_taps_first);
-  if (plan.algorithm == method::one_channel)
-    return perform_tasks<one_channel_worker>(pool, work, window_pass::of(problem));
+  if (plan.algorithm == method::few_channels)
+    return perform_tasks<few_channels_worker>(pool, work, window_pass::over_elements(problem));
   if (plan.algorithm == method::depthwise)
     return perform_tasks<depthwise_worker>(pool, work, window_pass::of(problem),
-                                           call.depthwise_for());
+                                           call.depthwise_for(active_table<Dispatch>()));
   if (plan.algorithm == method::col2im) {
     const image_slices slices(problem.geometry, problem.x.extent(0), problem.w.extent(3),
                               plan.slice_rows);
@@ -13526,6 +13565,10 @@ template <class Exec, class C, class Stage>
 [[gnu::always_inline]] inline void run_small(const Exec& exec, const small_product& work,
                                              const void* a, const void* b, C* c,
                                              const Stage& stage) {
+  // So that a wrong number is refused at any size. Asking OpenMP for its own would take too long.
+  if constexpr (std::same_as<Exec, parallel>) {
+    if (exec.threads != 0) (void)exec.concurrency();
+  }
   const small_arrays arrays{a, b, c, &stage, scale_and_bias::for_output<C>(stage)};
   if (!run_small_alone(work, arrays)) run_small_tasks(thread_pool(exec), work, arrays);
 }
@@ -14514,14 +14557,14 @@ void dequantize(const Exec& exec, const Blocks& source, const array_view<To, Ran
   declare cpu::copy_function cpu::copy_kernel<cpu::native_dispatch, T>(const cpu::unit&, cpu::packed_type); \
   declare cpu::gemv_function cpu::gemv_kernel<cpu::native_dispatch, const T*>(const product_plan&, bool); \
   declare cpu::small_gemv_function cpu::small_gemv_kernel<cpu::native_dispatch, T>(const cpu::unit&); \
-  declare cpu::depthwise_function cpu::depthwise_kernel<cpu::native_dispatch, T, void>();
+  declare cpu::depthwise_function cpu::depthwise_kernel<cpu::native_dispatch, T, void>(const cpu::cpu_table&);
 
 #define LOWPREC_DETAIL_EPILOGUE(declare, T, ...) \
   declare cpu::store_function cpu::store_kernel<cpu::native_dispatch, T, output_stage<__VA_ARGS__, nearest_even, no_saturate>>(const cpu::unit&);
 
 #define LOWPREC_DETAIL_ARRAYS_OF(declare, T) \
   LOWPREC_DETAIL_OPERAND(declare, T) \
-  declare cpu::depthwise_function cpu::depthwise_kernel<cpu::native_dispatch, T, T>(); \
+  declare cpu::depthwise_function cpu::depthwise_kernel<cpu::native_dispatch, T, T>(const cpu::cpu_table&); \
   LOWPREC_DETAIL_EPILOGUE(declare, T, axpby) \
   LOWPREC_DETAIL_EPILOGUE(declare, T, optional_bias<T>) \
   LOWPREC_DETAIL_EPILOGUE(declare, T, chain<rescale, optional_bias<T>>) \

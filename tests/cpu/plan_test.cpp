@@ -133,8 +133,8 @@ TEST_CASE("a plan chooses the algorithm from the shape") {
   CHECK(conv(pass::forward, 32, 32, 32).algorithm == method::depthwise);
   CHECK(conv(pass::backward_data, 8, 64).algorithm == method::col2im);
   CHECK(conv(pass::backward_data, 64, 64).algorithm == method::packed_gemm);
-  CHECK(conv(pass::backward_weights, 1, 32).algorithm == method::one_channel);
-  CHECK(conv(pass::forward, 1, 32).algorithm == method::one_channel);
+  CHECK(conv(pass::backward_weights, 1, 32).algorithm == method::few_channels);
+  CHECK(conv(pass::forward, 1, 32).algorithm == method::few_channels);
   CHECK(conv(pass::forward, 2, 32, 2).unit->name == "avx512 fp32");
 }
 

@@ -320,6 +320,7 @@ void try_large_convs(const Exec& exec, unsigned seed) {
        {33, 3, 3, 1},
        {.stride = {2, 3}, .padding = {4, 1}, .dilation = {2, 2}, .groups = 33}},
       {{1, 1, 2500, 2}, {2, 1, 3, 1}, {.groups = 2}},
+      {{2, 17, 23, 3}, {20, 7, 7, 3}, {.stride = {2, 2}, .padding = {3, 3}}},
       {{1, 2, 4300, 1}, {3, 2, 3, 1}, {.padding = {1, 1}}},
       {{1, 13, 110, 1}, {70, 3, 2, 1}, {.stride = {2, 2}, .padding = {0, 1}, .dilation = {2, 3}}}};
   for (const conv_case& each : cases) {

@@ -9,8 +9,8 @@
 #include "lowprec/cpu/im2col.hpp"
 #include "lowprec/cpu/product/col2im.hpp"
 #include "lowprec/cpu/product/depthwise.hpp"
+#include "lowprec/cpu/product/few_channels.hpp"
 #include "lowprec/cpu/product/int8/algorithms.hpp"
-#include "lowprec/cpu/product/one_channel.hpp"
 #include "lowprec/cpu/product/packed_gemm.hpp"
 
 namespace lowprec::detail::cpu {
@@ -19,7 +19,7 @@ namespace lowprec::detail::cpu {
 struct conv_call {
   conv_problem problem;
   product_data data;
-  depthwise_function (*depthwise_for)();
+  depthwise_function (*depthwise_for)(const cpu_table&);
 };
 
 // Kept between calls, for their memory.
@@ -40,7 +40,7 @@ struct conv_layouts : product_layouts {
       is_dgrad ? describe_reversed_filters(w, plan.groups, b) : describe_filters(w, plan.groups, b);
       return describe_all_pixels(is_dgrad ? x : y, plan.groups, c);
     }
-    if (plan.algorithm == product_plan::method::one_channel || !plan.has_micro_kernel()) {
+    if (plan.algorithm == product_plan::method::few_channels || !plan.has_micro_kernel()) {
       describe_all_pixels(is_dgrad ? y : x, 1, a);
       if (pass != conv_pass::backward_weights) {
         if (!plan.has_micro_kernel()) {
@@ -81,14 +81,14 @@ void run_conv(const thread_pool& pool, const conv_call& call) {
 
   const bool is_wgrad = problem.pass == conv_pass::backward_weights;
   const bool has_taps_first =
-      plan.algorithm == method::depthwise || plan.algorithm == method::one_channel;
+      plan.algorithm == method::depthwise || plan.algorithm == method::few_channels;
   product work =
       product::of(plan, call.data, layouts->a, layouts->b, layouts->c, is_wgrad && has_taps_first);
-  if (plan.algorithm == method::one_channel)
-    return perform_tasks<one_channel_worker>(pool, work, window_pass::of(problem));
+  if (plan.algorithm == method::few_channels)
+    return perform_tasks<few_channels_worker>(pool, work, window_pass::over_elements(problem));
   if (plan.algorithm == method::depthwise)
     return perform_tasks<depthwise_worker>(pool, work, window_pass::of(problem),
-                                           call.depthwise_for());
+                                           call.depthwise_for(active_table<Dispatch>()));
   if (plan.algorithm == method::col2im) {
     const image_slices slices(problem.geometry, problem.x.extent(0), problem.w.extent(3),
                               plan.slice_rows);

@@ -160,16 +160,16 @@ inline void describe_filters(const nhwc_shape& weights, index_t groups, layout& 
   }
 }
 
-// The same for filters of one channel, whose rows go in pairs: a tap is followed by the one below
-// it.
+// The same for one group, whose rows go in pairs: an element is followed by the one below it.
 inline void describe_paired_filters(const nhwc_shape& weights, layout& matrix) {
   const auto& [filters, height, width, channels] = weights.extents;
   const auto& [filter, row, pixel, channel] = weights.strides;
-  matrix.reset(round_up(height, 2) * width, row, {});
+  matrix.reset(round_up(height, 2) * width * channels, row, {});
   matrix.add_band({{1, 1, filters}, {0, {0, 0, filter}}, {}});
   for (index_t r = 0; r < height; r += 2) {
-    for (index_t s = 0; s < width; ++s)
-      matrix.add_run({r * width + 2 * s, smaller(height - r, 2), r * row + s * pixel});
+    for (index_t i = 0; i < width * channels; ++i)
+      matrix.add_run({r * width * channels + 2 * i, smaller(height - r, 2),
+                      r * row + i / channels * pixel + i % channels * channel});
   }
 }
 

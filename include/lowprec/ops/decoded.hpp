@@ -141,7 +141,7 @@ struct decoded_view {
 // An operand as a back end takes it.
 
 template <class T, std::size_t Rank>
-array_view<const T, Rank> readable(const array_view<T, Rank>& array) {
+[[gnu::always_inline]] inline array_view<const T, Rank> readable(const array_view<T, Rank>& array) {
   check_element_types<float, T>();
   return array;
 }

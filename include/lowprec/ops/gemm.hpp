@@ -55,8 +55,9 @@ void check_depths(const A& a, const B& b) {
 
 // Checks the arguments, and returns the epilogue together with its rounding.
 template <class Exec, class A, class B, class C, class... Policies>
-auto checked_gemm(const Exec& exec, const A& a, const B& b, const array_view<C, 2>& c,
-                  const Policies&... policies) {
+[[gnu::always_inline]] inline auto checked_gemm(const Exec& exec, const A& a, const B& b,
+                                                const array_view<C, 2>& c,
+                                                const Policies&... policies) {
   check_element_types<C>();
   check_depths(a, b);
   if (c.extent(0) != a.extent(0) || c.extent(1) != b.extent(1)) [[unlikely]]

@@ -3,6 +3,7 @@
 // widens each pixel of their windows once for several taps, and slides the filter along them.
 #pragma once
 
+#include <concepts>
 #include <type_traits>
 
 #include "lowprec/core/unroll.hpp"
@@ -51,9 +52,8 @@ class depthwise_tile {
 
  public:
   // Without `IsPartial`, the channels are whole tiles.
-  static void run(const depthwise_job& shared_job, index_t row, index_t first, range channels) {
+  static void run(const depthwise_job& job, index_t row, index_t first, range channels) {
     Isa::run([&, row, first, channels]() LOWPREC_INLINE {
-      const depthwise_job job = shared_job;
       for (index_t c = channels.begin; c < channels.end; c += Registers * width)
         depthwise_tile(job, c,
                        IsPartial ? static_cast<int>(smaller(channels.end - c, width)) : width)
@@ -194,9 +194,19 @@ using depthwise_function = void (*)(const depthwise_job&);
 
 // `Gradient` is the type of dy in the weights' gradient, and otherwise void.
 template <class Dispatch, class T, class Gradient>
-depthwise_function depthwise_kernel() {
+depthwise_function depthwise_kernel([[maybe_unused]] const cpu_table& table) {
   depthwise_function found = nullptr;
-  Dispatch::visit([&]<class Isa>(Isa) { found = convolve_depthwise<Isa, T, Gradient>; });
+  const auto take = [&]<class Isa>(Isa /*isa*/) { found = convolve_depthwise<Isa, T, Gradient>; };
+  if constexpr (std::same_as<T, bfloat16> && std::is_void_v<Gradient>) {
+    // A CPU with a bf16 unit rounds in hardware.
+    for (const unit* each : table.units) {
+      if (each == nullptr) break;
+      visit_unit<Dispatch, packed_type::bf16>(*each, [&]<class Unit>(Unit) {
+        if constexpr (stores_directly<Unit, bfloat16>) take(typename Unit::pair_isa{});
+      });
+    }
+  }
+  if (found == nullptr) Dispatch::visit(take);
   return found;
 }
 

@@ -46,7 +46,8 @@ inline constexpr index_t max_depthwise_taps = 81;
 // A depthwise kernel slides along so many pixels at once. Their window's pixels are listed.
 inline constexpr int sliding_pixels = 8;
 inline constexpr index_t max_listed_pixels = max_b_block_bytes / index_t{sizeof(void*)};
-// Of a padded block of an image of one channel.
+// For an image of few channels: the elements of a patch, and of a padded block.
+inline constexpr index_t max_few_channel_patch = 192;
 inline constexpr index_t max_padded_pixels = 12288;
 // Of a slice of an image, with its padding.
 inline constexpr index_t max_slice_floats = index_t{1} << 17;

@@ -14,17 +14,17 @@ namespace lowprec {
 /// release.
 struct product_plan {
   enum class method {
-    packed_gemm,  // for a convolution, with im2col done while loading
-    gemv,         // few rows of A, and no packing
-    block_gemv,   // the same, over blocks that lie along the sum
-    int8_gemv,    // the same for fp4, with A quantised
-    depthwise,    // a filter for each channel
-    one_channel,  // the micro-kernels, over a padded copy of an image of one channel
-    col2im,       // the input's gradient as a product into patches, which are then added up
-    int8_gemm,    // both operands are rotated and quantised
-    int8_image,   // the same, but for the image and not for each of its patches
-    small_gemm,   // the micro-kernels over plain matrices, with no layouts and no scratch
-    small_gemv,   // the same for one row or column
+    packed_gemm,   // for a convolution, with im2col done while loading
+    gemv,          // few rows of A, and no packing
+    block_gemv,    // the same, over blocks that lie along the sum
+    int8_gemv,     // the same for fp4, with A quantised
+    depthwise,     // a filter for each channel
+    few_channels,  // the micro-kernels, over a padded copy of the image
+    col2im,        // the input's gradient as a product into patches, which are then added up
+    int8_gemm,     // both operands are rotated and quantised
+    int8_image,    // the same, but for the image and not for each of its patches
+    small_gemm,    // the micro-kernels over plain matrices, with no layouts and no scratch
+    small_gemv,    // the same for one row or column
   };
 
   method algorithm = method::packed_gemm;
@@ -72,9 +72,9 @@ struct product_plan {
 
 inline std::string to_string(const product_plan& plan) {
   if (plan.unit == nullptr) return "nothing to compute";
-  constexpr const char* methods[] = {"packed GEMM", "GEMV",        "block GEMV", "int8 GEMV",
-                                     "depthwise",   "one-channel", "col2im",     "int8 GEMM",
-                                     "int8 image",  "small GEMM",  "small GEMV"};
+  constexpr const char* methods[] = {"packed GEMM", "GEMV",         "block GEMV", "int8 GEMV",
+                                     "depthwise",   "few channels", "col2im",     "int8 GEMM",
+                                     "int8 image",  "small GEMM",   "small GEMV"};
   std::string text =
       detail::text_of(methods[static_cast<int>(plan.algorithm)], " on ", plan.unit->name);
   if (plan.swaps_operands) text += ", operands swapped";

@@ -101,7 +101,7 @@ class planner {
                       .a_is_k_major = pass != conv_pass::backward_weights,
                       .b_is_prepacked = w.storage == storage_kind::prepacked};
     const bool is_depthwise = algorithm == method::depthwise;
-    const bool has_taps_first = is_depthwise || algorithm == method::one_channel;
+    const bool has_taps_first = is_depthwise || algorithm == method::few_channels;
     plan.groups = is_depthwise ? 1 : geometry.groups;
     plan.b_is_k_major = pass == conv_pass::forward && !is_depthwise;
 
@@ -134,7 +134,7 @@ class planner {
     const bool suits_bf16_dot =
         plan.b_is_prepacked || !reads_patches_along_k || patch_channels(problem) != 1;
     const bool packs = plan.has_micro_kernel();
-    const bool may_scale = packs && plan.algorithm != method::one_channel;
+    const bool may_scale = packs && plan.algorithm != method::few_channels;
     choose_unit(
         plan, {problem.allowed.bf16 && suits_bf16_dot && packs, problem.allowed.int16 && may_scale},
         density_of(plan, problem));
@@ -212,18 +212,27 @@ class planner {
     const operand_shape<4>& windowed = pass == conv_pass::backward_data ? y : x;
     if (!windowed.is_array() || !w.is_array()) return method::packed_gemm;
     const bool is_wgrad = pass == conv_pass::backward_weights;
-    const index_t taps = taps_of(problem);
-    const auto has_room = [&](index_t pixels) {
-      return padded_height(problem.down(), 1) <= pixels / padded_width(problem.across(), 1);
-    };
-    if (pass != conv_pass::backward_data && x.extent(3) == 1 && taps > 1 &&
-        taps <= max_depthwise_taps && has_room(max_padded_pixels))
-      return method::one_channel;
+    if (pass != conv_pass::backward_data && has_few_channels(problem)) return method::few_channels;
     const bool can_slide = windowed.stride(3) == 1 &&
                            (!is_wgrad || (y.is_array() && y.stride(3) == 1)) &&
-                           has_room(max_listed_pixels);
+                           has_room(problem.down(), problem.across(), max_listed_pixels);
     return can_slide && has_depthwise_filters(w, geometry.groups) ? method::depthwise
                                                                   : method::packed_gemm;
+  }
+
+  static bool has_room(const window_axis& down, const window_axis& across, index_t pixels) {
+    return padded_height(down, 1) <= pixels / padded_width(across, 1);
+  }
+
+  bool has_few_channels(const conv_problem& problem) const {
+    const operand_shape<4>& x = problem.x;
+    const index_t channels = x.extent(3);
+    const index_t taps = taps_of(problem);
+    const bool has_even_rows =
+        channels == 1 || (problem.across().dilation == 1 && x.stride(2) == channels * x.stride(3));
+    return problem.geometry.groups == 1 && channels >= 1 && channels <= table_.max_few_channels &&
+           has_even_rows && taps > 1 && taps <= max_few_channel_patch / channels &&
+           has_room(problem.down(), problem.across_elements(), max_padded_pixels);
   }
 
   bool suits_col2im(const conv_problem& problem) const {
@@ -231,7 +240,9 @@ class planner {
     const index_t taps = down.taps * problem.geometry.horizontal.taps;
     const index_t channels = problem.w.extent(3);
     const index_t filters = problem.w.extent(0) / problem.geometry.groups;
-    return channels <= table_.max_col2im_channels && filters >= 2 * channels &&
+    // A faster unit leaves the adding up a larger share.
+    const bool is_fast = cheapest_float_unit(problem.allowed).cost.on(table_.maker) < 1;
+    return channels <= table_.max_col2im_channels / (is_fast ? 2 : 1) && filters >= 2 * channels &&
            filters <= table_.max_col2im_filters && taps > 1 && taps <= max_nc / channels &&
            col2im_rows(problem) >= smaller(4 * down.margin() + 1, down.source);
   }
@@ -351,7 +362,7 @@ class planner {
         [&](const unit& each) {
           return allowed.has(each.element) && each.min_extent <= least_extent(plan) &&
                  (!each.is_matrix() ||
-                  (plan.has_micro_kernel() && plan.algorithm != method::one_channel));
+                  (plan.has_micro_kernel() && plan.algorithm != method::few_channels));
         },
         density);
     if (plan.unit->element == packed_type::int16) plan.fallback = &cheapest_float_unit({});

@@ -120,6 +120,14 @@ struct conv_problem {
   window_axis down() const { return as_read(geometry.vertical); }
   window_axis across() const { return as_read(geometry.horizontal); }
 
+  // The same as if each channel of x were a pixel, which holds without dilation.
+  window_axis across_elements() const {
+    const window_axis& axis = geometry.horizontal;
+    const index_t c = x.extent(3);
+    return {axis.source * c, axis.positions,   axis.taps * c,
+            axis.stride * c, axis.padding * c, axis.dilation};
+  }
+
  private:
   window_axis as_read(const window_axis& axis) const {
     return pass == conv_pass::backward_data ? axis.transposed() : axis;

@@ -139,7 +139,7 @@ struct cpu_table {
   float call_cost = 24000;
   float matrix_cost = 12000;
   float row_cost = 320;
-  float small_slowdown = 1.06F;
+  float small_slowdown = 0.06F;
   float packing_cost = 3;      // for an element of B
   index_t folding_cycles = 6;  // to add up the lanes of a dot product, and store it
 
@@ -158,8 +158,10 @@ struct cpu_table {
   index_t tasks_per_thread = 8;
   // With less, a tile is over before a prefetch of its output could help.
   index_t min_prefetched_k = 32;
+  // With more channels, a row of taps is long enough to be read where it lies.
+  index_t max_few_channels = 4;
   // col2im pays while patches are short, and adding them up is little beside the product.
-  index_t max_col2im_channels = 16;
+  index_t max_col2im_channels = 32;  // with an fp32 unit
   index_t max_col2im_filters = 128;
   index_t slice_tasks = 16;  // each cut of an image repeats the work on a margin
   // What int8 adds to a product, in fp32 multiply-adds: for each element of an operand, and for

@@ -27,6 +27,13 @@ struct window_pass {
             problem.pass == conv_pass::backward_weights};
   }
 
+  static window_pass over_elements(const conv_problem& problem) {
+    window_pass pass = of(problem);
+    pass.across = problem.across_elements();
+    if (problem.x.extent(3) > 1) pass.source_strides.pixel = pass.source_strides.channel;
+    return pass;
+  }
+
   // From the front of some positions, which are numbered through the batch: whole rows of one
   // image, or part of a row. Its padded window has at most `most` pixels, and if it can, few enough
   // for L1.

@@ -28,29 +28,30 @@ struct small_units {
   const cpu_table* table;
   const unit* chosen;  // it reads A where it lies
   float slower_by;     // than the packed GEMM's, for each multiply-add
+  float unprefetched;  // what each loses besides, where the packed GEMM would prefetch
   index_t min_integer_extent;
   bool has_gemv;
 
   static small_units of(const cpu_table& table, allowed_units allowed, shared_type type) {
-    small_units made{&table, table.units[0], 0, largest_span, type != shared_type::none};
+    small_units made{&table, table.units[0], 0, 0, largest_span, type != shared_type::none};
     const auto cost_of = [&](const unit* each) { return each->cost.on(table.maker); };
     float least = cost_of(made.chosen);
     for (const unit* each : table.units) {
-      if (each == nullptr || !allowed.has(each->element)) continue;
-      if (each->is_integer()) {
-        const float gain = cost_of(table.units[0]) - cost_of(each);
-        const float pays_from =
-            each->element == packed_type::int8 ? table.quantizing_cost / gain : 0;
-        made.min_integer_extent = smaller(
-            made.min_integer_extent, larger(each->min_extent, static_cast<index_t>(pays_from)));
-        continue;
-      }
+      if (each == nullptr || each->is_integer() || !allowed.has(each->element)) continue;
       least = std::min(least, cost_of(each));
       if (type == shared_type::bfloat16 && !each->is_matrix() &&
           cost_of(each) < cost_of(made.chosen))
         made.chosen = each;
     }
-    made.slower_by = table.small_slowdown * cost_of(made.chosen) - least;
+    for (const unit* each : table.units) {
+      if (each == nullptr || !allowed.has(each->element) || cost_of(each) >= least) continue;
+      const float pays_from =
+          each->element == packed_type::int8 ? table.quantizing_cost / (least - cost_of(each)) : 0;
+      made.min_integer_extent = smaller(made.min_integer_extent,
+                                        larger(each->min_extent, static_cast<index_t>(pays_from)));
+    }
+    made.slower_by = cost_of(made.chosen) - least;
+    made.unprefetched = table.small_slowdown * cost_of(made.chosen);
     return made;
   }
 };
@@ -123,9 +124,10 @@ struct small_plan {
   }
 
   const cpu_table& table = *units.table;
+  const float slower_by = units.slower_by + (k < table.min_prefetched_k ? 0 : units.unprefetched);
   const auto rows = static_cast<float>(m);
   const float lost = static_cast<float>(larger(n, chosen.lanes)) * static_cast<float>(k) *
-                     (rows * units.slower_by + static_cast<float>(packings) * table.packing_cost);
+                     (rows * slower_by + static_cast<float>(packings) * table.packing_cost);
   return lost <= (batch == 1 ? table.call_cost : 0) + table.matrix_cost + rows * table.row_cost;
 }
 

@@ -84,6 +84,10 @@ template <class Exec, class C, class Stage>
 [[gnu::always_inline]] inline void run_small(const Exec& exec, const small_product& work,
                                              const void* a, const void* b, C* c,
                                              const Stage& stage) {
+  // So that a wrong number is refused at any size. Asking OpenMP for its own would take too long.
+  if constexpr (std::same_as<Exec, parallel>) {
+    if (exec.threads != 0) (void)exec.concurrency();
+  }
   const small_arrays arrays{a, b, c, &stage, scale_and_bias::for_output<C>(stage)};
   if (!run_small_alone(work, arrays)) run_small_tasks(thread_pool(exec), work, arrays);
 }

@@ -1,6 +1,6 @@
-// Convolutions of an image with one channel. Its patches are too short to be worth gathering, so
-// the micro-kernels read them from a padded copy of the image. A unit that multiplies pairs gets a
-// pixel with one below it, because those pairs serve every column, whatever the stride.
+// Convolutions of an image with few channels. Its patches are too short to be worth gathering, so
+// the micro-kernels read them from a padded copy, in which each channel counts as a pixel. A unit
+// that multiplies pairs gets a pixel with one below it, which serves any stride.
 #pragma once
 
 #include <algorithm>
@@ -10,9 +10,9 @@
 
 namespace lowprec::detail::cpu {
 
-class one_channel_worker {
+class few_channels_worker {
  public:
-  one_channel_worker(const product& work, float* partials, const window_pass& pass)
+  few_channels_worker(const product& work, float* partials, const window_pass& pass)
       : work_(work),
         kernels_(work.kernels),
         partials_(partials),
@@ -114,8 +114,6 @@ class one_channel_worker {
       pad(block, down.stride, false);
       const std::span<const segment> pixel_rows = pack_dy(block, pixel, t.columns);
       pixel += block.size();
-      work_.b.prefetch(0, t.columns, t.depth.piece(pixel, block.size()),
-                       work_.accumulator_count(t.rows, t.columns), ahead_.b);
 
       const flushed_subnormals mode(kr_ == 1);
       for (index_t first = t.rows.begin; first < t.rows.end; first += a_panel_rows) {
@@ -129,7 +127,7 @@ class one_channel_worker {
                              t.columns.size(),
                              {scratch_->sums + (first - t.rows.begin) * stride + line, stride, true,
                               range{0, t.columns.size()}.piece(line, nr)},
-                             &ahead_,
+                             nullptr,
                              across.stride * dword_bytes});
         }
       }
@@ -227,7 +225,6 @@ class one_channel_worker {
   index_t pitch_ = 0;  // of the planes
   const std::byte* a_rows_[a_panel_rows];
   segment segments_[max_kc_dwords];
-  prefetchers ahead_;
 };
 
 }  // namespace lowprec::detail::cpu
