@@ -111,8 +111,7 @@ def measure(
         if is_installed("PyTorch") and not args.sweep
         else None
     )
-    # The threads of a new process share a core until the scheduler parts them.
-    peaks = [compiled.time("peak", ["fp32"], 0.1)["fp32"] for _ in range(5)]
+    peaks = [compiled.time("peak", ["fp32"], 0.05)["fp32"] for _ in range(3)]
     peak = max((each.flops or 0) / each.ms for each in peaks)
     for work, contenders in chosen.items():
         rounds = [

@@ -29,7 +29,9 @@ def environment(threads: int) -> dict[str, str]:
     keep_memory = dict.fromkeys(["MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_"], str(2**32))
     # OpenBLAS chooses its best kernels only if nothing overrides it.
     inherited = {name: value for name, value in os.environ.items() if "OPENBLAS" not in name}
-    return inherited | keep_memory | {"OMP_NUM_THREADS": str(threads)}
+    # Threads that wake on one core would wait for each other's time slices.
+    binding = {"OMP_PROC_BIND": "spread"} if threads > 1 else {}
+    return binding | inherited | keep_memory | {"OMP_NUM_THREADS": str(threads)}
 
 
 def output_of(command: list[str], threads: int = 1) -> bytes:

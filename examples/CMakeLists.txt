@@ -91,3 +91,4 @@ set_target_properties(mnist PROPERTIES LOWPREC_OPTIMISE 1)
 optimise_at(2 ${others})
 
 add_subdirectory(finetune)
+add_subdirectory(libtorch)

@@ -37,7 +37,7 @@ require() {
 require_build_tools() { require g++:c++ cmake:cmake ninja-build:ninja "$@"; }
 example_packages=(zlib1g-dev libcli11-dev nlohmann-json3-dev libeigen3-dev)
 mpi_packages=(libopenmpi-dev:mpicxx openmpi-bin:mpirun)
-test_packages=(doctest-dev libmpfr-dev "${mpi_packages[@]}")
+test_packages=(doctest-dev libmpfr-dev libdlpack-dev "${mpi_packages[@]}")
 export example_packages test_packages
 
 # require_python_tools PACKAGE...: installs them into the virtual environment $tools.
@@ -56,6 +56,18 @@ require_finetune_packages() {
   mapfile -t packages <"$root/examples/finetune/requirements.txt"
   require_python_tools "${packages[@]}"
 }
+
+# Sets $libtorch to the folder that LIBTORCH names, or else to that of PyTorch's own package.
+require_libtorch() {
+  libtorch=${LIBTORCH:-}
+  if [[ -z $libtorch ]]; then
+    require_python_tools torch==2.16.0
+    libtorch=$(installed_packages)/torch
+  fi
+  [[ -f $libtorch/include/ATen/ATen.h ]] || die "$libtorch has no include/ATen/ATen.h"
+}
+
+installed_packages() { "$tools/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))'; }
 
 # Lets Open MPI start as root, and more ranks than there are cores.
 export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMPI_MCA_rmaps_base_oversubscribe=1

@@ -16,6 +16,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 # The first pattern that a file's command matches names its group.
 GROUPS = {
+    "libtorch": r"libtorch_(tests|example)\.dir",
     "nvidia": r"nvidia_tests\.dir",
     "model_programs": r"model_(bench|examples|finetune|own_cuda_loop)\.dir",
     "model_tests": r"-DTEST_ON_GPU",
@@ -62,14 +63,17 @@ def tidy(name: str, entries: list[dict[str, str]], build: Path) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("build", type=Path, help="a folder with compile_commands.json")
-    build = parser.parse_args().build
+    parser.add_argument("--only", choices=GROUPS, help="one group of files")
+    args = parser.parse_args()
+    build = args.build
     groups: dict[str, list[dict[str, str]]] = {}
     seen = set()
     for entry in json.loads((build / "compile_commands.json").read_text()):
         if entry["file"].endswith((".cpp", ".cxx")) and entry["file"] not in seen:
             seen.add(entry["file"])
             name = next(name for name in GROUPS if re.search(GROUPS[name], entry["command"]))
-            groups.setdefault(name, []).append(entry)
+            if args.only in (None, name):
+                groups.setdefault(name, []).append(entry)
     largest_first = sorted(groups, key=lambda name: -len(groups[name]))
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         findings = pool.map(lambda name: tidy(name, groups[name], build), largest_first)

@@ -40,6 +40,12 @@ set(training_cases interop/foreign_files_test.cpp interop/format_test.cpp intero
 set(host_cases core/view_test.cpp cpu/huge_test.cpp cpu/plan_test.cpp cpu/stand_in_test.cpp cpu/threads_test.cpp
   interop/safetensors_test.cpp
   number/basic_float_test.cpp number/cast_test.cpp number/lane_math_test.cpp number/stochastic_test.cpp)
+find_path(DLPACK_INCLUDE_DIR dlpack/dlpack.h)
+if(DLPACK_INCLUDE_DIR AND NOT CMAKE_CROSSCOMPILING)
+  list(APPEND host_cases interop/dlpack_test.cpp)
+else()
+  skip_test(dlpack "No DLPack")
+endif()
 set(host_training_cases cpu/steps_test.cpp manual_test.cpp misuse/allocation_test.cpp misuse/arguments_test.cpp)
 set_source_files_properties(${op_cases} ${host_cases} PROPERTIES UNITY_GROUP ops)
 set_source_files_properties(${training_cases} ${host_training_cases} PROPERTIES UNITY_GROUP training)
@@ -219,6 +225,14 @@ if(TARGET mnist)
   target_link_libraries(resnet18 PRIVATE lowprec_example lowprec::kernels)
   add_test(NAME examples.rounding COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/examples/rounding_test.py)
   set_tests_properties(examples.rounding PROPERTIES ENVIRONMENT ROUNDING=$<TARGET_FILE:rounding>)
+endif()
+
+if(TARGET torch_on_cpu)
+  add_executable(libtorch_tests EXCLUDE_FROM_ALL interop/libtorch_test.cpp)
+  optimise_at(0 interop/libtorch_test.cpp)
+  target_link_libraries(libtorch_tests PRIVATE test_main lowprec_base_kernels torch_on_cpu)
+  add_test(NAME libtorch COMMAND libtorch_tests CONFIGURATIONS libtorch)
+  test_example(libtorch.example libtorch PROGRAM $<TARGET_FILE:libtorch_example> WITH CONFIGURATIONS libtorch)
 endif()
 
 if(TARGET lowprec::cuda)

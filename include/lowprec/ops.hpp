@@ -7,6 +7,7 @@
 #include "lowprec/core/buffer.hpp"
 #include "lowprec/core/error.hpp"
 #include "lowprec/core/executor.hpp"
+#include "lowprec/core/mdspan.hpp"
 #include "lowprec/core/view.hpp"
 #include "lowprec/cpu/backend.hpp"
 #include "lowprec/cpu/plans.hpp"

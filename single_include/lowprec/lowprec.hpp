@@ -109,7 +109,7 @@ inline const int fork_handler = pthread_atfork(nullptr, nullptr, note_fork);
 // The release. CMake reads it from here.
 
 #define LOWPREC_VERSION_MAJOR 0
-#define LOWPREC_VERSION_MINOR 1
+#define LOWPREC_VERSION_MINOR 2
 #define LOWPREC_VERSION_PATCH 0
 
 /// 1.2.3 would be 10203.
@@ -2512,13 +2512,14 @@ inline std::string to_string(const product_plan& plan) {
 #include <string>
 #include <type_traits>
 
-// Another library's types that have the same bits as ours.
+// Other libraries' types that have the same bits as ours.
 
 #include <type_traits>
 
-namespace lowprec::detail {
+namespace lowprec {
 
-// Our type for `Foreign`. A header under interop/ specialises it.
+/// Specialise it with `type` as our type that has the bits of a `Foreign`. That then converts to
+/// ours, and `view` and `strided` take pointers to it.
 template <class Foreign>
 struct native_type : std::type_identity<Foreign> {};
 
@@ -2528,7 +2529,18 @@ struct native_type<const Foreign> : std::add_const<typename native_type<Foreign>
 template <class Foreign>
 using native_type_t = typename native_type<Foreign>::type;
 
-}  // namespace lowprec::detail
+namespace detail {
+
+template <class Foreign>
+native_type_t<Foreign>* as_native(Foreign* elements) {
+  static_assert(sizeof(Foreign) == sizeof(native_type_t<Foreign>) &&
+                    alignof(Foreign) >= alignof(native_type_t<Foreign>),
+                "lowprec: a type must have the size and the alignment of its lp::native_type");
+  return reinterpret_cast<native_type_t<Foreign>*>(elements);
+}
+
+}  // namespace detail
+}  // namespace lowprec
 
 namespace lowprec {
 
@@ -2684,9 +2696,8 @@ text_part shape_text(const View& array) {
 
 /// Row-major memory of any rank: `view(pointer, rows, columns)`.
 template <class T, detail::extent_like... Extents>
-array_view<detail::native_type_t<T>, 1 + sizeof...(Extents)> view(T* data, extent first,
-                                                                  Extents... rest) {
-  return {reinterpret_cast<detail::native_type_t<T>*>(data), {first, extent{rest}...}};
+array_view<native_type_t<T>, 1 + sizeof...(Extents)> view(T* data, extent first, Extents... rest) {
+  return {detail::as_native(data), {first, extent{rest}...}};
 }
 
 /// A whole contiguous range, with rank 1.
@@ -2719,15 +2730,15 @@ auto view(Range&& range, extent first,
 
 /// Memory with any strides, zero and negative ones included.
 template <class T, std::size_t Rank>
-array_view<detail::native_type_t<T>, Rank> strided(T* data, const extent (&shape)[Rank],
-                                                   const extent (&strides)[Rank]) {
+array_view<native_type_t<T>, Rank> strided(T* data, const extent (&shape)[Rank],
+                                           const extent (&strides)[Rank]) {
   index_t lengths[Rank];
   index_t steps[Rank];
   for (std::size_t axis = 0; axis < Rank; ++axis) {
     lengths[axis] = shape[axis];
     steps[axis] = strides[axis];
   }
-  return {reinterpret_cast<detail::native_type_t<T>*>(data), lengths, steps};
+  return {detail::as_native(data), lengths, steps};
 }
 
 /// The same matrix with its axes exchanged. Nothing is copied.
@@ -3560,20 +3571,22 @@ concept element = requires {
   typename detail::format_of<T>;
 };
 
-namespace detail {
-
 // The compiler's own 16-bit types, which are also std::float16_t and std::bfloat16_t.
 // Before GCC 13, only x86 has this type in C++, although others have its macros.
 #if defined(__FLT16_MAX__) && !defined(__CUDACC__) && \
     (defined(__clang__) || __GNUC__ >= 13 || defined(__x86_64__) || defined(__i386__))
+namespace detail {
 __extension__ using builtin_half = _Float16;
+}  // namespace detail
 template <>
-struct native_type<builtin_half> : std::type_identity<half> {};
+struct native_type<detail::builtin_half> : std::type_identity<half> {};
 #endif
 #if defined(__BFLT16_MAX__) && !defined(__CUDACC__)
 template <>
 struct native_type<__bf16> : std::type_identity<bfloat16> {};
 #endif
+
+namespace detail {
 
 template <class T>
 concept builtin_number = std::is_floating_point_v<T> ||(std::integral<T> && sizeof(T) <= 8);
@@ -3590,7 +3603,9 @@ concept number = element<native_type_t<T>> || builtin_number<T> || wrapped_numbe
 // A number as a float, or else as a sticky double.
 template <number T>
 LOWPREC_HOST_DEVICE constexpr auto widened(T x) {
-  if constexpr (element<native_type_t<T>> || wrapped_number<T>) {
+  if constexpr (element<native_type_t<T>>) {
+    return static_cast<float>(native_type_t<T>(x));
+  } else if constexpr (wrapped_number<T>) {
     return static_cast<float>(x);
   } else {
     return sticky::of(x);
@@ -3666,8 +3681,8 @@ class basic_float {
   using wide = detail::wide_enough<Format>;
 
   template <class Foreign>
-  static constexpr bool is_twin = std::same_as<detail::native_type_t<Foreign>, basic_float> &&
-                                  !std::same_as<Foreign, basic_float>;
+  static constexpr bool is_twin =
+      std::same_as<native_type_t<Foreign>, basic_float> && !std::same_as<Foreign, basic_float>;
 
  public:
   using format = Format;
@@ -3768,8 +3783,8 @@ class basic_float {
   // Makes the usual conversion of an integer explicit, which spares users a warning from here.
   template <class Other>
   LOWPREC_HOST_DEVICE static constexpr auto operand(Other other) {
-    return static_cast<
-        std::conditional_t<std::integral<Other>, float, detail::native_type_t<Other>>>(other);
+    return static_cast<std::conditional_t<std::integral<Other>, float, native_type_t<Other>>>(
+        other);
   }
 
   bits_type bits_;
@@ -4147,7 +4162,7 @@ class rounded {
 
   template <class Other>
   static constexpr bool is_operand =
-      detail::builtin_number<Other> || std::same_as<detail::native_type_t<Other>, T> ||
+      detail::builtin_number<Other> || std::same_as<native_type_t<Other>, T> ||
       std::same_as<Other, rounded>;
 
   template <class A, class B>
@@ -16588,6 +16603,9 @@ struct tensor_record {
   bool is_float;  // in both arrays, whatever the policy's types
   void* weights;
   const void* gradient;
+  bool has_gradient = true;  // or else that pointer is not to be read
+  index_t weight_bytes = 0;
+  index_t gradient_bytes = 0;
   std::uint32_t number = 0;  // in the order of `add`
 
   shared_record owner{};  // if the weights are a layer's
@@ -16598,6 +16616,13 @@ struct tensor_record {
   bool has_sum = false;         // of micro-batches, since the last step
   bool was_in_last_micro_batch = false;
   bool is_active = true;  // in the pass under way
+
+  byte_range weight_range() const {
+    return {reinterpret_cast<std::intptr_t>(weights), weight_bytes};
+  }
+  byte_range gradient_range() const {
+    return {reinterpret_cast<std::intptr_t>(gradient), has_gradient ? gradient_bytes : 0};
+  }
 
   void check_alive(std::string_view operation) const {
     if (owner && owner->is_freed)
@@ -16615,7 +16640,13 @@ struct tensor_record {
 class tensor_registry {
  public:
   // Gradients are only read, so tensors may share them.
-  void check_new(std::string_view name, byte_range weights, byte_range gradients) const {
+  void check_new(std::string_view name, byte_range weights, byte_range gradients) {
+    if (have_gradients_moved_) {
+      gradients_ = {};
+      for (const tensor_record& each : records_)
+        gradients_.insert(each.gradient_range(), address_set::make_room());
+      have_gradients_moved_ = false;
+    }
     if (numbers_.contains(name)) fail("optimizer::add", "there is already a tensor '", name, "'");
     if (weights_.meets(weights) || weights_.meets(gradients) || gradients_.meets(weights)) {
       fail("optimizer::add", "'", name, "' overlaps a tensor that was added before; add shared ",
@@ -16625,8 +16656,9 @@ class tensor_registry {
 
   // Numbers it. If this or `admit(record)` throws, nothing of the tensor stays.
   template <class Admit>
-  LOWPREC_DETAIL_SETUP void add(tensor_record tensor, byte_range weights, byte_range gradients,
-                                const Admit& admit) {
+  LOWPREC_DETAIL_SETUP void add(tensor_record tensor, const Admit& admit) {
+    const byte_range weights = tensor.weight_range();
+    const byte_range gradients = tensor.gradient_range();
     check_new(tensor.name, weights, gradients);
     tensor.number = size();
     auto name = node_of<decltype(numbers_)>({tensor.name, tensor.number});
@@ -16640,6 +16672,32 @@ class tensor_registry {
     numbers_.insert(std::move(name));
     weights_.insert(weights, std::move(for_weights));
     gradients_.insert(gradients, std::move(for_gradients));
+  }
+
+  // It allocates nothing, because a gradient may move in every step.
+  void move_gradient(std::string_view operation, tensor_record& tensor, const void* gradient) {
+    if (weights_.meets({reinterpret_cast<std::intptr_t>(gradient), tensor.gradient_bytes}))
+      fail(operation, "the gradient of '", tensor.name, "' overlaps weights");
+    tensor.gradient = gradient, tensor.has_gradient = true;
+    have_gradients_moved_ = true;
+  }
+
+  void forget_gradient(tensor_record& tensor) {
+    tensor.has_gradient = false;
+    have_gradients_moved_ = true;
+  }
+
+  LOWPREC_DETAIL_SETUP void move_weights(std::string_view operation,
+                                         const std::vector<void*>& places) {
+    address_set moved;
+    for (const tensor_record& each : records_) {
+      const byte_range range{reinterpret_cast<std::intptr_t>(places[each.number]),
+                             each.weight_bytes};
+      if (moved.meets(range)) fail(operation, "'", each.name, "' now overlaps other weights");
+      moved.insert(range, address_set::make_room());
+    }
+    weights_ = std::move(moved);
+    for (tensor_record& each : records_) each.weights = places[each.number];
   }
 
   bool contains(std::string_view name) const { return numbers_.contains(name); }
@@ -16661,6 +16719,7 @@ class tensor_registry {
   std::map<std::string, std::size_t, std::less<>> numbers_;
   address_set weights_;
   address_set gradients_;
+  bool have_gradients_moved_ = false;
 };
 
 }  // namespace lowprec::detail
@@ -20736,7 +20795,6 @@ struct elementwise_pass {
   template <bool WritesMoments, class Cursor, int... M, class Block, class Tensor, class OnChange>
   LOWPREC_LANEWISE static void step(const Block& part, const Tensor& tensor,
                                     const moment_storage<State>& stored,
-
                                     const OnChange& on_change) {
     using lanes = typename Cursor::lanes;
     const bool has_moments = stored.values != nullptr;
@@ -20748,6 +20806,8 @@ struct elementwise_pass {
       each_moment(has_moments, [&](int m) LOWPREC_INLINE { stored.load(m, part, updated[m]); });
     }
     part.each([&](int i, const Cursor& at) LOWPREC_INLINE {
+      // Each loop prefetches a share of the next block, so that memory is never idle.
+      (at.prefetch(stored.values, M * stored.stride + prefetched_elements), ...);
       lanes moment[slots];
       moment[0] = 0.0F;
       ((moment[M] = has_moments ? old_moment(stored, M, at, updated[M][i]) : lanes(0.0F)), ...);
@@ -20760,9 +20820,7 @@ struct elementwise_pass {
       }
     });
     part.each([&](int i, const Cursor& at) LOWPREC_INLINE {
-      // This loop reads nothing new, so it prefetches for the next block of registers.
       tensor.prefetch(at);
-      (at.prefetch(stored.values, M * stored.stride + prefetched_elements), ...);
       if constexpr (has_blocks)
         random[i] = tensor.weight_noise.template at<typename Cursor::bits>(at.index);
       on_change(tensor, at, tensor.storage.master_unchecked(at), changes[i]);
@@ -20869,6 +20927,8 @@ namespace lowprec::detail {
 template <class Exec>
 class optimizer_core;
 
+enum class array_use { reads_weights, writes_weights, reads_gradients, steps };
+
 // How a checkpoint holds what an update policy keeps beside the weights.
 enum class extra_kind { none, master, split_master, compensation };
 
@@ -20919,7 +20979,12 @@ class optimizer_core {
   void set_group(std::string_view name, group_id id);
   void reload_weights();
   std::size_t bytes() const;
-  void check_alive(std::string_view operation) const;
+  void set_gradient(std::string_view operation, tensor_record& tensor, const void* gradient);
+  // Takes the weights of each tensor from `places[its number]`. If it throws, none has moved.
+  LOWPREC_DETAIL_SETUP void move_weights(std::string_view operation,
+                                         const std::vector<void*>& places);
+  // Comes before every use of the user's arrays.
+  void find_arrays(std::string_view operation, array_use use);
 
   bool is_frozen(const tensor_record& tensor) const {
     return tensor.frozen || groups[static_cast<std::size_t>(tensor.group)].frozen;
@@ -21007,6 +21072,7 @@ class optimizer_core {
   std::unique_ptr<step_replicas> replicas;
   std::function<void()> find_unaccumulated;
   std::function<void()> observe;
+  std::function<void(std::string_view, array_use)> follow_arrays;  // that another library moves
 
  protected:
   virtual void check_settings() const = 0;
@@ -21024,7 +21090,9 @@ class optimizer_core {
   void list_progress(state_table& table, tensor_record& tensor, float unlisted_scale);
 
   buffer<std::int64_t*, Exec> missed_step_slots_{0, exec};  // in the order of launching
+  std::vector<gradient_slot> host_gradient_slots_;
   bool tables_are_current_ = true;
+  bool have_gradients_moved_ = false;
 };
 
 template <class Exec>
@@ -21039,18 +21107,16 @@ optimizer_core<Exec>::~optimizer_core() {
 
 template <class Exec>
 void optimizer_core<Exec>::add(tensor_record tensor, const tensor_type<Exec>& type) {
-  const auto range_of = [&](const void* first, index_t element_bytes) {
-    return byte_range{reinterpret_cast<std::intptr_t>(first), tensor.size * element_bytes};
-  };
-  const byte_range weights = range_of(tensor.weights, type.weight.bytes);
-  const byte_range gradient = range_of(tensor.gradient, type.gradient_bytes);
+  tensor.weight_bytes = tensor.size * type.weight.bytes;
+  tensor.gradient_bytes = tensor.size * type.gradient_bytes;
   const bool is_trained =
-      !group(text_of("optimizer::add('", tensor.name, "')"), tensor.group).frozen;
-  tensors.check_new(tensor.name, weights, gradient);
+      !group(text_of("optimizer::add('", tensor.name, "')"), tensor.group).frozen &&
+      tensor.has_gradient;
+  tensors.check_new(tensor.name, tensor.weight_range(), tensor.gradient_range());
   tensor.owner = record_of(tensor.weights);
   if (tensor.owner) statistics.attach(tensor.name, *tensor.owner);
 
-  tensors.add(std::move(tensor), weights, gradient, [&](const tensor_record& added) {
+  tensors.add(std::move(tensor), [&](const tensor_record& added) {
     using bytes = buffer<std::byte, Exec>;
     const index_t state_bytes = rule_state_bytes(added);  // where a rule may refuse the tensor
     tensor_buffers<Exec> own{&type, bytes(added.size * type.extra_bytes, exec),
@@ -21082,7 +21148,7 @@ void optimizer_core<Exec>::set_group(std::string_view name, group_id id) {
 
 template <class Exec>
 void optimizer_core<Exec>::reload_weights() {
-  check_alive("optimizer::reload_weights");
+  find_arrays("optimizer::reload_weights", array_use::reads_weights);
   for (const tensor_record& each : tensors) {
     if (type_of(each).extra != extra_kind::none)
       type_of(each).transfer(exec, each.weights, buffers[each.number].extra.data(), each.size,
@@ -21105,7 +21171,23 @@ std::size_t optimizer_core<Exec>::bytes() const {
 }
 
 template <class Exec>
-void optimizer_core<Exec>::check_alive(std::string_view operation) const {
+void optimizer_core<Exec>::set_gradient(std::string_view operation, tensor_record& tensor,
+                                        const void* gradient) {
+  const bool moves = gradient != tensor.gradient;
+  tensors.move_gradient(operation, tensor, gradient);
+  have_gradients_moved_ = have_gradients_moved_ || moves;
+}
+
+template <class Exec>
+void optimizer_core<Exec>::move_weights(std::string_view operation,
+                                        const std::vector<void*>& places) {
+  tensors.move_weights(operation, places);
+  tables_are_current_ = false;
+}
+
+template <class Exec>
+void optimizer_core<Exec>::find_arrays(std::string_view operation, array_use use) {
+  if (follow_arrays) follow_arrays(operation, use);
   for (const tensor_record& each : tensors) each.check_alive(operation);
 }
 
@@ -21120,6 +21202,13 @@ void optimizer_core<Exec>::prepare(bool needs_sums) {
     }
   }
   if (!tables_are_current_) build_tables();
+  if (have_gradients_moved_) {
+    // In place, so that a warm step allocates nothing.
+    for (const tensor_record& each : tensors)
+      host_gradient_slots_[each.number].values = each.gradient;
+    gradient_slots.copy_from(host_gradient_slots_.data(), gradient_slots.size());
+    have_gradients_moved_ = false;
+  }
   statistics.prepare();
 }
 
@@ -21155,9 +21244,10 @@ void optimizer_core<Exec>::build_tables() {
     return weight_slot{each.weights, own.extra.data(), stream_of(each.name),
                        own.missed_steps.data()};
   });
-  gradient_slots = table_of(exec, tensors, [](const tensor_record& each) {
-    return gradient_slot{each.gradient, each.size};
-  });
+  host_gradient_slots_.clear();
+  for (const tensor_record& each : tensors)
+    host_gradient_slots_.push_back({each.gradient, each.size});
+  gradient_slots = copied(exec, host_gradient_slots_.data(), std::ssize(host_gradient_slots_));
   sum_slots = table_of(exec, tensors, [this](const tensor_record& each) {
     return gradient_slot{buffers[each.number].gradient_sum.data(), each.size};
   });
@@ -21175,7 +21265,8 @@ namespace lowprec::detail {
 template <class Exec>
 void optimizer_core<Exec>::list_tensors(state_table& table, rule_listing of_rule,
                                         float unlisted_scale) {
-  check_alive(table.operation());
+  find_arrays(table.operation(),
+              table.is_loading ? array_use::writes_weights : array_use::reads_weights);
   for (tensor_record& each : tensors) {
     tensor_buffers<Exec>& own = buffers[each.number];
     table.add_weights(state_entry::of(each.name, exec, each.weights, own.type->weight, each.shape));
@@ -21283,10 +21374,10 @@ namespace lowprec::detail {
 // moment or count, so it may throw.
 template <class Exec>
 void optimizer_core<Exec>::begin_step(float clip_norm) {
-  check_alive("optimizer::step");
+  find_arrays("optimizer::step", array_use::steps);
   for (tensor_record& each : tensors)
-    each.is_active =
-        !is_frozen(each) && !each.lacks_gradient && (each.has_sum || !has_micro_batches);
+    each.is_active = !is_frozen(each) && !each.lacks_gradient &&
+                     (has_micro_batches ? each.has_sum : each.has_gradient);
   prepare(false);
   if (has_micro_batches && find_unaccumulated) find_unaccumulated();
   // First, or a rank that refuses its own settings would leave the others waiting.
@@ -21651,9 +21742,9 @@ class typed_core final
   }
 
   void accumulate(float weight) {
-    this->check_alive("optimizer::accumulate");
+    this->find_arrays("optimizer::accumulate", array_use::reads_gradients);
     for (tensor_record& each : this->tensors)
-      each.is_active = !this->is_frozen(each) && !each.lacks_gradient;
+      each.is_active = !this->is_frozen(each) && !each.lacks_gradient && each.has_gradient;
     this->prepare(true);
     this->find_unaccumulated = [this] { compare_with_last_micro_batch(); };
     const auto mode_of = [](const tensor_record& each) {
@@ -21716,7 +21807,7 @@ class typed_core final
 
   void compare_with_last_micro_batch() {
     const auto is_checked = [](const tensor_record& each) {
-      return each.is_active && each.was_in_last_micro_batch;
+      return each.is_active && each.was_in_last_micro_batch && each.has_gradient;
     };
     this->for_each_run(is_checked, [&](tensor_run run, const tensor_record& first) {
       if (!is_checked(first)) return;
@@ -21869,7 +21960,7 @@ void recorder<Exec>::record_step(optimizer_core<Exec>& step,
     const tensor_probe<Exec>& probe = probes[each.is_float ? 1 : 0];
     measure(of(each, array_role::weights), probe.weights, each.weights, each.size);
     measure(of(each, array_role::gradient), probe.gradient, each.gradient,
-            each.is_active ? each.size : 0);
+            each.is_active && each.has_gradient ? each.size : 0);
     of(each, array_role::weights).is_updated_directly = probe.is_updated_directly;
   }
   if (shared_.is_measuring() && decided.applied()) measure_updates(step, probes);
@@ -21947,6 +22038,7 @@ index_t recorder<Exec>::blame(const optimizer_core<Exec>& step) {
 }  // namespace lowprec
 // The optimizer: a rule and a precision policy, over the user's own memory.
 
+#include <algorithm>
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
@@ -22548,7 +22640,7 @@ class optimizer {
     core_ = std::make_unique<core>(exec, rule, shared.core_);
   }
 
-  /// Registers a tensor. Both arrays are contiguous and outlive the optimizer, and anybody may
+  /// Registers a tensor. Both arrays are contiguous and stay where they are, and anybody may
   /// write the weights between steps. They have the policy's types, or are both float.
   template <class Weight, class Gradient, std::size_t Rank>
   LOWPREC_DETAIL_SETUP void add(std::string_view name, const array_view<Weight, Rank>& weights,
@@ -22574,6 +22666,25 @@ class optimizer {
                 .weights = weights.data(),
                 .gradient = gradients.data()},
                core::template type_for<typename types::storage, typename types::gradient>());
+  }
+
+  /// Takes a tensor's gradient from this array from now on. It has the type and the shape of the
+  /// one before, which may then be freed.
+  template <class Gradient, std::size_t Rank>
+  void set_gradient(std::string_view name, const array_view<Gradient, Rank>& gradients) {
+    constexpr std::string_view operation = "optimizer::set_gradient";
+    detail::tensor_record& tensor = core_->tensors.find(operation, name);
+    if (tensor.is_float ? !std::same_as<const Gradient, const float>
+                        : !std::same_as<const Gradient, const typename P::gradient>)
+      detail::fail(operation, "the gradient of '", name, "' must keep its type");
+    if (!std::ranges::equal(gradients.shape(), tensor.shape) || !gradients.is_contiguous()) {
+      detail::fail(operation, "the gradient of '", name, "' must be contiguous with shape ",
+                   detail::list_text(tensor.shape), ", but has shape ",
+                   detail::shape_text(gradients), " and strides ",
+                   detail::list_text(gradients.strides()));
+    }
+    detail::check_reach(operation, exec(), name, gradients);
+    core_->set_gradient(operation, tensor, gradients.data());
   }
 
   bool contains(std::string_view name) const { return core_->tensors.contains(name); }
@@ -22658,7 +22769,8 @@ class optimizer {
   /// Replaces a tensor's weights. A master keeps `values` exactly.
   template <class Float, std::size_t Rank>
   void set_weights(std::string_view name, const array_view<Float, Rank>& values) {
-    const auto& tensor = checked_transfer("optimizer::set_weights", name, values);
+    const auto& tensor =
+        checked_transfer("optimizer::set_weights", detail::array_use::writes_weights, name, values);
     auto staged = detail::copied(exec(), values.data(), tensor.size);
     transfer(tensor, staged.data(), nullptr);
     tensor.note_write();
@@ -22672,7 +22784,8 @@ class optimizer {
   /// Reads a tensor's weights as exactly as they are known: from the master, if there is one.
   template <std::size_t Rank>
   void get_weights(std::string_view name, const array_view<float, Rank>& values) const {
-    const auto& tensor = checked_transfer("optimizer::get_weights", name, values);
+    const auto& tensor =
+        checked_transfer("optimizer::get_weights", detail::array_use::reads_weights, name, values);
     buffer<float, Exec> staged(tensor.size, exec());
     transfer(tensor, nullptr, staged.data());
     staged.copy_to(values.data(), tensor.size);
@@ -22716,10 +22829,12 @@ class optimizer {
   }
 
   template <class Float, std::size_t Rank>
-  const detail::tensor_record& checked_transfer(std::string_view operation, std::string_view name,
+  const detail::tensor_record& checked_transfer(std::string_view operation, detail::array_use use,
+                                                std::string_view name,
                                                 const array_view<Float, Rank>& values) const {
     static_assert(std::same_as<const Float, const float>, "lowprec: weights are set from floats");
     const detail::tensor_record& tensor = core_->tensors.find(operation, name);
+    if (core_->follow_arrays) core_->follow_arrays(operation, use);
     tensor.check_alive(operation);
     detail::check_contiguous(operation, "the values", values);
     if (values.size() != tensor.size) {
@@ -27921,6 +28036,125 @@ LOWPREC_HOST_DEVICE T ldexp(T x, int exponent) {
 #include <string_view>
 #include <system_error>
 
+// std::from_chars for doubles, which libc++ has only from version 20 on. strtod does the
+// arithmetic, on digits without a point, so that no locale matters.
+
+#include <cerrno>
+#include <cfenv>
+#include <charconv>
+#include <cstdint>
+#include <cstdlib>
+#include <string_view>
+#include <system_error>
+
+namespace lowprec::detail {
+
+class double_parser {
+ public:
+  // It reads 40 digits, so text that close to a tie may round to the other neighbour.
+  static std::from_chars_result parse(const char* first, const char* last, double& x,
+                                      std::chars_format style) {
+    double_parser text(first, last, style == std::chars_format::hex);
+    const std::uint64_t sign = text.take("-") ? codes<binary64>::sign : 0;
+    std::uint64_t magnitude = 0;
+    if (text.take("infinity") || text.take("inf")) {
+      magnitude = codes<binary64>::overflow;
+    } else if (text.take("nan")) {
+      text.take_payload();
+      magnitude = codes<binary64>::nan;
+    } else {
+      if (!text.take_digits()) return {first, std::errc::invalid_argument};
+      const bool has_exponent = style != std::chars_format::fixed && text.take_exponent();
+      if (style == std::chars_format::scientific && !has_exponent)
+        return {first, std::errc::invalid_argument};
+      magnitude = text.count_ == 0 ? 0 : text.nearest_bits();
+      if (text.count_ > 0 && (magnitude == 0 || magnitude == codes<binary64>::overflow))
+        return {text.next_, std::errc::result_out_of_range};
+    }
+    x = __builtin_bit_cast(double, sign | magnitude);
+    return {text.next_, std::errc{}};
+  }
+
+ private:
+  static constexpr int most_digits = 40;
+
+  double_parser(const char* first, const char* last, bool is_hex)
+      : next_(first), last_(last), is_hex_(is_hex) {}
+
+  static char lower(char c) { return c >= 'A' && c <= 'Z' ? static_cast<char>(c - 'A' + 'a') : c; }
+  bool is_at(std::string_view these) const {
+    return next_ != last_ && these.find(lower(*next_)) != std::string_view::npos;
+  }
+
+  // In either case.
+  bool take(std::string_view word) {
+    const char* at = next_;
+    for (const char letter : word) {
+      if (at == last_ || lower(*at++) != letter) return false;
+    }
+    next_ = at;
+    return true;
+  }
+
+  void take_payload() {
+    const char* const before = next_;
+    if (!take("(")) return;
+    while (is_at("0123456789abcdefghijklmnopqrstuvwxyz_")) ++next_;
+    if (!take(")")) next_ = before;
+  }
+
+  bool take_digits() {
+    const int per_digit = is_hex_ ? 4 : 1;
+    bool has_any = false;
+    for (bool is_fraction = false;; is_fraction = true) {
+      for (; is_at(is_hex_ ? "0123456789abcdef" : "0123456789"); ++next_, has_any = true) {
+        if (count_ == most_digits) {
+          exponent_ += per_digit;
+        } else if (count_ > 0 || *next_ != '0') {
+          text_[2 + count_++] = *next_;
+        }
+        if (is_fraction) exponent_ -= per_digit;
+      }
+      if (is_fraction || !take(".")) return has_any;
+    }
+  }
+
+  bool take_exponent() {
+    const char* const before = next_;
+    if (!take(is_hex_ ? "p" : "e")) return false;
+    const bool is_negative = !take("+") && take("-");
+    if (!is_at("0123456789")) return next_ = before, false;
+    constexpr std::int64_t beyond_any_text = std::int64_t{1} << 59;
+    std::int64_t size = 0;
+    for (; is_at("0123456789"); ++next_)
+      size = smaller(10 * size + (*next_ - '0'), beyond_any_text);
+    exponent_ += is_negative ? -size : size;
+    return true;
+  }
+
+  std::uint64_t nearest_bits() {
+    char* const mark = text_ + 2 + count_;
+    *mark = is_hex_ ? 'p' : 'e';
+    std::to_chars(mark + 1, text_ + sizeof text_ - 1, larger(smaller(exponent_, 9999), -9999));
+    const int callers_error = errno;
+    const int callers_rounding = std::fegetround();
+    std::fesetround(FE_TONEAREST);
+    const double value = std::strtod(text_ + (is_hex_ ? 0 : 2), nullptr);
+    std::fesetround(callers_rounding);
+    errno = callers_error;
+    return __builtin_bit_cast(std::uint64_t, value);
+  }
+
+  const char* next_;
+  const char* last_;
+  bool is_hex_;
+  char text_[most_digits + 16] = "0x";
+  int count_ = 0;
+  std::int64_t exponent_ = 0;
+};
+
+}  // namespace lowprec::detail
+
 namespace lowprec {
 namespace detail {
 
@@ -27951,8 +28185,7 @@ class significant_digits {
 };
 
 // The sign of |text| - |nearest|, where `nearest` is the short double that the text rounds to.
-template <class Double>
-int compare_with_nearest(std::string_view text, Double nearest, bool is_hex) {
+inline int compare_with_nearest(std::string_view text, double nearest, bool is_hex) {
   significant_digits given(text, is_hex ? "pP" : "eE");
   if (is_hex) {
     // Past the eight digits of a short double, text just below it goes on with f's.
@@ -27975,12 +28208,10 @@ int compare_with_nearest(std::string_view text, Double nearest, bool is_hex) {
   return given.only_zeros_remain() ? 0 : 1;
 }
 
-// As std::from_chars, to a sticky double. The type is a parameter so that a standard library
-// without that overload fails only where text is read.
-template <class Double>
-std::from_chars_result parse_sticky(const char* first, const char* last, Double& x,
-                                    std::chars_format style) {
-  const std::from_chars_result result = std::from_chars(first, last, x, style);
+// As std::from_chars, to a sticky double.
+inline std::from_chars_result parse_sticky(const char* first, const char* last, double& x,
+                                           std::chars_format style) {
+  const std::from_chars_result result = double_parser::parse(first, last, x, style);
   const std::uint64_t size = sticky::magnitude_of(x);
   if (result.ec == std::errc{} && sticky::is_short(x) && size > sticky::bits_of(0x1p-160) &&
       size < sticky::bits_of(0x1p160)) {
@@ -28008,7 +28239,7 @@ template <element T>
 bool reads_back(std::string_view text, T x, double& decimal) {
   parse_sticky(text.data(), text.data() + text.size(), decimal, std::chars_format::general);
   const bool same = is_in_range<T>(decimal) && code_of(cast<T>(decimal)) == code_of(x);
-  std::from_chars(text.data(), text.data() + text.size(), decimal);
+  double_parser::parse(text.data(), text.data() + text.size(), decimal, std::chars_format::general);
   return same;
 }
 
@@ -28250,6 +28481,39 @@ std::basic_istream<Char, Traits>& operator>>(std::basic_istream<Char, Traits>& i
 #pragma push_macro("I")
 #undef I
 
+// Views of std::mdspan and of its forerunners. They are known by their members, so this needs no
+// C++23.
+
+#include <concepts>
+#include <cstddef>
+#include <type_traits>
+#include <utility>
+
+namespace lowprec {
+
+/// Any layout that has strides.
+template <class Span>
+requires requires(const Span& span) {
+  span.data_handle();
+  span.mapping();
+  span.accessor();
+}
+auto view(const Span& span) {
+  using element_type = typename Span::element_type;
+  static_assert(Span::rank() >= 1 && Span::is_always_strided(),
+                "lowprec: an mdspan needs at least one axis, and a layout with strides");
+  static_assert(std::same_as<typename Span::data_handle_type, element_type*> &&
+                    std::same_as<typename Span::reference, element_type&>,
+                "lowprec: this mdspan's accessor does not give the elements as they lie in memory");
+  return [&]<std::size_t... Axis>(std::index_sequence<Axis...>) {
+    const auto origin =
+        span.size() == 0 ? 0 : span.mapping()(typename Span::index_type{Axis * 0}...);
+    return strided(span.data_handle() + origin, {span.extent(Axis)...}, {span.stride(Axis)...});
+  }
+  (std::make_index_sequence<Span::rank()>{});
+}
+
+}  // namespace lowprec
 // Tells users how a CPU would compute a product, without computing it.
 
 namespace lowprec {

@@ -4,7 +4,10 @@
 #include <thrust/device_vector.h>
 #include <thrust/host_vector.h>
 
+#include <cuda/std/mdspan>
+
 #include "support/checks.hpp"
+#include "support/mdspan.hpp"
 #include "support/target.hpp"
 
 #if defined(TEST_ON_GPU)
@@ -23,6 +26,18 @@ TEST_CASE_TEMPLATE("every code passes to CUDA's type and back", T, NARROW_TYPES)
         back.bits() == code && test::same_number(static_cast<float>(theirs), float{ours}) ? 0 : 1;
   }
   CHECK(wrong == 0);
+}
+
+TEST_CASE("CUDA's mdspan is a view, in each layout") {
+  namespace cs = cuda::std;
+  using extents = cs::dextents<int, 2>;
+  __half memory[24];
+  static_assert(std::is_same_v<decltype(lp::view(cs::mdspan<const __half, extents>())),
+                               lp::array_view<const lp::half, 2>>);
+  test::check_view_of(cs::mdspan<__half, cs::extents<std::size_t, 2, 3>>(memory));
+  test::check_view_of(cs::mdspan<__half, extents, cs::layout_left>(memory, 2, 3));
+  test::check_view_of(cs::mdspan<__half, extents, cs::layout_stride>(
+      memory, {extents(2, 3), cs::array<int, 2>{12, 2}}));
 }
 
 TEST_CASE("Thrust's vectors and pointers to CUDA's types are views") {

@@ -2,6 +2,7 @@
 #include <charconv>
 #include <iomanip>
 #include <locale>
+#include <random>
 #include <sstream>
 #include <string>
 #include <vector>
@@ -157,5 +158,31 @@ TEST_CASE("std::format") {
   CHECK(std::format("{} {:.>+6}", lp::half(0.1), lp::rounded<lp::bfloat16>(0.3)) == "0.1 ..+0.3");
   CHECK(std::format("{:.4} {:e}", lp::half(0.1), lp::bfloat16(1e-6)) == "0.09998 9.983778e-07");
   CHECK(std::format(L"{:{}}", lp::half(0.1), 4) == L" 0.1");
+}
+#endif
+
+#if defined(__GLIBCXX__)
+TEST_CASE("the parser of doubles accepts and refuses what the standard library's does") {
+  std::mt19937 random(3);  // NOLINT(cert-msc32-c,cert-msc51-cpp): the same in every run
+  const char* const pieces[] = {
+      "-",   "+", ".",  "0",  "00", "1", "7", "25",  "1234567890123456789012345",
+      "e",   "E", "e-", "e+", "p",  "A", "x", "inf", "INITY",
+      "NaN", "(", ")",  " "};
+  int wrong = 0;
+  for (int trial = 0; trial < 20000; ++trial) {
+    std::string text;
+    for (auto count = random() % 6; count > 0; --count)
+      text += pieces[random() % std::size(pieces)];
+    using enum std::chars_format;
+    const auto style = std::array{general, fixed, scientific, hex}[random() % 4];
+    const char* const end = text.data() + text.size();
+    double ours = 5;
+    double theirs = 5;
+    const bool same = lp::detail::double_parser::parse(text.data(), end, ours, style) ==
+                      std::from_chars(text.data(), end, theirs, style);
+    if (same && (ours == theirs || (std::isnan(ours) && std::isnan(theirs)))) continue;
+    if (++wrong < 5) MESSAGE(text, " in style ", static_cast<int>(style));
+  }
+  CHECK(wrong == 0);
 }
 #endif

@@ -23,6 +23,23 @@ struct four_weights {
 
 }  // namespace
 
+TEST_CASE("a gradient may move between steps, and its old place may become weights") {
+  four_weights<lp::sgd> run({.lr = 0.25F});
+  auto moved = test::filled<lp::bfloat16>(2, 2);
+  run.opt.step();
+  run.opt.set_gradient("1", lp::view(moved.data(), 1));
+  CHECK(run.opt.step().applied());
+  CHECK(run.are({0.5F, 0.25F, 0.5F, 0.5F}));
+
+  run.opt.add("4", lp::view(&run.g[1], 1), lp::view(&moved[1], 1));
+  CHECK_REFUSED("overlaps", run.opt.add("5", lp::view(moved.data(), 1), lp::view(&moved[1], 1)));
+  CHECK_REFUSED("'1' overlaps weights", run.opt.set_gradient("1", lp::view(run.w.data(), 1)));
+  CHECK_REFUSED("'1' must be contiguous with shape [1]",
+                run.opt.set_gradient("1", lp::view(moved)));
+  const auto floats = test::filled<float>(1, 0);
+  CHECK_REFUSED("'1' must keep its type", run.opt.set_gradient("1", lp::view(floats)));
+}
+
 TEST_CASE("groups have their own rate and decay, which may change, and share one norm") {
   four_weights<lp::sgd> run({.lr = 0.25F, .weight_decay = 1});
   const lp::group_id slow = run.opt.add_group({.lr_factor = 0.5F});

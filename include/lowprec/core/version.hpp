@@ -2,7 +2,7 @@
 #pragma once
 
 #define LOWPREC_VERSION_MAJOR 0
-#define LOWPREC_VERSION_MINOR 1
+#define LOWPREC_VERSION_MINOR 2
 #define LOWPREC_VERSION_PATCH 0
 
 /// 1.2.3 would be 10203.

@@ -166,9 +166,8 @@ text_part shape_text(const View& array) {
 
 /// Row-major memory of any rank: `view(pointer, rows, columns)`.
 template <class T, detail::extent_like... Extents>
-array_view<detail::native_type_t<T>, 1 + sizeof...(Extents)> view(T* data, extent first,
-                                                                  Extents... rest) {
-  return {reinterpret_cast<detail::native_type_t<T>*>(data), {first, extent{rest}...}};
+array_view<native_type_t<T>, 1 + sizeof...(Extents)> view(T* data, extent first, Extents... rest) {
+  return {detail::as_native(data), {first, extent{rest}...}};
 }
 
 /// A whole contiguous range, with rank 1.
@@ -201,15 +200,15 @@ auto view(Range&& range, extent first,
 
 /// Memory with any strides, zero and negative ones included.
 template <class T, std::size_t Rank>
-array_view<detail::native_type_t<T>, Rank> strided(T* data, const extent (&shape)[Rank],
-                                                   const extent (&strides)[Rank]) {
+array_view<native_type_t<T>, Rank> strided(T* data, const extent (&shape)[Rank],
+                                           const extent (&strides)[Rank]) {
   index_t lengths[Rank];
   index_t steps[Rank];
   for (std::size_t axis = 0; axis < Rank; ++axis) {
     lengths[axis] = shape[axis];
     steps[axis] = strides[axis];
   }
-  return {reinterpret_cast<detail::native_type_t<T>*>(data), lengths, steps};
+  return {detail::as_native(data), lengths, steps};
 }
 
 /// The same matrix with its axes exchanged. Nothing is copied.

@@ -15,15 +15,14 @@
 
 namespace lowprec {
 
-// With these, each converts implicitly to ours, and `view` and `strided` take pointers to it.
 template <>
-struct detail::native_type<__half> : std::type_identity<half> {};
+struct native_type<__half> : std::type_identity<half> {};
 template <>
-struct detail::native_type<__nv_bfloat16> : std::type_identity<bfloat16> {};
+struct native_type<__nv_bfloat16> : std::type_identity<bfloat16> {};
 template <>
-struct detail::native_type<__nv_fp8_e4m3> : std::type_identity<float8_e4m3fn> {};
+struct native_type<__nv_fp8_e4m3> : std::type_identity<float8_e4m3fn> {};
 template <>
-struct detail::native_type<__nv_fp8_e5m2> : std::type_identity<float8_e5m2> {};
+struct native_type<__nv_fp8_e5m2> : std::type_identity<float8_e5m2> {};
 
 /// The same bits in CUDA's type.
 LOWPREC_HOST_DEVICE inline __half to_cuda(half x) { return __ushort_as_half(x.bits()); }
@@ -39,13 +38,13 @@ LOWPREC_HOST_DEVICE inline __nv_fp8_e5m2 to_cuda(float8_e5m2 x) {
 
 #if __has_include(<cuda_fp4.h>)
 template <>
-struct detail::native_type<__nv_fp8_e8m0> : std::type_identity<float8_e8m0fnu> {};
+struct native_type<__nv_fp8_e8m0> : std::type_identity<float8_e8m0fnu> {};
 template <>
-struct detail::native_type<__nv_fp6_e2m3> : std::type_identity<float6_e2m3fn> {};
+struct native_type<__nv_fp6_e2m3> : std::type_identity<float6_e2m3fn> {};
 template <>
-struct detail::native_type<__nv_fp6_e3m2> : std::type_identity<float6_e3m2fn> {};
+struct native_type<__nv_fp6_e3m2> : std::type_identity<float6_e3m2fn> {};
 template <>
-struct detail::native_type<__nv_fp4_e2m1> : std::type_identity<float4_e2m1fn> {};
+struct native_type<__nv_fp4_e2m1> : std::type_identity<float4_e2m1fn> {};
 
 LOWPREC_HOST_DEVICE inline __nv_fp8_e8m0 to_cuda(float8_e8m0fnu x) {
   return __builtin_bit_cast(__nv_fp8_e8m0, x);

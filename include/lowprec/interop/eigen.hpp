@@ -13,12 +13,13 @@
 #include "lowprec/number/streams.hpp"
 
 namespace lowprec {
-namespace detail {
 
 template <>
 struct native_type<Eigen::half> : std::type_identity<half> {};
 template <>
 struct native_type<Eigen::bfloat16> : std::type_identity<bfloat16> {};
+
+namespace detail {
 
 template <class T>
 struct eigen_traits : Eigen::GenericNumTraits<T> {

@@ -53,20 +53,22 @@ concept element = requires {
   typename detail::format_of<T>;
 };
 
-namespace detail {
-
 // The compiler's own 16-bit types, which are also std::float16_t and std::bfloat16_t.
 // Before GCC 13, only x86 has this type in C++, although others have its macros.
 #if defined(__FLT16_MAX__) && !defined(__CUDACC__) && \
     (defined(__clang__) || __GNUC__ >= 13 || defined(__x86_64__) || defined(__i386__))
+namespace detail {
 __extension__ using builtin_half = _Float16;
+}  // namespace detail
 template <>
-struct native_type<builtin_half> : std::type_identity<half> {};
+struct native_type<detail::builtin_half> : std::type_identity<half> {};
 #endif
 #if defined(__BFLT16_MAX__) && !defined(__CUDACC__)
 template <>
 struct native_type<__bf16> : std::type_identity<bfloat16> {};
 #endif
+
+namespace detail {
 
 template <class T>
 concept builtin_number = std::is_floating_point_v<T> ||(std::integral<T> && sizeof(T) <= 8);
@@ -83,7 +85,9 @@ concept number = element<native_type_t<T>> || builtin_number<T> || wrapped_numbe
 // A number as a float, or else as a sticky double.
 template <number T>
 LOWPREC_HOST_DEVICE constexpr auto widened(T x) {
-  if constexpr (element<native_type_t<T>> || wrapped_number<T>) {
+  if constexpr (element<native_type_t<T>>) {
+    return static_cast<float>(native_type_t<T>(x));
+  } else if constexpr (wrapped_number<T>) {
     return static_cast<float>(x);
   } else {
     return sticky::of(x);
@@ -159,8 +163,8 @@ class basic_float {
   using wide = detail::wide_enough<Format>;
 
   template <class Foreign>
-  static constexpr bool is_twin = std::same_as<detail::native_type_t<Foreign>, basic_float> &&
-                                  !std::same_as<Foreign, basic_float>;
+  static constexpr bool is_twin =
+      std::same_as<native_type_t<Foreign>, basic_float> && !std::same_as<Foreign, basic_float>;
 
  public:
   using format = Format;
@@ -261,8 +265,8 @@ class basic_float {
   // Makes the usual conversion of an integer explicit, which spares users a warning from here.
   template <class Other>
   LOWPREC_HOST_DEVICE static constexpr auto operand(Other other) {
-    return static_cast<
-        std::conditional_t<std::integral<Other>, float, detail::native_type_t<Other>>>(other);
+    return static_cast<std::conditional_t<std::integral<Other>, float, native_type_t<Other>>>(
+        other);
   }
 
   bits_type bits_;

@@ -71,7 +71,7 @@ class rounded {
 
   template <class Other>
   static constexpr bool is_operand =
-      detail::builtin_number<Other> || std::same_as<detail::native_type_t<Other>, T> ||
+      detail::builtin_number<Other> || std::same_as<native_type_t<Other>, T> ||
       std::same_as<Other, rounded>;
 
   template <class A, class B>

@@ -12,6 +12,7 @@
 #include "lowprec/number/classify.hpp"
 #include "lowprec/number/exact.hpp"
 #include "lowprec/number/limits.hpp"
+#include "lowprec/number/parse.hpp"
 
 namespace lowprec {
 namespace detail {
@@ -43,8 +44,7 @@ class significant_digits {
 };
 
 // The sign of |text| - |nearest|, where `nearest` is the short double that the text rounds to.
-template <class Double>
-int compare_with_nearest(std::string_view text, Double nearest, bool is_hex) {
+inline int compare_with_nearest(std::string_view text, double nearest, bool is_hex) {
   significant_digits given(text, is_hex ? "pP" : "eE");
   if (is_hex) {
     // Past the eight digits of a short double, text just below it goes on with f's.
@@ -67,12 +67,10 @@ int compare_with_nearest(std::string_view text, Double nearest, bool is_hex) {
   return given.only_zeros_remain() ? 0 : 1;
 }
 
-// As std::from_chars, to a sticky double. The type is a parameter so that a standard library
-// without that overload fails only where text is read.
-template <class Double>
-std::from_chars_result parse_sticky(const char* first, const char* last, Double& x,
-                                    std::chars_format style) {
-  const std::from_chars_result result = std::from_chars(first, last, x, style);
+// As std::from_chars, to a sticky double.
+inline std::from_chars_result parse_sticky(const char* first, const char* last, double& x,
+                                           std::chars_format style) {
+  const std::from_chars_result result = double_parser::parse(first, last, x, style);
   const std::uint64_t size = sticky::magnitude_of(x);
   if (result.ec == std::errc{} && sticky::is_short(x) && size > sticky::bits_of(0x1p-160) &&
       size < sticky::bits_of(0x1p160)) {
@@ -100,7 +98,7 @@ template <element T>
 bool reads_back(std::string_view text, T x, double& decimal) {
   parse_sticky(text.data(), text.data() + text.size(), decimal, std::chars_format::general);
   const bool same = is_in_range<T>(decimal) && code_of(cast<T>(decimal)) == code_of(x);
-  std::from_chars(text.data(), text.data() + text.size(), decimal);
+  double_parser::parse(text.data(), text.data() + text.size(), decimal, std::chars_format::general);
   return same;
 }
 

@@ -149,7 +149,7 @@ void recorder<Exec>::record_step(optimizer_core<Exec>& step,
     const tensor_probe<Exec>& probe = probes[each.is_float ? 1 : 0];
     measure(of(each, array_role::weights), probe.weights, each.weights, each.size);
     measure(of(each, array_role::gradient), probe.gradient, each.gradient,
-            each.is_active ? each.size : 0);
+            each.is_active && each.has_gradient ? each.size : 0);
     of(each, array_role::weights).is_updated_directly = probe.is_updated_directly;
   }
   if (shared_.is_measuring() && decided.applied()) measure_updates(step, probes);

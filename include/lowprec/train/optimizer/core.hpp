@@ -20,6 +20,8 @@ namespace lowprec::detail {
 template <class Exec>
 class optimizer_core;
 
+enum class array_use { reads_weights, writes_weights, reads_gradients, steps };
+
 // How a checkpoint holds what an update policy keeps beside the weights.
 enum class extra_kind { none, master, split_master, compensation };
 
@@ -70,7 +72,12 @@ class optimizer_core {
   void set_group(std::string_view name, group_id id);
   void reload_weights();
   std::size_t bytes() const;
-  void check_alive(std::string_view operation) const;
+  void set_gradient(std::string_view operation, tensor_record& tensor, const void* gradient);
+  // Takes the weights of each tensor from `places[its number]`. If it throws, none has moved.
+  LOWPREC_DETAIL_SETUP void move_weights(std::string_view operation,
+                                         const std::vector<void*>& places);
+  // Comes before every use of the user's arrays.
+  void find_arrays(std::string_view operation, array_use use);
 
   bool is_frozen(const tensor_record& tensor) const {
     return tensor.frozen || groups[static_cast<std::size_t>(tensor.group)].frozen;
@@ -158,6 +165,7 @@ class optimizer_core {
   std::unique_ptr<step_replicas> replicas;
   std::function<void()> find_unaccumulated;
   std::function<void()> observe;
+  std::function<void(std::string_view, array_use)> follow_arrays;  // that another library moves
 
  protected:
   virtual void check_settings() const = 0;
@@ -175,7 +183,9 @@ class optimizer_core {
   void list_progress(state_table& table, tensor_record& tensor, float unlisted_scale);
 
   buffer<std::int64_t*, Exec> missed_step_slots_{0, exec};  // in the order of launching
+  std::vector<gradient_slot> host_gradient_slots_;
   bool tables_are_current_ = true;
+  bool have_gradients_moved_ = false;
 };
 
 template <class Exec>
@@ -190,18 +200,16 @@ optimizer_core<Exec>::~optimizer_core() {
 
 template <class Exec>
 void optimizer_core<Exec>::add(tensor_record tensor, const tensor_type<Exec>& type) {
-  const auto range_of = [&](const void* first, index_t element_bytes) {
-    return byte_range{reinterpret_cast<std::intptr_t>(first), tensor.size * element_bytes};
-  };
-  const byte_range weights = range_of(tensor.weights, type.weight.bytes);
-  const byte_range gradient = range_of(tensor.gradient, type.gradient_bytes);
+  tensor.weight_bytes = tensor.size * type.weight.bytes;
+  tensor.gradient_bytes = tensor.size * type.gradient_bytes;
   const bool is_trained =
-      !group(text_of("optimizer::add('", tensor.name, "')"), tensor.group).frozen;
-  tensors.check_new(tensor.name, weights, gradient);
+      !group(text_of("optimizer::add('", tensor.name, "')"), tensor.group).frozen &&
+      tensor.has_gradient;
+  tensors.check_new(tensor.name, tensor.weight_range(), tensor.gradient_range());
   tensor.owner = record_of(tensor.weights);
   if (tensor.owner) statistics.attach(tensor.name, *tensor.owner);
 
-  tensors.add(std::move(tensor), weights, gradient, [&](const tensor_record& added) {
+  tensors.add(std::move(tensor), [&](const tensor_record& added) {
     using bytes = buffer<std::byte, Exec>;
     const index_t state_bytes = rule_state_bytes(added);  // where a rule may refuse the tensor
     tensor_buffers<Exec> own{&type, bytes(added.size * type.extra_bytes, exec),
@@ -233,7 +241,7 @@ void optimizer_core<Exec>::set_group(std::string_view name, group_id id) {
 
 template <class Exec>
 void optimizer_core<Exec>::reload_weights() {
-  check_alive("optimizer::reload_weights");
+  find_arrays("optimizer::reload_weights", array_use::reads_weights);
   for (const tensor_record& each : tensors) {
     if (type_of(each).extra != extra_kind::none)
       type_of(each).transfer(exec, each.weights, buffers[each.number].extra.data(), each.size,
@@ -256,7 +264,23 @@ std::size_t optimizer_core<Exec>::bytes() const {
 }
 
 template <class Exec>
-void optimizer_core<Exec>::check_alive(std::string_view operation) const {
+void optimizer_core<Exec>::set_gradient(std::string_view operation, tensor_record& tensor,
+                                        const void* gradient) {
+  const bool moves = gradient != tensor.gradient;
+  tensors.move_gradient(operation, tensor, gradient);
+  have_gradients_moved_ = have_gradients_moved_ || moves;
+}
+
+template <class Exec>
+void optimizer_core<Exec>::move_weights(std::string_view operation,
+                                        const std::vector<void*>& places) {
+  tensors.move_weights(operation, places);
+  tables_are_current_ = false;
+}
+
+template <class Exec>
+void optimizer_core<Exec>::find_arrays(std::string_view operation, array_use use) {
+  if (follow_arrays) follow_arrays(operation, use);
   for (const tensor_record& each : tensors) each.check_alive(operation);
 }
 
@@ -271,6 +295,13 @@ void optimizer_core<Exec>::prepare(bool needs_sums) {
     }
   }
   if (!tables_are_current_) build_tables();
+  if (have_gradients_moved_) {
+    // In place, so that a warm step allocates nothing.
+    for (const tensor_record& each : tensors)
+      host_gradient_slots_[each.number].values = each.gradient;
+    gradient_slots.copy_from(host_gradient_slots_.data(), gradient_slots.size());
+    have_gradients_moved_ = false;
+  }
   statistics.prepare();
 }
 
@@ -306,9 +337,10 @@ void optimizer_core<Exec>::build_tables() {
     return weight_slot{each.weights, own.extra.data(), stream_of(each.name),
                        own.missed_steps.data()};
   });
-  gradient_slots = table_of(exec, tensors, [](const tensor_record& each) {
-    return gradient_slot{each.gradient, each.size};
-  });
+  host_gradient_slots_.clear();
+  for (const tensor_record& each : tensors)
+    host_gradient_slots_.push_back({each.gradient, each.size});
+  gradient_slots = copied(exec, host_gradient_slots_.data(), std::ssize(host_gradient_slots_));
   sum_slots = table_of(exec, tensors, [this](const tensor_record& each) {
     return gradient_slot{buffers[each.number].gradient_sum.data(), each.size};
   });

@@ -50,7 +50,6 @@ struct elementwise_pass {
   template <bool WritesMoments, class Cursor, int... M, class Block, class Tensor, class OnChange>
   LOWPREC_LANEWISE static void step(const Block& part, const Tensor& tensor,
                                     const moment_storage<State>& stored,
-
                                     const OnChange& on_change) {
     using lanes = typename Cursor::lanes;
     const bool has_moments = stored.values != nullptr;
@@ -62,6 +61,8 @@ struct elementwise_pass {
       each_moment(has_moments, [&](int m) LOWPREC_INLINE { stored.load(m, part, updated[m]); });
     }
     part.each([&](int i, const Cursor& at) LOWPREC_INLINE {
+      // Each loop prefetches a share of the next block, so that memory is never idle.
+      (at.prefetch(stored.values, M * stored.stride + prefetched_elements), ...);
       lanes moment[slots];
       moment[0] = 0.0F;
       ((moment[M] = has_moments ? old_moment(stored, M, at, updated[M][i]) : lanes(0.0F)), ...);
@@ -74,9 +75,7 @@ struct elementwise_pass {
       }
     });
     part.each([&](int i, const Cursor& at) LOWPREC_INLINE {
-      // This loop reads nothing new, so it prefetches for the next block of registers.
       tensor.prefetch(at);
-      (at.prefetch(stored.values, M * stored.stride + prefetched_elements), ...);
       if constexpr (has_blocks)
         random[i] = tensor.weight_noise.template at<typename Cursor::bits>(at.index);
       on_change(tensor, at, tensor.storage.master_unchecked(at), changes[i]);

@@ -1,6 +1,7 @@
 // The optimizer: a rule and a precision policy, over the user's own memory.
 #pragma once
 
+#include <algorithm>
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
@@ -62,7 +63,7 @@ class optimizer {
     core_ = std::make_unique<core>(exec, rule, shared.core_);
   }
 
-  /// Registers a tensor. Both arrays are contiguous and outlive the optimizer, and anybody may
+  /// Registers a tensor. Both arrays are contiguous and stay where they are, and anybody may
   /// write the weights between steps. They have the policy's types, or are both float.
   template <class Weight, class Gradient, std::size_t Rank>
   LOWPREC_DETAIL_SETUP void add(std::string_view name, const array_view<Weight, Rank>& weights,
@@ -88,6 +89,25 @@ class optimizer {
                 .weights = weights.data(),
                 .gradient = gradients.data()},
                core::template type_for<typename types::storage, typename types::gradient>());
+  }
+
+  /// Takes a tensor's gradient from this array from now on. It has the type and the shape of the
+  /// one before, which may then be freed.
+  template <class Gradient, std::size_t Rank>
+  void set_gradient(std::string_view name, const array_view<Gradient, Rank>& gradients) {
+    constexpr std::string_view operation = "optimizer::set_gradient";
+    detail::tensor_record& tensor = core_->tensors.find(operation, name);
+    if (tensor.is_float ? !std::same_as<const Gradient, const float>
+                        : !std::same_as<const Gradient, const typename P::gradient>)
+      detail::fail(operation, "the gradient of '", name, "' must keep its type");
+    if (!std::ranges::equal(gradients.shape(), tensor.shape) || !gradients.is_contiguous()) {
+      detail::fail(operation, "the gradient of '", name, "' must be contiguous with shape ",
+                   detail::list_text(tensor.shape), ", but has shape ",
+                   detail::shape_text(gradients), " and strides ",
+                   detail::list_text(gradients.strides()));
+    }
+    detail::check_reach(operation, exec(), name, gradients);
+    core_->set_gradient(operation, tensor, gradients.data());
   }
 
   bool contains(std::string_view name) const { return core_->tensors.contains(name); }
@@ -172,7 +192,8 @@ class optimizer {
   /// Replaces a tensor's weights. A master keeps `values` exactly.
   template <class Float, std::size_t Rank>
   void set_weights(std::string_view name, const array_view<Float, Rank>& values) {
-    const auto& tensor = checked_transfer("optimizer::set_weights", name, values);
+    const auto& tensor =
+        checked_transfer("optimizer::set_weights", detail::array_use::writes_weights, name, values);
     auto staged = detail::copied(exec(), values.data(), tensor.size);
     transfer(tensor, staged.data(), nullptr);
     tensor.note_write();
@@ -186,7 +207,8 @@ class optimizer {
   /// Reads a tensor's weights as exactly as they are known: from the master, if there is one.
   template <std::size_t Rank>
   void get_weights(std::string_view name, const array_view<float, Rank>& values) const {
-    const auto& tensor = checked_transfer("optimizer::get_weights", name, values);
+    const auto& tensor =
+        checked_transfer("optimizer::get_weights", detail::array_use::reads_weights, name, values);
     buffer<float, Exec> staged(tensor.size, exec());
     transfer(tensor, nullptr, staged.data());
     staged.copy_to(values.data(), tensor.size);
@@ -230,10 +252,12 @@ class optimizer {
   }
 
   template <class Float, std::size_t Rank>
-  const detail::tensor_record& checked_transfer(std::string_view operation, std::string_view name,
+  const detail::tensor_record& checked_transfer(std::string_view operation, detail::array_use use,
+                                                std::string_view name,
                                                 const array_view<Float, Rank>& values) const {
     static_assert(std::same_as<const Float, const float>, "lowprec: weights are set from floats");
     const detail::tensor_record& tensor = core_->tensors.find(operation, name);
+    if (core_->follow_arrays) core_->follow_arrays(operation, use);
     tensor.check_alive(operation);
     detail::check_contiguous(operation, "the values", values);
     if (values.size() != tensor.size) {

@@ -71,6 +71,9 @@ struct tensor_record {
   bool is_float;  // in both arrays, whatever the policy's types
   void* weights;
   const void* gradient;
+  bool has_gradient = true;  // or else that pointer is not to be read
+  index_t weight_bytes = 0;
+  index_t gradient_bytes = 0;
   std::uint32_t number = 0;  // in the order of `add`
 
   shared_record owner{};  // if the weights are a layer's
@@ -81,6 +84,13 @@ struct tensor_record {
   bool has_sum = false;         // of micro-batches, since the last step
   bool was_in_last_micro_batch = false;
   bool is_active = true;  // in the pass under way
+
+  byte_range weight_range() const {
+    return {reinterpret_cast<std::intptr_t>(weights), weight_bytes};
+  }
+  byte_range gradient_range() const {
+    return {reinterpret_cast<std::intptr_t>(gradient), has_gradient ? gradient_bytes : 0};
+  }
 
   void check_alive(std::string_view operation) const {
     if (owner && owner->is_freed)
@@ -98,7 +108,13 @@ struct tensor_record {
 class tensor_registry {
  public:
   // Gradients are only read, so tensors may share them.
-  void check_new(std::string_view name, byte_range weights, byte_range gradients) const {
+  void check_new(std::string_view name, byte_range weights, byte_range gradients) {
+    if (have_gradients_moved_) {
+      gradients_ = {};
+      for (const tensor_record& each : records_)
+        gradients_.insert(each.gradient_range(), address_set::make_room());
+      have_gradients_moved_ = false;
+    }
     if (numbers_.contains(name)) fail("optimizer::add", "there is already a tensor '", name, "'");
     if (weights_.meets(weights) || weights_.meets(gradients) || gradients_.meets(weights)) {
       fail("optimizer::add", "'", name, "' overlaps a tensor that was added before; add shared ",
@@ -108,8 +124,9 @@ class tensor_registry {
 
   // Numbers it. If this or `admit(record)` throws, nothing of the tensor stays.
   template <class Admit>
-  LOWPREC_DETAIL_SETUP void add(tensor_record tensor, byte_range weights, byte_range gradients,
-                                const Admit& admit) {
+  LOWPREC_DETAIL_SETUP void add(tensor_record tensor, const Admit& admit) {
+    const byte_range weights = tensor.weight_range();
+    const byte_range gradients = tensor.gradient_range();
     check_new(tensor.name, weights, gradients);
     tensor.number = size();
     auto name = node_of<decltype(numbers_)>({tensor.name, tensor.number});
@@ -123,6 +140,32 @@ class tensor_registry {
     numbers_.insert(std::move(name));
     weights_.insert(weights, std::move(for_weights));
     gradients_.insert(gradients, std::move(for_gradients));
+  }
+
+  // It allocates nothing, because a gradient may move in every step.
+  void move_gradient(std::string_view operation, tensor_record& tensor, const void* gradient) {
+    if (weights_.meets({reinterpret_cast<std::intptr_t>(gradient), tensor.gradient_bytes}))
+      fail(operation, "the gradient of '", tensor.name, "' overlaps weights");
+    tensor.gradient = gradient, tensor.has_gradient = true;
+    have_gradients_moved_ = true;
+  }
+
+  void forget_gradient(tensor_record& tensor) {
+    tensor.has_gradient = false;
+    have_gradients_moved_ = true;
+  }
+
+  LOWPREC_DETAIL_SETUP void move_weights(std::string_view operation,
+                                         const std::vector<void*>& places) {
+    address_set moved;
+    for (const tensor_record& each : records_) {
+      const byte_range range{reinterpret_cast<std::intptr_t>(places[each.number]),
+                             each.weight_bytes};
+      if (moved.meets(range)) fail(operation, "'", each.name, "' now overlaps other weights");
+      moved.insert(range, address_set::make_room());
+    }
+    weights_ = std::move(moved);
+    for (tensor_record& each : records_) each.weights = places[each.number];
   }
 
   bool contains(std::string_view name) const { return numbers_.contains(name); }
@@ -144,6 +187,7 @@ class tensor_registry {
   std::map<std::string, std::size_t, std::less<>> numbers_;
   address_set weights_;
   address_set gradients_;
+  bool have_gradients_moved_ = false;
 };
 
 }  // namespace lowprec::detail

@@ -11,7 +11,8 @@ namespace lowprec::detail {
 template <class Exec>
 void optimizer_core<Exec>::list_tensors(state_table& table, rule_listing of_rule,
                                         float unlisted_scale) {
-  check_alive(table.operation());
+  find_arrays(table.operation(),
+              table.is_loading ? array_use::writes_weights : array_use::reads_weights);
   for (tensor_record& each : tensors) {
     tensor_buffers<Exec>& own = buffers[each.number];
     table.add_weights(state_entry::of(each.name, exec, each.weights, own.type->weight, each.shape));

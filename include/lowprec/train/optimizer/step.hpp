@@ -15,10 +15,10 @@ namespace lowprec::detail {
 // moment or count, so it may throw.
 template <class Exec>
 void optimizer_core<Exec>::begin_step(float clip_norm) {
-  check_alive("optimizer::step");
+  find_arrays("optimizer::step", array_use::steps);
   for (tensor_record& each : tensors)
-    each.is_active =
-        !is_frozen(each) && !each.lacks_gradient && (each.has_sum || !has_micro_batches);
+    each.is_active = !is_frozen(each) && !each.lacks_gradient &&
+                     (has_micro_batches ? each.has_sum : each.has_gradient);
   prepare(false);
   if (has_micro_batches && find_unaccumulated) find_unaccumulated();
   // First, or a rank that refuses its own settings would leave the others waiting.

@@ -171,9 +171,9 @@ class typed_core final
   }
 
   void accumulate(float weight) {
-    this->check_alive("optimizer::accumulate");
+    this->find_arrays("optimizer::accumulate", array_use::reads_gradients);
     for (tensor_record& each : this->tensors)
-      each.is_active = !this->is_frozen(each) && !each.lacks_gradient;
+      each.is_active = !this->is_frozen(each) && !each.lacks_gradient && each.has_gradient;
     this->prepare(true);
     this->find_unaccumulated = [this] { compare_with_last_micro_batch(); };
     const auto mode_of = [](const tensor_record& each) {
@@ -236,7 +236,7 @@ class typed_core final
 
   void compare_with_last_micro_batch() {
     const auto is_checked = [](const tensor_record& each) {
-      return each.is_active && each.was_in_last_micro_batch;
+      return each.is_active && each.was_in_last_micro_batch && each.has_gradient;
     };
     this->for_each_run(is_checked, [&](tensor_run run, const tensor_record& first) {
       if (!is_checked(first)) return;

@@ -1,0 +1,104 @@
+// A linear layer in our arithmetics, for libtorch's autograd.
+#pragma once
+
+#include <ATen/ops/empty.h>
+#include <torch/csrc/autograd/custom_function.h>
+
+#include <optional>
+#include <string_view>
+
+#include "lowprec/interop/libtorch/view.hpp"
+#include "lowprec/ops/gemm.hpp"
+
+namespace lowprec {
+namespace detail::libtorch {
+inline namespace LOWPREC_DETAIL_TORCH_DEVICES {
+
+// y = x * transposed(w) + bias, of matrices with one type and device.
+template <class Matmul>
+struct linear_function : torch::autograd::Function<linear_function<Matmul>> {
+  using context = torch::autograd::AutogradContext;
+
+  static at::Tensor forward(context* pass, const at::Tensor& x, const at::Tensor& w,
+                            const std::optional<at::Tensor>& bias) {
+    // Each is needed only for the other's gradient.
+    pass->save_for_backward(
+        {w.requires_grad() ? x : at::Tensor(), x.requires_grad() ? w : at::Tensor()});
+    pass->saved_data["has_bias"] = bias.has_value();
+    at::Tensor y = at::empty({x.size(0), w.size(0)}, x.options().requires_grad(std::nullopt));
+    const auto multiply = [&]<class T>(T /*type*/) {
+      using lowprec::libtorch::view;
+      const optional_bias<T> added{bias ? view<const T, 1>(*bias) : array_view<const T, 1>{}};
+      on_device(x.device(), [&](const auto& exec) {
+        gemm<Matmul>(exec, view<const T, 2>(x), transposed(view<const T, 2>(w)), view<T, 2>(y),
+                     added);
+      });
+    };
+    if (x.scalar_type() == c10::kFloat) multiply(float{});
+    if (x.scalar_type() == c10::kHalf) multiply(half{});
+    if (x.scalar_type() == c10::kBFloat16) multiply(bfloat16{});
+    return y;
+  }
+
+  // In terms of itself, so that it has derivatives of any order.
+  static torch::autograd::variable_list backward(context* pass,
+                                                 const torch::autograd::variable_list& gradients) {
+    const torch::autograd::variable_list saved = pass->get_saved_variables();
+    const at::Tensor& x = saved[0];
+    const at::Tensor& w = saved[1];
+    // That of a sum is one number at strides of 0, which would be gathered slowly.
+    const at::Tensor dy = gradients[0].contiguous();
+    const std::optional<at::Tensor> none;
+    const bool wants_bias = pass->saved_data["has_bias"].toBool() && pass->needs_input_grad(2);
+    return {pass->needs_input_grad(0) ? linear_function::apply(dy, w.t(), none) : at::Tensor(),
+            pass->needs_input_grad(1) ? linear_function::apply(dy.t(), x.t(), none) : at::Tensor(),
+            wants_bias ? dy.sum(0) : at::Tensor()};
+  }
+};
+
+}  // namespace LOWPREC_DETAIL_TORCH_DEVICES
+}  // namespace detail::libtorch
+
+namespace libtorch {
+inline namespace LOWPREC_DETAIL_TORCH_DEVICES {
+
+/// As `torch::linear`, with its three products under `Matmul`. The tensors are all float, all half
+/// or all bfloat16.
+template <class Matmul = as_stored>
+at::Tensor linear(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias = {}) {
+  constexpr std::string_view operation = "libtorch::linear";
+  if (!weight.defined()) detail::fail(operation, "the weight is undefined");
+  const c10::ScalarType type = weight.scalar_type();
+  if (type != c10::kFloat && type != c10::kHalf && type != c10::kBFloat16)
+    detail::fail(operation, "the weight has type ", c10::toString(type),
+                 ", not Float, Half or BFloat16");
+  detail::libtorch::check_known(operation, "the weight", weight.device());
+  const auto check = [&](std::string_view name, const at::Tensor& tensor) {
+    detail::libtorch::check_tensor(operation, name, tensor, type);
+    if (tensor.device() != weight.device())
+      detail::fail(operation, name, " is on ", tensor.device().str(), ", but the weight on ",
+                   weight.device().str());
+  };
+  check("the weight", weight);
+  check("the input", x);
+  if (bias.defined()) check("the bias", bias);
+  if (weight.dim() != 2 || x.dim() == 0 || x.size(-1) != weight.size(1)) {
+    detail::fail(operation, "the input ", detail::list_text(x.sizes()),
+                 " must end in as many features as the matrix of weights ",
+                 detail::list_text(weight.sizes()), " has columns");
+  }
+  if (bias.defined() && (bias.dim() != 1 || bias.size(0) != weight.size(0)))
+    detail::fail(operation, "the bias has shape ", detail::list_text(bias.sizes()), ", not [",
+                 weight.size(0), "]");
+
+  auto shape = x.sizes().vec();
+  shape.back() = weight.size(0);
+  const at::Tensor rows = x.dim() == 1 ? x.unsqueeze(0) : x.flatten(0, -2);
+  return detail::libtorch::linear_function<Matmul>::apply(
+             rows, weight, bias.defined() ? std::optional(bias) : std::nullopt)
+      .view(shape);
+}
+
+}  // namespace LOWPREC_DETAIL_TORCH_DEVICES
+}  // namespace libtorch
+}  // namespace lowprec

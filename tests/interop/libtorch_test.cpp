@@ -1,0 +1,271 @@
+// Beside libtorch's own optimizers, autograd and DLPack.
+#include <ATen/DLConvertor.h>
+#include <torch/torch.h>
+
+#include <sstream>
+
+#include "lowprec/checkpoint.hpp"
+#include "lowprec/dlpack.hpp"
+#include "lowprec/libtorch.hpp"
+
+#undef CHECK  // libtorch has one too
+#include "support/checks.hpp"
+#include "support/files.hpp"
+
+namespace {
+
+// Its output layer is tied to the embedding, and `extra` is used only when asked for.
+struct tied_net : torch::nn::Module {
+  torch::nn::Embedding words = register_module("words", torch::nn::Embedding(11, 8));
+  torch::nn::Linear hidden = register_module("hidden", torch::nn::Linear(8, 8));
+  torch::Tensor output = register_parameter("output", words->weight);
+  torch::Tensor extra = register_parameter("extra", torch::ones({}));
+
+  static std::shared_ptr<tied_net> of(torch::ScalarType type) {
+    torch::manual_seed(1);
+    auto net = std::make_shared<tied_net>();
+    net->to(type);
+    return net;
+  }
+
+  torch::Tensor loss(int step) {
+    const torch::Tensor ids = (torch::arange(6) * (step + 1)) % 11;
+    torch::Tensor x = torch::tanh(hidden(words(ids)));
+    if (step % 3 == 1) x = x * extra;
+    return torch::cross_entropy_loss(torch::linear(x, output).to(torch::kFloat), (ids + 1) % 11);
+  }
+
+  torch::Tensor weights() const {
+    return torch::nn::utils::parameters_to_vector(parameters()).detach().to(torch::kFloat);
+  }
+};
+
+void take_steps(tied_net& net, auto& opt, int first, int end) {
+  std::vector<torch::Tensor> old_places;  // so that no gradient gets its address back
+  for (int step = first; step < end; ++step) {
+    old_places.push_back(net.hidden->weight.grad());
+    opt.zero_grad();
+    (net.loss(step) * opt.loss_scale()).backward();
+    opt.step({.clip_norm = 1});
+  }
+}
+
+double distance(const torch::Tensor& ours, const torch::Tensor& exact) {
+  return ((ours.to(torch::kDouble) - exact).norm() / exact.norm()).item<double>();
+}
+
+struct lean : lp::pure_bf16 {
+  using state = lp::block8;
+};
+
+}  // namespace
+
+TEST_CASE_TEMPLATE("each code of a tensor means the same to us, also through DLPack", T, lp::half,
+                   lp::bfloat16, lp::float8_e4m3fn, lp::float8_e5m2, lp::float8_e4m3fnuz,
+                   lp::float8_e5m2fnuz, lp::float8_e8m0fnu) {
+  const torch::Tensor codes =
+      torch::arange(1 << (8 * sizeof(T))).to(sizeof(T) == 1 ? torch::kByte : torch::kShort);
+  const torch::Tensor tensor = codes.view(lp::libtorch::dtype<T>).view({8, -1}).t();
+  const torch::Tensor wide = torch::empty(tensor.sizes());
+  const auto ours = lp::libtorch::view<T, 2>(tensor);
+  lp::convert(lp::libtorch::threads{}, ours, lp::libtorch::view<float, 2>(wide));
+  CHECK(torch::allclose(wide, tensor.to(torch::kFloat), 0, 0, true));
+
+  DLManagedTensorVersioned* const theirs = at::toDLPackVersioned(tensor);
+  CHECK(&lp::from_dlpack<T, 2>(*theirs)(3, 5) == &ours(3, 5));
+  theirs->deleter(theirs);
+  for (const torch::Tensor& back :
+       {at::fromDLPack(lp::to_dlpack(ours)),
+        at::fromDLPackVersioned(lp::to_dlpack<DLManagedTensorVersioned>(ours))}) {
+    CHECK((back.data_ptr() == tensor.data_ptr() && back.dtype() == tensor.dtype()));
+    CHECK((back.sizes() == tensor.sizes() && back.strides() == tensor.strides()));
+  }
+}
+
+TEST_CASE("a read-only DLPack tensor gives only a view of const") {
+  const float values[2] = {1, 2};
+  DLManagedTensorVersioned* const tensor =
+      lp::to_dlpack<DLManagedTensorVersioned>(lp::view(values, 2));
+  CHECK((tensor->flags == DLPACK_FLAG_BITMASK_READ_ONLY &&
+         lp::from_dlpack<const float, 1>(*tensor)(1) == 2));
+  CHECK_REFUSED("read-only", lp::from_dlpack<float, 1>(*tensor));
+  tensor->deleter(tensor);
+}
+
+TEST_CASE("a view checks the tensor") {
+  const torch::Tensor tensor = torch::ones({2, 3}, torch::kBFloat16);
+  auto a = lp::libtorch::view<lp::bfloat16, 2>(tensor);
+  CHECK(lp::view(tensor.data_ptr<c10::BFloat16>(), 6).data() == a.data());
+  CHECK(lp::bfloat16(c10::BFloat16(1.5F)) == 1.5F);
+  CHECK_REFUSED("has type BFloat16, not Half", lp::libtorch::view<lp::half, 2>(tensor));
+  CHECK_REFUSED("has shape [2, 3], not 1 axes", lp::libtorch::view<lp::bfloat16, 1>(tensor));
+  CHECK_REFUSED("not a dense tensor", lp::libtorch::view<lp::bfloat16, 2>(tensor.to_sparse()));
+  CHECK_REFUSED("not a dense tensor",
+                lp::libtorch::view<lp::bfloat16, 2>(torch::_neg_view(tensor)));
+  CHECK_REFUSED("is on meta", lp::libtorch::view<lp::bfloat16, 2>(tensor.to(torch::kMeta)));
+  CHECK_REFUSED("is undefined", lp::libtorch::view<float, 1>(torch::Tensor()));
+}
+
+TEST_CASE("the optimizer follows libtorch's AdamW, with gradients that move, lack or are tied") {
+  const auto ours = tied_net::of(torch::kFloat);
+  lp::libtorch::optimizer<lp::fp32, lp::adamw> opt(ours->named_parameters(), {.lr = 0.01F});
+  CHECK(opt.parameters() == 88 + 72 + 1);
+  take_steps(*ours, opt, 0, 20);
+
+  const auto theirs = tied_net::of(torch::kFloat);
+  const std::vector once{theirs->output, theirs->extra, theirs->hidden->weight,
+                         theirs->hidden->bias};
+  torch::optim::AdamW peer(once, 0.01);
+  for (int step = 0; step < 20; ++step) {
+    peer.zero_grad();
+    theirs->loss(step).backward();
+    torch::nn::utils::clip_grad_norm_(once, 1);
+    peer.step();
+  }
+  CHECK(distance(ours->weights(), theirs->weights()) < 1e-5);
+}
+
+#define OPTIMIZERS                                            \
+  lp::libtorch::optimizer<lp::mixed_fp16, lp::adamw>,         \
+      lp::libtorch::optimizer<lp::mixed_bf16, lp::adafactor>, \
+      lp::libtorch::optimizer<lp::pure_bf16, lp::sgd>, lp::libtorch::optimizer<lean, lp::adam>
+
+TEST_CASE_TEMPLATE("a run learns, and resumes bit for bit", Optimizer, OPTIMIZERS) {
+  const auto type = []<class P, class Rule>(lp::libtorch::optimizer<P, Rule>*) {
+    return lp::libtorch::dtype<typename P::weight>;
+  }(static_cast<Optimizer*>(nullptr));
+  const test::temporary_file file;
+  const auto net = tied_net::of(type);
+  Optimizer opt(net->named_parameters(), {.lr = 0.05F});
+  const auto before = net->loss(0).template item<float>();
+  take_steps(*net, opt, 0, 20);
+  lp::save(file.path(), opt);
+  take_steps(*net, opt, 20, 60);
+  CHECK(net->loss(0).template item<float>() < 0.7F * before);
+
+  const auto again = tied_net::of(type);
+  Optimizer resumed(again->named_parameters(), {.lr = 0.05F});
+  lp::load(file.path(), resumed);
+  take_steps(*again, resumed, 20, 60);
+  CHECK(torch::equal(again->weights(), net->weights()));
+}
+
+TEST_CASE("a joint step with Muon finds the gradients, also of micro-batches") {
+  const auto run = [](bool in_halves) {
+    const auto net = tied_net::of(torch::kFloat);
+    lp::libtorch::optimizer<lp::fp32, lp::muon> matrices({{"hidden", net->hidden->weight}},
+                                                         {.lr = 0.02F});
+    lp::libtorch::optimizer<lp::fp32, lp::adamw> others(
+        {{"words", net->output}, {"extra", net->extra}});
+    for (int step = 0; step < 4; ++step) {
+      for (int part = 0; part < 2; ++part) {
+        net->loss(step + part).backward();
+        if (!in_halves) continue;
+        matrices.accumulate(), others.accumulate();
+        net->zero_grad();
+      }
+      CHECK(lp::step({}, matrices, others).applied());
+      net->zero_grad();
+    }
+    return net->weights();
+  };
+  const torch::Tensor whole = run(false);
+  CHECK(distance(run(true), whole) < 1e-3);
+  CHECK(distance(whole, tied_net::of(torch::kFloat)->weights()) > 5e-3);
+}
+
+TEST_CASE("weights that libtorch loads are the truth, and a step spoils an open graph") {
+  const auto net = tied_net::of(torch::kBFloat16);
+  lp::libtorch::optimizer<lp::mixed_bf16, lp::sgd> opt(net->named_parameters(), {.lr = 0.125F});
+  std::stringstream file;
+  const torch::nn::Linear other(8, 8);
+  other->to(torch::kBFloat16);
+  torch::nn::init::constant_(other->weight, 5);
+  torch::save(other, file);
+  take_steps(*net, opt, 0, 2);
+  torch::load(net->hidden, file);
+
+  opt.zero_grad(false);
+  net->hidden->weight.sum().backward();
+  const torch::Tensor open = net->loss(0);
+  opt.step();
+  CHECK(torch::all(net->hidden->weight == 4.875).item<bool>());
+  CHECK_THROWS_WITH(open.backward(), doctest::Contains("modified by an inplace operation"));
+}
+
+TEST_CASE("a wrong type, device or layout names its parameter, and changes nothing") {
+  using optimizer = lp::libtorch::optimizer<lp::mixed_bf16, lp::sgd>;
+  const torch::Tensor ones = torch::ones({2, 3}, torch::kBFloat16);
+  CHECK_REFUSED("'w' has type Half, not BFloat16", optimizer({{"w", ones.to(torch::kHalf)}}));
+  CHECK_REFUSED("'w' is on meta, but the optimizer on cpu",
+                optimizer({{"w", ones.to(torch::kMeta)}}));
+  CHECK_REFUSED("'w' must be contiguous", optimizer({{"w", ones.t()}}));
+  CHECK_REFUSED("'row' overlaps", optimizer({{"w", ones}, {"row", ones[0]}}));
+  CHECK_REFUSED("'w' is computed from others",
+                optimizer({{"w", ones.clone().requires_grad_() * 2}}));
+
+  const auto net = tied_net::of(torch::kBFloat16);
+  optimizer opt(net->named_parameters(), {.lr = 1});
+  const torch::Tensor before = net->weights();
+  net->loss(0).backward();
+  torch::Tensor& gradient = net->hidden->weight.mutable_grad();
+  gradient = gradient.t();
+  CHECK_REFUSED("the gradient of 'hidden.weight' must be contiguous", opt.step());
+  gradient = gradient.to_sparse();
+  CHECK_REFUSED("the gradient of 'hidden.weight' is not a dense tensor", opt.step());
+  opt.zero_grad();
+  net->hidden->to(torch::kFloat);
+  CHECK_REFUSED("has type Float, not BFloat16", opt.step());
+  CHECK(torch::equal(net->weights(), before));
+}
+
+TEST_CASE("linear and its gradients agree with libtorch's in doubles") {
+  const auto try_with = [](const auto& linear, torch::ScalarType type, double tolerance) {
+    torch::manual_seed(2);
+    std::vector<torch::Tensor> ours;
+    std::vector<torch::Tensor> exact;
+    for (const auto& each :
+         {torch::randn({3, 70, 320}), torch::randn({320, 260}).t(), torch::randn({260})}) {
+      ours.push_back(each.to(type).requires_grad_());
+      exact.push_back(ours.back().detach().to(torch::kDouble).requires_grad_());
+    }
+    const torch::Tensor dy = torch::randn({3, 70, 260}).to(type);
+    const torch::Tensor y = linear(ours[0], ours[1], ours[2]);
+    const torch::Tensor exact_y = torch::linear(exact[0], exact[1], exact[2]);
+    y.backward(dy);
+    exact_y.backward(dy.to(torch::kDouble));
+    CHECK((y.scalar_type() == type && distance(y, exact_y) < tolerance));
+    for (std::size_t i = 0; i < 3; ++i)
+      CHECK(distance(ours[i].grad(), exact[i].grad()) < tolerance);
+  };
+  try_with(lp::libtorch::linear<>, torch::kFloat, 1e-6);
+  try_with(lp::libtorch::linear<>, torch::kHalf, 5e-4);
+  try_with(lp::libtorch::linear<lp::block_int16>, torch::kBFloat16, 3e-3);
+  try_with(lp::libtorch::linear<lp::block_int8>, torch::kBFloat16, 0.015);
+}
+
+TEST_CASE("linear has second derivatives, takes frozen and empty tensors, and checks them") {
+  torch::manual_seed(3);
+  const auto penalty_gradient = [x = torch::randn({5, 7}).requires_grad_(),
+                                 w = torch::randn({4, 7}).requires_grad_()](const auto& linear) {
+    const torch::Tensor dx =
+        torch::autograd::grad({torch::tanh(linear(x, w)).sum()}, {x}, {}, true, true)[0];
+    return torch::autograd::grad({dx.square().sum()}, {w})[0];
+  };
+  CHECK(distance(penalty_gradient([](auto... all) { return lp::libtorch::linear(all...); }),
+                 penalty_gradient([](auto... all) { return torch::linear(all...); })) < 1e-5);
+
+  const torch::Tensor x = torch::ones({3}).requires_grad_();
+  const torch::Tensor w = torch::ones({2, 3});
+  lp::libtorch::linear(x, w).relu_().sum().backward();
+  CHECK(torch::equal(x.grad(), 2 * x));
+  const torch::Tensor trained = w.clone().requires_grad_();
+  lp::libtorch::linear(torch::ones({0, 3}), trained).sum().backward();
+  CHECK(torch::equal(trained.grad(), 0 * w));
+
+  CHECK_REFUSED("the input has type Float, not BFloat16",
+                lp::libtorch::linear(x, w.to(torch::kBFloat16)));
+  CHECK_REFUSED("the weight has type Double", lp::libtorch::linear(x, w.to(torch::kDouble)));
+  CHECK_REFUSED("the input [3] must end in", lp::libtorch::linear(x, w.t()));
+  CHECK_REFUSED("the bias has shape [3], not [2]", lp::libtorch::linear(x, w, x));
+}
