@@ -1986,10 +1986,10 @@ LOWPREC_DETAIL_SETUP inline isa_level allowed_level() {
 // Whether the program has kernels for a base level.
 constexpr bool is_compiled([[maybe_unused]] isa_level level) {
 #if defined(LOWPREC_ONLY_ISA) && defined(LOWPREC_DETAIL_X86)
-  static_assert(isa_level::LOWPREC_ONLY_ISA == base_of(isa_level::LOWPREC_ONLY_ISA) &&
-                    isa_level::LOWPREC_ONLY_ISA <= isa_level::avx512,
+  constexpr isa_level only = isa_level::LOWPREC_ONLY_ISA;
+  static_assert(only == base_of(only) && only <= isa_level::avx512,
                 "lowprec: LOWPREC_ONLY_ISA is portable, avx2 or avx512");
-  return level == isa_level::LOWPREC_ONLY_ISA;
+  return level == only;
 #else
   return true;
 #endif
@@ -3421,7 +3421,7 @@ LOWPREC_LANEWISE constexpr auto decode(const Bits& stored) {
 // type, where |z|^2 overflows half from 256 on. These round each part of a double result once.
 //
 // Our types declare `*=` and `/=` as friends, which are no templates, and so are preferred to the
-// standard library's. libstdc++ writes its binary operators in terms of those.
+// standard library's. math.hpp has `*` and `/`.
 
 #include <complex>
 
@@ -6140,7 +6140,7 @@ class buffer {
   explicit buffer(extent size = 0, const Exec& exec = {})
       : exec_(exec),
         data_(size == 0 ? nullptr
-                        : static_cast<T*>(detail::allocate_counted(exec_, size, sizeof(T)))),
+                        : static_cast<T*>(detail::allocate_counted(exec, size, sizeof(T)))),
         size_(size) {}
 
   buffer(buffer&& other) noexcept
@@ -7043,7 +7043,7 @@ struct small_plan {
   const index_t vectors = swaps ? n : m;
   const index_t lines = swaps ? m : n;
   const plain_strides& matrix = swaps ? a : b;
-  if (!units.has_gemv || vectors > gemv_mr || larger(lines, k) > gemv_block ||
+  if (!units.has_gemv || vectors > gemv_mr || k > gemv_block || lines > max_small_gemv_size ||
       lines * k > max_small_gemv_size)
     return false;
   const bool dots = k == 1 ? lines == 1 || matrix.line != 1 : matrix.step == 1;
@@ -7092,9 +7092,13 @@ struct small_plan {
   const cpu_table& table = *units.table;
   const float slower_by = units.slower_by + (k < table.min_prefetched_k ? 0 : units.unprefetched);
   const auto rows = static_cast<float>(m);
-  const float lost = static_cast<float>(larger(n, chosen.lanes)) * static_cast<float>(k) *
-                     (rows * slower_by + static_cast<float>(packings) * table.packing_cost);
-  return lost <= (batch == 1 ? table.call_cost : 0) + table.matrix_cost + rows * table.row_cost;
+  const float of_b = static_cast<float>(larger(n, chosen.lanes)) * static_cast<float>(k);
+  const float lost = of_b * (rows * slower_by + static_cast<float>(packings) * table.packing_cost);
+  const float saved = (batch == 1 ? table.call_cost : 0) + table.matrix_cost;
+  if (n > gemv_mr) return lost <= saved + rows * table.row_cost;
+  // GEMV fills its lanes, but adds them up for each sum if it takes dot products.
+  const auto sums = static_cast<float>(plan.a_is_k_major ? m * n : 0);
+  return lost + rows * of_b * chosen.cost.usual <= saved + sums * table.row_cost;
 }
 
 // Fills in `plan` and returns true, if the product is small.
@@ -11072,12 +11076,14 @@ class depthwise_tile {
 
  public:
   // Without `IsPartial`, the channels are whole tiles.
-  static void run(const depthwise_job& job, index_t row, index_t first, range channels) {
-    Isa::run([&, row, first, channels]() LOWPREC_INLINE {
-      for (index_t c = channels.begin; c < channels.end; c += Registers * width)
-        depthwise_tile(job, c,
-                       IsPartial ? static_cast<int>(smaller(channels.end - c, width)) : width)
-            .convolve(row, first);
+  static void run(const depthwise_job& job, index_t row, range channels) {
+    Isa::run([&, row, channels]() LOWPREC_INLINE {
+      for (index_t first = 0; first < job.across.positions; first += pixels) {
+        for (index_t c = channels.begin; c < channels.end; c += Registers * width) {
+          const index_t count = IsPartial ? smaller(channels.end - c, width) : width;
+          depthwise_tile(job, c, static_cast<int>(count)).convolve(row, first);
+        }
+      }
     });
   }
 
@@ -11201,12 +11207,9 @@ void convolve_depthwise(const depthwise_job& job) {
   constexpr int registers = Isa::width == 16 ? 2 : 1;  // only AVX-512 has room for two
   const index_t whole = job.channels / (registers * Isa::width) * (registers * Isa::width);
   for (index_t row = 0; row < job.down.positions; ++row) {
-    for (index_t first = 0; first < job.across.positions; first += sliding_pixels) {
-      if (whole > 0)
-        depthwise_tile<Isa, T, Gradient, registers, false>::run(job, row, first, {0, whole});
-      if (whole < job.channels)
-        depthwise_tile<Isa, T, Gradient, 1, true>::run(job, row, first, {whole, job.channels});
-    }
+    if (whole > 0) depthwise_tile<Isa, T, Gradient, registers, false>::run(job, row, {0, whole});
+    if (whole < job.channels)
+      depthwise_tile<Isa, T, Gradient, 1, true>::run(job, row, {whole, job.channels});
   }
 }
 
@@ -11469,7 +11472,7 @@ class few_channels_worker {
   // The second plane has pairs whose lower pixel is zero.
   static constexpr index_t plane_bytes = padded_row_bytes(max_padded_pixels * dword_bytes);
   static_assert(2 * plane_bytes <= index_t{sizeof(staging_area)});
-  // Of dy, in a block that stays in L1.
+  // Of dy or of sums, in a block that stays in L1.
   static constexpr index_t block_dwords = 6144;
 
   // A has a row for each pixel, and B is the filters.
@@ -11488,21 +11491,15 @@ class few_channels_worker {
                         work_.c.widen_bias(0, t.columns, work_.lanes(), scratch_->bias), output);
     }
 
+    const index_t stride = round_up(t.columns.size(), work_.lanes());
+    const index_t most = is_direct ? t.rows.size() : larger(block_dwords / stride, a_panel_rows);
     for (index_t pixel = t.rows.begin; pixel < t.rows.end;) {
-      const pixel_block block = pass_.first_block({pixel, t.rows.end}, max_padded_pixels);
+      const pixel_block block = pass_.first_block(t.rows.piece(pixel, most), max_padded_pixels);
       pad(block, down.taps > 1 ? down.dilation : 0, down.taps % 2 != 0);
-      const flushed_subnormals mode(kr_ == 1 && is_direct);
-      for (index_t row = 0; row < block.rows.size(); ++row) {
-        for (index_t column = 0; column < block.columns.size(); column += a_panel_rows) {
-          const range pixels{pixel, pixel + smaller(block.columns.size() - column, a_panel_rows)};
-          output.offset = pass_.pixel_offset(block.image, block.rows.begin + row,
-                                             block.columns.begin + column) *
-                          work_.c.stored_size;
-          multiply_pixels(pixels, list_tap_rows(row, column), t.columns, filters,
-                          is_direct ? &output : nullptr);
-          pixel = pixels.end;
-        }
-      }
+      multiply_block(block, t.columns, filters, is_direct ? &output : nullptr);
+      if (!is_direct)
+        work_.c.store(0, {pixel, pixel + block.size()}, t.columns, scratch_->sums, stride);
+      pixel += block.size();
     }
   }
 
@@ -11519,25 +11516,37 @@ class few_channels_worker {
     return {segments_, count};
   }
 
-  void multiply_pixels(range pixels, std::span<const segment> taps, range columns,
-                       const packed_panels& filters, const direct_rows* output) {
+  // To `output`, or else to a row of the scratch's sums for each pixel.
+  void multiply_block(const pixel_block& block, range columns, const packed_panels& filters,
+                      direct_rows* output) {
     const index_t nr = filters.nr;
-    const dword* b = filters.dwords;
-    for (index_t line = 0; line < columns.size(); line += nr, b += filters.panel_dwords) {
-      {
-        const flushed_subnormals mode(kr_ == 1 && output == nullptr);
-        kernels_.multiply(
-            {a_rows_,
-             taps,
-             pixels.size(),
-             b,
-             nr,
-             {scratch_->sums, nr, false, range{0, columns.size()}.piece(line, nr), output},
-             nullptr,
-             pass_.across.dilation * dword_bytes});
+    const index_t width = block.columns.size();
+    const index_t stride = round_up(columns.size(), work_.lanes());
+    const flushed_subnormals mode(kr_ == 1);
+    for (index_t row = 0; row < block.rows.size(); ++row) {
+      for (index_t column = 0; column < width; column += a_panel_rows) {
+        float* sums = scratch_->sums;
+        if (output != nullptr) {
+          output->offset =
+              work_.c.stored_size *
+              pass_.pixel_offset(block.image, block.rows.begin + row, block.columns.begin + column);
+        } else {
+          sums += (row * width + column) * stride;
+        }
+        const std::span<const segment> taps = list_tap_rows(row, column);
+        const dword* b = filters.dwords;
+        for (index_t line = 0; line < columns.size(); line += nr, b += filters.panel_dwords) {
+          kernels_.multiply(
+              {a_rows_,
+               taps,
+               smaller(width - column, a_panel_rows),
+               b,
+               nr,
+               {sums + line, stride, false, range{0, columns.size()}.piece(line, nr), output},
+               nullptr,
+               pass_.across.dilation * dword_bytes});
+        }
       }
-      if (output == nullptr)
-        work_.c.store(0, pixels, columns.piece(columns.begin + line, nr), scratch_->sums, nr);
     }
   }
 
@@ -12223,39 +12232,29 @@ struct conv_layouts : product_layouts {
   layout patches_of_dx;
 
   void describe(const conv_problem& problem, const product_plan& plan) {
+    using method = product_plan::method;
     const auto& [pass, geometry, x, w, y, allowed] = problem;
-    if (plan.algorithm == product_plan::method::col2im) {
-      describe_all_pixels(y, plan.groups, a);
-      describe_filters(w, plan.groups, b);
-      return describe_all_pixels(x, plan.groups, c);
-    }
     const bool is_dgrad = pass == conv_pass::backward_data;
-    if (plan.algorithm == product_plan::method::int8_image) {
-      describe_all_pixels(is_dgrad ? y : x, plan.groups, a);
-      is_dgrad ? describe_reversed_filters(w, plan.groups, b) : describe_filters(w, plan.groups, b);
-      return describe_all_pixels(is_dgrad ? x : y, plan.groups, c);
+    const bool is_wgrad = pass == conv_pass::backward_weights;
+    const operand_shape<4>& source = is_dgrad ? y : x;
+    const operand_shape<4>& at_positions = is_dgrad ? x : y;
+    // The others walk the window themselves.
+    if (plan.algorithm == method::packed_gemm || plan.algorithm == method::int8_gemm) {
+      bands.cut(problem.down(), problem.across());
+      bands.describe_patches(source, geometry.groups, a);
+      bands.describe_pixels(at_positions, plan.groups, is_wgrad ? b : c);
+    } else {
+      describe_all_pixels(source, plan.groups, a);
+      describe_all_pixels(at_positions, plan.groups, is_wgrad ? b : c);
     }
-    if (plan.algorithm == product_plan::method::few_channels || !plan.has_micro_kernel()) {
-      describe_all_pixels(is_dgrad ? y : x, 1, a);
-      if (pass != conv_pass::backward_weights) {
-        if (!plan.has_micro_kernel()) {
-          describe_taps(w, is_dgrad, b);
-        } else {
-          plan.unit->kr == 1 ? describe_filters(w, 1, b) : describe_paired_filters(w, b);
-        }
-        return describe_all_pixels(is_dgrad ? x : y, 1, c);
-      }
-      describe_all_pixels(y, 1, b);
-      return describe_filters(w, 1, c);
-    }
-    bands.cut(problem.down(), problem.across());
-    bands.describe_patches(is_dgrad ? y : x, geometry.groups, a);
-    if (pass == conv_pass::backward_weights) {
-      bands.describe_pixels(y, plan.groups, b);
-      return describe_filters(w, plan.groups, c);
-    }
-    is_dgrad ? describe_reversed_filters(w, plan.groups, b) : describe_filters(w, plan.groups, b);
-    bands.describe_pixels(is_dgrad ? x : y, plan.groups, c);
+
+    if (is_wgrad) return describe_filters(w, plan.groups, c);
+    if (plan.algorithm == method::depthwise) return describe_taps(w, is_dgrad, b);
+    if (plan.algorithm == method::few_channels && plan.unit->kr > 1)
+      return describe_paired_filters(w, b);
+    if (is_dgrad && plan.algorithm != method::col2im)
+      return describe_reversed_filters(w, plan.groups, b);
+    describe_filters(w, plan.groups, b);
   }
 
  private:
@@ -12997,6 +12996,10 @@ bool prepack(const array_view<const T, 4>& w, const prepack_options& options,
 // A small product in the micro-kernels: the loop nest of packed_gemm.hpp, over plain matrices. Its
 // block of B stays in L1, and all that it needs is on the stack.
 
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+
 // A small product with its types erased, in parts that change at different rates.
 
 // A small matrix times a vector of its type. The sums stay in registers until they are stored.
@@ -13365,7 +13368,7 @@ class small_gemm_worker {
   void fetch_lines(const matrix& source, range lines, range depth, index_t repeats) {
     const std::byte* first = source.at(lines.begin, depth.begin);
     index_t stride = source.strides.line * source.type.size;
-    if (!code_.is_bf16 && !source.type.is_float) {
+    if (!is_in_place(source)) {
       widen(source.type, first, source.strides.line, lines.size(), depth.size(), memory_.staging,
             row_bytes);
       first = memory_.staging, stride = row_bytes;
@@ -13375,7 +13378,8 @@ class small_gemm_worker {
   }
 
   // Writes a row of dwords for each step, from a source that is contiguous along its lines.
-  void copy_steps(const matrix& source, range lines, range depth, dword* target, index_t stride) {
+  void copy_steps(const matrix& source, range lines, range depth, dword* target,
+                  index_t stride) const {
     const std::byte* const first = source.at(lines.begin, depth.begin);
     if (!code_.is_bf16)
       return widen(source.type, first, source.strides.step, depth.size(), lines.size(), target,
@@ -13384,10 +13388,34 @@ class small_gemm_worker {
                               lines.size(), target, stride);
   }
 
+  bool is_in_place(const matrix& source) const { return code_.is_bf16 || source.type.is_float; }
+
+  // Lines of a few dwords would leave most of a transposed square empty.
+  void gather_b(const matrix& b, range depth) const {
+    const index_t stride = b.strides.line * b.type.size;
+    const index_t count = columns_.size();
+    const auto gather = [&]<class Word>(Word word, const std::byte* source, dword* target) {
+      for (index_t line = 0; line < count; ++line) {
+        std::memcpy(&word, source + line * stride, sizeof word);
+        target[line] = word;
+      }
+      std::fill(target + count, target + work_.plan.nc, 0);
+    };
+    const index_t bytes = depth.size() * b.type.size;
+    for (index_t done = 0; done < bytes; done += dword_bytes) {
+      const std::byte* const source = b.at(columns_.begin, depth.begin) + done;
+      dword* const target = memory_.b_block + done / dword_bytes * work_.plan.nc;
+      bytes - done < dword_bytes ? gather(std::uint16_t{}, source, target)
+                                 : gather(dword{}, source, target);
+    }
+  }
+
   void pack_b(const matrix& b, range depth) {
     if (!work_.plan.b_is_k_major)
       return copy_steps(b, columns_, depth, memory_.b_block, work_.plan.nc);
     const index_t lanes = code_.units.chosen->lanes;
+    if (is_in_place(b) && depth.size() * b.type.size <= lanes / 4 * dword_bytes)
+      return gather_b(b, depth);
     for (index_t line = columns_.begin; line < columns_.end; line += lanes) {
       const range lines = columns_.piece(line, lanes);
       fetch_lines(b, lines, depth, lanes - lines.size());
@@ -13406,7 +13434,7 @@ class small_gemm_worker {
                                    memory_.fetched.rows);
       set_segment(code_.is_bf16 ? round_up(depth.size(), 2) : depth.size(),
                   a_panel_rows * dword_bytes);
-    } else if (keeps_list && (code_.is_bf16 || a.type.is_float)) {
+    } else if (keeps_list && is_in_place(a)) {
       memory_.fetched.segments[0].byte_offset += a_panel_rows * a.strides.line * a.type.size;
     } else {
       fetch_lines(a, a_panel, depth, repeats);
@@ -13465,6 +13493,23 @@ inline bool stores_in_place(const small_product& work, const scale_and_bias& dir
          (work.gemv.lines == 1 || (work.plan.swaps_operands ? work.c_row : work.c_column) == 1);
 }
 
+// Some sums of row or column `i`, whose first element is at `offset` of C, through the epilogue.
+inline void store_vector(const small_product& work, const small_arrays& arrays, index_t group,
+                         index_t i, index_t offset, range lines, const float* sums) {
+  const bool swaps = work.plan.swaps_operands;
+  if (swaps && !work.code->ignores_position) {
+    for (index_t row = lines.begin; row < lines.end; row += a_panel_rows)
+      store_small(work, arrays, group, lines.piece(row, a_panel_rows), {i, i + 1},
+                  sums + (row - lines.begin), 1);
+    return;
+  }
+  const index_t number = group * work.m + i;
+  const index_t step = swaps ? work.c_row : work.c_column;
+  work.code->store(
+      arrays.c, arrays.stage,
+      {sums, 0, 1, &offset, &number, step, {lines.begin, lines.size(), lines.begin * step}});
+}
+
 [[gnu::noinline]] inline void run_small_gemv(const small_product& work, const small_arrays& arrays,
                                              index_t group) {
   const small_code& code = *work.code;
@@ -13472,29 +13517,29 @@ inline bool stores_in_place(const small_product& work, const scale_and_bias& dir
   const index_t size = code.a.size;
   const auto* const a = static_cast<const std::byte*>(arrays.a) + group * work.per_group.a * size;
   const auto* const b = static_cast<const std::byte*>(arrays.b) + group * work.per_group.b * size;
-  const bool is_direct = stores_in_place(work, arrays.direct);
-  const range lines{0, work.gemv.lines};
+  const auto multiply = [&](index_t i, range lines, void* y, bool holds_floats, float alpha) {
+    small_gemv_shape shape = work.gemv;
+    shape.lines = lines.size();
+    const index_t of_a = (swaps ? lines.begin : i) * work.a.line * size;
+    const index_t of_b = (swaps ? i : lines.begin) * work.b.line * size;
+    const flushed_subnormals mode(work.is_worth_flushing());
+    code.gemv(shape, swaps ? a + of_a : b + of_b, swaps ? b + of_b : a + of_a, y, holds_floats,
+              alpha);
+  };
 
+  const range all{0, work.gemv.lines};
+  const index_t spacing = swaps ? work.c_column : work.c_row;
   alignas(line_bytes) float sums[gemv_block];
-  for (index_t i = 0; i < (swaps ? work.n : work.m); ++i) {
-    const index_t offset = group * work.per_group.c + i * (swaps ? work.c_column : work.c_row);
-    {
-      const flushed_subnormals mode(work.is_worth_flushing());
-      code.gemv(work.gemv, swaps ? a : b,
-                swaps ? b + i * work.b.line * size : a + i * work.a.line * size,
-                is_direct ? static_cast<std::byte*>(arrays.c) + offset * code.c_size
-                          : static_cast<void*>(sums),
-                !is_direct || code.c_size == sizeof(float), is_direct ? arrays.direct.alpha : 1);
+  for (index_t i = 0; i < smaller(work.m, work.n); ++i) {
+    const index_t offset = group * work.per_group.c + i * spacing;
+    if (stores_in_place(work, arrays.direct)) {
+      multiply(i, all, static_cast<std::byte*>(arrays.c) + offset * code.c_size,
+               code.c_size == sizeof(float), arrays.direct.alpha);
+      continue;
     }
-    if (is_direct) continue;
-    if (!swaps || code.ignores_position) {
-      const index_t number = group * work.m + i;
-      code.store(
-          arrays.c, arrays.stage,
-          {sums, 0, 1, &offset, &number, swaps ? work.c_row : work.c_column, {0, lines.size(), 0}});
-    } else {
-      for (index_t row = 0; row < lines.end; row += a_panel_rows)
-        store_small(work, arrays, group, lines.piece(row, a_panel_rows), {i, i + 1}, sums + row, 1);
+    for (index_t line = 0; line < all.end; line += gemv_block) {
+      multiply(i, all.piece(line, gemv_block), sums, true, 1);
+      store_vector(work, arrays, group, i, offset, all.piece(line, gemv_block), sums);
     }
   }
 }
@@ -27842,6 +27887,7 @@ LOWPREC_DETAIL_LITERAL(_e8m0fnu, float8_e8m0fnu)
 // The functions of <cmath> that compute: in a wider type, and then rounded as the type rounds.
 
 #include <cmath>
+#include <complex>
 #include <concepts>
 #include <type_traits>
 
@@ -28013,6 +28059,19 @@ LOWPREC_HOST_DEVICE T scalbn(T x, int exponent) {
 template <detail::own_number T>
 LOWPREC_HOST_DEVICE T ldexp(T x, int exponent) {
   return scalbln(x, exponent);
+}
+
+/// Being constrained, these are preferred to the standard library's. complex.hpp has the reason.
+template <detail::own_number T>
+std::complex<T> operator*(const std::complex<T>& a, const std::complex<T>& b) {
+  std::complex<T> result = a;
+  return result *= b;
+}
+
+template <detail::own_number T>
+std::complex<T> operator/(const std::complex<T>& a, const std::complex<T>& b) {
+  std::complex<T> result = a;
+  return result /= b;
 }
 
 }  // namespace lowprec

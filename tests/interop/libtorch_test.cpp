@@ -84,8 +84,7 @@ TEST_CASE_TEMPLATE("each code of a tensor means the same to us, also through DLP
 
 TEST_CASE("a read-only DLPack tensor gives only a view of const") {
   const float values[2] = {1, 2};
-  DLManagedTensorVersioned* const tensor =
-      lp::to_dlpack<DLManagedTensorVersioned>(lp::view(values, 2));
+  auto* const tensor = lp::to_dlpack<DLManagedTensorVersioned>(lp::view(values, 2));
   CHECK((tensor->flags == DLPACK_FLAG_BITMASK_READ_ONLY &&
          lp::from_dlpack<const float, 1>(*tensor)(1) == 2));
   CHECK_REFUSED("read-only", lp::from_dlpack<float, 1>(*tensor));
@@ -178,7 +177,7 @@ TEST_CASE("weights that libtorch loads are the truth, and a step spoils an open 
   const auto net = tied_net::of(torch::kBFloat16);
   lp::libtorch::optimizer<lp::mixed_bf16, lp::sgd> opt(net->named_parameters(), {.lr = 0.125F});
   std::stringstream file;
-  const torch::nn::Linear other(8, 8);
+  torch::nn::Linear other(8, 8);
   other->to(torch::kBFloat16);
   torch::nn::init::constant_(other->weight, 5);
   torch::save(other, file);

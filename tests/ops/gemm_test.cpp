@@ -210,6 +210,13 @@ TEST_CASE("small products agree with doubles, on both sides of each tile and blo
   }
 }
 
+TEST_CASE("a long row or column over a short sum has each sum's position") {
+  for (const known_product& product : {known_product{1, 4500, 3}, known_product{4500, 1, 3}}) {
+    CHECK(test::same_numbers(product.with<float>(add_position{}),
+                             product.expected<float>(add_position{})));
+  }
+}
+
 TEST_CASE("a prepared gemm gives the bits of gemm on other arrays, and still refuses overlaps") {
   for (known_product& product : known_products()) {
     const auto [m, n, k] = std::array{product.m, product.n, product.k};

@@ -59,7 +59,7 @@ class buffer {
   explicit buffer(extent size = 0, const Exec& exec = {})
       : exec_(exec),
         data_(size == 0 ? nullptr
-                        : static_cast<T*>(detail::allocate_counted(exec_, size, sizeof(T)))),
+                        : static_cast<T*>(detail::allocate_counted(exec, size, sizeof(T)))),
         size_(size) {}
 
   buffer(buffer&& other) noexcept

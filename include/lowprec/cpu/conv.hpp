@@ -28,39 +28,29 @@ struct conv_layouts : product_layouts {
   layout patches_of_dx;
 
   void describe(const conv_problem& problem, const product_plan& plan) {
+    using method = product_plan::method;
     const auto& [pass, geometry, x, w, y, allowed] = problem;
-    if (plan.algorithm == product_plan::method::col2im) {
-      describe_all_pixels(y, plan.groups, a);
-      describe_filters(w, plan.groups, b);
-      return describe_all_pixels(x, plan.groups, c);
-    }
     const bool is_dgrad = pass == conv_pass::backward_data;
-    if (plan.algorithm == product_plan::method::int8_image) {
-      describe_all_pixels(is_dgrad ? y : x, plan.groups, a);
-      is_dgrad ? describe_reversed_filters(w, plan.groups, b) : describe_filters(w, plan.groups, b);
-      return describe_all_pixels(is_dgrad ? x : y, plan.groups, c);
+    const bool is_wgrad = pass == conv_pass::backward_weights;
+    const operand_shape<4>& source = is_dgrad ? y : x;
+    const operand_shape<4>& at_positions = is_dgrad ? x : y;
+    // The others walk the window themselves.
+    if (plan.algorithm == method::packed_gemm || plan.algorithm == method::int8_gemm) {
+      bands.cut(problem.down(), problem.across());
+      bands.describe_patches(source, geometry.groups, a);
+      bands.describe_pixels(at_positions, plan.groups, is_wgrad ? b : c);
+    } else {
+      describe_all_pixels(source, plan.groups, a);
+      describe_all_pixels(at_positions, plan.groups, is_wgrad ? b : c);
     }
-    if (plan.algorithm == product_plan::method::few_channels || !plan.has_micro_kernel()) {
-      describe_all_pixels(is_dgrad ? y : x, 1, a);
-      if (pass != conv_pass::backward_weights) {
-        if (!plan.has_micro_kernel()) {
-          describe_taps(w, is_dgrad, b);
-        } else {
-          plan.unit->kr == 1 ? describe_filters(w, 1, b) : describe_paired_filters(w, b);
-        }
-        return describe_all_pixels(is_dgrad ? x : y, 1, c);
-      }
-      describe_all_pixels(y, 1, b);
-      return describe_filters(w, 1, c);
-    }
-    bands.cut(problem.down(), problem.across());
-    bands.describe_patches(is_dgrad ? y : x, geometry.groups, a);
-    if (pass == conv_pass::backward_weights) {
-      bands.describe_pixels(y, plan.groups, b);
-      return describe_filters(w, plan.groups, c);
-    }
-    is_dgrad ? describe_reversed_filters(w, plan.groups, b) : describe_filters(w, plan.groups, b);
-    bands.describe_pixels(is_dgrad ? x : y, plan.groups, c);
+
+    if (is_wgrad) return describe_filters(w, plan.groups, c);
+    if (plan.algorithm == method::depthwise) return describe_taps(w, is_dgrad, b);
+    if (plan.algorithm == method::few_channels && plan.unit->kr > 1)
+      return describe_paired_filters(w, b);
+    if (is_dgrad && plan.algorithm != method::col2im)
+      return describe_reversed_filters(w, plan.groups, b);
+    describe_filters(w, plan.groups, b);
   }
 
  private:

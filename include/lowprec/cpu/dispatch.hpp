@@ -25,10 +25,10 @@ LOWPREC_DETAIL_SETUP inline isa_level allowed_level() {
 // Whether the program has kernels for a base level.
 constexpr bool is_compiled([[maybe_unused]] isa_level level) {
 #if defined(LOWPREC_ONLY_ISA) && defined(LOWPREC_DETAIL_X86)
-  static_assert(isa_level::LOWPREC_ONLY_ISA == base_of(isa_level::LOWPREC_ONLY_ISA) &&
-                    isa_level::LOWPREC_ONLY_ISA <= isa_level::avx512,
+  constexpr isa_level only = isa_level::LOWPREC_ONLY_ISA;
+  static_assert(only == base_of(only) && only <= isa_level::avx512,
                 "lowprec: LOWPREC_ONLY_ISA is portable, avx2 or avx512");
-  return level == isa_level::LOWPREC_ONLY_ISA;
+  return level == only;
 #else
   return true;
 #endif

@@ -2,7 +2,7 @@
 // type, where |z|^2 overflows half from 256 on. These round each part of a double result once.
 //
 // Our types declare `*=` and `/=` as friends, which are no templates, and so are preferred to the
-// standard library's. libstdc++ writes its binary operators in terms of those.
+// standard library's. math.hpp has `*` and `/`.
 #pragma once
 
 #include <complex>

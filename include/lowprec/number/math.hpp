@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cmath>
+#include <complex>
 #include <concepts>
 #include <type_traits>
 
@@ -177,6 +178,19 @@ LOWPREC_HOST_DEVICE T scalbn(T x, int exponent) {
 template <detail::own_number T>
 LOWPREC_HOST_DEVICE T ldexp(T x, int exponent) {
   return scalbln(x, exponent);
+}
+
+/// Being constrained, these are preferred to the standard library's. complex.hpp has the reason.
+template <detail::own_number T>
+std::complex<T> operator*(const std::complex<T>& a, const std::complex<T>& b) {
+  std::complex<T> result = a;
+  return result *= b;
+}
+
+template <detail::own_number T>
+std::complex<T> operator/(const std::complex<T>& a, const std::complex<T>& b) {
+  std::complex<T> result = a;
+  return result /= b;
 }
 
 }  // namespace lowprec

@@ -52,12 +52,14 @@ class depthwise_tile {
 
  public:
   // Without `IsPartial`, the channels are whole tiles.
-  static void run(const depthwise_job& job, index_t row, index_t first, range channels) {
-    Isa::run([&, row, first, channels]() LOWPREC_INLINE {
-      for (index_t c = channels.begin; c < channels.end; c += Registers * width)
-        depthwise_tile(job, c,
-                       IsPartial ? static_cast<int>(smaller(channels.end - c, width)) : width)
-            .convolve(row, first);
+  static void run(const depthwise_job& job, index_t row, range channels) {
+    Isa::run([&, row, channels]() LOWPREC_INLINE {
+      for (index_t first = 0; first < job.across.positions; first += pixels) {
+        for (index_t c = channels.begin; c < channels.end; c += Registers * width) {
+          const index_t count = IsPartial ? smaller(channels.end - c, width) : width;
+          depthwise_tile(job, c, static_cast<int>(count)).convolve(row, first);
+        }
+      }
     });
   }
 
@@ -181,12 +183,9 @@ void convolve_depthwise(const depthwise_job& job) {
   constexpr int registers = Isa::width == 16 ? 2 : 1;  // only AVX-512 has room for two
   const index_t whole = job.channels / (registers * Isa::width) * (registers * Isa::width);
   for (index_t row = 0; row < job.down.positions; ++row) {
-    for (index_t first = 0; first < job.across.positions; first += sliding_pixels) {
-      if (whole > 0)
-        depthwise_tile<Isa, T, Gradient, registers, false>::run(job, row, first, {0, whole});
-      if (whole < job.channels)
-        depthwise_tile<Isa, T, Gradient, 1, true>::run(job, row, first, {whole, job.channels});
-    }
+    if (whole > 0) depthwise_tile<Isa, T, Gradient, registers, false>::run(job, row, {0, whole});
+    if (whole < job.channels)
+      depthwise_tile<Isa, T, Gradient, 1, true>::run(job, row, {whole, job.channels});
   }
 }
 

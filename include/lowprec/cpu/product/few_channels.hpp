@@ -25,7 +25,7 @@ class few_channels_worker {
   // The second plane has pairs whose lower pixel is zero.
   static constexpr index_t plane_bytes = padded_row_bytes(max_padded_pixels * dword_bytes);
   static_assert(2 * plane_bytes <= index_t{sizeof(staging_area)});
-  // Of dy, in a block that stays in L1.
+  // Of dy or of sums, in a block that stays in L1.
   static constexpr index_t block_dwords = 6144;
 
   // A has a row for each pixel, and B is the filters.
@@ -44,21 +44,15 @@ class few_channels_worker {
                         work_.c.widen_bias(0, t.columns, work_.lanes(), scratch_->bias), output);
     }
 
+    const index_t stride = round_up(t.columns.size(), work_.lanes());
+    const index_t most = is_direct ? t.rows.size() : larger(block_dwords / stride, a_panel_rows);
     for (index_t pixel = t.rows.begin; pixel < t.rows.end;) {
-      const pixel_block block = pass_.first_block({pixel, t.rows.end}, max_padded_pixels);
+      const pixel_block block = pass_.first_block(t.rows.piece(pixel, most), max_padded_pixels);
       pad(block, down.taps > 1 ? down.dilation : 0, down.taps % 2 != 0);
-      const flushed_subnormals mode(kr_ == 1 && is_direct);
-      for (index_t row = 0; row < block.rows.size(); ++row) {
-        for (index_t column = 0; column < block.columns.size(); column += a_panel_rows) {
-          const range pixels{pixel, pixel + smaller(block.columns.size() - column, a_panel_rows)};
-          output.offset = pass_.pixel_offset(block.image, block.rows.begin + row,
-                                             block.columns.begin + column) *
-                          work_.c.stored_size;
-          multiply_pixels(pixels, list_tap_rows(row, column), t.columns, filters,
-                          is_direct ? &output : nullptr);
-          pixel = pixels.end;
-        }
-      }
+      multiply_block(block, t.columns, filters, is_direct ? &output : nullptr);
+      if (!is_direct)
+        work_.c.store(0, {pixel, pixel + block.size()}, t.columns, scratch_->sums, stride);
+      pixel += block.size();
     }
   }
 
@@ -75,25 +69,37 @@ class few_channels_worker {
     return {segments_, count};
   }
 
-  void multiply_pixels(range pixels, std::span<const segment> taps, range columns,
-                       const packed_panels& filters, const direct_rows* output) {
+  // To `output`, or else to a row of the scratch's sums for each pixel.
+  void multiply_block(const pixel_block& block, range columns, const packed_panels& filters,
+                      direct_rows* output) {
     const index_t nr = filters.nr;
-    const dword* b = filters.dwords;
-    for (index_t line = 0; line < columns.size(); line += nr, b += filters.panel_dwords) {
-      {
-        const flushed_subnormals mode(kr_ == 1 && output == nullptr);
-        kernels_.multiply(
-            {a_rows_,
-             taps,
-             pixels.size(),
-             b,
-             nr,
-             {scratch_->sums, nr, false, range{0, columns.size()}.piece(line, nr), output},
-             nullptr,
-             pass_.across.dilation * dword_bytes});
+    const index_t width = block.columns.size();
+    const index_t stride = round_up(columns.size(), work_.lanes());
+    const flushed_subnormals mode(kr_ == 1);
+    for (index_t row = 0; row < block.rows.size(); ++row) {
+      for (index_t column = 0; column < width; column += a_panel_rows) {
+        float* sums = scratch_->sums;
+        if (output != nullptr) {
+          output->offset =
+              work_.c.stored_size *
+              pass_.pixel_offset(block.image, block.rows.begin + row, block.columns.begin + column);
+        } else {
+          sums += (row * width + column) * stride;
+        }
+        const std::span<const segment> taps = list_tap_rows(row, column);
+        const dword* b = filters.dwords;
+        for (index_t line = 0; line < columns.size(); line += nr, b += filters.panel_dwords) {
+          kernels_.multiply(
+              {a_rows_,
+               taps,
+               smaller(width - column, a_panel_rows),
+               b,
+               nr,
+               {sums + line, stride, false, range{0, columns.size()}.piece(line, nr), output},
+               nullptr,
+               pass_.across.dilation * dword_bytes});
+        }
       }
-      if (output == nullptr)
-        work_.c.store(0, pixels, columns.piece(columns.begin + line, nr), scratch_->sums, nr);
     }
   }
 

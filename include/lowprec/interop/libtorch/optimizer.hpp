@@ -199,9 +199,9 @@ class optimizer : public lowprec::optimizer<P, Rule, Exec> {
   }
 
   void start(const parameter_list& parameters) {
-    auto& core = detail::optimizer_access::core_of<base>(*this);
-    const auto shared = std::make_shared<followed>(core, place::device());
-    core.follow_arrays = [shared](std::string_view operation, detail::array_use use) {
+    auto& state = detail::optimizer_access::core_of<base>(*this);
+    const auto shared = std::make_shared<followed>(state, place::device());
+    state.follow_arrays = [shared](std::string_view operation, detail::array_use use) {
       shared->follow(operation, use);
     };
     parameters_ = shared.get();

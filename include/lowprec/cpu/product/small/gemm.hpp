@@ -2,6 +2,10 @@
 // block of B stays in L1, and all that it needs is on the stack.
 #pragma once
 
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+
 #include "lowprec/cpu/product/small/call.hpp"
 
 namespace lowprec::detail::cpu {
@@ -104,7 +108,7 @@ class small_gemm_worker {
   void fetch_lines(const matrix& source, range lines, range depth, index_t repeats) {
     const std::byte* first = source.at(lines.begin, depth.begin);
     index_t stride = source.strides.line * source.type.size;
-    if (!code_.is_bf16 && !source.type.is_float) {
+    if (!is_in_place(source)) {
       widen(source.type, first, source.strides.line, lines.size(), depth.size(), memory_.staging,
             row_bytes);
       first = memory_.staging, stride = row_bytes;
@@ -114,7 +118,8 @@ class small_gemm_worker {
   }
 
   // Writes a row of dwords for each step, from a source that is contiguous along its lines.
-  void copy_steps(const matrix& source, range lines, range depth, dword* target, index_t stride) {
+  void copy_steps(const matrix& source, range lines, range depth, dword* target,
+                  index_t stride) const {
     const std::byte* const first = source.at(lines.begin, depth.begin);
     if (!code_.is_bf16)
       return widen(source.type, first, source.strides.step, depth.size(), lines.size(), target,
@@ -123,10 +128,34 @@ class small_gemm_worker {
                               lines.size(), target, stride);
   }
 
+  bool is_in_place(const matrix& source) const { return code_.is_bf16 || source.type.is_float; }
+
+  // Lines of a few dwords would leave most of a transposed square empty.
+  void gather_b(const matrix& b, range depth) const {
+    const index_t stride = b.strides.line * b.type.size;
+    const index_t count = columns_.size();
+    const auto gather = [&]<class Word>(Word word, const std::byte* source, dword* target) {
+      for (index_t line = 0; line < count; ++line) {
+        std::memcpy(&word, source + line * stride, sizeof word);
+        target[line] = word;
+      }
+      std::fill(target + count, target + work_.plan.nc, 0);
+    };
+    const index_t bytes = depth.size() * b.type.size;
+    for (index_t done = 0; done < bytes; done += dword_bytes) {
+      const std::byte* const source = b.at(columns_.begin, depth.begin) + done;
+      dword* const target = memory_.b_block + done / dword_bytes * work_.plan.nc;
+      bytes - done < dword_bytes ? gather(std::uint16_t{}, source, target)
+                                 : gather(dword{}, source, target);
+    }
+  }
+
   void pack_b(const matrix& b, range depth) {
     if (!work_.plan.b_is_k_major)
       return copy_steps(b, columns_, depth, memory_.b_block, work_.plan.nc);
     const index_t lanes = code_.units.chosen->lanes;
+    if (is_in_place(b) && depth.size() * b.type.size <= lanes / 4 * dword_bytes)
+      return gather_b(b, depth);
     for (index_t line = columns_.begin; line < columns_.end; line += lanes) {
       const range lines = columns_.piece(line, lanes);
       fetch_lines(b, lines, depth, lanes - lines.size());
@@ -145,7 +174,7 @@ class small_gemm_worker {
                                    memory_.fetched.rows);
       set_segment(code_.is_bf16 ? round_up(depth.size(), 2) : depth.size(),
                   a_panel_rows * dword_bytes);
-    } else if (keeps_list && (code_.is_bf16 || a.type.is_float)) {
+    } else if (keeps_list && is_in_place(a)) {
       memory_.fetched.segments[0].byte_offset += a_panel_rows * a.strides.line * a.type.size;
     } else {
       fetch_lines(a, a_panel, depth, repeats);

@@ -77,7 +77,7 @@ struct small_plan {
   const index_t vectors = swaps ? n : m;
   const index_t lines = swaps ? m : n;
   const plain_strides& matrix = swaps ? a : b;
-  if (!units.has_gemv || vectors > gemv_mr || larger(lines, k) > gemv_block ||
+  if (!units.has_gemv || vectors > gemv_mr || k > gemv_block || lines > max_small_gemv_size ||
       lines * k > max_small_gemv_size)
     return false;
   const bool dots = k == 1 ? lines == 1 || matrix.line != 1 : matrix.step == 1;
@@ -126,9 +126,13 @@ struct small_plan {
   const cpu_table& table = *units.table;
   const float slower_by = units.slower_by + (k < table.min_prefetched_k ? 0 : units.unprefetched);
   const auto rows = static_cast<float>(m);
-  const float lost = static_cast<float>(larger(n, chosen.lanes)) * static_cast<float>(k) *
-                     (rows * slower_by + static_cast<float>(packings) * table.packing_cost);
-  return lost <= (batch == 1 ? table.call_cost : 0) + table.matrix_cost + rows * table.row_cost;
+  const float of_b = static_cast<float>(larger(n, chosen.lanes)) * static_cast<float>(k);
+  const float lost = of_b * (rows * slower_by + static_cast<float>(packings) * table.packing_cost);
+  const float saved = (batch == 1 ? table.call_cost : 0) + table.matrix_cost;
+  if (n > gemv_mr) return lost <= saved + rows * table.row_cost;
+  // GEMV fills its lanes, but adds them up for each sum if it takes dot products.
+  const auto sums = static_cast<float>(plan.a_is_k_major ? m * n : 0);
+  return lost + rows * of_b * chosen.cost.usual <= saved + sums * table.row_cost;
 }
 
 // Fills in `plan` and returns true, if the product is small.
