@@ -6240,6 +6240,7 @@ buffer<T, Exec> cell(const Exec& exec, const T& value) {
 
 #include <concepts>
 #include <cstddef>
+#include <cstdint>
 #include <string_view>
 #include <tuple>
 #include <type_traits>
@@ -6414,7 +6415,7 @@ struct transform_body : Inputs... {
                                const Prepared& prepared) const {
     using bits = typename Isa::u32;
     constexpr int width = Isa::width;
-    constexpr int together = sizeof(float) / sizeof(T);
+    constexpr int together = sizeof(std::uint32_t) / sizeof(T);
     const auto load = [&](index_t i, int some) LOWPREC_INLINE {
       const cursor<Isa> at{first + i, some};
       (at.prefetch(Inputs::array, outgrows_caches ? chunk_size : 0), ...);
@@ -7345,6 +7346,8 @@ class planner {
     const operand_shape<4>& x = problem.x;
     const index_t channels = x.extent(3);
     const index_t taps = taps_of(problem);
+    // A matrix unit repays gathering all but the shortest patches.
+    if (channels > 1 && cheapest_float_unit(problem.allowed).is_matrix()) return false;
     const bool has_even_rows =
         channels == 1 || (problem.across().dilation == 1 && x.stride(2) == channels * x.stride(3));
     return problem.geometry.groups == 1 && channels >= 1 && channels <= table_.max_few_channels &&
@@ -11151,7 +11154,7 @@ class depthwise_tile {
           is_wgrad ? lanes(0.0F)
                    : load_lanes<Isa>(filter_ + n % Taps * tap_stride + n / Taps * width);
     });
-    constexpr int step = Stride == 0 ? 1 : Stride;
+    constexpr int step = larger(Stride, 1);
     const std::byte* const* listed = source_;
     unroll<(pixels - 1) * step + Taps>([&](int at) LOWPREC_INLINE {
       const T* const pixel =

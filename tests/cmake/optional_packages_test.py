@@ -94,7 +94,7 @@ class OptionalPackagesTest(unittest.TestCase):
         said = subprocess.run(
             [ROOT / "scripts/demo", "common"], capture_output=True, text=True, check=False
         )
-        rules = self.configure([*NO_NVCC, *NO_MPI])
+        rules = self.configure([*NO_NVCC, *NO_MPI, f"LOWPREC_TORCH_DIR={self.folder}"])
         offered = set(said.stderr.partition("the examples are: ")[2].split())
         built = set(re.findall(r"^build examples/(?:\w+/)?(\w+): CXX_EXECUTABLE", rules, re.M))
         self.assertEqual(offered, built | {"own_cuda_loop"})

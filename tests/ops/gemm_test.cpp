@@ -219,7 +219,9 @@ TEST_CASE("a long row or column over a short sum has each sum's position") {
 
 TEST_CASE("a prepared gemm gives the bits of gemm on other arrays, and still refuses overlaps") {
   for (known_product& product : known_products()) {
-    const auto [m, n, k] = std::array{product.m, product.n, product.k};
+    const lp::index_t m = product.m;
+    const lp::index_t n = product.n;
+    const lp::index_t k = product.k;
     const auto bias = product.draw.values<lp::bfloat16>(n);
     const auto unread = test::filled<lp::bfloat16>(std::max(m, n) * k, test::nan);
     auto unwritten = test::filled<lp::bfloat16>(m * n, 7);

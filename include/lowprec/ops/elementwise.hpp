@@ -3,6 +3,7 @@
 
 #include <concepts>
 #include <cstddef>
+#include <cstdint>
 #include <string_view>
 #include <tuple>
 #include <type_traits>
@@ -69,7 +70,7 @@ struct transform_body : Inputs... {
                                const Prepared& prepared) const {
     using bits = typename Isa::u32;
     constexpr int width = Isa::width;
-    constexpr int together = sizeof(float) / sizeof(T);
+    constexpr int together = sizeof(std::uint32_t) / sizeof(T);
     const auto load = [&](index_t i, int some) LOWPREC_INLINE {
       const cursor<Isa> at{first + i, some};
       (at.prefetch(Inputs::array, outgrows_caches ? chunk_size : 0), ...);

@@ -127,7 +127,7 @@ class depthwise_tile {
           is_wgrad ? lanes(0.0F)
                    : load_lanes<Isa>(filter_ + n % Taps * tap_stride + n / Taps * width);
     });
-    constexpr int step = Stride == 0 ? 1 : Stride;
+    constexpr int step = larger(Stride, 1);
     const std::byte* const* listed = source_;
     unroll<(pixels - 1) * step + Taps>([&](int at) LOWPREC_INLINE {
       const T* const pixel =

@@ -228,6 +228,8 @@ class planner {
     const operand_shape<4>& x = problem.x;
     const index_t channels = x.extent(3);
     const index_t taps = taps_of(problem);
+    // A matrix unit repays gathering all but the shortest patches.
+    if (channels > 1 && cheapest_float_unit(problem.allowed).is_matrix()) return false;
     const bool has_even_rows =
         channels == 1 || (problem.across().dilation == 1 && x.stride(2) == channels * x.stride(3));
     return problem.geometry.groups == 1 && channels >= 1 && channels <= table_.max_few_channels &&
