@@ -1,6 +1,8 @@
 #include <array>
 #include <charconv>
+#include <cstdio>
 #include <iomanip>
+#include <limits>
 #include <locale>
 #include <random>
 #include <sstream>
@@ -125,21 +127,39 @@ TEST_CASE("what a format cannot hold is refused, and changes nothing") {
   CHECK(parsed<lp::float8_e4m3fn>("0100.00000000000000000001") == 104);
 }
 
-TEST_CASE("streams read as they read floats") {
+// Each case is spelt out, because libraries differ: libc++ reads on through letters, and fails on
+// a float that underflows.
+TEST_CASE("streams read as libstdc++ reads floats") {
+  constexpr auto good = std::ios_base::goodbit;
+  constexpr auto ended = std::ios_base::eofbit;
+  constexpr auto failed = std::ios_base::failbit;
+  constexpr float largest = std::numeric_limits<float>::max();
   const std::string zeros(400, '0');
-  for (const std::string& text :
-       std::vector<std::string>{"0." + zeros + "1", "1" + zeros + "e-1", " +1.5,2", "-.5E1x", "1e",
-                                "abc", "", "1e999", "-1e-999", "3.", "-", "1e+2 "}) {
-    std::istringstream ours(text);
-    std::istringstream theirs(text);
-    lp::rounded<float> x = 9;
-    float expected = 9;
-    ours >> x;
-    theirs >> expected;
-    INFO(text);
-    CHECK(x == expected);
-    CHECK(ours.rdstate() == theirs.rdstate());
-    CHECK(ours.rdbuf()->sgetc() == theirs.rdbuf()->sgetc());
+  const struct {
+    std::string text;
+    float value;
+    std::ios_base::iostate state;
+    int next;
+  } cases[] = {
+      {"0." + zeros + "1", 0, ended, EOF}, {"1" + zeros + "e-1", largest, ended | failed, EOF},
+      {" +1.5,2", 1.5, good, ','},         {"-.5E1x", -5, good, 'x'},
+      {"1e", 0, ended | failed, EOF},      {"abc", 0, failed, 'a'},
+      {"", 9, ended | failed, EOF},        {"1e999", largest, ended | failed, EOF},
+      {"-1e-999", 0, ended, EOF},          {"3.", 3, ended, EOF},
+      {"-", 0, ended | failed, EOF},       {"1e+2 ", 100, good, ' '}};
+  for (const auto& each : cases) {
+    const auto check_as = [&](auto x) {
+      std::istringstream in(each.text);
+      in >> x;
+      INFO(each.text);
+      CHECK(x == each.value);
+      CHECK(in.rdstate() == each.state);
+      CHECK(in.rdbuf()->sgetc() == each.next);
+    };
+    check_as(lp::rounded<float>(9));
+#if defined(__GLIBCXX__)
+    check_as(9.0F);
+#endif
   }
 
   lp::half x{};
