@@ -25,12 +25,12 @@ void enter_gemm(const gemm_shape& s, const std::string& contender, Prepare prepa
     const auto b = std::make_shared<array<B>>(gaussian<B>(s.k * s.n, operand::second));
     const auto c = std::make_shared<array<C>>(s.m * s.n);
     const auto weights = prepare(as_matrix(*b, s.k, s.n, s.b_is_transposed));
-    const auto call = [s, a, b, c, weights] {
-      const auto left = as_matrix(*a, s.m, s.k, s.a_is_transposed);
+    const auto left = as_matrix(*a, s.m, s.k, s.a_is_transposed);
+    const auto call = [a, b, c, left, weights, product = lp::view(*c, s.m, s.n)] {
       if constexpr (std::is_same_v<Matmul, lp::as_stored>) {
-        lp::gemm(cpu, left, weights(), lp::view(*c, s.m, s.n));
+        lp::gemm(cpu, left, weights(), product);
       } else {
-        lp::gemm<Matmul>(cpu, left, weights(), lp::view(*c, s.m, s.n));
+        lp::gemm<Matmul>(cpu, left, weights(), product);
       }
     };
     return trial{call,

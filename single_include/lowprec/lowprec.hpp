@@ -912,6 +912,11 @@ struct avx512 {
         _mm512_castsi256_si512(_mm256_maskz_loadu_epi16(first(count), source)));
   }
 
+  // It broadcasts from memory, where a dword would pass through a general register.
+  LOWPREC_DETAIL_AVX512 static u32 in_lower_halves(std::uint16_t word) {
+    return _mm512_maskz_set1_epi16(0x55555555U, static_cast<short>(word));
+  }
+
   LOWPREC_DETAIL_AVX512 static void store_upper_halves(void* target, u32 words, int count) {
     _mm256_mask_storeu_epi16(
         target, first(count),
@@ -8685,6 +8690,15 @@ struct panel_job {
 template <class Unit>
 concept takes_unsigned_a = Unit::takes_unsigned_a;
 
+template <class Unit, class Part>
+LOWPREC_INLINE inline typename Unit::isa::u32 in_each_dword(Part part) {
+  if constexpr (sizeof(Part) < sizeof(dword) && requires { &Unit::in_lower_halves; }) {
+    return Unit::in_lower_halves(part);
+  } else {
+    return dword{part};
+  }
+}
+
 template <class Unit, int Mr, int Registers>
 LOWPREC_INLINE inline void multiply_dot_tile(const panel_job& job, index_t first_row) {
   using isa = typename Unit::isa;
@@ -8710,7 +8724,7 @@ LOWPREC_INLINE inline void multiply_dot_tile(const panel_job& job, index_t first
     });
     unroll<Mr>([&](int i) LOWPREC_INLINE {
       std::memcpy(&of_a, a[i] + offset, sizeof of_a);
-      const bits broadcast = dword{of_a};
+      const bits broadcast = in_each_dword<Unit>(of_a);
       unroll<Registers>(
           [&](int j) LOWPREC_INLINE { sums[i][j] = Unit::dot(broadcast, b_row[j], sums[i][j]); });
     });
@@ -9138,6 +9152,7 @@ LOWPREC_INLINE inline auto low_integers(const Lanes& values, const Lanes& invers
 
 #include <algorithm>
 #include <bit>
+#include <type_traits>
 
 namespace lowprec::detail::cpu {
 
@@ -9185,24 +9200,22 @@ LOWPREC_INLINE inline void zip_words(const typename Isa::u32& a, const typename 
   }
 }
 
-// Makes the dwords of one step from its `Kr` rows, which start at `first` and `last`. Only
-// the bits `kept` of the last count. Calls
-// `f(line, dwords)` for each register of `count` lines.
-template <class Isa, int Kr, class F>
-LOWPREC_INLINE inline void interleave_rows(const std::byte* first, const std::byte* last,
-                                           dword kept, index_t count, const F& f) {
-  for_each_register<Isa, Kr>(0, count, [&](index_t line, int some) LOWPREC_INLINE {
-    if constexpr (Kr == 1) {
-      f(line, Isa::template load<dword>(first + line * dword_bytes, some));
-    } else {
-      typename Isa::u32 low;
-      typename Isa::u32 high;
-      zip_words<Isa>(Isa::load_pairs(first + 2 * line, some),
-                     Isa::load_pairs(last + 2 * line, some) & kept, low, high);
-      f(line, low);
-      if (some > Isa::width) f(line + Isa::width, high);
-    }
-  });
+// Makes the dwords of one step from its `Kr` rows, for the `count` lines from `line` on, which fit
+// `Kr` registers. Calls `f(line, dwords)` for each. A null `last` stands for zeros.
+template <class Isa, int Kr, class Last, class F>
+LOWPREC_INLINE inline void interleave_rows(const std::byte* first, [[maybe_unused]] Last last,
+                                           index_t line, int count, const F& f) {
+  if constexpr (Kr == 1) {
+    f(line, Isa::template load<dword>(first + line * dword_bytes, count));
+  } else {
+    typename Isa::u32 second = 0U;
+    if constexpr (std::is_pointer_v<Last>) second = Isa::load_pairs(last + 2 * line, count);
+    typename Isa::u32 low;
+    typename Isa::u32 high;
+    zip_words<Isa>(Isa::load_pairs(first + 2 * line, count), second, low, high);
+    f(line, low);
+    if (count > Isa::width) f(line + Isa::width, high);
+  }
 }
 
 // `Kr` elements, neighbours in the sum, make a dword. A's rows are contiguous wherever at most
@@ -9277,13 +9290,23 @@ class packer {
   static void interleave(const std::byte* first, index_t row_bytes, index_t rows, index_t lines,
                          dword* target, index_t stride) {
     Isa::run([=]() LOWPREC_INLINE {
-      const std::byte* row = first;
-      dword* step = target;
-      for (index_t left = rows; left > 0; left -= Kr, row += Kr * row_bytes, step += stride) {
-        interleave_rows<Isa, Kr>(row, left >= Kr ? row + row_bytes : row, left >= Kr ? ~dword{} : 0,
-                                 lines, [&](index_t line, const bits& dwords) LOWPREC_INLINE {
-                                   Isa::template store<dword>(step + line, dwords, width);
-                                 });
+      // Copies, which no store can change.
+      const index_t source_stride = row_bytes;
+      const index_t target_stride = stride;
+      // Down the rows, which sets each mask once. Long rows may all fall into one set of the cache.
+      const index_t together = lines > 4 * width ? 4 : rows;
+      for (index_t begin = 0; begin < rows; begin += together) {
+        for_each_register<Isa, Kr>(0, lines, [&](index_t line, int count) LOWPREC_INLINE {
+          const std::byte* row = first + begin * source_stride;
+          dword* step = target + begin / Kr * target_stride;
+          const auto store = [&](index_t at, const bits& dwords) LOWPREC_INLINE {
+            Isa::template store<dword>(step + at, dwords, width);
+          };
+          index_t left = smaller(rows - begin, together);
+          for (; left >= Kr; left -= Kr, row += Kr * source_stride, step += target_stride)
+            interleave_rows<Isa, Kr>(row, row + (Kr - 1) * source_stride, line, count, store);
+          if (Kr > 1 && left > 0) interleave_rows<Isa, Kr>(row, nullptr, line, count, store);
+        });
       }
     });
   }
@@ -9416,12 +9439,14 @@ class packer {
       for (const segment part : fetched.parts()) {
         dword* const* const own = places + part.column / width;
         for (index_t step = 0; step < steps; ++step) {
-          interleave_rows<Isa, Kr>(
-              fetched.rows[step * Kr] + part.byte_offset,
-              fetched.rows[step * Kr + Kr - 1] + part.byte_offset, ~dword{}, part.length,
-              [&](index_t line, const bits& dwords) LOWPREC_INLINE {
-                Isa::template store<dword>(own[line / width] + step * nr, dwords, width);
-              });
+          const std::byte* const first = fetched.rows[step * Kr] + part.byte_offset;
+          const std::byte* const next = fetched.rows[step * Kr + Kr - 1] + part.byte_offset;
+          const auto store = [&](index_t line, const bits& dwords) LOWPREC_INLINE {
+            Isa::template store<dword>(own[line / width] + step * nr, dwords, width);
+          };
+          for_each_register<Isa, Kr>(0, part.length, [&](index_t line, int count) LOWPREC_INLINE {
+            interleave_rows<Isa, Kr>(first, next, line, count, store);
+          });
         }
       }
     });
@@ -10982,14 +11007,18 @@ void col2im_add(void* values, const void* origin, const store_job& shared_job) {
   Isa::run([&]() LOWPREC_INLINE {
     const store_job job = shared_job;
     const index_t shift = job.part.offset - *static_cast<const index_t*>(origin);
-    for (index_t row = 0; row < job.rows; ++row) {
-      float* const target = static_cast<float*>(values) + (job.offsets[row] + shift);
-      const float* const sums = job.sums + row * job.sums_stride;
-      for_each_register<Isa>(0, job.part.length, [&](index_t i, int count) LOWPREC_INLINE {
-        store_lanes<Isa>(target + i,
-                         load_lanes<Isa>(target + i, count) + load_lanes<Isa>(sums + i, count),
-                         count);
-      });
+    // Neighbouring patches overlap, and a load waits long for a store that it overlaps in part.
+    constexpr index_t apart = 6;
+    for (index_t first = 0; first < apart; ++first) {
+      for (index_t row = first; row < job.rows; row += apart) {
+        float* const target = static_cast<float*>(values) + (job.offsets[row] + shift);
+        const float* const sums = job.sums + row * job.sums_stride;
+        for_each_register<Isa>(0, job.part.length, [&](index_t i, int count) LOWPREC_INLINE {
+          store_lanes<Isa>(target + i,
+                           load_lanes<Isa>(target + i, count) + load_lanes<Isa>(sums + i, count),
+                           count);
+        });
+      }
     }
   });
 }
@@ -13277,7 +13306,7 @@ class small_gemm_worker {
  public:
   [[gnu::noinline, gnu::flatten]] static void perform(const small_product& work,
                                                       const small_arrays& arrays, index_t group,
-                                                      range rows, range columns) {
+                                                      const range& rows, const range& columns) {
     buffers memory;
     small_gemm_worker(work, arrays, group, rows, columns, memory).run();
   }

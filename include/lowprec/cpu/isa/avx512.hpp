@@ -178,6 +178,11 @@ struct avx512 {
         _mm512_castsi256_si512(_mm256_maskz_loadu_epi16(first(count), source)));
   }
 
+  // It broadcasts from memory, where a dword would pass through a general register.
+  LOWPREC_DETAIL_AVX512 static u32 in_lower_halves(std::uint16_t word) {
+    return _mm512_maskz_set1_epi16(0x55555555U, static_cast<short>(word));
+  }
+
   LOWPREC_DETAIL_AVX512 static void store_upper_halves(void* target, u32 words, int count) {
     _mm256_mask_storeu_epi16(
         target, first(count),

@@ -91,14 +91,18 @@ void col2im_add(void* values, const void* origin, const store_job& shared_job) {
   Isa::run([&]() LOWPREC_INLINE {
     const store_job job = shared_job;
     const index_t shift = job.part.offset - *static_cast<const index_t*>(origin);
-    for (index_t row = 0; row < job.rows; ++row) {
-      float* const target = static_cast<float*>(values) + (job.offsets[row] + shift);
-      const float* const sums = job.sums + row * job.sums_stride;
-      for_each_register<Isa>(0, job.part.length, [&](index_t i, int count) LOWPREC_INLINE {
-        store_lanes<Isa>(target + i,
-                         load_lanes<Isa>(target + i, count) + load_lanes<Isa>(sums + i, count),
-                         count);
-      });
+    // Neighbouring patches overlap, and a load waits long for a store that it overlaps in part.
+    constexpr index_t apart = 6;
+    for (index_t first = 0; first < apart; ++first) {
+      for (index_t row = first; row < job.rows; row += apart) {
+        float* const target = static_cast<float*>(values) + (job.offsets[row] + shift);
+        const float* const sums = job.sums + row * job.sums_stride;
+        for_each_register<Isa>(0, job.part.length, [&](index_t i, int count) LOWPREC_INLINE {
+          store_lanes<Isa>(target + i,
+                           load_lanes<Isa>(target + i, count) + load_lanes<Isa>(sums + i, count),
+                           count);
+        });
+      }
     }
   });
 }

@@ -25,6 +25,15 @@ struct panel_job {
 template <class Unit>
 concept takes_unsigned_a = Unit::takes_unsigned_a;
 
+template <class Unit, class Part>
+LOWPREC_INLINE inline typename Unit::isa::u32 in_each_dword(Part part) {
+  if constexpr (sizeof(Part) < sizeof(dword) && requires { &Unit::in_lower_halves; }) {
+    return Unit::in_lower_halves(part);
+  } else {
+    return dword{part};
+  }
+}
+
 template <class Unit, int Mr, int Registers>
 LOWPREC_INLINE inline void multiply_dot_tile(const panel_job& job, index_t first_row) {
   using isa = typename Unit::isa;
@@ -50,7 +59,7 @@ LOWPREC_INLINE inline void multiply_dot_tile(const panel_job& job, index_t first
     });
     unroll<Mr>([&](int i) LOWPREC_INLINE {
       std::memcpy(&of_a, a[i] + offset, sizeof of_a);
-      const bits broadcast = dword{of_a};
+      const bits broadcast = in_each_dword<Unit>(of_a);
       unroll<Registers>(
           [&](int j) LOWPREC_INLINE { sums[i][j] = Unit::dot(broadcast, b_row[j], sums[i][j]); });
     });

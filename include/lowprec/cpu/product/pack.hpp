@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <type_traits>
 
 #include "lowprec/core/unroll.hpp"
 #include "lowprec/cpu/product/operand.hpp"
@@ -54,24 +55,22 @@ LOWPREC_INLINE inline void zip_words(const typename Isa::u32& a, const typename 
   }
 }
 
-// Makes the dwords of one step from its `Kr` rows, which start at `first` and `last`. Only
-// the bits `kept` of the last count. Calls
-// `f(line, dwords)` for each register of `count` lines.
-template <class Isa, int Kr, class F>
-LOWPREC_INLINE inline void interleave_rows(const std::byte* first, const std::byte* last,
-                                           dword kept, index_t count, const F& f) {
-  for_each_register<Isa, Kr>(0, count, [&](index_t line, int some) LOWPREC_INLINE {
-    if constexpr (Kr == 1) {
-      f(line, Isa::template load<dword>(first + line * dword_bytes, some));
-    } else {
-      typename Isa::u32 low;
-      typename Isa::u32 high;
-      zip_words<Isa>(Isa::load_pairs(first + 2 * line, some),
-                     Isa::load_pairs(last + 2 * line, some) & kept, low, high);
-      f(line, low);
-      if (some > Isa::width) f(line + Isa::width, high);
-    }
-  });
+// Makes the dwords of one step from its `Kr` rows, for the `count` lines from `line` on, which fit
+// `Kr` registers. Calls `f(line, dwords)` for each. A null `last` stands for zeros.
+template <class Isa, int Kr, class Last, class F>
+LOWPREC_INLINE inline void interleave_rows(const std::byte* first, [[maybe_unused]] Last last,
+                                           index_t line, int count, const F& f) {
+  if constexpr (Kr == 1) {
+    f(line, Isa::template load<dword>(first + line * dword_bytes, count));
+  } else {
+    typename Isa::u32 second = 0U;
+    if constexpr (std::is_pointer_v<Last>) second = Isa::load_pairs(last + 2 * line, count);
+    typename Isa::u32 low;
+    typename Isa::u32 high;
+    zip_words<Isa>(Isa::load_pairs(first + 2 * line, count), second, low, high);
+    f(line, low);
+    if (count > Isa::width) f(line + Isa::width, high);
+  }
 }
 
 // `Kr` elements, neighbours in the sum, make a dword. A's rows are contiguous wherever at most
@@ -146,13 +145,23 @@ class packer {
   static void interleave(const std::byte* first, index_t row_bytes, index_t rows, index_t lines,
                          dword* target, index_t stride) {
     Isa::run([=]() LOWPREC_INLINE {
-      const std::byte* row = first;
-      dword* step = target;
-      for (index_t left = rows; left > 0; left -= Kr, row += Kr * row_bytes, step += stride) {
-        interleave_rows<Isa, Kr>(row, left >= Kr ? row + row_bytes : row, left >= Kr ? ~dword{} : 0,
-                                 lines, [&](index_t line, const bits& dwords) LOWPREC_INLINE {
-                                   Isa::template store<dword>(step + line, dwords, width);
-                                 });
+      // Copies, which no store can change.
+      const index_t source_stride = row_bytes;
+      const index_t target_stride = stride;
+      // Down the rows, which sets each mask once. Long rows may all fall into one set of the cache.
+      const index_t together = lines > 4 * width ? 4 : rows;
+      for (index_t begin = 0; begin < rows; begin += together) {
+        for_each_register<Isa, Kr>(0, lines, [&](index_t line, int count) LOWPREC_INLINE {
+          const std::byte* row = first + begin * source_stride;
+          dword* step = target + begin / Kr * target_stride;
+          const auto store = [&](index_t at, const bits& dwords) LOWPREC_INLINE {
+            Isa::template store<dword>(step + at, dwords, width);
+          };
+          index_t left = smaller(rows - begin, together);
+          for (; left >= Kr; left -= Kr, row += Kr * source_stride, step += target_stride)
+            interleave_rows<Isa, Kr>(row, row + (Kr - 1) * source_stride, line, count, store);
+          if (Kr > 1 && left > 0) interleave_rows<Isa, Kr>(row, nullptr, line, count, store);
+        });
       }
     });
   }
@@ -285,12 +294,14 @@ class packer {
       for (const segment part : fetched.parts()) {
         dword* const* const own = places + part.column / width;
         for (index_t step = 0; step < steps; ++step) {
-          interleave_rows<Isa, Kr>(
-              fetched.rows[step * Kr] + part.byte_offset,
-              fetched.rows[step * Kr + Kr - 1] + part.byte_offset, ~dword{}, part.length,
-              [&](index_t line, const bits& dwords) LOWPREC_INLINE {
-                Isa::template store<dword>(own[line / width] + step * nr, dwords, width);
-              });
+          const std::byte* const first = fetched.rows[step * Kr] + part.byte_offset;
+          const std::byte* const next = fetched.rows[step * Kr + Kr - 1] + part.byte_offset;
+          const auto store = [&](index_t line, const bits& dwords) LOWPREC_INLINE {
+            Isa::template store<dword>(own[line / width] + step * nr, dwords, width);
+          };
+          for_each_register<Isa, Kr>(0, part.length, [&](index_t line, int count) LOWPREC_INLINE {
+            interleave_rows<Isa, Kr>(first, next, line, count, store);
+          });
         }
       }
     });

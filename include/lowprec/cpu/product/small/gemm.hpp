@@ -14,7 +14,7 @@ class small_gemm_worker {
  public:
   [[gnu::noinline, gnu::flatten]] static void perform(const small_product& work,
                                                       const small_arrays& arrays, index_t group,
-                                                      range rows, range columns) {
+                                                      const range& rows, const range& columns) {
     buffers memory;
     small_gemm_worker(work, arrays, group, rows, columns, memory).run();
   }
