@@ -9286,28 +9286,37 @@ class packer {
     });
   }
 
-  // Writes a row of dwords for each `Kr` of some evenly spaced rows.
+  // Writes a row of dwords for each `Kr` of some evenly spaced rows. Zeros fill its last register,
+  // as far as `stride` allows.
   static void interleave(const std::byte* first, index_t row_bytes, index_t rows, index_t lines,
                          dword* target, index_t stride) {
     Isa::run([=]() LOWPREC_INLINE {
       // Copies, which no store can change.
       const index_t source_stride = row_bytes;
       const index_t target_stride = stride;
-      // Down the rows, which sets each mask once. Long rows may all fall into one set of the cache.
-      const index_t together = lines > 4 * width ? 4 : rows;
-      for (index_t begin = 0; begin < rows; begin += together) {
-        for_each_register<Isa, Kr>(0, lines, [&](index_t line, int count) LOWPREC_INLINE {
-          const std::byte* row = first + begin * source_stride;
-          dword* step = target + begin / Kr * target_stride;
-          const auto store = [&](index_t at, const bits& dwords) LOWPREC_INLINE {
-            Isa::template store<dword>(step + at, dwords, width);
+      const auto copy = [&](range some, int count) LOWPREC_INLINE {
+        const std::byte* row = first;
+        dword* step = target;
+        const auto copy_step = [&](auto last) LOWPREC_INLINE {
+          const auto store = [&](index_t line, const bits& dwords) LOWPREC_INLINE {
+            Isa::template store<dword>(
+                step + line, dwords,
+                count == Kr * width ? width
+                                    : static_cast<int>(smaller(target_stride - line, width)));
           };
-          index_t left = smaller(rows - begin, together);
-          for (; left >= Kr; left -= Kr, row += Kr * source_stride, step += target_stride)
-            interleave_rows<Isa, Kr>(row, row + (Kr - 1) * source_stride, line, count, store);
-          if (Kr > 1 && left > 0) interleave_rows<Isa, Kr>(row, nullptr, line, count, store);
-        });
-      }
+          for (index_t line = some.begin; line < some.end; line += Kr * width)
+            interleave_rows<Isa, Kr>(row, last, line, count, store);
+        };
+        index_t left = rows;
+        for (; left >= Kr; left -= Kr, row += Kr * source_stride, step += target_stride)
+          copy_step(row + (Kr - 1) * source_stride);
+        if (Kr > 1 && left > 0) copy_step(nullptr);
+      };
+      // The rows' ends go last, so that their masks are made once.
+      const auto rest = static_cast<int>(lines & (Kr * width - 1));
+      const index_t whole = lines - rest;
+      if (whole > 0) copy({0, whole}, Kr * width);
+      if (rest > 0) copy({whole, whole + 1}, rest);
     });
   }
 
@@ -11693,10 +11702,11 @@ class few_channels_worker {
     if (kr_ == 1) return;
     if (distance > 0)
       kernels_.interleave(image, distance * row_bytes, 2, (height - distance) * pitch_,
-                          reinterpret_cast<dword*>(planes()), 0);
+                          reinterpret_cast<dword*>(planes()), plane_bytes / dword_bytes);
     if (also_alone)
       kernels_.interleave(image, 0, 1, height * pitch_,
-                          reinterpret_cast<dword*>(planes() + plane_bytes), 0);
+                          reinterpret_cast<dword*>(planes() + plane_bytes),
+                          plane_bytes / dword_bytes);
   }
 
   std::byte* planes() const { return scratch_->a_panel.bytes; }

@@ -214,10 +214,11 @@ class few_channels_worker {
     if (kr_ == 1) return;
     if (distance > 0)
       kernels_.interleave(image, distance * row_bytes, 2, (height - distance) * pitch_,
-                          reinterpret_cast<dword*>(planes()), 0);
+                          reinterpret_cast<dword*>(planes()), plane_bytes / dword_bytes);
     if (also_alone)
       kernels_.interleave(image, 0, 1, height * pitch_,
-                          reinterpret_cast<dword*>(planes() + plane_bytes), 0);
+                          reinterpret_cast<dword*>(planes() + plane_bytes),
+                          plane_bytes / dword_bytes);
   }
 
   std::byte* planes() const { return scratch_->a_panel.bytes; }
