@@ -181,6 +181,16 @@ struct avx2 {
                                (u32::iota() * 0x02020000U + 0x01008080U).v);
   }
 
+  // `count` lanes of two registers, with the codec's bits.
+  LOWPREC_DETAIL_AVX2 static void store_bfloat16_pair(void* target, f32 low, f32 high, int count) {
+    const u32 pairs = narrow({rounded_to_bfloat16(low), rounded_to_bfloat16(high)});
+    store<std::uint32_t>(target, pairs, count / 2);
+    if (count % 2 == 0) return;
+    const int last =
+        _mm256_cvtsi256_si32(_mm256_permutevar8x32_epi32(pairs.v, _mm256_set1_epi32(count / 2)));
+    std::memcpy(static_cast<std::uint16_t*>(target) + (count - 1), &last, sizeof(std::uint16_t));
+  }
+
   LOWPREC_DETAIL_AVX2 static f32 load_half(const void* source, int count) {
     return _mm256_cvtph_ps(load_narrow<2>(source, count));
   }
@@ -277,6 +287,12 @@ struct avx2 {
 
   LOWPREC_DETAIL_AVX2 static __m256i first(int count) {
     return _mm256_cmpgt_epi32(_mm256_set1_epi32(count), u32::iota().v);
+  }
+
+  LOWPREC_DETAIL_AVX2 static u32 rounded_to_bfloat16(f32 x) {
+    const u32 bits = f32::to_bits(_mm256_blendv_ps(x.v, u32::from_bits(0x7fc00000U).v,
+                                                   _mm256_cmp_ps(x.v, x.v, _CMP_UNORD_Q)));
+    return (bits + 0x7fffU + (bits >> 16 & 1U)) >> 16;
   }
 
   // AVX2 has no masks for words under 32 bits, so a short load adds its last ones by hand.
