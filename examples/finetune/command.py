@@ -212,4 +212,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    # transformers imports PyTorch if it is installed, which takes seconds and hundreds of MB. Under
+    # OMP_PROC_BIND it also binds this process, and so the training, to one core.
+    sys.modules["torch"] = None  # type: ignore[assignment]
     main()

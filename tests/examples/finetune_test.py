@@ -220,6 +220,16 @@ class Training(Running):
         self.result(*flags)
         self.assert_refused('no linear layer "model.norm"', *flags, "--keep-as-stored=model.norm")
 
+    def test_an_installed_pytorch_is_not_imported(self):
+        packages = self.folder()
+        (packages / "torch.py").write_text("raise SystemExit('PyTorch was imported')")
+        (packages / "torch-9.0.dist-info").mkdir()
+        (packages / "torch-9.0.dist-info/METADATA").write_text("Name: torch\nVersion: 9.0\n")
+        arguments = [sys.executable, "-B", *self.arguments(["--model", self.model("llama")])]
+        environment = os.environ | {"PYTHONPATH": str(packages)}
+        done = subprocess.run(arguments, env=environment, capture_output=True, check=False)
+        self.assertEqual(done.returncode, 0, done.stderr)
+
     def test_the_report_has_the_layers(self):
         page = self.folder() / "report.html"
         self.result("--model", self.model("llama"), "--report", page)
