@@ -9451,8 +9451,22 @@ class packer {
     return 100 * nonzeros <= SparsePercent * steps * lines;
   }
 
-  // Along the source's rows, which the hardware's prefetchers follow.
-  static void copy_steps(const fetched_rows& fetched, index_t steps, const packed_panels& panels) {
+  // Down each panel in turn, because their rows may all fall into one set of the cache.
+  static void copy_steps(const fetched_rows& fetched, index_t steps,
+                         const packed_panels& panels) requires(Kr == 1) {
+    Isa::run([&, panels]() LOWPREC_INLINE {
+      for_each_square<1>(fetched, [&](index_t line, index_t offset, int count) LOWPREC_INLINE {
+        dword* const first = panels.at(line, 0);
+        for (index_t step = 0; step < steps; ++step)
+          Isa::template store<dword>(first + step * panels.nr,
+                                     load_step(fetched.rows + step, offset, count), width);
+      });
+    });
+  }
+
+  // Pairs come from the operand itself, so this follows its rows, as the hardware's prefetchers do.
+  static void copy_steps(const fetched_rows& fetched, index_t steps,
+                         const packed_panels& panels) requires(Kr == 2) {
     dword* places[max_nc / width];  // of each register of lines, in the first step
     const segment& last = fetched.segments[fetched.segment_count - 1];
     dword* panel = panels.dwords;
@@ -9465,7 +9479,7 @@ class packer {
         dword* const* const own = places + part.column / width;
         for (index_t step = 0; step < steps; ++step) {
           const std::byte* const first = fetched.rows[step * Kr] + part.byte_offset;
-          const std::byte* const next = fetched.rows[step * Kr + Kr - 1] + part.byte_offset;
+          const std::byte* const next = fetched.rows[step * Kr + 1] + part.byte_offset;
           const auto store = [&](index_t line, const bits& dwords) LOWPREC_INLINE {
             Isa::template store<dword>(own[line / width] + step * nr, dwords, width);
           };
