@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <type_traits>
 
+#include "lowprec/cpu/product/limits.hpp"
 #include "lowprec/cpu/product/units.hpp"
 #include "lowprec/ops/conv.hpp"
 #include "lowprec/ops/gemm.hpp"

@@ -9,6 +9,8 @@
 #include <utility>
 #include <vector>
 
+#include "lowprec/core/config.hpp"
+
 namespace lowprec::detail {
 
 // Unlike printf, it is the same in every locale.
