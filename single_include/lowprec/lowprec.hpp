@@ -8701,7 +8701,12 @@ struct panel_job {
   accumulator_target sums;
   prefetchers* ahead;            // or null
   index_t a_step = dword_bytes;  // in bytes. Matrix units take no other
+  bool may_split_k = false;      // within a tile, which changes the order of its sums
 };
+
+// A tile of one register has too few sums to hide the latency of a bf16 dot product. From so many
+// steps on, it pays to sum the even and the odd ones apart.
+inline constexpr index_t min_split_steps = 16;
 
 template <class Unit>
 concept takes_unsigned_a = Unit::takes_unsigned_a;
@@ -8733,7 +8738,8 @@ LOWPREC_INLINE inline void multiply_dot_tile(const panel_job& job, index_t first
   unroll<Mr>([&](int i) LOWPREC_INLINE { a[i] = job.a[first_row + i]; });
 
   // A rank-kr update. `Part` is what is read of each dword of A.
-  const auto step = [&]<class Part>(Part of_a, index_t offset, const dword* b) LOWPREC_INLINE {
+  const auto step = [&]<class Part>(accumulator<Unit>(&tile)[Mr][Registers], Part of_a,
+                                    index_t offset, const dword* b) LOWPREC_INLINE {
     bits b_row[Registers];
     unroll<Registers>([&](int j) LOWPREC_INLINE {
       b_row[j] = isa::template load<dword>(b + j * isa::width, isa::width);
@@ -8742,7 +8748,7 @@ LOWPREC_INLINE inline void multiply_dot_tile(const panel_job& job, index_t first
       std::memcpy(&of_a, a[i] + offset, sizeof of_a);
       const bits broadcast = in_each_dword<Unit>(of_a);
       unroll<Registers>(
-          [&](int j) LOWPREC_INLINE { sums[i][j] = Unit::dot(broadcast, b_row[j], sums[i][j]); });
+          [&](int j) LOWPREC_INLINE { tile[i][j] = Unit::dot(broadcast, b_row[j], tile[i][j]); });
     });
   };
 
@@ -8751,13 +8757,27 @@ LOWPREC_INLINE inline void multiply_dot_tile(const panel_job& job, index_t first
   const dword* b = nullptr;
   for (const segment& part : job.segments) {
     b = job.b + (part.column >> log_kr) * job.b_stride;
-    const index_t end = part.byte_offset + (part.length >> log_kr) * job.a_step;
-    for (offset = part.byte_offset; offset != end; offset += job.a_step, b += job.b_stride)
-      step(dword{}, offset, b);
+    offset = part.byte_offset;
+    const index_t steps = part.length >> log_kr;
+    const index_t end = offset + steps * job.a_step;
+    if constexpr (Registers == 1 && Unit::spec.element == packed_type::bf16) {
+      if (steps >= min_split_steps && job.may_split_k) {
+        accumulator<Unit> odd[Mr][1];
+        unroll<Mr>([&](int i) LOWPREC_INLINE { odd[i][0] = zero_accumulator<Unit>(); });
+        for (const index_t last = end - steps % 2 * job.a_step; offset != last;) {
+          step(sums, dword{}, offset, b);
+          offset += job.a_step, b += job.b_stride;
+          step(odd, dword{}, offset, b);
+          offset += job.a_step, b += job.b_stride;
+        }
+        unroll<Mr>([&](int i) LOWPREC_INLINE { sums[i][0] = sums[i][0] + odd[i][0]; });
+      }
+    }
+    for (; offset != end; offset += job.a_step, b += job.b_stride) step(sums, dword{}, offset, b);
   }
   // bfloat16 is read in place, so an odd k has no padding. Integers are always packed, and padded.
   if constexpr (Unit::spec.element == packed_type::bf16) {
-    if (ends_in_half_a_dword(job.segments)) step(std::uint16_t{}, offset, b);
+    if (ends_in_half_a_dword(job.segments)) step(sums, std::uint16_t{}, offset, b);
   }
   job.sums.store_tile<Unit>(sums, first_row, job.rows - first_row);
 }
@@ -10923,13 +10943,15 @@ class packed_gemm_worker {
     if (is_sparse)
       return kernels_.sparse->multiply({&scratch_->a_nonzeros, rows, b.panels, sums, &ahead_});
     const index_t nr = b.panels.nr;
+    // Elsewhere the order of sums is that of the sparse kernels, whose use varies with the tasks.
+    const bool is_never_sparse = plan_.n <= plan_.unit->lanes;
     for (index_t line = sums.lines.begin; line < sums.lines.end; line += nr) {
       const accumulator_target part = sums.part(line, nr);
       if (falls_back.any() && falls_back[static_cast<std::size_t>(line / nr)]) {
         multiply_in_fp32(rows, b, part);
       } else {
-        kernels_.multiply(
-            {a_.rows, a_.parts(), rows, b.panels.at(line, 0), nr, part, &ahead_, a_.step_bytes});
+        kernels_.multiply({a_.rows, a_.parts(), rows, b.panels.at(line, 0), nr, part, &ahead_,
+                           a_.step_bytes, is_never_sparse});
       }
     }
   }
@@ -11652,7 +11674,8 @@ class few_channels_worker {
                              {scratch_->sums + (first - t.rows.begin) * stride + line, stride, true,
                               range{0, t.columns.size()}.piece(line, nr)},
                              nullptr,
-                             across.stride * dword_bytes});
+                             across.stride * dword_bytes,
+                             true});
         }
       }
     }
@@ -13529,7 +13552,8 @@ class small_gemm_worker {
         plan.nc,
         {sums, plan.nr, depth.begin > 0, {}, is_last && is_direct_ ? &memory_.output : nullptr},
         nullptr,
-        a.step_bytes};
+        a.step_bytes,
+        true};
     for (index_t line = 0; line < columns_.size(); line += plan.nr) {
       job.b = memory_.b_block + line;
       job.sums.lines = range{0, columns_.size()}.piece(line, plan.nr);

@@ -27,7 +27,7 @@ std::vector<float> product_on(const Exec& exec, lp::index_t m, lp::index_t n, lp
 
 TEST_CASE("a product has the same bits on any number of threads") {
   constexpr lp::index_t shapes[][3] = {
-      {150, 130, 300}, {20, 20, 9000}, {2, 900, 700}, {13, 900, 700}};
+      {150, 130, 300}, {20, 20, 9000}, {2, 900, 700}, {13, 900, 700}, {900, 13, 302}};
   for (const auto& [m, n, k] : shapes) {
     const auto expected = product_on(lp::serial{}, m, n, k);
     CHECK(product_on(lp::parallel{.threads = 2}, m, n, k) == expected);
@@ -49,6 +49,28 @@ TEST_CASE("a scattered gradient has the same bits on any number of threads") {
     return dx;
   };
   CHECK(gradient_on(lp::parallel{.threads = 5}) == gradient_on(lp::parallel{.threads = 1}));
+}
+
+TEST_CASE("a convolution with few filters has the same bits on any number of threads") {
+  for (const lp::index_t channels : {1, 24}) {
+    test::random draw(23);
+    auto x = draw.values<lp::bfloat16>(3 * 70 * 45 * channels);
+    // Panels of mostly zeros may take other kernels.
+    for (std::size_t i = 0; i < x.size() / 2; ++i) x[i] = i % 16 == 0 ? x[i] : lp::bfloat16(0);
+    const auto w = draw.values<lp::bfloat16>(12 * 5 * 5 * channels);
+    const auto dy = draw.values<lp::bfloat16>(3 * 70 * 45 * 12);
+    const auto passes_on = [&](const auto& exec) {
+      const auto image = lp::view(x, 3, 70, 45, channels);
+      auto y = test::filled<float>(3 * 70 * 45 * 12, 0);
+      auto dw = test::filled<float>(12 * 5 * 5 * channels, 0);
+      lp::conv2d(exec, image, lp::view(w, 12, 5, 5, channels), lp::view(y, 3, 70, 45, 12),
+                 {.padding = {2, 2}});
+      lp::conv2d_backward_weights(exec, image, lp::view(dy, 3, 70, 45, 12),
+                                  lp::view(dw, 12, 5, 5, channels), {.padding = {2, 2}});
+      return std::vector{y, dw};
+    };
+    CHECK(passes_on(lp::parallel{.threads = 5}) == passes_on(lp::parallel{.threads = 1}));
+  }
 }
 
 TEST_CASE("integers are at work wherever the manual says so") {

@@ -134,7 +134,8 @@ class few_channels_worker {
                              {scratch_->sums + (first - t.rows.begin) * stride + line, stride, true,
                               range{0, t.columns.size()}.piece(line, nr)},
                              nullptr,
-                             across.stride * dword_bytes});
+                             across.stride * dword_bytes,
+                             true});
         }
       }
     }

@@ -20,7 +20,12 @@ struct panel_job {
   accumulator_target sums;
   prefetchers* ahead;            // or null
   index_t a_step = dword_bytes;  // in bytes. Matrix units take no other
+  bool may_split_k = false;      // within a tile, which changes the order of its sums
 };
+
+// A tile of one register has too few sums to hide the latency of a bf16 dot product. From so many
+// steps on, it pays to sum the even and the odd ones apart.
+inline constexpr index_t min_split_steps = 16;
 
 template <class Unit>
 concept takes_unsigned_a = Unit::takes_unsigned_a;
@@ -52,7 +57,8 @@ LOWPREC_INLINE inline void multiply_dot_tile(const panel_job& job, index_t first
   unroll<Mr>([&](int i) LOWPREC_INLINE { a[i] = job.a[first_row + i]; });
 
   // A rank-kr update. `Part` is what is read of each dword of A.
-  const auto step = [&]<class Part>(Part of_a, index_t offset, const dword* b) LOWPREC_INLINE {
+  const auto step = [&]<class Part>(accumulator<Unit>(&tile)[Mr][Registers], Part of_a,
+                                    index_t offset, const dword* b) LOWPREC_INLINE {
     bits b_row[Registers];
     unroll<Registers>([&](int j) LOWPREC_INLINE {
       b_row[j] = isa::template load<dword>(b + j * isa::width, isa::width);
@@ -61,7 +67,7 @@ LOWPREC_INLINE inline void multiply_dot_tile(const panel_job& job, index_t first
       std::memcpy(&of_a, a[i] + offset, sizeof of_a);
       const bits broadcast = in_each_dword<Unit>(of_a);
       unroll<Registers>(
-          [&](int j) LOWPREC_INLINE { sums[i][j] = Unit::dot(broadcast, b_row[j], sums[i][j]); });
+          [&](int j) LOWPREC_INLINE { tile[i][j] = Unit::dot(broadcast, b_row[j], tile[i][j]); });
     });
   };
 
@@ -70,13 +76,27 @@ LOWPREC_INLINE inline void multiply_dot_tile(const panel_job& job, index_t first
   const dword* b = nullptr;
   for (const segment& part : job.segments) {
     b = job.b + (part.column >> log_kr) * job.b_stride;
-    const index_t end = part.byte_offset + (part.length >> log_kr) * job.a_step;
-    for (offset = part.byte_offset; offset != end; offset += job.a_step, b += job.b_stride)
-      step(dword{}, offset, b);
+    offset = part.byte_offset;
+    const index_t steps = part.length >> log_kr;
+    const index_t end = offset + steps * job.a_step;
+    if constexpr (Registers == 1 && Unit::spec.element == packed_type::bf16) {
+      if (steps >= min_split_steps && job.may_split_k) {
+        accumulator<Unit> odd[Mr][1];
+        unroll<Mr>([&](int i) LOWPREC_INLINE { odd[i][0] = zero_accumulator<Unit>(); });
+        for (const index_t last = end - steps % 2 * job.a_step; offset != last;) {
+          step(sums, dword{}, offset, b);
+          offset += job.a_step, b += job.b_stride;
+          step(odd, dword{}, offset, b);
+          offset += job.a_step, b += job.b_stride;
+        }
+        unroll<Mr>([&](int i) LOWPREC_INLINE { sums[i][0] = sums[i][0] + odd[i][0]; });
+      }
+    }
+    for (; offset != end; offset += job.a_step, b += job.b_stride) step(sums, dword{}, offset, b);
   }
   // bfloat16 is read in place, so an odd k has no padding. Integers are always packed, and padded.
   if constexpr (Unit::spec.element == packed_type::bf16) {
-    if (ends_in_half_a_dword(job.segments)) step(std::uint16_t{}, offset, b);
+    if (ends_in_half_a_dword(job.segments)) step(sums, std::uint16_t{}, offset, b);
   }
   job.sums.store_tile<Unit>(sums, first_row, job.rows - first_row);
 }

@@ -126,13 +126,15 @@ class packed_gemm_worker {
     if (is_sparse)
       return kernels_.sparse->multiply({&scratch_->a_nonzeros, rows, b.panels, sums, &ahead_});
     const index_t nr = b.panels.nr;
+    // Elsewhere the order of sums is that of the sparse kernels, whose use varies with the tasks.
+    const bool is_never_sparse = plan_.n <= plan_.unit->lanes;
     for (index_t line = sums.lines.begin; line < sums.lines.end; line += nr) {
       const accumulator_target part = sums.part(line, nr);
       if (falls_back.any() && falls_back[static_cast<std::size_t>(line / nr)]) {
         multiply_in_fp32(rows, b, part);
       } else {
-        kernels_.multiply(
-            {a_.rows, a_.parts(), rows, b.panels.at(line, 0), nr, part, &ahead_, a_.step_bytes});
+        kernels_.multiply({a_.rows, a_.parts(), rows, b.panels.at(line, 0), nr, part, &ahead_,
+                           a_.step_bytes, is_never_sparse});
       }
     }
   }

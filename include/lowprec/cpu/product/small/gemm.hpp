@@ -197,7 +197,8 @@ class small_gemm_worker {
         plan.nc,
         {sums, plan.nr, depth.begin > 0, {}, is_last && is_direct_ ? &memory_.output : nullptr},
         nullptr,
-        a.step_bytes};
+        a.step_bytes,
+        true};
     for (index_t line = 0; line < columns_.size(); line += plan.nr) {
       job.b = memory_.b_block + line;
       job.sums.lines = range{0, columns_.size()}.piece(line, plan.nr);
