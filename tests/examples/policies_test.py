@@ -7,6 +7,7 @@ import struct
 import subprocess
 import tempfile
 import unittest
+import zlib
 from pathlib import Path
 
 
@@ -19,6 +20,10 @@ def scale_tensor(path, name, factor):
         layout = f"<{(end - begin) // struct.calcsize(code)}{code}"
         values = struct.unpack_from(layout, content, 8 + length + begin)
         struct.pack_into(layout, content, 8 + length + begin, *(x * factor for x in values))
+        key = f"lowprec.crc32.{tensor}"
+        checksum = zlib.crc32(content[8 + length + begin : 8 + length + end])
+        stored = content.index(header["__metadata__"][key].encode(), content.index(key.encode()))
+        content[stored : stored + 8] = b"%08x" % checksum
     path.write_bytes(content)
 
 

@@ -54,7 +54,8 @@ class LanguageModels(unittest.TestCase):
     def check_lora(self, model):
         start, tuned = self.folder(), self.folder()
         self.ours(model, "fp32", start, lora=8, steps=0)
-        ours = self.ours(model, "fp32", tuned, lora=8)
+        # Adapters start at zero, and need these steps to move the loss well past the tolerance.
+        ours = self.ours(model, "fp32", tuned, lora=8, steps=15)
         batches = [step["samples"] for step in ours["history"]]
         self.assertLess(ours["validation_loss"], ours["first_validation_loss"] - 0.003)
         for steps, adapter in ((batches, start), ([], tuned)):
