@@ -76,7 +76,8 @@ struct operand {
   LOWPREC_DETAIL_DEVICE void load(std::byte* tile, const tile_origin& origin) const {
     constexpr int rows_at_once = product_threads / row_chunks;
     if (in_chunks) {
-      LOWPREC_DETAIL_UNROLL()
+      // Unrolled whole, it keeps each chunk's address in registers, which fp32's sums need.
+      LOWPREC_DETAIL_UNROLL((std::same_as<Packed, float> ? 2 : Lines / rows_at_once))
       for (int row = 0; row < Lines; row += rows_at_once)
         copy_chunk(own_chunk(tile, origin, row), origin);
     } else {

@@ -29,7 +29,7 @@ struct pack_statistics_kernel {
   LOWPREC_LANEWISE void operator()(const Team& team, index_t item) const {
     const running_statistic own = statistics[item];
     team.each_index(2 * own.size, [&](index_t i) LOWPREC_INLINE {
-      float& value = (i % 2 == 0 ? own.committed : own.proposed)[i / 2];
+      float& value = i % 2 == 0 ? own.committed[i / 2] : own.proposed[i / 2];
       float& copy = packed[2 * own.offset + i];
       (unpacks ? value : copy) = unpacks ? copy : value;
     });
