@@ -639,6 +639,7 @@ inline constexpr index_t dword_bytes = sizeof(dword);
 inline constexpr index_t a_panel_rows = 48;
 // The largest kc, in dwords. A tile's rows then take a quarter to a half of L1.
 inline constexpr index_t max_kc_dwords = 576;
+inline constexpr index_t max_nr = 64;
 inline constexpr index_t max_nc = 576;
 inline constexpr index_t max_b_block_bytes = index_t{512} << 10;
 // Accumulators that a task keeps from one block of k to the next: a megabyte.
@@ -9551,11 +9552,18 @@ using int8_scale = integer_scale<Lanes, 127>;
 // A's scales carry this much of the rotations' gain and B's the rest, so that neither overflows.
 inline constexpr float a_gain = 8;
 
+// The floats of the largest micro-panel, whether its rows are lines or steps.
+struct alignas(line_bytes) int8_staging {
+  static constexpr index_t as_lines = max_nr * padded_row_bytes(max_filter_block * dword_bytes);
+  static constexpr index_t as_steps = max_filter_block * padded_row_bytes(max_nr * dword_bytes);
+  std::byte bytes[std::max(as_lines, as_steps)];
+};
+
 // Some rows of an operand's layout, with zeros up to `padded_rows` by `padded_columns`: where they
 // lie if the rotation can read that, or else as floats in `staging`.
 inline source_rows rows_to_rotate(const operand& source, index_t group, range rows, range columns,
                                   index_t padded_rows, index_t padded_columns, bool reads_bfloat16,
-                                  staging_area& staging) {
+                                  int8_staging& staging) {
   const layout& shape = *source.shape;
   const band& owner = shape.band_of(rows.begin);
   if ((source.is_packed_type || (source.is_bfloat16 && reads_bfloat16)) && shape.step() == 1 &&
@@ -10262,6 +10270,7 @@ constexpr unit_kernels gather_kernels(std::integer_sequence<int, Widths...> /*wi
   } else {
     kernels.int8 = &int8_kernels_of<Unit>;
   }
+  static_assert(spec.max_registers() * spec.lanes <= max_nr);
   if constexpr (spec.sparse_percent > 0) kernels.sparse = &sparse_unit<Unit>::kernels;
   return kernels;
 }
@@ -10694,7 +10703,7 @@ struct alignas(line_bytes) worker_scratch {
   sparse_panel a_nonzeros;
   energy_profile b_profiles[max_panels];
   // For a tile that falls back from integers to floats.
-  dword f32_b_panel[int16_block * 64];
+  dword f32_b_panel[int16_block * max_nr];
   staging_area f32_a_panel;
   fetched_rows f32_a_rows;
 };
@@ -11833,7 +11842,7 @@ class int8_matrix {
   index_t micro_panels() const { return panels_ * blocks_; }
 
   // Micro-panels are numbered in the order that the source has in memory.
-  void fill(range numbers, staging_area& staging) const {
+  void fill(range numbers, int8_staging& staging) const {
     const flushed_subnormals mode(true);
     for (index_t i = numbers.begin; i < numbers.end; ++i) {
       const index_t panel = source().is_k_major ? i / blocks_ : i % panels_;
@@ -11861,7 +11870,7 @@ class int8_matrix {
     return (k - depth_.begin) / block_ * scales_stride() + line - lines_.begin;
   }
 
-  void fill_micro_panel(range lines, range steps, staging_area& staging) const {
+  void fill_micro_panel(range lines, range steps, int8_staging& staging) const {
     const int8_kernels& kernels = *work_->kernels.int8;
     const bool meets_pixels = work_->plan.algorithm == product_plan::method::int8_image;
     const int size = meets_pixels ? pixel_rotation_size : rotation_size;
@@ -11959,7 +11968,7 @@ class int8_multiplier {
   int8_multiplier(const product& work, float* partials, const int8_matrix* shared_b)
       : work_(work), shared_b_(shared_b), output_(work, partials, *scratch_, ahead_) {}
 
-  staging_area& staging() const { return scratch_->staging; }
+  int8_staging& staging() const { return *staging_; }
   prefetcher& a_prefetcher() { return ahead_.a; }
 
   // Tasks that differ only in their rows may find their block of B still there.
@@ -12004,6 +12013,7 @@ class int8_multiplier {
   const product& work_;
   const int8_matrix* shared_b_;
   thread_scratch<worker_scratch> scratch_;
+  thread_scratch<int8_staging> staging_;
   thread_scratch<int8_memory<max_b_block_bytes>> b_memory_;
   std::optional<int8_matrix> own_b_;
   prefetchers ahead_;
@@ -12079,7 +12089,7 @@ inline void run_int8_gemm(const thread_pool& pool, const product& work) {
   const index_t a_tasks = plan.shares_a ? ceil_div(a.micro_panels(), together) : 0;
   const index_t b_tasks = fills_b ? ceil_div(b.micro_panels(), together) : 0;
   pool.share(a_tasks + b_tasks, plan.threads, [&](task_queue& queue) {
-    const thread_scratch<staging_area> staging;
+    const thread_scratch<int8_staging> staging;
     for (index_t number = 0; queue.take(number);) {
       const int8_matrix& matrix = number < b_tasks ? b : a;
       const index_t first = (number < b_tasks ? number : number - b_tasks) * together;
@@ -12128,7 +12138,7 @@ class int8_slice {
   }
 
   // For these rows of the output.
-  void load(index_t group, index_t image, range rows, staging_area& staging) {
+  void load(index_t group, index_t image, range rows, int8_staging& staging) {
     const flushed_subnormals mode(true);
     const index_t height = down_.reach(rows.size());
     dword of_all = 0;
@@ -12205,7 +12215,7 @@ class int8_slice {
 
   // Returns its largest magnitude.
   dword load_row(index_t group, index_t image, index_t row, index_t first_pixel,
-                 staging_area& staging) {
+                 int8_staging& staging) {
     float* const rotated = memory_->rotated + first_pixel * channels_;
     dword* const largest = memory_->largest + first_pixel;
     const index_t left = std::clamp<index_t>(across_.padding, 0, width_);

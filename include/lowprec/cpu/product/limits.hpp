@@ -15,6 +15,7 @@ inline constexpr index_t dword_bytes = sizeof(dword);
 inline constexpr index_t a_panel_rows = 48;
 // The largest kc, in dwords. A tile's rows then take a quarter to a half of L1.
 inline constexpr index_t max_kc_dwords = 576;
+inline constexpr index_t max_nr = 64;
 inline constexpr index_t max_nc = 576;
 inline constexpr index_t max_b_block_bytes = index_t{512} << 10;
 // Accumulators that a task keeps from one block of k to the next: a megabyte.

@@ -99,7 +99,7 @@ struct alignas(line_bytes) worker_scratch {
   sparse_panel a_nonzeros;
   energy_profile b_profiles[max_panels];
   // For a tile that falls back from integers to floats.
-  dword f32_b_panel[int16_block * 64];
+  dword f32_b_panel[int16_block * max_nr];
   staging_area f32_a_panel;
   fetched_rows f32_a_rows;
 };

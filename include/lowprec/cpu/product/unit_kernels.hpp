@@ -89,6 +89,7 @@ constexpr unit_kernels gather_kernels(std::integer_sequence<int, Widths...> /*wi
   } else {
     kernels.int8 = &int8_kernels_of<Unit>;
   }
+  static_assert(spec.max_registers() * spec.lanes <= max_nr);
   if constexpr (spec.sparse_percent > 0) kernels.sparse = &sparse_unit<Unit>::kernels;
   return kernels;
 }

@@ -28,7 +28,7 @@ class int8_multiplier {
   int8_multiplier(const product& work, float* partials, const int8_matrix* shared_b)
       : work_(work), shared_b_(shared_b), output_(work, partials, *scratch_, ahead_) {}
 
-  staging_area& staging() const { return scratch_->staging; }
+  int8_staging& staging() const { return *staging_; }
   prefetcher& a_prefetcher() { return ahead_.a; }
 
   // Tasks that differ only in their rows may find their block of B still there.
@@ -73,6 +73,7 @@ class int8_multiplier {
   const product& work_;
   const int8_matrix* shared_b_;
   thread_scratch<worker_scratch> scratch_;
+  thread_scratch<int8_staging> staging_;
   thread_scratch<int8_memory<max_b_block_bytes>> b_memory_;
   std::optional<int8_matrix> own_b_;
   prefetchers ahead_;
@@ -148,7 +149,7 @@ inline void run_int8_gemm(const thread_pool& pool, const product& work) {
   const index_t a_tasks = plan.shares_a ? ceil_div(a.micro_panels(), together) : 0;
   const index_t b_tasks = fills_b ? ceil_div(b.micro_panels(), together) : 0;
   pool.share(a_tasks + b_tasks, plan.threads, [&](task_queue& queue) {
-    const thread_scratch<staging_area> staging;
+    const thread_scratch<int8_staging> staging;
     for (index_t number = 0; queue.take(number);) {
       const int8_matrix& matrix = number < b_tasks ? b : a;
       const index_t first = (number < b_tasks ? number : number - b_tasks) * together;

@@ -39,7 +39,7 @@ class int8_slice {
   }
 
   // For these rows of the output.
-  void load(index_t group, index_t image, range rows, staging_area& staging) {
+  void load(index_t group, index_t image, range rows, int8_staging& staging) {
     const flushed_subnormals mode(true);
     const index_t height = down_.reach(rows.size());
     dword of_all = 0;
@@ -116,7 +116,7 @@ class int8_slice {
 
   // Returns its largest magnitude.
   dword load_row(index_t group, index_t image, index_t row, index_t first_pixel,
-                 staging_area& staging) {
+                 int8_staging& staging) {
     float* const rotated = memory_->rotated + first_pixel * channels_;
     dword* const largest = memory_->largest + first_pixel;
     const index_t left = std::clamp<index_t>(across_.padding, 0, width_);

@@ -44,7 +44,7 @@ class int8_matrix {
   index_t micro_panels() const { return panels_ * blocks_; }
 
   // Micro-panels are numbered in the order that the source has in memory.
-  void fill(range numbers, staging_area& staging) const {
+  void fill(range numbers, int8_staging& staging) const {
     const flushed_subnormals mode(true);
     for (index_t i = numbers.begin; i < numbers.end; ++i) {
       const index_t panel = source().is_k_major ? i / blocks_ : i % panels_;
@@ -72,7 +72,7 @@ class int8_matrix {
     return (k - depth_.begin) / block_ * scales_stride() + line - lines_.begin;
   }
 
-  void fill_micro_panel(range lines, range steps, staging_area& staging) const {
+  void fill_micro_panel(range lines, range steps, int8_staging& staging) const {
     const int8_kernels& kernels = *work_->kernels.int8;
     const bool meets_pixels = work_->plan.algorithm == product_plan::method::int8_image;
     const int size = meets_pixels ? pixel_rotation_size : rotation_size;

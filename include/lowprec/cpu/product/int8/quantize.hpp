@@ -20,11 +20,18 @@ using int8_scale = integer_scale<Lanes, 127>;
 // A's scales carry this much of the rotations' gain and B's the rest, so that neither overflows.
 inline constexpr float a_gain = 8;
 
+// The floats of the largest micro-panel, whether its rows are lines or steps.
+struct alignas(line_bytes) int8_staging {
+  static constexpr index_t as_lines = max_nr * padded_row_bytes(max_filter_block * dword_bytes);
+  static constexpr index_t as_steps = max_filter_block * padded_row_bytes(max_nr * dword_bytes);
+  std::byte bytes[std::max(as_lines, as_steps)];
+};
+
 // Some rows of an operand's layout, with zeros up to `padded_rows` by `padded_columns`: where they
 // lie if the rotation can read that, or else as floats in `staging`.
 inline source_rows rows_to_rotate(const operand& source, index_t group, range rows, range columns,
                                   index_t padded_rows, index_t padded_columns, bool reads_bfloat16,
-                                  staging_area& staging) {
+                                  int8_staging& staging) {
   const layout& shape = *source.shape;
   const band& owner = shape.band_of(rows.begin);
   if ((source.is_packed_type || (source.is_bfloat16 && reads_bfloat16)) && shape.step() == 1 &&
