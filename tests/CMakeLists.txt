@@ -33,7 +33,7 @@ set(op_cases ops/attention_test.cpp ops/block_int16_test.cpp ops/block_int8_test
   ops/formats_test.cpp ops/gemm_test.cpp ops/prepacked_test.cpp ops/quantize_test.cpp)
 set(training_cases interop/foreign_files_test.cpp interop/format_test.cpp interop/hub_test.cpp interop/pytorch_test.cpp
   nn/arithmetic_test.cpp nn/cross_entropy_test.cpp nn/fp8_test.cpp nn/language_model_test.cpp nn/own_layer_test.cpp nn/layers_test.cpp nn/block_recipes_test.cpp nn/lora_test.cpp nn/norms_test.cpp
-  nn/pytorch_test.cpp nn/saved_forward_test.cpp nn/sequential_test.cpp nn/training_test.cpp nn/transformer_test.cpp ops/scaled_test.cpp
+  nn/pytorch_test.cpp nn/saved_forward_test.cpp nn/sequential_test.cpp nn/tied_test.cpp nn/training_test.cpp nn/transformer_test.cpp ops/scaled_test.cpp
   train/adafactor_test.cpp train/block8_test.cpp train/checkpoint_test.cpp train/diagnostics_test.cpp
   train/groups_test.cpp train/muon_test.cpp train/optimizer_test.cpp train/quantizer_test.cpp train/rules_test.cpp
   train/scaler_test.cpp train/tensor_rule_test.cpp train/updates_test.cpp train/decision_test.cpp train/written_weights_test.cpp)
@@ -46,7 +46,8 @@ if(DLPACK_INCLUDE_DIR AND NOT CMAKE_CROSSCOMPILING)
 else()
   skip_test(dlpack "No DLPack")
 endif()
-set(host_training_cases cpu/steps_test.cpp manual_test.cpp misuse/allocation_test.cpp misuse/arguments_test.cpp)
+set(host_training_cases cpu/steps_test.cpp manual_test.cpp misuse/allocation_test.cpp misuse/arguments_test.cpp
+  nn/guard_test.cpp)
 set_source_files_properties(${op_cases} ${host_cases} PROPERTIES UNITY_GROUP ops)
 set_source_files_properties(${training_cases} ${host_training_cases} PROPERTIES UNITY_GROUP training)
 

@@ -19,6 +19,7 @@
 #include "lowprec/nn/lora_linear.hpp"
 #include "lowprec/nn/max_pool2d.hpp"
 #include "lowprec/nn/mean_squared_error.hpp"
+#include "lowprec/nn/noise.hpp"
 #include "lowprec/nn/quantized_linear.hpp"
 #include "lowprec/nn/relu.hpp"
 #include "lowprec/nn/residual.hpp"

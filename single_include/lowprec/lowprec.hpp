@@ -12432,6 +12432,8 @@ void conv(const thread_pool& pool, const conv_geometry& geometry, const A& a, co
 }
 
 }  // namespace lowprec::detail::cpu
+// An executor under which a product computes nothing, and tells which unit it would take.
+
 // The matrix product on the CPU: erase the types, plan, execute.
 
 #include <utility>
@@ -13068,6 +13070,58 @@ template <class Dispatch, class Matmul, class A, class B, class C, class Stage>
 }
 
 }  // namespace lowprec::detail::cpu
+
+namespace lowprec::detail {
+namespace cpu {
+
+template <class Dispatch>
+struct dry_run {
+  mutable int integer_bits = 0;  // of the latest product's unit, or 0 if that multiplies floats
+
+  template <class Problem>
+  void plan(const Problem& problem) const {
+    // The unit does not depend on the threads.
+    const packed_type element = planner(active_table<Dispatch>(), 1).plan(problem).unit->element;
+    integer_bits = element == packed_type::int8 ? 8 : (element == packed_type::int16 ? 16 : 0);
+  }
+};
+
+template <class Dispatch, class Matmul = as_stored>
+struct planned_products {
+  using executor = dry_run<Dispatch>;
+  static constexpr bool is_host_memory = true;
+
+  template <class Other>
+  using with_matmul = planned_products<Dispatch, Other>;
+
+  static void gemm(const executor& exec, const auto& a, const auto& b, const auto&... /*output*/) {
+    exec.plan(gemm_problem_of<Matmul>(a, b, 1));
+  }
+
+  static void conv2d(const executor& exec, const auto&... arguments) {
+    conv<conv_pass::forward>(exec, arguments...);
+  }
+  static void conv2d_backward_data(const executor& exec, const auto&... arguments) {
+    conv<conv_pass::backward_data>(exec, arguments...);
+  }
+  static void conv2d_backward_weights(const executor& exec, const auto&... arguments) {
+    conv<conv_pass::backward_weights>(exec, arguments...);
+  }
+
+ private:
+  template <conv_pass Pass>
+  static void conv(const executor& exec, const conv_geometry& geometry, const auto& a,
+                   const auto& b, const auto& c, const auto& /*stage*/) {
+    exec.plan(conv_problem_of<Pass, Matmul>(geometry, a, b, c));
+  }
+};
+
+}  // namespace cpu
+
+template <class Dispatch>
+struct backend<cpu::dry_run<Dispatch>> : cpu::planned_products<Dispatch> {};
+
+}  // namespace lowprec::detail
 // Packs weights once, for many products.
 
 namespace lowprec::detail::cpu {
@@ -13752,6 +13806,7 @@ struct primitives {
   using with_matmul = primitives<Exec, Dispatch, Other>;
 
   using held_operand = cpu::held_operand;
+  using dry_run = cpu::dry_run<Dispatch>;  // only on a CPU
 
   // Executors with the same answer give the same bits, outside products.
   static std::string_view arithmetic() { return name_of(base_of(native_dispatch::level())); }
@@ -14961,6 +15016,7 @@ struct gradient_target {
 #include <map>
 #include <memory>
 #include <mutex>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -14980,9 +15036,9 @@ struct memory_record {
   bool holds_filters = false;  // a convolution's weights: K, R, S, C
   int optimizers = 0;          // that hold running statistics in it
   std::vector<attached_statistic> statistics;
-  int gradient_readers = 0;  // optimizers that know where these weights' gradient is
-  // Of tied weights: a bit for each layer whose gradient no optimizer has taken yet.
-  std::uint64_t gradient_writers = 0;
+  int gradient_readers = 0;           // optimizers that know where these weights' gradient is
+  std::uint64_t gradients_taken = 0;  // by those, in a step or an `accumulate`
+  std::string gradient_fault;         // why the gradient of tied weights must not be used now
 };
 
 // Null for memory that no layer owns.
@@ -15238,6 +15294,7 @@ class pass_buffer : public pass_memory<Exec> {
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <string>
 
 // What objects tell a checkpoint: a list of named arrays. Files are <lowprec/checkpoint.hpp>'s job.
@@ -15733,6 +15790,54 @@ class state_list {
 };
 
 }  // namespace lowprec
+// What layers learn from their batches and data-parallel ranks keep equal, such as fp8 histories.
+// In each step every word becomes the largest that any rank has, so one rank's checkpoint serves
+// all.
+
+#include <algorithm>
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace lowprec::detail {
+
+struct rank_state {
+  std::string name;
+  void* words;  // of 32 bits, in the executor's memory: counts, or floats that are not negative
+  index_t count;
+  std::weak_ptr<const void> owner;
+  bool seeds_noise = false;  // which its name then fixes
+};
+
+class rank_states {
+ public:
+  LOWPREC_DETAIL_ON_DEMAND
+  LOWPREC_DETAIL_SETUP void add(rank_state added) {
+    for (const rank_state& each : all_) {
+      if (each.owner.expired()) continue;
+      if (each.words == added.words) return;
+      if (added.seeds_noise && each.name == added.name)
+        fail("add_to", "two layers draw ", added.name, ", which is the same noise; rename one");
+    }
+    all_.push_back(std::move(added));
+  }
+
+  const std::vector<rank_state>& all() const { return all_; }
+
+ private:
+  std::vector<rank_state> all_;
+};
+
+// `add_to` also takes optimizers of the user's own, which have no ranks.
+template <class Optimizer>
+void share_between_ranks([[maybe_unused]] Optimizer& optimizer,
+                         [[maybe_unused]] const rank_state& state) {
+  if constexpr (requires { optimizer.add_rank_state(state); }) optimizer.add_rank_state(state);
+}
+
+}  // namespace lowprec::detail
 
 namespace lowprec {
 
@@ -15879,7 +15984,8 @@ class quantizer {
       : margin_(detail::checked("quantizer", settings).margin),
         values_(exec),
         history_(std::same_as<Recipe, fp8_delayed> ? settings.history : extent{0}, exec),
-        state_(detail::cell(exec, detail::fp8_scale_state{})) {}
+        state_(std::make_shared<buffer<detail::fp8_scale_state, Exec>>(
+            detail::cell(exec, detail::fp8_scale_state{}))) {}
 
   /// `source` is contiguous. The result is valid until the next call.
   template <class From, std::size_t Rank, class Rounding = nearest_even>
@@ -15900,27 +16006,35 @@ class quantizer {
   scaled_view<const T, Rank> quantize_into(const array_view<T, Rank>& result,
                                            const array_view<From, Rank>& source, phase now,
                                            const Rounding& rounding = {}) {
-    using from = std::remove_const_t<From>;
-    const Exec& exec = values_.executor();
-    detail::fp8_scale_state* const state = state_.data();
-    const auto run = [&](detail::recipe_pass pass) {
-      launch_ranges(exec, source.size(),
-                    detail::recipe_body<from, T, Rounding>{source.data(), result.data(), state,
-                                                           margin_, rounding, pass});
-    };
-    if (detail::is_recomputing) {
-      run(detail::recipe_pass::recomputation);
-    } else {
-      run(detail::recipe_pass::first);
-      run(detail::recipe_pass::second);
-      record(now == phase::training);
-    }
-    return {result, view(static_cast<const float*>(&state->scale), 1)};
+    if (detail::is_recomputing) return requantize_into(result, source, rounding);
+    run(detail::recipe_pass::first, result, source, rounding);
+    run(detail::recipe_pass::second, result, source, rounding);
+    record(now == phase::training);
+    return {result, view(static_cast<const float*>(&state()->scale), 1)};
+  }
+
+  // The latest result again, with its scale.
+  template <class From, std::size_t Rank, class Rounding = nearest_even>
+  scaled_view<const T, Rank> requantize_into(const array_view<T, Rank>& result,
+                                             const array_view<From, Rank>& source,
+                                             const Rounding& rounding = {}) {
+    run(detail::recipe_pass::recomputation, result, source, rounding);
+    return {result, view(static_cast<const float*>(&state()->scale), 1)};
   }
 
   /// How many finite values have outgrown their scale so far.
-  std::int64_t clamped() const {
-    return detail::fetch(values_.executor(), &state_.data()->clamped);
+  std::int64_t clamped() const { return detail::fetch(values_.executor(), &state()->clamped); }
+
+  /// Once that optimizer is distributed, all ranks have one history: that of their largest amaxes.
+  template <class Optimizer>
+  LOWPREC_DETAIL_SETUP void add_to(Optimizer& optimizer, const std::string& name) {
+    if (history_.size() == 0) return;
+    const auto share = [&](const char* part, void* words, index_t count) {
+      detail::share_between_ranks(optimizer, {name + part, words, count, state_});
+    };
+    share(".history", history_.data(), history_.size());
+    share(".amax", &state()->remembered, 1);
+    share(".records", &state()->records, 2);
   }
 
   LOWPREC_DETAIL_SETUP void list_state(state_list& list) { list_state(list.table(), "@fp8"); }
@@ -15934,22 +16048,31 @@ class quantizer {
                         .checked_by(detail::is_magnitude);
     history.resets_for_another_shape = true;
     table.add(std::move(history));
-    table.add(entry::of(name + ".records", exec, &state_.data()->records).as_count());
-    table.add(entry::of(name + ".clamped", exec, &state_.data()->clamped).as_count());
+    table.add(entry::of(name + ".records", exec, &state()->records).as_count());
+    table.add(entry::of(name + ".clamped", exec, &state()->clamped).as_count());
     table.after_loading.emplace_back([this] { record(false); });
   }
 
  private:
+  detail::fp8_scale_state* state() const { return state_->data(); }
+
+  template <class From, std::size_t Rank, class Rounding>
+  void run(detail::recipe_pass pass, const array_view<T, Rank>& result,
+           const array_view<From, Rank>& source, const Rounding& rounding) {
+    launch_ranges(values_.executor(), source.size(),
+                  detail::recipe_body<std::remove_const_t<From>, T, Rounding>{
+                      source.data(), result.data(), state(), margin_, rounding, pass});
+  }
+
   void record(bool records) {
     launch(values_.executor(), 1, history_.size(),
-           detail::record_kernel<T>{state_.data(), history_.data(), history_.size(), margin_,
-                                    records});
+           detail::record_kernel<T>{state(), history_.data(), history_.size(), margin_, records});
   }
 
   index_t margin_;
   detail::pass_buffer<T, Exec> values_;
   buffer<float, Exec> history_;
-  buffer<detail::fp8_scale_state, Exec> state_;
+  std::shared_ptr<buffer<detail::fp8_scale_state, Exec>> state_;
 };
 
 }  // namespace lowprec
@@ -16040,7 +16163,13 @@ class saved_forward {
     return copy_into(input_copy_, x);
   }
 
-  void watch_weights(version_stamp weights) { weights_.push_back(std::move(weights)); }
+  template <class Parameter>
+  void save_weights(const Parameter& weights) {
+    weights_.push_back(weights.stamp());
+    if constexpr (requires { weights.note_forward(); }) {
+      if (is_training_ && !is_recomputing) weights.note_forward();
+    }
+  }
 
   void check(std::string_view layer, bool reads_weights = false) {
     if (state_ == state::none) fail(layer, "backward needs a forward before it");
@@ -16294,9 +16423,219 @@ class module {
 #include <cstdint>
 #include <deque>
 #include <memory>
+#include <optional>
 #include <string>
 #include <utility>
 
+// Tied weights have one gradient, to which each of their layers adds its share. This decides
+// whether a backward adds to the shares that are there or starts over, and notices a lost one.
+
+#include <algorithm>
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+#include <deque>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+// A hash of a stretch of an array, for noticing that it changed. It is a sum over the elements, so
+// it is the same on any team, and it is zero for zeros.
+
+#include <cstdint>
+
+namespace lowprec::detail {
+
+template <class Team>
+class fingerprint {
+  using bits = typename Team::bits;
+
+ public:
+  LOWPREC_LANEWISE void add(const typename Team::cursor& at, const typename Team::lanes& values) {
+    const bits odd_place = ((bits::iota() + static_cast<std::uint32_t>(at.index)) << 1) | 1U;
+    const bits placed = folded(lane::to_bits(values)) * odd_place;
+    sums_ = sums_ + folded(folded(placed) * 0x85ebca6bU);
+  }
+
+  LOWPREC_LANEWISE std::uint32_t total(const Team& team) const {
+    return team.reduce(fold_lanes<typename Team::isa>(sums_, plus{}), plus{});
+  }
+
+ private:
+  LOWPREC_LANEWISE static bits folded(const bits& x) { return x ^ (x >> 15); }
+
+  bits sums_ = 0U;
+};
+
+}  // namespace lowprec::detail
+
+namespace lowprec::detail {
+
+template <class T>
+struct fingerprint_body {
+  const T* values;
+  std::int64_t* totals;  // of each range
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
+    fingerprint<Team> own;
+    team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      own.add(at, at.load(values));
+    });
+    const std::uint32_t total = own.total(team);
+    if (team.leads()) totals[begin / chunk_size] = total;
+  }
+};
+
+// An optimizer of the user's own does not say when it takes a gradient, but it changes the weights.
+struct update_watch {
+  virtual ~update_watch() = default;
+  virtual void remember() = 0;
+  virtual bool sees_change() = 0;  // waits for the executor
+};
+
+template <class T, class Exec>
+class fingerprint_watch final : public update_watch {
+ public:
+  fingerprint_watch(const array_view<const T, 1>& weights, const Exec& exec)
+      : weights_(weights),
+        count_(ceil_div(weights.size(), chunk_size)),
+        hashes_(2 * count_, exec) {}
+
+  void remember() override { hash_into(hashes_.data()); }
+
+  bool sees_change() override {
+    hash_into(hashes_.data() + count_);
+    on_host_.resize(static_cast<std::size_t>(2 * count_));
+    hashes_.copy_to(on_host_.data(), 2 * count_);
+    return !std::equal(on_host_.begin() + count_, on_host_.end(), on_host_.begin());
+  }
+
+ private:
+  // NOLINTNEXTLINE(readability-non-const-parameter): the kernel writes through it
+  void hash_into(std::int64_t* totals) {
+    launch_ranges(hashes_.executor(), weights_.size(),
+                  fingerprint_body<T>{weights_.data(), totals});
+  }
+
+  array_view<const T, 1> weights_;
+  index_t count_;
+  buffer<std::int64_t, Exec> hashes_;
+  std::vector<std::int64_t> on_host_;
+};
+
+// Sets of layers are bits, by their places in `names`.
+class tied_gradient {
+ public:
+  static constexpr std::size_t max_layers = 64;
+
+  tied_gradient(const std::deque<std::string>& names, memory_record& record,
+                std::unique_ptr<update_watch> updates)
+      : names_(names), record_(record), updates_(std::move(updates)) {}
+
+  void note_forward(std::size_t layer) {
+    catch_up();
+    // No step of ours will refuse that gradient, and somebody may have used it.
+    if (lost_ != 0 && !has_optimizer()) {
+      const std::string fault = record_.gradient_fault;
+      start_over();
+      fail(names_[0], fault);
+    }
+    waiting_ |= bit_of(layer);
+    late_ |= bit_of(layer);
+  }
+
+  void note_skipped_backward(std::size_t layer) { waiting_ &= ~bit_of(layer); }
+
+  // Returns whether the layer adds its share, which it always does if it was `told_to_add`.
+  bool note_backward(std::size_t layer, bool told_to_add) {
+    catch_up();
+    const std::uint64_t own = bit_of(layer);
+    if (!told_to_add) settle_earlier_shares(layer);
+    const bool adds = told_to_add || shares_ != 0;
+    shares_ |= own;
+    waiting_ &= ~own;
+    late_ = 0;
+    was_read_ = false;
+    set_lost(lost_ & ~own);
+    if (!has_optimizer() && std::cmp_less(std::popcount(shares_), names_.size()))
+      updates_->remember();
+    return adds;
+  }
+
+  void note_read() {
+    catch_up();
+    if (lost_ != 0) fail(names_[0], record_.gradient_fault);
+    was_read_ = true;
+  }
+
+  void start_over() {
+    shares_ = 0;
+    spans_passes_ = false;
+    set_lost(0);
+  }
+
+ private:
+  static std::uint64_t bit_of(std::size_t layer) { return std::uint64_t{1} << layer; }
+  const std::string& first_of(std::uint64_t layers) const {
+    return names_[static_cast<std::size_t>(std::countr_zero(layers))];
+  }
+  bool has_optimizer() const { return record_.gradient_readers > 0; }
+
+  // Shares do not outlast an optimizer's taking them, or the weights that they belong to.
+  void catch_up() {
+    const std::uint64_t events = record_.gradients_taken + record_.version;
+    if (std::exchange(events_, events) != events) start_over();
+  }
+
+  // Keeps those that belong with this layer's, and drops those of an earlier pass.
+  void settle_earlier_shares(std::size_t layer) {
+    const std::uint64_t own = bit_of(layer);
+    if ((shares_ & (own | waiting_)) != 0) {
+      // A layer cannot take back its own share alone, so all go. The others have to come again if
+      // this backward is a repeat, or if the user may have meant them to stay.
+      const bool is_repeat = (shares_ & own & ~waiting_) != 0;
+      const bool all_belong = is_repeat || (spans_passes_ && has_optimizer());
+      const std::uint64_t lost =
+          (is_repeat ? lost_ : 0) | (shares_ & (all_belong ? shares_ : waiting_));
+      start_over();
+      lost_ = lost;
+    } else if (shares_ != 0 && (late_ & own) != 0) {
+      if (!has_optimizer() && updates_->sees_change()) return start_over();
+      if (!has_optimizer() && was_read_) {
+        fail(names_[layer], "its gradient has been read, and still holds the share of '",
+             first_of(shares_), "' from an earlier pass; call zero_grad() on these weights to ",
+             "drop that, or pass write::add to keep it");
+      }
+      spans_passes_ = true;
+    }
+  }
+
+  void set_lost(std::uint64_t layers) {
+    lost_ = layers;
+    record_.gradient_fault.clear();
+    if (layers == 0) return;
+    record_.gradient_fault =
+        text_of("the gradient of these tied weights lacks the share of '", first_of(layers),
+                "', because one of their layers has run again; run the backward of all of them, ",
+                "or call zero_grad() on the weights before a new pass");
+  }
+
+  const std::deque<std::string>& names_;
+  memory_record& record_;
+  std::unique_ptr<update_watch> updates_;
+
+  std::uint64_t shares_ = 0;   // that the gradient holds
+  std::uint64_t lost_ = 0;     // that it should hold too
+  std::uint64_t waiting_ = 0;  // have had a training forward since their last backward
+  std::uint64_t late_ = 0;     // have had one since the last backward of any layer
+  std::uint64_t events_ = 0;
+  bool spans_passes_ = false;  // one share's forward came after another's backward
+  bool was_read_ = false;      // by the user, since the last backward
+};
+
+}  // namespace lowprec::detail
 // The host's record of an optimizer's tensors: their names, shapes and memory.
 
 #include <cstddef>
@@ -16780,8 +17119,15 @@ struct tensor_record {
       fail(operation, "the layer that owned '", name, "' has been destroyed");
   }
 
+  void check_gradient(std::string_view operation) const {
+    if (is_active && owner && !owner->gradient_fault.empty())
+      fail(operation, "'", name, "': ", owner->gradient_fault);
+  }
+
   void note_gradient_taken() const {
-    if (owner) owner->gradient_writers = 0;
+    if (!owner) return;
+    ++owner->gradients_taken;
+    owner->gradient_fault.clear();
   }
   void note_write() const {
     if (owner) ++owner->version;
@@ -17804,9 +18150,14 @@ class parameter {
   /// Another name for the weights and the gradient of `tied`.
   LOWPREC_DETAIL_SETUP parameter(std::string name, parameter& tied)
       : shared_(tied.shared_), holder_(shared_->names.size()) {
-    constexpr std::size_t max_holders = 64;  // the bits of `gradient_writers`
-    if (holder_ == max_holders)
-      detail::fail(name, "at most ", max_holders, " parameters can be tied");
+    if (holder_ == detail::tied_gradient::max_layers)
+      detail::fail(name, "at most ", holder_, " parameters can be tied");
+    if (!shared_->ties) {
+      using watch = detail::fingerprint_watch<typename P::weight, Exec>;
+      shared_->ties.emplace(
+          shared_->names, record(),
+          std::make_unique<watch>(view(shared_->values.data(), size()), executor()));
+    }
     shared_->names.push_back(std::move(name));
   }
 
@@ -17842,7 +18193,7 @@ class parameter {
       if (is_tied() && has_optimizer() && optimizer.contains(shared_->names[0])) return;
     }
     shared_->was_left_out = !requires_grad();
-    if (requires_grad()) optimizer.add(shared_->names[0], values(), gradient(), group...);
+    if (requires_grad()) optimizer.add(shared_->names[0], values(), allocated_gradient(), group...);
   }
 
   LOWPREC_DETAIL_SETUP void list_state(state_list& state) {
@@ -17860,24 +18211,28 @@ class parameter {
     return shared_->values;
   }
   array_view<const typename P::weight, Rank> values() const { return shared_->values; }
-  array_view<gradient_type, Rank> gradient() { return allocated_gradient(); }
-  array_view<const gradient_type, Rank> gradient() const { return allocated_gradient(); }
+  array_view<gradient_type, Rank> gradient() { return gradient_to_read(); }
+  array_view<const gradient_type, Rank> gradient() const { return gradient_to_read(); }
 
-  /// Where a backward pass puts the gradient: nowhere if none is required, and on top of what a
-  /// tied parameter's backward has left since the optimizer took the last.
+  /// Zeroes the gradient. Tied layers then start their sum over.
+  void zero_grad() {
+    lowprec::fill(executor(), allocated_gradient(), 0);
+    if (is_tied()) shared_->ties->start_over();
+  }
+
+  /// Where a backward pass puts the gradient: nowhere if none is required, and on top of the shares
+  /// that tied parameters have left in this pass.
   gradient_target<gradient_type> target(write mode) {
-    if (mode == write::skip || !requires_grad()) return {nullptr, false};
+    if (mode == write::skip || !requires_grad()) {
+      if (is_tied()) shared_->ties->note_skipped_backward(holder_);
+      return {nullptr, false};
+    }
     if (shared_->was_left_out && !has_optimizer())
       detail::fail(name(),
                    "add_to left it out while it required no gradient; call add_to on it again");
-    // A holder that writes a second time has begun another pass, as under an optimizer of the
-    // user's own.
-    std::uint64_t& writers = record().gradient_writers;
-    const std::uint64_t own = std::uint64_t{1} << holder_;
-    if (mode == write::overwrite && (writers & own) != 0) writers = 0;
-    const bool adds = mode == write::add || writers != 0;
-    writers |= own;
-    return {gradient().data(), adds};
+    const bool adds = mode == write::add;
+    return {allocated_gradient().data(),
+            is_tied() ? shared_->ties->note_backward(holder_, adds) : adds};
   }
 
   // For the layers.
@@ -17888,7 +18243,10 @@ class parameter {
   bool may_differ_from(const detail::version_stamp& earlier) const {
     return shared_->is_exposed || earlier.is_stale();
   }
-  bool is_tied() const { return shared_->names.size() > 1; }
+  bool is_tied() const { return shared_->ties.has_value(); }
+  void note_forward() const {
+    if (is_tied()) shared_->ties->note_forward(holder_);
+  }
   const Exec& executor() const { return shared_->gradient_memory.executor(); }
 
  private:
@@ -17899,6 +18257,7 @@ class parameter {
     detail::tracked_buffer<typename P::weight, Exec> value_memory;
     buffer<gradient_type, Exec> gradient_memory;
     array_view<typename P::weight, Rank> values;
+    std::optional<detail::tied_gradient> ties;
     bool requires_grad = true;
     bool was_left_out = false;  // by the latest `add_to`
     bool is_exposed = false;    // somebody has a view to write through, which no stamp would show
@@ -17908,6 +18267,10 @@ class parameter {
   array_view<gradient_type, Rank> allocated_gradient() const {
     if (!requires_grad()) detail::fail(name(), "it requires no gradient, so it has none");
     return shared_->gradient_memory.shaped(shape());
+  }
+  array_view<gradient_type, Rank> gradient_to_read() const {
+    if (is_tied()) shared_->ties->note_read();
+    return allocated_gradient();
   }
   array_view<typename P::weight, Rank> for_writing() {
     return shared_->value_memory.for_writing(shape());
@@ -18004,7 +18367,7 @@ class layer : public module<Derived> {
   /// Returns the weights, and makes a backward for `dx` throw if they have changed by then.
   template <class Parameter>
   auto save_weights(const Parameter& weights) {
-    state_.saved.watch_weights(weights.stamp());
+    state_.saved.save_weights(weights);
     return weights.values();
   }
 
@@ -19720,12 +20083,89 @@ class cross_entropy : public detail::loss_function<cross_entropy<P, Exec>, P, Ex
 #include <cstdint>
 #include <string>
 
-// Counts a layer's passes in the executor's memory, so that a replayed graph draws new noise.
+// The random numbers of a layer: new in each pass, and the same again when a pass is recomputed.
 
 #include <cstdint>
+#include <memory>
+#include <optional>
 #include <string>
+#include <utility>
+
+// All that a layer may know of its pass, beyond its arguments.
+
+// The rank that a thread trains as. A dropout layer need not know any optimizer, so this is how it
+// comes to draw other noise on each rank.
+
+#include <algorithm>
+#include <list>
+#include <mutex>
+#include <thread>
 
 namespace lowprec::detail {
+
+// A distributed optimizer holds one.
+class rank_claim {
+ public:
+  explicit rank_claim(index_t rank) {
+    const std::lock_guard lock(all().mutex);
+    own_ = all().claims.insert(all().claims.begin(), {std::this_thread::get_id(), rank});
+  }
+  rank_claim(const rank_claim&) = delete;
+  rank_claim& operator=(const rank_claim&) = delete;
+  ~rank_claim() {
+    const std::lock_guard lock(all().mutex);
+    all().claims.erase(own_);
+  }
+
+  // Ranks may be threads, so this thread's latest claim comes first, and then the process's.
+  static index_t own_rank() {
+    const std::lock_guard lock(all().mutex);
+    const std::list<claim>& claims = all().claims;
+    const auto own = std::find_if(claims.begin(), claims.end(), [](const claim& each) {
+      return each.thread == std::this_thread::get_id();
+    });
+    if (own != claims.end()) return own->rank;
+    return claims.empty() ? 0 : claims.front().rank;
+  }
+
+ private:
+  struct claim {
+    std::thread::id thread;
+    index_t rank;
+  };
+  struct registry {
+    std::mutex mutex;
+    std::list<claim> claims;
+  };
+
+  // Never destroyed, because an optimizer with static storage may outlive any other object.
+  static registry& all() {
+    static auto* const only = new registry;
+    return *only;
+  }
+
+  std::list<claim>::iterator own_;
+};
+
+}  // namespace lowprec::detail
+
+namespace lowprec::nn {
+
+struct pass_info {
+  /// A `stack` is running this forward again for its backward. It must give the same bits as the
+  /// first time, and count nothing.
+  bool is_recomputation;
+  /// That of the optimizer which `distribute` was given, for as long as that lives. Otherwise 0.
+  index_t rank;
+};
+
+/// Of the forward or the backward that this thread is in.
+inline pass_info current_pass() { return {detail::is_recomputing, detail::rank_claim::own_rank()}; }
+
+}  // namespace lowprec::nn
+
+namespace lowprec {
+namespace detail {
 
 struct increment_kernel {
   std::uint64_t* count;
@@ -19736,28 +20176,70 @@ struct increment_kernel {
   }
 };
 
-// With the seed and the layer's name, the count fixes a pass's noise.
-template <class Exec>
-class pass_noise {
+}  // namespace detail
+
+namespace nn {
+
+struct noise_settings {
+  counter seed = 0;
+  /// Ranks with equal batches draw the noise of their joined batch. By default it is the rank in
+  /// `current_pass()`.
+  std::optional<counter> rank = {};
+};
+
+/// The seed, the name and the number of passes so far fix the noise. That number is in the
+/// executor's memory, so a replayed CUDA graph draws anew. List it among a layer's `parts()`.
+template <class Exec = parallel>
+class noise : public module<noise<Exec>> {
  public:
-  pass_noise(std::uint64_t stream, counter seed, const Exec& exec)
-      : seed_(seed), stream_(stream), passes_(1, exec) {}
+  explicit noise(std::string name, const noise_settings& settings = {}, const Exec& exec = {})
+      : name_(std::move(name)),
+        stream_(detail::stream_of(name_)),
+        seed_(settings.seed),
+        given_rank_(settings.rank),
+        passes_(std::make_shared<buffer<std::uint64_t, Exec>>(1, exec)) {}
 
-  void advance() { launch(passes_.executor(), 1, 1, increment_kernel{passes_.data()}); }
-  stochastic from(counter index) const { return {seed_, stream_, passes_.data(), index}; }
+  noise(noise&&) noexcept = default;
+  noise& operator=(noise&&) noexcept = default;
 
-  LOWPREC_DETAIL_SETUP void list_state(state_table& table, const std::string& name) {
-    table.add(state_entry::of(name + "@passes", passes_.executor(), passes_.data()).or_zeros());
-    table.add(state_entry::of(name + "@seed", host_memory{}, &seed_).or_else([] {}));
+  /// Moves on to the noise of the next pass, unless this one is a recomputation.
+  void advance() {
+    const pass_info pass = current_pass();
+    if (pass.is_recomputation) return;
+    rank_ = given_rank_.value_or(pass.rank);
+    launch(passes_->executor(), 1, 1, detail::increment_kernel{passes_->data()});
+  }
+
+  /// From the number `first` on, of the `count` that the latest pass draws on this rank.
+  stochastic counters(counter count, counter first = 0) const {
+    return {seed_, stream_, passes_->data(), rank_ * count + first};
+  }
+
+  template <class Optimizer, class... Group>
+  LOWPREC_DETAIL_SETUP void add_to(Optimizer& optimizer, Group... /*group*/) {
+    detail::share_between_ranks(optimizer,
+                                {detail::text_of("the noise of '", name_, "' with seed ", seed_),
+                                 passes_->data(), 2, passes_, true});
+  }
+
+  LOWPREC_DETAIL_SETUP void list_state(state_list& state) {
+    using entry = detail::state_entry;
+    state.table().add(
+        entry::of(name_ + "@passes", passes_->executor(), passes_->data()).or_zeros());
+    state.table().add(entry::of(name_ + "@seed", detail::host_memory{}, &seed_).or_else([] {}));
   }
 
  private:
-  std::uint64_t seed_;
+  std::string name_;
   std::uint64_t stream_;
-  buffer<std::uint64_t, Exec> passes_;
+  std::uint64_t seed_;
+  std::optional<counter> given_rank_;
+  std::uint64_t rank_ = 0;
+  std::shared_ptr<buffer<std::uint64_t, Exec>> passes_;
 };
 
-}  // namespace lowprec::detail
+}  // namespace nn
+}  // namespace lowprec
 // Dropout's mask, as a function of counters.
 
 #include <cstdint>
@@ -19789,35 +20271,32 @@ class dropout_mask {
 namespace lowprec {
 namespace detail {
 
-// The counters of a layer's masks, which move on with each training pass.
+// The rate and the noise of a layer's masks, which move on with each training pass.
 template <class Exec>
-class dropout_counters {
+class dropout_masks {
  public:
-  dropout_counters(const std::string& name, float rate, counter seed, counter rank,
-                   const Exec& exec)
-      : rate_(rate), rank_(rank), noise_(stream_of(name), seed, exec) {
+  dropout_masks(const std::string& name, float rate, const nn::noise_settings& settings,
+                const Exec& exec)
+      : noise(name, settings, exec), rate_(rate) {
     check_range(name, "the rate", rate, rate >= 0 && rate <= 1, "from 0 to 1");
   }
 
   void begin_pass(phase now) {
     drops_ = now == phase::training;
-    if (drops_ && !is_recomputing) noise_.advance();
+    if (drops_) noise.advance();
   }
-  // Of the latest pass, over `size` elements.
+  // Of the latest pass.
   float rate() const { return drops_ ? rate_ : 0; }
-  stochastic for_size(index_t size) const {
-    return noise_.from(rank_ * static_cast<std::uint64_t>(size));
+
+  LOWPREC_DETAIL_SETUP void add_to(auto& optimizer) {
+    if (rate_ > 0) noise.add_to(optimizer);
   }
 
-  LOWPREC_DETAIL_SETUP void list_state(state_table& table, const std::string& name) {
-    noise_.list_state(table, name);
-  }
+  nn::noise<Exec> noise;
 
  private:
   float rate_;
-  std::uint64_t rank_;
   bool drops_ = false;
-  pass_noise<Exec> noise_;
 };
 
 template <class T>
@@ -19840,11 +20319,7 @@ struct dropout_body {
 
 namespace nn {
 
-struct dropout_settings {
-  counter seed = 0;
-  /// In data-parallel training, ranks with equal batches draw the masks of their joined batch.
-  counter rank = 0;
-};
+using dropout_settings = noise_settings;
 
 /// In training, zeroes each element with probability `rate` and divides the rest by `1 - rate`.
 /// The mask depends on the seed, the name and the number of training passes so far.
@@ -19859,21 +20334,23 @@ class dropout : public layer<dropout<P, Exec>, P, Exec> {
 
   dropout(const std::string& name, float rate, const dropout_settings& settings = {},
           const Exec& exec = {})
-      : base(name, exec), counters_(name, rate, settings.seed, settings.rank, exec) {}
+      : base(name, exec), masks_(name, rate, settings, exec) {}
 
   /// The result is valid until the next forward.
   template <class X, std::size_t Rank>
   array_view<const activation, Rank> forward(const array_view<X, Rank>& x,
                                              phase now = phase::training) {
     const auto y = this->begin_forward(x, x.shape(), now);
-    counters_.begin_pass(now);
+    masks_.begin_pass(now);
     mask(x.data(), {y.data(), false}, x.size());
     return this->end_forward(y);
   }
 
-  LOWPREC_DETAIL_SETUP void list_state(state_list& state) {
-    counters_.list_state(state.table(), this->name());
+  template <class Optimizer, class... Group>
+  LOWPREC_DETAIL_SETUP void add_to(Optimizer& optimizer, Group... /*group*/) {
+    masks_.add_to(optimizer);
   }
+  LOWPREC_DETAIL_SETUP void list_state(state_list& state) { state.add(masks_.noise); }
 
  private:
   void propagate(const auto& dy, const auto& dx, const backward_options& options) {
@@ -19883,11 +20360,11 @@ class dropout : public layer<dropout<P, Exec>, P, Exec> {
 
   void mask(const activation* source, gradient_target<activation> target, index_t size) {
     launch_ranges(this->executor(), size,
-                  detail::dropout_body<activation>{source, target, counters_.rate(),
-                                                   counters_.for_size(size)});
+                  detail::dropout_body<activation>{source, target, masks_.rate(),
+                                                   masks_.noise.counters(size)});
   }
 
-  detail::dropout_counters<Exec> counters_;
+  detail::dropout_masks<Exec> masks_;
 };
 
 }  // namespace nn
@@ -19897,6 +20374,135 @@ class dropout : public layer<dropout<P, Exec>, P, Exec> {
 
 #include <cstddef>
 #include <cstdint>
+
+// The three products of a linear layer and of a convolution, behind one interface.
+//
+//                    a    b    result
+//   forward          x    w    y
+//   input_gradient   dy   w    dx
+//   weight_gradient  dy   x    dw
+
+#include <cstddef>
+#include <string_view>
+
+// What a layer and its diagnostics tell each other about the errors of its products.
+
+namespace lowprec {
+namespace nn {
+
+enum class product { forward, input_gradient, weight_gradient };
+
+}  // namespace nn
+
+namespace detail {
+
+inline constexpr const char* product_names[] = {"forward", "input_gradient", "weight_gradient"};
+
+// Of one step.
+struct error_samples {
+  struct sample {
+    enum { untried, measured, unknown, kept } state = untried;
+    double error = 0;
+    bool is_guarded = false;
+  };
+
+  bool are_wanted = false;
+  sample by_product[3]{};
+
+  bool lacks(nn::product which) const {
+    return by_product[static_cast<int>(which)].state == sample::untried;
+  }
+  void set_kept(nn::product which) { by_product[static_cast<int>(which)] = {sample::kept}; }
+
+  // A result of zeros has no relative error, and an overflow has a finding of its own.
+  void set(nn::product which, double error) {
+    const bool is_known = lane::is_finite(static_cast<float>(error)) && error >= 0;
+    by_product[static_cast<int>(which)] = {is_known ? sample::measured : sample::unknown, error};
+  }
+};
+
+}  // namespace detail
+}  // namespace lowprec
+
+namespace lowprec::detail {
+
+struct matrix_products {
+  static constexpr std::size_t rank = 2;
+
+  template <class X, class W>
+  static void output_shape(std::string_view name, const X& x, const W& w, index_t (&shape)[2]) {
+    check_shape(name, "x", x, {x.extent(0), w.extent(1)});
+    shape[0] = x.extent(0);
+    shape[1] = w.extent(0);
+  }
+
+  template <nn::product Which, class Matmul>
+  static void multiply(const auto& exec, const auto& a, const auto& b, const auto& result,
+                       const auto& epilogue) {
+    if constexpr (Which == nn::product::forward) {
+      gemm<Matmul>(exec, a, transposed(b), result, epilogue);
+    } else if constexpr (Which == nn::product::input_gradient) {
+      gemm<Matmul>(exec, a, b, result, epilogue);
+    } else {
+      gemm<Matmul>(exec, transposed(a), b, result, epilogue);
+    }
+  }
+
+  static constexpr bool has_groups() { return false; }
+};
+
+struct convolution_products {
+  static constexpr std::size_t rank = 4;
+  conv2d_options options;
+
+  template <class X, class W>
+  void output_shape(std::string_view name, const X& x, const W& w, index_t (&shape)[4]) const {
+    const conv_geometry geometry = checked_geometry(name, x, w, options);
+    shape[0] = x.extent(0), shape[1] = geometry.vertical.positions;
+    shape[2] = geometry.horizontal.positions, shape[3] = w.extent(0);
+  }
+
+  template <nn::product Which, class Matmul>
+  void multiply(const auto& exec, const auto& a, const auto& b, const auto& result,
+                const auto& epilogue) const {
+    if constexpr (Which == nn::product::forward) {
+      conv2d<Matmul>(exec, a, b, result, options, epilogue);
+    } else if constexpr (Which == nn::product::input_gradient) {
+      conv2d_backward_data<Matmul>(exec, a, b, result, options, epilogue);
+    } else {
+      conv2d_backward_weights<Matmul>(exec, b, a, result, options, epilogue);
+    }
+  }
+
+  bool has_groups() const { return options.groups > 1; }
+};
+
+// A product with its operands.
+template <nn::product Which, class Products, class A, class B>
+struct bound_product {
+  static constexpr nn::product which = Which;
+  // The axis of `a` that becomes the first axis of the result.
+  static constexpr std::size_t outer_axis =
+      Which == nn::product::weight_gradient ? Products::rank - 1 : 0;
+
+  Products products;
+  A a;
+  B b;
+
+  template <class Matmul>
+  void compute(const auto& exec, const auto& result, const auto& epilogue) const {
+    products.template multiply<Which, Matmul>(exec, a, b, result, epilogue);
+  }
+};
+
+template <nn::product Which, class Products, class A, class B>
+bound_product<Which, Products, A, B> product_of(const Products& products, const A& a, const B& b) {
+  return {products, a, b};
+}
+
+inline axpby epilogue_for(bool adds) { return {.beta = adds ? 1.0F : 0.0F}; }
+
+}  // namespace lowprec::detail
 
 namespace lowprec::detail {
 
@@ -19940,7 +20546,8 @@ class frozen_products final : public frozen_pass<P, Products::rank> {
                const typename base::epilogue& bias) override {
     const auto narrowed = scaled(input_memory_.shaped(x.shape()), &state_.data()->input_scale);
     narrow(x, narrowed, {.scales = scaling::given, .clamped = &state_.data()->clamped});
-    products_.forward(state_.executor(), narrowed, weights_, y, bias);
+    products_.template multiply<nn::product::forward, arithmetic_of<P>>(state_.executor(), narrowed,
+                                                                        weights_, y, bias);
   }
 
   std::int64_t clamped() const override {
@@ -20377,6 +20984,8 @@ struct layer_statistics {
   std::string name;
   /// By `nn::product`: the norm of that arithmetic's error, as a share of the exact result's.
   std::array<sample_mean, 3> errors{};
+  /// Those that the guard keeps out of integers, as of the latest step.
+  std::array<bool, 3> guarded{};
 };
 
 /// One step, or several neighbours once a run is long.
@@ -20756,43 +21365,6 @@ struct dry_run_kernel {
 };
 
 }  // namespace lowprec::detail
-// What a layer and its diagnostics tell each other about the errors of its products.
-
-namespace lowprec {
-namespace nn {
-
-enum class product { forward, input_gradient, weight_gradient };
-
-}  // namespace nn
-
-namespace detail {
-
-inline constexpr const char* product_names[] = {"forward", "input_gradient", "weight_gradient"};
-
-// Of one step.
-struct error_samples {
-  struct sample {
-    enum { untried, measured, unknown, kept } state = untried;
-    double error = 0;
-  };
-
-  bool are_wanted = false;
-  sample by_product[3]{};
-
-  bool lacks(nn::product which) const {
-    return by_product[static_cast<int>(which)].state == sample::untried;
-  }
-  void set_kept(nn::product which) { by_product[static_cast<int>(which)] = {sample::kept}; }
-
-  // A result of zeros has no relative error, and an overflow has a finding of its own.
-  void set(nn::product which, double error) {
-    const bool is_known = lane::is_finite(static_cast<float>(error)) && error >= 0;
-    by_product[static_cast<int>(which)] = {is_known ? sample::measured : sample::unknown, error};
-  }
-};
-
-}  // namespace detail
-}  // namespace lowprec
 // Gives optimizer_core what depends on types: the rule, the scaler, and the kernels of each tensor.
 
 #include <memory>
@@ -20802,36 +21374,6 @@ struct error_samples {
 // Gradient accumulation: the kernels that sum micro-batches in float.
 
 #include <cstdint>
-
-// A hash of a stretch of an array, for noticing that it changed. It is a sum over the elements, so
-// it is the same on any team, and it is zero for zeros.
-
-#include <cstdint>
-
-namespace lowprec::detail {
-
-template <class Team>
-class fingerprint {
-  using bits = typename Team::bits;
-
- public:
-  LOWPREC_LANEWISE void add(const typename Team::cursor& at, const typename Team::lanes& values) {
-    const bits odd_place = ((bits::iota() + static_cast<std::uint32_t>(at.index)) << 1) | 1U;
-    const bits placed = folded(lane::to_bits(values)) * odd_place;
-    sums_ = sums_ + folded(folded(placed) * 0x85ebca6bU);
-  }
-
-  LOWPREC_LANEWISE std::uint32_t total(const Team& team) const {
-    return team.reduce(fold_lanes<typename Team::isa>(sums_, plus{}), plus{});
-  }
-
- private:
-  LOWPREC_LANEWISE static bits folded(const bits& x) { return x ^ (x >> 15); }
-
-  bits sums_ = 0U;
-};
-
-}  // namespace lowprec::detail
 
 namespace lowprec::detail {
 
@@ -21200,6 +21742,7 @@ class optimizer_core {
   tensor_registry tensors;
   std::deque<tensor_buffers<Exec>> buffers;  // by the tensors' numbers
   running_statistics<Exec> statistics{exec};
+  rank_states layer_states;
   bool has_micro_batches = false;
   std::uint64_t step_calls = 0;
   std::uint64_t edits = 0;  // of the state, other than by steps
@@ -21534,6 +22077,7 @@ void optimizer_core<Exec>::begin_step(float clip_norm) {
   // First, or a rank that refuses its own settings would leave the others waiting.
   if (replicas) replicas->check_equal(clip_norm);
   if constexpr (backend<Exec>::is_host_memory) check_accumulated(faults()->unaccumulated);
+  for (const tensor_record& each : tensors) each.check_gradient("optimizer::step");
   if (lane::is_nan(clip_norm) || clip_norm < 0)
     fail("optimizer::step", "clip_norm must be at least 0, not ", clip_norm);
   check_settings();
@@ -21896,6 +22440,7 @@ class typed_core final
     this->find_arrays("optimizer::accumulate", array_use::reads_gradients);
     for (tensor_record& each : this->tensors)
       each.is_active = !this->is_frozen(each) && !each.lacks_gradient && each.has_gradient;
+    for (const tensor_record& each : this->tensors) each.check_gradient("optimizer::accumulate");
     this->prepare(true);
     this->find_unaccumulated = [this] { compare_with_last_micro_batch(); };
     const auto mode_of = [](const tensor_record& each) {
@@ -22042,14 +22587,20 @@ struct recording {
   LOWPREC_DETAIL_ON_DEMAND
   void take_errors(const std::string& name, error_samples& samples) {
     using sample = error_samples::sample;
-    for (std::size_t i = 0; i < 3 && samples.are_wanted; ++i) {
+    auto layer = std::find_if(run.layers.begin(), run.layers.end(),
+                              [&](const auto& each) { return each.name == name; });
+    for (std::size_t i = 0; i < 3; ++i) {
       const sample& taken = samples.by_product[i];
-      if (taken.state != sample::measured && taken.state != sample::kept) continue;
-      auto layer = std::find_if(run.layers.begin(), run.layers.end(),
-                                [&](const auto& each) { return each.name == name; });
-      if (layer == run.layers.end()) layer = run.layers.insert(layer, {name});
-      if (taken.state == sample::kept) layer->errors[i] = {};  // what it cost before is past
-      layer->errors[i].add(taken.error);
+      const bool has_error =
+          samples.are_wanted && (taken.state == sample::measured || taken.state == sample::kept);
+      if (layer == run.layers.end()) {
+        if (!has_error && !taken.is_guarded) continue;
+        layer = run.layers.insert(layer, {name});
+      }
+      layer->guarded[i] = taken.is_guarded;
+      // What a product cost before it left the policy's arithmetic is past.
+      if (taken.is_guarded || (has_error && taken.state == sample::kept)) layer->errors[i] = {};
+      if (has_error) layer->errors[i].add(taken.error);
     }
     samples = error_samples();
     samples.are_wanted = run.steps % settings.every == 0;
@@ -22850,6 +23401,9 @@ class optimizer {
     core_->statistics.add(name, kept, proposed);
   }
 
+  // For the layers' `add_to`.
+  void add_rank_state(const detail::rank_state& state) { core_->layer_states.add(state); }
+
   /// Adds `weight` times the gradients to sums in float. The next step takes those sums in place of
   /// the gradients, and refuses gradients that have changed since.
   void accumulate(float weight = 1) {
@@ -23254,7 +23808,7 @@ struct exchange_kernels {
   index_t gradient_bytes;
   void (*copy)(const Exec&, gradient_table from, gradient_table to, work_span,
                const float* loss_scale, accumulate_mode);
-  void (*mean)(const Exec&, const void* shares, index_t length, index_t ranks, void* mean);
+  void (*reduce)(const Exec&, const void* shares, index_t length, index_t ranks, void* result);
 
   template <class Gradient>
   static exchange_kernels of() {
@@ -23276,33 +23830,34 @@ struct exchange_kernels {
 template <class Exec>
 class gradient_exchange {
  public:
-  // Writes to `slots` where the gradient of each of `tensors` is put before `average`, and is found
-  // after it.
+  // For arrays of these sizes, which `place(i)` then locates.
   gradient_exchange(const Exec& exec, const exchange_kernels<Exec>& kernels,
-                    const std::vector<const tensor_record*>& tensors, index_t ranks,
-                    std::vector<gradient_slot>& slots)
+                    const std::vector<index_t>& sizes, index_t ranks)
       : kernels_(kernels), wire_(0, exec), received_(0, exec) {
-    for (const tensor_record* each : tensors) length_ += padded(each->size);
+    for (const index_t size : sizes) {
+      offsets_.push_back(length_);
+      length_ += padded(size);
+    }
     wire_ = buffer<std::byte, Exec>(round_up(length_, ranks * alignment) * kernels.gradient_bytes,
                                     exec);
     received_ =
         buffer<std::byte, Exec>(ranks * share_of(length_, ranks) * kernels.gradient_bytes, exec);
-    std::byte* next = wire_.data();
-    for (const tensor_record* each : tensors) {
-      slots[each->number] = {next, each->size};
-      next += padded(each->size) * kernels.gradient_bytes;
-    }
   }
 
-  void average(rank_link<Exec>& link) {
+  // Where an array is put before `reduce`, and is found after it.
+  void* place(std::size_t array) {
+    return wire_.data() + offsets_[array] * kernels_.gradient_bytes;
+  }
+
+  void reduce(rank_link<Exec>& link) {
     const index_t ranks = link.size();
     for (index_t done = 0; done < length_; done += ranks * share_of(length_ - done, ranks)) {
       const index_t share = share_of(length_ - done, ranks);
       const index_t share_bytes = share * kernels_.gradient_bytes;
       std::byte* const bucket = wire_.data() + done * kernels_.gradient_bytes;
       link.all_to_all(bucket, received_.data(), share_bytes);
-      kernels_.mean(wire_.executor(), received_.data(), share, ranks,
-                    bucket + link.rank() * share_bytes);
+      kernels_.reduce(wire_.executor(), received_.data(), share, ranks,
+                      bucket + link.rank() * share_bytes);
       link.all_gather(bucket, share_bytes);
     }
   }
@@ -23321,6 +23876,7 @@ class gradient_exchange {
 
   exchange_kernels<Exec> kernels_;
   index_t length_ = 0;
+  std::vector<index_t> offsets_;
   buffer<std::byte, Exec> wire_;
   buffer<std::byte, Exec> received_;
 };
@@ -23531,6 +24087,7 @@ item_list describe_layout(const optimizer_core<Exec>& owner, const replica_types
   }
   for (const auto& [name, each] : owner.statistics.by_name())
     item("'", name, "' [", each.arrays.size, "] at ", each.arrays.offset);
+  for (const rank_state& each : owner.layer_states.all()) item(each.name, " [", each.count, "]");
   if (owner.has_micro_batches) item("micro-batches under way");
   return item;
 }
@@ -23675,7 +24232,7 @@ class replica_check {
   std::uint64_t layout() const {
     item_hash hash;
     for (const tensor_record& each : owner_.tensors) hash(each.group, owner_.is_frozen(each));
-    hash(owner_.statistics.by_name().size());
+    hash(owner_.statistics.by_name().size(), owner_.layer_states.all().size());
     return hash.value;
   }
 
@@ -23727,6 +24284,108 @@ class replica_check {
 };
 
 }  // namespace lowprec::detail
+// Gives every rank the largest value that any has, for each word of the layers' `rank_state`.
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+namespace lowprec::detail {
+
+// Some of the words are halves of 64-bit counts.
+using state_word [[gnu::may_alias]] = std::uint32_t;
+
+struct largest_of_ranks_body {
+  const std::uint32_t* shares;  // one after another
+  index_t length;
+  index_t ranks;
+  std::uint32_t* largest;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
+    team.each_index(end - begin, [&](index_t i) LOWPREC_INLINE {
+      index_t most = 0;
+      for (index_t rank = 0; rank < ranks; ++rank)
+        most = larger(most, shares[rank * length + begin + i]);
+      largest[begin + i] = static_cast<std::uint32_t>(most);
+    });
+  }
+};
+
+struct state_route {
+  void* own;
+  void* on_wire;
+  index_t count;
+};
+
+struct move_states_kernel {
+  const state_route* routes;
+  bool returns;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t item) const {
+    const state_route route = routes[item];
+    const state_word* const source =
+        static_cast<const state_word*>(returns ? route.on_wire : route.own);
+    state_word* const target = static_cast<state_word*>(returns ? route.own : route.on_wire);
+    team.each_index(route.count, [&](index_t i) LOWPREC_INLINE { target[i] = source[i]; });
+  }
+};
+
+template <class Exec>
+class state_exchange {
+ public:
+  LOWPREC_DETAIL_SETUP state_exchange(const Exec& exec, const std::vector<rank_state>& states,
+                                      index_t ranks)
+      : states_(states),
+        exchange_(exec, {sizeof(std::uint32_t), nullptr, take_largest}, sizes_of(states), ranks),
+        routes_(0, exec) {}
+
+  void merge(rank_link<Exec>& link) {
+    find_routes();
+    constexpr index_t usual_count = 1024;
+    launch(routes_.executor(), routes_.size(), usual_count,
+           move_states_kernel{routes_.data(), false});
+    exchange_.reduce(link);
+    launch(routes_.executor(), routes_.size(), usual_count,
+           move_states_kernel{routes_.data(), true});
+  }
+
+  std::size_t bytes() const { return exchange_.bytes() + routes_.bytes(); }
+
+ private:
+  static std::vector<index_t> sizes_of(const std::vector<rank_state>& states) {
+    std::vector<index_t> sizes;
+    for (const rank_state& each : states) sizes.push_back(each.count);
+    return sizes;
+  }
+
+  static void take_largest(const Exec& exec, const void* shares, index_t length, index_t ranks,
+                           void* result) {
+    launch_ranges(exec, length,
+                  largest_of_ranks_body{static_cast<const std::uint32_t*>(shares), length, ranks,
+                                        static_cast<std::uint32_t*>(result)});
+  }
+
+  // A layer without weights may be gone before its optimizer.
+  void find_routes() {
+    const auto is_alive = [](const rank_state& each) { return !each.owner.expired(); };
+    if (std::count_if(states_.begin(), states_.end(), is_alive) == routes_.size()) return;
+    std::vector<state_route> routes;
+    for (std::size_t i = 0; i < states_.size(); ++i) {
+      if (is_alive(states_[i]))
+        routes.push_back({states_[i].words, exchange_.place(i), states_[i].count});
+    }
+    routes_ = copied(routes_.executor(), routes.data(), std::ssize(routes));
+  }
+
+  std::vector<rank_state> states_;
+  gradient_exchange<Exec> exchange_;
+  buffer<state_route, Exec> routes_;
+};
+
+}  // namespace lowprec::detail
 
 namespace lowprec {
 namespace detail {
@@ -23760,10 +24419,12 @@ class replica final : public step_replicas {
         link_(std::move(link)),
         check_(owner, types_, link_),
         host_slots_(owner.tensors.size()),
-        narrow_(owner.exec, types.exchange[0], trained(false), link_.size(), host_slots_),
-        floats_(owner.exec, types.exchange[1], trained(true), link_.size(), host_slots_),
+        narrow_(exchange_for(false)),
+        floats_(exchange_for(true)),
         slots_(copied(owner.exec, host_slots_.data(), std::ssize(host_slots_))),
         statistics_(2 * owner.statistics.values(), owner.exec),
+        layers_(owner.exec, owner.layer_states.all(), link_.size()),
+        claim_(link_.rank()),
         presence_(static_cast<std::size_t>(link_.size()) * owner.tensors.size()) {}
 
   // As if rank 0 saved a checkpoint and the others loaded it.
@@ -23788,6 +24449,7 @@ class replica final : public step_replicas {
     }
     for (const std::string& name : names) broadcast(table.entries[table.places.at(name)]);
     table.finish_loading();
+    layers_.merge(link_);
     check_.accept_state();
   }
 
@@ -23804,25 +24466,35 @@ class replica final : public step_replicas {
           owner_.exec, owner_.local_gradients(), {slots_.data(), false}, owner_.chunks.of(run),
           types_.loss_scale, first.is_active ? accumulate_mode::copy : accumulate_mode::clear);
     });
-    narrow_.average(link_);
-    floats_.average(link_);
+    narrow_.reduce(link_);
+    floats_.reduce(link_);
     share_statistics();
+    layers_.merge(link_);
     if (!all_are_present_) find_present();
     owner_.prepare(false);
     return slots_.data();
   }
 
   std::size_t bytes() const override {
-    return narrow_.bytes() + floats_.bytes() + slots_.bytes() + statistics_.bytes();
+    return narrow_.bytes() + floats_.bytes() + slots_.bytes() + statistics_.bytes() +
+           layers_.bytes();
   }
 
  private:
-  std::vector<const tensor_record*> trained(bool is_float) const {
-    std::vector<const tensor_record*> some;
+  // Also notes in `host_slots_` where the gradient of each of its tensors goes.
+  gradient_exchange<Exec> exchange_for(bool is_float) {
+    std::vector<const tensor_record*> trained;
+    std::vector<index_t> sizes;
     for (const tensor_record* each : owner_.order) {
-      if (each->is_float == is_float && !owner_.is_frozen(*each)) some.push_back(each);
+      if (each->is_float != is_float || owner_.is_frozen(*each)) continue;
+      trained.push_back(each);
+      sizes.push_back(each->size);
     }
-    return some;
+    gradient_exchange<Exec> made(owner_.exec, types_.exchange[is_float ? 1 : 0], sizes,
+                                 link_.size());
+    for (std::size_t i = 0; i < trained.size(); ++i)
+      host_slots_[trained[i]->number] = {made.place(i), sizes[i]};
+    return made;
   }
 
   // Each rank has measured its own batch. Those of rank 0 hold, as in PyTorch's DDP.
@@ -23870,6 +24542,8 @@ class replica final : public step_replicas {
   gradient_exchange<Exec> floats_;
   buffer<gradient_slot, Exec> slots_;
   buffer<float, Exec> statistics_;
+  state_exchange<Exec> layers_;
+  rank_claim claim_;
   bool all_are_present_ = true;
   std::vector<std::uint8_t> presence_;  // of each tensor's gradient, rank after rank
 };
@@ -25334,7 +26008,7 @@ struct attention_settings {
   std::optional<float> scale = {};  ///< Of the scores. By default `1 / sqrt(a head's width)`.
   float dropout = 0;                ///< Of the probabilities, in training.
   counter seed = 0;
-  counter rank = 0;  ///< As in `dropout_settings`.
+  std::optional<counter> rank = {};  ///< As in `dropout_settings`.
 };
 
 /// {sequences, keys}, with 0 for the keys that are padding.
@@ -25360,8 +26034,12 @@ class attention_layer : public nn::layer<Layer, P, Exec> {
   using T = typename P::activation;
 
  public:
+  template <class Optimizer, class... Group>
+  LOWPREC_DETAIL_SETUP void add_to(Optimizer& optimizer, Group... /*group*/) {
+    if (dropout_) dropout_->add_to(optimizer);
+  }
   LOWPREC_DETAIL_SETUP void list_state(state_list& state) {
-    if (dropout_) dropout_->list_state(state.table(), this->name());
+    if (dropout_) state.add(dropout_->noise);
   }
 
  protected:
@@ -25377,7 +26055,8 @@ class attention_layer : public nn::layer<Layer, P, Exec> {
     if (heads_ % key_heads_ != 0)
       fail(name, heads_, " heads do not make ", key_heads_, " equal groups");
     if (settings.dropout != 0)
-      dropout_.emplace(name, settings.dropout, settings.seed, settings.rank, exec);
+      dropout_.emplace(name, settings.dropout, nn::noise_settings{settings.seed, settings.rank},
+                       exec);
   }
 
   index_t heads() const { return heads_; }
@@ -25395,7 +26074,7 @@ class attention_layer : public nn::layer<Layer, P, Exec> {
     if (dropout_) {
       dropout_->begin_pass(now);
       options_.dropout = dropout_->rate();
-      options_.noise = dropout_->for_size(sequences * heads * queries * x.k.extent(1));
+      options_.noise = dropout_->noise.counters(sequences * heads * queries * x.k.extent(1));
     }
     const auto statistics = statistics_.shaped({sequences, queries, heads, 2});
     saved_statistics_ = statistics;
@@ -25418,7 +26097,7 @@ class attention_layer : public nn::layer<Layer, P, Exec> {
   index_t heads_;
   index_t key_heads_;
   attention_options options_;
-  std::optional<dropout_counters<Exec>> dropout_;
+  std::optional<dropout_masks<Exec>> dropout_;
   qkv<const T> x_;
   array_view<const T, 4> y_;
   array_view<const float, 4> saved_statistics_;
@@ -25616,15 +26295,264 @@ class scaled_dot_product_attention
 
 // Which of a layer's three products take the policy's arithmetic, and what that costs each of them.
 
+#include <array>
 #include <cmath>
 #include <concepts>
+#include <cstdint>
 #include <initializer_list>
+#include <memory>
+#include <string>
+
+// Keeps a product out of integers while they would spoil its result.
+//
+// Their error follows the norms of the operands, so it swamps a result that is small beside those.
+// Now and then the guard computes some rows of the result in both ways, and sets the difference
+// against how much the columns vary about their means. A mean carries no signal, and the next layer
+// may well subtract it.
+
+#include <algorithm>
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <vector>
 
 namespace lowprec::detail {
 
-template <class Matmul>
+// All that a guard's later choices depend on, so a checkpoint holds it. It starts as zeros.
+struct guard_state {
+  std::uint32_t rejects_integers;
+  std::uint32_t integer_bits;  // of the unit that was checked
+  std::uint32_t calls_to_wait;
+  std::uint32_t checks;
+  std::uint32_t input_exponent;  // at the latest check
+};
+
+// Which call this is, of those that make up one product of one pass.
+struct product_part {
+  bool is_first = true;
+  bool is_last = true;  // of those that add to one result
+};
+
+// A call that takes the choice of an earlier one.
+inline constexpr product_part repeated_product{false, false};
+
+// Evenly spaced places along the first axis of a result.
+struct row_sample {
+  index_t first = 0;
+  index_t count = 0;
+  index_t stride = 1;
+
+  template <class T, std::size_t Rank>
+  array_view<T, Rank> of(const array_view<T, Rank>& whole, std::size_t axis) const {
+    index_t shape[Rank];
+    index_t strides[Rank];
+    std::copy_n(whole.shape(), Rank, shape);
+    std::copy_n(whole.strides(), Rank, strides);
+    shape[axis] = count, strides[axis] *= stride;
+    return {whole.data() + first * whole.stride(axis), shape, strides};
+  }
+};
+
+// Squared errors as shares of the variance: over the whole result, and in its worst column.
+struct noise_shares {
+  double whole = 0;
+  double worst_column = 0;
+  bool is_known = false;  // zeros say nothing, and neither does an overflow
+
+  LOWPREC_DETAIL_ON_DEMAND
+  static noise_shares of(const array_view<const float, 2>& exact, const float* in_integers) {
+    struct column {
+      double sum = 0;  // relative to the first row, so that a large mean cancels nothing
+      double squares = 0;
+      double errors = 0;
+    };
+    std::vector<column> columns(static_cast<std::size_t>(exact.extent(1)));
+    bool has_values = false;
+    for (index_t row = 0; row < exact.extent(0); ++row) {
+      for (index_t i = 0; i < exact.extent(1); ++i) {
+        const float value = exact(row, i);
+        const float error = *in_integers++ - value;
+        if (!lane::is_finite(error)) return {};
+        const double shifted = double{value} - double{exact(0, i)};
+        column& own = columns[static_cast<std::size_t>(i)];
+        own = {own.sum + shifted, own.squares + shifted * shifted,
+               own.errors + double{error} * double{error}};
+        has_values = has_values || value != 0 || error != 0;
+      }
+    }
+
+    constexpr double least_variance = 1e-150;  // so that a column of zeros has a share of 0
+    double errors = 0;
+    double variance = least_variance;
+    double worst = 0;
+    for (const column& each : columns) {
+      const double own = each.squares - each.sum * each.sum / static_cast<double>(exact.extent(0));
+      errors += each.errors, variance += own;
+      worst = std::max(worst, each.errors / std::max(own, least_variance));
+    }
+    return {errors / variance, worst, has_values};
+  }
+};
+
+// The exponent of a typical row's mean square. A few rows tell it, and their median ignores the
+// tokens at which transformers have huge activations.
+template <class T, std::size_t Rank>
+std::uint32_t typical_exponent(const array_view<T, Rank>& x) {
+  constexpr index_t count = 5;
+  const index_t width = x.extent(Rank - 1);
+  const index_t rows = x.size() / width;
+  std::array<std::uint32_t, count> exponents{};
+  for (index_t i = 0; i < count; ++i) {
+    const index_t row = rows * (7 * i + 3) / (7 * count);
+    const T* const first = x.data() + row * (Rank == 2 ? x.stride(0) : width);
+    float squares = 0;
+    for (index_t k = 0; k < width; ++k) {
+      const float value = first[k * x.stride(Rank - 1)];
+      squares += value * value;
+    }
+    exponents[static_cast<std::size_t>(i)] = lane::to_bits(squares) >> 23U;
+  }
+  std::sort(exponents.begin(), exponents.end());
+  return exponents[count / 2];
+}
+
+// The guard of one product. Its choices follow from shapes, values and `guard_state` alone, so they
+// are the same on any number of threads.
+class guard {
+ public:
+  // Whether this call must multiply as stored. `result` gives the shape, and is not touched.
+  template <class Matmul, class Exec, class Product, class Out, std::size_t Rank>
+  bool rejects(guard_state& state, const Exec& exec, const Product& product,
+               const array_view<Out, Rank>& result, product_part part) {
+    if (result.size() == 0 || product.a.size() == 0) return false;
+    if (part.is_first) {
+      sample_ = {};
+      if (!std::equal(result.shape(), result.shape() + Rank, planned_shape_.begin()) ||
+          product.a.size() != planned_size_) {
+        integer_bits_ = integer_bits_of<Matmul, Exec>(product, result);
+        std::copy_n(result.shape(), Rank, planned_shape_.begin());
+        planned_size_ = product.a.size();
+      }
+      if (integer_bits_ > 0 && is_due(state, product))
+        choose_sample<Matmul, Exec>(state, product, result);
+    }
+    if (sample_.count > 0) {
+      add_trial<Matmul>(exec, product, result, !part.is_first);
+      if (!part.is_last) return true;  // the verdict is still to come
+      judge(state, result.extent(0), result.extent(Rank - 1));
+    }
+    return integer_bits_ > 0 && state.rejects_integers != 0;
+  }
+
+  // Whether the latest call checked out of turn, because its input had grown.
+  bool saw_growth() const { return saw_growth_; }
+
+ private:
+  // The limits on the error, as shares of the deviation. A product gets its integers back under
+  // half of them, so that one near a limit does not change at every check.
+  static constexpr double whole_limit = 0.05;
+  static constexpr double column_limit = 0.25;
+  // With fewer rows, some of thousands of columns would seem flat by chance.
+  static constexpr index_t least_rows = 64;
+  // A checked row costs about as much as eight in integers, so this keeps checks at 1% of the work.
+  static constexpr index_t rows_per_checked_row = 800;
+  // Squares that are 8 to 16 times as large are another kind of data.
+  static constexpr std::uint32_t notable_growth = 4;
+
+  template <class Matmul, class Exec>
+  static std::uint32_t integer_bits_of(const auto& product, const auto& result) {
+    const typename backend<Exec>::dry_run planner;
+    product.template compute<Matmul>(planner, result, axpby{});
+    return static_cast<std::uint32_t>(planner.integer_bits);
+  }
+
+  template <class Product>
+  bool is_due(guard_state& state, const Product& product) {
+    std::uint32_t exponent = 0;
+    if constexpr (Product::which == nn::product::forward) exponent = typical_exponent(product.a);
+    saw_growth_ = exponent >= state.input_exponent + notable_growth;
+    // A check of int8 covers int16, but not the other way round.
+    const bool is_new_unit = integer_bits_ < state.integer_bits;
+    if (state.calls_to_wait > 0 && !saw_growth_ && !is_new_unit)
+      return --state.calls_to_wait, false;
+    state.input_exponent = exponent;
+    return true;
+  }
+
+  // The fewest rows for which the plan takes the unit that it takes for all.
+  template <class Matmul, class Exec, class Product, class Out, std::size_t Rank>
+  LOWPREC_DETAIL_SETUP void choose_sample(const guard_state& state, Product product,
+                                          const array_view<Out, Rank>& result) {
+    const auto a = product.a;
+    const index_t all = result.extent(0);
+    const bool needs_all = Product::outer_axis > 0 && product.products.has_groups();
+    const index_t rows_in_each = result.size() / all / result.extent(Rank - 1);
+    for (index_t count = needs_all ? all : larger(ceil_div(least_rows, rows_in_each), 2);;
+         count *= 2) {
+      const index_t stride = larger(all / count, 1);
+      // Other rows each time, and at first not the start of a sequence.
+      sample_ = {(stride / 2 + state.checks) % stride, all / stride, stride};
+      product.a = sample_.of(a, Product::outer_axis);
+      if (stride == 1 ||
+          integer_bits_of<Matmul, Exec>(product, sample_.of(result, 0)) == integer_bits_)
+        return;
+    }
+  }
+
+  template <class Matmul, class Product, class Out, std::size_t Rank>
+  LOWPREC_DETAIL_SETUP void add_trial(const auto& exec, Product product,
+                                      const array_view<Out, Rank>& result, bool adds) {
+    const auto like = sample_.of(result, 0);
+    sums_.resize(static_cast<std::size_t>(2 * like.size()));
+    product.a = sample_.of(product.a, Product::outer_axis);
+    using sums = array_view<float, Rank>;
+    product.template compute<as_stored>(exec, sums(sums_.data(), like.shape()), epilogue_for(adds));
+    product.template compute<Matmul>(exec, sums(sums_.data() + like.size(), like.shape()),
+                                     epilogue_for(adds));
+  }
+
+  LOWPREC_DETAIL_ON_DEMAND
+  LOWPREC_DETAIL_SETUP void judge(guard_state& state, index_t rows, index_t columns) {
+    const index_t size = std::ssize(sums_) / 2;
+    const noise_shares noise = noise_shares::of(
+        view(std::as_const(sums_).data(), size / columns, columns), sums_.data() + size);
+    // Weights change fastest at first, so the waits start short.
+    const index_t early_wait = index_t{4} << 2 * smaller(state.checks++, 8);
+    const index_t wait = smaller(rows_per_checked_row * sample_.count / rows, early_wait);
+    state.calls_to_wait = noise.is_known ? static_cast<std::uint32_t>(wait) : 0;
+    if (noise.is_known) {
+      const double slack = state.rejects_integers != 0 ? 0.25 : 1;
+      state.rejects_integers = noise.whole > slack * whole_limit * whole_limit ||
+                               noise.worst_column > slack * column_limit * column_limit;
+      state.integer_bits = integer_bits_;
+    }
+    sample_ = {};
+    sums_ = std::vector<float>();
+  }
+
+  // The plan depends on shapes alone, so it is asked for only when they change.
+  std::array<index_t, 4> planned_shape_{};
+  index_t planned_size_ = 0;
+  std::uint32_t integer_bits_ = 0;
+  bool saw_growth_ = false;
+
+  // Of the check under way.
+  row_sample sample_;
+  std::vector<float> sums_;  // as stored, and then in integers
+};
+
+}  // namespace lowprec::detail
+
+namespace lowprec::detail {
+
+template <class Matmul, class Exec>
 class layer_arithmetic {
-  static constexpr bool is_as_stored = std::same_as<Matmul, as_stored>;
+  // A GPU multiplies as stored where a CPU may take integers.
+  static constexpr bool takes_integers = product_arithmetic<Matmul> &&
+                                         !std::same_as<Matmul, as_stored> &&
+                                         backend<Exec>::is_host_memory;
+  static constexpr bool is_inexact = takes_integers || !product_arithmetic<Matmul>;
+  using usual = std::conditional_t<product_arithmetic<Matmul>, Matmul, as_stored>;
 
  public:
   /// These products too multiply the layer's own numbers from the next forward on, whatever the
@@ -25635,18 +26563,29 @@ class layer_arithmetic {
     for (const nn::product each : kept) kept_ |= bit_of(each);
   }
 
+  /// Whether the guard has found that integers would spoil this product, and keeps it as stored.
+  bool is_guarded(nn::product which) const {
+    return takes_integers && (kept_ & bit_of(which)) == 0 &&
+           (*training_)[static_cast<std::size_t>(which)].rejects_integers != 0;
+  }
+
   // For diagnostics, which take a layer as const.
-  error_samples& product_errors() const requires(!is_as_stored) { return errors_; }
+  error_samples& product_errors() const requires(!std::same_as<Matmul, as_stored>) {
+    for (int i = 0; i < 3; ++i) errors_.by_product[i].is_guarded = is_guarded(nn::product{i});
+    return errors_;
+  }
 
  protected:
   // What a forward decides, for itself, its recomputation and its backward.
   struct pass_choices {
-    unsigned kept = 0;
+    std::uint32_t kept = 0;
+    bool is_training = false;
     bool is_measured = false;
   };
 
   pass_choices choices_for(phase now) const {
-    return {kept_, errors_.are_wanted && now == phase::training};
+    const bool is_training = now == phase::training;
+    return {kept_, is_training, errors_.are_wanted && is_training};
   }
   void begin_pass(phase now) {
     if (!is_recomputing) pass_ = choices_for(now);
@@ -25655,29 +26594,84 @@ class layer_arithmetic {
   bool keeps(nn::product which) const { return (pass_.kept & bit_of(which)) != 0; }
   bool measures(nn::product which) const { return pass_.is_measured && errors_.lacks(which); }
 
-  // Each of the two functors takes an output and an epilogue.
-  template <class Exec, class Out>
-  void multiply(nn::product which, const Exec& exec, const auto& under_policy,
-                const auto& unquantized, const Out& output, const auto& epilogue) {
-    if constexpr (!is_as_stored && (backend<Exec>::is_host_memory || !product_arithmetic<Matmul>)) {
-      if (keeps(which)) {
+  // `quantized` is the product over the operands that the policy has made, and `stored` the same
+  // over the layer's own.
+  template <class Arithmetic = usual, class Quantized, class Out>
+  void multiply(const Exec& exec, const Quantized& quantized, const auto& stored, const Out& result,
+                const auto& epilogue, product_part part = {}) {
+    constexpr nn::product which = Quantized::which;
+    if constexpr (is_inexact) {
+      if (keeps(which) || guard_rejects<Arithmetic>(exec, stored, result, part)) {
         errors_.set_kept(which);
-        return unquantized(output, epilogue);
+        return stored.template compute<as_stored>(exec, result, epilogue);
       }
-      if (measures(which) && output.size() > 0)
-        errors_.set(which, relative_error(exec, under_policy, unquantized, output));
+      if (measures(which) && result.size() > 0)
+        errors_.set(which, relative_error<Arithmetic>(exec, quantized, stored, result));
     }
-    under_policy(output, epilogue);
+    quantized.template compute<Arithmetic>(exec, result, epilogue);
+  }
+
+  // Both entries add to what the program has chosen, and a file may lack them.
+  LOWPREC_DETAIL_SETUP void list_arithmetic(state_table& table, const std::string& name) {
+    const std::string kept = name + "@kept_as_stored";
+    if (table.is_loading ? table.is_in_file(kept) : kept_ != 0) {
+      table.add(state_entry::of(kept, host_memory{}, &kept_));
+      table.after_loading.emplace_back([this, before = kept_] { kept_ |= before; });
+    }
+    if constexpr (takes_integers) {
+      const bool is_stored = !table.is_loading || table.is_in_file(name + "@guard");
+      if (is_stored)
+        table.add(state_entry::of(name + "@guard", host_memory{}, words(), {3, words_in_state}));
+      table.after_loading.emplace_back([this, is_stored] {
+        if (!is_stored) *training_ = {};  // other weights need other checks
+        has_trained_ = true;
+      });
+    }
+  }
+
+  LOWPREC_DETAIL_SETUP void share_arithmetic(auto& optimizer, const std::string& name) {
+    if constexpr (takes_integers)
+      share_between_ranks(optimizer, {name + "@guard", words(), 3 * words_in_state, training_});
   }
 
   pass_choices pass_;
 
  private:
-  static unsigned bit_of(nn::product which) { return 1U << static_cast<unsigned>(which); }
+  using guard_states = std::array<guard_state, 3>;
+  static constexpr index_t words_in_state = sizeof(guard_state) / sizeof(std::uint32_t);
+
+  static std::uint32_t bit_of(nn::product which) { return 1U << static_cast<unsigned>(which); }
+  std::uint32_t* words() { return reinterpret_cast<std::uint32_t*>(training_.get()); }
+
+  // Evaluation goes on from a copy of the training's state, and so leaves no trace in a run.
+  guard_states& states_of_pass() {
+    if (pass_.is_training) return has_trained_ = true, *training_;
+    if (std::exchange(has_trained_, false)) evaluation_ = *training_;
+    return evaluation_;
+  }
+
+  template <class Arithmetic, class Product>
+  bool guard_rejects([[maybe_unused]] const Exec& exec, [[maybe_unused]] const Product& product,
+                     [[maybe_unused]] const auto& result, [[maybe_unused]] product_part part) {
+    if constexpr (takes_integers) {
+      constexpr auto which = static_cast<std::size_t>(Product::which);
+      constexpr bool is_forward = Product::which == nn::product::forward;
+      if (is_forward && is_recomputing) part = repeated_product;
+      guard_states& states = states_of_pass();
+      guard& own = guards_[which];
+      const bool rejects = own.rejects<Arithmetic>(states[which], exec, product, result, part);
+      // Other data gives other gradients too.
+      if (is_forward && part.is_first && own.saw_growth())
+        states[1].calls_to_wait = states[2].calls_to_wait = 0;
+      return rejects;
+    } else {
+      return false;
+    }
+  }
 
   // Computes the product in both ways, into memory of its own.
-  template <class Exec, class Out>
-  static double relative_error(const Exec& exec, const auto& under_policy, const auto& unquantized,
+  template <class Arithmetic, class Out>
+  static double relative_error(const Exec& exec, const auto& quantized, const auto& stored,
                                const Out& like) {
     buffer<float, Exec> memory(0, exec);
     buffer<float, Exec> total(1, exec);
@@ -25687,14 +26681,20 @@ class layer_arithmetic {
            view(total.data(), 1, 1));
       return std::sqrt(double{fetch(exec, total.data())});
     };
-    unquantized(sums, axpby{});
+    stored.template compute<as_stored>(exec, sums, axpby{});
     const double exact = norm();
-    under_policy(sums, axpby{.beta = -1});
+    quantized.template compute<Arithmetic>(exec, sums, axpby{.beta = -1});
     return exact > 0 ? norm() / exact : -1;
   }
 
-  unsigned kept_ = 0;
+  std::uint32_t kept_ = 0;
   mutable error_samples errors_;
+
+  std::array<guard, takes_integers ? 3 : 0> guards_;
+  std::shared_ptr<guard_states> training_ =
+      takes_integers ? std::make_shared<guard_states>() : nullptr;
+  guard_states evaluation_{};
+  bool has_trained_ = true;  // since `evaluation_` was copied
 };
 
 }  // namespace lowprec::detail
@@ -25795,8 +26795,8 @@ class matmul_operands {
   auto saved_weights() const { return weights_; }
 
   static std::int64_t clamped() { return 0; }
-  LOWPREC_DETAIL_SETUP static void list_state(state_table& /*table*/, const std::string& /*name*/) {
-  }
+  static void list_state(state_list& /*state*/, const std::string& /*name*/) {}
+  static void share(auto& /*optimizer*/, const std::string& /*name*/) {}
 
  private:
   pass_buffer<activation, Exec> narrowed_;
@@ -25834,21 +26834,28 @@ class matmul_operands<Recipe, P, Rank, Exec> {
   // A stack may have lent their memory on.
   auto saved_weights() {
     if (weight_memory_.latest().size() > 0) return weights_;
-    const scoped_value with_the_same_scale(is_recomputing, true);
-    return weights(unquantized_, phase::training);
+    return weights_ = of_weights_.requantize_into(weight_memory_.shaped(unquantized_.shape()),
+                                                  unquantized_);
   }
 
   std::int64_t clamped() const {
     return of_input_.clamped() + of_weights_.clamped() + of_gradient_.clamped();
   }
 
-  LOWPREC_DETAIL_SETUP void list_state(state_table& table, const std::string& name) {
-    of_input_.list_state(table, name + "@input");
-    of_weights_.list_state(table, name + "@weight");
-    of_gradient_.list_state(table, name + "@gradient");
+  LOWPREC_DETAIL_SETUP void list_state(state_list& state, const std::string& name) {
+    for_each_quantizer(
+        [&](auto& each, const char* suffix) { each.list_state(state.table(), name + suffix); });
+  }
+  LOWPREC_DETAIL_SETUP void share(auto& optimizer, const std::string& name) {
+    for_each_quantizer(
+        [&](auto& each, const char* suffix) { each.add_to(optimizer, name + suffix); });
   }
 
  private:
+  void for_each_quantizer(const auto& f) {
+    f(of_input_, "@input"), f(of_weights_, "@weight"), f(of_gradient_, "@gradient");
+  }
+
   quantizer<float8_e4m3fn, Recipe, Exec> of_input_;
   quantizer<float8_e4m3fn, Recipe, Exec> of_weights_;
   quantizer<float8_e5m2, Recipe, Exec> of_gradient_;
@@ -26078,7 +27085,7 @@ class matmul_operands<Matmul, P, Rank, Exec> {
         left_(exec, lifetime::block),
         right_(exec, lifetime::weights),
         rotated_(exec, lifetime::block),
-        noise_(stream_of(settings.layer), settings.seed, exec) {}
+        noise_(settings.layer, {.seed = settings.seed}, exec) {}
 
   auto input(const activations& x, phase /*now*/) {
     input_ = kept_.of(for_weight_gradient(x), blocks::down_columns);
@@ -26102,8 +27109,11 @@ class matmul_operands<Matmul, P, Rank, Exec> {
   auto saved_weights() { return weights_in(weights_, blocks::down_columns); }
 
   static std::int64_t clamped() { return 0; }
-  LOWPREC_DETAIL_SETUP void list_state(state_table& table, const std::string& name) {
-    if constexpr (recipe::rounds_gradients_stochastically) noise_.list_state(table, name);
+  LOWPREC_DETAIL_SETUP void list_state(state_list& state, const std::string& /*name*/) {
+    if constexpr (recipe::rounds_gradients_stochastically) noise_.list_state(state);
+  }
+  LOWPREC_DETAIL_SETUP void share(auto& optimizer, const std::string& /*name*/) {
+    if constexpr (recipe::rounds_gradients_stochastically) noise_.add_to(optimizer);
   }
 
  private:
@@ -26126,7 +27136,7 @@ class matmul_operands<Matmul, P, Rank, Exec> {
 
   auto rounding_from([[maybe_unused]] index_t first) const {
     if constexpr (recipe::rounds_gradients_stochastically) {
-      return noise_.from(first);
+      return noise_.counters(2 * gradient_.size(), first);
     } else {
       return nearest_even{};
     }
@@ -26136,7 +27146,7 @@ class matmul_operands<Matmul, P, Rank, Exec> {
   copy left_;
   copy right_;
   pass_buffer<bfloat16, Exec> rotated_;
-  pass_noise<Exec> noise_;
+  nn::noise<Exec> noise_;
   decltype(std::declval<copy&>().of(activations{}, {})) input_;
   array_view<const typename P::weight, Rank> weights_;
   activations gradient_;
@@ -26155,13 +27165,10 @@ LOWPREC_DETAIL_SETUP void draw_affine(Weight& weight, Bias& bias, counter seed) 
   bias.fill_uniform(bound, seed);
 }
 
-inline axpby epilogue_for(bool adds) { return {.beta = adds ? 1.0F : 0.0F}; }
-
-// `Products` has the `rank` of the arrays, and `output_shape`, `forward`, `backward_data` and
-// `backward_weights`. The first axis of the weights is the last of the output.
+// `Products` is from products.hpp. The first axis of the weights is the last of the output.
 template <class Products, class P, class Exec>
 class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec>,
-                     public layer_arithmetic<typename matmul_of<P>::type> {
+                     public layer_arithmetic<typename matmul_of<P>::type, Exec> {
   using base = nn::layer<affine_layer, P, Exec>;
   friend base;
   static constexpr std::size_t rank = Products::rank;
@@ -26221,10 +27228,18 @@ class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec>,
 
   auto parts() { return std::tie(weight_, bias_); }
 
+  template <class Optimizer, class... Group>
+  LOWPREC_DETAIL_SETUP void add_to(Optimizer& optimizer, Group... group) {
+    base::add_to(optimizer, group...);
+    this->share_arithmetic(optimizer, this->name());
+    operands_.share(optimizer, this->name());
+  }
+
   LOWPREC_DETAIL_SETUP void list_state(state_list& state) {
     base::list_state(state);
     state_table& table = state.table();
-    operands_.list_state(table, this->name());
+    this->list_arithmetic(table, this->name());
+    operands_.list_state(state, this->name());
     table.add(state_entry::of(this->name() + "@calibration", this->executor(), input_range_.data())
                   .or_zeros()
                   .checked_by(is_magnitude));
@@ -26276,13 +27291,9 @@ class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec>,
     }
     const auto a = operands_.input(x, phase_);
     const auto b = operands_.weights(this->save_weights(weight_), phase_);
-    this->multiply(
-        nn::product::forward, exec,
-        [&](const auto&... out) { products_.forward(exec, a, b, out...); },
-        [&](const auto&... out) {
-          products_.template forward<as_stored>(exec, x, unquantized_weights(), out...);
-        },
-        y, epilogue);
+    this->multiply(exec, product_of<nn::product::forward>(products_, a, b),
+                   product_of<nn::product::forward>(products_, x, unquantized_weights()), y,
+                   epilogue);
   }
 
   void propagate(const array_view<const activation, rank>& dy,
@@ -26299,26 +27310,19 @@ class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec>,
     if (dw.is_skipped() && options.input == nn::write::skip) return;
     operands_.take_gradient(dy, phase_);
     if (!dw.is_skipped()) {
-      const auto a = operands_.saved_input();
-      const auto b = operands_.gradient_for_weights();
-      this->multiply(
-          nn::product::weight_gradient, exec,
-          [&](const auto&... out) { products_.backward_weights(exec, a, b, out...); },
-          [&](const auto&... out) {
-            products_.template backward_weights<as_stored>(exec, input_, dy, out...);
-          },
-          weight_.gradient(), epilogue_for(dw.adds));
+      constexpr auto which = nn::product::weight_gradient;
+      const auto x = operands_.saved_input();
+      this->multiply(exec, product_of<which>(products_, operands_.gradient_for_weights(), x),
+                     product_of<which>(products_, dy, input_),
+                     array_view<typename P::gradient, rank>(dw.data, weight_.shape()),
+                     epilogue_for(dw.adds));
     }
     if (options.input != nn::write::skip) {
-      const auto a = operands_.gradient_for_input();
-      const auto b = operands_.saved_weights();
-      this->multiply(
-          nn::product::input_gradient, exec,
-          [&](const auto&... out) { products_.backward_data(exec, a, b, out...); },
-          [&](const auto&... out) {
-            products_.template backward_data<as_stored>(exec, dy, unquantized_weights(), out...);
-          },
-          dx, epilogue_for(options.input == nn::write::add));
+      constexpr auto which = nn::product::input_gradient;
+      const auto gradient = operands_.gradient_for_input();
+      this->multiply(exec, product_of<which>(products_, gradient, operands_.saved_weights()),
+                     product_of<which>(products_, dy, unquantized_weights()), dx,
+                     epilogue_for(options.input == nn::write::add));
     }
   }
 
@@ -26339,43 +27343,7 @@ class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec>,
 
 }  // namespace lowprec::detail
 
-namespace lowprec {
-namespace detail {
-
-template <class P>
-struct convolution_products {
-  static constexpr std::size_t rank = 4;
-  conv2d_options options;
-
-  template <class X, class W>
-  void output_shape(std::string_view name, const X& x, const W& w, index_t (&shape)[4]) const {
-    const conv_geometry geometry = checked_geometry(name, x, w, options);
-    shape[0] = x.extent(0), shape[1] = geometry.vertical.positions;
-    shape[2] = geometry.horizontal.positions, shape[3] = w.extent(0);
-  }
-
-  template <class Matmul = arithmetic_of<P>>
-  void forward(const auto& exec, const auto& x, const auto& w, const auto& y,
-               const auto& epilogue) const {
-    conv2d<Matmul>(exec, x, w, y, options, epilogue);
-  }
-
-  template <class Matmul = arithmetic_of<P>>
-  void backward_data(const auto& exec, const auto& dy, const auto& w, const auto& dx,
-                     axpby epilogue) const {
-    conv2d_backward_data<Matmul>(exec, dy, w, dx, options, epilogue);
-  }
-
-  template <class Matmul = arithmetic_of<P>>
-  void backward_weights(const auto& exec, const auto& x, const auto& dy, const auto& dw,
-                        axpby epilogue) const {
-    conv2d_backward_weights<Matmul>(exec, x, dy, dw, options, epilogue);
-  }
-};
-
-}  // namespace detail
-
-namespace nn {
+namespace lowprec::nn {
 
 struct conv2d_settings {
   extent2d stride = {1, 1};
@@ -26389,8 +27357,8 @@ struct conv2d_settings {
 
 /// `lp::conv2d` with a bias, for `x` of shape {images, height, width, inputs}.
 template <class P, class Exec = parallel>
-class conv2d : public detail::affine_layer<detail::convolution_products<P>, P, Exec> {
-  using base = detail::affine_layer<detail::convolution_products<P>, P, Exec>;
+class conv2d : public detail::affine_layer<detail::convolution_products, P, Exec> {
+  using base = detail::affine_layer<detail::convolution_products, P, Exec>;
 
  public:
   LOWPREC_DETAIL_SETUP conv2d(const std::string& name, extent inputs, extent outputs,
@@ -26420,8 +27388,7 @@ class conv2d : public detail::affine_layer<detail::convolution_products<P>, P, E
   }
 };
 
-}  // namespace nn
-}  // namespace lowprec
+}  // namespace lowprec::nn
 // A table of vectors, looked up by number.
 
 #include <concepts>
@@ -26550,7 +27517,7 @@ class embedding : public module<embedding<P, Exec>> {
     const auto y = output_.shaped({indices.size(), shape_.columns});
     detail::table_use* const uses = uses_.shaped(indices.shape()).data();
     rows_ = indices.size();
-    saved_.watch_weights(weight_.stamp());
+    saved_.save_weights(weight_);
     launch(executor(), rows_, shape_.columns,
            detail::look_up_kernel<std::remove_const_t<Index>, typename P::weight, activation>{
                indices.data(), std::as_const(weight_).values().data(), shape_, rows_, padding_,
@@ -26605,44 +27572,8 @@ class embedding : public module<embedding<P, Exec>> {
 // The fully connected layer.
 
 #include <string>
-#include <string_view>
 
-namespace lowprec {
-namespace detail {
-
-template <class P>
-struct matrix_products {
-  static constexpr std::size_t rank = 2;
-
-  template <class X, class W>
-  static void output_shape(std::string_view name, const X& x, const W& w, index_t (&shape)[2]) {
-    check_shape(name, "x", x, {x.extent(0), w.extent(1)});
-    shape[0] = x.extent(0);
-    shape[1] = w.extent(0);
-  }
-
-  template <class Matmul = arithmetic_of<P>>
-  static void forward(const auto& exec, const auto& x, const auto& w, const auto& y,
-                      const auto& epilogue) {
-    gemm<Matmul>(exec, x, transposed(w), y, epilogue);
-  }
-
-  template <class Matmul = arithmetic_of<P>>
-  static void backward_data(const auto& exec, const auto& dy, const auto& w, const auto& dx,
-                            axpby epilogue) {
-    gemm<Matmul>(exec, dy, w, dx, epilogue);
-  }
-
-  template <class Matmul = arithmetic_of<P>>
-  static void backward_weights(const auto& exec, const auto& x, const auto& dy, const auto& dw,
-                               axpby epilogue) {
-    gemm<Matmul>(exec, transposed(dy), x, dw, epilogue);
-  }
-};
-
-}  // namespace detail
-
-namespace nn {
+namespace lowprec::nn {
 
 struct linear_settings {
   bool bias = true;
@@ -26653,8 +27584,8 @@ struct linear_settings {
 /// `y = x * transposed(weight) + bias`, for `x` of shape {rows, inputs}.
 /// `forward` and the backward pass, `propagate`, are in affine.hpp.
 template <class P, class Exec = parallel>
-class linear : public detail::affine_layer<detail::matrix_products<P>, P, Exec> {
-  using base = detail::affine_layer<detail::matrix_products<P>, P, Exec>;
+class linear : public detail::affine_layer<detail::matrix_products, P, Exec> {
+  using base = detail::affine_layer<detail::matrix_products, P, Exec>;
 
  public:
   LOWPREC_DETAIL_SETUP linear(const std::string& name, extent inputs, extent outputs,
@@ -26672,8 +27603,7 @@ class linear : public detail::affine_layer<detail::matrix_products<P>, P, Exec> 
       : base(name, {}, {name + ".weight", tied}, settings) {}
 };
 
-}  // namespace nn
-}  // namespace lowprec
+}  // namespace lowprec::nn
 // An output layer fused with its loss, for a vocabulary whose logits would fill the memory.
 
 #include <concepts>
@@ -26697,11 +27627,11 @@ struct linear_cross_entropy_settings {
 template <class P, class Exec = parallel>
 class linear_cross_entropy : public detail::loss_function<linear_cross_entropy<P, Exec>, P, Exec>,
                              public detail::softmax_loss<Exec>,
-                             public detail::layer_arithmetic<detail::arithmetic_of<P>>,
+                             public detail::layer_arithmetic<detail::arithmetic_of<P>, Exec>,
                              public module<linear_cross_entropy<P, Exec>> {
   using base = detail::loss_function<linear_cross_entropy, P, Exec>;
   using arithmetic = detail::arithmetic_of<P>;
-  // A logit's error is exponentiated. In bytes it is 0.17 for GPT-2, whose logits are about -100.
+  // A logit's error is exponentiated. In int8 it is 0.17 for GPT-2, whose logits are about -100.
   using logit_arithmetic =
       std::conditional_t<std::same_as<arithmetic, block_int8>, block_int16, arithmetic>;
   friend base;
@@ -26724,15 +27654,18 @@ class linear_cross_entropy : public detail::loss_function<linear_cross_entropy<P
 
   /// `x` has shape {rows, inputs}. `labels` holds one integer for each row.
   template <class X, class Label>
-  void forward(const array_view<X, 2>& x, const array_view<Label, 1>& labels) {
+  void forward(const array_view<X, 2>& x, const array_view<Label, 1>& labels,
+               phase now = phase::training) {
     check_input(x);
     this->check_labels(name_, labels, x.extent(0), classes());
-    this->saved().begin(phase::training);
-    this->begin_pass(phase::training);
+    this->saved().begin(now);
+    this->begin_pass(now);
     x_ = this->saved().save_input(array_view<const activation, 2>(x));
-    this->saved().watch_weights(weight_.stamp());
+    this->saved().save_weights(weight_);
     this->take_labels(labels, classes());
-    for_each_chunk([&](const detail::logit_chunk<float>& logits) { this->take_logits(logits); });
+    for_each_chunk([&](index_t first, index_t count) {
+      this->take_logits(logits_of(x_, first, count, {.is_first = first == 0}));
+    });
     this->summarize();
     this->saved().end();
   }
@@ -26743,7 +27676,7 @@ class linear_cross_entropy : public detail::loss_function<linear_cross_entropy<P
   array_view<const float, 2> logits(const array_view<X, 2>& x) {
     check_input(x);
     const detail::scoped_value own_pass(this->pass_, this->choices_for(phase::evaluation));
-    return logits_of(x, 0, classes());
+    return view(logits_of(x, 0, classes(), {}).values, x.extent(0), classes());
   }
 
   using base::backward;
@@ -26758,6 +27691,17 @@ class linear_cross_entropy : public detail::loss_function<linear_cross_entropy<P
 
   const std::string& name() const { return name_; }
   auto parts() { return std::tie(weight_, bias_); }
+
+  template <class Optimizer, class... Group>
+  LOWPREC_DETAIL_SETUP void add_to(Optimizer& optimizer, Group... group) {
+    module<linear_cross_entropy>::add_to(optimizer, group...);
+    this->share_arithmetic(optimizer, name_);
+  }
+  LOWPREC_DETAIL_SETUP void list_state(state_list& state) {
+    module<linear_cross_entropy>::list_state(state);
+    this->list_arithmetic(state.table(), name_);
+  }
+
   parameter<P, 2, Exec>& weight() { return weight_; }
   const parameter<P, 2, Exec>& weight() const { return weight_; }
   /// Empty in a layer without one.
@@ -26794,23 +27738,21 @@ class linear_cross_entropy : public detail::loss_function<linear_cross_entropy<P
     return view(weight_.values().data() + first * inputs(), count, inputs());
   }
 
-  template <class Matmul = arithmetic>
-  void product_of(product which, const auto& a, const auto& b, const auto& c,
-                  const auto& epilogue) {
-    const Exec& exec = this->executor();
-    this->multiply(
-        which, exec, [&](const auto&... out) { gemm<Matmul>(exec, a, b, out...); },
-        [&](const auto&... out) { gemm(exec, a, b, out...); }, c, epilogue);
+  template <product Which, class Matmul = arithmetic>
+  void multiply_matrices(const auto& a, const auto& b, const auto& result, const auto& epilogue,
+                         detail::product_part part) {
+    const auto operands = detail::product_of<Which>(detail::matrix_products{}, a, b);
+    this->template multiply<Matmul>(this->executor(), operands, operands, result, epilogue, part);
   }
 
-  array_view<const float, 2> logits_of(const array_view<const activation, 2>& x, index_t first,
-                                       index_t count) {
+  detail::logit_chunk<float> logits_of(const array_view<const activation, 2>& x, index_t first,
+                                       index_t count, detail::product_part part) {
     detail::optional_bias<typename P::weight> bias;
     if (bias_.size() > 0) bias.values = view(std::as_const(bias_).values().data() + first, count);
     const auto logits = logits_.shaped({x.extent(0), count});
-    product_of<logit_arithmetic>(product::forward, x, transposed(weights_of(first, count)), logits,
-                                 bias);
-    return logits;
+    multiply_matrices<product::forward, logit_arithmetic>(x, weights_of(first, count), logits, bias,
+                                                          part);
+    return {logits.data(), first, count};
   }
 
   // On a CPU a chunk stays in the last cache. A GPU needs more to be busy.
@@ -26822,8 +27764,7 @@ class linear_cross_entropy : public detail::loss_function<linear_cross_entropy<P
     const index_t step =
         detail::larger(wanted_logits / detail::larger(x_.extent(0), 1) / unit, 2) * unit;
     for (index_t first = 0; first < classes(); first += step) {
-      const index_t count = detail::smaller(classes() - first, step);
-      f(detail::logit_chunk<float>{logits_of(x_, first, count).data(), first, count});
+      f(first, detail::smaller(classes() - first, step));
     }
   }
 
@@ -26833,18 +27774,21 @@ class linear_cross_entropy : public detail::loss_function<linear_cross_entropy<P
     const auto db = bias_.target(options_.bias);
     const auto dx_sums = dx_sums_.shaped(x_.shape());
     const typename detail::backend<Exec>::held_operand for_every_chunk(x_);
-    for_each_chunk([&](const detail::logit_chunk<float>& logits) {
-      const array_view<const activation, 2> d_logits =
-          d_logits_.shaped({x_.extent(0), logits.columns});
-      this->find_gradient(logits, factor, scale, d_logits_.data());
-      product_of(product::input_gradient, d_logits, weights_of(logits.first, logits.columns),
-                 dx_sums, detail::epilogue_for(logits.first > 0));
+    for_each_chunk([&](index_t first, index_t count) {
+      const array_view<const activation, 2> d_logits = d_logits_.shaped({x_.extent(0), count});
+      this->find_gradient(logits_of(x_, first, count, detail::repeated_product), factor, scale,
+                          d_logits_.data());
+      // The guard judges the sum over all chunks, because it is there that the weights' mean
+      // cancels.
+      multiply_matrices<product::input_gradient>(
+          d_logits, weights_of(first, count), dx_sums, detail::epilogue_for(first > 0),
+          {.is_first = first == 0, .is_last = first + count == classes()});
       if (!dw.is_skipped()) {
-        product_of(product::weight_gradient, transposed(d_logits), x_,
-                   view(dw.data + logits.first * inputs(), logits.columns, inputs()),
-                   detail::epilogue_for(dw.adds));
+        multiply_matrices<product::weight_gradient>(
+            d_logits, x_, view(dw.data + first * inputs(), count, inputs()),
+            detail::epilogue_for(dw.adds), {.is_first = first == 0});
       }
-      if (!db.is_skipped()) detail::find_bias_gradient(scratch_, d_logits, db.from(logits.first));
+      if (!db.is_skipped()) detail::find_bias_gradient(scratch_, d_logits, db.from(first));
     });
     const auto dx = dx_.shaped(x_.shape());
     detail::transform_arrays(exec, dx.size(), detail::identity{}, nearest_even{}, no_saturate{},
@@ -27017,7 +27961,7 @@ namespace detail {
 // What quantized_linear and lora_linear share.
 template <class Derived, class P, class Format, class Exec>
 class frozen_linear : public nn::layer<Derived, P, Exec>,
-                      public layer_arithmetic<arithmetic_of<P>> {
+                      public layer_arithmetic<arithmetic_of<P>, Exec> {
   using base = nn::layer<Derived, P, Exec>;
 
  public:
@@ -27043,6 +27987,12 @@ class frozen_linear : public nn::layer<Derived, P, Exec>,
   nn::parameter<P, 1, Exec>& bias() { return bias_; }
   const nn::parameter<P, 1, Exec>& bias() const { return bias_; }
 
+  template <class Optimizer, class... Group>
+  LOWPREC_DETAIL_SETUP void add_to(Optimizer& optimizer, Group... group) {
+    nn::layer<Derived, P, Exec>::add_to(optimizer, group...);
+    this->share_arithmetic(optimizer, this->name());
+  }
+
  protected:
   LOWPREC_DETAIL_SETUP frozen_linear(const std::string& name, index_t inputs, index_t outputs,
                                      bool has_bias, const Exec& exec)
@@ -27060,9 +28010,9 @@ class frozen_linear : public nn::layer<Derived, P, Exec>,
     check_shape(this->name(), "x", x, {x.extent(0), inputs_});
     const auto y = this->begin_forward(x, {x.extent(0), outputs_}, now);
     this->begin_pass(now);
-    product_of(nn::product::forward, array_view<const activation, 2>(x),
-               transposed(this->save_weights(weight_)), y,
-               optional_bias<typename P::weight>{std::as_const(bias_).values()});
+    multiply_matrices<nn::product::forward>(
+        array_view<const activation, 2>(x), this->save_weights(weight_), y,
+        optional_bias<typename P::weight>{std::as_const(bias_).values()});
     return y;
   }
 
@@ -27071,14 +28021,15 @@ class frozen_linear : public nn::layer<Derived, P, Exec>,
     if (const auto db = bias_.target(options.bias); !db.is_skipped())
       find_bias_gradient(this->scratch(), dy, db);
     if (options.input == nn::write::skip) return;
-    product_of(nn::product::input_gradient, dy, weight_.values(), dx,
-               epilogue_for(options.input == nn::write::add));
+    multiply_matrices<nn::product::input_gradient>(dy, weight_.values(), dx,
+                                                   epilogue_for(options.input == nn::write::add));
   }
 
   // An export has plain weights, to which `amend(floats)` may add.
   template <class Amend>
   LOWPREC_DETAIL_SETUP void list_frozen(state_list& state, const Amend& amend) {
     if (bias_.size() > 0) bias_.list_state(state);
+    this->list_arithmetic(state.table(), this->name());
     if (!state.table().is_exporting) return weight_.list_state(state);
     state.table().add(staged_matrix<typename P::weight, Exec>::entry(
         this->name() + ".weight", &weight_, outputs_, inputs_, this->executor(),
@@ -27089,12 +28040,10 @@ class frozen_linear : public nn::layer<Derived, P, Exec>,
   index_t outputs_;
 
  private:
-  void product_of(nn::product which, const auto& a, const auto& b, const auto& c,
-                  const auto& epilogue) {
-    const Exec& exec = this->executor();
-    this->multiply(
-        which, exec, [&](const auto&... out) { gemm<arithmetic_of<P>>(exec, a, b, out...); },
-        [&](const auto&... out) { gemm(exec, a, b, out...); }, c, epilogue);
+  template <nn::product Which>
+  void multiply_matrices(const auto& a, const auto& b, const auto& result, const auto& epilogue) {
+    const auto operands = product_of<Which>(matrix_products{}, a, b);
+    this->multiply(this->executor(), operands, operands, result, epilogue);
   }
 
   frozen_weight<Format, P, Exec> weight_;
@@ -27158,7 +28107,7 @@ struct lora_settings {
   /// has an adapter of its own.
   std::vector<extent> splits = {};
   counter seed = 0;
-  counter process_rank = 0;  ///< Gives each process its own dropout masks.
+  std::optional<counter> process_rank = {};  ///< As `noise_settings::rank`, for the dropout masks.
 };
 
 /// `y = x * transposed(weight + alpha / r * B * A) + bias`, where only A and B are trained.
@@ -27186,7 +28135,8 @@ class lora_linear : public detail::frozen_linear<lora_linear<P, Format, Exec>, P
         d_dropped_memory_(exec) {
     detail::check_not_negative(name, "alpha", settings.alpha);
     if (!detail::is_zero(settings.dropout))
-      dropout_.emplace(name, settings.dropout, settings.seed, settings.process_rank, exec);
+      dropout_.emplace(name, settings.dropout, noise_settings{settings.seed, settings.process_rank},
+                       exec);
     a_.fill_uniform(1 / std::sqrt(static_cast<float>(this->inputs_)), settings.seed);
   }
 
@@ -27220,6 +28170,12 @@ class lora_linear : public detail::frozen_linear<lora_linear<P, Format, Exec>, P
 
   auto parts() { return std::tie(a_, b_, this->bias()); }
 
+  template <class Optimizer, class... Group>
+  LOWPREC_DETAIL_SETUP void add_to(Optimizer& optimizer, Group... group) {
+    base::add_to(optimizer, group...);
+    if (dropout_) dropout_->add_to(optimizer);
+  }
+
   /// Only A and B, for `export_weights` and `load`.
   auto adapter() { return adapter_state{*this}; }
 
@@ -27228,7 +28184,7 @@ class lora_linear : public detail::frozen_linear<lora_linear<P, Format, Exec>, P
     detail::state_table& table = state.table();
     this->list_frozen(state, [this](const array_view<float, 2>& whole) { merge_into(whole); });
     if (table.is_exporting) return table.merged.push_back(table.stored_name(a_.name()));
-    if (dropout_) dropout_->list_state(table, this->name());
+    if (dropout_) state.add(dropout_->noise);
     if (!table.is_loading || table.is_in_file(a_.name()) || table.is_in_file(b_.name()))
       return list_adapter(state);
     table.add_weights(detail::state_entry::of(b_.name(), this->executor(),
@@ -27298,7 +28254,7 @@ class lora_linear : public detail::frozen_linear<lora_linear<P, Format, Exec>, P
   void drop(const activation* source, gradient_target<activation> target, index_t size) const {
     launch_ranges(this->executor(), size,
                   detail::dropout_body<activation>{source, target, dropout_->rate(),
-                                                   dropout_->for_size(size)});
+                                                   dropout_->noise.counters(size)});
   }
 
   void propagate(const array_view<const activation, 2>& dy, const array_view<activation, 2>& dx,
@@ -27316,10 +28272,12 @@ class lora_linear : public detail::frozen_linear<lora_linear<P, Format, Exec>, P
            own.of_hidden(d_hidden), axpby{scaling()});
       if (db.is_skipped()) return;
       gemm(exec, transposed(own.of_outputs(dy)), own.of_hidden(hidden_),
-           own.of_weights(b_.gradient()), axpby{scaling(), db.adds ? 1.0F : 0.0F});
+           own.of_weights(view(db.data, this->outputs_, r_)),
+           axpby{scaling(), db.adds ? 1.0F : 0.0F});
     });
     if (!da.is_skipped())
-      gemm(exec, transposed(d_hidden), input_, a_.gradient(), detail::epilogue_for(da.adds));
+      gemm(exec, transposed(d_hidden), input_, view(da.data, a_.shape()[0], this->inputs_),
+           detail::epilogue_for(da.adds));
 
     this->multiply_backward(dy, dx, options);
     if (options.input == write::skip) return;
@@ -27333,7 +28291,7 @@ class lora_linear : public detail::frozen_linear<lora_linear<P, Format, Exec>, P
   float alpha_;
   parameter<P, 2, Exec> a_;
   parameter<P, 2, Exec> b_;
-  std::optional<detail::dropout_counters<Exec>> dropout_;
+  std::optional<detail::dropout_masks<Exec>> dropout_;
 
   array_view<const activation, 2> input_;  // of A
   array_view<const activation, 2> hidden_;
@@ -27660,6 +28618,77 @@ class softmax : public layer<softmax<P, Exec>, P, Exec> {
 #include <type_traits>
 #include <utility>
 
+// Makes sure that a recomputed block gives the bits that it gave the first time. Otherwise its
+// gradients would be those of another function.
+
+#include <cstddef>
+
+namespace lowprec::detail {
+
+template <class T>
+struct compare_outputs_body {
+  const T* first;
+  const T* again;
+  float* found;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
+    typename Team::lanes differs = 0.0F;
+    team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      differs = lane::select(lane::to_bits(at.load(first)) == lane::to_bits(at.load(again)),
+                             differs, typename Team::lanes(1.0F));
+    });
+    const float verdict = team_max(team, differs);
+    if (team.leads() && verdict > 0) team.raise_to(found, verdict);
+  }
+};
+
+template <class T>
+struct spoil_body {
+  const float* found;
+  T* gradient;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
+    if (*found == 0) return;
+    team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      at.store(gradient, typename Team::lanes(lane::from_bits(0x7fc00000U)));
+    });
+  }
+};
+
+template <class T, class Exec>
+class recomputation_check {
+ public:
+  explicit recomputation_check(const Exec& exec) : found_(0, exec) {}
+
+  // On a GPU only the first backward may wait for the verdict. In later ones, a block that differs
+  // gets NaN for the gradient `dy` of its output, and so the step is skipped.
+  void compare(std::size_t block, const T* again, const array_view<T, 1>& first,
+               const array_view<T, 1>& dy) {
+    const Exec& exec = found_.executor();
+    float* const found = found_.shaped({1}).data();
+    fill(exec, view(found, 1), 0);
+    launch_ranges(exec, first.size(), compare_outputs_body<T>{first.data(), again, found});
+    if (backend<Exec>::is_host_memory || !has_passed_) {
+      if (fetch(exec, found) == 0) return;
+      fail("stack", "block ", block,
+           " gave another output when it was recomputed, so its gradients ",
+           "would be wrong; draw its noise from an nn::noise, or see nn::current_pass()");
+    }
+    if constexpr (!backend<Exec>::is_host_memory)
+      launch_ranges(exec, dy.size(), spoil_body<T>{found, dy.data()});
+  }
+
+  void note_backward() { has_passed_ = true; }
+
+ private:
+  buffer<float, Exec> found_;
+  bool has_passed_ = false;
+};
+
+}  // namespace lowprec::detail
+
 namespace lowprec::nn {
 
 /// The memory that a stack lends from one block to the next.
@@ -27690,7 +28719,8 @@ class stack : public module<stack<Block, P, Exec, Rank>> {
         saved_(exec),
         arena_(exec),
         workspace_(0, exec),
-        passed_back_(exec) {}
+        passed_back_(exec),
+        check_(exec) {}
 
   template <class... Arguments>
   Block& emplace_back(Arguments&&... arguments) {
@@ -27733,7 +28763,8 @@ class stack : public module<stack<Block, P, Exec, Rank>> {
     for (std::size_t i = blocks_.size(); i-- > 0;) {
       if (recomputes_ && i != in_arena_) {
         const detail::scoped_value recomputing(detail::is_recomputing, true);
-        run_alone(i);
+        if (i + 1 == blocks_.size()) dy = detail::copy_into(passed_back_, dy);
+        check_.compare(i, run_alone(i).data(), outputs_[i].latest(), passed_back_.latest());
       }
       if (shares_ == sharing::nothing && !recomputes_) {
         dy = blocks_[i].backward(dy);
@@ -27747,6 +28778,7 @@ class stack : public module<stack<Block, P, Exec, Rank>> {
       }
       dy = detail::copy_into(passed_back_, dy);
     }
+    check_.note_backward();
     saved_.note_backward();
     return dy;
   }
@@ -27841,6 +28873,7 @@ class stack : public module<stack<Block, P, Exec, Rank>> {
   std::deque<array> inputs_;
   std::unique_ptr<any_forward> forward_;
   std::deque<detail::pass_memory<Exec>> copies_;
+  detail::recomputation_check<activation, Exec> check_;
   std::size_t in_arena_ = 0;  // the block whose activations `arena_` holds
 };
 
@@ -29330,6 +30363,13 @@ class stored_record {
     if (table.is_loading ? table.is_in_file("@diagnostics.layers") : !run.layers.empty()) {
       list_names(table, "@diagnostics.layer_names", self->layer_names_, run.layers);
       list_rows(table, "@diagnostics.layers", self->layers_, run.layers);
+      for (const layer_statistics& each : run.layers)
+        self->guarded_.insert(self->guarded_.end(), each.guarded.begin(), each.guarded.end());
+      if (table.is_loading && !table.is_in_file("@diagnostics.guarded")) {
+        self->guarded_.clear();
+      } else {
+        list_array(table, "@diagnostics.guarded", self->guarded_, nullptr);
+      }
     }
     list_rows(table, "@diagnostics.arrays", self->arrays_, run.arrays);
     list_rows(table, "@diagnostics.history", self->history_, run.history);
@@ -29402,6 +30442,8 @@ class stored_record {
     run.history = rows_of<period>(history_);
     run.arrays = rows_of<array_statistics>(arrays_);
     run.layers = rows_of<layer_statistics>(layers_);
+    for (std::size_t i = 0; i < std::min(guarded_.size(), 3 * run.layers.size()); ++i)
+      run.layers[i / 3].guarded[i % 3] = guarded_[i] != 0;
     restore_names(names_, run.arrays);
     restore_names(layer_names_, run.layers);
   }
@@ -29418,6 +30460,7 @@ class stored_record {
   std::vector<double> arrays_;
   std::vector<std::uint8_t> layer_names_;
   std::vector<double> layers_;
+  std::vector<std::uint8_t> guarded_;  // three for each layer
   std::vector<double> history_;
   std::vector<double> counts_;
 };
@@ -29743,13 +30786,24 @@ void write_arrays(markup& out, const diagnostics& run, array_role role, const ch
 LOWPREC_DETAIL_ON_DEMAND
 void write_layers(markup& out, const diagnostics& run) {
   if (run.layers().empty()) return;
-  out("<h3>Errors of products, against fp32</h3><div "
-      "class='scroll'><table><tr><th>Layer<th>Forward",
+  out("<h3>Errors of products, against fp32</h3>");
+  const char* separator = "<p>The guard keeps these out of integers, which would spoil them: ";
+  for (const layer_statistics& each : run.layers()) {
+    for (std::size_t i = 0; i < 3; ++i) {
+      if (each.guarded[i])
+        out(std::exchange(separator, ", "), each.name, " (", product_names[i], ")");
+    }
+  }
+  if (*separator == ',') out(".</p>");
+  out("<div class='scroll'><table><tr><th>Layer<th>Forward",
       "<th>Input's gradient<th>Weights' gradient</tr>\n");
   for (const layer_statistics& each : run.layers()) {
     out("<tr><td>", each.name);
-    for (const sample_mean& error : each.errors)
-      out("<td>", error.samples > 0 ? percent_text(error.value) : std::string());
+    for (std::size_t i = 0; i < 3; ++i) {
+      const sample_mean& error = each.errors[i];
+      out("<td>",
+          each.guarded[i] ? "guarded" : (error.samples > 0 ? percent_text(error.value) : ""));
+    }
     out("</tr>\n");
   }
   out("</table></div>\n");

@@ -8,7 +8,10 @@
 #include <string>
 #include <vector>
 
+#include "lowprec/checkpoint.hpp"
 #include "lowprec/mpi.hpp"
+#include "support/files.hpp"
+#include "support/gradients.hpp"
 #include "support/training.hpp"
 
 #if defined(TEST_ON_GPU)
@@ -102,7 +105,67 @@ void check_against_one_rank(double tolerance) {
   CHECK(is_same_on_all_ranks(weights));
 }
 
+struct nvfp4_policy : lp::mixed_bf16 {
+  using matmul = lp::nvfp4;
+};
+
+// Each rank has other data, of another size, so each measures other maxima.
+template <class P>
+struct noisy_replica {
+  static constexpr lp::index_t size = 32;
+  nn::dropout<P, test::executor> drop{"drop", 0.5F, {}, test::exec()};
+  nn::linear<P, test::executor> fc{"fc", size, size, {}, test::exec()};
+  lp::optimizer<P, lp::sgd, test::executor> optimizer{{.lr = 0.01F}, {}, test::exec()};
+
+  noisy_replica() { drop.add_to(optimizer), fc.add_to(optimizer); }
+  void list_state(lp::state_list& state) { state.add(drop, fc, optimizer); }
+
+  std::vector<float> step(int number) {
+    test::random draw(static_cast<unsigned>(number * rank_count() + own_rank()));
+    const auto x = draw.values<lp::bfloat16>(size * size, std::ldexp(1.0F, 2 * own_rank()));
+    fc.forward(drop.forward(lp::view(x, size, size)));
+    fc.backward(lp::view(x, size, size));
+    REQUIRE(optimizer.step().applied());
+    return optimizer.get_weights("fc.weight");
+  }
+};
+
+template <class P, class Over>
+void check_resuming_from_rank_0() {
+  noisy_replica<P> whole;
+  lp::distribute(whole.optimizer, Over::ranks());
+  whole.step(0), whole.step(1);
+
+  noisy_replica<P> resumed;
+  if (own_rank() == 0) {
+    const test::temporary_file file;
+    lp::save(file.path(), whole);
+    CHECK(lp::load(file.path(), resumed).is_exact());
+  }
+  lp::distribute(resumed.optimizer, Over::ranks());
+  for (int step = 2; step < 4; ++step) CHECK(whole.step(step) == resumed.step(step));
+}
+
 }  // namespace
+
+TEST_CASE_TEMPLATE("ranks draw the dropout mask of their joined batch, unasked", Over, TRANSPORTS) {
+  constexpr lp::index_t size = 64;
+  const auto ones = test::filled<float>(size * rank_count(), 1);
+  const auto mask = [&](lp::index_t rows) {
+    nn::dropout<lp::fp32, test::executor> drop("drop", 0.5F, {}, test::exec());
+    return test::values_of(drop.forward(lp::view(ones.data(), rows, size)));
+  };
+  const auto joined = mask(rank_count());
+  test::one_tensor<lp::fp32, lp::sgd> run(1, 0, {});
+  lp::distribute(run.opt, Over::ranks());
+  const auto own = mask(1);
+  CHECK(std::equal(own.begin(), own.end(), joined.begin() + own_rank() * size));
+}
+
+TEST_CASE_TEMPLATE("rank 0's checkpoint resumes fp8 and NVFP4 bit for bit", Over, TRANSPORTS) {
+  check_resuming_from_rank_0<lp::mixed_fp8, Over>();
+  check_resuming_from_rank_0<nvfp4_policy, Over>();
+}
 
 TEST_CASE_TEMPLATE("ranks match one rank with their joined batch, and each other exactly", Over,
                    TRANSPORTS) {

@@ -62,6 +62,17 @@ TEST_CASE_TEMPLATE("a product that is kept as stored has the bits of mixed_bf16"
   }
 }
 
+TEST_CASE_TEMPLATE("a checkpoint restores what is kept as stored", P, lp::mixed_int8,
+                   lp::mixed_fp8) {
+  watched_layer<P> saved;
+  saved.layer.keep_as_stored({lp::nn::product::input_gradient});
+  const test::temporary_file file;
+  lp::save(file.path(), saved.layer);
+  watched_layer<P> loaded;
+  CHECK(lp::load(file.path(), loaded.layer).is_exact());
+  CHECK(loaded.step() == saved.step());
+}
+
 TEST_CASE("diagnostics give the error of each product, and change no bit") {
   const auto exact = watched_layer<lp::mixed_bf16>().step();
   watched_layer<lp::mixed_fp8> run;

@@ -1,5 +1,4 @@
-// The parts that make a large model fit: the fused head, tied and frozen weights, stacks and
-// caches.
+// The parts that make a large model fit: the fused head, frozen weights, stacks and caches.
 #include <cstdint>
 #include <string>
 #include <vector>
@@ -161,6 +160,58 @@ TEST_CASE("a recomputation reads the arguments as they were") {
   CHECK_REFUSED("of const elements", net.forward(lp::view(x, 3, 1), lp::view(mask, 1, 3)));
 }
 
+TEST_CASE("a layer's own noise is replayed from nn::noise, and refused from elsewhere") {
+  // It multiplies by random factors, and so does its backward.
+  struct jitter : nn::module<jitter> {
+    using rows = lp::array_view<const float, 2>;
+    nn::noise<test::executor> noise;
+    bool uses_noise;
+    lp::counter own_count = 0;
+    test::vector<float> factors = test::filled<float>(4, 0);
+    test::vector<float> y = factors;
+    test::vector<float> dx = factors;
+
+    jitter(const char* name, bool uses) : noise(name, {}, test::exec()), uses_noise(uses) {}
+    auto parts() { return std::tie(noise); }
+    rows scaled(rows x, test::vector<float>& result) {
+      const std::vector<float> values = test::values_of(x);
+      const std::vector<float> drawn = test::values_of(lp::view(factors));
+      for (std::size_t i = 0; i < 4; ++i) result[i] = values[i] * drawn[i];
+      return lp::view(result, 1, 4);
+    }
+    rows forward(rows x) {
+      noise.advance();
+      lp::fill_uniform(test::exec(), lp::view(factors), 1,
+                       uses_noise ? noise.counters(4) : lp::stochastic{.step = ++own_count});
+      return scaled(x, y);
+    }
+    rows backward(rows dy) { return scaled(dy, dx); }
+  };
+  const auto ones = test::filled<float>(4, 1);
+  const auto stack_of = [](bool uses_noise) {
+    nn::stack<jitter, lp::fp32, test::executor> net({.recompute = true}, test::exec());
+    net.emplace_back("first", uses_noise), net.emplace_back("second", uses_noise);
+    return net;
+  };
+
+  auto replayed = stack_of(true);
+  const auto y = test::values_of(replayed.forward(lp::view(ones, 1, 4)));
+  CHECK(test::values_of(replayed.backward(lp::view(ones, 1, 4))) == y);
+  CHECK(test::values_of(replayed.forward(lp::view(ones, 1, 4))) != y);
+
+  auto redrawn = stack_of(false);
+  redrawn.forward(lp::view(ones, 1, 4));
+  CHECK_REFUSED("block 0 gave another output", redrawn.backward(lp::view(ones, 1, 4)));
+}
+
+TEST_CASE("two layers that would draw the same noise are refused") {
+  nn::dropout<lp::fp32, test::executor> first("drop", 0.5F, {}, test::exec());
+  nn::dropout<lp::fp32, test::executor> second("drop", 0.5F, {}, test::exec());
+  lp::optimizer<lp::fp32, lp::sgd, test::executor> optimizer({}, {}, test::exec());
+  first.add_to(optimizer), first.add_to(optimizer);
+  CHECK_REFUSED("the noise of 'drop'", second.add_to(optimizer));
+}
+
 TEST_CASE("attention behind a cache gives the rows of the whole sequence") {
   test::random draw(3);
   const auto x = draw.values<float>(7 * 16);
@@ -241,28 +292,6 @@ TEST_CASE("the fused head is a linear layer and its loss, without their logits")
   CHECK((fused.value() == 0 && loss.value() == 0 && fused.counted() == 0));
   CHECK(test::values_of(fused.backward()) == std::vector<float>(x.size()));
   CHECK(test::values_of(loss.backward()) == std::vector<float>(logits.size()));
-}
-
-TEST_CASE("tied layers add their gradients until the optimizer takes them") {
-  nn::linear<lp::fp32, test::executor> first("first", 1, 1, {.bias = false}, test::exec());
-  nn::linear<lp::fp32, test::executor> second("second", first.weight(), {.bias = false});
-  lp::optimizer<lp::fp32, lp::sgd, test::executor> optimizer({.lr = 1}, {}, test::exec());
-  second.add_to(optimizer), first.add_to(optimizer);
-  CHECK((optimizer.parameters() == 1 && optimizer.contains("first.weight")));
-  first.weight().fill(0);
-  const auto pass = [](auto& layer, float value) {
-    const auto x = test::filled<float>(1, value);
-    layer.forward(lp::view(x, 1, 1));
-    layer.backward(lp::view(x, 1, 1));
-  };
-  pass(first, 1), pass(second, 2);
-  optimizer.accumulate();
-  pass(first, 3);
-  optimizer.accumulate();
-  optimizer.step();
-  pass(second, 4);
-  optimizer.step();
-  CHECK(test::values_of(second.weight().values())[0] == -(1 + 4 + 9 + 16));
 }
 
 TEST_CASE("a layer that requires no gradient holds only its weights, and passes gradients on") {

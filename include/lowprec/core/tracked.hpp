@@ -8,6 +8,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -29,9 +30,9 @@ struct memory_record {
   bool holds_filters = false;  // a convolution's weights: K, R, S, C
   int optimizers = 0;          // that hold running statistics in it
   std::vector<attached_statistic> statistics;
-  int gradient_readers = 0;  // optimizers that know where these weights' gradient is
-  // Of tied weights: a bit for each layer whose gradient no optimizer has taken yet.
-  std::uint64_t gradient_writers = 0;
+  int gradient_readers = 0;           // optimizers that know where these weights' gradient is
+  std::uint64_t gradients_taken = 0;  // by those, in a step or an `accumulate`
+  std::string gradient_fault;         // why the gradient of tied weights must not be used now
 };
 
 // Null for memory that no layer owns.

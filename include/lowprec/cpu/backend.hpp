@@ -12,6 +12,7 @@
 #include "lowprec/core/executor.hpp"
 #include "lowprec/cpu/conv.hpp"
 #include "lowprec/cpu/dispatch.hpp"
+#include "lowprec/cpu/dry_run.hpp"
 #include "lowprec/cpu/gemm.hpp"
 #include "lowprec/cpu/launch.hpp"
 #include "lowprec/cpu/prepack.hpp"
@@ -28,6 +29,7 @@ struct primitives {
   using with_matmul = primitives<Exec, Dispatch, Other>;
 
   using held_operand = cpu::held_operand;
+  using dry_run = cpu::dry_run<Dispatch>;  // only on a CPU
 
   // Executors with the same answer give the same bits, outside products.
   static std::string_view arithmetic() { return name_of(base_of(native_dispatch::level())); }

@@ -14,7 +14,6 @@
 #include "lowprec/nn/frozen.hpp"
 #include "lowprec/nn/layer.hpp"
 #include "lowprec/nn/parameter.hpp"
-#include "lowprec/ops/gemm.hpp"
 
 namespace lowprec::detail {
 
@@ -27,13 +26,10 @@ LOWPREC_DETAIL_SETUP void draw_affine(Weight& weight, Bias& bias, counter seed) 
   bias.fill_uniform(bound, seed);
 }
 
-inline axpby epilogue_for(bool adds) { return {.beta = adds ? 1.0F : 0.0F}; }
-
-// `Products` has the `rank` of the arrays, and `output_shape`, `forward`, `backward_data` and
-// `backward_weights`. The first axis of the weights is the last of the output.
+// `Products` is from products.hpp. The first axis of the weights is the last of the output.
 template <class Products, class P, class Exec>
 class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec>,
-                     public layer_arithmetic<typename matmul_of<P>::type> {
+                     public layer_arithmetic<typename matmul_of<P>::type, Exec> {
   using base = nn::layer<affine_layer, P, Exec>;
   friend base;
   static constexpr std::size_t rank = Products::rank;
@@ -93,10 +89,18 @@ class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec>,
 
   auto parts() { return std::tie(weight_, bias_); }
 
+  template <class Optimizer, class... Group>
+  LOWPREC_DETAIL_SETUP void add_to(Optimizer& optimizer, Group... group) {
+    base::add_to(optimizer, group...);
+    this->share_arithmetic(optimizer, this->name());
+    operands_.share(optimizer, this->name());
+  }
+
   LOWPREC_DETAIL_SETUP void list_state(state_list& state) {
     base::list_state(state);
     state_table& table = state.table();
-    operands_.list_state(table, this->name());
+    this->list_arithmetic(table, this->name());
+    operands_.list_state(state, this->name());
     table.add(state_entry::of(this->name() + "@calibration", this->executor(), input_range_.data())
                   .or_zeros()
                   .checked_by(is_magnitude));
@@ -148,13 +152,9 @@ class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec>,
     }
     const auto a = operands_.input(x, phase_);
     const auto b = operands_.weights(this->save_weights(weight_), phase_);
-    this->multiply(
-        nn::product::forward, exec,
-        [&](const auto&... out) { products_.forward(exec, a, b, out...); },
-        [&](const auto&... out) {
-          products_.template forward<as_stored>(exec, x, unquantized_weights(), out...);
-        },
-        y, epilogue);
+    this->multiply(exec, product_of<nn::product::forward>(products_, a, b),
+                   product_of<nn::product::forward>(products_, x, unquantized_weights()), y,
+                   epilogue);
   }
 
   void propagate(const array_view<const activation, rank>& dy,
@@ -171,26 +171,19 @@ class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec>,
     if (dw.is_skipped() && options.input == nn::write::skip) return;
     operands_.take_gradient(dy, phase_);
     if (!dw.is_skipped()) {
-      const auto a = operands_.saved_input();
-      const auto b = operands_.gradient_for_weights();
-      this->multiply(
-          nn::product::weight_gradient, exec,
-          [&](const auto&... out) { products_.backward_weights(exec, a, b, out...); },
-          [&](const auto&... out) {
-            products_.template backward_weights<as_stored>(exec, input_, dy, out...);
-          },
-          weight_.gradient(), epilogue_for(dw.adds));
+      constexpr auto which = nn::product::weight_gradient;
+      const auto x = operands_.saved_input();
+      this->multiply(exec, product_of<which>(products_, operands_.gradient_for_weights(), x),
+                     product_of<which>(products_, dy, input_),
+                     array_view<typename P::gradient, rank>(dw.data, weight_.shape()),
+                     epilogue_for(dw.adds));
     }
     if (options.input != nn::write::skip) {
-      const auto a = operands_.gradient_for_input();
-      const auto b = operands_.saved_weights();
-      this->multiply(
-          nn::product::input_gradient, exec,
-          [&](const auto&... out) { products_.backward_data(exec, a, b, out...); },
-          [&](const auto&... out) {
-            products_.template backward_data<as_stored>(exec, dy, unquantized_weights(), out...);
-          },
-          dx, epilogue_for(options.input == nn::write::add));
+      constexpr auto which = nn::product::input_gradient;
+      const auto gradient = operands_.gradient_for_input();
+      this->multiply(exec, product_of<which>(products_, gradient, operands_.saved_weights()),
+                     product_of<which>(products_, dy, unquantized_weights()), dx,
+                     epilogue_for(options.input == nn::write::add));
     }
   }
 

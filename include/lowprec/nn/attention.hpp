@@ -20,7 +20,7 @@ struct attention_settings {
   std::optional<float> scale = {};  ///< Of the scores. By default `1 / sqrt(a head's width)`.
   float dropout = 0;                ///< Of the probabilities, in training.
   counter seed = 0;
-  counter rank = 0;  ///< As in `dropout_settings`.
+  std::optional<counter> rank = {};  ///< As in `dropout_settings`.
 };
 
 /// {sequences, keys}, with 0 for the keys that are padding.
@@ -46,8 +46,12 @@ class attention_layer : public nn::layer<Layer, P, Exec> {
   using T = typename P::activation;
 
  public:
+  template <class Optimizer, class... Group>
+  LOWPREC_DETAIL_SETUP void add_to(Optimizer& optimizer, Group... /*group*/) {
+    if (dropout_) dropout_->add_to(optimizer);
+  }
   LOWPREC_DETAIL_SETUP void list_state(state_list& state) {
-    if (dropout_) dropout_->list_state(state.table(), this->name());
+    if (dropout_) state.add(dropout_->noise);
   }
 
  protected:
@@ -63,7 +67,8 @@ class attention_layer : public nn::layer<Layer, P, Exec> {
     if (heads_ % key_heads_ != 0)
       fail(name, heads_, " heads do not make ", key_heads_, " equal groups");
     if (settings.dropout != 0)
-      dropout_.emplace(name, settings.dropout, settings.seed, settings.rank, exec);
+      dropout_.emplace(name, settings.dropout, nn::noise_settings{settings.seed, settings.rank},
+                       exec);
   }
 
   index_t heads() const { return heads_; }
@@ -81,7 +86,7 @@ class attention_layer : public nn::layer<Layer, P, Exec> {
     if (dropout_) {
       dropout_->begin_pass(now);
       options_.dropout = dropout_->rate();
-      options_.noise = dropout_->for_size(sequences * heads * queries * x.k.extent(1));
+      options_.noise = dropout_->noise.counters(sequences * heads * queries * x.k.extent(1));
     }
     const auto statistics = statistics_.shaped({sequences, queries, heads, 2});
     saved_statistics_ = statistics;
@@ -104,7 +109,7 @@ class attention_layer : public nn::layer<Layer, P, Exec> {
   index_t heads_;
   index_t key_heads_;
   attention_options options_;
-  std::optional<dropout_counters<Exec>> dropout_;
+  std::optional<dropout_masks<Exec>> dropout_;
   qkv<const T> x_;
   array_view<const T, 4> y_;
   array_view<const float, 4> saved_statistics_;

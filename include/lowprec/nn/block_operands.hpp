@@ -8,11 +8,10 @@
 #include <cstdint>
 #include <string>
 
+#include "lowprec/nn/noise.hpp"
 #include "lowprec/nn/operands.hpp"
-#include "lowprec/nn/pass_noise.hpp"
 #include "lowprec/number/hadamard.hpp"
 #include "lowprec/ops/block_matrix.hpp"
-#include "lowprec/train/optimizer/registry.hpp"
 
 namespace lowprec::detail {
 
@@ -123,7 +122,7 @@ class matmul_operands<Matmul, P, Rank, Exec> {
         left_(exec, lifetime::block),
         right_(exec, lifetime::weights),
         rotated_(exec, lifetime::block),
-        noise_(stream_of(settings.layer), settings.seed, exec) {}
+        noise_(settings.layer, {.seed = settings.seed}, exec) {}
 
   auto input(const activations& x, phase /*now*/) {
     input_ = kept_.of(for_weight_gradient(x), blocks::down_columns);
@@ -147,8 +146,11 @@ class matmul_operands<Matmul, P, Rank, Exec> {
   auto saved_weights() { return weights_in(weights_, blocks::down_columns); }
 
   static std::int64_t clamped() { return 0; }
-  LOWPREC_DETAIL_SETUP void list_state(state_table& table, const std::string& name) {
-    if constexpr (recipe::rounds_gradients_stochastically) noise_.list_state(table, name);
+  LOWPREC_DETAIL_SETUP void list_state(state_list& state, const std::string& /*name*/) {
+    if constexpr (recipe::rounds_gradients_stochastically) noise_.list_state(state);
+  }
+  LOWPREC_DETAIL_SETUP void share(auto& optimizer, const std::string& /*name*/) {
+    if constexpr (recipe::rounds_gradients_stochastically) noise_.add_to(optimizer);
   }
 
  private:
@@ -171,7 +173,7 @@ class matmul_operands<Matmul, P, Rank, Exec> {
 
   auto rounding_from([[maybe_unused]] index_t first) const {
     if constexpr (recipe::rounds_gradients_stochastically) {
-      return noise_.from(first);
+      return noise_.counters(2 * gradient_.size(), first);
     } else {
       return nearest_even{};
     }
@@ -181,7 +183,7 @@ class matmul_operands<Matmul, P, Rank, Exec> {
   copy left_;
   copy right_;
   pass_buffer<bfloat16, Exec> rotated_;
-  pass_noise<Exec> noise_;
+  nn::noise<Exec> noise_;
   decltype(std::declval<copy&>().of(activations{}, {})) input_;
   array_view<const typename P::weight, Rank> weights_;
   activations gradient_;

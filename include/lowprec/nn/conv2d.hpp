@@ -6,45 +6,8 @@
 #include <string_view>
 
 #include "lowprec/nn/affine.hpp"
-#include "lowprec/ops/conv.hpp"
 
-namespace lowprec {
-namespace detail {
-
-template <class P>
-struct convolution_products {
-  static constexpr std::size_t rank = 4;
-  conv2d_options options;
-
-  template <class X, class W>
-  void output_shape(std::string_view name, const X& x, const W& w, index_t (&shape)[4]) const {
-    const conv_geometry geometry = checked_geometry(name, x, w, options);
-    shape[0] = x.extent(0), shape[1] = geometry.vertical.positions;
-    shape[2] = geometry.horizontal.positions, shape[3] = w.extent(0);
-  }
-
-  template <class Matmul = arithmetic_of<P>>
-  void forward(const auto& exec, const auto& x, const auto& w, const auto& y,
-               const auto& epilogue) const {
-    conv2d<Matmul>(exec, x, w, y, options, epilogue);
-  }
-
-  template <class Matmul = arithmetic_of<P>>
-  void backward_data(const auto& exec, const auto& dy, const auto& w, const auto& dx,
-                     axpby epilogue) const {
-    conv2d_backward_data<Matmul>(exec, dy, w, dx, options, epilogue);
-  }
-
-  template <class Matmul = arithmetic_of<P>>
-  void backward_weights(const auto& exec, const auto& x, const auto& dy, const auto& dw,
-                        axpby epilogue) const {
-    conv2d_backward_weights<Matmul>(exec, x, dy, dw, options, epilogue);
-  }
-};
-
-}  // namespace detail
-
-namespace nn {
+namespace lowprec::nn {
 
 struct conv2d_settings {
   extent2d stride = {1, 1};
@@ -58,8 +21,8 @@ struct conv2d_settings {
 
 /// `lp::conv2d` with a bias, for `x` of shape {images, height, width, inputs}.
 template <class P, class Exec = parallel>
-class conv2d : public detail::affine_layer<detail::convolution_products<P>, P, Exec> {
-  using base = detail::affine_layer<detail::convolution_products<P>, P, Exec>;
+class conv2d : public detail::affine_layer<detail::convolution_products, P, Exec> {
+  using base = detail::affine_layer<detail::convolution_products, P, Exec>;
 
  public:
   LOWPREC_DETAIL_SETUP conv2d(const std::string& name, extent inputs, extent outputs,
@@ -89,5 +52,4 @@ class conv2d : public detail::affine_layer<detail::convolution_products<P>, P, E
   }
 };
 
-}  // namespace nn
-}  // namespace lowprec
+}  // namespace lowprec::nn

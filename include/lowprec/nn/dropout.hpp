@@ -6,43 +6,39 @@
 #include <string>
 
 #include "lowprec/nn/layer.hpp"
-#include "lowprec/nn/pass_noise.hpp"
+#include "lowprec/nn/noise.hpp"
 #include "lowprec/ops/dropout_mask.hpp"
 #include "lowprec/ops/launch.hpp"
-#include "lowprec/train/optimizer/registry.hpp"
 
 namespace lowprec {
 namespace detail {
 
-// The counters of a layer's masks, which move on with each training pass.
+// The rate and the noise of a layer's masks, which move on with each training pass.
 template <class Exec>
-class dropout_counters {
+class dropout_masks {
  public:
-  dropout_counters(const std::string& name, float rate, counter seed, counter rank,
-                   const Exec& exec)
-      : rate_(rate), rank_(rank), noise_(stream_of(name), seed, exec) {
+  dropout_masks(const std::string& name, float rate, const nn::noise_settings& settings,
+                const Exec& exec)
+      : noise(name, settings, exec), rate_(rate) {
     check_range(name, "the rate", rate, rate >= 0 && rate <= 1, "from 0 to 1");
   }
 
   void begin_pass(phase now) {
     drops_ = now == phase::training;
-    if (drops_ && !is_recomputing) noise_.advance();
+    if (drops_) noise.advance();
   }
-  // Of the latest pass, over `size` elements.
+  // Of the latest pass.
   float rate() const { return drops_ ? rate_ : 0; }
-  stochastic for_size(index_t size) const {
-    return noise_.from(rank_ * static_cast<std::uint64_t>(size));
+
+  LOWPREC_DETAIL_SETUP void add_to(auto& optimizer) {
+    if (rate_ > 0) noise.add_to(optimizer);
   }
 
-  LOWPREC_DETAIL_SETUP void list_state(state_table& table, const std::string& name) {
-    noise_.list_state(table, name);
-  }
+  nn::noise<Exec> noise;
 
  private:
   float rate_;
-  std::uint64_t rank_;
   bool drops_ = false;
-  pass_noise<Exec> noise_;
 };
 
 template <class T>
@@ -65,11 +61,7 @@ struct dropout_body {
 
 namespace nn {
 
-struct dropout_settings {
-  counter seed = 0;
-  /// In data-parallel training, ranks with equal batches draw the masks of their joined batch.
-  counter rank = 0;
-};
+using dropout_settings = noise_settings;
 
 /// In training, zeroes each element with probability `rate` and divides the rest by `1 - rate`.
 /// The mask depends on the seed, the name and the number of training passes so far.
@@ -84,21 +76,23 @@ class dropout : public layer<dropout<P, Exec>, P, Exec> {
 
   dropout(const std::string& name, float rate, const dropout_settings& settings = {},
           const Exec& exec = {})
-      : base(name, exec), counters_(name, rate, settings.seed, settings.rank, exec) {}
+      : base(name, exec), masks_(name, rate, settings, exec) {}
 
   /// The result is valid until the next forward.
   template <class X, std::size_t Rank>
   array_view<const activation, Rank> forward(const array_view<X, Rank>& x,
                                              phase now = phase::training) {
     const auto y = this->begin_forward(x, x.shape(), now);
-    counters_.begin_pass(now);
+    masks_.begin_pass(now);
     mask(x.data(), {y.data(), false}, x.size());
     return this->end_forward(y);
   }
 
-  LOWPREC_DETAIL_SETUP void list_state(state_list& state) {
-    counters_.list_state(state.table(), this->name());
+  template <class Optimizer, class... Group>
+  LOWPREC_DETAIL_SETUP void add_to(Optimizer& optimizer, Group... /*group*/) {
+    masks_.add_to(optimizer);
   }
+  LOWPREC_DETAIL_SETUP void list_state(state_list& state) { state.add(masks_.noise); }
 
  private:
   void propagate(const auto& dy, const auto& dx, const backward_options& options) {
@@ -108,11 +102,11 @@ class dropout : public layer<dropout<P, Exec>, P, Exec> {
 
   void mask(const activation* source, gradient_target<activation> target, index_t size) {
     launch_ranges(this->executor(), size,
-                  detail::dropout_body<activation>{source, target, counters_.rate(),
-                                                   counters_.for_size(size)});
+                  detail::dropout_body<activation>{source, target, masks_.rate(),
+                                                   masks_.noise.counters(size)});
   }
 
-  detail::dropout_counters<Exec> counters_;
+  detail::dropout_masks<Exec> masks_;
 };
 
 }  // namespace nn

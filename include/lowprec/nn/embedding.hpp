@@ -130,7 +130,7 @@ class embedding : public module<embedding<P, Exec>> {
     const auto y = output_.shaped({indices.size(), shape_.columns});
     detail::table_use* const uses = uses_.shaped(indices.shape()).data();
     rows_ = indices.size();
-    saved_.watch_weights(weight_.stamp());
+    saved_.save_weights(weight_);
     launch(executor(), rows_, shape_.columns,
            detail::look_up_kernel<std::remove_const_t<Index>, typename P::weight, activation>{
                indices.data(), std::as_const(weight_).values().data(), shape_, rows_, padding_,

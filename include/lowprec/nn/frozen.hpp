@@ -6,7 +6,9 @@
 #include <cstdint>
 
 #include "lowprec/core/buffer.hpp"
+#include "lowprec/nn/products.hpp"
 #include "lowprec/ops/quantize.hpp"
+#include "lowprec/train/precision.hpp"
 
 namespace lowprec::detail {
 
@@ -50,7 +52,8 @@ class frozen_products final : public frozen_pass<P, Products::rank> {
                const typename base::epilogue& bias) override {
     const auto narrowed = scaled(input_memory_.shaped(x.shape()), &state_.data()->input_scale);
     narrow(x, narrowed, {.scales = scaling::given, .clamped = &state_.data()->clamped});
-    products_.forward(state_.executor(), narrowed, weights_, y, bias);
+    products_.template multiply<nn::product::forward, arithmetic_of<P>>(state_.executor(), narrowed,
+                                                                        weights_, y, bias);
   }
 
   std::int64_t clamped() const override {

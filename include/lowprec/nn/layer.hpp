@@ -94,7 +94,7 @@ class layer : public module<Derived> {
   /// Returns the weights, and makes a backward for `dx` throw if they have changed by then.
   template <class Parameter>
   auto save_weights(const Parameter& weights) {
-    state_.saved.watch_weights(weights.stamp());
+    state_.saved.save_weights(weights);
     return weights.values();
   }
 

@@ -27,11 +27,11 @@ struct linear_cross_entropy_settings {
 template <class P, class Exec = parallel>
 class linear_cross_entropy : public detail::loss_function<linear_cross_entropy<P, Exec>, P, Exec>,
                              public detail::softmax_loss<Exec>,
-                             public detail::layer_arithmetic<detail::arithmetic_of<P>>,
+                             public detail::layer_arithmetic<detail::arithmetic_of<P>, Exec>,
                              public module<linear_cross_entropy<P, Exec>> {
   using base = detail::loss_function<linear_cross_entropy, P, Exec>;
   using arithmetic = detail::arithmetic_of<P>;
-  // A logit's error is exponentiated. In bytes it is 0.17 for GPT-2, whose logits are about -100.
+  // A logit's error is exponentiated. In int8 it is 0.17 for GPT-2, whose logits are about -100.
   using logit_arithmetic =
       std::conditional_t<std::same_as<arithmetic, block_int8>, block_int16, arithmetic>;
   friend base;
@@ -54,15 +54,18 @@ class linear_cross_entropy : public detail::loss_function<linear_cross_entropy<P
 
   /// `x` has shape {rows, inputs}. `labels` holds one integer for each row.
   template <class X, class Label>
-  void forward(const array_view<X, 2>& x, const array_view<Label, 1>& labels) {
+  void forward(const array_view<X, 2>& x, const array_view<Label, 1>& labels,
+               phase now = phase::training) {
     check_input(x);
     this->check_labels(name_, labels, x.extent(0), classes());
-    this->saved().begin(phase::training);
-    this->begin_pass(phase::training);
+    this->saved().begin(now);
+    this->begin_pass(now);
     x_ = this->saved().save_input(array_view<const activation, 2>(x));
-    this->saved().watch_weights(weight_.stamp());
+    this->saved().save_weights(weight_);
     this->take_labels(labels, classes());
-    for_each_chunk([&](const detail::logit_chunk<float>& logits) { this->take_logits(logits); });
+    for_each_chunk([&](index_t first, index_t count) {
+      this->take_logits(logits_of(x_, first, count, {.is_first = first == 0}));
+    });
     this->summarize();
     this->saved().end();
   }
@@ -73,7 +76,7 @@ class linear_cross_entropy : public detail::loss_function<linear_cross_entropy<P
   array_view<const float, 2> logits(const array_view<X, 2>& x) {
     check_input(x);
     const detail::scoped_value own_pass(this->pass_, this->choices_for(phase::evaluation));
-    return logits_of(x, 0, classes());
+    return view(logits_of(x, 0, classes(), {}).values, x.extent(0), classes());
   }
 
   using base::backward;
@@ -88,6 +91,17 @@ class linear_cross_entropy : public detail::loss_function<linear_cross_entropy<P
 
   const std::string& name() const { return name_; }
   auto parts() { return std::tie(weight_, bias_); }
+
+  template <class Optimizer, class... Group>
+  LOWPREC_DETAIL_SETUP void add_to(Optimizer& optimizer, Group... group) {
+    module<linear_cross_entropy>::add_to(optimizer, group...);
+    this->share_arithmetic(optimizer, name_);
+  }
+  LOWPREC_DETAIL_SETUP void list_state(state_list& state) {
+    module<linear_cross_entropy>::list_state(state);
+    this->list_arithmetic(state.table(), name_);
+  }
+
   parameter<P, 2, Exec>& weight() { return weight_; }
   const parameter<P, 2, Exec>& weight() const { return weight_; }
   /// Empty in a layer without one.
@@ -124,23 +138,21 @@ class linear_cross_entropy : public detail::loss_function<linear_cross_entropy<P
     return view(weight_.values().data() + first * inputs(), count, inputs());
   }
 
-  template <class Matmul = arithmetic>
-  void product_of(product which, const auto& a, const auto& b, const auto& c,
-                  const auto& epilogue) {
-    const Exec& exec = this->executor();
-    this->multiply(
-        which, exec, [&](const auto&... out) { gemm<Matmul>(exec, a, b, out...); },
-        [&](const auto&... out) { gemm(exec, a, b, out...); }, c, epilogue);
+  template <product Which, class Matmul = arithmetic>
+  void multiply_matrices(const auto& a, const auto& b, const auto& result, const auto& epilogue,
+                         detail::product_part part) {
+    const auto operands = detail::product_of<Which>(detail::matrix_products{}, a, b);
+    this->template multiply<Matmul>(this->executor(), operands, operands, result, epilogue, part);
   }
 
-  array_view<const float, 2> logits_of(const array_view<const activation, 2>& x, index_t first,
-                                       index_t count) {
+  detail::logit_chunk<float> logits_of(const array_view<const activation, 2>& x, index_t first,
+                                       index_t count, detail::product_part part) {
     detail::optional_bias<typename P::weight> bias;
     if (bias_.size() > 0) bias.values = view(std::as_const(bias_).values().data() + first, count);
     const auto logits = logits_.shaped({x.extent(0), count});
-    product_of<logit_arithmetic>(product::forward, x, transposed(weights_of(first, count)), logits,
-                                 bias);
-    return logits;
+    multiply_matrices<product::forward, logit_arithmetic>(x, weights_of(first, count), logits, bias,
+                                                          part);
+    return {logits.data(), first, count};
   }
 
   // On a CPU a chunk stays in the last cache. A GPU needs more to be busy.
@@ -152,8 +164,7 @@ class linear_cross_entropy : public detail::loss_function<linear_cross_entropy<P
     const index_t step =
         detail::larger(wanted_logits / detail::larger(x_.extent(0), 1) / unit, 2) * unit;
     for (index_t first = 0; first < classes(); first += step) {
-      const index_t count = detail::smaller(classes() - first, step);
-      f(detail::logit_chunk<float>{logits_of(x_, first, count).data(), first, count});
+      f(first, detail::smaller(classes() - first, step));
     }
   }
 
@@ -163,18 +174,21 @@ class linear_cross_entropy : public detail::loss_function<linear_cross_entropy<P
     const auto db = bias_.target(options_.bias);
     const auto dx_sums = dx_sums_.shaped(x_.shape());
     const typename detail::backend<Exec>::held_operand for_every_chunk(x_);
-    for_each_chunk([&](const detail::logit_chunk<float>& logits) {
-      const array_view<const activation, 2> d_logits =
-          d_logits_.shaped({x_.extent(0), logits.columns});
-      this->find_gradient(logits, factor, scale, d_logits_.data());
-      product_of(product::input_gradient, d_logits, weights_of(logits.first, logits.columns),
-                 dx_sums, detail::epilogue_for(logits.first > 0));
+    for_each_chunk([&](index_t first, index_t count) {
+      const array_view<const activation, 2> d_logits = d_logits_.shaped({x_.extent(0), count});
+      this->find_gradient(logits_of(x_, first, count, detail::repeated_product), factor, scale,
+                          d_logits_.data());
+      // The guard judges the sum over all chunks, because it is there that the weights' mean
+      // cancels.
+      multiply_matrices<product::input_gradient>(
+          d_logits, weights_of(first, count), dx_sums, detail::epilogue_for(first > 0),
+          {.is_first = first == 0, .is_last = first + count == classes()});
       if (!dw.is_skipped()) {
-        product_of(product::weight_gradient, transposed(d_logits), x_,
-                   view(dw.data + logits.first * inputs(), logits.columns, inputs()),
-                   detail::epilogue_for(dw.adds));
+        multiply_matrices<product::weight_gradient>(
+            d_logits, x_, view(dw.data + first * inputs(), count, inputs()),
+            detail::epilogue_for(dw.adds), {.is_first = first == 0});
       }
-      if (!db.is_skipped()) detail::find_bias_gradient(scratch_, d_logits, db.from(logits.first));
+      if (!db.is_skipped()) detail::find_bias_gradient(scratch_, d_logits, db.from(first));
     });
     const auto dx = dx_.shaped(x_.shape());
     detail::transform_arrays(exec, dx.size(), detail::identity{}, nearest_even{}, no_saturate{},

@@ -22,7 +22,7 @@ struct lora_settings {
   /// has an adapter of its own.
   std::vector<extent> splits = {};
   counter seed = 0;
-  counter process_rank = 0;  ///< Gives each process its own dropout masks.
+  std::optional<counter> process_rank = {};  ///< As `noise_settings::rank`, for the dropout masks.
 };
 
 /// `y = x * transposed(weight + alpha / r * B * A) + bias`, where only A and B are trained.
@@ -50,7 +50,8 @@ class lora_linear : public detail::frozen_linear<lora_linear<P, Format, Exec>, P
         d_dropped_memory_(exec) {
     detail::check_not_negative(name, "alpha", settings.alpha);
     if (!detail::is_zero(settings.dropout))
-      dropout_.emplace(name, settings.dropout, settings.seed, settings.process_rank, exec);
+      dropout_.emplace(name, settings.dropout, noise_settings{settings.seed, settings.process_rank},
+                       exec);
     a_.fill_uniform(1 / std::sqrt(static_cast<float>(this->inputs_)), settings.seed);
   }
 
@@ -84,6 +85,12 @@ class lora_linear : public detail::frozen_linear<lora_linear<P, Format, Exec>, P
 
   auto parts() { return std::tie(a_, b_, this->bias()); }
 
+  template <class Optimizer, class... Group>
+  LOWPREC_DETAIL_SETUP void add_to(Optimizer& optimizer, Group... group) {
+    base::add_to(optimizer, group...);
+    if (dropout_) dropout_->add_to(optimizer);
+  }
+
   /// Only A and B, for `export_weights` and `load`.
   auto adapter() { return adapter_state{*this}; }
 
@@ -92,7 +99,7 @@ class lora_linear : public detail::frozen_linear<lora_linear<P, Format, Exec>, P
     detail::state_table& table = state.table();
     this->list_frozen(state, [this](const array_view<float, 2>& whole) { merge_into(whole); });
     if (table.is_exporting) return table.merged.push_back(table.stored_name(a_.name()));
-    if (dropout_) dropout_->list_state(table, this->name());
+    if (dropout_) state.add(dropout_->noise);
     if (!table.is_loading || table.is_in_file(a_.name()) || table.is_in_file(b_.name()))
       return list_adapter(state);
     table.add_weights(detail::state_entry::of(b_.name(), this->executor(),
@@ -162,7 +169,7 @@ class lora_linear : public detail::frozen_linear<lora_linear<P, Format, Exec>, P
   void drop(const activation* source, gradient_target<activation> target, index_t size) const {
     launch_ranges(this->executor(), size,
                   detail::dropout_body<activation>{source, target, dropout_->rate(),
-                                                   dropout_->for_size(size)});
+                                                   dropout_->noise.counters(size)});
   }
 
   void propagate(const array_view<const activation, 2>& dy, const array_view<activation, 2>& dx,
@@ -180,10 +187,12 @@ class lora_linear : public detail::frozen_linear<lora_linear<P, Format, Exec>, P
            own.of_hidden(d_hidden), axpby{scaling()});
       if (db.is_skipped()) return;
       gemm(exec, transposed(own.of_outputs(dy)), own.of_hidden(hidden_),
-           own.of_weights(b_.gradient()), axpby{scaling(), db.adds ? 1.0F : 0.0F});
+           own.of_weights(view(db.data, this->outputs_, r_)),
+           axpby{scaling(), db.adds ? 1.0F : 0.0F});
     });
     if (!da.is_skipped())
-      gemm(exec, transposed(d_hidden), input_, a_.gradient(), detail::epilogue_for(da.adds));
+      gemm(exec, transposed(d_hidden), input_, view(da.data, a_.shape()[0], this->inputs_),
+           detail::epilogue_for(da.adds));
 
     this->multiply_backward(dy, dx, options);
     if (options.input == write::skip) return;
@@ -197,7 +206,7 @@ class lora_linear : public detail::frozen_linear<lora_linear<P, Format, Exec>, P
   float alpha_;
   parameter<P, 2, Exec> a_;
   parameter<P, 2, Exec> b_;
-  std::optional<detail::dropout_counters<Exec>> dropout_;
+  std::optional<detail::dropout_masks<Exec>> dropout_;
 
   array_view<const activation, 2> input_;  // of A
   array_view<const activation, 2> hidden_;

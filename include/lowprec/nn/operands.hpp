@@ -57,8 +57,8 @@ class matmul_operands {
   auto saved_weights() const { return weights_; }
 
   static std::int64_t clamped() { return 0; }
-  LOWPREC_DETAIL_SETUP static void list_state(state_table& /*table*/, const std::string& /*name*/) {
-  }
+  static void list_state(state_list& /*state*/, const std::string& /*name*/) {}
+  static void share(auto& /*optimizer*/, const std::string& /*name*/) {}
 
  private:
   pass_buffer<activation, Exec> narrowed_;
@@ -96,21 +96,28 @@ class matmul_operands<Recipe, P, Rank, Exec> {
   // A stack may have lent their memory on.
   auto saved_weights() {
     if (weight_memory_.latest().size() > 0) return weights_;
-    const scoped_value with_the_same_scale(is_recomputing, true);
-    return weights(unquantized_, phase::training);
+    return weights_ = of_weights_.requantize_into(weight_memory_.shaped(unquantized_.shape()),
+                                                  unquantized_);
   }
 
   std::int64_t clamped() const {
     return of_input_.clamped() + of_weights_.clamped() + of_gradient_.clamped();
   }
 
-  LOWPREC_DETAIL_SETUP void list_state(state_table& table, const std::string& name) {
-    of_input_.list_state(table, name + "@input");
-    of_weights_.list_state(table, name + "@weight");
-    of_gradient_.list_state(table, name + "@gradient");
+  LOWPREC_DETAIL_SETUP void list_state(state_list& state, const std::string& name) {
+    for_each_quantizer(
+        [&](auto& each, const char* suffix) { each.list_state(state.table(), name + suffix); });
+  }
+  LOWPREC_DETAIL_SETUP void share(auto& optimizer, const std::string& name) {
+    for_each_quantizer(
+        [&](auto& each, const char* suffix) { each.add_to(optimizer, name + suffix); });
   }
 
  private:
+  void for_each_quantizer(const auto& f) {
+    f(of_input_, "@input"), f(of_weights_, "@weight"), f(of_gradient_, "@gradient");
+  }
+
   quantizer<float8_e4m3fn, Recipe, Exec> of_input_;
   quantizer<float8_e4m3fn, Recipe, Exec> of_weights_;
   quantizer<float8_e5m2, Recipe, Exec> of_gradient_;

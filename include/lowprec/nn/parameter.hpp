@@ -5,12 +5,14 @@
 #include <cstdint>
 #include <deque>
 #include <memory>
+#include <optional>
 #include <string>
 #include <utility>
 
 #include "lowprec/core/buffer.hpp"
 #include "lowprec/core/state.hpp"
 #include "lowprec/nn/gradient_target.hpp"
+#include "lowprec/nn/tied_gradient.hpp"
 #include "lowprec/ops/fill.hpp"
 #include "lowprec/train/optimizer/registry.hpp"
 #include "lowprec/train/precision.hpp"
@@ -36,9 +38,14 @@ class parameter {
   /// Another name for the weights and the gradient of `tied`.
   LOWPREC_DETAIL_SETUP parameter(std::string name, parameter& tied)
       : shared_(tied.shared_), holder_(shared_->names.size()) {
-    constexpr std::size_t max_holders = 64;  // the bits of `gradient_writers`
-    if (holder_ == max_holders)
-      detail::fail(name, "at most ", max_holders, " parameters can be tied");
+    if (holder_ == detail::tied_gradient::max_layers)
+      detail::fail(name, "at most ", holder_, " parameters can be tied");
+    if (!shared_->ties) {
+      using watch = detail::fingerprint_watch<typename P::weight, Exec>;
+      shared_->ties.emplace(
+          shared_->names, record(),
+          std::make_unique<watch>(view(shared_->values.data(), size()), executor()));
+    }
     shared_->names.push_back(std::move(name));
   }
 
@@ -74,7 +81,7 @@ class parameter {
       if (is_tied() && has_optimizer() && optimizer.contains(shared_->names[0])) return;
     }
     shared_->was_left_out = !requires_grad();
-    if (requires_grad()) optimizer.add(shared_->names[0], values(), gradient(), group...);
+    if (requires_grad()) optimizer.add(shared_->names[0], values(), allocated_gradient(), group...);
   }
 
   LOWPREC_DETAIL_SETUP void list_state(state_list& state) {
@@ -92,24 +99,28 @@ class parameter {
     return shared_->values;
   }
   array_view<const typename P::weight, Rank> values() const { return shared_->values; }
-  array_view<gradient_type, Rank> gradient() { return allocated_gradient(); }
-  array_view<const gradient_type, Rank> gradient() const { return allocated_gradient(); }
+  array_view<gradient_type, Rank> gradient() { return gradient_to_read(); }
+  array_view<const gradient_type, Rank> gradient() const { return gradient_to_read(); }
 
-  /// Where a backward pass puts the gradient: nowhere if none is required, and on top of what a
-  /// tied parameter's backward has left since the optimizer took the last.
+  /// Zeroes the gradient. Tied layers then start their sum over.
+  void zero_grad() {
+    lowprec::fill(executor(), allocated_gradient(), 0);
+    if (is_tied()) shared_->ties->start_over();
+  }
+
+  /// Where a backward pass puts the gradient: nowhere if none is required, and on top of the shares
+  /// that tied parameters have left in this pass.
   gradient_target<gradient_type> target(write mode) {
-    if (mode == write::skip || !requires_grad()) return {nullptr, false};
+    if (mode == write::skip || !requires_grad()) {
+      if (is_tied()) shared_->ties->note_skipped_backward(holder_);
+      return {nullptr, false};
+    }
     if (shared_->was_left_out && !has_optimizer())
       detail::fail(name(),
                    "add_to left it out while it required no gradient; call add_to on it again");
-    // A holder that writes a second time has begun another pass, as under an optimizer of the
-    // user's own.
-    std::uint64_t& writers = record().gradient_writers;
-    const std::uint64_t own = std::uint64_t{1} << holder_;
-    if (mode == write::overwrite && (writers & own) != 0) writers = 0;
-    const bool adds = mode == write::add || writers != 0;
-    writers |= own;
-    return {gradient().data(), adds};
+    const bool adds = mode == write::add;
+    return {allocated_gradient().data(),
+            is_tied() ? shared_->ties->note_backward(holder_, adds) : adds};
   }
 
   // For the layers.
@@ -120,7 +131,10 @@ class parameter {
   bool may_differ_from(const detail::version_stamp& earlier) const {
     return shared_->is_exposed || earlier.is_stale();
   }
-  bool is_tied() const { return shared_->names.size() > 1; }
+  bool is_tied() const { return shared_->ties.has_value(); }
+  void note_forward() const {
+    if (is_tied()) shared_->ties->note_forward(holder_);
+  }
   const Exec& executor() const { return shared_->gradient_memory.executor(); }
 
  private:
@@ -131,6 +145,7 @@ class parameter {
     detail::tracked_buffer<typename P::weight, Exec> value_memory;
     buffer<gradient_type, Exec> gradient_memory;
     array_view<typename P::weight, Rank> values;
+    std::optional<detail::tied_gradient> ties;
     bool requires_grad = true;
     bool was_left_out = false;  // by the latest `add_to`
     bool is_exposed = false;    // somebody has a view to write through, which no stamp would show
@@ -140,6 +155,10 @@ class parameter {
   array_view<gradient_type, Rank> allocated_gradient() const {
     if (!requires_grad()) detail::fail(name(), "it requires no gradient, so it has none");
     return shared_->gradient_memory.shaped(shape());
+  }
+  array_view<gradient_type, Rank> gradient_to_read() const {
+    if (is_tied()) shared_->ties->note_read();
+    return allocated_gradient();
   }
   array_view<typename P::weight, Rank> for_writing() {
     return shared_->value_memory.for_writing(shape());

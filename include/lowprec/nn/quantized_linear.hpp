@@ -16,7 +16,7 @@ namespace detail {
 // What quantized_linear and lora_linear share.
 template <class Derived, class P, class Format, class Exec>
 class frozen_linear : public nn::layer<Derived, P, Exec>,
-                      public layer_arithmetic<arithmetic_of<P>> {
+                      public layer_arithmetic<arithmetic_of<P>, Exec> {
   using base = nn::layer<Derived, P, Exec>;
 
  public:
@@ -42,6 +42,12 @@ class frozen_linear : public nn::layer<Derived, P, Exec>,
   nn::parameter<P, 1, Exec>& bias() { return bias_; }
   const nn::parameter<P, 1, Exec>& bias() const { return bias_; }
 
+  template <class Optimizer, class... Group>
+  LOWPREC_DETAIL_SETUP void add_to(Optimizer& optimizer, Group... group) {
+    nn::layer<Derived, P, Exec>::add_to(optimizer, group...);
+    this->share_arithmetic(optimizer, this->name());
+  }
+
  protected:
   LOWPREC_DETAIL_SETUP frozen_linear(const std::string& name, index_t inputs, index_t outputs,
                                      bool has_bias, const Exec& exec)
@@ -59,9 +65,9 @@ class frozen_linear : public nn::layer<Derived, P, Exec>,
     check_shape(this->name(), "x", x, {x.extent(0), inputs_});
     const auto y = this->begin_forward(x, {x.extent(0), outputs_}, now);
     this->begin_pass(now);
-    product_of(nn::product::forward, array_view<const activation, 2>(x),
-               transposed(this->save_weights(weight_)), y,
-               optional_bias<typename P::weight>{std::as_const(bias_).values()});
+    multiply_matrices<nn::product::forward>(
+        array_view<const activation, 2>(x), this->save_weights(weight_), y,
+        optional_bias<typename P::weight>{std::as_const(bias_).values()});
     return y;
   }
 
@@ -70,14 +76,15 @@ class frozen_linear : public nn::layer<Derived, P, Exec>,
     if (const auto db = bias_.target(options.bias); !db.is_skipped())
       find_bias_gradient(this->scratch(), dy, db);
     if (options.input == nn::write::skip) return;
-    product_of(nn::product::input_gradient, dy, weight_.values(), dx,
-               epilogue_for(options.input == nn::write::add));
+    multiply_matrices<nn::product::input_gradient>(dy, weight_.values(), dx,
+                                                   epilogue_for(options.input == nn::write::add));
   }
 
   // An export has plain weights, to which `amend(floats)` may add.
   template <class Amend>
   LOWPREC_DETAIL_SETUP void list_frozen(state_list& state, const Amend& amend) {
     if (bias_.size() > 0) bias_.list_state(state);
+    this->list_arithmetic(state.table(), this->name());
     if (!state.table().is_exporting) return weight_.list_state(state);
     state.table().add(staged_matrix<typename P::weight, Exec>::entry(
         this->name() + ".weight", &weight_, outputs_, inputs_, this->executor(),
@@ -88,12 +95,10 @@ class frozen_linear : public nn::layer<Derived, P, Exec>,
   index_t outputs_;
 
  private:
-  void product_of(nn::product which, const auto& a, const auto& b, const auto& c,
-                  const auto& epilogue) {
-    const Exec& exec = this->executor();
-    this->multiply(
-        which, exec, [&](const auto&... out) { gemm<arithmetic_of<P>>(exec, a, b, out...); },
-        [&](const auto&... out) { gemm(exec, a, b, out...); }, c, epilogue);
+  template <nn::product Which>
+  void multiply_matrices(const auto& a, const auto& b, const auto& result, const auto& epilogue) {
+    const auto operands = product_of<Which>(matrix_products{}, a, b);
+    this->multiply(this->executor(), operands, operands, result, epilogue);
   }
 
   frozen_weight<Format, P, Exec> weight_;

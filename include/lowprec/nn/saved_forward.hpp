@@ -98,7 +98,13 @@ class saved_forward {
     return copy_into(input_copy_, x);
   }
 
-  void watch_weights(version_stamp weights) { weights_.push_back(std::move(weights)); }
+  template <class Parameter>
+  void save_weights(const Parameter& weights) {
+    weights_.push_back(weights.stamp());
+    if constexpr (requires { weights.note_forward(); }) {
+      if (is_training_ && !is_recomputing) weights.note_forward();
+    }
+  }
 
   void check(std::string_view layer, bool reads_weights = false) {
     if (state_ == state::none) fail(layer, "backward needs a forward before it");

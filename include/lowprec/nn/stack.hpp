@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "lowprec/nn/layer.hpp"
+#include "lowprec/nn/recomputation_check.hpp"
 
 namespace lowprec::nn {
 
@@ -41,7 +42,8 @@ class stack : public module<stack<Block, P, Exec, Rank>> {
         saved_(exec),
         arena_(exec),
         workspace_(0, exec),
-        passed_back_(exec) {}
+        passed_back_(exec),
+        check_(exec) {}
 
   template <class... Arguments>
   Block& emplace_back(Arguments&&... arguments) {
@@ -84,7 +86,8 @@ class stack : public module<stack<Block, P, Exec, Rank>> {
     for (std::size_t i = blocks_.size(); i-- > 0;) {
       if (recomputes_ && i != in_arena_) {
         const detail::scoped_value recomputing(detail::is_recomputing, true);
-        run_alone(i);
+        if (i + 1 == blocks_.size()) dy = detail::copy_into(passed_back_, dy);
+        check_.compare(i, run_alone(i).data(), outputs_[i].latest(), passed_back_.latest());
       }
       if (shares_ == sharing::nothing && !recomputes_) {
         dy = blocks_[i].backward(dy);
@@ -98,6 +101,7 @@ class stack : public module<stack<Block, P, Exec, Rank>> {
       }
       dy = detail::copy_into(passed_back_, dy);
     }
+    check_.note_backward();
     saved_.note_backward();
     return dy;
   }
@@ -192,6 +196,7 @@ class stack : public module<stack<Block, P, Exec, Rank>> {
   std::deque<array> inputs_;
   std::unique_ptr<any_forward> forward_;
   std::deque<detail::pass_memory<Exec>> copies_;
+  detail::recomputation_check<activation, Exec> check_;
   std::size_t in_arena_ = 0;  // the block whose activations `arena_` holds
 };
 

@@ -108,13 +108,24 @@ void write_arrays(markup& out, const diagnostics& run, array_role role, const ch
 LOWPREC_DETAIL_ON_DEMAND
 void write_layers(markup& out, const diagnostics& run) {
   if (run.layers().empty()) return;
-  out("<h3>Errors of products, against fp32</h3><div "
-      "class='scroll'><table><tr><th>Layer<th>Forward",
+  out("<h3>Errors of products, against fp32</h3>");
+  const char* separator = "<p>The guard keeps these out of integers, which would spoil them: ";
+  for (const layer_statistics& each : run.layers()) {
+    for (std::size_t i = 0; i < 3; ++i) {
+      if (each.guarded[i])
+        out(std::exchange(separator, ", "), each.name, " (", product_names[i], ")");
+    }
+  }
+  if (*separator == ',') out(".</p>");
+  out("<div class='scroll'><table><tr><th>Layer<th>Forward",
       "<th>Input's gradient<th>Weights' gradient</tr>\n");
   for (const layer_statistics& each : run.layers()) {
     out("<tr><td>", each.name);
-    for (const sample_mean& error : each.errors)
-      out("<td>", error.samples > 0 ? percent_text(error.value) : std::string());
+    for (std::size_t i = 0; i < 3; ++i) {
+      const sample_mean& error = each.errors[i];
+      out("<td>",
+          each.guarded[i] ? "guarded" : (error.samples > 0 ? percent_text(error.value) : ""));
+    }
     out("</tr>\n");
   }
   out("</table></div>\n");

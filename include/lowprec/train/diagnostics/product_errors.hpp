@@ -19,6 +19,7 @@ struct error_samples {
   struct sample {
     enum { untried, measured, unknown, kept } state = untried;
     double error = 0;
+    bool is_guarded = false;
   };
 
   bool are_wanted = false;

@@ -96,6 +96,8 @@ struct layer_statistics {
   std::string name;
   /// By `nn::product`: the norm of that arithmetic's error, as a share of the exact result's.
   std::array<sample_mean, 3> errors{};
+  /// Those that the guard keeps out of integers, as of the latest step.
+  std::array<bool, 3> guarded{};
 };
 
 /// One step, or several neighbours once a run is long.

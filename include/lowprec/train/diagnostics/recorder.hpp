@@ -80,14 +80,20 @@ struct recording {
   LOWPREC_DETAIL_ON_DEMAND
   void take_errors(const std::string& name, error_samples& samples) {
     using sample = error_samples::sample;
-    for (std::size_t i = 0; i < 3 && samples.are_wanted; ++i) {
+    auto layer = std::find_if(run.layers.begin(), run.layers.end(),
+                              [&](const auto& each) { return each.name == name; });
+    for (std::size_t i = 0; i < 3; ++i) {
       const sample& taken = samples.by_product[i];
-      if (taken.state != sample::measured && taken.state != sample::kept) continue;
-      auto layer = std::find_if(run.layers.begin(), run.layers.end(),
-                                [&](const auto& each) { return each.name == name; });
-      if (layer == run.layers.end()) layer = run.layers.insert(layer, {name});
-      if (taken.state == sample::kept) layer->errors[i] = {};  // what it cost before is past
-      layer->errors[i].add(taken.error);
+      const bool has_error =
+          samples.are_wanted && (taken.state == sample::measured || taken.state == sample::kept);
+      if (layer == run.layers.end()) {
+        if (!has_error && !taken.is_guarded) continue;
+        layer = run.layers.insert(layer, {name});
+      }
+      layer->guarded[i] = taken.is_guarded;
+      // What a product cost before it left the policy's arithmetic is past.
+      if (taken.is_guarded || (has_error && taken.state == sample::kept)) layer->errors[i] = {};
+      if (has_error) layer->errors[i].add(taken.error);
     }
     samples = error_samples();
     samples.are_wanted = run.steps % settings.every == 0;

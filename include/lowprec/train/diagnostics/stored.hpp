@@ -47,6 +47,13 @@ class stored_record {
     if (table.is_loading ? table.is_in_file("@diagnostics.layers") : !run.layers.empty()) {
       list_names(table, "@diagnostics.layer_names", self->layer_names_, run.layers);
       list_rows(table, "@diagnostics.layers", self->layers_, run.layers);
+      for (const layer_statistics& each : run.layers)
+        self->guarded_.insert(self->guarded_.end(), each.guarded.begin(), each.guarded.end());
+      if (table.is_loading && !table.is_in_file("@diagnostics.guarded")) {
+        self->guarded_.clear();
+      } else {
+        list_array(table, "@diagnostics.guarded", self->guarded_, nullptr);
+      }
     }
     list_rows(table, "@diagnostics.arrays", self->arrays_, run.arrays);
     list_rows(table, "@diagnostics.history", self->history_, run.history);
@@ -119,6 +126,8 @@ class stored_record {
     run.history = rows_of<period>(history_);
     run.arrays = rows_of<array_statistics>(arrays_);
     run.layers = rows_of<layer_statistics>(layers_);
+    for (std::size_t i = 0; i < std::min(guarded_.size(), 3 * run.layers.size()); ++i)
+      run.layers[i / 3].guarded[i % 3] = guarded_[i] != 0;
     restore_names(names_, run.arrays);
     restore_names(layer_names_, run.layers);
   }
@@ -135,6 +144,7 @@ class stored_record {
   std::vector<double> arrays_;
   std::vector<std::uint8_t> layer_names_;
   std::vector<double> layers_;
+  std::vector<std::uint8_t> guarded_;  // three for each layer
   std::vector<double> history_;
   std::vector<double> counts_;
 };

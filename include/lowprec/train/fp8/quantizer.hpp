@@ -4,12 +4,14 @@
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <string>
 
 #include "lowprec/core/buffer.hpp"
 #include "lowprec/core/pass_memory.hpp"
 #include "lowprec/core/state.hpp"
 #include "lowprec/ops/quantize.hpp"
+#include "lowprec/train/optimizer/rank_state.hpp"
 
 namespace lowprec {
 
@@ -156,7 +158,8 @@ class quantizer {
       : margin_(detail::checked("quantizer", settings).margin),
         values_(exec),
         history_(std::same_as<Recipe, fp8_delayed> ? settings.history : extent{0}, exec),
-        state_(detail::cell(exec, detail::fp8_scale_state{})) {}
+        state_(std::make_shared<buffer<detail::fp8_scale_state, Exec>>(
+            detail::cell(exec, detail::fp8_scale_state{}))) {}
 
   /// `source` is contiguous. The result is valid until the next call.
   template <class From, std::size_t Rank, class Rounding = nearest_even>
@@ -177,27 +180,35 @@ class quantizer {
   scaled_view<const T, Rank> quantize_into(const array_view<T, Rank>& result,
                                            const array_view<From, Rank>& source, phase now,
                                            const Rounding& rounding = {}) {
-    using from = std::remove_const_t<From>;
-    const Exec& exec = values_.executor();
-    detail::fp8_scale_state* const state = state_.data();
-    const auto run = [&](detail::recipe_pass pass) {
-      launch_ranges(exec, source.size(),
-                    detail::recipe_body<from, T, Rounding>{source.data(), result.data(), state,
-                                                           margin_, rounding, pass});
-    };
-    if (detail::is_recomputing) {
-      run(detail::recipe_pass::recomputation);
-    } else {
-      run(detail::recipe_pass::first);
-      run(detail::recipe_pass::second);
-      record(now == phase::training);
-    }
-    return {result, view(static_cast<const float*>(&state->scale), 1)};
+    if (detail::is_recomputing) return requantize_into(result, source, rounding);
+    run(detail::recipe_pass::first, result, source, rounding);
+    run(detail::recipe_pass::second, result, source, rounding);
+    record(now == phase::training);
+    return {result, view(static_cast<const float*>(&state()->scale), 1)};
+  }
+
+  // The latest result again, with its scale.
+  template <class From, std::size_t Rank, class Rounding = nearest_even>
+  scaled_view<const T, Rank> requantize_into(const array_view<T, Rank>& result,
+                                             const array_view<From, Rank>& source,
+                                             const Rounding& rounding = {}) {
+    run(detail::recipe_pass::recomputation, result, source, rounding);
+    return {result, view(static_cast<const float*>(&state()->scale), 1)};
   }
 
   /// How many finite values have outgrown their scale so far.
-  std::int64_t clamped() const {
-    return detail::fetch(values_.executor(), &state_.data()->clamped);
+  std::int64_t clamped() const { return detail::fetch(values_.executor(), &state()->clamped); }
+
+  /// Once that optimizer is distributed, all ranks have one history: that of their largest amaxes.
+  template <class Optimizer>
+  LOWPREC_DETAIL_SETUP void add_to(Optimizer& optimizer, const std::string& name) {
+    if (history_.size() == 0) return;
+    const auto share = [&](const char* part, void* words, index_t count) {
+      detail::share_between_ranks(optimizer, {name + part, words, count, state_});
+    };
+    share(".history", history_.data(), history_.size());
+    share(".amax", &state()->remembered, 1);
+    share(".records", &state()->records, 2);
   }
 
   LOWPREC_DETAIL_SETUP void list_state(state_list& list) { list_state(list.table(), "@fp8"); }
@@ -211,22 +222,31 @@ class quantizer {
                         .checked_by(detail::is_magnitude);
     history.resets_for_another_shape = true;
     table.add(std::move(history));
-    table.add(entry::of(name + ".records", exec, &state_.data()->records).as_count());
-    table.add(entry::of(name + ".clamped", exec, &state_.data()->clamped).as_count());
+    table.add(entry::of(name + ".records", exec, &state()->records).as_count());
+    table.add(entry::of(name + ".clamped", exec, &state()->clamped).as_count());
     table.after_loading.emplace_back([this] { record(false); });
   }
 
  private:
+  detail::fp8_scale_state* state() const { return state_->data(); }
+
+  template <class From, std::size_t Rank, class Rounding>
+  void run(detail::recipe_pass pass, const array_view<T, Rank>& result,
+           const array_view<From, Rank>& source, const Rounding& rounding) {
+    launch_ranges(values_.executor(), source.size(),
+                  detail::recipe_body<std::remove_const_t<From>, T, Rounding>{
+                      source.data(), result.data(), state(), margin_, rounding, pass});
+  }
+
   void record(bool records) {
     launch(values_.executor(), 1, history_.size(),
-           detail::record_kernel<T>{state_.data(), history_.data(), history_.size(), margin_,
-                                    records});
+           detail::record_kernel<T>{state(), history_.data(), history_.size(), margin_, records});
   }
 
   index_t margin_;
   detail::pass_buffer<T, Exec> values_;
   buffer<float, Exec> history_;
-  buffer<detail::fp8_scale_state, Exec> state_;
+  std::shared_ptr<buffer<detail::fp8_scale_state, Exec>> state_;
 };
 
 }  // namespace lowprec

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "lowprec/core/state.hpp"
+#include "lowprec/train/optimizer/rank_state.hpp"
 #include "lowprec/train/optimizer/running_statistics.hpp"
 #include "lowprec/train/optimizer/update.hpp"
 
@@ -142,6 +143,7 @@ class optimizer_core {
   tensor_registry tensors;
   std::deque<tensor_buffers<Exec>> buffers;  // by the tensors' numbers
   running_statistics<Exec> statistics{exec};
+  rank_states layer_states;
   bool has_micro_batches = false;
   std::uint64_t step_calls = 0;
   std::uint64_t edits = 0;  // of the state, other than by steps

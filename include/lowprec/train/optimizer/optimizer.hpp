@@ -122,6 +122,9 @@ class optimizer {
     core_->statistics.add(name, kept, proposed);
   }
 
+  // For the layers' `add_to`.
+  void add_rank_state(const detail::rank_state& state) { core_->layer_states.add(state); }
+
   /// Adds `weight` times the gradients to sums in float. The next step takes those sums in place of
   /// the gradients, and refuses gradients that have changed since.
   void accumulate(float weight = 1) {

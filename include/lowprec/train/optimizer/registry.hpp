@@ -97,8 +97,15 @@ struct tensor_record {
       fail(operation, "the layer that owned '", name, "' has been destroyed");
   }
 
+  void check_gradient(std::string_view operation) const {
+    if (is_active && owner && !owner->gradient_fault.empty())
+      fail(operation, "'", name, "': ", owner->gradient_fault);
+  }
+
   void note_gradient_taken() const {
-    if (owner) owner->gradient_writers = 0;
+    if (!owner) return;
+    ++owner->gradients_taken;
+    owner->gradient_fault.clear();
   }
   void note_write() const {
     if (owner) ++owner->version;

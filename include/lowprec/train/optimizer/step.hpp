@@ -24,6 +24,7 @@ void optimizer_core<Exec>::begin_step(float clip_norm) {
   // First, or a rank that refuses its own settings would leave the others waiting.
   if (replicas) replicas->check_equal(clip_norm);
   if constexpr (backend<Exec>::is_host_memory) check_accumulated(faults()->unaccumulated);
+  for (const tensor_record& each : tensors) each.check_gradient("optimizer::step");
   if (lane::is_nan(clip_norm) || clip_norm < 0)
     fail("optimizer::step", "clip_norm must be at least 0, not ", clip_norm);
   check_settings();

@@ -174,6 +174,7 @@ class typed_core final
     this->find_arrays("optimizer::accumulate", array_use::reads_gradients);
     for (tensor_record& each : this->tensors)
       each.is_active = !this->is_frozen(each) && !each.lacks_gradient && each.has_gradient;
+    for (const tensor_record& each : this->tensors) each.check_gradient("optimizer::accumulate");
     this->prepare(true);
     this->find_unaccumulated = [this] { compare_with_last_micro_batch(); };
     const auto mode_of = [](const tensor_record& each) {

@@ -12,7 +12,9 @@
 
 #include "lowprec/train/optimizer/optimizer.hpp"
 #include "lowprec/train/ranks/gradient_exchange.hpp"
+#include "lowprec/train/ranks/own_rank.hpp"
 #include "lowprec/train/ranks/replica_check.hpp"
+#include "lowprec/train/ranks/state_exchange.hpp"
 #include "lowprec/train/ranks/transport.hpp"
 
 namespace lowprec {
@@ -47,10 +49,12 @@ class replica final : public step_replicas {
         link_(std::move(link)),
         check_(owner, types_, link_),
         host_slots_(owner.tensors.size()),
-        narrow_(owner.exec, types.exchange[0], trained(false), link_.size(), host_slots_),
-        floats_(owner.exec, types.exchange[1], trained(true), link_.size(), host_slots_),
+        narrow_(exchange_for(false)),
+        floats_(exchange_for(true)),
         slots_(copied(owner.exec, host_slots_.data(), std::ssize(host_slots_))),
         statistics_(2 * owner.statistics.values(), owner.exec),
+        layers_(owner.exec, owner.layer_states.all(), link_.size()),
+        claim_(link_.rank()),
         presence_(static_cast<std::size_t>(link_.size()) * owner.tensors.size()) {}
 
   // As if rank 0 saved a checkpoint and the others loaded it.
@@ -75,6 +79,7 @@ class replica final : public step_replicas {
     }
     for (const std::string& name : names) broadcast(table.entries[table.places.at(name)]);
     table.finish_loading();
+    layers_.merge(link_);
     check_.accept_state();
   }
 
@@ -91,25 +96,35 @@ class replica final : public step_replicas {
           owner_.exec, owner_.local_gradients(), {slots_.data(), false}, owner_.chunks.of(run),
           types_.loss_scale, first.is_active ? accumulate_mode::copy : accumulate_mode::clear);
     });
-    narrow_.average(link_);
-    floats_.average(link_);
+    narrow_.reduce(link_);
+    floats_.reduce(link_);
     share_statistics();
+    layers_.merge(link_);
     if (!all_are_present_) find_present();
     owner_.prepare(false);
     return slots_.data();
   }
 
   std::size_t bytes() const override {
-    return narrow_.bytes() + floats_.bytes() + slots_.bytes() + statistics_.bytes();
+    return narrow_.bytes() + floats_.bytes() + slots_.bytes() + statistics_.bytes() +
+           layers_.bytes();
   }
 
  private:
-  std::vector<const tensor_record*> trained(bool is_float) const {
-    std::vector<const tensor_record*> some;
+  // Also notes in `host_slots_` where the gradient of each of its tensors goes.
+  gradient_exchange<Exec> exchange_for(bool is_float) {
+    std::vector<const tensor_record*> trained;
+    std::vector<index_t> sizes;
     for (const tensor_record* each : owner_.order) {
-      if (each->is_float == is_float && !owner_.is_frozen(*each)) some.push_back(each);
+      if (each->is_float != is_float || owner_.is_frozen(*each)) continue;
+      trained.push_back(each);
+      sizes.push_back(each->size);
     }
-    return some;
+    gradient_exchange<Exec> made(owner_.exec, types_.exchange[is_float ? 1 : 0], sizes,
+                                 link_.size());
+    for (std::size_t i = 0; i < trained.size(); ++i)
+      host_slots_[trained[i]->number] = {made.place(i), sizes[i]};
+    return made;
   }
 
   // Each rank has measured its own batch. Those of rank 0 hold, as in PyTorch's DDP.
@@ -157,6 +172,8 @@ class replica final : public step_replicas {
   gradient_exchange<Exec> floats_;
   buffer<gradient_slot, Exec> slots_;
   buffer<float, Exec> statistics_;
+  state_exchange<Exec> layers_;
+  rank_claim claim_;
   bool all_are_present_ = true;
   std::vector<std::uint8_t> presence_;  // of each tensor's gradient, rank after rank
 };

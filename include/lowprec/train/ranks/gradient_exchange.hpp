@@ -37,7 +37,7 @@ struct exchange_kernels {
   index_t gradient_bytes;
   void (*copy)(const Exec&, gradient_table from, gradient_table to, work_span,
                const float* loss_scale, accumulate_mode);
-  void (*mean)(const Exec&, const void* shares, index_t length, index_t ranks, void* mean);
+  void (*reduce)(const Exec&, const void* shares, index_t length, index_t ranks, void* result);
 
   template <class Gradient>
   static exchange_kernels of() {
@@ -59,33 +59,34 @@ struct exchange_kernels {
 template <class Exec>
 class gradient_exchange {
  public:
-  // Writes to `slots` where the gradient of each of `tensors` is put before `average`, and is found
-  // after it.
+  // For arrays of these sizes, which `place(i)` then locates.
   gradient_exchange(const Exec& exec, const exchange_kernels<Exec>& kernels,
-                    const std::vector<const tensor_record*>& tensors, index_t ranks,
-                    std::vector<gradient_slot>& slots)
+                    const std::vector<index_t>& sizes, index_t ranks)
       : kernels_(kernels), wire_(0, exec), received_(0, exec) {
-    for (const tensor_record* each : tensors) length_ += padded(each->size);
+    for (const index_t size : sizes) {
+      offsets_.push_back(length_);
+      length_ += padded(size);
+    }
     wire_ = buffer<std::byte, Exec>(round_up(length_, ranks * alignment) * kernels.gradient_bytes,
                                     exec);
     received_ =
         buffer<std::byte, Exec>(ranks * share_of(length_, ranks) * kernels.gradient_bytes, exec);
-    std::byte* next = wire_.data();
-    for (const tensor_record* each : tensors) {
-      slots[each->number] = {next, each->size};
-      next += padded(each->size) * kernels.gradient_bytes;
-    }
   }
 
-  void average(rank_link<Exec>& link) {
+  // Where an array is put before `reduce`, and is found after it.
+  void* place(std::size_t array) {
+    return wire_.data() + offsets_[array] * kernels_.gradient_bytes;
+  }
+
+  void reduce(rank_link<Exec>& link) {
     const index_t ranks = link.size();
     for (index_t done = 0; done < length_; done += ranks * share_of(length_ - done, ranks)) {
       const index_t share = share_of(length_ - done, ranks);
       const index_t share_bytes = share * kernels_.gradient_bytes;
       std::byte* const bucket = wire_.data() + done * kernels_.gradient_bytes;
       link.all_to_all(bucket, received_.data(), share_bytes);
-      kernels_.mean(wire_.executor(), received_.data(), share, ranks,
-                    bucket + link.rank() * share_bytes);
+      kernels_.reduce(wire_.executor(), received_.data(), share, ranks,
+                      bucket + link.rank() * share_bytes);
       link.all_gather(bucket, share_bytes);
     }
   }
@@ -104,6 +105,7 @@ class gradient_exchange {
 
   exchange_kernels<Exec> kernels_;
   index_t length_ = 0;
+  std::vector<index_t> offsets_;
   buffer<std::byte, Exec> wire_;
   buffer<std::byte, Exec> received_;
 };

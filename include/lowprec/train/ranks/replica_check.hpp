@@ -85,6 +85,7 @@ item_list describe_layout(const optimizer_core<Exec>& owner, const replica_types
   }
   for (const auto& [name, each] : owner.statistics.by_name())
     item("'", name, "' [", each.arrays.size, "] at ", each.arrays.offset);
+  for (const rank_state& each : owner.layer_states.all()) item(each.name, " [", each.count, "]");
   if (owner.has_micro_batches) item("micro-batches under way");
   return item;
 }
@@ -229,7 +230,7 @@ class replica_check {
   std::uint64_t layout() const {
     item_hash hash;
     for (const tensor_record& each : owner_.tensors) hash(each.group, owner_.is_frozen(each));
-    hash(owner_.statistics.by_name().size());
+    hash(owner_.statistics.by_name().size(), owner_.layer_states.all().size());
     return hash.value;
   }
 

@@ -1,0 +1,239 @@
+// The guard, which keeps a product out of integers while they would spoil it.
+#include <array>
+#include <cmath>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "lowprec/checkpoint.hpp"
+#include "support/files.hpp"
+#include "support/gradients.hpp"
+
+namespace {
+
+using guarded_products = std::array<bool, 3>;
+constexpr lp::index_t guarded_size = 256;
+
+// Of the unit that this CPU takes for such a product, or 0 if that multiplies floats.
+int integer_bits() {
+  std::vector<lp::bfloat16> memory(2 * guarded_size * guarded_size);
+  const auto square = lp::view(memory.data(), guarded_size, guarded_size);
+  const lp::detail::backend<lp::parallel>::dry_run planner;
+  lp::gemm<lp::block_int8>(planner, square, lp::transposed(square),
+                           lp::view(memory.data() + square.size(), guarded_size, guarded_size));
+  return planner.integer_bits;
+}
+
+guarded_products guarded_in(const auto& layer) {
+  return {layer.is_guarded(nn::product::forward), layer.is_guarded(nn::product::input_gradient),
+          layer.is_guarded(nn::product::weight_gradient)};
+}
+
+// A linear layer, and data that spoils one of its products even in int16.
+template <class P>
+struct spoilt_layer {
+  static constexpr lp::index_t size = guarded_size;
+  static constexpr float huge = 0x1p24F;
+
+  test::random draw{71};
+  std::vector<lp::bfloat16> x = draw.values<lp::bfloat16>(size * size);
+  std::vector<lp::bfloat16> dy = draw.values<lp::bfloat16>(size * size);
+  nn::linear<P> layer;
+
+  explicit spoilt_layer(int threads = 3)
+      : layer("fc", size, size, {.bias = false}, {.threads = threads}) {}
+
+  // One operand gets huge values where the other has zeros, so the exact result does not change.
+  void spoil(nn::product which) {
+    const auto weights = layer.weight().values();
+    const auto inputs = lp::view(x, size, size);
+    const auto gradient = lp::view(dy, size, size);
+    for (lp::index_t i = 0; i < size; ++i) {
+      const lp::bfloat16 large(huge * draw.real());
+      if (which == nn::product::forward) inputs(i, 5) = large, weights(i, 5) = {};
+      if (which == nn::product::input_gradient) gradient(i, 5) = large, weights(5, i) = {};
+      if (which == nn::product::weight_gradient) inputs(5, i) = large, gradient(5, i) = {};
+    }
+  }
+
+  // The output, the input's gradient and the weights'.
+  std::array<std::vector<float>, 3> pass() {
+    auto y = test::values_of(layer.forward(lp::view(x, size, size)));
+    auto dx = test::values_of(layer.backward(lp::view(dy, size, size)));
+    return {y, dx, test::values_of(layer.weight().gradient())};
+  }
+};
+
+// Four classes that a linear map decides, behind features that a user has not standardised.
+template <class P>
+double perceptron_accuracy(float first_scale, float mean) {
+  constexpr lp::index_t size = guarded_size;
+  constexpr lp::index_t classes = 4;
+  nn::linear<P> hidden("hidden", size, size);
+  nn::batch_norm<P> norm("norm", size);
+  nn::relu<P> relu("relu");
+  nn::linear<P> head("head", size, classes);
+  nn::cross_entropy<P> loss;
+  lp::optimizer<P, lp::adamw> optimizer({.lr = 5e-3F});
+  hidden.add_to(optimizer), norm.add_to(optimizer), head.add_to(optimizer);
+
+  test::random draw(72);
+  const auto truth = draw.values<float>(classes * size);
+  std::vector<lp::bfloat16> x(size * size);
+  std::vector<int> labels(size);
+  const auto largest = [](const auto* scores) {
+    return static_cast<int>(std::max_element(scores, scores + classes) - scores);
+  };
+  constexpr int steps = 48;
+  constexpr int scored_steps = 8;
+  int right = 0;
+  for (int step = 0; step < steps; ++step) {
+    for (std::size_t row = 0; row < size; ++row) {
+      std::array<float, classes> scores{};
+      for (std::size_t i = 0; i < size; ++i) {
+        const float feature = 2 * draw.real();
+        x[row * size + i] = lp::bfloat16(mean + feature * (i == 0 ? first_scale : 1));
+        for (std::size_t k = 0; i < 16 && k < classes; ++k)
+          scores[k] += feature * truth[k * size + i];
+      }
+      labels[row] = largest(scores.data());
+    }
+    const auto logits =
+        head.forward(relu.forward(norm.forward(hidden.forward(lp::view(x, size, size)))));
+    for (std::size_t row = 0; step >= steps - scored_steps && row < size; ++row)
+      right += largest(logits.data() + row * classes) == labels[row] ? 1 : 0;
+    loss.forward(logits, lp::view(labels));
+    hidden.backward(
+        norm.backward(relu.backward(head.backward(loss.backward(optimizer.loss_scale_ptr())))));
+    optimizer.step();
+  }
+  return right / double{scored_steps * size};
+}
+
+}  // namespace
+
+TEST_CASE("the guard leaves ordinary data to the integers") {
+  spoilt_layer<lp::mixed_int8> run;
+  const auto found = run.pass();
+  CHECK(guarded_in(run.layer) == guarded_products{});
+  const auto exact = spoilt_layer<lp::mixed_bf16>().pass();
+  for (std::size_t i = 0; i < 3; ++i) CHECK((found[i] != exact[i]) == (integer_bits() > 0));
+}
+
+TEST_CASE("a spoilt product has the bits of mixed_bf16 from its first call, on any threads") {
+  for (std::size_t i = 0; i < 3; ++i) {
+    const auto which = static_cast<nn::product>(i);
+    spoilt_layer<lp::mixed_bf16> exact;
+    spoilt_layer<lp::mixed_int8> alone(1);
+    spoilt_layer<lp::mixed_int8> team(3);
+    exact.spoil(which), alone.spoil(which), team.spoil(which);
+    const auto found = alone.pass();
+    CHECK(found[i] == exact.pass()[i]);
+    CHECK(found == team.pass());
+    CHECK(alone.layer.is_guarded(which) == (integer_bits() > 0));
+  }
+}
+
+TEST_CASE("the guard notices larger inputs at once, and gives the integers back when they pass") {
+  spoilt_layer<lp::mixed_int8> run;
+  for (int step = 0; step < 8; ++step) run.pass();
+  const auto ordinary = run.x;
+  run.spoil(nn::product::forward);
+  run.pass();
+  CHECK(run.layer.is_guarded(nn::product::forward) == (integer_bits() > 0));
+  run.x = ordinary;
+  for (int step = 0; step < 70; ++step) run.layer.forward(lp::view(run.x, run.size, run.size));
+  CHECK(!run.layer.is_guarded(nn::product::forward));
+}
+
+TEST_CASE("a checkpoint has the guard's choices and their timing, which evaluation leaves alone") {
+  spoilt_layer<lp::mixed_int8> first;
+  const auto ordinary = first.x;
+  first.spoil(nn::product::forward);
+  first.pass();
+  first.x = ordinary;
+  first.pass();
+  const test::temporary_file file;
+  lp::save(file.path(), first.layer);
+
+  spoilt_layer<lp::mixed_int8> resumed;
+  CHECK(lp::load(file.path(), resumed.layer).is_exact());
+  CHECK(resumed.layer.is_guarded(nn::product::forward) == (integer_bits() > 0));
+  for (int step = 0; step < 6; ++step) {
+    first.layer.forward(lp::view(first.x, first.size, first.size), nn::phase::evaluation);
+    CHECK(first.pass() == resumed.pass());
+  }
+  CHECK(!resumed.layer.is_guarded(nn::product::forward));
+
+  // Under another policy the file loads too, and so does one from another policy.
+  spoilt_layer<lp::mixed_bf16> other;
+  lp::load(file.path(), other.layer);
+  lp::save(file.path(), other.layer);
+  lp::load(file.path(), resumed.layer);
+  CHECK(resumed.pass() == first.pass());
+}
+
+TEST_CASE("diagnostics list the guarded products, also after a load") {
+  spoilt_layer<lp::mixed_int8> run;
+  lp::optimizer<lp::mixed_int8, lp::sgd> optimizer({.lr = 0});
+  run.layer.add_to(optimizer);
+  lp::diagnostics watcher;
+  watcher.watch(optimizer);
+  run.spoil(nn::product::weight_gradient);
+  run.pass();
+  watcher.observe_layers(run.layer);
+  optimizer.step();
+  const test::temporary_file file;
+  lp::save(file.path(), watcher);
+  lp::diagnostics loaded;
+  lp::load(file.path(), loaded);
+  const bool is_listed = !loaded.layers().empty() && loaded.layers()[0].guarded[2];
+  CHECK(is_listed == (integer_bits() > 0));
+  CHECK((lp::html_report(loaded).find("The guard keeps") != std::string::npos) == is_listed);
+}
+
+TEST_CASE("the guard watches a convolution") {
+  constexpr lp::index_t channels = 128;
+  const auto output = []<class P>(P /*policy*/) {
+    test::random draw(73);
+    auto x = draw.values<lp::bfloat16>(4 * 12 * 12 * channels);
+    nn::conv2d<P> layer("conv", channels, channels, {3, 3});
+    const auto weights = layer.weight().values();
+    for (lp::index_t i = 0; i < weights.size(); i += channels) weights.data()[i] = {};
+    for (std::size_t i = 0; i < x.size(); i += channels) x[i] = lp::bfloat16(0x1p24F * draw.real());
+    return test::values_of(layer.forward(lp::view(x, 4, 12, 12, channels)));
+  };
+  CHECK(output(lp::mixed_int8{}) == output(lp::mixed_bf16{}));
+}
+
+// As in GPT-2. The mean cancels in the exact gradient, whose other columns hide its error.
+TEST_CASE("one column of an output layer with a large mean keeps its gradient") {
+  constexpr lp::index_t size = guarded_size;
+  constexpr lp::index_t classes = 9000;
+  const auto column_of_dx = []<class P>(P /*policy*/) {
+    test::random draw(74);
+    nn::linear_cross_entropy<P> head("head", size, classes);
+    const auto weights = head.weight().values();
+    for (lp::index_t row = 0; row < classes; ++row)
+      weights(row, 7) = lp::bfloat16(0.25F + 0.002F * draw.real());
+    const auto x = draw.values<lp::bfloat16>(size * size, 4);
+    std::vector<int> labels(size);
+    for (int& each : labels) each = static_cast<int>(draw.between(0, classes - 1));
+    head.forward(lp::view(x, size, size), lp::view(labels));
+    const float scale = size;
+    const auto dx = head.backward(&scale);
+    std::vector<float> column;
+    for (lp::index_t row = 0; row < size; ++row) column.push_back(dx(row, 7));
+    return column;
+  };
+  CHECK(test::largest_difference(column_of_dx(lp::mixed_int8{}), column_of_dx(lp::mixed_bf16{})) <
+        1e-4);
+}
+
+TEST_CASE("mixed_int8 learns from unscaled features as well as mixed_bf16") {
+  for (const auto& [scale, mean] : {std::pair(1e3F, 0.0F), {1.0F, 100.0F}}) {
+    const double expected = perceptron_accuracy<lp::mixed_bf16>(scale, mean);
+    CHECK(expected > 0.6);
+    CHECK(perceptron_accuracy<lp::mixed_int8>(scale, mean) > expected - 0.03);
+  }
+}
