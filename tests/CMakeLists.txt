@@ -61,6 +61,7 @@ endforeach()
 target_link_libraries(cpu_training_tests PRIVATE lowprec::kernels)
 if(NOT CMAKE_BUILD_TYPE STREQUAL Sanitized) # where nothing else needs that library
   target_link_libraries(cpu_op_tests PRIVATE lowprec::kernels)
+  add_test(NAME cpu_training_tests.long COMMAND cpu_training_tests --test-suite=long)
 endif()
 optimise_at(0 ${CMAKE_CURRENT_BINARY_DIR}/CMakeFiles/cpu_training_tests.dir/Unity/unity_training_cxx.cxx)
 add_test(NAME cpu_op_tests.native COMMAND cpu_op_tests --test-suite-exclude=long CONFIGURATIONS native)

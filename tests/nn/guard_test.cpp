@@ -134,16 +134,32 @@ TEST_CASE("a spoilt product has the bits of mixed_bf16 from its first call, on a
   }
 }
 
-TEST_CASE("the guard notices larger inputs at once, and gives the integers back when they pass") {
+TEST_CASE("the guard notices larger inputs at once, and takes the weights' gradient along") {
   spoilt_layer<lp::mixed_int8> run;
-  for (int step = 0; step < 8; ++step) run.pass();
-  const auto ordinary = run.x;
+  run.pass(), run.pass();
   run.spoil(nn::product::forward);
   run.pass();
-  CHECK(run.layer.is_guarded(nn::product::forward) == (integer_bits() > 0));
-  run.x = ordinary;
-  for (int step = 0; step < 70; ++step) run.layer.forward(lp::view(run.x, run.size, run.size));
-  CHECK(!run.layer.is_guarded(nn::product::forward));
+  const bool has_integers = integer_bits() > 0;
+  CHECK(guarded_in(run.layer) == guarded_products{has_integers, false, has_integers});
+}
+
+TEST_CASE("a product gets its integers back after three good checks in a row") {
+  spoilt_layer<lp::mixed_int8> good;
+  spoilt_layer<lp::mixed_int8> bad;
+  bad.spoil(nn::product::forward);
+  lp::detail::guard guard;
+  lp::detail::guard_state state{};
+  const auto rejects = [&](auto& run) {
+    const auto product = lp::detail::product_of<nn::product::forward>(
+        lp::detail::matrix_products{}, lp::view(std::as_const(run.x), run.size, run.size),
+        std::as_const(run.layer).weight().values());
+    state.calls_to_wait = 0;
+    return guard.rejects<lp::block_int8>(state, lp::parallel{}, product,
+                                         lp::view(run.dy, run.size, run.size), {});
+  };
+  for (auto* run : {&bad, &good, &good, &bad, &good, &good})
+    CHECK(rejects(*run) == (integer_bits() > 0));
+  CHECK(!rejects(good));
 }
 
 TEST_CASE("a checkpoint has the guard's choices and their timing, which evaluation leaves alone") {
@@ -159,18 +175,19 @@ TEST_CASE("a checkpoint has the guard's choices and their timing, which evaluati
   spoilt_layer<lp::mixed_int8> resumed;
   CHECK(lp::load(file.path(), resumed.layer).is_exact());
   CHECK(resumed.layer.is_guarded(nn::product::forward) == (integer_bits() > 0));
-  for (int step = 0; step < 6; ++step) {
+  for (int step = 0; step < 2; ++step) {
     first.layer.forward(lp::view(first.x, first.size, first.size), nn::phase::evaluation);
     CHECK(first.pass() == resumed.pass());
   }
-  CHECK(!resumed.layer.is_guarded(nn::product::forward));
+  const auto saved = [&](const auto& run) { return lp::save(file.path(), run.layer), file.read(); };
+  CHECK(saved(first) == saved(resumed));
 
-  // Under another policy the file loads too, and so does one from another policy.
+  // Files pass between policies. One without the guard's choices has the products checked anew.
   spoilt_layer<lp::mixed_bf16> other;
   lp::load(file.path(), other.layer);
   lp::save(file.path(), other.layer);
   lp::load(file.path(), resumed.layer);
-  CHECK(resumed.pass() == first.pass());
+  CHECK(guarded_in(resumed.layer) == guarded_products{});
 }
 
 TEST_CASE("diagnostics list the guarded products, also after a load") {
@@ -230,7 +247,8 @@ TEST_CASE("one column of an output layer with a large mean keeps its gradient") 
         1e-4);
 }
 
-TEST_CASE("mixed_int8 learns from unscaled features as well as mixed_bf16") {
+TEST_CASE("mixed_int8 learns from unscaled features as well as mixed_bf16" *
+          doctest::test_suite("long")) {
   for (const auto& [scale, mean] : {std::pair(1e3F, 0.0F), {1.0F, 100.0F}}) {
     const double expected = perceptron_accuracy<lp::mixed_bf16>(scale, mean);
     CHECK(expected > 0.6);

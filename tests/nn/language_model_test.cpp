@@ -181,8 +181,9 @@ TEST_CASE("a layer's own noise is replayed from nn::noise, and refused from else
     }
     rows forward(rows x) {
       noise.advance();
-      lp::fill_uniform(test::exec(), lp::view(factors), 1,
-                       uses_noise ? noise.counters(4) : lp::stochastic{.step = ++own_count});
+      const auto exec = test::exec();
+      lp::fill_uniform(exec, lp::view(factors), 1, noise.counters(factors.size()));
+      if (!uses_noise) lp::fill_uniform(exec, lp::view(factors), 1, {.step = ++own_count});
       return scaled(x, y);
     }
     rows backward(rows dy) { return scaled(dy, dx); }

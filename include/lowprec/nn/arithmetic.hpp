@@ -1,30 +1,25 @@
 // Which of a layer's three products take the policy's arithmetic, and what that costs each of them.
 #pragma once
 
-#include <array>
 #include <cmath>
 #include <concepts>
 #include <cstdint>
 #include <initializer_list>
-#include <memory>
 #include <string>
+#include <type_traits>
 
 #include "lowprec/core/buffer.hpp"
 #include "lowprec/core/pass_memory.hpp"
 #include "lowprec/core/state.hpp"
-#include "lowprec/nn/guard.hpp"
-#include "lowprec/train/optimizer/rank_state.hpp"
+#include "lowprec/nn/layer_guards.hpp"
 #include "lowprec/train/precision.hpp"
 
 namespace lowprec::detail {
 
 template <class Matmul, class Exec>
 class layer_arithmetic {
-  // A GPU multiplies as stored where a CPU may take integers.
-  static constexpr bool takes_integers = product_arithmetic<Matmul> &&
-                                         !std::same_as<Matmul, as_stored> &&
-                                         backend<Exec>::is_host_memory;
-  static constexpr bool is_inexact = takes_integers || !product_arithmetic<Matmul>;
+  static constexpr bool has_guards = takes_integers<Matmul, Exec>;
+  static constexpr bool is_inexact = has_guards || !product_arithmetic<Matmul>;
   using usual = std::conditional_t<product_arithmetic<Matmul>, Matmul, as_stored>;
 
  public:
@@ -37,9 +32,12 @@ class layer_arithmetic {
   }
 
   /// Whether the guard has found that integers would spoil this product, and keeps it as stored.
-  bool is_guarded(nn::product which) const {
-    return takes_integers && (kept_ & bit_of(which)) == 0 &&
-           (*training_)[static_cast<std::size_t>(which)].rejects_integers != 0;
+  bool is_guarded([[maybe_unused]] nn::product which) const {
+    if constexpr (has_guards) {
+      return (kept_ & bit_of(which)) == 0 && guards_.keeps_out(which);
+    } else {
+      return false;
+    }
   }
 
   // For diagnostics, which take a layer as const.
@@ -84,59 +82,33 @@ class layer_arithmetic {
     quantized.template compute<Arithmetic>(exec, result, epilogue);
   }
 
-  // Both entries add to what the program has chosen, and a file may lack them.
+  // A file adds to what the program has kept as stored.
   LOWPREC_DETAIL_SETUP void list_arithmetic(state_table& table, const std::string& name) {
     const std::string kept = name + "@kept_as_stored";
     if (table.is_loading ? table.is_in_file(kept) : kept_ != 0) {
       table.add(state_entry::of(kept, host_memory{}, &kept_));
       table.after_loading.emplace_back([this, before = kept_] { kept_ |= before; });
     }
-    if constexpr (takes_integers) {
-      const bool is_stored = !table.is_loading || table.is_in_file(name + "@guard");
-      if (is_stored)
-        table.add(state_entry::of(name + "@guard", host_memory{}, words(), {3, words_in_state}));
-      table.after_loading.emplace_back([this, is_stored] {
-        if (!is_stored) *training_ = {};  // other weights need other checks
-        has_trained_ = true;
-      });
-    }
+    if constexpr (has_guards) guards_.list_state(table, name);
   }
 
   LOWPREC_DETAIL_SETUP void share_arithmetic(auto& optimizer, const std::string& name) {
-    if constexpr (takes_integers)
-      share_between_ranks(optimizer, {name + "@guard", words(), 3 * words_in_state, training_});
+    if constexpr (has_guards) share_between_ranks(optimizer, guards_.for_ranks(name));
   }
 
   pass_choices pass_;
 
  private:
-  using guard_states = std::array<guard_state, 3>;
-  static constexpr index_t words_in_state = sizeof(guard_state) / sizeof(std::uint32_t);
+  struct no_guards {};
 
   static std::uint32_t bit_of(nn::product which) { return 1U << static_cast<unsigned>(which); }
-  std::uint32_t* words() { return reinterpret_cast<std::uint32_t*>(training_.get()); }
-
-  // Evaluation goes on from a copy of the training's state, and so leaves no trace in a run.
-  guard_states& states_of_pass() {
-    if (pass_.is_training) return has_trained_ = true, *training_;
-    if (std::exchange(has_trained_, false)) evaluation_ = *training_;
-    return evaluation_;
-  }
 
   template <class Arithmetic, class Product>
   bool guard_rejects([[maybe_unused]] const Exec& exec, [[maybe_unused]] const Product& product,
                      [[maybe_unused]] const auto& result, [[maybe_unused]] product_part part) {
-    if constexpr (takes_integers) {
-      constexpr auto which = static_cast<std::size_t>(Product::which);
-      constexpr bool is_forward = Product::which == nn::product::forward;
-      if (is_forward && is_recomputing) part = repeated_product;
-      guard_states& states = states_of_pass();
-      guard& own = guards_[which];
-      const bool rejects = own.rejects<Arithmetic>(states[which], exec, product, result, part);
-      // Other data gives other gradients too.
-      if (is_forward && part.is_first && own.saw_growth())
-        states[1].calls_to_wait = states[2].calls_to_wait = 0;
-      return rejects;
+    if constexpr (has_guards) {
+      if (Product::which == nn::product::forward && is_recomputing) part = repeated_product;
+      return guards_.template reject<Arithmetic>(exec, product, result, part, pass_.is_training);
     } else {
       return false;
     }
@@ -162,12 +134,7 @@ class layer_arithmetic {
 
   std::uint32_t kept_ = 0;
   mutable error_samples errors_;
-
-  std::array<guard, takes_integers ? 3 : 0> guards_;
-  std::shared_ptr<guard_states> training_ =
-      takes_integers ? std::make_shared<guard_states>() : nullptr;
-  guard_states evaluation_{};
-  bool has_trained_ = true;  // since `evaluation_` was copied
+  [[no_unique_address]] std::conditional_t<has_guards, layer_guards, no_guards> guards_;
 };
 
 }  // namespace lowprec::detail

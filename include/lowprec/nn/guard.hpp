@@ -18,8 +18,8 @@ namespace lowprec::detail {
 
 // All that a guard's later choices depend on, so a checkpoint holds it. It starts as zeros.
 struct guard_state {
-  std::uint32_t rejects_integers;
-  std::uint32_t integer_bits;  // of the unit that was checked
+  std::uint32_t checks_to_pass;  // before the product takes integers again
+  std::uint32_t integer_bits;    // of the unit that was checked
   std::uint32_t calls_to_wait;
   std::uint32_t checks;
   std::uint32_t input_exponent;  // at the latest check
@@ -139,17 +139,18 @@ class guard {
       if (!part.is_last) return true;  // the verdict is still to come
       judge(state, result.extent(0), result.extent(Rank - 1));
     }
-    return integer_bits_ > 0 && state.rejects_integers != 0;
+    return integer_bits_ > 0 && state.checks_to_pass > 0;
   }
 
   // Whether the latest call checked out of turn, because its input had grown.
   bool saw_growth() const { return saw_growth_; }
 
  private:
-  // The limits on the error, as shares of the deviation. A product gets its integers back under
-  // half of them, so that one near a limit does not change at every check.
+  // The limits on the error, as shares of the deviation.
   static constexpr double whole_limit = 0.05;
   static constexpr double column_limit = 0.25;
+  // Data that has spoilt a product once may well do so again, in rows that a sample misses.
+  static constexpr std::uint32_t probation = 3;
   // With fewer rows, some of thousands of columns would seem flat by chance.
   static constexpr index_t least_rows = 64;
   // A checked row costs about as much as eight in integers, so this keeps checks at 1% of the work.
@@ -215,13 +216,13 @@ class guard {
     const noise_shares noise = noise_shares::of(
         view(std::as_const(sums_).data(), size / columns, columns), sums_.data() + size);
     // Weights change fastest at first, so the waits start short.
-    const index_t early_wait = index_t{4} << 2 * smaller(state.checks++, 8);
+    const index_t early_wait = index_t{16} << 2 * smaller(state.checks++, 8);
     const index_t wait = smaller(rows_per_checked_row * sample_.count / rows, early_wait);
     state.calls_to_wait = noise.is_known ? static_cast<std::uint32_t>(wait) : 0;
     if (noise.is_known) {
-      const double slack = state.rejects_integers != 0 ? 0.25 : 1;
-      state.rejects_integers = noise.whole > slack * whole_limit * whole_limit ||
-                               noise.worst_column > slack * column_limit * column_limit;
+      const bool is_spoilt = noise.whole > whole_limit * whole_limit ||
+                             noise.worst_column > column_limit * column_limit;
+      state.checks_to_pass = is_spoilt ? probation : std::max(state.checks_to_pass, 1U) - 1;
       state.integer_bits = integer_bits_;
     }
     sample_ = {};
