@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <functional>
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -36,10 +37,32 @@ struct renamed_object {
   Object object;
 };
 
+// The masters that an export can take in place of weights.
+struct master_list {
+  std::map<const void*, master_source> listed;  // by their weights
+
+  // That of a listed optimizer, or else of the one that trains their layer, or null.
+  LOWPREC_DETAIL_ON_DEMAND
+  [[gnu::noinline]] const master_source* find(const void* weights, index_t size) const {
+    const auto found = listed.find(weights);
+    if (found != listed.end() && found->second.size == size) return &found->second;
+    const shared_record owner = record_of(weights);
+    if (!owner) return nullptr;
+    for (const auto& each : owner->masters) {
+      const auto alive = each.lock();
+      if (alive && alive->weights == weights && alive->size == size) return alive.get();
+    }
+    return nullptr;
+  }
+};
+
 // All that a save or a load goes through.
 struct state_table {
   bool is_loading = false;
   bool is_exporting = false;
+  // An export lists its objects twice. The first time, it keeps only the optimizers' masters.
+  bool seeks_masters = false;
+  master_list* masters = nullptr;
   // The shape of a tensor in the file that is being loaded, or null.
   std::function<const std::vector<index_t>*(const std::string&)> look_up = [](const std::string&) {
     return nullptr;
@@ -75,11 +98,15 @@ struct state_table {
     return read_float(stored_name(name));
   }
 
-  std::string_view operation() const { return is_loading ? "load" : "save"; }
+  std::string_view operation() const {
+    if (is_exporting) return "export_weights";
+    return is_loading ? "load" : "save";
+  }
 
   // A layer and its optimizer both list the weights, which are stored once.
   LOWPREC_DETAIL_ON_DEMAND
   [[gnu::noinline]] void add(state_entry entry) {
+    if (seeks_masters) return;
     entry.name = stored_name(entry.name);
     if (!entry.stand_in.empty()) entry.stand_in = stored_name(entry.stand_in);
     const auto [place, is_new] = places.emplace(entry.name, entries.size());
@@ -92,11 +119,16 @@ struct state_table {
     if (!entry.reset) known.reset = nullptr;
   }
 
-  // A load may take them from a master instead, and counts as a write.
+  // An export takes their master instead, as a load may. A load counts as a write.
   LOWPREC_DETAIL_ON_DEMAND
   [[gnu::noinline]] void add_weights(state_entry entry) {
     const void* const data = entry.data;
     if (entry.stand_in.empty()) entry.stand_in = entry.name + "@master";
+    if (const master_source* master = is_exporting ? masters->find(data, entry.size()) : nullptr) {
+      entry.kind = kind_of<float>();
+      entry.read = master->read;
+      entry.is_converted = true;
+    }
     add(std::move(entry).laid_out_as(data));
     if (const shared_record owner = record_of(data))
       after_loading.emplace_back([owner] { ++owner->version; });

@@ -95,6 +95,7 @@ struct state_entry {
   index_t unit = 1;            // pieces begin at multiples of this
   bool is_converted = false;   // `data` holds it in another form
   bool is_rounded = false;     // so that what is loaded is not quite the file's
+  bool keeps_type = false;     // whatever type an export is asked for
   bool holds_filters = false;  // K, R, S, C, which PyTorch stores as K, C, R, S
 
   template <class T, class Exec>

@@ -5,6 +5,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -22,8 +23,16 @@ struct attached_statistic {
   array_view<float, 1> proposed;
 };
 
+// An optimizer's more exact copy of some weights, which an export takes in their place.
+struct master_source {
+  const void* weights;
+  index_t size;
+  std::function<void(index_t first, index_t count, void* floats)> read;  // to the host's memory
+};
+
 struct memory_record {
-  std::uint64_t version = 0;  // counts the library's writes
+  std::vector<std::weak_ptr<master_source>> masters;  // the latest optimizer's first
+  std::uint64_t version = 0;                          // counts the library's writes
   bool is_freed = false;
   bool is_temporary = false;   // an arena may lend it on once its block has returned
   bool holds_filters = false;  // a convolution's weights: K, R, S, C

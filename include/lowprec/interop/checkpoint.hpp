@@ -30,17 +30,27 @@ void save(const std::filesystem::path& path, Objects&&... objects) {
 
 struct export_options {
   extent max_shard_bytes = 5'000'000'000;
+  /// The type of all floating tensors, such as "BF16". By default each is as exact as it is known:
+  /// "F32" for weights that have masters.
+  std::string dtype{};
 };
 
 /// Writes only what PyTorch's `state_dict` has: weights under all of their names, and running
-/// statistics. A path that does not end in `.safetensors` is a folder, as on the hub.
+/// statistics. A path that does not end in `.safetensors` is a folder, as on the hub. It replaces
+/// only what lowprec wrote, and if it fails or is killed, the old export stays whole.
 template <class... Objects>
 void export_weights(const std::filesystem::path& path, const export_options& options,
                     Objects&&... objects) {
+  detail::master_list masters;
   detail::state_table table;
   table.is_exporting = true;
-  state_list(table).add(objects...);
-  detail::safetensors::export_weights(path, options.max_shard_bytes, table);
+  table.masters = &masters;
+  // A layer may come before the optimizer that has its masters.
+  for (const bool seeks_masters : {true, false}) {
+    table.seeks_masters = seeks_masters;
+    state_list(table).add(objects...);
+  }
+  detail::safetensors::export_weights(path, options.max_shard_bytes, options.dtype, table);
 }
 
 template <class First, class... Objects>

@@ -100,6 +100,8 @@ class rearranger {
     const auto own = std::make_shared<state_table>();
     own->is_loading = outer_.is_loading;
     own->is_exporting = outer_.is_exporting;
+    own->seeks_masters = outer_.seeks_masters;
+    own->masters = outer_.masters;
     own->look_up = [this](const std::string& name) {
       return outer_.shape_in_file(stored_name(name));
     };

@@ -6,6 +6,7 @@
 #include <memory>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "lowprec/nn/parameter.hpp"
 #include "lowprec/ops/block_matrix.hpp"
@@ -15,7 +16,7 @@ namespace lowprec::detail {
 
 // A checkpoint's view of a matrix that is stored in another form. The whole is in floats only
 // while its pieces come or go, so a model never is.
-template <class Stored, class Exec>
+template <class Exec>
 struct staged_matrix {
   using floats = array_view<float, 2>;
 
@@ -23,7 +24,7 @@ struct staged_matrix {
   static state_entry entry(const std::string& name, const void* data, index_t rows, index_t columns,
                            const Exec& exec, const std::function<void(const floats&)>& exchange) {
     const auto self = std::make_shared<staged_matrix>(staged_matrix{buffer<float, Exec>(0, exec)});
-    const auto move = [=](index_t first, index_t count, const Stored* source, Stored* target) {
+    const auto move = [=](index_t first, index_t count, const float* source, float* target) {
       const floats whole = self->memory.shaped({rows, columns});
       if (source == nullptr && self->moved == 0) exchange(whole);
       const auto copy = [&](auto* to, const auto* from) {
@@ -34,12 +35,28 @@ struct staged_matrix {
       if (source != nullptr) exchange(whole);
       *self = {buffer<float, Exec>(0, exec)};
     };
-    return state_entry::converted<Stored>(name, exec, data, {rows, columns}, move);
+    return state_entry::converted<float>(name, exec, data, {rows, columns}, move);
   }
 
   buffer<float, Exec> memory;
   index_t moved = 0;
 };
+
+// A parameter as floats, for an export: its master, if it has one.
+template <class P, class Exec>
+buffer<float, Exec> exported_floats(const master_list& masters,
+                                    const nn::parameter<P, 2, Exec>& weights) {
+  buffer<float, Exec> floats(0, weights.executor());
+  const array_view<float, 2> whole = floats.shaped(weights.shape());
+  if (const master_source* master = masters.find(weights.values().data(), weights.size())) {
+    std::vector<float> on_host(static_cast<std::size_t>(weights.size()));
+    master->read(0, weights.size(), on_host.data());
+    floats.copy_from(on_host.data(), weights.size());
+  } else {
+    convert(weights.executor(), weights.values(), whole);
+  }
+  return floats;
+}
 
 template <class Format, class P, class Exec>
 class frozen_weight {
@@ -74,7 +91,7 @@ class frozen_weight {
   LOWPREC_DETAIL_SETUP void list_state(state_list& state) {
     state_table& table = state.table();
     if (table.is_loading && !table.is_in_file(name_ + "@values")) {
-      state_entry entry = staged_matrix<float, Exec>::entry(
+      state_entry entry = staged_matrix<Exec>::entry(
           name_, this, blocks_.rows(), blocks_.columns(), blocks_.executor(),
           [this](const array_view<float, 2>& whole) {
             quantize_to_blocks(blocks_.executor(), static_cast<const float*>(whole.data()),

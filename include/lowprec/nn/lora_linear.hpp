@@ -90,7 +90,9 @@ class lora_linear : public detail::frozen_linear<lora_linear<P, Format, Exec>, P
   /// An export has the adapter merged into the weights. Loading a file without one zeroes B.
   LOWPREC_DETAIL_SETUP void list_state(state_list& state) {
     detail::state_table& table = state.table();
-    this->list_frozen(state, [this](const array_view<float, 2>& whole) { merge_into(whole); });
+    this->list_frozen(state, [this, masters = table.masters](const array_view<float, 2>& whole) {
+      merge_into(whole, *masters);
+    });
     if (table.is_exporting) return table.merged.push_back(table.stored_name(a_.name()));
     if (dropout_) dropout_->list_state(table, this->name());
     if (!table.is_loading || table.is_in_file(a_.name()) || table.is_in_file(b_.name()))
@@ -151,11 +153,14 @@ class lora_linear : public detail::frozen_linear<lora_linear<P, Format, Exec>, P
     }
   }
 
-  void merge_into(const array_view<float, 2>& weights) const {
+  void merge_into(const array_view<float, 2>& weights, const detail::master_list& masters) const {
+    const auto a_memory = detail::exported_floats(masters, a_);
+    const auto b_memory = detail::exported_floats(masters, b_);
+    const array_view<const float, 2> a(a_memory.data(), a_.shape());
+    const array_view<const float, 2> b(b_memory.data(), b_.shape());
     for_each_split([&](const split& own) {
-      gemm(this->executor(), own.of_weights(b_.values()),
-           transposed(own.of_hidden(transposed(a_.values()))), own.of_weights(weights),
-           axpby{scaling(), 1});
+      gemm(this->executor(), own.of_weights(b), transposed(own.of_hidden(transposed(a))),
+           own.of_weights(weights), axpby{scaling(), 1});
     });
   }
 

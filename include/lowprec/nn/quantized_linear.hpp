@@ -74,12 +74,12 @@ class frozen_linear : public nn::layer<Derived, P, Exec>,
                epilogue_for(options.input == nn::write::add));
   }
 
-  // An export has plain weights, to which `amend(floats)` may add.
+  // An export has the weights as floats, to which `amend(floats)` may add.
   template <class Amend>
   LOWPREC_DETAIL_SETUP void list_frozen(state_list& state, const Amend& amend) {
     if (bias_.size() > 0) bias_.list_state(state);
     if (!state.table().is_exporting) return weight_.list_state(state);
-    state.table().add(staged_matrix<typename P::weight, Exec>::entry(
+    state.table().add(staged_matrix<Exec>::entry(
         this->name() + ".weight", &weight_, outputs_, inputs_, this->executor(),
         [this, amend](const array_view<float, 2>& whole) { weight_.get(whole), amend(whole); }));
   }

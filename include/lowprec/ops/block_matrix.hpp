@@ -58,11 +58,14 @@ class block_matrix {
   LOWPREC_DETAIL_SETUP void list_state(state_list& state) { list_state(state, ""); }
 
   LOWPREC_DETAIL_SETUP void list_state(state_list& state, const std::string& prefix) {
+    auto& entries = state.table().entries;
+    const std::size_t first = entries.size();
     state.add(named(prefix + "values", values_in(*this), executor()),
               named(prefix + "scales",
                     lowprec::view(scales_.data(), grid_.scale_rows(), grid_.scale_columns()),
                     executor()));
     if (Format::has_tensor_scale) state.add(named(prefix + "tensor_scale", tensor_scale_));
+    for (std::size_t i = first; i < entries.size(); ++i) entries[i].keeps_type = true;
     // Other blocks can have scales of the same shape, and other elements would be converted.
     state.table().labels[state.table().stored_name(prefix + "blocks")] = description();
   }

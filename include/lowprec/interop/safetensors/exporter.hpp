@@ -1,18 +1,16 @@
 // Writes weights alone, as PyTorch and the hub have them.
 #pragma once
 
-#include <fnmatch.h>
-
-#include <deque>
+#include <cstddef>
 #include <filesystem>
-#include <set>
+#include <map>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "lowprec/interop/rearranged.hpp"
+#include "lowprec/interop/safetensors/export_folder.hpp"
 #include "lowprec/interop/safetensors/saver.hpp"
-#include "lowprec/interop/safetensors/shards.hpp"
 
 namespace lowprec::detail::safetensors {
 
@@ -27,6 +25,28 @@ inline std::vector<state_entry> weights_of(state_table& table) {
                                           : std::move(entry));
   }
   return weights;
+}
+
+// Rounds each floating tensor to nearest, as it is written.
+inline void convert_weights(const std::string& where, std::span<state_entry> weights,
+                            const std::string& type_name) {
+  const dtype* const to = find_dtype(type_name, &dtype::name);
+  // Narrower types need scales.
+  if (to == nullptr || !to->is_floating() || to->kind.bytes < 2)
+    fail(where, "the dtype must be F64, F32, F16 or BF16, not '", type_name, "'");
+  for (state_entry& entry : weights) {
+    const dtype* const from = &dtype_of(where, entry);
+    if (!from->is_floating() || from == to || entry.keeps_type) continue;
+    entry.kind = to->kind;
+    entry.read = [=, name = entry.name, plain = entry.read](index_t first, index_t count,
+                                                            void* piece) {
+      std::vector<any_number> numbers(static_cast<std::size_t>(count));
+      plain(first, count, piece);  // which has room for any type
+      from->widen(static_cast<const std::byte*>(piece), numbers);
+      if (!to->narrow(numbers, static_cast<std::byte*>(piece)))
+        fail(where, "'", name, "' holds a value that is out of range for ", to->name);
+    };
+  }
 }
 
 inline index_t bytes_of(const state_entry& entry) { return entry.kind.packed_bytes(entry.size()); }
@@ -47,22 +67,8 @@ inline std::vector<std::span<state_entry>> in_shards(std::span<state_entry> entr
   return shards;
 }
 
-// Readers would take the files of an earlier export for this one's.
-inline void remove_other_exports(const std::string& where, const std::filesystem::path& folder,
-                                 const std::set<std::string>& written) {
-  std::error_code failure;
-  for (std::filesystem::directory_iterator each(folder, failure), end; !failure && each != end;) {
-    const std::string name = each->path().filename().string();
-    const bool is_ours = name == single_name || name == index_name ||
-                         fnmatch("model-[0-9]*-of-[0-9]*.safetensors", name.c_str(), 0) == 0;
-    if (is_ours && !written.contains(name)) std::filesystem::remove(each->path(), failure);
-    if (!failure) each.increment(failure);
-  }
-  if (failure) fail(where, failure.message());
-}
-
 inline void export_weights(const std::filesystem::path& path, index_t max_shard_bytes,
-                           state_table& table) {
+                           const std::string& type_name, state_table& table) {
   const std::string where = "export_weights '" + path.string() + "'";
   if (max_shard_bytes < 1) fail(where, "max_shard_bytes must be at least 1, not ", max_shard_bytes);
   for (const std::string& name : table.merged) {
@@ -70,39 +76,30 @@ inline void export_weights(const std::filesystem::path& path, index_t max_shard_
       fail(where, "'", name, "' is merged into its weights already; leave the optimizer out");
   }
   std::vector<state_entry> weights = weights_of(table);
-  const bool is_one_file = path.extension() == ".safetensors";
-  const auto shards = in_shards(weights, is_one_file ? largest_span : max_shard_bytes);
-  std::error_code failure;
-  if (!is_one_file) std::filesystem::create_directories(path, failure);
-  if (failure) fail(where, failure.message());
+  if (!type_name.empty()) convert_weights(where, weights, type_name);
+  const std::map<std::string, std::string> labels = {{export_key, "1"}};
 
-  // No old file is replaced until all new ones are written.
-  std::deque<replacement_file> files;
-  std::set<std::string> names;
-  nlohmann::json index;
+  if (path.extension() == ".safetensors") {
+    check_replaceable(where, path);
+    replacement_file file(where, path);
+    write(where, weights, labels, file);
+    return file.commit();
+  }
+
+  const auto shards = in_shards(weights, max_shard_bytes);
+  export_folder folder(where, path);
+  std::map<std::string, std::string> shard_names;
   index_t total_bytes = 0;
-  for (const std::span<state_entry> shard : shards) {
-    char numbered[80];
-    (void)std::snprintf(numbered, sizeof numbered, "model-%05zu-of-%05zu.safetensors",
-                        files.size() + 1, shards.size());
-    const char* const name = shards.size() == 1 ? single_name : numbered;
-    names.insert(name);
-    write(where, shard, {{export_key, "1"}},
-          files.emplace_back(where, is_one_file ? path : path / name));
-    for (const state_entry& entry : shard) {
-      index["weight_map"][entry.name] = name;
+  for (std::size_t i = 0; i < shards.size(); ++i) {
+    const std::string name = shard_name(i, shards.size());
+    write(where, shards[i], labels, folder.add(name));
+    for (const state_entry& entry : shards[i]) {
+      shard_names[entry.name] = name;
       total_bytes += bytes_of(entry);
     }
   }
-  if (shards.size() > 1) {
-    index["metadata"]["total_size"] = total_bytes;
-    names.insert(index_name);
-    const std::string text = index.dump(2) + '\n';
-    files.emplace_back(where, path / index_name).write(text.data(), text.size());
-  }
-  for (replacement_file& file : files) file.commit();
-
-  if (!is_one_file) remove_other_exports(where, path, names);
+  if (shards.size() > 1) write_index(shard_names, total_bytes, folder.add(index_name));
+  folder.commit();
 }
 
 }  // namespace lowprec::detail::safetensors

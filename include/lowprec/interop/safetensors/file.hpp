@@ -96,11 +96,14 @@ class replacement_file {
     if (std::fwrite(source, 1, bytes, file_.get()) != bytes) fail_with_errno(where_);
   }
 
+  // After this, a full disk cannot stop `commit`.
+  void flush() {
+    if (std::fflush(file_.get()) != 0 || fsync(fileno(file_.get())) != 0) fail_with_errno(where_);
+  }
+
   void commit() {
-    if (std::fflush(file_.get()) != 0 || fsync(fileno(file_.get())) != 0 ||
-        std::rename(temporary_.c_str(), target_.c_str()) != 0) {
-      fail_with_errno(where_);
-    }
+    flush();
+    if (std::rename(temporary_.c_str(), target_.c_str()) != 0) fail_with_errno(where_);
     // So that the new name outlasts a power cut, where the file system can promise it.
     if (const int folder = open(target_.parent_path().c_str(), O_RDONLY); folder >= 0) {
       (void)fsync(folder);

@@ -14,6 +14,35 @@ namespace lowprec::detail::safetensors {
 inline constexpr const char* single_name = "model.safetensors";
 inline constexpr const char* index_name = "model.safetensors.index.json";
 
+// Each tensor's shard.
+inline std::map<std::string, std::string> read_index(const std::string& where,
+                                                     const std::filesystem::path& path) {
+  using json = nlohmann::json;
+  constexpr int max_depth = 16;
+  std::error_code failure;
+  const std::uint64_t size = std::filesystem::file_size(path, failure);
+  if (failure) fail(where, failure.message());
+  if (size > max_header_bytes)
+    fail(where, "the index passes the limit of ", max_header_bytes, " bytes");
+  const auto limit_depth = [&](int depth, json::parse_event_t /*event*/, json& /*value*/) {
+    if (depth > max_depth) fail(where, "the index is nested deeper than ", max_depth);
+    return true;
+  };
+  const json index = json::parse(std::ifstream(path), limit_depth, false);
+  const auto map = index.find("weight_map");
+  if (map == index.end() || !map->is_object())
+    fail(where, "the index is not JSON with a weight_map");
+
+  std::map<std::string, std::string> shards;
+  for (const auto& entry : map->items()) {
+    const auto* const shard = entry.value().get_ptr<const std::string*>();
+    if (shard == nullptr || std::filesystem::path(*shard).has_parent_path())
+      fail(where, "the shard of '", entry.key(), "' must be the name of a file beside the index");
+    shards[entry.key()] = *shard;
+  }
+  return shards;
+}
+
 // The tensors of a file, of an index's shards, or of a folder that has either.
 class input_shards {
  public:
@@ -25,7 +54,7 @@ class input_shards {
       return;
     }
     std::map<std::string, std::size_t> numbers;
-    for (const auto& [tensor, shard] : read_index(path)) {
+    for (const auto& [tensor, shard] : read_index(where_, path)) {
       const auto [number, is_new] = numbers.emplace(shard, files_.size());
       if (is_new) add(operation, path.parent_path() / shard);
       const tensor_record* const found = find(tensor);
@@ -56,35 +85,6 @@ class input_shards {
     }
     fail(operation + " '" + path.string() + "'", "this is a directory with neither ", single_name,
          " nor ", index_name);
-  }
-
-  // Each tensor's shard.
-  std::map<std::string, std::string> read_index(const std::filesystem::path& path) const {
-    using json = nlohmann::json;
-    constexpr int max_depth = 16;
-    std::error_code failure;
-    const std::uint64_t size = std::filesystem::file_size(path, failure);
-    if (failure) fail(where_, failure.message());
-    if (size > max_header_bytes)
-      fail(where_, "the index passes the limit of ", max_header_bytes, " bytes");
-    const auto limit_depth = [&](int depth, json::parse_event_t /*event*/, json& /*value*/) {
-      if (depth > max_depth) fail(where_, "the index is nested deeper than ", max_depth);
-      return true;
-    };
-    const json index = json::parse(std::ifstream(path), limit_depth, false);
-    const auto map = index.find("weight_map");
-    if (map == index.end() || !map->is_object())
-      fail(where_, "the index is not JSON with a weight_map");
-
-    std::map<std::string, std::string> shards;
-    for (const auto& entry : map->items()) {
-      const auto* const shard = entry.value().get_ptr<const std::string*>();
-      if (shard == nullptr || std::filesystem::path(*shard).has_parent_path())
-        fail(where_, "the shard of '", entry.key(),
-             "' must be the name of a file beside the index");
-      shards[entry.key()] = *shard;
-    }
-    return shards;
   }
 
   void add(const std::string& operation, const std::filesystem::path& path) {

@@ -48,6 +48,7 @@ struct tensor_buffers {
   buffer<std::byte, Exec> rule_state;  // empty until a step needs it
   buffer<float, Exec> gradient_sum;    // empty until `accumulate`
   buffer<std::int64_t, Exec> missed_steps;
+  std::shared_ptr<master_source> master{};  // by which an export of a layer finds `extra`
 };
 
 // What data parallelism adds to a step.
@@ -179,6 +180,8 @@ class optimizer_core {
   void allocate(buffer<std::byte, Exec>& memory, index_t bytes);
   void allocate_sum(const tensor_record& tensor);
   LOWPREC_DETAIL_SETUP void build_tables();
+  state_entry exact_weights(const std::string& name, const tensor_record& tensor,
+                            const tensor_buffers<Exec>& own) const;
   state_entry stored_extra(const state_table& table, const tensor_record& tensor);
   void list_progress(state_table& table, tensor_record& tensor, float unlisted_scale);
 
@@ -218,10 +221,31 @@ void optimizer_core<Exec>::add(tensor_record tensor, const tensor_type<Exec>& ty
                              cell(exec, fetch(exec, &state.data()->steps))};
     if (type.extra != extra_kind::none)
       type.transfer(exec, added.weights, own.extra.data(), added.size, nullptr, nullptr);
+    if (type.extra != extra_kind::none && added.owner) {
+      own.master = std::make_shared<master_source>(
+          master_source{added.weights, added.size, exact_weights(added.name, added, own).read});
+      std::erase_if(added.owner->masters, [](const auto& each) { return each.expired(); });
+      added.owner->masters.insert(added.owner->masters.begin(), own.master);
+    }
     buffers.push_back(std::move(own));
     if (added.owner) ++added.owner->gradient_readers;
   });
   tables_are_current_ = false;
+}
+
+// The weights as floats, with all that a master or a compensation knows of them.
+template <class Exec>
+state_entry optimizer_core<Exec>::exact_weights(const std::string& name,
+                                                const tensor_record& tensor,
+                                                const tensor_buffers<Exec>& own) const {
+  auto* const extra = const_cast<std::byte*>(own.extra.data());
+  return state_entry::converted<float>(
+      name, exec, extra, tensor.shape,
+      [this, type = own.type, extra, weights = static_cast<std::byte*>(tensor.weights)](
+          index_t first, index_t count, const float* source, float* target) {
+        type->transfer(exec, weights + first * type->weight.bytes,
+                       extra + first * type->extra_bytes, count, source, target);
+      });
 }
 
 template <class Exec>
@@ -256,7 +280,8 @@ std::size_t optimizer_core<Exec>::bytes() const {
                       gradient_slots.bytes() + sum_slots.bytes() + missed_step_slots_.bytes() +
                       summaries.bytes() + (replicas ? replicas->bytes() : 0);
   for (const tensor_record& each : tensors) {
-    const auto& [type, extra, rule_state, gradient_sum, missed_steps] = buffers[each.number];
+    const auto& [type, extra, rule_state, gradient_sum, missed_steps, master] =
+        buffers[each.number];
     total += static_cast<std::size_t>(each.size * (type->weight.bytes + type->gradient_bytes)) +
              extra.bytes() + rule_state.bytes() + gradient_sum.bytes() + missed_steps.bytes();
   }

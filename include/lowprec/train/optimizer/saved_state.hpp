@@ -16,8 +16,12 @@ void optimizer_core<Exec>::list_tensors(state_table& table, rule_listing of_rule
   for (tensor_record& each : tensors) {
     tensor_buffers<Exec>& own = buffers[each.number];
     table.add_weights(state_entry::of(each.name, exec, each.weights, own.type->weight, each.shape));
-    if (own.type->extra != extra_kind::none)
+    if (own.type->extra != extra_kind::none) {
       table.add(stored_extra(table, each).laid_out_as(each.weights));
+      if (table.seeks_masters)
+        table.masters->listed[each.weights] = {each.weights, each.size,
+                                               exact_weights(each.name, each, own).read};
+    }
 
     // The settings may call for moments only later.
     if (own.rule_state.size() == 0 && of_rule.is_in_file(table, each)) {
@@ -48,13 +52,7 @@ state_entry optimizer_core<Exec>::stored_extra(const state_table& table,
   const tensor_type<Exec>& type = type_of(tensor);
   std::byte* const extra = buffers[tensor.number].extra.data();
   const auto as_floats = [&](const std::string& name) {
-    return state_entry::converted<float>(
-        name, exec, extra, tensor.shape,
-        [this, &type, extra, weights = static_cast<std::byte*>(tensor.weights)](
-            index_t first, index_t count, const float* source, float* target) {
-          type.transfer(exec, weights + first * type.weight.bytes, extra + first * type.extra_bytes,
-                        count, source, target);
-        });
+    return exact_weights(name, tensor, buffers[tensor.number]);
   };
   const std::string master = tensor.name + "@master";
   const std::string compensation = tensor.name + "@compensation";
