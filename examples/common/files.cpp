@@ -115,6 +115,7 @@ void resume(const std::string& path, position& at, contents objects) {
   if (report.is_exact()) return;
   std::cerr << path << ": " << report.converted.size() << " tensors were converted, and "
             << report.reset.size() << " reset\n";
+  for (const std::string& name : report.changed) std::cerr << name << " has another value now\n";
 }
 
 }  // namespace examples

@@ -28,3 +28,13 @@ TEST_CASE("a view is described to DLPack with its strides") {
          tensor.device.device_type == kDLCPU));
   managed->deleter(managed);
 }
+
+TEST_CASE("bool is a type of its own") {
+  bool mask[3] = {true, false, true};
+  DLManagedTensor* const managed = lp::to_dlpack(lp::view(mask, 3));
+  const DLTensor& tensor = managed->dl_tensor;
+  CHECK((tensor.dtype.code == 6 && tensor.dtype.bits == 8));  // kDLBool, from DLPack 0.8 on
+  CHECK(&lp::from_dlpack<bool, 1>(tensor)(2) == mask + 2);
+  CHECK_REFUSED("has code 6", lp::from_dlpack<std::uint8_t, 1>(tensor));
+  managed->deleter(managed);
+}

@@ -98,3 +98,30 @@ TEST_CASE_TEMPLATE("and so does one between micro-batches, whose sums are scaled
   CHECK(opt.get_weights("conv.weight") ==
         std::vector<float>{-0.25, 0.75, 1.75, 2.75, 3.75, 4.75, 5.75, 6.75});
 }
+
+TEST_CASE(
+    "and one with an adapter, which knows its alpha and leaves frozen what the program froze") {
+  using lora = nn::lora_linear<lp::mixed_bf16, lp::as_stored, test::executor>;
+  const std::filesystem::path path = formats / "version1-lora.safetensors";
+  lora fc("fc", 2, 2, {.r = 1, .alpha = 16}, test::exec());
+  test::optimizer<lp::mixed_bf16, lp::sgd> opt({.lr = 1, .weight_decay = 0.5F}, {}, test::exec());
+  fc.add_to(opt);
+  opt.freeze("fc.lora_B.weight");
+  const auto report = lp::load(path, fc, opt);
+  CHECK((report.converted.empty() && report.changed.empty() && report.unused.empty()));
+  opt.step();
+  CHECK(opt.get_weights("fc.lora_B.weight") == std::vector{0.1003F, 2.0F});
+  lora weaker("fc", 2, 2, {.r = 1}, test::exec());
+  CHECK_REFUSED("is alpha 16 over outputs [2] in the file", lp::load(path, weaker));
+}
+
+TEST_CASE("a released version's export in shards loads, and a new export replaces it") {
+  const test::temporary_file file;
+  const std::filesystem::path folder = file.path().parent_path();
+  std::filesystem::copy(formats / "version1-export", folder);
+  float c = 0;
+  lp::load(folder, lp::named("c", c));
+  CHECK(c == 3);
+  lp::export_weights(folder, lp::named("c", 4.0F));
+  CHECK(file.files_in_folder() == 1);
+}

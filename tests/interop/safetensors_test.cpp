@@ -11,6 +11,7 @@
 #include "lowprec/checkpoint.hpp"
 #include "support/arrays.hpp"
 #include "support/files.hpp"
+#include "support/processes.hpp"
 
 namespace {
 
@@ -168,6 +169,34 @@ TEST_CASE("a full disk or a kill leaves the old file whole") {
   const int status = save_past_a_limit(file, [](int) { (void)std::raise(SIGKILL); });
   CHECK(WTERMSIG(status) == SIGKILL);
   CHECK(file.read() == old);
+}
+
+TEST_CASE("so does a disk that fills with the last bytes of an export, or of a report") {
+  const test::temporary_file file;
+  const auto export_two = [&](float value, std::size_t length) {
+    const std::vector values(length, value);
+    lp::export_weights(file.beside("model"), {.max_shard_bytes = 4}, lp::named("a", value),
+                       lp::named("b", values));
+  };
+  export_two(1, 1);
+  file.write("old");
+  const auto fails_past_a_limit = [](const auto& f) {
+    return test::succeeds_in_child([&] {
+      const rlimit size{1000, 1000};
+      setrlimit(RLIMIT_FSIZE, &size);
+      (void)std::signal(SIGXFSZ, SIG_IGN);
+      return test::error_of(f).ends_with("File too large");
+    });
+  };
+  CHECK(fails_past_a_limit([&] { export_two(2, 250); }));
+  float a = 0;
+  lp::load(file.beside("model"), lp::named("a", a));
+  CHECK(a == 1);
+
+  CHECK(fails_past_a_limit([&] { lp::write_report(file.path(), lp::diagnostics()); }));
+  CHECK((file.read() == "old" && file.files_in_folder() == 2));
+  lp::write_report(file.path(), lp::diagnostics());
+  CHECK((file.read().ends_with("</html>\n") && file.files_in_folder() == 2));
 }
 
 TEST_CASE("killed saves leave one file at most, and a save under way is left alone") {

@@ -73,8 +73,9 @@ struct state_table {
   renaming stored_name = [](const std::string& name) { return name; };
   std::vector<state_entry> entries;
   std::map<std::string, std::size_t> places;
-  std::map<std::string, std::string> labels;  // which a file must agree with
-  std::vector<std::string> merged;            // adapters that an export has added to their weights
+  std::map<std::string, layer_setting> settings;  // which a file's metadata must agree with
+  std::vector<std::string> lacking;               // parameters that layers were built without
+  std::vector<std::string> merged;  // adapters that an export has added to their weights
   std::vector<std::function<void()>> after_loading;
   std::vector<std::function<void()>> unless_loaded;  // takes back the room that objects have made
 
@@ -103,6 +104,18 @@ struct state_table {
     return is_loading ? "load" : "save";
   }
 
+  // Layers without weights may share a name. If they disagree, the setting is left empty.
+  LOWPREC_DETAIL_ON_DEMAND
+  [[gnu::noinline]] void add_setting(const std::string& key, const layer_setting& setting) {
+    std::string& known = settings.emplace(stored_name(key), setting).first->second.value;
+    if (known != setting.value) known.clear();
+  }
+
+  // A file that has this parameter is for another layer.
+  void add_lacking(const std::string& name) {
+    if (is_loading) lacking.push_back(stored_name(name));
+  }
+
   // A layer and its optimizer both list the weights, which are stored once.
   LOWPREC_DETAIL_ON_DEMAND
   [[gnu::noinline]] void add(state_entry entry) {
@@ -129,9 +142,11 @@ struct state_table {
       entry.read = master->read;
       entry.is_converted = true;
     }
-    add(std::move(entry).laid_out_as(data));
-    if (const shared_record owner = record_of(data))
+    if (const shared_record owner = record_of(data)) {
+      for (const auto& [key, each] : owner->settings) add_setting(entry.name + "@" + key, each);
       after_loading.emplace_back([owner] { ++owner->version; });
+    }
+    add(std::move(entry).laid_out_as(data));
   }
 
   // Weights that have all of these names. `save` stores them under the first, an export under

@@ -31,7 +31,26 @@ struct master_source {
   std::function<void(index_t first, index_t count, void* floats)> read;  // to the host's memory
 };
 
+// What a layer's setting decides, and so what a load does if the file has another value.
+enum class setting_role {
+  encoding,  // what the stored numbers mean: an error, and an export has it too
+  function,  // what the layer computes from them: an error
+  training   // only how it trains: the load is not exact
+};
+
+struct layer_setting {
+  std::string value;
+  setting_role role = setting_role::function;
+};
+
+template <class... Parts>
+layer_setting training_setting(const Parts&... parts) {
+  return {text_of(parts...), setting_role::training};
+}
+
 struct memory_record {
+  // Of the layer that owns these weights, so that an optimizer's checkpoint has them too.
+  std::map<std::string, layer_setting> settings;
   std::vector<std::weak_ptr<master_source>> masters;  // the latest optimizer's first
   std::uint64_t version = 0;                          // counts the library's writes
   bool is_freed = false;

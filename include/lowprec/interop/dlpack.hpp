@@ -17,12 +17,13 @@
 namespace lowprec {
 namespace detail {
 
-// fp8's codes are numbers here, because headers before 1.1 have no names for them.
+// The codes of bool and fp8 are numbers here, because older headers have no names for them.
 template <class T>
 constexpr DLDataType dlpack_type() {
   constexpr auto code = [] {
     if (std::same_as<T, float> || std::same_as<T, half>) return int{kDLFloat};
     if (std::same_as<T, bfloat16>) return int{kDLBfloat};
+    if (std::same_as<T, bool>) return 6;
     if (std::same_as<T, float8_e4m3fn>) return 10;
     if (std::same_as<T, float8_e4m3fnuz>) return 11;
     if (std::same_as<T, float8_e5m2>) return 12;
@@ -33,7 +34,7 @@ constexpr DLDataType dlpack_type() {
                : (std::unsigned_integral<T> ? int{kDLUInt} : -1);
   }();
   static_assert(code >= 0,
-                "lowprec: DLPack arrays hold float, an integer, or a type of 16 or 8 bits");
+                "lowprec: DLPack arrays hold float, bool, an integer, or a type of 16 or 8 bits");
   return {static_cast<std::uint8_t>(code), 8 * sizeof(T), 1};
 }
 

@@ -126,8 +126,8 @@ class rearranger {
   }
 
   void hand_on(const state_table& own) const {
-    for (const auto& [key, value] : own.labels)
-      outer_.labels[outer_.stored_name(stored_name(key))] = value;
+    for (const auto& [key, each] : own.settings) outer_.add_setting(stored_name(key), each);
+    for (const std::string& name : own.lacking) outer_.add_lacking(stored_name(name));
     for (const std::string& name : own.merged)
       outer_.merged.push_back(outer_.stored_name(stored_name(name)));
     for (const state_entry& entry : own.entries) {

@@ -118,6 +118,10 @@ class activation_layer : public nn::layer<activation_layer<Function, P, Exec>, P
     return this->end_forward(y);
   }
 
+  LOWPREC_DETAIL_SETUP void list_state(state_list& state) {
+    state.table().add_setting(this->name() + "@function", {Function::name});
+  }
+
  private:
   void propagate(const auto& dy, const auto& dx, const nn::backward_options& options) {
     if (options.input == nn::write::skip) return;

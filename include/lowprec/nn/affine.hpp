@@ -104,6 +104,9 @@ class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec>,
     table.add(state_entry::of(this->name() + "@calibration", this->executor(), input_range_.data())
                   .or_zeros()
                   .checked_by(is_magnitude));
+    // A load undoes `freeze_to_fp8`, so that of a frozen layer's file is not exact.
+    const char* const frozen = frozen_ && !table.is_loading ? ", frozen" : "";
+    table.add_setting(this->name() + "@fp8", training_setting("margin ", margin_, frozen));
     table.after_loading.emplace_back([this] { frozen_.reset(); });
   }
 

@@ -52,6 +52,12 @@ class attention_layer : public nn::layer<Layer, P, Exec> {
   }
   LOWPREC_DETAIL_SETUP void list_state(state_list& state) {
     if (dropout_) state.add(dropout_->noise);
+    state_table& table = state.table();
+    table.add_setting(this->name() + "@heads", {text_of(heads_, " over ", key_heads_, " of keys")});
+    table.add_setting(this->name() + "@scale",
+                      {options_.scale ? text_of(*options_.scale) : "the default"});
+    table.add_setting(this->name() + "@dropout",
+                      training_setting(dropout_ ? dropout_->training_rate() : 0));
   }
 
  protected:

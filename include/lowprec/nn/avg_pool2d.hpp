@@ -84,6 +84,10 @@ class avg_pool2d : public layer<avg_pool2d<P, Exec>, P, Exec> {
     return this->end_forward(y);
   }
 
+  LOWPREC_DETAIL_SETUP void list_state(state_list& state) {
+    window_.list_state(state.table(), this->name(), "mean");
+  }
+
  private:
   void propagate(const auto& dy, const auto& dx, const backward_options& options) {
     if (options.input != write::skip) average(dy, dx, true, options.input == write::add);

@@ -40,6 +40,10 @@ class conv2d : public detail::affine_layer<detail::convolution_products, P, Exec
     detail::check_at_least(name, "the stride", least(settings.stride), 1);
     detail::check_at_least(name, "the padding", least(settings.padding), 0);
     detail::check_at_least(name, "the dilation", least(settings.dilation), 1);
+    this->weight().record().settings = {{"stride", {detail::extent_text(settings.stride)}},
+                                        {"padding", {detail::extent_text(settings.padding)}},
+                                        {"dilation", {detail::extent_text(settings.dilation)}},
+                                        {"groups", {detail::text_of(settings.groups)}}};
   }
 
  private:

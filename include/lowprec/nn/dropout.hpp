@@ -27,6 +27,7 @@ class dropout_masks {
     drops_ = now == phase::training;
     if (drops_) noise.advance();
   }
+  float training_rate() const { return rate_; }
   // Of the latest pass.
   float rate() const { return drops_ ? rate_ : 0; }
 
@@ -92,7 +93,11 @@ class dropout : public layer<dropout<P, Exec>, P, Exec> {
   LOWPREC_DETAIL_SETUP void add_to(Optimizer& optimizer, Group... /*group*/) {
     masks_.add_to(optimizer);
   }
-  LOWPREC_DETAIL_SETUP void list_state(state_list& state) { state.add(masks_.noise); }
+  LOWPREC_DETAIL_SETUP void list_state(state_list& state) {
+    state.add(masks_.noise);
+    state.table().add_setting(this->name() + "@dropout",
+                              detail::training_setting(masks_.training_rate()));
+  }
 
  private:
   void propagate(const auto& dy, const auto& dx, const backward_options& options) {

@@ -115,6 +115,8 @@ class embedding : public module<embedding<P, Exec>> {
         sorted_uses_(0, exec),
         scratch_(0, exec) {
     weight_.fill_normal(settings.deviation, settings.seed);
+    weight_.record().settings["padding_idx"] =
+        detail::training_setting(settings.padding_idx.value_or(-1));
     if (!settings.padding_idx) return;
     padding_ = *settings.padding_idx;
     if (padding_ < 0 || padding_ >= entries)

@@ -123,6 +123,8 @@ class linear_cross_entropy : public detail::loss_function<linear_cross_entropy<P
         dx_sums_(0, this->executor()),
         dx_(0, this->executor()) {
     detail::draw_affine(weight_, bias_, settings.seed);
+    weight_.record().settings["loss"] = detail::training_setting(
+        "ignore_index ", settings.ignore_index, ", label_smoothing ", settings.label_smoothing);
   }
 
   index_t classes() const { return weight_.shape()[0]; }

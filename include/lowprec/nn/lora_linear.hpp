@@ -53,6 +53,13 @@ class lora_linear : public detail::frozen_linear<lora_linear<P, Format, Exec>, P
       dropout_.emplace(name, settings.dropout, noise_settings{settings.seed, settings.process_rank},
                        exec);
     a_.fill_uniform(1 / std::sqrt(static_cast<float>(this->inputs_)), settings.seed);
+    // With another alpha or other splits the arrays would fit, and mean something else. An export
+    // leaves out the splits, since it may have each as a layer of its own.
+    const std::string alpha = detail::text_of("alpha ", alpha_);
+    a_.record().settings = {
+        {"scaling", {alpha, detail::setting_role::encoding}},
+        {"settings", {detail::text_of(alpha, " over outputs ", detail::list_text(splits_))}},
+        {"dropout", detail::training_setting(settings.dropout)}};
   }
 
   /// The result is valid until the next forward.
@@ -118,12 +125,7 @@ class lora_linear : public detail::frozen_linear<lora_linear<P, Format, Exec>, P
     void list_state(state_list& state) { owner.list_adapter(state); }
   };
 
-  // With another alpha or other splits the arrays would fit, and mean something else.
-  LOWPREC_DETAIL_SETUP void list_adapter(state_list& state) {
-    state.add(a_, b_);
-    state.table().labels[state.table().stored_name(a_.name() + "@settings")] =
-        detail::text_of("alpha ", alpha_, " over outputs ", detail::list_text(splits_));
-  }
+  LOWPREC_DETAIL_SETUP void list_adapter(state_list& state) { state.add(a_, b_); }
 
   // One adapter's share of each array.
   struct split {

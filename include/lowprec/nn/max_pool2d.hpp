@@ -127,6 +127,10 @@ class max_pool2d : public layer<max_pool2d<P, Exec>, P, Exec> {
     return this->end_forward(y);
   }
 
+  LOWPREC_DETAIL_SETUP void list_state(state_list& state) {
+    window_.list_state(state.table(), this->name(), "max");
+  }
+
  private:
   static constexpr index_t max_taps = 65536;
 

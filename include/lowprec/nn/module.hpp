@@ -21,6 +21,8 @@ class module {
 
   LOWPREC_DETAIL_SETUP void list_state(state_list& state) {
     for_each_part([&](auto& part) { state.add(part); });
+    std::apply([&](auto&... parts) { (note_if_lacking(parts, state), ...); },
+               static_cast<Derived&>(*this).parts());
   }
 
   /// Sets it for every parameter.
@@ -56,6 +58,13 @@ class module {
   void for_each_part(const F& f) {
     std::apply([&](auto&... parts) { (visit(parts, f), ...); },
                static_cast<Derived&>(*this).parts());
+  }
+
+  template <class Part>
+  static void note_if_lacking([[maybe_unused]] Part& part, [[maybe_unused]] state_list& state) {
+    if constexpr (requires { part.gradient(), part.name(); }) {
+      if (part.size() == 0) state.table().add_lacking(part.name());
+    }
   }
 
   // Leaves out what a layer does without: an empty bias, or an empty `std::optional`.

@@ -46,6 +46,7 @@ class norm_layer : public nn::layer<Layer, P, Exec> {
         bias_(name + ".bias", {has_bias ? columns : 0}, exec) {
     check_range(name, "eps", eps, eps >= 0, "at least 0");
     weight_.fill(1);
+    weight_.record().settings["eps"] = {text_of(eps)};
   }
 
   index_t columns() const { return weight_.size(); }

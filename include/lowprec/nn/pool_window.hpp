@@ -2,9 +2,11 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 #include <string_view>
 
 #include "lowprec/core/divisor.hpp"
+#include "lowprec/core/state.hpp"
 #include "lowprec/ops/window.hpp"
 
 namespace lowprec {
@@ -65,6 +67,16 @@ class pool_window {
     const auto& [stride, padding] = settings_;
     return {along(layer, "height", height, size_.height, stride.height, padding.height),
             along(layer, "width", width, size_.width, stride.width, padding.width), channels};
+  }
+
+  // `kind` is "max" or "mean".
+  LOWPREC_DETAIL_SETUP void list_state(state_table& table, const std::string& layer,
+                                       const char* kind) const {
+    const pool_geometry pool = over(layer, size_.height, size_.width, 0);
+    table.add_setting(layer + "@window",
+                      {text_of("the ", kind, " of ", extent_text(size_), " at a stride of ",
+                               extent_text({pool.down.stride, pool.across.stride}),
+                               " with a padding of ", extent_text(settings_.padding))});
   }
 
  private:

@@ -83,7 +83,7 @@ class frozen_linear : public nn::layer<Derived, P, Exec>,
   // An export has the weights as floats, to which `amend(floats)` may add.
   template <class Amend>
   LOWPREC_DETAIL_SETUP void list_frozen(state_list& state, const Amend& amend) {
-    if (bias_.size() > 0) bias_.list_state(state);
+    bias_.size() > 0 ? bias_.list_state(state) : state.table().add_lacking(bias_.name());
     this->list_arithmetic(state.table(), this->name());
     if (!state.table().is_exporting) return weight_.list_state(state);
     state.table().add(staged_matrix<Exec>::entry(

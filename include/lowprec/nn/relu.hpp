@@ -63,6 +63,10 @@ class relu : public layer<relu<P, Exec>, P, Exec> {
     return this->end_forward(y);
   }
 
+  LOWPREC_DETAIL_SETUP void list_state(state_list& state) {
+    state.table().add_setting(this->name() + "@function", {"relu"});
+  }
+
  private:
   void propagate(const auto& dy, const auto& dx, const backward_options& options) {
     if (options.input == write::skip) return;

@@ -82,6 +82,13 @@ class rotary_table {
     if (first + count > known) compute(detail::larger(first + count, 2 * known));
     return shared_->values.data() + first * head_width();
   }
+  // The sum shows a change of the high frequencies, and the last a change of the low ones.
+  LOWPREC_DETAIL_SETUP std::string description() const {
+    double sum = 0;
+    for (const float each : shared_->frequencies) sum += double{each};
+    return detail::text_of(head_width() / 2, " with a sum of ", sum, ", down to ",
+                           shared_->frequencies.back());
+  }
 
  private:
   struct storage {
@@ -140,6 +147,11 @@ class rotary_embedding : public layer<rotary_embedding<P, Exec>, P, Exec> {
     length_ = length;
     rotate(x, {y.data(), false}, 1);
     return this->end_forward(y);
+  }
+
+  LOWPREC_DETAIL_SETUP void list_state(state_list& state) {
+    state.table().add_setting(this->name() + "@heads", {detail::text_of(heads_)});
+    state.table().add_setting(this->name() + "@frequencies", {table_.description()});
   }
 
  private:

@@ -67,7 +67,7 @@ class block_matrix {
     if (Format::has_tensor_scale) state.add(named(prefix + "tensor_scale", tensor_scale_));
     for (std::size_t i = first; i < entries.size(); ++i) entries[i].keeps_type = true;
     // Other blocks can have scales of the same shape, and other elements would be converted.
-    state.table().labels[state.table().stored_name(prefix + "blocks")] = description();
+    state.table().add_setting(prefix + "blocks", {description(), detail::setting_role::encoding});
   }
 
  private:

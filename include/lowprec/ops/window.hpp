@@ -1,6 +1,7 @@
 // The geometry of a window that slides over an image, for convolution and pooling.
 #pragma once
 
+#include <string>
 #include <string_view>
 
 #include "lowprec/core/integer.hpp"
@@ -15,6 +16,8 @@ struct extent2d {
 };
 
 namespace detail {
+
+inline std::string extent_text(extent2d both) { return text_of(both.height, " x ", both.width); }
 
 // One axis. Tap `t` of the window at position `p` reads the source at (p * stride - padding + t *
 // dilation) / divisor, or zero if that is not a coordinate of it.

@@ -77,7 +77,7 @@ inline void export_weights(const std::filesystem::path& path, index_t max_shard_
   }
   std::vector<state_entry> weights = weights_of(table);
   if (!type_name.empty()) convert_weights(where, weights, type_name);
-  const std::map<std::string, std::string> labels = {{export_key, "1"}};
+  const std::map<std::string, std::string> labels = metadata_of(table);
 
   if (path.extension() == ".safetensors") {
     check_replaceable(where, path);

@@ -25,8 +25,10 @@ struct load_report {
   std::vector<std::string> converted;  ///< Came from another type, or a weight from its master.
   std::vector<std::string> reset;      ///< Were not in the file, and start afresh.
   std::vector<std::string> unused;     ///< Are in the file, and nothing asked for them.
+  /// Layers' settings for training, such as a dropout rate, that had another value when saved.
+  std::vector<std::string> changed{};
 
-  bool is_exact() const { return converted.empty() && reset.empty(); }
+  bool is_exact() const { return converted.empty() && reset.empty() && changed.empty(); }
 };
 
 namespace detail::safetensors {
@@ -59,15 +61,15 @@ class loader {
   }
 
   load_report load(state_table& table) {
-    for (const auto& [key, wanted] : table.labels) {
-      if (const std::string* found = label(key); found != nullptr && *found != wanted) {
-        fail(where(), key, " is ", *found, " in the file, but ", wanted, " here");
-      }
-    }
+    for (const auto& [key, each] : table.settings) check_setting(key, each);
     std::vector<transfer> transfers;
     for (const state_entry& entry : table.entries) transfers.push_back(plan(entry));
     for (const auto& [name, tensor] : file_.contents().tensors) {
       if (!used_.contains(&tensor)) report_.unused.push_back(name);
+    }
+    for (const std::string& name : table.lacking) {
+      if (std::ranges::binary_search(report_.unused, name))
+        fail(where(), "the file has '", name, "', but its layer here was built without it");
     }
 
     for (const transfer& each : transfers) {
@@ -106,6 +108,14 @@ class loader {
   const std::string* label(const std::string& key) const {
     const auto found = file_.contents().metadata.find(key);
     return found == file_.contents().metadata.end() ? nullptr : &found->second;
+  }
+
+  void check_setting(const std::string& key, const layer_setting& own) {
+    const std::string* const found = label(key);
+    if (found == nullptr || own.value.empty() || *found == own.value) return;
+    if (own.role == setting_role::training) return report_.changed.push_back(key);
+    fail(where(), key, " is ", *found, " in the file, but ", own.value, " here",
+         own.role == setting_role::function ? "; to take only the weights, load an export" : "");
   }
 
   static bool is_scalar(const std::vector<index_t>& shape) {

@@ -17,6 +17,16 @@
 
 namespace lowprec::detail::safetensors {
 
+inline std::map<std::string, std::string> metadata_of(const state_table& table) {
+  std::map<std::string, std::string> metadata;
+  for (const auto& [key, each] : table.settings) {
+    if (!each.value.empty() && (!table.is_exporting || each.role == setting_role::encoding))
+      metadata[key] = each.value;
+  }
+  if (table.is_exporting) metadata[export_key] = "1";
+  return metadata;
+}
+
 // Leaves `file` to be committed.
 inline void write(const std::string& where, std::span<state_entry> entries,
                   const std::map<std::string, std::string>& labels, replacement_file& file) {
@@ -64,7 +74,7 @@ inline void write(const std::string& where, std::span<state_entry> entries,
 inline void save(const std::filesystem::path& path, state_table& table) {
   const std::string where = "save '" + path.string() + "'";
   replacement_file file(where, path);
-  write(where, table.entries, table.labels, file);
+  write(where, table.entries, metadata_of(table), file);
   file.commit();
 }
 

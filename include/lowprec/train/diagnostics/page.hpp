@@ -2,13 +2,11 @@
 #pragma once
 
 #include <algorithm>
-#include <cerrno>
-#include <cstdio>
 #include <span>
 #include <string>
-#include <system_error>
 #include <vector>
 
+#include "lowprec/core/text_file.hpp"
 #include "lowprec/train/diagnostics/diagnostics.hpp"
 #include "lowprec/train/diagnostics/plots.hpp"
 
@@ -161,12 +159,7 @@ std::string html_report(const diagnostics& run) { return html_report({&run, 1});
 /// Writes that page to a file. `runs` is one `diagnostics`, or a contiguous range of them.
 template <class Runs>
 void write_report(const std::string& path, const Runs& runs) {
-  const std::string page = html_report(runs);
-  std::FILE* const file = std::fopen(path.c_str(), "wb");
-  const bool is_written = file != nullptr && std::fwrite(page.data(), page.size(), 1, file) == 1;
-  if ((file != nullptr && std::fclose(file) != 0) || !is_written) {
-    detail::fail("write_report '" + path + "'", std::generic_category().message(errno));
-  }
+  detail::write_text("write_report '" + path + "'", path, html_report(runs));
 }
 
 }  // namespace lowprec

@@ -82,7 +82,10 @@ class optimizer_core {
   void find_arrays(std::string_view operation, array_use use);
 
   bool is_frozen(const tensor_record& tensor) const {
-    return tensor.frozen || groups[static_cast<std::size_t>(tensor.group)].frozen;
+    return tensor.frozen || is_in_frozen_group(tensor);
+  }
+  bool is_in_frozen_group(const tensor_record& tensor) const {
+    return groups[static_cast<std::size_t>(tensor.group)].frozen;
   }
 
   // The phases of a step. A joint step runs each on all of its optimizers before the next.
@@ -185,6 +188,7 @@ class optimizer_core {
   state_entry exact_weights(const std::string& name, const tensor_record& tensor,
                             const tensor_buffers<Exec>& own) const;
   state_entry stored_extra(const state_table& table, const tensor_record& tensor);
+  void list_freezing(state_table& table);
   void list_progress(state_table& table, tensor_record& tensor, float unlisted_scale);
 
   buffer<std::int64_t*, Exec> missed_step_slots_{0, exec};  // in the order of launching
@@ -210,6 +214,7 @@ void optimizer_core<Exec>::add(tensor_record tensor, const tensor_type<Exec>& ty
   const bool is_trained =
       !group(text_of("optimizer::add('", tensor.name, "')"), tensor.group).frozen &&
       tensor.has_gradient;
+  tensor.was_ever_in_frozen_group = is_in_frozen_group(tensor);
   tensors.check_new(tensor.name, tensor.weight_range(), tensor.gradient_range());
   tensor.owner = record_of(tensor.weights);
   if (tensor.owner) statistics.attach(tensor.name, *tensor.owner);
@@ -315,6 +320,7 @@ template <class Exec>
 void optimizer_core<Exec>::prepare(bool needs_sums) {
   const bool needs_state = needs_rule_state();
   for (tensor_record& each : tensors) {
+    if (is_in_frozen_group(each)) each.was_ever_in_frozen_group = true;
     if (each.is_active && needs_sums) allocate_sum(each);
     if (each.is_active && needs_state && !each.has_rule_state) {
       allocate(buffers[each.number].rule_state, rule_state_bytes(each));

@@ -159,7 +159,8 @@ class optimizer {
 
   /// A frozen tensor's gradient is not read, and its weights, moments and count of steps stay.
   void freeze(std::string_view name) {
-    core_->tensors.find("optimizer::freeze", name).frozen = true;
+    detail::tensor_record& tensor = core_->tensors.find("optimizer::freeze", name);
+    tensor.frozen = tensor.was_ever_frozen = true;
   }
   void unfreeze(std::string_view name) {
     core_->tensors.find("optimizer::unfreeze", name).frozen = false;
@@ -227,7 +228,7 @@ class optimizer {
   /// Drops all that masters and compensations know beyond the weights. Moments stay as they are.
   void reload_weights() { core_->reload_weights(); }
 
-  /// For checkpoints: weights, masters, moments, counts, the seed and the scaler's state.
+  /// For checkpoints: weights, masters, moments, counts, what is frozen, the seed and the scaler.
   LOWPREC_DETAIL_SETUP void list_state(state_list& state) { core_->list_state(state.table()); }
 
   /// How many weights there are.

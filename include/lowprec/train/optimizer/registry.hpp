@@ -79,6 +79,8 @@ struct tensor_record {
   shared_record owner{};  // if the weights are a layer's
 
   bool frozen = false;
+  bool was_ever_frozen = false;  // these two decide what a checkpoint says of freezing
+  bool was_ever_in_frozen_group = false;
   bool lacks_gradient = false;  // until the next `accumulate` or `step`
   bool has_rule_state = false;  // a step has seen to its allocation
   bool has_sum = false;         // of micro-batches, since the last step

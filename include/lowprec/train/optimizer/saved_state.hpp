@@ -1,8 +1,11 @@
 // An optimizer's tensors in a checkpoint. docs/checkpoints.md has their names.
 #pragma once
 
+#include <deque>
+#include <memory>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "lowprec/train/optimizer/core.hpp"
 
@@ -38,6 +41,7 @@ void optimizer_core<Exec>::list_tensors(state_table& table, rule_listing of_rule
     ++edits;
   });
 
+  list_freezing(table);
   statistics.list_state(table);
   table.add(state_entry::of("@steps", exec, &state.data()->steps).as_count());
   table.add(state_entry::of("@skipped_steps", exec, &state.data()->skipped_steps).as_count());
@@ -68,6 +72,52 @@ state_entry optimizer_core<Exec>::stored_extra(const state_table& table,
   if (table.is_loading && !table.is_in_file(compensation))
     return as_floats(compensation).or_from(table.is_in_file(master) ? master : tensor.name);
   return state_entry::of(compensation, exec, extra, kind_of<bfloat16>(), tensor.shape);
+}
+
+// A file says nothing of a tensor that was never frozen. So a program may freeze it before the
+// load, and one that unfroze a tensor on its way resumes with that tensor unfrozen.
+template <class Exec>
+void optimizer_core<Exec>::list_freezing(state_table& table) {
+  struct in_group {
+    tensor_record& tensor;
+    bool is_frozen;
+  };
+  const auto stored = std::make_shared<std::deque<in_group>>();  // the table keeps it, below
+  const auto add = [&](const std::string& name, bool& flag) {
+    table.add(state_entry::of(name, host_memory{}, &flag).or_else([] {}));
+  };
+  for (tensor_record& each : tensors) {
+    const std::string own = each.name + "@frozen";
+    if (table.is_loading ? table.is_in_file(own) : each.was_ever_frozen) {
+      add(own, each.frozen);
+      table.after_loading.emplace_back([&each] { each.was_ever_frozen = true; });
+    }
+    const std::string of_group = each.name + "@group_frozen";
+    const bool is_frozen_now = is_in_frozen_group(each);
+    if (table.is_loading ? table.is_in_file(of_group)
+                         : is_frozen_now || each.was_ever_in_frozen_group)
+      add(of_group, stored->emplace_back(in_group{each, is_frozen_now}).is_frozen);
+  }
+
+  // The groups may be others by now. One is frozen if all of its tensors were, and otherwise those
+  // tensors are frozen singly.
+  table.after_loading.emplace_back([this, stored] {
+    std::vector<index_t> not_frozen(groups.size());
+    const auto count_of = [&](const tensor_record& each) -> index_t& {
+      return not_frozen[static_cast<std::size_t>(each.group)];
+    };
+    for (const tensor_record& each : tensors) ++count_of(each);
+    for (const in_group& each : *stored) count_of(each.tensor) -= each.is_frozen ? 1 : 0;
+    for (const in_group& each : *stored) {
+      each.tensor.was_ever_in_frozen_group = true;
+      if (!each.is_frozen || count_of(each.tensor) == 0)
+        group("load", each.tensor.group).frozen = each.is_frozen;
+    }
+    for (const in_group& each : *stored) {
+      if (each.is_frozen && !is_in_frozen_group(each.tensor))
+        each.tensor.frozen = each.tensor.was_ever_frozen = true;
+    }
+  });
 }
 
 // The steps that a tensor has missed, if any, and its sum between `accumulate` and `step`.

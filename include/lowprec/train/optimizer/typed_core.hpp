@@ -210,7 +210,7 @@ class typed_core final
   LOWPREC_DETAIL_SETUP void list_state(state_table& table) {
     this->list_tensors(table, {base::driver::is_in_file, base::driver::template list_state<Exec>},
                        scaler->unlisted_scale());
-    table.labels[table.stored_name("@rule")] = name_of<Rule>();
+    table.add_setting("@rule", {std::string(name_of<Rule>())});
     scaler->list_state(table);
   }
 
