@@ -114,7 +114,7 @@ outcome with_lowprec(const settings& chosen) {
   torch::manual_seed(chosen.seed);
   perceptron net(chosen.width);
   net.to(torch::kBFloat16);
-  lp::libtorch::optimizer<lp::pure_bf16, lp::adamw> opt(net.named_parameters(), {.lr = chosen.lr});
+  lp::libtorch::optimizer<lp::pure_bf16, lp::adamw> opt(net, {.lr = chosen.lr});
   const auto linear = lp::libtorch::linear<lp::block_int8>;
 
   outcome result =

@@ -1,5 +1,6 @@
 // Beside libtorch's own optimizers, autograd and DLPack.
 #include <ATen/DLConvertor.h>
+#include <ATen/autocast_mode.h>
 #include <torch/torch.h>
 
 #include <sstream>
@@ -80,6 +81,25 @@ TEST_CASE_TEMPLATE("each code of a tensor means the same to us, also through DLP
     CHECK((back.data_ptr() == tensor.data_ptr() && back.dtype() == tensor.dtype()));
     CHECK((back.sizes() == tensor.sizes() && back.strides() == tensor.strides()));
   }
+}
+
+TEST_CASE("a mask passes through DLPack as bool") {
+  const torch::Tensor mask = torch::arange(3) == 1;
+  DLManagedTensorVersioned* const theirs = at::toDLPackVersioned(mask);
+  const torch::Tensor back = at::fromDLPack(lp::to_dlpack(lp::from_dlpack<bool, 1>(*theirs)));
+  theirs->deleter(theirs);
+  CHECK((back.scalar_type() == torch::kBool && torch::equal(back, mask)));
+}
+
+TEST_CASE("autograd notices a view that can write") {
+  const torch::Tensor w = torch::ones({2}).requires_grad_();
+  const torch::Tensor x = torch::ones({2});
+  const torch::Tensor y = w * x;
+  lp::libtorch::view<const float, 1>(x), lp::libtorch::view<const float, 1>(y);
+  y.sum().backward({}, true);
+  CHECK_REFUSED("could not follow a write", lp::libtorch::view<float, 1>(y));
+  lp::libtorch::view<float, 1>(x)(0) = 2;
+  CHECK_THROWS_WITH(y.sum().backward(), doctest::Contains("modified by an inplace operation"));
 }
 
 TEST_CASE("a read-only DLPack tensor gives only a view of const") {
@@ -171,6 +191,77 @@ TEST_CASE("a joint step with Muon finds the gradients, also of micro-batches") {
   const torch::Tensor whole = run(false);
   CHECK(distance(run(true), whole) < 1e-3);
   CHECK(distance(whole, tied_net::of(torch::kFloat)->weights()) > 5e-3);
+}
+
+TEST_CASE("an optimizer that is given a module saves its buffers, and exports its masters") {
+  using optimizer = lp::libtorch::optimizer<lp::mixed_bf16, lp::sgd>;
+  const auto make = [](float start) {
+    auto net = tied_net::of(torch::kBFloat16);
+    net->register_module("norm", torch::nn::BatchNorm1d(2));
+    net->register_buffer("turned", (torch::arange(6) * start).view({2, 3}).t());
+    net->register_buffer("expanded", (torch::arange(3) * start > 1).expand({2, 3}));
+    return net;
+  };
+  const auto agree = [](const auto& a, const auto& b) {
+    return std::ranges::equal(a->buffers(), b->buffers(), torch::equal) &&
+           torch::equal(a->weights(), b->weights());
+  };
+  const test::temporary_file file;
+  const auto net = make(1);
+  optimizer opt(*net, {.lr = 0.01F});
+  net->named_children()["norm"]->as<torch::nn::BatchNorm1d>()->forward(torch::rand({4, 2}) + 1);
+  take_steps(*net, opt, 0, 2);
+  lp::save(file.path(), opt);
+
+  const auto again = make(0);
+  optimizer resumed(*again);
+  CHECK(lp::load(file.path(), resumed).is_exact());
+  CHECK(agree(again, net));
+  CHECK(again->named_buffers()["norm.running_mean"].min().item<float>() > 0.1F);
+
+  lp::export_weights(file.path(), opt);
+  std::vector<float> tied(88);
+  lp::load(file.path(), lp::named("words.weight", lp::view(tied, 11, 8)));
+  CHECK(tied == opt.get_weights("output"));
+  const auto alone = make(0);
+  CHECK(lp::load(file.path(), lp::libtorch::state_dict(*alone)).unused.empty());
+  CHECK(agree(alone, net));
+
+  lp::save(file.path(), optimizer(net->named_parameters()));
+  CHECK(lp::load(file.path(), resumed).reset.size() == net->buffers().size());
+}
+
+TEST_CASE("micro-batches add up in float, with or without accumulate and zero_grad") {
+  const torch::Tensor w = torch::zeros({3}, torch::kBFloat16);
+  lp::libtorch::optimizer<lp::mixed_bf16, lp::sgd> opt({{"w", w}}, {.lr = 1});
+  w.requires_grad_();
+  const auto pass = [&](double gradient) { (w.to(torch::kFloat).sum() * gradient).backward(); };
+  const auto applied = [&] {
+    opt.set_weights("w", {0, 0, 0});
+    opt.step();
+    return -opt.get_weights("w")[0];
+  };
+  for (const bool set_to_none : {true, false}) {
+    for (int i = 0; i < 512; ++i) pass(0.7 / 512);
+    CHECK(applied() == float{lp::bfloat16(0.7F)});
+    opt.zero_grad(set_to_none);
+  }
+
+  // The sum follows what the user does to the gradient, and has only what libtorch accumulates.
+  pass(1), pass(0x1p-9);
+  w.grad().data().zero_();
+  pass(0.25);
+  torch::autograd::grad({w.sum()}, {w});
+  pass(0.25);
+  CHECK(applied() == 0.5F);
+  opt.zero_grad();
+
+  for (int i = 0; i < 4; ++i) pass(0.25), opt.accumulate();
+  CHECK(applied() == 1);
+  pass(0.25), opt.accumulate(), pass(0.25);
+  CHECK_REFUSED("'w' changed after the last accumulate", opt.step());
+  opt.accumulate();
+  CHECK(applied() == 0.5F);
 }
 
 TEST_CASE("weights that libtorch loads are the truth, and a step spoils an open graph") {
@@ -267,4 +358,23 @@ TEST_CASE("linear has second derivatives, takes frozen and empty tensors, and ch
   CHECK_REFUSED("the weight has type Double", lp::libtorch::linear(x, w.to(torch::kDouble)));
   CHECK_REFUSED("the input [3] must end in", lp::libtorch::linear(x, w.t()));
   CHECK_REFUSED("the bias has shape [3], not [2]", lp::libtorch::linear(x, w, x));
+}
+
+TEST_CASE("under autocast, linear has the types and the values of libtorch's") {
+  const auto run = [](const auto& linear) {
+    torch::manual_seed(4);
+    torch::nn::Linear first(16, 16);
+    torch::nn::Linear second(16, 8);
+    at::autocast::set_autocast_enabled(at::kCPU, true);
+    const torch::Tensor y = linear(first(torch::randn({5, 16})), second->weight, second->bias);
+    at::autocast::set_autocast_enabled(at::kCPU, false);
+    at::autocast::clear_cache();
+    y.square().sum().backward();
+    return std::vector{y, first->weight.grad(), second->weight.grad(), second->bias.grad()};
+  };
+  const auto ours = run(lp::libtorch::linear<>);
+  const auto theirs = run([](const auto&... all) { return torch::linear(all...); });
+  CHECK((ours[0].scalar_type() == torch::kBFloat16));
+  for (std::size_t i = 0; i < ours.size(); ++i)
+    CHECK((ours[i].dtype() == theirs[i].dtype() && distance(ours[i], theirs[i]) < 4e-3));
 }

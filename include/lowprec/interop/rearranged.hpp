@@ -185,8 +185,8 @@ struct rearranged_objects {
 
 }  // namespace detail
 
-/// Stores the objects' arrays as another library does. `layout_of` takes the name of an array, or
-/// of a layer with state of its own, and returns a `stored_as`.
+/// Stores the objects' arrays as another library does. `layout_of` takes the name of an array or
+/// a layer, and returns a `stored_as`.
 template <class... Objects>
 auto rearranged(detail::rearranger::layout layout_of, Objects&&... objects) {
   return detail::rearranged_objects<Objects...>{std::move(layout_of),

@@ -1,6 +1,7 @@
 // A linear layer in our arithmetics, for libtorch's autograd.
 #pragma once
 
+#include <ATen/autocast_mode.h>
 #include <ATen/ops/empty.h>
 #include <torch/csrc/autograd/custom_function.h>
 
@@ -56,6 +57,48 @@ struct linear_function : torch::autograd::Function<linear_function<Matmul>> {
   }
 };
 
+// Not through autocast's cache, which keeps the weights of before a step until it is cleared.
+inline at::Tensor as_autocast_would(const at::Tensor& tensor) {
+  if (!tensor.defined() || !(tensor.is_cpu() || tensor.is_cuda())) return tensor;
+  const c10::DeviceType device = tensor.device().type();
+  return at::autocast::is_autocast_enabled(device) && at::autocast::is_eligible(tensor, device)
+             ? tensor.to(at::autocast::get_autocast_dtype(device))
+             : tensor;
+}
+
+template <class Matmul>
+at::Tensor checked_linear(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias) {
+  constexpr std::string_view operation = "libtorch::linear";
+  if (!weight.defined()) fail(operation, "the weight is undefined");
+  const c10::ScalarType type = weight.scalar_type();
+  if (type != c10::kFloat && type != c10::kHalf && type != c10::kBFloat16)
+    fail(operation, "the weight has type ", c10::toString(type), ", not Float, Half or BFloat16");
+  check_known(operation, "the weight", weight.device());
+  const auto check = [&](std::string_view name, const at::Tensor& tensor) {
+    check_tensor(operation, name, tensor, type);
+    if (tensor.device() != weight.device())
+      fail(operation, name, " is on ", tensor.device().str(), ", but the weight on ",
+           weight.device().str());
+  };
+  check("the weight", weight);
+  check("the input", x);
+  if (bias.defined()) check("the bias", bias);
+  if (weight.dim() != 2 || x.dim() == 0 || x.size(-1) != weight.size(1)) {
+    fail(operation, "the input ", list_text(x.sizes()),
+         " must end in as many features as the matrix of weights ", list_text(weight.sizes()),
+         " has columns");
+  }
+  if (bias.defined() && (bias.dim() != 1 || bias.size(0) != weight.size(0)))
+    fail(operation, "the bias has shape ", list_text(bias.sizes()), ", not [", weight.size(0), "]");
+
+  auto shape = x.sizes().vec();
+  shape.back() = weight.size(0);
+  const at::Tensor rows = x.dim() == 1 ? x.unsqueeze(0) : x.flatten(0, -2);
+  return linear_function<Matmul>::apply(rows, weight,
+                                        bias.defined() ? std::optional(bias) : std::nullopt)
+      .view(shape);
+}
+
 }  // namespace LOWPREC_DETAIL_TORCH_DEVICES
 }  // namespace detail::libtorch
 
@@ -63,40 +106,12 @@ namespace libtorch {
 inline namespace LOWPREC_DETAIL_TORCH_DEVICES {
 
 /// As `torch::linear`, with its three products under `Matmul`. The tensors are all float, all half
-/// or all bfloat16.
+/// or all bfloat16, or autocast makes them so.
 template <class Matmul = as_stored>
 at::Tensor linear(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias = {}) {
-  constexpr std::string_view operation = "libtorch::linear";
-  if (!weight.defined()) detail::fail(operation, "the weight is undefined");
-  const c10::ScalarType type = weight.scalar_type();
-  if (type != c10::kFloat && type != c10::kHalf && type != c10::kBFloat16)
-    detail::fail(operation, "the weight has type ", c10::toString(type),
-                 ", not Float, Half or BFloat16");
-  detail::libtorch::check_known(operation, "the weight", weight.device());
-  const auto check = [&](std::string_view name, const at::Tensor& tensor) {
-    detail::libtorch::check_tensor(operation, name, tensor, type);
-    if (tensor.device() != weight.device())
-      detail::fail(operation, name, " is on ", tensor.device().str(), ", but the weight on ",
-                   weight.device().str());
-  };
-  check("the weight", weight);
-  check("the input", x);
-  if (bias.defined()) check("the bias", bias);
-  if (weight.dim() != 2 || x.dim() == 0 || x.size(-1) != weight.size(1)) {
-    detail::fail(operation, "the input ", detail::list_text(x.sizes()),
-                 " must end in as many features as the matrix of weights ",
-                 detail::list_text(weight.sizes()), " has columns");
-  }
-  if (bias.defined() && (bias.dim() != 1 || bias.size(0) != weight.size(0)))
-    detail::fail(operation, "the bias has shape ", detail::list_text(bias.sizes()), ", not [",
-                 weight.size(0), "]");
-
-  auto shape = x.sizes().vec();
-  shape.back() = weight.size(0);
-  const at::Tensor rows = x.dim() == 1 ? x.unsqueeze(0) : x.flatten(0, -2);
-  return detail::libtorch::linear_function<Matmul>::apply(
-             rows, weight, bias.defined() ? std::optional(bias) : std::nullopt)
-      .view(shape);
+  using detail::libtorch::as_autocast_would;
+  return detail::libtorch::checked_linear<Matmul>(as_autocast_would(x), as_autocast_would(weight),
+                                                  as_autocast_would(bias));
 }
 
 }  // namespace LOWPREC_DETAIL_TORCH_DEVICES

@@ -13,6 +13,8 @@
 #include <utility>
 #include <vector>
 
+#include "lowprec/interop/libtorch/gradient_sum.hpp"
+#include "lowprec/interop/libtorch/state_dict.hpp"
 #include "lowprec/interop/libtorch/view.hpp"
 #include "lowprec/train/optimizer/optimizer.hpp"
 
@@ -52,15 +54,19 @@ class followed_parameters {
                .gradient = nullptr,
                .has_gradient = false},
               type_for(is_float));
+    if (!is_float) added.sum = std::make_shared<gradient_sum>(tensor), added.sum->restart();
     known_.emplace(tensor.unsafeGetTensorImpl(), std::move(added));
   }
 
   void follow(std::string_view operation, array_use use) {
+    // Or the next backward pass would add to what is in the sums already.
+    if (use == array_use::has_accumulated) return zero_grad(true);
     place<Exec>::check_current(operation, core_.exec, device_);
     follow_weights(operation);
     for (const auto& [key, each] : known_) {
       if (use == array_use::reads_gradients || use == array_use::steps)
         follow_gradient(operation, each);
+      if (use == array_use::steps) check_accumulated(operation, each);
     }
     // A backward pass that saved the old weights then throws, as after libtorch's own optimizers.
     for (const auto& [key, each] : known_) {
@@ -69,6 +75,7 @@ class followed_parameters {
           !core_.is_frozen(record) && (record.has_gradient || record.has_sum || core_.replicas);
       if (use == array_use::writes_weights || (use == array_use::steps && is_stepped))
         key->bump_version();
+      if (use == array_use::steps && each.sum) each.sum->restart();
     }
   }
 
@@ -77,6 +84,7 @@ class followed_parameters {
       at::Tensor& gradient = each.tensor.mutable_grad();
       if (set_to_none) gradient.reset();
       if (gradient.defined()) gradient = gradient.detach().zero_();
+      if (each.sum) each.sum->restart();
     }
   }
 
@@ -86,6 +94,7 @@ class followed_parameters {
     std::string name;  // these two for messages
     std::string gradient_name;
     std::size_t number;
+    std::shared_ptr<gradient_sum> sum{};  // unless it is float
   };
 
   static c10::ScalarType weight_type(bool is_float) {
@@ -143,6 +152,14 @@ class followed_parameters {
     core_.set_gradient(operation, record, gradient.const_data_ptr());
   }
 
+  // `accumulate` frees gradients, so any is new. Ranks check later, when all can throw together.
+  void check_accumulated(std::string_view operation, const followed& each) const {
+    const tensor_record& record = record_of(each);
+    if (core_.has_micro_batches && !core_.replicas && record.has_gradient &&
+        !record.lacks_gradient && !core_.is_frozen(record))
+      fail_unaccumulated(operation, record.name);
+  }
+
   optimizer_core<Exec>& core_;
   c10::Device device_;
   bool has_seen_gradients_ = false;
@@ -176,6 +193,19 @@ class optimizer : public lowprec::optimizer<P, Rule, Exec> {
     start(parameters);
   }
 
+  /// Over a module's parameters. Its checkpoints then have the module's buffers too.
+  template <detail::libtorch::is_module Module>
+  explicit optimizer(const Module& net, const Rule& rule = {}, const scaler_settings& scaling = {})
+      : optimizer(net.named_parameters(), rule, scaling) {
+    module_ = state_dict(net);
+  }
+
+  template <detail::libtorch::is_module Module, class Policy>
+  optimizer(const Module& net, const Rule& rule, const scaler<Policy, Exec>& shared)
+      : optimizer(net.named_parameters(), rule, shared) {
+    module_ = state_dict(net);
+  }
+
   /// A tensor that it has already, under any name, is left as it is. So tied ones count once.
   void add(const std::string& name, const at::Tensor& parameter, group_id group = {}) {
     if (parameters_->has(parameter)) return;
@@ -188,6 +218,11 @@ class optimizer : public lowprec::optimizer<P, Rule, Exec> {
 
   /// As libtorch's: frees the gradients, or else writes zeros to them.
   void zero_grad(bool set_to_none = true) { parameters_->zero_grad(set_to_none); }
+
+  void list_state(state_list& state) {
+    base::list_state(state);
+    module_.list_state(state);
+  }
 
  private:
   using followed = detail::libtorch::followed_parameters<P, Exec>;
@@ -208,6 +243,7 @@ class optimizer : public lowprec::optimizer<P, Rule, Exec> {
     for (const auto& each : parameters) add(each.key(), each.value());
   }
 
+  state_dict module_;
   followed* parameters_ = nullptr;  // the core owns it, so the base alone may be moved
 };
 

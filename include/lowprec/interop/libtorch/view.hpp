@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <ATen/core/grad_mode.h>
 
 #include <concepts>
 #include <cstddef>
@@ -72,8 +73,8 @@ inline void check_tensor(std::string_view operation, std::string_view name,
 namespace libtorch {
 inline namespace LOWPREC_DETAIL_TORCH_DEVICES {
 
-/// The tensor's memory, with any strides. Checks its type and its rank. Autograd does not see what
-/// is written through it.
+/// The tensor's memory, with any strides. Checks its type and its rank. To autograd, taking a view
+/// that is not const is an operation in place.
 template <class T, std::size_t Rank>
 array_view<native_type_t<T>, Rank> view(const at::Tensor& tensor) {
   using element = native_type_t<T>;
@@ -89,6 +90,13 @@ array_view<native_type_t<T>, Rank> view(const at::Tensor& tensor) {
   if constexpr (std::is_const_v<T>) {
     return {static_cast<element*>(tensor.const_data_ptr()), shape, strides};
   } else {
+    if (at::GradMode::is_enabled() && !tensor.is_leaf()) {
+      detail::fail("libtorch::view",
+                   "autograd computed the tensor, and could not follow a write "
+                   "to it; ask for a view of const");
+    }
+    // A backward pass that saved the old values then throws.
+    if (!tensor.is_inference()) tensor.unsafeGetTensorImpl()->bump_version();
     return {static_cast<element*>(tensor.mutable_data_ptr()), shape, strides};
   }
 }

@@ -21,7 +21,7 @@ namespace lowprec::detail {
 template <class Exec>
 class optimizer_core;
 
-enum class array_use { reads_weights, writes_weights, reads_gradients, steps };
+enum class array_use { reads_weights, writes_weights, reads_gradients, has_accumulated, steps };
 
 // How a checkpoint holds what an update policy keeps beside the weights.
 enum class extra_kind { none, master, split_master, compensation };

@@ -11,6 +11,11 @@
 
 namespace lowprec::detail {
 
+[[noreturn]] inline void fail_unaccumulated(std::string_view operation, std::string_view name) {
+  fail(operation, "the gradient of '", name,
+       "' changed after the last accumulate, and would be lost; accumulate every micro-batch");
+}
+
 // Chooses the tensors and checks the settings. Like `measure_gradients`, it changes no weight,
 // moment or count, so it may throw.
 template <class Exec>
@@ -80,8 +85,7 @@ void optimizer_core<Exec>::check_accumulated(float found) {
   if (found == 0) return;
   const step_faults none;
   backend<Exec>::copy(exec, faults(), &none, sizeof none);
-  fail("optimizer::step", "the gradient of '", tensors[static_cast<std::size_t>(found) - 1].name,
-       "' changed after the last accumulate, and would be lost; accumulate every micro-batch");
+  fail_unaccumulated("optimizer::step", tensors[static_cast<std::size_t>(found) - 1].name);
 }
 
 }  // namespace lowprec::detail

@@ -199,6 +199,8 @@ class typed_core final
       each.note_gradient_taken();
     }
     this->has_micro_batches = true;
+    if (this->follow_arrays)
+      this->follow_arrays("optimizer::accumulate", array_use::has_accumulated);
   }
 
   // Adds this optimizer's gradients to a joint step's total.
