@@ -188,7 +188,12 @@ class optimizer_core {
   state_entry exact_weights(const std::string& name, const tensor_record& tensor,
                             const tensor_buffers<Exec>& own) const;
   state_entry stored_extra(const state_table& table, const tensor_record& tensor);
+  struct in_group {
+    tensor_record& tensor;
+    bool is_frozen;  // its group, in a checkpoint
+  };
   void list_freezing(state_table& table);
+  void restore_groups(const std::deque<in_group>& stored);
   void list_progress(state_table& table, tensor_record& tensor, float unlisted_scale);
 
   buffer<std::int64_t*, Exec> missed_step_slots_{0, exec};  // in the order of launching

@@ -78,10 +78,6 @@ state_entry optimizer_core<Exec>::stored_extra(const state_table& table,
 // load, and one that unfroze a tensor on its way resumes with that tensor unfrozen.
 template <class Exec>
 void optimizer_core<Exec>::list_freezing(state_table& table) {
-  struct in_group {
-    tensor_record& tensor;
-    bool is_frozen;
-  };
   const auto stored = std::make_shared<std::deque<in_group>>();  // the table keeps it, below
   const auto add = [&](const std::string& name, bool& flag) {
     table.add(state_entry::of(name, host_memory{}, &flag).or_else([] {}));
@@ -98,26 +94,28 @@ void optimizer_core<Exec>::list_freezing(state_table& table) {
                          : is_frozen_now || each.was_ever_in_frozen_group)
       add(of_group, stored->emplace_back(in_group{each, is_frozen_now}).is_frozen);
   }
+  table.after_loading.emplace_back([this, stored] { restore_groups(*stored); });
+}
 
-  // The groups may be others by now. One is frozen if all of its tensors were, and otherwise those
-  // tensors are frozen singly.
-  table.after_loading.emplace_back([this, stored] {
-    std::vector<index_t> not_frozen(groups.size());
-    const auto count_of = [&](const tensor_record& each) -> index_t& {
-      return not_frozen[static_cast<std::size_t>(each.group)];
-    };
-    for (const tensor_record& each : tensors) ++count_of(each);
-    for (const in_group& each : *stored) count_of(each.tensor) -= each.is_frozen ? 1 : 0;
-    for (const in_group& each : *stored) {
-      each.tensor.was_ever_in_frozen_group = true;
-      if (!each.is_frozen || count_of(each.tensor) == 0)
-        group("load", each.tensor.group).frozen = each.is_frozen;
-    }
-    for (const in_group& each : *stored) {
-      if (each.is_frozen && !is_in_frozen_group(each.tensor))
-        each.tensor.frozen = each.tensor.was_ever_frozen = true;
-    }
-  });
+// The groups may be others by now. One is frozen if all of its tensors were, and otherwise those
+// tensors are frozen singly.
+template <class Exec>
+void optimizer_core<Exec>::restore_groups(const std::deque<in_group>& stored) {
+  std::vector<index_t> not_frozen(groups.size());
+  const auto count_of = [&](const tensor_record& each) -> index_t& {
+    return not_frozen[static_cast<std::size_t>(each.group)];
+  };
+  for (const tensor_record& each : tensors) ++count_of(each);
+  for (const in_group& each : stored) count_of(each.tensor) -= each.is_frozen ? 1 : 0;
+  for (const in_group& each : stored) {
+    each.tensor.was_ever_in_frozen_group = true;
+    if (!each.is_frozen || count_of(each.tensor) == 0)
+      group("load", each.tensor.group).frozen = each.is_frozen;
+  }
+  for (const in_group& each : stored) {
+    if (each.is_frozen && !is_in_frozen_group(each.tensor))
+      each.tensor.frozen = each.tensor.was_ever_frozen = true;
+  }
 }
 
 // The steps that a tensor has missed, if any, and its sum between `accumulate` and `step`.
