@@ -100,6 +100,8 @@ class rearranger {
     const auto own = std::make_shared<state_table>();
     own->is_loading = outer_.is_loading;
     own->is_exporting = outer_.is_exporting;
+    own->seeks_masters = outer_.seeks_masters;
+    own->masters = outer_.masters;
     own->look_up = [this](const std::string& name) {
       return outer_.shape_in_file(stored_name(name));
     };
@@ -124,8 +126,8 @@ class rearranger {
   }
 
   void hand_on(const state_table& own) const {
-    for (const auto& [key, value] : own.labels)
-      outer_.labels[outer_.stored_name(stored_name(key))] = value;
+    for (const auto& [key, each] : own.settings) outer_.add_setting(stored_name(key), each);
+    for (const std::string& name : own.lacking) outer_.add_lacking(stored_name(name));
     for (const std::string& name : own.merged)
       outer_.merged.push_back(outer_.stored_name(stored_name(name)));
     for (const state_entry& entry : own.entries) {
@@ -183,8 +185,8 @@ struct rearranged_objects {
 
 }  // namespace detail
 
-/// Stores the objects' arrays as another library does. `layout_of` takes the name of an array, or
-/// of a layer with state of its own, and returns a `stored_as`.
+/// Stores the objects' arrays as another library does. `layout_of` takes the name of an array or
+/// a layer, and returns a `stored_as`.
 template <class... Objects>
 auto rearranged(detail::rearranger::layout layout_of, Objects&&... objects) {
   return detail::rearranged_objects<Objects...>{std::move(layout_of),

@@ -53,6 +53,13 @@ class lora_linear : public detail::frozen_linear<lora_linear<P, Format, Exec>, P
       dropout_.emplace(name, settings.dropout, noise_settings{settings.seed, settings.process_rank},
                        exec);
     a_.fill_uniform(1 / std::sqrt(static_cast<float>(this->inputs_)), settings.seed);
+    // With another alpha or other splits the arrays would fit, and mean something else. An export
+    // leaves out the splits, since it may have each as a layer of its own.
+    const std::string alpha = detail::text_of("alpha ", alpha_);
+    a_.record().settings = {
+        {"scaling", {alpha, detail::setting_role::encoding}},
+        {"settings", {detail::text_of(alpha, " over outputs ", detail::list_text(splits_))}},
+        {"dropout", detail::training_setting(settings.dropout)}};
   }
 
   /// The result is valid until the next forward.
@@ -97,7 +104,9 @@ class lora_linear : public detail::frozen_linear<lora_linear<P, Format, Exec>, P
   /// An export has the adapter merged into the weights. Loading a file without one zeroes B.
   LOWPREC_DETAIL_SETUP void list_state(state_list& state) {
     detail::state_table& table = state.table();
-    this->list_frozen(state, [this](const array_view<float, 2>& whole) { merge_into(whole); });
+    this->list_frozen(state, [this, masters = table.masters](const array_view<float, 2>& whole) {
+      merge_into(whole, *masters);
+    });
     if (table.is_exporting) return table.merged.push_back(table.stored_name(a_.name()));
     if (dropout_) state.add(dropout_->noise);
     if (!table.is_loading || table.is_in_file(a_.name()) || table.is_in_file(b_.name()))
@@ -116,12 +125,7 @@ class lora_linear : public detail::frozen_linear<lora_linear<P, Format, Exec>, P
     void list_state(state_list& state) { owner.list_adapter(state); }
   };
 
-  // With another alpha or other splits the arrays would fit, and mean something else.
-  LOWPREC_DETAIL_SETUP void list_adapter(state_list& state) {
-    state.add(a_, b_);
-    state.table().labels[state.table().stored_name(a_.name() + "@settings")] =
-        detail::text_of("alpha ", alpha_, " over outputs ", detail::list_text(splits_));
-  }
+  LOWPREC_DETAIL_SETUP void list_adapter(state_list& state) { state.add(a_, b_); }
 
   // One adapter's share of each array.
   struct split {
@@ -158,11 +162,14 @@ class lora_linear : public detail::frozen_linear<lora_linear<P, Format, Exec>, P
     }
   }
 
-  void merge_into(const array_view<float, 2>& weights) const {
+  void merge_into(const array_view<float, 2>& weights, const detail::master_list& masters) const {
+    const auto a_memory = detail::exported_floats(masters, a_);
+    const auto b_memory = detail::exported_floats(masters, b_);
+    const array_view<const float, 2> a(a_memory.data(), a_.shape());
+    const array_view<const float, 2> b(b_memory.data(), b_.shape());
     for_each_split([&](const split& own) {
-      gemm(this->executor(), own.of_weights(b_.values()),
-           transposed(own.of_hidden(transposed(a_.values()))), own.of_weights(weights),
-           axpby{scaling(), 1});
+      gemm(this->executor(), own.of_weights(b), transposed(own.of_hidden(transposed(a))),
+           own.of_weights(weights), axpby{scaling(), 1});
     });
   }
 

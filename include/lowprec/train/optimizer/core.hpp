@@ -21,7 +21,7 @@ namespace lowprec::detail {
 template <class Exec>
 class optimizer_core;
 
-enum class array_use { reads_weights, writes_weights, reads_gradients, steps };
+enum class array_use { reads_weights, writes_weights, reads_gradients, has_accumulated, steps };
 
 // How a checkpoint holds what an update policy keeps beside the weights.
 enum class extra_kind { none, master, split_master, compensation };
@@ -49,6 +49,7 @@ struct tensor_buffers {
   buffer<std::byte, Exec> rule_state;  // empty until a step needs it
   buffer<float, Exec> gradient_sum;    // empty until `accumulate`
   buffer<std::int64_t, Exec> missed_steps;
+  std::shared_ptr<master_source> master{};  // by which an export of a layer finds `extra`
 };
 
 // What data parallelism adds to a step.
@@ -81,7 +82,10 @@ class optimizer_core {
   void find_arrays(std::string_view operation, array_use use);
 
   bool is_frozen(const tensor_record& tensor) const {
-    return tensor.frozen || groups[static_cast<std::size_t>(tensor.group)].frozen;
+    return tensor.frozen || is_in_frozen_group(tensor);
+  }
+  bool is_in_frozen_group(const tensor_record& tensor) const {
+    return groups[static_cast<std::size_t>(tensor.group)].frozen;
   }
 
   // The phases of a step. A joint step runs each on all of its optimizers before the next.
@@ -181,7 +185,15 @@ class optimizer_core {
   void allocate(buffer<std::byte, Exec>& memory, index_t bytes);
   void allocate_sum(const tensor_record& tensor);
   LOWPREC_DETAIL_SETUP void build_tables();
+  state_entry exact_weights(const std::string& name, const tensor_record& tensor,
+                            const tensor_buffers<Exec>& own) const;
   state_entry stored_extra(const state_table& table, const tensor_record& tensor);
+  struct in_group {
+    tensor_record& tensor;
+    bool is_frozen;  // its group, in a checkpoint
+  };
+  void list_freezing(state_table& table);
+  void restore_groups(const std::deque<in_group>& stored);
   void list_progress(state_table& table, tensor_record& tensor, float unlisted_scale);
 
   buffer<std::int64_t*, Exec> missed_step_slots_{0, exec};  // in the order of launching
@@ -207,6 +219,7 @@ void optimizer_core<Exec>::add(tensor_record tensor, const tensor_type<Exec>& ty
   const bool is_trained =
       !group(text_of("optimizer::add('", tensor.name, "')"), tensor.group).frozen &&
       tensor.has_gradient;
+  tensor.was_ever_in_frozen_group = is_in_frozen_group(tensor);
   tensors.check_new(tensor.name, tensor.weight_range(), tensor.gradient_range());
   tensor.owner = record_of(tensor.weights);
   if (tensor.owner) statistics.attach(tensor.name, *tensor.owner);
@@ -220,10 +233,31 @@ void optimizer_core<Exec>::add(tensor_record tensor, const tensor_type<Exec>& ty
                              cell(exec, fetch(exec, &state.data()->steps))};
     if (type.extra != extra_kind::none)
       type.transfer(exec, added.weights, own.extra.data(), added.size, nullptr, nullptr);
+    if (type.extra != extra_kind::none && added.owner) {
+      own.master = std::make_shared<master_source>(
+          master_source{added.weights, added.size, exact_weights(added.name, added, own).read});
+      std::erase_if(added.owner->masters, [](const auto& each) { return each.expired(); });
+      added.owner->masters.insert(added.owner->masters.begin(), own.master);
+    }
     buffers.push_back(std::move(own));
     if (added.owner) ++added.owner->gradient_readers;
   });
   tables_are_current_ = false;
+}
+
+// The weights as floats, with all that a master or a compensation knows of them.
+template <class Exec>
+state_entry optimizer_core<Exec>::exact_weights(const std::string& name,
+                                                const tensor_record& tensor,
+                                                const tensor_buffers<Exec>& own) const {
+  auto* const extra = const_cast<std::byte*>(own.extra.data());
+  return state_entry::converted<float>(
+      name, exec, extra, tensor.shape,
+      [this, type = own.type, extra, weights = static_cast<std::byte*>(tensor.weights)](
+          index_t first, index_t count, const float* source, float* target) {
+        type->transfer(exec, weights + first * type->weight.bytes,
+                       extra + first * type->extra_bytes, count, source, target);
+      });
 }
 
 template <class Exec>
@@ -258,7 +292,8 @@ std::size_t optimizer_core<Exec>::bytes() const {
                       gradient_slots.bytes() + sum_slots.bytes() + missed_step_slots_.bytes() +
                       summaries.bytes() + (replicas ? replicas->bytes() : 0);
   for (const tensor_record& each : tensors) {
-    const auto& [type, extra, rule_state, gradient_sum, missed_steps] = buffers[each.number];
+    const auto& [type, extra, rule_state, gradient_sum, missed_steps, master] =
+        buffers[each.number];
     total += static_cast<std::size_t>(each.size * (type->weight.bytes + type->gradient_bytes)) +
              extra.bytes() + rule_state.bytes() + gradient_sum.bytes() + missed_steps.bytes();
   }
@@ -290,6 +325,7 @@ template <class Exec>
 void optimizer_core<Exec>::prepare(bool needs_sums) {
   const bool needs_state = needs_rule_state();
   for (tensor_record& each : tensors) {
+    if (is_in_frozen_group(each)) each.was_ever_in_frozen_group = true;
     if (each.is_active && needs_sums) allocate_sum(each);
     if (each.is_active && needs_state && !each.has_rule_state) {
       allocate(buffers[each.number].rule_state, rule_state_bytes(each));
