@@ -334,6 +334,30 @@ TEST_CASE("linear and its gradients agree with libtorch's in doubles") {
   try_with(lp::libtorch::linear<lp::block_int8>, torch::kBFloat16, 0.015);
 }
 
+TEST_CASE("linear keeps a spoilt product out of integers, also after a load") {
+  torch::manual_seed(4);
+  const auto weights = [] { return torch::randn({256, 256}).to(torch::kBFloat16); };
+  torch::Tensor w = weights();
+  w.select(1, 5).zero_();
+  const torch::Tensor ordinary = weights();
+  const torch::Tensor x = ordinary.clone();
+  x.select(1, 5).mul_(0x1p24);
+  const auto is_exact = [](const torch::Tensor& input, const torch::Tensor& weight) {
+    return torch::equal(lp::libtorch::linear<lp::block_int8>(input, weight),
+                        lp::libtorch::linear(input, weight));
+  };
+  using optimizer = lp::libtorch::optimizer<lp::pure_bf16, lp::adamw>;
+  optimizer saved({{"w", w.requires_grad_()}});
+  CHECK(is_exact(x, w));
+
+  const test::temporary_file file;
+  lp::save(file.path(), saved);
+  const torch::Tensor other = weights().requires_grad_();
+  optimizer loaded({{"w", other}});
+  CHECK(lp::load(file.path(), loaded).is_exact());
+  CHECK(is_exact(ordinary, other));
+}
+
 TEST_CASE("linear has second derivatives, takes frozen and empty tensors, and checks them") {
   torch::manual_seed(3);
   const auto penalty_gradient = [x = torch::randn({5, 7}).requires_grad_(),

@@ -10,6 +10,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <utility>
 #include <vector>
 
 #include "lowprec/nn/products.hpp"
@@ -125,12 +126,11 @@ class guard {
     if (result.size() == 0 || product.a.size() == 0) return false;
     if (part.is_first) {
       sample_ = {};
-      if (!std::equal(result.shape(), result.shape() + Rank, planned_shape_.begin()) ||
-          product.a.size() != planned_size_) {
+      static char types;  // one for each instantiation
+      const plan_key key{&types,
+                         {product.a.size(), product.b.size(), result.size(), result.extent(0)}};
+      if (std::exchange(planned_for_, key) != key)
         integer_bits_ = integer_bits_of<Matmul, Exec>(product, result);
-        std::copy_n(result.shape(), Rank, planned_shape_.begin());
-        planned_size_ = product.a.size();
-      }
       if (integer_bits_ > 0 && is_due(state, product))
         choose_sample<Matmul, Exec>(state, product, result);
     }
@@ -229,9 +229,9 @@ class guard {
     sums_ = std::vector<float>();
   }
 
-  // The plan depends on shapes alone, so it is asked for only when they change.
-  std::array<index_t, 4> planned_shape_{};
-  index_t planned_size_ = 0;
+  // The plan depends on types and shapes alone, so it is asked for only when they change.
+  using plan_key = std::pair<const void*, std::array<index_t, 4>>;
+  plan_key planned_for_{};
   std::uint32_t integer_bits_ = 0;
   bool saw_growth_ = false;
 

@@ -1,6 +1,7 @@
 // The guards of the three products of one set of weights, and their place in a checkpoint.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdint>
@@ -42,10 +43,11 @@ class layer_guards {
            follows_forward(which, *training_);
   }
 
-  // A file may lack the entry. Its weights are then checked anew.
+  // A file has no entry for weights that were never checked.
   LOWPREC_DETAIL_ON_DEMAND
   LOWPREC_DETAIL_SETUP void list_state(state_table& table, const std::string& layer) {
-    const bool is_stored = !table.is_loading || table.is_in_file(layer + "@guard");
+    const bool is_stored = table.is_loading ? table.is_in_file(layer + "@guard")
+                                            : std::ranges::any_of(*training_, &guard_state::checks);
     if (is_stored)
       table.add(state_entry::of(layer + "@guard", host_memory{}, words(), {3, words_in_state}));
     table.after_loading.emplace_back([this, is_stored] {

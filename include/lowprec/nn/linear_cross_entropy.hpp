@@ -94,11 +94,11 @@ class linear_cross_entropy : public detail::loss_function<linear_cross_entropy<P
 
   template <class Optimizer, class... Group>
   LOWPREC_DETAIL_SETUP void add_to(Optimizer& optimizer, Group... group) {
-    module<linear_cross_entropy>::add_to(optimizer, group...);
+    nn::module<linear_cross_entropy>::add_to(optimizer, group...);
     this->share_arithmetic(optimizer, name_);
   }
   LOWPREC_DETAIL_SETUP void list_state(state_list& state) {
-    module<linear_cross_entropy>::list_state(state);
+    nn::module<linear_cross_entropy>::list_state(state);
     this->list_arithmetic(state.table(), name_);
   }
 

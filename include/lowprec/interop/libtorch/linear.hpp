@@ -5,34 +5,59 @@
 #include <ATen/ops/empty.h>
 #include <torch/csrc/autograd/custom_function.h>
 
+#include <mutex>
 #include <optional>
 #include <string_view>
+#include <type_traits>
+#include <utility>
 
 #include "lowprec/interop/libtorch/view.hpp"
-#include "lowprec/ops/gemm.hpp"
+#include "lowprec/interop/libtorch/weight_guards.hpp"
 
 namespace lowprec {
 namespace detail::libtorch {
 inline namespace LOWPREC_DETAIL_TORCH_DEVICES {
 
-// y = x * transposed(w) + bias, of matrices with one type and device.
-template <class Matmul>
-struct linear_function : torch::autograd::Function<linear_function<Matmul>> {
+struct linear_pass {
+  c10::intrusive_ptr<weight_guards> guards;  // null unless the products may take integers
+  bool is_training = false;
+};
+
+// y = x * transposed(w) + bias, as a linear layer's product `Which`.
+template <class Matmul, nn::product Which, class Exec>
+void guarded_product(const Exec& exec, const linear_pass& pass, const auto& x, const auto& w,
+                     const auto& y, const auto& bias) {
+  const auto product = product_of<Which>(matrix_products{},
+                                         Which == nn::product::weight_gradient ? transposed(x) : x,
+                                         Which == nn::product::forward ? w : transposed(w));
+  if constexpr (takes_integers<Matmul, Exec>) {
+    std::unique_lock lock(pass.guards->mutex);
+    const bool rejects = pass.guards->guards.reject<Matmul>(exec, product, y, {}, pass.is_training);
+    lock.unlock();
+    if (rejects) return product.template compute<as_stored>(exec, y, bias);
+  }
+  product.template compute<Matmul>(exec, y, bias);
+}
+
+// The same for autograd, of matrices with one type and device.
+template <class Matmul, nn::product Which = nn::product::forward>
+struct linear_function : torch::autograd::Function<linear_function<Matmul, Which>> {
   using context = torch::autograd::AutogradContext;
 
-  static at::Tensor forward(context* pass, const at::Tensor& x, const at::Tensor& w,
-                            const std::optional<at::Tensor>& bias) {
+  static at::Tensor forward(context* saved, const at::Tensor& x, const at::Tensor& w,
+                            const std::optional<at::Tensor>& bias, const linear_pass& pass) {
     // Each is needed only for the other's gradient.
-    pass->save_for_backward(
+    saved->save_for_backward(
         {w.requires_grad() ? x : at::Tensor(), x.requires_grad() ? w : at::Tensor()});
-    pass->saved_data["has_bias"] = bias.has_value();
+    saved->saved_data["has_bias"] = bias.has_value();
+    if (pass.guards) saved->saved_data["guards"] = c10::IValue::make_capsule(pass.guards);
     at::Tensor y = at::empty({x.size(0), w.size(0)}, x.options().requires_grad(std::nullopt));
     const auto multiply = [&]<class T>(T /*type*/) {
       using lowprec::libtorch::view;
       const optional_bias<T> added{bias ? view<const T, 1>(*bias) : array_view<const T, 1>{}};
       on_device(x.device(), [&](const auto& exec) {
-        gemm<Matmul>(exec, view<const T, 2>(x), transposed(view<const T, 2>(w)), view<T, 2>(y),
-                     added);
+        guarded_product<Matmul, Which>(exec, pass, view<const T, 2>(x), view<const T, 2>(w),
+                                       view<T, 2>(y), added);
       });
     };
     if (x.scalar_type() == c10::kFloat) multiply(float{});
@@ -41,19 +66,31 @@ struct linear_function : torch::autograd::Function<linear_function<Matmul>> {
     return y;
   }
 
+  // Only first derivatives have guards, so higher ones multiply as stored.
+  template <nn::product Gradient>
+  using derivative =
+      std::conditional_t<Which == nn::product::forward && !std::same_as<Matmul, as_stored>,
+                         linear_function<Matmul, Gradient>, linear_function<as_stored>>;
+
   // In terms of itself, so that it has derivatives of any order.
-  static torch::autograd::variable_list backward(context* pass,
+  static torch::autograd::variable_list backward(context* saved,
                                                  const torch::autograd::variable_list& gradients) {
-    const torch::autograd::variable_list saved = pass->get_saved_variables();
-    const at::Tensor& x = saved[0];
-    const at::Tensor& w = saved[1];
+    const torch::autograd::variable_list operands = saved->get_saved_variables();
+    const at::Tensor& x = operands[0];
+    const at::Tensor& w = operands[1];
+    linear_pass pass{.guards = {}, .is_training = true};
+    if (const c10::IValue& guards = saved->saved_data["guards"]; guards.isCapsule())
+      pass.guards = c10::static_intrusive_pointer_cast<weight_guards>(guards.toCapsule());
     // That of a sum is one number at strides of 0, which would be gathered slowly.
     const at::Tensor dy = gradients[0].contiguous();
     const std::optional<at::Tensor> none;
-    const bool wants_bias = pass->saved_data["has_bias"].toBool() && pass->needs_input_grad(2);
-    return {pass->needs_input_grad(0) ? linear_function::apply(dy, w.t(), none) : at::Tensor(),
-            pass->needs_input_grad(1) ? linear_function::apply(dy.t(), x.t(), none) : at::Tensor(),
-            wants_bias ? dy.sum(0) : at::Tensor()};
+    torch::autograd::variable_list found(4);
+    if (saved->needs_input_grad(0))
+      found[0] = derivative<nn::product::input_gradient>::apply(dy, w.t(), none, pass);
+    if (saved->needs_input_grad(1))
+      found[1] = derivative<nn::product::weight_gradient>::apply(dy.t(), x.t(), none, pass);
+    if (saved->saved_data["has_bias"].toBool() && saved->needs_input_grad(2)) found[2] = dy.sum(0);
+    return found;
   }
 };
 
@@ -67,7 +104,9 @@ inline at::Tensor as_autocast_would(const at::Tensor& tensor) {
 }
 
 template <class Matmul>
-at::Tensor checked_linear(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias) {
+at::Tensor checked_linear(const at::Tensor& x, const at::Tensor& own_weight,
+                          const at::Tensor& bias) {
+  const at::Tensor weight = as_autocast_would(own_weight);
   constexpr std::string_view operation = "libtorch::linear";
   if (!weight.defined()) fail(operation, "the weight is undefined");
   const c10::ScalarType type = weight.scalar_type();
@@ -94,8 +133,10 @@ at::Tensor checked_linear(const at::Tensor& x, const at::Tensor& weight, const a
   auto shape = x.sizes().vec();
   shape.back() = weight.size(0);
   const at::Tensor rows = x.dim() == 1 ? x.unsqueeze(0) : x.flatten(0, -2);
+  linear_pass pass{.guards = {}, .is_training = c10::GradMode::is_enabled()};
+  if (!std::same_as<Matmul, as_stored>) pass.guards = weight_guards::of(own_weight);
   return linear_function<Matmul>::apply(rows, weight,
-                                        bias.defined() ? std::optional(bias) : std::nullopt)
+                                        bias.defined() ? std::optional(bias) : std::nullopt, pass)
       .view(shape);
 }
 
@@ -110,7 +151,7 @@ inline namespace LOWPREC_DETAIL_TORCH_DEVICES {
 template <class Matmul = as_stored>
 at::Tensor linear(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias = {}) {
   using detail::libtorch::as_autocast_would;
-  return detail::libtorch::checked_linear<Matmul>(as_autocast_would(x), as_autocast_would(weight),
+  return detail::libtorch::checked_linear<Matmul>(as_autocast_would(x), weight,
                                                   as_autocast_would(bias));
 }
 

@@ -16,6 +16,7 @@
 #include "lowprec/interop/libtorch/gradient_sum.hpp"
 #include "lowprec/interop/libtorch/state_dict.hpp"
 #include "lowprec/interop/libtorch/view.hpp"
+#include "lowprec/interop/libtorch/weight_guards.hpp"
 #include "lowprec/train/optimizer/optimizer.hpp"
 
 namespace lowprec {
@@ -55,6 +56,8 @@ class followed_parameters {
                .has_gradient = false},
               type_for(is_float));
     if (!is_float) added.sum = std::make_shared<gradient_sum>(tensor), added.sum->restart();
+    if (may_have_guards(tensor))
+      core_.layer_states.add(weight_guards::of(tensor)->guards.for_ranks(name));
     known_.emplace(tensor.unsafeGetTensorImpl(), std::move(added));
   }
 
@@ -88,7 +91,18 @@ class followed_parameters {
     }
   }
 
+  void list_guards(state_table& table) {
+    for (const auto& [key, each] : known_) {
+      if (may_have_guards(each.tensor))
+        weight_guards::of(each.tensor)->guards.list_state(table, record_of(each).name);
+    }
+  }
+
  private:
+  static bool may_have_guards(const at::Tensor& tensor) {
+    return tensor.is_cpu() && tensor.dim() == 2;
+  }
+
   struct followed {
     at::Tensor tensor;
     std::string name;  // these two for messages
@@ -221,6 +235,7 @@ class optimizer : public lowprec::optimizer<P, Rule, Exec> {
 
   void list_state(state_list& state) {
     base::list_state(state);
+    parameters_->list_guards(state.table());
     module_.list_state(state);
   }
 

@@ -44,9 +44,8 @@ struct move_states_kernel {
   template <class Team>
   LOWPREC_LANEWISE void operator()(const Team& team, index_t item) const {
     const state_route route = routes[item];
-    const state_word* const source =
-        static_cast<const state_word*>(returns ? route.on_wire : route.own);
-    state_word* const target = static_cast<state_word*>(returns ? route.own : route.on_wire);
+    const auto* const source = static_cast<const state_word*>(returns ? route.on_wire : route.own);
+    auto* const target = static_cast<state_word*>(returns ? route.own : route.on_wire);
     team.each_index(route.count, [&](index_t i) LOWPREC_INLINE { target[i] = source[i]; });
   }
 };
@@ -75,6 +74,7 @@ class state_exchange {
  private:
   static std::vector<index_t> sizes_of(const std::vector<rank_state>& states) {
     std::vector<index_t> sizes;
+    sizes.reserve(states.size());
     for (const rank_state& each : states) sizes.push_back(each.count);
     return sizes;
   }
