@@ -65,9 +65,11 @@ class optimizer {
 
   /// Registers a tensor. Both arrays are contiguous and stay where they are, and anybody may
   /// write the weights between steps. They have the policy's types, or are both float.
+  /// `splits` are the rows of matrices that it joins, such as queries, keys and values.
   template <class Weight, class Gradient, std::size_t Rank>
   LOWPREC_DETAIL_SETUP void add(std::string_view name, const array_view<Weight, Rank>& weights,
-                                const array_view<Gradient, Rank>& gradients, group_id group = {}) {
+                                const array_view<Gradient, Rank>& gradients, group_id group = {},
+                                const std::vector<extent>& splits = {}) {
     using gradient = std::remove_const_t<Gradient>;
     constexpr bool is_float = std::same_as<Weight, float> && std::same_as<gradient, float>;
     static_assert(is_float || (std::same_as<Weight, typename P::weight> &&
@@ -80,6 +82,8 @@ class optimizer {
     detail::check_contiguous(operation, "the gradient", gradients);
     detail::check_operand(operation, exec(), "the gradient", gradients, "the weights", weights);
     detail::check_reach(operation, exec(), "the weights", weights);
+    const std::vector<index_t> rows(splits.begin(), splits.end());
+    detail::check_splits<Rule>(operation, rows, Rank > 0 ? weights.shape()[0] : 0);
     using types = detail::tensor_types<P, is_float>;
     core_->add({.name = std::string(name),
                 .shape = {weights.shape(), weights.shape() + Rank},
@@ -87,7 +91,8 @@ class optimizer {
                 .group = group,
                 .is_float = is_float,
                 .weights = weights.data(),
-                .gradient = gradients.data()},
+                .gradient = gradients.data(),
+                .splits = rows},
                core::template type_for<typename types::storage, typename types::gradient>());
   }
 

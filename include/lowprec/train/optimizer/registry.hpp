@@ -71,7 +71,8 @@ struct tensor_record {
   bool is_float;  // in both arrays, whatever the policy's types
   void* weights;
   const void* gradient;
-  bool has_gradient = true;  // or else that pointer is not to be read
+  std::vector<index_t> splits{};  // the rows of each matrix that it joins, or none
+  bool has_gradient = true;       // or else that pointer is not to be read
   index_t weight_bytes = 0;
   index_t gradient_bytes = 0;
   std::uint32_t number = 0;  // in the order of `add`

@@ -96,7 +96,7 @@ struct whole_tensor_driver {
   }
 
   static slot slot_in(void* memory, const tensor_record& tensor, void* workspace) {
-    tensor_memory arrays(tensor.name, tensor.shape, tensor.size, memory, workspace);
+    tensor_memory arrays(tensor.name, tensor.shape, tensor.size, tensor.splits, memory, workspace);
     return Rule::lay_out(arrays);
   }
 
@@ -134,7 +134,7 @@ struct whole_tensor_driver {
 
  private:
   static tensor_memory laid_out(void* memory, const tensor_record& tensor) {
-    tensor_memory arrays(tensor.name, tensor.shape, tensor.size, memory, nullptr);
+    tensor_memory arrays(tensor.name, tensor.shape, tensor.size, tensor.splits, memory, nullptr);
     Rule::lay_out(arrays);
     return arrays;
   }

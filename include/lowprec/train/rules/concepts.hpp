@@ -3,7 +3,10 @@
 
 #include <concepts>
 #include <cstdint>
+#include <limits>
+#include <string>
 #include <type_traits>
+#include <vector>
 
 #include "lowprec/number/pack.hpp"
 #include "lowprec/train/rules/tensor_memory.hpp"
@@ -66,6 +69,20 @@ const char* name_of() {
 template <class Rule>
 void check_settings(const Rule& rule) {
   if constexpr (requires { rule.check(); }) rule.check();
+}
+
+// A rule that treats each weight alone is the same however a tensor is split.
+template <class Rule>
+void check_splits(const std::string& operation, const std::vector<index_t>& splits, index_t rows) {
+  if (splits.empty()) return;
+  for (const index_t each : splits) rows = each < 1 || each > rows ? -1 : rows - each;
+  if (rows != 0) fail(operation, "the splits must be positive, and add up to the tensor's rows");
+  int most = std::numeric_limits<int>::max();
+  if constexpr (requires { Rule::stages; }) most = 1;
+  if constexpr (requires { Rule::max_splits; }) most = Rule::max_splits;
+  if (std::ssize(splits) > most)
+    fail(operation, "it has ", splits.size(), " splits, and ", name_of<Rule>(), " takes at most ",
+         most);
 }
 
 template <class Rule>

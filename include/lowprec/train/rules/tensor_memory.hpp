@@ -32,11 +32,12 @@ class tensor_memory {
     values admitted;
   };
 
-  tensor_memory(const std::string& name, const std::vector<index_t>& shape, index_t size, void* own,
-                void* shared)
+  tensor_memory(const std::string& name, const std::vector<index_t>& shape, index_t size,
+                const std::vector<index_t>& splits, void* own, void* shared)
       : name_(name),
         shape_(shape),
         size_(size),
+        splits_(splits),
         own_{static_cast<std::byte*>(own)},
         shared_{static_cast<std::byte*>(shared)} {}
 
@@ -44,6 +45,8 @@ class tensor_memory {
   const std::string& name() const { return name_; }
   const std::vector<index_t>& shape() const { return shape_; }
   index_t size() const { return size_; }
+  /// The rows of each matrix that it joins, as `optimizer::add` was given them, or none.
+  const std::vector<index_t>& splits() const { return splits_; }
 
   /// Floats that start as zeros, and that checkpoints hold as "TENSOR@name".
   float* saved(std::string name, std::vector<index_t> shape, values admitted = values::any) {
@@ -88,6 +91,7 @@ class tensor_memory {
   const std::string& name_;
   const std::vector<index_t>& shape_;
   index_t size_;
+  const std::vector<index_t>& splits_;
   region own_;
   region shared_;
   std::vector<saved_array> saved_;
