@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -19,6 +20,8 @@ class optimizers {
   lp::scaler<typename P::scaler, Exec> scaler_;
 
  public:
+  using splitter = std::function<std::vector<lp::extent>(const std::string&)>;
+
   lp::optimizer<P, Rule, Exec> primary;
 
   optimizers(const Rule& rule, const lp::scaler_settings& scaling, lp::counter seed,
@@ -28,13 +31,14 @@ class optimizers {
   }
 
   // For the matrices whose names start so. Its steps are as large as AdamW's, so the same rate and
-  // decay serve.
-  void use_muon(std::string prefix) {
+  // decay serve. `splits_of` gives the rows of the projections that a named matrix joins.
+  void use_muon(std::string prefix, splitter splits_of = {}) {
     const lp::muon rule{.lr = primary.rule().lr,
                         .weight_decay = primary.rule().weight_decay,
                         .adjust_lr_fn = lp::muon_lr::match_rms_adamw};
     muon_.emplace(rule, scaler_).seed() = primary.seed();
     prefix_ = std::move(prefix);
+    splits_of_ = std::move(splits_of);
   }
 
   // These two are what `add_to` calls.
@@ -42,7 +46,8 @@ class optimizers {
   void add(std::string_view name, const lp::array_view<Weight, Rank>& weights,
            const lp::array_view<Gradient, Rank>& gradients, lp::group_id group = {}) {
     if (Rank == 2 && muon_ && name.starts_with(prefix_))
-      return muon_->add(name, weights, gradients);
+      return muon_->add(name, weights, gradients, {},
+                        splits_of_ ? splits_of_(std::string(name)) : std::vector<lp::extent>{});
     primary.add(name, weights, gradients, group);
   }
   bool contains(std::string_view name) const { return primary.contains(name); }
@@ -81,6 +86,7 @@ class optimizers {
  private:
   std::optional<lp::optimizer<P, lp::muon, Exec>> muon_;
   std::string prefix_;
+  splitter splits_of_;
 };
 
 }  // namespace examples

@@ -5,6 +5,7 @@
 #include <filesystem>
 #include <stdexcept>
 #include <string>
+#include <vector>
 
 #include "common/position.hpp"
 #include "finetune/learner.hpp"
@@ -32,6 +33,12 @@ struct hub_layout {
       return {.parts = {part("gate_up", "gate", config.mlp_width),
                         part("gate_up", "up", config.mlp_width)}};
     return {.transposed = has(".c_") && !has("lora_") && name.ends_with(".weight")};
+  }
+
+  std::vector<lp::extent> splits_of(const std::string& name) const {
+    std::vector<lp::extent> rows;
+    for (const lp::stored_part& part : (*this)(name).parts) rows.push_back(part.rows);
+    return rows;
   }
 };
 

@@ -50,7 +50,8 @@ class run {
         job["sample_end"],
         job["report"].is_null() ? nn::sharing::all : nn::sharing::gradients,
         job["lora"],
-        job["lora_alpha"]};
+        job["lora_alpha"],
+        [this](const std::string& name) { return layout_.splits_of(name); }};
     learner_ = maker->second(
         config, for_model,
         {.lr = job["lr"], .threads = job["threads"], .optimizer = text("optimizer")}, team);

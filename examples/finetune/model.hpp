@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <numeric>
 #include <string>
 #include <vector>
@@ -27,6 +28,8 @@ struct model_settings {
   nn::sharing shares;
   lp::index_t lora_rank;  // or 0
   float lora_alpha;
+  // The rows of the hub's tensors that a tensor of ours joins, or none.
+  std::function<std::vector<lp::extent>(const std::string&)> splits_of;
 };
 
 // A model's `Base` is this, or the format of the frozen weights under its adapters.

@@ -44,7 +44,7 @@ class typed_learner final : public learner {
         layer.lora_a().requires_grad(true), layer.lora_b().requires_grad(true);
       });
     }
-    if (run.optimizer == "muon") optimizer_.use_muon(Model::block_prefix);
+    if (run.optimizer == "muon") optimizer_.use_muon(Model::block_prefix, chosen.splits_of);
     model_.add_to(optimizer_);
   }
 

@@ -1,4 +1,5 @@
 // Muon beyond its recorded runs, which interop/pytorch_test.cpp has.
+#include <algorithm>
 #include <cmath>
 #include <limits>
 #include <vector>
@@ -80,6 +81,49 @@ TEST_CASE("Muon steps jointly with AdamW, skips with it, and resumes") {
   run.opt.step(), resumed.opt.step();
   CHECK(resumed.opt.steps() == 2);
   CHECK(run.w == resumed.w);
+}
+
+TEST_CASE_TEMPLATE("Muon moves each split of a tensor as it moves a matrix of its own", P, lp::fp32,
+                   lp::mixed_bf16) {
+  // The first has two chunks, and the others start in the middle of a register.
+  constexpr lp::index_t columns = 7;
+  muon_matrix<P> joined{1203 + 2 + 9, columns, {.lr = 0.02F}};
+  joined.opt.add("w", lp::view(joined.w, joined.rows, columns),
+                 lp::view(joined.g, joined.rows, columns), {}, {1203, 2, 9});
+  const auto train = [](muon_matrix<P>& run, lp::index_t first) {
+    for (int step = 1; step <= 2; ++step) {
+      for (lp::index_t i = 0; i < std::ssize(run.g); ++i) {
+        const auto place = static_cast<float>(first + i);
+        run.g.begin()[i] = typename P::gradient(std::sin(place * place * static_cast<float>(step)));
+      }
+      CHECK(run.opt.step().applied());
+    }
+  };
+  train(joined, 0);
+  lp::index_t first = 0;
+  for (const lp::index_t rows : {1203, 2, 9}) {
+    muon_matrix<P> apart{rows, columns, joined.rule};
+    apart.join();
+    train(apart, first);
+    CHECK(std::ranges::count(apart.w, typename P::weight(1)) < rows * columns / 2);
+    CHECK(std::equal(apart.w.begin(), apart.w.end(), joined.w.begin() + first));
+    first += rows * columns;
+  }
+}
+
+TEST_CASE("Splits that do not fit the tensor or the rule are refused") {
+  muon_matrix<lp::fp32> run{9, 3, {}};
+  const auto add_to = [&](auto& opt, const std::vector<lp::extent>& splits) {
+    opt.add("qkv", lp::view(run.w, 9, 3), lp::view(run.g, 9, 3), {}, splits);
+  };
+  CHECK_REFUSED("add up to the tensor's rows", add_to(run.opt, {4, 4}));
+  CHECK_REFUSED("must be positive", add_to(run.opt, {9, 0}));
+  CHECK_REFUSED("muon takes at most 8", add_to(run.opt, std::vector<lp::extent>(9, 1)));
+  test::optimizer<lp::fp32, lp::adafactor> factored{{}, {}, test::exec()};
+  CHECK_REFUSED("adafactor takes at most 1", add_to(factored, {4, 5}));
+  test::optimizer<lp::fp32, lp::adamw> elementwise{{}, {}, test::exec()};
+  add_to(elementwise, {4, 5});
+  CHECK(elementwise.contains("qkv"));
 }
 
 TEST_CASE("Muon refuses what is no matrix, by its name") {
