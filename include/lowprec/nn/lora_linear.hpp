@@ -87,6 +87,9 @@ class lora_linear : public detail::frozen_linear<lora_linear<P, Format, Exec>, P
   /// Only A and B, for `export_weights` and `load`.
   auto adapter() { return adapter_state{*this}; }
 
+  /// Only the frozen weights and the bias, with nothing merged into them.
+  auto base_layer() { return base_state{*this}; }
+
   /// An export has the adapter merged into the weights. Loading a file without one zeroes B.
   LOWPREC_DETAIL_SETUP void list_state(state_list& state) {
     detail::state_table& table = state.table();
@@ -107,6 +110,13 @@ class lora_linear : public detail::frozen_linear<lora_linear<P, Format, Exec>, P
   struct adapter_state {
     lora_linear& owner;
     void list_state(state_list& state) { owner.list_adapter(state); }
+  };
+
+  struct base_state {
+    lora_linear& owner;
+    void list_state(state_list& state) {
+      owner.list_frozen(state, [](const array_view<float, 2>& /*whole*/) {});
+    }
   };
 
   // With another alpha or other splits the arrays would fit, and mean something else.
