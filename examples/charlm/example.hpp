@@ -157,7 +157,7 @@ class text_run {
       throw std::runtime_error(chosen_.load + " was trained on a text with other characters");
     }
     const bool is_from_0_1 = stored_shape(chosen_.load, "letters.weight").has_value();
-    resume(chosen_.load, at_, contents{[&](auto& state) {
+    resume(chosen_, at_, contents{[&](auto& state) {
              is_from_0_1 ? state.add(lp::renamed(name_in_0_1, learner)) : state.add(learner);
            }});
   }

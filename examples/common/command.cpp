@@ -2,6 +2,7 @@
 
 #include <CLI/CLI.hpp>
 #include <cmath>
+#include <csignal>
 #include <cstdint>
 #include <cstdlib>
 #include <exception>
@@ -15,6 +16,8 @@ namespace examples {
 
 int run_command(int argc, char** argv, const std::string& name, const std::string& summary,
                 settings chosen, const std::function<void(const settings&, const ranks&)>& train) {
+  // A reader that leaves, as `head` does, must not end the run before it has saved.
+  (void)std::signal(SIGPIPE, SIG_IGN);
   CLI::App app(summary, name);
   try {
     const auto count = CLI::Range(1, std::numeric_limits<int>::max());
@@ -76,6 +79,7 @@ int run_command(int argc, char** argv, const std::string& name, const std::strin
     if (!chosen.save.empty() && chosen.precisions.size() != 1) {
       throw CLI::ValidationError("--save", "a file holds one run, so choose one --precision");
     }
+    chosen.has_seed = app.count("--seed") > 0;
     if (!steps->empty() && epochs->empty()) chosen.epochs = chosen.steps;
     if (steps->empty() && !epochs->empty()) chosen.steps = 0;
     if (chosen.optimizer == "adafactor" && lr->empty()) chosen.lr = 1e-2F;

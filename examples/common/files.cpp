@@ -1,8 +1,5 @@
 // All that needs JSON, which is slow to compile: the results, and checkpoints.
-#include <unistd.h>
-
 #include <algorithm>
-#include <filesystem>
 #include <fstream>
 #include <iomanip>
 #include <iostream>
@@ -10,12 +7,20 @@
 #include <sstream>
 #include <stdexcept>
 
+#include "common/attempts.hpp"
+#include "common/outputs.hpp"
 #include "common/position.hpp"
 #include "common/results.hpp"
 #include "lowprec/checkpoint.hpp"
 
 namespace examples {
 namespace {
+
+// `publish` reports the failures, once all that can be written has been.
+attempts& writing() {
+  static attempts all;
+  return all;
+}
 
 std::string cell_of(const figure& shown) {
   if (const auto* text = std::get_if<std::string>(&shown.value)) return *text;
@@ -77,29 +82,27 @@ void write_report(const std::string& path, const results& runs) {
 }  // namespace
 
 void check_can_write(const settings& chosen) {
-  namespace files = std::filesystem;
-  for (const std::string* path : {&chosen.json, &chosen.report, &chosen.save}) {
-    if (path->empty()) continue;
-    // A checkpoint is written beside its place, and then renamed.
-    const bool is_in_place = path != &chosen.save && files::exists(*path);
-    const files::path needed =
-        is_in_place ? files::path(*path) : files::absolute(*path).parent_path() / ".";
-    if (files::is_directory(*path) || access(needed.c_str(), W_OK) != 0) {
-      throw std::runtime_error(*path + " cannot be written");
-    }
-  }
+  check_outputs({{{"--save", chosen.save}, R"("run.epoch":{)", true},
+                 {{"--json", chosen.json}, "{\n  \"runs\": [\n"},
+                 {{"--report", chosen.report}, "<title>lowprec report</title>"}},
+                {{"--data", chosen.data}, {"--load", chosen.load}});
 }
 
 void publish(const results& runs, const settings& chosen) {
   print_table(runs);
-  if (!chosen.json.empty()) write_json(chosen.json, runs);
-  if (!chosen.report.empty()) write_report(chosen.report, runs);
+  if (!chosen.json.empty()) writing().make("--json", [&] { write_json(chosen.json, runs); });
+  if (!chosen.report.empty())
+    writing().make("--report", [&] { write_report(chosen.report, runs); });
   if (!runs.back().sample.empty()) {
     std::cout << "\nA sample from " << runs.back().precision << ":\n" << runs.back().sample << '\n';
   }
+  const auto& failures = writing().failures();
+  if (!failures.empty()) throw std::runtime_error(failures.begin()->second);
 }
 
-void save(const std::string& path, const contents& objects) { lowprec::save(path, objects); }
+void save(const std::string& path, const contents& objects) {
+  writing().make("--save", [&] { lowprec::save(path, objects); });
+}
 
 void load(const std::string& path, contents objects) { lowprec::load(path, objects); }
 
@@ -109,7 +112,13 @@ std::optional<std::vector<std::int64_t>> stored_shape(const std::string& path,
   return stored.contains(name) ? std::optional(stored.at(name).shape) : std::nullopt;
 }
 
-void resume(const std::string& path, position& at, contents objects) {
+void resume(const settings& chosen, position& at, contents objects) {
+  const std::string& path = chosen.load;
+  if (chosen.has_seed && stored_shape(path, "@seed")) {
+    std::uint64_t seed = 0;
+    lowprec::load(path, lowprec::named("@seed", seed));
+    if (seed != chosen.seed) std::cerr << path << " keeps its own --seed " << seed << '\n';
+  }
   const auto report = stored_shape(path, "run.epoch") ? lowprec::load(path, at, objects)
                                                       : lowprec::load(path, objects);
   if (report.is_exact()) return;

@@ -35,7 +35,7 @@ class image_run {
     if (chosen.fp8_infer && !can_freeze)
       throw std::runtime_error("--fp8-infer is not for this example");
     if (!chosen.load.empty())
-      resume(chosen.load, at_, contents{[&](auto& state) { state.add(learner_); }});
+      resume(chosen, at_, contents{[&](auto& state) { state.add(learner_); }});
     if (at_.sample >= training_.samples()) at_.end_epoch();
   }
 

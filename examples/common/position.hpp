@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "common/settings.hpp"
 #include "lowprec/lowprec.hpp"
 
 namespace examples {
@@ -44,7 +45,7 @@ void load(const std::string& path, contents objects);
 std::optional<std::vector<std::int64_t>> stored_shape(const std::string& path,
                                                       const std::string& name);
 
-// A file of weights alone starts a run afresh.
-void resume(const std::string& path, position& at, contents objects);
+// Goes on from --load. A file of weights alone starts a run afresh.
+void resume(const settings& chosen, position& at, contents objects);
 
 }  // namespace examples

@@ -19,6 +19,7 @@ struct settings {
   float loss_weight = 1;
   bool scales_loss = true;
   std::uint64_t seed = 0;
+  bool has_seed = false;  // from the command line
   std::string device = "cpu";
   int threads = 0;
   int ranks = 1;

@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "common/outputs.hpp"
 #include "lowprec/numbers.hpp"
 #include "rounding/plot.hpp"
 
@@ -77,6 +78,7 @@ int main(int argc, char** argv) try {
   }
 
   using namespace examples;
+  check_outputs({{{"--plot", plot}, ">Harmonic sum<"}});
   lp::seed_rounding(seed);
   const std::vector problems = {
       solved_three_ways("Harmonic sum", "terms",

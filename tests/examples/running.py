@@ -40,7 +40,7 @@ class ExampleTest(unittest.TestCase):
     def launch(self, *flags):
         command = [*COMMAND, *flags]
         if "--ranks" in flags and os.environ.get("MPIRUN"):
-            command[:0] = [os.environ["MPIRUN"], "--quiet", "-n", "2"]
+            command[:0] = [os.environ["MPIRUN"], "-n", "2"]
         return subprocess.run(command, capture_output=True, text=True, check=False, timeout=3000)
 
     def runs_of(self, *flags, findings=0):
