@@ -1,8 +1,7 @@
-"""scripts/demo finetune: fetches a model, tokenises the data, and has the C++ program train."""
+"""scripts/demo finetune: fetches a model, tokenizes the data, and has the C++ program train."""
 
 import argparse
 import contextlib
-import itertools
 import json
 import math
 import os
@@ -13,13 +12,24 @@ import sys
 import tempfile
 import zlib
 from collections.abc import Iterator
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 import psutil
-from data import MIN_CONTEXT, Refused, Sample, read_corpus, write_samples
+from data import MIN_CONTEXT, Corpus, read_corpus, write_samples
+from export import Export
 from flags import parse_flags
+from keeping import Keeper, spare_checkpoints
+from model_folder import digest
+from outputs import earlier_output, paths_of_run
+from pretrained import Pretrained
 from progress import Progress, summary
+from resuming import Checkpoint, Settings
+from terminal import Refused, say
+from tokens import Sample
+
+START_RANKS = Path(__file__).resolve().parents[1] / "common/start_ranks"
 
 Job = dict[str, Any]  # as main.cpp reads it
 
@@ -46,10 +56,12 @@ def cgroup_limits() -> Iterator[int]:
                     yield int(Path("/sys/fs/cgroup", name).read_text())
 
 
-def new_checkpoint() -> Path:
-    folder = Path() if os.access(".", os.W_OK) else Path(tempfile.gettempdir())
-    names = (folder / f"checkpoint-{i}.safetensors" for i in itertools.count(1))
-    return next(each for each in names if not each.exists())
+def in_utf8(path: Path) -> str:
+    """The program takes a path's bytes from JSON, whatever this process's locale is."""
+    try:
+        return os.fsencode(path).decode()
+    except UnicodeDecodeError:
+        raise Refused(f"the path {path} is not in UTF-8") from None
 
 
 def choose_prompt(sample: Sample, room: int) -> list[int]:
@@ -62,15 +74,33 @@ def choose_prompt(sample: Sample, room: int) -> list[int]:
 
 class Command:
     def __init__(self, flags: argparse.Namespace, scratch: Path) -> None:
-        from pretrained import Pretrained  # slow, so not before the flags are read
-
         self.flags, self.scratch = flags, scratch
         self.model = Pretrained(flags.model)
         config = scratch / "config.json"
         config.write_text(json.dumps(self.model.config))
-        self.job: Job = vars(flags) | {"config": config, "stop": scratch / "stop"}
+        self.job: Job = vars(flags) | {
+            "config": config,
+            "stop": scratch / "stop",
+            "model": None,
+            "seed": flags.seed or 0,
+            "report": flags.report and scratch / "report.html",
+            "spare_checkpoints": spare_checkpoints(),
+            "exports": [],
+        }
+        self.ask("check paths", **paths_of_run(flags, self.model.folder))
+        if flags.out:
+            earlier_output(flags)
         shape = self.ask("describe")
+        self.checkpoint = Checkpoint(flags.load) if flags.load else None
+        self.settings = Settings(shape["arithmetic"])
+        if self.checkpoint:
+            self.checkpoint.check_model(flags.model, shape["arithmetic"])
+            self.settings.stops = self.checkpoint.settings.stops
         self.tokenizer = self.model.load_tokenizer()
+        # A template may print the date, and a run that goes on must have the same tokens.
+        self.now = self.checkpoint.time if self.checkpoint else datetime.now()
+        if "strftime_now" in str(self.tokenizer.chat_template):
+            self.settings.time = self.now.isoformat()
         self.training, self.validation = self.make_samples(shape)
 
         steps_per_epoch = math.ceil(len(self.training) / flags.batch_size)
@@ -82,7 +112,7 @@ class Command:
             "has_default_steps": flags.steps is None,
             "prompt": prompt,
             "sample_end": min(len(prompt) + flags.sample, room),
-            "end_tokens": self.model.end_tokens(),
+            "end_tokens": self.model.end_tokens() + self.settings.stops,
         }
         for name, samples in (("training", self.training), ("validation", self.validation)):
             self.job[name] = scratch / name
@@ -93,14 +123,17 @@ class Command:
         self.job["fingerprint"] = zlib.crc32(str(shaping).encode(), zlib.crc32(tokens))
         self.job["memory_budget"] = free_bytes(flags) - flags.ranks * len(tokens)
 
+    def read(self, path: Path) -> Corpus:
+        flags = self.flags
+        corpus = read_corpus(self.tokenizer, path, self.now, flags.plain_text, flags.ignore_key)
+        say(corpus.summary())
+        return corpus
+
     def make_samples(self, shape: dict[str, int]) -> tuple[list[Sample], list[Sample]]:
         flags = self.flags
-        data = read_corpus(self.tokenizer, flags.data)
-        held_out = (
-            read_corpus(self.tokenizer, flags.validation)
-            if flags.validation
-            else data.hold_out_a_tenth()
-        )
+        data = self.read(flags.data)
+        self.settings.stops = sorted({*self.settings.stops, *data.stops})
+        held_out = self.read(flags.validation) if flags.validation else data.hold_out_a_tenth()
         texts = [each.longest() for each in (data, held_out) if each.is_text]
         wanted = min(256, *texts) if texts else min(max(data.longest(), held_out.longest()), 2048)
         context = flags.context or min(max(wanted, MIN_CONTEXT), shape["max_positions"])
@@ -108,33 +141,29 @@ class Command:
             raise Refused(f"--context passes the model's n_positions of {shape['max_positions']}")
         records = [each for part in (data, held_out) if not part.is_text for each in part.samples]
         if count := sum(len(each) > context for each in records):
-            print(f"{count} records are longer than --context {context}, and are split.")
+            say(f"{count} records are longer than --context {context}, and are split.")
         training, validation = data.windows(context), held_out.windows(context)
-        if (token := max(each.tokens.max() for each in training + validation)) >= shape[
-            "vocabulary"
-        ]:
-            raise Refused(f"the tokeniser gives token {token}, past the model's vocab_size")
+        if not training or not validation:
+            raise Refused("the data has no answer or text to learn from")
+        token = max(each.tokens.max() for each in training + validation)
+        if token >= shape["vocabulary"]:
+            raise Refused(f"the tokenizer gives token {token}, past the model's vocab_size")
         return training, validation
 
     def command_for(self, job: Job) -> list[str]:
         path = self.scratch / "job.json"
-        path.write_text(json.dumps(job, default=str))
+        path.write_text(json.dumps(job, default=in_utf8))
         return [self.flags.program, str(path)]
 
-    def ask(self, task: str, precision: str = "") -> Any:
-        job = self.job | {"task": task, "precision": precision}
+    def ask(self, task: str, **details: Any) -> Any:
+        job = self.job | {"task": task} | details
         return json.loads(subprocess.check_output(self.command_for(job)))
-
-    def launcher(self) -> list[str]:
-        if (ranks := self.flags.ranks) == 1:
-            return []
-        os.environ["OMP_NUM_THREADS"] = str(max((os.cpu_count() or 1) // ranks, 1))
-        return ["mpirun", "--quiet", "--bind-to", "none", "-n", str(ranks)]
 
     def train(self, precision: str) -> dict[str, Any]:
         job: Job = self.job | {"task": "train", "precision": precision}
         progress = Progress(job, self.training, len(self.validation), self.tokenizer)
-        command = self.launcher() + self.command_for(job)
+        launcher = [str(START_RANKS), str(self.flags.ranks)] if self.flags.ranks > 1 else []
+        command = launcher + self.command_for(job)
         # In a process group of its own, so that Ctrl-C reaches only this process.
         with subprocess.Popen(
             command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, start_new_session=True
@@ -143,9 +172,7 @@ class Command:
             def stop(number: int, _: object) -> None:
                 if job["stop"].exists():
                     return program.terminate() if number == signal.SIGINT else None
-                name = self.scratch / "name"
-                name.write_text(json.dumps(str(self.flags.save or new_checkpoint())))
-                name.rename(job["stop"])
+                job["stop"].touch()
                 with contextlib.suppress(OSError):
                     os.write(2, b"\nSaving after this step. Another Ctrl-C gives that up.\n")
 
@@ -153,49 +180,54 @@ class Command:
                 if each != signal.SIGHUP or signal.getsignal(each) != signal.SIG_IGN:  # nohup
                     signal.signal(each, stop)
             for line in program.stdout or []:
-                # The run must get to save, even if the terminal or the pipe has gone.
-                with contextlib.suppress(OSError):
-                    progress.take(json.loads(line))
+                progress.take(json.loads(line))
         if program.returncode != 0:
             raise subprocess.CalledProcessError(program.returncode, command)
         return progress.result
 
-    def run(self) -> None:
-        from pretrained import WEIGHTS
+    def fetch_weights(self) -> bool:
+        """Returns whether the run is known to start from them."""
+        self.model.fetch_weights()
+        self.job["model"] = self.model.folder
+        self.settings.weights = weights = [digest(each) for each in self.model.weight_files()]
+        if self.checkpoint:
+            self.settings.weights = self.checkpoint.settings.weights
+            for remark in self.checkpoint.remarks(self.flags, weights):
+                say(f"--load {self.flags.load}: {remark}")
+        self.job["settings"] = self.settings.text()
+        return self.settings.weights == weights
 
+    def run(self) -> None:
         flags = self.flags
-        expected = {each: self.ask("check memory", each) for each in flags.precision}
-        self.job["model"] = None if flags.load else self.model.fetch(WEIGHTS)
-        print(
+        expected = {each: self.ask("check memory", precision=each) for each in flags.precision}
+        has_its_weights = self.fetch_weights()
+        export = Export(flags, self.model, self.settings.stops, has_its_weights)
+        say(
             f"{len(self.training)} samples to train on and {len(self.validation)} to validate, "
-            f"of up to {self.job['context']} tokens."
+            f"of up to {self.job['context']} tokens. In training, "
+            f"{sum(each.labels() for each in self.training):,} tokens count in the loss."
             + ("" if flags.out or flags.save else " Without --out, the model is not kept.")
         )
-        runs = []
-        for precision in flags.precision:
-            run = self.train(precision) | expected[precision]
-            if run.pop("has_stopped"):
-                advice = f" Go on with the same flags and --load {run['checkpoint']}"
-                print(f"Stopped at step {run['steps']}.{advice if run['checkpoint'] else ''}")
-                sys.exit(128 + signal.SIGINT)
-            print(summary(run))
-            runs.append(run)
-        if flags.json:
-            flags.json.write_text(json.dumps({"runs": runs}) + "\n")
-        if any(run["validation_loss"] is None for run in runs):
-            raise Refused("the loss is not finite, so no model is kept; try a lower --lr")
-        if flags.out and flags.lora and not flags.merge:
-            self.model.write_adapter_config(flags.out, flags.lora, flags.lora_alpha)
-            print(f"The adapter is in {flags.out}")
-        elif flags.out:
-            self.model.write_all_but_weights(flags.out, self.tokenizer, flags.precision[0])
-            print(f"The model is in {flags.out}")
+        with contextlib.closing(Keeper(flags, export)) as keeper:
+            self.job["exports"] = keeper.prepare()
+            runs = []
+            for precision in flags.precision:
+                run = self.train(precision) | expected[precision]
+                keeper.take(run, self.job["report"])
+                if run.pop("has_stopped"):
+                    advice = f" Go on with the same flags and --load {run['checkpoint']}"
+                    say(f"Stopped at step {run['steps']}.{advice if run['checkpoint'] else ''}")
+                    keeper.raise_failures()
+                    sys.exit(128 + signal.SIGINT)
+                say(summary(run))
+                runs.append(run)
+            keeper.finish(runs)
 
 
 def main() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    if not sys.stderr.isatty():
+    if not (sys.stderr and sys.stderr.isatty()):
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
         flags = parse_flags()

@@ -2,12 +2,12 @@
 
 import argparse
 import math
-import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
-from data import MIN_CONTEXT, Refused
+from data import MIN_CONTEXT
+from terminal import Refused
 
 PRECISIONS = [
     "fp32",
@@ -47,21 +47,10 @@ def precisions(text: str) -> list[str]:
     return text.split(",")
 
 
-def writable(is_folder: bool) -> Callable[[str], Path]:
-    """Finds out before the training, not after it."""
-
-    def path(text: str) -> Path:
-        given = Path(text).absolute()
-        nearest = next(each for each in (given, *given.parents) if each.exists())
-        if nearest == given:
-            fits = given.is_dir() == is_folder
-        else:
-            fits = nearest.is_dir() and (is_folder or nearest == given.parent)
-        if not fits or not os.access(nearest, os.W_OK):
-            raise argparse.ArgumentTypeError(f"{text} cannot be written")
-        return given
-
-    return path
+def output(text: str) -> Path:
+    if not text:
+        raise argparse.ArgumentTypeError("the path is empty")
+    return Path(text).absolute()
 
 
 def check_adapter_flags(flags: argparse.Namespace) -> None:
@@ -70,12 +59,9 @@ def check_adapter_flags(flags: argparse.Namespace) -> None:
         raise Refused("--base, --lora-alpha and --merge need --lora")
     if flags.merge and not flags.out:
         raise Refused("--merge needs --out")
+    flags.is_adapter = bool(flags.lora and not flags.merge)
     flags.base = flags.base or ("bf16" if flags.lora else "none")
     flags.lora_alpha = flags.lora if flags.lora_alpha is None else flags.lora_alpha
-    # transformers would load the two together.
-    other = "config.json" if flags.lora and not flags.merge else "adapter_config.json"
-    if flags.out and (flags.out / other).exists():
-        raise Refused(f"--out has a {other}; a model and an adapter each need their own folder")
 
 
 def parse_flags() -> argparse.Namespace:
@@ -84,9 +70,17 @@ def parse_flags() -> argparse.Namespace:
     add = parser.add_argument
     add("program", help=argparse.SUPPRESS)
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub name or a folder")
-    add("--data", type=Path, required=True, help="text or JSON Lines")
+    add("--data", type=Path, required=True, help="text, JSON Lines, JSON, CSV or TSV")
     add("--validation", type=Path, help="the same (default: the last tenth of the data)")
-    add("--out", type=writable(True), help="a folder for the model, or for its adapter")
+    add("--plain-text", action="store_true", help="learn the data as it is, whatever its format")
+    add(
+        "--ignore-key",
+        action="append",
+        default=[],
+        metavar="KEY",
+        help="read the records as if they lacked this key",
+    )
+    add("--out", type=output, help="a folder for the model, or for its adapter")
     add("--precision", type=precisions, default=["mixed_int8"], help=", ".join(PRECISIONS))
     add(
         "--keep-as-stored",
@@ -109,16 +103,16 @@ def parse_flags() -> argparse.Namespace:
         help="tokens in a sequence (default: 256, or the longest record)",
     )
     add("--lr", type=rate, default=1e-4, help="the learning rate")
-    add("--seed", type=within(0, 2**63 - 1), default=0, help="fixes the order and all noise")
+    add("--seed", type=within(0, 2**63 - 1), help="fixes the order and all noise (default: 0)")
     add("--sample", type=within(0, 4096), default=48, help="tokens to write, before and after")
     add("--device", choices=["cpu", "gpu"], default="cpu")
     add("--threads", type=within(1, 1024), default=0, help="default: all cores")
     add("--ranks", type=within(1, 1024), default=1, help="processes that share each batch")
     add("--memory-budget", type=within(1, 2**40), help="megabytes (default: what is free)")
-    add("--save", type=writable(False), help="write a checkpoint at the end")
+    add("--save", type=output, help="write a checkpoint at the end")
     add("--load", type=Path, help="go on from a checkpoint")
-    add("--json", type=writable(False), help="also write the results to this file")
-    add("--report", type=writable(False), help="watch the run, and write a page of HTML on it")
+    add("--json", type=output, help="also write the results to this file")
+    add("--report", type=output, help="watch the run, and write a page of HTML on it")
     flags = parser.parse_args()
 
     check_adapter_flags(flags)
@@ -126,12 +120,6 @@ def parse_flags() -> argparse.Namespace:
         raise Refused("--out, --save, --load and --report hold one run, so choose one --precision")
     if flags.batch_size < flags.ranks:
         raise Refused("--batch-size must be at least --ranks")
-    if flags.out and flags.out.resolve() == Path(flags.model).resolve():
-        raise Refused("--out would overwrite --model")
     if flags.out and flags.out.suffix == ".safetensors":
         raise Refused("--out is a folder; --save writes a file")
-    written = [each.resolve() for each in (flags.save, flags.json, flags.report) if each]
-    read = [each.resolve() for each in (flags.data, flags.validation) if each]
-    if len(set(written) - set(read)) < len(written):
-        raise Refused("--save, --json and --report would overwrite the data, or each other")
     return flags

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <algorithm>
-#include <filesystem>
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -46,19 +45,21 @@ inline auto as_on_hub(const hub_layout& layout, examples::contents objects) {
   return lp::rearranged(layout, std::move(objects));
 }
 
-// With any adapters merged.
-inline void export_model(const std::string& folder, const hub_layout& layout, learner& tuned) {
-  lp::export_weights(folder,
-                     as_on_hub(layout, {[&](lp::state_list& state) { tuned.list_model(state); }}));
-}
-
-// As peft stores one.
-inline void export_adapter(const std::string& folder, const hub_layout& layout, learner& tuned) {
-  std::filesystem::create_directories(folder);
-  lp::export_weights(
-      folder + "/adapter_model.safetensors",
-      lp::named("base_model.model",
-                as_on_hub(layout, {[&](lp::state_list& state) { tuned.list_adapters(state); }})));
+// `part` is "model", with any adapters merged, or "base", without them, or "adapter", as peft
+// stores one.
+inline void export_part(const std::string& part, const std::string& folder,
+                        const std::string& dtype, const hub_layout& layout, learner& tuned) {
+  const auto listed_by = [&](void (learner::*list)(lp::state_list&)) {
+    return as_on_hub(layout, {[&tuned, list](lp::state_list& state) { (tuned.*list)(state); }});
+  };
+  (void)dtype;
+  if (part == "adapter") {
+    lp::export_weights(folder + "/adapter_model.safetensors", lp::export_options{},
+                       lp::named("base_model.model", listed_by(&learner::list_adapters)));
+  } else {
+    lp::export_weights(folder, lp::export_options{},
+                       listed_by(part == "base" ? &learner::list_base : &learner::list_model));
+  }
 }
 
 // Older transformers stored its causal mask and its frequencies.
@@ -83,11 +84,11 @@ inline void load_pretrained(const std::string& folder, const hub_layout& layout,
     return has_prefix || !name.starts_with(prefix) ? name : name.substr(prefix.size());
   };
 
-  // Master weights keep the digits of a model in fp32.
+  // Master weights keep the digits of a model in fp32 or fp16.
   const auto table =
       stored.find(stored_name(prefix + (is_gpt2 ? "wte.weight" : "embed_tokens.weight")));
   const bool fills_masters = tuned.has_masters() && layout.lora_rank == 0 &&
-                             table != stored.end() && table->second.dtype == "F32";
+                             table != stored.end() && table->second.dtype != "BF16";
   auto objects = as_on_hub(layout, {[&](lp::state_list& state) {
                              tuned.list_model(state);
                              if (fills_masters) tuned.list_optimizer(state);

@@ -40,6 +40,7 @@ class learner {
 
   virtual void list_model(lp::state_list& state) = 0;
   virtual void list_adapters(lp::state_list& state) = 0;
+  virtual void list_base(lp::state_list& state) = 0;  // the model without its adapters
   virtual void list_optimizer(lp::state_list& state) = 0;
   virtual bool has_masters() const = 0;
   virtual void reload_weights() = 0;

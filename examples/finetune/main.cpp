@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <chrono>
 #include <cmath>
+#include <csignal>
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
@@ -9,6 +10,8 @@
 #include <nlohmann/json.hpp>
 #include <vector>
 
+#include "common/attempts.hpp"
+#include "common/outputs.hpp"
 #include "common/shuffle.hpp"
 #include "finetune/hub_layout.hpp"
 #include "finetune/memory.hpp"
@@ -78,16 +81,25 @@ class run {
     if (team_.rank() != 0) return;
 
     // Neither an untrained model nor a ruined one replaces what the user has.
-    const bool saves = has_stopped_ ? steps_ > first_step : is_finite_;
-    const json checkpoint = has_stopped_ ? json::parse(std::ifstream(text("stop"))) : job_["save"];
-    fingerprint_ = job_["fingerprint"];
-    if (saves && !checkpoint.is_null()) lp::save(checkpoint.get<std::string>(), state());
-    if (saves && !has_stopped_ && !job_["out"].is_null())
-      (layout_.lora_rank > 0 && !job_["merge"] ? export_adapter : export_model)(text("out"),
-                                                                                layout_, *learner_);
-    if (!watchers_.empty()) lp::write_report(text("report"), watchers_);
+    const bool has_trained = steps_ > first_step;
+    const bool saves = has_stopped_ ? has_trained : is_finite_;
+    examples::attempts writing;
+    json checkpoint;
+    if (saves && !job_["save"].is_null() && writing.make("--save", [&] { save(text("save")); }))
+      checkpoint = job_["save"];
+    if (saves && !has_stopped_) writing.make("--out", [&] { export_all(); });
+    // What was asked for is not all there, so the training is kept wherever there is room.
+    if (saves && has_trained && (has_stopped_ || !writing.failures().empty())) {
+      for (const json& spare : job_["spare_checkpoints"]) {
+        if (checkpoint.is_null() && writing.make("a checkpoint", [&] { save(spare); }))
+          checkpoint = spare;
+      }
+    }
+    if (!watchers_.empty())
+      writing.make("--report", [&] { lp::write_report(text("report"), watchers_); });
     tell("end", {{"has_stopped", has_stopped_},
-                 {"checkpoint", saves ? checkpoint : json()},
+                 {"checkpoint", checkpoint},
+                 {"failures", writing.failures()},
                  {"step", steps_},
                  {"peak_rss_mib", peak_rss_mib()},
                  {"runs_on", text("device") == "cpu" ? lp::instruction_set() : "gpu"}});
@@ -110,6 +122,19 @@ class run {
     }};
   }
 
+  // resuming.py writes the settings, and reads them before the next run starts.
+  void save(const std::string& path) {
+    fingerprint_ = job_["fingerprint"];
+    const std::string settings = text("settings");
+    const std::vector<std::uint8_t> bytes(settings.begin(), settings.end());
+    lp::save(path, state(), lp::named("run@settings", bytes));
+  }
+
+  void export_all() {
+    for (const json& each : job_["exports"])
+      export_part(each["part"], each["folder"], each["dtype"], layout_, *learner_);
+  }
+
   void resume() {
     const lp::load_report report = lp::load(text("load"), state());
     refuse_unused_weights(text("load"), report);
@@ -123,8 +148,7 @@ class run {
                      {"is_same_run", fingerprint_ == job_["fingerprint"]}});
   }
 
-  // A signal would end the ranks before they could save, so Ctrl-C comes as a file. It names the
-  // checkpoint.
+  // A signal would end the ranks before they could save, so Ctrl-C comes as a file.
   bool is_stopping() {
     has_stopped_ = has_stopped_ || team_.mean(std::filesystem::exists(text("stop")) ? 1 : 0) > 0;
     return has_stopped_;
@@ -216,13 +240,40 @@ class run {
   bool is_finite_ = true;  // the latest validation loss
 };
 
-// command.py asks for the first two before it fetches the weights.
+// What changes the model's results and no tensor's shape, so that a checkpoint would load under
+// another value.
+json arithmetic_of(const model_config& config) {
+  return {
+      {"rope_theta or rotary scaling", config.frequencies},
+      {"number of heads", {config.heads, config.key_heads}},
+      {"epsilon in its norms", config.eps},
+      {"tie_word_embeddings", config.ties_head},
+      {"pad_token_id", config.padding_token.value_or(-1)},
+      {"dropout", {config.attention_dropout, config.embedding_dropout, config.residual_dropout}}};
+}
+
+void check_paths(const json& job) {
+  const auto path_of = [](const json& each) {
+    return examples::input{each["flag"], each["path"].get<std::string>()};
+  };
+  std::vector<examples::input> inputs;
+  std::vector<examples::output> outputs;
+  for (const json& each : job["inputs"]) inputs.push_back(path_of(each));
+  for (const json& each : job["outputs"])
+    outputs.push_back({path_of(each), each["mark"], true, each["flag"] == "--out"});
+  examples::check_outputs(outputs, inputs);
+  std::cout << json();
+}
+
+// command.py asks for all but the training before it fetches the weights.
 void perform(const json& job) {
+  if (job["task"] == "check paths") return check_paths(job);
   const model_config config = read_config(job["config"]);
   if (job["task"] == "describe") {
     std::cout << json{{"vocabulary", config.vocabulary},
                       {"max_positions", config.max_positions},
-                      {"learns_positions", config.type == model_config::family::gpt2}};
+                      {"learns_positions", config.type == model_config::family::gpt2},
+                      {"arithmetic", arithmetic_of(config)}};
   } else if (job["task"] == "check memory") {
     const run_size size{job["precision"],
                         job["recompute"],
@@ -246,6 +297,8 @@ void perform(const json& job) {
 }  // namespace finetune
 
 int main(int argc, char** argv) {
+  // A file that passes `ulimit -f` then fails as it would on a full disk.
+  (void)std::signal(SIGXFSZ, SIG_IGN);
   try {
     if (argc != 2) throw std::runtime_error("start it with scripts/demo finetune");
     finetune::perform(nlohmann::json::parse(std::ifstream(argv[1])));

@@ -1,28 +1,56 @@
 """A model's files, from the hub or a folder."""
 
+import contextlib
 import json
-import shutil
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from data import Refused
-from huggingface_hub import snapshot_download
-from transformers import AutoTokenizer
+from huggingface_hub import errors, snapshot_download
+from model_folder import INDEX, SMALL_FILES, json_in
+from safetensors import SafetensorError, safe_open
+from terminal import Refused, one_line
 
-SMALL_FILES = ["*config.json", "tokenizer*", "vocab.json", "merges.txt", "*tokens*.json", "*.jinja"]
-WEIGHTS = ["model*.safetensors", "model.safetensors.index.json"]
-OPTIONAL_FILES = ["chat_template.jinja", "generation_config.json"]
-GPT2_PROJECTIONS = ["c_attn", "c_proj", "c_fc"]
-LLAMA_PROJECTIONS = [f"{each}_proj" for each in ("q", "k", "v", "o", "gate", "up", "down")]
-DTYPES = {"fp32": "float32", "mixed_fp16": "float16"}
+DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}  # by their digits
+LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
+
+
+def explain(name: str, fault: BaseException) -> str:
+    """The client's first line is only a status and the number of the request."""
+    while fault.__cause__ and not isinstance(fault, errors.HfHubHTTPError):
+        fault = fault.__cause__
+    said = one_line(getattr(fault, "server_message", None) or fault).rstrip(".")
+    if isinstance(fault, errors.GatedRepoError):
+        return (
+            f"{name} is a gated model. The hub says: {said}. Ask for access at "
+            f"https://huggingface.co/{name}, and {LOG_IN}"
+        )
+    if isinstance(fault, errors.HfHubHTTPError) and fault.response.status_code in (401, 403, 404):
+        return (
+            f"{name} is no folder, and no model that the hub shows you. It says: {said}. "
+            f"Check the spelling; for a private model, {LOG_IN}"
+        )
+    if isinstance(fault, errors.HFValidationError):
+        return f"{name} is no folder, and no name on the hub, which would be OWNER/MODEL"
+    return f"{name} is no folder, and cannot be fetched from the hub: {said}"
+
+
+def listed_tokens(given: object) -> list[int]:
+    return [
+        each for each in (given if isinstance(given, list) else [given]) if isinstance(each, int)
+    ]
 
 
 class Pretrained:
     def __init__(self, name: str) -> None:
         self.name = name
         self.folder = self.fetch(SMALL_FILES)
-        self.config_path = self.folder / "config.json"
-        self.config = self.read_json(self.config_path)
+        self.config = self.read_json(self.folder / "config.json")
+        generation = self.folder / "generation_config.json"
+        # transformers takes these from config.json only where that file is missing.
+        keys = ("bos_token_id", "eos_token_id", "pad_token_id")
+        defaults = {key: self.config[key] for key in keys if key in self.config}
+        self.generation = self.read_json(generation) if generation.exists() else defaults
 
     def fetch(self, patterns: list[str]) -> Path:
         if Path(self.name).is_dir():
@@ -30,8 +58,10 @@ class Pretrained:
         try:
             return Path(snapshot_download(self.name, allow_patterns=patterns))
         except Exception as fault:  # of the name, the network or the disk
-            cause = str(fault).splitlines()[0]
-            raise Refused(f"{self.name} is no folder, and the hub says: {cause}") from None
+            raise Refused(explain(self.name, fault)) from None
+
+    def fetch_weights(self) -> None:
+        self.folder = self.fetch([*SMALL_FILES, "model*.safetensors", INDEX])
 
     @staticmethod
     def read_json(path: Path) -> Any:
@@ -44,45 +74,43 @@ class Pretrained:
         return content
 
     def load_tokenizer(self) -> Any:
+        from transformers import AutoTokenizer, PreTrainedTokenizerFast  # which takes seconds
+
         try:
             tokenizer = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
+            # A model's own class knows its special tokens, but rebuilds the rest of tokenizer.json,
+            # and so can give other tokens than the model was trained on.
+            if (self.folder / "tokenizer.json").exists():
+                special = tokenizer.special_tokens_map
+                tokenizer = PreTrainedTokenizerFast.from_pretrained(self.folder, **special)
         except Exception as fault:
-            cause = " ".join(str(fault).split())
-            raise Refused(f"the tokeniser of {self.name} does not load: {cause}") from None
+            cause = one_line(fault)
+            raise Refused(f"the tokenizer of {self.name} does not load: {cause}") from None
         # Without its files, transformers makes one that knows only its special tokens.
         if len(tokenizer) <= len(tokenizer.all_special_tokens):
-            raise Refused(f"{self.name} has no tokeniser")
+            raise Refused(f"{self.name} has no tokenizer")
+        if tokenizer.eos_token is None and (ends := self.end_tokens()):
+            tokenizer.eos_token = tokenizer.convert_ids_to_tokens(ends[0])
         return tokenizer
 
     def end_tokens(self) -> list[int]:
-        generation = self.folder / "generation_config.json"
-        settings = self.config | (self.read_json(generation) if generation.exists() else {})
-        given = settings.get("eos_token_id")
-        listed = given if isinstance(given, list) else [given]
-        return [each for each in listed if isinstance(each, int)]
+        return listed_tokens(self.generation.get("eos_token_id"))
 
-    def write_adapter_config(self, out: Path, rank: int, alpha: float) -> None:
-        is_gpt2 = self.config["model_type"] == "gpt2"
-        base = str(self.folder.resolve()) if Path(self.name).is_dir() else self.name
-        config = {
-            "peft_type": "LORA",
-            "task_type": "CAUSAL_LM",
-            "base_model_name_or_path": base,
-            "r": rank,
-            "lora_alpha": alpha,
-            "target_modules": GPT2_PROJECTIONS if is_gpt2 else LLAMA_PROJECTIONS,
-            "fan_in_fan_out": is_gpt2,
-        }
-        (out / "adapter_config.json").write_text(json.dumps(config, indent=2) + "\n")
+    def weight_files(self) -> list[Path]:
+        """The single file comes first, as in transformers."""
+        shards = json_in(self.folder / INDEX).get("weight_map")
+        names = set(map(str, shards.values())) if isinstance(shards, dict) else set()
+        single = self.folder / "model.safetensors"
+        paths = [single] if single.exists() else [self.folder / each for each in sorted(names)]
+        return [each for each in paths if each.is_file()]
 
-    def write_all_but_weights(self, out: Path, tokenizer: Any, precision: str) -> None:
-        dtype = DTYPES.get(precision, "bfloat16")
-        config = self.config | {
-            key: dtype for key in ("dtype", "torch_dtype") if key in self.config
-        }
-        (out / "config.json").write_text(json.dumps(config, indent=2) + "\n")
-        for name in OPTIONAL_FILES:  # which an earlier model may have left
-            (out / name).unlink(missing_ok=True)
-        tokenizer.save_pretrained(out)
-        if (generation := self.folder / "generation_config.json").exists():
-            shutil.copyfile(generation, out / generation.name)
+    def dtype(self) -> str:
+        """That of most weights. config.json may lack it, or be wrong."""
+        counts: Counter[str] = Counter()
+        for path in self.weight_files():
+            # The program says what is wrong with a file.
+            with contextlib.suppress(SafetensorError), safe_open(path, "numpy") as file:
+                names = file.keys()
+                matrices = (file.get_slice(each) for each in names if each.endswith("proj.weight"))
+                counts.update(each.get_dtype() for each in matrices)
+        return max(DTYPES, key=counts.__getitem__)

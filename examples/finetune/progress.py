@@ -6,7 +6,8 @@ import sys
 import time
 from typing import Any
 
-from data import Sample
+from terminal import say, show
+from tokens import Sample
 
 
 class Bar:
@@ -21,10 +22,10 @@ class Bar:
         now = time.monotonic()
         left = round((now - self.began) / (done - self.start) * (self.end - done))
         line = f"{self.label} {done}/{self.end}  loss {loss:.3f}  {left // 60}:{left % 60:02} left"
-        if sys.stderr.isatty():
-            print(f"\r{line if done < self.end else ''}\033[K", end="", file=sys.stderr)
+        if sys.stderr and sys.stderr.isatty():
+            show(f"\r{line if done < self.end else ''}\033[K", sys.stderr)
         elif now - self.shown > 10 or done == self.end:
-            print(line, file=sys.stderr)
+            show(line + "\n", sys.stderr)
             self.shown = now
 
 
@@ -45,7 +46,7 @@ class Progress:
                 how = "" if event["is_exact"] else ", with some state converted or reset"
                 if not event["is_same_run"]:
                     how += ", with other data or flags than before"
-                print(f"Going on from step {event['step']}{how}.")
+                say(f"Going on from step {event['step']}{how}.")
             case "validating" if event["done"] == 0:
                 self.bar = Bar("validating", 0, self.validation_size)
             case "validating":
@@ -60,16 +61,15 @@ class Progress:
                 self.show_evaluation(when, loss, event["sample"])
             case "end":
                 self.result |= {"steps": event.pop("step")} | event | self.speed()
-        sys.stdout.flush()
 
     def show_evaluation(self, when: str, loss: float, written: list[int]) -> None:
-        print(f"Validation loss {when}: {loss:.4f}")
+        say(f"Validation loss {when}: {loss:.4f}")
         if self.job["sample_end"] > len(self.job["prompt"]):
             text = self.tokenizer.decode(self.job["prompt"] + written)
             self.result["sample" if when == "after" else "first_sample"] = text
             # A model may write anything, escape codes too.
             text = "".join(each if each.isprintable() or each in "\n\t" else "?" for each in text)
-            print(f"A sample {when}:", *text.split("\n"), sep="\n  | ")
+            say("\n  | ".join([f"A sample {when}:", *text.split("\n")]))
 
     def speed(self) -> dict[str, Any]:
         history = self.result["history"]

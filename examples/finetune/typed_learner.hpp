@@ -84,6 +84,15 @@ class typed_learner final : public learner {
   void list_adapters(lp::state_list& state) override {
     for_each_adapted([&](auto& layer) { state.add(layer.adapter()); });
   }
+  void list_base(lp::state_list& state) override {
+    model_.for_each_layer([&](auto& layer) {
+      if constexpr (requires { layer.base_layer(); }) {
+        state.add(layer.base_layer());
+      } else {
+        state.add(layer);
+      }
+    });
+  }
   void list_optimizer(lp::state_list& state) override { state.add(optimizer_); }
   bool has_masters() const override { return std::same_as<typename P::update, lp::master_copy>; }
   void reload_weights() override {

@@ -1,96 +1,15 @@
-"""Runs the example on the models of make_tiny_models.py. FINETUNE names its program."""
+"""The training of the example finetune, and what it refuses."""
 
-import contextlib
 import gzip
-import io
 import json
 import os
-import shutil
 import signal
 import subprocess
 import sys
-import tempfile
 import unittest
-from pathlib import Path
 from unittest import mock
 
-ROOT = Path(__file__).resolve().parents[2]
-sys.path.append(str(ROOT / "examples/finetune"))
-import command  # noqa: E402
-import data  # noqa: E402
-
-MODELS = Path(__file__).with_name("tiny_models")
-TEXT = ROOT / "LICENSE"
-CONTEXT = 32
-DROPOUT = {"attn_pdrop": 0.2, "embd_pdrop": 0.2, "resid_pdrop": 0.2}
-USUAL = ["--data", TEXT, "--context", CONTEXT, "--precision", "fp32", "--sample", 8, "--steps", 2]
-LORA = ["--precision", "lean", "--lora", 2, "--base", "nvfp4"]
-
-
-def chat(*turns):
-    roles = ["user", "assistant"]
-    return [{"role": roles[i % 2], "content": each} for i, each in enumerate(turns)]
-
-
-class Running(unittest.TestCase):
-    def folder(self):
-        return Path(self.enterContext(tempfile.TemporaryDirectory(prefix="tuned é ")))
-
-    def file(self, name, content):
-        path = self.folder() / name
-        path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return path
-
-    def lines(self, *records):
-        return self.file("data.jsonl", "".join(json.dumps(each) + "\n" for each in records))
-
-    def model(self, name, **settings):
-        folder = self.folder()
-        for part in (name, "tokenizer"):
-            shutil.copytree(MODELS / part, folder, dirs_exist_ok=True)
-        config = json.loads((folder / "config.json").read_text())
-        (folder / "config.json").write_text(json.dumps(config | settings))
-        return folder
-
-    def arguments(self, flags):
-        return [command.__file__, os.environ["FINETUNE"], *map(str, [*USUAL, *flags])]
-
-    def launch(self, *flags):
-        """In this process, which imports transformers once. Returns any complaint."""
-        with (
-            mock.patch("sys.argv", self.arguments(flags)),
-            mock.patch("signal.signal"),
-            contextlib.redirect_stdout(io.StringIO()),
-            contextlib.redirect_stderr(io.StringIO()),
-            tempfile.TemporaryFile("w+") as of_program,
-        ):
-            stderr = os.dup(2)
-            os.dup2(of_program.fileno(), 2)
-            try:
-                return command.main()
-            except SystemExit as end:
-                of_program.seek(0)
-                return of_program.read().strip() + ("" if end.code == 1 else str(end.code))
-            finally:
-                os.dup2(stderr, 2)
-
-    def result(self, *flags):
-        path = self.folder() / "runs.json"
-        self.assertIsNone(self.launch(*flags, "--json", path))
-        return json.loads(path.read_text())["runs"][0]
-
-    def losses(self, *flags):
-        run = self.result(*flags)
-        steps = [step["loss"] for step in run["history"]]
-        return [run["first_validation_loss"], *steps, run["validation_loss"]]
-
-    def assert_close(self, ours, theirs, tolerance):
-        self.assertLess(max(abs(a - b) for a, b in zip(ours, theirs, strict=True)), tolerance)
-
-    def assert_refused(self, words, *flags):
-        said = self.launch(*flags) or "nothing was refused"
-        self.assertIn(words, said)
-        self.assertEqual(len(said.splitlines()), 1, said)
+from finetune_running import DROPOUT, LORA, MODELS, TEXT, USUAL, Running
 
 
 class Training(Running):
@@ -174,7 +93,7 @@ class Training(Running):
         self.result(*flags, "--steps", 200, "--batch-size", 1, "--context", 8)
         before = saved.read_bytes()
         self.assert_refused("not finite", *flags, "--lr", 1e38, "--out", saved.parent)
-        with mock.patch(f"{__name__}.USUAL", USUAL[:-2]):
+        with mock.patch("finetune_running.USUAL", USUAL[:-2]):
             self.assert_refused("is at step 200; give --steps", *flags, "--load", saved)
         self.assertEqual([each.read_bytes() for each in saved.parent.iterdir()], [before])
 
@@ -225,79 +144,14 @@ class Training(Running):
         (packages / "torch.py").write_text("raise SystemExit('PyTorch was imported')")
         (packages / "torch-9.0.dist-info").mkdir()
         (packages / "torch-9.0.dist-info/METADATA").write_text("Name: torch\nVersion: 9.0\n")
-        arguments = [sys.executable, "-B", *self.arguments(["--model", self.model("llama")])]
         environment = os.environ | {"PYTHONPATH": str(packages)}
-        done = subprocess.run(arguments, env=environment, capture_output=True, check=False)
+        done = self.in_own_process("--model", self.model("llama"), env=environment)
         self.assertEqual(done.returncode, 0, done.stderr)
 
     def test_the_report_has_the_layers(self):
         page = self.folder() / "report.html"
         self.result("--model", self.model("llama"), "--report", page)
         self.assertIn("model.layers.1.mlp.down_proj.weight", page.read_text())
-
-
-class Data(Running):
-    def tokenizer(self):
-        from transformers import AutoTokenizer
-
-        return AutoTokenizer.from_pretrained(MODELS / "tokenizer")
-
-    def test_only_the_answers_count(self):
-        tokenizer = self.tokenizer()
-        unweighted = {"role": "assistant", "content": "bad", "weight": 0}
-        for record, answers in [
-            ({"text": "All of it"}, "All of it<end>"),
-            ({"prompt": "Why?", "completion": " Because"}, " Because<end>"),
-            ({"messages": chat("A", "yes", "B", "no")}, "yes<end>no<end>"),
-            ({"messages": [*chat("A"), unweighted, *chat("B", "no")]}, "no<end>"),
-            ({"prompt": chat("A", "yes", "B"), "completion": chat("B", "no")[1:]}, "no<end>"),
-        ]:
-            (sample,) = data.read_corpus(tokenizer, self.lines(record)).samples
-            self.assertEqual(tokenizer.decode(sample.tokens[sample.counts == 1]), answers)
-
-    def test_padding_and_splitting_lose_no_label(self):
-        records = [{"prompt": "Q" * i, "completion": " the work" * i} for i in range(1, 8)]
-        path = self.lines(*records)
-        flags = ["--model", self.model("llama"), "--data", path, "--validation", path, "--steps", 0]
-        self.assert_close(self.losses(*flags, "--batch-size", 1), self.losses(*flags), 1e-5)
-        corpus = data.read_corpus(self.tokenizer(), path)
-        labels = [sum(each.counts[1:].sum() for each in corpus.windows(n)) for n in (8, 1000)]
-        self.assertEqual(labels[0], labels[1])
-
-    def test_a_file_reads_the_same_however_it_was_saved(self):
-        def tokens(name, content):
-            corpus = data.read_corpus(tokenizer, self.file(name, content))
-            return [each.tokens.tolist() for each in corpus.samples]
-
-        tokenizer = self.tokenizer()
-        lines = '{"text": "é\u2028x"}\n{"text": "two"}\n'
-        for name, text in (("a.txt", "One é\n\ntwo\n"), ("a.jsonl", lines)):
-            clean = tokens(name, text)
-            for other, content in [
-                (name + ".gz", gzip.compress(text.encode())),
-                ("no ending", gzip.compress(text.encode())),
-                (name, text.replace("\n", "\r\n").encode("utf-8-sig")),
-                (name, text.encode("utf-16")),
-            ]:
-                self.assertEqual(tokens(other, content), clean)
-        self.assertEqual(tokens("a.json", "\n" + lines.replace("}\n", "}\n \n")), clean)
-
-    def test_a_bad_line_is_named_by_its_number(self):
-        model = self.model("qwen2")
-        for bad, cause in [
-            ('{"text": ', "not a line of JSON"),
-            ('{"words": "x"}', 'one of "text", "messages"'),
-            ('{"text": 3}', "must be strings"),
-            ('{"messages": [{"role": "user"}]}', '"messages" must be a list'),
-            (json.dumps({"messages": chat("alone")}), "no answer"),
-            ('{"text": "\\ud800"}', "surrogates"),
-            ('{"messages": [{"role": "gpt", "content": "x"}]}', 'the role "gpt"'),
-            ('{"prompt": "x", "text": "y"}', '"prompt" is not supported'),
-            ('{"prompt": "x", "completion": ""}', "no answer"),
-            ("[" * 100_000, "nested too deeply"),
-        ]:
-            path = self.file("data.jsonl", '{"text": "fine"}\n\n' + bad)
-            self.assertRegex(self.launch("--model", model, "--data", path), f"line 3: .*{cause}")
 
 
 class Refusals(Running):
@@ -334,11 +188,11 @@ class Refusals(Running):
             ("cannot be read", "--data", self.file("a.gz", gzip.compress(b"x" * 999)[:20])),
             ("No such file", "--validation", model / "missing"),
             ("would overwrite --model", "--out", model),
-            ("would overwrite the data", "--json", TEXT),
+            ("would overwrite --data", "--json", TEXT),
             ("cannot be written", "--save", model / "no/where"),
             ("need --lora", "--base", "int8"),
             ("--lr: must be finite", "--lr", "nan"),
-            ("has no tokeniser", "--model", MODELS / "gpt2"),
+            ("has no tokenizer", "--model", MODELS / "gpt2"),
         ]:
             self.assert_refused(words, "--model", model, *flags)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import tokenizers
 import torch
 import transformers
-from finetune_test import CONTEXT, MODELS, TEXT, Running
+from finetune_running import CONTEXT, MODELS, TEXT, Running
 
 sys.path.append(str(Path(__file__).resolve().parents[2] / "bench"))
 from finetune_peer import finetune

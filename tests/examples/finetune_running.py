@@ -1,0 +1,104 @@
+"""Runs finetune on the models of make_tiny_models.py. FINETUNE names its program."""
+
+import contextlib
+import io
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import unittest
+from pathlib import Path
+from unittest import mock
+
+ROOT = Path(__file__).resolve().parents[2]
+sys.path.append(str(ROOT / "examples/finetune"))
+import command  # noqa: E402
+
+MODELS = Path(__file__).with_name("tiny_models")
+TEXT = ROOT / "LICENSE"
+CONTEXT = 32
+DROPOUT = {"attn_pdrop": 0.2, "embd_pdrop": 0.2, "resid_pdrop": 0.2}
+USUAL = ["--data", TEXT, "--context", CONTEXT, "--precision", "fp32", "--sample", 8, "--steps", 2]
+LORA = ["--precision", "lean", "--lora", 2, "--base", "nvfp4"]
+
+
+def chat(*turns):
+    roles = ["user", "assistant"]
+    return [{"role": roles[i % 2], "content": each} for i, each in enumerate(turns)]
+
+
+def amend(path, **settings):
+    path.write_text(json.dumps(json.loads(path.read_text()) | settings))
+
+
+def contents(folder):
+    files = (each for each in folder.rglob("*") if each.is_file())
+    return {str(each.relative_to(folder)): each.read_bytes() for each in files}
+
+
+class Running(unittest.TestCase):
+    def folder(self):
+        return Path(self.enterContext(tempfile.TemporaryDirectory(prefix="tuned é ")))
+
+    def file(self, name, content):
+        path = self.folder() / name
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return path
+
+    def lines(self, *records):
+        return self.file("data.jsonl", "".join(json.dumps(each) + "\n" for each in records))
+
+    def model(self, name, **settings):
+        folder = self.folder()
+        for part in (name, "tokenizer"):
+            shutil.copytree(MODELS / part, folder, dirs_exist_ok=True)
+        amend(folder / "config.json", **settings)
+        return folder
+
+    def arguments(self, flags):
+        return [command.__file__, os.environ["FINETUNE"], *map(str, [*USUAL, *flags])]
+
+    def launch(self, *flags):
+        """In this process, which imports transformers once. Returns any complaint."""
+        with (
+            mock.patch("sys.argv", self.arguments(flags)),
+            mock.patch("signal.signal"),
+            contextlib.redirect_stdout(io.StringIO()) as self.said,
+            contextlib.redirect_stderr(io.StringIO()),
+            tempfile.TemporaryFile("w+") as of_program,
+        ):
+            stderr = os.dup(2)
+            os.dup2(of_program.fileno(), 2)
+            try:
+                return command.main()
+            except SystemExit as end:
+                of_program.seek(0)
+                return of_program.read().strip() + ("" if end.code == 1 else str(end.code))
+            finally:
+                os.dup2(stderr, 2)
+
+    def in_own_process(self, *flags, **options):
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
+        return subprocess.run(
+            [sys.executable, "-B", *self.arguments(flags)], check=False, **options
+        )
+
+    def result(self, *flags):
+        path = self.folder() / "runs.json"
+        self.assertIsNone(self.launch(*flags, "--json", path))
+        return json.loads(path.read_text())["runs"][0]
+
+    def losses(self, *flags):
+        run = self.result(*flags)
+        steps = [step["loss"] for step in run["history"]]
+        return [run["first_validation_loss"], *steps, run["validation_loss"]]
+
+    def assert_close(self, ours, theirs, tolerance):
+        self.assertLess(max(abs(a - b) for a, b in zip(ours, theirs, strict=True)), tolerance)
+
+    def assert_refused(self, words, *flags):
+        said = self.launch(*flags) or "nothing was refused"
+        self.assertIn(words, said)
+        self.assertEqual(len(said.splitlines()), 1, said)
