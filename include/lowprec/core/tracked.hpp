@@ -5,9 +5,11 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <memory>
 #include <mutex>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -22,16 +24,24 @@ struct attached_statistic {
   array_view<float, 1> proposed;
 };
 
+// An optimizer's more exact copy of some weights, which an export takes in their place.
+struct master_source {
+  const void* weights;
+  index_t size;
+  std::function<void(index_t first, index_t count, void* floats)> read;  // to the host's memory
+};
+
 struct memory_record {
-  std::uint64_t version = 0;  // counts the library's writes
+  std::vector<std::weak_ptr<master_source>> masters;  // the latest optimizer's first
+  std::uint64_t version = 0;                          // counts the library's writes
   bool is_freed = false;
   bool is_temporary = false;   // an arena may lend it on once its block has returned
   bool holds_filters = false;  // a convolution's weights: K, R, S, C
   int optimizers = 0;          // that hold running statistics in it
   std::vector<attached_statistic> statistics;
-  int gradient_readers = 0;  // optimizers that know where these weights' gradient is
-  // Of tied weights: a bit for each layer whose gradient no optimizer has taken yet.
-  std::uint64_t gradient_writers = 0;
+  int gradient_readers = 0;           // optimizers that know where these weights' gradient is
+  std::uint64_t gradients_taken = 0;  // by those, in a step or an `accumulate`
+  std::string gradient_fault;         // why the gradient of tied weights must not be used now
 };
 
 // Null for memory that no layer owns.
