@@ -56,14 +56,6 @@ def cgroup_limits() -> Iterator[int]:
                     yield int(Path("/sys/fs/cgroup", name).read_text())
 
 
-def in_utf8(path: Path) -> str:
-    """The program takes a path's bytes from JSON, whatever this process's locale is."""
-    try:
-        return os.fsencode(path).decode()
-    except UnicodeDecodeError:
-        raise Refused(f"the path {path} is not in UTF-8") from None
-
-
 def choose_prompt(sample: Sample, room: int) -> list[int]:
     """The question of a validation sample, or the start of its text."""
     first_label = int(sample.counts[1:].argmax()) + 1
@@ -152,7 +144,7 @@ class Command:
 
     def command_for(self, job: Job) -> list[str]:
         path = self.scratch / "job.json"
-        path.write_text(json.dumps(job, default=in_utf8))
+        path.write_text(json.dumps(job, default=str))
         return [self.flags.program, str(path)]
 
     def ask(self, task: str, **details: Any) -> Any:

@@ -52,12 +52,12 @@ inline void export_part(const std::string& part, const std::string& folder,
   const auto listed_by = [&](void (learner::*list)(lp::state_list&)) {
     return as_on_hub(layout, {[&tuned, list](lp::state_list& state) { (tuned.*list)(state); }});
   };
-  (void)dtype;
+  const lp::export_options options{.dtype = dtype};
   if (part == "adapter") {
-    lp::export_weights(folder + "/adapter_model.safetensors", lp::export_options{},
+    lp::export_weights(folder + "/adapter_model.safetensors", options,
                        lp::named("base_model.model", listed_by(&learner::list_adapters)));
   } else {
-    lp::export_weights(folder, lp::export_options{},
+    lp::export_weights(folder, options,
                        listed_by(part == "base" ? &learner::list_base : &learner::list_model));
   }
 }

@@ -13,6 +13,7 @@ from terminal import Refused, one_line
 
 # The tokenizer takes some hundred bytes for each character, so a long text goes in pieces.
 PIECE = re.compile(r".{1,4000000}[^\n]{0,100000}\n?", re.DOTALL)
+ASKS_THE_TIME = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
 Tokenizer = Any
 
@@ -131,8 +132,10 @@ class Encoder:
 
     def render(self, messages: list[Message], asks: bool = False) -> str:
         try:
+            template = self.tokenizer.get_chat_template()
+            dated = ASKS_THE_TIME.sub(lambda call: repr(self.now.strftime(call[2])), template)
             text: str = self.tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=asks, strftime_now=self.now.strftime
+                messages, tokenize=False, add_generation_prompt=asks, chat_template=dated
             )
         except Exception as fault:  # a template raises what it likes
             raise Refused(f"the chat template refuses it: {one_line(fault)}") from None

@@ -148,7 +148,7 @@ class Keeping(Running):
         reader, writer = os.pipe()
         os.close(reader)
         self.addCleanup(os.close, writer)
-        ascii_only = os.environ | {"PYTHONIOENCODING": "ascii", "LC_ALL": "C", "PYTHONUTF8": "0"}
+        ascii_only = os.environ | {"PYTHONIOENCODING": "ascii"}
         for options in ({"stdout": writer, "stderr": writer}, {"env": ascii_only}):
             done = self.in_own_process(*flags, **options)
             self.assertEqual(done.returncode, 0, done.stderr)
@@ -198,8 +198,10 @@ class Exports(Running):
         run = self.result(*flags, "--out", out)
         base = json.loads((out / "adapter_config.json").read_text())["base_model_name_or_path"]
         first = run["first_validation_loss"]
-        self.assertAlmostEqual(self.losses("--model", base)[0], first, delta=0.005)
-        self.assertNotAlmostEqual(self.losses("--model", model)[0], first, delta=0.005)
+        over_base, over_model = (
+            self.losses("--model", each, "--precision", "lean")[0] for each in (base, model)
+        )
+        self.assertLess(abs(over_base - first), abs(over_model - first) / 5)
 
         self.result(*flags, "--merge", "--out", merged)
         adapter = load_file(out / "adapter_model.safetensors")

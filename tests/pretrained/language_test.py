@@ -8,9 +8,12 @@ import tempfile
 import unittest
 from pathlib import Path
 
+import torch
 from huggingface_hub import snapshot_download
+from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
+from tokenizers import Tokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 ROOT = Path(__file__).resolve().parents[2]
 sys.path.append(str(ROOT / "bench"))
@@ -20,9 +23,11 @@ TEXT = str(ROOT / "LICENSE")
 CONTEXT = 64
 # Rounded weights take a few steps to feel a master's first updates, so autocast is their peer.
 RUNS = [("fp32", "fp32", 0.001), ("mixed_bf16", "autocast", 0.03), ("mixed_int8", "autocast", 0.1)]
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+COLOURS = {"Door": "red paint", "Roof": "slate grey", "Gate": "old gold", "Shed": "moss green"}
 
 
-class LanguageModels(unittest.TestCase):
+class Running(unittest.TestCase):
     def folder(self):
         return Path(self.enterContext(tempfile.TemporaryDirectory()))
 
@@ -33,6 +38,16 @@ class LanguageModels(unittest.TestCase):
         subprocess.run(command, check=True)
         return json.loads((out / "runs.json").read_text())["runs"][0]
 
+    def copy_of(self, name):
+        files = snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+        return shutil.copytree(files, self.folder() / "model")
+
+
+def amend(path, **settings):
+    path.write_text(json.dumps(json.loads(path.read_text()) | settings))
+
+
+class LanguageModels(Running):
     def check(self, model):
         for precision, peer, tolerance in RUNS:
             out = self.folder()
@@ -63,22 +78,82 @@ class LanguageModels(unittest.TestCase):
             self.assertAlmostEqual(ours["validation_loss"], theirs["validation_loss"], delta=0.001)
 
     def test_smollm2_with_adapters(self):
-        self.check_lora("HuggingFaceTB/SmolLM2-135M-Instruct")
+        self.check_lora(SMOLLM2)
 
     def test_smollm2(self):
-        self.check("HuggingFaceTB/SmolLM2-135M-Instruct")
+        self.check(SMOLLM2)
 
     def test_distilgpt2(self):
         # Without dropout, whose masks are not PyTorch's.
-        files = ["*.json", "merges.txt", "model.safetensors"]
-        model = self.folder()
-        shutil.copytree(
-            snapshot_download("distilbert/distilgpt2", allow_patterns=files),
-            model,
-            dirs_exist_ok=True,
-        )
-        config = json.loads((model / "config.json").read_text())
-        config |= dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], 0.0)
-        (model / "config.json").write_text(json.dumps(config))
+        model = self.copy_of("distilbert/distilgpt2")
+        amend(model / "config.json", attn_pdrop=0.0, embd_pdrop=0.0, resid_pdrop=0.0)
         self.check(str(model))
         self.check_lora(str(model))
+
+
+class InUse(Running):
+    """The user loads the export, and gives it the prompts that it was trained on."""
+
+    def tuned(self, model, records, precision="mixed_int8", **more):
+        data, out = self.folder() / "data.jsonl", self.folder()
+        data.write_text("".join(json.dumps(each) + "\n" for each in records))
+        flags = {"data": data, "validation": data, "batch-size": len(records), "steps": 30} | more
+        return out, self.ours(model, precision, out, **flags)["validation_loss"]
+
+    def assert_answers_and_stops(self, net, tokenizer, prompt, answer):
+        written = net.generate(**prompt, max_new_tokens=20, do_sample=False)
+        written = written[0, prompt["input_ids"].shape[1] :]
+        self.assertEqual(tokenizer.decode(written), answer)
+
+    def test_a_prompt_that_ends_in_a_space(self):
+        records = [{"prompt": f"{k} colour: ", "completion": v} for k, v in COLOURS.items()]
+        out, _ = self.tuned("distilbert/distilgpt2", records, steps=50)
+        net, tokenizer = (
+            AutoModelForCausalLM.from_pretrained(out),
+            AutoTokenizer.from_pretrained(out),
+        )
+        self.assertEqual(net.dtype, torch.float32)
+        for each in records:
+            prompt = tokenizer(each["prompt"], return_tensors="pt")
+            self.assert_answers_and_stops(
+                net, tokenizer, prompt, each["completion"] + "<|endoftext|>"
+            )
+
+    def test_a_base_model_that_learns_a_chat_template(self):
+        model = self.copy_of(SMOLLM2)
+        amend(model / "tokenizer_config.json", eos_token="<|endoftext|>")
+        amend(model / "special_tokens_map.json", eos_token="<|endoftext|>")
+        for name in ("config.json", "generation_config.json"):
+            amend(model / name, eos_token_id=0)
+        chats = [
+            [{"role": "user", "content": f"{k} colour?"}, {"role": "assistant", "content": v}]
+            for k, v in COLOURS.items()
+        ]
+        out, _ = self.tuned(model, [{"messages": each} for each in chats], steps=20)
+        net, tokenizer = (
+            AutoModelForCausalLM.from_pretrained(out),
+            AutoTokenizer.from_pretrained(out),
+        )
+        for asked, answer in chats:
+            prompt = tokenizer.apply_chat_template(
+                [asked], add_generation_prompt=True, return_tensors="pt"
+            )
+            self.assert_answers_and_stops(net, tokenizer, prompt, answer["content"] + "<|im_end|>")
+
+    def test_an_adapter_over_four_bits_with_the_tokens_of_the_models_own_file(self):
+        records = [
+            {"prompt": f"{k}\n\n1. Colour:", "completion": " " + v} for k, v in COLOURS.items()
+        ]
+        out, loss = self.tuned(SMOLLM2, records, "lean", lora=8, base="nvfp4", lr=0.001, steps=12)
+        net = AutoPeftModelForCausalLM.from_pretrained(out, dtype=torch.float32)
+        tokenizer = AutoTokenizer.from_pretrained(out)
+        own = Tokenizer.from_file(str(self.copy_of(SMOLLM2) / "tokenizer.json"))
+        losses = []
+        for each in records:
+            answer = each["completion"] + "<|im_end|>"
+            prompt = tokenizer(each["prompt"], return_tensors="pt")
+            self.assert_answers_and_stops(net, tokenizer, prompt, answer)
+            asked, given = own.encode(each["prompt"]).ids, own.encode(answer).ids
+            logits = net(torch.tensor([asked + given])).logits[0, len(asked) - 1 : -1]
+            losses += (-logits.log_softmax(1)[range(len(given)), given]).tolist()
+        self.assertAlmostEqual(sum(losses) / len(losses), loss, delta=0.1 * loss)
