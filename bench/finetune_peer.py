@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 
 def windows(tokens: list[int], context: int) -> torch.Tensor:
@@ -27,7 +27,9 @@ def finetune(
 ) -> dict[str, Any]:
     """`batches` has the numbers of each step's windows. peft trains any `adapter`."""
     text = Path(data).read_text("utf-8")
-    tokens = AutoTokenizer.from_pretrained(model)(text, add_special_tokens=False)["input_ids"]
+    # AutoTokenizer rebuilds tokenizer.json, and so can give other tokens.
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(model)
+    tokens = tokenizer(text, add_special_tokens=False)["input_ids"]
     cut = len(tokens) * 9 // 10
     training, held_out = windows(tokens[:cut], context), windows(tokens[cut:], context)
     dtype = torch.bfloat16 if kind == "bf16" else torch.float32

@@ -209,7 +209,8 @@ class Exports(Running):
         a, b = (adapter["base_model.model." + name.format(f"lora_{x}.")] for x in "AB")
         weights = [load_file(Path(each, "model.safetensors")) for each in (base, merged)]
         frozen, whole = (each[name.format("")].astype(float) for each in weights)
-        np.testing.assert_allclose(whole, frozen + b.astype(float) @ a.astype(float), atol=1e-6)
+        # The base is rounded to bfloat16, as the model was.
+        np.testing.assert_allclose(whole - b @ a, frozen, rtol=2**-8, atol=1e-6)
 
     def test_a_checkpoint_refuses_another_model_and_says_that_it_keeps_its_seed(self):
         saved, model = self.folder() / "run", self.model("qwen2")

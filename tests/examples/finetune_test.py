@@ -9,7 +9,10 @@ import sys
 import unittest
 from unittest import mock
 
+import numpy as np
 from finetune_running import DROPOUT, LORA, MODELS, TEXT, USUAL, Running
+from safetensors import safe_open
+from safetensors.numpy import load_file
 
 
 class Training(Running):
@@ -109,8 +112,6 @@ class Training(Running):
             self.assert_refused("each need their own folder", *flags, "--out", out)
 
     def test_an_adapter_has_the_names_and_shapes_of_peft(self):
-        from safetensors import safe_open
-
         model, out = self.model("llama"), self.folder() / "new"
         self.result("--model", model, *LORA, "--out", out)
         config = json.loads((model / "config.json").read_text())
@@ -133,6 +134,24 @@ class Training(Running):
             self.result(*flags, "--steps", 6, "--load", folder / "on", "--save", folder / "on")
             self.assertTrue((folder / "on").read_bytes() == (folder / "unbroken").read_bytes())
             self.assertIn(b"weight@momentum_buffer", (folder / "on").read_bytes())
+
+    def test_muon_orthogonalizes_each_projection_apart(self):
+        saved = [self.folder() / "run" for _ in range(2)]
+        flags = ["--model", self.model("llama"), "--optimizer", "muon", "--lr", 0.01]
+        for steps, path in enumerate(saved):
+            self.result(*flags, "--steps", steps, "--save", path)
+        before, after = map(load_file, saved)
+        for part, starts in (("self_attn.qkv_proj", [32, 48]), ("mlp.gate_up_proj", [24])):
+            name = f"model.layers.0.{part}.weight"
+            moved = before[name] * (1 - 0.01 * 0.01) - after[name]
+            momenta = np.split(after[name + "@momentum_buffer"], starts)
+            for ours, momentum in zip(np.split(moved, starts), momenta, strict=True):
+                x = momentum / np.linalg.norm(momentum)
+                for _ in range(5):  # as in torch.optim.Muon
+                    gram = x @ x.T
+                    x = 3.4445 * x + (-4.775 * gram + 2.0315 * gram @ gram) @ x
+                theirs = 0.01 * 0.2 * max(x.shape) ** 0.5 * x
+                self.assertLess(np.linalg.norm(ours - theirs), 0.1 * np.linalg.norm(theirs))
 
     def test_a_layer_to_keep_in_16_bits_must_exist(self):
         flags = ["--model", self.model("llama"), "--keep-as-stored", "model.layers.1.mlp.down_proj"]
