@@ -8,6 +8,7 @@
 #include <numbers>
 #include <numeric>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "charlm/model.hpp"
@@ -45,7 +46,11 @@ class language_learner {
         highest_rate_(chosen.lr),
         indices_(0, exec),
         last_logits_(tokens, exec) {
-    if (chosen.optimizer == "muon") optimizer.use_muon("block");
+    const auto splits_of = [](const std::string& name) {
+      return std::vector<lp::extent>(name.ends_with(".qkv.weight") ? 3 : 0,
+                                     transformer_shape::width);
+    };
+    if (chosen.optimizer == "muon") optimizer.use_muon("block", splits_of);
     const lp::group_id no_decay = optimizer.primary.add_group({.weight_decay = 0});
     model.for_each_layer([&](auto& layer) {
       const bool is_matrix = decltype(layer.weight().values())::rank == 2;

@@ -32,7 +32,7 @@ class optimizers {
 
   // For the matrices whose names start so. Its steps are as large as AdamW's, so the same rate and
   // decay serve. `splits_of` gives the rows of the projections that a named matrix joins.
-  void use_muon(std::string prefix, splitter splits_of = {}) {
+  void use_muon(std::string prefix, splitter splits_of) {
     const lp::muon rule{.lr = primary.rule().lr,
                         .weight_decay = primary.rule().weight_decay,
                         .adjust_lr_fn = lp::muon_lr::match_rms_adamw};
@@ -41,16 +41,16 @@ class optimizers {
     splits_of_ = std::move(splits_of);
   }
 
-  // These two are what `add_to` calls.
+  // These three are what `add_to` calls.
   template <class Weight, class Gradient, std::size_t Rank>
   void add(std::string_view name, const lp::array_view<Weight, Rank>& weights,
            const lp::array_view<Gradient, Rank>& gradients, lp::group_id group = {}) {
     if (Rank == 2 && muon_ && name.starts_with(prefix_))
-      return muon_->add(name, weights, gradients, {},
-                        splits_of_ ? splits_of_(std::string(name)) : std::vector<lp::extent>{});
+      return muon_->add(name, weights, gradients, {}, splits_of_(std::string(name)));
     primary.add(name, weights, gradients, group);
   }
   bool contains(std::string_view name) const { return primary.contains(name); }
+  void add_rank_state(const auto& state) { primary.add_rank_state(state); }
 
   void for_each(const auto& f) {
     f(primary);

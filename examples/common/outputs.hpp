@@ -30,10 +30,9 @@ inline fs::path behind_links(const fs::path& path) {
   fs::path real;
   for (const fs::path& part : fs::absolute(path)) {
     real = (real / part).lexically_normal();
-    // The call of `exists` throws on a loop of links.
-    if (fs::is_symlink(real))
-      real = fs::exists(real) ? fs::canonical(real)
-                              : behind_links(real.parent_path() / fs::read_symlink(real));
+    if (!fs::is_symlink(real)) continue;
+    (void)fs::exists(real);  // which throws on a loop of links
+    real = behind_links(real.parent_path() / fs::read_symlink(real));
   }
   return real;
 }
@@ -56,6 +55,7 @@ inline bool is_in_hub_cache(fs::path real) {
 
 inline bool can_be_written(const output& given, const fs::path& real) {
   const auto is_writable = [](const fs::path& path) { return access(path.c_str(), W_OK) == 0; };
+  if (!given.makes_folders && !fs::exists(fs::absolute(given.path).parent_path())) return false;
   if (fs::exists(real)) {
     if (!fs::is_regular_file(real) || !is_writable(real)) return false;
     if (!given.is_renamed) return true;

@@ -59,7 +59,7 @@ class Export:
 
     def base_name(self) -> str:
         if self.has_base:
-            return str(self.flags.out.resolve() / BASE)
+            return str(self.flags.out / BASE)
         name = self.model.name
         return str(Path(name).resolve()) if Path(name).is_dir() else name
 

@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
@@ -116,6 +117,8 @@ def parse_flags() -> argparse.Namespace:
     flags = parser.parse_args()
 
     check_adapter_flags(flags)
+    # The folder that is checked must be the one that is written, also for "missing/../folder".
+    flags.out = flags.out and Path(os.path.realpath(flags.out))
     if len(flags.precision) > 1 and (flags.out or flags.save or flags.load or flags.report):
         raise Refused("--out, --save, --load and --report hold one run, so choose one --precision")
     if flags.batch_size < flags.ranks:

@@ -141,10 +141,8 @@ class run {
     if (job_["has_default_steps"] && steps_ >= job_["steps"])
       throw std::runtime_error(text("load") + " is at step " + std::to_string(steps_) +
                                "; give --steps, which counts those too");
-    // Each rank has its own fp8 scales, and only the first one's are saved.
-    const bool lost_scales = team_.size() > 1 && text("precision") == "mixed_fp8";
     tell("resumed", {{"step", steps_},
-                     {"is_exact", report.is_exact() && !lost_scales},
+                     {"is_exact", report.is_exact()},
                      {"is_same_run", fingerprint_ == job_["fingerprint"]}});
   }
 

@@ -43,7 +43,7 @@ class Progress:
         match event.pop("event"):
             case "resumed":
                 self.result["steps"] = event["step"]
-                how = "" if event["is_exact"] else ", with some state converted or reset"
+                how = "" if event["is_exact"] else ", with some state converted, reset or changed"
                 if not event["is_same_run"]:
                     how += ", with other data or flags than before"
                 say(f"Going on from step {event['step']}{how}.")

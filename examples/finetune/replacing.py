@@ -50,7 +50,7 @@ class NewFolder:
     """Gathers files in `path`, on the disk of the folder that they are for."""
 
     def __init__(self, target: Path) -> None:
-        self.target = target.resolve()
+        self.target = target
         self.prefix = f".{self.target.name[:40]}.finetune-"
         nearest = next(each for each in (self.target, *self.target.parents) if each.exists())
         self.work = nearest / (self.prefix + secrets.token_hex(8))

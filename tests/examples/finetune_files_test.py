@@ -16,6 +16,7 @@ from finetune_running import LORA, ROOT, TEXT, Running, amend, contents  # isort
 
 import ml_dtypes
 import numpy as np
+from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 
@@ -80,7 +81,8 @@ class Paths(Running):
             ("generation_config.json", edited),
             ("model-00001-of-00002.safetensors", joined),
         ]:
-            self.assert_nothing_changes(out, f"{out} has {name}", *flags, out)
+            for path in (out, out / "missing/.."):
+                self.assert_nothing_changes(out, f"{out.name} has {name}", *flags, path)
 
     def test_nothing_is_written_into_the_hubs_cache(self):
         cache = self.folder() / "models--some--model"
@@ -223,6 +225,17 @@ class Exports(Running):
             self.assert_refused(words, "--model", self.model("qwen2", **settings), "--load", saved)
         self.result("--model", model, "--load", saved, "--seed", 6)
         self.assertIn("keeps its own --seed 5", self.said.getvalue())
+
+    def test_a_checkpoint_without_its_settings_resumes_as_those_of_release_0_2_do(self):
+        saved, flags = self.folder() / "run", ["--model", self.model("qwen2")]
+        self.result(*flags, "--save", saved)
+        with safe_open(saved, "numpy") as file:
+            metadata = {k: v for k, v in file.metadata().items() if "run@settings" not in k}
+        tensors = {k: v for k, v in load_file(saved).items() if k != "run@settings"}
+        save_file(tensors, saved, metadata)
+        unbroken = self.losses(*flags, "--steps", 4)
+        resumed = self.losses(*flags, "--steps", 4, "--load", saved, "--save", saved)
+        self.assertEqual(resumed[1:], unbroken[3:])
 
 
 class Hub(http.server.BaseHTTPRequestHandler):

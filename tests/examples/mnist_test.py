@@ -125,9 +125,44 @@ class MnistTest(ExampleTest):
         self.assert_a_gpu_trains_as_the_cpu_does_or_is_missed_in_one_line()
 
     def test_a_failed_run_keeps_the_old_json(self):
-        old = self.folder_of({"runs.json": b"old"}) / "runs.json"
+        old = self.folder_of({}) / "runs.json"
+        self.launch("--data", self.folder_of(FILES), *QUICK, "--json", old)
+        before = old.read_text()
         self.assert_refused("is missing", "--data", old.parent, "--json", old)
-        self.assertEqual(old.read_text(), "old")
+        self.assertEqual(old.read_text(), before)
+
+    def test_an_output_replaces_only_an_earlier_one_of_its_flag(self):
+        folder = self.folder_of(FILES)
+        flags = ["--data", folder, *QUICK]
+        outputs = ["--save", folder / "run", "--json", folder / "runs", "--report", folder / "page"]
+        for _ in range(2):
+            self.assertEqual(self.launch(*flags, *outputs).returncode, 0)
+        (folder / "soft").symlink_to("run")
+        os.link(folder / "run", folder / "hard")
+        before = {each: each.read_bytes() for each in folder.iterdir()}
+        for name in ("run", "soft", "hard"):
+            loading = [*flags, "--load", folder / "run"]
+            self.assert_refused("would overwrite --load", *loading, "--json", folder / name)
+        new = folder / "new"
+        self.assert_refused("cannot be written", *flags, "--save", new / ".." / "run")
+        self.assert_refused("would overwrite --report", *flags, "--json", new, "--report", new)
+        for flag in ("--save", "--json", "--report"):
+            self.assert_refused("no earlier output", *flags, flag, folder / IMAGES)
+        self.assertTrue({each: each.read_bytes() for each in folder.iterdir()} == before)
+        done = self.launch(*flags, "--load", folder / "run", "--seed", "1")
+        self.assertIn("keeps its own --seed 0", done.stderr)
+        self.assertIn('"runs"', self.launch(*flags, "--json", "/dev/stdout", "--save", new).stdout)
+
+    @unittest.skipUnless(os.path.exists("/dev/full"), "needs /dev/full")
+    def test_a_closed_pipe_or_a_full_disk_costs_no_other_output(self):
+        folder = self.folder_of(FILES)
+        reader, writer = os.pipe()
+        os.close(reader)
+        flags = ["--data", folder, *QUICK, "--json", "/dev/full", "--report", folder / "page"]
+        done = subprocess.run([*COMMAND, *flags], stdout=writer, stderr=writer, check=False)
+        os.close(writer)
+        self.assertEqual(done.returncode, 1)
+        self.assertIn("lowprec report", (folder / "page").read_text())
 
     def test_a_terminal_sees_progress(self):
         screen, terminal = pty.openpty()

@@ -31,6 +31,14 @@ class Rounding(unittest.TestCase):
             self.assertLess(nearest, 0.8 * wanted)
             self.assertAlmostEqual(stochastic, wanted, delta=0.04 * wanted)
 
+    def test_it_replaces_only_its_own_plot(self):
+        with tempfile.TemporaryDirectory() as folder:
+            plot = Path(folder, "plot.svg")
+            self.assertEqual([run("--plot", plot).returncode for _ in range(2)], [0, 0])
+            plot.write_text("<svg/>")
+            self.assertIn("no earlier output", run("--plot", plot).stderr)
+            self.assertEqual(plot.read_text(), "<svg/>")
+
     def test_a_failure_is_one_line(self):
         for flags, cause in [
             (["--plot", "/no/such/folder.svg"], "cannot be written"),
