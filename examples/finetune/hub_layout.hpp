@@ -2,9 +2,9 @@
 #pragma once
 
 #include <algorithm>
-#include <filesystem>
 #include <stdexcept>
 #include <string>
+#include <vector>
 
 #include "common/position.hpp"
 #include "finetune/learner.hpp"
@@ -33,25 +33,33 @@ struct hub_layout {
                         part("gate_up", "up", config.mlp_width)}};
     return {.transposed = has(".c_") && !has("lora_") && name.ends_with(".weight")};
   }
+
+  std::vector<lp::extent> splits_of(const std::string& name) const {
+    std::vector<lp::extent> rows;
+    for (const lp::stored_part& part : (*this)(name).parts) rows.push_back(part.rows);
+    return rows;
+  }
 };
 
 inline auto as_on_hub(const hub_layout& layout, examples::contents objects) {
   return lp::rearranged(layout, std::move(objects));
 }
 
-// With any adapters merged.
-inline void export_model(const std::string& folder, const hub_layout& layout, learner& tuned) {
-  lp::export_weights(folder,
-                     as_on_hub(layout, {[&](lp::state_list& state) { tuned.list_model(state); }}));
-}
-
-// As peft stores one.
-inline void export_adapter(const std::string& folder, const hub_layout& layout, learner& tuned) {
-  std::filesystem::create_directories(folder);
-  lp::export_weights(
-      folder + "/adapter_model.safetensors",
-      lp::named("base_model.model",
-                as_on_hub(layout, {[&](lp::state_list& state) { tuned.list_adapters(state); }})));
+// `part` is "model", with any adapters merged, or "base", without them, or "adapter", as peft
+// stores one.
+inline void export_part(const std::string& part, const std::string& folder,
+                        const std::string& dtype, const hub_layout& layout, learner& tuned) {
+  const auto listed_by = [&](void (learner::*list)(lp::state_list&)) {
+    return as_on_hub(layout, {[&tuned, list](lp::state_list& state) { (tuned.*list)(state); }});
+  };
+  const lp::export_options options{.dtype = dtype};
+  if (part == "adapter") {
+    lp::export_weights(folder + "/adapter_model.safetensors", options,
+                       lp::named("base_model.model", listed_by(&learner::list_adapters)));
+  } else {
+    lp::export_weights(folder, options,
+                       listed_by(part == "base" ? &learner::list_base : &learner::list_model));
+  }
 }
 
 // Older transformers stored its causal mask and its frequencies.
@@ -76,11 +84,11 @@ inline void load_pretrained(const std::string& folder, const hub_layout& layout,
     return has_prefix || !name.starts_with(prefix) ? name : name.substr(prefix.size());
   };
 
-  // Master weights keep the digits of a model in fp32.
+  // Master weights keep the digits of a model in fp32 or fp16.
   const auto table =
       stored.find(stored_name(prefix + (is_gpt2 ? "wte.weight" : "embed_tokens.weight")));
   const bool fills_masters = tuned.has_masters() && layout.lora_rank == 0 &&
-                             table != stored.end() && table->second.dtype == "F32";
+                             table != stored.end() && table->second.dtype != "BF16";
   auto objects = as_on_hub(layout, {[&](lp::state_list& state) {
                              tuned.list_model(state);
                              if (fills_masters) tuned.list_optimizer(state);

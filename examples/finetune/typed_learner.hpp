@@ -44,7 +44,7 @@ class typed_learner final : public learner {
         layer.lora_a().requires_grad(true), layer.lora_b().requires_grad(true);
       });
     }
-    if (run.optimizer == "muon") optimizer_.use_muon(Model::block_prefix);
+    if (run.optimizer == "muon") optimizer_.use_muon(Model::block_prefix, chosen.splits_of);
     model_.add_to(optimizer_);
   }
 
@@ -83,6 +83,15 @@ class typed_learner final : public learner {
   void list_model(lp::state_list& state) override { state.add(model_); }
   void list_adapters(lp::state_list& state) override {
     for_each_adapted([&](auto& layer) { state.add(layer.adapter()); });
+  }
+  void list_base(lp::state_list& state) override {
+    model_.for_each_layer([&](auto& layer) {
+      if constexpr (requires { layer.base_layer(); }) {
+        state.add(layer.base_layer());
+      } else {
+        state.add(layer);
+      }
+    });
   }
   void list_optimizer(lp::state_list& state) override { state.add(optimizer_); }
   bool has_masters() const override { return std::same_as<typename P::update, lp::master_copy>; }
