@@ -23,8 +23,8 @@ void enter_mnist_step(const std::string& policy) {
     constexpr int64_t batch = 64;
     std::vector<std::uint8_t> labels(batch);
     for (std::size_t i = 0; i < labels.size(); ++i) labels[i] = static_cast<std::uint8_t>(i % 10);
-    auto learner = std::make_shared<examples::digit_learner<P, lp::parallel>>(idle_settings(), 0,
-                                                                              lp::parallel{});
+    auto learner =
+        std::make_shared<examples::digit_learner<P, lp::parallel>>(idle_settings(), lp::parallel{});
     const auto images = gaussian<typename P::activation>(batch * 28 * 28);
     return trial{[learner, images, labels] {
       learner->find_gradients(lp::view(images, batch, 28, 28, 1), lp::view(labels));

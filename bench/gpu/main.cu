@@ -99,7 +99,7 @@ class gpu_suite {
     const index_t batch = std::max<index_t>(64 / shrink_, 1);
     const auto images = uniform<lp::bfloat16>(batch * 28 * 28);
     const lp::buffer<std::uint8_t, lp::gpu> labels(batch, gpu_);
-    examples::digit_learner<lp::mixed_bf16, lp::gpu> learner({.lr = 1e-6F}, 0, gpu_);
+    examples::digit_learner<lp::mixed_bf16, lp::gpu> learner({.lr = 1e-6F}, gpu_);
     const auto step = [&] {
       learner.find_gradients(lp::view(images.data(), batch, 28, 28, 1), lp::view(labels));
       learner.optimizer.step();

@@ -10,9 +10,9 @@ template <class P, class Exec>
 struct analog_learner : classifier<P, Exec, digit_net<P, Exec, analog_tile<P, Exec>>, lp::adam> {
   lp::optimizer<P, pulsed_adam, Exec> pulsed;
 
-  analog_learner(const settings& chosen, int rank, const Exec& exec)
-      : analog_learner::classifier(
-            make_digit_net<P, Exec, analog_tile<P, Exec>>(chosen.seed, rank, exec), chosen, exec),
+  analog_learner(const settings& chosen, const Exec& exec)
+      : analog_learner::classifier(make_digit_net<P, Exec, analog_tile<P, Exec>>(chosen.seed, exec),
+                                   chosen, exec),
         pulsed({.lr = chosen.lr}, scaling(chosen), exec) {
     pulsed.seed() = chosen.seed;
     this->net.for_each_layer([&]<class Layer>(Layer& layer) {

@@ -29,7 +29,7 @@ class image_run {
   image_run(const image_sets& data, const settings& chosen, const ranks& team, const Exec& exec)
       : chosen_(chosen),
         team_(team),
-        learner_(chosen, team.rank(), exec),
+        learner_(chosen, exec),
         training_(data.training, chosen.batch_size, exec),
         test_(data.test, chosen.batch_size, exec) {
     if (chosen.fp8_infer && !can_freeze)

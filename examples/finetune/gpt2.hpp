@@ -31,14 +31,14 @@ struct gpt2_block : nn::module<gpt2_block<P, Base, Exec>> {
         attention(name + ".attn", c, chosen, exec),
         attn_proj(
             projection<P, Base>(name + ".attn.c_proj", c.width, {c.width}, true, chosen, exec)),
-        attn_drop(name + ".attn.dropout", c.residual_dropout, {chosen.seed, chosen.rank}, exec),
+        attn_drop(name + ".attn.dropout", c.residual_dropout, {.seed = chosen.seed}, exec),
         residual1(name + ".residual1", exec),
         ln_2(name + ".ln_2", c.width, {c.eps}, exec),
         c_fc(projection<P, Base>(name + ".mlp.c_fc", c.width, {c.mlp_width}, true, chosen, exec)),
         gelu(name + ".mlp.gelu", exec),
         mlp_proj(
             projection<P, Base>(name + ".mlp.c_proj", c.mlp_width, {c.width}, true, chosen, exec)),
-        mlp_drop(name + ".mlp.dropout", c.residual_dropout, {chosen.seed, chosen.rank}, exec),
+        mlp_drop(name + ".mlp.dropout", c.residual_dropout, {.seed = chosen.seed}, exec),
         residual2(name + ".residual2", exec) {}
 
   auto parts() {
@@ -78,7 +78,7 @@ struct gpt2 : nn::module<gpt2<P, Base, Exec>> {
       : wte("transformer.wte", c.vocabulary, c.width, {}, exec),
         wpe("transformer.wpe", c.max_positions, c.width, {}, exec),
         sum("transformer.sum", exec),
-        drop("transformer.drop", c.embedding_dropout, {chosen.seed, chosen.rank}, exec),
+        drop("transformer.drop", c.embedding_dropout, {.seed = chosen.seed}, exec),
         h({chosen.recompute, chosen.shares}, exec),
         ln_f("transformer.ln_f", c.width, {c.eps}, exec),
         lm_head(language_model_head(c, wte)) {

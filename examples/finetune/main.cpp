@@ -49,7 +49,6 @@ class run {
     const model_settings for_model{
         job["recompute"],
         job["seed"].get<std::uint64_t>(),
-        team.rank(),
         job["sample_end"],
         job["report"].is_null() ? nn::sharing::all : nn::sharing::gradients,
         job["lora"],

@@ -23,7 +23,6 @@ using indices = lp::array_view<const std::int32_t, 1>;
 struct model_settings {
   bool recompute;
   lp::counter seed;
-  lp::counter rank;
   lp::index_t cache_capacity;
   nn::sharing shares;
   lp::index_t lora_rank;  // or 0
@@ -76,8 +75,7 @@ struct self_attention : nn::module<self_attention<P, Exec>> {
                   {.heads = config.heads,
                    .key_heads = config.key_heads,
                    .dropout = config.attention_dropout,
-                   .seed = chosen.seed,
-                   .rank = chosen.rank},
+                   .seed = chosen.seed},
                   exec),
         cache(chosen.cache_capacity, exec) {}
 

@@ -49,7 +49,8 @@ class typed_learner final : public learner {
   }
 
   float loss(const batch& part, nn::phase phase) override {
-    model_.lm_head.forward(forward(part.tokens, {part.length, phase}), sent(part.labels, labels_));
+    model_.lm_head.forward(forward(part.tokens, {part.length, phase}), sent(part.labels, labels_),
+                           phase);
     return model_.lm_head.value();
   }
 

@@ -32,7 +32,7 @@ struct perceptron {
   lp::parallel cpu;
   lp::optimizer<P, lp::adamw> optimizer;
 
-  perceptron(const settings& chosen, int /*rank*/, const lp::parallel& threads)
+  perceptron(const settings& chosen, const lp::parallel& threads)
       : cpu(threads), optimizer({.lr = chosen.lr}, scaling(chosen), cpu) {
     lp::fill_uniform(cpu, lp::view(w1), 1.0F / 28, {.seed = chosen.seed, .stream = 1});
     lp::fill_uniform(cpu, lp::view(w2), 1.0F / 16, {.seed = chosen.seed, .stream = 2});

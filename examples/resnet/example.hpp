@@ -14,7 +14,7 @@ struct residual_learner : classifier<P, Exec, residual_net<P, Exec>, lp::adamw> 
   static constexpr bool freezes_to_fp8 = true;
   float highest_rate;
 
-  residual_learner(const settings& chosen, int /*rank*/, const Exec& exec)
+  residual_learner(const settings& chosen, const Exec& exec)
       : residual_learner::classifier(make_residual_net<P>(chosen.seed, exec), chosen, exec),
         highest_rate(chosen.lr) {
     const lp::group_id no_decay = this->optimizer.add_group({.weight_decay = 0});
