@@ -100,6 +100,28 @@ TEST_CASE("the kernel for tile registers agrees with doubles, on a model of AMX"
   test::try_tile_units<stand_in, pair_dot>();
 }
 
+TEST_CASE("only a product whose types suit tiles asks for them, and it works if it is refused") {
+  const test::pinned<stand_in, test::tile_units<stand_in, pair_dot>> exec;
+  test::random draw(36);
+  test::tile_system::requests = 0;
+  test::try_gemms<float, float, float>(exec, 37, 20);
+  test::try_gemms<float, float, float, test::prepacking>(exec, 38, 10);
+  test::try_gemm<float, float, float>(exec, draw, 53, 70, 1201);
+  test::try_convs<float, float>(exec, 39, 20);
+  CHECK(test::tile_system::requests == 0);
+
+  test::try_gemm<lp::bfloat16, lp::bfloat16, float>(exec, draw, 53, 70, 1201);
+  CHECK(test::tile_system::requests > 0);
+
+  test::tile_system::grants = false;
+  const int uses = test::amx_model::uses;
+  test::try_gemm<lp::bfloat16, lp::bfloat16, float>(exec, draw, 53, 70, 1201);
+  test::try_gemm<lp::bfloat16, lp::bfloat16, float, lp::block_int8>(exec, draw, 53, 70, 601);
+  test::tile_system::grants = true;
+  CHECK(uses > 0);
+  CHECK(test::amx_model::uses == uses);
+}
+
 TEST_CASE("tiles that multiply wrongly are noticed") {
   CHECK(cpu::multiplies_tiles_correctly<test::amx_model>());
   CHECK(!cpu::multiplies_tiles_correctly<forgetful_tiles>());

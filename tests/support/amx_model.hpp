@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <bit>
 #include <cstdint>
 #include <cstring>
@@ -15,7 +16,10 @@ namespace test {
 
 class amx_model {
  public:
+  static inline std::atomic<int> uses = 0;
+
   static void configure(const lp::detail::cpu::tile_config& config) {
+    ++uses;
     const auto bytes = std::bit_cast<std::array<std::uint8_t, 64>>(config);
     fault_unless(bytes[0] == 1 && bytes[1] == 0);
     for (std::size_t i = 2; i < 64; ++i)
@@ -113,11 +117,13 @@ struct with_model_tiles : Isa {
 // AMX's rows of the table, for any lanes. The costs make a plan take tiles wherever it may.
 template <class Isa, class PairIsa>
 struct tile_units {
-  static constexpr auto on = lp::detail::cpu::isa_level::portable;
+  static constexpr auto level = lp::detail::cpu::isa_level::amx;
+  static constexpr auto on = level;
+  static constexpr auto before = lp::detail::cpu::isa_level::avx512_bf16;
   using of = lp::detail::cpu::packed_type;
   static constexpr std::tuple rows{
       lp::detail::cpu::unit_row<Isa>{
-          {"fp32", on, on, of::f32, Isa::width, 1, 1, {8}, 576, 512, 0, 0, {1e6F}}},
+          {"fp32", before, on, of::f32, Isa::width, 1, 1, {8}, 576, 512, 0, 0, {1e6F}}},
       lp::detail::cpu::unit_row<Isa, with_model_tiles<PairIsa>>{
           {"bf16", on, on, of::bf16, Isa::width, 2, 32, {16, 16, 16, 16}, 1152, 512, 0, 0, {1e5F}}},
       lp::detail::cpu::unit_row<Isa, with_model_tiles<Isa>>{

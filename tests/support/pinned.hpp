@@ -1,12 +1,20 @@
 // Executors that always use one instruction set, so that a test can compare sets in one process.
 #pragma once
 
+#include <atomic>
+
 #include "lowprec/ops.hpp"
 
 namespace test {
 
 template <class Isa, class Units = lowprec::detail::cpu::native_units>
 struct pinned : lowprec::parallel {};
+
+// Stands in for Linux, which is asked for AMX's tiles.
+struct tile_system {
+  static inline std::atomic<int> requests = 0;
+  static inline bool grants = true;
+};
 
 template <class Isa, class Units>
 struct pinned_dispatch {
@@ -17,7 +25,15 @@ struct pinned_dispatch {
     f(Isa{});
   }
   // Products take a table of their own, whose units are all at this level.
-  static constexpr auto level() { return lowprec::detail::cpu::isa_level::portable; }
+  static constexpr auto level() {
+    if constexpr (requires { Units::level; }) {
+      return Units::level;
+    } else {
+      return lowprec::detail::cpu::isa_level::portable;
+    }
+  }
+
+  static bool obtain_tiles() { return ++tile_system::requests, tile_system::grants; }
 };
 
 }  // namespace test

@@ -65,7 +65,8 @@ template <class Dispatch>
 void run_conv(const thread_pool& pool, const conv_call& call) {
   using method = product_plan::method;
   const conv_problem& problem = call.problem;
-  const product_plan plan = planner(active_table<Dispatch>(), pool.size()).plan(problem);
+  const product_plan plan =
+      planner(active_table<Dispatch>(problem.allowed.suit_tiles()), pool.size()).plan(problem);
   const thread_scratch<conv_layouts> layouts;
   layouts->describe(problem, plan);
 
@@ -78,7 +79,7 @@ void run_conv(const thread_pool& pool, const conv_call& call) {
     return perform_tasks<few_channels_worker>(pool, work, window_pass::over_elements(problem));
   if (plan.algorithm == method::depthwise)
     return perform_tasks<depthwise_worker>(pool, work, window_pass::of(problem),
-                                           call.depthwise_for(active_table<Dispatch>()));
+                                           call.depthwise_for(active_table<Dispatch>(false)));
   if (plan.algorithm == method::col2im) {
     const image_slices slices(problem.geometry, problem.x.extent(0), problem.w.extent(3),
                               plan.slice_rows);

@@ -1,6 +1,7 @@
 // Chooses the instruction set, once, at run time.
 #pragma once
 
+#include <atomic>
 #include <cstdlib>
 #include <string>
 #include <string_view>
@@ -54,6 +55,17 @@ struct native_dispatch {
     return chosen;
   }
 
+  // The first call asks the system. Only for a CPU whose level is `amx`.
+  static bool obtain_tiles() {
+    static const bool granted = [] {
+      tiles_were_refused = !request_tiles();
+      return !tiles_were_refused;
+    }();
+    return granted;
+  }
+
+  static inline std::atomic<bool> tiles_were_refused = false;
+
   // Calls `f` with a value of the instruction set's type.
   template <class F>
   static void visit([[maybe_unused]] const F& f) {
@@ -79,7 +91,9 @@ struct native_dispatch {
 /// The instruction set that CPU kernels use: the best that the CPU has, or at most the one named by
 /// the environment variable LOWPREC_ISA. docs/arrays.md lists the names.
 inline std::string_view instruction_set() {
-  return detail::cpu::name_of(detail::cpu::native_dispatch::level());
+  using namespace detail::cpu;
+  return name_of(native_dispatch::tiles_were_refused ? isa_level::avx512_bf16
+                                                     : native_dispatch::level());
 }
 
 }  // namespace lowprec

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <initializer_list>
 #include <string_view>
 
@@ -71,18 +72,34 @@ inline bool has_avx_vnni() {
   return cpuid_leaf::read(7, 0).eax >= 1 && (cpuid_leaf::read(7, 1).eax & 1U << 4U) != 0;
 }
 
-// Linux kills a process that uses tiles without having asked: arch_prctl(ARCH_REQ_XCOMP_PERM,
-// XFEATURE_XTILEDATA). The permission holds for all its threads.
-inline bool may_use_tiles() {
 #if defined(__linux__)
-  constexpr unsigned bf16_tile_and_int8 = 1U << 22U | 1U << 24U | 1U << 25U;
-  if ((cpuid_leaf::read(7, 0).edx & bf16_tile_and_int8) != bf16_tile_and_int8) return false;
+inline bool arch_prctl_succeeds(long request, long argument) {
   long result = 158;
-  asm volatile("syscall" : "+a"(result) : "D"(0x1023L), "S"(18L) : "rcx", "r11", "memory");
+  asm volatile("syscall" : "+a"(result) : "D"(request), "S"(argument) : "rcx", "r11", "memory");
   return result == 0;
+}
 #else
-  return false;
+inline bool arch_prctl_succeeds(long /*request*/, long /*argument*/) { return false; }
 #endif
+
+inline constexpr unsigned xfeature_tile_data = 18;
+
+// Whether the CPU has tiles and Linux knows them. The question changes nothing in the process.
+inline bool has_tiles() {
+  constexpr unsigned bf16_tile_and_int8 = 1U << 22U | 1U << 24U | 1U << 25U;
+  constexpr long arch_get_xcomp_supp = 0x1021;
+  std::uint64_t features = 0;
+  return (cpuid_leaf::read(7, 0).edx & bf16_tile_and_int8) == bf16_tile_and_int8 &&
+         arch_prctl_succeeds(arch_get_xcomp_supp, reinterpret_cast<std::intptr_t>(&features)) &&
+         (features >> xfeature_tile_data & 1U) != 0;
+}
+
+// Linux kills a process that uses tiles without having asked. The permission holds for all its
+// threads, and from then on `sigaltstack` refuses stacks that have no room for the tiles.
+LOWPREC_DETAIL_SETUP inline bool request_tiles() {
+  constexpr long arch_req_xcomp_perm = 0x1023;
+  return arch_prctl_succeeds(arch_req_xcomp_perm, xfeature_tile_data) &&
+         multiplies_tiles_correctly<amx_tiles>();
 }
 
 LOWPREC_DETAIL_SETUP inline bool supports(isa_level level) {
@@ -101,7 +118,7 @@ LOWPREC_DETAIL_SETUP inline bool supports(isa_level level) {
     case isa_level::avx512: return avx512;
     case isa_level::avx512_vnni: return vnni;
     case isa_level::avx512_bf16: return bf16;
-    case isa_level::amx: return bf16 && may_use_tiles() && multiplies_tiles_correctly<amx_tiles>();
+    case isa_level::amx: return bf16 && has_tiles();
     default: return false;
   }
 }
@@ -147,6 +164,10 @@ inline vendor own_vendor() {
 inline bool supports(isa_level level) { return level == isa_level::portable; }
 inline vendor own_vendor() { return vendor::other; }
 
+#endif
+
+#if !defined(LOWPREC_DETAIL_X86)
+inline bool request_tiles() { return false; }
 #endif
 
 }  // namespace lowprec::detail::cpu

@@ -34,7 +34,8 @@ void run_gemm(const thread_pool& pool, gemm_call& call) {
   auto& [problem, c, batch, data, gemv_kernel_for] = call;
   problem.reused = {batch.count > 1 && batch.a == 0,
                     batch.count > 1 ? batch.b == 0 : held_operand::of(data.b.data) != nullptr};
-  const product_plan plan = planner(active_table<Dispatch>(), pool.size()).plan(problem);
+  const product_plan plan =
+      planner(active_table<Dispatch>(problem.allowed.suit_tiles()), pool.size()).plan(problem);
   if (plan.swaps_operands) {
     std::swap(problem.a, problem.b);
     std::swap(data.a, data.b);

@@ -11,7 +11,9 @@ namespace detail::cpu {
 template <class Exec, class Problem>
 product_plan plan_on(const Exec& exec, const Problem& problem, bool is_empty) {
   if (is_empty) return {};
-  return planner(active_table<native_dispatch>(), thread_pool(exec).size()).plan(problem);
+  return planner(active_table<native_dispatch>(problem.allowed.suit_tiles()),
+                 thread_pool(exec).size())
+      .plan(problem);
 }
 
 }  // namespace detail::cpu

@@ -14,7 +14,7 @@ bool prepack(const array_view<const T, 4>& w, const prepack_options& options,
              buffer<T, Exec>& memory) {
   constexpr allowed_units allowed = allowed_units::of<as_stored, Input, T>();
   const auto shape = operand_shape<4>::of(w);
-  const unit* const chosen = planner(active_table<Dispatch>(), 1)
+  const unit* const chosen = planner(active_table<Dispatch>(allowed.suit_tiles()), 1)
                                  .prepacking_unit(shape, options.groups, options.rows, allowed);
   if (chosen == nullptr || w.size() == 0) return false;
 

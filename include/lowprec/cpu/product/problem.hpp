@@ -25,6 +25,8 @@ struct allowed_units {
             !std::same_as<Matmul, as_stored>, std::same_as<Matmul, block_int8>};
   }
 
+  constexpr bool suit_tiles() const { return bf16 || int8; }
+
   constexpr bool has(packed_type element) const {
     const bool each[] = {true, bf16, int16, int8};
     return each[static_cast<int>(element)];

@@ -181,10 +181,16 @@ constexpr cpu_table table_for(isa_level level, vendor maker = vendor::other) {
   return table;
 }
 
+// Asking for AMX's tiles changes the process, so only a product whose types suit them does that.
+// Any other, and any that is refused, plans as the same CPU without tiles would.
 template <class Dispatch>
-const cpu_table& active_table() {
-  static const cpu_table table =
-      table_for<typename Dispatch::units>(Dispatch::level(), own_vendor());
+const cpu_table& active_table(bool wants_tiles = true) {
+  using units = typename Dispatch::units;
+  if (Dispatch::level() == isa_level::amx && !(wants_tiles && Dispatch::obtain_tiles())) {
+    static const cpu_table without_tiles = table_for<units>(isa_level::avx512_bf16, own_vendor());
+    return without_tiles;
+  }
+  static const cpu_table table = table_for<units>(Dispatch::level(), own_vendor());
   return table;
 }
 

@@ -28,7 +28,8 @@ struct small_code {
   template <class Dispatch, class Matmul, class A, class B, class C, class Stage>
   [[gnu::noinline, gnu::cold]] static small_code of(const Stage& stage) {
     constexpr allowed_units allowed = allowed_units::of<Matmul, A, B>();
-    const auto units = small_units::of(active_table<Dispatch>(), allowed, shared_type_of<A, B>);
+    const auto units = small_units::of(active_table<Dispatch>(allowed.suit_tiles()), allowed,
+                                       shared_type_of<A, B>);
     const unit& chosen = *units.chosen;
     small_gemv_function gemv = nullptr;
     if constexpr (std::same_as<A, B>) gemv = small_gemv_kernel<Dispatch, A>(chosen);
