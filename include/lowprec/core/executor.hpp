@@ -3,14 +3,12 @@
 
 #include <concepts>
 
-#if defined(_OPENMP)
-#include <omp.h>
-
-#include "lowprec/core/fork.hpp"
-#endif
-
 #include "lowprec/core/error.hpp"
 #include "lowprec/core/integer.hpp"
+
+#if defined(_OPENMP)
+#include "lowprec/core/openmp_team.hpp"
+#endif
 
 namespace lowprec {
 
@@ -49,8 +47,8 @@ inline namespace with_openmp {
 inline namespace without_openmp {
 #endif
 
-/// OpenMP's threads, or the calling thread: in a build without OpenMP, and in a fork of a process
-/// that had threads.
+/// The calling thread, and as many of OpenMP's threads as are free to help. It works alone in a
+/// build without OpenMP, and in a fork of a process that had threads.
 struct parallel {
   extent threads = 0;  ///< 0 for OpenMP's default: all cores, or OMP_NUM_THREADS.
 
@@ -70,10 +68,14 @@ struct parallel {
   template <class Work>
   void run(int workers, const Work& work) const {
 #if defined(_OPENMP)
-    // Always the whole team: libgomp ends and restarts threads when the team's size changes.
-#pragma omp parallel for num_threads(concurrency()) schedule(static, 1)
+    const auto each = [&work](int worker) { work(worker); };
+    detail::openmp_team::run(
+        concurrency(), workers,
+        [](const void* erased, int worker) { (*static_cast<decltype(&each)>(erased))(worker); },
+        &each);
+#else
+    serial::run(workers, work);
 #endif
-    for (int worker = 0; worker < workers; ++worker) work(worker);
   }
 };
 
