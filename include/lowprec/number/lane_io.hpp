@@ -159,7 +159,7 @@ LOWPREC_LANEWISE Lanes fold_into_each(Lanes values, Combine combine) {
   using bits = typename Isa::u32;
   constexpr bool are_floats = std::same_as<Lanes, typename Isa::f32>;
   if constexpr (requires { &Isa::zip; }) {
-    for (int live = Isa::width; live > 1; live /= 2) {
+    unroll<std::countr_zero(unsigned{Isa::width})>([&](int /*round*/) LOWPREC_INLINE {
       bits low;
       bits high;
       if constexpr (are_floats) {
@@ -169,7 +169,7 @@ LOWPREC_LANEWISE Lanes fold_into_each(Lanes values, Combine combine) {
         Isa::zip(values, values, low, high);
         values = combine(low, high);
       }
-    }
+    });
     return values;
   } else {
     for (int live = Isa::width / 2; live > 0; live /= 2) {

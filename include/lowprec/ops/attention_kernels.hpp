@@ -3,6 +3,7 @@
 
 #include <cfloat>
 #include <cstdint>
+#include <type_traits>
 
 #include "lowprec/number/lane_math.hpp"
 #include "lowprec/ops/dropout_mask.hpp"
@@ -92,12 +93,18 @@ struct scatter_heads_kernel {
   }
 };
 
+template <class Cursor>
+LOWPREC_LANEWISE typename Cursor::bits key_numbers(const Cursor& at) {
+  return Cursor::bits::iota() + static_cast<std::uint32_t>(at.index);
+}
+
 // A block of queries against some keys.
 struct score_tile {
   head_block block;
   index_t first_key;
   index_t keys;
-  const float* scores;
+  float* scores;
+  index_t stride;  // between the rows of the scores, and of all arrays of their shape
 
   index_t all_queries;
   index_t all_keys;
@@ -113,8 +120,7 @@ struct score_tile {
 
     template <class Cursor>
     LOWPREC_LANEWISE auto operator()(const Cursor& at) const {
-      const auto is_early =
-          Cursor::bits::iota() < static_cast<std::uint32_t>(smaller(count - at.index, at.count));
+      const auto is_early = key_numbers(at) < static_cast<std::uint32_t>(count);
       return mask == nullptr ? is_early : is_early && at.load_words(mask) != 0U;
     }
   };
@@ -137,6 +143,9 @@ template <class T>
 struct attention_weights_kernel {
   static constexpr bool may_flush_subnormals = true;
 
+  // No weight overflows bfloat16, and a NaN reaches the output through its row's sum.
+  using overflow = std::conditional_t<std::is_same_v<T, bfloat16>, within_range, no_saturate>;
+
   score_tile tile;
   array_view<float, 4> statistics;
   T* weights;
@@ -153,7 +162,7 @@ struct attention_weights_kernel {
     const bool is_first = tile.first_key == 0;
     for (index_t head = 0; head < tile.block.heads; ++head) {
       const index_t row = item * tile.block.heads + head;
-      const float* const scores = tile.scores + row * tile.keys;
+      const float* const scores = tile.scores + row * tile.stride;
       float* const own = site.in(statistics, head);
       const float old_largest = is_first ? -FLT_MAX : own[0];
       const float old_sum = is_first ? 0 : own[1];
@@ -167,10 +176,12 @@ struct attention_weights_kernel {
       lanes sums = 0.0F;
       const index_t offset = tile.noise_offset(site, head);
       team.each(0, tile.keys, [&](const cursor& at) LOWPREC_INLINE {
-        if (at.index >= sees.count) return at.store(weights + row * tile.keys, 0.0F, exact{});
+        if (at.index >= sees.count) return at.store(weights + row * tile.stride, 0.0F, exact{});
         const lanes p = lane::select(sees(at), exp_of_nonpositive(at.load(scores) - largest), 0.0F);
         sums = sums + p;
-        at.store(weights + row * tile.keys, tile.dropout > 0 ? p * dropout.factors(at, offset) : p);
+        at.store(weights + row * tile.stride,
+                 tile.dropout > 0 ? p * dropout.factors(at, offset) : p, nearest_even{},
+                 overflow{});
       });
       float sum = team_sum(team, sums);
 
@@ -186,69 +197,97 @@ struct attention_weights_kernel {
   }
 };
 
-// dy . y is the mean of a row's dy . v under its probabilities, without a pass over the keys.
-template <class T>
-struct attention_delta_kernel {
-  head_block block;
-  array_view<const T, 4> y;
-  array_view<const T, 4> dy;
-  float* deltas;
-
-  template <class Team>
-  LOWPREC_LANEWISE void operator()(const Team& team, index_t item) const {
-    const head_block::site site = block[item];
-    for (index_t head = 0; head < block.heads; ++head) {
-      const T* const a = site.in(y, head);
-      const T* const b = site.in(dy, head);
-      typename Team::lanes products = 0.0F;
-      team.each(0, y.extent(3), [&](const typename Team::cursor& at) LOWPREC_INLINE {
-        products = lane::mul_add(at.load(a), at.load(b), products);
-      });
-      const float delta = team_sum(team, products);
-      if (team.leads()) deltas[item * block.heads + head] = delta;
-    }
-  }
-};
-
-// The probabilities again, and the gradient of the scores.
+// The probabilities again, and the gradient of the scores, for a tile that has whole rows.
+//
+// A row of that gradient sums to zero, which cancels whatever its keys or its values have in
+// common. Roundings to T would not cancel, and a shift would magnify them. So the row's mean of dy
+// . v comes from the floats at hand, and not from the rounded y as in FlashAttention. And what the
+// rounded row still sums to is taken out of dq, by measuring the keys from one that the row attends
+// to most. That key is visible to the row, so no later position has any effect on it.
 template <class T>
 struct attention_gradient_kernel {
   static constexpr bool may_flush_subnormals = true;
 
-  score_tile tile;
+  score_tile tile;  // its scores become their exponentials
   array_view<const float, 4> statistics;
-  const float* deltas;
-  const float* d_weights;
+  float* d_weights;
   float scale;
+  array_view<const T, 3> keys;
   T* weights;
   T* d_scores;
+  float* dq;  // gets what the product of `d_scores` and `keys` is to be added to
 
   template <class Team>
   LOWPREC_LANEWISE void operator()(const Team& team, index_t item) const {
-    using lanes = typename Team::lanes;
+    using cursor = typename Team::cursor;
     const head_block::site site = tile.block[item];
     const score_tile::visibility sees = tile.seen_from(site);
-    const dropout_mask dropout(tile.dropout, tile.counters);
+    const T* const own_keys = &keys(item / tile.block.positions, 0, 0);
+    const index_t width = keys.extent(2);
     for (index_t head = 0; head < tile.block.heads; ++head) {
       const index_t row = item * tile.block.heads + head;
-      const index_t first = row * tile.keys;
-      const float largest = site.in(statistics, head)[0];
-      const float factor = inverse_or_zero(site.in(statistics, head)[1]);
-      const float delta = deltas[row];
-      const index_t offset = tile.noise_offset(site, head);
-      team.each(0, tile.keys, [&](const typename Team::cursor& at) LOWPREC_INLINE {
-        if (at.index >= sees.count) {
-          at.store(weights + first, 0.0F, exact{});
-          return at.store(d_scores + first, 0.0F, exact{});
-        }
-        const lanes p = lane::select(
-            sees(at), exp_of_nonpositive(at.load(tile.scores + first) - largest) * factor, 0.0F);
-        const lanes kept = tile.dropout > 0 ? dropout.factors(at, offset) : lanes(1.0F);
-        at.store(weights + first, p * kept);
-        at.store(d_scores + first,
-                 p * lane::mul_add(at.load(d_weights + first), kept, -delta) * scale);
+      const row_summary summary = weigh(team, site, head, row * tile.stride, sees);
+      const float excess = differentiate(team, row * tile.stride, sees.count, summary);
+      team.each(0, width, [&](const cursor& at) LOWPREC_INLINE {
+        at.store(dq + row * width, at.load(own_keys + summary.main_key * width) * -excess);
       });
     }
+  }
+
+ private:
+  struct row_summary {
+    float inverse_sum;  // of the exponentials
+    float mean;         // of dy . v, under the probabilities
+    index_t main_key;   // the last one that has over half of the largest probability
+  };
+
+  template <class Team>
+  LOWPREC_LANEWISE row_summary weigh(const Team& team, const head_block::site& site, index_t head,
+                                     index_t first, const score_tile::visibility& sees) const {
+    using lanes = typename Team::lanes;
+    const dropout_mask dropout(tile.dropout, tile.counters);
+    const float largest = site.in(statistics, head)[0];
+    const float factor = inverse_or_zero(site.in(statistics, head)[1]);
+    const index_t offset = tile.noise_offset(site, head);
+    lanes sums = 0.0F;
+    lanes products = 0.0F;
+    typename Team::bits main_keys = 0U;
+    team.each(0, tile.keys, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      if (at.index >= sees.count) return at.store(weights + first, 0.0F, exact{});
+      const lanes e =
+          lane::select(sees(at), exp_of_nonpositive(at.load(tile.scores + first) - largest), 0.0F);
+      lanes weight = e * factor;
+      lanes d_weight = at.load(d_weights + first);
+      if (tile.dropout > 0) {
+        const lanes kept = dropout.factors(at, offset);
+        weight = weight * kept;
+        d_weight = d_weight * kept;
+        at.store(d_weights + first, d_weight);
+      }
+      at.store(tile.scores + first, e);
+      at.store(weights + first, weight);
+      sums = sums + e;
+      products = lane::mul_add(e, d_weight, products);
+      main_keys = lane::select(e > 0.5F, key_numbers(at), main_keys);
+    });
+    // The forward's sum may have other last bits, which a shift of the values would magnify too.
+    const float inverse_sum = inverse_or_zero(team_sum(team, sums));
+    return {inverse_sum, team_sum(team, products) * inverse_sum,
+            team.reduce(fold_lanes<typename Team::isa>(main_keys, maximum{}), maximum{})};
+  }
+
+  // Returns the sum of the row that it has stored.
+  template <class Team>
+  LOWPREC_LANEWISE float differentiate(const Team& team, index_t first, index_t count,
+                                       const row_summary& row) const {
+    typename Team::lanes sums = 0.0F;
+    team.each(0, tile.keys, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      if (at.index >= count) return at.store(d_scores + first, 0.0F, exact{});
+      at.store(d_scores + first, at.load(tile.scores + first) * (row.inverse_sum * scale) *
+                                     (at.load(d_weights + first) - row.mean));
+      sums = sums + at.load(d_scores + first);
+    });
+    return team_sum(team, sums);
   }
 };
 

@@ -27,7 +27,7 @@ struct attention_options {
   std::optional<float> scale = {};  ///< Of the scores. By default `1 / sqrt(width)`.
   array_view<const std::uint8_t, 2> key_mask = {};  ///< {sequences, keys}, with 0 for padding.
   float dropout = 0;                                ///< Of the probabilities.
-  stochastic noise = {};                            ///< Fixes dropout's mask.
+  stochastic noise = {};  ///< Fixes dropout's mask. It needs a step or an index.
 };
 
 namespace detail {
@@ -44,7 +44,9 @@ struct attention_problem {
   // A tile's shape orders the sums, so it ignores the threads. On a CPU it stays in L2, and has
   // enough rows to repay packing its keys. Under a causal mask, its corner is wasted, so it is at
   // most a quarter of the keys high. A GPU takes all heads of all sequences in each launch.
-  attention_problem(const qkv<const T>& given, const attention_options& chosen, bool is_cpu)
+  // A backward's tile has all the keys, because each gradient needs a sum over its whole row.
+  attention_problem(const qkv<const T>& given, const attention_options& chosen, bool is_cpu,
+                    bool is_backward)
       : x(given), options(chosen) {
     const auto in_sixteens = [](index_t count, index_t least) {
       return larger(count / 16 * 16, least);
@@ -52,9 +54,11 @@ struct attention_problem {
     tile_positions = is_cpu ? in_sixteens(192 / group_heads(), 16) : 256;
     if (is_cpu && options.causal)
       tile_positions = smaller(tile_positions, in_sixteens(keys() / 4, 64));
+    if (!is_cpu && is_backward)
+      tile_positions = smaller(tile_positions, in_sixteens(256 * 512 / keys(), 64));
     tile_positions = larger(smaller(tile_positions, queries()), 1);
     // Behind a cache, few queries take many keys at once.
-    tile_keys = smaller(is_cpu ? 256 : 512 * (256 / tile_positions), keys());
+    tile_keys = is_backward ? keys() : smaller(is_cpu ? 256 : 512 * (256 / tile_positions), keys());
     constexpr index_t scores_in_l2 = index_t{1} << 14;
     groups_per_pass =
         larger(is_cpu ? smaller(scores_in_l2 / (max_rows() * tile_keys), groups()) : groups(), 1);
@@ -68,6 +72,8 @@ struct attention_problem {
   index_t width() const { return x.q.extent(3); }
   index_t value_width() const { return x.v.extent(3); }
   index_t max_rows() const { return tile_positions * group_heads(); }
+  // Long rows that lie a power of two apart would share a few sets of the cache.
+  static index_t stride_for(index_t keys) { return keys > 256 ? (round_up(keys, 32) | 32) : keys; }
   float scale() const { return options.scale.value_or(1 / std::sqrt(static_cast<float>(width()))); }
 };
 
@@ -75,7 +81,7 @@ struct attention_problem {
 template <class T>
 struct attention_scratch {
   T *keys, *values, *queries, *weights, *d_outputs, *d_scores;
-  float *scores, *outputs, *d_weights, *deltas, *dq, *dk, *dv;
+  float *scores, *outputs, *d_weights, *dq, *dk, *dv;
   index_t bytes = 0;
 
   // With no memory, it only counts its bytes.
@@ -89,8 +95,7 @@ struct attention_scratch {
     place(p.keys() * p.value_width(), values, dv);
     place(p.max_rows() * p.width(), queries, dq);
     place(p.max_rows() * p.value_width(), outputs, d_outputs);
-    place(p.max_rows() * p.tile_keys, scores, weights, d_weights, d_scores);
-    place(p.max_rows(), deltas);
+    place(p.max_rows() * p.stride_for(p.tile_keys), scores, weights, d_weights, d_scores);
   }
 };
 
@@ -119,36 +124,35 @@ class group_pass {
       for_each_tile(block, [&](const score_tile& tile) {
         run(block, tile.keys,
             attention_weights_kernel<T>{tile, statistics, in_.weights, in_.outputs, width});
-        multiply(rows(block, in_.weights, tile.keys), keys_of(tile, in_.values, width),
-                 rows(block, in_.outputs, width), onto_earlier(tile));
+        multiply(like_scores(tile, in_.weights), keys_of(tile, in_.values, width),
+                 rows(block, in_.outputs, width), {.beta = tile.first_key > 0 ? 1.0F : 0.0F});
       });
       scatter(block, in_.outputs, y, false, statistics);
     });
   }
 
-  void backward(const array_view<const T, 4>& y, const array_view<const float, 4>& statistics,
-                const array_view<const T, 4>& dy, const qkv<T>& dx, bool adds) const {
+  void backward(const array_view<const float, 4>& statistics, const array_view<const T, 4>& dy,
+                const qkv<T>& dx, bool adds) const {
     const index_t width = p_.width();
     const index_t value_width = p_.value_width();
     lowprec::fill(exec_, rows(groups_, in_.dk, width), 0);
     lowprec::fill(exec_, rows(groups_, in_.dv, value_width), 0);
     for_each_query_block([&](const head_block& block) {
       gather(block, dy, in_.d_outputs);
-      run(block, value_width, attention_delta_kernel<T>{block, y, dy, in_.deltas});
       const auto d_outputs = rows(block, in_.d_outputs, value_width);
       for_each_tile(block, [&](const score_tile& tile) {
-        const auto d_scores = rows(block, in_.d_scores, tile.keys);
+        const auto d_scores = like_scores(tile, in_.d_scores);
+        const auto keys = keys_of(tile, in_.keys, width);
         multiply(d_outputs, transposed(keys_of(tile, in_.values, value_width)),
-                 rows(block, in_.d_weights, tile.keys), {});
+                 like_scores(tile, in_.d_weights), {});
         run(block, tile.keys,
-            attention_gradient_kernel<T>{tile, statistics, in_.deltas, in_.d_weights, p_.scale(),
-                                         in_.weights, in_.d_scores});
-        multiply(transposed(rows(block, in_.weights, tile.keys)), d_outputs,
+            attention_gradient_kernel<T>{tile, statistics, in_.d_weights, p_.scale(), keys,
+                                         in_.weights, in_.d_scores, in_.dq});
+        multiply(transposed(like_scores(tile, in_.weights)), d_outputs,
                  keys_of(tile, in_.dv, value_width), {.beta = 1});
         multiply(transposed(d_scores), rows(block, in_.queries, width),
                  keys_of(tile, in_.dk, width), {.beta = 1});
-        multiply(d_scores, keys_of(tile, in_.keys, width), rows(block, in_.dq, width),
-                 onto_earlier(tile));
+        multiply(d_scores, keys, rows(block, in_.dq, width), {.beta = 1});
       });
       scatter(block, in_.dq, dx.q, adds);
     });
@@ -176,10 +180,12 @@ class group_pass {
     const index_t lookahead = options.causal ? smaller(options.first_query, p_.keys()) : p_.keys();
     const index_t end = smaller(block.first_position + block.positions + lookahead, p_.keys());
     for (index_t first = 0; first < end; first += p_.tile_keys) {
+      const index_t keys = smaller(end - first, p_.tile_keys);
       const score_tile tile{.block = block,
                             .first_key = first,
-                            .keys = smaller(end - first, p_.tile_keys),
+                            .keys = keys,
                             .scores = in_.scores,
+                            .stride = p_.stride_for(keys),
                             .all_queries = p_.queries(),
                             .all_keys = p_.keys(),
                             .lookahead = lookahead,
@@ -187,7 +193,7 @@ class group_pass {
                             .dropout = options.dropout,
                             .counters = options.noise};
       multiply(rows(block, in_.queries, p_.width()),
-               transposed(keys_of(tile, in_.keys, p_.width())), rows(block, in_.scores, tile.keys),
+               transposed(keys_of(tile, in_.keys, p_.width())), like_scores(tile, in_.scores),
                {.alpha = p_.scale()});
       f(tile);
     }
@@ -196,6 +202,13 @@ class group_pass {
   template <class U>
   static array_view<U, 3> rows(const head_block& block, U* data, index_t columns) {
     return {data, {block.groups, block.rows(), columns}};
+  }
+  template <class U>
+  static array_view<U, 3> like_scores(const score_tile& tile, U* data) {
+    const head_block& block = tile.block;
+    return {data,
+            {block.groups, block.rows(), tile.keys},
+            {block.rows() * tile.stride, tile.stride, 1}};
   }
   template <class U>
   array_view<U, 3> keys_of(const score_tile& tile, U* data, index_t columns) const {
@@ -220,9 +233,6 @@ class group_pass {
   void run(const head_block& block, index_t columns, const Kernel& kernel) const {
     lowprec::launch(exec_, block.items(), block.heads * columns, kernel);
   }
-  static axpby onto_earlier(const score_tile& tile) {
-    return {.beta = tile.first_key > 0 ? 1.0F : 0.0F};
-  }
 
   const Exec& exec_;
   const attention_problem<T>& p_;
@@ -235,7 +245,7 @@ class attention_tiles {
  public:
   attention_tiles(const Exec& exec, const qkv<const T>& x, const attention_options& options,
                   buffer<std::byte, Exec>& workspace)
-      : exec_(exec), problem_(x, options, backend<Exec>::is_host_memory), workspace_(workspace) {}
+      : exec_(exec), x_(x), options_(options), workspace_(workspace) {}
 
   void forward(const array_view<T, 4>& y, const array_view<float, 4>& statistics);
   void backward(const array_view<const T, 4>& y, const array_view<const float, 4>& statistics,
@@ -245,40 +255,42 @@ class attention_tiles {
   // With passes enough, each thread takes whole ones, which stay in its cache and need no barrier.
   // Otherwise the threads share each product and kernel. The bits are the same.
   template <class F>
-  void for_each_pass(const F& f) {
-    const index_t passes = ceil_div(problem_.groups(), problem_.groups_per_pass);
-    const index_t bytes = attention_scratch<T>(problem_, nullptr).bytes;
+  void for_each_pass(bool is_backward, const F& f) {
+    const attention_problem<T> problem(x_, options_, backend<Exec>::is_host_memory, is_backward);
+    const index_t passes = ceil_div(problem.groups(), problem.groups_per_pass);
+    const index_t bytes = attention_scratch<T>(problem, nullptr).bytes;
     if constexpr (backend<Exec>::is_host_memory) {
       const index_t threads = larger(exec_.concurrency(), 1);
       const index_t idle_turns = round_up(passes, threads) - passes;
       if (idle_turns <= passes / 3) {
         std::byte* const memory = workspace_.shaped({smaller(threads, passes), bytes}).data();
         return backend<Exec>::share(exec_, passes, [&](index_t worker, index_t number) {
-          f(group_pass<T, serial>({}, problem_, number, memory + worker * bytes));
+          f(group_pass<T, serial>({}, problem, number, memory + worker * bytes));
         });
       }
     }
     for (index_t number = 0; number < passes; ++number)
-      f(group_pass<T, Exec>(exec_, problem_, number, workspace_.shaped({bytes}).data()));
+      f(group_pass<T, Exec>(exec_, problem, number, workspace_.shaped({bytes}).data()));
   }
 
   const Exec& exec_;
-  attention_problem<T> problem_;
+  qkv<const T> x_;
+  attention_options options_;
   buffer<std::byte, Exec>& workspace_;
 };
 
 template <class T, class Exec>
 void attention_tiles<T, Exec>::forward(const array_view<T, 4>& y,
                                        const array_view<float, 4>& statistics) {
-  for_each_pass([&](const auto& pass) { pass.forward(y, statistics); });
+  for_each_pass(false, [&](const auto& pass) { pass.forward(y, statistics); });
 }
 
 template <class T, class Exec>
-void attention_tiles<T, Exec>::backward(const array_view<const T, 4>& y,
+void attention_tiles<T, Exec>::backward(const array_view<const T, 4>& /*y*/,
                                         const array_view<const float, 4>& statistics,
                                         const array_view<const T, 4>& dy, const qkv<T>& dx,
                                         bool adds) {
-  for_each_pass([&](const auto& pass) { pass.backward(y, statistics, dy, dx, adds); });
+  for_each_pass(true, [&](const auto& pass) { pass.backward(statistics, dy, dx, adds); });
 }
 
 }  // namespace detail

@@ -11,7 +11,7 @@ namespace lowprec::detail {
 class dropout_mask {
  public:
   LOWPREC_HOST_DEVICE dropout_mask(float rate, const stochastic& counters)
-      : numbers_(counters),
+      : numbers_(rate > 0 ? noise(counters) : noise({})),  // hashing would slow short rows
         threshold_(static_cast<std::uint32_t>(rate * 0x1p24F)),
         gain_(rate < 1 ? 1 / (1 - rate) : 0) {}
 
