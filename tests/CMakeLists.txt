@@ -29,7 +29,8 @@ function(test_on_each_instruction_set name program)
 endfunction()
 
 # Files that share kernels are compiled, and linted, together.
-set(op_cases ops/attention_test.cpp ops/block_int16_test.cpp ops/block_int8_test.cpp ops/blocks_test.cpp ops/conv_test.cpp ops/elementwise_test.cpp ops/fill_test.cpp
+set(op_cases ops/attention_shift_test.cpp ops/attention_test.cpp ops/block_int16_test.cpp ops/block_int8_test.cpp ops/blocks_test.cpp ops/conv_test.cpp ops/elementwise_test.cpp ops/fill_test.cpp
+  ops/fresh_noise_test.cpp
   ops/formats_test.cpp ops/gemm_test.cpp ops/prepacked_test.cpp ops/quantize_test.cpp)
 set(training_cases interop/foreign_files_test.cpp interop/format_test.cpp interop/hub_test.cpp interop/pytorch_test.cpp
   nn/arithmetic_test.cpp nn/cross_entropy_test.cpp nn/fp8_test.cpp nn/language_model_test.cpp nn/own_layer_test.cpp nn/layers_test.cpp nn/block_recipes_test.cpp nn/lora_test.cpp nn/norms_test.cpp
@@ -37,7 +38,7 @@ set(training_cases interop/foreign_files_test.cpp interop/format_test.cpp intero
   train/adafactor_test.cpp train/block8_test.cpp train/checkpoint_test.cpp train/diagnostics_test.cpp
   train/groups_test.cpp train/muon_test.cpp train/optimizer_test.cpp train/quantizer_test.cpp train/rules_test.cpp
   train/scaler_test.cpp train/tensor_rule_test.cpp train/updates_test.cpp train/decision_test.cpp train/written_weights_test.cpp)
-set(host_cases core/view_test.cpp cpu/huge_test.cpp cpu/plan_test.cpp cpu/stand_in_test.cpp cpu/threads_test.cpp
+set(host_cases core/view_test.cpp core/worker_pool_test.cpp cpu/huge_test.cpp cpu/plan_test.cpp cpu/stand_in_test.cpp cpu/threads_test.cpp
   interop/safetensors_test.cpp
   number/basic_float_test.cpp number/cast_test.cpp number/lane_math_test.cpp number/stochastic_test.cpp)
 find_path(DLPACK_INCLUDE_DIR dlpack/dlpack.h)
@@ -140,7 +141,7 @@ if(LOWPREC_BUILD_EXAMPLES)
     ${CMAKE_CURRENT_SOURCE_DIR}/cmake/optional_packages_test.py ${CMAKE_COMMAND} ${CMAKE_BINARY_DIR})
 endif()
 
-add_executable(concurrency_tests EXCLUDE_FROM_ALL cpu/concurrency_test.cpp)
+add_executable(concurrency_tests EXCLUDE_FROM_ALL core/worker_pool_test.cpp cpu/concurrency_test.cpp)
 target_link_libraries(concurrency_tests PRIVATE test_main)
 add_test(NAME concurrency_tests COMMAND concurrency_tests CONFIGURATIONS threads)
 

@@ -34,8 +34,8 @@ struct perceptron {
 
   perceptron(const settings& chosen, int /*rank*/, const lp::parallel& threads)
       : cpu(threads), optimizer({.lr = chosen.lr}, scaling(chosen), cpu) {
-    lp::fill_uniform(cpu, lp::view(w1), 1.0F / 28, {.seed = chosen.seed, .stream = 1});
-    lp::fill_uniform(cpu, lp::view(w2), 1.0F / 16, {.seed = chosen.seed, .stream = 2});
+    lp::fill_uniform(cpu, lp::view(w1), 1.0F / 28, {.seed = chosen.seed, .stream = 1, .step = 0});
+    lp::fill_uniform(cpu, lp::view(w2), 1.0F / 16, {.seed = chosen.seed, .stream = 2, .step = 0});
     optimizer.seed() = chosen.seed;
     optimizer.add("w1", lp::view(w1), lp::view(dw1));
     optimizer.add("b1", lp::view(b1), lp::view(db1));

@@ -7,6 +7,7 @@
 #include "lowprec/number/classify.hpp"
 #include "lowprec/number/complex.hpp"
 #include "lowprec/number/format.hpp"
+#include "lowprec/number/fresh_noise.hpp"
 #include "lowprec/number/lane.hpp"
 #include "lowprec/number/lane_math.hpp"
 #include "lowprec/number/limits.hpp"

@@ -28,7 +28,7 @@ TEST_CASE_TEMPLATE("a conversion past the caches gives the bits of its halves" *
   std::vector<T> whole(source.size() + 1);
   std::vector<T> halves(whole.size());
   lp::convert(test::exec(), lp::view(source), lp::view(&whole[1], 2 * half),
-              lp::stochastic{.seed = 4});
+              lp::stochastic{.seed = 4, .step = 0});
   for (const lp::index_t first : {lp::index_t{0}, half}) {
     lp::convert(test::exec(), lp::view(source.data() + first, half),
                 lp::view(&halves[1] + first, half), lp::stochastic{.seed = 4, .index = first});

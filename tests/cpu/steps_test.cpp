@@ -1,4 +1,5 @@
 #include "support/allocations.hpp"
+#include "support/fresh_threads.hpp"
 #include "support/small_net.hpp"
 
 TEST_CASE_TEMPLATE("a training run has the same bits on any number of threads", P, lp::pure_bf16,
@@ -17,6 +18,9 @@ TEST_CASE_TEMPLATE("a training run has the same bits on any number of threads", 
 TEST_CASE_TEMPLATE("a warm step allocates nothing", P, lp::mixed_fp16, lp::mixed_fp8,
                    test::autocast_bf16) {
   const auto at_start = test::allocations();
+  // A thread allocates its scratch for its first task, which a busy machine may put off.
+  test::on_every_thread(lp::parallel{.threads = 2},
+                        [] { test::small_net<P>(200, {.threads = 1}).step(); });
   test::small_net<P> net(200, {.threads = 2});
   net.step();
   const auto when_warm = test::allocations();

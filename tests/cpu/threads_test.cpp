@@ -1,7 +1,9 @@
 #include <algorithm>
+#include <atomic>
 #include <cfenv>
 #include <cmath>
 #include <cstdlib>
+#include <functional>
 #include <stdexcept>
 #include <string_view>
 #include <thread>
@@ -139,6 +141,53 @@ TEST_CASE("a fork of a process that has multiplied on threads can multiply") {
   CHECK(test::succeeds_in_child([&] { return product_on(threads, 150, 130, 300) == expected; }));
 }
 
+TEST_CASE("lp::parallel has as many threads as it says, also for a call from within its work") {
+  const auto expected = product_on(lp::serial{}, 150, 130, 300);
+  for (const lp::parallel threads : {lp::parallel{.threads = 2}, lp::parallel{.threads = 4}}) {
+    std::atomic<int> right = 0;
+    test::on_every_thread(threads,
+                          [&] { right += product_on(threads, 150, 130, 300) == expected ? 1 : 0; });
+    CHECK(right == threads.concurrency());
+  }
+}
+
+#if defined(_OPENMP)
+TEST_CASE("lp::parallel follows OpenMP's number of threads, and starts none inside a region") {
+  const int before = omp_get_max_threads();
+  omp_set_num_threads(3);
+  CHECK(lp::parallel{}.concurrency() == 3);
+  omp_set_num_threads(before);
+
+  std::atomic<int> on_own_thread = 0;
+  std::atomic<int> callers = 0;
+#pragma omp parallel num_threads(2)
+  {
+    const auto caller = std::this_thread::get_id();
+    ++callers;
+    lp::parallel{.threads = 3}.run(3, [&](int /*worker*/) {
+      std::this_thread::yield();
+      on_own_thread += std::this_thread::get_id() == caller ? 1 : 0;
+    });
+  }
+  CHECK(on_own_thread == 3 * callers);
+}
+#endif
+
+TEST_CASE("an executor that does not run its workers is refused") {
+  struct idle_threads {
+    static int concurrency() { return 2; }
+    static void run(int /*workers*/, const std::function<void(int)>& /*work*/) {}
+  };
+  CHECK_REFUSED("returned after 0 calls", product_on(idle_threads{}, 150, 130, 300));
+}
+
+TEST_CASE("a functor that threads share cannot draw fresh noise, which no seed would repeat") {
+  auto values = test::filled<float>(100000, 0.1F);
+  const auto round = [](float x) { return lp::cast<lp::half>(x, lp::stochastic{.seed = 7}); };
+  CHECK_REFUSED("cast: lp::stochastic needs a step or an index",
+                lp::transform(test::fresh_threads{2}, round, lp::view(values), lp::view(values)));
+}
+
 TEST_CASE("a product leaves the caller's subnormals alone") {
   product_on(lp::serial{}, 40, 40, 40);
   const volatile float tiny = 0x1p-140F;
@@ -183,17 +232,17 @@ TEST_CASE("LOWPREC_ISA caps the instruction set") {
         (expected == "portable" && cpu::supports(cpu::isa_level::neon) ? "neon" : expected));
 }
 
-TEST_CASE("a destructor can multiply after its thread's scratch has gone") {
+TEST_CASE("a destructor can multiply after its thread's scratch and workers have gone") {
   struct last_words {
     std::vector<float>* product;
     // NOLINTNEXTLINE(bugprone-exception-escape): a refusal should end the test
-    ~last_words() { *product = product_on(lp::serial{}, 40, 40, 40); }
+    ~last_words() { *product = product_on(lp::parallel{.threads = 2}, 150, 130, 300); }
   };
   std::vector<float> first;
   std::vector<float> last;
   std::thread([&] {
     thread_local const last_words outlives_the_scratch{&last};
-    first = product_on(lp::serial{}, 40, 40, 40);
+    first = product_on(lp::parallel{.threads = 2}, 150, 130, 300);
   }).join();
   CHECK(last == first);
 }

@@ -147,6 +147,10 @@ foreach(program gpu_op_tests gpu_training_tests gpu_smoke_tests)
   set_tests_properties(${program} PROPERTIES SKIP_RETURN_CODE 77)
 endforeach()
 
+add_test(NAME host_functor_on_gpu COMMAND ${CMAKE_CUDA_COMPILER} -std=c++20 -ptx -I${PROJECT_SOURCE_DIR}/include
+  ${PROJECT_SOURCE_DIR}/tests/misuse/host_functor.cu)
+set_tests_properties(host_functor_on_gpu PROPERTIES PASS_REGULAR_EXPRESSION "error: calling a __host__ function[^\n]*only_on_host")
+
 find_library(NCCL_LIBRARY nccl HINTS ${CMAKE_CUDA_COMPILER_LIBRARY_ROOT} PATH_SUFFIXES lib64 lib)
 if(NCCL_LIBRARY AND TARGET ranks_support)
   unite(gpu_ranks.cu ../interop/ranks_test.cpp)

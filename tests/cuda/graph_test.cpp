@@ -115,6 +115,17 @@ TEST_CASE("a replayed rounding follows a step in the device's memory") {
   }
 }
 
+TEST_CASE("a rounding without a step cannot be captured, since each replay would repeat it") {
+  const lp::gpu exec(test::stream());
+  const auto source = test::filled<float>(100, 1);
+  test::vector<lp::bfloat16> rounded(100);
+  const test::captured graph([&] {
+    CHECK_REFUSED("convert: every replay", lp::convert(exec, lp::view(source), lp::view(rounded),
+                                                       lp::stochastic{.seed = 1}));
+  });
+  CHECK(graph.launches() == 0);
+}
+
 TEST_CASE("a step over 300 tensors is three launches") {
   auto w = test::filled<lp::bfloat16>(300 * 50, 1);
   const auto g = test::filled<lp::bfloat16>(50, 1);

@@ -183,7 +183,7 @@ TEST_CASE("smoke: the conversions in hardware, and stochastic rounding") {
   check_conversion<lp::bfloat16>(source, lp::nearest_even{}, lp::no_saturate{});
   check_conversion<lp::float8_e4m3fn>(source, lp::nearest_even{}, lp::saturate{});
   check_conversion<lp::float8_e5m2>(source, lp::nearest_even{}, lp::saturate{});
-  check_conversion<lp::bfloat16>(source, lp::stochastic{.seed = 1}, lp::no_saturate{});
+  check_conversion<lp::bfloat16>(source, lp::stochastic{.seed = 1, .step = 0}, lp::no_saturate{});
 }
 
 TEST_CASE("smoke: the small tile, a split sum, the large tile and cuBLASLt") {

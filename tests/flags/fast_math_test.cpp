@@ -41,8 +41,8 @@ TEST_CASE("conversions give the bits of a build without -ffast-math") {
     source.push_back(from_bits(static_cast<std::uint32_t>(bits)));
   source.push_back(from_bits(0xff800000));
   std::vector<lp::float8_e5m2> codes(source.size());
-  lp::convert(lp::parallel{}, lp::view(source), lp::view(codes), lp::stochastic{.seed = 1},
-              lp::saturate_keep_inf{});
+  lp::convert(lp::parallel{}, lp::view(source), lp::view(codes),
+              lp::stochastic{.seed = 1, .step = 0}, lp::saturate_keep_inf{});
   CHECK(std::ranges::equal(codes, rounded_in_a_plain_build(source), {}, &lp::float8_e5m2::bits));
 }
 

@@ -22,7 +22,7 @@ void judge_cast(test::verdicts& verdicts, From x, mpfr_srcptr exact) {
                      on_overflow::keep_inf);
     }
   });
-  const lp::stochastic counters{.seed = std::hash<From>{}(x)};
+  const lp::stochastic counters{.seed = std::hash<From>{}(x), .step = 0};
   verdicts.judge_stochastic(lp::cast<T>(x, counters, lp::saturate{}), exact, on_overflow::saturate);
 }
 

@@ -1,7 +1,10 @@
 #include <array>
 #include <cmath>
 #include <cstdint>
+#include <memory>
 #include <string>
+#include <thread>
+#include <vector>
 
 #include "support/checks.hpp"
 #include "support/reference.hpp"
@@ -22,7 +25,7 @@ double dependence(const First& first, const Second& second) {
   return std::abs(chi_squared - 255) / std::sqrt(2 * 255.0);
 }
 
-lp::stochastic with_counter(int which, std::uint64_t value, lp::stochastic counters = {}) {
+lp::stochastic with_counter(int which, std::uint64_t value, lp::stochastic counters = {.step = 0}) {
   if (which == 0) counters.seed = value;
   if (which == 1) counters.stream = value;
   if (which == 2) counters.step = value;
@@ -123,4 +126,41 @@ TEST_CASE("the step may be read through a pointer") {
   CHECK(lp::random_bits(counters) == lp::random_bits({.step = 4}));
   step = 5;
   CHECK(lp::random_bits(counters) == lp::random_bits({.step = 5}));
+}
+
+TEST_CASE("without a step or an index, each cast draws fresh noise, which its seed repeats") {
+  const auto sum_of_tenths = [](int seed) {
+    lp::seed_rounding(seed);
+    lp::half sum{};
+    std::vector<float> sums;
+    for (int i = 0; i < 5000; ++i) {
+      sum = lp::cast<lp::half>(sum + 0.1, lp::stochastic{.seed = seed});
+      sums.push_back(sum);
+    }
+    return sums;
+  };
+  const auto sums = sum_of_tenths(7);
+  CHECK(std::abs(sums.back() - 500) < 25);  // four standard deviations
+  CHECK(sum_of_tenths(8) != sums);
+  CHECK(sum_of_tenths(7) == sums);
+}
+
+TEST_CASE("each seed and stream counts its own calls, on whichever threads they come") {
+  lp::seed_rounding(9, 1);
+  for (int step = 0; step < 4; ++step) {
+    std::uint32_t drawn = 0;
+    std::thread([&] { drawn = lp::random_bits({.seed = 9, .stream = 1}); }).join();
+    CHECK(drawn == lp::random_bits({.seed = 9, .stream = 1, .step = step}));
+    CHECK(lp::random_bits({.seed = 9, .stream = 2}) != lp::random_bits({.seed = 10, .stream = 1}));
+  }
+}
+
+TEST_CASE("noise stays fresh under more seeds than there are counts") {
+  const auto counts = std::make_unique<lp::detail::call_counts>();
+  int repeats = 0;
+  for (int seed = 0; seed < 40000; ++seed) {
+    const std::uint64_t first = counts->next({.seed = seed});
+    repeats += counts->next({.seed = seed}) == first ? 1 : 0;
+  }
+  CHECK(repeats == 0);
 }

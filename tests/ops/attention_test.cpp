@@ -62,7 +62,7 @@ class attention_check {
                                   .first_query = c_.first_query,
                                   .scale = scale,
                                   .dropout = c_.dropout,
-                                  .noise = {.seed = 5}};
+                                  .noise = {.seed = 5, .step = 0}};
     if (c_.is_padded) options.key_mask = lp::view(mask_, c_.sequences, c_.keys);
     lp::buffer<std::byte, test::executor> workspace(0, test::exec());
     const lp::qkv<const float> x{q_.view, k_.view, v_.view};
@@ -168,6 +168,7 @@ TEST_CASE("attention refuses heads that do not fit, and outputs that overlap") {
                 attend({x.q, heads(0, 2, 2), heads(0, 2, 2)}, 200));
   CHECK_REFUSED("k has shape [1, 4, 1, 3]", attend({x.q, heads(0, 1, 3), x.v}, 200));
   CHECK_REFUSED("overlap", attend(x, 20));
+  CHECK_REFUSED("noise needs a step", attend(x, 200, {.dropout = 0.5F, .noise = {.seed = 5}}));
   CHECK_REFUSED("first_query", attend(x, 200, {.first_query = -1}));
   const test::vector<std::uint8_t> mask(3);
   CHECK_REFUSED("the key mask has shape [1, 3]",

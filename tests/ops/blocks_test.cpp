@@ -128,7 +128,7 @@ TEST_CASE("int8 is rounded stochastically without a bias") {
   lp::block_matrix<lp::int8_blocks, test::executor> blocks(rows, 32, lp::blocks::along_rows,
                                                            test::exec());
   lp::quantize(test::exec(), lp::view(values, rows, 32), blocks.view(), {},
-               lp::stochastic{.seed = 1});
+               lp::stochastic{.seed = 1, .step = 0});
   lp::dequantize(test::exec(), std::as_const(blocks).view(), lp::view(values, rows, 32));
   const auto lowered = std::ranges::count(values, -1.0F);
   CHECK(lowered + std::ranges::count(values, 0.0F) == rows * 31);
@@ -202,7 +202,8 @@ TEST_CASE("packed values take float scales, and noise by their place") {
   test::vector<float> back(source.size());
   const auto scaled =
       lp::scaled(lp::packed<lp::float4_e2m1fn>(lp::view(bytes), 3, 44), lp::view(scales));
-  lp::quantize(test::exec(), lp::view(source, 3, 44), scaled, {}, lp::stochastic{.seed = 1});
+  lp::quantize(test::exec(), lp::view(source, 3, 44), scaled, {},
+               lp::stochastic{.seed = 1, .step = 0});
   lp::dequantize(test::exec(), scaled, lp::view(back, 3, 44));
   std::vector<float> expected;
   for (const float x : source) {

@@ -16,9 +16,9 @@ TEST_CASE("noise has its distribution, and its counters fix it") {
     }
     return worst;
   };
-  lp::fill_uniform(test::exec(), lp::view(values), 3, {.seed = 1});
+  lp::fill_uniform(test::exec(), lp::view(values), 3, {.seed = 1, .step = 0});
   CHECK(distance([](double x) { return (x + 3) / 6; }) < 0.01);
-  lp::fill_normal(test::exec(), lp::view(values, 200, 200), 2, {.seed = 1});
+  lp::fill_normal(test::exec(), lp::view(values, 200, 200), 2, {.seed = 1, .step = 0});
   CHECK(distance([](double x) { return std::erfc(-x / std::sqrt(8)) / 2; }) < 0.01);
   CHECK(std::abs(std::ranges::count_if(values, [](float x) { return std::abs(x) > 6; }) - 108) <
         35);

@@ -44,7 +44,7 @@ TEST_CASE_TEMPLATE("arrays round as scalars do, in every rounding", T, ALL_TYPES
   check_lanes_equal_scalars<T>(lp::upward{});
   check_lanes_equal_scalars<T>(lp::downward{});
   check_lanes_equal_scalars<T>(lp::to_odd{});
-  check_lanes_equal_scalars<T>(lp::stochastic{.seed = 1});
+  check_lanes_equal_scalars<T>(lp::stochastic{.seed = 1, .step = 0});
 }
 
 TEST_CASE_TEMPLATE("gemm takes and gives any signed format", T, lp::tfloat32, lp::float8_e5m2fnuz,
@@ -56,7 +56,7 @@ TEST_CASE_TEMPLATE("gemm takes and gives any signed format", T, lp::tfloat32, lp
 TEST_CASE("arrays round as scalars do, in each kind of format and each rounding") {
   check_lanes_equal_scalars<lp::tfloat32>(lp::downward{});
   check_lanes_equal_scalars<lp::float8_e4m3fnuz>(lp::upward{});
-  check_lanes_equal_scalars<lp::float8_e5m2fnuz>(lp::stochastic{.seed = 1},
+  check_lanes_equal_scalars<lp::float8_e5m2fnuz>(lp::stochastic{.seed = 1, .step = 0},
                                                  lp::saturate_keep_inf{});
   check_lanes_equal_scalars<lp::float6_e2m3fn>(lp::to_odd{});
   check_lanes_equal_scalars<lp::float4_e2m1fn>(lp::nearest_away{});

@@ -113,7 +113,7 @@ TEST_CASE("stochastic quantising has the bits of the scalar cast") {
   test::vector<e4m3> values(source.size());
   auto scale = test::filled<float>(1, 0);
   lp::quantize(test::exec(), lp::view(source), lp::scaled(lp::view(values), scale.data()), {},
-               lp::stochastic{.seed = 3});
+               lp::stochastic{.seed = 3, .step = 0});
   std::vector<e4m3> expected;
   for (const float x : source) {
     expected.push_back(lp::cast<e4m3>(x * 64, lp::stochastic{.seed = 3, .index = expected.size()}));
@@ -141,4 +141,16 @@ TEST_CASE("quantize names what is wrong, and takes what is empty") {
   lp::quantize(exec, lp::view(source.data(), 2, 0),
                lp::scaled(lp::view(values.data(), 2, 0), lp::view(scales)));
   CHECK(scales == test::filled<float>(2, 1));
+}
+
+TEST_CASE("in a format without NaN, infinity and NaN make their fitted scale NaN") {
+  test::vector<float> values = {1, -3, 2, test::infinity, test::nan, 1};
+  test::vector<std::uint8_t> bytes(3);
+  auto scales = test::filled<float>(3, 0);
+  const auto rows =
+      lp::scaled(lp::packed<lp::float4_e2m1fn>(lp::view(bytes), 3, 2), lp::view(scales));
+  lp::quantize(test::exec(), lp::view(values, 3, 2), rows);
+  lp::dequantize(test::exec(), rows, lp::view(values, 3, 2));
+  CHECK(test::same_numbers(values,
+                           std::vector{1.0F, -3.0F, test::nan, test::nan, test::nan, test::nan}));
 }

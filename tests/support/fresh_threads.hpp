@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cfenv>
 #include <thread>
 #include <vector>
@@ -22,5 +23,16 @@ struct fresh_threads {
     }
   }
 };
+
+// Calls `f` on all of an executor's threads at once.
+template <class Exec, class F>
+void on_every_thread(const Exec& exec, const F& f) {
+  const int threads = exec.concurrency();
+  std::atomic<int> arrivals = 0;
+  exec.run(threads, [&](int /*worker*/) {
+    for (++arrivals; arrivals < threads;) std::this_thread::yield();
+    f();
+  });
+}
 
 }  // namespace test

@@ -4,9 +4,11 @@
 #include <atomic>
 #include <cfenv>
 #include <exception>
+#include <utility>
 
 #include "lowprec/core/executor.hpp"
 #include "lowprec/core/integer.hpp"
+#include "lowprec/core/shared_work.hpp"
 
 namespace lowprec::detail::cpu {
 
@@ -26,6 +28,9 @@ class task_queue {
     if (!failed_.exchange(true)) failure_ = cause;
   }
 
+  void finish_worker() { ++finished_workers_; }
+  int finished_workers() const { return finished_workers_; }
+
   void rethrow_failure() const {
     if (failure_) std::rethrow_exception(failure_);
   }
@@ -33,6 +38,7 @@ class task_queue {
  private:
   std::atomic<index_t> next_ = 0;
   index_t size_;
+  std::atomic<int> finished_workers_ = 0;
   std::atomic<bool> failed_ = false;
   std::exception_ptr failure_;
 };
@@ -62,6 +68,12 @@ class thread_pool {
              }};
     std::fegetenv(&work.callers_mode);
     run_(exec_, workers, work);
+    if (const int finished = queue.finished_workers(); finished != workers) {
+      fail("executor", "run(", workers,
+           ", work) must call work once for each worker and wait for "
+           "them all, but it returned after ",
+           finished, " calls");
+    }
     queue.rethrow_failure();
   }
 
@@ -78,6 +90,7 @@ class thread_pool {
       std::fenv_t own_mode;
       std::fegetenv(&own_mode);
       std::fesetenv(&callers_mode);
+      const bool was_in_shared_work = std::exchange(is_in_shared_work, true);
 #if defined(__cpp_exceptions)
       try {
         call(worker, *queue);
@@ -87,7 +100,9 @@ class thread_pool {
 #else
       call(worker, *queue);
 #endif
+      is_in_shared_work = was_in_shared_work;
       std::fesetenv(&own_mode);
+      queue->finish_worker();
     }
   };
 

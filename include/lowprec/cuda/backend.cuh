@@ -82,6 +82,8 @@ struct detail::backend<gpu> {
     return exec.context_->can_reach(pointer);
   }
 
+  static bool is_capturing(const gpu& exec) { return exec.context_->is_capturing(); }
+
   static void* allocate(const gpu& exec, std::size_t bytes) {
     const cuda::device_scope scope(exec.context_->device());
     cuda::allocation memory(cuda::allocate(bytes), cuda::deallocate);

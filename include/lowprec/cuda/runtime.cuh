@@ -116,6 +116,13 @@ class context {
                                                     : found.devicePointer != nullptr;
   }
 
+  bool is_capturing() const {
+    const device_scope scope(device_);
+    cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+    check("cudaStreamIsCapturing", cudaStreamIsCapturing(stream_, &status));
+    return status != cudaStreamCaptureStatusNone;
+  }
+
   void wait() const {
     const device_scope scope(device_);
     check("cudaStreamSynchronize", cudaStreamSynchronize(stream_));

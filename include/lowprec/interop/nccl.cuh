@@ -36,12 +36,7 @@ class nccl {
   int size() const { return size_; }
   const gpu& executor() const { return exec_; }
 
-  bool is_capturing() const {
-    const detail::cuda::device_scope scope(context().device());
-    cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-    detail::cuda::check("cudaStreamIsCapturing", cudaStreamIsCapturing(exec_.stream(), &status));
-    return status != cudaStreamCaptureStatusNone;
-  }
+  bool is_capturing() const { return context().is_capturing(); }
 
   void all_to_all(const void* sent, void* received, std::size_t bytes) const {
     const collective scope(*this);

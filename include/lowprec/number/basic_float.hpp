@@ -10,6 +10,7 @@
 #include "lowprec/number/complex.hpp"
 #include "lowprec/number/exact.hpp"
 #include "lowprec/number/format.hpp"
+#include "lowprec/number/fresh_noise.hpp"
 #include "lowprec/number/rounding.hpp"
 
 namespace lowprec {
@@ -112,6 +113,11 @@ LOWPREC_HOST_DEVICE constexpr To round_to(Wide x, const Prepared& rounding, inde
   return __builtin_bit_cast(To, static_cast<typename codes<to>::storage>(bits));
 }
 
+template <class To, class Wide>
+LOWPREC_HOST_DEVICE constexpr bool holds(Wide x) {
+  return Wide{float{round_to<To, saturate_keep_inf>(x, nearest_even{})}} == x;
+}
+
 // A code is a value's bits without their padding.
 
 template <element T>
@@ -152,7 +158,15 @@ LOWPREC_HOST_DEVICE constexpr To cast(From value, const Rounding& rounding = {},
   static_assert(detail::number<From>,
                 "lowprec: cast converts from a built-in number or a lowprec number type");
   detail::check_policies<Rounding, Overflow>();
-  return detail::round_to<To, Overflow>(detail::widened(value), detail::prepare(rounding));
+  const auto wide = detail::widened(value);
+  if constexpr (std::same_as<Rounding, stochastic>) {
+    // A constant expression has no fresh noise, but a value that `To` holds needs none.
+    if (__builtin_is_constant_evaluated() && detail::wants_fresh_noise(rounding) &&
+        detail::holds<To>(wide))
+      return detail::round_to<To, Overflow>(wide, nearest_even{});
+  }
+  return detail::round_to<To, Overflow>(wide,
+                                        detail::prepare(detail::for_one_call("cast", rounding)));
 }
 
 /// A number in a narrow format. `T op T` is correctly rounded and gives `T`. Any other mix, and

@@ -16,14 +16,19 @@ class step_counter {
  public:
   constexpr step_counter() = default;
   template <std::convertible_to<counter> Integer>
-  LOWPREC_HOST_DEVICE constexpr step_counter(Integer step) : value_(counter{step}) {}
-  LOWPREC_HOST_DEVICE constexpr step_counter(const std::int64_t* step) : signed_source_(step) {}
-  LOWPREC_HOST_DEVICE constexpr step_counter(const std::uint64_t* step) : unsigned_source_(step) {}
+  LOWPREC_HOST_DEVICE constexpr step_counter(Integer step)
+      : value_(counter{step}), is_given_(true) {}
+  LOWPREC_HOST_DEVICE constexpr step_counter(const std::int64_t* step)
+      : signed_source_(step), is_given_(true) {}
+  LOWPREC_HOST_DEVICE constexpr step_counter(const std::uint64_t* step)
+      : unsigned_source_(step), is_given_(true) {}
 
   LOWPREC_HOST_DEVICE constexpr std::uint64_t value() const {
     if (signed_source_ != nullptr) return static_cast<std::uint64_t>(*signed_source_);
     return unsigned_source_ != nullptr ? *unsigned_source_ : value_;
   }
+
+  LOWPREC_HOST_DEVICE constexpr bool is_given() const { return is_given_; }
 
   /// The pointer, or null.
   constexpr const void* source() const {
@@ -34,15 +39,34 @@ class step_counter {
   std::uint64_t value_ = 0;
   const std::int64_t* signed_source_ = nullptr;
   const std::uint64_t* unsigned_source_ = nullptr;
+  bool is_given_ = false;
 };
+
+namespace detail {
+
+// A counter that can tell a 0 that was given from one that was left out.
+class optional_counter : public counter {
+ public:
+  constexpr optional_counter() = default;
+  template <std::convertible_to<counter> Integer>
+  LOWPREC_HOST_DEVICE constexpr optional_counter(Integer value) : counter(value), is_given_(true) {}
+
+  LOWPREC_HOST_DEVICE constexpr bool is_given() const { return is_given_ || *this != 0U; }
+
+ private:
+  bool is_given_ = false;
+};
+
+}  // namespace detail
 
 /// Rounds to either neighbour, the nearer the likelier, so that the expected result is exact.
 /// The noise is a pure function of these four counters. Element `i` of an array uses `index + i`.
+/// Given neither `step` nor `index`, the calls with one seed and stream take the steps 0, 1, 2, ...
 struct stochastic {
   counter seed = 0;
   counter stream = 0;
-  step_counter step = 0;
-  counter index = 0;
+  step_counter step = {};
+  detail::optional_counter index = {};
 };
 
 namespace detail {
@@ -99,10 +123,5 @@ class noise {
 };
 
 }  // namespace detail
-
-/// The 32 bits that stochastic rounding draws at these counters. The high bits are the best mixed.
-LOWPREC_HOST_DEVICE constexpr std::uint32_t random_bits(const stochastic& counters) {
-  return detail::noise(counters).at<std::uint32_t>(0);
-}
 
 }  // namespace lowprec

@@ -32,10 +32,8 @@ template <class T, class Rounding, class Overflow, class Wide>
 LOWPREC_HOST_DEVICE constexpr T round_as(Wide x) {
   if constexpr (std::same_as<Rounding, stochastic>) {
     // Where there is no stream, only what needs no noise can be rounded.
-    if (__builtin_is_constant_evaluated()) {
-      const T nearest = round_to<T, Overflow>(x, nearest_even{});
-      if (Wide{float{nearest}} == x) return nearest;
-    }
+    if (__builtin_is_constant_evaluated() && holds<T>(x))
+      return round_to<T, Overflow>(x, nearest_even{});
 #if defined(__CUDA_ARCH__)
     lowprec_stochastic_rounded_is_for_the_host_use_cast_in_kernels();
     return {};
@@ -57,9 +55,11 @@ LOWPREC_HOST_DEVICE constexpr double sum_for(double a, double b) {
 }  // namespace detail
 
 /// Restarts the calling thread's noise for `rounded<T, stochastic>`. A thread that never calls this
-/// has seed 0 and a stream of its own.
+/// has seed 0 and a stream of its own. It also restarts the fresh noise of `stochastic{seed,
+/// stream}`.
 inline void seed_rounding(counter seed, counter stream = 0) {
   detail::noise_of_this_thread() = {detail::noise({.seed = seed, .stream = stream})};
+  detail::calls_without_position.restart({.seed = seed, .stream = stream});
 }
 
 /// A `T` that stands in for `float` or `double` in templated code. Each operation, also with a

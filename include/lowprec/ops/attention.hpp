@@ -40,7 +40,12 @@ void check_attention(std::string_view operation, const Exec& exec, const qkv<con
   check_range(operation, "the scale", options.scale.value_or(1), true, "a number");
   check_range(operation, "dropout", options.dropout, options.dropout >= 0 && options.dropout <= 1,
               "from 0 to 1");
-  check_reach(operation, exec, options.noise);
+  check_reach(operation, exec, "the noise's step", options.noise.step.source());
+  if (options.dropout > 0 && wants_fresh_noise(options.noise)) {
+    fail(operation,
+         "dropout's noise needs a step or an index, so that the backward finds the "
+         "forward's mask; pass .noise = {.seed = seed, .step = step} to both");
+  }
   if (options.key_mask.data() == nullptr) return;
   check_shape(operation, "the key mask", options.key_mask, {sequences, keys});
   check_contiguous(operation, "the key mask", options.key_mask);

@@ -62,11 +62,20 @@ void check_reach(std::string_view operation, const Exec& exec, std::string_view 
   }
 }
 
+// What an operation gives to its kernels in place of the user's rounding. It may use up a step of
+// fresh noise, so it comes after the other checks.
 template <class Exec, class Rounding>
-void check_reach(std::string_view operation, const Exec& exec, const Rounding& rounding) {
-  if constexpr (std::is_same_v<Rounding, stochastic>) {
+[[nodiscard]] Rounding checked_rounding(std::string_view operation, const Exec& exec,
+                                        const Rounding& rounding) {
+  if constexpr (std::is_same_v<Rounding, stochastic> && !backend<Exec>::is_host_memory) {
     check_reach(operation, exec, "the rounding's step", rounding.step.source());
+    if (wants_fresh_noise(rounding) && backend<Exec>::is_capturing(exec)) {
+      fail(operation,
+           "every replay of a captured graph would repeat this noise; give "
+           "lp::stochastic a step in the device's memory, such as opt.steps_ptr()");
+    }
   }
+  return for_one_call(operation, rounding);
 }
 
 // Work on different streams would not wait for each other.

@@ -133,29 +133,28 @@ void transform_views(std::string_view operation, const Exec& exec, const F& f,
   (check_in_place_or_apart(operation, output, inputs), ...);
   (check_reach(operation, exec, "an input", inputs), ...);
   check_reach(operation, exec, "the output", output);
-  check_reach(operation, exec, rounding);
+  const Rounding checked = checked_rounding(operation, exec, rounding);
 
   if (output.is_contiguous() && (inputs.is_contiguous() && ...)) {
-    transform_arrays(exec, output.size(), f, rounding, overflow, output.data(),
+    transform_arrays(exec, output.size(), f, checked, overflow, output.data(),
                      static_cast<const In*>(inputs.data())...);
   } else {
-    transform_arrays(exec, output.size(), f, rounding, overflow, output,
+    transform_arrays(exec, output.size(), f, checked, overflow, output,
                      array_view<const In, Rank>(inputs)...);
   }
 }
 
 // For an operation from one array to another of its shape, either of which may be packed. Checks
 // them, and calls f(source, target) with what a cursor takes: pointers, if both are contiguous.
-template <class Exec, any_view Source, any_view Target, class Rounding, class F>
+template <class Exec, any_view Source, any_view Target, class F>
 void with_checked_arrays(std::string_view operation, const Exec& exec, const Source& source,
-                         const Target& target, const Rounding& rounding, const F& f) {
+                         const Target& target, const F& f) {
   check_element_types<typename Target::element_type, typename Source::element_type>();
   static_assert(Source::rank == Target::rank, "lowprec: source and target must have the same rank");
   check_shape(operation, "the source", source, target.shape());
   detail::check_distinct_elements(operation, "the target", memory_of(target));
   check_operand(operation, exec, "the source", memory_of(source), "the target", memory_of(target));
   check_reach(operation, exec, "the target", memory_of(target));
-  check_reach(operation, exec, rounding);
   if (source.is_contiguous() && target.is_contiguous()) {
     f(const_data(source), target.data());
   } else if constexpr (is_packed<Source>) {
@@ -188,11 +187,12 @@ requires detail::is_packed<Source> || detail::is_packed<Target>
 void convert(const Exec& exec, const Source& source, const Target& target,
              const Rounding& rounding = {}, Overflow overflow = {}) {
   detail::check_policies<Rounding, Overflow>();
-  detail::with_checked_arrays("convert", exec, source, target, rounding,
-                              [&](const auto& from, const auto& to) {
-                                detail::transform_arrays(exec, target.size(), detail::identity{},
-                                                         rounding, overflow, to, from);
-                              });
+  detail::with_checked_arrays(
+      "convert", exec, source, target, [&](const auto& from, const auto& to) {
+        detail::transform_arrays(exec, target.size(), detail::identity{},
+                                 detail::checked_rounding("convert", exec, rounding), overflow, to,
+                                 from);
+      });
 }
 
 /// `transform(exec, f, inputs..., output)` sets `output[i] = f(inputs[i]...)`. A rounding, and then

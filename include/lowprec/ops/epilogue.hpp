@@ -61,9 +61,9 @@ LOWPREC_LANEWISE typename Site::lanes apply_epilogue(const Epilogue& epilogue,
   using isa = typename Site::isa;
   if constexpr (lanewise_functor<Epilogue>) {
     if constexpr (std::invocable<const Epilogue&, const typename Site::lanes&, const Site&>) {
-      return epilogue(sums, site);
+      return call_functor(epilogue, sums, site);
     } else {
-      return epilogue(sums);
+      return call_functor(epilogue, sums);
     }
   } else if constexpr (std::invocable<const Epilogue&, float, index_t, index_t>) {
     const auto sum = lane_array<isa, float>::rounded(sums);
@@ -133,10 +133,9 @@ auto checked_output_stage(std::string_view operation, const Exec& exec,
   check_policies<Rounding, Overflow>();
   detail::check_distinct_elements(operation, "the output", output);
   check_reach(operation, exec, "the output", output);
-  check_reach(operation, exec, rounding);
   check_epilogue(operation, exec, epilogue, output, columns);
-  return output_stage<std::decay_t<const Epilogue&>, Rounding, Overflow>{epilogue, rounding,
-                                                                         columns};
+  return output_stage<std::decay_t<const Epilogue&>, Rounding, Overflow>{
+      epilogue, checked_rounding(operation, exec, rounding), columns};
 }
 
 }  // namespace detail

@@ -61,8 +61,9 @@ void fill_from(std::string_view operation, const Exec& exec, const array_view<T,
     check_range(operation, "the size", size, size >= 0, "at least 0");
   check_contiguous(operation, "the array", array);
   check_reach(operation, exec, "the array", array);
-  check_reach(operation, exec, counters);
-  launch_ranges(exec, array.size(), fill_body<T, Kind>{array.data(), size, counters});
+  launch_ranges(
+      exec, array.size(),
+      fill_body<T, Kind>{array.data(), size, checked_rounding(operation, exec, counters)});
 }
 
 }  // namespace detail
@@ -70,10 +71,11 @@ void fill_from(std::string_view operation, const Exec& exec, const array_view<T,
 /// These three take contiguous arrays.
 template <class Exec, class T, std::size_t Rank>
 void fill(const Exec& exec, const array_view<T, Rank>& array, float value) {
-  detail::fill_from<detail::distribution::constant>("fill", exec, array, value, {});
+  detail::fill_from<detail::distribution::constant>("fill", exec, array, value, {.step = 0});
 }
 
-/// Within plus and minus `bound`, before it is rounded to `T`. The counters fix the draw.
+/// Within plus and minus `bound`, before it is rounded to `T`. The counters choose the draw, as
+/// they do for a rounding.
 template <class Exec, class T, std::size_t Rank>
 void fill_uniform(const Exec& exec, const array_view<T, Rank>& array, float bound,
                   const stochastic& counters = {}) {

@@ -14,10 +14,28 @@ concept lanewise_functor = F::lanewise;
 
 namespace detail {
 
+#if defined(__CUDA_ARCH__)
+// nvcc lets a host-device template call a functor that exists only on the host, and then emits a
+// kernel that does nothing. The same call from a device function fails to compile.
+template <class F, class... Arguments>
+__device__ auto call_on_device(const F& f, const Arguments&... arguments) {
+  return f(arguments...);
+}
+#endif
+
 LOWPREC_DETAIL_CALLS_USER_CODE
 template <class F, class... Arguments>
+LOWPREC_LANEWISE auto call_functor(const F& f, const Arguments&... arguments) {
+#if defined(__CUDA_ARCH__)
+  return call_on_device(f, arguments...);
+#else
+  return f(arguments...);
+#endif
+}
+
+template <class F, class... Arguments>
 LOWPREC_LANEWISE float call_scalar(const F& f, Arguments... arguments) {
-  return static_cast<float>(f(arguments...));
+  return static_cast<float>(call_functor(f, arguments...));
 }
 
 template <class Isa, class F, class... Spilled>
@@ -30,7 +48,7 @@ LOWPREC_LANEWISE typename Isa::f32 call_per_lane(const F& f, int count, const Sp
 template <class Isa, class F, class... Lanes>
 LOWPREC_LANEWISE typename Isa::f32 call_on_lanes(const F& f, int count, const Lanes&... inputs) {
   if constexpr (lanewise_functor<F>) {
-    return f(inputs...);
+    return call_functor(f, inputs...);
   } else {
     return call_per_lane<Isa>(f, count, lane_array<Isa, float>::rounded(inputs)...);
   }

@@ -14,6 +14,7 @@
 
 #include "lowprec/core/executor.hpp"
 #include "lowprec/ops/cursor.hpp"
+#include "lowprec/ops/functor.hpp"
 
 namespace lowprec {
 namespace detail {
@@ -74,7 +75,7 @@ struct map_kernel {
 
   template <class Team>
   LOWPREC_LANEWISE void operator()(const Team& team, index_t chunk) const {
-    body(team, chunk * chunk_size, smaller((chunk + 1) * chunk_size, size));
+    call_functor(body, team, chunk * chunk_size, smaller((chunk + 1) * chunk_size, size));
   }
 };
 

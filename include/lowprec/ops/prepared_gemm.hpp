@@ -53,7 +53,7 @@ class prepared_gemm {
       if (plan_ && is_plainly_sound) [[likely]] {
         if constexpr (!std::same_as<decltype(stage_.epilogue), axpby>)
           detail::check_epilogue("gemm", exec_, stage_.epilogue, moved(c_, c), c_.extent(1));
-        return backend::small_gemm(exec_, *plan_, a, b, c, stage_);
+        return backend::small_gemm(exec_, *plan_, a, b, c, stage_of_this_call());
       }
     }
     check_and_run(moved(a_, a), moved(b_, b), moved(c_, c));
@@ -85,8 +85,18 @@ class prepared_gemm {
   [[gnu::noinline]] void check_and_run(const array_view<const A, 2>& a,
                                        const array_view<const B, 2>& b,
                                        const array_view<C, 2>& c) const {
-    detail::checked_gemm(exec_, a, b, c, stage_.epilogue, stage_.rounding, no_saturate{});
-    if (c.size() > 0) backend::gemm(exec_, a, b, c, stage_);
+    detail::checked_gemm(exec_, a, b, c, stage_.epilogue, nearest_even{}, no_saturate{});
+    const Stage& stage = stage_of_this_call();
+    if (c.size() > 0) backend::gemm(exec_, a, b, c, stage);
+  }
+
+  decltype(auto) stage_of_this_call() const {
+    if constexpr (std::same_as<decltype(stage_.rounding), stochastic>) {
+      return Stage{stage_.epilogue, detail::checked_rounding("gemm", exec_, stage_.rounding),
+                   stage_.columns};
+    } else {
+      return (stage_);
+    }
   }
 
   Exec exec_;
@@ -108,7 +118,11 @@ auto prepare_gemm(const Exec& exec, const array_view<A, 2>& a, const array_view<
                   const array_view<C, 2>& c, const Epilogue& epilogue = {},
                   const Rounding& rounding = {}, Overflow overflow = {}) {
   detail::check_element_types<C, A, B>();
-  auto stage = detail::checked_gemm(exec, a, b, c, epilogue, rounding, overflow);
+  // Preparing draws no noise. Each call checks the rounding and draws its own.
+  Rounding placeholder = rounding;
+  if constexpr (std::same_as<Rounding, stochastic>) placeholder.index = 0;
+  auto stage = detail::checked_gemm(exec, a, b, c, epilogue, placeholder, overflow);
+  stage.rounding = rounding;
   return prepared_gemm<Matmul, Exec, std::remove_const_t<A>, std::remove_const_t<B>, C,
                        decltype(stage)>(exec, a, b, c, stage);
 }

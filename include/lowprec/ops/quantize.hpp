@@ -55,15 +55,15 @@ LOWPREC_LANEWISE float largest_of(const Team& team, const typename Team::bits& m
       team.reduce(fold_lanes<typename Team::isa>(magnitudes, maximum{}), maximum{}));
 }
 
-// Raises `*amax` to the largest finite magnitude in a range.
-template <class Team, class Source>
+// Raises `*amax` to the largest finite magnitude in a range, or to the largest of all.
+template <bool OnlyFinite = true, class Team, class Source>
 LOWPREC_LANEWISE void measure_range(const Team& team, const Source& source, index_t begin,
                                     index_t end, float* amax) {
   typename Team::bits largest = 0U;
   team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
     const auto x = at.load(source);
-    largest =
-        lane::select(lane::is_finite(x), lane::max(largest, lane::to_bits(lane::abs(x))), largest);
+    const auto raised = lane::max(largest, lane::to_bits(lane::abs(x)));
+    largest = OnlyFinite ? lane::select(lane::is_finite(x), raised, largest) : raised;
   });
   const float found = largest_of(team, largest);
   if (team.leads()) team.raise_to(amax, found);
@@ -141,7 +141,7 @@ struct scaled_items {
   }
 };
 
-template <class Source>
+template <class Source, bool OnlyFinite = true>
 struct measure_kernel {
   scaled_items items;
   Source source;
@@ -150,11 +150,11 @@ struct measure_kernel {
   template <class Team>
   LOWPREC_LANEWISE void operator()(const Team& team, index_t number) const {
     const auto item = items[number];
-    measure_range(team, source, item.begin, item.end, &amax(item.scale));
+    measure_range<OnlyFinite>(team, source, item.begin, item.end, &amax(item.scale));
   }
 };
 
-// Turns each amax into its scale.
+// Turns each amax into its scale, which is NaN if the amax is not finite.
 template <class T>
 struct fit_body {
   array_view<float, 1> values;
@@ -163,7 +163,9 @@ struct fit_body {
   template <class Team>
   LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
     team.each_index(end - begin, [&](index_t i) LOWPREC_INLINE {
-      values(begin + i) = fitted_scale<T>(values(begin + i), margin);
+      const float amax = values(begin + i);
+      values(begin + i) = lane::is_finite(amax) ? fitted_scale<T>(amax, margin)
+                                                : lane::from_bits(codes<binary32>::nan);
     });
   }
 };
@@ -249,7 +251,9 @@ void quantize_arrays(const Exec& exec, index_t size, scaled_items items, const S
   if constexpr (!std::is_const_v<Scale>) {
     if (options.scales == scaling::fitted) {
       launch_ranges(exec, items.scales, clear_body{scales});
-      items.launch_over(exec, size, measure_kernel<Source>{items, source, scales});
+      // fp6 and fp4 have no NaN of their own, so their scale has to show one.
+      constexpr bool values_show_nan = codes<format_of<To>>::has_nan;
+      items.launch_over(exec, size, measure_kernel<Source, values_show_nan>{items, source, scales});
       launch_ranges(exec, items.scales, fit_body<To>{scales, options.margin});
     }
   }
@@ -263,7 +267,7 @@ void quantize_arrays(const Exec& exec, index_t size, scaled_items items, const S
 }  // namespace detail
 
 /// `target.values = source / scale`. Finite values clamp; infinity and NaN stay non-finite where
-/// the format can say so.
+/// the format can say so. In fp6 and fp4 they make a fitted scale NaN.
 template <class Exec, class From, std::size_t Rank, class To, class Scale, detail::any_view Values,
           class Rounding = nearest_even>
 void quantize(const Exec& exec, const array_view<From, Rank>& source,
@@ -274,12 +278,12 @@ void quantize(const Exec& exec, const array_view<From, Rank>& source,
       std::numeric_limits<std::remove_cv_t<To>>::max_exponent <= 16,
       "lowprec: quantize writes a type of little range, such as fp8; use convert for others");
   const auto items = detail::scaled_items::of(target);
-  detail::with_checked_arrays("quantize", exec, source, target.values, rounding,
-                              [&](const auto& from, const auto& to) {
-                                detail::check_quantize_options(exec, source, target, options);
-                                detail::quantize_arrays<To>(exec, source.size(), items, from, to,
-                                                            target.scales, options, rounding);
-                              });
+  detail::with_checked_arrays(
+      "quantize", exec, source, target.values, [&](const auto& from, const auto& to) {
+        detail::check_quantize_options(exec, source, target, options);
+        detail::quantize_arrays<To>(exec, source.size(), items, from, to, target.scales, options,
+                                    detail::checked_rounding("quantize", exec, rounding));
+      });
 }
 
 /// `target = source.values * scale`
@@ -291,13 +295,14 @@ void dequantize(const Exec& exec, const scaled_view<From, Rank, Scale, Values>& 
   detail::check_policies<Rounding, Overflow>();
   const auto items = detail::scaled_items::of(source);
   detail::with_checked_arrays(
-      "dequantize", exec, source.values, target, rounding,
+      "dequantize", exec, source.values, target,
       [&]<class Source, class Target>(const Source& from, const Target& to) {
         detail::check_operand("dequantize", exec, "the scales", source.scales, "the target",
                               target);
         items.launch_over(exec, target.size(),
                           detail::dequantize_kernel<Source, Target, Rounding, Overflow>{
-                              items, from, to, source.scales, rounding});
+                              items, from, to, source.scales,
+                              detail::checked_rounding("dequantize", exec, rounding)});
       });
 }
 

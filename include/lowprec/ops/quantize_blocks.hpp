@@ -275,11 +275,13 @@ void quantize(const Exec& exec, const array_view<From, Rank>& source, const Bloc
   detail::check_element_types<typename decltype(detail::values_of(target).scales)::element_type,
                               From>();
   detail::check_policies<Rounding, saturate>();
-  detail::check_reach(name, exec, rounding);
   detail::check_reach(name, exec, "the count of clamped values", options.clamped);
-  detail::with_plain_array(
-      name, exec, target, "the source", array_view<const From, Rank>(source),
-      [&](const auto& from) { detail::quantize_to_blocks(exec, from, target, options, rounding); });
+  detail::with_plain_array(name, exec, target, "the source", array_view<const From, Rank>(source),
+                           [&](const auto& from) {
+                             detail::quantize_to_blocks(
+                                 exec, from, target, options,
+                                 detail::checked_rounding(name, exec, rounding));
+                           });
 }
 
 /// `target = values * scales`
@@ -290,10 +292,10 @@ void dequantize(const Exec& exec, const Blocks& source, const array_view<To, Ran
   constexpr std::string_view name = "dequantize";
   detail::check_element_types<To>();
   detail::check_policies<Rounding, Overflow>();
-  detail::check_reach(name, exec, rounding);
   detail::check_distinct_elements(name, "the target", target);
   detail::with_plain_array(name, exec, source, "the target", target, [&](const auto& to) {
-    detail::dequantize_blocks(exec, source, to, rounding, overflow);
+    detail::dequantize_blocks(exec, source, to, detail::checked_rounding(name, exec, rounding),
+                              overflow);
   });
 }
 

@@ -167,9 +167,9 @@ class quantizer {
     const Exec& exec = values_.executor();
     detail::check_contiguous("quantizer", "the source", source);
     detail::check_operand("quantizer", exec, "the source", source, "its own result", values_.own());
-    detail::check_reach("quantizer", exec, rounding);
+    const Rounding checked = detail::checked_rounding("quantizer", exec, rounding);
 
-    return quantize_into(values_.shaped(source.shape()), source, now, rounding);
+    return quantize_into(values_.shaped(source.shape()), source, now, checked);
   }
 
   // For the layers, which choose the memory. Unchecked.
