@@ -142,9 +142,10 @@ TEST_CASE_TEMPLATE("a shift of the keys, values or queries does not spoil attent
     }
   };
   constexpr lp::index_t length = attends_on_cpu ? 128 : 24;
-  check(length, true, {.keys = 100});
+  check(128, true, {.keys = 100});
   check(length, true, {.values = 100});
-  check(length, true, {.queries = 100});
+  check(length, true, {.queries = 10});
+  check(128, true, {.queries = 100});
   check(length, true, {.keys = 100, .rotary_base = 1e4});
   check(length, true, {.keys = 100, .rotary_base = 1e6, .only_slow_pairs = true});
   check(attends_on_cpu ? 270 : 24, false, {.queries = 3, .keys = 100, .values = -100});

@@ -7,6 +7,7 @@
 #include <pthread.h>
 #include <strings.h>
 
+#include <atomic>
 #include <cstdlib>
 #include <memory>
 #include <new>
@@ -77,11 +78,15 @@ class openmp_team {
   static void* host(void* erased) {
     constexpr scheduler::nanoseconds patience = 1000 * scheduler::millisecond;
     worker_pool& pool = *static_cast<worker_pool*>(erased);
+    // The region's barrier orders the same, but ThreadSanitizer cannot see it.
+    std::atomic<int> departures = 0;
 #pragma omp parallel num_threads(pool.size())
     {
       const int number = omp_get_thread_num();
       number == 0 ? pool.close_when_unused(patience) : pool.serve(number);
+      ++departures;
     }
+    (void)departures.load();
     return nullptr;
   }
 
