@@ -119,6 +119,10 @@ def llama_layers():
     padding = torch.tensor([[0, 1, 1], [1, 1, 0]]).bool()[:, None, None]
     labels = torch.tensor([3, 7, 0, 4, 7])
 
+    def cross_attend(*qkv):
+        """In double, because PyTorch's own dk in fp32 is further off than the tests allow."""
+        return attend(*(x.double() for x in qkv), attn_mask=padding, scale=0.75).float()
+
     def loss(logits):
         return functional.cross_entropy(logits, labels, ignore_index=7, label_smoothing=0.25)
 
@@ -138,9 +142,7 @@ def llama_layers():
             ),
             [6, 24],
         ),
-        "cross attention": passes(
-            lambda *qkv: attend(*qkv, attn_mask=padding, scale=0.75), [4, 6], [6, 3], [6, 3]
-        ),
+        "cross attention": passes(cross_attend, [4, 6], [6, 3], [6, 3]),
         "cross_entropy": passes(loss, [5, 5]),
         "tied head": passes(tied, [5, 3], [5]),
     }

@@ -153,14 +153,15 @@ TEST_CASE_TEMPLATE("a shift of the keys, values or queries does not spoil attent
 
 TEST_CASE("later keys and values change no bit of a causal attention's y and dq") {
   constexpr lp::index_t earlier = 21;
-  shifted_attention<lp::bfloat16> attention(40, {.keys = 100, .values = 100});
+  using of_bfloat16 = shifted_attention<lp::bfloat16>;
+  of_bfloat16 attention(40, {.keys = 100, .values = 100});
   auto before = attention.ours(true);
   attention.change_from(earlier);
   auto after = attention.ours(true);
   for (std::size_t i = 0; i < 2; ++i) {
     CHECK(before[i] != after[i]);
     for (auto* each : {&before[i], &after[i]})
-      each->resize(earlier * attention.heads * attention.width);
+      each->resize(earlier * of_bfloat16::heads * of_bfloat16::width);
     CHECK(before[i] == after[i]);
   }
 }

@@ -271,8 +271,9 @@ struct attention_gradient_kernel {
       main_keys = lane::select(e > 0.5F, key_numbers(at), main_keys);
     });
     // The forward's sum may have other last bits, which a shift of the values would magnify too.
-    const float inverse_sum = inverse_or_zero(team_sum(team, sums));
-    return {inverse_sum, team_sum(team, products) * inverse_sum,
+    const float sum = team_sum(team, sums);
+    const float total = team_sum(team, products);
+    return {inverse_or_zero(sum), lane::to_bits(sum) == 0 ? 0 : total / sum,
             team.reduce(fold_lanes<typename Team::isa>(main_keys, maximum{}), maximum{})};
   }
 

@@ -45,6 +45,7 @@ struct attention_problem {
   // enough rows to repay packing its keys. Under a causal mask, its corner is wasted, so it is at
   // most a quarter of the keys high. A GPU takes all heads of all sequences in each launch.
   // A backward's tile has all the keys, because each gradient needs a sum over its whole row.
+  // Long rows are then fewer, to bound its memory.
   attention_problem(const qkv<const T>& given, const attention_options& chosen, bool is_cpu,
                     bool is_backward)
       : x(given), options(chosen) {
@@ -54,8 +55,12 @@ struct attention_problem {
     tile_positions = is_cpu ? in_sixteens(192 / group_heads(), 16) : 256;
     if (is_cpu && options.causal)
       tile_positions = smaller(tile_positions, in_sixteens(keys() / 4, 64));
-    if (!is_cpu && is_backward)
-      tile_positions = smaller(tile_positions, in_sixteens(256 * 512 / keys(), 64));
+    if (is_backward) {
+      const index_t heads = is_cpu ? group_heads() : 1;
+      const index_t most_scores = is_cpu ? 192 * 1024 : 256 * 512;
+      const index_t rows = larger(most_scores / keys(), 64);
+      tile_positions = smaller(tile_positions, in_sixteens(rows / heads, 16));
+    }
     tile_positions = larger(smaller(tile_positions, queries()), 1);
     // Behind a cache, few queries take many keys at once.
     tile_keys = is_backward ? keys() : smaller(is_cpu ? 256 : 512 * (256 / tile_positions), keys());
