@@ -42,6 +42,7 @@ class worker_pool {
     job_.next.store(1, std::memory_order_relaxed);
     job_.awaited_since.store(0, std::memory_order_relaxed);
     callers_core_.store(scheduler::current_core(), std::memory_order_relaxed);
+    jobs_.store(jobs_.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
     const auto threads = static_cast<int>(smaller(parts, size_));
     for (int worker = 1; worker < threads; ++worker) post(worker, offered);
     call(work, 0);
@@ -57,7 +58,7 @@ class worker_pool {
   void serve(int worker) noexcept {
     std::atomic<int>& state = state_of(worker);
     worker_account account;
-    while (wait_for_offer(state)) {
+    while (wait_for_offer(state, account)) {
       leave_callers_core();
       // This comes before accepting, because Linux preempts a thread here if its slice is over.
       const nanoseconds cpu_start = scheduler::cpu_time();
@@ -127,7 +128,7 @@ class worker_pool {
   }
 
   // Returns false once the worker is dismissed.
-  bool wait_for_offer(std::atomic<int>& state) const {
+  bool wait_for_offer(std::atomic<int>& state, worker_account& account) {
     // Operations often follow each other at once. After that, any other thread may have the core.
     constexpr nanoseconds longest_pause = 10 * scheduler::microsecond;
     constexpr nanoseconds longest_spin = 2 * scheduler::millisecond;
@@ -141,11 +142,25 @@ class worker_pool {
         start = scheduler::now();
       } else if (waited > longest_pause) {
         leave_callers_core();
-        scheduler::yield();
+        yield(account);
       } else {
         scheduler::pause();
       }
     }
+  }
+
+  // A worker that queues for a core while whole jobs go by is no help, and it makes the scheduler
+  // move other programs onto the caller's core. That costs the caller up to half of the time.
+  void yield(worker_account& account) {
+    constexpr nanoseconds shortest_absence = scheduler::millisecond;
+    const nanoseconds start = scheduler::now();
+    const unsigned jobs_before = jobs_.load(std::memory_order_relaxed);
+    scheduler::yield();
+    const nanoseconds absence = scheduler::now() - start;
+    if (absence < shortest_absence || jobs_.load(std::memory_order_relaxed) - jobs_before < 2)
+      return;
+    if (const nanoseconds rest = account.settle(0, absence / 2, 1); rest > 0)
+      sleep_unless_closed(rest);
   }
 
   void leave_callers_core() const {
@@ -183,6 +198,7 @@ class worker_pool {
   bool is_passive_;
 
   alignas(128) std::atomic<int> callers_core_ = -1;
+  std::atomic<unsigned> jobs_ = 0;
   alignas(128) std::atomic<int> use_ = used;
   std::mutex mutex_;
   std::condition_variable closing_;
