@@ -47,11 +47,9 @@
 
 // Writes weights alone, as PyTorch and the hub have them.
 
-#include <fnmatch.h>
-
-#include <deque>
+#include <cstddef>
 #include <filesystem>
-#include <set>
+#include <map>
 #include <span>
 #include <string>
 #include <vector>
@@ -155,6 +153,8 @@ class rearranger {
     const auto own = std::make_shared<state_table>();
     own->is_loading = outer_.is_loading;
     own->is_exporting = outer_.is_exporting;
+    own->seeks_masters = outer_.seeks_masters;
+    own->masters = outer_.masters;
     own->look_up = [this](const std::string& name) {
       return outer_.shape_in_file(stored_name(name));
     };
@@ -179,8 +179,8 @@ class rearranger {
   }
 
   void hand_on(const state_table& own) const {
-    for (const auto& [key, value] : own.labels)
-      outer_.labels[outer_.stored_name(stored_name(key))] = value;
+    for (const auto& [key, each] : own.settings) outer_.add_setting(stored_name(key), each);
+    for (const std::string& name : own.lacking) outer_.add_lacking(stored_name(name));
     for (const std::string& name : own.merged)
       outer_.merged.push_back(outer_.stored_name(stored_name(name)));
     for (const state_entry& entry : own.entries) {
@@ -238,8 +238,8 @@ struct rearranged_objects {
 
 }  // namespace detail
 
-/// Stores the objects' arrays as another library does. `layout_of` takes the name of an array, or
-/// of a layer with state of its own, and returns a `stored_as`.
+/// Stores the objects' arrays as another library does. `layout_of` takes the name of an array or
+/// a layer, and returns a `stored_as`.
 template <class... Objects>
 auto rearranged(detail::rearranger::layout layout_of, Objects&&... objects) {
   return detail::rearranged_objects<Objects...>{std::move(layout_of),
@@ -247,107 +247,22 @@ auto rearranged(detail::rearranger::layout layout_of, Objects&&... objects) {
 }
 
 }  // namespace lowprec
-// Writes what objects have listed to a file.
+// Replaces the weights in a model's folder, if they are an export of ours.
 
-#include <algorithm>
-#include <cstddef>
-#include <cstdint>
+#include <fnmatch.h>
+
+#include <cstdio>
+#include <deque>
 #include <filesystem>
 #include <map>
-#include <span>
+#include <set>
 #include <string>
-#include <utility>
-#include <vector>
 
-// The CRC-32 of zlib and PNG, here so that users need not link a library for it.
+// What lowprec adds to the safetensors format. It is described in docs/checkpoints.md.
 
-#include <array>
 #include <cstddef>
-#include <cstdint>
-#include <cstdio>
-#include <cstring>
-#include <string>
-
-namespace lowprec::detail::safetensors {
-
-class crc32_sum {
- public:
-  void add(const std::byte* data, std::size_t size) {
-    static const tables table = make_tables();
-    // Sixteen bytes at a time, so that only four of their look-ups wait for the sum so far.
-    for (; size >= slices; data += slices, size -= slices) {
-      std::uint32_t words[slices / 4];
-      std::memcpy(words, data, slices);
-      words[0] ^= state_;
-      state_ = 0;
-      for (std::size_t i = slices / 4; i-- > 0;) {
-        const auto* const of = &table[slices - 4 - 4 * i];
-        state_ ^= of[3][words[i] & 0xffU] ^ of[2][words[i] >> 8U & 0xffU] ^
-                  of[1][words[i] >> 16U & 0xffU] ^ of[0][words[i] >> 24U];
-      }
-    }
-    for (; size > 0; ++data, --size)
-      state_ = table[0][(state_ ^ std::to_integer<std::uint32_t>(*data)) & 0xffU] ^ (state_ >> 8U);
-  }
-
-  // Always eight digits.
-  std::string text() const {
-    char digits[9];
-    (void)std::snprintf(digits, sizeof digits, "%08x", ~state_);
-    return digits;
-  }
-
- private:
-  static constexpr std::size_t slices = 16;
-  // Table n has the effect of a byte that n more follow.
-  using tables = std::array<std::array<std::uint32_t, 256>, slices>;
-
-  static tables make_tables() {
-    tables table{};
-    for (std::uint32_t byte = 0; byte < 256; ++byte) {
-      std::uint32_t remainder = byte;
-      for (auto& slice : table) {
-        for (int bit = 0; bit < 8; ++bit)
-          remainder = (remainder >> 1U) ^ ((remainder & 1U) * 0xedb88320U);
-        slice[byte] = remainder;
-      }
-    }
-    return table;
-  }
-
-  std::uint32_t state_ = 0xffffffffU;
-};
-
-}  // namespace lowprec::detail::safetensors
-// Reading a safetensors file, and replacing a file atomically.
-
-#include <fcntl.h>
-#include <sys/file.h>
-#include <sys/stat.h>
-#include <unistd.h>
-
-#include <atomic>
-#include <cerrno>
-#include <cstdint>
-#include <cstdio>
-#include <filesystem>
-#include <fstream>
-#include <memory>
 #include <string>
 #include <string_view>
-#include <system_error>
-
-// The JSON header of a safetensors file.
-
-#include <algorithm>
-#include <cstddef>
-#include <cstdint>
-#include <map>
-#include <nlohmann/json.hpp>
-#include <string>
-#include <tuple>
-#include <utility>
-#include <vector>
 
 // The number types of safetensors files, and conversions between them.
 
@@ -464,6 +379,71 @@ const dtype* find_dtype(const Key& key, Member member) {
 }
 
 }  // namespace lowprec::detail::safetensors
+
+namespace lowprec::detail::safetensors {
+
+inline constexpr const char* version_key = "lowprec.version";
+inline constexpr const char* version = "1";
+// An export has it, and its filters in PyTorch's order.
+inline constexpr const char* export_key = "lowprec.export";
+
+// The metadata has each tensor's checksum under this and its name.
+inline constexpr std::string_view checksum_prefix = "lowprec.crc32.";
+
+inline std::string checksum_key(const std::string& tensor) {
+  return std::string(checksum_prefix) + tensor;
+}
+
+inline const dtype& dtype_of(const std::string& where, const state_entry& entry) {
+  const dtype* type = find_dtype(entry.kind, &dtype::kind);
+  if (type == nullptr)
+    fail(where, "safetensors has no dtype for the elements of '", entry.name, "'");
+  return *type;
+}
+
+// Of a piece in memory.
+inline std::size_t bytes_in(index_t count, const dtype& type) {
+  return static_cast<std::size_t>(count * type.kind.bytes);
+}
+
+}  // namespace lowprec::detail::safetensors
+// A checkpoint as the hub has it: one file, or shards with an index.
+
+#include <deque>
+#include <filesystem>
+#include <fstream>
+#include <map>
+#include <string>
+
+// Reading a safetensors file, and replacing a file atomically.
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <cerrno>
+#include <cstdint>
+#include <cstdio>
+#include <filesystem>
+#include <fstream>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <system_error>
+
+// The JSON header of a safetensors file.
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <nlohmann/json.hpp>
+#include <string>
+#include <tuple>
+#include <utility>
+#include <vector>
 
 namespace lowprec::detail::safetensors {
 
@@ -710,11 +690,14 @@ class replacement_file {
     if (std::fwrite(source, 1, bytes, file_.get()) != bytes) fail_with_errno(where_);
   }
 
+  // After this, a full disk cannot stop `commit`.
+  void flush() {
+    if (std::fflush(file_.get()) != 0 || fsync(fileno(file_.get())) != 0) fail_with_errno(where_);
+  }
+
   void commit() {
-    if (std::fflush(file_.get()) != 0 || fsync(fileno(file_.get())) != 0 ||
-        std::rename(temporary_.c_str(), target_.c_str()) != 0) {
-      fail_with_errno(where_);
-    }
+    flush();
+    if (std::rename(temporary_.c_str(), target_.c_str()) != 0) fail_with_errno(where_);
     // So that the new name outlasts a power cut, where the file system can promise it.
     if (const int folder = open(target_.parent_path().c_str(), O_RDONLY); folder >= 0) {
       (void)fsync(folder);
@@ -778,41 +761,340 @@ class replacement_file {
 };
 
 }  // namespace lowprec::detail::safetensors
-// What lowprec adds to the safetensors format. It is described in docs/checkpoints.md.
-
-#include <cstddef>
-#include <string>
-#include <string_view>
 
 namespace lowprec::detail::safetensors {
 
-inline constexpr const char* version_key = "lowprec.version";
-inline constexpr const char* version = "1";
-// An export has it, and its filters in PyTorch's order.
-inline constexpr const char* export_key = "lowprec.export";
+inline constexpr const char* single_name = "model.safetensors";
+inline constexpr const char* index_name = "model.safetensors.index.json";
 
-// The metadata has each tensor's checksum under this and its name.
-inline constexpr std::string_view checksum_prefix = "lowprec.crc32.";
+// Each tensor's shard.
+inline std::map<std::string, std::string> read_index(const std::string& where,
+                                                     const std::filesystem::path& path) {
+  using json = nlohmann::json;
+  constexpr int max_depth = 16;
+  std::error_code failure;
+  const std::uint64_t size = std::filesystem::file_size(path, failure);
+  if (failure) fail(where, failure.message());
+  if (size > max_header_bytes)
+    fail(where, "the index passes the limit of ", max_header_bytes, " bytes");
+  const auto limit_depth = [&](int depth, json::parse_event_t /*event*/, json& /*value*/) {
+    if (depth > max_depth) fail(where, "the index is nested deeper than ", max_depth);
+    return true;
+  };
+  const json index = json::parse(std::ifstream(path), limit_depth, false);
+  const auto map = index.find("weight_map");
+  if (map == index.end() || !map->is_object())
+    fail(where, "the index is not JSON with a weight_map");
 
-inline std::string checksum_key(const std::string& tensor) {
-  return std::string(checksum_prefix) + tensor;
+  std::map<std::string, std::string> shards;
+  for (const auto& entry : map->items()) {
+    const auto* const shard = entry.value().get_ptr<const std::string*>();
+    if (shard == nullptr || std::filesystem::path(*shard).has_parent_path())
+      fail(where, "the shard of '", entry.key(), "' must be the name of a file beside the index");
+    shards[entry.key()] = *shard;
+  }
+  return shards;
 }
 
-inline const dtype& dtype_of(const std::string& where, const state_entry& entry) {
-  const dtype* type = find_dtype(entry.kind, &dtype::kind);
-  if (type == nullptr)
-    fail(where, "safetensors has no dtype for the elements of '", entry.name, "'");
-  return *type;
-}
+// The tensors of a file, of an index's shards, or of a folder that has either.
+class input_shards {
+ public:
+  input_shards(const std::string& operation, const std::filesystem::path& given) {
+    const std::filesystem::path path = within_folder(operation, given);
+    where_ = operation + " '" + path.string() + "'";
+    if (!path.string().ends_with(".index.json")) {
+      add(operation, path);
+      return;
+    }
+    std::map<std::string, std::size_t> numbers;
+    for (const auto& [tensor, shard] : read_index(where_, path)) {
+      const auto [number, is_new] = numbers.emplace(shard, files_.size());
+      if (is_new) add(operation, path.parent_path() / shard);
+      const tensor_record* const found = find(tensor);
+      if (found == nullptr || found->shard != number->second)
+        fail(where_, "the index puts '", tensor, "' in ", shard, ", which lacks it");
+    }
+  }
 
-// Of a piece in memory.
-inline std::size_t bytes_in(index_t count, const dtype& type) {
-  return static_cast<std::size_t>(count * type.kind.bytes);
-}
+  const std::string& where() const { return where_; }
+  const header& contents() const { return all_; }
+  const tensor_record* find(const std::string& name) const {
+    const auto found = all_.tensors.find(name);
+    return found == all_.tensors.end() ? nullptr : &found->second;
+  }
+
+  void read(const tensor_record& tensor, index_t offset, void* target, std::size_t bytes) {
+    files_[tensor.shard].read(tensor.offsets[0] + offset, target, bytes);
+  }
+
+ private:
+  // The single file comes first, as in transformers.
+  static std::filesystem::path within_folder(const std::string& operation,
+                                             const std::filesystem::path& path) {
+    std::error_code ignored;
+    if (!std::filesystem::is_directory(path, ignored)) return path;
+    for (const char* name : {single_name, index_name}) {
+      if (std::filesystem::exists(path / name, ignored)) return path / name;
+    }
+    fail(operation + " '" + path.string() + "'", "this is a directory with neither ", single_name,
+         " nor ", index_name);
+  }
+
+  void add(const std::string& operation, const std::filesystem::path& path) {
+    const header& own = files_.emplace_back(operation, path).contents();
+    all_.metadata.insert(own.metadata.begin(), own.metadata.end());
+    for (const auto& each : own.tensors) {
+      const auto [place, is_new] = all_.tensors.insert(each);
+      if (!is_new) fail(where_, "'", each.first, "' is in two shards");
+      place->second.shard = files_.size() - 1;
+    }
+  }
+
+  std::string where_;
+  std::deque<input_file> files_;
+  header all_;
+};
 
 }  // namespace lowprec::detail::safetensors
 
 namespace lowprec::detail::safetensors {
+
+inline std::string shard_name(std::size_t number, std::size_t count) {
+  char numbered[80];
+  (void)std::snprintf(numbered, sizeof numbered, "model-%05zu-of-%05zu.safetensors", number + 1,
+                      count);
+  return count == 1 ? single_name : numbered;
+}
+
+inline void write_index(const std::map<std::string, std::string>& shard_names, index_t total_bytes,
+                        replacement_file& file) {
+  nlohmann::json index;
+  index["metadata"]["total_size"] = total_bytes;
+  index["weight_map"] = shard_names;
+  const std::string text = index.dump(2) + '\n';
+  file.write(text.data(), text.size());
+}
+
+inline header header_to_replace(const std::string& where, const std::filesystem::path& path) {
+  return input_file(where + ": it will not replace", path).contents();
+}
+
+// An export to one file may replace any file that lowprec wrote.
+inline void check_replaceable(const std::string& where, const std::filesystem::path& path) {
+  std::error_code ignored;
+  if (!std::filesystem::is_regular_file(path, ignored) || std::filesystem::is_empty(path, ignored))
+    return;
+  if (!header_to_replace(where, path).metadata.contains(version_key))
+    fail(where, "another program wrote this file; remove it, or choose another path");
+}
+
+// Readers take the single file if there is one, and otherwise the shards that the index names. So
+// one renaming or removal turns the folder from the whole old export into the whole new one.
+class export_folder {
+ public:
+  export_folder(const std::string& where, const std::filesystem::path& path)
+      : where_(where), path_(created(where, path)), lock_(path_) {
+    std::error_code failure;
+    for (std::filesystem::directory_iterator each(path_, failure), end; !failure && each != end;
+         each.increment(failure)) {
+      const std::string name = each->path().filename().string();
+      if (name == single_name || name == index_name ||
+          fnmatch("model-[0-9]*-of-[0-9]*.safetensors", name.c_str(), 0) == 0)
+        old_.insert(name);
+    }
+    check(failure);
+    for (const std::string& name : old_) check_ours(name);
+  }
+
+  // The index comes last.
+  replacement_file& add(const std::string& name) {
+    new_.insert(name);
+    return files_.emplace_back(where_, path_ / name);
+  }
+
+  void commit() {
+    for (replacement_file& file : files_) file.flush();
+    set_old_shards_aside();
+    for (replacement_file& file : files_) file.commit();
+    // An index goes before its shards, without which it could not be recognised.
+    remove_old(index_name);
+    remove_old(single_name);
+    for (const std::string& name : old_) remove_old(name);
+  }
+
+ private:
+  // Exports to one folder take turns, where the file system has locks.
+  class folder_lock {
+   public:
+    explicit folder_lock(const std::filesystem::path& path)
+        : folder_(open(path.c_str(), O_RDONLY | O_CLOEXEC)) {
+      if (folder_ >= 0) (void)flock(folder_, LOCK_EX);
+    }
+    folder_lock(const folder_lock&) = delete;
+    folder_lock& operator=(const folder_lock&) = delete;
+    ~folder_lock() {
+      if (folder_ >= 0) (void)close(folder_);
+    }
+
+   private:
+    int folder_;
+  };
+
+  static std::filesystem::path created(const std::string& where,
+                                       const std::filesystem::path& path) {
+    std::error_code failure;
+    std::filesystem::create_directories(path, failure);
+    if (failure) fail(where, failure.message());
+    return path;
+  }
+
+  void check(const std::error_code& failure) const {
+    if (failure) fail(where_, failure.message());
+  }
+
+  // We make no links. One may lead into the hub's cache, even to an export that was uploaded.
+  void check_ours(const std::string& name) {
+    std::error_code ignored;
+    bool is_ours =
+        std::filesystem::is_regular_file(std::filesystem::symlink_status(path_ / name, ignored));
+    if (is_ours && name == index_name) {
+      old_index_ = read_index(where_ + ": it will not replace " + name, path_ / name);
+      for (const auto& [tensor, shard] : old_index_) is_ours = is_ours && old_.contains(shard);
+      is_ours = is_ours && !old_index_.empty();
+    } else if (is_ours) {
+      is_ours = header_to_replace(where_, path_ / name).metadata.contains(export_key);
+    }
+    if (!is_ours) {
+      fail(where_, "the folder has ", name,
+           ", which is no earlier export of lowprec's; remove it, or choose another folder");
+    }
+  }
+
+  // New shards may have the names of the old. Those get second names first, which the index takes.
+  void set_old_shards_aside() {
+    namespace fs = std::filesystem;
+    std::map<std::string, std::string> second_names;
+    index_t total_bytes = 0;
+    for (auto& [tensor, shard] : old_index_) {
+      if (!new_.contains(shard)) continue;
+      const std::string second = fs::path(shard).replace_extension(".old.safetensors").string();
+      if (second_names.emplace(shard, second).second) {
+        std::error_code failure;
+        if (!old_.insert(second).second) fs::remove(path_ / second, failure);
+        fs::create_hard_link(path_ / shard, path_ / second, failure);
+        if (failure) fs::copy_file(path_ / shard, path_ / second, failure);
+        if (failure) (void)std::remove((path_ / second).c_str());
+        check(failure);
+        total_bytes += static_cast<index_t>(fs::file_size(path_ / second, failure));
+      }
+      shard = second;
+    }
+    if (second_names.empty()) return;
+    replacement_file index(where_, path_ / index_name);
+    write_index(old_index_, total_bytes, index);
+    index.commit();
+  }
+
+  void remove_old(const std::string& name) const {
+    std::error_code failure;
+    if (old_.contains(name) && !new_.contains(name)) std::filesystem::remove(path_ / name, failure);
+    check(failure);
+  }
+
+  std::string where_;
+  std::filesystem::path path_;
+  folder_lock lock_;
+  std::set<std::string> old_;
+  std::set<std::string> new_;
+  std::map<std::string, std::string> old_index_;
+  std::deque<replacement_file> files_;
+};
+
+}  // namespace lowprec::detail::safetensors
+// Writes what objects have listed to a file.
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+// The CRC-32 of zlib and PNG, here so that users need not link a library for it.
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <cstdio>
+#include <cstring>
+#include <string>
+
+namespace lowprec::detail::safetensors {
+
+class crc32_sum {
+ public:
+  void add(const std::byte* data, std::size_t size) {
+    static const tables table = make_tables();
+    // Sixteen bytes at a time, so that only four of their look-ups wait for the sum so far.
+    for (; size >= slices; data += slices, size -= slices) {
+      std::uint32_t words[slices / 4];
+      std::memcpy(words, data, slices);
+      words[0] ^= state_;
+      state_ = 0;
+      for (std::size_t i = slices / 4; i-- > 0;) {
+        const auto* const of = &table[slices - 4 - 4 * i];
+        state_ ^= of[3][words[i] & 0xffU] ^ of[2][words[i] >> 8U & 0xffU] ^
+                  of[1][words[i] >> 16U & 0xffU] ^ of[0][words[i] >> 24U];
+      }
+    }
+    for (; size > 0; ++data, --size)
+      state_ = table[0][(state_ ^ std::to_integer<std::uint32_t>(*data)) & 0xffU] ^ (state_ >> 8U);
+  }
+
+  // Always eight digits.
+  std::string text() const {
+    char digits[9];
+    (void)std::snprintf(digits, sizeof digits, "%08x", ~state_);
+    return digits;
+  }
+
+ private:
+  static constexpr std::size_t slices = 16;
+  // Table n has the effect of a byte that n more follow.
+  using tables = std::array<std::array<std::uint32_t, 256>, slices>;
+
+  static tables make_tables() {
+    tables table{};
+    for (std::uint32_t byte = 0; byte < 256; ++byte) {
+      std::uint32_t remainder = byte;
+      for (auto& slice : table) {
+        for (int bit = 0; bit < 8; ++bit)
+          remainder = (remainder >> 1U) ^ ((remainder & 1U) * 0xedb88320U);
+        slice[byte] = remainder;
+      }
+    }
+    return table;
+  }
+
+  std::uint32_t state_ = 0xffffffffU;
+};
+
+}  // namespace lowprec::detail::safetensors
+
+namespace lowprec::detail::safetensors {
+
+inline std::map<std::string, std::string> metadata_of(const state_table& table) {
+  std::map<std::string, std::string> metadata;
+  for (const auto& [key, each] : table.settings) {
+    if (!each.value.empty() && (!table.is_exporting || each.role == setting_role::encoding))
+      metadata[key] = each.value;
+  }
+  if (table.is_exporting) metadata[export_key] = "1";
+  return metadata;
+}
 
 // Leaves `file` to be committed.
 inline void write(const std::string& where, std::span<state_entry> entries,
@@ -861,111 +1143,9 @@ inline void write(const std::string& where, std::span<state_entry> entries,
 inline void save(const std::filesystem::path& path, state_table& table) {
   const std::string where = "save '" + path.string() + "'";
   replacement_file file(where, path);
-  write(where, table.entries, table.labels, file);
+  write(where, table.entries, metadata_of(table), file);
   file.commit();
 }
-
-}  // namespace lowprec::detail::safetensors
-// A checkpoint as the hub has it: one file, or shards with an index.
-
-#include <deque>
-#include <filesystem>
-#include <fstream>
-#include <map>
-#include <string>
-
-namespace lowprec::detail::safetensors {
-
-inline constexpr const char* single_name = "model.safetensors";
-inline constexpr const char* index_name = "model.safetensors.index.json";
-
-// The tensors of a file, of an index's shards, or of a folder that has either.
-class input_shards {
- public:
-  input_shards(const std::string& operation, const std::filesystem::path& given) {
-    const std::filesystem::path path = within_folder(operation, given);
-    where_ = operation + " '" + path.string() + "'";
-    if (!path.string().ends_with(".index.json")) {
-      add(operation, path);
-      return;
-    }
-    std::map<std::string, std::size_t> numbers;
-    for (const auto& [tensor, shard] : read_index(path)) {
-      const auto [number, is_new] = numbers.emplace(shard, files_.size());
-      if (is_new) add(operation, path.parent_path() / shard);
-      const tensor_record* const found = find(tensor);
-      if (found == nullptr || found->shard != number->second)
-        fail(where_, "the index puts '", tensor, "' in ", shard, ", which lacks it");
-    }
-  }
-
-  const std::string& where() const { return where_; }
-  const header& contents() const { return all_; }
-  const tensor_record* find(const std::string& name) const {
-    const auto found = all_.tensors.find(name);
-    return found == all_.tensors.end() ? nullptr : &found->second;
-  }
-
-  void read(const tensor_record& tensor, index_t offset, void* target, std::size_t bytes) {
-    files_[tensor.shard].read(tensor.offsets[0] + offset, target, bytes);
-  }
-
- private:
-  // The single file comes first, as in transformers.
-  static std::filesystem::path within_folder(const std::string& operation,
-                                             const std::filesystem::path& path) {
-    std::error_code ignored;
-    if (!std::filesystem::is_directory(path, ignored)) return path;
-    for (const char* name : {single_name, index_name}) {
-      if (std::filesystem::exists(path / name, ignored)) return path / name;
-    }
-    fail(operation + " '" + path.string() + "'", "this is a directory with neither ", single_name,
-         " nor ", index_name);
-  }
-
-  // Each tensor's shard.
-  std::map<std::string, std::string> read_index(const std::filesystem::path& path) const {
-    using json = nlohmann::json;
-    constexpr int max_depth = 16;
-    std::error_code failure;
-    const std::uint64_t size = std::filesystem::file_size(path, failure);
-    if (failure) fail(where_, failure.message());
-    if (size > max_header_bytes)
-      fail(where_, "the index passes the limit of ", max_header_bytes, " bytes");
-    const auto limit_depth = [&](int depth, json::parse_event_t /*event*/, json& /*value*/) {
-      if (depth > max_depth) fail(where_, "the index is nested deeper than ", max_depth);
-      return true;
-    };
-    const json index = json::parse(std::ifstream(path), limit_depth, false);
-    const auto map = index.find("weight_map");
-    if (map == index.end() || !map->is_object())
-      fail(where_, "the index is not JSON with a weight_map");
-
-    std::map<std::string, std::string> shards;
-    for (const auto& entry : map->items()) {
-      const auto* const shard = entry.value().get_ptr<const std::string*>();
-      if (shard == nullptr || std::filesystem::path(*shard).has_parent_path())
-        fail(where_, "the shard of '", entry.key(),
-             "' must be the name of a file beside the index");
-      shards[entry.key()] = *shard;
-    }
-    return shards;
-  }
-
-  void add(const std::string& operation, const std::filesystem::path& path) {
-    const header& own = files_.emplace_back(operation, path).contents();
-    all_.metadata.insert(own.metadata.begin(), own.metadata.end());
-    for (const auto& each : own.tensors) {
-      const auto [place, is_new] = all_.tensors.insert(each);
-      if (!is_new) fail(where_, "'", each.first, "' is in two shards");
-      place->second.shard = files_.size() - 1;
-    }
-  }
-
-  std::string where_;
-  std::deque<input_file> files_;
-  header all_;
-};
 
 }  // namespace lowprec::detail::safetensors
 
@@ -982,6 +1162,28 @@ inline std::vector<state_entry> weights_of(state_table& table) {
                                           : std::move(entry));
   }
   return weights;
+}
+
+// Rounds each floating tensor to nearest, as it is written.
+inline void convert_weights(const std::string& where, std::span<state_entry> weights,
+                            const std::string& type_name) {
+  const dtype* const to = find_dtype(type_name, &dtype::name);
+  // Narrower types need scales.
+  if (to == nullptr || !to->is_floating() || to->kind.bytes < 2)
+    fail(where, "the dtype must be F64, F32, F16 or BF16, not '", type_name, "'");
+  for (state_entry& entry : weights) {
+    const dtype* const from = &dtype_of(where, entry);
+    if (!from->is_floating() || from == to || entry.keeps_type) continue;
+    entry.kind = to->kind;
+    entry.read = [=, name = entry.name, plain = entry.read](index_t first, index_t count,
+                                                            void* piece) {
+      std::vector<any_number> numbers(static_cast<std::size_t>(count));
+      plain(first, count, piece);  // which has room for any type
+      from->widen(static_cast<const std::byte*>(piece), numbers);
+      if (!to->narrow(numbers, static_cast<std::byte*>(piece)))
+        fail(where, "'", name, "' holds a value that is out of range for ", to->name);
+    };
+  }
 }
 
 inline index_t bytes_of(const state_entry& entry) { return entry.kind.packed_bytes(entry.size()); }
@@ -1002,22 +1204,8 @@ inline std::vector<std::span<state_entry>> in_shards(std::span<state_entry> entr
   return shards;
 }
 
-// Readers would take the files of an earlier export for this one's.
-inline void remove_other_exports(const std::string& where, const std::filesystem::path& folder,
-                                 const std::set<std::string>& written) {
-  std::error_code failure;
-  for (std::filesystem::directory_iterator each(folder, failure), end; !failure && each != end;) {
-    const std::string name = each->path().filename().string();
-    const bool is_ours = name == single_name || name == index_name ||
-                         fnmatch("model-[0-9]*-of-[0-9]*.safetensors", name.c_str(), 0) == 0;
-    if (is_ours && !written.contains(name)) std::filesystem::remove(each->path(), failure);
-    if (!failure) each.increment(failure);
-  }
-  if (failure) fail(where, failure.message());
-}
-
 inline void export_weights(const std::filesystem::path& path, index_t max_shard_bytes,
-                           state_table& table) {
+                           const std::string& type_name, state_table& table) {
   const std::string where = "export_weights '" + path.string() + "'";
   if (max_shard_bytes < 1) fail(where, "max_shard_bytes must be at least 1, not ", max_shard_bytes);
   for (const std::string& name : table.merged) {
@@ -1025,39 +1213,30 @@ inline void export_weights(const std::filesystem::path& path, index_t max_shard_
       fail(where, "'", name, "' is merged into its weights already; leave the optimizer out");
   }
   std::vector<state_entry> weights = weights_of(table);
-  const bool is_one_file = path.extension() == ".safetensors";
-  const auto shards = in_shards(weights, is_one_file ? largest_span : max_shard_bytes);
-  std::error_code failure;
-  if (!is_one_file) std::filesystem::create_directories(path, failure);
-  if (failure) fail(where, failure.message());
+  if (!type_name.empty()) convert_weights(where, weights, type_name);
+  const std::map<std::string, std::string> labels = metadata_of(table);
 
-  // No old file is replaced until all new ones are written.
-  std::deque<replacement_file> files;
-  std::set<std::string> names;
-  nlohmann::json index;
+  if (path.extension() == ".safetensors") {
+    check_replaceable(where, path);
+    replacement_file file(where, path);
+    write(where, weights, labels, file);
+    return file.commit();
+  }
+
+  const auto shards = in_shards(weights, max_shard_bytes);
+  export_folder folder(where, path);
+  std::map<std::string, std::string> shard_names;
   index_t total_bytes = 0;
-  for (const std::span<state_entry> shard : shards) {
-    char numbered[80];
-    (void)std::snprintf(numbered, sizeof numbered, "model-%05zu-of-%05zu.safetensors",
-                        files.size() + 1, shards.size());
-    const char* const name = shards.size() == 1 ? single_name : numbered;
-    names.insert(name);
-    write(where, shard, {{export_key, "1"}},
-          files.emplace_back(where, is_one_file ? path : path / name));
-    for (const state_entry& entry : shard) {
-      index["weight_map"][entry.name] = name;
+  for (std::size_t i = 0; i < shards.size(); ++i) {
+    const std::string name = shard_name(i, shards.size());
+    write(where, shards[i], labels, folder.add(name));
+    for (const state_entry& entry : shards[i]) {
+      shard_names[entry.name] = name;
       total_bytes += bytes_of(entry);
     }
   }
-  if (shards.size() > 1) {
-    index["metadata"]["total_size"] = total_bytes;
-    names.insert(index_name);
-    const std::string text = index.dump(2) + '\n';
-    files.emplace_back(where, path / index_name).write(text.data(), text.size());
-  }
-  for (replacement_file& file : files) file.commit();
-
-  if (!is_one_file) remove_other_exports(where, path, names);
+  if (shards.size() > 1) write_index(shard_names, total_bytes, folder.add(index_name));
+  folder.commit();
 }
 
 }  // namespace lowprec::detail::safetensors
@@ -1083,8 +1262,10 @@ struct load_report {
   std::vector<std::string> converted;  ///< Came from another type, or a weight from its master.
   std::vector<std::string> reset;      ///< Were not in the file, and start afresh.
   std::vector<std::string> unused;     ///< Are in the file, and nothing asked for them.
+  /// Layers' settings for training, such as a dropout rate, that had another value when saved.
+  std::vector<std::string> changed{};
 
-  bool is_exact() const { return converted.empty() && reset.empty(); }
+  bool is_exact() const { return converted.empty() && reset.empty() && changed.empty(); }
 };
 
 namespace detail::safetensors {
@@ -1117,15 +1298,15 @@ class loader {
   }
 
   load_report load(state_table& table) {
-    for (const auto& [key, wanted] : table.labels) {
-      if (const std::string* found = label(key); found != nullptr && *found != wanted) {
-        fail(where(), key, " is ", *found, " in the file, but ", wanted, " here");
-      }
-    }
+    for (const auto& [key, each] : table.settings) check_setting(key, each);
     std::vector<transfer> transfers;
     for (const state_entry& entry : table.entries) transfers.push_back(plan(entry));
     for (const auto& [name, tensor] : file_.contents().tensors) {
       if (!used_.contains(&tensor)) report_.unused.push_back(name);
+    }
+    for (const std::string& name : table.lacking) {
+      if (std::ranges::binary_search(report_.unused, name))
+        fail(where(), "the file has '", name, "', but its layer here was built without it");
     }
 
     for (const transfer& each : transfers) {
@@ -1164,6 +1345,14 @@ class loader {
   const std::string* label(const std::string& key) const {
     const auto found = file_.contents().metadata.find(key);
     return found == file_.contents().metadata.end() ? nullptr : &found->second;
+  }
+
+  void check_setting(const std::string& key, const layer_setting& own) {
+    const std::string* const found = label(key);
+    if (found == nullptr || own.value.empty() || *found == own.value) return;
+    if (own.role == setting_role::training) return report_.changed.push_back(key);
+    fail(where(), key, " is ", *found, " in the file, but ", own.value, " here",
+         own.role == setting_role::function ? "; to take only the weights, load an export" : "");
   }
 
   static bool is_scalar(const std::vector<index_t>& shape) {
@@ -1385,17 +1574,27 @@ void save(const std::filesystem::path& path, Objects&&... objects) {
 
 struct export_options {
   extent max_shard_bytes = 5'000'000'000;
+  /// The type of all floating tensors, such as "BF16". By default each is as exact as it is known:
+  /// "F32" for weights that have masters.
+  std::string dtype{};
 };
 
 /// Writes only what PyTorch's `state_dict` has: weights under all of their names, and running
-/// statistics. A path that does not end in `.safetensors` is a folder, as on the hub.
+/// statistics. A path that does not end in `.safetensors` is a folder, as on the hub. It replaces
+/// only what lowprec wrote, and if it fails or is killed, the old export stays whole.
 template <class... Objects>
 void export_weights(const std::filesystem::path& path, const export_options& options,
                     Objects&&... objects) {
+  detail::master_list masters;
   detail::state_table table;
   table.is_exporting = true;
-  state_list(table).add(objects...);
-  detail::safetensors::export_weights(path, options.max_shard_bytes, table);
+  table.masters = &masters;
+  // A layer may come before the optimizer that has its masters.
+  for (const bool seeks_masters : {true, false}) {
+    table.seeks_masters = seeks_masters;
+    state_list(table).add(objects...);
+  }
+  detail::safetensors::export_weights(path, options.max_shard_bytes, options.dtype, table);
 }
 
 template <class First, class... Objects>

@@ -56,39 +56,6 @@
 
 #include <concepts>
 
-#if defined(_OPENMP)
-#include <omp.h>
-
-// Knows whether this process lost threads in a fork. GCC's OpenMP would wait for them for ever.
-
-#if __has_include(<pthread.h>) && !defined(_WIN32)
-#include <pthread.h>
-#define LOWPREC_DETAIL_FORKS
-#endif
-#if __has_include(<sys/single_threaded.h>)
-#include <sys/single_threaded.h>
-#endif
-
-namespace lowprec::detail {
-
-// Written only in a child that has one thread.
-inline bool lost_threads_in_fork = false;
-
-#if defined(LOWPREC_DETAIL_FORKS)
-inline void note_fork() {
-#if __has_include(<sys/single_threaded.h>)
-  if (__libc_single_threaded != 0) return;  // the parent never had a second thread
-#endif
-  lost_threads_in_fork = true;
-}
-
-// At start-up, because the threads may be those of the program's own parallel regions.
-inline const int fork_handler = pthread_atfork(nullptr, nullptr, note_fork);
-#endif
-
-}  // namespace lowprec::detail
-#endif
-
 // The library's one exception, and how its messages are put together.
 
 #include <cstdio>
@@ -278,6 +245,430 @@ template <class... Parts>
 }  // namespace detail
 }  // namespace lowprec
 
+#if defined(_OPENMP)
+// The threads of lp::parallel: a pool for each calling thread, whose workers OpenMP provides.
+
+#if defined(_OPENMP)
+
+#include <omp.h>
+#include <pthread.h>
+#include <strings.h>
+
+#include <atomic>
+#include <cstdlib>
+#include <memory>
+#include <new>
+
+// Knows whether this process lost threads in a fork. GCC's OpenMP would wait for them for ever.
+
+#if __has_include(<pthread.h>) && !defined(_WIN32)
+#include <pthread.h>
+#define LOWPREC_DETAIL_FORKS
+#endif
+#if __has_include(<sys/single_threaded.h>)
+#include <sys/single_threaded.h>
+#endif
+
+namespace lowprec::detail {
+
+// Written only in a child that has one thread.
+inline bool lost_threads_in_fork = false;
+
+#if defined(LOWPREC_DETAIL_FORKS)
+inline void note_fork() {
+#if __has_include(<sys/single_threaded.h>)
+  if (__libc_single_threaded != 0) return;  // the parent never had a second thread
+#endif
+  lost_threads_in_fork = true;
+}
+
+// At start-up, because the threads may be those of the program's own parallel regions.
+inline const int fork_handler = pthread_atfork(nullptr, nullptr, note_fork);
+#endif
+
+}  // namespace lowprec::detail
+// Shares a caller's work with whichever of its workers are free to take it.
+
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <cstddef>
+#include <memory>
+#include <mutex>
+#include <new>
+
+// What a pool of threads asks of the operating system's scheduler.
+
+#include <sched.h>
+
+#include <cstdint>
+#include <ctime>
+
+namespace lowprec::detail::scheduler {
+
+using nanoseconds = std::int64_t;
+inline constexpr nanoseconds microsecond = 1000;
+inline constexpr nanoseconds millisecond = 1000 * microsecond;
+
+inline nanoseconds time_on(clockid_t clock) {
+  timespec time{};
+  clock_gettime(clock, &time);
+  return nanoseconds{time.tv_sec} * 1000 * millisecond + time.tv_nsec;
+}
+
+inline nanoseconds now() { return time_on(CLOCK_MONOTONIC); }
+
+// How long this thread has had a core.
+inline nanoseconds cpu_time() { return time_on(CLOCK_THREAD_CPUTIME_ID); }
+
+// One turn of a loop that spins.
+inline void pause() {
+#if defined(__x86_64__) || defined(__i386__)
+  asm volatile("pause");
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+inline void yield() { sched_yield(); }
+
+#if defined(__linux__)
+
+inline int current_core() { return sched_getcpu(); }
+
+// Linux often wakes a thread on the core of its waker, and leaves it there while the other cores
+// have work. This moves the thread off `core` if it is there, and keeps its affinity.
+inline void leave_core(int core) {
+  cpu_set_t allowed;
+  if (core < 0 || current_core() != core || sched_getaffinity(0, sizeof allowed, &allowed) != 0)
+    return;
+  cpu_set_t others = allowed;
+  CPU_CLR(static_cast<unsigned>(core), &others);
+  if (sched_setaffinity(0, sizeof others, &others) == 0)
+    sched_setaffinity(0, sizeof allowed, &allowed);
+}
+
+#else
+
+inline int current_core() { return -1; }
+inline void leave_core(int /*core*/) {}
+
+#endif
+
+}  // namespace lowprec::detail::scheduler
+// Decides when a worker thread does more harm than good.
+
+namespace lowprec::detail {
+
+// A worker that is preempted in the middle of a task stalls its whole team for a time slice of the
+// scheduler, which may be as long as a hundred operations. So each worker sets the work that it has
+// done against the stalls that it has caused, and rests when they outweigh it.
+class worker_account {
+  using nanoseconds = scheduler::nanoseconds;
+
+ public:
+  // Books an operation in which the worker computed for `worked`, and kept `others` threads waiting
+  // for `stalled`. Returns how long it should now rest.
+  nanoseconds settle(nanoseconds worked, nanoseconds stalled, int others) {
+    const nanoseconds balance = credit_ + worked - smaller(stalled, longest_stall) * others;
+    credit_ = smaller(larger(balance, 0), max_credit);
+    return larger(-balance, 0) * rest_per_loss;
+  }
+
+ private:
+  // It covers the odd stall of an idle machine, and is soon spent on one that has become busy.
+  static constexpr nanoseconds max_credit = 30 * scheduler::millisecond;
+  // A longer one comes from a debugger or a suspended process, not from the scheduler.
+  static constexpr nanoseconds longest_stall = 30 * scheduler::millisecond;
+  // Trying again then costs the team a few percent of its time.
+  static constexpr int rest_per_loss = 32;
+
+  nanoseconds credit_ = max_credit / 4;
+};
+
+}  // namespace lowprec::detail
+
+namespace lowprec::detail {
+
+// The caller offers a job to each worker, starts on it at once, and takes back the offers that are
+// still open when nothing is left. There is no barrier, so a worker that has no core delays nobody.
+//
+// A pool has one caller, which is number 0. Its owner brings the threads, which call `serve`.
+class worker_pool {
+  using nanoseconds = scheduler::nanoseconds;
+
+ public:
+  using work_function = void (*)(const void* work, int part);
+
+  // Threads that wait spin for a while before they sleep, unless the pool is passive. Without
+  // memory, the pool has no workers.
+  worker_pool(int size, bool is_passive) noexcept
+      : mailboxes_(new (std::nothrow) mailbox[static_cast<std::size_t>(size)]),
+        size_(mailboxes_ ? size : 1),
+        is_passive_(is_passive) {}
+
+  int size() const { return size_; }
+
+  // Calls `call(work, part)` once for each part, on the threads whose numbers are below `parts`.
+  // A pool that has closed calls nothing, and returns false.
+  bool run(int parts, work_function call, const void* work) noexcept {
+    // Only this thread makes the state `used`, so it cannot slip between these two.
+    if (!change(use_, used, running) && !change(use_, unused, running)) return false;
+    job_.call = call, job_.work = work, job_.parts = parts;
+    job_.next.store(1, std::memory_order_relaxed);
+    job_.awaited_since.store(0, std::memory_order_relaxed);
+    callers_core_.store(scheduler::current_core(), std::memory_order_relaxed);
+    jobs_.store(jobs_.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
+    const auto threads = static_cast<int>(smaller(parts, size_));
+    for (int worker = 1; worker < threads; ++worker) post(worker, offered);
+    call(work, 0);
+    take_parts();
+    // All offers go first, or a late worker could accept while we wait for another.
+    for (int worker = 1; worker < threads; ++worker) change(state_of(worker), offered, idle);
+    for (int worker = 1; worker < threads; ++worker) await(state_of(worker));
+    use_.store(used, std::memory_order_release);
+    return true;
+  }
+
+  // The life of a worker, from 1 to `size() - 1`. It ends when the pool closes.
+  void serve(int worker) noexcept {
+    std::atomic<int>& state = state_of(worker);
+    worker_account account;
+    while (wait_for_offer(state, account)) {
+      leave_callers_core();
+      // This comes before accepting, because Linux preempts a thread here if its slice is over.
+      const nanoseconds cpu_start = scheduler::cpu_time();
+      if (!change(state, offered, working)) continue;
+      const nanoseconds start = scheduler::now();
+      take_parts();
+      const nanoseconds rest = settle(account, start, cpu_start);
+      if (state.exchange(idle) == awaited) state.notify_one();
+      // Offers still arrive, so the worker joins a long job as soon as it has rested.
+      if (rest > 0) sleep_unless_closed(rest);
+    }
+  }
+
+  // Returns when the pool has closed, and closes it if a whole `period` passes without a job.
+  void close_when_unused(nanoseconds period) noexcept {
+    while (sleep_unless_closed(period)) {
+      if (!change(use_, used, unused) && change(use_, unused, closed)) return dismiss_workers();
+    }
+  }
+
+  // For the caller, between jobs.
+  void close() noexcept {
+    if (use_.exchange(closed) != closed) dismiss_workers();
+  }
+
+ private:
+  enum worker_state : int { idle, asleep, offered, working, awaited, dismissed };
+  enum pool_state : int { unused, used, running, closed };
+
+  struct alignas(128) mailbox {
+    std::atomic<int> state = idle;
+  };
+
+  struct alignas(128) job {
+    work_function call = nullptr;
+    const void* work = nullptr;
+    int parts = 0;
+    std::atomic<int> next = 0;
+    std::atomic<nanoseconds> awaited_since = 0;
+  };
+
+  static bool change(std::atomic<int>& state, int from, int to) {
+    return state.load() == from && state.compare_exchange_strong(from, to);
+  }
+
+  std::atomic<int>& state_of(int worker) const {
+    return mailboxes_[static_cast<std::size_t>(worker)].state;
+  }
+
+  void post(int worker, worker_state message) const {
+    if (state_of(worker).exchange(message) == asleep) state_of(worker).notify_one();
+  }
+
+  void take_parts() {
+    for (int part = job_.next++; part < job_.parts; part = job_.next++) job_.call(job_.work, part);
+  }
+
+  // The caller does not yield as it spins, since that could cost it a time slice.
+  void await(std::atomic<int>& state) {
+    constexpr nanoseconds longest_spin = 500 * scheduler::microsecond;
+    if (state.load() != working) return;
+    if (job_.awaited_since.load(std::memory_order_relaxed) == 0)
+      job_.awaited_since.store(scheduler::now(), std::memory_order_relaxed);
+    const nanoseconds end = job_.awaited_since + (is_passive_ ? 0 : longest_spin);
+    while (state.load() == working && scheduler::now() < end) scheduler::pause();
+    if (change(state, working, awaited)) state.wait(awaited);
+  }
+
+  // Returns false once the worker is dismissed.
+  bool wait_for_offer(std::atomic<int>& state, worker_account& account) {
+    // Operations often follow each other at once. After that, any other thread may have the core.
+    constexpr nanoseconds longest_pause = 10 * scheduler::microsecond;
+    constexpr nanoseconds longest_spin = 2 * scheduler::millisecond;
+    nanoseconds start = scheduler::now();
+    for (;;) {
+      if (const int seen = state.load(); seen != idle) return seen != dismissed;
+      const nanoseconds waited = scheduler::now() - start;
+      if (is_passive_ || waited > longest_spin) {
+        if (change(state, idle, asleep)) state.wait(asleep);
+        // Short jobs are over before a sleeper wakes, so it must spin to catch the next.
+        start = scheduler::now();
+      } else if (waited > longest_pause) {
+        leave_callers_core();
+        yield(account);
+      } else {
+        scheduler::pause();
+      }
+    }
+  }
+
+  // A worker that queues for a core while whole jobs go by is no help, and it makes the scheduler
+  // move other programs onto the caller's core. That costs the caller up to half of the time.
+  void yield(worker_account& account) {
+    constexpr nanoseconds shortest_absence = scheduler::millisecond;
+    const nanoseconds start = scheduler::now();
+    const unsigned jobs_before = jobs_.load(std::memory_order_relaxed);
+    scheduler::yield();
+    const nanoseconds absence = scheduler::now() - start;
+    if (absence < shortest_absence || jobs_.load(std::memory_order_relaxed) - jobs_before < 2)
+      return;
+    if (const nanoseconds rest = account.settle(0, absence / 2, 1); rest > 0)
+      sleep_unless_closed(rest);
+  }
+
+  void leave_callers_core() const {
+    scheduler::leave_core(callers_core_.load(std::memory_order_relaxed));
+  }
+
+  // A stall is time in which the caller waited while this worker had no core.
+  nanoseconds settle(worker_account& account, nanoseconds start, nanoseconds cpu_start) const {
+    constexpr nanoseconds shortest_stall = 200 * scheduler::microsecond;
+    const nanoseconds end = scheduler::now();
+    const nanoseconds elapsed = end - start;
+    const nanoseconds worked =
+        elapsed < shortest_stall ? elapsed : scheduler::cpu_time() - cpu_start;
+    const nanoseconds since = job_.awaited_since.load(std::memory_order_relaxed);
+    const nanoseconds stalled = since == 0 ? 0 : larger(smaller(end - since, elapsed - worked), 0);
+    return account.settle(worked, stalled, job_.parts - 1);
+  }
+
+  // Returns whether the pool is still open.
+  bool sleep_unless_closed(nanoseconds time) {
+    std::unique_lock lock(mutex_);
+    return !closing_.wait_for(lock, std::chrono::nanoseconds(time), [this] { return is_closed_; });
+  }
+
+  void dismiss_workers() {
+    for (int worker = 1; worker < size_; ++worker) post(worker, dismissed);
+    const std::lock_guard lock(mutex_);
+    is_closed_ = true;
+    closing_.notify_all();
+  }
+
+  job job_;
+  std::unique_ptr<mailbox[]> mailboxes_;
+  int size_;
+  bool is_passive_;
+
+  alignas(128) std::atomic<int> callers_core_ = -1;
+  std::atomic<unsigned> jobs_ = 0;
+  alignas(128) std::atomic<int> use_ = used;
+  std::mutex mutex_;
+  std::condition_variable closing_;
+  bool is_closed_ = false;
+};
+
+}  // namespace lowprec::detail
+
+namespace lowprec::detail {
+
+// A parallel region ends in a barrier, so an operation cannot be one. Instead a background thread
+// opens a single region, in which the workers serve the pool. Being OpenMP's, they follow
+// OMP_PROC_BIND and OMP_STACKSIZE. The runtime also counts them, and so keeps the program's other
+// teams, such as libtorch's, from spinning on the cores that they need. The region ends when the
+// pool goes unused, so that those teams may spin again.
+class openmp_team {
+ public:
+  // Calls `call(work, part)` once for each part, on at most `threads` threads.
+  [[gnu::noinline]] static void run(int threads, int parts, worker_pool::work_function call,
+                                    const void* work) noexcept {
+    const bool may_nest = omp_get_active_level() < omp_get_max_active_levels();
+    if (threads > 1 && parts > 1 && may_nest && !is_unavailable) {
+      thread_local openmp_team own;
+      is_unavailable = true;
+      const bool is_done = own.share(threads, parts, call, work);
+      is_unavailable = false;
+      if (is_done) return;
+    }
+    for (int part = 0; part < parts; ++part) call(work, part);
+  }
+
+  openmp_team(const openmp_team&) = delete;
+  openmp_team& operator=(const openmp_team&) = delete;
+
+ private:
+  openmp_team() = default;
+
+  ~openmp_team() {
+    // The threads cannot be joined in a forked child, nor if a functor has called `exit`.
+    if (!lost_threads_in_fork && !is_unavailable) stop();
+    is_unavailable = true;
+  }
+
+  bool share(int threads, int parts, worker_pool::work_function call, const void* work) {
+    if (pool_ != nullptr && pool_->size() >= threads && pool_->run(parts, call, work)) return true;
+    stop();
+    start(threads);
+    return pool_ != nullptr && pool_->run(parts, call, work);
+  }
+
+  // If the system has no memory or no thread to give, there is no pool.
+  LOWPREC_DETAIL_SETUP void start(int threads) {
+    const char* const policy = std::getenv("OMP_WAIT_POLICY");  // NOLINT(concurrency-mt-unsafe)
+    const bool is_passive = policy != nullptr && strcasecmp(policy, "passive") == 0;
+    std::unique_ptr<worker_pool> pool(new (std::nothrow) worker_pool(threads, is_passive));
+    if (pool && pthread_create(&host_, nullptr, host, pool.get()) == 0) pool_ = pool.release();
+  }
+
+  LOWPREC_DETAIL_SETUP void stop() {
+    if (pool_ == nullptr) return;
+    pool_->close();
+    pthread_join(host_, nullptr);
+    delete pool_;
+    pool_ = nullptr;
+  }
+
+  // The region's first thread has the caller's number and place, so it takes no work.
+  static void* host(void* erased) {
+    constexpr scheduler::nanoseconds patience = 1000 * scheduler::millisecond;
+    worker_pool& pool = *static_cast<worker_pool*>(erased);
+    // The region's barrier orders the same, but ThreadSanitizer cannot see it.
+    std::atomic<int> departures = 0;
+#pragma omp parallel num_threads(pool.size())
+    {
+      const int number = omp_get_thread_num();
+      number == 0 ? pool.close_when_unused(patience) : pool.serve(number);
+      ++departures;
+    }
+    (void)departures.load();
+    return nullptr;
+  }
+
+  // While this thread's team has a job, and after it has gone: destructors may still compute.
+  static inline thread_local bool is_unavailable = false;
+
+  worker_pool* pool_ = nullptr;  // owned, unless its threads cannot be joined
+  pthread_t host_{};
+};
+
+}  // namespace lowprec::detail
+
+#endif
+#endif
+
 namespace lowprec {
 
 namespace detail {
@@ -315,8 +706,8 @@ inline namespace with_openmp {
 inline namespace without_openmp {
 #endif
 
-/// OpenMP's threads, or the calling thread: in a build without OpenMP, and in a fork of a process
-/// that had threads.
+/// The calling thread, and as many of OpenMP's threads as are free to help. It works alone in a
+/// build without OpenMP, and in a fork of a process that had threads.
 struct parallel {
   extent threads = 0;  ///< 0 for OpenMP's default: all cores, or OMP_NUM_THREADS.
 
@@ -336,10 +727,14 @@ struct parallel {
   template <class Work>
   void run(int workers, const Work& work) const {
 #if defined(_OPENMP)
-    // Always the whole team: libgomp ends and restarts threads when the team's size changes.
-#pragma omp parallel for num_threads(concurrency()) schedule(static, 1)
+    const auto each = [&work](int worker) { work(worker); };
+    detail::openmp_team::run(
+        concurrency(), workers,
+        [](const void* erased, int worker) { (*static_cast<decltype(&each)>(erased))(worker); },
+        &each);
+#else
+    serial::run(workers, work);
 #endif
-    for (int worker = 0; worker < workers; ++worker) work(worker);
   }
 };
 
@@ -699,6 +1094,7 @@ inline constexpr index_t max_shared_bytes = index_t{4} << 20;
 
 // Chooses the instruction set, once, at run time.
 
+#include <atomic>
 #include <cstdlib>
 #include <string>
 #include <string_view>
@@ -706,6 +1102,7 @@ inline constexpr index_t max_shared_bytes = index_t{4} << 20;
 // What this CPU, and its operating system, can run.
 
 #include <cstddef>
+#include <cstdint>
 #include <initializer_list>
 #include <string_view>
 
@@ -1911,18 +2308,34 @@ inline bool has_avx_vnni() {
   return cpuid_leaf::read(7, 0).eax >= 1 && (cpuid_leaf::read(7, 1).eax & 1U << 4U) != 0;
 }
 
-// Linux kills a process that uses tiles without having asked: arch_prctl(ARCH_REQ_XCOMP_PERM,
-// XFEATURE_XTILEDATA). The permission holds for all its threads.
-inline bool may_use_tiles() {
 #if defined(__linux__)
-  constexpr unsigned bf16_tile_and_int8 = 1U << 22U | 1U << 24U | 1U << 25U;
-  if ((cpuid_leaf::read(7, 0).edx & bf16_tile_and_int8) != bf16_tile_and_int8) return false;
+inline bool arch_prctl_succeeds(long request, long argument) {
   long result = 158;
-  asm volatile("syscall" : "+a"(result) : "D"(0x1023L), "S"(18L) : "rcx", "r11", "memory");
+  asm volatile("syscall" : "+a"(result) : "D"(request), "S"(argument) : "rcx", "r11", "memory");
   return result == 0;
+}
 #else
-  return false;
+inline bool arch_prctl_succeeds(long /*request*/, long /*argument*/) { return false; }
 #endif
+
+inline constexpr unsigned xfeature_tile_data = 18;
+
+// Whether the CPU has tiles and Linux knows them. The question changes nothing in the process.
+inline bool has_tiles() {
+  constexpr unsigned bf16_tile_and_int8 = 1U << 22U | 1U << 24U | 1U << 25U;
+  constexpr long arch_get_xcomp_supp = 0x1021;
+  std::uint64_t features = 0;
+  return (cpuid_leaf::read(7, 0).edx & bf16_tile_and_int8) == bf16_tile_and_int8 &&
+         arch_prctl_succeeds(arch_get_xcomp_supp, reinterpret_cast<std::intptr_t>(&features)) &&
+         (features >> xfeature_tile_data & 1U) != 0;
+}
+
+// Linux kills a process that uses tiles without having asked. The permission holds for all its
+// threads, and from then on `sigaltstack` refuses stacks that have no room for the tiles.
+LOWPREC_DETAIL_SETUP inline bool request_tiles() {
+  constexpr long arch_req_xcomp_perm = 0x1023;
+  return arch_prctl_succeeds(arch_req_xcomp_perm, xfeature_tile_data) &&
+         multiplies_tiles_correctly<amx_tiles>();
 }
 
 LOWPREC_DETAIL_SETUP inline bool supports(isa_level level) {
@@ -1941,7 +2354,7 @@ LOWPREC_DETAIL_SETUP inline bool supports(isa_level level) {
     case isa_level::avx512: return avx512;
     case isa_level::avx512_vnni: return vnni;
     case isa_level::avx512_bf16: return bf16;
-    case isa_level::amx: return bf16 && may_use_tiles() && multiplies_tiles_correctly<amx_tiles>();
+    case isa_level::amx: return bf16 && has_tiles();
     default: return false;
   }
 }
@@ -1987,6 +2400,10 @@ inline vendor own_vendor() {
 inline bool supports(isa_level level) { return level == isa_level::portable; }
 inline vendor own_vendor() { return vendor::other; }
 
+#endif
+
+#if !defined(LOWPREC_DETAIL_X86)
+inline bool request_tiles() { return false; }
 #endif
 
 }  // namespace lowprec::detail::cpu
@@ -2037,6 +2454,17 @@ struct native_dispatch {
     return chosen;
   }
 
+  // The first call asks the system. Only for a CPU whose level is `amx`.
+  static bool obtain_tiles() {
+    static const bool granted = [] {
+      tiles_were_refused = !request_tiles();
+      return !tiles_were_refused;
+    }();
+    return granted;
+  }
+
+  static inline std::atomic<bool> tiles_were_refused = false;
+
   // Calls `f` with a value of the instruction set's type.
   template <class F>
   static void visit([[maybe_unused]] const F& f) {
@@ -2062,7 +2490,9 @@ struct native_dispatch {
 /// The instruction set that CPU kernels use: the best that the CPU has, or at most the one named by
 /// the environment variable LOWPREC_ISA. docs/arrays.md lists the names.
 inline std::string_view instruction_set() {
-  return detail::cpu::name_of(detail::cpu::native_dispatch::level());
+  using namespace detail::cpu;
+  return name_of(native_dispatch::tiles_were_refused ? isa_level::avx512_bf16
+                                                     : native_dispatch::level());
 }
 
 }  // namespace lowprec
@@ -2382,10 +2812,16 @@ constexpr cpu_table table_for(isa_level level, vendor maker = vendor::other) {
   return table;
 }
 
+// Asking for AMX's tiles changes the process, so only a product whose types suit them does that.
+// Any other, and any that is refused, plans as the same CPU without tiles would.
 template <class Dispatch>
-const cpu_table& active_table() {
-  static const cpu_table table =
-      table_for<typename Dispatch::units>(Dispatch::level(), own_vendor());
+const cpu_table& active_table(bool wants_tiles) {
+  using units = typename Dispatch::units;
+  if (Dispatch::level() == isa_level::amx && !(wants_tiles && Dispatch::obtain_tiles())) {
+    static const cpu_table without_tiles = table_for<units>(isa_level::avx512_bf16, own_vendor());
+    return without_tiles;
+  }
+  static const cpu_table table = table_for<units>(Dispatch::level(), own_vendor());
   return table;
 }
 
@@ -2919,14 +3355,19 @@ class step_counter {
  public:
   constexpr step_counter() = default;
   template <std::convertible_to<counter> Integer>
-  LOWPREC_HOST_DEVICE constexpr step_counter(Integer step) : value_(counter{step}) {}
-  LOWPREC_HOST_DEVICE constexpr step_counter(const std::int64_t* step) : signed_source_(step) {}
-  LOWPREC_HOST_DEVICE constexpr step_counter(const std::uint64_t* step) : unsigned_source_(step) {}
+  LOWPREC_HOST_DEVICE constexpr step_counter(Integer step)
+      : value_(counter{step}), is_given_(true) {}
+  LOWPREC_HOST_DEVICE constexpr step_counter(const std::int64_t* step)
+      : signed_source_(step), is_given_(true) {}
+  LOWPREC_HOST_DEVICE constexpr step_counter(const std::uint64_t* step)
+      : unsigned_source_(step), is_given_(true) {}
 
   LOWPREC_HOST_DEVICE constexpr std::uint64_t value() const {
     if (signed_source_ != nullptr) return static_cast<std::uint64_t>(*signed_source_);
     return unsigned_source_ != nullptr ? *unsigned_source_ : value_;
   }
+
+  LOWPREC_HOST_DEVICE constexpr bool is_given() const { return is_given_; }
 
   /// The pointer, or null.
   constexpr const void* source() const {
@@ -2937,15 +3378,34 @@ class step_counter {
   std::uint64_t value_ = 0;
   const std::int64_t* signed_source_ = nullptr;
   const std::uint64_t* unsigned_source_ = nullptr;
+  bool is_given_ = false;
 };
+
+namespace detail {
+
+// A counter that can tell a 0 that was given from one that was left out.
+class optional_counter : public counter {
+ public:
+  constexpr optional_counter() = default;
+  template <std::convertible_to<counter> Integer>
+  LOWPREC_HOST_DEVICE constexpr optional_counter(Integer value) : counter(value), is_given_(true) {}
+
+  LOWPREC_HOST_DEVICE constexpr bool is_given() const { return is_given_ || *this != 0U; }
+
+ private:
+  bool is_given_ = false;
+};
+
+}  // namespace detail
 
 /// Rounds to either neighbour, the nearer the likelier, so that the expected result is exact.
 /// The noise is a pure function of these four counters. Element `i` of an array uses `index + i`.
+/// Given neither `step` nor `index`, the calls with one seed and stream take the steps 0, 1, 2, ...
 struct stochastic {
   counter seed = 0;
   counter stream = 0;
-  step_counter step = 0;
-  counter index = 0;
+  step_counter step = {};
+  detail::optional_counter index = {};
 };
 
 namespace detail {
@@ -3002,11 +3462,6 @@ class noise {
 };
 
 }  // namespace detail
-
-/// The 32 bits that stochastic rounding draws at these counters. The high bits are the best mixed.
-LOWPREC_HOST_DEVICE constexpr std::uint32_t random_bits(const stochastic& counters) {
-  return detail::noise(counters).at<std::uint32_t>(0);
-}
 
 }  // namespace lowprec
 
@@ -3551,6 +4006,114 @@ LOWPREC_HOST_DEVICE constexpr double quotient(double a, double b) {
 }
 
 }  // namespace lowprec::detail::sticky
+// Gives fresh noise to a call whose `stochastic` has neither a step nor an index.
+
+#include <cstddef>
+#include <cstdint>
+#include <cstdio>
+
+// Knows whether this thread is one of several that share an operation.
+
+namespace lowprec::detail {
+
+// It only detects misuse, and decides no result.
+inline thread_local bool is_in_shared_work = false;
+
+}  // namespace lowprec::detail
+
+namespace lowprec {
+namespace detail {
+
+// Counts such calls for each pair of a seed and a stream. The counts are the process's, because a
+// thread's own would start again in each short-lived thread. There is no lock for a fork to
+// inherit.
+class call_counts {
+ public:
+  std::uint64_t next(const stochastic& counters) {
+    std::uint64_t* const own = find(counters);
+    return __atomic_fetch_add(own != nullptr ? own : &of_the_rest_, 1, __ATOMIC_RELAXED);
+  }
+
+  void restart(const stochastic& counters) {
+    if (std::uint64_t* const own = find(counters)) __atomic_store_n(own, 0, __ATOMIC_RELAXED);
+  }
+
+ private:
+  // A program may take a new seed for every number, so the table does not grow. Pairs that find no
+  // room share one count, which keeps their noise fresh.
+  static constexpr std::size_t capacity = std::size_t{1} << 14U;
+  static constexpr std::size_t max_probes = 16;
+
+  struct entry {
+    std::uint64_t key;  // 0 while it is free
+    std::uint64_t calls;
+  };
+
+  std::uint64_t* find(const stochastic& counters) {
+    const std::uint64_t key = mix(mix(counters.seed) ^ counters.stream) | std::uint64_t{1} << 63U;
+    for (std::size_t probe = 0; probe < max_probes; ++probe) {
+      entry& each = entries_[(key + probe) % capacity];
+      std::uint64_t found = __atomic_load_n(&each.key, __ATOMIC_RELAXED);
+      if (found == 0 && __atomic_compare_exchange_n(&each.key, &found, key, false, __ATOMIC_RELAXED,
+                                                    __ATOMIC_RELAXED))
+        found = key;
+      if (found == key) return &each.calls;
+    }
+    return nullptr;
+  }
+
+  entry entries_[capacity]{};
+  std::uint64_t of_the_rest_ = 0;
+};
+
+inline call_counts calls_without_position;
+
+// It is not `constexpr`, so a constant expression that reaches it fails to compile and names it.
+template <class Name>
+LOWPREC_HOST_DEVICE std::uint64_t next_step_or_give_stochastic_a_step_or_an_index(
+    [[maybe_unused]] Name operation, [[maybe_unused]] const stochastic& counters) {
+#if defined(__CUDA_ARCH__)
+  printf("lowprec: in device code, lp::stochastic needs a step or an index\n");
+  __trap();
+  return 0;
+#else
+  if (is_in_shared_work) {
+    fail(operation,
+         "lp::stochastic needs a step or an index in a functor or a kernel that threads share, "
+         "because its calls come in no fixed order");
+  }
+  return calls_without_position.next(counters);
+#endif
+}
+
+template <class Rounding>
+LOWPREC_HOST_DEVICE constexpr bool wants_fresh_noise(const Rounding& /*rounding*/) {
+  return false;
+}
+LOWPREC_HOST_DEVICE constexpr bool wants_fresh_noise(const stochastic& counters) {
+  return !counters.step.is_given() && !counters.index.is_given();
+}
+
+// The rounding that one call of a public function uses throughout. Applying it twice is harmless.
+template <class Name, class Rounding>
+LOWPREC_HOST_DEVICE constexpr Rounding for_one_call(Name /*operation*/, const Rounding& rounding) {
+  return rounding;
+}
+template <class Name>
+LOWPREC_HOST_DEVICE constexpr stochastic for_one_call(Name operation, stochastic counters) {
+  if (wants_fresh_noise(counters))
+    counters.step = next_step_or_give_stochastic_a_step_or_an_index(operation, counters);
+  return counters;
+}
+
+}  // namespace detail
+
+/// The 32 bits that stochastic rounding draws at these counters. The high bits are the best mixed.
+LOWPREC_HOST_DEVICE constexpr std::uint32_t random_bits(const stochastic& counters) {
+  return detail::noise(detail::for_one_call("random_bits", counters)).at<std::uint32_t>(0);
+}
+
+}  // namespace lowprec
 
 namespace lowprec {
 
@@ -3652,6 +4215,11 @@ LOWPREC_HOST_DEVICE constexpr To round_to(Wide x, const Prepared& rounding, inde
   return __builtin_bit_cast(To, static_cast<typename codes<to>::storage>(bits));
 }
 
+template <class To, class Wide>
+LOWPREC_HOST_DEVICE constexpr bool holds(Wide x) {
+  return Wide{float{round_to<To, saturate_keep_inf>(x, nearest_even{})}} == x;
+}
+
 // A code is a value's bits without their padding.
 
 template <element T>
@@ -3692,7 +4260,15 @@ LOWPREC_HOST_DEVICE constexpr To cast(From value, const Rounding& rounding = {},
   static_assert(detail::number<From>,
                 "lowprec: cast converts from a built-in number or a lowprec number type");
   detail::check_policies<Rounding, Overflow>();
-  return detail::round_to<To, Overflow>(detail::widened(value), detail::prepare(rounding));
+  const auto wide = detail::widened(value);
+  if constexpr (std::same_as<Rounding, stochastic>) {
+    // A constant expression has no fresh noise, but a value that `To` holds needs none.
+    if (__builtin_is_constant_evaluated() && detail::wants_fresh_noise(rounding) &&
+        detail::holds<To>(wide))
+      return detail::round_to<To, Overflow>(wide, nearest_even{});
+  }
+  return detail::round_to<To, Overflow>(wide,
+                                        detail::prepare(detail::for_one_call("cast", rounding)));
 }
 
 /// A number in a narrow format. `T op T` is correctly rounded and gives `T`. Any other mix, and
@@ -3996,11 +4572,20 @@ void check_reach(std::string_view operation, const Exec& exec, std::string_view 
   }
 }
 
+// What an operation gives to its kernels in place of the user's rounding. It may use up a step of
+// fresh noise, so it comes after the other checks.
 template <class Exec, class Rounding>
-void check_reach(std::string_view operation, const Exec& exec, const Rounding& rounding) {
-  if constexpr (std::is_same_v<Rounding, stochastic>) {
+[[nodiscard]] Rounding checked_rounding(std::string_view operation, const Exec& exec,
+                                        const Rounding& rounding) {
+  if constexpr (std::is_same_v<Rounding, stochastic> && !backend<Exec>::is_host_memory) {
     check_reach(operation, exec, "the rounding's step", rounding.step.source());
+    if (wants_fresh_noise(rounding) && backend<Exec>::is_capturing(exec)) {
+      fail(operation,
+           "every replay of a captured graph would repeat this noise; give "
+           "lp::stochastic a step in the device's memory, such as opt.steps_ptr()");
+    }
   }
+  return for_one_call(operation, rounding);
 }
 
 // Work on different streams would not wait for each other.
@@ -4145,10 +4730,8 @@ template <class T, class Rounding, class Overflow, class Wide>
 LOWPREC_HOST_DEVICE constexpr T round_as(Wide x) {
   if constexpr (std::same_as<Rounding, stochastic>) {
     // Where there is no stream, only what needs no noise can be rounded.
-    if (__builtin_is_constant_evaluated()) {
-      const T nearest = round_to<T, Overflow>(x, nearest_even{});
-      if (Wide{float{nearest}} == x) return nearest;
-    }
+    if (__builtin_is_constant_evaluated() && holds<T>(x))
+      return round_to<T, Overflow>(x, nearest_even{});
 #if defined(__CUDA_ARCH__)
     lowprec_stochastic_rounded_is_for_the_host_use_cast_in_kernels();
     return {};
@@ -4170,9 +4753,11 @@ LOWPREC_HOST_DEVICE constexpr double sum_for(double a, double b) {
 }  // namespace detail
 
 /// Restarts the calling thread's noise for `rounded<T, stochastic>`. A thread that never calls this
-/// has seed 0 and a stream of its own.
+/// has seed 0 and a stream of its own. It also restarts the fresh noise of `stochastic{seed,
+/// stream}`.
 inline void seed_rounding(counter seed, counter stream = 0) {
   detail::noise_of_this_thread() = {detail::noise({.seed = seed, .stream = stream})};
+  detail::calls_without_position.restart({.seed = seed, .stream = stream});
 }
 
 /// A `T` that stands in for `float` or `double` in templated code. Each operation, also with a
@@ -4630,7 +5215,7 @@ LOWPREC_LANEWISE Lanes fold_into_each(Lanes values, Combine combine) {
   using bits = typename Isa::u32;
   constexpr bool are_floats = std::same_as<Lanes, typename Isa::f32>;
   if constexpr (requires { &Isa::zip; }) {
-    for (int live = Isa::width; live > 1; live /= 2) {
+    unroll<std::countr_zero(unsigned{Isa::width})>([&](int /*round*/) LOWPREC_INLINE {
       bits low;
       bits high;
       if constexpr (are_floats) {
@@ -4640,7 +5225,7 @@ LOWPREC_LANEWISE Lanes fold_into_each(Lanes values, Combine combine) {
         Isa::zip(values, values, low, high);
         values = combine(low, high);
       }
-    }
+    });
     return values;
   } else {
     for (int live = Isa::width / 2; live > 0; live /= 2) {
@@ -5382,10 +5967,28 @@ concept lanewise_functor = F::lanewise;
 
 namespace detail {
 
+#if defined(__CUDA_ARCH__)
+// nvcc lets a host-device template call a functor that exists only on the host, and then emits a
+// kernel that does nothing. The same call from a device function fails to compile.
+template <class F, class... Arguments>
+__device__ auto call_on_device(const F& f, const Arguments&... arguments) {
+  return f(arguments...);
+}
+#endif
+
 LOWPREC_DETAIL_CALLS_USER_CODE
 template <class F, class... Arguments>
+LOWPREC_LANEWISE auto call_functor(const F& f, const Arguments&... arguments) {
+#if defined(__CUDA_ARCH__)
+  return call_on_device(f, arguments...);
+#else
+  return f(arguments...);
+#endif
+}
+
+template <class F, class... Arguments>
 LOWPREC_LANEWISE float call_scalar(const F& f, Arguments... arguments) {
-  return static_cast<float>(f(arguments...));
+  return static_cast<float>(call_functor(f, arguments...));
 }
 
 template <class Isa, class F, class... Spilled>
@@ -5398,7 +6001,7 @@ LOWPREC_LANEWISE typename Isa::f32 call_per_lane(const F& f, int count, const Sp
 template <class Isa, class F, class... Lanes>
 LOWPREC_LANEWISE typename Isa::f32 call_on_lanes(const F& f, int count, const Lanes&... inputs) {
   if constexpr (lanewise_functor<F>) {
-    return f(inputs...);
+    return call_functor(f, inputs...);
   } else {
     return call_per_lane<Isa>(f, count, lane_array<Isa, float>::rounded(inputs)...);
   }
@@ -5459,9 +6062,9 @@ LOWPREC_LANEWISE typename Site::lanes apply_epilogue(const Epilogue& epilogue,
   using isa = typename Site::isa;
   if constexpr (lanewise_functor<Epilogue>) {
     if constexpr (std::invocable<const Epilogue&, const typename Site::lanes&, const Site&>) {
-      return epilogue(sums, site);
+      return call_functor(epilogue, sums, site);
     } else {
-      return epilogue(sums);
+      return call_functor(epilogue, sums);
     }
   } else if constexpr (std::invocable<const Epilogue&, float, index_t, index_t>) {
     const auto sum = lane_array<isa, float>::rounded(sums);
@@ -5531,10 +6134,9 @@ auto checked_output_stage(std::string_view operation, const Exec& exec,
   check_policies<Rounding, Overflow>();
   detail::check_distinct_elements(operation, "the output", output);
   check_reach(operation, exec, "the output", output);
-  check_reach(operation, exec, rounding);
   check_epilogue(operation, exec, epilogue, output, columns);
-  return output_stage<std::decay_t<const Epilogue&>, Rounding, Overflow>{epilogue, rounding,
-                                                                         columns};
+  return output_stage<std::decay_t<const Epilogue&>, Rounding, Overflow>{
+      epilogue, checked_rounding(operation, exec, rounding), columns};
 }
 
 }  // namespace detail
@@ -5747,6 +6349,7 @@ chain<rescale, std::decay_t<const Epilogue&>> rescaled(line_scales rows, line_sc
 }  // namespace lowprec
 // The geometry of a window that slides over an image, for convolution and pooling.
 
+#include <string>
 #include <string_view>
 
 namespace lowprec {
@@ -5758,6 +6361,8 @@ struct extent2d {
 };
 
 namespace detail {
+
+inline std::string extent_text(extent2d both) { return text_of(both.height, " x ", both.width); }
 
 // One axis. Tap `t` of the window at position `p` reads the source at (p * stride - padding + t *
 // dilation) / divisor, or zero if that is not a coordinate of it.
@@ -6340,7 +6945,7 @@ struct map_kernel {
 
   template <class Team>
   LOWPREC_LANEWISE void operator()(const Team& team, index_t chunk) const {
-    body(team, chunk * chunk_size, smaller((chunk + 1) * chunk_size, size));
+    call_functor(body, team, chunk * chunk_size, smaller((chunk + 1) * chunk_size, size));
   }
 };
 
@@ -6500,29 +7105,28 @@ void transform_views(std::string_view operation, const Exec& exec, const F& f,
   (check_in_place_or_apart(operation, output, inputs), ...);
   (check_reach(operation, exec, "an input", inputs), ...);
   check_reach(operation, exec, "the output", output);
-  check_reach(operation, exec, rounding);
+  const Rounding checked = checked_rounding(operation, exec, rounding);
 
   if (output.is_contiguous() && (inputs.is_contiguous() && ...)) {
-    transform_arrays(exec, output.size(), f, rounding, overflow, output.data(),
+    transform_arrays(exec, output.size(), f, checked, overflow, output.data(),
                      static_cast<const In*>(inputs.data())...);
   } else {
-    transform_arrays(exec, output.size(), f, rounding, overflow, output,
+    transform_arrays(exec, output.size(), f, checked, overflow, output,
                      array_view<const In, Rank>(inputs)...);
   }
 }
 
 // For an operation from one array to another of its shape, either of which may be packed. Checks
 // them, and calls f(source, target) with what a cursor takes: pointers, if both are contiguous.
-template <class Exec, any_view Source, any_view Target, class Rounding, class F>
+template <class Exec, any_view Source, any_view Target, class F>
 void with_checked_arrays(std::string_view operation, const Exec& exec, const Source& source,
-                         const Target& target, const Rounding& rounding, const F& f) {
+                         const Target& target, const F& f) {
   check_element_types<typename Target::element_type, typename Source::element_type>();
   static_assert(Source::rank == Target::rank, "lowprec: source and target must have the same rank");
   check_shape(operation, "the source", source, target.shape());
   detail::check_distinct_elements(operation, "the target", memory_of(target));
   check_operand(operation, exec, "the source", memory_of(source), "the target", memory_of(target));
   check_reach(operation, exec, "the target", memory_of(target));
-  check_reach(operation, exec, rounding);
   if (source.is_contiguous() && target.is_contiguous()) {
     f(const_data(source), target.data());
   } else if constexpr (is_packed<Source>) {
@@ -6555,11 +7159,12 @@ requires detail::is_packed<Source> || detail::is_packed<Target>
 void convert(const Exec& exec, const Source& source, const Target& target,
              const Rounding& rounding = {}, Overflow overflow = {}) {
   detail::check_policies<Rounding, Overflow>();
-  detail::with_checked_arrays("convert", exec, source, target, rounding,
-                              [&](const auto& from, const auto& to) {
-                                detail::transform_arrays(exec, target.size(), detail::identity{},
-                                                         rounding, overflow, to, from);
-                              });
+  detail::with_checked_arrays(
+      "convert", exec, source, target, [&](const auto& from, const auto& to) {
+        detail::transform_arrays(exec, target.size(), detail::identity{},
+                                 detail::checked_rounding("convert", exec, rounding), overflow, to,
+                                 from);
+      });
 }
 
 /// `transform(exec, f, inputs..., output)` sets `output[i] = f(inputs[i]...)`. A rounding, and then
@@ -6741,6 +7346,8 @@ struct allowed_units {
     return {fits_in<format_of<A>, formats::bfloat16> && fits_in<format_of<B>, formats::bfloat16>,
             !std::same_as<Matmul, as_stored>, std::same_as<Matmul, block_int8>};
   }
+
+  constexpr bool suit_tiles() const { return bf16 || int8; }
 
   constexpr bool has(packed_type element) const {
     const bool each[] = {true, bf16, int16, int8};
@@ -7876,6 +8483,7 @@ class flushed_subnormals {
 #include <atomic>
 #include <cfenv>
 #include <exception>
+#include <utility>
 
 namespace lowprec::detail::cpu {
 
@@ -7895,6 +8503,9 @@ class task_queue {
     if (!failed_.exchange(true)) failure_ = cause;
   }
 
+  void finish_worker() { ++finished_workers_; }
+  int finished_workers() const { return finished_workers_; }
+
   void rethrow_failure() const {
     if (failure_) std::rethrow_exception(failure_);
   }
@@ -7902,6 +8513,7 @@ class task_queue {
  private:
   std::atomic<index_t> next_ = 0;
   index_t size_;
+  std::atomic<int> finished_workers_ = 0;
   std::atomic<bool> failed_ = false;
   std::exception_ptr failure_;
 };
@@ -7931,6 +8543,12 @@ class thread_pool {
              }};
     std::fegetenv(&work.callers_mode);
     run_(exec_, workers, work);
+    if (const int finished = queue.finished_workers(); finished != workers) {
+      fail("executor", "run(", workers,
+           ", work) must call work once for each worker and wait for "
+           "them all, but it returned after ",
+           finished, " calls");
+    }
     queue.rethrow_failure();
   }
 
@@ -7947,6 +8565,7 @@ class thread_pool {
       std::fenv_t own_mode;
       std::fegetenv(&own_mode);
       std::fesetenv(&callers_mode);
+      const bool was_in_shared_work = std::exchange(is_in_shared_work, true);
 #if defined(__cpp_exceptions)
       try {
         call(worker, *queue);
@@ -7956,7 +8575,9 @@ class thread_pool {
 #else
       call(worker, *queue);
 #endif
+      is_in_shared_work = was_in_shared_work;
       std::fesetenv(&own_mode);
+      queue->finish_worker();
     }
   };
 
@@ -12374,7 +12995,8 @@ template <class Dispatch>
 void run_conv(const thread_pool& pool, const conv_call& call) {
   using method = product_plan::method;
   const conv_problem& problem = call.problem;
-  const product_plan plan = planner(active_table<Dispatch>(), pool.size()).plan(problem);
+  const product_plan plan =
+      planner(active_table<Dispatch>(problem.allowed.suit_tiles()), pool.size()).plan(problem);
   const thread_scratch<conv_layouts> layouts;
   layouts->describe(problem, plan);
 
@@ -12387,7 +13009,7 @@ void run_conv(const thread_pool& pool, const conv_call& call) {
     return perform_tasks<few_channels_worker>(pool, work, window_pass::over_elements(problem));
   if (plan.algorithm == method::depthwise)
     return perform_tasks<depthwise_worker>(pool, work, window_pass::of(problem),
-                                           call.depthwise_for(active_table<Dispatch>()));
+                                           call.depthwise_for(active_table<Dispatch>(false)));
   if (plan.algorithm == method::col2im) {
     const image_slices slices(problem.geometry, problem.x.extent(0), problem.w.extent(3),
                               plan.slice_rows);
@@ -13013,7 +13635,8 @@ void run_gemm(const thread_pool& pool, gemm_call& call) {
   auto& [problem, c, batch, data, gemv_kernel_for] = call;
   problem.reused = {batch.count > 1 && batch.a == 0,
                     batch.count > 1 ? batch.b == 0 : held_operand::of(data.b.data) != nullptr};
-  const product_plan plan = planner(active_table<Dispatch>(), pool.size()).plan(problem);
+  const product_plan plan =
+      planner(active_table<Dispatch>(problem.allowed.suit_tiles()), pool.size()).plan(problem);
   if (plan.swaps_operands) {
     std::swap(problem.a, problem.b);
     std::swap(data.a, data.b);
@@ -13081,7 +13704,8 @@ struct dry_run {
   template <class Problem>
   void plan(const Problem& problem) const {
     // The unit does not depend on the threads.
-    const packed_type element = planner(active_table<Dispatch>(), 1).plan(problem).unit->element;
+    const cpu_table& table = active_table<Dispatch>(problem.allowed.suit_tiles());
+    const packed_type element = planner(table, 1).plan(problem).unit->element;
     integer_bits = element == packed_type::int8 ? 8 : (element == packed_type::int16 ? 16 : 0);
   }
 };
@@ -13133,7 +13757,7 @@ bool prepack(const array_view<const T, 4>& w, const prepack_options& options,
              buffer<T, Exec>& memory) {
   constexpr allowed_units allowed = allowed_units::of<as_stored, Input, T>();
   const auto shape = operand_shape<4>::of(w);
-  const unit* const chosen = planner(active_table<Dispatch>(), 1)
+  const unit* const chosen = planner(active_table<Dispatch>(allowed.suit_tiles()), 1)
                                  .prepacking_unit(shape, options.groups, options.rows, allowed);
   if (chosen == nullptr || w.size() == 0) return false;
 
@@ -13369,7 +13993,8 @@ struct small_code {
   template <class Dispatch, class Matmul, class A, class B, class C, class Stage>
   [[gnu::noinline, gnu::cold]] static small_code of(const Stage& stage) {
     constexpr allowed_units allowed = allowed_units::of<Matmul, A, B>();
-    const auto units = small_units::of(active_table<Dispatch>(), allowed, shared_type_of<A, B>);
+    const auto units = small_units::of(active_table<Dispatch>(allowed.suit_tiles()), allowed,
+                                       shared_type_of<A, B>);
     const unit& chosen = *units.chosen;
     small_gemv_function gemv = nullptr;
     if constexpr (std::same_as<A, B>) gemv = small_gemv_kernel<Dispatch, A>(chosen);
@@ -14053,8 +14678,9 @@ void fill_from(std::string_view operation, const Exec& exec, const array_view<T,
     check_range(operation, "the size", size, size >= 0, "at least 0");
   check_contiguous(operation, "the array", array);
   check_reach(operation, exec, "the array", array);
-  check_reach(operation, exec, counters);
-  launch_ranges(exec, array.size(), fill_body<T, Kind>{array.data(), size, counters});
+  launch_ranges(
+      exec, array.size(),
+      fill_body<T, Kind>{array.data(), size, checked_rounding(operation, exec, counters)});
 }
 
 }  // namespace detail
@@ -14062,10 +14688,11 @@ void fill_from(std::string_view operation, const Exec& exec, const array_view<T,
 /// These three take contiguous arrays.
 template <class Exec, class T, std::size_t Rank>
 void fill(const Exec& exec, const array_view<T, Rank>& array, float value) {
-  detail::fill_from<detail::distribution::constant>("fill", exec, array, value, {});
+  detail::fill_from<detail::distribution::constant>("fill", exec, array, value, {.step = 0});
 }
 
-/// Within plus and minus `bound`, before it is rounded to `T`. The counters fix the draw.
+/// Within plus and minus `bound`, before it is rounded to `T`. The counters choose the draw, as
+/// they do for a rounding.
 template <class Exec, class T, std::size_t Rank>
 void fill_uniform(const Exec& exec, const array_view<T, Rank>& array, float bound,
                   const stochastic& counters = {}) {
@@ -14131,15 +14758,15 @@ LOWPREC_LANEWISE float largest_of(const Team& team, const typename Team::bits& m
       team.reduce(fold_lanes<typename Team::isa>(magnitudes, maximum{}), maximum{}));
 }
 
-// Raises `*amax` to the largest finite magnitude in a range.
-template <class Team, class Source>
+// Raises `*amax` to the largest finite magnitude in a range, or to the largest of all.
+template <bool OnlyFinite = true, class Team, class Source>
 LOWPREC_LANEWISE void measure_range(const Team& team, const Source& source, index_t begin,
                                     index_t end, float* amax) {
   typename Team::bits largest = 0U;
   team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
     const auto x = at.load(source);
-    largest =
-        lane::select(lane::is_finite(x), lane::max(largest, lane::to_bits(lane::abs(x))), largest);
+    const auto raised = lane::max(largest, lane::to_bits(lane::abs(x)));
+    largest = OnlyFinite ? lane::select(lane::is_finite(x), raised, largest) : raised;
   });
   const float found = largest_of(team, largest);
   if (team.leads()) team.raise_to(amax, found);
@@ -14217,7 +14844,7 @@ struct scaled_items {
   }
 };
 
-template <class Source>
+template <class Source, bool OnlyFinite = true>
 struct measure_kernel {
   scaled_items items;
   Source source;
@@ -14226,11 +14853,11 @@ struct measure_kernel {
   template <class Team>
   LOWPREC_LANEWISE void operator()(const Team& team, index_t number) const {
     const auto item = items[number];
-    measure_range(team, source, item.begin, item.end, &amax(item.scale));
+    measure_range<OnlyFinite>(team, source, item.begin, item.end, &amax(item.scale));
   }
 };
 
-// Turns each amax into its scale.
+// Turns each amax into its scale, which is NaN if the amax is not finite.
 template <class T>
 struct fit_body {
   array_view<float, 1> values;
@@ -14239,7 +14866,9 @@ struct fit_body {
   template <class Team>
   LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
     team.each_index(end - begin, [&](index_t i) LOWPREC_INLINE {
-      values(begin + i) = fitted_scale<T>(values(begin + i), margin);
+      const float amax = values(begin + i);
+      values(begin + i) = lane::is_finite(amax) ? fitted_scale<T>(amax, margin)
+                                                : lane::from_bits(codes<binary32>::nan);
     });
   }
 };
@@ -14325,7 +14954,9 @@ void quantize_arrays(const Exec& exec, index_t size, scaled_items items, const S
   if constexpr (!std::is_const_v<Scale>) {
     if (options.scales == scaling::fitted) {
       launch_ranges(exec, items.scales, clear_body{scales});
-      items.launch_over(exec, size, measure_kernel<Source>{items, source, scales});
+      // fp6 and fp4 have no NaN of their own, so their scale has to show one.
+      constexpr bool values_show_nan = codes<format_of<To>>::has_nan;
+      items.launch_over(exec, size, measure_kernel<Source, values_show_nan>{items, source, scales});
       launch_ranges(exec, items.scales, fit_body<To>{scales, options.margin});
     }
   }
@@ -14339,7 +14970,7 @@ void quantize_arrays(const Exec& exec, index_t size, scaled_items items, const S
 }  // namespace detail
 
 /// `target.values = source / scale`. Finite values clamp; infinity and NaN stay non-finite where
-/// the format can say so.
+/// the format can say so. In fp6 and fp4 they make a fitted scale NaN.
 template <class Exec, class From, std::size_t Rank, class To, class Scale, detail::any_view Values,
           class Rounding = nearest_even>
 void quantize(const Exec& exec, const array_view<From, Rank>& source,
@@ -14350,12 +14981,12 @@ void quantize(const Exec& exec, const array_view<From, Rank>& source,
       std::numeric_limits<std::remove_cv_t<To>>::max_exponent <= 16,
       "lowprec: quantize writes a type of little range, such as fp8; use convert for others");
   const auto items = detail::scaled_items::of(target);
-  detail::with_checked_arrays("quantize", exec, source, target.values, rounding,
-                              [&](const auto& from, const auto& to) {
-                                detail::check_quantize_options(exec, source, target, options);
-                                detail::quantize_arrays<To>(exec, source.size(), items, from, to,
-                                                            target.scales, options, rounding);
-                              });
+  detail::with_checked_arrays(
+      "quantize", exec, source, target.values, [&](const auto& from, const auto& to) {
+        detail::check_quantize_options(exec, source, target, options);
+        detail::quantize_arrays<To>(exec, source.size(), items, from, to, target.scales, options,
+                                    detail::checked_rounding("quantize", exec, rounding));
+      });
 }
 
 /// `target = source.values * scale`
@@ -14367,13 +14998,14 @@ void dequantize(const Exec& exec, const scaled_view<From, Rank, Scale, Values>& 
   detail::check_policies<Rounding, Overflow>();
   const auto items = detail::scaled_items::of(source);
   detail::with_checked_arrays(
-      "dequantize", exec, source.values, target, rounding,
+      "dequantize", exec, source.values, target,
       [&]<class Source, class Target>(const Source& from, const Target& to) {
         detail::check_operand("dequantize", exec, "the scales", source.scales, "the target",
                               target);
         items.launch_over(exec, target.size(),
                           detail::dequantize_kernel<Source, Target, Rounding, Overflow>{
-                              items, from, to, source.scales, rounding});
+                              items, from, to, source.scales,
+                              detail::checked_rounding("dequantize", exec, rounding)});
       });
 }
 
@@ -14734,11 +15366,13 @@ void quantize(const Exec& exec, const array_view<From, Rank>& source, const Bloc
   detail::check_element_types<typename decltype(detail::values_of(target).scales)::element_type,
                               From>();
   detail::check_policies<Rounding, saturate>();
-  detail::check_reach(name, exec, rounding);
   detail::check_reach(name, exec, "the count of clamped values", options.clamped);
-  detail::with_plain_array(
-      name, exec, target, "the source", array_view<const From, Rank>(source),
-      [&](const auto& from) { detail::quantize_to_blocks(exec, from, target, options, rounding); });
+  detail::with_plain_array(name, exec, target, "the source", array_view<const From, Rank>(source),
+                           [&](const auto& from) {
+                             detail::quantize_to_blocks(
+                                 exec, from, target, options,
+                                 detail::checked_rounding(name, exec, rounding));
+                           });
 }
 
 /// `target = values * scales`
@@ -14749,10 +15383,10 @@ void dequantize(const Exec& exec, const Blocks& source, const array_view<To, Ran
   constexpr std::string_view name = "dequantize";
   detail::check_element_types<To>();
   detail::check_policies<Rounding, Overflow>();
-  detail::check_reach(name, exec, rounding);
   detail::check_distinct_elements(name, "the target", target);
   detail::with_plain_array(name, exec, source, "the target", target, [&](const auto& to) {
-    detail::dequantize_blocks(exec, source, to, rounding, overflow);
+    detail::dequantize_blocks(exec, source, to, detail::checked_rounding(name, exec, rounding),
+                              overflow);
   });
 }
 
@@ -15013,6 +15647,7 @@ struct gradient_target {
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -15029,8 +15664,35 @@ struct attached_statistic {
   array_view<float, 1> proposed;
 };
 
+// An optimizer's more exact copy of some weights, which an export takes in their place.
+struct master_source {
+  const void* weights;
+  index_t size;
+  std::function<void(index_t first, index_t count, void* floats)> read;  // to the host's memory
+};
+
+// What a layer's setting decides, and so what a load does if the file has another value.
+enum class setting_role {
+  encoding,  // what the stored numbers mean: an error, and an export has it too
+  function,  // what the layer computes from them: an error
+  training   // only how it trains: the load is not exact
+};
+
+struct layer_setting {
+  std::string value;
+  setting_role role = setting_role::function;
+};
+
+template <class... Parts>
+layer_setting training_setting(const Parts&... parts) {
+  return {text_of(parts...), setting_role::training};
+}
+
 struct memory_record {
-  std::uint64_t version = 0;  // counts the library's writes
+  // Of the layer that owns these weights, so that an optimizer's checkpoint has them too.
+  std::map<std::string, layer_setting> settings;
+  std::vector<std::weak_ptr<master_source>> masters;  // the latest optimizer's first
+  std::uint64_t version = 0;                          // counts the library's writes
   bool is_freed = false;
   bool is_temporary = false;   // an arena may lend it on once its block has returned
   bool holds_filters = false;  // a convolution's weights: K, R, S, C
@@ -15304,6 +15966,7 @@ class pass_buffer : public pass_memory<Exec> {
 #include <cstddef>
 #include <functional>
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -15438,6 +16101,7 @@ struct state_entry {
   index_t unit = 1;            // pieces begin at multiples of this
   bool is_converted = false;   // `data` holds it in another form
   bool is_rounded = false;     // so that what is loaded is not quite the file's
+  bool keeps_type = false;     // whatever type an export is asked for
   bool holds_filters = false;  // K, R, S, C, which PyTorch stores as K, C, R, S
 
   template <class T, class Exec>
@@ -15599,10 +16263,32 @@ struct renamed_object {
   Object object;
 };
 
+// The masters that an export can take in place of weights.
+struct master_list {
+  std::map<const void*, master_source> listed;  // by their weights
+
+  // That of a listed optimizer, or else of the one that trains their layer, or null.
+  LOWPREC_DETAIL_ON_DEMAND
+  [[gnu::noinline]] const master_source* find(const void* weights, index_t size) const {
+    const auto found = listed.find(weights);
+    if (found != listed.end() && found->second.size == size) return &found->second;
+    const shared_record owner = record_of(weights);
+    if (!owner) return nullptr;
+    for (const auto& each : owner->masters) {
+      const auto alive = each.lock();
+      if (alive && alive->weights == weights && alive->size == size) return alive.get();
+    }
+    return nullptr;
+  }
+};
+
 // All that a save or a load goes through.
 struct state_table {
   bool is_loading = false;
   bool is_exporting = false;
+  // An export lists its objects twice. The first time, it keeps only the optimizers' masters.
+  bool seeks_masters = false;
+  master_list* masters = nullptr;
   // The shape of a tensor in the file that is being loaded, or null.
   std::function<const std::vector<index_t>*(const std::string&)> look_up = [](const std::string&) {
     return nullptr;
@@ -15613,8 +16299,9 @@ struct state_table {
   renaming stored_name = [](const std::string& name) { return name; };
   std::vector<state_entry> entries;
   std::map<std::string, std::size_t> places;
-  std::map<std::string, std::string> labels;  // which a file must agree with
-  std::vector<std::string> merged;            // adapters that an export has added to their weights
+  std::map<std::string, layer_setting> settings;  // which a file's metadata must agree with
+  std::vector<std::string> lacking;               // parameters that layers were built without
+  std::vector<std::string> merged;  // adapters that an export has added to their weights
   std::vector<std::function<void()>> after_loading;
   std::vector<std::function<void()>> unless_loaded;  // takes back the room that objects have made
 
@@ -15638,11 +16325,27 @@ struct state_table {
     return read_float(stored_name(name));
   }
 
-  std::string_view operation() const { return is_loading ? "load" : "save"; }
+  std::string_view operation() const {
+    if (is_exporting) return "export_weights";
+    return is_loading ? "load" : "save";
+  }
+
+  // Layers without weights may share a name. If they disagree, the setting is left empty.
+  LOWPREC_DETAIL_ON_DEMAND
+  [[gnu::noinline]] void add_setting(const std::string& key, const layer_setting& setting) {
+    std::string& known = settings.emplace(stored_name(key), setting).first->second.value;
+    if (known != setting.value) known.clear();
+  }
+
+  // A file that has this parameter is for another layer.
+  void add_lacking(const std::string& name) {
+    if (is_loading) lacking.push_back(stored_name(name));
+  }
 
   // A layer and its optimizer both list the weights, which are stored once.
   LOWPREC_DETAIL_ON_DEMAND
   [[gnu::noinline]] void add(state_entry entry) {
+    if (seeks_masters) return;
     entry.name = stored_name(entry.name);
     if (!entry.stand_in.empty()) entry.stand_in = stored_name(entry.stand_in);
     const auto [place, is_new] = places.emplace(entry.name, entries.size());
@@ -15655,14 +16358,21 @@ struct state_table {
     if (!entry.reset) known.reset = nullptr;
   }
 
-  // A load may take them from a master instead, and counts as a write.
+  // An export takes their master instead, as a load may. A load counts as a write.
   LOWPREC_DETAIL_ON_DEMAND
   [[gnu::noinline]] void add_weights(state_entry entry) {
     const void* const data = entry.data;
     if (entry.stand_in.empty()) entry.stand_in = entry.name + "@master";
-    add(std::move(entry).laid_out_as(data));
-    if (const shared_record owner = record_of(data))
+    if (const master_source* master = is_exporting ? masters->find(data, entry.size()) : nullptr) {
+      entry.kind = kind_of<float>();
+      entry.read = master->read;
+      entry.is_converted = true;
+    }
+    if (const shared_record owner = record_of(data)) {
+      for (const auto& [key, each] : owner->settings) add_setting(entry.name + "@" + key, each);
       after_loading.emplace_back([owner] { ++owner->version; });
+    }
+    add(std::move(entry).laid_out_as(data));
   }
 
   // Weights that have all of these names. `save` stores them under the first, an export under
@@ -15996,9 +16706,9 @@ class quantizer {
     const Exec& exec = values_.executor();
     detail::check_contiguous("quantizer", "the source", source);
     detail::check_operand("quantizer", exec, "the source", source, "its own result", values_.own());
-    detail::check_reach("quantizer", exec, rounding);
+    const Rounding checked = detail::checked_rounding("quantizer", exec, rounding);
 
-    return quantize_into(values_.shaped(source.shape()), source, now, rounding);
+    return quantize_into(values_.shaped(source.shape()), source, now, checked);
   }
 
   // For the layers, which choose the memory. Unchecked.
@@ -16364,6 +17074,8 @@ class module {
 
   LOWPREC_DETAIL_SETUP void list_state(state_list& state) {
     for_each_part([&](auto& part) { state.add(part); });
+    std::apply([&](auto&... parts) { (note_if_lacking(parts, state), ...); },
+               static_cast<Derived&>(*this).parts());
   }
 
   /// Sets it for every parameter.
@@ -16399,6 +17111,13 @@ class module {
   void for_each_part(const F& f) {
     std::apply([&](auto&... parts) { (visit(parts, f), ...); },
                static_cast<Derived&>(*this).parts());
+  }
+
+  template <class Part>
+  static void note_if_lacking([[maybe_unused]] Part& part, [[maybe_unused]] state_list& state) {
+    if constexpr (requires { part.gradient(), part.name(); }) {
+      if (part.size() == 0) state.table().add_lacking(part.name());
+    }
   }
 
   // Leaves out what a layer does without: an empty bias, or an empty `std::optional`.
@@ -16659,7 +17378,10 @@ class tied_gradient {
 
 #include <concepts>
 #include <cstdint>
+#include <limits>
+#include <string>
 #include <type_traits>
+#include <vector>
 
 // Lanes as a plain array, for a CUDA thread to keep in registers.
 
@@ -16795,11 +17517,12 @@ class tensor_memory {
     values admitted;
   };
 
-  tensor_memory(const std::string& name, const std::vector<index_t>& shape, index_t size, void* own,
-                void* shared)
+  tensor_memory(const std::string& name, const std::vector<index_t>& shape, index_t size,
+                const std::vector<index_t>& splits, void* own, void* shared)
       : name_(name),
         shape_(shape),
         size_(size),
+        splits_(splits),
         own_{static_cast<std::byte*>(own)},
         shared_{static_cast<std::byte*>(shared)} {}
 
@@ -16807,6 +17530,8 @@ class tensor_memory {
   const std::string& name() const { return name_; }
   const std::vector<index_t>& shape() const { return shape_; }
   index_t size() const { return size_; }
+  /// The rows of each matrix that it joins, as `optimizer::add` was given them, or none.
+  const std::vector<index_t>& splits() const { return splits_; }
 
   /// Floats that start as zeros, and that checkpoints hold as "TENSOR@name".
   float* saved(std::string name, std::vector<index_t> shape, values admitted = values::any) {
@@ -16851,6 +17576,7 @@ class tensor_memory {
   const std::string& name_;
   const std::vector<index_t>& shape_;
   index_t size_;
+  const std::vector<index_t>& splits_;
   region own_;
   region shared_;
   std::vector<saved_array> saved_;
@@ -16916,6 +17642,20 @@ const char* name_of() {
 template <class Rule>
 void check_settings(const Rule& rule) {
   if constexpr (requires { rule.check(); }) rule.check();
+}
+
+// A rule that treats each weight alone is the same however a tensor is split.
+template <class Rule>
+void check_splits(const std::string& operation, const std::vector<index_t>& splits, index_t rows) {
+  if (splits.empty()) return;
+  for (const index_t each : splits) rows = each < 1 || each > rows ? -1 : rows - each;
+  if (rows != 0) fail(operation, "the splits must be positive, and add up to the tensor's rows");
+  int most = std::numeric_limits<int>::max();
+  if constexpr (requires { Rule::stages; }) most = 1;
+  if constexpr (requires { Rule::max_splits; }) most = Rule::max_splits;
+  if (std::ssize(splits) > most)
+    fail(operation, "it has ", splits.size(), " splits, and ", name_of<Rule>(), " takes at most ",
+         most);
 }
 
 template <class Rule>
@@ -17093,7 +17833,8 @@ struct tensor_record {
   bool is_float;  // in both arrays, whatever the policy's types
   void* weights;
   const void* gradient;
-  bool has_gradient = true;  // or else that pointer is not to be read
+  std::vector<index_t> splits{};  // the rows of each matrix that it joins, or none
+  bool has_gradient = true;       // or else that pointer is not to be read
   index_t weight_bytes = 0;
   index_t gradient_bytes = 0;
   std::uint32_t number = 0;  // in the order of `add`
@@ -17101,6 +17842,8 @@ struct tensor_record {
   shared_record owner{};  // if the weights are a layer's
 
   bool frozen = false;
+  bool was_ever_frozen = false;  // these two decide what a checkpoint says of freezing
+  bool was_ever_in_frozen_group = false;
   bool lacks_gradient = false;  // until the next `accumulate` or `step`
   bool has_rule_state = false;  // a step has seen to its allocation
   bool has_sum = false;         // of micro-batches, since the last step
@@ -18404,6 +19147,7 @@ class layer : public module<Derived> {
 // The geometry that the pooling layers share.
 
 #include <cstdint>
+#include <string>
 #include <string_view>
 
 // Division by a number that is fixed before a kernel runs.
@@ -18491,6 +19235,16 @@ class pool_window {
     const auto& [stride, padding] = settings_;
     return {along(layer, "height", height, size_.height, stride.height, padding.height),
             along(layer, "width", width, size_.width, stride.width, padding.width), channels};
+  }
+
+  // `kind` is "max" or "mean".
+  LOWPREC_DETAIL_SETUP void list_state(state_table& table, const std::string& layer,
+                                       const char* kind) const {
+    const pool_geometry pool = over(layer, size_.height, size_.width, 0);
+    table.add_setting(layer + "@window",
+                      {text_of("the ", kind, " of ", extent_text(size_), " at a stride of ",
+                               extent_text({pool.down.stride, pool.across.stride}),
+                               " with a padding of ", extent_text(settings_.padding))});
   }
 
  private:
@@ -18589,6 +19343,10 @@ class avg_pool2d : public layer<avg_pool2d<P, Exec>, P, Exec> {
     return this->end_forward(y);
   }
 
+  LOWPREC_DETAIL_SETUP void list_state(state_list& state) {
+    window_.list_state(state.table(), this->name(), "mean");
+  }
+
  private:
   void propagate(const auto& dy, const auto& dx, const backward_options& options) {
     if (options.input != write::skip) average(dy, dx, true, options.input == write::add);
@@ -18658,6 +19416,7 @@ class norm_layer : public nn::layer<Layer, P, Exec> {
         bias_(name + ".bias", {has_bias ? columns : 0}, exec) {
     check_range(name, "eps", eps, eps >= 0, "at least 0");
     weight_.fill(1);
+    weight_.record().settings["eps"] = {text_of(eps)};
   }
 
   index_t columns() const { return weight_.size(); }
@@ -19599,6 +20358,7 @@ class batch_norm : public detail::norm_layer<batch_norm<P, Exec>, P, Exec> {
         arrays_(exec) {
     detail::check_range(name, "momentum", momentum_, momentum_ >= 0 && momentum_ <= 1,
                         "from 0 to 1");
+    this->weight().record().settings["momentum"] = detail::training_setting(momentum_);
     of_ = {arrays_.for_writing({array::count, channels}).data(), channels};
     fill(exec, whole(array::running_variance), 1);
     fill(exec, whole(array::proposed_variance), 1);
@@ -20249,7 +21009,7 @@ namespace lowprec::detail {
 class dropout_mask {
  public:
   LOWPREC_HOST_DEVICE dropout_mask(float rate, const stochastic& counters)
-      : numbers_(counters),
+      : numbers_(rate > 0 ? noise(counters) : noise({})),  // hashing would slow short rows
         threshold_(static_cast<std::uint32_t>(rate * 0x1p24F)),
         gain_(rate < 1 ? 1 / (1 - rate) : 0) {}
 
@@ -20285,6 +21045,7 @@ class dropout_masks {
     drops_ = now == phase::training;
     if (drops_) noise.advance();
   }
+  float training_rate() const { return rate_; }
   // Of the latest pass.
   float rate() const { return drops_ ? rate_ : 0; }
 
@@ -20350,7 +21111,11 @@ class dropout : public layer<dropout<P, Exec>, P, Exec> {
   LOWPREC_DETAIL_SETUP void add_to(Optimizer& optimizer, Group... /*group*/) {
     masks_.add_to(optimizer);
   }
-  LOWPREC_DETAIL_SETUP void list_state(state_list& state) { state.add(masks_.noise); }
+  LOWPREC_DETAIL_SETUP void list_state(state_list& state) {
+    state.add(masks_.noise);
+    state.table().add_setting(this->name() + "@dropout",
+                              detail::training_setting(masks_.training_rate()));
+  }
 
  private:
   void propagate(const auto& dy, const auto& dx, const backward_options& options) {
@@ -20700,6 +21465,10 @@ class max_pool2d : public layer<max_pool2d<P, Exec>, P, Exec> {
     return this->end_forward(y);
   }
 
+  LOWPREC_DETAIL_SETUP void list_state(state_list& state) {
+    window_.list_state(state.table(), this->name(), "max");
+  }
+
  private:
   static constexpr index_t max_taps = 65536;
 
@@ -20778,6 +21547,10 @@ class relu : public layer<relu<P, Exec>, P, Exec> {
     y_ = y.data();
     launch_ranges(this->executor(), x.size(), detail::relu_body<activation>{x.data(), y.data()});
     return this->end_forward(y);
+  }
+
+  LOWPREC_DETAIL_SETUP void list_state(state_list& state) {
+    state.table().add_setting(this->name() + "@function", {"relu"});
   }
 
  private:
@@ -21600,8 +22373,11 @@ struct elementwise_driver {
 }  // namespace lowprec::detail
 // An optimizer's tensors in a checkpoint. docs/checkpoints.md has their names.
 
+#include <deque>
+#include <memory>
 #include <string>
 #include <utility>
+#include <vector>
 
 // All that an optimizer holds, apart from its rule and its scaler. It knows no number type, so all
 // policies and rules share its code: typed_core.hpp adds the types. step.hpp has the step, and
@@ -21620,7 +22396,7 @@ namespace lowprec::detail {
 template <class Exec>
 class optimizer_core;
 
-enum class array_use { reads_weights, writes_weights, reads_gradients, steps };
+enum class array_use { reads_weights, writes_weights, reads_gradients, has_accumulated, steps };
 
 // How a checkpoint holds what an update policy keeps beside the weights.
 enum class extra_kind { none, master, split_master, compensation };
@@ -21648,6 +22424,7 @@ struct tensor_buffers {
   buffer<std::byte, Exec> rule_state;  // empty until a step needs it
   buffer<float, Exec> gradient_sum;    // empty until `accumulate`
   buffer<std::int64_t, Exec> missed_steps;
+  std::shared_ptr<master_source> master{};  // by which an export of a layer finds `extra`
 };
 
 // What data parallelism adds to a step.
@@ -21680,7 +22457,10 @@ class optimizer_core {
   void find_arrays(std::string_view operation, array_use use);
 
   bool is_frozen(const tensor_record& tensor) const {
-    return tensor.frozen || groups[static_cast<std::size_t>(tensor.group)].frozen;
+    return tensor.frozen || is_in_frozen_group(tensor);
+  }
+  bool is_in_frozen_group(const tensor_record& tensor) const {
+    return groups[static_cast<std::size_t>(tensor.group)].frozen;
   }
 
   // The phases of a step. A joint step runs each on all of its optimizers before the next.
@@ -21780,7 +22560,15 @@ class optimizer_core {
   void allocate(buffer<std::byte, Exec>& memory, index_t bytes);
   void allocate_sum(const tensor_record& tensor);
   LOWPREC_DETAIL_SETUP void build_tables();
+  state_entry exact_weights(const std::string& name, const tensor_record& tensor,
+                            const tensor_buffers<Exec>& own) const;
   state_entry stored_extra(const state_table& table, const tensor_record& tensor);
+  struct in_group {
+    tensor_record& tensor;
+    bool is_frozen;  // its group, in a checkpoint
+  };
+  void list_freezing(state_table& table);
+  void restore_groups(const std::deque<in_group>& stored);
   void list_progress(state_table& table, tensor_record& tensor, float unlisted_scale);
 
   buffer<std::int64_t*, Exec> missed_step_slots_{0, exec};  // in the order of launching
@@ -21806,6 +22594,7 @@ void optimizer_core<Exec>::add(tensor_record tensor, const tensor_type<Exec>& ty
   const bool is_trained =
       !group(text_of("optimizer::add('", tensor.name, "')"), tensor.group).frozen &&
       tensor.has_gradient;
+  tensor.was_ever_in_frozen_group = is_in_frozen_group(tensor);
   tensors.check_new(tensor.name, tensor.weight_range(), tensor.gradient_range());
   tensor.owner = record_of(tensor.weights);
   if (tensor.owner) statistics.attach(tensor.name, *tensor.owner);
@@ -21819,10 +22608,31 @@ void optimizer_core<Exec>::add(tensor_record tensor, const tensor_type<Exec>& ty
                              cell(exec, fetch(exec, &state.data()->steps))};
     if (type.extra != extra_kind::none)
       type.transfer(exec, added.weights, own.extra.data(), added.size, nullptr, nullptr);
+    if (type.extra != extra_kind::none && added.owner) {
+      own.master = std::make_shared<master_source>(
+          master_source{added.weights, added.size, exact_weights(added.name, added, own).read});
+      std::erase_if(added.owner->masters, [](const auto& each) { return each.expired(); });
+      added.owner->masters.insert(added.owner->masters.begin(), own.master);
+    }
     buffers.push_back(std::move(own));
     if (added.owner) ++added.owner->gradient_readers;
   });
   tables_are_current_ = false;
+}
+
+// The weights as floats, with all that a master or a compensation knows of them.
+template <class Exec>
+state_entry optimizer_core<Exec>::exact_weights(const std::string& name,
+                                                const tensor_record& tensor,
+                                                const tensor_buffers<Exec>& own) const {
+  auto* const extra = const_cast<std::byte*>(own.extra.data());
+  return state_entry::converted<float>(
+      name, exec, extra, tensor.shape,
+      [this, type = own.type, extra, weights = static_cast<std::byte*>(tensor.weights)](
+          index_t first, index_t count, const float* source, float* target) {
+        type->transfer(exec, weights + first * type->weight.bytes,
+                       extra + first * type->extra_bytes, count, source, target);
+      });
 }
 
 template <class Exec>
@@ -21857,7 +22667,8 @@ std::size_t optimizer_core<Exec>::bytes() const {
                       gradient_slots.bytes() + sum_slots.bytes() + missed_step_slots_.bytes() +
                       summaries.bytes() + (replicas ? replicas->bytes() : 0);
   for (const tensor_record& each : tensors) {
-    const auto& [type, extra, rule_state, gradient_sum, missed_steps] = buffers[each.number];
+    const auto& [type, extra, rule_state, gradient_sum, missed_steps, master] =
+        buffers[each.number];
     total += static_cast<std::size_t>(each.size * (type->weight.bytes + type->gradient_bytes)) +
              extra.bytes() + rule_state.bytes() + gradient_sum.bytes() + missed_steps.bytes();
   }
@@ -21889,6 +22700,7 @@ template <class Exec>
 void optimizer_core<Exec>::prepare(bool needs_sums) {
   const bool needs_state = needs_rule_state();
   for (tensor_record& each : tensors) {
+    if (is_in_frozen_group(each)) each.was_ever_in_frozen_group = true;
     if (each.is_active && needs_sums) allocate_sum(each);
     if (each.is_active && needs_state && !each.has_rule_state) {
       allocate(buffers[each.number].rule_state, rule_state_bytes(each));
@@ -21964,8 +22776,12 @@ void optimizer_core<Exec>::list_tensors(state_table& table, rule_listing of_rule
   for (tensor_record& each : tensors) {
     tensor_buffers<Exec>& own = buffers[each.number];
     table.add_weights(state_entry::of(each.name, exec, each.weights, own.type->weight, each.shape));
-    if (own.type->extra != extra_kind::none)
+    if (own.type->extra != extra_kind::none) {
       table.add(stored_extra(table, each).laid_out_as(each.weights));
+      if (table.seeks_masters)
+        table.masters->listed[each.weights] = {each.weights, each.size,
+                                               exact_weights(each.name, each, own).read};
+    }
 
     // The settings may call for moments only later.
     if (own.rule_state.size() == 0 && of_rule.is_in_file(table, each)) {
@@ -21982,6 +22798,7 @@ void optimizer_core<Exec>::list_tensors(state_table& table, rule_listing of_rule
     ++edits;
   });
 
+  list_freezing(table);
   statistics.list_state(table);
   table.add(state_entry::of("@steps", exec, &state.data()->steps).as_count());
   table.add(state_entry::of("@skipped_steps", exec, &state.data()->skipped_steps).as_count());
@@ -21996,13 +22813,7 @@ state_entry optimizer_core<Exec>::stored_extra(const state_table& table,
   const tensor_type<Exec>& type = type_of(tensor);
   std::byte* const extra = buffers[tensor.number].extra.data();
   const auto as_floats = [&](const std::string& name) {
-    return state_entry::converted<float>(
-        name, exec, extra, tensor.shape,
-        [this, &type, extra, weights = static_cast<std::byte*>(tensor.weights)](
-            index_t first, index_t count, const float* source, float* target) {
-          type.transfer(exec, weights + first * type.weight.bytes, extra + first * type.extra_bytes,
-                        count, source, target);
-        });
+    return exact_weights(name, tensor, buffers[tensor.number]);
   };
   const std::string master = tensor.name + "@master";
   const std::string compensation = tensor.name + "@compensation";
@@ -22018,6 +22829,50 @@ state_entry optimizer_core<Exec>::stored_extra(const state_table& table,
   if (table.is_loading && !table.is_in_file(compensation))
     return as_floats(compensation).or_from(table.is_in_file(master) ? master : tensor.name);
   return state_entry::of(compensation, exec, extra, kind_of<bfloat16>(), tensor.shape);
+}
+
+// A file says nothing of a tensor that was never frozen. So a program may freeze it before the
+// load, and one that unfroze a tensor on its way resumes with that tensor unfrozen.
+template <class Exec>
+void optimizer_core<Exec>::list_freezing(state_table& table) {
+  const auto stored = std::make_shared<std::deque<in_group>>();  // the table keeps it, below
+  const auto add = [&](const std::string& name, bool& flag) {
+    table.add(state_entry::of(name, host_memory{}, &flag).or_else([] {}));
+  };
+  for (tensor_record& each : tensors) {
+    const std::string own = each.name + "@frozen";
+    if (table.is_loading ? table.is_in_file(own) : each.was_ever_frozen) {
+      add(own, each.frozen);
+      table.after_loading.emplace_back([&each] { each.was_ever_frozen = true; });
+    }
+    const std::string of_group = each.name + "@group_frozen";
+    const bool is_frozen_now = is_in_frozen_group(each);
+    if (table.is_loading ? table.is_in_file(of_group)
+                         : is_frozen_now || each.was_ever_in_frozen_group)
+      add(of_group, stored->emplace_back(in_group{each, is_frozen_now}).is_frozen);
+  }
+  table.after_loading.emplace_back([this, stored] { restore_groups(*stored); });
+}
+
+// The groups may be others by now. One is frozen if all of its tensors were, and otherwise those
+// tensors are frozen singly.
+template <class Exec>
+void optimizer_core<Exec>::restore_groups(const std::deque<in_group>& stored) {
+  std::vector<index_t> not_frozen(groups.size());
+  const auto count_of = [&](const tensor_record& each) -> index_t& {
+    return not_frozen[static_cast<std::size_t>(each.group)];
+  };
+  for (const tensor_record& each : tensors) ++count_of(each);
+  for (const in_group& each : stored) count_of(each.tensor) -= each.is_frozen ? 1 : 0;
+  for (const in_group& each : stored) {
+    each.tensor.was_ever_in_frozen_group = true;
+    if (!each.is_frozen || count_of(each.tensor) == 0)
+      group("load", each.tensor.group).frozen = each.is_frozen;
+  }
+  for (const in_group& each : stored) {
+    if (each.is_frozen && !is_in_frozen_group(each.tensor))
+      each.tensor.frozen = each.tensor.was_ever_frozen = true;
+  }
 }
 
 // The steps that a tensor has missed, if any, and its sum between `accumulate` and `step`.
@@ -22063,6 +22918,11 @@ void optimizer_core<Exec>::list_progress(state_table& table, tensor_record& tens
 //             -> update_kernel    that factor, the rule, and the rounding of weights  (update.hpp)
 
 namespace lowprec::detail {
+
+[[noreturn]] inline void fail_unaccumulated(std::string_view operation, std::string_view name) {
+  fail(operation, "the gradient of '", name,
+       "' changed after the last accumulate, and would be lost; accumulate every micro-batch");
+}
 
 // Chooses the tensors and checks the settings. Like `measure_gradients`, it changes no weight,
 // moment or count, so it may throw.
@@ -22133,8 +22993,7 @@ void optimizer_core<Exec>::check_accumulated(float found) {
   if (found == 0) return;
   const step_faults none;
   backend<Exec>::copy(exec, faults(), &none, sizeof none);
-  fail("optimizer::step", "the gradient of '", tensors[static_cast<std::size_t>(found) - 1].name,
-       "' changed after the last accumulate, and would be lost; accumulate every micro-batch");
+  fail_unaccumulated("optimizer::step", tensors[static_cast<std::size_t>(found) - 1].name);
 }
 
 }  // namespace lowprec::detail
@@ -22231,7 +23090,7 @@ struct whole_tensor_driver {
   }
 
   static slot slot_in(void* memory, const tensor_record& tensor, void* workspace) {
-    tensor_memory arrays(tensor.name, tensor.shape, tensor.size, memory, workspace);
+    tensor_memory arrays(tensor.name, tensor.shape, tensor.size, tensor.splits, memory, workspace);
     return Rule::lay_out(arrays);
   }
 
@@ -22269,7 +23128,7 @@ struct whole_tensor_driver {
 
  private:
   static tensor_memory laid_out(void* memory, const tensor_record& tensor) {
-    tensor_memory arrays(tensor.name, tensor.shape, tensor.size, memory, nullptr);
+    tensor_memory arrays(tensor.name, tensor.shape, tensor.size, tensor.splits, memory, nullptr);
     Rule::lay_out(arrays);
     return arrays;
   }
@@ -22465,6 +23324,8 @@ class typed_core final
       each.note_gradient_taken();
     }
     this->has_micro_batches = true;
+    if (this->follow_arrays)
+      this->follow_arrays("optimizer::accumulate", array_use::has_accumulated);
   }
 
   // Adds this optimizer's gradients to a joint step's total.
@@ -22476,7 +23337,7 @@ class typed_core final
   LOWPREC_DETAIL_SETUP void list_state(state_table& table) {
     this->list_tensors(table, {base::driver::is_in_file, base::driver::template list_state<Exec>},
                        scaler->unlisted_scale());
-    table.labels[table.stored_name("@rule")] = name_of<Rule>();
+    table.add_setting("@rule", {std::string(name_of<Rule>())});
     scaler->list_state(table);
   }
 
@@ -23344,9 +24205,11 @@ class optimizer {
 
   /// Registers a tensor. Both arrays are contiguous and stay where they are, and anybody may
   /// write the weights between steps. They have the policy's types, or are both float.
+  /// `splits` are the rows of matrices that it joins, such as queries, keys and values.
   template <class Weight, class Gradient, std::size_t Rank>
   LOWPREC_DETAIL_SETUP void add(std::string_view name, const array_view<Weight, Rank>& weights,
-                                const array_view<Gradient, Rank>& gradients, group_id group = {}) {
+                                const array_view<Gradient, Rank>& gradients, group_id group = {},
+                                const std::vector<extent>& splits = {}) {
     using gradient = std::remove_const_t<Gradient>;
     constexpr bool is_float = std::same_as<Weight, float> && std::same_as<gradient, float>;
     static_assert(is_float || (std::same_as<Weight, typename P::weight> &&
@@ -23359,6 +24222,8 @@ class optimizer {
     detail::check_contiguous(operation, "the gradient", gradients);
     detail::check_operand(operation, exec(), "the gradient", gradients, "the weights", weights);
     detail::check_reach(operation, exec(), "the weights", weights);
+    const std::vector<index_t> rows(splits.begin(), splits.end());
+    detail::check_splits<Rule>(operation, rows, Rank > 0 ? weights.shape()[0] : 0);
     using types = detail::tensor_types<P, is_float>;
     core_->add({.name = std::string(name),
                 .shape = {weights.shape(), weights.shape() + Rank},
@@ -23366,7 +24231,8 @@ class optimizer {
                 .group = group,
                 .is_float = is_float,
                 .weights = weights.data(),
-                .gradient = gradients.data()},
+                .gradient = gradients.data(),
+                .splits = rows},
                core::template type_for<typename types::storage, typename types::gradient>());
   }
 
@@ -23438,7 +24304,8 @@ class optimizer {
 
   /// A frozen tensor's gradient is not read, and its weights, moments and count of steps stay.
   void freeze(std::string_view name) {
-    core_->tensors.find("optimizer::freeze", name).frozen = true;
+    detail::tensor_record& tensor = core_->tensors.find("optimizer::freeze", name);
+    tensor.frozen = tensor.was_ever_frozen = true;
   }
   void unfreeze(std::string_view name) {
     core_->tensors.find("optimizer::unfreeze", name).frozen = false;
@@ -23506,7 +24373,7 @@ class optimizer {
   /// Drops all that masters and compensations know beyond the weights. Moments stay as they are.
   void reload_weights() { core_->reload_weights(); }
 
-  /// For checkpoints: weights, masters, moments, counts, the seed and the scaler's state.
+  /// For checkpoints: weights, masters, moments, counts, what is frozen, the seed and the scaler.
   LOWPREC_DETAIL_SETUP void list_state(state_list& state) { core_->list_state(state.table()); }
 
   /// How many weights there are.
@@ -24326,9 +25193,8 @@ struct move_states_kernel {
   template <class Team>
   LOWPREC_LANEWISE void operator()(const Team& team, index_t item) const {
     const state_route route = routes[item];
-    const state_word* const source =
-        static_cast<const state_word*>(returns ? route.on_wire : route.own);
-    state_word* const target = static_cast<state_word*>(returns ? route.own : route.on_wire);
+    const auto* const source = static_cast<const state_word*>(returns ? route.on_wire : route.own);
+    auto* const target = static_cast<state_word*>(returns ? route.own : route.on_wire);
     team.each_index(route.count, [&](index_t i) LOWPREC_INLINE { target[i] = source[i]; });
   }
 };
@@ -24357,6 +25223,7 @@ class state_exchange {
  private:
   static std::vector<index_t> sizes_of(const std::vector<rank_state>& states) {
     std::vector<index_t> sizes;
+    sizes.reserve(states.size());
     for (const rank_state& each : states) sizes.push_back(each.count);
     return sizes;
   }
@@ -24764,6 +25631,10 @@ class activation_layer : public nn::layer<activation_layer<Function, P, Exec>, P
     x_ = this->save_input(x).data();
     launch_ranges(this->executor(), x.size(), activation_body<Function, activation>{x_, y.data()});
     return this->end_forward(y);
+  }
+
+  LOWPREC_DETAIL_SETUP void list_state(state_list& state) {
+    state.table().add_setting(this->name() + "@function", {Function::name});
   }
 
  private:
@@ -25187,6 +26058,13 @@ class rotary_table {
     if (first + count > known) compute(detail::larger(first + count, 2 * known));
     return shared_->values.data() + first * head_width();
   }
+  // The sum shows a change of the high frequencies, and the last a change of the low ones.
+  LOWPREC_DETAIL_SETUP std::string description() const {
+    double sum = 0;
+    for (const float each : shared_->frequencies) sum += double{each};
+    return detail::text_of(head_width() / 2, " with a sum of ", sum, ", down to ",
+                           shared_->frequencies.back());
+  }
 
  private:
   struct storage {
@@ -25247,6 +26125,11 @@ class rotary_embedding : public layer<rotary_embedding<P, Exec>, P, Exec> {
     return this->end_forward(y);
   }
 
+  LOWPREC_DETAIL_SETUP void list_state(state_list& state) {
+    state.table().add_setting(this->name() + "@heads", {detail::text_of(heads_)});
+    state.table().add_setting(this->name() + "@frequencies", {table_.description()});
+  }
+
  private:
   void propagate(const auto& dy, const auto& dx, const backward_options& options) {
     if (options.input != write::skip) rotate(dy, {dx.data(), options.input == write::add}, -1);
@@ -25279,6 +26162,7 @@ class rotary_embedding : public layer<rotary_embedding<P, Exec>, P, Exec> {
 
 #include <cfloat>
 #include <cstdint>
+#include <type_traits>
 
 namespace lowprec::detail {
 
@@ -25364,12 +26248,18 @@ struct scatter_heads_kernel {
   }
 };
 
+template <class Cursor>
+LOWPREC_LANEWISE typename Cursor::bits key_numbers(const Cursor& at) {
+  return Cursor::bits::iota() + static_cast<std::uint32_t>(at.index);
+}
+
 // A block of queries against some keys.
 struct score_tile {
   head_block block;
   index_t first_key;
   index_t keys;
-  const float* scores;
+  float* scores;
+  index_t stride;  // between the rows of the scores, and of all arrays of their shape
 
   index_t all_queries;
   index_t all_keys;
@@ -25385,8 +26275,7 @@ struct score_tile {
 
     template <class Cursor>
     LOWPREC_LANEWISE auto operator()(const Cursor& at) const {
-      const auto is_early =
-          Cursor::bits::iota() < static_cast<std::uint32_t>(smaller(count - at.index, at.count));
+      const auto is_early = key_numbers(at) < static_cast<std::uint32_t>(count);
       return mask == nullptr ? is_early : is_early && at.load_words(mask) != 0U;
     }
   };
@@ -25409,6 +26298,9 @@ template <class T>
 struct attention_weights_kernel {
   static constexpr bool may_flush_subnormals = true;
 
+  // No weight overflows bfloat16, and a NaN reaches the output through its row's sum.
+  using overflow = std::conditional_t<std::is_same_v<T, bfloat16>, within_range, no_saturate>;
+
   score_tile tile;
   array_view<float, 4> statistics;
   T* weights;
@@ -25425,7 +26317,7 @@ struct attention_weights_kernel {
     const bool is_first = tile.first_key == 0;
     for (index_t head = 0; head < tile.block.heads; ++head) {
       const index_t row = item * tile.block.heads + head;
-      const float* const scores = tile.scores + row * tile.keys;
+      const float* const scores = tile.scores + row * tile.stride;
       float* const own = site.in(statistics, head);
       const float old_largest = is_first ? -FLT_MAX : own[0];
       const float old_sum = is_first ? 0 : own[1];
@@ -25439,10 +26331,12 @@ struct attention_weights_kernel {
       lanes sums = 0.0F;
       const index_t offset = tile.noise_offset(site, head);
       team.each(0, tile.keys, [&](const cursor& at) LOWPREC_INLINE {
-        if (at.index >= sees.count) return at.store(weights + row * tile.keys, 0.0F, exact{});
+        if (at.index >= sees.count) return at.store(weights + row * tile.stride, 0.0F, exact{});
         const lanes p = lane::select(sees(at), exp_of_nonpositive(at.load(scores) - largest), 0.0F);
         sums = sums + p;
-        at.store(weights + row * tile.keys, tile.dropout > 0 ? p * dropout.factors(at, offset) : p);
+        at.store(weights + row * tile.stride,
+                 tile.dropout > 0 ? p * dropout.factors(at, offset) : p, nearest_even{},
+                 overflow{});
       });
       float sum = team_sum(team, sums);
 
@@ -25458,69 +26352,98 @@ struct attention_weights_kernel {
   }
 };
 
-// dy . y is the mean of a row's dy . v under its probabilities, without a pass over the keys.
-template <class T>
-struct attention_delta_kernel {
-  head_block block;
-  array_view<const T, 4> y;
-  array_view<const T, 4> dy;
-  float* deltas;
-
-  template <class Team>
-  LOWPREC_LANEWISE void operator()(const Team& team, index_t item) const {
-    const head_block::site site = block[item];
-    for (index_t head = 0; head < block.heads; ++head) {
-      const T* const a = site.in(y, head);
-      const T* const b = site.in(dy, head);
-      typename Team::lanes products = 0.0F;
-      team.each(0, y.extent(3), [&](const typename Team::cursor& at) LOWPREC_INLINE {
-        products = lane::mul_add(at.load(a), at.load(b), products);
-      });
-      const float delta = team_sum(team, products);
-      if (team.leads()) deltas[item * block.heads + head] = delta;
-    }
-  }
-};
-
-// The probabilities again, and the gradient of the scores.
+// The probabilities again, and the gradient of the scores, for a tile that has whole rows.
+//
+// A row of that gradient sums to zero, which cancels whatever its keys or its values have in
+// common. Roundings to T would not cancel, and a shift would magnify them. So the row's mean of dy
+// . v comes from the floats at hand, and not from the rounded y as in FlashAttention. And what the
+// rounded row still sums to is taken out of dq, by measuring the keys from one that the row attends
+// to most. That key is visible to the row, so no later position has any effect on it.
 template <class T>
 struct attention_gradient_kernel {
   static constexpr bool may_flush_subnormals = true;
 
-  score_tile tile;
+  score_tile tile;  // its scores become their exponentials
   array_view<const float, 4> statistics;
-  const float* deltas;
-  const float* d_weights;
+  float* d_weights;
   float scale;
+  array_view<const T, 3> keys;
   T* weights;
   T* d_scores;
+  float* dq;  // gets what the product of `d_scores` and `keys` is to be added to
 
   template <class Team>
   LOWPREC_LANEWISE void operator()(const Team& team, index_t item) const {
-    using lanes = typename Team::lanes;
+    using cursor = typename Team::cursor;
     const head_block::site site = tile.block[item];
     const score_tile::visibility sees = tile.seen_from(site);
-    const dropout_mask dropout(tile.dropout, tile.counters);
+    const T* const own_keys = &keys(item / tile.block.positions, 0, 0);
+    const index_t width = keys.extent(2);
     for (index_t head = 0; head < tile.block.heads; ++head) {
       const index_t row = item * tile.block.heads + head;
-      const index_t first = row * tile.keys;
-      const float largest = site.in(statistics, head)[0];
-      const float factor = inverse_or_zero(site.in(statistics, head)[1]);
-      const float delta = deltas[row];
-      const index_t offset = tile.noise_offset(site, head);
-      team.each(0, tile.keys, [&](const typename Team::cursor& at) LOWPREC_INLINE {
-        if (at.index >= sees.count) {
-          at.store(weights + first, 0.0F, exact{});
-          return at.store(d_scores + first, 0.0F, exact{});
-        }
-        const lanes p = lane::select(
-            sees(at), exp_of_nonpositive(at.load(tile.scores + first) - largest) * factor, 0.0F);
-        const lanes kept = tile.dropout > 0 ? dropout.factors(at, offset) : lanes(1.0F);
-        at.store(weights + first, p * kept);
-        at.store(d_scores + first,
-                 p * lane::mul_add(at.load(d_weights + first), kept, -delta) * scale);
+      const row_summary summary = weigh(team, site, head, row * tile.stride, sees);
+      const float excess = differentiate(team, row * tile.stride, sees.count, summary);
+      team.each(0, width, [&](const cursor& at) LOWPREC_INLINE {
+        at.store(dq + row * width, at.load(own_keys + summary.main_key * width) * -excess);
       });
     }
+  }
+
+ private:
+  struct row_summary {
+    float inverse_sum;  // of the exponentials
+    float mean;         // of dy . v, under the probabilities
+    index_t main_key;   // the last one that has over half of the largest probability
+  };
+
+  template <class Team>
+  LOWPREC_LANEWISE row_summary weigh(const Team& team, const head_block::site& site, index_t head,
+                                     index_t first, const score_tile::visibility& sees) const {
+    using lanes = typename Team::lanes;
+    const dropout_mask dropout(tile.dropout, tile.counters);
+    const float largest = site.in(statistics, head)[0];
+    const float factor = inverse_or_zero(site.in(statistics, head)[1]);
+    const index_t offset = tile.noise_offset(site, head);
+    lanes sums = 0.0F;
+    lanes products = 0.0F;
+    typename Team::bits main_keys = 0U;
+    team.each(0, tile.keys, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      if (at.index >= sees.count) return at.store(weights + first, 0.0F, exact{});
+      const lanes e =
+          lane::select(sees(at), exp_of_nonpositive(at.load(tile.scores + first) - largest), 0.0F);
+      lanes weight = e * factor;
+      lanes d_weight = at.load(d_weights + first);
+      if (tile.dropout > 0) {
+        const lanes kept = dropout.factors(at, offset);
+        weight = weight * kept;
+        d_weight = d_weight * kept;
+        at.store(d_weights + first, d_weight);
+      }
+      at.store(tile.scores + first, e);
+      at.store(weights + first, weight);
+      sums = sums + e;
+      products = lane::mul_add(e, d_weight, products);
+      main_keys = lane::select(e > 0.5F, key_numbers(at), main_keys);
+    });
+    // The forward's sum may have other last bits, which a shift of the values would magnify too.
+    const float sum = team_sum(team, sums);
+    const float total = team_sum(team, products);
+    return {inverse_or_zero(sum), lane::to_bits(sum) == 0 ? 0 : total / sum,
+            team.reduce(fold_lanes<typename Team::isa>(main_keys, maximum{}), maximum{})};
+  }
+
+  // Returns the sum of the row that it has stored.
+  template <class Team>
+  LOWPREC_LANEWISE float differentiate(const Team& team, index_t first, index_t count,
+                                       const row_summary& row) const {
+    typename Team::lanes sums = 0.0F;
+    team.each(0, tile.keys, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      if (at.index >= count) return at.store(d_scores + first, 0.0F, exact{});
+      at.store(d_scores + first, at.load(tile.scores + first) * (row.inverse_sum * scale) *
+                                     (at.load(d_weights + first) - row.mean));
+      sums = sums + at.load(d_scores + first);
+    });
+    return team_sum(team, sums);
   }
 };
 
@@ -25542,7 +26465,7 @@ struct attention_options {
   std::optional<float> scale = {};  ///< Of the scores. By default `1 / sqrt(width)`.
   array_view<const std::uint8_t, 2> key_mask = {};  ///< {sequences, keys}, with 0 for padding.
   float dropout = 0;                                ///< Of the probabilities.
-  stochastic noise = {};                            ///< Fixes dropout's mask.
+  stochastic noise = {};  ///< Fixes dropout's mask. It needs a step or an index.
 };
 
 namespace detail {
@@ -25559,7 +26482,10 @@ struct attention_problem {
   // A tile's shape orders the sums, so it ignores the threads. On a CPU it stays in L2, and has
   // enough rows to repay packing its keys. Under a causal mask, its corner is wasted, so it is at
   // most a quarter of the keys high. A GPU takes all heads of all sequences in each launch.
-  attention_problem(const qkv<const T>& given, const attention_options& chosen, bool is_cpu)
+  // A backward's tile has all the keys, because each gradient needs a sum over its whole row.
+  // Long rows are then fewer, to bound its memory.
+  attention_problem(const qkv<const T>& given, const attention_options& chosen, bool is_cpu,
+                    bool is_backward)
       : x(given), options(chosen) {
     const auto in_sixteens = [](index_t count, index_t least) {
       return larger(count / 16 * 16, least);
@@ -25567,9 +26493,15 @@ struct attention_problem {
     tile_positions = is_cpu ? in_sixteens(192 / group_heads(), 16) : 256;
     if (is_cpu && options.causal)
       tile_positions = smaller(tile_positions, in_sixteens(keys() / 4, 64));
+    if (is_backward) {
+      const index_t heads = is_cpu ? group_heads() : 1;
+      const index_t most_scores = is_cpu ? 192 * 1024 : 256 * 512;
+      const index_t rows = larger(most_scores / keys(), 64);
+      tile_positions = smaller(tile_positions, in_sixteens(rows / heads, 16));
+    }
     tile_positions = larger(smaller(tile_positions, queries()), 1);
     // Behind a cache, few queries take many keys at once.
-    tile_keys = smaller(is_cpu ? 256 : 512 * (256 / tile_positions), keys());
+    tile_keys = is_backward ? keys() : smaller(is_cpu ? 256 : 512 * (256 / tile_positions), keys());
     constexpr index_t scores_in_l2 = index_t{1} << 14;
     groups_per_pass =
         larger(is_cpu ? smaller(scores_in_l2 / (max_rows() * tile_keys), groups()) : groups(), 1);
@@ -25583,6 +26515,8 @@ struct attention_problem {
   index_t width() const { return x.q.extent(3); }
   index_t value_width() const { return x.v.extent(3); }
   index_t max_rows() const { return tile_positions * group_heads(); }
+  // Long rows that lie a power of two apart would share a few sets of the cache.
+  static index_t stride_for(index_t keys) { return keys > 256 ? (round_up(keys, 32) | 32) : keys; }
   float scale() const { return options.scale.value_or(1 / std::sqrt(static_cast<float>(width()))); }
 };
 
@@ -25590,7 +26524,7 @@ struct attention_problem {
 template <class T>
 struct attention_scratch {
   T *keys, *values, *queries, *weights, *d_outputs, *d_scores;
-  float *scores, *outputs, *d_weights, *deltas, *dq, *dk, *dv;
+  float *scores, *outputs, *d_weights, *dq, *dk, *dv;
   index_t bytes = 0;
 
   // With no memory, it only counts its bytes.
@@ -25604,8 +26538,7 @@ struct attention_scratch {
     place(p.keys() * p.value_width(), values, dv);
     place(p.max_rows() * p.width(), queries, dq);
     place(p.max_rows() * p.value_width(), outputs, d_outputs);
-    place(p.max_rows() * p.tile_keys, scores, weights, d_weights, d_scores);
-    place(p.max_rows(), deltas);
+    place(p.max_rows() * p.stride_for(p.tile_keys), scores, weights, d_weights, d_scores);
   }
 };
 
@@ -25634,36 +26567,35 @@ class group_pass {
       for_each_tile(block, [&](const score_tile& tile) {
         run(block, tile.keys,
             attention_weights_kernel<T>{tile, statistics, in_.weights, in_.outputs, width});
-        multiply(rows(block, in_.weights, tile.keys), keys_of(tile, in_.values, width),
-                 rows(block, in_.outputs, width), onto_earlier(tile));
+        multiply(like_scores(tile, in_.weights), keys_of(tile, in_.values, width),
+                 rows(block, in_.outputs, width), {.beta = tile.first_key > 0 ? 1.0F : 0.0F});
       });
       scatter(block, in_.outputs, y, false, statistics);
     });
   }
 
-  void backward(const array_view<const T, 4>& y, const array_view<const float, 4>& statistics,
-                const array_view<const T, 4>& dy, const qkv<T>& dx, bool adds) const {
+  void backward(const array_view<const float, 4>& statistics, const array_view<const T, 4>& dy,
+                const qkv<T>& dx, bool adds) const {
     const index_t width = p_.width();
     const index_t value_width = p_.value_width();
     lowprec::fill(exec_, rows(groups_, in_.dk, width), 0);
     lowprec::fill(exec_, rows(groups_, in_.dv, value_width), 0);
     for_each_query_block([&](const head_block& block) {
       gather(block, dy, in_.d_outputs);
-      run(block, value_width, attention_delta_kernel<T>{block, y, dy, in_.deltas});
       const auto d_outputs = rows(block, in_.d_outputs, value_width);
       for_each_tile(block, [&](const score_tile& tile) {
-        const auto d_scores = rows(block, in_.d_scores, tile.keys);
+        const auto d_scores = like_scores(tile, in_.d_scores);
+        const auto keys = keys_of(tile, in_.keys, width);
         multiply(d_outputs, transposed(keys_of(tile, in_.values, value_width)),
-                 rows(block, in_.d_weights, tile.keys), {});
+                 like_scores(tile, in_.d_weights), {});
         run(block, tile.keys,
-            attention_gradient_kernel<T>{tile, statistics, in_.deltas, in_.d_weights, p_.scale(),
-                                         in_.weights, in_.d_scores});
-        multiply(transposed(rows(block, in_.weights, tile.keys)), d_outputs,
+            attention_gradient_kernel<T>{tile, statistics, in_.d_weights, p_.scale(), keys,
+                                         in_.weights, in_.d_scores, in_.dq});
+        multiply(transposed(like_scores(tile, in_.weights)), d_outputs,
                  keys_of(tile, in_.dv, value_width), {.beta = 1});
         multiply(transposed(d_scores), rows(block, in_.queries, width),
                  keys_of(tile, in_.dk, width), {.beta = 1});
-        multiply(d_scores, keys_of(tile, in_.keys, width), rows(block, in_.dq, width),
-                 onto_earlier(tile));
+        multiply(d_scores, keys, rows(block, in_.dq, width), {.beta = 1});
       });
       scatter(block, in_.dq, dx.q, adds);
     });
@@ -25691,10 +26623,12 @@ class group_pass {
     const index_t lookahead = options.causal ? smaller(options.first_query, p_.keys()) : p_.keys();
     const index_t end = smaller(block.first_position + block.positions + lookahead, p_.keys());
     for (index_t first = 0; first < end; first += p_.tile_keys) {
+      const index_t keys = smaller(end - first, p_.tile_keys);
       const score_tile tile{.block = block,
                             .first_key = first,
-                            .keys = smaller(end - first, p_.tile_keys),
+                            .keys = keys,
                             .scores = in_.scores,
+                            .stride = p_.stride_for(keys),
                             .all_queries = p_.queries(),
                             .all_keys = p_.keys(),
                             .lookahead = lookahead,
@@ -25702,7 +26636,7 @@ class group_pass {
                             .dropout = options.dropout,
                             .counters = options.noise};
       multiply(rows(block, in_.queries, p_.width()),
-               transposed(keys_of(tile, in_.keys, p_.width())), rows(block, in_.scores, tile.keys),
+               transposed(keys_of(tile, in_.keys, p_.width())), like_scores(tile, in_.scores),
                {.alpha = p_.scale()});
       f(tile);
     }
@@ -25711,6 +26645,13 @@ class group_pass {
   template <class U>
   static array_view<U, 3> rows(const head_block& block, U* data, index_t columns) {
     return {data, {block.groups, block.rows(), columns}};
+  }
+  template <class U>
+  static array_view<U, 3> like_scores(const score_tile& tile, U* data) {
+    const head_block& block = tile.block;
+    return {data,
+            {block.groups, block.rows(), tile.keys},
+            {block.rows() * tile.stride, tile.stride, 1}};
   }
   template <class U>
   array_view<U, 3> keys_of(const score_tile& tile, U* data, index_t columns) const {
@@ -25735,9 +26676,6 @@ class group_pass {
   void run(const head_block& block, index_t columns, const Kernel& kernel) const {
     lowprec::launch(exec_, block.items(), block.heads * columns, kernel);
   }
-  static axpby onto_earlier(const score_tile& tile) {
-    return {.beta = tile.first_key > 0 ? 1.0F : 0.0F};
-  }
 
   const Exec& exec_;
   const attention_problem<T>& p_;
@@ -25750,7 +26688,7 @@ class attention_tiles {
  public:
   attention_tiles(const Exec& exec, const qkv<const T>& x, const attention_options& options,
                   buffer<std::byte, Exec>& workspace)
-      : exec_(exec), problem_(x, options, backend<Exec>::is_host_memory), workspace_(workspace) {}
+      : exec_(exec), x_(x), options_(options), workspace_(workspace) {}
 
   void forward(const array_view<T, 4>& y, const array_view<float, 4>& statistics);
   void backward(const array_view<const T, 4>& y, const array_view<const float, 4>& statistics,
@@ -25760,40 +26698,42 @@ class attention_tiles {
   // With passes enough, each thread takes whole ones, which stay in its cache and need no barrier.
   // Otherwise the threads share each product and kernel. The bits are the same.
   template <class F>
-  void for_each_pass(const F& f) {
-    const index_t passes = ceil_div(problem_.groups(), problem_.groups_per_pass);
-    const index_t bytes = attention_scratch<T>(problem_, nullptr).bytes;
+  void for_each_pass(bool is_backward, const F& f) {
+    const attention_problem<T> problem(x_, options_, backend<Exec>::is_host_memory, is_backward);
+    const index_t passes = ceil_div(problem.groups(), problem.groups_per_pass);
+    const index_t bytes = attention_scratch<T>(problem, nullptr).bytes;
     if constexpr (backend<Exec>::is_host_memory) {
       const index_t threads = larger(exec_.concurrency(), 1);
       const index_t idle_turns = round_up(passes, threads) - passes;
       if (idle_turns <= passes / 3) {
         std::byte* const memory = workspace_.shaped({smaller(threads, passes), bytes}).data();
         return backend<Exec>::share(exec_, passes, [&](index_t worker, index_t number) {
-          f(group_pass<T, serial>({}, problem_, number, memory + worker * bytes));
+          f(group_pass<T, serial>({}, problem, number, memory + worker * bytes));
         });
       }
     }
     for (index_t number = 0; number < passes; ++number)
-      f(group_pass<T, Exec>(exec_, problem_, number, workspace_.shaped({bytes}).data()));
+      f(group_pass<T, Exec>(exec_, problem, number, workspace_.shaped({bytes}).data()));
   }
 
   const Exec& exec_;
-  attention_problem<T> problem_;
+  qkv<const T> x_;
+  attention_options options_;
   buffer<std::byte, Exec>& workspace_;
 };
 
 template <class T, class Exec>
 void attention_tiles<T, Exec>::forward(const array_view<T, 4>& y,
                                        const array_view<float, 4>& statistics) {
-  for_each_pass([&](const auto& pass) { pass.forward(y, statistics); });
+  for_each_pass(false, [&](const auto& pass) { pass.forward(y, statistics); });
 }
 
 template <class T, class Exec>
-void attention_tiles<T, Exec>::backward(const array_view<const T, 4>& y,
+void attention_tiles<T, Exec>::backward(const array_view<const T, 4>& /*y*/,
                                         const array_view<const float, 4>& statistics,
                                         const array_view<const T, 4>& dy, const qkv<T>& dx,
                                         bool adds) {
-  for_each_pass([&](const auto& pass) { pass.backward(y, statistics, dy, dx, adds); });
+  for_each_pass(true, [&](const auto& pass) { pass.backward(statistics, dy, dx, adds); });
 }
 
 }  // namespace detail
@@ -25880,7 +26820,12 @@ void check_attention(std::string_view operation, const Exec& exec, const qkv<con
   check_range(operation, "the scale", options.scale.value_or(1), true, "a number");
   check_range(operation, "dropout", options.dropout, options.dropout >= 0 && options.dropout <= 1,
               "from 0 to 1");
-  check_reach(operation, exec, options.noise);
+  check_reach(operation, exec, "the noise's step", options.noise.step.source());
+  if (options.dropout > 0 && wants_fresh_noise(options.noise)) {
+    fail(operation,
+         "dropout's noise needs a step or an index, so that the backward finds the "
+         "forward's mask; pass .noise = {.seed = seed, .step = step} to both");
+  }
   if (options.key_mask.data() == nullptr) return;
   check_shape(operation, "the key mask", options.key_mask, {sequences, keys});
   check_contiguous(operation, "the key mask", options.key_mask);
@@ -26040,6 +26985,12 @@ class attention_layer : public nn::layer<Layer, P, Exec> {
   }
   LOWPREC_DETAIL_SETUP void list_state(state_list& state) {
     if (dropout_) state.add(dropout_->noise);
+    state_table& table = state.table();
+    table.add_setting(this->name() + "@heads", {text_of(heads_, " over ", key_heads_, " of keys")});
+    table.add_setting(this->name() + "@scale",
+                      {options_.scale ? text_of(*options_.scale) : "the default"});
+    table.add_setting(this->name() + "@dropout",
+                      training_setting(dropout_ ? dropout_->training_rate() : 0));
   }
 
  protected:
@@ -26295,13 +27246,22 @@ class scaled_dot_product_attention
 
 // Which of a layer's three products take the policy's arithmetic, and what that costs each of them.
 
-#include <array>
 #include <cmath>
 #include <concepts>
 #include <cstdint>
 #include <initializer_list>
+#include <string>
+#include <type_traits>
+
+// The guards of the three products of one set of weights, and their place in a checkpoint.
+
+#include <algorithm>
+#include <array>
+#include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <string>
+#include <utility>
 
 // Keeps a product out of integers while they would spoil its result.
 //
@@ -26314,14 +27274,15 @@ class scaled_dot_product_attention
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <utility>
 #include <vector>
 
 namespace lowprec::detail {
 
 // All that a guard's later choices depend on, so a checkpoint holds it. It starts as zeros.
 struct guard_state {
-  std::uint32_t rejects_integers;
-  std::uint32_t integer_bits;  // of the unit that was checked
+  std::uint32_t checks_to_pass;  // before the product takes integers again
+  std::uint32_t integer_bits;    // of the unit that was checked
   std::uint32_t calls_to_wait;
   std::uint32_t checks;
   std::uint32_t input_exponent;  // at the latest check
@@ -26427,12 +27388,11 @@ class guard {
     if (result.size() == 0 || product.a.size() == 0) return false;
     if (part.is_first) {
       sample_ = {};
-      if (!std::equal(result.shape(), result.shape() + Rank, planned_shape_.begin()) ||
-          product.a.size() != planned_size_) {
+      static char types;  // one for each instantiation
+      const plan_key key{&types,
+                         {product.a.size(), product.b.size(), result.size(), result.extent(0)}};
+      if (std::exchange(planned_for_, key) != key)
         integer_bits_ = integer_bits_of<Matmul, Exec>(product, result);
-        std::copy_n(result.shape(), Rank, planned_shape_.begin());
-        planned_size_ = product.a.size();
-      }
       if (integer_bits_ > 0 && is_due(state, product))
         choose_sample<Matmul, Exec>(state, product, result);
     }
@@ -26441,17 +27401,18 @@ class guard {
       if (!part.is_last) return true;  // the verdict is still to come
       judge(state, result.extent(0), result.extent(Rank - 1));
     }
-    return integer_bits_ > 0 && state.rejects_integers != 0;
+    return integer_bits_ > 0 && state.checks_to_pass > 0;
   }
 
   // Whether the latest call checked out of turn, because its input had grown.
   bool saw_growth() const { return saw_growth_; }
 
  private:
-  // The limits on the error, as shares of the deviation. A product gets its integers back under
-  // half of them, so that one near a limit does not change at every check.
+  // The limits on the error, as shares of the deviation.
   static constexpr double whole_limit = 0.05;
   static constexpr double column_limit = 0.25;
+  // Data that has spoilt a product once may well do so again, in rows that a sample misses.
+  static constexpr std::uint32_t probation = 3;
   // With fewer rows, some of thousands of columns would seem flat by chance.
   static constexpr index_t least_rows = 64;
   // A checked row costs about as much as eight in integers, so this keeps checks at 1% of the work.
@@ -26517,22 +27478,22 @@ class guard {
     const noise_shares noise = noise_shares::of(
         view(std::as_const(sums_).data(), size / columns, columns), sums_.data() + size);
     // Weights change fastest at first, so the waits start short.
-    const index_t early_wait = index_t{4} << 2 * smaller(state.checks++, 8);
+    const index_t early_wait = index_t{16} << 2 * smaller(state.checks++, 8);
     const index_t wait = smaller(rows_per_checked_row * sample_.count / rows, early_wait);
     state.calls_to_wait = noise.is_known ? static_cast<std::uint32_t>(wait) : 0;
     if (noise.is_known) {
-      const double slack = state.rejects_integers != 0 ? 0.25 : 1;
-      state.rejects_integers = noise.whole > slack * whole_limit * whole_limit ||
-                               noise.worst_column > slack * column_limit * column_limit;
+      const bool is_spoilt = noise.whole > whole_limit * whole_limit ||
+                             noise.worst_column > column_limit * column_limit;
+      state.checks_to_pass = is_spoilt ? probation : std::max(state.checks_to_pass, 1U) - 1;
       state.integer_bits = integer_bits_;
     }
     sample_ = {};
     sums_ = std::vector<float>();
   }
 
-  // The plan depends on shapes alone, so it is asked for only when they change.
-  std::array<index_t, 4> planned_shape_{};
-  index_t planned_size_ = 0;
+  // The plan depends on types and shapes alone, so it is asked for only when they change.
+  using plan_key = std::pair<const void*, std::array<index_t, 4>>;
+  plan_key planned_for_{};
   std::uint32_t integer_bits_ = 0;
   bool saw_growth_ = false;
 
@@ -26545,13 +27506,84 @@ class guard {
 
 namespace lowprec::detail {
 
+// A GPU multiplies as stored where a CPU may take integers.
+template <class Matmul, class Exec>
+inline constexpr bool takes_integers =
+    product_arithmetic<Matmul> && !std::same_as<Matmul, as_stored> && backend<Exec>::is_host_memory;
+
+class layer_guards {
+ public:
+  // Whether this call must multiply as stored.
+  template <class Matmul, class Product>
+  bool reject(const auto& exec, const Product& product, const auto& result, product_part part,
+              bool is_training) {
+    constexpr auto which = static_cast<std::size_t>(Product::which);
+    states& all = states_for(is_training);
+    if (follows_forward(Product::which, all)) return true;
+    guard& own = guards_[which];
+    const bool rejects = own.rejects<Matmul>(all[which], exec, product, result, part);
+    // Other data gives other gradients too.
+    if (Product::which == nn::product::forward && part.is_first && own.saw_growth())
+      all[1].calls_to_wait = all[2].calls_to_wait = 0;
+    return rejects;
+  }
+
+  // In training.
+  bool keeps_out(nn::product which) const {
+    return (*training_)[static_cast<std::size_t>(which)].checks_to_pass > 0 ||
+           follows_forward(which, *training_);
+  }
+
+  // A file has no entry for weights that were never checked.
+  LOWPREC_DETAIL_ON_DEMAND
+  LOWPREC_DETAIL_SETUP void list_state(state_table& table, const std::string& layer) {
+    const bool is_stored = table.is_loading ? table.is_in_file(layer + "@guard")
+                                            : std::ranges::any_of(*training_, &guard_state::checks);
+    if (is_stored)
+      table.add(state_entry::of(layer + "@guard", host_memory{}, words(), {3, words_in_state}));
+    table.after_loading.emplace_back([this, is_stored] {
+      if (!is_stored) *training_ = {};
+      has_trained_ = true;
+    });
+  }
+
+  rank_state for_ranks(const std::string& layer) {
+    return {layer + "@guard", words(), 3 * words_in_state, training_};
+  }
+
+ private:
+  using states = std::array<guard_state, 3>;
+  static constexpr index_t words_in_state = sizeof(guard_state) / sizeof(std::uint32_t);
+
+  std::uint32_t* words() { return reinterpret_cast<std::uint32_t*>(training_.get()); }
+
+  // The weights' gradient has the forward's input too. Its errors may look small beside its own
+  // outliers, and still cost accuracy.
+  static bool follows_forward(nn::product which, const states& all) {
+    return which == nn::product::weight_gradient && all[0].checks_to_pass > 0;
+  }
+
+  // Evaluation goes on from a copy of the training's state, and so leaves no trace in a run.
+  states& states_for(bool is_training) {
+    if (is_training) return has_trained_ = true, *training_;
+    if (std::exchange(has_trained_, false)) evaluation_ = *training_;
+    return evaluation_;
+  }
+
+  std::array<guard, 3> guards_;
+  std::shared_ptr<states> training_ = std::make_shared<states>();
+  states evaluation_{};
+  bool has_trained_ = true;  // since `evaluation_` was copied
+};
+
+}  // namespace lowprec::detail
+
+namespace lowprec::detail {
+
 template <class Matmul, class Exec>
 class layer_arithmetic {
-  // A GPU multiplies as stored where a CPU may take integers.
-  static constexpr bool takes_integers = product_arithmetic<Matmul> &&
-                                         !std::same_as<Matmul, as_stored> &&
-                                         backend<Exec>::is_host_memory;
-  static constexpr bool is_inexact = takes_integers || !product_arithmetic<Matmul>;
+  static constexpr bool has_guards = takes_integers<Matmul, Exec>;
+  static constexpr bool is_inexact = has_guards || !product_arithmetic<Matmul>;
   using usual = std::conditional_t<product_arithmetic<Matmul>, Matmul, as_stored>;
 
  public:
@@ -26564,9 +27596,12 @@ class layer_arithmetic {
   }
 
   /// Whether the guard has found that integers would spoil this product, and keeps it as stored.
-  bool is_guarded(nn::product which) const {
-    return takes_integers && (kept_ & bit_of(which)) == 0 &&
-           (*training_)[static_cast<std::size_t>(which)].rejects_integers != 0;
+  bool is_guarded([[maybe_unused]] nn::product which) const {
+    if constexpr (has_guards) {
+      return (kept_ & bit_of(which)) == 0 && guards_.keeps_out(which);
+    } else {
+      return false;
+    }
   }
 
   // For diagnostics, which take a layer as const.
@@ -26611,59 +27646,33 @@ class layer_arithmetic {
     quantized.template compute<Arithmetic>(exec, result, epilogue);
   }
 
-  // Both entries add to what the program has chosen, and a file may lack them.
+  // A file adds to what the program has kept as stored.
   LOWPREC_DETAIL_SETUP void list_arithmetic(state_table& table, const std::string& name) {
     const std::string kept = name + "@kept_as_stored";
     if (table.is_loading ? table.is_in_file(kept) : kept_ != 0) {
       table.add(state_entry::of(kept, host_memory{}, &kept_));
       table.after_loading.emplace_back([this, before = kept_] { kept_ |= before; });
     }
-    if constexpr (takes_integers) {
-      const bool is_stored = !table.is_loading || table.is_in_file(name + "@guard");
-      if (is_stored)
-        table.add(state_entry::of(name + "@guard", host_memory{}, words(), {3, words_in_state}));
-      table.after_loading.emplace_back([this, is_stored] {
-        if (!is_stored) *training_ = {};  // other weights need other checks
-        has_trained_ = true;
-      });
-    }
+    if constexpr (has_guards) guards_.list_state(table, name);
   }
 
   LOWPREC_DETAIL_SETUP void share_arithmetic(auto& optimizer, const std::string& name) {
-    if constexpr (takes_integers)
-      share_between_ranks(optimizer, {name + "@guard", words(), 3 * words_in_state, training_});
+    if constexpr (has_guards) share_between_ranks(optimizer, guards_.for_ranks(name));
   }
 
   pass_choices pass_;
 
  private:
-  using guard_states = std::array<guard_state, 3>;
-  static constexpr index_t words_in_state = sizeof(guard_state) / sizeof(std::uint32_t);
+  struct no_guards {};
 
   static std::uint32_t bit_of(nn::product which) { return 1U << static_cast<unsigned>(which); }
-  std::uint32_t* words() { return reinterpret_cast<std::uint32_t*>(training_.get()); }
-
-  // Evaluation goes on from a copy of the training's state, and so leaves no trace in a run.
-  guard_states& states_of_pass() {
-    if (pass_.is_training) return has_trained_ = true, *training_;
-    if (std::exchange(has_trained_, false)) evaluation_ = *training_;
-    return evaluation_;
-  }
 
   template <class Arithmetic, class Product>
   bool guard_rejects([[maybe_unused]] const Exec& exec, [[maybe_unused]] const Product& product,
                      [[maybe_unused]] const auto& result, [[maybe_unused]] product_part part) {
-    if constexpr (takes_integers) {
-      constexpr auto which = static_cast<std::size_t>(Product::which);
-      constexpr bool is_forward = Product::which == nn::product::forward;
-      if (is_forward && is_recomputing) part = repeated_product;
-      guard_states& states = states_of_pass();
-      guard& own = guards_[which];
-      const bool rejects = own.rejects<Arithmetic>(states[which], exec, product, result, part);
-      // Other data gives other gradients too.
-      if (is_forward && part.is_first && own.saw_growth())
-        states[1].calls_to_wait = states[2].calls_to_wait = 0;
-      return rejects;
+    if constexpr (has_guards) {
+      if (Product::which == nn::product::forward && is_recomputing) part = repeated_product;
+      return guards_.template reject<Arithmetic>(exec, product, result, part, pass_.is_training);
     } else {
       return false;
     }
@@ -26689,12 +27698,7 @@ class layer_arithmetic {
 
   std::uint32_t kept_ = 0;
   mutable error_samples errors_;
-
-  std::array<guard, takes_integers ? 3 : 0> guards_;
-  std::shared_ptr<guard_states> training_ =
-      takes_integers ? std::make_shared<guard_states>() : nullptr;
-  guard_states evaluation_{};
-  bool has_trained_ = true;  // since `evaluation_` was copied
+  [[no_unique_address]] std::conditional_t<has_guards, layer_guards, no_guards> guards_;
 };
 
 }  // namespace lowprec::detail
@@ -26923,13 +27927,16 @@ class block_matrix {
   LOWPREC_DETAIL_SETUP void list_state(state_list& state) { list_state(state, ""); }
 
   LOWPREC_DETAIL_SETUP void list_state(state_list& state, const std::string& prefix) {
+    auto& entries = state.table().entries;
+    const std::size_t first = entries.size();
     state.add(named(prefix + "values", values_in(*this), executor()),
               named(prefix + "scales",
                     lowprec::view(scales_.data(), grid_.scale_rows(), grid_.scale_columns()),
                     executor()));
     if (Format::has_tensor_scale) state.add(named(prefix + "tensor_scale", tensor_scale_));
+    for (std::size_t i = first; i < entries.size(); ++i) entries[i].keeps_type = true;
     // Other blocks can have scales of the same shape, and other elements would be converted.
-    state.table().labels[state.table().stored_name(prefix + "blocks")] = description();
+    state.table().add_setting(prefix + "blocks", {description(), detail::setting_role::encoding});
   }
 
  private:
@@ -27243,6 +28250,9 @@ class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec>,
     table.add(state_entry::of(this->name() + "@calibration", this->executor(), input_range_.data())
                   .or_zeros()
                   .checked_by(is_magnitude));
+    // A load undoes `freeze_to_fp8`, so that of a frozen layer's file is not exact.
+    const char* const frozen = frozen_ && !table.is_loading ? ", frozen" : "";
+    table.add_setting(this->name() + "@fp8", training_setting("margin ", margin_, frozen));
     table.after_loading.emplace_back([this] { frozen_.reset(); });
   }
 
@@ -27376,6 +28386,10 @@ class conv2d : public detail::affine_layer<detail::convolution_products, P, Exec
     detail::check_at_least(name, "the stride", least(settings.stride), 1);
     detail::check_at_least(name, "the padding", least(settings.padding), 0);
     detail::check_at_least(name, "the dilation", least(settings.dilation), 1);
+    this->weight().record().settings = {{"stride", {detail::extent_text(settings.stride)}},
+                                        {"padding", {detail::extent_text(settings.padding)}},
+                                        {"dilation", {detail::extent_text(settings.dilation)}},
+                                        {"groups", {detail::text_of(settings.groups)}}};
   }
 
  private:
@@ -27502,6 +28516,8 @@ class embedding : public module<embedding<P, Exec>> {
         sorted_uses_(0, exec),
         scratch_(0, exec) {
     weight_.fill_normal(settings.deviation, settings.seed);
+    weight_.record().settings["padding_idx"] =
+        detail::training_setting(settings.padding_idx.value_or(-1));
     if (!settings.padding_idx) return;
     padding_ = *settings.padding_idx;
     if (padding_ < 0 || padding_ >= entries)
@@ -27694,11 +28710,11 @@ class linear_cross_entropy : public detail::loss_function<linear_cross_entropy<P
 
   template <class Optimizer, class... Group>
   LOWPREC_DETAIL_SETUP void add_to(Optimizer& optimizer, Group... group) {
-    module<linear_cross_entropy>::add_to(optimizer, group...);
+    nn::module<linear_cross_entropy>::add_to(optimizer, group...);
     this->share_arithmetic(optimizer, name_);
   }
   LOWPREC_DETAIL_SETUP void list_state(state_list& state) {
-    module<linear_cross_entropy>::list_state(state);
+    nn::module<linear_cross_entropy>::list_state(state);
     this->list_arithmetic(state.table(), name_);
   }
 
@@ -27723,6 +28739,8 @@ class linear_cross_entropy : public detail::loss_function<linear_cross_entropy<P
         dx_sums_(0, this->executor()),
         dx_(0, this->executor()) {
     detail::draw_affine(weight_, bias_, settings.seed);
+    weight_.record().settings["loss"] = detail::training_setting(
+        "ignore_index ", settings.ignore_index, ", label_smoothing ", settings.label_smoothing);
   }
 
   index_t classes() const { return weight_.shape()[0]; }
@@ -27832,12 +28850,13 @@ class linear_cross_entropy : public detail::loss_function<linear_cross_entropy<P
 #include <memory>
 #include <string>
 #include <utility>
+#include <vector>
 
 namespace lowprec::detail {
 
 // A checkpoint's view of a matrix that is stored in another form. The whole is in floats only
 // while its pieces come or go, so a model never is.
-template <class Stored, class Exec>
+template <class Exec>
 struct staged_matrix {
   using floats = array_view<float, 2>;
 
@@ -27845,7 +28864,7 @@ struct staged_matrix {
   static state_entry entry(const std::string& name, const void* data, index_t rows, index_t columns,
                            const Exec& exec, const std::function<void(const floats&)>& exchange) {
     const auto self = std::make_shared<staged_matrix>(staged_matrix{buffer<float, Exec>(0, exec)});
-    const auto move = [=](index_t first, index_t count, const Stored* source, Stored* target) {
+    const auto move = [=](index_t first, index_t count, const float* source, float* target) {
       const floats whole = self->memory.shaped({rows, columns});
       if (source == nullptr && self->moved == 0) exchange(whole);
       const auto copy = [&](auto* to, const auto* from) {
@@ -27856,12 +28875,28 @@ struct staged_matrix {
       if (source != nullptr) exchange(whole);
       *self = {buffer<float, Exec>(0, exec)};
     };
-    return state_entry::converted<Stored>(name, exec, data, {rows, columns}, move);
+    return state_entry::converted<float>(name, exec, data, {rows, columns}, move);
   }
 
   buffer<float, Exec> memory;
   index_t moved = 0;
 };
+
+// A parameter as floats, for an export: its master, if it has one.
+template <class P, class Exec>
+buffer<float, Exec> exported_floats(const master_list& masters,
+                                    const nn::parameter<P, 2, Exec>& weights) {
+  buffer<float, Exec> floats(0, weights.executor());
+  const array_view<float, 2> whole = floats.shaped(weights.shape());
+  if (const master_source* master = masters.find(weights.values().data(), weights.size())) {
+    std::vector<float> on_host(static_cast<std::size_t>(weights.size()));
+    master->read(0, weights.size(), on_host.data());
+    floats.copy_from(on_host.data(), weights.size());
+  } else {
+    convert(weights.executor(), weights.values(), whole);
+  }
+  return floats;
+}
 
 template <class Format, class P, class Exec>
 class frozen_weight {
@@ -27896,7 +28931,7 @@ class frozen_weight {
   LOWPREC_DETAIL_SETUP void list_state(state_list& state) {
     state_table& table = state.table();
     if (table.is_loading && !table.is_in_file(name_ + "@values")) {
-      state_entry entry = staged_matrix<float, Exec>::entry(
+      state_entry entry = staged_matrix<Exec>::entry(
           name_, this, blocks_.rows(), blocks_.columns(), blocks_.executor(),
           [this](const array_view<float, 2>& whole) {
             quantize_to_blocks(blocks_.executor(), static_cast<const float*>(whole.data()),
@@ -28025,13 +29060,13 @@ class frozen_linear : public nn::layer<Derived, P, Exec>,
                                                    epilogue_for(options.input == nn::write::add));
   }
 
-  // An export has plain weights, to which `amend(floats)` may add.
+  // An export has the weights as floats, to which `amend(floats)` may add.
   template <class Amend>
   LOWPREC_DETAIL_SETUP void list_frozen(state_list& state, const Amend& amend) {
-    if (bias_.size() > 0) bias_.list_state(state);
+    bias_.size() > 0 ? bias_.list_state(state) : state.table().add_lacking(bias_.name());
     this->list_arithmetic(state.table(), this->name());
     if (!state.table().is_exporting) return weight_.list_state(state);
-    state.table().add(staged_matrix<typename P::weight, Exec>::entry(
+    state.table().add(staged_matrix<Exec>::entry(
         this->name() + ".weight", &weight_, outputs_, inputs_, this->executor(),
         [this, amend](const array_view<float, 2>& whole) { weight_.get(whole), amend(whole); }));
   }
@@ -28138,6 +29173,13 @@ class lora_linear : public detail::frozen_linear<lora_linear<P, Format, Exec>, P
       dropout_.emplace(name, settings.dropout, noise_settings{settings.seed, settings.process_rank},
                        exec);
     a_.fill_uniform(1 / std::sqrt(static_cast<float>(this->inputs_)), settings.seed);
+    // With another alpha or other splits the arrays would fit, and mean something else. An export
+    // leaves out the splits, since it may have each as a layer of its own.
+    const std::string alpha = detail::text_of("alpha ", alpha_);
+    a_.record().settings = {
+        {"scaling", {alpha, detail::setting_role::encoding}},
+        {"settings", {detail::text_of(alpha, " over outputs ", detail::list_text(splits_))}},
+        {"dropout", detail::training_setting(settings.dropout)}};
   }
 
   /// The result is valid until the next forward.
@@ -28179,10 +29221,15 @@ class lora_linear : public detail::frozen_linear<lora_linear<P, Format, Exec>, P
   /// Only A and B, for `export_weights` and `load`.
   auto adapter() { return adapter_state{*this}; }
 
+  /// Only the frozen weights and the bias, with nothing merged into them.
+  auto base_layer() { return base_state{*this}; }
+
   /// An export has the adapter merged into the weights. Loading a file without one zeroes B.
   LOWPREC_DETAIL_SETUP void list_state(state_list& state) {
     detail::state_table& table = state.table();
-    this->list_frozen(state, [this](const array_view<float, 2>& whole) { merge_into(whole); });
+    this->list_frozen(state, [this, masters = table.masters](const array_view<float, 2>& whole) {
+      merge_into(whole, *masters);
+    });
     if (table.is_exporting) return table.merged.push_back(table.stored_name(a_.name()));
     if (dropout_) state.add(dropout_->noise);
     if (!table.is_loading || table.is_in_file(a_.name()) || table.is_in_file(b_.name()))
@@ -28201,12 +29248,14 @@ class lora_linear : public detail::frozen_linear<lora_linear<P, Format, Exec>, P
     void list_state(state_list& state) { owner.list_adapter(state); }
   };
 
-  // With another alpha or other splits the arrays would fit, and mean something else.
-  LOWPREC_DETAIL_SETUP void list_adapter(state_list& state) {
-    state.add(a_, b_);
-    state.table().labels[state.table().stored_name(a_.name() + "@settings")] =
-        detail::text_of("alpha ", alpha_, " over outputs ", detail::list_text(splits_));
-  }
+  struct base_state {
+    lora_linear& owner;
+    void list_state(state_list& state) {
+      owner.list_frozen(state, [](const array_view<float, 2>& /*whole*/) {});
+    }
+  };
+
+  LOWPREC_DETAIL_SETUP void list_adapter(state_list& state) { state.add(a_, b_); }
 
   // One adapter's share of each array.
   struct split {
@@ -28243,11 +29292,14 @@ class lora_linear : public detail::frozen_linear<lora_linear<P, Format, Exec>, P
     }
   }
 
-  void merge_into(const array_view<float, 2>& weights) const {
+  void merge_into(const array_view<float, 2>& weights, const detail::master_list& masters) const {
+    const auto a_memory = detail::exported_floats(masters, a_);
+    const auto b_memory = detail::exported_floats(masters, b_);
+    const array_view<const float, 2> a(a_memory.data(), a_.shape());
+    const array_view<const float, 2> b(b_memory.data(), b_.shape());
     for_each_split([&](const split& own) {
-      gemm(this->executor(), own.of_weights(b_.values()),
-           transposed(own.of_hidden(transposed(a_.values()))), own.of_weights(weights),
-           axpby{scaling(), 1});
+      gemm(this->executor(), own.of_weights(b), transposed(own.of_hidden(transposed(a))),
+           own.of_weights(weights), axpby{scaling(), 1});
     });
   }
 
@@ -29721,7 +30773,9 @@ namespace detail::cpu {
 template <class Exec, class Problem>
 product_plan plan_on(const Exec& exec, const Problem& problem, bool is_empty) {
   if (is_empty) return {};
-  return planner(active_table<native_dispatch>(), thread_pool(exec).size()).plan(problem);
+  return planner(active_table<native_dispatch>(problem.allowed.suit_tiles()),
+                 thread_pool(exec).size())
+      .plan(problem);
 }
 
 }  // namespace detail::cpu
@@ -29821,7 +30875,7 @@ class prepared_gemm {
       if (plan_ && is_plainly_sound) [[likely]] {
         if constexpr (!std::same_as<decltype(stage_.epilogue), axpby>)
           detail::check_epilogue("gemm", exec_, stage_.epilogue, moved(c_, c), c_.extent(1));
-        return backend::small_gemm(exec_, *plan_, a, b, c, stage_);
+        return backend::small_gemm(exec_, *plan_, a, b, c, stage_of_this_call());
       }
     }
     check_and_run(moved(a_, a), moved(b_, b), moved(c_, c));
@@ -29853,8 +30907,18 @@ class prepared_gemm {
   [[gnu::noinline]] void check_and_run(const array_view<const A, 2>& a,
                                        const array_view<const B, 2>& b,
                                        const array_view<C, 2>& c) const {
-    detail::checked_gemm(exec_, a, b, c, stage_.epilogue, stage_.rounding, no_saturate{});
-    if (c.size() > 0) backend::gemm(exec_, a, b, c, stage_);
+    detail::checked_gemm(exec_, a, b, c, stage_.epilogue, nearest_even{}, no_saturate{});
+    const Stage& stage = stage_of_this_call();
+    if (c.size() > 0) backend::gemm(exec_, a, b, c, stage);
+  }
+
+  decltype(auto) stage_of_this_call() const {
+    if constexpr (std::same_as<decltype(stage_.rounding), stochastic>) {
+      return Stage{stage_.epilogue, detail::checked_rounding("gemm", exec_, stage_.rounding),
+                   stage_.columns};
+    } else {
+      return (stage_);
+    }
   }
 
   Exec exec_;
@@ -29876,7 +30940,11 @@ auto prepare_gemm(const Exec& exec, const array_view<A, 2>& a, const array_view<
                   const array_view<C, 2>& c, const Epilogue& epilogue = {},
                   const Rounding& rounding = {}, Overflow overflow = {}) {
   detail::check_element_types<C, A, B>();
-  auto stage = detail::checked_gemm(exec, a, b, c, epilogue, rounding, overflow);
+  // Preparing draws no noise. Each call checks the rounding and draws its own.
+  Rounding placeholder = rounding;
+  if constexpr (std::same_as<Rounding, stochastic>) placeholder.index = 0;
+  auto stage = detail::checked_gemm(exec, a, b, c, epilogue, placeholder, overflow);
+  stage.rounding = rounding;
   return prepared_gemm<Matmul, Exec, std::remove_const_t<A>, std::remove_const_t<B>, C,
                        decltype(stage)>(exec, a, b, c, stage);
 }
@@ -29998,13 +31066,54 @@ struct std::formatter<lowprec::rounded<T, Rounding, Overflow>, Char>
 // The report: one page of HTML, with no script and no other file.
 
 #include <algorithm>
-#include <cerrno>
-#include <cstdio>
 #include <span>
 #include <string>
-#include <system_error>
 #include <vector>
 
+// Writes a text file. Where the system can tell a plain file from a link or a device, a failure
+// leaves the old file whole.
+
+#include <cerrno>
+#include <cstdio>
+#include <string>
+#include <system_error>
+
+#if __has_include(<sys/stat.h>) && !defined(_WIN32)
+#include <sys/stat.h>
+#define LOWPREC_DETAIL_STATS
+#endif
+
+namespace lowprec::detail {
+
+// Closes the file. False if it is null, or if anything fails.
+inline bool write_and_close(std::FILE* file, const std::string& text) {
+  if (file == nullptr) return false;
+  const bool is_written = std::fwrite(text.data(), 1, text.size(), file) == text.size();
+  return std::fclose(file) == 0 && is_written;
+}
+
+inline void write_text(const std::string& where, const std::string& path, const std::string& text) {
+#if defined(LOWPREC_DETAIL_STATS)
+  if (struct stat old{}; lstat(path.c_str(), &old) == 0 && S_ISREG(old.st_mode)) {
+    std::string temporary;
+    std::FILE* file = nullptr;
+    int attempt = 0;
+    do {
+      temporary = text_of(path, ".", attempt++, ".tmp");
+      file = std::fopen(temporary.c_str(), "wbx");
+    } while (file == nullptr && errno == EEXIST);
+    if (file != nullptr) (void)chmod(temporary.c_str(), old.st_mode);
+    if (write_and_close(file, text) && std::rename(temporary.c_str(), path.c_str()) == 0) return;
+    const int cause = errno;
+    (void)std::remove(temporary.c_str());
+    fail(where, std::generic_category().message(cause));
+  }
+#endif
+  if (!write_and_close(std::fopen(path.c_str(), "wb"), text))
+    fail(where, std::generic_category().message(errno));
+}
+
+}  // namespace lowprec::detail
 // Watches an optimizer's steps, and any other arrays that it is shown.
 
 #include <concepts>
@@ -30839,18 +31948,14 @@ std::string html_report(const diagnostics& run) { return html_report({&run, 1});
 /// Writes that page to a file. `runs` is one `diagnostics`, or a contiguous range of them.
 template <class Runs>
 void write_report(const std::string& path, const Runs& runs) {
-  const std::string page = html_report(runs);
-  std::FILE* const file = std::fopen(path.c_str(), "wb");
-  const bool is_written = file != nullptr && std::fwrite(page.data(), page.size(), 1, file) == 1;
-  if ((file != nullptr && std::fclose(file) != 0) || !is_written) {
-    detail::fail("write_report '" + path + "'", std::generic_category().message(errno));
-  }
+  detail::write_text("write_report '" + path + "'", path, html_report(runs));
 }
 
 }  // namespace lowprec
 // Muon (Jordan et al., 2024), with the settings of torch.optim.Muon.
 
 #include <cmath>
+#include <vector>
 
 namespace lowprec {
 
@@ -30862,7 +31967,8 @@ enum class muon_lr {
 };
 
 /// Moves a matrix along its momentum, made nearly orthogonal by Newton-Schulz steps in bfloat16. It
-/// takes only matrices: step it jointly with an AdamW that has the other tensors.
+/// takes only matrices: step it jointly with an AdamW that has the other tensors. A tensor that
+/// was added with `splits` moves as those matrices would apart.
 struct muon {
   float lr = 1e-3F;
   float weight_decay = 0.1F;
@@ -30890,19 +31996,35 @@ struct muon {
   enum stage_name { take_gradient, find_norm, normalize };
   static constexpr int stages = 3;
 
-  struct state {
+  static constexpr int max_splits = 8;
+
+  // Each matrix of a tensor has whole chunks of its own.
+  struct matrix {
+    index_t first;  // element
     index_t rows;
+    index_t first_chunk;
+    index_t end_chunk;
+  };
+
+  struct state {
+    index_t size;
     index_t columns;
     float* momentum_buffer;
     bfloat16* direction;
     float* squares;  // for each chunk: their sum, and that sum times `shrink` squared
-    float* inverse_norm;
+    float* inverse_norms;
     bfloat16* copy;
     bfloat16* gram;
     bfloat16* polynomial;
+    int count;
+    matrix matrices[max_splits];
 
-    LOWPREC_HOST_DEVICE index_t chunks() const {
-      return detail::ceil_div(rows * columns, detail::chunk_size);
+    index_t chunks() const { return matrices[count - 1].end_chunk; }
+
+    LOWPREC_HOST_DEVICE int matrix_of(index_t chunk) const {
+      int number = 0;
+      while (chunk >= matrices[number].end_chunk) ++number;
+      return number;
     }
   };
 
@@ -30913,62 +32035,57 @@ struct muon {
           name, "'", memory.name(), "' has shape ", detail::list_text(shape),
           ", which is no matrix; give it to another optimizer, and step both with lp::step");
     }
-    const index_t side = detail::smaller(shape[0], shape[1]);
-    return {shape[0],
-            shape[1],
-            memory.saved("momentum_buffer", shape),
-            memory.scratch<bfloat16>(memory.size()),
-            memory.scratch(2 * detail::ceil_div(memory.size(), detail::chunk_size)),
-            memory.scratch(1),
-            memory.workspace<bfloat16>(memory.size()),
-            memory.workspace<bfloat16>(side * side),
-            memory.workspace<bfloat16>(side * side)};
+    state own{};
+    own.size = memory.size();
+    own.columns = shape[1];
+    index_t first = 0;
+    index_t chunk = 0;
+    index_t most_rows = 0;
+    for (const index_t rows : memory.splits().empty() ? std::vector{shape[0]} : memory.splits()) {
+      const index_t chunks = detail::ceil_div(rows * own.columns, detail::chunk_size);
+      own.matrices[own.count++] = {first, rows, chunk, chunk + chunks};
+      first += rows * own.columns;
+      chunk += chunks;
+      if (rows > most_rows) most_rows = rows;
+    }
+    const index_t side = detail::smaller(most_rows, own.columns);
+    own.momentum_buffer = memory.saved("momentum_buffer", shape);
+    own.direction = memory.scratch<bfloat16>(own.size);
+    own.squares = memory.scratch(2 * own.chunks());
+    own.inverse_norms = memory.scratch(own.count);
+    own.copy = memory.workspace<bfloat16>(most_rows * own.columns);
+    own.gram = memory.workspace<bfloat16>(side * side);
+    own.polynomial = memory.workspace<bfloat16>(side * side);
+    return own;
   }
 
   static tensor_work work(int stage, const state& own) {
-    return stage == find_norm ? tensor_work{1, own.chunks()}
-                              : tensor_work{own.chunks(), own.rows * own.columns};
+    return stage == find_norm ? tensor_work{own.count, own.chunks()}
+                              : tensor_work{own.chunks(), own.size};
   }
 
   template <class Team, class Tensor>
   LOWPREC_LANEWISE void reduce(int stage, const Team& team, const Tensor& tensor,
                                index_t item) const {
     if (stage == take_gradient) return advance_momentum(team, tensor, item);
-    if (stage == find_norm) return invert_norm(team, tensor.state);
-    const float factor = *tensor.state.inverse_norm;
+    if (stage == find_norm) return invert_norm(team, tensor.state, item);
+    const float factor = tensor.state.inverse_norms[tensor.state.matrix_of(item)];
     each_of_chunk(team, tensor, item, [&](const typename Team::cursor& at) LOWPREC_INLINE {
       at.store(tensor.state.direction, at.load(tensor.state.direction) * factor);
     });
   }
 
-  // X becomes a X + (b G + c G G) X, where G = X X^T is the smaller of the two Gram matrices.
   template <class Exec>
   void after(int stage, const Exec& exec, const state& own) const {
     if (stage != normalize) return;
-    const auto& [a, b, c] = ns_coefficients;
-    const index_t side = detail::smaller(own.rows, own.columns);
-    const auto x = view(own.direction, own.rows, own.columns);
-    const auto old = view(own.copy, own.rows, own.columns);
-    const auto gram = view(own.gram, side, side);
-    const auto polynomial = view(own.polynomial, side, side);
-    const auto copy = [&](const array_view<const bfloat16, 2>& from, bfloat16* to) {
-      detail::transform_arrays(exec, from.size(), detail::identity{}, detail::exact{},
-                               no_saturate{}, to, from.data());
-    };
-    const bool is_wide = own.rows <= own.columns;
-    for (int step = 0; step < ns_steps; ++step) {
-      gemm(exec, is_wide ? x : transposed(x), is_wide ? transposed(x) : x, gram);
-      copy(gram, own.polynomial);
-      gemm(exec, gram, gram, polynomial, axpby{c, b});
-      copy(x, own.copy);
-      gemm(exec, is_wide ? polynomial : old, is_wide ? old : polynomial, x, axpby{1, a});
-    }
+    for (int i = 0; i < own.count; ++i) orthogonalize(exec, own, own.matrices[i]);
   }
 
   template <class Team, class Tensor>
   LOWPREC_LANEWISE void update(const Team& team, const Tensor& tensor, index_t item) const {
-    const float rate = lr * lr_factor(static_cast<float>(tensor.state.rows),
-                                      static_cast<float>(tensor.state.columns));
+    const matrix& part = tensor.state.matrices[tensor.state.matrix_of(item)];
+    const float rate =
+        lr * lr_factor(static_cast<float>(part.rows), static_cast<float>(tensor.state.columns));
     const float decay = lr * weight_decay;
     each_of_chunk(team, tensor, item, [&](const typename Team::cursor& at) LOWPREC_INLINE {
       tensor.step(
@@ -30980,6 +32097,29 @@ struct muon {
   // Keeps the squares of the largest floats finite.
   static constexpr float shrink = 0x1p-90F;
 
+  // X becomes a X + (b G + c G G) X, where G = X X^T is the smaller of the two Gram matrices.
+  template <class Exec>
+  void orthogonalize(const Exec& exec, const state& own, const matrix& part) const {
+    const auto& [a, b, c] = ns_coefficients;
+    const index_t side = detail::smaller(part.rows, own.columns);
+    const auto x = view(own.direction + part.first, part.rows, own.columns);
+    const auto old = view(own.copy, part.rows, own.columns);
+    const auto gram = view(own.gram, side, side);
+    const auto polynomial = view(own.polynomial, side, side);
+    const auto copy = [&](const array_view<const bfloat16, 2>& from, bfloat16* to) {
+      detail::transform_arrays(exec, from.size(), detail::identity{}, detail::exact{},
+                               no_saturate{}, to, from.data());
+    };
+    const bool is_wide = part.rows <= own.columns;
+    for (int step = 0; step < ns_steps; ++step) {
+      gemm(exec, is_wide ? x : transposed(x), is_wide ? transposed(x) : x, gram);
+      copy(gram, own.polynomial);
+      gemm(exec, gram, gram, polynomial, axpby{c, b});
+      copy(x, own.copy);
+      gemm(exec, is_wide ? polynomial : old, is_wide ? old : polynomial, x, axpby{1, a});
+    }
+  }
+
   LOWPREC_HOST_DEVICE float lr_factor(float rows, float columns) const {
     if (adjust_lr_fn == muon_lr::match_rms_adamw)
       return 0.2F * lane::sqrt(lane::max(rows, columns));
@@ -30989,8 +32129,10 @@ struct muon {
   template <class Team, class Tensor, class F>
   LOWPREC_LANEWISE static void each_of_chunk(const Team& team, const Tensor& tensor, index_t item,
                                              const F& f) {
-    team.each(item * detail::chunk_size,
-              detail::smaller((item + 1) * detail::chunk_size, tensor.size), f);
+    const matrix& part = tensor.state.matrices[tensor.state.matrix_of(item)];
+    const index_t first = part.first + (item - part.first_chunk) * detail::chunk_size;
+    const index_t end = part.first + part.rows * tensor.state.columns;
+    team.each(first, detail::smaller(first + detail::chunk_size, end), f);
   }
 
   template <class Team, class Tensor>
@@ -31020,17 +32162,19 @@ struct muon {
   }
 
   template <class Team>
-  LOWPREC_LANEWISE void invert_norm(const Team& team, const state& own) const {
+  LOWPREC_LANEWISE void invert_norm(const Team& team, const state& own, index_t number) const {
+    const matrix& part = own.matrices[number];
+    const float* const squares = own.squares + 2 * part.first_chunk;
     double share = 0;
-    team.each_index(own.chunks(), [&](index_t i) LOWPREC_INLINE {
-      const float plain = own.squares[2 * i];
+    team.each_index(part.end_chunk - part.first_chunk, [&](index_t i) LOWPREC_INLINE {
+      const float plain = squares[2 * i];
       share += lane::is_finite(plain)
                    ? double{plain}
-                   : double{own.squares[2 * i + 1]} / double{shrink} / double{shrink};
+                   : double{squares[2 * i + 1]} / double{shrink} / double{shrink};
     });
     const double norm = std::sqrt(team.reduce(share, detail::plus{}));
     if (team.leads())
-      *own.inverse_norm = static_cast<float>(1 / (norm > double{eps} ? norm : double{eps}));
+      own.inverse_norms[number] = static_cast<float>(1 / (norm > double{eps} ? norm : double{eps}));
   }
 };
 

@@ -14,7 +14,8 @@ struct dry_run {
   template <class Problem>
   void plan(const Problem& problem) const {
     // The unit does not depend on the threads.
-    const packed_type element = planner(active_table<Dispatch>(), 1).plan(problem).unit->element;
+    const cpu_table& table = active_table<Dispatch>(problem.allowed.suit_tiles());
+    const packed_type element = planner(table, 1).plan(problem).unit->element;
     integer_bits = element == packed_type::int8 ? 8 : (element == packed_type::int16 ? 16 : 0);
   }
 };
