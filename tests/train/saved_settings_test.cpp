@@ -47,9 +47,9 @@ struct three_weights {
     const auto before = test::values_of(lp::view(w));
     opt.step();
     const auto after = test::values_of(lp::view(w));
-    std::string names;
-    for (std::size_t i = 0; i < 3; ++i) names += after[i] != before[i] ? "abc"[i] : '-';
-    return names;
+    std::string moved;
+    for (std::size_t i = 0; i < 3; ++i) moved += after[i] != before[i] ? "abc"[i] : '-';
+    return moved;
   }
 };
 
