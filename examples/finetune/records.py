@@ -28,18 +28,29 @@ SWITCHES = {"label": BOOLEANS, "train": BOOLEANS | NUMBERS, "weight": BOOLEANS |
 # These match the words of a key. The last word of "prompt_id" makes it a note about the prompt.
 ENDS_A_NOTE = re.compile(
     "id|uuid|uid|idx|index|hash|url|uri|date|time|timestamp|at|name|type|version|lang|language"
-    "|count|len|length|size|tokens|score|source|model|path|file"
+    "|count|len|length|size|tokens|score|source|model|path|file|filename|year|page|number"
 )
 CHANGES_LEARNING = re.compile(
     "(prompt|completion|text|message|conversation|dialog|dialogue|chat|turn|history|system|sys"
     "|instruction|input|output|question|answer|query|response|reply|context|content|body|passage"
     "|document|target|solution|summary|translation|prefix|suffix|user|human|assistant|reasoning"
     "|thinking|choice|option|chosen|rejected|tool|function|image|audio|video|label|train|training"
-    "|trainable|weight|mask|masked|loss|reward|skip|ignore|exclude|q|a)s?"
+    "|trainable|weight|mask|masked|loss|reward|skip|ignore|exclude|q|a"
+    "|ans|result|gold|truth|expected|ideal|tgt|bot|gpt|persona|preamble)s?"
+    "|[a-z]+(prompt|message|instruction|answer|response)s?"  # a table's header loses its capitals
 )
 IS_A_NOTE = re.compile(
     "(meta|metadata|info|source|origin|dataset|subset|split|title|author|license|category"
     "|categories|topic|subject|domain|tag|keyword|task|difficulty|note|comment|created|updated)s?"
+)
+# Any key may mark an answer as bad by its value, and these also by a number or a yes.
+SAYS_BAD = re.compile("false|bad|poor|wrong|incorrect|invalid|rejected|thumbs?.?down|disliked?")
+PRAISES = re.compile(
+    "good|ok|correct|valid|accept(ed)?|approved|verified|passed|helpful|desirable|preferred|keep"
+    "|use|include|learn|rating|score|quality|feedback|vote|thumbs?"
+)
+BLAMES = re.compile(
+    "bad|wrong|incorrect|invalid|reject|negative|deleted|flagged|toxic|harmful|unsafe|spam|drop"
 )
 
 Message = dict[str, Any]
@@ -69,14 +80,34 @@ def has_prose(value: Any) -> bool:
     return isinstance(value, str) and (len(value.split()) > 1 or not value.isascii())
 
 
-def changes_learning(key: str, value: Any) -> bool:
-    """No list has every name, so a key that is unknown is judged by its value."""
-    words = [each.lower() for each in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", key)]
+def words_of(key: str) -> list[str]:
+    return [each.lower() for each in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", key)]
+
+
+def changes_learning(key: str, value: Any, lacks_answer: bool) -> bool:
+    """No list has every name, so a key that is unknown is judged by its value. Beside a text, even
+    one word may be the answer to it."""
+    words = words_of(key)
     if value in ("", [], {}) or (words and ENDS_A_NOTE.fullmatch(words[-1])):
         return False
     if any(map(CHANGES_LEARNING.fullmatch, words)):
         return True
-    return not any(map(IS_A_NOTE.fullmatch, words)) and has_prose(value)
+    if any(map(IS_A_NOTE.fullmatch, words)):
+        inner = value.items() if isinstance(value, dict) else ()
+        return any("system" in words_of(name) and has_prose(each) for name, each in inner)
+    is_word = isinstance(value, str) and any(map(str.isalpha, value))
+    return has_prose(value) or (lacks_answer and is_word)
+
+
+def may_mark_as_bad(key: str, value: Any) -> bool:
+    if isinstance(value, dict):
+        return any(may_mark_as_bad(*each) for each in value.items())
+    words, said = words_of(key), str(value).strip().lower()
+    if any(map(BLAMES.fullmatch, words)):
+        return said in ("true", "yes", "y", "1", "1.0")
+    if key in SWITCHES or any(map(PRAISES.fullmatch, words)):
+        return bool(SAYS_BAD.fullmatch(said) or re.fullmatch(r"no?|down|0|0\.0|-[\d.]+", said))
+    return bool(SAYS_BAD.fullmatch(said))
 
 
 def refuse_key(key: str, cause: str) -> Refused:
@@ -89,18 +120,6 @@ def is_on(key: str, value: Any) -> bool:
         usual = "0 or 1" if key == "weight" else "true or false"
         raise refuse_key(key, f"is {json.dumps(value)[:40]}, but must be {usual}")
     return meaning
-
-
-def text_of(content: Any) -> Any:
-    """Joins a list of parts."""
-    if not isinstance(content, list):
-        return content
-    for part in content:
-        if not isinstance(part, dict) or not isinstance(part.get("text"), str):
-            raise Refused(f'"content" has a part that is no text: {json.dumps(part)[:40]}')
-        if part.get("type", "text") not in ("text", "input_text", "output_text"):
-            raise Refused(f'"content" has a part of the type {json.dumps(part["type"])}')
-    return "".join(part["text"] for part in content)
 
 
 @dataclass
@@ -130,7 +149,7 @@ class RecordReader:
             # Some data sets repeat a chat's first question under a key of its own.
             said = [each["content"] for each in example.messages]
             record = {k: v for k, v in record.items() if k in SWITCHES or v not in said}
-        self.pass_over(record)
+        self.pass_over(record, lacks_answer=form == ("text",))
         if not self.is_wanted(record):
             return None
         if not (example.answers if isinstance(example, Chat) else example.completion):
@@ -166,7 +185,7 @@ class RecordReader:
         for turn in map(self.with_values, given):
             if not turn.keys() & {"role", "content"}:
                 turn = {SHAREGPT_KEYS.get(name, name): value for name, value in turn.items()}
-            role, content = turn.pop("role", None), text_of(turn.pop("content", None))
+            role, content = turn.pop("role", None), self.text_of(turn.pop("content", None))
             self.pass_over(turn)
             if not isinstance(role, str) or not isinstance(content, str):
                 raise wrong
@@ -178,15 +197,33 @@ class RecordReader:
             turns.append(turn | {"role": role, "content": content})
         return turns
 
-    def with_values(self, fields: dict[str, Any]) -> dict[str, Any]:
-        self.ignored |= fields.keys() & self.keys_to_ignore
-        return {k: v for k, v in fields.items() if v is not None and k not in self.keys_to_ignore}
+    def text_of(self, content: Any) -> Any:
+        """Joins a list of parts."""
+        if not isinstance(content, list):
+            return content
+        for part in content:
+            if not isinstance(part, dict) or not isinstance(part.get("text"), str):
+                raise Refused(f'"content" has a part that is no text: {json.dumps(part)[:40]}')
+            if part.get("type", "text") not in ("text", "input_text", "output_text"):
+                raise Refused(f'"content" has a part of the type {json.dumps(part["type"])}')
+            for key, value in self.with_values(part).items():
+                if key != "text" and may_mark_as_bad(key, value):
+                    raise refuse_key(key, "cannot leave out a part of a turn")
+        return "".join(part["text"] for part in content)
 
-    def pass_over(self, fields: dict[str, Any]) -> None:
+    def with_values(self, fields: dict[str, Any]) -> dict[str, Any]:
+        # A table's keys are in lower case, however its header spells them.
+        unwanted = {each if each in fields else each.lower() for each in self.keys_to_ignore}
+        self.ignored |= fields.keys() & unwanted
+        return {k: v for k, v in fields.items() if v is not None and k not in unwanted}
+
+    def pass_over(self, fields: dict[str, Any], lacks_answer: bool = False) -> None:
         for key, value in fields.items():
             if key in SWITCHES:
                 continue
-            if changes_learning(key, value):
+            if may_mark_as_bad(key, value):
+                raise refuse_key(key, 'may mark a bad answer; leave that out with "train": false')
+            if changes_learning(key, value, lacks_answer):
                 raise refuse_key(key, "is not supported here; move it into what is learnt")
             self.ignored.add(key)
 

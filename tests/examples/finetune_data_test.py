@@ -99,6 +99,9 @@ class Data(Reading):
             ("a.csv.gz", gzip.compress(table.encode("utf-8-sig"))),
             ("a.csv", tabs.replace("\t", ";")),
             ("a.tsv", tabs),
+            ("a.csv", table.replace("Why?", "\ufeffprompt,completion\nWhy?")),
+            ("a.txt", tabs.replace("\t", "^")),
+            ("a.jsonl", "".join(f"\ufeff{json.dumps(each)}\n" for each in records)),
             ("a.json", json.dumps(records)),
             ("a.txt", json.dumps(records, indent=2)),
             ("a.json", "".join(json.dumps(each | {"text": None}, indent=2) for each in records)),
@@ -131,6 +134,17 @@ class Data(Reading):
             ("system_prompt", QUESTION | {"system_prompt": "Shout"}),
             ("systemPrompt", {"messages": [asked, answer], "systemPrompt": "Shout"}),
             ("antwort", {"text": "Warum?", "antwort": "Darum eben"}),
+            ("antwort", {"text": "Warum?", "antwort": "Darum"}),
+            ("result", {"text": "6 times 7?", "result": 42}),
+            ("systemprompt", QUESTION | {"systemprompt": "Shout"}),
+            ("meta", QUESTION | {"meta": {"system_prompt": "Be kind"}}),
+            ("meta", QUESTION | {"meta": {"label": False}}),
+            ("is_good", QUESTION | {"is_good": False}),
+            ("correct", QUESTION | {"correct": "no"}),
+            ("flagged", QUESTION | {"flagged": True}),
+            ("status", QUESTION | {"status": "rejected"}),
+            ("rating", {"messages": [asked, answer | {"rating": -1}]}),
+            ("train", {"messages": chat("A", [{"text": "B", "train": False}])}),
             ("label", {"text": "A poor film", "label": False}),
             ("label", QUESTION | {"label": 0}),
             ("weight", {"messages": [asked, answer | {"weight": 0.5}]}),
@@ -142,6 +156,7 @@ class Data(Reading):
                 data.read_corpus(tokenizer, path)
             self.assertEqual(len(self.learnt(tokenizer, path, keys_to_ignore=[key])), 1)
         notes = {"id": 7, "prompt_id": "a b", "source": "my own notes", "meta": {"by": "a b"}}
+        notes |= {"is_good": True, "flagged": False, "score": 0.9, "row": 0}
         self.assertEqual(self.learnt(tokenizer, self.lines(QUESTION | notes)), ["Why?|So<end>"])
 
     def test_an_answer_that_is_marked_as_bad_is_left_out(self):
@@ -169,6 +184,17 @@ class Data(Reading):
             ("a.txt", "question,answer\nWhy?,So\n", 'line 2: .* but has "question", "answer"'),
             ("a.txt", "# Mine\n" + 2 * (json.dumps(QUESTION) + "\n"), "line 1: .* not valid JSON"),
             ("a.txt", str([QUESTION]), "Python's notation"),
+            ("a.txt", "Mine\n" + json.dumps([QUESTION], indent=2), "line 1: .* not valid JSON"),
+            ("a.txt", json.dumps([["Why?", "So"]]), "record 1: it must be an object"),
+            ("a.txt", json.dumps(json.dumps(QUESTION)), "line 1: it must be an object"),
+            ("a.txt", '[{prompt: "Why?", completion: "So"}]', "other quotes"),
+            ("a.txt", "- prompt: Why?\n  completion: So\n", "is YAML"),
+            ("a.txt", '<?xml version="1.0"?><a><prompt>Why?</prompt></a>', "is XML"),
+            ("a.txt", 'Mine\nprompt,completion\nWhy?,"a\nb\nc\nd"\n', "must be the header"),
+            ("a.txt", "Q,A\nWhy?,So\nHow?,Thus\n", "line 1: it must be the header"),
+            ("a.txt", "Note\n" * 9 + "prompt,completion\nWhy?,So\n", "must be the header"),
+            ("a.csv", "prompt,completion,\nWhy?,So, then\n", "line 2: .* without a name"),
+            ("a.csv", f'prompt,completion\nWhy?,"{chat("So")}"\n', "line 2: .* list of messages"),
             ("a.json", json.dumps([QUESTION, 3]), "record 2: it must be an object"),
             ("a.json", '{"text": "a", "text": "b"}', 'the key "text" twice'),
         ]:
@@ -176,6 +202,25 @@ class Data(Reading):
                 data.read_corpus(tokenizer, self.file(name, content))
         path = self.file("a.csv", "a,b\n")
         self.assertEqual(self.learnt(tokenizer, path, is_plain_text=True), ["|a,b\n"])
+
+    def test_a_table_of_markdown_gives_only_its_cells(self):
+        table = "| Prompt | Completion | Answer |\n|:---|---|---|\n| Why?   | So         | No |\n"
+        learnt = self.learnt(self.tokenizer(), self.file("a.md", table), keys_to_ignore=["Answer"])
+        self.assertEqual(learnt, ["Why?|So<end>"])
+
+    def test_a_text_is_not_mistaken_for_records(self):
+        tokenizer = self.tokenizer()
+        for text in [
+            "Question, answer, repeat.\nThat is all.\n",
+            "One, two\nThree, four\nFive, six\n",
+            "a = 1;\nb = 2;\nc = 3;\n",
+            "A line\twith a tab",
+            '{"x"} is a set.\nIt has one member.\n',
+            "Manual\n| input | output |\n| a | b |\n" + "More prose.\n" * 5,
+            f"A record is\n{json.dumps(QUESTION)}\nand that is all.\n",
+            "x" * 256 + "mustar ",
+        ]:
+            self.assertEqual(self.learnt(tokenizer, self.file("a.txt", text)), ["|" + text])
 
     def test_it_says_what_it_read(self):
         model = self.model("llama")
