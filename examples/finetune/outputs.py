@@ -61,5 +61,5 @@ def earlier_output(flags: argparse.Namespace) -> list[str]:
             "another folder"
         )
     if (other := "config.json" if flags.is_adapter else "adapter_config.json") in names:
-        raise Refused(f"--out has a {other}; a model and an adapter each need their own folder")
+        raise Refused(f"--out has {other}; a model and an adapter each need their own folder")
     return names
