@@ -68,7 +68,11 @@ inline bool can_be_written(const output& given, const fs::path& real) {
 inline bool has_mark(const output& given) {
   std::string start(std::size_t{1} << 20U, '\0');
   std::ifstream(given.path, std::ios::binary).read(start.data(), std::ssize(start));
-  return start.find(given.mark) != std::string::npos;
+  // A text may quote the mark. JSON and markup open with it or with a tag, and a checkpoint has a
+  // length before its JSON.
+  const bool opens_alike = start.starts_with(given.mark) || start.starts_with("<!DOCTYPE html>") ||
+                           start.starts_with("<svg") || (start[7] == '\0' && start[8] == '{');
+  return given.mark.empty() || (opens_alike && start.find(given.mark) != std::string::npos);
 }
 
 // Finds out before the work, not after it. Only an example's own earlier output is replaced.

@@ -135,6 +135,9 @@ void check_resuming_from_rank_0() {
   noisy_replica<P> whole;
   lp::distribute(whole.optimizer, Over::ranks());
   whole.step(0), whole.step(1);
+  whole.fc.keep_as_stored({nn::product::forward});
+  whole.optimizer.freeze("fc.bias");
+  lp::distribute(whole.optimizer, Over::ranks());
 
   noisy_replica<P> resumed;
   if (own_rank() == 0) {
@@ -165,6 +168,21 @@ TEST_CASE_TEMPLATE("ranks draw the dropout mask of their joined batch, unasked",
 TEST_CASE_TEMPLATE("rank 0's checkpoint resumes fp8 and NVFP4 bit for bit", Over, TRANSPORTS) {
   check_resuming_from_rank_0<lp::mixed_fp8, Over>();
   check_resuming_from_rank_0<nvfp4_policy, Over>();
+}
+
+TEST_CASE_TEMPLATE("a tied share that one rank has lost throws on all", Over, TRANSPORTS) {
+  nn::linear<lp::fp32, test::executor> first("first", 1, 1, {}, test::exec());
+  nn::linear<lp::fp32, test::executor> second("second", first.weight());
+  // Ranks need not agree on a seed.
+  nn::dropout<lp::fp32, test::executor> drop("drop", 0.5F, {.seed = own_rank()}, test::exec());
+  lp::optimizer<lp::fp32, lp::sgd, test::executor> optimizer({}, {}, test::exec());
+  first.add_to(optimizer), second.add_to(optimizer), drop.add_to(optimizer);
+  lp::distribute(optimizer, Over::ranks());
+  const auto ones = test::filled<float>(1, 1);
+  second.forward(first.forward(lp::view(ones, 1, 1)));
+  first.backward(second.backward(lp::view(ones, 1, 1)));
+  if (own_rank() == 0) second.backward(lp::view(ones, 1, 1));
+  CHECK_REFUSED("lacks", optimizer.step());
 }
 
 TEST_CASE_TEMPLATE("ranks match one rank with their joined batch, and each other exactly", Over,

@@ -70,7 +70,12 @@ TEST_CASE_TEMPLATE("a checkpoint restores what is kept as stored", P, lp::mixed_
   lp::save(file.path(), saved.layer);
   watched_layer<P> loaded;
   CHECK(lp::load(file.path(), loaded.layer).is_exact());
-  CHECK(loaded.step() == saved.step());
+  lp::save(file.path(), saved.optimizer);
+  watched_layer<P> from_optimizer;
+  CHECK(lp::load(file.path(), from_optimizer.optimizer).is_exact());
+  const auto expected = saved.step();
+  CHECK(loaded.step() == expected);
+  CHECK(from_optimizer.step() == expected);
 }
 
 TEST_CASE("diagnostics give the error of each product, and change no bit") {

@@ -190,6 +190,20 @@ TEST_CASE("a checkpoint has the guard's choices and their timing, which evaluati
   CHECK(guarded_in(resumed.layer) == guarded_products{});
 }
 
+TEST_CASE("the optimizer's checkpoint has the guard's choices too") {
+  spoilt_layer<lp::mixed_int8> runs[] = {spoilt_layer<lp::mixed_int8>(1),
+                                         spoilt_layer<lp::mixed_int8>(3)};
+  using optimizer = lp::optimizer<lp::mixed_int8, lp::sgd>;
+  optimizer optimizers[] = {optimizer(), optimizer()};
+  for (int i = 0; i < 2; ++i) runs[i].layer.add_to(optimizers[i]);
+  runs[0].spoil(nn::product::input_gradient);
+  runs[0].pass();
+  const test::temporary_file file;
+  lp::save(file.path(), optimizers[0]);
+  CHECK(lp::load(file.path(), optimizers[1]).is_exact());
+  CHECK(runs[1].layer.is_guarded(nn::product::input_gradient) == (integer_bits() > 0));
+}
+
 TEST_CASE("diagnostics list the guarded products, also after a load") {
   spoilt_layer<lp::mixed_int8> run;
   lp::optimizer<lp::mixed_int8, lp::sgd> optimizer({.lr = 0});

@@ -82,6 +82,20 @@ TEST_CASE("repeating one backward of tied layers is refused until the others fol
   CHECK(net.gradient() == 13);
 }
 
+TEST_CASE("layers that each run a whole pass in turn never lose a share unseen") {
+  tied_pair net;
+  tied_pair::pass(net.first, 7);
+  tied_pair::pass(net.second, 2), tied_pair::pass(net.first, 1);
+  CHECK_REFUSED("lacks the share of 'second.weight'", net.gradient());
+
+  net.first.weight().zero_grad();
+  const auto gradient = net.first.weight().gradient();
+  for (const float a : {1.0F, 3.0F}) {
+    tied_pair::pass(net.first, a), tied_pair::pass(net.second, 2);
+    CHECK(test::values_of(gradient)[0] == a * a + 4);
+  }
+}
+
 TEST_CASE("under an optimizer of the user's own, tied layers may take turns") {
   tied_pair net;
   const auto weights = net.first.weight().values();

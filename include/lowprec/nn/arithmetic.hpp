@@ -5,6 +5,7 @@
 #include <concepts>
 #include <cstdint>
 #include <initializer_list>
+#include <memory>
 #include <string>
 #include <type_traits>
 
@@ -28,13 +29,13 @@ class layer_arithmetic {
   void keep_as_stored(std::initializer_list<nn::product> kept = {nn::product::forward,
                                                                  nn::product::input_gradient,
                                                                  nn::product::weight_gradient}) {
-    for (const nn::product each : kept) kept_ |= bit_of(each);
+    for (const nn::product each : kept) lasting_->kept |= bit_of(each);
   }
 
   /// Whether the guard has found that integers would spoil this product, and keeps it as stored.
   bool is_guarded([[maybe_unused]] nn::product which) const {
     if constexpr (has_guards) {
-      return (kept_ & bit_of(which)) == 0 && guards_.keeps_out(which);
+      return (lasting_->kept & bit_of(which)) == 0 && lasting_->guards.keeps_out(which);
     } else {
       return false;
     }
@@ -56,7 +57,7 @@ class layer_arithmetic {
 
   pass_choices choices_for(phase now) const {
     const bool is_training = now == phase::training;
-    return {kept_, is_training, errors_.are_wanted && is_training};
+    return {lasting_->kept, is_training, errors_.are_wanted && is_training};
   }
   void begin_pass(phase now) {
     if (!is_recomputing) pass_ = choices_for(now);
@@ -82,24 +83,44 @@ class layer_arithmetic {
     quantized.template compute<Arithmetic>(exec, result, epilogue);
   }
 
-  // A file adds to what the program has kept as stored.
   LOWPREC_DETAIL_SETUP void list_arithmetic(state_table& table, const std::string& name) {
-    const std::string kept = name + "@kept_as_stored";
-    if (table.is_loading ? table.is_in_file(kept) : kept_ != 0) {
-      table.add(state_entry::of(kept, host_memory{}, &kept_));
-      table.after_loading.emplace_back([this, before = kept_] { kept_ |= before; });
-    }
-    if constexpr (has_guards) guards_.list_state(table, name);
+    lasting_->list_state(table, name);
   }
 
+  // A layer may have no other state than this, so its optimizer's checkpoint alone resumes it.
   LOWPREC_DETAIL_SETUP void share_arithmetic(auto& optimizer, const std::string& name) {
-    if constexpr (has_guards) share_between_ranks(optimizer, guards_.for_ranks(name));
+    if constexpr (is_inexact) {
+      rank_state state{name + "@kept_as_stored", &lasting_->kept, 0, lasting_};
+      if constexpr (has_guards) state = lasting_->guards.for_ranks(name, lasting_);
+      state.list_state = [own = lasting_.get(), name](state_table& table) {
+        own->list_state(table, name);
+      };
+      share_between_ranks(optimizer, state);
+    }
   }
 
   pass_choices pass_;
 
  private:
-  struct no_guards {};
+  struct no_guards {
+    static void list_state(state_table& /*table*/, const std::string& /*name*/) {}
+  };
+
+  // The choices that outlast a pass. They stay put if the layer moves.
+  struct lasting_choices {
+    std::uint32_t kept = 0;
+    std::conditional_t<has_guards, layer_guards, no_guards> guards;
+
+    // A file adds to what the program has kept as stored.
+    LOWPREC_DETAIL_SETUP void list_state(state_table& table, const std::string& layer) {
+      const std::string name = layer + "@kept_as_stored";
+      if (table.is_loading ? table.is_in_file(name) : kept != 0) {
+        table.add(state_entry::of(name, host_memory{}, &kept));
+        table.after_loading.emplace_back([this, before = kept] { kept |= before; });
+      }
+      guards.list_state(table, layer);
+    }
+  };
 
   static std::uint32_t bit_of(nn::product which) { return 1U << static_cast<unsigned>(which); }
 
@@ -108,7 +129,8 @@ class layer_arithmetic {
                      [[maybe_unused]] const auto& result, [[maybe_unused]] product_part part) {
     if constexpr (has_guards) {
       if (Product::which == nn::product::forward && is_recomputing) part = repeated_product;
-      return guards_.template reject<Arithmetic>(exec, product, result, part, pass_.is_training);
+      return lasting_->guards.template reject<Arithmetic>(exec, product, result, part,
+                                                          pass_.is_training);
     } else {
       return false;
     }
@@ -132,9 +154,8 @@ class layer_arithmetic {
     return exact > 0 ? norm() / exact : -1;
   }
 
-  std::uint32_t kept_ = 0;
+  std::shared_ptr<lasting_choices> lasting_ = std::make_shared<lasting_choices>();
   mutable error_samples errors_;
-  [[no_unique_address]] std::conditional_t<has_guards, layer_guards, no_guards> guards_;
 };
 
 }  // namespace lowprec::detail

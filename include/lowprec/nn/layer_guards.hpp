@@ -39,32 +39,33 @@ class layer_guards {
 
   // In training.
   bool keeps_out(nn::product which) const {
-    return (*training_)[static_cast<std::size_t>(which)].checks_to_pass > 0 ||
-           follows_forward(which, *training_);
+    return training_[static_cast<std::size_t>(which)].checks_to_pass > 0 ||
+           follows_forward(which, training_);
   }
 
   // A file has no entry for weights that were never checked.
   LOWPREC_DETAIL_ON_DEMAND
   LOWPREC_DETAIL_SETUP void list_state(state_table& table, const std::string& layer) {
     const bool is_stored = table.is_loading ? table.is_in_file(layer + "@guard")
-                                            : std::ranges::any_of(*training_, &guard_state::checks);
+                                            : std::ranges::any_of(training_, &guard_state::checks);
     if (is_stored)
       table.add(state_entry::of(layer + "@guard", host_memory{}, words(), {3, words_in_state}));
     table.after_loading.emplace_back([this, is_stored] {
-      if (!is_stored) *training_ = {};
+      if (!is_stored) training_ = {};
       has_trained_ = true;
     });
   }
 
-  rank_state for_ranks(const std::string& layer) {
-    return {layer + "@guard", words(), 3 * words_in_state, training_};
+  // `owner` keeps these guards alive.
+  rank_state for_ranks(const std::string& layer, const std::shared_ptr<const void>& owner) {
+    return {layer + "@guard", words(), 3 * words_in_state, owner};
   }
 
  private:
   using states = std::array<guard_state, 3>;
   static constexpr index_t words_in_state = sizeof(guard_state) / sizeof(std::uint32_t);
 
-  std::uint32_t* words() { return reinterpret_cast<std::uint32_t*>(training_.get()); }
+  std::uint32_t* words() { return reinterpret_cast<std::uint32_t*>(training_.data()); }
 
   // The weights' gradient has the forward's input too. Its errors may look small beside its own
   // outliers, and still cost accuracy.
@@ -74,13 +75,13 @@ class layer_guards {
 
   // Evaluation goes on from a copy of the training's state, and so leaves no trace in a run.
   states& states_for(bool is_training) {
-    if (is_training) return has_trained_ = true, *training_;
-    if (std::exchange(has_trained_, false)) evaluation_ = *training_;
+    if (is_training) return has_trained_ = true, training_;
+    if (std::exchange(has_trained_, false)) evaluation_ = training_;
     return evaluation_;
   }
 
   std::array<guard, 3> guards_;
-  std::shared_ptr<states> training_ = std::make_shared<states>();
+  states training_{};
   states evaluation_{};
   bool has_trained_ = true;  // since `evaluation_` was copied
 };

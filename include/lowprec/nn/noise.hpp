@@ -68,9 +68,8 @@ class noise : public module<noise<Exec>> {
 
   template <class Optimizer, class... Group>
   LOWPREC_DETAIL_SETUP void add_to(Optimizer& optimizer, Group... /*group*/) {
-    detail::share_between_ranks(optimizer,
-                                {detail::text_of("the noise of '", name_, "' with seed ", seed_),
-                                 passes_->data(), 2, passes_, true});
+    detail::share_between_ranks(
+        optimizer, {"the noise of '" + name_ + "'", passes_->data(), 2, passes_, seed_});
   }
 
   LOWPREC_DETAIL_SETUP void list_state(state_list& state) {

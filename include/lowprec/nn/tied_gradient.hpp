@@ -82,7 +82,7 @@ class tied_gradient {
   void note_forward(std::size_t layer) {
     catch_up();
     // No step of ours will refuse that gradient, and somebody may have used it.
-    if (lost_ != 0 && !has_optimizer()) {
+    if (lost_ != 0 && !has_optimizer() && !may_be_new_pass_) {
       const std::string fault = record_.gradient_fault;
       start_over();
       fail(names_[0], fault);
@@ -104,7 +104,7 @@ class tied_gradient {
     late_ = 0;
     was_read_ = false;
     set_lost(lost_ & ~own);
-    if (!has_optimizer() && std::cmp_less(std::popcount(shares_), names_.size()))
+    if (!has_optimizer() && (spans_passes_ || std::cmp_less(std::popcount(shares_), names_.size())))
       updates_->remember();
     return adds;
   }
@@ -117,7 +117,7 @@ class tied_gradient {
 
   void start_over() {
     shares_ = 0;
-    spans_passes_ = false;
+    spans_passes_ = may_be_new_pass_ = false;
     set_lost(0);
   }
 
@@ -141,11 +141,14 @@ class tied_gradient {
       // A layer cannot take back its own share alone, so all go. The others have to come again if
       // this backward is a repeat, or if the user may have meant them to stay.
       const bool is_repeat = (shares_ & own & ~waiting_) != 0;
-      const bool all_belong = is_repeat || (spans_passes_ && has_optimizer());
+      const bool seems_unused =
+          spans_passes_ && (has_optimizer() || (!was_read_ && !updates_->sees_change()));
+      const bool all_belong = is_repeat || seems_unused;
       const std::uint64_t lost =
           (is_repeat ? lost_ : 0) | (shares_ & (all_belong ? shares_ : waiting_));
       start_over();
       lost_ = lost;
+      may_be_new_pass_ = seems_unused && !is_repeat;
     } else if (shares_ != 0 && (late_ & own) != 0) {
       if (!has_optimizer() && updates_->sees_change()) return start_over();
       if (!has_optimizer() && was_read_) {
@@ -176,8 +179,9 @@ class tied_gradient {
   std::uint64_t waiting_ = 0;  // have had a training forward since their last backward
   std::uint64_t late_ = 0;     // have had one since the last backward of any layer
   std::uint64_t events_ = 0;
-  bool spans_passes_ = false;  // one share's forward came after another's backward
-  bool was_read_ = false;      // by the user, since the last backward
+  bool spans_passes_ = false;     // one share's forward came after another's backward
+  bool may_be_new_pass_ = false;  // if the user read the earlier shares through an old view
+  bool was_read_ = false;         // by the user, since the last backward
 };
 
 }  // namespace lowprec::detail

@@ -32,7 +32,8 @@ void guarded_product(const Exec& exec, const linear_pass& pass, const auto& x, c
                                          Which == nn::product::forward ? w : transposed(w));
   if constexpr (takes_integers<Matmul, Exec>) {
     std::unique_lock lock(pass.guards->mutex);
-    const bool rejects = pass.guards->guards.reject<Matmul>(exec, product, y, {}, pass.is_training);
+    const bool rejects =
+        pass.guards->guards->reject<Matmul>(exec, product, y, {}, pass.is_training);
     lock.unlock();
     if (rejects) return product.template compute<as_stored>(exec, y, bias);
   }

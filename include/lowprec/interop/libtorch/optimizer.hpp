@@ -56,8 +56,10 @@ class followed_parameters {
                .has_gradient = false},
               type_for(is_float));
     if (!is_float) added.sum = std::make_shared<gradient_sum>(tensor), added.sum->restart();
-    if (may_have_guards(tensor))
-      core_.layer_states.add(weight_guards::of(tensor)->guards.for_ranks(name));
+    if (may_have_guards(tensor)) {
+      const auto guards = weight_guards::of(tensor)->guards;
+      core_.layer_states.add(guards->for_ranks(name, guards));
+    }
     known_.emplace(tensor.unsafeGetTensorImpl(), std::move(added));
   }
 
@@ -94,7 +96,7 @@ class followed_parameters {
   void list_guards(state_table& table) {
     for (const auto& [key, each] : known_) {
       if (may_have_guards(each.tensor))
-        weight_guards::of(each.tensor)->guards.list_state(table, record_of(each).name);
+        weight_guards::of(each.tensor)->guards->list_state(table, record_of(each).name);
     }
   }
 

@@ -7,6 +7,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <mutex>
 #include <utility>
 
@@ -17,7 +18,7 @@ namespace lowprec::detail::libtorch {
 // Autograd can keep such a class from a forward to its backward.
 struct weight_guards : torch::CustomClassHolder {
   std::mutex mutex;  // since threads may share a model
-  layer_guards guards;
+  std::shared_ptr<layer_guards> guards = std::make_shared<layer_guards>();
 
   static c10::intrusive_ptr<weight_guards> of(const at::Tensor& weights) {
     // Never destroyed, because a model with static storage may outlive any other object.

@@ -149,6 +149,7 @@ class optimizer_core {
   running_statistics<Exec> statistics{exec};
   rank_states layer_states;
   bool has_micro_batches = false;
+  bool has_loaded_freezing = false;  // since the latest `distribute`
   std::uint64_t step_calls = 0;
   std::uint64_t edits = 0;  // of the state, other than by steps
 

@@ -5,13 +5,15 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "lowprec/core/error.hpp"
-#include "lowprec/core/integer.hpp"
+#include "lowprec/core/state.hpp"
 
 namespace lowprec::detail {
 
@@ -20,7 +22,9 @@ struct rank_state {
   void* words;  // of 32 bits, in the executor's memory: counts, or floats that are not negative
   index_t count;
   std::weak_ptr<const void> owner;
-  bool seeds_noise = false;  // which its name then fixes
+  std::optional<std::uint64_t> noise_seed = {};  // which ranks need not share
+  // For state that the optimizer's own checkpoint has too.
+  std::function<void(state_table&)> list_state = {};
 };
 
 class rank_states {
@@ -30,10 +34,16 @@ class rank_states {
     for (const rank_state& each : all_) {
       if (each.owner.expired()) continue;
       if (each.words == added.words) return;
-      if (added.seeds_noise && each.name == added.name)
-        fail("add_to", "two layers draw ", added.name, ", which is the same noise; rename one");
+      if (added.noise_seed && each.noise_seed == added.noise_seed && each.name == added.name)
+        fail("add_to", "two layers draw ", added.name, " from one seed; rename one");
     }
     all_.push_back(std::move(added));
+  }
+
+  void list_state(state_table& table) const {
+    for (const rank_state& each : all_) {
+      if (each.list_state && !each.owner.expired()) each.list_state(table);
+    }
   }
 
   const std::vector<rank_state>& all() const { return all_; }

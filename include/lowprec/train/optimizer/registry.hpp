@@ -100,9 +100,9 @@ struct tensor_record {
       fail(operation, "the layer that owned '", name, "' has been destroyed");
   }
 
+  bool has_faulty_gradient() const { return is_active && owner && !owner->gradient_fault.empty(); }
   void check_gradient(std::string_view operation) const {
-    if (is_active && owner && !owner->gradient_fault.empty())
-      fail(operation, "'", name, "': ", owner->gradient_fault);
+    if (has_faulty_gradient()) fail(operation, "'", name, "': ", owner->gradient_fault);
   }
 
   void note_gradient_taken() const {

@@ -43,6 +43,7 @@ void optimizer_core<Exec>::list_tensors(state_table& table, rule_listing of_rule
 
   list_freezing(table);
   statistics.list_state(table);
+  layer_states.list_state(table);
   table.add(state_entry::of("@steps", exec, &state.data()->steps).as_count());
   table.add(state_entry::of("@skipped_steps", exec, &state.data()->skipped_steps).as_count());
   table.add(state_entry::of("@seed", host_memory{}, &seed).or_else([] {}));
@@ -81,6 +82,7 @@ void optimizer_core<Exec>::list_freezing(state_table& table) {
   const auto stored = std::make_shared<std::deque<in_group>>();  // the table keeps it, below
   const auto add = [&](const std::string& name, bool& flag) {
     table.add(state_entry::of(name, host_memory{}, &flag).or_else([] {}));
+    table.after_loading.emplace_back([this] { has_loaded_freezing = true; });
   };
   for (tensor_record& each : tensors) {
     const std::string own = each.name + "@frozen";

@@ -178,10 +178,24 @@ class replica final : public step_replicas {
   std::vector<std::uint8_t> presence_;  // of each tensor's gradient, rank after rank
 };
 
+// Rank 0 may be the only one to have loaded what is frozen, and the layout depends on that.
+template <class Exec>
+void adopt_loaded_freezing(optimizer_core<Exec>& owner, const rank_link<Exec>& link) {
+  std::vector<bool*> flags;
+  for (tensor_record& each : owner.tensors) flags.push_back(&each.frozen);
+  for (group_settings& each : owner.groups) flags.push_back(&each.frozen);
+  std::string own;
+  for (const bool* each : flags) own += *each ? 'y' : 'n';
+  const std::string first = link.all_gather_text(owner.has_loaded_freezing ? own : "")[0];
+  if (first.size() != flags.size()) return;
+  for (std::size_t i = 0; i < flags.size(); ++i) *flags[i] = first[i] == 'y';
+}
+
 template <class Exec>
 void replicate(optimizer_core<Exec>& owner, const replica_types<Exec>& types,
                std::unique_ptr<any_transport> ranks) {
   rank_link<Exec> link(std::move(ranks), owner.exec);
+  adopt_loaded_freezing(owner, link);
   check_ranks_agree("distribute", link, describe_layout(owner, types));
   if (owner.has_micro_batches) fail("distribute", "micro-batches are under way; step first");
 
@@ -189,6 +203,7 @@ void replicate(optimizer_core<Exec>& owner, const replica_types<Exec>& types,
   owner.prepare(false);
   auto own = std::make_unique<replica<Exec>>(owner, types, std::move(link));
   own->copy_state_from_rank_0();
+  owner.has_loaded_freezing = false;
   owner.replicas = std::move(own);
 }
 

@@ -118,7 +118,7 @@ item_list describe_state(optimizer_core<Exec>& owner, const replica_types<Exec>&
   std::vector<std::uint64_t> piece;
   for (const state_entry& entry : table.entries) {
     if (entry.name.ends_with("gradient_sum") || entry.name.ends_with("@proposed") ||
-        owner.statistics.by_name().contains(entry.name)) {
+        entry.name.ends_with("@guard") || owner.statistics.by_name().contains(entry.name)) {
       continue;
     }
     item_hash hash;
@@ -143,6 +143,7 @@ struct rank_status {
   bool has_new_layout;
   bool was_edited;
   bool lacks_gradients;
+  bool has_faulty_gradient;
 
   LOWPREC_HOST_DEVICE bool agrees_with(const rank_status& other) const {
     return settings == other.settings && weights == other.weights && same_bits(lr, other.lr) &&
@@ -210,6 +211,12 @@ class replica_check {
     statuses_.copy_to(on_host_.data(), link_.size());
     for (const rank_status& each : on_host_) check_layout(each, &each - on_host_.data());
     for (const rank_status& each : on_host_) owner_.check_accumulated(each.unaccumulated);
+    // Such a rank throws by itself, and names the tensor.
+    for (const rank_status& each : on_host_) {
+      if (own.has_faulty_gradient) return false;
+      if (each.has_faulty_gradient)
+        fail(operation, "a tied gradient on rank ", &each - on_host_.data(), " lacks a share");
+    }
     bool agree = true;
     bool was_edited = false;
     bool all_have_gradients = true;
@@ -241,8 +248,10 @@ class replica_check {
     own.settings = settings.value;
     own.has_new_layout = layout() != layout_;
     own.was_edited = owner_.edits != edits_;
-    for (const tensor_record& each : owner_.tensors)
+    for (const tensor_record& each : owner_.tensors) {
       own.lacks_gradients = own.lacks_gradients || (!each.is_active && !owner_.is_frozen(each));
+      own.has_faulty_gradient = own.has_faulty_gradient || each.has_faulty_gradient();
+    }
 
     rank_status* const posted = statuses_.data() + link_.rank();
     launch(owner_.exec, 1, 1,
