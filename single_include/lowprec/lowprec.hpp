@@ -16506,7 +16506,9 @@ class state_list {
 
 #include <algorithm>
 #include <cstdint>
+#include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -16518,7 +16520,9 @@ struct rank_state {
   void* words;  // of 32 bits, in the executor's memory: counts, or floats that are not negative
   index_t count;
   std::weak_ptr<const void> owner;
-  bool seeds_noise = false;  // which its name then fixes
+  std::optional<std::uint64_t> noise_seed = {};  // which ranks need not share
+  // For state that the optimizer's own checkpoint has too.
+  std::function<void(state_table&)> list_state = {};
 };
 
 class rank_states {
@@ -16528,10 +16532,16 @@ class rank_states {
     for (const rank_state& each : all_) {
       if (each.owner.expired()) continue;
       if (each.words == added.words) return;
-      if (added.seeds_noise && each.name == added.name)
-        fail("add_to", "two layers draw ", added.name, ", which is the same noise; rename one");
+      if (added.noise_seed && each.noise_seed == added.noise_seed && each.name == added.name)
+        fail("add_to", "two layers draw ", added.name, " from one seed; rename one");
     }
     all_.push_back(std::move(added));
+  }
+
+  void list_state(state_table& table) const {
+    for (const rank_state& each : all_) {
+      if (each.list_state && !each.owner.expired()) each.list_state(table);
+    }
   }
 
   const std::vector<rank_state>& all() const { return all_; }
@@ -17256,7 +17266,7 @@ class tied_gradient {
   void note_forward(std::size_t layer) {
     catch_up();
     // No step of ours will refuse that gradient, and somebody may have used it.
-    if (lost_ != 0 && !has_optimizer()) {
+    if (lost_ != 0 && !has_optimizer() && !may_be_new_pass_) {
       const std::string fault = record_.gradient_fault;
       start_over();
       fail(names_[0], fault);
@@ -17278,7 +17288,7 @@ class tied_gradient {
     late_ = 0;
     was_read_ = false;
     set_lost(lost_ & ~own);
-    if (!has_optimizer() && std::cmp_less(std::popcount(shares_), names_.size()))
+    if (!has_optimizer() && (spans_passes_ || std::cmp_less(std::popcount(shares_), names_.size())))
       updates_->remember();
     return adds;
   }
@@ -17291,7 +17301,7 @@ class tied_gradient {
 
   void start_over() {
     shares_ = 0;
-    spans_passes_ = false;
+    spans_passes_ = may_be_new_pass_ = false;
     set_lost(0);
   }
 
@@ -17315,11 +17325,14 @@ class tied_gradient {
       // A layer cannot take back its own share alone, so all go. The others have to come again if
       // this backward is a repeat, or if the user may have meant them to stay.
       const bool is_repeat = (shares_ & own & ~waiting_) != 0;
-      const bool all_belong = is_repeat || (spans_passes_ && has_optimizer());
+      const bool seems_unused =
+          spans_passes_ && (has_optimizer() || (!was_read_ && !updates_->sees_change()));
+      const bool all_belong = is_repeat || seems_unused;
       const std::uint64_t lost =
           (is_repeat ? lost_ : 0) | (shares_ & (all_belong ? shares_ : waiting_));
       start_over();
       lost_ = lost;
+      may_be_new_pass_ = seems_unused && !is_repeat;
     } else if (shares_ != 0 && (late_ & own) != 0) {
       if (!has_optimizer() && updates_->sees_change()) return start_over();
       if (!has_optimizer() && was_read_) {
@@ -17350,8 +17363,9 @@ class tied_gradient {
   std::uint64_t waiting_ = 0;  // have had a training forward since their last backward
   std::uint64_t late_ = 0;     // have had one since the last backward of any layer
   std::uint64_t events_ = 0;
-  bool spans_passes_ = false;  // one share's forward came after another's backward
-  bool was_read_ = false;      // by the user, since the last backward
+  bool spans_passes_ = false;     // one share's forward came after another's backward
+  bool may_be_new_pass_ = false;  // if the user read the earlier shares through an old view
+  bool was_read_ = false;         // by the user, since the last backward
 };
 
 }  // namespace lowprec::detail
@@ -17862,9 +17876,9 @@ struct tensor_record {
       fail(operation, "the layer that owned '", name, "' has been destroyed");
   }
 
+  bool has_faulty_gradient() const { return is_active && owner && !owner->gradient_fault.empty(); }
   void check_gradient(std::string_view operation) const {
-    if (is_active && owner && !owner->gradient_fault.empty())
-      fail(operation, "'", name, "': ", owner->gradient_fault);
+    if (has_faulty_gradient()) fail(operation, "'", name, "': ", owner->gradient_fault);
   }
 
   void note_gradient_taken() const {
@@ -20358,7 +20372,6 @@ class batch_norm : public detail::norm_layer<batch_norm<P, Exec>, P, Exec> {
         arrays_(exec) {
     detail::check_range(name, "momentum", momentum_, momentum_ >= 0 && momentum_ <= 1,
                         "from 0 to 1");
-    this->weight().record().settings["momentum"] = detail::training_setting(momentum_);
     of_ = {arrays_.for_writing({array::count, channels}).data(), channels};
     fill(exec, whole(array::running_variance), 1);
     fill(exec, whole(array::proposed_variance), 1);
@@ -20977,9 +20990,8 @@ class noise : public module<noise<Exec>> {
 
   template <class Optimizer, class... Group>
   LOWPREC_DETAIL_SETUP void add_to(Optimizer& optimizer, Group... /*group*/) {
-    detail::share_between_ranks(optimizer,
-                                {detail::text_of("the noise of '", name_, "' with seed ", seed_),
-                                 passes_->data(), 2, passes_, true});
+    detail::share_between_ranks(
+        optimizer, {"the noise of '" + name_ + "'", passes_->data(), 2, passes_, seed_});
   }
 
   LOWPREC_DETAIL_SETUP void list_state(state_list& state) {
@@ -22524,6 +22536,7 @@ class optimizer_core {
   running_statistics<Exec> statistics{exec};
   rank_states layer_states;
   bool has_micro_batches = false;
+  bool has_loaded_freezing = false;  // since the latest `distribute`
   std::uint64_t step_calls = 0;
   std::uint64_t edits = 0;  // of the state, other than by steps
 
@@ -22800,6 +22813,7 @@ void optimizer_core<Exec>::list_tensors(state_table& table, rule_listing of_rule
 
   list_freezing(table);
   statistics.list_state(table);
+  layer_states.list_state(table);
   table.add(state_entry::of("@steps", exec, &state.data()->steps).as_count());
   table.add(state_entry::of("@skipped_steps", exec, &state.data()->skipped_steps).as_count());
   table.add(state_entry::of("@seed", host_memory{}, &seed).or_else([] {}));
@@ -22838,6 +22852,7 @@ void optimizer_core<Exec>::list_freezing(state_table& table) {
   const auto stored = std::make_shared<std::deque<in_group>>();  // the table keeps it, below
   const auto add = [&](const std::string& name, bool& flag) {
     table.add(state_entry::of(name, host_memory{}, &flag).or_else([] {}));
+    table.after_loading.emplace_back([this] { has_loaded_freezing = true; });
   };
   for (tensor_record& each : tensors) {
     const std::string own = each.name + "@frozen";
@@ -24987,7 +25002,7 @@ item_list describe_state(optimizer_core<Exec>& owner, const replica_types<Exec>&
   std::vector<std::uint64_t> piece;
   for (const state_entry& entry : table.entries) {
     if (entry.name.ends_with("gradient_sum") || entry.name.ends_with("@proposed") ||
-        owner.statistics.by_name().contains(entry.name)) {
+        entry.name.ends_with("@guard") || owner.statistics.by_name().contains(entry.name)) {
       continue;
     }
     item_hash hash;
@@ -25012,6 +25027,7 @@ struct rank_status {
   bool has_new_layout;
   bool was_edited;
   bool lacks_gradients;
+  bool has_faulty_gradient;
 
   LOWPREC_HOST_DEVICE bool agrees_with(const rank_status& other) const {
     return settings == other.settings && weights == other.weights && same_bits(lr, other.lr) &&
@@ -25079,6 +25095,12 @@ class replica_check {
     statuses_.copy_to(on_host_.data(), link_.size());
     for (const rank_status& each : on_host_) check_layout(each, &each - on_host_.data());
     for (const rank_status& each : on_host_) owner_.check_accumulated(each.unaccumulated);
+    // Such a rank throws by itself, and names the tensor.
+    for (const rank_status& each : on_host_) {
+      if (own.has_faulty_gradient) return false;
+      if (each.has_faulty_gradient)
+        fail(operation, "a tied gradient on rank ", &each - on_host_.data(), " lacks a share");
+    }
     bool agree = true;
     bool was_edited = false;
     bool all_have_gradients = true;
@@ -25110,8 +25132,10 @@ class replica_check {
     own.settings = settings.value;
     own.has_new_layout = layout() != layout_;
     own.was_edited = owner_.edits != edits_;
-    for (const tensor_record& each : owner_.tensors)
+    for (const tensor_record& each : owner_.tensors) {
       own.lacks_gradients = own.lacks_gradients || (!each.is_active && !owner_.is_frozen(each));
+      own.has_faulty_gradient = own.has_faulty_gradient || each.has_faulty_gradient();
+    }
 
     rank_status* const posted = statuses_.data() + link_.rank();
     launch(owner_.exec, 1, 1,
@@ -25415,10 +25439,24 @@ class replica final : public step_replicas {
   std::vector<std::uint8_t> presence_;  // of each tensor's gradient, rank after rank
 };
 
+// Rank 0 may be the only one to have loaded what is frozen, and the layout depends on that.
+template <class Exec>
+void adopt_loaded_freezing(optimizer_core<Exec>& owner, const rank_link<Exec>& link) {
+  std::vector<bool*> flags;
+  for (tensor_record& each : owner.tensors) flags.push_back(&each.frozen);
+  for (group_settings& each : owner.groups) flags.push_back(&each.frozen);
+  std::string own;
+  for (const bool* each : flags) own += *each ? 'y' : 'n';
+  const std::string first = link.all_gather_text(owner.has_loaded_freezing ? own : "")[0];
+  if (first.size() != flags.size()) return;
+  for (std::size_t i = 0; i < flags.size(); ++i) *flags[i] = first[i] == 'y';
+}
+
 template <class Exec>
 void replicate(optimizer_core<Exec>& owner, const replica_types<Exec>& types,
                std::unique_ptr<any_transport> ranks) {
   rank_link<Exec> link(std::move(ranks), owner.exec);
+  adopt_loaded_freezing(owner, link);
   check_ranks_agree("distribute", link, describe_layout(owner, types));
   if (owner.has_micro_batches) fail("distribute", "micro-batches are under way; step first");
 
@@ -25426,6 +25464,7 @@ void replicate(optimizer_core<Exec>& owner, const replica_types<Exec>& types,
   owner.prepare(false);
   auto own = std::make_unique<replica<Exec>>(owner, types, std::move(link));
   own->copy_state_from_rank_0();
+  owner.has_loaded_freezing = false;
   owner.replicas = std::move(own);
 }
 
@@ -27250,6 +27289,7 @@ class scaled_dot_product_attention
 #include <concepts>
 #include <cstdint>
 #include <initializer_list>
+#include <memory>
 #include <string>
 #include <type_traits>
 
@@ -27530,32 +27570,33 @@ class layer_guards {
 
   // In training.
   bool keeps_out(nn::product which) const {
-    return (*training_)[static_cast<std::size_t>(which)].checks_to_pass > 0 ||
-           follows_forward(which, *training_);
+    return training_[static_cast<std::size_t>(which)].checks_to_pass > 0 ||
+           follows_forward(which, training_);
   }
 
   // A file has no entry for weights that were never checked.
   LOWPREC_DETAIL_ON_DEMAND
   LOWPREC_DETAIL_SETUP void list_state(state_table& table, const std::string& layer) {
     const bool is_stored = table.is_loading ? table.is_in_file(layer + "@guard")
-                                            : std::ranges::any_of(*training_, &guard_state::checks);
+                                            : std::ranges::any_of(training_, &guard_state::checks);
     if (is_stored)
       table.add(state_entry::of(layer + "@guard", host_memory{}, words(), {3, words_in_state}));
     table.after_loading.emplace_back([this, is_stored] {
-      if (!is_stored) *training_ = {};
+      if (!is_stored) training_ = {};
       has_trained_ = true;
     });
   }
 
-  rank_state for_ranks(const std::string& layer) {
-    return {layer + "@guard", words(), 3 * words_in_state, training_};
+  // `owner` keeps these guards alive.
+  rank_state for_ranks(const std::string& layer, const std::shared_ptr<const void>& owner) {
+    return {layer + "@guard", words(), 3 * words_in_state, owner};
   }
 
  private:
   using states = std::array<guard_state, 3>;
   static constexpr index_t words_in_state = sizeof(guard_state) / sizeof(std::uint32_t);
 
-  std::uint32_t* words() { return reinterpret_cast<std::uint32_t*>(training_.get()); }
+  std::uint32_t* words() { return reinterpret_cast<std::uint32_t*>(training_.data()); }
 
   // The weights' gradient has the forward's input too. Its errors may look small beside its own
   // outliers, and still cost accuracy.
@@ -27565,13 +27606,13 @@ class layer_guards {
 
   // Evaluation goes on from a copy of the training's state, and so leaves no trace in a run.
   states& states_for(bool is_training) {
-    if (is_training) return has_trained_ = true, *training_;
-    if (std::exchange(has_trained_, false)) evaluation_ = *training_;
+    if (is_training) return has_trained_ = true, training_;
+    if (std::exchange(has_trained_, false)) evaluation_ = training_;
     return evaluation_;
   }
 
   std::array<guard, 3> guards_;
-  std::shared_ptr<states> training_ = std::make_shared<states>();
+  states training_{};
   states evaluation_{};
   bool has_trained_ = true;  // since `evaluation_` was copied
 };
@@ -27592,13 +27633,13 @@ class layer_arithmetic {
   void keep_as_stored(std::initializer_list<nn::product> kept = {nn::product::forward,
                                                                  nn::product::input_gradient,
                                                                  nn::product::weight_gradient}) {
-    for (const nn::product each : kept) kept_ |= bit_of(each);
+    for (const nn::product each : kept) lasting_->kept |= bit_of(each);
   }
 
   /// Whether the guard has found that integers would spoil this product, and keeps it as stored.
   bool is_guarded([[maybe_unused]] nn::product which) const {
     if constexpr (has_guards) {
-      return (kept_ & bit_of(which)) == 0 && guards_.keeps_out(which);
+      return (lasting_->kept & bit_of(which)) == 0 && lasting_->guards.keeps_out(which);
     } else {
       return false;
     }
@@ -27620,7 +27661,7 @@ class layer_arithmetic {
 
   pass_choices choices_for(phase now) const {
     const bool is_training = now == phase::training;
-    return {kept_, is_training, errors_.are_wanted && is_training};
+    return {lasting_->kept, is_training, errors_.are_wanted && is_training};
   }
   void begin_pass(phase now) {
     if (!is_recomputing) pass_ = choices_for(now);
@@ -27646,24 +27687,44 @@ class layer_arithmetic {
     quantized.template compute<Arithmetic>(exec, result, epilogue);
   }
 
-  // A file adds to what the program has kept as stored.
   LOWPREC_DETAIL_SETUP void list_arithmetic(state_table& table, const std::string& name) {
-    const std::string kept = name + "@kept_as_stored";
-    if (table.is_loading ? table.is_in_file(kept) : kept_ != 0) {
-      table.add(state_entry::of(kept, host_memory{}, &kept_));
-      table.after_loading.emplace_back([this, before = kept_] { kept_ |= before; });
-    }
-    if constexpr (has_guards) guards_.list_state(table, name);
+    lasting_->list_state(table, name);
   }
 
+  // A layer may have no other state than this, so its optimizer's checkpoint alone resumes it.
   LOWPREC_DETAIL_SETUP void share_arithmetic(auto& optimizer, const std::string& name) {
-    if constexpr (has_guards) share_between_ranks(optimizer, guards_.for_ranks(name));
+    if constexpr (is_inexact) {
+      rank_state state{name + "@kept_as_stored", &lasting_->kept, 0, lasting_};
+      if constexpr (has_guards) state = lasting_->guards.for_ranks(name, lasting_);
+      state.list_state = [own = lasting_.get(), name](state_table& table) {
+        own->list_state(table, name);
+      };
+      share_between_ranks(optimizer, state);
+    }
   }
 
   pass_choices pass_;
 
  private:
-  struct no_guards {};
+  struct no_guards {
+    static void list_state(state_table& /*table*/, const std::string& /*name*/) {}
+  };
+
+  // The choices that outlast a pass. They stay put if the layer moves.
+  struct lasting_choices {
+    std::uint32_t kept = 0;
+    std::conditional_t<has_guards, layer_guards, no_guards> guards;
+
+    // A file adds to what the program has kept as stored.
+    LOWPREC_DETAIL_SETUP void list_state(state_table& table, const std::string& layer) {
+      const std::string name = layer + "@kept_as_stored";
+      if (table.is_loading ? table.is_in_file(name) : kept != 0) {
+        table.add(state_entry::of(name, host_memory{}, &kept));
+        table.after_loading.emplace_back([this, before = kept] { kept |= before; });
+      }
+      guards.list_state(table, layer);
+    }
+  };
 
   static std::uint32_t bit_of(nn::product which) { return 1U << static_cast<unsigned>(which); }
 
@@ -27672,7 +27733,8 @@ class layer_arithmetic {
                      [[maybe_unused]] const auto& result, [[maybe_unused]] product_part part) {
     if constexpr (has_guards) {
       if (Product::which == nn::product::forward && is_recomputing) part = repeated_product;
-      return guards_.template reject<Arithmetic>(exec, product, result, part, pass_.is_training);
+      return lasting_->guards.template reject<Arithmetic>(exec, product, result, part,
+                                                          pass_.is_training);
     } else {
       return false;
     }
@@ -27696,9 +27758,8 @@ class layer_arithmetic {
     return exact > 0 ? norm() / exact : -1;
   }
 
-  std::uint32_t kept_ = 0;
+  std::shared_ptr<lasting_choices> lasting_ = std::make_shared<lasting_choices>();
   mutable error_samples errors_;
-  [[no_unique_address]] std::conditional_t<has_guards, layer_guards, no_guards> guards_;
 };
 
 }  // namespace lowprec::detail

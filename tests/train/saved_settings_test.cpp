@@ -119,10 +119,6 @@ TEST_CASE("another setting for training is allowed, and is not exact") {
     return bf16_layer<nn::dropout>("drop", rate, {}, test::exec());
   };
   CHECK_COMPLAINT("changed drop@dropout", dropout(0.1F), dropout(0.2F));
-  const auto norm = [](float momentum) {
-    return bf16_layer<nn::batch_norm>("norm", 2, {.momentum = momentum}, test::exec());
-  };
-  CHECK_COMPLAINT("changed norm.weight@momentum", norm(0.1F), norm(0.2F));
 }
 
 TEST_CASE("a load restores freeze and unfreeze, and leaves a tensor that was never frozen") {

@@ -203,7 +203,6 @@ class batch_norm : public detail::norm_layer<batch_norm<P, Exec>, P, Exec> {
         arrays_(exec) {
     detail::check_range(name, "momentum", momentum_, momentum_ >= 0 && momentum_ <= 1,
                         "from 0 to 1");
-    this->weight().record().settings["momentum"] = detail::training_setting(momentum_);
     of_ = {arrays_.for_writing({array::count, channels}).data(), channels};
     fill(exec, whole(array::running_variance), 1);
     fill(exec, whole(array::proposed_variance), 1);
