@@ -151,11 +151,11 @@ TEST_CASE("a product gets its integers back after three good checks in a row") {
   lp::detail::guard_state state{};
   const auto rejects = [&](auto& run) {
     const auto product = lp::detail::product_of<nn::product::forward>(
-        lp::detail::matrix_products{}, lp::view(std::as_const(run.x), run.size, run.size),
+        lp::detail::matrix_products{}, lp::view(std::as_const(run.x), guarded_size, guarded_size),
         std::as_const(run.layer).weight().values());
     state.calls_to_wait = 0;
     return guard.rejects<lp::block_int8>(state, lp::parallel{}, product,
-                                         lp::view(run.dy, run.size, run.size), {});
+                                         lp::view(run.dy, guarded_size, guarded_size), {});
   };
   for (auto* run : {&bad, &good, &good, &bad, &good, &good})
     CHECK(rejects(*run) == (integer_bits() > 0));
@@ -176,7 +176,7 @@ TEST_CASE("a checkpoint has the guard's choices and their timing, which evaluati
   CHECK(lp::load(file.path(), resumed.layer).is_exact());
   CHECK(resumed.layer.is_guarded(nn::product::forward) == (integer_bits() > 0));
   for (int step = 0; step < 2; ++step) {
-    first.layer.forward(lp::view(first.x, first.size, first.size), nn::phase::evaluation);
+    first.layer.forward(lp::view(first.x, guarded_size, guarded_size), nn::phase::evaluation);
     CHECK(first.pass() == resumed.pass());
   }
   const auto saved = [&](const auto& run) { return lp::save(file.path(), run.layer), file.read(); };
@@ -225,7 +225,7 @@ TEST_CASE("diagnostics list the guarded products, also after a load") {
 
 TEST_CASE("the guard watches a convolution") {
   constexpr lp::index_t channels = 128;
-  const auto output = []<class P>(P /*policy*/) {
+  const auto output = [&]<class P>(P /*policy*/) {
     test::random draw(73);
     auto x = draw.values<lp::bfloat16>(4 * 12 * 12 * channels);
     nn::conv2d<P> layer("conv", channels, channels, {3, 3});
@@ -241,7 +241,7 @@ TEST_CASE("the guard watches a convolution") {
 TEST_CASE("one column of an output layer with a large mean keeps its gradient") {
   constexpr lp::index_t size = guarded_size;
   constexpr lp::index_t classes = 9000;
-  const auto column_of_dx = []<class P>(P /*policy*/) {
+  const auto column_of_dx = [&]<class P>(P /*policy*/) {
     test::random draw(74);
     nn::linear_cross_entropy<P> head("head", size, classes);
     const auto weights = head.weight().values();
