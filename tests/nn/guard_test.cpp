@@ -24,12 +24,21 @@ int integer_bits() {
   return planner.integer_bits;
 }
 
+// A product in int16 leaves these tests' outliers to floats by itself, so its guard finds nothing.
+bool takes_int8() { return integer_bits() == 8; }
+
+// The same bits, or in int16 the same up to the last place of the largest result.
+void check_as_stored(const std::vector<float>& found, const std::vector<float>& exact) {
+  const double largest = test::largest_difference(exact, std::vector<float>(exact.size()));
+  CHECK(test::largest_difference(found, exact) <= (integer_bits() == 16 ? largest / 128 : 0));
+}
+
 guarded_products guarded_in(const auto& layer) {
   return {layer.is_guarded(nn::product::forward), layer.is_guarded(nn::product::input_gradient),
           layer.is_guarded(nn::product::weight_gradient)};
 }
 
-// A linear layer, and data that spoils one of its products even in int16.
+// A linear layer, and data that spoils one of its products.
 template <class P>
 struct spoilt_layer {
   static constexpr lp::index_t size = guarded_size;
@@ -128,9 +137,9 @@ TEST_CASE("a spoilt product has the bits of mixed_bf16 from its first call, on a
     spoilt_layer<lp::mixed_int8> team(3);
     exact.spoil(which), alone.spoil(which), team.spoil(which);
     const auto found = alone.pass();
-    CHECK(found[i] == exact.pass()[i]);
+    check_as_stored(found[i], exact.pass()[i]);
     CHECK(found == team.pass());
-    CHECK(alone.layer.is_guarded(which) == (integer_bits() > 0));
+    CHECK(alone.layer.is_guarded(which) == takes_int8());
   }
 }
 
@@ -139,7 +148,7 @@ TEST_CASE("the guard notices larger inputs at once, and takes the weights' gradi
   run.pass(), run.pass();
   run.spoil(nn::product::forward);
   run.pass();
-  const bool has_integers = integer_bits() > 0;
+  const bool has_integers = takes_int8();
   CHECK(guarded_in(run.layer) == guarded_products{has_integers, false, has_integers});
 }
 
@@ -157,8 +166,7 @@ TEST_CASE("a product gets its integers back after three good checks in a row") {
     return guard.rejects<lp::block_int8>(state, lp::parallel{}, product,
                                          lp::view(run.dy, guarded_size, guarded_size), {});
   };
-  for (auto* run : {&bad, &good, &good, &bad, &good, &good})
-    CHECK(rejects(*run) == (integer_bits() > 0));
+  for (auto* run : {&bad, &good, &good, &bad, &good, &good}) CHECK(rejects(*run) == takes_int8());
   CHECK(!rejects(good));
 }
 
@@ -174,7 +182,7 @@ TEST_CASE("a checkpoint has the guard's choices and their timing, which evaluati
 
   spoilt_layer<lp::mixed_int8> resumed;
   CHECK(lp::load(file.path(), resumed.layer).is_exact());
-  CHECK(resumed.layer.is_guarded(nn::product::forward) == (integer_bits() > 0));
+  CHECK(resumed.layer.is_guarded(nn::product::forward) == takes_int8());
   for (int step = 0; step < 2; ++step) {
     first.layer.forward(lp::view(first.x, guarded_size, guarded_size), nn::phase::evaluation);
     CHECK(first.pass() == resumed.pass());
@@ -201,7 +209,7 @@ TEST_CASE("the optimizer's checkpoint has the guard's choices too") {
   const test::temporary_file file;
   lp::save(file.path(), optimizers[0]);
   CHECK(lp::load(file.path(), optimizers[1]).is_exact());
-  CHECK(runs[1].layer.is_guarded(nn::product::input_gradient) == (integer_bits() > 0));
+  CHECK(runs[1].layer.is_guarded(nn::product::input_gradient) == takes_int8());
 }
 
 TEST_CASE("diagnostics list the guarded products, also after a load") {
@@ -219,7 +227,7 @@ TEST_CASE("diagnostics list the guarded products, also after a load") {
   lp::diagnostics loaded;
   lp::load(file.path(), loaded);
   const bool is_listed = !loaded.layers().empty() && loaded.layers()[0].guarded[2];
-  CHECK(is_listed == (integer_bits() > 0));
+  CHECK(is_listed == takes_int8());
   CHECK((lp::html_report(loaded).find("The guard keeps") != std::string::npos) == is_listed);
 }
 
@@ -234,7 +242,7 @@ TEST_CASE("the guard watches a convolution") {
     for (std::size_t i = 0; i < x.size(); i += channels) x[i] = lp::bfloat16(0x1p24F * draw.real());
     return test::values_of(layer.forward(lp::view(x, 4, 12, 12, channels)));
   };
-  CHECK(output(lp::mixed_int8{}) == output(lp::mixed_bf16{}));
+  check_as_stored(output(lp::mixed_int8{}), output(lp::mixed_bf16{}));
 }
 
 // As in GPT-2. The mean cancels in the exact gradient, whose other columns hide its error.
