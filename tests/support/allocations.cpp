@@ -30,6 +30,15 @@ void* operator new(std::size_t bytes, const std::nothrow_t& /*tag*/) noexcept {
   ++count;
   return std::malloc(bytes);
 }
+// A sanitizer would bring its own, which `free` does not match.
+void* operator new(std::size_t bytes, std::align_val_t alignment,
+                   const std::nothrow_t& /*tag*/) noexcept {
+  try {
+    return counted(bytes, static_cast<std::size_t>(alignment));
+  } catch (const std::bad_alloc&) {
+    return nullptr;
+  }
+}
 void operator delete(void* memory) noexcept { std::free(memory); }
 void operator delete(void* memory, std::size_t /*bytes*/) noexcept { std::free(memory); }
 void operator delete(void* memory, std::align_val_t /*alignment*/) noexcept { std::free(memory); }
