@@ -28709,7 +28709,8 @@ class linear_cross_entropy : public detail::loss_function<linear_cross_entropy<P
   using base = detail::loss_function<linear_cross_entropy, P, Exec>;
   using arithmetic = detail::arithmetic_of<P>;
   // A logit's error is exponentiated. In int8 it is 0.17 for GPT-2, whose logits are about -100.
-  using logit_arithmetic =
+  // The input's gradient reaches every layer, and in int8 makes SmolLM2 forget more of other texts.
+  using finer_arithmetic =
       std::conditional_t<std::same_as<arithmetic, block_int8>, block_int16, arithmetic>;
   friend base;
 
@@ -28829,7 +28830,7 @@ class linear_cross_entropy : public detail::loss_function<linear_cross_entropy<P
     detail::optional_bias<typename P::weight> bias;
     if (bias_.size() > 0) bias.values = view(std::as_const(bias_).values().data() + first, count);
     const auto logits = logits_.shaped({x.extent(0), count});
-    multiply_matrices<product::forward, logit_arithmetic>(x, weights_of(first, count), logits, bias,
+    multiply_matrices<product::forward, finer_arithmetic>(x, weights_of(first, count), logits, bias,
                                                           part);
     return {logits.data(), first, count};
   }
@@ -28859,7 +28860,7 @@ class linear_cross_entropy : public detail::loss_function<linear_cross_entropy<P
                           d_logits_.data());
       // The guard judges the sum over all chunks, because it is there that the weights' mean
       // cancels.
-      multiply_matrices<product::input_gradient>(
+      multiply_matrices<product::input_gradient, finer_arithmetic>(
           d_logits, weights_of(first, count), dx_sums, detail::epilogue_for(first > 0),
           {.is_first = first == 0, .is_last = first + count == classes()});
       if (!dw.is_skipped()) {
