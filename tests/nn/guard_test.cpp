@@ -231,6 +231,20 @@ TEST_CASE("diagnostics list the guarded products, also after a load") {
   CHECK((lp::html_report(loaded).find("The guard keeps") != std::string::npos) == is_listed);
 }
 
+TEST_CASE("one spoilt column is enough, though the result as a whole is good") {
+  spoilt_layer<lp::mixed_int8> run;
+  const auto inputs = lp::view(run.x, guarded_size, guarded_size);
+  const auto weights = run.layer.weight().values();
+  for (lp::index_t i = 0; i < guarded_size; ++i) {
+    inputs(i, 1) = inputs(i, 0);
+    weights(7, i) = lp::bfloat16(1e-3F * run.draw.real());
+  }
+  // These two cancel in the exact result. What is left drowns in int8's error, but not in int16's.
+  weights(7, 0) = lp::bfloat16(0.5F), weights(7, 1) = lp::bfloat16(-0.5F);
+  run.layer.forward(inputs);
+  CHECK(run.layer.is_guarded(nn::product::forward) == takes_int8());
+}
+
 TEST_CASE("the guard watches a convolution") {
   constexpr lp::index_t channels = 128;
   const auto output = [&]<class P>(P /*policy*/) {
