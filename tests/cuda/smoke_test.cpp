@@ -42,6 +42,19 @@ struct exchange {
   }
 };
 
+// Each lane takes 2 to the power of its neighbour's number, and packs that with a third.
+struct exponentiate_and_pack {
+  std::uint32_t* pairs;  // of half and of bfloat16, for each lane
+
+  LOWPREC_DETAIL_DEVICE void operator()(lp::index_t lane) const {
+    if constexpr (device::is_ampere_or_later) {
+      const float power = device::exp2(device::shuffle_xor(static_cast<float>(lane - 20), 1));
+      pairs[2 * lane] = device::pack<lp::half>(power, 1 / 3.0F);
+      pairs[2 * lane + 1] = device::pack<lp::bfloat16>(power, 1 / 3.0F);
+    }
+  }
+};
+
 // Each lane copies five words, or zeros in every third lane, and reads its neighbour's.
 struct copy_through_shared {
   const std::uint32_t* source;
@@ -155,6 +168,18 @@ TEST_CASE("smoke: shuffles, atomics and a warp's sum") {
   CHECK(results[32] == 961);
   CHECK(results[33] == 10416);
   CHECK(total[0] == -496);
+}
+
+TEST_CASE("smoke: ex2, and two floats rounded into one register") {
+  test::vector<std::uint32_t> pairs(64);
+  on_a_warp<exponentiate_and_pack>{{pairs.data()}}.run();
+  test::vector<std::uint32_t> expected;
+  for (int lane = 0; lane < 32; ++lane) {
+    const float power = std::ldexp(1.0F, (lane ^ 1) - 20);
+    expected.push_back(0x35550000U | lp::half(power).bits());
+    expected.push_back(0x3eab0000U | lp::bfloat16(power).bits());
+  }
+  CHECK(pairs == expected);
 }
 
 TEST_CASE("smoke: cp.async copies, or writes zeros") {

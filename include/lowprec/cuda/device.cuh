@@ -43,6 +43,30 @@ LOWPREC_DETAIL_DEVICE std::uint32_t shuffle(std::uint32_t value, int from_lane) 
   return __shfl_sync(0xffffffffU, value, from_lane);
 }
 
+// From the lane whose number differs from this one's in the bits of `mask`.
+LOWPREC_DETAIL_DEVICE float shuffle_xor(float value, int mask) {
+  return __shfl_xor_sync(0xffffffffU, value, mask);
+}
+
+// 2^x in one instruction, to within two units in the last place. A subnormal result is zero.
+LOWPREC_DETAIL_DEVICE float exp2(float x) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+// Two floats rounded to nearest, as one register of 16-bit elements. It needs sm_80.
+template <class T>
+LOWPREC_DETAIL_DEVICE std::uint32_t pack(float low, float high) {
+  std::uint32_t pair;
+  if constexpr (std::same_as<T, half>) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
+
 LOWPREC_DETAIL_DEVICE void atomic_max(std::uint32_t* target, std::uint32_t value) {
   atomicMax(target, value);
 }

@@ -4,6 +4,7 @@
 #include <cuda_runtime.h>
 
 #include <algorithm>
+#include <cmath>
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
@@ -30,6 +31,18 @@ inline void barrier(int line = __builtin_LINE()) { model::barrier(line); }
 inline std::byte* shared_memory() { return model::shared_memory(); }
 inline std::uint32_t shuffle(std::uint32_t value, int from_lane) {
   return model::shuffle(value, from_lane);
+}
+
+inline float shuffle_xor(float value, int mask) {
+  return lane::from_bits(shuffle(lane::to_bits(value), thread() % model::warp_size ^ mask));
+}
+
+inline float exp2(float x) { return x < -126 ? 0 : std::exp2(x); }
+
+template <class T>
+std::uint32_t pack(float low, float high) {
+  static_assert(is_ampere_or_later || sizeof(T) == 0);
+  return std::uint32_t{T(low).bits()} | std::uint32_t{T(high).bits()} << 16U;
 }
 
 inline void atomic_max(void* target, std::uint32_t value) {
