@@ -73,6 +73,12 @@ struct lowprec::detail::backend<test::executor> : backend<lp::gpu> {
   FORWARD_AND_WAIT(conv2d)
   FORWARD_AND_WAIT(conv2d_backward_data)
   FORWARD_AND_WAIT(conv2d_backward_weights)
+
+  template <class Pass, class Workspace>
+  static void attention(const test::executor& exec, const Pass& pass, Workspace& workspace) {
+    backend<lp::gpu>::attention(exec, pass, workspace);
+    exec.wait();
+  }
 };
 
 #undef FORWARD_AND_WAIT

@@ -6,7 +6,7 @@
 #include "lowprec/nn/layer_norm.hpp"
 #include "lowprec/nn/rotary.hpp"
 #include "lowprec/nn/softmax_loss.hpp"
-#include "lowprec/ops/attention_tiles.hpp"
+#include "lowprec/ops/attention/tiles.hpp"
 
 // NOLINTBEGIN(bugprone-macro-parentheses): the arguments are keywords and types
 // clang-format off

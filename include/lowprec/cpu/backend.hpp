@@ -17,6 +17,7 @@
 #include "lowprec/cpu/launch.hpp"
 #include "lowprec/cpu/prepack.hpp"
 #include "lowprec/cpu/product/small/run.hpp"
+#include "lowprec/ops/attention/tiles.hpp"
 
 namespace lowprec::detail {
 namespace cpu {
@@ -109,6 +110,11 @@ struct primitives {
                                       const Y& dy, const W& dw, const Stage& stage) {
     conv<Dispatch, conv_pass::backward_weights, Matmul>(thread_pool(exec), geometry, x, dy, dw,
                                                         stage);
+  }
+
+  template <template <class> class Pass, class T>
+  static void attention(const Exec& exec, const Pass<T>& pass, buffer<std::byte, Exec>& workspace) {
+    attention_tiles<T, Exec>(exec, workspace).run(pass);
   }
 
   template <class Input, class T>

@@ -9,9 +9,11 @@
 
 #include "lowprec/core/executor.hpp"
 #include "lowprec/core/view.hpp"
+#include "lowprec/cuda/attention/driver.cuh"
 #include "lowprec/cuda/conv.cuh"
 #include "lowprec/cuda/gemm.cuh"
 #include "lowprec/cuda/launch.cuh"
+#include "lowprec/ops/attention/tiles.hpp"
 
 #if defined(LOWPREC_CUBLASLT)
 #include "lowprec/cuda/fp8_gemm.cuh"
@@ -149,6 +151,13 @@ struct detail::backend<gpu> {
   static void conv2d_backward_weights(const gpu& exec, const Arguments&... arguments) {
     const cuda::working_on scope(*exec.context_);
     cuda::conv2d_backward_weights(*exec.context_, arguments...);
+  }
+
+  template <class Exec, template <class> class Pass, class T>
+  static void attention(const Exec& exec, const Pass<T>& pass, buffer<std::byte, Exec>& workspace) {
+    const cuda::working_on scope(context_of(exec));
+    if (!cuda::attention::try_fused(context_of(exec), pass, workspace))
+      attention_tiles<T, Exec>(exec, workspace).run(pass);
   }
 };
 

@@ -5,9 +5,11 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <utility>
 
 #include "lowprec/nn/dropout.hpp"
 #include "lowprec/nn/kv_cache.hpp"
+#include "lowprec/nn/rotary.hpp"
 #include "lowprec/ops/attention.hpp"
 
 namespace lowprec {
@@ -21,10 +23,21 @@ struct attention_settings {
   float dropout = 0;                ///< Of the probabilities, in training.
   counter seed = 0;
   std::optional<counter> rank = {};  ///< As in `dropout_settings`.
+  extent window = 0;  ///< A query sees the keys that are nearer than this, or all if it is 0.
 };
 
 /// {sequences, keys}, with 0 for the keys that are padding.
 using key_mask = array_view<const std::uint8_t, 2>;
+
+/// The rows at which packed sequences start, in ascending order.
+using sequence_offsets = array_view<const std::int32_t, 1>;
+
+struct attention_pass {
+  bool causal = false;
+  key_mask mask = {};
+  phase now = phase::training;
+  sequence_offsets offsets = {};
+};
 
 }  // namespace nn
 
@@ -56,22 +69,29 @@ class attention_layer : public nn::layer<Layer, P, Exec> {
     table.add_setting(this->name() + "@heads", {text_of(heads_, " over ", key_heads_, " of keys")});
     table.add_setting(this->name() + "@scale",
                       {options_.scale ? text_of(*options_.scale) : "the default"});
+    table.add_setting(this->name() + "@window",
+                      {options_.window > 0 ? text_of(options_.window) : "none"});
+    table.add_setting(this->name() + "@frequencies", {rotary_ ? rotary_->description() : "none"});
     table.add_setting(this->name() + "@dropout",
                       training_setting(dropout_ ? dropout_->training_rate() : 0));
   }
 
  protected:
-  attention_layer(const std::string& name, const nn::attention_settings& settings, const Exec& exec)
+  attention_layer(const std::string& name, const nn::attention_settings& settings, const Exec& exec,
+                  std::optional<nn::rotary_table<Exec>> rotary = {})
       : nn::layer<Layer, P, Exec>(name, exec),
         heads_(positive(name, "heads", settings.heads)),
         key_heads_(positive(name, "key_heads",
                             settings.key_heads == 0 ? settings.heads : settings.key_heads)),
-        options_{.scale = settings.scale},
+        options_{.scale = settings.scale, .window = settings.window},
+        rotary_(std::move(rotary)),
         statistics_(exec),
         mask_(exec),
+        offsets_(exec),
         workspace_(0, exec) {
     if (heads_ % key_heads_ != 0)
       fail(name, heads_, " heads do not make ", key_heads_, " equal groups");
+    check_at_least(name, "the window", settings.window, 0);
     if (settings.dropout != 0)
       dropout_.emplace(name, settings.dropout, nn::noise_settings{settings.seed, settings.rank},
                        exec);
@@ -81,32 +101,46 @@ class attention_layer : public nn::layer<Layer, P, Exec> {
   index_t key_heads() const { return key_heads_; }
   const qkv<const T>& saved_heads() const { return x_; }
 
-  void attend(const qkv<const T>& x, const array_view<T, 2>& y, bool is_causal, index_t first_query,
-              const nn::key_mask& mask, phase now) {
+  void attend(const qkv<const T>& x, const array_view<T, 2>& y, const nn::attention_pass& pass,
+              index_t first_query = 0) {
     const Exec& exec = this->executor();
     const auto [sequences, queries, heads, width] = x.q.shape();
     x_ = x;
-    options_ = {is_causal, first_query, options_.scale, mask};
+    options_ = {.causal = pass.causal,
+                .first_query = first_query,
+                .scale = options_.scale,
+                .key_mask = pass.mask,
+                .window = options_.window,
+                .offsets = pass.offsets,
+                .rotary = angles()};
     check_attention(this->name(), exec, x_, options_);
-    if (mask.data() != nullptr) options_.key_mask = copy_bytes_into(mask_, mask);
+    if (pass.mask.data() != nullptr) options_.key_mask = copy_bytes_into(mask_, pass.mask);
+    if (pass.offsets.size() > 0) options_.offsets = copy_bytes_into(offsets_, pass.offsets);
     if (dropout_) {
-      dropout_->begin_pass(now);
+      dropout_->begin_pass(pass.now);
       options_.dropout = dropout_->rate();
       options_.noise = dropout_->noise.counters(sequences * heads * queries * x.k.extent(1));
     }
     const auto statistics = statistics_.shaped({sequences, queries, heads, 2});
     saved_statistics_ = statistics;
     y_ = like_output(y);
-    attention_tiles<T, Exec>(exec, x_, options_, workspace_or(workspace_))
-        .forward(like_output(y), statistics);
+    detail::attend(exec, attention_forward_pass<T>{{x_, options_}, like_output(y), statistics},
+                   workspace_or(workspace_));
   }
 
   void find_gradients(const array_view<const T, 2>& dy, const qkv<T>& dx, bool adds) {
-    attention_tiles<T, Exec>(this->executor(), x_, options_, workspace_or(workspace_))
-        .backward(y_, saved_statistics_, like_output(dy), dx, adds);
+    options_.rotary = angles();  // which another layer may have moved since
+    backend<Exec>::attention(this->executor(),
+                             attention_backward_pass<T>{
+                                 {x_, options_}, y_, saved_statistics_, like_output(dy), dx, adds},
+                             workspace_or(workspace_));
   }
 
  private:
+  array_view<const float, 2> angles() const {
+    return rotary_ ? rotary_->angles(x_.k.extent(1)) : array_view<const float, 2>{};
+  }
+
   template <class U>
   array_view<U, 4> like_output(const array_view<U, 2>& rows) const {
     return heads_of(rows, x_.q.extent(0), x_.q.extent(1), 0, heads_, x_.v.extent(3));
@@ -115,12 +149,14 @@ class attention_layer : public nn::layer<Layer, P, Exec> {
   index_t heads_;
   index_t key_heads_;
   attention_options options_;
+  std::optional<nn::rotary_table<Exec>> rotary_;
   std::optional<dropout_masks<Exec>> dropout_;
   qkv<const T> x_;
   array_view<const T, 4> y_;
   array_view<const float, 4> saved_statistics_;
   pass_buffer<float, Exec> statistics_;
   pass_memory<Exec> mask_;
+  pass_memory<Exec> offsets_;
   buffer<std::byte, Exec> workspace_;
 };
 
@@ -144,6 +180,10 @@ class causal_attention : public detail::attention_layer<causal_attention<P, Exec
   causal_attention(const std::string& name, const attention_settings& settings,
                    const Exec& exec = {})
       : base(name, settings, exec) {}
+  /// It turns the queries and the keys itself, in less time than a `rotary_embedding` before it.
+  causal_attention(const std::string& name, const attention_settings& settings,
+                   const rotary_table<Exec>& rotary)
+      : base(name, settings, rotary.executor(), rotary) {}
 
   /// `x` has a row for each position of some sequences of `length`. A row is the query, the key and
   /// the value, each of them head after head. The result is as wide as the query, and valid until
@@ -151,10 +191,15 @@ class causal_attention : public detail::attention_layer<causal_attention<P, Exec
   template <class X>
   array_view<const activation, 2> forward(const array_view<X, 2>& x, extent length,
                                           phase now = phase::training, const key_mask& mask = {}) {
-    const auto y = begin(x, length, now);
-    is_behind_cache_ = false;
-    this->attend(split(this->save_input(x), length), y, true, 0, mask, now);
-    return this->end_forward(y);
+    return run(x, length, {.causal = true, .mask = mask, .now = now});
+  }
+
+  /// The same for sequences of any lengths that lie end to end, with no padding.
+  template <class X>
+  array_view<const activation, 2> forward(const array_view<X, 2>& x,
+                                          const sequence_offsets& offsets,
+                                          phase now = phase::training) {
+    return run(x, detail::larger(x.extent(0), 1), {.causal = true, .now = now, .offsets = offsets});
   }
 
   /// The same for positions that follow those in `cache`, which they join. It has no backward. A
@@ -168,8 +213,8 @@ class causal_attention : public detail::attention_layer<causal_attention<P, Exec
       detail::check_shape(this->name(), "the key mask", mask,
                           {x.extent(0) / length, known + length});
     is_behind_cache_ = true;
-    this->attend(cache.append(split(array_view<const activation, 2>(x), length)), y, true, known,
-                 mask, phase::evaluation);
+    this->attend(cache.append(split(array_view<const activation, 2>(x), length)), y,
+                 {.causal = true, .mask = mask, .now = phase::evaluation}, known);
     return this->end_forward(y);
   }
 
@@ -185,6 +230,14 @@ class causal_attention : public detail::attention_layer<causal_attention<P, Exec
                    this->key_heads(), " keys and values");
     }
     return this->begin_forward(x, {x.extent(0), x.extent(1) / all_heads() * this->heads()}, now);
+  }
+
+  template <class X>
+  auto run(const array_view<X, 2>& x, index_t length, const attention_pass& pass) {
+    const auto y = begin(x, length, pass.now);
+    is_behind_cache_ = false;
+    this->attend(split(this->save_input(x), length), y, pass);
+    return this->end_forward(y);
   }
 
   template <class T>
@@ -206,12 +259,6 @@ class causal_attention : public detail::attention_layer<causal_attention<P, Exec
   }
 
   bool is_behind_cache_ = false;
-};
-
-struct attention_pass {
-  bool causal = false;
-  key_mask mask = {};
-  phase now = phase::training;
 };
 
 /// Attention over separate queries, keys and values. `backward` gives the queries' gradient.
@@ -243,8 +290,7 @@ class scaled_dot_product_attention
     saved_v_.begin(pass.now);
     k_ = saved_k_.save_input(k);
     v_ = saved_v_.save_input(v);
-    this->attend(as_heads(this->save_input(q), k_, v_, sequences), y, pass.causal, 0, pass.mask,
-                 pass.now);
+    this->attend(as_heads(this->save_input(q), k_, v_, sequences), y, pass);
     saved_k_.end();
     saved_v_.end();
     return this->end_forward(y);

@@ -9,6 +9,7 @@
 
 #include "lowprec/nn/layer.hpp"
 #include "lowprec/ops/launch.hpp"
+#include "lowprec/ops/rotation.hpp"
 
 namespace lowprec {
 namespace detail {
@@ -28,17 +29,11 @@ struct rotary_kernel {
   template <class Team>
   LOWPREC_LANEWISE void operator()(const Team& team, index_t row) const {
     using cursor = typename Team::cursor;
-    const float* const cosines = table + row % length * 2 * half;
+    const rotation turn{table + row % length * 2 * half, half, direction};
     team.each_in_rows(heads, half, [&](index_t head) LOWPREC_INLINE {
-      return [first = row * columns + head * 2 * half, cosines, this](const cursor& at)
-                 LOWPREC_INLINE {
-                   const auto cos = at.load(cosines);
-                   const auto sin = at.load(cosines + half) * direction;
-                   const auto a = at.load(source + first);
-                   const auto b = at.load(source + first + half);
-                   target.from(first).put(at, lane::mul_add(a, cos, -(b * sin)));
-                   target.from(first + half).put(at, lane::mul_add(b, cos, a * sin));
-                 };
+      return
+          [first = row * columns + head * 2 * half, turn, this](const cursor& at)
+              LOWPREC_INLINE { turn.copy(at, source + first, target.data + first, target.adds); };
     });
     team.each(row * columns + heads * 2 * half, (row + 1) * columns,
               [&](const cursor& at) LOWPREC_INLINE { target.put(at, at.load(source), exact{}); });
@@ -76,12 +71,16 @@ class rotary_table {
   index_t head_width() const { return 2 * std::ssize(shared_->frequencies); }
   const Exec& executor() const { return shared_->values.executor(); }
 
-  // For the layer.
-  const float* rows(index_t first, index_t count) const {
+  /// For `attention_options::rotary`. They are valid until somebody asks for more positions.
+  array_view<const float, 2> angles(extent positions) const {
+    constexpr index_t most = 1 << 24;  // up to which a float counts
+    if (positions < 0 || positions > most)
+      detail::fail("rotary_table", "positions go from 0 to 2^24, not to ", positions);
     const index_t known = shared_->values.size() / head_width();
-    if (first + count > known) compute(detail::larger(first + count, 2 * known));
-    return shared_->values.data() + first * head_width();
+    if (positions > known) compute(detail::larger(positions, detail::smaller(2 * known, most)));
+    return {shared_->values.data(), {positions, head_width()}};
   }
+
   // The sum shows a change of the high frequencies, and the last a change of the low ones.
   LOWPREC_DETAIL_SETUP std::string description() const {
     double sum = 0;
@@ -162,9 +161,9 @@ class rotary_embedding : public layer<rotary_embedding<P, Exec>, P, Exec> {
   void rotate(const array_view<const activation, 2>& source, gradient_target<activation> target,
               float direction) const {
     launch(this->executor(), source.extent(0), source.extent(1),
-           detail::rotary_kernel<activation>{source.data(), target, source.extent(1), length_,
-                                             heads_, table_.head_width() / 2,
-                                             table_.rows(first_, length_), direction});
+           detail::rotary_kernel<activation>{
+               source.data(), target, source.extent(1), length_, heads_, table_.head_width() / 2,
+               &table_.angles(first_ + length_)(first_, 0), direction});
   }
 
   index_t heads_;

@@ -18,11 +18,21 @@ class dropout_mask {
   // To multiply by, as in PyTorch, so that a dropped infinity is still seen, as NaN.
   template <class Cursor>
   LOWPREC_LANEWISE typename Cursor::lanes factors(const Cursor& at, index_t offset = 0) const {
-    const auto drops = (numbers_.at<typename Cursor::bits>(offset + at.index) >> 8) < threshold_;
-    return lane::select(drops, typename Cursor::lanes(0.0F), gain_);
+    return factors_of<typename Cursor::lanes>(
+        numbers_.at<typename Cursor::bits>(offset + at.index));
+  }
+
+  // The same for one element.
+  LOWPREC_HOST_DEVICE float factor(index_t index) const {
+    return factors_of<float>(numbers_.at<std::uint32_t>(index));
   }
 
  private:
+  template <class Lanes, class Bits>
+  LOWPREC_LANEWISE Lanes factors_of(const Bits& drawn) const {
+    return lane::select((drawn >> 8) < threshold_, Lanes(0.0F), gain_);
+  }
+
   noise numbers_;
   std::uint32_t threshold_;
   float gain_;

@@ -1,4 +1,4 @@
-// The kernels between the products of attention_tiles.hpp. An item is one position of one group.
+// The kernels between the products of tiles.hpp. An item is one position of one group.
 #pragma once
 
 #include <cfloat>
@@ -6,6 +6,7 @@
 #include <type_traits>
 
 #include "lowprec/number/lane_math.hpp"
+#include "lowprec/ops/attention/positions.hpp"
 #include "lowprec/ops/dropout_mask.hpp"
 #include "lowprec/ops/launch.hpp"
 
@@ -47,6 +48,7 @@ struct gather_heads_kernel {
   head_block block;
   array_view<const T, 4> source;
   const std::uint8_t* mask;  // or null
+  head_rotations rotations;
   T* rows;
 
   template <class Team>
@@ -55,10 +57,12 @@ struct gather_heads_kernel {
     const index_t width = source.extent(3);
     const bool is_hidden =
         mask != nullptr && mask[site.sequence * source.extent(1) + site.position] == 0;
-    team.each_in_rows(block.heads, width, [&](index_t head) LOWPREC_INLINE {
-      return [is_hidden, from = site.in(source, head),
+    const rotation turn = is_hidden ? rotation{} : rotations.at(site.sequence, site.position);
+    team.each_in_rows(block.heads, turn.columns(width), [&](index_t head) LOWPREC_INLINE {
+      return [is_hidden, turn, from = site.in(source, head),
               to = rows + (item * block.heads + head) * width](const typename Team::cursor& at)
                  LOWPREC_INLINE {
+                   if (turn.angles != nullptr) return turn.copy(at, from, to);
                    at.store(to, is_hidden ? typename Team::lanes(0.0F) : at.load(from), exact{});
                  };
     });
@@ -75,6 +79,7 @@ struct scatter_heads_kernel {
   head_block block;
   const float* rows;
   array_view<const float, 4> statistics;  // to divide by their sums, or empty
+  head_rotations rotations;
   array_view<T, 4> target;
   bool adds;
 
@@ -82,12 +87,14 @@ struct scatter_heads_kernel {
   LOWPREC_LANEWISE void operator()(const Team& team, index_t item) const {
     const head_block::site site = block[item];
     const index_t width = target.extent(3);
-    team.each_in_rows(block.heads, width, [&](index_t head) LOWPREC_INLINE {
+    const rotation turn = rotations.at(site.sequence, site.position);
+    team.each_in_rows(block.heads, turn.columns(width), [&](index_t head) LOWPREC_INLINE {
       const float factor =
           statistics.data() == nullptr ? 1 : inverse_or_zero(site.in(statistics, head)[1]);
-      return [factor, this, from = rows + (item * block.heads + head) * width,
+      return [factor, turn, this, from = rows + (item * block.heads + head) * width,
               to = site.in(target, head)](const typename Team::cursor& at) LOWPREC_INLINE {
-        at.store(to, adds ? at.load(from) + at.load(to) : at.load(from) * factor);
+        if (statistics.data() == nullptr) return turn.copy(at, from, to, adds);
+        at.store(to, at.load(from) * factor);
       };
     });
   }
@@ -103,31 +110,42 @@ struct score_tile {
   head_block block;
   index_t first_key;
   index_t keys;
+  bool is_first;  // of its block
   float* scores;
   index_t stride;  // between the rows of the scores, and of all arrays of their shape
 
   index_t all_queries;
   index_t all_keys;
-  index_t lookahead;         // a query sees the keys up to so far past its own number
-  const std::uint8_t* mask;  // or null
+  attention_mask mask;
   float dropout;
   stochastic counters;
 
   // The keys that one position sees. No large constant stands for the others, so none can overflow.
   struct visibility {
-    index_t count;
-    const std::uint8_t* mask;
+    index_t begin;
+    index_t end;
+    const std::uint8_t* padding;
 
     template <class Cursor>
     LOWPREC_LANEWISE auto operator()(const Cursor& at) const {
-      const auto is_early = key_numbers(at) < static_cast<std::uint32_t>(count);
-      return mask == nullptr ? is_early : is_early && at.load_words(mask) != 0U;
+      // Keys before `begin` wrap around to large numbers.
+      const auto is_near = key_numbers(at) - static_cast<std::uint32_t>(begin) <
+                           static_cast<std::uint32_t>(end - begin);
+      return padding == nullptr ? is_near : is_near && at.load_words(padding) != 0U;
+    }
+
+    template <class Cursor>
+    LOWPREC_LANEWISE bool none_of(const Cursor& at) const {
+      return at.index >= end || at.index + at.count <= begin;
     }
   };
 
   LOWPREC_HOST_DEVICE visibility seen_from(const head_block::site& site) const {
-    return {smaller(larger(site.position + lookahead + 1 - first_key, 0), keys),
-            mask == nullptr ? nullptr : mask + site.sequence * all_keys + first_key};
+    const position_range seen = mask.keys_seen_by(site.sequence, site.position);
+    const index_t end = smaller(larger(seen.end - first_key, 0), keys);
+    const std::uint8_t* const padding = mask.padding_of(site.sequence);
+    return {smaller(larger(seen.begin - first_key, 0), end), end,
+            padding == nullptr ? nullptr : padding + first_key};
   }
 
   // The number of a row's first score, among sequences, heads, queries and keys.
@@ -159,7 +177,7 @@ struct attention_weights_kernel {
     const head_block::site site = tile.block[item];
     const score_tile::visibility sees = tile.seen_from(site);
     const dropout_mask dropout(tile.dropout, tile.counters);
-    const bool is_first = tile.first_key == 0;
+    const bool is_first = tile.is_first;
     for (index_t head = 0; head < tile.block.heads; ++head) {
       const index_t row = item * tile.block.heads + head;
       const float* const scores = tile.scores + row * tile.stride;
@@ -168,7 +186,7 @@ struct attention_weights_kernel {
       const float old_sum = is_first ? 0 : own[1];
 
       lanes tops = old_largest;
-      team.each(0, sees.count, [&](const cursor& at) LOWPREC_INLINE {
+      team.each(0, sees.end, [&](const cursor& at) LOWPREC_INLINE {
         tops = lane::select(sees(at), lane::max(at.load(scores), tops), tops);
       });
       const float largest = team_max(team, tops);
@@ -176,7 +194,7 @@ struct attention_weights_kernel {
       lanes sums = 0.0F;
       const index_t offset = tile.noise_offset(site, head);
       team.each(0, tile.keys, [&](const cursor& at) LOWPREC_INLINE {
-        if (at.index >= sees.count) return at.store(weights + row * tile.stride, 0.0F, exact{});
+        if (sees.none_of(at)) return at.store(weights + row * tile.stride, 0.0F, exact{});
         const lanes p = lane::select(sees(at), exp_of_nonpositive(at.load(scores) - largest), 0.0F);
         sums = sums + p;
         at.store(weights + row * tile.stride,
@@ -227,7 +245,7 @@ struct attention_gradient_kernel {
     for (index_t head = 0; head < tile.block.heads; ++head) {
       const index_t row = item * tile.block.heads + head;
       const row_summary summary = weigh(team, site, head, row * tile.stride, sees);
-      const float excess = differentiate(team, row * tile.stride, sees.count, summary);
+      const float excess = differentiate(team, row * tile.stride, sees, summary);
       team.each(0, width, [&](const cursor& at) LOWPREC_INLINE {
         at.store(dq + row * width, at.load(own_keys + summary.main_key * width) * -excess);
       });
@@ -253,7 +271,7 @@ struct attention_gradient_kernel {
     lanes products = 0.0F;
     typename Team::bits main_keys = 0U;
     team.each(0, tile.keys, [&](const typename Team::cursor& at) LOWPREC_INLINE {
-      if (at.index >= sees.count) return at.store(weights + first, 0.0F, exact{});
+      if (sees.none_of(at)) return at.store(weights + first, 0.0F, exact{});
       const lanes e =
           lane::select(sees(at), exp_of_nonpositive(at.load(tile.scores + first) - largest), 0.0F);
       lanes weight = e * factor;
@@ -279,11 +297,12 @@ struct attention_gradient_kernel {
 
   // Returns the sum of the row that it has stored.
   template <class Team>
-  LOWPREC_LANEWISE float differentiate(const Team& team, index_t first, index_t count,
+  LOWPREC_LANEWISE float differentiate(const Team& team, index_t first,
+                                       const score_tile::visibility& sees,
                                        const row_summary& row) const {
     typename Team::lanes sums = 0.0F;
     team.each(0, tile.keys, [&](const typename Team::cursor& at) LOWPREC_INLINE {
-      if (at.index >= count) return at.store(d_scores + first, 0.0F, exact{});
+      if (sees.none_of(at)) return at.store(d_scores + first, 0.0F, exact{});
       at.store(d_scores + first, at.load(tile.scores + first) * (row.inverse_sum * scale) *
                                      (at.load(d_weights + first) - row.mean));
       sums = sums + at.load(d_scores + first);

@@ -1,42 +1,23 @@
-// FlashAttention-2's loops, over batched products and the kernels of attention_kernels.hpp.
+// FlashAttention-2's loops, over batched products and the kernels of kernels.hpp.
 #pragma once
 
-#include <cmath>
 #include <cstddef>
 #include <cstdint>
-#include <optional>
 
 #include "lowprec/core/buffer.hpp"
-#include "lowprec/ops/attention_kernels.hpp"
+#include "lowprec/ops/attention/kernels.hpp"
 #include "lowprec/ops/fill.hpp"
 #include "lowprec/ops/gemm.hpp"
 
-namespace lowprec {
+namespace lowprec::detail {
 
-/// Queries, keys and values, or their gradients. Each is {sequences, positions, heads, width}.
+// How the arguments are cut up.
 template <class T>
-struct qkv {
-  array_view<T, 4> q;
-  array_view<T, 4> k;
-  array_view<T, 4> v;
-};
+struct attention_problem : attention_inputs<T> {
+  using attention_inputs<T>::queries;
+  using attention_inputs<T>::keys;
+  using attention_inputs<T>::group_heads;
 
-struct attention_options {
-  bool causal = false;              ///< Query `i` sees the keys up to `first_query + i`.
-  extent first_query = 0;           ///< Behind a cache, the number of keys in it.
-  std::optional<float> scale = {};  ///< Of the scores. By default `1 / sqrt(width)`.
-  array_view<const std::uint8_t, 2> key_mask = {};  ///< {sequences, keys}, with 0 for padding.
-  float dropout = 0;                                ///< Of the probabilities.
-  stochastic noise = {};  ///< Fixes dropout's mask. It needs a step or an index.
-};
-
-namespace detail {
-
-// The arguments, which are checked, and how they are cut up.
-template <class T>
-struct attention_problem {
-  qkv<const T> x;
-  attention_options options;
   index_t tile_positions;
   index_t tile_keys;
   index_t groups_per_pass;
@@ -46,14 +27,13 @@ struct attention_problem {
   // most a quarter of the keys high. A GPU takes all heads of all sequences in each launch.
   // A backward's tile has all the keys, because each gradient needs a sum over its whole row.
   // Long rows are then fewer, to bound its memory.
-  attention_problem(const qkv<const T>& given, const attention_options& chosen, bool is_cpu,
-                    bool is_backward)
-      : x(given), options(chosen) {
+  attention_problem(const attention_inputs<T>& given, bool is_cpu, bool is_backward)
+      : attention_inputs<T>(given) {
     const auto in_sixteens = [](index_t count, index_t least) {
       return larger(count / 16 * 16, least);
     };
     tile_positions = is_cpu ? in_sixteens(192 / group_heads(), 16) : 256;
-    if (is_cpu && options.causal)
+    if (is_cpu && given.options.causal)
       tile_positions = smaller(tile_positions, in_sixteens(keys() / 4, 64));
     if (is_backward) {
       const index_t heads = is_cpu ? group_heads() : 1;
@@ -69,17 +49,10 @@ struct attention_problem {
         larger(is_cpu ? smaller(scores_in_l2 / (max_rows() * tile_keys), groups()) : groups(), 1);
   }
 
-  index_t queries() const { return x.q.extent(1); }
-  index_t keys() const { return x.k.extent(1); }
-  index_t key_heads() const { return x.k.extent(2); }
-  index_t groups() const { return x.k.extent(0) * key_heads(); }
-  index_t group_heads() const { return x.q.extent(2) / key_heads(); }
-  index_t width() const { return x.q.extent(3); }
-  index_t value_width() const { return x.v.extent(3); }
+  index_t groups() const { return this->sequences() * this->key_heads(); }
   index_t max_rows() const { return tile_positions * group_heads(); }
   // Long rows that lie a power of two apart would share a few sets of the cache.
   static index_t stride_for(index_t keys) { return keys > 256 ? (round_up(keys, 32) | 32) : keys; }
-  float scale() const { return options.scale.value_or(1 / std::sqrt(static_cast<float>(width()))); }
 };
 
 // What one pass works in.
@@ -119,8 +92,8 @@ class group_pass {
                 .groups = smaller(p_.groups() - number * p_.groups_per_pass, p_.groups_per_pass),
                 .first_position = 0,
                 .positions = p_.keys()} {
-    gather(groups_, p_.x.k, in_.keys, p_.options.key_mask.data());
-    gather(groups_, p_.x.v, in_.values, p_.options.key_mask.data());
+    gather(groups_, p_.x.k, in_.keys, head_rotations::of_keys(p_), p_.options.key_mask.data());
+    gather(groups_, p_.x.v, in_.values, {}, p_.options.key_mask.data());
   }
 
   void forward(const array_view<T, 4>& y, const array_view<float, 4>& statistics) const {
@@ -130,9 +103,9 @@ class group_pass {
         run(block, tile.keys,
             attention_weights_kernel<T>{tile, statistics, in_.weights, in_.outputs, width});
         multiply(like_scores(tile, in_.weights), keys_of(tile, in_.values, width),
-                 rows(block, in_.outputs, width), {.beta = tile.first_key > 0 ? 1.0F : 0.0F});
+                 rows(block, in_.outputs, width), {.beta = tile.is_first ? 0.0F : 1.0F});
       });
-      scatter(block, in_.outputs, y, false, statistics);
+      scatter(block, in_.outputs, {}, y, false, statistics);
     });
   }
 
@@ -159,10 +132,10 @@ class group_pass {
                  keys_of(tile, in_.dk, width), {.beta = 1});
         multiply(d_scores, keys, rows(block, in_.dq, width), {.beta = 1});
       });
-      scatter(block, in_.dq, dx.q, adds);
+      scatter(block, in_.dq, head_rotations::of_queries(p_).reversed(), dx.q, adds);
     });
-    scatter(groups_, in_.dk, dx.k, adds);
-    scatter(groups_, in_.dv, dx.v, adds);
+    scatter(groups_, in_.dk, head_rotations::of_keys(p_).reversed(), dx.k, adds);
+    scatter(groups_, in_.dv, {}, dx.v, adds);
   }
 
  private:
@@ -173,7 +146,7 @@ class group_pass {
     block.heads = p_.group_heads();
     for (; block.first_position < p_.queries(); block.first_position += p_.tile_positions) {
       block.positions = smaller(p_.queries() - block.first_position, p_.tile_positions);
-      gather(block, p_.x.q, in_.queries);
+      gather(block, p_.x.q, in_.queries, head_rotations::of_queries(p_));
       f(block);
     }
   }
@@ -182,19 +155,20 @@ class group_pass {
   template <class F>
   void for_each_tile(const head_block& block, const F& f) const {
     const attention_options& options = p_.options;
-    const index_t lookahead = options.causal ? smaller(options.first_query, p_.keys()) : p_.keys();
-    const index_t end = smaller(block.first_position + block.positions + lookahead, p_.keys());
-    for (index_t first = 0; first < end; first += p_.tile_keys) {
+    const attention_mask mask(p_);
+    const auto [begin, end] =
+        keys_seen_by(block, backend<Exec>::is_host_memory ? mask : mask.without_packing());
+    for (index_t first = begin; first < end; first += p_.tile_keys) {
       const index_t keys = smaller(end - first, p_.tile_keys);
       const score_tile tile{.block = block,
                             .first_key = first,
                             .keys = keys,
+                            .is_first = first == begin,
                             .scores = in_.scores,
                             .stride = p_.stride_for(keys),
                             .all_queries = p_.queries(),
                             .all_keys = p_.keys(),
-                            .lookahead = lookahead,
-                            .mask = options.key_mask.data(),
+                            .mask = mask,
                             .dropout = options.dropout,
                             .counters = options.noise};
       multiply(rows(block, in_.queries, p_.width()),
@@ -202,6 +176,18 @@ class group_pass {
                {.alpha = p_.scale()});
       f(tile);
     }
+  }
+
+  // At least one, so that queries which see none get their zeros.
+  position_range keys_seen_by(const head_block& block, const attention_mask& mask) const {
+    position_range all{p_.keys() - 1, 0};
+    for (index_t sequence = block[0].sequence; sequence <= block[block.items() - 1].sequence;
+         ++sequence) {
+      const index_t last = block.first_position + block.positions - 1;
+      all = {smaller(all.begin, mask.keys_seen_by(sequence, block.first_position).begin),
+             larger(all.end, mask.keys_seen_by(sequence, last).end)};
+    }
+    return {all.begin, larger(all.end, all.begin + 1)};
   }
 
   template <class U>
@@ -227,12 +213,14 @@ class group_pass {
     gemm(exec_, a, b, c, epilogue);
   }
   void gather(const head_block& block, const array_view<const T, 4>& source, T* target,
-              const std::uint8_t* mask = nullptr) const {
-    run(block, source.extent(3), gather_heads_kernel<T>{block, source, mask, target});
+              const head_rotations& rotations = {}, const std::uint8_t* mask = nullptr) const {
+    run(block, source.extent(3), gather_heads_kernel<T>{block, source, mask, rotations, target});
   }
-  void scatter(const head_block& block, const float* sums, const array_view<T, 4>& target,
-               bool adds, const array_view<const float, 4>& statistics = {}) const {
-    run(block, target.extent(3), scatter_heads_kernel<T>{block, sums, statistics, target, adds});
+  void scatter(const head_block& block, const float* sums, const head_rotations& rotations,
+               const array_view<T, 4>& target, bool adds,
+               const array_view<const float, 4>& statistics = {}) const {
+    run(block, target.extent(3),
+        scatter_heads_kernel<T>{block, sums, statistics, rotations, target, adds});
   }
   template <class Kernel>
   void run(const head_block& block, index_t columns, const Kernel& kernel) const {
@@ -248,20 +236,18 @@ class group_pass {
 template <class T, class Exec>
 class attention_tiles {
  public:
-  attention_tiles(const Exec& exec, const qkv<const T>& x, const attention_options& options,
-                  buffer<std::byte, Exec>& workspace)
-      : exec_(exec), x_(x), options_(options), workspace_(workspace) {}
+  attention_tiles(const Exec& exec, buffer<std::byte, Exec>& workspace)
+      : exec_(exec), workspace_(workspace) {}
 
-  void forward(const array_view<T, 4>& y, const array_view<float, 4>& statistics);
-  void backward(const array_view<const T, 4>& y, const array_view<const float, 4>& statistics,
-                const array_view<const T, 4>& dy, const qkv<T>& dx, bool adds);
+  void run(const attention_forward_pass<T>& pass);
+  void run(const attention_backward_pass<T>& pass);
 
  private:
   // With passes enough, each thread takes whole ones, which stay in its cache and need no barrier.
   // Otherwise the threads share each product and kernel. The bits are the same.
   template <class F>
-  void for_each_pass(bool is_backward, const F& f) {
-    const attention_problem<T> problem(x_, options_, backend<Exec>::is_host_memory, is_backward);
+  void for_each_pass(const attention_inputs<T>& inputs, bool is_backward, const F& f) {
+    const attention_problem<T> problem(inputs, backend<Exec>::is_host_memory, is_backward);
     const index_t passes = ceil_div(problem.groups(), problem.groups_per_pass);
     const index_t bytes = attention_scratch<T>(problem, nullptr).bytes;
     if constexpr (backend<Exec>::is_host_memory) {
@@ -279,24 +265,19 @@ class attention_tiles {
   }
 
   const Exec& exec_;
-  qkv<const T> x_;
-  attention_options options_;
   buffer<std::byte, Exec>& workspace_;
 };
 
 template <class T, class Exec>
-void attention_tiles<T, Exec>::forward(const array_view<T, 4>& y,
-                                       const array_view<float, 4>& statistics) {
-  for_each_pass(false, [&](const auto& pass) { pass.forward(y, statistics); });
+void attention_tiles<T, Exec>::run(const attention_forward_pass<T>& pass) {
+  for_each_pass(pass, false, [&](const auto& groups) { groups.forward(pass.y, pass.statistics); });
 }
 
 template <class T, class Exec>
-void attention_tiles<T, Exec>::backward(const array_view<const T, 4>& /*y*/,
-                                        const array_view<const float, 4>& statistics,
-                                        const array_view<const T, 4>& dy, const qkv<T>& dx,
-                                        bool adds) {
-  for_each_pass(true, [&](const auto& pass) { pass.backward(statistics, dy, dx, adds); });
+void attention_tiles<T, Exec>::run(const attention_backward_pass<T>& pass) {
+  for_each_pass(pass, true, [&](const auto& groups) {
+    groups.backward(pass.statistics, pass.dy, pass.dx, pass.adds);
+  });
 }
 
-}  // namespace detail
-}  // namespace lowprec
+}  // namespace lowprec::detail
