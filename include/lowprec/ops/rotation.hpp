@@ -30,14 +30,19 @@ struct rotation {
     store(half, lane::mul_add(b, cos, a * sin));
   }
 
-  // The same from one array to another, or on top of what that holds.
+  // A `store` that writes to an array, or adds to what that holds.
+  template <class Cursor, class To>
+  LOWPREC_LANEWISE static auto into(const Cursor& at, To* to, bool adds) {
+    return [&at, to, adds](index_t offset, const typename Cursor::lanes& values) LOWPREC_INLINE {
+      at.store(to + offset, adds ? values + at.load(to + offset) : values);
+    };
+  }
+
   template <class Cursor, class From, class To>
   LOWPREC_LANEWISE void copy(const Cursor& at, const From* from, To* to, bool adds = false) const {
     apply(
         at, [&](index_t offset) LOWPREC_INLINE { return at.load(from + offset); },
-        [&](index_t offset, const typename Cursor::lanes& values) LOWPREC_INLINE {
-          at.store(to + offset, adds ? values + at.load(to + offset) : values);
-        });
+        into(at, to, adds));
   }
 };
 

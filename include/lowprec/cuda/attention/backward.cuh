@@ -47,11 +47,17 @@ struct query_gradient_kernel {
     const block_task task = grid.own_task(Tiling::rows);
     layout::own(0).fetch({p.x.q, task.sequence, task.head}, task.first, task.end);
     layout::own(1).fetch({dy, task.sequence, task.head}, task.first, task.end);
+    outputs().fetch({y, task.sequence, task.head}, task.first, task.end);
     const key_stream<T, Tiling, layout> stream(p, task);
     query_summary own[rows];
-    unroll<rows>(
-        [&](int i) { own[i] = estimate(task, visible_ranges<Tiling>::position(task, i)); });
-    await_tiles();
+    unroll<rows>([&](int i) {
+      const int query = lane::min(own_position<Tiling>(task, i), task.end - 1);
+      const float* const saved = &statistics(task.sequence, query, task.head, 0);
+      own[i] = {saved[0], std::log2(saved[1]), 0};
+    });
+    stream.await_first(task);
+    unroll<rows>([&](int i) { own[i].mean = estimated_mean(i); });
+    device::barrier();  // before keys replace the outputs
     if (p.of_queries.table != nullptr) {
       layout::own(0).rotate(p.of_queries, task, [&](int query, index_t column, const auto& lanes) {
         store_lanes<thread_lanes>(&turned_queries(task.sequence, query, task.head, column), lanes);
@@ -62,60 +68,63 @@ struct query_gradient_kernel {
 
     warp_sums<Tiling::warp_rows, Tiling::warp_columns> gradients;
     warp_sums<Tiling::warp_rows, Tiling::warp_columns> mean_keys;
-    warp_sums<Tiling::warp_rows, 8> excess;
-    warp_sums<Tiling::warp_rows, 8> total_weight;
-    stream.each_step([&](int first, const auto& keys, const auto& values) {
+    warp_sums<Tiling::warp_rows, 8> totals;
+    stream.each_step([&](auto step, const auto& keys, const auto& values) {
       auto weights = queries.times(keys);
       auto d_scores = d_outputs.times(values);
       unroll<rows>([&](int i) {
         weights.each_in_row(i, [&](int /*j*/, float& x) { x = own[i].probability(x, p.scale); });
       });
-      stream.hide(weights, first, 0);
-      stream.drop_out(d_scores, first);
+      stream.hide(weights, step, 0);
+      stream.drop_out(d_scores, step);
       unroll<rows>([&](int i) {
         d_scores.each_in_row(i, [&](int j, float& x) { x = weights(i, j) * (x - own[i].mean); });
       });
       const row_weights<T, Tiling> of_gradients(d_scores);
       const row_weights<T, Tiling> of_means(weights);
-      of_gradients.add_totals_to(excess);
-      of_means.add_totals_to(total_weight);
+      of_gradients.add_totals_to(totals, 0);
+      of_means.add_totals_to(totals, 1);
       of_means.each_square(keys, [&](int k, int n, const std::uint32_t(&square)[4]) {
         of_gradients.add_to(gradients, k, n, square);
         of_means.add_to(mean_keys, k, n, square);
       });
     });
 
+    const block_task& done = layout::notes::get().task;
     unroll<rows>([&](int i) {
-      const float error = total_weight(i, 0) == 0 ? 0 : excess(i, 0) / total_weight(i, 0);
+      const float error = totals(i, 1) == 0 ? 0 : totals(i, 0) / totals(i, 1);
       gradients.each_in_row(i,
                             [&](int j, float& x) { x = (x - error * mean_keys(i, j)) * p.scale; });
       own[i].mean += error;
-      const int query = task.first + Tiling::warp_row() + row_of(own_lane(), i);
-      if (query < task.end && own_lane() % 4 == 0 && Tiling::warp_column() == 0)
-        summaries[p.row_number(task.sequence, task.head, query)] = own[i];
+      const int query = own_position<Tiling>(done, i);
+      if (query < done.end && own_lane() % 4 == 0 && Tiling::warp_column() == 0)
+        summaries[p.row_number(done.sequence, done.head, query)] = own[i];
     });
-    staged_sums<Tiling>::store(gradients, dq, task);
+    layout::store(gradients, dq);
   }
 
  private:
-  // The lanes of a quad share the row.
-  LOWPREC_DETAIL_DEVICE query_summary estimate(const block_task& task, int query) const {
-    const float* const saved = &statistics(task.sequence, query, task.head, 0);
-    const auto width = static_cast<int>(y.extent(3));
+  // They borrow the second stage.
+  LOWPREC_DETAIL_DEVICE static typename layout::own_tile outputs() {
+    static_assert(layout::own_tile::bytes <= layout::stage_bytes);
+    return {layout::streamed(1, 0).memory};
+  }
+
+  // dy . y of this lane's `i`th row, which its quad shares.
+  LOWPREC_DETAIL_DEVICE static float estimated_mean(int i) {
+    const int row = Tiling::warp_row() + row_of(own_lane(), i);
     thread_lanes::f32 products = 0.0F;
-    unroll<Tiling::width / 4 / chunk_elements>([&](int i) {
-      const int column = (4 * i + own_lane() % 4) * chunk_elements;
-      if (column >= width) return;
-      const one_block::cursor at{column, lane::min(width - column, chunk_elements)};
-      products = lane::mul_add(at.load(&y(task.sequence, query, task.head, 0)),
-                               at.load(&dy(task.sequence, query, task.head, 0)), products);
+    unroll<Tiling::width / chunk_elements / 4>([&](int j) {
+      const int number = 4 * j + own_lane() % 4;
+      products =
+          lane::mul_add(outputs().load(row, number), layout::own(1).load(row, number), products);
     });
-    return {saved[0], std::log2(saved[1]), quad_sum(fold_lanes<thread_lanes>(products, plus{}))};
+    return quad_sum(fold_lanes<thread_lanes>(products, plus{}));
   }
 };
 
 // A block owns keys, so its scores are transposed. The queries of each head of the group stream
-// past in turn.
+// past in turn, unless each head has blocks of its own.
 template <class T, class Tiling>
 struct key_gradient_kernel {
   using shape = Tiling;
@@ -125,6 +134,7 @@ struct key_gradient_kernel {
 
   block_grid grid;
   problem<T> p;  // whose queries are turned already
+  int members;   // the query heads of a block
   array_view<const T, 4> dy;
   const query_summary* summaries;
   head_target<T> dk;
@@ -133,27 +143,31 @@ struct key_gradient_kernel {
   LOWPREC_DETAIL_DEVICE void operator()() const {
     constexpr int rows = Tiling::warp_rows / 8;
     const block_task task = grid.own_task(Tiling::rows);
-    layout::own(0).fetch({p.x.k, task.sequence, task.head}, task.first, task.end);
-    layout::own(1).fetch({p.x.v, task.sequence, task.head}, task.first, task.end);
-    const visible_ranges<Tiling> seen(
-        task, [&](int key) { return p.mask.queries_that_see(task.sequence, key); });
-    const int end_head = (task.head + 1) * p.group_heads;
-    place here{seen.begin < seen.end ? end_head - p.group_heads : end_head, seen.begin};
-    if (here.head < end_head) fetch(0, task.sequence, here, seen.end);
-    device::commit_copies();
-    await_tiles();
+    const int key_head = task.head * members / p.group_heads;
+    layout::own(0).fetch({p.x.k, task.sequence, key_head}, task.first, task.end);
+    layout::own(1).fetch({p.x.v, task.sequence, key_head}, task.first, task.end);
+    const visible_range<Tiling> seen(
+        p, task, [&](int key) { return p.mask.queries_that_see(task.sequence, key); });
+    if (device::thread() == 0) {
+      notes().first_score =
+          p.row_number(task.sequence, task.head * members, 0) * p.x.k.extent(1) + task.first;
+      notes().own_stride = 1;
+      notes().streamed_stride = p.x.k.extent(1);
+    }
+    step now{seen.begin < seen.end ? 0 : members, seen.begin};
+    fetch(0, task, now, seen.end);
+    await_stage();
     const own_rows<T, Tiling> keys(layout::own(0));
     const own_rows<T, Tiling> values(layout::own(1));
 
     warp_sums<Tiling::warp_rows, Tiling::warp_columns> d_keys;
     warp_sums<Tiling::warp_rows, Tiling::warp_columns> d_values;
     LOWPREC_DETAIL_UNROLL(1)
-    for (int stage = 0; here.head < end_head; stage ^= 1) {
-      const place next = here.first + Tiling::step < seen.end
-                             ? place{here.head, here.first + Tiling::step}
-                             : place{here.head + 1, seen.begin};
-      if (next.head < end_head) fetch(stage ^ 1, task.sequence, next, seen.end);
-      device::commit_copies();
+    for (int stage = 0; now.member < members; stage ^= 1) {
+      const step next = now.first + Tiling::step < seen.end
+                            ? step{now.member, now.first + Tiling::step}
+                            : step{now.member + 1, seen.begin};
+      fetch(stage ^ 1, notes().task, next, seen.end);
 
       const query_summary* const of_queries = summaries_in(stage) + column_of(own_lane(), 0);
       auto weights = keys.times(layout::streamed(stage, 0));
@@ -162,70 +176,64 @@ struct key_gradient_kernel {
         weights.each_in_row(
             i, [&](int j, float& x) { x = of_queries[column_of(0, j)].probability(x, p.scale); });
       });
-      seen.hide(weights, here.first, 0);
-      differentiate(weights, d_scores, of_queries, task, here);
+      seen.hide(weights, now.first, 0);
+      const auto differentiate = [&](int i, int j, float kept) {
+        d_scores(i, j) = weights(i, j) * (d_scores(i, j) * kept - of_queries[column_of(0, j)].mean);
+        weights(i, j) *= kept;
+      };
+      if (p.dropout > 0) {
+        notes().each_factor(now.member * p.x.q.extent(1) + now.first, differentiate);
+      } else {
+        unroll<rows>([&](int i) {
+          weights.each_in_row(i, [&](int j, float /*weight*/) { differentiate(i, j, 1); });
+        });
+      }
       row_weights<T, Tiling>(weights).add_product_to(d_values, layout::streamed(stage, 1));
       row_weights<T, Tiling>(d_scores).add_product_to(d_keys, layout::streamed(stage, 0));
-      await_tiles();
-      here = next;
+      await_stage();
+      now = next;
     }
 
     // Whatever a key of padding has summed stayed in its own row.
-    const std::uint8_t* const padding = p.mask.padding_of(task.sequence);
     unroll<rows>([&](int i) {
-      const bool is_padding = padding != nullptr && padding[seen.position(task, i)] == 0;
+      const int key = lane::min(own_position<Tiling>(notes().task, i), notes().task.end - 1);
+      const bool is_padding = notes().padding != nullptr && notes().padding[key] == 0;
       d_keys.each_in_row(i, [&](int /*j*/, float& x) { x = is_padding ? 0 : x * p.scale; });
       d_values.each_in_row(i, [&](int /*j*/, float& x) { x = is_padding ? 0 : x; });
     });
-    staged_sums<Tiling>::store(d_keys, dk, task);
+    layout::store(d_keys, dk);
     device::barrier();  // before the next sums replace these
-    staged_sums<Tiling>::store(d_values, dv, task);
+    layout::store(d_values, dv);
   }
 
  private:
-  using scores = warp_sums<Tiling::warp_rows, Tiling::step>;
-
-  // Of a step's queries.
-  struct place {
-    int head;
+  struct step {
+    int member;
     int first;
   };
 
+  LOWPREC_DETAIL_DEVICE static block_notes<Tiling>& notes() { return block_notes<Tiling>::get(); }
   LOWPREC_DETAIL_DEVICE static query_summary* summaries_in(int stage) {
     return reinterpret_cast<query_summary*>(layout::streamed(stage, 2).memory);
   }
 
-  LOWPREC_DETAIL_DEVICE void fetch(int stage, int sequence, place step, int end) const {
-    layout::streamed(stage, 0).fetch({p.x.q, sequence, step.head}, step.first, end);
-    layout::streamed(stage, 1).fetch({dy, sequence, step.head}, step.first, end);
-    const int query = step.first + device::thread();
-    if (device::thread() < Tiling::step) {
-      fetch_chunk(summaries_in(stage) + device::thread(),
-                  summaries + p.row_number(sequence, step.head, query), query < end);
+  LOWPREC_DETAIL_DEVICE void fetch(int stage, const block_task& task, step next, int end) const {
+    if (next.member < members) {
+      const int head = task.head * members + next.member;
+      layout::streamed(stage, 0).fetch({p.x.q, task.sequence, head}, next.first, end);
+      layout::streamed(stage, 1).fetch({dy, task.sequence, head}, next.first, end);
+      const int query = next.first + device::thread();
+      if (device::thread() < Tiling::step) {
+        fetch_chunk(summaries_in(stage) + device::thread(),
+                    summaries + p.row_number(task.sequence, head, query), query < end);
+      }
     }
+    device::commit_copies();
   }
 
-  // From the probabilities and dy . v, to the weights that the values had and the scores' gradient.
-  LOWPREC_DETAIL_DEVICE void differentiate(scores& weights, scores& d_scores,
-                                           const query_summary* of_queries, const block_task& task,
-                                           place step) const {
-    const auto with = [&](const auto& factor) {
-      unroll<scores::own_rows>([&](int i) {
-        d_scores.each_in_row(i, [&](int j, float& x) {
-          const float kept = factor(i, j);
-          x = weights(i, j) * (x * kept - of_queries[column_of(0, j)].mean);
-          weights(i, j) *= kept;
-        });
-      });
-    };
-    if (!(p.dropout > 0)) return with([](int /*i*/, int /*j*/) { return 1.0F; });
-    const dropout_mask dropout(p.dropout, p.noise);
-    const index_t number =
-        p.score_number(task.sequence, step.head, step.first + column_of(own_lane(), 0),
-                       task.first + Tiling::warp_row() + row_of(own_lane(), 0));
-    with([&](int i, int j) {
-      return dropout.factor(number + column_of(0, j) * p.x.k.extent(1) + row_of(0, i));
-    });
+  LOWPREC_DETAIL_DEVICE static void await_stage() {
+    device::wait_for_copies<0>();
+    device::barrier();  // between the stages of queries
   }
 };
 

@@ -3,6 +3,7 @@
 
 #include <concepts>
 #include <cstddef>
+#include <utility>
 
 #include "lowprec/cuda/attention/backward.cuh"
 #include "lowprec/cuda/attention/forward.cuh"
@@ -18,8 +19,8 @@ struct tilings;
 //                               width, warp's rows, warps down, step, parts, resident, keeps own
 template <> struct tilings<64> {
   using forward        = tiling< 64, 16, 4, 64, 1, 3, true>;
-  using query_gradient = tiling< 64, 16, 4, 32, 1, 3, true>;
-  using key_gradient   = tiling< 64, 16, 4, 32, 1, 3, true>;
+  using query_gradient = tiling< 64, 16, 4, 32, 1, 3, false>;
+  using key_gradient   = tiling< 64, 16, 4, 64, 1, 2, true>;
 };
 template <> struct tilings<128> {
   using forward        = tiling<128, 16, 4, 64, 1, 2, true>;
@@ -64,22 +65,22 @@ problem<T> staged_problem(const attention_inputs<T>& in, staging_area& area) {
           in.options.noise};
 }
 
-// What `stage(area)` returns, in a workspace that has grown to hold it.
+// Calls `stage(area)` to learn how much it takes, and again if it takes any of the workspace.
 template <class Workspace, class Stage>
-auto staged_in(context& on, Workspace& workspace, const Stage& stage) {
+void stage_in(context& on, Workspace& workspace, const Stage& stage) {
   staging_area counted(on, nullptr);
-  const auto unstaged = stage(counted);
-  if (counted.bytes() == 0) return unstaged;
+  stage(counted);
+  if (counted.bytes() == 0) return;
   staging_area area(on, workspace.shaped({counted.bytes()}).data());
-  return stage(area);
+  stage(area);
 }
 
 template <class Tilings, class T, class Workspace>
 bool run(context& on, const attention_forward_pass<T>& pass, Workspace& workspace) {
   using kernel = forward_kernel<T, typename Tilings::forward>;
   if (kernel::layout::bytes > on.max_shared_bytes()) return false;
-  const auto p =
-      staged_in(on, workspace, [&](staging_area& area) { return staged_problem(pass, area); });
+  problem<T> p;
+  stage_in(on, workspace, [&](staging_area& area) { p = staged_problem(pass, area); });
   launch_over<kernel>(on, pass.y, true, p, head_target<T>{pass.y}, pass.statistics);
   return true;
 }
@@ -90,26 +91,48 @@ bool run(context& on, const attention_backward_pass<T>& pass, Workspace& workspa
   using of_keys = key_gradient_kernel<T, typename Tilings::key_gradient>;
   if (larger(of_queries::layout::bytes, of_keys::layout::bytes) > on.max_shared_bytes())
     return false;
-  struct arrays {
-    problem<T> p;
-    array_view<const T, 4> dy;
-    query_summary* summaries;
-    array_view<T, 4> turned_queries = {};
-  };
-  auto [p, dy, summaries, turned_queries] = staged_in(on, workspace, [&](staging_area& area) {
-    arrays made{staged_problem(pass, area), area.in_chunks(pass.dy),
-                area.take<query_summary>(pass.sequences() * pass.heads() * pass.queries())};
-    if (made.p.of_queries.table != nullptr) made.turned_queries = area.like(pass.x.q);
-    return made;
+
+  // Where few key heads would leave the device idle, each query head gets blocks of its own, and
+  // their sums are added afterwards, in order.
+  const index_t key_blocks =
+      pass.sequences() * pass.key_heads() * ceil_div(pass.keys(), of_keys::shape::rows);
+  const bool splits =
+      pass.group_heads() > 1 && key_blocks < on.multiprocessors() * of_keys::min_resident_blocks;
+
+  problem<T> p;
+  array_view<const T, 4> y;
+  array_view<const T, 4> dy;
+  query_summary* summaries = nullptr;
+  array_view<T, 4> turned_queries;
+  array_view<float, 4> partial_dk;
+  array_view<float, 4> partial_dv;
+  stage_in(on, workspace, [&](staging_area& area) {
+    p = staged_problem(pass, area);
+    y = area.in_chunks(pass.y);
+    dy = area.in_chunks(pass.dy);
+    summaries = area.take<query_summary>(pass.sequences() * pass.heads() * pass.queries());
+    if (p.of_queries.table != nullptr) turned_queries = area.like(pass.x.q);
+    if (!splits) return;
+    partial_dk = area.take_heads<float>(pass.sequences(), pass.keys(), pass.heads(), pass.width());
+    partial_dv =
+        area.take_heads<float>(pass.sequences(), pass.keys(), pass.heads(), pass.value_width());
   });
 
   const head_target<T> dq{pass.dx.q, head_rotations::of_queries(pass).reversed(), pass.adds};
   const head_target<T> dk{pass.dx.k, head_rotations::of_keys(pass).reversed(), pass.adds};
   const head_target<T> dv{pass.dx.v, {}, pass.adds};
-  launch_over<of_queries>(on, dq.array, true, p, pass.y, pass.statistics, dy, dq, summaries,
+  launch_over<of_queries>(on, dq.array, true, p, y, pass.statistics, dy, dq, summaries,
                           turned_queries);
   if (p.of_queries.table != nullptr) p.x.q = turned_queries;
-  launch_over<of_keys>(on, dk.array, false, p, dy, summaries, dk, dv);
+  if (splits) {
+    launch_over<of_keys>(on, partial_dk, false, p, 1, dy, summaries,
+                         head_target<T>{.partial = partial_dk},
+                         head_target<T>{.partial = partial_dv});
+    copy_heads<float>(on, partial_dk, dk);
+    copy_heads<float>(on, partial_dv, dv);
+  } else {
+    launch_over<of_keys>(on, dk.array, false, p, p.group_heads, dy, summaries, dk, dv);
+  }
   return true;
 }
 
@@ -118,7 +141,7 @@ bool run(context& on, const attention_backward_pass<T>& pass, Workspace& workspa
 template <template <class> class Pass, class T, class Workspace>
 bool try_fused(context& on, const Pass<T>& pass, Workspace& workspace) {
   if constexpr (std::same_as<T, half> || std::same_as<T, bfloat16>) {
-    constexpr index_t most = index_t{1} << 30;  // so that the kernels count in 32 bits
+    constexpr index_t most = index_t{1} << 22;  // so that the kernels count in 32 bits
     const index_t width = larger(pass.width(), pass.value_width());
     if (!(pass.scale() > 0) || larger(pass.queries(), pass.keys()) > most ||
         pass.sequences() * pass.heads() > most) {

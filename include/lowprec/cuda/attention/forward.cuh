@@ -27,7 +27,7 @@ struct forward_kernel {
     const block_task task = grid.own_task(Tiling::rows);
     layout::own(0).fetch({p.x.q, task.sequence, task.head}, task.first, task.end);
     const key_stream<T, Tiling, layout> stream(p, task);
-    await_tiles();
+    stream.await_first(task);
     if (p.of_queries.table != nullptr) layout::own(0).rotate(p.of_queries, task, [](auto...) {});
     const own_rows<T, Tiling> queries(layout::own(0));
 
@@ -40,9 +40,9 @@ struct forward_kernel {
     float sums[rows] = {};
     unroll<rows>([&](int i) { largest[i] = -FLT_MAX; });
 
-    stream.each_step([&](int first, const auto& keys, const auto& values) {
+    stream.each_step([&](auto step, const auto& keys, const auto& values) {
       auto scores = queries.times(keys);
-      stream.hide(scores, first, -INFINITY);
+      stream.hide(scores, step, -INFINITY);
       unroll<rows>([&](int i) {
         float top = largest[i];
         scores.each_in_row(i, [&](int /*j*/, float score) { top = std::fmax(top, score); });
@@ -56,21 +56,22 @@ struct forward_kernel {
           sums[i] += score;
         });
       });
-      stream.drop_out(scores, first);
+      stream.drop_out(scores, step);
       row_weights<T, Tiling>(scores).add_product_to(outputs, values);
     });
 
+    const block_task& done = layout::notes::get().task;
     unroll<rows>([&](int i) {
       const float sum = quad_sum(sums[i]);
       const float factor = inverse_or_zero(sum);
       outputs.each_in_row(i, [&](int /*j*/, float& output) { output *= factor; });
-      const int query = task.first + Tiling::warp_row() + row_of(own_lane(), i);
-      if (query >= task.end || own_lane() % 4 != 0 || Tiling::warp_column() != 0) return;
-      float* const own = &statistics(task.sequence, query, task.head, 0);
+      const int query = own_position<Tiling>(done, i);
+      if (query >= done.end || own_lane() % 4 != 0 || Tiling::warp_column() != 0) return;
+      float* const own = &statistics(done.sequence, query, done.head, 0);
       own[0] = factor == 0 ? -FLT_MAX : largest[i] * p.scale;
       own[1] = sum;
     });
-    staged_sums<Tiling>::store(outputs, y, task);
+    layout::store(outputs, y);
   }
 };
 

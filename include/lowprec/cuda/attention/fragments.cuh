@@ -13,8 +13,6 @@
 
 namespace lowprec::detail::cuda::attention {
 
-LOWPREC_DETAIL_DEVICE int own_lane() { return device::thread() % warp_size; }
-
 // Where a lane's `i`th row and `j`th column lie in its warp's matrix.
 LOWPREC_HOST_DEVICE constexpr int row_of(int lane, int i) { return 8 * i + lane / 4; }
 LOWPREC_HOST_DEVICE constexpr int column_of(int lane, int j) {
@@ -82,9 +80,12 @@ LOWPREC_DETAIL_DEVICE void load_square(std::uint32_t (&fragments)[4], const Tile
                                        int column) {
   const int fast = own_lane() / 8 % 2;
   const int slow = own_lane() / 16;
+  // The chunks' order is an exclusive or, so all squares follow from the first with constants.
+  const int in_first = (8 * (IsDownFirst ? fast : slow) + own_lane() % 8) * row_bytes +
+                       ((IsDownFirst ? slow : fast) ^ own_lane() % 8) * chunk_bytes;
   device::load_matrices<Transposed>(
-      fragments, tile.chunk_of(row + 8 * (IsDownFirst ? fast : slow) + own_lane() % 8,
-                               column / chunk_elements + (IsDownFirst ? slow : fast)));
+      fragments, tile.memory + (in_first ^ 2 * column % row_bytes) +
+                     (row * row_bytes + 2 * column / row_bytes * Tile::panel_bytes));
 }
 
 // A warp's share of the rows that its block owns: the left operand of the scores.
@@ -94,23 +95,22 @@ class own_rows {
   using tile = head_tile<T, Tiling, Tiling::rows>;
   using scores = warp_sums<Tiling::warp_rows, Tiling::step>;
 
-  LOWPREC_DETAIL_DEVICE explicit own_rows(const tile& source) : tile_(source) {
-    if constexpr (Tiling::keeps_own) unroll<depths>([&](int d) { load(kept_[d], d); });
+  LOWPREC_DETAIL_DEVICE explicit own_rows(const tile& source)
+      : tile_{source.memory + Tiling::warp_row() * row_bytes} {
+    if constexpr (Tiling::keeps_own) unroll<depths>([&](int d) { kept_[d] = loaded(d); });
   }
 
   // Each own row's dot product with each row of `streamed`.
   LOWPREC_DETAIL_DEVICE scores times(const head_tile<T, Tiling, Tiling::step>& streamed) const {
     scores sums;
     unroll<depths>([&](int d) {
-      fragments loaded;
-      if constexpr (!Tiling::keeps_own) load(loaded, d);
-      const fragments& a = Tiling::keeps_own ? kept_[Tiling::keeps_own ? d : 0] : loaded;
+      const fragments a = Tiling::keeps_own ? kept_[d % kept_depths] : loaded(d);
       unroll<Tiling::step / 16>([&](int n) {
         std::uint32_t b[4];
         load_square<false, false>(b, streamed, 16 * n, 16 * d);
         unroll<Tiling::warp_rows / 16>([&](int m) {
-          mma<T>(sums.blocks[m][2 * n], a[m], b[0], b[1]);
-          mma<T>(sums.blocks[m][2 * n + 1], a[m], b[2], b[3]);
+          mma<T>(sums.blocks[m][2 * n], a.squares[m], b[0], b[1]);
+          mma<T>(sums.blocks[m][2 * n + 1], a.squares[m], b[2], b[3]);
         });
       });
     });
@@ -119,15 +119,22 @@ class own_rows {
 
  private:
   static constexpr int depths = Tiling::width / 16;
-  using fragments = std::uint32_t[Tiling::warp_rows / 16][4];
+  static constexpr int kept_depths = Tiling::keeps_own ? depths : 1;
 
-  LOWPREC_DETAIL_DEVICE void load(fragments& a, int d) const {
+  // Of 16 columns.
+  struct fragments {
+    std::uint32_t squares[Tiling::warp_rows / 16][4];
+  };
+
+  LOWPREC_DETAIL_DEVICE fragments loaded(int d) const {
+    fragments a;
     unroll<Tiling::warp_rows / 16>(
-        [&](int m) { load_square<true, false>(a[m], tile_, Tiling::warp_row() + 16 * m, 16 * d); });
+        [&](int m) { load_square<true, false>(a.squares[m], tile_, 16 * m, 16 * d); });
+    return a;
   }
 
-  tile tile_;
-  fragments kept_[Tiling::keeps_own ? depths : 1];
+  tile tile_;  // from the warp's first row
+  fragments kept_[kept_depths];
 };
 
 // Scores in 16 bits: the weights of the streamed rows, in a sum for each own row.
@@ -158,9 +165,10 @@ class row_weights {
     });
   }
 
-  // Every column of `totals` gets its row's sum of the rounded weights: a product with ones.
-  LOWPREC_DETAIL_DEVICE void add_totals_to(warp_sums<Tiling::warp_rows, 8>& totals) const {
-    const std::uint32_t ones = rounded(1, 1);
+  // Adds each row's sum of the rounded weights to `totals(i, j)`, for a `j` of 0 or 1. It is a
+  // product with ones in every other column.
+  LOWPREC_DETAIL_DEVICE void add_totals_to(warp_sums<Tiling::warp_rows, 8>& totals, int j) const {
+    const std::uint32_t ones = own_lane() / 4 % 2 == j ? rounded(1, 1) : 0;
     unroll<squares_across>([&](int k) {
       unroll<squares_down>([&](int m) { mma<T>(totals.blocks[m][0], squares_[m][k], ones, ones); });
     });

@@ -13,39 +13,59 @@ namespace lowprec::detail::cuda::attention {
 template <class T>
 bool is_in_chunks(const array_view<const T, 4>& array) {
   bool fits = reinterpret_cast<std::uintptr_t>(array.data()) % chunk_bytes == 0 &&
-              array.extent(3) % chunk_elements == 0 &&
-              magnitude(array.stride(1)) <= std::numeric_limits<int>::max();
+              array.extent(3) % chunk_elements == 0 && array.stride(1) >= 0 &&
+              array.extent(1) * array.stride(1) <= std::numeric_limits<int>::max();
   for (std::size_t axis = 0; axis < 3; ++axis)
     fits = fits && (array.extent(axis) == 1 || array.stride(axis) % chunk_elements == 0);
   return fits;
 }
 
-// Turns the heads if it must, and pads each to whole chunks with zeros.
-template <class T>
-struct staging_kernel {
-  array_view<const T, 4> source;
-  head_rotations rotations;
-  array_view<T, 4> target;
-  index_t positions_per_item;
+// Each head of the target is the sum of as many neighbouring heads of the source as fall to it,
+// turned if it must be. Zeros pad it to the target's width.
+template <class From, class T>
+struct copy_heads_kernel {
+  array_view<const From, 4> source;
+  head_target<T> target;
+  int positions_per_item;
 
   template <class Team>
   LOWPREC_DETAIL_DEVICE void operator()(const Team& team, index_t item) const {
-    const index_t across = ceil_div(source.extent(1), positions_per_item);
-    const index_t sequence = item / across;
-    const index_t first = item % across * positions_per_item;
-    const index_t heads = source.extent(2);
-    const index_t width = source.extent(3);
-    const index_t rows = smaller(source.extent(1) - first, positions_per_item) * heads;
-    team.each_in_rows(rows, rotations.columns(width), [&](index_t row) {
+    const auto length = static_cast<int>(source.extent(1));
+    const auto heads = static_cast<int>(target.array.extent(2));
+    const int terms = static_cast<int>(source.extent(2)) / heads;
+    const int across = (length + positions_per_item - 1) / positions_per_item;
+    const int sequence = static_cast<int>(item) / across;
+    const int first = static_cast<int>(item) % across * positions_per_item;
+    const int rows = lane::min(length - first, positions_per_item) * heads;
+    team.each_in_rows(rows, target.rotations.columns(source.extent(3)), [&](index_t row) {
       return [=, this](const typename Team::cursor& at) {
-        const index_t position = first + row / heads;
-        T* const to = &target(sequence, position, row % heads, 0);
-        rotations.at(sequence, position).copy(at, &source(sequence, position, row % heads, 0), to);
-        for (index_t i = width; at.index == 0 && i < target.extent(3); ++i) to[i] = T{};
+        const int position = first + static_cast<int>(row) / heads;
+        const int head = static_cast<int>(row) % heads;
+        const From* const from = &source(sequence, position, head * terms, 0);
+        T* const to = &target.array(sequence, position, head, 0);
+        const auto sum = [&](index_t offset) {
+          thread_lanes::f32 all = at.load(from + offset);
+          for (int i = 1; i < terms; ++i) all = all + at.load(from + i * source.stride(2) + offset);
+          return all;
+        };
+        target.rotations.at(sequence, position).apply(at, sum, rotation::into(at, to, target.adds));
+        for (index_t i = source.extent(3); at.index == 0 && i < target.array.extent(3); ++i)
+          to[i] = T{};
       };
     });
   }
 };
+
+template <class From, class T>
+void copy_heads(context& on, const array_view<const From, 4>& source,
+                const head_target<T>& target) {
+  if (source.size() == 0) return;
+  constexpr index_t item_size = one_block::max_threads * chunk_elements;
+  const index_t columns = round_up(target.rotations.columns(source.extent(3)), chunk_elements);
+  const index_t positions = larger(item_size / (target.array.extent(2) * columns), 1);
+  launch(on, source.extent(0) * ceil_div(source.extent(1), positions), item_size,
+         copy_heads_kernel<From, T>{source, target, static_cast<int>(positions)});
+}
 
 // Hands out the workspace. With no memory it only counts the bytes, and launches nothing.
 class staging_area {
@@ -61,12 +81,20 @@ class staging_area {
     return static_cast<U*>(place);
   }
 
+  // Head after head, so that each spans as little as it can.
+  template <class U>
+  array_view<U, 4> take_heads(index_t sequences, index_t length, index_t heads, index_t width) {
+    U* const place = take<U>(sequences * length * heads * width);
+    if (place == nullptr) return {};
+    return {place,
+            {sequences, length, heads, width},
+            {heads * length * width, width, length * width, 1}};
+  }
+
   template <class T>
   array_view<T, 4> like(const array_view<const T, 4>& array) {
-    const index_t shape[] = {array.extent(0), array.extent(1), array.extent(2),
-                             round_up(array.extent(3), chunk_elements)};
-    T* const place = take<T>(shape[0] * shape[1] * shape[2] * shape[3]);
-    return place == nullptr ? array_view<T, 4>{} : array_view<T, 4>(place, shape);
+    return take_heads<T>(array.extent(0), array.extent(1), array.extent(2),
+                         round_up(array.extent(3), chunk_elements));
   }
 
   template <class T>
@@ -74,12 +102,7 @@ class staging_area {
                                    const head_rotations& rotations = {}) {
     if (rotations.table == nullptr && is_in_chunks(array)) return array;
     const array_view<T, 4> copy = like(array);
-    if (copy.size() == 0) return copy;
-    constexpr index_t item_size = one_block::max_threads * chunk_elements;
-    const index_t positions =
-        larger(item_size / (array.extent(2) * rotations.columns(copy.extent(3))), 1);
-    launch(on_, array.extent(0) * ceil_div(array.extent(1), positions), item_size,
-           staging_kernel<T>{array, rotations, copy, positions});
+    if (memory_ != nullptr) copy_heads(on_, array, head_target<T>{copy, rotations});
     return copy;
   }
 

@@ -13,6 +13,9 @@ namespace lowprec::detail::cuda::attention {
 
 inline constexpr int chunk_elements = chunk_bytes / 2;
 
+LOWPREC_DETAIL_DEVICE int own_warp() { return device::thread() / warp_size; }
+LOWPREC_DETAIL_DEVICE int own_lane() { return device::thread() % warp_size; }
+
 // A block owns some rows of one head, and the other side's rows stream past them, `Step` at a time.
 // Each warp has `WarpRows` of the owned rows. Where a whole row of sums would not fit a warp's
 // registers, `Parts` warps take a part each, and all compute the same scores.
@@ -27,11 +30,9 @@ struct tiling {
   static constexpr int resident_blocks = Resident;
   static constexpr bool keeps_own = KeepsOwn;  // in registers, instead of loading it in each step
 
-  LOWPREC_DETAIL_DEVICE static int warp_row() {
-    return device::thread() / warp_size % RowWarps * WarpRows;
-  }
+  LOWPREC_DETAIL_DEVICE static int warp_row() { return own_warp() % RowWarps * WarpRows; }
   LOWPREC_DETAIL_DEVICE static int warp_column() {
-    return Parts == 1 ? 0 : device::thread() / warp_size / RowWarps * warp_columns;
+    return Parts == 1 ? 0 : own_warp() / RowWarps * warp_columns;
   }
 };
 
@@ -59,7 +60,7 @@ struct block_grid {
   LOWPREC_DETAIL_DEVICE block_task own_task(int rows) const {
     const int first_head = device::block() / tiles / band * band;
     const int in_band = device::block() - first_head * tiles;
-    const int count = lane::min(sequences * heads - first_head, band);
+    const int count = lane::min(sequences * heads - first_head, int{band});
     const int head = first_head + in_band % count;
     const int first = (last_is_longest ? tiles - 1 - in_band / count : in_band / count) * rows;
     return {head / heads, head % heads, first, lane::min(first + rows, length)};
@@ -79,45 +80,63 @@ LOWPREC_DETAIL_DEVICE void fetch_chunk(void* target, const void* source, bool re
   }
 }
 
-// One head of one sequence, whose rows are whole aligned chunks.
-template <class T>
+// One head of one sequence. Its rows are whole aligned chunks, and all lie within 4 GiB: in 64
+// bits, finding a step's chunks takes as many instructions as its softmax.
 struct head_rows {
-  const T* data;
-  int stride;
-  int width;
+  const std::byte* data;
+  std::uint32_t stride;  // in bytes, like the width
+  std::uint32_t width;
 
+  template <class T>
   LOWPREC_DETAIL_DEVICE head_rows(const array_view<const T, 4>& array, int sequence, int head)
-      : data(&array(sequence, 0, head, 0)),
-        stride(static_cast<int>(array.stride(1))),
-        width(static_cast<int>(array.extent(3))) {}
+      : data(reinterpret_cast<const std::byte*>(&array(sequence, 0, head, 0))),
+        stride(2 * static_cast<std::uint32_t>(array.stride(1))),
+        width(2 * static_cast<std::uint32_t>(array.extent(3))) {}
 };
 
 // `Rows` rows in shared memory, as panels of 64 columns that each lie like a product's tile.
 template <class T, class Tiling, int Rows>
 struct head_tile {
-  static constexpr int bytes = Rows * Tiling::width * 2;
+  static constexpr int panels = Tiling::width / tile_depth<T>;
+  static constexpr int panel_bytes = Rows * row_bytes;
+  static constexpr int bytes = panels * panel_bytes;
   std::byte* memory;
 
   LOWPREC_DETAIL_DEVICE T* chunk_of(int row, int number) const {
     return reinterpret_cast<T*>(
-        chunk_at(memory + number / row_chunks * Rows * row_bytes, row, number % row_chunks));
+        chunk_at(memory + number / row_chunks * panel_bytes, row, number % row_chunks));
   }
 
-  // Zeros stand for the rows from `end` on, and for those that `padding` hides, which may hold NaN.
-  LOWPREC_DETAIL_DEVICE void fetch(const head_rows<T>& source, int first, int end,
-                                   const std::uint8_t* padding = nullptr) const {
+  LOWPREC_DETAIL_DEVICE thread_lanes::f32 load(int row, int number) const {
+    return load_lanes<thread_lanes>(
+        static_cast<const T*>(__builtin_assume_aligned(chunk_of(row, number), chunk_bytes)));
+  }
+
+  // f(row, bytes before its panel, bytes within that, place) for each chunk that this thread moves.
+  template <class F>
+  LOWPREC_DETAIL_DEVICE void each_own_chunk(const F& f) const {
     constexpr int rows_at_once = Tiling::threads / row_chunks;
     static_assert(Rows % rows_at_once == 0);
+    const int row = device::thread() / row_chunks;
     const int number = device::thread() % row_chunks;
+    std::byte* const first = chunk_at(memory, row, number);
     unroll<Rows / rows_at_once>([&](int i) {
-      const int row = i * rows_at_once + device::thread() / row_chunks;
-      const bool exists = first + row < end && (padding == nullptr || padding[first + row] != 0);
-      const T* const from = source.data + index_t{first + row} * source.stride;
-      unroll<Tiling::width / tile_depth<T>>([&](int panel) {
-        const int column = panel * tile_depth<T> + number * chunk_elements;
-        fetch_chunk(chunk_of(row, number) + panel * Rows * tile_depth<T>, from + column,
-                    exists && column < source.width);
+      unroll<panels>([&](int panel) {
+        f(row + i * rows_at_once, panel * row_bytes,
+          static_cast<std::uint32_t>(number * chunk_bytes),
+          first + (i * rows_at_once * row_bytes + panel * panel_bytes));
       });
+    });
+  }
+
+  // Zeros stand for the rows from `end` on.
+  LOWPREC_DETAIL_DEVICE void fetch(const head_rows& source, int first, int end) const {
+    each_own_chunk([&](int row, int panel_start, std::uint32_t in_panel, std::byte* place) {
+      const std::uint32_t offset =
+          static_cast<std::uint32_t>(first + row) * source.stride + in_panel;
+      fetch_chunk(
+          place, source.data + offset + panel_start,
+          first + row < end && in_panel + static_cast<std::uint32_t>(panel_start) < source.width);
     });
   }
 
@@ -151,9 +170,10 @@ struct head_tile {
 // Where a block's sums go. It may have any alignment.
 template <class T>
 struct head_target {
-  array_view<T, 4> array;
+  array_view<T, 4> array = {};
   head_rotations rotations = {};
   bool adds = false;
+  array_view<float, 4> partial = {};  // takes them instead, if other blocks have more of each sum
 };
 
 // The sums leave through shared memory, so that each thread stores neighbouring columns.
@@ -164,23 +184,32 @@ struct staged_sums {
 
   // No warp may be reading shared memory any more.
   template <class Sums, class T>
-  LOWPREC_DETAIL_DEVICE static void store(const Sums& sums, const head_target<T>& target,
-                                          const block_task& task) {
-    auto* const staged = reinterpret_cast<float*>(device::shared_memory());
+  LOWPREC_DETAIL_DEVICE static void store(const Sums& sums, float* staged,
+                                          const head_target<T>& target, const block_task& task) {
     sums.write(staged + Tiling::warp_row() * stride + Tiling::warp_column(), stride);
     device::barrier();  // before the sums are read
 
     constexpr int chunks = Tiling::width / chunk_elements;
+    constexpr int rows_at_once = Tiling::threads / chunks;
     const int column = device::thread() % chunks * chunk_elements;
-    const auto left = static_cast<int>(target.rotations.columns(target.array.extent(3))) - column;
-    if (left <= 0) return;
-    LOWPREC_DETAIL_UNROLL(1)
-    for (int row = task.first + device::thread() / chunks; row < task.end;
-         row += Tiling::threads / chunks) {
-      target.rotations.at(task.sequence, row)
-          .copy(one_block::cursor{column, lane::min(left, chunk_elements)},
-                staged + (row - task.first) * stride,
-                &target.array(task.sequence, row, task.head, 0), target.adds);
+    const auto copy_rows = [&](const auto& array, const auto& copy) {
+      const auto left = static_cast<int>(target.rotations.columns(array.extent(3))) - column;
+      if (left <= 0) return;
+      const one_block::cursor at{column, lane::min(left, int{chunk_elements})};
+      int row = device::thread() / chunks;
+      auto* to = &array(task.sequence, task.first + row, task.head, 0);
+      LOWPREC_DETAIL_UNROLL(1)
+      for (; row < task.end - task.first; row += rows_at_once, to += rows_at_once * array.stride(1))
+        copy(task.first + row, at, staged + row * stride, to);
+    };
+    if (target.partial.data() != nullptr) {
+      copy_rows(target.partial, [](int /*position*/, const auto& at, const float* from, float* to) {
+        at.store(to, at.load(from));
+      });
+    } else {
+      copy_rows(target.array, [&](int position, const auto& at, const float* from, T* to) {
+        target.rotations.at(task.sequence, position).copy(at, from, to, target.adds);
+      });
     }
   }
 };

@@ -45,6 +45,7 @@ struct packing {
 // so the first and the last query of a block bound what the whole block sees.
 class attention_mask {
  public:
+  attention_mask() = default;
   template <class T>
   explicit attention_mask(const attention_inputs<T>& in)
       : packed_(packing::of(in)),
@@ -86,12 +87,12 @@ class attention_mask {
  private:
   static constexpr index_t everything = 2 * largest_span;
 
-  packing packed_;
-  const std::uint8_t* padding_;
-  index_t queries_;
-  index_t first_query_;
-  index_t behind_;
-  index_t ahead_;
+  packing packed_{};
+  const std::uint8_t* padding_ = nullptr;
+  index_t queries_ = 0;
+  index_t first_query_ = 0;
+  index_t behind_ = 0;  // how far a query sees, each way
+  index_t ahead_ = 0;
 };
 
 // The rotations of the queries or of the keys. A packed sequence counts its positions from 0.
