@@ -69,8 +69,7 @@ class vendor_gemm {
   template <class T>
   static cublasLtMatrixLayoutOpaque_t columns_of(std::int64_t rows, std::int64_t columns) {
     namespace ours = lowprec::detail::cuda::cublaslt;
-    return ours::column_major{nullptr, ours::data_type<T>, rows, columns, rows, CUBLAS_OP_N}.layout(
-        1);
+    return ours::matrix_shape{ours::data_type<T>, rows, columns, rows, CUBLAS_OP_N}.layout(1);
   }
 
   std::unique_ptr<cublasLtContext, decltype(&cublasLtDestroy)> handle_{nullptr, cublasLtDestroy};

@@ -1,12 +1,25 @@
 // Products of dense, aligned matrices, which take a GPU's fastest paths.
 #pragma once
 
+#include <cstdint>
+
+#include "lowprec/cuda/cublaslt_plans.cuh"
 #include "support/products.hpp"
 
 namespace test {
 
 // Of a ragged square with large tiles enough for the multiprocessors that the tests assume.
 inline constexpr index_t busy_side = 136;
+
+// How many products cuBLASLt ran during `work`.
+template <class Work>
+std::int64_t products_on_cublaslt(const Work& work) {
+  namespace cuda = lp::detail::cuda;
+  const auto& products = cuda::state_of<cuda::cublaslt::library>(cuda::current_device()).products;
+  const std::int64_t before = products;
+  work();
+  return products - before;
+}
 
 // By column if the lowest bit of `transposes` is set.
 template <class T>
@@ -29,7 +42,7 @@ void try_aligned_gemm(const executor& exec, index_t m, index_t n, index_t k, uns
 }
 
 // The same in fp8 under per-tensor scales. The values are whole and small, so that all sums are
-// exact, even on fp8 tensor cores.
+// exact, even on fp8 tensor cores. It must be large enough for cuBLASLt.
 inline void try_fp8_gemm(index_t m, index_t n, index_t k, unsigned transposes) {
   random draw(transposes);
   auto a = filled<lp::float8_e5m2>(m * k, 0);
@@ -45,7 +58,10 @@ inline void try_fp8_gemm(index_t m, index_t n, index_t k, unsigned transposes) {
     for (index_t p = 0; p < k; ++p) sums.begin()[i].add(left(i / n, p) * 2.0F, right(p, i % n));
   }
   const vector<float> scales = {8, 0.25F};
-  lp::gemm(exec(), lp::scaled(left, scales.data()), lp::scaled(right, scales.data() + 1), result);
+  CHECK(products_on_cublaslt([&] {
+          lp::gemm(exec(), lp::scaled(left, scales.data()), lp::scaled(right, scales.data() + 1),
+                   result);
+        }) == (has_fp8_cores() ? 1 : 0));
   CHECK(count_wrong(sums, result) == 0);
 }
 

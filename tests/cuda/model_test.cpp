@@ -43,10 +43,13 @@ TEST_CASE("cuBLASLt gets the large, aligned products, unless it declines") {
   CHECK(taken(136, 256) == 1);
   CHECK(taken(136, 136) == 0);
   CHECK(taken(136, 257) == 0);
-  model::machine().failing_call = "cublasLtMatmulAlgoGetHeuristic";
-  CHECK(taken(136, 256) == 0);
   model::machine().declining_call = "cublasLtMatmul";
   CHECK(taken(136, 256) == 0);
+  CHECK(taken(136, 256) == 1);  // since that answer may have been about the pointers
+  // A shape without a kernel is not asked about again. No other case has this one.
+  model::machine().failing_call = "cublasLtMatmulAlgoGetHeuristic";
+  CHECK(taken(128, 264) == 0);
+  CHECK(taken(128, 264) == 0);
 
   const auto x = test::filled<lp::bfloat16>(lp::index_t{20} * 64 * 64, 1);
   auto y = test::filled<float>(std::ssize(x), 0);

@@ -4,12 +4,15 @@
 
 TEST_CASE("the large tile agrees with doubles in every orientation") {
   const lp::index_t side = test::busy_side;
-  for (unsigned transposes = 0; transposes < 4; ++transposes) {
-    test::try_aligned_gemm<lp::bfloat16, float>(test::exec(), side, side + 8, 136, transposes);
-    test::try_aligned_gemm<lp::half, lp::half>(test::exec(), side + 8, side, 72, transposes + 4,
-                                               0.5F);
-  }
-  test::try_aligned_gemm<lp::bfloat16, float>(test::exec(), 72, 72, 520, 1);
+  CHECK(test::products_on_cublaslt([&] {
+          for (unsigned transposes = 0; transposes < 4; ++transposes) {
+            test::try_aligned_gemm<lp::bfloat16, float>(test::exec(), side, side + 8, 136,
+                                                        transposes);
+            test::try_aligned_gemm<lp::half, lp::half>(test::exec(), side + 8, side, 72,
+                                                       transposes + 4, 0.5F);
+          }
+          test::try_aligned_gemm<lp::bfloat16, float>(test::exec(), 72, 72, 520, 1);
+        }) == 0);
 }
 
 TEST_CASE("convolutions agree with doubles where they copy whole chunks") {
@@ -23,15 +26,6 @@ TEST_CASE("convolutions agree with doubles where they copy whole chunks") {
     test::try_conv<lp::bfloat16, float>(test::exec(), draw, each, true);
   }
   test::try_conv<float, float>(test::exec(), draw, cases[1], true);
-}
-
-TEST_CASE("products that cuBLASLt takes agree with doubles in every orientation") {
-  const lp::index_t side = test::busy_side;
-  for (unsigned transposes = 0; transposes < 8; ++transposes) {
-    test::try_aligned_gemm<lp::bfloat16, float>(test::exec(), side, side + 8, 256, transposes);
-  }
-  test::try_aligned_gemm<lp::half, lp::half>(test::exec(), side, side, 256, 2, 0.5F);
-  test::try_aligned_gemm<float, float>(test::exec(), side, side, 256, 2);
 }
 
 TEST_CASE("large fp8 products agree with doubles in every orientation, at any depth") {
@@ -50,8 +44,10 @@ TEST_CASE("large batches of products agree with doubles, with an operand for eac
   const auto b = draw.values<lp::bfloat16>(count * k * m);
   for (const lp::index_t of_b : {count, lp::index_t{1}}) {
     auto c = test::filled<float>(count * m * m, test::nan);
-    lp::gemm(test::exec(), lp::view(a, count, m, k), lp::view(b.data(), of_b, k, m),
-             lp::view(c, count, m, m));
+    CHECK(test::products_on_cublaslt([&] {
+            lp::gemm(test::exec(), lp::view(a, count, m, k), lp::view(b.data(), of_b, k, m),
+                     lp::view(c, count, m, m));
+          }) == 1);
     std::vector<test::exact_sum> sums(c.size());
     for (lp::index_t i = 0; i < count * m * m * k; ++i) {
       const lp::index_t row = i / k / m;
@@ -82,8 +78,8 @@ TEST_CASE("products that fill the real device are exact on whole numbers" *
     c.copy_to(result.data(), result.size());
     CHECK(test::same_numbers(result, expected));
   };
-  check(lp::no_saturate{});  // on cuBLASLt
-  check(lp::saturate{});     // on our kernel
+  CHECK(test::products_on_cublaslt([&] { check(lp::no_saturate{}); }) == 1);
+  CHECK(test::products_on_cublaslt([&] { check(lp::saturate{}); }) == 0);
 }
 
 TEST_CASE("a bias runs along the rows, however a large output is stored") {

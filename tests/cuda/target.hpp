@@ -25,6 +25,32 @@ inline cudaStream_t stream() {
   return only;
 }
 
+class own_stream {
+ public:
+  own_stream() { CUDA_CALL(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking)); }
+  own_stream(const own_stream&) = delete;
+  own_stream& operator=(const own_stream&) = delete;
+  ~own_stream() { (void)cudaStreamDestroy(stream_); }
+
+  cudaStream_t get() const { return stream_; }
+
+ private:
+  cudaStream_t stream_ = nullptr;
+};
+
+// For `doctest::skip`, which asks before the program starts. It is 0 without a device.
+inline int attribute(cudaDeviceAttr which) noexcept {
+  int value = 0;
+  (void)cudaDeviceGetAttribute(&value, which, 0);
+  return value;
+}
+
+inline bool has_fp8_cores() noexcept {
+  return 10 * attribute(cudaDevAttrComputeCapabilityMajor) +
+             attribute(cudaDevAttrComputeCapabilityMinor) >=
+         89;
+}
+
 // Waits after each primitive, so that a test can read the results as it does on a CPU.
 struct executor : lp::gpu {
   executor() : lp::gpu(test::stream()) {}

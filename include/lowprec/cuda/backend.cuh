@@ -28,20 +28,18 @@ inline namespace without_cublaslt {
 
 /// A CUDA stream of the device that is current when it is made. Operations are put on it, whichever
 /// device is current then, and return without waiting.
-/// Copies share the workspace. With no driver or no device, making one throws `lp::error`.
+/// It is cheap to make and to copy. With no driver or no device, making one throws `lp::error`.
 class gpu {
  public:
   /// The default stream.
   gpu() : gpu(nullptr) {}
 
-  /// This thread keeps a workspace for each stream until it ends. For short-lived streams, bring
-  /// your own.
-  explicit gpu(cudaStream_t stream) : context_(detail::cuda::context::of(stream)) {}
+  /// Products borrow scratch memory that the device's streams share.
+  explicit gpu(cudaStream_t stream) : context_(std::make_shared<detail::cuda::context>(stream)) {}
 
   /// With the user's scratch memory, of any size. Nothing else may use it while this has work.
   template <class T>
-  gpu(cudaStream_t stream, const array_view<T, 1>& workspace)
-      : context_(std::make_shared<detail::cuda::context>(detail::cuda::current_device(), stream)) {
+  gpu(cudaStream_t stream, const array_view<T, 1>& workspace) : gpu(stream) {
     detail::check_contiguous("gpu", "the workspace", workspace);
     context_->use_workspace(workspace.data(),
                             static_cast<std::size_t>(workspace.size()) * sizeof(T));
@@ -86,12 +84,17 @@ struct detail::backend<gpu> {
 
   static void* allocate(const gpu& exec, std::size_t bytes) {
     const cuda::device_scope scope(exec.context_->device());
-    cuda::allocation memory(cuda::allocate(bytes), cuda::deallocate);
+    const auto undo = [&](void* unused) { deallocate(exec, unused); };
+    std::unique_ptr<void, decltype(undo)> memory(
+        cuda::device_memory::instance().allocate(exec.context_->device(), bytes), undo);
     cuda::check("cudaMemsetAsync", cudaMemsetAsync(memory.get(), 0, bytes, exec.stream()));
     return memory.release();
   }
 
-  static void deallocate(const gpu& /*exec*/, void* memory) { cuda::deallocate(memory); }
+  // Freeing waits for the device, so that is the moment to give back spare scratch memory too.
+  static void deallocate(const gpu& exec, void* memory) {
+    if (cuda::device_memory::instance().deallocate(memory)) exec.context_->trim_scratch();
+  }
 
   static void copy(const gpu& exec, void* target, const void* source, std::size_t bytes) {
     if (bytes == 0) return;

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cuda_runtime.h>
+#include <map>
+#include <mutex>
 #include <string_view>
 
 #include "lowprec/core/error.hpp"
@@ -15,27 +17,33 @@ inline void check(std::string_view call, cudaError_t status) {
 }
 
 inline int current_device() {
-  int count = 0;
-  const cudaError_t status = cudaGetDeviceCount(&count);
+  int device = 0;
+  const cudaError_t status = cudaGetDevice(&device);
   if (status != cudaSuccess) (void)cudaGetLastError();
   if (status == cudaErrorInsufficientDriver) {
     fail("gpu", "there is no NVIDIA driver, or it is older than this program's CUDA runtime");
   }
-  if (status == cudaErrorNoDevice || (status == cudaSuccess && count == 0)) {
-    fail("gpu", "there is no CUDA device");
-  }
-  check("cudaGetDeviceCount", status);
-  int device = 0;
-  check("cudaGetDevice", cudaGetDevice(&device));
+  if (status == cudaErrorNoDevice) fail("gpu", "there is no CUDA device");
+  check("cudaGetDevice", status);
   return device;
+}
+
+// CUDA fixes its list of devices when it starts.
+inline bool has_one_device() {
+  static const bool answer = [] {
+    int count = 0;
+    check("cudaGetDeviceCount", cudaGetDeviceCount(&count));
+    return count == 1;
+  }();
+  return answer;
 }
 
 // Launches, allocations and the default stream all belong to the current device. The user's own is
 // put back.
 class device_scope {
  public:
-  explicit device_scope(int device) : device_(device) {
-    check("cudaGetDevice", cudaGetDevice(&before_));
+  explicit device_scope(int device)
+      : device_(device), before_(has_one_device() ? device : current_device()) {
     if (before_ != device_) check("cudaSetDevice", cudaSetDevice(device_));
   }
   device_scope(const device_scope&) = delete;
@@ -46,7 +54,33 @@ class device_scope {
 
  private:
   int device_;
-  int before_ = 0;
+  int before_;
 };
+
+// While any thread captures a graph, CUDA refuses calls that a replay would not repeat, such as an
+// allocation. This permits those that no replay needs.
+class outside_capture {
+ public:
+  outside_capture() { (void)cudaThreadExchangeStreamCaptureMode(&mode_); }
+  outside_capture(const outside_capture&) = delete;
+  outside_capture& operator=(const outside_capture&) = delete;
+  ~outside_capture() { (void)cudaThreadExchangeStreamCaptureMode(&mode_); }
+
+ private:
+  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
+};
+
+// A device's one `State`, which is made from its number. It is never destroyed, because objects
+// with static storage may use the device last.
+template <class State>
+State& state_of(int device) {
+  struct table {
+    std::mutex mutex;
+    std::map<int, State> states;
+  };
+  static auto* const all = new table;
+  const std::lock_guard lock(all->mutex);
+  return all->states.try_emplace(device, device).first->second;
+}
 
 }  // namespace lowprec::detail::cuda

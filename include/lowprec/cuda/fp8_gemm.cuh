@@ -96,14 +96,19 @@ class fp8_operand {
     return line_bytes() + (is_aligned(scale_) ? 0 : context::workspace_alignment);
   }
 
+  // As cuBLASLt will see it.
+  matrix_shape shape(cublasOperation_t operation) const {
+    return {type_,     depth_, lines_.extent(0), line_bytes() > 0 ? depth_ : lines_.stride(0),
+            operation, 0,      scale_ != nullptr};
+  }
+
   column_major staged(const context& on, std::byte* memory, cublasOperation_t operation) const {
-    column_major made{lines_.data(),    type_,     depth_, lines_.extent(0),
-                      lines_.stride(0), operation, scale_};
+    column_major made{lines_.data(), shape(operation), scale_};
     if (line_bytes() > 0) {
       const line_up_kernel kernel{lines_, memory, depth_};
       launch(on, ceil_div(kernel.tiles(), line_up_kernel::tiles_per_item),
              line_up_kernel::tiles_per_item * thread_lanes::width, kernel);
-      made.data = memory, made.leading = depth_;
+      made.data = memory;
     }
     if (!is_aligned(scale_)) {
       auto* const copy = reinterpret_cast<float*>(memory + line_bytes());
@@ -138,7 +143,9 @@ requires(std::same_as<A, float8_e4m3fn> || std::same_as<B, float8_e4m3fn>) bool 
     const array_view<C, 2>& c,
     const output_stage<chain<rescale, Epilogue>, nearest_even, no_saturate>& stage) {
   const auto& [of_a, of_b] = stage.epilogue.first;
-  const auto result = plan_result(on, c, a.extent(1), stage.epilogue.second);
+  // Copies may take four more launches, and its sums are less exact, so it starts at a larger size.
+  const index_t min_work = (index_t{1} << 21) * on.multiprocessors();
+  const auto result = plan_result(min_work, c, a.extent(1), stage.epilogue.second);
   // Beside a float result, its fp8 kernels take only a 16-bit bias.
   if (!on.has_fp8_cores() || of_a.stride != 0 || of_b.stride != 0 || !result ||
       (std::same_as<C, float> && result->then.bias != nullptr)) {
@@ -147,10 +154,16 @@ requires(std::same_as<A, float8_e4m3fn> || std::same_as<B, float8_e4m3fn>) bool 
   fp8_operand left(a, of_a);
   fp8_operand right(transposed(b), of_b);
   if (result->turns) std::swap(left, right);
-  return on.with_staging(left.staged_bytes() + right.staged_bytes(), [&](std::byte* staging,
-                                                                         scratch rest) {
-    return multiply(on, left.staged(on, staging, CUBLAS_OP_T),
-                    right.staged(on, staging + left.staged_bytes(), CUBLAS_OP_N), *result, rest);
+  const std::size_t copies = left.staged_bytes() + right.staged_bytes();
+  const auto room = on.workspace_beside(copies);
+  if (!room) return false;
+  auto& lt = state_of<library>(on.device());
+  auto chosen = lt.plan_for(result->of(left.shape(CUBLAS_OP_T), right.shape(CUBLAS_OP_N), *room));
+  return chosen && on.with_scratch(copies + chosen->workspace_bytes, [&](void* scratch) {
+    auto* const memory = static_cast<std::byte*>(scratch);
+    return multiply(on, lt, *chosen, left.staged(on, memory, CUBLAS_OP_T),
+                    right.staged(on, memory + left.staged_bytes(), CUBLAS_OP_N), *result,
+                    memory + copies);
   });
 }
 

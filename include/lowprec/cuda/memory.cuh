@@ -7,6 +7,8 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
+#include <iterator>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -24,42 +26,57 @@ class device_memory {
     return *only;
   }
 
-  void* allocate(std::size_t bytes) {
+  // On `device`, which is the current one.
+  void* allocate(int device, std::size_t bytes) {
     free_unused();
     void* memory = nullptr;
     check("cudaMalloc", cudaMalloc(&memory, bytes));
     std::unique_ptr<void, cudaError_t (*)(void*)> unlisted(memory, cudaFree);
     const std::lock_guard lock(mutex_);
-    owned_[memory] = {captures_};
+    owned_[memory] = {device, bytes, captures_};
     return unlisted.release();
   }
 
-  void deallocate(void* memory) noexcept {
+  // Returns whether it was freed at once.
+  bool deallocate(void* memory) noexcept {
     {
       const std::lock_guard lock(mutex_);
       auto node = owned_.extract(memory);
       node.mapped().at_death = captures_;
       if (is_in_a_graph(node.mapped())) {
         retired_.insert(std::move(node));
-        return;
+        return false;
       }
     }
     (void)cudaFree(memory);  // which waits for the device, so no kernel can be using it
     free_unused();
+    return true;
+  }
+
+  // Only we free these allocations, so the answer cannot be out of date.
+  bool holds(int device, const void* pointer) {
+    const std::lock_guard lock(mutex_);
+    const auto next = owned_.upper_bound(pointer);
+    if (next == owned_.begin()) return false;
+    const auto& [first, found] = *std::prev(next);
+    return found.device == device &&
+           reinterpret_cast<std::uintptr_t>(pointer) - reinterpret_cast<std::uintptr_t>(first) <
+               found.bytes;
   }
 
   // Before any work goes on a stream. A graph that is being captured takes a reference to a flag,
-  // which CUDA drops once that graph and all its instances are gone.
-  void note_capture(cudaStream_t stream) {
+  // which CUDA drops once that graph and all its instances are gone. Returns the graph's number, or
+  // 0 if there is no capture.
+  std::uint64_t note_capture(cudaStream_t stream) {
     cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
     unsigned long long id = 0;
     cudaGraph_t captured = nullptr;
     check("cudaStreamGetCaptureInfo", cudaStreamGetCaptureInfo(stream, &status, &id, &captured));
-    if (status != cudaStreamCaptureStatusActive) return;
+    if (status != cudaStreamCaptureStatusActive) return 0;
     const std::lock_guard lock(mutex_);
     const auto [place, is_new] = graphs_.try_emplace(id);
-    if (!is_new) return;
     graph& own = place->second;
+    if (!is_new) return own.number;
     own.number = ++captures_;
     cudaUserObject_t reference = nullptr;
     check("cudaUserObjectCreate",
@@ -68,6 +85,12 @@ class device_memory {
               cudaUserObjectNoDestructorSync));
     check("cudaGraphRetainUserObject",
           cudaGraphRetainUserObject(captured, reference, 1, cudaGraphUserObjectMove));
+    return own.number;
+  }
+
+  bool is_alive(std::uint64_t graph_number) {
+    const std::lock_guard lock(mutex_);
+    return is_in_a_graph({.at_birth = graph_number - 1, .at_death = graph_number});
   }
 
  private:
@@ -75,12 +98,14 @@ class device_memory {
     std::uint64_t number = 0;
     std::atomic<bool> is_alive = true;
   };
-  // The numbers of captures so far.
   struct life {
-    std::uint64_t at_birth;
+    int device = 0;
+    std::size_t bytes = 0;
+    // The numbers of captures so far.
+    std::uint64_t at_birth = 0;
     std::uint64_t at_death = 0;
   };
-  using allocations = std::map<void*, life>;
+  using allocations = std::map<void*, life, std::less<>>;
 
   bool is_in_a_graph(const life& span) const {
     return std::any_of(graphs_.begin(), graphs_.end(), [&](const auto& each) {
@@ -109,10 +134,5 @@ class device_memory {
   allocations owned_;
   allocations retired_;
 };
-
-inline void* allocate(std::size_t bytes) { return device_memory::instance().allocate(bytes); }
-inline void deallocate(void* memory) { device_memory::instance().deallocate(memory); }
-
-using allocation = std::unique_ptr<void, void (*)(void*)>;
 
 }  // namespace lowprec::detail::cuda

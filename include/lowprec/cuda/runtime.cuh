@@ -1,29 +1,24 @@
-// What a stream keeps between calls, and how a kernel gets onto it.
+// What we keep for a device and for an executor, and how a kernel gets onto a stream.
 #pragma once
 
 #include <cuda_runtime.h>
 
-#include <bit>
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <limits>
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
-#include <string_view>
-#include <utility>
-#include <vector>
+#include <thread>
 
 #include "lowprec/cuda/device.cuh"
 #include "lowprec/cuda/memory.cuh"
+#include "lowprec/cuda/scratch.cuh"
 
 namespace lowprec::detail::cuda {
-
-struct scratch {
-  void* memory;
-  std::size_t bytes;
-};
 
 struct launch_shape {
   index_t blocks;
@@ -31,100 +26,147 @@ struct launch_shape {
   int shared_bytes;
 };
 
-// A stream, its device, and the scratch memory for its work.
+// What all executors on one device share.
+class device_state {
+ public:
+  explicit device_state(int device)
+      : number(device),
+        max_shared_bytes(attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)),
+        capability(10 * attribute(cudaDevAttrComputeCapabilityMajor) +
+                   attribute(cudaDevAttrComputeCapabilityMinor)),
+        shares_host_memory(attribute(cudaDevAttrPageableMemoryAccessUsesHostPageTables) != 0),
+        multiprocessors_(attribute(cudaDevAttrMultiProcessorCount)) {}
+
+  int multiprocessors_for(cudaStream_t stream) {
+    const std::lock_guard lock(mutex_);
+    const auto found = assumed_multiprocessors_.find(stream);
+    return found != assumed_multiprocessors_.end() ? found->second : multiprocessors_;
+  }
+
+  void assume_multiprocessors(cudaStream_t stream, int count) {
+    const std::lock_guard lock(mutex_);
+    assumed_multiprocessors_[stream] = count;
+  }
+
+  // A kernel's limit only rises, so no thread can lower it under another's launch.
+  void allow_shared_bytes(const void* kernel, int bytes) {
+    constexpr int without_asking = 48 << 10;
+    if (bytes <= without_asking) return;
+    const std::lock_guard lock(mutex_);
+    int& allowed = shared_bytes_[kernel];
+    if (bytes <= allowed) return;
+    check("cudaFuncSetAttribute",
+          cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
+    allowed = bytes;
+  }
+
+  const int number;
+  const int max_shared_bytes;
+  const int capability;
+  const bool shares_host_memory;
+  scratch_pool scratch;
+  std::atomic<std::uint64_t> executors = 0;  // so far
+
+ private:
+  int attribute(cudaDeviceAttr which) const {
+    int value = 0;
+    check("cudaDeviceGetAttribute", cudaDeviceGetAttribute(&value, which, number));
+    return value;
+  }
+
+  int multiprocessors_;
+  std::mutex mutex_;
+  std::map<cudaStream_t, int> assumed_multiprocessors_;
+  std::map<const void*, int> shared_bytes_;
+};
+
+// A stream of the current device. It owns nothing there, so it is cheap to make, and may outlive
+// the stream.
 class context {
  public:
-  // NVIDIA's advice for cuBLASLt on Hopper, and more than split sums need.
-  static constexpr std::size_t own_workspace_bytes = std::size_t{32} << 20U;
   static constexpr std::size_t workspace_alignment = 256;
 
-  context(int device, cudaStream_t stream)
-      : device_(device),
+  explicit context(cudaStream_t stream)
+      : device_(state_of<device_state>(current_device())),
         stream_(stream),
-        multiprocessors_(attribute(device, cudaDevAttrMultiProcessorCount)),
-        max_shared_bytes_(attribute(device, cudaDevAttrMaxSharedMemoryPerBlockOptin)),
-        capability_(10 * attribute(device, cudaDevAttrComputeCapabilityMajor) +
-                    attribute(device, cudaDevAttrComputeCapabilityMinor)),
-        shares_host_memory_(attribute(device, cudaDevAttrPageableMemoryAccessUsesHostPageTables) !=
-                            0) {}
-
-  // Storage for each thread, device and stream, so that `lp::gpu{stream}` is cheap as a temporary
-  // and a graph that was captured through one does not lose its workspace.
-  static std::shared_ptr<context> of(cudaStream_t stream) {
-    thread_local std::map<std::pair<int, cudaStream_t>, std::shared_ptr<context>> known;
-    const int device = current_device();
-    std::shared_ptr<context>& found = known[{device, stream}];
-    if (!found) found = std::make_shared<context>(device, stream);
-    return found;
-  }
+        number_(++device_.executors),
+        multiprocessors_(device_.multiprocessors_for(stream)) {}
 
   void use_workspace(void* memory, std::size_t bytes) {
     if (bytes > 0 && !can_reach(memory)) fail("gpu", "the workspace is not in the device's memory");
     const bool fits = std::align(workspace_alignment, 0, memory, bytes) != nullptr;
     workspace_ = fits ? memory : nullptr;
     workspace_bytes_ = fits ? bytes : 0;
+    has_workspace_ = true;
   }
 
-  int device() const { return device_; }
+  int device() const { return device_.number; }
   cudaStream_t stream() const { return stream_; }
   int multiprocessors() const { return multiprocessors_; }
-  // For tests, whose small products then take the paths of large ones.
-  void assume_multiprocessors(int count) { multiprocessors_ = count; }
-  int max_shared_bytes() const { return max_shared_bytes_; }
-  bool has_fp8_cores() const { return capability_ >= 89; }
+  // For tests, whose small products then take the paths of large ones. It also holds for later
+  // executors on this stream.
+  void assume_multiprocessors(int count) {
+    device_.assume_multiprocessors(stream_, multiprocessors_ = count);
+  }
+  int max_shared_bytes() const { return device_.max_shared_bytes; }
+  bool has_fp8_cores() const { return device_.capability >= 89; }
   std::size_t workspace_bytes() const { return workspace_bytes_; }
 
   std::string device_name() const {
     cudaDeviceProp properties{};
-    check("cudaGetDeviceProperties", cudaGetDeviceProperties(&properties, device_));
+    check("cudaGetDeviceProperties", cudaGetDeviceProperties(&properties, device()));
     return properties.name;
   }
 
-  // f(workspace), while no other thread can put work for the same memory on the stream.
+  // What is left of the workspace beside copies of `bytes`, or nothing if they do not fit. Our own
+  // memory grows to hold both.
+  std::optional<std::size_t> workspace_beside(std::size_t bytes) const {
+    if (!has_workspace_) return workspace_bytes_;
+    if (bytes > workspace_bytes_) return std::nullopt;
+    return workspace_bytes_ - bytes;
+  }
+
+  // f(memory), while no other work can be given the same `bytes`.
+  template <class F>
+  auto with_scratch(std::size_t bytes, const F& f) {
+    if (bytes == 0) return f(static_cast<void*>(nullptr));
+    if (has_workspace_) {
+      const std::lock_guard lock(workspace_mutex_);
+      return f(workspace_);
+    }
+    const borrower self{stream_, std::this_thread::get_id(),
+                        device_memory::instance().note_capture(stream_), number_};
+    const scratch_pool::loan borrowed(device_.scratch, self, bytes);
+    return f(borrowed.memory());
+  }
+
   template <class F>
   auto with_workspace(const F& f) {
-    const std::lock_guard lock(mutex_);
-    if (workspace_ == nullptr && workspace_bytes_ > 0) {
-      workspace_ = allocate_own(workspace_bytes_);
-    }
-    return f(workspace_);
+    return with_scratch(workspace_bytes_, f);
   }
 
-  // f(staging, workspace) with `bytes` more, or false if the user's workspace cannot spare them.
-  template <class F>
-  bool with_staging(std::size_t bytes, const F& f) {
-    return with_workspace([&](void* workspace) {
-      auto* const first = static_cast<std::byte*>(workspace);
-      if (owned_.empty())
-        return bytes <= workspace_bytes_ &&
-               f(first, scratch{first + bytes, workspace_bytes_ - bytes});
-      if (bytes > staging_.bytes)
-        staging_ = {allocate_own(std::bit_ceil(bytes)), std::bit_ceil(bytes)};
-      return f(static_cast<std::byte*>(staging_.memory), scratch{workspace, workspace_bytes_});
-    });
-  }
+  void trim_scratch() const noexcept { device_.scratch.trim(); }
 
-  // A library's handle, which only `with_workspace` may use.
-  std::shared_ptr<void>& library_handle() { return library_handle_; }
-
+  // An answer about another's memory is not kept, since it may be freed and its address reused.
   // Paging the host's ordinary memory in on demand would hide a mistake behind a slow run.
   bool can_reach(const void* pointer) const {
-    const device_scope scope(device_);
+    if (device_memory::instance().holds(device(), pointer)) return true;
+    const device_scope scope(device());
     cudaPointerAttributes found{};
     check("cudaPointerGetAttributes", cudaPointerGetAttributes(&found, pointer));
-    return found.type == cudaMemoryTypeUnregistered ? shares_host_memory_
+    return found.type == cudaMemoryTypeUnregistered ? device_.shares_host_memory
                                                     : found.devicePointer != nullptr;
   }
 
   bool is_capturing() const {
-    const device_scope scope(device_);
+    const device_scope scope(device());
     cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
     check("cudaStreamIsCapturing", cudaStreamIsCapturing(stream_, &status));
     return status != cudaStreamCaptureStatusNone;
   }
 
   void wait() const {
-    const device_scope scope(device_);
+    const device_scope scope(device());
     check("cudaStreamSynchronize", cudaStreamSynchronize(stream_));
   }
 
@@ -134,12 +176,7 @@ class context {
       fail("gpu", "the work needs ", shape.blocks, " blocks, more than a launch can have");
     }
     const void* entry = device::entry_point<Kernel>();
-    constexpr int shared_bytes_without_asking = 48 << 10;
-    if (shape.shared_bytes > shared_bytes_without_asking) {
-      check("cudaFuncSetAttribute",
-            cudaFuncSetAttribute(entry, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                 shape.shared_bytes));
-    }
+    device_.allow_shared_bytes(entry, shape.shared_bytes);
     void* arguments[] = {&kernel};
     check("cudaLaunchKernel",
           cudaLaunchKernel(entry, dim3(static_cast<unsigned>(shape.blocks)),
@@ -148,30 +185,15 @@ class context {
   }
 
  private:
-  static int attribute(int device, cudaDeviceAttr which) {
-    int value = 0;
-    check("cudaDeviceGetAttribute", cudaDeviceGetAttribute(&value, which, device));
-    return value;
-  }
-
-  void* allocate_own(std::size_t bytes) {
-    allocation memory(allocate(bytes), deallocate);
-    return owned_.emplace_back(std::move(memory)).get();
-  }
-
-  int device_;
+  device_state& device_;
   cudaStream_t stream_;
+  std::uint64_t number_;
   int multiprocessors_;
-  int max_shared_bytes_;
-  int capability_;
-  bool shares_host_memory_;
 
-  std::mutex mutex_;
+  bool has_workspace_ = false;  // of the user's
+  std::mutex workspace_mutex_;
   void* workspace_ = nullptr;
-  std::size_t workspace_bytes_ = own_workspace_bytes;
-  scratch staging_{};
-  std::vector<allocation> owned_;
-  std::shared_ptr<void> library_handle_;
+  std::size_t workspace_bytes_ = scratch_pool::usual_bytes;
 };
 
 // Surrounds all work that goes on a context's stream.

@@ -1,6 +1,7 @@
 // cuBLASLt by its manual: D = alpha * op(A) * op(B) + beta * C + a bias for each row, in columns.
 #include <cublasLt.h>
 
+#include <algorithm>
 #include <cstring>
 #include <utility>
 
@@ -51,6 +52,15 @@ bool are_supported(const column_matrix& a, const column_matrix& b, bool are_scal
          is_aligned(b) && (a.layout.type == CUDA_R_8F_E4M3 || b.layout.type == CUDA_R_8F_E4M3);
 }
 
+bool suits(const cublasLtMatmulAlgo_t& algorithm, const cublasLtMatmulDescOpaque_t& now,
+           const column_matrix& a, const column_matrix& b, const column_matrix& d) {
+  const auto& then = algorithm.operation;
+  return algorithm.layouts[0] == a.layout && algorithm.layouts[1] == b.layout &&
+         algorithm.layouts[2] == d.layout && then.on_a == now.on_a && then.on_b == now.on_b &&
+         then.epilogue == now.epilogue && (then.a_scale == nullptr) == (now.a_scale == nullptr) &&
+         (then.b_scale == nullptr) == (now.b_scale == nullptr);
+}
+
 double scale_at(const float* scale) { return scale != nullptr ? double{*scale} : 1; }
 
 template <class T>
@@ -65,11 +75,13 @@ cublasStatus_t set_from(T& field, const void* value, std::size_t bytes) {
 const char* cublasLtGetStatusString(cublasStatus_t /*status*/) { return "an invalid value"; }
 
 cublasStatus_t cublasLtCreate(cublasLtHandle_t* handle) {
+  model::count_call();
   *handle = new cublasLtContext;
   return CUBLAS_STATUS_SUCCESS;
 }
 
 cublasStatus_t cublasLtDestroy(cublasLtHandle_t handle) {
+  model::count_call();
   delete handle;
   return CUBLAS_STATUS_SUCCESS;
 }
@@ -77,6 +89,7 @@ cublasStatus_t cublasLtDestroy(cublasLtHandle_t handle) {
 cublasStatus_t cublasLtMatrixLayoutInit(cublasLtMatrixLayout_t layout, cudaDataType_t type,
                                         std::uint64_t rows, std::uint64_t columns,
                                         std::int64_t leading) {
+  model::count_call();
   *layout = {type, static_cast<std::int64_t>(rows), static_cast<std::int64_t>(columns), leading};
   return leading >= layout->rows ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_INVALID_VALUE;
 }
@@ -84,12 +97,14 @@ cublasStatus_t cublasLtMatrixLayoutInit(cublasLtMatrixLayout_t layout, cudaDataT
 cublasStatus_t cublasLtMatrixLayoutSetAttribute(cublasLtMatrixLayout_t layout,
                                                 cublasLtMatrixLayoutAttribute_t which,
                                                 const void* value, std::size_t bytes) {
+  model::count_call();
   return which == CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT ? set_from(layout->batch, value, bytes)
                                                      : set_from(layout->batch_stride, value, bytes);
 }
 
 cublasStatus_t cublasLtMatmulDescInit(cublasLtMatmulDesc_t operation, cublasComputeType_t /*sums*/,
                                       cudaDataType_t /*scales*/) {
+  model::count_call();
   *operation = {};
   return CUBLAS_STATUS_SUCCESS;
 }
@@ -97,6 +112,7 @@ cublasStatus_t cublasLtMatmulDescInit(cublasLtMatmulDesc_t operation, cublasComp
 cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t operation,
                                               cublasLtMatmulDescAttributes_t which,
                                               const void* value, std::size_t bytes) {
+  model::count_call();
   switch (which) {
     case CUBLASLT_MATMUL_DESC_TRANSA: return set_from(operation->on_a, value, bytes);
     case CUBLASLT_MATMUL_DESC_TRANSB: return set_from(operation->on_b, value, bytes);
@@ -109,21 +125,28 @@ cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t operation,
 }
 
 cublasStatus_t cublasLtMatmulPreferenceInit(cublasLtMatmulPreference_t /*wishes*/) {
+  model::count_call();
   return CUBLAS_STATUS_SUCCESS;
 }
 
-cublasStatus_t cublasLtMatmulPreferenceSetAttribute(cublasLtMatmulPreference_t /*wishes*/,
+cublasStatus_t cublasLtMatmulPreferenceSetAttribute(cublasLtMatmulPreference_t wishes,
                                                     cublasLtMatmulPreferenceAttributes_t which,
-                                                    const void* /*value*/, std::size_t bytes) {
-  const std::size_t expected = which == CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES ? 8 : 4;
-  return bytes == expected ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_INVALID_VALUE;
+                                                    const void* value, std::size_t bytes) {
+  model::count_call();
+  if (which == CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES)
+    return set_from(wishes->max_workspace_bytes, value, bytes);
+  return bytes == 4 ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_INVALID_VALUE;
 }
 
 cublasStatus_t cublasLtMatmulAlgoGetHeuristic(
-    cublasLtHandle_t /*handle*/, cublasLtMatmulDesc_t /*operation*/, cublasLtMatrixLayout_t /*a*/,
-    cublasLtMatrixLayout_t /*b*/, cublasLtMatrixLayout_t /*c*/, cublasLtMatrixLayout_t /*d*/,
-    cublasLtMatmulPreference_t /*wishes*/, int /*wanted*/,
-    cublasLtMatmulHeuristicResult_t* /*results*/, int* found) {
+    cublasLtHandle_t /*handle*/, cublasLtMatmulDesc_t operation, cublasLtMatrixLayout_t a,
+    cublasLtMatrixLayout_t b, cublasLtMatrixLayout_t /*c*/, cublasLtMatrixLayout_t d,
+    cublasLtMatmulPreference_t wishes, int /*wanted*/, cublasLtMatmulHeuristicResult_t* results,
+    int* found) {
+  model::count_call();
+  const auto bytes =
+      std::min<std::size_t>(model::machine().wanted_workspace_bytes, wishes->max_workspace_bytes);
+  *results = {{{*a, *b, *d}, *operation, bytes}, bytes};
   *found = 1;
   return model::is_to_fail("cublasLtMatmulAlgoGetHeuristic") ? CUBLAS_STATUS_NOT_SUPPORTED
                                                              : CUBLAS_STATUS_SUCCESS;
@@ -134,8 +157,9 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t /*handle*/, cublasLtMatmulDesc_t 
                               const void* b, cublasLtMatrixLayout_t b_layout, const void* beta,
                               const void* c, cublasLtMatrixLayout_t c_layout, void* d,
                               cublasLtMatrixLayout_t d_layout,
-                              const cublasLtMatmulAlgo_t* /*algorithm*/, void* /*workspace*/,
-                              std::size_t /*workspace_bytes*/, cudaStream_t stream) {
+                              const cublasLtMatmulAlgo_t* algorithm, void* workspace,
+                              std::size_t workspace_bytes, cudaStream_t stream) {
+  model::count_call();
   column_matrix left{a, *a_layout, operation->on_a};
   column_matrix right{b, *b_layout, operation->on_b};
   column_matrix old{c, *c_layout};
@@ -144,6 +168,11 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t /*handle*/, cublasLtMatmulDesc_t 
       operation->epilogue == CUBLASLT_EPILOGUE_BIAS ? operation->bias : nullptr, *d_layout};
   const float* const a_scale = operation->a_scale;
   const float* const b_scale = operation->b_scale;
+  if (!suits(*algorithm, *operation, left, right, result) ||
+      workspace_bytes < algorithm->workspace_bytes ||
+      reinterpret_cast<std::uintptr_t>(workspace) % 256 != 0) {
+    model::fault("cuBLASLt's algorithm was chosen for another product or workspace");
+  }
   if (model::is_to_fail("cublasLtMatmul") ||
       !are_supported(left, right, a_scale != nullptr || b_scale != nullptr) ||
       left.columns() != right.rows() || left.rows() != result.rows() ||
@@ -158,9 +187,11 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t /*handle*/, cublasLtMatmulDesc_t 
     return CUBLAS_STATUS_NOT_SUPPORTED;
 
   ++model::machine().library_products;
+  model::machine().library_workspace = workspace;
   const double on_sum = *static_cast<const float*>(alpha);
   const double on_old = *static_cast<const float*>(beta);
-  model::enqueue(stream, [=]() mutable {
+  const auto multiply = [=]() mutable {
+    if (workspace_bytes > 0) std::memset(workspace, 0xff, workspace_bytes);
     for (std::int64_t row = 0; row < result.layout.batch * result.rows(); ++row) {
       const std::int64_t i = row % result.rows();
       left.number = right.number = old.number = result.number = row / result.rows();
@@ -174,6 +205,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t /*handle*/, cublasLtMatmulDesc_t 
                        (bias.data != nullptr ? double{bias.at(i, 0)} : 0));
       }
     }
-  });
+  };
+  model::enqueue(stream, multiply, "cuBLASLt");
   return CUBLAS_STATUS_SUCCESS;
 }

@@ -25,7 +25,7 @@ class memory {
     const auto offset = static_cast<std::size_t>(place - arena_);
     if (bytes > arena_bytes - offset) return nullptr;
     on_device_[place] = bytes;
-    used_bytes_ = std::max(used_bytes_, offset + bytes);
+    if (machine().only_counts) return place;
     // Each page that has been touched makes every launch slower.
     while_open([&] { std::memset(place, 0xff, std::min(bytes, std::size_t{1} << 18U)); });
     return place;
@@ -57,14 +57,17 @@ class memory {
 
   template <class F>
   void while_open(const F& f) {
-    mprotect(arena_, used_bytes_, PROT_READ | PROT_WRITE);
+    const std::byte* const end =
+        on_device_.empty() ? arena_ : on_device_.rbegin()->first + on_device_.rbegin()->second;
+    const auto used_bytes = static_cast<std::size_t>(end - arena_);
+    mprotect(arena_, used_bytes, PROT_READ | PROT_WRITE);
     f();
-    mprotect(arena_, used_bytes_, PROT_NONE);
+    mprotect(arena_, used_bytes, PROT_NONE);
   }
 
  private:
   using blocks = std::map<std::byte*, std::size_t, std::less<>>;
-  static constexpr std::size_t arena_bytes = std::size_t{1} << 30U;
+  static constexpr std::size_t arena_bytes = std::size_t{1} << 36U;
   static constexpr std::size_t alignment = 256;
 
   // A gap that belongs to nobody follows each block.
@@ -78,7 +81,6 @@ class memory {
 
   std::byte* arena_ = static_cast<std::byte*>(
       mmap(nullptr, arena_bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
-  std::size_t used_bytes_ = 0;
   blocks on_device_;
   blocks pinned_;
 };

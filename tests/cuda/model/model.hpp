@@ -8,6 +8,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <set>
 #include <string>
 #include <string_view>
@@ -24,13 +25,22 @@ inline constexpr int devices = 2;
 
 // What tests may set and read.
 struct controls {
-  int device_count_status = 0;  // what cudaGetDeviceCount returns
+  int device_count_status = 0;  // what cudaGetDevice and cudaGetDeviceCount return
   std::string failing_call;     // fails once, the next time that it is called
   std::string declining_call;   // likewise, and answers that it does not support its arguments
   std::int64_t allocator_calls = 0;
   std::int64_t live_allocations = 0;  // on a device
   std::vector<std::int64_t> grids;    // the blocks of each launch
   std::int64_t library_products = 0;
+  const void* library_workspace = nullptr;       // of the latest of those
+  std::size_t wanted_workspace_bytes = 1 << 12;  // by each new plan, if it may have so many
+  std::size_t memory_bytes[devices] = {1U << 30U, 1U << 30U};  // free, to cudaMemGetInfo
+
+  std::map<std::string_view, std::int64_t> calls;     // of the runtime and cuBLASLt, by name
+  std::map<std::string_view, std::int64_t> launches;  // of kernels, memsets and copies, by kind
+  // Work is then dropped, and a copy to the host gives zeros, so a real model's step is quick.
+  bool only_counts = false;
+
   std::int64_t matrix_loads = 0;
   std::int64_t bank_conflicts = 0;  // of those
 
@@ -42,6 +52,7 @@ struct controls {
 };
 controls& machine();
 bool is_to_fail(std::string_view call);
+inline void count_call(const char* name = __builtin_FUNCTION()) { ++machine().calls[name]; }
 
 // Runs `kernel` once for each thread of a grid.
 void run_grid(int blocks, int threads, std::size_t shared_bytes,

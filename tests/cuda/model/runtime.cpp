@@ -9,6 +9,7 @@
 #include <utility>
 #include <vector>
 
+#include "cuda/model/backlog.hpp"
 #include "cuda/model/memory.hpp"
 
 namespace model {
@@ -21,10 +22,10 @@ struct user_object {
 
 // A stream or a graph.
 struct work_queue {
-  std::vector<std::function<void()>> work;
-  bool is_stream = false;
+  std::shared_ptr<backlog> pending;  // of a stream
   int device = 0;
   // Of a graph.
+  std::vector<std::function<void()>> work{};
   std::vector<std::shared_ptr<user_object>> retained{};
   std::set<const void*> used_memory{};
   bool has_lost_memory = false;
@@ -37,7 +38,10 @@ constexpr int max_shared_bytes = 99 << 10;  // as on sm_86 and sm_89, which have
 struct device {
   controls switches;
   model::memory memory;
-  work_queue default_stream;
+  std::vector<std::shared_ptr<backlog>> backlogs = {std::make_shared<backlog>()};
+  work_queue default_stream{backlogs[0]};
+  std::vector<cudaStream_t> destroyed_streams;  // whose addresses new ones get
+  cudaStreamCaptureMode mode = cudaStreamCaptureModeGlobal;
   std::list<work_queue> queues;
   cudaStream_t captured = nullptr;
   cudaGraph_t capture = nullptr;
@@ -53,21 +57,31 @@ device& gpu() {
   return *only;
 }
 
-work_queue& queue_of(cudaStream_t stream) {
-  return stream != nullptr ? *stream : gpu().default_stream;
+const std::shared_ptr<backlog>& backlog_of(cudaStream_t stream) {
+  if (stream != nullptr && !stream->pending) fault("a stream is used after it was destroyed");
+  return (stream != nullptr ? *stream : gpu().default_stream).pending;
 }
 
-void drain(work_queue& queue) {
-  if (queue.work.empty()) return;
-  gpu().memory.while_open([&] {
-    for (const auto& each : std::exchange(queue.work, {})) each();
-  });
+void drain(backlog& stream) {
+  if (!stream.work.empty()) gpu().memory.while_open([&] { stream.run_to(stream.end()); });
+}
+
+void drain_all() {
+  for (const auto& each : gpu().backlogs) drain(*each);
+}
+
+bool is_captured(cudaStream_t stream) {
+  return gpu().capture != nullptr && stream == gpu().captured;
+}
+
+bool capture_forbids() {
+  return gpu().capture != nullptr && gpu().mode != cudaStreamCaptureModeRelaxed;
 }
 
 cudaError_t failure(cudaError_t status) { return gpu().last_error = status; }
 
 cudaError_t allocate(void** place, void* (memory::*from)(std::size_t), std::size_t bytes) {
-  if (gpu().capture != nullptr) return failure(cudaErrorStreamCaptureUnsupported);
+  if (capture_forbids()) return failure(cudaErrorStreamCaptureUnsupported);
   ++machine().allocator_calls;
   *place = (gpu().memory.*from)(bytes);
   return *place != nullptr ? cudaSuccess : failure(cudaErrorMemoryAllocation);
@@ -102,9 +116,11 @@ bool is_to_fail(std::string_view call) {
   return true;
 }
 
-void enqueue(cudaStream_t stream, std::function<void()> work) {
-  const bool is_captured = gpu().capture != nullptr && stream == gpu().captured;
-  (is_captured ? *gpu().capture : queue_of(stream)).work.push_back(std::move(work));
+void enqueue(cudaStream_t stream, std::function<void()> work, std::string_view kind, int count) {
+  machine().launches[kind] += count;
+  if (machine().only_counts) return;
+  if (is_captured(stream)) return gpu().capture->work.push_back(std::move(work));
+  backlog_of(stream)->work.push_back(std::move(work));
 }
 
 }  // namespace model
@@ -122,9 +138,13 @@ const char* cudaGetErrorString(cudaError_t status) {
   return status == cudaErrorMemoryAllocation ? "out of memory" : "unknown error";
 }
 
-cudaError_t cudaGetLastError() { return std::exchange(gpu().last_error, cudaSuccess); }
+cudaError_t cudaGetLastError() {
+  model::count_call();
+  return std::exchange(gpu().last_error, cudaSuccess);
+}
 
 cudaError_t cudaGetDeviceCount(int* count) {
+  model::count_call();
   if (const int status = model::machine().device_count_status; status != 0) {
     return failure(static_cast<cudaError_t>(status));
   }
@@ -133,22 +153,29 @@ cudaError_t cudaGetDeviceCount(int* count) {
 }
 
 cudaError_t cudaGetDevice(int* device) {
+  model::count_call();
+  if (const int status = model::machine().device_count_status; status != 0) {
+    return failure(static_cast<cudaError_t>(status));
+  }
   *device = gpu().current;
   return cudaSuccess;
 }
 
 cudaError_t cudaSetDevice(int device) {
+  model::count_call();
   if (device < 0 || device >= model::devices) return failure(cudaErrorInvalidValue);
   gpu().current = device;
   return cudaSuccess;
 }
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int /*device*/) {
+  model::count_call();
   *properties = {"the host model"};
   return cudaSuccess;
 }
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr which, int /*device*/) {
+  model::count_call();
   *value = 0;
   if (which == cudaDevAttrComputeCapabilityMajor) *value = 9;
   if (which == cudaDevAttrMultiProcessorCount) *value = model::multiprocessors;
@@ -156,7 +183,14 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr which, int /*devic
   return cudaSuccess;
 }
 
+cudaError_t cudaDeviceSynchronize() {
+  model::count_call();
+  model::drain_all();
+  return cudaSuccess;
+}
+
 cudaError_t cudaMalloc(void** memory, std::size_t bytes) {
+  model::count_call();
   const cudaError_t status = model::allocate(memory, &model::memory::allocate_on_device, bytes);
   if (status == cudaSuccess) gpu().device_of[*memory] = gpu().current;
   model::machine().live_allocations = std::ssize(gpu().device_of);
@@ -164,16 +198,16 @@ cudaError_t cudaMalloc(void** memory, std::size_t bytes) {
 }
 
 cudaError_t cudaMallocHost(void** memory, std::size_t bytes) {
+  model::count_call();
   return model::allocate(memory, &model::memory::allocate_pinned, bytes);
 }
 
 cudaError_t cudaFree(void* memory) {
+  model::count_call();
   if (gpu().capture != nullptr) model::fault("cudaFree while a stream is captured");
-  model::drain(gpu().default_stream);
-  for (model::work_queue& each : gpu().queues) {
-    if (each.is_stream) model::drain(each);
+  model::drain_all();
+  for (model::work_queue& each : gpu().queues)
     each.has_lost_memory = each.has_lost_memory || each.used_memory.contains(memory);
-  }
   ++model::machine().allocator_calls;
   if (memory != nullptr) gpu().memory.release(memory);
   gpu().device_of.erase(memory);
@@ -183,7 +217,14 @@ cudaError_t cudaFree(void* memory) {
 
 cudaError_t cudaFreeHost(void* memory) { return cudaFree(memory); }
 
+cudaError_t cudaMemGetInfo(std::size_t* free, std::size_t* total) {
+  model::count_call();
+  *free = *total = model::machine().memory_bytes[gpu().current];
+  return cudaSuccess;
+}
+
 cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* found, const void* pointer) {
+  model::count_call();
   const cudaMemoryType type = gpu().memory.type_of(pointer);
   // The devices are no peers.
   const bool is_elsewhere =
@@ -194,53 +235,107 @@ cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* found, const void* p
 }
 
 cudaError_t cudaMemsetAsync(void* memory, int value, std::size_t bytes, cudaStream_t stream) {
-  model::enqueue(stream, [=] { std::memset(memory, value, bytes); });
+  model::count_call();
+  model::enqueue(
+      stream, [=] { std::memset(memory, value, bytes); }, "memsets");
   return cudaSuccess;
 }
 
 // A source in the host's ordinary memory is read at once.
 cudaError_t cudaMemcpyAsync(void* target, const void* source, std::size_t bytes,
                             cudaMemcpyKind /*kind*/, cudaStream_t stream) {
+  model::count_call();
+  if (model::machine().only_counts && gpu().memory.type_of(target) != cudaMemoryTypeDevice)
+    std::memset(target, 0, bytes);
   if (gpu().memory.type_of(source) != cudaMemoryTypeUnregistered) {
-    model::enqueue(stream, [=] { std::memcpy(target, source, bytes); });
+    model::enqueue(
+        stream, [=] { std::memcpy(target, source, bytes); }, "copies");
   } else {
-    model::enqueue(stream, [target, staged = std::string(static_cast<const char*>(source), bytes)] {
-      std::memcpy(target, staged.data(), staged.size());
-    });
+    model::enqueue(
+        stream,
+        [target, staged = std::string(static_cast<const char*>(source), bytes)] {
+          std::memcpy(target, staged.data(), staged.size());
+        },
+        "copies");
   }
   return cudaSuccess;
 }
 
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned /*flags*/) {
-  *stream = &gpu().queues.emplace_back(model::work_queue{{}, true, gpu().current});
+  model::count_call();
+  auto& destroyed = gpu().destroyed_streams;
+  if (destroyed.empty()) destroyed.push_back(&gpu().queues.emplace_back());
+  *stream = destroyed.back();
+  destroyed.pop_back();
+  **stream = {gpu().backlogs.emplace_back(std::make_shared<model::backlog>()), gpu().current};
   return cudaSuccess;
 }
 
 cudaError_t cudaStreamDestroy(cudaStream_t stream) {
-  model::drain(*stream);
-  return model::destroy(stream);
+  model::count_call();
+  stream->pending = nullptr;
+  gpu().destroyed_streams.push_back(stream);
+  return cudaSuccess;
 }
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+  model::count_call();
   if (gpu().capture != nullptr) return failure(cudaErrorStreamCaptureUnsupported);
   if (model::is_to_fail("cudaStreamSynchronize")) return failure(cudaErrorUnknown);
-  model::drain(model::queue_of(stream));
+  model::drain(*model::backlog_of(stream));
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned /*flags*/) {
+  model::count_call();
+  *event = new model::event;
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventDestroy(cudaEvent_t event) {
+  model::count_call();
+  delete event;
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+  model::count_call();
+  if (model::is_captured(stream)) model::fault("an event is recorded in a capture");
+  *event = {model::backlog_of(stream), model::backlog_of(stream)->end()};
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventQuery(cudaEvent_t event) {
+  model::count_call();
+  if (model::capture_forbids()) model::fault("cudaEventQuery while a stream is captured");
+  return event->has_happened() ? cudaSuccess : cudaErrorNotReady;
+}
+
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned /*flags*/) {
+  model::count_call();
+  if (model::is_captured(stream)) model::fault("a capture waits for an event outside it");
+  if (!event->has_happened()) {
+    model::backlog_of(stream)->work.emplace_back(
+        [awaited = *event] { awaited.stream->run_to(awaited.place); });
+  }
   return cudaSuccess;
 }
 
 cudaError_t cudaFuncSetAttribute(const void* function, cudaFuncAttribute /*which*/, int value) {
+  model::count_call();
   if (value > model::max_shared_bytes) return failure(cudaErrorInvalidValue);
-  static_cast<const model::function*>(function)->max_shared_bytes = value;
+  static_cast<const model::function*>(function)->max_shared_bytes[gpu().current] = value;
   return cudaSuccess;
 }
 
 cudaError_t cudaLaunchKernel(const void* function, dim3 blocks, dim3 threads, void** arguments,
                              std::size_t shared_bytes, cudaStream_t stream) {
+  model::count_call();
   const auto& entry = *static_cast<const model::function*>(function);
   if (model::is_to_fail("cudaLaunchKernel")) return failure(cudaErrorUnknown);
   if (!model::is_current(stream)) return failure(cudaErrorInvalidResourceHandle);
   if (blocks.x == 0 || threads.x == 0 || std::cmp_greater(threads.x, entry.max_threads) ||
-      std::cmp_greater(shared_bytes, entry.max_shared_bytes)) {
+      std::cmp_greater(shared_bytes, entry.max_shared_bytes[gpu().current])) {
     return failure(cudaErrorInvalidValue);
   }
   model::machine().grids.push_back(blocks.x);
@@ -248,13 +343,24 @@ cudaError_t cudaLaunchKernel(const void* function, dim3 blocks, dim3 threads, vo
     model::for_each_pointer(entry, arguments[0],
                             [](const void* each) { gpu().capture->used_memory.insert(each); });
   }
-  model::enqueue(stream, [=, kernel = entry.bind(arguments)] {
-    model::run_grid(static_cast<int>(blocks.x), static_cast<int>(threads.x), shared_bytes, kernel);
-  });
+  model::enqueue(
+      stream,
+      [=, kernel = entry.bind(arguments)] {
+        model::run_grid(static_cast<int>(blocks.x), static_cast<int>(threads.x), shared_bytes,
+                        kernel);
+      },
+      "kernels");
+  return cudaSuccess;
+}
+
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
+  model::count_call();
+  std::swap(*mode, gpu().mode);
   return cudaSuccess;
 }
 
 cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode /*mode*/) {
+  model::count_call();
   if (stream == nullptr) return failure(cudaErrorStreamCaptureUnsupported);
   gpu().captured = stream;
   ++gpu().captures;
@@ -263,13 +369,15 @@ cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode /*
 }
 
 cudaError_t cudaStreamIsCapturing(cudaStream_t /*stream*/, cudaStreamCaptureStatus* status) {
+  model::count_call();
   *status = gpu().capture != nullptr ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
   return cudaSuccess;
 }
 
 cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatus* status,
                                      unsigned long long* id, cudaGraph_t* graph) {
-  const bool is_captured = gpu().capture != nullptr && stream == gpu().captured;
+  model::count_call();
+  const bool is_captured = model::is_captured(stream);
   *status = is_captured ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
   if (is_captured) *id = gpu().captures, *graph = gpu().capture;
   return cudaSuccess;
@@ -277,6 +385,7 @@ cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatu
 
 cudaError_t cudaUserObjectCreate(cudaUserObject_t* made, void* argument, void (*destroy)(void*),
                                  unsigned references, unsigned flags) {
+  model::count_call();
   if (references != 1 || flags != cudaUserObjectNoDestructorSync)
     return failure(cudaErrorInvalidValue);
   *made = new model::user_object{argument, destroy};
@@ -286,31 +395,42 @@ cudaError_t cudaUserObjectCreate(cudaUserObject_t* made, void* argument, void (*
 // Instances of the graph share its reference.
 cudaError_t cudaGraphRetainUserObject(cudaGraph_t graph, cudaUserObject_t object, unsigned count,
                                       unsigned flags) {
+  model::count_call();
   if (count != 1 || flags != cudaGraphUserObjectMove) return failure(cudaErrorInvalidValue);
   graph->retained.emplace_back(object);
   return cudaSuccess;
 }
 
 cudaError_t cudaStreamEndCapture(cudaStream_t /*stream*/, cudaGraph_t* graph) {
+  model::count_call();
   *graph = std::exchange(gpu().capture, nullptr);
   return cudaSuccess;
 }
 
 cudaError_t cudaGraphGetNodes(cudaGraph_t graph, void* /*nodes*/, std::size_t* count) {
+  model::count_call();
   *count = graph->work.size();
   return cudaSuccess;
 }
 
 cudaError_t cudaGraphInstantiate(cudaGraphExec_t* runnable, cudaGraph_t graph) {
+  model::count_call();
   *runnable = &gpu().queues.emplace_back(*graph);
   return cudaSuccess;
 }
 
 cudaError_t cudaGraphLaunch(cudaGraphExec_t runnable, cudaStream_t stream) {
+  model::count_call();
   if (runnable->has_lost_memory) model::fault("a graph uses memory that has been freed");
-  for (const auto& each : runnable->work) model::enqueue(stream, each);
+  for (const auto& each : runnable->work) model::enqueue(stream, each, "replayed");
   return cudaSuccess;
 }
 
-cudaError_t cudaGraphDestroy(cudaGraph_t graph) { return model::destroy(graph); }
-cudaError_t cudaGraphExecDestroy(cudaGraphExec_t runnable) { return model::destroy(runnable); }
+cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
+  model::count_call();
+  return model::destroy(graph);
+}
+cudaError_t cudaGraphExecDestroy(cudaGraphExec_t runnable) {
+  model::count_call();
+  return model::destroy(runnable);
+}

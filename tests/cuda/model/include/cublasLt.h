@@ -48,6 +48,8 @@ struct cublasLtMatrixLayoutOpaque_t {
   std::int64_t leading;
   std::int32_t batch = 1;
   std::int64_t batch_stride = 0;
+
+  bool operator==(const cublasLtMatrixLayoutOpaque_t&) const = default;
 };
 struct cublasLtMatmulDescOpaque_t {
   cublasOperation_t on_a;
@@ -57,10 +59,18 @@ struct cublasLtMatmulDescOpaque_t {
   const float* a_scale;
   const float* b_scale;
 };
-struct cublasLtMatmulPreferenceOpaque_t {};
-struct cublasLtMatmulAlgo_t {};
+struct cublasLtMatmulPreferenceOpaque_t {
+  std::uint64_t max_workspace_bytes;
+};
+// It suits only the product that it was chosen for.
+struct cublasLtMatmulAlgo_t {
+  cublasLtMatrixLayoutOpaque_t layouts[3];
+  cublasLtMatmulDescOpaque_t operation;
+  std::size_t workspace_bytes;
+};
 struct cublasLtMatmulHeuristicResult_t {
   cublasLtMatmulAlgo_t algo;
+  std::size_t workspaceSize;
 };
 using cublasLtMatrixLayout_t = cublasLtMatrixLayoutOpaque_t*;
 using cublasLtMatmulDesc_t = cublasLtMatmulDescOpaque_t*;

@@ -14,6 +14,7 @@ enum cudaError_t {
   cudaErrorInsufficientDriver = 35,
   cudaErrorNoDevice = 100,
   cudaErrorInvalidResourceHandle = 400,
+  cudaErrorNotReady = 600,
   cudaErrorStreamCaptureUnsupported = 900,
   cudaErrorUnknown = 999
 };
@@ -28,7 +29,8 @@ enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
 enum cudaMemcpyKind { cudaMemcpyDefault };
 enum cudaMemoryType { cudaMemoryTypeUnregistered, cudaMemoryTypeDevice, cudaMemoryTypeHost };
 enum cudaStreamCaptureStatus { cudaStreamCaptureStatusNone, cudaStreamCaptureStatusActive };
-enum cudaStreamCaptureMode { cudaStreamCaptureModeGlobal };
+enum cudaStreamCaptureMode { cudaStreamCaptureModeGlobal, cudaStreamCaptureModeRelaxed };
+inline constexpr unsigned cudaEventDisableTiming = 2;
 inline constexpr unsigned cudaStreamNonBlocking = 1;
 inline constexpr unsigned cudaUserObjectNoDestructorSync = 1;
 inline constexpr unsigned cudaGraphUserObjectMove = 1;
@@ -48,8 +50,10 @@ struct dim3 {
 namespace model {
 struct work_queue;
 struct user_object;
+struct event;
 }  // namespace model
 using cudaUserObject_t = model::user_object*;
+using cudaEvent_t = model::event*;
 using cudaStream_t = model::work_queue*;
 using cudaGraph_t = model::work_queue*;
 using cudaGraphExec_t = model::work_queue*;
@@ -63,10 +67,13 @@ cudaError_t cudaSetDevice(int device);
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device);
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr which, int device);
 
+cudaError_t cudaDeviceSynchronize();
+
 cudaError_t cudaMalloc(void** memory, std::size_t bytes);
 cudaError_t cudaMallocHost(void** memory, std::size_t bytes);
 cudaError_t cudaFreeHost(void* memory);
 cudaError_t cudaFree(void* memory);
+cudaError_t cudaMemGetInfo(std::size_t* free, std::size_t* total);
 cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* found, const void* pointer);
 cudaError_t cudaMemsetAsync(void* memory, int value, std::size_t bytes, cudaStream_t stream);
 cudaError_t cudaMemcpyAsync(void* target, const void* source, std::size_t bytes,
@@ -79,6 +86,13 @@ cudaError_t cudaFuncSetAttribute(const void* function, cudaFuncAttribute which, 
 cudaError_t cudaLaunchKernel(const void* function, dim3 blocks, dim3 threads, void** arguments,
                              std::size_t shared_bytes, cudaStream_t stream);
 
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags);
+cudaError_t cudaEventDestroy(cudaEvent_t event);
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream);
+cudaError_t cudaEventQuery(cudaEvent_t event);
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned flags);
+
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode);
 cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode mode);
 cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status);
 cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatus* status,
@@ -113,11 +127,12 @@ struct function {
   int max_threads;
   std::size_t argument_bytes;
   std::function<void()> (*bind)(void** arguments);
-  mutable int max_shared_bytes = 48 << 10;
+  mutable int max_shared_bytes[devices] = {48 << 10, 48 << 10};
 };
 
-// Runs `work` when the stream is next waited for.
-void enqueue(cudaStream_t stream, std::function<void()> work);
+// Runs `work` when the stream is next waited for. On hardware it is `count` launches.
+void enqueue(cudaStream_t stream, std::function<void()> work, std::string_view kind = "others",
+             int count = 1);
 
 // The build rewrites `kernel<<<shape>>>(arguments)` as `model::chevrons{shape}(kernel, arguments)`.
 struct chevrons {

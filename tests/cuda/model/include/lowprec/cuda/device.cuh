@@ -97,10 +97,12 @@ template <class Key>
 cudaError_t sort_keys(void* scratch, std::size_t& bytes, const Key* keys, Key* sorted,
                       std::int64_t count, int bits, cudaStream_t stream) {
   if (scratch == nullptr) return bytes = 1, cudaSuccess;
-  model::enqueue(stream, [=] {
+  const auto sort = [=] {
     std::sort(sorted, std::copy_n(keys, count, sorted));
     if (sorted[count - 1] >> bits != 0) model::fault("a key has more bits than were sorted");
-  });
+  };
+  // CUB clears two arrays, counts and scans the digits, and then clears and sweeps for each byte.
+  model::enqueue(stream, sort, "CUB", 4 + 2 * ((bits + 7) / 8));
   return cudaSuccess;
 }
 
