@@ -3,12 +3,8 @@
 
 #include "support/training.hpp"
 
-TEST_CASE("memory that the device cannot reach is refused by name") {
-  int shares_host_memory = 0;
-  CUDA_CALL(cudaDeviceGetAttribute(&shares_host_memory,
-                                   cudaDevAttrPageableMemoryAccessUsesHostPageTables, 0));
-  if (shares_host_memory != 0) return;
-
+TEST_CASE("memory that the device cannot reach is refused by name" *
+          doctest::skip(test::attribute(cudaDevAttrPageableMemoryAccessUsesHostPageTables) != 0)) {
   const auto exec = test::exec();
   std::vector<float> host_memory(16);
   auto memory = test::filled<float>(16, 1);

@@ -230,8 +230,8 @@ TEST_CASE_TEMPLATE("micro-batches and missing gradients differ between ranks", O
   CHECK(run.mean_weight() == -3);
 }
 
-TEST_CASE_TEMPLATE("ranks that differ all get an error", Over, TRANSPORTS) {
-  if (rank_count() == 1) return;
+TEST_CASE_TEMPLATE("ranks that differ all get an error" * doctest::test_suite("several ranks"),
+                   Over, TRANSPORTS) {
   test::one_tensor<lp::fp32, lp::sgd> longer(own_rank() == 1 ? 4 : 3, 1, {});
   CHECK_REFUSED("rank 1 has 'w' [4] of floats in group 0 where rank 0 has 'w' [3]",
                 lp::distribute(longer.opt, Over::ranks()));
@@ -255,8 +255,9 @@ TEST_CASE_TEMPLATE("ranks that differ all get an error", Over, TRANSPORTS) {
   CHECK_REFUSED("rank 1 has lr = 1 where rank 0 has lr = 0", narrower.step(1));
 }
 
-TEST_CASE_TEMPLATE("whatever would part the replicas throws on all of them", Over, TRANSPORTS) {
-  if (rank_count() == 1) return;
+TEST_CASE_TEMPLATE("whatever would part the replicas throws on all of them" *
+                       doctest::test_suite("several ranks"),
+                   Over, TRANSPORTS) {
   using tensor = test::one_tensor<lp::mixed_fp16, lp::sgd>;
   // `on_rank_1` may change a run, or the options of its step.
   const auto refuses = [](const std::string& words, const auto& on_rank_1) {
@@ -389,7 +390,9 @@ int main(int argc, char** argv) {
     return MPI_Finalize(), 77;
   cudaSetDevice(own_rank());
 #endif
-  const int status = doctest::Context(argc, argv).run();
+  doctest::Context cases(argc, argv);
+  if (rank_count() == 1) cases.addFilter("test-suite-exclude", "several ranks");
+  const int status = cases.run();
   MPI_Finalize();
   return status;
 }
