@@ -34,12 +34,7 @@ START_RANKS = Path(__file__).resolve().parents[1] / "common/start_ranks"
 Job = dict[str, Any]  # as main.cpp reads it
 
 
-def free_bytes(flags: argparse.Namespace) -> int:
-    if flags.memory_budget:
-        return int(flags.memory_budget) * 10**6
-    if flags.device == "gpu":
-        query = ["nvidia-smi", "--query-gpu=memory.free", "--format=csv,noheader,nounits"]
-        return sum(map(int, subprocess.check_output(query).split()[: flags.ranks])) << 20
+def free_host_bytes() -> int:
     limits = [psutil.virtual_memory().available, resource.getrlimit(resource.RLIMIT_AS)[0]]
     limits += [each - psutil.Process().memory_info().rss for each in cgroup_limits()]
     return int(min(each for each in limits if each > 0))
@@ -113,7 +108,15 @@ class Command:
         shaping = [flags.batch_size, flags.lr, sorted(flags.keep_as_stored), flags.optimizer]
         shaping += [float(flags.lora_alpha), flags.base]
         self.job["fingerprint"] = zlib.crc32(str(shaping).encode(), zlib.crc32(tokens))
-        self.job["memory_budget"] = free_bytes(flags) - flags.ranks * len(tokens)
+        self.job["memory_budget"] = self.free_bytes() - flags.ranks * len(tokens)
+
+    def free_bytes(self) -> int:
+        if self.flags.memory_budget:
+            return int(self.flags.memory_budget) * 10**6
+        if self.flags.device == "gpu":
+            # The program sees the very devices that it will train on. nvidia-smi lists them all.
+            return int(self.ask("measure gpu memory"))
+        return free_host_bytes()
 
     def read(self, path: Path) -> Corpus:
         flags = self.flags

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <cstddef>
 #include <cstdint>
 #include <map>
 #include <memory>
@@ -23,14 +24,19 @@ struct batch {
   lp::index_t length;
 };
 
+struct step_outcome {
+  float loss;
+  bool is_applied;
+};
+
 class learner {
  public:
   virtual ~learner() = default;
 
-  // The mean over the labels that count.
-  virtual float loss(const batch& part, nn::phase phase) = 0;
-  // On `weight` times the latest loss. Returns whether it was applied.
-  virtual bool step(float weight) = 0;
+  // The mean over the labels that count, in evaluation.
+  virtual float loss(const batch& part) = 0;
+  // On `weight` times the loss.
+  virtual step_outcome step(const batch& part, float weight) = 0;
   // Of the token that follows these, which follow `cached` earlier ones.
   virtual std::vector<float> next_logits(const std::vector<std::int32_t>& tokens,
                                          lp::index_t cached) = 0;
@@ -58,5 +64,8 @@ inline std::map<std::array<std::string, 3>, learner_maker>& learners() {
   static std::map<std::array<std::string, 3>, learner_maker> all;
   return all;
 }
+
+// The memory that so many ranks have on their GPUs. Null in a build for the CPU alone.
+inline std::size_t (*free_gpu_bytes)(int rank_count) = nullptr;
 
 }  // namespace finetune

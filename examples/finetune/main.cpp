@@ -176,12 +176,12 @@ class run {
     const auto start = std::chrono::steady_clock::now();
     const std::vector<std::size_t> chosen = draw_batch();
     const auto [part, weight] = share_of(training_, chosen);
-    const float loss = team_.mean(weight * learner_->loss(part, nn::phase::training));
-    const bool is_applied = learner_->step(weight);
+    const step_outcome own = learner_->step(part, weight);
+    const float loss = team_.mean(weight * own.loss);
     const std::chrono::duration<double, std::milli> time = std::chrono::steady_clock::now() - start;
     tell("step", {{"step", ++steps_},
                   {"loss", loss},
-                  {"applied", is_applied},
+                  {"applied", own.is_applied},
                   {"ms", time.count()},
                   {"samples", chosen}});
   }
@@ -196,7 +196,7 @@ class run {
       std::iota(chosen.begin(), chosen.end(), first);
       const auto [part, weight] = share_of(validation_, chosen);
       const auto counted = static_cast<double>(validation_.counted_labels(chosen));
-      sum += counted * double{team_.mean(weight * learner_->loss(part, nn::phase::evaluation))};
+      sum += counted * double{team_.mean(weight * learner_->loss(part))};
       labels += counted;
       tell("validating", {{"done", first + chosen.size()}, {"loss", sum / labels}});
     }
@@ -262,9 +262,17 @@ void check_paths(const json& job) {
   std::cout << json();
 }
 
+void measure_gpu_memory(int ranks) {
+  if (free_gpu_bytes == nullptr)
+    throw std::runtime_error(
+        "--device gpu: this build is for the CPU; with nvcc, scripts/demo makes one for a GPU");
+  std::cout << json(free_gpu_bytes(ranks));
+}
+
 // command.py asks for all but the training before it fetches the weights.
 void perform(const json& job) {
   if (job["task"] == "check paths") return check_paths(job);
+  if (job["task"] == "measure gpu memory") return measure_gpu_memory(job["ranks"]);
   const model_config config = read_config(job["config"]);
   if (job["task"] == "describe") {
     std::cout << json{{"vocabulary", config.vocabulary},

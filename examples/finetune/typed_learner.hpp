@@ -1,4 +1,4 @@
-// The training step, under any policy.
+// The learner of one model, policy and device.
 #pragma once
 
 #include <memory>
@@ -6,10 +6,10 @@
 #include <vector>
 
 #include "common/example.hpp"
-#include "common/optimizers.hpp"
 #include "finetune/gpt2.hpp"
 #include "finetune/learner.hpp"
 #include "finetune/llama.hpp"
+#include "finetune/trainer.hpp"
 
 namespace finetune {
 
@@ -33,11 +33,7 @@ class typed_learner final : public learner {
  public:
   typed_learner(const model_config& config, const model_settings& chosen,
                 const examples::settings& run, const Exec& exec)
-      : model_(config, chosen, exec),
-        optimizer_({.lr = run.lr}, {}, chosen.seed, exec),
-        tokens_(0, exec),
-        positions_(0, exec),
-        labels_(0, exec) {
+      : trainer_(config, chosen, run.lr, exec), last_logits_(0, exec) {
     if (chosen.lora_rank > 0) {
       model_.requires_grad(false);
       for_each_adapted([](auto& layer) {
@@ -48,24 +44,26 @@ class typed_learner final : public learner {
     model_.add_to(optimizer_);
   }
 
-  float loss(const batch& part, nn::phase phase) override {
-    model_.lm_head.forward(forward(part.tokens, {part.length, phase}), sent(part.labels, labels_),
-                           phase);
+  float loss(const batch& part) override {
+    trainer_.stage(part);
+    trainer_.launch_loss(nn::phase::evaluation);
     return model_.lm_head.value();
   }
 
-  bool step(float weight) override {
-    model_.backward(model_.lm_head.backward(optimizer_.primary.loss_scale_ptr(), weight));
-    if (!watchers_.empty()) watchers_[0].observe_layers(model_);
-    return optimizer_.step({.clip_norm = 1}).applied();
+  step_outcome step(const batch& part, float weight) override {
+    trainer_.stage(part);
+    trainer_.launch_step(weight);
+    return trainer_.outcome();
   }
 
   std::vector<float> next_logits(const std::vector<std::int32_t>& tokens,
                                  lp::index_t cached) override {
-    const auto hidden = forward(tokens, {std::ssize(tokens), nn::phase::evaluation, true, cached});
+    trainer_.stage({tokens, {}, std::ssize(tokens)}, cached);
+    const auto hidden =
+        trainer_.launch_forward({std::ssize(tokens), nn::phase::evaluation, true, cached});
     const auto logits =
         model_.lm_head.logits(lp::view(&hidden(hidden.extent(0) - 1, 0), 1, hidden.extent(1)));
-    lp::convert(tokens_.executor(), logits, last_logits_.shaped(logits.shape()));
+    lp::convert(last_logits_.executor(), logits, last_logits_.shaped(logits.shape()));
     std::vector<float> on_host(static_cast<std::size_t>(logits.size()));
     last_logits_.copy_to(on_host.data(), on_host.size());
     return on_host;
@@ -103,7 +101,7 @@ class typed_learner final : public learner {
     optimizer_.for_each([&](auto& each) { lp::distribute(each, team); });
   }
   std::vector<lp::diagnostics> watch(const std::string& name) override {
-    return watchers_ = optimizer_.watch(name);
+    return trainer_.watch(name);
   }
   std::uint64_t seed() const override { return optimizer_.primary.seed(); }
 
@@ -114,34 +112,17 @@ class typed_learner final : public learner {
     });
   }
 
-  static indices sent(const std::vector<std::int32_t>& values,
-                      lp::buffer<std::int32_t, Exec>& memory) {
-    const indices there = memory.shaped({std::ssize(values)});
-    memory.copy_from(values.data(), values.size());
-    return there;
-  }
-
-  activations<P> forward(const std::vector<std::int32_t>& tokens, const pass& now) {
-    std::vector<std::int32_t> positions;
-    while (positions.size() < tokens.size())
-      positions.push_back(
-          static_cast<std::int32_t>(now.cached + std::ssize(positions) % now.length));
-    return model_.forward(sent(tokens, tokens_), sent(positions, positions_), now);
-  }
-
-  Model model_;
-  examples::optimizers<P, lp::adamw, Exec> optimizer_;
-  std::vector<lp::diagnostics> watchers_;
-  lp::buffer<std::int32_t, Exec> tokens_;
-  lp::buffer<std::int32_t, Exec> positions_;
-  lp::buffer<std::int32_t, Exec> labels_;
-  lp::buffer<float, Exec> last_logits_{0, tokens_.executor()};
+  trainer<Model, P, Exec> trainer_;
+  Model& model_ = trainer_.model;
+  examples::optimizers<P, lp::adamw, Exec>& optimizer_ = trainer_.optimizer;
+  lp::buffer<float, Exec> last_logits_;
 };
 
 template <class P, class Base, class Device>
 struct offer {
   offer(const char* precision, const char* base) noexcept {
     learners()[{Device::name, precision, base}] = make;
+    if constexpr (requires { Device::free_bytes(1); }) free_gpu_bytes = Device::free_bytes;
   }
 
   static std::unique_ptr<learner> make(const model_config& config, const model_settings& for_model,

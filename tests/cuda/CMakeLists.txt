@@ -6,8 +6,8 @@ if(CMAKE_BUILD_TYPE STREQUAL Lint) # the shared cases are linted once, for the C
 endif()
 list(TRANSFORM op_cases PREPEND ../)
 list(TRANSFORM training_cases PREPEND ../)
-list(APPEND op_cases product_test.cpp)
-list(APPEND training_cases graph_test.cpp runtime_test.cpp)
+list(APPEND op_cases product_test.cpp cublaslt_test.cpp)
+list(APPEND training_cases graph_test.cpp runtime_test.cpp finetune_test.cpp)
 
 # Writes a file that includes the others. CMake has unity builds for CUDA only from 3.31.
 function(unite name)
@@ -48,8 +48,8 @@ function(add_modelled_source program source)
   target_link_libraries(${program} PRIVATE gpu_model)
 endfunction()
 
-unite(model_ops.cpp ${op_cases} model_test.cpp mutation_test.cpp)
-unite(model_training.cpp ${training_cases} launch_shapes_test.cpp smoke_test.cpp)
+unite(model_ops.cpp ${op_cases} model_test.cpp mutation_test.cpp host_side_test.cpp)
+unite(model_training.cpp ${training_cases} launch_shapes_test.cpp step_count_test.cpp smoke_test.cpp)
 add_executable(model_tests model_training.cpp model_ops.cpp)
 optimise_at(1 ${CMAKE_CURRENT_BINARY_DIR}/model_training.cpp)
 add_modelled_source(model_tests user_kernel_test.cu)

@@ -3,6 +3,7 @@
 import gzip
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -84,11 +85,26 @@ class Training(Running):
     def test_a_gpu_trains_as_the_cpu_does(self):
         text = self.file("short.txt", TEXT.read_text()[500:700])
         flags = ["--data", text, "--context", 8, "--batch-size", 2, "--sample", 2, "--recompute"]
-        flags += ["--precision", "lean", "--memory-budget", 1000]
+        flags += ["--precision", "lean"]
         gpt2, llama = self.model("gpt2", **DROPOUT), self.model("llama")
         for model in ([gpt2], [llama], [llama, *LORA, "--optimizer", "muon"]):
             on_gpu = self.losses("--model", *model, *flags, "--device", "gpu")
             self.assert_close(on_gpu, self.losses("--model", *model, *flags), 0.02)
+
+    @unittest.skipUnless(os.environ.get("HAS_GPU"), "needs a GPU, or its model")
+    def test_the_budget_on_a_gpu_is_what_the_program_finds_free(self):
+        flags = ["--model", self.model("llama", num_hidden_layers=10**7), "--device", "gpu"]
+        with mock.patch.dict(os.environ, PATH=""):  # so that nvidia-smi cannot answer
+            self.assert_refused("MiB of memory, and has", *flags)
+
+    def test_a_run_without_a_visible_device_ends_before_the_weights_are_fetched(self):
+        if os.environ.get("HAS_GPU") and not shutil.which("nvidia-smi"):
+            self.skipTest("the model of a GPU has no environment")
+        with (
+            mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=""),
+            mock.patch("command.Command.fetch_weights", side_effect=AssertionError),
+        ):
+            self.assert_refused("gpu: ", "--model", self.model("llama"), "--device", "gpu")
 
     def test_a_ruined_or_finished_run_replaces_nothing(self):
         saved = self.folder() / "run"
