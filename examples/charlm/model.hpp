@@ -28,38 +28,33 @@ struct transformer_block : transformer_shape, nn::module<transformer_block<P, Ex
   nn::linear<P, Exec> qkv;
   nn::causal_attention<P, Exec> attention;
   nn::linear<P, Exec> attproj;
-  nn::residual<P, Exec> residual1;
   nn::layer_norm<P, Exec> ln2;
   nn::linear<P, Exec> fc;
   nn::gelu<P, Exec> gelu;
   nn::linear<P, Exec> fcproj;
-  nn::residual<P, Exec> residual2;
 
   transformer_block(const std::string& name, const Exec& exec)
       : ln1(name + ".ln1", width, {}, exec),
         qkv(name + ".qkv", width, 3 * width, {}, exec),
         attention(name + ".attention", heads, exec),
         attproj(name + ".attproj", width, width, {}, exec),
-        residual1(name + ".residual1", exec),
         ln2(name + ".ln2", width, {}, exec),
         fc(name + ".fc", width, 4 * width, {}, exec),
         gelu(name + ".gelu", exec),
-        fcproj(name + ".fcproj", 4 * width, width, {}, exec),
-        residual2(name + ".residual2", exec) {}
+        fcproj(name + ".fcproj", 4 * width, width, {}, exec) {}
 
   auto parts() { return std::tie(ln1, qkv, attproj, ln2, fc, fcproj); }
 
-  activations<P> forward(activations<P> x, lp::index_t length, nn::phase phase) {
+  nn::residual_stream<P> forward(nn::residual_stream<P> x, lp::index_t length, nn::phase phase) {
     const auto attended = attention.forward(qkv.forward(ln1.forward(x), phase), length);
-    x = residual1.forward(x, attproj.forward(attended, phase));
+    x += attproj.forward(attended, phase);
     const auto hidden = gelu.forward(fc.forward(ln2.forward(x), phase));
-    return residual2.forward(x, fcproj.forward(hidden, phase));
+    return x + fcproj.forward(hidden, phase);
   }
 
   activations<P> backward(activations<P> dy) {
-    dy = residual2.backward(dy, ln2.backward(fc.backward(gelu.backward(fcproj.backward(dy)))));
-    return residual1.backward(dy,
-                              ln1.backward(qkv.backward(attention.backward(attproj.backward(dy)))));
+    dy = ln2.backward_and_add(fc.backward(gelu.backward(fcproj.backward(dy))), dy);
+    return ln1.backward_and_add(qkv.backward(attention.backward(attproj.backward(dy))), dy);
   }
 };
 

@@ -14,14 +14,12 @@ struct gpt2_block : nn::module<gpt2_block<P, Base, Exec>> {
   self_attention<P, Exec> attention;
   linear<P, Base, Exec> attn_proj;
   nn::dropout<P, Exec> attn_drop;
-  nn::residual<P, Exec> residual1;
 
   nn::layer_norm<P, Exec> ln_2;
   linear<P, Base, Exec> c_fc;
   nn::gelu_tanh<P, Exec> gelu;
   linear<P, Base, Exec> mlp_proj;
   nn::dropout<P, Exec> mlp_drop;
-  nn::residual<P, Exec> residual2;
 
   gpt2_block(const std::string& name, const model_config& c, const model_settings& chosen,
              const Exec& exec)
@@ -32,33 +30,31 @@ struct gpt2_block : nn::module<gpt2_block<P, Base, Exec>> {
         attn_proj(
             projection<P, Base>(name + ".attn.c_proj", c.width, {c.width}, true, chosen, exec)),
         attn_drop(name + ".attn.dropout", c.residual_dropout, {.seed = chosen.seed}, exec),
-        residual1(name + ".residual1", exec),
         ln_2(name + ".ln_2", c.width, {c.eps}, exec),
         c_fc(projection<P, Base>(name + ".mlp.c_fc", c.width, {c.mlp_width}, true, chosen, exec)),
         gelu(name + ".mlp.gelu", exec),
         mlp_proj(
             projection<P, Base>(name + ".mlp.c_proj", c.mlp_width, {c.width}, true, chosen, exec)),
-        mlp_drop(name + ".mlp.dropout", c.residual_dropout, {.seed = chosen.seed}, exec),
-        residual2(name + ".residual2", exec) {}
+        mlp_drop(name + ".mlp.dropout", c.residual_dropout, {.seed = chosen.seed}, exec) {}
 
   auto parts() {
     return std::tie(ln_1, c_attn, attention, attn_proj, attn_drop, ln_2, c_fc, mlp_proj, mlp_drop);
   }
 
-  activations<P> forward(activations<P> x, const pass& now) {
+  stream<P> forward(stream<P> x, const pass& now) {
     activations<P> h = attention.forward(c_attn.forward(ln_1.forward(x), now.phase), now);
-    x = residual1.forward(x, attn_drop.forward(attn_proj.forward(h, now.phase), now.phase));
+    x += attn_drop.forward(attn_proj.forward(h, now.phase), now.phase);
 
     h = gelu.forward(c_fc.forward(ln_2.forward(x), now.phase));
-    return residual2.forward(x, mlp_drop.forward(mlp_proj.forward(h, now.phase), now.phase));
+    return x + mlp_drop.forward(mlp_proj.forward(h, now.phase), now.phase);
   }
 
   activations<P> backward(activations<P> dy) {
     activations<P> dh = gelu.backward(mlp_proj.backward(mlp_drop.backward(dy)));
-    dy = residual2.backward(dy, ln_2.backward(c_fc.backward(dh)));
+    dy = ln_2.backward_and_add(c_fc.backward(dh), dy);
 
     dh = attention.backward(attn_proj.backward(attn_drop.backward(dy)));
-    return residual1.backward(dy, ln_1.backward(c_attn.backward(dh)));
+    return ln_1.backward_and_add(c_attn.backward(dh), dy);
   }
 };
 

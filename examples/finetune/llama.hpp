@@ -14,13 +14,11 @@ struct llama_block : nn::module<llama_block<P, Base, Exec>> {
   nn::rotary_embedding<P, Exec> rope;
   self_attention<P, Exec> attention;
   linear<P, Base, Exec> o_proj;
-  nn::residual<P, Exec> residual1;
 
   nn::rms_norm<P, Exec> post_attention_layernorm;
   linear<P, Base, Exec> gate_up_proj;
   nn::swiglu<P, Exec> swiglu;
   linear<P, Base, Exec> down_proj;
-  nn::residual<P, Exec> residual2;
 
   llama_block(const std::string& name, const model_config& c, const model_settings& chosen,
               const nn::rotary_table<Exec>& angles, const Exec& exec)
@@ -32,35 +30,33 @@ struct llama_block : nn::module<llama_block<P, Base, Exec>> {
         attention(name + ".self_attn", c, chosen, exec),
         o_proj(projection<P, Base>(name + ".self_attn.o_proj", c.query_width(), {c.width},
                                    c.output_bias, chosen, exec)),
-        residual1(name + ".residual1", exec),
         post_attention_layernorm(name + ".post_attention_layernorm", c.width, {c.eps}, exec),
         gate_up_proj(projection<P, Base>(name + ".mlp.gate_up_proj", c.width,
                                          {c.mlp_width, c.mlp_width}, c.mlp_bias, chosen, exec)),
         swiglu(name + ".swiglu", exec),
         down_proj(projection<P, Base>(name + ".mlp.down_proj", c.mlp_width, {c.width}, c.mlp_bias,
-                                      chosen, exec)),
-        residual2(name + ".residual2", exec) {}
+                                      chosen, exec)) {}
 
   auto parts() {
     return std::tie(input_layernorm, qkv_proj, attention, o_proj, post_attention_layernorm,
                     gate_up_proj, down_proj);
   }
 
-  activations<P> forward(activations<P> x, const pass& now) {
+  stream<P> forward(stream<P> x, const pass& now) {
     activations<P> h = qkv_proj.forward(input_layernorm.forward(x), now.phase);
     h = attention.forward(rope.forward(h, now.length, now.cached), now);
-    x = residual1.forward(x, o_proj.forward(h, now.phase));
+    x += o_proj.forward(h, now.phase);
 
     h = gate_up_proj.forward(post_attention_layernorm.forward(x), now.phase);
-    return residual2.forward(x, down_proj.forward(swiglu.forward(h), now.phase));
+    return x + down_proj.forward(swiglu.forward(h), now.phase);
   }
 
   activations<P> backward(activations<P> dy) {
     activations<P> dh = gate_up_proj.backward(swiglu.backward(down_proj.backward(dy)));
-    dy = residual2.backward(dy, post_attention_layernorm.backward(dh));
+    dy = post_attention_layernorm.backward_and_add(dh, dy);
 
     dh = qkv_proj.backward(rope.backward(attention.backward(o_proj.backward(dy))));
-    return residual1.backward(dy, input_layernorm.backward(dh));
+    return input_layernorm.backward_and_add(dh, dy);
   }
 };
 

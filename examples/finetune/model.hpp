@@ -18,6 +18,8 @@ namespace nn = lowprec::nn;
 // A row for each position of each sequence.
 template <class P>
 using activations = lp::array_view<const typename P::activation, 2>;
+template <class P>
+using stream = nn::residual_stream<P>;
 using indices = lp::array_view<const std::int32_t, 1>;
 
 struct model_settings {

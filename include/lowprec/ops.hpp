@@ -20,6 +20,7 @@
 #include "lowprec/ops/fill.hpp"
 #include "lowprec/ops/gemm.hpp"
 #include "lowprec/ops/launch.hpp"
+#include "lowprec/ops/norm.hpp"
 #include "lowprec/ops/prepacked.hpp"
 #include "lowprec/ops/prepared_gemm.hpp"
 #include "lowprec/ops/quantize.hpp"

@@ -122,7 +122,8 @@ TEST_CASE(
   };
   const auto per_row_of_a_block = [&](bool recompute) {
     const auto of_a_block = [&](lp::index_t count) {
-      return bytes(recompute, 2, count) - bytes(recompute, 1, count);
+      // The second block also costs the gradient that one block hands to the next.
+      return bytes(recompute, 3, count) - bytes(recompute, 2, count);
     };
     return (of_a_block(rows) - of_a_block(rows / 2)) / (rows / 2);
   };

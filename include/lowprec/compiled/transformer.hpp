@@ -21,15 +21,16 @@
   LOWPREC_DETAIL_KERNEL(declare, swiglu_kernel<T>) \
   LOWPREC_DETAIL_KERNEL(declare, swiglu_backward_kernel<T>) \
   LOWPREC_DETAIL_KERNEL(declare, rotary_kernel<T>) \
-  LOWPREC_DETAIL_KERNEL(declare, layer_norm_kernel<T>) \
-  LOWPREC_DETAIL_KERNEL(declare, layer_norm_backward_kernel<T>) \
-  LOWPREC_DETAIL_KERNEL(declare, band_sums_kernel<layer_norm_parameter_sums<T>>) \
-  LOWPREC_DETAIL_KERNEL(declare, column_totals_kernel<layer_norm_parameter_sums<T>>)
+  LOWPREC_DETAIL_KERNEL(declare, row_norm_kernel<T, true>) \
+  LOWPREC_DETAIL_KERNEL(declare, row_norm_kernel<T, false>) \
+  LOWPREC_DETAIL_KERNEL(declare, row_norm_backward_kernel<T, true>) \
+  LOWPREC_DETAIL_KERNEL(declare, row_norm_backward_kernel<T, false>)
 
 #define LOWPREC_DETAIL_TRANSFORMER(declare) \
   LOWPREC_DETAIL_TRANSFORMER_OF(declare, float) \
   LOWPREC_DETAIL_TRANSFORMER_OF(declare, half) \
   LOWPREC_DETAIL_TRANSFORMER_OF(declare, bfloat16) \
+  LOWPREC_DETAIL_KERNEL(declare, norm_totals_kernel) \
   LOWPREC_DETAIL_KERNEL(declare, softmax_gradient_kernel<float, half>) \
   LOWPREC_DETAIL_KERNEL(declare, softmax_gradient_kernel<float, bfloat16>)
 // clang-format on

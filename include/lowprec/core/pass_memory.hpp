@@ -32,9 +32,12 @@ class arena {
   // What lasts no longer than this is returned by `reclaim`.
   void reclaim_up_to(lifetime longest) { reclaimed_ = longest; }
 
-  void reclaim() {
-    for (std::size_t i = 0; i < used_; ++i)
-      loans_[i].is_returned = loans_[i].memory.record()->is_temporary;
+  // What one block hands to the next is spared, until the next call.
+  void reclaim(const shared_record& spared = {}) {
+    for (std::size_t i = 0; i < used_; ++i) {
+      const shared_record& record = loans_[i].memory.record();
+      loans_[i].is_returned = record->is_temporary && record != spared;
+    }
   }
 
   tracked_buffer<std::byte, Exec>& lend(index_t bytes, lifetime wanted) {

@@ -7,7 +7,7 @@
 
 #include "lowprec/nn/layer.hpp"
 #include "lowprec/number/lane_math.hpp"
-#include "lowprec/ops/launch.hpp"
+#include "lowprec/ops/rows.hpp"
 
 namespace lowprec {
 namespace detail {
@@ -143,8 +143,9 @@ struct swiglu_kernel {
   template <class Team>
   LOWPREC_LANEWISE void operator()(const Team& team, index_t row) const {
     const T* const gate = x + 2 * row * width;
-    team.each(0, width, [&](const typename Team::cursor& at) LOWPREC_INLINE {
-      at.store(y + row * width, silu_function::at(at.load(gate)).value * at.load(gate + width));
+    each_in_row(team, width, are_aligned(x, y), [&](const auto& at) LOWPREC_INLINE {
+      const auto up = at.load(gate + width);
+      at.store(y + row * width, silu_function::at(at.load(gate)).value * up);
     });
   }
 };
@@ -160,10 +161,11 @@ struct swiglu_backward_kernel {
   LOWPREC_LANEWISE void operator()(const Team& team, index_t row) const {
     const index_t gate = 2 * row * width;
     const index_t up = gate + width;
-    team.each(0, width, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+    each_in_row(team, width, are_aligned(x, dy, dx.data), [&](const auto& at) LOWPREC_INLINE {
       const auto gradient = at.load(dy + row * width);
+      const auto through_up = gradient * at.load(x + up);
       const auto silu = silu_function::at(at.load(x + gate));
-      dx.from(gate).put(at, gradient * at.load(x + up) * silu.slope);
+      dx.from(gate).put(at, through_up * silu.slope);
       dx.from(up).put(at, gradient * silu.value);
     });
   }

@@ -7,21 +7,9 @@
 #pragma once
 
 #include "lowprec/core/buffer.hpp"
-#include "lowprec/ops/launch.hpp"
+#include "lowprec/ops/rows.hpp"
 
 namespace lowprec::detail {
-
-// An array as rows along its last axis.
-struct row_shape {
-  index_t rows = 0;
-  index_t columns = 0;
-
-  template <class View>
-  static row_shape of(const View& array) {
-    const index_t columns = array.extent(View::rank - 1);
-    return {columns == 0 ? 0 : array.size() / columns, columns};
-  }
-};
 
 template <class Job>
 concept has_two_sums = requires(const Job& job) {

@@ -59,12 +59,19 @@ struct embedding_backward_kernel {
   template <class Team>
   LOWPREC_LANEWISE void operator()(const Team& team, index_t entry) const {
     const index_t first = uses_before(entry);
-    index_t end = first;
-    while (end < rows && row_of(end, entry) < rows) ++end;
-    if (gradient.adds && first == end) return;
-    team.each(0, columns, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+    const bool is_used = first < rows && row_of(first, entry) < rows;
+    if (gradient.adds && !is_used) return;
+    const index_t end = is_used ? uses_before(entry + 1) : first;
+    each_in_row(team, columns, are_aligned(dy, gradient.data), [&](const auto& at) LOWPREC_INLINE {
+      const auto use = [&](index_t i)
+                           LOWPREC_INLINE { return at.load(dy + row_of(i, entry) * columns); };
       typename Team::lanes sum = 0.0F;
-      for (index_t i = first; i < end; ++i) sum = sum + at.load(dy + row_of(i, entry) * columns);
+      index_t i = first;
+      // Padding can be half of a batch, and a GPU would wait for each of those rows in turn.
+      constexpr int together = 8;
+      for (; i + together <= end; i += together)
+        unroll<together>([&](int j) LOWPREC_INLINE { sum = sum + use(i + j); });
+      for (; i < end; ++i) sum = sum + use(i);
       gradient.from(entry * columns).put(at, sum);
     });
   }

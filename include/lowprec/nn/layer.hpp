@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <string>
+#include <string_view>
 #include <utility>
 
 #include "lowprec/nn/column_sums.hpp"
@@ -115,6 +116,18 @@ class layer : public module<Derived> {
 
   // For the library's own layers.
   buffer<float, Exec>& scratch() { return state_.scratch; }
+
+  // These two come before the pass, which may move the memory that they compare with.
+  template <class X, std::size_t Rank>
+  auto check_second_input(std::string_view role, const array_view<X, Rank>& x) const {
+    detail::check_activations<activation>(name(), executor(), role, x);
+    detail::check_apart(name(), role, x, "the layer's own output", state_.output.own());
+  }
+  template <class Dy, std::size_t Rank>
+  auto check_second_gradient(std::string_view role, const array_view<Dy, Rank>& dy) const {
+    detail::check_activations<activation>(name(), executor(), role, dy);
+    detail::check_apart(name(), "dx", state_.input_gradient.own(), role, dy);
+  }
 
  private:
   // With `auto`, a wrong type meets its message before any other error.

@@ -1,27 +1,14 @@
 // What the norms share: a gain and a bias for each column.
 #pragma once
 
-#include <cmath>
 #include <cstddef>
 #include <string>
 
 #include "lowprec/nn/layer.hpp"
 #include "lowprec/nn/parameter.hpp"
+#include "lowprec/ops/norm_kernels.hpp"
 
 namespace lowprec::detail {
-
-// In double, which has the range for the variance of any floats.
-LOWPREC_HOST_DEVICE inline float inverse_deviation(double variance, double eps) {
-  constexpr double least = 0x1p-250;  // whose result is finite
-  const double spread = (variance < 0 ? 0 : variance) + eps;
-  return static_cast<float>(1 / std::sqrt(spread < least ? least : spread));
-}
-
-// Whether a float sum of squares has neither overflowed nor, beside `eps`, lost anything that
-// matters to underflow.
-LOWPREC_HOST_DEVICE inline bool squares_are_in_range(float squares, float eps) {
-  return lane::is_finite(squares) && lane::max(squares, eps) >= 0x1p-70F;
-}
 
 // The gain and the bias are floats under every policy: they are few, and a gain near 1 would lose
 // small steps.

@@ -14,14 +14,18 @@ template <class T>
 struct compare_outputs_body {
   const T* first;
   const T* again;
+  const T* branch;  // still to be added to `again`, or null
   float* found;
 
   template <class Team>
   LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
     typename Team::lanes differs = 0.0F;
     team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
-      differs = lane::select(lane::to_bits(at.load(first)) == lane::to_bits(at.load(again)),
-                             differs, typename Team::lanes(1.0F));
+      using stored = lane_array<typename Team::isa, T>;
+      auto value = at.load(again);
+      if (branch != nullptr) value = stored::rounded(value + at.load(branch)).widened();
+      differs = lane::select(lane::to_bits(at.load(first)) == lane::to_bits(value), differs,
+                             typename Team::lanes(1.0F));
     });
     const float verdict = team_max(team, differs);
     if (team.leads() && verdict > 0) team.raise_to(found, verdict);
@@ -49,12 +53,12 @@ class recomputation_check {
 
   // On a GPU only the first backward may wait for the verdict. In later ones, a block that differs
   // gets NaN for the gradient `dy` of its output, and so the step is skipped.
-  void compare(std::size_t block, const T* again, const array_view<T, 1>& first,
+  void compare(std::size_t block, const T* again, const T* branch, const array_view<T, 1>& first,
                const array_view<T, 1>& dy) {
     const Exec& exec = found_.executor();
     float* const found = found_.shaped({1}).data();
     fill(exec, view(found, 1), 0);
-    launch_ranges(exec, first.size(), compare_outputs_body<T>{first.data(), again, found});
+    launch_ranges(exec, first.size(), compare_outputs_body<T>{first.data(), again, branch, found});
     if (backend<Exec>::is_host_memory || !has_passed_) {
       if (fetch(exec, found) == 0) return;
       fail("stack", "block ", block,

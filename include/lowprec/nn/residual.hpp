@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "lowprec/nn/layer.hpp"
+#include "lowprec/nn/residual_stream.hpp"
 
 namespace lowprec {
 namespace detail {
@@ -47,6 +48,12 @@ class residual : public module<residual<P, Exec>> {
   array_view<const activation, Rank> forward(const array_view<A, Rank>& skip,
                                              const array_view<B, Rank>& branch) {
     return sum(skip, branch, [&] { return output_.shaped(skip.shape()); });
+  }
+
+  /// The value of a stream, for a layer other than a norm.
+  template <std::size_t Rank>
+  array_view<const activation, Rank> forward(const residual_stream<P, Rank>& x) {
+    return x.has_branch() ? forward(x.skip(), x.branch()) : x.skip();
   }
 
   /// The result is valid until the next backward.

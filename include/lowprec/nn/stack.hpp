@@ -1,6 +1,7 @@
 // Blocks that run one after another, and share their memory.
 #pragma once
 
+#include <concepts>
 #include <cstddef>
 #include <deque>
 #include <memory>
@@ -11,6 +12,7 @@
 
 #include "lowprec/nn/layer.hpp"
 #include "lowprec/nn/recomputation_check.hpp"
+#include "lowprec/nn/residual.hpp"
 
 namespace lowprec::nn {
 
@@ -29,7 +31,8 @@ struct stack_settings {
 
 /// A `Block` is a module with `forward(x, arguments...)` and `backward(dy)`, over activations of
 /// `Rank` axes. The gradients within a block last only until its backward returns, and under
-/// `recompute` its activations until its forward does.
+/// `recompute` its activations until its forward does. Blocks may also take and return a
+/// `residual_stream`, and then the stack returns one.
 template <class Block, class P, class Exec = parallel, std::size_t Rank = 2>
 class stack : public module<stack<Block, P, Exec, Rank>> {
  public:
@@ -54,23 +57,29 @@ class stack : public module<stack<Block, P, Exec, Rank>> {
   /// Every block gets the arguments. For recomputation they are copied, a view with its elements.
   /// The result is valid until the next forward.
   template <class... Arguments>
-  array forward(array x, const Arguments&... arguments) {
-    detail::check_activations<activation>(name, executor(), "x", x);
+  auto forward(array input, const Arguments&... arguments) {
+    detail::check_activations<activation>(name, executor(), "x", input);
     const detail::scoped_value workspace(detail::shared_workspace<Exec>, &workspace_);
-    if (arena_.holds(x.data()))
+    if (arena_.holds(input.data()))
       detail::fail(name, "x is memory that this forward will overwrite; copy it");
     saved_.begin(phase::training);
+    carried<Arguments...> x = input;
     if (recomputes_) {
       bind(arguments...);
-      x = saved_.save_input(x);
+      input = saved_.save_input(input);
       inputs_.resize(blocks_.size());
       for (std::size_t i = 0; i < blocks_.size(); ++i) {
-        inputs_[i] = x;
-        x = detail::copy_into(outputs_[i], run_alone(i));
+        inputs_[i] = input;
+        input = keep_output(i, run_alone(i));
       }
+      x = input;
     } else if (shares_ == sharing::all) {
       start_arena();
-      for (Block& block : blocks_) x = in_arena([&] { return block.forward(x, arguments...); });
+      for (Block& block : blocks_) {
+        const detail::scoped_value lender(detail::shared_arena<Exec>, &arena_);
+        x = block.forward(x, arguments...);
+        reclaim_all_but(x, &block == &blocks_.back());
+      }
     } else {
       arena_.start_over();
       for (Block& block : blocks_) x = block.forward(x, arguments...);
@@ -87,19 +96,23 @@ class stack : public module<stack<Block, P, Exec, Rank>> {
       if (recomputes_ && i != in_arena_) {
         const detail::scoped_value recomputing(detail::is_recomputing, true);
         if (i + 1 == blocks_.size()) dy = detail::copy_into(passed_back_, dy);
-        check_.compare(i, run_alone(i).data(), outputs_[i].latest(), passed_back_.latest());
+        const stream again = run_alone(i);
+        check_.compare(i, again.skip().data(), again.branch().data(), outputs_[i].latest(),
+                       passed_back_.latest());
       }
       if (shares_ == sharing::nothing && !recomputes_) {
         dy = blocks_[i].backward(dy);
         continue;
       }
       {
-        arena_.reclaim();
+        arena_.reclaim(detail::record_of(dy.data()));
         arena_.reclaim_up_to(detail::lifetime::step);
         const detail::scoped_value lender(detail::shared_arena<Exec>, &arena_);
         dy = blocks_[i].backward(dy);
       }
-      dy = detail::copy_into(passed_back_, dy);
+      // A forward starts the arena over, and other memory may serve the next block too.
+      if (i == 0 || recomputes_ || !arena_.holds(dy.data()))
+        dy = detail::copy_into(passed_back_, dy);
     }
     check_.note_backward();
     saved_.note_backward();
@@ -114,13 +127,22 @@ class stack : public module<stack<Block, P, Exec, Rank>> {
   const Block& operator[](std::size_t i) const { return blocks_[i]; }
 
  private:
+  using stream = residual_stream<P, Rank>;
+
+  // What passes from block to block.
+  template <class... Arguments>
+  using carried = std::conditional_t<
+      std::same_as<stream, std::remove_cvref_t<decltype(std::declval<Block&>().forward(
+                               std::declval<array&>(), std::declval<const Arguments&>()...))>>,
+      stream, array>;
+
   static constexpr const char* name = "stack";
   const Exec& executor() const { return workspace_.executor(); }
 
   // A block's forward, with the arguments of the latest pass.
   struct any_forward {
     virtual ~any_forward() = default;
-    virtual array run(Block& block, const array& x) const = 0;
+    virtual stream run(Block& block, const array& x) const = 0;
     virtual const void* type() const = 0;
   };
 
@@ -129,7 +151,7 @@ class stack : public module<stack<Block, P, Exec, Rank>> {
     static inline char tag;
     std::optional<std::tuple<Arguments...>> arguments;
 
-    array run(Block& block, const array& x) const override {
+    stream run(Block& block, const array& x) const override {
       return std::apply([&](const auto&... each) { return block.forward(x, each...); }, *arguments);
     }
     const void* type() const override { return &tag; }
@@ -167,20 +189,34 @@ class stack : public module<stack<Block, P, Exec, Rank>> {
                                                  : detail::lifetime::block);
   }
 
-  array in_arena(const auto& forward) {
+  // A block's result stays for the step, but a branch only until the next block has added it.
+  void reclaim_all_but(const stream& y, bool is_last) {
+    const detail::shared_record skip = detail::record_of(y.skip().data());
+    const detail::shared_record branch = detail::record_of(y.branch().data());
+    detail::keep_for_step(skip);
+    if (is_last) detail::keep_for_step(branch);
+    arena_.reclaim(branch);
+  }
+
+  stream run_alone(std::size_t i) {
+    start_arena();
+    in_arena_ = blocks_.size();
     const detail::scoped_value lender(detail::shared_arena<Exec>, &arena_);
-    const array y = forward();
-    detail::keep_for_step(detail::record_of(y.data()));
-    arena_.reclaim();
+    const stream y = forward_->run(blocks_[i], inputs_[i]);
+    reclaim_all_but(y, false);
+    in_arena_ = i;
     return y;
   }
 
-  array run_alone(std::size_t i) {
-    start_arena();
-    in_arena_ = blocks_.size();
-    const array y = in_arena([&] { return forward_->run(blocks_[i], inputs_[i]); });
-    in_arena_ = i;
-    return y;
+  array keep_output(std::size_t i, const stream& y) {
+    if (!y.has_branch()) return detail::copy_into(outputs_[i], y.skip());
+    for (const array& each : {y.skip(), y.branch()})
+      detail::check_activations<activation>(name, executor(), "a block's result", each);
+    const auto sum = outputs_[i].shaped(y.skip().shape());
+    launch_ranges(
+        executor(), sum.size(),
+        detail::residual_body<activation>{y.skip().data(), y.branch().data(), sum.data()});
+    return sum;
   }
 
   bool recomputes_;
