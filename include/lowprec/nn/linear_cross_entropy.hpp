@@ -2,12 +2,14 @@
 #pragma once
 
 #include <concepts>
+#include <optional>
 #include <string>
 #include <tuple>
 #include <type_traits>
 #include <utility>
 
 #include "lowprec/nn/affine.hpp"
+#include "lowprec/nn/counted_rows.hpp"
 #include "lowprec/nn/loss.hpp"
 #include "lowprec/nn/softmax_loss.hpp"
 #include "lowprec/ops/elementwise.hpp"
@@ -53,17 +55,28 @@ class linear_cross_entropy : public detail::loss_function<linear_cross_entropy<P
                        const linear_cross_entropy_settings& settings = {})
       : linear_cross_entropy({name + ".weight", tied}, name, settings) {}
 
-  /// `x` has shape {rows, inputs}. `labels` holds one integer for each row.
+  /// `x` has shape {rows, inputs}. `labels` holds one integer for each row. A CPU leaves out the
+  /// rows whose label is ignored. A GPU does so if it is told that at most `max_counted` labels are
+  /// not ignored. If there are more, a CPU throws, and a GPU gives NaN before it would drop one.
   template <class X, class Label>
   void forward(const array_view<X, 2>& x, const array_view<Label, 1>& labels,
-               phase now = phase::training) {
+               phase now = phase::training, std::optional<index_t> max_counted = {}) {
     check_input(x);
     this->check_labels(name_, labels, x.extent(0), classes());
+    const index_t kept = counted_.rows_to_keep(name_, labels, this->ignore_index(), max_counted);
     this->saved().begin(now);
     this->begin_pass(now);
-    x_ = this->saved().save_input(array_view<const activation, 2>(x));
+    rows_ = x.extent(0);
+    this->reserve_rows(rows_);
+    if (kept < rows_) {
+      x_ = counted_.gather(x, labels, this->ignore_index(), kept);
+      this->take_labels(counted_.labels(), classes());
+    } else {
+      x_ = this->saved().save_input(array_view<const activation, 2>(x));
+      this->take_labels(labels, classes());
+    }
     this->saved().save_weights(weight_);
-    this->take_labels(labels, classes());
+    logits_.shaped({largest_chunk()});
     for_each_chunk([&](index_t first, index_t count) {
       this->take_logits(logits_of(x_, first, count, {.is_first = first == 0}));
     });
@@ -118,6 +131,7 @@ class linear_cross_entropy : public detail::loss_function<linear_cross_entropy<P
         name_(name),
         weight_(std::move(weight)),
         bias_(name + ".bias", {settings.bias ? classes() : 0}, this->executor()),
+        counted_(this->executor()),
         scratch_(0, this->executor()),
         logits_(0, this->executor()),
         d_logits_(0, this->executor()),
@@ -158,12 +172,18 @@ class linear_cross_entropy : public detail::loss_function<linear_cross_entropy<P
     return {logits.data(), first, count};
   }
 
-  // On a CPU a chunk stays in the last cache. A GPU needs more to be busy.
+  // On a CPU a chunk stays in the last cache. On a GPU each costs six launches.
+  static constexpr index_t wanted_logits = index_t{1}
+                                           << (detail::backend<Exec>::is_host_memory ? 20 : 26);
+  static constexpr index_t unit = 384;  // classes that make whole tiles on every back end
+
+  // However many rows count, so that a batch of the same shape allocates nothing.
+  index_t largest_chunk() const {
+    return detail::smaller(rows_ * classes(), detail::larger(wanted_logits, rows_ * 2 * unit));
+  }
+
   template <class F>
   void for_each_chunk(const F& f) {
-    constexpr index_t wanted_logits = index_t{1}
-                                      << (detail::backend<Exec>::is_host_memory ? 20 : 25);
-    constexpr index_t unit = 384;  // whole tiles on every back end
     const index_t step =
         detail::larger(wanted_logits / detail::larger(x_.extent(0), 1) / unit, 2) * unit;
     for (index_t first = 0; first < classes(); first += step) {
@@ -175,7 +195,8 @@ class linear_cross_entropy : public detail::loss_function<linear_cross_entropy<P
     const Exec& exec = this->executor();
     const auto dw = weight_.target(options_.weight);
     const auto db = bias_.target(options_.bias);
-    const auto dx_sums = dx_sums_.shaped(x_.shape());
+    const auto dx_sums = view(dx_sums_.shaped({rows_, inputs()}).data(), x_.extent(0), inputs());
+    d_logits_.shaped({largest_chunk()});
     const typename detail::backend<Exec>::held_operand for_every_chunk(x_);
     for_each_chunk([&](index_t first, index_t count) {
       const array_view<const activation, 2> d_logits = d_logits_.shaped({x_.extent(0), count});
@@ -193,9 +214,13 @@ class linear_cross_entropy : public detail::loss_function<linear_cross_entropy<P
       }
       if (!db.is_skipped()) detail::find_bias_gradient(scratch_, d_logits, db.from(first));
     });
-    const auto dx = dx_.shaped(x_.shape());
-    detail::transform_arrays(exec, dx.size(), detail::identity{}, nearest_even{}, no_saturate{},
-                             dx.data(), std::as_const(dx_sums_).data());
+    const auto dx = dx_.shaped({rows_, inputs()});
+    if (x_.extent(0) < rows_) {
+      counted_.scatter(dx_sums.data(), dx);
+    } else {
+      detail::transform_arrays(exec, dx.size(), detail::identity{}, nearest_even{}, no_saturate{},
+                               dx.data(), std::as_const(dx_sums_).data());
+    }
     return dx;
   }
 
@@ -203,7 +228,9 @@ class linear_cross_entropy : public detail::loss_function<linear_cross_entropy<P
   parameter<P, 2, Exec> weight_;
   parameter<P, 1, Exec> bias_;
   backward_options options_;
-  array_view<const activation, 2> x_;
+  index_t rows_ = 0;
+  array_view<const activation, 2> x_;  // the rows that were kept
+  detail::counted_rows<activation, Exec> counted_;
   buffer<float, Exec> scratch_;
   buffer<float, Exec> logits_;
   buffer<activation, Exec> d_logits_;

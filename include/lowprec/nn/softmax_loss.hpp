@@ -31,7 +31,7 @@ struct softmax_row {
   float largest = -FLT_MAX;
   float sum = 0;                   // of e^(logit - largest)
   float target = 0;                // the label's logit
-  float before_target = -FLT_MAX;  // the largest to its left
+  float before_target = -FLT_MAX;  // the largest to its left, if the label can be correct
   double total = 0;                // of the logits, under label smoothing
 };
 
@@ -76,11 +76,15 @@ struct softmax_rows_kernel {
     const index_t columns = logits.columns;
     const T* const x = logits.values + number * columns;
     const index_t place = row.label - logits.first;
-    const index_t left = smaller(larger(place, 0), columns);
-    if (left == place && place < columns) row.target = float{x[place]};
-    row.before_target = lane::max(largest_in(team, x, left), row.before_target);
-    const float largest = lane::max(
-        lane::max(largest_in(team, x + left, columns - left), row.before_target), row.largest);
+    const float largest = lane::max(largest_in(team, x, columns), row.largest);
+    if (place >= columns) {
+      row.before_target = largest;
+    } else if (place >= 0) {
+      row.target = float{x[place]};
+      // Only a label that has the largest logit can tie with another.
+      if (row.target >= largest)
+        row.before_target = lane::max(largest_in(team, x, place), row.before_target);
+    }
     row.sum = row.sum * exp_of_nonpositive(row.largest - largest) +
               sum_of_exponentials(team, x, columns, largest);
     row.largest = largest;
@@ -157,10 +161,12 @@ struct softmax_gradient_kernel {
     const index_t offset = number * logits.columns;
     const float share = factor / static_cast<float>(larger(summary->counted, 1));
     const float weight = scale == nullptr ? share : share * *scale;
-    team.each(0, logits.columns, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+    const float inverse = 1 / row.sum;
+    const bool is_aligned = are_aligned(logits.values, gradient);
+    each_in_row(team, logits.columns, is_aligned, [&](const auto& at) LOWPREC_INLINE {
       if (row.label == softmax_row::ignored) return at.store(gradient + offset, 0.0F, exact{});
       const auto p =
-          exp_of_nonpositive(at.load(logits.values + offset) - row.largest) / row.sum - on_each;
+          exp_of_nonpositive(at.load(logits.values + offset) - row.largest) * inverse - on_each;
       at.store(gradient + offset,
                lane::select(at.is(row.label - logits.first), p - on_label, p) * weight);
     });
@@ -188,6 +194,9 @@ class softmax_loss {
     check_range(name, "label_smoothing", smoothing, smoothing >= 0 && smoothing <= 1,
                 "from 0 to 1");
   }
+
+  index_t ignore_index() const { return settings_.ignore_index; }
+  void reserve_rows(index_t count) { rows_.shaped({count}); }
 
   template <class Label>
   void check_labels(std::string_view name, const array_view<Label, 1>& labels, index_t rows,

@@ -5,14 +5,14 @@
 
 #include "lowprec/nn/layer.hpp"
 #include "lowprec/number/lane_math.hpp"
-#include "lowprec/ops/launch.hpp"
+#include "lowprec/ops/rows.hpp"
 
 namespace lowprec::detail {
 
 template <class Team, class T>
 LOWPREC_LANEWISE float largest_in(const Team& team, const T* x, index_t size) {
   typename Team::lanes largest = -FLT_MAX;
-  team.each(0, size, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+  each_in_row(team, size, are_aligned(x), [&](const auto& at) LOWPREC_INLINE {
     largest = lane::select(at.active(), lane::max(at.load(x), largest), largest);
   });
   return team_max(team, largest);
@@ -23,7 +23,7 @@ template <class Team, class T>
 LOWPREC_LANEWISE float sum_of_exponentials(const Team& team, const T* x, index_t size,
                                            float largest) {
   typename Team::lanes sums = 0.0F;
-  team.each(0, size, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+  each_in_row(team, size, are_aligned(x), [&](const auto& at) LOWPREC_INLINE {
     sums = sums + lane::select(at.active(), exp_of_nonpositive(at.load(x) - largest), 0.0F);
   });
   return team_sum(team, sums);
