@@ -107,9 +107,7 @@ def measure(
     seconds = 0.002 if args.sweep else 0.01
     compiled = suite.start(threads)
     python = (
-        PythonPeers("cpu", threads, suite.data())
-        if is_installed("PyTorch") and not args.sweep
-        else None
+        PythonPeers(threads, suite.data()) if is_installed("PyTorch") and not args.sweep else None
     )
     peaks = [compiled.time("peak", ["fp32"], 0.05)["fp32"] for _ in range(3)]
     peak = max((each.flops or 0) / each.ms for each in peaks)

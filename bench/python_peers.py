@@ -12,10 +12,10 @@ from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
 
 import torch
+from mnist_peer import BATCH, LAYOUTS, mnist_step
 from running import is_installed
 from torch import nn
 
-BATCH = 64
 TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "e4m3": torch.float8_e4m3fn}
 DEVIATES = torch.frombuffer(bytearray.fromhex(input()), dtype=torch.float32)
 
@@ -27,35 +27,6 @@ def gaussian(*shape: int, second: bool = False) -> torch.Tensor:
     size = math.prod(shape)
     source = DEVIATES.flip(0) if second else DEVIATES
     return source.repeat(size // len(source) + 1)[:size].view(shape)
-
-
-def mnist_step(device: str, autocast: bool, layout: torch.memory_format) -> Callable[[], None]:
-    net = nn.Sequential(
-        nn.Conv2d(1, 32, 3),
-        nn.ReLU(inplace=True),
-        nn.Conv2d(32, 64, 3),
-        nn.MaxPool2d(2),
-        nn.ReLU(inplace=True),
-        nn.Dropout(0.25),
-        nn.Flatten(),
-        nn.Linear(9216, 128),
-        nn.ReLU(inplace=True),
-        nn.Dropout(0.5),
-        nn.Linear(128, 16),
-        nn.Linear(16, 10),
-    ).to(device, memory_format=layout)
-    optimizer = torch.optim.Adam(net.parameters(), lr=1e-6, fused=True)
-    images = gaussian(BATCH, 1, 28, 28).to(device, memory_format=layout)
-    labels = torch.arange(BATCH, device=device) % 10
-
-    def step() -> None:
-        optimizer.zero_grad()
-        with torch.autocast(device, torch.bfloat16, enabled=autocast):
-            loss = nn.functional.cross_entropy(net(images), labels)
-        loss.backward()
-        optimizer.step()
-
-    return step
 
 
 def transformer_step(autocast: bool) -> Callable[[], None]:
@@ -180,11 +151,10 @@ def convolutions(numbers: list[int], which: str) -> Contenders:
         yield f"PyTorch {name}", call
 
 
-def contenders(work: str, device: str) -> Contenders:
+def contenders(work: str) -> Contenders:
     words = work.replace(",", "").split()
     numbers = [int(digits) for digits in re.findall(r"\d+", work)]
     autocasts = {"fp32": False, "bf16 autocast": True}
-    layouts = {"": torch.contiguous_format, ", channels last": torch.channels_last}
     match words:
         case ["gemm", _, orders]:
             yield from gemms(numbers[0], numbers[1], numbers[2], orders)
@@ -204,36 +174,30 @@ def contenders(work: str, device: str) -> Contenders:
             for kind, autocast in autocasts.items():
                 yield f"PyTorch {kind}", transformer_step(autocast)
         case ["mnist", "step"]:
-            for kind, layout in itertools.product(autocasts, layouts):
+            images = gaussian(BATCH, 1, 28, 28)
+            for kind, layout in itertools.product(autocasts, LAYOUTS):
                 yield (
                     f"PyTorch {kind}{layout}",
-                    mnist_step(device, autocasts[kind], layouts[layout]),
+                    mnist_step(images, autocasts[kind], LAYOUTS[layout]),
                 )
 
 
-def median_ms(step: Callable[[], object], device: str, seconds: float) -> float:
-    # A GPU is waited for only after many steps, so that their launches overlap its work.
-    together = 50 if device == "cuda" else 1
-    wait = torch.get_device_module(device).synchronize
+def median_ms(step: Callable[[], object], seconds: float) -> float:
     times: list[float] = []
     deadline = time.perf_counter() + seconds
     while len(times) < 2 or time.perf_counter() < deadline:
         start = time.perf_counter()
-        for _ in range(together):
-            step()
-        wait()
+        step()
         times.append(time.perf_counter() - start)
-    return 1000 * statistics.median(times[1:]) / together
+    return 1000 * statistics.median(times[1:])
 
 
 def main() -> None:
-    device = sys.argv[1]
-    torch.backends.cudnn.benchmark = True
     print("{}", flush=True)
-    prepared = lru_cache(maxsize=1)(lambda work: list(contenders(work, device)))
+    prepared = lru_cache(maxsize=1)(lambda work: list(contenders(work)))
     for line in sys.stdin:
         seconds, work = line.strip().split("\t")
-        times = {name: median_ms(step, device, float(seconds)) for name, step in prepared(work)}
+        times = {name: median_ms(step, float(seconds)) for name, step in prepared(work)}
         print(json.dumps(times), flush=True)
 
 

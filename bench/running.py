@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
 from report import Sample, Samples
 
@@ -50,10 +51,10 @@ class Timer:
             command, env=environment(threads), stdin=pipe, stdout=pipe, text=True
         )
 
-    def ask(self, *fields: object) -> dict[str, float]:
+    def ask(self, *fields: object) -> dict[str, Any]:
         assert self.process.stdin and self.process.stdout
         print(*fields, sep="\t", file=self.process.stdin, flush=True)
-        answer: dict[str, float] = json.loads(
+        answer: dict[str, Any] = json.loads(
             self.process.stdout.readline() or sys.exit(f"the timed program failed at {fields[1:]}")
         )
         return answer
@@ -71,9 +72,9 @@ class Contenders(Timer):
 
 
 class PythonPeers(Timer):
-    def __init__(self, device: str, threads: int, data: bytes) -> None:
+    def __init__(self, threads: int, data: bytes) -> None:
         script = Path(__file__).with_name("python_peers.py")
-        super().__init__([sys.executable, str(script), device], threads)
+        super().__init__([sys.executable, str(script)], threads)
         self.ask(data.hex())
 
     def time(self, work: str, seconds: float) -> Samples:

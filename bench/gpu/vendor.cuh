@@ -3,17 +3,18 @@
 
 #include <cublasLt.h>
 
+#include <concepts>
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <stdexcept>
 
-#include "lowprec/cuda.cuh"
+#include "gpu/device_work.cuh"
 
-namespace bench {
+namespace gpu_bench {
 
-inline void check(cudaError_t status) { lowprec::detail::cuda::check("CUDA", status); }
 inline void check(cublasStatus_t status) {
-  lowprec::detail::cuda::cublaslt::check("cuBLASLt", status);
+  if (status != CUBLAS_STATUS_SUCCESS) throw std::runtime_error(cublasLtGetStatusString(status));
 }
 
 // c = a * transposed(b), all row-major. To cuBLAS that is transposed(b) * a, in columns.
@@ -22,7 +23,7 @@ class vendor_gemm {
   using candidate = cublasLtMatmulHeuristicResult_t;
 
   template <class In, class Out>
-  vendor_gemm(const lowprec::gpu& gpu, std::int64_t m, std::int64_t n, std::int64_t k, const In* a,
+  vendor_gemm(const lp::gpu& gpu, std::int64_t m, std::int64_t n, std::int64_t k, const In* a,
               const In* b, Out* c)
       : workspace_(32 << 20, gpu),
         a_(a),
@@ -68,13 +69,17 @@ class vendor_gemm {
 
   template <class T>
   static cublasLtMatrixLayoutOpaque_t columns_of(std::int64_t rows, std::int64_t columns) {
-    namespace ours = lowprec::detail::cuda::cublaslt;
-    return ours::column_major{nullptr, ours::data_type<T>, rows, columns, rows, CUBLAS_OP_N}.layout(
-        1);
+    cudaDataType_t type = CUDA_R_32F;
+    if constexpr (std::same_as<T, lp::bfloat16>) type = CUDA_R_16BF;
+    if constexpr (std::same_as<T, lp::float8_e4m3fn>) type = CUDA_R_8F_E4M3;
+    cublasLtMatrixLayoutOpaque_t layout{};
+    check(cublasLtMatrixLayoutInit(&layout, type, static_cast<std::uint64_t>(rows),
+                                   static_cast<std::uint64_t>(columns), rows));
+    return layout;
   }
 
   std::unique_ptr<cublasLtContext, decltype(&cublasLtDestroy)> handle_{nullptr, cublasLtDestroy};
-  lowprec::buffer<char, lowprec::gpu> workspace_;
+  lp::buffer<char, lp::gpu> workspace_;
   const void* a_;
   const void* b_;
   void* c_;
@@ -85,4 +90,4 @@ class vendor_gemm {
   candidate found_[max_candidates]{};
 };
 
-}  // namespace bench
+}  // namespace gpu_bench

@@ -14,6 +14,7 @@ BENCH = Path(__file__).parents[2] / "bench"
 sys.path.insert(0, str(BENCH))
 
 import cases  # noqa: E402
+import compare_gpu  # noqa: E402
 from chart import chart  # noqa: E402
 from report import Row, Sample, rows_of  # noqa: E402
 
@@ -74,6 +75,20 @@ class Harness(unittest.TestCase):
 
     def test_the_sweep_has_every_layer_of_resnet50(self):
         self.assertEqual(len({cases.conv(text)[0] for text in cases.resnet50()}), 23)
+
+
+class GpuTable(unittest.TestCase):
+    def test_a_ratio_is_against_the_peer_that_the_goal_names(self):
+        work = "attention 8x1024, 9 heads of 64 over 3, forward and backward"
+        peers = {"PyTorch cuDNN": 1, "PyTorch flash": 2}
+        met, missed = (compare_gpu.cells_of(Row(work, "x", "", ms, peers), {}) for ms in (2, 4))
+        self.assertEqual(met[3:7], ["0.8", "1.00", "", "PyTorch flash 2; PyTorch cuDNN 1"])
+        self.assertEqual(missed[4], "**0.50**")
+
+    def test_without_its_peer_a_row_has_no_ratio_but_its_launches_count(self):
+        row = Row("llama step 8x1024", "eager", "", 20)
+        cells = compare_gpu.cells_of(row, {"launches": 901, "MiB": 5})
+        self.assertEqual(cells[3:], ["2", "", "", "", "**901 launches (goal 900)**; 5 MiB"])
 
 
 if __name__ == "__main__":

@@ -96,12 +96,16 @@ if(TARGET mnist)
     COMMAND ${LOWPREC_PEER_PYTHON} -B ${PROJECT_SOURCE_DIR}/tests/examples/finetune_test.py -k gpu)
   set_property(TEST model.finetune PROPERTY ENVIRONMENT FINETUNE=$<TARGET_FILE:model_finetune> HAS_GPU=1)
 
-  add_executable(model_bench EXCLUDE_FROM_ALL)
-  add_modelled_source(model_bench ${PROJECT_SOURCE_DIR}/bench/gpu/main.cu)
+  file(GLOB bench_works RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/bench/gpu/*.cu)
+  unite(model_bench.cpp ${bench_works})
+  add_executable(model_bench EXCLUDE_FROM_ALL model_bench.cpp ${PROJECT_SOURCE_DIR}/bench/gpu/main.cpp)
+  optimise_at(1 ${CMAKE_CURRENT_BINARY_DIR}/model_bench.cpp ${PROJECT_SOURCE_DIR}/bench/gpu/main.cpp)
+  target_compile_definitions(model_bench PRIVATE LOWPREC_CUBLASLT)
+  target_compile_options(model_bench PRIVATE $<$<AND:$<CXX_COMPILER_ID:GNU>,$<NOT:$<CONFIG:Lint>>>:-Wno-maybe-uninitialized>)
   target_include_directories(model_bench PRIVATE ${PROJECT_SOURCE_DIR}/bench)
-  target_link_libraries(model_bench PRIVATE lowprec_example)
-  add_test(NAME model.bench COMMAND Python3::Interpreter ${PROJECT_SOURCE_DIR}/bench/compare_gpu.py
-    $<TARGET_FILE:model_bench> --shrink 64 --rounds 1 CONFIGURATIONS full)
+  target_link_libraries(model_bench PRIVATE gpu_model lowprec_example)
+  add_test(NAME model.bench COMMAND Python3::Interpreter -B ${PROJECT_SOURCE_DIR}/bench/compare_gpu.py
+    $<TARGET_FILE:model_bench> --shrink 64 --rounds 1 --seconds 0 CONFIGURATIONS full)
   add_dependencies(full model_examples model_finetune model_bench)
 endif()
 
