@@ -13,8 +13,10 @@ add_executable(rounding rounding/main.cpp)
 target_link_libraries(rounding PRIVATE lowprec_example)
 
 if(TARGET lowprec::cuda)
-  add_executable(own_cuda_loop own_cuda_loop/main.cu)
-  target_link_libraries(own_cuda_loop PRIVATE lowprec::cuda lowprec_development)
+  foreach(name own_cuda_loop thrust_and_cub)
+    add_executable(${name} ${name}/main.cu)
+    target_link_libraries(${name} PRIVATE lowprec::cuda lowprec_development)
+  endforeach()
 endif()
 
 # What the training examples share.

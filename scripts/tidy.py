@@ -17,7 +17,7 @@ ROOT = Path(__file__).resolve().parent.parent
 # The first pattern that a file's command matches names its group.
 GROUPS = {
     "libtorch": r"libtorch_(tests|example)\.dir",
-    "nvidia": r"nvidia_tests\.dir",
+    "nvidia": r"(nvidia_tests|thrust_on_cpu)\.dir",
     "model_programs": r"model_(bench|examples|finetune|own_cuda_loop)\.dir",
     "model_tests": r"-DTEST_ON_GPU",
     "programs": r" -o (examples|bench)/|all_examples|finetune|resnet18|ranks_test|resave",

@@ -97,7 +97,7 @@ class OptionalPackagesTest(unittest.TestCase):
         rules = self.configure([*NO_NVCC, *NO_MPI, f"LOWPREC_TORCH_DIR={self.folder}"])
         offered = set(said.stderr.partition("the examples are: ")[2].split())
         built = set(re.findall(r"^build examples/(?:\w+/)?(\w+): CXX_EXECUTABLE", rules, re.M))
-        self.assertEqual(offered, built | {"own_cuda_loop"})
+        self.assertEqual(offered, built | {"own_cuda_loop", "thrust_and_cub"})
 
 
 if __name__ == "__main__":

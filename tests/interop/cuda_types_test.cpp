@@ -4,8 +4,11 @@
 #include <thrust/device_vector.h>
 #include <thrust/host_vector.h>
 
+#include <algorithm>
 #include <cuda/std/mdspan>
+#include <map>
 
+#include "lowprec/interop/cub.cuh"
 #include "support/checks.hpp"
 #include "support/mdspan.hpp"
 #include "support/target.hpp"
@@ -27,6 +30,36 @@ TEST_CASE_TEMPLATE("every code passes to CUDA's type and back", T, NARROW_TYPES)
   }
   CHECK(wrong == 0);
 }
+
+#if CUB_VERSION >= 300000
+TEST_CASE_TEMPLATE("CUB's radix keys rise with the values, and give every code back", T,
+                   NARROW_TYPES, lp::tfloat32, lp::float8_e4m3fnuz, lp::float8_e5m2fnuz,
+                   lp::float8_e8m0fnu, lp::float6_e3m2fn, lp::float4_e2m1fn) {
+  using traits = cub::Traits<T>;
+  std::map<typename T::bits_type, float> by_key;
+  int wrong = 0;
+  for (unsigned code = 0; code >> lp::detail::codes<typename T::format>::total_bits == 0; ++code) {
+    const T x = lp::detail::from_code<T>(code);
+    by_key[traits::TwiddleIn(x.bits())] = x;
+    wrong += traits::TwiddleOut(traits::TwiddleIn(x.bits())) == x.bits() ? 0 : 1;
+  }
+  CHECK(wrong == 0);
+  // CUB pads its tiles with these two.
+  CHECK(traits::TwiddleIn(traits::LOWEST_KEY) <= by_key.begin()->first);
+  CHECK(traits::TwiddleIn(traits::MAX_KEY) >= by_key.rbegin()->first);
+
+  const auto is_nan = [](const auto& each) { return lp::lane::is_nan(each.second); };
+  const auto first = std::find_if_not(by_key.begin(), by_key.end(), is_nan);
+  const auto last = std::find_if(first, by_key.end(), is_nan);
+  CHECK(std::is_sorted(first, last, [](auto a, auto b) { return a.second < b.second; }));
+  CHECK(std::all_of(last, by_key.end(), is_nan));
+
+  CHECK(cuda::std::numeric_limits<T>::max() == std::numeric_limits<T>::max());
+  CHECK(cuda::std::numeric_limits<T>::lowest() == std::numeric_limits<T>::lowest());
+  CHECK(cuda::std::numeric_limits<lp::rounded<T, lp::upward>>::max().value() ==
+        std::numeric_limits<T>::max());
+}
+#endif
 
 TEST_CASE("CUDA's mdspan is a view, in each layout") {
   namespace cs = cuda::std;

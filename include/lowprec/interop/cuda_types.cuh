@@ -13,6 +13,11 @@
 #include "lowprec/core/view.hpp"
 #include "lowprec/number/basic_float.hpp"
 
+// Without its traits, CUB would start a minimum or a maximum from zero, and say nothing.
+#if defined(__CUDACC__)
+#include "lowprec/interop/cub.cuh"
+#endif
+
 namespace lowprec {
 
 template <>
