@@ -1,72 +1,70 @@
-"""Builds and runs the checks of a GPU in steps, and stops in time. The same command goes on."""
+"""Builds and runs the named checks of a GPU, stops in time, and leaves a report."""
 
 import argparse
 import contextlib
-import json
 import os
+import re
+import shlex
 import shutil
 import signal
 import subprocess
 import sys
+import tempfile
+import threading
 import time
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
-SKIPPED = 77  # the status of a test program without a GPU
-MAX_LOG_BYTES = 8 << 20
-SMOKE, OPS, TRAINING = (f"tests/cuda/gpu_{each}_tests" for each in ("smoke", "op", "training"))
-OWN_LOOP, MNIST, BENCH = "examples/own_cuda_loop", "examples/mnist", "bench/gpu/gpu_bench"
-USUAL_CASES = "--test-suite-exclude=long,hardware"
+from gpu_stages import LIBRARIES, ROOT, STAGES, Job, what_is_missing
 
-Command = list[str]
+SKIPPED = 77  # the status of a test program without a GPU
+STOPPED = "stopped at the deadline"
+MAX_JOB_BYTES = 1 << 20
+SUMMARY_LINES = 30  # of failures, in all
+CORES = len(os.sched_getaffinity(0))
 
 
 @dataclass
-class Stage:
-    programs: list[str]  # within the build folder, where the commands run
-    commands: list[Command]
-    seconds: int  # so that one that hangs leaves time for the others
+class Result:
+    name: str
+    outcome: str
+    seconds: float = 0
+    output: str = ""
+
+    @property
+    def has_failed(self) -> bool:
+        return self.outcome.startswith("FAILED")
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.outcome} ({self.seconds:.0f} s)"
+
+    def telling_lines(self, count: int) -> list[str]:
+        """The first errors of doctest, a compiler or a sanitizer, or else the last lines."""
+        lines = [line for line in self.output.splitlines() if line.strip("= ")]
+        errors = [
+            line
+            for line in lines
+            if re.search(r"^TEST CASE: +|ERROR:|\berror\b.*:|^  values: |^=+ \S|CMake Error", line)
+        ]
+        # doctest also names the cases that pass, when it times them.
+        errors = [
+            line
+            for line, after in zip(errors, [*errors[1:], "TEST CASE"], strict=False)
+            if not (line.startswith("TEST CASE") and after.startswith("TEST CASE"))
+        ]
+        return [f"    {line[:240]}" for line in errors[:count] or lines[-count:]]
 
 
-def sanitized(tool: str, program: str, *cases: str) -> Command:
-    flags = ["--error-exitcode=1", "--report-api-errors=no", "--print-limit=20"]
-    flags += ["--kernel-name", "kns=lowprec"]  # not cuBLASLt's and CUB's
-    return ["compute-sanitizer", *flags, f"--tool={tool}", program, USUAL_CASES, *cases]
-
-
-def script(name: str, *arguments: str) -> Command:
-    return [sys.executable, "-B", str(ROOT / name), *arguments]
-
-
-# The most telling come first.
-STAGES = {
-    "smoke": Stage([SMOKE], [[SMOKE, "--duration"]], 60),
-    "tests": Stage(
-        [OPS, TRAINING, OWN_LOOP],
-        [
-            [OWN_LOOP],
-            [OPS, USUAL_CASES],
-            [TRAINING, USUAL_CASES],
-            script("scripts/check_disassembly.py", OPS),
-        ],
-        300,
-    ),
-    "bench": Stage([BENCH], [script("bench/compare_gpu.py", BENCH, "--rounds=3")], 180),
-    "mnist": Stage([MNIST], [script("scripts/check_gpu_mnist.py", MNIST)], 180),
-    # Only products and reductions share memory between threads.
-    "sanitizer": Stage(
-        [SMOKE, OPS, TRAINING],
-        [
-            *(sanitized(tool, SMOKE) for tool in ("memcheck", "racecheck", "synccheck")),
-            sanitized("memcheck", OPS),
-            sanitized("memcheck", TRAINING),
-            sanitized("racecheck", OPS, "--source-file=*/product_test.cpp"),
-        ],
-        300,
-    ),
-    "exhaustive": Stage([OPS], [[OPS, "--test-suite=hardware", "--duration"]], 240),
-}
+def outcome_of(results: list[Result]) -> str:
+    if any(each.has_failed for each in results):
+        return "FAILED"
+    if any(each.outcome == STOPPED for each in results):
+        return STOPPED
+    skipped = [each for each in results if each.outcome.startswith("skipped")]
+    if len(skipped) == len(results):
+        return skipped[0].outcome
+    return f"passed, but skipped {len(skipped)} of {len(results)}" if skipped else "passed"
 
 
 def answer_of(*command: str) -> str:
@@ -78,166 +76,202 @@ def answer_of(*command: str) -> str:
 
 
 class Check:
-    """Its logs and outcomes stay in the build folder, from one command to the next."""
+    """One call. It reads nothing that an earlier call left, but for object files."""
 
     def __init__(self, flags: argparse.Namespace) -> None:
         self.flags = flags
-        self.end = time.monotonic() + flags.deadline
+        self.start = time.monotonic()
+        self.end = self.start + flags.deadline
+        self.names = list(dict.fromkeys(flags.stages))
         self.build: Path = flags.build.resolve()
-        self.kept = self.build / "check"
-        self.out: Path = (flags.out or self.kept).resolve()
-        for folder in (self.kept, self.out):
+        self.out: Path = (flags.out or self.build / "check").resolve()
+        for folder in (self.build, self.out):
             folder.mkdir(parents=True, exist_ok=True)
-        self.state = self.build / "outcomes.json"
-        self.outcomes = json.loads(self.state.read_text()) if self.state.exists() else {}
         self.gpu = answer_of(
             "nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"
         )
-        self.nvcc = answer_of("nvcc", "--version").rpartition("\n")[2]
-        self.copy_logs(self.kept, self.out)
-        self.write_report()
+        self.machine = [
+            self.gpu or "No GPU",
+            answer_of("nvcc", "--version").rpartition("\n")[2],
+            answer_of(os.environ.get("CXX", "c++"), "--version").partition("\n")[0],
+            f"{CORES} cores",
+        ]
+        self.lock = threading.Lock()
+        self.results: dict[str, list[Result]] = {name: [] for name in ("build", *self.names)}
+        self.outcomes = dict.fromkeys(self.results, "not reached")
+        for name in self.results:
+            (self.out / f"{name}.log").write_text("")
 
-    @staticmethod
-    def copy_logs(source: Path, target: Path) -> None:
-        for log in source.glob("*.log") if source != target else []:
-            if log.stem in (*STAGES, "build"):
-                shutil.copyfile(log, target / log.name)
+    def report(self, is_short: bool) -> str:
+        """The short form names only the jobs that did not pass."""
+        failures = sum(each.has_failed for results in self.results.values() for each in results)
+        count = max(SUMMARY_LINES // max(failures, 1), 2) if is_short else 60
+        lines = ["# lowprec on a GPU", "", "; ".join(filter(None, self.machine))]
+        for name, results in self.results.items():
+            lines += ["", f"## {name}: {self.outcomes[name]}"]
+            for each in results:
+                if each.outcome != "passed" or not is_short:
+                    lines.append(f"- {each}")
+                if name in STAGES and STAGES[name].prints_table and each.output:
+                    lines += ["", *each.output.splitlines()[-45:]]
+                elif each.has_failed:
+                    lines += each.telling_lines(count)
+        if others := [name for name in STAGES if name not in self.names]:
+            lines += ["", f"Not asked for: {', '.join(others)}."]
+        return "\n".join(lines) + "\n"
 
-    def write_report(self) -> None:
-        lines = ["# lowprec on a GPU", "", f"- {self.gpu or 'No GPU'}", f"- {self.nvcc}"]
-        for name in ("build", *STAGES):
-            lines += ["", f"## {name}: {self.outcomes.get(name, {}).get('text', 'not run')}"]
-            if name in self.outcomes and (log := self.out / f"{name}.log").exists():
-                tail = log.read_text(errors="replace").splitlines()[-60:]
-                lines += ["", *(f"    {line[:300]}" for line in tail)]
-        (self.out / "report.md").write_text("\n".join(lines) + "\n")
+    def note(self, name: str, outcome: str) -> None:
+        with self.lock:
+            print(f"[{time.monotonic() - self.start:3.0f} s] {name}: {outcome}", flush=True)
+            self.outcomes[name] = outcome
+            (self.out / "report.md").write_text(self.report(is_short=False))
 
-    def note(self, name: str, text: str) -> None:
-        print(f"== {name}: {text}", flush=True)
-        self.outcomes[name] = {"text": text, "time": time.time()}
-        self.state.write_text(json.dumps(self.outcomes))
-        log = self.out / f"{name}.log"
-        if log.exists() and log.stat().st_size > MAX_LOG_BYTES:
-            os.truncate(log, MAX_LOG_BYTES)
-        self.copy_logs(self.out, self.kept)
-        self.write_report()
+    def record(self, name: str, result: Result, command: list[str]) -> None:
+        with self.lock:
+            self.results[name].append(result)
+            with (self.out / f"{name}.log").open("a") as log:
+                print(f"== {result}\n$ {shlex.join(command)}\n{result.output}", file=log)
+            (self.out / "report.md").write_text(self.report(is_short=False))
 
-    def run(self, name: str, command: Command, end: float) -> int | None:
-        """Returns its status, or None if the time ran out."""
-        with (self.out / f"{name}.log").open("a") as log:
-            print("$", *command, file=log, flush=True)
+    def await_outcome(self, process: subprocess.Popen[bytes], seconds: float) -> str:
+        limit = time.monotonic() + seconds
+        # In short waits, because a signal moves the deadline.
+        while time.monotonic() < min(limit, self.end):
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                status = process.wait(0.1)
+                return {0: "passed", SKIPPED: "skipped"}.get(status, f"FAILED with status {status}")
+        return STOPPED if self.end <= limit else "FAILED to end in time"
+
+    def execute(self, name: str, command: list[str], seconds: float = float("inf")) -> Result:
+        start = time.monotonic()
+        if start >= self.end:
+            return Result(name, STOPPED)
+        with tempfile.TemporaryFile() as log:
             try:
                 process = subprocess.Popen(
                     command, cwd=self.build, stdout=log, stderr=log, start_new_session=True
                 )
             except OSError as fault:
-                print(fault, file=log)
-                return 1
-            try:
-                return process.wait(max(end - time.monotonic(), 0))
-            except subprocess.TimeoutExpired:
-                return None
-            finally:
-                # Ninja keeps what it has finished only if it may end by itself.
-                for how in (signal.SIGINT, signal.SIGKILL):
-                    with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
-                        os.killpg(process.pid, how)
-                        process.wait(3)
+                return Result(name, "FAILED to start", 0, str(fault))
+            outcome = self.await_outcome(process, seconds)
+            # Ninja ends its compilers only if it may end by itself.
+            for how in (signal.SIGINT, signal.SIGKILL):
+                with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
+                    os.killpg(process.pid, how)
+                    process.wait(3)
+            log.seek(0)
+            output = log.read(MAX_JOB_BYTES).decode(errors="replace")
+        return Result(name, outcome, time.monotonic() - start, output)
 
-    def make(self, names: list[str]) -> bool:
-        """Returns whether there was time, even if a program failed to build."""
-        programs = sorted({each for name in names for each in STAGES[name].programs})
-        configure = ["cmake", "-S", str(ROOT), "-B", ".", "-G", "Ninja", *self.flags.cmake]
-        configure += ["-DLOWPREC_GPU_TEST_PARTS=8", "-DLOWPREC_EXAMPLES_RECIPES="]
-        start = time.monotonic()
-        self.note("build", f"under way for {', '.join(names)}")
-        status = self.run("build", configure, self.end)
-        if status == 0:
-            jobs = str(len(os.sched_getaffinity(0)))
-            status = self.run("build", ["ninja", "-k0", "-j", jobs, *programs], self.end)
-        outcome = {0: "done", None: "stopped at the deadline"}.get(status, "FAILED")
-        self.note("build", f"{outcome} ({time.monotonic() - start:.0f} s)")
-        return status is not None
-
-    def is_built(self, name: str) -> bool:
-        programs = STAGES[name].programs
-        planned = answer_of("ninja", "-C", str(self.build), "-n", *programs)
-        return (
-            bool(planned)
-            and "Linking" not in planned
-            and all((self.build / each).exists() for each in programs)
-        )
-
-    def has_outcome(self, name: str) -> bool:
-        """Of the programs as they are now."""
-        known = self.outcomes.get(name)
-        built = max((self.build / each).stat().st_mtime for each in STAGES[name].programs)
-        return bool(
-            known and known["text"].startswith(("passed", "FAILED")) and known["time"] > built
-        )
-
-    def perform(self, name: str) -> None:
-        if not self.is_built(name):
-            return self.note(name, "not built; see build.log")
-        if self.has_outcome(name) and not self.flags.stages:
-            return print(f"== {name}: {self.outcomes[name]['text']}, earlier")
-        if not self.gpu:
-            return self.note(name, "skipped: there is no GPU")
-        start = time.monotonic()
-        end = min(start + STAGES[name].seconds, self.end)
-        (self.out / f"{name}.log").unlink(missing_ok=True)
-        self.note(name, "under way")
-        statuses: list[int | None] = []
-        for command in STAGES[name].commands:
-            if None not in statuses:
-                statuses.append(self.run(name, command, end))
-        if set(statuses) - {0, SKIPPED, None}:
-            outcome = "FAILED"
-        elif None in statuses:
-            outcome = "stopped at the deadline" if end == self.end else "FAILED to end in time"
+    def configure(self) -> bool:
+        command = ["cmake", "-S", str(ROOT), "-B", ".", "-G", "Ninja", *self.flags.cmake]
+        command += [
+            f"-DCMAKE_CUDA_COMPILER={shutil.which('nvcc')}",
+            f"-DLOWPREC_GPU_TEST_PARTS={min(max(CORES // 2, 1), 16)}",
+            "-DLOWPREC_EXAMPLES_RECIPES=",
+            "-DCMAKE_DISABLE_FIND_PACKAGE_MPI=ON",
+            # Or CMake would try to download what it does not find.
+            *(f"-DCMAKE_REQUIRE_FIND_PACKAGE_{name}=ON" for name in LIBRARIES),
+        ]
+        if faults := what_is_missing():
+            result = Result("what the machine needs", "FAILED", 0, "\n".join(faults))
         else:
-            outcome = "skipped" if SKIPPED in statuses else "passed"
-        return self.note(name, f"{outcome} ({time.monotonic() - start:.0f} s)")
+            result = self.execute("configuring", command)
+        self.record("build", result, [] if faults else command)
+        return result.outcome == "passed"
+
+    def make(self, programs: list[str]) -> None:
+        # With a quarter more compilers than cores, the tests' files all start at once. So a long
+        # one never waits behind short ones.
+        command = ["ninja", "-k0", "-j", str(CORES + CORES // 4), *programs]
+        result = self.execute(", ".join(Path(each).name for each in programs), command)
+        self.record("build", result, command)
+        self.note("build", self.summed_up("build"))
+
+    def summed_up(self, name: str) -> str:
+        seconds = [each.seconds for each in self.results[name]]
+        taken = sum(seconds) if name == "build" else max(seconds)
+        return f"{outcome_of(self.results[name])} ({taken:.0f} s)"
+
+    def perform_job(self, name: str, job: Job) -> None:
+        if time.monotonic() >= self.end:
+            result = Result(job.name, STOPPED)
+        elif not (self.build / job.program).exists():
+            result = Result(job.name, "FAILED to build")
+        elif not self.gpu:
+            result = Result(job.name, "skipped: there is no GPU")
+        elif job.tool and not shutil.which(job.tool):
+            result = Result(job.name, f"skipped: there is no {job.tool}")
+        else:
+            result = self.execute(job.name, job.command, STAGES[name].seconds)
+        self.record(name, result, job.command)
+
+    def perform(self, name: str, after: list[Future[None]]) -> None:
+        for each in after:
+            each.result()
+        self.note(name, "under way")
+        with ThreadPoolExecutor(len(STAGES[name].jobs)) as pool:
+            list(pool.map(lambda job: self.perform_job(name, job), STAGES[name].jobs))
+        self.note(name, self.summed_up(name))
+
+    def perform_stages(self) -> None:
+        """The first stage runs while the others are built. Only a timed stage runs alone."""
+        programs = list(dict.fromkeys(p for name in self.names for p in STAGES[name].programs))
+        for each in programs:  # so that a program that fails to build is not there
+            (self.build / each).unlink(missing_ok=True)
+        first = STAGES[self.names[0]].programs
+        self.make(first)
+        with ThreadPoolExecutor(len(self.names) + 1) as pool:
+            rest = [each for each in programs if each not in first]
+            building = [pool.submit(self.make, rest)] if rest else []
+            started: list[Future[None]] = []
+            timed: list[Future[None]] = []
+            for name in self.names:
+                stage = STAGES[name]
+                is_built = set(stage.programs) <= set(first) and not stage.is_timed
+                after = ([] if is_built else building) + (started if stage.is_timed else timed)
+                started.append(pool.submit(self.perform, name, after))
+                timed += started[-1:] if stage.is_timed else []
+            for work in building + started:
+                work.result()
 
     def perform_all(self) -> int:
-        names = [name for name in STAGES if name in (self.flags.stages or STAGES)]
-        # The smoke test reports before the long build begins.
-        groups = [names[:1], names[1:]] if names[0] == "smoke" else [names]
-        left = list(names)
-        for group in filter(None, groups):
-            if not self.make(group):
-                break
-            for name in group:
-                if time.monotonic() < self.end:
-                    self.perform(name)
-                    if not self.outcomes[name]["text"].startswith("stopped"):
-                        left.remove(name)
-        print(f"The report is {self.out / 'report.md'}")
-        if left:
-            print(f"Run it again for: {' '.join(left)}")
-        texts = [self.outcomes[name]["text"] for name in names if name not in left]
-        if any(text.startswith(("FAILED", "not built")) for text in texts):
-            return 1
-        return 2 if left else 0
+        self.note("build", "under way")
+        if self.configure():
+            self.perform_stages()
+        else:
+            self.note("build", self.summed_up("build"))
+        print(f"\n{self.report(is_short=True)}The report and the logs are in {self.out}")
+        outcome = outcome_of([each for results in self.results.values() for each in results])
+        return {"FAILED": 1, STOPPED: 2}.get(outcome, 0)
+
+    def stop(self, *_: object) -> None:
+        self.end = 0
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/gpu-check", description=__doc__)
     add = parser.add_argument
-    add("stages", nargs="*", metavar="STAGE", help=f"of {', '.join(STAGES)} (default: those left)")
+    stages = ", ".join(STAGES)
+    add("stages", nargs="*", default=["tests"], metavar="STAGE", help=f"of {stages} (tests)")
     add("--out", type=Path, help="a folder for the report and the logs")
-    add("--deadline", type=float, default=1e6, metavar="SECONDS", help="it ends within these")
+    add("--deadline", type=float, default=570, metavar="SECONDS", help="it ends within these (570)")
     add("--build", type=Path, required=True, help=argparse.SUPPRESS)
     add("--cmake", action="append", default=[], help=argparse.SUPPRESS)
     flags = parser.parse_args()
     if unknown := set(flags.stages) - set(STAGES):
-        parser.error(f"there is no stage {min(unknown)}; the stages are {', '.join(STAGES)}")
+        parser.error(f"there is no stage {min(unknown)}; the stages are {stages}")
     closing_seconds = 8
     if not flags.deadline > closing_seconds:
         parser.error(f"--deadline must be over {closing_seconds} seconds")
     flags.deadline -= closing_seconds
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    sys.exit(Check(flags).perform_all())
+    try:
+        check = Check(flags)
+    except OSError as fault:
+        parser.error(str(fault))
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, check.stop)
+    sys.exit(check.perform_all())
 
 
 if __name__ == "__main__":

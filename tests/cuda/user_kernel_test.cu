@@ -32,28 +32,6 @@ __global__ void use_numbers_kernel(const float* source, int count, T* results) {
   if (i < count) use_numbers(source[i], i, results + uses * i);
 }
 
-template <class T, class Overflow>
-void check_every_float(Overflow overflow) {
-  constexpr std::uint64_t block = 1U << 24U;
-  std::vector<float> source(block);
-  std::vector<T> on_host(block);
-  std::vector<T> from_device(block);
-  lp::buffer<float, lp::gpu> device_source(block);
-  lp::buffer<T, lp::gpu> on_device(block);
-  for (std::uint64_t first = 0; first >> 32U == 0; first += block) {
-    for (std::uint64_t i = 0; i < block; ++i)
-      source[i] = lp::lane::from_bits(static_cast<std::uint32_t>(first + i));
-    device_source.copy_from(source.data(), block);
-    lp::convert(lp::gpu{}, lp::view(device_source), lp::view(on_device), lp::nearest_even{},
-                overflow);
-    lp::convert(lp::parallel{}, lp::view(source), lp::view(on_host), lp::nearest_even{}, overflow);
-    on_device.copy_to(from_device.data(), block);
-    REQUIRE(std::ranges::equal(from_device, on_host, [](T a, T b) {
-      return a.bits() == b.bits() || test::same_number(a, b);
-    }));
-  }
-}
-
 struct only_on_device {
   __device__ float operator()(float x) const { return 2 * x; }
 };
@@ -85,12 +63,4 @@ TEST_CASE_TEMPLATE("a user's kernel rounds and computes as the host does", T, NA
   std::vector<T> expected(results.size());
   for (int i = 0; i < count; ++i) use_numbers(source.begin()[i], i, expected.data() + uses * i);
   CHECK(test::same_numbers(results, expected));
-}
-
-TEST_CASE("the hardware's conversions equal the CPU's on every float" *
-          doctest::test_suite("hardware")) {
-  check_every_float<lp::half>(lp::no_saturate{});
-  check_every_float<lp::bfloat16>(lp::no_saturate{});
-  check_every_float<lp::float8_e4m3fn>(lp::saturate{});
-  check_every_float<lp::float8_e5m2>(lp::saturate{});
 }

@@ -1,10 +1,16 @@
 #include "support/gradients.hpp"
 #include "support/small_net.hpp"
 
-#if defined(TEST_ONE_POLICY)  // nvcc takes a quarter of a minute for each
+// nvcc takes a quarter of a minute for each, so its builds deal them out to three files.
+#define RARER_POLICIES lp::fast_bf16, test::autocast_bf16
+#if defined(TEST_ONE_POLICY)
 #define POLICIES lp::mixed_fp8
+#elif defined(TEST_PRESETS)
+#define POLICIES PRESETS
+#elif defined(TEST_RARER_POLICIES)
+#define POLICIES RARER_POLICIES
 #else
-#define POLICIES PRESETS, lp::mixed_fp8, lp::fast_bf16, test::autocast_bf16
+#define POLICIES PRESETS, lp::mixed_fp8, RARER_POLICIES
 #endif
 
 TEST_CASE_TEMPLATE("a convolutional net learns", P, POLICIES) {
@@ -101,7 +107,7 @@ TEST_CASE_TEMPLATE("a net of every layer learns, in all of its weights", P, POLI
   });
 }
 
-#if !defined(TEST_ONE_POLICY)
+#if !defined(TEST_ONE_POLICY) && !defined(TEST_PRESETS)
 TEST_CASE("the gradient through every layer agrees with finite differences") {
   every_layer<lp::fp32> net;
   const auto one = test::filled<float>(1, 1);
