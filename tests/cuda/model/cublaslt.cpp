@@ -190,8 +190,8 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t /*handle*/, cublasLtMatmulDesc_t 
   model::machine().library_workspace = workspace;
   const double on_sum = *static_cast<const float*>(alpha);
   const double on_old = *static_cast<const float*>(beta);
-  const auto multiply = [=]() mutable {
-    if (workspace_bytes > 0) std::memset(workspace, 0xff, workspace_bytes);
+  const auto multiply = [=, used_bytes = algorithm->workspace_bytes]() mutable {
+    if (used_bytes > 0) std::memset(workspace, 0xff, used_bytes);
     for (std::int64_t row = 0; row < result.layout.batch * result.rows(); ++row) {
       const std::int64_t i = row % result.rows();
       left.number = right.number = old.number = result.number = row / result.rows();
