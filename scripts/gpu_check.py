@@ -170,9 +170,9 @@ class Check:
             f"-DLOWPREC_GPU_TEST_PARTS={min(max(CORES // 2, 1), 16)}",
             "-DLOWPREC_EXAMPLES_RECIPES=",
             "-DCMAKE_DISABLE_FIND_PACKAGE_MPI=ON",
-            # Or CMake would try to download what it does not find.
-            *(f"-DCMAKE_REQUIRE_FIND_PACKAGE_{name}=ON" for name in LIBRARIES),
         ]
+        # Or CMake would try to download what it does not find. It already requires zlib.
+        command += [f"-DCMAKE_REQUIRE_FIND_PACKAGE_{x}=ON" for x in LIBRARIES if x != "ZLIB"]
         if faults := what_is_missing():
             result = Result("what the machine needs", "FAILED", 0, "\n".join(faults))
         else:
