@@ -1,7 +1,9 @@
 // A training step of the finetune example's Llama, in SmolLM2-135M's shape, with random weights.
 #include <random>
 
+#include "common/on_gpu.cuh"
 #include "finetune/llama.hpp"
+#include "finetune/trainer.hpp"
 #include "gpu/device_work.cuh"
 
 namespace gpu_bench {
@@ -23,63 +25,59 @@ finetune::model_config smollm2(const device_work& w) {
   return c;
 }
 
-finetune::indices on_device(device_work& w, const std::vector<std::int32_t>& values) {
-  auto& there = w.keep<lp::buffer<std::int32_t, lp::gpu>>(std::ssize(values), w.gpu);
-  there.copy_from(values.data(), values.size());
-  return lp::view(there);
+// The ignored labels come first in each sequence, as those of a prompt do.
+finetune::batch random_batch(index_t vocabulary, index_t sequences, index_t length,
+                             index_t percent_ignored) {
+  std::mt19937 generator(0);
+  std::uniform_int_distribution<std::int32_t> any_token(0,
+                                                        static_cast<std::int32_t>(vocabulary - 1));
+  finetune::batch made{{}, {}, length};
+  for (index_t row = 0; row < sequences * length; ++row) {
+    const bool is_ignored = row % length < length * percent_ignored / 100;
+    made.tokens.push_back(any_token(generator));
+    made.labels.push_back(is_ignored ? finetune::ignored_label : any_token(generator));
+  }
+  return made;
 }
 
-// By all programs. The host model has no such count.
+// By all programs.
 std::int64_t mebibytes_in_use() {
   std::size_t unused = 0;
   std::size_t total = 0;
-#if defined(__CUDACC__)
   check(cudaMemGetInfo(&unused, &total));
-#endif
   return static_cast<std::int64_t>((total - unused) >> 20U);
 }
 
-// The ignored labels come first in each sequence, as those of a prompt do.
-void llama_step(device_work& w, index_t sequences, index_t full_length, index_t percent_ignored) {
+// As in the example, each step sends its batch and waits for its loss.
+void llama_step(device_work& w, index_t sequences, index_t length, index_t percent_ignored) {
   using P = lp::mixed_bf16;
-  constexpr std::int32_t ignored_label = -100;
+  using trainer = finetune::trainer<finetune::llama<P, finetune::all_trained, lp::gpu>, P, lp::gpu>;
   const finetune::model_config config = smollm2(w);
-  const index_t length = w.shrunk(full_length);
-
-  std::mt19937 generator(0);
-  std::uniform_int_distribution<std::int32_t> any_token(
-      0, static_cast<std::int32_t>(config.vocabulary - 1));
-  std::vector<std::int32_t> host_tokens;
-  std::vector<std::int32_t> host_positions;
-  std::vector<std::int32_t> host_labels;
-  for (index_t row = 0; row < w.shrunk(sequences) * length; ++row) {
-    const bool is_ignored = row % length < length * percent_ignored / 100;
-    host_tokens.push_back(any_token(generator));
-    host_positions.push_back(static_cast<std::int32_t>(row % length));
-    host_labels.push_back(is_ignored ? ignored_label : any_token(generator));
-  }
-  const finetune::indices tokens = on_device(w, host_tokens);
-  const finetune::indices positions = on_device(w, host_positions);
-  const finetune::indices labels = on_device(w, host_labels);
+  const finetune::batch batch =
+      random_batch(config.vocabulary, w.shrunk(sequences), w.shrunk(length), percent_ignored);
 
   const std::int64_t memory_before = mebibytes_in_use();
   finetune::model_settings chosen{};
   chosen.shares = lp::nn::sharing::all;
-  auto& model = w.keep<finetune::llama<P, finetune::all_trained, lp::gpu>>(config, chosen, w.gpu);
-  lp::fill_normal(w.gpu, model.embed_tokens.weight().values(), 0.02F, {.step = 0});
-  auto& opt = w.keep<lp::optimizer<P, lp::adamw, lp::gpu>>(lp::adamw{.lr = 1e-6F},
-                                                           lp::scaler_settings{}, w.gpu);
-  model.add_to(opt);
-  require_applied_steps(w, opt);
+  auto& training = w.keep<trainer>(config, chosen, 1e-6F, w.gpu);
+  lp::fill_normal(w.gpu, training.model.embed_tokens.weight().values(), 0.02F, {.step = 0});
+  training.model.add_to(training.optimizer);
+  require_applied_steps(w, training.optimizer.primary);
 
-  const auto step = [=, &model, &opt] {
-    constexpr auto phase = lp::nn::phase::training;
-    model.lm_head.forward(model.forward(tokens, positions, {length, phase}), labels, phase);
-    model.backward(model.lm_head.backward(opt.loss_scale_ptr()));
-    opt.step({.clip_norm = 1});
+  const std::function<void()> launch = [&training] { training.launch_step(); };
+  const auto step_by = [&](const std::function<void()>& launching) {
+    return [=, &training] {
+      training.stage(batch);
+      launching();
+      (void)training.outcome();
+    };
   };
-  w.contenders["lowprec eager"] = step;
-  w.facts["launches"] = w.enter_replayed("lowprec replayed", step);
+  training.stage(batch);
+  auto& graph = w.keep<captured>(launch);
+  w.wait();  // before the batch is staged again
+  w.contenders["lowprec eager"] = step_by(launch);
+  w.contenders["lowprec replayed"] = step_by([&graph] { graph.replay(); });
+  w.facts["launches"] = graph.nodes();
   // Layers keep their memory from step to step, so this is also the peak.
   w.facts["MiB"] = mebibytes_in_use() - memory_before;
 }
