@@ -116,9 +116,19 @@ class Check:
                     lines += ["", *each.output.splitlines()[-45:]]
                 elif each.has_failed:
                     lines += each.telling_lines(count)
+        if not is_short and (slowest := self.slowest_files()):
+            lines += ["", f"The slowest files to build: {slowest}."]
         if others := [name for name in STAGES if name not in self.names]:
             lines += ["", f"Not asked for: {', '.join(others)}."]
         return "\n".join(lines) + "\n"
+
+    def slowest_files(self) -> str:
+        log = self.build / ".ninja_log"
+        text = log.read_text() if log.exists() else ""
+        entries = re.findall(r"^(\d+)\t(\d+)\t.*/(\S+)\.o\t", text, re.MULTILINE)
+        seconds = {file: (int(end) - int(start)) // 1000 for start, end, file in entries}
+        slowest = sorted(seconds, key=lambda file: -seconds[file])[:8]
+        return ", ".join(f"{file} {seconds[file]} s" for file in slowest)
 
     def note(self, name: str, outcome: str) -> None:
         with self.lock:
@@ -181,9 +191,9 @@ class Check:
         return result.outcome == "passed"
 
     def make(self, programs: list[str]) -> None:
-        # With a quarter more compilers than cores, the tests' files all start at once. So a long
+        # With half as many compilers again as cores, the tests' files all start at once. So a long
         # one never waits behind short ones.
-        command = ["ninja", "-k0", "-j", str(CORES + CORES // 4), *programs]
+        command = ["ninja", "-k0", "-j", str(CORES + CORES // 2), *programs]
         result = self.execute(", ".join(Path(each).name for each in programs), command)
         self.record("build", result, command)
         self.note("build", self.summed_up("build"))
