@@ -31,9 +31,10 @@ endfunction()
 # Files that share kernels are compiled, and linted, together.
 set(op_cases ops/attention_shift_test.cpp ops/attention_test.cpp ops/block_int16_test.cpp ops/block_int8_test.cpp ops/blocks_test.cpp ops/conv_test.cpp ops/elementwise_test.cpp ops/fill_test.cpp
   ops/fresh_noise_test.cpp
-  ops/formats_test.cpp ops/gemm_test.cpp ops/prepacked_test.cpp ops/quantize_test.cpp)
+  ops/formats_test.cpp ops/gemm_test.cpp ops/norm_test.cpp ops/prepacked_test.cpp ops/quantize_test.cpp)
 set(training_cases interop/export_test.cpp interop/foreign_files_test.cpp interop/format_test.cpp interop/hub_test.cpp interop/pytorch_test.cpp
   nn/arithmetic_test.cpp nn/cross_entropy_test.cpp nn/fp8_test.cpp nn/language_model_test.cpp nn/own_layer_test.cpp nn/layers_test.cpp nn/block_recipes_test.cpp nn/lora_test.cpp nn/norms_test.cpp
+  nn/counted_rows_test.cpp nn/residual_stream_test.cpp
   nn/pytorch_test.cpp nn/saved_forward_test.cpp nn/sequential_test.cpp nn/tied_test.cpp nn/training_test.cpp nn/transformer_test.cpp ops/scaled_test.cpp
   train/adafactor_test.cpp train/block8_test.cpp train/checkpoint_test.cpp train/diagnostics_test.cpp
   train/groups_test.cpp train/muon_test.cpp train/optimizer_test.cpp train/quantizer_test.cpp train/rules_test.cpp
@@ -244,8 +245,15 @@ if(TARGET lowprec::cuda)
   add_executable(nvidia_tests number/nvidia_test.cpp interop/cuda_types_test.cpp)
   # From CUDA 13 on, Thrust has a folder of its own.
   list(TRANSFORM CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES APPEND /cccl OUTPUT_VARIABLE cccl)
-  target_include_directories(nvidia_tests SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES} ${cccl})
-  target_compile_definitions(nvidia_tests PRIVATE THRUST_DEVICE_SYSTEM=THRUST_DEVICE_SYSTEM_CPP)
+  file(CONFIGURE OUTPUT thrust_on_cpu.cpp CONTENT "#include \"thrust_and_cub/main.cu\"\n")
+  add_executable(thrust_on_cpu thrust_on_cpu.cpp)
+  target_include_directories(thrust_on_cpu PRIVATE ${PROJECT_SOURCE_DIR}/examples)
+  target_link_libraries(thrust_on_cpu PRIVATE lowprec_development)
+  add_test(NAME examples.thrust_on_cpu COMMAND thrust_on_cpu)
+  foreach(program nvidia_tests thrust_on_cpu)
+    target_include_directories(${program} SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES} ${cccl})
+    target_compile_definitions(${program} PRIVATE THRUST_DEVICE_SYSTEM=THRUST_DEVICE_SYSTEM_CPP)
+  endforeach()
   target_link_libraries(nvidia_tests PRIVATE test_main)
   add_test(NAME nvidia_tests COMMAND nvidia_tests --test-suite-exclude=long)
   add_test(NAME nvidia_tests.long COMMAND nvidia_tests --test-suite=long CONFIGURATIONS full)
