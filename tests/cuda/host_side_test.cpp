@@ -78,6 +78,7 @@ TEST_CASE("busy streams have scratch memory of their own, up to a limit, and the
   bool first_has_run = false;
   model::enqueue(streams[0].get(), [&] { first_has_run = true; });
   std::vector<const void*> given;
+  given.reserve(streams.size());
   for (const auto& each : streams) given.push_back(start_without_computing(each.get()));
   CHECK(std::set(given.begin(), given.end()).size() == 8);
   CHECK(given[8] == given[0]);

@@ -34,6 +34,7 @@ struct matrix_shape {
   index_t batch_stride = 0;
   bool has_scale = false;
 
+  // NOLINTNEXTLINE(modernize-use-nullptr,readability-implicit-bool-conversion): in generated code
   auto operator<=>(const matrix_shape&) const = default;
 
   cublasLtMatrixLayoutOpaque_t layout(index_t batch) const {
@@ -62,6 +63,7 @@ struct product_shape {
   bool has_bias;
   std::size_t max_workspace_bytes;
 
+  // NOLINTNEXTLINE(modernize-use-nullptr,readability-implicit-bool-conversion): in generated code
   auto operator<=>(const product_shape&) const = default;
 };
 

@@ -52,13 +52,20 @@ bool are_supported(const column_matrix& a, const column_matrix& b, bool are_scal
          is_aligned(b) && (a.layout.type == CUDA_R_8F_E4M3 || b.layout.type == CUDA_R_8F_E4M3);
 }
 
-bool suits(const cublasLtMatmulAlgo_t& algorithm, const cublasLtMatmulDescOpaque_t& now,
-           const column_matrix& a, const column_matrix& b, const column_matrix& d) {
+void check_algorithm(const cublasLtMatmulAlgo_t& algorithm, const cublasLtMatmulDescOpaque_t& now,
+                     const column_matrix& a, const column_matrix& b, const column_matrix& d) {
   const auto& then = algorithm.operation;
-  return algorithm.layouts[0] == a.layout && algorithm.layouts[1] == b.layout &&
-         algorithm.layouts[2] == d.layout && then.on_a == now.on_a && then.on_b == now.on_b &&
-         then.epilogue == now.epilogue && (then.a_scale == nullptr) == (now.a_scale == nullptr) &&
-         (then.b_scale == nullptr) == (now.b_scale == nullptr);
+  const bool suits = algorithm.layouts[0] == a.layout && algorithm.layouts[1] == b.layout &&
+                     algorithm.layouts[2] == d.layout && then.on_a == now.on_a &&
+                     then.on_b == now.on_b && then.epilogue == now.epilogue &&
+                     (then.a_scale == nullptr) == (now.a_scale == nullptr) &&
+                     (then.b_scale == nullptr) == (now.b_scale == nullptr);
+  if (!suits) model::fault("cuBLASLt's algorithm was chosen for another product");
+}
+
+void check_workspace(const cublasLtMatmulAlgo_t& algorithm, const void* memory, std::size_t bytes) {
+  if (bytes < algorithm.workspace_bytes || reinterpret_cast<std::uintptr_t>(memory) % 256 != 0)
+    model::fault("cuBLASLt's workspace is too small or misaligned");
 }
 
 double scale_at(const float* scale) { return scale != nullptr ? double{*scale} : 1; }
@@ -168,11 +175,8 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t /*handle*/, cublasLtMatmulDesc_t 
       operation->epilogue == CUBLASLT_EPILOGUE_BIAS ? operation->bias : nullptr, *d_layout};
   const float* const a_scale = operation->a_scale;
   const float* const b_scale = operation->b_scale;
-  if (!suits(*algorithm, *operation, left, right, result) ||
-      workspace_bytes < algorithm->workspace_bytes ||
-      reinterpret_cast<std::uintptr_t>(workspace) % 256 != 0) {
-    model::fault("cuBLASLt's algorithm was chosen for another product or workspace");
-  }
+  check_algorithm(*algorithm, *operation, left, right, result);
+  check_workspace(*algorithm, workspace, workspace_bytes);
   if (model::is_to_fail("cublasLtMatmul") ||
       !are_supported(left, right, a_scale != nullptr || b_scale != nullptr) ||
       left.columns() != right.rows() || left.rows() != result.rows() ||
