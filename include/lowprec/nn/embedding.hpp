@@ -10,6 +10,7 @@
 
 #include "lowprec/nn/layer.hpp"
 #include "lowprec/nn/parameter.hpp"
+#include "lowprec/ops/fill.hpp"
 
 namespace lowprec {
 namespace detail {
@@ -47,21 +48,21 @@ struct look_up_kernel {
   }
 };
 
-// An item is an entry of the table.
+// An item is a use. The first of each entry sums them all, and the others have nothing to do.
 template <class T, class Gradient>
 struct embedding_backward_kernel {
   const table_use* uses;  // sorted
   index_t rows;
   const T* dy;
-  index_t columns;
+  row_shape shape;
   nn::gradient_target<Gradient> gradient;
 
   template <class Team>
-  LOWPREC_LANEWISE void operator()(const Team& team, index_t entry) const {
-    const index_t first = uses_before(entry);
-    const bool is_used = first < rows && row_of(first, entry) < rows;
-    if (gradient.adds && !is_used) return;
-    const index_t end = is_used ? uses_before(entry + 1) : first;
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t first) const {
+    const index_t entry = static_cast<index_t>(uses[first]) / rows;
+    if (entry == shape.rows || (first > 0 && row_of(first - 1, entry) >= 0)) return;
+    const index_t end = end_of(entry, first);
+    const index_t columns = shape.columns;
     each_in_row(team, columns, are_aligned(dy, gradient.data), [&](const auto& at) LOWPREC_INLINE {
       const auto use = [&](index_t i)
                            LOWPREC_INLINE { return at.load(dy + row_of(i, entry) * columns); };
@@ -81,12 +82,11 @@ struct embedding_backward_kernel {
     return static_cast<index_t>(uses[use]) - entry * rows;
   }
 
-  LOWPREC_HOST_DEVICE index_t uses_before(index_t entry) const {
-    index_t low = 0;
-    for (index_t high = rows; low < high;) {
-      const index_t middle = (low + high) / 2;
-      row_of(middle, entry) < 0 ? low = middle + 1 : high = middle;
-    }
+  // A binary search, whose first probe settles it for an entry that is used once.
+  LOWPREC_HOST_DEVICE index_t end_of(index_t entry, index_t first) const {
+    index_t low = first + 1;
+    for (index_t high = rows, middle = low; low < high; middle = (low + high) / 2)
+      row_of(middle, entry) < rows ? low = middle + 1 : high = middle;
     return low;
   }
 };
@@ -164,9 +164,10 @@ class embedding : public module<embedding<P, Exec>> {
                                   static_cast<detail::table_use>((shape_.rows + 1) * rows_),
                                   scratch_);
     }
-    launch(executor(), shape_.rows, shape_.columns * (1 + rows_ / shape_.rows),
+    if (!target.adds) fill(executor(), view(target.data, weight_.size()), 0);
+    launch(executor(), rows_, shape_.columns,
            detail::embedding_backward_kernel<activation, typename P::gradient>{
-               sorted, rows_, dy.data(), shape_.columns, target});
+               sorted, rows_, dy.data(), shape_, target});
   }
 
   auto parts() { return std::tie(weight_); }

@@ -133,6 +133,7 @@ class linear_cross_entropy : public detail::loss_function<linear_cross_entropy<P
         bias_(name + ".bias", {settings.bias ? classes() : 0}, this->executor()),
         counted_(this->executor()),
         scratch_(0, this->executor()),
+        float_bias_(0, this->executor()),
         logits_(0, this->executor()),
         d_logits_(0, this->executor()),
         dx_sums_(0, this->executor()),
@@ -164,8 +165,13 @@ class linear_cross_entropy : public detail::loss_function<linear_cross_entropy<P
 
   detail::logit_chunk<float> logits_of(const array_view<const activation, 2>& x, index_t first,
                                        index_t count, detail::product_part part) {
-    detail::optional_bias<typename P::weight> bias;
-    if (bias_.size() > 0) bias.values = view(std::as_const(bias_).values().data() + first, count);
+    // cuBLASLt takes only an epilogue whose bias has the type of the result.
+    detail::optional_bias<float> bias;
+    if (bias_.size() > 0) {
+      const auto floats = view(float_bias_.shaped({classes()}).data() + first, count);
+      convert(this->executor(), view(std::as_const(bias_).values().data() + first, count), floats);
+      bias.values = floats;
+    }
     const auto logits = logits_.shaped({x.extent(0), count});
     multiply_matrices<product::forward, finer_arithmetic>(x, weights_of(first, count), logits, bias,
                                                           part);
@@ -232,6 +238,7 @@ class linear_cross_entropy : public detail::loss_function<linear_cross_entropy<P
   array_view<const activation, 2> x_;  // the rows that were kept
   detail::counted_rows<activation, Exec> counted_;
   buffer<float, Exec> scratch_;
+  buffer<float, Exec> float_bias_;
   buffer<float, Exec> logits_;
   buffer<activation, Exec> d_logits_;
   buffer<float, Exec> dx_sums_;

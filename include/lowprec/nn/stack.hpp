@@ -162,7 +162,7 @@ class stack : public module<stack<Block, P, Exec, Rank>> {
   void bind(const Arguments&... arguments) {
     using bound = bound_forward<Arguments...>;
     if (!forward_ || forward_->type() != &bound::tag) forward_ = std::make_unique<bound>();
-    while (copies_.size() < sizeof...(Arguments)) copies_.emplace_back(executor());
+    while (std::cmp_less(copies_.size(), sizeof...(Arguments))) copies_.emplace_back(executor());
     [[maybe_unused]] auto copy = copies_.begin();
     static_cast<bound&>(*forward_).arguments.emplace(
         std::tuple<Arguments...>{kept(arguments, *copy++)...});

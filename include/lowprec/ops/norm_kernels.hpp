@@ -271,7 +271,9 @@ struct norm_totals_kernel {
     if (target.data == nullptr) return;
     several_sums<double, width> share{};
     team.each_index(bands.count, [&](index_t band) LOWPREC_INLINE {
-      const float* const sums = bands.sums + band * bands.stride + item * width;
+      // So that a GPU loads them all at once.
+      const auto* const sums = static_cast<const float*>(__builtin_assume_aligned(
+          bands.sums + band * bands.stride + item * width, width * sizeof(float)));
       unroll<width>([&](int i) LOWPREC_INLINE { share.of[i] += double{sums[i]}; });
     });
     const auto total = team.reduce(share, plus{});
