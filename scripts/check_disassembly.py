@@ -2,7 +2,7 @@
 
 A product's main loop is the widest loop that holds its arithmetic. In 16 bits it must use the
 tensor cores, in fp32 it must not, and it may not touch local memory. Kernels that are bound by
-memory must move it in wide accesses.
+memory must move it in wide accesses. Attention's kernels may not touch local memory anywhere.
 """
 
 import argparse
@@ -53,6 +53,19 @@ def product_fault(name: str, code: Code) -> str | None:
     return None
 
 
+def attention_fault(_: str, code: Code) -> str | None:
+    loop = main_loop(code, "HMMA")
+    if missing := [each for each in ("HMMA", "LDSM", "LDGSTS", "MUFU.EX2") if not count(loop, each)]:
+        return f"lacks {', '.join(missing)} in its main loop"
+    if count(loop, "STG?"):
+        return "writes to the device's memory in its main loop"
+    if count(code, "ATOMG?|REDG?"):
+        return "has an atomic operation"
+    if spills := count(code, "LDL|STL"):
+        return f"touches local memory {spills} times"
+    return None
+
+
 def register_fault(_: str, code: Code) -> str | None:
     used = 1 + max(int(each) for _, text in code for each in re.findall(r"\bR(\d+)", text))
     return f"uses {used} registers" if used > SMALL_TILE_REGISTERS else None
@@ -74,6 +87,7 @@ def width_fault(load_bits: int) -> Callable[[str, Code], str | None]:
 # By a pattern in the mangled name. Each must find a kernel.
 CHECKS = {
     "product_kernel": product_fault,
+    r"attention\d+(forward|query_gradient|key_gradient)_kernel": attention_fault,
     "product_kernelILi64E": register_fault,
     r"transform_body.*no_saturateEPN\w+?8bfloat16EEEJ\w+?numbered_inputILm0EPKf": width_fault(128),
     "layer_norm_kernel": width_fault(128),

@@ -33,7 +33,7 @@ set(op_cases ops/attention_shift_test.cpp ops/attention_test.cpp ops/block_int16
   ops/fresh_noise_test.cpp
   ops/formats_test.cpp ops/gemm_test.cpp ops/norm_test.cpp ops/prepacked_test.cpp ops/quantize_test.cpp)
 set(training_cases interop/export_test.cpp interop/foreign_files_test.cpp interop/format_test.cpp interop/hub_test.cpp interop/pytorch_test.cpp
-  nn/arithmetic_test.cpp nn/cross_entropy_test.cpp nn/fp8_test.cpp nn/language_model_test.cpp nn/own_layer_test.cpp nn/layers_test.cpp nn/block_recipes_test.cpp nn/lora_test.cpp nn/norms_test.cpp
+  nn/arithmetic_test.cpp nn/attention_test.cpp nn/cross_entropy_test.cpp nn/fp8_test.cpp nn/language_model_test.cpp nn/own_layer_test.cpp nn/layers_test.cpp nn/block_recipes_test.cpp nn/lora_test.cpp nn/norms_test.cpp
   nn/counted_rows_test.cpp nn/residual_stream_test.cpp
   nn/pytorch_test.cpp nn/saved_forward_test.cpp nn/sequential_test.cpp nn/tied_test.cpp nn/training_test.cpp nn/transformer_test.cpp ops/scaled_test.cpp
   train/adafactor_test.cpp train/block8_test.cpp train/checkpoint_test.cpp train/diagnostics_test.cpp

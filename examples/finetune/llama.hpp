@@ -11,7 +11,6 @@ template <class P, class Base, class Exec>
 struct llama_block : nn::module<llama_block<P, Base, Exec>> {
   nn::rms_norm<P, Exec> input_layernorm;
   linear<P, Base, Exec> qkv_proj;
-  nn::rotary_embedding<P, Exec> rope;
   self_attention<P, Exec> attention;
   linear<P, Base, Exec> o_proj;
 
@@ -26,8 +25,7 @@ struct llama_block : nn::module<llama_block<P, Base, Exec>> {
         qkv_proj(projection<P, Base>(name + ".self_attn.qkv_proj", c.width,
                                      {c.query_width(), c.key_width(), c.key_width()}, c.qkv_bias,
                                      chosen, exec)),
-        rope(name + ".rope", c.heads + c.key_heads, angles),
-        attention(name + ".self_attn", c, chosen, exec),
+        attention(name + ".self_attn", c, chosen, angles),
         o_proj(projection<P, Base>(name + ".self_attn.o_proj", c.query_width(), {c.width},
                                    c.output_bias, chosen, exec)),
         post_attention_layernorm(name + ".post_attention_layernorm", c.width, {c.eps}, exec),
@@ -44,8 +42,7 @@ struct llama_block : nn::module<llama_block<P, Base, Exec>> {
 
   stream<P> forward(stream<P> x, const pass& now) {
     activations<P> h = qkv_proj.forward(input_layernorm.forward(x), now.phase);
-    h = attention.forward(rope.forward(h, now.length, now.cached), now);
-    x += o_proj.forward(h, now.phase);
+    x += o_proj.forward(attention.forward(h, now), now.phase);
 
     h = gate_up_proj.forward(post_attention_layernorm.forward(x), now.phase);
     return x + down_proj.forward(swiglu.forward(h), now.phase);
@@ -55,7 +52,7 @@ struct llama_block : nn::module<llama_block<P, Base, Exec>> {
     activations<P> dh = gate_up_proj.backward(swiglu.backward(down_proj.backward(dy)));
     dy = post_attention_layernorm.backward_and_add(dh, dy);
 
-    dh = qkv_proj.backward(rope.backward(attention.backward(o_proj.backward(dy))));
+    dh = qkv_proj.backward(attention.backward(o_proj.backward(dy)));
     return input_layernorm.backward_and_add(dh, dy);
   }
 };

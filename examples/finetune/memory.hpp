@@ -49,13 +49,11 @@ inline double bytes_needed(const model_config& c, const run_size& run) {
   // The outputs of a block's layers. Their gradients take as much, for one block at a time.
   const double tokens = std::ceil(real(run.batch_size) / real(run.ranks)) * real(run.context);
   const std::int64_t per_token =
-      (is_gpt2 ? 8 : 6) * c.width + (is_gpt2 ? 1 : 2) * c.qkv_width() + c.query_width() + mlp;
+      (is_gpt2 ? 8 : 6) * c.width + c.qkv_width() + c.query_width() + mlp;
   const double block = tokens * (real(per_token + 7 * run.lora_rank) * number + real(c.heads) * 8);
   const double stream = tokens * real(c.width) * number;
-  // No backward reads the ends of the branches, or the projections before their rotation.
-  const double unsaved =
-      run.has_report ? 0
-                     : (is_gpt2 ? 4 * stream : 2 * stream + tokens * real(c.qkv_width()) * number);
+  // No backward reads the ends of the branches.
+  const double unsaved = run.has_report ? 0 : (is_gpt2 ? 4 : 2) * stream;
   const double blocks = block + (run.recompute ? block + real(c.blocks) * stream
                                                : real(c.blocks) * (block - unsaved));
 

@@ -73,13 +73,20 @@ struct self_attention : nn::module<self_attention<P, Exec>> {
 
   self_attention(const std::string& name, const model_config& config, const model_settings& chosen,
                  const Exec& exec)
-      : attention(name,
-                  {.heads = config.heads,
-                   .key_heads = config.key_heads,
-                   .dropout = config.attention_dropout,
-                   .seed = chosen.seed},
-                  exec),
-        cache(chosen.cache_capacity, exec) {}
+      : attention(name, settings(config, chosen), exec), cache(chosen.cache_capacity, exec) {}
+
+  // With rotary positions.
+  self_attention(const std::string& name, const model_config& config, const model_settings& chosen,
+                 const nn::rotary_table<Exec>& angles)
+      : attention(name, settings(config, chosen), angles),
+        cache(chosen.cache_capacity, angles.executor()) {}
+
+  static nn::attention_settings settings(const model_config& config, const model_settings& chosen) {
+    return {.heads = config.heads,
+            .key_heads = config.key_heads,
+            .dropout = config.attention_dropout,
+            .seed = chosen.seed};
+  }
 
   auto parts() { return std::tie(attention); }
 

@@ -6,7 +6,7 @@ if(CMAKE_BUILD_TYPE STREQUAL Lint) # the shared cases are linted once, for the C
 endif()
 list(TRANSFORM op_cases PREPEND ../)
 list(TRANSFORM training_cases PREPEND ../)
-list(APPEND op_cases product_test.cpp cublaslt_test.cpp)
+list(APPEND op_cases attention_test.cpp product_test.cpp cublaslt_test.cpp)
 list(APPEND training_cases graph_test.cpp runtime_test.cpp finetune_test.cpp)
 
 # Writes a file that includes the others. CMake has unity builds for CUDA only from 3.31.

@@ -1,4 +1,4 @@
-// The model's fragments against CuTe's, which NVIDIA's own kernels are built on.
+// The model's fragments and attention's, against CuTe's, which NVIDIA's own kernels are built on.
 #include <doctest/doctest.h>
 
 #include <cute/tensor.hpp>
@@ -7,6 +7,7 @@
 #include <cute/atom/mma_traits_sm80.hpp>
 
 #include "cuda/model/fragments.hpp"
+#include "lowprec/cuda/attention/fragment_layout.hpp"
 
 TEST_CASE_TEMPLATE("mma's fragments lie as in CuTe", Operation, cute::SM80_16x8x16_F32F16F16F32_TN,
                    cute::SM80_16x8x16_F32BF16BF16F32_TN) {
@@ -36,6 +37,35 @@ TEST_CASE_TEMPLATE("ldmatrix moves elements as in CuTe", Operation, cute::SM75_U
           model::in_loaded_rows(lane, i, std::is_same_v<Operation, cute::SM75_U16x8_LDSM_T>);
       CHECK(typename traits::DstLayout{}(lane, 16 * i) ==
             typename traits::SrcLayout{}(from.row, 16 * from.column));
+    }
+  }
+}
+
+TEST_CASE("attention's sums, and the operands that it makes and loads, lie as in CuTe") {
+  namespace ours = lowprec::detail::cuda::attention;
+  using mma = cute::MMA_Traits<cute::SM80_16x8x16_F32BF16BF16F32_TN>;
+  // The row and the column in shared memory of an element that ldmatrix gives a lane.
+  const auto loaded = [](auto copy, int lane, int i, bool is_transpose) {
+    const int element = typename cute::Copy_Traits<decltype(copy)>::DstLayout{}(lane, 16 * i) / 16;
+    const auto [down, across] = ours::quarter_of(element / 64, is_transpose);
+    return model::position{8 * down + element / 8 % 8, 8 * across + element % 8};
+  };
+  for (int lane = 0; lane < 32; ++lane) {
+    for (int n = 0; n < 4; ++n) {
+      CHECK(mma::CLayout{}(lane, ours::register_of(n / 2, n % 2)) ==
+            ours::row_of(lane, n / 2) + 16 * ours::column_of(lane, n % 2));
+    }
+    for (int n = 0; n < 8; ++n) {
+      const auto [down, across] = ours::quarter_of(n / 2);
+      CHECK(mma::ALayout{}(lane, n) ==
+            ours::row_of(lane, down) + 16 * ours::column_of(lane, 2 * across + n % 2));
+      const model::position query = loaded(cute::SM75_U32x4_LDSM_N{}, lane, n, false);
+      CHECK(mma::ALayout{}(lane, n) == query.row + 16 * query.column);
+      // The last two registers are the next eight columns of the product.
+      const model::position key = loaded(cute::SM75_U32x4_LDSM_N{}, lane, n, true);
+      CHECK(mma::BLayout{}(lane, n % 4) == key.row - n / 4 * 8 + 8 * key.column);
+      const model::position value = loaded(cute::SM75_U16x8_LDSM_T{}, lane, n, false);
+      CHECK(mma::BLayout{}(lane, n % 4) == value.column - n / 4 * 8 + 8 * value.row);
     }
   }
 }

@@ -91,6 +91,10 @@ TEST_CASE("a checkpoint is refused to a layer that computes something else") {
   };
   CHECK_COMPLAINT("attention@heads", attention({.heads = 2}), attention({.heads = 4}));
   CHECK_COMPLAINT("attention@scale", attention({.scale = 1}), attention({}));
+  CHECK_COMPLAINT("attention@window", attention({.window = 8}), attention({}));
+  const nn::rotary_table angles(nn::rotary_frequencies(8), test::exec());
+  CHECK_COMPLAINT("attention@frequencies", attention({}),
+                  bf16_layer<nn::causal_attention>("attention", nn::attention_settings{}, angles));
 
   const auto rotary = [](float theta) {
     return bf16_layer<nn::rotary_embedding>(

@@ -18,8 +18,8 @@ struct tilings;
 // clang-format off
 //                               width, warp's rows, warps down, step, parts, resident, keeps own
 template <> struct tilings<64> {
-  using forward        = tiling< 64, 16, 4, 64, 1, 3, true>;
-  using query_gradient = tiling< 64, 16, 4, 32, 1, 3, false>;
+  using forward        = tiling< 64, 16, 4, 64, 1, 4, false>;
+  using query_gradient = tiling< 64, 16, 4, 64, 1, 2, true>;
   using key_gradient   = tiling< 64, 16, 4, 64, 1, 2, true>;
 };
 template <> struct tilings<128> {

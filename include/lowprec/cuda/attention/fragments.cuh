@@ -1,23 +1,17 @@
 // A warp's matrices in registers, and the two products of the fused attention.
 //
-// Sums lie as mma.m16n8k16 has them, so each row is spread over a quad: four neighbouring lanes.
-// Rounded to 16 bits, two neighbouring blocks of sums are one block of mma's left operand. That is
-// why scores never leave the registers.
+// Rounded to 16 bits, two neighbouring blocks of mma's sums are one square of its left operand,
+// with each element in the same lane. That is why scores never leave the registers.
 #pragma once
 
 #include <cmath>
 #include <cstdint>
 
+#include "lowprec/cuda/attention/fragment_layout.hpp"
 #include "lowprec/cuda/attention/tile.cuh"
 #include "lowprec/cuda/product/warp_tile.cuh"
 
 namespace lowprec::detail::cuda::attention {
-
-// Where a lane's `i`th row and `j`th column lie in its warp's matrix.
-LOWPREC_HOST_DEVICE constexpr int row_of(int lane, int i) { return 8 * i + lane / 4; }
-LOWPREC_HOST_DEVICE constexpr int column_of(int lane, int j) {
-  return j / 2 * 8 + lane % 4 * 2 + j % 2;
-}
 
 LOWPREC_DETAIL_DEVICE float quad_max(float x) {
   x = std::fmax(x, device::shuffle_xor(x, 1));
@@ -47,10 +41,10 @@ struct warp_sums {
   block_sums blocks[Rows / 16][Columns / 8] = {};
 
   LOWPREC_DETAIL_DEVICE float& operator()(int i, int j) {
-    return blocks[i / 2][j / 2].values[i % 2 * 2 + j % 2];
+    return blocks[i / 2][j / 2].values[register_of(i, j)];
   }
   LOWPREC_DETAIL_DEVICE float operator()(int i, int j) const {
-    return blocks[i / 2][j / 2].values[i % 2 * 2 + j % 2];
+    return blocks[i / 2][j / 2].values[register_of(i, j)];
   }
 
   // f(j, sum) along one of this lane's rows.
@@ -73,17 +67,16 @@ struct warp_sums {
   }
 };
 
-// ldmatrix takes 16 x 16 elements as four quarters. A left operand has them down and then across,
-// and a right one, which is stored transposed, across and then down.
-template <bool IsDownFirst, bool Transposed, class Tile>
+// Each eight lanes name the rows of one quarter. ldmatrix lays a quarter out as a left operand, or
+// as the transpose of a right one, so a right operand that is stored as it is needs `Transposes`.
+template <bool IsTranspose, bool Transposes, class Tile>
 LOWPREC_DETAIL_DEVICE void load_square(std::uint32_t (&fragments)[4], const Tile& tile, int row,
                                        int column) {
-  const int fast = own_lane() / 8 % 2;
-  const int slow = own_lane() / 16;
+  const auto [down, across] = quarter_of(own_lane() / 8, IsTranspose);
   // The chunks' order is an exclusive or, so all squares follow from the first with constants.
-  const int in_first = (8 * (IsDownFirst ? fast : slow) + own_lane() % 8) * row_bytes +
-                       ((IsDownFirst ? slow : fast) ^ own_lane() % 8) * chunk_bytes;
-  device::load_matrices<Transposed>(
+  const int in_first =
+      (8 * down + own_lane() % 8) * row_bytes + (across ^ own_lane() % 8) * chunk_bytes;
+  device::load_matrices<Transposes>(
       fragments, tile.memory + (in_first ^ 2 * column % row_bytes) +
                      (row * row_bytes + 2 * column / row_bytes * Tile::panel_bytes));
 }
@@ -107,7 +100,7 @@ class own_rows {
       const fragments a = Tiling::keeps_own ? kept_[d % kept_depths] : loaded(d);
       unroll<Tiling::step / 16>([&](int n) {
         std::uint32_t b[4];
-        load_square<false, false>(b, streamed, 16 * n, 16 * d);
+        load_square<true, false>(b, streamed, 16 * n, 16 * d);
         unroll<Tiling::warp_rows / 16>([&](int m) {
           mma<T>(sums.blocks[m][2 * n], a.squares[m], b[0], b[1]);
           mma<T>(sums.blocks[m][2 * n + 1], a.squares[m], b[2], b[3]);
@@ -129,7 +122,7 @@ class own_rows {
   LOWPREC_DETAIL_DEVICE fragments loaded(int d) const {
     fragments a;
     unroll<Tiling::warp_rows / 16>(
-        [&](int m) { load_square<true, false>(a.squares[m], tile_, 16 * m, 16 * d); });
+        [&](int m) { load_square<false, false>(a.squares[m], tile_, 16 * m, 16 * d); });
     return a;
   }
 
@@ -147,10 +140,10 @@ class row_weights {
   LOWPREC_DETAIL_DEVICE explicit row_weights(const warp_sums<Tiling::warp_rows, Tiling::step>& x) {
     unroll<squares_down>([&](int m) {
       unroll<squares_across>([&](int k) {
-        unroll<4>([&](int quarter) {
-          const int i = 2 * m + quarter % 2;
-          const int j = 4 * k + quarter / 2 * 2;
-          squares_[m][k][quarter] = rounded(x(i, j), x(i, j + 1));
+        unroll<4>([&](int number) {
+          const int i = 2 * m + quarter_of(number).down;
+          const int j = 4 * k + 2 * quarter_of(number).across;
+          squares_[m][k][number] = rounded(x(i, j), x(i, j + 1));
         });
       });
     });
@@ -185,7 +178,7 @@ class row_weights {
     unroll<squares_across>([&](int k) {
       unroll<Tiling::warp_columns / 16>([&](int n) {
         std::uint32_t b[4];
-        load_square<true, true>(b, part, 16 * k, 16 * n);
+        load_square<false, true>(b, part, 16 * k, 16 * n);
         f(k, n, b);
       });
     });
