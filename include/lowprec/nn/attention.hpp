@@ -106,13 +106,13 @@ class attention_layer : public nn::layer<Layer, P, Exec> {
     const Exec& exec = this->executor();
     const auto [sequences, queries, heads, width] = x.q.shape();
     x_ = x;
-    options_ = {.causal = pass.causal,
-                .first_query = first_query,
-                .scale = options_.scale,
-                .key_mask = pass.mask,
-                .window = options_.window,
-                .offsets = pass.offsets,
-                .rotary = angles()};
+    options_ = attention_options{.causal = pass.causal,
+                                 .first_query = first_query,
+                                 .scale = options_.scale,
+                                 .key_mask = pass.mask,
+                                 .window = options_.window,
+                                 .offsets = pass.offsets,
+                                 .rotary = angles()};
     check_attention(this->name(), exec, x_, options_);
     if (pass.mask.data() != nullptr) options_.key_mask = copy_bytes_into(mask_, pass.mask);
     if (pass.offsets.size() > 0) options_.offsets = copy_bytes_into(offsets_, pass.offsets);
