@@ -180,7 +180,7 @@ class causal_attention : public detail::attention_layer<causal_attention<P, Exec
   causal_attention(const std::string& name, const attention_settings& settings,
                    const Exec& exec = {})
       : base(name, settings, exec) {}
-  /// It turns the queries and the keys itself, in less time than a `rotary_embedding` before it.
+  /// It turns the queries and the keys as it reads them, so no `rotary_embedding` need copy them.
   causal_attention(const std::string& name, const attention_settings& settings,
                    const rotary_table<Exec>& rotary)
       : base(name, settings, rotary.executor(), rotary) {}

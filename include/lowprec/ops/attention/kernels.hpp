@@ -57,14 +57,20 @@ struct gather_heads_kernel {
     const index_t width = source.extent(3);
     const bool is_hidden =
         mask != nullptr && mask[site.sequence * source.extent(1) + site.position] == 0;
-    const rotation turn = is_hidden ? rotation{} : rotations.at(site.sequence, site.position);
-    team.each_in_rows(block.heads, turn.columns(width), [&](index_t head) LOWPREC_INLINE {
-      return [is_hidden, turn, from = site.in(source, head),
-              to = rows + (item * block.heads + head) * width](const typename Team::cursor& at)
-                 LOWPREC_INLINE {
-                   if (turn.angles != nullptr) return turn.copy(at, from, to);
-                   at.store(to, is_hidden ? typename Team::lanes(0.0F) : at.load(from), exact{});
-                 };
+    const auto each_head = [&](index_t columns, const auto& copy) LOWPREC_INLINE {
+      team.each_in_rows(block.heads, columns, [&](index_t head) LOWPREC_INLINE {
+        return [&copy, from = site.in(source, head),
+                to = rows + (item * block.heads + head) * width](const typename Team::cursor& at)
+                   LOWPREC_INLINE { copy(at, from, to); };
+      });
+    };
+    if (rotations.table != nullptr && !is_hidden) {
+      const rotation turn = rotations.at(site.sequence, site.position);
+      return each_head(turn.half, [&](const auto& at, const T* from, T* to)
+                                      LOWPREC_INLINE { turn.copy(at, from, to); });
+    }
+    each_head(width, [&](const auto& at, const T* from, T* to) LOWPREC_INLINE {
+      at.store(to, is_hidden ? typename Team::lanes(0.0F) : at.load(from), exact{});
     });
   }
 };
@@ -87,14 +93,21 @@ struct scatter_heads_kernel {
   LOWPREC_LANEWISE void operator()(const Team& team, index_t item) const {
     const head_block::site site = block[item];
     const index_t width = target.extent(3);
-    const rotation turn = rotations.at(site.sequence, site.position);
-    team.each_in_rows(block.heads, turn.columns(width), [&](index_t head) LOWPREC_INLINE {
+    const float* const sums = rows + item * block.heads * width;
+    if (rotations.table != nullptr) {
+      const rotation turn = rotations.at(site.sequence, site.position);
+      return team.each_in_rows(block.heads, turn.half, [&](index_t head) LOWPREC_INLINE {
+        return [&turn, this, from = sums + head * width,
+                to = site.in(target, head)](const typename Team::cursor& at)
+                   LOWPREC_INLINE { turn.copy(at, from, to, adds); };
+      });
+    }
+    team.each_in_rows(block.heads, width, [&](index_t head) LOWPREC_INLINE {
       const float factor =
           statistics.data() == nullptr ? 1 : inverse_or_zero(site.in(statistics, head)[1]);
-      return [factor, turn, this, from = rows + (item * block.heads + head) * width,
+      return [factor, this, from = sums + head * width,
               to = site.in(target, head)](const typename Team::cursor& at) LOWPREC_INLINE {
-        if (statistics.data() == nullptr) return turn.copy(at, from, to, adds);
-        at.store(to, at.load(from) * factor);
+        at.store(to, adds ? at.load(from) + at.load(to) : at.load(from) * factor);
       };
     });
   }
