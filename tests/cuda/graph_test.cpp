@@ -10,7 +10,8 @@
 
 namespace {
 
-// A language model of one block, with everything that a step of one launches.
+// A language model of one block, with everything that a step of one launches. Its heads are not
+// grouped, since the backward splits a few groups over more blocks, in two more launches.
 class captured_transformer {
   using P = lp::mixed_bf16;
   static constexpr lp::index_t length = 8;
@@ -18,8 +19,7 @@ class captured_transformer {
 
  public:
   explicit captured_transformer(lp::index_t heads)
-      : attention_("attention", {.heads = heads, .key_heads = heads / 2}, exec_),
-        qkv_("qkv", width, 2 * width, {}, exec_) {
+      : attention_("attention", {.heads = heads}, exec_), qkv_("qkv", width, 3 * width, {}, exec_) {
     for (int i = 0; i < 5 * length; ++i) tokens_.push_back(i * i % 11);
     table_.add_to(optimizer_), norm_.add_to(optimizer_), qkv_.add_to(optimizer_);
   }
