@@ -143,3 +143,19 @@ TEST_CASE("a graph of the fused head replays with other labels") {
   }
 }
 #endif
+
+#if defined(TEST_ON_GPU) && !defined(__CUDACC__)
+TEST_CASE("all four products of the fused head run on cuBLASLt, with or without a bias") {
+  constexpr lp::index_t side = 168;
+  const auto x = test::filled<lp::bfloat16>(side * side, 1);
+  const test::vector<int> labels(side);
+  for (const bool bias : {false, true}) {
+    nn::linear_cross_entropy<lp::mixed_bf16, test::executor> head("head", side, side,
+                                                                  {.bias = bias}, test::exec());
+    const auto before = model::machine().library_products;
+    head.forward(lp::view(x, side, side), lp::view(labels));
+    head.backward();
+    CHECK(model::machine().library_products - before == 4);
+  }
+}
+#endif

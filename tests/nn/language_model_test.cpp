@@ -288,6 +288,13 @@ TEST_CASE("the fused head is a linear layer and its loss, without their logits")
   CHECK(test::largest_difference(test::values_of(fused.logits(lp::view(x.data(), 1, 3))),
                                  std::span(logits).first(classes)) < 1e-5);
 
+  // Of equal logits only the first is correct, in whichever chunk the others lie.
+  fused.weight().fill(0), fused.bias().fill(0);
+  for (lp::index_t row = 0; row < rows; ++row)
+    lp::view(labels)(row) = static_cast<int>(row * 3 % classes);
+  fused.forward(lp::view(x, rows, 3), lp::view(labels));
+  CHECK(fused.correct() == std::ranges::count(labels, 0));
+
   std::ranges::fill(labels, -100);
   fused.forward(lp::view(x, rows, 3), lp::view(labels));
   loss.forward(plain.forward(lp::view(x, rows, 3)), lp::view(labels));

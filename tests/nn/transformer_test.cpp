@@ -73,6 +73,30 @@ TEST_CASE("gelu keeps its digits in the tail, and hides nothing that is not fini
   CHECK((std::isnan(y[5]) && y[6] == test::infinity && std::isnan(y[7])));
 }
 
+TEST_CASE("an embedding's gradient has every use of an entry, and nothing of an earlier batch") {
+  nn::embedding<lp::fp32, test::executor> table("table", 9, 8, {.padding_idx = 3}, test::exec());
+  test::random draw(62);
+  for (const std::vector<int>& uses : {std::vector{0, 1, 2, 5, 8, 9, 0, 19, 1}, {2, 0, 1, 1}}) {
+    test::vector<int> indices;
+    for (std::size_t entry = 0; entry < uses.size(); ++entry) {
+      for (int i = 0; i < uses[entry]; ++i)
+        indices.insert(indices.begin() + draw.between(0, std::ssize(indices)),
+                       static_cast<int>(entry));
+    }
+    test::vector<float> dy;
+    std::vector<float> expected(72);
+    for (const int entry : indices) {
+      for (int column = 0; column < 8; ++column) {
+        dy.push_back(static_cast<float>(draw.between(1, 99)));
+        if (entry != 3) lp::view(expected, 9, 8)(entry, column) += dy.back();
+      }
+    }
+    table.forward(lp::view(indices));
+    table.backward(lp::view(dy, indices.size(), 8));
+    CHECK(test::values_of(table.weight().gradient()) == expected);
+  }
+}
+
 TEST_CASE("an embedding's gradient and the squared error are summed in float") {
   nn::embedding<lp::mixed_fp16, test::executor> table("table", 300, 2, {}, test::exec());
   test::vector<int> indices(9000, 299);
