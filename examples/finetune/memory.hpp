@@ -1,6 +1,7 @@
 // How much memory a run will take, and what would make it fit.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <cstdint>
 #include <stdexcept>
@@ -20,6 +21,7 @@ struct run_size {
   std::string base;
   bool uses_muon;
   bool has_report;
+  bool is_on_gpu = false;
 };
 
 // Of all ranks together.
@@ -60,7 +62,8 @@ inline double bytes_needed(const model_config& c, const run_size& run) {
                                                : real(c.blocks) * (block - unsaved));
 
   // A chunk of logits with their gradient, and the arrays before and after the blocks.
-  const double head = tokens * 768 * (4 + number) + 10 * stream;
+  const double on_gpu = run.is_on_gpu ? std::min(0x1p26, tokens * real(c.vocabulary)) : 0;
+  const double head = std::max(tokens * 768, on_gpu) * (4 + number) + 10 * stream;
   constexpr double program = 48 << 20;
   constexpr double slack = 1.02;  // what malloc keeps when a batch outgrows the earlier ones
   return slack * real(run.ranks) * (weights + blocks + head + program);

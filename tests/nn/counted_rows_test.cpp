@@ -79,8 +79,8 @@ struct sparse_batch {
 
 TEST_CASE("the fused head reads only the rows that count, and allocates nothing for more") {
   sparse_batch batch;
-  nn::linear_cross_entropy<lp::fp32, test::executor> head("head", batch.width, batch.classes, {},
-                                                          test::exec());
+  nn::linear_cross_entropy<lp::fp32, test::executor> head("head", sparse_batch::width,
+                                                          sparse_batch::classes, {}, test::exec());
   std::optional<std::size_t> bytes;
   for (const lp::index_t counted : {1, 0, 128, 129, 256}) {
     CAPTURE(counted);
@@ -102,7 +102,8 @@ TEST_CASE("a bound on the counted rows that is too small never gives a wrong los
   sparse_batch batch;
   for (const int ignored : {-100, -1}) {
     nn::linear_cross_entropy<lp::fp32, test::executor> head(
-        "head", batch.width, batch.classes, {.ignore_index = ignored}, test::exec());
+        "head", sparse_batch::width, sparse_batch::classes, {.ignore_index = ignored},
+        test::exec());
     const auto forward = [&](lp::index_t most) {
       head.forward(batch.input(), lp::view(batch.labels), nn::phase::training, most);
     };
@@ -124,7 +125,8 @@ TEST_CASE("a bound on the counted rows that is too small never gives a wrong los
 TEST_CASE("a graph of the fused head replays with other labels") {
   sparse_batch batch;
   const lp::gpu exec(test::stream());
-  nn::linear_cross_entropy<lp::fp32, lp::gpu> head("head", batch.width, batch.classes, {}, exec);
+  nn::linear_cross_entropy<lp::fp32, lp::gpu> head("head", sparse_batch::width,
+                                                   sparse_batch::classes, {}, exec);
   lp::array_view<const float, 2> dx;
   const auto step = [&] {
     head.forward(batch.input(), lp::view(batch.labels), nn::phase::training, 100);

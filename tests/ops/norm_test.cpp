@@ -19,23 +19,24 @@ exact_norm norm_in_double(bool is_centred, const lp::array_view<T, 2>& x, const 
                           const float* bias, double eps, const T* dy, const T* d_skip) {
   const auto width = static_cast<std::size_t>(x.extent(1));
   const auto count = static_cast<double>(width);
+  const double centring = is_centred ? 1 : 0;
   exact_norm found{{}, {}, std::vector<double>(width), std::vector<double>(width)};
   for (lp::index_t row = 0; row < x.extent(0); ++row, dy += width, d_skip += width) {
     std::vector<double> unit(width);
     double mean = 0;
     double variance = 0;
     for (std::size_t i = 0; i < width; ++i) unit[i] = double{float{x(row, i)}};
-    for (const double each : unit) mean += is_centred ? each / count : 0;
+    for (const double each : unit) mean += centring * each / count;
     for (const double each : unit) variance += (each - mean) * (each - mean) / count;
     const double deviation = std::sqrt(variance + eps);
     for (double& each : unit) each = (each - mean) / deviation;
     for (std::size_t i = 0; i < width; ++i) {
-      found.y.push_back(unit[i] * double{weight[i]} + (is_centred ? double{bias[i]} : 0));
+      found.y.push_back(unit[i] * double{weight[i]} + centring * double{bias[i]});
       found.d_weight[i] += double{float{dy[i]}} * unit[i];
       found.d_bias[i] += double{float{dy[i]}};
       double sum = 0;  // down a column of the Jacobian
       for (std::size_t j = 0; j < width; ++j) {
-        const double slope = (i == j ? 1 : 0) - ((is_centred ? 1 : 0) + unit[i] * unit[j]) / count;
+        const double slope = (i == j ? 1 : 0) - (centring + unit[i] * unit[j]) / count;
         sum += double{float{dy[j]}} * double{weight[j]} * slope / deviation;
       }
       found.dx.push_back(sum + double{float{d_skip[i]}});

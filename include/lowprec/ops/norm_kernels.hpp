@@ -193,6 +193,28 @@ struct row_norm_backward_kernel {
   }
 
  private:
+  // Of each row, what its deviation takes from the gradient, and then what its mean takes.
+  template <int Group, class Team>
+  LOWPREC_LANEWISE several_sums<float, IsCentred ? 2 * Group : Group> find_means(
+      const Team& team, const index_t (&start)[Group], const row_statistics (&own)[Group],
+      bool is_aligned) const {
+    using lanes = typename Team::lanes;
+    lanes shares[IsCentred ? 2 * Group : Group] = {};
+    const index_t columns = dx != nullptr ? shape.columns : 0;
+    each_in_row(team, columns, is_aligned, [&](const auto& at) LOWPREC_INLINE {
+      const lanes gains = at.load(gain);
+      unroll<Group>([&](int i) LOWPREC_INLINE {
+        const lanes d_unit = at.load(dy + start[i]) * gains;
+        const lanes unit = normalized<IsCentred>(at.load(x + start[i]), own[i]);
+        shares[i] = lane::mul_add(d_unit, unit, shares[i]);
+        if constexpr (IsCentred) shares[Group + i] = shares[Group + i] + d_unit;
+      });
+    });
+    auto means = team_sums(team, shares);
+    for (float& each : means.of) each /= static_cast<float>(shape.columns);
+    return means;
+  }
+
   // In place of the rows past `count` it reads the last again, so that no load needs a branch.
   template <int Group, class Team>
   LOWPREC_LANEWISE void take_rows(const Team& team, index_t first, int count, float* sums,
@@ -206,20 +228,7 @@ struct row_norm_backward_kernel {
       start[i] = row * shape.columns, own[i] = statistics[row];
     });
 
-    // Of each row, what its deviation takes from the gradient, and then what its mean takes.
-    lanes shares[IsCentred ? 2 * Group : Group] = {};
-    each_in_row(team, dx != nullptr ? shape.columns : 0, is_aligned,
-                [&](const auto& at) LOWPREC_INLINE {
-                  const lanes gains = at.load(gain);
-                  unroll<Group>([&](int i) LOWPREC_INLINE {
-                    const lanes d_unit = at.load(dy + start[i]) * gains;
-                    const lanes unit = normalized<IsCentred>(at.load(x + start[i]), own[i]);
-                    shares[i] = lane::mul_add(d_unit, unit, shares[i]);
-                    if constexpr (IsCentred) shares[Group + i] = shares[Group + i] + d_unit;
-                  });
-                });
-    auto taken = team_sums(team, shares);
-    for (float& each : taken.of) each /= static_cast<float>(shape.columns);
+    const auto taken = find_means(team, start, own, is_aligned);
 
     each_in_row(team, shape.columns, is_aligned, [&](const auto& at) LOWPREC_INLINE {
       lanes results[Group] = {};
@@ -297,7 +306,7 @@ void find_norm_gradients(const Exec& exec, row_norm_backward_kernel<T, IsCentred
   const auto [rows, columns] = kernel.shape;
   // Enough bands to keep the machine busy, and short enough for floats to sum.
   constexpr bool is_cpu = backend<Exec>::is_host_memory;
-  const index_t wanted = ceil_div(rows, is_cpu ? 64 : 1024);
+  const index_t wanted = ceil_div(rows, is_cpu ? 64 : 512);
   norm_bands& bands = kernel.bands;
   bands.rows_in_each = smaller(round_up(larger(wanted, 1), norm_bands::group), 64);
   bands.count = ceil_div(rows, bands.rows_in_each);
