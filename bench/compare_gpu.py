@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from report import Row, Sample, Samples, print_cells, rows_of
-from running import Timer, is_installed, output_of
+from running import ProgramEnded, Timer, is_installed, output_of
 
 IN_PYTORCH = ("attention", "mnist", "llama")
 
@@ -111,13 +111,21 @@ def main() -> None:
     print("A ratio is the first peer's time over ours. A figure in bold misses its goal.\n")
     print_cells("work", "lowprec", "ms", "goal", "ratio", "spread", "the peers, in ms", "notes")
     print("|---|---|--:|--:|--:|--:|---|---|")
+    failed = []
     for work in works:
         asked = timers if work.startswith(IN_PYTORCH) else timers[:1]
-        rows, facts = measure(work, asked, args.rounds, args.seconds)
+        try:
+            rows, facts = measure(work, asked, args.rounds, args.seconds)
+        except ProgramEnded as ended:
+            # The GPU is paid by the second, so the other works go on in a new process.
+            failed.append(work)
+            timers[timers.index(ended.timer)] = Timer(ended.timer.command, 1)
+            continue
         for row in rows:
             print_cells(*cells_of(row, facts if row is rows[0] else {}))
     for timer in timers:
         timer.close()
+    sys.exit(f"These works failed: {'; '.join(failed)}" if failed else None)
 
 
 if __name__ == "__main__":

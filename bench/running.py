@@ -1,5 +1,6 @@
 """Starts the suite and the Python peers, and collects their samples."""
 
+import contextlib
 import importlib.util
 import json
 import os
@@ -42,21 +43,30 @@ def output_of(command: list[str], threads: int = 1) -> bytes:
     return done.stdout
 
 
+class ProgramEnded(SystemExit):
+    def __init__(self, timer: "Timer", question: object) -> None:
+        super().__init__(f"the timed program failed at {question}")
+        self.timer = timer
+
+
 class Timer:
     """A program that stays alive, and answers each line with one of JSON."""
 
     def __init__(self, command: list[str], threads: int) -> None:
         pipe = subprocess.PIPE
+        self.command = command
         self.process = subprocess.Popen(
             command, env=environment(threads), stdin=pipe, stdout=pipe, text=True
         )
 
     def ask(self, *fields: object) -> dict[str, Any]:
         assert self.process.stdin and self.process.stdout
-        print(*fields, sep="\t", file=self.process.stdin, flush=True)
-        answer: dict[str, Any] = json.loads(
-            self.process.stdout.readline() or sys.exit(f"the timed program failed at {fields[1:]}")
-        )
+        with contextlib.suppress(BrokenPipeError):  # then no answer comes either
+            print(*fields, sep="\t", file=self.process.stdin, flush=True)
+        line = self.process.stdout.readline()
+        if not line:
+            raise ProgramEnded(self, fields[1:])
+        answer: dict[str, Any] = json.loads(line)
         return answer
 
     def close(self) -> None:

@@ -90,6 +90,21 @@ class GpuTable(unittest.TestCase):
         cells = compare_gpu.cells_of(row, {"launches": 901, "MiB": 5})
         self.assertEqual(cells[3:], ["2", "", "", "", "**901 launches (goal 900)**; 5 MiB"])
 
+    def test_a_work_that_fails_is_named_and_the_others_are_timed(self):
+        with tempfile.TemporaryDirectory() as folder:
+            program = Path(folder, "program")
+            program.write_text(
+                "#!/bin/sh\n"
+                '[ "$3" != --list ] || exec printf "bad\\ngood\\n"\n'
+                'while read -r seconds work && [ "$work" = good ]; do\n'
+                """echo '{"ms": {"lowprec x": 2, "peer": 6}, "facts": {}}'; done\n"""
+            )
+            program.chmod(0o755)
+            command = [sys.executable, "-B", BENCH / "compare_gpu.py", program]
+            done = subprocess.run(command, capture_output=True, text=True, check=False)
+        self.assertIn("| good | x | 2 |  | 3.00 | 0% | peer 6 |", done.stdout)
+        self.assertEqual((done.returncode, done.stderr), (1, "These works failed: bad\n"))
+
 
 if __name__ == "__main__":
     unittest.main()
