@@ -37,13 +37,6 @@ def replayed(call: Call) -> Call:
     return partial(lambda _: graph.replay(), call)
 
 
-def if_replayable(name: str, call: Call) -> Contenders:
-    try:
-        yield name, replayed(call)
-    except RuntimeError as refusal:
-        print(f"{name} is not timed: {refusal}", file=sys.stderr)
-
-
 def attention(sizes: list[int], has_backward: bool) -> Contenders:
     sequences, length, heads, width, key_heads = sizes
     q, k, v, dy = (
@@ -61,8 +54,13 @@ def attention(sizes: list[int], has_backward: bool) -> Contenders:
 
     kernels = {"flash": SDPBackend.FLASH_ATTENTION, "cuDNN": SDPBackend.CUDNN_ATTENTION}
     for name, kernel in kernels.items():
-        with sdpa_kernel(kernel):
-            yield from if_replayable(f"PyTorch {name}", passes)
+        try:
+            with sdpa_kernel(kernel):
+                call = replayed(passes)
+        except RuntimeError as refusal:
+            print(f"PyTorch's {name} attention is not timed: {refusal}", file=sys.stderr)
+        else:
+            yield f"PyTorch {name}", call
 
 
 @cache
@@ -82,7 +80,7 @@ def smollm2() -> tuple["LlamaForCausalLM", torch.optim.AdamW]:
     )
     with torch.device(DEVICE):
         net = LlamaForCausalLM(config).train()
-    return net, torch.optim.AdamW(net.parameters(), lr=1e-6, fused=True, capturable=True)
+    return net, torch.optim.AdamW(net.parameters(), lr=1e-6, fused=True)
 
 
 def llama_step(sequences: int, length: int, percent_ignored: int = 0) -> Call:
@@ -113,9 +111,7 @@ def contenders(work: str) -> Contenders:
             for name, layout in LAYOUTS.items():
                 yield f"PyTorch autocast{name}", mnist_step(images, True, layout)
         case ["llama", "step", *_] if is_installed("transformers"):
-            step = llama_step(*numbers)
-            yield "PyTorch autocast", step
-            yield from if_replayable("PyTorch replayed", step)
+            yield "PyTorch autocast", llama_step(*numbers)
 
 
 @lru_cache(maxsize=1)
