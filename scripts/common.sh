@@ -76,7 +76,12 @@ export PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe
 has_nvcc() { command -v nvcc >/dev/null; }
 has_gpu() { [[ $(nvidia-smi -L 2>/dev/null) == GPU* ]]; }
 require_nvcc() { has_nvcc || die "this needs nvcc, from NVIDIA's CUDA toolkit, on the PATH"; }
-architecture_flag() { echo "-DCMAKE_CUDA_ARCHITECTURES=$(has_gpu && echo native || echo 90a-real)"; }
+# On Hopper, "native" would mean sm_90, which lacks the instructions of sm_90a.
+architecture_flag() {
+  local code=90a-real
+  ! has_gpu || [[ $(nvidia-smi --query-gpu=compute_cap --format=csv,noheader | sort -u) == 9.0 ]] || code=native
+  echo "-DCMAKE_CUDA_ARCHITECTURES=$code"
+}
 
 # configure NAME [CMAKE FLAG]...: prepares the build folder of that name, silently unless it fails.
 configure() {
