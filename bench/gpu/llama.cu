@@ -64,7 +64,9 @@ void llama_step(device_work& w, index_t sequences, index_t length, index_t perce
   training.model.add_to(training.optimizer);
   require_applied_steps(w, training.optimizer.primary);
 
-  const std::function<void()> launch = [&training] { training.launch_step(); };
+  const std::function<void()> launch = [&training] {
+    training.launch_step(1, training.staged_labels());
+  };
   const auto step_by = [&](const std::function<void()>& launching) {
     return [=, &training] {
       training.stage(batch);

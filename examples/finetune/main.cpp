@@ -288,7 +288,8 @@ void perform(const json& job) {
                         job["lora"],
                         job["base"],
                         job["optimizer"] == "muon",
-                        !job["report"].is_null()};
+                        !job["report"].is_null(),
+                        job["device"] == "gpu"};
     check_fits(config, size, job["memory_budget"]);
     std::cout << json{{"expected_mib", bytes_needed(config, size) / (1 << 20)}};
   } else {

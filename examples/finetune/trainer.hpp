@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "common/optimizers.hpp"
@@ -36,7 +37,11 @@ class trainer {
     for (lp::index_t i = 0; i < rows_; ++i)
       *next++ = static_cast<std::int32_t>(cached + i % length_);
     std::ranges::copy(part.labels, next);
+    staged_labels_ = std::ssize(part.labels) - std::ranges::count(part.labels, ignored_label);
   }
+
+  // Those that count.
+  lp::index_t staged_labels() const { return staged_labels_; }
 
   // Up to the head's input.
   activations<P> launch_forward(const pass& now) {
@@ -44,14 +49,15 @@ class trainer {
     return model.forward(input(0), input(1), now);
   }
 
-  void launch_loss(nn::phase phase) {
+  void launch_loss(nn::phase phase, std::optional<lp::index_t> max_labels) {
     const activations<P> hidden = launch_forward({length_, phase});
-    model.lm_head.forward(hidden, input(2), phase);
+    model.lm_head.forward(hidden, input(2), phase, max_labels);
   }
 
-  // On `weight` times the loss.
-  void launch_step(float weight = 1) {
-    launch_loss(nn::phase::training);
+  // On `weight` times the loss. With `max_labels`, a GPU leaves out rows whose label is ignored. A
+  // graph keeps that bound, and skips the step of a batch that is too full for it.
+  void launch_step(float weight = 1, std::optional<lp::index_t> max_labels = {}) {
+    launch_loss(nn::phase::training, max_labels);
     loss_.download(model.lm_head.value_ptr());
     model.backward(model.lm_head.backward(optimizer.primary.loss_scale_ptr(), weight));
     if (!watchers_.empty()) watchers_[0].observe_layers(model);
@@ -75,6 +81,7 @@ class trainer {
   const std::int32_t* uploaded_ = nullptr;
   lp::index_t rows_ = 0;
   lp::index_t length_ = 0;
+  lp::index_t staged_labels_ = 0;
   std::optional<lp::step_report<Exec>> report_;
   std::vector<lp::diagnostics> watchers_;
 };

@@ -46,13 +46,13 @@ class typed_learner final : public learner {
 
   float loss(const batch& part) override {
     trainer_.stage(part);
-    trainer_.launch_loss(nn::phase::evaluation);
+    trainer_.launch_loss(nn::phase::evaluation, trainer_.staged_labels());
     return model_.lm_head.value();
   }
 
   step_outcome step(const batch& part, float weight) override {
     trainer_.stage(part);
-    trainer_.launch_step(weight);
+    trainer_.launch_step(weight, trainer_.staged_labels());
     return trainer_.outcome();
   }
 

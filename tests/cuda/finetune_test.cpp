@@ -8,7 +8,8 @@
 
 namespace {
 
-void check_replays(const finetune::model_config& shape, lp::index_t sequences, lp::index_t length) {
+void check_replays(const finetune::model_config& shape, lp::index_t sequences, lp::index_t length,
+                   std::optional<lp::index_t> max_labels = {}) {
   const auto train = [&](bool replays) {
     test::llama_trainer run(shape, lp::gpu(test::stream()));
     std::optional<test::captured> graph;
@@ -16,8 +17,9 @@ void check_replays(const finetune::model_config& shape, lp::index_t sequences, l
     for (lp::index_t step = 0; step < 4; ++step) {
       const bool is_larger = step == 2;  // so that all memory grows between two replays
       run.stage_batch(is_larger ? 2 * sequences : sequences, length, step);
-      if (replays && step == 1) graph.emplace([&] { run.launch_step(); });
-      graph && !is_larger ? graph->replay() : run.launch_step();
+      if (replays && step == 1) graph.emplace([&] { run.launch_step(1, max_labels); });
+      graph && !is_larger ? graph->replay()
+                          : run.launch_step(1, is_larger ? std::nullopt : max_labels);
       const finetune::step_outcome outcome = run.outcome();
       CHECK(outcome.is_applied);
       CHECK(outcome.loss == run.model.lm_head.value());
@@ -40,6 +42,7 @@ TEST_CASE("a replay of finetune's step uploads the new batch, and trains as a ca
   tiny.vocabulary = 19, tiny.blocks = 1, tiny.width = 16, tiny.mlp_width = 16;
   tiny.heads = 2, tiny.key_heads = 1, tiny.head_width = 8;
   check_replays(tiny, 1, 8);
+  check_replays(tiny, 17, 8, 128);  // which leaves out ignored rows
 }
 
 TEST_CASE("a replay trains as a called step does in SmolLM2's shape" *

@@ -15,9 +15,12 @@ TEST_CASE("a warm step of SmolLM2-135M has at most 900 launches, few calls and o
   const lp::detail::scoped_value counting(model::machine().only_counts, true);
 
   test::llama_trainer run(test::smollm2_135m(), exec);
+  bool skips_rows = false;
+  SUBCASE("with every row in the output layer") {}
+  SUBCASE("leaving out the few rows that are ignored") { skips_rows = true; }
   const auto step = [&] {
-    run.stage_batch(8, 1024, 0);
-    run.launch_step();
+    run.stage_batch(8, 1024, 50);
+    run.launch_step(1, skips_rows ? run.staged_labels() : 8 * 1024);
     run.outcome();
   };
   step();
