@@ -6,7 +6,7 @@ if(CMAKE_BUILD_TYPE STREQUAL Lint) # the shared cases are linted once, for the C
 endif()
 list(TRANSFORM op_cases PREPEND ../)
 list(TRANSFORM training_cases PREPEND ../)
-list(APPEND op_cases product_test.cpp)
+list(APPEND op_cases product_test.cpp tile_test.cpp)
 list(APPEND training_cases graph_test.cpp runtime_test.cpp)
 
 # Writes a file that includes the others. CMake has unity builds for CUDA only from 3.31.
@@ -68,6 +68,11 @@ add_executable(model_before_ampere before_ampere_test.cpp)
 target_compile_definitions(model_before_ampere PRIVATE MODEL_BEFORE_AMPERE)
 target_link_libraries(model_before_ampere PRIVATE gpu_model test_main)
 add_test(NAME model_before_ampere COMMAND model_before_ampere)
+
+add_executable(model_hopper hopper_test.cpp)
+target_compile_definitions(model_hopper PRIVATE MODEL_HOPPER)
+target_link_libraries(model_hopper PRIVATE gpu_model test_main)
+add_test(NAME model_hopper COMMAND model_hopper)
 
 if(TARGET mnist)
   add_executable(model_own_cuda_loop)

@@ -29,13 +29,21 @@ inline constexpr bool is_ampere_or_later = false;
 inline constexpr bool is_ampere_or_later = true;
 #endif
 
+// wgmma exists only in code for sm_90a.
+#if defined(__CUDA_ARCH_FEAT_SM90_ALL)
+inline constexpr bool has_warpgroups = true;
+#else
+inline constexpr bool has_warpgroups = false;
+#endif
+
 LOWPREC_DETAIL_DEVICE int thread() { return static_cast<int>(threadIdx.x); }
 LOWPREC_DETAIL_DEVICE int threads() { return static_cast<int>(blockDim.x); }
 LOWPREC_DETAIL_DEVICE int block() { return static_cast<int>(blockIdx.x); }
 LOWPREC_DETAIL_DEVICE void barrier() { __syncthreads(); }
 
 LOWPREC_DETAIL_DEVICE std::byte* shared_memory() {
-  extern __shared__ __align__(128) std::byte lowprec_shared_memory[];
+  // wgmma finds a row's swizzle in the bits of its address, so eight rows must be aligned.
+  extern __shared__ __align__(1024) std::byte lowprec_shared_memory[];
   return lowprec_shared_memory;
 }
 
@@ -82,6 +90,14 @@ LOWPREC_DETAIL_DEVICE T warp_reduce(const T& value, Combine combine) {
   return cub::WarpReduce<T>(unused).Reduce(value, combine);
 }
 
+// Makes the compiler keep a value in a register. It would compute it anew in each turn of a loop.
+LOWPREC_DETAIL_DEVICE void hold(std::uint32_t& value) { asm volatile("" : "+r"(value)); }
+
+// A hint that brings the memory at an address into the L2 cache.
+LOWPREC_DETAIL_DEVICE void prefetch(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));
+}
+
 LOWPREC_DETAIL_DEVICE std::uint32_t shared_address(const void* pointer) {
   return static_cast<std::uint32_t>(__cvta_generic_to_shared(pointer));
 }
@@ -91,13 +107,17 @@ template <int Bytes>
 LOWPREC_DETAIL_DEVICE void copy_async(void* target, const void* source, bool reads) {
   const std::uint32_t to = shared_address(target);
   const std::size_t from = __cvta_generic_to_global(source);
-  const int size = reads ? Bytes : 0;
+#define LOWPREC_DETAIL_COPY(cache)                                                 \
+  asm volatile("{ .reg .pred ignores; setp.eq.s32 ignores, %3, 0; cp.async." cache \
+               ".shared.global [%0], [%1], %2, ignores; }" ::"r"(to),              \
+               "l"(from), "n"(Bytes), "r"(int{reads}))
   if constexpr (Bytes == 16) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(size));
+    LOWPREC_DETAIL_COPY("cg");
   } else {
     static_assert(Bytes == 4);
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(size));
+    LOWPREC_DETAIL_COPY("ca");
   }
+#undef LOWPREC_DETAIL_COPY
 }
 
 // Closes a group: the copies that this thread has started since the last one.
@@ -141,6 +161,56 @@ LOWPREC_DETAIL_DEVICE void mma(float (&c)[4], const std::uint32_t (&a)[4], std::
     LOWPREC_DETAIL_MMA("bf16");
   }
 #undef LOWPREC_DETAIL_MMA
+}
+
+// Lets wgmma see what this thread has written to shared memory, once a barrier has followed.
+LOWPREC_DETAIL_DEVICE void publish_to_warpgroup() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+// These two surround a group of `warpgroup_mma`.
+LOWPREC_DETAIL_DEVICE void open_products() {
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+LOWPREC_DETAIL_DEVICE void commit_products() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+// Starts c += a * b in four warps, for the descriptors of a 64 x 16 `a` and a 16 x 128 `b`.
+template <class T, bool TransposesA, bool TransposesB>
+LOWPREC_DETAIL_DEVICE void warpgroup_mma(float (&c)[64], std::uint64_t a, std::uint64_t b) {
+#define LOWPREC_DETAIL_FOUR(i) "+f"(c[i]), "+f"(c[(i) + 1]), "+f"(c[(i) + 2]), "+f"(c[(i) + 3])
+#define LOWPREC_DETAIL_SIXTEEN(i)                                                     \
+  LOWPREC_DETAIL_FOUR(i), LOWPREC_DETAIL_FOUR((i) + 4), LOWPREC_DETAIL_FOUR((i) + 8), \
+      LOWPREC_DETAIL_FOUR((i) + 12)
+#define LOWPREC_DETAIL_MMA(type)                                                              \
+  asm volatile(                                                                               \
+      "wgmma.mma_async.sync.aligned.m64n128k16.f32." type "." type                            \
+      " "                                                                                     \
+      "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, "     \
+      "%18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, " \
+      "%35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, " \
+      "%52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63}, "                         \
+      "%64, %65, 1, 1, 1, %66, %67;"                                                          \
+      : LOWPREC_DETAIL_SIXTEEN(0), LOWPREC_DETAIL_SIXTEEN(16), LOWPREC_DETAIL_SIXTEEN(32),    \
+        LOWPREC_DETAIL_SIXTEEN(48)                                                            \
+      : "l"(a), "l"(b), "n"(int{TransposesA}), "n"(int{TransposesB}))
+  if constexpr (std::same_as<T, half>) {
+    LOWPREC_DETAIL_MMA("f16");
+  } else {
+    LOWPREC_DETAIL_MMA("bf16");
+  }
+#undef LOWPREC_DETAIL_MMA
+#undef LOWPREC_DETAIL_SIXTEEN
+#undef LOWPREC_DETAIL_FOUR
+}
+
+// Waits for every group. The sums are named so that the compiler reads none of them earlier.
+template <int Count>
+LOWPREC_DETAIL_DEVICE void wait_for_products(float (&sums)[Count][64]) {
+  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+  LOWPREC_DETAIL_UNROLL()
+  for (int i = 0; i < Count * 64; ++i) asm volatile("" : "+f"(sums[i / 64][i % 64]));
 }
 
 // From the host. With no scratch, it sets `bytes` to what it needs.

@@ -1,11 +1,15 @@
 // The instructions that a whole warp executes together.
+#include <array>
 #include <bitset>
 #include <cmath>
 #include <cstring>
+#include <map>
 #include <utility>
+#include <vector>
 
 #include "cuda/model/fragments.hpp"
 #include "cuda/model/model.hpp"
+#include "cuda/model/warpgroup.hpp"
 #include "lowprec/numbers.hpp"
 
 namespace model {
@@ -98,7 +102,74 @@ void multiply_for_warp(void* const* operands) {
   }
 }
 
+// The 16 steps of one line, by the PTX manual's canonical layouts for the 128-byte swizzle.
+using described_line = std::array<std::uint16_t, 16>;
+
+described_line line_of(const described_matrix& matrix, std::size_t line) {
+  const auto field = [&](unsigned first) { return (matrix.descriptor >> first & 0x3fffU) * 16; };
+  if (matrix.descriptor >> 62U != 1) fault("a descriptor has another swizzle");
+  described_line steps{};
+  for (std::size_t k = 0; k < steps.size(); ++k) {
+    const std::size_t address =
+        field(0) + (matrix.is_transposed
+                        ? line / 64 * field(16) + line % 64 * 2 + k / 8 * field(32) + k % 8 * 128
+                        : line / 8 * field(32) + line % 8 * 128 + k * 2);
+    const std::byte* const element = shared_memory() + (address ^ (address >> 3U & 0x70U));
+    check_shared(element, 2);
+    std::memcpy(&steps.at(k), element, 2);
+  }
+  return steps;
+}
+
+// All that one thread's sums need: two rows of A, and then its 32 columns of B.
+using own_operands = std::array<described_line, 34>;
+
+own_operands operands_of(const warpgroup_product& product) {
+  const auto number = static_cast<std::size_t>(thread());
+  own_operands lines{};
+  for (std::size_t i = 0; i < 2; ++i)
+    lines.at(i) = line_of(product.a, number / 32 * 16 + number % 32 / 4 + 8 * i);
+  for (std::size_t j = 0; j < 32; ++j)
+    lines.at(2 + j) = line_of(product.b, j / 2 * 8 + number % 4 * 2 + j % 2);
+  return lines;
+}
+
+template <class T>
+void add_product(float* sums, const own_operands& lines) {
+  for (std::size_t i = 0; i < 64; ++i) {
+    double sum = sums[i];
+    for (std::size_t k = 0; k < 16; ++k) {
+      sum += double{float{T::from_bits(lines.at(i / 2 % 2).at(k))}} *
+             double{float{T::from_bits(lines.at(2 + i / 4 * 2 + i % 2).at(k))}};
+    }
+    sums[i] = truncated(sum);
+  }
+}
+
+std::vector<std::pair<warpgroup_product, own_operands>>& pending_products() {
+  static std::map<int, std::vector<std::pair<warpgroup_product, own_operands>>> of_threads;
+  return of_threads[thread()];
+}
+
 }  // namespace
+
+std::int64_t& started_products() {
+  static std::int64_t count = 0;
+  return count;
+}
+
+void start_product(const warpgroup_product& product) {
+  ++started_products();
+  pending_products().emplace_back(product, operands_of(product));
+}
+
+void wait_for_products() {
+  for (const auto& [product, lines] : std::exchange(pending_products(), {})) {
+    if (operands_of(product) != lines) fault("an operand changed while wgmma could read it");
+    (product.is_half ? add_product<lowprec::half> : add_product<lowprec::bfloat16>)(product.sums,
+                                                                                    lines);
+  }
+}
 
 std::uint32_t shuffle(std::uint32_t value, int from_lane) {
   shuffle_operands own{value, from_lane, 0};

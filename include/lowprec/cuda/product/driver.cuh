@@ -10,12 +10,6 @@
 
 namespace lowprec::detail::cuda {
 
-// The large tile is compiled for each orientation and copies only whole chunks, at 32-bit offsets.
-// The small one takes anything, and decides as it runs, so that one call does not cost a dozen
-// kernels to compile.
-inline constexpr int small_tile = 64;
-inline constexpr int large_tile = 128;
-
 template <int Size, class Packed, class A, class B, class Output>
 void launch_product(context& on, const A& a, const B& b, const Output& c) {
   const index_t groups = c.target.groups.count;
@@ -44,7 +38,7 @@ void launch_product(context& on, const A& a, const B& b, const Output& c) {
     partials.values = static_cast<float*>(workspace);
     partials.splits = ceil_div(depth_tiles, tiles_per_split);
     multiply();
-    launch(on, groups * a.lines(), b.lines(), merge_kernel<Output>{partials, c});
+    merge(on, partials, c);
   });
 }
 
@@ -66,7 +60,8 @@ void compute(context& on, const A& a, AByLine a_by_line, const B& b, BByLine b_b
   const auto general = []<class Source, class ByLine>(const Source& source, ByLine by_line) {
     operand<packed, Source, ByLine, bool> made{source, by_line,
                                                source.has_chunks_of(chunk_length<packed>)};
-    made.in_chunks = made.in_chunks && made.is_stored_by_line() == by_line;
+    made.in_chunks =
+        made.in_chunks && made.is_stored_by_line() == by_line && source.span() < folded_axis::most;
     return made;
   };
   const auto any_a = general(a, a_by_line);
@@ -76,8 +71,8 @@ void compute(context& on, const A& a, AByLine a_by_line, const B& b, BByLine b_b
                 std::same_as<typename B::value_type, packed> && !A::is_decoded && !B::is_decoded) {
     const index_t tiles = c.target.groups.count * ceil_div(any_a.lines(), large_tile) *
                           ceil_div(any_b.lines(), large_tile);
-    if (any_a.in_chunks && any_b.in_chunks && larger(a.span(), b.span()) < folded_axis::most &&
-        smaller(any_a.lines(), any_b.lines()) > small_tile && 2 * tiles >= on.multiprocessors() &&
+    if (any_a.in_chunks && any_b.in_chunks && smaller(any_a.lines(), any_b.lines()) > small_tile &&
+        2 * tiles >= on.multiprocessors() &&
         product_shared_bytes(large_tile) <= on.max_shared_bytes()) {
       return with_constant(a_by_line, [&]<class FixedA>(FixedA) {
         with_constant(b_by_line, [&]<class FixedB>(FixedB) {

@@ -6,6 +6,7 @@
 #include "lowprec/cuda/product/loader.cuh"
 #include "lowprec/cuda/product/output.cuh"
 #include "lowprec/cuda/product/warp_tile.cuh"
+#include "lowprec/cuda/product/warpgroup_tile.cuh"
 
 namespace lowprec::detail::cuda {
 
@@ -44,7 +45,7 @@ template <int Size, class Packed, class A, class B, class Output>
 struct product_kernel {
   static constexpr int max_threads = product_threads;
   // So that one's store overlaps another's sums. The small tile has less to hide its loads behind.
-  static constexpr int min_resident_blocks = Size > 64 ? 2 : 3;
+  static constexpr int min_resident_blocks = Size == large_tile ? 2 : 3;
 
   A a;
   B b;
@@ -54,37 +55,40 @@ struct product_kernel {
 
   LOWPREC_DETAIL_DEVICE void operator()() const {
     const block_grid::task task = grid.task_of(device::block());
-    const int warp = device::thread() / warp_size;
-    const int warp_row = warp / 2 * (Size / 2);
-    const int warp_column = warp % 2 * (Size / 2);
-    warp_tile<Packed, Size / 2> sums(warp_row, warp_column);
-
     const index_t row = index_t{task.row_tile} * Size;
     const index_t column = index_t{task.column_tile} * Size;
-    const bool has_work = row + warp_row < a.lines() && column + warp_column < b.lines();
+    auto sums = no_sums(a.lines() - row, b.lines() - column);
+
     const index_t first_tile = task.split * grid.tiles_per_split;
     const index_t turns = smaller(grid.tiles_per_split, grid.depth_tiles - first_tile) * pieces;
+
+    const auto lines_of_a = a.template find_lines<Size>(task.group, row);
+    const auto lines_of_b = b.template find_lines<Size>(task.group, column);
 
     int filled = 0;
     LOWPREC_DETAIL_UNROLL(1)
     for (index_t turn = 0; turn < turns + pipeline_stages - 1; ++turn) {
       // After these, the oldest tile has arrived, and all have left the stage that is filled next.
       device::wait_for_copies<pipeline_stages - 2>();
+      sums.publish();
       device::barrier();  // between the stages
 
+      const int oldest = filled + 1 == pipeline_stages ? 0 : filled + 1;
+      const stored_tile of_a{tile_of_a(oldest), a.is_stored_by_line()};
+      const stored_tile of_b{tile_of_b(oldest), b.is_stored_by_line()};
+      const bool has_arrived = turn >= pipeline_stages - 1;
+      if (has_arrived) sums.start_product(of_a, of_b);
       if (turn < turns) {
         const index_t depth = (first_tile + turn / pieces) * tile_depth<Packed>;
         const auto piece = static_cast<int>(turn % pieces);
-        a.template load<Size>(tile_of_a(filled), {task.group, row, depth, piece % A::pieces});
-        b.template load<Size>(tile_of_b(filled), {task.group, column, depth, piece / A::pieces});
+        a.template load<Size>(tile_of_a(filled), {task.group, row, depth, piece % A::pieces},
+                              lines_of_a);
+        b.template load<Size>(tile_of_b(filled), {task.group, column, depth, piece / A::pieces},
+                              lines_of_b);
       }
       device::commit_copies();
-
-      filled = filled + 1 == pipeline_stages ? 0 : filled + 1;
-      if (turn >= pipeline_stages - 1 && has_work) {
-        sums.add_product({tile_of_a(filled), a.is_stored_by_line()},
-                         {tile_of_b(filled), b.is_stored_by_line()});
-      }
+      sums.finish_product(of_a, of_b, has_arrived);
+      filled = oldest;
     }
 
     // Through shared memory, so that each thread stores neighbouring columns.
@@ -99,6 +103,15 @@ struct product_kernel {
   static constexpr int sums_stride = Size + 8;  // which spreads a warp's writes over all banks
   static_assert(Size * sums_stride * int{sizeof(float)} <= product_shared_bytes(Size));
 
+  LOWPREC_DETAIL_DEVICE static auto no_sums(index_t rows, index_t columns) {
+    if constexpr (device::has_warpgroups && Size == large_tile) {
+      return warpgroup_tile<Packed, decltype(A::rows_are_lines){}, decltype(B::rows_are_lines){}>(
+          rows, columns);
+    } else {
+      return warp_tile<Packed, Size / 2>(rows, columns);
+    }
+  }
+
   LOWPREC_DETAIL_DEVICE static std::byte* tile_of_a(int stage) {
     return device::shared_memory() + stage * 2 * Size * row_bytes;
   }
@@ -112,26 +125,37 @@ struct product_kernel {
   LOWPREC_DETAIL_DEVICE void store(const block_grid::task& task, index_t first_row,
                                    index_t first_column) const {
     constexpr int threads_per_row = Size / thread_lanes::width;
-    const index_t column = first_column + device::thread() % threads_per_row * thread_lanes::width;
+    const int in_tile = device::thread() % threads_per_row * thread_lanes::width;
+    const index_t column = first_column + in_tile;
     if (column >= b.lines()) return;
-    const auto count = static_cast<int>(smaller(b.lines() - column, thread_lanes::width));
     const auto rows = static_cast<int>(smaller(a.lines() - first_row, Size));
-    const auto rounding = prepare(c.stage.rounding);
-
-    LOWPREC_DETAIL_UNROLL(1)
-    for (int i = device::thread() / threads_per_row; i < rows;
-         i += product_threads / threads_per_row) {
-      const auto sums = [&](index_t from, int n) {
-        return load_lanes<thread_lanes>(
-            staged_sums() + (i * sums_stride + static_cast<int>(from - first_column)), n);
-      };
-      if (partials.values != nullptr) {
-        store_lanes<thread_lanes>(partials.row(task.split, task.group, first_row + i) + column,
-                                  sums(column, thread_lanes::width));
-      } else {
-        c.store(task.group, first_row + i, column, count, rounding, sums);
+    // f(row, sums). Each case has a loop of its own, which leaves the usual one short.
+    const auto each_row = [&](const auto& f) {
+      LOWPREC_DETAIL_UNROLL(1)
+      for (int i = device::thread() / threads_per_row; i < rows;
+           i += product_threads / threads_per_row) {
+        const float* const sums = staged_sums() + (i * sums_stride + in_tile);
+        f(first_row + i, load_lanes<thread_lanes>(thread_lanes::aligned(sums)));
       }
+    };
+
+    if (partials.values != nullptr) {
+      return each_row([&](index_t row, const thread_lanes::f32& sums) {
+        float* const piece = partials.row(task.split, task.group, row) + column;
+        store_lanes<thread_lanes>(thread_lanes::aligned(piece), sums);
+      });
     }
+    const auto rounding = prepare(c.stage.rounding);
+    if (c.in_chunks) {
+      auto* const top = c.top_of(task.group, column);
+      return each_row([&](index_t row, const thread_lanes::f32& sums) {
+        c.store_chunk(top, task.group, row, column, rounding, sums);
+      });
+    }
+    const auto count = static_cast<int>(smaller(b.lines() - column, thread_lanes::width));
+    each_row([&](index_t row, const thread_lanes::f32& sums) {
+      c.store(task.group, row, column, count, rounding, sums);
+    });
   }
 };
 

@@ -1,11 +1,12 @@
 // The matrices that a product reads and writes: strided ones, tensors, and the patches of images.
 //
-// Each has a `value_type`, `data`, axes `rows` and `columns`, and `find(group, row, column)`. That
-// has no branches, so the compiler hoists from the main loop what depends on only one of the two.
-// It computes in an unsigned `Index`, which may wrap around: 32 bits will do for a `span()` below
-// 2^31.
+// Each has a `value_type`, `data`, and axes `groups`, `rows` and `columns`. An element is found in
+// two parts, so that a main loop repeats only one of them: `part_for(is_row, i)` is all that
+// depends on a row alone or a column alone, and `join` takes one of each, in either order. They
+// compute in an unsigned `Index`, which may wrap around: 32 bits will do for a `span()` below 2^31.
 #pragma once
 
+#include <bit>
 #include <cstdint>
 #include <type_traits>
 
@@ -18,11 +19,13 @@ namespace lowprec::detail::cuda {
 
 template <class Index>
 struct found_element {
-  Index offset;
-  bool exists;  // otherwise it lies past an edge or in the padding, and counts as zero
+  Index offset;  // always that of an element, so that no address needs a second look
+  bool exists;   // otherwise it lies past an edge or in the padding, and counts as zero
 
-  LOWPREC_HOST_DEVICE auto offset_or_zero() const {
-    return static_cast<std::make_signed_t<Index>>(exists ? offset : 0);
+  LOWPREC_DETAIL_DEVICE void hold() { device::hold(offset); }
+
+  LOWPREC_HOST_DEVICE auto signed_offset() const {
+    return static_cast<std::make_signed_t<Index>>(offset);
   }
 };
 
@@ -135,9 +138,18 @@ struct matrix {
   plain_axis groups = {1, 0};
 
   template <class Index>
-  LOWPREC_DETAIL_DEVICE found_element<Index> find(Index group, Index row, Index column) const {
-    return {groups.offset(group) + rows.offset(row) + columns.offset(column),
-            row < static_cast<Index>(rows.count) && column < static_cast<Index>(columns.count)};
+  using part = found_element<Index>;
+
+  template <class Index>
+  LOWPREC_DETAIL_DEVICE part<Index> part_for(bool is_row, Index i) const {
+    const Axis axis = is_row ? rows : columns;
+    const bool exists = i < static_cast<Index>(axis.count);
+    return {axis.offset(exists ? i : 0), exists};
+  }
+
+  template <class Index>
+  LOWPREC_DETAIL_DEVICE static found_element<Index> join(part<Index> a, part<Index> b) {
+    return {a.offset + b.offset, a.exists && b.exists};
   }
 
   index_t span() const { return groups.span() + rows.span() + columns.span(); }
@@ -157,26 +169,34 @@ struct matrix {
   }
 };
 
-// One axis of a window, in the 32-bit arithmetic that a GPU is quick at.
+// One axis of a window, as window_axis::read_by, in the 32-bit arithmetic that a GPU is quick at.
+//
+// To divide by the spacing, it multiplies by the inverse of its odd factor modulo 2^32, and rotates
+// the other factor out. That gives the quotient if there is no remainder, and otherwise a number
+// past the end of any source (Hacker's Delight, 10-17). So a position's term and a tap's just add.
 class sliding_axis {
   using word = std::uint32_t;
 
  public:
   sliding_axis(const window_axis& window, index_t source_stride)
       : source_{window.source, source_stride},
-        stride_(static_cast<word>(window.stride)),
-        padding_(static_cast<word>(window.padding)),
-        dilation_(static_cast<word>(window.dilation)),
-        spacing_(static_cast<word>(window.divisor)),
-        by_spacing_(window.divisor) {}
+        twos_(static_cast<word>(std::countr_zero(static_cast<word>(window.divisor)))) {
+    const word odd = static_cast<word>(window.divisor) >> twos_;
+    word inverse = odd;  // right in three bits, and each of Newton's steps doubles that
+    while (odd * inverse != 1) inverse *= 2 - odd * inverse;
+    stride_ = static_cast<word>(window.stride) * inverse;
+    padding_ = static_cast<word>(window.padding) * inverse;
+    dilation_ = static_cast<word>(window.dilation) * inverse;
+  }
 
-  // As window_axis::read_by.
+  LOWPREC_DETAIL_DEVICE word of_position(word i) const { return i * stride_ - padding_; }
+  LOWPREC_DETAIL_DEVICE word of_tap(word i) const { return i * dilation_; }
+
   template <class Index>
-  LOWPREC_DETAIL_DEVICE found_element<Index> find(word position, word tap) const {
-    const word spaced = position * stride_ + tap * dilation_ - padding_;
-    const word coordinate = by_spacing_.quotient(spaced & 0x7fffffffU);
-    return {source_.offset<Index>(coordinate),
-            coordinate * spacing_ == spaced && coordinate < static_cast<word>(source_.count)};
+  LOWPREC_DETAIL_DEVICE found_element<Index> find(word terms) const {
+    const word coordinate = terms >> twos_ | terms << (-twos_ & 31U);
+    const bool exists = coordinate < static_cast<word>(source_.count);
+    return {source_.offset<Index>(exists ? coordinate : 0), exists};
   }
 
   index_t span() const { return source_.span(); }
@@ -184,11 +204,10 @@ class sliding_axis {
 
  private:
   plain_axis source_;
+  word twos_;
   word stride_;
   word padding_;
   word dilation_;
-  word spacing_;
-  divisor by_spacing_;
 };
 
 // A row for each position of a window, and a column for each tap and channel. The base's axes hold
@@ -200,13 +219,30 @@ struct patches : matrix<Data, folded_axis> {
   sliding_axis across;
 
   template <class Index>
-  LOWPREC_DETAIL_DEVICE found_element<Index> find(Index group, Index row, Index column) const {
-    const auto position = this->rows.split(row);
-    const auto tap = this->columns.split(column);
-    const auto rest = base::find(group, row, column);
-    const auto y = down.find<Index>(position.middle, tap.outer);
-    const auto x = across.find<Index>(position.inner, tap.middle);
-    return {rest.offset + y.offset + x.offset, rest.exists && y.exists && x.exists};
+  struct part : found_element<Index> {
+    std::uint32_t down;
+    std::uint32_t across;
+
+    LOWPREC_DETAIL_DEVICE void hold() {
+      device::hold(this->offset);
+      device::hold(down);
+      device::hold(across);
+    }
+  };
+
+  template <class Index>
+  LOWPREC_DETAIL_DEVICE part<Index> part_for(bool is_row, Index i) const {
+    const auto rest = base::part_for(is_row, i);
+    const auto at = (is_row ? this->rows : this->columns).split(rest.exists ? i : 0);
+    if (is_row) return {rest, down.of_position(at.middle), across.of_position(at.inner)};
+    return {rest, down.of_tap(at.outer), across.of_tap(at.middle)};
+  }
+
+  template <class Index>
+  LOWPREC_DETAIL_DEVICE found_element<Index> join(part<Index> a, part<Index> b) const {
+    const auto pixel = base::template join<Index>(down.find<Index>(a.down + b.down),
+                                                  across.find<Index>(a.across + b.across));
+    return base::template join<Index>(base::template join<Index>(a, b), pixel);
   }
 
   index_t span() const { return base::span() + down.span() + across.span(); }

@@ -12,6 +12,11 @@
 
 namespace lowprec::detail::cuda {
 
+// The large tile is compiled for each orientation and copies only whole chunks. The small one takes
+// anything, and decides as it runs, so that one call does not cost a dozen kernels to compile.
+inline constexpr int small_tile = 64;
+inline constexpr int large_tile = 128;
+
 inline constexpr int product_threads = 128;
 inline constexpr int row_bytes = 128;
 inline constexpr int chunk_bytes = 16;
@@ -32,5 +37,14 @@ struct stored_tile {
   std::byte* bytes;
   bool by_line;
 };
+
+// Two neighbouring sums, in one store.
+LOWPREC_DETAIL_DEVICE void write_pair(float* target, const float* sums) {
+  struct alignas(8) pair {
+    float first;
+    float second;
+  };
+  *reinterpret_cast<pair*>(target) = {sums[0], sums[1]};
+}
 
 }  // namespace lowprec::detail::cuda

@@ -38,10 +38,19 @@ LOWPREC_DETAIL_OUT_OF_LINE block_sums mma_by_shuffles(block_sums c, std::uint32_
 template <class Packed, int Size>
 class warp_tile {
  public:
-  // The first row and column of this warp's square, within the block's.
-  LOWPREC_DETAIL_DEVICE warp_tile(int row, int column) : row_(row), column_(column) {}
+  // A quarter of the block's square. The output has so many rows and columns from that one's
+  // corner.
+  LOWPREC_DETAIL_DEVICE warp_tile(index_t rows, index_t columns)
+      : row_(device::thread() / warp_size / 2 * Size),
+        column_(device::thread() / warp_size % 2 * Size),
+        has_work_(row_ < rows && column_ < columns) {}
 
-  LOWPREC_DETAIL_DEVICE void add_product(stored_tile a, stored_tile b) {
+  // Only warpgroup_tile has work that goes on in the background.
+  LOWPREC_DETAIL_DEVICE static void publish() {}
+  LOWPREC_DETAIL_DEVICE static void start_product(stored_tile /*a*/, stored_tile /*b*/) {}
+
+  LOWPREC_DETAIL_DEVICE void finish_product(stored_tile a, stored_tile b, bool has_started) {
+    if (!has_started || !has_work_) return;
     if constexpr (std::same_as<Packed, float>) {
       add_in_fp32(a.bytes, b.bytes);
     } else {
@@ -50,17 +59,12 @@ class warp_tile {
   }
 
   LOWPREC_DETAIL_DEVICE void write(float* sums, int stride) const {
-    struct alignas(8) pair {
-      float first;
-      float second;
-    };
     LOWPREC_DETAIL_UNROLL()
     for (int i = 0; i < Size / 8; ++i) {
       LOWPREC_DETAIL_UNROLL()
       for (int j = 0; j < Size / 8; ++j) {
-        const float* own = &sums_[i / 2][j].values[i % 2 * 2];
-        *reinterpret_cast<pair*>(sums + (own_row(i) * stride + own_column(2 * j))) = {own[0],
-                                                                                      own[1]};
+        write_pair(sums + (own_row(i) * stride + own_column(2 * j)),
+                   &sums_[i / 2][j].values[i % 2 * 2]);
       }
     }
   }
@@ -138,6 +142,7 @@ class warp_tile {
 
   int row_;
   int column_;
+  bool has_work_;
   block_sums sums_[Size / 16][Size / 8] = {};
 };
 

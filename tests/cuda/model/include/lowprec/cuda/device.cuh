@@ -1,4 +1,5 @@
-// The library's device.cuh, on the model. MODEL_BEFORE_AMPERE takes away what sm_75 lacks.
+// The library's device.cuh, on the model. MODEL_BEFORE_AMPERE takes away what sm_75 lacks, and
+// MODEL_HOPPER adds what only sm_90a has.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -10,6 +11,7 @@
 #include <cstdint>
 
 #include "cuda/model/model.hpp"
+#include "cuda/model/warpgroup.hpp"
 #include "lowprec/number/basic_float.hpp"
 
 #define LOWPREC_DETAIL_DEVICE inline
@@ -22,6 +24,12 @@ namespace lowprec::detail::cuda::device {
 inline constexpr bool is_ampere_or_later = false;
 #else
 inline constexpr bool is_ampere_or_later = true;
+#endif
+
+#if defined(MODEL_HOPPER)
+inline constexpr bool has_warpgroups = true;
+#else
+inline constexpr bool has_warpgroups = false;
 #endif
 
 inline int thread() { return model::thread(); }
@@ -68,6 +76,11 @@ T warp_reduce(T value, Combine /*combine*/) {
   return value;
 }
 
+inline void hold(std::uint32_t& /*value*/) {}
+
+// It reads the byte, so that a sanitizer sees an address outside the array.
+inline void prefetch(const void* address) { (void)*static_cast<const volatile char*>(address); }
+
 template <int Bytes>
 void copy_async(void* target, const void* source, bool reads) {
   static_assert(is_ampere_or_later || Bytes == 0);
@@ -91,6 +104,25 @@ void mma(float (&c)[4], const std::uint32_t (&a)[4], std::uint32_t b0, std::uint
   static_assert(is_ampere_or_later || sizeof(T) == 0);
   const std::uint32_t b[] = {b0, b1};
   model::mma(c, a, b, std::same_as<T, half>);
+}
+
+inline std::uint32_t shared_address(const std::byte* pointer) {
+  return static_cast<std::uint32_t>(pointer - shared_memory());
+}
+
+inline void publish_to_warpgroup() {}
+inline void open_products() {}
+inline void commit_products() {}
+
+template <class T, bool TransposesA, bool TransposesB>
+void warpgroup_mma(float (&c)[64], std::uint64_t a, std::uint64_t b) {
+  static_assert(has_warpgroups || sizeof(T) == 0);
+  model::start_product({c, {a, TransposesA}, {b, TransposesB}, std::same_as<T, half>});
+}
+
+template <int Count>
+void wait_for_products(float (&/*sums*/)[Count][64]) {
+  model::wait_for_products();
 }
 
 template <class Key>
