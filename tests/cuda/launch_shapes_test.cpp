@@ -18,17 +18,27 @@ std::vector<std::int64_t> grids_of(const F& f) {
 
 }  // namespace
 
-TEST_CASE("column sums spread over the device, and a bias's gradient is one") {
-  constexpr lp::index_t rows = 128;
-  constexpr lp::index_t width = 520;
-  const auto x = test::filled<lp::bfloat16>(rows * width, 1);
+TEST_CASE(
+    "a bias's gradient spreads over the device, in a second launch only if it has many rows") {
+  constexpr lp::index_t width = 20;
   nn::linear<lp::mixed_bf16, test::executor> fc("fc", 1, width, {}, test::exec());
-  fc.forward(lp::view(x.data(), rows, 1));
-  CHECK(grids_of([&] {
-          fc.backward(lp::view(x, rows, width),
-                      {.input = nn::write::skip, .weight = nn::write::skip});
-        }) == std::vector<std::int64_t>{6, width});
-  CHECK(test::values_of(fc.bias().gradient()) == std::vector<float>(width, rows));
+  const auto grids_for = [&](lp::index_t rows) {
+    auto dy = test::filled<lp::bfloat16>(rows * width, 0);
+    std::vector<float> sums(width);
+    for (lp::index_t i = 0; i < rows * width; ++i) {
+      const int value = i % 101 == 0 ? 3 : 0;
+      dy.begin()[i] = lp::bfloat16(value);
+      sums.begin()[i % width] += static_cast<float>(value);
+    }
+    fc.forward(lp::view(dy.data(), rows, 1));
+    auto grids = grids_of([&] {
+      fc.backward(lp::view(dy, rows, width), {.input = nn::write::skip, .weight = nn::write::skip});
+    });
+    CHECK(test::values_of(fc.bias().gradient()) == sums);
+    return grids;
+  };
+  CHECK(grids_for(130) == std::vector<std::int64_t>{3});
+  CHECK(grids_for(2051) == std::vector<std::int64_t>{9, 3});
 }
 
 TEST_CASE("no stage of Adafactor leaves a matrix to one block, but for the last small sum") {

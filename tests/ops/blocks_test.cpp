@@ -106,7 +106,31 @@ void check_format(unsigned seed) {
   }
 }
 
+// Rows of whole blocks. The last item fills whole warps of a GPU, or does not.
+template <class Format>
+void check_whole_rows(unsigned seed) {
+  constexpr lp::index_t columns = 128;
+  test::random draw(seed);
+  for (const lp::index_t rows : {66, 67}) {
+    auto source = draw.values<float>(rows * columns, 40);
+    for (float& each : source) each *= draw.one_in(100) ? 50.0F : 1.0F;
+    matrix_in<Format> matrix{rows, columns, lp::blocks::along_rows};
+    CHECK(test::same_numbers(matrix.round_trip(source),
+                             test::through_format<Format>({source.begin(), source.end()}, columns,
+                                                          lp::blocks::along_rows)));
+    source[9] = test::infinity;
+    CHECK(std::ranges::count_if(matrix.round_trip(source),
+                                [](float x) { return !std::isfinite(x); }) == Format::length);
+  }
+}
+
 }  // namespace
+
+TEST_CASE("rows of whole blocks follow the definitions too") {
+  check_whole_rows<lp::nvfp4_blocks>(4);
+  check_whole_rows<lp::int8_blocks>(5);
+  check_whole_rows<lp::fp8_blocks>(6);
+}
 
 TEST_CASE("NVFP4, int8 and blockwise fp8 follow their definitions, in every direction") {
   check_format<lp::nvfp4_blocks>(1);

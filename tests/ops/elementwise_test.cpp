@@ -1,3 +1,4 @@
+#include <cmath>
 #include <cstdint>
 
 #include "support/arrays.hpp"
@@ -40,6 +41,16 @@ struct lane_workout {
         lane::to_float(lane::select(bits > 0x80000000U, bits >> 28, (bits << 3) >> 29));
     return lane::select(a == b || (a != 0.0F && a > 0.9F), count,
                         lane::mul_add(count, 2.0F, chosen));
+  }
+};
+
+struct quotient_or_root {
+  static constexpr bool lanewise = true;
+  bool divides;
+
+  template <class Lane>
+  LOWPREC_LANEWISE Lane operator()(const Lane& a, const Lane& b) const {
+    return divides ? a / b : lp::lane::sqrt(b);
   }
 };
 
@@ -105,6 +116,28 @@ TEST_CASE("lane operations give in registers what they give on floats") {
   for (std::size_t i = 0; i < a.size(); ++i)
     expected.push_back(lane_workout{}(float{a[i]}, float{b[i]}));
   CHECK(test::same_numbers(result, expected));
+}
+
+TEST_CASE("division and square roots round correctly in registers, from zero to infinity") {
+  test::random draw(5);
+  // Neighbours have like magnitudes, because a GPU chooses one way for all of a thread's lanes.
+  auto a = draw.values<float>(32 * 32 * 8);
+  auto b = draw.values<float>(32 * 32 * 8);
+  for (int i = 0; i < std::ssize(a); ++i) {
+    float& x = a.begin()[i];
+    float& y = b.begin()[i];
+    x = std::ldexp(draw.one_in(9) ? x * 0 : x, i / 256 * 9 - 147);
+    y = std::ldexp(draw.one_in(99) ? y * 0 : std::abs(y) + 1, i / 8 % 32 * 9 - 147);
+  }
+  for (const bool divides : {true, false}) {
+    test::vector<float> result(a.size());
+    lp::transform(test::exec(), quotient_or_root{divides}, lp::view(a), lp::view(b),
+                  lp::view(result));
+    test::vector<float> expected;
+    for (std::size_t i = 0; i < a.size(); ++i)
+      expected.push_back(divides ? a[i] / b[i] : std::sqrt(b[i]));
+    CHECK(test::same_numbers(result, expected));
+  }
 }
 
 TEST_CASE("element-wise work refuses wrong shapes and overlaps before it writes") {

@@ -43,7 +43,33 @@ double share_equal(const Weights& a, const Weights& b) {
   return equal / static_cast<double>(a.size());
 }
 
+// The weights after three steps, in arrays that start at `offset`. Some gradients are zero.
+template <class P, class Rule>
+std::vector<float> stepped_from(lp::index_t offset, lp::index_t size, const Rule& rule) {
+  auto w = test::filled<typename P::weight>(offset + size, 0.01F);
+  auto g = test::filled<typename P::gradient>(offset + size, 0);
+  test::optimizer<P, Rule> opt(rule, {}, test::exec());
+  opt.add("w", lp::view(w.data() + offset, size), lp::view(g.data() + offset, size));
+  for (unsigned step = 0; step < 3; ++step) {
+    std::ranges::copy(test::random(step).values<typename P::gradient>(size - 40),
+                      g.begin() + offset);
+    opt.step();
+  }
+  return {w.begin() + offset, w.end()};
+}
+
 }  // namespace
+
+TEST_CASE("a step's bits do not depend on how its arrays are aligned") {
+  const auto check = [&]<class P>(P, const auto& rule) {
+    for (const lp::index_t size : {512, 584})
+      CHECK(stepped_from<P>(0, size, rule) == stepped_from<P>(1, size, rule));
+  };
+  check(lp::fp32{}, lp::sgd{.momentum = 0.9F, .weight_decay = 0.1F});
+  check(lp::mixed_bf16{}, lp::adamw{});
+  check(lp::pure_bf16{}, lp::adamw{});
+  check(test::block8_bf16{}, lp::adamw{});
+}
 
 TEST_CASE("small steps survive with a master or stochastic rounding, and not without") {
   CHECK(mean_after_small_steps<lp::mixed_bf16>() == 1.5 - 0x1p-5);

@@ -104,7 +104,7 @@ LOWPREC_LANEWISE constexpr Bits encode(const Bits& source, const Drawn& drawn) {
 
   if constexpr (std::same_as<From, binary32> && std::same_as<Drawn, nearest_even> &&
                 hardware_encodes<To, Overflow, Bits>) {
-    if (!__builtin_is_constant_evaluated()) return encode_in_hardware<To>(source);
+    if (!__builtin_is_constant_evaluated()) return encode_in_hardware<To, Overflow>(source);
   }
 
   if constexpr (only_drops_bits<To, From, Overflow>) {

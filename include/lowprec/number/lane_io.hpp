@@ -11,6 +11,7 @@
 //   store_upper_halves                 optional; the reverse
 //   narrow(registers)                  optional; the words of two, or the bytes of four, in one
 //   store_flushed_bfloat16             optional; in hardware, with subnormals as zero
+//   store_word(target, word)           optional; four bytes at any address
 #pragma once
 
 #include <bit>

@@ -3,9 +3,11 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <type_traits>
 #include <utility>
 
 #include "lowprec/core/config.hpp"
+#include "lowprec/number/device_arithmetic.hpp"
 #include "lowprec/number/lane.hpp"
 
 namespace lowprec::detail {
@@ -32,7 +34,6 @@ struct pack {
   LOWPREC_DETAIL_LANEWISE_OPERATOR(pack, +)
   LOWPREC_DETAIL_LANEWISE_OPERATOR(pack, -)
   LOWPREC_DETAIL_LANEWISE_OPERATOR(pack, *)
-  LOWPREC_DETAIL_LANEWISE_OPERATOR(pack, /)
   LOWPREC_DETAIL_LANEWISE_OPERATOR(pack, &)
   LOWPREC_DETAIL_LANEWISE_OPERATOR(pack, |)
   LOWPREC_DETAIL_LANEWISE_OPERATOR(pack, ^)
@@ -46,6 +47,17 @@ struct pack {
   LOWPREC_DETAIL_LANEWISE_OPERATOR(mask, &&)
   LOWPREC_DETAIL_LANEWISE_OPERATOR(mask, ||)
 #undef LOWPREC_DETAIL_LANEWISE_OPERATOR
+
+  LOWPREC_LANEWISE friend pack operator/(const pack& a, const pack& b) {
+#if defined(__CUDA_ARCH__)
+    if constexpr (std::is_same_v<T, float>) {
+      pack quotients = a;
+      device_arithmetic::divide(quotients.v, b.v);
+      return quotients;
+    } else
+#endif
+      return {(a.v[I] / b.v[I])...};
+  }
 
   LOWPREC_LANEWISE pack operator-() const { return {(-v[I])...}; }
   LOWPREC_LANEWISE bool any() const { return (v[I] || ...); }
@@ -64,9 +76,37 @@ struct pack {
     return {lane::max(a.v[I], b.v[I])...};
   }
   LOWPREC_LANEWISE static pack mul_add(const pack& a, const pack& b, const pack& c) {
+#if defined(__CUDA_ARCH__)
+    return {__fmaf_rn(a.v[I], b.v[I], c.v[I])...};  // or nvcc may fuse a product in `c` instead
+#else
     return {lane::mul_add(a.v[I], b.v[I], c.v[I])...};
+#endif
   }
-  LOWPREC_LANEWISE static pack sqrt(const pack& x) { return {lane::sqrt(x.v[I])...}; }
+#if defined(__CUDA_ARCH__)
+  // Keeps a product from fusing with a later sum, which it would do in some forms of a kernel only.
+  LOWPREC_LANEWISE static pack unfused(const pack& x) { return {__fmul_rn(x.v[I], 1.0F)...}; }
+
+  // The lesser magnitude, which NaN never is, with the sign of `x`.
+  LOWPREC_LANEWISE static pack min_magnitude(pack x, float limit) {
+    for (float& each : x.v) {
+#if __CUDA_ARCH__ >= 860
+      asm("min.xorsign.abs.f32 %0, %0, %1;" : "+f"(each) : "f"(limit));
+#else
+      each = copysignf(fminf(fabsf(each), limit), each);
+#endif
+    }
+    return x;
+  }
+#endif
+  LOWPREC_LANEWISE static pack sqrt(const pack& x) {
+#if defined(__CUDA_ARCH__)
+    pack roots = x;
+    device_arithmetic::take_roots(roots.v);
+    return roots;
+#else
+    return {lane::sqrt(x.v[I])...};
+#endif
+  }
   LOWPREC_LANEWISE static bits to_bits(const pack& x) { return {lane::to_bits(x.v[I])...}; }
   LOWPREC_LANEWISE static floats from_bits(const pack& x) { return {lane::from_bits(x.v[I])...}; }
   LOWPREC_LANEWISE static floats to_float(const pack& x) { return {lane::to_float(x.v[I])...}; }

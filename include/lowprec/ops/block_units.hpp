@@ -26,7 +26,17 @@ struct block_units {
   template <class Exec, class Kernel>
   void launch_over(const Exec& exec, const Kernel& kernel) const {
     if (are_squares()) return launch(exec, grid.scales(), Length * Length, kernel);
-    launch(exec, ceil_div(grid.scales(), per_item), chunk_size, kernel);
+    // A GPU starts a thread for each 8 of an item's size, and down columns a thread has 8 scales.
+    const bool has_few_units = !backend<Exec>::is_host_memory && !grid.spans_columns();
+    launch(exec, ceil_div(grid.scales(), per_item), has_few_units ? per_item : chunk_size, kernel);
+  }
+
+  // Whether each `Length` neighbours in memory are a block, so that an item is a plain range.
+  LOWPREC_HOST_DEVICE static bool is_flat(const scale_grid<Length>& of) {
+    return of.direction == blocks::along_rows && of.columns % Length == 0;
+  }
+  LOWPREC_HOST_DEVICE index_t end_of_range(index_t item) const {
+    return smaller((item + 1) * chunk_size, grid.rows * grid.columns);
   }
 
   LOWPREC_HOST_DEVICE unit square(index_t item) const {

@@ -48,9 +48,14 @@ struct transform_body : Inputs... {
           [&](index_t first, index_t count, Output place)
               LOWPREC_INLINE { narrow<typename Team::isa>(first, count, place, prepared); });
     } else {
-      team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      const auto store = [&](const auto& at) LOWPREC_INLINE {
         at.store(output, this->evaluate(at), prepared, Overflow{});
-      });
+      };
+      if constexpr (is_plain_widening && requires { typename Team::for_floats; }) {
+        typename Team::for_floats{}.each(begin, end, store);
+      } else {
+        team.each(begin, end, store);
+      }
     }
   }
 
@@ -64,6 +69,9 @@ struct transform_body : Inputs... {
   static constexpr bool is_plain_narrowing =
       std::same_as<F, identity> && std::is_pointer_v<Output> &&
       (std::same_as<decltype(Inputs::array), const float*> && ...);
+
+  static constexpr bool is_plain_widening =
+      std::same_as<F, identity> && std::same_as<Output, float*> && !is_plain_narrowing;
 
   template <class Isa, class T, class Prepared>
   LOWPREC_LANEWISE void narrow(index_t first, index_t count, T* place,

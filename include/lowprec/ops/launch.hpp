@@ -10,7 +10,12 @@
 //   raise_to(p, x), add_to(p, n)   atomic maximum of magnitudes, and atomic sum of integers
 //   each_piece<Lines>(output, begin, end, streams, f)   where `can_stream`: f(first, count, place)
 //                            leaves at `place` what goes to `output`, past the caches if it streams
+//   prefetch(array, begin, end)   where `has_whole_form`: asks for all of a range at once
+//   request(address)         there too: asks for one member's register
+//   read_each(array, begin, end, f)   there too: f(lanes) as `each` would load them, but sooner
 #pragma once
+
+#include <type_traits>
 
 #include "lowprec/core/executor.hpp"
 #include "lowprec/ops/cursor.hpp"
@@ -52,15 +57,58 @@ struct register_block {
   }
 };
 
+// How many teams of 256 threads a kernel wants on a multiprocessor. More have fewer registers each.
+template <class Kernel>
+inline constexpr int resident_teams_of = 2;
+template <class Kernel>
+requires(Kernel::resident_teams >
+         0) inline constexpr int resident_teams_of<Kernel> = Kernel::resident_teams;
+
+// A GPU's team has a faster form, `Team::whole`, for ranges of whole and aligned registers.
+template <class Team>
+concept has_whole_form = requires {
+  typename Team::whole;
+};
+
+template <class Team>
+concept is_whole_form = requires {
+  requires Team::is_whole;
+};
+
+// A GPU's thread waits for each load of a loop in turn, so it pays to ask for a range first.
+template <class Team, class Array>
+LOWPREC_LANEWISE void prefetch_range([[maybe_unused]] const Team& team,
+                                     [[maybe_unused]] const Array& array,
+                                     [[maybe_unused]] index_t begin, [[maybe_unused]] index_t end) {
+  if constexpr (has_whole_form<Team> && std::is_pointer_v<Array>) team.prefetch(array, begin, end);
+}
+
+// On a GPU, neighbouring threads share a unit of more than a register. They talk by shuffles, which
+// take whole warps. This is the multiple of elements that a team then covers.
+template <class Team, int Unit>
+inline constexpr int warp_multiple =
+    Unit > Team::isa::width ? Team::isa::warp_elements : Team::isa::width;
+
+// Whether `Team::whole` can take `count` elements of each array, from a multiple of 32 on.
+template <class Team, int Unit = 1, class... T>
+LOWPREC_LANEWISE bool suits_whole_form(index_t count, const T*... arrays) {
+  return count % warp_multiple<Team, Unit> == 0 && (Team::isa::is_aligned(arrays) && ...);
+}
+
 // f(register_block) over a range, in blocks whose length is a multiple of `Unit`, a power of two.
+// On a GPU a block is one register, and those that only fill a warp have a size of 0 or less.
 template <int Unit, class Team, class F>
 LOWPREC_LANEWISE void each_register_block(const Team& team, index_t begin, index_t end,
                                           const F& f) {
-  constexpr int length = Team::register_block_length > Unit ? Team::register_block_length : Unit;
-  team.each_index(ceil_div(end - begin, length), [&](index_t i) LOWPREC_INLINE {
+  constexpr int length = Team::register_block_length > Unit || has_whole_form<Team>
+                             ? Team::register_block_length
+                             : Unit;
+  index_t count = ceil_div(end - begin, length);
+  if constexpr (length < Unit) count = round_up(count, warp_multiple<Team, Unit> / length);
+  team.each_index(count, [&](index_t i) LOWPREC_INLINE {
     const index_t first = begin + i * length;
-    f(register_block<typename Team::isa, length>{first,
-                                                 static_cast<int>(smaller(end - first, length))});
+    f(register_block<typename Team::isa, length>{
+        first, is_whole_form<Team> ? length : static_cast<int>(smaller(end - first, length))});
   });
 }
 

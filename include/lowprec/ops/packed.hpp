@@ -94,6 +94,13 @@ LOWPREC_LANEWISE void store_lanes(packed_pointer<T> target, const typename Isa::
   const auto rounded =
       lane_array<Isa, T>::rounded(only_first<Isa>(count, values), rounding, overflow);
   std::uint8_t* const first = address_of(target);
+  if constexpr (width == 4 && Isa::width == 8 && requires { &Isa::store_word; }) {
+    if (count == Isa::width) {
+      std::uint32_t word = 0;
+      for (int i = 0; i < Isa::width; ++i) word |= std::uint32_t{rounded.lane[i].bits()} << (4 * i);
+      return Isa::store_word(first, word);
+    }
+  }
   for (int i = 0; i < Isa::width; i += 4) {
     std::uint32_t word = 0;
     for (int j = 0; j < 4; ++j) word |= std::uint32_t{rounded.lane[i + j].bits()} << (j * width);

@@ -60,6 +60,7 @@ template <bool OnlyFinite = true, class Team, class Source>
 LOWPREC_LANEWISE void measure_range(const Team& team, const Source& source, index_t begin,
                                     index_t end, float* amax) {
   typename Team::bits largest = 0U;
+  prefetch_range(team, source, begin, end);
   team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
     const auto x = at.load(source);
     const auto raised = lane::max(largest, lane::to_bits(lane::abs(x)));
@@ -84,6 +85,7 @@ LOWPREC_LANEWISE void quantize_range(const Team& team, const Source& source, con
   constexpr float limit = std::numeric_limits<T>::max();
   const float factor = 1 / scale;
   bits largest = 0U;
+  prefetch_range(team, source, begin, end);
   team.each(begin, end, [&](const cursor& at) LOWPREC_INLINE {
     const auto x = at.load(source);
     largest = lane::max(largest, lane::to_bits(lane::abs(x)));

@@ -102,6 +102,15 @@ struct quantize_blocks_kernel {
   Rounding rounding;
 
   template <class Team>
+  LOWPREC_HOST_DEVICE static constexpr bool shares_blocks() {
+    if constexpr (has_whole_form<Team>) {
+      return std::is_pointer_v<Source> && Format::length <= Team::isa::warp_elements;
+    } else {
+      return false;
+    }
+  }
+
+  template <class Team>
   LOWPREC_LANEWISE void operator()(const Team& team, index_t item) const {
     using isa = typename Team::isa;
     using bits = typename Team::bits;
@@ -112,15 +121,15 @@ struct quantize_blocks_kernel {
     bits clamped = 0U;
 
     // `each(f)` visits the registers, and `join` gives each lane the amax of its block.
-    const auto quantize = [&](const unit& own, int count, const auto& each,
+    const auto quantize = [&](index_t first_scale, int count, const auto& each,
                               const auto& join) LOWPREC_INLINE {
       bits amax = 0U;
-      each([&](const cursor& at) LOWPREC_INLINE {
+      each([&](const auto& at) LOWPREC_INLINE {
         amax = lane::max(amax, lane::to_bits(lane::abs(at.load(source))));
       });
       const scale_type scale(join(amax), options.scales, of_tensor);
-      if (count > 0) scale.store(scales + own.scale, count);
-      each([&](const cursor& at) LOWPREC_INLINE {
+      if (count > 0) scale.store(scales + first_scale, count);
+      each([&](const auto& at) LOWPREC_INLINE {
         const auto x = scale.scaled_down(at.load(source));
         clamped =
             lane::select(lane::abs(x) > float{scale_type::clamps_above}, clamped + 1U, clamped);
@@ -128,18 +137,38 @@ struct quantize_blocks_kernel {
       });
     };
 
+    // On a GPU, neighbouring threads share a block if they can, and so touch neighbouring memory.
+    const auto quantize_range = [&](index_t begin, index_t end) LOWPREC_INLINE {
+      if constexpr (shares_blocks<Team>()) {
+        if (!units.is_flat(units.grid) ||
+            !suits_whole_form<Team, Format::length>(end - begin, source, address_of(target)))
+          return false;
+        team.prefetch(source, begin, end);
+        typename Team::whole{}.each(begin, end, [&](const auto& at) LOWPREC_INLINE {
+          quantize(
+              at.index / Format::length, at.index % Format::length == 0 ? 1 : 0,
+              [&](const auto& f) LOWPREC_INLINE { f(at); },
+              [&](const bits& amax) LOWPREC_INLINE {
+                return bits(isa::template join_neighbours<Format::length / isa::width>(
+                    fold_lanes<isa>(amax, maximum{}), maximum{}));
+              });
+        });
+      }
+      return shares_blocks<Team>();
+    };
+
     if (units.are_squares()) {
       const unit own = units.square(item);
       quantize(
-          own, team.leads() ? 1 : 0,
+          own.scale, team.leads() ? 1 : 0,
           [&](const auto& f) LOWPREC_INLINE { units.for_each_shared(team, own, f); },
           [&](const bits& amax)
               LOWPREC_INLINE { return bits(lane::to_bits(largest_of(team, amax))); });
-    } else {
+    } else if (!quantize_range(item * chunk_size, units.end_of_range(item))) {
       const bool along = units.grid.spans_columns();
       units.for_each(team, item, [&](const unit& own) LOWPREC_INLINE {
         quantize(
-            own, along ? 1 : static_cast<int>(own.columns),
+            own.scale, along ? 1 : static_cast<int>(own.columns),
             [&](const auto& f) LOWPREC_INLINE {
               units.template for_each_register<isa>(
                   own, [&](index_t, index_t, const cursor& at) LOWPREC_INLINE { f(at); });
@@ -180,6 +209,17 @@ struct dequantize_blocks_kernel {
     using isa = typename Team::isa;
     const float of_tensor = tensor_scale != nullptr ? *tensor_scale : 1;
     const auto prepared = prepare(rounding);
+    if constexpr (has_whole_form<Team> && std::is_pointer_v<Target>) {
+      // Neighbouring threads of a GPU then store neighbouring memory.
+      if (units.is_flat(source.grid)) {
+        using form =
+            std::conditional_t<std::same_as<Target, float*>, typename Team::for_floats, Team>;
+        return form{}.each(item * chunk_size, units.end_of_range(item), [&](const auto& at) {
+          const auto values = source.row(0).template load<typename form::isa>(at.index, at.count);
+          at.store(target, values * of_tensor, prepared, Overflow{});
+        });
+      }
+    }
     units.for_each(team, item, [&](const auto& own) LOWPREC_INLINE {
       units.template for_each_register<isa>(
           own, [&](index_t row, index_t column, const typename Team::cursor& at) LOWPREC_INLINE {

@@ -67,7 +67,17 @@ struct step_inputs {
   template <class Team>
   LOWPREC_LANEWISE gradient_summary total(const Team& team) const {
     gradient_summary share;
-    team.each_index(count, [&](index_t i) LOWPREC_INLINE { share = share + summaries[i]; });
+    // Several at a time and with no branch, so that a GPU's thread waits for them together.
+    constexpr int at_once = has_whole_form<Team> ? 8 : 1;
+    const index_t turns = ceil_div(count, at_once);
+    team.each_index(turns, [&](index_t turn) LOWPREC_INLINE {
+      unroll<at_once>([&](int i) LOWPREC_INLINE {
+        const index_t own = turn + i * turns;
+        const gradient_summary next = summaries[smaller(own, count - 1)];
+        share =
+            share + gradient_summary{own < count ? next.squares : 0, next.amax_bits, next.culprit};
+      });
+    });
     return team.reduce(share, plus{});
   }
 

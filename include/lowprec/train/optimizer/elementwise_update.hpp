@@ -17,6 +17,9 @@ namespace lowprec::detail {
 // Unscales, clips and applies the rule.
 template <class Job, class State, class Rule>
 struct elementwise_pass {
+  // Narrow moments leave a GPU short of arithmetic and not of memory, so more threads help.
+  static constexpr int resident_teams = std::same_as<State, float> ? 2 : 3;
+
   Job job;
   const moment_storage<State>* moments;
   work_span work;
@@ -38,12 +41,38 @@ struct elementwise_pass {
                             std::integer_sequence<int, M...> /*moments*/) const {
     const auto tensor = job[chunk.tensor];
     const moment_storage<State> stored = moments[chunk.tensor];
-    each_register_block<moment_storage<State>::unit>(
-        team, chunk.begin(), chunk.end(tensor.source.size), [&](const auto& part) LOWPREC_INLINE {
-          with_synced_weights(tensor.storage, part, [&]() LOWPREC_INLINE {
-            step<WritesMoments, typename Team::cursor, M...>(part, tensor, stored, on_change);
-          });
+    constexpr int unit = moment_storage<State>::unit;
+    const index_t begin = chunk.begin();
+    const index_t end = chunk.end(tensor.source.size);
+    const auto run_on = [&]<class Form>(const Form& form) LOWPREC_INLINE {
+      each_register_block<unit>(form, begin, end, [&](const auto& part) LOWPREC_INLINE {
+        if constexpr (has_whole_form<Form>) request<Form, M...>(part, tensor, stored);
+        with_synced_weights(tensor.storage, part, [&]() LOWPREC_INLINE {
+          step<WritesMoments, typename Form::cursor, M...>(part, tensor, stored, on_change);
         });
+      });
+    };
+    if constexpr (has_whole_form<Team> && WritesMoments) {
+      const auto& [weights, extra] = tensor.storage;
+      if (suits_whole_form<Team, unit>(end - begin, weights, extra, stored.values,
+                                       static_cast<const float*>(tensor.source.values)))
+        return run_on(typename Team::whole{});
+    }
+    run_on(team);
+  }
+
+  // A GPU's thread waits for its loads in turn, so it first asks for all of them. Asking further
+  // ahead is slower with float moments, which then leave the L2 cache before their turn.
+  template <class Team, int... M, class Block, class Tensor>
+  LOWPREC_LANEWISE static void request(const Block& part, const Tensor& tensor,
+                                       const moment_storage<State>& stored) {
+    if (part.size <= 0) return;
+    Team::request(tensor.storage.weights + part.first);
+    if constexpr (decltype(Tensor::storage)::keeps_extra)
+      Team::request(tensor.storage.extra + part.first);
+    tensor.source.visit([&](const auto* values) { Team::request(values + part.first); });
+    if (stored.values != nullptr)
+      (Team::request(stored.values + M * stored.stride + part.first), ...);
   }
 
   // Two short loops, the rule and then the roundings, pipeline better than one long one.
@@ -57,8 +86,10 @@ struct elementwise_pass {
     lanes changes[Block::registers];
     [[maybe_unused]] lanes updated[slots][Block::registers];
     [[maybe_unused]] typename Cursor::bits random[Block::registers];
+    if constexpr (Block::registers == 1) random[0] = 0U;  // for a thread past the end
     if constexpr (has_blocks) {
-      each_moment(has_moments, [&](int m) LOWPREC_INLINE { stored.load(m, part, updated[m]); });
+      each_moment<Block>(has_moments,
+                         [&](int m) LOWPREC_INLINE { stored.load(m, part, updated[m]); });
     }
     part.each([&](int i, const Cursor& at) LOWPREC_INLINE {
       // Each loop prefetches a share of the next block, so that memory is never idle.
@@ -68,6 +99,7 @@ struct elementwise_pass {
       ((moment[M] = has_moments ? old_moment(stored, M, at, updated[M][i]) : lanes(0.0F)), ...);
       changes[i] = apply_rule(tensor.rule, tensor.storage.master_unchecked(at), tensor.gradient(at),
                               moment, tensor.terms);
+      if constexpr (requires { &lanes::unfused; }) changes[i] = lanes::unfused(changes[i]);
       if constexpr (is_float) {
         if (stores) (stored.store(M, at, moment[M], tensor.weight_noise), ...);
       } else {
@@ -84,7 +116,8 @@ struct elementwise_pass {
       }
     });
     if constexpr (has_blocks) {
-      each_moment(stores, [&](int m) LOWPREC_INLINE { stored.store(m, part, updated[m], random); });
+      each_moment<Block>(stores,
+                         [&](int m) LOWPREC_INLINE { stored.store(m, part, updated[m], random); });
     }
   }
 
@@ -101,9 +134,13 @@ struct elementwise_pass {
     }
   }
 
-  template <class F>
+  template <class Block, class F>
   LOWPREC_LANEWISE static void each_moment(bool is_wanted, const F& f) {
-    for (int m = 0; is_wanted && m < Rule::moments; ++m) f(m);
+    if constexpr (Block::registers == 1) {  // a GPU keeps arrays in registers only if it unrolls
+      if (is_wanted) unroll<Rule::moments>(f);
+    } else {
+      for (int m = 0; is_wanted && m < Rule::moments; ++m) f(m);
+    }
   }
 };
 

@@ -28,6 +28,13 @@ struct gradient_source : gradient_slot {
     return at.load(static_cast<const Gradient*>(values));
   }
 
+  // f(the values, by their type)
+  template <class F>
+  LOWPREC_LANEWISE void visit(const F& f) const {
+    if (std::same_as<Gradient, float> || is_sum) return f(static_cast<const float*>(values));
+    f(static_cast<const Gradient*>(values));
+  }
+
   template <class Cursor>
   LOWPREC_LANEWISE void prefetch(const Cursor& at, index_t ahead = prefetched_elements) const {
     if (is_sum) return at.prefetch(static_cast<const float*>(values), ahead);
@@ -71,6 +78,8 @@ struct gradient_summary {
 
 template <class Gradient>
 struct norm_kernel {
+  static constexpr int resident_teams = 5;
+
   gradient_table gradients;
   const work_item* chunks;
   gradient_summary* summaries;
@@ -99,15 +108,25 @@ struct norm_kernel {
     typename Team::lanes squares = 0.0F;
     typename Team::lanes others = 0.0F;
     typename Team::bits largest = 0U;
-    team.each(chunk.begin(), chunk.end(source.size),
-              [&](const typename Team::cursor& at) LOWPREC_INLINE {
-                source.prefetch(at, 4 * prefetched_elements);
-                const auto g = source.load(at);
-                largest = lane::max(largest, lane::to_bits(g) & 0x7fffffffU);
-                const auto sum = lane::mul_add(g * factor, g * factor, others);
-                others = squares;
-                squares = sum;
-              });
+    const auto add = [&](const typename Team::lanes& g) LOWPREC_INLINE {
+      largest = lane::max(largest, lane::to_bits(g) & 0x7fffffffU);
+      const auto sum = lane::mul_add(g * factor, g * factor, others);
+      others = squares;
+      squares = sum;
+    };
+    const index_t begin = chunk.begin();
+    index_t end = chunk.end(source.size);
+    if constexpr (has_whole_form<Team>) {
+      if (suits_whole_form<Team>(end - begin, static_cast<const float*>(source.values))) {
+        source.visit(
+            [&](const auto* values) { typename Team::whole{}.read_each(values, begin, end, add); });
+        end = begin;
+      }
+    }
+    team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      source.prefetch(at, 4 * prefetched_elements);
+      add(source.load(at));
+    });
     const double sum = fold_lanes<isa>(squares + others, plus{});
     return team.reduce(gradient_summary{sum / (double{factor} * double{factor}),
                                         fold_lanes<isa>(largest, maximum{})},

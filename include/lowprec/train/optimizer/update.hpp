@@ -81,6 +81,7 @@ template <class Pass>
 struct update_kernel {
   // The moments of a weight without gradients decay into subnormals, which are slow.
   static constexpr bool may_flush_subnormals = true;
+  static constexpr int resident_teams = resident_teams_of<Pass>;
   Pass pass;
 
   template <class Team>
@@ -89,10 +90,10 @@ struct update_kernel {
     if (pass.job.is_skipped()) return;
     pass.template for_each_change<true>(
         team, item,
-        [](const auto& tensor, const typename Team::cursor& at, const lanes& weight,
-           const lanes& change) LOWPREC_INLINE {
-          tensor.storage.apply_change(at, weight, change, tensor.weight_noise);
-        });
+        [](const auto& tensor, const auto& at, const lanes& weight, const lanes& change)
+            LOWPREC_INLINE {
+              tensor.storage.apply_change(at, weight, change, tensor.weight_noise);
+            });
   }
 };
 

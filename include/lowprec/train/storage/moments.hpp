@@ -59,8 +59,8 @@ struct moment_storage {
   }
 };
 
-// One thread holds whole blocks of 32, so finding their scales needs no barrier. The arrays end in
-// whole blocks too, so codes move as whole registers.
+// A core holds whole blocks of 32, and so do four neighbouring threads of a GPU, so finding their
+// scales needs no barrier. The arrays end in whole blocks too, so codes move as whole registers.
 template <>
 struct moment_storage<block8> {
   using stored_type = std::uint8_t;
@@ -83,24 +83,54 @@ struct moment_storage<block8> {
 
   template <class Block, class Lanes>
   LOWPREC_LANEWISE void load(int moment, const Block& part, Lanes* lanes) const {
-    each_register(moment, part, [&](int i, const auto& at, const auto& code) LOWPREC_INLINE {
+    const auto decode = [&](int i, const auto& at, const auto& code) LOWPREC_INLINE {
       lanes[i] = lane::from_bits(code.decode(at.load_words(values + moment * stride)));
-    });
+    };
+    if constexpr (is_share<Block>) {
+      lanes[0] = 0.0F;
+      if (part.size > 0) use_share(part, *headers_of(moment, part), decode);
+    } else {
+      each_register(moment, part, decode);
+    }
   }
 
   // `random` is the weights' noise.
   template <class Block, class Lanes, class Bits>
   LOWPREC_LANEWISE void store(int moment, const Block& part, Lanes* lanes,
                               const Bits* random) const {
-    write_headers(moment, part, lanes);
     const std::uint32_t odd = noise_multiplier(moment);
-    each_register(moment, part, [&](int i, const auto& at, const auto& code) LOWPREC_INLINE {
+    const auto encode = [&](int i, const auto& at, const auto& code) LOWPREC_INLINE {
       at.store_words(values + moment * stride,
                      code.encode(lane::to_bits(lanes[i]), random[i] * odd));
-    });
+    };
+    if constexpr (is_share<Block>) {
+      using isa = typename Block::isa;
+      lanes[0] = part.size > 0 ? only_first<isa>(part.size, lanes[0]) : Lanes(0.0F);
+      lanes[0] = clamp_result(lanes[0], block8_code<Bits>::highest_top);
+      const std::uint32_t own = fold_lanes<isa>(sign_last(lane::to_bits(lanes[0])), join_ranges{});
+      const auto header = static_cast<stored_type>(block8_code<std::uint32_t>::header_for(
+          isa::template join_neighbours<block / isa::width>(own, join_ranges{})));
+      const auto in_block = static_cast<int>(part.first & (block - 1));
+      if (part.size + in_block <= 0) return;  // the whole block is past the end
+      if (in_block == 0) *headers_of(moment, part) = header;
+      use_share(part, header, encode);
+    } else {
+      write_headers(moment, part, lanes);
+      each_register(moment, part, encode);
+    }
   }
 
  private:
+  // Whether a part is one GPU thread's share of a block.
+  template <class Block>
+  static constexpr bool is_share = Block::registers* Block::isa::width < block;
+
+  template <class Block, class F>
+  LOWPREC_LANEWISE static void use_share(const Block& part, stored_type header, const F& f) {
+    using isa = typename Block::isa;
+    f(0, part.at(0, isa::width), block8_code<typename isa::u32>(std::uint32_t{header}));
+  }
+
   template <class Block>
   LOWPREC_LANEWISE stored_type* headers_of(int moment, const Block& part) const {
     return headers + moment * stride + part.first / block;
