@@ -18,6 +18,8 @@ namespace nn = lowprec::nn;
 // A row for each position of each sequence.
 template <class P>
 using activations = lp::array_view<const typename P::activation, 2>;
+template <class P>
+using stream = nn::residual_stream<P>;
 using indices = lp::array_view<const std::int32_t, 1>;
 
 struct model_settings {
@@ -71,13 +73,20 @@ struct self_attention : nn::module<self_attention<P, Exec>> {
 
   self_attention(const std::string& name, const model_config& config, const model_settings& chosen,
                  const Exec& exec)
-      : attention(name,
-                  {.heads = config.heads,
-                   .key_heads = config.key_heads,
-                   .dropout = config.attention_dropout,
-                   .seed = chosen.seed},
-                  exec),
-        cache(chosen.cache_capacity, exec) {}
+      : attention(name, settings(config, chosen), exec), cache(chosen.cache_capacity, exec) {}
+
+  // With rotary positions.
+  self_attention(const std::string& name, const model_config& config, const model_settings& chosen,
+                 const nn::rotary_table<Exec>& angles)
+      : attention(name, settings(config, chosen), angles),
+        cache(chosen.cache_capacity, angles.executor()) {}
+
+  static nn::attention_settings settings(const model_config& config, const model_settings& chosen) {
+    return {.heads = config.heads,
+            .key_heads = config.key_heads,
+            .dropout = config.attention_dropout,
+            .seed = chosen.seed};
+  }
 
   auto parts() { return std::tie(attention); }
 
