@@ -5,6 +5,7 @@
 // These need the one above.
 #include <cute/atom/copy_traits_sm75.hpp>
 #include <cute/atom/mma_traits_sm80.hpp>
+#include <cute/atom/mma_traits_sm90_gmma.hpp>
 
 #include "cuda/model/fragments.hpp"
 #include "lowprec/cuda/attention/fragment_layout.hpp"
@@ -25,6 +26,33 @@ TEST_CASE_TEMPLATE("mma's fragments lie as in CuTe", Operation, cute::SM80_16x8x
             model::in_c(lane, i).row + 16 * model::in_c(lane, i).column);
     }
   }
+}
+
+TEST_CASE("wgmma's sums and swizzled operands lie as in CuTe") {
+  namespace gmma = cute::SM90::GMMA;
+  int wrong = 0;
+  for (int thread = 0; thread < 128; ++thread) {
+    for (int i = 0; i < 64; ++i) {
+      const model::position own = model::in_warpgroup_sums(thread, i);
+      wrong += gmma::CLayout_64x128{}(thread, i) == own.row + 64 * own.column ? 0 : 1;
+    }
+  }
+  // 128 lines by 64 steps, in which the steps of each atom's lines come first.
+  const auto check = [&](auto atom, bool is_transposed) {
+    const auto tile = cute::tile_to_shape(atom, cute::Shape<cute::_128, cute::_64>{},
+                                          cute::Step<cute::_2, cute::_1>{});
+    for (int line = 0; line < 128; ++line) {
+      for (int k = 0; k < 64; ++k) {
+        const model::described_layout ours{k / 16 * (is_transposed ? 2048 : 32), 8192, 1024,
+                                           is_transposed};
+        wrong +=
+            tile.layout_a()(2 * tile.layout_b()(line, k)) == ours.address(line, k % 16) ? 0 : 1;
+      }
+    }
+  };
+  check(gmma::Layout_K_SW128_Atom<cute::half_t>{}, false);
+  check(gmma::Layout_MN_SW128_Atom<cute::half_t>{}, true);
+  CHECK(wrong == 0);
 }
 
 TEST_CASE_TEMPLATE("ldmatrix moves elements as in CuTe", Operation, cute::SM75_U32x4_LDSM_N,

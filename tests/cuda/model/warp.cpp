@@ -102,21 +102,20 @@ void multiply_for_warp(void* const* operands) {
   }
 }
 
-// The 16 steps of one line, by the PTX manual's canonical layouts for the 128-byte swizzle.
+// The 16 steps of one line.
 using described_line = std::array<std::uint16_t, 16>;
 
-described_line line_of(const described_matrix& matrix, std::size_t line) {
-  const auto field = [&](unsigned first) { return (matrix.descriptor >> first & 0x3fffU) * 16; };
+described_line line_of(const described_matrix& matrix, int line) {
+  const auto field = [&](unsigned first) {
+    return static_cast<int>(matrix.descriptor >> first & 0x3fffU) * 16;
+  };
   if (matrix.descriptor >> 62U != 1) fault("a descriptor has another swizzle");
+  const described_layout layout{field(0), field(16), field(32), matrix.is_transposed};
   described_line steps{};
-  for (std::size_t k = 0; k < steps.size(); ++k) {
-    const std::size_t address =
-        field(0) + (matrix.is_transposed
-                        ? line / 64 * field(16) + line % 64 * 2 + k / 8 * field(32) + k % 8 * 128
-                        : line / 8 * field(32) + line % 8 * 128 + k * 2);
-    const std::byte* const element = shared_memory() + (address ^ (address >> 3U & 0x70U));
+  for (int k = 0; k < 16; ++k) {
+    const std::byte* const element = shared_memory() + layout.address(line, k);
     check_shared(element, 2);
-    std::memcpy(&steps.at(k), element, 2);
+    std::memcpy(steps.data() + k, element, 2);
   }
   return steps;
 }
@@ -125,12 +124,11 @@ described_line line_of(const described_matrix& matrix, std::size_t line) {
 using own_operands = std::array<described_line, 34>;
 
 own_operands operands_of(const warpgroup_product& product) {
-  const auto number = static_cast<std::size_t>(thread());
   own_operands lines{};
-  for (std::size_t i = 0; i < 2; ++i)
-    lines.at(i) = line_of(product.a, number / 32 * 16 + number % 32 / 4 + 8 * i);
-  for (std::size_t j = 0; j < 32; ++j)
-    lines.at(2 + j) = line_of(product.b, j / 2 * 8 + number % 4 * 2 + j % 2);
+  auto* next = lines.data();
+  for (int i = 0; i < 2; ++i) *next++ = line_of(product.a, in_warpgroup_sums(thread(), 2 * i).row);
+  for (int j = 0; j < 32; ++j)
+    *next++ = line_of(product.b, in_warpgroup_sums(thread(), j / 2 * 4 + j % 2).column);
   return lines;
 }
 

@@ -21,8 +21,8 @@ class warpgroup_tile {
   LOWPREC_DETAIL_DEVICE static void publish() { device::publish_to_warpgroup(); }
 
   LOWPREC_DETAIL_DEVICE void start_product(stored_tile a, stored_tile b) {
-    const std::uint64_t of_a = describe(a.bytes);
-    const std::uint64_t of_b = describe(b.bytes);
+    const std::uint64_t of_a = describe(a);
+    const std::uint64_t of_b = describe(b);
     device::open_products();
     LOWPREC_DETAIL_UNROLL()
     for (int step = 0; step < tile_depth<Packed>; step += 16) {
@@ -65,11 +65,12 @@ class warpgroup_tile {
     return static_cast<std::uint64_t>(bytes) / chunk_bytes;
   }
 
-  // PTX's matrix descriptor: the start, the distances between squares and between eights of rows,
-  // and the swizzle.
-  LOWPREC_DETAIL_DEVICE static std::uint64_t describe(const std::byte* tile) {
-    return in_units(static_cast<int>(device::shared_address(tile) & 0x3ffffU)) |
-           in_units(square_bytes) << 16U | in_units(8 * row_bytes) << 32U | std::uint64_t{1} << 62U;
+  // PTX's matrix descriptor: the start, the distance between squares if it is MN-major, that
+  // between groups of eight rows, and the swizzle.
+  LOWPREC_DETAIL_DEVICE static std::uint64_t describe(stored_tile tile) {
+    return in_units(static_cast<int>(device::shared_address(tile.bytes) & 0x3ffffU)) |
+           (tile.by_line ? 1 : in_units(square_bytes)) << 16U | in_units(8 * row_bytes) << 32U |
+           std::uint64_t{1} << 62U;
   }
 
   float sums_[size / side][size / 2] = {};

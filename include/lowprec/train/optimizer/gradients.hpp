@@ -78,7 +78,8 @@ struct gradient_summary {
 
 template <class Gradient>
 struct norm_kernel {
-  static constexpr int resident_teams = 5;
+  // On a GPU, many blocks must wait for memory while one joins its sums.
+  static constexpr int resident_teams = 4;
 
   gradient_table gradients;
   const work_item* chunks;
