@@ -101,10 +101,31 @@ struct quantize_blocks_kernel {
   block_options options;
   Rounding rounding;
 
-  template <class Team>
-  LOWPREC_HOST_DEVICE static constexpr bool shares_blocks() {
-    if constexpr (has_whole_form<Team>) {
-      return std::is_pointer_v<Source> && Format::length <= Team::isa::warp_elements;
+  // On a GPU, neighbouring threads share a block if they can, and so touch neighbouring memory.
+  // Says whether they did.
+  template <class Team, class Quantize>
+  LOWPREC_LANEWISE bool share_blocks([[maybe_unused]] const Team& team,
+                                     [[maybe_unused]] index_t item,
+                                     [[maybe_unused]] const Quantize& quantize) const {
+    if constexpr (has_whole_form<Team> && std::is_pointer_v<Source>) {
+      using isa = typename Team::isa;
+      using bits = typename Team::bits;
+      const index_t begin = item * chunk_size;
+      const index_t end = units.end_of_range(item);
+      if (Format::length > isa::warp_elements || !units.is_flat(units.grid) ||
+          !suits_whole_form<Team, Format::length>(end - begin, source, address_of(target)))
+        return false;
+      team.prefetch(source, begin, end);
+      typename Team::whole{}.each(begin, end, [&](const auto& at) LOWPREC_INLINE {
+        quantize(
+            at.index / Format::length, at.index % Format::length == 0 ? 1 : 0,
+            [&](const auto& f) LOWPREC_INLINE { f(at); },
+            [&](const bits& amax) LOWPREC_INLINE {
+              return bits(isa::template join_neighbours<Format::length / isa::width>(
+                  fold_lanes<isa>(amax, maximum{}), maximum{}));
+            });
+      });
+      return true;
     } else {
       return false;
     }
@@ -137,26 +158,6 @@ struct quantize_blocks_kernel {
       });
     };
 
-    // On a GPU, neighbouring threads share a block if they can, and so touch neighbouring memory.
-    const auto quantize_range = [&](index_t begin, index_t end) LOWPREC_INLINE {
-      if constexpr (shares_blocks<Team>()) {
-        if (!units.is_flat(units.grid) ||
-            !suits_whole_form<Team, Format::length>(end - begin, source, address_of(target)))
-          return false;
-        team.prefetch(source, begin, end);
-        typename Team::whole{}.each(begin, end, [&](const auto& at) LOWPREC_INLINE {
-          quantize(
-              at.index / Format::length, at.index % Format::length == 0 ? 1 : 0,
-              [&](const auto& f) LOWPREC_INLINE { f(at); },
-              [&](const bits& amax) LOWPREC_INLINE {
-                return bits(isa::template join_neighbours<Format::length / isa::width>(
-                    fold_lanes<isa>(amax, maximum{}), maximum{}));
-              });
-        });
-      }
-      return shares_blocks<Team>();
-    };
-
     if (units.are_squares()) {
       const unit own = units.square(item);
       quantize(
@@ -164,7 +165,7 @@ struct quantize_blocks_kernel {
           [&](const auto& f) LOWPREC_INLINE { units.for_each_shared(team, own, f); },
           [&](const bits& amax)
               LOWPREC_INLINE { return bits(lane::to_bits(largest_of(team, amax))); });
-    } else if (!quantize_range(item * chunk_size, units.end_of_range(item))) {
+    } else if (!share_blocks(team, item, quantize)) {
       const bool along = units.grid.spans_columns();
       units.for_each(team, item, [&](const unit& own) LOWPREC_INLINE {
         quantize(
