@@ -17,8 +17,9 @@ namespace lowprec::detail {
 // Unscales, clips and applies the rule.
 template <class Job, class State, class Rule>
 struct elementwise_pass {
-  // Narrow moments leave a GPU short of arithmetic and not of memory, so more threads help.
-  static constexpr int resident_teams = std::same_as<State, float> ? 2 : 3;
+  // With narrow moments and no master, a GPU is short of arithmetic and not of memory, so more
+  // threads help.
+  static constexpr int resident_teams = std::same_as<State, float> || Job::keeps_extra ? 2 : 3;
 
   Job job;
   const moment_storage<State>* moments;

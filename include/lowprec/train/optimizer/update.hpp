@@ -50,6 +50,8 @@ struct updated_tensor {
 // The arguments of one launch, which covers tensors of one type and one group.
 template <class Storage, class Gradient, class Rule>
 struct update_job {
+  static constexpr bool keeps_extra = Storage::keeps_extra;
+
   const weight_slot* weights;
   gradient_table gradients;
   group_rule<Rule> settings;
