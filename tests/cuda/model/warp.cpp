@@ -1,11 +1,15 @@
 // The instructions that a whole warp executes together.
+#include <array>
 #include <bitset>
 #include <cmath>
 #include <cstring>
+#include <map>
 #include <utility>
+#include <vector>
 
 #include "cuda/model/fragments.hpp"
 #include "cuda/model/model.hpp"
+#include "cuda/model/warpgroup.hpp"
 #include "lowprec/numbers.hpp"
 
 namespace model {
@@ -98,7 +102,72 @@ void multiply_for_warp(void* const* operands) {
   }
 }
 
+// The 16 steps of one line.
+using described_line = std::array<std::uint16_t, 16>;
+
+described_line line_of(const described_matrix& matrix, int line) {
+  const auto field = [&](unsigned first) {
+    return static_cast<int>(matrix.descriptor >> first & 0x3fffU) * 16;
+  };
+  if (matrix.descriptor >> 62U != 1) fault("a descriptor has another swizzle");
+  const described_layout layout{field(0), field(16), field(32), matrix.is_transposed};
+  described_line steps{};
+  for (int k = 0; k < 16; ++k) {
+    const std::byte* const element = shared_memory() + layout.address(line, k);
+    check_shared(element, 2);
+    std::memcpy(steps.data() + k, element, 2);
+  }
+  return steps;
+}
+
+// All that one thread's sums need: two rows of A, and then its 32 columns of B.
+using own_operands = std::array<described_line, 34>;
+
+own_operands operands_of(const warpgroup_product& product) {
+  own_operands lines{};
+  auto* next = lines.data();
+  for (int i = 0; i < 2; ++i) *next++ = line_of(product.a, in_warpgroup_sums(thread(), 2 * i).row);
+  for (int j = 0; j < 32; ++j)
+    *next++ = line_of(product.b, in_warpgroup_sums(thread(), j / 2 * 4 + j % 2).column);
+  return lines;
+}
+
+template <class T>
+void add_product(float* sums, const own_operands& lines) {
+  for (std::size_t i = 0; i < 64; ++i) {
+    double sum = sums[i];
+    for (std::size_t k = 0; k < 16; ++k) {
+      sum += double{float{T::from_bits(lines.at(i / 2 % 2).at(k))}} *
+             double{float{T::from_bits(lines.at(2 + i / 4 * 2 + i % 2).at(k))}};
+    }
+    sums[i] = truncated(sum);
+  }
+}
+
+std::vector<std::pair<warpgroup_product, own_operands>>& pending_products() {
+  static std::map<int, std::vector<std::pair<warpgroup_product, own_operands>>> of_threads;
+  return of_threads[thread()];
+}
+
 }  // namespace
+
+std::int64_t& started_products() {
+  static std::int64_t count = 0;
+  return count;
+}
+
+void start_product(const warpgroup_product& product) {
+  ++started_products();
+  pending_products().emplace_back(product, operands_of(product));
+}
+
+void wait_for_products() {
+  for (const auto& [product, lines] : std::exchange(pending_products(), {})) {
+    if (operands_of(product) != lines) fault("an operand changed while wgmma could read it");
+    (product.is_half ? add_product<lowprec::half> : add_product<lowprec::bfloat16>)(product.sums,
+                                                                                    lines);
+  }
+}
 
 std::uint32_t shuffle(std::uint32_t value, int from_lane) {
   shuffle_operands own{value, from_lane, 0};

@@ -50,6 +50,8 @@ struct updated_tensor {
 // The arguments of one launch, which covers tensors of one type and one group.
 template <class Storage, class Gradient, class Rule>
 struct update_job {
+  static constexpr bool keeps_extra = Storage::keeps_extra;
+
   const weight_slot* weights;
   gradient_table gradients;
   group_rule<Rule> settings;
@@ -81,6 +83,7 @@ template <class Pass>
 struct update_kernel {
   // The moments of a weight without gradients decay into subnormals, which are slow.
   static constexpr bool may_flush_subnormals = true;
+  static constexpr int resident_teams = resident_teams_of<Pass>;
   Pass pass;
 
   template <class Team>
@@ -89,10 +92,10 @@ struct update_kernel {
     if (pass.job.is_skipped()) return;
     pass.template for_each_change<true>(
         team, item,
-        [](const auto& tensor, const typename Team::cursor& at, const lanes& weight,
-           const lanes& change) LOWPREC_INLINE {
-          tensor.storage.apply_change(at, weight, change, tensor.weight_noise);
-        });
+        [](const auto& tensor, const auto& at, const lanes& weight, const lanes& change)
+            LOWPREC_INLINE {
+              tensor.storage.apply_change(at, weight, change, tensor.weight_noise);
+            });
   }
 };
 
