@@ -43,7 +43,7 @@ def main_loop(code: Code, arithmetic: str) -> Code:
 
 def product_fault(name: str, code: Code) -> str | None:
     is_fp32 = re.search(r"product_kernelILi\d+Ef", name)
-    loop = main_loop(code, "FFMA" if is_fp32 else "HMMA")
+    loop = main_loop(code, "FFMA" if is_fp32 else "HG?MMA")
     if not loop:
         return "has no main loop" if is_fp32 else "has no tensor-core instruction in a loop"
     if is_fp32 and count(code, "HMMA"):
@@ -90,8 +90,8 @@ CHECKS = {
     r"attention\d+(forward|query_gradient|key_gradient)_kernel": attention_fault,
     "product_kernelILi64E": register_fault,
     r"transform_body.*no_saturateEPN\w+?8bfloat16EEEJ\w+?numbered_inputILm0EPKf": width_fault(128),
-    "layer_norm_kernel": width_fault(128),
-    "band_sums_kernel.*bias_sums": width_fault(128),
+    "row_norm_kernel": width_fault(128),
+    "slab_sums_kernel": width_fault(128),
     "line_up_kernel": width_fault(64),
 }
 

@@ -216,8 +216,10 @@ TEST_CASE("smoke: the small tile, a split sum, the large tile and cuBLASLt") {
   test::try_aligned_gemm<lp::bfloat16, float>(test::exec(), 16, 16, 1024, 1);
   test::try_aligned_gemm<lp::bfloat16, float>(test::exec(), test::busy_side, test::busy_side, 72,
                                               2);
-  test::try_aligned_gemm<lp::bfloat16, float>(test::exec(), test::busy_side, test::busy_side, 256,
-                                              2);
+  CHECK(test::products_on_cublaslt([] {
+          test::try_aligned_gemm<lp::bfloat16, float>(test::exec(), test::busy_side,
+                                                      test::busy_side, 256, 2);
+        }) == 1);
 }
 
 TEST_CASE("smoke: fp8 on cuBLASLt") { test::try_fp8_gemm(144, 144, 259, 1); }
