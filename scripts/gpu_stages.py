@@ -93,6 +93,7 @@ STAGES = {
     "tests": Stage(
         [
             *CASES,
+            run("a reset", OPS, "--test-case=*cudaDeviceReset"),
             run("own_cuda_loop", "examples/own_cuda_loop"),
             run("thrust_and_cub", "examples/thrust_and_cub"),
             script("disassembly", "scripts/check_disassembly.py", OPS, "cuobjdump"),

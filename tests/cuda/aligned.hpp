@@ -15,7 +15,7 @@ inline constexpr index_t busy_side = 136;
 template <class Work>
 std::int64_t products_on_cublaslt(const Work& work) {
   namespace cuda = lp::detail::cuda;
-  const auto& products = cuda::state_of<cuda::cublaslt::library>(cuda::current_device()).products;
+  const auto& products = cuda::context(nullptr).shared<cuda::cublaslt::library>().products;
   const std::int64_t before = products;
   work();
   return products - before;

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "cuda/aligned.hpp"
+#include "support/attention.hpp"
 
 namespace {
 
@@ -88,6 +89,10 @@ TEST_CASE("cuBLASLt's plan for a shape serves any bias, and none") {
   }
   CHECK(test::products_on_cublaslt([&] { lp::gemm(test::exec(), a, lp::transposed(a), c); }) == 1);
   CHECK(c(3, 7) == 256.0F);
+  // As in a layer with float weights and no bias.
+  CHECK(test::products_on_cublaslt([&] {
+          lp::gemm(test::exec(), a, lp::transposed(a), c, lp::detail::optional_bias<float>{});
+        }) == 1);
 }
 
 TEST_CASE("cuBLASLt's plan for a shape serves any fp8 scales" *
@@ -173,4 +178,18 @@ TEST_CASE("threads with short-lived streams keep their split sums apart" *
                  ? 0
                  : 1;
   CHECK(wrong == 0);
+}
+
+// It destroys the tests' stream, so it needs a process of its own.
+TEST_CASE("products run again after cudaDeviceReset" * doctest::test_suite("long")) {
+  for (int round = 0; round < 2; ++round) {
+    const test::executor exec(lp::gpu{});
+    test::try_aligned_gemm<lp::bfloat16, float>(exec, 16, 16, 1024, 1);
+    CHECK(test::products_on_cublaslt(
+              [&] { test::try_aligned_gemm<lp::bfloat16, float>(exec, 32, 32, 4096, 2); }) == 1);
+    // Over 48 KiB of shared memory, which each context must be asked for.
+    test::random draw(1);
+    test::check_attention<lp::bfloat16>(draw, {.keys = 5, .width = 128, .scale = 0.1F}, exec);
+    CUDA_CALL(cudaDeviceReset());
+  }
 }

@@ -64,6 +64,26 @@ TEST_CASE("short-lived streams and threads share one block of scratch memory and
   CHECK(all.calls["cublasLtCreate"] == 0);
 }
 
+TEST_CASE("one executor's threads wait for each other's scratch, even if they get the same id") {
+  library_product product;
+  const lp::detail::scoped_value counting(model::machine().only_counts, true);
+  const lp::gpu exec;
+  const test::counted all([&] {
+    for (int i = 0; i < 3; ++i) std::thread([&] { product.start(exec); }).join();
+  });
+  CHECK(all.calls["cudaStreamWaitEvent"] == 3);
+}
+
+TEST_CASE("after a reset, a new executor uses no handle and no memory of the old context") {
+  library_product product;
+  const lp::detail::scoped_value counting(model::machine().only_counts, true);
+  const void* const before = product.start(lp::gpu());
+  const lp::detail::scoped_value as_it_was(model::machine().resets, model::machine().resets);
+  CUDA_CALL(cudaDeviceReset());
+  const test::counted all([&] { CHECK(product.start(lp::gpu()) != before); });
+  CHECK(all.calls["cublasLtCreate"] == 1);
+}
+
 TEST_CASE("busy streams have scratch memory of their own, up to a limit, and then take turns") {
   library_product product;
   const auto start_without_computing = [&](cudaStream_t stream) {

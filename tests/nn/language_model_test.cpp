@@ -140,6 +140,23 @@ TEST_CASE("a recomputation refuses weights that have changed") {
   CHECK_REFUSED("weights have changed", net.backward(lp::view(x, 2, 4)));
 }
 
+TEST_CASE("a recomputation takes NaNs of either sign for the same") {
+  struct diverged : nn::module<diverged> {
+    using rows = lp::array_view<const float, 2>;
+    test::vector<float> branch = test::filled<float>(40, -test::nan);
+    nn::residual_stream<lp::fp32> forward(nn::residual_stream<lp::fp32> x) const {
+      return x + rows(lp::view(branch, 1, 40));
+    }
+    static rows backward(rows dy) { return dy; }
+  };
+  nn::stack<diverged, lp::fp32, test::executor> net({.recompute = true}, test::exec());
+  net.emplace_back(), net.emplace_back();
+  const auto x = test::filled<float>(40, test::nan);
+  const auto dy = test::filled<float>(40, 1);
+  net.forward(lp::view(x, 1, 40));
+  CHECK(test::values_of(net.backward(lp::view(dy, 1, 40))) == std::vector<float>(40, 1));
+}
+
 TEST_CASE("a recomputation reads the arguments as they were") {
   struct masked : nn::module<masked> {
     using rows = lp::array_view<const float, 2>;

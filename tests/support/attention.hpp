@@ -76,8 +76,7 @@ class attention_check {
     }
   }
 
-  template <class Exec = executor>
-  results ours(const Exec& on = exec()) const {
+  results ours(const executor& on = exec()) const {
     results found = given_;
     const lp::index_t heads = c_.key_heads * c_.group;
     auto statistics = filled<float>(c_.sequences * c_.queries * heads * 2, nan);
@@ -93,7 +92,7 @@ class attention_check {
     if (c_.is_rotary) options.rotary = lp::view(angles_, c_.keys, c_.width);
     const auto in = [&](std::size_t which) { return seen_as(which, given_[which].data()).view(); };
     const auto out = [&](std::size_t which) { return seen_as(which, found[which].data()).view(); };
-    lp::buffer<std::byte, Exec> workspace(0, on);
+    lp::buffer<std::byte, executor> workspace(0, on);
     const lp::qkv<const T> x{in(q), in(k), in(v)};
     lp::attention(on, x, out(y), of_rows, workspace, options);
     lp::attention_backward(on, x, out(y), of_rows, in(y), lp::qkv<T>{out(q), out(k), out(v)},
@@ -121,8 +120,8 @@ class attention_check {
   }
 
   // In 16 bits it is a share of the result's largest element, if that is over 1.
-  double largest_error() const {
-    const results found = ours();
+  double largest_error(const executor& on = exec()) const {
+    const results found = ours(on);
     const auto expected = exact();
     double largest = 0;
     for (std::size_t which = 0; which < found.size(); ++which) {
@@ -251,8 +250,8 @@ template <>
 inline constexpr double attention_tolerance<float> = 2e-5;
 
 template <class T>
-void check_attention(random& draw, const attention_case& shape) {
-  CHECK_MESSAGE(attention_check<T>(draw, shape).largest_error() < attention_tolerance<T>,
+void check_attention(random& draw, const attention_case& shape, const executor& on = exec()) {
+  CHECK_MESSAGE(attention_check<T>(draw, shape).largest_error(on) < attention_tolerance<T>,
                 shape.description());
 }
 

@@ -56,6 +56,11 @@ struct finish {
   const void* bias = nullptr;
 };
 
+template <class Epilogue>
+inline constexpr bool is_optional_bias = false;
+template <class T>
+inline constexpr bool is_optional_bias<optional_bias<T>> = true;
+
 template <class C, class Epilogue>
 std::optional<finish> finish_for(const Epilogue& epilogue) {
   if constexpr (std::same_as<Epilogue, axpby>) {
@@ -66,6 +71,8 @@ std::optional<finish> finish_for(const Epilogue& epilogue) {
     if (epilogue.values.size() == 0) return finish{};
     if (epilogue.values.stride(0) == 1 && is_aligned(epilogue.values.data()))
       return finish{{}, epilogue.values.data()};
+  } else if constexpr (is_optional_bias<Epilogue>) {
+    if (epilogue.values.size() == 0) return finish{};
   }
   return std::nullopt;
 }
@@ -135,7 +142,7 @@ bool try_gemm(context& on, const array_view<const T, 2>& a, const array_view<con
   const auto right =
       result->turns ? column_major::of(transposed(a), batch.a) : column_major::of(b, batch.b);
   if (!left || !right) return false;
-  auto& lt = state_of<library>(on.device());
+  auto& lt = on.shared<library>();
   auto chosen = lt.plan_for(result->of(left->shape, right->shape, on.workspace_bytes()));
   return chosen && on.with_scratch(chosen->workspace_bytes, [&](void* workspace) {
     return multiply(on, lt, *chosen, *left, *right, *result, workspace);

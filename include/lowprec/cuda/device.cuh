@@ -213,6 +213,25 @@ LOWPREC_DETAIL_DEVICE void wait_for_products(float (&sums)[Count][64]) {
   for (int i = 0; i < Count * 64; ++i) asm volatile("" : "+f"(sums[i / 64][i % 64]));
 }
 
+// From the host: a number for the calling thread's context on its current device, which it makes if
+// there is none. No other context ever has that number. Only the driver knows it.
+inline cudaError_t context_id(int current_device, unsigned long long& id) {
+  using getter = int (*)(void* context, unsigned long long* id);
+  static const auto get = [] {
+    void* found = nullptr;
+#if CUDART_VERSION >= 12050
+    (void)cudaGetDriverEntryPointByVersion("cuCtxGetId", &found, 12000, cudaEnableDefault);
+#else
+    (void)cudaGetDriverEntryPoint("cuCtxGetId", &found, cudaEnableDefault);
+#endif
+    return reinterpret_cast<getter>(found);
+  }();
+  if (get == nullptr) return cudaErrorInsufficientDriver;
+  if (get(nullptr, &id) == 0) return cudaSuccess;
+  const cudaError_t status = cudaSetDevice(current_device);
+  return status != cudaSuccess || get(nullptr, &id) == 0 ? status : cudaErrorDeviceUninitialized;
+}
+
 // From the host. With no scratch, it sets `bytes` to what it needs.
 template <class Key>
 cudaError_t sort_keys(void* scratch, std::size_t& bytes, const Key* keys, Key* sorted,

@@ -2,8 +2,6 @@
 #pragma once
 
 #include <cuda_runtime.h>
-#include <map>
-#include <mutex>
 #include <string_view>
 
 #include "lowprec/core/error.hpp"
@@ -69,18 +67,5 @@ class outside_capture {
  private:
   cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
 };
-
-// A device's one `State`, which is made from its number. It is never destroyed, because objects
-// with static storage may use the device last.
-template <class State>
-State& state_of(int device) {
-  struct table {
-    std::mutex mutex;
-    std::map<int, State> states;
-  };
-  static auto* const all = new table;
-  const std::lock_guard lock(all->mutex);
-  return all->states.try_emplace(device, device).first->second;
-}
 
 }  // namespace lowprec::detail::cuda

@@ -157,7 +157,7 @@ requires(std::same_as<A, float8_e4m3fn> || std::same_as<B, float8_e4m3fn>) bool 
   const std::size_t copies = left.staged_bytes() + right.staged_bytes();
   const auto room = on.workspace_beside(copies);
   if (!room) return false;
-  auto& lt = state_of<library>(on.device());
+  auto& lt = on.shared<library>();
   auto chosen = lt.plan_for(result->of(left.shape(CUBLAS_OP_T), right.shape(CUBLAS_OP_N), *room));
   return chosen && on.with_scratch(copies + chosen->workspace_bytes, [&](void* scratch) {
     auto* const memory = static_cast<std::byte*>(scratch);

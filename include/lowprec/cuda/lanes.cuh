@@ -12,6 +12,15 @@ namespace lowprec::detail::cuda {
 
 inline constexpr int warp_size = 32;
 
+// Combines the values of each `threads` neighbours, a power of two, and gives the result to all of
+// them. The whole warp calls it.
+template <class Combine>
+LOWPREC_DETAIL_DEVICE float across_neighbours(int threads, float value, Combine combine) {
+  for (int distance = 1; distance < threads; distance *= 2)
+    value = combine(value, device::shuffle_xor(value, distance));
+  return value;
+}
+
 // With `IsAligned`, the caller has seen that every whole register that it moves is aligned.
 template <int Width, bool IsAligned>
 struct vector_lanes : pack_lanes<Width> {
@@ -63,12 +72,12 @@ struct vector_lanes : pack_lanes<Width> {
     four::template store<std::uint8_t>(target, (bytes(word) >> (bytes::iota() * 8U)) & 0xffU, 4);
   }
 
-  // Combines the values of each `Threads` neighbouring threads. The whole warp calls it.
+  // For kernels that are written for both back ends.
   template <int Threads, class Combine>
   LOWPREC_DETAIL_DEVICE static std::uint32_t join_neighbours(std::uint32_t value, Combine combine) {
-    for (int distance = 1; distance < Threads; distance *= 2)
-      value = combine(value, lane::to_bits(device::shuffle_xor(lane::from_bits(value), distance)));
-    return value;
+    return lane::to_bits(across_neighbours(Threads, lane::from_bits(value), [=](float a, float b) {
+      return lane::from_bits(combine(lane::to_bits(a), lane::to_bits(b)));
+    }));
   }
 
  private:

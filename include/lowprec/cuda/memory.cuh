@@ -53,6 +53,12 @@ class device_memory {
     return true;
   }
 
+  // The device has a new context, so a reset may have freed them, and given their addresses away.
+  void forget_retired(int device) {
+    const std::lock_guard lock(mutex_);
+    std::erase_if(retired_, [=](const auto& each) { return each.second.device == device; });
+  }
+
   // Only we free these allocations, so the answer cannot be out of date.
   bool holds(int device, const void* pointer) {
     const std::lock_guard lock(mutex_);

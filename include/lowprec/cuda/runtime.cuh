@@ -12,7 +12,6 @@
 #include <mutex>
 #include <optional>
 #include <string>
-#include <thread>
 
 #include "lowprec/cuda/device.cuh"
 #include "lowprec/cuda/memory.cuh"
@@ -26,6 +25,26 @@ struct launch_shape {
   int shared_bytes;
 };
 
+// The one `State` of a context of CUDA's, which is made from its device's number. It is never
+// destroyed: objects with static storage may use the device last, and cudaDeviceReset has already
+// freed all that the old context's held.
+template <class State>
+State& state_of(int device, unsigned long long context_id) {
+  struct table {
+    std::mutex mutex;
+    std::map<unsigned long long, State> states;
+  };
+  static auto* const all = new table;
+  const std::lock_guard lock(all->mutex);
+  return all->states.try_emplace(context_id, device).first->second;
+}
+
+inline unsigned long long current_context_id(int device) {
+  unsigned long long id = 0;
+  check("cuCtxGetId", device::context_id(device, id));
+  return id;
+}
+
 // What all executors on one device share.
 class device_state {
  public:
@@ -35,7 +54,9 @@ class device_state {
         capability(10 * attribute(cudaDevAttrComputeCapabilityMajor) +
                    attribute(cudaDevAttrComputeCapabilityMinor)),
         shares_host_memory(attribute(cudaDevAttrPageableMemoryAccessUsesHostPageTables) != 0),
-        multiprocessors_(attribute(cudaDevAttrMultiProcessorCount)) {}
+        multiprocessors_(attribute(cudaDevAttrMultiProcessorCount)) {
+    device_memory::instance().forget_retired(device);
+  }
 
   int multiprocessors_for(cudaStream_t stream) {
     const std::lock_guard lock(mutex_);
@@ -86,8 +107,9 @@ class context {
  public:
   static constexpr std::size_t workspace_alignment = 256;
 
-  explicit context(cudaStream_t stream)
-      : device_(state_of<device_state>(current_device())),
+  explicit context(cudaStream_t stream, int device = current_device())
+      : context_id_(current_context_id(device)),
+        device_(state_of<device_state>(device, context_id_)),
         stream_(stream),
         number_(++device_.executors),
         multiprocessors_(device_.multiprocessors_for(stream)) {}
@@ -134,15 +156,16 @@ class context {
       const std::lock_guard lock(workspace_mutex_);
       return f(workspace_);
     }
-    const borrower self{stream_, std::this_thread::get_id(),
+    const borrower self{stream_, this_thread_number(),
                         device_memory::instance().note_capture(stream_), number_};
     const scratch_pool::loan borrowed(device_.scratch, self, bytes);
     return f(borrowed.memory());
   }
 
-  template <class F>
-  auto with_workspace(const F& f) {
-    return with_scratch(workspace_bytes_, f);
+  // One for all executors on this device.
+  template <class State>
+  State& shared() const {
+    return state_of<State>(device(), context_id_);
   }
 
   void trim_scratch() const noexcept { device_.scratch.trim(); }
@@ -185,6 +208,7 @@ class context {
   }
 
  private:
+  unsigned long long context_id_;
   device_state& device_;
   cudaStream_t stream_;
   std::uint64_t number_;

@@ -5,23 +5,30 @@
 #include <cuda_runtime.h>
 
 #include <algorithm>
+#include <atomic>
 #include <bit>
 #include <cstddef>
 #include <cstdint>
 #include <list>
 #include <memory>
 #include <mutex>
-#include <thread>
 #include <type_traits>
 
 #include "lowprec/cuda/memory.cuh"
 
 namespace lowprec::detail::cuda {
 
+// A new thread may get the `std::thread::id` of one that has ended, but not its number.
+inline std::uint64_t this_thread_number() {
+  static std::atomic<std::uint64_t> threads = 0;
+  thread_local const std::uint64_t own = ++threads;
+  return own;
+}
+
 struct borrower {
   cudaStream_t stream = nullptr;
-  std::thread::id thread;   // because cudaStreamPerThread is another stream in each
-  std::uint64_t graph = 0;  // that the stream is capturing, or 0
+  std::uint64_t thread = 0;  // because cudaStreamPerThread is another stream in each
+  std::uint64_t graph = 0;   // that the stream is capturing, or 0
   // A new stream may have the address of a destroyed one, but it has another executor.
   std::uint64_t executor = 0;
 

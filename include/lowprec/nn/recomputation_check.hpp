@@ -24,8 +24,11 @@ struct compare_outputs_body {
       using stored = lane_array<typename Team::isa, T>;
       auto value = at.load(again);
       if (branch != nullptr) value = stored::rounded(value + at.load(branch)).widened();
-      differs = lane::select(lane::to_bits(at.load(first)) == lane::to_bits(value), differs,
-                             typename Team::lanes(1.0F));
+      // The sign of a sum of NaNs depends on the order that the compiler gives its terms.
+      const auto before = at.load(first);
+      const auto is_same = lane::to_bits(before) == lane::to_bits(value) ||
+                           (lane::is_nan(before) && lane::is_nan(value));
+      differs = lane::select(is_same, differs, typename Team::lanes(1.0F));
     });
     const float verdict = team_max(team, differs);
     if (team.leads() && verdict > 0) team.raise_to(found, verdict);

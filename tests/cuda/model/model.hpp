@@ -28,6 +28,7 @@ struct controls {
   int device_count_status = 0;  // what cudaGetDevice and cudaGetDeviceCount return
   std::string failing_call;     // fails once, the next time that it is called
   std::string declining_call;   // likewise, and answers that it does not support its arguments
+  int resets = 0;               // which only change the contexts' numbers
   std::int64_t allocator_calls = 0;
   std::int64_t live_allocations = 0;  // on a device
   std::vector<std::int64_t> grids;    // the blocks of each launch

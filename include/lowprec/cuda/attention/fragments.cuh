@@ -14,24 +14,10 @@
 namespace lowprec::detail::cuda::attention {
 
 LOWPREC_DETAIL_DEVICE float quad_max(float x) {
-  x = std::fmax(x, device::shuffle_xor(x, 1));
-  return std::fmax(x, device::shuffle_xor(x, 2));
+  return across_neighbours(4, x, [](float a, float b) { return std::fmax(a, b); });
 }
 
-LOWPREC_DETAIL_DEVICE float quad_sum(float x) {
-  x += device::shuffle_xor(x, 1);
-  return x + device::shuffle_xor(x, 2);
-}
-
-template <class T>
-LOWPREC_DETAIL_DEVICE void mma(block_sums& c, const std::uint32_t (&a)[4], std::uint32_t b0,
-                               std::uint32_t b1) {
-  if constexpr (device::is_ampere_or_later) {
-    device::mma<T>(c.values, a, b0, b1);
-  } else {
-    c = mma_by_shuffles<T>(mma_by_shuffles<T>(c, a[0], a[1], b0), a[2], a[3], b1);
-  }
-}
+LOWPREC_DETAIL_DEVICE float quad_sum(float x) { return across_neighbours(4, x, plus{}); }
 
 template <int Rows, int Columns>
 struct warp_sums {

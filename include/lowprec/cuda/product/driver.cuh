@@ -34,9 +34,10 @@ void launch_product(context& on, const A& a, const B& b, const Output& c) {
               product_kernel<Size, Packed, A, B, Output>{a, b, c, grid, partials});
   };
   if (splits <= 1) return multiply();
-  on.with_workspace([&](void* workspace) {
+  partials.splits = ceil_div(depth_tiles, tiles_per_split);
+  const auto sums = static_cast<std::size_t>(partials.splits * partials.split_size());
+  on.with_scratch(sums * sizeof(float), [&](void* workspace) {
     partials.values = static_cast<float*>(workspace);
-    partials.splits = ceil_div(depth_tiles, tiles_per_split);
     multiply();
     merge(on, partials, c);
   });

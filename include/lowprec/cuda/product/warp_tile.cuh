@@ -35,6 +35,16 @@ LOWPREC_DETAIL_OUT_OF_LINE block_sums mma_by_shuffles(block_sums c, std::uint32_
   return c;
 }
 
+template <class T>
+LOWPREC_DETAIL_DEVICE void mma(block_sums& c, const std::uint32_t (&a)[4], std::uint32_t b0,
+                               std::uint32_t b1) {
+  if constexpr (device::is_ampere_or_later) {
+    device::mma<T>(c.values, a, b0, b1);
+  } else {
+    c = mma_by_shuffles<T>(mma_by_shuffles<T>(c, a[0], a[1], b0), a[2], a[3], b1);
+  }
+}
+
 template <class Packed, int Size>
 class warp_tile {
  public:
@@ -104,17 +114,9 @@ class warp_tile {
       LOWPREC_DETAIL_UNROLL()
       for (int i = 0; i < Size / 16; ++i) {
         LOWPREC_DETAIL_UNROLL()
-        for (int j = 0; j < Size / 8; ++j) mma(sums_[i][j], of_a[i], &of_b[j / 2][j % 2 * 2]);
+        for (int j = 0; j < Size / 8; ++j)
+          mma<Packed>(sums_[i][j], of_a[i], of_b[j / 2][j % 2 * 2], of_b[j / 2][j % 2 * 2 + 1]);
       }
-    }
-  }
-
-  LOWPREC_DETAIL_DEVICE static void mma(block_sums& c, const std::uint32_t (&a)[4],
-                                        const std::uint32_t* b) {
-    if constexpr (device::is_ampere_or_later) {
-      device::mma<Packed>(c.values, a, b[0], b[1]);
-    } else {
-      c = mma_by_shuffles<Packed>(mma_by_shuffles<Packed>(c, a[0], a[1], b[0]), a[2], a[3], b[1]);
     }
   }
 

@@ -125,6 +125,11 @@ void wait_for_products(float (&/*sums*/)[Count][64]) {
   model::wait_for_products();
 }
 
+inline cudaError_t context_id(int current_device, unsigned long long& id) {
+  id = static_cast<unsigned>(model::machine().resets * model::devices + current_device);
+  return cudaSuccess;
+}
+
 template <class Key>
 cudaError_t sort_keys(void* scratch, std::size_t& bytes, const Key* keys, Key* sorted,
                       std::int64_t count, int bits, cudaStream_t stream) {
