@@ -9,6 +9,7 @@ import argparse
 import re
 import subprocess
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -84,6 +85,15 @@ def width_fault(load_bits: int) -> Callable[[str, Code], str | None]:
     return fault
 
 
+def launched_without_code(program: Path, kernels: list[str]) -> list[str]:
+    """Each file has a stub for each kernel that it launches, and must have that kernel too."""
+    symbols = subprocess.run(["nm", str(program)], capture_output=True, text=True, check=True)
+    stubs = re.findall(r" (_ZN7lowprec6detail4cuda6device)L(5entryI\w+)$", symbols.stdout, re.M)
+    # The two compilers spell unnamed namespaces differently.
+    names = Counter("".join(each) for each in stubs if "_GLOBAL__N_" not in each[1])
+    return list(names - Counter(kernels))
+
+
 # By a pattern in the mangled name. Each must find a kernel.
 CHECKS = {
     "product_kernel": product_fault,
@@ -101,8 +111,13 @@ def main() -> None:
     parser.add_argument("programs", type=Path, nargs="+")
     args = parser.parse_args()
 
-    kernels = [each for path in args.programs for each in kernels_of(path)]
+    kernels: list[tuple[str, Code]] = []
     faults = []
+    for path in args.programs:
+        own = list(kernels_of(path))
+        missing = launched_without_code(path, [name for name, _ in own])
+        faults += [f"{name} is launched from a file that lacks it" for name in missing]
+        kernels += own
     for pattern, check in CHECKS.items():
         chosen = [(name, code) for name, code in kernels if re.search(pattern, name)]
         print(f"{len(chosen)} kernels match {pattern}")

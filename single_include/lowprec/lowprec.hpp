@@ -3624,21 +3624,19 @@ inline constexpr bool is_device_fp8 = __CUDA_ARCH__ >= 890 &&
                                       (std::same_as<Format, formats::float8_e4m3fn> ||
                                        std::same_as<Format, formats::float8_e5m2>);
 
-// The fp8 instructions exist only in a saturating form.
 template <class To, class Overflow, class Bits>
 inline constexpr bool hardware_encodes =
-    is_device_fp8<To>
-        ? !std::same_as<Overflow, no_saturate> && !std::same_as<Overflow, saturate_keep_inf>
-        : (std::same_as<Overflow, no_saturate> || std::same_as<Overflow, within_range>)&&(
-              std::same_as<To, formats::half> ||
-              (std::same_as<To, formats::bfloat16> && __CUDA_ARCH__ >= 800));
+    is_device_fp8<To> ||
+    ((std::same_as<Overflow, no_saturate> || std::same_as<Overflow, within_range>)&&(
+        std::same_as<To, formats::half> ||
+        (std::same_as<To, formats::bfloat16> && __CUDA_ARCH__ >= 800)));
 
 template <class From, class Bits>
 inline constexpr bool hardware_decodes =
     std::same_as<From, formats::half> || std::same_as<From, formats::float8_e5m2> ||
     is_device_fp8<From>;
 
-template <class To>
+template <class To, class Overflow>
 __device__ std::uint32_t encode_in_hardware(std::uint32_t bits) {
   const float x = lane::from_bits(bits);
   std::uint16_t code;
@@ -3651,7 +3649,17 @@ __device__ std::uint32_t encode_in_hardware(std::uint32_t bits) {
   } else {
     asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(code) : "f"(0.0F), "f"(x));
   }
-  return code;
+  // The fp8 instructions exist only in a saturating form. The next code is the one for an overflow.
+  if constexpr (is_device_fp8<To> && (std::same_as<Overflow, no_saturate> ||
+                                      std::same_as<Overflow, saturate_keep_inf>)) {
+    // Each limit is halfway to that code, and the tie goes to the even one.
+    const bool is_beyond =
+        std::same_as<To, formats::float8_e5m2> ? fabsf(x) >= 61440 : fabsf(x) > 464;
+    const bool overflows = std::same_as<Overflow, no_saturate> ? is_beyond : isinf(x);
+    return isnan(x) ? codes<To>::nan : code + (overflows ? 1U : 0U);
+  } else {
+    return code;
+  }
 }
 
 // By way of half, of which e5m2 is the upper byte.
@@ -3669,9 +3677,9 @@ __device__ std::uint32_t decode_in_hardware(std::uint32_t code) {
 
 // On a device, lanes are a word or an array of them.
 
-template <class To, class Pack>
+template <class To, class Overflow, class Pack>
 __device__ Pack encode_in_hardware(Pack bits) {
-  for (std::uint32_t& each : bits.v) each = encode_in_hardware<To>(each);
+  for (std::uint32_t& each : bits.v) each = encode_in_hardware<To, Overflow>(each);
   return bits;
 }
 
@@ -3692,7 +3700,7 @@ inline constexpr bool hardware_encodes =
 
 // In assembly, because <immintrin.h> would double the time that including the types takes.
 
-template <class To>
+template <class To, class Overflow>
 std::uint32_t encode_in_hardware(std::uint32_t bits) {
   float held = lane::from_bits(bits);
   asm("vcvtps2ph {$0, %0, %0|%0, %0, 0}" : "+x"(held));
@@ -3713,7 +3721,7 @@ inline constexpr bool hardware_decodes = false;
 template <class To, class Overflow, class Bits>
 inline constexpr bool hardware_encodes = false;
 
-template <class To>
+template <class To, class Overflow>
 std::uint32_t encode_in_hardware(std::uint32_t bits) = delete;
 template <class From>
 std::uint32_t decode_in_hardware(std::uint32_t code) = delete;
@@ -3816,7 +3824,7 @@ LOWPREC_LANEWISE constexpr Bits encode(const Bits& source, const Drawn& drawn) {
 
   if constexpr (std::same_as<From, binary32> && std::same_as<Drawn, nearest_even> &&
                 hardware_encodes<To, Overflow, Bits>) {
-    if (!__builtin_is_constant_evaluated()) return encode_in_hardware<To>(source);
+    if (!__builtin_is_constant_evaluated()) return encode_in_hardware<To, Overflow>(source);
   }
 
   if constexpr (only_drops_bits<To, From, Overflow>) {
@@ -5045,6 +5053,7 @@ struct std::hash<lowprec::rounded<T, Rounding, Overflow>> {
 //   store_upper_halves                 optional; the reverse
 //   narrow(registers)                  optional; the words of two, or the bytes of four, in one
 //   store_flushed_bfloat16             optional; in hardware, with subnormals as zero
+//   store_word(target, word)           optional; four bytes at any address
 
 #include <bit>
 #include <concepts>
@@ -5374,6 +5383,13 @@ LOWPREC_LANEWISE void store_lanes(packed_pointer<T> target, const typename Isa::
   const auto rounded =
       lane_array<Isa, T>::rounded(only_first<Isa>(count, values), rounding, overflow);
   std::uint8_t* const first = address_of(target);
+  if constexpr (width == 4 && Isa::width == 8 && requires { &Isa::store_word; }) {
+    if (count == Isa::width) {
+      std::uint32_t word = 0;
+      for (int i = 0; i < Isa::width; ++i) word |= std::uint32_t{rounded.lane[i].bits()} << (4 * i);
+      return Isa::store_word(first, word);
+    }
+  }
   for (int i = 0; i < Isa::width; i += 4) {
     std::uint32_t word = 0;
     for (int j = 0; j < 4; ++j) word |= std::uint32_t{rounded.lane[i + j].bits()} << (j * width);
@@ -6885,6 +6901,11 @@ buffer<T, Exec> cell(const Exec& exec, const T& value) {
 //   raise_to(p, x), add_to(p, n)   atomic maximum of magnitudes, and atomic sum of integers
 //   each_piece<Lines>(output, begin, end, streams, f)   where `can_stream`: f(first, count, place)
 //                            leaves at `place` what goes to `output`, past the caches if it streams
+//   prefetch(array, begin, end)   where `has_whole_form`: asks for all of a range at once
+//   request(address)         there too: asks for one member's register
+//   read_each(array, begin, end, f)   there too: f(lanes) as `each` would load them, but sooner
+
+#include <type_traits>
 
 namespace lowprec {
 namespace detail {
@@ -6922,15 +6943,58 @@ struct register_block {
   }
 };
 
+// How many teams of 256 threads a kernel wants on a multiprocessor. More have fewer registers each.
+template <class Kernel>
+inline constexpr int resident_teams_of = 2;
+template <class Kernel>
+requires(Kernel::resident_teams >
+         0) inline constexpr int resident_teams_of<Kernel> = Kernel::resident_teams;
+
+// A GPU's team has a faster form, `Team::whole`, for ranges of whole and aligned registers.
+template <class Team>
+concept has_whole_form = requires {
+  typename Team::whole;
+};
+
+template <class Team>
+concept is_whole_form = requires {
+  requires Team::is_whole;
+};
+
+// A GPU's thread waits for each load of a loop in turn, so it pays to ask for a range first.
+template <class Team, class Array>
+LOWPREC_LANEWISE void prefetch_range([[maybe_unused]] const Team& team,
+                                     [[maybe_unused]] const Array& array,
+                                     [[maybe_unused]] index_t begin, [[maybe_unused]] index_t end) {
+  if constexpr (has_whole_form<Team> && std::is_pointer_v<Array>) team.prefetch(array, begin, end);
+}
+
+// On a GPU, neighbouring threads share a unit of more than a register. They talk by shuffles, which
+// take whole warps. This is the multiple of elements that a team then covers.
+template <class Team, int Unit>
+inline constexpr int warp_multiple =
+    Unit > Team::isa::width ? Team::isa::warp_elements : Team::isa::width;
+
+// Whether `Team::whole` can take `count` elements of each array, from a multiple of 32 on.
+template <class Team, int Unit = 1, class... T>
+LOWPREC_LANEWISE bool suits_whole_form(index_t count, const T*... arrays) {
+  return count % warp_multiple<Team, Unit> == 0 && (Team::isa::is_aligned(arrays) && ...);
+}
+
 // f(register_block) over a range, in blocks whose length is a multiple of `Unit`, a power of two.
+// On a GPU a block is one register, and those that only fill a warp have a size of 0 or less.
 template <int Unit, class Team, class F>
 LOWPREC_LANEWISE void each_register_block(const Team& team, index_t begin, index_t end,
                                           const F& f) {
-  constexpr int length = Team::register_block_length > Unit ? Team::register_block_length : Unit;
-  team.each_index(ceil_div(end - begin, length), [&](index_t i) LOWPREC_INLINE {
+  constexpr int length = Team::register_block_length > Unit || has_whole_form<Team>
+                             ? Team::register_block_length
+                             : Unit;
+  index_t count = ceil_div(end - begin, length);
+  if constexpr (length < Unit) count = round_up(count, warp_multiple<Team, Unit> / length);
+  team.each_index(count, [&](index_t i) LOWPREC_INLINE {
     const index_t first = begin + i * length;
-    f(register_block<typename Team::isa, length>{first,
-                                                 static_cast<int>(smaller(end - first, length))});
+    f(register_block<typename Team::isa, length>{
+        first, is_whole_form<Team> ? length : static_cast<int>(smaller(end - first, length))});
   });
 }
 
@@ -7020,9 +7084,14 @@ struct transform_body : Inputs... {
           [&](index_t first, index_t count, Output place)
               LOWPREC_INLINE { narrow<typename Team::isa>(first, count, place, prepared); });
     } else {
-      team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      const auto store = [&](const auto& at) LOWPREC_INLINE {
         at.store(output, this->evaluate(at), prepared, Overflow{});
-      });
+      };
+      if constexpr (is_plain_widening && requires { typename Team::for_floats; }) {
+        typename Team::for_floats{}.each(begin, end, store);
+      } else {
+        team.each(begin, end, store);
+      }
     }
   }
 
@@ -7036,6 +7105,9 @@ struct transform_body : Inputs... {
   static constexpr bool is_plain_narrowing =
       std::same_as<F, identity> && std::is_pointer_v<Output> &&
       (std::same_as<decltype(Inputs::array), const float*> && ...);
+
+  static constexpr bool is_plain_widening =
+      std::same_as<F, identity> && std::same_as<Output, float*> && !is_plain_narrowing;
 
   template <class Isa, class T, class Prepared>
   LOWPREC_LANEWISE void narrow(index_t first, index_t count, T* place,
@@ -14419,6 +14491,1056 @@ template <class Exec, class C, class Stage>
 }
 
 }  // namespace lowprec::detail::cpu
+// FlashAttention-2's loops, over batched products and the kernels of kernels.hpp.
+
+#include <cstddef>
+#include <cstdint>
+
+// The kernels between the products of tiles.hpp. An item is one position of one group.
+
+#include <cfloat>
+#include <cstdint>
+#include <type_traits>
+
+// Elementary functions over lanes, the same on every back end.
+
+namespace lowprec::detail {
+
+// The coefficients go from the highest power down.
+template <class Lane, class... Rest>
+LOWPREC_LANEWISE Lane polynomial(const Lane& x, float highest, Rest... rest) {
+  Lane sum = highest;
+  ((sum = lane::mul_add(sum, x, rest)), ...);
+  return sum;
+}
+
+// e^x as e^r * 2^n, for |x| < 170. `n` wraps around where it is negative.
+template <class Lane>
+struct split_exponential {
+  Lane mantissa;
+  decltype(lane::to_bits(mantissa)) n;
+
+  LOWPREC_LANEWISE static split_exponential of(const Lane& x) {
+    constexpr float log2_e = 1.44269504F;
+    constexpr float ln2_high = 0.693145752F;  // 15 bits, so its product with n is exact
+    constexpr float ln2_low = 1.42860677e-6F;
+    // Beside 2^23 a float has no fraction, so the sum's low bits are round(x / ln 2). Reading them
+    // as bits leaves -ffast-math nothing to cancel.
+    const auto n = lane::to_bits(lane::mul_add(x, log2_e, 0x1.8p23F)) - 0x4b400000U;
+    const Lane r =
+        lane::mul_add(lane::to_float(n), -ln2_low, lane::mul_add(lane::to_float(n), -ln2_high, x));
+    // |r| <= ln(2) / 2, where the Taylor series' next term is a tenth of an ulp.
+    return {
+        polynomial(r, 1.0F / 5040, 1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F),
+        n};
+  }
+};
+
+// e^x for x <= 0, which is all that a softmax needs. Below e^-87 it gives zero.
+template <class Lane>
+LOWPREC_LANEWISE Lane exp_of_nonpositive(const Lane& x) {
+  constexpr float lowest = -87.0F;
+  const auto [mantissa, n] = split_exponential<Lane>::of(lane::max(x, lowest));
+  const Lane result = lane::from_bits(lane::to_bits(mantissa) + (n << 23));
+  return lane::select(lane::is_nan(x), x, lane::select(x < lowest, Lane(0.0F), result));
+}
+
+// erfc(z) * e^(z * z) for z >= 0. It is a minimax fit up to 9.4, with a relative error of 1.6e-7.
+template <class Lane>
+LOWPREC_LANEWISE Lane scaled_erfc(const Lane& z) {
+  const Lane t = Lane(1.0F) / lane::mul_add(z, 0.4375F, 1.0F);
+  return t * polynomial(t, 0.0718446023F, -0.285791323F, 0.317131278F, -0.0347055421F, 0.222410216F,
+                        0.214635273F, 0.247676339F, 0.246799308F);
+}
+
+// The natural logarithm of a positive normal float.
+template <class Lane>
+LOWPREC_LANEWISE Lane log_of_normal(const Lane& x) {
+  // x = m * 2^n with m within a factor of sqrt(2) of 1, and ln(m) = 2 * atanh(s).
+  const auto biased = (lane::to_bits(x) + (0x3f800000U - 0x3f3504f3U)) >> 23;
+  const Lane m = lane::from_bits(lane::to_bits(x) - ((biased - 127U) << 23));
+  const Lane s = (m - 1.0F) / (m + 1.0F);
+  return lane::mul_add(lane::to_float(biased - 127U), 0.693147181F,
+                       s * polynomial(s * s, 2.0F / 9, 2.0F / 7, 2.0F / 5, 2.0F / 3, 2.0F));
+}
+
+}  // namespace lowprec::detail
+
+namespace lowprec::lane {
+
+/// e^x, within 2 ulp.
+template <class Lane>
+LOWPREC_LANEWISE Lane exp(const Lane& x) {
+  const auto [mantissa, n] = detail::split_exponential<Lane>::of(lane::clamp_magnitude(x, 110.0F));
+  // 2^n need not be a float, so half of it goes into the mantissa's exponent.
+  const auto half = ((n + 256U) >> 1) - 128U;
+  const Lane result = lane::from_bits(lane::to_bits(mantissa) + (half << 23)) *
+                      lane::from_bits((n - half + 127U) << 23);
+  return lane::select(lane::is_nan(x), x, result);
+}
+
+/// The error function, within 3 ulp.
+template <class Lane>
+LOWPREC_LANEWISE Lane erf(const Lane& x) {
+  const Lane z = lane::min(lane::abs(x), 5.0F);
+  const Lane near_zero =
+      z * detail::polynomial(z * z, -0.000674938648F, 0.00511433021F, -0.0268346183F, 0.112833765F,
+                             -0.376126188F, 1.12837917F);
+  const Lane further = Lane(1.0F) - detail::scaled_erfc(z) * detail::exp_of_nonpositive(-(z * z));
+  return lane::select(lane::is_nan(x), x,
+                      lane::copy_sign(lane::select(z < 0.75F, near_zero, further), x));
+}
+
+}  // namespace lowprec::lane
+// What positions decide: which keys a query sees, and the angle by which a head turns.
+
+#include <cstdint>
+
+// What attention is given, by its caller and then by the back end.
+
+#include <cmath>
+#include <cstdint>
+#include <optional>
+
+namespace lowprec {
+
+/// Queries, keys and values, or their gradients. Each is {sequences, positions, heads, width}.
+template <class T>
+struct qkv {
+  array_view<T, 4> q;
+  array_view<T, 4> k;
+  array_view<T, 4> v;
+};
+
+struct attention_options {
+  bool causal = false;              ///< A query sees the keys up to its own position.
+  extent first_query = 0;           ///< Its position. Behind a cache, the number of keys in it.
+  std::optional<float> scale = {};  ///< Of the scores. By default `1 / sqrt(width)`.
+  array_view<const std::uint8_t, 2> key_mask = {};  ///< {sequences, keys}, with 0 for padding.
+  float dropout = 0;                                ///< Of the probabilities.
+  stochastic noise = {};  ///< Fixes dropout's mask. It needs a step or an index.
+  extent window = 0;      ///< A query sees the keys that are nearer than this, or all if it is 0.
+  /// Where packed sequences start, in ascending order, counting the keys through the whole batch.
+  array_view<const std::int32_t, 1> offsets = {};
+  /// {positions, width}: each position's cosines and then its sines, by which `q` and `k` turn.
+  array_view<const float, 2> rotary = {};
+};
+
+namespace detail {
+
+// The arguments of both passes, after their checks.
+template <class T>
+struct attention_inputs {
+  qkv<const T> x;
+  attention_options options;
+
+  index_t sequences() const { return x.q.extent(0); }
+  index_t queries() const { return x.q.extent(1); }
+  index_t keys() const { return x.k.extent(1); }
+  index_t heads() const { return x.q.extent(2); }
+  index_t key_heads() const { return x.k.extent(2); }
+  index_t group_heads() const { return heads() / key_heads(); }
+  index_t width() const { return x.q.extent(3); }
+  index_t value_width() const { return x.v.extent(3); }
+  float scale() const { return options.scale.value_or(1 / std::sqrt(static_cast<float>(width()))); }
+};
+
+template <class T>
+struct attention_forward_pass : attention_inputs<T> {
+  array_view<T, 4> y;
+  array_view<float, 4> statistics;
+};
+
+template <class T>
+struct attention_backward_pass : attention_inputs<T> {
+  array_view<const T, 4> y;
+  array_view<const float, 4> statistics;
+  array_view<const T, 4> dy;
+  qkv<T> dx;
+  bool adds;  // to what `dx` holds
+};
+
+}  // namespace detail
+}  // namespace lowprec
+// The turn of a rotary position embedding, for every kernel that applies one.
+
+namespace lowprec::detail {
+
+// Of one head at one position. An element pairs with the one half a head further, as in
+// transformers. A gradient turns the other way.
+struct rotation {
+  const float* angles;  // the cosines and then the sines, or null for a head that is not turned
+  index_t half;
+  float direction;
+
+  // How far the cursors of `apply` must reach in a head of this width.
+  LOWPREC_HOST_DEVICE index_t columns(index_t width) const {
+    return angles == nullptr ? width : half;
+  }
+
+  // `load(offset)` and `store(offset, lanes)` move the elements that lie `offset` past the cursor.
+  template <class Cursor, class Load, class Store>
+  LOWPREC_LANEWISE void apply(const Cursor& at, const Load& load, const Store& store) const {
+    const auto a = load(0);
+    if (angles == nullptr) return store(0, a);
+    const auto b = load(half);
+    const auto cos = at.load(angles);
+    const auto sin = at.load(angles + half) * direction;
+    store(0, lane::mul_add(a, cos, -(b * sin)));
+    store(half, lane::mul_add(b, cos, a * sin));
+  }
+
+  // A `store` that writes to an array, or adds to what that holds.
+  template <class Cursor, class To>
+  LOWPREC_LANEWISE static auto into(const Cursor& at, To* to, bool adds) {
+    return [&at, to, adds](index_t offset, const typename Cursor::lanes& values) LOWPREC_INLINE {
+      at.store(to + offset, adds ? values + at.load(to + offset) : values);
+    };
+  }
+
+  template <class Cursor, class From, class To>
+  LOWPREC_LANEWISE void copy(const Cursor& at, const From* from, To* to, bool adds = false) const {
+    apply(
+        at, [&](index_t offset) LOWPREC_INLINE { return at.load(from + offset); },
+        into(at, to, adds));
+  }
+};
+
+}  // namespace lowprec::detail
+
+namespace lowprec::detail {
+
+struct position_range {
+  index_t begin;
+  index_t end;
+};
+
+// The sequences that lie end to end in the rows of a batch. Each row starts a new one.
+struct packing {
+  const std::int32_t* offsets;
+  index_t count;
+  index_t row_length;
+
+  template <class T>
+  static packing of(const attention_inputs<T>& in) {
+    return {in.options.offsets.data(), in.options.offsets.size(), in.keys()};
+  }
+
+  // Whatever the offsets hold, this lies within the row, and does not begin after `position`.
+  LOWPREC_HOST_DEVICE position_range sequence_around(index_t row, index_t position) const {
+    const index_t first = row * row_length;
+    position_range found{0, row_length};
+    for (index_t low = 0, high = count; low < high;) {
+      const index_t middle = (low + high) / 2;
+      const index_t offset = offsets[middle] - first;
+      if (offset <= position) {
+        low = middle + 1, found.begin = larger(offset, 0);
+      } else {
+        high = middle, found.end = smaller(offset, row_length);
+      }
+    }
+    return found;
+  }
+};
+
+// Apart from padding, a query sees one range of keys. Neither end of it falls as the query rises,
+// so the first and the last query of a block bound what the whole block sees.
+class attention_mask {
+ public:
+  attention_mask() = default;
+  template <class T>
+  explicit attention_mask(const attention_inputs<T>& in)
+      : packed_(packing::of(in)),
+        padding_(in.options.key_mask.data()),
+        queries_(in.queries()),
+        first_query_(smaller(in.options.first_query, largest_span)),
+        behind_(in.options.window > 0 ? smaller(in.options.window - 1, everything) : everything),
+        ahead_(in.options.causal ? 0 : behind_) {}
+
+  // For a host that cannot read the offsets. It hides no more than this one.
+  attention_mask without_packing() const {
+    attention_mask wider = *this;
+    wider.packed_.count = 0;
+    return wider;
+  }
+
+  // It is empty if `begin >= end`.
+  LOWPREC_HOST_DEVICE position_range keys_seen_by(index_t sequence, index_t query) const {
+    const index_t position = first_query_ + query;
+    const position_range own = packed_.sequence_around(sequence, position);
+    return {smaller(larger(position - behind_, own.begin), own.end),
+            smaller(position + ahead_ + 1, own.end)};
+  }
+
+  LOWPREC_HOST_DEVICE position_range queries_that_see(index_t sequence, index_t key) const {
+    const position_range own = packed_.sequence_around(sequence, key);
+    const auto as_query = [&](index_t position) {
+      return smaller(larger(position - first_query_, 0), queries_);
+    };
+    return {as_query(larger(key - ahead_, own.begin)),
+            as_query(smaller(key + behind_ + 1, own.end))};
+  }
+
+  // A byte for each key of the sequence, which is 0 for padding, or null.
+  LOWPREC_HOST_DEVICE const std::uint8_t* padding_of(index_t sequence) const {
+    return padding_ == nullptr ? nullptr : padding_ + sequence * packed_.row_length;
+  }
+
+ private:
+  static constexpr index_t everything = 2 * largest_span;
+
+  packing packed_{};
+  const std::uint8_t* padding_ = nullptr;
+  index_t queries_ = 0;
+  index_t first_query_ = 0;
+  index_t behind_ = 0;  // how far a query sees, each way
+  index_t ahead_ = 0;
+};
+
+// The rotations of the queries or of the keys. A packed sequence counts its positions from 0.
+struct head_rotations {
+  const float* table = nullptr;  // null if nothing turns
+  index_t half = 0;
+  index_t first_position = 0;
+  packing packed = {};
+  float direction = 1;
+
+  template <class T>
+  static head_rotations of_keys(const attention_inputs<T>& in) {
+    return {in.options.rotary.data(), in.width() / 2, 0, packing::of(in)};
+  }
+  template <class T>
+  static head_rotations of_queries(const attention_inputs<T>& in) {
+    return {in.options.rotary.data(), in.width() / 2, in.options.first_query, packing::of(in)};
+  }
+  head_rotations reversed() const { return {table, half, first_position, packed, -direction}; }
+
+  LOWPREC_HOST_DEVICE index_t columns(index_t width) const {
+    return rotation{table, half, direction}.columns(width);
+  }
+
+  LOWPREC_HOST_DEVICE rotation at(index_t sequence, index_t row) const {
+    if (table == nullptr) return {};
+    const index_t position = first_position + row;
+    const index_t within = position - packed.sequence_around(sequence, position).begin;
+    return {table + within * 2 * half, half, direction};
+  }
+};
+
+}  // namespace lowprec::detail
+// Dropout's mask, as a function of counters.
+
+#include <cstdint>
+
+namespace lowprec::detail {
+
+class dropout_mask {
+ public:
+  LOWPREC_HOST_DEVICE dropout_mask(float rate, const stochastic& counters)
+      : numbers_(rate > 0 ? noise(counters) : noise({})),  // hashing would slow short rows
+        threshold_(static_cast<std::uint32_t>(rate * 0x1p24F)),
+        gain_(rate < 1 ? 1 / (1 - rate) : 0) {}
+
+  // To multiply by, as in PyTorch, so that a dropped infinity is still seen, as NaN.
+  template <class Cursor>
+  LOWPREC_LANEWISE typename Cursor::lanes factors(const Cursor& at, index_t offset = 0) const {
+    return factors_of<typename Cursor::lanes>(
+        numbers_.at<typename Cursor::bits>(offset + at.index));
+  }
+
+  // The same for one element.
+  LOWPREC_HOST_DEVICE float factor(index_t index) const {
+    return factors_of<float>(numbers_.at<std::uint32_t>(index));
+  }
+
+ private:
+  template <class Lanes, class Bits>
+  LOWPREC_LANEWISE Lanes factors_of(const Bits& drawn) const {
+    return lane::select((drawn >> 8) < threshold_, Lanes(0.0F), gain_);
+  }
+
+  noise numbers_;
+  std::uint32_t threshold_;
+  float gain_;
+};
+
+}  // namespace lowprec::detail
+
+namespace lowprec::detail {
+
+// A group is the query heads of one sequence that share a key head. A block is some positions of
+// some groups. In scratch, each of its groups is a matrix with a row for each head of each
+// position.
+struct head_block {
+  index_t key_heads;
+  index_t heads;  // of a group: 1 for keys and values
+  index_t first_group;
+  index_t groups;
+  index_t first_position;
+  index_t positions;
+
+  struct site {
+    index_t sequence;
+    index_t position;
+    index_t first_head;
+
+    template <class T>
+    LOWPREC_HOST_DEVICE T* in(const array_view<T, 4>& array, index_t head) const {
+      return &array(sequence, position, first_head + head, 0);
+    }
+  };
+
+  LOWPREC_HOST_DEVICE site operator[](index_t item) const {
+    const index_t group = first_group + item / positions;
+    return {group / key_heads, first_position + item % positions, group % key_heads * heads};
+  }
+  index_t items() const { return groups * positions; }
+  index_t rows() const { return positions * heads; }
+};
+
+// Hidden keys and values become zeros, so padding may hold anything.
+template <class T>
+struct gather_heads_kernel {
+  head_block block;
+  array_view<const T, 4> source;
+  const std::uint8_t* mask;  // or null
+  head_rotations rotations;
+  T* rows;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t item) const {
+    const head_block::site site = block[item];
+    const index_t width = source.extent(3);
+    const bool is_hidden =
+        mask != nullptr && mask[site.sequence * source.extent(1) + site.position] == 0;
+    const auto each_head = [&](index_t columns, const auto& copy) LOWPREC_INLINE {
+      team.each_in_rows(block.heads, columns, [&](index_t head) LOWPREC_INLINE {
+        return [&copy, from = site.in(source, head),
+                to = rows + (item * block.heads + head) * width](const typename Team::cursor& at)
+                   LOWPREC_INLINE { copy(at, from, to); };
+      });
+    };
+    if (rotations.table != nullptr && !is_hidden) {
+      const rotation turn = rotations.at(site.sequence, site.position);
+      return each_head(turn.half, [&](const auto& at, const T* from, T* to)
+                                      LOWPREC_INLINE { turn.copy(at, from, to); });
+    }
+    each_head(width, [&](const auto& at, const T* from, T* to) LOWPREC_INLINE {
+      at.store(to, is_hidden ? typename Team::lanes(0.0F) : at.load(from), exact{});
+    });
+  }
+};
+
+// A query that sees no key has a sum of zero, and gets zeros, as in PyTorch.
+LOWPREC_HOST_DEVICE inline float inverse_or_zero(float sum) {
+  return lane::to_bits(sum) == 0 ? 0 : 1 / sum;
+}
+
+template <class T>
+struct scatter_heads_kernel {
+  head_block block;
+  const float* rows;
+  array_view<const float, 4> statistics;  // to divide by their sums, or empty
+  head_rotations rotations;
+  array_view<T, 4> target;
+  bool adds;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t item) const {
+    const head_block::site site = block[item];
+    const index_t width = target.extent(3);
+    const float* const sums = rows + item * block.heads * width;
+    if (rotations.table != nullptr) {
+      const rotation turn = rotations.at(site.sequence, site.position);
+      return team.each_in_rows(block.heads, turn.half, [&](index_t head) LOWPREC_INLINE {
+        return [&turn, this, from = sums + head * width,
+                to = site.in(target, head)](const typename Team::cursor& at)
+                   LOWPREC_INLINE { turn.copy(at, from, to, adds); };
+      });
+    }
+    team.each_in_rows(block.heads, width, [&](index_t head) LOWPREC_INLINE {
+      const float factor =
+          statistics.data() == nullptr ? 1 : inverse_or_zero(site.in(statistics, head)[1]);
+      return [factor, this, from = sums + head * width,
+              to = site.in(target, head)](const typename Team::cursor& at) LOWPREC_INLINE {
+        at.store(to, adds ? at.load(from) + at.load(to) : at.load(from) * factor);
+      };
+    });
+  }
+};
+
+template <class Cursor>
+LOWPREC_LANEWISE typename Cursor::bits key_numbers(const Cursor& at) {
+  return Cursor::bits::iota() + static_cast<std::uint32_t>(at.index);
+}
+
+// A block of queries against some keys.
+struct score_tile {
+  head_block block;
+  index_t first_key;
+  index_t keys;
+  bool is_first;  // of its block
+  float* scores;
+  index_t stride;  // between the rows of the scores, and of all arrays of their shape
+
+  index_t all_queries;
+  index_t all_keys;
+  attention_mask mask;
+  float dropout;
+  stochastic counters;
+
+  // The keys that one position sees. No large constant stands for the others, so none can overflow.
+  struct visibility {
+    index_t begin;
+    index_t end;
+    const std::uint8_t* padding;
+
+    template <class Cursor>
+    LOWPREC_LANEWISE auto operator()(const Cursor& at) const {
+      // Keys before `begin` wrap around to large numbers.
+      const auto is_near = key_numbers(at) - static_cast<std::uint32_t>(begin) <
+                           static_cast<std::uint32_t>(end - begin);
+      return padding == nullptr ? is_near : is_near && at.load_words(padding) != 0U;
+    }
+
+    template <class Cursor>
+    LOWPREC_LANEWISE bool none_of(const Cursor& at) const {
+      return at.index >= end || at.index + at.count <= begin;
+    }
+  };
+
+  LOWPREC_HOST_DEVICE visibility seen_from(const head_block::site& site) const {
+    const position_range seen = mask.keys_seen_by(site.sequence, site.position);
+    const index_t end = smaller(larger(seen.end - first_key, 0), keys);
+    const std::uint8_t* const padding = mask.padding_of(site.sequence);
+    return {smaller(larger(seen.begin - first_key, 0), end), end,
+            padding == nullptr ? nullptr : padding + first_key};
+  }
+
+  // The number of a row's first score, among sequences, heads, queries and keys.
+  LOWPREC_HOST_DEVICE index_t noise_offset(const head_block::site& site, index_t head) const {
+    const index_t matrix = site.sequence * block.key_heads * block.heads + site.first_head + head;
+    return (matrix * all_queries + site.position) * all_keys + first_key;
+  }
+};
+
+// The online softmax: a row's weights are relative to its largest score so far, and what earlier
+// tiles have summed is rescaled when that grows.
+template <class T>
+struct attention_weights_kernel {
+  static constexpr bool may_flush_subnormals = true;
+
+  // No weight overflows bfloat16, and a NaN reaches the output through its row's sum.
+  using overflow = std::conditional_t<std::is_same_v<T, bfloat16>, within_range, no_saturate>;
+
+  score_tile tile;
+  array_view<float, 4> statistics;
+  T* weights;
+  float* outputs;
+  index_t width;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t item) const {
+    using cursor = typename Team::cursor;
+    using lanes = typename Team::lanes;
+    const head_block::site site = tile.block[item];
+    const score_tile::visibility sees = tile.seen_from(site);
+    const dropout_mask dropout(tile.dropout, tile.counters);
+    const bool is_first = tile.is_first;
+    for (index_t head = 0; head < tile.block.heads; ++head) {
+      const index_t row = item * tile.block.heads + head;
+      const float* const scores = tile.scores + row * tile.stride;
+      float* const own = site.in(statistics, head);
+      const float old_largest = is_first ? -FLT_MAX : own[0];
+      const float old_sum = is_first ? 0 : own[1];
+
+      lanes tops = old_largest;
+      team.each(0, sees.end, [&](const cursor& at) LOWPREC_INLINE {
+        tops = lane::select(sees(at), lane::max(at.load(scores), tops), tops);
+      });
+      const float largest = team_max(team, tops);
+
+      lanes sums = 0.0F;
+      const index_t offset = tile.noise_offset(site, head);
+      team.each(0, tile.keys, [&](const cursor& at) LOWPREC_INLINE {
+        if (sees.none_of(at)) return at.store(weights + row * tile.stride, 0.0F, exact{});
+        const lanes p = lane::select(sees(at), exp_of_nonpositive(at.load(scores) - largest), 0.0F);
+        sums = sums + p;
+        at.store(weights + row * tile.stride,
+                 tile.dropout > 0 ? p * dropout.factors(at, offset) : p, nearest_even{},
+                 overflow{});
+      });
+      float sum = team_sum(team, sums);
+
+      if (!is_first) {
+        const float shrink = exp_of_nonpositive(old_largest - largest);
+        sum += old_sum * shrink;
+        team.each(row * width, (row + 1) * width, [&](const cursor& at) LOWPREC_INLINE {
+          at.store(outputs, at.load(outputs) * shrink);
+        });
+      }
+      if (team.leads()) own[0] = largest, own[1] = sum;
+    }
+  }
+};
+
+// The probabilities again, and the gradient of the scores, for a tile that has whole rows.
+//
+// A row of that gradient sums to zero, which cancels whatever its keys or its values have in
+// common. Roundings to T would not cancel, and a shift would magnify them. So the row's mean of dy
+// . v comes from the floats at hand, and not from the rounded y as in FlashAttention. And what the
+// rounded row still sums to is taken out of dq, by measuring the keys from one that the row attends
+// to most. That key is visible to the row, so no later position has any effect on it.
+template <class T>
+struct attention_gradient_kernel {
+  static constexpr bool may_flush_subnormals = true;
+
+  score_tile tile;  // its scores become their exponentials
+  array_view<const float, 4> statistics;
+  float* d_weights;
+  float scale;
+  array_view<const T, 3> keys;
+  T* weights;
+  T* d_scores;
+  float* dq;  // gets what the product of `d_scores` and `keys` is to be added to
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t item) const {
+    using cursor = typename Team::cursor;
+    const head_block::site site = tile.block[item];
+    const score_tile::visibility sees = tile.seen_from(site);
+    const T* const own_keys = &keys(item / tile.block.positions, 0, 0);
+    const index_t width = keys.extent(2);
+    for (index_t head = 0; head < tile.block.heads; ++head) {
+      const index_t row = item * tile.block.heads + head;
+      const row_summary summary = weigh(team, site, head, row * tile.stride, sees);
+      const float excess = differentiate(team, row * tile.stride, sees, summary);
+      team.each(0, width, [&](const cursor& at) LOWPREC_INLINE {
+        at.store(dq + row * width, at.load(own_keys + summary.main_key * width) * -excess);
+      });
+    }
+  }
+
+ private:
+  struct row_summary {
+    float inverse_sum;  // of the exponentials
+    float mean;         // of dy . v, under the probabilities
+    index_t main_key;   // the last one that has over half of the largest probability
+  };
+
+  template <class Team>
+  LOWPREC_LANEWISE row_summary weigh(const Team& team, const head_block::site& site, index_t head,
+                                     index_t first, const score_tile::visibility& sees) const {
+    using lanes = typename Team::lanes;
+    const dropout_mask dropout(tile.dropout, tile.counters);
+    const float largest = site.in(statistics, head)[0];
+    const float factor = inverse_or_zero(site.in(statistics, head)[1]);
+    const index_t offset = tile.noise_offset(site, head);
+    lanes sums = 0.0F;
+    lanes products = 0.0F;
+    typename Team::bits main_keys = 0U;
+    team.each(0, tile.keys, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      if (sees.none_of(at)) return at.store(weights + first, 0.0F, exact{});
+      const lanes e =
+          lane::select(sees(at), exp_of_nonpositive(at.load(tile.scores + first) - largest), 0.0F);
+      lanes weight = e * factor;
+      lanes d_weight = at.load(d_weights + first);
+      if (tile.dropout > 0) {
+        const lanes kept = dropout.factors(at, offset);
+        weight = weight * kept;
+        d_weight = d_weight * kept;
+        at.store(d_weights + first, d_weight);
+      }
+      at.store(tile.scores + first, e);
+      at.store(weights + first, weight);
+      sums = sums + e;
+      products = lane::mul_add(e, d_weight, products);
+      main_keys = lane::select(e > 0.5F, key_numbers(at), main_keys);
+    });
+    // The forward's sum may have other last bits, which a shift of the values would magnify too.
+    const float sum = team_sum(team, sums);
+    const float total = team_sum(team, products);
+    return {inverse_or_zero(sum), lane::to_bits(sum) == 0 ? 0 : total / sum,
+            team.reduce(fold_lanes<typename Team::isa>(main_keys, maximum{}), maximum{})};
+  }
+
+  // Returns the sum of the row that it has stored.
+  template <class Team>
+  LOWPREC_LANEWISE float differentiate(const Team& team, index_t first,
+                                       const score_tile::visibility& sees,
+                                       const row_summary& row) const {
+    typename Team::lanes sums = 0.0F;
+    team.each(0, tile.keys, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      if (sees.none_of(at)) return at.store(d_scores + first, 0.0F, exact{});
+      at.store(d_scores + first, at.load(tile.scores + first) * (row.inverse_sum * scale) *
+                                     (at.load(d_weights + first) - row.mean));
+      sums = sums + at.load(d_scores + first);
+    });
+    return team_sum(team, sums);
+  }
+};
+
+}  // namespace lowprec::detail
+// Fills arrays with a constant or with noise.
+
+#include <cstddef>
+#include <string_view>
+
+namespace lowprec {
+namespace detail {
+
+enum class distribution { constant, uniform, normal };
+
+template <class T, distribution Kind>
+struct fill_body {
+  T* values;
+  float size;
+  stochastic counters;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
+    using bits = typename Team::bits;
+    [[maybe_unused]] const noise first(counters);
+    [[maybe_unused]] const noise second(
+        {counters.seed, mix(counters.stream), counters.step, counters.index});
+    team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      if constexpr (Kind == distribution::constant) {
+        at.store(values, size);
+      } else if constexpr (Kind == distribution::uniform) {
+        at.store(values, (odd(first.at<bits>(at.index)) - 0x1p23F) * (size * 0x1p-23F));
+      } else {
+        at.store(values, normal(first.at<bits>(at.index), second.at<bits>(at.index)) * size);
+      }
+    });
+  }
+
+  // Odd integers of 24 bits are symmetric about 2^23, and exact in a float.
+  template <class Bits>
+  LOWPREC_LANEWISE static auto odd(const Bits& random) {
+    return lane::to_float((random >> 8) | 1U);
+  }
+
+  // Box and Muller's transform, over the half turn in which the sine takes each value once.
+  template <class Bits>
+  LOWPREC_LANEWISE static auto normal(const Bits& for_radius, const Bits& for_angle) {
+    const auto radius = lane::sqrt(log_of_normal(odd(for_radius) * 0x1p-24F) * -2.0F);
+    const auto angle = (odd(for_angle) - 0x1p23F) * (1.57079633F * 0x1p-23F);
+    return radius * angle *
+           polynomial(angle * angle, -1.0F / 39916800.0F, 1.0F / 362880, -1.0F / 5040, 1.0F / 120,
+                      -1.0F / 6, 1.0F);
+  }
+};
+
+template <distribution Kind, class Exec, class T, std::size_t Rank>
+void fill_from(std::string_view operation, const Exec& exec, const array_view<T, Rank>& array,
+               float size, const stochastic& counters) {
+  check_element_types<T>();
+  if (Kind != distribution::constant)
+    check_range(operation, "the size", size, size >= 0, "at least 0");
+  check_contiguous(operation, "the array", array);
+  check_reach(operation, exec, "the array", array);
+  launch_ranges(
+      exec, array.size(),
+      fill_body<T, Kind>{array.data(), size, checked_rounding(operation, exec, counters)});
+}
+
+}  // namespace detail
+
+/// These three take contiguous arrays.
+template <class Exec, class T, std::size_t Rank>
+void fill(const Exec& exec, const array_view<T, Rank>& array, float value) {
+  detail::fill_from<detail::distribution::constant>("fill", exec, array, value, {.step = 0});
+}
+
+/// Within plus and minus `bound`, before it is rounded to `T`. The counters choose the draw, as
+/// they do for a rounding.
+template <class Exec, class T, std::size_t Rank>
+void fill_uniform(const Exec& exec, const array_view<T, Rank>& array, float bound,
+                  const stochastic& counters = {}) {
+  detail::fill_from<detail::distribution::uniform>("fill_uniform", exec, array, bound, counters);
+}
+
+/// With mean 0, cut off at 5.7 standard deviations. Back ends agree within the rounding of a float.
+template <class Exec, class T, std::size_t Rank>
+void fill_normal(const Exec& exec, const array_view<T, Rank>& array, float deviation,
+                 const stochastic& counters = {}) {
+  detail::fill_from<detail::distribution::normal>("fill_normal", exec, array, deviation, counters);
+}
+
+}  // namespace lowprec
+
+namespace lowprec::detail {
+
+// How the arguments are cut up.
+template <class T>
+struct attention_problem : attention_inputs<T> {
+  using attention_inputs<T>::queries;
+  using attention_inputs<T>::keys;
+  using attention_inputs<T>::group_heads;
+
+  index_t tile_positions;
+  index_t tile_keys;
+  index_t groups_per_pass;
+
+  // A tile's shape orders the sums, so it ignores the threads. On a CPU it stays in L2, and has
+  // enough rows to repay packing its keys. Under a causal mask, its corner is wasted, so it is at
+  // most a quarter of the keys high. A GPU takes all heads of all sequences in each launch.
+  // A backward's tile has all the keys, because each gradient needs a sum over its whole row.
+  // Long rows are then fewer, to bound its memory.
+  attention_problem(const attention_inputs<T>& given, bool is_cpu, bool is_backward)
+      : attention_inputs<T>(given) {
+    const auto in_sixteens = [](index_t count, index_t least) {
+      return larger(count / 16 * 16, least);
+    };
+    tile_positions = is_cpu ? in_sixteens(192 / group_heads(), 16) : 256;
+    if (is_cpu && given.options.causal)
+      tile_positions = smaller(tile_positions, in_sixteens(keys() / 4, 64));
+    if (is_backward) {
+      const index_t heads = is_cpu ? group_heads() : 1;
+      const index_t most_scores = is_cpu ? 192 * 1024 : 256 * 512;
+      const index_t rows = larger(most_scores / keys(), 64);
+      tile_positions = smaller(tile_positions, in_sixteens(rows / heads, 16));
+    }
+    tile_positions = larger(smaller(tile_positions, queries()), 1);
+    // Behind a cache, few queries take many keys at once.
+    tile_keys = is_backward ? keys() : smaller(is_cpu ? 256 : 512 * (256 / tile_positions), keys());
+    constexpr index_t scores_in_l2 = index_t{1} << 14;
+    groups_per_pass =
+        larger(is_cpu ? smaller(scores_in_l2 / (max_rows() * tile_keys), groups()) : groups(), 1);
+  }
+
+  index_t groups() const { return this->sequences() * this->key_heads(); }
+  index_t max_rows() const { return tile_positions * group_heads(); }
+  // Long rows that lie a power of two apart would share a few sets of the cache.
+  static index_t stride_for(index_t keys) { return keys > 256 ? (round_up(keys, 32) | 32) : keys; }
+};
+
+// What one pass works in.
+template <class T>
+struct attention_scratch {
+  T *keys, *values, *queries, *weights, *d_outputs, *d_scores;
+  float *scores, *outputs, *d_weights, *dq, *dk, *dv;
+  index_t bytes = 0;
+
+  // With no memory, it only counts its bytes.
+  attention_scratch(const attention_problem<T>& p, std::byte* memory) {
+    const auto place = [&]<class... U>(index_t per_group, U*&... arrays) {
+      ((arrays = memory == nullptr ? nullptr : static_cast<U*>(static_cast<void*>(memory + bytes)),
+        bytes += round_up(p.groups_per_pass * per_group * index_t{sizeof(U)}, 256)),
+       ...);
+    };
+    place(p.keys() * p.width(), keys, dk);
+    place(p.keys() * p.value_width(), values, dv);
+    place(p.max_rows() * p.width(), queries, dq);
+    place(p.max_rows() * p.value_width(), outputs, d_outputs);
+    place(p.max_rows() * p.stride_for(p.tile_keys), scores, weights, d_weights, d_scores);
+  }
+};
+
+// One pass: some groups, from their first query to their last.
+template <class T, class Exec>
+class group_pass {
+ public:
+  group_pass(const Exec& exec, const attention_problem<T>& problem, index_t number,
+             std::byte* memory)
+      : exec_(exec),
+        p_(problem),
+        in_(problem, memory),
+        groups_{.key_heads = p_.key_heads(),
+                .heads = 1,
+                .first_group = number * p_.groups_per_pass,
+                .groups = smaller(p_.groups() - number * p_.groups_per_pass, p_.groups_per_pass),
+                .first_position = 0,
+                .positions = p_.keys()} {
+    gather(groups_, p_.x.k, in_.keys, head_rotations::of_keys(p_), p_.options.key_mask.data());
+    gather(groups_, p_.x.v, in_.values, {}, p_.options.key_mask.data());
+  }
+
+  void forward(const array_view<T, 4>& y, const array_view<float, 4>& statistics) const {
+    const index_t width = p_.value_width();
+    for_each_query_block([&](const head_block& block) {
+      for_each_tile(block, [&](const score_tile& tile) {
+        run(block, tile.keys,
+            attention_weights_kernel<T>{tile, statistics, in_.weights, in_.outputs, width});
+        multiply(like_scores(tile, in_.weights), keys_of(tile, in_.values, width),
+                 rows(block, in_.outputs, width), {.beta = tile.is_first ? 0.0F : 1.0F});
+      });
+      scatter(block, in_.outputs, {}, y, false, statistics);
+    });
+  }
+
+  void backward(const array_view<const float, 4>& statistics, const array_view<const T, 4>& dy,
+                const qkv<T>& dx, bool adds) const {
+    const index_t width = p_.width();
+    const index_t value_width = p_.value_width();
+    lowprec::fill(exec_, rows(groups_, in_.dk, width), 0);
+    lowprec::fill(exec_, rows(groups_, in_.dv, value_width), 0);
+    for_each_query_block([&](const head_block& block) {
+      gather(block, dy, in_.d_outputs);
+      const auto d_outputs = rows(block, in_.d_outputs, value_width);
+      for_each_tile(block, [&](const score_tile& tile) {
+        const auto d_scores = like_scores(tile, in_.d_scores);
+        const auto keys = keys_of(tile, in_.keys, width);
+        multiply(d_outputs, transposed(keys_of(tile, in_.values, value_width)),
+                 like_scores(tile, in_.d_weights), {});
+        run(block, tile.keys,
+            attention_gradient_kernel<T>{tile, statistics, in_.d_weights, p_.scale(), keys,
+                                         in_.weights, in_.d_scores, in_.dq});
+        multiply(transposed(like_scores(tile, in_.weights)), d_outputs,
+                 keys_of(tile, in_.dv, value_width), {.beta = 1});
+        multiply(transposed(d_scores), rows(block, in_.queries, width),
+                 keys_of(tile, in_.dk, width), {.beta = 1});
+        multiply(d_scores, keys, rows(block, in_.dq, width), {.beta = 1});
+      });
+      scatter(block, in_.dq, head_rotations::of_queries(p_).reversed(), dx.q, adds);
+    });
+    scatter(groups_, in_.dk, head_rotations::of_keys(p_).reversed(), dx.k, adds);
+    scatter(groups_, in_.dv, {}, dx.v, adds);
+  }
+
+ private:
+  // f(block), with its queries in scratch.
+  template <class F>
+  void for_each_query_block(const F& f) const {
+    head_block block = groups_;
+    block.heads = p_.group_heads();
+    for (; block.first_position < p_.queries(); block.first_position += p_.tile_positions) {
+      block.positions = smaller(p_.queries() - block.first_position, p_.tile_positions);
+      gather(block, p_.x.q, in_.queries, head_rotations::of_queries(p_));
+      f(block);
+    }
+  }
+
+  // f(tile), with its scores in scratch. It leaves out the keys that no query of the block sees.
+  template <class F>
+  void for_each_tile(const head_block& block, const F& f) const {
+    const attention_options& options = p_.options;
+    const attention_mask mask(p_);
+    const auto [begin, end] =
+        keys_seen_by(block, backend<Exec>::is_host_memory ? mask : mask.without_packing());
+    for (index_t first = begin; first < end; first += p_.tile_keys) {
+      const index_t keys = smaller(end - first, p_.tile_keys);
+      const score_tile tile{.block = block,
+                            .first_key = first,
+                            .keys = keys,
+                            .is_first = first == begin,
+                            .scores = in_.scores,
+                            .stride = p_.stride_for(keys),
+                            .all_queries = p_.queries(),
+                            .all_keys = p_.keys(),
+                            .mask = mask,
+                            .dropout = options.dropout,
+                            .counters = options.noise};
+      multiply(rows(block, in_.queries, p_.width()),
+               transposed(keys_of(tile, in_.keys, p_.width())), like_scores(tile, in_.scores),
+               {.alpha = p_.scale()});
+      f(tile);
+    }
+  }
+
+  // At least one, so that queries which see none get their zeros.
+  position_range keys_seen_by(const head_block& block, const attention_mask& mask) const {
+    position_range all{p_.keys() - 1, 0};
+    for (index_t sequence = block[0].sequence; sequence <= block[block.items() - 1].sequence;
+         ++sequence) {
+      const index_t last = block.first_position + block.positions - 1;
+      all = {smaller(all.begin, mask.keys_seen_by(sequence, block.first_position).begin),
+             larger(all.end, mask.keys_seen_by(sequence, last).end)};
+    }
+    return {all.begin, larger(all.end, all.begin + 1)};
+  }
+
+  template <class U>
+  static array_view<U, 3> rows(const head_block& block, U* data, index_t columns) {
+    return {data, {block.groups, block.rows(), columns}};
+  }
+  template <class U>
+  static array_view<U, 3> like_scores(const score_tile& tile, U* data) {
+    const head_block& block = tile.block;
+    return {data,
+            {block.groups, block.rows(), tile.keys},
+            {block.rows() * tile.stride, tile.stride, 1}};
+  }
+  template <class U>
+  array_view<U, 3> keys_of(const score_tile& tile, U* data, index_t columns) const {
+    return {data + tile.first_key * columns,
+            {tile.block.groups, tile.keys, columns},
+            {p_.keys() * columns, columns, 1}};
+  }
+
+  void multiply(const array_view<const T, 3>& a, const array_view<const T, 3>& b,
+                const array_view<float, 3>& c, const axpby& epilogue) const {
+    gemm(exec_, a, b, c, epilogue);
+  }
+  void gather(const head_block& block, const array_view<const T, 4>& source, T* target,
+              const head_rotations& rotations = {}, const std::uint8_t* mask = nullptr) const {
+    run(block, source.extent(3), gather_heads_kernel<T>{block, source, mask, rotations, target});
+  }
+  void scatter(const head_block& block, const float* sums, const head_rotations& rotations,
+               const array_view<T, 4>& target, bool adds,
+               const array_view<const float, 4>& statistics = {}) const {
+    run(block, target.extent(3),
+        scatter_heads_kernel<T>{block, sums, statistics, rotations, target, adds});
+  }
+  template <class Kernel>
+  void run(const head_block& block, index_t columns, const Kernel& kernel) const {
+    lowprec::launch(exec_, block.items(), block.heads * columns, kernel);
+  }
+
+  const Exec& exec_;
+  const attention_problem<T>& p_;
+  attention_scratch<T> in_;
+  head_block groups_;
+};
+
+template <class T, class Exec>
+class attention_tiles {
+ public:
+  attention_tiles(const Exec& exec, buffer<std::byte, Exec>& workspace)
+      : exec_(exec), workspace_(workspace) {}
+
+  void run(const attention_forward_pass<T>& pass);
+  void run(const attention_backward_pass<T>& pass);
+
+ private:
+  // With passes enough, each thread takes whole ones, which stay in its cache and need no barrier.
+  // Otherwise the threads share each product and kernel. The bits are the same.
+  template <class F>
+  void for_each_pass(const attention_inputs<T>& inputs, bool is_backward, const F& f) {
+    const attention_problem<T> problem(inputs, backend<Exec>::is_host_memory, is_backward);
+    const index_t passes = ceil_div(problem.groups(), problem.groups_per_pass);
+    const index_t bytes = attention_scratch<T>(problem, nullptr).bytes;
+    if constexpr (backend<Exec>::is_host_memory) {
+      const index_t threads = larger(exec_.concurrency(), 1);
+      const index_t idle_turns = round_up(passes, threads) - passes;
+      if (idle_turns <= passes / 3) {
+        std::byte* const memory = workspace_.shaped({smaller(threads, passes), bytes}).data();
+        return backend<Exec>::share(exec_, passes, [&](index_t worker, index_t number) {
+          f(group_pass<T, serial>({}, problem, number, memory + worker * bytes));
+        });
+      }
+    }
+    for (index_t number = 0; number < passes; ++number)
+      f(group_pass<T, Exec>(exec_, problem, number, workspace_.shaped({bytes}).data()));
+  }
+
+  const Exec& exec_;
+  buffer<std::byte, Exec>& workspace_;
+};
+
+template <class T, class Exec>
+void attention_tiles<T, Exec>::run(const attention_forward_pass<T>& pass) {
+  for_each_pass(pass, false, [&](const auto& groups) { groups.forward(pass.y, pass.statistics); });
+}
+
+template <class T, class Exec>
+void attention_tiles<T, Exec>::run(const attention_backward_pass<T>& pass) {
+  for_each_pass(pass, true, [&](const auto& groups) {
+    groups.backward(pass.statistics, pass.dy, pass.dx, pass.adds);
+  });
+}
+
+}  // namespace lowprec::detail
 
 namespace lowprec::detail {
 namespace cpu {
@@ -14513,6 +15635,11 @@ struct primitives {
                                                         stage);
   }
 
+  template <template <class> class Pass, class T>
+  static void attention(const Exec& exec, const Pass<T>& pass, buffer<std::byte, Exec>& workspace) {
+    attention_tiles<T, Exec>(exec, workspace).run(pass);
+  }
+
   template <class Input, class T>
   static bool prepack(const array_view<const T, 4>& w, const prepack_options& options,
                       buffer<T, Exec>& memory) {
@@ -14529,184 +15656,6 @@ template <host_executor Exec>
 struct backend<Exec> : cpu::primitives<Exec, cpu::native_dispatch> {};
 
 }  // namespace lowprec::detail
-// Fills arrays with a constant or with noise.
-
-#include <cstddef>
-#include <string_view>
-
-// Elementary functions over lanes, the same on every back end.
-
-namespace lowprec::detail {
-
-// The coefficients go from the highest power down.
-template <class Lane, class... Rest>
-LOWPREC_LANEWISE Lane polynomial(const Lane& x, float highest, Rest... rest) {
-  Lane sum = highest;
-  ((sum = lane::mul_add(sum, x, rest)), ...);
-  return sum;
-}
-
-// e^x as e^r * 2^n, for |x| < 170. `n` wraps around where it is negative.
-template <class Lane>
-struct split_exponential {
-  Lane mantissa;
-  decltype(lane::to_bits(mantissa)) n;
-
-  LOWPREC_LANEWISE static split_exponential of(const Lane& x) {
-    constexpr float log2_e = 1.44269504F;
-    constexpr float ln2_high = 0.693145752F;  // 15 bits, so its product with n is exact
-    constexpr float ln2_low = 1.42860677e-6F;
-    // Beside 2^23 a float has no fraction, so the sum's low bits are round(x / ln 2). Reading them
-    // as bits leaves -ffast-math nothing to cancel.
-    const auto n = lane::to_bits(lane::mul_add(x, log2_e, 0x1.8p23F)) - 0x4b400000U;
-    const Lane r =
-        lane::mul_add(lane::to_float(n), -ln2_low, lane::mul_add(lane::to_float(n), -ln2_high, x));
-    // |r| <= ln(2) / 2, where the Taylor series' next term is a tenth of an ulp.
-    return {
-        polynomial(r, 1.0F / 5040, 1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F),
-        n};
-  }
-};
-
-// e^x for x <= 0, which is all that a softmax needs. Below e^-87 it gives zero.
-template <class Lane>
-LOWPREC_LANEWISE Lane exp_of_nonpositive(const Lane& x) {
-  constexpr float lowest = -87.0F;
-  const auto [mantissa, n] = split_exponential<Lane>::of(lane::max(x, lowest));
-  const Lane result = lane::from_bits(lane::to_bits(mantissa) + (n << 23));
-  return lane::select(lane::is_nan(x), x, lane::select(x < lowest, Lane(0.0F), result));
-}
-
-// erfc(z) * e^(z * z) for z >= 0. It is a minimax fit up to 9.4, with a relative error of 1.6e-7.
-template <class Lane>
-LOWPREC_LANEWISE Lane scaled_erfc(const Lane& z) {
-  const Lane t = Lane(1.0F) / lane::mul_add(z, 0.4375F, 1.0F);
-  return t * polynomial(t, 0.0718446023F, -0.285791323F, 0.317131278F, -0.0347055421F, 0.222410216F,
-                        0.214635273F, 0.247676339F, 0.246799308F);
-}
-
-// The natural logarithm of a positive normal float.
-template <class Lane>
-LOWPREC_LANEWISE Lane log_of_normal(const Lane& x) {
-  // x = m * 2^n with m within a factor of sqrt(2) of 1, and ln(m) = 2 * atanh(s).
-  const auto biased = (lane::to_bits(x) + (0x3f800000U - 0x3f3504f3U)) >> 23;
-  const Lane m = lane::from_bits(lane::to_bits(x) - ((biased - 127U) << 23));
-  const Lane s = (m - 1.0F) / (m + 1.0F);
-  return lane::mul_add(lane::to_float(biased - 127U), 0.693147181F,
-                       s * polynomial(s * s, 2.0F / 9, 2.0F / 7, 2.0F / 5, 2.0F / 3, 2.0F));
-}
-
-}  // namespace lowprec::detail
-
-namespace lowprec::lane {
-
-/// e^x, within 2 ulp.
-template <class Lane>
-LOWPREC_LANEWISE Lane exp(const Lane& x) {
-  const auto [mantissa, n] = detail::split_exponential<Lane>::of(lane::clamp_magnitude(x, 110.0F));
-  // 2^n need not be a float, so half of it goes into the mantissa's exponent.
-  const auto half = ((n + 256U) >> 1) - 128U;
-  const Lane result = lane::from_bits(lane::to_bits(mantissa) + (half << 23)) *
-                      lane::from_bits((n - half + 127U) << 23);
-  return lane::select(lane::is_nan(x), x, result);
-}
-
-/// The error function, within 3 ulp.
-template <class Lane>
-LOWPREC_LANEWISE Lane erf(const Lane& x) {
-  const Lane z = lane::min(lane::abs(x), 5.0F);
-  const Lane near_zero =
-      z * detail::polynomial(z * z, -0.000674938648F, 0.00511433021F, -0.0268346183F, 0.112833765F,
-                             -0.376126188F, 1.12837917F);
-  const Lane further = Lane(1.0F) - detail::scaled_erfc(z) * detail::exp_of_nonpositive(-(z * z));
-  return lane::select(lane::is_nan(x), x,
-                      lane::copy_sign(lane::select(z < 0.75F, near_zero, further), x));
-}
-
-}  // namespace lowprec::lane
-
-namespace lowprec {
-namespace detail {
-
-enum class distribution { constant, uniform, normal };
-
-template <class T, distribution Kind>
-struct fill_body {
-  T* values;
-  float size;
-  stochastic counters;
-
-  template <class Team>
-  LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
-    using bits = typename Team::bits;
-    [[maybe_unused]] const noise first(counters);
-    [[maybe_unused]] const noise second(
-        {counters.seed, mix(counters.stream), counters.step, counters.index});
-    team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
-      if constexpr (Kind == distribution::constant) {
-        at.store(values, size);
-      } else if constexpr (Kind == distribution::uniform) {
-        at.store(values, (odd(first.at<bits>(at.index)) - 0x1p23F) * (size * 0x1p-23F));
-      } else {
-        at.store(values, normal(first.at<bits>(at.index), second.at<bits>(at.index)) * size);
-      }
-    });
-  }
-
-  // Odd integers of 24 bits are symmetric about 2^23, and exact in a float.
-  template <class Bits>
-  LOWPREC_LANEWISE static auto odd(const Bits& random) {
-    return lane::to_float((random >> 8) | 1U);
-  }
-
-  // Box and Muller's transform, over the half turn in which the sine takes each value once.
-  template <class Bits>
-  LOWPREC_LANEWISE static auto normal(const Bits& for_radius, const Bits& for_angle) {
-    const auto radius = lane::sqrt(log_of_normal(odd(for_radius) * 0x1p-24F) * -2.0F);
-    const auto angle = (odd(for_angle) - 0x1p23F) * (1.57079633F * 0x1p-23F);
-    return radius * angle *
-           polynomial(angle * angle, -1.0F / 39916800.0F, 1.0F / 362880, -1.0F / 5040, 1.0F / 120,
-                      -1.0F / 6, 1.0F);
-  }
-};
-
-template <distribution Kind, class Exec, class T, std::size_t Rank>
-void fill_from(std::string_view operation, const Exec& exec, const array_view<T, Rank>& array,
-               float size, const stochastic& counters) {
-  check_element_types<T>();
-  if (Kind != distribution::constant)
-    check_range(operation, "the size", size, size >= 0, "at least 0");
-  check_contiguous(operation, "the array", array);
-  check_reach(operation, exec, "the array", array);
-  launch_ranges(
-      exec, array.size(),
-      fill_body<T, Kind>{array.data(), size, checked_rounding(operation, exec, counters)});
-}
-
-}  // namespace detail
-
-/// These three take contiguous arrays.
-template <class Exec, class T, std::size_t Rank>
-void fill(const Exec& exec, const array_view<T, Rank>& array, float value) {
-  detail::fill_from<detail::distribution::constant>("fill", exec, array, value, {.step = 0});
-}
-
-/// Within plus and minus `bound`, before it is rounded to `T`. The counters choose the draw, as
-/// they do for a rounding.
-template <class Exec, class T, std::size_t Rank>
-void fill_uniform(const Exec& exec, const array_view<T, Rank>& array, float bound,
-                  const stochastic& counters = {}) {
-  detail::fill_from<detail::distribution::uniform>("fill_uniform", exec, array, bound, counters);
-}
-
-/// With mean 0, cut off at 5.7 standard deviations. Back ends agree within the rounding of a float.
-template <class Exec, class T, std::size_t Rank>
-void fill_normal(const Exec& exec, const array_view<T, Rank>& array, float deviation,
-                 const stochastic& counters = {}) {
-  detail::fill_from<detail::distribution::normal>("fill_normal", exec, array, deviation, counters);
-}
-
-}  // namespace lowprec
 // Between floats and narrow values with scales.
 
 #include <concepts>
@@ -14763,6 +15712,7 @@ template <bool OnlyFinite = true, class Team, class Source>
 LOWPREC_LANEWISE void measure_range(const Team& team, const Source& source, index_t begin,
                                     index_t end, float* amax) {
   typename Team::bits largest = 0U;
+  prefetch_range(team, source, begin, end);
   team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
     const auto x = at.load(source);
     const auto raised = lane::max(largest, lane::to_bits(lane::abs(x)));
@@ -14787,6 +15737,7 @@ LOWPREC_LANEWISE void quantize_range(const Team& team, const Source& source, con
   constexpr float limit = std::numeric_limits<T>::max();
   const float factor = 1 / scale;
   bits largest = 0U;
+  prefetch_range(team, source, begin, end);
   team.each(begin, end, [&](const cursor& at) LOWPREC_INLINE {
     const auto x = at.load(source);
     largest = lane::max(largest, lane::to_bits(lane::abs(x)));
@@ -15042,7 +15993,17 @@ struct block_units {
   template <class Exec, class Kernel>
   void launch_over(const Exec& exec, const Kernel& kernel) const {
     if (are_squares()) return launch(exec, grid.scales(), Length * Length, kernel);
-    launch(exec, ceil_div(grid.scales(), per_item), chunk_size, kernel);
+    // A GPU starts a thread for each 8 of an item's size, and down columns a thread has 8 scales.
+    const bool has_few_units = !backend<Exec>::is_host_memory && !grid.spans_columns();
+    launch(exec, ceil_div(grid.scales(), per_item), has_few_units ? per_item : chunk_size, kernel);
+  }
+
+  // Whether each `Length` neighbours in memory are a block, so that an item is a plain range.
+  LOWPREC_HOST_DEVICE static bool is_flat(const scale_grid<Length>& of) {
+    return of.direction == blocks::along_rows && of.columns % Length == 0;
+  }
+  LOWPREC_HOST_DEVICE index_t end_of_range(index_t item) const {
+    return smaller((item + 1) * chunk_size, grid.rows * grid.columns);
   }
 
   LOWPREC_HOST_DEVICE unit square(index_t item) const {
@@ -15192,6 +16153,36 @@ struct quantize_blocks_kernel {
   block_options options;
   Rounding rounding;
 
+  // On a GPU, neighbouring threads share a block if they can, and so touch neighbouring memory.
+  // Says whether they did.
+  template <class Team, class Quantize>
+  LOWPREC_LANEWISE bool share_blocks([[maybe_unused]] const Team& team,
+                                     [[maybe_unused]] index_t item,
+                                     [[maybe_unused]] const Quantize& quantize) const {
+    if constexpr (has_whole_form<Team> && std::is_pointer_v<Source>) {
+      using isa = typename Team::isa;
+      using bits = typename Team::bits;
+      const index_t begin = item * chunk_size;
+      const index_t end = units.end_of_range(item);
+      if (Format::length > isa::warp_elements || !units.is_flat(units.grid) ||
+          !suits_whole_form<Team, Format::length>(end - begin, source, address_of(target)))
+        return false;
+      team.prefetch(source, begin, end);
+      typename Team::whole{}.each(begin, end, [&](const auto& at) LOWPREC_INLINE {
+        quantize(
+            at.index / Format::length, at.index % Format::length == 0 ? 1 : 0,
+            [&](const auto& f) LOWPREC_INLINE { f(at); },
+            [&](const bits& amax) LOWPREC_INLINE {
+              return bits(isa::template join_neighbours<Format::length / isa::width>(
+                  fold_lanes<isa>(amax, maximum{}), maximum{}));
+            });
+      });
+      return true;
+    } else {
+      return false;
+    }
+  }
+
   template <class Team>
   LOWPREC_LANEWISE void operator()(const Team& team, index_t item) const {
     using isa = typename Team::isa;
@@ -15203,15 +16194,15 @@ struct quantize_blocks_kernel {
     bits clamped = 0U;
 
     // `each(f)` visits the registers, and `join` gives each lane the amax of its block.
-    const auto quantize = [&](const unit& own, int count, const auto& each,
+    const auto quantize = [&](index_t first_scale, int count, const auto& each,
                               const auto& join) LOWPREC_INLINE {
       bits amax = 0U;
-      each([&](const cursor& at) LOWPREC_INLINE {
+      each([&](const auto& at) LOWPREC_INLINE {
         amax = lane::max(amax, lane::to_bits(lane::abs(at.load(source))));
       });
       const scale_type scale(join(amax), options.scales, of_tensor);
-      if (count > 0) scale.store(scales + own.scale, count);
-      each([&](const cursor& at) LOWPREC_INLINE {
+      if (count > 0) scale.store(scales + first_scale, count);
+      each([&](const auto& at) LOWPREC_INLINE {
         const auto x = scale.scaled_down(at.load(source));
         clamped =
             lane::select(lane::abs(x) > float{scale_type::clamps_above}, clamped + 1U, clamped);
@@ -15222,15 +16213,15 @@ struct quantize_blocks_kernel {
     if (units.are_squares()) {
       const unit own = units.square(item);
       quantize(
-          own, team.leads() ? 1 : 0,
+          own.scale, team.leads() ? 1 : 0,
           [&](const auto& f) LOWPREC_INLINE { units.for_each_shared(team, own, f); },
           [&](const bits& amax)
               LOWPREC_INLINE { return bits(lane::to_bits(largest_of(team, amax))); });
-    } else {
+    } else if (!share_blocks(team, item, quantize)) {
       const bool along = units.grid.spans_columns();
       units.for_each(team, item, [&](const unit& own) LOWPREC_INLINE {
         quantize(
-            own, along ? 1 : static_cast<int>(own.columns),
+            own.scale, along ? 1 : static_cast<int>(own.columns),
             [&](const auto& f) LOWPREC_INLINE {
               units.template for_each_register<isa>(
                   own, [&](index_t, index_t, const cursor& at) LOWPREC_INLINE { f(at); });
@@ -15271,6 +16262,17 @@ struct dequantize_blocks_kernel {
     using isa = typename Team::isa;
     const float of_tensor = tensor_scale != nullptr ? *tensor_scale : 1;
     const auto prepared = prepare(rounding);
+    if constexpr (has_whole_form<Team> && std::is_pointer_v<Target>) {
+      // Neighbouring threads of a GPU then store neighbouring memory.
+      if (units.is_flat(source.grid)) {
+        using form =
+            std::conditional_t<std::same_as<Target, float*>, typename Team::for_floats, Team>;
+        return form{}.each(item * chunk_size, units.end_of_range(item), [&](const auto& at) {
+          const auto values = source.row(0).template load<typename form::isa>(at.index, at.count);
+          at.store(target, values * of_tensor, prepared, Overflow{});
+        });
+      }
+    }
     units.for_each(team, item, [&](const auto& own) LOWPREC_INLINE {
       units.template for_each_register<isa>(
           own, [&](index_t row, index_t column, const typename Team::cursor& at) LOWPREC_INLINE {
@@ -15452,6 +16454,7 @@ LOWPREC_DETAIL_ARRAYS(extern template)
 
 #include <algorithm>
 #include <string>
+#include <string_view>
 #include <utility>
 
 // One or two sums down each column of a matrix, in an order that its shape alone fixes.
@@ -15460,6 +16463,10 @@ LOWPREC_DETAIL_ARRAYS(extern template)
 // `sum`, and `finish(column, total)`, which is given a column's total as a double. For two sums in
 // one pass, both take a second. A job may have `widen(column, band, first, second)`, which turns a
 // band's float sums into the doubles that are added up.
+
+// What kernels over the rows of a matrix share.
+
+#include <cstdint>
 
 namespace lowprec::detail {
 
@@ -15474,6 +16481,57 @@ struct row_shape {
     return {columns == 0 ? 0 : array.size() / columns, columns};
   }
 };
+
+inline constexpr std::uintptr_t vector_bytes = 16;
+
+// A null pointer counts as aligned.
+template <class... T>
+LOWPREC_LANEWISE bool are_aligned(const T*... arrays) {
+  return (reinterpret_cast<std::uintptr_t>(arrays) | ...) % vector_bytes == 0;
+}
+
+// A GPU's ordinary cursor tests each address, and so a thread waits for one load before it starts
+// the next. This one needs no test.
+template <class Isa>
+struct aligned_cursor : cursor<Isa> {
+  template <class T>
+  LOWPREC_LANEWISE typename Isa::f32 load(const T* array) const {
+    return load_lanes<Isa>(place(array), Isa::width);
+  }
+
+  template <class T, class Rounding = nearest_even>
+  LOWPREC_LANEWISE void store(T* array, const typename Isa::f32& values,
+                              const Rounding& rounding = {}) const {
+    store_lanes<Isa>(place(array), values, Isa::width, rounding);
+  }
+
+ private:
+  template <class T>
+  LOWPREC_LANEWISE T* place(T* array) const {
+    return static_cast<T*>(__builtin_assume_aligned(
+        array + this->index, sizeof(T) == 1 ? vector_bytes / 2 : vector_bytes));
+  }
+};
+
+// `team.each(0, columns, f)`, for an `f` that takes any cursor. `is_aligned` is `are_aligned` of
+// all arrays that `f` touches, which it may also do whole rows further on.
+template <class Team, class F>
+LOWPREC_LANEWISE void each_in_row(const Team& team, index_t columns,
+                                  [[maybe_unused]] bool is_aligned, const F& f) {
+  using isa = typename Team::isa;
+  if constexpr (requires { Team::max_threads; }) {
+    if (is_aligned && columns % isa::width == 0) {
+      return team.each(0, columns, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+        f(aligned_cursor<isa>{{at.index, isa::width}});
+      });
+    }
+  }
+  team.each(0, columns, f);
+}
+
+}  // namespace lowprec::detail
+
+namespace lowprec::detail {
 
 template <class Job>
 concept has_two_sums = requires(const Job& job) {
@@ -15833,9 +16891,12 @@ class arena {
   // What lasts no longer than this is returned by `reclaim`.
   void reclaim_up_to(lifetime longest) { reclaimed_ = longest; }
 
-  void reclaim() {
-    for (std::size_t i = 0; i < used_; ++i)
-      loans_[i].is_returned = loans_[i].memory.record()->is_temporary;
+  // What one block hands to the next is spared, until the next call.
+  void reclaim(const shared_record& spared = {}) {
+    for (std::size_t i = 0; i < used_; ++i) {
+      const shared_record& record = loans_[i].memory.record();
+      loans_[i].is_returned = record->is_temporary && record != spared;
+    }
   }
 
   tracked_buffer<std::byte, Exec>& lend(index_t bytes, lifetime wanted) {
@@ -17401,7 +18462,86 @@ class tied_gradient {
 
 #include <cstddef>
 #include <cstdint>
+#include <type_traits>
 #include <utility>
+
+// Division and square roots of a CUDA thread's lanes, correctly rounded.
+//
+// These are the steps that nvcc emits for one value. It follows each with a test for the ends of
+// the range, which keeps the lanes from overlapping, and it counts zero among those ends. An
+// optimizer meets whole rows of zeros. So here all lanes share one test, which zero passes.
+
+#include <cstddef>
+#include <cstdint>
+
+#if defined(__CUDA_ARCH__)
+
+namespace lowprec::detail::device_arithmetic {
+
+// The range of some floats' bits, but for those that are zero. A negative float is above any limit.
+struct bits_range {
+  std::uint32_t below_least = ~0U;
+  std::uint32_t most = 0;
+
+  __device__ void include(std::uint32_t bits) {
+    below_least = lane::min(below_least, bits - 1);
+    most = lane::max(most, bits);
+  }
+  __device__ bool is_within(float low, float high) const {
+    return below_least >= lane::to_bits(low) && most <= lane::to_bits(high);
+  }
+};
+
+inline __device__ __noinline__ float any_quotient(float a, float b) { return __fdiv_rn(a, b); }
+inline __device__ __noinline__ float any_root(float x) { return __fsqrt_rn(x); }
+
+template <std::size_t Width>
+__device__ void divide(float (&a)[Width], const float (&b)[Width]) {
+  bits_range operands;
+  std::uint32_t least = ~0U;
+  for (std::size_t i = 0; i < Width; ++i) {
+    operands.include(lane::to_bits(lane::abs(a[i])));
+    operands.most = lane::max(operands.most, lane::to_bits(b[i]));
+    least = lane::min(least, lane::to_bits(b[i]));
+  }
+  // Within these limits the quotient and the remainder are normal floats.
+  if (!operands.is_within(0x1p-75F, 0x1p45F) || least < lane::to_bits(0x1p-75F)) [[unlikely]] {
+#pragma unroll
+    for (std::size_t i = 0; i < Width; ++i) a[i] = any_quotient(a[i], b[i]);
+    return;
+  }
+#pragma unroll
+  for (std::size_t i = 0; i < Width; ++i) {
+    float inverse;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(b[i]));
+    inverse = __fmaf_rn(inverse, __fmaf_rn(-b[i], inverse, 1), inverse);
+    const float rough = __fmul_rn(a[i], inverse);
+    a[i] = __fmaf_rn(-inverse, __fmaf_rn(b[i], rough, -a[i]), rough);
+  }
+}
+
+template <std::size_t Width>
+__device__ void take_roots(float (&x)[Width]) {
+  constexpr float least = 0x1p-100F;
+  bits_range range;
+  for (const float each : x) range.include(lane::to_bits(each));
+  if (!range.is_within(least, 0x1p127F)) [[unlikely]] {
+#pragma unroll
+    for (float& each : x) each = any_root(each);
+    return;
+  }
+#pragma unroll
+  for (float& each : x) {
+    float inverse;
+    asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(fmaxf(each, least)));
+    const float rough = __fmul_rn(each, inverse);
+    each = __fmaf_rn(__fmaf_rn(-rough, rough, each), __fmul_rn(inverse, 0.5F), rough);
+  }
+}
+
+}  // namespace lowprec::detail::device_arithmetic
+
+#endif
 
 namespace lowprec::detail {
 
@@ -17426,8 +18566,6 @@ struct pack {
   // NOLINTEND(bugprone-macro-parentheses)
   LOWPREC_DETAIL_LANEWISE_OPERATOR(pack, +)
   LOWPREC_DETAIL_LANEWISE_OPERATOR(pack, -)
-  LOWPREC_DETAIL_LANEWISE_OPERATOR(pack, *)
-  LOWPREC_DETAIL_LANEWISE_OPERATOR(pack, /)
   LOWPREC_DETAIL_LANEWISE_OPERATOR(pack, &)
   LOWPREC_DETAIL_LANEWISE_OPERATOR(pack, |)
   LOWPREC_DETAIL_LANEWISE_OPERATOR(pack, ^)
@@ -17441,6 +18579,28 @@ struct pack {
   LOWPREC_DETAIL_LANEWISE_OPERATOR(mask, &&)
   LOWPREC_DETAIL_LANEWISE_OPERATOR(mask, ||)
 #undef LOWPREC_DETAIL_LANEWISE_OPERATOR
+
+  // nvcc would fuse a product with a later sum in some forms of a kernel only, and its bits would
+  // then depend on the alignment of its arrays.
+  LOWPREC_LANEWISE friend pack operator*(const pack& a, const pack& b) {
+#if defined(__CUDA_ARCH__)
+    if constexpr (std::is_same_v<T, float>) {
+      return {__fmul_rn(a.v[I], b.v[I])...};
+    } else
+#endif
+      return {(a.v[I] * b.v[I])...};
+  }
+
+  LOWPREC_LANEWISE friend pack operator/(const pack& a, const pack& b) {
+#if defined(__CUDA_ARCH__)
+    if constexpr (std::is_same_v<T, float>) {
+      pack quotients = a;
+      device_arithmetic::divide(quotients.v, b.v);
+      return quotients;
+    } else
+#endif
+      return {(a.v[I] / b.v[I])...};
+  }
 
   LOWPREC_LANEWISE pack operator-() const { return {(-v[I])...}; }
   LOWPREC_LANEWISE bool any() const { return (v[I] || ...); }
@@ -17459,9 +18619,34 @@ struct pack {
     return {lane::max(a.v[I], b.v[I])...};
   }
   LOWPREC_LANEWISE static pack mul_add(const pack& a, const pack& b, const pack& c) {
+#if defined(__CUDA_ARCH__)
+    return {__fmaf_rn(a.v[I], b.v[I], c.v[I])...};
+#else
     return {lane::mul_add(a.v[I], b.v[I], c.v[I])...};
+#endif
   }
-  LOWPREC_LANEWISE static pack sqrt(const pack& x) { return {lane::sqrt(x.v[I])...}; }
+#if defined(__CUDA_ARCH__)
+  // The lesser magnitude, which NaN never is, with the sign of `x`.
+  LOWPREC_LANEWISE static pack min_magnitude(pack x, float limit) {
+    for (float& each : x.v) {
+#if __CUDA_ARCH__ >= 860
+      asm("min.xorsign.abs.f32 %0, %0, %1;" : "+f"(each) : "f"(limit));
+#else
+      each = copysignf(fminf(fabsf(each), limit), each);
+#endif
+    }
+    return x;
+  }
+#endif
+  LOWPREC_LANEWISE static pack sqrt(const pack& x) {
+#if defined(__CUDA_ARCH__)
+    pack roots = x;
+    device_arithmetic::take_roots(roots.v);
+    return roots;
+#else
+    return {lane::sqrt(x.v[I])...};
+#endif
+  }
   LOWPREC_LANEWISE static bits to_bits(const pack& x) { return {lane::to_bits(x.v[I])...}; }
   LOWPREC_LANEWISE static floats from_bits(const pack& x) { return {lane::from_bits(x.v[I])...}; }
   LOWPREC_LANEWISE static floats to_float(const pack& x) { return {lane::to_float(x.v[I])...}; }
@@ -18334,8 +19519,8 @@ struct moment_storage {
   }
 };
 
-// One thread holds whole blocks of 32, so finding their scales needs no barrier. The arrays end in
-// whole blocks too, so codes move as whole registers.
+// A core holds whole blocks of 32, and so do four neighbouring threads of a GPU, so finding their
+// scales needs no barrier. The arrays end in whole blocks too, so codes move as whole registers.
 template <>
 struct moment_storage<block8> {
   using stored_type = std::uint8_t;
@@ -18358,24 +19543,54 @@ struct moment_storage<block8> {
 
   template <class Block, class Lanes>
   LOWPREC_LANEWISE void load(int moment, const Block& part, Lanes* lanes) const {
-    each_register(moment, part, [&](int i, const auto& at, const auto& code) LOWPREC_INLINE {
+    const auto decode = [&](int i, const auto& at, const auto& code) LOWPREC_INLINE {
       lanes[i] = lane::from_bits(code.decode(at.load_words(values + moment * stride)));
-    });
+    };
+    if constexpr (is_share<Block>) {
+      lanes[0] = 0.0F;
+      if (part.size > 0) use_share(part, *headers_of(moment, part), decode);
+    } else {
+      each_register(moment, part, decode);
+    }
   }
 
   // `random` is the weights' noise.
   template <class Block, class Lanes, class Bits>
   LOWPREC_LANEWISE void store(int moment, const Block& part, Lanes* lanes,
                               const Bits* random) const {
-    write_headers(moment, part, lanes);
     const std::uint32_t odd = noise_multiplier(moment);
-    each_register(moment, part, [&](int i, const auto& at, const auto& code) LOWPREC_INLINE {
+    const auto encode = [&](int i, const auto& at, const auto& code) LOWPREC_INLINE {
       at.store_words(values + moment * stride,
                      code.encode(lane::to_bits(lanes[i]), random[i] * odd));
-    });
+    };
+    if constexpr (is_share<Block>) {
+      using isa = typename Block::isa;
+      lanes[0] = part.size > 0 ? only_first<isa>(part.size, lanes[0]) : Lanes(0.0F);
+      lanes[0] = clamp_result(lanes[0], block8_code<Bits>::highest_top);
+      const std::uint32_t own = fold_lanes<isa>(sign_last(lane::to_bits(lanes[0])), join_ranges{});
+      const auto header = static_cast<stored_type>(block8_code<std::uint32_t>::header_for(
+          isa::template join_neighbours<block / isa::width>(own, join_ranges{})));
+      const auto in_block = static_cast<int>(part.first & (block - 1));
+      if (part.size + in_block <= 0) return;  // the whole block is past the end
+      if (in_block == 0) *headers_of(moment, part) = header;
+      use_share(part, header, encode);
+    } else {
+      write_headers(moment, part, lanes);
+      each_register(moment, part, encode);
+    }
   }
 
  private:
+  // Whether a part is one GPU thread's share of a block.
+  template <class Block>
+  static constexpr bool is_share = Block::registers* Block::isa::width < block;
+
+  template <class Block, class F>
+  LOWPREC_LANEWISE static void use_share(const Block& part, stored_type header, const F& f) {
+    using isa = typename Block::isa;
+    f(0, part.at(0, isa::width), block8_code<typename isa::u32>(std::uint32_t{header}));
+  }
+
   template <class Block>
   LOWPREC_LANEWISE stored_type* headers_of(int moment, const Block& part) const {
     return headers + moment * stride + part.first / block;
@@ -19146,6 +20361,18 @@ class layer : public module<Derived> {
   // For the library's own layers.
   buffer<float, Exec>& scratch() { return state_.scratch; }
 
+  // These two come before the pass, which may move the memory that they compare with.
+  template <class X, std::size_t Rank>
+  auto check_second_input(std::string_view role, const array_view<X, Rank>& x) const {
+    detail::check_activations<activation>(name(), executor(), role, x);
+    detail::check_apart(name(), role, x, "the layer's own output", state_.output.own());
+  }
+  template <class Dy, std::size_t Rank>
+  auto check_second_gradient(std::string_view role, const array_view<Dy, Rank>& dy) const {
+    detail::check_activations<activation>(name(), executor(), role, dy);
+    detail::check_apart(name(), "dx", state_.input_gradient.own(), role, dy);
+  }
+
  private:
   // With `auto`, a wrong type meets its message before any other error.
   template <class Dy, std::size_t Rank>
@@ -19388,11 +20615,29 @@ class avg_pool2d : public layer<avg_pool2d<P, Exec>, P, Exec> {
 
 // What the norms share: a gain and a bias for each column.
 
-#include <cmath>
 #include <cstddef>
 #include <string>
 
-namespace lowprec::detail {
+// The kernels of layer normalisation, and of RMS normalisation, which is the same about a mean of
+// zero.
+
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+
+namespace lowprec {
+
+/// What a norm has found of a row, for its backward. The statistics are those of the row times
+/// `scale`, a power of two that is 1 unless the squares would leave float's range.
+struct row_statistics {
+  float scale;
+  float mean;
+  float correction;  ///< What rounding took from the mean.
+  float rstd;        ///< One over the standard deviation.
+  float unscaled_rstd;
+};
+
+namespace detail {
 
 // In double, which has the range for the variance of any floats.
 LOWPREC_HOST_DEVICE inline float inverse_deviation(double variance, double eps) {
@@ -19406,6 +20651,297 @@ LOWPREC_HOST_DEVICE inline float inverse_deviation(double variance, double eps) 
 LOWPREC_HOST_DEVICE inline bool squares_are_in_range(float squares, float eps) {
   return lane::is_finite(squares) && lane::max(squares, eps) >= 0x1p-70F;
 }
+
+template <bool IsCentred, class Lanes>
+LOWPREC_LANEWISE Lanes normalized(const Lanes& x, const row_statistics& own) {
+  if constexpr (IsCentred) {
+    return (lane::mul_add(x, own.scale, -own.mean) - own.correction) * own.rstd;
+  } else {
+    return x * own.scale * own.rstd;
+  }
+}
+
+// Sums that cross a team together, for the price of one reduction.
+template <class T, int Count>
+struct several_sums {
+  T of[Count];
+
+  LOWPREC_LANEWISE friend several_sums operator+(several_sums a, const several_sums& b) {
+    unroll<Count>([&](int i) LOWPREC_INLINE { a.of[i] += b.of[i]; });
+    return a;
+  }
+};
+
+template <class Team, int Count>
+LOWPREC_LANEWISE several_sums<float, Count> team_sums(const Team& team,
+                                                      const typename Team::lanes (&shares)[Count]) {
+  several_sums<float, Count> own;
+  unroll<Count>(
+      [&](int i) LOWPREC_INLINE { own.of[i] = fold_lanes<typename Team::isa>(shares[i], plus{}); });
+  return team.reduce(own, plus{});
+}
+
+// An item is a row. It is in cache after the first pass, so this is the corrected two-pass
+// variance. It normalises a residual sum as rounded, so fusing the two changes no bit.
+template <class T, bool IsCentred>
+struct row_norm_kernel {
+  const T* x;
+  const T* branch;  // or null
+  T* sum;
+  index_t columns;
+  const float* gain;
+  const float* bias;
+  float eps;
+  T* y;
+  row_statistics* statistics;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t row) const {
+    const index_t first = row * columns;
+    if (branch != nullptr) {
+      each(team, [&](const auto& at) LOWPREC_INLINE {
+        at.store(sum + first, at.load(x + first) + at.load(branch + first));
+      });
+    }
+    const T* const input = (branch != nullptr ? sum : x) + first;
+    const row_statistics own = measure(team, input);
+    if (team.leads()) statistics[row] = own;
+    each(team, [&](const auto& at) LOWPREC_INLINE {
+      const auto shift = IsCentred ? at.load(bias) : typename Team::lanes(0.0F);
+      at.store(y + first,
+               lane::mul_add(normalized<IsCentred>(at.load(input), own), at.load(gain), shift));
+    });
+  }
+
+ private:
+  template <class Team, class F>
+  LOWPREC_LANEWISE void each(const Team& team, const F& f) const {
+    each_in_row(team, columns, are_aligned(x, branch, sum, gain, bias, y), f);
+  }
+
+  template <class Team>
+  LOWPREC_LANEWISE row_statistics measure(const Team& team, const T* input) const {
+    using lanes = typename Team::lanes;
+    const auto count = static_cast<float>(columns);
+    for (float scale = 1;;) {
+      float mean = 0;
+      if constexpr (IsCentred) {
+        lanes total = 0.0F;
+        each(team, [&](const auto& at)
+                       LOWPREC_INLINE { total = lane::mul_add(at.load(input), scale, total); });
+        mean = team_sum(team, total) / count;
+      }
+      lanes shares[IsCentred ? 2 : 1] = {};
+      each(team, [&](const auto& at) LOWPREC_INLINE {
+        const lanes centred =
+            lane::select(at.active(), lane::mul_add(at.load(input), scale, -mean), 0.0F);
+        shares[0] = lane::mul_add(centred, centred, shares[0]);
+        if constexpr (IsCentred) shares[1] = shares[1] + centred;
+      });
+      const auto sums = team_sums(team, shares);
+      const float mean_square = sums.of[0] / count;
+      const float correction = IsCentred ? sums.of[IsCentred ? 1 : 0] / count : 0;
+      if (scale == 1) {
+        // Every thread of a GPU does this, and most GPUs are slow in double.
+        const float spread = lane::max(mean_square - correction * correction, 0.0F) + eps;
+        if (lane::is_finite(mean_square) && squares_are_in_range(spread, 0)) {
+          const float inverse = 1 / lane::sqrt(spread);
+          return {1, mean, correction, inverse, inverse};
+        }
+        scale = scale_for(team, input);
+        continue;
+      }
+      const double variance = double{mean_square} - double{correction} * double{correction};
+      const double squared_scale = double{scale} * double{scale};
+      return {scale, mean, correction, inverse_deviation(variance, double{eps} * squared_scale),
+              inverse_deviation(variance / squared_scale, eps)};
+    }
+  }
+
+  // Brings the largest magnitude near 1. The exponent is odd, so the scale is never 1, and
+  // `measure` tries again only once.
+  template <class Team>
+  LOWPREC_LANEWISE float scale_for(const Team& team, const T* input) const {
+    typename Team::bits largest = 0U;
+    team.each(0, columns, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      largest = lane::max(largest, lane::to_bits(lane::abs(at.load(input))));
+    });
+    const std::uint32_t exponent = lane::to_bits(largest_of(team, largest)) >> 23U;
+    return lane::from_bits((255U - lane::min(exponent | 1U, 253U)) << 23U);
+  }
+};
+
+// The gain's and the bias's gradients are sums down the columns. Floats sum each band of rows, and
+// doubles sum the bands. A band's sums lie side by side, each padded to whole registers of a GPU.
+struct norm_bands {
+  static constexpr index_t group = 4;  // rows that a team has in flight together
+
+  index_t rows_in_each;
+  index_t count;
+  index_t padded_columns;
+  index_t stride;
+  float* sums;  // null if neither gradient is wanted
+};
+
+// An item is a band. It finds the input's gradient and the band's sums from one reading of memory.
+template <class T, bool IsCentred>
+struct row_norm_backward_kernel {
+  const T* x;
+  row_shape shape;
+  const float* gain;
+  const row_statistics* statistics;
+  const T* dy;
+  const T* d_skip;  // or null; it may be `dx`
+  T* dx;            // or null
+  norm_bands bands;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t band) const {
+    const index_t begin = band * bands.rows_in_each;
+    const index_t end = smaller(begin + bands.rows_in_each, shape.rows);
+    float* const sums = bands.sums == nullptr ? nullptr : bands.sums + band * bands.stride;
+    // A core has the rest of a row in flight anyway, and too few registers for several.
+    constexpr int group = requires { Team::max_threads; }
+    ? int{norm_bands::group} : 1;
+    for (index_t row = begin; row < end; row += group)
+      take_rows<group>(team, row, static_cast<int>(smaller(end - row, group)), sums, row > begin);
+  }
+
+ private:
+  // Of each row, what its deviation takes from the gradient, and then what its mean takes.
+  template <int Group, class Team>
+  LOWPREC_LANEWISE several_sums<float, IsCentred ? 2 * Group : Group> find_means(
+      const Team& team, const index_t (&start)[Group], const row_statistics (&own)[Group],
+      bool is_aligned) const {
+    using lanes = typename Team::lanes;
+    lanes shares[IsCentred ? 2 * Group : Group] = {};
+    const index_t columns = dx != nullptr ? shape.columns : 0;
+    each_in_row(team, columns, is_aligned, [&](const auto& at) LOWPREC_INLINE {
+      const lanes gains = at.load(gain);
+      unroll<Group>([&](int i) LOWPREC_INLINE {
+        const lanes d_unit = at.load(dy + start[i]) * gains;
+        const lanes unit = normalized<IsCentred>(at.load(x + start[i]), own[i]);
+        shares[i] = lane::mul_add(d_unit, unit, shares[i]);
+        if constexpr (IsCentred) shares[Group + i] = shares[Group + i] + d_unit;
+      });
+    });
+    auto means = team_sums(team, shares);
+    for (float& each : means.of) each /= static_cast<float>(shape.columns);
+    return means;
+  }
+
+  // In place of the rows past `count` it reads the last again, so that no load needs a branch.
+  template <int Group, class Team>
+  LOWPREC_LANEWISE void take_rows(const Team& team, index_t first, int count, float* sums,
+                                  bool adds) const {
+    using lanes = typename Team::lanes;
+    const bool is_aligned = are_aligned(x, gain, dy, d_skip, dx, sums);
+    index_t start[Group];
+    row_statistics own[Group];
+    unroll<Group>([&](int i) LOWPREC_INLINE {
+      const index_t row = first + (i < count ? i : count - 1);
+      start[i] = row * shape.columns, own[i] = statistics[row];
+    });
+
+    const auto taken = find_means(team, start, own, is_aligned);
+
+    each_in_row(team, shape.columns, is_aligned, [&](const auto& at) LOWPREC_INLINE {
+      lanes results[Group] = {};
+      if (d_skip != nullptr)
+        unroll<Group>([&](int i) LOWPREC_INLINE { results[i] = at.load(d_skip + start[i]); });
+      const bool continues = adds && sums != nullptr;
+      lanes of_gain = continues ? at.load(sums) : lanes(0.0F);
+      lanes of_bias = continues && IsCentred ? at.load(sums + bands.padded_columns) : lanes(0.0F);
+      const lanes gains = at.load(gain);
+      unroll<Group>([&](int i) LOWPREC_INLINE {
+        const lanes gradient = at.load(dy + start[i]);
+        const lanes unit = normalized<IsCentred>(at.load(x + start[i]), own[i]);
+        lanes d_unit = gradient * gains;
+        if constexpr (IsCentred) d_unit = d_unit - taken.of[Group + i];
+        results[i] = lane::mul_add(lane::mul_add(unit, -taken.of[i], d_unit), own[i].unscaled_rstd,
+                                   results[i]);
+        if (i < count)
+          of_gain = lane::mul_add(gradient, unit, of_gain), of_bias = of_bias + gradient;
+      });
+      unroll<Group>([&](int i) LOWPREC_INLINE {
+        if (dx != nullptr && i < count) at.store(dx + start[i], results[i]);
+      });
+      if (sums == nullptr) return;
+      at.store(sums, of_gain);
+      if constexpr (IsCentred) at.store(sums + bands.padded_columns, of_bias);
+    });
+  }
+};
+
+// Where a column's total goes.
+struct column_target {
+  float* data;  // or null
+  bool adds;
+};
+
+// An item is a few neighbouring columns of the bands' sums.
+struct norm_totals_kernel {
+  static constexpr int width = 4;
+
+  norm_bands bands;
+  index_t columns;
+  column_target of_gain;
+  column_target of_bias;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t item) const {
+    const bool is_bias = item * width >= bands.padded_columns;
+    const column_target target = is_bias ? of_bias : of_gain;
+    if (target.data == nullptr) return;
+    several_sums<double, width> share{};
+    team.each_index(bands.count, [&](index_t band) LOWPREC_INLINE {
+      // So that a GPU loads them all at once.
+      const auto* const sums = static_cast<const float*>(__builtin_assume_aligned(
+          bands.sums + band * bands.stride + item * width, width * sizeof(float)));
+      unroll<width>([&](int i) LOWPREC_INLINE { share.of[i] += double{sums[i]}; });
+    });
+    const auto total = team.reduce(share, plus{});
+    if (!team.leads()) return;
+    const index_t first = item * width - (is_bias ? bands.padded_columns : 0);
+    unroll<width>([&](int i) LOWPREC_INLINE {
+      if (first + i >= columns) return;
+      float& place = target.data[first + i];
+      place = static_cast<float>(total.of[i]) + (target.adds ? place : 0);
+    });
+  }
+};
+
+// Unchecked. It fills in the kernel's `bands`, which follow from the shape alone.
+template <class Exec, class T, bool IsCentred>
+void find_norm_gradients(const Exec& exec, row_norm_backward_kernel<T, IsCentred> kernel,
+                         column_target of_gain, column_target of_bias,
+                         buffer<std::byte, Exec>& workspace) {
+  const bool has_sums = of_gain.data != nullptr || of_bias.data != nullptr;
+  if (!has_sums && kernel.dx == nullptr) return;
+  const auto [rows, columns] = kernel.shape;
+  // Enough bands to keep the machine busy, and short enough for floats to sum.
+  constexpr bool is_cpu = backend<Exec>::is_host_memory;
+  const index_t wanted = ceil_div(rows, is_cpu ? 64 : 512);
+  norm_bands& bands = kernel.bands;
+  bands.rows_in_each = smaller(round_up(larger(wanted, 1), norm_bands::group), 64);
+  bands.count = ceil_div(rows, bands.rows_in_each);
+  bands.padded_columns = round_up(columns, 8);
+  bands.stride = (IsCentred ? 2 : 1) * bands.padded_columns;
+  if (has_sums) {
+    void* const memory =
+        workspace.shaped({bands.count, bands.stride, index_t{sizeof(float)}}).data();
+    bands.sums = static_cast<float*>(memory);
+  }
+  launch(exec, bands.count, is_cpu ? bands.rows_in_each * columns : columns, kernel);
+  if (!has_sums) return;
+  launch(exec, bands.stride / norm_totals_kernel::width, bands.count * norm_totals_kernel::width,
+         norm_totals_kernel{bands, columns, of_gain, of_bias});
+}
+
+}  // namespace detail
+}  // namespace lowprec
+
+namespace lowprec::detail {
 
 // The gain and the bias are floats under every policy: they are few, and a gain near 1 would lose
 // small steps.
@@ -19581,6 +21117,13 @@ struct gradient_source : gradient_slot {
     return at.load(static_cast<const Gradient*>(values));
   }
 
+  // f(the values, by their type)
+  template <class F>
+  LOWPREC_LANEWISE void visit(const F& f) const {
+    if (std::same_as<Gradient, float> || is_sum) return f(static_cast<const float*>(values));
+    f(static_cast<const Gradient*>(values));
+  }
+
   template <class Cursor>
   LOWPREC_LANEWISE void prefetch(const Cursor& at, index_t ahead = prefetched_elements) const {
     if (is_sum) return at.prefetch(static_cast<const float*>(values), ahead);
@@ -19624,6 +21167,9 @@ struct gradient_summary {
 
 template <class Gradient>
 struct norm_kernel {
+  // On a GPU, many blocks must wait for memory while one joins its sums.
+  static constexpr int resident_teams = 4;
+
   gradient_table gradients;
   const work_item* chunks;
   gradient_summary* summaries;
@@ -19652,15 +21198,25 @@ struct norm_kernel {
     typename Team::lanes squares = 0.0F;
     typename Team::lanes others = 0.0F;
     typename Team::bits largest = 0U;
-    team.each(chunk.begin(), chunk.end(source.size),
-              [&](const typename Team::cursor& at) LOWPREC_INLINE {
-                source.prefetch(at, 4 * prefetched_elements);
-                const auto g = source.load(at);
-                largest = lane::max(largest, lane::to_bits(g) & 0x7fffffffU);
-                const auto sum = lane::mul_add(g * factor, g * factor, others);
-                others = squares;
-                squares = sum;
-              });
+    const auto add = [&](const typename Team::lanes& g) LOWPREC_INLINE {
+      largest = lane::max(largest, lane::to_bits(g) & 0x7fffffffU);
+      const auto sum = lane::mul_add(g * factor, g * factor, others);
+      others = squares;
+      squares = sum;
+    };
+    const index_t begin = chunk.begin();
+    index_t end = chunk.end(source.size);
+    if constexpr (has_whole_form<Team>) {
+      if (suits_whole_form<Team>(end - begin, static_cast<const float*>(source.values))) {
+        source.visit(
+            [&](const auto* values) { typename Team::whole{}.read_each(values, begin, end, add); });
+        end = begin;
+      }
+    }
+    team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      source.prefetch(at, 4 * prefetched_elements);
+      add(source.load(at));
+    });
     const double sum = fold_lanes<isa>(squares + others, plus{});
     return team.reduce(gradient_summary{sum / (double{factor} * double{factor}),
                                         fold_lanes<isa>(largest, maximum{})},
@@ -19955,7 +21511,17 @@ struct step_inputs {
   template <class Team>
   LOWPREC_LANEWISE gradient_summary total(const Team& team) const {
     gradient_summary share;
-    team.each_index(count, [&](index_t i) LOWPREC_INLINE { share = share + summaries[i]; });
+    // Several at a time and with no branch, so that a GPU's thread waits for them together.
+    constexpr int at_once = has_whole_form<Team> ? 8 : 1;
+    const index_t turns = ceil_div(count, at_once);
+    team.each_index(turns, [&](index_t turn) LOWPREC_INLINE {
+      unroll<at_once>([&](int i) LOWPREC_INLINE {
+        const index_t own = turn + i * turns;
+        const gradient_summary next = summaries[smaller(own, count - 1)];
+        share =
+            share + gradient_summary{own < count ? next.squares : 0, next.amax_bits, next.culprit};
+      });
+    });
     return team.reduce(share, plus{});
   }
 
@@ -20553,7 +22119,7 @@ namespace lowprec::detail {
 template <class Team, class T>
 LOWPREC_LANEWISE float largest_in(const Team& team, const T* x, index_t size) {
   typename Team::lanes largest = -FLT_MAX;
-  team.each(0, size, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+  each_in_row(team, size, are_aligned(x), [&](const auto& at) LOWPREC_INLINE {
     largest = lane::select(at.active(), lane::max(at.load(x), largest), largest);
   });
   return team_max(team, largest);
@@ -20564,7 +22130,7 @@ template <class Team, class T>
 LOWPREC_LANEWISE float sum_of_exponentials(const Team& team, const T* x, index_t size,
                                            float largest) {
   typename Team::lanes sums = 0.0F;
-  team.each(0, size, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+  each_in_row(team, size, are_aligned(x), [&](const auto& at) LOWPREC_INLINE {
     sums = sums + lane::select(at.active(), exp_of_nonpositive(at.load(x) - largest), 0.0F);
   });
   return team_sum(team, sums);
@@ -20593,7 +22159,7 @@ struct softmax_row {
   float largest = -FLT_MAX;
   float sum = 0;                   // of e^(logit - largest)
   float target = 0;                // the label's logit
-  float before_target = -FLT_MAX;  // the largest to its left
+  float before_target = -FLT_MAX;  // the largest to its left, if the label can be correct
   double total = 0;                // of the logits, under label smoothing
 };
 
@@ -20638,11 +22204,15 @@ struct softmax_rows_kernel {
     const index_t columns = logits.columns;
     const T* const x = logits.values + number * columns;
     const index_t place = row.label - logits.first;
-    const index_t left = smaller(larger(place, 0), columns);
-    if (left == place && place < columns) row.target = float{x[place]};
-    row.before_target = lane::max(largest_in(team, x, left), row.before_target);
-    const float largest = lane::max(
-        lane::max(largest_in(team, x + left, columns - left), row.before_target), row.largest);
+    const float largest = lane::max(largest_in(team, x, columns), row.largest);
+    if (place >= columns) {
+      row.before_target = largest;
+    } else if (place >= 0) {
+      row.target = float{x[place]};
+      // Only a label that has the largest logit can tie with another.
+      if (row.target >= largest)
+        row.before_target = lane::max(largest_in(team, x, place), row.before_target);
+    }
     row.sum = row.sum * exp_of_nonpositive(row.largest - largest) +
               sum_of_exponentials(team, x, columns, largest);
     row.largest = largest;
@@ -20719,10 +22289,12 @@ struct softmax_gradient_kernel {
     const index_t offset = number * logits.columns;
     const float share = factor / static_cast<float>(larger(summary->counted, 1));
     const float weight = scale == nullptr ? share : share * *scale;
-    team.each(0, logits.columns, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+    const float inverse = 1 / row.sum;
+    const bool is_aligned = are_aligned(logits.values, gradient);
+    each_in_row(team, logits.columns, is_aligned, [&](const auto& at) LOWPREC_INLINE {
       if (row.label == softmax_row::ignored) return at.store(gradient + offset, 0.0F, exact{});
       const auto p =
-          exp_of_nonpositive(at.load(logits.values + offset) - row.largest) / row.sum - on_each;
+          exp_of_nonpositive(at.load(logits.values + offset) - row.largest) * inverse - on_each;
       at.store(gradient + offset,
                lane::select(at.is(row.label - logits.first), p - on_label, p) * weight);
     });
@@ -20750,6 +22322,9 @@ class softmax_loss {
     check_range(name, "label_smoothing", smoothing, smoothing >= 0 && smoothing <= 1,
                 "from 0 to 1");
   }
+
+  index_t ignore_index() const { return settings_.ignore_index; }
+  void reserve_rows(index_t count) { rows_.shaped({count}); }
 
   template <class Label>
   void check_labels(std::string_view name, const array_view<Label, 1>& labels, index_t rows,
@@ -21012,33 +22587,6 @@ class noise : public module<noise<Exec>> {
 
 }  // namespace nn
 }  // namespace lowprec
-// Dropout's mask, as a function of counters.
-
-#include <cstdint>
-
-namespace lowprec::detail {
-
-class dropout_mask {
- public:
-  LOWPREC_HOST_DEVICE dropout_mask(float rate, const stochastic& counters)
-      : numbers_(rate > 0 ? noise(counters) : noise({})),  // hashing would slow short rows
-        threshold_(static_cast<std::uint32_t>(rate * 0x1p24F)),
-        gain_(rate < 1 ? 1 / (1 - rate) : 0) {}
-
-  // To multiply by, as in PyTorch, so that a dropped infinity is still seen, as NaN.
-  template <class Cursor>
-  LOWPREC_LANEWISE typename Cursor::lanes factors(const Cursor& at, index_t offset = 0) const {
-    const auto drops = (numbers_.at<typename Cursor::bits>(offset + at.index) >> 8) < threshold_;
-    return lane::select(drops, typename Cursor::lanes(0.0F), gain_);
-  }
-
- private:
-  noise numbers_;
-  std::uint32_t threshold_;
-  float gain_;
-};
-
-}  // namespace lowprec::detail
 
 namespace lowprec {
 namespace detail {
@@ -21584,6 +23132,51 @@ class relu : public layer<relu<P, Exec>, P, Exec> {
 #include <string>
 #include <utility>
 
+// The residual stream of a transformer, whose sums the norms compute.
+
+#include <cstddef>
+
+namespace lowprec::nn {
+
+/// An array of activations to which a branch may still have to be added. Adding one computes
+/// nothing: the norm that next reads the stream adds it in its own pass over memory. The stream
+/// holds views, so both arrays must stay as they are until then.
+template <class P, std::size_t Rank = 2>
+class residual_stream {
+ public:
+  using array = array_view<const typename P::activation, Rank>;
+
+  template <class X>
+  residual_stream(const array_view<X, Rank>& x) : skip_(x) {}
+
+  residual_stream& operator+=(const array& branch) {
+    constexpr const char* name = "residual_stream";
+    if (has_branch_)
+      detail::fail(name, "it already has a branch to add; give it to a norm or a residual first");
+    detail::check_shape(name, "the branch", branch, skip_.shape());
+    branch_ = branch, has_branch_ = true;
+    return *this;
+  }
+
+  // By reference, because computing the branch may give this very stream to a norm.
+  friend residual_stream operator+(const residual_stream& x, const array& branch) {
+    residual_stream sum = x;
+    return sum += branch;
+  }
+
+  /// Its value is `skip()`, plus `branch()` if it has one.
+  const array& skip() const { return skip_; }
+  const array& branch() const { return branch_; }
+  bool has_branch() const { return has_branch_; }
+
+ private:
+  array skip_;
+  array branch_;
+  bool has_branch_ = false;
+};
+
+}  // namespace lowprec::nn
+
 namespace lowprec {
 namespace detail {
 
@@ -21624,6 +23217,12 @@ class residual : public module<residual<P, Exec>> {
   array_view<const activation, Rank> forward(const array_view<A, Rank>& skip,
                                              const array_view<B, Rank>& branch) {
     return sum(skip, branch, [&] { return output_.shaped(skip.shape()); });
+  }
+
+  /// The value of a stream, for a layer other than a norm.
+  template <std::size_t Rank>
+  array_view<const activation, Rank> forward(const residual_stream<P, Rank>& x) {
+    return x.has_branch() ? forward(x.skip(), x.branch()) : x.skip();
   }
 
   /// The result is valid until the next backward.
@@ -22003,6 +23602,8 @@ struct updated_tensor {
 // The arguments of one launch, which covers tensors of one type and one group.
 template <class Storage, class Gradient, class Rule>
 struct update_job {
+  static constexpr bool keeps_extra = Storage::keeps_extra;
+
   const weight_slot* weights;
   gradient_table gradients;
   group_rule<Rule> settings;
@@ -22034,6 +23635,7 @@ template <class Pass>
 struct update_kernel {
   // The moments of a weight without gradients decay into subnormals, which are slow.
   static constexpr bool may_flush_subnormals = true;
+  static constexpr int resident_teams = resident_teams_of<Pass>;
   Pass pass;
 
   template <class Team>
@@ -22042,10 +23644,10 @@ struct update_kernel {
     if (pass.job.is_skipped()) return;
     pass.template for_each_change<true>(
         team, item,
-        [](const auto& tensor, const typename Team::cursor& at, const lanes& weight,
-           const lanes& change) LOWPREC_INLINE {
-          tensor.storage.apply_change(at, weight, change, tensor.weight_noise);
-        });
+        [](const auto& tensor, const auto& at, const lanes& weight, const lanes& change)
+            LOWPREC_INLINE {
+              tensor.storage.apply_change(at, weight, change, tensor.weight_noise);
+            });
   }
 };
 
@@ -22240,6 +23842,10 @@ namespace lowprec::detail {
 // Unscales, clips and applies the rule.
 template <class Job, class State, class Rule>
 struct elementwise_pass {
+  // With narrow moments and no master, a GPU is short of arithmetic and not of memory, so more
+  // threads help.
+  static constexpr int resident_teams = std::same_as<State, float> || Job::keeps_extra ? 2 : 3;
+
   Job job;
   const moment_storage<State>* moments;
   work_span work;
@@ -22261,12 +23867,38 @@ struct elementwise_pass {
                             std::integer_sequence<int, M...> /*moments*/) const {
     const auto tensor = job[chunk.tensor];
     const moment_storage<State> stored = moments[chunk.tensor];
-    each_register_block<moment_storage<State>::unit>(
-        team, chunk.begin(), chunk.end(tensor.source.size), [&](const auto& part) LOWPREC_INLINE {
-          with_synced_weights(tensor.storage, part, [&]() LOWPREC_INLINE {
-            step<WritesMoments, typename Team::cursor, M...>(part, tensor, stored, on_change);
-          });
+    constexpr int unit = moment_storage<State>::unit;
+    const index_t begin = chunk.begin();
+    const index_t end = chunk.end(tensor.source.size);
+    const auto run_on = [&]<class Form>(const Form& form) LOWPREC_INLINE {
+      each_register_block<unit>(form, begin, end, [&](const auto& part) LOWPREC_INLINE {
+        if constexpr (has_whole_form<Form>) request<Form, M...>(part, tensor, stored);
+        with_synced_weights(tensor.storage, part, [&]() LOWPREC_INLINE {
+          step<WritesMoments, typename Form::cursor, M...>(part, tensor, stored, on_change);
         });
+      });
+    };
+    if constexpr (has_whole_form<Team> && WritesMoments) {
+      const auto& [weights, extra] = tensor.storage;
+      if (suits_whole_form<Team, unit>(end - begin, weights, extra, stored.values,
+                                       static_cast<const float*>(tensor.source.values)))
+        return run_on(typename Team::whole{});
+    }
+    run_on(team);
+  }
+
+  // A GPU's thread waits for its loads in turn, so it first asks for all of them. Asking further
+  // ahead is slower with float moments, which then leave the L2 cache before their turn.
+  template <class Team, int... M, class Block, class Tensor>
+  LOWPREC_LANEWISE static void request(const Block& part, const Tensor& tensor,
+                                       const moment_storage<State>& stored) {
+    if (part.size <= 0) return;
+    Team::request(tensor.storage.weights + part.first);
+    if constexpr (decltype(Tensor::storage)::keeps_extra)
+      Team::request(tensor.storage.extra + part.first);
+    tensor.source.visit([&](const auto* values) { Team::request(values + part.first); });
+    if (stored.values != nullptr)
+      (Team::request(stored.values + M * stored.stride + part.first), ...);
   }
 
   // Two short loops, the rule and then the roundings, pipeline better than one long one.
@@ -22280,8 +23912,10 @@ struct elementwise_pass {
     lanes changes[Block::registers];
     [[maybe_unused]] lanes updated[slots][Block::registers];
     [[maybe_unused]] typename Cursor::bits random[Block::registers];
+    if constexpr (Block::registers == 1) random[0] = 0U;  // for a thread past the end
     if constexpr (has_blocks) {
-      each_moment(has_moments, [&](int m) LOWPREC_INLINE { stored.load(m, part, updated[m]); });
+      each_moment<Block>(has_moments,
+                         [&](int m) LOWPREC_INLINE { stored.load(m, part, updated[m]); });
     }
     part.each([&](int i, const Cursor& at) LOWPREC_INLINE {
       // Each loop prefetches a share of the next block, so that memory is never idle.
@@ -22307,7 +23941,8 @@ struct elementwise_pass {
       }
     });
     if constexpr (has_blocks) {
-      each_moment(stores, [&](int m) LOWPREC_INLINE { stored.store(m, part, updated[m], random); });
+      each_moment<Block>(stores,
+                         [&](int m) LOWPREC_INLINE { stored.store(m, part, updated[m], random); });
     }
   }
 
@@ -22324,9 +23959,13 @@ struct elementwise_pass {
     }
   }
 
-  template <class F>
+  template <class Block, class F>
   LOWPREC_LANEWISE static void each_moment(bool is_wanted, const F& f) {
-    for (int m = 0; is_wanted && m < Rule::moments; ++m) f(m);
+    if constexpr (Block::registers == 1) {  // a GPU keeps arrays in registers only if it unrolls
+      if (is_wanted) unroll<Rule::moments>(f);
+    } else {
+      for (int m = 0; is_wanted && m < Rule::moments; ++m) f(m);
+    }
   }
 };
 
@@ -22567,7 +24206,9 @@ class optimizer_core {
   virtual index_t rule_state_bytes(const tensor_record& tensor) const = 0;
   virtual void build_rule_tables() = 0;
   virtual std::size_t rule_table_bytes() const = 0;
-  virtual void decide(float clip_norm, const joint_summary* joint_total) = 0;
+  // It launches a kernel, so it is not virtual. In a file that only steps an optimizer, GCC would
+  // instantiate it where nvcc does not, and the linker could choose that copy, which has no kernel.
+  std::function<void(float clip_norm, const joint_summary* joint_total)> decide;
 
  private:
   void allocate(buffer<std::byte, Exec>& memory, index_t bytes);
@@ -23302,7 +24943,11 @@ class typed_core final
  public:
   LOWPREC_DETAIL_SETUP typed_core(const Exec& executor, const Rule& settings,
                                   std::shared_ptr<scaler_core<scaler_policy, Exec>> shared)
-      : base(executor, settings), scaler(std::move(shared)) {}
+      : base(executor, settings), scaler(std::move(shared)) {
+    this->decide = [this](float clip_norm, const joint_summary* joint_total) {
+      launch_decision(clip_norm, joint_total);
+    };
+  }
 
   // f(tensor_types)
   template <class F>
@@ -23370,7 +25015,7 @@ class typed_core final
             .scaler = scaler->cell()};
   }
 
-  void decide(float clip_norm, const joint_summary* joint_total) override {
+  void launch_decision(float clip_norm, const joint_summary* joint_total) {
     launch(
         this->exec, 1, this->summary_count,
         decision_kernel<Rule, scaler_policy>{inputs(), joint_total, clip_norm, this->rule,
@@ -25697,8 +27342,9 @@ struct swiglu_kernel {
   template <class Team>
   LOWPREC_LANEWISE void operator()(const Team& team, index_t row) const {
     const T* const gate = x + 2 * row * width;
-    team.each(0, width, [&](const typename Team::cursor& at) LOWPREC_INLINE {
-      at.store(y + row * width, silu_function::at(at.load(gate)).value * at.load(gate + width));
+    each_in_row(team, width, are_aligned(x, y), [&](const auto& at) LOWPREC_INLINE {
+      const auto up = at.load(gate + width);
+      at.store(y + row * width, silu_function::at(at.load(gate)).value * up);
     });
   }
 };
@@ -25714,10 +27360,11 @@ struct swiglu_backward_kernel {
   LOWPREC_LANEWISE void operator()(const Team& team, index_t row) const {
     const index_t gate = 2 * row * width;
     const index_t up = gate + width;
-    team.each(0, width, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+    each_in_row(team, width, are_aligned(x, dy, dx.data), [&](const auto& at) LOWPREC_INLINE {
       const auto gradient = at.load(dy + row * width);
+      const auto through_up = gradient * at.load(x + up);
       const auto silu = silu_function::at(at.load(x + gate));
-      dx.from(gate).put(at, gradient * at.load(x + up) * silu.slope);
+      dx.from(gate).put(at, through_up * silu.slope);
       dx.from(up).put(at, gradient * silu.value);
     });
   }
@@ -25794,156 +27441,13 @@ class swiglu : public layer<swiglu<P, Exec>, P, Exec> {
 
 #include <cfloat>
 #include <cstddef>
-#include <cstdint>
 #include <string>
 
 namespace lowprec {
 namespace detail {
 
-// Of a row times `scale`, a power of two that is 1 unless the squares would leave float's range.
-struct row_statistics {
-  float scale;
-  float mean;
-  float correction;  // what rounding took from the mean
-  float rstd;        // one over the standard deviation
-  float unscaled_rstd;
-};
-
-// The input, and what the forward pass found of its rows.
-template <class T>
-struct normalized_rows {
-  const T* x;
-  row_statistics* statistics;
-  index_t columns;
-  bool is_centred;
-
-  template <class Cursor>
-  LOWPREC_LANEWISE auto load(const Cursor& at, index_t row, row_statistics own) const {
-    const auto centred = lane::mul_add(at.load(x + row * columns), own.scale, -own.mean);
-    return (centred - own.correction) * own.rstd;
-  }
-};
-
-// An item is a row. It is in cache after the first pass, so this is the corrected two-pass
-// variance.
-template <class T>
-struct layer_norm_kernel {
-  normalized_rows<T> rows;
-  const float* gain;
-  const float* bias;
-  float eps;
-  T* y;
-
-  template <class Team>
-  LOWPREC_LANEWISE row_statistics measure(const Team& team, const T* x) const {
-    using cursor = typename Team::cursor;
-    const auto count = static_cast<float>(rows.columns);
-    for (float scale = 1;;) {
-      typename Team::lanes sums = 0.0F;
-      team.each(0, rows.is_centred ? rows.columns : 0, [&](const cursor& at) LOWPREC_INLINE {
-        sums = lane::mul_add(at.load(x), scale, sums);
-      });
-      const float mean = team_sum(team, sums) / count;
-      typename Team::lanes squares = sums = 0.0F;
-      team.each(0, rows.columns, [&](const cursor& at) LOWPREC_INLINE {
-        const auto centred =
-            lane::select(at.active(), lane::mul_add(at.load(x), scale, -mean), 0.0F);
-        sums = sums + centred;
-        squares = lane::mul_add(centred, centred, squares);
-      });
-      const float correction = rows.is_centred ? team_sum(team, sums) / count : 0;
-      const float mean_square = team_sum(team, squares) / count;
-      if (scale == 1 && !squares_are_in_range(mean_square, eps)) {
-        scale = scale_for(team, x);
-        continue;
-      }
-      const double variance = double{mean_square} - double{correction} * double{correction};
-      const double squared_scale = double{scale} * double{scale};
-      const float inverse = inverse_deviation(variance, double{eps} * squared_scale);
-      return {scale, mean, correction, inverse,
-              scale == 1 ? inverse : inverse_deviation(variance / squared_scale, eps)};
-    }
-  }
-
-  // Brings the largest magnitude near 1. The exponent is odd, so the scale is never 1, and
-  // `measure` tries again only once.
-  template <class Team>
-  LOWPREC_LANEWISE float scale_for(const Team& team, const T* x) const {
-    typename Team::bits largest = 0U;
-    team.each(0, rows.columns, [&](const typename Team::cursor& at) LOWPREC_INLINE {
-      largest = lane::max(largest, lane::to_bits(lane::abs(at.load(x))));
-    });
-    const std::uint32_t exponent = lane::to_bits(largest_of(team, largest)) >> 23U;
-    return lane::from_bits((255U - lane::min(exponent | 1U, 253U)) << 23U);
-  }
-
-  template <class Team>
-  LOWPREC_LANEWISE void operator()(const Team& team, index_t row) const {
-    using cursor = typename Team::cursor;
-    const index_t columns = rows.columns;
-    const row_statistics own = measure(team, rows.x + row * columns);
-    if (team.leads()) rows.statistics[row] = own;
-    team.each(0, columns, [&](const cursor& at) LOWPREC_INLINE {
-      const auto shift = rows.is_centred ? at.load(bias) : typename Team::lanes(0.0F);
-      at.store(y + row * columns, lane::mul_add(rows.load(at, row, own), at.load(gain), shift));
-    });
-  }
-};
-
-template <class T>
-struct layer_norm_backward_kernel {
-  normalized_rows<T> rows;
-  const float* gain;
-  const T* dy;
-  nn::gradient_target<T> dx;
-
-  template <class Team>
-  LOWPREC_LANEWISE void operator()(const Team& team, index_t row) const {
-    using cursor = typename Team::cursor;
-    const index_t columns = rows.columns;
-    const row_statistics own = rows.statistics[row];
-    const auto d_normalized = [&](const cursor& at) LOWPREC_INLINE {
-      return at.load(dy + row * columns) * at.load(gain);
-    };
-    typename Team::lanes sums[] = {0.0F, 0.0F};
-    team.each(0, columns, [&](const cursor& at) LOWPREC_INLINE {
-      sums[0] = sums[0] + d_normalized(at);
-      sums[1] = lane::mul_add(d_normalized(at), rows.load(at, row, own), sums[1]);
-    });
-    const float on_mean =
-        rows.is_centred ? team_sum(team, sums[0]) / static_cast<float>(columns) : 0;
-    const float on_deviation = team_sum(team, sums[1]) / static_cast<float>(columns);
-    team.each(0, columns, [&](const cursor& at) LOWPREC_INLINE {
-      dx.from(row * columns)
-          .put(at,
-               lane::mul_add(rows.load(at, row, own), -on_deviation, d_normalized(at) - on_mean) *
-                   own.unscaled_rstd);
-    });
-  }
-};
-
-template <class T>
-struct layer_norm_parameter_sums {
-  normalized_rows<T> rows;
-  const T* dy;
-  nn::gradient_target<float> gain;
-  nn::gradient_target<float> bias;
-
-  template <class Cursor, class Lane>
-  LOWPREC_LANEWISE void add(const Cursor& at, index_t row, Lane& of_gain, Lane& of_bias) const {
-    const Lane gradient = at.load(dy + row * rows.columns);
-    of_gain = lane::mul_add(gradient, rows.load(at, row, rows.statistics[row]), of_gain);
-    of_bias = of_bias + gradient;
-  }
-
-  LOWPREC_HOST_DEVICE void finish(index_t column, double of_gain, double of_bias) const {
-    gain.put_one(column, static_cast<float>(of_gain));
-    bias.put_one(column, static_cast<float>(of_bias));
-  }
-};
-
-template <class P, class Exec>
-class row_norm : public norm_layer<row_norm<P, Exec>, P, Exec> {
+template <class P, bool IsCentred, class Exec>
+class row_norm : public norm_layer<row_norm<P, IsCentred, Exec>, P, Exec> {
   using base = norm_layer<row_norm, P, Exec>;
   friend nn::layer<row_norm, P, Exec>;
 
@@ -25953,36 +27457,91 @@ class row_norm : public norm_layer<row_norm<P, Exec>, P, Exec> {
   /// The result is valid until the next forward.
   template <class X, std::size_t Rank>
   array_view<const activation, Rank> forward(const array_view<X, Rank>& x) {
-    const auto [rows, columns] = this->checked_rows(x);
+    const row_shape shape = this->checked_rows(x);
     const auto y = this->begin_forward(x, x.shape());
-    rows_ = {this->save_input(x).data(), statistics_.shaped({rows}).data(), columns,
-             this->bias().size() > 0};
-    launch(this->executor(), rows, columns,
-           layer_norm_kernel<activation>{rows_, this->save_weights(this->weight()).data(),
-                                         this->bias().values().data(), this->eps(), y.data()});
+    x_ = this->save_input(x).data();
+    normalize(shape, x_, nullptr, nullptr, y.data());
     return this->end_forward(y);
   }
 
- protected:
-  row_norm(const std::string& name, index_t width, float eps, bool is_centred, const Exec& exec)
-      : base(name, width, eps, is_centred, exec), statistics_(exec) {}
-
- private:
-  void propagate(const auto& dy, const auto& dx, const nn::backward_options& options) {
-    const auto [rows, columns] = row_shape::of(dy);
-    const layer_norm_parameter_sums<activation> sums{
-        rows_, dy.data(), this->weight().target(options.weight), this->bias().target(options.bias)};
-    if (!sums.gain.is_skipped() || !sums.bias.is_skipped()) this->sum_columns(rows, columns, sums);
-    if (options.input == nn::write::skip) return;
-    launch(this->executor(), rows, columns,
-           layer_norm_backward_kernel<activation>{rows_,
-                                                  this->weight().values().data(),
-                                                  dy.data(),
-                                                  {dx.data(), options.input == nn::write::add}});
+  /// The same for a stream. It adds the stream's branch in the same pass, and leaves `x` as the
+  /// sum, which is valid until the next forward too.
+  template <std::size_t Rank>
+  array_view<const activation, Rank> forward(nn::residual_stream<P, Rank>& x) {
+    if (!x.has_branch()) return forward(x.skip());
+    const auto skip = x.skip();
+    const auto branch = x.branch();
+    const row_shape shape = this->checked_rows(skip);
+    this->check_second_input("the branch", branch);
+    for (const auto& each : {skip, branch})
+      detail::check_apart(this->name(), "x", each, "the layer's own sum", sum_.own());
+    const auto y = this->begin_forward(skip, skip.shape());
+    const auto sum = sum_.shaped(skip.shape());
+    normalize(shape, skip.data(), branch.data(), sum.data(), y.data());
+    x_ = this->save_input(sum).data();
+    x = sum;
+    return this->end_forward(y);
   }
 
-  pass_buffer<row_statistics, Exec> statistics_;
-  normalized_rows<activation> rows_{};
+  template <std::size_t Rank>
+  array_view<const activation, Rank> forward(nn::residual_stream<P, Rank>&& x) {
+    return forward(x);
+  }
+
+  /// `backward(dy) + d_skip` in one pass, where `d_skip` is the gradient that passes the norm on
+  /// the skip path. The result is valid until the next backward.
+  template <class Dy, class Skip, std::size_t Rank>
+  array_view<const activation, Rank> backward_and_add(const array_view<Dy, Rank>& dy,
+                                                      const array_view<Skip, Rank>& d_skip,
+                                                      const nn::backward_options& options = {}) {
+    if (options.input == nn::write::add)
+      fail(this->name(), "backward_and_add adds d_skip, and cannot add to dx as well");
+    this->check_second_gradient("d_skip", d_skip);
+    check_shape(this->name(), "d_skip", d_skip, dy.shape());
+    const scoped_value<const activation*> given(d_skip_, d_skip.data());
+    return this->backward(dy, options);
+  }
+
+ protected:
+  row_norm(const std::string& name, index_t width, float eps, const Exec& exec)
+      : base(name, width, eps, IsCentred, exec),
+        sum_(exec),
+        statistics_memory_(exec),
+        workspace_(0, exec) {}
+
+ private:
+  void normalize(row_shape shape, const activation* x, const activation* branch, activation* sum,
+                 activation* y) {
+    statistics_ = statistics_memory_.shaped({shape.rows}).data();
+    launch(this->executor(), shape.rows, shape.columns,
+           row_norm_kernel<activation, IsCentred>{
+               x, branch, sum, shape.columns, this->save_weights(this->weight()).data(),
+               this->bias().values().data(), this->eps(), y, statistics_});
+  }
+
+  void propagate(const auto& dy, const auto& dx, const nn::backward_options& options) {
+    const auto of_gain = this->weight().target(options.weight);
+    const auto of_bias = this->bias().target(options.bias);
+    find_norm_gradients(this->executor(),
+                        row_norm_backward_kernel<activation, IsCentred>{
+                            x_,
+                            row_shape::of(dy),
+                            this->weight().values().data(),
+                            statistics_,
+                            dy.data(),
+                            options.input == nn::write::add ? dx.data() : d_skip_,
+                            options.input == nn::write::skip ? nullptr : dx.data(),
+                            {}},
+                        {of_gain.data, of_gain.adds}, {of_bias.data, of_bias.adds},
+                        workspace_or(workspace_));
+  }
+
+  pass_buffer<activation, Exec> sum_;
+  pass_buffer<row_statistics, Exec> statistics_memory_;
+  buffer<std::byte, Exec> workspace_;
+  const activation* x_ = nullptr;
+  row_statistics* statistics_ = nullptr;
+  const activation* d_skip_ = nullptr;  // during `backward_and_add`
 };
 
 }  // namespace detail
@@ -25995,11 +27554,11 @@ struct layer_norm_settings {
 
 /// Gives each row along the last axis a mean of 0 and a variance of 1, and then a gain and a bias.
 template <class P, class Exec = parallel>
-class layer_norm : public detail::row_norm<P, Exec> {
+class layer_norm : public detail::row_norm<P, true, Exec> {
  public:
   layer_norm(const std::string& name, extent width, const layer_norm_settings& settings = {},
              const Exec& exec = {})
-      : detail::row_norm<P, Exec>(name, width, settings.eps, true, exec) {}
+      : detail::row_norm<P, true, Exec>(name, width, settings.eps, exec) {}
 };
 
 struct rms_norm_settings {
@@ -26008,11 +27567,11 @@ struct rms_norm_settings {
 
 /// `y = x / sqrt(mean(x^2) + eps) * weight`, along the last axis.
 template <class P, class Exec = parallel>
-class rms_norm : public detail::row_norm<P, Exec> {
+class rms_norm : public detail::row_norm<P, false, Exec> {
  public:
   rms_norm(const std::string& name, extent width, const rms_norm_settings& settings = {},
            const Exec& exec = {})
-      : detail::row_norm<P, Exec>(name, width, settings.eps, false, exec) {}
+      : detail::row_norm<P, false, Exec>(name, width, settings.eps, exec) {}
 };
 
 }  // namespace nn
@@ -26043,17 +27602,11 @@ struct rotary_kernel {
   template <class Team>
   LOWPREC_LANEWISE void operator()(const Team& team, index_t row) const {
     using cursor = typename Team::cursor;
-    const float* const cosines = table + row % length * 2 * half;
+    const rotation turn{table + row % length * 2 * half, half, direction};
     team.each_in_rows(heads, half, [&](index_t head) LOWPREC_INLINE {
-      return [first = row * columns + head * 2 * half, cosines, this](const cursor& at)
-                 LOWPREC_INLINE {
-                   const auto cos = at.load(cosines);
-                   const auto sin = at.load(cosines + half) * direction;
-                   const auto a = at.load(source + first);
-                   const auto b = at.load(source + first + half);
-                   target.from(first).put(at, lane::mul_add(a, cos, -(b * sin)));
-                   target.from(first + half).put(at, lane::mul_add(b, cos, a * sin));
-                 };
+      return
+          [first = row * columns + head * 2 * half, turn, this](const cursor& at)
+              LOWPREC_INLINE { turn.copy(at, source + first, target.data + first, target.adds); };
     });
     team.each(row * columns + heads * 2 * half, (row + 1) * columns,
               [&](const cursor& at) LOWPREC_INLINE { target.put(at, at.load(source), exact{}); });
@@ -26091,12 +27644,16 @@ class rotary_table {
   index_t head_width() const { return 2 * std::ssize(shared_->frequencies); }
   const Exec& executor() const { return shared_->values.executor(); }
 
-  // For the layer.
-  const float* rows(index_t first, index_t count) const {
+  /// For `attention_options::rotary`. They are valid until somebody asks for more positions.
+  array_view<const float, 2> angles(extent positions) const {
+    constexpr index_t most = 1 << 24;  // up to which a float counts
+    if (positions < 0 || positions > most)
+      detail::fail("rotary_table", "positions go from 0 to 2^24, not to ", positions);
     const index_t known = shared_->values.size() / head_width();
-    if (first + count > known) compute(detail::larger(first + count, 2 * known));
-    return shared_->values.data() + first * head_width();
+    if (positions > known) compute(detail::larger(positions, detail::smaller(2 * known, most)));
+    return {shared_->values.data(), {positions, head_width()}};
   }
+
   // The sum shows a change of the high frequencies, and the last a change of the low ones.
   LOWPREC_DETAIL_SETUP std::string description() const {
     double sum = 0;
@@ -26177,9 +27734,9 @@ class rotary_embedding : public layer<rotary_embedding<P, Exec>, P, Exec> {
   void rotate(const array_view<const activation, 2>& source, gradient_target<activation> target,
               float direction) const {
     launch(this->executor(), source.extent(0), source.extent(1),
-           detail::rotary_kernel<activation>{source.data(), target, source.extent(1), length_,
-                                             heads_, table_.head_width() / 2,
-                                             table_.rows(first_, length_), direction});
+           detail::rotary_kernel<activation>{
+               source.data(), target, source.extent(1), length_, heads_, table_.head_width() / 2,
+               &table_.angles(first_ + length_)(first_, 0), direction});
   }
 
   index_t heads_;
@@ -26189,593 +27746,6 @@ class rotary_embedding : public layer<rotary_embedding<P, Exec>, P, Exec> {
 };
 
 }  // namespace nn
-}  // namespace lowprec
-// FlashAttention-2's loops, over batched products and the kernels of attention_kernels.hpp.
-
-#include <cmath>
-#include <cstddef>
-#include <cstdint>
-#include <optional>
-
-// The kernels between the products of attention_tiles.hpp. An item is one position of one group.
-
-#include <cfloat>
-#include <cstdint>
-#include <type_traits>
-
-namespace lowprec::detail {
-
-// A group is the query heads of one sequence that share a key head. A block is some positions of
-// some groups. In scratch, each of its groups is a matrix with a row for each head of each
-// position.
-struct head_block {
-  index_t key_heads;
-  index_t heads;  // of a group: 1 for keys and values
-  index_t first_group;
-  index_t groups;
-  index_t first_position;
-  index_t positions;
-
-  struct site {
-    index_t sequence;
-    index_t position;
-    index_t first_head;
-
-    template <class T>
-    LOWPREC_HOST_DEVICE T* in(const array_view<T, 4>& array, index_t head) const {
-      return &array(sequence, position, first_head + head, 0);
-    }
-  };
-
-  LOWPREC_HOST_DEVICE site operator[](index_t item) const {
-    const index_t group = first_group + item / positions;
-    return {group / key_heads, first_position + item % positions, group % key_heads * heads};
-  }
-  index_t items() const { return groups * positions; }
-  index_t rows() const { return positions * heads; }
-};
-
-// Hidden keys and values become zeros, so padding may hold anything.
-template <class T>
-struct gather_heads_kernel {
-  head_block block;
-  array_view<const T, 4> source;
-  const std::uint8_t* mask;  // or null
-  T* rows;
-
-  template <class Team>
-  LOWPREC_LANEWISE void operator()(const Team& team, index_t item) const {
-    const head_block::site site = block[item];
-    const index_t width = source.extent(3);
-    const bool is_hidden =
-        mask != nullptr && mask[site.sequence * source.extent(1) + site.position] == 0;
-    team.each_in_rows(block.heads, width, [&](index_t head) LOWPREC_INLINE {
-      return [is_hidden, from = site.in(source, head),
-              to = rows + (item * block.heads + head) * width](const typename Team::cursor& at)
-                 LOWPREC_INLINE {
-                   at.store(to, is_hidden ? typename Team::lanes(0.0F) : at.load(from), exact{});
-                 };
-    });
-  }
-};
-
-// A query that sees no key has a sum of zero, and gets zeros, as in PyTorch.
-LOWPREC_HOST_DEVICE inline float inverse_or_zero(float sum) {
-  return lane::to_bits(sum) == 0 ? 0 : 1 / sum;
-}
-
-template <class T>
-struct scatter_heads_kernel {
-  head_block block;
-  const float* rows;
-  array_view<const float, 4> statistics;  // to divide by their sums, or empty
-  array_view<T, 4> target;
-  bool adds;
-
-  template <class Team>
-  LOWPREC_LANEWISE void operator()(const Team& team, index_t item) const {
-    const head_block::site site = block[item];
-    const index_t width = target.extent(3);
-    team.each_in_rows(block.heads, width, [&](index_t head) LOWPREC_INLINE {
-      const float factor =
-          statistics.data() == nullptr ? 1 : inverse_or_zero(site.in(statistics, head)[1]);
-      return [factor, this, from = rows + (item * block.heads + head) * width,
-              to = site.in(target, head)](const typename Team::cursor& at) LOWPREC_INLINE {
-        at.store(to, adds ? at.load(from) + at.load(to) : at.load(from) * factor);
-      };
-    });
-  }
-};
-
-template <class Cursor>
-LOWPREC_LANEWISE typename Cursor::bits key_numbers(const Cursor& at) {
-  return Cursor::bits::iota() + static_cast<std::uint32_t>(at.index);
-}
-
-// A block of queries against some keys.
-struct score_tile {
-  head_block block;
-  index_t first_key;
-  index_t keys;
-  float* scores;
-  index_t stride;  // between the rows of the scores, and of all arrays of their shape
-
-  index_t all_queries;
-  index_t all_keys;
-  index_t lookahead;         // a query sees the keys up to so far past its own number
-  const std::uint8_t* mask;  // or null
-  float dropout;
-  stochastic counters;
-
-  // The keys that one position sees. No large constant stands for the others, so none can overflow.
-  struct visibility {
-    index_t count;
-    const std::uint8_t* mask;
-
-    template <class Cursor>
-    LOWPREC_LANEWISE auto operator()(const Cursor& at) const {
-      const auto is_early = key_numbers(at) < static_cast<std::uint32_t>(count);
-      return mask == nullptr ? is_early : is_early && at.load_words(mask) != 0U;
-    }
-  };
-
-  LOWPREC_HOST_DEVICE visibility seen_from(const head_block::site& site) const {
-    return {smaller(larger(site.position + lookahead + 1 - first_key, 0), keys),
-            mask == nullptr ? nullptr : mask + site.sequence * all_keys + first_key};
-  }
-
-  // The number of a row's first score, among sequences, heads, queries and keys.
-  LOWPREC_HOST_DEVICE index_t noise_offset(const head_block::site& site, index_t head) const {
-    const index_t matrix = site.sequence * block.key_heads * block.heads + site.first_head + head;
-    return (matrix * all_queries + site.position) * all_keys + first_key;
-  }
-};
-
-// The online softmax: a row's weights are relative to its largest score so far, and what earlier
-// tiles have summed is rescaled when that grows.
-template <class T>
-struct attention_weights_kernel {
-  static constexpr bool may_flush_subnormals = true;
-
-  // No weight overflows bfloat16, and a NaN reaches the output through its row's sum.
-  using overflow = std::conditional_t<std::is_same_v<T, bfloat16>, within_range, no_saturate>;
-
-  score_tile tile;
-  array_view<float, 4> statistics;
-  T* weights;
-  float* outputs;
-  index_t width;
-
-  template <class Team>
-  LOWPREC_LANEWISE void operator()(const Team& team, index_t item) const {
-    using cursor = typename Team::cursor;
-    using lanes = typename Team::lanes;
-    const head_block::site site = tile.block[item];
-    const score_tile::visibility sees = tile.seen_from(site);
-    const dropout_mask dropout(tile.dropout, tile.counters);
-    const bool is_first = tile.first_key == 0;
-    for (index_t head = 0; head < tile.block.heads; ++head) {
-      const index_t row = item * tile.block.heads + head;
-      const float* const scores = tile.scores + row * tile.stride;
-      float* const own = site.in(statistics, head);
-      const float old_largest = is_first ? -FLT_MAX : own[0];
-      const float old_sum = is_first ? 0 : own[1];
-
-      lanes tops = old_largest;
-      team.each(0, sees.count, [&](const cursor& at) LOWPREC_INLINE {
-        tops = lane::select(sees(at), lane::max(at.load(scores), tops), tops);
-      });
-      const float largest = team_max(team, tops);
-
-      lanes sums = 0.0F;
-      const index_t offset = tile.noise_offset(site, head);
-      team.each(0, tile.keys, [&](const cursor& at) LOWPREC_INLINE {
-        if (at.index >= sees.count) return at.store(weights + row * tile.stride, 0.0F, exact{});
-        const lanes p = lane::select(sees(at), exp_of_nonpositive(at.load(scores) - largest), 0.0F);
-        sums = sums + p;
-        at.store(weights + row * tile.stride,
-                 tile.dropout > 0 ? p * dropout.factors(at, offset) : p, nearest_even{},
-                 overflow{});
-      });
-      float sum = team_sum(team, sums);
-
-      if (!is_first) {
-        const float shrink = exp_of_nonpositive(old_largest - largest);
-        sum += old_sum * shrink;
-        team.each(row * width, (row + 1) * width, [&](const cursor& at) LOWPREC_INLINE {
-          at.store(outputs, at.load(outputs) * shrink);
-        });
-      }
-      if (team.leads()) own[0] = largest, own[1] = sum;
-    }
-  }
-};
-
-// The probabilities again, and the gradient of the scores, for a tile that has whole rows.
-//
-// A row of that gradient sums to zero, which cancels whatever its keys or its values have in
-// common. Roundings to T would not cancel, and a shift would magnify them. So the row's mean of dy
-// . v comes from the floats at hand, and not from the rounded y as in FlashAttention. And what the
-// rounded row still sums to is taken out of dq, by measuring the keys from one that the row attends
-// to most. That key is visible to the row, so no later position has any effect on it.
-template <class T>
-struct attention_gradient_kernel {
-  static constexpr bool may_flush_subnormals = true;
-
-  score_tile tile;  // its scores become their exponentials
-  array_view<const float, 4> statistics;
-  float* d_weights;
-  float scale;
-  array_view<const T, 3> keys;
-  T* weights;
-  T* d_scores;
-  float* dq;  // gets what the product of `d_scores` and `keys` is to be added to
-
-  template <class Team>
-  LOWPREC_LANEWISE void operator()(const Team& team, index_t item) const {
-    using cursor = typename Team::cursor;
-    const head_block::site site = tile.block[item];
-    const score_tile::visibility sees = tile.seen_from(site);
-    const T* const own_keys = &keys(item / tile.block.positions, 0, 0);
-    const index_t width = keys.extent(2);
-    for (index_t head = 0; head < tile.block.heads; ++head) {
-      const index_t row = item * tile.block.heads + head;
-      const row_summary summary = weigh(team, site, head, row * tile.stride, sees);
-      const float excess = differentiate(team, row * tile.stride, sees.count, summary);
-      team.each(0, width, [&](const cursor& at) LOWPREC_INLINE {
-        at.store(dq + row * width, at.load(own_keys + summary.main_key * width) * -excess);
-      });
-    }
-  }
-
- private:
-  struct row_summary {
-    float inverse_sum;  // of the exponentials
-    float mean;         // of dy . v, under the probabilities
-    index_t main_key;   // the last one that has over half of the largest probability
-  };
-
-  template <class Team>
-  LOWPREC_LANEWISE row_summary weigh(const Team& team, const head_block::site& site, index_t head,
-                                     index_t first, const score_tile::visibility& sees) const {
-    using lanes = typename Team::lanes;
-    const dropout_mask dropout(tile.dropout, tile.counters);
-    const float largest = site.in(statistics, head)[0];
-    const float factor = inverse_or_zero(site.in(statistics, head)[1]);
-    const index_t offset = tile.noise_offset(site, head);
-    lanes sums = 0.0F;
-    lanes products = 0.0F;
-    typename Team::bits main_keys = 0U;
-    team.each(0, tile.keys, [&](const typename Team::cursor& at) LOWPREC_INLINE {
-      if (at.index >= sees.count) return at.store(weights + first, 0.0F, exact{});
-      const lanes e =
-          lane::select(sees(at), exp_of_nonpositive(at.load(tile.scores + first) - largest), 0.0F);
-      lanes weight = e * factor;
-      lanes d_weight = at.load(d_weights + first);
-      if (tile.dropout > 0) {
-        const lanes kept = dropout.factors(at, offset);
-        weight = weight * kept;
-        d_weight = d_weight * kept;
-        at.store(d_weights + first, d_weight);
-      }
-      at.store(tile.scores + first, e);
-      at.store(weights + first, weight);
-      sums = sums + e;
-      products = lane::mul_add(e, d_weight, products);
-      main_keys = lane::select(e > 0.5F, key_numbers(at), main_keys);
-    });
-    // The forward's sum may have other last bits, which a shift of the values would magnify too.
-    const float sum = team_sum(team, sums);
-    const float total = team_sum(team, products);
-    return {inverse_or_zero(sum), lane::to_bits(sum) == 0 ? 0 : total / sum,
-            team.reduce(fold_lanes<typename Team::isa>(main_keys, maximum{}), maximum{})};
-  }
-
-  // Returns the sum of the row that it has stored.
-  template <class Team>
-  LOWPREC_LANEWISE float differentiate(const Team& team, index_t first, index_t count,
-                                       const row_summary& row) const {
-    typename Team::lanes sums = 0.0F;
-    team.each(0, tile.keys, [&](const typename Team::cursor& at) LOWPREC_INLINE {
-      if (at.index >= count) return at.store(d_scores + first, 0.0F, exact{});
-      at.store(d_scores + first, at.load(tile.scores + first) * (row.inverse_sum * scale) *
-                                     (at.load(d_weights + first) - row.mean));
-      sums = sums + at.load(d_scores + first);
-    });
-    return team_sum(team, sums);
-  }
-};
-
-}  // namespace lowprec::detail
-
-namespace lowprec {
-
-/// Queries, keys and values, or their gradients. Each is {sequences, positions, heads, width}.
-template <class T>
-struct qkv {
-  array_view<T, 4> q;
-  array_view<T, 4> k;
-  array_view<T, 4> v;
-};
-
-struct attention_options {
-  bool causal = false;              ///< Query `i` sees the keys up to `first_query + i`.
-  extent first_query = 0;           ///< Behind a cache, the number of keys in it.
-  std::optional<float> scale = {};  ///< Of the scores. By default `1 / sqrt(width)`.
-  array_view<const std::uint8_t, 2> key_mask = {};  ///< {sequences, keys}, with 0 for padding.
-  float dropout = 0;                                ///< Of the probabilities.
-  stochastic noise = {};  ///< Fixes dropout's mask. It needs a step or an index.
-};
-
-namespace detail {
-
-// The arguments, which are checked, and how they are cut up.
-template <class T>
-struct attention_problem {
-  qkv<const T> x;
-  attention_options options;
-  index_t tile_positions;
-  index_t tile_keys;
-  index_t groups_per_pass;
-
-  // A tile's shape orders the sums, so it ignores the threads. On a CPU it stays in L2, and has
-  // enough rows to repay packing its keys. Under a causal mask, its corner is wasted, so it is at
-  // most a quarter of the keys high. A GPU takes all heads of all sequences in each launch.
-  // A backward's tile has all the keys, because each gradient needs a sum over its whole row.
-  // Long rows are then fewer, to bound its memory.
-  attention_problem(const qkv<const T>& given, const attention_options& chosen, bool is_cpu,
-                    bool is_backward)
-      : x(given), options(chosen) {
-    const auto in_sixteens = [](index_t count, index_t least) {
-      return larger(count / 16 * 16, least);
-    };
-    tile_positions = is_cpu ? in_sixteens(192 / group_heads(), 16) : 256;
-    if (is_cpu && options.causal)
-      tile_positions = smaller(tile_positions, in_sixteens(keys() / 4, 64));
-    if (is_backward) {
-      const index_t heads = is_cpu ? group_heads() : 1;
-      const index_t most_scores = is_cpu ? 192 * 1024 : 256 * 512;
-      const index_t rows = larger(most_scores / keys(), 64);
-      tile_positions = smaller(tile_positions, in_sixteens(rows / heads, 16));
-    }
-    tile_positions = larger(smaller(tile_positions, queries()), 1);
-    // Behind a cache, few queries take many keys at once.
-    tile_keys = is_backward ? keys() : smaller(is_cpu ? 256 : 512 * (256 / tile_positions), keys());
-    constexpr index_t scores_in_l2 = index_t{1} << 14;
-    groups_per_pass =
-        larger(is_cpu ? smaller(scores_in_l2 / (max_rows() * tile_keys), groups()) : groups(), 1);
-  }
-
-  index_t queries() const { return x.q.extent(1); }
-  index_t keys() const { return x.k.extent(1); }
-  index_t key_heads() const { return x.k.extent(2); }
-  index_t groups() const { return x.k.extent(0) * key_heads(); }
-  index_t group_heads() const { return x.q.extent(2) / key_heads(); }
-  index_t width() const { return x.q.extent(3); }
-  index_t value_width() const { return x.v.extent(3); }
-  index_t max_rows() const { return tile_positions * group_heads(); }
-  // Long rows that lie a power of two apart would share a few sets of the cache.
-  static index_t stride_for(index_t keys) { return keys > 256 ? (round_up(keys, 32) | 32) : keys; }
-  float scale() const { return options.scale.value_or(1 / std::sqrt(static_cast<float>(width()))); }
-};
-
-// What one pass works in.
-template <class T>
-struct attention_scratch {
-  T *keys, *values, *queries, *weights, *d_outputs, *d_scores;
-  float *scores, *outputs, *d_weights, *dq, *dk, *dv;
-  index_t bytes = 0;
-
-  // With no memory, it only counts its bytes.
-  attention_scratch(const attention_problem<T>& p, std::byte* memory) {
-    const auto place = [&]<class... U>(index_t per_group, U*&... arrays) {
-      ((arrays = memory == nullptr ? nullptr : static_cast<U*>(static_cast<void*>(memory + bytes)),
-        bytes += round_up(p.groups_per_pass * per_group * index_t{sizeof(U)}, 256)),
-       ...);
-    };
-    place(p.keys() * p.width(), keys, dk);
-    place(p.keys() * p.value_width(), values, dv);
-    place(p.max_rows() * p.width(), queries, dq);
-    place(p.max_rows() * p.value_width(), outputs, d_outputs);
-    place(p.max_rows() * p.stride_for(p.tile_keys), scores, weights, d_weights, d_scores);
-  }
-};
-
-// One pass: some groups, from their first query to their last.
-template <class T, class Exec>
-class group_pass {
- public:
-  group_pass(const Exec& exec, const attention_problem<T>& problem, index_t number,
-             std::byte* memory)
-      : exec_(exec),
-        p_(problem),
-        in_(problem, memory),
-        groups_{.key_heads = p_.key_heads(),
-                .heads = 1,
-                .first_group = number * p_.groups_per_pass,
-                .groups = smaller(p_.groups() - number * p_.groups_per_pass, p_.groups_per_pass),
-                .first_position = 0,
-                .positions = p_.keys()} {
-    gather(groups_, p_.x.k, in_.keys, p_.options.key_mask.data());
-    gather(groups_, p_.x.v, in_.values, p_.options.key_mask.data());
-  }
-
-  void forward(const array_view<T, 4>& y, const array_view<float, 4>& statistics) const {
-    const index_t width = p_.value_width();
-    for_each_query_block([&](const head_block& block) {
-      for_each_tile(block, [&](const score_tile& tile) {
-        run(block, tile.keys,
-            attention_weights_kernel<T>{tile, statistics, in_.weights, in_.outputs, width});
-        multiply(like_scores(tile, in_.weights), keys_of(tile, in_.values, width),
-                 rows(block, in_.outputs, width), {.beta = tile.first_key > 0 ? 1.0F : 0.0F});
-      });
-      scatter(block, in_.outputs, y, false, statistics);
-    });
-  }
-
-  void backward(const array_view<const float, 4>& statistics, const array_view<const T, 4>& dy,
-                const qkv<T>& dx, bool adds) const {
-    const index_t width = p_.width();
-    const index_t value_width = p_.value_width();
-    lowprec::fill(exec_, rows(groups_, in_.dk, width), 0);
-    lowprec::fill(exec_, rows(groups_, in_.dv, value_width), 0);
-    for_each_query_block([&](const head_block& block) {
-      gather(block, dy, in_.d_outputs);
-      const auto d_outputs = rows(block, in_.d_outputs, value_width);
-      for_each_tile(block, [&](const score_tile& tile) {
-        const auto d_scores = like_scores(tile, in_.d_scores);
-        const auto keys = keys_of(tile, in_.keys, width);
-        multiply(d_outputs, transposed(keys_of(tile, in_.values, value_width)),
-                 like_scores(tile, in_.d_weights), {});
-        run(block, tile.keys,
-            attention_gradient_kernel<T>{tile, statistics, in_.d_weights, p_.scale(), keys,
-                                         in_.weights, in_.d_scores, in_.dq});
-        multiply(transposed(like_scores(tile, in_.weights)), d_outputs,
-                 keys_of(tile, in_.dv, value_width), {.beta = 1});
-        multiply(transposed(d_scores), rows(block, in_.queries, width),
-                 keys_of(tile, in_.dk, width), {.beta = 1});
-        multiply(d_scores, keys, rows(block, in_.dq, width), {.beta = 1});
-      });
-      scatter(block, in_.dq, dx.q, adds);
-    });
-    scatter(groups_, in_.dk, dx.k, adds);
-    scatter(groups_, in_.dv, dx.v, adds);
-  }
-
- private:
-  // f(block), with its queries in scratch.
-  template <class F>
-  void for_each_query_block(const F& f) const {
-    head_block block = groups_;
-    block.heads = p_.group_heads();
-    for (; block.first_position < p_.queries(); block.first_position += p_.tile_positions) {
-      block.positions = smaller(p_.queries() - block.first_position, p_.tile_positions);
-      gather(block, p_.x.q, in_.queries);
-      f(block);
-    }
-  }
-
-  // f(tile), with its scores in scratch. It leaves out the keys that no query of the block sees.
-  template <class F>
-  void for_each_tile(const head_block& block, const F& f) const {
-    const attention_options& options = p_.options;
-    const index_t lookahead = options.causal ? smaller(options.first_query, p_.keys()) : p_.keys();
-    const index_t end = smaller(block.first_position + block.positions + lookahead, p_.keys());
-    for (index_t first = 0; first < end; first += p_.tile_keys) {
-      const index_t keys = smaller(end - first, p_.tile_keys);
-      const score_tile tile{.block = block,
-                            .first_key = first,
-                            .keys = keys,
-                            .scores = in_.scores,
-                            .stride = p_.stride_for(keys),
-                            .all_queries = p_.queries(),
-                            .all_keys = p_.keys(),
-                            .lookahead = lookahead,
-                            .mask = options.key_mask.data(),
-                            .dropout = options.dropout,
-                            .counters = options.noise};
-      multiply(rows(block, in_.queries, p_.width()),
-               transposed(keys_of(tile, in_.keys, p_.width())), like_scores(tile, in_.scores),
-               {.alpha = p_.scale()});
-      f(tile);
-    }
-  }
-
-  template <class U>
-  static array_view<U, 3> rows(const head_block& block, U* data, index_t columns) {
-    return {data, {block.groups, block.rows(), columns}};
-  }
-  template <class U>
-  static array_view<U, 3> like_scores(const score_tile& tile, U* data) {
-    const head_block& block = tile.block;
-    return {data,
-            {block.groups, block.rows(), tile.keys},
-            {block.rows() * tile.stride, tile.stride, 1}};
-  }
-  template <class U>
-  array_view<U, 3> keys_of(const score_tile& tile, U* data, index_t columns) const {
-    return {data + tile.first_key * columns,
-            {tile.block.groups, tile.keys, columns},
-            {p_.keys() * columns, columns, 1}};
-  }
-
-  void multiply(const array_view<const T, 3>& a, const array_view<const T, 3>& b,
-                const array_view<float, 3>& c, const axpby& epilogue) const {
-    gemm(exec_, a, b, c, epilogue);
-  }
-  void gather(const head_block& block, const array_view<const T, 4>& source, T* target,
-              const std::uint8_t* mask = nullptr) const {
-    run(block, source.extent(3), gather_heads_kernel<T>{block, source, mask, target});
-  }
-  void scatter(const head_block& block, const float* sums, const array_view<T, 4>& target,
-               bool adds, const array_view<const float, 4>& statistics = {}) const {
-    run(block, target.extent(3), scatter_heads_kernel<T>{block, sums, statistics, target, adds});
-  }
-  template <class Kernel>
-  void run(const head_block& block, index_t columns, const Kernel& kernel) const {
-    lowprec::launch(exec_, block.items(), block.heads * columns, kernel);
-  }
-
-  const Exec& exec_;
-  const attention_problem<T>& p_;
-  attention_scratch<T> in_;
-  head_block groups_;
-};
-
-template <class T, class Exec>
-class attention_tiles {
- public:
-  attention_tiles(const Exec& exec, const qkv<const T>& x, const attention_options& options,
-                  buffer<std::byte, Exec>& workspace)
-      : exec_(exec), x_(x), options_(options), workspace_(workspace) {}
-
-  void forward(const array_view<T, 4>& y, const array_view<float, 4>& statistics);
-  void backward(const array_view<const T, 4>& y, const array_view<const float, 4>& statistics,
-                const array_view<const T, 4>& dy, const qkv<T>& dx, bool adds);
-
- private:
-  // With passes enough, each thread takes whole ones, which stay in its cache and need no barrier.
-  // Otherwise the threads share each product and kernel. The bits are the same.
-  template <class F>
-  void for_each_pass(bool is_backward, const F& f) {
-    const attention_problem<T> problem(x_, options_, backend<Exec>::is_host_memory, is_backward);
-    const index_t passes = ceil_div(problem.groups(), problem.groups_per_pass);
-    const index_t bytes = attention_scratch<T>(problem, nullptr).bytes;
-    if constexpr (backend<Exec>::is_host_memory) {
-      const index_t threads = larger(exec_.concurrency(), 1);
-      const index_t idle_turns = round_up(passes, threads) - passes;
-      if (idle_turns <= passes / 3) {
-        std::byte* const memory = workspace_.shaped({smaller(threads, passes), bytes}).data();
-        return backend<Exec>::share(exec_, passes, [&](index_t worker, index_t number) {
-          f(group_pass<T, serial>({}, problem, number, memory + worker * bytes));
-        });
-      }
-    }
-    for (index_t number = 0; number < passes; ++number)
-      f(group_pass<T, Exec>(exec_, problem, number, workspace_.shaped({bytes}).data()));
-  }
-
-  const Exec& exec_;
-  qkv<const T> x_;
-  attention_options options_;
-  buffer<std::byte, Exec>& workspace_;
-};
-
-template <class T, class Exec>
-void attention_tiles<T, Exec>::forward(const array_view<T, 4>& y,
-                                       const array_view<float, 4>& statistics) {
-  for_each_pass(false, [&](const auto& pass) { pass.forward(y, statistics); });
-}
-
-template <class T, class Exec>
-void attention_tiles<T, Exec>::backward(const array_view<const T, 4>& /*y*/,
-                                        const array_view<const float, 4>& statistics,
-                                        const array_view<const T, 4>& dy, const qkv<T>& dx,
-                                        bool adds) {
-  for_each_pass(true, [&](const auto& pass) { pass.backward(statistics, dy, dx, adds); });
-}
-
-}  // namespace detail
 }  // namespace lowprec
 
 // NOLINTBEGIN(bugprone-macro-parentheses): the arguments are keywords and types
@@ -26791,15 +27761,16 @@ void attention_tiles<T, Exec>::backward(const array_view<const T, 4>& /*y*/,
   LOWPREC_DETAIL_KERNEL(declare, swiglu_kernel<T>) \
   LOWPREC_DETAIL_KERNEL(declare, swiglu_backward_kernel<T>) \
   LOWPREC_DETAIL_KERNEL(declare, rotary_kernel<T>) \
-  LOWPREC_DETAIL_KERNEL(declare, layer_norm_kernel<T>) \
-  LOWPREC_DETAIL_KERNEL(declare, layer_norm_backward_kernel<T>) \
-  LOWPREC_DETAIL_KERNEL(declare, band_sums_kernel<layer_norm_parameter_sums<T>>) \
-  LOWPREC_DETAIL_KERNEL(declare, column_totals_kernel<layer_norm_parameter_sums<T>>)
+  LOWPREC_DETAIL_KERNEL(declare, row_norm_kernel<T, true>) \
+  LOWPREC_DETAIL_KERNEL(declare, row_norm_kernel<T, false>) \
+  LOWPREC_DETAIL_KERNEL(declare, row_norm_backward_kernel<T, true>) \
+  LOWPREC_DETAIL_KERNEL(declare, row_norm_backward_kernel<T, false>)
 
 #define LOWPREC_DETAIL_TRANSFORMER(declare) \
   LOWPREC_DETAIL_TRANSFORMER_OF(declare, float) \
   LOWPREC_DETAIL_TRANSFORMER_OF(declare, half) \
   LOWPREC_DETAIL_TRANSFORMER_OF(declare, bfloat16) \
+  LOWPREC_DETAIL_KERNEL(declare, norm_totals_kernel) \
   LOWPREC_DETAIL_KERNEL(declare, softmax_gradient_kernel<float, half>) \
   LOWPREC_DETAIL_KERNEL(declare, softmax_gradient_kernel<float, bfloat16>)
 // clang-format on
@@ -26816,6 +27787,7 @@ LOWPREC_DETAIL_TRANSFORMER(extern template)
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <utility>
 
 // The keys and values of earlier positions, for generation.
 
@@ -26827,9 +27799,14 @@ LOWPREC_DETAIL_TRANSFORMER(extern template)
 #include <string_view>
 #include <type_traits>
 
-namespace lowprec {
+// The checks of attention's arguments.
 
-namespace detail {
+#include <cstddef>
+#include <cstdint>
+#include <string_view>
+#include <tuple>
+
+namespace lowprec::detail {
 
 template <class Exec, class T>
 void check_heads(std::string_view operation, const Exec& exec, std::string_view name,
@@ -26839,6 +27816,40 @@ void check_heads(std::string_view operation, const Exec& exec, std::string_view 
     fail(operation, "the last axis of ", name, " must be contiguous, but has stride ",
          array.stride(3));
   check_reach(operation, exec, name, array);
+}
+
+LOWPREC_HOST_DEVICE inline bool is_misplaced(const array_view<const std::int32_t, 1>& offsets,
+                                             index_t i, index_t keys) {
+  return offsets(i) < (i == 0 ? 0 : offsets(i - 1)) || offsets(i) > keys;
+}
+
+// The options that give positions a meaning.
+template <class Exec, class T>
+void check_positions(std::string_view operation, const Exec& exec, const attention_inputs<T>& in) {
+  const auto& [offsets, rotary] = std::tie(in.options.offsets, in.options.rotary);
+  check_at_least(operation, "first_query", in.options.first_query, 0);
+  check_at_least(operation, "the window", in.options.window, 0);
+  if (offsets.size() == 0 && rotary.data() == nullptr) return;
+  if (in.options.first_query > in.keys() - in.queries()) {
+    fail(operation, "with offsets or rotary angles, each query has the position of a key, but ",
+         in.queries(), " queries from position ", in.options.first_query, " pass the ", in.keys(),
+         " keys");
+  }
+  check_contiguous(operation, "the offsets", offsets);
+  check_reach(operation, exec, "the offsets", offsets);
+  const index_t all_keys = in.sequences() * in.keys();
+  for (index_t i = 0; backend<Exec>::is_host_memory && i < offsets.size(); ++i) {
+    if (is_misplaced(offsets, i, all_keys))
+      fail(operation, "the offsets must ascend from 0 to at most ", all_keys,
+           ", the number of keys, but offset ", i, " is ", offsets(i));
+  }
+  if (rotary.data() == nullptr) return;
+  if (rotary.extent(0) < in.keys() || rotary.extent(1) != in.width() || in.width() % 2 != 0) {
+    fail(operation, "the rotary angles ", shape_text(rotary), " must have a row for each of ",
+         in.keys(), " positions, and the heads' width of ", in.width(), ", which must be even");
+  }
+  check_contiguous(operation, "the rotary angles", rotary);
+  check_reach(operation, exec, "the rotary angles", rotary);
 }
 
 template <class Exec, class T>
@@ -26855,7 +27866,7 @@ void check_attention(std::string_view operation, const Exec& exec, const qkv<con
   if (key_heads < 1 || heads < 1 || heads % key_heads != 0)
     fail(operation, heads, " query heads do not make ", key_heads,
          " equal groups, one for each key head");
-  check_at_least(operation, "first_query", options.first_query, 0);
+  check_positions(operation, exec, attention_inputs<T>{x, options});
   check_range(operation, "the scale", options.scale.value_or(1), true, "a number");
   check_range(operation, "dropout", options.dropout, options.dropout >= 0 && options.dropout <= 1,
               "from 0 to 1");
@@ -26887,7 +27898,44 @@ void check_written(std::string_view operation, std::string_view name, const Outp
   (detail::check_apart(operation, name, output, "another argument", others), ...);
 }
 
-}  // namespace detail
+// The host cannot read offsets that lie on a device. Wrong ones make the whole output NaN there,
+// as a wrong label does a loss. An item is a share of the rows of `y`.
+template <class T>
+struct offsets_check_kernel {
+  static constexpr index_t items = 32;
+
+  array_view<const std::int32_t, 1> offsets;
+  index_t keys;
+  array_view<T, 4> y;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t item) const {
+    index_t wrong = 0;
+    team.each_index(offsets.size(), [&](index_t i) { wrong += is_misplaced(offsets, i, keys); });
+    if (team.reduce(wrong, plus{}) == 0) return;
+    const index_t share = ceil_div(y.size(), items);
+    team.each_index(smaller(y.size() - item * share, share), [&](index_t i) {
+      *locate(y, item * share + i) = T(lane::from_bits(0x7fc00000U));
+    });
+  }
+};
+
+// A forward pass whose arguments have been checked as far as the host can.
+template <class Exec, class T>
+void attend(const Exec& exec, const attention_forward_pass<T>& pass,
+            buffer<std::byte, Exec>& workspace) {
+  backend<Exec>::attention(exec, pass, workspace);
+  if constexpr (!backend<Exec>::is_host_memory) {
+    const auto& offsets = pass.options.offsets;
+    if (offsets.size() == 0) return;
+    lowprec::launch(exec, offsets_check_kernel<T>::items, offsets.size(),
+                    offsets_check_kernel<T>{offsets, pass.sequences() * pass.keys(), pass.y});
+  }
+}
+
+}  // namespace lowprec::detail
+
+namespace lowprec {
 
 /// `y = softmax(scale * q * transposed(k)) * v` for each head. Neighbouring query heads may share a
 /// key head. `statistics`, {sequences, queries, heads, 2}, gets each row's largest score and the
@@ -26902,7 +27950,7 @@ void attention(const Exec& exec, const qkv<const std::type_identity_t<T>>& x,
   detail::check_attention_results<Exec, T>(name, exec, x, y, statistics);
   detail::check_written(name, "y", y, x.q, x.k, x.v, statistics);
   detail::check_written(name, "the statistics", statistics, x.q, x.k, x.v);
-  detail::attention_tiles<T, Exec>(exec, x, options, workspace).forward(y, statistics);
+  detail::attend(exec, detail::attention_forward_pass<T>{{x, options}, y, statistics}, workspace);
 }
 
 /// The gradients of `x`, from `dy` and the arguments and results of `attention`.
@@ -26923,8 +27971,9 @@ void attention_backward(const Exec& exec, const qkv<const std::type_identity_t<T
   detail::check_written(name, "dq", dx.q, x.q, x.k, x.v, y, statistics, dy, dx.k, dx.v);
   detail::check_written(name, "dk", dx.k, x.q, x.k, x.v, y, statistics, dy, dx.v);
   detail::check_written(name, "dv", dx.v, x.q, x.k, x.v, y, statistics, dy);
-  detail::attention_tiles<T, Exec>(exec, x, options, workspace)
-      .backward(y, statistics, dy, dx, false);
+  detail::backend<Exec>::attention(
+      exec, detail::attention_backward_pass<T>{{x, options}, y, statistics, dy, dx, false},
+      workspace);
 }
 
 }  // namespace lowprec
@@ -26993,10 +28042,21 @@ struct attention_settings {
   float dropout = 0;                ///< Of the probabilities, in training.
   counter seed = 0;
   std::optional<counter> rank = {};  ///< As in `dropout_settings`.
+  extent window = 0;  ///< A query sees the keys that are nearer than this, or all if it is 0.
 };
 
 /// {sequences, keys}, with 0 for the keys that are padding.
 using key_mask = array_view<const std::uint8_t, 2>;
+
+/// The rows at which packed sequences start, in ascending order.
+using sequence_offsets = array_view<const std::int32_t, 1>;
+
+struct attention_pass {
+  bool causal = false;
+  key_mask mask = {};
+  phase now = phase::training;
+  sequence_offsets offsets = {};
+};
 
 }  // namespace nn
 
@@ -27028,22 +28088,29 @@ class attention_layer : public nn::layer<Layer, P, Exec> {
     table.add_setting(this->name() + "@heads", {text_of(heads_, " over ", key_heads_, " of keys")});
     table.add_setting(this->name() + "@scale",
                       {options_.scale ? text_of(*options_.scale) : "the default"});
+    table.add_setting(this->name() + "@window",
+                      {options_.window > 0 ? text_of(options_.window) : "none"});
+    table.add_setting(this->name() + "@frequencies", {rotary_ ? rotary_->description() : "none"});
     table.add_setting(this->name() + "@dropout",
                       training_setting(dropout_ ? dropout_->training_rate() : 0));
   }
 
  protected:
-  attention_layer(const std::string& name, const nn::attention_settings& settings, const Exec& exec)
+  attention_layer(const std::string& name, const nn::attention_settings& settings, const Exec& exec,
+                  std::optional<nn::rotary_table<Exec>> rotary = {})
       : nn::layer<Layer, P, Exec>(name, exec),
         heads_(positive(name, "heads", settings.heads)),
         key_heads_(positive(name, "key_heads",
                             settings.key_heads == 0 ? settings.heads : settings.key_heads)),
-        options_{.scale = settings.scale},
+        options_{.scale = settings.scale, .window = settings.window},
+        rotary_(std::move(rotary)),
         statistics_(exec),
         mask_(exec),
+        offsets_(exec),
         workspace_(0, exec) {
     if (heads_ % key_heads_ != 0)
       fail(name, heads_, " heads do not make ", key_heads_, " equal groups");
+    check_at_least(name, "the window", settings.window, 0);
     if (settings.dropout != 0)
       dropout_.emplace(name, settings.dropout, nn::noise_settings{settings.seed, settings.rank},
                        exec);
@@ -27053,32 +28120,46 @@ class attention_layer : public nn::layer<Layer, P, Exec> {
   index_t key_heads() const { return key_heads_; }
   const qkv<const T>& saved_heads() const { return x_; }
 
-  void attend(const qkv<const T>& x, const array_view<T, 2>& y, bool is_causal, index_t first_query,
-              const nn::key_mask& mask, phase now) {
+  void attend(const qkv<const T>& x, const array_view<T, 2>& y, const nn::attention_pass& pass,
+              index_t first_query = 0) {
     const Exec& exec = this->executor();
     const auto [sequences, queries, heads, width] = x.q.shape();
     x_ = x;
-    options_ = {is_causal, first_query, options_.scale, mask};
+    options_ = attention_options{.causal = pass.causal,
+                                 .first_query = first_query,
+                                 .scale = options_.scale,
+                                 .key_mask = pass.mask,
+                                 .window = options_.window,
+                                 .offsets = pass.offsets,
+                                 .rotary = angles()};
     check_attention(this->name(), exec, x_, options_);
-    if (mask.data() != nullptr) options_.key_mask = copy_bytes_into(mask_, mask);
+    if (pass.mask.data() != nullptr) options_.key_mask = copy_bytes_into(mask_, pass.mask);
+    if (pass.offsets.size() > 0) options_.offsets = copy_bytes_into(offsets_, pass.offsets);
     if (dropout_) {
-      dropout_->begin_pass(now);
+      dropout_->begin_pass(pass.now);
       options_.dropout = dropout_->rate();
       options_.noise = dropout_->noise.counters(sequences * heads * queries * x.k.extent(1));
     }
     const auto statistics = statistics_.shaped({sequences, queries, heads, 2});
     saved_statistics_ = statistics;
     y_ = like_output(y);
-    attention_tiles<T, Exec>(exec, x_, options_, workspace_or(workspace_))
-        .forward(like_output(y), statistics);
+    detail::attend(exec, attention_forward_pass<T>{{x_, options_}, like_output(y), statistics},
+                   workspace_or(workspace_));
   }
 
   void find_gradients(const array_view<const T, 2>& dy, const qkv<T>& dx, bool adds) {
-    attention_tiles<T, Exec>(this->executor(), x_, options_, workspace_or(workspace_))
-        .backward(y_, saved_statistics_, like_output(dy), dx, adds);
+    options_.rotary = angles();  // which another layer may have moved since
+    backend<Exec>::attention(this->executor(),
+                             attention_backward_pass<T>{
+                                 {x_, options_}, y_, saved_statistics_, like_output(dy), dx, adds},
+                             workspace_or(workspace_));
   }
 
  private:
+  array_view<const float, 2> angles() const {
+    return rotary_ ? rotary_->angles(x_.k.extent(1)) : array_view<const float, 2>{};
+  }
+
   template <class U>
   array_view<U, 4> like_output(const array_view<U, 2>& rows) const {
     return heads_of(rows, x_.q.extent(0), x_.q.extent(1), 0, heads_, x_.v.extent(3));
@@ -27087,12 +28168,14 @@ class attention_layer : public nn::layer<Layer, P, Exec> {
   index_t heads_;
   index_t key_heads_;
   attention_options options_;
+  std::optional<nn::rotary_table<Exec>> rotary_;
   std::optional<dropout_masks<Exec>> dropout_;
   qkv<const T> x_;
   array_view<const T, 4> y_;
   array_view<const float, 4> saved_statistics_;
   pass_buffer<float, Exec> statistics_;
   pass_memory<Exec> mask_;
+  pass_memory<Exec> offsets_;
   buffer<std::byte, Exec> workspace_;
 };
 
@@ -27116,6 +28199,10 @@ class causal_attention : public detail::attention_layer<causal_attention<P, Exec
   causal_attention(const std::string& name, const attention_settings& settings,
                    const Exec& exec = {})
       : base(name, settings, exec) {}
+  /// It turns the queries and the keys as it reads them, so no `rotary_embedding` need copy them.
+  causal_attention(const std::string& name, const attention_settings& settings,
+                   const rotary_table<Exec>& rotary)
+      : base(name, settings, rotary.executor(), rotary) {}
 
   /// `x` has a row for each position of some sequences of `length`. A row is the query, the key and
   /// the value, each of them head after head. The result is as wide as the query, and valid until
@@ -27123,10 +28210,15 @@ class causal_attention : public detail::attention_layer<causal_attention<P, Exec
   template <class X>
   array_view<const activation, 2> forward(const array_view<X, 2>& x, extent length,
                                           phase now = phase::training, const key_mask& mask = {}) {
-    const auto y = begin(x, length, now);
-    is_behind_cache_ = false;
-    this->attend(split(this->save_input(x), length), y, true, 0, mask, now);
-    return this->end_forward(y);
+    return run(x, length, {.causal = true, .mask = mask, .now = now});
+  }
+
+  /// The same for sequences of any lengths that lie end to end, with no padding.
+  template <class X>
+  array_view<const activation, 2> forward(const array_view<X, 2>& x,
+                                          const sequence_offsets& offsets,
+                                          phase now = phase::training) {
+    return run(x, detail::larger(x.extent(0), 1), {.causal = true, .now = now, .offsets = offsets});
   }
 
   /// The same for positions that follow those in `cache`, which they join. It has no backward. A
@@ -27140,8 +28232,8 @@ class causal_attention : public detail::attention_layer<causal_attention<P, Exec
       detail::check_shape(this->name(), "the key mask", mask,
                           {x.extent(0) / length, known + length});
     is_behind_cache_ = true;
-    this->attend(cache.append(split(array_view<const activation, 2>(x), length)), y, true, known,
-                 mask, phase::evaluation);
+    this->attend(cache.append(split(array_view<const activation, 2>(x), length)), y,
+                 {.causal = true, .mask = mask, .now = phase::evaluation}, known);
     return this->end_forward(y);
   }
 
@@ -27157,6 +28249,14 @@ class causal_attention : public detail::attention_layer<causal_attention<P, Exec
                    this->key_heads(), " keys and values");
     }
     return this->begin_forward(x, {x.extent(0), x.extent(1) / all_heads() * this->heads()}, now);
+  }
+
+  template <class X>
+  auto run(const array_view<X, 2>& x, index_t length, const attention_pass& pass) {
+    const auto y = begin(x, length, pass.now);
+    is_behind_cache_ = false;
+    this->attend(split(this->save_input(x), length), y, pass);
+    return this->end_forward(y);
   }
 
   template <class T>
@@ -27178,12 +28278,6 @@ class causal_attention : public detail::attention_layer<causal_attention<P, Exec
   }
 
   bool is_behind_cache_ = false;
-};
-
-struct attention_pass {
-  bool causal = false;
-  key_mask mask = {};
-  phase now = phase::training;
 };
 
 /// Attention over separate queries, keys and values. `backward` gives the queries' gradient.
@@ -27215,8 +28309,7 @@ class scaled_dot_product_attention
     saved_v_.begin(pass.now);
     k_ = saved_k_.save_input(k);
     v_ = saved_v_.save_input(v);
-    this->attend(as_heads(this->save_input(q), k_, v_, sequences), y, pass.causal, 0, pass.mask,
-                 pass.now);
+    this->attend(as_heads(this->save_input(q), k_, v_, sequences), y, pass);
     saved_k_.end();
     saved_v_.end();
     return this->end_forward(y);
@@ -27767,20 +28860,43 @@ class layer_arithmetic {
 
 namespace lowprec::detail {
 
-template <class T, class Gradient>
-struct bias_sums {
-  const T* dy;
-  index_t columns;
-  nn::gradient_target<Gradient> db;
+// An item is one register of columns in a slab of rows, and its sums are one row of the result. The
+// members of a team divide the rows, because a GPU's thread waits for each load in turn.
+template <class T, class Sum>
+struct slab_sums_kernel {
+  static constexpr index_t width = 8;  // a GPU's register
 
-  template <class Cursor, class Lane>
-  LOWPREC_LANEWISE void add(const Cursor& at, index_t row, Lane& sum) const {
-    sum = sum + at.load(dy + row * columns);
-  }
-  LOWPREC_HOST_DEVICE void finish(index_t column, double total) const {
-    db.put_one(column, static_cast<float>(total));
+  const T* terms;
+  row_shape shape;
+  index_t slab_rows;
+  nn::gradient_target<Sum> sums;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t item) const {
+    static_assert(Team::isa::width == width);
+    const index_t across = ceil_div(shape.columns, width);
+    const index_t slab = item / across;
+    const index_t column = item % across * width;
+    const typename Team::cursor at{column,
+                                   static_cast<int>(smaller(shape.columns - column, width))};
+    const T* const top = terms + slab * slab_rows * shape.columns;
+    typename Team::lanes share = 0.0F;
+    team.each_index(smaller(shape.rows - slab * slab_rows, slab_rows),
+                    [&](index_t row)
+                        LOWPREC_INLINE { share = share + at.load(top + row * shape.columns); });
+    const auto total = team.reduce(share, plus{});
+    if (team.leads()) sums.from(slab * shape.columns).put(at, total);
   }
 };
+
+template <class Exec, class T, class Sum>
+void sum_slabs(const Exec& exec, const T* terms, row_shape shape, index_t slabs,
+               nn::gradient_target<Sum> sums) {
+  using kernel = slab_sums_kernel<T, Sum>;
+  const index_t slab_rows = ceil_div(shape.rows, slabs);
+  launch(exec, slabs * ceil_div(shape.columns, kernel::width), slab_rows * kernel::width,
+         kernel{terms, shape, slab_rows, sums});
+}
 
 // A CPU's GEMV streams dy from end to end. On a GPU one row of ones would fill 1/64 of a tile.
 template <class T, class Gradient, class Exec>
@@ -27791,8 +28907,14 @@ void find_bias_gradient(buffer<float, Exec>& scratch, const array_view<const T, 
     gemm(scratch.executor(), strided(&one, {1, dy.extent(0)}, {0, 0}), dy,
          view(db.data, 1, dy.extent(1)), axpby{.beta = db.adds ? 1.0F : 0.0F});
   } else {
-    sum_columns(scratch, {dy.extent(0), dy.extent(1)},
-                bias_sums<T, Gradient>{dy.data(), dy.extent(1), db});
+    constexpr index_t most_slab_rows = 1024;
+    const row_shape shape{dy.extent(0), dy.extent(1)};
+    const index_t slabs = ceil_div(shape.rows, most_slab_rows);
+    if (slabs <= 1) return sum_slabs(scratch.executor(), dy.data(), shape, 1, db);
+    float* const parts = scratch.shaped({slabs, shape.columns}).data();
+    sum_slabs(scratch.executor(), dy.data(), shape, slabs,
+              nn::gradient_target<float>{parts, false});
+    sum_slabs(scratch.executor(), parts, {slabs, shape.columns}, 1, db);
   }
 }
 
@@ -28509,24 +29631,31 @@ struct look_up_kernel {
   }
 };
 
-// An item is an entry of the table.
+// An item is a use. The first of each entry sums them all, and the others have nothing to do.
 template <class T, class Gradient>
 struct embedding_backward_kernel {
   const table_use* uses;  // sorted
   index_t rows;
   const T* dy;
-  index_t columns;
+  row_shape shape;
   nn::gradient_target<Gradient> gradient;
 
   template <class Team>
-  LOWPREC_LANEWISE void operator()(const Team& team, index_t entry) const {
-    const index_t first = uses_before(entry);
-    index_t end = first;
-    while (end < rows && row_of(end, entry) < rows) ++end;
-    if (gradient.adds && first == end) return;
-    team.each(0, columns, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t first) const {
+    const index_t entry = static_cast<index_t>(uses[first]) / rows;
+    if (entry == shape.rows || (first > 0 && row_of(first - 1, entry) >= 0)) return;
+    const index_t end = end_of(entry, first);
+    const index_t columns = shape.columns;
+    each_in_row(team, columns, are_aligned(dy, gradient.data), [&](const auto& at) LOWPREC_INLINE {
+      const auto use = [&](index_t i)
+                           LOWPREC_INLINE { return at.load(dy + row_of(i, entry) * columns); };
       typename Team::lanes sum = 0.0F;
-      for (index_t i = first; i < end; ++i) sum = sum + at.load(dy + row_of(i, entry) * columns);
+      index_t i = first;
+      // Padding can be half of a batch, and a GPU would wait for each of those rows in turn.
+      constexpr int together = 8;
+      for (; i + together <= end; i += together)
+        unroll<together>([&](int j) LOWPREC_INLINE { sum = sum + use(i + j); });
+      for (; i < end; ++i) sum = sum + use(i);
       gradient.from(entry * columns).put(at, sum);
     });
   }
@@ -28536,12 +29665,11 @@ struct embedding_backward_kernel {
     return static_cast<index_t>(uses[use]) - entry * rows;
   }
 
-  LOWPREC_HOST_DEVICE index_t uses_before(index_t entry) const {
-    index_t low = 0;
-    for (index_t high = rows; low < high;) {
-      const index_t middle = (low + high) / 2;
-      row_of(middle, entry) < 0 ? low = middle + 1 : high = middle;
-    }
+  // A binary search, whose first probe settles it for an entry that is used once.
+  LOWPREC_HOST_DEVICE index_t end_of(index_t entry, index_t first) const {
+    index_t low = first + 1;
+    for (index_t high = rows, middle = low; low < high; middle = (low + high) / 2)
+      row_of(middle, entry) < rows ? low = middle + 1 : high = middle;
     return low;
   }
 };
@@ -28619,9 +29747,10 @@ class embedding : public module<embedding<P, Exec>> {
                                   static_cast<detail::table_use>((shape_.rows + 1) * rows_),
                                   scratch_);
     }
-    launch(executor(), shape_.rows, shape_.columns * (1 + rows_ / shape_.rows),
+    if (!target.adds) fill(executor(), view(target.data, weight_.size()), 0);
+    launch(executor(), rows_, shape_.columns,
            detail::embedding_backward_kernel<activation, typename P::gradient>{
-               sorted, rows_, dy.data(), shape_.columns, target});
+               sorted, rows_, dy.data(), shape_, target});
   }
 
   auto parts() { return std::tie(weight_); }
@@ -28684,10 +29813,158 @@ class linear : public detail::affine_layer<detail::matrix_products, P, Exec> {
 // An output layer fused with its loss, for a vocabulary whose logits would fill the memory.
 
 #include <concepts>
+#include <optional>
 #include <string>
 #include <tuple>
 #include <type_traits>
 #include <utility>
+
+// Gathers the rows whose labels count, so that an output layer can leave out the others.
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string_view>
+#include <type_traits>
+#include <utility>
+
+namespace lowprec::detail {
+
+// A row's number, plus the number of rows if it is ignored. Sorted, those that count come first.
+using row_key = std::uint64_t;
+
+template <class Label>
+struct row_keys_body {
+  const Label* labels;
+  index_t rows;
+  index_t ignore_index;
+  row_key* keys;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
+    team.each_index(end - begin, [&](index_t i) LOWPREC_INLINE {
+      const bool is_ignored = static_cast<index_t>(labels[begin + i]) == ignore_index;
+      keys[begin + i] = static_cast<row_key>(begin + i + (is_ignored ? rows : 0));
+    });
+  }
+};
+
+// An item is a place among the rows that are kept. One that no counted row fills gets zeros.
+template <class Label, class T>
+struct gather_rows_kernel {
+  const row_key* order;
+  row_shape shape;
+  index_t kept;
+  const T* x;
+  const Label* labels;
+  index_t ignore_index;
+  T* kept_x;
+  index_t* kept_labels;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t place) const {
+    const auto row = static_cast<index_t>(order[place]);
+    const bool counts = row < shape.rows;
+    if (team.leads()) {
+      // If a row that counts is left out, a label that is out of range makes the loss NaN.
+      const bool drops_one = place == 0 && static_cast<index_t>(order[kept]) < shape.rows;
+      const index_t label = counts ? static_cast<index_t>(labels[row]) : ignore_index;
+      kept_labels[place] = drops_one ? (ignore_index == -1 ? -2 : -1) : label;
+    }
+    team.each(0, shape.columns, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      at.store(kept_x + place * shape.columns,
+               counts ? at.load(x + row * shape.columns) : typename Team::lanes(0.0F), exact{});
+    });
+  }
+};
+
+// An item is a place among all rows.
+template <class T>
+struct scatter_rows_kernel {
+  const row_key* order;
+  row_shape shape;
+  index_t kept;
+  const float* kept_dx;
+  T* dx;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t place) const {
+    const auto key = static_cast<index_t>(order[place]);
+    const bool counts = key < shape.rows;
+    T* const row = dx + (counts ? key : key - shape.rows) * shape.columns;
+    team.each(0, shape.columns, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      at.store(row, counts && place < kept ? at.load(kept_dx + place * shape.columns)
+                                           : typename Team::lanes(0.0F));
+    });
+  }
+};
+
+// Its memory fits all rows, so that a batch with more labels allocates nothing.
+template <class T, class Exec>
+class counted_rows {
+ public:
+  explicit counted_rows(const Exec& exec)
+      : keys_(0, exec), order_(0, exec), scratch_(0, exec), x_(0, exec), labels_(0, exec) {}
+
+  template <class Label>
+  static index_t rows_to_keep(std::string_view layer, const array_view<Label, 1>& labels,
+                              [[maybe_unused]] index_t ignore_index,
+                              std::optional<index_t> max_counted) {
+    const index_t rows = labels.size();
+    const index_t most = smaller(max_counted.value_or(rows), rows);
+    check_at_least(layer, "max_counted", most, 0);
+    if constexpr (backend<Exec>::is_host_memory) {
+      index_t counted = 0;
+      for (index_t row = 0; row < rows; ++row)
+        counted += static_cast<index_t>(labels(row)) != ignore_index ? 1 : 0;
+      if (counted > most) fail(layer, counted, " labels count, but max_counted is ", most);
+      return smaller(larger(counted, 1), rows);
+    } else {
+      // Whole tiles cost no more time, and leave cuBLASLt few shapes to choose a kernel for.
+      return smaller(round_up(larger(most, 1), 128), rows);
+    }
+  }
+
+  // `kept` is less than the number of rows.
+  template <class Label>
+  array_view<const T, 2> gather(const array_view<const T, 2>& x, const array_view<Label, 1>& labels,
+                                index_t ignore_index, index_t kept) {
+    using label = std::remove_const_t<Label>;
+    const Exec& exec = x_.executor();
+    const index_t rows = x.extent(0);
+    shape_ = {rows, x.extent(1)}, kept_ = kept;
+    launch_ranges(
+        exec, rows,
+        row_keys_body<label>{labels.data(), rows, ignore_index, keys_.shaped({rows}).data()});
+    backend<Exec>::sort(exec, std::as_const(keys_).data(), order_.shaped({rows}).data(), rows,
+                        static_cast<row_key>(2 * rows), scratch_);
+    launch(exec, kept, shape_.columns,
+           gather_rows_kernel<label, T>{order_.data(), shape_, kept, x.data(), labels.data(),
+                                        ignore_index, x_.shaped(x.shape()).data(),
+                                        labels_.shaped({rows}).data()});
+    return view(x_.data(), kept, shape_.columns);
+  }
+
+  // Of the rows that were gathered.
+  array_view<const index_t, 1> labels() const { return view(labels_.data(), kept_); }
+
+  // Puts their gradients back in their rows, and zeros in the others.
+  void scatter(const float* kept_dx, const array_view<T, 2>& dx) const {
+    launch(x_.executor(), shape_.rows, shape_.columns,
+           scatter_rows_kernel<T>{order_.data(), shape_, kept_, kept_dx, dx.data()});
+  }
+
+ private:
+  buffer<row_key, Exec> keys_;
+  buffer<row_key, Exec> order_;
+  buffer<std::byte, Exec> scratch_;
+  buffer<T, Exec> x_;
+  buffer<index_t, Exec> labels_;
+  row_shape shape_;
+  index_t kept_ = 0;
+};
+
+}  // namespace lowprec::detail
 
 namespace lowprec::nn {
 
@@ -28730,17 +30007,28 @@ class linear_cross_entropy : public detail::loss_function<linear_cross_entropy<P
                        const linear_cross_entropy_settings& settings = {})
       : linear_cross_entropy({name + ".weight", tied}, name, settings) {}
 
-  /// `x` has shape {rows, inputs}. `labels` holds one integer for each row.
+  /// `x` has shape {rows, inputs}. `labels` holds one integer for each row. A CPU leaves out the
+  /// rows whose label is ignored. A GPU does so if it is told that at most `max_counted` labels are
+  /// not ignored. If there are more, a CPU throws, and a GPU gives NaN before it would drop one.
   template <class X, class Label>
   void forward(const array_view<X, 2>& x, const array_view<Label, 1>& labels,
-               phase now = phase::training) {
+               phase now = phase::training, std::optional<index_t> max_counted = {}) {
     check_input(x);
     this->check_labels(name_, labels, x.extent(0), classes());
+    const index_t kept = counted_.rows_to_keep(name_, labels, this->ignore_index(), max_counted);
     this->saved().begin(now);
     this->begin_pass(now);
-    x_ = this->saved().save_input(array_view<const activation, 2>(x));
+    rows_ = x.extent(0);
+    this->reserve_rows(rows_);
+    if (kept < rows_) {
+      x_ = counted_.gather(x, labels, this->ignore_index(), kept);
+      this->take_labels(counted_.labels(), classes());
+    } else {
+      x_ = this->saved().save_input(array_view<const activation, 2>(x));
+      this->take_labels(labels, classes());
+    }
     this->saved().save_weights(weight_);
-    this->take_labels(labels, classes());
+    logits_.shaped({largest_chunk()});
     for_each_chunk([&](index_t first, index_t count) {
       this->take_logits(logits_of(x_, first, count, {.is_first = first == 0}));
     });
@@ -28795,7 +30083,9 @@ class linear_cross_entropy : public detail::loss_function<linear_cross_entropy<P
         name_(name),
         weight_(std::move(weight)),
         bias_(name + ".bias", {settings.bias ? classes() : 0}, this->executor()),
+        counted_(this->executor()),
         scratch_(0, this->executor()),
+        float_bias_(0, this->executor()),
         logits_(0, this->executor()),
         d_logits_(0, this->executor()),
         dx_sums_(0, this->executor()),
@@ -28827,20 +30117,31 @@ class linear_cross_entropy : public detail::loss_function<linear_cross_entropy<P
 
   detail::logit_chunk<float> logits_of(const array_view<const activation, 2>& x, index_t first,
                                        index_t count, detail::product_part part) {
-    detail::optional_bias<typename P::weight> bias;
-    if (bias_.size() > 0) bias.values = view(std::as_const(bias_).values().data() + first, count);
+    // cuBLASLt takes only an epilogue whose bias has the type of the result.
+    detail::optional_bias<float> bias;
+    if (bias_.size() > 0) {
+      const auto floats = view(float_bias_.shaped({classes()}).data() + first, count);
+      convert(this->executor(), view(std::as_const(bias_).values().data() + first, count), floats);
+      bias.values = floats;
+    }
     const auto logits = logits_.shaped({x.extent(0), count});
     multiply_matrices<product::forward, finer_arithmetic>(x, weights_of(first, count), logits, bias,
                                                           part);
     return {logits.data(), first, count};
   }
 
-  // On a CPU a chunk stays in the last cache. A GPU needs more to be busy.
+  // On a CPU a chunk stays in the last cache. On a GPU each costs six launches.
+  static constexpr index_t wanted_logits = index_t{1}
+                                           << (detail::backend<Exec>::is_host_memory ? 20 : 26);
+  static constexpr index_t unit = 384;  // classes that make whole tiles on every back end
+
+  // However many rows count, so that a batch of the same shape allocates nothing.
+  index_t largest_chunk() const {
+    return detail::smaller(rows_ * classes(), detail::larger(wanted_logits, rows_ * 2 * unit));
+  }
+
   template <class F>
   void for_each_chunk(const F& f) {
-    constexpr index_t wanted_logits = index_t{1}
-                                      << (detail::backend<Exec>::is_host_memory ? 20 : 25);
-    constexpr index_t unit = 384;  // whole tiles on every back end
     const index_t step =
         detail::larger(wanted_logits / detail::larger(x_.extent(0), 1) / unit, 2) * unit;
     for (index_t first = 0; first < classes(); first += step) {
@@ -28852,7 +30153,8 @@ class linear_cross_entropy : public detail::loss_function<linear_cross_entropy<P
     const Exec& exec = this->executor();
     const auto dw = weight_.target(options_.weight);
     const auto db = bias_.target(options_.bias);
-    const auto dx_sums = dx_sums_.shaped(x_.shape());
+    const auto dx_sums = view(dx_sums_.shaped({rows_, inputs()}).data(), x_.extent(0), inputs());
+    d_logits_.shaped({largest_chunk()});
     const typename detail::backend<Exec>::held_operand for_every_chunk(x_);
     for_each_chunk([&](index_t first, index_t count) {
       const array_view<const activation, 2> d_logits = d_logits_.shaped({x_.extent(0), count});
@@ -28870,9 +30172,13 @@ class linear_cross_entropy : public detail::loss_function<linear_cross_entropy<P
       }
       if (!db.is_skipped()) detail::find_bias_gradient(scratch_, d_logits, db.from(first));
     });
-    const auto dx = dx_.shaped(x_.shape());
-    detail::transform_arrays(exec, dx.size(), detail::identity{}, nearest_even{}, no_saturate{},
-                             dx.data(), std::as_const(dx_sums_).data());
+    const auto dx = dx_.shaped({rows_, inputs()});
+    if (x_.extent(0) < rows_) {
+      counted_.scatter(dx_sums.data(), dx);
+    } else {
+      detail::transform_arrays(exec, dx.size(), detail::identity{}, nearest_even{}, no_saturate{},
+                               dx.data(), std::as_const(dx_sums_).data());
+    }
     return dx;
   }
 
@@ -28880,8 +30186,11 @@ class linear_cross_entropy : public detail::loss_function<linear_cross_entropy<P
   parameter<P, 2, Exec> weight_;
   parameter<P, 1, Exec> bias_;
   backward_options options_;
-  array_view<const activation, 2> x_;
+  index_t rows_ = 0;
+  array_view<const activation, 2> x_;  // the rows that were kept
+  detail::counted_rows<activation, Exec> counted_;
   buffer<float, Exec> scratch_;
+  buffer<float, Exec> float_bias_;
   buffer<float, Exec> logits_;
   buffer<activation, Exec> d_logits_;
   buffer<float, Exec> dx_sums_;
@@ -29724,6 +31033,7 @@ class softmax : public layer<softmax<P, Exec>, P, Exec> {
 }  // namespace lowprec
 // Blocks that run one after another, and share their memory.
 
+#include <concepts>
 #include <cstddef>
 #include <deque>
 #include <memory>
@@ -29743,14 +31053,21 @@ template <class T>
 struct compare_outputs_body {
   const T* first;
   const T* again;
+  const T* branch;  // still to be added to `again`, or null
   float* found;
 
   template <class Team>
   LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
     typename Team::lanes differs = 0.0F;
     team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
-      differs = lane::select(lane::to_bits(at.load(first)) == lane::to_bits(at.load(again)),
-                             differs, typename Team::lanes(1.0F));
+      using stored = lane_array<typename Team::isa, T>;
+      auto value = at.load(again);
+      if (branch != nullptr) value = stored::rounded(value + at.load(branch)).widened();
+      // The sign of a sum of NaNs depends on the order that the compiler gives its terms.
+      const auto before = at.load(first);
+      const auto is_same = lane::to_bits(before) == lane::to_bits(value) ||
+                           (lane::is_nan(before) && lane::is_nan(value));
+      differs = lane::select(is_same, differs, typename Team::lanes(1.0F));
     });
     const float verdict = team_max(team, differs);
     if (team.leads() && verdict > 0) team.raise_to(found, verdict);
@@ -29778,12 +31095,12 @@ class recomputation_check {
 
   // On a GPU only the first backward may wait for the verdict. In later ones, a block that differs
   // gets NaN for the gradient `dy` of its output, and so the step is skipped.
-  void compare(std::size_t block, const T* again, const array_view<T, 1>& first,
+  void compare(std::size_t block, const T* again, const T* branch, const array_view<T, 1>& first,
                const array_view<T, 1>& dy) {
     const Exec& exec = found_.executor();
     float* const found = found_.shaped({1}).data();
     fill(exec, view(found, 1), 0);
-    launch_ranges(exec, first.size(), compare_outputs_body<T>{first.data(), again, found});
+    launch_ranges(exec, first.size(), compare_outputs_body<T>{first.data(), again, branch, found});
     if (backend<Exec>::is_host_memory || !has_passed_) {
       if (fetch(exec, found) == 0) return;
       fail("stack", "block ", block,
@@ -29820,7 +31137,8 @@ struct stack_settings {
 
 /// A `Block` is a module with `forward(x, arguments...)` and `backward(dy)`, over activations of
 /// `Rank` axes. The gradients within a block last only until its backward returns, and under
-/// `recompute` its activations until its forward does.
+/// `recompute` its activations until its forward does. Blocks may also take and return a
+/// `residual_stream`, and then the stack returns one.
 template <class Block, class P, class Exec = parallel, std::size_t Rank = 2>
 class stack : public module<stack<Block, P, Exec, Rank>> {
  public:
@@ -29845,23 +31163,29 @@ class stack : public module<stack<Block, P, Exec, Rank>> {
   /// Every block gets the arguments. For recomputation they are copied, a view with its elements.
   /// The result is valid until the next forward.
   template <class... Arguments>
-  array forward(array x, const Arguments&... arguments) {
-    detail::check_activations<activation>(name, executor(), "x", x);
+  auto forward(array input, const Arguments&... arguments) {
+    detail::check_activations<activation>(name, executor(), "x", input);
     const detail::scoped_value workspace(detail::shared_workspace<Exec>, &workspace_);
-    if (arena_.holds(x.data()))
+    if (arena_.holds(input.data()))
       detail::fail(name, "x is memory that this forward will overwrite; copy it");
     saved_.begin(phase::training);
+    carried<Arguments...> x = input;
     if (recomputes_) {
       bind(arguments...);
-      x = saved_.save_input(x);
+      input = saved_.save_input(input);
       inputs_.resize(blocks_.size());
       for (std::size_t i = 0; i < blocks_.size(); ++i) {
-        inputs_[i] = x;
-        x = detail::copy_into(outputs_[i], run_alone(i));
+        inputs_[i] = input;
+        input = keep_output(i, run_alone(i));
       }
+      x = input;
     } else if (shares_ == sharing::all) {
       start_arena();
-      for (Block& block : blocks_) x = in_arena([&] { return block.forward(x, arguments...); });
+      for (Block& block : blocks_) {
+        const detail::scoped_value lender(detail::shared_arena<Exec>, &arena_);
+        x = block.forward(x, arguments...);
+        reclaim_all_but(x, &block == &blocks_.back());
+      }
     } else {
       arena_.start_over();
       for (Block& block : blocks_) x = block.forward(x, arguments...);
@@ -29878,19 +31202,23 @@ class stack : public module<stack<Block, P, Exec, Rank>> {
       if (recomputes_ && i != in_arena_) {
         const detail::scoped_value recomputing(detail::is_recomputing, true);
         if (i + 1 == blocks_.size()) dy = detail::copy_into(passed_back_, dy);
-        check_.compare(i, run_alone(i).data(), outputs_[i].latest(), passed_back_.latest());
+        const stream again = run_alone(i);
+        check_.compare(i, again.skip().data(), again.branch().data(), outputs_[i].latest(),
+                       passed_back_.latest());
       }
       if (shares_ == sharing::nothing && !recomputes_) {
         dy = blocks_[i].backward(dy);
         continue;
       }
       {
-        arena_.reclaim();
+        arena_.reclaim(detail::record_of(dy.data()));
         arena_.reclaim_up_to(detail::lifetime::step);
         const detail::scoped_value lender(detail::shared_arena<Exec>, &arena_);
         dy = blocks_[i].backward(dy);
       }
-      dy = detail::copy_into(passed_back_, dy);
+      // A forward starts the arena over, and other memory may serve the next block too.
+      if (i == 0 || recomputes_ || !arena_.holds(dy.data()))
+        dy = detail::copy_into(passed_back_, dy);
     }
     check_.note_backward();
     saved_.note_backward();
@@ -29905,13 +31233,22 @@ class stack : public module<stack<Block, P, Exec, Rank>> {
   const Block& operator[](std::size_t i) const { return blocks_[i]; }
 
  private:
+  using stream = residual_stream<P, Rank>;
+
+  // What passes from block to block.
+  template <class... Arguments>
+  using carried = std::conditional_t<
+      std::same_as<stream, std::remove_cvref_t<decltype(std::declval<Block&>().forward(
+                               std::declval<array&>(), std::declval<const Arguments&>()...))>>,
+      stream, array>;
+
   static constexpr const char* name = "stack";
   const Exec& executor() const { return workspace_.executor(); }
 
   // A block's forward, with the arguments of the latest pass.
   struct any_forward {
     virtual ~any_forward() = default;
-    virtual array run(Block& block, const array& x) const = 0;
+    virtual stream run(Block& block, const array& x) const = 0;
     virtual const void* type() const = 0;
   };
 
@@ -29920,7 +31257,7 @@ class stack : public module<stack<Block, P, Exec, Rank>> {
     static inline char tag;
     std::optional<std::tuple<Arguments...>> arguments;
 
-    array run(Block& block, const array& x) const override {
+    stream run(Block& block, const array& x) const override {
       return std::apply([&](const auto&... each) { return block.forward(x, each...); }, *arguments);
     }
     const void* type() const override { return &tag; }
@@ -29931,7 +31268,7 @@ class stack : public module<stack<Block, P, Exec, Rank>> {
   void bind(const Arguments&... arguments) {
     using bound = bound_forward<Arguments...>;
     if (!forward_ || forward_->type() != &bound::tag) forward_ = std::make_unique<bound>();
-    while (copies_.size() < sizeof...(Arguments)) copies_.emplace_back(executor());
+    while (std::cmp_less(copies_.size(), sizeof...(Arguments))) copies_.emplace_back(executor());
     [[maybe_unused]] auto copy = copies_.begin();
     static_cast<bound&>(*forward_).arguments.emplace(
         std::tuple<Arguments...>{kept(arguments, *copy++)...});
@@ -29958,20 +31295,34 @@ class stack : public module<stack<Block, P, Exec, Rank>> {
                                                  : detail::lifetime::block);
   }
 
-  array in_arena(const auto& forward) {
+  // A block's result stays for the step, but a branch only until the next block has added it.
+  void reclaim_all_but(const stream& y, bool is_last) {
+    const detail::shared_record skip = detail::record_of(y.skip().data());
+    const detail::shared_record branch = detail::record_of(y.branch().data());
+    detail::keep_for_step(skip);
+    if (is_last) detail::keep_for_step(branch);
+    arena_.reclaim(branch);
+  }
+
+  stream run_alone(std::size_t i) {
+    start_arena();
+    in_arena_ = blocks_.size();
     const detail::scoped_value lender(detail::shared_arena<Exec>, &arena_);
-    const array y = forward();
-    detail::keep_for_step(detail::record_of(y.data()));
-    arena_.reclaim();
+    const stream y = forward_->run(blocks_[i], inputs_[i]);
+    reclaim_all_but(y, false);
+    in_arena_ = i;
     return y;
   }
 
-  array run_alone(std::size_t i) {
-    start_arena();
-    in_arena_ = blocks_.size();
-    const array y = in_arena([&] { return forward_->run(blocks_[i], inputs_[i]); });
-    in_arena_ = i;
-    return y;
+  array keep_output(std::size_t i, const stream& y) {
+    if (!y.has_branch()) return detail::copy_into(outputs_[i], y.skip());
+    for (const array& each : {y.skip(), y.branch()})
+      detail::check_activations<activation>(name, executor(), "a block's result", each);
+    const auto sum = outputs_[i].shaped(y.skip().shape());
+    launch_ranges(
+        executor(), sum.size(),
+        detail::residual_body<activation>{y.skip().data(), y.branch().data(), sum.data()});
+    return sum;
   }
 
   bool recomputes_;
@@ -30882,6 +32233,180 @@ product_plan conv2d_backward_weights_plan(const Exec& exec, const array_view<X, 
       detail::checked_geometry("conv2d_backward_weights", x, dw, "dy", dy, options);
   return plan_on(exec, conv_problem_of<conv_pass::backward_weights, Matmul>(geometry, x, dy, dw),
                  dw.size() == 0);
+}
+
+}  // namespace lowprec
+// Layer and RMS normalisation of the rows of a matrix, with the residual sum that may come before.
+
+#include <cstddef>
+#include <string_view>
+#include <type_traits>
+
+namespace lowprec {
+
+/// Makes a norm write `sum = x + branch`, and normalise that. `sum` may be `x` or `branch`.
+template <class T>
+struct norm_residual {
+  array_view<const T, 2> branch = {};
+  array_view<T, 2> sum = {};
+};
+
+/// What a norm's backward writes. It skips each that is left out.
+template <class T>
+struct norm_gradients {
+  array_view<T, 2> dx = {};
+  array_view<float, 1> weight = {};
+  array_view<float, 1> bias = {};
+  bool accumulate = false;  ///< Adds to `weight` and `bias`.
+};
+
+namespace detail {
+
+// The checks of one call, whose arrays are all dense.
+template <class Exec>
+struct norm_checks {
+  std::string_view operation;
+  const Exec& exec;
+
+  template <class T, std::size_t Rank>
+  void read(std::string_view name, const array_view<T, Rank>& array,
+            const index_t (&shape)[Rank]) const {
+    check_shape(operation, name, array, shape);
+    check_contiguous(operation, name, array);
+    check_reach(operation, exec, name, array);
+  }
+
+  template <class T, std::size_t Rank, class... Others>
+  void written(std::string_view name, const array_view<T, Rank>& array,
+               const index_t (&shape)[Rank], const Others&... others) const {
+    read(name, array, shape);
+    (detail::check_apart(operation, name, array, "another argument", others), ...);
+  }
+};
+
+template <class T, std::size_t Rank>
+bool is_given(const array_view<T, Rank>& array) {
+  return array.data() != nullptr;
+}
+
+template <bool IsCentred, class Exec, class T>
+void checked_norm(std::string_view name, const Exec& exec, const array_view<const T, 2>& x,
+                  const array_view<const float, 1>& weight, const array_view<const float, 1>& bias,
+                  float eps, const array_view<T, 2>& y,
+                  const array_view<row_statistics, 1>& statistics,
+                  const norm_residual<T>& residual) {
+  check_element_types<T>();
+  const norm_checks<Exec> check{name, exec};
+  const auto [rows, columns] = x.shape();
+  const auto& [branch, sum] = residual;
+  check_at_least(name, "the width", columns, 1);
+  check_not_negative(name, "eps", eps);
+  check.read("x", x, x.shape());
+  check.read("the weight", weight, {columns});
+  if (IsCentred) check.read("the bias", bias, {columns});
+  check.written("y", y, x.shape(), x, weight, bias, statistics, branch, sum);
+  check.written("the statistics", statistics, {rows}, x, weight, bias, branch, sum);
+  if (is_given(branch) || is_given(sum)) {
+    check.read("the branch", branch, x.shape());
+    check.written("the sum", sum, x.shape(), weight, bias);
+    check_in_place_or_apart(name, sum, x);
+    check_in_place_or_apart(name, sum, branch);
+  }
+  launch(exec, rows, columns,
+         row_norm_kernel<T, IsCentred>{x.data(), branch.data(), sum.data(), columns, weight.data(),
+                                       bias.data(), eps, y.data(), statistics.data()});
+}
+
+template <bool IsCentred, class Exec, class T>
+void checked_norm_backward(std::string_view name, const Exec& exec, const array_view<const T, 2>& x,
+                           const array_view<const float, 1>& weight,
+                           const array_view<const row_statistics, 1>& statistics,
+                           const array_view<const T, 2>& dy, const norm_gradients<T>& gradients,
+                           buffer<std::byte, Exec>& workspace,
+                           const array_view<const T, 2>& d_skip) {
+  check_element_types<T>();
+  const norm_checks<Exec> check{name, exec};
+  const auto [rows, columns] = x.shape();
+  const auto& [dx, d_weight, d_bias, adds] = gradients;
+  check_at_least(name, "the width", columns, 1);
+  check.read("x", x, x.shape());
+  check.read("the weight", weight, {columns});
+  check.read("the statistics", statistics, {rows});
+  check.read("dy", dy, x.shape());
+  if (is_given(dx)) check.written("dx", dx, x.shape(), x, weight, statistics, dy);
+  if (is_given(d_weight))
+    check.written("the weight's gradient", d_weight, {columns}, x, weight, statistics, dy, dx);
+  if (is_given(d_bias)) {
+    if (!IsCentred) fail(name, "there is no bias to take a gradient");
+    check.written("the bias's gradient", d_bias, {columns}, x, weight, statistics, dy, dx,
+                  d_weight);
+  }
+  if (is_given(d_skip)) {
+    check.read("d_skip", d_skip, x.shape());
+    if (is_given(dx)) check_in_place_or_apart(name, dx, d_skip);
+  }
+  find_norm_gradients(exec,
+                      row_norm_backward_kernel<T, IsCentred>{x.data(),
+                                                             {rows, columns},
+                                                             weight.data(),
+                                                             statistics.data(),
+                                                             dy.data(),
+                                                             d_skip.data(),
+                                                             dx.data(),
+                                                             {}},
+                      {d_weight.data(), adds}, {d_bias.data(), adds}, workspace);
+}
+
+// A matrix to read, whose type another argument decides.
+template <class T>
+using matrix_of = std::type_identity_t<array_view<const T, 2>>;
+
+}  // namespace detail
+
+/// `y = (x - mean) / sqrt(variance + eps) * weight + bias` for each row. All arrays are contiguous.
+template <class Exec, class T>
+void layer_norm(const Exec& exec, const detail::matrix_of<T>& x,
+                const array_view<const float, 1>& weight, const array_view<const float, 1>& bias,
+                float eps, const array_view<T, 2>& y,
+                const array_view<row_statistics, 1>& statistics,
+                const norm_residual<T>& residual = {}) {
+  detail::checked_norm<true>("layer_norm", exec, x, weight, bias, eps, y, statistics, residual);
+}
+
+/// `y = x / sqrt(mean(x^2) + eps) * weight` for each row. All arrays are contiguous.
+template <class Exec, class T>
+void rms_norm(const Exec& exec, const detail::matrix_of<T>& x,
+              const array_view<const float, 1>& weight, float eps, const array_view<T, 2>& y,
+              const array_view<row_statistics, 1>& statistics,
+              const norm_residual<T>& residual = {}) {
+  detail::checked_norm<false>("rms_norm", exec, x, weight, {}, eps, y, statistics, residual);
+}
+
+/// `x` is what was normalised, which is the sum if there was a residual. `d_skip` is added to `dx`,
+/// and may be `dx` itself. `workspace` grows to what is needed.
+template <class Exec, class X, class T = std::remove_const_t<X>>
+void layer_norm_backward(const Exec& exec, const array_view<X, 2>& x,
+                         const array_view<const float, 1>& weight,
+                         const array_view<const row_statistics, 1>& statistics,
+                         const detail::matrix_of<T>& dy,
+                         const std::type_identity_t<norm_gradients<T>>& gradients,
+                         buffer<std::byte, Exec>& workspace,
+                         const detail::matrix_of<T>& d_skip = {}) {
+  detail::checked_norm_backward<true, Exec, T>("layer_norm_backward", exec, x, weight, statistics,
+                                               dy, gradients, workspace, d_skip);
+}
+
+/// The same for `rms_norm`, which has no bias.
+template <class Exec, class X, class T = std::remove_const_t<X>>
+void rms_norm_backward(const Exec& exec, const array_view<X, 2>& x,
+                       const array_view<const float, 1>& weight,
+                       const array_view<const row_statistics, 1>& statistics,
+                       const detail::matrix_of<T>& dy,
+                       const std::type_identity_t<norm_gradients<T>>& gradients,
+                       buffer<std::byte, Exec>& workspace,
+                       const detail::matrix_of<T>& d_skip = {}) {
+  detail::checked_norm_backward<false, Exec, T>("rms_norm_backward", exec, x, weight, statistics,
+                                                dy, gradients, workspace, d_skip);
 }
 
 }  // namespace lowprec

@@ -144,9 +144,9 @@ add_executable(gpu_smoke_tests EXCLUDE_FROM_ALL gpu_smoke.cu)
 # A program of its own, because the host's conversions must be optimised.
 unite(gpu_exhaustive.cu exhaustive_test.cpp skip_without_gpu.cu)
 add_executable(gpu_exhaustive_tests EXCLUDE_FROM_ALL gpu_exhaustive.cu)
-add_executable(gpu_op_tests ${gpu_ops} gpu_user_code.cu)
+add_executable(gpu_op_tests ${gpu_ops} gpu_user_code.cu stepping_elsewhere.cu)
 target_compile_definitions(gpu_op_tests PRIVATE TEST_ONE_POLICY)
-optimise_at(0 ${gpu_ops} ${gpu_training} ${CMAKE_CURRENT_BINARY_DIR}/gpu_smoke.cu
+optimise_at(0 stepping_elsewhere.cu ${gpu_ops} ${gpu_training} ${CMAKE_CURRENT_BINARY_DIR}/gpu_smoke.cu
   ${CMAKE_CURRENT_BINARY_DIR}/gpu_user_code.cu) # the host's code
 # The small net above has most of the same kernels, so this slow file waits for the full tests.
 add_executable(gpu_training_tests EXCLUDE_FROM_ALL ${gpu_training})

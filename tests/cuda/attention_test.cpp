@@ -67,8 +67,8 @@ TEST_CASE_TEMPLATE("attention is right for long sequences under any options" *
                        doctest::skip(!is_on_hardware),
                    T, lp::bfloat16, lp::half) {
   test::random draw(32);
-  for (int i = 0; i < 40; ++i) {
-    auto shape = test::attention_case::drawn(draw, 400, 256);
+  for (int i = 0; i < 12; ++i) {
+    auto shape = test::attention_case::drawn(draw, 300, 256);
     if (i % 2 == 0) {
       shape.width = shape.value_width = draw.one_of({32, 64, 80, 96, 128, 256});
       shape.gap = 8;

@@ -84,6 +84,15 @@ TEST_CASE("after a reset, a new executor uses no handle and no memory of the old
   CHECK(all.calls["cublasLtCreate"] == 1);
 }
 
+TEST_CASE("a short product takes no algorithm whose workspace is only a counter to clear") {
+  const lp::detail::scoped_value wanted(model::machine().wanted_workspace_bytes, std::size_t{4});
+  library_product product(1032);
+  const lp::gpu exec;
+  CHECK(product.start(exec) == nullptr);
+  exec.wait();
+  CHECK(product.has_finished());
+}
+
 TEST_CASE("busy streams have scratch memory of their own, up to a limit, and then take turns") {
   library_product product;
   const auto start_without_computing = [&](cudaStream_t stream) {

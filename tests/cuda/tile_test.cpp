@@ -39,6 +39,7 @@ TEST_CASE("a sum that is split into any number of pieces agrees with doubles") {
     CHECK(std::ranges::count_if(workspace, [](float x) { return !std::isnan(x); }) ==
           pieces * size);
   }
+  lp::detail::backend<lp::gpu>::context_of(exec).assume_multiprocessors(2);  // for later cases
 }
 
 TEST_CASE("convolutions agree with doubles at strides with odd and even factors") {

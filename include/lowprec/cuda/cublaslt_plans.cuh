@@ -133,7 +133,14 @@ class library {
   std::atomic<std::int64_t> products = 0;
 
  private:
-  std::optional<plan> make_plan(const product_shape& shape) const {
+  static constexpr std::size_t counter_bytes = 16;
+
+  static bool is_short(const product_shape& shape) {
+    const index_t depth = shape.a.operation == CUBLAS_OP_N ? shape.a.columns : shape.a.rows;
+    return shape.batch * shape.c.rows * shape.c.columns < (index_t{1} << 35) / depth;
+  }
+
+  std::optional<plan> make_plan(product_shape shape) const {
     plan made{{},
               shape.a.layout(shape.batch),
               shape.b.layout(shape.batch),
@@ -158,6 +165,12 @@ class library {
         handle_, &made.operation, &made.a, &made.b, &made.c, &made.c, &wishes, 1, &best, &found);
     if (status != CUBLAS_STATUS_NOT_SUPPORTED) check("cublasLtMatmulAlgoGetHeuristic", status);
     if (status == CUBLAS_STATUS_NOT_SUPPORTED || found == 0) return std::nullopt;
+    // So small a workspace is a counter of tiles, which a launch of its own must first clear. On an
+    // H100 that takes 2 us, and a short product does not gain them back.
+    if (best.workspaceSize > 0 && best.workspaceSize <= counter_bytes && is_short(shape)) {
+      shape.max_workspace_bytes = 0;
+      if (auto simpler = make_plan(shape)) return simpler;
+    }
     made.algorithm = best.algo;
     made.workspace_bytes = best.workspaceSize;
     return made;

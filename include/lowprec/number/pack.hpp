@@ -33,7 +33,6 @@ struct pack {
   // NOLINTEND(bugprone-macro-parentheses)
   LOWPREC_DETAIL_LANEWISE_OPERATOR(pack, +)
   LOWPREC_DETAIL_LANEWISE_OPERATOR(pack, -)
-  LOWPREC_DETAIL_LANEWISE_OPERATOR(pack, *)
   LOWPREC_DETAIL_LANEWISE_OPERATOR(pack, &)
   LOWPREC_DETAIL_LANEWISE_OPERATOR(pack, |)
   LOWPREC_DETAIL_LANEWISE_OPERATOR(pack, ^)
@@ -47,6 +46,17 @@ struct pack {
   LOWPREC_DETAIL_LANEWISE_OPERATOR(mask, &&)
   LOWPREC_DETAIL_LANEWISE_OPERATOR(mask, ||)
 #undef LOWPREC_DETAIL_LANEWISE_OPERATOR
+
+  // nvcc would fuse a product with a later sum in some forms of a kernel only, and its bits would
+  // then depend on the alignment of its arrays.
+  LOWPREC_LANEWISE friend pack operator*(const pack& a, const pack& b) {
+#if defined(__CUDA_ARCH__)
+    if constexpr (std::is_same_v<T, float>) {
+      return {__fmul_rn(a.v[I], b.v[I])...};
+    } else
+#endif
+      return {(a.v[I] * b.v[I])...};
+  }
 
   LOWPREC_LANEWISE friend pack operator/(const pack& a, const pack& b) {
 #if defined(__CUDA_ARCH__)
@@ -77,15 +87,12 @@ struct pack {
   }
   LOWPREC_LANEWISE static pack mul_add(const pack& a, const pack& b, const pack& c) {
 #if defined(__CUDA_ARCH__)
-    return {__fmaf_rn(a.v[I], b.v[I], c.v[I])...};  // or nvcc may fuse a product in `c` instead
+    return {__fmaf_rn(a.v[I], b.v[I], c.v[I])...};
 #else
     return {lane::mul_add(a.v[I], b.v[I], c.v[I])...};
 #endif
   }
 #if defined(__CUDA_ARCH__)
-  // Keeps a product from fusing with a later sum, which it would do in some forms of a kernel only.
-  LOWPREC_LANEWISE static pack unfused(const pack& x) { return {__fmul_rn(x.v[I], 1.0F)...}; }
-
   // The lesser magnitude, which NaN never is, with the sign of `x`.
   LOWPREC_LANEWISE static pack min_magnitude(pack x, float limit) {
     for (float& each : x.v) {

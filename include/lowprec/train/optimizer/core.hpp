@@ -180,7 +180,9 @@ class optimizer_core {
   virtual index_t rule_state_bytes(const tensor_record& tensor) const = 0;
   virtual void build_rule_tables() = 0;
   virtual std::size_t rule_table_bytes() const = 0;
-  virtual void decide(float clip_norm, const joint_summary* joint_total) = 0;
+  // It launches a kernel, so it is not virtual. In a file that only steps an optimizer, GCC would
+  // instantiate it where nvcc does not, and the linker could choose that copy, which has no kernel.
+  std::function<void(float clip_norm, const joint_summary* joint_total)> decide;
 
  private:
   void allocate(buffer<std::byte, Exec>& memory, index_t bytes);

@@ -100,7 +100,6 @@ struct elementwise_pass {
       ((moment[M] = has_moments ? old_moment(stored, M, at, updated[M][i]) : lanes(0.0F)), ...);
       changes[i] = apply_rule(tensor.rule, tensor.storage.master_unchecked(at), tensor.gradient(at),
                               moment, tensor.terms);
-      if constexpr (requires { &lanes::unfused; }) changes[i] = lanes::unfused(changes[i]);
       if constexpr (is_float) {
         if (stores) (stored.store(M, at, moment[M], tensor.weight_noise), ...);
       } else {

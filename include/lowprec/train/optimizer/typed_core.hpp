@@ -162,7 +162,11 @@ class typed_core final
  public:
   LOWPREC_DETAIL_SETUP typed_core(const Exec& executor, const Rule& settings,
                                   std::shared_ptr<scaler_core<scaler_policy, Exec>> shared)
-      : base(executor, settings), scaler(std::move(shared)) {}
+      : base(executor, settings), scaler(std::move(shared)) {
+    this->decide = [this](float clip_norm, const joint_summary* joint_total) {
+      launch_decision(clip_norm, joint_total);
+    };
+  }
 
   // f(tensor_types)
   template <class F>
@@ -230,7 +234,7 @@ class typed_core final
             .scaler = scaler->cell()};
   }
 
-  void decide(float clip_norm, const joint_summary* joint_total) override {
+  void launch_decision(float clip_norm, const joint_summary* joint_total) {
     launch(
         this->exec, 1, this->summary_count,
         decision_kernel<Rule, scaler_policy>{inputs(), joint_total, clip_norm, this->rule,
