@@ -56,7 +56,8 @@ def product_fault(name: str, code: Code) -> str | None:
 
 def attention_fault(_: str, code: Code) -> str | None:
     loop = main_loop(code, "HMMA")
-    if missing := [each for each in ("HMMA", "LDSM", "LDGSTS", "MUFU.EX2") if not count(loop, each)]:
+    wanted = ("HMMA", "LDSM", "LDGSTS", "MUFU.EX2")
+    if missing := [each for each in wanted if not count(loop, each)]:
         return f"lacks {', '.join(missing)} in its main loop"
     if count(loop, "STG?"):
         return "writes to the device's memory in its main loop"
