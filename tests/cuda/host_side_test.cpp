@@ -86,7 +86,7 @@ TEST_CASE("after a reset, a new executor uses no handle and no memory of the old
 
 TEST_CASE("a short product takes no algorithm whose workspace is only a counter to clear") {
   const lp::detail::scoped_value wanted(model::machine().wanted_workspace_bytes, std::size_t{4});
-  library_product product(1032);
+  library_product product(1112);  // a shape of its own, since plans are kept
   const lp::gpu exec;
   CHECK(product.start(exec) == nullptr);
   exec.wait();
