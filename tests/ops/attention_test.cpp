@@ -29,11 +29,12 @@ TEST_CASE_TEMPLATE("so are they in 16 bits, at any width and alignment", T, lp::
       {2, 70, 140, 1, 1, 32, 8, false, 60, true, 0.25F, 50, {0, 90, 150, 150, 280}, true, 0},
       {1, 66, 70, 1, 1, 96, 128, true, 4, true, 0.25F, 0, {}, true, 0, 0.1F},
       {1, 20, 40, 1, 1, 256, 250, true, 20, false, 0, 0, {3}, true, 0, 0.06F},
+      {1, 70, 9, 1, 1, 8, 8},  // more queries than keys
       {1, 2, 3, 1, 1, 257, 2},
       {1, 3, 4, 1, 1, 8, 8, false, 0, false, 0, 0, {}, false, 0, -0.5F},
       {1, 3, 2, 1, 1, 2, 2, true, 5, false, 0, 2},
       {2, 0, 3, 1, 1, 2, 2}};
-  while (cases.size() < 14) cases.push_back(test::attention_case::drawn(draw, 40, 24));
+  while (cases.size() < 30) cases.push_back(test::attention_case::drawn(draw, 30, 24));
   for (const auto& each : cases) test::check_attention<T>(draw, each);
 }
 
@@ -90,4 +91,33 @@ TEST_CASE("attention refuses heads that do not fit, and outputs that overlap") {
   const test::vector<std::uint8_t> mask(3);
   CHECK_REFUSED("the key mask has shape [1, 3]",
                 attend(x, 200, {.key_mask = lp::view(mask, 1, 3)}));
+}
+
+TEST_CASE("a query sees a key exactly if that key is seen by the query") {
+  test::random draw(18);
+  const std::vector<float> memory(1);
+  for (int round = 0; round < 500; ++round) {
+    const auto c = test::attention_case::drawn(draw, 12, 1);
+    const auto of_length = [&](lp::index_t length) {
+      return lp::array_view<const float, 4>(memory.data(), {c.sequences, length, 1, 1}, {});
+    };
+    const lp::detail::attention_mask mask(lp::detail::attention_inputs<float>{
+        {of_length(c.queries), of_length(c.keys), of_length(c.keys)},
+        {.causal = c.causal,
+         .first_query = c.first_query,
+         .window = c.window,
+         .offsets = lp::view(c.offsets)}});
+    const auto holds = [](lp::detail::position_range range, lp::index_t i) {
+      return range.begin <= i && i < range.end;
+    };
+    int wrong = 0;
+    for (lp::index_t i = 0; i < c.queries * c.keys; ++i) {
+      const lp::index_t last = c.sequences - 1;
+      wrong += holds(mask.keys_seen_by(last, i / c.keys), i % c.keys) ==
+                       holds(mask.queries_that_see(last, i % c.keys), i / c.keys)
+                   ? 0
+                   : 1;
+    }
+    CHECK_MESSAGE(wrong == 0, c.description());
+  }
 }

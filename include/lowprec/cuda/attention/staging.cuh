@@ -15,8 +15,10 @@ bool is_in_chunks(const array_view<const T, 4>& array) {
   bool fits = reinterpret_cast<std::uintptr_t>(array.data()) % chunk_bytes == 0 &&
               array.extent(3) % chunk_elements == 0 && array.stride(1) >= 0 &&
               array.extent(1) * array.stride(1) <= std::numeric_limits<int>::max();
+  // The rows past the end are not read, but their addresses must be aligned too.
   for (std::size_t axis = 0; axis < 3; ++axis)
-    fits = fits && (array.extent(axis) == 1 || array.stride(axis) % chunk_elements == 0);
+    fits = fits &&
+           (array.stride(axis) % chunk_elements == 0 || (axis != 1 && array.extent(axis) == 1));
   return fits;
 }
 

@@ -75,8 +75,9 @@ class attention_mask {
     const auto as_query = [&](index_t position) {
       return smaller(larger(position - first_query_, 0), queries_);
     };
-    return {as_query(larger(key - ahead_, own.begin)),
-            as_query(smaller(key + behind_ + 1, own.end))};
+    // Unless sequences are packed, there may be queries past the last key.
+    const index_t end = packed_.count > 0 ? own.end : everything;
+    return {as_query(larger(key - ahead_, own.begin)), as_query(smaller(key + behind_ + 1, end))};
   }
 
   // A byte for each key of the sequence, which is 0 for padding, or null.
