@@ -13,7 +13,6 @@
 #include "lowprec/cpu/plans.hpp"
 #include "lowprec/numbers.hpp"
 #include "lowprec/ops/attention.hpp"
-#include "lowprec/ops/block_matrix.hpp"
 #include "lowprec/ops/conv.hpp"
 #include "lowprec/ops/elementwise.hpp"
 #include "lowprec/ops/epilogue.hpp"
@@ -23,7 +22,8 @@
 #include "lowprec/ops/norm.hpp"
 #include "lowprec/ops/prepacked.hpp"
 #include "lowprec/ops/prepared_gemm.hpp"
-#include "lowprec/ops/quantize.hpp"
-#include "lowprec/ops/quantize_blocks.hpp"
+#include "lowprec/ops/quantize/block_matrix.hpp"
+#include "lowprec/ops/quantize/quantize.hpp"
+#include "lowprec/ops/quantize/quantize_blocks.hpp"
 
 #include "lowprec/core/restore_macros.hpp"

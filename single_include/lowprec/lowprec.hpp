@@ -4645,6 +4645,77 @@ inline void check_at_least(std::string_view operation, std::string_view name, in
 }
 
 }  // namespace lowprec::detail
+// The geometry of a window that slides over an image, for convolution and pooling.
+
+#include <string>
+#include <string_view>
+
+namespace lowprec {
+
+/// A setting with a value for each axis of an image.
+struct extent2d {
+  extent height;
+  extent width;
+};
+
+namespace detail {
+
+inline std::string extent_text(extent2d both) { return text_of(both.height, " x ", both.width); }
+
+// One axis. Tap `t` of the window at position `p` reads the source at (p * stride - padding + t *
+// dilation) / divisor, or zero if that is not a coordinate of it.
+struct window_axis {
+  index_t source;
+  index_t positions;
+  index_t taps;
+  index_t stride;
+  index_t padding;
+  index_t dilation;
+  index_t divisor = 1;
+
+  // How far a window reaches past its first tap.
+  index_t margin() const { return (taps - 1) * dilation; }
+
+  // How much of the padded source so many neighbouring positions read.
+  index_t reach(index_t count) const { return (count - 1) * stride + margin() + 1; }
+
+  // The coordinate, or -1.
+  LOWPREC_HOST_DEVICE index_t read_by(index_t position, index_t tap) const {
+    index_t coordinate = position * stride - padding + tap * dilation;
+    if (divisor != 1) coordinate = coordinate % divisor == 0 ? coordinate / divisor : -1;
+    return coordinate >= 0 && coordinate < source ? coordinate : -1;
+  }
+
+  // The window that sends gradients back: source and positions trade places, and taps are reversed.
+  window_axis transposed() const {
+    return {positions, source, taps, 1, margin() - padding, dilation, stride};
+  }
+};
+
+inline window_axis checked_window(std::string_view operation, std::string_view axis, index_t source,
+                                  index_t taps, index_t stride, index_t padding, index_t dilation) {
+  constexpr index_t most = index_t{1} << 28;  // keeps a sum of a few within 31 bits
+  const auto check = [&](std::string_view name, index_t value, index_t least) {
+    if (value < least || value > most) {
+      fail(operation, "the ", name, " along the ", axis, " must be from ", least, " to 2^28, not ",
+           value);
+    }
+  };
+  check("input", source, 0);
+  check("window", taps, 1);
+  check("stride", stride, 1);
+  check("padding", padding, 0);
+  check("dilation", dilation, 1);
+  const index_t reach = (taps - 1) * dilation + 1;
+  const index_t padded = source + 2 * padding;
+  if (reach > padded) {
+    fail(operation, "a window of ", axis, " ", reach, " does not fit the padded input's ", padded);
+  }
+  return {source, (padded - reach) / stride + 1, taps, stride, padding, dilation};
+}
+
+}  // namespace detail
+}  // namespace lowprec
 // The arithmetic that a product may use: `lp::gemm<lp::block_int16>(...)`.
 
 #include <concepts>
@@ -4688,356 +4759,15 @@ using backend_for = typename checked_backend<Matmul, Exec>::type;
 #include <string_view>
 #include <type_traits>
 
-// Packed and block-scaled arrays as products read them: as if they were plain arrays of bfloat16
-// where that holds every value exactly, and otherwise of float. Loaders decode them tile by tile.
+// What happens to a product's fp32 sums before they are rounded and stored.
 
+#include <concepts>
 #include <cstddef>
 #include <string_view>
 
-// Block formats, in which neighbouring elements share a scale.
-
-#include <concepts>
-#include <cstddef>
-#include <cstdint>
-#include <type_traits>
-
-// std::numeric_limits and std::hash for every format, derived from its description.
+// How a kernel reads and writes arrays, a register of lanes at a time, on any back end.
 
 #include <cstddef>
-#include <cstdint>
-#include <limits>
-#include <typeindex>  // the lightest header with std::hash
-
-// An arithmetic type whose every operation rounds in one chosen way.
-
-#include <concepts>
-#include <cstdint>
-#include <type_traits>
-
-namespace lowprec {
-namespace detail {
-
-struct thread_noise {
-  noise source;
-  index_t drawn = 0;
-};
-
-inline thread_noise& noise_of_this_thread() {
-  static std::uint64_t threads = 0;
-  thread_local thread_noise own{
-      noise({.stream = __atomic_fetch_add(&threads, 1, __ATOMIC_RELAXED)})};
-  return own;
-}
-
-#if defined(__CUDA_ARCH__)
-// Never defined, so that a kernel which needs it fails to build and names the fault.
-extern "C" __device__ void lowprec_stochastic_rounded_is_for_the_host_use_cast_in_kernels();
-#endif
-
-template <class T, class Rounding, class Overflow, class Wide>
-LOWPREC_HOST_DEVICE constexpr T round_as(Wide x) {
-  if constexpr (std::same_as<Rounding, stochastic>) {
-    // Where there is no stream, only what needs no noise can be rounded.
-    if (__builtin_is_constant_evaluated() && holds<T>(x))
-      return round_to<T, Overflow>(x, nearest_even{});
-#if defined(__CUDA_ARCH__)
-    lowprec_stochastic_rounded_is_for_the_host_use_cast_in_kernels();
-    return {};
-#else
-    thread_noise& own = noise_of_this_thread();
-    return round_to<T, Overflow>(x, own.source, own.drawn++);
-#endif
-  } else {
-    return round_to<T, Overflow>(x, Rounding{});
-  }
-}
-
-// A sum that cancels exactly is -0 when rounding downward, and otherwise +0.
-template <class Rounding>
-LOWPREC_HOST_DEVICE constexpr double sum_for(double a, double b) {
-  return std::same_as<Rounding, downward> ? -sticky::sum(-a, -b) : sticky::sum(a, b);
-}
-
-}  // namespace detail
-
-/// Restarts the calling thread's noise for `rounded<T, stochastic>`. A thread that never calls this
-/// has seed 0 and a stream of its own. It also restarts the fresh noise of `stochastic{seed,
-/// stream}`.
-inline void seed_rounding(counter seed, counter stream = 0) {
-  detail::noise_of_this_thread() = {detail::noise({.seed = seed, .stream = stream})};
-  detail::calls_without_position.restart({.seed = seed, .stream = stream});
-}
-
-/// A `T` that stands in for `float` or `double` in templated code. Each operation, also with a
-/// built-in number, rounds its exact result once.
-template <class T, class Rounding = nearest_even, class Overflow = no_saturate>
-class rounded {
-  static_assert(element<T>, "lowprec: rounded holds float or a lowprec number type");
-  static_assert((detail::check_policies<Rounding, Overflow>(), true));
-
-  template <class Other>
-  static constexpr bool is_operand =
-      detail::builtin_number<Other> || std::same_as<native_type_t<Other>, T> ||
-      std::same_as<Other, rounded>;
-
-  template <class A, class B>
-  static constexpr bool are_operands = (std::same_as<A, rounded> && is_operand<B>) ||
-                                       (is_operand<A> && std::same_as<B, rounded>);
-
- public:
-  using rounded_type = T;
-  using rounding = Rounding;
-
-  rounded() = default;
-
-  /// Implicit from a built-in number or a `T`.
-  template <detail::number From>
-  LOWPREC_HOST_DEVICE constexpr explicit(!is_operand<From>) rounded(From x) : value_(held(x)) {}
-
-  LOWPREC_HOST_DEVICE constexpr T value() const { return value_; }
-  LOWPREC_HOST_DEVICE constexpr operator float() const { return value_; }
-
-  LOWPREC_HOST_DEVICE constexpr rounded operator+() const { return *this; }
-  LOWPREC_HOST_DEVICE constexpr rounded operator-() const { return -value_; }
-
-  template <class A, class B, std::enable_if_t<are_operands<A, B>, int> = 0>
-  LOWPREC_HOST_DEVICE friend constexpr rounded operator+(A a, B b) {
-    return detail::sum_for<Rounding>(operand(a), operand(b));
-  }
-  template <class A, class B, std::enable_if_t<are_operands<A, B>, int> = 0>
-  LOWPREC_HOST_DEVICE friend constexpr rounded operator-(A a, B b) {
-    return detail::sum_for<Rounding>(operand(a), -operand(b));
-  }
-  template <class A, class B, std::enable_if_t<are_operands<A, B>, int> = 0>
-  LOWPREC_HOST_DEVICE friend constexpr rounded operator*(A a, B b) {
-    return detail::sticky::product(operand(a), operand(b));
-  }
-  template <class A, class B, std::enable_if_t<are_operands<A, B>, int> = 0>
-  LOWPREC_HOST_DEVICE friend constexpr rounded operator/(A a, B b) {
-    return detail::sticky::quotient(operand(a), operand(b));
-  }
-
-  template <detail::number Other>
-  LOWPREC_HOST_DEVICE constexpr rounded& operator+=(Other other) {
-    return *this = *this + operand(other);
-  }
-  template <detail::number Other>
-  LOWPREC_HOST_DEVICE constexpr rounded& operator-=(Other other) {
-    return *this = *this - operand(other);
-  }
-  template <detail::number Other>
-  LOWPREC_HOST_DEVICE constexpr rounded& operator*=(Other other) {
-    return *this = *this * operand(other);
-  }
-  template <detail::number Other>
-  LOWPREC_HOST_DEVICE constexpr rounded& operator/=(Other other) {
-    return *this = *this / operand(other);
-  }
-
-  LOWPREC_HOST_DEVICE constexpr rounded& operator++() { return *this += 1; }
-  LOWPREC_HOST_DEVICE constexpr rounded& operator--() { return *this -= 1; }
-  LOWPREC_HOST_DEVICE constexpr rounded operator++(int) {
-    const rounded old = *this;
-    ++*this;
-    return old;
-  }
-  LOWPREC_HOST_DEVICE constexpr rounded operator--(int) {
-    const rounded old = *this;
-    --*this;
-    return old;
-  }
-
-  friend std::complex<rounded>& operator*=(std::complex<rounded>& a,
-                                           const std::complex<rounded>& b) {
-    return detail::update_complex(a, b, false);
-  }
-  friend std::complex<rounded>& operator/=(std::complex<rounded>& a,
-                                           const std::complex<rounded>& b) {
-    return detail::update_complex(a, b, true);
-  }
-
- private:
-  template <class From>
-  LOWPREC_HOST_DEVICE static constexpr T held(From x) {
-    if constexpr (std::same_as<From, T>) {
-      return x;
-    } else {
-      return detail::round_as<T, Rounding, Overflow>(detail::widened(x));
-    }
-  }
-
-  template <class Other>
-  LOWPREC_HOST_DEVICE static constexpr double operand(Other x) {
-    if constexpr (std::is_floating_point_v<Other> && sizeof(Other) > sizeof(float)) {
-      return detail::sticky::tamed(detail::widened(x));
-    } else {
-      return double{detail::widened(x)};
-    }
-  }
-
-  T value_;
-};
-
-namespace detail {
-
-// The types that the functions of math.hpp and text.hpp take.
-template <class T>
-concept own_number = (element<T> && std::is_class_v<T>) || wrapped_number<T>;
-
-// The `basic_float` or `float` inside.
-template <own_number T>
-LOWPREC_HOST_DEVICE constexpr auto stored(T x) {
-  if constexpr (wrapped_number<T>) {
-    return x.value();
-  } else {
-    return x;
-  }
-}
-
-template <own_number T>
-using stored_type = decltype(stored(T{}));
-
-template <own_number T>
-using codes_of = codes<format_of<stored_type<T>>>;
-
-}  // namespace detail
-}  // namespace lowprec
-
-template <class Format>
-class std::numeric_limits<lowprec::basic_float<Format>> {
-  using type = lowprec::basic_float<Format>;
-  using codes = lowprec::detail::codes<Format>;
-
-  LOWPREC_HOST_DEVICE static constexpr type from_code(std::uint32_t code) {
-    return lowprec::detail::from_code<type>(code);
-  }
-
-  static constexpr double log10_of_2 = 0.30102999566398120;
-
-  static constexpr int decimal_exponent_of_largest = [] {
-    int exponent = 0;
-    double value = lowprec::detail::decode<Format>(codes::largest << codes::padding_bits);
-    for (; value >= 10; value /= 10) ++exponent;
-    for (; value < 1; value *= 10) --exponent;
-    return exponent;
-  }();
-
- public:
-  static constexpr bool is_specialized = true;
-  static constexpr bool is_signed = !codes::is_scale;
-  static constexpr bool is_integer = false;
-  static constexpr bool is_exact = false;
-  static constexpr bool is_bounded = true;
-  static constexpr bool is_modulo = false;
-  static constexpr bool is_iec559 = Format::exponent_bits == 5 && Format::mantissa_bits == 10 &&
-                                    Format::bias == 15 && codes::has_infinity;
-  static constexpr bool has_infinity = codes::has_infinity;
-  static constexpr bool has_quiet_NaN = codes::has_nan;
-  static constexpr bool has_signaling_NaN = codes::has_infinity && Format::mantissa_bits > 1;
-  static constexpr auto has_denorm =
-      codes::is_scale ? numeric_limits<int>::has_denorm : numeric_limits<float>::has_denorm;
-  static constexpr bool has_denorm_loss = false;
-  static constexpr bool traps = false;
-  static constexpr bool tinyness_before = false;
-  static constexpr float_round_style round_style = round_to_nearest;
-
-  static constexpr int radix = 2;
-  static constexpr int digits = Format::mantissa_bits + 1;
-  static constexpr int digits10 = static_cast<int>((digits - 1) * log10_of_2);
-  static constexpr int max_digits10 = 2 + static_cast<int>(digits * log10_of_2);
-  static constexpr int min_exponent = codes::min_exponent + 1;
-  static constexpr int max_exponent = codes::max_exponent + 1;
-  static constexpr int min_exponent10 =
-      static_cast<int>(codes::min_exponent * log10_of_2) + (codes::min_exponent > 0 ? 1 : 0);
-  static constexpr int max_exponent10 = decimal_exponent_of_largest;
-
-  LOWPREC_HOST_DEVICE static constexpr type min() noexcept {
-    return from_code(codes::smallest_normal);
-  }
-  LOWPREC_HOST_DEVICE static constexpr type max() noexcept { return from_code(codes::largest); }
-  LOWPREC_HOST_DEVICE static constexpr type lowest() noexcept { return is_signed ? -max() : min(); }
-  LOWPREC_HOST_DEVICE static constexpr type denorm_min() noexcept {
-    return codes::is_scale ? min() : from_code(1);
-  }
-  LOWPREC_HOST_DEVICE static constexpr type epsilon() noexcept {
-    return type(1.0F / codes::per_binade);
-  }
-  LOWPREC_HOST_DEVICE static constexpr type round_error() noexcept { return type(0.5F); }
-  LOWPREC_HOST_DEVICE static constexpr type infinity() noexcept {
-    return from_code(has_infinity ? codes::overflow : 0);
-  }
-  LOWPREC_HOST_DEVICE static constexpr type quiet_NaN() noexcept {
-    return from_code(has_quiet_NaN ? codes::nan : 0);
-  }
-  LOWPREC_HOST_DEVICE static constexpr type signaling_NaN() noexcept {
-    return has_signaling_NaN ? from_code(codes::overflow + 1) : quiet_NaN();
-  }
-};
-
-template <class T, class Rounding, class Overflow>
-class std::numeric_limits<lowprec::rounded<T, Rounding, Overflow>> : public numeric_limits<T> {
-  using type = lowprec::rounded<T, Rounding, Overflow>;
-  using base = numeric_limits<T>;
-
-  template <class... Any>
-  static constexpr bool rounds = (is_same_v<Rounding, Any> || ...);
-
-  // Constants, because float's own limits are not device functions.
-  template <T (*Limit)()>
-  static constexpr auto bits = lowprec::detail::code_of(Limit());
-
-  template <T (*Limit)()>
-  LOWPREC_HOST_DEVICE static constexpr type get() {
-    return lowprec::detail::from_code<T>(bits<Limit>);
-  }
-
- public:
-  static constexpr bool is_iec559 = base::is_iec559 && rounds<lowprec::nearest_even>;
-  static constexpr float_round_style round_style =
-      rounds<lowprec::nearest_even, lowprec::nearest_away> ? round_to_nearest
-      : rounds<lowprec::toward_zero>                       ? round_toward_zero
-      : rounds<lowprec::upward>                            ? round_toward_infinity
-      : rounds<lowprec::downward>                          ? round_toward_neg_infinity
-                                                           : round_indeterminate;
-
-  LOWPREC_HOST_DEVICE static constexpr type min() noexcept { return get<base::min>(); }
-  LOWPREC_HOST_DEVICE static constexpr type max() noexcept { return get<base::max>(); }
-  LOWPREC_HOST_DEVICE static constexpr type lowest() noexcept { return get<base::lowest>(); }
-  LOWPREC_HOST_DEVICE static constexpr type denorm_min() noexcept {
-    return get<base::denorm_min>();
-  }
-  LOWPREC_HOST_DEVICE static constexpr type epsilon() noexcept { return get<base::epsilon>(); }
-  LOWPREC_HOST_DEVICE static constexpr type infinity() noexcept { return get<base::infinity>(); }
-  LOWPREC_HOST_DEVICE static constexpr type quiet_NaN() noexcept { return get<base::quiet_NaN>(); }
-  LOWPREC_HOST_DEVICE static constexpr type signaling_NaN() noexcept {
-    return get<base::signaling_NaN>();
-  }
-  LOWPREC_HOST_DEVICE static constexpr type round_error() noexcept {
-    return T(round_style == round_to_nearest ? 0.5F : 1.0F);
-  }
-};
-
-/// The two zeros are equal, so they hash alike.
-template <class Format>
-struct std::hash<lowprec::basic_float<Format>> {
-  constexpr size_t operator()(lowprec::basic_float<Format> x) const noexcept {
-    const uint32_t code = lowprec::detail::code_of(x);
-    return code == lowprec::detail::codes<Format>::sign ? 0 : code;
-  }
-};
-
-template <class T, class Rounding, class Overflow>
-struct std::hash<lowprec::rounded<T, Rounding, Overflow>> {
-  constexpr size_t operator()(lowprec::rounded<T, Rounding, Overflow> x) const noexcept {
-    return hash<T>{}(x.value());
-  }
-};
-// Arrays of 4- and 6-bit numbers with no bit to spare.
-
-#include <array>
-#include <bit>
-#include <cstddef>
-#include <cstdint>
 #include <type_traits>
 
 // Moves lanes between registers and arrays of any element type: widening in, rounding out.
@@ -5298,6 +5028,13 @@ struct maximum {
 };
 
 }  // namespace lowprec::detail
+// Arrays of 4- and 6-bit numbers with no bit to spare.
+
+#include <array>
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+#include <type_traits>
 
 namespace lowprec {
 namespace detail {
@@ -5496,364 +5233,6 @@ auto const_data(const View& array) {
 
 }  // namespace detail
 }  // namespace lowprec
-
-namespace lowprec {
-
-namespace detail {
-
-// What quantising and decoding must know of a block's elements.
-template <class T>
-struct block_element {
-  using format = codes<format_of<T>>;
-  static_assert(format::total_bits <= 8 && !format::is_scale && format::max_exponent >= 1,
-                "lowprec: a block holds a signed type of at most 8 bits");
-  static constexpr int bits = format::total_bits;
-  static constexpr int significant_bits = format::mantissa_bits + 1;
-  static constexpr std::uint32_t max_exponent = format::max_exponent;
-  static constexpr float largest = std::numeric_limits<T>::max();
-};
-
-template <>
-struct block_element<std::int8_t> {
-  static constexpr int bits = 8;
-  static constexpr int significant_bits = 7;
-  static constexpr std::uint32_t max_exponent = 6;
-  static constexpr float largest = 127;
-};
-
-}  // namespace detail
-
-/// Of the MX formats of the Open Compute Project, which are the default.
-inline constexpr index_t block_length = 32;
-
-/// Each `Length` elements share a `Scale`. A `TensorScale` of float multiplies all of those.
-template <class Element, index_t Length, class Scale = float8_e8m0fnu, class TensorScale = void>
-struct block_format {
-  using element_type = Element;
-  using scale = Scale;
-  static constexpr index_t length = Length;
-  static constexpr bool has_tensor_scale = !std::is_void_v<TensorScale>;
-
-  static_assert(detail::block_element<Element>::bits <= 8);
-  static_assert(Length >= 16 && Length <= 1024 && (Length & (Length - 1)) == 0,
-                "lowprec: a block's length is a power of two from 16 to 1024");
-  static_assert(element<Scale> && std::numeric_limits<Scale>::has_quiet_NaN,
-                "lowprec: a block's scale is float or a lowprec number type that has a NaN");
-  static_assert(!has_tensor_scale || (std::same_as<TensorScale, float> &&
-                                      std::numeric_limits<Scale>::max_exponent <= 16),
-                "lowprec: a tensor's scale is a float, over block scales of little range");
-};
-
-template <class Element>
-using mx_blocks = block_format<Element, block_length>;
-using nvfp4_blocks = block_format<float4_e2m1fn, 16, float8_e4m3fn, float>;
-using int8_blocks = block_format<std::int8_t, 32, bfloat16>;
-using fp8_blocks = block_format<float8_e4m3fn, 128, float>;
-
-/// Which neighbours share a scale. An array's rows are its last axis, one after another.
-enum class blocks { along_rows, down_columns, squares };
-
-namespace detail {
-
-// The scales are a row-major matrix with the values' shape, but for the axes that a block spans,
-// which are `Length` times shorter.
-template <index_t Length>
-struct scale_grid {
-  index_t rows;
-  index_t columns;
-  blocks direction;
-
-  template <std::size_t Rank>
-  static scale_grid of(const index_t (&shape)[Rank], blocks direction) {
-    index_t rows = 1;
-    for (std::size_t axis = 0; axis + 1 < Rank; ++axis) rows *= shape[axis];
-    return {rows, shape[Rank - 1], direction};
-  }
-
-  LOWPREC_HOST_DEVICE bool spans_columns() const { return direction != blocks::down_columns; }
-  LOWPREC_HOST_DEVICE bool spans_rows() const { return direction != blocks::along_rows; }
-
-  LOWPREC_HOST_DEVICE index_t scale_columns() const {
-    return spans_columns() ? ceil_div(columns, Length) : columns;
-  }
-  LOWPREC_HOST_DEVICE index_t scale_rows() const {
-    return spans_rows() ? ceil_div(rows, Length) : rows;
-  }
-  LOWPREC_HOST_DEVICE index_t scales() const { return scale_rows() * scale_columns(); }
-};
-
-}  // namespace detail
-
-/// How many scales the values need. A last block may be short. The default format is MX.
-template <class Format = mx_blocks<float8_e4m3fn>, detail::any_view Values>
-std::size_t block_count(const Values& values, blocks direction = blocks::along_rows) {
-  return static_cast<std::size_t>(
-      detail::scale_grid<Format::length>::of(values.shape(), direction).scales());
-}
-
-/// Contiguous or packed `values`, with a scale for each block. Made by `block_scaled`.
-template <class Values, class Scale = const float8_e8m0fnu, index_t Length = block_length>
-struct block_scaled_view {
-  using format = block_format<typename Values::value_type, Length, std::remove_const_t<Scale>>;
-  static constexpr std::size_t rank = Values::rank;
-
-  Values values;
-  array_view<Scale, 1> scales;
-  blocks direction = blocks::along_rows;
-
-  const auto& shape() const { return values.shape(); }
-
-  /// To a view of const values or scales.
-  template <class OtherValues, class OtherScale>
-  operator block_scaled_view<OtherValues, OtherScale, Length>() const {
-    return {values, scales, direction};
-  }
-};
-
-namespace detail {
-
-template <class Format, class Values, class Scale>
-block_scaled_view<Values, Scale, Format::length> checked_blocks(const Values& values,
-                                                                const array_view<Scale, 1>& scales,
-                                                                blocks direction) {
-  static_assert(std::same_as<const Scale, const typename Format::scale>,
-                "lowprec: block scales are lp::float8_e8m0fnu, or those of the lp::block_format "
-                "that is named");
-  static_assert(std::same_as<typename Values::value_type, typename Format::element_type>,
-                "lowprec: the values are not the elements of the lp::block_format that is named");
-  if constexpr (is_view<Values>) check_contiguous("block_scaled", "the values", values);
-  check_contiguous("block_scaled", "the scales", scales);
-  if (static_cast<std::size_t>(scales.size()) != block_count<Format>(values, direction)) {
-    fail("block_scaled", "values of shape ", shape_text(values), " need ",
-         block_count<Format>(values, direction), " scales, not ", scales.size());
-  }
-  detail::check_apart("block_scaled", "the scales", scales, "the values", memory_of(values));
-  return {values, scales, direction};
-}
-
-}  // namespace detail
-
-template <class Format = void, detail::any_view Values, class Scale>
-auto block_scaled(const Values& values, const array_view<Scale, 1>& scales,
-                  blocks direction = blocks::along_rows) {
-  using format =
-      std::conditional_t<std::is_void_v<Format>, mx_blocks<typename Values::value_type>, Format>;
-  static_assert(!format::has_tensor_scale,
-                "lowprec: this format takes a pointer to the tensor's scale after the blocks'");
-  return detail::checked_blocks<format>(values, scales, direction);
-}
-
-}  // namespace lowprec
-
-namespace lowprec {
-namespace detail {
-
-// A CPU multiplies by a one-byte scale straight from a table.
-template <class Scale>
-LOWPREC_LANEWISE float value_of(Scale scale) {
-#if defined(__CUDA_ARCH__)
-  return scale;
-#else
-  if constexpr (sizeof(Scale) == 1) {
-    return every_value<Scale>[scale.bits()];
-  } else {
-    return scale;
-  }
-#endif
-}
-
-// A proxy for a `const value_type*`. With `Narrows` it rounds to bfloat16, as autocast would.
-template <class Pointer, class Format, bool Narrows = false>
-struct decoder {
-  using code_type = typename Format::element_type;
-  using scale_type = typename Format::scale;
-  static constexpr index_t length = Format::length;
-  static constexpr bool fits_bfloat16 =
-      block_element<code_type>::significant_bits + format_of<scale_type>::mantissa_bits <=
-      formats::bfloat16::mantissa_bits;
-  using value_type = std::conditional_t<fits_bfloat16 || Narrows, bfloat16, float>;
-
-  Pointer codes;
-  const scale_type* scales;  // null if there are none
-  scale_grid<length> grid;
-  index_t first = 0;
-
-  LOWPREC_HOST_DEVICE decoder operator+(index_t offset) const {
-    return {codes, scales, grid, first + offset};
-  }
-
-  struct row_reader {
-    Pointer codes;
-    const scale_type* scales;
-    bool runs_along;
-
-    LOWPREC_INLINE void prefetch(index_t column) const {
-      __builtin_prefetch(address_of(codes + column), 0, 2);
-    }
-
-    template <class Isa>
-    LOWPREC_LANEWISE typename Isa::f32 load(index_t column, int count) const {
-      auto values = load_exactly<Isa>(column, count);
-      if constexpr (Narrows) {
-        return lane::from_bits(round_unshifted<formats::bfloat16, binary32, no_saturate>(
-                                   lane::to_bits(values), nearest_even{}) &
-                               0xffff0000U);
-      } else {
-        return values;
-      }
-    }
-
-    template <class Isa>
-    LOWPREC_LANEWISE typename Isa::f32 load_exactly(index_t column, int count) const {
-      using lanes = typename Isa::f32;
-      lanes values = load_lanes<Isa>(codes + column, count);
-      if (scales == nullptr) return values;
-      if (!runs_along) return values * load_lanes<Isa>(scales + column, count);
-
-      const auto at = static_cast<std::uint64_t>(column);
-      const scale_type* const scale = scales + at / length;
-      const auto in_block = static_cast<int>(length - at % length);
-      if (count == Isa::width && in_block >= count) return values * value_of(*scale);
-      const lanes of_each =
-          lane::select(Isa::u32::iota() < static_cast<std::uint32_t>(in_block),
-                       lanes(value_of(scale[0])), value_of(scale[in_block < count ? 1 : 0]));
-      return only_first<Isa>(count, values * of_each);
-    }
-  };
-
-  LOWPREC_HOST_DEVICE row_reader row(index_t number) const {
-    const index_t scale_row = grid.spans_rows() ? number / length : number;
-    return {codes + number * grid.columns,
-            scales == nullptr ? nullptr : scales + scale_row * grid.scale_columns(),
-            grid.spans_columns()};
-  }
-
-  // `count` elements of one row, from the one at `offset`.
-  template <class Isa>
-  LOWPREC_LANEWISE typename Isa::f32 load(index_t offset, int count) const {
-    const index_t number = (first + offset) / grid.columns;
-    return row(number).template load<Isa>(first + offset - number * grid.columns, count);
-  }
-};
-
-template <class T>
-inline constexpr bool is_decoder = false;
-template <class Pointer, class Format, bool Narrows>
-inline constexpr bool is_decoder<decoder<Pointer, Format, Narrows>> = true;
-
-template <class Decoder>
-concept holds_nibbles =
-    std::is_same_v<decltype(Decoder::codes), packed_pointer<const float4_e2m1fn>>;
-
-// What an element type, or a decoder, is read as.
-template <class Source>
-struct decoded : std::type_identity<Source> {};
-template <class Decoder>
-requires is_decoder<Decoder>
-struct decoded<Decoder> : std::type_identity<typename Decoder::value_type> {
-};
-template <class Source>
-using decoded_type = typename decoded<Source>::type;
-
-// A proxy for an `array_view<const value_type, Rank>`.
-template <class Decoder, std::size_t Rank>
-struct decoded_view {
-  using value_type = typename Decoder::value_type;
-  static constexpr std::size_t rank = Rank;
-
-  Decoder source;
-  array_view<const std::uint8_t, Rank> layout;  // as if each element had a byte
-  array_view<const std::uint8_t, 1> codes;
-  array_view<const typename Decoder::scale_type, 1> scales;
-
-  const Decoder& data() const { return source; }
-  const auto& shape() const { return layout.shape(); }
-  index_t extent(std::size_t axis) const { return layout.extent(axis); }
-  index_t stride(std::size_t axis) const { return layout.stride(axis); }
-  index_t size() const { return layout.size(); }
-  bool is_contiguous() const { return layout.is_contiguous(); }
-};
-
-// An operand as a back end takes it.
-
-template <class T, std::size_t Rank>
-[[gnu::always_inline]] inline array_view<const T, Rank> readable(const array_view<T, Rank>& array) {
-  check_element_types<float, T>();
-  return array;
-}
-
-template <bool Narrows = false, class Values, class Scale, index_t Length>
-auto readable(const block_scaled_view<Values, Scale, Length>& array) {
-  using format = typename block_scaled_view<Values, Scale, Length>::format;
-  using exact_decoder = decoder<decltype(const_data(array.values)), format>;
-  using chosen =
-      decoder<decltype(exact_decoder::codes), format, Narrows && !exact_decoder::fits_bfloat16>;
-  const auto memory = memory_of(array.values);
-  const auto* const bytes = reinterpret_cast<const std::uint8_t*>(memory.data());
-  return decoded_view<chosen, Values::rank>{
-      {const_data(array.values), array.scales.data(),
-       scale_grid<Length>::of(array.values.shape(), array.direction)},
-      {bytes, array.values.shape()},
-      view(bytes, memory.size()),
-      array.scales};
-}
-
-template <class T, std::size_t Rank>
-auto readable(const packed_view<T, Rank>& array) {
-  static_assert(fits_in<format_of<T>, formats::bfloat16>);
-  return readable(block_scaled_view<packed_view<T, Rank>>{array, {}});
-}
-
-template <class Decoder, std::size_t Rank>
-decoded_view<Decoder, Rank> readable(const decoded_view<Decoder, Rank>& array) {
-  return array;
-}
-
-template <class T, std::size_t Rank>
-concept operand_of_rank = requires(const T& array) {
-  readable(array);
-}
-&&(T::rank == Rank);
-
-template <class Exec, class Decoder, std::size_t Rank, class Output>
-void check_operand(std::string_view operation, const Exec& exec, std::string_view name,
-                   const decoded_view<Decoder, Rank>& operand, std::string_view output_name,
-                   const Output& output) {
-  check_operand(operation, exec, name, operand.codes, output_name, output);
-  check_operand(operation, exec, "the scales", operand.scales, output_name, output);
-}
-
-}  // namespace detail
-
-template <class Decoder>
-detail::decoded_view<Decoder, 2> transposed(detail::decoded_view<Decoder, 2> matrix) {
-  matrix.layout = transposed(matrix.layout);
-  return matrix;
-}
-
-/// An operand for `gemm`. Nothing is copied.
-template <class T>
-auto transposed(const packed_view<T, 2>& matrix) {
-  return transposed(detail::readable(matrix));
-}
-
-template <class Values, class Scale, index_t Length>
-requires(Values::rank ==
-         2) auto transposed(const block_scaled_view<Values, Scale, Length>& matrix) {
-  return transposed(detail::readable(matrix));
-}
-
-}  // namespace lowprec
-// What happens to a product's fp32 sums before they are rounded and stored.
-
-#include <concepts>
-#include <cstddef>
-#include <string_view>
-
-// How a kernel reads and writes arrays, a register of lanes at a time, on any back end.
-
-#include <cstddef>
-#include <type_traits>
 
 namespace lowprec::detail {
 
@@ -6235,6 +5614,698 @@ template <class First, class Second>
 chain(First, Second) -> chain<First, Second>;
 
 }  // namespace lowprec
+// Packed and block-scaled arrays as products read them: as if they were plain arrays of bfloat16
+// where that holds every value exactly, and otherwise of float. Loaders decode them tile by tile.
+
+#include <cstddef>
+#include <string_view>
+
+// Block formats, in which neighbouring elements share a scale.
+
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <type_traits>
+
+// std::numeric_limits and std::hash for every format, derived from its description.
+
+#include <cstddef>
+#include <cstdint>
+#include <limits>
+#include <typeindex>  // the lightest header with std::hash
+
+// An arithmetic type whose every operation rounds in one chosen way.
+
+#include <concepts>
+#include <cstdint>
+#include <type_traits>
+
+namespace lowprec {
+namespace detail {
+
+struct thread_noise {
+  noise source;
+  index_t drawn = 0;
+};
+
+inline thread_noise& noise_of_this_thread() {
+  static std::uint64_t threads = 0;
+  thread_local thread_noise own{
+      noise({.stream = __atomic_fetch_add(&threads, 1, __ATOMIC_RELAXED)})};
+  return own;
+}
+
+#if defined(__CUDA_ARCH__)
+// Never defined, so that a kernel which needs it fails to build and names the fault.
+extern "C" __device__ void lowprec_stochastic_rounded_is_for_the_host_use_cast_in_kernels();
+#endif
+
+template <class T, class Rounding, class Overflow, class Wide>
+LOWPREC_HOST_DEVICE constexpr T round_as(Wide x) {
+  if constexpr (std::same_as<Rounding, stochastic>) {
+    // Where there is no stream, only what needs no noise can be rounded.
+    if (__builtin_is_constant_evaluated() && holds<T>(x))
+      return round_to<T, Overflow>(x, nearest_even{});
+#if defined(__CUDA_ARCH__)
+    lowprec_stochastic_rounded_is_for_the_host_use_cast_in_kernels();
+    return {};
+#else
+    thread_noise& own = noise_of_this_thread();
+    return round_to<T, Overflow>(x, own.source, own.drawn++);
+#endif
+  } else {
+    return round_to<T, Overflow>(x, Rounding{});
+  }
+}
+
+// A sum that cancels exactly is -0 when rounding downward, and otherwise +0.
+template <class Rounding>
+LOWPREC_HOST_DEVICE constexpr double sum_for(double a, double b) {
+  return std::same_as<Rounding, downward> ? -sticky::sum(-a, -b) : sticky::sum(a, b);
+}
+
+}  // namespace detail
+
+/// Restarts the calling thread's noise for `rounded<T, stochastic>`. A thread that never calls this
+/// has seed 0 and a stream of its own. It also restarts the fresh noise of `stochastic{seed,
+/// stream}`.
+inline void seed_rounding(counter seed, counter stream = 0) {
+  detail::noise_of_this_thread() = {detail::noise({.seed = seed, .stream = stream})};
+  detail::calls_without_position.restart({.seed = seed, .stream = stream});
+}
+
+/// A `T` that stands in for `float` or `double` in templated code. Each operation, also with a
+/// built-in number, rounds its exact result once.
+template <class T, class Rounding = nearest_even, class Overflow = no_saturate>
+class rounded {
+  static_assert(element<T>, "lowprec: rounded holds float or a lowprec number type");
+  static_assert((detail::check_policies<Rounding, Overflow>(), true));
+
+  template <class Other>
+  static constexpr bool is_operand =
+      detail::builtin_number<Other> || std::same_as<native_type_t<Other>, T> ||
+      std::same_as<Other, rounded>;
+
+  template <class A, class B>
+  static constexpr bool are_operands = (std::same_as<A, rounded> && is_operand<B>) ||
+                                       (is_operand<A> && std::same_as<B, rounded>);
+
+ public:
+  using rounded_type = T;
+  using rounding = Rounding;
+
+  rounded() = default;
+
+  /// Implicit from a built-in number or a `T`.
+  template <detail::number From>
+  LOWPREC_HOST_DEVICE constexpr explicit(!is_operand<From>) rounded(From x) : value_(held(x)) {}
+
+  LOWPREC_HOST_DEVICE constexpr T value() const { return value_; }
+  LOWPREC_HOST_DEVICE constexpr operator float() const { return value_; }
+
+  LOWPREC_HOST_DEVICE constexpr rounded operator+() const { return *this; }
+  LOWPREC_HOST_DEVICE constexpr rounded operator-() const { return -value_; }
+
+  template <class A, class B, std::enable_if_t<are_operands<A, B>, int> = 0>
+  LOWPREC_HOST_DEVICE friend constexpr rounded operator+(A a, B b) {
+    return detail::sum_for<Rounding>(operand(a), operand(b));
+  }
+  template <class A, class B, std::enable_if_t<are_operands<A, B>, int> = 0>
+  LOWPREC_HOST_DEVICE friend constexpr rounded operator-(A a, B b) {
+    return detail::sum_for<Rounding>(operand(a), -operand(b));
+  }
+  template <class A, class B, std::enable_if_t<are_operands<A, B>, int> = 0>
+  LOWPREC_HOST_DEVICE friend constexpr rounded operator*(A a, B b) {
+    return detail::sticky::product(operand(a), operand(b));
+  }
+  template <class A, class B, std::enable_if_t<are_operands<A, B>, int> = 0>
+  LOWPREC_HOST_DEVICE friend constexpr rounded operator/(A a, B b) {
+    return detail::sticky::quotient(operand(a), operand(b));
+  }
+
+  template <detail::number Other>
+  LOWPREC_HOST_DEVICE constexpr rounded& operator+=(Other other) {
+    return *this = *this + operand(other);
+  }
+  template <detail::number Other>
+  LOWPREC_HOST_DEVICE constexpr rounded& operator-=(Other other) {
+    return *this = *this - operand(other);
+  }
+  template <detail::number Other>
+  LOWPREC_HOST_DEVICE constexpr rounded& operator*=(Other other) {
+    return *this = *this * operand(other);
+  }
+  template <detail::number Other>
+  LOWPREC_HOST_DEVICE constexpr rounded& operator/=(Other other) {
+    return *this = *this / operand(other);
+  }
+
+  LOWPREC_HOST_DEVICE constexpr rounded& operator++() { return *this += 1; }
+  LOWPREC_HOST_DEVICE constexpr rounded& operator--() { return *this -= 1; }
+  LOWPREC_HOST_DEVICE constexpr rounded operator++(int) {
+    const rounded old = *this;
+    ++*this;
+    return old;
+  }
+  LOWPREC_HOST_DEVICE constexpr rounded operator--(int) {
+    const rounded old = *this;
+    --*this;
+    return old;
+  }
+
+  friend std::complex<rounded>& operator*=(std::complex<rounded>& a,
+                                           const std::complex<rounded>& b) {
+    return detail::update_complex(a, b, false);
+  }
+  friend std::complex<rounded>& operator/=(std::complex<rounded>& a,
+                                           const std::complex<rounded>& b) {
+    return detail::update_complex(a, b, true);
+  }
+
+ private:
+  template <class From>
+  LOWPREC_HOST_DEVICE static constexpr T held(From x) {
+    if constexpr (std::same_as<From, T>) {
+      return x;
+    } else {
+      return detail::round_as<T, Rounding, Overflow>(detail::widened(x));
+    }
+  }
+
+  template <class Other>
+  LOWPREC_HOST_DEVICE static constexpr double operand(Other x) {
+    if constexpr (std::is_floating_point_v<Other> && sizeof(Other) > sizeof(float)) {
+      return detail::sticky::tamed(detail::widened(x));
+    } else {
+      return double{detail::widened(x)};
+    }
+  }
+
+  T value_;
+};
+
+namespace detail {
+
+// The types that the functions of math.hpp and text.hpp take.
+template <class T>
+concept own_number = (element<T> && std::is_class_v<T>) || wrapped_number<T>;
+
+// The `basic_float` or `float` inside.
+template <own_number T>
+LOWPREC_HOST_DEVICE constexpr auto stored(T x) {
+  if constexpr (wrapped_number<T>) {
+    return x.value();
+  } else {
+    return x;
+  }
+}
+
+template <own_number T>
+using stored_type = decltype(stored(T{}));
+
+template <own_number T>
+using codes_of = codes<format_of<stored_type<T>>>;
+
+}  // namespace detail
+}  // namespace lowprec
+
+template <class Format>
+class std::numeric_limits<lowprec::basic_float<Format>> {
+  using type = lowprec::basic_float<Format>;
+  using codes = lowprec::detail::codes<Format>;
+
+  LOWPREC_HOST_DEVICE static constexpr type from_code(std::uint32_t code) {
+    return lowprec::detail::from_code<type>(code);
+  }
+
+  static constexpr double log10_of_2 = 0.30102999566398120;
+
+  static constexpr int decimal_exponent_of_largest = [] {
+    int exponent = 0;
+    double value = lowprec::detail::decode<Format>(codes::largest << codes::padding_bits);
+    for (; value >= 10; value /= 10) ++exponent;
+    for (; value < 1; value *= 10) --exponent;
+    return exponent;
+  }();
+
+ public:
+  static constexpr bool is_specialized = true;
+  static constexpr bool is_signed = !codes::is_scale;
+  static constexpr bool is_integer = false;
+  static constexpr bool is_exact = false;
+  static constexpr bool is_bounded = true;
+  static constexpr bool is_modulo = false;
+  static constexpr bool is_iec559 = Format::exponent_bits == 5 && Format::mantissa_bits == 10 &&
+                                    Format::bias == 15 && codes::has_infinity;
+  static constexpr bool has_infinity = codes::has_infinity;
+  static constexpr bool has_quiet_NaN = codes::has_nan;
+  static constexpr bool has_signaling_NaN = codes::has_infinity && Format::mantissa_bits > 1;
+  static constexpr auto has_denorm =
+      codes::is_scale ? numeric_limits<int>::has_denorm : numeric_limits<float>::has_denorm;
+  static constexpr bool has_denorm_loss = false;
+  static constexpr bool traps = false;
+  static constexpr bool tinyness_before = false;
+  static constexpr float_round_style round_style = round_to_nearest;
+
+  static constexpr int radix = 2;
+  static constexpr int digits = Format::mantissa_bits + 1;
+  static constexpr int digits10 = static_cast<int>((digits - 1) * log10_of_2);
+  static constexpr int max_digits10 = 2 + static_cast<int>(digits * log10_of_2);
+  static constexpr int min_exponent = codes::min_exponent + 1;
+  static constexpr int max_exponent = codes::max_exponent + 1;
+  static constexpr int min_exponent10 =
+      static_cast<int>(codes::min_exponent * log10_of_2) + (codes::min_exponent > 0 ? 1 : 0);
+  static constexpr int max_exponent10 = decimal_exponent_of_largest;
+
+  LOWPREC_HOST_DEVICE static constexpr type min() noexcept {
+    return from_code(codes::smallest_normal);
+  }
+  LOWPREC_HOST_DEVICE static constexpr type max() noexcept { return from_code(codes::largest); }
+  LOWPREC_HOST_DEVICE static constexpr type lowest() noexcept { return is_signed ? -max() : min(); }
+  LOWPREC_HOST_DEVICE static constexpr type denorm_min() noexcept {
+    return codes::is_scale ? min() : from_code(1);
+  }
+  LOWPREC_HOST_DEVICE static constexpr type epsilon() noexcept {
+    return type(1.0F / codes::per_binade);
+  }
+  LOWPREC_HOST_DEVICE static constexpr type round_error() noexcept { return type(0.5F); }
+  LOWPREC_HOST_DEVICE static constexpr type infinity() noexcept {
+    return from_code(has_infinity ? codes::overflow : 0);
+  }
+  LOWPREC_HOST_DEVICE static constexpr type quiet_NaN() noexcept {
+    return from_code(has_quiet_NaN ? codes::nan : 0);
+  }
+  LOWPREC_HOST_DEVICE static constexpr type signaling_NaN() noexcept {
+    return has_signaling_NaN ? from_code(codes::overflow + 1) : quiet_NaN();
+  }
+};
+
+template <class T, class Rounding, class Overflow>
+class std::numeric_limits<lowprec::rounded<T, Rounding, Overflow>> : public numeric_limits<T> {
+  using type = lowprec::rounded<T, Rounding, Overflow>;
+  using base = numeric_limits<T>;
+
+  template <class... Any>
+  static constexpr bool rounds = (is_same_v<Rounding, Any> || ...);
+
+  // Constants, because float's own limits are not device functions.
+  template <T (*Limit)()>
+  static constexpr auto bits = lowprec::detail::code_of(Limit());
+
+  template <T (*Limit)()>
+  LOWPREC_HOST_DEVICE static constexpr type get() {
+    return lowprec::detail::from_code<T>(bits<Limit>);
+  }
+
+ public:
+  static constexpr bool is_iec559 = base::is_iec559 && rounds<lowprec::nearest_even>;
+  static constexpr float_round_style round_style =
+      rounds<lowprec::nearest_even, lowprec::nearest_away> ? round_to_nearest
+      : rounds<lowprec::toward_zero>                       ? round_toward_zero
+      : rounds<lowprec::upward>                            ? round_toward_infinity
+      : rounds<lowprec::downward>                          ? round_toward_neg_infinity
+                                                           : round_indeterminate;
+
+  LOWPREC_HOST_DEVICE static constexpr type min() noexcept { return get<base::min>(); }
+  LOWPREC_HOST_DEVICE static constexpr type max() noexcept { return get<base::max>(); }
+  LOWPREC_HOST_DEVICE static constexpr type lowest() noexcept { return get<base::lowest>(); }
+  LOWPREC_HOST_DEVICE static constexpr type denorm_min() noexcept {
+    return get<base::denorm_min>();
+  }
+  LOWPREC_HOST_DEVICE static constexpr type epsilon() noexcept { return get<base::epsilon>(); }
+  LOWPREC_HOST_DEVICE static constexpr type infinity() noexcept { return get<base::infinity>(); }
+  LOWPREC_HOST_DEVICE static constexpr type quiet_NaN() noexcept { return get<base::quiet_NaN>(); }
+  LOWPREC_HOST_DEVICE static constexpr type signaling_NaN() noexcept {
+    return get<base::signaling_NaN>();
+  }
+  LOWPREC_HOST_DEVICE static constexpr type round_error() noexcept {
+    return T(round_style == round_to_nearest ? 0.5F : 1.0F);
+  }
+};
+
+/// The two zeros are equal, so they hash alike.
+template <class Format>
+struct std::hash<lowprec::basic_float<Format>> {
+  constexpr size_t operator()(lowprec::basic_float<Format> x) const noexcept {
+    const uint32_t code = lowprec::detail::code_of(x);
+    return code == lowprec::detail::codes<Format>::sign ? 0 : code;
+  }
+};
+
+template <class T, class Rounding, class Overflow>
+struct std::hash<lowprec::rounded<T, Rounding, Overflow>> {
+  constexpr size_t operator()(lowprec::rounded<T, Rounding, Overflow> x) const noexcept {
+    return hash<T>{}(x.value());
+  }
+};
+
+namespace lowprec {
+
+namespace detail {
+
+// What quantising and decoding must know of a block's elements.
+template <class T>
+struct block_element {
+  using format = codes<format_of<T>>;
+  static_assert(format::total_bits <= 8 && !format::is_scale && format::max_exponent >= 1,
+                "lowprec: a block holds a signed type of at most 8 bits");
+  static constexpr int bits = format::total_bits;
+  static constexpr int significant_bits = format::mantissa_bits + 1;
+  static constexpr std::uint32_t max_exponent = format::max_exponent;
+  static constexpr float largest = std::numeric_limits<T>::max();
+};
+
+template <>
+struct block_element<std::int8_t> {
+  static constexpr int bits = 8;
+  static constexpr int significant_bits = 7;
+  static constexpr std::uint32_t max_exponent = 6;
+  static constexpr float largest = 127;
+};
+
+}  // namespace detail
+
+/// Of the MX formats of the Open Compute Project, which are the default.
+inline constexpr index_t block_length = 32;
+
+/// Each `Length` elements share a `Scale`. A `TensorScale` of float multiplies all of those.
+template <class Element, index_t Length, class Scale = float8_e8m0fnu, class TensorScale = void>
+struct block_format {
+  using element_type = Element;
+  using scale = Scale;
+  static constexpr index_t length = Length;
+  static constexpr bool has_tensor_scale = !std::is_void_v<TensorScale>;
+
+  static_assert(detail::block_element<Element>::bits <= 8);
+  static_assert(Length >= 16 && Length <= 1024 && (Length & (Length - 1)) == 0,
+                "lowprec: a block's length is a power of two from 16 to 1024");
+  static_assert(element<Scale> && std::numeric_limits<Scale>::has_quiet_NaN,
+                "lowprec: a block's scale is float or a lowprec number type that has a NaN");
+  static_assert(!has_tensor_scale || (std::same_as<TensorScale, float> &&
+                                      std::numeric_limits<Scale>::max_exponent <= 16),
+                "lowprec: a tensor's scale is a float, over block scales of little range");
+};
+
+template <class Element>
+using mx_blocks = block_format<Element, block_length>;
+using nvfp4_blocks = block_format<float4_e2m1fn, 16, float8_e4m3fn, float>;
+using int8_blocks = block_format<std::int8_t, 32, bfloat16>;
+using fp8_blocks = block_format<float8_e4m3fn, 128, float>;
+
+/// Which neighbours share a scale. An array's rows are its last axis, one after another.
+enum class blocks { along_rows, down_columns, squares };
+
+namespace detail {
+
+// The scales are a row-major matrix with the values' shape, but for the axes that a block spans,
+// which are `Length` times shorter.
+template <index_t Length>
+struct scale_grid {
+  index_t rows;
+  index_t columns;
+  blocks direction;
+
+  template <std::size_t Rank>
+  static scale_grid of(const index_t (&shape)[Rank], blocks direction) {
+    index_t rows = 1;
+    for (std::size_t axis = 0; axis + 1 < Rank; ++axis) rows *= shape[axis];
+    return {rows, shape[Rank - 1], direction};
+  }
+
+  LOWPREC_HOST_DEVICE bool spans_columns() const { return direction != blocks::down_columns; }
+  LOWPREC_HOST_DEVICE bool spans_rows() const { return direction != blocks::along_rows; }
+
+  LOWPREC_HOST_DEVICE index_t scale_columns() const {
+    return spans_columns() ? ceil_div(columns, Length) : columns;
+  }
+  LOWPREC_HOST_DEVICE index_t scale_rows() const {
+    return spans_rows() ? ceil_div(rows, Length) : rows;
+  }
+  LOWPREC_HOST_DEVICE index_t scales() const { return scale_rows() * scale_columns(); }
+};
+
+}  // namespace detail
+
+/// How many scales the values need. A last block may be short. The default format is MX.
+template <class Format = mx_blocks<float8_e4m3fn>, detail::any_view Values>
+std::size_t block_count(const Values& values, blocks direction = blocks::along_rows) {
+  return static_cast<std::size_t>(
+      detail::scale_grid<Format::length>::of(values.shape(), direction).scales());
+}
+
+/// Contiguous or packed `values`, with a scale for each block. Made by `block_scaled`.
+template <class Values, class Scale = const float8_e8m0fnu, index_t Length = block_length>
+struct block_scaled_view {
+  using format = block_format<typename Values::value_type, Length, std::remove_const_t<Scale>>;
+  static constexpr std::size_t rank = Values::rank;
+
+  Values values;
+  array_view<Scale, 1> scales;
+  blocks direction = blocks::along_rows;
+
+  const auto& shape() const { return values.shape(); }
+
+  /// To a view of const values or scales.
+  template <class OtherValues, class OtherScale>
+  operator block_scaled_view<OtherValues, OtherScale, Length>() const {
+    return {values, scales, direction};
+  }
+};
+
+namespace detail {
+
+template <class Format, class Values, class Scale>
+block_scaled_view<Values, Scale, Format::length> checked_blocks(const Values& values,
+                                                                const array_view<Scale, 1>& scales,
+                                                                blocks direction) {
+  static_assert(std::same_as<const Scale, const typename Format::scale>,
+                "lowprec: block scales are lp::float8_e8m0fnu, or those of the lp::block_format "
+                "that is named");
+  static_assert(std::same_as<typename Values::value_type, typename Format::element_type>,
+                "lowprec: the values are not the elements of the lp::block_format that is named");
+  if constexpr (is_view<Values>) check_contiguous("block_scaled", "the values", values);
+  check_contiguous("block_scaled", "the scales", scales);
+  if (static_cast<std::size_t>(scales.size()) != block_count<Format>(values, direction)) {
+    fail("block_scaled", "values of shape ", shape_text(values), " need ",
+         block_count<Format>(values, direction), " scales, not ", scales.size());
+  }
+  detail::check_apart("block_scaled", "the scales", scales, "the values", memory_of(values));
+  return {values, scales, direction};
+}
+
+}  // namespace detail
+
+template <class Format = void, detail::any_view Values, class Scale>
+auto block_scaled(const Values& values, const array_view<Scale, 1>& scales,
+                  blocks direction = blocks::along_rows) {
+  using format =
+      std::conditional_t<std::is_void_v<Format>, mx_blocks<typename Values::value_type>, Format>;
+  static_assert(!format::has_tensor_scale,
+                "lowprec: this format takes a pointer to the tensor's scale after the blocks'");
+  return detail::checked_blocks<format>(values, scales, direction);
+}
+
+}  // namespace lowprec
+
+namespace lowprec {
+namespace detail {
+
+// A CPU multiplies by a one-byte scale straight from a table.
+template <class Scale>
+LOWPREC_LANEWISE float value_of(Scale scale) {
+#if defined(__CUDA_ARCH__)
+  return scale;
+#else
+  if constexpr (sizeof(Scale) == 1) {
+    return every_value<Scale>[scale.bits()];
+  } else {
+    return scale;
+  }
+#endif
+}
+
+// A proxy for a `const value_type*`. With `Narrows` it rounds to bfloat16, as autocast would.
+template <class Pointer, class Format, bool Narrows = false>
+struct decoder {
+  using code_type = typename Format::element_type;
+  using scale_type = typename Format::scale;
+  static constexpr index_t length = Format::length;
+  static constexpr bool fits_bfloat16 =
+      block_element<code_type>::significant_bits + format_of<scale_type>::mantissa_bits <=
+      formats::bfloat16::mantissa_bits;
+  using value_type = std::conditional_t<fits_bfloat16 || Narrows, bfloat16, float>;
+
+  Pointer codes;
+  const scale_type* scales;  // null if there are none
+  scale_grid<length> grid;
+  index_t first = 0;
+
+  LOWPREC_HOST_DEVICE decoder operator+(index_t offset) const {
+    return {codes, scales, grid, first + offset};
+  }
+
+  struct row_reader {
+    Pointer codes;
+    const scale_type* scales;
+    bool runs_along;
+
+    LOWPREC_INLINE void prefetch(index_t column) const {
+      __builtin_prefetch(address_of(codes + column), 0, 2);
+    }
+
+    template <class Isa>
+    LOWPREC_LANEWISE typename Isa::f32 load(index_t column, int count) const {
+      auto values = load_exactly<Isa>(column, count);
+      if constexpr (Narrows) {
+        return lane::from_bits(round_unshifted<formats::bfloat16, binary32, no_saturate>(
+                                   lane::to_bits(values), nearest_even{}) &
+                               0xffff0000U);
+      } else {
+        return values;
+      }
+    }
+
+    template <class Isa>
+    LOWPREC_LANEWISE typename Isa::f32 load_exactly(index_t column, int count) const {
+      using lanes = typename Isa::f32;
+      lanes values = load_lanes<Isa>(codes + column, count);
+      if (scales == nullptr) return values;
+      if (!runs_along) return values * load_lanes<Isa>(scales + column, count);
+
+      const auto at = static_cast<std::uint64_t>(column);
+      const scale_type* const scale = scales + at / length;
+      const auto in_block = static_cast<int>(length - at % length);
+      if (count == Isa::width && in_block >= count) return values * value_of(*scale);
+      const lanes of_each =
+          lane::select(Isa::u32::iota() < static_cast<std::uint32_t>(in_block),
+                       lanes(value_of(scale[0])), value_of(scale[in_block < count ? 1 : 0]));
+      return only_first<Isa>(count, values * of_each);
+    }
+  };
+
+  LOWPREC_HOST_DEVICE row_reader row(index_t number) const {
+    const index_t scale_row = grid.spans_rows() ? number / length : number;
+    return {codes + number * grid.columns,
+            scales == nullptr ? nullptr : scales + scale_row * grid.scale_columns(),
+            grid.spans_columns()};
+  }
+
+  // `count` elements of one row, from the one at `offset`.
+  template <class Isa>
+  LOWPREC_LANEWISE typename Isa::f32 load(index_t offset, int count) const {
+    const index_t number = (first + offset) / grid.columns;
+    return row(number).template load<Isa>(first + offset - number * grid.columns, count);
+  }
+};
+
+template <class T>
+inline constexpr bool is_decoder = false;
+template <class Pointer, class Format, bool Narrows>
+inline constexpr bool is_decoder<decoder<Pointer, Format, Narrows>> = true;
+
+template <class Decoder>
+concept holds_nibbles =
+    std::is_same_v<decltype(Decoder::codes), packed_pointer<const float4_e2m1fn>>;
+
+// What an element type, or a decoder, is read as.
+template <class Source>
+struct decoded : std::type_identity<Source> {};
+template <class Decoder>
+requires is_decoder<Decoder>
+struct decoded<Decoder> : std::type_identity<typename Decoder::value_type> {
+};
+template <class Source>
+using decoded_type = typename decoded<Source>::type;
+
+// A proxy for an `array_view<const value_type, Rank>`.
+template <class Decoder, std::size_t Rank>
+struct decoded_view {
+  using value_type = typename Decoder::value_type;
+  static constexpr std::size_t rank = Rank;
+
+  Decoder source;
+  array_view<const std::uint8_t, Rank> layout;  // as if each element had a byte
+  array_view<const std::uint8_t, 1> codes;
+  array_view<const typename Decoder::scale_type, 1> scales;
+
+  const Decoder& data() const { return source; }
+  const auto& shape() const { return layout.shape(); }
+  index_t extent(std::size_t axis) const { return layout.extent(axis); }
+  index_t stride(std::size_t axis) const { return layout.stride(axis); }
+  index_t size() const { return layout.size(); }
+  bool is_contiguous() const { return layout.is_contiguous(); }
+};
+
+// An operand as a back end takes it.
+
+template <class T, std::size_t Rank>
+[[gnu::always_inline]] inline array_view<const T, Rank> readable(const array_view<T, Rank>& array) {
+  check_element_types<float, T>();
+  return array;
+}
+
+template <bool Narrows = false, class Values, class Scale, index_t Length>
+auto readable(const block_scaled_view<Values, Scale, Length>& array) {
+  using format = typename block_scaled_view<Values, Scale, Length>::format;
+  using exact_decoder = decoder<decltype(const_data(array.values)), format>;
+  using chosen =
+      decoder<decltype(exact_decoder::codes), format, Narrows && !exact_decoder::fits_bfloat16>;
+  const auto memory = memory_of(array.values);
+  const auto* const bytes = reinterpret_cast<const std::uint8_t*>(memory.data());
+  return decoded_view<chosen, Values::rank>{
+      {const_data(array.values), array.scales.data(),
+       scale_grid<Length>::of(array.values.shape(), array.direction)},
+      {bytes, array.values.shape()},
+      view(bytes, memory.size()),
+      array.scales};
+}
+
+template <class T, std::size_t Rank>
+auto readable(const packed_view<T, Rank>& array) {
+  static_assert(fits_in<format_of<T>, formats::bfloat16>);
+  return readable(block_scaled_view<packed_view<T, Rank>>{array, {}});
+}
+
+template <class Decoder, std::size_t Rank>
+decoded_view<Decoder, Rank> readable(const decoded_view<Decoder, Rank>& array) {
+  return array;
+}
+
+template <class T, std::size_t Rank>
+concept operand_of_rank = requires(const T& array) {
+  readable(array);
+}
+&&(T::rank == Rank);
+
+template <class Exec, class Decoder, std::size_t Rank, class Output>
+void check_operand(std::string_view operation, const Exec& exec, std::string_view name,
+                   const decoded_view<Decoder, Rank>& operand, std::string_view output_name,
+                   const Output& output) {
+  check_operand(operation, exec, name, operand.codes, output_name, output);
+  check_operand(operation, exec, "the scales", operand.scales, output_name, output);
+}
+
+}  // namespace detail
+
+template <class Decoder>
+detail::decoded_view<Decoder, 2> transposed(detail::decoded_view<Decoder, 2> matrix) {
+  matrix.layout = transposed(matrix.layout);
+  return matrix;
+}
+
+/// An operand for `gemm`. Nothing is copied.
+template <class T>
+auto transposed(const packed_view<T, 2>& matrix) {
+  return transposed(detail::readable(matrix));
+}
+
+template <class Values, class Scale, index_t Length>
+requires(Values::rank ==
+         2) auto transposed(const block_scaled_view<Values, Scale, Length>& matrix) {
+  return transposed(detail::readable(matrix));
+}
+
+}  // namespace lowprec
 
 namespace lowprec {
 
@@ -6359,77 +6430,6 @@ template <class Epilogue>
 chain<rescale, std::decay_t<const Epilogue&>> rescaled(line_scales rows, line_scales columns,
                                                        const Epilogue& then) {
   return {{rows, columns}, then};
-}
-
-}  // namespace detail
-}  // namespace lowprec
-// The geometry of a window that slides over an image, for convolution and pooling.
-
-#include <string>
-#include <string_view>
-
-namespace lowprec {
-
-/// A setting with a value for each axis of an image.
-struct extent2d {
-  extent height;
-  extent width;
-};
-
-namespace detail {
-
-inline std::string extent_text(extent2d both) { return text_of(both.height, " x ", both.width); }
-
-// One axis. Tap `t` of the window at position `p` reads the source at (p * stride - padding + t *
-// dilation) / divisor, or zero if that is not a coordinate of it.
-struct window_axis {
-  index_t source;
-  index_t positions;
-  index_t taps;
-  index_t stride;
-  index_t padding;
-  index_t dilation;
-  index_t divisor = 1;
-
-  // How far a window reaches past its first tap.
-  index_t margin() const { return (taps - 1) * dilation; }
-
-  // How much of the padded source so many neighbouring positions read.
-  index_t reach(index_t count) const { return (count - 1) * stride + margin() + 1; }
-
-  // The coordinate, or -1.
-  LOWPREC_HOST_DEVICE index_t read_by(index_t position, index_t tap) const {
-    index_t coordinate = position * stride - padding + tap * dilation;
-    if (divisor != 1) coordinate = coordinate % divisor == 0 ? coordinate / divisor : -1;
-    return coordinate >= 0 && coordinate < source ? coordinate : -1;
-  }
-
-  // The window that sends gradients back: source and positions trade places, and taps are reversed.
-  window_axis transposed() const {
-    return {positions, source, taps, 1, margin() - padding, dilation, stride};
-  }
-};
-
-inline window_axis checked_window(std::string_view operation, std::string_view axis, index_t source,
-                                  index_t taps, index_t stride, index_t padding, index_t dilation) {
-  constexpr index_t most = index_t{1} << 28;  // keeps a sum of a few within 31 bits
-  const auto check = [&](std::string_view name, index_t value, index_t least) {
-    if (value < least || value > most) {
-      fail(operation, "the ", name, " along the ", axis, " must be from ", least, " to 2^28, not ",
-           value);
-    }
-  };
-  check("input", source, 0);
-  check("window", taps, 1);
-  check("stride", stride, 1);
-  check("padding", padding, 0);
-  check("dilation", dilation, 1);
-  const index_t reach = (taps - 1) * dilation + 1;
-  const index_t padded = source + 2 * padding;
-  if (reach > padded) {
-    fail(operation, "a window of ", axis, " ", reach, " does not fit the padded input's ", padded);
-  }
-  return {source, (padded - reach) / stride + 1, taps, stride, padding, dilation};
 }
 
 }  // namespace detail
@@ -16467,6 +16467,7 @@ LOWPREC_DETAIL_ARRAYS(extern template)
 
 // What kernels over the rows of a matrix share.
 
+#include <cstddef>
 #include <cstdint>
 
 namespace lowprec::detail {
@@ -16482,6 +16483,12 @@ struct row_shape {
     return {columns == 0 ? 0 : array.size() / columns, columns};
   }
 };
+
+// The array is contiguous.
+template <class T, std::size_t Rank>
+array_view<T, 2> as_rows(const array_view<T, Rank>& array) {
+  return {array.data(), {row_shape::of(array).rows, array.extent(Rank - 1)}};
+}
 
 inline constexpr std::uintptr_t vector_bytes = 16;
 
@@ -16640,21 +16647,22 @@ void sum_columns(buffer<float, Exec>& scratch, row_shape shape, const Job& job) 
 #include <utility>
 #include <vector>
 
-// What a backward pass does with each gradient, and how its kernels obey.
+// What a layer's backward pass does with each gradient.
 
-namespace lowprec::nn {
+#include <cstddef>
 
-/// What a backward pass does with a gradient.
+// Where a backward pass puts each gradient, and how its kernels obey.
+
+#include <cstddef>
+#include <type_traits>
+
+namespace lowprec {
+namespace detail {
+
+// Users know these two as `nn::write` and `nn::gradient_target`.
 enum class write { overwrite, add, skip };
 
-struct backward_options {
-  write input = write::overwrite;
-  write weight = write::overwrite;
-  write bias = write::overwrite;
-};
-
-/// Where a kernel puts a gradient. `data` is null for one that is skipped, which only `put_one`
-/// allows.
+// `data` is null for a gradient that is skipped, which only `put_one` allows.
 template <class T>
 struct gradient_target {
   T* data;
@@ -16682,7 +16690,60 @@ struct gradient_target {
   }
 };
 
-}  // namespace lowprec::nn
+}  // namespace detail
+
+/// An output of a backward function. Pass a view to overwrite it, `accumulate_into(view)` to add to
+/// it, or `{}` to skip that gradient.
+template <class T, std::size_t Rank>
+struct gradient_view : array_view<T, Rank> {
+  bool accumulates = false;
+
+  gradient_view() = default;
+  gradient_view(const array_view<T, Rank>& array, bool adds = false)
+      : array_view<T, Rank>(array), accumulates(adds) {}
+
+  detail::gradient_target<T> target() const { return {this->data(), accumulates}; }
+};
+
+template <class T, std::size_t Rank>
+gradient_view<T, Rank> accumulate_into(const array_view<T, Rank>& gradient) {
+  return {gradient, true};
+}
+
+namespace detail {
+
+// A gradient whose element type and rank another argument decides.
+template <class T, std::size_t Rank = 2>
+using gradient_of = std::type_identity_t<gradient_view<T, Rank>>;
+
+}  // namespace detail
+}  // namespace lowprec
+
+namespace lowprec {
+namespace nn {
+
+using detail::gradient_target;
+using detail::write;
+
+struct backward_options {
+  write input = write::overwrite;
+  write weight = write::overwrite;
+  write bias = write::overwrite;
+};
+
+}  // namespace nn
+
+namespace detail {
+
+// A layer's gradient as a backward function takes it.
+template <class T, std::size_t Rank>
+gradient_view<T, Rank> gradient_for(const array_view<T, Rank>& memory, write mode) {
+  if (mode == write::skip) return {};
+  return {memory, mode == write::add};
+}
+
+}  // namespace detail
+}  // namespace lowprec
 // A layer saves one forward pass. This checks that a backward pass is matched with that one.
 
 #include <algorithm>
@@ -20208,6 +20269,13 @@ class parameter {
             is_tied() ? shared_->ties->note_backward(holder_, adds) : adds};
   }
 
+  /// The same as a backward function of `ops/` takes it.
+  gradient_view<gradient_type, Rank> gradient_for(write mode) {
+    const auto [data, adds] = target(mode);
+    if (data == nullptr) return {};
+    return {{data, shape()}, adds};
+  }
+
   // For the layers.
   detail::memory_record& record() { return *shared_->value_memory.record(); }
   detail::version_stamp stamp() const {
@@ -20874,25 +20942,19 @@ struct row_norm_backward_kernel {
   }
 };
 
-// Where a column's total goes.
-struct column_target {
-  float* data;  // or null
-  bool adds;
-};
-
 // An item is a few neighbouring columns of the bands' sums.
 struct norm_totals_kernel {
   static constexpr int width = 4;
 
   norm_bands bands;
   index_t columns;
-  column_target of_gain;
-  column_target of_bias;
+  gradient_target<float> of_gain;
+  gradient_target<float> of_bias;
 
   template <class Team>
   LOWPREC_LANEWISE void operator()(const Team& team, index_t item) const {
     const bool is_bias = item * width >= bands.padded_columns;
-    const column_target target = is_bias ? of_bias : of_gain;
+    const gradient_target<float> target = is_bias ? of_bias : of_gain;
     if (target.data == nullptr) return;
     several_sums<double, width> share{};
     team.each_index(bands.count, [&](index_t band) LOWPREC_INLINE {
@@ -20905,9 +20967,7 @@ struct norm_totals_kernel {
     if (!team.leads()) return;
     const index_t first = item * width - (is_bias ? bands.padded_columns : 0);
     unroll<width>([&](int i) LOWPREC_INLINE {
-      if (first + i >= columns) return;
-      float& place = target.data[first + i];
-      place = static_cast<float>(total.of[i]) + (target.adds ? place : 0);
+      if (first + i < columns) target.put_one(first + i, static_cast<float>(total.of[i]));
     });
   }
 };
@@ -20915,7 +20975,7 @@ struct norm_totals_kernel {
 // Unchecked. It fills in the kernel's `bands`, which follow from the shape alone.
 template <class Exec, class T, bool IsCentred>
 void find_norm_gradients(const Exec& exec, row_norm_backward_kernel<T, IsCentred> kernel,
-                         column_target of_gain, column_target of_bias,
+                         gradient_target<float> of_gain, gradient_target<float> of_bias,
                          buffer<std::byte, Exec>& workspace) {
   const bool has_sums = of_gain.data != nullptr || of_bias.data != nullptr;
   if (!has_sums && kernel.dx == nullptr) return;
@@ -22052,6 +22112,632 @@ class batch_norm : public detail::norm_layer<batch_norm<P, Exec>, P, Exec> {
 
 }  // namespace nn
 }  // namespace lowprec
+// Dropout. The mask is a function of counters, so the backward pass draws it again.
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+
+// The random numbers of a layer: new in each pass, and the same again when a pass is recomputed.
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+
+// All that a layer may know of its pass, beyond its arguments.
+
+// The rank that a thread trains as. A dropout layer need not know any optimizer, so this is how it
+// comes to draw other noise on each rank.
+
+#include <algorithm>
+#include <list>
+#include <mutex>
+#include <thread>
+
+namespace lowprec::detail {
+
+// A distributed optimizer holds one.
+class rank_claim {
+ public:
+  explicit rank_claim(index_t rank) {
+    const std::lock_guard lock(all().mutex);
+    own_ = all().claims.insert(all().claims.begin(), {std::this_thread::get_id(), rank});
+  }
+  rank_claim(const rank_claim&) = delete;
+  rank_claim& operator=(const rank_claim&) = delete;
+  ~rank_claim() {
+    const std::lock_guard lock(all().mutex);
+    all().claims.erase(own_);
+  }
+
+  // Ranks may be threads, so this thread's latest claim comes first, and then the process's.
+  static index_t own_rank() {
+    const std::lock_guard lock(all().mutex);
+    const std::list<claim>& claims = all().claims;
+    const auto own = std::find_if(claims.begin(), claims.end(), [](const claim& each) {
+      return each.thread == std::this_thread::get_id();
+    });
+    if (own != claims.end()) return own->rank;
+    return claims.empty() ? 0 : claims.front().rank;
+  }
+
+ private:
+  struct claim {
+    std::thread::id thread;
+    index_t rank;
+  };
+  struct registry {
+    std::mutex mutex;
+    std::list<claim> claims;
+  };
+
+  // Never destroyed, because an optimizer with static storage may outlive any other object.
+  static registry& all() {
+    static auto* const only = new registry;
+    return *only;
+  }
+
+  std::list<claim>::iterator own_;
+};
+
+}  // namespace lowprec::detail
+
+namespace lowprec::nn {
+
+struct pass_info {
+  /// A `stack` is running this forward again for its backward. It must give the same bits as the
+  /// first time, and count nothing.
+  bool is_recomputation;
+  /// That of the optimizer which `distribute` was given, for as long as that lives. Otherwise 0.
+  index_t rank;
+};
+
+/// Of the forward or the backward that this thread is in.
+inline pass_info current_pass() { return {detail::is_recomputing, detail::rank_claim::own_rank()}; }
+
+}  // namespace lowprec::nn
+
+namespace lowprec {
+namespace detail {
+
+struct increment_kernel {
+  std::uint64_t* count;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t /*item*/) const {
+    if (team.leads()) ++*count;
+  }
+};
+
+}  // namespace detail
+
+namespace nn {
+
+struct noise_settings {
+  counter seed = 0;
+  /// Ranks with equal batches draw the noise of their joined batch. By default it is the rank in
+  /// `current_pass()`.
+  std::optional<counter> rank = {};
+};
+
+/// The seed, the name and the number of passes so far fix the noise. That number is in the
+/// executor's memory, so a replayed CUDA graph draws anew. List it among a layer's `parts()`.
+template <class Exec = parallel>
+class noise : public module<noise<Exec>> {
+ public:
+  explicit noise(std::string name, const noise_settings& settings = {}, const Exec& exec = {})
+      : name_(std::move(name)),
+        stream_(detail::stream_of(name_)),
+        seed_(settings.seed),
+        given_rank_(settings.rank),
+        passes_(std::make_shared<buffer<std::uint64_t, Exec>>(1, exec)) {}
+
+  noise(noise&&) noexcept = default;
+  noise& operator=(noise&&) noexcept = default;
+
+  /// Moves on to the noise of the next pass, unless this one is a recomputation.
+  void advance() {
+    const pass_info pass = current_pass();
+    if (pass.is_recomputation) return;
+    rank_ = given_rank_.value_or(pass.rank);
+    launch(passes_->executor(), 1, 1, detail::increment_kernel{passes_->data()});
+  }
+
+  /// From the number `first` on, of the `count` that the latest pass draws on this rank.
+  stochastic counters(counter count, counter first = 0) const {
+    return {seed_, stream_, passes_->data(), rank_ * count + first};
+  }
+
+  template <class Optimizer, class... Group>
+  LOWPREC_DETAIL_SETUP void add_to(Optimizer& optimizer, Group... /*group*/) {
+    detail::share_between_ranks(
+        optimizer, {"the noise of '" + name_ + "'", passes_->data(), 2, passes_, seed_});
+  }
+
+  LOWPREC_DETAIL_SETUP void list_state(state_list& state) {
+    using entry = detail::state_entry;
+    state.table().add(
+        entry::of(name_ + "@passes", passes_->executor(), passes_->data()).or_zeros());
+    state.table().add(entry::of(name_ + "@seed", detail::host_memory{}, &seed_).or_else([] {}));
+  }
+
+ private:
+  std::string name_;
+  std::uint64_t stream_;
+  std::uint64_t seed_;
+  std::optional<counter> given_rank_;
+  std::uint64_t rank_ = 0;
+  std::shared_ptr<buffer<std::uint64_t, Exec>> passes_;
+};
+
+}  // namespace nn
+}  // namespace lowprec
+
+namespace lowprec {
+namespace detail {
+
+// The rate and the noise of a layer's masks, which move on with each training pass.
+template <class Exec>
+class dropout_masks {
+ public:
+  dropout_masks(const std::string& name, float rate, const nn::noise_settings& settings,
+                const Exec& exec)
+      : noise(name, settings, exec), rate_(rate) {
+    check_range(name, "the rate", rate, rate >= 0 && rate <= 1, "from 0 to 1");
+  }
+
+  void begin_pass(phase now) {
+    drops_ = now == phase::training;
+    if (drops_) noise.advance();
+  }
+  float training_rate() const { return rate_; }
+  // Of the latest pass.
+  float rate() const { return drops_ ? rate_ : 0; }
+
+  LOWPREC_DETAIL_SETUP void add_to(auto& optimizer) {
+    if (rate_ > 0) noise.add_to(optimizer);
+  }
+
+  nn::noise<Exec> noise;
+
+ private:
+  float rate_;
+  bool drops_ = false;
+};
+
+template <class T>
+struct dropout_body {
+  const T* source;
+  nn::gradient_target<T> target;
+  float rate;
+  stochastic counters;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
+    const dropout_mask mask(rate, counters);
+    team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      target.put(at, at.load(source) * mask.factors(at));
+    });
+  }
+};
+
+}  // namespace detail
+
+namespace nn {
+
+using dropout_settings = noise_settings;
+
+/// In training, zeroes each element with probability `rate` and divides the rest by `1 - rate`.
+/// The mask depends on the seed, the name and the number of training passes so far.
+template <class P, class Exec = parallel>
+class dropout : public layer<dropout<P, Exec>, P, Exec> {
+  using base = layer<dropout, P, Exec>;
+  friend base;
+
+ public:
+  using typename base::activation;
+  static constexpr bool lends_output = true;
+
+  dropout(const std::string& name, float rate, const dropout_settings& settings = {},
+          const Exec& exec = {})
+      : base(name, exec), masks_(name, rate, settings, exec) {}
+
+  /// The result is valid until the next forward.
+  template <class X, std::size_t Rank>
+  array_view<const activation, Rank> forward(const array_view<X, Rank>& x,
+                                             phase now = phase::training) {
+    const auto y = this->begin_forward(x, x.shape(), now);
+    masks_.begin_pass(now);
+    mask(x.data(), {y.data(), false}, x.size());
+    return this->end_forward(y);
+  }
+
+  template <class Optimizer, class... Group>
+  LOWPREC_DETAIL_SETUP void add_to(Optimizer& optimizer, Group... /*group*/) {
+    masks_.add_to(optimizer);
+  }
+  LOWPREC_DETAIL_SETUP void list_state(state_list& state) {
+    state.add(masks_.noise);
+    state.table().add_setting(this->name() + "@dropout",
+                              detail::training_setting(masks_.training_rate()));
+  }
+
+ private:
+  void propagate(const auto& dy, const auto& dx, const backward_options& options) {
+    if (options.input == write::skip) return;
+    mask(dy.data(), {dx.data(), options.input == write::add}, dy.size());
+  }
+
+  void mask(const activation* source, gradient_target<activation> target, index_t size) {
+    launch_ranges(this->executor(), size,
+                  detail::dropout_body<activation>{source, target, masks_.rate(),
+                                                   masks_.noise.counters(size)});
+  }
+
+  detail::dropout_masks<Exec> masks_;
+};
+
+}  // namespace nn
+}  // namespace lowprec
+// Max pooling.
+
+#include <cstdint>
+#include <string>
+
+namespace lowprec {
+namespace detail {
+
+// An item is a row of the output.
+template <class T>
+struct max_pool_kernel {
+  pool_geometry pool;
+  const T* x;
+  T* y;
+  std::uint16_t* winners;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t row) const {
+    const index_t channels = pool.channels;
+    const index_t row_size = pool.across.source * channels;
+    const auto rows = pool.down.covered_by(row % pool.down.positions);
+    const T* top = x + (row / pool.down.positions * pool.down.source + rows.first) * row_size;
+
+    team.each_in_rows(pool.across.positions, channels, [&](index_t q) LOWPREC_INLINE {
+      const auto columns = pool.across.covered_by(q);
+      const T* corner = top + columns.first * channels;
+      const index_t pixel = (row * pool.across.positions + q) * channels;
+      return [=, this](const typename Team::cursor& at) LOWPREC_INLINE {
+        typename Team::lanes best = lane::from_bits(0xff800000U);
+        typename Team::bits winner = pool.tap(rows.tap, columns.tap);
+        for (index_t i = 0; i < rows.count; ++i) {
+          for (index_t j = 0; j < columns.count; ++j) {
+            const T* const tap = corner + i * row_size + j * channels;
+            at.prefetch(tap, pool.down.stride * row_size);
+            const auto value = at.load(tap);
+            const auto wins = value > best || lane::is_nan(value);
+            best = lane::select(wins, value, best);
+            winner = lane::select(
+                wins, typename Team::bits(pool.tap(rows.tap + i, columns.tap + j)), winner);
+          }
+        }
+        at.store(y + pixel, best, exact{});
+        at.store_words(winners + pixel, winner);
+      };
+    });
+  }
+};
+
+// An item is a row of the input. It gathers, so overlapping windows need no atomics.
+template <class T>
+struct max_pool_backward_kernel {
+  pool_geometry pool;
+  const T* dy;
+  const std::uint16_t* winners;
+  nn::gradient_target<T> dx;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t row) const {
+    const index_t channels = pool.channels;
+    const index_t row_size = pool.across.positions * channels;
+    const auto rows = pool.down.positions_over(row % pool.down.source);
+    const index_t top = (row / pool.down.source * pool.down.positions + rows.first) * row_size;
+
+    team.each_in_rows(pool.across.source, channels, [&](index_t w) LOWPREC_INLINE {
+      const auto columns = pool.across.positions_over(w);
+      const index_t corner = top + columns.first * channels;
+      const nn::gradient_target<T> target{dx.data + (row * pool.across.source + w) * channels,
+                                          dx.adds};
+      return [=, this](const typename Team::cursor& at) LOWPREC_INLINE {
+        const auto share = [&](index_t i, index_t j) LOWPREC_INLINE {
+          const index_t pixel = corner + i * row_size + j * channels;
+          const auto tap =
+              pool.tap(rows.tap - i * pool.down.stride, columns.tap - j * pool.across.stride);
+          return lane::select(at.load_words(winners + pixel) == tap, at.load(dy + pixel), 0.0F);
+        };
+        if (rows.count == 1 && columns.count == 1) return target.put(at, share(0, 0), exact{});
+        typename Team::lanes sum = 0.0F;
+        for (index_t i = 0; i < rows.count; ++i) {
+          for (index_t j = 0; j < columns.count; ++j) sum = sum + share(i, j);
+        }
+        target.put(at, sum);
+      };
+    });
+  }
+};
+
+}  // namespace detail
+
+namespace nn {
+
+/// The largest value in each window, for `x` of shape {images, height, width, channels}. NaN wins,
+/// and of equal values the first.
+template <class P, class Exec = parallel>
+class max_pool2d : public layer<max_pool2d<P, Exec>, P, Exec> {
+  using base = layer<max_pool2d, P, Exec>;
+  friend base;
+
+ public:
+  using typename base::activation;
+  static constexpr bool lends_output = true;
+
+  max_pool2d(const std::string& name, extent2d window, const pool2d_settings& settings = {},
+             const Exec& exec = {})
+      : base(name, exec), window_(name, window, settings), winners_(exec) {
+    if (window.height * window.width > max_taps) {
+      detail::fail(name, "a window has at most ", max_taps, " elements, not ", window.height, " x ",
+                   window.width);
+    }
+  }
+
+  /// The result is valid until the next forward.
+  template <class X>
+  array_view<const activation, 4> forward(const array_view<X, 4>& x) {
+    const auto pool = window_.over(this->name(), x.extent(1), x.extent(2), x.extent(3));
+    const auto y = this->begin_forward(
+        x, {x.extent(0), pool.down.positions, pool.across.positions, pool.channels});
+    pool_ = pool;
+    launch(this->executor(), y.extent(0) * y.extent(1),
+           y.extent(2) * y.extent(3) * pool.down.taps * pool.across.taps,
+           detail::max_pool_kernel<activation>{pool, x.data(), y.data(),
+                                               winners_.shaped(y.shape()).data()});
+    return this->end_forward(y);
+  }
+
+  LOWPREC_DETAIL_SETUP void list_state(state_list& state) {
+    window_.list_state(state.table(), this->name(), "max");
+  }
+
+ private:
+  static constexpr index_t max_taps = 65536;
+
+  void propagate(const array_view<const activation, 4>& dy, const array_view<activation, 4>& dx,
+                 const backward_options& options) {
+    if (options.input == write::skip) return;
+    launch(
+        this->executor(), dx.extent(0) * dx.extent(1), dx.extent(2) * dx.extent(3),
+        detail::max_pool_backward_kernel<activation>{
+            pool_, dy.data(), winners_.latest().data(), {dx.data(), options.input == write::add}});
+  }
+
+  detail::pool_window window_;
+  detail::pool_geometry pool_{};
+  detail::pass_buffer<std::uint16_t, Exec> winners_;
+};
+
+}  // namespace nn
+}  // namespace lowprec
+// The rectifier as a layer.
+
+#include <cstddef>
+#include <string>
+#include <utility>
+
+namespace lowprec {
+namespace detail {
+
+template <class T>
+struct relu_body {
+  const T* x;
+  T* y;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
+    team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      at.store(y, relu{}(at.load(x)), exact{});
+    });
+  }
+};
+
+template <class T>
+struct relu_backward_body {
+  const T* y;
+  const T* dy;
+  nn::gradient_target<T> dx;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
+    team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      const auto is_off = lane::to_bits(at.load(y)) == 0U;
+      dx.put(at, lane::select(is_off, typename Team::lanes(0.0F), at.load(dy)), exact{});
+    });
+  }
+};
+
+}  // namespace detail
+
+namespace nn {
+
+/// `y = max(x, 0)`, for any rank.
+template <class P, class Exec = parallel>
+class relu : public layer<relu<P, Exec>, P, Exec> {
+  using base = layer<relu, P, Exec>;
+  friend base;
+
+ public:
+  using typename base::activation;
+
+  explicit relu(std::string name = "relu", const Exec& exec = {}) : base(std::move(name), exec) {}
+
+  /// The result is valid until the next forward.
+  template <class X, std::size_t Rank>
+  array_view<const activation, Rank> forward(const array_view<X, Rank>& x) {
+    const auto y = this->begin_forward(x, x.shape());
+    y_ = y.data();
+    launch_ranges(this->executor(), x.size(), detail::relu_body<activation>{x.data(), y.data()});
+    return this->end_forward(y);
+  }
+
+  LOWPREC_DETAIL_SETUP void list_state(state_list& state) {
+    state.table().add_setting(this->name() + "@function", {"relu"});
+  }
+
+ private:
+  void propagate(const auto& dy, const auto& dx, const backward_options& options) {
+    if (options.input == write::skip) return;
+    launch_ranges(this->executor(), dy.size(),
+                  detail::relu_backward_body<activation>{
+                      y_, dy.data(), {dx.data(), options.input == write::add}});
+  }
+
+  const activation* y_ = nullptr;
+};
+
+}  // namespace nn
+}  // namespace lowprec
+// The residual connection.
+
+#include <cstddef>
+#include <string>
+#include <utility>
+
+// The residual stream of a transformer, whose sums the norms compute.
+
+#include <cstddef>
+
+namespace lowprec::nn {
+
+/// An array of activations to which a branch may still have to be added. Adding one computes
+/// nothing: the norm that next reads the stream adds it in its own pass over memory. The stream
+/// holds views, so both arrays must stay as they are until then.
+template <class P, std::size_t Rank = 2>
+class residual_stream {
+ public:
+  using array = array_view<const typename P::activation, Rank>;
+
+  template <class X>
+  residual_stream(const array_view<X, Rank>& x) : skip_(x) {}
+
+  residual_stream& operator+=(const array& branch) {
+    constexpr const char* name = "residual_stream";
+    if (has_branch_)
+      detail::fail(name, "it already has a branch to add; give it to a norm or a residual first");
+    detail::check_shape(name, "the branch", branch, skip_.shape());
+    branch_ = branch, has_branch_ = true;
+    return *this;
+  }
+
+  // By reference, because computing the branch may give this very stream to a norm.
+  friend residual_stream operator+(const residual_stream& x, const array& branch) {
+    residual_stream sum = x;
+    return sum += branch;
+  }
+
+  /// Its value is `skip()`, plus `branch()` if it has one.
+  const array& skip() const { return skip_; }
+  const array& branch() const { return branch_; }
+  bool has_branch() const { return has_branch_; }
+
+ private:
+  array skip_;
+  array branch_;
+  bool has_branch_ = false;
+};
+
+}  // namespace lowprec::nn
+
+namespace lowprec {
+namespace detail {
+
+template <class T>
+struct residual_body {
+  const T* skip;
+  const T* branch;
+  T* sum;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
+    team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      at.store(sum, at.load(skip) + at.load(branch));
+    });
+  }
+};
+
+}  // namespace detail
+
+namespace nn {
+
+/// `y = x + f(x)`. `forward` adds the skip path and the branch. Give `dy` to the backward of both
+/// paths, and `backward` adds their results, which is `dx`.
+template <class P, class Exec = parallel>
+class residual : public module<residual<P, Exec>> {
+  static_assert(detail::check_precision<P>());
+
+ public:
+  using activation = typename P::activation;
+
+  explicit residual(std::string name = "residual", const Exec& exec = {})
+      : name_(std::move(name)),
+        output_(exec, detail::lifetime::unless_saved),
+        input_gradient_(exec) {}
+
+  /// The result is valid until the next forward.
+  template <class A, class B, std::size_t Rank>
+  array_view<const activation, Rank> forward(const array_view<A, Rank>& skip,
+                                             const array_view<B, Rank>& branch) {
+    return sum(skip, branch, [&] { return output_.shaped(skip.shape()); });
+  }
+
+  /// The value of a stream, for a layer other than a norm.
+  template <std::size_t Rank>
+  array_view<const activation, Rank> forward(const residual_stream<P, Rank>& x) {
+    return x.has_branch() ? forward(x.skip(), x.branch()) : x.skip();
+  }
+
+  /// The result is valid until the next backward.
+  template <class A, class B, std::size_t Rank>
+  array_view<const activation, Rank> backward(const array_view<A, Rank>& d_skip,
+                                              const array_view<B, Rank>& d_branch) {
+    return sum(d_skip, d_branch, [&] { return input_gradient_.shaped(d_skip.shape()); });
+  }
+
+  const std::string& name() const { return name_; }
+
+ private:
+  template <class A, class B, std::size_t Rank, class Allocate>
+  array_view<activation, Rank> sum(const array_view<A, Rank>& skip,
+                                   const array_view<B, Rank>& branch,
+                                   const Allocate& allocate) const {
+    const Exec& exec = input_gradient_.executor();
+    detail::check_activations<activation>(name_, exec, "the skip path", skip);
+    detail::check_activations<activation>(name_, exec, "the branch", branch);
+    detail::check_shape(name_, "the branch", branch, skip.shape());
+    const auto result = allocate();
+    detail::check_in_place_or_apart(name_, result, skip);
+    detail::check_in_place_or_apart(name_, result, branch);
+    launch_ranges(exec, result.size(),
+                  detail::residual_body<activation>{skip.data(), branch.data(), result.data()});
+    return result;
+  }
+
+  std::string name_;
+  detail::pass_buffer<activation, Exec> output_;
+  detail::pass_buffer<activation, Exec> input_gradient_;
+};
+
+}  // namespace nn
+}  // namespace lowprec
 // Softmax and cross-entropy in one, with fp32 statistics.
 
 // What the losses share: the ways to give their backward pass the loss scale.
@@ -22426,275 +23112,6 @@ class cross_entropy : public detail::loss_function<cross_entropy<P, Exec>, P, Ex
 };
 
 }  // namespace lowprec::nn
-// Dropout. The mask is a function of counters, so the backward pass draws it again.
-
-#include <cstddef>
-#include <cstdint>
-#include <string>
-
-// The random numbers of a layer: new in each pass, and the same again when a pass is recomputed.
-
-#include <cstdint>
-#include <memory>
-#include <optional>
-#include <string>
-#include <utility>
-
-// All that a layer may know of its pass, beyond its arguments.
-
-// The rank that a thread trains as. A dropout layer need not know any optimizer, so this is how it
-// comes to draw other noise on each rank.
-
-#include <algorithm>
-#include <list>
-#include <mutex>
-#include <thread>
-
-namespace lowprec::detail {
-
-// A distributed optimizer holds one.
-class rank_claim {
- public:
-  explicit rank_claim(index_t rank) {
-    const std::lock_guard lock(all().mutex);
-    own_ = all().claims.insert(all().claims.begin(), {std::this_thread::get_id(), rank});
-  }
-  rank_claim(const rank_claim&) = delete;
-  rank_claim& operator=(const rank_claim&) = delete;
-  ~rank_claim() {
-    const std::lock_guard lock(all().mutex);
-    all().claims.erase(own_);
-  }
-
-  // Ranks may be threads, so this thread's latest claim comes first, and then the process's.
-  static index_t own_rank() {
-    const std::lock_guard lock(all().mutex);
-    const std::list<claim>& claims = all().claims;
-    const auto own = std::find_if(claims.begin(), claims.end(), [](const claim& each) {
-      return each.thread == std::this_thread::get_id();
-    });
-    if (own != claims.end()) return own->rank;
-    return claims.empty() ? 0 : claims.front().rank;
-  }
-
- private:
-  struct claim {
-    std::thread::id thread;
-    index_t rank;
-  };
-  struct registry {
-    std::mutex mutex;
-    std::list<claim> claims;
-  };
-
-  // Never destroyed, because an optimizer with static storage may outlive any other object.
-  static registry& all() {
-    static auto* const only = new registry;
-    return *only;
-  }
-
-  std::list<claim>::iterator own_;
-};
-
-}  // namespace lowprec::detail
-
-namespace lowprec::nn {
-
-struct pass_info {
-  /// A `stack` is running this forward again for its backward. It must give the same bits as the
-  /// first time, and count nothing.
-  bool is_recomputation;
-  /// That of the optimizer which `distribute` was given, for as long as that lives. Otherwise 0.
-  index_t rank;
-};
-
-/// Of the forward or the backward that this thread is in.
-inline pass_info current_pass() { return {detail::is_recomputing, detail::rank_claim::own_rank()}; }
-
-}  // namespace lowprec::nn
-
-namespace lowprec {
-namespace detail {
-
-struct increment_kernel {
-  std::uint64_t* count;
-
-  template <class Team>
-  LOWPREC_LANEWISE void operator()(const Team& team, index_t /*item*/) const {
-    if (team.leads()) ++*count;
-  }
-};
-
-}  // namespace detail
-
-namespace nn {
-
-struct noise_settings {
-  counter seed = 0;
-  /// Ranks with equal batches draw the noise of their joined batch. By default it is the rank in
-  /// `current_pass()`.
-  std::optional<counter> rank = {};
-};
-
-/// The seed, the name and the number of passes so far fix the noise. That number is in the
-/// executor's memory, so a replayed CUDA graph draws anew. List it among a layer's `parts()`.
-template <class Exec = parallel>
-class noise : public module<noise<Exec>> {
- public:
-  explicit noise(std::string name, const noise_settings& settings = {}, const Exec& exec = {})
-      : name_(std::move(name)),
-        stream_(detail::stream_of(name_)),
-        seed_(settings.seed),
-        given_rank_(settings.rank),
-        passes_(std::make_shared<buffer<std::uint64_t, Exec>>(1, exec)) {}
-
-  noise(noise&&) noexcept = default;
-  noise& operator=(noise&&) noexcept = default;
-
-  /// Moves on to the noise of the next pass, unless this one is a recomputation.
-  void advance() {
-    const pass_info pass = current_pass();
-    if (pass.is_recomputation) return;
-    rank_ = given_rank_.value_or(pass.rank);
-    launch(passes_->executor(), 1, 1, detail::increment_kernel{passes_->data()});
-  }
-
-  /// From the number `first` on, of the `count` that the latest pass draws on this rank.
-  stochastic counters(counter count, counter first = 0) const {
-    return {seed_, stream_, passes_->data(), rank_ * count + first};
-  }
-
-  template <class Optimizer, class... Group>
-  LOWPREC_DETAIL_SETUP void add_to(Optimizer& optimizer, Group... /*group*/) {
-    detail::share_between_ranks(
-        optimizer, {"the noise of '" + name_ + "'", passes_->data(), 2, passes_, seed_});
-  }
-
-  LOWPREC_DETAIL_SETUP void list_state(state_list& state) {
-    using entry = detail::state_entry;
-    state.table().add(
-        entry::of(name_ + "@passes", passes_->executor(), passes_->data()).or_zeros());
-    state.table().add(entry::of(name_ + "@seed", detail::host_memory{}, &seed_).or_else([] {}));
-  }
-
- private:
-  std::string name_;
-  std::uint64_t stream_;
-  std::uint64_t seed_;
-  std::optional<counter> given_rank_;
-  std::uint64_t rank_ = 0;
-  std::shared_ptr<buffer<std::uint64_t, Exec>> passes_;
-};
-
-}  // namespace nn
-}  // namespace lowprec
-
-namespace lowprec {
-namespace detail {
-
-// The rate and the noise of a layer's masks, which move on with each training pass.
-template <class Exec>
-class dropout_masks {
- public:
-  dropout_masks(const std::string& name, float rate, const nn::noise_settings& settings,
-                const Exec& exec)
-      : noise(name, settings, exec), rate_(rate) {
-    check_range(name, "the rate", rate, rate >= 0 && rate <= 1, "from 0 to 1");
-  }
-
-  void begin_pass(phase now) {
-    drops_ = now == phase::training;
-    if (drops_) noise.advance();
-  }
-  float training_rate() const { return rate_; }
-  // Of the latest pass.
-  float rate() const { return drops_ ? rate_ : 0; }
-
-  LOWPREC_DETAIL_SETUP void add_to(auto& optimizer) {
-    if (rate_ > 0) noise.add_to(optimizer);
-  }
-
-  nn::noise<Exec> noise;
-
- private:
-  float rate_;
-  bool drops_ = false;
-};
-
-template <class T>
-struct dropout_body {
-  const T* source;
-  nn::gradient_target<T> target;
-  float rate;
-  stochastic counters;
-
-  template <class Team>
-  LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
-    const dropout_mask mask(rate, counters);
-    team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
-      target.put(at, at.load(source) * mask.factors(at));
-    });
-  }
-};
-
-}  // namespace detail
-
-namespace nn {
-
-using dropout_settings = noise_settings;
-
-/// In training, zeroes each element with probability `rate` and divides the rest by `1 - rate`.
-/// The mask depends on the seed, the name and the number of training passes so far.
-template <class P, class Exec = parallel>
-class dropout : public layer<dropout<P, Exec>, P, Exec> {
-  using base = layer<dropout, P, Exec>;
-  friend base;
-
- public:
-  using typename base::activation;
-  static constexpr bool lends_output = true;
-
-  dropout(const std::string& name, float rate, const dropout_settings& settings = {},
-          const Exec& exec = {})
-      : base(name, exec), masks_(name, rate, settings, exec) {}
-
-  /// The result is valid until the next forward.
-  template <class X, std::size_t Rank>
-  array_view<const activation, Rank> forward(const array_view<X, Rank>& x,
-                                             phase now = phase::training) {
-    const auto y = this->begin_forward(x, x.shape(), now);
-    masks_.begin_pass(now);
-    mask(x.data(), {y.data(), false}, x.size());
-    return this->end_forward(y);
-  }
-
-  template <class Optimizer, class... Group>
-  LOWPREC_DETAIL_SETUP void add_to(Optimizer& optimizer, Group... /*group*/) {
-    masks_.add_to(optimizer);
-  }
-  LOWPREC_DETAIL_SETUP void list_state(state_list& state) {
-    state.add(masks_.noise);
-    state.table().add_setting(this->name() + "@dropout",
-                              detail::training_setting(masks_.training_rate()));
-  }
-
- private:
-  void propagate(const auto& dy, const auto& dx, const backward_options& options) {
-    if (options.input == write::skip) return;
-    mask(dy.data(), {dx.data(), options.input == write::add}, dy.size());
-  }
-
-  void mask(const activation* source, gradient_target<activation> target, index_t size) {
-    launch_ranges(this->executor(), size,
-                  detail::dropout_body<activation>{source, target, masks_.rate(),
-                                                   masks_.noise.counters(size)});
-  }
-
-  detail::dropout_masks<Exec> masks_;
-};
-
-}  // namespace nn
-}  // namespace lowprec
 // A calibrated layer's forward pass in fp8: the input's scale is fixed, and the weights are
 // quantised only when they may have changed.
 
@@ -22902,363 +23319,6 @@ class frozen_products final : public frozen_pass<P, Products::rank> {
 };
 
 }  // namespace lowprec::detail
-// Max pooling.
-
-#include <cstdint>
-#include <string>
-
-namespace lowprec {
-namespace detail {
-
-// An item is a row of the output.
-template <class T>
-struct max_pool_kernel {
-  pool_geometry pool;
-  const T* x;
-  T* y;
-  std::uint16_t* winners;
-
-  template <class Team>
-  LOWPREC_LANEWISE void operator()(const Team& team, index_t row) const {
-    const index_t channels = pool.channels;
-    const index_t row_size = pool.across.source * channels;
-    const auto rows = pool.down.covered_by(row % pool.down.positions);
-    const T* top = x + (row / pool.down.positions * pool.down.source + rows.first) * row_size;
-
-    team.each_in_rows(pool.across.positions, channels, [&](index_t q) LOWPREC_INLINE {
-      const auto columns = pool.across.covered_by(q);
-      const T* corner = top + columns.first * channels;
-      const index_t pixel = (row * pool.across.positions + q) * channels;
-      return [=, this](const typename Team::cursor& at) LOWPREC_INLINE {
-        typename Team::lanes best = lane::from_bits(0xff800000U);
-        typename Team::bits winner = pool.tap(rows.tap, columns.tap);
-        for (index_t i = 0; i < rows.count; ++i) {
-          for (index_t j = 0; j < columns.count; ++j) {
-            const T* const tap = corner + i * row_size + j * channels;
-            at.prefetch(tap, pool.down.stride * row_size);
-            const auto value = at.load(tap);
-            const auto wins = value > best || lane::is_nan(value);
-            best = lane::select(wins, value, best);
-            winner = lane::select(
-                wins, typename Team::bits(pool.tap(rows.tap + i, columns.tap + j)), winner);
-          }
-        }
-        at.store(y + pixel, best, exact{});
-        at.store_words(winners + pixel, winner);
-      };
-    });
-  }
-};
-
-// An item is a row of the input. It gathers, so overlapping windows need no atomics.
-template <class T>
-struct max_pool_backward_kernel {
-  pool_geometry pool;
-  const T* dy;
-  const std::uint16_t* winners;
-  nn::gradient_target<T> dx;
-
-  template <class Team>
-  LOWPREC_LANEWISE void operator()(const Team& team, index_t row) const {
-    const index_t channels = pool.channels;
-    const index_t row_size = pool.across.positions * channels;
-    const auto rows = pool.down.positions_over(row % pool.down.source);
-    const index_t top = (row / pool.down.source * pool.down.positions + rows.first) * row_size;
-
-    team.each_in_rows(pool.across.source, channels, [&](index_t w) LOWPREC_INLINE {
-      const auto columns = pool.across.positions_over(w);
-      const index_t corner = top + columns.first * channels;
-      const nn::gradient_target<T> target{dx.data + (row * pool.across.source + w) * channels,
-                                          dx.adds};
-      return [=, this](const typename Team::cursor& at) LOWPREC_INLINE {
-        const auto share = [&](index_t i, index_t j) LOWPREC_INLINE {
-          const index_t pixel = corner + i * row_size + j * channels;
-          const auto tap =
-              pool.tap(rows.tap - i * pool.down.stride, columns.tap - j * pool.across.stride);
-          return lane::select(at.load_words(winners + pixel) == tap, at.load(dy + pixel), 0.0F);
-        };
-        if (rows.count == 1 && columns.count == 1) return target.put(at, share(0, 0), exact{});
-        typename Team::lanes sum = 0.0F;
-        for (index_t i = 0; i < rows.count; ++i) {
-          for (index_t j = 0; j < columns.count; ++j) sum = sum + share(i, j);
-        }
-        target.put(at, sum);
-      };
-    });
-  }
-};
-
-}  // namespace detail
-
-namespace nn {
-
-/// The largest value in each window, for `x` of shape {images, height, width, channels}. NaN wins,
-/// and of equal values the first.
-template <class P, class Exec = parallel>
-class max_pool2d : public layer<max_pool2d<P, Exec>, P, Exec> {
-  using base = layer<max_pool2d, P, Exec>;
-  friend base;
-
- public:
-  using typename base::activation;
-  static constexpr bool lends_output = true;
-
-  max_pool2d(const std::string& name, extent2d window, const pool2d_settings& settings = {},
-             const Exec& exec = {})
-      : base(name, exec), window_(name, window, settings), winners_(exec) {
-    if (window.height * window.width > max_taps) {
-      detail::fail(name, "a window has at most ", max_taps, " elements, not ", window.height, " x ",
-                   window.width);
-    }
-  }
-
-  /// The result is valid until the next forward.
-  template <class X>
-  array_view<const activation, 4> forward(const array_view<X, 4>& x) {
-    const auto pool = window_.over(this->name(), x.extent(1), x.extent(2), x.extent(3));
-    const auto y = this->begin_forward(
-        x, {x.extent(0), pool.down.positions, pool.across.positions, pool.channels});
-    pool_ = pool;
-    launch(this->executor(), y.extent(0) * y.extent(1),
-           y.extent(2) * y.extent(3) * pool.down.taps * pool.across.taps,
-           detail::max_pool_kernel<activation>{pool, x.data(), y.data(),
-                                               winners_.shaped(y.shape()).data()});
-    return this->end_forward(y);
-  }
-
-  LOWPREC_DETAIL_SETUP void list_state(state_list& state) {
-    window_.list_state(state.table(), this->name(), "max");
-  }
-
- private:
-  static constexpr index_t max_taps = 65536;
-
-  void propagate(const array_view<const activation, 4>& dy, const array_view<activation, 4>& dx,
-                 const backward_options& options) {
-    if (options.input == write::skip) return;
-    launch(
-        this->executor(), dx.extent(0) * dx.extent(1), dx.extent(2) * dx.extent(3),
-        detail::max_pool_backward_kernel<activation>{
-            pool_, dy.data(), winners_.latest().data(), {dx.data(), options.input == write::add}});
-  }
-
-  detail::pool_window window_;
-  detail::pool_geometry pool_{};
-  detail::pass_buffer<std::uint16_t, Exec> winners_;
-};
-
-}  // namespace nn
-}  // namespace lowprec
-// The rectifier as a layer.
-
-#include <cstddef>
-#include <string>
-#include <utility>
-
-namespace lowprec {
-namespace detail {
-
-template <class T>
-struct relu_body {
-  const T* x;
-  T* y;
-
-  template <class Team>
-  LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
-    team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
-      at.store(y, relu{}(at.load(x)), exact{});
-    });
-  }
-};
-
-template <class T>
-struct relu_backward_body {
-  const T* y;
-  const T* dy;
-  nn::gradient_target<T> dx;
-
-  template <class Team>
-  LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
-    team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
-      const auto is_off = lane::to_bits(at.load(y)) == 0U;
-      dx.put(at, lane::select(is_off, typename Team::lanes(0.0F), at.load(dy)), exact{});
-    });
-  }
-};
-
-}  // namespace detail
-
-namespace nn {
-
-/// `y = max(x, 0)`, for any rank.
-template <class P, class Exec = parallel>
-class relu : public layer<relu<P, Exec>, P, Exec> {
-  using base = layer<relu, P, Exec>;
-  friend base;
-
- public:
-  using typename base::activation;
-
-  explicit relu(std::string name = "relu", const Exec& exec = {}) : base(std::move(name), exec) {}
-
-  /// The result is valid until the next forward.
-  template <class X, std::size_t Rank>
-  array_view<const activation, Rank> forward(const array_view<X, Rank>& x) {
-    const auto y = this->begin_forward(x, x.shape());
-    y_ = y.data();
-    launch_ranges(this->executor(), x.size(), detail::relu_body<activation>{x.data(), y.data()});
-    return this->end_forward(y);
-  }
-
-  LOWPREC_DETAIL_SETUP void list_state(state_list& state) {
-    state.table().add_setting(this->name() + "@function", {"relu"});
-  }
-
- private:
-  void propagate(const auto& dy, const auto& dx, const backward_options& options) {
-    if (options.input == write::skip) return;
-    launch_ranges(this->executor(), dy.size(),
-                  detail::relu_backward_body<activation>{
-                      y_, dy.data(), {dx.data(), options.input == write::add}});
-  }
-
-  const activation* y_ = nullptr;
-};
-
-}  // namespace nn
-}  // namespace lowprec
-// The residual connection.
-
-#include <cstddef>
-#include <string>
-#include <utility>
-
-// The residual stream of a transformer, whose sums the norms compute.
-
-#include <cstddef>
-
-namespace lowprec::nn {
-
-/// An array of activations to which a branch may still have to be added. Adding one computes
-/// nothing: the norm that next reads the stream adds it in its own pass over memory. The stream
-/// holds views, so both arrays must stay as they are until then.
-template <class P, std::size_t Rank = 2>
-class residual_stream {
- public:
-  using array = array_view<const typename P::activation, Rank>;
-
-  template <class X>
-  residual_stream(const array_view<X, Rank>& x) : skip_(x) {}
-
-  residual_stream& operator+=(const array& branch) {
-    constexpr const char* name = "residual_stream";
-    if (has_branch_)
-      detail::fail(name, "it already has a branch to add; give it to a norm or a residual first");
-    detail::check_shape(name, "the branch", branch, skip_.shape());
-    branch_ = branch, has_branch_ = true;
-    return *this;
-  }
-
-  // By reference, because computing the branch may give this very stream to a norm.
-  friend residual_stream operator+(const residual_stream& x, const array& branch) {
-    residual_stream sum = x;
-    return sum += branch;
-  }
-
-  /// Its value is `skip()`, plus `branch()` if it has one.
-  const array& skip() const { return skip_; }
-  const array& branch() const { return branch_; }
-  bool has_branch() const { return has_branch_; }
-
- private:
-  array skip_;
-  array branch_;
-  bool has_branch_ = false;
-};
-
-}  // namespace lowprec::nn
-
-namespace lowprec {
-namespace detail {
-
-template <class T>
-struct residual_body {
-  const T* skip;
-  const T* branch;
-  T* sum;
-
-  template <class Team>
-  LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
-    team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
-      at.store(sum, at.load(skip) + at.load(branch));
-    });
-  }
-};
-
-}  // namespace detail
-
-namespace nn {
-
-/// `y = x + f(x)`. `forward` adds the skip path and the branch. Give `dy` to the backward of both
-/// paths, and `backward` adds their results, which is `dx`.
-template <class P, class Exec = parallel>
-class residual : public module<residual<P, Exec>> {
-  static_assert(detail::check_precision<P>());
-
- public:
-  using activation = typename P::activation;
-
-  explicit residual(std::string name = "residual", const Exec& exec = {})
-      : name_(std::move(name)),
-        output_(exec, detail::lifetime::unless_saved),
-        input_gradient_(exec) {}
-
-  /// The result is valid until the next forward.
-  template <class A, class B, std::size_t Rank>
-  array_view<const activation, Rank> forward(const array_view<A, Rank>& skip,
-                                             const array_view<B, Rank>& branch) {
-    return sum(skip, branch, [&] { return output_.shaped(skip.shape()); });
-  }
-
-  /// The value of a stream, for a layer other than a norm.
-  template <std::size_t Rank>
-  array_view<const activation, Rank> forward(const residual_stream<P, Rank>& x) {
-    return x.has_branch() ? forward(x.skip(), x.branch()) : x.skip();
-  }
-
-  /// The result is valid until the next backward.
-  template <class A, class B, std::size_t Rank>
-  array_view<const activation, Rank> backward(const array_view<A, Rank>& d_skip,
-                                              const array_view<B, Rank>& d_branch) {
-    return sum(d_skip, d_branch, [&] { return input_gradient_.shaped(d_skip.shape()); });
-  }
-
-  const std::string& name() const { return name_; }
-
- private:
-  template <class A, class B, std::size_t Rank, class Allocate>
-  array_view<activation, Rank> sum(const array_view<A, Rank>& skip,
-                                   const array_view<B, Rank>& branch,
-                                   const Allocate& allocate) const {
-    const Exec& exec = input_gradient_.executor();
-    detail::check_activations<activation>(name_, exec, "the skip path", skip);
-    detail::check_activations<activation>(name_, exec, "the branch", branch);
-    detail::check_shape(name_, "the branch", branch, skip.shape());
-    const auto result = allocate();
-    detail::check_in_place_or_apart(name_, result, skip);
-    detail::check_in_place_or_apart(name_, result, branch);
-    launch_ranges(exec, result.size(),
-                  detail::residual_body<activation>{skip.data(), branch.data(), result.data()});
-    return result;
-  }
-
-  std::string name_;
-  detail::pass_buffer<activation, Exec> output_;
-  detail::pass_buffer<activation, Exec> input_gradient_;
-};
-
-}  // namespace nn
-}  // namespace lowprec
 // Measures an optimizer's steps, and other arrays, into a run's record.
 
 #include <algorithm>
@@ -27443,6 +27503,229 @@ class swiglu : public layer<swiglu<P, Exec>, P, Exec> {
 #include <cfloat>
 #include <cstddef>
 #include <string>
+#include <utility>
+
+// Layer and RMS normalisation of the rows of a matrix, with the residual sum that may come before.
+
+#include <cstddef>
+#include <string_view>
+#include <type_traits>
+
+// The checks of a call whose arrays are all contiguous.
+
+#include <algorithm>
+#include <array>
+#include <cstddef>
+#include <initializer_list>
+#include <span>
+#include <string_view>
+#include <type_traits>
+
+namespace lowprec::detail {
+
+// An array to read, whose element type and rank another argument decides.
+template <class T, std::size_t Rank = 2>
+using input = std::type_identity_t<array_view<const T, Rank>>;
+
+// An optional array is left out as `{}`.
+template <class T, std::size_t Rank>
+bool is_given(const array_view<T, Rank>& array) {
+  return array.data() != nullptr;
+}
+
+// List the inputs first, because each output is checked against all arrays before it.
+template <class Exec>
+class dense_arguments {
+ public:
+  dense_arguments(std::string_view operation, const Exec& exec)
+      : operation_(operation), exec_(exec) {}
+
+  void reads(std::string_view name, const placement& array) { reads(name, array, array.shape); }
+
+  template <std::size_t Rank>
+  void reads(std::string_view name, const placement& array, const index_t (&shape)[Rank]) {
+    reads(name, array, std::span<const index_t>(shape));
+  }
+
+  // The output may be the very same array as the inputs that `in_place_of` names.
+  template <std::size_t Rank>
+  void writes(std::string_view name, const placement& array, const index_t (&shape)[Rank],
+              std::initializer_list<std::string_view> in_place_of = {}) {
+    reads(name, array, shape);
+    check_last_is_apart(in_place_of);
+  }
+
+ private:
+  struct argument {
+    std::string_view name;
+    const std::byte* begin;
+    const std::byte* end;
+  };
+
+  [[gnu::noinline]] void reads(std::string_view name, const placement& array,
+                               std::span<const index_t> shape) {
+    if (!std::equal(shape.begin(), shape.end(), array.shape.begin(), array.shape.end()))
+      fail(operation_, name, " has shape ", list_text(array.shape), " but must have ",
+           list_text(shape));
+    index_t size = 1;
+    for (std::size_t axis = shape.size(); axis-- > 0; size *= shape[axis]) {
+      if (shape[axis] > 1 && array.strides[axis] != size && !array.is_empty())
+        fail(operation_, name, " must be contiguous, but has shape ", list_text(shape),
+             " and strides ", list_text(array.strides));
+    }
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): it is only compared and asked about
+    const auto* const begin = reinterpret_cast<const std::byte*>(array.address);
+    const index_t bytes = size * array.element_bytes;
+    arguments_.at(count_++) = {name, begin, begin + bytes};
+    if (bytes == 0) return;
+    for (const void* each : {begin, begin + bytes - 1}) check_reach(operation_, exec_, name, each);
+  }
+
+  [[gnu::noinline]] void check_last_is_apart(
+      std::initializer_list<std::string_view> in_place_of) const {
+    const auto& [name, begin, end] = arguments_[count_ - 1];
+    for (const argument& other : std::span(arguments_.data(), count_ - 1)) {
+      const bool is_in_place = other.begin == begin && other.end == end &&
+                               std::count(in_place_of.begin(), in_place_of.end(), other.name) > 0;
+      if (std::max(begin, other.begin) < std::min(end, other.end) && !is_in_place)
+        fail(operation_, name, " overlaps ", other.name, " in memory");
+    }
+  }
+
+  std::string_view operation_;
+  const Exec& exec_;
+  std::array<argument, 16> arguments_{};
+  std::size_t count_ = 0;
+};
+
+}  // namespace lowprec::detail
+
+namespace lowprec {
+
+/// Makes a norm write `sum = x + branch`, and normalise that. `sum` may be `x` or `branch`.
+template <class T>
+struct norm_residual {
+  array_view<const T, 2> branch = {};
+  array_view<T, 2> sum = {};
+};
+
+/// What a norm's backward writes. It skips each that is left out.
+template <class T>
+struct norm_gradients {
+  gradient_view<T, 2> dx = {};
+  gradient_view<float, 1> weight = {};
+  gradient_view<float, 1> bias = {};
+};
+
+namespace detail {
+
+template <bool IsCentred, class Exec, class T>
+void checked_norm(std::string_view name, const Exec& exec, const array_view<const T, 2>& x,
+                  const array_view<const float, 1>& weight, const array_view<const float, 1>& bias,
+                  float eps, const array_view<T, 2>& y,
+                  const array_view<row_statistics, 1>& statistics,
+                  const norm_residual<T>& residual) {
+  check_element_types<T>();
+  const auto [rows, columns] = x.shape();
+  const auto& [branch, sum] = residual;
+  check_at_least(name, "the width", columns, 1);
+  check_not_negative(name, "eps", eps);
+  dense_arguments call(name, exec);
+  call.reads("x", x);
+  call.reads("the weight", weight, {columns});
+  if (IsCentred) call.reads("the bias", bias, {columns});
+  if (is_given(branch) || is_given(sum)) {
+    call.reads("the branch", branch, x.shape());
+    call.writes("the sum", sum, x.shape(), {"x", "the branch"});
+  }
+  call.writes("y", y, x.shape());
+  call.writes("the statistics", statistics, {rows});
+  launch(exec, rows, columns,
+         row_norm_kernel<T, IsCentred>{x.data(), branch.data(), sum.data(), columns, weight.data(),
+                                       bias.data(), eps, y.data(), statistics.data()});
+}
+
+template <bool IsCentred, class Exec, class T>
+void checked_norm_backward(std::string_view name, const Exec& exec, const array_view<const T, 2>& x,
+                           const array_view<const float, 1>& weight,
+                           const array_view<const row_statistics, 1>& statistics,
+                           const array_view<const T, 2>& dy, const norm_gradients<T>& gradients,
+                           buffer<std::byte, Exec>& workspace,
+                           const array_view<const T, 2>& d_skip) {
+  check_element_types<T>();
+  const auto [rows, columns] = x.shape();
+  const auto& [dx, d_weight, d_bias] = gradients;
+  check_at_least(name, "the width", columns, 1);
+  if (is_given(d_bias) && !IsCentred) fail(name, "there is no bias to take a gradient");
+  if (is_given(d_skip) && dx.accumulates) fail(name, "it can add d_skip or add to dx, not both");
+  dense_arguments call(name, exec);
+  call.reads("x", x);
+  call.reads("the weight", weight, {columns});
+  call.reads("the statistics", statistics, {rows});
+  call.reads("dy", dy, x.shape());
+  if (is_given(d_skip)) call.reads("d_skip", d_skip, x.shape());
+  if (is_given(dx)) call.writes("dx", dx, x.shape(), {"d_skip"});
+  if (is_given(d_weight)) call.writes("the weight's gradient", d_weight, {columns});
+  if (is_given(d_bias)) call.writes("the bias's gradient", d_bias, {columns});
+  const T* const added = dx.accumulates ? dx.data() : d_skip.data();
+  find_norm_gradients(exec,
+                      row_norm_backward_kernel<T, IsCentred>{x.data(),
+                                                             {rows, columns},
+                                                             weight.data(),
+                                                             statistics.data(),
+                                                             dy.data(),
+                                                             added,
+                                                             dx.data(),
+                                                             {}},
+                      d_weight.target(), d_bias.target(), workspace);
+}
+
+}  // namespace detail
+
+/// `y = (x - mean) / sqrt(variance + eps) * weight + bias` for each row. All arrays are contiguous.
+template <class Exec, class T>
+void layer_norm(const Exec& exec, const detail::input<T>& x,
+                const array_view<const float, 1>& weight, const array_view<const float, 1>& bias,
+                float eps, const array_view<T, 2>& y,
+                const array_view<row_statistics, 1>& statistics,
+                const norm_residual<T>& residual = {}) {
+  detail::checked_norm<true>("layer_norm", exec, x, weight, bias, eps, y, statistics, residual);
+}
+
+/// `y = x / sqrt(mean(x^2) + eps) * weight` for each row. All arrays are contiguous.
+template <class Exec, class T>
+void rms_norm(const Exec& exec, const detail::input<T>& x, const array_view<const float, 1>& weight,
+              float eps, const array_view<T, 2>& y, const array_view<row_statistics, 1>& statistics,
+              const norm_residual<T>& residual = {}) {
+  detail::checked_norm<false>("rms_norm", exec, x, weight, {}, eps, y, statistics, residual);
+}
+
+/// `x` is what was normalised, which is the sum if there was a residual. `d_skip` is added to `dx`,
+/// and may be `dx` itself. `workspace` grows to what is needed.
+template <class Exec, class X, class T = std::remove_const_t<X>>
+void layer_norm_backward(const Exec& exec, const array_view<X, 2>& x,
+                         const array_view<const float, 1>& weight,
+                         const array_view<const row_statistics, 1>& statistics,
+                         const detail::input<T>& dy,
+                         const std::type_identity_t<norm_gradients<T>>& gradients,
+                         buffer<std::byte, Exec>& workspace, const detail::input<T>& d_skip = {}) {
+  detail::checked_norm_backward<true, Exec, T>("layer_norm_backward", exec, x, weight, statistics,
+                                               dy, gradients, workspace, d_skip);
+}
+
+/// The same for `rms_norm`, which has no bias.
+template <class Exec, class X, class T = std::remove_const_t<X>>
+void rms_norm_backward(const Exec& exec, const array_view<X, 2>& x,
+                       const array_view<const float, 1>& weight,
+                       const array_view<const row_statistics, 1>& statistics,
+                       const detail::input<T>& dy,
+                       const std::type_identity_t<norm_gradients<T>>& gradients,
+                       buffer<std::byte, Exec>& workspace, const detail::input<T>& d_skip = {}) {
+  detail::checked_norm_backward<false, Exec, T>("rms_norm_backward", exec, x, weight, statistics,
+                                                dy, gradients, workspace, d_skip);
+}
+
+}  // namespace lowprec
 
 namespace lowprec {
 namespace detail {
@@ -27458,10 +27741,10 @@ class row_norm : public norm_layer<row_norm<P, IsCentred, Exec>, P, Exec> {
   /// The result is valid until the next forward.
   template <class X, std::size_t Rank>
   array_view<const activation, Rank> forward(const array_view<X, Rank>& x) {
-    const row_shape shape = this->checked_rows(x);
+    this->checked_rows(x);
     const auto y = this->begin_forward(x, x.shape());
-    x_ = this->save_input(x).data();
-    normalize(shape, x_, nullptr, nullptr, y.data());
+    x_ = as_rows(this->save_input(x));
+    normalize(x_, as_rows(y), {});
     return this->end_forward(y);
   }
 
@@ -27472,14 +27755,14 @@ class row_norm : public norm_layer<row_norm<P, IsCentred, Exec>, P, Exec> {
     if (!x.has_branch()) return forward(x.skip());
     const auto skip = x.skip();
     const auto branch = x.branch();
-    const row_shape shape = this->checked_rows(skip);
+    this->checked_rows(skip);
     this->check_second_input("the branch", branch);
     for (const auto& each : {skip, branch})
       detail::check_apart(this->name(), "x", each, "the layer's own sum", sum_.own());
     const auto y = this->begin_forward(skip, skip.shape());
     const auto sum = sum_.shaped(skip.shape());
-    normalize(shape, skip.data(), branch.data(), sum.data(), y.data());
-    x_ = this->save_input(sum).data();
+    normalize(as_rows(skip), as_rows(y), {as_rows(branch), as_rows(sum)});
+    x_ = as_rows(this->save_input(sum));
     x = sum;
     return this->end_forward(y);
   }
@@ -27499,7 +27782,7 @@ class row_norm : public norm_layer<row_norm<P, IsCentred, Exec>, P, Exec> {
       fail(this->name(), "backward_and_add adds d_skip, and cannot add to dx as well");
     this->check_second_gradient("d_skip", d_skip);
     check_shape(this->name(), "d_skip", d_skip, dy.shape());
-    const scoped_value<const activation*> given(d_skip_, d_skip.data());
+    const scoped_value<matrix> given(d_skip_, as_rows(d_skip));
     return this->backward(dy, options);
   }
 
@@ -27511,38 +27794,31 @@ class row_norm : public norm_layer<row_norm<P, IsCentred, Exec>, P, Exec> {
         workspace_(0, exec) {}
 
  private:
-  void normalize(row_shape shape, const activation* x, const activation* branch, activation* sum,
-                 activation* y) {
-    statistics_ = statistics_memory_.shaped({shape.rows}).data();
-    launch(this->executor(), shape.rows, shape.columns,
-           row_norm_kernel<activation, IsCentred>{
-               x, branch, sum, shape.columns, this->save_weights(this->weight()).data(),
-               this->bias().values().data(), this->eps(), y, statistics_});
+  using matrix = array_view<const activation, 2>;
+
+  void normalize(const matrix& x, const array_view<activation, 2>& y,
+                 const norm_residual<activation>& residual) {
+    statistics_ = statistics_memory_.shaped({x.extent(0)});
+    checked_norm<IsCentred>(this->name(), this->executor(), x, this->save_weights(this->weight()),
+                            std::as_const(this->bias()).values(), this->eps(), y, statistics_,
+                            residual);
   }
 
   void propagate(const auto& dy, const auto& dx, const nn::backward_options& options) {
-    const auto of_gain = this->weight().target(options.weight);
-    const auto of_bias = this->bias().target(options.bias);
-    find_norm_gradients(this->executor(),
-                        row_norm_backward_kernel<activation, IsCentred>{
-                            x_,
-                            row_shape::of(dy),
-                            this->weight().values().data(),
-                            statistics_,
-                            dy.data(),
-                            options.input == nn::write::add ? dx.data() : d_skip_,
-                            options.input == nn::write::skip ? nullptr : dx.data(),
-                            {}},
-                        {of_gain.data, of_gain.adds}, {of_bias.data, of_bias.adds},
-                        workspace_or(workspace_));
+    checked_norm_backward<IsCentred, Exec, activation>(
+        this->name(), this->executor(), x_, std::as_const(this->weight()).values(), statistics_,
+        as_rows(dy),
+        {gradient_for(as_rows(dx), options.input), this->weight().gradient_for(options.weight),
+         this->bias().gradient_for(options.bias)},
+        workspace_or(workspace_), d_skip_);
   }
 
   pass_buffer<activation, Exec> sum_;
   pass_buffer<row_statistics, Exec> statistics_memory_;
   buffer<std::byte, Exec> workspace_;
-  const activation* x_ = nullptr;
-  row_statistics* statistics_ = nullptr;
-  const activation* d_skip_ = nullptr;  // during `backward_and_add`
+  matrix x_;
+  array_view<row_statistics, 1> statistics_;
+  matrix d_skip_;  // during `backward_and_add`
 };
 
 }  // namespace detail
@@ -29811,394 +30087,6 @@ class linear : public detail::affine_layer<detail::matrix_products, P, Exec> {
 };
 
 }  // namespace lowprec::nn
-// An output layer fused with its loss, for a vocabulary whose logits would fill the memory.
-
-#include <concepts>
-#include <optional>
-#include <string>
-#include <tuple>
-#include <type_traits>
-#include <utility>
-
-// Gathers the rows whose labels count, so that an output layer can leave out the others.
-
-#include <cstddef>
-#include <cstdint>
-#include <optional>
-#include <string_view>
-#include <type_traits>
-#include <utility>
-
-namespace lowprec::detail {
-
-// A row's number, plus the number of rows if it is ignored. Sorted, those that count come first.
-using row_key = std::uint64_t;
-
-template <class Label>
-struct row_keys_body {
-  const Label* labels;
-  index_t rows;
-  index_t ignore_index;
-  row_key* keys;
-
-  template <class Team>
-  LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
-    team.each_index(end - begin, [&](index_t i) LOWPREC_INLINE {
-      const bool is_ignored = static_cast<index_t>(labels[begin + i]) == ignore_index;
-      keys[begin + i] = static_cast<row_key>(begin + i + (is_ignored ? rows : 0));
-    });
-  }
-};
-
-// An item is a place among the rows that are kept. One that no counted row fills gets zeros.
-template <class Label, class T>
-struct gather_rows_kernel {
-  const row_key* order;
-  row_shape shape;
-  index_t kept;
-  const T* x;
-  const Label* labels;
-  index_t ignore_index;
-  T* kept_x;
-  index_t* kept_labels;
-
-  template <class Team>
-  LOWPREC_LANEWISE void operator()(const Team& team, index_t place) const {
-    const auto row = static_cast<index_t>(order[place]);
-    const bool counts = row < shape.rows;
-    if (team.leads()) {
-      // If a row that counts is left out, a label that is out of range makes the loss NaN.
-      const bool drops_one = place == 0 && static_cast<index_t>(order[kept]) < shape.rows;
-      const index_t label = counts ? static_cast<index_t>(labels[row]) : ignore_index;
-      kept_labels[place] = drops_one ? (ignore_index == -1 ? -2 : -1) : label;
-    }
-    team.each(0, shape.columns, [&](const typename Team::cursor& at) LOWPREC_INLINE {
-      at.store(kept_x + place * shape.columns,
-               counts ? at.load(x + row * shape.columns) : typename Team::lanes(0.0F), exact{});
-    });
-  }
-};
-
-// An item is a place among all rows.
-template <class T>
-struct scatter_rows_kernel {
-  const row_key* order;
-  row_shape shape;
-  index_t kept;
-  const float* kept_dx;
-  T* dx;
-
-  template <class Team>
-  LOWPREC_LANEWISE void operator()(const Team& team, index_t place) const {
-    const auto key = static_cast<index_t>(order[place]);
-    const bool counts = key < shape.rows;
-    T* const row = dx + (counts ? key : key - shape.rows) * shape.columns;
-    team.each(0, shape.columns, [&](const typename Team::cursor& at) LOWPREC_INLINE {
-      at.store(row, counts && place < kept ? at.load(kept_dx + place * shape.columns)
-                                           : typename Team::lanes(0.0F));
-    });
-  }
-};
-
-// Its memory fits all rows, so that a batch with more labels allocates nothing.
-template <class T, class Exec>
-class counted_rows {
- public:
-  explicit counted_rows(const Exec& exec)
-      : keys_(0, exec), order_(0, exec), scratch_(0, exec), x_(0, exec), labels_(0, exec) {}
-
-  template <class Label>
-  static index_t rows_to_keep(std::string_view layer, const array_view<Label, 1>& labels,
-                              [[maybe_unused]] index_t ignore_index,
-                              std::optional<index_t> max_counted) {
-    const index_t rows = labels.size();
-    const index_t most = smaller(max_counted.value_or(rows), rows);
-    check_at_least(layer, "max_counted", most, 0);
-    if constexpr (backend<Exec>::is_host_memory) {
-      index_t counted = 0;
-      for (index_t row = 0; row < rows; ++row)
-        counted += static_cast<index_t>(labels(row)) != ignore_index ? 1 : 0;
-      if (counted > most) fail(layer, counted, " labels count, but max_counted is ", most);
-      return smaller(larger(counted, 1), rows);
-    } else {
-      // Whole tiles cost no more time, and leave cuBLASLt few shapes to choose a kernel for.
-      return smaller(round_up(larger(most, 1), 128), rows);
-    }
-  }
-
-  // `kept` is less than the number of rows.
-  template <class Label>
-  array_view<const T, 2> gather(const array_view<const T, 2>& x, const array_view<Label, 1>& labels,
-                                index_t ignore_index, index_t kept) {
-    using label = std::remove_const_t<Label>;
-    const Exec& exec = x_.executor();
-    const index_t rows = x.extent(0);
-    shape_ = {rows, x.extent(1)}, kept_ = kept;
-    launch_ranges(
-        exec, rows,
-        row_keys_body<label>{labels.data(), rows, ignore_index, keys_.shaped({rows}).data()});
-    backend<Exec>::sort(exec, std::as_const(keys_).data(), order_.shaped({rows}).data(), rows,
-                        static_cast<row_key>(2 * rows), scratch_);
-    launch(exec, kept, shape_.columns,
-           gather_rows_kernel<label, T>{order_.data(), shape_, kept, x.data(), labels.data(),
-                                        ignore_index, x_.shaped(x.shape()).data(),
-                                        labels_.shaped({rows}).data()});
-    return view(x_.data(), kept, shape_.columns);
-  }
-
-  // Of the rows that were gathered.
-  array_view<const index_t, 1> labels() const { return view(labels_.data(), kept_); }
-
-  // Puts their gradients back in their rows, and zeros in the others.
-  void scatter(const float* kept_dx, const array_view<T, 2>& dx) const {
-    launch(x_.executor(), shape_.rows, shape_.columns,
-           scatter_rows_kernel<T>{order_.data(), shape_, kept_, kept_dx, dx.data()});
-  }
-
- private:
-  buffer<row_key, Exec> keys_;
-  buffer<row_key, Exec> order_;
-  buffer<std::byte, Exec> scratch_;
-  buffer<T, Exec> x_;
-  buffer<index_t, Exec> labels_;
-  row_shape shape_;
-  index_t kept_ = 0;
-};
-
-}  // namespace lowprec::detail
-
-namespace lowprec::nn {
-
-struct linear_cross_entropy_settings {
-  bool bias = false;
-  counter seed = 0;
-  extent ignore_index = -100;
-  float label_smoothing = 0;
-};
-
-/// `cross_entropy(linear(x), labels)`. The logits are floats, and exist only for some classes at a
-/// time. The backward pass computes them again, which takes no longer than summing the weights'
-/// gradient over chunks of rows would, and needs no float copy of it.
-template <class P, class Exec = parallel>
-class linear_cross_entropy : public detail::loss_function<linear_cross_entropy<P, Exec>, P, Exec>,
-                             public detail::softmax_loss<Exec>,
-                             public detail::layer_arithmetic<detail::arithmetic_of<P>, Exec>,
-                             public module<linear_cross_entropy<P, Exec>> {
-  using base = detail::loss_function<linear_cross_entropy, P, Exec>;
-  using arithmetic = detail::arithmetic_of<P>;
-  // A logit's error is exponentiated. In int8 it is 0.17 for GPT-2, whose logits are about -100.
-  // The input's gradient reaches every layer, and in int8 makes SmolLM2 forget more of other texts.
-  using finer_arithmetic =
-      std::conditional_t<std::same_as<arithmetic, block_int8>, block_int16, arithmetic>;
-  friend base;
-
- public:
-  using typename base::activation;
-
-  linear_cross_entropy(const std::string& name, extent inputs, extent classes,
-                       const linear_cross_entropy_settings& settings = {}, const Exec& exec = {})
-      : linear_cross_entropy(
-            {name + ".weight",
-             {detail::positive(name, "classes", classes), detail::positive(name, "inputs", inputs)},
-             exec},
-            name, settings) {}
-
-  /// Shares its weights with another layer, such as an embedding.
-  linear_cross_entropy(const std::string& name, parameter<P, 2, Exec>& tied,
-                       const linear_cross_entropy_settings& settings = {})
-      : linear_cross_entropy({name + ".weight", tied}, name, settings) {}
-
-  /// `x` has shape {rows, inputs}. `labels` holds one integer for each row. A CPU leaves out the
-  /// rows whose label is ignored. A GPU does so if it is told that at most `max_counted` labels are
-  /// not ignored. If there are more, a CPU throws, and a GPU gives NaN before it would drop one.
-  template <class X, class Label>
-  void forward(const array_view<X, 2>& x, const array_view<Label, 1>& labels,
-               phase now = phase::training, std::optional<index_t> max_counted = {}) {
-    check_input(x);
-    this->check_labels(name_, labels, x.extent(0), classes());
-    const index_t kept = counted_.rows_to_keep(name_, labels, this->ignore_index(), max_counted);
-    this->saved().begin(now);
-    this->begin_pass(now);
-    rows_ = x.extent(0);
-    this->reserve_rows(rows_);
-    if (kept < rows_) {
-      x_ = counted_.gather(x, labels, this->ignore_index(), kept);
-      this->take_labels(counted_.labels(), classes());
-    } else {
-      x_ = this->saved().save_input(array_view<const activation, 2>(x));
-      this->take_labels(labels, classes());
-    }
-    this->saved().save_weights(weight_);
-    logits_.shaped({largest_chunk()});
-    for_each_chunk([&](index_t first, index_t count) {
-      this->take_logits(logits_of(x_, first, count, {.is_first = first == 0}));
-    });
-    this->summarize();
-    this->saved().end();
-  }
-
-  /// All logits of a few rows, as generation needs them. They are valid until the next call of
-  /// any kind.
-  template <class X>
-  array_view<const float, 2> logits(const array_view<X, 2>& x) {
-    check_input(x);
-    const detail::scoped_value own_pass(this->pass_, this->choices_for(phase::evaluation));
-    return view(logits_of(x, 0, classes(), {}).values, x.extent(0), classes());
-  }
-
-  using base::backward;
-  /// With options for the weight and the bias. `scale` and `weight` are as in the other losses.
-  array_view<const activation, 2> backward(const float* scale, float weight,
-                                           const backward_options& options) {
-    if (options.input != write::overwrite)
-      detail::fail(name_, "the input's gradient can only be overwritten");
-    const detail::scoped_value chosen(options_, options);
-    return base::backward(scale, weight);
-  }
-
-  const std::string& name() const { return name_; }
-  auto parts() { return std::tie(weight_, bias_); }
-
-  template <class Optimizer, class... Group>
-  LOWPREC_DETAIL_SETUP void add_to(Optimizer& optimizer, Group... group) {
-    nn::module<linear_cross_entropy>::add_to(optimizer, group...);
-    this->share_arithmetic(optimizer, name_);
-  }
-  LOWPREC_DETAIL_SETUP void list_state(state_list& state) {
-    nn::module<linear_cross_entropy>::list_state(state);
-    this->list_arithmetic(state.table(), name_);
-  }
-
-  parameter<P, 2, Exec>& weight() { return weight_; }
-  const parameter<P, 2, Exec>& weight() const { return weight_; }
-  /// Empty in a layer without one.
-  parameter<P, 1, Exec>& bias() { return bias_; }
-  const parameter<P, 1, Exec>& bias() const { return bias_; }
-
- private:
-  LOWPREC_DETAIL_SETUP linear_cross_entropy(parameter<P, 2, Exec> weight, const std::string& name,
-                                            const linear_cross_entropy_settings& settings)
-      : base(weight.executor()),
-        detail::softmax_loss<Exec>(name, {settings.ignore_index, settings.label_smoothing},
-                                   weight.executor()),
-        name_(name),
-        weight_(std::move(weight)),
-        bias_(name + ".bias", {settings.bias ? classes() : 0}, this->executor()),
-        counted_(this->executor()),
-        scratch_(0, this->executor()),
-        float_bias_(0, this->executor()),
-        logits_(0, this->executor()),
-        d_logits_(0, this->executor()),
-        dx_sums_(0, this->executor()),
-        dx_(0, this->executor()) {
-    detail::draw_affine(weight_, bias_, settings.seed);
-    weight_.record().settings["loss"] = detail::training_setting(
-        "ignore_index ", settings.ignore_index, ", label_smoothing ", settings.label_smoothing);
-  }
-
-  index_t classes() const { return weight_.shape()[0]; }
-  index_t inputs() const { return weight_.shape()[1]; }
-
-  template <class X>
-  auto check_input(const array_view<X, 2>& x) const {
-    detail::check_activations<activation>(name_, this->executor(), "x", x);
-    detail::check_shape(name_, "x", x, {x.extent(0), inputs()});
-  }
-
-  auto weights_of(index_t first, index_t count) const {
-    return view(weight_.values().data() + first * inputs(), count, inputs());
-  }
-
-  template <product Which, class Matmul = arithmetic>
-  void multiply_matrices(const auto& a, const auto& b, const auto& result, const auto& epilogue,
-                         detail::product_part part) {
-    const auto operands = detail::product_of<Which>(detail::matrix_products{}, a, b);
-    this->template multiply<Matmul>(this->executor(), operands, operands, result, epilogue, part);
-  }
-
-  detail::logit_chunk<float> logits_of(const array_view<const activation, 2>& x, index_t first,
-                                       index_t count, detail::product_part part) {
-    // cuBLASLt takes only an epilogue whose bias has the type of the result.
-    detail::optional_bias<float> bias;
-    if (bias_.size() > 0) {
-      const auto floats = view(float_bias_.shaped({classes()}).data() + first, count);
-      convert(this->executor(), view(std::as_const(bias_).values().data() + first, count), floats);
-      bias.values = floats;
-    }
-    const auto logits = logits_.shaped({x.extent(0), count});
-    multiply_matrices<product::forward, finer_arithmetic>(x, weights_of(first, count), logits, bias,
-                                                          part);
-    return {logits.data(), first, count};
-  }
-
-  // On a CPU a chunk stays in the last cache. On a GPU each costs six launches.
-  static constexpr index_t wanted_logits = index_t{1}
-                                           << (detail::backend<Exec>::is_host_memory ? 20 : 26);
-  static constexpr index_t unit = 384;  // classes that make whole tiles on every back end
-
-  // However many rows count, so that a batch of the same shape allocates nothing.
-  index_t largest_chunk() const {
-    return detail::smaller(rows_ * classes(), detail::larger(wanted_logits, rows_ * 2 * unit));
-  }
-
-  template <class F>
-  void for_each_chunk(const F& f) {
-    const index_t step =
-        detail::larger(wanted_logits / detail::larger(x_.extent(0), 1) / unit, 2) * unit;
-    for (index_t first = 0; first < classes(); first += step) {
-      f(first, detail::smaller(classes() - first, step));
-    }
-  }
-
-  array_view<const activation, 2> gradient(float factor, const float* scale) {
-    const Exec& exec = this->executor();
-    const auto dw = weight_.target(options_.weight);
-    const auto db = bias_.target(options_.bias);
-    const auto dx_sums = view(dx_sums_.shaped({rows_, inputs()}).data(), x_.extent(0), inputs());
-    d_logits_.shaped({largest_chunk()});
-    const typename detail::backend<Exec>::held_operand for_every_chunk(x_);
-    for_each_chunk([&](index_t first, index_t count) {
-      const array_view<const activation, 2> d_logits = d_logits_.shaped({x_.extent(0), count});
-      this->find_gradient(logits_of(x_, first, count, detail::repeated_product), factor, scale,
-                          d_logits_.data());
-      // The guard judges the sum over all chunks, because it is there that the weights' mean
-      // cancels.
-      multiply_matrices<product::input_gradient, finer_arithmetic>(
-          d_logits, weights_of(first, count), dx_sums, detail::epilogue_for(first > 0),
-          {.is_first = first == 0, .is_last = first + count == classes()});
-      if (!dw.is_skipped()) {
-        multiply_matrices<product::weight_gradient>(
-            d_logits, x_, view(dw.data + first * inputs(), count, inputs()),
-            detail::epilogue_for(dw.adds), {.is_first = first == 0});
-      }
-      if (!db.is_skipped()) detail::find_bias_gradient(scratch_, d_logits, db.from(first));
-    });
-    const auto dx = dx_.shaped({rows_, inputs()});
-    if (x_.extent(0) < rows_) {
-      counted_.scatter(dx_sums.data(), dx);
-    } else {
-      detail::transform_arrays(exec, dx.size(), detail::identity{}, nearest_even{}, no_saturate{},
-                               dx.data(), std::as_const(dx_sums_).data());
-    }
-    return dx;
-  }
-
-  std::string name_;
-  parameter<P, 2, Exec> weight_;
-  parameter<P, 1, Exec> bias_;
-  backward_options options_;
-  index_t rows_ = 0;
-  array_view<const activation, 2> x_;  // the rows that were kept
-  detail::counted_rows<activation, Exec> counted_;
-  buffer<float, Exec> scratch_;
-  buffer<float, Exec> float_bias_;
-  buffer<float, Exec> logits_;
-  buffer<activation, Exec> d_logits_;
-  buffer<float, Exec> dx_sums_;
-  buffer<activation, Exec> dx_;
-};
-
-}  // namespace lowprec::nn
 // Low-rank adaptation (Hu et al., 2021), with the meanings and the names of peft.
 
 #include <cmath>
@@ -30727,130 +30615,6 @@ class lora_linear : public detail::frozen_linear<lora_linear<P, Format, Exec>, P
 };
 
 }  // namespace lowprec::nn
-// The loss for regression.
-
-#include <cstddef>
-#include <type_traits>
-
-namespace lowprec {
-namespace detail {
-
-// Keeps the differences, in float: in half, their squares overflow from 256 on.
-template <class T, class Target>
-struct squared_error_body {
-  const T* predictions;
-  const Target* targets;
-  float* errors;
-  float* chunk_sums;
-
-  template <class Team>
-  LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
-    typename Team::lanes squares = 0.0F;
-    team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
-      const auto error = at.load(predictions) - at.load(targets);
-      at.store(errors, error);
-      squares = lane::mul_add(error, error, squares);
-    });
-    const float sum = team_sum(team, squares);
-    if (team.leads()) chunk_sums[begin / chunk_size] = sum;
-  }
-};
-
-struct mean_of_chunks_kernel {
-  const float* chunk_sums;
-  index_t size;
-  float* mean;
-
-  template <class Team>
-  LOWPREC_LANEWISE void operator()(const Team& team, index_t /*item*/) const {
-    double share = 0;
-    team.each_index(ceil_div(size, chunk_size),
-                    [&](index_t i) LOWPREC_INLINE { share += double{chunk_sums[i]}; });
-    const double sum = team.reduce(share, plus{});
-    if (team.leads()) *mean = static_cast<float>(sum / static_cast<double>(larger(size, 1)));
-  }
-};
-
-template <class T>
-struct error_gradient_body {
-  const float* errors;
-  float factor;
-  const float* scale;  // a further factor, unless it is null
-  T* gradient;
-
-  template <class Team>
-  LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
-    const float weight = scale == nullptr ? factor : factor * *scale;
-    team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
-      at.store(gradient, at.load(errors) * weight);
-    });
-  }
-};
-
-}  // namespace detail
-
-namespace nn {
-
-/// The mean over all elements of `(prediction - target)^2`.
-template <class P, class Exec = parallel>
-class mean_squared_error : public detail::loss_function<mean_squared_error<P, Exec>, P, Exec> {
-  using base = detail::loss_function<mean_squared_error, P, Exec>;
-  friend base;
-
- public:
-  using typename base::activation;
-
-  explicit mean_squared_error(const Exec& exec = {})
-      : base(exec), errors_(0, exec), chunk_sums_(0, exec), mean_(1, exec), gradient_(0, exec) {}
-
-  /// Both are contiguous and have one shape, {rows, columns}. The targets may be of any type.
-  template <class Prediction, class Target>
-  void forward(const array_view<Prediction, 2>& predictions, const array_view<Target, 2>& targets) {
-    detail::check_element_types<activation, Target>();
-    detail::check_activations<activation>(name(), executor(), "the predictions", predictions);
-    detail::check_shape(name(), "the targets", targets, predictions.shape());
-    detail::check_contiguous(name(), "the targets", targets);
-    detail::check_reach(name(), executor(), "the targets", targets);
-
-    this->saved().begin(phase::training);
-    const index_t size = predictions.size();
-    float* const sums = chunk_sums_.shaped({detail::ceil_div(size, detail::chunk_size)}).data();
-    latest_ = errors_.shaped(predictions.shape());
-    launch_ranges(executor(), size,
-                  detail::squared_error_body<activation, std::remove_const_t<Target>>{
-                      predictions.data(), targets.data(), latest_.data(), sums});
-    launch(executor(), 1, chunk_sums_.size(),
-           detail::mean_of_chunks_kernel{sums, size, mean_.data()});
-    this->saved().end();
-  }
-
-  /// The latest loss, which no scale touches. It is 0 for no elements.
-  float value() const { return detail::fetch(executor(), value_ptr()); }
-  const float* value_ptr() const { return mean_.data(); }
-
- private:
-  static const char* name() { return "mean_squared_error"; }
-
-  const Exec& executor() const { return mean_.executor(); }
-
-  array_view<const activation, 2> gradient(float weight, const float* scale) {
-    const auto result = gradient_.shaped(latest_.shape());
-    const float factor = 2 * weight / static_cast<float>(detail::larger(result.size(), 1));
-    launch_ranges(
-        executor(), result.size(),
-        detail::error_gradient_body<activation>{latest_.data(), factor, scale, result.data()});
-    return result;
-  }
-
-  buffer<float, Exec> errors_;
-  buffer<float, Exec> chunk_sums_;
-  buffer<float, Exec> mean_;
-  buffer<activation, Exec> gradient_;
-  array_view<float, 2> latest_;
-};
-
-}  // namespace nn
-}  // namespace lowprec
 // Layers that run one after another.
 
 #include <algorithm>
@@ -31344,6 +31108,518 @@ class stack : public module<stack<Block, P, Exec, Rank>> {
 };
 
 }  // namespace lowprec::nn
+// An output layer fused with its loss, for a vocabulary whose logits would fill the memory.
+
+#include <concepts>
+#include <optional>
+#include <string>
+#include <tuple>
+#include <type_traits>
+#include <utility>
+
+// Gathers the rows whose labels count, so that an output layer can leave out the others.
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string_view>
+#include <type_traits>
+#include <utility>
+
+namespace lowprec::detail {
+
+// A row's number, plus the number of rows if it is ignored. Sorted, those that count come first.
+using row_key = std::uint64_t;
+
+template <class Label>
+struct row_keys_body {
+  const Label* labels;
+  index_t rows;
+  index_t ignore_index;
+  row_key* keys;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
+    team.each_index(end - begin, [&](index_t i) LOWPREC_INLINE {
+      const bool is_ignored = static_cast<index_t>(labels[begin + i]) == ignore_index;
+      keys[begin + i] = static_cast<row_key>(begin + i + (is_ignored ? rows : 0));
+    });
+  }
+};
+
+// An item is a place among the rows that are kept. One that no counted row fills gets zeros.
+template <class Label, class T>
+struct gather_rows_kernel {
+  const row_key* order;
+  row_shape shape;
+  index_t kept;
+  const T* x;
+  const Label* labels;
+  index_t ignore_index;
+  T* kept_x;
+  index_t* kept_labels;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t place) const {
+    const auto row = static_cast<index_t>(order[place]);
+    const bool counts = row < shape.rows;
+    if (team.leads()) {
+      // If a row that counts is left out, a label that is out of range makes the loss NaN.
+      const bool drops_one = place == 0 && static_cast<index_t>(order[kept]) < shape.rows;
+      const index_t label = counts ? static_cast<index_t>(labels[row]) : ignore_index;
+      kept_labels[place] = drops_one ? (ignore_index == -1 ? -2 : -1) : label;
+    }
+    team.each(0, shape.columns, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      at.store(kept_x + place * shape.columns,
+               counts ? at.load(x + row * shape.columns) : typename Team::lanes(0.0F), exact{});
+    });
+  }
+};
+
+// An item is a place among all rows.
+template <class T>
+struct scatter_rows_kernel {
+  const row_key* order;
+  row_shape shape;
+  index_t kept;
+  const float* kept_dx;
+  T* dx;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t place) const {
+    const auto key = static_cast<index_t>(order[place]);
+    const bool counts = key < shape.rows;
+    T* const row = dx + (counts ? key : key - shape.rows) * shape.columns;
+    team.each(0, shape.columns, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      at.store(row, counts && place < kept ? at.load(kept_dx + place * shape.columns)
+                                           : typename Team::lanes(0.0F));
+    });
+  }
+};
+
+// Its memory fits all rows, so that a batch with more labels allocates nothing.
+template <class T, class Exec>
+class counted_rows {
+ public:
+  explicit counted_rows(const Exec& exec)
+      : keys_(0, exec), order_(0, exec), scratch_(0, exec), x_(0, exec), labels_(0, exec) {}
+
+  template <class Label>
+  static index_t rows_to_keep(std::string_view layer, const array_view<Label, 1>& labels,
+                              [[maybe_unused]] index_t ignore_index,
+                              std::optional<index_t> max_counted) {
+    const index_t rows = labels.size();
+    const index_t most = smaller(max_counted.value_or(rows), rows);
+    check_at_least(layer, "max_counted", most, 0);
+    if constexpr (backend<Exec>::is_host_memory) {
+      index_t counted = 0;
+      for (index_t row = 0; row < rows; ++row)
+        counted += static_cast<index_t>(labels(row)) != ignore_index ? 1 : 0;
+      if (counted > most) fail(layer, counted, " labels count, but max_counted is ", most);
+      return smaller(larger(counted, 1), rows);
+    } else {
+      // Whole tiles cost no more time, and leave cuBLASLt few shapes to choose a kernel for.
+      return smaller(round_up(larger(most, 1), 128), rows);
+    }
+  }
+
+  // `kept` is less than the number of rows.
+  template <class Label>
+  array_view<const T, 2> gather(const array_view<const T, 2>& x, const array_view<Label, 1>& labels,
+                                index_t ignore_index, index_t kept) {
+    using label = std::remove_const_t<Label>;
+    const Exec& exec = x_.executor();
+    const index_t rows = x.extent(0);
+    shape_ = {rows, x.extent(1)}, kept_ = kept;
+    launch_ranges(
+        exec, rows,
+        row_keys_body<label>{labels.data(), rows, ignore_index, keys_.shaped({rows}).data()});
+    backend<Exec>::sort(exec, std::as_const(keys_).data(), order_.shaped({rows}).data(), rows,
+                        static_cast<row_key>(2 * rows), scratch_);
+    launch(exec, kept, shape_.columns,
+           gather_rows_kernel<label, T>{order_.data(), shape_, kept, x.data(), labels.data(),
+                                        ignore_index, x_.shaped(x.shape()).data(),
+                                        labels_.shaped({rows}).data()});
+    return view(x_.data(), kept, shape_.columns);
+  }
+
+  // Of the rows that were gathered.
+  array_view<const index_t, 1> labels() const { return view(labels_.data(), kept_); }
+
+  // Puts their gradients back in their rows, and zeros in the others.
+  void scatter(const float* kept_dx, const array_view<T, 2>& dx) const {
+    launch(x_.executor(), shape_.rows, shape_.columns,
+           scatter_rows_kernel<T>{order_.data(), shape_, kept_, kept_dx, dx.data()});
+  }
+
+ private:
+  buffer<row_key, Exec> keys_;
+  buffer<row_key, Exec> order_;
+  buffer<std::byte, Exec> scratch_;
+  buffer<T, Exec> x_;
+  buffer<index_t, Exec> labels_;
+  row_shape shape_;
+  index_t kept_ = 0;
+};
+
+}  // namespace lowprec::detail
+
+namespace lowprec::nn {
+
+struct linear_cross_entropy_settings {
+  bool bias = false;
+  counter seed = 0;
+  extent ignore_index = -100;
+  float label_smoothing = 0;
+};
+
+/// `cross_entropy(linear(x), labels)`. The logits are floats, and exist only for some classes at a
+/// time. The backward pass computes them again, which takes no longer than summing the weights'
+/// gradient over chunks of rows would, and needs no float copy of it.
+template <class P, class Exec = parallel>
+class linear_cross_entropy : public detail::loss_function<linear_cross_entropy<P, Exec>, P, Exec>,
+                             public detail::softmax_loss<Exec>,
+                             public detail::layer_arithmetic<detail::arithmetic_of<P>, Exec>,
+                             public module<linear_cross_entropy<P, Exec>> {
+  using base = detail::loss_function<linear_cross_entropy, P, Exec>;
+  using arithmetic = detail::arithmetic_of<P>;
+  // A logit's error is exponentiated. In int8 it is 0.17 for GPT-2, whose logits are about -100.
+  // The input's gradient reaches every layer, and in int8 makes SmolLM2 forget more of other texts.
+  using finer_arithmetic =
+      std::conditional_t<std::same_as<arithmetic, block_int8>, block_int16, arithmetic>;
+  friend base;
+
+ public:
+  using typename base::activation;
+
+  linear_cross_entropy(const std::string& name, extent inputs, extent classes,
+                       const linear_cross_entropy_settings& settings = {}, const Exec& exec = {})
+      : linear_cross_entropy(
+            {name + ".weight",
+             {detail::positive(name, "classes", classes), detail::positive(name, "inputs", inputs)},
+             exec},
+            name, settings) {}
+
+  /// Shares its weights with another layer, such as an embedding.
+  linear_cross_entropy(const std::string& name, parameter<P, 2, Exec>& tied,
+                       const linear_cross_entropy_settings& settings = {})
+      : linear_cross_entropy({name + ".weight", tied}, name, settings) {}
+
+  /// `x` has shape {rows, inputs}. `labels` holds one integer for each row. A CPU leaves out the
+  /// rows whose label is ignored. A GPU does so if it is told that at most `max_counted` labels are
+  /// not ignored. If there are more, a CPU throws, and a GPU gives NaN before it would drop one.
+  template <class X, class Label>
+  void forward(const array_view<X, 2>& x, const array_view<Label, 1>& labels,
+               phase now = phase::training, std::optional<index_t> max_counted = {}) {
+    check_input(x);
+    this->check_labels(name_, labels, x.extent(0), classes());
+    const index_t kept = counted_.rows_to_keep(name_, labels, this->ignore_index(), max_counted);
+    this->saved().begin(now);
+    this->begin_pass(now);
+    rows_ = x.extent(0);
+    this->reserve_rows(rows_);
+    if (kept < rows_) {
+      x_ = counted_.gather(x, labels, this->ignore_index(), kept);
+      this->take_labels(counted_.labels(), classes());
+    } else {
+      x_ = this->saved().save_input(array_view<const activation, 2>(x));
+      this->take_labels(labels, classes());
+    }
+    this->saved().save_weights(weight_);
+    logits_.shaped({largest_chunk()});
+    for_each_chunk([&](index_t first, index_t count) {
+      this->take_logits(logits_of(x_, first, count, {.is_first = first == 0}));
+    });
+    this->summarize();
+    this->saved().end();
+  }
+
+  /// All logits of a few rows, as generation needs them. They are valid until the next call of
+  /// any kind.
+  template <class X>
+  array_view<const float, 2> logits(const array_view<X, 2>& x) {
+    check_input(x);
+    const detail::scoped_value own_pass(this->pass_, this->choices_for(phase::evaluation));
+    return view(logits_of(x, 0, classes(), {}).values, x.extent(0), classes());
+  }
+
+  using base::backward;
+  /// With options for the weight and the bias. `scale` and `weight` are as in the other losses.
+  array_view<const activation, 2> backward(const float* scale, float weight,
+                                           const backward_options& options) {
+    if (options.input != write::overwrite)
+      detail::fail(name_, "the input's gradient can only be overwritten");
+    const detail::scoped_value chosen(options_, options);
+    return base::backward(scale, weight);
+  }
+
+  const std::string& name() const { return name_; }
+  auto parts() { return std::tie(weight_, bias_); }
+
+  template <class Optimizer, class... Group>
+  LOWPREC_DETAIL_SETUP void add_to(Optimizer& optimizer, Group... group) {
+    nn::module<linear_cross_entropy>::add_to(optimizer, group...);
+    this->share_arithmetic(optimizer, name_);
+  }
+  LOWPREC_DETAIL_SETUP void list_state(state_list& state) {
+    nn::module<linear_cross_entropy>::list_state(state);
+    this->list_arithmetic(state.table(), name_);
+  }
+
+  parameter<P, 2, Exec>& weight() { return weight_; }
+  const parameter<P, 2, Exec>& weight() const { return weight_; }
+  /// Empty in a layer without one.
+  parameter<P, 1, Exec>& bias() { return bias_; }
+  const parameter<P, 1, Exec>& bias() const { return bias_; }
+
+ private:
+  LOWPREC_DETAIL_SETUP linear_cross_entropy(parameter<P, 2, Exec> weight, const std::string& name,
+                                            const linear_cross_entropy_settings& settings)
+      : base(weight.executor()),
+        detail::softmax_loss<Exec>(name, {settings.ignore_index, settings.label_smoothing},
+                                   weight.executor()),
+        name_(name),
+        weight_(std::move(weight)),
+        bias_(name + ".bias", {settings.bias ? classes() : 0}, this->executor()),
+        counted_(this->executor()),
+        scratch_(0, this->executor()),
+        float_bias_(0, this->executor()),
+        logits_(0, this->executor()),
+        d_logits_(0, this->executor()),
+        dx_sums_(0, this->executor()),
+        dx_(0, this->executor()) {
+    detail::draw_affine(weight_, bias_, settings.seed);
+    weight_.record().settings["loss"] = detail::training_setting(
+        "ignore_index ", settings.ignore_index, ", label_smoothing ", settings.label_smoothing);
+  }
+
+  index_t classes() const { return weight_.shape()[0]; }
+  index_t inputs() const { return weight_.shape()[1]; }
+
+  template <class X>
+  auto check_input(const array_view<X, 2>& x) const {
+    detail::check_activations<activation>(name_, this->executor(), "x", x);
+    detail::check_shape(name_, "x", x, {x.extent(0), inputs()});
+  }
+
+  auto weights_of(index_t first, index_t count) const {
+    return view(weight_.values().data() + first * inputs(), count, inputs());
+  }
+
+  template <product Which, class Matmul = arithmetic>
+  void multiply_matrices(const auto& a, const auto& b, const auto& result, const auto& epilogue,
+                         detail::product_part part) {
+    const auto operands = detail::product_of<Which>(detail::matrix_products{}, a, b);
+    this->template multiply<Matmul>(this->executor(), operands, operands, result, epilogue, part);
+  }
+
+  detail::logit_chunk<float> logits_of(const array_view<const activation, 2>& x, index_t first,
+                                       index_t count, detail::product_part part) {
+    // cuBLASLt takes only an epilogue whose bias has the type of the result.
+    detail::optional_bias<float> bias;
+    if (bias_.size() > 0) {
+      const auto floats = view(float_bias_.shaped({classes()}).data() + first, count);
+      convert(this->executor(), view(std::as_const(bias_).values().data() + first, count), floats);
+      bias.values = floats;
+    }
+    const auto logits = logits_.shaped({x.extent(0), count});
+    multiply_matrices<product::forward, finer_arithmetic>(x, weights_of(first, count), logits, bias,
+                                                          part);
+    return {logits.data(), first, count};
+  }
+
+  // On a CPU a chunk stays in the last cache. On a GPU each costs six launches.
+  static constexpr index_t wanted_logits = index_t{1}
+                                           << (detail::backend<Exec>::is_host_memory ? 20 : 26);
+  static constexpr index_t unit = 384;  // classes that make whole tiles on every back end
+
+  // However many rows count, so that a batch of the same shape allocates nothing.
+  index_t largest_chunk() const {
+    return detail::smaller(rows_ * classes(), detail::larger(wanted_logits, rows_ * 2 * unit));
+  }
+
+  template <class F>
+  void for_each_chunk(const F& f) {
+    const index_t step =
+        detail::larger(wanted_logits / detail::larger(x_.extent(0), 1) / unit, 2) * unit;
+    for (index_t first = 0; first < classes(); first += step) {
+      f(first, detail::smaller(classes() - first, step));
+    }
+  }
+
+  array_view<const activation, 2> gradient(float factor, const float* scale) {
+    const Exec& exec = this->executor();
+    const auto dw = weight_.target(options_.weight);
+    const auto db = bias_.target(options_.bias);
+    const auto dx_sums = view(dx_sums_.shaped({rows_, inputs()}).data(), x_.extent(0), inputs());
+    d_logits_.shaped({largest_chunk()});
+    const typename detail::backend<Exec>::held_operand for_every_chunk(x_);
+    for_each_chunk([&](index_t first, index_t count) {
+      const array_view<const activation, 2> d_logits = d_logits_.shaped({x_.extent(0), count});
+      this->find_gradient(logits_of(x_, first, count, detail::repeated_product), factor, scale,
+                          d_logits_.data());
+      // The guard judges the sum over all chunks, because it is there that the weights' mean
+      // cancels.
+      multiply_matrices<product::input_gradient, finer_arithmetic>(
+          d_logits, weights_of(first, count), dx_sums, detail::epilogue_for(first > 0),
+          {.is_first = first == 0, .is_last = first + count == classes()});
+      if (!dw.is_skipped()) {
+        multiply_matrices<product::weight_gradient>(
+            d_logits, x_, view(dw.data + first * inputs(), count, inputs()),
+            detail::epilogue_for(dw.adds), {.is_first = first == 0});
+      }
+      if (!db.is_skipped()) detail::find_bias_gradient(scratch_, d_logits, db.from(first));
+    });
+    const auto dx = dx_.shaped({rows_, inputs()});
+    if (x_.extent(0) < rows_) {
+      counted_.scatter(dx_sums.data(), dx);
+    } else {
+      detail::transform_arrays(exec, dx.size(), detail::identity{}, nearest_even{}, no_saturate{},
+                               dx.data(), std::as_const(dx_sums_).data());
+    }
+    return dx;
+  }
+
+  std::string name_;
+  parameter<P, 2, Exec> weight_;
+  parameter<P, 1, Exec> bias_;
+  backward_options options_;
+  index_t rows_ = 0;
+  array_view<const activation, 2> x_;  // the rows that were kept
+  detail::counted_rows<activation, Exec> counted_;
+  buffer<float, Exec> scratch_;
+  buffer<float, Exec> float_bias_;
+  buffer<float, Exec> logits_;
+  buffer<activation, Exec> d_logits_;
+  buffer<float, Exec> dx_sums_;
+  buffer<activation, Exec> dx_;
+};
+
+}  // namespace lowprec::nn
+// The loss for regression.
+
+#include <cstddef>
+#include <type_traits>
+
+namespace lowprec {
+namespace detail {
+
+// Keeps the differences, in float: in half, their squares overflow from 256 on.
+template <class T, class Target>
+struct squared_error_body {
+  const T* predictions;
+  const Target* targets;
+  float* errors;
+  float* chunk_sums;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
+    typename Team::lanes squares = 0.0F;
+    team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      const auto error = at.load(predictions) - at.load(targets);
+      at.store(errors, error);
+      squares = lane::mul_add(error, error, squares);
+    });
+    const float sum = team_sum(team, squares);
+    if (team.leads()) chunk_sums[begin / chunk_size] = sum;
+  }
+};
+
+struct mean_of_chunks_kernel {
+  const float* chunk_sums;
+  index_t size;
+  float* mean;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t /*item*/) const {
+    double share = 0;
+    team.each_index(ceil_div(size, chunk_size),
+                    [&](index_t i) LOWPREC_INLINE { share += double{chunk_sums[i]}; });
+    const double sum = team.reduce(share, plus{});
+    if (team.leads()) *mean = static_cast<float>(sum / static_cast<double>(larger(size, 1)));
+  }
+};
+
+template <class T>
+struct error_gradient_body {
+  const float* errors;
+  float factor;
+  const float* scale;  // a further factor, unless it is null
+  T* gradient;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
+    const float weight = scale == nullptr ? factor : factor * *scale;
+    team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      at.store(gradient, at.load(errors) * weight);
+    });
+  }
+};
+
+}  // namespace detail
+
+namespace nn {
+
+/// The mean over all elements of `(prediction - target)^2`.
+template <class P, class Exec = parallel>
+class mean_squared_error : public detail::loss_function<mean_squared_error<P, Exec>, P, Exec> {
+  using base = detail::loss_function<mean_squared_error, P, Exec>;
+  friend base;
+
+ public:
+  using typename base::activation;
+
+  explicit mean_squared_error(const Exec& exec = {})
+      : base(exec), errors_(0, exec), chunk_sums_(0, exec), mean_(1, exec), gradient_(0, exec) {}
+
+  /// Both are contiguous and have one shape, {rows, columns}. The targets may be of any type.
+  template <class Prediction, class Target>
+  void forward(const array_view<Prediction, 2>& predictions, const array_view<Target, 2>& targets) {
+    detail::check_element_types<activation, Target>();
+    detail::check_activations<activation>(name(), executor(), "the predictions", predictions);
+    detail::check_shape(name(), "the targets", targets, predictions.shape());
+    detail::check_contiguous(name(), "the targets", targets);
+    detail::check_reach(name(), executor(), "the targets", targets);
+
+    this->saved().begin(phase::training);
+    const index_t size = predictions.size();
+    float* const sums = chunk_sums_.shaped({detail::ceil_div(size, detail::chunk_size)}).data();
+    latest_ = errors_.shaped(predictions.shape());
+    launch_ranges(executor(), size,
+                  detail::squared_error_body<activation, std::remove_const_t<Target>>{
+                      predictions.data(), targets.data(), latest_.data(), sums});
+    launch(executor(), 1, chunk_sums_.size(),
+           detail::mean_of_chunks_kernel{sums, size, mean_.data()});
+    this->saved().end();
+  }
+
+  /// The latest loss, which no scale touches. It is 0 for no elements.
+  float value() const { return detail::fetch(executor(), value_ptr()); }
+  const float* value_ptr() const { return mean_.data(); }
+
+ private:
+  static const char* name() { return "mean_squared_error"; }
+
+  const Exec& executor() const { return mean_.executor(); }
+
+  array_view<const activation, 2> gradient(float weight, const float* scale) {
+    const auto result = gradient_.shaped(latest_.shape());
+    const float factor = 2 * weight / static_cast<float>(detail::larger(result.size(), 1));
+    launch_ranges(
+        executor(), result.size(),
+        detail::error_gradient_body<activation>{latest_.data(), factor, scale, result.data()});
+    return result;
+  }
+
+  buffer<float, Exec> errors_;
+  buffer<float, Exec> chunk_sums_;
+  buffer<float, Exec> mean_;
+  buffer<activation, Exec> gradient_;
+  array_view<float, 2> latest_;
+};
+
+}  // namespace nn
+}  // namespace lowprec
 // The scalar types alone, with their rounding, limits, mathematics and text. Cheap to include.
 
 // Public headers hide the macros of Qt, Windows, Apple and <complex.h> that are ordinary words.
@@ -32234,180 +32510,6 @@ product_plan conv2d_backward_weights_plan(const Exec& exec, const array_view<X, 
       detail::checked_geometry("conv2d_backward_weights", x, dw, "dy", dy, options);
   return plan_on(exec, conv_problem_of<conv_pass::backward_weights, Matmul>(geometry, x, dy, dw),
                  dw.size() == 0);
-}
-
-}  // namespace lowprec
-// Layer and RMS normalisation of the rows of a matrix, with the residual sum that may come before.
-
-#include <cstddef>
-#include <string_view>
-#include <type_traits>
-
-namespace lowprec {
-
-/// Makes a norm write `sum = x + branch`, and normalise that. `sum` may be `x` or `branch`.
-template <class T>
-struct norm_residual {
-  array_view<const T, 2> branch = {};
-  array_view<T, 2> sum = {};
-};
-
-/// What a norm's backward writes. It skips each that is left out.
-template <class T>
-struct norm_gradients {
-  array_view<T, 2> dx = {};
-  array_view<float, 1> weight = {};
-  array_view<float, 1> bias = {};
-  bool accumulate = false;  ///< Adds to `weight` and `bias`.
-};
-
-namespace detail {
-
-// The checks of one call, whose arrays are all dense.
-template <class Exec>
-struct norm_checks {
-  std::string_view operation;
-  const Exec& exec;
-
-  template <class T, std::size_t Rank>
-  void read(std::string_view name, const array_view<T, Rank>& array,
-            const index_t (&shape)[Rank]) const {
-    check_shape(operation, name, array, shape);
-    check_contiguous(operation, name, array);
-    check_reach(operation, exec, name, array);
-  }
-
-  template <class T, std::size_t Rank, class... Others>
-  void written(std::string_view name, const array_view<T, Rank>& array,
-               const index_t (&shape)[Rank], const Others&... others) const {
-    read(name, array, shape);
-    (detail::check_apart(operation, name, array, "another argument", others), ...);
-  }
-};
-
-template <class T, std::size_t Rank>
-bool is_given(const array_view<T, Rank>& array) {
-  return array.data() != nullptr;
-}
-
-template <bool IsCentred, class Exec, class T>
-void checked_norm(std::string_view name, const Exec& exec, const array_view<const T, 2>& x,
-                  const array_view<const float, 1>& weight, const array_view<const float, 1>& bias,
-                  float eps, const array_view<T, 2>& y,
-                  const array_view<row_statistics, 1>& statistics,
-                  const norm_residual<T>& residual) {
-  check_element_types<T>();
-  const norm_checks<Exec> check{name, exec};
-  const auto [rows, columns] = x.shape();
-  const auto& [branch, sum] = residual;
-  check_at_least(name, "the width", columns, 1);
-  check_not_negative(name, "eps", eps);
-  check.read("x", x, x.shape());
-  check.read("the weight", weight, {columns});
-  if (IsCentred) check.read("the bias", bias, {columns});
-  check.written("y", y, x.shape(), x, weight, bias, statistics, branch, sum);
-  check.written("the statistics", statistics, {rows}, x, weight, bias, branch, sum);
-  if (is_given(branch) || is_given(sum)) {
-    check.read("the branch", branch, x.shape());
-    check.written("the sum", sum, x.shape(), weight, bias);
-    check_in_place_or_apart(name, sum, x);
-    check_in_place_or_apart(name, sum, branch);
-  }
-  launch(exec, rows, columns,
-         row_norm_kernel<T, IsCentred>{x.data(), branch.data(), sum.data(), columns, weight.data(),
-                                       bias.data(), eps, y.data(), statistics.data()});
-}
-
-template <bool IsCentred, class Exec, class T>
-void checked_norm_backward(std::string_view name, const Exec& exec, const array_view<const T, 2>& x,
-                           const array_view<const float, 1>& weight,
-                           const array_view<const row_statistics, 1>& statistics,
-                           const array_view<const T, 2>& dy, const norm_gradients<T>& gradients,
-                           buffer<std::byte, Exec>& workspace,
-                           const array_view<const T, 2>& d_skip) {
-  check_element_types<T>();
-  const norm_checks<Exec> check{name, exec};
-  const auto [rows, columns] = x.shape();
-  const auto& [dx, d_weight, d_bias, adds] = gradients;
-  check_at_least(name, "the width", columns, 1);
-  check.read("x", x, x.shape());
-  check.read("the weight", weight, {columns});
-  check.read("the statistics", statistics, {rows});
-  check.read("dy", dy, x.shape());
-  if (is_given(dx)) check.written("dx", dx, x.shape(), x, weight, statistics, dy);
-  if (is_given(d_weight))
-    check.written("the weight's gradient", d_weight, {columns}, x, weight, statistics, dy, dx);
-  if (is_given(d_bias)) {
-    if (!IsCentred) fail(name, "there is no bias to take a gradient");
-    check.written("the bias's gradient", d_bias, {columns}, x, weight, statistics, dy, dx,
-                  d_weight);
-  }
-  if (is_given(d_skip)) {
-    check.read("d_skip", d_skip, x.shape());
-    if (is_given(dx)) check_in_place_or_apart(name, dx, d_skip);
-  }
-  find_norm_gradients(exec,
-                      row_norm_backward_kernel<T, IsCentred>{x.data(),
-                                                             {rows, columns},
-                                                             weight.data(),
-                                                             statistics.data(),
-                                                             dy.data(),
-                                                             d_skip.data(),
-                                                             dx.data(),
-                                                             {}},
-                      {d_weight.data(), adds}, {d_bias.data(), adds}, workspace);
-}
-
-// A matrix to read, whose type another argument decides.
-template <class T>
-using matrix_of = std::type_identity_t<array_view<const T, 2>>;
-
-}  // namespace detail
-
-/// `y = (x - mean) / sqrt(variance + eps) * weight + bias` for each row. All arrays are contiguous.
-template <class Exec, class T>
-void layer_norm(const Exec& exec, const detail::matrix_of<T>& x,
-                const array_view<const float, 1>& weight, const array_view<const float, 1>& bias,
-                float eps, const array_view<T, 2>& y,
-                const array_view<row_statistics, 1>& statistics,
-                const norm_residual<T>& residual = {}) {
-  detail::checked_norm<true>("layer_norm", exec, x, weight, bias, eps, y, statistics, residual);
-}
-
-/// `y = x / sqrt(mean(x^2) + eps) * weight` for each row. All arrays are contiguous.
-template <class Exec, class T>
-void rms_norm(const Exec& exec, const detail::matrix_of<T>& x,
-              const array_view<const float, 1>& weight, float eps, const array_view<T, 2>& y,
-              const array_view<row_statistics, 1>& statistics,
-              const norm_residual<T>& residual = {}) {
-  detail::checked_norm<false>("rms_norm", exec, x, weight, {}, eps, y, statistics, residual);
-}
-
-/// `x` is what was normalised, which is the sum if there was a residual. `d_skip` is added to `dx`,
-/// and may be `dx` itself. `workspace` grows to what is needed.
-template <class Exec, class X, class T = std::remove_const_t<X>>
-void layer_norm_backward(const Exec& exec, const array_view<X, 2>& x,
-                         const array_view<const float, 1>& weight,
-                         const array_view<const row_statistics, 1>& statistics,
-                         const detail::matrix_of<T>& dy,
-                         const std::type_identity_t<norm_gradients<T>>& gradients,
-                         buffer<std::byte, Exec>& workspace,
-                         const detail::matrix_of<T>& d_skip = {}) {
-  detail::checked_norm_backward<true, Exec, T>("layer_norm_backward", exec, x, weight, statistics,
-                                               dy, gradients, workspace, d_skip);
-}
-
-/// The same for `rms_norm`, which has no bias.
-template <class Exec, class X, class T = std::remove_const_t<X>>
-void rms_norm_backward(const Exec& exec, const array_view<X, 2>& x,
-                       const array_view<const float, 1>& weight,
-                       const array_view<const row_statistics, 1>& statistics,
-                       const detail::matrix_of<T>& dy,
-                       const std::type_identity_t<norm_gradients<T>>& gradients,
-                       buffer<std::byte, Exec>& workspace,
-                       const detail::matrix_of<T>& d_skip = {}) {
-  detail::checked_norm_backward<false, Exec, T>("rms_norm_backward", exec, x, weight, statistics,
-                                                dy, gradients, workspace, d_skip);
 }
 
 }  // namespace lowprec

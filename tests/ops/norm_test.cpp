@@ -112,7 +112,7 @@ void check_row_norm(bool is_centred, lp::index_t rows, lp::index_t width, lp::in
   CHECK(rounds_from(d_weight.data(), exact.d_weight, of_column));
   if (is_centred) CHECK(rounds_from(d_bias.data(), exact.d_bias, of_column));
 
-  backward({.weight = lp::view(d_weight), .accumulate = true});
+  backward({.weight = lp::accumulate_into(lp::view(d_weight))});
   for (double& each : exact.d_weight) each *= 2;
   CHECK(rounds_from(d_weight.data(), exact.d_weight, 2 * of_column));
 
@@ -154,16 +154,16 @@ TEST_CASE("a norm refuses arrays that do not fit") {
   lp::buffer<lp::row_statistics, test::executor> saved(2, exec);
   lp::buffer<std::byte, test::executor> workspace(0, exec);
   const auto statistics = lp::view(saved);
-  CHECK_REFUSED("y [2, 3] overlaps", lp::rms_norm(exec, at(0), weight, 0, at(0), statistics));
+  CHECK_REFUSED("y overlaps x", lp::rms_norm(exec, at(0), weight, 0, at(0), statistics));
   CHECK_REFUSED("eps must", lp::rms_norm(exec, at(0), weight, -1, at(6), statistics));
   CHECK_REFUSED("the sum has shape [0, 0]",
                 lp::rms_norm(exec, at(0), weight, 0, at(6), statistics, {.branch = at(12)}));
-  CHECK_REFUSED("overlaps an input",
+  CHECK_REFUSED("the sum overlaps the branch",
                 lp::rms_norm(exec, at(0), weight, 0, at(6), statistics, {at(12), at(13)}));
   CHECK_REFUSED("the bias has shape",
                 lp::layer_norm(exec, at(0), weight, {}, 0, at(6), statistics));
-  CHECK_REFUSED("dx [2, 3] overlaps", lp::rms_norm_backward(exec, at(0), weight, statistics, at(6),
-                                                            {.dx = at(6)}, workspace));
+  CHECK_REFUSED("dx overlaps dy", lp::rms_norm_backward(exec, at(0), weight, statistics, at(6),
+                                                        {.dx = at(6)}, workspace));
   CHECK_REFUSED("there is no bias",
                 lp::rms_norm_backward(exec, at(0), weight, statistics, at(6),
                                       {.bias = lp::view(memory.data() + 27, 3)}, workspace));

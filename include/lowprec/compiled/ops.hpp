@@ -6,8 +6,8 @@
 #include "lowprec/cpu/backend.hpp"
 #include "lowprec/ops/elementwise.hpp"
 #include "lowprec/ops/fill.hpp"
-#include "lowprec/ops/quantize.hpp"
-#include "lowprec/ops/quantize_blocks.hpp"
+#include "lowprec/ops/quantize/quantize.hpp"
+#include "lowprec/ops/quantize/quantize_blocks.hpp"
 
 // NOLINTBEGIN(bugprone-macro-parentheses): the arguments are keywords and types
 // clang-format off

@@ -2,10 +2,10 @@
 #pragma once
 
 #include "lowprec/compiled/ops.hpp"
-#include "lowprec/nn/activations.hpp"
-#include "lowprec/nn/layer_norm.hpp"
-#include "lowprec/nn/rotary.hpp"
-#include "lowprec/nn/softmax_loss.hpp"
+#include "lowprec/nn/layers/activations.hpp"
+#include "lowprec/nn/layers/layer_norm.hpp"
+#include "lowprec/nn/layers/rotary.hpp"
+#include "lowprec/nn/machinery/softmax_loss.hpp"
 #include "lowprec/ops/attention/tiles.hpp"
 
 // NOLINTBEGIN(bugprone-macro-parentheses): the arguments are keywords and types

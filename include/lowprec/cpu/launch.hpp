@@ -6,7 +6,7 @@
 #include "lowprec/cpu/streaming.hpp"
 #include "lowprec/cpu/subnormals.hpp"
 #include "lowprec/cpu/workers.hpp"
-#include "lowprec/ops/cursor.hpp"
+#include "lowprec/ops/machinery/cursor.hpp"
 
 namespace lowprec::detail::cpu {
 

@@ -7,7 +7,7 @@
 
 #include "lowprec/cuda/cublaslt.cuh"
 #include "lowprec/cuda/launch.cuh"
-#include "lowprec/ops/scaled.hpp"
+#include "lowprec/ops/quantize/scaled.hpp"
 
 namespace lowprec::detail::cuda::cublaslt {
 

@@ -6,8 +6,8 @@
 #include <string_view>
 #include <utility>
 
-#include "lowprec/nn/column_sums.hpp"
-#include "lowprec/nn/layer_state.hpp"
+#include "lowprec/nn/machinery/column_sums.hpp"
+#include "lowprec/nn/machinery/layer_state.hpp"
 #include "lowprec/nn/module.hpp"
 #include "lowprec/nn/parameter.hpp"
 #include "lowprec/train/precision.hpp"

@@ -11,8 +11,8 @@
 
 #include "lowprec/core/buffer.hpp"
 #include "lowprec/core/state.hpp"
-#include "lowprec/nn/gradient_target.hpp"
-#include "lowprec/nn/tied_gradient.hpp"
+#include "lowprec/nn/backward_options.hpp"
+#include "lowprec/nn/machinery/tied_gradient.hpp"
 #include "lowprec/ops/fill.hpp"
 #include "lowprec/train/optimizer/registry.hpp"
 #include "lowprec/train/precision.hpp"
@@ -121,6 +121,13 @@ class parameter {
     const bool adds = mode == write::add;
     return {allocated_gradient().data(),
             is_tied() ? shared_->ties->note_backward(holder_, adds) : adds};
+  }
+
+  /// The same as a backward function of `ops/` takes it.
+  gradient_view<gradient_type, Rank> gradient_for(write mode) {
+    const auto [data, adds] = target(mode);
+    if (data == nullptr) return {};
+    return {{data, shape()}, adds};
   }
 
   // For the layers.

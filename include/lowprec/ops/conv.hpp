@@ -11,10 +11,10 @@
 #include <utility>
 
 #include "lowprec/core/executor.hpp"
-#include "lowprec/ops/checks.hpp"
+#include "lowprec/ops/machinery/checks.hpp"
+#include "lowprec/ops/machinery/window.hpp"
 #include "lowprec/ops/matmul.hpp"
-#include "lowprec/ops/scaled.hpp"
-#include "lowprec/ops/window.hpp"
+#include "lowprec/ops/quantize/scaled.hpp"
 
 namespace lowprec {
 

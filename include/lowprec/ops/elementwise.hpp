@@ -9,9 +9,9 @@
 #include <type_traits>
 #include <utility>
 
-#include "lowprec/ops/checks.hpp"
-#include "lowprec/ops/functor.hpp"
 #include "lowprec/ops/launch.hpp"
+#include "lowprec/ops/machinery/checks.hpp"
+#include "lowprec/ops/machinery/functor.hpp"
 
 namespace lowprec {
 namespace detail {

@@ -5,9 +5,9 @@
 #include <cstddef>
 #include <string_view>
 
-#include "lowprec/ops/checks.hpp"
-#include "lowprec/ops/cursor.hpp"
-#include "lowprec/ops/functor.hpp"
+#include "lowprec/ops/machinery/checks.hpp"
+#include "lowprec/ops/machinery/cursor.hpp"
+#include "lowprec/ops/machinery/functor.hpp"
 
 namespace lowprec {
 namespace detail {

@@ -5,8 +5,8 @@
 #include <string_view>
 
 #include "lowprec/number/lane_math.hpp"
-#include "lowprec/ops/checks.hpp"
 #include "lowprec/ops/launch.hpp"
+#include "lowprec/ops/machinery/checks.hpp"
 
 namespace lowprec {
 namespace detail {

@@ -5,9 +5,9 @@
 #include <string_view>
 
 #include "lowprec/core/executor.hpp"
-#include "lowprec/ops/checks.hpp"
+#include "lowprec/ops/machinery/checks.hpp"
 #include "lowprec/ops/matmul.hpp"
-#include "lowprec/ops/scaled.hpp"
+#include "lowprec/ops/quantize/scaled.hpp"
 
 namespace lowprec {
 namespace detail {

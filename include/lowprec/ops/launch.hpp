@@ -18,8 +18,8 @@
 #include <type_traits>
 
 #include "lowprec/core/executor.hpp"
-#include "lowprec/ops/cursor.hpp"
-#include "lowprec/ops/functor.hpp"
+#include "lowprec/ops/machinery/cursor.hpp"
+#include "lowprec/ops/machinery/functor.hpp"
 
 namespace lowprec {
 namespace detail {

@@ -7,8 +7,9 @@
 #include <cstdint>
 
 #include "lowprec/core/buffer.hpp"
-#include "lowprec/ops/quantize.hpp"
-#include "lowprec/ops/rows.hpp"
+#include "lowprec/ops/gradient.hpp"
+#include "lowprec/ops/machinery/rows.hpp"
+#include "lowprec/ops/quantize/quantize.hpp"
 
 namespace lowprec {
 
@@ -258,25 +259,19 @@ struct row_norm_backward_kernel {
   }
 };
 
-// Where a column's total goes.
-struct column_target {
-  float* data;  // or null
-  bool adds;
-};
-
 // An item is a few neighbouring columns of the bands' sums.
 struct norm_totals_kernel {
   static constexpr int width = 4;
 
   norm_bands bands;
   index_t columns;
-  column_target of_gain;
-  column_target of_bias;
+  gradient_target<float> of_gain;
+  gradient_target<float> of_bias;
 
   template <class Team>
   LOWPREC_LANEWISE void operator()(const Team& team, index_t item) const {
     const bool is_bias = item * width >= bands.padded_columns;
-    const column_target target = is_bias ? of_bias : of_gain;
+    const gradient_target<float> target = is_bias ? of_bias : of_gain;
     if (target.data == nullptr) return;
     several_sums<double, width> share{};
     team.each_index(bands.count, [&](index_t band) LOWPREC_INLINE {
@@ -289,9 +284,7 @@ struct norm_totals_kernel {
     if (!team.leads()) return;
     const index_t first = item * width - (is_bias ? bands.padded_columns : 0);
     unroll<width>([&](int i) LOWPREC_INLINE {
-      if (first + i >= columns) return;
-      float& place = target.data[first + i];
-      place = static_cast<float>(total.of[i]) + (target.adds ? place : 0);
+      if (first + i < columns) target.put_one(first + i, static_cast<float>(total.of[i]));
     });
   }
 };
@@ -299,7 +292,7 @@ struct norm_totals_kernel {
 // Unchecked. It fills in the kernel's `bands`, which follow from the shape alone.
 template <class Exec, class T, bool IsCentred>
 void find_norm_gradients(const Exec& exec, row_norm_backward_kernel<T, IsCentred> kernel,
-                         column_target of_gain, column_target of_bias,
+                         gradient_target<float> of_gain, gradient_target<float> of_bias,
                          buffer<std::byte, Exec>& workspace) {
   const bool has_sums = of_gain.data != nullptr || of_bias.data != nullptr;
   if (!has_sums && kernel.dx == nullptr) return;

@@ -14,7 +14,7 @@
 #include "lowprec/cpu/product/gemv_job.hpp"
 #include "lowprec/cpu/product/integer_scale.hpp"
 #include "lowprec/cpu/product/limits.hpp"
-#include "lowprec/ops/decoded.hpp"
+#include "lowprec/ops/quantize/decoded.hpp"
 
 namespace lowprec::detail::cpu {
 

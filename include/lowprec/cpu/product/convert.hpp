@@ -10,8 +10,8 @@
 #include "lowprec/cpu/product/layout.hpp"
 #include "lowprec/cpu/product/limits.hpp"
 #include "lowprec/cpu/product/units.hpp"
-#include "lowprec/ops/cursor.hpp"
-#include "lowprec/ops/decoded.hpp"
+#include "lowprec/ops/machinery/cursor.hpp"
+#include "lowprec/ops/quantize/decoded.hpp"
 
 namespace lowprec::detail::cpu {
 

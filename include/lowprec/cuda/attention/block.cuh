@@ -6,7 +6,7 @@
 #include <cstdint>
 
 #include "lowprec/cuda/attention/fragments.cuh"
-#include "lowprec/ops/dropout_mask.hpp"
+#include "lowprec/ops/machinery/dropout_mask.hpp"
 
 namespace lowprec::detail::cuda::attention {
 

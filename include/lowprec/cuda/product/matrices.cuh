@@ -12,8 +12,8 @@
 
 #include "lowprec/core/divisor.hpp"
 #include "lowprec/cuda/device.cuh"
-#include "lowprec/ops/decoded.hpp"
-#include "lowprec/ops/window.hpp"
+#include "lowprec/ops/machinery/window.hpp"
+#include "lowprec/ops/quantize/decoded.hpp"
 
 namespace lowprec::detail::cuda {
 

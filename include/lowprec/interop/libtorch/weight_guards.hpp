@@ -11,7 +11,7 @@
 #include <mutex>
 #include <utility>
 
-#include "lowprec/nn/layer_guards.hpp"
+#include "lowprec/nn/machinery/layer_guards.hpp"
 
 namespace lowprec::detail::libtorch {
 

@@ -8,8 +8,8 @@
 
 #include "lowprec/core/buffer.hpp"
 #include "lowprec/ops/attention/arguments.hpp"
-#include "lowprec/ops/checks.hpp"
 #include "lowprec/ops/launch.hpp"
+#include "lowprec/ops/machinery/checks.hpp"
 
 namespace lowprec::detail {
 

@@ -7,8 +7,8 @@
 
 #include "lowprec/number/lane_math.hpp"
 #include "lowprec/ops/attention/positions.hpp"
-#include "lowprec/ops/dropout_mask.hpp"
 #include "lowprec/ops/launch.hpp"
+#include "lowprec/ops/machinery/dropout_mask.hpp"
 
 namespace lowprec::detail {
 

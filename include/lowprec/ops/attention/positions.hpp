@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "lowprec/ops/attention/arguments.hpp"
-#include "lowprec/ops/rotation.hpp"
+#include "lowprec/ops/machinery/rotation.hpp"
 
 namespace lowprec::detail {
 

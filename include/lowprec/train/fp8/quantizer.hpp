@@ -10,7 +10,7 @@
 #include "lowprec/core/buffer.hpp"
 #include "lowprec/core/pass_memory.hpp"
 #include "lowprec/core/state.hpp"
-#include "lowprec/ops/quantize.hpp"
+#include "lowprec/ops/quantize/quantize.hpp"
 #include "lowprec/train/optimizer/rank_state.hpp"
 
 namespace lowprec {

@@ -5,7 +5,7 @@
 #include <optional>
 #include <string_view>
 
-#include "lowprec/ops/checks.hpp"
+#include "lowprec/ops/machinery/checks.hpp"
 #include "lowprec/train/rules/concepts.hpp"
 
 namespace lowprec {

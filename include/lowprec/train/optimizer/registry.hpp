@@ -14,7 +14,7 @@
 
 #include "lowprec/core/tracked.hpp"
 #include "lowprec/number/random.hpp"
-#include "lowprec/ops/checks.hpp"
+#include "lowprec/ops/machinery/checks.hpp"
 #include "lowprec/train/optimizer/groups.hpp"
 
 namespace lowprec::detail {

@@ -5,7 +5,7 @@
 #include <cmath>
 #include <cstdint>
 
-#include "lowprec/ops/checks.hpp"
+#include "lowprec/ops/machinery/checks.hpp"
 #include "lowprec/train/rules/adafactor_stages.hpp"
 
 namespace lowprec {

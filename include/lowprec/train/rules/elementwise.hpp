@@ -7,7 +7,7 @@
 #include <string_view>
 
 #include "lowprec/number/lane.hpp"
-#include "lowprec/ops/checks.hpp"
+#include "lowprec/ops/machinery/checks.hpp"
 
 namespace lowprec {
 namespace detail {

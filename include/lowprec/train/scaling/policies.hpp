@@ -10,7 +10,7 @@
 #include <concepts>
 #include <cstdint>
 
-#include "lowprec/ops/checks.hpp"
+#include "lowprec/ops/machinery/checks.hpp"
 
 namespace lowprec {
 

@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "lowprec/number/limits.hpp"
-#include "lowprec/ops/cursor.hpp"
+#include "lowprec/ops/machinery/cursor.hpp"
 
 namespace lowprec::detail {
 

@@ -10,7 +10,7 @@
 #include <cstddef>
 
 #include "lowprec/cpu/product/int8/gemm.hpp"
-#include "lowprec/ops/window.hpp"
+#include "lowprec/ops/machinery/window.hpp"
 
 namespace lowprec::detail::cpu {
 

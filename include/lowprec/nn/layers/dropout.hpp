@@ -1,0 +1,118 @@
+// Dropout. The mask is a function of counters, so the backward pass draws it again.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+
+#include "lowprec/nn/layer.hpp"
+#include "lowprec/nn/noise.hpp"
+#include "lowprec/ops/launch.hpp"
+#include "lowprec/ops/machinery/dropout_mask.hpp"
+
+namespace lowprec {
+namespace detail {
+
+// The rate and the noise of a layer's masks, which move on with each training pass.
+template <class Exec>
+class dropout_masks {
+ public:
+  dropout_masks(const std::string& name, float rate, const nn::noise_settings& settings,
+                const Exec& exec)
+      : noise(name, settings, exec), rate_(rate) {
+    check_range(name, "the rate", rate, rate >= 0 && rate <= 1, "from 0 to 1");
+  }
+
+  void begin_pass(phase now) {
+    drops_ = now == phase::training;
+    if (drops_) noise.advance();
+  }
+  float training_rate() const { return rate_; }
+  // Of the latest pass.
+  float rate() const { return drops_ ? rate_ : 0; }
+
+  LOWPREC_DETAIL_SETUP void add_to(auto& optimizer) {
+    if (rate_ > 0) noise.add_to(optimizer);
+  }
+
+  nn::noise<Exec> noise;
+
+ private:
+  float rate_;
+  bool drops_ = false;
+};
+
+template <class T>
+struct dropout_body {
+  const T* source;
+  nn::gradient_target<T> target;
+  float rate;
+  stochastic counters;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
+    const dropout_mask mask(rate, counters);
+    team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      target.put(at, at.load(source) * mask.factors(at));
+    });
+  }
+};
+
+}  // namespace detail
+
+namespace nn {
+
+using dropout_settings = noise_settings;
+
+/// In training, zeroes each element with probability `rate` and divides the rest by `1 - rate`.
+/// The mask depends on the seed, the name and the number of training passes so far.
+template <class P, class Exec = parallel>
+class dropout : public layer<dropout<P, Exec>, P, Exec> {
+  using base = layer<dropout, P, Exec>;
+  friend base;
+
+ public:
+  using typename base::activation;
+  static constexpr bool lends_output = true;
+
+  dropout(const std::string& name, float rate, const dropout_settings& settings = {},
+          const Exec& exec = {})
+      : base(name, exec), masks_(name, rate, settings, exec) {}
+
+  /// The result is valid until the next forward.
+  template <class X, std::size_t Rank>
+  array_view<const activation, Rank> forward(const array_view<X, Rank>& x,
+                                             phase now = phase::training) {
+    const auto y = this->begin_forward(x, x.shape(), now);
+    masks_.begin_pass(now);
+    mask(x.data(), {y.data(), false}, x.size());
+    return this->end_forward(y);
+  }
+
+  template <class Optimizer, class... Group>
+  LOWPREC_DETAIL_SETUP void add_to(Optimizer& optimizer, Group... /*group*/) {
+    masks_.add_to(optimizer);
+  }
+  LOWPREC_DETAIL_SETUP void list_state(state_list& state) {
+    state.add(masks_.noise);
+    state.table().add_setting(this->name() + "@dropout",
+                              detail::training_setting(masks_.training_rate()));
+  }
+
+ private:
+  void propagate(const auto& dy, const auto& dx, const backward_options& options) {
+    if (options.input == write::skip) return;
+    mask(dy.data(), {dx.data(), options.input == write::add}, dy.size());
+  }
+
+  void mask(const activation* source, gradient_target<activation> target, index_t size) {
+    launch_ranges(this->executor(), size,
+                  detail::dropout_body<activation>{source, target, masks_.rate(),
+                                                   masks_.noise.counters(size)});
+  }
+
+  detail::dropout_masks<Exec> masks_;
+};
+
+}  // namespace nn
+}  // namespace lowprec

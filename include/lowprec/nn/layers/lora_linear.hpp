@@ -1,0 +1,237 @@
+// Low-rank adaptation (Hu et al., 2021), with the meanings and the names of peft.
+#pragma once
+
+#include <cmath>
+#include <optional>
+#include <string>
+#include <tuple>
+#include <utility>
+#include <vector>
+
+#include "lowprec/nn/layers/dropout.hpp"
+#include "lowprec/nn/layers/quantized_linear.hpp"
+
+namespace lowprec::nn {
+
+struct lora_settings {
+  extent r = 8;
+  float alpha = 8;    ///< The adapter's result is multiplied by `alpha / r`.
+  float dropout = 0;  ///< On the adapter's input.
+  bool bias = true;
+  /// For projections that are joined, such as queries, keys and values: the outputs of each. Each
+  /// has an adapter of its own.
+  std::vector<extent> splits = {};
+  counter seed = 0;
+  std::optional<counter> process_rank = {};  ///< As `noise_settings::rank`, for the dropout masks.
+};
+
+/// `y = x * transposed(weight + alpha / r * B * A) + bias`, where only A and B are trained.
+/// `Format` is that of the frozen weights: a `block_format`, or `as_stored` for the policy's type.
+template <class P, class Format = as_stored, class Exec = parallel>
+class lora_linear : public detail::frozen_linear<lora_linear<P, Format, Exec>, P, Format, Exec> {
+  using base = detail::frozen_linear<lora_linear, P, Format, Exec>;
+  friend layer<lora_linear, P, Exec>;
+
+ public:
+  using typename base::activation;
+
+  /// B starts as zeros, so the layer starts as its frozen weights.
+  LOWPREC_DETAIL_SETUP lora_linear(const std::string& name, extent inputs, extent outputs,
+                                   const lora_settings& settings = {}, const Exec& exec = {})
+      : base(name, inputs, outputs, settings.bias, exec),
+        splits_(checked_splits(name, settings.splits, outputs)),
+        r_(detail::positive(name, "r", settings.r)),
+        alpha_(settings.alpha),
+        a_(name + ".lora_A.weight", {std::ssize(splits_) * r_, inputs}, exec),
+        b_(name + ".lora_B.weight", {outputs, r_}, exec),
+        hidden_memory_(exec),
+        d_hidden_memory_(exec),
+        dropped_memory_(exec),
+        d_dropped_memory_(exec) {
+    detail::check_not_negative(name, "alpha", settings.alpha);
+    if (!detail::is_zero(settings.dropout))
+      dropout_.emplace(name, settings.dropout, noise_settings{settings.seed, settings.process_rank},
+                       exec);
+    a_.fill_uniform(1 / std::sqrt(static_cast<float>(this->inputs_)), settings.seed);
+    // With another alpha or other splits the arrays would fit, and mean something else. An export
+    // leaves out the splits, since it may have each as a layer of its own.
+    const std::string alpha = detail::text_of("alpha ", alpha_);
+    a_.record().settings = {
+        {"scaling", {alpha, detail::setting_role::encoding}},
+        {"settings", {detail::text_of(alpha, " over outputs ", detail::list_text(splits_))}},
+        {"dropout", detail::training_setting(settings.dropout)}};
+  }
+
+  /// The result is valid until the next forward.
+  template <class X>
+  array_view<const activation, 2> forward(const array_view<X, 2>& x, phase now = phase::training) {
+    const Exec& exec = this->executor();
+    const auto y = this->multiply_forward(x, now);
+    if (dropout_) {
+      dropout_->begin_pass(now);
+      const auto dropped = dropped_memory_.shaped(x.shape());
+      drop(x.data(), {dropped.data(), false}, x.size());
+      input_ = dropped;
+    } else {
+      input_ = this->save_input(x);
+    }
+    const auto hidden = hidden_memory_.shaped({x.extent(0), a_.shape()[0]});
+    gemm(exec, input_, transposed(this->save_weights(a_)), hidden);
+    hidden_ = hidden;
+    if (!detail::is_recomputing) b_stamp_ = b_.stamp();
+    for_each_split([&](const split& own) {
+      gemm(exec, own.of_hidden(hidden_), transposed(own.of_weights(std::as_const(b_).values())),
+           own.of_outputs(y), axpby{scaling(), 1});
+    });
+    return this->end_forward(y);
+  }
+
+  /// {splits * r, inputs} and {outputs, r}
+  parameter<P, 2, Exec>& lora_a() { return a_; }
+  parameter<P, 2, Exec>& lora_b() { return b_; }
+
+  auto parts() { return std::tie(a_, b_, this->bias()); }
+
+  template <class Optimizer, class... Group>
+  LOWPREC_DETAIL_SETUP void add_to(Optimizer& optimizer, Group... group) {
+    base::add_to(optimizer, group...);
+    if (dropout_) dropout_->add_to(optimizer);
+  }
+
+  /// Only A and B, for `export_weights` and `load`.
+  auto adapter() { return adapter_state{*this}; }
+
+  /// Only the frozen weights and the bias, with nothing merged into them.
+  auto base_layer() { return base_state{*this}; }
+
+  /// An export has the adapter merged into the weights. Loading a file without one zeroes B.
+  LOWPREC_DETAIL_SETUP void list_state(state_list& state) {
+    detail::state_table& table = state.table();
+    this->list_frozen(state, [this, masters = table.masters](const array_view<float, 2>& whole) {
+      merge_into(whole, *masters);
+    });
+    if (table.is_exporting) return table.merged.push_back(table.stored_name(a_.name()));
+    if (dropout_) state.add(dropout_->noise);
+    if (!table.is_loading || table.is_in_file(a_.name()) || table.is_in_file(b_.name()))
+      return list_adapter(state);
+    table.add_weights(detail::state_entry::of(b_.name(), this->executor(),
+                                              std::as_const(b_).values().data(),
+                                              {this->outputs_, r_})
+                          .or_zeros());
+  }
+
+ private:
+  float scaling() const { return alpha_ / static_cast<float>(r_); }
+
+  struct adapter_state {
+    lora_linear& owner;
+    void list_state(state_list& state) { owner.list_adapter(state); }
+  };
+
+  struct base_state {
+    lora_linear& owner;
+    void list_state(state_list& state) {
+      owner.list_frozen(state, [](const array_view<float, 2>& /*whole*/) {});
+    }
+  };
+
+  LOWPREC_DETAIL_SETUP void list_adapter(state_list& state) { state.add(a_, b_); }
+
+  // One adapter's share of each array.
+  struct split {
+    index_t first_output;
+    index_t outputs;
+    index_t first_hidden;
+    index_t r;
+
+    template <class T>
+    static array_view<T, 2> columns(const array_view<T, 2>& all, index_t first, index_t count) {
+      return {all.size() > 0 ? &all(0, first) : nullptr, {all.extent(0), count}, all.strides()};
+    }
+    auto of_outputs(const auto& y) const { return columns(y, first_output, outputs); }
+    auto of_hidden(const auto& h) const { return columns(h, first_hidden, r); }
+    auto of_weights(const auto& w) const { return transposed(of_outputs(transposed(w))); }
+  };
+
+  static std::vector<index_t> checked_splits(const std::string& name,
+                                             const std::vector<extent>& splits, index_t outputs) {
+    if (splits.empty()) return {outputs};
+    index_t left = outputs;
+    for (const index_t each : splits) left = each < 1 || each > left ? -1 : left - each;
+    if (left != 0)
+      detail::fail(name, "the splits must be positive, and add up to ", outputs, " outputs");
+    return {splits.begin(), splits.end()};
+  }
+
+  void for_each_split(const auto& f) const {
+    split own{0, 0, 0, r_};
+    for (const index_t outputs : splits_) {
+      own.outputs = outputs;
+      f(own);
+      own.first_output += outputs, own.first_hidden += r_;
+    }
+  }
+
+  void merge_into(const array_view<float, 2>& weights, const detail::master_list& masters) const {
+    const auto a_memory = detail::exported_floats(masters, a_);
+    const auto b_memory = detail::exported_floats(masters, b_);
+    const array_view<const float, 2> a(a_memory.data(), a_.shape());
+    const array_view<const float, 2> b(b_memory.data(), b_.shape());
+    for_each_split([&](const split& own) {
+      gemm(this->executor(), own.of_weights(b), transposed(own.of_hidden(transposed(a))),
+           own.of_weights(weights), axpby{scaling(), 1});
+    });
+  }
+
+  void drop(const activation* source, gradient_target<activation> target, index_t size) const {
+    launch_ranges(this->executor(), size,
+                  detail::dropout_body<activation>{source, target, dropout_->rate(),
+                                                   dropout_->noise.counters(size)});
+  }
+
+  void propagate(const array_view<const activation, 2>& dy, const array_view<activation, 2>& dx,
+                 const backward_options& options) {
+    // A's gradient reads B, even if the input's is skipped.
+    if (b_stamp_.is_stale())
+      detail::fail(this->name(),
+                   "its weights have changed since the forward; step or load after the backward");
+    const Exec& exec = this->executor();
+    const auto da = a_.target(options.weight);
+    const auto db = b_.target(options.weight);
+    const auto d_hidden = d_hidden_memory_.shaped(hidden_.shape());
+    for_each_split([&](const split& own) {
+      gemm(exec, own.of_outputs(dy), own.of_weights(std::as_const(b_).values()),
+           own.of_hidden(d_hidden), axpby{scaling()});
+      if (db.is_skipped()) return;
+      gemm(exec, transposed(own.of_outputs(dy)), own.of_hidden(hidden_),
+           own.of_weights(view(db.data, this->outputs_, r_)),
+           axpby{scaling(), db.adds ? 1.0F : 0.0F});
+    });
+    if (!da.is_skipped())
+      gemm(exec, transposed(d_hidden), input_, view(da.data, a_.shape()[0], this->inputs_),
+           detail::epilogue_for(da.adds));
+
+    this->multiply_backward(dy, dx, options);
+    if (options.input == write::skip) return;
+    const auto d_dropped = dropout_ ? d_dropped_memory_.shaped(dx.shape()) : dx;
+    gemm(exec, d_hidden, std::as_const(a_).values(), d_dropped, detail::epilogue_for(!dropout_));
+    if (dropout_) drop(d_dropped.data(), {dx.data(), true}, dx.size());
+  }
+
+  std::vector<index_t> splits_;
+  index_t r_;
+  float alpha_;
+  parameter<P, 2, Exec> a_;
+  parameter<P, 2, Exec> b_;
+  std::optional<detail::dropout_masks<Exec>> dropout_;
+
+  array_view<const activation, 2> input_;  // of A
+  array_view<const activation, 2> hidden_;
+  detail::version_stamp b_stamp_;
+  detail::pass_buffer<activation, Exec> hidden_memory_;
+  detail::pass_buffer<activation, Exec> d_hidden_memory_;
+  detail::pass_buffer<activation, Exec> dropped_memory_;
+  detail::pass_buffer<activation, Exec> d_dropped_memory_;
+};
+
+}  // namespace lowprec::nn

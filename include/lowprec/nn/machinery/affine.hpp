@@ -1,0 +1,208 @@
+// What linear and conv2d share: weights, a bias, and three products.
+#pragma once
+
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <utility>
+
+#include "lowprec/nn/layer.hpp"
+#include "lowprec/nn/machinery/arithmetic.hpp"
+#include "lowprec/nn/machinery/bias_gradient.hpp"
+#include "lowprec/nn/machinery/block_operands.hpp"
+#include "lowprec/nn/machinery/calibrated_fp8.hpp"
+#include "lowprec/nn/parameter.hpp"
+
+namespace lowprec::detail {
+
+// As PyTorch does. Tied weights stay as they are.
+template <class Weight, class Bias>
+LOWPREC_DETAIL_SETUP void draw_affine(Weight& weight, Bias& bias, counter seed) {
+  const index_t fan_in = weight.size() / weight.shape()[0];
+  const float bound = 1 / std::sqrt(static_cast<float>(fan_in));
+  if (!weight.is_tied()) weight.fill_uniform(bound, seed);
+  bias.fill_uniform(bound, seed);
+}
+
+// `Products` is from products.hpp. The first axis of the weights is the last of the output.
+template <class Products, class P, class Exec>
+class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec>,
+                     public layer_arithmetic<typename matmul_of<P>::type, Exec> {
+  using base = nn::layer<affine_layer, P, Exec>;
+  friend base;
+  static constexpr std::size_t rank = Products::rank;
+  using operands_type = matmul_operands<typename P::matmul, P, rank, Exec>;
+
+ public:
+  using typename base::activation;
+  static constexpr bool lends_output = true;
+
+  /// The result is valid until the next forward.
+  template <class X>
+  array_view<const activation, rank> forward(const array_view<X, rank>& x,
+                                             phase now = phase::training) {
+    index_t shape[rank];
+    products_.output_shape(this->name(), x, weights(), shape);
+    const auto y = this->begin_forward(x, shape, now);
+    const optional_bias<typename P::weight> epilogue{std::as_const(bias_).values()};
+    phase_ = now;
+    ran_frozen_ = frozen_ && now != phase::calibration;
+    if (now == phase::calibration) {
+      launch_ranges(this->executor(), x.size(),
+                    measure_body<activation>{x.data(), input_range_.data()});
+    }
+    if (ran_frozen_) {
+      if (weight_.may_differ_from(frozen_weights_)) frozen_->quantize_weights(weights());
+      frozen_weights_ = weight_.stamp();
+      frozen_->forward(x, y, epilogue);
+    } else {
+      multiply_forward(x, y, epilogue);
+    }
+    return this->end_forward(y);
+  }
+
+  /// From now on the forward pass runs in e4m3, with the range that the inputs had in
+  /// `phase::calibration`.
+  LOWPREC_DETAIL_SETUP void freeze_to_fp8() {
+    const float range = fetch(this->executor(), input_range_.data());
+    if (lane::to_bits(range) == 0) {
+      fail(
+          this->name(),
+          "freeze_to_fp8 needs a forward in phase::calibration with an input that is not all zero");
+    }
+    frozen_ = std::make_unique<frozen_products<Products, P, Exec>>(
+        products_, weights(), fitted_scale<float8_e4m3fn>(range, margin_), this->executor());
+    frozen_weights_ = weight_.stamp();
+  }
+
+  /// Undoes `freeze_to_fp8`, and forgets the calibration.
+  void thaw() {
+    const float none = 0;
+    input_range_.copy_from(&none, 1);
+    frozen_.reset();
+  }
+
+  /// How many finite values have outgrown an fp8 scale, in training or since freezing.
+  std::int64_t clamped() const { return frozen_ ? frozen_->clamped() : operands_.clamped(); }
+
+  auto parts() { return std::tie(weight_, bias_); }
+
+  template <class Optimizer, class... Group>
+  LOWPREC_DETAIL_SETUP void add_to(Optimizer& optimizer, Group... group) {
+    base::add_to(optimizer, group...);
+    this->share_arithmetic(optimizer, this->name());
+    operands_.share(optimizer, this->name());
+  }
+
+  LOWPREC_DETAIL_SETUP void list_state(state_list& state) {
+    base::list_state(state);
+    state_table& table = state.table();
+    this->list_arithmetic(table, this->name());
+    operands_.list_state(state, this->name());
+    table.add(state_entry::of(this->name() + "@calibration", this->executor(), input_range_.data())
+                  .or_zeros()
+                  .checked_by(is_magnitude));
+    // A load undoes `freeze_to_fp8`, so that of a frozen layer's file is not exact.
+    const char* const frozen = frozen_ && !table.is_loading ? ", frozen" : "";
+    table.add_setting(this->name() + "@fp8", training_setting("margin ", margin_, frozen));
+    table.after_loading.emplace_back([this] { frozen_.reset(); });
+  }
+
+  nn::parameter<P, rank, Exec>& weight() { return weight_; }
+  const nn::parameter<P, rank, Exec>& weight() const { return weight_; }
+
+  /// Empty in a layer without one.
+  nn::parameter<P, 1, Exec>& bias() { return bias_; }
+  const nn::parameter<P, 1, Exec>& bias() const { return bias_; }
+
+ protected:
+  template <class Settings>
+  LOWPREC_DETAIL_SETUP affine_layer(const std::string& name, const Products& products,
+                                    nn::parameter<P, rank, Exec> weight, const Settings& settings)
+      : base(name, weight.executor()),
+        products_(products),
+        weight_(std::move(weight)),
+        bias_(name + ".bias", {settings.bias ? weight_.shape()[0] : 0}, this->executor()),
+        operands_({name, settings.seed, checked(name, settings.fp8)}, this->executor()),
+        margin_(settings.fp8.margin),
+        input_range_(1, this->executor()) {
+    weight_.record().holds_filters = rank == 4;
+    draw_affine(weight_, bias_, settings.seed);
+  }
+
+ private:
+  array_view<const typename P::weight, rank> weights() const { return weight_.values(); }
+
+  auto unquantized_weights() {
+    if constexpr (operands_type::copies_input) {
+      return weights();
+    } else {
+      return operands_.saved_weights();  // which may have been narrowed
+    }
+  }
+
+  void multiply_forward(array_view<const activation, rank> x, const array_view<activation, rank>& y,
+                        const optional_bias<typename P::weight>& epilogue) {
+    const Exec& exec = this->executor();
+    this->begin_pass(phase_);
+    if (!operands_type::copies_input || this->keeps(nn::product::weight_gradient)) {
+      x = input_ = this->save_input(x);
+    } else if (this->measures(nn::product::weight_gradient)) {
+      // A copy, because watching x could make a run fail that works unobserved.
+      input_ = copy_into(measured_input_, x);
+    }
+    const auto a = operands_.input(x, phase_);
+    const auto b = operands_.weights(this->save_weights(weight_), phase_);
+    this->multiply(exec, product_of<nn::product::forward>(products_, a, b),
+                   product_of<nn::product::forward>(products_, x, unquantized_weights()), y,
+                   epilogue);
+  }
+
+  void propagate(const array_view<const activation, rank>& dy,
+                 const array_view<activation, rank>& dx, const nn::backward_options& options) {
+    if (ran_frozen_)
+      fail(this->name(),
+           "a frozen forward has no backward; call thaw(), and run the forward again");
+    const Exec& exec = this->executor();
+    if (const auto db = bias_.target(options.bias); !db.is_skipped()) {
+      const auto [rows, columns] = row_shape::of(dy);
+      find_bias_gradient(this->scratch(), reshaped(dy, rows, columns), db);
+    }
+    const auto dw = weight_.target(options.weight);
+    if (dw.is_skipped() && options.input == nn::write::skip) return;
+    operands_.take_gradient(dy, phase_);
+    if (!dw.is_skipped()) {
+      constexpr auto which = nn::product::weight_gradient;
+      const auto x = operands_.saved_input();
+      this->multiply(exec, product_of<which>(products_, operands_.gradient_for_weights(), x),
+                     product_of<which>(products_, dy, input_),
+                     array_view<typename P::gradient, rank>(dw.data, weight_.shape()),
+                     epilogue_for(dw.adds));
+    }
+    if (options.input != nn::write::skip) {
+      constexpr auto which = nn::product::input_gradient;
+      const auto gradient = operands_.gradient_for_input();
+      this->multiply(exec, product_of<which>(products_, gradient, operands_.saved_weights()),
+                     product_of<which>(products_, dy, unquantized_weights()), dx,
+                     epilogue_for(options.input == nn::write::add));
+    }
+  }
+
+  Products products_;
+  nn::parameter<P, rank, Exec> weight_;
+  nn::parameter<P, 1, Exec> bias_;
+  operands_type operands_;
+  array_view<const activation, rank> input_;
+  pass_buffer<activation, Exec> measured_input_{this->executor()};
+  phase phase_ = phase::training;
+
+  index_t margin_;
+  buffer<float, Exec> input_range_;
+  std::unique_ptr<frozen_pass<P, rank>> frozen_;
+  version_stamp frozen_weights_;
+  bool ran_frozen_ = false;
+};
+
+}  // namespace lowprec::detail

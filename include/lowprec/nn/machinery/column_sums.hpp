@@ -1,0 +1,109 @@
+// One or two sums down each column of a matrix, in an order that its shape alone fixes.
+//
+// A job has `add(at, row, sum)`, which adds a row's terms for the columns of `at` to the lanes
+// `sum`, and `finish(column, total)`, which is given a column's total as a double. For two sums in
+// one pass, both take a second. A job may have `widen(column, band, first, second)`, which turns a
+// band's float sums into the doubles that are added up.
+#pragma once
+
+#include "lowprec/core/buffer.hpp"
+#include "lowprec/ops/machinery/rows.hpp"
+
+namespace lowprec::detail {
+
+template <class Job>
+concept has_two_sums = requires(const Job& job) {
+  job.finish(index_t{}, 0.0, 0.0);
+};
+
+// Floats sum a band of rows, and doubles sum the bands.
+inline constexpr index_t band_rows = 64;
+
+template <class Job>
+struct band_sums_kernel {
+  Job job;
+  row_shape shape;
+  index_t bands_per_item;
+  index_t columns_per_item;
+  float* parts;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t item) const {
+    const index_t across = ceil_div(shape.columns, columns_per_item);
+    const index_t first = item / across * bands_per_item;
+    const index_t column = item % across * columns_per_item;
+    const index_t bands = smaller(ceil_div(shape.rows, band_rows) - first, bands_per_item);
+    team.each_in_rows(
+        bands, smaller(shape.columns - column, columns_per_item), [&](index_t i) LOWPREC_INLINE {
+          return [band = first + i, column, this](const typename Team::cursor& within)
+                     LOWPREC_INLINE {
+                       const typename Team::cursor at{column + within.index, within.count};
+                       typename Team::lanes sums[] = {0.0F, 0.0F};
+                       const index_t end = smaller((band + 1) * band_rows, shape.rows);
+                       for (index_t row = band * band_rows; row < end; ++row) {
+                         if constexpr (has_two_sums<Job>) {
+                           job.add(at, row, sums[0], sums[1]);
+                         } else {
+                           job.add(at, row, sums[0]);
+                         }
+                       }
+                       at.store(parts + 2 * band * shape.columns, sums[0]);
+                       at.store(parts + (2 * band + 1) * shape.columns, sums[1]);
+                     };
+        });
+  }
+};
+
+struct sum_pair {
+  double first = 0;
+  double second = 0;
+
+  LOWPREC_HOST_DEVICE friend sum_pair operator+(const sum_pair& a, const sum_pair& b) {
+    return {a.first + b.first, a.second + b.second};
+  }
+};
+
+template <class Job>
+struct column_totals_kernel {
+  Job job;
+  row_shape shape;
+  const float* parts;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t column) const {
+    sum_pair share;
+    team.each_index(ceil_div(shape.rows, band_rows), [&](index_t band) LOWPREC_INLINE {
+      const float* const part = parts + 2 * band * shape.columns + column;
+      if constexpr (requires { &Job::widen; }) {
+        share = share + job.widen(column, band, part[0], part[shape.columns]);
+      } else {
+        share = share + sum_pair{double{part[0]}, double{part[shape.columns]}};
+      }
+    });
+    const sum_pair total = team.reduce(share, plus{});
+    if (!team.leads()) return;
+    if constexpr (has_two_sums<Job>) {
+      job.finish(column, total.first, total.second);
+    } else {
+      job.finish(column, total.first);
+    }
+  }
+};
+
+template <class Exec, class Job>
+void sum_columns(buffer<float, Exec>& scratch, row_shape shape, const Job& job) {
+  const index_t bands = ceil_div(shape.rows, band_rows);
+  // A GPU has only a thread for each 8 columns of a band, so there an item is one warp's.
+  constexpr bool is_cpu = backend<Exec>::is_host_memory;
+  constexpr index_t warp_columns = 256;
+  const index_t columns = larger(is_cpu ? shape.columns : smaller(shape.columns, warp_columns), 1);
+  const index_t bands_per_item =
+      is_cpu ? ceil_div(4 * chunk_size, band_rows * columns) : warp_columns / round_up(columns, 8);
+  float* const parts = scratch.shaped({bands, 2, shape.columns}).data();
+  launch(scratch.executor(), ceil_div(bands, bands_per_item) * ceil_div(shape.columns, columns),
+         is_cpu ? bands_per_item * band_rows * columns : warp_columns,
+         band_sums_kernel<Job>{job, shape, bands_per_item, columns, parts});
+  launch(scratch.executor(), shape.columns, bands, column_totals_kernel<Job>{job, shape, parts});
+}
+
+}  // namespace lowprec::detail
