@@ -5,7 +5,7 @@
 #include <string>
 #include <utility>
 
-#include "lowprec/nn/machinery/softmax_rows.hpp"
+#include "lowprec/ops/machinery/softmax_rows.hpp"
 
 namespace lowprec {
 namespace detail {

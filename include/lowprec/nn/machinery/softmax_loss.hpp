@@ -6,9 +6,9 @@
 #include <type_traits>
 
 #include "lowprec/core/buffer.hpp"
-#include "lowprec/nn/machinery/softmax_rows.hpp"
 #include "lowprec/ops/launch.hpp"
 #include "lowprec/ops/machinery/checks.hpp"
+#include "lowprec/ops/machinery/softmax_rows.hpp"
 
 namespace lowprec {
 

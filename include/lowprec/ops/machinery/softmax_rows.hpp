@@ -3,7 +3,6 @@
 
 #include <cfloat>
 
-#include "lowprec/nn/layer.hpp"
 #include "lowprec/number/lane_math.hpp"
 #include "lowprec/ops/machinery/rows.hpp"
 
