@@ -14,6 +14,10 @@
 #define LOWPREC_DETAIL_KERNEL(declare, ...) \
   declare cpu::compiled_kernel cpu::select_kernel<cpu::native_dispatch, __VA_ARGS__>();
 
+#define LOWPREC_DETAIL_ACTIVATION(declare, F, Rounding, T) \
+  LOWPREC_DETAIL_KERNEL(declare, map_kernel<transform_body<F, Rounding, no_saturate, T*, numbered_input<0, const T*>>>) \
+  LOWPREC_DETAIL_KERNEL(declare, map_kernel<activation_backward_body<F, T>>)
+
 #define LOWPREC_DETAIL_UNIT(declare, element) \
   declare const cpu::unit_kernels* cpu::find_kernels<cpu::native_dispatch, cpu::packed_type::element>(const cpu::unit&);
 

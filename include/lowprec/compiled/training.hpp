@@ -2,11 +2,11 @@
 #pragma once
 
 #include "lowprec/compiled/ops.hpp"
+#include "lowprec/nn/layers/activations.hpp"
 #include "lowprec/nn/layers/avg_pool2d.hpp"
 #include "lowprec/nn/layers/batch_norm.hpp"
 #include "lowprec/nn/layers/dropout.hpp"
 #include "lowprec/nn/layers/max_pool2d.hpp"
-#include "lowprec/nn/layers/relu.hpp"
 #include "lowprec/nn/layers/residual.hpp"
 #include "lowprec/nn/losses/cross_entropy.hpp"
 #include "lowprec/nn/machinery/calibrated_fp8.hpp"
@@ -52,10 +52,9 @@
   declare class layer_state<T, parallel>; \
   LOWPREC_DETAIL_KERNEL(declare, map_kernel<copy_body<T>>) \
   LOWPREC_DETAIL_KERNEL(declare, map_kernel<measure_body<T>>) \
-  LOWPREC_DETAIL_KERNEL(declare, map_kernel<relu_body<T>>) \
-  LOWPREC_DETAIL_KERNEL(declare, map_kernel<relu_backward_body<T>>) \
+  LOWPREC_DETAIL_ACTIVATION(declare, relu, exact, T) \
   LOWPREC_DETAIL_KERNEL(declare, map_kernel<dropout_body<T>>) \
-  LOWPREC_DETAIL_KERNEL(declare, map_kernel<residual_body<T>>) \
+  LOWPREC_DETAIL_KERNEL(declare, map_kernel<transform_body<lane_sum, nearest_even, no_saturate, T*, numbered_input<0, const T*>, numbered_input<1, const T*>>>) \
   LOWPREC_DETAIL_KERNEL(declare, max_pool_kernel<T>) \
   LOWPREC_DETAIL_KERNEL(declare, max_pool_backward_kernel<T>) \
   LOWPREC_DETAIL_KERNEL(declare, softmax_rows_kernel<T>) \

@@ -10,14 +10,10 @@
 
 // NOLINTBEGIN(bugprone-macro-parentheses): the arguments are keywords and types
 // clang-format off
-#define LOWPREC_DETAIL_ACTIVATION(declare, Function, T) \
-  LOWPREC_DETAIL_KERNEL(declare, map_kernel<activation_body<Function, T>>) \
-  LOWPREC_DETAIL_KERNEL(declare, map_kernel<activation_backward_body<Function, T>>)
-
 #define LOWPREC_DETAIL_TRANSFORMER_OF(declare, T) \
   declare class attention_tiles<T, parallel>; \
-  LOWPREC_DETAIL_ACTIVATION(declare, gelu_function, T) \
-  LOWPREC_DETAIL_ACTIVATION(declare, gelu_tanh_function, T) \
+  LOWPREC_DETAIL_ACTIVATION(declare, gelu, nearest_even, T) \
+  LOWPREC_DETAIL_ACTIVATION(declare, gelu_tanh, nearest_even, T) \
   LOWPREC_DETAIL_KERNEL(declare, swiglu_kernel<T>) \
   LOWPREC_DETAIL_KERNEL(declare, swiglu_backward_kernel<T>) \
   LOWPREC_DETAIL_KERNEL(declare, rotary_kernel<T>) \

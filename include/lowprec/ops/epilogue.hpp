@@ -183,17 +183,6 @@ struct bias {
 template <class T>
 bias(array_view<T, 1>) -> bias<std::remove_const_t<T>>;
 
-/// `max(x, 0)`, as an epilogue or for `transform`. NaN stays NaN, so that an overflow is seen.
-struct relu {
-  static constexpr bool lanewise = true;
-
-  template <class Lane>
-  LOWPREC_LANEWISE Lane operator()(const Lane& x) const {
-    const auto negative_number = (lane::to_bits(x) ^ 0x80000000U) < 0x7f800001U;
-    return lane::select(negative_number, Lane(0.0F), x);
-  }
-};
-
 /// Epilogues in order: `lp::chain{lp::bias{b}, lp::relu{}}`. Chains nest.
 template <class First, class Second>
 struct chain {

@@ -50,7 +50,10 @@ struct copy_heads_kernel {
           for (int i = 1; i < terms; ++i) all = all + at.load(from + i * source.stride(2) + offset);
           return all;
         };
-        target.rotations.at(sequence, position).apply(at, sum, rotation::into(at, to, target.adds));
+        const auto put = [&](index_t offset, const thread_lanes::f32& values) {
+          gradient_target<T>{to + offset, target.adds}.put(at, values);
+        };
+        target.rotations.at(sequence, position).apply(at, sum, put);
         for (index_t i = source.extent(3); at.index == 0 && i < target.array.extent(3); ++i)
           to[i] = T{};
       };

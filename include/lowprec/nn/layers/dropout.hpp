@@ -1,14 +1,12 @@
-// Dropout. The mask is a function of counters, so the backward pass draws it again.
+// Dropout as a layer.
 #pragma once
 
 #include <cstddef>
-#include <cstdint>
 #include <string>
 
 #include "lowprec/nn/layer.hpp"
 #include "lowprec/nn/noise.hpp"
-#include "lowprec/ops/launch.hpp"
-#include "lowprec/ops/machinery/dropout_mask.hpp"
+#include "lowprec/ops/dropout.hpp"
 
 namespace lowprec {
 namespace detail {
@@ -20,7 +18,7 @@ class dropout_masks {
   dropout_masks(const std::string& name, float rate, const nn::noise_settings& settings,
                 const Exec& exec)
       : noise(name, settings, exec), rate_(rate) {
-    check_range(name, "the rate", rate, rate >= 0 && rate <= 1, "from 0 to 1");
+    check_dropout_rate(name, rate);
   }
 
   void begin_pass(phase now) {
@@ -28,8 +26,7 @@ class dropout_masks {
     if (drops_) noise.advance();
   }
   float training_rate() const { return rate_; }
-  // Of the latest pass.
-  float rate() const { return drops_ ? rate_ : 0; }
+  float rate() const { return drops_ ? rate_ : 0; }  // of the latest pass
 
   LOWPREC_DETAIL_SETUP void add_to(auto& optimizer) {
     if (rate_ > 0) noise.add_to(optimizer);
@@ -40,22 +37,6 @@ class dropout_masks {
  private:
   float rate_;
   bool drops_ = false;
-};
-
-template <class T>
-struct dropout_body {
-  const T* source;
-  nn::gradient_target<T> target;
-  float rate;
-  stochastic counters;
-
-  template <class Team>
-  LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
-    const dropout_mask mask(rate, counters);
-    team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
-      target.put(at, at.load(source) * mask.factors(at));
-    });
-  }
 };
 
 }  // namespace detail
@@ -85,7 +66,7 @@ class dropout : public layer<dropout<P, Exec>, P, Exec> {
                                              phase now = phase::training) {
     const auto y = this->begin_forward(x, x.shape(), now);
     masks_.begin_pass(now);
-    mask(x.data(), {y.data(), false}, x.size());
+    lowprec::dropout(this->executor(), x, y, masks_.rate(), masks_.noise.counters(x.size()));
     return this->end_forward(y);
   }
 
@@ -101,14 +82,8 @@ class dropout : public layer<dropout<P, Exec>, P, Exec> {
 
  private:
   void propagate(const auto& dy, const auto& dx, const backward_options& options) {
-    if (options.input == write::skip) return;
-    mask(dy.data(), {dx.data(), options.input == write::add}, dy.size());
-  }
-
-  void mask(const activation* source, gradient_target<activation> target, index_t size) {
-    launch_ranges(this->executor(), size,
-                  detail::dropout_body<activation>{source, target, masks_.rate(),
-                                                   masks_.noise.counters(size)});
+    dropout_backward(this->executor(), dy, detail::gradient_for(dx, options.input), masks_.rate(),
+                     masks_.noise.counters(dy.size()));
   }
 
   detail::dropout_masks<Exec> masks_;

@@ -7,23 +7,31 @@
 
 #include "lowprec/nn/layer.hpp"
 #include "lowprec/nn/layers/residual_stream.hpp"
+#include "lowprec/ops/elementwise.hpp"
 
 namespace lowprec {
 namespace detail {
 
-template <class T>
-struct residual_body {
-  const T* skip;
-  const T* branch;
-  T* sum;
-
-  template <class Team>
-  LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
-    team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
-      at.store(sum, at.load(skip) + at.load(branch));
-    });
-  }
+struct lane_sum : plus {
+  static constexpr bool lanewise = true;
 };
+
+// It is `transform` without the kernel for strided arrays, which a layer would never run.
+template <class T, class Exec, class A, class B, std::size_t Rank>
+array_view<const T, Rank> add_into(std::string_view layer, pass_buffer<T, Exec>& memory,
+                                   const array_view<A, Rank>& skip,
+                                   const array_view<B, Rank>& branch) {
+  check_activations<T>(layer, memory.executor(), "the skip path", skip);
+  check_activations<T>(layer, memory.executor(), "the branch", branch);
+  check_shape(layer, "the branch", branch, skip.shape());
+  const auto sum = memory.shaped(skip.shape());
+  check_in_place_or_apart(layer, sum, skip);
+  check_in_place_or_apart(layer, sum, branch);
+  transform_arrays(memory.executor(), sum.size(), lane_sum{}, nearest_even{}, no_saturate{},
+                   sum.data(), static_cast<const T*>(skip.data()),
+                   static_cast<const T*>(branch.data()));
+  return sum;
+}
 
 }  // namespace detail
 
@@ -47,7 +55,7 @@ class residual : public module<residual<P, Exec>> {
   template <class A, class B, std::size_t Rank>
   array_view<const activation, Rank> forward(const array_view<A, Rank>& skip,
                                              const array_view<B, Rank>& branch) {
-    return sum(skip, branch, [&] { return output_.shaped(skip.shape()); });
+    return detail::add_into(name_, output_, skip, branch);
   }
 
   /// The value of a stream, for a layer other than a norm.
@@ -60,28 +68,12 @@ class residual : public module<residual<P, Exec>> {
   template <class A, class B, std::size_t Rank>
   array_view<const activation, Rank> backward(const array_view<A, Rank>& d_skip,
                                               const array_view<B, Rank>& d_branch) {
-    return sum(d_skip, d_branch, [&] { return input_gradient_.shaped(d_skip.shape()); });
+    return detail::add_into(name_, input_gradient_, d_skip, d_branch);
   }
 
   const std::string& name() const { return name_; }
 
  private:
-  template <class A, class B, std::size_t Rank, class Allocate>
-  array_view<activation, Rank> sum(const array_view<A, Rank>& skip,
-                                   const array_view<B, Rank>& branch,
-                                   const Allocate& allocate) const {
-    const Exec& exec = input_gradient_.executor();
-    detail::check_activations<activation>(name_, exec, "the skip path", skip);
-    detail::check_activations<activation>(name_, exec, "the branch", branch);
-    detail::check_shape(name_, "the branch", branch, skip.shape());
-    const auto result = allocate();
-    detail::check_in_place_or_apart(name_, result, skip);
-    detail::check_in_place_or_apart(name_, result, branch);
-    launch_ranges(exec, result.size(),
-                  detail::residual_body<activation>{skip.data(), branch.data(), result.data()});
-    return result;
-  }
-
   std::string name_;
   detail::pass_buffer<activation, Exec> output_;
   detail::pass_buffer<activation, Exec> input_gradient_;

@@ -210,13 +210,7 @@ class stack : public module<stack<Block, P, Exec, Rank>> {
 
   array keep_output(std::size_t i, const stream& y) {
     if (!y.has_branch()) return detail::copy_into(outputs_[i], y.skip());
-    for (const array& each : {y.skip(), y.branch()})
-      detail::check_activations<activation>(name, executor(), "a block's result", each);
-    const auto sum = outputs_[i].shaped(y.skip().shape());
-    launch_ranges(
-        executor(), sum.size(),
-        detail::residual_body<activation>{y.skip().data(), y.branch().data(), sum.data()});
-    return sum;
+    return detail::add_into(name, outputs_[i], y.skip(), y.branch());
   }
 
   bool recomputes_;

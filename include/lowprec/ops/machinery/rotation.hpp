@@ -1,13 +1,12 @@
 // The turn of a rotary position embedding, for every kernel that applies one.
 #pragma once
 
-#include "lowprec/core/integer.hpp"
-#include "lowprec/number/lane.hpp"
+#include "lowprec/ops/gradient.hpp"
 
 namespace lowprec::detail {
 
-// Of one head at one position. An element pairs with the one half a head further, as in
-// transformers. A gradient turns the other way.
+// Turns one head at one position. Each element pairs with the one half a head further on, as in
+// transformers. A gradient turns the other way, with a `direction` of -1.
 struct rotation {
   const float* angles;  // the cosines and then the sines, or null for a head that is not turned
   index_t half;
@@ -30,19 +29,13 @@ struct rotation {
     store(half, lane::mul_add(b, cos, a * sin));
   }
 
-  // A `store` that writes to an array, or adds to what that holds.
-  template <class Cursor, class To>
-  LOWPREC_LANEWISE static auto into(const Cursor& at, To* to, bool adds) {
-    return [&at, to, adds](index_t offset, const typename Cursor::lanes& values) LOWPREC_INLINE {
-      at.store(to + offset, adds ? values + at.load(to + offset) : values);
-    };
-  }
-
   template <class Cursor, class From, class To>
   LOWPREC_LANEWISE void copy(const Cursor& at, const From* from, To* to, bool adds = false) const {
     apply(
         at, [&](index_t offset) LOWPREC_INLINE { return at.load(from + offset); },
-        into(at, to, adds));
+        [&](index_t offset, const typename Cursor::lanes& values) LOWPREC_INLINE {
+          gradient_target<To>{to + offset, adds}.put(at, values);
+        });
   }
 };
 

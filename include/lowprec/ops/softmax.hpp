@@ -1,10 +1,10 @@
-// The softmax as a layer.
+// The softmax along the last axis of an array.
 #pragma once
 
 #include <cstddef>
-#include <string>
-#include <utility>
+#include <type_traits>
 
+#include "lowprec/ops/machinery/one_shape.hpp"
 #include "lowprec/ops/machinery/softmax_rows.hpp"
 
 namespace lowprec {
@@ -32,7 +32,7 @@ template <class T>
 struct softmax_backward_kernel {
   const T* y;
   const T* dy;
-  nn::gradient_target<T> dx;
+  gradient_target<T> dx;
   index_t columns;
 
   template <class Team>
@@ -51,40 +51,22 @@ struct softmax_backward_kernel {
 
 }  // namespace detail
 
-namespace nn {
+/// `y = exp(x) / sum(exp(x))` along the last axis. The arrays are contiguous, and `y` may be `x`.
+template <class Exec, class T, std::size_t Rank>
+void softmax(const Exec& exec, const detail::input<T, Rank>& x, const array_view<T, Rank>& y) {
+  detail::check_one_shape("softmax", exec, "y", y, {"x"}, x);
+  const auto [rows, columns] = detail::row_shape::of(x);
+  launch(exec, rows, columns, detail::softmax_kernel<T>{x.data(), y.data(), columns});
+}
 
-/// Along the last axis, for any rank.
-template <class P, class Exec = parallel>
-class softmax : public layer<softmax<P, Exec>, P, Exec> {
-  using base = layer<softmax, P, Exec>;
-  friend base;
+/// It reads the forward's output, not its input. `dx` may be `y` or `dy`.
+template <class Exec, class Y, std::size_t Rank, class T = std::remove_const_t<Y>>
+void softmax_backward(const Exec& exec, const array_view<Y, Rank>& y,
+                      const detail::input<T, Rank>& dy, const detail::gradient_of<T, Rank>& dx) {
+  if (!detail::check_one_shape("softmax_backward", exec, "dx", dx, {"y", "dy"}, y, dy)) return;
+  const auto [rows, columns] = detail::row_shape::of(y);
+  launch(exec, rows, columns,
+         detail::softmax_backward_kernel<T>{y.data(), dy.data(), dx.target(), columns});
+}
 
- public:
-  using typename base::activation;
-
-  explicit softmax(std::string name = "softmax", const Exec& exec = {})
-      : base(std::move(name), exec) {}
-
-  /// The result is valid until the next forward.
-  template <class X, std::size_t Rank>
-  array_view<const activation, Rank> forward(const array_view<X, Rank>& x) {
-    const auto y = this->begin_forward(x, x.shape());
-    const auto [rows, columns] = detail::row_shape::of(x);
-    launch(this->executor(), rows, columns,
-           detail::softmax_kernel<activation>{x.data(), y.data(), columns});
-    return this->end_forward(y);
-  }
-
- private:
-  void propagate(const auto& dy, const auto& dx, const backward_options& options) {
-    if (options.input == write::skip) return;
-    const auto [rows, columns] = detail::row_shape::of(dy);
-    launch(
-        this->executor(), rows, columns,
-        detail::softmax_backward_kernel<activation>{
-            this->output().data(), dy.data(), {dx.data(), options.input == write::add}, columns});
-  }
-};
-
-}  // namespace nn
 }  // namespace lowprec

@@ -1,0 +1,163 @@
+// Activation functions, which apply to each element of an array, and their gradients.
+#pragma once
+
+#include <concepts>
+#include <cstddef>
+#include <string_view>
+#include <type_traits>
+
+#include "lowprec/number/lane_math.hpp"
+#include "lowprec/ops/elementwise.hpp"
+#include "lowprec/ops/machinery/one_shape.hpp"
+
+namespace lowprec {
+
+/// `f(x)` is the value and `f.slope(x)` its derivative, both templates over the lane type.
+/// Checkpoints record `F::name`. Such a function is also an epilogue and a functor for `transform`.
+template <class F>
+concept activation_function = lanewise_functor<F> && requires(const F& f, float x) {
+  { f(x) } -> std::same_as<float>;
+  { f.slope(x) } -> std::same_as<float>;
+  std::string_view{F::name};
+};
+
+namespace detail {
+
+template <class Lane>
+struct value_and_slope {
+  Lane value;
+  Lane slope;
+};
+
+// For a function whose `at(x)` finds both at once. The compiler drops the one that is not used.
+template <class Function>
+struct smooth_activation {
+  static constexpr bool lanewise = true;
+
+  template <class Lane>
+  LOWPREC_LANEWISE Lane operator()(const Lane& x) const {
+    return Function::at(x).value;
+  }
+  template <class Lane>
+  LOWPREC_LANEWISE Lane slope(const Lane& x) const {
+    return Function::at(x).slope;
+  }
+};
+
+// It takes the exponential of -|x|, which cannot overflow.
+template <class Lane>
+LOWPREC_LANEWISE value_and_slope<Lane> sigmoid_at(const Lane& x) {
+  const Lane tail = exp_of_nonpositive(-lane::abs(x));
+  const Lane upper = Lane(1.0F) / (tail + 1.0F);
+  return {lane::select(x < 0.0F, tail * upper, upper), tail * upper * upper};
+}
+
+}  // namespace detail
+
+/// `max(x, 0)`. NaN stays NaN, so that an overflow is seen.
+struct relu {
+  static constexpr bool lanewise = true;
+  static constexpr const char* name = "relu";
+
+  template <class Lane>
+  LOWPREC_LANEWISE Lane operator()(const Lane& x) const {
+    const auto negative_number = (lane::to_bits(x) ^ 0x80000000U) < 0x7f800001U;
+    return lane::select(negative_number, Lane(0.0F), x);
+  }
+  template <class Lane>
+  LOWPREC_LANEWISE Lane slope(const Lane& x) const {
+    return lane::select(lane::to_bits((*this)(x)) == 0U, Lane(0.0F), 1.0F);
+  }
+};
+
+/// `x * sigmoid(x)`.
+struct silu : detail::smooth_activation<silu> {
+  static constexpr const char* name = "silu";
+
+  template <class Lane>
+  LOWPREC_LANEWISE static detail::value_and_slope<Lane> at(const Lane& x) {
+    const auto gate = detail::sigmoid_at(x);
+    return {x * gate.value, lane::mul_add(x, gate.slope, gate.value)};
+  }
+};
+
+/// `x * (1 + erf(x / sqrt(2))) / 2`.
+struct gelu : detail::smooth_activation<gelu> {
+  static constexpr const char* name = "gelu";
+
+  // The normal distribution's tail comes from erfc, because 1 + erf would cancel there.
+  template <class Lane>
+  LOWPREC_LANEWISE static detail::value_and_slope<Lane> at(const Lane& x) {
+    constexpr float peak = 0.398942280F;  // of the normal density
+    // Further out, products with the tail would be subnormal, and slow.
+    const Lane z = lane::min(lane::abs(x) * 0.707106781F, 8.5F);
+    const auto [mantissa, n] = detail::split_exponential<Lane>::of(-(z * z));
+    const Lane bell =
+        lane::select(z < 8.5F, Lane(lane::from_bits(lane::to_bits(mantissa) + (n << 23))), 0.0F);
+    const Lane tail = detail::scaled_erfc(z) * 0.5F * bell;
+    const Lane gate = lane::select(x < 0.0F, tail, Lane(1.0F) - tail);
+    return {x * gate, lane::mul_add(x * peak, bell, gate)};
+  }
+};
+
+/// PyTorch's `GELU(approximate="tanh")`, which GPT-2 uses.
+struct gelu_tanh : detail::smooth_activation<gelu_tanh> {
+  static constexpr const char* name = "gelu_tanh";
+
+  // (1 + tanh(u)) / 2 is the sigmoid of 2u, which keeps its digits in the tail.
+  template <class Lane>
+  LOWPREC_LANEWISE static detail::value_and_slope<Lane> at(const Lane& x) {
+    constexpr float linear = 1.59576912F;  // sqrt(8 / pi)
+    constexpr float cubic = linear * 0.044715F;
+    const Lane near = lane::clamp_magnitude(x, 16.0F);  // so that its cube is finite
+    const auto gate = detail::sigmoid_at(near * lane::mul_add(near * near, cubic, linear));
+    const Lane inner_slope = lane::mul_add(near * near, 3 * cubic, linear);
+    return {x * gate.value, lane::mul_add(x * gate.slope, inner_slope, gate.value)};
+  }
+};
+
+namespace detail {
+
+template <class F, class T>
+struct activation_backward_body {
+  F f;
+  const T* x;
+  const T* dy;
+  gradient_target<T> dx;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
+    team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      if constexpr (std::same_as<F, relu>) {
+        // Selecting needs no rounding, and stops even an infinite dy, as PyTorch does.
+        const auto is_off = lane::to_bits(f(at.load(x))) == 0U;
+        dx.put(at, lane::select(is_off, typename Team::lanes(0.0F), at.load(dy)), exact{});
+      } else {
+        dx.put(at, at.load(dy) * f.slope(at.load(x)));
+      }
+    });
+  }
+};
+
+}  // namespace detail
+
+/// `y = f(x)` for each element. The arrays are contiguous, and `y` may be `x`.
+template <class Exec, activation_function F, class T, std::size_t Rank>
+void activate(const Exec& exec, const F& f, const detail::input<T, Rank>& x,
+              const array_view<T, Rank>& y) {
+  detail::check_one_shape("activate", exec, "y", y, {"x"}, x);
+  using rounding = std::conditional_t<std::same_as<F, relu>, detail::exact, nearest_even>;
+  detail::transform_arrays(exec, x.size(), f, rounding{}, no_saturate{}, y.data(), x.data());
+}
+
+/// `dx = dy * f.slope(x)`. `dx` may be `x` or `dy`. For `relu`, the forward's `y` serves as `x`.
+template <class Exec, activation_function F, class X, std::size_t Rank,
+          class T = std::remove_const_t<X>>
+void activate_backward(const Exec& exec, const F& f, const array_view<X, Rank>& x,
+                       const detail::input<T, Rank>& dy, const detail::gradient_of<T, Rank>& dx) {
+  if (!detail::check_one_shape("activate_backward", exec, "dx", dx, {"x", "dy"}, x, dy)) return;
+  launch_ranges(exec, x.size(),
+                detail::activation_backward_body<F, T>{f, x.data(), dy.data(), dx.target()});
+}
+
+}  // namespace lowprec

@@ -1,0 +1,153 @@
+// SwiGLU, the gated activation of Llama's feed-forward blocks.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <string_view>
+#include <type_traits>
+
+#include "lowprec/ops/activation.hpp"
+#include "lowprec/ops/machinery/rows.hpp"
+
+namespace lowprec {
+
+/// What SwiGLU's backward writes. It skips each that is left out.
+template <class T, std::size_t Rank>
+struct swiglu_gradients {
+  gradient_view<T, Rank> gate = {};
+  gradient_view<T, Rank> up = {};
+};
+
+namespace detail {
+
+// The output's `size` elements are cut into rows of `width`, of which the last may be shorter. The
+// rows of `gate` and `up`, and of their gradients, are `stride` apart.
+template <class T>
+struct swiglu_inputs {
+  const T* gate;
+  const T* up;
+  index_t size;
+  index_t width = chunk_size;
+  index_t stride = chunk_size;
+
+  LOWPREC_HOST_DEVICE index_t length(index_t row) const {
+    return smaller(size - row * width, width);
+  }
+};
+
+template <class T>
+struct swiglu_kernel {
+  swiglu_inputs<T> x;
+  T* y;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t row) const {
+    const index_t first = row * x.stride;
+    const bool is_aligned = are_aligned(x.gate, x.up, y);
+    each_in_row(team, x.length(row), is_aligned, [&](const auto& at) LOWPREC_INLINE {
+      const auto up = at.load(x.up + first);
+      at.store(y + row * x.width, silu{}(at.load(x.gate + first)) * up);
+    });
+  }
+};
+
+template <class T>
+struct swiglu_backward_kernel {
+  swiglu_inputs<T> x;
+  const T* dy;
+  gradient_target<T> d_gate;
+  gradient_target<T> d_up;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t row) const {
+    const index_t first = row * x.stride;
+    const bool is_aligned = are_aligned(x.gate, x.up, dy, d_gate.data, d_up.data);
+    each_in_row(team, x.length(row), is_aligned, [&](const auto& at) LOWPREC_INLINE {
+      const auto gradient = at.load(dy + row * x.width);
+      const auto through_up = gradient * at.load(x.up + first);
+      const auto gate = silu::at(at.load(x.gate + first));
+      if (!d_gate.is_skipped()) d_gate.from(first).put(at, through_up * gate.slope);
+      if (!d_up.is_skipped()) d_up.from(first).put(at, gradient * gate.value);
+    });
+  }
+};
+
+template <class Exec, class Kernel>
+void launch_swiglu(const Exec& exec, const Kernel& kernel) {
+  const index_t width = smaller(kernel.x.width, kernel.x.size);
+  if (width > 0) lowprec::launch(exec, ceil_div(kernel.x.size, width), width, kernel);
+}
+
+// The shape of `y`, for an `x` whose last axis holds both `gate` and `up`.
+template <std::size_t Rank>
+struct halved {
+  index_t shape[Rank];
+
+  halved(std::string_view operation, const index_t (&whole)[Rank]) {
+    if (whole[Rank - 1] % 2 != 0)
+      fail(operation, "x ", list_text(whole), " must end in two equal halves, for gate and up");
+    std::copy_n(whole, Rank, shape);
+    shape[Rank - 1] /= 2;
+  }
+
+  template <class T>
+  swiglu_inputs<T> split(const array_view<const T, Rank>& x) const {
+    return {x.data(), x.data() + shape[Rank - 1], x.size() / 2, shape[Rank - 1],
+            x.extent(Rank - 1)};
+  }
+};
+
+}  // namespace detail
+
+/// `y = silu(gate) * up`. The arrays are contiguous, and `y` may be `gate` or `up`.
+template <class Exec, class T, std::size_t Rank>
+void swiglu(const Exec& exec, const detail::input<T, Rank>& gate, const detail::input<T, Rank>& up,
+            const array_view<T, Rank>& y) {
+  detail::check_one_shape("swiglu", exec, "y", y, {"gate", "up"}, gate, up);
+  detail::launch_swiglu(exec,
+                        detail::swiglu_kernel<T>{{gate.data(), up.data(), y.size()}, y.data()});
+}
+
+/// The same where `gate` and `up` are the two halves of the last axis of `x`.
+template <class Exec, class T, std::size_t Rank>
+void swiglu(const Exec& exec, const detail::input<T, Rank>& x, const array_view<T, Rank>& y) {
+  detail::check_element_types<T>();
+  const detail::halved output("swiglu", x.shape());
+  detail::dense_arguments call("swiglu", exec);
+  call.reads("x", x);
+  call.writes("y", y, output.shape);
+  detail::launch_swiglu(exec, detail::swiglu_kernel<T>{output.split(x), y.data()});
+}
+
+/// Each gradient may be `gate`, `up` or `dy`.
+template <class Exec, class X, std::size_t Rank, class T = std::remove_const_t<X>>
+void swiglu_backward(const Exec& exec, const array_view<X, Rank>& gate,
+                     const detail::input<T, Rank>& up, const detail::input<T, Rank>& dy,
+                     const std::type_identity_t<swiglu_gradients<T, Rank>>& gradients) {
+  constexpr const char* name = "swiglu_backward";
+  const auto& [d_gate, d_up] = gradients;
+  detail::check_one_shape(name, exec, "d_gate", d_gate, {"gate", "up", "dy"}, gate, up, dy);
+  detail::check_one_shape(name, exec, "d_up", d_up, {"gate", "up", "dy"}, gate, up, dy);
+  detail::check_apart(name, "d_gate", d_gate, "d_up", d_up);
+  detail::launch_swiglu(
+      exec, detail::swiglu_backward_kernel<T>{
+                {gate.data(), up.data(), dy.size()}, dy.data(), d_gate.target(), d_up.target()});
+}
+
+/// For the two halves of `x`. `dx` may be `x`.
+template <class Exec, class X, std::size_t Rank, class T = std::remove_const_t<X>>
+void swiglu_backward(const Exec& exec, const array_view<X, Rank>& x,
+                     const detail::input<T, Rank>& dy, const detail::gradient_of<T, Rank>& dx) {
+  detail::check_element_types<T>();
+  const detail::halved output("swiglu_backward", x.shape());
+  detail::dense_arguments call("swiglu_backward", exec);
+  call.reads("x", x);
+  call.reads("dy", dy, output.shape);
+  if (!detail::is_given(dx)) return;
+  call.writes("dx", dx, x.shape(), {"x"});
+  const auto halves = output.template split<T>(x);
+  detail::launch_swiglu(exec, detail::swiglu_backward_kernel<T>{halves, dy.data(), dx.target(),
+                                                                dx.target().from(halves.width)});
+}
+
+}  // namespace lowprec
