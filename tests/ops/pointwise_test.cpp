@@ -181,6 +181,16 @@ TEST_CASE("an activation is also an epilogue, and a functor for transform") {
   CHECK(is_near(fused, exact));
 }
 
+TEST_CASE("transform with add is the residual sum, rounded once") {
+  test::random draw(4);
+  auto x = draw.values<lp::bfloat16>(37);
+  const auto branch = draw.values<lp::bfloat16>(37);
+  auto sum = x;
+  for (std::size_t i = 0; i < x.size(); ++i) sum[i] = lp::bfloat16(float{x[i]} + float{branch[i]});
+  lp::transform(test::exec(), lp::add{}, lp::view(x), lp::view(branch), lp::view(x));
+  CHECK(test::same_numbers(x, sum));
+}
+
 TEST_CASE_TEMPLATE("swiglu agrees with its definition", T, float, lp::bfloat16) {
   const auto exact = [](const doubles& x) {
     doubles y(x.size() / 2);

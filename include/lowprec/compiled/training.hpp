@@ -54,7 +54,7 @@
   LOWPREC_DETAIL_KERNEL(declare, map_kernel<measure_body<T>>) \
   LOWPREC_DETAIL_ACTIVATION(declare, relu, exact, T) \
   LOWPREC_DETAIL_KERNEL(declare, map_kernel<dropout_body<T>>) \
-  LOWPREC_DETAIL_KERNEL(declare, map_kernel<transform_body<lane_sum, nearest_even, no_saturate, T*, numbered_input<0, const T*>, numbered_input<1, const T*>>>) \
+  LOWPREC_DETAIL_KERNEL(declare, map_kernel<transform_body<add, nearest_even, no_saturate, T*, numbered_input<0, const T*>, numbered_input<1, const T*>>>) \
   LOWPREC_DETAIL_KERNEL(declare, max_pool_kernel<T>) \
   LOWPREC_DETAIL_KERNEL(declare, max_pool_backward_kernel<T>) \
   LOWPREC_DETAIL_KERNEL(declare, softmax_rows_kernel<T>) \

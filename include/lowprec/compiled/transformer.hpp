@@ -15,7 +15,7 @@
   LOWPREC_DETAIL_ACTIVATION(declare, gelu, nearest_even, T) \
   LOWPREC_DETAIL_ACTIVATION(declare, gelu_tanh, nearest_even, T) \
   LOWPREC_DETAIL_KERNEL(declare, swiglu_kernel<T>) \
-  LOWPREC_DETAIL_KERNEL(declare, swiglu_backward_kernel<T>) \
+  LOWPREC_DETAIL_KERNEL(declare, swiglu_backward_kernel<T, true>) \
   LOWPREC_DETAIL_KERNEL(declare, rotary_kernel<T>) \
   LOWPREC_DETAIL_KERNEL(declare, row_norm_kernel<T, true>) \
   LOWPREC_DETAIL_KERNEL(declare, row_norm_kernel<T, false>) \

@@ -1,4 +1,4 @@
-// Activation functions, which apply to each element of an array, and their gradients.
+// The functions that a net applies to each element between its products, and their gradients.
 #pragma once
 
 #include <concepts>
@@ -19,6 +19,27 @@ concept activation_function = lanewise_functor<F> && requires(const F& f, float 
   { f(x) } -> std::same_as<float>;
   { f.slope(x) } -> std::same_as<float>;
   std::string_view{F::name};
+};
+
+/// `max(x, 0)`. NaN stays NaN, so that an overflow is seen.
+struct relu {
+  static constexpr bool lanewise = true;
+  static constexpr const char* name = "relu";
+
+  template <class Lane>
+  LOWPREC_LANEWISE Lane operator()(const Lane& x) const {
+    const auto negative_number = (lane::to_bits(x) ^ 0x80000000U) < 0x7f800001U;
+    return lane::select(negative_number, Lane(0.0F), x);
+  }
+  template <class Lane>
+  LOWPREC_LANEWISE Lane slope(const Lane& x) const {
+    return lane::select(x <= 0.0F, Lane(0.0F), 1.0F);
+  }
+};
+
+/// `a + b`. The sum of a residual connection is `transform(exec, add{}, x, branch, sum)`.
+struct add : detail::plus {
+  static constexpr bool lanewise = true;
 };
 
 namespace detail {
@@ -52,23 +73,28 @@ LOWPREC_LANEWISE value_and_slope<Lane> sigmoid_at(const Lane& x) {
   return {lane::select(x < 0.0F, tail * upper, upper), tail * upper * upper};
 }
 
-}  // namespace detail
+template <class F, class T>
+struct activation_backward_body {
+  F f;
+  const T* x;
+  const T* dy;
+  gradient_target<T> dx;
 
-/// `max(x, 0)`. NaN stays NaN, so that an overflow is seen.
-struct relu {
-  static constexpr bool lanewise = true;
-  static constexpr const char* name = "relu";
-
-  template <class Lane>
-  LOWPREC_LANEWISE Lane operator()(const Lane& x) const {
-    const auto negative_number = (lane::to_bits(x) ^ 0x80000000U) < 0x7f800001U;
-    return lane::select(negative_number, Lane(0.0F), x);
-  }
-  template <class Lane>
-  LOWPREC_LANEWISE Lane slope(const Lane& x) const {
-    return lane::select(lane::to_bits((*this)(x)) == 0U, Lane(0.0F), 1.0F);
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
+    team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      if constexpr (std::same_as<F, relu>) {
+        // Selecting needs no rounding, and stops even an infinite dy, as PyTorch does.
+        const auto is_off = at.load(x) <= 0.0F;
+        dx.put(at, lane::select(is_off, typename Team::lanes(0.0F), at.load(dy)), exact{});
+      } else {
+        dx.put(at, at.load(dy) * f.slope(at.load(x)));
+      }
+    });
   }
 };
+
+}  // namespace detail
 
 /// `x * sigmoid(x)`.
 struct silu : detail::smooth_activation<silu> {
@@ -115,31 +141,6 @@ struct gelu_tanh : detail::smooth_activation<gelu_tanh> {
     return {x * gate.value, lane::mul_add(x * gate.slope, inner_slope, gate.value)};
   }
 };
-
-namespace detail {
-
-template <class F, class T>
-struct activation_backward_body {
-  F f;
-  const T* x;
-  const T* dy;
-  gradient_target<T> dx;
-
-  template <class Team>
-  LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
-    team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
-      if constexpr (std::same_as<F, relu>) {
-        // Selecting needs no rounding, and stops even an infinite dy, as PyTorch does.
-        const auto is_off = lane::to_bits(f(at.load(x))) == 0U;
-        dx.put(at, lane::select(is_off, typename Team::lanes(0.0F), at.load(dy)), exact{});
-      } else {
-        dx.put(at, at.load(dy) * f.slope(at.load(x)));
-      }
-    });
-  }
-};
-
-}  // namespace detail
 
 /// `y = f(x)` for each element. The arrays are contiguous, and `y` may be `x`.
 template <class Exec, activation_function F, class T, std::size_t Rank>

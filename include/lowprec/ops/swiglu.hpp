@@ -51,7 +51,8 @@ struct swiglu_kernel {
   }
 };
 
-template <class T>
+// For the halves of one array, `d_gate` takes both gradients, so the loop has fewer branches.
+template <class T, bool AreHalves>
 struct swiglu_backward_kernel {
   swiglu_inputs<T> x;
   const T* dy;
@@ -66,8 +67,9 @@ struct swiglu_backward_kernel {
       const auto gradient = at.load(dy + row * x.width);
       const auto through_up = gradient * at.load(x.up + first);
       const auto gate = silu::at(at.load(x.gate + first));
-      if (!d_gate.is_skipped()) d_gate.from(first).put(at, through_up * gate.slope);
-      if (!d_up.is_skipped()) d_up.from(first).put(at, gradient * gate.value);
+      if (AreHalves || !d_gate.is_skipped()) d_gate.from(first).put(at, through_up * gate.slope);
+      if constexpr (AreHalves) d_gate.from(first + x.width).put(at, gradient * gate.value);
+      if (!AreHalves && !d_up.is_skipped()) d_up.from(first).put(at, gradient * gate.value);
     });
   }
 };
@@ -130,7 +132,7 @@ void swiglu_backward(const Exec& exec, const array_view<X, Rank>& gate,
   detail::check_one_shape(name, exec, "d_up", d_up, {"gate", "up", "dy"}, gate, up, dy);
   detail::check_apart(name, "d_gate", d_gate, "d_up", d_up);
   detail::launch_swiglu(
-      exec, detail::swiglu_backward_kernel<T>{
+      exec, detail::swiglu_backward_kernel<T, false>{
                 {gate.data(), up.data(), dy.size()}, dy.data(), d_gate.target(), d_up.target()});
 }
 
@@ -145,9 +147,8 @@ void swiglu_backward(const Exec& exec, const array_view<X, Rank>& x,
   call.reads("dy", dy, output.shape);
   if (!detail::is_given(dx)) return;
   call.writes("dx", dx, x.shape(), {"x"});
-  const auto halves = output.template split<T>(x);
-  detail::launch_swiglu(exec, detail::swiglu_backward_kernel<T>{halves, dy.data(), dx.target(),
-                                                                dx.target().from(halves.width)});
+  detail::launch_swiglu(exec, detail::swiglu_backward_kernel<T, true>{
+                                  output.template split<T>(x), dy.data(), dx.target(), {}});
 }
 
 }  // namespace lowprec

@@ -7,14 +7,10 @@
 
 #include "lowprec/nn/layer.hpp"
 #include "lowprec/nn/layers/residual_stream.hpp"
-#include "lowprec/ops/elementwise.hpp"
+#include "lowprec/ops/activation.hpp"
 
 namespace lowprec {
 namespace detail {
-
-struct lane_sum : plus {
-  static constexpr bool lanewise = true;
-};
 
 // It is `transform` without the kernel for strided arrays, which a layer would never run.
 template <class T, class Exec, class A, class B, std::size_t Rank>
@@ -27,9 +23,8 @@ array_view<const T, Rank> add_into(std::string_view layer, pass_buffer<T, Exec>&
   const auto sum = memory.shaped(skip.shape());
   check_in_place_or_apart(layer, sum, skip);
   check_in_place_or_apart(layer, sum, branch);
-  transform_arrays(memory.executor(), sum.size(), lane_sum{}, nearest_even{}, no_saturate{},
-                   sum.data(), static_cast<const T*>(skip.data()),
-                   static_cast<const T*>(branch.data()));
+  transform_arrays(memory.executor(), sum.size(), add{}, nearest_even{}, no_saturate{}, sum.data(),
+                   static_cast<const T*>(skip.data()), static_cast<const T*>(branch.data()));
   return sum;
 }
 
