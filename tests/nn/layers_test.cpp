@@ -33,6 +33,41 @@ TEST_CASE("relu and max_pool2d agree with finite differences") {
   check_gradients(pool("pool", {1, 2}, {.stride = {2, 3}}, exec), {1, 4, 7, 2});
 }
 
+struct scaled_square {
+  static constexpr bool lanewise = true;
+  static constexpr const char* name = "scaled_square";
+  float scale;
+
+  template <class Lane>
+  LOWPREC_LANEWISE Lane operator()(const Lane& x) const {
+    return x * x * scale;
+  }
+  template <class Lane>
+  LOWPREC_LANEWISE Lane slope(const Lane& x) const {
+    return x * (2 * scale);
+  }
+};
+
+TEST_CASE("a user's activation function makes a layer, with its settings") {
+  nn::activation_layer<scaled_square, lp::fp32, target> square("square", {0.5F}, test::exec());
+  const test::vector<float> x{4, -1};
+  CHECK(test::same_numbers(values_of(square.forward(lp::view(x))), std::vector{8.0F, 0.5F}));
+  check_gradients(std::move(square), {3, 19});
+}
+
+TEST_CASE("swiglu and rotary layers refuse a wrong width by name, and keep their forward") {
+  const auto x = test::filled<float>(12, 1);
+  nn::swiglu<lp::fp32, target> gate("gate", test::exec());
+  nn::rotary_embedding<lp::fp32, target> rope(
+      "rope", 2, nn::rotary_table(nn::rotary_frequencies(2), test::exec()));
+  gate.forward(lp::view(x, 3, 4));
+  rope.forward(lp::view(x, 3, 4), 3);
+  CHECK_REFUSED("gate: x [4, 3] must end in two equal halves", gate.forward(lp::view(x, 4, 3)));
+  CHECK_REFUSED("rope: x has 3 columns, too few for 2 heads", rope.forward(lp::view(x, 4, 3), 4));
+  CHECK(gate.backward(lp::view(x.data(), 3, 2)).size() == 12);
+  CHECK(rope.backward(lp::view(x, 3, 4)).size() == 12);
+}
+
 TEST_CASE("linear computes x * transposed(weight) + bias, from PyTorch's initial range") {
   nn::linear<lp::fp32, target> fc("fc", 100, 40, {}, test::exec());
   const auto w = values_of(fc.weight().values());

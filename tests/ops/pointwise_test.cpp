@@ -47,11 +47,12 @@ doubles widened(const Values& values) {
 // Within one rounding to the element type, and the error of a few float operations.
 template <class Values>
 bool is_near(const Values& found, const doubles& exact) {
-  const double unit = double{float{std::numeric_limits<typename Values::value_type>::epsilon()}};
+  const double unit =
+      double{float{std::numeric_limits<typename Values::value_type>::epsilon()}} / 2;
   const doubles wide = widened(found);
   bool near = wide.size() == exact.size();
   for (std::size_t i = 0; near && i < exact.size(); ++i)
-    near = std::abs(wide[i] - exact[i]) <= unit / 2 * std::abs(exact[i]) + 2e-6;
+    near = std::abs(wide[i] - exact[i]) <= unit * std::abs(exact[i]) + 2e-6;
   return near;
 }
 

@@ -117,6 +117,13 @@ struct rotary_kernel {
   }
 };
 
+inline void check_room_for_heads(std::string_view name, std::string_view array, index_t columns,
+                                 index_t heads, index_t width) {
+  check_at_least(name, "heads", heads, 0);
+  if (heads > columns / width)
+    fail(name, array, " has ", columns, " columns, too few for ", heads, " heads of ", width);
+}
+
 template <class Exec, class T, std::size_t Rank>
 void checked_rotary(std::string_view name, const Exec& exec, const input<T, Rank>& source,
                     const gradient_view<T, Rank>& target, const input<float>& angles,
@@ -136,9 +143,7 @@ void checked_rotary(std::string_view name, const Exec& exec, const input<T, Rank
     fail(name, "the angles ", shape_text(angles), " lack ", length, " positions from ", first,
          " on");
   const index_t heads = options.heads.value_or(ceil_div(columns, width));
-  check_at_least(name, "heads", heads, 0);
-  if (heads > columns / width)
-    fail(name, from, " has ", columns, " columns, too few for ", heads, " heads of ", width);
+  check_room_for_heads(name, from, columns, heads, width);
   dense_arguments call(name, exec);
   call.reads(from, source);
   call.reads("the angles", angles);

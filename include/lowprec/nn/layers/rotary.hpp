@@ -34,12 +34,13 @@ class rotary_embedding : public layer<rotary_embedding<P, Exec>, P, Exec> {
   array_view<const activation, 2> forward(const array_view<X, 2>& x, extent length,
                                           extent first = 0) {
     detail::check_sequences(this->name(), "x", x, length);
+    detail::check_room_for_heads(this->name(), "x", x.extent(1), heads_, table_.head_width());
     if (first < 0 || first > rotary_table<Exec>::max_positions - length)
       detail::fail(this->name(), "positions go from 0 to 2^24, not from ", first, " for ", length);
     const auto y = this->begin_forward(x, x.shape());
     first_ = first;
     length_ = length;
-    rotate(x, y, write::overwrite, false);
+    lowprec::rotary(this->executor(), as_sequences(x), as_sequences(y), angles(), {first_, heads_});
     return this->end_forward(y);
   }
 
@@ -50,15 +51,15 @@ class rotary_embedding : public layer<rotary_embedding<P, Exec>, P, Exec> {
 
  private:
   void propagate(const auto& dy, const auto& dx, const backward_options& options) {
-    if (options.input != write::skip) rotate(dy, dx, options.input, true);
+    if (options.input == write::skip) return;
+    rotary_backward(this->executor(), as_sequences(dy),
+                    detail::gradient_for(as_sequences(dx), options.input), angles(),
+                    {first_, heads_});
   }
 
-  void rotate(const array_view<const activation, 2>& source,
-              const array_view<activation, 2>& target, write mode, bool is_backward) const {
-    const index_t shape[] = {source.extent(0) / length_, length_, source.extent(1)};
-    detail::checked_rotary(this->name(), this->executor(), {source.data(), shape},
-                           detail::gradient_for<activation, 3>({target.data(), shape}, mode),
-                           table_.angles(first_ + length_), {first_, heads_}, is_backward);
+  array_view<const float, 2> angles() const { return table_.angles(first_ + length_); }
+  auto as_sequences(const auto& rows) const {
+    return view(rows.data(), rows.extent(0) / length_, length_, rows.extent(1));
   }
 
   index_t heads_;
