@@ -13,6 +13,7 @@
 #include "lowprec/cpu/plans.hpp"
 #include "lowprec/numbers.hpp"
 #include "lowprec/ops/attention.hpp"
+#include "lowprec/ops/column_sums.hpp"
 #include "lowprec/ops/conv.hpp"
 #include "lowprec/ops/elementwise.hpp"
 #include "lowprec/ops/epilogue.hpp"

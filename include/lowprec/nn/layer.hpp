@@ -6,10 +6,10 @@
 #include <string_view>
 #include <utility>
 
-#include "lowprec/nn/machinery/column_sums.hpp"
 #include "lowprec/nn/machinery/layer_state.hpp"
 #include "lowprec/nn/module.hpp"
 #include "lowprec/nn/parameter.hpp"
+#include "lowprec/ops/machinery/band_sums.hpp"
 #include "lowprec/train/precision.hpp"
 
 namespace lowprec::nn {
@@ -108,7 +108,7 @@ class layer : public module<Derived> {
   /// In `propagate`: false if this forward has had a backward already.
   bool is_first_backward() const { return state_.saved.is_waiting(); }
 
-  /// Sums down each column, as a gain's gradient needs. column_sums.hpp describes `job`.
+  /// Sums down each column, as a gain's gradient needs. band_sums.hpp describes `job`.
   template <class Job>
   void sum_columns(index_t rows, index_t columns, const Job& job) {
     detail::sum_columns(state_.scratch, {rows, columns}, job);

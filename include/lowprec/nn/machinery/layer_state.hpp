@@ -26,22 +26,6 @@ auto check_activations(std::string_view layer, const Exec& exec, std::string_vie
   check_reach(layer, exec, role, array);
 }
 
-// A device's indices cannot be seen from here, so its kernels answer a wrong one with NaN.
-template <class Exec, class Index>
-void check_indices(std::string_view layer, const Exec& exec, std::string_view role,
-                   const array_view<Index, 1>& indices, index_t count, std::string_view counted,
-                   index_t also_allowed = 0) {
-  static_assert(std::integral<Index>, "lowprec: labels and indices are integers");
-  check_contiguous(layer, role, indices);
-  check_reach(layer, exec, role, indices);
-  for (index_t row = 0; backend<Exec>::is_host_memory && row < indices.size(); ++row) {
-    const auto index = static_cast<index_t>(indices(row));
-    if ((index < 0 || index >= count) && (index != also_allowed || count == 0)) {
-      fail(layer, "row ", row, " has ", role, " ", index, ", but there are ", count, " ", counted);
-    }
-  }
-}
-
 inline index_t positive(std::string_view owner, std::string_view setting, index_t value) {
   check_at_least(owner, setting, value, 1);
   return value;

@@ -1,6 +1,7 @@
 // Argument checks that every operation shares.
 #pragma once
 
+#include <concepts>
 #include <cstddef>
 #include <string_view>
 #include <type_traits>
@@ -59,6 +60,23 @@ void check_reach(std::string_view operation, const Exec& exec, std::string_view 
   for (const index_t address : {all.first, all.first + all.length - 1}) {
     // NOLINTNEXTLINE(performance-no-int-to-ptr): it is only asked about
     check_reach(operation, exec, name, reinterpret_cast<const void*>(address));
+  }
+}
+
+// The host cannot read a device's indices, so there the kernels answer a wrong one with NaN.
+template <class Exec, class Index>
+void check_indices(std::string_view operation, const Exec& exec, std::string_view role,
+                   const array_view<Index, 1>& indices, index_t count, std::string_view counted,
+                   index_t also_allowed = 0) {
+  static_assert(std::integral<Index>, "lowprec: labels and indices are integers");
+  check_contiguous(operation, role, indices);
+  check_reach(operation, exec, role, indices);
+  for (index_t row = 0; backend<Exec>::is_host_memory && row < indices.size(); ++row) {
+    const auto index = static_cast<index_t>(indices(row));
+    if ((index < 0 || index >= count) && (index != also_allowed || count == 0)) {
+      fail(operation, "row ", row, " has ", role, " ", index, ", but there are ", count, " ",
+           counted);
+    }
   }
 }
 

@@ -11,6 +11,13 @@
 
 namespace lowprec::detail {
 
+// Room for `count` elements at the start of a workspace, which grows if it must.
+template <class T, class Unit, class Exec>
+T* array_in(buffer<Unit, Exec>& workspace, index_t count) {
+  void* const memory = workspace.shaped({count, index_t{sizeof(T)} / index_t{sizeof(Unit)}}).data();
+  return static_cast<T*>(memory);
+}
+
 template <class Job>
 concept has_two_sums = requires(const Job& job) {
   job.finish(index_t{}, 0.0, 0.0);
