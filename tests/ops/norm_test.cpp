@@ -3,7 +3,7 @@
 #include <cstddef>
 #include <vector>
 
-#include "support/arrays.hpp"
+#include "support/exact.hpp"
 
 namespace {
 
@@ -43,17 +43,6 @@ exact_norm norm_in_double(bool is_centred, const lp::array_view<T, 2>& x, const 
     }
   }
   return found;
-}
-
-// Within one rounding to `T`, and the error of a few float operations on numbers of that size.
-template <class T>
-bool rounds_from(const T* found, const std::vector<double>& exact, double size = 4) {
-  const double unit = double{float{std::numeric_limits<T>::epsilon()}} / 2;
-  for (const double each : exact) {
-    const double error = std::abs(double{float{*found++}} - each);
-    if (!(error <= unit * std::abs(each) + 5e-7 * size)) return false;
-  }
-  return true;
 }
 
 // An `offset` of 1 takes a GPU off its path for aligned rows.
@@ -107,14 +96,14 @@ void check_row_norm(bool is_centred, lp::index_t rows, lp::index_t width, lp::in
   exact_norm exact = norm_in_double(is_centred, matrix(added), weight.data(), bias.data(), 0.25,
                                     dy.data() + offset, d_skip.data() + offset);
   const double of_column = 4 * std::sqrt(static_cast<double>(rows));
-  CHECK(rounds_from(y.data() + offset, exact.y));
-  CHECK(rounds_from(dx.data() + offset, exact.dx));
-  CHECK(rounds_from(d_weight.data(), exact.d_weight, of_column));
-  if (is_centred) CHECK(rounds_from(d_bias.data(), exact.d_bias, of_column));
+  CHECK(test::rounds_from(y.data() + offset, exact.y));
+  CHECK(test::rounds_from(dx.data() + offset, exact.dx));
+  CHECK(test::rounds_from(d_weight.data(), exact.d_weight, of_column));
+  if (is_centred) CHECK(test::rounds_from(d_bias.data(), exact.d_bias, of_column));
 
   backward({.weight = lp::accumulate_into(lp::view(d_weight))});
   for (double& each : exact.d_weight) each *= 2;
-  CHECK(rounds_from(d_weight.data(), exact.d_weight, 2 * of_column));
+  CHECK(test::rounds_from(d_weight.data(), exact.d_weight, 2 * of_column));
 
   // Neither leaving out the fusion nor working in place changes a bit.
   auto again = test::filled<T>(size + offset, test::nan);

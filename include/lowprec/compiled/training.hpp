@@ -2,10 +2,9 @@
 #pragma once
 
 #include "lowprec/compiled/ops.hpp"
-#include "lowprec/nn/layers/avg_pool2d.hpp"
 #include "lowprec/nn/layers/batch_norm.hpp"
 #include "lowprec/nn/layers/dropout.hpp"
-#include "lowprec/nn/layers/max_pool2d.hpp"
+#include "lowprec/nn/layers/pool2d.hpp"
 #include "lowprec/nn/layers/relu.hpp"
 #include "lowprec/nn/layers/residual.hpp"
 #include "lowprec/nn/losses/cross_entropy.hpp"
@@ -56,8 +55,8 @@
   LOWPREC_DETAIL_KERNEL(declare, map_kernel<relu_backward_body<T>>) \
   LOWPREC_DETAIL_KERNEL(declare, map_kernel<dropout_body<T>>) \
   LOWPREC_DETAIL_KERNEL(declare, map_kernel<residual_body<T>>) \
-  LOWPREC_DETAIL_KERNEL(declare, max_pool_kernel<T>) \
-  LOWPREC_DETAIL_KERNEL(declare, max_pool_backward_kernel<T>) \
+  LOWPREC_DETAIL_KERNEL(declare, pool_kernel<max_pool_job<T>>) \
+  LOWPREC_DETAIL_KERNEL(declare, pool_kernel<max_pool_backward_job<T>>) \
   LOWPREC_DETAIL_KERNEL(declare, softmax_rows_kernel<T>) \
   LOWPREC_DETAIL_KERNEL(declare, softmax_gradient_kernel<T, T>)
 

@@ -111,7 +111,7 @@ class layer : public module<Derived> {
   /// Sums down each column, as a gain's gradient needs. band_sums.hpp describes `job`.
   template <class Job>
   void sum_columns(index_t rows, index_t columns, const Job& job) {
-    detail::sum_columns(state_.scratch, {rows, columns}, job);
+    detail::sum_columns(executor(), {rows, columns}, job, state_.scratch);
   }
 
   // For the library's own layers.

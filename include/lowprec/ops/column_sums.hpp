@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstddef>
-#include <type_traits>
 
 #include "lowprec/ops/gemm.hpp"
 #include "lowprec/ops/gradient.hpp"
@@ -77,13 +76,13 @@ void find_column_sums(const Exec& exec, const array_view<const T, 2>& matrix,
 template <class Exec, class T, class Sums = gradient_view<float, 1>>
 void column_sums(const Exec& exec, const array_view<T, 2>& matrix, const Sums& sums,
                  buffer<std::byte, Exec>& workspace) {
-  const gradient_view output(sums);
-  detail::check_element_types<std::remove_pointer_t<decltype(output.data())>, T>();
+  detail::check_element_types<typename Sums::element_type, T>();
   detail::dense_arguments call("column_sums", exec);
   call.reads("the matrix", matrix);
-  if (!detail::is_given(output)) return;
-  call.writes("the array of sums", output, {matrix.extent(1)});
-  detail::find_column_sums(exec, array_view<const T, 2>(matrix), output.target(), workspace);
+  if (!detail::is_given(sums)) return;
+  call.writes("the array of sums", sums, {matrix.extent(1)});
+  detail::find_column_sums(exec, array_view<const T, 2>(matrix), gradient_view(sums).target(),
+                           workspace);
 }
 
 }  // namespace lowprec

@@ -6,9 +6,8 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "lowprec/core/buffer.hpp"
 #include "lowprec/ops/gradient.hpp"
-#include "lowprec/ops/machinery/rows.hpp"
+#include "lowprec/ops/machinery/band_sums.hpp"
 #include "lowprec/ops/quantize/quantize.hpp"
 
 namespace lowprec {
@@ -46,17 +45,6 @@ LOWPREC_LANEWISE Lanes normalized(const Lanes& x, const row_statistics& own) {
     return x * own.scale * own.rstd;
   }
 }
-
-// Sums that cross a team together, for the price of one reduction.
-template <class T, int Count>
-struct several_sums {
-  T of[Count];
-
-  LOWPREC_LANEWISE friend several_sums operator+(several_sums a, const several_sums& b) {
-    unroll<Count>([&](int i) LOWPREC_INLINE { a.of[i] += b.of[i]; });
-    return a;
-  }
-};
 
 template <class Team, int Count>
 LOWPREC_LANEWISE several_sums<float, Count> team_sums(const Team& team,
@@ -259,33 +247,17 @@ struct row_norm_backward_kernel {
   }
 };
 
-// An item is a few neighbouring columns of the bands' sums.
-struct norm_totals_kernel {
-  static constexpr int width = 4;
-
-  norm_bands bands;
+// A job for `column_totals_kernel`, to which a band's sums are one row.
+struct norm_totals {
   index_t columns;
+  index_t padded_columns;
   gradient_target<float> of_gain;
   gradient_target<float> of_bias;
 
-  template <class Team>
-  LOWPREC_LANEWISE void operator()(const Team& team, index_t item) const {
-    const bool is_bias = item * width >= bands.padded_columns;
-    const gradient_target<float> target = is_bias ? of_bias : of_gain;
-    if (target.data == nullptr) return;
-    several_sums<double, width> share{};
-    team.each_index(bands.count, [&](index_t band) LOWPREC_INLINE {
-      // So that a GPU loads them all at once.
-      const auto* const sums = static_cast<const float*>(__builtin_assume_aligned(
-          bands.sums + band * bands.stride + item * width, width * sizeof(float)));
-      unroll<width>([&](int i) LOWPREC_INLINE { share.of[i] += double{sums[i]}; });
-    });
-    const auto total = team.reduce(share, plus{});
-    if (!team.leads()) return;
-    const index_t first = item * width - (is_bias ? bands.padded_columns : 0);
-    unroll<width>([&](int i) LOWPREC_INLINE {
-      if (first + i < columns) target.put_one(first + i, static_cast<float>(total.of[i]));
-    });
+  LOWPREC_HOST_DEVICE void finish(index_t place, double total) const {
+    const bool is_bias = place >= padded_columns;
+    const index_t column = is_bias ? place - padded_columns : place;
+    if (column < columns) (is_bias ? of_bias : of_gain).put_one(column, static_cast<float>(total));
   }
 };
 
@@ -305,15 +277,15 @@ void find_norm_gradients(const Exec& exec, row_norm_backward_kernel<T, IsCentred
   bands.count = ceil_div(rows, bands.rows_in_each);
   bands.padded_columns = round_up(columns, 8);
   bands.stride = (IsCentred ? 2 : 1) * bands.padded_columns;
-  if (has_sums) {
-    void* const memory =
-        workspace.shaped({bands.count, bands.stride, index_t{sizeof(float)}}).data();
-    bands.sums = static_cast<float*>(memory);
-  }
+  if (has_sums) bands.sums = array_in<float>(workspace, bands.count * bands.stride);
   launch(exec, bands.count, is_cpu ? bands.rows_in_each * columns : columns, kernel);
   if (!has_sums) return;
-  launch(exec, bands.stride / norm_totals_kernel::width, bands.count * norm_totals_kernel::width,
-         norm_totals_kernel{bands, columns, of_gain, of_bias});
+  const index_t wanted_columns = of_bias.is_skipped() ? bands.padded_columns : bands.stride;
+  launch(exec, wanted_columns / 4, bands.count * 4,
+         column_totals_kernel<norm_totals, 4>{{columns, bands.padded_columns, of_gain, of_bias},
+                                              bands.count,
+                                              bands.stride,
+                                              bands.sums});
 }
 
 }  // namespace detail

@@ -6,7 +6,6 @@
 
 #include "lowprec/nn/layer.hpp"
 #include "lowprec/nn/parameter.hpp"
-#include "lowprec/ops/norm_kernels.hpp"
 
 namespace lowprec::detail {
 
@@ -31,7 +30,7 @@ class norm_layer : public nn::layer<Layer, P, Exec> {
         eps_(eps),
         weight_(name + ".weight", {positive(name, "the width", columns)}, exec),
         bias_(name + ".bias", {has_bias ? columns : 0}, exec) {
-    check_range(name, "eps", eps, eps >= 0, "at least 0");
+    check_not_negative(name, "eps", eps);
     weight_.fill(1);
     weight_.record().settings["eps"] = {text_of(eps)};
   }

@@ -1,0 +1,86 @@
+// Max and average pooling, for `x` of shape {images, height, width, channels}.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "lowprec/nn/layer.hpp"
+#include "lowprec/ops/pool2d.hpp"
+
+namespace lowprec {
+namespace nn {
+
+struct pool2d_settings {
+  extent2d stride = {0, 0};  ///< 0 for the window's own size.
+  extent2d padding = {0, 0};
+};
+
+}  // namespace nn
+
+namespace detail {
+
+template <class P, bool IsMax, class Exec>
+class pool_layer : public nn::layer<pool_layer<P, IsMax, Exec>, P, Exec> {
+  using base = nn::layer<pool_layer, P, Exec>;
+  friend base;
+
+ public:
+  using typename base::activation;
+  static constexpr bool lends_output = true;
+
+  pool_layer(const std::string& name, extent2d window, const nn::pool2d_settings& settings = {},
+             const Exec& exec = {})
+      : base(name, exec), options_{window, settings.stride, settings.padding}, memory_(exec) {
+    const auto pool = checked_pool(name, {0, window.height, window.width, 0}, options_, IsMax);
+    options_.stride = {pool.down.stride, pool.across.stride};
+  }
+
+  /// The result is valid until the next forward.
+  template <class X>
+  array_view<const activation, 4> forward(const array_view<X, 4>& x) {
+    const auto pool = checked_pool(this->name(), x.shape(), options_);
+    const auto y = this->begin_forward(
+        x, {pool.images, pool.down.positions, pool.across.positions, pool.channels});
+    if (IsMax) winners_ = memory_.shaped(y.shape());
+    checked_pool2d<IsMax>(this->name(), this->executor(), x, y, winners_, options_);
+    return this->end_forward(y);
+  }
+
+  LOWPREC_DETAIL_SETUP void list_state(state_list& state) {
+    state.table().add_setting(
+        this->name() + "@window",
+        {text_of("the ", IsMax ? "max" : "mean", " of ", extent_text(options_.window),
+                 " at a stride of ", extent_text(options_.stride), " with a padding of ",
+                 extent_text(options_.padding))});
+  }
+
+ private:
+  void propagate(const array_view<const activation, 4>& dy, const array_view<activation, 4>& dx,
+                 const nn::backward_options& options) {
+    checked_pool2d_backward<IsMax>(this->name(), this->executor(), winners_, dy,
+                                   gradient_for(dx, options.input), options_);
+  }
+
+  pool2d_options options_;
+  pass_buffer<std::uint16_t, Exec> memory_;
+  array_view<std::uint16_t, 4> winners_;
+};
+
+}  // namespace detail
+
+namespace nn {
+
+/// The largest value in each window. NaN wins, and of equal values the first.
+template <class P, class Exec = parallel>
+class max_pool2d : public detail::pool_layer<P, true, Exec> {
+  using detail::pool_layer<P, true, Exec>::pool_layer;
+};
+
+/// The mean of each window. Padding counts as zeros.
+template <class P, class Exec = parallel>
+class avg_pool2d : public detail::pool_layer<P, false, Exec> {
+  using detail::pool_layer<P, false, Exec>::pool_layer;
+};
+
+}  // namespace nn
+}  // namespace lowprec
