@@ -55,8 +55,8 @@
   LOWPREC_DETAIL_KERNEL(declare, map_kernel<relu_backward_body<T>>) \
   LOWPREC_DETAIL_KERNEL(declare, map_kernel<dropout_body<T>>) \
   LOWPREC_DETAIL_KERNEL(declare, map_kernel<residual_body<T>>) \
-  LOWPREC_DETAIL_KERNEL(declare, pool_kernel<max_pool_job<T>>) \
-  LOWPREC_DETAIL_KERNEL(declare, pool_kernel<max_pool_backward_job<T>>) \
+  LOWPREC_DETAIL_KERNEL(declare, pool_kernel<false, max_pool_job<T>>) \
+  LOWPREC_DETAIL_KERNEL(declare, pool_kernel<true, max_pool_backward_job<T>>) \
   LOWPREC_DETAIL_KERNEL(declare, softmax_rows_kernel<T>) \
   LOWPREC_DETAIL_KERNEL(declare, softmax_gradient_kernel<T, T>)
 

@@ -254,10 +254,13 @@ struct norm_totals {
   gradient_target<float> of_gain;
   gradient_target<float> of_bias;
 
-  LOWPREC_HOST_DEVICE void finish(index_t place, double total) const {
+  LOWPREC_LANEWISE void finish(index_t place, const several_sums<double, 4>& totals) const {
     const bool is_bias = place >= padded_columns;
-    const index_t column = is_bias ? place - padded_columns : place;
-    if (column < columns) (is_bias ? of_bias : of_gain).put_one(column, static_cast<float>(total));
+    const gradient_target<float> target = is_bias ? of_bias : of_gain;
+    const index_t first = is_bias ? place - padded_columns : place;
+    unroll<4>([&](int i) LOWPREC_INLINE {
+      if (first + i < columns) target.put_one(first + i, static_cast<float>(totals.of[i]));
+    });
   }
 };
 

@@ -31,6 +31,8 @@ struct pool_axis : window_axis {
   };
   detail::divisor by_stride;
 
+  LOWPREC_HOST_DEVICE index_t length(bool of_input) const { return of_input ? source : positions; }
+
   LOWPREC_HOST_DEVICE span covered_by(index_t position) const {
     const index_t start = position * stride - padding;
     const index_t first = larger(start, 0);
@@ -46,10 +48,10 @@ struct pool_axis : window_axis {
 };
 
 struct pool_geometry {
-  index_t images;
   pool_axis down;
   pool_axis across;
   index_t channels;
+  index_t pooled[4];  // the output's shape
 
   // The number that records which element of a window won.
   LOWPREC_HOST_DEVICE std::uint32_t tap(index_t row, index_t column) const {
@@ -70,11 +72,11 @@ inline pool_geometry checked_pool(std::string_view name, const index_t (&x)[4],
     }
     return pool_axis{window, divisor(stride)};
   };
-  const pool_geometry pool{x[0], along("height", x[1], &extent2d::height),
-                           along("width", x[2], &extent2d::width), x[3]};
-  if (is_max && pool.down.taps * pool.across.taps > 65536)  // a winner's number has 16 bits
+  const pool_axis down = along("height", x[1], &extent2d::height);
+  const pool_axis across = along("width", x[2], &extent2d::width);
+  if (is_max && down.taps * across.taps > 65536)  // a winner's number has 16 bits
     fail(name, "a window has at most 65536 elements, not ", extent_text(options.window));
-  return pool;
+  return {down, across, x[3], {x[0], down.positions, across.positions, x[3]}};
 }
 
 // The pixel that is being written, and the rectangle of pixels that it is made from.
@@ -88,43 +90,37 @@ struct pool_patch {
 
 // An item is a row of what is written. A forward gathers from each pixel's window, and a backward
 // from the windows that lie over the pixel, so that overlapping windows need no atomics.
-template <class Job>
+template <bool IsBackward, class Job>
 struct pool_kernel {
   pool_geometry pool;
-  bool is_backward;
   Job job;
 
   template <class Team>
   LOWPREC_LANEWISE void operator()(const Team& team, index_t row) const {
-    const index_t row_size = read(pool.across) * pool.channels;
-    const auto rows = under(pool.down, row % written(pool.down));
-    const index_t top = (row / written(pool.down) * read(pool.down) + rows.first) * row_size;
-    team.each_in_rows(written(pool.across), pool.channels, [&](index_t column) LOWPREC_INLINE {
+    const auto under = [](const pool_axis& axis, index_t place) LOWPREC_INLINE {
+      return IsBackward ? axis.positions_over(place) : axis.covered_by(place);
+    };
+    const index_t height = pool.down.length(IsBackward);
+    const index_t width = pool.across.length(IsBackward);
+    const index_t row_size = pool.across.length(!IsBackward) * pool.channels;
+    const auto rows = under(pool.down, row % height);
+    const index_t top = (row / height * pool.down.length(!IsBackward) + rows.first) * row_size;
+    team.each_in_rows(width, pool.channels, [&](index_t column) LOWPREC_INLINE {
       const auto columns = under(pool.across, column);
-      const pool_patch patch{(row * written(pool.across) + column) * pool.channels, rows, columns,
+      const pool_patch patch{(row * width + column) * pool.channels, rows, columns,
                              top + columns.first * pool.channels, row_size};
-      return [patch, this](const typename Team::cursor& at)
-                 LOWPREC_INLINE { job(at, pool, patch); };
+      return [=, this](const auto& at) LOWPREC_INLINE { job(at, pool, patch); };
     });
-  }
-
-  LOWPREC_HOST_DEVICE index_t read(const pool_axis& axis) const {
-    return is_backward ? axis.positions : axis.source;
-  }
-  LOWPREC_HOST_DEVICE index_t written(const pool_axis& axis) const {
-    return is_backward ? axis.source : axis.positions;
-  }
-  LOWPREC_HOST_DEVICE pool_axis::span under(const pool_axis& axis, index_t place) const {
-    return is_backward ? axis.positions_over(place) : axis.covered_by(place);
   }
 };
 
-template <class Exec, class Job>
-void launch_pool(const Exec& exec, const pool_geometry& pool, bool is_backward, const Job& job) {
-  const pool_kernel<Job> kernel{pool, is_backward, job};
-  const index_t reads = is_backward ? 1 : pool.down.taps * pool.across.taps;
-  launch(exec, pool.images * kernel.written(pool.down),
-         kernel.written(pool.across) * pool.channels * reads, kernel);
+// Unchecked.
+template <bool IsBackward, class Exec, class Job>
+void launch_pool(const Exec& exec, const pool_geometry& pool, const Job& job) {
+  const index_t reads = IsBackward ? 1 : pool.down.taps * pool.across.taps;
+  launch(exec, pool.pooled[0] * pool.down.length(IsBackward),
+         pool.across.length(IsBackward) * pool.channels * reads,
+         pool_kernel<IsBackward, Job>{pool, job});
 }
 
 template <class T>
@@ -199,50 +195,13 @@ struct avg_pool_job {
   }
 };
 
-// The forward of either kind. Only max pooling has `winners`.
-template <bool IsMax, class Exec, class T>
-void checked_pool2d(std::string_view name, const Exec& exec, const input<T, 4>& x,
-                    const array_view<T, 4>& y, const array_view<std::uint16_t, 4>& winners,
-                    const pool2d_options& options) {
-  check_element_types<T>();
-  const pool_geometry pool = checked_pool(name, x.shape(), options, IsMax);
-  dense_arguments call(name, exec);
-  call.reads("x", x);
-  call.writes("y", y, {pool.images, pool.down.positions, pool.across.positions, pool.channels});
-  if constexpr (IsMax) {
-    if (is_given(winners)) call.writes("the array of winners", winners, y.shape());
-    launch_pool(exec, pool, false, max_pool_job<T>{x.data(), y.data(), winners.data()});
-  } else {
-    launch_pool(exec, pool, false, avg_pool_job<T>{x.data(), {y.data(), false}});
-  }
-}
-
-template <bool IsMax, class Exec, class T>
-void checked_pool2d_backward(std::string_view name, const Exec& exec,
-                             const input<std::uint16_t, 4>& winners, const input<T, 4>& dy,
-                             const gradient_view<T, 4>& dx, const pool2d_options& options) {
-  check_element_types<T>();
-  if (!is_given(dx)) return;
-  const pool_geometry pool = checked_pool(name, dx.shape(), options, IsMax);
-  dense_arguments call(name, exec);
-  call.reads("dy", dy, {pool.images, pool.down.positions, pool.across.positions, pool.channels});
-  if (IsMax) call.reads("the array of winners", winners, dy.shape());
-  call.writes("dx", dx, dx.shape());
-  if constexpr (IsMax) {
-    launch_pool(exec, pool, true, max_pool_backward_job<T>{winners.data(), dy.data(), dx.target()});
-  } else {
-    launch_pool(exec, pool, true, avg_pool_job<T>{dy.data(), dx.target()});
-  }
-}
-
 }  // namespace detail
 
 /// The shape that either kind of pooling needs its output to have.
 template <class X>
 std::array<index_t, 4> pool2d_output_shape(const array_view<X, 4>& x,
                                            const pool2d_options& options) {
-  const detail::pool_geometry pool = detail::checked_pool("pool2d", x.shape(), options);
-  return {pool.images, pool.down.positions, pool.across.positions, pool.channels};
+  return std::to_array(detail::checked_pool("pool2d", x.shape(), options).pooled);
 }
 
 /// The largest value in each window. NaN wins, and of equal values the first. `winners` has the
@@ -250,27 +209,53 @@ std::array<index_t, 4> pool2d_output_shape(const array_view<X, 4>& x,
 template <class Exec, class T>
 void max_pool2d(const Exec& exec, const detail::input<T, 4>& x, const array_view<T, 4>& y,
                 const array_view<std::uint16_t, 4>& winners, const pool2d_options& options) {
-  detail::checked_pool2d<true>("max_pool2d", exec, x, y, winners, options);
+  detail::check_element_types<T>();
+  const auto pool = detail::checked_pool("max_pool2d", x.shape(), options, true);
+  detail::dense_arguments call("max_pool2d", exec);
+  call.reads("x", x);
+  call.writes("y", y, pool.pooled);
+  if (detail::is_given(winners)) call.writes("the array of winners", winners, pool.pooled);
+  detail::launch_pool<false>(exec, pool,
+                             detail::max_pool_job<T>{x.data(), y.data(), winners.data()});
 }
 
 template <class Exec, class Dy, class T = std::remove_const_t<Dy>>
 void max_pool2d_backward(const Exec& exec, const array_view<const std::uint16_t, 4>& winners,
                          const array_view<Dy, 4>& dy, const detail::gradient_of<T, 4>& dx,
                          const pool2d_options& options) {
-  detail::checked_pool2d_backward<true>("max_pool2d_backward", exec, winners, dy, dx, options);
+  detail::check_element_types<T>();
+  if (!detail::is_given(dx)) return;
+  const auto pool = detail::checked_pool("max_pool2d_backward", dx.shape(), options, true);
+  detail::dense_arguments call("max_pool2d_backward", exec);
+  call.reads("the array of winners", winners, pool.pooled);
+  call.reads("dy", dy, pool.pooled);
+  call.writes("dx", dx, dx.shape());
+  detail::launch_pool<true>(
+      exec, pool, detail::max_pool_backward_job<T>{winners.data(), dy.data(), dx.target()});
 }
 
 /// The mean of each window. Padding counts as zeros.
 template <class Exec, class T>
 void avg_pool2d(const Exec& exec, const detail::input<T, 4>& x, const array_view<T, 4>& y,
                 const pool2d_options& options) {
-  detail::checked_pool2d<false>("avg_pool2d", exec, x, y, {}, options);
+  detail::check_element_types<T>();
+  const auto pool = detail::checked_pool("avg_pool2d", x.shape(), options);
+  detail::dense_arguments call("avg_pool2d", exec);
+  call.reads("x", x);
+  call.writes("y", y, pool.pooled);
+  detail::launch_pool<false>(exec, pool, detail::avg_pool_job<T>{x.data(), {y.data(), false}});
 }
 
 template <class Exec, class Dy, class T = std::remove_const_t<Dy>>
 void avg_pool2d_backward(const Exec& exec, const array_view<Dy, 4>& dy,
                          const detail::gradient_of<T, 4>& dx, const pool2d_options& options) {
-  detail::checked_pool2d_backward<false>("avg_pool2d_backward", exec, {}, dy, dx, options);
+  detail::check_element_types<T>();
+  if (!detail::is_given(dx)) return;
+  const auto pool = detail::checked_pool("avg_pool2d_backward", dx.shape(), options);
+  detail::dense_arguments call("avg_pool2d_backward", exec);
+  call.reads("dy", dy, pool.pooled);
+  call.writes("dx", dx, dx.shape());
+  detail::launch_pool<true>(exec, pool, detail::avg_pool_job<T>{dy.data(), dx.target()});
 }
 
 }  // namespace lowprec

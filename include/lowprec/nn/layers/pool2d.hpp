@@ -30,7 +30,7 @@ class pool_layer : public nn::layer<pool_layer<P, IsMax, Exec>, P, Exec> {
 
   pool_layer(const std::string& name, extent2d window, const nn::pool2d_settings& settings = {},
              const Exec& exec = {})
-      : base(name, exec), options_{window, settings.stride, settings.padding}, memory_(exec) {
+      : base(name, exec), options_{window, settings.stride, settings.padding}, winners_(exec) {
     const auto pool = checked_pool(name, {0, window.height, window.width, 0}, options_, IsMax);
     options_.stride = {pool.down.stride, pool.across.stride};
   }
@@ -39,10 +39,16 @@ class pool_layer : public nn::layer<pool_layer<P, IsMax, Exec>, P, Exec> {
   template <class X>
   array_view<const activation, 4> forward(const array_view<X, 4>& x) {
     const auto pool = checked_pool(this->name(), x.shape(), options_);
-    const auto y = this->begin_forward(
-        x, {pool.images, pool.down.positions, pool.across.positions, pool.channels});
-    if (IsMax) winners_ = memory_.shaped(y.shape());
-    checked_pool2d<IsMax>(this->name(), this->executor(), x, y, winners_, options_);
+    const auto y = this->begin_forward(x, pool.pooled);
+    pool_ = pool;
+    if constexpr (IsMax) {
+      launch_pool<false>(
+          this->executor(), pool,
+          max_pool_job<activation>{x.data(), y.data(), winners_.shaped(pool.pooled).data()});
+    } else {
+      launch_pool<false>(this->executor(), pool,
+                         avg_pool_job<activation>{x.data(), {y.data(), false}});
+    }
     return this->end_forward(y);
   }
 
@@ -55,15 +61,21 @@ class pool_layer : public nn::layer<pool_layer<P, IsMax, Exec>, P, Exec> {
   }
 
  private:
-  void propagate(const array_view<const activation, 4>& dy, const array_view<activation, 4>& dx,
-                 const nn::backward_options& options) {
-    checked_pool2d_backward<IsMax>(this->name(), this->executor(), winners_, dy,
-                                   gradient_for(dx, options.input), options_);
+  void propagate(const auto& dy, const auto& dx, const nn::backward_options& options) {
+    const auto target = gradient_target<activation>::of(dx.data(), options.input);
+    if (target.is_skipped()) return;
+    if constexpr (IsMax) {
+      launch_pool<true>(
+          this->executor(), pool_,
+          max_pool_backward_job<activation>{winners_.latest().data(), dy.data(), target});
+    } else {
+      launch_pool<true>(this->executor(), pool_, avg_pool_job<activation>{dy.data(), target});
+    }
   }
 
   pool2d_options options_;
-  pass_buffer<std::uint16_t, Exec> memory_;
-  array_view<std::uint16_t, 4> winners_;
+  pool_geometry pool_{};
+  pass_buffer<std::uint16_t, Exec> winners_;
 };
 
 }  // namespace detail

@@ -102,8 +102,10 @@ struct column_totals_kernel {
     if (!team.leads()) return;
     if constexpr (has_two_sums<Job>) {
       job.finish(item, total.of[0], total.of[1]);
+    } else if constexpr (Width == 1) {
+      job.finish(item, total.of[0]);
     } else {
-      unroll<Width>([&](int i) LOWPREC_INLINE { job.finish(item * Width + i, total.of[i]); });
+      job.finish(item * Width, total);
     }
   }
 };
