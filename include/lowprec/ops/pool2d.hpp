@@ -136,14 +136,14 @@ struct max_pool_job {
     typename Cursor::lanes best = lane::from_bits(0xff800000U);
     typename Cursor::bits winner = pool.tap(rows.tap, columns.tap);
     for (index_t i = 0; i < rows.count; ++i) {
-      for (index_t j = 0; j < columns.count; ++j) {
-        const T* const tap = x + corner + i * row_size + j * pool.channels;
-        at.prefetch(tap, pool.down.stride * row_size);
-        const auto value = at.load(tap);
+      const T* from = x + corner + i * row_size;
+      std::uint32_t tap = pool.tap(rows.tap + i, columns.tap);
+      for (index_t j = 0; j < columns.count; ++j, ++tap, from += pool.channels) {
+        at.prefetch(from, pool.down.stride * row_size);
+        const auto value = at.load(from);
         const auto wins = value > best || lane::is_nan(value);
         best = lane::select(wins, value, best);
-        winner = lane::select(wins, typename Cursor::bits(pool.tap(rows.tap + i, columns.tap + j)),
-                              winner);
+        winner = lane::select(wins, typename Cursor::bits(tap), winner);
       }
     }
     at.store(y + pixel, best, exact{});
@@ -160,20 +160,22 @@ struct max_pool_backward_job {
   template <class Cursor>
   LOWPREC_LANEWISE void operator()(const Cursor& at, const pool_geometry& pool,
                                    const pool_patch& patch) const {
-    const auto share = [&](index_t i, index_t j) LOWPREC_INLINE {
-      const index_t from = patch.corner + i * patch.row_size + j * pool.channels;
-      const auto tap = pool.tap(patch.rows.tap - i * pool.down.stride,
-                                patch.columns.tap - j * pool.across.stride);
+    const auto share = [&](index_t from, std::uint32_t tap) LOWPREC_INLINE {
       return lane::select(at.load_words(winners + from) == tap, at.load(dy + from), 0.0F);
     };
-    const auto target = dx.from(patch.pixel);
-    if (patch.rows.count == 1 && patch.columns.count == 1)
-      return target.put(at, share(0, 0), exact{});
+    const auto& [pixel, rows, columns, corner, row_size] = patch;
+    if (rows.count == 1 && columns.count == 1) [[likely]]
+      return dx.from(pixel).put(at, share(corner, pool.tap(rows.tap, columns.tap)), exact{});
     typename Cursor::lanes sum = 0.0F;
-    for (index_t i = 0; i < patch.rows.count; ++i) {
-      for (index_t j = 0; j < patch.columns.count; ++j) sum = sum + share(i, j);
+    for (index_t i = 0; i < rows.count; ++i) {
+      index_t from = corner + i * row_size;
+      std::uint32_t tap = pool.tap(rows.tap - i * pool.down.stride, columns.tap);
+      for (index_t j = 0; j < columns.count; ++j, from += pool.channels) {
+        sum = sum + share(from, tap);
+        tap -= static_cast<std::uint32_t>(pool.across.stride);
+      }
     }
-    target.put(at, sum);
+    dx.from(pixel).put(at, sum);
   }
 };
 

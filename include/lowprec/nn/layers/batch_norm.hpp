@@ -36,7 +36,7 @@ class batch_norm : public detail::norm_layer<batch_norm<P, Exec>, P, Exec> {
     detail::check_range(name, "momentum", momentum_, momentum_ >= 0 && momentum_ <= 1,
                         "from 0 to 1");
     first_ = arrays_.for_writing({latest + batch_statistics::count, channels}).data();
-    for (const int kind : {kept, proposed}) fill(exec, row(kind + 1), 1);
+    for (const int kind : {kept, proposed}) fill(exec, row_view(kind + 1), 1);
     for (auto* parameter : {&this->weight(), &this->bias()})
       parameter->record().statistics = {statistic(0), statistic(1)};
   }
@@ -52,12 +52,12 @@ class batch_norm : public detail::norm_layer<batch_norm<P, Exec>, P, Exec> {
     x_ = this->save_input(x).data();
     has_measured_ = now == phase::training && rows > 0;
     const bool counts = has_measured_ && !current_pass().is_recomputation;
-    detail::find_batch_norm(this->executor(),
-                            {x_, has_measured_ ? rows : 0, this->columns(), gain, row(kept).data(),
-                             row(kept + 1).data(), this->eps(), row(latest).data(),
-                             average_if(counts, has_pending_ ? pending : proposed, pending)},
-                            std::as_const(this->bias()).values().data(), detail::as_rows(y),
-                            detail::workspace_or(workspace_));
+    detail::find_batch_norm(
+        this->executor(),
+        {x_, has_measured_ ? rows : 0, this->columns(), gain, row(kept), row(kept + 1), this->eps(),
+         row(latest), average_if(counts, has_pending_ ? pending : proposed, pending)},
+        std::as_const(this->bias()).values().data(), detail::as_rows(y),
+        detail::workspace_or(workspace_));
     has_pending_ = has_pending_ || counts;
     return this->end_forward(y);
   }
@@ -73,14 +73,14 @@ class batch_norm : public detail::norm_layer<batch_norm<P, Exec>, P, Exec> {
   /// Makes all training passes so far count now, the latest ones that had no backward included.
   void keep_statistics() {
     for (const int i : {0, 1}) {
-      const float* const accepted = row((has_pending_ ? pending : proposed) + i).data();
+      const float* const accepted = row((has_pending_ ? pending : proposed) + i);
       launch(this->executor(), 1, this->columns(), detail::keep_kernel{running(i), accepted});
     }
     has_pending_ = false;
   }
 
-  array_view<const float, 1> running_mean() const { return row(kept); }
-  array_view<const float, 1> running_variance() const { return row(kept + 1); }
+  array_view<const float, 1> running_mean() const { return row_view(kept); }
+  array_view<const float, 1> running_variance() const { return row_view(kept + 1); }
 
   LOWPREC_DETAIL_SETUP void list_state(state_list& state) {
     base::list_state(state);
@@ -98,28 +98,26 @@ class batch_norm : public detail::norm_layer<batch_norm<P, Exec>, P, Exec> {
     latest = 6     // the `batch_statistics` of the latest forward
   };
 
-  array_view<float, 1> row(index_t number) const {
-    return view(first_ + number * this->columns(), this->columns());
-  }
+  float* row(int number) const { return first_ + number * this->columns(); }
+  array_view<float, 1> row_view(int number) const { return view(row(number), this->columns()); }
 
   // Statistic 0 is the mean and 1 is the variance, under PyTorch's names.
   detail::attached_statistic statistic(int i) const {
-    return {i == 0 ? ".running_mean" : ".running_var", row(kept + i), row(proposed + i)};
+    return {i == 0 ? ".running_mean" : ".running_var", row_view(kept + i), row_view(proposed + i)};
   }
   detail::running_statistic running(int i) const {
-    return {row(kept + i).data(), row(proposed + i).data(), this->columns()};
+    return {row(kept + i), row(proposed + i), this->columns()};
   }
 
   detail::moving_average average_if(bool counts, int from, int to) const {
     if (!counts) return {};
-    return {
-        {row(from).data(), row(from + 1).data()}, {row(to).data(), row(to + 1).data()}, momentum_};
+    return {{row(from), row(from + 1)}, {row(to), row(to + 1)}, momentum_};
   }
 
   void propagate(const auto& dy, const auto& dx, const backward_options& options) {
     const bool proposes = has_measured_ && this->is_first_backward();
     detail::find_batch_norm_gradients(
-        this->executor(), x_, row(latest).data(), detail::as_rows(dy),
+        this->executor(), x_, row(latest), detail::as_rows(dy),
         {detail::gradient_for(detail::as_rows(dx), options.input),
          this->weight().gradient_for(options.weight), this->bias().gradient_for(options.bias)},
         detail::workspace_or(workspace_), average_if(proposes, proposed, proposed));
