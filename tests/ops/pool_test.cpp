@@ -30,6 +30,12 @@ std::vector<std::vector<std::size_t>> pool_windows(const lp::index_t (&x)[4],
   return windows;
 }
 
+// Of equal values, the first.
+void keep_largest(std::vector<std::vector<std::size_t>>& windows, const std::vector<double>& x) {
+  for (auto& under : windows)
+    under = {std::ranges::max(under, {}, [&](std::size_t i) { return x[i]; })};
+}
+
 void check_pool2d(bool is_max, const lp::index_t (&shape)[4], const lp::pool2d_options& options) {
   using T = lp::bfloat16;
   INFO(is_max, " ", shape[1], " x ", shape[2], " x ", shape[3]);
@@ -59,11 +65,9 @@ void check_pool2d(bool is_max, const lp::index_t (&shape)[4], const lp::pool2d_o
     auto y = test::filled<T>(std::ssize(windows), test::nan);
     each.sources = windows;
     each.winners.resize(windows.size());
+    if (is_max) keep_largest(each.sources, wide);
     std::vector<double> exact;
-    for (auto& under : each.sources) {
-      if (is_max)
-        under = {*std::max_element(under.begin(), under.end(),
-                                   [&](auto a, auto b) { return wide[a] < wide[b]; })};
+    for (const auto& under : each.sources) {
       double& sum = exact.emplace_back();
       for (const std::size_t i : under) sum += wide[i] * share;
     }

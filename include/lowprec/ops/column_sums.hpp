@@ -63,7 +63,7 @@ void find_column_sums(const Exec& exec, const array_view<const T, 2>& matrix,
     constexpr index_t most_slab_rows = 1024;
     const index_t slabs = ceil_div(rows, most_slab_rows);
     if (slabs <= 1) return sum_slabs(exec, matrix.data(), {rows, columns}, 1, sums);
-    float* const parts = array_in<float>(workspace, slabs * columns);
+    auto* const parts = array_in<float>(workspace, slabs * columns);
     sum_slabs(exec, matrix.data(), {rows, columns}, slabs, gradient_target<float>{parts, false});
     sum_slabs(exec, parts, {slabs, columns}, 1, sums);
   }

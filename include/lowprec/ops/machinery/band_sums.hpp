@@ -124,7 +124,7 @@ void sum_columns(const Exec& exec, row_shape shape, const Job& job, Workspace& w
   const index_t columns = larger(is_cpu ? shape.columns : smaller(shape.columns, warp_columns), 1);
   const index_t bands_per_item =
       is_cpu ? ceil_div(4 * chunk_size, band_rows * columns) : warp_columns / round_up(columns, 8);
-  float* const parts = array_in<float>(workspace, band_floats(shape));
+  auto* const parts = array_in<float>(workspace, band_floats(shape));
   launch(exec, ceil_div(bands, bands_per_item) * ceil_div(shape.columns, columns),
          is_cpu ? bands_per_item * band_rows * columns : warp_columns,
          band_sums_kernel<Job>{job, shape, bands_per_item, columns, parts});
