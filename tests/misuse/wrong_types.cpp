@@ -99,6 +99,8 @@ void misuse([[maybe_unused]] lp::array_view<float, 2> floats,
   lp::nn::cross_entropy<lp::mixed_fp16>().backward();
 #elif CASE == 33  // this policy scales the loss
   lp::nn::mean_squared_error<lp::mixed_fp16>().backward();
+#elif CASE == 39  // needs an lp::product_guard
+  lp::linear<lp::block_int8>(cpu, floats, floats, {}, floats);
 #elif CASE == 40  // give_stochastic_a_step_or_an_index
   constexpr auto constant = lp::cast<lp::half>(0.1, lp::stochastic{.seed = 7});
 #endif

@@ -78,7 +78,7 @@ TEST_CASE("beside a 16-bit layer, an fp8 layer clamps what is finite and skips w
   CHECK(first.clamped() == 3);
 }
 
-TEST_CASE("a frozen layer keeps the range that it was shown") {
+TEST_CASE("a calibrated layer keeps the range that it was shown") {
   test::random draw(76);
   lp::nn::linear<lp::mixed_bf16, test::executor> fc("fc", 19, 7, {.bias = false}, test::exec());
   auto x = draw.values<lp::bfloat16>(95, 100);

@@ -73,6 +73,36 @@ struct spoilt_layer {
   }
 };
 
+// The same weights under `lp::linear`, as in a user's own loop. A batch is the first `rows` of the
+// data of a `spoilt_layer`.
+struct own_loop {
+  using data = spoilt_layer<lp::mixed_int8>;
+  static constexpr lp::index_t size = guarded_size;
+
+  lp::array_view<const lp::bfloat16, 2> weights;
+  lp::product_guard guard = {};
+  lp::buffer<std::byte> workspace{0};
+  lp::guard_choice choice = {};  // of the latest forward
+
+  std::vector<float> forward(const data& batch, lp::index_t rows = size,
+                             const lp::guard_options& options = {}) {
+    std::vector<lp::bfloat16> y(static_cast<std::size_t>(rows * size));
+    choice = lp::linear<lp::block_int8>(test::exec(), lp::view(batch.x.data(), rows, size), weights,
+                                        {}, lp::view(y, rows, size), guard, options);
+    return test::values_of(lp::view(y));
+  }
+
+  // The input's gradient and the weights'.
+  std::array<std::vector<float>, 2> backward(const data& batch) {
+    std::vector<lp::bfloat16> dx(size * size);
+    std::vector<lp::bfloat16> dw(size * size);
+    lp::linear_backward<lp::block_int8>(
+        test::exec(), lp::view(batch.x, size, size), weights, lp::view(batch.dy, size, size),
+        {.dx = lp::view(dx, size, size), .weight = lp::view(dw, size, size)}, workspace, guard);
+    return {test::values_of(lp::view(dx)), test::values_of(lp::view(dw))};
+  }
+};
+
 // Four classes that a linear map decides, behind features that a user has not standardised.
 template <class P>
 double perceptron_accuracy(float first_scale, float mean) {
@@ -143,6 +173,58 @@ TEST_CASE("a spoilt product has the bits of mixed_bf16 from its first call, on a
   }
 }
 
+TEST_CASE("lp::linear makes the choices of the layer, and its guard goes into a checkpoint") {
+  for (const auto which : {nn::product::forward, nn::product::weight_gradient}) {
+    own_loop::data run;
+    run.spoil(which);
+    own_loop loop{run.layer.weight().values()};
+    const auto y = loop.forward(run);
+    const auto [dx, dw] = loop.backward(run);
+    CHECK(run.pass() == std::array{y, dx, dw});
+    CHECK(loop.guard.is_guarded(which) == takes_int8());
+
+    const test::temporary_file file;
+    lp::save(file.path(), lp::named("fc", loop.guard));
+    lp::product_guard loaded;
+    CHECK(lp::load(file.path(), lp::named("fc", loaded)).is_exact());
+    CHECK(guarded_in(loaded) == guarded_in(run.layer));
+  }
+}
+
+TEST_CASE("a recomputation has its forward's bits, whatever the guard has seen since") {
+  const own_loop::data good;
+  own_loop::data bad;
+  bad.spoil(nn::product::forward);
+  own_loop loop{bad.layer.weight().values()};
+  const auto of_good = loop.forward(good);
+  const lp::guard_choice for_good = loop.choice;
+  loop.forward(bad, guarded_size, {.is_evaluation = true});
+  CHECK((loop.choice == lp::guard_choice::as_stored) == takes_int8());
+  CHECK(guarded_in(loop.guard) == guarded_products{});
+
+  // A batch of one row takes no integers.
+  loop.forward(good, 1);
+  const auto of_bad = loop.forward(bad, guarded_size - 7);
+  const lp::guard_choice for_bad = loop.choice;
+  CHECK((for_bad == lp::guard_choice::as_stored) == takes_int8());
+  loop.forward(good, 1);
+  CHECK(loop.forward(good, guarded_size, {.recomputation_of = for_good}) == of_good);
+  CHECK(loop.forward(bad, guarded_size - 7, {.recomputation_of = for_bad}) == of_bad);
+}
+
+TEST_CASE("a grown input has its own backward checked, though another backward comes first") {
+  const own_loop::data good;
+  own_loop::data bad;
+  bad.spoil(nn::product::weight_gradient);
+  for (lp::bfloat16& each : bad.x) each = lp::bfloat16(16 * float{each});
+  own_loop loop{bad.layer.weight().values()};
+  loop.forward(good), loop.forward(bad);
+  loop.backward(good);
+  CHECK(guarded_in(loop.guard) == guarded_products{});
+  loop.backward(bad);
+  CHECK(loop.guard.is_guarded(nn::product::weight_gradient) == takes_int8());
+}
+
 TEST_CASE("the guard notices larger inputs at once, and takes the weights' gradient along") {
   spoilt_layer<lp::mixed_int8> run;
   run.pass(), run.pass();
@@ -156,11 +238,11 @@ TEST_CASE("a product gets its integers back after three good checks in a row") {
   spoilt_layer<lp::mixed_int8> good;
   spoilt_layer<lp::mixed_int8> bad;
   bad.spoil(nn::product::forward);
-  lp::detail::guard guard;
+  lp::detail::product_check guard;
   lp::detail::guard_state state{};
   const auto rejects = [&](auto& run) {
     const auto product = lp::detail::product_of<nn::product::forward>(
-        lp::detail::matrix_products{}, lp::view(std::as_const(run.x), guarded_size, guarded_size),
+        lp::view(std::as_const(run.x), guarded_size, guarded_size),
         std::as_const(run.layer).weight().values());
     state.calls_to_wait = 0;
     return guard.rejects<lp::block_int8>(state, lp::parallel{}, product,

@@ -5,8 +5,8 @@
 #include "lowprec/nn/layers/activations.hpp"
 #include "lowprec/nn/layers/layer_norm.hpp"
 #include "lowprec/nn/layers/rotary.hpp"
-#include "lowprec/nn/machinery/softmax_loss.hpp"
 #include "lowprec/ops/attention/tiles.hpp"
+#include "lowprec/ops/loss/kernels.hpp"
 
 // NOLINTBEGIN(bugprone-macro-parentheses): the arguments are keywords and types
 // clang-format off

@@ -20,28 +20,27 @@ inline namespace LOWPREC_DETAIL_TORCH_DEVICES {
 
 struct linear_pass {
   c10::intrusive_ptr<weight_guards> guards;  // null unless the products may take integers
-  bool is_training = false;
+  guard_options options;
 };
 
 // y = x * transposed(w) + bias, as a linear layer's product `Which`.
-template <class Matmul, nn::product Which, class Exec>
-void guarded_product(const Exec& exec, const linear_pass& pass, const auto& x, const auto& w,
+template <class Matmul, product Which, class Exec>
+void guarded_product(const Exec& exec, linear_pass pass, const auto& x, const auto& w,
                      const auto& y, const auto& bias) {
-  const auto product = product_of<Which>(matrix_products{},
-                                         Which == nn::product::weight_gradient ? transposed(x) : x,
-                                         Which == nn::product::forward ? w : transposed(w));
+  const auto operands = product_of<Which>(Which == product::weight_gradient ? transposed(x) : x,
+                                          Which == product::forward ? w : transposed(w));
   if constexpr (takes_integers<Matmul, Exec>) {
+    // Only the choice is locked, so that threads which share a model multiply at the same time.
     std::unique_lock lock(pass.guards->mutex);
-    const bool rejects =
-        pass.guards->guards->reject<Matmul>(exec, product, y, {}, pass.is_training);
+    const bool rejects = pass.guards->guard->rejects<Matmul>(exec, operands, y, pass.options);
     lock.unlock();
-    if (rejects) return product.template compute<as_stored>(exec, y, bias);
+    if (rejects) return operands.template compute<as_stored>(exec, y, bias);
   }
-  product.template compute<Matmul>(exec, y, bias);
+  operands.template compute<Matmul>(exec, y, bias);
 }
 
 // The same for autograd, of matrices with one type and device.
-template <class Matmul, nn::product Which = nn::product::forward>
+template <class Matmul, product Which = product::forward>
 struct linear_function : torch::autograd::Function<linear_function<Matmul, Which>> {
   using context = torch::autograd::AutogradContext;
 
@@ -68,9 +67,9 @@ struct linear_function : torch::autograd::Function<linear_function<Matmul, Which
   }
 
   // Only first derivatives have guards, so higher ones multiply as stored.
-  template <nn::product Gradient>
+  template <product Gradient>
   using derivative =
-      std::conditional_t<Which == nn::product::forward && !std::same_as<Matmul, as_stored>,
+      std::conditional_t<Which == product::forward && !std::same_as<Matmul, as_stored>,
                          linear_function<Matmul, Gradient>, linear_function<as_stored>>;
 
   // In terms of itself, so that it has derivatives of any order.
@@ -79,7 +78,7 @@ struct linear_function : torch::autograd::Function<linear_function<Matmul, Which
     const torch::autograd::variable_list operands = saved->get_saved_variables();
     const at::Tensor& x = operands[0];
     const at::Tensor& w = operands[1];
-    linear_pass pass{.guards = {}, .is_training = true};
+    linear_pass pass;
     if (const c10::IValue& guards = saved->saved_data["guards"]; guards.isCapsule())
       pass.guards = c10::static_intrusive_pointer_cast<weight_guards>(guards.toCapsule());
     // That of a sum is one number at strides of 0, which would be gathered slowly.
@@ -87,9 +86,9 @@ struct linear_function : torch::autograd::Function<linear_function<Matmul, Which
     const std::optional<at::Tensor> none;
     torch::autograd::variable_list found(4);
     if (saved->needs_input_grad(0))
-      found[0] = derivative<nn::product::input_gradient>::apply(dy, w.t(), none, pass);
+      found[0] = derivative<product::input_gradient>::apply(dy, w.t(), none, pass);
     if (saved->needs_input_grad(1))
-      found[1] = derivative<nn::product::weight_gradient>::apply(dy.t(), x.t(), none, pass);
+      found[1] = derivative<product::weight_gradient>::apply(dy.t(), x.t(), none, pass);
     if (saved->saved_data["has_bias"].toBool() && saved->needs_input_grad(2)) found[2] = dy.sum(0);
     return found;
   }
@@ -134,7 +133,7 @@ at::Tensor checked_linear(const at::Tensor& x, const at::Tensor& own_weight,
   auto shape = x.sizes().vec();
   shape.back() = weight.size(0);
   const at::Tensor rows = x.dim() == 1 ? x.unsqueeze(0) : x.flatten(0, -2);
-  linear_pass pass{.guards = {}, .is_training = c10::GradMode::is_enabled()};
+  linear_pass pass{.guards = {}, .options = {.is_evaluation = !c10::GradMode::is_enabled()}};
   if (!std::same_as<Matmul, as_stored>) pass.guards = weight_guards::of(own_weight);
   return linear_function<Matmul>::apply(rows, weight,
                                         bias.defined() ? std::optional(bias) : std::nullopt, pass)

@@ -56,9 +56,16 @@ class followed_parameters {
                .has_gradient = false},
               type_for(is_float));
     if (!is_float) added.sum = std::make_shared<gradient_sum>(tensor), added.sum->restart();
-    if (may_have_guards(tensor)) {
-      const auto guards = weight_guards::of(tensor)->guards;
-      core_.layer_states.add(guards->for_ranks(name, guards));
+    if (tensor.is_cpu() && tensor.dim() == 2) {
+      // The weights may get other memory, and so another guard. Holding the first one keeps this
+      // entry alive.
+      const auto guard = weight_guards::of(tensor)->guard;
+      const auto list = [guard, tensor, name](state_table& table) {
+        state_list state(table);
+        weight_guards::of(tensor)->guard->list_state(state, name);
+      };
+      core_.layer_states.add(
+          {name + "@guard", guard->words(), product_guard::word_count, guard, {}, list});
     }
     known_.emplace(tensor.unsafeGetTensorImpl(), std::move(added));
   }
@@ -93,18 +100,7 @@ class followed_parameters {
     }
   }
 
-  void list_guards(state_table& table) {
-    for (const auto& [key, each] : known_) {
-      if (may_have_guards(each.tensor))
-        weight_guards::of(each.tensor)->guards->list_state(table, record_of(each).name);
-    }
-  }
-
  private:
-  static bool may_have_guards(const at::Tensor& tensor) {
-    return tensor.is_cpu() && tensor.dim() == 2;
-  }
-
   struct followed {
     at::Tensor tensor;
     std::string name;  // these two for messages
@@ -237,7 +233,6 @@ class optimizer : public lowprec::optimizer<P, Rule, Exec> {
 
   void list_state(state_list& state) {
     base::list_state(state);
-    parameters_->list_guards(state.table());
     module_.list_state(state);
   }
 

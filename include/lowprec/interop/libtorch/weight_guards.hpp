@@ -1,4 +1,4 @@
-// `linear` is a function, so the guards of its products are found by its weights.
+// `libtorch::linear` has the arguments of `torch::linear`, so it finds its guard by its weights.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -11,14 +11,14 @@
 #include <mutex>
 #include <utility>
 
-#include "lowprec/nn/machinery/layer_guards.hpp"
+#include "lowprec/ops/product_guard.hpp"
 
 namespace lowprec::detail::libtorch {
 
 // Autograd can keep such a class from a forward to its backward.
 struct weight_guards : torch::CustomClassHolder {
   std::mutex mutex;  // since threads may share a model
-  std::shared_ptr<layer_guards> guards = std::make_shared<layer_guards>();
+  std::shared_ptr<product_guard> guard = std::make_shared<product_guard>();
 
   static c10::intrusive_ptr<weight_guards> of(const at::Tensor& weights) {
     // Never destroyed, because a model with static storage may outlive any other object.

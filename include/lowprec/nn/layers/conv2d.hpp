@@ -1,13 +1,46 @@
 // The convolution layer.
 #pragma once
 
-#include <algorithm>
+#include <cstddef>
 #include <string>
 #include <string_view>
 
 #include "lowprec/nn/machinery/affine.hpp"
+#include "lowprec/ops/conv.hpp"
 
-namespace lowprec::nn {
+namespace lowprec {
+namespace detail {
+
+// As `matrix_products`.
+struct convolution_products {
+  static constexpr std::size_t rank = 4;
+  conv2d_options options;
+
+  template <class X, class W>
+  void output_shape(std::string_view name, const X& x, const W& w, index_t (&shape)[4]) const {
+    const conv_geometry geometry = checked_geometry(name, x, w, options);
+    shape[0] = x.extent(0), shape[1] = geometry.vertical.positions;
+    shape[2] = geometry.horizontal.positions, shape[3] = w.extent(0);
+  }
+
+  template <product Which, class Matmul>
+  void multiply(const auto& exec, const auto& a, const auto& b, const auto& result,
+                const auto& epilogue) const {
+    if constexpr (Which == product::forward) {
+      conv2d<Matmul>(exec, a, b, result, options, epilogue);
+    } else if constexpr (Which == product::input_gradient) {
+      conv2d_backward_data<Matmul>(exec, a, b, result, options, epilogue);
+    } else {
+      conv2d_backward_weights<Matmul>(exec, b, a, result, options, epilogue);
+    }
+  }
+
+  bool has_groups() const { return options.groups > 1; }
+};
+
+}  // namespace detail
+
+namespace nn {
 
 struct conv2d_settings {
   extent2d stride = {1, 1};
@@ -56,4 +89,5 @@ class conv2d : public detail::affine_layer<detail::convolution_products, P, Exec
   }
 };
 
-}  // namespace lowprec::nn
+}  // namespace nn
+}  // namespace lowprec

@@ -28,8 +28,8 @@ struct lora_settings {
 /// `y = x * transposed(weight + alpha / r * B * A) + bias`, where only A and B are trained.
 /// `Format` is that of the frozen weights: a `block_format`, or `as_stored` for the policy's type.
 template <class P, class Format = as_stored, class Exec = parallel>
-class lora_linear : public detail::frozen_linear<lora_linear<P, Format, Exec>, P, Format, Exec> {
-  using base = detail::frozen_linear<lora_linear, P, Format, Exec>;
+class lora_linear : public detail::base_linear<lora_linear<P, Format, Exec>, P, Format, Exec> {
+  using base = detail::base_linear<lora_linear, P, Format, Exec>;
   friend layer<lora_linear, P, Exec>;
 
  public:
@@ -78,7 +78,7 @@ class lora_linear : public detail::frozen_linear<lora_linear<P, Format, Exec>, P
     const auto hidden = hidden_memory_.shaped({x.extent(0), a_.shape()[0]});
     gemm(exec, input_, transposed(this->save_weights(a_)), hidden);
     hidden_ = hidden;
-    if (!detail::is_recomputing) b_stamp_ = b_.stamp();
+    if (!current_pass().is_recomputation) b_stamp_ = b_.stamp();
     for_each_split([&](const split& own) {
       gemm(exec, own.of_hidden(hidden_), transposed(own.of_weights(std::as_const(b_).values())),
            own.of_outputs(y), axpby{scaling(), 1});
@@ -107,7 +107,7 @@ class lora_linear : public detail::frozen_linear<lora_linear<P, Format, Exec>, P
   /// An export has the adapter merged into the weights. Loading a file without one zeroes B.
   LOWPREC_DETAIL_SETUP void list_state(state_list& state) {
     detail::state_table& table = state.table();
-    this->list_frozen(state, [this, masters = table.masters](const array_view<float, 2>& whole) {
+    this->list_base(state, [this, masters = table.masters](const array_view<float, 2>& whole) {
       merge_into(whole, *masters);
     });
     if (table.is_exporting) return table.merged.push_back(table.stored_name(a_.name()));
@@ -131,7 +131,7 @@ class lora_linear : public detail::frozen_linear<lora_linear<P, Format, Exec>, P
   struct base_state {
     lora_linear& owner;
     void list_state(state_list& state) {
-      owner.list_frozen(state, [](const array_view<float, 2>& /*whole*/) {});
+      owner.list_base(state, [](const array_view<float, 2>& /*whole*/) {});
     }
   };
 

@@ -1,4 +1,4 @@
-// A linear layer whose weights are frozen, in few bits.
+// A linear layer whose weights are quantised to few bits, and not trained.
 #pragma once
 
 #include <cstddef>
@@ -13,10 +13,10 @@ namespace lowprec {
 
 namespace detail {
 
-// What quantized_linear and lora_linear share.
+// What quantized_linear and lora_linear share: a layer whose weights are not trained.
 template <class Derived, class P, class Format, class Exec>
-class frozen_linear : public nn::layer<Derived, P, Exec>,
-                      public layer_arithmetic<arithmetic_of<P>, Exec> {
+class base_linear : public nn::layer<Derived, P, Exec>,
+                    public layer_arithmetic<arithmetic_of<P>, Exec> {
   using base = nn::layer<Derived, P, Exec>;
 
  public:
@@ -30,7 +30,7 @@ class frozen_linear : public nn::layer<Derived, P, Exec>,
     weight_.set(source);
   }
 
-  /// Writes what they stand for.
+  /// Writes the values that the quantised weights stand for.
   template <class T>
   void get_weight(const array_view<T, 2>& target) const {
     weight_.get(target);
@@ -49,8 +49,8 @@ class frozen_linear : public nn::layer<Derived, P, Exec>,
   }
 
  protected:
-  LOWPREC_DETAIL_SETUP frozen_linear(const std::string& name, index_t inputs, index_t outputs,
-                                     bool has_bias, const Exec& exec)
+  LOWPREC_DETAIL_SETUP base_linear(const std::string& name, index_t inputs, index_t outputs,
+                                   bool has_bias, const Exec& exec)
       : base(name, exec),
         inputs_(positive(name, "inputs", inputs)),
         outputs_(positive(name, "outputs", outputs)),
@@ -65,26 +65,26 @@ class frozen_linear : public nn::layer<Derived, P, Exec>,
     check_shape(this->name(), "x", x, {x.extent(0), inputs_});
     const auto y = this->begin_forward(x, {x.extent(0), outputs_}, now);
     this->begin_pass(now);
-    multiply_matrices<nn::product::forward>(
-        array_view<const activation, 2>(x), this->save_weights(weight_), y,
-        optional_bias<typename P::weight>{std::as_const(bias_).values()});
+    this->multiply(this->executor(),
+                   product_of<product::forward>(input<activation>(x), this->save_weights(weight_)),
+                   y, optional_bias<typename P::weight>{std::as_const(bias_).values()});
     return y;
   }
 
   void multiply_backward(const array_view<const activation, 2>& dy,
                          const array_view<activation, 2>& dx, const nn::backward_options& options) {
     if (const auto db = bias_.target(options.bias); !db.is_skipped())
-      find_bias_gradient(this->scratch(), dy, db);
+      find_column_sums(this->executor(), dy, db, this->scratch());
     if (options.input == nn::write::skip) return;
-    multiply_matrices<nn::product::input_gradient>(dy, weight_.values(), dx,
-                                                   epilogue_for(options.input == nn::write::add));
+    this->multiply(this->executor(), product_of<product::input_gradient>(dy, weight_.values()), dx,
+                   epilogue_for(options.input == nn::write::add));
   }
 
   // An export has the weights as floats, to which `amend(floats)` may add.
   template <class Amend>
-  LOWPREC_DETAIL_SETUP void list_frozen(state_list& state, const Amend& amend) {
+  LOWPREC_DETAIL_SETUP void list_base(state_list& state, const Amend& amend) {
     bias_.size() > 0 ? bias_.list_state(state) : state.table().add_lacking(bias_.name());
-    this->list_arithmetic(state.table(), this->name());
+    this->list_arithmetic(state, this->name());
     if (!state.table().is_exporting) return weight_.list_state(state);
     state.table().add(staged_matrix<Exec>::entry(
         this->name() + ".weight", &weight_, outputs_, inputs_, this->executor(),
@@ -95,13 +95,7 @@ class frozen_linear : public nn::layer<Derived, P, Exec>,
   index_t outputs_;
 
  private:
-  template <nn::product Which>
-  void multiply_matrices(const auto& a, const auto& b, const auto& result, const auto& epilogue) {
-    const auto operands = product_of<Which>(matrix_products{}, a, b);
-    this->multiply(this->executor(), operands, operands, result, epilogue);
-  }
-
-  frozen_weight<Format, P, Exec> weight_;
+  base_weight<Format, P, Exec> weight_;
   nn::parameter<P, 1, Exec> bias_;
 };
 
@@ -113,12 +107,12 @@ struct quantized_linear_settings {
   bool bias = true;
 };
 
-/// `linear` over frozen weights in a `block_format`. It passes gradients to its input, and saves
-/// nothing for that. The weights are zeros until `set_weight` or `load`.
+/// `linear` over weights that are quantised to a `block_format`. It passes gradients to its input,
+/// and saves nothing for that. The weights are zeros until `set_weight` or `load`.
 template <class P, class Format, class Exec = parallel>
 class quantized_linear
-    : public detail::frozen_linear<quantized_linear<P, Format, Exec>, P, Format, Exec> {
-  using base = detail::frozen_linear<quantized_linear, P, Format, Exec>;
+    : public detail::base_linear<quantized_linear<P, Format, Exec>, P, Format, Exec> {
+  using base = detail::base_linear<quantized_linear, P, Format, Exec>;
   friend layer<quantized_linear, P, Exec>;
 
  public:
@@ -138,7 +132,7 @@ class quantized_linear
   auto parts() { return std::tie(this->bias()); }
 
   LOWPREC_DETAIL_SETUP void list_state(state_list& state) {
-    this->list_frozen(state, [](const array_view<float, 2>& /*whole*/) {});
+    this->list_base(state, [](const array_view<float, 2>& /*whole*/) {});
   }
 
  private:

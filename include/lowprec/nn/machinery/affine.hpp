@@ -10,10 +10,10 @@
 
 #include "lowprec/nn/layer.hpp"
 #include "lowprec/nn/machinery/arithmetic.hpp"
-#include "lowprec/nn/machinery/bias_gradient.hpp"
 #include "lowprec/nn/machinery/block_operands.hpp"
 #include "lowprec/nn/machinery/calibrated_fp8.hpp"
 #include "lowprec/nn/parameter.hpp"
+#include "lowprec/ops/column_sums.hpp"
 
 namespace lowprec::detail {
 
@@ -26,7 +26,8 @@ LOWPREC_DETAIL_SETUP void draw_affine(Weight& weight, Bias& bias, counter seed) 
   bias.fill_uniform(bound, seed);
 }
 
-// `Products` is from products.hpp. The first axis of the weights is the last of the output.
+// `Products` is `matrix_products` or `convolution_products`. The first axis of the weights is the
+// last of the output.
 template <class Products, class P, class Exec>
 class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec>,
                      public layer_arithmetic<typename matmul_of<P>::type, Exec> {
@@ -48,15 +49,15 @@ class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec>,
     const auto y = this->begin_forward(x, shape, now);
     const optional_bias<typename P::weight> epilogue{std::as_const(bias_).values()};
     phase_ = now;
-    ran_frozen_ = frozen_ && now != phase::calibration;
+    ran_calibrated_ = calibrated_ && now != phase::calibration;
     if (now == phase::calibration) {
       launch_ranges(this->executor(), x.size(),
                     measure_body<activation>{x.data(), input_range_.data()});
     }
-    if (ran_frozen_) {
-      if (weight_.may_differ_from(frozen_weights_)) frozen_->quantize_weights(weights());
-      frozen_weights_ = weight_.stamp();
-      frozen_->forward(x, y, epilogue);
+    if (ran_calibrated_) {
+      if (weight_.may_differ_from(calibrated_weights_)) calibrated_->quantize_weights(weights());
+      calibrated_weights_ = weight_.stamp();
+      calibrated_->forward(x, y, epilogue);
     } else {
       multiply_forward(x, y, epilogue);
     }
@@ -72,20 +73,22 @@ class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec>,
           this->name(),
           "freeze_to_fp8 needs a forward in phase::calibration with an input that is not all zero");
     }
-    frozen_ = std::make_unique<frozen_products<Products, P, Exec>>(
+    calibrated_ = std::make_unique<calibrated_products<Products, P, Exec>>(
         products_, weights(), fitted_scale<float8_e4m3fn>(range, margin_), this->executor());
-    frozen_weights_ = weight_.stamp();
+    calibrated_weights_ = weight_.stamp();
   }
 
   /// Undoes `freeze_to_fp8`, and forgets the calibration.
   void thaw() {
     const float none = 0;
     input_range_.copy_from(&none, 1);
-    frozen_.reset();
+    calibrated_.reset();
   }
 
-  /// How many finite values have outgrown an fp8 scale, in training or since freezing.
-  std::int64_t clamped() const { return frozen_ ? frozen_->clamped() : operands_.clamped(); }
+  /// How many finite values have outgrown an fp8 scale, in training or since `freeze_to_fp8`.
+  std::int64_t clamped() const {
+    return calibrated_ ? calibrated_->clamped() : operands_.clamped();
+  }
 
   auto parts() { return std::tie(weight_, bias_); }
 
@@ -99,15 +102,15 @@ class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec>,
   LOWPREC_DETAIL_SETUP void list_state(state_list& state) {
     base::list_state(state);
     state_table& table = state.table();
-    this->list_arithmetic(table, this->name());
+    this->list_arithmetic(state, this->name());
     operands_.list_state(state, this->name());
     table.add(state_entry::of(this->name() + "@calibration", this->executor(), input_range_.data())
                   .or_zeros()
                   .checked_by(is_magnitude));
-    // A load undoes `freeze_to_fp8`, so that of a frozen layer's file is not exact.
-    const char* const frozen = frozen_ && !table.is_loading ? ", frozen" : "";
-    table.add_setting(this->name() + "@fp8", training_setting("margin ", margin_, frozen));
-    table.after_loading.emplace_back([this] { frozen_.reset(); });
+    // A load undoes `freeze_to_fp8`, so it is not exact for a file that was saved after one.
+    const char* const mode = calibrated_ && !table.is_loading ? ", frozen" : "";
+    table.add_setting(this->name() + "@fp8", training_setting("margin ", margin_, mode));
+    table.after_loading.emplace_back([this] { calibrated_.reset(); });
   }
 
   nn::parameter<P, rank, Exec>& weight() { return weight_; }
@@ -147,46 +150,44 @@ class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec>,
                         const optional_bias<typename P::weight>& epilogue) {
     const Exec& exec = this->executor();
     this->begin_pass(phase_);
-    if (!operands_type::copies_input || this->keeps(nn::product::weight_gradient)) {
+    if (!operands_type::copies_input || this->keeps(product::weight_gradient)) {
       x = input_ = this->save_input(x);
-    } else if (this->measures(nn::product::weight_gradient)) {
+    } else if (this->measures(product::weight_gradient)) {
       // A copy, because watching x could make a run fail that works unobserved.
       input_ = copy_into(measured_input_, x);
     }
     const auto a = operands_.input(x, phase_);
     const auto b = operands_.weights(this->save_weights(weight_), phase_);
-    this->multiply(exec, product_of<nn::product::forward>(products_, a, b),
-                   product_of<nn::product::forward>(products_, x, unquantized_weights()), y,
-                   epilogue);
+    constexpr auto which = product::forward;
+    this->multiply(exec, product_of<which>(x, unquantized_weights(), products_), y, epilogue, {},
+                   product_of<which>(a, b, products_));
   }
 
   void propagate(const array_view<const activation, rank>& dy,
                  const array_view<activation, rank>& dx, const nn::backward_options& options) {
-    if (ran_frozen_)
+    if (ran_calibrated_)
       fail(this->name(),
-           "a frozen forward has no backward; call thaw(), and run the forward again");
+           "a forward after freeze_to_fp8 has no backward; call thaw(), and run the forward again");
     const Exec& exec = this->executor();
-    if (const auto db = bias_.target(options.bias); !db.is_skipped()) {
-      const auto [rows, columns] = row_shape::of(dy);
-      find_bias_gradient(this->scratch(), reshaped(dy, rows, columns), db);
-    }
-    const auto dw = weight_.target(options.weight);
-    if (dw.is_skipped() && options.input == nn::write::skip) return;
+    if (const auto db = bias_.target(options.bias); !db.is_skipped())
+      find_column_sums(exec, as_rows(dy), db, this->scratch());
+    const auto dw = weight_.gradient_for(options.weight);
+    if (!is_given(dw) && options.input == nn::write::skip) return;
     operands_.take_gradient(dy, phase_);
-    if (!dw.is_skipped()) {
-      constexpr auto which = nn::product::weight_gradient;
+    if (is_given(dw)) {
+      constexpr auto which = product::weight_gradient;
       const auto x = operands_.saved_input();
-      this->multiply(exec, product_of<which>(products_, operands_.gradient_for_weights(), x),
-                     product_of<which>(products_, dy, input_),
-                     array_view<typename P::gradient, rank>(dw.data, weight_.shape()),
-                     epilogue_for(dw.adds));
+      this->multiply(exec, product_of<which>(dy, input_, products_), dw,
+                     epilogue_for(dw.accumulates), {},
+                     product_of<which>(operands_.gradient_for_weights(), x, products_));
     }
     if (options.input != nn::write::skip) {
-      constexpr auto which = nn::product::input_gradient;
+      constexpr auto which = product::input_gradient;
       const auto gradient = operands_.gradient_for_input();
-      this->multiply(exec, product_of<which>(products_, gradient, operands_.saved_weights()),
-                     product_of<which>(products_, dy, unquantized_weights()), dx,
-                     epilogue_for(options.input == nn::write::add));
+      const auto w = operands_.saved_weights();
+      this->multiply(exec, product_of<which>(dy, unquantized_weights(), products_), dx,
+                     epilogue_for(options.input == nn::write::add), {},
+                     product_of<which>(gradient, w, products_));
     }
   }
 
@@ -200,9 +201,9 @@ class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec>,
 
   index_t margin_;
   buffer<float, Exec> input_range_;
-  std::unique_ptr<frozen_pass<P, rank>> frozen_;
-  version_stamp frozen_weights_;
-  bool ran_frozen_ = false;
+  std::unique_ptr<calibrated_pass<P, rank>> calibrated_;
+  version_stamp calibrated_weights_;
+  bool ran_calibrated_ = false;
 };
 
 }  // namespace lowprec::detail

@@ -10,9 +10,11 @@
 #include <type_traits>
 
 #include "lowprec/core/buffer.hpp"
-#include "lowprec/core/pass_memory.hpp"
 #include "lowprec/core/state.hpp"
-#include "lowprec/nn/machinery/layer_guards.hpp"
+#include "lowprec/nn/pass_info.hpp"
+#include "lowprec/ops/product_guard.hpp"
+#include "lowprec/train/diagnostics/product_errors.hpp"
+#include "lowprec/train/optimizer/rank_state.hpp"
 #include "lowprec/train/precision.hpp"
 
 namespace lowprec::detail {
@@ -26,54 +28,34 @@ class layer_arithmetic {
  public:
   /// These products too multiply the layer's own numbers from the next forward on, whatever the
   /// policy's `matmul` is.
-  void keep_as_stored(std::initializer_list<nn::product> kept = {nn::product::forward,
-                                                                 nn::product::input_gradient,
-                                                                 nn::product::weight_gradient}) {
-    for (const nn::product each : kept) lasting_->kept |= bit_of(each);
+  void keep_as_stored(std::initializer_list<product> kept = {
+                          product::forward, product::input_gradient, product::weight_gradient}) {
+    for (const product each : kept) lasting_->kept |= bit_of(each);
   }
 
   /// Whether the guard has found that integers would spoil this product, and keeps it as stored.
-  bool is_guarded([[maybe_unused]] nn::product which) const {
-    if constexpr (has_guards) {
-      return (lasting_->kept & bit_of(which)) == 0 && lasting_->guards.keeps_out(which);
-    } else {
-      return false;
-    }
+  bool is_guarded(product which) const {
+    return (lasting_->kept & bit_of(which)) == 0 && lasting_->guard.is_guarded(which);
   }
 
   // For diagnostics, which take a layer as const.
   error_samples& product_errors() const requires(!std::same_as<Matmul, as_stored>) {
-    for (int i = 0; i < 3; ++i) errors_.by_product[i].is_guarded = is_guarded(nn::product{i});
+    for (int i = 0; i < 3; ++i) errors_.by_product[i].is_guarded = is_guarded(product{i});
     return errors_;
   }
 
- protected:
-  // What a forward decides, for itself, its recomputation and its backward.
-  struct pass_choices {
-    std::uint32_t kept = 0;
-    bool is_training = false;
-    bool is_measured = false;
-  };
-
-  pass_choices choices_for(phase now) const {
-    const bool is_training = now == phase::training;
-    return {lasting_->kept, is_training, errors_.are_wanted && is_training};
-  }
-  void begin_pass(phase now) {
-    if (!is_recomputing) pass_ = choices_for(now);
-  }
-
-  bool keeps(nn::product which) const { return (pass_.kept & bit_of(which)) != 0; }
-  bool measures(nn::product which) const { return pass_.is_measured && errors_.lacks(which); }
-
-  // `quantized` is the product over the operands that the policy has made, and `stored` the same
-  // over the layer's own.
-  template <class Arithmetic = usual, class Quantized, class Out>
-  void multiply(const Exec& exec, const Quantized& quantized, const auto& stored, const Out& result,
-                const auto& epilogue, product_part part = {}) {
-    constexpr nn::product which = Quantized::which;
+  // For the functions of ops/. `quantized` is the product over the operands that an fp8 policy has
+  // made, and `stored` the same over the layer's own.
+  template <class Arithmetic = usual, class Product>
+  void multiply(const Exec& exec, const Product& stored, const auto& result, const auto& epilogue,
+                product_part part, const auto& quantized) {
+    constexpr product which = Product::which;
     if constexpr (is_inexact) {
-      if (keeps(which) || guard_rejects<Arithmetic>(exec, stored, result, part)) {
+      bool is_kept = keeps(which);
+      if constexpr (has_guards)
+        is_kept = is_kept || lasting_->guard.template rejects<Arithmetic>(exec, stored, result,
+                                                                          pass_.guard, part);
+      if (is_kept) {
         errors_.set_kept(which);
         return stored.template compute<as_stored>(exec, result, epilogue);
       }
@@ -82,59 +64,72 @@ class layer_arithmetic {
     }
     quantized.template compute<Arithmetic>(exec, result, epilogue);
   }
+  template <class Arithmetic = usual>
+  void multiply(const Exec& exec, const auto& stored, const auto& result, const auto& epilogue,
+                product_part part = {}) {
+    multiply<Arithmetic>(exec, stored, result, epilogue, part, stored);
+  }
 
-  LOWPREC_DETAIL_SETUP void list_arithmetic(state_table& table, const std::string& name) {
-    lasting_->list_state(table, name);
+ protected:
+  // What a forward decides, for itself, its recomputation and its backward.
+  struct pass_choices {
+    std::uint32_t kept = 0;
+    bool is_measured = false;
+    guard_options guard;
+  };
+
+  pass_choices choices_for(phase now) const {
+    const bool is_training = now == phase::training;
+    return {lasting_->kept, errors_.are_wanted && is_training, {.is_evaluation = !is_training}};
+  }
+  void begin_pass(phase now) {
+    if (!nn::current_pass().is_recomputation) pass_ = choices_for(now);
+  }
+
+  bool keeps(product which) const { return (pass_.kept & bit_of(which)) != 0; }
+  bool measures(product which) const { return pass_.is_measured && errors_.lacks(which); }
+
+  LOWPREC_DETAIL_SETUP void list_arithmetic(state_list& state, const std::string& name) {
+    lasting_->list_state(state, name);
   }
 
   // A layer may have no other state than this, so its optimizer's checkpoint alone resumes it.
   LOWPREC_DETAIL_SETUP void share_arithmetic(auto& optimizer, const std::string& name) {
     if constexpr (is_inexact) {
-      rank_state state{name + "@kept_as_stored", &lasting_->kept, 0, lasting_};
-      if constexpr (has_guards) state = lasting_->guards.for_ranks(name, lasting_);
-      state.list_state = [own = lasting_.get(), name](state_table& table) {
-        own->list_state(table, name);
+      const auto list = [own = lasting_.get(), name](state_table& table) {
+        state_list state(table);
+        own->list_state(state, name);
       };
-      share_between_ranks(optimizer, state);
+      share_between_ranks(optimizer, {name + (has_guards ? "@guard" : "@kept_as_stored"),
+                                      lasting_->guard.words(),
+                                      has_guards ? product_guard::word_count : 0,
+                                      lasting_,
+                                      {},
+                                      list});
     }
   }
 
   pass_choices pass_;
 
  private:
-  struct no_guards {
-    static void list_state(state_table& /*table*/, const std::string& /*name*/) {}
-  };
-
   // The choices that outlast a pass. They stay put if the layer moves.
   struct lasting_choices {
     std::uint32_t kept = 0;
-    std::conditional_t<has_guards, layer_guards, no_guards> guards;
+    product_guard guard;
 
     // A file adds to what the program has kept as stored.
-    LOWPREC_DETAIL_SETUP void list_state(state_table& table, const std::string& layer) {
+    LOWPREC_DETAIL_SETUP void list_state(state_list& state, const std::string& layer) {
+      state_table& table = state.table();
       const std::string name = layer + "@kept_as_stored";
       if (table.is_loading ? table.is_in_file(name) : kept != 0) {
         table.add(state_entry::of(name, host_memory{}, &kept));
         table.after_loading.emplace_back([this, before = kept] { kept |= before; });
       }
-      guards.list_state(table, layer);
+      if constexpr (has_guards) guard.list_state(state, layer);
     }
   };
 
-  static std::uint32_t bit_of(nn::product which) { return 1U << static_cast<unsigned>(which); }
-
-  template <class Arithmetic, class Product>
-  bool guard_rejects([[maybe_unused]] const Exec& exec, [[maybe_unused]] const Product& product,
-                     [[maybe_unused]] const auto& result, [[maybe_unused]] product_part part) {
-    if constexpr (has_guards) {
-      if (Product::which == nn::product::forward && is_recomputing) part = repeated_product;
-      return lasting_->guards.template reject<Arithmetic>(exec, product, result, part,
-                                                          pass_.is_training);
-    } else {
-      return false;
-    }
-  }
+  static std::uint32_t bit_of(product which) { return 1U << static_cast<unsigned>(which); }
 
   // Computes the product in both ways, into memory of its own.
   template <class Arithmetic, class Out>

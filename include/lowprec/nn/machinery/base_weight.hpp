@@ -1,4 +1,5 @@
-// A matrix of weights that no optimizer changes: in a block format, or `as_stored`.
+// The weights under an adapter, which are not trained. They are quantised to a block format, or
+// kept `as_stored`.
 #pragma once
 
 #include <concepts>
@@ -59,10 +60,10 @@ buffer<float, Exec> exported_floats(const master_list& masters,
 }
 
 template <class Format, class P, class Exec>
-class frozen_weight {
+class base_weight {
  public:
-  LOWPREC_DETAIL_SETUP frozen_weight(std::string name, index_t rows, index_t columns,
-                                     const Exec& exec)
+  LOWPREC_DETAIL_SETUP base_weight(std::string name, index_t rows, index_t columns,
+                                   const Exec& exec)
       : name_(std::move(name)),
         blocks_(rows, whole_bytes(name_, columns), blocks::along_rows, exec) {}
 
@@ -119,10 +120,10 @@ class frozen_weight {
 };
 
 template <class P, class Exec>
-class frozen_weight<as_stored, P, Exec> {
+class base_weight<as_stored, P, Exec> {
  public:
-  LOWPREC_DETAIL_SETUP frozen_weight(std::string name, index_t rows, index_t columns,
-                                     const Exec& exec)
+  LOWPREC_DETAIL_SETUP base_weight(std::string name, index_t rows, index_t columns,
+                                   const Exec& exec)
       : weight_(std::move(name), {rows, columns}, exec) {}
 
   auto values() const { return weight_.values(); }

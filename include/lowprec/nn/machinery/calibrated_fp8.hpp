@@ -6,36 +6,36 @@
 #include <cstdint>
 
 #include "lowprec/core/buffer.hpp"
-#include "lowprec/nn/machinery/products.hpp"
+#include "lowprec/ops/linear/products.hpp"
 #include "lowprec/ops/quantize/quantize.hpp"
 #include "lowprec/train/precision.hpp"
 
 namespace lowprec::detail {
 
-// An interface, so that only a program that freezes a layer compiles its fp8 products.
+// An interface, so that only a program that calls `freeze_to_fp8` compiles these products.
 template <class P, std::size_t Rank>
-class frozen_pass {
+class calibrated_pass {
  public:
   using input = array_view<const typename P::activation, Rank>;
   using output = array_view<typename P::activation, Rank>;
   using epilogue = optional_bias<typename P::weight>;
 
-  virtual ~frozen_pass() = default;
+  virtual ~calibrated_pass() = default;
   virtual void quantize_weights(const array_view<const typename P::weight, Rank>& weights) = 0;
   virtual void forward(const input& x, const output& y, const epilogue& bias) = 0;
   virtual std::int64_t clamped() const = 0;
 };
 
 template <class Products, class P, class Exec>
-class frozen_products final : public frozen_pass<P, Products::rank> {
+class calibrated_products final : public calibrated_pass<P, Products::rank> {
   static constexpr std::size_t rank = Products::rank;
-  using base = frozen_pass<P, rank>;
+  using base = calibrated_pass<P, rank>;
   using fp8 = float8_e4m3fn;
 
  public:
-  frozen_products(const Products& products,
-                  const array_view<const typename P::weight, rank>& weights, float input_scale,
-                  const Exec& exec)
+  calibrated_products(const Products& products,
+                      const array_view<const typename P::weight, rank>& weights, float input_scale,
+                      const Exec& exec)
       : products_(products),
         state_(cell(exec, state{input_scale, 1, 0})),
         input_memory_(0, exec),
@@ -52,8 +52,8 @@ class frozen_products final : public frozen_pass<P, Products::rank> {
                const typename base::epilogue& bias) override {
     const auto narrowed = scaled(input_memory_.shaped(x.shape()), &state_.data()->input_scale);
     narrow(x, narrowed, {.scales = scaling::given, .clamped = &state_.data()->clamped});
-    products_.template multiply<nn::product::forward, arithmetic_of<P>>(state_.executor(), narrowed,
-                                                                        weights_, y, bias);
+    products_.template multiply<product::forward, arithmetic_of<P>>(state_.executor(), narrowed,
+                                                                    weights_, y, bias);
   }
 
   std::int64_t clamped() const override {

@@ -4,10 +4,11 @@
 #include <concepts>
 
 #include "lowprec/nn/layer.hpp"
+#include "lowprec/ops/loss/gradient_scale.hpp"
 
 namespace lowprec::detail {
 
-// `Loss` has a `name()`, and `gradient(factor, scale)`, whose `scale` may be null.
+// `Loss` has a `name()`, and a `gradient(scale)` that calls its backward function.
 template <class Loss, class P, class Exec>
 class loss_function {
   static_assert(check_precision<P>());
@@ -24,14 +25,14 @@ class loss_function {
   }
 
   /// The gradient of `scale` times the loss.
-  array_view<const activation, 2> backward(float scale) { return propagate(scale, nullptr); }
+  array_view<const activation, 2> backward(float scale) { return propagate(scale); }
 
   /// The same with a scale in the executor's memory, such as an optimizer's `loss_scale_ptr()`, and
   /// a weight on the loss.
   array_view<const activation, 2> backward(const float* scale, float weight = 1) {
     if (scale == nullptr)
       fail(static_cast<Loss&>(*this).name(), "the pointer to the scale is null");
-    return propagate(weight, scale);
+    return propagate({scale, weight});
   }
 
  protected:
@@ -39,11 +40,11 @@ class loss_function {
   saved_forward<activation, Exec>& saved() { return saved_; }
 
  private:
-  array_view<const activation, 2> propagate(float factor, const float* scale) {
+  array_view<const activation, 2> propagate(const gradient_scale& scale) {
     Loss& loss = static_cast<Loss&>(*this);
     saved_.check(loss.name(), true);
-    check_reach(loss.name(), loss.executor(), "the scale", scale);
-    const auto result = loss.gradient(factor, scale);
+    check_reach(loss.name(), loss.executor(), "the scale", scale.pointer);
+    const auto result = loss.gradient(scale);
     saved_.note_backward();
     return result;
   }

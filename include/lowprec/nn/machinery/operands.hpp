@@ -11,6 +11,7 @@
 #include <string>
 #include <type_traits>
 
+#include "lowprec/nn/pass_info.hpp"
 #include "lowprec/ops/elementwise.hpp"
 #include "lowprec/train/fp8/quantizer.hpp"
 #include "lowprec/train/precision.hpp"
@@ -77,13 +78,16 @@ class matmul_operands<Recipe, P, Rank, Exec> {
       : of_input_(settings.fp8, exec),
         of_weights_(settings.fp8, exec),
         of_gradient_(settings.fp8, exec),
+        input_memory_(exec),
         weight_memory_(exec, lifetime::weights),
         gradient_memory_(0, exec) {}
 
-  auto input(const auto& x, phase now) { return input_ = of_input_.quantize(x, now); }
+  auto input(const auto& x, phase now) {
+    return input_ = quantize_with(of_input_, input_memory_.shaped(x.shape()), x, now);
+  }
   auto weights(const array_view<const typename P::weight, Rank>& w, phase now) {
     unquantized_ = w;
-    return weights_ = of_weights_.quantize_into(weight_memory_.shaped(w.shape()), w, now);
+    return weights_ = quantize_with(of_weights_, weight_memory_.shaped(w.shape()), w, now);
   }
   void take_gradient(const auto& dy, phase now) {
     void* const memory = workspace_or(gradient_memory_).shaped({dy.size()}).data();
@@ -93,7 +97,7 @@ class matmul_operands<Recipe, P, Rank, Exec> {
   auto gradient_for_weights() const { return gradient_; }
   auto gradient_for_input() const { return gradient_; }
   auto saved_input() const { return input_; }
-  // A stack may have lent their memory on.
+  // A stack may have lent the quantised weights' memory to another layer since the forward.
   auto saved_weights() {
     if (weight_memory_.latest().size() > 0) return weights_;
     return weights_ = of_weights_.requantize_into(weight_memory_.shaped(unquantized_.shape()),
@@ -114,6 +118,12 @@ class matmul_operands<Recipe, P, Rank, Exec> {
   }
 
  private:
+  // A recomputation takes the scale of the first forward, and adds nothing to the history.
+  static auto quantize_with(auto& recipe, const auto& result, const auto& source, phase now) {
+    return nn::current_pass().is_recomputation ? recipe.requantize_into(result, source)
+                                               : recipe.quantize_into(result, source, now);
+  }
+
   void for_each_quantizer(const auto& f) {
     f(of_input_, "@input"), f(of_weights_, "@weight"), f(of_gradient_, "@gradient");
   }
@@ -121,6 +131,7 @@ class matmul_operands<Recipe, P, Rank, Exec> {
   quantizer<float8_e4m3fn, Recipe, Exec> of_input_;
   quantizer<float8_e4m3fn, Recipe, Exec> of_weights_;
   quantizer<float8_e5m2, Recipe, Exec> of_gradient_;
+  pass_buffer<float8_e4m3fn, Exec> input_memory_;
   pass_buffer<float8_e4m3fn, Exec> weight_memory_;
   buffer<std::byte, Exec> gradient_memory_;
   array_view<const typename P::weight, Rank> unquantized_;

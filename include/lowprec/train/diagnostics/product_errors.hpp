@@ -2,11 +2,12 @@
 #pragma once
 
 #include "lowprec/number/lane.hpp"
+#include "lowprec/ops/linear/products.hpp"
 
 namespace lowprec {
 namespace nn {
 
-enum class product { forward, input_gradient, weight_gradient };
+using lowprec::product;
 
 }  // namespace nn
 

@@ -171,8 +171,10 @@ class quantizer {
     detail::check_contiguous("quantizer", "the source", source);
     detail::check_operand("quantizer", exec, "the source", source, "its own result", values_.own());
     const Rounding checked = detail::checked_rounding("quantizer", exec, rounding);
-
-    return quantize_into(values_.shaped(source.shape()), source, now, checked);
+    const auto result = values_.shaped(source.shape());
+    // A stack promises the same fp8 scales to a block that it recomputes, also to a user's own.
+    return detail::is_recomputing ? requantize_into(result, source, checked)
+                                  : quantize_into(result, source, now, checked);
   }
 
   // For the layers, which choose the memory. Unchecked.
@@ -180,7 +182,6 @@ class quantizer {
   scaled_view<const T, Rank> quantize_into(const array_view<T, Rank>& result,
                                            const array_view<From, Rank>& source, phase now,
                                            const Rounding& rounding = {}) {
-    if (detail::is_recomputing) return requantize_into(result, source, rounding);
     run(detail::recipe_pass::first, result, source, rounding);
     run(detail::recipe_pass::second, result, source, rounding);
     record(now == phase::training);

@@ -1,25 +1,21 @@
-// The cross-entropy of rows of logits, which may come a few columns at a time.
+// The kernels for the cross-entropy of rows of logits, which may come a few columns at a time.
 #pragma once
 
 #include <cfloat>
 #include <cmath>
-#include <type_traits>
 
-#include "lowprec/core/buffer.hpp"
-#include "lowprec/ops/launch.hpp"
-#include "lowprec/ops/machinery/checks.hpp"
+#include "lowprec/ops/gradient.hpp"
+#include "lowprec/ops/loss/gradient_scale.hpp"
 #include "lowprec/ops/machinery/softmax_rows.hpp"
 
 namespace lowprec {
 
-namespace nn {
-
-struct cross_entropy_settings {
-  extent ignore_index = -100;  ///< Rows with this label count for nothing.
-  float label_smoothing = 0;   ///< The share of the target that is spread over all classes.
+/// What the forward of a cross-entropy finds.
+struct loss_summary {
+  float mean;       ///< The loss.
+  index_t correct;  ///< In how many rows the label had the first of the largest logits.
+  index_t counted;  ///< How many rows were not ignored.
 };
-
-}  // namespace nn
 
 namespace detail {
 
@@ -33,24 +29,40 @@ struct softmax_row {
   float target = 0;                // the label's logit
   float before_target = -FLT_MAX;  // the largest to its left, if the label can be correct
   double total = 0;                // of the logits, under label smoothing
+
+  // Its NaN reaches the loss and the gradients, so the optimizer skips the step.
+  LOWPREC_HOST_DEVICE static softmax_row invalid() {
+    return {0, -FLT_MAX, lane::from_bits(0x7fc00000U)};
+  }
 };
 
 template <class Label>
-struct take_labels_body {
+struct label_reader {
   const Label* labels;
   index_t classes;
   index_t ignore_index;
+
+  LOWPREC_HOST_DEVICE bool counts(index_t row) const {
+    return static_cast<index_t>(labels[row]) != ignore_index;
+  }
+
+  // Only a device gets here with a label that is out of range.
+  LOWPREC_HOST_DEVICE softmax_row start_of(index_t row) const {
+    if (!counts(row)) return {softmax_row::ignored};
+    const auto label = static_cast<index_t>(labels[row]);
+    return label < 0 || label >= classes ? softmax_row::invalid() : softmax_row{label};
+  }
+};
+
+template <class Label>
+struct start_rows_body {
+  label_reader<Label> labels;
   softmax_row* rows;
 
   template <class Team>
   LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
     team.each_index(end - begin, [&](index_t i) LOWPREC_INLINE {
-      const auto label = static_cast<index_t>(labels[begin + i]);
-      softmax_row row{label == ignore_index ? softmax_row::ignored : label};
-      // Only a device gets here with a wrong label. NaN then makes the step a skipped one.
-      if (label != ignore_index && (label < 0 || label >= classes))
-        row = {0, -FLT_MAX, lane::from_bits(0x7fc00000U)};
-      rows[begin + i] = row;
+      rows[begin + i] = labels.start_of(begin + i);
     });
   }
 };
@@ -108,12 +120,6 @@ struct loss_total {
   }
 };
 
-struct loss_summary {
-  float mean;
-  index_t correct;
-  index_t counted;
-};
-
 struct loss_summary_kernel {
   const softmax_row* rows;
   index_t count;
@@ -151,98 +157,24 @@ struct softmax_gradient_kernel {
   const loss_summary* summary;
   float on_label;  // the target distribution is this, and `on_each` everywhere
   float on_each;
-  float factor;
-  const float* scale;  // a further factor, unless it is null
-  T* gradient;
+  gradient_scale scale;
+  gradient_target<T> gradient;
 
   template <class Team>
   LOWPREC_LANEWISE void operator()(const Team& team, index_t number) const {
     const softmax_row row = rows[number];
     const index_t offset = number * logits.columns;
-    const float share = factor / static_cast<float>(larger(summary->counted, 1));
-    const float weight = scale == nullptr ? share : share * *scale;
+    const float weight = scale.share_of(summary->counted);
+    const gradient_target<T> target = gradient.from(offset);
     const float inverse = 1 / row.sum;
-    const bool is_aligned = are_aligned(logits.values, gradient);
+    const bool is_aligned = are_aligned(logits.values, gradient.data);
     each_in_row(team, logits.columns, is_aligned, [&](const auto& at) LOWPREC_INLINE {
-      if (row.label == softmax_row::ignored) return at.store(gradient + offset, 0.0F, exact{});
+      if (row.label == softmax_row::ignored) return target.put(at, 0.0F, exact{});
       const auto p =
           exp_of_nonpositive(at.load(logits.values + offset) - row.largest) * inverse - on_each;
-      at.store(gradient + offset,
-               lane::select(at.is(row.label - logits.first), p - on_label, p) * weight);
+      target.put(at, lane::select(at.is(row.label - logits.first), p - on_label, p) * weight);
     });
   }
-};
-
-// What the two losses over labels share.
-template <class Exec>
-class softmax_loss {
- public:
-  /// The latest loss, which no scale touches. It is 0 if no row counts.
-  float value() const { return fetch(executor(), value_ptr()); }
-  const float* value_ptr() const { return &summary_.data()->mean; }
-  /// In how many rows the label had the first of the largest logits.
-  index_t correct() const { return fetch(executor(), &summary_.data()->correct); }
-  /// How many rows were not ignored.
-  index_t counted() const { return fetch(executor(), &summary_.data()->counted); }
-
-  const Exec& executor() const { return rows_.executor(); }
-
- protected:
-  softmax_loss(std::string_view name, const nn::cross_entropy_settings& settings, const Exec& exec)
-      : settings_(settings), rows_(0, exec), summary_(1, exec) {
-    const float smoothing = settings.label_smoothing;
-    check_range(name, "label_smoothing", smoothing, smoothing >= 0 && smoothing <= 1,
-                "from 0 to 1");
-  }
-
-  index_t ignore_index() const { return settings_.ignore_index; }
-  void reserve_rows(index_t count) { rows_.shaped({count}); }
-
-  template <class Label>
-  void check_labels(std::string_view name, const array_view<Label, 1>& labels, index_t rows,
-                    index_t classes) const {
-    check_shape(name, "labels", labels, {rows});
-    check_indices(name, executor(), "label", labels, classes, "classes", settings_.ignore_index);
-  }
-
-  template <class Label>
-  void take_labels(const array_view<Label, 1>& labels, index_t classes) {
-    count_ = labels.size();
-    classes_ = classes;
-    launch_ranges(
-        executor(), count_,
-        take_labels_body<std::remove_const_t<Label>>{labels.data(), classes, settings_.ignore_index,
-                                                     rows_.shaped({count_}).data()});
-  }
-
-  template <class Logit>
-  void take_logits(const logit_chunk<Logit>& logits) {
-    launch(executor(), count_, logits.columns,
-           softmax_rows_kernel<Logit>{logits, settings_.label_smoothing > 0, rows_.data()});
-  }
-
-  void summarize() {
-    launch(executor(), 1, count_,
-           loss_summary_kernel{rows_.data(), count_, larger(classes_, 1), settings_.label_smoothing,
-                               summary_.data()});
-  }
-
-  template <class Logit, class T>
-  void find_gradient(const logit_chunk<Logit>& logits, float factor, const float* scale,
-                     T* gradient) const {
-    const float smoothing = settings_.label_smoothing;
-    launch(executor(), count_, logits.columns,
-           softmax_gradient_kernel<Logit, T>{logits, rows_.data(), summary_.data(), 1 - smoothing,
-                                             smoothing / static_cast<float>(larger(classes_, 1)),
-                                             factor, scale, gradient});
-  }
-
- private:
-  nn::cross_entropy_settings settings_;
-  buffer<softmax_row, Exec> rows_;
-  buffer<loss_summary, Exec> summary_;
-  index_t count_ = 0;
-  index_t classes_ = 0;
 };
 
 }  // namespace detail

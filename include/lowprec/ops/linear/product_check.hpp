@@ -1,9 +1,9 @@
-// Keeps a product out of integers while they would spoil its result.
+// Finds out whether integer arithmetic spoils one product.
 //
-// Their error follows the norms of the operands, so it swamps a result that is small beside those.
-// Now and then the guard computes some rows of the result in both ways, and sets the difference
-// against how much the columns vary about their means. A mean carries no signal, and the next layer
-// may well subtract it.
+// The error of integers follows the norms of the operands, so it swamps a result that is small
+// beside them. Now and then the check computes some rows of the result in both ways, and compares
+// the difference with how much the columns vary about their means. A mean carries no signal, and
+// the next layer may well subtract it.
 #pragma once
 
 #include <algorithm>
@@ -13,7 +13,7 @@
 #include <utility>
 #include <vector>
 
-#include "lowprec/nn/machinery/products.hpp"
+#include "lowprec/ops/linear/products.hpp"
 
 namespace lowprec::detail {
 
@@ -31,9 +31,6 @@ struct product_part {
   bool is_first = true;
   bool is_last = true;  // of those that add to one result
 };
-
-// A call that takes the choice of an earlier one.
-inline constexpr product_part repeated_product{false, false};
 
 // Evenly spaced places along the first axis of a result.
 struct row_sample {
@@ -115,14 +112,15 @@ std::uint32_t typical_exponent(const array_view<T, Rank>& x) {
   return exponents[count / 2];
 }
 
-// The guard of one product. Its choices follow from shapes, values and `guard_state` alone, so they
-// are the same on any number of threads.
-class guard {
+// Its choices follow from shapes, values and `guard_state` alone, so they are the same on any
+// number of threads.
+class product_check {
  public:
   // Whether this call must multiply as stored. `result` gives the shape, and is not touched.
   template <class Matmul, class Exec, class Product, class Out, std::size_t Rank>
   bool rejects(guard_state& state, const Exec& exec, const Product& product,
                const array_view<Out, Rank>& result, product_part part) {
+    saw_growth_ = false;
     if (result.size() == 0 || product.a.size() == 0) return false;
     if (part.is_first) {
       sample_ = {};
@@ -168,7 +166,8 @@ class guard {
   template <class Product>
   bool is_due(guard_state& state, const Product& product) {
     std::uint32_t exponent = 0;
-    if constexpr (Product::which == nn::product::forward) exponent = typical_exponent(product.a);
+    if constexpr (Product::which == lowprec::product::forward)
+      exponent = typical_exponent(product.a);
     saw_growth_ = exponent >= state.input_exponent + notable_growth;
     // A check of int8 covers int16, but not the other way round.
     const bool is_new_unit = integer_bits_ < state.integer_bits;

@@ -1,0 +1,85 @@
+// The fully connected layer as a pair of functions, whose integer arithmetic is guarded.
+#pragma once
+
+#include <cstddef>
+#include <type_traits>
+
+#include "lowprec/ops/column_sums.hpp"
+#include "lowprec/ops/product_guard.hpp"
+
+namespace lowprec {
+
+/// What a linear layer's backward writes. It skips each that is left out. A braced list means
+/// gradients of the weights' type, so name this type for others, such as floats.
+template <class T, class Gradient = T>
+struct linear_gradients {
+  gradient_view<T, 2> dx = {};
+  gradient_view<Gradient, 2> weight = {};
+  gradient_view<Gradient, 1> bias = {};
+};
+
+namespace detail {
+
+template <class Exec>
+void check_linear_inputs(dense_arguments<Exec>& call, const placement& x, const placement& weight,
+                         const placement& bias) {
+  call.reads("x", x, {x.shape[0], weight.shape[1]});
+  call.reads("the weight", weight);
+  if (!bias.is_empty()) call.reads("the bias", bias, {weight.shape[0]});
+}
+
+// Completes the checks of a backward, whose `call` has listed its other inputs.
+template <class Exec, class T, class Gradient>
+void check_linear_gradients(dense_arguments<Exec>& call, const placement& x,
+                            const placement& weight, const linear_gradients<T, Gradient>& all) {
+  check_element_types<Gradient>();
+  const index_t outputs = weight.shape[0];
+  const index_t inputs = weight.shape[1];
+  check_linear_inputs(call, x, weight, array_view<T, 1>());
+  if (is_given(all.dx)) call.writes("dx", all.dx, {x.shape[0], inputs});
+  if (is_given(all.weight)) call.writes("the weight's gradient", all.weight, {outputs, inputs});
+  if (is_given(all.bias)) call.writes("the bias's gradient", all.bias, {outputs});
+}
+
+}  // namespace detail
+
+/// `y = x * transposed(weight) + bias`. All arrays are contiguous, and `bias` may be `{}`. `guard`
+/// is a `product_guard`, which may be left out under `as_stored`.
+template <class Matmul = as_stored, class Exec, class T, class W, class Bias = W>
+guard_choice linear(const Exec& exec, const detail::input<T>& x, const array_view<W, 2>& weight,
+                    const array_view<Bias, 1>& bias, const array_view<T, 2>& y,
+                    detail::guard_argument<Matmul> guard = {}, const guard_options& options = {}) {
+  detail::check_element_types<T, W, Bias>();
+  detail::dense_arguments call("linear", exec);
+  detail::check_linear_inputs(call, x, weight, bias);
+  call.writes("y", y, {x.extent(0), weight.extent(0)});
+  guard.options = options;
+  guard.multiply(exec, detail::product_of<product::forward>(x, detail::input<W>(weight)), y,
+                 detail::optional_bias<std::remove_const_t<Bias>>{bias});
+  return guard.options.recomputation_of;
+}
+
+/// `x`, `weight` and `guard` are those of the forward. `workspace` grows to what is needed.
+template <class Matmul = as_stored, class Exec, class X, class W,
+          class Gradient = std::remove_const_t<W>, class T = std::remove_const_t<X>>
+void linear_backward(const Exec& exec, const array_view<X, 2>& x, const array_view<W, 2>& weight,
+                     const detail::input<T>& dy,
+                     const linear_gradients<std::type_identity_t<T>, Gradient>& gradients,
+                     buffer<std::byte, Exec>& workspace, detail::guard_argument<Matmul> guard = {},
+                     const guard_options& options = {}) {
+  const auto& [dx, dw, db] = gradients;
+  detail::dense_arguments call("linear_backward", exec);
+  call.reads("dy", dy, {x.extent(0), weight.extent(0)});
+  detail::check_linear_gradients(call, x, weight, gradients);
+  guard.options = options;
+  if constexpr (detail::takes_integers<Matmul, Exec>) guard.guard->begin_backward(x, options);
+  column_sums(exec, dy, db, workspace);
+  if (detail::is_given(dw))
+    guard.multiply(exec, detail::product_of<product::weight_gradient>(dy, detail::input<T>(x)), dw,
+                   detail::epilogue_for(dw.accumulates));
+  if (detail::is_given(dx))
+    guard.multiply(exec, detail::product_of<product::input_gradient>(dy, detail::input<W>(weight)),
+                   dx, detail::epilogue_for(dx.accumulates));
+}
+
+}  // namespace lowprec

@@ -1,0 +1,228 @@
+// An output layer fused with its loss, for a vocabulary whose logits would fill the memory.
+//
+// The logits are floats, and exist only for a chunk of classes at a time. The backward computes
+// them again, which takes no longer than summing the weights' gradient over chunks of rows would,
+// and needs no float copy of that gradient.
+#pragma once
+
+#include <concepts>
+#include <cstddef>
+#include <optional>
+#include <string_view>
+#include <type_traits>
+
+#include "lowprec/ops/cross_entropy.hpp"
+#include "lowprec/ops/elementwise.hpp"
+#include "lowprec/ops/linear.hpp"
+#include "lowprec/ops/loss/counted_rows.hpp"
+
+namespace lowprec {
+
+struct linear_cross_entropy_options {
+  extent ignore_index = -100;
+  float label_smoothing = 0;
+  /// A CPU leaves out the rows whose label is ignored. A GPU does so if it is told that at most
+  /// this many labels are not ignored. If there are more, a CPU throws, and a GPU gives NaN.
+  std::optional<index_t> max_counted = {};
+  guard_options guard = {};
+};
+
+/// What one forward writes. `T` is the element type of `x`.
+template <class T, class Exec = parallel>
+struct saved_linear_cross_entropy : saved_cross_entropy<Exec> {
+  using saved_cross_entropy<Exec>::saved_cross_entropy;
+
+  // For the library. The buffers fit all rows, so that a batch with more labels allocates nothing.
+  struct {
+    buffer<detail::row_key, Exec> order;
+    buffer<T, Exec> gathered_x;
+    buffer<float, Exec> bias;
+    array_view<const float, 1> float_bias = {};
+    detail::row_shape kept = {};
+    guard_options guard = {};
+  } forward_pass{buffer<detail::row_key, Exec>(0, this->executor()),
+                 buffer<T, Exec>(0, this->executor()), buffer<float, Exec>(0, this->executor())};
+};
+
+namespace detail {
+
+// A logit's error is exponentiated. In int8 it is 0.17 for GPT-2, whose logits are about -100.
+// The input's gradient reaches every layer, and in int8 makes SmolLM2 forget more of other texts.
+template <class Matmul>
+using finer_than_int8 = std::conditional_t<std::same_as<Matmul, block_int8>, block_int16, Matmul>;
+
+struct chunk_plan {
+  index_t classes;  // in each chunk but the last
+  index_t room;     // for its logits, however many rows count, so that no later batch allocates
+
+  template <class Exec>
+  static chunk_plan of(index_t rows, index_t kept, index_t all_classes) {
+    // On a CPU a chunk stays in the last cache. On a GPU each costs six launches.
+    constexpr index_t wanted = index_t{1} << (backend<Exec>::is_host_memory ? 20 : 26);
+    constexpr index_t unit = 384;  // classes that make whole tiles on every back end
+    return {larger(wanted / larger(kept, 1) / unit, 2) * unit,
+            round_up(smaller(rows * all_classes, larger(wanted, rows * 2 * unit)), 128)};
+  }
+};
+
+template <class T>
+array_view<T, 2> rows_of(const array_view<T, 2>& matrix, index_t first, index_t count) {
+  return view(matrix.data() + first * matrix.extent(1), count, matrix.extent(1));
+}
+
+// cuBLASLt takes only an epilogue whose bias has the type of the result.
+template <class Exec, class Bias>
+array_view<const float, 1> as_floats(const Exec& exec, const array_view<const Bias, 1>& bias,
+                                     buffer<float, Exec>& memory) {
+  if (bias.size() > 0) convert(exec, bias, memory.shaped(bias.shape()));
+  return view(memory.data(), bias.size());
+}
+
+// In this and the next two functions, `pass` is a `guarded_pass` or a `layer_arithmetic`.
+template <class Matmul, class T, class W>
+logit_chunk<float> find_logits(const auto& exec, auto& pass, const array_view<const T, 2>& x,
+                               const array_view<const W, 2>& weight,
+                               const array_view<const float, 1>& bias, index_t first, index_t count,
+                               float* memory) {
+  pass.template multiply<finer_than_int8<Matmul>>(
+      exec, product_of<product::forward>(x, rows_of(weight, first, count)),
+      view(memory, x.extent(0), count),
+      optional_bias<float>{bias.size() > 0 ? view(bias.data() + first, count) : bias});
+  return {memory, first, count};
+}
+
+template <class Matmul, class Exec, class T, class W, class Bias, class Label>
+void output_layer_forward(const Exec& exec, auto& pass, array_view<const T, 2> x,
+                          const array_view<const W, 2>& weight,
+                          const array_view<const Bias, 1>& bias, const label_reader<Label>& labels,
+                          index_t kept, float smoothing, saved_linear_cross_entropy<T, Exec>& saved,
+                          buffer<std::byte, Exec>& workspace) {
+  const auto [rows, inputs] = x.shape();
+  const index_t classes = weight.extent(0);
+  auto& own = saved.forward_pass;
+  own.kept = {kept, inputs};
+  softmax_row* const statistics = saved.begin(rows, classes, kept, smoothing);
+  if (kept < rows) {
+    row_key* const order = own.order.shaped({2, rows}).data();
+    row_key* const keys = order + rows;
+    T* const gathered = own.gathered_x.shaped(x.shape()).data();
+    launch_ranges(exec, rows, row_keys_body<Label>{labels, rows, keys});
+    backend<Exec>::sort(exec, keys, order, rows, static_cast<row_key>(2 * rows), workspace);
+    launch(exec, kept, inputs,
+           gather_rows_kernel<Label, T>{
+               order, {rows, inputs}, kept, x.data(), labels, gathered, statistics});
+    x = view(gathered, kept, inputs);
+  } else {
+    launch_ranges(exec, rows, start_rows_body<Label>{labels, statistics});
+  }
+
+  own.float_bias = as_floats(exec, bias, own.bias);
+  const auto chunk = chunk_plan::of<Exec>(rows, kept, classes);
+  float* const memory = array_in<float>(workspace, chunk.room);
+  for (index_t first = 0; first < classes; first += chunk.classes) {
+    const index_t count = smaller(classes - first, chunk.classes);
+    saved.take_logits(
+        exec, find_logits<Matmul>(exec, pass, x, weight, own.float_bias, first, count, memory));
+  }
+  saved.summarize(exec);
+}
+
+template <class Matmul, class Exec, class T, class W, class Gradient>
+void output_layer_backward(const Exec& exec, auto& pass, array_view<const T, 2> x,
+                           const array_view<const W, 2>& weight,
+                           const saved_linear_cross_entropy<T, Exec>& saved,
+                           const gradient_scale& scale,
+                           const linear_gradients<T, Gradient>& gradients,
+                           buffer<std::byte, Exec>& workspace) {
+  const auto& [dx, dw, db] = gradients;
+  const auto& own = saved.forward_pass;
+  const auto [rows, inputs] = x.shape();
+  const index_t classes = weight.extent(0);
+  const index_t kept = own.kept.rows;
+  if (kept < rows) x = view(own.gathered_x.data(), kept, inputs);
+
+  // The workspace has the logits, the sums of dx, and the logits' gradient. The logits come first
+  // because `column_sums`, which runs when they are no longer needed, uses its start too.
+  const auto chunk = chunk_plan::of<Exec>(rows, kept, classes);
+  const index_t floats = chunk.room + round_up(rows * inputs, 128);
+  float* const memory = array_in<float>(workspace, floats + chunk.room * index_t{sizeof(T)} / 4);
+  const auto dx_sums = view(memory + chunk.room, kept, inputs);
+  T* const d_memory = static_cast<T*>(static_cast<void*>(memory + floats));
+
+  const typename backend<Exec>::held_operand for_every_chunk(x);
+  for (index_t first = 0; first < classes; first += chunk.classes) {
+    const index_t count = smaller(classes - first, chunk.classes);
+    const auto logits =
+        find_logits<Matmul>(exec, pass, x, weight, own.float_bias, first, count, memory);
+    saved.find_gradient(exec, logits, scale, gradient_target<T>{d_memory, false});
+    const array_view<const T, 2> d_logits = view(d_memory, kept, count);
+    // The guard judges the sum over all chunks, because it is there that the weights' mean cancels.
+    if (is_given(dx))
+      pass.template multiply<finer_than_int8<Matmul>>(
+          exec, product_of<product::input_gradient>(d_logits, rows_of(weight, first, count)),
+          dx_sums, epilogue_for(first > 0),
+          {.is_first = first == 0, .is_last = first + count == classes});
+    if (is_given(dw))
+      pass.template multiply<Matmul>(exec, product_of<product::weight_gradient>(d_logits, x),
+                                     rows_of(dw, first, count), epilogue_for(dw.accumulates),
+                                     {.is_first = first == 0});
+    if (is_given(db)) find_column_sums(exec, d_logits, db.target().from(first), workspace);
+  }
+  if (is_given(dx))
+    launch(exec, rows, inputs,
+           scatter_rows_kernel<T>{kept < rows ? own.order.data() : nullptr,
+                                  {rows, inputs},
+                                  kept,
+                                  dx_sums.data(),
+                                  dx.target()});
+}
+
+}  // namespace detail
+
+/// `cross_entropy` of `x * transposed(weight) + bias`, without ever holding all logits. The
+/// arguments are as for `linear` and `cross_entropy`.
+template <class Matmul = as_stored, class Exec, class T, class W, class Label, class Bias = W>
+guard_choice linear_cross_entropy(const Exec& exec, const detail::input<T>& x,
+                                  const array_view<W, 2>& weight, const array_view<Bias, 1>& bias,
+                                  const array_view<Label, 1>& labels,
+                                  saved_linear_cross_entropy<T, Exec>& saved,
+                                  buffer<std::byte, Exec>& workspace,
+                                  detail::guard_argument<Matmul> guard = {},
+                                  const linear_cross_entropy_options& options = {}) {
+  constexpr std::string_view name = "linear_cross_entropy";
+  const index_t rows = x.extent(0);
+  detail::check_element_types<T, W, Bias>();
+  detail::check_one_stream(name, exec, saved.executor());
+  detail::check_at_least(name, "the number of classes", weight.extent(0), 1);
+  detail::dense_arguments call(name, exec);
+  detail::check_linear_inputs(call, x, weight, bias);
+  const auto reader = detail::checked_labels(name, exec, labels, rows, weight.extent(0), options);
+  const index_t kept = detail::rows_to_keep<Exec>(name, reader, rows, options.max_counted);
+  guard.options = options.guard;
+  detail::output_layer_forward<Matmul>(exec, guard, x, detail::input<W>(weight),
+                                       detail::input<Bias, 1>(bias), reader, kept,
+                                       options.label_smoothing, saved, workspace);
+  saved.forward_pass.guard = guard.options;
+  return guard.options.recomputation_of;
+}
+
+/// The gradients of `scale` times the loss. `x`, `weight` and `guard` are those of the forward.
+template <class Matmul = as_stored, class Exec, class T, class W,
+          class Gradient = std::remove_const_t<W>>
+void linear_cross_entropy_backward(
+    const Exec& exec, const detail::input<T>& x, const array_view<W, 2>& weight,
+    const saved_linear_cross_entropy<T, Exec>& saved, const gradient_scale& scale,
+    const linear_gradients<std::type_identity_t<T>, Gradient>& gradients,
+    buffer<std::byte, Exec>& workspace, detail::guard_argument<Matmul> guard = {}) {
+  constexpr std::string_view name = "linear_cross_entropy_backward";
+  saved.check_backward(name, exec, x.extent(0), weight.extent(0), scale);
+  detail::check_shape(name, "x", x, {x.extent(0), saved.forward_pass.kept.columns});
+  detail::dense_arguments call(name, exec);
+  detail::check_linear_gradients(call, x, weight, gradients);
+  guard.options = saved.forward_pass.guard;
+  if constexpr (detail::takes_integers<Matmul, Exec>) guard.guard->begin_backward(x, guard.options);
+  detail::output_layer_backward<Matmul>(exec, guard, x, detail::input<W>(weight), saved, scale,
+                                        gradients, workspace);
+}
+
+}  // namespace lowprec
