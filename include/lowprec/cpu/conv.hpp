@@ -6,12 +6,12 @@
 
 #include <utility>
 
-#include "lowprec/cpu/im2col.hpp"
-#include "lowprec/cpu/product/col2im.hpp"
-#include "lowprec/cpu/product/depthwise.hpp"
-#include "lowprec/cpu/product/few_channels.hpp"
+#include "lowprec/cpu/product/conv/col2im.hpp"
+#include "lowprec/cpu/product/conv/depthwise.hpp"
+#include "lowprec/cpu/product/conv/few_channels.hpp"
+#include "lowprec/cpu/product/conv/im2col.hpp"
+#include "lowprec/cpu/product/gemm/packed.hpp"
 #include "lowprec/cpu/product/int8/algorithms.hpp"
-#include "lowprec/cpu/product/packed_gemm.hpp"
 
 namespace lowprec::detail::cpu {
 

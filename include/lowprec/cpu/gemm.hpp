@@ -4,9 +4,9 @@
 #include <utility>
 
 #include "lowprec/core/view.hpp"
-#include "lowprec/cpu/product/gemv.hpp"
+#include "lowprec/cpu/product/gemm/packed.hpp"
+#include "lowprec/cpu/product/gemv/streamed.hpp"
 #include "lowprec/cpu/product/int8/algorithms.hpp"
-#include "lowprec/cpu/product/packed_gemm.hpp"
 #include "lowprec/ops/gemm.hpp"
 #include "lowprec/ops/prepacked.hpp"
 

@@ -1,8 +1,8 @@
 // Packs weights once, for many products.
 #pragma once
 
-#include "lowprec/cpu/im2col.hpp"
-#include "lowprec/cpu/product/prepacked_b.hpp"
+#include "lowprec/cpu/product/conv/im2col.hpp"
+#include "lowprec/cpu/product/pack/prepacked.hpp"
 #include "lowprec/ops/prepacked.hpp"
 
 namespace lowprec::detail::cpu {

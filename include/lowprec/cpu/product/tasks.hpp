@@ -6,7 +6,7 @@
 #include <optional>
 
 #include "lowprec/cpu/product/output.hpp"
-#include "lowprec/cpu/product/planner.hpp"
+#include "lowprec/cpu/product/plan/planner.hpp"
 #include "lowprec/cpu/scratch.hpp"
 #include "lowprec/cpu/workers.hpp"
 

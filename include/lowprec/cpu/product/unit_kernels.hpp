@@ -4,12 +4,12 @@
 #include <type_traits>
 #include <utility>
 
-#include "lowprec/cpu/product/amx_kernel.hpp"
-#include "lowprec/cpu/product/int8/quantize.hpp"
-#include "lowprec/cpu/product/pack.hpp"
-#include "lowprec/cpu/product/pack_int16.hpp"
-#include "lowprec/cpu/product/problem.hpp"
-#include "lowprec/cpu/product/sparse.hpp"
+#include "lowprec/cpu/product/gemm/amx_kernel.hpp"
+#include "lowprec/cpu/product/gemm/sparse.hpp"
+#include "lowprec/cpu/product/pack/floats.hpp"
+#include "lowprec/cpu/product/pack/int16.hpp"
+#include "lowprec/cpu/product/pack/int8.hpp"
+#include "lowprec/cpu/product/plan/problem.hpp"
 
 namespace lowprec::detail::cpu {
 

@@ -1,8 +1,8 @@
 // The entry points of `block_int8`.
 #pragma once
 
-#include "lowprec/cpu/product/int8/gemm.hpp"
-#include "lowprec/cpu/product/int8/image.hpp"
+#include "lowprec/cpu/product/conv/int8_image.hpp"
+#include "lowprec/cpu/product/gemm/int8.hpp"
 
 namespace lowprec::detail::cpu {
 

@@ -4,7 +4,7 @@
 #include <optional>
 #include <utility>
 
-#include "lowprec/cpu/product/int8/matrix.hpp"
+#include "lowprec/cpu/product/pack/int8_matrix.hpp"
 
 namespace lowprec::detail::cpu {
 

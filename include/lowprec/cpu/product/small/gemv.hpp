@@ -1,7 +1,7 @@
 // A small product of few rows or columns, each of which is a GEMV of its own.
 #pragma once
 
-#include "lowprec/cpu/product/small/call.hpp"
+#include "lowprec/cpu/product/small_product.hpp"
 
 namespace lowprec::detail::cpu {
 

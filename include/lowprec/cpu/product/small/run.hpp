@@ -1,7 +1,7 @@
 // The way into small products, and their tasks.
 #pragma once
 
-#include "lowprec/cpu/product/small/gemm.hpp"
+#include "lowprec/cpu/product/gemm/small.hpp"
 #include "lowprec/cpu/product/small/gemv.hpp"
 #include "lowprec/cpu/workers.hpp"
 

@@ -1,0 +1,191 @@
+// GEMV: kernels for an A of very few rows. Each element of B is used so seldom that packing it
+// would cost more than the product, so it is widened in registers on its way from memory.
+#pragma once
+
+#include "lowprec/core/unroll.hpp"
+#include "lowprec/cpu/product/fold.hpp"
+#include "lowprec/cpu/product/gemv/block_kernels.hpp"
+#include "lowprec/cpu/product/pack/operand.hpp"
+#include "lowprec/cpu/product/plan/plan.hpp"
+
+namespace lowprec::detail::cpu {
+
+// A stretch of a row of B's layout.
+template <class Source>
+class row_of_b {
+ public:
+  row_of_b() = default;
+  LOWPREC_INLINE row_of_b(const gemv_job& job, index_t row)
+      : first_(static_cast<Source>(job.b) + job.b_offset + row * job.b_stride) {}
+
+  template <class Isa>
+  LOWPREC_INLINE auto load(index_t i, int count) const {
+    return load_lanes<Isa>(first_ + i, count);
+  }
+  LOWPREC_INLINE Source at(index_t i) const { return first_ + i; }
+  LOWPREC_INLINE void prefetch(index_t i) const { __builtin_prefetch(first_ + i, 0, 2); }
+
+ private:
+  Source first_;
+};
+
+template <class Decoder>
+requires is_decoder<Decoder>
+class row_of_b<Decoder> {
+ public:
+  row_of_b() = default;
+  LOWPREC_INLINE row_of_b(const gemv_job& job, index_t row)
+      : reader_(static_cast<const Decoder*>(job.b)->row(job.b_offset / job.b_stride + row)),
+        first_(job.b_offset % job.b_stride) {}
+
+  template <class Isa>
+  LOWPREC_INLINE auto load(index_t i, int count) const {
+    return reader_.template load<Isa>(first_ + i, count);
+  }
+  LOWPREC_INLINE void prefetch(index_t i) const { reader_.prefetch(first_ + i); }
+
+ private:
+  typename Decoder::row_reader reader_;
+  index_t first_;
+};
+
+// B is contiguous along the sum: dot products of `Rows` rows with several lines at once, which
+// hides the latency of the sums and of memory. With `Bf16Dot`, both are bfloat16 and need no
+// widening.
+template <class Isa, int Rows, int Lines, class Source, bool Bf16Dot>
+LOWPREC_INLINE inline void dot_tile(const gemv_job& job, index_t row, index_t line) {
+  using lanes = typename Isa::f32;
+  constexpr index_t per_register = Bf16Dot ? 2 * Isa::width : Isa::width;
+  row_of_b<Source> sources[Lines];
+  row_of_b<Source> later[Lines];  // the hardware does not foresee the start of the next lines
+  // Each pass over these lines fetches its share of the next ones.
+  const int passes = job.rows > 2 * Rows ? 4 : (job.rows > Rows ? 2 : 1);
+  lanes sums[Rows * Lines];
+  unroll<Lines>([&](int j) LOWPREC_INLINE {
+    sources[j] = {job, smaller(line + j, job.lines - 1)};
+    later[j] = {job, smaller(line + Lines + (j & ~(passes - 1)) + row / Rows, job.lines - 1)};
+  });
+  unroll<Rows * Lines>([&](int n) LOWPREC_INLINE { sums[n] = 0.0F; });
+  const auto add = [&](index_t k, int count) LOWPREC_INLINE {
+    unroll<Lines>([&](int j) LOWPREC_INLINE {
+      later[j].prefetch(k);
+      if constexpr (Bf16Dot) {
+        const auto values = Isa::load_pairs(sources[j].at(k), count);
+        unroll<Rows>([&](int i) LOWPREC_INLINE {
+          sums[i * Lines + j] =
+              Isa::dot(Isa::load_pairs(job.row_of_a<bfloat16>(row + i) + k, count), values,
+                       sums[i * Lines + j]);
+        });
+      } else {
+        const lanes values = sources[j].template load<Isa>(k, count);
+        unroll<Rows>([&](int i) LOWPREC_INLINE {
+          sums[i * Lines + j] =
+              lane::mul_add(load_lanes<Isa>(job.row_of_a<float>(row + i) + k, count), values,
+                            sums[i * Lines + j]);
+        });
+      }
+    });
+  };
+  index_t k = 0;
+  if constexpr (std::same_as<Source, const float8_e4m3fn*> && Rows == 1 && loads_e4m3_pairs<Isa>) {
+    for (; k + 2 * Isa::width <= job.depth; k += 2 * Isa::width) {
+      unroll<Lines>([&](int j) LOWPREC_INLINE {
+        later[j].prefetch(k);
+        sums[j] = add_e4m3_pair<Isa>(sources[j].at(k), job.row_of_a<float>(row) + k, sums[j]);
+      });
+    }
+    unroll<Lines>([&](int j) LOWPREC_INLINE { sums[j] = sums[j] * e4m3_pair_gain; });
+  }
+  for (; k + per_register <= job.depth; k += per_register) add(k, per_register);
+  if (k < job.depth) add(k, static_cast<int>(job.depth - k));
+
+  float shares[Isa::width];
+  store_lanes<Isa>(shares, fold_together<Isa, Rows * Lines>(sums, plus{}));
+  unroll<Rows * Lines>([&](int n) LOWPREC_INLINE {
+    job.sums[(row + n / Lines) * job.sums_stride + line + n % Lines] +=
+        shares[n * Isa::width / (Rows * Lines)];
+  });
+}
+
+template <class Isa, int Rows, class Source, bool Bf16Dot>
+LOWPREC_INLINE inline void dot_lines(const gemv_job& job) {
+  constexpr int lines = smaller(Isa::width / Rows, 4);  // whose sums fold into one register
+  for (index_t line = 0; line < job.lines; line += lines) {
+    for (index_t row = 0; row < (Rows == 1 ? 1 : job.rows); row += Rows)
+      dot_tile<Isa, Rows, lines, Source, Bf16Dot>(job, row, line);
+  }
+}
+
+// B is contiguous along the output: a few of its rows at a time are scaled and added.
+template <class Isa, int Rows, class Source>
+LOWPREC_INLINE inline void add_scaled_rows(const gemv_job& job) {
+  using lanes = typename Isa::f32;
+  constexpr int together = 8;  // streams that the prefetchers follow with ease
+  const auto add_rows = [&](index_t first, const auto& each_step) LOWPREC_INLINE {
+    row_of_b<Source> sources[together];
+    each_step([&](index_t k) LOWPREC_INLINE { sources[k] = {job, first + k}; });
+    for_each_register<Isa>(0, job.lines, [&](index_t line, int count) LOWPREC_INLINE {
+      lanes sums[Rows];
+      unroll<Rows>([&](int i) LOWPREC_INLINE { sums[i] = 0.0F; });
+      each_step([&](index_t k) LOWPREC_INLINE {
+        const lanes values = sources[k].template load<Isa>(line, count);
+        unroll<Rows>([&](int i) LOWPREC_INLINE {
+          sums[i] = lane::mul_add(values, job.row_of_a<float>(i)[first + k], sums[i]);
+        });
+      });
+      unroll<Rows>([&](int i) LOWPREC_INLINE {
+        float* target = job.sums + i * job.sums_stride + line;
+        store_lanes<Isa>(target, sums[i] + load_lanes<Isa>(target));
+      });
+    });
+  };
+  index_t first = 0;
+  // With one row, a loop's own instructions would outnumber the rest.
+  if constexpr (Rows == 1 && !is_decoder<Source>) {
+    for (; first + together <= job.depth; first += together)
+      add_rows(first, [](const auto& f) LOWPREC_INLINE { unroll<together>(f); });
+  }
+  for (; first < job.depth; first += together) {
+    add_rows(first, [steps = smaller(job.depth - first, together)](const auto& f) LOWPREC_INLINE {
+      for (index_t k = 0; k < steps; ++k) f(k);
+    });
+  }
+}
+
+// `Source` is a pointer to B's elements, or a decoder.
+template <class Isa, class Source, bool Bf16Dot>
+void gemv_rows(const gemv_job& job) {
+  // Each in a function of its own, which is far quicker to compile than all in one.
+  const auto with_rows = [&]<int Rows>(std::integral_constant<int, Rows>) {
+    if (Bf16Dot || job.b_is_k_major)
+      return Isa::run([&]()
+                          LOWPREC_INLINE { dot_lines<Isa, Rows, Source, Bf16Dot>(gemv_job(job)); });
+    if constexpr (!Bf16Dot)
+      Isa::run([&]() LOWPREC_INLINE { add_scaled_rows<Isa, Rows, Source>(gemv_job(job)); });
+  };
+  job.rows == 1 ? with_rows(std::integral_constant<int, 1>{})
+                : with_rows(std::integral_constant<int, gemv_mr>{});
+}
+
+// With `uses_bf16_dot`, A and B are bfloat16, and the unit multiplies them as they are.
+template <class Dispatch, class Source>
+gemv_function gemv_kernel(const product_plan& plan, bool uses_bf16_dot) {
+  gemv_function found = nullptr;
+  if constexpr (is_decoder<Source>) {
+    if (plan.streams_blocks())
+      Dispatch::visit([&]<class Isa>(Isa) {
+        found = block_gemv_kernel<Isa, Source>(plan.algorithm == product_plan::method::int8_gemv);
+      });
+  }
+  if constexpr (std::same_as<Source, const bfloat16*>) {
+    if (uses_bf16_dot)
+      visit_unit<Dispatch, packed_type::bf16>(*plan.unit, [&]<class Unit>(Unit) {
+        if constexpr (!Unit::spec.is_matrix()) found = gemv_rows<Unit, Source, true>;
+      });
+  }
+  if (found == nullptr)
+    Dispatch::visit([&]<class Isa>(Isa) { found = gemv_rows<Isa, Source, false>; });
+  return found;
+}
+
+}  // namespace lowprec::detail::cpu

@@ -1,0 +1,145 @@
+// Converts runs of an operand to the type that a unit multiplies. This is the only code of a packed
+// product that knows an operand's element type.
+#pragma once
+
+#include <concepts>
+#include <cstddef>
+#include <type_traits>
+
+#include "lowprec/cpu/launch.hpp"
+#include "lowprec/cpu/product/layout.hpp"
+#include "lowprec/cpu/product/plan/limits.hpp"
+#include "lowprec/cpu/product/plan/units.hpp"
+#include "lowprec/ops/machinery/cursor.hpp"
+#include "lowprec/ops/quantize/decoded.hpp"
+
+namespace lowprec::detail::cpu {
+
+// Room for a register past the end, in an odd number of cache lines so that rows do not compete for
+// the same sets.
+constexpr index_t padded_row_bytes(index_t bytes) {
+  return (round_up(bytes, line_bytes) + line_bytes) | line_bytes;
+}
+
+struct alignas(line_bytes) staging_area {
+  std::byte bytes[a_panel_rows * padded_row_bytes(max_kc_dwords * dword_bytes)];
+};
+
+// One range of columns in several rows, to be written to contiguous rows of the kernel's type. Each
+// copy is padded with zeros to a whole register.
+struct copy_job {
+  const void* source;
+  const index_t* offsets;
+  index_t rows;
+  index_t step;
+  run part;
+  std::byte* target;
+  index_t target_stride;
+};
+
+template <class Isa, int PerLane, class T, class Packed>
+LOWPREC_INLINE inline void copy_register(const T* source, index_t step, int count, Packed* target) {
+  if constexpr (PerLane == 2) {
+    Isa::template store<dword>(target, Isa::load_pairs(source, count), Isa::width);
+  } else {
+    store_lanes<Isa>(target, gather_lanes<Isa>(source, step, count), Isa::width, exact{});
+  }
+}
+
+template <class Isa, class Packed, class T>
+void copy_run(const copy_job& shared_job) {
+  Isa::run([&]() LOWPREC_INLINE {
+    const copy_job job = shared_job;
+    const T* const first = static_cast<const T*>(job.source) + job.part.offset;
+    const auto copy_rows = [&]<int PerLane>(std::integral_constant<int, PerLane>,
+                                            index_t step) LOWPREC_INLINE {
+      for (index_t row = 0; row < job.rows; ++row) {
+        const T* source = first + job.offsets[row];
+        // Rows are too short and too far apart for the hardware to foresee.
+        const T* later = first + job.offsets[smaller(row + 4, job.rows - 1)];
+        auto* target = reinterpret_cast<Packed*>(job.target + row * job.target_stride);
+        for_each_register<Isa, PerLane>(
+            0, job.part.length, [&](index_t i, int count) LOWPREC_INLINE {
+              __builtin_prefetch(later + i * step);
+              copy_register<Isa, PerLane>(source + i * step, step, count, target + i);
+            });
+      }
+    };
+    constexpr int unchanged_per_lane = std::same_as<T, Packed> ? dword_bytes / sizeof(T) : 1;
+    job.step == 1 ? copy_rows(std::integral_constant<int, unchanged_per_lane>{}, 1)
+                  : copy_rows(std::integral_constant<int, 1>{}, job.step);
+  });
+}
+
+// The same from a decoder, which reads each of its own rows apart.
+template <class Isa, class Packed, class Decoder>
+void decode_run(const copy_job& shared_job) {
+  Isa::run([&]() LOWPREC_INLINE {
+    const copy_job job = shared_job;
+    const auto source = *static_cast<const Decoder*>(job.source);
+    for (index_t row = 0; row < job.rows; ++row) {
+      auto* const target = reinterpret_cast<Packed*>(job.target + row * job.target_stride);
+      for (index_t done = 0; done < job.part.length;) {
+        const index_t offset = job.part.offset + job.offsets[row] + done * job.step;
+        const index_t number = offset / source.grid.columns;
+        const index_t column = offset % source.grid.columns;
+        const auto reader = source.row(number);
+        const auto later = source.row(smaller(number + 4, source.grid.rows - 1));
+        const index_t length =
+            job.step == 1 ? smaller(job.part.length - done, source.grid.columns - column) : 1;
+        for_each_register<Isa>(0, length, [&](index_t i, int count) LOWPREC_INLINE {
+          later.prefetch(column + i);
+          store_lanes<Isa>(target + done + i, reader.template load<Isa>(column + i, count),
+                           Isa::width, exact{});
+        });
+        done += length;
+      }
+    }
+  });
+}
+
+using copy_function = void (*)(const copy_job&);
+
+// `Source` is an element type or a decoder. The copies write `target`, or floats for integers.
+template <class Dispatch, class Source>
+copy_function copy_kernel(const unit& chosen, packed_type target) {
+  copy_function found = nullptr;
+  const auto take = [&]<class Isa, class Packed>(Isa /*isa*/, Packed /*type*/) {
+    if constexpr (is_decoder<Source>) {
+      found = decode_run<Isa, Packed, Source>;
+    } else {
+      found = copy_run<Isa, Packed, Source>;
+    }
+  };
+  if constexpr (fits_in<format_of<decoded_type<Source>>, formats::bfloat16>) {
+    if (target == packed_type::bf16)
+      visit_unit<Dispatch, packed_type::bf16>(
+          chosen, [&]<class Unit>(Unit) { take(typename Unit::pair_isa{}, bfloat16{}); });
+  }
+  if (found == nullptr) Dispatch::visit([&](auto isa) { take(isa, float{}); });
+  return found;
+}
+
+// An operand's memory, without its type.
+struct operand_data {
+  const void* data;     // the elements, or their decoder
+  index_t stored_size;  // zero for a decoder, which leaves nothing to prefetch
+  bool is_float;
+  bool is_bfloat16;
+  copy_function (*copy_for)(const unit&, packed_type);
+
+  template <class Dispatch, class T>
+  static operand_data of(const T* data) {
+    return {data, sizeof(T), std::same_as<T, float>, std::same_as<T, bfloat16>,
+            copy_kernel<Dispatch, T>};
+  }
+
+  // `source` outlives the result.
+  template <class Dispatch, class Decoder>
+  requires is_decoder<Decoder>
+  static operand_data of(const Decoder& source) {
+    return {&source, 0, false, false, copy_kernel<Dispatch, Decoder>};
+  }
+};
+
+}  // namespace lowprec::detail::cpu

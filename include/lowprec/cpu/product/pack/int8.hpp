@@ -1,0 +1,260 @@
+// The packers of `block_int8`: they rotate a micro-panel of an operand, and scale each of its lines
+// to bytes.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "lowprec/cpu/product/gemm/micro_kernel.hpp"
+#include "lowprec/cpu/product/pack/floats.hpp"
+#include "lowprec/cpu/product/pack/integer_scale.hpp"
+#include "lowprec/cpu/product/pack/rotation.hpp"
+
+namespace lowprec::detail::cpu {
+
+template <class Lanes>
+using int8_scale = integer_scale<Lanes, 127>;
+
+// A's scales carry this much of the rotations' gain and B's the rest, so that neither overflows.
+inline constexpr float a_gain = 8;
+
+// The floats of the largest micro-panel, whether its rows are lines or steps.
+struct alignas(line_bytes) int8_staging {
+  static constexpr index_t as_lines = max_nr * padded_row_bytes(max_filter_block * dword_bytes);
+  static constexpr index_t as_steps = max_filter_block * padded_row_bytes(max_nr * dword_bytes);
+  std::byte bytes[std::max(as_lines, as_steps)];
+};
+
+// Some rows of an operand's layout, with zeros up to `padded_rows` by `padded_columns`: where they
+// lie if the rotation can read that, or else as floats in `staging`.
+inline source_rows rows_to_rotate(const operand& source, index_t group, range rows, range columns,
+                                  index_t padded_rows, index_t padded_columns, bool reads_bfloat16,
+                                  int8_staging& staging) {
+  const layout& shape = *source.shape;
+  const band& owner = shape.band_of(rows.begin);
+  if ((source.is_packed_type || (source.is_bfloat16 && reads_bfloat16)) && shape.step() == 1 &&
+      padded_rows == rows.size() && owner.spaces_evenly(rows)) {
+    run last{};
+    shape.for_each_run(owner, columns, [&](const run& part) { last = part; });
+    if (last.length == padded_columns) {
+      const index_t first =
+          group * shape.per_group().offset + owner.offset_of(rows.begin) + last.offset;
+      return {source.data + first * source.stored_size,
+              owner.offsets.strides[2] * source.stored_size, source.is_packed_type};
+    }
+  }
+  const index_t stride = padded_row_bytes(padded_columns * dword_bytes);
+  const index_t written = padded_columns == columns.size() ? rows.size() : 0;
+  std::fill(staging.bytes + written * stride, staging.bytes + padded_rows * stride, std::byte{});
+  source.copy_block(group, rows, columns, true, staging.bytes, stride);
+  return {staging.bytes, stride, true};
+}
+
+// One panel by one block. A's bytes are rows of a whole block, and B's are as in `packed_panels`.
+struct int8_pack_job {
+  source_rows source;
+  bool is_k_major;
+  int rotation_size;  // the smaller one only for floats
+  index_t lines;
+  index_t depth;
+  bool is_b;
+  index_t nr;
+  float offset;  // for each byte
+  dword* dwords;
+  float* scales;
+};
+
+template <class Isa>
+class int8_packer {
+  using lanes = typename Isa::f32;
+  using bits = typename Isa::u32;
+  static constexpr int width = Isa::width;
+  static constexpr index_t crosswise_row = max_filter_block / dword_bytes;
+  static constexpr index_t row_dwords = int8_block / dword_bytes;
+
+ public:
+  static void pack(const int8_pack_job& job) {
+    alignas(line_bytes) float rotated[width * max_filter_block];
+    alignas(line_bytes) dword crosswise[width * crosswise_row];
+    alignas(line_bytes) float inverses[width];
+    const bool is_b = job.is_b;
+    const bool transposes = job.is_k_major == is_b;  // A is wanted as rows, and B as steps
+    for (index_t line = 0; line < job.lines; line += width) {
+      const float gain = is_b ? rotation_gain(job.rotation_size) / a_gain : a_gain;
+      rotation_for(job)(job, line, rotated, gain, inverses);
+      dword* const target = job.dwords + (is_b ? line : line * row_dwords);
+      const index_t stride = is_b ? job.nr : row_dwords;
+      if (transposes) {
+        job.is_k_major ? round_rows(job, line, rotated, inverses, crosswise, crosswise_row)
+                       : round_steps(job, rotated, inverses, crosswise, width);
+        transpose(crosswise, job.depth / dword_bytes, is_b, target, stride);
+      } else {
+        job.is_k_major ? round_rows(job, line, rotated, inverses, target, stride)
+                       : round_steps(job, rotated, inverses, target, stride);
+      }
+    }
+  }
+
+  // Into contiguous pixels, with the largest magnitude of each. Returns that of all.
+  static dword rotate_pixels(const source_rows& source, index_t pixels, index_t channels,
+                             float* target, dword* largest) {
+    dword of_all = 0;
+    const auto rotate = [&]<class T>(T /*type*/) {
+      Isa::run([=, &of_all]() LOWPREC_INLINE {
+        bits most = 0U;
+        for (index_t first = 0; first < pixels; first += width) {
+          const auto count = static_cast<int>(smaller(pixels - first, width));
+          const bits of_each = rotation<Isa, pixel_rotation_size>::template along_rows<T>(
+              source, first, count, channels, target + first * channels, channels);
+          Isa::template store<dword>(largest + first, of_each, count);
+          most = lane::max(most, of_each);
+        }
+        of_all = fold_lanes<Isa>(most, maximum{});
+      });
+    };
+    source.holds_floats ? rotate(float{}) : rotate(bfloat16{});
+    return of_all;
+  }
+
+  // Gathers rotated floats into a row of bytes. `parts` are those of the floats' copy in bytes.
+  static void round_segments(const float* source, std::span<const segment> parts, float inverse,
+                             float offset, std::byte* target) {
+    Isa::run([=]() LOWPREC_INLINE {
+      for (const segment part : parts)
+        round_run(source + part.byte_offset, part.length, inverse, offset, target + part.column);
+    });
+  }
+
+ private:
+  template <class T, int Size, bool KMajor>
+  static void rotate(const int8_pack_job& shared_job, index_t first_line, float* rotated,
+                     float gain, float* inverses) {
+    Isa::run([=, &shared_job]() LOWPREC_INLINE {
+      const int8_pack_job job = shared_job;
+      const auto count = static_cast<int>(smaller(job.lines - first_line, width));
+      bits largest;
+      if constexpr (KMajor) {
+        largest = rotation<Isa, Size>::template along_rows<T>(job.source, first_line, count,
+                                                              job.depth, rotated, job.depth);
+      } else {
+        largest = rotation<Isa, Size>::template down_columns<T>(job.source, first_line, count,
+                                                                job.depth, rotated);
+      }
+      const int8_scale<lanes> scale(largest);
+      store_lanes<Isa>(job.scales + first_line, scale.value() * gain);
+      store_lanes<Isa>(inverses, scale.inverse());
+    });
+  }
+
+  static auto rotation_for(const int8_pack_job& job) {
+    const auto of = [&]<class T, int Size>() {
+      return job.is_k_major ? rotate<T, Size, true> : rotate<T, Size, false>;
+    };
+    if (job.rotation_size == pixel_rotation_size)
+      return of.template operator()<float, pixel_rotation_size>();
+    return job.source.holds_floats ? of.template operator()<float, rotation_size>()
+                                   : of.template operator()<bfloat16, rotation_size>();
+  }
+
+  LOWPREC_INLINE static void round_run(const float* source, index_t length, const lanes& inverse,
+                                       float offset, std::byte* target) {
+    for (index_t k = 0; k < length; k += pixel_rotation_size) {
+      unroll<pixel_rotation_size / width>([&](int i) LOWPREC_INLINE {
+        Isa::template store<std::uint8_t>(
+            target + k + i * width,
+            low_integers(load_lanes<Isa>(source + k + i * width), inverse, offset) & 0xffU, width);
+      });
+    }
+  }
+
+  // Rows past the last keep bytes that mean nothing.
+  static void round_rows(const int8_pack_job& job, index_t first, const float* rotated,
+                         const float* inverses, dword* target, index_t stride) {
+    Isa::run([=, depth = job.depth, offset = job.offset,
+              lines = smaller(job.lines - first, width)]() LOWPREC_INLINE {
+      for (index_t line = 0; line < lines; ++line)
+        round_run(rotated + line * depth, depth, inverses[line], offset,
+                  reinterpret_cast<std::byte*>(target + line * stride));
+    });
+  }
+
+  static void round_steps(const int8_pack_job& job, const float* rotated, const float* inverses,
+                          dword* target, index_t stride) {
+    Isa::run([=, depth = job.depth, offset = job.offset]() LOWPREC_INLINE {
+      const lanes inverse = load_lanes<Isa>(inverses);
+      for (index_t k = 0; k < depth; k += 2 * width) {
+        unroll<width / 2>([&](int step) LOWPREC_INLINE {
+          const auto byte = [&](int i) LOWPREC_INLINE {
+            const index_t result = k + rotation<Isa, rotation_size>::result_at(4 * step + i);
+            return low_integers(load_lanes<Isa>(rotated + result * width), inverse, offset)
+                       << 8 * i &
+                   0xffU << 8 * i;
+          };
+          Isa::template store<dword>(target + (k / 4 + step) * stride,
+                                     byte(0) | byte(1) | byte(2) | byte(3), width);
+        });
+      }
+    });
+  }
+
+  // From rows to steps, or back, in whole squares.
+  static void transpose(const dword* source, index_t steps, bool from_rows, dword* target,
+                        index_t stride) {
+    Isa::run([=]() LOWPREC_INLINE {
+      for (index_t step = 0; step < steps; step += width) {
+        const dword* const square = source + (from_rows ? step : step * width);
+        const index_t source_stride = from_rows ? crosswise_row : width;
+        store_transposed<Isa>(
+            [&](int i) LOWPREC_INLINE {
+              return Isa::template load<dword>(square + i * source_stride, width);
+            },
+            target + (from_rows ? step * stride : step), stride);
+      }
+    });
+  }
+};
+
+// Where the unit needs A unsigned, A gets 128 more, and each sum starts at -128 times B's total.
+template <class Unit>
+void find_compensation(const dword* micro_panel, index_t lines, index_t depth, index_t nr,
+                       dword* compensation) {
+  using bits = typename Unit::u32;
+  Unit::run([=]() LOWPREC_INLINE {
+    constexpr int chains = 4;
+    for (index_t line = 0; line < lines; line += Unit::width) {
+      bits totals[chains] = {0U, 0U, 0U, 0U};
+      for (index_t step = 0; step < depth / dword_bytes; step += chains) {
+        unroll<chains>([&](int i) LOWPREC_INLINE {
+          totals[i] = Unit::dot(
+              0x80808080U,
+              Unit::template load<dword>(micro_panel + (step + i) * nr + line, Unit::width),
+              totals[i]);
+        });
+      }
+      Unit::template store<dword>(compensation + line,
+                                  bits(0U) - (totals[0] + totals[1] + totals[2] + totals[3]),
+                                  Unit::width);
+    }
+  });
+}
+
+struct int8_kernels {
+  void (*pack)(const int8_pack_job&);
+  dword (*rotate_pixels)(const source_rows&, index_t, index_t, float*, dword*);
+  void (*round_segments)(const float*, std::span<const segment>, float, float, std::byte*);
+  void (*find_compensation)(const dword*, index_t, index_t, index_t, dword*) = nullptr;
+
+  float a_offset() const { return find_compensation != nullptr ? 128 : 0; }
+};
+
+template <class Unit>
+inline constexpr int8_kernels int8_kernels_of = [] {
+  using packers = int8_packer<typename Unit::isa>;
+  int8_kernels kernels{packers::pack, packers::rotate_pixels, packers::round_segments};
+  if constexpr (takes_unsigned_a<Unit>) kernels.find_compensation = find_compensation<Unit>;
+  return kernels;
+}();
+
+}  // namespace lowprec::detail::cpu

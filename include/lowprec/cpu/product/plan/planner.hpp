@@ -1,0 +1,391 @@
+// Makes a plan from a product's shapes and types, a CPU's table and a number of threads. These
+// functions are pure. Only cuts along k change the bits of a result, so those ignore the threads.
+#pragma once
+
+#include <concepts>
+#include <optional>
+
+#include "lowprec/cpu/product/plan/small.hpp"
+
+namespace lowprec::detail::cpu {
+
+class planner {
+  using method = product_plan::method;
+
+ public:
+  planner(const cpu_table& table, index_t threads) : table_(table), threads_(threads) {}
+
+  template <class Problem>
+  product_plan plan(const Problem& problem) const {
+    if constexpr (std::same_as<Problem, gemm_problem>) {
+      if (const auto small = plan_if_small(problem)) return *small;
+    }
+    const product_plan wider = plan_without_int8(problem);
+    const bool may_quantize =
+        problem.allowed.int8 && wider.has_micro_kernel() && !wider.b_is_prepacked;
+    const unit* const int8_unit = may_quantize ? cheapest_int8_unit() : nullptr;
+    if (int8_unit == nullptr) return wider;
+    product_plan quantized = int8_outline(problem, *int8_unit);
+    if (least_extent(quantized) < int8_unit->min_extent ||
+        time_of(quantized, problem) >= time_of(wider, problem))
+      return wider;
+    complete(quantized, reuse_in(problem));
+    return quantized;
+  }
+
+  // The unit to prepack filters for, or null if products of about `rows` read them faster as they
+  // are. A matrix comes as filters of one pixel, whose strides are 0.
+  const unit* prepacking_unit(const operand_shape<4>& w, index_t groups, index_t rows,
+                              allowed_units allowed) const {
+    const bool is_matrix = w.stride(1) == 0 && w.stride(2) == 0;
+    const index_t few = is_matrix ? gemv_dot_rows(w.extent(3), w.element_bytes, allowed) : gemv_mr;
+    return rows <= few || has_depthwise_filters(w, groups) ? nullptr
+                                                           : &cheapest_float_unit(allowed);
+  }
+
+ private:
+  std::optional<product_plan> plan_if_small(const gemm_problem& problem) const {
+    const auto& [a, b, batch, allowed, reused, type] = problem;
+    const small_problem sizes{batch,
+                              a.extent(0),
+                              b.extent(0),
+                              a.extent(1),
+                              {a.stride(0), a.stride(1)},
+                              {b.stride(0), b.stride(1)}};
+    const auto units = small_units::of(table_, allowed, type);
+    small_plan small;
+    if (!a.is_array() || !b.is_array() || !plan_small(sizes, units, small)) return {};
+    share_small(sizes, units, threads_, small);
+    return product_plan{.algorithm = small.is_gemv ? method::small_gemv : method::small_gemm,
+                        .unit = units.chosen,
+                        .groups = batch,
+                        .m = small.swaps_operands ? sizes.n : sizes.m,
+                        .n = small.swaps_operands ? sizes.m : sizes.n,
+                        .k = sizes.k,
+                        .swaps_operands = small.swaps_operands,
+                        .a_is_k_major = small.a_is_k_major,
+                        .b_is_k_major = small.b_is_k_major,
+                        .mc = small.mc,
+                        .nc = small.nc,
+                        .kc = small.kc,
+                        .nr = small.nr,
+                        .k_per_split = sizes.k,
+                        .threads = small.is_gemv ? smaller(small.threads, batch) : small.threads};
+  }
+
+  product_plan plan_without_int8(const gemm_problem& problem) const {
+    product_plan plan{.groups = problem.batch, .swaps_operands = should_swap(problem)};
+    const operand_shape<2>& a = plan.swaps_operands ? problem.b : problem.a;
+    const operand_shape<2>& b = plan.swaps_operands ? problem.a : problem.b;
+    plan.m = a.extent(0), plan.n = b.extent(0), plan.k = a.extent(1);
+    plan.b_is_prepacked = b.storage == storage_kind::prepacked;
+    plan.b_is_k_major = runs_along_rows(b);
+
+    const std::size_t b_axis = plan.b_is_k_major ? 1 : 0;
+    // A decoder reads along its own rows, which a lone row or column may not be.
+    const bool can_stream_b = !plan.b_is_prepacked &&
+                              (b.extent(b_axis) == 1 || b.stride(b_axis) == 1) &&
+                              (b.is_array() || smaller(plan.n, plan.k) > 1);
+    if (can_stream_b && plan.m <= gemv_rows(b, problem.allowed))
+      plan.algorithm = gemv_for(b, plan.b_is_k_major, problem.allowed);
+    plan.a_is_k_major = plan.is_gemv() || runs_along_rows(a);
+    choose_unit(plan, problem.allowed, 1);
+    complete(plan);
+    return plan;
+  }
+
+  // The product that a pass is under an algorithm.
+  product_plan outline(const conv_problem& problem, method algorithm) const {
+    const auto& [pass, geometry, x, w, y, allowed] = problem;
+    product_plan plan{.algorithm = algorithm,
+                      .a_is_k_major = pass != conv_pass::backward_weights,
+                      .b_is_prepacked = w.storage == storage_kind::prepacked};
+    const bool is_depthwise = algorithm == method::depthwise;
+    const bool has_taps_first = is_depthwise || algorithm == method::few_channels;
+    plan.groups = is_depthwise ? 1 : geometry.groups;
+    plan.b_is_k_major = pass == conv_pass::forward && !is_depthwise;
+
+    const auto pixels = [](const operand_shape<4>& tensor) {
+      return tensor.extent(0) * tensor.extent(1) * tensor.extent(2);
+    };
+    const index_t taps = taps_of(problem);
+    const index_t patch = taps * w.extent(3);
+    const index_t filters = w.extent(0) / plan.groups;
+    if (pass == conv_pass::forward) {
+      plan.m = pixels(y), plan.n = filters, plan.k = patch;
+    } else if (plan.algorithm == method::col2im) {
+      plan.m = pixels(y), plan.n = patch, plan.k = filters;
+      plan.slice_rows = col2im_rows(problem);
+    } else if (pass == conv_pass::backward_data) {
+      plan.m = pixels(x), plan.n = x.extent(3) / plan.groups,
+      plan.k = taps * patch_channels(problem);
+    } else {
+      // In a packed GEMM dy goes first, because it is the one that may be sparse.
+      plan.m = has_taps_first ? patch : filters, plan.n = has_taps_first ? filters : patch,
+      plan.k = pixels(y);
+    }
+    return plan;
+  }
+
+  product_plan plan_without_int8(const conv_problem& problem) const {
+    product_plan plan = outline(problem, algorithm_for(problem));
+    // Groups of one channel would be copied into pairs a few elements at a time.
+    const bool reads_patches_along_k = plan.algorithm == method::packed_gemm && plan.a_is_k_major;
+    const bool suits_bf16_dot =
+        plan.b_is_prepacked || !reads_patches_along_k || patch_channels(problem) != 1;
+    const bool packs = plan.has_micro_kernel();
+    const bool may_scale = packs && plan.algorithm != method::few_channels;
+    choose_unit(
+        plan, {problem.allowed.bf16 && suits_bf16_dot && packs, problem.allowed.int16 && may_scale},
+        density_of(plan, problem));
+    complete(plan);
+    return plan;
+  }
+
+  // The share of A that is not zero by its layout. Under a stride, most taps miss the pixels of dy.
+  static float density_of(const product_plan& /*plan*/, const gemm_problem& /*problem*/) {
+    return 1;
+  }
+  static float density_of(const product_plan& plan, const conv_problem& problem) {
+    if (plan.algorithm == method::col2im) return 1;
+    return 1 / (static_cast<float>(problem.down().divisor) *
+                static_cast<float>(problem.across().divisor));
+  }
+
+  static reused_operands reuse_in(const gemm_problem& problem) { return problem.reused; }
+  static reused_operands reuse_in(const conv_problem& /*problem*/) { return {}; }
+
+  static index_t least_extent(const product_plan& plan) {
+    return smaller(smaller(plan.m, plan.n), plan.k);
+  }
+
+  static index_t taps_of(const conv_problem& problem) {
+    return problem.w.extent(1) * problem.w.extent(2);
+  }
+  static index_t patch_channels(const conv_problem& problem) {
+    return problem.pass == conv_pass::backward_data ? problem.w.extent(0) / problem.geometry.groups
+                                                    : problem.w.extent(3);
+  }
+
+  // The algorithm.
+
+  bool should_swap(const gemm_problem& problem) const {
+    const auto& [a, b, batch, allowed, reused, type] = problem;
+    if (b.storage == storage_kind::prepacked) return false;
+    const index_t m = a.extent(0);
+    const index_t n = b.extent(0);
+    if (smaller(m, n) <= gemv_rows(n < m ? a : b, allowed)) return n < m;
+    return m < n && m <= table_.max_swapped_m && a.extent(1) >= table_.min_swapped_k &&
+           runs_along_rows(b);
+  }
+
+  method gemv_for(const operand_shape<2>& b, bool is_k_major, allowed_units allowed) const {
+    const bool is_fp4 = b.storage == storage_kind::fp4_blocks;
+    if (!is_k_major || (!is_fp4 && b.storage != storage_kind::blocks)) return method::gemv;
+    return is_fp4 && allowed.int8 && table_.shuffles_bytes ? method::int8_gemv : method::block_gemv;
+  }
+
+  // The most rows for which GEMV with this B is faster than packing it.
+  index_t gemv_rows(const operand_shape<2>& b, allowed_units allowed) const {
+    return b.is_array() && b.stride(1) == 1 ? gemv_dot_rows(b.extent(1), b.element_bytes, allowed)
+                                            : gemv_mr;
+  }
+
+  // For m up to a register's lanes, the swapped GEMM's tiles are one register wide and bound by
+  // loads, so dot products win. But they convert B again for each `gemv_mr` rows, which is slowest
+  // for 8-bit types.
+  index_t gemv_dot_rows(index_t k, index_t element_bytes, allowed_units allowed) const {
+    if (k < table_.min_gemv_dot_k) return gemv_mr;
+    const unit& packed = cheapest_float_unit(allowed);
+    if (packed.kr > 1) return gemv_mr;
+    return smaller(packed.lanes, element_bytes == 1 ? max_gemv_rows / 2 : max_gemv_rows);
+  }
+
+  static bool has_depthwise_filters(const operand_shape<4>& w, index_t groups) {
+    return groups > 1 && w.extent(0) == groups && w.extent(3) == 1 &&
+           w.extent(1) * w.extent(2) <= max_depthwise_taps;
+  }
+
+  method algorithm_for(const conv_problem& problem) const {
+    const auto& [pass, geometry, x, w, y, allowed] = problem;
+    if (pass == conv_pass::backward_data && suits_col2im(problem)) return method::col2im;
+    const operand_shape<4>& windowed = pass == conv_pass::backward_data ? y : x;
+    if (!windowed.is_array() || !w.is_array()) return method::packed_gemm;
+    const bool is_wgrad = pass == conv_pass::backward_weights;
+    if (pass != conv_pass::backward_data && has_few_channels(problem)) return method::few_channels;
+    const bool can_slide = windowed.stride(3) == 1 &&
+                           (!is_wgrad || (y.is_array() && y.stride(3) == 1)) &&
+                           has_room(problem.down(), problem.across(), max_listed_pixels);
+    return can_slide && has_depthwise_filters(w, geometry.groups) ? method::depthwise
+                                                                  : method::packed_gemm;
+  }
+
+  static bool has_room(const window_axis& down, const window_axis& across, index_t pixels) {
+    return padded_height(down, 1) <= pixels / padded_width(across, 1);
+  }
+
+  bool has_few_channels(const conv_problem& problem) const {
+    const operand_shape<4>& x = problem.x;
+    const index_t channels = x.extent(3);
+    const index_t taps = taps_of(problem);
+    // A matrix unit repays gathering all but the shortest patches.
+    if (channels > 1 && cheapest_float_unit(problem.allowed).is_matrix()) return false;
+    const bool has_even_rows =
+        channels == 1 || (problem.across().dilation == 1 && x.stride(2) == channels * x.stride(3));
+    return problem.geometry.groups == 1 && channels >= 1 && channels <= table_.max_few_channels &&
+           has_even_rows && taps > 1 && taps <= max_few_channel_patch / channels &&
+           has_room(problem.down(), problem.across_elements(), max_padded_pixels);
+  }
+
+  bool suits_col2im(const conv_problem& problem) const {
+    const window_axis& down = problem.geometry.vertical;
+    const index_t taps = down.taps * problem.geometry.horizontal.taps;
+    const index_t channels = problem.w.extent(3);
+    const index_t filters = problem.w.extent(0) / problem.geometry.groups;
+    // A faster unit leaves the adding up a larger share.
+    const bool is_fast = cheapest_float_unit(problem.allowed).cost.on(table_.maker) < 1;
+    return channels <= table_.max_col2im_channels / (is_fast ? 2 : 1) && filters >= 2 * channels &&
+           filters <= table_.max_col2im_filters && taps > 1 && taps <= max_nc / channels &&
+           col2im_rows(problem) >= smaller(4 * down.margin() + 1, down.source);
+  }
+
+  // It decides the order of sums, so it follows from shapes alone.
+  index_t col2im_rows(const conv_problem& problem) const {
+    const window_axis& down = problem.geometry.vertical;
+    const window_axis& across = problem.geometry.horizontal;
+    const index_t row_size = (across.source + 2 * across.padding) * problem.w.extent(3);
+    const index_t cuts = ceil_div(table_.slice_tasks, problem.x.extent(0));
+    const index_t wanted = larger(ceil_div(down.source, cuts), 8 * down.margin());
+    return smaller(max_slice_floats / row_size - 2 * down.margin(), smaller(wanted, down.source));
+  }
+
+  // int8.
+
+  static product_plan int8_outline(const gemm_problem& problem, const unit& chosen) {
+    return {.algorithm = method::int8_gemm,
+            .unit = &chosen,
+            .groups = problem.batch,
+            .m = problem.a.extent(0),
+            .n = problem.b.extent(0),
+            .k = problem.a.extent(1),
+            .a_is_k_major = runs_along_rows(problem.a),
+            .b_is_k_major = runs_along_rows(problem.b)};
+  }
+
+  product_plan int8_outline(const conv_problem& problem, const unit& chosen) const {
+    product_plan plan = outline(problem, method::int8_gemm);
+    plan.unit = &chosen;
+    if (problem.pass != conv_pass::backward_weights && taps_of(problem) > 1 && plan.m > 0 &&
+        plan.k > 0 && plan.k <= chosen.max_kc &&
+        patch_channels(problem) % pixel_rotation_size == 0 && chosen.ku <= pixel_rotation_size) {
+      plan.slice_rows = int8_slice_rows(problem);
+      plan.mc = plan.slice_rows * problem.across().positions;
+      if (plan.slice_rows > 0) plan.algorithm = method::int8_image;
+    }
+    return plan;
+  }
+
+  // The rows of the output whose patches are quantised together, or 0 if too few fit. It decides
+  // the scales, so it follows from shapes alone.
+  index_t int8_slice_rows(const conv_problem& problem) const {
+    const window_axis down = problem.down();
+    const window_axis across = problem.across();
+    if (down.divisor != 1 || across.divisor != 1) return 0;
+    const index_t rows =
+        max_slice_floats / patch_channels(problem) / across.reach(across.positions);
+    if (rows < down.reach(smaller(down.positions, 2))) return 0;
+    const index_t cuts = ceil_div(table_.slice_tasks, problem.x.extent(0));
+    const index_t wanted = larger(ceil_div(down.positions, cuts), 4 * down.margin());
+    return even_blocks(down.positions, smaller(wanted, (rows - down.reach(1)) / down.stride + 1),
+                       1);
+  }
+
+  // In fp32 multiply-adds, for one group.
+  template <class Problem>
+  float time_of(const product_plan& plan, const Problem& problem) const {
+    const auto times = [](index_t a, index_t b) {
+      return static_cast<float>(a) * static_cast<float>(b);
+    };
+    const float cost = cost_of(*plan.unit, density_of(plan, problem));
+    if (plan.unit->element != packed_type::int8)
+      return times(plan.m, plan.n) * static_cast<float>(plan.k) * cost;
+
+    index_t depth = round_up(plan.k, rotation_size);
+    float elements = times(plan.m + plan.n, depth);
+    if constexpr (std::same_as<Problem, conv_problem>) {
+      if (plan.algorithm == method::int8_image) {
+        depth = plan.k;
+        elements = times(plan.m, patch_channels(problem)) *
+                       times(problem.down().stride, problem.across().stride) +
+                   times(plan.n, depth);
+      } else if (taps_of(problem) > 1) {
+        elements *= 2;  // patches are gathered first, padding and all
+      }
+    }
+    return elements * table_.quantizing_cost +
+           times(plan.m, plan.n) *
+               (static_cast<float>(depth) * cost +
+                static_cast<float>(ceil_div(depth, int8_block)) * table_.rescaling_cost);
+  }
+
+  // The unit, and then the blocks.
+
+  // Only the units that read A where it lies can skip its gaps.
+  float cost_of(const unit& each, float density) const {
+    return each.cost.on(table_.maker) *
+           (each.is_matrix() || each.element == packed_type::int8 ? 1 : density);
+  }
+
+  template <class Suits>
+  const unit* cheapest_of(const Suits& suits, float density = 1) const {
+    const unit* best = nullptr;
+    for (const unit* each : table_.units) {
+      if (each == nullptr) break;
+      if (suits(*each) && (best == nullptr || cost_of(*each, density) < cost_of(*best, density)))
+        best = each;
+    }
+    return best;
+  }
+
+  const unit* cheapest_int8_unit() const {
+    return cheapest_of([](const unit& each) { return each.element == packed_type::int8; });
+  }
+
+  // For a packed product of any size.
+  const unit& cheapest_float_unit(allowed_units allowed) const {
+    return *cheapest_of(
+        [&](const unit& each) { return allowed.has(each.element) && !each.is_integer(); });
+  }
+
+  // Of all but int8. fp32 always suits.
+  void choose_unit(product_plan& plan, allowed_units allowed, float density) const {
+    allowed.int8 = false;
+    plan.unit = cheapest_of(
+        [&](const unit& each) {
+          return allowed.has(each.element) && each.min_extent <= least_extent(plan) &&
+                 (!each.is_matrix() ||
+                  (plan.has_micro_kernel() && plan.algorithm != method::few_channels));
+        },
+        density);
+    if (plan.unit->element == packed_type::int16) plan.fallback = &cheapest_float_unit({});
+  }
+
+  void complete(product_plan& plan, reused_operands reused = {}) const {
+    plan.prefetches_c = plan.k >= table_.min_prefetched_k;
+    choose_split(plan, table_);
+    if (plan.unit->element == packed_type::int8) {
+      choose_int8_blocks(plan, reused);
+    } else {
+      plan.has_micro_kernel() ? choose_packed_blocks(plan) : choose_streamed_blocks(plan);
+    }
+    choose_threads(plan, table_, threads_);
+    // What only one task reads is quantised where it is needed, and stays in that core's cache.
+    plan.shares_a = plan.shares_a && (reused.a || plan.column_blocks() > 1);
+    plan.shares_b = plan.shares_b && (reused.b || plan.row_blocks() > 1);
+  }
+
+  const cpu_table& table_;
+  index_t threads_;
+};
+
+}  // namespace lowprec::detail::cpu
