@@ -23,6 +23,7 @@
 #include "lowprec/ops/prepacked.hpp"
 #include "lowprec/ops/prepared_gemm.hpp"
 #include "lowprec/ops/quantize/block_matrix.hpp"
+#include "lowprec/ops/quantize/int8_operand.hpp"
 #include "lowprec/ops/quantize/quantize.hpp"
 #include "lowprec/ops/quantize/quantize_blocks.hpp"
 

@@ -101,7 +101,7 @@ TEST_CASE("the gradient of a strided convolution takes a unit that skips its zer
   CHECK(plan_for(level::neon_mmla, problem).unit->name == "neon fp32");
 }
 
-TEST_CASE("a plan in bytes quantises each operand once") {
+TEST_CASE("an int8 plan quantises each operand once") {
   const lp::product_plan plan =
       plan_for(level::avx512_vnni, gemm_of(1024, 1536, 576, with_int8), 8);
   CHECK((plan.algorithm == method::int8_gemm && plan.shares_a && plan.shares_b));
@@ -109,6 +109,15 @@ TEST_CASE("a plan in bytes quantises each operand once") {
     planning::conv_problem conv = conv_of(pass, 32, 64);
     conv.allowed = with_int8;
     CHECK(plan_for(level::avx512_bf16, conv).algorithm == method::int8_image);
+  }
+}
+
+TEST_CASE("an int8_operand decides the unit, and its panels do not follow the other side") {
+  for (const lp::index_t rows : {1, 7, 100, 5000}) {
+    planning::gemm_problem problem = gemm_of(rows, 80, 60000, with_int8);
+    problem.b.storage = planning::storage_kind::int8;
+    const lp::product_plan plan = plan_for(level::avx512_bf16, problem, 8);
+    CHECK((plan.algorithm == method::int8_gemm && plan.shares_b && plan.nr == 64));
   }
 }
 

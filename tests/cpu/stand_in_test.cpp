@@ -1,4 +1,4 @@
-// The kernels for bfloat16, bytes and tile registers, in the shapes of AVX-512, on any CPU.
+// The kernels for bfloat16, int8 and tile registers, in the shapes of AVX-512, on any CPU.
 #include "support/amx_model.hpp"
 #include "support/pinned.hpp"
 #include "support/products.hpp"
@@ -61,7 +61,7 @@ struct forgetful_tiles : test::amx_model {
   static void tdpbf16ps() {}
 };
 
-// Adding a unit takes no more than this. The costs make a plan take bytes wherever it may.
+// Adding a unit takes no more than this. The costs make a plan take int8 wherever it may.
 struct stand_in_units {
   static constexpr auto on = cpu::isa_level::portable;
   using of = cpu::packed_type;
@@ -87,13 +87,36 @@ TEST_CASE("the pair-packed kernel agrees with doubles") {
   test::try_large_convs<lp::bfloat16, float>(exec, 15);
 }
 
-TEST_CASE("the byte kernel agrees with doubles, at any size") {
+TEST_CASE("the int8 kernel agrees with doubles, at any size") {
   const test::pinned<stand_in, stand_in_units> exec;
   test::try_gemms<lp::bfloat16, lp::bfloat16, lp::bfloat16, lp::block_int8>(exec, 21, 100);
   test::try_gemms<lp::float8_e4m3fn, lp::bfloat16, float, lp::block_int8>(exec, 22, 30);
   test::try_large_gemms<lp::bfloat16, lp::bfloat16, float, lp::block_int8>(exec, 23);
   test::try_convs<lp::bfloat16, float, lp::block_int8>(exec, 24, 60);
   test::try_large_convs<lp::bfloat16, float, lp::block_int8>(exec, 25);
+}
+
+TEST_CASE("an int8_operand gives the bits of the plain call with an unsigned A, and with tiles") {
+  const auto compare = [](const auto& exec) {
+    test::random draw(27);
+    const auto values = draw.values<lp::bfloat16>(150 * 300);
+    const auto a = lp::view(values, 150, 300);
+    const auto b = lp::view(values.data(), 300, 139);
+    REQUIRE(lp::gemm_takes_int8(exec, a, b));
+    using operand = lp::int8_operand<lp::bfloat16, std::remove_cvref_t<decltype(exec)>>;
+    operand of_a(lp::gemm_side::a);
+    operand of_b(lp::gemm_side::b);
+    lp::quantize(exec, a, of_a);
+    lp::quantize(exec, b, of_b);
+    CHECK((of_a.is_quantized() && of_b.is_quantized()));
+    auto plain = test::filled<float>(150 * 139, 0);
+    auto found = plain;
+    lp::gemm<lp::block_int8>(exec, a, b, lp::view(plain, 150, 139));
+    lp::gemm<lp::block_int8>(exec, of_a, of_b, lp::view(found, 150, 139));
+    CHECK(found == plain);
+  };
+  compare(test::pinned<stand_in, stand_in_units>{});
+  compare(test::pinned<stand_in, test::tile_units<stand_in, pair_dot>>{});
 }
 
 TEST_CASE("the kernel for tile registers agrees with doubles, on a model of AMX") {

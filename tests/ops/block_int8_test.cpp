@@ -7,7 +7,7 @@
 
 namespace {
 
-// Large enough for bytes to be used wherever a vector unit has them.
+// Large enough for int8 to be used wherever a vector unit has them.
 struct int8_product {
   static constexpr lp::index_t side = 128;
   static constexpr lp::index_t depth = 320;
@@ -174,7 +174,7 @@ TEST_CASE("block_int8 agrees with doubles, for any layout and depth") {
   }
 }
 
-TEST_CASE("an operand that is quantised once for several products gives each its own bits") {
+TEST_CASE("an operand that is quantised once for a batch gives each its own bits") {
   constexpr lp::index_t side = 192;
   const lp::parallel cpu = test::exec();
   test::random draw(93);
@@ -194,8 +194,6 @@ TEST_CASE("an operand that is quantised once for several products gives each its
   lp::gemm<lp::block_int8>(cpu, one, lp::view(many, 3, side, side), lp::view(c, 3, side, side));
   CHECK(c == in_turns(false));
   lp::gemm<lp::block_int8>(cpu, lp::view(many, 3, side, side), one, lp::view(c, 3, side, side));
-  CHECK(c == in_turns(true));
-  const lp::detail::cpu::held_operand held(one);
   CHECK(c == in_turns(true));
 }
 

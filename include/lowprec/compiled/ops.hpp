@@ -22,12 +22,14 @@
   LOWPREC_DETAIL_UNIT(declare, bf16) \
   LOWPREC_DETAIL_UNIT(declare, int16) \
   LOWPREC_DETAIL_UNIT(declare, int8) \
+  declare void cpu::run_int8_gemm<>(const cpu::thread_pool&, const cpu::product&); \
+  declare void cpu::run_int8_image<cpu::native_dispatch>(const cpu::thread_pool&, const cpu::product&, const window_axis&, const window_axis&); \
   declare void cpu::run_gemm<cpu::native_dispatch>(const cpu::thread_pool&, cpu::gemm_call&); \
   declare void cpu::run_conv<cpu::native_dispatch>(const cpu::thread_pool&, const cpu::conv_call&);
 
 #define LOWPREC_DETAIL_OPERAND(declare, T) \
   declare cpu::copy_function cpu::copy_kernel<cpu::native_dispatch, T>(const cpu::unit&, cpu::packed_type); \
-  declare cpu::gemv_function cpu::gemv_kernel<cpu::native_dispatch, const T*>(const product_plan&, bool); \
+  declare cpu::gemv_function cpu::gemv_kernel<cpu::native_dispatch, const T*>(const product_plan&); \
   declare cpu::small_gemv_function cpu::small_gemv_kernel<cpu::native_dispatch, T>(const cpu::unit&); \
   declare cpu::depthwise_function cpu::depthwise_kernel<cpu::native_dispatch, T, void>(const cpu::cpu_table&);
 

@@ -12,11 +12,10 @@
 #include "lowprec/core/executor.hpp"
 #include "lowprec/cpu/conv.hpp"
 #include "lowprec/cpu/dispatch.hpp"
-#include "lowprec/cpu/dry_run.hpp"
 #include "lowprec/cpu/gemm.hpp"
 #include "lowprec/cpu/launch.hpp"
+#include "lowprec/cpu/plans.hpp"
 #include "lowprec/cpu/prepack.hpp"
-#include "lowprec/cpu/product/small/run.hpp"
 #include "lowprec/ops/attention/tiles.hpp"
 
 namespace lowprec::detail {
@@ -29,8 +28,9 @@ struct primitives {
   template <class Other>
   using with_matmul = primitives<Exec, Dispatch, Other>;
 
-  using held_operand = cpu::held_operand;
-  using dry_run = cpu::dry_run<Dispatch>;  // only on a CPU
+  // Only on a CPU.
+  using dry_run = cpu::dry_run<Dispatch>;
+  using int8_operands = cpu::int8_operands<Dispatch>;
 
   // Executors with the same answer give the same bits, outside products.
   static std::string_view arithmetic() { return name_of(base_of(native_dispatch::level())); }
@@ -78,7 +78,14 @@ struct primitives {
     cpu::gemm<Dispatch, Matmul>(thread_pool(exec), a, b, c, stage, batch);
   }
 
-  // The two halves of that, for a loop that keeps the plan. Only on a CPU.
+  // The same where a side is the memory of an `int8_operand`. Only on a CPU.
+  template <class A, class B, class C, class Stage>
+  static void gemm_of_int8(const Exec& exec, const A& a, const B& b, const C& c, const Stage& stage,
+                           bool a_is_int8, bool b_is_int8) {
+    cpu::gemm<Dispatch, block_int8>(thread_pool(exec), a, b, c, stage, {}, a_is_int8, b_is_int8);
+  }
+
+  // The two halves of `gemm`, for a loop that keeps the plan. Only on a CPU.
   using small_gemm_plan = std::optional<small_product>;
 
   template <class A, class B, class C, class Stage>

@@ -1,25 +1,122 @@
-// The matrix product on the CPU: erase the types, plan, execute.
+// The matrix product on the CPU: erase the types, get a plan, and run its algorithm.
 #pragma once
 
+#include <concepts>
 #include <utility>
 
-#include "lowprec/core/view.hpp"
+#include "lowprec/cpu/product/gemm/int8.hpp"
 #include "lowprec/cpu/product/gemm/packed.hpp"
+#include "lowprec/cpu/product/gemm/small.hpp"
+#include "lowprec/cpu/product/gemv/small.hpp"
 #include "lowprec/cpu/product/gemv/streamed.hpp"
-#include "lowprec/cpu/product/int8/algorithms.hpp"
-#include "lowprec/ops/gemm.hpp"
-#include "lowprec/ops/prepacked.hpp"
 
 namespace lowprec::detail::cpu {
 
-using gemv_finder = gemv_function (*)(const product_plan&, bool);
+// Small products, which branch off before any layout is made.
 
+template <class Dispatch, class Matmul, class A, class B, class C, class Stage>
+[[gnu::noinline, gnu::cold]] small_code find_small_code() {
+  constexpr allowed_units allowed = allowed_units::of<Matmul, A, B>();
+  const auto units =
+      small_units::of(active_table<Dispatch>(allowed.suit_tiles()), allowed, shared_type_of<A, B>);
+  const unit& chosen = *units.chosen;
+  small_gemv_function gemv = nullptr;
+  if constexpr (std::same_as<A, B>) gemv = small_gemv_kernel<Dispatch, A>(chosen);
+  return {units,
+          &kernels_for<Dispatch, allowed>(chosen),
+          {sizeof(A), std::same_as<A, float>, copy_kernel<Dispatch, A>(chosen, packed_type::f32)},
+          {sizeof(B), std::same_as<B, float>, copy_kernel<Dispatch, B>(chosen, packed_type::f32)},
+          gemv,
+          chosen.element == packed_type::bf16,
+          sizeof(C),
+          store_kernel<Dispatch, C, Stage>(chosen),
+          ignores_position<Stage>};
+}
+
+// Describes a product in `work`, and returns whether it is small.
+template <class Dispatch, class Matmul, class A, class B, class C, class Stage>
+[[gnu::always_inline]] inline bool prepare_small(const array_view<const A, 2>& a,
+                                                 const array_view<const B, 2>& b,
+                                                 const array_view<C, 2>& c, const Stage& /*stage*/,
+                                                 const batch_strides& batch, small_product& work) {
+  static const small_code code = find_small_code<Dispatch, Matmul, A, B, C, Stage>();
+  work.batch = batch.count, work.m = a.extent(0), work.n = b.extent(1), work.k = a.extent(1);
+  work.a = {a.stride(0), a.stride(1)}, work.b = {b.stride(1), b.stride(0)};
+  work.c_row = c.stride(0), work.c_column = c.stride(1);
+  work.per_group = batch;
+  work.code = &code;
+  return plan_small(work);
+}
+
+[[gnu::noinline]] inline void run_small_tasks(const thread_pool& pool, small_product work,
+                                              const small_arrays& arrays) {
+  share_small(work, work.code->units, pool.size(), work.plan);
+  const small_plan& plan = work.plan;
+  const index_t row_blocks = plan.is_gemv ? 1 : ceil_div(work.m, plan.mc);
+  const index_t per_group = plan.is_gemv ? 1 : row_blocks * ceil_div(work.n, plan.nc);
+  const range tasks{0, work.batch * per_group};
+  // Several at a time, because taking one costs as much as the smallest.
+  const index_t together = plan.threads == 1 ? tasks.end : ceil_div(tasks.end, 8 * plan.threads);
+  pool.share(ceil_div(tasks.end, together), plan.threads, [&](task_queue& queue) {
+    for (index_t share = 0; queue.take(share);) {
+      const range own = tasks.piece(share * together, together);
+      for (index_t number = own.begin; number < own.end; ++number) {
+        if (plan.is_gemv) {
+          run_small_gemv(work, arrays, number);
+          continue;
+        }
+        const index_t block = number % per_group;
+        run_small_gemm(work, arrays, number / per_group,
+                       range{0, work.m}.piece(block % row_blocks * plan.mc, plan.mc),
+                       range{0, work.n}.piece(block / row_blocks * plan.nc, plan.nc));
+      }
+    }
+  });
+}
+
+// Runs a product that is a single task, and otherwise returns false.
+[[gnu::noinline]] inline bool run_small_alone(const small_product& work,
+                                              const small_arrays& arrays) {
+  if (work.batch > 1) return false;
+  if (work.plan.is_gemv) {
+    const bool swaps = work.plan.swaps_operands;
+    if (smaller(work.m, work.n) == 1 && !work.is_worth_flushing() &&
+        stores_in_place(work, arrays.direct)) {
+      work.code->gemv(work.gemv, swaps ? arrays.a : arrays.b, swaps ? arrays.b : arrays.a, arrays.c,
+                      work.code->c_size == sizeof(float), arrays.direct.alpha);
+    } else {
+      run_small_gemv(work, arrays, 0);
+    }
+    return true;
+  }
+  if (work.m > work.plan.mc || work.n > work.plan.nc || may_share(work, work.code->units))
+    return false;
+  run_small_gemm(work, arrays, 0, {0, work.m}, {0, work.n});
+  return true;
+}
+
+template <class Exec, class C, class Stage>
+[[gnu::always_inline]] inline void run_small(const Exec& exec, const small_product& work,
+                                             const void* a, const void* b, C* c,
+                                             const Stage& stage) {
+  // So that a wrong number is refused at any size. Asking OpenMP for its own would take too long.
+  if constexpr (std::same_as<Exec, parallel>) {
+    if (exec.threads != 0) (void)exec.concurrency();
+  }
+  const small_arrays arrays{a, b, c, &stage, scale_and_bias::for_output<C>(stage)};
+  if (!run_small_alone(work, arrays)) run_small_tasks(thread_pool(exec), work, arrays);
+}
+
+// All others.
+
+// The pointers keep a program from compiling code that its types do not need.
 struct gemm_call {
   gemm_problem problem;
   operand_shape<2> c;
   batch_strides batch;
-  product_data data;
-  gemv_finder gemv_kernel_for[2];  // A's type and B's: either may be the one that streams
+  product work;
+  gemv_function (*gemv_kernel_for[2])(const product_plan&) = {};  // for A's type and for B's
+  void (*int8_gemm)(const thread_pool&, const product&) = nullptr;
 };
 
 inline void set_layout(const operand_shape<2>& matrix, bool keeps_axes,
@@ -31,59 +128,43 @@ inline void set_layout(const operand_shape<2>& matrix, bool keeps_axes,
 
 template <class Dispatch>
 void run_gemm(const thread_pool& pool, gemm_call& call) {
-  auto& [problem, c, batch, data, gemv_kernel_for] = call;
-  problem.reused = {batch.count > 1 && batch.a == 0,
-                    batch.count > 1 ? batch.b == 0 : held_operand::of(data.b.data) != nullptr};
-  const product_plan plan =
-      planner(active_table<Dispatch>(problem.allowed.suit_tiles()), pool.size()).plan(problem);
+  auto& [problem, c, batch, work, gemv_kernel_for, int8_gemm] = call;
+  const product_plan& plan = work.plan =
+      planner::of<Dispatch>(problem.allowed, pool.size()).plan(problem);
   if (plan.swaps_operands) {
     std::swap(problem.a, problem.b);
-    std::swap(data.a, data.b);
+    std::swap(work.a, work.b);
     std::swap(batch.a, batch.b);
   }
-
   const thread_scratch<product_layouts> layouts;
-  // Swapped, the product is C^T = B^T A^T, and a column-major C has contiguous rows.
-  const bool stores_c_transposed =
-      plan.swaps_operands && data.c.ignores_position && c.stride(0) == 1;
   set_layout(problem.a, plan.a_is_k_major, {batch.a}, layouts->a);
   set_layout(problem.b, plan.b_is_k_major, {batch.b}, layouts->b);
-  set_layout(c, !stores_c_transposed, {batch.c, c.extent(0)}, layouts->c);
-  product work = product::of(plan, data, layouts->a, layouts->b, layouts->c,
-                             plan.swaps_operands && !stores_c_transposed);
-  if (plan.algorithm == product_plan::method::packed_gemm) return run_packed_gemm(pool, work);
-  if (plan.algorithm == product_plan::method::int8_gemm) return data.int8->gemm(pool, work);
+  set_layout(c, plan.swaps_operands == plan.transposes_sums, {batch.c, c.extent(0)}, layouts->c);
+  work.bind(*layouts);
 
-  const bool uses_bf16_dot =
-      plan.unit->element == packed_type::bf16 && data.b.is_bfloat16 && plan.b_is_k_major;
-  if (!uses_bf16_dot) work.a = operand::of(data.a, *plan.unit, packed_type::f32, layouts->a, true);
-  perform_tasks<gemv_worker>(pool, work,
-                             gemv_kernel_for[plan.swaps_operands ? 0 : 1](plan, uses_bf16_dot),
-                             problem.b.stride(plan.b_is_k_major ? 0 : 1));
-}
-
-template <class Matmul, class A, class B>
-gemm_problem gemm_problem_of(const A& a, const B& b, index_t batch) {
-  gemm_problem problem{operand_shape<2>::of(a), operand_shape<2>::of(b), batch,
-                       allowed_units::of<Matmul, typename A::value_type, typename B::value_type>()};
-  problem.type = shared_type_of<typename A::value_type, typename B::value_type>;
-  if constexpr (!is_in_panels<B>) {  // which already has a row for each column of C
-    std::swap(problem.b.extents[0], problem.b.extents[1]);
-    std::swap(problem.b.strides[0], problem.b.strides[1]);
+  const split_sums splits(work);
+  if (plan.is_gemv()) {
+    run_gemv(pool, work, gemv_kernel_for[plan.swaps_operands ? 0 : 1](plan),
+             problem.b.stride(plan.b_is_k_major ? 0 : 1));
+  } else if (plan.algorithm == product_plan::method::int8_gemm) {
+    int8_gemm(pool, work);
+  } else {
+    run_packed_gemm(pool, work);
   }
-  return problem;
+  splits.reduce(pool);
 }
 
 template <class Dispatch, class Matmul, class A, class B, class C, class Stage>
 [[gnu::noinline]] void gemm(const thread_pool& pool, const A& a, const B& b,
                             const array_view<C, 2>& c, const Stage& stage,
-                            const batch_strides& batch) {
-  gemm_call call{gemm_problem_of<Matmul>(a, b, batch.count),
-                 operand_shape<2>::of(c),
-                 batch,
-                 product_data::of<Dispatch, Matmul>(a, b, c.data(), stage),
-                 {}};
-  if constexpr (std::same_as<Matmul, block_int8>) call.data.int8 = &all_int8_algorithms;
+                            const batch_strides& batch, bool a_is_int8 = false,
+                            bool b_is_int8 = false) {
+  gemm_call call{gemm_problem::of<Matmul>(a, b, batch), operand_shape<2>::of(c), batch,
+                 product::of<Dispatch, Matmul>(a, b, c.data(), stage)};
+  call.problem.takes_c_transposed = ignores_position<Stage> && c.stride(0) == 1;
+  if (a_is_int8) call.problem.a.storage = storage_kind::int8;
+  if (b_is_int8) call.problem.b.storage = storage_kind::int8;
+  if constexpr (std::same_as<Matmul, block_int8>) call.int8_gemm = run_int8_gemm<>;
   if constexpr (!is_in_panels<B>) {
     call.gemv_kernel_for[0] = gemv_kernel<Dispatch, std::remove_cvref_t<decltype(a.data())>>;
     call.gemv_kernel_for[1] = gemv_kernel<Dispatch, std::remove_cvref_t<decltype(b.data())>>;

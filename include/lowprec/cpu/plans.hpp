@@ -1,22 +1,57 @@
-// Tells users how a CPU would compute a product, without computing it.
+// Tells how a CPU would compute a product, without computing it.
 #pragma once
 
-#include "lowprec/cpu/conv.hpp"
-#include "lowprec/cpu/gemm.hpp"
+#include "lowprec/cpu/product/plan/planner.hpp"
+#include "lowprec/cpu/workers.hpp"
 
 namespace lowprec {
-
 namespace detail::cpu {
 
 template <class Exec, class Problem>
 product_plan plan_on(const Exec& exec, const Problem& problem, bool is_empty) {
   if (is_empty) return {};
-  return planner(active_table<native_dispatch>(problem.allowed.suit_tiles()),
-                 thread_pool(exec).size())
-      .plan(problem);
+  return planner::of<native_dispatch>(problem.allowed, thread_pool(exec).size()).plan(problem);
 }
 
+// An executor under which a product computes nothing, and tells which unit it would take.
+template <class Dispatch>
+struct dry_run {
+  mutable int integer_bits = 0;  // of the latest product's unit, or 0 if that multiplies floats
+
+  void plan(const auto& problem) const {
+    // The unit does not depend on the threads.
+    const packed_type element = planner::of<Dispatch>(problem.allowed).plan(problem).unit->element;
+    integer_bits = element == packed_type::int8 ? 8 : (element == packed_type::int16 ? 16 : 0);
+  }
+};
+
+template <class Matmul>
+struct planned_products {
+  static constexpr bool is_host_memory = true;
+
+  template <class Other>
+  using with_matmul = planned_products<Other>;
+
+  static void gemm(const auto& exec, const auto& a, const auto& b, const auto&... /*output*/) {
+    exec.plan(gemm_problem::of<Matmul>(a, b));
+  }
+
+  template <conv_pass Pass = conv_pass::forward>
+  static void conv2d(const auto& exec, const conv_geometry& geometry, const auto& a, const auto& b,
+                     const auto& c, const auto& /*stage*/) {
+    exec.plan(conv_problem::of<Pass, Matmul>(geometry, a, b, c));
+  }
+  static void conv2d_backward_data(const auto&... all) { conv2d<conv_pass::backward_data>(all...); }
+  static void conv2d_backward_weights(const auto&... all) {
+    conv2d<conv_pass::backward_weights>(all...);
+  }
+};
+
 }  // namespace detail::cpu
+
+template <class Dispatch>
+struct detail::backend<detail::cpu::dry_run<Dispatch>> : detail::cpu::planned_products<as_stored> {
+};
 
 /// Each takes the operands and the output of the operation that it is named for, and reads no
 /// element.
@@ -27,7 +62,7 @@ product_plan gemm_plan(const Exec& exec, const A& left, const B& right, const ar
   const auto b = detail::readable(right);
   detail::check_depths(a, b);
   detail::check_shape("gemm", "c", c, {a.extent(0), b.extent(1)});
-  return detail::cpu::plan_on(exec, detail::cpu::gemm_problem_of<Matmul>(a, b, 1), c.size() == 0);
+  return detail::cpu::plan_on(exec, detail::cpu::gemm_problem::of<Matmul>(a, b), c.size() == 0);
 }
 
 template <class Matmul = as_stored, host_executor Exec, class X, class W, class Y>
@@ -35,7 +70,7 @@ product_plan conv2d_plan(const Exec& exec, const array_view<X, 4>& x, const arra
                          const array_view<Y, 4>& y, const conv2d_options& options = {}) {
   using namespace detail::cpu;
   const auto geometry = detail::checked_geometry("conv2d", x, w, "y", y, options);
-  return plan_on(exec, conv_problem_of<conv_pass::forward, Matmul>(geometry, x, w, y),
+  return plan_on(exec, conv_problem::of<conv_pass::forward, Matmul>(geometry, x, w, y),
                  y.size() == 0);
 }
 
@@ -45,7 +80,7 @@ product_plan conv2d_backward_data_plan(const Exec& exec, const array_view<Y, 4>&
                                        const conv2d_options& options = {}) {
   using namespace detail::cpu;
   const auto geometry = detail::checked_geometry("conv2d_backward_data", dx, w, "dy", dy, options);
-  return plan_on(exec, conv_problem_of<conv_pass::backward_data, Matmul>(geometry, dy, w, dx),
+  return plan_on(exec, conv_problem::of<conv_pass::backward_data, Matmul>(geometry, dy, w, dx),
                  dx.size() == 0);
 }
 
@@ -56,7 +91,7 @@ product_plan conv2d_backward_weights_plan(const Exec& exec, const array_view<X, 
   using namespace detail::cpu;
   const auto geometry =
       detail::checked_geometry("conv2d_backward_weights", x, dw, "dy", dy, options);
-  return plan_on(exec, conv_problem_of<conv_pass::backward_weights, Matmul>(geometry, x, dy, dw),
+  return plan_on(exec, conv_problem::of<conv_pass::backward_weights, Matmul>(geometry, x, dy, dw),
                  dw.size() == 0);
 }
 

@@ -1,9 +1,11 @@
-// Packs weights once, for many products.
+// Lays an operand out once for many products: for `prepack`, and for `int8_operand`.
 #pragma once
 
 #include "lowprec/cpu/product/conv/im2col.hpp"
+#include "lowprec/cpu/product/pack/int8_matrix.hpp"
 #include "lowprec/cpu/product/pack/prepacked.hpp"
-#include "lowprec/ops/prepacked.hpp"
+#include "lowprec/cpu/product/plan/planner.hpp"
+#include "lowprec/ops/quantize/int8_operand.hpp"
 
 namespace lowprec::detail::cpu {
 
@@ -14,20 +16,58 @@ bool prepack(const array_view<const T, 4>& w, const prepack_options& options,
              buffer<T, Exec>& memory) {
   constexpr allowed_units allowed = allowed_units::of<as_stored, Input, T>();
   const auto shape = operand_shape<4>::of(w);
-  const unit* const chosen = planner(active_table<Dispatch>(allowed.suit_tiles()), 1)
-                                 .prepacking_unit(shape, options.groups, options.rows, allowed);
+  const unit* const chosen =
+      planner::of<Dispatch>(allowed).prepacking_unit(shape, options.groups, options.rows, allowed);
   if (chosen == nullptr || w.size() == 0) return false;
 
   layout filters;
   describe_filters(shape, options.groups, filters);
   const unit_kernels& kernels = kernels_for<Dispatch, allowed>(*chosen);
-  const operand b =
-      operand::of(operand_data::of<Dispatch>(w.data()), *chosen, chosen->element, filters, true);
+  operand b = operand::of<Dispatch>(w.data());
+  b.bind(*chosen, chosen->element, filters, true);
   const prepacked_b panels(*chosen, filters.rows(), filters.columns());
   T* const target = memory.shaped({panels.offset(options.groups, 0, 0)}).data();
   chosen->element == packed_type::bf16 ? panels.fill<bfloat16>(kernels, b, options.groups, target)
                                        : panels.fill<float>(kernels, b, options.groups, target);
   return true;
 }
+
+// The layout of an `int8_operand` follows from its side, its shape and this CPU's int8 unit.
+template <class Dispatch>
+struct int8_operands {
+  // Null if the CPU has none.
+  static const unit* int8_unit() { return planner::of<Dispatch>({.int8 = true}).int8_unit(); }
+
+  static index_t bytes(const int8_shape& shape) { return matrix_of(shape, 0, 0, nullptr).bytes(); }
+
+  // `tile` has a row for each line, and starts at `line` and `step` of the operand.
+  template <class T>
+  static void write(const int8_shape& shape, const array_view<const T, 2>& tile, index_t line,
+                    index_t step, std::byte* memory) {
+    const thread_scratch<layout> rows;
+    const thread_scratch<int8_staging> staging;
+    const auto stored = shape.is_k_major ? tile : transposed(tile);
+    rows->set_matrix(stored.extent(0), stored.extent(1), stored.stride(0), stored.stride(1), {});
+    operand source = operand::of<Dispatch>(tile.data());
+    source.bind(*int8_unit(), packed_type::int8, *rows, shape.is_k_major);
+    matrix_of(shape, line, step, memory)
+        .fill(source, 0, {0, tile.extent(0)}, {0, tile.extent(1)}, *staging);
+  }
+
+ private:
+  // It counts its lines and steps from those given.
+  static int8_matrix matrix_of(const int8_shape& shape, index_t line, index_t step,
+                               std::byte* memory) {
+    const unit& chosen = *int8_unit();
+    const bool is_b = shape.side == gemm_side::b;
+    return {&find_kernels<Dispatch, packed_type::int8>(chosen)->int8,
+            is_b,
+            is_b ? prepacked_nr(chosen, shape.lines) : a_panel_rows,
+            int8_block,
+            {-line, shape.lines - line},
+            {-step, shape.depth - step},
+            memory};
+  }
+};
 
 }  // namespace lowprec::detail::cpu

@@ -70,9 +70,7 @@ struct detail::backend<gpu> {
   template <class Matmul>
   using with_matmul = backend;
 
-  struct held_operand {
-    explicit held_operand(const auto& /*b*/) {}
-  };
+  using small_gemm_plan = bool;  // only a CPU has plans to keep
 
   static std::string_view arithmetic() { return "CUDA"; }
 

@@ -15,7 +15,7 @@ struct as_stored {};
 struct block_int16 {};
 
 /// Where that is faster, both operands are rotated along the sum, each row and column is scaled to
-/// bytes for every 256 steps, and those are multiplied. Elsewhere it is `block_int16`.
+/// int8 for every 256 steps, and those are multiplied. Elsewhere it is `block_int16`.
 struct block_int8 {};
 
 namespace detail {

@@ -9,21 +9,6 @@
 
 namespace lowprec {
 
-namespace detail {
-
-// Only a CPU has plans to keep.
-template <class Backend>
-struct kept_plan {
-  using type = bool;
-};
-
-template <class Backend>
-requires Backend::is_host_memory struct kept_plan<Backend> {
-  using type = typename Backend::small_gemm_plan;
-};
-
-}  // namespace detail
-
 /// Made by `prepare_gemm`. It keeps the shapes, the strides, the epilogue and the rounding.
 template <class Matmul, class Exec, class A, class B, class C, class Stage>
 class prepared_gemm {
@@ -107,7 +92,7 @@ class prepared_gemm {
   detail::byte_range of_a_;
   detail::byte_range of_b_;
   detail::byte_range of_c_;
-  typename detail::kept_plan<backend>::type plan_{};
+  typename backend::small_gemm_plan plan_{};
 };
 
 /// Checks and plans `gemm` with these arguments, and reads no element. The result multiplies any

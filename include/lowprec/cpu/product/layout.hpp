@@ -227,11 +227,4 @@ class layout {
   bool lies_in_dense_memory_ = false;
 };
 
-// The layouts of one product, kept between calls for their memory.
-struct product_layouts {
-  layout a;
-  layout b;
-  layout c;
-};
-
 }  // namespace lowprec::detail::cpu

@@ -57,6 +57,11 @@ store_function store_kernel(const unit& chosen) {
   return found;
 }
 
+// If neither the epilogue nor the rounding reads an element's position, C may be written as C^T.
+template <class Stage>
+inline constexpr bool ignores_position = std::same_as<decltype(Stage::epilogue), axpby> &&
+                                         !std::same_as<decltype(Stage::rounding), stochastic>;
+
 // An epilogue as `alpha * sum + bias`, if it is no more than that.
 struct scale_and_bias {
   bool applies = false;
@@ -105,46 +110,30 @@ struct scale_and_bias {
   }
 };
 
-// The output's memory and its epilogue, without their types.
-struct output_data {
+// C and its epilogue, without their types.
+struct output {
   void* data;
   index_t stored_size;
   const void* stage;
   store_function (*store_for)(const unit&);
-  bool ignores_position;  // neither epilogue nor rounding reads it, so C may be written as C^T
   scale_and_bias direct{};
 
-  template <class Dispatch, class Out, class Epilogue, class Rounding, class Overflow>
-  static output_data of(Out* data, const output_stage<Epilogue, Rounding, Overflow>& stage) {
-    return {data,
-            sizeof(Out),
-            &stage,
-            store_kernel<Dispatch, Out, output_stage<Epilogue, Rounding, Overflow>>,
-            std::same_as<Epilogue, axpby> && !std::same_as<Rounding, stochastic>,
+  // `bind` sets these, once there is a plan.
+  const layout* shape = nullptr;
+  bool transposed = false;  // the product was computed as its transpose
+  store_function store_typed = nullptr;
+
+  template <class Dispatch, class Out, class Stage>
+  static output of(Out* elements, const Stage& stage) {
+    return {elements, sizeof(Out), &stage, store_kernel<Dispatch, Out, Stage>,
             scale_and_bias::for_output<Out>(stage)};
   }
-};
 
-struct output {
-  const layout* shape;
-  bool transposed;  // the product was computed as its transpose
-  void* data;
-  index_t stored_size;
-  const void* stage;
-  store_function store_typed;
-  scale_and_bias direct{};
-
-  static output of(const output_data& target, const unit_kernels& kernels, const layout& shape,
-                   bool transposed) {
-    const bool is_direct =
-        kernels.stores(target.stored_size) && !transposed && shape.has_contiguous_rows();
-    return {&shape,
-            transposed,
-            target.data,
-            target.stored_size,
-            target.stage,
-            target.store_for(*kernels.spec),
-            is_direct ? target.direct : scale_and_bias{}};
+  void bind(const unit_kernels& kernels, const layout& matrix, bool transposes_sums) {
+    shape = &matrix;
+    transposed = transposes_sums;
+    store_typed = store_for(*kernels.spec);
+    if (!kernels.stores(stored_size) || transposed || !matrix.has_contiguous_rows()) direct = {};
   }
 
   const float* widen_bias(index_t group, range columns, index_t width, float* room) const {

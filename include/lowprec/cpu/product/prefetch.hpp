@@ -9,11 +9,12 @@
 
 namespace lowprec::detail::cpu {
 
-// Into L2. What lies so many bytes on need not exist.
+// Into L1 or L2. What lies so many bytes on need not exist, so no pointer is formed to it.
+template <int Level = 2>
 LOWPREC_INLINE inline void prefetch_far(const void* from, index_t bytes) {
+  const std::intptr_t address = reinterpret_cast<std::intptr_t>(from) + bytes;
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::intptr_t>(from) + bytes),
-                     0, 2);
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 4 - Level);
 }
 
 class prefetcher {
@@ -36,8 +37,7 @@ class prefetcher {
     lines_left_ -= lines;
     index_t next = next_;
     for (index_t i = 0; i < lines; ++i) {
-      // NOLINTNEXTLINE(performance-no-int-to-ptr): it may lie past the end, where no pointer can
-      __builtin_prefetch(reinterpret_cast<const void*>(next), 0, 2);
+      prefetch_far(nullptr, next);
       next += line_bytes;
       if (next - stretch_ >= length_) next = stretch_ += stride_;
     }

@@ -1,11 +1,22 @@
 // A small product with its types erased, in parts that change at different rates.
 #pragma once
 
-#include "lowprec/cpu/product/gemv/small.hpp"
 #include "lowprec/cpu/product/output.hpp"
 #include "lowprec/cpu/product/plan/small.hpp"
 
 namespace lowprec::detail::cpu {
+
+struct small_gemv_shape {
+  index_t lines;
+  index_t depth;
+  index_t stride;  // of the matrix, along the axis that is not contiguous
+  index_t x_step;
+  bool is_k_major;
+};
+
+// y = alpha * matrix * x. `y` holds floats, or else bfloat16.
+using small_gemv_function = void (*)(const small_gemv_shape& shape, const void* matrix,
+                                     const void* x, void* y, bool holds_floats, float alpha);
 
 // What follows from the types and the CPU. It is found once.
 struct small_code {
@@ -24,30 +35,6 @@ struct small_code {
   index_t c_size;
   store_function store;
   bool ignores_position;
-
-  template <class Dispatch, class Matmul, class A, class B, class C, class Stage>
-  [[gnu::noinline, gnu::cold]] static small_code of(const Stage& stage) {
-    constexpr allowed_units allowed = allowed_units::of<Matmul, A, B>();
-    const auto units = small_units::of(active_table<Dispatch>(allowed.suit_tiles()), allowed,
-                                       shared_type_of<A, B>);
-    const unit& chosen = *units.chosen;
-    small_gemv_function gemv = nullptr;
-    if constexpr (std::same_as<A, B>) gemv = small_gemv_kernel<Dispatch, A>(chosen);
-    const auto input_of = [&]<class T>(T /*type*/) {
-      return input{sizeof(T), std::same_as<T, float>,
-                   copy_kernel<Dispatch, T>(chosen, packed_type::f32)};
-    };
-    const auto c = output_data::of<Dispatch>(static_cast<C*>(nullptr), stage);
-    return {units,
-            &kernels_for<Dispatch, allowed>(chosen),
-            input_of(A{}),
-            input_of(B{}),
-            gemv,
-            chosen.element == packed_type::bf16,
-            sizeof(C),
-            c.store_for(chosen),
-            c.ignores_position};
-  }
 };
 
 // What follows from the shapes. A loop may keep it.
@@ -62,6 +49,18 @@ struct small_product : small_problem {
   // With fewer multiplications, changing the mode takes longer than subnormals could.
   bool is_worth_flushing() const { return m * n * k > 4096; }
 };
+
+// Returns whether the product is small.
+[[gnu::noinline]] inline bool plan_small(small_product& work) {
+  small_plan& plan = work.plan;
+  if (!plan_small(work, work.code->units, plan)) return false;
+  if (!plan.is_gemv) return true;
+  const plain_strides& matrix = plan.swaps_operands ? work.a : work.b;
+  const plain_strides& vector = plan.swaps_operands ? work.b : work.a;
+  work.gemv = {plan.nc, work.k, plan.b_is_k_major ? matrix.line : matrix.step,
+               work.k == 1 ? 1 : vector.step, plan.b_is_k_major};
+  return true;
+}
 
 struct small_arrays {
   const void* a;

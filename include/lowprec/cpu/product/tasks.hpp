@@ -1,8 +1,8 @@
-// What every algorithm shares: a product's description, a thread's scratch, and how the tasks of a
-// plan reach threads.
+// What the loop nests share: a product's description, its tasks, and what a thread keeps while it
+// performs them.
 #pragma once
 
-#include <algorithm>
+#include <cstring>
 #include <optional>
 
 #include "lowprec/cpu/product/output.hpp"
@@ -12,43 +12,42 @@
 
 namespace lowprec::detail::cpu {
 
-struct int8_algorithms;
-
-// A product's arguments, without their types.
-struct product_data {
-  operand_data a;
-  operand_data b;
-  output_data c;
-  kernel_finder kernels_for;
-  const int8_algorithms* int8 = nullptr;  // so that only their users compile them
-
-  template <class Dispatch, class Matmul, class A, class B, class C, class Stage>
-  static product_data of(const A& a, const B& b, C* c, const Stage& stage) {
-    constexpr allowed_units allowed =
-        allowed_units::of<Matmul, typename A::value_type, typename B::value_type>();
-    return {operand_data::of<Dispatch>(a.data()), operand_data::of<Dispatch>(b.data()),
-            output_data::of<Dispatch>(c, stage), cpu::kernels_for<Dispatch, allowed>};
-  }
+// A thread keeps these between calls, for their memory.
+struct product_layouts {
+  layout a;
+  layout b;
+  layout c;
 };
 
+// A product without its types.
 struct product {
-  const product_plan& plan;
-  const unit_kernels& kernels;
-  const unit_kernels* fallback;
   operand a;
   operand b;
   output c;
+  const unit_kernels& (*kernels_for)(const unit&);
 
-  static product of(const product_plan& plan, const product_data& data, const layout& a,
-                    const layout& b, const layout& c, bool c_is_transposed) {
+  // `bind` sets these.
+  const unit_kernels* kernels = nullptr;
+  const unit_kernels* fallback = nullptr;
+  product_plan plan{};
+  float* partials = nullptr;  // the sums of each split, or null without split-K
+
+  template <class Dispatch, class Matmul, class A, class B, class C, class Stage>
+  static product of(const A& left, const B& right, C* result, const Stage& stage) {
+    constexpr allowed_units allowed =
+        allowed_units::of<Matmul, typename A::value_type, typename B::value_type>();
+    return {operand::of<Dispatch>(left.data()), operand::of<Dispatch>(right.data()),
+            output::of<Dispatch>(result, stage), cpu::kernels_for<Dispatch, allowed>};
+  }
+
+  // Finds the code that `plan` calls for.
+  void bind(const product_layouts& layouts) {
     const unit& chosen = *plan.unit;
-    const unit_kernels& kernels = data.kernels_for(chosen);
-    return {plan,
-            kernels,
-            plan.fallback != nullptr ? &data.kernels_for(*plan.fallback) : nullptr,
-            operand::of(data.a, chosen, chosen.element, a, plan.a_is_k_major),
-            operand::of(data.b, chosen, chosen.element, b, plan.b_is_k_major),
-            output::of(data.c, kernels, c, c_is_transposed)};
+    kernels = &kernels_for(chosen);
+    if (plan.fallback != nullptr) fallback = &kernels_for(*plan.fallback);
+    a.bind(chosen, plan.widens_a ? packed_type::f32 : chosen.element, layouts.a, plan.a_is_k_major);
+    b.bind(chosen, chosen.element, layouts.b, plan.b_is_k_major);
+    c.bind(*kernels, layouts.c, plan.transposes_sums);
   }
 
   index_t lanes() const { return plan.unit->lanes; }
@@ -58,13 +57,13 @@ struct product {
     return rows.size() * ceil_div(columns.size(), lanes());
   }
 
-  // The layout of split-K's partial sums.
   index_t partial_stride() const { return round_up(plan.n, lanes()); }
-  index_t partial_offset(index_t split, index_t group, index_t row) const {
-    return ((split * plan.groups + group) * plan.m + row) * partial_stride();
+  float* partial_row(index_t split, index_t group, index_t row) const {
+    return partials + ((split * plan.groups + group) * plan.m + row) * partial_stride();
   }
 };
 
+// A block of C, and its share of the sum.
 struct task {
   index_t group;
   index_t split;
@@ -72,16 +71,18 @@ struct task {
   range columns;
   range depth;
 
-  static task of(const product_plan& plan, index_t number) {
-    if (plan.splits == 1 && plan.m <= plan.mc && plan.n <= plan.nc)
-      return {number, 0, {0, plan.m}, {0, plan.n}, {0, plan.k}};
-    const index_t row = number % plan.row_blocks();
-    const index_t column = number / plan.row_blocks() % plan.column_blocks();
+  // Becomes the plan's next task, or returns false if none is left.
+  bool take(task_queue& queue, const product_plan& plan) {
+    index_t number = 0;
+    if (!queue.take(number)) return false;
+    *this = {number, 0, {0, plan.m}, {0, plan.n}, {0, plan.k}};
+    if (plan.splits == 1 && plan.m <= plan.mc && plan.n <= plan.nc) return true;
     const index_t rest = number / plan.row_blocks() / plan.column_blocks();
-    const index_t split = rest % plan.splits;
-    return {rest / plan.splits, split, range{0, plan.m}.piece(row * plan.mc, plan.mc),
-            range{0, plan.n}.piece(column * plan.nc, plan.nc),
-            range{0, plan.k}.piece(split * plan.k_per_split, plan.k_per_split)};
+    group = rest / plan.splits, split = rest % plan.splits;
+    rows = rows.piece(number % plan.row_blocks() * plan.mc, plan.mc);
+    columns = columns.piece(number / plan.row_blocks() % plan.column_blocks() * plan.nc, plan.nc);
+    depth = depth.piece(split * plan.k_per_split, plan.k_per_split);
+    return true;
   }
 };
 
@@ -104,54 +105,123 @@ struct alignas(line_bytes) worker_scratch {
   fetched_rows f32_a_rows;
 };
 
-struct alignas(line_bytes) partial_sums {
-  float values[max_splits * max_split_sums];
+// One thread's part in a GEMM. It gives the micro-kernels a place for their sums, and takes the
+// finished ones to C.
+class gemm_worker {
+ public:
+  explicit gemm_worker(const product& work)
+      : work_(work), is_direct_(work.partials == nullptr && work.c.direct.applies) {}
+
+  thread_scratch<worker_scratch> scratch;
+  prefetchers ahead;
+
+  // Starts a task's next block of k. Returns whether B has to be packed for it: a task that differs
+  // from the last only in its rows finds that block still there.
+  bool begin_block(const task& t, range depth) {
+    if (is_direct_ && depth.begin == t.depth.begin)
+      bias_ = work_.c.widen_bias(t.group, t.columns, work_.lanes(), scratch->bias);
+    is_last_ = work_.partials == nullptr && depth.end == t.depth.end;
+    const bool is_new = t.group != task_.group || t.columns != task_.columns || depth != depth_;
+    task_ = t, depth_ = depth;
+    return is_new;
+  }
+
+  void begin_panel(range rows) {
+    rows_ = rows;
+    if (!is_last_ || !is_direct_) return;
+    work_.c.list_rows(task_.group, rows, task_.columns.begin, bias_, direct_);
+    // A store that misses the cache holds up the multiply-adds behind it.
+    if (work_.plan.prefetches_c && rows.end < task_.rows.end)
+      prefetch_c(task_.rows.piece(rows.end, a_panel_rows), task_.columns);
+  }
+
+  // Where the panel's sums go, for some of the task's columns.
+  accumulator_target sums_for(range columns) {
+    accumulator_target sums{
+        .first = scratch->sums,
+        .stride = round_up(columns.size(), work_.lanes()),
+        .adds = depth_.begin > task_.depth.begin,
+        .lines = {columns.begin - task_.columns.begin, columns.end - task_.columns.begin},
+        .output = is_last_ && is_direct_ ? &direct_ : nullptr};
+    if (work_.partials != nullptr) {
+      sums.first = work_.partial_row(task_.split, task_.group, rows_.begin) + columns.begin;
+      sums.stride = work_.partial_stride();
+    } else if (depth_.size() < task_.depth.size()) {
+      // Panel after panel, in the order of their use.
+      sums.first +=
+          (rows_.begin - task_.rows.begin) * round_up(task_.columns.size(), work_.lanes()) +
+          sums.lines.begin * rows_.size();
+    }
+    if (is_last_ && !is_direct_) prefetch_c(rows_, columns);
+    return sums;
+  }
+
+  // Takes complete sums through the epilogue, unless the micro-kernels have stored them.
+  void finish(range columns, const accumulator_target& sums) const {
+    if (is_last_ && !is_direct_)
+      work_.c.store(task_.group, rows_, columns, sums.first, sums.stride);
+  }
+
+ private:
+  void prefetch_c(range rows, range columns) {
+    work_.c.prefetch(task_.group, rows, columns, work_.accumulator_count(rows_, columns), ahead.c);
+  }
+
+  const product& work_;
+  bool is_direct_;        // the micro-kernels store C themselves
+  bool is_last_ = false;  // this block of k completes the sums
+  task task_{};
+  range depth_{};
+  range rows_{};
+  const float* bias_ = nullptr;
+  direct_rows direct_;
 };
 
-// Stores the sums of all of a task's rows, or under split-K leaves them in `partials`.
-inline void store_sums(const product& work, float* partials, const task& t, range columns,
-                       const float* sums, index_t stride) {
-  if (partials == nullptr) return work.c.store(t.group, t.rows, columns, sums, stride);
+// Stores the sums of all of a task's rows, or under split-K leaves them among the partial sums.
+inline void store_sums(const product& work, const task& t, range columns, const float* sums,
+                       index_t stride) {
+  if (work.partials == nullptr) return work.c.store(t.group, t.rows, columns, sums, stride);
   for (index_t row = 0; row < t.rows.size(); ++row) {
-    std::memcpy(partials + work.partial_offset(t.split, t.group, row) + columns.begin,
-                sums + row * stride,
+    std::memcpy(work.partial_row(t.split, t.group, row) + columns.begin, sums + row * stride,
                 static_cast<std::size_t>(round_up(columns.size(), work.lanes())) * sizeof(float));
   }
 }
 
-// Adds up split-K's partial sums, in order, and stores the result.
-inline void reduce_splits(const thread_pool& pool, const product& work, float* partials) {
-  constexpr index_t task_size = 4096;
-  const product_plan& plan = work.plan;
-  const index_t stride = work.partial_stride();
-  const index_t per_task = ceil_div(task_size, stride);
-  const index_t per_group = ceil_div(plan.m, per_task);
-  pool.share(plan.groups * per_group, plan.threads, [&](task_queue& queue) {
-    for (index_t number = 0; queue.take(number);) {
-      const index_t group = number / per_group;
-      const range rows = range{0, plan.m}.piece(number % per_group * per_task, per_task);
-      float* total = partials + work.partial_offset(0, group, rows.begin);
-      for (index_t split = 1; split < plan.splits; ++split)
-        work.kernels.add(partials + work.partial_offset(split, group, rows.begin), total,
-                         rows.size() * stride);
-      work.c.store(group, rows, {0, plan.n}, total, stride);
-    }
-  });
-}
+// Under split-K, it gives a product the memory for its partial sums.
+class split_sums {
+ public:
+  explicit split_sums(product& work) : work_(work) {
+    if (work.plan.splits > 1) work.partials = memory_.emplace()->values;
+  }
 
-// Has a `Worker(work, partials, more...)` on each thread perform the plan's tasks.
-template <class Worker, class... More>
-void perform_tasks(const thread_pool& pool, const product& work, const More&... more) {
-  std::optional<thread_scratch<partial_sums>> split_sums;
-  float* partials = work.plan.splits > 1 ? split_sums.emplace()->values : nullptr;
-  pool.share(work.plan.tasks(), work.plan.threads, [&](task_queue& queue) {
-    index_t number = 0;
-    if (!queue.take(number)) return;  // before it asks for scratch
-    Worker worker(work, partials, more...);
-    do worker.perform(task::of(work.plan, number));
-    while (queue.take(number));
-  });
-  if (partials != nullptr) reduce_splits(pool, work, partials);
-}
+  // Adds them up in a fixed order, and stores the result.
+  void reduce(const thread_pool& pool) const {
+    if (!memory_) return;
+    constexpr index_t task_size = 4096;
+    const product_plan& plan = work_.plan;
+    const index_t stride = work_.partial_stride();
+    const index_t per_task = ceil_div(task_size, stride);
+    const index_t per_group = ceil_div(plan.m, per_task);
+    pool.share(plan.groups * per_group, plan.threads, [&](task_queue& queue) {
+      for (index_t number = 0; queue.take(number);) {
+        const index_t group = number / per_group;
+        const range rows = range{0, plan.m}.piece(number % per_group * per_task, per_task);
+        float* const total = work_.partial_row(0, group, rows.begin);
+        for (index_t split = 1; split < plan.splits; ++split)
+          work_.kernels->add(work_.partial_row(split, group, rows.begin), total,
+                             rows.size() * stride);
+        work_.c.store(group, rows, {0, plan.n}, total, stride);
+      }
+    });
+  }
+
+ private:
+  struct alignas(line_bytes) memory {
+    float values[max_splits * max_split_sums];
+  };
+
+  const product& work_;
+  std::optional<thread_scratch<memory>> memory_;
+};
 
 }  // namespace lowprec::detail::cpu

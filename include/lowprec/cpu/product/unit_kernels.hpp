@@ -32,7 +32,7 @@ struct unit_kernels {
                  fetched_rows&) = nullptr;
   void (*pack_b)(const operand&, index_t, range, range, staging_area&,
                  const packed_panels&) = nullptr;
-  const int8_kernels* int8 = nullptr;  // in place of those two
+  int8_kernels int8{};  // in place of those two
   // For plain matrices, of floats or of bfloat16.
   void (*transpose_lines)(const fetched_rows&, dword*, index_t) = nullptr;
   void (*interleave)(const std::byte*, index_t, index_t, index_t, dword*, index_t) = nullptr;
@@ -87,7 +87,8 @@ constexpr unit_kernels gather_kernels(std::integer_sequence<int, Widths...> /*wi
     take(int16_packer<isa>{});
     kernels.suits = suits_int16<isa>;
   } else {
-    kernels.int8 = &int8_kernels_of<Unit>;
+    kernels.int8.pack = int8_packer<isa>::template pack<rotation_size>;
+    if constexpr (takes_unsigned_a<Unit>) kernels.int8.find_compensation = find_compensation<Unit>;
   }
   static_assert(spec.max_registers() * spec.lanes <= max_nr);
   if constexpr (spec.sparse_percent > 0) kernels.sparse = &sparse_unit<Unit>::kernels;
@@ -124,7 +125,5 @@ const unit_kernels& kernels_for(const unit& chosen) {
   }
   return *find_kernels<Dispatch, packed_type::f32>(chosen);
 }
-
-using kernel_finder = const unit_kernels& (*)(const unit&);
 
 }  // namespace lowprec::detail::cpu

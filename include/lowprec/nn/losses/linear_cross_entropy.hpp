@@ -203,7 +203,6 @@ class linear_cross_entropy : public detail::loss_function<linear_cross_entropy<P
     const auto db = bias_.target(options_.bias);
     const auto dx_sums = view(dx_sums_.shaped({rows_, inputs()}).data(), x_.extent(0), inputs());
     d_logits_.shaped({largest_chunk()});
-    const typename detail::backend<Exec>::held_operand for_every_chunk(x_);
     for_each_chunk([&](index_t first, index_t count) {
       const array_view<const activation, 2> d_logits = d_logits_.shaped({x_.extent(0), count});
       this->find_gradient(logits_of(x_, first, count, detail::repeated_product), factor, scale,

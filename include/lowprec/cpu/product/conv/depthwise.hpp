@@ -40,120 +40,111 @@ struct window_phase : sliding_axis {
   }
 };
 
-class depthwise_worker {
- public:
-  depthwise_worker(const product& work, float* partials, const window_pass& pass,
-                   depthwise_function kernel)
-      : work_(work), partials_(partials), pass_(pass), kernel_(kernel) {}
+// The channels for whose taps the filters stay in L1.
+inline constexpr index_t depthwise_channels = 256;
+static_assert(max_depthwise_taps * padded_row_bytes(depthwise_channels * dword_bytes) <=
+              index_t{sizeof(staging_area)});
 
-  void perform(const task& t) {
-    for (index_t first = t.columns.begin; first < t.columns.end; first += channel_block) {
-      channels_ = t.columns.piece(first, channel_block);
-      stride_ = padded_row_bytes(channels_.size() * dword_bytes) / dword_bytes;
-      if (pass_.is_wgrad) {
-        std::fill_n(filters(), t.rows.size() * stride_, 0.0F);
-      } else {
-        work_.b.copy_block(0, t.depth, channels_, false, scratch_->staging.bytes,
-                           stride_ * dword_bytes);
-        if (is_direct()) bias_ = work_.c.widen_bias(0, channels_, work_.lanes(), scratch_->bias);
-      }
-      const range pixels = pass_.is_wgrad ? t.depth : t.rows;
-      for (index_t pixel = pixels.begin; pixel < pixels.end;) {
-        const pixel_block some = pass_.first_block(
-            pixels.piece(pixel, is_buffered() ? buffered_sums / stride_ : pixels.size()),
-            max_listed_pixels);
-        convolve(some);
-        if (is_buffered())
-          work_.c.store(0, {pixel, pixel + some.size()}, channels_, scratch_->sums, stride_);
-        pixel += some.size();
-      }
-      if (pass_.is_wgrad) store_sums(work_, partials_, t, channels_, filters(), stride_);
-    }
+// Starts a job, with a list of pointers to the pixels that it reads. Padding points at zeros.
+inline depthwise_job list_pixels(const operand& source, const window_pass& pass, index_t image,
+                                 const window_phase& rows, const window_phase& columns,
+                                 range channels, const std::byte** list) {
+  alignas(line_bytes) static constexpr std::byte zeros[depthwise_channels * sizeof(float)]{};
+  const per_axis& strides = pass.source_strides;
+  const index_t size = source.stored_size;
+  const range inside = columns.within(pass.across.source);
+  const range listed = inside.size() > 0 ? rows.within(pass.down.source) : range{0, 0};
+  const index_t pitch = columns.reach(round_up(columns.positions, sliding_pixels));
+  for (index_t row = listed.begin; row < listed.end; ++row) {
+    const index_t first = image * strides.image + (rows.origin + row) * strides.row +
+                          (columns.origin + inside.begin) * strides.pixel + channels.begin;
+    const std::byte** const own = list + row * pitch;
+    std::fill(own, own + inside.begin, zeros);
+    list_evenly(source.data + first * size, strides.pixel * size, inside.size(), 0,
+                own + inside.begin);
+    std::fill(own + inside.end, own + pitch, zeros);
   }
+  return {list, pitch, listed, rows, columns, channels.size(), strides.row * size};
+}
 
- private:
-  static constexpr index_t channel_block = 256;  // for whose taps the filters stay in L1
-  static_assert(max_depthwise_taps * padded_row_bytes(channel_block * dword_bytes) <=
-                index_t{sizeof(staging_area)});
-  static constexpr index_t buffered_sums = index_t{1} << 15;
+// A is the tensor that the window slides over. The filters, or the sums of their gradient, are
+// floats with a row for each tap and a column for each channel.
+//
+//   for each 256 channels               their filters are widened, and stay in L1
+//     for each rectangle of positions   its sums go to C, or through a buffer to the epilogue
+//       for each phase of the window    the kernel, which slides along the listed pixels
+LOWPREC_DETAIL_ON_DEMAND
+// NOLINTNEXTLINE(readability-function-cognitive-complexity): a loop nest is best read in one piece
+void run_depthwise(const thread_pool& pool, const product& work, const window_pass& pass,
+                   depthwise_function kernel) {
+  constexpr index_t buffered_sums = index_t{1} << 15;
+  const bool is_buffered = !pass.is_wgrad && !work.c.direct.applies;
+  // Without the buffer, the kernel reads dy or writes C where it lies.
+  const index_t size = pass.is_wgrad ? work.b.stored_size : work.c.stored_size;
+  auto* const tensor =
+      pass.is_wgrad ? const_cast<std::byte*>(work.b.data) : static_cast<std::byte*>(work.c.data);
 
-  bool is_direct() const { return work_.c.direct.applies; }
-  bool is_buffered() const { return !pass_.is_wgrad && !is_direct(); }
-  float* filters() const { return reinterpret_cast<float*>(scratch_->staging.bytes); }
-
-  void convolve(const pixel_block& block) const {
-    const index_t width = block.columns.size();
-    for (index_t i = 0; i < smaller(pass_.down.divisor, block.rows.size()); ++i) {
-      for (index_t j = 0; j < smaller(pass_.across.divisor, width); ++j) {
-        const range rows{block.rows.begin + i, block.rows.end};
-        const range columns{block.columns.begin + j, block.columns.end};
-        depthwise_job job = list_source(block.image, {pass_.down, rows}, {pass_.across, columns});
-        if (is_buffered()) {
-          aim(job, scratch_->sums + (i * width + j) * stride_, width * stride_ * dword_bytes,
-              stride_ * dword_bytes);
+  pool.share(work.plan.tasks(), work.plan.threads, [&](task_queue& queue) {
+    const thread_scratch<worker_scratch> scratch;
+    auto* const filters = reinterpret_cast<float*>(scratch->staging.bytes);
+    auto** const list = reinterpret_cast<const std::byte**>(scratch->b_block);
+    for (task t{}; t.take(queue, work.plan);) {
+      for (index_t first = t.columns.begin; first < t.columns.end; first += depthwise_channels) {
+        const range channels = t.columns.piece(first, depthwise_channels);
+        const index_t stride = padded_row_bytes(channels.size() * dword_bytes) / dword_bytes;
+        const float* bias = nullptr;
+        if (pass.is_wgrad) {
+          std::fill_n(filters, t.rows.size() * stride, 0.0F);
         } else {
-          aim_at_tensor(job, pass_.pixel_offset(block.image, rows.begin, columns.begin));
+          work.b.copy_block(0, t.depth, channels, false, scratch->staging.bytes,
+                            stride * dword_bytes);
+          if (!is_buffered) bias = work.c.widen_bias(0, channels, work.lanes(), scratch->bias);
         }
-        const flushed_subnormals mode(true);
-        kernel_(job);
+
+        const range pixels = pass.is_wgrad ? t.depth : t.rows;
+        for (index_t pixel = pixels.begin; pixel < pixels.end;) {
+          const pixel_block block = pass.first_block(
+              pixels.piece(pixel, is_buffered ? buffered_sums / stride : pixels.size()),
+              max_listed_pixels);
+          const index_t width = block.columns.size();
+          std::byte* const corner = is_buffered
+                                        ? reinterpret_cast<std::byte*>(scratch->sums)
+                                        : tensor + (pass.pixel_offset(block.image, block.rows.begin,
+                                                                      block.columns.begin) +
+                                                    first) *
+                                                       size;
+          const index_t pixel_bytes =
+              is_buffered ? stride * dword_bytes : pass.pixel_strides.pixel * size;
+          const index_t row_bytes =
+              is_buffered ? width * pixel_bytes : pass.pixel_strides.row * size;
+
+          for (index_t i = 0; i < smaller(pass.down.divisor, block.rows.size()); ++i) {
+            for (index_t j = 0; j < smaller(pass.across.divisor, width); ++j) {
+              const window_phase rows(pass.down, {block.rows.begin + i, block.rows.end});
+              const window_phase columns(pass.across, {block.columns.begin + j, block.columns.end});
+              depthwise_job job =
+                  list_pixels(work.a, pass, block.image, rows, columns, channels, list);
+              job.filters =
+                  filters + (rows.first_tap * pass.across.taps + columns.first_tap) * stride;
+              job.filter_strides[0] = rows.tap_step * pass.across.taps * stride;
+              job.filter_strides[1] = columns.tap_step * stride;
+              job.pixels = corner + i * row_bytes + j * pixel_bytes;
+              job.pixel_strides[0] = pass.down.divisor * row_bytes;
+              job.pixel_strides[1] = pass.across.divisor * pixel_bytes;
+              job.holds_floats = is_buffered || size == sizeof(float);
+              job.alpha = work.c.direct.alpha, job.bias = bias;
+              const flushed_subnormals mode(true);
+              kernel(job);
+            }
+          }
+          if (is_buffered)
+            work.c.store(0, {pixel, pixel + block.size()}, channels, scratch->sums, stride);
+          pixel += block.size();
+        }
+        if (pass.is_wgrad) store_sums(work, t, channels, filters, stride);
       }
     }
-  }
-
-  depthwise_job list_source(index_t image, const window_phase& rows,
-                            const window_phase& columns) const {
-    const per_axis& strides = pass_.source_strides;
-    const index_t size = work_.a.stored_size;
-    const index_t taps_across = pass_.across.taps;
-    const range inside = columns.within(pass_.across.source);
-    const range listed = inside.size() > 0 ? rows.within(pass_.down.source) : range{0, 0};
-    const index_t pitch = columns.reach(round_up(columns.positions, sliding_pixels));
-    auto** const list = reinterpret_cast<const std::byte**>(scratch_->b_block);
-    for (index_t row = listed.begin; row < listed.end; ++row) {
-      const index_t first = image * strides.image + (rows.origin + row) * strides.row +
-                            (columns.origin + inside.begin) * strides.pixel + channels_.begin;
-      const std::byte** const own = list + row * pitch;
-      std::fill(own, own + inside.begin, zeros);
-      list_evenly(work_.a.data + first * size, strides.pixel * size, inside.size(), 0,
-                  own + inside.begin);
-      std::fill(own + inside.end, own + pitch, zeros);
-    }
-    return {.listed = list,
-            .pitch = pitch,
-            .rows_of_image = listed,
-            .down = rows,
-            .across = columns,
-            .channels = channels_.size(),
-            .source_row_bytes = strides.row * size,
-            .filters = filters() + (rows.first_tap * taps_across + columns.first_tap) * stride_,
-            .filter_strides = {rows.tap_step * taps_across * stride_, columns.tap_step * stride_}};
-  }
-
-  void aim_at_tensor(depthwise_job& job, index_t offset) const {
-    const index_t size = pass_.is_wgrad ? work_.b.stored_size : work_.c.stored_size;
-    auto* const data = pass_.is_wgrad ? const_cast<std::byte*>(work_.b.data)
-                                      : static_cast<std::byte*>(work_.c.data);
-    aim(job, data + (offset + channels_.begin) * size, pass_.pixel_strides.row * size,
-        pass_.pixel_strides.pixel * size);
-    job.holds_floats = size == sizeof(float), job.alpha = work_.c.direct.alpha, job.bias = bias_;
-  }
-
-  void aim(depthwise_job& job, void* first, index_t row_bytes, index_t pixel_bytes) const {
-    job.pixels = static_cast<std::byte*>(first);
-    job.pixel_strides[0] = pass_.down.divisor * row_bytes;
-    job.pixel_strides[1] = pass_.across.divisor * pixel_bytes;
-  }
-
-  alignas(line_bytes) static constexpr std::byte zeros[channel_block * sizeof(float)]{};
-
-  const product& work_;
-  float* partials_;
-  const window_pass& pass_;
-  depthwise_function kernel_;
-  thread_scratch<worker_scratch> scratch_;
-  range channels_{};
-  index_t stride_ = 0;  // of the filters' taps, and of buffered sums
-  const float* bias_ = nullptr;
-};
+  });
+}
 
 }  // namespace lowprec::detail::cpu

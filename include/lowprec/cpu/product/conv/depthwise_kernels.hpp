@@ -30,8 +30,8 @@ struct depthwise_job {
   index_t channels;
   index_t source_row_bytes;
 
-  float* filters;  // or the sums of their gradient
-  index_t filter_strides[2];
+  float* filters = nullptr;  // or the sums of their gradient
+  index_t filter_strides[2]{};
   std::byte* pixels = nullptr;  // the output, or dy
   index_t pixel_strides[2]{};
 

@@ -5,28 +5,18 @@
 #include <vector>
 
 #include "lowprec/cpu/product/layout.hpp"
-#include "lowprec/cpu/product/plan/planner.hpp"
+#include "lowprec/cpu/product/plan/problem.hpp"
 
 namespace lowprec::detail::cpu {
 
-// A value for each axis of a tensor. For weights, an "image" is a filter.
+// A value for each axis of a tensor.
 struct per_axis {
   index_t image;
   index_t row;
   index_t pixel;
   index_t channel;
-};
 
-// An `operand_shape` with names for its axes.
-struct nhwc_shape {
-  per_axis extents;
-  per_axis strides;
-  bool is_contiguous;
-
-  nhwc_shape(const operand_shape<4>& tensor)
-      : extents{tensor.extent(0), tensor.extent(1), tensor.extent(2), tensor.extent(3)},
-        strides{tensor.stride(0), tensor.stride(1), tensor.stride(2), tensor.stride(3)},
-        is_contiguous(tensor.is_contiguous) {}
+  static per_axis of(const index_t (&each)[4]) { return {each[0], each[1], each[2], each[3]}; }
 };
 
 // Cuts one axis into spans: evenly spaced positions at which the same taps meet the source.
@@ -88,9 +78,9 @@ class window_bands {
   }
 
   // A row for each position, and a column for each tap and channel of a group.
-  void describe_patches(const nhwc_shape& source, index_t groups, layout& matrix) const {
-    const per_axis& stride = source.strides;
-    const index_t channels = source.extents.channel / groups;
+  void describe_patches(const operand_shape<4>& source, index_t groups, layout& matrix) const {
+    const per_axis stride = per_axis::of(source.strides);
+    const index_t channels = source.extent(3) / groups;
     const index_t taps_across = across_.axis().taps;
     matrix.reset(down_.axis().taps * taps_across * channels,
                  channels == 1 ? stride.pixel * across_.tap_source_step() : stride.channel,
@@ -98,7 +88,7 @@ class window_bands {
     matrix.set_dense_memory(source.is_contiguous);
     for_each_band([&](const span& down, const span& across) {
       matrix.add_band(
-          {{source.extents.image, down.count, across.count},
+          {{source.extent(0), down.count, across.count},
            {down.source * stride.row + across.source * stride.pixel,
             {stride.image, down_.source_step() * stride.row, across_.source_step() * stride.pixel}},
            {}});
@@ -115,20 +105,20 @@ class window_bands {
   }
 
   // The same rows in a tensor with a pixel for each position, and a column for each channel.
-  void describe_pixels(const nhwc_shape& tensor, index_t groups, layout& matrix) const {
-    const per_axis& stride = tensor.strides;
-    const index_t channels = tensor.extents.channel / groups;
-    const index_t width = tensor.extents.pixel;
+  void describe_pixels(const operand_shape<4>& tensor, index_t groups, layout& matrix) const {
+    const per_axis stride = per_axis::of(tensor.strides);
+    const index_t channels = tensor.extent(3) / groups;
+    const index_t width = tensor.extent(2);
     matrix.reset(channels, channels == 1 ? 1 : stride.channel,
                  {channels * stride.channel, 0, channels});
     for_each_band([&](const span& down, const span& across) {
       matrix.add_band(
-          {{tensor.extents.image, down.count, across.count},
+          {{tensor.extent(0), down.count, across.count},
            {down.first * stride.row + across.first * stride.pixel,
             {stride.image, down_.position_step() * stride.row,
              across_.position_step() * stride.pixel}},
            {down.first * width + across.first,
-            {tensor.extents.row * width, down_.position_step() * width, across_.position_step()}}});
+            {tensor.extent(1) * width, down_.position_step() * width, across_.position_step()}}});
       matrix.add_run({0, channels, 0});
     });
   }
@@ -148,7 +138,7 @@ class window_bands {
 };
 
 // A row for each filter of a group, and a column for each tap and channel.
-inline void describe_filters(const nhwc_shape& weights, index_t groups, layout& matrix) {
+inline void describe_filters(const operand_shape<4>& weights, index_t groups, layout& matrix) {
   const auto& [all_filters, height, width, channels] = weights.extents;
   const auto& [filter, row, pixel, channel] = weights.strides;
   const index_t filters = all_filters / groups;
@@ -161,7 +151,7 @@ inline void describe_filters(const nhwc_shape& weights, index_t groups, layout& 
 }
 
 // The same for one group, whose rows go in pairs: an element is followed by the one below it.
-inline void describe_paired_filters(const nhwc_shape& weights, layout& matrix) {
+inline void describe_paired_filters(const operand_shape<4>& weights, layout& matrix) {
   const auto& [filters, height, width, channels] = weights.extents;
   const auto& [filter, row, pixel, channel] = weights.strides;
   matrix.reset(round_up(height, 2) * width * channels, row, {});
@@ -174,7 +164,8 @@ inline void describe_paired_filters(const nhwc_shape& weights, layout& matrix) {
 }
 
 // A row for each tap, last first, and filter of a group; a column for each channel.
-inline void describe_reversed_filters(const nhwc_shape& weights, index_t groups, layout& matrix) {
+inline void describe_reversed_filters(const operand_shape<4>& weights, index_t groups,
+                                      layout& matrix) {
   const auto& [all_filters, height, width, channels] = weights.extents;
   const auto& [filter, row, pixel, channel] = weights.strides;
   const index_t filters = all_filters / groups;
@@ -186,7 +177,7 @@ inline void describe_reversed_filters(const nhwc_shape& weights, index_t groups,
 }
 
 // For filters of one channel: a row for each tap, and a column for each filter.
-inline void describe_taps(const nhwc_shape& weights, bool last_first, layout& matrix) {
+inline void describe_taps(const operand_shape<4>& weights, bool last_first, layout& matrix) {
   const auto& [filters, height, width, channels] = weights.extents;
   const auto& [filter, row, pixel, channel] = weights.strides;
   const affine_map backwards{(height - 1) * row + (width - 1) * pixel, {0, -row, -pixel}};

@@ -1,4 +1,4 @@
-// A convolution in bytes that quantises its image once, a slice at a time. Each pixel is rotated
+// An int8 convolution that quantises its image once, a slice at a time. Each pixel is rotated
 // along its channels, and a slice has one scale, so that a patch is read where it lies.
 //
 // Patches that are far smaller than the slice's largest value would lose their digits to that
@@ -14,13 +14,33 @@
 
 namespace lowprec::detail::cpu {
 
+// Only a program with an int8 convolution compiles these.
+struct pixel_kernels {
+  void (*pack_filters)(const int8_pack_job&);
+  dword (*rotate_pixels)(const source_rows&, index_t, index_t, float*, dword*);
+  void (*round_segments)(const float*, std::span<const segment>, float, float, std::byte*);
+};
+
+template <class Dispatch>
+pixel_kernels find_pixel_kernels() {
+  pixel_kernels found{};
+  Dispatch::visit([&]<class Isa>(Isa) {
+    using packers = int8_packer<Isa>;
+    found = {packers::template pack<pixel_rotation_size>, packers::rotate_pixels,
+             packers::round_segments};
+  });
+  return found;
+}
+
 // Some rows of an image, with its padding.
 class int8_slice {
  public:
   // A is the image's pixels.
-  int8_slice(const product& work, const window_axis& down, const window_axis& across)
+  int8_slice(const product& work, const pixel_kernels& kernels, const window_axis& down,
+             const window_axis& across)
       : a_(work.a),
-        kernels_(*work.kernels.int8),
+        kernels_(kernels),
+        offset_(work.kernels->int8.a_offset()),
         down_(down),
         across_(across),
         channels_(work.a.depth()),
@@ -49,25 +69,25 @@ class int8_slice {
                                     row * width_, staging));
     const int8_scale<float> scale(of_all);
     const segment all{0, height * width_ * channels_, 0};
-    kernels_.round_segments(memory_->rotated, {&all, 1}, scale.inverse(), kernels_.a_offset(),
-                            memory_->bytes);
+    kernels_.round_segments(memory_->rotated, {&all, 1}, scale.inverse(), offset_, memory_->bytes);
     std::fill_n(shared_scales_, a_panel_rows, scale.value() * a_gain);
     const float least = lane::from_bits(of_all) / max_scale_ratio;
     least_ = lane::is_finite(lane::from_bits(of_all)) ? lane::to_bits(least) : no_scale;
   }
 
-  // `positions` count from the slice's first.
-  int8_panel panel_of(range positions) {
+  // The task's rows are the positions of the slice.
+  int8_panel panel_of(const task& t, range positions, range /*depth*/) {
     // In locals, because each store might otherwise change a member.
     const index_t count = positions.size();
+    const index_t first = positions.begin - t.rows.begin;
     const index_t per_row = across_.positions;
     const index_t step = across_.stride;
     const dword* const centres = memory_->largest + taps_[tap_count_ / 2];
     index_t corners[a_panel_rows];
     const dword least = least_;
     bool shares_scale = least != no_scale;
-    for (index_t i = 0, row = positions.begin / per_row, column = positions.begin % per_row;
-         i < count; ++row, column = 0) {
+    for (index_t i = 0, row = first / per_row, column = first % per_row; i < count;
+         ++row, column = 0) {
       index_t corner = row * down_.stride * width_ + column * step;
       for (const index_t end = smaller(count, i + per_row - column); i < end; ++i, corner += step) {
         corners[i] = corner;
@@ -158,13 +178,14 @@ class int8_slice {
     std::byte* const target =
         memory_->patches.bytes + row * padded_row_bytes(tap_count_ * channels_);
     kernels_.round_segments(memory_->rotated + corner * channels_, in_slice_.all(), scale.inverse(),
-                            kernels_.a_offset(), target);
+                            offset_, target);
     patch_scales_[row] = scale.value() * a_gain;
     return target;
   }
 
   const operand& a_;
-  const int8_kernels& kernels_;
+  const pixel_kernels& kernels_;
+  float offset_;  // added to each integer
   window_axis down_;
   window_axis across_;
   index_t channels_;
@@ -179,33 +200,34 @@ class int8_slice {
   float patch_scales_[a_panel_rows];
 };
 
-// A and C are pixels in their own order, and B is the filters.
-inline void run_int8_image(const thread_pool& pool, const product& work, const window_axis& down,
-                           const window_axis& across) {
+// A and C are pixels in their own order, and B is the filters. A task is one slice by nc filters:
+// it quantises the slice, and then takes the loop nest of the int8 GEMM.
+template <class Dispatch>
+void run_int8_image(const thread_pool& pool, const product& work, const window_axis& down,
+                    const window_axis& across) {
   const product_plan& plan = work.plan;
+  const pixel_kernels kernels = find_pixel_kernels<Dispatch>();
+  const int8_kernels for_filters{pixel_rotation_size, kernels.pack_filters,
+                                 work.kernels->int8.find_compensation};
+  const int8_matrix filters{&for_filters, true,        plan.nr, plan.k_per_scale,
+                            {0, plan.n},  {0, plan.k}, nullptr};
   const index_t per_image = ceil_div(down.positions, plan.slice_rows);
   const index_t slices = plan.m / (down.positions * across.positions) * per_image;
   pool.share(plan.groups * plan.column_blocks() * slices, plan.threads, [&](task_queue& queue) {
-    int8_multiplier multiplier(work, nullptr, nullptr);
-    int8_slice slice(work, down, across);
+    int8_worker own(work);
+    int8_slice slice(work, kernels, down, across);
     for (index_t number = 0; queue.take(number);) {
+      const index_t group = number / slices / plan.column_blocks();
       const index_t image = number % slices / per_image;
+      const range columns =
+          filters.lines.piece(number / slices % plan.column_blocks() * plan.nc, plan.nc);
       const range rows =
           range{0, down.positions}.piece(number % per_image * plan.slice_rows, plan.slice_rows);
       const index_t first = (image * down.positions + rows.begin) * across.positions;
-      const task t{
-          number / slices / plan.column_blocks(),
-          0,
-          {first, first + rows.size() * across.positions},
-          range{0, plan.n}.piece(number / slices % plan.column_blocks() * plan.nc, plan.nc),
-          {0, plan.k}};
-      multiplier.begin(t, t.depth);
-      slice.load(t.group, image, rows, multiplier.staging());
-      for (index_t row = t.rows.begin; row < t.rows.end; row += a_panel_rows) {
-        const range pixels = t.rows.piece(row, a_panel_rows);
-        multiplier.multiply(t, pixels, t.depth,
-                            slice.panel_of({pixels.begin - first, pixels.end - first}));
-      }
+      slice.load(group, image, rows, *own.staging);
+      multiply_int8(
+          work, {group, 0, {first, first + rows.size() * across.positions}, columns, filters.depth},
+          slice, filters, own);
     }
   });
 }

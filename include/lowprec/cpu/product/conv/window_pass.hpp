@@ -21,10 +21,8 @@ struct window_pass {
   bool is_wgrad;
 
   static window_pass of(const conv_problem& problem) {
-    const bool is_dgrad = problem.pass == conv_pass::backward_data;
-    return {problem.down(), problem.across(), nhwc_shape(is_dgrad ? problem.y : problem.x).strides,
-            nhwc_shape(is_dgrad ? problem.x : problem.y).strides,
-            problem.pass == conv_pass::backward_weights};
+    return {problem.down(), problem.across(), per_axis::of(problem.source().strides),
+            per_axis::of(problem.at_positions().strides), problem.is_wgrad()};
   }
 
   static window_pass over_elements(const conv_problem& problem) {

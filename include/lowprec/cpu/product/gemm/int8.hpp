@@ -1,14 +1,11 @@
-// The GEMM in bytes. Its loop nest is that of packed_gemm.hpp, with one more loop innermost: kc
-// holds several blocks of 256 steps, and one call of the micro-kernel sums one of them in integers
-// and scales it into floats. That micro-panel of B stays in L1 for a whole panel of A.
+// The int8 GEMM. Both operands are rotated along k, and each block of a line is scaled to int8.
 #pragma once
 
-#include <algorithm>
-#include <optional>
+#include <cstddef>
 #include <span>
 
-#include "lowprec/cpu/product/int8/held.hpp"
-#include "lowprec/cpu/product/task_output.hpp"
+#include "lowprec/cpu/product/pack/int8_matrix.hpp"
+#include "lowprec/cpu/product/tasks.hpp"
 
 namespace lowprec::detail::cpu {
 
@@ -22,142 +19,146 @@ struct int8_panel {
   index_t scales_stride;  // from block to block
 };
 
-// Multiplies panels of A, from wherever they come, with a task's columns of B.
-class int8_multiplier {
- public:
-  int8_multiplier(const product& work, float* partials, const int8_matrix* shared_b)
-      : work_(work), shared_b_(shared_b), output_(work, partials, *scratch_, ahead_) {}
+struct int8_worker : gemm_worker {
+  using gemm_worker::gemm_worker;
 
-  int8_staging& staging() const { return *staging_; }
-  prefetcher& a_prefetcher() { return ahead_.a; }
-
-  // Tasks that differ only in their rows may find their block of B still there.
-  void begin(const task& t, range depth) {
-    output_.begin(t);
-    if (shared_b_ != nullptr || (own_b_ && own_b_->holds(t.group, t.columns, depth))) return;
-    own_b_.emplace(work_, int8_matrix::side::b, t.group, t.columns, depth, *b_memory_);
-    own_b_->fill({0, own_b_->micro_panels()}, staging());
-  }
-
-  void multiply(const task& t, range rows, range depth, const int8_panel& a) {
-    output_.produce(t, rows, depth, [&](const accumulator_target& sums) {
-      const flushed_subnormals mode(true);
-      for (index_t line = sums.lines.begin; line < sums.lines.end; line += work_.plan.nr)
-        multiply_panels(a, rows.size(), t.columns.begin, depth, sums.part(line, work_.plan.nr));
-    });
-  }
-
- private:
-  void multiply_panels(const int8_panel& a, index_t rows, index_t first_column, range depth,
-                       accumulator_target sums) {
-    const int8_matrix& b = shared_b_ != nullptr ? *shared_b_ : *own_b_;
-    const dword* const panel = b.micro_panel(first_column + sums.lines.begin, depth.begin);
-    const direct_rows* const output = sums.output;
-    sums.row_scales = a.scales;
-    sums.column_scales = b.scales(first_column, depth.begin);
-    sums.compensation = b.compensation(first_column, depth.begin);
-    for (auto first = a.segments.begin(); first != a.segments.end();) {
-      const auto end = std::find_if(first + 1, a.segments.end(), [&](const segment& part) {
-        return part.column >= first->column + work_.plan.k_per_scale;
-      });
-      sums.output = end == a.segments.end() ? output : nullptr;
-      work_.kernels.multiply({a.rows, {first, end}, rows, panel, work_.plan.nr, sums, &ahead_});
-      if ((first = end) == a.segments.end()) break;
-      sums.adds = true;
-      sums.row_scales += a.scales_stride;
-      sums.column_scales += b.scales_stride();
-      sums.compensation += b.scales_stride();
-    }
-  }
-
-  const product& work_;
-  const int8_matrix* shared_b_;
-  thread_scratch<worker_scratch> scratch_;
-  thread_scratch<int8_staging> staging_;
-  thread_scratch<int8_memory<max_b_block_bytes>> b_memory_;
-  std::optional<int8_matrix> own_b_;
-  prefetchers ahead_;
-  task_output output_;
+  thread_scratch<int8_staging> staging;
+  thread_scratch<int8_memory<max_b_block_bytes>> b_memory;
 };
 
-class int8_gemm_worker {
- public:
-  int8_gemm_worker(const product& work, float* partials, const int8_matrix* shared_a,
-                   const int8_matrix* shared_b)
-      : work_(work), shared_a_(shared_a), multiplier_(work, partials, shared_b) {}
+// The panels of a matrix A. Unless the plan shares A, each is quantised when it is needed.
+struct int8_rows {
+  const product& work;
+  const int8_matrix& all_of_a;
+  int8_worker& own;
+  thread_scratch<int8_memory<a_panel_rows * max_int8_kc>> memory{};
+  segment segments[max_int8_kc / int8_block]{};
 
-  void perform(const task& t) {
-    for (index_t k = t.depth.begin; k < t.depth.end; k += work_.plan.kc) {
-      const range depth = t.depth.piece(k, work_.plan.kc);
-      multiplier_.begin(t, depth);
-      for (index_t row = t.rows.begin; row < t.rows.end; row += a_panel_rows) {
-        const range rows = t.rows.piece(row, a_panel_rows);
-        multiplier_.multiply(t, rows, depth, panel_of(t, rows, depth));
-      }
-    }
-  }
-
- private:
   int8_panel panel_of(const task& t, range rows, range depth) {
     constexpr index_t micro_panel_bytes = a_panel_rows * int8_block;
     const index_t blocks = ceil_div(depth.size(), int8_block);
     const range next = t.rows.piece(rows.end, a_panel_rows);
-    const index_t sums = work_.accumulator_count(rows, t.columns) * blocks;
-    const int8_matrix a = shared_a_ != nullptr ? *shared_a_
-                                               : int8_matrix(work_, int8_matrix::side::a, t.group,
-                                                             rows, depth, *a_memory_);
-    if (shared_a_ == nullptr) {
-      a.fill({0, a.micro_panels()}, multiplier_.staging());
-      work_.a.prefetch(t.group, next, depth, sums, multiplier_.a_prefetcher());
+    const index_t sums = work.accumulator_count(rows, t.columns) * blocks;
+    const int8_matrix a = work.plan.shares_a ? all_of_a : all_of_a.part(rows, depth, memory->bytes);
+    if (!work.plan.shares_a) {
+      a.fill(work.a, t.group, rows, depth, *own.staging);
+      work.a.prefetch(t.group, next, depth, sums, own.ahead.a);
     } else if (next.size() > 0) {
-      multiplier_.a_prefetcher().start(a.micro_panel(next.begin, depth.begin), 1,
-                                       {0, blocks * micro_panel_bytes, 0, 1}, sums);
+      own.ahead.a.start(a.micro_panel(next.begin, depth.begin), 1,
+                        {0, blocks * micro_panel_bytes, 0, 1}, sums);
     }
 
     for (index_t i = 0; i < blocks; ++i) {
       const index_t length = smaller(depth.size() - i * int8_block, int8_block);
-      segments_[i] = {i * int8_block, round_up(length, rotation_size), i * micro_panel_bytes};
+      segments[i] = {i * int8_block, round_up(length, rotation_size), i * micro_panel_bytes};
     }
     int8_panel panel{
-        {}, {segments_, segments_ + blocks}, a.scales(rows.begin, depth.begin), a.scales_stride()};
-    const auto* const first =
-        reinterpret_cast<const std::byte*>(a.micro_panel(rows.begin, depth.begin));
-    for (index_t i = 0; i < a_panel_rows; ++i) panel.rows[i] = first + i * int8_block;
+        {}, {segments, segments + blocks}, a.scales(rows.begin, depth.begin), a.padded_lines};
+    list_evenly<const std::byte>(a.micro_panel(rows.begin, depth.begin), int8_block, a_panel_rows,
+                                 0, panel.rows);
     return panel;
   }
-
-  const product& work_;
-  const int8_matrix* shared_a_;
-  int8_multiplier multiplier_;
-  thread_scratch<int8_memory<a_panel_rows * max_int8_kc>> a_memory_;
-  segment segments_[max_int8_kc / int8_block];
 };
 
-// First the threads quantise what the plan shares, a few micro-panels each at a time.
-inline void run_int8_gemm(const thread_pool& pool, const product& work) {
+// One task. `Source` has the panels of A: it is `int8_rows`, or a slice of an image. Unless the
+// plan shares B, `all_of_b` only says how to lay it out. pack/int8_matrix.hpp has both layouts.
+//
+//   for each kc steps                  B is quantised into L2, unless all of it already is
+//     for each panel of 48 rows        A's panel is quantised, likewise
+//       for each few columns           their sums go through the epilogue together
+//         for each panel of B
+//           for each block of k        the micro-kernel sums it in integers and scales the sums,
+//                                      while B's micro-panel stays in L1 for all 48 rows
+template <class Source>
+// NOLINTNEXTLINE(readability-function-cognitive-complexity): a loop nest is best read in one piece
+void multiply_int8(const product& work, const task& t, Source& source, const int8_matrix& all_of_b,
+                   int8_worker& own) {
   const product_plan& plan = work.plan;
-  held_operand* const held = plan.shares_b ? held_operand::of(work.b.data) : nullptr;
-  const shared_int8_memory memory[2];  // whose pages are untouched unless they are used
-  const int8_matrix a(work, int8_matrix::side::a, 0, {0, plan.m}, {0, plan.k}, *memory[0]);
-  const int8_matrix b(work, int8_matrix::side::b, 0, {0, plan.n}, {0, plan.k},
-                      held != nullptr ? held->memory() : *memory[1]);
+  for (index_t k = t.depth.begin; k < t.depth.end; k += plan.kc) {
+    const range depth = t.depth.piece(k, plan.kc);
+    const int8_matrix b =
+        plan.shares_b ? all_of_b : all_of_b.part(t.columns, depth, own.b_memory->bytes);
+    if (own.begin_block(t, depth) && !plan.shares_b)
+      b.fill(work.b, t.group, t.columns, depth, *own.staging);
+    const float* const b_scales = b.scales(t.columns.begin, k);
+    const dword* const b_compensation = b.compensation(t.columns.begin, k);
 
-  constexpr index_t together = 6;
-  const bool fills_b = held != nullptr
-                           ? held->needs_filling({plan.n, plan.k, plan.nr, work.b.is_k_major})
-                           : plan.shares_b;
-  const index_t a_tasks = plan.shares_a ? ceil_div(a.micro_panels(), together) : 0;
-  const index_t b_tasks = fills_b ? ceil_div(b.micro_panels(), together) : 0;
+    for (index_t row = t.rows.begin; row < t.rows.end; row += a_panel_rows) {
+      const range rows = t.rows.piece(row, a_panel_rows);
+      const int8_panel a = source.panel_of(t, rows, depth);
+      own.begin_panel(rows);
+
+      for (index_t column = t.columns.begin; column < t.columns.end;
+           column += plan.stored_columns) {
+        const range columns = t.columns.piece(column, plan.stored_columns);
+        const accumulator_target sums = own.sums_for(columns);
+
+        for (index_t line = sums.lines.begin; line < sums.lines.end; line += plan.nr) {
+          const flushed_subnormals mode(true);
+          const auto* const b_panel =
+              reinterpret_cast<const dword*>(b.micro_panel(t.columns.begin + line, k));
+          panel_job job{a.rows,    {}, rows.size(), b_panel, plan.nr, sums.part(line, plan.nr),
+                        &own.ahead};
+
+          auto end = a.segments.begin();
+          for (index_t block = 0; end != a.segments.end(); ++block, job.sums.adds = true) {
+            const auto first = end;
+            while (end != a.segments.end() && end->column < first->column + b.block) ++end;
+            job.segments = {first, end};
+            job.sums.output = end == a.segments.end() ? sums.output : nullptr;
+            job.sums.row_scales = a.scales + block * a.scales_stride;
+            job.sums.column_scales = b_scales + block * b.padded_lines;
+            job.sums.compensation = b_compensation + block * b.padded_lines;
+            work.kernels->multiply(job);
+          }
+        }
+        own.finish(columns, sums);
+      }
+    }
+  }
+}
+
+// The threads first quantise each operand that the plan shares, unless the caller has. Then they
+// take the plan's tasks.
+LOWPREC_DETAIL_ON_DEMAND
+void run_int8_gemm(const thread_pool& pool, const product& work) {
+  const product_plan& plan = work.plan;
+  const thread_scratch<int8_memory<max_shared_bytes>> memory[2];  // whose unused pages cost nothing
+  const int8_matrix a{&work.kernels->int8,
+                      false,
+                      a_panel_rows,
+                      int8_block,
+                      {0, plan.m},
+                      {0, plan.k},
+                      plan.a_is_prepacked ? const_cast<std::byte*>(work.a.data) : memory[0]->bytes};
+  const int8_matrix b{&work.kernels->int8,
+                      true,
+                      plan.nr,
+                      int8_block,
+                      {0, plan.n},
+                      {0, plan.k},
+                      plan.b_is_prepacked ? const_cast<std::byte*>(work.b.data) : memory[1]->bytes};
+
+  constexpr index_t together = 6;  // micro-panels in a task
+  const index_t a_tasks =
+      plan.shares_a && !plan.a_is_prepacked ? ceil_div(a.micro_panels(), together) : 0;
+  const index_t b_tasks =
+      plan.shares_b && !plan.b_is_prepacked ? ceil_div(b.micro_panels(), together) : 0;
   pool.share(a_tasks + b_tasks, plan.threads, [&](task_queue& queue) {
     const thread_scratch<int8_staging> staging;
     for (index_t number = 0; queue.take(number);) {
       const int8_matrix& matrix = number < b_tasks ? b : a;
-      const index_t first = (number < b_tasks ? number : number - b_tasks) * together;
-      matrix.fill(range{0, matrix.micro_panels()}.piece(first, together), *staging);
+      const index_t first = (matrix.is_b ? number : number - b_tasks) * together;
+      matrix.fill(matrix.is_b ? work.b : work.a, 0, matrix.lines, matrix.depth, *staging,
+                  {first, first + together});
     }
   });
-  perform_tasks<int8_gemm_worker>(pool, work, plan.shares_a ? &a : nullptr,
-                                  plan.shares_b ? &b : nullptr);
+
+  pool.share(plan.tasks(), plan.threads, [&](task_queue& queue) {
+    int8_worker own(work);
+    int8_rows source{work, a, own};
+    for (task t{}; t.take(queue, plan);) multiply_int8(work, t, source, b, own);
+  });
 }
 
 }  // namespace lowprec::detail::cpu

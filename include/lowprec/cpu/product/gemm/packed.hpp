@@ -1,172 +1,142 @@
-// The packed GEMM: the loops around the micro-kernel. Types are erased by now.
+// The packed GEMM, for units that multiply floats, bfloat16 or int16.
 #pragma once
 
 #include <bitset>
 #include <optional>
 
 #include "lowprec/cpu/product/pack/prepacked.hpp"
-#include "lowprec/cpu/product/task_output.hpp"
+#include "lowprec/cpu/product/tasks.hpp"
 
 namespace lowprec::detail::cpu {
 
-// The loop nest: a task of mc by nc; blocks of kc, for which B is packed into L2; panels of
-// `a_panel_rows` rows of A, in L1; panels of nr columns of B; and, in the micro-kernel, tiles of mr
-// rows.
-class packed_gemm_worker {
- public:
-  // `partials` is null without split-K. `prepacked` is null if B is to be packed on the way.
-  packed_gemm_worker(const product& work, float* partials, const prepacked_b* prepacked)
-      : work_(work),
-        plan_(work.plan),
-        kernels_(work.kernels),
-        prepacked_(prepacked),
-        output_(work, partials, *scratch_, ahead_) {}
+struct packed_worker : gemm_worker {
+  using gemm_worker::gemm_worker;
 
-  void perform(const task& t) {
-    output_.begin(t);
-    index_t k = t.depth.begin;
-    do {  // once even for an empty sum, which still has zeros to store
-      block& b = b_block_for(t, t.depth.piece(k, plan_.kc));
-      for (index_t row = t.rows.begin; row < t.rows.end;) {
-        const range a_panel = pack_a(t, row, b.depth);
-        multiply_a_panel(t, a_panel, b);
-        row = a_panel.end;
-      }
-      k = b.depth.end;
-    } while (k < t.depth.end);
-  }
-
- private:
-  struct block {
-    index_t group;
-    range lines;
-    range depth;
-    packed_panels panels;
-    std::optional<bool> is_finite{};  // found out when a panel of A first needs to know
-  };
-
-  // A k-major A is prefetched a panel ahead. Otherwise its panels share cache lines, and the whole
-  // next block of k is.
-  bool a_is_k_major() const { return work_.a.is_k_major; }
-
-  // Tasks that differ only in their rows may find their block still there.
-  block& b_block_for(const task& t, range depth) {
-    if (!b_ || b_->group != t.group || b_->lines != t.columns || b_->depth != depth)
-      b_ = block{t.group, t.columns, depth, pack_b(t, depth)};
-    return *b_;
-  }
-
-  packed_panels pack_b(const task& t, range depth) {
-    const range next = t.depth.piece(depth.end, plan_.kc);
-    const index_t nr = plan_.nr;
-    const packed_panels buffer{scratch_->b_block, nr, plan_.kc / plan_.unit->kr * nr,
-                               scratch_->b_scales, scratch_->b_profiles};
-    const index_t sums = work_.accumulator_count(t.rows, t.columns);
-    if (!a_is_k_major()) work_.a.prefetch(t.group, t.rows, next, sums, ahead_.a);
-    if (prepacked_ != nullptr) {
-      prepacked_->prefetch_after(t.group, t.columns, depth, sums, ahead_.b);
-      return prepacked_->block(t.group, t.columns, depth, buffer);
-    }
-    kernels_.pack_b(work_.b, t.group, t.columns, depth, scratch_->staging, buffer);
-    work_.b.prefetch(t.group, t.columns, next, sums, ahead_.b);
-    return buffer;
-  }
-
-  range pack_a(const task& t, index_t row, range depth) {
-    const index_t band_end = a_is_k_major() ? work_.a.shape->band_of(row).rows.end : t.rows.end;
-    // Integers are accepted for whole A panels, so those must not depend on where a task starts.
-    const index_t most = a_panel_rows - (work_.fallback != nullptr ? row % a_panel_rows : 0);
-    const range a_panel = t.rows.piece(row, smaller(most, band_end - row));
-    kernels_.pack_a(work_.a, t.group, a_panel, depth, scratch_->staging, scratch_->a_panel, a_);
-    if (a_is_k_major()) {
-      work_.a.prefetch(t.group, t.rows.piece(a_panel.end, a_panel_rows), depth,
-                       work_.accumulator_count(a_panel, t.columns), ahead_.a);
-    }
-    return a_panel;
-  }
-
-  void multiply_a_panel(const task& t, range a_panel, block& b) {
-    const std::bitset<max_panels> falls_back = find_inexact_panels(a_panel, b);
-    const bool is_sparse = falls_back.none() && list_if_sparse(a_panel, t.columns, b);
-    output_.produce(t, a_panel, b.depth, [&](accumulator_target sums) {
-      sums.row_scales = a_.scales, sums.column_scales = scratch_->b_scales;
-      run_kernels(a_panel.size(), is_sparse, falls_back, b, sums);
-    });
-  }
-
-  // The panels that integers would multiply too inexactly with this panel of A. If there are any,
-  // it loads A's as floats too.
-  std::bitset<max_panels> find_inexact_panels(range a_panel, const block& b) {
-    std::bitset<max_panels> falls_back;
-    if (work_.fallback == nullptr) return falls_back;
-    for (index_t i = 0; i * b.panels.nr < b.lines.size(); ++i)
-      falls_back[static_cast<std::size_t>(i)] = !kernels_.suits(a_.profile, b.panels.profiles[i]);
-    if (falls_back.any()) {
-      work_.fallback->pack_a(work_.a, b.group, a_panel, b.depth, scratch_->staging,
-                             scratch_->f32_a_panel, scratch_->f32_a_rows);
-    }
-    return falls_back;
-  }
-
-  bool list_if_sparse(range rows, range columns, block& b) {
-    const sparse_kernels* sparse = kernels_.sparse;
-    if (sparse == nullptr || a_.step_bytes != dword_bytes || !b.is_finite.value_or(true) ||
-        !sparse->list_nonzeros(a_, rows.size(), columns.size(), b.panels.nr,
-                               scratch_->a_nonzeros)) {
-      return false;
-    }
-    if (!b.is_finite) b.is_finite = sparse->is_finite(b.panels, columns.size(), b.depth.size());
-    return *b.is_finite;
-  }
-
-  void run_kernels(index_t rows, bool is_sparse, const std::bitset<max_panels>& falls_back,
-                   const block& b, const accumulator_target& sums) {
-    const flushed_subnormals mode(plan_.unit->element ==
-                                  packed_type::f32);  // a bf16 unit flushes anyway
-    if (is_sparse)
-      return kernels_.sparse->multiply({&scratch_->a_nonzeros, rows, b.panels, sums, &ahead_});
-    const index_t nr = b.panels.nr;
-    // Elsewhere the order of sums is that of the sparse kernels, whose use varies with the tasks.
-    const bool is_never_sparse = plan_.n <= plan_.unit->lanes;
-    for (index_t line = sums.lines.begin; line < sums.lines.end; line += nr) {
-      const accumulator_target part = sums.part(line, nr);
-      if (falls_back.any() && falls_back[static_cast<std::size_t>(line / nr)]) {
-        multiply_in_fp32(rows, b, part);
-      } else {
-        kernels_.multiply({a_.rows, a_.parts(), rows, b.panels.at(line, 0), nr, part, &ahead_,
-                           a_.step_bytes, is_never_sparse});
-      }
-    }
-  }
-
-  void multiply_in_fp32(index_t rows, const block& b, const accumulator_target& part) {
-    const index_t nr = b.panels.nr;
-    work_.fallback->pack_b(work_.b, b.group, b.lines.piece(b.lines.begin + part.lines.begin, nr),
-                           b.depth, scratch_->staging,
-                           {scratch_->f32_b_panel, nr, int16_block * nr});
-    const flushed_subnormals mode(true);
-    work_.fallback->multiply({scratch_->f32_a_rows.rows, scratch_->f32_a_rows.parts(), rows,
-                              scratch_->f32_b_panel, nr, part, &ahead_,
-                              scratch_->f32_a_rows.step_bytes});
-  }
-
-  const product& work_;
-  const product_plan& plan_;
-  const unit_kernels& kernels_;
-  const prepacked_b* prepacked_;
-  thread_scratch<worker_scratch> scratch_;
-  std::optional<block> b_;
-  fetched_rows a_;
-  prefetchers ahead_;
-  task_output output_;
+  fetched_rows a;
+  packed_panels b{};
+  std::optional<bool> b_is_finite;  // found out when a panel of A first needs to know
 };
 
-inline void run_packed_gemm(const thread_pool& pool, const product& work) {
-  if (!work.plan.b_is_prepacked)
-    return perform_tasks<packed_gemm_worker>(pool, work, static_cast<const prepacked_b*>(nullptr));
-  prepacked_b panels(*work.plan.unit, work.plan.n, work.plan.k);
-  panels.source = work.b;
-  perform_tasks<packed_gemm_worker>(pool, work, static_cast<const prepacked_b*>(&panels));
+// Packs a task's block of B, and starts to prefetch the next.
+inline void pack_b_block(const product& work, const task& t, range depth, packed_worker& own) {
+  const product_plan& plan = work.plan;
+  const range next = t.depth.piece(depth.end, plan.kc);
+  const index_t sums = work.accumulator_count(t.rows, t.columns);
+  own.b = {own.scratch->b_block, plan.nr, plan.kc / plan.unit->kr * plan.nr, own.scratch->b_scales,
+           own.scratch->b_profiles};
+  own.b_is_finite.reset();
+  // The panels of a transposed A share cache lines, so all of them are prefetched together.
+  if (!work.a.is_k_major) work.a.prefetch(t.group, t.rows, next, sums, own.ahead.a);
+  if (plan.b_is_prepacked) {
+    const prepacked_b panels(*plan.unit, plan.n, plan.k);
+    panels.prefetch_after(work.b, t.group, t.columns, depth, sums, own.ahead.b);
+    own.b = panels.block(work.b, t.group, t.columns, depth, own.b);
+  } else {
+    work.kernels->pack_b(work.b, t.group, t.columns, depth, own.scratch->staging, own.b);
+    work.b.prefetch(t.group, t.columns, next, sums, own.ahead.b);
+  }
+}
+
+// Packs the panel of A that starts at `row`, starts to prefetch the next, and returns its rows.
+inline range pack_a_panel(const product& work, const task& t, index_t row, range depth,
+                          packed_worker& own) {
+  const index_t band_end = work.a.is_k_major ? work.a.shape->band_of(row).rows.end : t.rows.end;
+  // int16 is accepted for whole panels, so those must not depend on where a task starts.
+  const index_t most = a_panel_rows - (work.fallback != nullptr ? row % a_panel_rows : 0);
+  const range rows = t.rows.piece(row, smaller(most, band_end - row));
+  work.kernels->pack_a(work.a, t.group, rows, depth, own.scratch->staging, own.scratch->a_panel,
+                       own.a);
+  if (work.a.is_k_major)
+    work.a.prefetch(t.group, t.rows.piece(rows.end, a_panel_rows), depth,
+                    work.accumulator_count(rows, t.columns), own.ahead.a);
+  return rows;
+}
+
+// Lists the nonzeros of the panel of A, if the sparse kernels can take it and would be faster.
+inline bool list_if_sparse(const sparse_kernels* sparse, index_t rows, index_t columns,
+                           index_t depth, packed_worker& own) {
+  if (sparse == nullptr || own.a.step_bytes != dword_bytes || !own.b_is_finite.value_or(true) ||
+      !sparse->list_nonzeros(own.a, rows, columns, own.b.nr, own.scratch->a_nonzeros))
+    return false;
+  if (!own.b_is_finite) own.b_is_finite = sparse->is_finite(own.b, columns, depth);
+  return *own.b_is_finite;
+}
+
+// One task. B is packed into panels of nr columns, with a row of nr dwords for each kr steps of k.
+// A is a list of pointers to rows that run along k, in A itself or in a converted copy.
+//
+//   for each block of kc steps         B's block is packed, and stays in L2
+//     for each panel of 48 rows        A's panel is packed, and stays in L1
+//       for each few columns           their sums go through the epilogue together
+//         for each panel of B          the micro-kernel, which goes down A's panel mr rows at a
+//         time
+LOWPREC_DETAIL_ON_DEMAND
+// NOLINTNEXTLINE(readability-function-cognitive-complexity): a loop nest is best read in one piece
+void multiply_packed(const product& work, const task& t, packed_worker& own) {
+  const product_plan& plan = work.plan;
+  const unit_kernels& kernels = *work.kernels;
+  worker_scratch& scratch = *own.scratch;
+  const index_t nr = plan.nr;
+  // Elsewhere the order of sums is that of the sparse kernels, whose use varies with the tasks.
+  const bool may_split_k = plan.n <= plan.unit->lanes;
+
+  // Once even for an empty sum, which still has zeros to store.
+  for (index_t k = t.depth.begin; k < larger(t.depth.end, 1); k += larger(plan.kc, 1)) {
+    const range depth = t.depth.piece(k, plan.kc);
+    if (own.begin_block(t, depth)) pack_b_block(work, t, depth, own);
+
+    for (range rows{0, t.rows.begin}; rows.end < t.rows.end;) {
+      rows = pack_a_panel(work, t, rows.end, depth, own);
+      // The panels of B that int16 would multiply too inexactly with this one are done in floats.
+      std::bitset<max_panels> in_floats;
+      for (index_t i = 0; work.fallback != nullptr && i * nr < t.columns.size(); ++i)
+        in_floats[static_cast<std::size_t>(i)] = !kernels.suits(own.a.profile, own.b.profiles[i]);
+      const bool falls_back = in_floats.any();
+      if (falls_back)
+        work.fallback->pack_a(work.a, t.group, rows, depth, scratch.staging, scratch.f32_a_panel,
+                              scratch.f32_a_rows);
+      const bool is_sparse = !falls_back && list_if_sparse(kernels.sparse, rows.size(),
+                                                           t.columns.size(), depth.size(), own);
+      own.begin_panel(rows);
+
+      for (index_t column = t.columns.begin; column < t.columns.end;
+           column += plan.stored_columns) {
+        const range columns = t.columns.piece(column, plan.stored_columns);
+        accumulator_target sums = own.sums_for(columns);
+        sums.row_scales = own.a.scales, sums.column_scales = scratch.b_scales;
+        {
+          const flushed_subnormals mode(plan.unit->element ==
+                                        packed_type::f32);  // bf16 units always do
+          if (is_sparse)
+            kernels.sparse->multiply({&scratch.a_nonzeros, rows.size(), own.b, sums, &own.ahead});
+
+          for (index_t line = sums.lines.begin; !is_sparse && line < sums.lines.end; line += nr) {
+            if (!falls_back || !in_floats[static_cast<std::size_t>(line / nr)]) {
+              kernels.multiply({own.a.rows, own.a.parts(), rows.size(), own.b.at(line, 0), nr,
+                                sums.part(line, nr), &own.ahead, own.a.step_bytes, may_split_k});
+              continue;
+            }
+            work.fallback->pack_b(work.b, t.group, t.columns.piece(t.columns.begin + line, nr),
+                                  depth, scratch.staging,
+                                  {scratch.f32_b_panel, nr, int16_block * nr});
+            const fetched_rows& a = scratch.f32_a_rows;
+            const flushed_subnormals for_floats(true);
+            work.fallback->multiply({a.rows, a.parts(), rows.size(), scratch.f32_b_panel, nr,
+                                     sums.part(line, nr), &own.ahead, a.step_bytes});
+          }
+        }
+        own.finish(columns, sums);
+      }
+    }
+  }
+}
+
+LOWPREC_DETAIL_ON_DEMAND
+void run_packed_gemm(const thread_pool& pool, const product& work) {
+  pool.share(work.plan.tasks(), work.plan.threads, [&](task_queue& queue) {
+    packed_worker own(work);
+    for (task t{}; t.take(queue, work.plan);) multiply_packed(work, t, own);
+  });
 }
 
 }  // namespace lowprec::detail::cpu

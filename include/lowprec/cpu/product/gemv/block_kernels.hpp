@@ -8,33 +8,10 @@
 #include <concepts>
 #include <cstdint>
 
-#include "lowprec/core/unroll.hpp"
-#include "lowprec/cpu/launch.hpp"
-#include "lowprec/cpu/product/fold.hpp"
-#include "lowprec/cpu/product/gemv_job.hpp"
+#include "lowprec/cpu/product/gemv/kernels.hpp"
 #include "lowprec/cpu/product/pack/integer_scale.hpp"
-#include "lowprec/cpu/product/plan/limits.hpp"
-#include "lowprec/ops/quantize/decoded.hpp"
 
 namespace lowprec::detail::cpu {
-
-template <class Isa>
-concept loads_e4m3_pairs = requires {
-  &Isa::load_e4m3_pair;
-};
-
-// What the sums of `add_e4m3_pair` are yet to be multiplied by.
-inline constexpr float e4m3_pair_gain = 256;
-
-template <class Isa>
-LOWPREC_INLINE inline auto add_e4m3_pair(const float8_e4m3fn* b, const float* a,
-                                         const typename Isa::f32& sum) {
-  typename Isa::f32 low;
-  typename Isa::f32 high;
-  Isa::load_e4m3_pair(b, low, high);
-  return lane::mul_add(high, load_lanes<Isa>(a + Isa::width),
-                       lane::mul_add(low, load_lanes<Isa>(a), sum));
-}
 
 // The three multipliers take `step` codes at a time, and each lane sums codes of one block.
 //   prepare(a, depth)            puts a row of A, padded to whole steps, in their own order
@@ -126,7 +103,7 @@ struct nibble_multiplier {
   }
 };
 
-// The same in integers. Twice an fp4 is one, and each eight of A are scaled to bytes.
+// The same in integers. Twice an fp4 is one, and each eight of A are scaled to int8.
 template <class Isa>
 struct int8_nibble_multiplier : nibble_multiplier<Isa> {
   using base = nibble_multiplier<Isa>;

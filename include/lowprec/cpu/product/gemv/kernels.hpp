@@ -4,11 +4,50 @@
 
 #include "lowprec/core/unroll.hpp"
 #include "lowprec/cpu/product/fold.hpp"
-#include "lowprec/cpu/product/gemv/block_kernels.hpp"
 #include "lowprec/cpu/product/pack/operand.hpp"
-#include "lowprec/cpu/product/plan/plan.hpp"
 
 namespace lowprec::detail::cpu {
+
+// sums += a * b. Both `a` and `sums` are padded to whole registers. Except over blocks, `rows` is 1
+// or a multiple of `gemv_mr`.
+struct gemv_job {
+  std::byte* a;      // a copy: floats, or bfloat16 where `dot_lines` takes pairs
+  index_t a_stride;  // in bytes
+  index_t rows;
+  const void* b;
+  index_t b_offset;
+  index_t b_stride;  // between the rows of its layout
+  bool b_is_k_major;
+  index_t lines;
+  index_t depth;
+  float* sums;
+  index_t sums_stride;
+
+  template <class T>
+  const T* row_of_a(index_t row) const {
+    return reinterpret_cast<const T*>(a + row * a_stride);
+  }
+};
+
+using gemv_function = void (*)(const gemv_job&);
+
+template <class Isa>
+concept loads_e4m3_pairs = requires {
+  &Isa::load_e4m3_pair;
+};
+
+// What the sums of `add_e4m3_pair` are yet to be multiplied by.
+inline constexpr float e4m3_pair_gain = 256;
+
+template <class Isa>
+LOWPREC_INLINE inline auto add_e4m3_pair(const float8_e4m3fn* b, const float* a,
+                                         const typename Isa::f32& sum) {
+  typename Isa::f32 low;
+  typename Isa::f32 high;
+  Isa::load_e4m3_pair(b, low, high);
+  return lane::mul_add(high, load_lanes<Isa>(a + Isa::width),
+                       lane::mul_add(low, load_lanes<Isa>(a), sum));
+}
 
 // A stretch of a row of B's layout.
 template <class Source>
@@ -165,27 +204,6 @@ void gemv_rows(const gemv_job& job) {
   };
   job.rows == 1 ? with_rows(std::integral_constant<int, 1>{})
                 : with_rows(std::integral_constant<int, gemv_mr>{});
-}
-
-// With `uses_bf16_dot`, A and B are bfloat16, and the unit multiplies them as they are.
-template <class Dispatch, class Source>
-gemv_function gemv_kernel(const product_plan& plan, bool uses_bf16_dot) {
-  gemv_function found = nullptr;
-  if constexpr (is_decoder<Source>) {
-    if (plan.streams_blocks())
-      Dispatch::visit([&]<class Isa>(Isa) {
-        found = block_gemv_kernel<Isa, Source>(plan.algorithm == product_plan::method::int8_gemv);
-      });
-  }
-  if constexpr (std::same_as<Source, const bfloat16*>) {
-    if (uses_bf16_dot)
-      visit_unit<Dispatch, packed_type::bf16>(*plan.unit, [&]<class Unit>(Unit) {
-        if constexpr (!Unit::spec.is_matrix()) found = gemv_rows<Unit, Source, true>;
-      });
-  }
-  if (found == nullptr)
-    Dispatch::visit([&]<class Isa>(Isa) { found = gemv_rows<Isa, Source, false>; });
-  return found;
 }
 
 }  // namespace lowprec::detail::cpu

@@ -1,60 +1,72 @@
-// The loop around the GEMV kernels: a block of A is converted, and B streams past it.
+// GEMV: a block of A is converted, and B streams past it without being packed.
 #pragma once
 
 #include <algorithm>
 
-#include "lowprec/cpu/product/gemv/kernels.hpp"
+#include "lowprec/cpu/product/gemv/block_kernels.hpp"
 #include "lowprec/cpu/product/tasks.hpp"
 
 namespace lowprec::detail::cpu {
 
-// B is a plain matrix, whose layout's rows are `b_stride` apart.
-class gemv_worker {
- public:
-  gemv_worker(const product& work, float* partials, gemv_function kernel, index_t b_stride)
-      : work_(work), partials_(partials), kernel_(kernel), b_stride_(b_stride) {}
-
-  void perform(const task& t) {
-    // A register more than the block, for the lines that the kernels compute past the edge.
-    const index_t stride = round_up(t.columns.size(), 32) + 16;
-    const index_t a_stride = padded_row_bytes(work_.plan.kc * dword_bytes);
-    const bool goes_row_by_row = t.rows.size() == 1 || work_.plan.streams_blocks();
-    const index_t rows = round_up(t.rows.size(), goes_row_by_row ? 1 : gemv_mr);
-    auto* const a = reinterpret_cast<std::byte*>(scratch_->b_block);  // which B does not need
-    std::fill_n(scratch_->sums, rows * stride, 0.0F);
-    std::fill(a + t.rows.size() * a_stride, a + rows * a_stride, std::byte{});
-
-    const bool by_line = work_.b.is_k_major;
-    for (index_t k = t.depth.begin; k < t.depth.end; k += work_.plan.kc) {
-      const range depth = t.depth.piece(k, work_.plan.kc);
-      work_.a.copy_block(t.group, t.rows, depth, false, a, a_stride);
-      const index_t corner =
-          by_line ? t.columns.begin * b_stride_ + k : k * b_stride_ + t.columns.begin;
-      // A decoder's least scale is a subnormal.
-      const flushed_subnormals mode(!work_.b.is_decoded() && work_.a.packed_size == dword_bytes);
-      kernel_({.a = a,
-               .a_stride = a_stride,
-               .rows = rows,
-               .b = work_.b.data,
-               .b_offset = t.group * work_.b.shape->per_group().offset + corner,
-               .b_stride = b_stride_,
-               .b_is_k_major = by_line,
-               .lines = t.columns.size(),
-               .depth = depth.size(),
-               .sums = scratch_->sums,
-               .sums_stride = stride});
-    }
-    store_sums(work_, partials_, t, t.columns, scratch_->sums, stride);
+// `Source` is a pointer to B's elements, or a decoder.
+template <class Dispatch, class Source>
+gemv_function gemv_kernel(const product_plan& plan) {
+  gemv_function found = nullptr;
+  if constexpr (is_decoder<Source>) {
+    if (plan.streams_blocks())
+      Dispatch::visit([&]<class Isa>(Isa) {
+        found = block_gemv_kernel<Isa, Source>(plan.algorithm == product_plan::method::int8_gemv);
+      });
   }
+  if constexpr (std::same_as<Source, const bfloat16*>) {
+    if (!plan.widens_a)
+      visit_unit<Dispatch, packed_type::bf16>(*plan.unit, [&]<class Unit>(Unit) {
+        if constexpr (!Unit::spec.is_matrix()) found = gemv_rows<Unit, Source, true>;
+      });
+  }
+  if (found == nullptr)
+    Dispatch::visit([&]<class Isa>(Isa) { found = gemv_rows<Isa, Source, false>; });
+  return found;
+}
 
- private:
-  static_assert(max_gemv_rows * padded_row_bytes(gemv_block * dword_bytes) <= max_b_block_bytes);
+static_assert(max_gemv_rows * padded_row_bytes(gemv_block * dword_bytes) <= max_b_block_bytes);
 
-  const product& work_;
-  float* partials_;
-  gemv_function kernel_;
-  index_t b_stride_;
-  thread_scratch<worker_scratch> scratch_;
-};
+// B is a plain matrix, whose layout's rows are `b_stride` apart. A's copy and the sums have a row
+// for each row of A, and stay in L1.
+//
+//   for each task                  all rows of A by nc columns
+//     for each block of kc steps   A's block is copied, and the kernel adds its product to the sums
+LOWPREC_DETAIL_ON_DEMAND
+void run_gemv(const thread_pool& pool, const product& work, gemv_function kernel,
+              index_t b_stride) {
+  const product_plan& plan = work.plan;
+  const index_t a_stride = padded_row_bytes(plan.kc * dword_bytes);
+  const bool by_line = work.b.is_k_major;
+  pool.share(plan.tasks(), plan.threads, [&](task_queue& queue) {
+    const thread_scratch<worker_scratch> scratch;
+    auto* const a = reinterpret_cast<std::byte*>(scratch->b_block);  // which B does not need
+    for (task t{}; t.take(queue, plan);) {
+      // A register more than the block, for the lines that the kernels compute past the edge.
+      const index_t stride = round_up(t.columns.size(), 32) + 16;
+      const bool goes_row_by_row = t.rows.size() == 1 || plan.streams_blocks();
+      const index_t rows = round_up(t.rows.size(), goes_row_by_row ? 1 : gemv_mr);
+      std::fill_n(scratch->sums, rows * stride, 0.0F);
+      std::fill(a + t.rows.size() * a_stride, a + rows * a_stride, std::byte{});
+
+      for (index_t k = t.depth.begin; k < t.depth.end; k += plan.kc) {
+        const range depth = t.depth.piece(k, plan.kc);
+        work.a.copy_block(t.group, t.rows, depth, false, a, a_stride);
+        const index_t b_offset =
+            t.group * work.b.shape->per_group().offset +
+            (by_line ? t.columns.begin * b_stride + k : k * b_stride + t.columns.begin);
+        // A decoder's least scale is a subnormal.
+        const flushed_subnormals mode(!work.b.is_decoded() && plan.widens_a);
+        kernel({a, a_stride, rows, work.b.data, b_offset, b_stride, by_line, t.columns.size(),
+                depth.size(), scratch->sums, stride});
+      }
+      store_sums(work, t, t.columns, scratch->sums, stride);
+    }
+  });
+}
 
 }  // namespace lowprec::detail::cpu

@@ -120,26 +120,4 @@ copy_function copy_kernel(const unit& chosen, packed_type target) {
   return found;
 }
 
-// An operand's memory, without its type.
-struct operand_data {
-  const void* data;     // the elements, or their decoder
-  index_t stored_size;  // zero for a decoder, which leaves nothing to prefetch
-  bool is_float;
-  bool is_bfloat16;
-  copy_function (*copy_for)(const unit&, packed_type);
-
-  template <class Dispatch, class T>
-  static operand_data of(const T* data) {
-    return {data, sizeof(T), std::same_as<T, float>, std::same_as<T, bfloat16>,
-            copy_kernel<Dispatch, T>};
-  }
-
-  // `source` outlives the result.
-  template <class Dispatch, class Decoder>
-  requires is_decoder<Decoder>
-  static operand_data of(const Decoder& source) {
-    return {&source, 0, false, false, copy_kernel<Dispatch, Decoder>};
-  }
-};
-
 }  // namespace lowprec::detail::cpu

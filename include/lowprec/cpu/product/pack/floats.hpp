@@ -127,8 +127,7 @@ class packer {
     for (index_t i = 0; i < a_panel_rows; ++i)
       a_panel.rows[i] =
           buffer.bytes + smaller(i, lines.size() - 1) * (transposes ? stride : dword_bytes);
-    a_panel.segments[0] = {0, round_up(depth.size(), Kr), 0};
-    a_panel.segment_count = 1;
+    a_panel.set_one_segment(round_up(depth.size(), Kr));
   }
 
   static void transpose_lines(const fetched_rows& fetched, dword* target, index_t stride) {
@@ -219,8 +218,7 @@ class packer {
       source.copy_block(group, rows, lines, true, staging.bytes, stride);
       for (index_t i = 0; i < a_panel_rows; ++i)
         fetched.rows[i] = staging.bytes + smaller(i, rows.size()) * stride;
-      fetched.segments[0] = {0, lines.size(), 0};
-      fetched.segment_count = 1;
+      fetched.set_one_segment(lines.size());
     } else {
       source.fetch(group, rows, lines, {width, 1, false}, staging, fetched);
     }
@@ -355,8 +353,7 @@ struct dense_packer {
       std::fill(row + 2 * depth.size(), row + 2 * padded, std::byte{});
       a_panel.rows[i] = row;
     }
-    a_panel.segments[0] = {0, padded, 0};
-    a_panel.segment_count = 1;
+    a_panel.set_one_segment(padded);
   }
 };
 

@@ -2,6 +2,7 @@
 // integers, two in a dword.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <cstring>
 #include <span>
@@ -53,14 +54,7 @@ class int16_packer {
     const bool has_gaps = narrow_rows(a_panel, lines.size(), depth.size(), buffer.bytes, stride);
     for (index_t i = 0; i < a_panel_rows; ++i)
       a_panel.rows[i] = buffer.bytes + smaller(i, lines.size() - 1) * stride;
-    if (has_gaps) {
-      for (segment& part :
-           std::span(a_panel.segments, static_cast<std::size_t>(a_panel.segment_count)))
-        part.byte_offset = 2 * part.column;
-    } else {
-      a_panel.segments[0] = {0, round_up(depth.size(), 2), 0};
-      a_panel.segment_count = 1;
-    }
+    has_gaps ? a_panel.place_by_column(2) : a_panel.set_one_segment(round_up(depth.size(), 2));
   }
 
  private:
@@ -163,12 +157,9 @@ class int16_packer {
   static bool narrow_rows(fetched_rows& a_panel, index_t rows, index_t depth, std::byte* target,
                           index_t stride) {
     const std::span<const segment> parts = a_panel.parts();
-    index_t covered = 0;
-    bool has_whole_dwords = true;
-    for (const segment& part : parts) {
-      covered += part.length;
-      has_whole_dwords = has_whole_dwords && (part.column | part.length) % 2 == 0;
-    }
+    const bool has_whole_dwords = std::all_of(parts.begin(), parts.end(), [](const segment& part) {
+      return (part.column | part.length) % 2 == 0;
+    });
     if (!has_whole_dwords) std::memset(target, 0, static_cast<std::size_t>(rows * stride));
 
     a_panel.profile.clear();
@@ -178,7 +169,7 @@ class int16_packer {
                         a_panel.scales + row, a_panel.profile.energy);
       a_panel.profile.normalize<Isa>(a_panel.scales, round_up(rows, rows_together), depth);
     });
-    return has_whole_dwords && covered < depth;
+    return has_whole_dwords && a_panel.covered() < depth;
   }
 };
 

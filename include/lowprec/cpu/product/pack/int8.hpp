@@ -1,5 +1,5 @@
 // The packers of `block_int8`: they rotate a micro-panel of an operand, and scale each of its lines
-// to bytes.
+// to int8.
 #pragma once
 
 #include <algorithm>
@@ -52,16 +52,18 @@ inline source_rows rows_to_rotate(const operand& source, index_t group, range ro
   return {staging.bytes, stride, true};
 }
 
-// One panel by one block. A's bytes are rows of a whole block, and B's are as in `packed_panels`.
+// Only filters take the smaller rotation. They are few, so they are widened to spare two kernels.
+constexpr bool rotates_bfloat16(int size) { return size == rotation_size; }
+
+// Some lines of one micro-panel. int8_matrix.hpp has the layout.
 struct int8_pack_job {
   source_rows source;
   bool is_k_major;
-  int rotation_size;  // the smaller one only for floats
   index_t lines;
   index_t depth;
   bool is_b;
   index_t nr;
-  float offset;  // for each byte
+  float offset;  // added to each integer
   dword* dwords;
   float* scales;
 };
@@ -75,15 +77,23 @@ class int8_packer {
   static constexpr index_t row_dwords = int8_block / dword_bytes;
 
  public:
+  // `Size` is that of the rotation.
+  template <int Size>
   static void pack(const int8_pack_job& job) {
     alignas(line_bytes) float rotated[width * max_filter_block];
     alignas(line_bytes) dword crosswise[width * crosswise_row];
     alignas(line_bytes) float inverses[width];
     const bool is_b = job.is_b;
     const bool transposes = job.is_k_major == is_b;  // A is wanted as rows, and B as steps
+    const float gain = is_b ? rotation_gain(Size) / a_gain : a_gain;
+    auto rotate_lines = job.is_k_major ? rotate<float, Size, true> : rotate<float, Size, false>;
+    if constexpr (rotates_bfloat16(Size)) {
+      if (!job.source.holds_floats)
+        rotate_lines =
+            job.is_k_major ? rotate<bfloat16, Size, true> : rotate<bfloat16, Size, false>;
+    }
     for (index_t line = 0; line < job.lines; line += width) {
-      const float gain = is_b ? rotation_gain(job.rotation_size) / a_gain : a_gain;
-      rotation_for(job)(job, line, rotated, gain, inverses);
+      rotate_lines(job, line, rotated, gain, inverses);
       dword* const target = job.dwords + (is_b ? line : line * row_dwords);
       const index_t stride = is_b ? job.nr : row_dwords;
       if (transposes) {
@@ -118,7 +128,7 @@ class int8_packer {
     return of_all;
   }
 
-  // Gathers rotated floats into a row of bytes. `parts` are those of the floats' copy in bytes.
+  // Gathers rotated floats into a row of int8. `parts` are those of the floats' int8 copy.
   static void round_segments(const float* source, std::span<const segment> parts, float inverse,
                              float offset, std::byte* target) {
     Isa::run([=]() LOWPREC_INLINE {
@@ -148,16 +158,6 @@ class int8_packer {
     });
   }
 
-  static auto rotation_for(const int8_pack_job& job) {
-    const auto of = [&]<class T, int Size>() {
-      return job.is_k_major ? rotate<T, Size, true> : rotate<T, Size, false>;
-    };
-    if (job.rotation_size == pixel_rotation_size)
-      return of.template operator()<float, pixel_rotation_size>();
-    return job.source.holds_floats ? of.template operator()<float, rotation_size>()
-                                   : of.template operator()<bfloat16, rotation_size>();
-  }
-
   LOWPREC_INLINE static void round_run(const float* source, index_t length, const lanes& inverse,
                                        float offset, std::byte* target) {
     for (index_t k = 0; k < length; k += pixel_rotation_size) {
@@ -169,7 +169,7 @@ class int8_packer {
     }
   }
 
-  // Rows past the last keep bytes that mean nothing.
+  // Rows past the last keep integers that mean nothing.
   static void round_rows(const int8_pack_job& job, index_t first, const float* rotated,
                          const float* inverses, dword* target, index_t stride) {
     Isa::run([=, depth = job.depth, offset = job.offset,
@@ -240,21 +240,13 @@ void find_compensation(const dword* micro_panel, index_t lines, index_t depth, i
   });
 }
 
+// How a unit wants its operands quantised.
 struct int8_kernels {
-  void (*pack)(const int8_pack_job&);
-  dword (*rotate_pixels)(const source_rows&, index_t, index_t, float*, dword*);
-  void (*round_segments)(const float*, std::span<const segment>, float, float, std::byte*);
+  int rotation = rotation_size;
+  void (*pack)(const int8_pack_job&) = nullptr;
   void (*find_compensation)(const dword*, index_t, index_t, index_t, dword*) = nullptr;
 
   float a_offset() const { return find_compensation != nullptr ? 128 : 0; }
 };
-
-template <class Unit>
-inline constexpr int8_kernels int8_kernels_of = [] {
-  using packers = int8_packer<typename Unit::isa>;
-  int8_kernels kernels{packers::pack, packers::rotate_pixels, packers::round_segments};
-  if constexpr (takes_unsigned_a<Unit>) kernels.find_compensation = find_compensation<Unit>;
-  return kernels;
-}();
 
 }  // namespace lowprec::detail::cpu

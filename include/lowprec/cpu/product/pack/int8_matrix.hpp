@@ -1,109 +1,88 @@
-// A part of an operand in bytes, as the micro-kernel reads it.
+// An operand in int8, or a part of one, as the micro-kernel reads it.
 #pragma once
 
 #include <cstddef>
 
-#include "lowprec/cpu/product/tasks.hpp"
+#include "lowprec/core/view.hpp"
+#include "lowprec/cpu/product/pack/int8.hpp"
 #include "lowprec/cpu/subnormals.hpp"
 
 namespace lowprec::detail::cpu {
 
-template <index_t Bytes>
+// Room for a matrix of so many integers. Each block of a line has two dwords besides.
+template <index_t Integers>
 struct alignas(line_bytes) int8_memory {
-  static constexpr index_t min_block = rotation_size;
-  dword dwords[Bytes / dword_bytes];
-  float scales[Bytes / min_block];
-  dword compensation[Bytes / min_block];
+  std::byte bytes[Integers + Integers / rotation_size * 2 * dword_bytes];
 };
 
-// A micro-panel is one panel's share of one block of k. They go panel after panel, and
-// within a panel block after block. Scales go block after block.
-class int8_matrix {
- public:
-  enum class side { a, b };
+// A panel is 48 rows of A, or nr columns of B. A micro-panel is its share of one block of k, in
+// which each line has one scale. A's has a row of integers for each line, and B's a row of nr
+// dwords for each four steps. The memory holds
+//   the micro-panels    panel after panel, and within a panel block after block
+//   the scales          block after block, one for each line
+//   B's compensation    likewise, where the unit needs A unsigned
+struct int8_matrix {
+  const int8_kernels* kernels;
+  bool is_b;
+  index_t panel_lines;
+  index_t block;  // in steps
+  range lines;    // that it holds, as its source counts them
+  range depth;
+  std::byte* memory;
+  index_t blocks = ceil_div(depth.size(), block);
+  index_t padded_lines = round_up(lines.size(), panel_lines);
 
-  template <index_t Bytes>
-  int8_matrix(const product& work, side which, index_t group, range lines, range depth,
-              int8_memory<Bytes>& memory)
-      : work_(&work),
-        is_b_(which == side::b),
-        group_(group),
-        lines_(lines),
-        depth_(depth),
-        panel_lines_(is_b_ ? work.plan.nr : a_panel_rows),
-        block_(work.plan.k_per_scale),
-        panels_(ceil_div(lines.size(), panel_lines_)),
-        blocks_(ceil_div(depth.size(), block_)),
-        dwords_(memory.dwords),
-        scales_(memory.scales),
-        compensation_(memory.compensation) {}
-
-  bool holds(index_t group, range lines, range depth) const {
-    return group == group_ && lines == lines_ && depth == depth_;
+  // The same layout for a part of it, in other memory.
+  int8_matrix part(range some_lines, range steps, std::byte* room) const {
+    return {kernels, is_b, panel_lines, block, some_lines, steps, room};
   }
-  index_t micro_panels() const { return panels_ * blocks_; }
 
-  // Micro-panels are numbered in the order that the source has in memory.
-  void fill(range numbers, int8_staging& staging) const {
-    const flushed_subnormals mode(true);
-    for (index_t i = numbers.begin; i < numbers.end; ++i) {
-      const index_t panel = source().is_k_major ? i / blocks_ : i % panels_;
-      const index_t block = source().is_k_major ? i % blocks_ : i / panels_;
-      fill_micro_panel(lines_.piece(lines_.begin + panel * panel_lines_, panel_lines_),
-                       depth_.piece(depth_.begin + block * block_, block_), staging);
-    }
-  }
+  index_t bytes() const { return padded_lines * blocks * (block + 2 * dword_bytes); }
+  index_t micro_panels() const { return padded_lines / panel_lines * blocks; }
 
   // `line` starts a panel, and `k` a block.
-  dword* micro_panel(index_t line, index_t k) const {
-    return dwords_ +
-           ((line - lines_.begin) * blocks_ * block_ + (k - depth_.begin) * panel_lines_) /
-               dword_bytes;
+  std::byte* micro_panel(index_t line, index_t k) const {
+    return memory + (line - lines.begin) * blocks * block + (k - depth.begin) * panel_lines;
   }
-  const float* scales(index_t line, index_t k) const { return scales_ + place(line, k); }
-  const dword* compensation(index_t line, index_t k) const {
-    return compensation_ + place(line, k);
+  float* scales(index_t line, index_t k) const {
+    return reinterpret_cast<float*>(memory + padded_lines * blocks * block) +
+           (k - depth.begin) / block * padded_lines + (line - lines.begin);
   }
-  index_t scales_stride() const { return panels_ * panel_lines_; }
-
- private:
-  const operand& source() const { return is_b_ ? work_->b : work_->a; }
-  index_t place(index_t line, index_t k) const {
-    return (k - depth_.begin) / block_ * scales_stride() + line - lines_.begin;
+  dword* compensation(index_t line, index_t k) const {
+    return reinterpret_cast<dword*>(scales(line, k) + padded_lines * blocks);
   }
 
-  void fill_micro_panel(range lines, range steps, int8_staging& staging) const {
-    const int8_kernels& kernels = *work_->kernels.int8;
-    const bool meets_pixels = work_->plan.algorithm == product_plan::method::int8_image;
-    const int size = meets_pixels ? pixel_rotation_size : rotation_size;
-    const index_t depth = round_up(steps.size(), size);
-    const operand& from = source();
-    const bool reads_bfloat16 = !meets_pixels;  // filters are few, and this spares two kernels
-    const source_rows rows = from.is_k_major
-                                 ? rows_to_rotate(from, group_, lines, steps, lines.size(), depth,
-                                                  reads_bfloat16, staging)
-                                 : rows_to_rotate(from, group_, steps, lines, depth, lines.size(),
-                                                  reads_bfloat16, staging);
-    dword* const target = micro_panel(lines.begin, steps.begin);
-    const index_t first = place(lines.begin, steps.begin);
-    kernels.pack({rows, from.is_k_major, size, lines.size(), depth, is_b_, panel_lines_,
-                  is_b_ ? 0 : kernels.a_offset(), target, scales_ + first});
-    if (is_b_ && kernels.find_compensation != nullptr)
-      kernels.find_compensation(target, lines.size(), depth, panel_lines_, compensation_ + first);
+  // Quantises a tile of the source, which starts at a whole register of lines and at a whole block.
+  // The micro-panels that it meets are taken in the order that the source has in memory, and
+  // `numbers` may select some of them.
+  void fill(const operand& source, index_t group, range tile_lines, range tile_depth,
+            int8_staging& staging, range numbers = {0, largest_span}) const {
+    const flushed_subnormals mode(true);
+    const index_t first = tile_lines.begin - (tile_lines.begin - lines.begin) % panel_lines;
+    const index_t down = ceil_div(tile_lines.end - first, panel_lines);
+    const index_t along = ceil_div(tile_depth.size(), block);
+    const bool by_line = source.is_k_major;
+    for (index_t i = numbers.begin; i < smaller(numbers.end, down * along); ++i) {
+      const index_t panel = first + (by_line ? i / along : i % down) * panel_lines;
+      const range own{larger(panel, tile_lines.begin),
+                      smaller(panel + panel_lines, tile_lines.end)};
+      const range steps =
+          tile_depth.piece(tile_depth.begin + (by_line ? i % along : i / down) * block, block);
+      const index_t padded = round_up(steps.size(), kernels->rotation);
+      const bool takes_bf16 = rotates_bfloat16(kernels->rotation);
+      const source_rows rows =
+          by_line
+              ? rows_to_rotate(source, group, own, steps, own.size(), padded, takes_bf16, staging)
+              : rows_to_rotate(source, group, steps, own, padded, own.size(), takes_bf16, staging);
+      auto* const target = reinterpret_cast<dword*>(
+          micro_panel(panel, steps.begin) + (own.begin - panel) * (is_b ? dword_bytes : block));
+      kernels->pack({rows, by_line, own.size(), padded, is_b, panel_lines,
+                     is_b ? 0 : kernels->a_offset(), target, scales(own.begin, steps.begin)});
+      if (is_b && kernels->find_compensation != nullptr)
+        kernels->find_compensation(target, own.size(), padded, panel_lines,
+                                   compensation(own.begin, steps.begin));
+    }
   }
-
-  const product* work_;
-  bool is_b_;
-  index_t group_;
-  range lines_;
-  range depth_;
-  index_t panel_lines_;
-  index_t block_;
-  index_t panels_;
-  index_t blocks_;
-  dword* dwords_;
-  float* scales_;
-  dword* compensation_;
 };
 
 }  // namespace lowprec::detail::cpu

@@ -36,6 +36,17 @@ struct fetched_rows {
   std::span<const segment> parts() const {
     return {segments, static_cast<std::size_t>(segment_count)};
   }
+  index_t covered() const {
+    index_t columns = 0;
+    for (const segment& part : parts()) columns += part.length;
+    return columns;
+  }
+  // For a copy, in which each segment lies at its own columns.
+  void place_by_column(index_t element_bytes) {
+    for (index_t s = 0; s < segment_count; ++s)
+      segments[s].byte_offset = segments[s].column * element_bytes;
+  }
+  void set_one_segment(index_t length) { segments[0] = {0, length, 0}, segment_count = 1; }
 };
 
 // `count` pointers `stride` apart, and then `repeats` of the last.
@@ -58,26 +69,39 @@ struct segment_needs {
 // A or B. Code that serves both says "lines" for the rows of A or the columns of B, "depth" for k,
 // and "step" for an index along k.
 struct operand {
-  const layout* shape;
-  bool is_k_major;        // a row of the layout runs along k; otherwise it is one step of k
   const std::byte* data;  // the elements, or their decoder
   index_t stored_size;    // zero for a decoder, which leaves nothing to prefetch
-  index_t packed_size;    // of an element of the kernel's type
-  bool is_packed_type;
+  bool is_float;
   bool is_bfloat16;
-  copy_function copy;
+  copy_function (*copy_for)(const unit&, packed_type);
 
-  static operand of(const operand_data& source, const unit& chosen, packed_type target,
-                    const layout& shape, bool is_k_major) {
-    const bool is_bf16 = target == packed_type::bf16;
-    return {&shape,
-            is_k_major,
-            static_cast<const std::byte*>(source.data),
-            source.stored_size,
-            is_bf16 ? 2 : 4,
-            is_bf16 ? source.is_bfloat16 : source.is_float,
-            source.is_bfloat16,
-            source.copy_for(chosen, target)};
+  // `bind` sets these, once there is a plan.
+  const layout* shape = nullptr;
+  bool is_k_major = true;  // a row of the layout runs along k; otherwise it is one step of k
+  bool is_packed_type = false;
+  index_t packed_size = 0;  // of an element of the kernel's type
+  copy_function copy = nullptr;
+
+  template <class Dispatch, class T>
+  static operand of(const T* elements) {
+    return {reinterpret_cast<const std::byte*>(elements), sizeof(T), std::same_as<T, float>,
+            std::same_as<T, bfloat16>, copy_kernel<Dispatch, T>};
+  }
+
+  // `source` outlives the result.
+  template <class Dispatch, class Decoder>
+  requires is_decoder<Decoder>
+  static operand of(const Decoder& source) {
+    return {reinterpret_cast<const std::byte*>(&source), 0, false, false,
+            copy_kernel<Dispatch, Decoder>};
+  }
+
+  void bind(const unit& chosen, packed_type target, const layout& matrix, bool rows_run_along_k) {
+    shape = &matrix;
+    is_k_major = rows_run_along_k;
+    is_packed_type = target == packed_type::bf16 ? is_bfloat16 : is_float;
+    packed_size = target == packed_type::bf16 ? 2 : 4;
+    copy = copy_for(chosen, target);
   }
 
   bool is_decoded() const { return stored_size == 0; }
@@ -99,8 +123,7 @@ struct operand {
              fetched_rows& fetched) const {
     const band& owner = shape->band_of(rows.begin);
     if (rows.end > owner.rows.end || !find_segments(owner, columns, needs, fetched)) {
-      fetched.segments[0] = {0, round_up(columns.size(), needs.length_multiple), 0};
-      fetched.segment_count = 1;
+      fetched.set_one_segment(round_up(columns.size(), needs.length_multiple));
       copy_to_staging(group, rows, columns, true, staging, fetched);
     } else if (!point_at_source(group, owner, rows, staging, fetched)) {
       copy_to_staging(group, rows, columns, false, staging, fetched);
@@ -136,7 +159,6 @@ struct operand {
   bool find_segments(const band& owner, range columns, segment_needs needs,
                      fetched_rows& fetched) const {
     bool suits = true;
-    index_t covered = 0;
     fetched.segment_count = 0;
     shape->for_each_run(owner, columns, [&](const run& part) {
       const index_t column = part.column - columns.begin;
@@ -145,9 +167,8 @@ struct operand {
       suits = suits && (column & (needs.column_multiple - 1)) == 0 && may_end;
       if (!suits) return;
       fetched.segments[fetched.segment_count++] = {column, part.length, part.offset * packed_size};
-      covered += part.length;
     });
-    return suits && (covered == columns.size() || needs.skips_gaps);
+    return suits && (needs.skips_gaps || fetched.covered() == columns.size());
   }
 
   // Points into the source, or into a converted copy of the stretch of it that holds these rows.
@@ -161,15 +182,13 @@ struct operand {
 
     if (!is_packed_type) {
       segment* const segments = fetched.segments;
-      index_t row_length = 0;
-      for (index_t s = 0; s < fetched.segment_count; ++s) row_length += segments[s].length;
       // In dense memory, offsets grow along both axes.
       const index_t skipped = segments[0].byte_offset;
       const segment& last = segments[fetched.segment_count - 1];
       const index_t first = owner.offset_of(rows.begin);
       const index_t length = owner.offset_of(rows.end - 1) - first +
                              (last.byte_offset - skipped) / packed_size + last.length;
-      if (length >= rows.size() * row_length) return false;
+      if (length >= rows.size() * fetched.covered()) return false;
 
       origin += skipped / packed_size;
       copy({data, &first, 1, 1, {0, length, origin}, staging.bytes, 0});
@@ -189,9 +208,7 @@ struct operand {
     const index_t stride = padded_row_bytes(columns.size() * packed_size);
     copy_block(group, rows, columns, zeroes_gaps, staging.bytes, stride);
     for (index_t i = 0; i < rows.size(); ++i) fetched.rows[i] = staging.bytes + i * stride;
-    for (index_t s = 0; s < fetched.segment_count; ++s) {
-      fetched.segments[s].byte_offset = fetched.segments[s].column * packed_size;
-    }
+    fetched.place_by_column(packed_size);
   }
 };
 

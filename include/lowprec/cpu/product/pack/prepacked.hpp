@@ -17,7 +17,6 @@ struct prepacked_b {
   index_t nr;
   index_t panels;  // in a group
   index_t panel_size;
-  operand source{};  // only its data and its copy
 
   prepacked_b(const unit& chosen, index_t lines, index_t depth)
       : kr(chosen.kr),
@@ -32,7 +31,8 @@ struct prepacked_b {
   }
 
   // Where it lies if the kernels can read that, or else widened in `buffer`.
-  packed_panels block(index_t group, range lines, range depth, const packed_panels& buffer) const {
+  packed_panels block(const operand& source, index_t group, range lines, range depth,
+                      const packed_panels& buffer) const {
     if (source.is_packed_type) {
       const std::byte* first =
           source.data + offset(group, lines.begin, depth.begin) * source.stored_size;
@@ -40,19 +40,19 @@ struct prepacked_b {
     }
     for (index_t line = lines.begin; line < lines.end; line += nr) {
       const index_t first = offset(group, line, depth.begin);
-      source.copy({.source = source.data,
-                   .offsets = &first,
-                   .rows = 1,
-                   .step = 1,
-                   .part = {0, length_of(depth), 0},
-                   .target = reinterpret_cast<std::byte*>(buffer.at(line - lines.begin, 0)),
-                   .target_stride = 0});
+      source.copy({source.data,
+                   &first,
+                   1,
+                   1,
+                   {0, length_of(depth), 0},
+                   reinterpret_cast<std::byte*>(buffer.at(line - lines.begin, 0)),
+                   0});
     }
     return buffer;
   }
 
   // With one panel in a block, what follows it in memory is needed next.
-  void prefetch_after(index_t group, range lines, range depth, index_t sums,
+  void prefetch_after(const operand& source, index_t group, range lines, range depth, index_t sums,
                       prefetcher& ahead) const {
     ahead.start(source.data, source.stored_size,
                 {offset(group, lines.begin, depth.end), length_of(depth), panel_size,

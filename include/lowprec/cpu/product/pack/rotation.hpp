@@ -6,11 +6,10 @@
 #include <array>
 #include <bit>
 #include <cstddef>
-#include <cstdint>
 
 #include "lowprec/cpu/product/fold.hpp"
 #include "lowprec/cpu/product/plan/limits.hpp"
-#include "lowprec/cpu/streaming.hpp"
+#include "lowprec/cpu/product/prefetch.hpp"
 #include "lowprec/number/hadamard.hpp"
 #include "lowprec/number/lane_io.hpp"
 
@@ -56,7 +55,7 @@ class rotation {
     constexpr int count = Size / width;
     // One line's registers would wait for each other.
     constexpr int together = std::clamp(8 / count, 1, width);
-    // A register's worth of lines, or more of short ones, for the time that memory takes.
+    // The next lines are too far apart for the hardware to foresee. Short ones are fetched earlier.
     const index_t ahead = (depth < 128 ? 4 : 1) * width * source.stride;
     bits largest[width];
     for (int first = 0; first < width; first += together) {
@@ -69,7 +68,7 @@ class rotation {
           const T* const steps = source.at<T>(first_line + line(n), k);
           unroll<count>([&](int i) LOWPREC_INLINE {
             if (i * width * index_t{sizeof(T)} % line_bytes == 0)
-              prefetch<1>(steps + i * width, ahead);
+              prefetch_far<1>(steps + i * width, ahead);
             x[n][i] = load_lanes<Isa>(steps + i * width) *
                       load_lanes<Isa>(rotation_factors.data() + i * width);
           });
@@ -111,8 +110,8 @@ class rotation {
         lanes x[radix];
         unroll<radix>([&](int i) LOWPREC_INLINE {
           const T* const step = source.at<T>(k + first + i, first_line);
-          prefetch<1>(step, 3 * radix * source.stride);
-          prefetch<2>(step, 2 * line_bytes);
+          prefetch_far<1>(step, 3 * radix * source.stride);
+          prefetch_far<2>(step, 2 * line_bytes);
           x[i] = load_lanes<Isa>(step, lines) * factors[i];
         });
         hadamard_transform(x);
@@ -144,14 +143,6 @@ class rotation {
   LOWPREC_INLINE static void keep(const lanes& x, float* target, bits& most) {
     store_lanes<Isa>(target, x);
     most = lane::max(most, lane::to_bits(x) & 0x7fffffffU);
-  }
-
-  // The next lines are too far apart for the hardware to foresee.
-  template <int Level>
-  LOWPREC_INLINE static void prefetch(const void* here, index_t bytes_ahead) {
-    const std::intptr_t address = reinterpret_cast<std::intptr_t>(here) + bytes_ahead;
-    // NOLINTNEXTLINE(performance-no-int-to-ptr): it may lie past the end, where no pointer can
-    __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 4 - Level);
   }
 };
 

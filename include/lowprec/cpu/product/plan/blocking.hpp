@@ -38,8 +38,14 @@ inline index_t cheapest_registers(const unit& chosen, index_t m, index_t n) {
   return best;
 }
 
+// The panels of a B that is laid out beforehand, when its products are not yet known.
 inline index_t prepacked_nr(const unit& chosen, index_t n) {
   return smaller(chosen.max_registers() * chosen.lanes, round_up(n, chosen.lanes));
+}
+
+inline index_t panel_width(const product_plan& plan) {
+  return plan.b_is_prepacked ? prepacked_nr(*plan.unit, plan.n)
+                             : cheapest_registers(*plan.unit, plan.m, plan.n) * plan.unit->lanes;
 }
 
 // A task keeps its sums from one block of k to the next.
@@ -70,8 +76,7 @@ inline void choose_packed_blocks(product_plan& plan) {
   const index_t max_kc =
       plan.a_is_k_major ? chosen.max_kc : smaller(chosen.max_kc, max_kc_dwords / 3 * chosen.kr);
   plan.kc = even_blocks(plan.k_per_split, max_kc, larger(chosen.lanes * chosen.kr, chosen.ku));
-  plan.nr = plan.b_is_prepacked ? prepacked_nr(chosen, plan.n)
-                                : cheapest_registers(chosen, plan.m, plan.n) * chosen.lanes;
+  plan.nr = panel_width(plan);
   // Enough to fill cache lines of any output type. col2im adds whole patches.
   plan.stored_columns =
       plan.algorithm == product_plan::method::col2im ? max_nc : round_up(64, plan.nr);
@@ -93,19 +98,20 @@ inline void choose_streamed_blocks(product_plan& plan) {
   plan.mc = plan.m;
 }
 
-// It shares each operand that fits, and the planner takes that back where only one task is left to
-// read it. If A does not fit, shallow and wide blocks of B spare quantising it again.
+// An operand that fits the shared memory is quantised once for all tasks, unless the planner later
+// finds that only one task reads it. If A does not fit, shallow and wide blocks of B spare
+// quantising it again.
 inline void choose_int8_blocks(product_plan& plan, reused_operands reused) {
   const unit& chosen = *plan.unit;
   const bool is_gemm = plan.algorithm == product_plan::method::int8_gemm;
-  plan.nr = cheapest_registers(chosen, plan.m, plan.n) * chosen.lanes;
+  plan.nr = panel_width(plan);
   plan.stored_columns = round_up(64, plan.nr);
   const auto fits = [&](index_t lines, index_t panel, bool is_reused) {
     return is_gemm && (plan.groups == 1 || is_reused) &&
            round_up(lines, panel) <= max_shared_bytes / round_up(plan.k, int8_block);
   };
-  plan.shares_a = fits(plan.m, a_panel_rows, reused.a);
-  plan.shares_b = fits(plan.n, plan.nr, reused.b);
+  plan.shares_a = plan.a_is_prepacked || fits(plan.m, a_panel_rows, reused.a);
+  plan.shares_b = plan.b_is_prepacked || fits(plan.n, plan.nr, reused.b);
 
   const index_t max_kc = plan.shares_a || !is_gemm ? chosen.max_kc : 4 * int8_block;
   plan.k_per_scale = is_gemm ? int8_block : even_blocks(plan.k, max_filter_block, rotation_size);

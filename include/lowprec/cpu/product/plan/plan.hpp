@@ -39,7 +39,10 @@ struct product_plan {
   bool swaps_operands = false;  // it is computed as its transpose
   bool a_is_k_major = true;     // A is read along k, and otherwise transposed while it is packed
   bool b_is_k_major = true;
-  bool b_is_prepacked = false;
+  bool a_is_prepacked = false;   // it is an `int8_operand`
+  bool b_is_prepacked = false;   // likewise, or it comes from `prepack`
+  bool widens_a = false;         // GEMV takes A as floats, even on a bf16 unit
+  bool transposes_sums = false;  // on their way to C
 
   // A task is mc by nc, and takes its share of k in blocks of kc. B's panels are nr wide.
   index_t mc = 0;
@@ -78,6 +81,7 @@ inline std::string to_string(const product_plan& plan) {
   std::string text =
       detail::text_of(methods[static_cast<int>(plan.algorithm)], " on ", plan.unit->name);
   if (plan.swaps_operands) text += ", operands swapped";
+  if (plan.a_is_prepacked) text += ", A prepacked";
   if (plan.b_is_prepacked) text += ", B prepacked";
   text += detail::text_of("; groups ", plan.groups, ", m ", plan.m, ", n ", plan.n, ", k ", plan.k,
                           ";");

@@ -1,5 +1,6 @@
-// Makes a plan from a product's shapes and types, a CPU's table and a number of threads. These
-// functions are pure. Only cuts along k change the bits of a result, so those ignore the threads.
+// The one place that chooses how a product is computed, from its shapes and types, a CPU's table
+// and a number of threads. Only cuts along k change the bits of a result, so those ignore the
+// threads.
 #pragma once
 
 #include <concepts>
@@ -15,22 +16,26 @@ class planner {
  public:
   planner(const cpu_table& table, index_t threads) : table_(table), threads_(threads) {}
 
-  template <class Problem>
-  product_plan plan(const Problem& problem) const {
-    if constexpr (std::same_as<Problem, gemm_problem>) {
-      if (const auto small = plan_if_small(problem)) return *small;
-    }
-    const product_plan wider = plan_without_int8(problem);
-    const bool may_quantize =
-        problem.allowed.int8 && wider.has_micro_kernel() && !wider.b_is_prepacked;
-    const unit* const int8_unit = may_quantize ? cheapest_int8_unit() : nullptr;
-    if (int8_unit == nullptr) return wider;
-    product_plan quantized = int8_outline(problem, *int8_unit);
-    if (least_extent(quantized) < int8_unit->min_extent ||
-        time_of(quantized, problem) >= time_of(wider, problem))
-      return wider;
-    complete(quantized, reuse_in(problem));
-    return quantized;
+  // For the CPU at hand.
+  template <class Dispatch>
+  static planner of(allowed_units allowed, index_t threads = 1) {
+    return {active_table<Dispatch>(allowed.suit_tiles()), threads};
+  }
+
+  product_plan plan(const gemm_problem& problem) const {
+    // An `int8_operand` has lost its own values, which leaves no choice.
+    if (problem.a.storage == storage_kind::int8 || problem.b.storage == storage_kind::int8)
+      return completed(int8_outline(problem, *int8_unit()), problem.reused);
+    if (const auto small = plan_if_small(problem)) return *small;
+    return fastest(problem, problem.reused);
+  }
+
+  LOWPREC_DETAIL_ON_DEMAND
+  product_plan plan(const conv_problem& problem) const { return fastest(problem, {}); }
+
+  // Null if the CPU has none.
+  const unit* int8_unit() const {
+    return cheapest_of([](const unit& each) { return each.element == packed_type::int8; });
   }
 
   // The unit to prepack filters for, or null if products of about `rows` read them faster as they
@@ -44,8 +49,21 @@ class planner {
   }
 
  private:
+  template <class Problem>
+  product_plan fastest(const Problem& problem, reused_operands reused) const {
+    const product_plan wider = completed(outline_without_int8(problem));
+    const bool may_quantize =
+        problem.allowed.int8 && wider.has_micro_kernel() && !wider.b_is_prepacked;
+    const unit* const chosen = may_quantize ? int8_unit() : nullptr;
+    if (chosen == nullptr) return wider;
+    const product_plan quantized = int8_outline(problem, *chosen);
+    const bool pays = least_extent(quantized) >= chosen->min_extent &&
+                      time_of(quantized, problem) < time_of(wider, problem);
+    return pays ? completed(quantized, reused) : wider;
+  }
+
   std::optional<product_plan> plan_if_small(const gemm_problem& problem) const {
-    const auto& [a, b, batch, allowed, reused, type] = problem;
+    const auto& [a, b, batch, allowed, reused, type, takes_c_transposed] = problem;
     const small_problem sizes{batch,
                               a.extent(0),
                               b.extent(0),
@@ -73,7 +91,7 @@ class planner {
                         .threads = small.is_gemv ? smaller(small.threads, batch) : small.threads};
   }
 
-  product_plan plan_without_int8(const gemm_problem& problem) const {
+  product_plan outline_without_int8(const gemm_problem& problem) const {
     product_plan plan{.groups = problem.batch, .swaps_operands = should_swap(problem)};
     const operand_shape<2>& a = plan.swaps_operands ? problem.b : problem.a;
     const operand_shape<2>& b = plan.swaps_operands ? problem.a : problem.b;
@@ -90,7 +108,11 @@ class planner {
       plan.algorithm = gemv_for(b, plan.b_is_k_major, problem.allowed);
     plan.a_is_k_major = plan.is_gemv() || runs_along_rows(a);
     choose_unit(plan, problem.allowed, 1);
-    complete(plan);
+    // GEMV reads B where it lies, so a bf16 unit needs pairs of bfloat16 there.
+    plan.widens_a = plan.is_gemv() && !(b.is_bfloat16 && plan.b_is_k_major &&
+                                        plan.unit->element == packed_type::bf16);
+    // Swapped, the product is C^T = B^T A^T, and a column-major C takes its rows as they are.
+    plan.transposes_sums = plan.swaps_operands && !problem.takes_c_transposed;
     return plan;
   }
 
@@ -123,11 +145,12 @@ class planner {
       // In a packed GEMM dy goes first, because it is the one that may be sparse.
       plan.m = has_taps_first ? patch : filters, plan.n = has_taps_first ? filters : patch,
       plan.k = pixels(y);
+      plan.transposes_sums = has_taps_first;
     }
     return plan;
   }
 
-  product_plan plan_without_int8(const conv_problem& problem) const {
+  product_plan outline_without_int8(const conv_problem& problem) const {
     product_plan plan = outline(problem, algorithm_for(problem));
     // Groups of one channel would be copied into pairs a few elements at a time.
     const bool reads_patches_along_k = plan.algorithm == method::packed_gemm && plan.a_is_k_major;
@@ -138,7 +161,6 @@ class planner {
     choose_unit(
         plan, {problem.allowed.bf16 && suits_bf16_dot && packs, problem.allowed.int16 && may_scale},
         density_of(plan, problem));
-    complete(plan);
     return plan;
   }
 
@@ -151,9 +173,6 @@ class planner {
     return 1 / (static_cast<float>(problem.down().divisor) *
                 static_cast<float>(problem.across().divisor));
   }
-
-  static reused_operands reuse_in(const gemm_problem& problem) { return problem.reused; }
-  static reused_operands reuse_in(const conv_problem& /*problem*/) { return {}; }
 
   static index_t least_extent(const product_plan& plan) {
     return smaller(smaller(plan.m, plan.n), plan.k);
@@ -170,7 +189,7 @@ class planner {
   // The algorithm.
 
   bool should_swap(const gemm_problem& problem) const {
-    const auto& [a, b, batch, allowed, reused, type] = problem;
+    const auto& [a, b, batch, allowed, reused, type, takes_c_transposed] = problem;
     if (b.storage == storage_kind::prepacked) return false;
     const index_t m = a.extent(0);
     const index_t n = b.extent(0);
@@ -209,12 +228,10 @@ class planner {
   method algorithm_for(const conv_problem& problem) const {
     const auto& [pass, geometry, x, w, y, allowed] = problem;
     if (pass == conv_pass::backward_data && suits_col2im(problem)) return method::col2im;
-    const operand_shape<4>& windowed = pass == conv_pass::backward_data ? y : x;
-    if (!windowed.is_array() || !w.is_array()) return method::packed_gemm;
-    const bool is_wgrad = pass == conv_pass::backward_weights;
+    if (!problem.source().is_array() || !w.is_array()) return method::packed_gemm;
     if (pass != conv_pass::backward_data && has_few_channels(problem)) return method::few_channels;
-    const bool can_slide = windowed.stride(3) == 1 &&
-                           (!is_wgrad || (y.is_array() && y.stride(3) == 1)) &&
+    const bool can_slide = problem.source().stride(3) == 1 &&
+                           (!problem.is_wgrad() || (y.is_array() && y.stride(3) == 1)) &&
                            has_room(problem.down(), problem.across(), max_listed_pixels);
     return can_slide && has_depthwise_filters(w, geometry.groups) ? method::depthwise
                                                                   : method::packed_gemm;
@@ -269,15 +286,17 @@ class planner {
             .n = problem.b.extent(0),
             .k = problem.a.extent(1),
             .a_is_k_major = runs_along_rows(problem.a),
-            .b_is_k_major = runs_along_rows(problem.b)};
+            .b_is_k_major = runs_along_rows(problem.b),
+            .a_is_prepacked = problem.a.storage == storage_kind::int8,
+            .b_is_prepacked = problem.b.storage == storage_kind::int8};
   }
 
   product_plan int8_outline(const conv_problem& problem, const unit& chosen) const {
     product_plan plan = outline(problem, method::int8_gemm);
     plan.unit = &chosen;
-    if (problem.pass != conv_pass::backward_weights && taps_of(problem) > 1 && plan.m > 0 &&
-        plan.k > 0 && plan.k <= chosen.max_kc &&
-        patch_channels(problem) % pixel_rotation_size == 0 && chosen.ku <= pixel_rotation_size) {
+    if (!problem.is_wgrad() && taps_of(problem) > 1 && plan.m > 0 && plan.k > 0 &&
+        plan.k <= chosen.max_kc && patch_channels(problem) % pixel_rotation_size == 0 &&
+        chosen.ku <= pixel_rotation_size) {
       plan.slice_rows = int8_slice_rows(problem);
       plan.mc = plan.slice_rows * problem.across().positions;
       if (plan.slice_rows > 0) plan.algorithm = method::int8_image;
@@ -347,10 +366,6 @@ class planner {
     return best;
   }
 
-  const unit* cheapest_int8_unit() const {
-    return cheapest_of([](const unit& each) { return each.element == packed_type::int8; });
-  }
-
   // For a packed product of any size.
   const unit& cheapest_float_unit(allowed_units allowed) const {
     return *cheapest_of(
@@ -370,7 +385,7 @@ class planner {
     if (plan.unit->element == packed_type::int16) plan.fallback = &cheapest_float_unit({});
   }
 
-  void complete(product_plan& plan, reused_operands reused = {}) const {
+  product_plan completed(product_plan plan, reused_operands reused = {}) const {
     plan.prefetches_c = plan.k >= table_.min_prefetched_k;
     choose_split(plan, table_);
     if (plan.unit->element == packed_type::int8) {
@@ -380,8 +395,9 @@ class planner {
     }
     choose_threads(plan, table_, threads_);
     // What only one task reads is quantised where it is needed, and stays in that core's cache.
-    plan.shares_a = plan.shares_a && (reused.a || plan.column_blocks() > 1);
-    plan.shares_b = plan.shares_b && (reused.b || plan.row_blocks() > 1);
+    plan.shares_a = plan.shares_a && (plan.a_is_prepacked || reused.a || plan.column_blocks() > 1);
+    plan.shares_b = plan.shares_b && (plan.b_is_prepacked || reused.b || plan.row_blocks() > 1);
+    return plan;
   }
 
   const cpu_table& table_;

@@ -4,6 +4,7 @@
 #include <concepts>
 #include <cstddef>
 #include <type_traits>
+#include <utility>
 
 #include "lowprec/cpu/product/plan/limits.hpp"
 #include "lowprec/cpu/product/plan/units.hpp"
@@ -34,7 +35,7 @@ struct allowed_units {
 };
 
 // `blocks` and `fp4_blocks` are decoded too, and have scales that span whole dwords of a row.
-enum class storage_kind { array, decoded, blocks, fp4_blocks, prepacked };
+enum class storage_kind { array, decoded, blocks, fp4_blocks, prepacked, int8 };
 
 template <class View>
 storage_kind storage_of(const View& array) {
@@ -57,6 +58,7 @@ struct operand_shape {
   index_t element_bytes;
   storage_kind storage;
   bool is_contiguous;
+  bool is_bfloat16 = false;
 
   template <class View>
   static operand_shape of(const View& array) {
@@ -64,7 +66,8 @@ struct operand_shape {
                        {},
                        sizeof(typename View::value_type),
                        storage_of(array),
-                       Rank == 4 && array.is_contiguous()};
+                       Rank == 4 && array.is_contiguous(),
+                       std::same_as<View, array_view<const bfloat16, Rank>>};
     for (std::size_t axis = 0; axis < Rank; ++axis) {
       made.extents[axis] = array.extent(axis);
       made.strides[axis] = array.stride(axis);
@@ -77,7 +80,7 @@ struct operand_shape {
   bool is_array() const { return storage == storage_kind::array; }
 };
 
-// Those that several products read: all of a batch, or the turns of a loop.
+// The operands that all products of a batch read.
 struct reused_operands {
   bool a = false;
   bool b = false;
@@ -99,6 +102,24 @@ struct gemm_problem {
   allowed_units allowed;
   reused_operands reused{};
   shared_type type = shared_type::none;
+  bool takes_c_transposed = false;  // C is column-major, and its epilogue reads no position
+
+  template <class Matmul, class A, class B>
+  static gemm_problem of(const A& a, const B& b, const batch_strides& batch = {}) {
+    using of_a = typename A::value_type;
+    using of_b = typename B::value_type;
+    gemm_problem problem{operand_shape<2>::of(a),
+                         operand_shape<2>::of(b),
+                         batch.count,
+                         allowed_units::of<Matmul, of_a, of_b>(),
+                         {batch.count > 1 && batch.a == 0, batch.count > 1 && batch.b == 0},
+                         shared_type_of<of_a, of_b>};
+    if constexpr (!is_in_panels<B>) {  // which already has a row for each column of C
+      std::swap(problem.b.extents[0], problem.b.extents[1]);
+      std::swap(problem.b.strides[0], problem.b.strides[1]);
+    }
+    return problem;
+  }
 };
 
 // The pixels that are copied or listed for a block of positions, with room for another row and for
@@ -118,6 +139,26 @@ struct conv_problem {
   operand_shape<4> w;
   operand_shape<4> y;
   allowed_units allowed;
+
+  // A is the tensor that the window slides over, B the other operand, and C the output.
+  template <conv_pass Pass, class Matmul, class A, class B, class C>
+  static conv_problem of(const conv_geometry& geometry, const A& a, const B& b, const C& c) {
+    using shape = operand_shape<4>;
+    const shape shapes[] = {shape::of(a), shape::of(b), shape::of(c)};
+    constexpr int of_x = Pass == conv_pass::backward_data ? 2 : 0;
+    constexpr int of_w = Pass == conv_pass::backward_weights ? 2 : 1;
+    return {Pass,
+            geometry,
+            shapes[of_x],
+            shapes[of_w],
+            shapes[3 - of_x - of_w],
+            allowed_units::of<Matmul, typename A::value_type, typename B::value_type>()};
+  }
+
+  bool is_wgrad() const { return pass == conv_pass::backward_weights; }
+  // The tensor that the window slides over, and the one with a pixel for each of its positions.
+  const operand_shape<4>& source() const { return pass == conv_pass::backward_data ? y : x; }
+  const operand_shape<4>& at_positions() const { return pass == conv_pass::backward_data ? x : y; }
 
   // The window whose patches the pass multiplies.
   window_axis down() const { return as_read(geometry.vertical); }
