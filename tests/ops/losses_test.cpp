@@ -191,6 +191,12 @@ TEST_CASE("the losses refuse arguments that do not fit") {
                 lp::linear_cross_entropy_backward(exec, at(0), at(4, 3), fused, 1, {}, workspace));
   CHECK_REFUSED("dx overlaps x", lp::linear_cross_entropy_backward(exec, at(0), at(4), fused, 1,
                                                                    {.dx = at(0)}, workspace));
+#if !defined(TEST_ON_GPU)
+  lp::product_guard guard;
+  CHECK_REFUSED("its arithmetic must be that of the forward",
+                lp::linear_cross_entropy_backward<lp::block_int16>(exec, at(0), at(4), fused, 1, {},
+                                                                   workspace, guard));
+#endif
 
   CHECK_REFUSED("the targets has shape",
                 lp::mean_squared_error(exec, at(0), at(4, 3), at(12), &memory[20], workspace));

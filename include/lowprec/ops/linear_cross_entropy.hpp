@@ -10,11 +10,12 @@
 #include <optional>
 #include <string_view>
 #include <type_traits>
+#include <utility>
 
 #include "lowprec/ops/cross_entropy.hpp"
-#include "lowprec/ops/elementwise.hpp"
 #include "lowprec/ops/linear.hpp"
 #include "lowprec/ops/loss/counted_rows.hpp"
+#include "lowprec/ops/quantize/int8_operand.hpp"
 
 namespace lowprec {
 
@@ -33,15 +34,13 @@ struct saved_linear_cross_entropy : saved_cross_entropy<Exec> {
   using saved_cross_entropy<Exec>::saved_cross_entropy;
 
   // For the library. The buffers fit all rows, so that a batch with more labels allocates nothing.
-  struct {
-    buffer<detail::row_key, Exec> order;
-    buffer<T, Exec> gathered_x;
-    buffer<float, Exec> bias;
-    array_view<const float, 1> float_bias = {};
-    detail::row_shape kept = {};
-    guard_options guard = {};
-  } forward_pass{buffer<detail::row_key, Exec>(0, this->executor()),
-                 buffer<T, Exec>(0, this->executor()), buffer<float, Exec>(0, this->executor())};
+  buffer<detail::row_key, Exec> order{0, this->executor()};
+  buffer<T, Exec> gathered_x{0, this->executor()};
+  int8_operand<T, Exec> quantized_x{gemm_side::b, this->executor()};
+  buffer<float, Exec> bias_memory{0, this->executor()};
+  array_view<const float, 1> float_bias;
+  detail::row_shape kept_shape;
+  guard_options guard;
 };
 
 namespace detail {
@@ -78,6 +77,28 @@ array_view<const float, 1> as_floats(const Exec& exec, const array_view<const Bi
   return view(memory.data(), bias.size());
 }
 
+// The weights' gradient multiplies every chunk by the same `x`. This quantises `x` for the first
+// product that takes int8, and reuses it.
+template <class T, class Exec>
+struct products_sharing_x : matrix_products {
+  int8_operand<T, Exec>& quantized_x;
+  bool& is_quantized;
+
+  template <product Which, class Matmul, class Executor>
+  void multiply(const Executor& exec, const auto& dy, const auto& x, const auto& dw,
+                const auto& epilogue) const {
+    // The guard passes another executor when it asks for the plan.
+    if constexpr (std::same_as<Matmul, block_int8> && std::same_as<Executor, Exec> &&
+                  takes_integers<Matmul, Exec>) {
+      if (gemm_takes_int8(exec, transposed(dy), x)) {
+        if (!std::exchange(is_quantized, true)) quantize(exec, x, quantized_x);
+        return gemm<block_int8>(exec, transposed(dy), quantized_x, dw, epilogue);
+      }
+    }
+    matrix_products::multiply<Which, Matmul>(exec, dy, x, dw, epilogue);
+  }
+};
+
 // In this and the next two functions, `pass` is a `guarded_pass` or a `layer_arithmetic`.
 template <class Matmul, class T, class W>
 logit_chunk<float> find_logits(const auto& exec, auto& pass, const array_view<const T, 2>& x,
@@ -99,13 +120,12 @@ void output_layer_forward(const Exec& exec, auto& pass, array_view<const T, 2> x
                           buffer<std::byte, Exec>& workspace) {
   const auto [rows, inputs] = x.shape();
   const index_t classes = weight.extent(0);
-  auto& own = saved.forward_pass;
-  own.kept = {kept, inputs};
+  saved.kept_shape = {kept, inputs};
   softmax_row* const statistics = saved.begin(rows, classes, kept, smoothing);
   if (kept < rows) {
-    row_key* const order = own.order.shaped({2, rows}).data();
+    row_key* const order = saved.order.shaped({2, rows}).data();
     row_key* const keys = order + rows;
-    T* const gathered = own.gathered_x.shaped(x.shape()).data();
+    T* const gathered = saved.gathered_x.shaped(x.shape()).data();
     launch_ranges(exec, rows, row_keys_body<Label>{labels, rows, keys});
     backend<Exec>::sort(exec, keys, order, rows, static_cast<row_key>(2 * rows), workspace);
     launch(exec, kept, inputs,
@@ -116,13 +136,13 @@ void output_layer_forward(const Exec& exec, auto& pass, array_view<const T, 2> x
     launch_ranges(exec, rows, start_rows_body<Label>{labels, statistics});
   }
 
-  own.float_bias = as_floats(exec, bias, own.bias);
+  saved.float_bias = as_floats(exec, bias, saved.bias_memory);
   const auto chunk = chunk_plan::of<Exec>(rows, kept, classes);
   float* const memory = array_in<float>(workspace, chunk.room);
   for (index_t first = 0; first < classes; first += chunk.classes) {
     const index_t count = smaller(classes - first, chunk.classes);
     saved.take_logits(
-        exec, find_logits<Matmul>(exec, pass, x, weight, own.float_bias, first, count, memory));
+        exec, find_logits<Matmul>(exec, pass, x, weight, saved.float_bias, first, count, memory));
   }
   saved.summarize(exec);
 }
@@ -130,16 +150,14 @@ void output_layer_forward(const Exec& exec, auto& pass, array_view<const T, 2> x
 template <class Matmul, class Exec, class T, class W, class Gradient>
 void output_layer_backward(const Exec& exec, auto& pass, array_view<const T, 2> x,
                            const array_view<const W, 2>& weight,
-                           const saved_linear_cross_entropy<T, Exec>& saved,
-                           const gradient_scale& scale,
+                           saved_linear_cross_entropy<T, Exec>& saved, const gradient_scale& scale,
                            const linear_gradients<T, Gradient>& gradients,
                            buffer<std::byte, Exec>& workspace) {
   const auto& [dx, dw, db] = gradients;
-  const auto& own = saved.forward_pass;
   const auto [rows, inputs] = x.shape();
   const index_t classes = weight.extent(0);
-  const index_t kept = own.kept.rows;
-  if (kept < rows) x = view(own.gathered_x.data(), kept, inputs);
+  const index_t kept = saved.kept_shape.rows;
+  if (kept < rows) x = view(saved.gathered_x.data(), kept, inputs);
 
   // The workspace has the logits, the sums of dx, and the logits' gradient. The logits come first
   // because `column_sums`, which runs when they are no longer needed, uses its start too.
@@ -149,11 +167,16 @@ void output_layer_backward(const Exec& exec, auto& pass, array_view<const T, 2> 
   const auto dx_sums = view(memory + chunk.room, kept, inputs);
   T* const d_memory = static_cast<T*>(static_cast<void*>(memory + floats));
 
-  const typename backend<Exec>::held_operand for_every_chunk(x);
+  bool is_quantized = false;
+  const products_sharing_x<T, Exec> sharing_x{{}, saved.quantized_x, is_quantized};
+  if constexpr (std::same_as<Matmul, block_int8> && takes_integers<Matmul, Exec>) {
+    if (is_given(dw)) saved.quantized_x.reset(rows, inputs);  // makes room for all rows
+  }
+
   for (index_t first = 0; first < classes; first += chunk.classes) {
     const index_t count = smaller(classes - first, chunk.classes);
     const auto logits =
-        find_logits<Matmul>(exec, pass, x, weight, own.float_bias, first, count, memory);
+        find_logits<Matmul>(exec, pass, x, weight, saved.float_bias, first, count, memory);
     saved.find_gradient(exec, logits, scale, gradient_target<T>{d_memory, false});
     const array_view<const T, 2> d_logits = view(d_memory, kept, count);
     // The guard judges the sum over all chunks, because it is there that the weights' mean cancels.
@@ -163,14 +186,14 @@ void output_layer_backward(const Exec& exec, auto& pass, array_view<const T, 2> 
           dx_sums, epilogue_for(first > 0),
           {.is_first = first == 0, .is_last = first + count == classes});
     if (is_given(dw))
-      pass.template multiply<Matmul>(exec, product_of<product::weight_gradient>(d_logits, x),
-                                     rows_of(dw, first, count), epilogue_for(dw.accumulates),
-                                     {.is_first = first == 0});
+      pass.template multiply<Matmul>(
+          exec, product_of<product::weight_gradient>(d_logits, x, sharing_x),
+          rows_of(dw, first, count), epilogue_for(dw.accumulates), {.is_first = first == 0});
     if (is_given(db)) find_column_sums(exec, d_logits, db.target().from(first), workspace);
   }
   if (is_given(dx))
     launch(exec, rows, inputs,
-           scatter_rows_kernel<T>{kept < rows ? own.order.data() : nullptr,
+           scatter_rows_kernel<T>{kept < rows ? saved.order.data() : nullptr,
                                   {rows, inputs},
                                   kept,
                                   dx_sums.data(),
@@ -202,7 +225,7 @@ guard_choice linear_cross_entropy(const Exec& exec, const detail::input<T>& x,
   detail::output_layer_forward<Matmul>(exec, guard, x, detail::input<W>(weight),
                                        detail::input<Bias, 1>(bias), reader, kept,
                                        options.label_smoothing, saved, workspace);
-  saved.forward_pass.guard = guard.options;
+  saved.guard = guard.options;
   return guard.options.recomputation_of;
 }
 
@@ -211,15 +234,18 @@ template <class Matmul = as_stored, class Exec, class T, class W,
           class Gradient = std::remove_const_t<W>>
 void linear_cross_entropy_backward(
     const Exec& exec, const detail::input<T>& x, const array_view<W, 2>& weight,
-    const saved_linear_cross_entropy<T, Exec>& saved, const gradient_scale& scale,
+    saved_linear_cross_entropy<T, Exec>& saved, const gradient_scale& scale,
     const linear_gradients<std::type_identity_t<T>, Gradient>& gradients,
     buffer<std::byte, Exec>& workspace, detail::guard_argument<Matmul> guard = {}) {
   constexpr std::string_view name = "linear_cross_entropy_backward";
   saved.check_backward(name, exec, x.extent(0), weight.extent(0), scale);
-  detail::check_shape(name, "x", x, {x.extent(0), saved.forward_pass.kept.columns});
+  detail::check_shape(name, "x", x, {x.extent(0), saved.kept_shape.columns});
+  // Otherwise the logits would not be those that the saved statistics are of.
+  if ((saved.guard.recomputation_of != guard_choice::none) != detail::takes_integers<Matmul, Exec>)
+    detail::fail(name, "its arithmetic must be that of the forward");
   detail::dense_arguments call(name, exec);
   detail::check_linear_gradients(call, x, weight, gradients);
-  guard.options = saved.forward_pass.guard;
+  guard.options = saved.guard;
   if constexpr (detail::takes_integers<Matmul, Exec>) guard.guard->begin_backward(x, guard.options);
   detail::output_layer_backward<Matmul>(exec, guard, x, detail::input<W>(weight), saved, scale,
                                         gradients, workspace);

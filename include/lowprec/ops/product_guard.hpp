@@ -15,6 +15,7 @@
 namespace lowprec {
 
 /// Which arithmetic a forward took: that of its template argument, or `as_stored` in its place.
+/// It is `none` where no product can take integers.
 enum class guard_choice { none, as_requested, as_stored };
 
 struct guard_options {
