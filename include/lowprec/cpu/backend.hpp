@@ -68,21 +68,17 @@ struct primitives {
     std::sort(sorted, std::copy_n(keys, count, sorted));
   }
 
+  // A side is in panels if `prepack` or an `int8_operand` has laid it out.
   template <class A, class B, class C, class Stage>
   static void gemm(const Exec& exec, const A& a, const B& b, const C& c, const Stage& stage,
-                   const batch_strides& batch = {}) {
+                   const batch_strides& batch = {}, bool a_in_panels = false,
+                   bool b_in_panels = false) {
     if constexpr (is_view<A> && is_view<B>) {
-      if (small_product work; prepare_small<Dispatch, Matmul>(a, b, c, stage, batch, work))
+      if (small_product work; !a_in_panels && !b_in_panels &&
+                              prepare_small<Dispatch, Matmul>(a, b, c, stage, batch, work))
         return run_small(exec, work, a.data(), b.data(), c.data(), stage);
     }
-    cpu::gemm<Dispatch, Matmul>(thread_pool(exec), a, b, c, stage, batch);
-  }
-
-  // The same where a side is the memory of an `int8_operand`. Only on a CPU.
-  template <class A, class B, class C, class Stage>
-  static void gemm_of_int8(const Exec& exec, const A& a, const B& b, const C& c, const Stage& stage,
-                           bool a_is_int8, bool b_is_int8) {
-    cpu::gemm<Dispatch, block_int8>(thread_pool(exec), a, b, c, stage, {}, a_is_int8, b_is_int8);
+    cpu::gemm<Dispatch, Matmul>(thread_pool(exec), a, b, c, stage, batch, a_in_panels, b_in_panels);
   }
 
   // The two halves of `gemm`, for a loop that keeps the plan. Only on a CPU.
@@ -102,8 +98,9 @@ struct primitives {
 
   template <class X, class W, class Y, class Stage>
   static void conv2d(const Exec& exec, const conv_geometry& geometry, const X& x, const W& w,
-                     const Y& y, const Stage& stage) {
-    conv<Dispatch, conv_pass::forward, Matmul>(thread_pool(exec), geometry, x, w, y, stage);
+                     const Y& y, const Stage& stage, bool w_in_panels = false) {
+    conv<Dispatch, conv_pass::forward, Matmul>(thread_pool(exec), geometry, x, w, y, stage,
+                                               w_in_panels);
   }
 
   template <class Y, class W, class X, class Stage>

@@ -33,16 +33,16 @@ struct conv_layouts : product_layouts {
     using method = product_plan::method;
     const operand_shape<4>& w = problem.w;
     const bool is_dgrad = problem.pass == conv_pass::backward_data;
-    layout& at_positions = problem.is_wgrad() ? b : c;
-    // The other algorithms walk the window themselves.
+    // Only a GEMM reads A as patches. The other algorithms walk the window themselves.
     if (plan.algorithm == method::packed_gemm || plan.algorithm == method::int8_gemm) {
       bands.cut(problem.down(), problem.across());
       bands.describe_patches(problem.source(), plan.groups, a);
-      bands.describe_pixels(problem.at_positions(), plan.groups, at_positions);
     } else {
-      describe_all_pixels(problem.source(), plan.groups, a);
-      describe_all_pixels(problem.at_positions(), plan.groups, at_positions);
+      bands.cover(problem.source());
+      bands.describe_pixels(problem.source(), plan.groups, a);
+      bands.cover(problem.at_positions());
     }
+    bands.describe_pixels(problem.at_positions(), plan.groups, problem.is_wgrad() ? b : c);
 
     if (problem.is_wgrad()) return describe_filters(w, plan.groups, c);
     if (plan.algorithm == method::depthwise) return describe_taps(w, is_dgrad, b);
@@ -51,13 +51,6 @@ struct conv_layouts : product_layouts {
     if (is_dgrad && plan.algorithm != method::col2im)
       return describe_reversed_filters(w, plan.groups, b);
     describe_filters(w, plan.groups, b);
-  }
-
- private:
-  void describe_all_pixels(const operand_shape<4>& tensor, index_t groups, layout& matrix) {
-    const auto each = [](index_t size) { return window_axis{size, size, 1, 1, 0, 1}; };
-    bands.cut(each(tensor.extent(1)), each(tensor.extent(2)));
-    bands.describe_pixels(tensor, groups, matrix);
   }
 };
 
@@ -91,9 +84,10 @@ void run_conv(const thread_pool& pool, const conv_call& call) {
 
 template <class Dispatch, conv_pass Pass, class Matmul, class A, class B, class C, class Stage>
 void conv(const thread_pool& pool, const conv_geometry& geometry, const A& a, const B& b,
-          const C& c, const Stage& stage) {
+          const C& c, const Stage& stage, bool w_in_panels = false) {
   conv_call call{conv_problem::of<Pass, Matmul>(geometry, a, b, c),
                  product::of<Dispatch, Matmul>(a, b, c.data(), stage)};
+  if (w_in_panels) call.problem.w.storage = storage_kind::prepacked;
   if constexpr (is_view<A> && is_view<B>) {
     using gradient =
         std::conditional_t<Pass == conv_pass::backward_weights, typename B::value_type, void>;

@@ -115,7 +115,7 @@ struct gemm_call {
   operand_shape<2> c;
   batch_strides batch;
   product work;
-  gemv_function (*gemv_kernel_for[2])(const product_plan&) = {};  // for A's type and for B's
+  gemv_function (*gemv_kernel_for[2])(const product_plan&);  // for A's type and for B's
   void (*int8_gemm)(const thread_pool&, const product&) = nullptr;
 };
 
@@ -129,8 +129,8 @@ inline void set_layout(const operand_shape<2>& matrix, bool keeps_axes,
 template <class Dispatch>
 void run_gemm(const thread_pool& pool, gemm_call& call) {
   auto& [problem, c, batch, work, gemv_kernel_for, int8_gemm] = call;
-  const product_plan& plan = work.plan =
-      planner::of<Dispatch>(problem.allowed, pool.size()).plan(problem);
+  const product_plan& plan = work.plan;
+  work.plan = planner::of<Dispatch>(problem.allowed, pool.size()).plan(problem);
   if (plan.swaps_operands) {
     std::swap(problem.a, problem.b);
     std::swap(work.a, work.b);
@@ -139,6 +139,7 @@ void run_gemm(const thread_pool& pool, gemm_call& call) {
   const thread_scratch<product_layouts> layouts;
   set_layout(problem.a, plan.a_is_k_major, {batch.a}, layouts->a);
   set_layout(problem.b, plan.b_is_k_major, {batch.b}, layouts->b);
+  // If the operands are swapped and the sums are not transposed back, C itself is.
   set_layout(c, plan.swaps_operands == plan.transposes_sums, {batch.c, c.extent(0)}, layouts->c);
   work.bind(*layouts);
 
@@ -157,18 +158,19 @@ void run_gemm(const thread_pool& pool, gemm_call& call) {
 template <class Dispatch, class Matmul, class A, class B, class C, class Stage>
 [[gnu::noinline]] void gemm(const thread_pool& pool, const A& a, const B& b,
                             const array_view<C, 2>& c, const Stage& stage,
-                            const batch_strides& batch, bool a_is_int8 = false,
-                            bool b_is_int8 = false) {
-  gemm_call call{gemm_problem::of<Matmul>(a, b, batch), operand_shape<2>::of(c), batch,
-                 product::of<Dispatch, Matmul>(a, b, c.data(), stage)};
+                            const batch_strides& batch, bool a_in_panels, bool b_in_panels) {
+  constexpr bool may_quantize = std::same_as<Matmul, block_int8>;
+  gemm_call call{gemm_problem::of<Matmul>(a, b, batch),
+                 operand_shape<2>::of(c),
+                 batch,
+                 product::of<Dispatch, Matmul>(a, b, c.data(), stage),
+                 {gemv_kernel<Dispatch, std::remove_cvref_t<decltype(a.data())>>,
+                  gemv_kernel<Dispatch, std::remove_cvref_t<decltype(b.data())>>}};
   call.problem.takes_c_transposed = ignores_position<Stage> && c.stride(0) == 1;
-  if (a_is_int8) call.problem.a.storage = storage_kind::int8;
-  if (b_is_int8) call.problem.b.storage = storage_kind::int8;
-  if constexpr (std::same_as<Matmul, block_int8>) call.int8_gemm = run_int8_gemm<>;
-  if constexpr (!is_in_panels<B>) {
-    call.gemv_kernel_for[0] = gemv_kernel<Dispatch, std::remove_cvref_t<decltype(a.data())>>;
-    call.gemv_kernel_for[1] = gemv_kernel<Dispatch, std::remove_cvref_t<decltype(b.data())>>;
-  }
+  if (a_in_panels) call.problem.a.storage = storage_kind::int8;
+  if (b_in_panels)
+    call.problem.b.storage = may_quantize ? storage_kind::int8 : storage_kind::prepacked;
+  if constexpr (may_quantize) call.int8_gemm = run_int8_gemm<>;
   run_gemm<Dispatch>(pool, call);
 }
 

@@ -7,9 +7,8 @@
 namespace lowprec {
 namespace detail::cpu {
 
-template <class Exec, class Problem>
-product_plan plan_on(const Exec& exec, const Problem& problem, bool is_empty) {
-  if (is_empty) return {};
+product_plan plan_on(const auto& exec, const auto& problem, const auto& output) {
+  if (output.size() == 0) return {};
   return planner::of<native_dispatch>(problem.allowed, thread_pool(exec).size()).plan(problem);
 }
 
@@ -62,7 +61,7 @@ product_plan gemm_plan(const Exec& exec, const A& left, const B& right, const ar
   const auto b = detail::readable(right);
   detail::check_depths(a, b);
   detail::check_shape("gemm", "c", c, {a.extent(0), b.extent(1)});
-  return detail::cpu::plan_on(exec, detail::cpu::gemm_problem::of<Matmul>(a, b), c.size() == 0);
+  return detail::cpu::plan_on(exec, detail::cpu::gemm_problem::of<Matmul>(a, b), c);
 }
 
 template <class Matmul = as_stored, host_executor Exec, class X, class W, class Y>
@@ -70,8 +69,7 @@ product_plan conv2d_plan(const Exec& exec, const array_view<X, 4>& x, const arra
                          const array_view<Y, 4>& y, const conv2d_options& options = {}) {
   using namespace detail::cpu;
   const auto geometry = detail::checked_geometry("conv2d", x, w, "y", y, options);
-  return plan_on(exec, conv_problem::of<conv_pass::forward, Matmul>(geometry, x, w, y),
-                 y.size() == 0);
+  return plan_on(exec, conv_problem::of<conv_pass::forward, Matmul>(geometry, x, w, y), y);
 }
 
 template <class Matmul = as_stored, host_executor Exec, class Y, class W, class X>
@@ -80,8 +78,7 @@ product_plan conv2d_backward_data_plan(const Exec& exec, const array_view<Y, 4>&
                                        const conv2d_options& options = {}) {
   using namespace detail::cpu;
   const auto geometry = detail::checked_geometry("conv2d_backward_data", dx, w, "dy", dy, options);
-  return plan_on(exec, conv_problem::of<conv_pass::backward_data, Matmul>(geometry, dy, w, dx),
-                 dx.size() == 0);
+  return plan_on(exec, conv_problem::of<conv_pass::backward_data, Matmul>(geometry, dy, w, dx), dx);
 }
 
 template <class Matmul = as_stored, host_executor Exec, class X, class Y, class W>
@@ -92,7 +89,7 @@ product_plan conv2d_backward_weights_plan(const Exec& exec, const array_view<X, 
   const auto geometry =
       detail::checked_geometry("conv2d_backward_weights", x, dw, "dy", dy, options);
   return plan_on(exec, conv_problem::of<conv_pass::backward_weights, Matmul>(geometry, x, dy, dw),
-                 dw.size() == 0);
+                 dw);
 }
 
 }  // namespace lowprec

@@ -25,7 +25,7 @@ bool prepack(const array_view<const T, 4>& w, const prepack_options& options,
   const unit_kernels& kernels = kernels_for<Dispatch, allowed>(*chosen);
   operand b = operand::of<Dispatch>(w.data());
   b.bind(*chosen, chosen->element, filters, true);
-  const prepacked_b panels(*chosen, filters.rows(), filters.columns());
+  const prepacked_b panels(*chosen, filters.rows(), filters.columns);
   T* const target = memory.shaped({panels.offset(options.groups, 0, 0)}).data();
   chosen->element == packed_type::bf16 ? panels.fill<bfloat16>(kernels, b, options.groups, target)
                                        : panels.fill<float>(kernels, b, options.groups, target);
@@ -38,34 +38,40 @@ struct int8_operands {
   // Null if the CPU has none.
   static const unit* int8_unit() { return planner::of<Dispatch>({.int8 = true}).int8_unit(); }
 
+  static bool pay_for(const auto& a, const auto& b) {
+    const auto problem = gemm_problem::of<block_int8>(a, b);
+    return planner::of<Dispatch>(problem.allowed).plan(problem).unit == int8_unit();
+  }
+
   static index_t bytes(const int8_shape& shape) { return matrix_of(shape, 0, 0, nullptr).bytes(); }
 
-  // `tile` has a row for each line, and starts at `line` and `step` of the operand.
   template <class T>
-  static void write(const int8_shape& shape, const array_view<const T, 2>& tile, index_t line,
-                    index_t step, std::byte* memory) {
+  static void write(const int8_shape& shape, const array_view<const T, 2>& tile, index_t row,
+                    index_t column, std::byte* memory) {
     const thread_scratch<layout> rows;
     const thread_scratch<int8_staging> staging;
-    const auto stored = shape.is_k_major ? tile : transposed(tile);
-    rows->set_matrix(stored.extent(0), stored.extent(1), stored.stride(0), stored.stride(1), {});
+    rows->set_matrix(tile.extent(0), tile.extent(1), tile.stride(0), tile.stride(1), {});
     operand source = operand::of<Dispatch>(tile.data());
     source.bind(*int8_unit(), packed_type::int8, *rows, shape.is_k_major);
-    matrix_of(shape, line, step, memory)
-        .fill(source, 0, {0, tile.extent(0)}, {0, tile.extent(1)}, *staging);
+    matrix_of(shape, row, column, memory)
+        .fill(source, 0, {0, source.lines()}, {0, source.depth()}, *staging);
   }
 
  private:
-  // It counts its lines and steps from those given.
-  static int8_matrix matrix_of(const int8_shape& shape, index_t line, index_t step,
+  // Its coordinates count from this row and column of the tensor, as those of a tile do.
+  static int8_matrix matrix_of(const int8_shape& shape, index_t row, index_t column,
                                std::byte* memory) {
     const unit& chosen = *int8_unit();
     const bool is_b = shape.side == gemm_side::b;
+    range lines{-row, shape.rows - row};
+    range depth{-column, shape.columns - column};
+    if (!shape.is_k_major) std::swap(lines, depth);
     return {&find_kernels<Dispatch, packed_type::int8>(chosen)->int8,
             is_b,
-            is_b ? prepacked_nr(chosen, shape.lines) : a_panel_rows,
+            is_b ? prepacked_nr(chosen, lines.size()) : a_panel_rows,
             int8_block,
-            {-line, shape.lines - line},
-            {-step, shape.depth - step},
+            lines,
+            depth,
             memory};
   }
 };

@@ -18,21 +18,6 @@ struct prepack_options {
   extent groups = 1;  ///< Of a convolution.
 };
 
-namespace detail {
-
-// The shape of a contiguous array, over memory that is in a back end's own order.
-template <class T, std::size_t Rank>
-struct panel_view : array_view<const T, Rank> {};
-
-template <class T>
-inline constexpr bool is_in_panels = false;
-template <class T, std::size_t Rank>
-inline constexpr bool is_in_panels<panel_view<T, Rank>> = true;
-
-struct prepacked_access;
-
-}  // namespace detail
-
 /// A copy of a product's second operand, in the order that suits inputs of type `Input` on this
 /// machine. Made by `prepack`. Threads may share it.
 template <class Input, class T, std::size_t Rank, class Exec>
@@ -47,7 +32,8 @@ class prepacked {
             const prepack_options& options = {})
       : memory_(0, exec), groups_(options.groups) {
     detail::check_element_types<T, Input>();
-    const array_view<const T, Rank> lines = along_the_sum(weights);
+    array_view<const T, Rank> lines = weights;  // each runs along the sum
+    if constexpr (Rank == 2) lines = lowprec::transposed(weights);
     detail::check_reach("prepack", exec, "the weights", weights);
     detail::check_at_least("prepack", "groups", groups_, 1);
     if (lines.extent(0) % groups_ != 0 || (Rank == 2 && groups_ != 1)) {
@@ -64,17 +50,23 @@ class prepacked {
 
   std::size_t bytes() const { return memory_.bytes(); }
 
- private:
-  friend detail::prepacked_access;
-
-  static auto along_the_sum(const array_view<const T, Rank>& weights) {
-    if constexpr (Rank == 2) {
-      return lowprec::transposed(weights);
-    } else {
-      return weights;
-    }
+  // For the library: the weights as they were given. In panels, only their shape and address count.
+  template <class Given, class Caller>
+  array_view<const T, Rank> as_operand(std::string_view operation, index_t groups) const {
+    static_assert(std::is_same_v<const Given, const Input>,
+                  "lowprec: these weights were prepacked for inputs of another type");
+    static_assert(std::is_same_v<Caller, Exec>,
+                  "lowprec: these weights were prepacked for another type of executor");
+    if (groups != groups_)
+      detail::fail(operation, "the weights were prepacked for ", groups_, " group(s), not ",
+                   groups);
+    array_view<const T, Rank> weights(memory_.data(), shape_);
+    if constexpr (Rank == 2) weights = lowprec::transposed(weights);
+    return weights;
   }
+  bool is_in_panels() const { return is_in_panels_; }
 
+ private:
   static array_view<const T, 4> as_filters(const array_view<const T, Rank>& lines) {
     if constexpr (Rank == 2) {
       return {lines.data(),
@@ -100,29 +92,20 @@ auto prepack(const Exec& exec, const array_view<T, Rank>& weights,
 
 namespace detail {
 
-struct prepacked_access {
-  // Calls `f` with what the back end reads: lines along the sum, or its own panels.
-  template <class Given, class Caller, class Input, class T, std::size_t Rank, class Exec, class F>
-  static void visit(std::string_view operation, const prepacked<Input, T, Rank, Exec>& weights,
-                    index_t groups, const F& f) {
-    static_assert(std::is_same_v<Given, Input>,
-                  "lowprec: these weights were prepacked for inputs of another type");
-    static_assert(std::is_same_v<Caller, Exec>,
-                  "lowprec: these weights were prepacked for another type of executor");
-    if (groups != weights.groups_)
-      fail(operation, "the weights were prepacked for ", weights.groups_, " group(s), not ",
-           groups);
-    const array_view<const T, Rank> lines(weights.memory_.data(), weights.shape_);
-    if constexpr (backend<Exec>::is_host_memory) {
-      if (weights.is_in_panels_) return f(lines, panel_view<T, Rank>{lines});
-    }
-    if constexpr (Rank == 2) {
-      f(lines, lowprec::transposed(lines));
-    } else {
-      f(lines, lines);
-    }
+// `gemm` where the back end may have laid out a side beforehand: in int8 under `block_int8`, and
+// otherwise for `prepack`.
+template <class Matmul, class Exec, class A, class B, class C, class... Policies>
+void gemm_in_panels(const Exec& exec, const A& a, bool a_in_panels, const B& b, bool b_in_panels,
+                    const array_view<C, 2>& c, const Policies&... policies) {
+  using backend = backend_for<Matmul, Exec>;
+  const auto stage = detail::checked_gemm(exec, a, b, c, policies...);
+  if (c.size() == 0) return;
+  if constexpr (backend::is_host_memory) {
+    backend::gemm(exec, a, b, c, stage, {}, a_in_panels, b_in_panels);
+  } else {
+    backend::gemm(exec, a, b, c, stage);
   }
-};
+}
 
 }  // namespace detail
 
@@ -131,12 +114,9 @@ template <class Exec, class A, class Input, class T, class Owner, class C, class
 void gemm(const Exec& exec, const array_view<A, 2>& a, const prepacked<Input, T, 2, Owner>& b,
           const array_view<C, 2>& c, const Epilogue& epilogue = {}, const Rounding& rounding = {},
           Overflow overflow = {}) {
-  detail::prepacked_access::visit<std::remove_const_t<A>, Exec>(
-      "gemm", b, 1, [&](const auto& lines, const auto& stored) {
-        const auto stage =
-            detail::checked_gemm(exec, a, transposed(lines), c, epilogue, rounding, overflow);
-        if (c.size() > 0) detail::backend<Exec>::gemm(exec, detail::readable(a), stored, c, stage);
-      });
+  detail::gemm_in_panels<as_stored>(exec, detail::readable(a), false,
+                                    b.template as_operand<A, Exec>("gemm", 1), b.is_in_panels(), c,
+                                    epilogue, rounding, overflow);
 }
 
 template <class Exec, class X, class Input, class T, class Owner, class Y, class Epilogue = axpby,
@@ -144,13 +124,16 @@ template <class Exec, class X, class Input, class T, class Owner, class Y, class
 void conv2d(const Exec& exec, const array_view<X, 4>& x, const prepacked<Input, T, 4, Owner>& w,
             const array_view<Y, 4>& y, const conv2d_options& options = {},
             const Epilogue& epilogue = {}, const Rounding& rounding = {}, Overflow overflow = {}) {
-  detail::prepacked_access::visit<std::remove_const_t<X>, Exec>(
-      "conv2d", w, options.groups, [&](const auto& filters, const auto& stored) {
-        const auto [geometry, stage] =
-            detail::checked_conv2d(exec, x, filters, y, options, epilogue, rounding, overflow);
-        if (y.size() > 0)
-          detail::backend<Exec>::conv2d(exec, geometry, detail::readable(x), stored, y, stage);
-      });
+  using backend = detail::backend<Exec>;
+  const auto filters = w.template as_operand<X, Exec>("conv2d", options.groups);
+  const auto [geometry, stage] =
+      detail::checked_conv2d(exec, x, filters, y, options, epilogue, rounding, overflow);
+  if (y.size() == 0) return;
+  if constexpr (backend::is_host_memory) {
+    backend::conv2d(exec, geometry, detail::readable(x), filters, y, stage, w.is_in_panels());
+  } else {
+    backend::conv2d(exec, geometry, detail::readable(x), filters, y, stage);
+  }
 }
 
 }  // namespace lowprec

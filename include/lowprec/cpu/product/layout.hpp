@@ -80,11 +80,6 @@ struct band {
     }
   }
 
-  void list_offsets(range wanted, index_t* list) const {
-    for_each_row(wanted,
-                 [list](index_t i, index_t offset, index_t /*number*/) { list[i] = offset; });
-  }
-
   // Whether these rows follow each other at the innermost stride.
   bool spaces_evenly(range wanted) const {
     const index_t* const strides = offsets.strides;
@@ -96,7 +91,8 @@ struct band {
 
   index_t offset_of(index_t row) const {
     index_t offset = 0;
-    list_offsets({row, row + 1}, &offset);
+    for_each_row({row, row + 1},
+                 [&](index_t /*i*/, index_t found, index_t /*number*/) { offset = found; });
     return offset;
   }
 };
@@ -110,19 +106,18 @@ class layout {
     index_t columns = 0;
   };
 
-  // Starts over, keeping the memory. `step` is the distance between the elements of a run.
-  void reset(index_t columns, index_t step, group_shift per_group) {
+  index_t columns = 0;
+  index_t step = 1;  // between the elements of a run
+  group_shift per_group;
+  // Offsets grow along rows and columns, and all between them may be read.
+  bool lies_in_dense_memory = false;
+
+  // Starts over, keeping the memory.
+  void reset(index_t width, index_t spacing, group_shift shift) {
     bands_.clear();
     runs_.clear();
-    columns_ = columns;
-    step_ = step;
-    per_group_ = per_group;
-    lies_in_dense_memory_ = false;
+    columns = width, step = spacing, per_group = shift, lies_in_dense_memory = false;
   }
-
-  // Promises that offsets grow along rows and columns, and that all between them may be read.
-  void set_dense_memory(bool is_dense) { lies_in_dense_memory_ = is_dense; }
-  bool lies_in_dense_memory() const { return lies_in_dense_memory_; }
 
   void add_band(band added) {
     const index_t count = added.extents[0] * added.extents[1] * added.extents[2];
@@ -137,7 +132,7 @@ class layout {
     if (own.size() > 0) {
       run& last = runs_.back();
       if (last.column + last.length == added.column &&
-          last.offset + last.length * step_ == added.offset) {
+          last.offset + last.length * step == added.offset) {
         last.length += added.length;
         return;
       }
@@ -146,22 +141,19 @@ class layout {
     ++own.end;
   }
 
-  void set_matrix(index_t rows, index_t columns, index_t row_stride, index_t column_stride,
-                  group_shift per_group) {
-    reset(columns, columns == 1 ? 1 : column_stride, per_group);
-    add_band({{1, 1, rows}, {0, {0, 0, row_stride}}, {0, {0, 0, 1}}});
-    add_run({0, columns, 0});
+  void set_matrix(index_t height, index_t width, index_t row_stride, index_t column_stride,
+                  group_shift shift) {
+    reset(width, width == 1 ? 1 : column_stride, shift);
+    add_band({{1, 1, height}, {0, {0, 0, row_stride}}, {0, {0, 0, 1}}});
+    add_run({0, width, 0});
   }
 
   index_t rows() const { return bands_.empty() ? 0 : bands_.back().rows.end; }
-  index_t columns() const { return columns_; }
-  index_t step() const { return step_; }
   bool has_contiguous_rows() const {
-    return step_ == 1 && runs_.size() == bands_.size() &&
+    return step == 1 && runs_.size() == bands_.size() &&
            std::all_of(runs_.begin(), runs_.end(),
-                       [&](const run& each) { return each.length == columns_; });
+                       [&](const run& each) { return each.length == columns; });
   }
-  const group_shift& per_group() const { return per_group_; }
 
   const band& band_of(index_t row) const {
     return *std::partition_point(bands_.begin(), bands_.end(),
@@ -186,7 +178,7 @@ class layout {
       const run& whole = runs_[static_cast<std::size_t>(i)];
       const index_t begin = larger(whole.column, wanted.begin);
       const index_t end = smaller(whole.column + whole.length, wanted.end);
-      if (begin < end) f(run{begin, end - begin, whole.offset + (begin - whole.column) * step_});
+      if (begin < end) f(run{begin, end - begin, whole.offset + (begin - whole.column) * step});
     }
   }
 
@@ -200,7 +192,7 @@ class layout {
 
   // Roughly where a block lies, as far as its first band goes; or nowhere, if it is scattered.
   stretches locate(index_t group, range wanted_rows, range wanted_columns) const {
-    if (step_ != 1 || wanted_rows.size() <= 0) return {};
+    if (step != 1 || wanted_rows.size() <= 0) return {};
     const band& owner = band_of(wanted_rows.begin);
     const index_t count = smaller(wanted_rows.end, owner.rows.end) - wanted_rows.begin;
     range row{};
@@ -212,7 +204,7 @@ class layout {
     const index_t first = owner.offset_of(wanted_rows.begin);
     const index_t last = owner.offset_of(wanted_rows.begin + count - 1);
 
-    const index_t start = group * per_group_.offset + first + row.begin;
+    const index_t start = group * per_group.offset + first + row.begin;
     const index_t whole = last - first + row.size();
     if (whole > 0 && whole <= 2 * count * used) return {start, whole, 0, 1};
     return {start, used, owner.offsets.strides[2], used == row.size() ? count : 0};
@@ -221,10 +213,6 @@ class layout {
  private:
   std::vector<band> bands_;
   std::vector<run> runs_;
-  index_t columns_ = 0;
-  index_t step_ = 1;
-  group_shift per_group_;
-  bool lies_in_dense_memory_ = false;
 };
 
 }  // namespace lowprec::detail::cpu

@@ -137,7 +137,7 @@ struct output {
   }
 
   const float* widen_bias(index_t group, range columns, index_t width, float* room) const {
-    const index_t first = group * shape->per_group().columns + columns.begin;
+    const index_t first = group * shape->per_group.columns + columns.begin;
     return direct.widened({first, first + columns.size()}, width, room);
   }
 
@@ -147,7 +147,7 @@ struct output {
     target.bias = bias;
     target.holds_floats = stored_size == sizeof(float);
     std::byte* const origin =
-        static_cast<std::byte*>(data) + (group * shape->per_group().offset + column) * stored_size;
+        static_cast<std::byte*>(data) + (group * shape->per_group.offset + column) * stored_size;
     shape->for_each_piece(rows, a_panel_rows, [&](const band& owner, range piece) {
       owner.for_each_row(
           piece, [origin, size = stored_size, first = target.rows + (piece.begin - rows.begin)](
@@ -185,7 +185,7 @@ struct output {
  private:
   void store_block(index_t group, range rows, range columns, const float* sums,
                    index_t stride) const {
-    const layout::group_shift& shift = shape->per_group();
+    const layout::group_shift& shift = shape->per_group;
     shape->for_each_piece(rows, a_panel_rows, [&](const band& owner, range piece) {
       index_t offsets[a_panel_rows];
       index_t numbers[a_panel_rows];
@@ -200,7 +200,7 @@ struct output {
         part.offset += group * shift.offset;
         part.column += group * shift.columns;
         store_typed(data, stage,
-                    {first, stride, piece.size(), offsets, numbers, shape->step(), part});
+                    {first, stride, piece.size(), offsets, numbers, shape->step, part});
       });
     });
   }

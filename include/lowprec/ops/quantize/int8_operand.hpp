@@ -5,9 +5,7 @@
 #include <cstddef>
 #include <utility>
 
-#include "lowprec/core/buffer.hpp"
-#include "lowprec/ops/elementwise.hpp"
-#include "lowprec/ops/gemm.hpp"
+#include "lowprec/ops/prepacked.hpp"
 
 namespace lowprec {
 
@@ -16,12 +14,12 @@ enum class gemm_side { a, b };
 
 namespace detail {
 
-// A line is a row of A or a column of B, and `depth` is the length of the sum.
+// The tensor that an `int8_operand` stands for.
 struct int8_shape {
   gemm_side side;
-  index_t lines = 0;
-  index_t depth = 0;
-  bool is_k_major = true;  // each row of the tensor is a line
+  index_t rows = 0;
+  index_t columns = 0;
+  bool is_k_major = true;  // its rows run along the sum
 };
 
 }  // namespace detail
@@ -43,16 +41,19 @@ class int8_operand {
 
   /// Makes it stand for a tensor of this shape, or for that tensor's transpose. Every tile of the
   /// tensor must then be written.
-  void reset(extent rows, extent columns) { reshape(rows, columns, shape_.side == gemm_side::a); }
+  void reset(extent rows, extent columns) {
+    reshape({side(), rows, columns, side() == gemm_side::a});
+  }
   void reset_transposed(extent rows, extent columns) {
-    reshape(rows, columns, shape_.side == gemm_side::b);
+    reshape({side(), rows, columns, side() == gemm_side::b});
   }
 
   /// Quantises the tile of the tensor that starts at `row` and `column`. On a CPU the calling
   /// thread does the work, and threads may write different tiles at once.
   void write(const array_view<const T, 2>& tile, extent row, extent column = 0) {
-    check_tile("rows", row, tile.extent(0), rows(), shape_.is_k_major ? across_sum : along_sum);
-    check_tile("columns", column, tile.extent(1), columns(),
+    check_tile("rows", row, tile.extent(0), shape_.rows,
+               shape_.is_k_major ? across_sum : along_sum);
+    check_tile("columns", column, tile.extent(1), shape_.columns,
                shape_.is_k_major ? along_sum : across_sum);
     if (tile.size() == 0) return;
     const array_view<T, 2> all = in_memory();
@@ -61,10 +62,8 @@ class int8_operand {
       convert(executor(), tile, place);
     } else if (!is_quantized_) {
       convert(serial{}, tile, place);
-    } else if (shape_.is_k_major) {
-      backend::int8_operands::write(shape_, tile, row, column, memory_.data());
     } else {
-      backend::int8_operands::write(shape_, transposed(tile), column, row, memory_.data());
+      backend::int8_operands::write(shape_, tile, row, column, memory_.data());
     }
   }
 
@@ -79,7 +78,7 @@ class int8_operand {
   std::size_t bytes() const { return memory_.bytes(); }
   const Exec& executor() const { return memory_.executor(); }
 
-  // The matrix for `gemm`. If it is quantised, only its shape and its first address count.
+  // For the library: the matrix for `gemm`. In int8, only its shape and its address count.
   array_view<const T, 2> as_operand(gemm_side wanted) const {
     if (wanted != shape_.side)
       detail::fail("gemm", "an int8_operand that was made for one side was given as the other");
@@ -87,18 +86,15 @@ class int8_operand {
   }
 
  private:
-  index_t rows() const { return shape_.is_k_major ? shape_.lines : shape_.depth; }
-  index_t columns() const { return shape_.is_k_major ? shape_.depth : shape_.lines; }
-
   array_view<T, 2> in_memory() const {
     auto* const first = reinterpret_cast<T*>(const_cast<std::byte*>(memory_.data()));
-    return {first, {rows(), columns()}, {is_quantized_ ? 0 : columns(), is_quantized_ ? 0 : 1}};
+    return {first,
+            {shape_.rows, shape_.columns},
+            {is_quantized_ ? 0 : shape_.columns, is_quantized_ ? 0 : 1}};
   }
 
-  void reshape(index_t height, index_t width, bool is_k_major) {
-    const detail::int8_shape shape{side(), is_k_major ? height : width, is_k_major ? width : height,
-                                   is_k_major};
-    index_t needed = detail::size_of<T>({height, width}) * index_t{sizeof(T)};
+  void reshape(const detail::int8_shape& shape) {
+    index_t needed = detail::size_of<T>({shape.rows, shape.columns}) * index_t{sizeof(T)};
     bool quantizes = false;
     if constexpr (backend::is_host_memory) {
       quantizes = needed > 0 && backend::int8_operands::int8_unit() != nullptr;
@@ -163,13 +159,9 @@ bool gemm_takes_int8(const Exec& /*exec*/, const A& left, const B& right) {
   const auto b = detail::readable(right);
   detail::check_depths(a, b);
   if constexpr (detail::backend<Exec>::is_host_memory) {
-    using dry_run = typename detail::backend<Exec>::dry_run;
-    const dry_run planner;
-    if (a.size() > 0 && b.size() > 0) detail::backend_for<block_int8, dry_run>::gemm(planner, a, b);
-    return planner.integer_bits == 8;
-  } else {
-    return false;
+    if (a.size() > 0 && b.size() > 0) return detail::backend<Exec>::int8_operands::pay_for(a, b);
   }
+  return false;
 }
 
 namespace detail {
@@ -204,16 +196,10 @@ void gemm(const Exec& exec, const A& left, const B& right, const array_view<C, 2
           const Epilogue& epilogue = {}, const Rounding& rounding = {}, Overflow overflow = {}) {
   static_assert(std::same_as<Matmul, block_int8>,
                 "lowprec: only gemm<lp::block_int8> takes an int8_operand");
-  using backend = detail::backend_for<block_int8, Exec>;
   const auto [a, a_is_int8] = detail::with_storage<Exec>(gemm_side::a, left);
   const auto [b, b_is_int8] = detail::with_storage<Exec>(gemm_side::b, right);
-  const auto stage = detail::checked_gemm(exec, a, b, c, epilogue, rounding, overflow);
-  if (c.size() == 0) return;
-  if constexpr (backend::is_host_memory) {
-    if (a_is_int8 || b_is_int8)
-      return backend::gemm_of_int8(exec, a, b, c, stage, a_is_int8, b_is_int8);
-  }
-  backend::gemm(exec, a, b, c, stage);
+  detail::gemm_in_panels<block_int8>(exec, a, a_is_int8, b, b_is_int8, c, epilogue, rounding,
+                                     overflow);
 }
 
 }  // namespace lowprec

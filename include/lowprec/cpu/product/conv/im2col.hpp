@@ -77,6 +77,12 @@ class window_bands {
     across_.cut(horizontal);
   }
 
+  // One band of all of a tensor's pixels, in their own order.
+  void cover(const operand_shape<4>& tensor) {
+    const auto each = [](index_t size) { return window_axis{size, size, 1, 1, 0, 1}; };
+    cut(each(tensor.extent(1)), each(tensor.extent(2)));
+  }
+
   // A row for each position, and a column for each tap and channel of a group.
   void describe_patches(const operand_shape<4>& source, index_t groups, layout& matrix) const {
     const per_axis stride = per_axis::of(source.strides);
@@ -85,7 +91,7 @@ class window_bands {
     matrix.reset(down_.axis().taps * taps_across * channels,
                  channels == 1 ? stride.pixel * across_.tap_source_step() : stride.channel,
                  {channels * stride.channel});
-    matrix.set_dense_memory(source.is_contiguous);
+    matrix.lies_in_dense_memory = source.is_contiguous;
     for_each_band([&](const span& down, const span& across) {
       matrix.add_band(
           {{source.extent(0), down.count, across.count},

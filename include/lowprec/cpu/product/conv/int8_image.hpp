@@ -16,21 +16,9 @@ namespace lowprec::detail::cpu {
 
 // Only a program with an int8 convolution compiles these.
 struct pixel_kernels {
-  void (*pack_filters)(const int8_pack_job&);
   dword (*rotate_pixels)(const source_rows&, index_t, index_t, float*, dword*);
   void (*round_segments)(const float*, std::span<const segment>, float, float, std::byte*);
 };
-
-template <class Dispatch>
-pixel_kernels find_pixel_kernels() {
-  pixel_kernels found{};
-  Dispatch::visit([&]<class Isa>(Isa) {
-    using packers = int8_packer<Isa>;
-    found = {packers::template pack<pixel_rotation_size>, packers::rotate_pixels,
-             packers::round_segments};
-  });
-  return found;
-}
 
 // Some rows of an image, with its padding.
 class int8_slice {
@@ -69,8 +57,8 @@ class int8_slice {
                                     row * width_, staging));
     const int8_scale<float> scale(of_all);
     const segment all{0, height * width_ * channels_, 0};
-    kernels_.round_segments(memory_->rotated, {&all, 1}, scale.inverse(), offset_, memory_->bytes);
-    std::fill_n(shared_scales_, a_panel_rows, scale.value() * a_gain);
+    kernels_.round_segments(memory_->rotated, {&all, 1}, scale.inverse, offset_, memory_->bytes);
+    std::fill_n(shared_scales_, a_panel_rows, scale.value * a_gain);
     const float least = lane::from_bits(of_all) / max_scale_ratio;
     least_ = lane::is_finite(lane::from_bits(of_all)) ? lane::to_bits(least) : no_scale;
   }
@@ -177,9 +165,9 @@ class int8_slice {
     const int8_scale<float> scale(largest_in_patch(corner));
     std::byte* const target =
         memory_->patches.bytes + row * padded_row_bytes(tap_count_ * channels_);
-    kernels_.round_segments(memory_->rotated + corner * channels_, in_slice_.all(), scale.inverse(),
+    kernels_.round_segments(memory_->rotated + corner * channels_, in_slice_.all(), scale.inverse,
                             offset_, target);
-    patch_scales_[row] = scale.value() * a_gain;
+    patch_scales_[row] = scale.value * a_gain;
     return target;
   }
 
@@ -206,9 +194,12 @@ template <class Dispatch>
 void run_int8_image(const thread_pool& pool, const product& work, const window_axis& down,
                     const window_axis& across) {
   const product_plan& plan = work.plan;
-  const pixel_kernels kernels = find_pixel_kernels<Dispatch>();
-  const int8_kernels for_filters{pixel_rotation_size, kernels.pack_filters,
-                                 work.kernels->int8.find_compensation};
+  pixel_kernels kernels{};
+  int8_kernels for_filters{pixel_rotation_size, nullptr, work.kernels->int8.find_compensation};
+  Dispatch::visit([&]<class Isa>(Isa) {
+    kernels = {int8_packer<Isa>::rotate_pixels, int8_packer<Isa>::round_segments};
+    for_filters.pack = int8_packer<Isa>::template pack<pixel_rotation_size>;
+  });
   const int8_matrix filters{&for_filters, true,        plan.nr, plan.k_per_scale,
                             {0, plan.n},  {0, plan.k}, nullptr};
   const index_t per_image = ceil_div(down.positions, plan.slice_rows);

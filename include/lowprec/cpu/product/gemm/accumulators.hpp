@@ -93,8 +93,9 @@ struct accumulator_target {
       });
     };
     if (output == nullptr) {
-      return each_row([&](const auto& values, index_t row)
-                          LOWPREC_INLINE { store_partial<Unit>(values, row); });
+      return each_row([&](const auto& values, index_t row) LOWPREC_INLINE {
+        store_registers<Unit>(first + row * stride, values, Registers * Unit::width);
+      });
     }
     if (output->bias != nullptr) {
       unroll<Registers>([&](int j) LOWPREC_INLINE {
@@ -134,14 +135,6 @@ struct accumulator_target {
       return with_earlier ? lane::mul_add(scaled, other, load_lanes<Unit>(earlier))
                           : scaled * other;
     }
-  }
-
-  template <class Unit, int Registers>
-  LOWPREC_INLINE void store_partial(const typename Unit::f32 (&values)[Registers],
-                                    index_t row) const {
-    unroll<Registers>([&](int j) LOWPREC_INLINE {
-      store_lanes<Unit>(first + row * stride + j * Unit::width, values[j]);
-    });
   }
 };
 

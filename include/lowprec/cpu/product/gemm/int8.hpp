@@ -92,24 +92,24 @@ void multiply_int8(const product& work, const task& t, Source& source, const int
            column += plan.stored_columns) {
         const range columns = t.columns.piece(column, plan.stored_columns);
         const accumulator_target sums = own.sums_for(columns);
+        {
+          const flushed_subnormals mode(true);  // but not for the epilogue
+          for (index_t line = sums.lines.begin; line < sums.lines.end; line += plan.nr) {
+            const auto* const b_panel =
+                reinterpret_cast<dword*>(b.micro_panel(t.columns.begin + line, k));
+            accumulator_target part = sums.part(line, plan.nr);
 
-        for (index_t line = sums.lines.begin; line < sums.lines.end; line += plan.nr) {
-          const flushed_subnormals mode(true);
-          const auto* const b_panel =
-              reinterpret_cast<const dword*>(b.micro_panel(t.columns.begin + line, k));
-          panel_job job{a.rows,    {}, rows.size(), b_panel, plan.nr, sums.part(line, plan.nr),
-                        &own.ahead};
-
-          auto end = a.segments.begin();
-          for (index_t block = 0; end != a.segments.end(); ++block, job.sums.adds = true) {
-            const auto first = end;
-            while (end != a.segments.end() && end->column < first->column + b.block) ++end;
-            job.segments = {first, end};
-            job.sums.output = end == a.segments.end() ? sums.output : nullptr;
-            job.sums.row_scales = a.scales + block * a.scales_stride;
-            job.sums.column_scales = b_scales + block * b.padded_lines;
-            job.sums.compensation = b_compensation + block * b.padded_lines;
-            work.kernels->multiply(job);
+            auto end = a.segments.begin();
+            for (index_t block = 0; end != a.segments.end(); ++block, part.adds = true) {
+              const auto first = end;
+              while (end != a.segments.end() && end->column < first->column + b.block) ++end;
+              part.output = end == a.segments.end() ? sums.output : nullptr;
+              part.row_scales = a.scales + block * a.scales_stride;
+              part.column_scales = b_scales + block * b.padded_lines;
+              part.compensation = b_compensation + block * b.padded_lines;
+              work.kernels->multiply(
+                  {a.rows, {first, end}, rows.size(), b_panel, plan.nr, part, &own.ahead});
+            }
           }
         }
         own.finish(columns, sums);
@@ -124,20 +124,14 @@ LOWPREC_DETAIL_ON_DEMAND
 void run_int8_gemm(const thread_pool& pool, const product& work) {
   const product_plan& plan = work.plan;
   const thread_scratch<int8_memory<max_shared_bytes>> memory[2];  // whose unused pages cost nothing
-  const int8_matrix a{&work.kernels->int8,
-                      false,
-                      a_panel_rows,
-                      int8_block,
-                      {0, plan.m},
-                      {0, plan.k},
-                      plan.a_is_prepacked ? const_cast<std::byte*>(work.a.data) : memory[0]->bytes};
-  const int8_matrix b{&work.kernels->int8,
-                      true,
-                      plan.nr,
-                      int8_block,
-                      {0, plan.n},
-                      {0, plan.k},
-                      plan.b_is_prepacked ? const_cast<std::byte*>(work.b.data) : memory[1]->bytes};
+  const auto matrix_of = [&](bool is_b, range lines, const std::byte* bytes) -> int8_matrix {
+    const index_t panel_lines = is_b ? plan.nr : a_panel_rows;
+    auto* const first = const_cast<std::byte*>(bytes);  // a caller's operand is only read
+    return {&work.kernels->int8, is_b, panel_lines, int8_block, lines, {0, plan.k}, first};
+  };
+  const auto a =
+      matrix_of(false, {0, plan.m}, plan.a_is_prepacked ? work.a.data : memory[0]->bytes);
+  const auto b = matrix_of(true, {0, plan.n}, plan.b_is_prepacked ? work.b.data : memory[1]->bytes);
 
   constexpr index_t together = 6;  // micro-panels in a task
   const index_t a_tasks =

@@ -68,8 +68,7 @@ inline bool list_if_sparse(const sparse_kernels* sparse, index_t rows, index_t c
 //   for each block of kc steps         B's block is packed, and stays in L2
 //     for each panel of 48 rows        A's panel is packed, and stays in L1
 //       for each few columns           their sums go through the epilogue together
-//         for each panel of B          the micro-kernel, which goes down A's panel mr rows at a
-//         time
+//         for each panel of B          the micro-kernel, in tiles of mr rows
 LOWPREC_DETAIL_ON_DEMAND
 // NOLINTNEXTLINE(readability-function-cognitive-complexity): a loop nest is best read in one piece
 void multiply_packed(const product& work, const task& t, packed_worker& own) {
@@ -79,9 +78,10 @@ void multiply_packed(const product& work, const task& t, packed_worker& own) {
   const index_t nr = plan.nr;
   // Elsewhere the order of sums is that of the sparse kernels, whose use varies with the tasks.
   const bool may_split_k = plan.n <= plan.unit->lanes;
+  const bool flushes = plan.unit->element == packed_type::f32;  // a bf16 unit does so anyway
 
   // Once even for an empty sum, which still has zeros to store.
-  for (index_t k = t.depth.begin; k < larger(t.depth.end, 1); k += larger(plan.kc, 1)) {
+  for (index_t k = t.depth.begin; k < larger(t.depth.end, 1); k += plan.kc) {
     const range depth = t.depth.piece(k, plan.kc);
     if (own.begin_block(t, depth)) pack_b_block(work, t, depth, own);
 
@@ -105,8 +105,7 @@ void multiply_packed(const product& work, const task& t, packed_worker& own) {
         accumulator_target sums = own.sums_for(columns);
         sums.row_scales = own.a.scales, sums.column_scales = scratch.b_scales;
         {
-          const flushed_subnormals mode(plan.unit->element ==
-                                        packed_type::f32);  // bf16 units always do
+          const flushed_subnormals mode(flushes);
           if (is_sparse)
             kernels.sparse->multiply({&scratch.a_nonzeros, rows.size(), own.b, sums, &own.ahead});
 

@@ -122,14 +122,14 @@ struct int8_nibble_multiplier : nibble_multiplier<Isa> {
       const integer_scale<lanes, 127> scale(largest);
       bits bytes[2] = {0U, 0U};
       unroll<base::per_lane>([&](int i) LOWPREC_INLINE {
-        const bits integers = low_integers(lane::from_bits(slices[i]), scale.inverse());
+        const bits integers = low_integers(lane::from_bits(slices[i]), scale.inverse);
         bytes[i % 2] = bytes[i % 2] | (integers & 0xffU) << i / 2 * 8;
       });
       base::store(bytes[0], a + k / 2, even_bytes);
       base::store(bytes[1], a + k / 2, odd_bytes);
       base::store(Isa::dot_nibbles(0U, doubled.data(), bytes[0], bytes[1]), a + k / 2,
                   compensation);
-      base::store(lane::to_bits(scale.value() * 0.5F), a + k / 2, scales);
+      base::store(lane::to_bits(scale.value * 0.5F), a + k / 2, scales);
     }
   }
 
@@ -151,112 +151,105 @@ struct int8_nibble_multiplier : nibble_multiplier<Isa> {
   }();
 };
 
+// Each lane's scale, in a step that starts with `block`. Blocks have `Length` codes.
+template <class Isa, class Multiplier, index_t Length>
+LOWPREC_INLINE inline typename Isa::f32 scales_from(const float* scales, std::uint32_t block) {
+  if constexpr (Multiplier::step > Length) {
+    constexpr int shift = std::countr_zero(std::uint64_t{Length / Multiplier::per_lane});
+    return Isa::look_up((Isa::u32::iota() >> shift) + block, scales + block / 16 * 16);
+  } else {
+    return scales[block];
+  }
+}
+
+// B's lines have their codes along k, and their scales in an array apart.
+//
+//   for each four lines of B         which hide the latency of each other's sums
+//     for each row of A
+//       for each span of k           the lines' scales are decoded
+//         for each step              the codes' sums meet their scales
 template <class Isa, class Multiplier, class Decoder>
-class block_gemv {
-  using lanes = typename Isa::f32;
-  static constexpr int lines = 4;  // of B at once, which hide the latency of each other's sums
-  static constexpr index_t length = Decoder::length;
-  static constexpr index_t step = Multiplier::step;
-
- public:
-  static void run(const gemv_job& job) {
-    Isa::run([&]() LOWPREC_INLINE { block_gemv(job).multiply(); });
-  }
-
- private:
-  LOWPREC_INLINE explicit block_gemv(const gemv_job& job)
-      : job_(job),
-        b_(*static_cast<const Decoder*>(job.b)),
-        first_line_(job.b_offset / job.b_stride),
-        first_k_(job.b_offset % job.b_stride) {}
-
-  LOWPREC_INLINE void multiply() const {
-    for (index_t row = 0; row < job_.rows; ++row) {
-      auto* const a = reinterpret_cast<float*>(job_.a + row * job_.a_stride);
-      std::fill(a + job_.depth, a + round_up(job_.depth, step), 0.0F);
-      Multiplier::prepare(a, job_.depth);
+// NOLINTNEXTLINE(readability-function-cognitive-complexity): a loop nest is best read in one piece
+void block_gemv(const gemv_job& shared_job) {
+  Isa::run([&]() LOWPREC_INLINE {
+    using lanes = typename Isa::f32;
+    static constexpr int lines = 4;
+    static constexpr index_t length = Decoder::length;
+    static constexpr index_t step = Multiplier::step;
+    const gemv_job job = shared_job;
+    const Decoder b = *static_cast<const Decoder*>(job.b);
+    const index_t first_line = job.b_offset / job.b_stride;
+    const index_t first_k = job.b_offset % job.b_stride;
+    for (index_t row = 0; row < job.rows; ++row) {
+      auto* const a = reinterpret_cast<float*>(job.a + row * job.a_stride);
+      std::fill(a + job.depth, a + round_up(job.depth, step), 0.0F);
+      Multiplier::prepare(a, job.depth);
     }
-    alignas(line_bytes) float scales[lines][round_up(block_gemv_span / length, 16)]{};
-    for (index_t line = 0; line < job_.lines; line += lines) {
-      for (index_t row = 0; row < job_.rows; ++row) multiply_lines(row, line, scales);
-    }
-  }
-
-  LOWPREC_INLINE void multiply_lines(index_t row, index_t line, auto& scales) const {
-    const auto* const a = job_.template row_of_a<float>(row);
-    decltype(b_.codes) codes[lines];
-    const typename Decoder::scale_type* stored_scales[lines];
-    lanes sums[lines];
-    unroll<lines>([&](int j) LOWPREC_INLINE {
-      const auto reader = b_.row(first_line_ + smaller(line + j, job_.lines - 1));
-      codes[j] = {address_of(reader.codes + first_k_)};
-      stored_scales[j] = reader.scales + first_k_ / length;
-      sums[j] = 0.0F;
-    });
     // The hardware does not foresee the start of the next lines.
-    const index_t lines_ahead = lines * ceil_div(min_prefetched_codes, lines * job_.depth);
+    constexpr index_t min_prefetched_codes = 8192;
+    const index_t lines_ahead = lines * ceil_div(min_prefetched_codes, lines * job.depth);
     const index_t codes_ahead =
-        address_of(b_.codes + lines_ahead * b_.grid.columns) - address_of(b_.codes);
-    const index_t scales_ahead = b_.grid.spans_rows() ? 0 : lines_ahead * b_.grid.scale_columns();
+        address_of(b.codes + lines_ahead * b.grid.columns) - address_of(b.codes);
+    const index_t scales_ahead = b.grid.spans_rows() ? 0 : lines_ahead * b.grid.scale_columns();
+    alignas(line_bytes) float scales[lines][round_up(block_gemv_span / length, 16)]{};
 
-    for (index_t first = 0; first < job_.depth; first += block_gemv_span) {
-      const index_t end = smaller(first + block_gemv_span, job_.depth);
-      for_each_register<Isa>(0, ceil_div(end - first, length),
-                             [&](index_t i, int count) LOWPREC_INLINE {
-                               unroll<lines>([&](int j) LOWPREC_INLINE {
-                                 const cursor<Isa> at{first / length + i, count};
-                                 at.prefetch(stored_scales[j], scales_ahead);
-                                 store_lanes<Isa>(scales[j] + i, at.load(stored_scales[j]));
-                               });
-                             });
-      const auto add = [&](index_t k, index_t count) LOWPREC_INLINE {
-        const auto block = static_cast<std::uint32_t>(k - first) / std::uint32_t{length};
+    for (index_t line = 0; line < job.lines; line += lines) {
+      for (index_t row = 0; row < job.rows; ++row) {
+        const auto* const a = job.row_of_a<float>(row);
+        decltype(b.codes) codes[lines];
+        const typename Decoder::scale_type* stored_scales[lines];
+        lanes sums[lines];
         unroll<lines>([&](int j) LOWPREC_INLINE {
-          cursor<Isa>{}.prefetch(reinterpret_cast<const std::byte*>(address_of(codes[j] + k)),
-                                 codes_ahead);
-          sums[j] = lane::mul_add(Multiplier::sums(codes[j], a, k, count),
-                                  scales_from(scales[j], block), sums[j]);
+          const auto reader = b.row(first_line + smaller(line + j, job.lines - 1));
+          codes[j] = {address_of(reader.codes + first_k)};
+          stored_scales[j] = reader.scales + first_k / length;
+          sums[j] = 0.0F;
         });
-      };
-      index_t k = first;
-      for (; k + step <= end; k += step) add(k, step);
-      if (k < end) add(k, end - k);
+
+        for (index_t first = 0; first < job.depth; first += block_gemv_span) {
+          const index_t end = smaller(first + block_gemv_span, job.depth);
+          const index_t blocks = ceil_div(end - first, length);
+          for_each_register<Isa>(0, blocks, [&](index_t i, int count) LOWPREC_INLINE {
+            unroll<lines>([&](int j) LOWPREC_INLINE {
+              const cursor<Isa> at{first / length + i, count};
+              at.prefetch(stored_scales[j], scales_ahead);
+              store_lanes<Isa>(scales[j] + i, at.load(stored_scales[j]));
+            });
+          });
+          const auto add = [&](index_t k, index_t count) LOWPREC_INLINE {
+            const auto block = static_cast<std::uint32_t>(k - first) / std::uint32_t{length};
+            unroll<lines>([&](int j) LOWPREC_INLINE {
+              cursor<Isa>{}.prefetch(reinterpret_cast<const std::byte*>(address_of(codes[j] + k)),
+                                     codes_ahead);
+              sums[j] =
+                  lane::mul_add(Multiplier::sums(codes[j], a, k, count),
+                                scales_from<Isa, Multiplier, length>(scales[j], block), sums[j]);
+            });
+          };
+          index_t k = first;
+          for (; k + step <= end; k += step) add(k, step);
+          if (k < end) add(k, end - k);
+        }
+
+        float shares[Isa::width];
+        store_lanes<Isa>(shares, fold_together<Isa, lines>(sums, plus{}));
+        unroll<lines>([&](int j) LOWPREC_INLINE {
+          job.sums[row * job.sums_stride + line + j] += shares[j * Isa::width / lines];
+        });
+      }
     }
-
-    float shares[Isa::width];
-    store_lanes<Isa>(shares, fold_together<Isa, lines>(sums, plus{}));
-    unroll<lines>([&](int j) LOWPREC_INLINE {
-      job_.sums[row * job_.sums_stride + line + j] += shares[j * Isa::width / lines];
-    });
-  }
-
-  // Each lane's, in a step that starts with `block`.
-  LOWPREC_INLINE static lanes scales_from(const float* scales, std::uint32_t block) {
-    if constexpr (step > length) {
-      constexpr int shift = std::countr_zero(std::uint64_t{length / Multiplier::per_lane});
-      return Isa::look_up((Isa::u32::iota() >> shift) + block, scales + block / 16 * 16);
-    } else {
-      return scales[block];
-    }
-  }
-
-  static constexpr index_t min_prefetched_codes = 8192;
-
-  gemv_job job_;
-  Decoder b_;
-  index_t first_line_;
-  index_t first_k_;
-};
+  });
+}
 
 template <class Isa, class Decoder>
 gemv_function block_gemv_kernel([[maybe_unused]] bool quantizes_a) {
   if constexpr (holds_nibbles<Decoder>) {
     if constexpr (requires { &Isa::dot_nibbles; }) {
-      if (quantizes_a) return block_gemv<Isa, int8_nibble_multiplier<Isa>, Decoder>::run;
+      if (quantizes_a) return block_gemv<Isa, int8_nibble_multiplier<Isa>, Decoder>;
     }
-    return block_gemv<Isa, nibble_multiplier<Isa>, Decoder>::run;
+    return block_gemv<Isa, nibble_multiplier<Isa>, Decoder>;
   } else {
-    return block_gemv<Isa, widening_multiplier<Isa, Decoder>, Decoder>::run;
+    return block_gemv<Isa, widening_multiplier<Isa, Decoder>, Decoder>;
   }
 }
 

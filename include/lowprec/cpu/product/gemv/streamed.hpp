@@ -57,7 +57,7 @@ void run_gemv(const thread_pool& pool, const product& work, gemv_function kernel
         const range depth = t.depth.piece(k, plan.kc);
         work.a.copy_block(t.group, t.rows, depth, false, a, a_stride);
         const index_t b_offset =
-            t.group * work.b.shape->per_group().offset +
+            t.group * work.b.shape->per_group.offset +
             (by_line ? t.columns.begin * b_stride + k : k * b_stride + t.columns.begin);
         // A decoder's least scale is a subnormal.
         const flushed_subnormals mode(!work.b.is_decoded() && plan.widens_a);

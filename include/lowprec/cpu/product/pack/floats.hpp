@@ -124,9 +124,7 @@ class packer {
                  : copy_steps(a_panel, steps, {dwords + step * a_panel_rows, a_panel_rows, 0});
     }
     if (!transposes) a_panel.step_bytes = a_panel_rows * dword_bytes;
-    for (index_t i = 0; i < a_panel_rows; ++i)
-      a_panel.rows[i] =
-          buffer.bytes + smaller(i, lines.size() - 1) * (transposes ? stride : dword_bytes);
+    a_panel.list_panel(buffer.bytes, transposes ? stride : dword_bytes, lines.size());
     a_panel.set_one_segment(round_up(depth.size(), Kr));
   }
 
@@ -201,7 +199,7 @@ class packer {
     const band& owner = source.shape->band_of(depth.begin);
     if (!owner.spaces_evenly(depth)) return false;
     const index_t first =
-        group * source.shape->per_group().offset + owner.offset_of(depth.begin) + lines.begin;
+        group * source.shape->per_group.offset + owner.offset_of(depth.begin) + lines.begin;
     interleave(source.data + first * element_bytes, owner.offsets.strides[2] * element_bytes,
                depth.size(), lines.size(), target, stride);
     return true;
@@ -216,8 +214,7 @@ class packer {
       const index_t stride = padded_row_bytes(lines.size() * element_bytes);
       std::memset(staging.bytes + rows.size() * stride, 0, static_cast<std::size_t>(stride));
       source.copy_block(group, rows, lines, true, staging.bytes, stride);
-      for (index_t i = 0; i < a_panel_rows; ++i)
-        fetched.rows[i] = staging.bytes + smaller(i, rows.size()) * stride;
+      fetched.list_panel(staging.bytes, stride, rows.size() + 1);
       fetched.set_one_segment(lines.size());
     } else {
       source.fetch(group, rows, lines, {width, 1, false}, staging, fetched);

@@ -52,8 +52,7 @@ class int16_packer {
     floats::pack_a(a, group, lines, depth, staging, *wide, a_panel);
     constexpr index_t stride = padded_row_bytes(int16_block * 2);
     const bool has_gaps = narrow_rows(a_panel, lines.size(), depth.size(), buffer.bytes, stride);
-    for (index_t i = 0; i < a_panel_rows; ++i)
-      a_panel.rows[i] = buffer.bytes + smaller(i, lines.size() - 1) * stride;
+    a_panel.list_panel(buffer.bytes, stride, lines.size());
     has_gaps ? a_panel.place_by_column(2) : a_panel.set_one_segment(round_up(depth.size(), 2));
   }
 
@@ -74,10 +73,10 @@ class int16_packer {
       for (index_t k = 0; k < depth; ++k)
         largest = lane::max(largest, magnitudes(source + k * width));
       const int16_scale scale(largest);
-      store_lanes<Isa>(scales, scale.value());
+      store_lanes<Isa>(scales, scale.value);
       const auto step = [&](index_t k) LOWPREC_INLINE {
         return integers(lane::from_bits(Isa::template load<dword>(source + k * width, width)),
-                        scale.inverse());
+                        scale.inverse);
       };
       for (index_t k = 0; k < depth; k += 2) {
         Isa::template store<dword>(target + k / 2 * stride,
@@ -136,8 +135,8 @@ class int16_packer {
 
     const int16_scale scale(fold_together<Isa, rows_together>(largest, maximum{}));
     float shares[2][width];
-    store_lanes<Isa>(shares[0], scale.value());
-    store_lanes<Isa>(shares[1], scale.inverse());
+    store_lanes<Isa>(shares[0], scale.value);
+    store_lanes<Isa>(shares[1], scale.inverse);
     typename Isa::f32 inverses[rows_together];
     unroll<rows_together>([&](int i) LOWPREC_INLINE {
       scales[i] = shares[0][i * width / rows_together];

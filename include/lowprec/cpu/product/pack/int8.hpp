@@ -34,13 +34,13 @@ inline source_rows rows_to_rotate(const operand& source, index_t group, range ro
                                   int8_staging& staging) {
   const layout& shape = *source.shape;
   const band& owner = shape.band_of(rows.begin);
-  if ((source.is_packed_type || (source.is_bfloat16 && reads_bfloat16)) && shape.step() == 1 &&
+  if ((source.is_packed_type || (source.is_bfloat16 && reads_bfloat16)) && shape.step == 1 &&
       padded_rows == rows.size() && owner.spaces_evenly(rows)) {
     run last{};
     shape.for_each_run(owner, columns, [&](const run& part) { last = part; });
     if (last.length == padded_columns) {
       const index_t first =
-          group * shape.per_group().offset + owner.offset_of(rows.begin) + last.offset;
+          group * shape.per_group.offset + owner.offset_of(rows.begin) + last.offset;
       return {source.data + first * source.stored_size,
               owner.offsets.strides[2] * source.stored_size, source.is_packed_type};
     }
@@ -153,8 +153,8 @@ class int8_packer {
                                                                 job.depth, rotated);
       }
       const int8_scale<lanes> scale(largest);
-      store_lanes<Isa>(job.scales + first_line, scale.value() * gain);
-      store_lanes<Isa>(inverses, scale.inverse());
+      store_lanes<Isa>(job.scales + first_line, scale.value * gain);
+      store_lanes<Isa>(inverses, scale.inverse);
     });
   }
 

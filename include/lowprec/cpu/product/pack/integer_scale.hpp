@@ -7,26 +7,21 @@ namespace lowprec::detail::cpu {
 
 // The scale of lines with these largest magnitudes. It is NaN for a line that is not finite.
 template <class Lanes, int Largest>
-class integer_scale {
- public:
+struct integer_scale {
+  // A little less, so that no rounding mode passes the largest.
+  static constexpr float limit = Largest * (1 - 0x1p-20F);
+  Lanes inverse;
+  Lanes value;
+
   template <class Bits>
   LOWPREC_INLINE explicit integer_scale(const Bits& largest_bits) {
     const Lanes largest = lane::from_bits(largest_bits);
     const auto counts = largest_bits >= lane::to_bits(0x1p-100F);
-    inverse_ = lane::select(counts, Lanes(limit) / lane::max(largest, 0x1p-100F), 0.0F);
-    scale_ =
+    inverse = lane::select(counts, Lanes(limit) / lane::max(largest, 0x1p-100F), 0.0F);
+    value =
         lane::select(lane::is_finite(largest), lane::select(counts, largest * (1 / limit), 0.0F),
                      lane::from_bits(0x7fc00000U));
   }
-
-  LOWPREC_INLINE const Lanes& value() const { return scale_; }
-  LOWPREC_INLINE const Lanes& inverse() const { return inverse_; }
-
- private:
-  // A little less, so that no rounding mode passes the largest.
-  static constexpr float limit = Largest * (1 - 0x1p-20F);
-  Lanes inverse_;
-  Lanes scale_;
 };
 
 // Beside 1.5 * 2^23 a float has no fraction, and its low bits are the integer's.

@@ -25,6 +25,15 @@ inline bool ends_in_half_a_dword(std::span<const segment> segments) {
   return !segments.empty() && segments.back().length % 2 != 0;
 }
 
+// `count` pointers `stride` apart, and then `repeats` of the last.
+template <class Byte>
+void list_evenly(Byte* first, index_t stride, index_t count, index_t repeats, Byte** list) {
+  index_t i = 0;
+  for (; i + 2 <= count; i += 2)
+    list[i] = first + i * stride, list[i + 1] = first + (i + 1) * stride;
+  for (; i < count + repeats; ++i) list[i] = first + smaller(i, count - 1) * stride;
+}
+
 struct fetched_rows {
   const std::byte* rows[a_panel_rows];
   segment segments[max_kc_dwords];
@@ -46,17 +55,11 @@ struct fetched_rows {
     for (index_t s = 0; s < segment_count; ++s)
       segments[s].byte_offset = segments[s].column * element_bytes;
   }
+  void list_panel(const std::byte* first, index_t stride, index_t count) {
+    list_evenly(first, stride, count, a_panel_rows - count, rows);
+  }
   void set_one_segment(index_t length) { segments[0] = {0, length, 0}, segment_count = 1; }
 };
-
-// `count` pointers `stride` apart, and then `repeats` of the last.
-template <class Byte>
-void list_evenly(Byte* first, index_t stride, index_t count, index_t repeats, Byte** list) {
-  index_t i = 0;
-  for (; i + 2 <= count; i += 2)
-    list[i] = first + i * stride, list[i + 1] = first + (i + 1) * stride;
-  for (; i < count + repeats; ++i) list[i] = first + smaller(i, count - 1) * stride;
-}
 
 // What a kernel requires of the segments that it reads. The multiples are powers of two.
 struct segment_needs {
@@ -105,8 +108,8 @@ struct operand {
   }
 
   bool is_decoded() const { return stored_size == 0; }
-  index_t lines() const { return is_k_major ? shape->rows() : shape->columns(); }
-  index_t depth() const { return is_k_major ? shape->columns() : shape->rows(); }
+  index_t lines() const { return is_k_major ? shape->rows() : shape->columns; }
+  index_t depth() const { return is_k_major ? shape->columns : shape->rows(); }
 
   void prefetch(index_t group, range some_lines, range steps, index_t sums,
                 prefetcher& ahead) const {
@@ -137,7 +140,8 @@ struct operand {
                   index_t target_stride) const {
     shape->for_each_piece(rows, a_panel_rows, [&](const band& owner, range piece) {
       index_t offsets[a_panel_rows];
-      owner.list_offsets(piece, offsets);
+      owner.for_each_row(
+          piece, [&](index_t i, index_t offset, index_t /*number*/) { offsets[i] = offset; });
       std::byte* first = target + (piece.begin - rows.begin) * target_stride;
 
       index_t covered = 0;
@@ -147,8 +151,8 @@ struct operand {
         std::memset(first, 0, static_cast<std::size_t>(piece.size() * target_stride));
       }
       shape->for_each_run(owner, columns, [&](run part) {
-        part.offset += group * shape->per_group().offset;
-        copy({data, offsets, piece.size(), shape->step(), part,
+        part.offset += group * shape->per_group.offset;
+        copy({data, offsets, piece.size(), shape->step, part,
               first + (part.column - columns.begin) * packed_size, target_stride});
       });
     });
@@ -175,9 +179,9 @@ struct operand {
   // Patches overlap, so that stretch is several times shorter than they are together.
   bool point_at_source(index_t group, const band& owner, range rows, staging_area& staging,
                        fetched_rows& fetched) const {
-    if (shape->step() != 1 || fetched.segment_count == 0) return false;
-    if (!is_packed_type && !shape->lies_in_dense_memory()) return false;
-    index_t origin = group * shape->per_group().offset;
+    if (shape->step != 1 || fetched.segment_count == 0) return false;
+    if (!is_packed_type && !shape->lies_in_dense_memory) return false;
+    index_t origin = group * shape->per_group.offset;
     const std::byte* base = data;
 
     if (!is_packed_type) {
@@ -207,7 +211,7 @@ struct operand {
                        staging_area& staging, fetched_rows& fetched) const {
     const index_t stride = padded_row_bytes(columns.size() * packed_size);
     copy_block(group, rows, columns, zeroes_gaps, staging.bytes, stride);
-    for (index_t i = 0; i < rows.size(); ++i) fetched.rows[i] = staging.bytes + i * stride;
+    list_evenly<const std::byte>(staging.bytes, stride, rows.size(), 0, fetched.rows);
     fetched.place_by_column(packed_size);
   }
 };

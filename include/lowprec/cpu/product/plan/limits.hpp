@@ -60,7 +60,7 @@ inline constexpr index_t int8_block = 256;
 inline constexpr index_t max_filter_block = 576;
 inline constexpr int rotation_size = 64;
 inline constexpr int pixel_rotation_size = 32;
-// An operand of at most this many bytes can be quantised once for all threads.
+// A product quantises an operand of at most this many elements once for all of its threads.
 inline constexpr index_t max_shared_bytes = index_t{4} << 20;
 
 }  // namespace lowprec::detail::cpu

@@ -4,13 +4,11 @@
 #include <concepts>
 #include <cstddef>
 #include <type_traits>
-#include <utility>
 
 #include "lowprec/cpu/product/plan/limits.hpp"
 #include "lowprec/cpu/product/plan/units.hpp"
 #include "lowprec/ops/conv.hpp"
 #include "lowprec/ops/gemm.hpp"
-#include "lowprec/ops/prepacked.hpp"
 
 namespace lowprec::detail::cpu {
 
@@ -39,8 +37,8 @@ enum class storage_kind { array, decoded, blocks, fp4_blocks, prepacked, int8 };
 
 template <class View>
 storage_kind storage_of(const View& array) {
-  if constexpr (is_view<View> || is_in_panels<View>) {
-    return is_view<View> ? storage_kind::array : storage_kind::prepacked;
+  if constexpr (is_view<View>) {
+    return storage_kind::array;
   } else {
     const auto& source = array.data();
     if (source.scales == nullptr || !source.grid.spans_columns() || source.grid.columns % 8 != 0)
@@ -77,6 +75,14 @@ struct operand_shape {
 
   index_t extent(std::size_t axis) const { return extents[axis]; }
   index_t stride(std::size_t axis) const { return strides[axis]; }
+  operand_shape transposed() const {
+    return {{extents[1], extents[0]},
+            {strides[1], strides[0]},
+            element_bytes,
+            storage,
+            is_contiguous,
+            is_bfloat16};
+  }
   bool is_array() const { return storage == storage_kind::array; }
 };
 
@@ -108,17 +114,12 @@ struct gemm_problem {
   static gemm_problem of(const A& a, const B& b, const batch_strides& batch = {}) {
     using of_a = typename A::value_type;
     using of_b = typename B::value_type;
-    gemm_problem problem{operand_shape<2>::of(a),
-                         operand_shape<2>::of(b),
-                         batch.count,
-                         allowed_units::of<Matmul, of_a, of_b>(),
-                         {batch.count > 1 && batch.a == 0, batch.count > 1 && batch.b == 0},
-                         shared_type_of<of_a, of_b>};
-    if constexpr (!is_in_panels<B>) {  // which already has a row for each column of C
-      std::swap(problem.b.extents[0], problem.b.extents[1]);
-      std::swap(problem.b.strides[0], problem.b.strides[1]);
-    }
-    return problem;
+    return {operand_shape<2>::of(a),
+            operand_shape<2>::of(b).transposed(),
+            batch.count,
+            allowed_units::of<Matmul, of_a, of_b>(),
+            {batch.count > 1 && batch.a == 0, batch.count > 1 && batch.b == 0},
+            shared_type_of<of_a, of_b>};
   }
 };
 
