@@ -63,6 +63,7 @@
 
 #define LOWPREC_DETAIL_LAYERS(declare) \
   LOWPREC_DETAIL_KERNEL(declare, loss_summary_kernel) \
+  LOWPREC_DETAIL_KERNEL(declare, map_kernel<start_rows_body<int>>) \
   LOWPREC_DETAIL_LAYERS_OF(declare, float) \
   LOWPREC_DETAIL_LAYERS_OF(declare, half) \
   LOWPREC_DETAIL_LAYERS_OF(declare, bfloat16) \

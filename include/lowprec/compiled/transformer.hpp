@@ -6,7 +6,7 @@
 #include "lowprec/nn/layers/layer_norm.hpp"
 #include "lowprec/nn/layers/rotary.hpp"
 #include "lowprec/ops/attention/tiles.hpp"
-#include "lowprec/ops/loss/kernels.hpp"
+#include "lowprec/ops/loss/counted_rows.hpp"
 
 // NOLINTBEGIN(bugprone-macro-parentheses): the arguments are keywords and types
 // clang-format off
@@ -21,6 +21,8 @@
   LOWPREC_DETAIL_KERNEL(declare, swiglu_kernel<T>) \
   LOWPREC_DETAIL_KERNEL(declare, swiglu_backward_kernel<T>) \
   LOWPREC_DETAIL_KERNEL(declare, rotary_kernel<T>) \
+  LOWPREC_DETAIL_KERNEL(declare, gather_rows_kernel<int, T>) \
+  LOWPREC_DETAIL_KERNEL(declare, scatter_rows_kernel<T>) \
   LOWPREC_DETAIL_KERNEL(declare, row_norm_kernel<T, true>) \
   LOWPREC_DETAIL_KERNEL(declare, row_norm_kernel<T, false>) \
   LOWPREC_DETAIL_KERNEL(declare, row_norm_backward_kernel<T, true>) \
@@ -31,6 +33,7 @@
   LOWPREC_DETAIL_TRANSFORMER_OF(declare, half) \
   LOWPREC_DETAIL_TRANSFORMER_OF(declare, bfloat16) \
   LOWPREC_DETAIL_KERNEL(declare, norm_totals_kernel) \
+  LOWPREC_DETAIL_KERNEL(declare, map_kernel<row_keys_body<int>>) \
   LOWPREC_DETAIL_KERNEL(declare, softmax_gradient_kernel<float, half>) \
   LOWPREC_DETAIL_KERNEL(declare, softmax_gradient_kernel<float, bfloat16>)
 // clang-format on

@@ -45,7 +45,7 @@ class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec>,
   array_view<const activation, rank> forward(const array_view<X, rank>& x,
                                              phase now = phase::training) {
     index_t shape[rank];
-    products_.output_shape(this->name(), x, weights(), shape);
+    products_.output_shape(this->name(), x, std::as_const(weight_).values(), shape);
     const auto y = this->begin_forward(x, shape, now);
     const optional_bias<typename P::weight> epilogue{std::as_const(bias_).values()};
     phase_ = now;
@@ -55,9 +55,7 @@ class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec>,
                     measure_body<activation>{x.data(), input_range_.data()});
     }
     if (ran_calibrated_) {
-      if (weight_.may_differ_from(calibrated_weights_)) calibrated_->quantize_weights(weights());
-      calibrated_weights_ = weight_.stamp();
-      calibrated_->forward(x, y, epilogue);
+      calibrated_->forward(*calibrated_, x, weight_, y, epilogue);
     } else {
       multiply_forward(x, y, epilogue);
     }
@@ -73,9 +71,8 @@ class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec>,
           this->name(),
           "freeze_to_fp8 needs a forward in phase::calibration with an input that is not all zero");
     }
-    calibrated_ = std::make_unique<calibrated_products<Products, P, Exec>>(
-        products_, weights(), fitted_scale<float8_e4m3fn>(range, margin_), this->executor());
-    calibrated_weights_ = weight_.stamp();
+    calibrated_ = std::make_unique<calibrated_fp8<Products, P, Exec>>(
+        products_, weight_, fitted_scale<float8_e4m3fn>(range, margin_));
   }
 
   /// Undoes `freeze_to_fp8`, and forgets the calibration.
@@ -136,19 +133,16 @@ class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec>,
   }
 
  private:
-  array_view<const typename P::weight, rank> weights() const { return weight_.values(); }
-
-  auto unquantized_weights() {
-    if constexpr (operands_type::copies_input) {
-      return weights();
-    } else {
-      return operands_.saved_weights();  // which may have been narrowed
-    }
+  // `quantized` is the pair of operands that the policy has made of `a` and `b`.
+  template <product Which>
+  void multiply_either(const auto& a, const auto& b, const auto& quantized, const auto& result,
+                       const auto& epilogue) {
+    this->multiply(this->executor(), product_of<Which>(a, b, products_), result, epilogue, {},
+                   product_of<Which>(quantized.first, quantized.second, products_));
   }
 
   void multiply_forward(array_view<const activation, rank> x, const array_view<activation, rank>& y,
                         const optional_bias<typename P::weight>& epilogue) {
-    const Exec& exec = this->executor();
     this->begin_pass(phase_);
     if (!operands_type::copies_input || this->keeps(product::weight_gradient)) {
       x = input_ = this->save_input(x);
@@ -156,11 +150,8 @@ class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec>,
       // A copy, because watching x could make a run fail that works unobserved.
       input_ = copy_into(measured_input_, x);
     }
-    const auto a = operands_.input(x, phase_);
-    const auto b = operands_.weights(this->save_weights(weight_), phase_);
-    constexpr auto which = product::forward;
-    this->multiply(exec, product_of<which>(x, unquantized_weights(), products_), y, epilogue, {},
-                   product_of<which>(a, b, products_));
+    const auto quantized = operands_.for_forward(x, this->save_weights(weight_), phase_);
+    multiply_either<product::forward>(x, operands_.weights, quantized, y, epilogue);
   }
 
   void propagate(const array_view<const activation, rank>& dy,
@@ -168,27 +159,18 @@ class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec>,
     if (ran_calibrated_)
       fail(this->name(),
            "a forward after freeze_to_fp8 has no backward; call thaw(), and run the forward again");
-    const Exec& exec = this->executor();
     if (const auto db = bias_.target(options.bias); !db.is_skipped())
-      find_column_sums(exec, as_rows(dy), db, this->scratch());
+      find_column_sums(this->executor(), as_rows(dy), db, this->scratch());
     const auto dw = weight_.gradient_for(options.weight);
     if (!is_given(dw) && options.input == nn::write::skip) return;
-    operands_.take_gradient(dy, phase_);
-    if (is_given(dw)) {
-      constexpr auto which = product::weight_gradient;
-      const auto x = operands_.saved_input();
-      this->multiply(exec, product_of<which>(dy, input_, products_), dw,
-                     epilogue_for(dw.accumulates), {},
-                     product_of<which>(operands_.gradient_for_weights(), x, products_));
-    }
-    if (options.input != nn::write::skip) {
-      constexpr auto which = product::input_gradient;
-      const auto gradient = operands_.gradient_for_input();
-      const auto w = operands_.saved_weights();
-      this->multiply(exec, product_of<which>(dy, unquantized_weights(), products_), dx,
-                     epilogue_for(options.input == nn::write::add), {},
-                     product_of<which>(gradient, w, products_));
-    }
+    operands_.begin_backward(dy, phase_);
+    if (is_given(dw))
+      multiply_either<product::weight_gradient>(
+          dy, input_, operands_.for_weight_gradient(dy, input_), dw, epilogue_for(dw.accumulates));
+    if (options.input != nn::write::skip)
+      multiply_either<product::input_gradient>(dy, operands_.weights,
+                                               operands_.for_input_gradient(dy), dx,
+                                               epilogue_for(options.input == nn::write::add));
   }
 
   Products products_;
@@ -201,8 +183,7 @@ class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec>,
 
   index_t margin_;
   buffer<float, Exec> input_range_;
-  std::unique_ptr<calibrated_pass<P, rank>> calibrated_;
-  version_stamp calibrated_weights_;
+  std::unique_ptr<calibrated_fp8<Products, P, Exec>> calibrated_;
   bool ran_calibrated_ = false;
 };
 

@@ -7,6 +7,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <string>
+#include <utility>
 
 #include "lowprec/nn/machinery/operands.hpp"
 #include "lowprec/nn/noise.hpp"
@@ -116,6 +117,7 @@ class matmul_operands<Matmul, P, Rank, Exec> {
 
  public:
   static constexpr bool copies_input = true;
+  array_view<const typename P::weight, Rank> weights;
 
   matmul_operands(const operand_settings& settings, const Exec& exec)
       : kept_(exec, lifetime::step),
@@ -124,26 +126,21 @@ class matmul_operands<Matmul, P, Rank, Exec> {
         rotated_(exec, lifetime::block),
         noise_(settings.layer, {.seed = settings.seed}, exec) {}
 
-  auto input(const activations& x, phase /*now*/) {
-    input_ = kept_.of(for_weight_gradient(x), blocks::down_columns);
-    return left_.of(x, blocks::along_rows);
+  auto for_forward(const activations& x, const auto& w, phase /*now*/) {
+    weights = w;
+    input_ = kept_.of(rotated(x), blocks::down_columns);
+    return std::pair{left_.of(x, blocks::along_rows), weights_in(blocks::along_rows)};
   }
-  auto weights(const auto& w, phase /*now*/) {
-    return weights_in(weights_ = w, blocks::along_rows);
-  }
-
-  void take_gradient(const activations& dy, phase /*now*/) {
-    gradient_ = dy;
+  void begin_backward(const activations& /*dy*/, phase /*now*/) {
     if constexpr (recipe::rounds_gradients_stochastically) noise_.advance();
   }
-  auto gradient_for_weights() {
-    return left_.of(for_weight_gradient(gradient_), blocks::down_columns, rounding_from(0));
+  auto for_weight_gradient(const activations& dy, const activations& /*x*/) {
+    return std::pair(left_.of(rotated(dy), blocks::down_columns, rounding_of(dy, 0)), input_);
   }
-  auto gradient_for_input() {
-    return left_.of(gradient_, blocks::along_rows, rounding_from(gradient_.size()));
+  auto for_input_gradient(const activations& dy) {
+    return std::pair{left_.of(dy, blocks::along_rows, rounding_of(dy, dy.size())),
+                     weights_in(blocks::down_columns)};
   }
-  auto saved_input() const { return input_; }
-  auto saved_weights() { return weights_in(weights_, blocks::down_columns); }
 
   static std::int64_t clamped() { return 0; }
   LOWPREC_DETAIL_SETUP void list_state(state_list& state, const std::string& /*name*/) {
@@ -154,26 +151,26 @@ class matmul_operands<Matmul, P, Rank, Exec> {
   }
 
  private:
-  auto weights_in(const array_view<const typename P::weight, Rank>& w, blocks direction) {
-    return right_.of(w, recipe::has_square_weights ? blocks::squares : direction);
+  auto weights_in(blocks direction) {
+    return right_.of(weights, recipe::has_square_weights ? blocks::squares : direction);
   }
 
   // A convolution pairs each pixel with several others, so no transform of pixels would cancel.
-  auto for_weight_gradient(const activations& x) {
+  auto rotated(const activations& x) {
     if constexpr (recipe::rotates && Rank == 2) {
       using kernel = rotate_rows_kernel<typename P::activation>;
-      const auto rotated = rotated_.shaped(x.shape());
+      const auto result = rotated_.shaped(x.shape());
       launch(rotated_.executor(), ceil_div(x.extent(0), kernel::band), kernel::band * x.extent(1),
-             kernel{x, rotated.data()});
-      return array_view<const bfloat16, 2>(rotated);
+             kernel{x, result.data()});
+      return array_view<const bfloat16, 2>(result);
     } else {
       return x;
     }
   }
 
-  auto rounding_from([[maybe_unused]] index_t first) const {
+  auto rounding_of([[maybe_unused]] const activations& dy, [[maybe_unused]] index_t first) const {
     if constexpr (recipe::rounds_gradients_stochastically) {
-      return noise_.counters(2 * gradient_.size(), first);
+      return noise_.counters(2 * dy.size(), first);
     } else {
       return nearest_even{};
     }
@@ -185,8 +182,6 @@ class matmul_operands<Matmul, P, Rank, Exec> {
   pass_buffer<bfloat16, Exec> rotated_;
   nn::noise<Exec> noise_;
   decltype(std::declval<copy&>().of(activations{}, {})) input_;
-  array_view<const typename P::weight, Rank> weights_;
-  activations gradient_;
 };
 
 }  // namespace lowprec::detail

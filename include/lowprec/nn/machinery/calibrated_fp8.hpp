@@ -5,62 +5,53 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "lowprec/core/buffer.hpp"
+#include "lowprec/nn/parameter.hpp"
 #include "lowprec/ops/linear/products.hpp"
 #include "lowprec/ops/quantize/quantize.hpp"
-#include "lowprec/train/precision.hpp"
 
 namespace lowprec::detail {
 
-// An interface, so that only a program that calls `freeze_to_fp8` compiles these products.
-template <class P, std::size_t Rank>
-class calibrated_pass {
- public:
-  using input = array_view<const typename P::activation, Rank>;
-  using output = array_view<typename P::activation, Rank>;
-  using epilogue = optional_bias<typename P::weight>;
-
-  virtual ~calibrated_pass() = default;
-  virtual void quantize_weights(const array_view<const typename P::weight, Rank>& weights) = 0;
-  virtual void forward(const input& x, const output& y, const epilogue& bias) = 0;
-  virtual std::int64_t clamped() const = 0;
-};
-
 template <class Products, class P, class Exec>
-class calibrated_products final : public calibrated_pass<P, Products::rank> {
+class calibrated_fp8 {
   static constexpr std::size_t rank = Products::rank;
-  using base = calibrated_pass<P, rank>;
+  using weights = nn::parameter<P, rank, Exec>;
   using fp8 = float8_e4m3fn;
+  using input = array_view<const typename P::activation, rank>;
+  using output = array_view<typename P::activation, rank>;
+  using epilogue = optional_bias<typename P::weight>;
+  using function = void(calibrated_fp8&, const input&, const weights&, const output&,
+                        const epilogue&);
 
  public:
-  calibrated_products(const Products& products,
-                      const array_view<const typename P::weight, rank>& weights, float input_scale,
-                      const Exec& exec)
-      : products_(products),
-        state_(cell(exec, state{input_scale, 1, 0})),
-        input_memory_(0, exec),
-        weight_memory_(0, exec),
-        weights_(scaled(weight_memory_.shaped(weights.shape()), &state_.data()->weight_scale)) {
-    narrow(weights, weights_, {});
+  calibrated_fp8(const Products& products, const weights& weight, float input_scale)
+      : forward(&run),
+        products_(products),
+        state_(cell(weight.executor(), state{input_scale, 1, 0})),
+        input_memory_(0, weight.executor()),
+        weight_memory_(0, weight.executor()),
+        weights_(scaled(weight_memory_.shaped(weight.shape()), &state_.data()->weight_scale)),
+        stamp_(weight.stamp()) {
+    narrow(weight.values(), weights_, {});
   }
 
-  void quantize_weights(const array_view<const typename P::weight, rank>& weights) override {
-    narrow(weights, weights_, {});
-  }
+  // `run` is called through this pointer, so that only a program that calls `freeze_to_fp8`
+  // compiles the fp8 product.
+  function* const forward;
 
-  void forward(const typename base::input& x, const typename base::output& y,
-               const typename base::epilogue& bias) override {
-    const auto narrowed = scaled(input_memory_.shaped(x.shape()), &state_.data()->input_scale);
-    narrow(x, narrowed, {.scales = scaling::given, .clamped = &state_.data()->clamped});
-    products_.template multiply<product::forward, arithmetic_of<P>>(state_.executor(), narrowed,
-                                                                    weights_, y, bias);
-  }
-
-  std::int64_t clamped() const override {
-    return fetch(state_.executor(), &state_.data()->clamped);
-  }
+  std::int64_t clamped() const { return fetch(state_.executor(), &state_.data()->clamped); }
 
  private:
+  static void run(calibrated_fp8& self, const input& x, const weights& weight, const output& y,
+                  const epilogue& bias) {
+    if (weight.may_differ_from(self.stamp_)) self.narrow(weight.values(), self.weights_, {});
+    self.stamp_ = weight.stamp();
+    state* const own = self.state_.data();
+    const auto narrowed = scaled(self.input_memory_.shaped(x.shape()), &own->input_scale);
+    self.narrow(x, narrowed, {.scales = scaling::given, .clamped = &own->clamped});
+    self.products_.template multiply<product::forward, arithmetic_of<P>>(
+        weight.executor(), narrowed, self.weights_, y, bias);
+  }
+
   template <class T>
   void narrow(const array_view<const T, rank>& source, const scaled_view<fp8, rank, float>& target,
               const quantize_options& options) {
@@ -79,6 +70,7 @@ class calibrated_products final : public calibrated_pass<P, Products::rank> {
   buffer<fp8, Exec> input_memory_;
   buffer<fp8, Exec> weight_memory_;
   scaled_view<fp8, rank, float> weights_;
+  version_stamp stamp_;
 };
 
 }  // namespace lowprec::detail

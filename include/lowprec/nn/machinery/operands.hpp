@@ -1,8 +1,6 @@
-// The operands of a layer's three products, under each `matmul` policy. Every form has
-//   input(x, phase), weights(w, phase)        for the forward pass
-//   take_gradient(dy, phase)                  to start a backward pass
-//   saved_input(), gradient_for_weights()     for the weights' gradient
-//   gradient_for_input(), saved_weights()     for the input's
+// The operands of a layer's three products, under each `matmul` policy. In every form, the members
+// `for_forward`, `for_weight_gradient` and `for_input_gradient` return the pair that a product
+// multiplies, and `weights` is what a product that is kept as stored takes in their place.
 #pragma once
 
 #include <concepts>
@@ -10,6 +8,7 @@
 #include <cstdint>
 #include <string>
 #include <type_traits>
+#include <utility>
 
 #include "lowprec/nn/pass_info.hpp"
 #include "lowprec/ops/elementwise.hpp"
@@ -34,28 +33,23 @@ class matmul_operands {
 
  public:
   static constexpr bool copies_input = false;
+  array_view<const factor, Rank> weights;
 
   matmul_operands(const operand_settings& /*settings*/, const Exec& exec) : narrowed_(exec) {}
 
-  auto input(const array_view<const activation, Rank>& x, phase /*now*/) { return input_ = x; }
-
-  auto weights(const array_view<const typename P::weight, Rank>& w, phase /*now*/) {
+  auto for_forward(const auto& x, const array_view<const typename P::weight, Rank>& w,
+                   phase /*now*/) {
     if constexpr (narrows_weights) {
       const auto narrowed = narrowed_.shaped(w.shape());
       convert(narrowed_.executor(), w, narrowed, nearest_even{}, saturate_keep_inf{});
-      return weights_ = narrowed;
+      return std::pair(x, weights = narrowed);
     } else {
-      return weights_ = w;
+      return std::pair(x, weights = w);
     }
   }
-
-  void take_gradient(const array_view<const activation, Rank>& dy, phase /*now*/) {
-    gradient_ = dy;
-  }
-  auto gradient_for_weights() const { return gradient_; }
-  auto gradient_for_input() const { return gradient_; }
-  auto saved_input() const { return input_; }
-  auto saved_weights() const { return weights_; }
+  static void begin_backward(const auto& /*dy*/, phase /*now*/) {}
+  static auto for_weight_gradient(const auto& dy, const auto& x) { return std::pair(dy, x); }
+  auto for_input_gradient(const auto& dy) const { return std::pair(dy, weights); }
 
   static std::int64_t clamped() { return 0; }
   static void list_state(state_list& /*state*/, const std::string& /*name*/) {}
@@ -63,9 +57,6 @@ class matmul_operands {
 
  private:
   pass_buffer<activation, Exec> narrowed_;
-  array_view<const activation, Rank> input_;
-  array_view<const factor, Rank> weights_;
-  array_view<const activation, Rank> gradient_;
 };
 
 // Gradients need range more than precision, so they take e5m2.
@@ -73,6 +64,7 @@ template <fp8_recipe Recipe, class P, std::size_t Rank, class Exec>
 class matmul_operands<Recipe, P, Rank, Exec> {
  public:
   static constexpr bool copies_input = true;
+  array_view<const typename P::weight, Rank> weights;
 
   matmul_operands(const operand_settings& settings, const Exec& exec)
       : of_input_(settings.fp8, exec),
@@ -82,26 +74,24 @@ class matmul_operands<Recipe, P, Rank, Exec> {
         weight_memory_(exec, lifetime::weights),
         gradient_memory_(0, exec) {}
 
-  auto input(const auto& x, phase now) {
-    return input_ = quantize_with(of_input_, input_memory_.shaped(x.shape()), x, now);
+  auto for_forward(const auto& x, const auto& w, phase now) {
+    input_ = quantize_with(of_input_, input_memory_.shaped(x.shape()), x, now);
+    weights_ = quantize_with(of_weights_, weight_memory_.shaped(w.shape()), weights = w, now);
+    return std::pair(input_, weights_);
   }
-  auto weights(const array_view<const typename P::weight, Rank>& w, phase now) {
-    unquantized_ = w;
-    return weights_ = quantize_with(of_weights_, weight_memory_.shaped(w.shape()), w, now);
-  }
-  void take_gradient(const auto& dy, phase now) {
+  void begin_backward(const auto& dy, phase now) {
     void* const memory = workspace_or(gradient_memory_).shaped({dy.size()}).data();
     gradient_ =
         of_gradient_.quantize_into({static_cast<float8_e5m2*>(memory), dy.shape()}, dy, now);
   }
-  auto gradient_for_weights() const { return gradient_; }
-  auto gradient_for_input() const { return gradient_; }
-  auto saved_input() const { return input_; }
-  // A stack may have lent the quantised weights' memory to another layer since the forward.
-  auto saved_weights() {
-    if (weight_memory_.latest().size() > 0) return weights_;
-    return weights_ = of_weights_.requantize_into(weight_memory_.shaped(unquantized_.shape()),
-                                                  unquantized_);
+  auto for_weight_gradient(const auto& /*dy*/, const auto& /*x*/) const {
+    return std::pair(gradient_, input_);
+  }
+  auto for_input_gradient(const auto& /*dy*/) {
+    // A stack may have lent the quantised weights' memory to another layer since the forward.
+    if (weight_memory_.latest().size() == 0)
+      weights_ = of_weights_.requantize_into(weight_memory_.shaped(weights.shape()), weights);
+    return std::pair(gradient_, weights_);
   }
 
   std::int64_t clamped() const {
@@ -134,7 +124,6 @@ class matmul_operands<Recipe, P, Rank, Exec> {
   pass_buffer<float8_e4m3fn, Exec> input_memory_;
   pass_buffer<float8_e4m3fn, Exec> weight_memory_;
   buffer<std::byte, Exec> gradient_memory_;
-  array_view<const typename P::weight, Rank> unquantized_;
   scaled_view<const float8_e4m3fn, Rank> input_;
   scaled_view<const float8_e4m3fn, Rank> weights_;
   scaled_view<const float8_e5m2, Rank> gradient_;
