@@ -157,6 +157,28 @@ TEST_CASE("a recomputation takes NaNs of either sign for the same") {
   CHECK(test::values_of(net.backward(lp::view(dy, 1, 40))) == std::vector<float>(40, 1));
 }
 
+TEST_CASE("a recomputation gives a block's own quantizer the scale of its forward") {
+  struct narrowing : nn::module<narrowing> {
+    using rows = lp::array_view<const float, 2>;
+    lp::quantizer<lp::float8_e4m3fn, lp::fp8_delayed, test::executor> recipe{{}, test::exec()};
+    test::vector<float> y = test::filled<float>(1, 0);
+    rows forward(rows x) {
+      lp::dequantize(test::exec(), recipe.quantize(x), lp::view(y, 1, 1));
+      return lp::view(y, 1, 1);
+    }
+    rows backward(rows /*dy*/) { return lp::view(y, 1, 1); }
+  };
+  nn::stack<narrowing, lp::fp32, test::executor> net({.recompute = true}, test::exec());
+  net.emplace_back(), net.emplace_back();
+  // The second input outgrows the history's scale. Quantised anew, it would fit.
+  for (const float value : {1.0F, 64.0F}) {
+    const auto x = test::filled<float>(1, value);
+    const auto y = test::values_of(net.forward(lp::view(x, 1, 1)));
+    CHECK(y[0] < 4);
+    CHECK(test::values_of(net.backward(lp::view(x, 1, 1))) == y);
+  }
+}
+
 TEST_CASE("a recomputation reads the arguments as they were") {
   struct masked : nn::module<masked> {
     using rows = lp::array_view<const float, 2>;
