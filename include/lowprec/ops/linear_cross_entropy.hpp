@@ -138,7 +138,7 @@ void output_layer_forward(const Exec& exec, auto& pass, array_view<const T, 2> x
 
   saved.float_bias = as_floats(exec, bias, saved.bias_memory);
   const auto chunk = chunk_plan::of<Exec>(rows, kept, classes);
-  float* const memory = array_in<float>(workspace, chunk.room);
+  auto* const memory = array_in<float>(workspace, chunk.room);
   for (index_t first = 0; first < classes; first += chunk.classes) {
     const index_t count = smaller(classes - first, chunk.classes);
     saved.take_logits(
@@ -163,7 +163,7 @@ void output_layer_backward(const Exec& exec, auto& pass, array_view<const T, 2> 
   // because `column_sums`, which runs when they are no longer needed, uses its start too.
   const auto chunk = chunk_plan::of<Exec>(rows, kept, classes);
   const index_t floats = chunk.room + round_up(rows * inputs, 128);
-  float* const memory = array_in<float>(workspace, floats + chunk.room * index_t{sizeof(T)} / 4);
+  auto* const memory = array_in<float>(workspace, floats + chunk.room * index_t{sizeof(T)} / 4);
   const auto dx_sums = view(memory + chunk.room, kept, inputs);
   T* const d_memory = static_cast<T*>(static_cast<void*>(memory + floats));
 

@@ -82,7 +82,7 @@ void mean_squared_error(const Exec& exec, const array_view<Prediction, 2>& predi
   call.writes("the loss", view(loss, 1), {1});
   const index_t size = errors.size();
   const index_t chunks = detail::ceil_div(size, detail::chunk_size);
-  float* const sums = detail::array_in<float>(workspace, chunks);
+  auto* const sums = detail::array_in<float>(workspace, chunks);
   launch_ranges(
       exec, size,
       detail::squared_error_body<std::remove_const_t<Prediction>, std::remove_const_t<Target>>{

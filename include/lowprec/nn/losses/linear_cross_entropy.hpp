@@ -76,7 +76,7 @@ class linear_cross_entropy : public detail::loss_function<linear_cross_entropy<P
     const detail::scoped_value own_pass(this->pass_, this->choices_for(phase::evaluation));
     const Exec& exec = this->executor();
     const auto bias = detail::as_floats(exec, std::as_const(bias_).values(), this->bias_memory);
-    float* const memory = detail::array_in<float>(workspace_, x.extent(0) * classes());
+    auto* const memory = detail::array_in<float>(workspace_, x.extent(0) * classes());
     detail::find_logits<arithmetic>(exec, *this, detail::input<activation>(x), weights(), bias, 0,
                                     classes(), memory);
     return view(memory, x.extent(0), classes());
