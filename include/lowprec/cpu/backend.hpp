@@ -12,11 +12,10 @@
 #include "lowprec/core/executor.hpp"
 #include "lowprec/cpu/conv.hpp"
 #include "lowprec/cpu/dispatch.hpp"
-#include "lowprec/cpu/dry_run.hpp"
 #include "lowprec/cpu/gemm.hpp"
 #include "lowprec/cpu/launch.hpp"
+#include "lowprec/cpu/plans.hpp"
 #include "lowprec/cpu/prepack.hpp"
-#include "lowprec/cpu/product/small/run.hpp"
 #include "lowprec/ops/attention/tiles.hpp"
 
 namespace lowprec::detail {
@@ -29,8 +28,9 @@ struct primitives {
   template <class Other>
   using with_matmul = primitives<Exec, Dispatch, Other>;
 
-  using held_operand = cpu::held_operand;
-  using dry_run = cpu::dry_run<Dispatch>;  // only on a CPU
+  // Only on a CPU.
+  using dry_run = cpu::dry_run<Dispatch>;
+  using int8_operands = cpu::int8_operands<Dispatch>;
 
   // Executors with the same answer give the same bits, outside products.
   static std::string_view arithmetic() { return name_of(base_of(native_dispatch::level())); }
@@ -68,17 +68,20 @@ struct primitives {
     std::sort(sorted, std::copy_n(keys, count, sorted));
   }
 
+  // A side is in panels if `prepack` or an `int8_operand` has laid it out.
   template <class A, class B, class C, class Stage>
   static void gemm(const Exec& exec, const A& a, const B& b, const C& c, const Stage& stage,
-                   const batch_strides& batch = {}) {
+                   const batch_strides& batch = {}, bool a_in_panels = false,
+                   bool b_in_panels = false) {
     if constexpr (is_view<A> && is_view<B>) {
-      if (small_product work; prepare_small<Dispatch, Matmul>(a, b, c, stage, batch, work))
+      if (small_product work; !a_in_panels && !b_in_panels &&
+                              prepare_small<Dispatch, Matmul>(a, b, c, stage, batch, work))
         return run_small(exec, work, a.data(), b.data(), c.data(), stage);
     }
-    cpu::gemm<Dispatch, Matmul>(thread_pool(exec), a, b, c, stage, batch);
+    cpu::gemm<Dispatch, Matmul>(thread_pool(exec), a, b, c, stage, batch, a_in_panels, b_in_panels);
   }
 
-  // The two halves of that, for a loop that keeps the plan. Only on a CPU.
+  // The two halves of `gemm`, for a loop that keeps the plan. Only on a CPU.
   using small_gemm_plan = std::optional<small_product>;
 
   template <class A, class B, class C, class Stage>
@@ -95,8 +98,9 @@ struct primitives {
 
   template <class X, class W, class Y, class Stage>
   static void conv2d(const Exec& exec, const conv_geometry& geometry, const X& x, const W& w,
-                     const Y& y, const Stage& stage) {
-    conv<Dispatch, conv_pass::forward, Matmul>(thread_pool(exec), geometry, x, w, y, stage);
+                     const Y& y, const Stage& stage, bool w_in_panels = false) {
+    conv<Dispatch, conv_pass::forward, Matmul>(thread_pool(exec), geometry, x, w, y, stage,
+                                               w_in_panels);
   }
 
   template <class Y, class W, class X, class Stage>

@@ -1,0 +1,66 @@
+// The sizes of a thread's scratch memory, which are fixed. Every plan stays within them.
+#pragma once
+
+#include <cstdint>
+
+#include "lowprec/core/integer.hpp"
+
+namespace lowprec::detail::cpu {
+
+// Kernels load 32 bits at a time: `kr` elements that are neighbours along k.
+using dword = std::uint32_t;
+inline constexpr index_t dword_bytes = sizeof(dword);
+
+// Rows of A that are loaded together. Every `mr` and every register's width divides it.
+inline constexpr index_t a_panel_rows = 48;
+// The largest kc, in dwords. A tile's rows then take a quarter to a half of L1.
+inline constexpr index_t max_kc_dwords = 576;
+inline constexpr index_t max_nr = 64;
+inline constexpr index_t max_nc = 576;
+inline constexpr index_t max_b_block_bytes = index_t{512} << 10;
+// Accumulators that a task keeps from one block of k to the next: a megabyte.
+inline constexpr index_t max_task_sums = index_t{1} << 18;
+
+// Split-K is for outputs of at most this many elements, which are too small to share otherwise.
+inline constexpr index_t max_split_sums = index_t{1} << 16;
+inline constexpr index_t max_splits = 16;
+
+// GEMV takes this many rows of A at once. As dot products it takes several such groups, while B's
+// lines stay in the cache.
+inline constexpr int gemv_mr = 4;
+inline constexpr int max_gemv_rows = 16;
+// A's block and the accumulators each fit L1, while B streams past in long runs.
+inline constexpr index_t gemv_block = 4096;
+
+// Over blocks, GEMV decodes the scales of this many steps at a time. Every block's length divides
+// it.
+inline constexpr index_t block_gemv_span = 1024;
+
+// Small products work on the stack: with blocks of so many dwords of k and of B, and so many sums.
+inline constexpr index_t small_kc_dwords = 64;
+inline constexpr index_t small_b_dwords = 4096;
+inline constexpr index_t small_sums = 64 * a_panel_rows;
+// A larger matrix is worth sharing among threads.
+inline constexpr index_t max_small_gemv_size = index_t{1} << 17;
+
+inline constexpr index_t max_depthwise_taps = 81;
+// A depthwise kernel slides along so many pixels at once. Their window's pixels are listed.
+inline constexpr int sliding_pixels = 8;
+inline constexpr index_t max_listed_pixels = max_b_block_bytes / index_t{sizeof(void*)};
+// For an image of few channels: the elements of a patch, and of a padded block.
+inline constexpr index_t max_few_channel_patch = 192;
+inline constexpr index_t max_padded_pixels = 12288;
+// Of a slice of an image, with its padding.
+inline constexpr index_t max_slice_floats = index_t{1} << 17;
+
+// int8 has a scale for each block of a line, and rotates within a block. A pixel's channels are
+// fewer than most sums' steps.
+inline constexpr index_t int8_block = 256;
+// A patch has one scale anyway, so filters take longer blocks, which spare rescaling.
+inline constexpr index_t max_filter_block = 576;
+inline constexpr int rotation_size = 64;
+inline constexpr int pixel_rotation_size = 32;
+// A product quantises an operand of at most this many elements once for all of its threads.
+inline constexpr index_t max_shared_bytes = index_t{4} << 20;
+
+}  // namespace lowprec::detail::cpu
