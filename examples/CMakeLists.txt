@@ -92,5 +92,8 @@ target_link_libraries(charlm PRIVATE lowprec::kernels)
 set_target_properties(mnist PROPERTIES LOWPREC_OPTIMISE 1)
 optimise_at(2 ${others})
 
+add_executable(embed EXCLUDE_FROM_ALL embed/main.cpp)
+target_link_libraries(embed PRIVATE lowprec_example lowprec::kernels)
+
 add_subdirectory(finetune)
 add_subdirectory(libtorch)

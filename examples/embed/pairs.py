@@ -1,0 +1,109 @@
+"""Reads pairs of sentences from JSON, JSON Lines, CSV or TSV."""
+
+import csv
+import io
+import itertools
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from formats import MAX_BYTES, SEPARATORS, TITLE_LINES, has_ending, json_records, read_text, rows_of
+from terminal import Refused
+
+Pair = tuple[str, str]
+Records = Iterator[tuple[str, Any]]  # each with its place in the file
+
+FIRST = "anchor|query|question|prompt|premise|source|(sentence|text)_?[1a]"
+SECOND = "positive|passage|answer|completion|hypothesis|target|(sentence|text)_?[2b]"
+NO_TEXT = "id|index|"  # pandas leaves its index without a name
+
+
+def json_pairs(path: Path, text: str) -> Records:
+    """A line such as ["a", "b"] comes as two records, which are joined here."""
+    for line, group in itertools.groupby(json_records(path, text), lambda r: r[0].split(",")[0]):
+        records = list(group)
+        if all(isinstance(value, str) for _, value in records):
+            yield line, [value for _, value in records]
+        else:
+            yield from records
+
+
+def rows_in(path: Path, text: str, separator: str) -> list[tuple[str, list[str]]]:
+    csv.field_size_limit(MAX_BYTES)
+    # Many files with tabs quote nothing, and then a sentence may start with a quotation mark.
+    for quoting in (csv.QUOTE_MINIMAL, csv.QUOTE_NONE)[: 1 + (separator == "\t")]:
+        rows = csv.reader(io.StringIO(text), delimiter=separator, quoting=quoting, strict=True)
+        try:
+            return [(f"line {rows.line_num}", row) for row in rows if "".join(row).strip()]
+        except csv.Error as fault:
+            cause = f"{path}, line {rows.line_num}: {fault}"
+    raise Refused(cause)
+
+
+def separator_of(text: str) -> str:
+    """The one that splits most lines. Sentences have commas too, so those lose a tie."""
+    lines = text[:100_000].split("\n")
+    return max(
+        sorted(SEPARATORS, key=",".__eq__),
+        key=lambda each: sum(len(row) > 1 for row in rows_of(lines, each)),
+    )
+
+
+def table_pairs(path: Path, text: str, columns: list[str]) -> Records:
+    rows = rows_in(path, text, separator_of(text))
+    known = "|".join([FIRST, SECOND, *map(re.escape, columns)])
+    names = [[cell.strip().lower() for cell in row] for _, row in rows[:TITLE_LINES]]
+    headers = [sum(bool(re.fullmatch(known, name)) for name in row) >= 2 for row in names]
+    if not any(headers):
+        yield from rows
+        return
+    start = headers.index(True)
+    for place, row in rows[start + 1 :]:
+        if len(row) != len(names[start]):
+            raise Refused(f"{path}, {place}: it has {len(row)} columns, unlike the header")
+        if row != rows[start][1]:  # joined files repeat their header
+            yield place, dict(zip(names[start], row, strict=True))
+
+
+def pair_of(record: Any, columns: list[str]) -> Pair:
+    if isinstance(record, dict):
+        fields = {key.strip().lower(): value for key, value in record.items()}
+        # By name where the names tell, because an anchor is matched against the others' positives.
+        texts = sorted(
+            (key for key in fields if not re.fullmatch(NO_TEXT, key)),
+            key=lambda key: bool(re.fullmatch(SECOND, key)),
+        )
+        if missing := [key for key in columns if key not in fields]:
+            raise Refused(f"it has no {json.dumps(missing[0])}")
+        if not columns and len(texts) != 2:
+            # A further column may be a label, which says that some pairs do not belong together.
+            raise Refused(
+                f"it has {', '.join(map(json.dumps, texts))}, and every pair is learnt as a "
+                "match; keep only the matches, and name their two columns with --columns"
+            )
+        record = [fields[key] for key in columns or texts]
+    elif columns:
+        raise Refused("--columns needs a header with both names")
+    if not isinstance(record, list) or len(record) != 2:
+        raise Refused("it must have two sentences, in two columns or under two keys")
+    if not all(isinstance(each, str) and each.strip() for each in record):
+        raise Refused("one of its two sentences is empty, or is no text")
+    if any(re.search("[\ud800-\udfff]", each) for each in record):
+        raise Refused("it has half of a surrogate pair")
+    return record[0].strip(), record[1].strip()
+
+
+def read_pairs(path: Path, columns: list[str]) -> list[Pair]:
+    """A repeated pair counts once, so that none is both trained on and held out."""
+    text = read_text(path)
+    columns = [each.lower() for each in columns]
+    is_json = has_ending(path, "jsonl?|ndjson") or re.match(r'\s*[\[{][\s\[{]*"', text)
+    pairs: dict[Pair, None] = {}
+    for place, record in json_pairs(path, text) if is_json else table_pairs(path, text, columns):
+        try:
+            pairs[pair_of(record, columns)] = None
+        except Refused as fault:
+            raise Refused(f"{path}, {place}: {fault}") from None
+    return list(pairs)
