@@ -83,8 +83,8 @@ struct small_matrix {
 // NOLINTNEXTLINE(readability-function-cognitive-complexity): a loop nest is best read in one piece
 [[gnu::noinline, gnu::flatten]] inline void run_small_gemm(const small_product& work,
                                                            const small_arrays& arrays,
-                                                           index_t group, range rows,
-                                                           range columns) {
+                                                           index_t group, const range& rows,
+                                                           const range& columns) {
   const small_plan& plan = work.plan;
   const small_code& code = *work.code;
   const index_t lanes = code.units.chosen->lanes;
@@ -148,11 +148,11 @@ struct small_matrix {
       output.offset = (row - rows.begin) * work.c_row * code.c_size;
       // Sums that outlast a block of k have a place for each row.
       float* const sums = all_sums + (plan.kc < work.k ? (row - rows.begin) * plan.nr : 0);
-      const accumulator_target target{
-          sums, plan.nr, k > 0, {}, is_last && is_direct ? &output : nullptr};
+      const direct_rows* const to_c = is_last && is_direct ? &output : nullptr;
       const index_t a_step = (plan.a_is_k_major ? 1 : a_panel_rows) * dword_bytes;
-      panel_job job{listed.rows, listed.parts(), panel.size(), nullptr, plan.nc,
-                    target,      nullptr,        a_step,       true};
+      panel_job job{listed.rows, listed.parts(), panel.size(),
+                    nullptr,     plan.nc,        {sums, plan.nr, k > 0, {}, to_c},
+                    nullptr,     a_step,         true};
 
       for (index_t line = 0; line < columns.size(); line += plan.nr) {
         job.b = b_block + line;
