@@ -60,6 +60,10 @@ TEST_CASE("an int8_operand gives the bits of the plain call, on either side or b
     CHECK(p.product(a, b) == plain);
     const lp::axpby scaling{.alpha = 0.5F, .beta = 2};
     CHECK(p.product(a, b, scaling) == p.product(p.a(), p.b(), scaling));
+    const auto scales = test::filled<float>(p.n, 3);
+    const auto scaled_b = lp::transposed(lp::scaled(lp::transposed(p.b()), lp::view(scales)));
+    const lp::bias added{lp::view(scales)};
+    CHECK(p.product(a, scaled_b, added) == p.product(p.a(), scaled_b, added));
   }
 }
 

@@ -84,6 +84,7 @@ void run_depthwise(const thread_pool& pool, const product& work, const window_pa
   auto* const tensor =
       pass.is_wgrad ? const_cast<std::byte*>(work.b.data) : static_cast<std::byte*>(work.c.data);
 
+  // NOLINTNEXTLINE(readability-function-cognitive-complexity): likewise
   pool.share(work.plan.tasks(), work.plan.threads, [&](task_queue& queue) {
     const thread_scratch<worker_scratch> scratch;
     auto* const filters = reinterpret_cast<float*>(scratch->staging.bytes);
