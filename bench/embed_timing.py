@@ -18,6 +18,8 @@ sys.path.append(str(ROOT / "examples/embed"))
 HAS_PEER = is_installed("PyTorch")
 sys.modules["torch"] = None  # type: ignore[assignment]
 import embed  # noqa: E402
+from pairs import read_pairs  # noqa: E402
+from terminal import Refused  # noqa: E402
 
 
 def time_steps(flags: argparse.Namespace, threads: int, closing: contextlib.ExitStack) -> None:
@@ -35,7 +37,7 @@ def time_steps(flags: argparse.Namespace, threads: int, closing: contextlib.Exit
     for timer in timers.values():
         closing.callback(timer.close)
 
-    pairs = embed.read_pairs(flags.data, flags.columns)
+    pairs = read_pairs(flags.data, flags.columns)
     steps: dict[str, list[float]] = {name: [] for name in timers}
     for chosen in itertools.islice(embed.epochs(pairs, flags), 2 + (flags.steps or 10)):
         task = json.dumps({"task": "train"} | model.batch_of(chosen))
@@ -66,5 +68,5 @@ def main() -> None:
 if __name__ == "__main__":
     try:
         main()
-    except embed.Refused as fault:
+    except Refused as fault:
         sys.exit(f"scripts/bench: {fault}")

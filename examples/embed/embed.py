@@ -20,7 +20,7 @@ sys.path.append(str(Path(__file__).resolve().parents[1] / "finetune"))
 from flags import Parser, output, rate, within
 from model_folder import SMALL_FILES, files_in, json_in
 from pairs import Pair, read_pairs
-from pretrained import Pretrained
+from pretrained import Pretrained, quieten_libraries
 from replacing import NewFolder
 from terminal import Refused, say
 
@@ -182,9 +182,7 @@ def run(flags: argparse.Namespace, closing: contextlib.ExitStack) -> None:
 
 
 def main(arguments: list[str]) -> None:
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "0" if os.isatty(2) else "1")
+    quieten_libraries()
     try:
         with contextlib.ExitStack() as closing:
             run(parse_flags(arguments), closing)

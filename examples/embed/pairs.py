@@ -33,8 +33,8 @@ def json_pairs(path: Path, text: str) -> Records:
 def rows_in(path: Path, text: str, separator: str) -> list[tuple[str, list[str]]]:
     csv.field_size_limit(MAX_BYTES)
     # Many files with tabs quote nothing, and then a sentence may start with a quotation mark.
-    for quoting in (csv.QUOTE_MINIMAL, csv.QUOTE_NONE)[: 1 + (separator == "\t")]:
-        rows = csv.reader(io.StringIO(text), delimiter=separator, quoting=quoting, strict=True)
+    for quote in ['"', None] if separator == "\t" else ['"']:
+        rows = csv.reader(io.StringIO(text), delimiter=separator, quotechar=quote, strict=True)
         try:
             return [(f"line {rows.line_num}", row) for row in rows if "".join(row).strip()]
         except csv.Error as fault:

@@ -23,7 +23,7 @@ from flags import parse_flags
 from keeping import Keeper, spare_checkpoints
 from model_folder import digest
 from outputs import earlier_output, paths_of_run
-from pretrained import Pretrained
+from pretrained import Pretrained, quieten_libraries
 from progress import Progress, summary
 from resuming import Checkpoint, Settings
 from terminal import Refused, say
@@ -220,10 +220,7 @@ class Command:
 
 
 def main() -> None:
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    if not (sys.stderr and sys.stderr.isatty()):
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    quieten_libraries()
     try:
         flags = parse_flags()
         with tempfile.TemporaryDirectory(prefix="finetune-") as scratch:

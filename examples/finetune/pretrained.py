@@ -2,17 +2,25 @@
 
 import contextlib
 import json
+import os
 from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import errors, snapshot_download
+from huggingface_hub import errors, snapshot_download, utils
 from model_folder import INDEX, SMALL_FILES, json_in
 from safetensors import SafetensorError, safe_open
 from terminal import Refused, one_line
 
 DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}  # by their digits
 LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
+
+
+def quieten_libraries() -> None:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    if not os.isatty(2):
+        utils.disable_progress_bars()
 
 
 def explain(name: str, fault: BaseException) -> str:
