@@ -206,9 +206,7 @@ TEST_CASE("a kernel's shared memory is raised once on each device, and again if 
     const lp::detail::cuda::device_scope scope(device);
     const auto raises = [](int kib) {
       const lp::detail::cuda::context on(nullptr);
-      return test::counted([&] {
-               on.launch({1, 32, kib << 10}, idle_kernel{});
-             })
+      return test::counted([&] { on.launch(1, 32, kib << 10, idle_kernel{}); })
           .calls["cudaFuncSetAttribute"];
     };
     CHECK(std::vector{raises(48), raises(60), raises(60), raises(90), raises(60), raises(90)} ==

@@ -23,7 +23,7 @@ struct on_a_warp {
   LOWPREC_DETAIL_DEVICE void operator()() const { work(device::thread()); }
 
   void run() const {
-    lp::detail::backend<lp::gpu>::context_of(test::exec()).launch({1, max_threads, 1024}, *this);
+    lp::detail::backend<lp::gpu>::context_of(test::exec()).launch(1, max_threads, 1024, *this);
     test::exec().wait();
   }
 };

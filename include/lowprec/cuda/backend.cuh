@@ -10,9 +10,8 @@
 #include "lowprec/core/executor.hpp"
 #include "lowprec/core/view.hpp"
 #include "lowprec/cuda/attention/driver.cuh"
-#include "lowprec/cuda/conv.cuh"
-#include "lowprec/cuda/gemm.cuh"
 #include "lowprec/cuda/launch.cuh"
+#include "lowprec/cuda/product/operations.cuh"
 #include "lowprec/ops/attention/tiles.hpp"
 
 #if defined(LOWPREC_CUBLASLT)
@@ -49,11 +48,19 @@ class gpu {
 
   cudaStream_t stream() const { return context_->stream(); }
 
-  /// The device's, such as "NVIDIA H200".
-  std::string name() const { return context_->device_name(); }
+  /// The device's name, such as "NVIDIA H200".
+  std::string name() const {
+    cudaDeviceProp found{};
+    detail::cuda::check("cudaGetDeviceProperties",
+                        cudaGetDeviceProperties(&found, context_->device()));
+    return found.name;
+  }
 
   /// Returns when all work on the stream has finished.
-  void wait() const { context_->wait(); }
+  void wait() const {
+    const detail::cuda::device_scope scope(context_->device());
+    detail::cuda::check("cudaStreamSynchronize", cudaStreamSynchronize(stream()));
+  }
 
  private:
   friend struct detail::backend<gpu>;
@@ -80,7 +87,12 @@ struct detail::backend<gpu> {
     return exec.context_->can_reach(pointer);
   }
 
-  static bool is_capturing(const gpu& exec) { return exec.context_->is_capturing(); }
+  static bool is_capturing(const gpu& exec) {
+    const cuda::device_scope scope(exec.context_->device());
+    cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+    cuda::check("cudaStreamIsCapturing", cudaStreamIsCapturing(exec.stream(), &status));
+    return status != cudaStreamCaptureStatusNone;
+  }
 
   static void* allocate(const gpu& exec, std::size_t bytes) {
     const cuda::device_scope scope(exec.context_->device());

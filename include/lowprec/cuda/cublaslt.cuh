@@ -4,8 +4,10 @@
 #include <cublasLt.h>
 
 #include <concepts>
+#include <cstddef>
 #include <cstdint>
 #include <optional>
+#include <utility>
 
 #include "lowprec/cuda/cublaslt_plans.cuh"
 #include "lowprec/cuda/runtime.cuh"
@@ -28,10 +30,15 @@ inline bool is_aligned(const void* pointer) {
   return reinterpret_cast<std::uintptr_t>(pointer) % alignment == 0;
 }
 
+// An operand that cuBLASLt reads where it lies, so `multiply` has nothing to stage.
 struct column_major {
+  static constexpr std::size_t staged_bytes = 0;
+
   const void* data;
   matrix_shape shape;
   const float* scale = nullptr;
+
+  column_major staged(const context& /*on*/, std::byte* /*memory*/) const { return *this; }
 
   template <class T>
   static std::optional<column_major> of(const array_view<T, 2>& matrix, index_t batch_stride) {
@@ -50,9 +57,14 @@ struct column_major {
   }
 };
 
-// The epilogues that it has. Its ReLU is left out, because nothing says that it keeps NaN.
-struct finish {
-  axpby scales;
+// Where the product goes, and its epilogue. cuBLASLt's ReLU is not used, since it may drop a NaN.
+struct result {
+  void* data;
+  matrix_shape shape;
+  // A row-major result is the column-major product of the transposes, in the other order.
+  bool is_transposed;
+  index_t batch;
+  axpby scales = {};
   const void* bias = nullptr;
 };
 
@@ -61,64 +73,58 @@ inline constexpr bool is_optional_bias = false;
 template <class T>
 inline constexpr bool is_optional_bias<optional_bias<T>> = true;
 
+// Nothing, if the product has under `min_work` multiply-adds, or cuBLASLt cannot write this output
+// or apply this epilogue.
 template <class C, class Epilogue>
-std::optional<finish> finish_for(const Epilogue& epilogue) {
+std::optional<result> result_for(index_t min_work, const array_view<C, 2>& c, index_t depth,
+                                 const Epilogue& epilogue, const batch_strides& batch = {}) {
+  constexpr index_t max_batch = 65535;  // a grid's third axis
+  const bool is_transposed = c.stride(0) != 1;
+  const auto matrix = column_major::of(is_transposed ? transposed(c) : c, batch.c);
+  if (depth < ceil_div(min_work, batch.count * c.size()) || batch.count > max_batch || !matrix ||
+      matrix->shape.operation != CUBLAS_OP_N) {
+    return std::nullopt;
+  }
+  result made{c.data(), matrix->shape, is_transposed, batch.count};
   if constexpr (std::same_as<Epilogue, axpby>) {
+    made.scales = epilogue;
     // With alpha at zero, BLAS need not read the operands, and would miss their NaN.
-    if (epilogue.alpha != 0) return finish{epilogue};
-  } else if constexpr (std::same_as<Epilogue, bias<C>> ||
-                       std::same_as<Epilogue, optional_bias<C>>) {
-    if (epilogue.values.size() == 0) return finish{};
-    if (epilogue.values.stride(0) == 1 && is_aligned(epilogue.values.data()))
-      return finish{{}, epilogue.values.data()};
-  } else if constexpr (is_optional_bias<Epilogue>) {
-    if (epilogue.values.size() == 0) return finish{};
+    if (epilogue.alpha != 0) return made;
+  } else if constexpr (std::same_as<Epilogue, bias<C>> || is_optional_bias<Epilogue>) {
+    const auto& values = epilogue.values;
+    if (values.size() == 0) return made;
+    made.bias = values.data();
+    if (std::same_as<decltype(values.data()), const C*> && is_transposed && values.stride(0) == 1 &&
+        is_aligned(values.data())) {
+      return made;
+    }
   }
   return std::nullopt;
 }
 
-// A row-major result is the column-major product of the transposes, in the other order.
-struct planned_result {
-  void* data;
-  column_major matrix;
-  bool turns;
-  finish then;
-  index_t batch;
-
-  product_shape of(const matrix_shape& a, const matrix_shape& b,
-                   std::size_t max_workspace_bytes) const {
-    return {a, b, matrix.shape, batch, then.bias != nullptr, max_workspace_bytes};
-  }
-};
-
-// Nothing, if the product has under `min_work` multiply-adds or the output does not suit.
-template <class C, class Epilogue>
-std::optional<planned_result> plan_result(index_t min_work, const array_view<C, 2>& c,
-                                          index_t depth, const Epilogue& epilogue,
-                                          const batch_strides& batch = {}) {
-  constexpr index_t max_batch = 65535;  // a grid's third axis
-  const bool turns = c.stride(0) != 1;
-  const auto matrix = column_major::of(turns ? transposed(c) : c, batch.c);
-  const auto then = finish_for<C>(epilogue);
-  if (depth < ceil_div(min_work, batch.count * c.size()) || batch.count > max_batch || !matrix ||
-      !then || matrix->shape.operation != CUBLAS_OP_N || (!turns && then->bias != nullptr)) {
-    return std::nullopt;
-  }
-  return planned_result{c.data(), *matrix, turns, *then, batch.count};
-}
-
-// c = a * b. The heuristic saw no real pointer, so the product itself may still decline.
-inline bool multiply(const context& on, library& lt, plan& chosen, const column_major& a,
-                     const column_major& b, const planned_result& c, void* workspace) {
-  chosen.point_at(c.then.bias, a.scale, b.scale);
-  const cublasStatus_t done =
-      cublasLtMatmul(lt.handle(), &chosen.operation, &c.then.scales.alpha, a.data, &chosen.a,
-                     b.data, &chosen.b, &c.then.scales.beta, c.data, &chosen.c, c.data, &chosen.c,
-                     &chosen.algorithm, workspace, chosen.workspace_bytes, on.stream());
-  if (done == CUBLAS_STATUS_NOT_SUPPORTED) return false;
-  check("cublasLtMatmul", done);
-  ++lt.products;
-  return true;
+// c = a * b. Says whether cuBLASLt took it. An operand may first copy itself to scratch memory.
+template <class Operand>
+bool multiply(context& on, const Operand& a, const Operand& b, const result& c) {
+  const std::size_t copies = a.staged_bytes + b.staged_bytes;
+  const auto room = on.workspace_beside(copies);
+  if (!room) return false;
+  auto& lt = on.shared<library>();
+  auto chosen = lt.plan_for({a.shape, b.shape, c.shape, c.batch, c.bias != nullptr, *room});
+  return chosen && on.with_scratch(copies + chosen->workspace_bytes, [&](void* scratch) {
+    auto* const memory = static_cast<std::byte*>(scratch);
+    const column_major right = b.staged(on, memory + a.staged_bytes);
+    const column_major left = a.staged(on, memory);
+    chosen->point_at(c.bias, left.scale, right.scale);
+    const cublasStatus_t status = cublasLtMatmul(
+        lt.handle(), &chosen->operation, &c.scales.alpha, left.data, &chosen->a, right.data,
+        &chosen->b, &c.scales.beta, c.data, &chosen->c, c.data, &chosen->c, &chosen->algorithm,
+        memory + copies, chosen->workspace_bytes, on.stream());
+    // The heuristic saw no real pointer, so the product itself may still decline.
+    if (status == CUBLAS_STATUS_NOT_SUPPORTED) return false;
+    check("cublasLtMatmul", status);
+    ++lt.products;
+    return true;
+  });
 }
 
 template <class T>
@@ -135,18 +141,12 @@ bool try_gemm(context& on, const array_view<const T, 2>& a, const array_view<con
   // On an H100 its kernels are the faster at any size, but a call takes the host 3 us longer than a
   // launch of ours. Under this size they save too little to make up for that.
   constexpr index_t min_work = index_t{1} << 22;
-  const auto result = plan_result(min_work, c, a.extent(1), stage.epilogue, batch);
-  if (!result) return false;
-  const auto left =
-      result->turns ? column_major::of(transposed(b), batch.b) : column_major::of(a, batch.a);
-  const auto right =
-      result->turns ? column_major::of(transposed(a), batch.a) : column_major::of(b, batch.b);
-  if (!left || !right) return false;
-  auto& lt = on.shared<library>();
-  auto chosen = lt.plan_for(result->of(left->shape, right->shape, on.workspace_bytes()));
-  return chosen && on.with_scratch(chosen->workspace_bytes, [&](void* workspace) {
-    return multiply(on, lt, *chosen, *left, *right, *result, workspace);
-  });
+  const auto to = result_for(min_work, c, a.extent(1), stage.epilogue, batch);
+  if (!to) return false;
+  auto left = column_major::of(to->is_transposed ? transposed(a) : a, batch.a);
+  auto right = column_major::of(to->is_transposed ? transposed(b) : b, batch.b);
+  if (to->is_transposed) std::swap(left, right);
+  return left && right && multiply(on, *left, *right, *to);
 }
 
 }  // namespace lowprec::detail::cuda::cublaslt

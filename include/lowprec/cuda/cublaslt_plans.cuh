@@ -21,7 +21,7 @@ inline void check(std::string_view call, cublasStatus_t status) {
   if (status != CUBLAS_STATUS_SUCCESS) fail(call, cublasLtGetStatusString(status));
 }
 
-// Its fastest kernels need this of every row, and we tell it no more.
+// cuBLASLt's fastest kernels need every row aligned to this many bytes. We promise it no more.
 inline constexpr std::uint32_t alignment = 16;
 
 // How cuBLAS stores a matrix: in contiguous columns.
@@ -30,7 +30,7 @@ struct matrix_shape {
   index_t rows;
   index_t columns;
   index_t leading;
-  cublasOperation_t operation;  // that makes it the view again
+  cublasOperation_t operation;  // turns what is stored into the operand
   index_t batch_stride = 0;
   bool has_scale = false;
 
@@ -124,12 +124,12 @@ class library {
   std::optional<plan> plan_for(const product_shape& shape) {
     const std::lock_guard lock(mutex_);
     if (const auto known = plans_.find(shape); known != plans_.end()) return known->second;
-    // The same question gets the same answer again, so forgetting changes no result.
+    // A shape gets the same algorithm each time, so forgetting the plans changes no result.
     if (plans_.size() == max_plans) plans_.clear();
     return plans_.emplace(shape, make_plan(shape)).first->second;
   }
 
-  // How many it has run. Our kernel silently takes what it declines, so tests look here.
+  // How many products it has run. Our kernel silently takes the rest, so tests look here.
   std::atomic<std::int64_t> products = 0;
 
  private:

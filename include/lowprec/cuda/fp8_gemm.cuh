@@ -4,6 +4,7 @@
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
+#include <utility>
 
 #include "lowprec/cuda/cublaslt.cuh"
 #include "lowprec/cuda/launch.cuh"
@@ -11,7 +12,7 @@
 
 namespace lowprec::detail::cuda::cublaslt {
 
-// Copies a matrix of bytes to dense rows, padded with zeros. A thread takes 8 rows by 16 columns,
+// Copies an fp8 matrix to dense rows, padded with zeros. A thread takes 8 rows by 16 columns,
 // and transposes them in registers if the source lies the other way.
 struct line_up_kernel {
   static constexpr int height = thread_lanes::width;
@@ -81,57 +82,48 @@ struct copy_scale_kernel {
   }
 };
 
-// An operand with a row for each line.
-class fp8_operand {
- public:
+// An operand with a row for each line. What cuBLASLt cannot read where it lies is copied first.
+struct fp8_operand {
+  array_view<const std::uint8_t, 2> lines;
+  const float* scale;  // whose address must be aligned too
+  matrix_shape shape;  // as cuBLASLt will see it
+  std::size_t line_bytes = 0;
+  std::size_t staged_bytes = 0;
+
   template <class T>
-  fp8_operand(const array_view<const T, 2>& lines, const line_scales& scales)
-      : lines_(reinterpret_cast<const std::uint8_t*>(lines.data()), lines.shape(), lines.strides()),
-        type_(data_type<T>),
-        scale_(scales.first),
-        depth_(round_up(lines.extent(1), alignment)) {}
-
-  // Of the copies that it needs, if any. The scale's pointer must be aligned too.
-  std::size_t staged_bytes() const {
-    return line_bytes() + (is_aligned(scale_) ? 0 : context::workspace_alignment);
+  fp8_operand(const array_view<const T, 2>& values, const line_scales& scales)
+      : lines(reinterpret_cast<const std::uint8_t*>(values.data()), values.shape(),
+              values.strides()),
+        scale(scales.first),
+        shape{data_type<T>,     round_up(values.extent(1), alignment),
+              values.extent(0), values.stride(0),
+              CUBLAS_OP_N,      0,
+              scale != nullptr} {
+    const index_t depth = shape.rows;
+    if (lines.stride(1) != 1 || lines.extent(1) != depth || lines.stride(0) < depth ||
+        lines.stride(0) % alignment != 0 || !is_aligned(lines.data())) {
+      shape.leading = depth;
+      line_bytes =
+          static_cast<std::size_t>(round_up(shape.columns * depth, context::workspace_alignment));
+    }
+    staged_bytes = line_bytes + (is_aligned(scale) ? 0 : context::workspace_alignment);
   }
 
-  // As cuBLASLt will see it.
-  matrix_shape shape(cublasOperation_t operation) const {
-    return {type_,     depth_, lines_.extent(0), line_bytes() > 0 ? depth_ : lines_.stride(0),
-            operation, 0,      scale_ != nullptr};
-  }
-
-  column_major staged(const context& on, std::byte* memory, cublasOperation_t operation) const {
-    column_major made{lines_.data(), shape(operation), scale_};
-    if (line_bytes() > 0) {
-      const line_up_kernel kernel{lines_, memory, depth_};
+  column_major staged(const context& on, std::byte* memory) const {
+    column_major made{lines.data(), shape, scale};
+    if (line_bytes > 0) {
+      const line_up_kernel kernel{lines, memory, shape.rows};
       launch(on, ceil_div(kernel.tiles(), line_up_kernel::tiles_per_item),
              line_up_kernel::tiles_per_item * thread_lanes::width, kernel);
       made.data = memory;
     }
-    if (!is_aligned(scale_)) {
-      auto* const copy = reinterpret_cast<float*>(memory + line_bytes());
-      launch(on, 1, 1, copy_scale_kernel{scale_, copy});
+    if (!is_aligned(scale)) {
+      auto* const copy = reinterpret_cast<float*>(memory + line_bytes);
+      launch(on, 1, 1, copy_scale_kernel{scale, copy});
       made.scale = copy;
     }
     return made;
   }
-
- private:
-  std::size_t line_bytes() const {
-    const bool is_ready = lines_.stride(1) == 1 && lines_.extent(1) == depth_ &&
-                          lines_.stride(0) >= depth_ && lines_.stride(0) % alignment == 0 &&
-                          is_aligned(lines_.data());
-    return is_ready ? 0
-                    : static_cast<std::size_t>(
-                          round_up(lines_.extent(0) * depth_, context::workspace_alignment));
-  }
-
-  array_view<const std::uint8_t, 2> lines_;
-  cudaDataType_t type_;
-  const float* scale_;
-  index_t depth_;
 };
 
 template <class T>
@@ -145,26 +137,17 @@ requires(std::same_as<A, float8_e4m3fn> || std::same_as<B, float8_e4m3fn>) bool 
   const auto& [of_a, of_b] = stage.epilogue.first;
   // Copies may take four more launches, and its sums are less exact, so it starts at a larger size.
   const index_t min_work = (index_t{1} << 21) * on.multiprocessors();
-  const auto result = plan_result(min_work, c, a.extent(1), stage.epilogue.second);
+  const auto to = result_for(min_work, c, a.extent(1), stage.epilogue.second);
   // Beside a float result, its fp8 kernels take only a 16-bit bias.
-  if (!on.has_fp8_cores() || of_a.stride != 0 || of_b.stride != 0 || !result ||
-      (std::same_as<C, float> && result->then.bias != nullptr)) {
+  if (!on.has_fp8_cores() || of_a.stride != 0 || of_b.stride != 0 || !to ||
+      (std::same_as<C, float> && to->bias != nullptr)) {
     return false;
   }
   fp8_operand left(a, of_a);
   fp8_operand right(transposed(b), of_b);
-  if (result->turns) std::swap(left, right);
-  const std::size_t copies = left.staged_bytes() + right.staged_bytes();
-  const auto room = on.workspace_beside(copies);
-  if (!room) return false;
-  auto& lt = on.shared<library>();
-  auto chosen = lt.plan_for(result->of(left.shape(CUBLAS_OP_T), right.shape(CUBLAS_OP_N), *room));
-  return chosen && on.with_scratch(copies + chosen->workspace_bytes, [&](void* scratch) {
-    auto* const memory = static_cast<std::byte*>(scratch);
-    return multiply(on, lt, *chosen, left.staged(on, memory, CUBLAS_OP_T),
-                    right.staged(on, memory + left.staged_bytes(), CUBLAS_OP_N), *result,
-                    memory + copies);
-  });
+  if (to->is_transposed) std::swap(left, right);
+  left.shape.operation = CUBLAS_OP_T;  // since its lines are stored as columns
+  return multiply(on, left, right, *to);
 }
 
 }  // namespace lowprec::detail::cuda::cublaslt

@@ -114,7 +114,7 @@ template <class Kernel>
 void launch(const context& on, index_t items, index_t item_size, const Kernel& kernel) {
   const index_t wanted = round_up(larger(ceil_div(item_size, thread_lanes::width), 1), warp_size);
   const auto threads = static_cast<int>(smaller(wanted, one_block::max_threads));
-  on.launch({items, threads, threads / warp_size * one_block::bytes_per_warp},
+  on.launch(items, threads, threads / warp_size * one_block::bytes_per_warp,
             item_per_block<Kernel>{kernel});
 }
 

@@ -53,13 +53,13 @@ class device_memory {
     return true;
   }
 
-  // The device has a new context, so a reset may have freed them, and given their addresses away.
+  // A new context may follow a reset, which freed this memory and may have reused its addresses.
   void forget_retired(int device) {
     const std::lock_guard lock(mutex_);
     std::erase_if(retired_, [=](const auto& each) { return each.second.device == device; });
   }
 
-  // Only we free these allocations, so the answer cannot be out of date.
+  // Whether it points into an allocation of ours. Only we free those, so the answer stays true.
   bool holds(int device, const void* pointer) {
     const std::lock_guard lock(mutex_);
     const auto next = owned_.upper_bound(pointer);
@@ -70,9 +70,8 @@ class device_memory {
                found.bytes;
   }
 
-  // Before any work goes on a stream. A graph that is being captured takes a reference to a flag,
-  // which CUDA drops once that graph and all its instances are gone. Returns the graph's number, or
-  // 0 if there is no capture.
+  // Call it before any work goes on a stream. If the stream is capturing a graph, CUDA is asked to
+  // tell us when that graph and all its instances are gone. Returns the graph's number, or 0.
   std::uint64_t note_capture(cudaStream_t stream) {
     cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
     unsigned long long id = 0;
@@ -107,7 +106,7 @@ class device_memory {
   struct life {
     int device = 0;
     std::size_t bytes = 0;
-    // The numbers of captures so far.
+    // How many captures had begun when it was allocated, and when its owner let it go.
     std::uint64_t at_birth = 0;
     std::uint64_t at_death = 0;
   };
@@ -138,7 +137,7 @@ class device_memory {
   std::uint64_t captures_ = 0;
   std::map<std::uint64_t, graph> graphs_;  // by CUDA's id
   allocations owned_;
-  allocations retired_;
+  allocations retired_;  // their owners are gone, but a graph may still use them
 };
 
 }  // namespace lowprec::detail::cuda

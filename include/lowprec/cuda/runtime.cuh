@@ -11,7 +11,6 @@
 #include <memory>
 #include <mutex>
 #include <optional>
-#include <string>
 
 #include "lowprec/cuda/device.cuh"
 #include "lowprec/cuda/memory.cuh"
@@ -19,15 +18,8 @@
 
 namespace lowprec::detail::cuda {
 
-struct launch_shape {
-  index_t blocks;
-  int threads;
-  int shared_bytes;
-};
-
-// The one `State` of a context of CUDA's, which is made from its device's number. It is never
-// destroyed: objects with static storage may use the device last, and cudaDeviceReset has already
-// freed all that the old context's held.
+// The one `State` of a CUDA context, made from its device's number. It is never destroyed: objects
+// with static storage may use the device last, and after cudaDeviceReset its resources are gone.
 template <class State>
 State& state_of(int device, unsigned long long context_id) {
   struct table {
@@ -134,12 +126,6 @@ class context {
   bool has_fp8_cores() const { return device_.capability >= 89; }
   std::size_t workspace_bytes() const { return workspace_bytes_; }
 
-  std::string device_name() const {
-    cudaDeviceProp properties{};
-    check("cudaGetDeviceProperties", cudaGetDeviceProperties(&properties, device()));
-    return properties.name;
-  }
-
   // What is left of the workspace beside copies of `bytes`, or nothing if they do not fit. Our own
   // memory grows to hold both.
   std::optional<std::size_t> workspace_beside(std::size_t bytes) const {
@@ -156,10 +142,8 @@ class context {
       const std::lock_guard lock(workspace_mutex_);
       return f(workspace_);
     }
-    const borrower self{stream_, this_thread_number(),
-                        device_memory::instance().note_capture(stream_), number_};
-    const scratch_pool::loan borrowed(device_.scratch, self, bytes);
-    return f(borrowed.memory());
+    const std::uint64_t graph = device_memory::instance().note_capture(stream_);
+    return device_.scratch.lend({stream_, this_thread_number(), graph, number_}, bytes, f);
   }
 
   // One for all executors on this device.
@@ -170,8 +154,8 @@ class context {
 
   void trim_scratch() const noexcept { device_.scratch.trim(); }
 
-  // An answer about another's memory is not kept, since it may be freed and its address reused.
-  // Paging the host's ordinary memory in on demand would hide a mistake behind a slow run.
+  // CUDA is asked each time about the user's memory, which may be freed and its address reused.
+  // Host memory that the device would page in is refused, or a mistake would only make a slow run.
   bool can_reach(const void* pointer) const {
     if (device_memory::instance().holds(device(), pointer)) return true;
     const device_scope scope(device());
@@ -181,30 +165,17 @@ class context {
                                                     : found.devicePointer != nullptr;
   }
 
-  bool is_capturing() const {
-    const device_scope scope(device());
-    cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-    check("cudaStreamIsCapturing", cudaStreamIsCapturing(stream_, &status));
-    return status != cudaStreamCaptureStatusNone;
-  }
-
-  void wait() const {
-    const device_scope scope(device());
-    check("cudaStreamSynchronize", cudaStreamSynchronize(stream_));
-  }
-
   template <class Kernel>
-  void launch(const launch_shape& shape, Kernel kernel) const {
-    if (shape.blocks > std::numeric_limits<int>::max()) {
-      fail("gpu", "the work needs ", shape.blocks, " blocks, more than a launch can have");
-    }
+  void launch(index_t blocks, int threads, int shared_bytes, Kernel kernel) const {
+    if (blocks > std::numeric_limits<int>::max())
+      fail("gpu", "this call needs ", blocks,
+           " thread blocks, over CUDA's limit; split the arrays");
     const void* entry = device::entry_point<Kernel>();
-    device_.allow_shared_bytes(entry, shape.shared_bytes);
+    device_.allow_shared_bytes(entry, shared_bytes);
     void* arguments[] = {&kernel};
-    check("cudaLaunchKernel",
-          cudaLaunchKernel(entry, dim3(static_cast<unsigned>(shape.blocks)),
-                           dim3(static_cast<unsigned>(shape.threads)), arguments,
-                           static_cast<std::size_t>(shape.shared_bytes), stream_));
+    check("cudaLaunchKernel", cudaLaunchKernel(entry, dim3(static_cast<unsigned>(blocks)),
+                                               dim3(static_cast<unsigned>(threads)), arguments,
+                                               static_cast<std::size_t>(shared_bytes), stream_));
   }
 
  private:

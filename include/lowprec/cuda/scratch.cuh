@@ -54,27 +54,19 @@ class scratch_pool {
   // When more streams than this are busy at once, their products wait for each other.
   static constexpr std::ptrdiff_t max_busy_streams = 8;
 
-  // Memory for the work that goes on the borrower's stream while this lives.
-  class loan {
-   public:
-    loan(scratch_pool& pool, const borrower& user, std::size_t bytes)
-        : pool_(pool), block_(pool.lend(user, bytes)) {}
-    loan(const loan&) = delete;
-    loan& operator=(const loan&) = delete;
-    ~loan() {
-      if (block_.user.graph == 0) (void)cudaEventRecord(block_.last_use.get(), block_.user.stream);
-      const std::lock_guard lock(pool_.mutex_);
-      block_.is_lent = false;
-    }
+  // f(memory), which may use `bytes` of it in the work that it puts on the borrower's stream.
+  template <class F>
+  auto lend(const borrower& user, std::size_t bytes, const F& f) {
+    const auto take_back = [&](block* lent) {
+      if (user.graph == 0) (void)cudaEventRecord(lent->last_use.get(), user.stream);
+      const std::lock_guard lock(mutex_);
+      lent->is_lent = false;
+    };
+    const std::unique_ptr<block, decltype(take_back)> loan(&reserve(user, bytes), take_back);
+    return f(loan->memory.get());
+  }
 
-    void* memory() const { return block_.memory.get(); }
-
-   private:
-    scratch_pool& pool_;
-    block& block_;
-  };
-
-  // Frees the idle blocks, but for the streams' latest. It may wait for the device.
+  // Frees the idle blocks, except the one that a stream used last. It may wait for the device.
   void trim() noexcept {
     blocks unused;
     const std::lock_guard lock(mutex_);
@@ -96,7 +88,7 @@ class scratch_pool {
     return cudaEventQuery(each.last_use.get()) == cudaSuccess;
   }
 
-  block& lend(const borrower& user, std::size_t bytes) {
+  block& reserve(const borrower& user, std::size_t bytes) {
     const std::lock_guard lock(mutex_);
     const auto chosen = choose(user, bytes);
     const bool follows = chosen->user.has_stream_of(user) && chosen->user.executor == user.executor;

@@ -12,7 +12,7 @@
 
 namespace lowprec {
 
-// It holds an lp::gpu, so it has the same two forms.
+// Like the lp::gpu that it holds, it has one name to the linker with cuBLASLt and one without.
 #if defined(LOWPREC_CUBLASLT)
 inline namespace with_cublaslt {
 #else
@@ -36,7 +36,7 @@ class nccl {
   int size() const { return size_; }
   const gpu& executor() const { return exec_; }
 
-  bool is_capturing() const { return context().is_capturing(); }
+  bool is_capturing() const { return detail::backend<gpu>::is_capturing(exec_); }
 
   void all_to_all(const void* sent, void* received, std::size_t bytes) const {
     const collective scope(*this);
@@ -71,7 +71,8 @@ class nccl {
  private:
   class collective : detail::cuda::working_on {
    public:
-    explicit collective(const nccl& ranks) : working_on(ranks.context()), barrier_(ranks.barrier_) {
+    explicit collective(const nccl& ranks)
+        : working_on(detail::backend<gpu>::context_of(ranks.exec_)), barrier_(ranks.barrier_) {
       if (barrier_) barrier_();
     }
     ~collective() {
@@ -81,8 +82,6 @@ class nccl {
    private:
     const std::function<void()>& barrier_;
   };
-
-  const detail::cuda::context& context() const { return detail::backend<gpu>::context_of(exec_); }
 
   static void check(std::string_view call, ncclResult_t status) {
     if (status != ncclSuccess) detail::fail(call, ncclGetErrorString(status));

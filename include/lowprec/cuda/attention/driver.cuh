@@ -43,8 +43,7 @@ void launch_over(context& on, const array_view<T, 4>& owned, bool last_is_longes
                         static_cast<int>(ceil_div(owned.extent(1), Kernel::shape::rows)),
                         last_is_longest};
   if (grid.blocks() == 0) return;
-  on.launch({grid.blocks(), Kernel::max_threads, Kernel::layout::bytes},
-            Kernel{grid, arguments...});
+  on.launch(grid.blocks(), Kernel::max_threads, Kernel::layout::bytes, Kernel{grid, arguments...});
 }
 
 // Many blocks read each key, so keys are turned once beforehand. A query is turned by the one block

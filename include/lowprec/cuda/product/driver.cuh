@@ -30,7 +30,7 @@ void launch_product(context& on, const A& a, const B& b, const Output& c) {
   const auto multiply = [&] {
     const block_grid grid{static_cast<int>(row_tiles), static_cast<int>(column_tiles),
                           static_cast<int>(groups), depth_tiles, tiles_per_split};
-    on.launch({tiles * partials.splits, product_threads, product_shared_bytes(Size)},
+    on.launch(tiles * partials.splits, product_threads, product_shared_bytes(Size),
               product_kernel<Size, Packed, A, B, Output>{a, b, c, grid, partials});
   };
   if (splits <= 1) return multiply();

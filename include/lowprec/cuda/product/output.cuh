@@ -122,7 +122,7 @@ void merge(const context& on, const partial_sums& partials, const Output& c) {
   int sharers = 1;
   while (sharers < warp_size && sharers * kernel::pieces_at_once < partials.splits) sharers *= 2;
   const index_t threads = partials.split_size() / thread_lanes::width * sharers;
-  on.launch({ceil_div(threads, kernel::max_threads), kernel::max_threads, 0},
+  on.launch(ceil_div(threads, kernel::max_threads), kernel::max_threads, 0,
             kernel{partials, c, sharers});
 }
 

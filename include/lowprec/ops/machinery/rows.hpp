@@ -26,49 +26,20 @@ array_view<T, 2> as_rows(const array_view<T, Rank>& array) {
   return {array.data(), {row_shape::of(array).rows, array.extent(Rank - 1)}};
 }
 
-inline constexpr std::uintptr_t vector_bytes = 16;
-
-// A null pointer counts as aligned.
+// Whether each suits a GPU's 16-byte loads. A null pointer counts as aligned.
 template <class... T>
 LOWPREC_LANEWISE bool are_aligned(const T*... arrays) {
-  return (reinterpret_cast<std::uintptr_t>(arrays) | ...) % vector_bytes == 0;
+  return (reinterpret_cast<std::uintptr_t>(arrays) | ...) % 16 == 0;
 }
-
-// A GPU's ordinary cursor tests each address, and so a thread waits for one load before it starts
-// the next. This one needs no test.
-template <class Isa>
-struct aligned_cursor : cursor<Isa> {
-  template <class T>
-  LOWPREC_LANEWISE typename Isa::f32 load(const T* array) const {
-    return load_lanes<Isa>(place(array), Isa::width);
-  }
-
-  template <class T, class Rounding = nearest_even>
-  LOWPREC_LANEWISE void store(T* array, const typename Isa::f32& values,
-                              const Rounding& rounding = {}) const {
-    store_lanes<Isa>(place(array), values, Isa::width, rounding);
-  }
-
- private:
-  template <class T>
-  LOWPREC_LANEWISE T* place(T* array) const {
-    return static_cast<T*>(__builtin_assume_aligned(
-        array + this->index, sizeof(T) == 1 ? vector_bytes / 2 : vector_bytes));
-  }
-};
 
 // `team.each(0, columns, f)`, for an `f` that takes any cursor. `is_aligned` is `are_aligned` of
 // all arrays that `f` touches, which it may also do whole rows further on.
 template <class Team, class F>
 LOWPREC_LANEWISE void each_in_row(const Team& team, index_t columns,
                                   [[maybe_unused]] bool is_aligned, const F& f) {
-  using isa = typename Team::isa;
-  if constexpr (requires { Team::max_threads; }) {
-    if (is_aligned && columns % isa::width == 0) {
-      return team.each(0, columns, [&](const typename Team::cursor& at) LOWPREC_INLINE {
-        f(aligned_cursor<isa>{{at.index, isa::width}});
-      });
-    }
+  if constexpr (has_whole_form<Team>) {
+    if (is_aligned && columns % Team::isa::width == 0)
+      return typename Team::whole{}.each(0, columns, f);
   }
   team.each(0, columns, f);
 }

@@ -1,15 +1,33 @@
-// The three passes of a convolution on a GPU. Each is one product, with patches as an operand.
+// GEMM and the three passes of a convolution. Each describes its arrays as matrices, for one
+// kernel.
 #pragma once
 
 #include "lowprec/core/view.hpp"
 #include "lowprec/cuda/product/driver.cuh"
 #include "lowprec/ops/conv.hpp"
+#include "lowprec/ops/gemm.hpp"
 
 namespace lowprec::detail::cuda {
 
 template <class View>
 plain_axis axis_of(const View& tensor, std::size_t axis) {
   return {tensor.extent(axis), tensor.stride(axis)};
+}
+
+template <class View>
+matrix<data_of<View>, plain_axis> as_matrix(const View& array, plain_axis batch) {
+  return {array.data(), axis_of(array, 0), axis_of(array, 1), batch};
+}
+
+template <class A, class B, class C, class Stage>
+void gemm(context& on, const A& a, const B& b, const array_view<C, 2>& c, const Stage& stage,
+          const batch_strides& batch = {}) {
+  const bool a_by_line = runs_along_rows(a);
+  const bool b_by_line = runs_along_rows(lowprec::transposed(b));
+  compute(on, as_matrix(a_by_line ? a : lowprec::transposed(a), {batch.count, batch.a}), a_by_line,
+          as_matrix(b_by_line ? lowprec::transposed(b) : b, {batch.count, batch.b}), b_by_line,
+          output<matrix<C*, plain_axis>, Stage>{as_matrix(c, {batch.count, batch.c}), stage,
+                                                c.extent(0)});
 }
 
 // An axis of channels or filters, as the groups and what is within each.
