@@ -8,7 +8,7 @@
 #include <cute/atom/mma_traits_sm90_gmma.hpp>
 
 #include "cuda/model/fragments.hpp"
-#include "lowprec/cuda/attention/fragment_layout.hpp"
+#include "lowprec/cuda/product/fragment_layout.hpp"
 
 TEST_CASE_TEMPLATE("mma's fragments lie as in CuTe", Operation, cute::SM80_16x8x16_F32F16F16F32_TN,
                    cute::SM80_16x8x16_F32BF16BF16F32_TN) {
@@ -70,7 +70,7 @@ TEST_CASE_TEMPLATE("ldmatrix moves elements as in CuTe", Operation, cute::SM75_U
 }
 
 TEST_CASE("attention's sums, and the operands that it makes and loads, lie as in CuTe") {
-  namespace ours = lowprec::detail::cuda::attention;
+  namespace ours = lowprec::detail::cuda;
   using mma = cute::MMA_Traits<cute::SM80_16x8x16_F32BF16BF16F32_TN>;
   // The row and the column in shared memory of an element that ldmatrix gives a lane.
   const auto loaded = [](auto copy, int lane, int i, bool is_transpose) {

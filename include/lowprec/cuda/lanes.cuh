@@ -12,6 +12,9 @@ namespace lowprec::detail::cuda {
 
 inline constexpr int warp_size = 32;
 
+LOWPREC_DETAIL_DEVICE int own_warp() { return device::thread() / warp_size; }
+LOWPREC_DETAIL_DEVICE int own_lane() { return device::thread() % warp_size; }
+
 // Combines the values of each `threads` neighbours, a power of two, and gives the result to all of
 // them. The whole warp calls it.
 template <class Combine>

@@ -27,11 +27,8 @@ struct alignas(chunk_bytes) query_summary {
 // sums the rounded row, and the keys under their probabilities, and measures the keys from that
 // mean key. The row's sum is also what the estimate lacked.
 template <class T, class Tiling>
-struct query_gradient_kernel {
-  using shape = Tiling;
+struct query_gradient_kernel : Tiling {
   using layout = shared_layout<T, Tiling, 2>;
-  static constexpr int max_threads = Tiling::threads;
-  static constexpr int min_resident_blocks = Tiling::resident_blocks;
 
   block_grid grid;
   problem<T> p;
@@ -43,20 +40,19 @@ struct query_gradient_kernel {
   array_view<T, 4> turned_queries;  // written if this kernel turns them
 
   LOWPREC_DETAIL_DEVICE void operator()() const {
-    constexpr int rows = Tiling::warp_rows / 8;
     const block_task task = grid.own_task(Tiling::rows);
     layout::own(0).fetch({p.x.q, task.sequence, task.head}, task.first, task.end);
     layout::own(1).fetch({dy, task.sequence, task.head}, task.first, task.end);
     outputs().fetch({y, task.sequence, task.head}, task.first, task.end);
     const key_stream<T, Tiling, layout> stream(p, task);
-    query_summary own[rows];
-    unroll<rows>([&](int i) {
+    query_summary own[Tiling::lane_rows];
+    unroll<Tiling::lane_rows>([&](int i) {
       const int query = lane::min(own_position<Tiling>(task, i), task.end - 1);
       const float* const saved = &statistics(task.sequence, query, task.head, 0);
       own[i] = {saved[0], std::log2(saved[1]), 0};
     });
     stream.await_first(task);
-    unroll<rows>([&](int i) { own[i].mean = estimated_mean(i); });
+    unroll<Tiling::lane_rows>([&](int i) { own[i].mean = estimated_mean(i); });
     device::barrier();  // before keys replace the outputs
     if (p.of_queries.table != nullptr) {
       layout::own(0).rotate(p.of_queries, task, [&](int query, index_t column, const auto& lanes) {
@@ -72,12 +68,12 @@ struct query_gradient_kernel {
     stream.each_step([&](auto step, const auto& keys, const auto& values) {
       auto weights = queries.times(keys);
       auto d_scores = d_outputs.times(values);
-      unroll<rows>([&](int i) {
+      unroll<Tiling::lane_rows>([&](int i) {
         weights.each_in_row(i, [&](int /*j*/, float& x) { x = own[i].probability(x, p.scale); });
       });
       stream.hide(weights, step, 0);
       stream.drop_out(d_scores, step);
-      unroll<rows>([&](int i) {
+      unroll<Tiling::lane_rows>([&](int i) {
         d_scores.each_in_row(i, [&](int j, float& x) { x = weights(i, j) * (x - own[i].mean); });
       });
       const row_weights<T, Tiling> of_gradients(d_scores);
@@ -91,7 +87,7 @@ struct query_gradient_kernel {
     });
 
     const block_task& done = layout::notes::get().task;
-    unroll<rows>([&](int i) {
+    unroll<Tiling::lane_rows>([&](int i) {
       const float error = totals(i, 1) == 0 ? 0 : totals(i, 0) / totals(i, 1);
       gradients.each_in_row(i,
                             [&](int j, float& x) { x = (x - error * mean_keys(i, j)) * p.scale; });
@@ -126,11 +122,8 @@ struct query_gradient_kernel {
 // A block owns keys, so its scores are transposed. The queries of each head of the group stream
 // past in turn, unless each head has blocks of its own.
 template <class T, class Tiling>
-struct key_gradient_kernel {
-  using shape = Tiling;
+struct key_gradient_kernel : Tiling {
   using layout = shared_layout<T, Tiling, 2, sizeof(query_summary)>;
-  static constexpr int max_threads = Tiling::threads;
-  static constexpr int min_resident_blocks = Tiling::resident_blocks;
 
   block_grid grid;
   problem<T> p;  // whose queries are turned already
@@ -141,7 +134,6 @@ struct key_gradient_kernel {
   head_target<T> dv;
 
   LOWPREC_DETAIL_DEVICE void operator()() const {
-    constexpr int rows = Tiling::warp_rows / 8;
     const block_task task = grid.own_task(Tiling::rows);
     const int key_head = task.head * members / p.group_heads;
     layout::own(0).fetch({p.x.k, task.sequence, key_head}, task.first, task.end);
@@ -172,7 +164,7 @@ struct key_gradient_kernel {
       const query_summary* const of_queries = summaries_in(stage) + column_of(own_lane(), 0);
       auto weights = keys.times(layout::streamed(stage, 0));
       auto d_scores = values.times(layout::streamed(stage, 1));
-      unroll<rows>([&](int i) {
+      unroll<Tiling::lane_rows>([&](int i) {
         weights.each_in_row(
             i, [&](int j, float& x) { x = of_queries[column_of(0, j)].probability(x, p.scale); });
       });
@@ -184,7 +176,7 @@ struct key_gradient_kernel {
       if (p.dropout > 0) {
         notes().each_factor(now.member * p.x.q.extent(1) + now.first, differentiate);
       } else {
-        unroll<rows>([&](int i) {
+        unroll<Tiling::lane_rows>([&](int i) {
           weights.each_in_row(i, [&](int j, float /*weight*/) { differentiate(i, j, 1); });
         });
       }
@@ -195,7 +187,7 @@ struct key_gradient_kernel {
     }
 
     // Whatever a key of padding has summed stayed in its own row.
-    unroll<rows>([&](int i) {
+    unroll<Tiling::lane_rows>([&](int i) {
       const int key = lane::min(own_position<Tiling>(notes().task, i), notes().task.end - 1);
       const bool is_padding = notes().padding != nullptr && notes().padding[key] == 0;
       d_keys.each_in_row(i, [&](int /*j*/, float& x) { x = is_padding ? 0 : x * p.scale; });

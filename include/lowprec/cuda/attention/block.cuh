@@ -56,7 +56,7 @@ struct alignas(128) block_notes {
   LOWPREC_DETAIL_DEVICE void each_factor(index_t first, const F& f) const {
     const index_t number = first_score + (first + column_of(own_lane(), 0)) * streamed_stride +
                            (Tiling::warp_row() + row_of(own_lane(), 0)) * own_stride;
-    unroll<Tiling::warp_rows / 8>([&](int i) {
+    unroll<Tiling::lane_rows>([&](int i) {
       unroll<Tiling::step / 4>([&](int j) {
         f(i, j,
           dropout.factor(number + row_of(0, i) * own_stride + column_of(0, j) * streamed_stride));
@@ -75,9 +75,7 @@ struct shared_layout {
 
   static constexpr int stage_bytes = 2 * streamed_tile::bytes + Extra * Tiling::step;
   static constexpr int tile_bytes = Owned * own_tile::bytes + 2 * stage_bytes;
-  static constexpr int bytes =
-      int{sizeof(notes)} +
-      (tile_bytes > staged_sums<Tiling>::bytes ? tile_bytes : staged_sums<Tiling>::bytes);
+  static constexpr int bytes = sizeof(notes) + larger(tile_bytes, staged_sums<Tiling>::bytes);
 
   LOWPREC_DETAIL_DEVICE static own_tile own(int which) {
     return {device::shared_memory() + (int{sizeof(notes)} + which * own_tile::bytes)};
@@ -129,7 +127,7 @@ class visible_range {
   LOWPREC_DETAIL_DEVICE void hide(warp_sums<Tiling::warp_rows, Tiling::step>& scores, int first,
                                   float value) const {
     if (first >= clear_begin_ && first + Tiling::step <= clear_end_) return;
-    unroll<Tiling::warp_rows / 8>([&](int i) {
+    unroll<Tiling::lane_rows>([&](int i) {
       const auto own =
           block_notes<Tiling>::get().seen_by[Tiling::warp_row() + row_of(own_lane(), i)];
       const int low = own.begin - first - column_of(own_lane(), 0);

@@ -40,10 +40,10 @@ void launch_over(context& on, const array_view<T, 4>& owned, bool last_is_longes
                  const Arguments&... arguments) {
   const block_grid grid{static_cast<int>(owned.extent(0)), static_cast<int>(owned.extent(2)),
                         static_cast<int>(owned.extent(1)),
-                        static_cast<int>(ceil_div(owned.extent(1), Kernel::shape::rows)),
-                        last_is_longest};
+                        static_cast<int>(ceil_div(owned.extent(1), Kernel::rows)), last_is_longest};
   if (grid.blocks() == 0) return;
-  on.launch(grid.blocks(), Kernel::max_threads, Kernel::layout::bytes, Kernel{grid, arguments...});
+  on.launch(grid.blocks(), Kernel::max_threads, Kernel::layout::bytes,
+            Kernel{{}, grid, arguments...});
 }
 
 // Many blocks read each key, so keys are turned once beforehand. A query is turned by the one block
@@ -94,7 +94,7 @@ bool run(context& on, const attention_backward_pass<T>& pass, Workspace& workspa
   // Where few key heads would leave the device idle, each query head gets blocks of its own, and
   // their sums are added afterwards, in order.
   const index_t key_blocks =
-      pass.sequences() * pass.key_heads() * ceil_div(pass.keys(), of_keys::shape::rows);
+      pass.sequences() * pass.key_heads() * ceil_div(pass.keys(), of_keys::rows);
   const bool splits =
       pass.group_heads() > 1 && key_blocks < on.multiprocessors() * of_keys::min_resident_blocks;
 

@@ -11,11 +11,8 @@
 namespace lowprec::detail::cuda::attention {
 
 template <class T, class Tiling>
-struct forward_kernel {
-  using shape = Tiling;
+struct forward_kernel : Tiling {
   using layout = shared_layout<T, Tiling, 1>;
-  static constexpr int max_threads = Tiling::threads;
-  static constexpr int min_resident_blocks = Tiling::resident_blocks;
 
   block_grid grid;
   problem<T> p;
@@ -23,7 +20,6 @@ struct forward_kernel {
   array_view<float, 4> statistics;
 
   LOWPREC_DETAIL_DEVICE void operator()() const {
-    constexpr int rows = Tiling::warp_rows / 8;
     const block_task task = grid.own_task(Tiling::rows);
     layout::own(0).fetch({p.x.q, task.sequence, task.head}, task.first, task.end);
     const key_stream<T, Tiling, layout> stream(p, task);
@@ -36,14 +32,14 @@ struct forward_kernel {
     // the largest score, however large.
     const float rate = p.scale * log2_e;
     warp_sums<Tiling::warp_rows, Tiling::warp_columns> outputs;
-    float largest[rows];
-    float sums[rows] = {};
-    unroll<rows>([&](int i) { largest[i] = -FLT_MAX; });
+    float largest[Tiling::lane_rows];
+    float sums[Tiling::lane_rows] = {};
+    unroll<Tiling::lane_rows>([&](int i) { largest[i] = -FLT_MAX; });
 
     stream.each_step([&](auto step, const auto& keys, const auto& values) {
       auto scores = queries.times(keys);
       stream.hide(scores, step, -INFINITY);
-      unroll<rows>([&](int i) {
+      unroll<Tiling::lane_rows>([&](int i) {
         float top = largest[i];
         scores.each_in_row(i, [&](int /*j*/, float score) { top = std::fmax(top, score); });
         top = quad_max(top);
@@ -61,7 +57,7 @@ struct forward_kernel {
     });
 
     const block_task& done = layout::notes::get().task;
-    unroll<rows>([&](int i) {
+    unroll<Tiling::lane_rows>([&](int i) {
       const float sum = quad_sum(sums[i]);
       const float factor = inverse_or_zero(sum);
       outputs.each_in_row(i, [&](int /*j*/, float& output) { output *= factor; });

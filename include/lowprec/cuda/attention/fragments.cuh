@@ -7,7 +7,6 @@
 #include <cmath>
 #include <cstdint>
 
-#include "lowprec/cuda/attention/fragment_layout.hpp"
 #include "lowprec/cuda/attention/tile.cuh"
 #include "lowprec/cuda/product/warp_tile.cuh"
 
@@ -18,40 +17,6 @@ LOWPREC_DETAIL_DEVICE float quad_max(float x) {
 }
 
 LOWPREC_DETAIL_DEVICE float quad_sum(float x) { return across_neighbours(4, x, plus{}); }
-
-template <int Rows, int Columns>
-struct warp_sums {
-  static constexpr int own_rows = Rows / 8;
-  static constexpr int own_columns = Columns / 4;
-
-  block_sums blocks[Rows / 16][Columns / 8] = {};
-
-  LOWPREC_DETAIL_DEVICE float& operator()(int i, int j) {
-    return blocks[i / 2][j / 2].values[register_of(i, j)];
-  }
-  LOWPREC_DETAIL_DEVICE float operator()(int i, int j) const {
-    return blocks[i / 2][j / 2].values[register_of(i, j)];
-  }
-
-  // f(j, sum) along one of this lane's rows.
-  template <class F>
-  LOWPREC_DETAIL_DEVICE void each_in_row(int i, const F& f) {
-    unroll<own_columns>([&](int j) { f(j, (*this)(i, j)); });
-  }
-
-  LOWPREC_DETAIL_DEVICE void write(float* sums, int stride) const {
-    struct alignas(8) pair {
-      float first;
-      float second;
-    };
-    unroll<own_rows>([&](int i) {
-      unroll<own_columns / 2>([&](int j) {
-        float* const place = sums + (row_of(own_lane(), i) * stride + column_of(own_lane(), 2 * j));
-        *reinterpret_cast<pair*>(place) = {(*this)(i, 2 * j), (*this)(i, 2 * j + 1)};
-      });
-    });
-  }
-};
 
 // Each eight lanes name the rows of one quarter. ldmatrix lays a quarter out as a left operand, or
 // as the transpose of a right one, so a right operand that is stored as it is needs `Transposes`.

@@ -13,21 +13,20 @@ namespace lowprec::detail::cuda::attention {
 
 inline constexpr int chunk_elements = chunk_bytes / 2;
 
-LOWPREC_DETAIL_DEVICE int own_warp() { return device::thread() / warp_size; }
-LOWPREC_DETAIL_DEVICE int own_lane() { return device::thread() % warp_size; }
-
 // A block owns some rows of one head, and the other side's rows stream past them, `Step` at a time.
 // Each warp has `WarpRows` of the owned rows. Where a whole row of sums would not fit a warp's
-// registers, `Parts` warps take a part each, and all compute the same scores.
+// registers, `Parts` warps take a part each, and all compute the same scores. A kernel inherits
+// its tiling, and so its launch bounds.
 template <int Width, int WarpRows, int RowWarps, int Step, int Parts, int Resident, bool KeepsOwn>
 struct tiling {
   static constexpr int width = Width;  // a narrower head is padded with zeros
   static constexpr int warp_rows = WarpRows;
+  static constexpr int lane_rows = WarpRows / 8;  // in which one lane has sums
   static constexpr int warp_columns = Width / Parts;
   static constexpr int rows = WarpRows * RowWarps;
   static constexpr int step = Step;
-  static constexpr int threads = warp_size * RowWarps * Parts;
-  static constexpr int resident_blocks = Resident;
+  static constexpr int max_threads = warp_size * RowWarps * Parts;
+  static constexpr int min_resident_blocks = Resident;
   static constexpr bool keeps_own = KeepsOwn;  // in registers, instead of loading it in each step
 
   LOWPREC_DETAIL_DEVICE static int warp_row() { return own_warp() % RowWarps * WarpRows; }
@@ -115,7 +114,7 @@ struct head_tile {
   // f(row, bytes before its panel, bytes within that, place) for each chunk that this thread moves.
   template <class F>
   LOWPREC_DETAIL_DEVICE void each_own_chunk(const F& f) const {
-    constexpr int rows_at_once = Tiling::threads / row_chunks;
+    constexpr int rows_at_once = Tiling::max_threads / row_chunks;
     static_assert(Rows % rows_at_once == 0);
     const int row = device::thread() / row_chunks;
     const int number = device::thread() % row_chunks;
@@ -147,7 +146,7 @@ struct head_tile {
                                     const Keep& keep) const {
     constexpr int pairs = Tiling::width / 2 / chunk_elements;
     LOWPREC_DETAIL_UNROLL(2)
-    for (int i = device::thread(); i < Rows * pairs; i += Tiling::threads) {
+    for (int i = device::thread(); i < Rows * pairs; i += Tiling::max_threads) {
       const int row = i / pairs;
       const int column = i % pairs * chunk_elements;
       if (task.first + row >= task.end || column >= rotations.half) continue;
@@ -190,7 +189,7 @@ struct staged_sums {
     device::barrier();  // before the sums are read
 
     constexpr int chunks = Tiling::width / chunk_elements;
-    constexpr int rows_at_once = Tiling::threads / chunks;
+    constexpr int rows_at_once = Tiling::max_threads / chunks;
     const int column = device::thread() % chunks * chunk_elements;
     const auto copy_rows = [&](const auto& array, const auto& copy) {
       const auto left = static_cast<int>(target.rotations.columns(array.extent(3))) - column;

@@ -39,12 +39,12 @@ struct stored_tile {
 };
 
 // Two neighbouring sums, in one store.
-LOWPREC_DETAIL_DEVICE void write_pair(float* target, const float* sums) {
+LOWPREC_DETAIL_DEVICE void write_pair(float* target, float first, float second) {
   struct alignas(8) pair {
     float first;
     float second;
   };
-  *reinterpret_cast<pair*>(target) = {sums[0], sums[1]};
+  *reinterpret_cast<pair*>(target) = {first, second};
 }
 
 }  // namespace lowprec::detail::cuda

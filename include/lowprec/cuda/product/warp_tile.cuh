@@ -1,13 +1,11 @@
 // The arithmetic: a warp's square of sums, and how a pair of tiles adds to it.
-//
-// The sums lie as mma.m16n8k16 has them. In each 16 x 8 block, a lane holds the columns 2t and
-// 2t + 1 of the rows g and g + 8, where g = lane / 4 and t = lane % 4.
 #pragma once
 
 #include <concepts>
 #include <cstdint>
 
 #include "lowprec/cuda/launch.cuh"
+#include "lowprec/cuda/product/fragment_layout.hpp"
 #include "lowprec/cuda/product/tile.cuh"
 
 namespace lowprec::detail::cuda {
@@ -23,7 +21,7 @@ LOWPREC_DETAIL_OUT_OF_LINE block_sums mma_by_shuffles(block_sums c, std::uint32_
   const auto widened = [](std::uint32_t pair, int which) -> float {
     return T::from_bits(static_cast<std::uint16_t>(pair >> (16 * which)));
   };
-  const int lane = device::thread() % warp_size;
+  const int lane = own_lane();
   for (int t = 0; t < 4; ++t) {
     const std::uint32_t rows[] = {device::shuffle(a0, lane / 4 * 4 + t),
                                   device::shuffle(a1, lane / 4 * 4 + t)};
@@ -44,6 +42,37 @@ LOWPREC_DETAIL_DEVICE void mma(block_sums& c, const std::uint32_t (&a)[4], std::
     c = mma_by_shuffles<T>(mma_by_shuffles<T>(c, a[0], a[1], b0), a[2], a[3], b1);
   }
 }
+
+// A warp's sums, each in the lane and the register that fragment_layout.hpp gives it.
+template <int Rows, int Columns>
+struct warp_sums {
+  static constexpr int own_rows = Rows / 8;
+  static constexpr int own_columns = Columns / 4;
+
+  block_sums blocks[Rows / 16][Columns / 8] = {};
+
+  LOWPREC_DETAIL_DEVICE float& operator()(int i, int j) {
+    return blocks[i / 2][j / 2].values[register_of(i, j)];
+  }
+  LOWPREC_DETAIL_DEVICE float operator()(int i, int j) const {
+    return blocks[i / 2][j / 2].values[register_of(i, j)];
+  }
+
+  // f(j, sum) along one of this lane's rows.
+  template <class F>
+  LOWPREC_DETAIL_DEVICE void each_in_row(int i, const F& f) {
+    unroll<own_columns>([&](int j) { f(j, (*this)(i, j)); });
+  }
+
+  LOWPREC_DETAIL_DEVICE void write(float* sums, int stride) const {
+    unroll<own_rows>([&](int i) {
+      unroll<own_columns / 2>([&](int j) {
+        write_pair(sums + (row_of(own_lane(), i) * stride + column_of(own_lane(), 2 * j)),
+                   (*this)(i, 2 * j), (*this)(i, 2 * j + 1));
+      });
+    });
+  }
+};
 
 template <class Packed, int Size>
 class warp_tile {
@@ -69,39 +98,36 @@ class warp_tile {
   }
 
   LOWPREC_DETAIL_DEVICE void write(float* sums, int stride) const {
-    LOWPREC_DETAIL_UNROLL()
-    for (int i = 0; i < Size / 8; ++i) {
-      LOWPREC_DETAIL_UNROLL()
-      for (int j = 0; j < Size / 8; ++j) {
-        write_pair(sums + (own_row(i) * stride + own_column(2 * j)),
-                   &sums_[i / 2][j].values[i % 2 * 2]);
-      }
-    }
+    unroll<Size / 8>([&](int i) {
+      unroll<Size / 8>([&](int j) {
+        write_pair(sums + (own_row(i) * stride + own_column(2 * j)), sums_(i, 2 * j),
+                   sums_(i, 2 * j + 1));
+      });
+    });
   }
 
  private:
-  LOWPREC_DETAIL_DEVICE static int lane() { return device::thread() % warp_size; }
-  LOWPREC_DETAIL_DEVICE int own_row(int i) const { return row_ + 8 * i + lane() / 4; }
-  LOWPREC_DETAIL_DEVICE int own_column(int j) const {
-    return column_ + j / 2 * 8 + lane() % 4 * 2 + j % 2;
-  }
+  LOWPREC_DETAIL_DEVICE int own_row(int i) const { return row_ + row_of(own_lane(), i); }
+  LOWPREC_DETAIL_DEVICE int own_column(int j) const { return column_ + column_of(own_lane(), j); }
 
   // 16 lines by 16 steps. This lane names a row of the quarter that starts at `line` and `step`.
   LOWPREC_DETAIL_DEVICE static void load_fragments(std::uint32_t (&fragments)[4], stored_tile tile,
                                                    int line, int step) {
     constexpr int side = tile_depth<Packed>;
     if (tile.by_line) {
-      device::load_matrices<false>(fragments, chunk_at(tile.bytes, line + lane() % 8, step / 8));
+      device::load_matrices<false>(fragments,
+                                   chunk_at(tile.bytes, line + own_lane() % 8, step / 8));
     } else {
       device::load_matrices<true>(
-          fragments, chunk_at(tile.bytes, line / side * side + step + lane() % 8, line % side / 8));
+          fragments,
+          chunk_at(tile.bytes, line / side * side + step + own_lane() % 8, line % side / 8));
     }
   }
 
   LOWPREC_DETAIL_DEVICE void add_on_tensor_cores(stored_tile a, stored_tile b) {
     // mma takes the quarters of A down and then across, and those of B in pairs along the depth.
-    const int fast = lane() / 8 % 2 * 8;
-    const int slow = lane() / 16 * 8;
+    const int fast = own_lane() / 8 % 2 * 8;
+    const int slow = own_lane() / 16 * 8;
     LOWPREC_DETAIL_UNROLL()
     for (int step = 0; step < tile_depth<Packed>; step += 16) {
       std::uint32_t of_a[Size / 16][4];
@@ -115,7 +141,8 @@ class warp_tile {
       for (int i = 0; i < Size / 16; ++i) {
         LOWPREC_DETAIL_UNROLL()
         for (int j = 0; j < Size / 8; ++j)
-          mma<Packed>(sums_[i][j], of_a[i], of_b[j / 2][j % 2 * 2], of_b[j / 2][j % 2 * 2 + 1]);
+          mma<Packed>(sums_.blocks[i][j], of_a[i], of_b[j / 2][j % 2 * 2],
+                      of_b[j / 2][j % 2 * 2 + 1]);
       }
     }
   }
@@ -135,7 +162,7 @@ class warp_tile {
         const steps of_b = *reinterpret_cast<const steps*>(chunk_at(b, own_column(j), chunk));
         LOWPREC_DETAIL_UNROLL()
         for (int i = 0; i < Size / 8; ++i) {
-          float& sum = sums_[i / 2][j / 2].values[i % 2 * 2 + j % 2];
+          float& sum = sums_(i, j);
           for (int k = 0; k < chunk_length<float>; ++k) sum += of_a[i].values[k] * of_b.values[k];
         }
       }
@@ -145,7 +172,7 @@ class warp_tile {
   int row_;
   int column_;
   bool has_work_;
-  block_sums sums_[Size / 16][Size / 8] = {};
+  warp_sums<Size, Size> sums_;
 };
 
 }  // namespace lowprec::detail::cuda

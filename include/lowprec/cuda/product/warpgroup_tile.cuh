@@ -2,12 +2,13 @@
 // shared memory by itself, while the threads ask for the next tile. tile.cuh's layout is the one
 // that NVIDIA calls the 128-byte swizzle, K-major if stored by line and otherwise MN-major.
 //
-// Each 64 rows of sums are one instruction's. A warp has 16 of them, laid out as in warp_tile.cuh.
+// Each 64 rows of sums are one instruction's. A warp has 16 of them, laid out as for mma.
 #pragma once
 
 #include <cstdint>
 
 #include "lowprec/cuda/lanes.cuh"
+#include "lowprec/cuda/product/fragment_layout.hpp"
 #include "lowprec/cuda/product/tile.cuh"
 
 namespace lowprec::detail::cuda {
@@ -43,13 +44,13 @@ class warpgroup_tile {
   }
 
   LOWPREC_DETAIL_DEVICE void write(float* sums, int stride) const {
-    const int lane = device::thread() % warp_size;
-    sums += (device::thread() / warp_size * 16 + lane / 4) * stride + lane % 4 * 2;
+    sums += (own_warp() * 16 + row_of(own_lane(), 0)) * stride + column_of(own_lane(), 0);
     LOWPREC_DETAIL_UNROLL()
     for (int i = 0; i < size / side; ++i) {
       LOWPREC_DETAIL_UNROLL()
       for (int j = 0; j < size / 2; j += 2)
-        write_pair(sums + ((i * side + j % 4 * 4) * stride + j / 4 * 8), &sums_[i][j]);
+        write_pair(sums + ((i * side + j % 4 * 4) * stride + j / 4 * 8), sums_[i][j],
+                   sums_[i][j + 1]);
     }
   }
 

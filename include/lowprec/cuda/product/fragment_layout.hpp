@@ -6,7 +6,7 @@
 
 #include "lowprec/core/config.hpp"
 
-namespace lowprec::detail::cuda::attention {
+namespace lowprec::detail::cuda {
 
 LOWPREC_HOST_DEVICE constexpr int row_of(int lane, int i) { return 8 * i + lane / 4; }
 LOWPREC_HOST_DEVICE constexpr int column_of(int lane, int j) {
@@ -28,4 +28,4 @@ LOWPREC_HOST_DEVICE constexpr quarter quarter_of(int number, bool is_transpose =
   return is_transpose ? quarter{number / 2, number % 2} : quarter{number % 2, number / 2};
 }
 
-}  // namespace lowprec::detail::cuda::attention
+}  // namespace lowprec::detail::cuda
