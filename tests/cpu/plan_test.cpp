@@ -31,8 +31,8 @@ planning::gemm_problem gemm_of(lp::index_t m, lp::index_t n, lp::index_t k,
           planning::shared_type::bfloat16};
 }
 
-planning::conv_problem conv_of(planning::conv_pass pass, lp::index_t channels, lp::index_t filters,
-                               lp::index_t groups = 1) {
+planning::conv_problem conv_of(lp::detail::conv_pass pass, lp::index_t channels,
+                               lp::index_t filters, lp::index_t groups = 1) {
   const lp::bfloat16 unread{};
   const auto x = lp::view(&unread, 8, 26, 26, channels);
   const auto w = lp::view(&unread, filters, 3, 3, channels / groups);
@@ -91,7 +91,7 @@ TEST_CASE("the gradient of a strided convolution takes a unit that skips its zer
   const auto w = lp::view(&unread, 512, 3, 3, 256);
   using shape = planning::operand_shape<4>;
   const planning::conv_problem problem{
-      planning::conv_pass::backward_data,
+      lp::detail::conv_pass::backward_data,
       lp::detail::checked_geometry("conv2d", x, w, {.stride = {2, 2}, .padding = {1, 1}}),
       shape::of(x),
       shape::of(w),
@@ -105,7 +105,7 @@ TEST_CASE("an int8 plan quantises each operand once") {
   const lp::product_plan plan =
       plan_for(level::avx512_vnni, gemm_of(1024, 1536, 576, with_int8), 8);
   CHECK((plan.algorithm == method::int8_gemm && plan.shares_a && plan.shares_b));
-  for (const auto pass : {planning::conv_pass::forward, planning::conv_pass::backward_data}) {
+  for (const auto pass : {lp::detail::conv_pass::forward, lp::detail::conv_pass::backward_data}) {
     planning::conv_problem conv = conv_of(pass, 32, 64);
     conv.allowed = with_int8;
     CHECK(plan_for(level::avx512_bf16, conv).algorithm == method::int8_image);
@@ -136,7 +136,7 @@ TEST_CASE("a plan chooses the algorithm from the shape") {
   CHECK((gemm(64, 4096, 4096).swaps_operands && !gemm(1024, 1024, 1024).swaps_operands));
   CHECK((gemm(64, 128, 9216).splits == 4 && gemm(1024, 1024, 9216).splits == 1));
 
-  using pass = planning::conv_pass;
+  using pass = lp::detail::conv_pass;
   const auto conv = [](auto... shape) { return plan_for(level::avx512_bf16, conv_of(shape...)); };
   CHECK(conv(pass::forward, 32, 64).algorithm == method::packed_gemm);
   CHECK(conv(pass::forward, 32, 32, 32).algorithm == method::depthwise);

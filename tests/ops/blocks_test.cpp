@@ -262,7 +262,7 @@ TEST_CASE("wrong sizes of packed arrays and blocks are refused") {
                 lp::packed<lp::float4_e2m1fn>(lp::view(bytes), 2, 4));
   CHECK_REFUSED("must be a multiple of 4", lp::packed<lp::float6_e3m2fn>(lp::view(bytes), 4, 2));
   const auto packed = lp::packed<lp::float6_e3m2fn>(lp::view(bytes), 1, 2, 4);
-  CHECK_REFUSED("the count is -8", lp::packed_bytes<lp::float4_e2m1fn>(-8));
+  CHECK_REFUSED("must be at least 0, not -8", lp::packed_bytes<lp::float4_e2m1fn>(-8));
   const lp::block_scaled_view<lp::packed_view<const lp::float6_e3m2fn, 3>> read_only =
       lp::block_scaled(packed, lp::view(scales.data(), 2));
   CHECK(read_only.values.bytes().data() == bytes.data());

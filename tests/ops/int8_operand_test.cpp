@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cmath>
+#include <limits>
 #include <utility>
 
 #include "support/checks.hpp"
@@ -161,15 +162,69 @@ TEST_CASE("the smallest tiles, in any order, make the same int8_operand") {
 TEST_CASE("an int8_operand refuses the wrong side, shape or tile") {
   const operand_case p{32, 32, 32};
   int8_side a(lp::gemm_side::a, test::exec());
-  CHECK_REFUSED("as many columns", p.product(a, p.b()));
+  CHECK_REFUSED("call quantize or reset first", p.product(a, p.b()));
+  CHECK_REFUSED("call quantize or reset first", a.write(p.a(), 0));
   lp::quantize(test::exec(), p.a(), a);
-  CHECK_REFUSED("made for one side", p.product(p.a(), a));
+  CHECK_REFUSED("made for gemm_side::a was given as b", p.product(p.a(), a));
+  CHECK_REFUSED("as many columns", p.product(a, lp::view(p.of_b.data(), 16, 32)));
   CHECK_REFUSED("lies outside", a.write(p.a(), 16));
   CHECK_REFUSED("lies outside", a.write(p.a(), -16));
   CHECK_REFUSED("multiples of 16", a.write(lp::view(p.of_a.data(), 8, 32), 0));
   CHECK_REFUSED("multiples of 256", a.write(lp::view(p.of_a.data(), 32, 16), 0));
   CHECK_REFUSED("negative", a.reset(-1, 4));
   if (a.is_quantized()) CHECK_REFUSED("no values()", a.values());
+}
+
+TEST_CASE("an int8_operand that was moved from is refused until it is quantised again") {
+  const operand_case p{20, 30, 70};
+  int8_side operands[] = {int8_side(lp::gemm_side::a, test::exec()),
+                          int8_side(lp::gemm_side::b, test::exec())};
+  lp::quantize(test::exec(), p.a(), operands[0]);
+  const auto before = p.product(operands[0], p.b());
+  operands[1] = std::move(operands[0]);
+  CHECK(p.product(operands[1], p.b()) == before);
+  CHECK_REFUSED("moved from", p.product(operands[0], p.b()));
+  lp::quantize(test::exec(), p.a(), operands[0]);
+  CHECK(p.product(operands[0], p.b()) == before);
+}
+
+TEST_CASE("an int8_operand takes negative, zero and wide strides") {
+  const operand_case p{50, 35, 270};
+  const auto memory = test::random(95).values<lp::bfloat16>(6 * 50 * 270);
+  const auto* const middle = &memory[memory.size() / 2];
+  int8_side a(lp::gemm_side::a, test::exec());
+  int8_side b(lp::gemm_side::b, test::exec());
+  for (const auto& [line, step] : {std::pair{-270, 1}, {600, -2}, {0, 1}, {3, 0}, {-2, 101}}) {
+    const lp::array_view<const lp::bfloat16, 2> of_a(middle, {p.m, p.k}, {line, step});
+    const lp::array_view<const lp::bfloat16, 2> of_b(middle, {p.k, p.n}, {step, line});
+    lp::quantize(test::exec(), of_a, a);
+    lp::quantize(test::exec(), of_b, b);
+    const auto found = p.product(a, b);
+    CHECK(std::ranges::equal(found, p.product<lp::as_stored>(of_a, of_b), [](float x, float y) {
+      return std::abs(x - y) <= 0.3F + 0.01F * std::abs(y);
+    }));
+    if (a.is_quantized()) CHECK(p.product(a, of_b) == found);
+  }
+}
+
+TEST_CASE("NaN and infinity in an int8_operand reach their own row or column, and no later call") {
+  operand_case p{50, 35, 300};
+  p.of_a[7 * 300 + 299] = std::numeric_limits<lp::bfloat16>::quiet_NaN();
+  p.of_b[34] = std::numeric_limits<lp::bfloat16>::infinity();
+  int8_side a(lp::gemm_side::a, test::exec());
+  int8_side b(lp::gemm_side::b, test::exec());
+  const auto count_wrong = [&](const operand_case& each) {
+    lp::quantize(test::exec(), each.a(), a);
+    lp::quantize(test::exec(), each.b(), b);
+    const auto exact = each.product<lp::as_stored>(each.a(), each.b());
+    const auto found = each.product(a, b);
+    int wrong = 0;
+    for (std::size_t i = 0; i < found.size(); ++i)
+      wrong += std::isfinite(found[i]) == std::isfinite(exact[i]) ? 0 : 1;
+    return wrong;
+  };
+  CHECK(count_wrong(p) == 0);
+  CHECK(count_wrong({5, 33, 290}) == 0);
 }
 
 #if !defined(TEST_ON_GPU)

@@ -26,6 +26,9 @@
   LOWPREC_DETAIL_UNIT(declare, bf16) \
   LOWPREC_DETAIL_UNIT(declare, int16) \
   LOWPREC_DETAIL_UNIT(declare, int8) \
+  declare bool cpu::plan_small_product<>(cpu::small_product&); \
+  declare bool cpu::run_small_alone<>(const cpu::small_product&, const cpu::small_arrays&); \
+  declare void cpu::run_small_tasks<>(const cpu::thread_pool&, cpu::small_product, const cpu::small_arrays&); \
   declare void cpu::run_int8_gemm<>(const cpu::thread_pool&, const cpu::product&); \
   declare void cpu::run_int8_image<cpu::native_dispatch>(const cpu::thread_pool&, const cpu::product&, const window_axis&, const window_axis&); \
   declare void cpu::run_gemm<cpu::native_dispatch>(const cpu::thread_pool&, cpu::gemm_call&); \

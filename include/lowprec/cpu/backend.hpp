@@ -30,9 +30,10 @@ struct primitives {
 
   // Only on a CPU.
   using dry_run = cpu::dry_run<Dispatch>;
+  using prepacking = cpu::prepacking<Dispatch>;
   using int8_operands = cpu::int8_operands<Dispatch>;
 
-  // Executors with the same answer give the same bits, outside products.
+  // Executors that return the same name compute the same bits, except in products.
   static std::string_view arithmetic() { return name_of(base_of(native_dispatch::level())); }
 
   static void* allocate(const Exec& /*exec*/, std::size_t bytes) {
@@ -96,35 +97,14 @@ struct primitives {
     run_small(exec, work, arrays...);
   }
 
-  template <class X, class W, class Y, class Stage>
-  static void conv2d(const Exec& exec, const conv_geometry& geometry, const X& x, const W& w,
-                     const Y& y, const Stage& stage, bool w_in_panels = false) {
-    conv<Dispatch, conv_pass::forward, Matmul>(thread_pool(exec), geometry, x, w, y, stage,
-                                               w_in_panels);
-  }
-
-  template <class Y, class W, class X, class Stage>
-  static void conv2d_backward_data(const Exec& exec, const conv_geometry& geometry, const Y& dy,
-                                   const W& w, const X& dx, const Stage& stage) {
-    conv<Dispatch, conv_pass::backward_data, Matmul>(thread_pool(exec), geometry, dy, w, dx, stage);
-  }
-
-  template <class X, class Y, class W, class Stage>
-  static void conv2d_backward_weights(const Exec& exec, const conv_geometry& geometry, const X& x,
-                                      const Y& dy, const W& dw, const Stage& stage) {
-    conv<Dispatch, conv_pass::backward_weights, Matmul>(thread_pool(exec), geometry, x, dy, dw,
-                                                        stage);
+  template <conv_pass Pass, class... Arguments>
+  static void conv2d(const Exec& exec, const Arguments&... arguments) {
+    conv<Dispatch, Pass, Matmul>(thread_pool(exec), arguments...);
   }
 
   template <template <class> class Pass, class T>
   static void attention(const Exec& exec, const Pass<T>& pass, buffer<std::byte, Exec>& workspace) {
     attention_tiles<T, Exec>(exec, workspace).run(pass);
-  }
-
-  template <class Input, class T>
-  static bool prepack(const array_view<const T, 4>& w, const prepack_options& options,
-                      buffer<T, Exec>& memory) {
-    return cpu::prepack<Dispatch, Input>(w, options, memory);
   }
 
  private:

@@ -84,7 +84,7 @@ void run_conv(const thread_pool& pool, const conv_call& call) {
 
 template <class Dispatch, conv_pass Pass, class Matmul, class A, class B, class C, class Stage>
 void conv(const thread_pool& pool, const conv_geometry& geometry, const A& a, const B& b,
-          const C& c, const Stage& stage, bool w_in_panels = false) {
+          const C& c, const Stage& stage, bool w_in_panels) {
   conv_call call{conv_problem::of<Pass, Matmul>(geometry, a, b, c),
                  product::of<Dispatch, Matmul>(a, b, c.data(), stage)};
   if (w_in_panels) call.problem.w.storage = storage_kind::prepacked;

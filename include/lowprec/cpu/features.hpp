@@ -18,8 +18,8 @@
 
 namespace lowprec::detail::cpu {
 
-// Each has all that those before it on its architecture have, but for `avx2_vnni`, which the first
-// CPUs with AVX-512 lack.
+// Each level includes the earlier ones of its architecture. The exception is `avx2_vnni`, which the
+// first CPUs with AVX-512 lack.
 enum class isa_level {
   portable,
   avx2,
@@ -47,8 +47,19 @@ constexpr isa_level base_of(isa_level level) {
   return isa_level::portable;
 }
 
-// Those whose units have costs of their own.
+// The vendors on whose CPUs some unit has another cost.
 enum class vendor { other, intel, apple };
+
+inline vendor own_vendor() {
+#if defined(LOWPREC_DETAIL_X86)
+  __builtin_cpu_init();
+  return __builtin_cpu_is("intel") ? vendor::intel : vendor::other;
+#elif defined(LOWPREC_DETAIL_NEON) && defined(__APPLE__)
+  return vendor::apple;
+#else
+  return vendor::other;
+#endif
+}
 
 #if defined(LOWPREC_DETAIL_X86)
 
@@ -123,11 +134,6 @@ LOWPREC_DETAIL_SETUP inline bool supports(isa_level level) {
   }
 }
 
-inline vendor own_vendor() {
-  __builtin_cpu_init();
-  return __builtin_cpu_is("intel") ? vendor::intel : vendor::other;
-}
-
 #elif defined(LOWPREC_DETAIL_NEON)
 
 LOWPREC_DETAIL_SETUP inline bool supports(isa_level level) {
@@ -151,18 +157,9 @@ LOWPREC_DETAIL_SETUP inline bool supports(isa_level level) {
          (level == isa_level::neon_dot && dot) || (level == isa_level::neon_mmla && dot && mmla);
 }
 
-inline vendor own_vendor() {
-#if defined(__APPLE__)
-  return vendor::apple;
-#else
-  return vendor::other;
-#endif
-}
-
 #else
 
 inline bool supports(isa_level level) { return level == isa_level::portable; }
-inline vendor own_vendor() { return vendor::other; }
 
 #endif
 

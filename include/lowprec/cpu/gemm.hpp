@@ -45,17 +45,19 @@ template <class Dispatch, class Matmul, class A, class B, class C, class Stage>
   work.c_row = c.stride(0), work.c_column = c.stride(1);
   work.per_group = batch;
   work.code = &code;
-  return plan_small(work);
+  return plan_small_product(work);
 }
 
-[[gnu::noinline]] inline void run_small_tasks(const thread_pool& pool, small_product work,
-                                              const small_arrays& arrays) {
+LOWPREC_DETAIL_ON_DEMAND
+[[gnu::noinline]] void run_small_tasks(const thread_pool& pool, small_product work,
+                                       const small_arrays& arrays) {
   share_small(work, work.code->units, pool.size(), work.plan);
   const small_plan& plan = work.plan;
   const index_t row_blocks = plan.is_gemv ? 1 : ceil_div(work.m, plan.mc);
   const index_t per_group = plan.is_gemv ? 1 : row_blocks * ceil_div(work.n, plan.nc);
   const range tasks{0, work.batch * per_group};
-  // Several at a time, because taking one costs as much as the smallest.
+  // A thread takes several tasks at a time, because taking one costs as much as running a small
+  // one.
   const index_t together = plan.threads == 1 ? tasks.end : ceil_div(tasks.end, 8 * plan.threads);
   pool.share(ceil_div(tasks.end, together), plan.threads, [&](task_queue& queue) {
     for (index_t share = 0; queue.take(share);) {
@@ -75,8 +77,8 @@ template <class Dispatch, class Matmul, class A, class B, class C, class Stage>
 }
 
 // Runs a product that is a single task, and otherwise returns false.
-[[gnu::noinline]] inline bool run_small_alone(const small_product& work,
-                                              const small_arrays& arrays) {
+LOWPREC_DETAIL_ON_DEMAND
+[[gnu::noinline]] bool run_small_alone(const small_product& work, const small_arrays& arrays) {
   if (work.batch > 1) return false;
   if (work.plan.is_gemv) {
     const bool swaps = work.plan.swaps_operands;
@@ -99,7 +101,7 @@ template <class Exec, class C, class Stage>
 [[gnu::always_inline]] inline void run_small(const Exec& exec, const small_product& work,
                                              const void* a, const void* b, C* c,
                                              const Stage& stage) {
-  // So that a wrong number is refused at any size. Asking OpenMP for its own would take too long.
+  // This refuses a wrong number of threads at any size. Asking OpenMP for its default is too slow.
   if constexpr (std::same_as<Exec, parallel>) {
     if (exec.threads != 0) (void)exec.concurrency();
   }
@@ -107,7 +109,7 @@ template <class Exec, class C, class Stage>
   if (!run_small_alone(work, arrays)) run_small_tasks(thread_pool(exec), work, arrays);
 }
 
-// All others.
+// All other products.
 
 // The pointers keep a program from compiling code that its types do not need.
 struct gemm_call {

@@ -12,6 +12,13 @@ product_plan plan_on(const auto& exec, const auto& problem, const auto& output) 
   return planner::of<native_dispatch>(problem.allowed, thread_pool(exec).size()).plan(problem);
 }
 
+template <conv_pass Pass, class Matmul>
+product_plan plan_conv(const auto& exec, const conv2d_options& options, const auto& a,
+                       const auto& b, const auto& c) {
+  const conv_geometry geometry = checked_pass<Pass>(options, a, b, c);
+  return plan_on(exec, conv_problem::of<Pass, Matmul>(geometry, a, b, c), c);
+}
+
 // An executor under which a product computes nothing, and tells which unit it would take.
 template <class Dispatch>
 struct dry_run {
@@ -35,14 +42,10 @@ struct planned_products {
     exec.plan(gemm_problem::of<Matmul>(a, b));
   }
 
-  template <conv_pass Pass = conv_pass::forward>
+  template <conv_pass Pass>
   static void conv2d(const auto& exec, const conv_geometry& geometry, const auto& a, const auto& b,
-                     const auto& c, const auto& /*stage*/) {
+                     const auto& c, const auto&... /*rest*/) {
     exec.plan(conv_problem::of<Pass, Matmul>(geometry, a, b, c));
-  }
-  static void conv2d_backward_data(const auto&... all) { conv2d<conv_pass::backward_data>(all...); }
-  static void conv2d_backward_weights(const auto&... all) {
-    conv2d<conv_pass::backward_weights>(all...);
   }
 };
 
@@ -52,8 +55,7 @@ template <class Dispatch>
 struct detail::backend<detail::cpu::dry_run<Dispatch>> : detail::cpu::planned_products<as_stored> {
 };
 
-/// Each takes the operands and the output of the operation that it is named for, and reads no
-/// element.
+/// Each of these takes the arrays of the operation that it is named for, and reads no element.
 template <class Matmul = as_stored, host_executor Exec, detail::operand_of_rank<2> A,
           detail::operand_of_rank<2> B, class C>
 product_plan gemm_plan(const Exec& exec, const A& left, const B& right, const array_view<C, 2>& c) {
@@ -67,29 +69,22 @@ product_plan gemm_plan(const Exec& exec, const A& left, const B& right, const ar
 template <class Matmul = as_stored, host_executor Exec, class X, class W, class Y>
 product_plan conv2d_plan(const Exec& exec, const array_view<X, 4>& x, const array_view<W, 4>& w,
                          const array_view<Y, 4>& y, const conv2d_options& options = {}) {
-  using namespace detail::cpu;
-  const auto geometry = detail::checked_geometry("conv2d", x, w, "y", y, options);
-  return plan_on(exec, conv_problem::of<conv_pass::forward, Matmul>(geometry, x, w, y), y);
+  return detail::cpu::plan_conv<detail::conv_pass::forward, Matmul>(exec, options, x, w, y);
 }
 
 template <class Matmul = as_stored, host_executor Exec, class Y, class W, class X>
 product_plan conv2d_backward_data_plan(const Exec& exec, const array_view<Y, 4>& dy,
                                        const array_view<W, 4>& w, const array_view<X, 4>& dx,
                                        const conv2d_options& options = {}) {
-  using namespace detail::cpu;
-  const auto geometry = detail::checked_geometry("conv2d_backward_data", dx, w, "dy", dy, options);
-  return plan_on(exec, conv_problem::of<conv_pass::backward_data, Matmul>(geometry, dy, w, dx), dx);
+  return detail::cpu::plan_conv<detail::conv_pass::backward_data, Matmul>(exec, options, dy, w, dx);
 }
 
 template <class Matmul = as_stored, host_executor Exec, class X, class Y, class W>
 product_plan conv2d_backward_weights_plan(const Exec& exec, const array_view<X, 4>& x,
                                           const array_view<Y, 4>& dy, const array_view<W, 4>& dw,
                                           const conv2d_options& options = {}) {
-  using namespace detail::cpu;
-  const auto geometry =
-      detail::checked_geometry("conv2d_backward_weights", x, dw, "dy", dy, options);
-  return plan_on(exec, conv_problem::of<conv_pass::backward_weights, Matmul>(geometry, x, dy, dw),
-                 dw);
+  return detail::cpu::plan_conv<detail::conv_pass::backward_weights, Matmul>(exec, options, x, dy,
+                                                                             dw);
 }
 
 }  // namespace lowprec

@@ -9,28 +9,31 @@
 
 namespace lowprec::detail::cpu {
 
-// Takes filters, or a matrix as filters of one pixel. Returns false for those that are read faster
-// as they are.
-template <class Dispatch, class Input, class T, class Exec>
-bool prepack(const array_view<const T, 4>& w, const prepack_options& options,
-             buffer<T, Exec>& memory) {
-  constexpr allowed_units allowed = allowed_units::of<as_stored, Input, T>();
-  const auto shape = operand_shape<4>::of(w);
-  const unit* const chosen =
-      planner::of<Dispatch>(allowed).prepacking_unit(shape, options.groups, options.rows, allowed);
-  if (chosen == nullptr || w.size() == 0) return false;
+template <class Dispatch>
+struct prepacking {
+  // Takes filters, or a matrix as filters of one pixel. Returns false for those that are read
+  // faster as they are.
+  template <class Input, class T, class Exec>
+  static bool pack(const array_view<const T, 4>& w, const prepack_options& options,
+                   buffer<T, Exec>& memory) {
+    constexpr allowed_units allowed = allowed_units::of<as_stored, Input, T>();
+    const auto shape = operand_shape<4>::of(w);
+    const unit* const chosen = planner::of<Dispatch>(allowed).prepacking_unit(
+        shape, options.groups, options.rows, allowed);
+    if (chosen == nullptr || w.size() == 0) return false;
 
-  layout filters;
-  describe_filters(shape, options.groups, filters);
-  const unit_kernels& kernels = kernels_for<Dispatch, allowed>(*chosen);
-  operand b = operand::of<Dispatch>(w.data());
-  b.bind(*chosen, chosen->element, filters, true);
-  const prepacked_b panels(*chosen, filters.rows(), filters.columns);
-  T* const target = memory.shaped({panels.offset(options.groups, 0, 0)}).data();
-  chosen->element == packed_type::bf16 ? panels.fill<bfloat16>(kernels, b, options.groups, target)
-                                       : panels.fill<float>(kernels, b, options.groups, target);
-  return true;
-}
+    layout filters;
+    describe_filters(shape, options.groups, filters);
+    const unit_kernels& kernels = kernels_for<Dispatch, allowed>(*chosen);
+    operand b = operand::of<Dispatch>(w.data());
+    b.bind(*chosen, chosen->element, filters, true);
+    const prepacked_b panels(*chosen, filters.rows(), filters.columns);
+    T* const target = memory.shaped({panels.offset(options.groups, 0, 0)}).data();
+    chosen->element == packed_type::bf16 ? panels.fill<bfloat16>(kernels, b, options.groups, target)
+                                         : panels.fill<float>(kernels, b, options.groups, target);
+    return true;
+  }
+};
 
 // The layout of an `int8_operand` follows from its side, its shape and this CPU's int8 unit.
 template <class Dispatch>

@@ -14,25 +14,17 @@ namespace lowprec::detail::cpu {
 
 inline constexpr index_t line_bytes = 64;
 
-#if defined(LOWPREC_DETAIL_X86)
 // Both pointers are aligned to a cache line.
 template <std::size_t Bytes>
 LOWPREC_INLINE inline void stream_lines(void* target, const void* source) {
+#if defined(LOWPREC_DETAIL_X86)
   unroll<Bytes / sizeof(__m128i)>([&](int i) LOWPREC_INLINE {
     _mm_stream_si128(static_cast<__m128i*>(target) + i, static_cast<const __m128i*>(source)[i]);
   });
-}
-
-// Such stores are not ordered with later ones, like that which tells another thread of them.
-inline void finish_streaming() { _mm_sfence(); }
 #else
-template <std::size_t Bytes>
-LOWPREC_INLINE inline void stream_lines(void* target, const void* source) {
   std::memcpy(target, source, Bytes);
-}
-
-inline void finish_streaming() {}
 #endif
+}
 
 // Has `fill(first, count, place)` make elements `begin` to `end - 1` of `output`. If it `streams`,
 // pieces are taken from several places in turn, because each stream has its own prefetcher.
@@ -55,7 +47,10 @@ LOWPREC_INLINE inline void write_in_pieces(T* output, index_t begin, index_t end
     if (first < last) fill(first, last - first, is_whole ? room : output + first);
     if (is_whole) stream_lines<sizeof room>(output + first, room);
   }
-  if (streams) finish_streaming();
+#if defined(LOWPREC_DETAIL_X86)
+  // Streaming stores are not ordered with later ones, such as the one that signals another thread.
+  if (streams) _mm_sfence();
+#endif
 }
 
 }  // namespace lowprec::detail::cpu

@@ -148,22 +148,11 @@ struct detail::backend<gpu> {
     cuda::gemm(*exec.context_, arguments...);
   }
 
-  template <class... Arguments>
-  static void conv2d(const gpu& exec, const Arguments&... arguments) {
+  template <conv_pass Pass>
+  static void conv2d(const gpu& exec, const conv_geometry& geometry, const auto& a, const auto& b,
+                     const auto& c, const auto& stage, bool /*w_in_panels*/) {
     const cuda::working_on scope(*exec.context_);
-    cuda::conv2d(*exec.context_, arguments...);
-  }
-
-  template <class... Arguments>
-  static void conv2d_backward_data(const gpu& exec, const Arguments&... arguments) {
-    const cuda::working_on scope(*exec.context_);
-    cuda::conv2d_backward_data(*exec.context_, arguments...);
-  }
-
-  template <class... Arguments>
-  static void conv2d_backward_weights(const gpu& exec, const Arguments&... arguments) {
-    const cuda::working_on scope(*exec.context_);
-    cuda::conv2d_backward_weights(*exec.context_, arguments...);
+    cuda::conv2d<Pass>(*exec.context_, geometry, a, b, c, stage);
   }
 
   template <class Exec, template <class> class Pass, class T>

@@ -7,8 +7,9 @@
 #pragma once
 
 #include <array>
+#include <cstddef>
 #include <string_view>
-#include <utility>
+#include <tuple>
 
 #include "lowprec/core/executor.hpp"
 #include "lowprec/ops/machinery/checks.hpp"
@@ -33,6 +34,24 @@ struct conv_geometry {
   index_t groups;
 };
 
+enum class conv_pass { forward, backward_data, backward_weights };
+
+// Each pass reads two tensors, a and b, and writes a third, c.
+struct conv_roles {
+  std::string_view operation;
+  std::string_view names[3];
+  std::size_t x;  // which of the three is x or its gradient
+  std::size_t w;
+  std::size_t y;
+};
+
+constexpr conv_roles roles_in(conv_pass pass) {
+  constexpr conv_roles all[] = {{"conv2d", {"x", "w", "y"}, 0, 1, 2},
+                                {"conv2d_backward_data", {"dy", "w", "dx"}, 2, 1, 0},
+                                {"conv2d_backward_weights", {"x", "dy", "dw"}, 0, 2, 1}};
+  return all[static_cast<int>(pass)];
+}
+
 template <class X, class W>
 conv_geometry checked_geometry(std::string_view operation, const X& x, const W& w,
                                const conv2d_options& options) {
@@ -41,7 +60,9 @@ conv_geometry checked_geometry(std::string_view operation, const X& x, const W& 
   if (w.extent(0) % groups != 0 || x.extent(3) % groups != 0 ||
       x.extent(3) / groups != w.extent(3)) {
     fail(operation, "the channels of input ", shape_text(x), " and weights ", shape_text(w),
-         " do not make ", groups, " group(s); the layouts are N,H,W,C and K,R,S,C/groups");
+         " do not make ", groups,
+         " group(s); the input must be N,H,W,C and the weights K,R,S,C/groups, with K a multiple "
+         "of groups");
   }
   return {checked_window(operation, "height", x.extent(1), w.extent(1), options.stride.height,
                          options.padding.height, options.dilation.height),
@@ -50,26 +71,52 @@ conv_geometry checked_geometry(std::string_view operation, const X& x, const W& 
           groups};
 }
 
-template <class X, class W, class Y>
-conv_geometry checked_geometry(std::string_view operation, const X& x, const W& w,
-                               std::string_view y_name, const Y& y, const conv2d_options& options) {
-  const conv_geometry geometry = checked_geometry(operation, x, w, options);
+template <conv_pass Pass, class... Tensors>
+conv_geometry checked_pass(const conv2d_options& options, const Tensors&... tensors) {
+  constexpr conv_roles roles = roles_in(Pass);
+  const auto& x = std::get<roles.x>(std::tie(tensors...));
+  const auto& w = std::get<roles.w>(std::tie(tensors...));
+  const conv_geometry geometry = checked_geometry(roles.operation, x, w, options);
   check_shape(
-      operation, y_name, y,
+      roles.operation, roles.names[roles.y], std::get<roles.y>(std::tie(tensors...)),
       {x.extent(0), geometry.vertical.positions, geometry.horizontal.positions, w.extent(0)});
   return geometry;
 }
 
-// Returns the geometry and the output stage.
-template <class Exec, class X, class W, class Y, class... Policies>
-auto checked_conv2d(const Exec& exec, const X& x, const W& w, const array_view<Y, 4>& y,
-                    const conv2d_options& options, const Policies&... policies) {
-  constexpr std::string_view name = "conv2d";
-  check_element_types<Y>();
-  const auto geometry = checked_geometry(name, x, w, "y", y, options);
-  detail::check_operand(name, exec, "x", x, "y", y);
-  detail::check_operand(name, exec, "w", w, "y", y);
-  return std::pair(geometry, checked_output_stage(name, exec, y, y.extent(3), policies...));
+template <class T>
+concept conv_operand = operand_of_rank<T, 4> ||(is_scaled<T>&& T::rank == 4);
+
+// Checks a pass and runs it. The weights are in panels if `prepack` has laid them out.
+template <conv_pass Pass, class Matmul, class Exec, class A, class B, class C, class Epilogue,
+          class... Policies>
+void convolve(const Exec& exec, const A& left, const B& right, bool w_in_panels,
+              const array_view<C, 4>& c, const conv2d_options& options, const Epilogue& epilogue,
+              const Policies&... policies) {
+  constexpr conv_roles roles = roles_in(Pass);
+  constexpr std::string_view name = roles.operation;
+  constexpr bool is_wgrad = Pass == conv_pass::backward_weights;
+  const index_t pixels = c.extent(1) * c.extent(2);
+  if constexpr (either_scaled<A, B>) {
+    const line_scales of_a =
+        checked_scales(name, exec, roles.names[0], left, is_wgrad ? no_axis : 0, c, pixels);
+    const line_scales of_b = checked_scales(name, exec, roles.names[1], right,
+                                            Pass == conv_pass::forward ? 0 : no_axis, c);
+    // The rows of dw come from dy, which is b.
+    convolve<Pass, Matmul>(
+        exec, values_of(left), values_of(right), w_in_panels, c, options,
+        detail::rescaled(is_wgrad ? of_b : of_a, is_wgrad ? of_a : of_b, epilogue), policies...);
+  } else {
+    check_element_types<C>();
+    const auto a = readable(left);
+    const auto b = readable(right);
+    const conv_geometry geometry = checked_pass<Pass>(options, a, b, c);
+    detail::check_operand(name, exec, roles.names[0], a, roles.names[2], c);
+    detail::check_operand(name, exec, roles.names[1], b, roles.names[2], c);
+    const index_t columns = (is_wgrad ? pixels : 1) * c.extent(3);
+    const auto stage = checked_output_stage(name, exec, c, columns, epilogue, policies...);
+    if (c.size() > 0)
+      backend_for<Matmul, Exec>::template conv2d<Pass>(exec, geometry, a, b, c, stage, w_in_panels);
+  }
 }
 
 }  // namespace detail
@@ -82,106 +129,38 @@ std::array<index_t, 4> conv2d_output_shape(const array_view<X, 4>& x, const arra
   return {x.extent(0), geometry.vertical.positions, geometry.horizontal.positions, w.extent(0)};
 }
 
-/// `y = epilogue(x correlated with w)`, summed in fp32 and rounded once.
-template <class Matmul = as_stored, class Exec, detail::operand_of_rank<4> X,
-          detail::operand_of_rank<4> W, class Y, class Epilogue = axpby,
-          class Rounding = nearest_even, class Overflow = no_saturate>
-void conv2d(const Exec& exec, const X& input, const W& weights, const array_view<Y, 4>& y,
+/// `y = epilogue(x correlated with w)`, summed in fp32 and rounded once. In all three passes, an
+/// operand may be `scaled`. It has one scale along an axis that is summed over.
+template <class Matmul = as_stored, class Exec, detail::conv_operand X, detail::conv_operand W,
+          class Y, class Epilogue = axpby, class Rounding = nearest_even,
+          class Overflow = no_saturate>
+void conv2d(const Exec& exec, const X& x, const W& w, const array_view<Y, 4>& y,
             const conv2d_options& options = {}, const Epilogue& epilogue = {},
             const Rounding& rounding = {}, Overflow overflow = {}) {
-  const auto x = detail::readable(input);
-  const auto w = detail::readable(weights);
-  const auto [geometry, stage] =
-      detail::checked_conv2d(exec, x, w, y, options, epilogue, rounding, overflow);
-  if (y.size() > 0) detail::backend_for<Matmul, Exec>::conv2d(exec, geometry, x, w, y, stage);
+  detail::convolve<detail::conv_pass::forward, Matmul>(exec, x, w, false, y, options, epilogue,
+                                                       rounding, overflow);
 }
 
 /// The gradient `dx` of the input, from the gradient `dy` of the output.
-template <class Matmul = as_stored, class Exec, detail::operand_of_rank<4> Y,
-          detail::operand_of_rank<4> W, class X, class Epilogue = axpby,
-          class Rounding = nearest_even, class Overflow = no_saturate>
-void conv2d_backward_data(const Exec& exec, const Y& gradient, const W& weights,
-                          const array_view<X, 4>& dx, const conv2d_options& options = {},
-                          const Epilogue& epilogue = {}, const Rounding& rounding = {},
-                          Overflow overflow = {}) {
-  constexpr std::string_view name = "conv2d_backward_data";
-  detail::check_element_types<X>();
-  const auto dy = detail::readable(gradient);
-  const auto w = detail::readable(weights);
-  const auto geometry = detail::checked_geometry(name, dx, w, "dy", dy, options);
-  detail::check_operand(name, exec, "dy", dy, "dx", dx);
-  detail::check_operand(name, exec, "w", w, "dx", dx);
-  const auto stage =
-      detail::checked_output_stage(name, exec, dx, dx.extent(3), epilogue, rounding, overflow);
-  if (dx.size() == 0) return;
-  detail::backend_for<Matmul, Exec>::conv2d_backward_data(exec, geometry, dy, w, dx, stage);
+template <class Matmul = as_stored, class Exec, detail::conv_operand Y, detail::conv_operand W,
+          class X, class Epilogue = axpby, class Rounding = nearest_even,
+          class Overflow = no_saturate>
+void conv2d_backward_data(const Exec& exec, const Y& dy, const W& w, const array_view<X, 4>& dx,
+                          const conv2d_options& options = {}, const Epilogue& epilogue = {},
+                          const Rounding& rounding = {}, Overflow overflow = {}) {
+  detail::convolve<detail::conv_pass::backward_data, Matmul>(exec, dy, w, false, dx, options,
+                                                             epilogue, rounding, overflow);
 }
 
 /// The gradient `dw` of the weights, from the input and the gradient `dy` of the output.
-template <class Matmul = as_stored, class Exec, detail::operand_of_rank<4> X,
-          detail::operand_of_rank<4> Y, class W, class Epilogue = axpby,
-          class Rounding = nearest_even, class Overflow = no_saturate>
-void conv2d_backward_weights(const Exec& exec, const X& input, const Y& gradient,
-                             const array_view<W, 4>& dw, const conv2d_options& options = {},
-                             const Epilogue& epilogue = {}, const Rounding& rounding = {},
-                             Overflow overflow = {}) {
-  constexpr std::string_view name = "conv2d_backward_weights";
-  detail::check_element_types<W>();
-  const auto x = detail::readable(input);
-  const auto dy = detail::readable(gradient);
-  const auto geometry = detail::checked_geometry(name, x, dw, "dy", dy, options);
-  detail::check_operand(name, exec, "x", x, "dw", dw);
-  detail::check_operand(name, exec, "dy", dy, "dw", dw);
-  const index_t columns = dw.extent(1) * dw.extent(2) * dw.extent(3);
-  const auto stage =
-      detail::checked_output_stage(name, exec, dw, columns, epilogue, rounding, overflow);
-  if (dw.size() == 0) return;
-  detail::backend_for<Matmul, Exec>::conv2d_backward_weights(exec, geometry, x, dy, dw, stage);
-}
-
-// The same three with one or both operands `scaled`. An axis that is summed over has one scale.
-
-template <class Matmul = as_stored, class Exec, class X, class W, class Y, class Epilogue = axpby,
-          class... Policies>
-requires detail::either_scaled<X, W>
-void conv2d(const Exec& exec, const X& x, const W& w, const array_view<Y, 4>& y,
-            const conv2d_options& options = {}, const Epilogue& epilogue = {},
-            const Policies&... policies) {
-  constexpr std::string_view name = "conv2d";
-  conv2d<Matmul>(
-      exec, detail::values_of(x), detail::values_of(w), y, options,
-      detail::rescaled(detail::checked_scales(name, exec, "x", x, 0, y, y.extent(1) * y.extent(2)),
-                       detail::checked_scales(name, exec, "w", w, 0, y), epilogue),
-      policies...);
-}
-
-template <class Matmul = as_stored, class Exec, class Y, class W, class X, class Epilogue = axpby,
-          class... Policies>
-requires detail::either_scaled<Y, W>
-void conv2d_backward_data(const Exec& exec, const Y& dy, const W& w, const array_view<X, 4>& dx,
-                          const conv2d_options& options = {}, const Epilogue& epilogue = {},
-                          const Policies&... policies) {
-  constexpr std::string_view name = "conv2d_backward_data";
-  conv2d_backward_data<Matmul>(
-      exec, detail::values_of(dy), detail::values_of(w), dx, options,
-      detail::rescaled(
-          detail::checked_scales(name, exec, "dy", dy, 0, dx, dx.extent(1) * dx.extent(2)),
-          detail::checked_scales(name, exec, "w", w, detail::no_axis, dx), epilogue),
-      policies...);
-}
-
-template <class Matmul = as_stored, class Exec, class X, class Y, class W, class Epilogue = axpby,
-          class... Policies>
-requires detail::either_scaled<X, Y>
+template <class Matmul = as_stored, class Exec, detail::conv_operand X, detail::conv_operand Y,
+          class W, class Epilogue = axpby, class Rounding = nearest_even,
+          class Overflow = no_saturate>
 void conv2d_backward_weights(const Exec& exec, const X& x, const Y& dy, const array_view<W, 4>& dw,
                              const conv2d_options& options = {}, const Epilogue& epilogue = {},
-                             const Policies&... policies) {
-  constexpr std::string_view name = "conv2d_backward_weights";
-  conv2d_backward_weights<Matmul>(
-      exec, detail::values_of(x), detail::values_of(dy), dw, options,
-      detail::rescaled(detail::checked_scales(name, exec, "dy", dy, detail::no_axis, dw),
-                       detail::checked_scales(name, exec, "x", x, detail::no_axis, dw), epilogue),
-      policies...);
+                             const Rounding& rounding = {}, Overflow overflow = {}) {
+  detail::convolve<detail::conv_pass::backward_weights, Matmul>(exec, x, dy, false, dw, options,
+                                                                epilogue, rounding, overflow);
 }
 
 }  // namespace lowprec

@@ -20,7 +20,7 @@ bool runs_along_rows(const Matrix& matrix) {
   return matrix.extent(0) == 1 || magnitude(matrix.stride(1)) <= magnitude(matrix.stride(0));
 }
 
-// A batched product is `count` like the first, whose matrices lie these strides apart.
+// A batch is `count` products of one shape. Each operand's matrices lie these strides apart.
 struct batch_strides {
   index_t count = 1;
   index_t a = 0;
@@ -54,17 +54,20 @@ void check_depths(const A& a, const B& b) {
 }
 
 // Checks the arguments, and returns the epilogue together with its rounding.
-template <class Exec, class A, class B, class C, class... Policies>
+template <class Exec, class A, class B, class C, std::size_t Rank, class... Policies>
 [[gnu::always_inline]] inline auto checked_gemm(const Exec& exec, const A& a, const B& b,
-                                                const array_view<C, 2>& c,
+                                                const array_view<C, Rank>& c,
                                                 const Policies&... policies) {
   check_element_types<C>();
   check_depths(a, b);
-  if (c.extent(0) != a.extent(0) || c.extent(1) != b.extent(1)) [[unlikely]]
+  if constexpr (Rank == 3) {
+    check_shape("gemm", "c", c, {c.extent(0), a.extent(A::rank - 2), b.extent(B::rank - 1)});
+  } else if (c.extent(0) != a.extent(0) || c.extent(1) != b.extent(1)) [[unlikely]] {
     check_shape("gemm", "c", c, {a.extent(0), b.extent(1)});
+  }
   detail::check_operand("gemm", exec, "a", a, "c", c);
   detail::check_operand("gemm", exec, "b", b, "c", c);
-  return checked_output_stage("gemm", exec, c, c.extent(1), policies...);
+  return checked_output_stage("gemm", exec, c, c.extent(Rank - 1), policies...);
 }
 
 }  // namespace detail
@@ -94,12 +97,7 @@ void gemm(const Exec& exec, const array_view<A, RankA>& a, const array_view<B, R
   const index_t count = c.extent(0);
   const detail::batch_strides batch{count, detail::batch_stride("a", a, count),
                                     detail::batch_stride("b", b, count), c.stride(0)};
-  detail::check_depths(a, b);
-  detail::check_shape("gemm", "c", c, {count, a.extent(RankA - 2), b.extent(RankB - 1)});
-  detail::check_operand("gemm", exec, "a", a, "c", c);
-  detail::check_operand("gemm", exec, "b", b, "c", c);
-  const auto stage =
-      detail::checked_output_stage("gemm", exec, c, c.extent(2), epilogue, rounding, overflow);
+  const auto stage = detail::checked_gemm(exec, a, b, c, epilogue, rounding, overflow);
   if (c.size() == 0) return;
   detail::backend_for<Matmul, Exec>::gemm(exec, detail::readable(detail::first_matrix(a)),
                                           detail::readable(detail::first_matrix(b)),

@@ -10,12 +10,12 @@ namespace lowprec {
 /// Operands are multiplied exactly as they are stored, and summed in fp32.
 struct as_stored {};
 
-/// Where that is faster, each row and column is scaled to integers up to 2896, for every 256 steps
-/// of the sum, and multiplied in 16 bits. Elsewhere, and on a GPU, it is `as_stored`.
+/// Each row and column is scaled to integers up to 2896, for every 256 steps of the sum, and those
+/// are multiplied in int16. Where that is no faster, and on a GPU, it is `as_stored`.
 struct block_int16 {};
 
-/// Where that is faster, both operands are rotated along the sum, each row and column is scaled to
-/// int8 for every 256 steps, and those are multiplied. Elsewhere it is `block_int16`.
+/// Both operands are rotated along the sum, and each row and column is scaled to int8 for every 256
+/// steps. Where that is no faster, it is `block_int16`.
 struct block_int8 {};
 
 namespace detail {

@@ -22,35 +22,38 @@ struct prepack_options {
 /// machine. Made by `prepack`. Threads may share it.
 template <class Input, class T, std::size_t Rank, class Exec>
 class prepacked {
+  using backend = detail::backend<Exec>;
   static_assert(Rank == 2 || Rank == 4,
                 "lowprec: prepack takes a matrix or a convolution's weights");
-  static_assert(!detail::codes<detail::format_of<T>>::is_scale,
-                "lowprec: prepacked weights need a type that has a zero");
+  static_assert(
+      !detail::codes<detail::format_of<T>>::is_scale,
+      "lowprec: prepack pads the weights with zeros, which a scale type such as e8m0 cannot hold");
 
  public:
   prepacked(const Exec& exec, const array_view<const T, Rank>& weights,
             const prepack_options& options = {})
       : memory_(0, exec), groups_(options.groups) {
     detail::check_element_types<T, Input>();
-    array_view<const T, Rank> lines = weights;  // each runs along the sum
+    array_view<const T, Rank> lines = weights;  // with the axis that is summed over last
     if constexpr (Rank == 2) lines = lowprec::transposed(weights);
     detail::check_reach("prepack", exec, "the weights", weights);
     detail::check_at_least("prepack", "groups", groups_, 1);
     if (lines.extent(0) % groups_ != 0 || (Rank == 2 && groups_ != 1)) {
-      detail::fail("prepack", "weights ", detail::shape_text(weights), " do not make ", groups_,
-                   " group(s) of filters");
+      detail::fail(
+          "prepack", "weights of shape ", detail::shape_text(weights), " cannot form ", groups_,
+          " groups; only a convolution has groups, and their number must divide its filters");
     }
     std::copy_n(lines.shape(), Rank, shape_);
-    if constexpr (detail::backend<Exec>::is_host_memory) {
+    if constexpr (backend::is_host_memory)
       is_in_panels_ =
-          detail::backend<Exec>::template prepack<Input>(as_filters(lines), options, memory_);
-    }
+          backend::prepacking::template pack<Input>(as_filters(lines), options, memory_);
     if (!is_in_panels_) convert(exec, lines, memory_.shaped(shape_));
   }
 
   std::size_t bytes() const { return memory_.bytes(); }
 
-  // For the library: the weights as they were given. In panels, only their shape and address count.
+  // For the library: the weights as `gemm` or `conv2d` takes them. If they are in panels, the view
+  // only tells their shape and their address.
   template <class Given, class Caller>
   array_view<const T, Rank> as_operand(std::string_view operation, index_t groups) const {
     static_assert(std::is_same_v<const Given, const Input>,
@@ -92,8 +95,8 @@ auto prepack(const Exec& exec, const array_view<T, Rank>& weights,
 
 namespace detail {
 
-// `gemm` where the back end may have laid out a side beforehand: in int8 under `block_int8`, and
-// otherwise for `prepack`.
+// `gemm` for operands that may be in the back end's own panels. Those come from an `int8_operand`
+// under `block_int8`, and otherwise from `prepack`.
 template <class Matmul, class Exec, class A, class B, class C, class... Policies>
 void gemm_in_panels(const Exec& exec, const A& a, bool a_in_panels, const B& b, bool b_in_panels,
                     const array_view<C, 2>& c, const Policies&... policies) {
@@ -124,16 +127,9 @@ template <class Exec, class X, class Input, class T, class Owner, class Y, class
 void conv2d(const Exec& exec, const array_view<X, 4>& x, const prepacked<Input, T, 4, Owner>& w,
             const array_view<Y, 4>& y, const conv2d_options& options = {},
             const Epilogue& epilogue = {}, const Rounding& rounding = {}, Overflow overflow = {}) {
-  using backend = detail::backend<Exec>;
-  const auto filters = w.template as_operand<X, Exec>("conv2d", options.groups);
-  const auto [geometry, stage] =
-      detail::checked_conv2d(exec, x, filters, y, options, epilogue, rounding, overflow);
-  if (y.size() == 0) return;
-  if constexpr (backend::is_host_memory) {
-    backend::conv2d(exec, geometry, detail::readable(x), filters, y, stage, w.is_in_panels());
-  } else {
-    backend::conv2d(exec, geometry, detail::readable(x), filters, y, stage);
-  }
+  detail::convolve<detail::conv_pass::forward, as_stored>(
+      exec, x, w.template as_operand<X, Exec>("conv2d", options.groups), w.is_in_panels(), y,
+      options, epilogue, rounding, overflow);
 }
 
 }  // namespace lowprec

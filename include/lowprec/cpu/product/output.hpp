@@ -92,20 +92,13 @@ struct scale_and_bias {
  private:
   static scale_and_bias of(const auto& /*epilogue*/) { return {}; }
   static scale_and_bias of(const axpby& plain) { return {is_zero(plain.beta), plain.alpha}; }
-  template <class T>
-  static scale_and_bias of(const lowprec::bias<T>& added) {
-    return of_values(added.values);
-  }
-  template <class T>
-  static scale_and_bias of(const optional_bias<T>& added) {
-    return added.values.size() == 0 ? of(axpby{}) : of_values(added.values);
-  }
-
-  template <class View>
-  static scale_and_bias of_values(const View& values) {
-    return {true, 1, &values, [](const void* erased, range columns, float* target) {
+  template <template <class> class Bias, class T>
+  requires std::same_as<Bias<T>, lowprec::bias<T>> || std::same_as<Bias<T>, optional_bias<T>>
+  static scale_and_bias of(const Bias<T>& added) {
+    if (added.values.size() == 0) return of(axpby{});
+    return {true, 1, &added.values, [](const void* values, range columns, float* target) {
               for (index_t i = columns.begin; i < columns.end; ++i)
-                *target++ = (*static_cast<const View*>(erased))(i);
+                *target++ = (*static_cast<const array_view<const T, 1>*>(values))(i);
             }};
   }
 };

@@ -51,7 +51,8 @@ struct small_product : small_problem {
 };
 
 // Returns whether the product is small.
-[[gnu::noinline]] inline bool plan_small(small_product& work) {
+LOWPREC_DETAIL_ON_DEMAND
+[[gnu::noinline]] bool plan_small_product(small_product& work) {
   small_plan& plan = work.plan;
   if (!plan_small(work, work.code->units, plan)) return false;
   if (!plan.is_gemv) return true;

@@ -111,19 +111,13 @@ const unit_kernels* find_kernels(const unit& chosen) {
 // A program compiles only the units that its products are allowed.
 template <class Dispatch, allowed_units Allowed>
 const unit_kernels& kernels_for(const unit& chosen) {
-  if constexpr (Allowed.bf16) {
-    if (chosen.element == packed_type::bf16)
-      return *find_kernels<Dispatch, packed_type::bf16>(chosen);
-  }
-  if constexpr (Allowed.int16) {
-    if (chosen.element == packed_type::int16)
-      return *find_kernels<Dispatch, packed_type::int16>(chosen);
-  }
-  if constexpr (Allowed.int8) {
-    if (chosen.element == packed_type::int8)
-      return *find_kernels<Dispatch, packed_type::int8>(chosen);
-  }
-  return *find_kernels<Dispatch, packed_type::f32>(chosen);
+  using of = packed_type;
+  constexpr const unit_kernels* (*finders[])(const unit&) = {
+      find_kernels<Dispatch, of::f32>,       find_kernels < Dispatch,
+      Allowed.bf16 ? of::bf16 : of::f32 >,   find_kernels < Dispatch,
+      Allowed.int16 ? of::int16 : of::f32 >, find_kernels < Dispatch,
+      Allowed.int8 ? of::int8 : of::f32 > };
+  return *finders[static_cast<int>(chosen.element)](chosen);
 }
 
 }  // namespace lowprec::detail::cpu

@@ -82,30 +82,23 @@ auto into_pixels(const array_view<T, 4>& y, index_t groups, const Stage& stage) 
                                                 y.extent(3) / groups};
 }
 
-template <class X, class W, class Y, class Stage>
-void conv2d(context& on, const conv_geometry& geometry, const X& x, const W& w, const Y& y,
-            const Stage& stage) {
+// `roles_in` says which tensors a, b and c are.
+template <conv_pass Pass, class A, class B, class C, class Stage>
+void conv2d(context& on, const conv_geometry& geometry, const A& a, const B& b,
+            const array_view<C, 4>& c, const Stage& stage) {
   const auto& [down, across, groups] = geometry;
-  compute(on, patches_of(x, down, across, groups), always<true>{}, filters_of(w, groups),
-          always<true>{}, into_pixels(y, groups, stage));
-}
-
-template <class Y, class W, class X, class Stage>
-void conv2d_backward_data(context& on, const conv_geometry& geometry, const Y& dy, const W& w,
-                          const X& dx, const Stage& stage) {
-  const auto& [down, across, groups] = geometry;
-  compute(on, patches_of(dy, down.transposed(), across.transposed(), groups), always<true>{},
-          reversed_filters_of(w, groups), always<false>{}, into_pixels(dx, groups, stage));
-}
-
-template <class X, class Y, class W, class Stage>
-void conv2d_backward_weights(context& on, const conv_geometry& geometry, const X& x, const Y& dy,
-                             const array_view<W, 4>& dw, const Stage& stage) {
-  const auto& [down, across, groups] = geometry;
-  compute(on, pixels_of(dy, groups), always<false>{}, patches_of(x, down, across, groups),
-          always<false>{},
-          output<matrix<W*, folded_axis>, Stage>{filters_of(dw, groups), stage,
-                                                 dw.extent(0) / groups, 0});
+  if constexpr (Pass == conv_pass::forward) {
+    compute(on, patches_of(a, down, across, groups), always<true>{}, filters_of(b, groups),
+            always<true>{}, into_pixels(c, groups, stage));
+  } else if constexpr (Pass == conv_pass::backward_data) {
+    compute(on, patches_of(a, down.transposed(), across.transposed(), groups), always<true>{},
+            reversed_filters_of(b, groups), always<false>{}, into_pixels(c, groups, stage));
+  } else {
+    compute(on, pixels_of(b, groups), always<false>{}, patches_of(a, down, across, groups),
+            always<false>{},
+            output<matrix<C*, folded_axis>, Stage>{filters_of(c, groups), stage,
+                                                   c.extent(0) / groups, 0});
+  }
 }
 
 }  // namespace lowprec::detail::cuda

@@ -13,27 +13,12 @@
 
 namespace lowprec {
 
-namespace detail {
-
-// Ignores `of_tensor` for a format without that scale.
-template <class Format, class Values, class Scale, class TensorScale>
-auto blocks_over(const Values& values, const array_view<Scale, 1>& scales,
-                 [[maybe_unused]] TensorScale* of_tensor, blocks direction) {
-  if constexpr (Format::has_tensor_scale) {
-    return block_scaled<Format>(values, scales, of_tensor, direction);
-  } else {
-    return block_scaled<Format>(values, scales, direction);
-  }
-}
-
-}  // namespace detail
-
 /// Owns the values, packed if they have 4 or 6 bits, and their scales. It starts as zeros.
 template <class Format, class Exec = parallel>
 class block_matrix {
   using value = typename Format::element_type;
-  static constexpr bool is_packed =
-      detail::block_element<value>::bits == 4 || detail::block_element<value>::bits == 6;
+  static constexpr int bits = detail::block_element<value>::bits;
+  static constexpr bool is_packed = bits == 4 || bits == 6;
 
  public:
   block_matrix(extent rows, extent columns, blocks direction = blocks::along_rows,
@@ -66,17 +51,13 @@ class block_matrix {
                     executor()));
     if (Format::has_tensor_scale) state.add(named(prefix + "tensor_scale", tensor_scale_));
     for (std::size_t i = first; i < entries.size(); ++i) entries[i].keeps_type = true;
-    // Other blocks can have scales of the same shape, and other elements would be converted.
+    // A checkpoint must name the format, because another one can have arrays of the same shapes.
     state.table().add_setting(prefix + "blocks", {description(), detail::setting_role::encoding});
   }
 
  private:
   static index_t bytes_for(index_t size) {
-    if constexpr (is_packed) {
-      return static_cast<index_t>(packed_bytes<value>(size));
-    } else {
-      return size;
-    }
+    return is_packed ? detail::ceil_div(size * bits, 8) : size;
   }
 
   template <class Self>

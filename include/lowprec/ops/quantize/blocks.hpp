@@ -36,7 +36,7 @@ struct block_element<std::int8_t> {
 
 }  // namespace detail
 
-/// Of the MX formats of the Open Compute Project, which are the default.
+/// The elements in a block of the Open Compute Project's MX formats, which are the default.
 inline constexpr index_t block_length = 32;
 
 /// Each `Length` elements share a `Scale`. A `TensorScale` of float multiplies all of those.
@@ -52,9 +52,10 @@ struct block_format {
                 "lowprec: a block's length is a power of two from 16 to 1024");
   static_assert(element<Scale> && std::numeric_limits<Scale>::has_quiet_NaN,
                 "lowprec: a block's scale is float or a lowprec number type that has a NaN");
-  static_assert(!has_tensor_scale || (std::same_as<TensorScale, float> &&
-                                      std::numeric_limits<Scale>::max_exponent <= 16),
-                "lowprec: a tensor's scale is a float, over block scales of little range");
+  static_assert(
+      !has_tensor_scale ||
+          (std::same_as<TensorScale, float> && std::numeric_limits<Scale>::max_exponent <= 16),
+      "lowprec: a tensor's scale is a float, and needs block scales of at most 5 exponent bits");
 };
 
 template <class Element>
@@ -122,38 +123,5 @@ struct block_scaled_view {
     return {values, scales, direction};
   }
 };
-
-namespace detail {
-
-template <class Format, class Values, class Scale>
-block_scaled_view<Values, Scale, Format::length> checked_blocks(const Values& values,
-                                                                const array_view<Scale, 1>& scales,
-                                                                blocks direction) {
-  static_assert(std::same_as<const Scale, const typename Format::scale>,
-                "lowprec: block scales are lp::float8_e8m0fnu, or those of the lp::block_format "
-                "that is named");
-  static_assert(std::same_as<typename Values::value_type, typename Format::element_type>,
-                "lowprec: the values are not the elements of the lp::block_format that is named");
-  if constexpr (is_view<Values>) check_contiguous("block_scaled", "the values", values);
-  check_contiguous("block_scaled", "the scales", scales);
-  if (static_cast<std::size_t>(scales.size()) != block_count<Format>(values, direction)) {
-    fail("block_scaled", "values of shape ", shape_text(values), " need ",
-         block_count<Format>(values, direction), " scales, not ", scales.size());
-  }
-  detail::check_apart("block_scaled", "the scales", scales, "the values", memory_of(values));
-  return {values, scales, direction};
-}
-
-}  // namespace detail
-
-template <class Format = void, detail::any_view Values, class Scale>
-auto block_scaled(const Values& values, const array_view<Scale, 1>& scales,
-                  blocks direction = blocks::along_rows) {
-  using format =
-      std::conditional_t<std::is_void_v<Format>, mx_blocks<typename Values::value_type>, Format>;
-  static_assert(!format::has_tensor_scale,
-                "lowprec: this format takes a pointer to the tensor's scale after the blocks'");
-  return detail::checked_blocks<format>(values, scales, direction);
-}
 
 }  // namespace lowprec

@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <string_view>
+#include <utility>
 
 #include "lowprec/ops/machinery/checks.hpp"
 #include "lowprec/ops/quantize/blocks.hpp"
@@ -12,18 +13,13 @@
 namespace lowprec {
 namespace detail {
 
-// A CPU multiplies by a one-byte scale straight from a table.
+// A CPU looks an 8-bit scale up in a table, which is faster than decoding it.
 template <class Scale>
 LOWPREC_LANEWISE float value_of(Scale scale) {
-#if defined(__CUDA_ARCH__)
-  return scale;
-#else
-  if constexpr (sizeof(Scale) == 1) {
-    return every_value<Scale>[scale.bits()];
-  } else {
-    return scale;
-  }
+#if !defined(__CUDA_ARCH__)
+  if constexpr (sizeof(Scale) == 1) return every_value<Scale>[scale.bits()];
 #endif
+  return scale;
 }
 
 // A proxy for a `const value_type*`. With `Narrows` it rounds to bfloat16, as autocast would.
@@ -59,12 +55,11 @@ struct decoder {
     LOWPREC_LANEWISE typename Isa::f32 load(index_t column, int count) const {
       auto values = load_exactly<Isa>(column, count);
       if constexpr (Narrows) {
-        return lane::from_bits(round_unshifted<formats::bfloat16, binary32, no_saturate>(
-                                   lane::to_bits(values), nearest_even{}) &
-                               0xffff0000U);
-      } else {
-        return values;
+        values = lane::from_bits(round_unshifted<formats::bfloat16, binary32, no_saturate>(
+                                     lane::to_bits(values), nearest_even{}) &
+                                 0xffff0000U);
       }
+      return values;
     }
 
     template <class Isa>
@@ -100,11 +95,6 @@ struct decoder {
   }
 };
 
-template <class T>
-inline constexpr bool is_decoder = false;
-template <class Pointer, class Format, bool Narrows>
-inline constexpr bool is_decoder<decoder<Pointer, Format, Narrows>> = true;
-
 template <class Decoder>
 concept holds_nibbles =
     std::is_same_v<decltype(Decoder::codes), packed_pointer<const float4_e2m1fn>>;
@@ -112,12 +102,14 @@ concept holds_nibbles =
 // What an element type, or a decoder, is read as.
 template <class Source>
 struct decoded : std::type_identity<Source> {};
-template <class Decoder>
-requires is_decoder<Decoder>
-struct decoded<Decoder> : std::type_identity<typename Decoder::value_type> {
+template <class Pointer, class Format, bool Narrows>
+struct decoded<decoder<Pointer, Format, Narrows>> {
+  using type = typename decoder<Pointer, Format, Narrows>::value_type;
 };
 template <class Source>
 using decoded_type = typename decoded<Source>::type;
+template <class Source>
+inline constexpr bool is_decoder = !std::is_same_v<decoded_type<Source>, Source>;
 
 // A proxy for an `array_view<const value_type, Rank>`.
 template <class Decoder, std::size_t Rank>
@@ -138,7 +130,7 @@ struct decoded_view {
   bool is_contiguous() const { return layout.is_contiguous(); }
 };
 
-// An operand as a back end takes it.
+// `readable` turns each kind of operand into what a back end takes.
 
 template <class T, std::size_t Rank>
 [[gnu::always_inline]] inline array_view<const T, Rank> readable(const array_view<T, Rank>& array) {
@@ -179,6 +171,9 @@ concept operand_of_rank = requires(const T& array) {
 }
 &&(T::rank == Rank);
 
+template <class T>
+concept encoded_matrix = operand_of_rank<T, 2> && !is_view<decltype(readable(std::declval<T>()))>;
+
 template <class Exec, class Decoder, std::size_t Rank, class Output>
 void check_operand(std::string_view operation, const Exec& exec, std::string_view name,
                    const decoded_view<Decoder, Rank>& operand, std::string_view output_name,
@@ -189,22 +184,12 @@ void check_operand(std::string_view operation, const Exec& exec, std::string_vie
 
 }  // namespace detail
 
-template <class Decoder>
-detail::decoded_view<Decoder, 2> transposed(detail::decoded_view<Decoder, 2> matrix) {
-  matrix.layout = transposed(matrix.layout);
-  return matrix;
-}
-
-/// An operand for `gemm`. Nothing is copied.
-template <class T>
-auto transposed(const packed_view<T, 2>& matrix) {
-  return transposed(detail::readable(matrix));
-}
-
-template <class Values, class Scale, index_t Length>
-requires(Values::rank ==
-         2) auto transposed(const block_scaled_view<Values, Scale, Length>& matrix) {
-  return transposed(detail::readable(matrix));
+/// A packed or block-scaled matrix, transposed for `gemm`. Nothing is copied.
+template <detail::encoded_matrix Matrix>
+auto transposed(const Matrix& matrix) {
+  auto decoded = detail::readable(matrix);
+  decoded.layout = transposed(decoded.layout);
+  return decoded;
 }
 
 }  // namespace lowprec

@@ -51,12 +51,12 @@ class int8_operand {
   /// Quantises the tile of the tensor that starts at `row` and `column`. On a CPU the calling
   /// thread does the work, and threads may write different tiles at once.
   void write(const array_view<const T, 2>& tile, extent row, extent column = 0) {
+    const array_view<T, 2> all = in_memory();
     check_tile("rows", row, tile.extent(0), shape_.rows,
                shape_.is_k_major ? across_sum : along_sum);
     check_tile("columns", column, tile.extent(1), shape_.columns,
                shape_.is_k_major ? along_sum : across_sum);
     if (tile.size() == 0) return;
-    const array_view<T, 2> all = in_memory();
     const array_view<T, 2> place(&all(row, column), tile.shape(), all.strides());
     if constexpr (!backend::is_host_memory) {
       convert(executor(), tile, place);
@@ -67,10 +67,11 @@ class int8_operand {
     }
   }
 
-  /// Whether it holds integers. If not, `values()` is the tensor, which any kernel may write.
+  /// Whether it holds int8. If not, `values()` is the tensor, which any kernel may write.
   bool is_quantized() const { return is_quantized_; }
   array_view<T, 2> values() {
-    if (is_quantized_) detail::fail("int8_operand", "it holds integers, so it has no values()");
+    if (is_quantized_)
+      detail::fail("int8_operand", "it holds int8, so it has no values(); use write()");
     return in_memory();
   }
 
@@ -78,15 +79,18 @@ class int8_operand {
   std::size_t bytes() const { return memory_.bytes(); }
   const Exec& executor() const { return memory_.executor(); }
 
-  // For the library: the matrix for `gemm`. In int8, only its shape and its address count.
+  // For the library: the matrix for `gemm`. In int8, the view only tells its shape and its address.
   array_view<const T, 2> as_operand(gemm_side wanted) const {
     if (wanted != shape_.side)
-      detail::fail("gemm", "an int8_operand that was made for one side was given as the other");
+      detail::fail("gemm", "an int8_operand that was made for gemm_side::",
+                   wanted == gemm_side::a ? "b was given as a" : "a was given as b");
     return shape_.is_k_major == (wanted == gemm_side::a) ? in_memory() : transposed(in_memory());
   }
 
  private:
   array_view<T, 2> in_memory() const {
+    if (memory_.size() == 0)
+      detail::fail("int8_operand", "it is new or was moved from; call quantize or reset first");
     auto* const first = reinterpret_cast<T*>(const_cast<std::byte*>(memory_.data()));
     return {first,
             {shape_.rows, shape_.columns},
@@ -98,22 +102,22 @@ class int8_operand {
     bool quantizes = false;
     if constexpr (backend::is_host_memory) {
       quantizes = needed > 0 && backend::int8_operands::int8_unit() != nullptr;
-      // Padding could overflow the size of a shape that no memory holds anyway.
+      // No memory holds a larger shape, and its padded size could overflow.
       if (quantizes && needed < detail::largest_span / along_sum)
         needed = backend::int8_operands::bytes(shape);
     }
-    memory_.shaped({needed});
+    memory_.shaped({detail::larger(needed, 1)});  // only an operand without a matrix has no memory
     shape_ = shape, is_quantized_ = quantizes;
   }
 
   static void check_tile(const char* axis, index_t first, index_t count, index_t all,
                          index_t multiple) {
     if (first < 0 || first > all - count)
-      detail::fail("int8_operand", "a tile of ", count, " ", axis, " from ", first,
-                   " on lies outside the tensor's ", all);
+      detail::fail("int8_operand", "a tile of ", count, " ", axis, " that starts at ", first,
+                   " lies outside the tensor, which has ", all, " ", axis);
     if (first % multiple != 0 || (count % multiple != 0 && first + count != all))
       detail::fail("int8_operand", "a tile's ", axis, " must start and end at multiples of ",
-                   multiple, " or at the edge, not at ", first, " and ", first + count);
+                   multiple, " or at the tensor's edge, not at ", first, " and ", first + count);
   }
 
   buffer<std::byte, Exec> memory_;
@@ -123,11 +127,12 @@ class int8_operand {
 
 /// Quantises `matrix`, which is given just as `gemm` would take it on the target's side.
 template <class Exec, class Source, class T>
-requires std::same_as<const Source, const T>
 void quantize(const Exec& exec, const array_view<Source, 2>& matrix,
               int8_operand<T, Exec>& target) {
+  static_assert(std::same_as<const Source, const T>,
+                "lowprec: an int8_operand<T> is quantised from a matrix of that same T");
   detail::check_one_stream("quantize", exec, target.executor());
-  // It is read in the direction that `gemm` would take, which decides the last bits.
+  // The direction of reading decides the last bits, so it is the one that `gemm` would choose.
   const bool is_a = target.side() == gemm_side::a;
   const bool is_k_major = detail::runs_along_rows(is_a ? matrix : transposed(matrix));
   const array_view<const T, 2> tensor = is_k_major == is_a ? matrix : transposed(matrix);

@@ -1,4 +1,4 @@
-// Arrays of 4- and 6-bit numbers with no bit to spare.
+// Arrays of 4- and 6-bit numbers that are packed without padding.
 #pragma once
 
 #include <array>
@@ -116,7 +116,7 @@ LOWPREC_LANEWISE void store_lanes(packed_pointer<T> target, const typename Isa::
 /// The bytes that `count` packed elements take.
 template <class T>
 constexpr std::size_t packed_bytes(extent count) {
-  if (count < 0) detail::fail("packed_bytes", "the count is ", count);
+  if (count < 0) detail::fail("packed_bytes", "the count must be at least 0, not ", count);
   return static_cast<std::size_t>(count / 8 * detail::bits_of<T> +
                                   detail::ceil_div(count % 8 * detail::bits_of<T>, 8));
 }

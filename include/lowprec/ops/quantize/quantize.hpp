@@ -37,8 +37,8 @@ inline void check_margin(std::string_view operation, index_t margin) {
   }
 }
 
-// A power of two, so that dividing by it is exact and a value is still rounded only once. It and
-// its reciprocal are normal floats.
+// The scale is a power of two, so that dividing by it is exact and a value is rounded only once. It
+// and its reciprocal are normal floats.
 template <class T>
 LOWPREC_HOST_DEVICE float fitted_scale(float amax, index_t margin) {
   constexpr index_t largest = lane::to_bits(float{std::numeric_limits<T>::max()});
@@ -70,7 +70,7 @@ LOWPREC_LANEWISE void measure_range(const Team& team, const Source& source, inde
   if (team.leads()) team.raise_to(amax, found);
 }
 
-// Where quantising reports to. Either may be null.
+// Where a quantiser writes its statistics. Either may be null.
 struct range_watch {
   float* amax;
   std::int64_t* clamped;
@@ -95,7 +95,8 @@ LOWPREC_LANEWISE void quantize_range(const Team& team, const Source& source, con
   if (watch.amax != nullptr && team.leads()) team.raise_to(watch.amax, amax);
   if (lane::is_finite(amax * factor) && lane::abs(amax * factor) <= limit) return;
 
-  // The rare slow path: the range again, from the cache, with saturation and a count of it.
+  // In the rare case of an overflow, a second pass clamps the values and counts those that it
+  // clamps.
   bits clamped = 0U;
   team.each(begin, end, [&](const cursor& at) LOWPREC_INLINE {
     const auto x = at.load(source);
@@ -278,7 +279,7 @@ void quantize(const Exec& exec, const array_view<From, Rank>& source,
   detail::check_policies<Rounding, saturate_keep_inf>();
   static_assert(
       std::numeric_limits<std::remove_cv_t<To>>::max_exponent <= 16,
-      "lowprec: quantize writes a type of little range, such as fp8; use convert for others");
+      "lowprec: quantize writes a type of at most 5 exponent bits; use convert for others");
   const auto items = detail::scaled_items::of(target);
   detail::with_checked_arrays(
       "quantize", exec, source, target.values, [&](const auto& from, const auto& to) {

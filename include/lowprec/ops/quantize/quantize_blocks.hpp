@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <string_view>
 #include <type_traits>
+#include <utility>
 
 #include "lowprec/number/limits.hpp"
 #include "lowprec/ops/quantize/block_units.hpp"
@@ -28,8 +29,8 @@ struct block_options {
 
 namespace detail {
 
-// From the largest magnitude of a block in each lane to its scale. That is never so large that the
-// largest element times it would overflow a float.
+// Finds a scale in each lane, from the largest magnitude of that lane's block. The scale is capped,
+// so that the largest element times the scale cannot overflow a float.
 template <class Isa, class Format>
 class block_scale {
   using lanes = typename Isa::f32;
@@ -231,16 +232,9 @@ struct dequantize_blocks_kernel {
   }
 };
 
-// An array in blocks is a `block_scaled_view`, or a `scaled_view` of one.
+// A `block_scaled_view`, or a `scaled_view` of one.
 template <class T>
-inline constexpr bool is_in_blocks = false;
-template <class Values, class Scale, index_t Length>
-inline constexpr bool is_in_blocks<block_scaled_view<Values, Scale, Length>> = true;
-template <class T, std::size_t Rank, class Scale, class Values>
-inline constexpr bool is_in_blocks<scaled_view<T, Rank, Scale, Values>> = is_in_blocks<Values>;
-
-template <class T>
-concept in_blocks = is_in_blocks<T>;
+concept in_blocks = std::same_as<decltype(detail::values_of(std::declval<T>()).direction), blocks>;
 
 // Empty for a format without one.
 template <in_blocks Blocks>
@@ -275,7 +269,7 @@ void quantize_to_blocks(const Exec& exec, const Source& source, const Blocks& ta
                 units, source, values.data(), scales.data(), of_tensor.data(), options, rounding});
 }
 
-// The same the other way.
+// Unchecked. `target` is what a cursor takes.
 template <class Exec, in_blocks Blocks, class Target, class Rounding, class Overflow>
 void dequantize_blocks(const Exec& exec, const Blocks& source, const Target& target,
                        const Rounding& rounding, Overflow /*overflow*/) {
@@ -317,12 +311,11 @@ void quantize(const Exec& exec, const array_view<From, Rank>& source, const Bloc
                               From>();
   detail::check_policies<Rounding, saturate>();
   detail::check_reach(name, exec, "the count of clamped values", options.clamped);
-  detail::with_plain_array(name, exec, target, "the source", array_view<const From, Rank>(source),
-                           [&](const auto& from) {
-                             detail::quantize_to_blocks(
-                                 exec, from, target, options,
-                                 detail::checked_rounding(name, exec, rounding));
-                           });
+  const array_view<const From, Rank> plain = source;
+  detail::with_plain_array(name, exec, target, "the source", plain, [&](const auto& from) {
+    detail::quantize_to_blocks(exec, from, target, options,
+                               detail::checked_rounding(name, exec, rounding));
+  });
 }
 
 /// `target = values * scales`

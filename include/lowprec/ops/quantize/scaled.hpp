@@ -1,6 +1,7 @@
 // Arrays whose elements stand for themselves times a scale, and how products take them.
 #pragma once
 
+#include <concepts>
 #include <cstddef>
 #include <string_view>
 #include <type_traits>
@@ -27,7 +28,7 @@ struct scaled_view {
 template <detail::any_view Values, class Scale>
 auto scaled(const Values& values, const array_view<Scale, 1>& scales) {
   static_assert(std::is_same_v<const Scale, const float>,
-                "lowprec: scales are floats; block_scaled takes e8m0");
+                "lowprec: scaled takes scales of float; for e8m0 scales, use block_scaled");
   const index_t rows = detail::is_packed<Values> && Values::rank == 1 ? 1 : values.extent(0);
   if (scales.size() != 1 && scales.size() != rows) {
     detail::fail("scaled", "values of shape ", detail::shape_text(values), " need 1 scale or ",
@@ -42,15 +43,56 @@ auto scaled(const Values& values, Scale* scale) {
   return scaled(values, view(scale, 1));
 }
 
+namespace detail {
+
+// Checks the arguments of `block_scaled`. It ignores `of_tensor` for a format without that scale.
+template <class Format, class Values, class Scale, class TensorScale>
+auto blocks_over(const Values& values, const array_view<Scale, 1>& scales,
+                 [[maybe_unused]] TensorScale* of_tensor, blocks direction) {
+  static_assert(
+      std::same_as<const Scale, const typename Format::scale>,
+      "lowprec: the scales must have the block_format's scale type, by default lp::float8_e8m0fnu");
+  static_assert(std::same_as<typename Values::value_type, typename Format::element_type>,
+                "lowprec: the values must have the block_format's element type");
+  if constexpr (is_view<Values>) check_contiguous("block_scaled", "the values", values);
+  check_contiguous("block_scaled", "the scales", scales);
+  if (static_cast<std::size_t>(scales.size()) != block_count<Format>(values, direction)) {
+    fail("block_scaled", "values of shape ", shape_text(values), " need ",
+         block_count<Format>(values, direction), " scales, not ", scales.size());
+  }
+  detail::check_apart("block_scaled", "the scales", scales, "the values", memory_of(values));
+  block_scaled_view<Values, Scale, Format::length> in_blocks{values, scales, direction};
+  if constexpr (Format::has_tensor_scale) {
+    using element_type = typename Values::element_type;
+    return scaled_view<element_type, Values::rank, TensorScale, decltype(in_blocks)>{
+        in_blocks, view(of_tensor, 1)};
+  } else {
+    return in_blocks;
+  }
+}
+
+}  // namespace detail
+
+/// With a scale for each block. The default format is MX.
+template <class Format = void, detail::any_view Values, class Scale>
+auto block_scaled(const Values& values, const array_view<Scale, 1>& scales,
+                  blocks direction = blocks::along_rows) {
+  using format =
+      std::conditional_t<std::is_void_v<Format>, mx_blocks<typename Values::value_type>, Format>;
+  static_assert(
+      !format::has_tensor_scale,
+      "lowprec: this format has a tensor scale; pass a pointer to it after the block scales");
+  return detail::blocks_over<format>(values, scales, static_cast<float*>(nullptr), direction);
+}
+
 /// Blocks under a scale for the whole tensor, as in NVFP4.
 template <class Format, detail::any_view Values, class Scale, class TensorScale>
 auto block_scaled(const Values& values, const array_view<Scale, 1>& scales,
                   TensorScale* tensor_scale, blocks direction = blocks::along_rows) {
-  static_assert(Format::has_tensor_scale && std::is_same_v<const TensorScale, const float>,
-                "lowprec: a tensor's scale is a float, and only for a format that has one");
-  const auto in_blocks = detail::checked_blocks<Format>(values, scales, direction);
-  return scaled_view<typename Values::element_type, Values::rank, TensorScale,
-                     std::remove_const_t<decltype(in_blocks)>>{in_blocks, view(tensor_scale, 1)};
+  static_assert(
+      Format::has_tensor_scale && std::is_same_v<const TensorScale, const float>,
+      "lowprec: pass a tensor's scale only with a format that has one, and as a pointer to float");
+  return detail::blocks_over<Format>(values, scales, tensor_scale, direction);
 }
 
 /// The scales of rows become those of columns.

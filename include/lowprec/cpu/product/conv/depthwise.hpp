@@ -11,33 +11,30 @@
 
 namespace lowprec::detail::cpu {
 
-static_assert(max_depthwise_taps < 2 * a_panel_rows, "or threads would share a filter's taps");
+static_assert(max_depthwise_taps < 2 * a_panel_rows, "one task must take all of a filter's taps");
 
 // Under a divisor, as in the input's gradient of a strided convolution, the positions of each
 // residue meet their own taps. Those make a plain window.
-struct window_phase : sliding_axis {
+struct window_phase : window_axis {
   index_t first_tap = 0;
   index_t tap_step = 1;
-  index_t origin = 0;  // the coordinate that the first tap reads at the first position
 
-  // Every `divisor`th of some positions, from their first on.
-  window_phase(const window_axis& axis, range wanted)
-      : sliding_axis{wanted.size(), axis.taps, axis.stride, axis.dilation},
-        origin(wanted.begin * axis.stride - axis.padding) {
-    if (axis.divisor == 1) return;
-    tap_step = axis.divisor / std::gcd(axis.divisor, axis.dilation);
-    for (; first_tap < axis.taps && origin % axis.divisor != 0; ++first_tap)
-      origin += axis.dilation;
-    origin /= axis.divisor;
-    positions = ceil_div(wanted.size(), axis.divisor);
-    taps = ceil_div(axis.taps - first_tap, tap_step);
-    dilation = tap_step * axis.dilation / axis.divisor;
+  // It has every `divisor`th of the wanted positions, from their first on.
+  window_phase(const window_axis& axis, range wanted) : window_axis(axis) {
+    positions = wanted.size();
+    padding -= wanted.begin * stride;
+    if (divisor == 1) return;
+    tap_step = divisor / std::gcd(divisor, dilation);
+    for (; first_tap < taps && padding % divisor != 0; ++first_tap) padding -= dilation;
+    padding /= divisor;
+    positions = ceil_div(positions, divisor);
+    taps = ceil_div(taps - first_tap, tap_step);
+    dilation = tap_step * dilation / divisor;
+    divisor = 1;
   }
 
-  // Those of its listed coordinates that it reads within the source.
-  range within(index_t source) const {
-    return part_within(origin, taps == 0 ? 0 : reach(positions), source);
-  }
+  // The listed coordinates that it reads within the source.
+  range inside() const { return part_within(-padding, taps == 0 ? 0 : reach(positions), source); }
 };
 
 // The channels for whose taps the filters stay in L1.
@@ -52,12 +49,12 @@ inline depthwise_job list_pixels(const operand& source, const window_pass& pass,
   alignas(line_bytes) static constexpr std::byte zeros[depthwise_channels * sizeof(float)]{};
   const per_axis& strides = pass.source_strides;
   const index_t size = source.stored_size;
-  const range inside = columns.within(pass.across.source);
-  const range listed = inside.size() > 0 ? rows.within(pass.down.source) : range{0, 0};
-  const index_t pitch = columns.reach(round_up(columns.positions, sliding_pixels));
+  const range inside = columns.inside();
+  const range listed = inside.size() > 0 ? rows.inside() : range{0, 0};
+  const index_t pitch = padded_width(columns, columns.positions);
   for (index_t row = listed.begin; row < listed.end; ++row) {
-    const index_t first = image * strides.image + (rows.origin + row) * strides.row +
-                          (columns.origin + inside.begin) * strides.pixel + channels.begin;
+    const index_t first = image * strides.image + (row - rows.padding) * strides.row +
+                          (inside.begin - columns.padding) * strides.pixel + channels.begin;
     const std::byte** const own = list + row * pitch;
     std::fill(own, own + inside.begin, zeros);
     list_evenly(source.data + first * size, strides.pixel * size, inside.size(), 0,

@@ -8,25 +8,17 @@
 
 #include "lowprec/core/unroll.hpp"
 #include "lowprec/cpu/product/gemm/accumulators.hpp"
+#include "lowprec/ops/machinery/window.hpp"
 
 namespace lowprec::detail::cpu {
 
-// Position `p` and tap `t` meet at `p * stride + t * dilation` of the listed pixels.
-struct sliding_axis {
-  index_t positions;
-  index_t taps;
-  index_t stride;
-  index_t dilation;
-
-  index_t reach(index_t count) const { return (count - 1) * stride + (taps - 1) * dilation + 1; }
-};
-
+// Position `p` and tap `t` of an axis meet at `p * stride + t * dilation` of the listed pixels.
 struct depthwise_job {
   const std::byte* const* listed;  // the source's pixels, with their padding
   index_t pitch;
   range rows_of_image;  // the other listed rows are padding
-  sliding_axis down;
-  sliding_axis across;
+  window_axis down;
+  window_axis across;
   index_t channels;
   index_t source_row_bytes;
 
@@ -83,7 +75,7 @@ class depthwise_tile {
                 [&](int j) LOWPREC_INLINE { dy[j] = load_lanes<Isa>(source + j * width, count_); });
           });
     }
-    const sliding_axis& across = job_.across;
+    const window_axis& across = job_.across;
     for (index_t r = 0; r < job_.down.taps; ++r) {
       const index_t listed_row = row * job_.down.stride + r * job_.down.dilation;
       if (listed_row < job_.rows_of_image.begin || listed_row >= job_.rows_of_image.end) continue;

@@ -19,9 +19,9 @@ struct per_axis {
   static per_axis of(const index_t (&each)[4]) { return {each[0], each[1], each[2], each[3]}; }
 };
 
-// Cuts one axis into spans: evenly spaced positions at which the same taps meet the source.
-class axis_spans {
- public:
+// One axis of a window, cut into spans: positions `divisor` apart, at which the same taps meet the
+// source.
+struct axis_spans : window_axis {
   struct span {
     index_t first;
     index_t count;
@@ -30,43 +30,37 @@ class axis_spans {
     index_t source;  // the coordinate that the first tap reads at the first position
   };
 
+  std::vector<span> spans;
+
   void cut(const window_axis& axis) {
-    axis_ = axis;
-    spans_.clear();
-    for (index_t phase = 0; phase < smaller(axis.divisor, axis.positions); ++phase) {
-      for (index_t position = phase; position < axis.positions; position += axis.divisor) {
+    window_axis::operator=(axis);
+    spans.clear();
+    for (index_t phase = 0; phase < smaller(divisor, positions); ++phase) {
+      for (index_t position = phase; position < positions; position += divisor) {
         const span here = span_at(position);
-        if (position > phase && spans_.back().first_tap == here.first_tap &&
-            spans_.back().taps == here.taps) {
-          ++spans_.back().count;
+        if (position > phase && spans.back().first_tap == here.first_tap &&
+            spans.back().taps == here.taps) {
+          ++spans.back().count;
         } else {
-          spans_.push_back(here);
+          spans.push_back(here);
         }
       }
     }
   }
 
-  const std::vector<span>& spans() const { return spans_; }
-  const window_axis& axis() const { return axis_; }
-
-  // Within a span, from one position to the next and from one tap to the next.
-  index_t position_step() const { return axis_.divisor; }
-  index_t source_step() const { return axis_.stride; }
-  index_t tap_step() const { return axis_.divisor / std::gcd(axis_.divisor, axis_.dilation); }
-  index_t tap_source_step() const { return tap_step() * axis_.dilation / axis_.divisor; }
+  // From one tap of a span to its next, counted in taps and in the source.
+  index_t tap_step() const { return divisor / std::gcd(divisor, dilation); }
+  index_t tap_source_step() const { return tap_step() * dilation / divisor; }
 
  private:
   span span_at(index_t position) const {
     span found{position, 1, 0, 0, 0};
-    for (index_t tap = axis_.taps; tap-- > 0;) {
-      const index_t source = axis_.read_by(position, tap);
-      if (source >= 0) found = {position, 1, tap, found.taps + 1, source};
+    for (index_t tap = taps; tap-- > 0;) {
+      const index_t coordinate = read_by(position, tap);
+      if (coordinate >= 0) found = {position, 1, tap, found.taps + 1, coordinate};
     }
     return found;
   }
-
-  window_axis axis_{};
-  std::vector<span> spans_;
 };
 
 // The positions of a window over a batch, in bands: a vertical span by a horizontal one.
@@ -87,20 +81,18 @@ class window_bands {
   void describe_patches(const operand_shape<4>& source, index_t groups, layout& matrix) const {
     const per_axis stride = per_axis::of(source.strides);
     const index_t channels = source.extent(3) / groups;
-    const index_t taps_across = across_.axis().taps;
-    matrix.reset(down_.axis().taps * taps_across * channels,
+    matrix.reset(down_.taps * across_.taps * channels,
                  channels == 1 ? stride.pixel * across_.tap_source_step() : stride.channel,
                  {channels * stride.channel});
     matrix.lies_in_dense_memory = source.is_contiguous;
     for_each_band([&](const span& down, const span& across) {
-      matrix.add_band(
-          {{source.extent(0), down.count, across.count},
-           {down.source * stride.row + across.source * stride.pixel,
-            {stride.image, down_.source_step() * stride.row, across_.source_step() * stride.pixel}},
-           {}});
+      matrix.add_band({{source.extent(0), down.count, across.count},
+                       {down.source * stride.row + across.source * stride.pixel,
+                        {stride.image, down_.stride * stride.row, across_.stride * stride.pixel}},
+                       {}});
       for (index_t i = 0; i < down.taps; ++i) {
         for (index_t j = 0; j < across.taps; ++j) {
-          const index_t tap = (down.first_tap + i * down_.tap_step()) * taps_across +
+          const index_t tap = (down.first_tap + i * down_.tap_step()) * across_.taps +
                               across.first_tap + j * across_.tap_step();
           matrix.add_run({tap * channels, channels,
                           i * down_.tap_source_step() * stride.row +
@@ -118,13 +110,11 @@ class window_bands {
     matrix.reset(channels, channels == 1 ? 1 : stride.channel,
                  {channels * stride.channel, 0, channels});
     for_each_band([&](const span& down, const span& across) {
-      matrix.add_band(
-          {{tensor.extent(0), down.count, across.count},
-           {down.first * stride.row + across.first * stride.pixel,
-            {stride.image, down_.position_step() * stride.row,
-             across_.position_step() * stride.pixel}},
-           {down.first * width + across.first,
-            {tensor.extent(1) * width, down_.position_step() * width, across_.position_step()}}});
+      matrix.add_band({{tensor.extent(0), down.count, across.count},
+                       {down.first * stride.row + across.first * stride.pixel,
+                        {stride.image, down_.divisor * stride.row, across_.divisor * stride.pixel}},
+                       {down.first * width + across.first,
+                        {tensor.extent(1) * width, down_.divisor * width, across_.divisor}}});
       matrix.add_run({0, channels, 0});
     });
   }
@@ -134,13 +124,13 @@ class window_bands {
 
   template <class F>
   void for_each_band(const F& f) const {
-    for (const span& down : down_.spans()) {
-      for (const span& across : across_.spans()) f(down, across);
+    for (const span& down : down_.spans) {
+      for (const span& across : across_.spans) f(down, across);
     }
   }
 
-  axis_spans down_;
-  axis_spans across_;
+  axis_spans down_{};
+  axis_spans across_{};
 };
 
 // A row for each filter of a group, and a column for each tap and channel.

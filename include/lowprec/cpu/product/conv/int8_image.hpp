@@ -14,21 +14,14 @@
 
 namespace lowprec::detail::cpu {
 
-// Only a program with an int8 convolution compiles these.
-struct pixel_kernels {
-  dword (*rotate_pixels)(const source_rows&, index_t, index_t, float*, dword*);
-  void (*round_segments)(const float*, std::span<const segment>, float, float, std::byte*);
-};
-
 // Some rows of an image, with its padding.
 class int8_slice {
  public:
   // A is the image's pixels.
-  int8_slice(const product& work, const pixel_kernels& kernels, const window_axis& down,
+  int8_slice(const product& work, const int8_kernels& kernels, const window_axis& down,
              const window_axis& across)
       : a_(work.a),
         kernels_(kernels),
-        offset_(work.kernels->int8.a_offset()),
         down_(down),
         across_(across),
         channels_(work.a.depth()),
@@ -57,7 +50,8 @@ class int8_slice {
                                     row * width_, staging));
     const int8_scale<float> scale(of_all);
     const segment all{0, height * width_ * channels_, 0};
-    kernels_.round_segments(memory_->rotated, {&all, 1}, scale.inverse, offset_, memory_->bytes);
+    kernels_.round_segments(memory_->rotated, {&all, 1}, scale.inverse, kernels_.a_offset(),
+                            memory_->int8);
     std::fill_n(shared_scales_, a_panel_rows, scale.value * a_gain);
     const float least = lane::from_bits(of_all) / max_scale_ratio;
     least_ = lane::is_finite(lane::from_bits(of_all)) ? lane::to_bits(least) : no_scale;
@@ -87,10 +81,10 @@ class int8_slice {
     panel.segments = shares_scale ? in_slice_.all() : in_patch_.all();
     panel.scales = shares_scale ? shared_scales_ : patch_scales_;
     panel.scales_stride = 0;
-    const std::byte* const bytes = memory_->bytes;
+    const std::byte* const int8 = memory_->int8;
     const index_t channels = channels_;
     for (index_t i = 0; i < count; ++i)
-      panel.rows[i] = shares_scale ? bytes + corners[i] * channels : round_patch(corners[i], i);
+      panel.rows[i] = shares_scale ? int8 + corners[i] * channels : round_patch(corners[i], i);
     std::fill(panel.rows + count, panel.rows + a_panel_rows, panel.rows[0]);
     return panel;
   }
@@ -103,7 +97,7 @@ class int8_slice {
 
   struct alignas(line_bytes) slice_memory {
     float rotated[max_slice_floats];
-    std::byte bytes[max_slice_floats];
+    std::byte int8[max_slice_floats];
     dword largest[max_slice_floats / pixel_rotation_size];  // of each pixel, as bits
     staging_area patches;
   };
@@ -166,14 +160,13 @@ class int8_slice {
     std::byte* const target =
         memory_->patches.bytes + row * padded_row_bytes(tap_count_ * channels_);
     kernels_.round_segments(memory_->rotated + corner * channels_, in_slice_.all(), scale.inverse,
-                            offset_, target);
+                            kernels_.a_offset(), target);
     patch_scales_[row] = scale.value * a_gain;
     return target;
   }
 
   const operand& a_;
-  const pixel_kernels& kernels_;
-  float offset_;  // added to each integer
+  const int8_kernels& kernels_;
   window_axis down_;
   window_axis across_;
   index_t channels_;
@@ -194,14 +187,14 @@ template <class Dispatch>
 void run_int8_image(const thread_pool& pool, const product& work, const window_axis& down,
                     const window_axis& across) {
   const product_plan& plan = work.plan;
-  pixel_kernels kernels{};
-  int8_kernels for_filters{pixel_rotation_size, nullptr, work.kernels->int8.find_compensation};
+  int8_kernels kernels{};
   Dispatch::visit([&]<class Isa>(Isa) {
-    kernels = {int8_packer<Isa>::rotate_pixels, int8_packer<Isa>::round_segments};
-    for_filters.pack = int8_packer<Isa>::template pack<pixel_rotation_size>;
+    kernels = {pixel_rotation_size, int8_packer<Isa>::template pack<pixel_rotation_size>,
+               work.kernels->int8.find_compensation, int8_packer<Isa>::rotate_pixels,
+               int8_packer<Isa>::round_segments};
   });
-  const int8_matrix filters{&for_filters, true,        plan.nr, plan.k_per_scale,
-                            {0, plan.n},  {0, plan.k}, nullptr};
+  const int8_matrix filters{&kernels,    true,        plan.nr, plan.k_per_scale,
+                            {0, plan.n}, {0, plan.k}, nullptr};
   const index_t per_image = ceil_div(down.positions, plan.slice_rows);
   const index_t slices = plan.m / (down.positions * across.positions) * per_image;
   pool.share(plan.groups * plan.column_blocks() * slices, plan.threads, [&](task_queue& queue) {

@@ -123,7 +123,7 @@ void multiply_int8(const product& work, const task& t, Source& source, const int
 LOWPREC_DETAIL_ON_DEMAND
 void run_int8_gemm(const thread_pool& pool, const product& work) {
   const product_plan& plan = work.plan;
-  const thread_scratch<int8_memory<max_shared_bytes>> memory[2];  // whose unused pages cost nothing
+  const thread_scratch<int8_memory<max_shared_int8>> memory[2];  // whose unused pages cost nothing
   const auto matrix_of = [&](bool is_b, range lines, const std::byte* bytes) -> int8_matrix {
     const index_t panel_lines = is_b ? plan.nr : a_panel_rows;
     auto* const first = const_cast<std::byte*>(bytes);  // a caller's operand is only read

@@ -1,7 +1,6 @@
 // The packed GEMM, for units that multiply floats, bfloat16 or int16.
 #pragma once
 
-#include <bitset>
 #include <optional>
 
 #include "lowprec/cpu/product/pack/prepacked.hpp"
@@ -76,7 +75,7 @@ void multiply_packed(const product& work, const task& t, packed_worker& own) {
   const unit_kernels& kernels = *work.kernels;
   worker_scratch& scratch = *own.scratch;
   const index_t nr = plan.nr;
-  // Elsewhere the order of sums is that of the sparse kernels, whose use varies with the tasks.
+  // A wider product must sum in the sparse kernels' order, because their use varies with the tasks.
   const bool may_split_k = plan.n <= plan.unit->lanes;
   const bool flushes = plan.unit->element == packed_type::f32;  // a bf16 unit does so anyway
 
@@ -88,10 +87,12 @@ void multiply_packed(const product& work, const task& t, packed_worker& own) {
     for (range rows{0, t.rows.begin}; rows.end < t.rows.end;) {
       rows = pack_a_panel(work, t, rows.end, depth, own);
       // The panels of B that int16 would multiply too inexactly with this one are done in floats.
-      std::bitset<max_panels> in_floats;
-      for (index_t i = 0; work.fallback != nullptr && i * nr < t.columns.size(); ++i)
-        in_floats[static_cast<std::size_t>(i)] = !kernels.suits(own.a.profile, own.b.profiles[i]);
-      const bool falls_back = in_floats.any();
+      bool in_floats[max_panels];
+      bool falls_back = false;
+      for (index_t i = 0; work.fallback != nullptr && i * nr < t.columns.size(); ++i) {
+        in_floats[i] = !kernels.suits(own.a.profile, own.b.profiles[i]);
+        falls_back = falls_back || in_floats[i];
+      }
       if (falls_back)
         work.fallback->pack_a(work.a, t.group, rows, depth, scratch.staging, scratch.f32_a_panel,
                               scratch.f32_a_rows);
@@ -110,7 +111,7 @@ void multiply_packed(const product& work, const task& t, packed_worker& own) {
             kernels.sparse->multiply({&scratch.a_nonzeros, rows.size(), own.b, sums, &own.ahead});
 
           for (index_t line = sums.lines.begin; !is_sparse && line < sums.lines.end; line += nr) {
-            if (!falls_back || !in_floats[static_cast<std::size_t>(line / nr)]) {
+            if (!falls_back || !in_floats[line / nr]) {
               kernels.multiply({own.a.rows, own.a.parts(), rows.size(), own.b.at(line, 0), nr,
                                 sums.part(line, nr), &own.ahead, own.a.step_bytes, may_split_k});
               continue;

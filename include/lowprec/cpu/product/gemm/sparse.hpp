@@ -49,8 +49,7 @@ class sparse_unit {
   // Gives up, mostly within the first row, if the micro-kernel would be faster.
   static bool list_nonzeros(const fetched_rows& a, index_t rows, index_t lines, index_t nr,
                             sparse_panel& listed) {
-    index_t depth = 0;
-    for (index_t s = 0; s < a.segment_count; ++s) depth += a.segments[s].length / kr;
+    const index_t depth = a.covered() / kr;
     // Listing costs as much as one vector of the micro-kernel.
     const index_t vectors = ceil_div(lines, isa::width);
     const index_t max_per_row = depth * (vectors - 1) * Unit::spec.sparse_percent / (100 * vectors);
@@ -64,8 +63,7 @@ class sparse_unit {
       index_t count = 0;
       for (index_t row = 0; row < rows && is_sparse; ++row) {
         listed.row_starts[row] = count;
-        for (index_t s = 0; s < a.segment_count; ++s) {
-          const segment part = a.segments[s];
+        for (const segment part : a.parts()) {
           const std::byte* source = a.rows[row] + part.byte_offset;
           bits offsets = (bits::iota() + static_cast<dword>(part.column / kr)) * stride;
           for_each_register<isa>(0, part.length / kr, [&](index_t i, int n) LOWPREC_INLINE {

@@ -103,14 +103,14 @@ struct nibble_multiplier {
   }
 };
 
-// The same in integers. Twice an fp4 is one, and each eight of A are scaled to int8.
+// The same in integers. Twice an fp4 value is an integer, and each eight of A are scaled to int8.
 template <class Isa>
 struct int8_nibble_multiplier : nibble_multiplier<Isa> {
   using base = nibble_multiplier<Isa>;
   using typename base::bits, typename base::lanes, typename base::pointer;
 
   // The registers that a step of A becomes, in half of its room.
-  enum part { even_bytes, odd_bytes, compensation, scales };
+  enum part { even_int8, odd_int8, compensation, scales };
 
   LOWPREC_INLINE static void prepare(float* a, index_t depth) {
     for (index_t k = 0; k < depth; k += base::step) {
@@ -120,15 +120,14 @@ struct int8_nibble_multiplier : nibble_multiplier<Isa> {
       unroll<base::per_lane>(
           [&](int i) LOWPREC_INLINE { largest = lane::max(largest, slices[i] & 0x7fffffffU); });
       const integer_scale<lanes, 127> scale(largest);
-      bits bytes[2] = {0U, 0U};
+      bits int8[2] = {0U, 0U};
       unroll<base::per_lane>([&](int i) LOWPREC_INLINE {
         const bits integers = low_integers(lane::from_bits(slices[i]), scale.inverse);
-        bytes[i % 2] = bytes[i % 2] | (integers & 0xffU) << i / 2 * 8;
+        int8[i % 2] = int8[i % 2] | (integers & 0xffU) << i / 2 * 8;
       });
-      base::store(bytes[0], a + k / 2, even_bytes);
-      base::store(bytes[1], a + k / 2, odd_bytes);
-      base::store(Isa::dot_nibbles(0U, doubled.data(), bytes[0], bytes[1]), a + k / 2,
-                  compensation);
+      base::store(int8[0], a + k / 2, even_int8);
+      base::store(int8[1], a + k / 2, odd_int8);
+      base::store(Isa::dot_nibbles(0U, doubled.data(), int8[0], int8[1]), a + k / 2, compensation);
       base::store(lane::to_bits(scale.value * 0.5F), a + k / 2, scales);
     }
   }
@@ -136,13 +135,13 @@ struct int8_nibble_multiplier : nibble_multiplier<Isa> {
   LOWPREC_INLINE static lanes sums(pointer codes, const float* a, index_t k, index_t count) {
     const float* const own = a + k / 2;
     const bits dots = Isa::dot_nibbles(base::load_codes(codes + k, count), doubled.data(),
-                                       base::load(own, even_bytes), base::load(own, odd_bytes));
+                                       base::load(own, even_int8), base::load(own, odd_int8));
     return lane::to_float(dots - base::load(own, compensation)) *
            lane::from_bits(base::load(own, scales));
   }
 
  private:
-  // With 12 more, because one side must be unsigned.
+  // Twice each fp4 value, plus 12, because one side of the dot product must be unsigned.
   static constexpr auto doubled = [] {
     std::array<std::uint8_t, 16> table{};
     for (std::size_t code = 0; code < table.size(); ++code)

@@ -96,14 +96,11 @@ class int8_packer {
       rotate_lines(job, line, rotated, gain, inverses);
       dword* const target = job.dwords + (is_b ? line : line * row_dwords);
       const index_t stride = is_b ? job.nr : row_dwords;
-      if (transposes) {
-        job.is_k_major ? round_rows(job, line, rotated, inverses, crosswise, crosswise_row)
-                       : round_steps(job, rotated, inverses, crosswise, width);
-        transpose(crosswise, job.depth / dword_bytes, is_b, target, stride);
-      } else {
-        job.is_k_major ? round_rows(job, line, rotated, inverses, target, stride)
-                       : round_steps(job, rotated, inverses, target, stride);
-      }
+      dword* const rounded = transposes ? crosswise : target;
+      job.is_k_major
+          ? round_rows(job, line, rotated, inverses, rounded, transposes ? crosswise_row : stride)
+          : round_steps(job, rotated, inverses, rounded, transposes ? width : stride);
+      if (transposes) transpose(crosswise, job.depth / dword_bytes, is_b, target, stride);
     }
   }
 
@@ -186,14 +183,14 @@ class int8_packer {
       const lanes inverse = load_lanes<Isa>(inverses);
       for (index_t k = 0; k < depth; k += 2 * width) {
         unroll<width / 2>([&](int step) LOWPREC_INLINE {
-          const auto byte = [&](int i) LOWPREC_INLINE {
+          const auto int8_at = [&](int i) LOWPREC_INLINE {
             const index_t result = k + rotation<Isa, rotation_size>::result_at(4 * step + i);
             return low_integers(load_lanes<Isa>(rotated + result * width), inverse, offset)
                        << 8 * i &
                    0xffU << 8 * i;
           };
           Isa::template store<dword>(target + (k / 4 + step) * stride,
-                                     byte(0) | byte(1) | byte(2) | byte(3), width);
+                                     int8_at(0) | int8_at(1) | int8_at(2) | int8_at(3), width);
         });
       }
     });
@@ -245,6 +242,10 @@ struct int8_kernels {
   int rotation = rotation_size;
   void (*pack)(const int8_pack_job&) = nullptr;
   void (*find_compensation)(const dword*, index_t, index_t, index_t, dword*) = nullptr;
+  // Only a convolution sets these, so that other programs do not compile them.
+  dword (*rotate_pixels)(const source_rows&, index_t, index_t, float*, dword*) = nullptr;
+  void (*round_segments)(const float*, std::span<const segment>, float, float,
+                         std::byte*) = nullptr;
 
   float a_offset() const { return find_compensation != nullptr ? 128 : 0; }
 };

@@ -108,7 +108,7 @@ inline void choose_int8_blocks(product_plan& plan, reused_operands reused) {
   plan.stored_columns = round_up(64, plan.nr);
   const auto fits = [&](index_t lines, index_t panel, bool is_reused) {
     return is_gemm && (plan.groups == 1 || is_reused) &&
-           round_up(lines, panel) <= max_shared_bytes / round_up(plan.k, int8_block);
+           round_up(lines, panel) <= max_shared_int8 / round_up(plan.k, int8_block);
   };
   plan.shares_a = plan.a_is_prepacked || fits(plan.m, a_panel_rows, reused.a);
   plan.shares_b = plan.b_is_prepacked || fits(plan.n, plan.nr, reused.b);

@@ -53,14 +53,13 @@ inline constexpr index_t max_padded_pixels = 12288;
 // Of a slice of an image, with its padding.
 inline constexpr index_t max_slice_floats = index_t{1} << 17;
 
-// int8 has a scale for each block of a line, and rotates within a block. A pixel's channels are
-// fewer than most sums' steps.
+// int8 has a scale for each block of a line, and rotates within a block.
 inline constexpr index_t int8_block = 256;
 // A patch has one scale anyway, so filters take longer blocks, which spare rescaling.
 inline constexpr index_t max_filter_block = 576;
 inline constexpr int rotation_size = 64;
-inline constexpr int pixel_rotation_size = 32;
+inline constexpr int pixel_rotation_size = 32;  // because a pixel may have few channels
 // A product quantises an operand of at most this many elements once for all of its threads.
-inline constexpr index_t max_shared_bytes = index_t{4} << 20;
+inline constexpr index_t max_shared_int8 = index_t{4} << 20;
 
 }  // namespace lowprec::detail::cpu

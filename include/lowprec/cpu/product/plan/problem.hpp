@@ -4,6 +4,7 @@
 #include <concepts>
 #include <cstddef>
 #include <type_traits>
+#include <utility>
 
 #include "lowprec/cpu/product/plan/limits.hpp"
 #include "lowprec/cpu/product/plan/units.hpp"
@@ -32,7 +33,8 @@ struct allowed_units {
   }
 };
 
-// `blocks` and `fp4_blocks` are decoded too, and have scales that span whole dwords of a row.
+// `blocks` and `fp4_blocks` are the decoded operands that block GEMV can read: their blocks lie
+// along rows of whole dwords.
 enum class storage_kind { array, decoded, blocks, fp4_blocks, prepacked, int8 };
 
 template <class View>
@@ -76,12 +78,10 @@ struct operand_shape {
   index_t extent(std::size_t axis) const { return extents[axis]; }
   index_t stride(std::size_t axis) const { return strides[axis]; }
   operand_shape transposed() const {
-    return {{extents[1], extents[0]},
-            {strides[1], strides[0]},
-            element_bytes,
-            storage,
-            is_contiguous,
-            is_bfloat16};
+    operand_shape turned = *this;
+    std::swap(turned.extents[0], turned.extents[1]);
+    std::swap(turned.strides[0], turned.strides[1]);
+    return turned;
   }
   bool is_array() const { return storage == storage_kind::array; }
 };
@@ -110,8 +110,10 @@ struct gemm_problem {
   shared_type type = shared_type::none;
   bool takes_c_transposed = false;  // C is column-major, and its epilogue reads no position
 
+  // Not inlined, so that products which differ only in their epilogues share it.
   template <class Matmul, class A, class B>
-  static gemm_problem of(const A& a, const B& b, const batch_strides& batch = {}) {
+  [[gnu::noinline]] static gemm_problem of(const A& a, const B& b,
+                                           const batch_strides& batch = {}) {
     using of_a = typename A::value_type;
     using of_b = typename B::value_type;
     return {operand_shape<2>::of(a),
@@ -130,8 +132,6 @@ inline index_t padded_width(const window_axis& across, index_t columns) {
   return across.reach(round_up(columns, sliding_pixels));
 }
 
-enum class conv_pass { forward, backward_data, backward_weights };
-
 // x, w and y stand for their gradients too.
 struct conv_problem {
   conv_pass pass;
@@ -146,14 +146,10 @@ struct conv_problem {
   static conv_problem of(const conv_geometry& geometry, const A& a, const B& b, const C& c) {
     using shape = operand_shape<4>;
     const shape shapes[] = {shape::of(a), shape::of(b), shape::of(c)};
-    constexpr int of_x = Pass == conv_pass::backward_data ? 2 : 0;
-    constexpr int of_w = Pass == conv_pass::backward_weights ? 2 : 1;
-    return {Pass,
-            geometry,
-            shapes[of_x],
-            shapes[of_w],
-            shapes[3 - of_x - of_w],
-            allowed_units::of<Matmul, typename A::value_type, typename B::value_type>()};
+    constexpr conv_roles roles = roles_in(Pass);
+    constexpr auto units =
+        allowed_units::of<Matmul, typename A::value_type, typename B::value_type>();
+    return {Pass, geometry, shapes[roles.x], shapes[roles.w], shapes[roles.y], units};
   }
 
   bool is_wgrad() const { return pass == conv_pass::backward_weights; }
