@@ -96,9 +96,12 @@ struct lowprec::detail::backend<test::executor> : backend<lp::gpu> {
 
   FORWARD_AND_WAIT(launch)
   FORWARD_AND_WAIT(gemm)
-  FORWARD_AND_WAIT(conv2d)
-  FORWARD_AND_WAIT(conv2d_backward_data)
-  FORWARD_AND_WAIT(conv2d_backward_weights)
+
+  template <conv_pass Pass, class... Arguments>
+  static void conv2d(const lp::gpu& exec, const Arguments&... arguments) {
+    backend<lp::gpu>::conv2d<Pass>(exec, arguments...);
+    exec.wait();
+  }
 
   template <class Pass, class Workspace>
   static void attention(const test::executor& exec, const Pass& pass, Workspace& workspace) {

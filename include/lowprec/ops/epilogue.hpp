@@ -12,7 +12,7 @@
 namespace lowprec {
 namespace detail {
 
-// By its bits, so that the test stays off the vector units and a flushed subnormal is no zero.
+// It tests the bits, so that it needs no vector unit and a flushed subnormal does not count as 0.
 LOWPREC_LANEWISE inline bool is_zero(float value) { return lane::to_bits(value) << 1U == 0; }
 
 // Where a register of sums belongs: `count` neighbouring columns of one row of the output.

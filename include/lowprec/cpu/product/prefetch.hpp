@@ -9,7 +9,7 @@
 
 namespace lowprec::detail::cpu {
 
-// Into L1 or L2. What lies so many bytes on need not exist, so no pointer is formed to it.
+// Prefetches into L1 or L2. The address may lie outside any array, so it is added as an integer.
 template <int Level = 2>
 LOWPREC_INLINE inline void prefetch_far(const void* from, index_t bytes) {
   const std::intptr_t address = reinterpret_cast<std::intptr_t>(from) + bytes;

@@ -13,7 +13,7 @@ namespace lowprec::detail::cpu {
 // A plane has a dword for each padded pixel. The second has pairs whose lower pixel is zero.
 inline constexpr index_t plane_bytes = padded_row_bytes(max_padded_pixels * dword_bytes);
 static_assert(2 * plane_bytes <= index_t{sizeof(staging_area)});
-// Of dy or of sums, in a block that stays in L1.
+// A block of pixels has about this many dwords of dy, or of sums, so that it stays in L1.
 inline constexpr index_t pixel_block_dwords = 6144;
 
 // Copies what a block reads to the planes, and returns their width. A pixel is paired with the one

@@ -39,7 +39,7 @@ class int8_slice {
     }
   }
 
-  // For these rows of the output.
+  // Rotates and quantises the pixels that these rows of the output read.
   void load(index_t group, index_t image, range rows, int8_staging& staging) {
     const flushed_subnormals mode(true);
     const index_t height = down_.reach(rows.size());

@@ -32,9 +32,9 @@ struct window_pass {
     return pass;
   }
 
-  // From the front of some positions, which are numbered through the batch: whole rows of one
-  // image, or part of a row. Its padded window has at most `most` pixels, and if it can, few enough
-  // for L1.
+  // Takes a block from the front of some positions, which are numbered through the batch. It is
+  // whole rows of one image, or part of a row. Its padded window has at most `most` pixels, and if
+  // possible few enough for L1.
   pixel_block first_block(range pixels, index_t most) const {
     constexpr index_t wanted = 2048;
     const index_t column = pixels.begin % across.positions;

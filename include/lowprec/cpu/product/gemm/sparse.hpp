@@ -146,8 +146,8 @@ class sparse_unit {
     });
   }
 
-  // Few sizes, because each is a kernel to compile. Each vector of B takes a general-purpose
-  // register for its address.
+  // There are few widths, because each is a kernel to compile. The widest is bound by the
+  // general-purpose registers, one of which holds the address of each vector of B.
   static void multiply(const sparse_job& job) {
     index_t line = job.sums.lines.begin;
     const auto take = [&](index_t vectors, void (*kernel)(const sparse_job&)) {

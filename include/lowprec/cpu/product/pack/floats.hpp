@@ -267,7 +267,7 @@ class packer {
     });
   }
 
-  // By the first register of lines.
+  // Estimates from the first register of lines whether the sparse kernels will take the panel.
   static bool looks_sparse(const fetched_rows& fetched, index_t steps) {
     if constexpr (SparsePercent == 0 || SparsePercent == 100) return SparsePercent == 100;
     const segment part = fetched.segments[0];
@@ -284,7 +284,7 @@ class packer {
     return 100 * nonzeros <= SparsePercent * steps * lines;
   }
 
-  // Down each panel in turn, because their rows may all fall into one set of the cache.
+  // It fills one panel after another, because their rows may all fall into one set of the cache.
   static void copy_steps(const fetched_rows& fetched, index_t steps,
                          const packed_panels& panels) requires(Kr == 1) {
     Isa::run([&, panels]() LOWPREC_INLINE {

@@ -24,7 +24,7 @@ class int16_packer {
  public:
   static void pack_b(const operand& b, index_t group, range lines, range depth,
                      staging_area& staging, const packed_panels& target) {
-    // As many as fit, in panels of one register.
+    // As many lines as fit the buffer are packed as floats, in panels one register wide.
     constexpr index_t max_together = 96;
     const index_t together = max_together / target.nr * target.nr;
     static_assert(max_together * int16_block * dword_bytes <= index_t{sizeof(staging_area)});

@@ -27,10 +27,10 @@ struct alignas(64) energy_profile {
   bool is_zero;   // so that its products are exact
   bool is_known;  // the squares were within float's range
 
-  // From a floor, because subnormal sums would be slow.
+  // The sums start at the least normal float, because subnormal ones would be slow.
   void clear() { std::fill(std::begin(energy), std::end(energy), FLT_MIN); }
 
-  // `scales` are those of its `lines`.
+  // Turns the squares into shares of their total. `scales` has one scale for each of the `lines`.
   template <class Isa>
   LOWPREC_INLINE void normalize(const float* scales, index_t lines, index_t depth) {
     typename Isa::f32 sums = 0.0F;

@@ -104,7 +104,7 @@ class int8_packer {
     }
   }
 
-  // Into contiguous pixels, with the largest magnitude of each. Returns that of all.
+  // Rotates pixels into `target`, writes the largest magnitude of each, and returns that of all.
   static dword rotate_pixels(const source_rows& source, index_t pixels, index_t channels,
                              float* target, dword* largest) {
     dword of_all = 0;
@@ -196,7 +196,7 @@ class int8_packer {
     });
   }
 
-  // From rows to steps, or back, in whole squares.
+  // Transposes from rows to steps, or back, in whole squares.
   static void transpose(const dword* source, index_t steps, bool from_rows, dword* target,
                         index_t stride) {
     Isa::run([=]() LOWPREC_INLINE {

@@ -30,7 +30,7 @@ struct prepacked_b {
     return (group * panels + line / nr) * panel_size + k * nr;
   }
 
-  // Where it lies if the kernels can read that, or else widened in `buffer`.
+  // Returns a block where it lies if the kernels can read it there, or else widens it in `buffer`.
   packed_panels block(const operand& source, index_t group, range lines, range depth,
                       const packed_panels& buffer) const {
     if (source.is_packed_type) {

@@ -50,7 +50,7 @@ inline constexpr index_t max_listed_pixels = max_b_block_bytes / index_t{sizeof(
 // For an image of few channels: the elements of a patch, and of a padded block.
 inline constexpr index_t max_few_channel_patch = 192;
 inline constexpr index_t max_padded_pixels = 12288;
-// Of a slice of an image, with its padding.
+// The most floats in a slice of an image, with its padding.
 inline constexpr index_t max_slice_floats = index_t{1} << 17;
 
 // int8 has a scale for each block of a line, and rotates within a block.

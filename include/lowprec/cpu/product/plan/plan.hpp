@@ -67,7 +67,7 @@ struct product_plan {
   }
   bool has_micro_kernel() const { return !is_gemv() && algorithm != method::depthwise; }
 
-  // Without a division where there is one block, which a small product would notice.
+  // These two skip the division for a single block, because it would slow a small product down.
   index_t row_blocks() const { return m <= mc ? 1 : detail::ceil_div(m, mc); }
   index_t column_blocks() const { return n <= nc ? 1 : detail::ceil_div(n, nc); }
   index_t tasks() const { return groups * splits * row_blocks() * column_blocks(); }

@@ -116,7 +116,7 @@ class planner {
     return plan;
   }
 
-  // The product that a pass is under an algorithm.
+  // The matrix product that a pass becomes under this algorithm.
   product_plan outline(const conv_problem& problem, method algorithm) const {
     const auto& [pass, geometry, x, w, y, allowed] = problem;
     product_plan plan{.algorithm = algorithm,
@@ -266,7 +266,7 @@ class planner {
            col2im_rows(problem) >= smaller(4 * down.margin() + 1, down.source);
   }
 
-  // It decides the order of sums, so it follows from shapes alone.
+  // The rows of a slice. They decide the order of sums, so they follow from the shapes alone.
   index_t col2im_rows(const conv_problem& problem) const {
     const window_axis& down = problem.geometry.vertical;
     const window_axis& across = problem.geometry.horizontal;
@@ -319,7 +319,7 @@ class planner {
                        1);
   }
 
-  // In fp32 multiply-adds, for one group.
+  // Estimates the time of one group, in fp32 multiply-adds.
   template <class Problem>
   float time_of(const product_plan& plan, const Problem& problem) const {
     const auto times = [](index_t a, index_t b) {
@@ -366,13 +366,13 @@ class planner {
     return best;
   }
 
-  // For a packed product of any size.
+  // The unit that a packed product of floats would take, whatever its size.
   const unit& cheapest_float_unit(allowed_units allowed) const {
     return *cheapest_of(
         [&](const unit& each) { return allowed.has(each.element) && !each.is_integer(); });
   }
 
-  // Of all but int8. fp32 always suits.
+  // Chooses among all units but int8. It always finds one, because fp32 suits any product.
   void choose_unit(product_plan& plan, allowed_units allowed, float density) const {
     allowed.int8 = false;
     plan.unit = cheapest_of(

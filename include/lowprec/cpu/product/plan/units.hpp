@@ -44,7 +44,7 @@ struct unit {
   constexpr bool is_matrix() const { return ku > kr; }
   constexpr bool is_integer() const { return element >= packed_type::int16; }
 
-  // By shifts, because a small product would notice a division.
+  // These two shift, because a division would slow a small product down.
   constexpr index_t registers_for(index_t lines) const {
     return (lines + lanes - 1) >> std::countr_zero(static_cast<unsigned>(lanes));
   }
@@ -151,12 +151,12 @@ struct cpu_table {
   index_t max_swapped_m = 256;
   // With this many columns GEMV has enough tasks without split-K, and reads B from end to end.
   index_t max_split_gemv_n = 255;
-  // So that adding up the splits costs under 1%.
+  // Each split is this long, so that adding up the splits takes under 1% of the time.
   index_t min_k_per_split = 2048;
-  // Multiply-adds: about 10 microseconds, for each thread that is woken.
+  // Each thread that is woken gets at least this many multiply-adds, or about 10 microseconds.
   double min_work_per_thread = 1 << 20;
   index_t tasks_per_thread = 8;
-  // With less, a tile is over before a prefetch of its output could help.
+  // With a shorter sum, a tile is finished before a prefetch of its output could help.
   index_t min_prefetched_k = 32;
   // With more channels, a row of taps is long enough to be read where it lies.
   index_t max_few_channels = 4;
