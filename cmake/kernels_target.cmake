@@ -15,6 +15,19 @@ function(lowprec_add_kernels folder)
   cmake_host_system_information(RESULT cores QUERY NUMBER_OF_LOGICAL_CORES)
   math(EXPR per_object "(4 + ${cores}) / ${cores}")
   set_target_properties(lowprec_base_kernels PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE ${per_object})
+  # Checkpoints too, if the compiler finds nlohmann/json by itself. From 3.11 on, its versions can be
+  # mixed in one program. Otherwise they are compiled where they are used.
+  include(CheckCXXSourceCompiles)
+  set(CMAKE_REQUIRED_QUIET ON)
+  check_cxx_source_compiles("#include <fnmatch.h>
+    #include <nlohmann/json_fwd.hpp>
+    static_assert(NLOHMANN_JSON_VERSION_MAJOR == 3 && NLOHMANN_JSON_VERSION_MINOR >= 11, \"\");
+    int main() {}" LOWPREC_KERNELS_HAVE_CHECKPOINTS)
+  if(LOWPREC_KERNELS_HAVE_CHECKPOINTS)
+    target_sources(lowprec_base_kernels PRIVATE ${folder}/checkpoints.cpp)
+    set_source_files_properties(${folder}/checkpoints.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+    target_compile_definitions(lowprec_base_kernels PUBLIC LOWPREC_KERNELS_HAVE_CHECKPOINTS)
+  endif()
   foreach(part lowprec_base_kernels lowprec_kernels)
     set_target_properties(${part} PROPERTIES POSITION_INDEPENDENT_CODE ON)
     # So that a debug build trains at full speed.

@@ -26,9 +26,9 @@ using indices = lp::array_view<const std::int32_t, 1>;
 
 constexpr int vocabulary = 128;
 constexpr int context = 32;
-constexpr int width = 64;
-constexpr int heads = 4;
-constexpr int depth = 2;
+constexpr int n_embd = 64;
+constexpr int n_head = 4;
+constexpr int n_layer = 2;
 constexpr int batch_size = 8;
 constexpr float dropout_rate = 0.05F;
 constexpr float deviation = 0.02F;
@@ -99,16 +99,16 @@ struct block : nn::module<block> {
   nn::residual<P> mlp_sum;
 
   explicit block(const std::string& name)
-      : ln_1(name + ".ln_1", width),
-        c_attn(name + ".attn.c_attn", width, 3 * width),
-        attention(name + ".attn", heads),
-        attn_proj(name + ".attn.c_proj", width, width),
+      : ln_1(name + ".ln_1", n_embd),
+        c_attn(name + ".attn.c_attn", n_embd, 3 * n_embd),
+        attention(name + ".attn", n_head),
+        attn_proj(name + ".attn.c_proj", n_embd, n_embd),
         attn_drop(name + ".attn.dropout", dropout_rate),
         attn_sum(name + ".attn.sum"),
-        ln_2(name + ".ln_2", width),
-        c_fc(name + ".mlp.c_fc", width, 4 * width),
+        ln_2(name + ".ln_2", n_embd),
+        c_fc(name + ".mlp.c_fc", n_embd, 4 * n_embd),
         activation(name + ".mlp.activation"),
-        mlp_proj(name + ".mlp.c_proj", 4 * width, width),
+        mlp_proj(name + ".mlp.c_proj", 4 * n_embd, n_embd),
         mlp_drop(name + ".mlp.dropout", dropout_rate),
         mlp_sum(name + ".mlp.sum") {
     for (nn::linear<P>* each : {&c_attn, &attn_proj, &c_fc, &mlp_proj}) {
@@ -139,15 +139,15 @@ struct block : nn::module<block> {
 };
 
 struct gpt2 : nn::module<gpt2> {
-  nn::embedding<P> wte{"wte", vocabulary, width, {.deviation = deviation}};
-  nn::embedding<P> wpe{"wpe", context, width, {.deviation = deviation}};
+  nn::embedding<P> wte{"wte", vocabulary, n_embd, {.deviation = deviation}};
+  nn::embedding<P> wpe{"wpe", context, n_embd, {.deviation = deviation}};
   nn::residual<P> sum{"sum"};
   nn::stack<block, P> h;
-  nn::layer_norm<P> ln_f{"ln_f", width};
+  nn::layer_norm<P> ln_f{"ln_f", n_embd};
   nn::linear_cross_entropy<P> lm_head{"lm_head", wte.weight()};
 
   gpt2() {
-    for (int i = 0; i < depth; ++i) h.emplace_back("h." + std::to_string(i));
+    for (int i = 0; i < n_layer; ++i) h.emplace_back("h." + std::to_string(i));
   }
 
   auto parts() { return std::tie(wte, wpe, h, ln_f, lm_head); }
@@ -207,7 +207,7 @@ struct trainer {
     while (tokens.size() < context) {
       const int length = static_cast<int>(tokens.size());
       const activations x = model.forward(lp::view(tokens), length, nn::phase::evaluation);
-      const float* logits = model.lm_head.logits(lp::view(&x(length - 1, 0), 1, width)).data();
+      const float* logits = model.lm_head.logits(lp::view(&x(length - 1, 0), 1, n_embd)).data();
       tokens.push_back(
           static_cast<std::int32_t>(std::max_element(logits, logits + vocabulary) - logits));
     }

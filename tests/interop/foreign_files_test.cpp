@@ -1,4 +1,5 @@
 // Files as other libraries write them.
+#include <nlohmann/json.hpp>
 #include <numeric>
 #include <string>
 #include <vector>

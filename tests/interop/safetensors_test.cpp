@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "lowprec/checkpoint.hpp"
+#include "lowprec/interop/safetensors/file.hpp"
 #include "support/arrays.hpp"
 #include "support/files.hpp"
 #include "support/processes.hpp"

@@ -26,7 +26,7 @@
 #define LOWPREC_DETAIL_ON_DEMAND template <class = void>
 
 // Marks what runs once, not in each step. Compilers spend far less time on it.
-#define LOWPREC_DETAIL_SETUP [[gnu::cold]]
+#define LOWPREC_DETAIL_SETUP [[gnu::cold, gnu::noinline]]
 
 // Lets a host-device template call a user's functor that exists on one side only.
 #if defined(__NVCC__)

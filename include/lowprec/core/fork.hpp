@@ -1,10 +1,8 @@
 // Knows whether this process lost threads in a fork. GCC's OpenMP would wait for them for ever.
 #pragma once
 
-#if __has_include(<pthread.h>) && !defined(_WIN32)
 #include <pthread.h>
-#define LOWPREC_DETAIL_FORKS
-#endif
+
 #if __has_include(<sys/single_threaded.h>)
 #include <sys/single_threaded.h>
 #endif
@@ -14,7 +12,6 @@ namespace lowprec::detail {
 // Written only in a child that has one thread.
 inline bool lost_threads_in_fork = false;
 
-#if defined(LOWPREC_DETAIL_FORKS)
 inline void note_fork() {
 #if __has_include(<sys/single_threaded.h>)
   if (__libc_single_threaded != 0) return;  // the parent never had a second thread
@@ -24,6 +21,5 @@ inline void note_fork() {
 
 // At start-up, because the threads may be those of the program's own parallel regions.
 inline const int fork_handler = pthread_atfork(nullptr, nullptr, note_fork);
-#endif
 
 }  // namespace lowprec::detail

@@ -43,7 +43,7 @@ struct master_list {
 
   // That of a listed optimizer, or else of the one that trains their layer, or null.
   LOWPREC_DETAIL_ON_DEMAND
-  [[gnu::noinline]] const master_source* find(const void* weights, index_t size) const {
+  LOWPREC_DETAIL_SETUP const master_source* find(const void* weights, index_t size) const {
     const auto found = listed.find(weights);
     if (found != listed.end() && found->second.size == size) return &found->second;
     const shared_record owner = record_of(weights);
@@ -82,7 +82,7 @@ struct state_table {
   state_table() = default;
   state_table(const state_table&) = delete;
   state_table& operator=(const state_table&) = delete;
-  ~state_table() {
+  LOWPREC_DETAIL_SETUP ~state_table() {
     for (const auto& undo : unless_loaded) undo();
   }
 
@@ -94,7 +94,9 @@ struct state_table {
   const std::vector<index_t>* shape_in_file(const std::string& name) const {
     return look_up(stored_name(name));
   }
-  bool is_in_file(const std::string& name) const { return shape_in_file(name) != nullptr; }
+  LOWPREC_DETAIL_SETUP bool is_in_file(const std::string& name) const {
+    return shape_in_file(name) != nullptr;
+  }
   std::optional<float> float_in_file(const std::string& name) const {
     return read_float(stored_name(name));
   }
@@ -106,19 +108,19 @@ struct state_table {
 
   // Layers without weights may share a name. If they disagree, the setting is left empty.
   LOWPREC_DETAIL_ON_DEMAND
-  [[gnu::noinline]] void add_setting(const std::string& key, const layer_setting& setting) {
+  LOWPREC_DETAIL_SETUP void add_setting(const std::string& key, const layer_setting& setting) {
     std::string& known = settings.emplace(stored_name(key), setting).first->second.value;
     if (known != setting.value) known.clear();
   }
 
   // A file that has this parameter is for another layer.
-  void add_lacking(const std::string& name) {
+  LOWPREC_DETAIL_SETUP void add_lacking(const std::string& name) {
     if (is_loading) lacking.push_back(stored_name(name));
   }
 
   // A layer and its optimizer both list the weights, which are stored once.
   LOWPREC_DETAIL_ON_DEMAND
-  [[gnu::noinline]] void add(state_entry entry) {
+  LOWPREC_DETAIL_SETUP void add(state_entry entry) {
     if (seeks_masters) return;
     entry.name = stored_name(entry.name);
     if (!entry.stand_in.empty()) entry.stand_in = stored_name(entry.stand_in);
@@ -134,7 +136,7 @@ struct state_table {
 
   // An export takes their master instead, as a load may. A load counts as a write.
   LOWPREC_DETAIL_ON_DEMAND
-  [[gnu::noinline]] void add_weights(state_entry entry) {
+  LOWPREC_DETAIL_SETUP void add_weights(state_entry entry) {
     const void* const data = entry.data;
     if (entry.stand_in.empty()) entry.stand_in = entry.name + "@master";
     if (const master_source* master = is_exporting ? masters->find(data, entry.size()) : nullptr) {
@@ -152,8 +154,8 @@ struct state_table {
   // Weights that have all of these names. `save` stores them under the first, an export under
   // each, and a load takes any.
   LOWPREC_DETAIL_ON_DEMAND
-  [[gnu::noinline]] void add_tied_weights(state_entry entry,
-                                          const std::vector<std::string>& names) {
+  LOWPREC_DETAIL_SETUP void add_tied_weights(state_entry entry,
+                                             const std::vector<std::string>& names) {
     if (is_exporting) return add_weights(std::move(entry));
     // So that the loader compares the names that a file has. `add` drops the repeats.
     if (is_in_file(entry.name)) add_weights(entry);

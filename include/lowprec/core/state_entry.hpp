@@ -98,6 +98,16 @@ struct state_entry {
   bool keeps_type = false;     // whatever type an export is asked for
   bool holds_filters = false;  // K, R, S, C, which PyTorch stores as K, C, R, S
 
+  // Entries are moved about by the dozen, and inlining that would take the compiler seconds.
+  state_entry(std::string own_name, number_kind own_kind, std::vector<index_t> own_shape,
+              const void* own_data)
+      : name(std::move(own_name)), kind(own_kind), shape(std::move(own_shape)), data(own_data) {}
+  [[gnu::noinline]] state_entry(const state_entry&) = default;
+  [[gnu::noinline]] state_entry(state_entry&&) = default;
+  [[gnu::noinline]] state_entry& operator=(const state_entry&) = default;
+  [[gnu::noinline]] state_entry& operator=(state_entry&&) = default;
+  [[gnu::noinline]] ~state_entry() = default;
+
   template <class T, class Exec>
   static state_entry of(std::string name, const Exec& exec, T* data,
                         std::vector<index_t> shape = {}) {
@@ -106,22 +116,20 @@ struct state_entry {
   }
 
   template <class Exec>
-  [[gnu::noinline]] static state_entry of(std::string name, const Exec& exec, void* data,
-                                          number_kind kind, std::vector<index_t> shape) {
+  LOWPREC_DETAIL_SETUP static state_entry of(std::string name, const Exec& exec, void* data,
+                                             number_kind kind, std::vector<index_t> shape) {
     const auto bytes = [kind](index_t count) {
       return static_cast<std::size_t>(count * kind.bytes);
     };
     auto* const first_byte = static_cast<std::byte*>(data);
-    return {std::move(name),
-            kind,
-            std::move(shape),
-            data,
-            [=](index_t first, index_t count, void* piece) {
-              backend<Exec>::copy(exec, piece, first_byte + bytes(first), bytes(count));
-            },
-            [=](index_t first, index_t count, const void* piece) {
-              backend<Exec>::copy(exec, first_byte + bytes(first), piece, bytes(count));
-            }};
+    state_entry entry(std::move(name), kind, std::move(shape), data);
+    entry.read = [=](index_t first, index_t count, void* piece) {
+      backend<Exec>::copy(exec, piece, first_byte + bytes(first), bytes(count));
+    };
+    entry.write = [=](index_t first, index_t count, const void* piece) {
+      backend<Exec>::copy(exec, first_byte + bytes(first), piece, bytes(count));
+    };
+    return entry;
   }
 
   // Elements of 4 or 6 bits, with no bit to spare.
@@ -150,19 +158,16 @@ struct state_entry {
   static state_entry converted(std::string name, const Exec& exec, const void* data,
                                std::vector<index_t> shape, const Convert& convert,
                                index_t unit = 1) {
-    state_entry entry{std::move(name),
-                      kind_of<T>(),
-                      std::move(shape),
-                      data,
-                      [=](index_t first, index_t count, void* piece) {
-                        buffer<T, Exec> staged(count, exec);
-                        convert(first, count, nullptr, staged.data());
-                        staged.copy_to(static_cast<T*>(piece), count);
-                      },
-                      [=](index_t first, index_t count, const void* piece) {
-                        const auto staged = copied(exec, static_cast<const T*>(piece), count);
-                        convert(first, count, staged.data(), nullptr);
-                      }};
+    state_entry entry(std::move(name), kind_of<T>(), std::move(shape), data);
+    entry.read = [=](index_t first, index_t count, void* piece) {
+      buffer<T, Exec> staged(count, exec);
+      convert(first, count, nullptr, staged.data());
+      staged.copy_to(static_cast<T*>(piece), count);
+    };
+    entry.write = [=](index_t first, index_t count, const void* piece) {
+      const auto staged = copied(exec, static_cast<const T*>(piece), count);
+      convert(first, count, staged.data(), nullptr);
+    };
     entry.is_converted = true;
     entry.unit = unit;
     return entry;
@@ -183,7 +188,7 @@ struct state_entry {
   }
 
   LOWPREC_DETAIL_ON_DEMAND
-  [[gnu::noinline]] state_entry laid_out_as(const void* weights) && {
+  LOWPREC_DETAIL_SETUP state_entry laid_out_as(const void* weights) && {
     const shared_record owner = record_of(weights);
     holds_filters = shape.size() == 4 && owner && owner->holds_filters;
     return std::move(*this);
@@ -206,14 +211,13 @@ struct state_entry {
     return std::move(*this);
   }
 
-  LOWPREC_DETAIL_ON_DEMAND
-  [[gnu::noinline]] state_entry or_else(std::function<void()> instead) && {
+  state_entry or_else(std::function<void()> instead) && {
     reset = std::move(instead);
     return std::move(*this);
   }
 
   LOWPREC_DETAIL_ON_DEMAND
-  [[gnu::noinline]] state_entry or_zeros() && {
+  LOWPREC_DETAIL_SETUP state_entry or_zeros() && {
     reset = [write = write, size = size(), bytes = kind.bytes] {
       const std::vector<std::byte> zeros(
           static_cast<std::size_t>(smaller(size, piece_length) * bytes));
@@ -230,7 +234,7 @@ struct state_entry {
 
   // A counter: zero if it is missing, and far from overflowing.
   LOWPREC_DETAIL_ON_DEMAND
-  [[gnu::noinline]] state_entry as_count() && {
+  LOWPREC_DETAIL_SETUP state_entry as_count() && {
     return std::move(*this).or_zeros().checked_by([](const void* value) {
       return *static_cast<const std::uint64_t*>(value) <= std::uint64_t{largest_span};
     });

@@ -30,6 +30,18 @@ inline bool product_is_too_large(index_t a, index_t b, index_t& product) {
          product < -largest_span;
 }
 
+// Views are made all over the library, so each has one call of this in place of its messages.
+[[noreturn, gnu::cold, gnu::noinline]] inline void refuse_shape(const index_t* shape,
+                                                                std::size_t rank, index_t bytes) {
+  const text_part text(shape, rank);
+  for (std::size_t axis = 0; axis < rank; ++axis) {
+    if (shape[axis] < 0) fail("view", "shape ", text, " is negative");
+    if (product_is_too_large(bytes, larger(shape[axis], 1), bytes))
+      fail("view", "shape ", text, " is larger than any memory");
+  }
+  fail("view", "the pointer is null, but the shape is ", text);
+}
+
 }  // namespace detail
 
 /// A pointer with a shape and strides, counted in elements. Made by `view` and `strided`.
@@ -115,14 +127,11 @@ class array_view {
     auto bytes = index_t{sizeof(T)};
     for (std::size_t axis = 0; axis < Rank; ++axis) {
       shape_[axis] = shape[axis];
-      if (shape[axis] < 0) detail::fail("view", "shape ", detail::list_text(shape), " is negative");
-      if (detail::product_is_too_large(bytes, detail::larger(shape[axis], 1), bytes)) {
-        detail::fail("view", "shape ", detail::list_text(shape), " is larger than any memory");
-      }
+      if (shape[axis] < 0 ||
+          detail::product_is_too_large(bytes, detail::larger(shape[axis], 1), bytes))
+        detail::refuse_shape(shape, Rank, sizeof(T));
     }
-    if (data_ == nullptr && size() != 0) {
-      detail::fail("view", "the pointer is null, but the shape is ", detail::list_text(shape));
-    }
+    if (data_ == nullptr && size() != 0) detail::refuse_shape(shape, Rank, sizeof(T));
   }
 
   T* data_ = nullptr;

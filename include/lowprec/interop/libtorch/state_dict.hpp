@@ -59,7 +59,8 @@ inline state_entry entry_of(const state_table& table, const std::string& name,
     }
     to.copy_(from);
   };
-  state_entry entry{name, *kind, tensor.sizes().vec(), tensor.const_data_ptr(), read, write};
+  state_entry entry(name, *kind, tensor.sizes().vec(), tensor.const_data_ptr());
+  entry.read = read, entry.write = write;
   entry.is_converted = !tensor.is_contiguous();
   return entry;
 }

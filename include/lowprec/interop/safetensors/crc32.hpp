@@ -12,7 +12,8 @@ namespace lowprec::detail::safetensors {
 
 class crc32_sum {
  public:
-  void add(const std::byte* data, std::size_t size) {
+  // It is not inlined, because its callers are compiled for size.
+  [[gnu::noinline]] void add(const std::byte* data, std::size_t size) {
     static const tables table = make_tables();
     // Sixteen bytes at a time, so that only four of their look-ups wait for the sum so far.
     for (; size >= slices; data += slices, size -= slices) {

@@ -67,8 +67,19 @@ inline std::vector<std::span<state_entry>> in_shards(std::span<state_entry> entr
   return shards;
 }
 
-inline void export_weights(const std::filesystem::path& path, index_t max_shard_bytes,
-                           const std::string& type_name, state_table& table) {
+template <class>
+void export_weights(const std::filesystem::path& path, const export_options& options,
+                    const lister& list_objects) {
+  const auto& [max_shard_bytes, type_name] = options;
+  master_list masters;
+  state_table table;
+  table.is_exporting = true;
+  table.masters = &masters;
+  // A layer may come before the optimizer that has its masters.
+  for (const bool seeks_masters : {true, false}) {
+    table.seeks_masters = seeks_masters;
+    list_objects(state_list(table));
+  }
   const std::string where = "export_weights '" + path.string() + "'";
   if (max_shard_bytes < 1) fail(where, "max_shard_bytes must be at least 1, not ", max_shard_bytes);
   for (const std::string& name : table.merged) {

@@ -21,14 +21,14 @@
 
 namespace lowprec::detail::safetensors {
 
-[[noreturn]] inline void fail_with_errno(const std::string& where) {
+[[noreturn, gnu::cold]] inline void fail_with_errno(const std::string& where) {
   fail(where, std::generic_category().message(errno));
 }
 
 class input_file {
  public:
-  input_file(const std::string& operation, const std::filesystem::path& path)
-      : where_(operation + " '" + path.string() + "'") {
+  LOWPREC_DETAIL_SETUP input_file(const std::string& operation, const std::filesystem::path& path)
+      : where_(text_of(operation, " '", path.native(), "'")) {
     std::error_code failure;
     const std::uint64_t size = std::filesystem::file_size(path, failure);
     if (failure) fail(where_, failure.message());
@@ -72,7 +72,7 @@ class input_file {
 // The temporary file is locked while it is written, so one without a lock is a killed writer's.
 class replacement_file {
  public:
-  replacement_file(const std::string& where, const std::filesystem::path& path)
+  LOWPREC_DETAIL_SETUP replacement_file(const std::string& where, const std::filesystem::path& path)
       : where_(where), target_(behind_links(path)) {
     namespace fs = std::filesystem;
     std::error_code ignored;
@@ -101,7 +101,7 @@ class replacement_file {
     if (std::fflush(file_.get()) != 0 || fsync(fileno(file_.get())) != 0) fail_with_errno(where_);
   }
 
-  void commit() {
+  LOWPREC_DETAIL_SETUP void commit() {
     flush();
     if (std::rename(temporary_.c_str(), target_.c_str()) != 0) fail_with_errno(where_);
     // So that the new name outlasts a power cut, where the file system can promise it.
@@ -116,7 +116,7 @@ class replacement_file {
   static constexpr std::string_view suffix = ".tmp";
 
   // So that a link stays a link, also one whose target does not exist yet.
-  std::filesystem::path behind_links(const std::filesystem::path& path) const {
+  LOWPREC_DETAIL_SETUP std::filesystem::path behind_links(const std::filesystem::path& path) const {
     namespace fs = std::filesystem;
     constexpr int max_links = 40;  // as in Linux
     std::error_code failure;
@@ -130,7 +130,7 @@ class replacement_file {
     return target;
   }
 
-  static void remove_abandoned(const std::filesystem::path& folder) {
+  LOWPREC_DETAIL_SETUP static void remove_abandoned(const std::filesystem::path& folder) {
     namespace fs = std::filesystem;
     std::error_code ignored;
     for (fs::directory_iterator each(folder, ignored), end; each != end; each.increment(ignored)) {
@@ -144,10 +144,9 @@ class replacement_file {
   }
 
   // False if the name was taken, or if another save removed the file before it had its lock.
-  bool try_to_create() {
+  LOWPREC_DETAIL_SETUP bool try_to_create() {
     static std::atomic<unsigned> attempts;
-    temporary_ = target_.parent_path() / (std::string(prefix) + std::to_string(getpid()) + "-" +
-                                          std::to_string(attempts++) + std::string(suffix));
+    temporary_ = target_.parent_path() / text_of(prefix, getpid(), "-", attempts++, suffix);
     file_.reset(std::fopen(temporary_.c_str(), "wbxe"));
     if (!file_ && errno == EEXIST) return false;
     if (!file_) fail_with_errno(where_);

@@ -7,7 +7,6 @@
 #include <cstring>
 #include <filesystem>
 #include <optional>
-#include <set>
 #include <span>
 #include <string>
 #include <string_view>
@@ -16,26 +15,14 @@
 
 #include "lowprec/interop/safetensors/crc32.hpp"
 #include "lowprec/interop/safetensors/format.hpp"
+#include "lowprec/interop/safetensors/interface.hpp"
 #include "lowprec/interop/safetensors/shards.hpp"
 
-namespace lowprec {
-
-/// Where a load was not a plain copy, by the names in the file.
-struct load_report {
-  std::vector<std::string> converted;  ///< Came from another type, or a weight from its master.
-  std::vector<std::string> reset;      ///< Were not in the file, and start afresh.
-  std::vector<std::string> unused;     ///< Are in the file, and nothing asked for them.
-  /// Layers' settings for training, such as a dropout rate, that had another value when saved.
-  std::vector<std::string> changed{};
-
-  bool is_exact() const { return converted.empty() && reset.empty() && changed.empty(); }
-};
-
-namespace detail::safetensors {
+namespace lowprec::detail::safetensors {
 
 class loader {
  public:
-  explicit loader(const std::filesystem::path& path) : file_("load", path) {
+  LOWPREC_DETAIL_SETUP explicit loader(const std::filesystem::path& path) : file_("load", path) {
     if (const std::string* found = label(version_key); found != nullptr && *found != version) {
       fail(where(), "the file has format version ", *found, ", and this lowprec reads up to ",
            version);
@@ -60,12 +47,12 @@ class loader {
     return value;
   }
 
-  load_report load(state_table& table) {
+  LOWPREC_DETAIL_SETUP load_report load(state_table& table) {
     for (const auto& [key, each] : table.settings) check_setting(key, each);
     std::vector<transfer> transfers;
     for (const state_entry& entry : table.entries) transfers.push_back(plan(entry));
     for (const auto& [name, tensor] : file_.contents().tensors) {
-      if (!used_.contains(&tensor)) report_.unused.push_back(name);
+      if (!tensor.is_used) report_.unused.push_back(name);
     }
     for (const std::string& name : table.lacking) {
       if (std::ranges::binary_search(report_.unused, name))
@@ -110,7 +97,7 @@ class loader {
     return found == file_.contents().metadata.end() ? nullptr : &found->second;
   }
 
-  void check_setting(const std::string& key, const layer_setting& own) {
+  LOWPREC_DETAIL_SETUP void check_setting(const std::string& key, const layer_setting& own) {
     const std::string* const found = label(key);
     if (found == nullptr || own.value.empty() || *found == own.value) return;
     if (own.role == setting_role::training) return report_.changed.push_back(key);
@@ -123,7 +110,7 @@ class loader {
   }
 
   // A tool may have dropped or added tensors, but doing both is what a damaged name looks like.
-  void check_names() {
+  LOWPREC_DETAIL_SETUP void check_names() {
     const header& contents = file_.contents();
     const std::string* orphan = nullptr;
     for (const auto& [key, value] : contents.metadata) {
@@ -149,7 +136,7 @@ class loader {
     return is_better ? entry.stand_in : entry.name;
   }
 
-  transfer plan(const state_entry& entry) {
+  LOWPREC_DETAIL_SETUP transfer plan(const state_entry& entry) {
     const dtype& wanted = dtype_of(where(), entry);
     const std::string& name = source_name(entry, wanted);
     const tensor_record* const source = file_.find(name);
@@ -177,13 +164,14 @@ class loader {
     }
     if (name != entry.name || stored != &wanted || reorders || entry.is_rounded)
       report_.converted.push_back(entry.name);
-    used_.insert({file_.find(entry.name), source});
+    source->is_used = true;
+    if (const tensor_record* own = file_.find(entry.name)) own->is_used = true;
     return {&entry, source, &name, stored, &wanted, reorders && entry.size() > 0};
   }
 
   // Libraries name an fp8 tensor's scale in many ways, and some store its inverse, so no guess is
   // made. They all put it in the tensor's module.
-  void check_unscaled(const transfer& each) const {
+  LOWPREC_DETAIL_SETUP void check_unscaled(const transfer& each) const {
     if (each.from == each.to || !each.from->is_floating() || each.from->kind.bytes != 1) return;
     const std::string module = each.name->substr(0, each.name->rfind('.') + 1);
     for (auto other = std::ranges::lower_bound(report_.unused, module);
@@ -223,17 +211,16 @@ class loader {
   }
 
   // Tied weights may be stored under both names, but then they must be equal.
-  void check_overlaps(std::vector<transfer> transfers) {
-    std::erase_if(transfers, [](const transfer& each) {
-      return each.source == nullptr || each.entry->is_converted;
-    });
-    std::ranges::sort(transfers, {},
-                      [](const transfer& each) { return std::pair(each.address(), each.entry); });
+  LOWPREC_DETAIL_SETUP void check_overlaps(const std::vector<transfer>& transfers) {
+    const auto by_address = [](const transfer& each) {
+      return std::pair(each.address(), each.entry);
+    };
     // Of the earlier ones, which agree with each other, the one that reaches furthest.
     const transfer* earlier = nullptr;
-    for (const transfer& each : transfers) {
-      if (earlier != nullptr) check_agree(*earlier, each);
-      if (earlier == nullptr || each.end_address() > earlier->end_address()) earlier = &each;
+    for (const transfer* each : sorted_by(transfers, by_address)) {
+      if (each->source == nullptr || each->entry->is_converted) continue;
+      if (earlier != nullptr) check_agree(*earlier, *each);
+      if (earlier == nullptr || each->end_address() > earlier->end_address()) earlier = each;
     }
   }
 
@@ -310,10 +297,28 @@ class loader {
   input_shards file_;
   bool is_ours_ = false;
   load_report report_;
-  std::set<const tensor_record*> used_;
   std::vector<std::byte> piece_;
   std::vector<any_number> numbers_;
 };
 
-}  // namespace detail::safetensors
-}  // namespace lowprec
+template <class>
+load_report load(const std::filesystem::path& path, const lister& list_objects) {
+  loader file(path);
+  state_table table;
+  table.is_loading = true;
+  table.look_up = [&](const std::string& name) { return file.shape_of(name); };
+  table.read_float = [&](const std::string& name) { return file.read_float(name); };
+  list_objects(state_list(table));
+  return file.load(table);
+}
+
+template <class>
+std::map<std::string, stored_tensor> list_tensors(const std::filesystem::path& path) {
+  const input_shards file("list_tensors", path);
+  std::map<std::string, stored_tensor> tensors;
+  for (const auto& [name, tensor] : file.contents().tensors)
+    tensors[name] = {tensor.dtype, tensor.shape};
+  return tensors;
+}
+
+}  // namespace lowprec::detail::safetensors

@@ -1,7 +1,6 @@
 // Writes what objects have listed to a file.
 #pragma once
 
-#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
@@ -14,10 +13,12 @@
 #include "lowprec/interop/safetensors/crc32.hpp"
 #include "lowprec/interop/safetensors/file.hpp"
 #include "lowprec/interop/safetensors/format.hpp"
+#include "lowprec/interop/safetensors/interface.hpp"
 
 namespace lowprec::detail::safetensors {
 
-inline std::map<std::string, std::string> metadata_of(const state_table& table) {
+LOWPREC_DETAIL_SETUP inline std::map<std::string, std::string> metadata_of(
+    const state_table& table) {
   std::map<std::string, std::string> metadata;
   for (const auto& [key, each] : table.settings) {
     if (!each.value.empty() && (!table.is_exporting || each.role == setting_role::encoding))
@@ -28,17 +29,20 @@ inline std::map<std::string, std::string> metadata_of(const state_table& table) 
 }
 
 // Leaves `file` to be committed.
-inline void write(const std::string& where, std::span<state_entry> entries,
-                  const std::map<std::string, std::string>& labels, replacement_file& file) {
+LOWPREC_DETAIL_SETUP inline void write(const std::string& where,
+                                       std::span<const state_entry> entries,
+                                       const std::map<std::string, std::string>& labels,
+                                       replacement_file& file) {
   // The widest first, which aligns them all.
-  std::ranges::sort(entries, {}, [](const state_entry& each) {
+  const auto order = sorted_by(entries, [](const state_entry& each) {
     return std::pair(-each.kind.bytes, std::string_view(each.name));
   });
   header contents{{}, labels};
   contents.metadata[version_key] = version;
   contents.metadata["format"] = "pt";  // without which transformers refuses a file
   index_t end = 0;
-  for (const state_entry& entry : entries) {
+  for (const state_entry* each : order) {
+    const state_entry& entry = *each;
     if (entry.size() % 8 * entry.kind.bits() % 8 != 0)
       fail(where, "'", entry.name, "' has ", entry.size(), " elements of ", entry.kind.bits(),
            " bits, but safetensors needs whole bytes");
@@ -56,7 +60,8 @@ inline void write(const std::string& where, std::span<state_entry> entries,
   };
   write_header();
   std::vector<std::byte> piece(piece_length * sizeof(double));
-  for (const state_entry& entry : entries) {
+  for (const state_entry* each : order) {
+    const state_entry& entry = *each;
     crc32_sum checksum;
     state_entry::for_each_piece(entry.size(), [&](index_t first, index_t count) {
       entry.read(first, count, piece.data());
@@ -71,8 +76,11 @@ inline void write(const std::string& where, std::span<state_entry> entries,
   write_header();  // with the checksums, and just as long
 }
 
-inline void save(const std::filesystem::path& path, state_table& table) {
-  const std::string where = "save '" + path.string() + "'";
+template <class>
+void save(const std::filesystem::path& path, const lister& list_objects) {
+  state_table table;
+  list_objects(state_list(table));
+  const std::string where = text_of("save '", path.native(), "'");
   replacement_file file(where, path);
   write(where, table.entries, metadata_of(table), file);
   file.commit();

@@ -96,7 +96,8 @@ class group_pass {
     gather(groups_, p_.x.v, in_.values, {}, p_.options.key_mask.data());
   }
 
-  void forward(const array_view<T, 4>& y, const array_view<float, 4>& statistics) const {
+  [[gnu::noinline]] void forward(const array_view<T, 4>& y,
+                                 const array_view<float, 4>& statistics) const {
     const index_t width = p_.value_width();
     for_each_query_block([&](const head_block& block) {
       for_each_tile(block, [&](const score_tile& tile) {
@@ -109,8 +110,9 @@ class group_pass {
     });
   }
 
-  void backward(const array_view<const float, 4>& statistics, const array_view<const T, 4>& dy,
-                const qkv<T>& dx, bool adds) const {
+  [[gnu::noinline]] void backward(const array_view<const float, 4>& statistics,
+                                  const array_view<const T, 4>& dy, const qkv<T>& dx,
+                                  bool adds) const {
     const index_t width = p_.width();
     const index_t value_width = p_.value_width();
     lowprec::fill(exec_, rows(groups_, in_.dk, width), 0);
@@ -208,17 +210,19 @@ class group_pass {
             {p_.keys() * columns, columns, 1}};
   }
 
-  void multiply(const array_view<const T, 3>& a, const array_view<const T, 3>& b,
-                const array_view<float, 3>& c, const axpby& epilogue) const {
+  [[gnu::noinline]] void multiply(const array_view<const T, 3>& a, const array_view<const T, 3>& b,
+                                  const array_view<float, 3>& c, const axpby& epilogue) const {
     gemm(exec_, a, b, c, epilogue);
   }
-  void gather(const head_block& block, const array_view<const T, 4>& source, T* target,
-              const head_rotations& rotations = {}, const std::uint8_t* mask = nullptr) const {
+  [[gnu::noinline]] void gather(const head_block& block, const array_view<const T, 4>& source,
+                                T* target, const head_rotations& rotations = {},
+                                const std::uint8_t* mask = nullptr) const {
     run(block, source.extent(3), gather_heads_kernel<T>{block, source, mask, rotations, target});
   }
-  void scatter(const head_block& block, const float* sums, const head_rotations& rotations,
-               const array_view<T, 4>& target, bool adds,
-               const array_view<const float, 4>& statistics = {}) const {
+  [[gnu::noinline]] void scatter(const head_block& block, const float* sums,
+                                 const head_rotations& rotations, const array_view<T, 4>& target,
+                                 bool adds,
+                                 const array_view<const float, 4>& statistics = {}) const {
     run(block, target.extent(3),
         scatter_heads_kernel<T>{block, sums, statistics, rotations, target, adds});
   }
@@ -231,6 +235,19 @@ class group_pass {
   const attention_problem<T>& p_;
   attention_scratch<T> in_;
   head_block groups_;
+};
+
+// An executor's threads, or only the calling one. Being one type, it has a pass compiled once.
+template <class Exec>
+struct optional_threads {
+  const Exec* exec;  // or null
+
+  int concurrency() const { return exec == nullptr ? 1 : static_cast<int>(exec->concurrency()); }
+
+  template <class Work>
+  void run(int workers, const Work& work) const {
+    exec == nullptr ? serial::run(workers, work) : void(exec->run(workers, work));
+  }
 };
 
 template <class T, class Exec>
@@ -250,18 +267,22 @@ class attention_tiles {
     const attention_problem<T> problem(inputs, backend<Exec>::is_host_memory, is_backward);
     const index_t passes = ceil_div(problem.groups(), problem.groups_per_pass);
     const index_t bytes = attention_scratch<T>(problem, nullptr).bytes;
+    const auto run_in_turn = [&]<class Each>(const Each& each) {
+      for (index_t number = 0; number < passes; ++number)
+        f(group_pass<T, Each>(each, problem, number, workspace_.shaped({bytes}).data()));
+    };
     if constexpr (backend<Exec>::is_host_memory) {
+      using team = optional_threads<Exec>;
       const index_t threads = larger(exec_.concurrency(), 1);
       const index_t idle_turns = round_up(passes, threads) - passes;
-      if (idle_turns <= passes / 3) {
-        std::byte* const memory = workspace_.shaped({smaller(threads, passes), bytes}).data();
-        return backend<Exec>::share(exec_, passes, [&](index_t worker, index_t number) {
-          f(group_pass<T, serial>({}, problem, number, memory + worker * bytes));
-        });
-      }
+      if (idle_turns > passes / 3) return run_in_turn(team{&exec_});
+      std::byte* const memory = workspace_.shaped({smaller(threads, passes), bytes}).data();
+      backend<Exec>::share(exec_, passes, [&](index_t worker, index_t number) {
+        f(group_pass<T, team>({nullptr}, problem, number, memory + worker * bytes));
+      });
+    } else {
+      run_in_turn(exec_);
     }
-    for (index_t number = 0; number < passes; ++number)
-      f(group_pass<T, Exec>(exec_, problem, number, workspace_.shaped({bytes}).data()));
   }
 
   const Exec& exec_;

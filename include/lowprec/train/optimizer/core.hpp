@@ -3,14 +3,15 @@
 // saved_state.hpp the entries in a checkpoint.
 #pragma once
 
-#include <algorithm>
 #include <cstddef>
 #include <deque>
 #include <functional>
 #include <memory>
+#include <tuple>
 #include <utility>
 #include <vector>
 
+#include "lowprec/core/sorted.hpp"
 #include "lowprec/core/state.hpp"
 #include "lowprec/train/optimizer/rank_state.hpp"
 #include "lowprec/train/optimizer/running_statistics.hpp"
@@ -185,19 +186,30 @@ class optimizer_core {
   std::function<void(float clip_norm, const joint_summary* joint_total)> decide;
 
  private:
-  void allocate(buffer<std::byte, Exec>& memory, index_t bytes);
-  void allocate_sum(const tensor_record& tensor);
+  template <class T>
+  void allocate(buffer<T, Exec>& memory, index_t size) {
+    if (memory.size() == size) return;
+    memory = buffer<T, Exec>(size, exec);
+    tables_are_current_ = false;
+  }
+  // The sum is followed by a fingerprint of each chunk.
+  void allocate_sum(const tensor_record& tensor) {
+    allocate(buffers[tensor.number].gradient_sum, tensor.size + ceil_div(tensor.size, chunk_size));
+  }
   LOWPREC_DETAIL_SETUP void build_tables();
-  state_entry exact_weights(const std::string& name, const tensor_record& tensor,
-                            const tensor_buffers<Exec>& own) const;
-  state_entry stored_extra(const state_table& table, const tensor_record& tensor);
+  LOWPREC_DETAIL_SETUP state_entry exact_weights(const std::string& name,
+                                                 const tensor_record& tensor,
+                                                 const tensor_buffers<Exec>& own) const;
+  LOWPREC_DETAIL_SETUP state_entry stored_extra(const state_table& table,
+                                                const tensor_record& tensor);
   struct in_group {
     tensor_record& tensor;
     bool is_frozen;  // its group, in a checkpoint
   };
-  void list_freezing(state_table& table);
-  void restore_groups(const std::deque<in_group>& stored);
-  void list_progress(state_table& table, tensor_record& tensor, float unlisted_scale);
+  LOWPREC_DETAIL_SETUP void list_freezing(state_table& table);
+  LOWPREC_DETAIL_SETUP void restore_groups(const std::vector<in_group>& stored);
+  LOWPREC_DETAIL_SETUP void list_progress(state_table& table, tensor_record& tensor,
+                                          float unlisted_scale);
 
   buffer<std::int64_t*, Exec> missed_step_slots_{0, exec};  // in the order of launching
   std::vector<gradient_slot> host_gradient_slots_;
@@ -347,28 +359,9 @@ void optimizer_core<Exec>::prepare(bool needs_sums) {
 }
 
 template <class Exec>
-void optimizer_core<Exec>::allocate(buffer<std::byte, Exec>& memory, index_t bytes) {
-  if (memory.size() == bytes) return;
-  memory = buffer<std::byte, Exec>(bytes, exec);
-  tables_are_current_ = false;
-}
-
-template <class Exec>
-void optimizer_core<Exec>::allocate_sum(const tensor_record& tensor) {
-  const index_t with_fingerprints = tensor.size + ceil_div(tensor.size, chunk_size);
-  buffer<float, Exec>& sum = buffers[tensor.number].gradient_sum;
-  if (sum.size() == with_fingerprints) return;
-  sum = buffer<float, Exec>(with_fingerprints, exec);
-  tables_are_current_ = false;
-}
-
-template <class Exec>
 void optimizer_core<Exec>::build_tables() {
-  order.clear();
-  for (const tensor_record& each : tensors) order.push_back(&each);
-  std::sort(order.begin(), order.end(), [](const tensor_record* a, const tensor_record* b) {
-    if (a->is_float != b->is_float) return b->is_float;
-    return a->group != b->group ? a->group < b->group : a->number < b->number;
+  order = sorted_by(tensors, [](const tensor_record& each) {
+    return std::tuple(each.is_float, each.group, each.number);
   });
   chunks.build(order, [](const tensor_record& each) {
     return tensor_work{ceil_div(each.size, chunk_size), each.size};

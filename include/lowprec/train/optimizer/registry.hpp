@@ -5,7 +5,6 @@
 #include <cstdint>
 #include <deque>
 #include <functional>
-#include <iterator>
 #include <map>
 #include <memory>
 #include <string>
@@ -27,26 +26,15 @@ constexpr std::uint64_t stream_of(std::string_view name) {
   return mix(hash);
 }
 
-// An element that a map can take without allocating.
-template <class Map>
-typename Map::node_type node_of(typename Map::value_type element) {
-  Map one{std::move(element)};
-  return one.extract(one.begin());
-}
-
 // A set of addresses, as ranges that do not overlap.
 class address_set {
-  using map = std::map<index_t, index_t>;
-
  public:
-  static map::node_type make_room() { return node_of<map>({}); }
-
   bool meets(byte_range range) const {
     const auto next = starts_.upper_bound(range.first);
     return range.length > 0 && next != starts_.end() && next->second < range.first + range.length;
   }
 
-  void insert(byte_range range, map::node_type room) {
+  void insert(byte_range range) {
     index_t begin = range.first;
     index_t end = range.first + range.length;
     auto next = starts_.upper_bound(begin);
@@ -54,13 +42,16 @@ class address_set {
       begin = smaller(begin, next->second);
       end = larger(end, next->first);
     }
-    room.key() = end;
-    room.mapped() = begin;
-    if (begin < end) starts_.insert(std::move(room));
+    if (begin < end) starts_[end] = begin;
+  }
+
+  // For a range that meets no other.
+  void erase(byte_range range) {
+    if (range.length > 0) starts_.erase(range.first + range.length);
   }
 
  private:
-  map starts_;  // by the end of each range
+  std::map<index_t, index_t> starts_;  // by the end of each range
 };
 
 struct tensor_record {
@@ -118,11 +109,11 @@ struct tensor_record {
 class tensor_registry {
  public:
   // Gradients are only read, so tensors may share them.
-  void check_new(std::string_view name, byte_range weights, byte_range gradients) {
+  LOWPREC_DETAIL_SETUP void check_new(std::string_view name, byte_range weights,
+                                      byte_range gradients) {
     if (have_gradients_moved_) {
       gradients_ = {};
-      for (const tensor_record& each : records_)
-        gradients_.insert(each.gradient_range(), address_set::make_room());
+      for (const tensor_record& each : records_) gradients_.insert(each.gradient_range());
       have_gradients_moved_ = false;
     }
     if (numbers_.contains(name)) fail("optimizer::add", "there is already a tensor '", name, "'");
@@ -132,24 +123,24 @@ class tensor_registry {
     }
   }
 
-  // Numbers it. If this or `admit(record)` throws, nothing of the tensor stays.
+  // Numbers a tensor that has passed `check_new`. If this or `admit(record)` throws, nothing of the
+  // tensor stays.
   template <class Admit>
   LOWPREC_DETAIL_SETUP void add(tensor_record tensor, const Admit& admit) {
-    const byte_range weights = tensor.weight_range();
-    const byte_range gradients = tensor.gradient_range();
-    check_new(tensor.name, weights, gradients);
     tensor.number = size();
-    auto name = node_of<decltype(numbers_)>({tensor.name, tensor.number});
-    auto for_weights = address_set::make_room();
-    auto for_gradients = address_set::make_room();
-    const auto take_back = [this](tensor_record* /*added*/) { records_.pop_back(); };
+    const auto take_back = [this](tensor_record* added) {
+      numbers_.erase(added->name);
+      weights_.erase(added->weight_range());
+      have_gradients_moved_ = true;
+      records_.pop_back();
+    };
     std::unique_ptr<tensor_record, decltype(take_back)> added(
         &records_.emplace_back(std::move(tensor)), take_back);
+    numbers_[added->name] = added->number;
+    weights_.insert(added->weight_range());
+    gradients_.insert(added->gradient_range());
     admit(*added);
     (void)added.release();
-    numbers_.insert(std::move(name));
-    weights_.insert(weights, std::move(for_weights));
-    gradients_.insert(gradients, std::move(for_gradients));
   }
 
   // It allocates nothing, because a gradient may move in every step.
@@ -172,7 +163,7 @@ class tensor_registry {
       const byte_range range{reinterpret_cast<std::intptr_t>(places[each.number]),
                              each.weight_bytes};
       if (moved.meets(range)) fail(operation, "'", each.name, "' now overlaps other weights");
-      moved.insert(range, address_set::make_room());
+      moved.insert(range);
     }
     weights_ = std::move(moved);
     for (tensor_record& each : records_) each.weights = places[each.number];

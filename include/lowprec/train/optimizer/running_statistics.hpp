@@ -5,7 +5,6 @@
 #include <functional>
 #include <map>
 #include <memory>
-#include <set>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -70,7 +69,7 @@ class running_statistics {
 
   LOWPREC_DETAIL_SETUP void add(std::string_view name, const array_view<float, 1>& committed,
                                 const array_view<float, 1>& proposed, bool is_attached = false) {
-    const std::string operation = "optimizer::add_statistics('" + std::string(name) + "')";
+    const std::string operation = text_of("optimizer::add_statistics('", name, "')");
     if (by_name_.contains(name)) fail(operation, "the name is taken");
     check_shape(operation, "the proposed values", proposed, committed.shape());
     check_contiguous(operation, "the kept values", committed);
@@ -79,11 +78,9 @@ class running_statistics {
                   committed);
     check_reach(operation, table_.executor(), "the kept values", committed);
 
-    auto address = node_of<decltype(addresses_)>(committed.data());
     by_name_.emplace(name, entry{{committed.data(), proposed.data(), committed.size(), values_},
                                  claim(record_of(committed.data())),
                                  is_attached});
-    addresses_.insert(std::move(address));
     values_ += committed.size();
   }
 
@@ -92,8 +89,10 @@ class running_statistics {
     if (tensor.ends_with(".weight") || tensor.ends_with(".bias"))
       tensor = tensor.substr(0, tensor.rfind('.'));
     for (const auto& [suffix, committed, proposed] : parameter.statistics) {
-      if (!addresses_.contains(committed.data()))
-        add(std::string(tensor) + suffix, committed, proposed, true);
+      bool is_new = true;
+      for (const auto& [name, each] : by_name_)
+        is_new = is_new && each.arrays.committed != committed.data();
+      if (is_new) add(std::string(tensor) + suffix, committed, proposed, true);
     }
   }
 
@@ -139,7 +138,6 @@ class running_statistics {
   }
 
   std::map<std::string, entry, std::less<>> by_name_;
-  std::set<const float*> addresses_;
   index_t values_ = 0;
   buffer<running_statistic, Exec> table_;
 };

@@ -1,7 +1,6 @@
 // An optimizer's tensors in a checkpoint. docs/checkpoints.md has their names.
 #pragma once
 
-#include <deque>
 #include <memory>
 #include <string>
 #include <utility>
@@ -79,7 +78,8 @@ state_entry optimizer_core<Exec>::stored_extra(const state_table& table,
 // load, and one that unfroze a tensor on its way resumes with that tensor unfrozen.
 template <class Exec>
 void optimizer_core<Exec>::list_freezing(state_table& table) {
-  const auto stored = std::make_shared<std::deque<in_group>>();  // the table keeps it, below
+  const auto stored = std::make_shared<std::vector<in_group>>();  // the table keeps it, below
+  stored->reserve(tensors.size());                                // and points into it
   const auto add = [&](const std::string& name, bool& flag) {
     table.add(state_entry::of(name, host_memory{}, &flag).or_else([] {}));
     table.after_loading.emplace_back([this] { has_loaded_freezing = true; });
@@ -102,7 +102,7 @@ void optimizer_core<Exec>::list_freezing(state_table& table) {
 // The groups may be others by now. One is frozen if all of its tensors were, and otherwise those
 // tensors are frozen singly.
 template <class Exec>
-void optimizer_core<Exec>::restore_groups(const std::deque<in_group>& stored) {
+void optimizer_core<Exec>::restore_groups(const std::vector<in_group>& stored) {
   std::vector<index_t> not_frozen(groups.size());
   const auto count_of = [&](const tensor_record& each) -> index_t& {
     return not_frozen[static_cast<std::size_t>(each.group)];
