@@ -115,6 +115,11 @@ TEST_CASE("a bad index is refused by its cause") {
   };
   CHECK_REFUSED("neither model.safetensors nor", lp::list_tensors(file.beside("")));
   CHECK_REFUSED("not JSON with a weight_map", open("{"));
+  CHECK_REFUSED("not JSON with a weight_map", open(R"({"weight_map": ["a"]})"));
+  CHECK_REFUSED("not JSON with a weight_map", open(R"({"weight_map": {"x": "a"}} and more)"));
+  CHECK_REFUSED("not JSON with a weight_map", open(R"({"metadata": {"weight_map": {"x": "a"}}})"));
+  CHECK_REFUSED("the shard of 'x' must be", open(R"({"weight_map": {"x": {"y": "a"}}})"));
+  CHECK_NOTHROW(open(R"({"before": [{"y": 1}], "weight_map": {"x": "a"}, "after": {"y": "c"}})"));
   CHECK_REFUSED("nested deeper", open(std::string(100'000, '[')));
   CHECK_REFUSED("a file beside the index", open(R"({"weight_map": {"x": "../a"}})"));
   CHECK_REFUSED("puts 'y' in a, which lacks it", open(R"({"weight_map": {"y": "a"}})"));

@@ -43,7 +43,7 @@ class step_report {
   float loss_scale() const { return read().loss_scale; }
 
   /// True if this step and the one before were skipped, and no lower scale will help: the scaler
-  /// has none, nobody updates it, or the cause is no gradient.
+  /// has none, nobody updates it, or the cause is not a gradient.
   bool stuck() const { return read().stuck; }
 
  private:
