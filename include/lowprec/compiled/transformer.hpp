@@ -3,9 +3,11 @@
 
 #include "lowprec/compiled/ops.hpp"
 #include "lowprec/nn/layers/activations.hpp"
+#include "lowprec/nn/layers/embedding.hpp"
 #include "lowprec/nn/layers/layer_norm.hpp"
 #include "lowprec/nn/layers/rotary.hpp"
-#include "lowprec/nn/machinery/softmax_loss.hpp"
+#include "lowprec/nn/layers/stack.hpp"
+#include "lowprec/nn/losses/linear_cross_entropy.hpp"
 #include "lowprec/ops/attention/tiles.hpp"
 
 // NOLINTBEGIN(bugprone-macro-parentheses): the arguments are keywords and types
@@ -15,6 +17,12 @@
   LOWPREC_DETAIL_KERNEL(declare, map_kernel<activation_backward_body<Function, T>>)
 
 #define LOWPREC_DETAIL_TRANSFORMER_OF(declare, T) \
+  LOWPREC_DETAIL_KERNEL(declare, look_up_kernel<std::int32_t, T, T>) \
+  LOWPREC_DETAIL_KERNEL(declare, embedding_backward_kernel<T, T>) \
+  LOWPREC_DETAIL_KERNEL(declare, gather_rows_kernel<std::int32_t, T>) \
+  LOWPREC_DETAIL_KERNEL(declare, scatter_rows_kernel<T>) \
+  LOWPREC_DETAIL_KERNEL(declare, map_kernel<fingerprint_body<T>>) \
+  LOWPREC_DETAIL_KERNEL(declare, map_kernel<compare_outputs_body<T>>) \
   declare class attention_tiles<T, parallel>; \
   LOWPREC_DETAIL_ACTIVATION(declare, gelu_function, T) \
   LOWPREC_DETAIL_ACTIVATION(declare, gelu_tanh_function, T) \
@@ -27,6 +35,8 @@
   LOWPREC_DETAIL_KERNEL(declare, row_norm_backward_kernel<T, false>)
 
 #define LOWPREC_DETAIL_TRANSFORMER(declare) \
+  LOWPREC_DETAIL_KERNEL(declare, map_kernel<row_keys_body<std::int32_t>>) \
+  LOWPREC_DETAIL_KERNEL(declare, map_kernel<copy_bytes_body>) \
   LOWPREC_DETAIL_TRANSFORMER_OF(declare, float) \
   LOWPREC_DETAIL_TRANSFORMER_OF(declare, half) \
   LOWPREC_DETAIL_TRANSFORMER_OF(declare, bfloat16) \

@@ -69,7 +69,7 @@ struct parallel {
   void run(int workers, const Work& work) const {
 #if defined(_OPENMP)
     const auto each = [&work](int worker) { work(worker); };
-    detail::openmp_team::run(
+    detail::openmp_team<>::run(
         concurrency(), workers,
         [](const void* erased, int worker) { (*static_cast<decltype(&each)>(erased))(worker); },
         &each);

@@ -23,21 +23,12 @@ namespace lowprec::detail {
 // OMP_PROC_BIND and OMP_STACKSIZE. The runtime also counts them, and so keeps the program's other
 // teams, such as libtorch's, from spinning on the cores that they need. The region ends when the
 // pool goes unused, so that those teams may spin again.
+LOWPREC_DETAIL_ON_DEMAND
 class openmp_team {
  public:
   // Calls `call(work, part)` once for each part, on at most `threads` threads.
   [[gnu::noinline]] static void run(int threads, int parts, worker_pool::work_function call,
-                                    const void* work) noexcept {
-    const bool may_nest = omp_get_active_level() < omp_get_max_active_levels();
-    if (threads > 1 && parts > 1 && may_nest && !is_unavailable) {
-      thread_local openmp_team own;
-      is_unavailable = true;
-      const bool is_done = own.share(threads, parts, call, work);
-      is_unavailable = false;
-      if (is_done) return;
-    }
-    for (int part = 0; part < parts; ++part) call(work, part);
-  }
+                                    const void* work) noexcept;
 
   openmp_team(const openmp_team&) = delete;
   openmp_team& operator=(const openmp_team&) = delete;
@@ -96,6 +87,24 @@ class openmp_team {
   worker_pool* pool_ = nullptr;  // owned, unless its threads cannot be joined
   pthread_t host_{};
 };
+
+template <class OnDemand>
+void openmp_team<OnDemand>::run(int threads, int parts, worker_pool::work_function call,
+                                const void* work) noexcept {
+  const bool may_nest = omp_get_active_level() < omp_get_max_active_levels();
+  if (threads > 1 && parts > 1 && may_nest && !is_unavailable) {
+    thread_local openmp_team own;
+    is_unavailable = true;
+    const bool is_done = own.share(threads, parts, call, work);
+    is_unavailable = false;
+    if (is_done) return;
+  }
+  for (int part = 0; part < parts; ++part) call(work, part);
+}
+
+#if defined(LOWPREC_KERNELS)
+extern template class openmp_team<>;
+#endif
 
 }  // namespace lowprec::detail
 
