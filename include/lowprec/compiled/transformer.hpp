@@ -12,10 +12,6 @@
 
 // NOLINTBEGIN(bugprone-macro-parentheses): the arguments are keywords and types
 // clang-format off
-#define LOWPREC_DETAIL_ACTIVATION(declare, Function, T) \
-  LOWPREC_DETAIL_KERNEL(declare, map_kernel<activation_body<Function, T>>) \
-  LOWPREC_DETAIL_KERNEL(declare, map_kernel<activation_backward_body<Function, T>>)
-
 #define LOWPREC_DETAIL_TRANSFORMER_OF(declare, T) \
   LOWPREC_DETAIL_KERNEL(declare, look_up_kernel<std::int32_t, T, T>) \
   LOWPREC_DETAIL_KERNEL(declare, embedding_backward_kernel<T, T>) \
@@ -24,10 +20,10 @@
   LOWPREC_DETAIL_KERNEL(declare, map_kernel<fingerprint_body<T>>) \
   LOWPREC_DETAIL_KERNEL(declare, map_kernel<compare_outputs_body<T>>) \
   declare class attention_tiles<T, parallel>; \
-  LOWPREC_DETAIL_ACTIVATION(declare, gelu_function, T) \
-  LOWPREC_DETAIL_ACTIVATION(declare, gelu_tanh_function, T) \
+  LOWPREC_DETAIL_ACTIVATION(declare, gelu, nearest_even, T) \
+  LOWPREC_DETAIL_ACTIVATION(declare, gelu_tanh, nearest_even, T) \
   LOWPREC_DETAIL_KERNEL(declare, swiglu_kernel<T>) \
-  LOWPREC_DETAIL_KERNEL(declare, swiglu_backward_kernel<T>) \
+  LOWPREC_DETAIL_KERNEL(declare, swiglu_backward_kernel<T, true>) \
   LOWPREC_DETAIL_KERNEL(declare, rotary_kernel<T>) \
   LOWPREC_DETAIL_KERNEL(declare, row_norm_kernel<T, true>) \
   LOWPREC_DETAIL_KERNEL(declare, row_norm_kernel<T, false>) \
@@ -40,7 +36,7 @@
   LOWPREC_DETAIL_TRANSFORMER_OF(declare, float) \
   LOWPREC_DETAIL_TRANSFORMER_OF(declare, half) \
   LOWPREC_DETAIL_TRANSFORMER_OF(declare, bfloat16) \
-  LOWPREC_DETAIL_KERNEL(declare, norm_totals_kernel) \
+  LOWPREC_DETAIL_KERNEL(declare, column_totals_kernel<norm_totals, 4>) \
   LOWPREC_DETAIL_KERNEL(declare, softmax_gradient_kernel<float, half>) \
   LOWPREC_DETAIL_KERNEL(declare, softmax_gradient_kernel<float, bfloat16>)
 // clang-format on
