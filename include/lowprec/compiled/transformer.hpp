@@ -7,16 +7,14 @@
 #include "lowprec/nn/layers/layer_norm.hpp"
 #include "lowprec/nn/layers/rotary.hpp"
 #include "lowprec/nn/layers/stack.hpp"
-#include "lowprec/nn/losses/linear_cross_entropy.hpp"
 #include "lowprec/ops/attention/tiles.hpp"
+#include "lowprec/ops/loss/counted_rows.hpp"
 
 // NOLINTBEGIN(bugprone-macro-parentheses): the arguments are keywords and types
 // clang-format off
 #define LOWPREC_DETAIL_TRANSFORMER_OF(declare, T) \
   LOWPREC_DETAIL_KERNEL(declare, look_up_kernel<std::int32_t, T, T>) \
   LOWPREC_DETAIL_KERNEL(declare, embedding_backward_kernel<T, T>) \
-  LOWPREC_DETAIL_KERNEL(declare, gather_rows_kernel<std::int32_t, T>) \
-  LOWPREC_DETAIL_KERNEL(declare, scatter_rows_kernel<T>) \
   LOWPREC_DETAIL_KERNEL(declare, map_kernel<fingerprint_body<T>>) \
   LOWPREC_DETAIL_KERNEL(declare, map_kernel<compare_outputs_body<T>>) \
   declare class attention_tiles<T, parallel>; \
@@ -25,18 +23,20 @@
   LOWPREC_DETAIL_KERNEL(declare, swiglu_kernel<T>) \
   LOWPREC_DETAIL_KERNEL(declare, swiglu_backward_kernel<T, true>) \
   LOWPREC_DETAIL_KERNEL(declare, rotary_kernel<T>) \
+  LOWPREC_DETAIL_KERNEL(declare, gather_rows_kernel<int, T>) \
+  LOWPREC_DETAIL_KERNEL(declare, scatter_rows_kernel<T>) \
   LOWPREC_DETAIL_KERNEL(declare, row_norm_kernel<T, true>) \
   LOWPREC_DETAIL_KERNEL(declare, row_norm_kernel<T, false>) \
   LOWPREC_DETAIL_KERNEL(declare, row_norm_backward_kernel<T, true>) \
   LOWPREC_DETAIL_KERNEL(declare, row_norm_backward_kernel<T, false>)
 
 #define LOWPREC_DETAIL_TRANSFORMER(declare) \
-  LOWPREC_DETAIL_KERNEL(declare, map_kernel<row_keys_body<std::int32_t>>) \
   LOWPREC_DETAIL_KERNEL(declare, map_kernel<copy_bytes_body>) \
   LOWPREC_DETAIL_TRANSFORMER_OF(declare, float) \
   LOWPREC_DETAIL_TRANSFORMER_OF(declare, half) \
   LOWPREC_DETAIL_TRANSFORMER_OF(declare, bfloat16) \
   LOWPREC_DETAIL_KERNEL(declare, column_totals_kernel<norm_totals, 4>) \
+  LOWPREC_DETAIL_KERNEL(declare, map_kernel<row_keys_body<int>>) \
   LOWPREC_DETAIL_KERNEL(declare, softmax_gradient_kernel<float, half>) \
   LOWPREC_DETAIL_KERNEL(declare, softmax_gradient_kernel<float, bfloat16>)
 // clang-format on

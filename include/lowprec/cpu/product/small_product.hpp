@@ -1,0 +1,87 @@
+// A small product with its types erased, in parts that change at different rates.
+#pragma once
+
+#include "lowprec/cpu/product/output.hpp"
+#include "lowprec/cpu/product/plan/small.hpp"
+
+namespace lowprec::detail::cpu {
+
+struct small_gemv_shape {
+  index_t lines;
+  index_t depth;
+  index_t stride;  // of the matrix, along the axis that is not contiguous
+  index_t x_step;
+  bool is_k_major;
+};
+
+// y = alpha * matrix * x. `y` holds floats, or else bfloat16.
+using small_gemv_function = void (*)(const small_gemv_shape& shape, const void* matrix,
+                                     const void* x, void* y, bool holds_floats, float alpha);
+
+// What follows from the types and the CPU. It is found once.
+struct small_code {
+  struct input {
+    index_t size;
+    bool is_float;
+    copy_function widen;
+  };
+
+  small_units units;
+  const unit_kernels* kernels;
+  input a;
+  input b;
+  small_gemv_function gemv;  // for operands of one type
+  bool is_bf16;              // the unit
+  index_t c_size;
+  store_function store;
+  bool ignores_position;
+};
+
+// What follows from the shapes. A loop may keep it.
+struct small_product : small_problem {
+  index_t c_row;  // strides
+  index_t c_column;
+  batch_strides per_group;
+  const small_code* code;
+  small_plan plan;
+  small_gemv_shape gemv;
+
+  // With fewer multiplications, changing the mode takes longer than subnormals could.
+  bool is_worth_flushing() const { return m * n * k > 4096; }
+};
+
+// Returns whether the product is small.
+[[gnu::noinline]] inline bool plan_small(small_product& work) {
+  small_plan& plan = work.plan;
+  if (!plan_small(work, work.code->units, plan)) return false;
+  if (!plan.is_gemv) return true;
+  const plain_strides& matrix = plan.swaps_operands ? work.a : work.b;
+  const plain_strides& vector = plan.swaps_operands ? work.b : work.a;
+  work.gemv = {plan.nc, work.k, plan.b_is_k_major ? matrix.line : matrix.step,
+               work.k == 1 ? 1 : vector.step, plan.b_is_k_major};
+  return true;
+}
+
+struct small_arrays {
+  const void* a;
+  const void* b;
+  void* c;
+  const void* stage;
+  scale_and_bias direct;
+};
+
+// Takes at most a panel of rows through the epilogue.
+inline void store_small(const small_product& work, const small_arrays& arrays, index_t group,
+                        range rows, range columns, const float* sums, index_t stride) {
+  index_t offsets[a_panel_rows];
+  index_t numbers[a_panel_rows];
+  for (index_t i = 0; i < rows.size(); ++i) {
+    offsets[i] = group * work.per_group.c + (rows.begin + i) * work.c_row;
+    numbers[i] = group * work.m + rows.begin + i;
+  }
+  const run part{columns.begin, columns.size(), columns.begin * work.c_column};
+  work.code->store(arrays.c, arrays.stage,
+                   {sums, stride, rows.size(), offsets, numbers, work.c_column, part});
+}
+
+}  // namespace lowprec::detail::cpu
