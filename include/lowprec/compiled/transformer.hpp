@@ -12,11 +12,16 @@
 
 // NOLINTBEGIN(bugprone-macro-parentheses): the arguments are keywords and types
 // clang-format off
+#define LOWPREC_DETAIL_CONVERSION(declare, From, To, Rank) \
+  LOWPREC_DETAIL_KERNEL(declare, map_kernel<transform_body<identity, nearest_even, no_saturate, To*, numbered_input<0, const From*>>>) \
+  LOWPREC_DETAIL_KERNEL(declare, map_kernel<transform_body<identity, nearest_even, no_saturate, array_view<To, Rank>, numbered_input<0, array_view<const From, Rank>>>>)
+
 #define LOWPREC_DETAIL_TRANSFORMER_OF(declare, T) \
   LOWPREC_DETAIL_KERNEL(declare, look_up_kernel<std::int32_t, T, T>) \
   LOWPREC_DETAIL_KERNEL(declare, embedding_backward_kernel<T, T>) \
   LOWPREC_DETAIL_KERNEL(declare, map_kernel<fingerprint_body<T>>) \
   LOWPREC_DETAIL_KERNEL(declare, map_kernel<compare_outputs_body<T>>) \
+  LOWPREC_DETAIL_CONVERSION(declare, T, float, 1) \
   declare class attention_tiles<T, parallel>; \
   LOWPREC_DETAIL_ACTIVATION(declare, gelu, nearest_even, T) \
   LOWPREC_DETAIL_ACTIVATION(declare, gelu_tanh, nearest_even, T) \
@@ -32,6 +37,7 @@
 
 #define LOWPREC_DETAIL_TRANSFORMER(declare) \
   LOWPREC_DETAIL_KERNEL(declare, map_kernel<copy_bytes_body>) \
+  LOWPREC_DETAIL_CONVERSION(declare, bfloat16, bfloat16, 2) \
   LOWPREC_DETAIL_TRANSFORMER_OF(declare, float) \
   LOWPREC_DETAIL_TRANSFORMER_OF(declare, half) \
   LOWPREC_DETAIL_TRANSFORMER_OF(declare, bfloat16) \
