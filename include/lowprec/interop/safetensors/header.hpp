@@ -34,23 +34,12 @@ struct header {
   std::map<std::string, std::string> metadata;
 };
 
-// Takes one event into a header. The depths are 1 for the names, 2 for a tensor's fields or the
-// metadata, and 3 for the numbers of a list. `tensor` is null within the metadata.
-LOWPREC_DETAIL_SETUP inline void take_event(const std::string& where, const json_event& event,
-                                            header& target, tensor_record*& tensor) {
+// The depths are 1 for the names, 2 for a tensor's fields or the metadata, and 3 for the numbers of
+// a list. `tensor` is null within the metadata.
+inline void take_value(const std::string& where, const json_event& event, header& target,
+                       tensor_record* tensor) {
   using is = json_kind;
   const auto& [kind, depth, name, field, text, number] = event;
-  if (kind == is::fault) fail(where, "the header is not valid JSON at byte ", number);
-  if ((kind == is::object && depth >= 2) || (kind == is::list && depth >= 3))
-    fail(where, "the header is nested deeper than a tensor's shape at '", name, "'");
-  if (kind == is::key && depth == 1) {
-    if (target.tensors.contains(name)) fail(where, "the header names '", name, "' twice");
-    tensor = name == metadata_key ? nullptr : &target.tensors[name];
-  }
-  if (kind == is::key || kind == is::object ||
-      (kind == is::null && depth == 1 && tensor == nullptr))
-    return;
-
   const bool is_in_tensor = depth >= 2 && tensor != nullptr;
   if (kind == is::list && is_in_tensor) {
     tensor->has_shape = tensor->has_shape || field == "shape";
@@ -70,6 +59,23 @@ LOWPREC_DETAIL_SETUP inline void take_event(const std::string& where, const json
                                       "a negative number", "a fraction", "a boolean", "null"};
     fail(where, "the header has ", values[static_cast<int>(kind)], " at '", name, "'");
   }
+}
+
+// `tensor` follows the names as they pass.
+LOWPREC_DETAIL_SETUP inline void take_event(const std::string& where, const json_event& event,
+                                            header& target, tensor_record*& tensor) {
+  using is = json_kind;
+  const auto& [kind, depth, name, field, text, number] = event;
+  if (kind == is::fault) fail(where, "the header is not valid JSON at byte ", number);
+  if ((kind == is::object && depth >= 2) || (kind == is::list && depth >= 3))
+    fail(where, "the header is nested deeper than a tensor's shape at '", name, "'");
+  if (kind == is::key && depth == 1) {
+    if (target.tensors.contains(name)) fail(where, "the header names '", name, "' twice");
+    tensor = name == metadata_key ? nullptr : &target.tensors[name];
+  }
+  const bool is_null_metadata = kind == is::null && depth == 1 && tensor == nullptr;
+  if (kind != is::key && kind != is::object && !is_null_metadata)
+    take_value(where, event, target, tensor);
 }
 
 LOWPREC_DETAIL_SETUP inline void check_record(const std::string& where, const std::string& name,
