@@ -1,12 +1,24 @@
-FetchContent_MakeAvailable(Eigen3)
+FetchContent_MakeAvailable(Eigen3 benchmark)
 
+# Both programs run these. Files that share kernels are compiled together, and two groups keep two cores busy.
 file(GLOB own_cases CONFIGURE_DEPENDS local/*.cpp)
-add_executable(lowprec_bench steps.cpp products.cpp layers.cpp optimizers.cpp machine.cpp eigen.cpp scalars.cpp main.cpp
+file(GLOB function_cases CONFIGURE_DEPENDS ops/*.cpp)
+add_library(bench_cases OBJECT optimizers.cpp ${function_cases} machine.cpp steps.cpp layers.cpp scalars.cpp registry.cpp
   ${own_cases})
+set_target_properties(bench_cases PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+set_source_files_properties(${function_cases} machine.cpp PROPERTIES UNITY_GROUP functions)
+set_source_files_properties(optimizers.cpp steps.cpp layers.cpp PROPERTIES UNITY_GROUP training)
+target_include_directories(bench_cases PUBLIC . ${PROJECT_SOURCE_DIR}/examples)
+target_link_libraries(bench_cases PUBLIC lowprec_development lowprec::kernels Eigen3::Eigen)
+
+add_executable(lowprec_micro micro.cpp)
+target_link_libraries(lowprec_micro PRIVATE bench_cases benchmark::benchmark)
+
+# The table's program, which alone has the peers.
+add_executable(lowprec_bench eigen.cpp turns.cpp)
 # GCC 12 warns of its own intrinsics.
 set_source_files_properties(eigen.cpp PROPERTIES COMPILE_OPTIONS "-O3;-march=native;-DNDEBUG;-w")
-target_include_directories(lowprec_bench PRIVATE . ${PROJECT_SOURCE_DIR}/examples)
-target_link_libraries(lowprec_bench PRIVATE lowprec_development lowprec::kernels Eigen3::Eigen)
+target_link_libraries(lowprec_bench PRIVATE bench_cases)
 
 find_package(dnnl 3 CONFIG QUIET)
 if(dnnl_FOUND)

@@ -1,4 +1,4 @@
-"""The products that are timed, by the names that shapes.hpp reads."""
+"""The products that can be asked for, by the names that shapes.hpp reads."""
 
 import argparse
 import itertools
@@ -42,18 +42,6 @@ def check_sizes(text: str, *sizes: int) -> None:
         raise argparse.ArgumentTypeError(
             f"each array of {text!r} must have from 1 to 2^31 - 1 elements"
         )
-
-
-def usual() -> list[str]:
-    gemms = [
-        "1024x1024x1024,nn",
-        "1024x1536x576",
-        "64x128x9216",
-        "16x4096x4096",
-        "1x8192x8192",
-        "16x16x16,nn",
-    ]
-    return [name for text in gemms for name in gemm(text)] + conv("64x26x26x32,64,3")
 
 
 def resnet50() -> list[str]:

@@ -17,7 +17,7 @@ void multiply(const gemm_shape& s, const float* a, const float* b,
 
 const entries eigen_entries([](const gemm_shape& s) {
   if (s.a_is_transposed) return;  // each form takes seconds to compile
-  enter(s.name, "Eigen fp32", s.flops(), [s] {
+  enter_peer({s.name, "Eigen fp32"}, [s] {
     const auto form = s.b_is_transposed ? multiply<Eigen::RowMajor, Eigen::ColMajor>
                                         : multiply<Eigen::RowMajor, Eigen::RowMajor>;
     return trial{

@@ -30,6 +30,7 @@ trial multiply(const gemm_shape& s, ggml_type type) {
   const auto work = std::make_shared<array<std::uint8_t>>(plan.work_size);
   plan.work_data = work->data();
   return {[context, work, graph, plan]() mutable { ggml_graph_compute(graph, &plan); },
+          {},
           [s, context, y] {
             const auto* const first = static_cast<const float*>(y->data);
             return relative_error(array<float>(first, first + s.m * s.n),
@@ -39,10 +40,10 @@ trial multiply(const gemm_shape& s, ggml_type type) {
 
 const entries ggml_entries([](const gemm_shape& s) {
   if (!s.has_block_weights() || s.a_is_transposed) return;
-  enter(s.name, "ggml q8_0", s.flops(), [s] { return multiply(s, GGML_TYPE_Q8_0); });
-  enter(s.name, "ggml q4_0", s.flops(), [s] { return multiply(s, GGML_TYPE_Q4_0); });
-  enter(s.name, "ggml mxfp4", s.flops(), [s] { return multiply(s, GGML_TYPE_MXFP4); });
-  enter(s.name, "ggml nvfp4", s.flops(), [s] { return multiply(s, GGML_TYPE_NVFP4); });
+  enter_peer({s.name, "ggml q8_0"}, [s] { return multiply(s, GGML_TYPE_Q8_0); });
+  enter_peer({s.name, "ggml q4_0"}, [s] { return multiply(s, GGML_TYPE_Q4_0); });
+  enter_peer({s.name, "ggml mxfp4"}, [s] { return multiply(s, GGML_TYPE_MXFP4); });
+  enter_peer({s.name, "ggml nvfp4"}, [s] { return multiply(s, GGML_TYPE_NVFP4); });
 });
 
 }  // namespace

@@ -1,14 +1,14 @@
-// Conversions, and what this machine can do at best: its peak in fp32, and memcpy.
-#include <cstring>
-#include <memory>
+// What this machine can do at best: its peak in fp32, and memcpy.
+#include "machine.hpp"
 
-#include "lowprec/ops.hpp"
-#include "suite.hpp"
+#include <algorithm>
+#include <cstring>
+
+#include "lowprec/cpu/backend.hpp"
+#include "lowprec/ops/launch.hpp"
 
 namespace bench {
 namespace {
-
-namespace lp = lowprec;
 
 constexpr int64_t peak_items = 64;
 constexpr int64_t peak_products = int64_t{12} << 16;  // in each item
@@ -32,48 +32,35 @@ struct peak_kernel {
   }
 };
 
-template <class From, class To, class Rounding = lp::nearest_even>
-void enter_conversion(int power, const std::string& how = "", Rounding rounding = {}) {
-  const std::string work = "convert 2^" + std::to_string(power) + " " + type_name<From>() + " to " +
-                           type_name<To>() + how;
-  const int64_t count = int64_t{1} << power;
-  enter(work, "lowprec convert", 0, [=] {
-    const auto target = std::make_shared<array<To>>(count);
-    return trial{[=, source = gaussian<From>(count)] {
-                   lp::convert(lp::parallel{}, lp::view(source), lp::view(*target), rounding);
-                 },
-                 [=] {
-                   return relative_error(*target,
-                                         [](int64_t i) { return value_at(i, operand::first); });
-                 }};
-  });
-  if (power < 20) return;
-  enter(work, "memcpy", 0, [=] {
-    return trial{[source = gaussian<From>(count), target = gaussian<From>(count)]() mutable {
-      const int threads = lp::parallel{}.concurrency();
-      const std::size_t share = source.size() / static_cast<std::size_t>(threads);
-      lp::parallel{}.run(threads, [&](int thread) {
-        const std::size_t first = static_cast<std::size_t>(thread) * share;
-        std::memcpy(&target[first], &source[first], share * sizeof(From));
-      });
-    }};
-  });
-}
-
 const entries machine_entries([] {
-  enter("peak", "fp32", 2.0 * peak_items * peak_products, [] {
+  enter_peer({"peak", "fp32"}, [] {
     return trial{[results = array<float>(peak_items)]() mutable {
-      lp::launch(lp::parallel{}, peak_items, peak_products, peak_kernel{results.data()});
-    }};
+                   lp::launch(lp::parallel{}, peak_items, peak_products,
+                              peak_kernel{results.data()});
+                 },
+                 {.flops = 2.0 * peak_items * peak_products}};
   });
-  for (const int power : {16, 25}) {
-    enter_conversion<float, lp::bfloat16>(power);
-    enter_conversion<float, lp::bfloat16>(power, ", stochastic", lp::stochastic{});
-    enter_conversion<float, lp::float8_e4m3fn>(power);
-  }
-  enter_conversion<float, lp::float8_e4m3fn>(25, ", stochastic", lp::stochastic{});
-  enter_conversion<lp::float8_e4m3fn, float>(16);
 });
 
 }  // namespace
+
+trial copying(int64_t bytes) {
+  // Waking a thread takes longer than copying less than this.
+  constexpr int64_t least_share = 1 << 17;
+  const int64_t count = (bytes + 3) / 4;
+  const lp::parallel cpu;
+  const int threads =
+      static_cast<int>(std::clamp<int64_t>(bytes / least_share, 1, cpu.concurrency()));
+  const auto share = static_cast<std::size_t>(count / threads);
+  return {[=, source = gaussian<float>(count), target = gaussian<float>(count)]() mutable {
+            const auto copy = [&](int thread) {
+              const std::size_t first = static_cast<std::size_t>(thread) * share;
+              std::memcpy(&target[first], &source[first], share * sizeof(float));
+            };
+            if (threads == 1) return copy(0);
+            cpu.run(threads, copy);
+          },
+          {.bytes = 2 * bytes}};
+}
+
 }  // namespace bench

@@ -45,7 +45,7 @@ trial prepared_primitive(const Describe& describe, std::initializer_list<int> ro
 
 template <class T>
 void enter_onednn_gemm(const gemm_shape& s, bool prepacks) {
-  enter(s.name, "oneDNN " + type_name<T>() + (prepacks ? "-prepacked" : ""), s.flops(), [=] {
+  enter_peer({s.name, "oneDNN " + type_name<T>() + (prepacks ? "-prepacked" : "")}, [=] {
     const auto order = [](bool is_transposed) { return is_transposed ? tag::ba : tag::ab; };
     const auto describe = [&] {
       return dnnl::matmul::primitive_desc(
@@ -99,8 +99,8 @@ const entries gemms([](const gemm_shape& s) {
 });
 
 const entries convolutions([](const conv_shape& s) {
-  enter(s.name, "oneDNN fp32", s.flops(), [s] { return prepared_conv<float>(s); });
-  enter(s.name, "oneDNN bf16", s.flops(), [s] { return prepared_conv<lowprec::bfloat16>(s); });
+  enter_peer({s.name, "oneDNN fp32"}, [s] { return prepared_conv<float>(s); });
+  enter_peer({s.name, "oneDNN bf16"}, [s] { return prepared_conv<lowprec::bfloat16>(s); });
 });
 
 }  // namespace

@@ -6,7 +6,7 @@ namespace bench {
 namespace {
 
 const entries openblas_entries([](const gemm_shape& s) {
-  enter(s.name, "OpenBLAS fp32", s.flops(), [s] {
+  enter_peer({s.name, "OpenBLAS fp32"}, [s] {
     return trial{[s, a = gaussian<float>(s.m * s.k),
                   b = gaussian<float>(s.k * s.n, operand::second),
                   c = gaussian<float>(s.m * s.n)]() mutable {

@@ -5,6 +5,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 OURS = "lowprec "
+# The works that are named after a function of ops/ start with this.
+FUNCTIONS = "ops/"
+# Before a contender's name, this names a memcpy that moves as many bytes.
+COPY_FOR = "memcpy for "
 
 
 @dataclass
@@ -30,6 +34,7 @@ class Row:
     share_of_peak: float | None = None
     error: float | None = None
     spread: float | None = None  # of the ratio to the fastest peer
+    share_of_memcpy: float | None = None
 
     @property
     def label(self) -> str:
@@ -46,7 +51,7 @@ def are_rivals(ours: str, peer: str) -> bool:
     has_head_start = "prepacked" in peer and "prepacked" not in ours
     if peer.startswith("ggml"):  # whose weights are all in blocks
         return "blocks" in ours if "q8" in peer else "fp4" in ours
-    return not (peer.startswith(OURS) or loses_bits or has_head_start)
+    return not (peer.startswith((OURS, COPY_FOR)) or loses_bits or has_head_start)
 
 
 def relative_spread(values: list[float]) -> float | None:
@@ -73,7 +78,13 @@ def rows_of(work: str, threads: str, rounds: list[Samples], peak: float | None =
         peers = {peer: ms * statistics.median(each) for peer, each in ratios.items()}
         spread = relative_spread(min(ratios.values(), key=statistics.median, default=[]))
         share = first.flops / ms / peak if first.flops and peak else None
-        rows.append(Row(work, ours, threads, ms, peers, share, first.error, spread))
+        copy = COPY_FOR + contender
+        of_memcpy = (
+            statistics.median(each[copy].ms / each[contender].ms for each in rounds)
+            if copy in rounds[0]
+            else None
+        )
+        rows.append(Row(work, ours, threads, ms, peers, share, first.error, spread, of_memcpy))
     return rows
 
 
@@ -82,7 +93,7 @@ def print_cells(*cells: str) -> None:
 
 
 def print_header() -> None:
-    figures = ("threads", "ms", "x best", "spread", "x best fp32", "of fp32 peak", "error")
+    figures = ("threads", "ms", "x best", "spread", "x best fp32", "of fp32 peak", "of memcpy", "error")
     print_cells("work", "lowprec", *figures, "each peer's best, in ms")
     print("|---|---|" + "--:|" * len(figures) + "---|")
 
@@ -104,6 +115,7 @@ def print_rows(rows: Iterable[Row]) -> None:
             shown(row.spread, ".0%"),
             shown(row.speed_up("fp32"), ".2f"),
             shown(row.share_of_peak, ".0%"),
+            shown(row.share_of_memcpy, ".0%"),
             shown(row.error, ".1e"),
             "; ".join(best_of.values()),
         )

@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from report import Sample, Samples
+from report import COPY_FOR, FUNCTIONS, Sample, Samples
 
 PYTHON_PEERS = {"PyTorch": "torch", "ml_dtypes": "ml_dtypes"}
 REMEDIES = {
@@ -77,7 +77,8 @@ class Contenders(Timer):
     """Those in C++."""
 
     def time(self, work: str, contenders: list[str], seconds: float) -> Samples:
-        turns = random.sample(contenders, len(contenders))
+        copies = [COPY_FOR + name for name in contenders if work.startswith(FUNCTIONS)]
+        turns = random.sample(contenders + copies, len(contenders + copies))
         return {name: Sample(**got) for name in turns if (got := self.ask(seconds, work, name))}
 
 
@@ -96,7 +97,7 @@ class PythonPeers(Timer):
 
 
 class Suite:
-    """The C++ program, with some products."""
+    """The C++ program, with these products, or else with its usual ones."""
 
     def __init__(self, program: Path, products: list[str]) -> None:
         self.command = [str(program), *products]

@@ -8,36 +8,41 @@ namespace {
 
 constexpr int64_t length = 4096;
 
-// So that the compiler takes a result for used.
 template <class T>
-void keep(T result) {
-  asm volatile("" : : "g"(result) : "memory");
+trial scalar_axpy() {
+  return {[x = gaussian<T>(length), y = gaussian<T>(length, operand::second),
+           z = gaussian<T>(length)]() mutable {
+            const T a = y.back();
+            for (std::size_t i = 0; i < x.size(); ++i) z[i] = a * x[i] + y[i];
+            keep(z.data());
+          },
+          {.bytes = 3 * length * int64_t{sizeof(T)}, .elements = length}};
 }
 
 template <class T>
-void enter_loops(const std::string& type, const std::string& contender) {
-  enter("scalar a * x + y, " + type, contender, 0, [] {
-    return trial{[x = gaussian<T>(length), y = gaussian<T>(length, operand::second),
-                  z = gaussian<T>(length)]() mutable {
-      const T a = y.back();
-      for (std::size_t i = 0; i < x.size(); ++i) z[i] = a * x[i] + y[i];
-      keep(z.data());
-    }};
-  });
-  enter("scalar dot product, " + type, contender, 0, [] {
-    return trial{[x = gaussian<T>(length), y = gaussian<T>(length, operand::second)] {
-      T sum(0);
-      for (std::size_t i = 0; i < x.size(); ++i) sum += x[i] * y[i];
-      keep(static_cast<float>(sum));
-    }};
-  });
+trial scalar_dot() {
+  return {[x = gaussian<T>(length), y = gaussian<T>(length, operand::second)] {
+            T sum(0);
+            for (std::size_t i = 0; i < x.size(); ++i) sum += x[i] * y[i];
+            keep(static_cast<float>(sum));
+          },
+          {.bytes = 2 * length * int64_t{sizeof(T)}, .elements = length}};
+}
+
+template <class Ours, class Eigens>
+void enter_loops(const std::string& type) {
+  const std::string input = std::to_string(length);
+  const std::string axpy = "scalar a * x + y, " + type;
+  const std::string dot = "scalar dot product, " + type;
+  enter({"scalar axpy", input, type_name<Ours>()}, {axpy, "type"}, scalar_axpy<Ours>);
+  enter_peer({axpy, "Eigen"}, scalar_axpy<Eigens>);
+  enter({"scalar dot", input, type_name<Ours>()}, {dot, "type"}, scalar_dot<Ours>);
+  enter_peer({dot, "Eigen"}, scalar_dot<Eigens>);
 }
 
 const entries scalar_entries([] {
-  enter_loops<lowprec::half>("half", "lowprec type");
-  enter_loops<Eigen::half>("half", "Eigen");
-  enter_loops<lowprec::bfloat16>("bfloat16", "lowprec type");
-  enter_loops<Eigen::bfloat16>("bfloat16", "Eigen");
+  enter_loops<lp::half, Eigen::half>("half");
+  enter_loops<lp::bfloat16, Eigen::bfloat16>("bfloat16");
 });
 
 }  // namespace

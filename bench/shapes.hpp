@@ -1,6 +1,7 @@
 // The products that can be asked for by name, and their exact results.
 #pragma once
 
+#include <algorithm>
 #include <cinttypes>
 #include <cstdio>
 #include <optional>
@@ -29,6 +30,8 @@ struct gemm_shape {
     s.b_is_transposed = name.back() == 't';
     return s;
   }
+
+  std::string input() const { return name.substr(name.find(' ') + 1); }
 
   // As a layer's are, in whole blocks of every format.
   bool has_block_weights() const { return b_is_transposed && k % 64 == 0; }
@@ -70,6 +73,17 @@ struct conv_shape {
                  ? forward
                  : (name.ends_with("data") ? backward_data : backward_weights);
     return s;
+  }
+
+  std::string function() const {
+    if (pass == forward) return "conv2d";
+    return pass == backward_data ? "conv2d_backward_data" : "conv2d_backward_weights";
+  }
+  std::string input() const {
+    const std::size_t first = name.find(' ') + 1;
+    std::string text = name.substr(first, name.rfind(' ') - first);
+    std::ranges::replace(text, ' ', '_');
+    return text;
   }
 
   int64_t positions(int64_t side) const { return (side + 2 * padding - taps) / stride + 1; }

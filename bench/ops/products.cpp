@@ -2,14 +2,11 @@
 #include <array>
 #include <memory>
 
-#include "lowprec/ops.hpp"
+#include "ops/functions.hpp"
 #include "shapes.hpp"
 
 namespace bench {
 namespace {
-
-namespace lp = lowprec;
-const lp::parallel cpu;
 
 template <class T>
 auto as_matrix(const array<T>& values, int64_t rows, int64_t columns, bool is_transposed) {
@@ -17,10 +14,19 @@ auto as_matrix(const array<T>& values, int64_t rows, int64_t columns, bool is_tr
                        : lp::view(values, rows, columns);
 }
 
+// `bytes_of_b` is that of one element, with its share of a block's scale.
+template <class A, class C>
+cost cost_of(const gemm_shape& s, double bytes_of_b) {
+  const auto of_b = static_cast<int64_t>(static_cast<double>(s.k * s.n) * bytes_of_b);
+  return {.bytes = s.m * (s.k * int64_t{sizeof(A)} + s.n * int64_t{sizeof(C)}) + of_b,
+          .flops = s.flops()};
+}
+
 // `prepare(b)` returns what the product takes for B.
 template <class A, class B, class C, class Matmul = lp::as_stored, class Prepare>
-void enter_gemm(const gemm_shape& s, const std::string& contender, Prepare prepare) {
-  enter(s.name, "lowprec " + contender, s.flops(), [=] {
+void enter_gemm(const gemm_shape& s, const std::string& contender, Prepare prepare,
+                double bytes_of_b = sizeof(B)) {
+  enter({"gemm", s.input(), contender}, {s.name, contender}, [=] {
     const auto a = std::make_shared<array<A>>(gaussian<A>(s.m * s.k));
     const auto b = std::make_shared<array<B>>(gaussian<B>(s.k * s.n, operand::second));
     const auto c = std::make_shared<array<C>>(s.m * s.n);
@@ -33,7 +39,7 @@ void enter_gemm(const gemm_shape& s, const std::string& contender, Prepare prepa
         lp::gemm<Matmul>(cpu, left, weights(), product);
       }
     };
-    return trial{call,
+    return trial{call, cost_of<A, C>(s, bytes_of_b),
                  [s, c] { return relative_error(*c, [&](int64_t i) { return s.exact(i); }); }};
   });
 }
@@ -41,7 +47,7 @@ void enter_gemm(const gemm_shape& s, const std::string& contender, Prepare prepa
 template <class A, class C, class Matmul = lp::as_stored>
 void enter_plain_gemm(const gemm_shape& s, const std::string& contender) {
   enter_gemm<A, A, C, Matmul>(s, contender, [](auto b) { return [b] { return b; }; });
-  enter_plan(s.name, "lowprec " + contender, [&] {
+  enter_plan({s.name, contender}, [=] {
     const array<A> a(static_cast<std::size_t>(s.m * s.k));
     const array<A> b(static_cast<std::size_t>(s.k * s.n));
     array<C> c(static_cast<std::size_t>(s.m * s.n));
@@ -53,7 +59,7 @@ void enter_plain_gemm(const gemm_shape& s, const std::string& contender) {
 
 void enter_prepared_gemm(const gemm_shape& s) {
   using lp::bfloat16;
-  enter(s.name, "lowprec bf16-prepared", s.flops(), [=] {
+  enter({"gemm", s.input(), "bf16-prepared"}, {s.name, "bf16-prepared"}, [=] {
     const auto a = std::make_shared<array<bfloat16>>(gaussian<bfloat16>(s.m * s.k));
     const auto b =
         std::make_shared<array<bfloat16>>(gaussian<bfloat16>(s.k * s.n, operand::second));
@@ -62,7 +68,29 @@ void enter_prepared_gemm(const gemm_shape& s) {
         lp::prepare_gemm(cpu, as_matrix(*a, s.m, s.k, s.a_is_transposed),
                          as_matrix(*b, s.k, s.n, s.b_is_transposed), lp::view(*c, s.m, s.n));
     return trial{[a, b, c, product] { product(a->data(), b->data(), c->data()); },
+                 cost_of<bfloat16, bfloat16>(s, sizeof(bfloat16)),
                  [s, c] { return relative_error(*c, [&](int64_t i) { return s.exact(i); }); }};
+  });
+}
+
+// Both operands are quantised before the timing starts.
+void enter_quantized_gemm(const gemm_shape& s) {
+  using lp::bfloat16;
+  const std::string contender = "bf16-int8-quantized";
+  enter({"gemm", s.input(), contender}, {s.name, contender}, [=] {
+    const auto a = std::make_shared<lp::int8_operand<bfloat16>>(lp::gemm_side::a);
+    const auto b = std::make_shared<lp::int8_operand<bfloat16>>(lp::gemm_side::b);
+    const auto c = std::make_shared<array<bfloat16>>(s.m * s.n);
+    lp::quantize(cpu, as_matrix(gaussian<bfloat16>(s.m * s.k), s.m, s.k, s.a_is_transposed), *a);
+    lp::quantize(
+        cpu, as_matrix(gaussian<bfloat16>(s.k * s.n, operand::second), s.k, s.n, s.b_is_transposed),
+        *b);
+    return trial{
+        [a, b, product = lp::view(*c, s.m, s.n)] {
+          lp::gemm<lp::block_int8>(cpu, *a, *b, product);
+        },
+        {.bytes = static_cast<int64_t>(a->bytes() + b->bytes()) + bytes_of(*c), .flops = s.flops()},
+        [s, c] { return relative_error(*c, [&](int64_t i) { return s.exact(i); }); }};
   });
 }
 
@@ -86,7 +114,10 @@ auto in_blocks(lp::array_view<const float, 2> b) {
 
 template <class Format, class Matmul = lp::as_stored>
 void enter_block_gemm(const gemm_shape& s, const std::string& contender) {
-  enter_gemm<lp::bfloat16, float, lp::bfloat16, Matmul>(s, contender, in_blocks<Format>);
+  constexpr int64_t side = Format::length;
+  const auto bytes = static_cast<double>(lp::block_matrix<Format>(side, side).bytes());
+  enter_gemm<lp::bfloat16, float, lp::bfloat16, Matmul>(s, contender, in_blocks<Format>,
+                                                        bytes / (side * side));
 }
 
 const entries gemms([](const gemm_shape& s) {
@@ -98,6 +129,7 @@ const entries gemms([](const gemm_shape& s) {
   enter_plain_gemm<bfloat16, bfloat16, lp::block_int16>(s, "bf16-int16");
   enter_plain_gemm<half, half, lp::block_int16>(s, "fp16-int16");
   enter_plain_gemm<bfloat16, bfloat16, lp::block_int8>(s, "bf16-int8");
+  enter_quantized_gemm(s);
   enter_gemm<bfloat16, bfloat16, bfloat16>(s, "bf16-prepacked", prepacked<bfloat16>(s.m));
   enter_prepared_gemm(s);
   if (!s.has_block_weights()) return;
@@ -119,7 +151,7 @@ void enter_conv(const conv_shape& s, const std::string& contender, bool prepacks
         lp::view(y, s.images, s.positions(s.height), s.positions(s.width), s.filters)};
   };
   if (!prepacks) {
-    enter_plan(s.name, "lowprec " + contender, [&] {
+    enter_plan({s.name, contender}, [=] {
       T unread{};
       const auto [x, w, y] = shaped(&unread, &unread, &unread);
       if (s.pass == conv_shape::forward)
@@ -129,7 +161,7 @@ void enter_conv(const conv_shape& s, const std::string& contender, bool prepacks
                            : lp::conv2d_backward_weights_plan<Matmul>(cpu, x, y, w, options));
     });
   }
-  enter(s.name, "lowprec " + contender, s.flops(), [=] {
+  enter({s.function(), s.input(), contender}, {s.name, contender}, [=] {
     const auto xs =
         std::make_shared<array<T>>(gaussian<T>(s.images * s.height * s.width * s.channels));
     const auto ws =
@@ -152,7 +184,8 @@ void enter_conv(const conv_shape& s, const std::string& contender, bool prepacks
     const auto error = [s, results = std::array{ys, xs, ws}] {
       return relative_error(*results[s.pass], [&](int64_t i) { return s.exact(i); });
     };
-    return trial{call, error};
+    const cost of_call{.bytes = bytes_of(*xs) + bytes_of(*ws) + bytes_of(*ys), .flops = s.flops()};
+    return trial{call, of_call, error};
   });
 }
 
@@ -164,6 +197,27 @@ const entries convolutions([](const conv_shape& s) {
   enter_conv<lp::half, lp::block_int16>(s, "fp16-int16");
   enter_conv<lp::bfloat16, lp::block_int8>(s, "bf16-int8");
   if (s.pass == conv_shape::forward) enter_conv<lp::bfloat16>(s, "bf16-prepacked", true);
+});
+
+// What a program does once, ahead of its products.
+const entries preparations([] {
+  const std::vector<sizes> weights = {{64, 64}, {1536, 576}};
+  enter_functions({"prepack"}, weights, []<class T>(arrays& make, const sizes& s) {
+    const auto w = make.first<T>(s[0], s[1]);
+    return passes{{[=] { lp::prepack<T>(cpu, lp::transposed(w)); }, touching(w, w)}};
+  });
+  const std::vector<sizes> squares = {{16, 16}, {256, 256}};
+  enter_functions({"prepare_gemm", "gemm_takes_int8"}, squares,
+                  []<class T>(arrays& make, const sizes& s) {
+                    const auto a = make.first<T>(s[0], s[1]);
+                    const auto c = make.zeros<T>(s[0], s[1]);
+                    return passes{{[=] {
+                                     const auto product = lp::prepare_gemm(cpu, a, a, c);
+                                     keep(&product);
+                                   },
+                                   {.elements = 1}},
+                                  {[=] { keep(lp::gemm_takes_int8(cpu, a, a)); }, {.elements = 1}}};
+                  });
 });
 
 }  // namespace
