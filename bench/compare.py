@@ -56,11 +56,21 @@ def saved_run(text: str) -> list[Row]:
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__, epilog="scripts/bench micro runs the same cases under Google Benchmark, and "
- "scripts/bench finetune times a pretrained model. Each has its own --help.")
+    parser = argparse.ArgumentParser(
+        prog="scripts/bench",
+        description=__doc__,
+        epilog="scripts/bench micro runs the same cases under Google Benchmark, and "
+        "scripts/bench finetune times a pretrained model. Each has its own --help.",
+    )
     add = parser.add_argument
     add("program", type=Path, help=argparse.SUPPRESS)
-    add("filter", nargs="?", type=pattern, default="^[^/]*$", help="a regular expression for the work; ops/ selects the functions, and a dot all")
+    add(
+        "filter",
+        nargs="?",
+        type=pattern,
+        default="^[^/]*$",
+        help="a regular expression for the work; ops/ selects the functions, and a dot all",
+    )
     add("--gemm", type=cases.gemm, action="extend", default=[], help=cases.gemm.__doc__)
     add("--conv", type=cases.conv, action="extend", default=[], help=cases.conv.__doc__)
     add("--sweep", action="store_true", help="about 180 shapes in bf16, beside the C++ peers")

@@ -48,9 +48,9 @@ trial copying(int64_t bytes) {
   // Waking a thread takes longer than copying less than this.
   constexpr int64_t least_share = 1 << 17;
   const int64_t count = (bytes + 3) / 4;
-  const lp::parallel cpu;
+  const lp::parallel pool;
   const int threads =
-      static_cast<int>(std::clamp<int64_t>(bytes / least_share, 1, cpu.concurrency()));
+      static_cast<int>(std::clamp<int64_t>(bytes / least_share, 1, pool.concurrency()));
   const auto share = static_cast<std::size_t>(count / threads);
   return {[=, source = gaussian<float>(count), target = gaussian<float>(count)]() mutable {
             const auto copy = [&](int thread) {
@@ -58,7 +58,7 @@ trial copying(int64_t bytes) {
               std::memcpy(&target[first], &source[first], share * sizeof(float));
             };
             if (threads == 1) return copy(0);
-            cpu.run(threads, copy);
+            pool.run(threads, copy);
           },
           {.bytes = 2 * bytes}};
 }

@@ -12,11 +12,29 @@ from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
 
 import torch
+from function_peers import peer_of
 from mnist_peer import BATCH, LAYOUTS, mnist_step
+from report import FUNCTIONS
 from running import is_installed
 from torch import nn
 
-TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "e4m3": torch.float8_e4m3fn}
+TYPES = {
+    "fp32": torch.float32,
+    "fp16": torch.float16,
+    "bf16": torch.bfloat16,
+    "e4m3": torch.float8_e4m3fn,
+    "e5m2": torch.float8_e5m2,
+    "e4m3fnuz": torch.float8_e4m3fnuz,
+    "e5m2fnuz": torch.float8_e5m2fnuz,
+}
+RULES = {
+    "sgd": partial(torch.optim.SGD, fused=True),
+    "adam": partial(torch.optim.Adam, fused=True),
+    "adamw": partial(torch.optim.AdamW, fused=True),
+    "adafactor": torch.optim.Adafactor,
+}
+if hasattr(torch.optim, "Muon"):
+    RULES["muon"] = torch.optim.Muon
 DEVIATES = torch.frombuffer(bytearray.fromhex(input()), dtype=torch.float32)
 
 Contenders = Iterator[tuple[str, Callable[[], object]]]
@@ -88,11 +106,7 @@ def optimizer_step(rule: str, has_masters: bool, tensors: int, *shape: int) -> C
     for master, gradient in zip(masters, wide, strict=True):
         master.grad = gradient
     weights, gradients = ([each.bfloat16() for each in some] for some in (masters, wide))
-    optimizer = (
-        torch.optim.AdamW(masters, fused=True)
-        if rule == "adamw"
-        else torch.optim.Adafactor(masters)
-    )
+    optimizer = RULES[rule](masters)
 
     def step() -> None:
         if has_masters:
@@ -107,6 +121,8 @@ def optimizer_step(rule: str, has_masters: bool, tensors: int, *shape: int) -> C
 
 
 def conversions(power: int, source: str, target: str, is_stochastic: bool) -> Contenders:
+    if source not in TYPES or target not in TYPES:
+        return
     given = gaussian(2**power).to(TYPES[source])
     result = given.to(TYPES[target])
     if not is_stochastic:
@@ -123,9 +139,11 @@ def conversions(power: int, source: str, target: str, is_stochastic: bool) -> Co
         import ml_dtypes
         import numpy as np
 
-        types = {"fp32": np.float32, "bf16": ml_dtypes.bfloat16, "e4m3": ml_dtypes.float8_e4m3fn}
-        values = given.float().numpy().astype(types[source])
-        yield "ml_dtypes", partial(np.copyto, values.astype(types[target]), values, "unsafe")
+        # It has PyTorch's names for the types that NumPy lacks.
+        names = (str(TYPES[each]).removeprefix("torch.") for each in (source, target))
+        before, after = (getattr(ml_dtypes, name, name) for name in names)
+        values = given.float().numpy().astype(before)
+        yield "ml_dtypes", partial(np.copyto, values.astype(after), values, "unsafe")
 
 
 def gemms(m: int, n: int, k: int, orders: str) -> Contenders:
@@ -151,6 +169,15 @@ def convolutions(numbers: list[int], which: str) -> Contenders:
         yield f"PyTorch {name}", call
 
 
+def functions(work: str) -> Contenders:
+    def make(dtype: torch.dtype, *shape: int, second: bool = False) -> torch.Tensor:
+        return gaussian(*shape, second=second).to(dtype)
+
+    for name in ("fp32", "bf16"):
+        if call := peer_of(work, partial(make, TYPES[name])):
+            yield f"PyTorch {name}", call
+
+
 def contenders(work: str) -> Contenders:
     words = work.replace(",", "").split()
     numbers = [int(digits) for digits in re.findall(r"\d+", work)]
@@ -160,8 +187,12 @@ def contenders(work: str) -> Contenders:
             yield from gemms(numbers[0], numbers[1], numbers[2], orders)
         case ["conv", *_, which]:
             yield from convolutions(numbers, which)
-        case ["convert", _, source, "to", target, *how]:
+        case ["convert" | "ops/convert", _, source, "to", target, *how]:
             yield from conversions(numbers[1], source, target, bool(how))
+        case _ if work.startswith(FUNCTIONS):
+            yield from functions(work.removeprefix(FUNCTIONS))
+        case [name, _] if (rule := name.removeprefix("train/")) in RULES:
+            yield "PyTorch fp32", optimizer_step(rule, False, *numbers)
         case ["adamw" | "adafactor" as rule, "with", "masters"]:
             yield "PyTorch", optimizer_step(rule, True, 1, 2**13, 2**12)
         case ["adamw", "without", "masters"]:

@@ -72,9 +72,9 @@ const registry& enter_all(const std::vector<std::string>& products) {
   return entered;
 }
 
-std::string shape_text(const std::vector<int64_t>& sizes) {
+std::string shape_text(const std::vector<int64_t>& extents) {
   std::string text;
-  for (const int64_t size : sizes) text += (text.empty() ? "" : "x") + std::to_string(size);
+  for (const int64_t size : extents) text += (text.empty() ? "" : "x") + std::to_string(size);
   return text;
 }
 

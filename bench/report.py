@@ -93,7 +93,16 @@ def print_cells(*cells: str) -> None:
 
 
 def print_header() -> None:
-    figures = ("threads", "ms", "x best", "spread", "x best fp32", "of fp32 peak", "of memcpy", "error")
+    figures = (
+        "threads",
+        "ms",
+        "x best",
+        "spread",
+        "x best fp32",
+        "of fp32 peak",
+        "of memcpy",
+        "error",
+    )
     print_cells("work", "lowprec", *figures, "each peer's best, in ms")
     print("|---|---|" + "--:|" * len(figures) + "---|")
 

@@ -57,7 +57,7 @@ void enter_peer(const table_row& row, const std::function<trial()>& prepare);
 void enter_plan(const table_row& row, const std::function<std::string()>& plan);
 
 // Such as "32x256".
-std::string shape_text(const std::vector<int64_t>& sizes);
+std::string shape_text(const std::vector<int64_t>& extents);
 
 // Registers a function that enters some cases. It is called once, or once for each product.
 struct gemm_shape;

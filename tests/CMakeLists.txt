@@ -167,8 +167,7 @@ else()
   skip_test(peers "No LOWPREC_PEER_PYTHON")
 endif()
 
-add_test(NAME bench COMMAND $<IF:$<BOOL:${LOWPREC_PEER_PYTHON}>,${LOWPREC_PEER_PYTHON},${Python3_EXECUTABLE}> -B
-  ${CMAKE_CURRENT_SOURCE_DIR}/bench/harness_test.py)
+add_subdirectory(bench)
 
 add_test(NAME gpu_check COMMAND Python3::Interpreter -B ${CMAKE_CURRENT_SOURCE_DIR}/scripts/gpu_check_test.py)
 

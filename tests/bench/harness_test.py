@@ -47,6 +47,19 @@ class Harness(unittest.TestCase):
         noisy = row_for((1, 1), (2, 4), (9, 27))
         self.assertEqual((noisy.speed_up(), noisy.spread), (2, 0.25))
 
+    def test_each_contender_is_held_to_its_own_memcpy(self):
+        times = {
+            "lowprec bf16": 2,
+            "memcpy for lowprec bf16": 1,
+            "lowprec fp32": 3,
+            "memcpy for lowprec fp32": 6,
+            "X fp32": 12,
+        }
+        rows = rows_of("ops/w", "1", [{name: Sample(ms) for name, ms in times.items()}])
+        self.assertEqual(
+            [(row.share_of_memcpy, row.speed_up()) for row in rows], [(0.5, 6), (2, 4)]
+        )
+
     @unittest.skipUnless(importlib.util.find_spec("matplotlib"), "needs Matplotlib")
     def test_names_stay_text_in_the_chart(self):
         drawing = ElementTree.fromstring(
