@@ -77,6 +77,8 @@ class case_runner {
     if (bytes > 0) state.SetBytesProcessed(state.iterations() * bytes);
     state.counters["operations_per_second"] = {flops > 0 ? flops : static_cast<double>(elements),
                                                benchmark::Counter::kIsIterationInvariantRate};
+    // Google Benchmark's own field "threads" counts the callers, of which there is one.
+    state.counters["concurrency"] = lp::parallel{}.concurrency();
   } catch (const std::exception& failure) {
     has_failed_ = true;
     state.SkipWithError(failure.what());

@@ -17,7 +17,7 @@ inline constexpr lp::parallel cpu{};
 
 using sizes = std::vector<int64_t>;
 
-// One matrix fits in a core's first cache, and a few of the other exceed the last cache.
+// The small one shows the cost of a call, and the large one is far beyond a core's own caches.
 inline std::vector<sizes> matrices() { return {{32, 256}, {4096, 2048}}; }
 
 // Owns a case's memory, and hands out views of it.

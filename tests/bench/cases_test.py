@@ -147,13 +147,13 @@ class Command(unittest.TestCase):
         names = [each["name"] for each in printed["benchmarks"]]
         self.assertEqual(names, ["gemm/16x16x16/nn/bf16/threads:1/real_time"])
 
-    def test_each_count_of_threads_is_a_benchmark(self):
-        done = self.micro(
-            "--threads=1,3", "--benchmark_list_tests", "--benchmark_filter=^fill/32x256/bf16"
-        )
+    def test_the_executor_has_each_count_of_threads(self):
+        one_case = "--benchmark_filter=^fill/32x256/bf16"
+        done = self.micro("--threads=3,1", one_case, "--benchmark_format=json", ONCE)
         if "from 1 to 1\n" in done.stderr:
             self.skipTest("built without OpenMP")
-        self.assertEqual(re.findall(r"threads:(\d+)", done.stdout), ["1", "3"])
+        results = json.loads(done.stdout)["benchmarks"]
+        self.assertEqual([each["concurrency"] for each in results], [3, 1])
 
     def test_help_has_our_flag_and_google_benchmarks(self):
         done = self.micro("--help")
