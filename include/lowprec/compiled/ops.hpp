@@ -14,6 +14,10 @@
 #define LOWPREC_DETAIL_KERNEL(declare, ...) \
   declare cpu::compiled_kernel cpu::select_kernel<cpu::native_dispatch, __VA_ARGS__>();
 
+#define LOWPREC_DETAIL_ACTIVATION(declare, F, Rounding, T) \
+  LOWPREC_DETAIL_KERNEL(declare, map_kernel<transform_body<F, Rounding, no_saturate, T*, numbered_input<0, const T*>>>) \
+  LOWPREC_DETAIL_KERNEL(declare, map_kernel<activation_backward_body<F, T>>)
+
 #define LOWPREC_DETAIL_UNIT(declare, element) \
   declare const cpu::unit_kernels* cpu::find_kernels<cpu::native_dispatch, cpu::packed_type::element>(const cpu::unit&);
 
@@ -22,12 +26,14 @@
   LOWPREC_DETAIL_UNIT(declare, bf16) \
   LOWPREC_DETAIL_UNIT(declare, int16) \
   LOWPREC_DETAIL_UNIT(declare, int8) \
+  declare void cpu::run_int8_gemm<>(const cpu::thread_pool&, const cpu::product&); \
+  declare void cpu::run_int8_image<cpu::native_dispatch>(const cpu::thread_pool&, const cpu::product&, const window_axis&, const window_axis&); \
   declare void cpu::run_gemm<cpu::native_dispatch>(const cpu::thread_pool&, cpu::gemm_call&); \
   declare void cpu::run_conv<cpu::native_dispatch>(const cpu::thread_pool&, const cpu::conv_call&);
 
 #define LOWPREC_DETAIL_OPERAND(declare, T) \
   declare cpu::copy_function cpu::copy_kernel<cpu::native_dispatch, T>(const cpu::unit&, cpu::packed_type); \
-  declare cpu::gemv_function cpu::gemv_kernel<cpu::native_dispatch, const T*>(const product_plan&, bool); \
+  declare cpu::gemv_function cpu::gemv_kernel<cpu::native_dispatch, const T*>(const product_plan&); \
   declare cpu::small_gemv_function cpu::small_gemv_kernel<cpu::native_dispatch, T>(const cpu::unit&); \
   declare cpu::depthwise_function cpu::depthwise_kernel<cpu::native_dispatch, T, void>(const cpu::cpu_table&);
 

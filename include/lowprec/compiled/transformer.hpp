@@ -5,22 +5,20 @@
 #include "lowprec/nn/layers/activations.hpp"
 #include "lowprec/nn/layers/layer_norm.hpp"
 #include "lowprec/nn/layers/rotary.hpp"
-#include "lowprec/nn/machinery/softmax_loss.hpp"
 #include "lowprec/ops/attention/tiles.hpp"
+#include "lowprec/ops/loss/counted_rows.hpp"
 
 // NOLINTBEGIN(bugprone-macro-parentheses): the arguments are keywords and types
 // clang-format off
-#define LOWPREC_DETAIL_ACTIVATION(declare, Function, T) \
-  LOWPREC_DETAIL_KERNEL(declare, map_kernel<activation_body<Function, T>>) \
-  LOWPREC_DETAIL_KERNEL(declare, map_kernel<activation_backward_body<Function, T>>)
-
 #define LOWPREC_DETAIL_TRANSFORMER_OF(declare, T) \
   declare class attention_tiles<T, parallel>; \
-  LOWPREC_DETAIL_ACTIVATION(declare, gelu_function, T) \
-  LOWPREC_DETAIL_ACTIVATION(declare, gelu_tanh_function, T) \
+  LOWPREC_DETAIL_ACTIVATION(declare, gelu, nearest_even, T) \
+  LOWPREC_DETAIL_ACTIVATION(declare, gelu_tanh, nearest_even, T) \
   LOWPREC_DETAIL_KERNEL(declare, swiglu_kernel<T>) \
-  LOWPREC_DETAIL_KERNEL(declare, swiglu_backward_kernel<T>) \
+  LOWPREC_DETAIL_KERNEL(declare, swiglu_backward_kernel<T, true>) \
   LOWPREC_DETAIL_KERNEL(declare, rotary_kernel<T>) \
+  LOWPREC_DETAIL_KERNEL(declare, gather_rows_kernel<int, T>) \
+  LOWPREC_DETAIL_KERNEL(declare, scatter_rows_kernel<T>) \
   LOWPREC_DETAIL_KERNEL(declare, row_norm_kernel<T, true>) \
   LOWPREC_DETAIL_KERNEL(declare, row_norm_kernel<T, false>) \
   LOWPREC_DETAIL_KERNEL(declare, row_norm_backward_kernel<T, true>) \
@@ -30,7 +28,8 @@
   LOWPREC_DETAIL_TRANSFORMER_OF(declare, float) \
   LOWPREC_DETAIL_TRANSFORMER_OF(declare, half) \
   LOWPREC_DETAIL_TRANSFORMER_OF(declare, bfloat16) \
-  LOWPREC_DETAIL_KERNEL(declare, norm_totals_kernel) \
+  LOWPREC_DETAIL_KERNEL(declare, column_totals_kernel<norm_totals, 4>) \
+  LOWPREC_DETAIL_KERNEL(declare, map_kernel<row_keys_body<int>>) \
   LOWPREC_DETAIL_KERNEL(declare, softmax_gradient_kernel<float, half>) \
   LOWPREC_DETAIL_KERNEL(declare, softmax_gradient_kernel<float, bfloat16>)
 // clang-format on
