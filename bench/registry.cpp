@@ -28,7 +28,8 @@ bool enter_product(const std::string& name) {
 std::vector<std::string> usual_products() {
   std::vector<std::string> names = {"gemm 1024x1024x1024 nn", "gemm 1024x1536x576 nt",
                                     "gemm 64x128x9216 nt",    "gemm 16x4096x4096 nt",
-                                    "gemm 1x8192x8192 nt",    "gemm 16x16x16 nn"};
+                                    "gemm 1x8192x8192 nt",    "gemm 16x16x16 nn",
+                                    "gemm 256x64x64 nt"};
   for (const std::string conv :
        {"conv 64x26x26x32 k64 r3 s1 p0 g1 ", "conv 1x8x8x16 k16 r3 s1 p1 g1 "}) {
     for (const char* const pass : {"forward", "data", "weights"}) names.push_back(conv + pass);

@@ -31,7 +31,7 @@ target_compile_options(lowprec_development INTERFACE
 if(NOT CMAKE_BUILD_TYPE)
   # A target's property LOWPREC_OPTIMISE lowers it.
   set(level $<TARGET_PROPERTY:LOWPREC_OPTIMISE>)
-  target_compile_options(lowprec_development INTERFACE -O$<IF:$<BOOL:${level}>,${level},2>)
+  target_compile_options(lowprec_development INTERFACE -O$<IF:$<STREQUAL:${level},>,2,${level}>)
 endif()
 
 # GCC spends 5 to 10% of its time on collecting garbage, unless it may keep a quarter of a gigabyte.
