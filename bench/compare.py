@@ -68,7 +68,7 @@ def parse_arguments() -> argparse.Namespace:
         "filter",
         nargs="?",
         type=pattern,
-        default="^[^/]*$",
+        default="^(?!ops/|train/)",
         help="a regular expression for the work; ops/ selects the functions, and a dot all",
     )
     add("--gemm", type=cases.gemm, action="extend", default=[], help=cases.gemm.__doc__)

@@ -40,8 +40,8 @@ struct case_name {
   std::string type;
 };
 
-// The table compares the contenders that have the same work. It leaves out a work whose name has a
-// folder, as "ops/softmax 32x256" has, unless a filter asks for it.
+// The table compares the contenders that have the same work. It leaves out a work whose name
+// starts with "ops/" or "train/", unless a filter asks for it.
 struct table_row {
   std::string work;
   std::string contender;
