@@ -181,10 +181,8 @@ struct state_entry {
 
   // f(first, count)
   template <class F>
-  static void for_each_piece(index_t size, const F& f) {
-    for (index_t first = 0; first < size; first += piece_length) {
-      f(first, smaller(size - first, piece_length));
-    }
+  static void for_each_piece(index_t size, const F& f, index_t length = piece_length) {
+    for (index_t first = 0; first < size; first += length) f(first, smaller(size - first, length));
   }
 
   LOWPREC_DETAIL_ON_DEMAND

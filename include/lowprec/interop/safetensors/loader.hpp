@@ -186,9 +186,7 @@ class loader {
 
   template <class F>
   static void for_each_piece(const transfer& each, const F& f) {
-    const index_t size = each.entry->size();
-    for (index_t first = 0; first < size; first += each.piece_size())
-      f(first, smaller(size - first, each.piece_size()));
+    state_entry::for_each_piece(each.entry->size(), f, each.piece_size());
   }
 
   void check_values(const transfer& each) {

@@ -85,40 +85,31 @@ class rank_link {
 
   template <class T>
   void all_to_all(const T* sent, T* received, index_t count) {
-    if (needs_staging()) {
-      const std::size_t total = bytes<T>(count * size());
-      staging_.resize(2 * total);
-      backend<Exec>::copy(exec_, staging_.data(), sent, total);
-      ranks_->all_to_all(staging_.data(), staging_.data() + total, bytes<T>(count));
-      backend<Exec>::copy(exec_, received, staging_.data() + total, total);
-    } else {
-      ranks_->all_to_all(sent, received, bytes<T>(count));
-    }
+    if (!needs_staging()) return ranks_->all_to_all(sent, received, bytes<T>(count));
+    const std::size_t total = bytes<T>(count * size());
+    staging_.resize(2 * total);
+    backend<Exec>::copy(exec_, staging_.data(), sent, total);
+    ranks_->all_to_all(staging_.data(), staging_.data() + total, bytes<T>(count));
+    backend<Exec>::copy(exec_, received, staging_.data() + total, total);
   }
 
   template <class T>
   void all_gather(T* all, index_t count) {
-    if (needs_staging()) {
-      staging_.resize(bytes<T>(count * size()));
-      backend<Exec>::copy(exec_, staging_.data() + bytes<T>(count * rank()), all + count * rank(),
-                          bytes<T>(count));
-      ranks_->all_gather(staging_.data(), bytes<T>(count));
-      backend<Exec>::copy(exec_, all, staging_.data(), staging_.size());
-    } else {
-      ranks_->all_gather(all, bytes<T>(count));
-    }
+    if (!needs_staging()) return ranks_->all_gather(all, bytes<T>(count));
+    staging_.resize(bytes<T>(count * size()));
+    backend<Exec>::copy(exec_, staging_.data() + bytes<T>(count * rank()), all + count * rank(),
+                        bytes<T>(count));
+    ranks_->all_gather(staging_.data(), bytes<T>(count));
+    backend<Exec>::copy(exec_, all, staging_.data(), staging_.size());
   }
 
   template <class T>
   void broadcast(T* values, index_t count) {
-    if (needs_staging()) {
-      staging_.resize(bytes<T>(count));
-      backend<Exec>::copy(exec_, staging_.data(), values, staging_.size());
-      ranks_->broadcast(staging_.data(), staging_.size());
-      backend<Exec>::copy(exec_, values, staging_.data(), staging_.size());
-    } else {
-      ranks_->broadcast(values, bytes<T>(count));
-    }
+    if (!needs_staging()) return ranks_->broadcast(values, bytes<T>(count));
+    staging_.resize(bytes<T>(count));
+    backend<Exec>::copy(exec_, staging_.data(), values, staging_.size());
+    ranks_->broadcast(staging_.data(), staging_.size());
+    backend<Exec>::copy(exec_, values, staging_.data(), staging_.size());
   }
 
   // The rest take the host's memory, and wait.
