@@ -43,16 +43,6 @@
 #include <filesystem>
 #include <map>
 #include <string>
-#include <vector>
-
-// Writes weights alone, as PyTorch and the hub have them.
-
-#include <cstddef>
-#include <filesystem>
-#include <map>
-#include <span>
-#include <string>
-#include <vector>
 
 // Tensors that a file has under other names, transposed, or in several parts.
 
@@ -247,6 +237,70 @@ auto rearranged(detail::rearranger::layout layout_of, Objects&&... objects) {
 }
 
 }  // namespace lowprec
+// The four functions that read and write checkpoints. They know none of the user's types, so
+// lowprec::kernels compiles them once, and its users parse no other file of this folder.
+
+#include <filesystem>
+#include <functional>
+#include <map>
+#include <string>
+#include <vector>
+
+namespace lowprec {
+
+/// A tensor of a safetensors file.
+struct stored_tensor {
+  std::string dtype;  ///< As the format spells it, such as "BF16".
+  std::vector<index_t> shape;
+};
+
+struct export_options {
+  extent max_shard_bytes = 5'000'000'000;
+  /// The type of all floating tensors, such as "BF16". By default each is as exact as it is known:
+  /// "F32" for weights that have masters.
+  std::string dtype{};
+};
+
+/// Where a load was not a plain copy, by the names in the file.
+struct load_report {
+  std::vector<std::string> converted;  ///< Came from another type, or a weight from its master.
+  std::vector<std::string> reset;      ///< Were not in the file, and start afresh.
+  std::vector<std::string> unused;     ///< Are in the file, and nothing asked for them.
+  /// Layers' settings for training, such as a dropout rate, that had another value when saved.
+  std::vector<std::string> changed{};
+
+  bool is_exact() const { return converted.empty() && reset.empty() && changed.empty(); }
+};
+
+namespace detail::safetensors {
+
+// Adds the user's objects to a list.
+using lister = std::function<void(state_list)>;
+
+LOWPREC_DETAIL_ON_DEMAND
+LOWPREC_DETAIL_SETUP void save(const std::filesystem::path& path, const lister& list_objects);
+LOWPREC_DETAIL_ON_DEMAND
+LOWPREC_DETAIL_SETUP void export_weights(const std::filesystem::path& path,
+                                         const export_options& options, const lister& list_objects);
+LOWPREC_DETAIL_ON_DEMAND
+LOWPREC_DETAIL_SETUP load_report load(const std::filesystem::path& path,
+                                      const lister& list_objects);
+LOWPREC_DETAIL_ON_DEMAND
+std::map<std::string, stored_tensor> list_tensors(const std::filesystem::path& path);
+
+}  // namespace detail::safetensors
+}  // namespace lowprec
+
+#if !defined(LOWPREC_KERNELS_HAVE_CHECKPOINTS)
+// Writes weights alone, as PyTorch and the hub have them.
+
+#include <cstddef>
+#include <filesystem>
+#include <map>
+#include <span>
+#include <string>
+#include <vector>
+
 // Replaces the weights in a model's folder, if they are an export of ours.
 
 #include <fnmatch.h>
@@ -409,11 +463,12 @@ inline std::size_t bytes_in(index_t count, const dtype& type) {
 }  // namespace lowprec::detail::safetensors
 // A checkpoint as the hub has it: one file, or shards with an index.
 
-#include <deque>
 #include <filesystem>
 #include <fstream>
 #include <map>
+#include <memory>
 #include <string>
+#include <vector>
 
 // Reading a safetensors file, and replacing a file atomically.
 
@@ -439,11 +494,88 @@ inline std::size_t bytes_in(index_t count, const dtype& type) {
 #include <cstddef>
 #include <cstdint>
 #include <map>
-#include <nlohmann/json.hpp>
 #include <string>
-#include <tuple>
 #include <utility>
 #include <vector>
+
+// Reads JSON as a series of events, so that a reader stops at the first fault and builds no tree.
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <nlohmann/json.hpp>
+#include <string>
+
+namespace lowprec::detail::safetensors {
+
+enum class json_kind { object, list, string, count, negative, fraction, boolean, null, key, fault };
+
+// A key, the start of a value, or a fault in the text.
+struct json_event {
+  json_kind kind{};
+  int depth = 0;             // how many objects and lists it lies in
+  std::string name{};        // the latest key at depth 1
+  std::string field{};       // the latest key at any depth
+  std::string text{};        // of a string
+  std::uint64_t number = 0;  // a count, or the position of a fault
+};
+
+// The member functions that return `bool` are nlohmann's SAX interface.
+class json_reader {
+ public:
+  // `take` refuses an event by throwing.
+  LOWPREC_DETAIL_SETUP static void read(const std::string& text,
+                                        const std::function<void(const json_event&)>& take) {
+    json_reader reader(take);
+    // The public function also compiles readers for five binary formats, which takes two seconds.
+#if NLOHMANN_JSON_VERSION_MAJOR == 3 && NLOHMANN_JSON_VERSION_MINOR <= 12
+    using nlohmann::detail::input_adapter;
+    nlohmann::detail::parser<nlohmann::json, decltype(input_adapter(text))>(input_adapter(text))
+        .sax_parse(&reader);
+#else
+    nlohmann::json::sax_parse(text, &reader);
+#endif
+  }
+
+  bool start_object(std::size_t /*size*/) { return emit(json_kind::object) && ++now_.depth > 0; }
+  bool start_array(std::size_t /*size*/) { return emit(json_kind::list) && ++now_.depth > 0; }
+  bool end_object() { return --now_.depth >= 0; }
+  bool end_array() { return --now_.depth >= 0; }
+  bool string(std::string& text) { return now_.text.swap(text), emit(json_kind::string); }
+  bool number_unsigned(std::uint64_t value) { return emit(json_kind::count, value); }
+  bool number_integer(std::int64_t /*value*/) { return emit(json_kind::negative); }
+  bool number_float(double /*value*/, const std::string& /*text*/) {
+    return emit(json_kind::fraction);
+  }
+  bool boolean(bool /*value*/) { return emit(json_kind::boolean); }
+  bool null() { return emit(json_kind::null); }
+  bool binary(nlohmann::json::binary_t& /*value*/) { return emit(json_kind::fault); }
+
+  bool key(std::string& text) {
+    if (now_.depth == 1) now_.name = text;
+    now_.field = text;
+    return emit(json_kind::key);
+  }
+
+  bool parse_error(std::size_t position, const std::string& /*token*/,
+                   const std::exception& /*cause*/) {
+    return !emit(json_kind::fault, position);
+  }
+
+ private:
+  explicit json_reader(const std::function<void(const json_event&)>& take) : take_(take) {}
+
+  [[gnu::noinline]] bool emit(json_kind kind, std::uint64_t number = 0) {
+    now_.kind = kind, now_.number = number;
+    take_(now_);
+    return true;
+  }
+
+  const std::function<void(const json_event&)>& take_;
+  json_event now_;
+};
+
+}  // namespace lowprec::detail::safetensors
 
 namespace lowprec::detail::safetensors {
 
@@ -458,6 +590,7 @@ struct tensor_record {
   std::vector<index_t> offsets;  // of its first byte and past its last, from the end of the header
   bool has_shape = false;
   std::size_t shard = 0;
+  mutable bool is_used = false;  // by the load under way
 };
 
 struct header {
@@ -465,93 +598,52 @@ struct header {
   std::map<std::string, std::string> metadata;
 };
 
-// Fills a header as the text is read, so that it stops at the first fault and builds no tree. The
-// depths are 1 for the names, 2 for a tensor's fields or the metadata, and 3 for a list.
-class header_reader final : public nlohmann::json::json_sax_t {
- public:
-  explicit header_reader(header& target) : target_(target) {}
-
-  const std::string& fault() const { return fault_; }
-
-  bool start_object(std::size_t /*size*/) override { return ++depth_ <= 2 || too_deep(); }
-  bool end_object() override { return --depth_ >= 0; }
-  bool end_array() override { return --depth_ >= 0; }
-
-  bool start_array(std::size_t /*size*/) override {
-    if (++depth_ > 3) return too_deep();
-    if (depth_ < 3 || tensor_ == nullptr) return misplaced("a list");
-    tensor_->has_shape = tensor_->has_shape || field_ == "shape";
-    return true;
+// The depths are 1 for the names, 2 for a tensor's fields or the metadata, and 3 for the numbers of
+// a list. `tensor` is null within the metadata.
+inline void take_value(const std::string& where, const json_event& event, header& target,
+                       tensor_record* tensor) {
+  using is = json_kind;
+  const auto& [kind, depth, name, field, text, number] = event;
+  const bool is_in_tensor = depth >= 2 && tensor != nullptr;
+  if (kind == is::list && is_in_tensor) {
+    tensor->has_shape = tensor->has_shape || field == "shape";
+  } else if (kind == is::string && depth == 2 && (tensor == nullptr || field == "dtype")) {
+    (tensor == nullptr ? target.metadata[field] : tensor->dtype) = text;
+  } else if (is_in_tensor && field != "shape" && field != "data_offsets") {
+    return;  // the format does not have this field
+  } else if (kind == is::count && depth == 3) {
+    std::vector<index_t>& numbers = field == "shape" ? tensor->shape : tensor->offsets;
+    if (numbers.size() == max_axes)
+      fail(where, "the header gives '", name, "' more than 64 axes or offsets");
+    if (number > std::uint64_t{largest_span})
+      fail(where, "the header has a number above 2^60 at '", name, "'");
+    numbers.push_back(static_cast<index_t>(number));
+  } else {
+    constexpr const char* values[] = {"an object",         "a list",     "a string",  "a number",
+                                      "a negative number", "a fraction", "a boolean", "null"};
+    fail(where, "the header has ", values[static_cast<int>(kind)], " at '", name, "'");
   }
+}
 
-  bool key(std::string& text) override {
-    field_ = std::move(text);
-    if (depth_ == 2) return true;
-    name_ = field_;
-    tensor_ = nullptr;
-    if (name_ == metadata_key) return true;
-    const auto [place, is_new] = target_.tensors.try_emplace(name_);
-    tensor_ = &place->second;
-    return is_new || refuse("names '" + name_ + "' twice");
+// `tensor` follows the names as they pass.
+LOWPREC_DETAIL_SETUP inline void take_event(const std::string& where, const json_event& event,
+                                            header& target, tensor_record*& tensor) {
+  using is = json_kind;
+  const auto& [kind, depth, name, field, text, number] = event;
+  if (kind == is::fault) fail(where, "the header is not valid JSON at byte ", number);
+  if ((kind == is::object && depth >= 2) || (kind == is::list && depth >= 3))
+    fail(where, "the header is nested deeper than a tensor's shape at '", name, "'");
+  if (kind == is::key && depth == 1) {
+    if (target.tensors.contains(name)) fail(where, "the header names '", name, "' twice");
+    tensor = name == metadata_key ? nullptr : &target.tensors[name];
   }
+  const bool is_null_metadata = kind == is::null && depth == 1 && tensor == nullptr;
+  if (kind != is::key && kind != is::object && !is_null_metadata)
+    take_value(where, event, target, tensor);
+}
 
-  bool string(std::string& text) override {
-    if (depth_ == 2 && tensor_ == nullptr) {
-      target_.metadata[field_] = std::move(text);
-    } else if (depth_ == 2 && field_ == "dtype") {
-      tensor_->dtype = std::move(text);
-    } else {
-      return other("a string");
-    }
-    return true;
-  }
-
-  bool number_unsigned(std::uint64_t value) override {
-    if (depth_ != 3 || !is_known_field()) return other("a number");
-    std::vector<index_t>& list = field_ == "shape" ? tensor_->shape : tensor_->offsets;
-    if (list.size() == max_axes)
-      return refuse("gives '" + name_ + "' more than 64 axes or offsets");
-    list.push_back(static_cast<index_t>(value));
-    return value <= std::uint64_t{largest_span} || misplaced("a number above 2^60");
-  }
-
-  bool null() override { return (depth_ == 1 && tensor_ == nullptr) || other("null"); }
-  bool boolean(bool /*value*/) override { return other("a boolean"); }
-  bool number_integer(std::int64_t /*value*/) override { return other("a negative number"); }
-  bool number_float(double /*value*/, const std::string& /*text*/) override {
-    return other("a fraction");
-  }
-  bool binary(binary_t& /*value*/) override { return false; }
-
-  bool parse_error(std::size_t position, const std::string& /*token*/,
-                   const nlohmann::json::exception& /*cause*/) override {
-    return refuse("is not valid JSON at byte " + std::to_string(position));
-  }
-
- private:
-  bool is_known_field() const { return field_ == "shape" || field_ == "data_offsets"; }
-
-  // Fields that the format does not have are passed over.
-  bool other(const std::string& what) {
-    return (depth_ >= 2 && tensor_ != nullptr && !is_known_field()) || misplaced(what);
-  }
-  bool misplaced(const std::string& what) { return refuse("has " + what + " at '" + name_ + "'"); }
-  bool too_deep() { return refuse("is nested deeper than a tensor's shape at '" + name_ + "'"); }
-  bool refuse(std::string fault) {
-    fault_ = std::move(fault);
-    return false;
-  }
-
-  header& target_;
-  int depth_ = 0;
-  std::string name_;
-  std::string field_;
-  tensor_record* tensor_ = nullptr;  // null within the metadata
-  std::string fault_;
-};
-
-inline void check_record(const std::string& where, const std::string& name,
-                         const tensor_record& tensor) {
+LOWPREC_DETAIL_SETUP inline void check_record(const std::string& where, const std::string& name,
+                                              const tensor_record& tensor) {
   if (tensor.dtype.empty() || !tensor.has_shape || tensor.offsets.size() != 2 ||
       tensor.offsets[0] > tensor.offsets[1]) {
     fail(where, "'", name, "' lacks a dtype, a shape or two ordered data_offsets");
@@ -570,22 +662,24 @@ inline void check_record(const std::string& where, const std::string& name,
 }
 
 // The tensors must fill the `data_bytes` that follow the header, as the format demands.
-inline header parse_header(const std::string& where, const std::string& text, index_t data_bytes) {
+LOWPREC_DETAIL_SETUP inline header parse_header(const std::string& where, const std::string& text,
+                                                index_t data_bytes) {
   header parsed;
-  header_reader reader(parsed);
-  if (!nlohmann::json::sax_parse(text, &reader)) fail(where, "the header ", reader.fault());
+  tensor_record* latest = nullptr;
+  json_reader::read(text,
+                    [&](const json_event& event) { take_event(where, event, parsed, latest); });
+  for (const auto& [name, tensor] : parsed.tensors) check_record(where, name, tensor);
 
-  std::vector<std::tuple<index_t, index_t, const std::string*>> stretches;
-  for (const auto& [name, tensor] : parsed.tensors) {
-    check_record(where, name, tensor);
-    stretches.emplace_back(tensor.offsets[0], tensor.offsets[1], &name);
-  }
-  std::ranges::sort(stretches);
+  const auto offsets_of = [](const auto& each) {
+    return std::pair(each.second.offsets[0], each.second.offsets[1]);
+  };
   index_t filled = 0;
-  for (const auto& [begin, end, name] : stretches) {
-    if (begin != filled) fail(where, "'", *name, "' overlaps another tensor or leaves a gap");
+  for (const auto* each : sorted_by(parsed.tensors, offsets_of)) {
+    const std::string& name = each->first;
+    const auto [begin, end] = offsets_of(*each);
+    if (begin != filled) fail(where, "'", name, "' overlaps another tensor or leaves a gap");
     if (end > data_bytes)
-      fail(where, "the file is truncated: '", *name, "' ends ", end - data_bytes, " bytes past it");
+      fail(where, "the file is truncated: '", name, "' ends ", end - data_bytes, " bytes past it");
     filled = end;
   }
   if (filled != data_bytes)
@@ -594,13 +688,17 @@ inline header parse_header(const std::string& where, const std::string& text, in
 }
 
 // Padded, so that the data is aligned.
-inline std::string header_text(const std::string& where, const header& contents) {
+LOWPREC_DETAIL_SETUP inline std::string header_text(const std::string& where,
+                                                    const header& contents) {
   using json = nlohmann::json;
-  json all = {{metadata_key, contents.metadata}};
+  json all;
+  for (const auto& [key, value] : contents.metadata) all[metadata_key][key] = value;
   for (const auto& [name, tensor] : contents.tensors) {
     if (name == metadata_key) fail(where, "a tensor cannot be named ", metadata_key);
-    all[name] = {
-        {"dtype", tensor.dtype}, {"shape", tensor.shape}, {"data_offsets", tensor.offsets}};
+    json& record = all[name];
+    record["dtype"] = tensor.dtype;
+    record["shape"] = tensor.shape;
+    record["data_offsets"] = tensor.offsets;
   }
   std::string text = all.dump(-1, ' ', false, json::error_handler_t::replace);
   if (text != all.dump(-1, ' ', false, json::error_handler_t::ignore))
@@ -615,14 +713,14 @@ inline std::string header_text(const std::string& where, const header& contents)
 
 namespace lowprec::detail::safetensors {
 
-[[noreturn]] inline void fail_with_errno(const std::string& where) {
+[[noreturn, gnu::cold]] inline void fail_with_errno(const std::string& where) {
   fail(where, std::generic_category().message(errno));
 }
 
 class input_file {
  public:
-  input_file(const std::string& operation, const std::filesystem::path& path)
-      : where_(operation + " '" + path.string() + "'") {
+  LOWPREC_DETAIL_SETUP input_file(const std::string& operation, const std::filesystem::path& path)
+      : where_(text_of(operation, " '", path.native(), "'")) {
     std::error_code failure;
     const std::uint64_t size = std::filesystem::file_size(path, failure);
     if (failure) fail(where_, failure.message());
@@ -666,7 +764,7 @@ class input_file {
 // The temporary file is locked while it is written, so one without a lock is a killed writer's.
 class replacement_file {
  public:
-  replacement_file(const std::string& where, const std::filesystem::path& path)
+  LOWPREC_DETAIL_SETUP replacement_file(const std::string& where, const std::filesystem::path& path)
       : where_(where), target_(behind_links(path)) {
     namespace fs = std::filesystem;
     std::error_code ignored;
@@ -695,7 +793,7 @@ class replacement_file {
     if (std::fflush(file_.get()) != 0 || fsync(fileno(file_.get())) != 0) fail_with_errno(where_);
   }
 
-  void commit() {
+  LOWPREC_DETAIL_SETUP void commit() {
     flush();
     if (std::rename(temporary_.c_str(), target_.c_str()) != 0) fail_with_errno(where_);
     // So that the new name outlasts a power cut, where the file system can promise it.
@@ -710,7 +808,7 @@ class replacement_file {
   static constexpr std::string_view suffix = ".tmp";
 
   // So that a link stays a link, also one whose target does not exist yet.
-  std::filesystem::path behind_links(const std::filesystem::path& path) const {
+  LOWPREC_DETAIL_SETUP std::filesystem::path behind_links(const std::filesystem::path& path) const {
     namespace fs = std::filesystem;
     constexpr int max_links = 40;  // as in Linux
     std::error_code failure;
@@ -724,7 +822,7 @@ class replacement_file {
     return target;
   }
 
-  static void remove_abandoned(const std::filesystem::path& folder) {
+  LOWPREC_DETAIL_SETUP static void remove_abandoned(const std::filesystem::path& folder) {
     namespace fs = std::filesystem;
     std::error_code ignored;
     for (fs::directory_iterator each(folder, ignored), end; each != end; each.increment(ignored)) {
@@ -738,10 +836,9 @@ class replacement_file {
   }
 
   // False if the name was taken, or if another save removed the file before it had its lock.
-  bool try_to_create() {
+  LOWPREC_DETAIL_SETUP bool try_to_create() {
     static std::atomic<unsigned> attempts;
-    temporary_ = target_.parent_path() / (std::string(prefix) + std::to_string(getpid()) + "-" +
-                                          std::to_string(attempts++) + std::string(suffix));
+    temporary_ = target_.parent_path() / text_of(prefix, getpid(), "-", attempts++, suffix);
     file_.reset(std::fopen(temporary_.c_str(), "wbxe"));
     if (!file_ && errno == EEXIST) return false;
     if (!file_) fail_with_errno(where_);
@@ -768,38 +865,38 @@ inline constexpr const char* single_name = "model.safetensors";
 inline constexpr const char* index_name = "model.safetensors.index.json";
 
 // Each tensor's shard.
-inline std::map<std::string, std::string> read_index(const std::string& where,
-                                                     const std::filesystem::path& path) {
-  using json = nlohmann::json;
-  constexpr int max_depth = 16;
+LOWPREC_DETAIL_SETUP inline std::map<std::string, std::string> read_index(
+    const std::string& where, const std::filesystem::path& path) {
   std::error_code failure;
   const std::uint64_t size = std::filesystem::file_size(path, failure);
   if (failure) fail(where, failure.message());
   if (size > max_header_bytes)
     fail(where, "the index passes the limit of ", max_header_bytes, " bytes");
-  const auto limit_depth = [&](int depth, json::parse_event_t /*event*/, json& /*value*/) {
-    if (depth > max_depth) fail(where, "the index is nested deeper than ", max_depth);
-    return true;
-  };
-  const json index = json::parse(std::ifstream(path), limit_depth, false);
-  const auto map = index.find("weight_map");
-  if (map == index.end() || !map->is_object())
-    fail(where, "the index is not JSON with a weight_map");
+  std::string text(size, ' ');
+  std::ifstream(path, std::ios::binary).read(text.data(), std::ssize(text));
 
   std::map<std::string, std::string> shards;
-  for (const auto& entry : map->items()) {
-    const auto* const shard = entry.value().get_ptr<const std::string*>();
-    if (shard == nullptr || std::filesystem::path(*shard).has_parent_path())
-      fail(where, "the shard of '", entry.key(), "' must be the name of a file beside the index");
-    shards[entry.key()] = *shard;
-  }
+  bool has_map = false;
+  json_reader::read(text, [&](const json_event& event) {
+    constexpr int max_depth = 16;
+    if (event.depth > max_depth) fail(where, "the index is nested deeper than ", max_depth);
+    if (event.kind == json_kind::fault) has_map = false;
+    if (event.name != "weight_map" || event.kind >= json_kind::key) return;
+    if (event.depth == 1) has_map = event.kind == json_kind::object, shards.clear();
+    if (event.depth == 1 || !has_map) return;
+    if (event.kind != json_kind::string || std::filesystem::path(event.text).has_parent_path())
+      fail(where, "the shard of '", event.field, "' must be the name of a file beside the index");
+    shards[event.field] = event.text;
+  });
+  if (!has_map) fail(where, "the index is not JSON with a weight_map");
   return shards;
 }
 
 // The tensors of a file, of an index's shards, or of a folder that has either.
 class input_shards {
  public:
-  input_shards(const std::string& operation, const std::filesystem::path& given) {
+  LOWPREC_DETAIL_SETUP input_shards(const std::string& operation,
+                                    const std::filesystem::path& given) {
     const std::filesystem::path path = within_folder(operation, given);
     where_ = operation + " '" + path.string() + "'";
     if (!path.string().ends_with(".index.json")) {
@@ -808,10 +905,12 @@ class input_shards {
     }
     std::map<std::string, std::size_t> numbers;
     for (const auto& [tensor, shard] : read_index(where_, path)) {
-      const auto [number, is_new] = numbers.emplace(shard, files_.size());
-      if (is_new) add(operation, path.parent_path() / shard);
+      if (!numbers.contains(shard)) {
+        numbers[shard] = files_.size();
+        add(operation, path.parent_path() / shard);
+      }
       const tensor_record* const found = find(tensor);
-      if (found == nullptr || found->shard != number->second)
+      if (found == nullptr || found->shard != numbers[shard])
         fail(where_, "the index puts '", tensor, "' in ", shard, ", which lacks it");
     }
   }
@@ -824,13 +923,13 @@ class input_shards {
   }
 
   void read(const tensor_record& tensor, index_t offset, void* target, std::size_t bytes) {
-    files_[tensor.shard].read(tensor.offsets[0] + offset, target, bytes);
+    files_[tensor.shard]->read(tensor.offsets[0] + offset, target, bytes);
   }
 
  private:
   // The single file comes first, as in transformers.
-  static std::filesystem::path within_folder(const std::string& operation,
-                                             const std::filesystem::path& path) {
+  LOWPREC_DETAIL_SETUP static std::filesystem::path within_folder(
+      const std::string& operation, const std::filesystem::path& path) {
     std::error_code ignored;
     if (!std::filesystem::is_directory(path, ignored)) return path;
     for (const char* name : {single_name, index_name}) {
@@ -840,18 +939,20 @@ class input_shards {
          " nor ", index_name);
   }
 
-  void add(const std::string& operation, const std::filesystem::path& path) {
-    const header& own = files_.emplace_back(operation, path).contents();
-    all_.metadata.insert(own.metadata.begin(), own.metadata.end());
-    for (const auto& each : own.tensors) {
-      const auto [place, is_new] = all_.tensors.insert(each);
-      if (!is_new) fail(where_, "'", each.first, "' is in two shards");
-      place->second.shard = files_.size() - 1;
+  LOWPREC_DETAIL_SETUP void add(const std::string& operation, const std::filesystem::path& path) {
+    const header& own =
+        files_.emplace_back(std::make_unique<input_file>(operation, path))->contents();
+    for (const auto& [key, value] : own.metadata) {
+      if (!all_.metadata.contains(key)) all_.metadata[key] = value;
+    }
+    for (const auto& [name, tensor] : own.tensors) {
+      if (all_.tensors.contains(name)) fail(where_, "'", name, "' is in two shards");
+      (all_.tensors[name] = tensor).shard = files_.size() - 1;
     }
   }
 
   std::string where_;
-  std::deque<input_file> files_;
+  std::vector<std::unique_ptr<input_file>> files_;
   header all_;
 };
 
@@ -1013,7 +1114,6 @@ class export_folder {
 }  // namespace lowprec::detail::safetensors
 // Writes what objects have listed to a file.
 
-#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
@@ -1036,7 +1136,8 @@ namespace lowprec::detail::safetensors {
 
 class crc32_sum {
  public:
-  void add(const std::byte* data, std::size_t size) {
+  // It is not inlined, because its callers are compiled for size.
+  [[gnu::noinline]] void add(const std::byte* data, std::size_t size) {
     static const tables table = make_tables();
     // Sixteen bytes at a time, so that only four of their look-ups wait for the sum so far.
     for (; size >= slices; data += slices, size -= slices) {
@@ -1086,7 +1187,8 @@ class crc32_sum {
 
 namespace lowprec::detail::safetensors {
 
-inline std::map<std::string, std::string> metadata_of(const state_table& table) {
+LOWPREC_DETAIL_SETUP inline std::map<std::string, std::string> metadata_of(
+    const state_table& table) {
   std::map<std::string, std::string> metadata;
   for (const auto& [key, each] : table.settings) {
     if (!each.value.empty() && (!table.is_exporting || each.role == setting_role::encoding))
@@ -1097,17 +1199,20 @@ inline std::map<std::string, std::string> metadata_of(const state_table& table) 
 }
 
 // Leaves `file` to be committed.
-inline void write(const std::string& where, std::span<state_entry> entries,
-                  const std::map<std::string, std::string>& labels, replacement_file& file) {
+LOWPREC_DETAIL_SETUP inline void write(const std::string& where,
+                                       std::span<const state_entry> entries,
+                                       const std::map<std::string, std::string>& labels,
+                                       replacement_file& file) {
   // The widest first, which aligns them all.
-  std::ranges::sort(entries, {}, [](const state_entry& each) {
+  const auto order = sorted_by(entries, [](const state_entry& each) {
     return std::pair(-each.kind.bytes, std::string_view(each.name));
   });
   header contents{{}, labels};
   contents.metadata[version_key] = version;
   contents.metadata["format"] = "pt";  // without which transformers refuses a file
   index_t end = 0;
-  for (const state_entry& entry : entries) {
+  for (const state_entry* each : order) {
+    const state_entry& entry = *each;
     if (entry.size() % 8 * entry.kind.bits() % 8 != 0)
       fail(where, "'", entry.name, "' has ", entry.size(), " elements of ", entry.kind.bits(),
            " bits, but safetensors needs whole bytes");
@@ -1125,7 +1230,8 @@ inline void write(const std::string& where, std::span<state_entry> entries,
   };
   write_header();
   std::vector<std::byte> piece(piece_length * sizeof(double));
-  for (const state_entry& entry : entries) {
+  for (const state_entry* each : order) {
+    const state_entry& entry = *each;
     crc32_sum checksum;
     state_entry::for_each_piece(entry.size(), [&](index_t first, index_t count) {
       entry.read(first, count, piece.data());
@@ -1140,8 +1246,11 @@ inline void write(const std::string& where, std::span<state_entry> entries,
   write_header();  // with the checksums, and just as long
 }
 
-inline void save(const std::filesystem::path& path, state_table& table) {
-  const std::string where = "save '" + path.string() + "'";
+template <class>
+void save(const std::filesystem::path& path, const lister& list_objects) {
+  state_table table;
+  list_objects(state_list(table));
+  const std::string where = text_of("save '", path.native(), "'");
   replacement_file file(where, path);
   write(where, table.entries, metadata_of(table), file);
   file.commit();
@@ -1204,8 +1313,19 @@ inline std::vector<std::span<state_entry>> in_shards(std::span<state_entry> entr
   return shards;
 }
 
-inline void export_weights(const std::filesystem::path& path, index_t max_shard_bytes,
-                           const std::string& type_name, state_table& table) {
+template <class>
+void export_weights(const std::filesystem::path& path, const export_options& options,
+                    const lister& list_objects) {
+  const auto& [max_shard_bytes, type_name] = options;
+  master_list masters;
+  state_table table;
+  table.is_exporting = true;
+  table.masters = &masters;
+  // A layer may come before the optimizer that has its masters.
+  for (const bool seeks_masters : {true, false}) {
+    table.seeks_masters = seeks_masters;
+    list_objects(state_list(table));
+  }
   const std::string where = "export_weights '" + path.string() + "'";
   if (max_shard_bytes < 1) fail(where, "max_shard_bytes must be at least 1, not ", max_shard_bytes);
   for (const std::string& name : table.merged) {
@@ -1248,31 +1368,17 @@ inline void export_weights(const std::filesystem::path& path, index_t max_shard_
 #include <cstring>
 #include <filesystem>
 #include <optional>
-#include <set>
 #include <span>
 #include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
 
-namespace lowprec {
-
-/// Where a load was not a plain copy, by the names in the file.
-struct load_report {
-  std::vector<std::string> converted;  ///< Came from another type, or a weight from its master.
-  std::vector<std::string> reset;      ///< Were not in the file, and start afresh.
-  std::vector<std::string> unused;     ///< Are in the file, and nothing asked for them.
-  /// Layers' settings for training, such as a dropout rate, that had another value when saved.
-  std::vector<std::string> changed{};
-
-  bool is_exact() const { return converted.empty() && reset.empty() && changed.empty(); }
-};
-
-namespace detail::safetensors {
+namespace lowprec::detail::safetensors {
 
 class loader {
  public:
-  explicit loader(const std::filesystem::path& path) : file_("load", path) {
+  LOWPREC_DETAIL_SETUP explicit loader(const std::filesystem::path& path) : file_("load", path) {
     if (const std::string* found = label(version_key); found != nullptr && *found != version) {
       fail(where(), "the file has format version ", *found, ", and this lowprec reads up to ",
            version);
@@ -1297,12 +1403,12 @@ class loader {
     return value;
   }
 
-  load_report load(state_table& table) {
+  LOWPREC_DETAIL_SETUP load_report load(state_table& table) {
     for (const auto& [key, each] : table.settings) check_setting(key, each);
     std::vector<transfer> transfers;
     for (const state_entry& entry : table.entries) transfers.push_back(plan(entry));
     for (const auto& [name, tensor] : file_.contents().tensors) {
-      if (!used_.contains(&tensor)) report_.unused.push_back(name);
+      if (!tensor.is_used) report_.unused.push_back(name);
     }
     for (const std::string& name : table.lacking) {
       if (std::ranges::binary_search(report_.unused, name))
@@ -1347,7 +1453,7 @@ class loader {
     return found == file_.contents().metadata.end() ? nullptr : &found->second;
   }
 
-  void check_setting(const std::string& key, const layer_setting& own) {
+  LOWPREC_DETAIL_SETUP void check_setting(const std::string& key, const layer_setting& own) {
     const std::string* const found = label(key);
     if (found == nullptr || own.value.empty() || *found == own.value) return;
     if (own.role == setting_role::training) return report_.changed.push_back(key);
@@ -1360,7 +1466,7 @@ class loader {
   }
 
   // A tool may have dropped or added tensors, but doing both is what a damaged name looks like.
-  void check_names() {
+  LOWPREC_DETAIL_SETUP void check_names() {
     const header& contents = file_.contents();
     const std::string* orphan = nullptr;
     for (const auto& [key, value] : contents.metadata) {
@@ -1386,7 +1492,7 @@ class loader {
     return is_better ? entry.stand_in : entry.name;
   }
 
-  transfer plan(const state_entry& entry) {
+  LOWPREC_DETAIL_SETUP transfer plan(const state_entry& entry) {
     const dtype& wanted = dtype_of(where(), entry);
     const std::string& name = source_name(entry, wanted);
     const tensor_record* const source = file_.find(name);
@@ -1414,13 +1520,14 @@ class loader {
     }
     if (name != entry.name || stored != &wanted || reorders || entry.is_rounded)
       report_.converted.push_back(entry.name);
-    used_.insert({file_.find(entry.name), source});
+    source->is_used = true;
+    if (const tensor_record* own = file_.find(entry.name)) own->is_used = true;
     return {&entry, source, &name, stored, &wanted, reorders && entry.size() > 0};
   }
 
   // Libraries name an fp8 tensor's scale in many ways, and some store its inverse, so no guess is
   // made. They all put it in the tensor's module.
-  void check_unscaled(const transfer& each) const {
+  LOWPREC_DETAIL_SETUP void check_unscaled(const transfer& each) const {
     if (each.from == each.to || !each.from->is_floating() || each.from->kind.bytes != 1) return;
     const std::string module = each.name->substr(0, each.name->rfind('.') + 1);
     for (auto other = std::ranges::lower_bound(report_.unused, module);
@@ -1435,9 +1542,7 @@ class loader {
 
   template <class F>
   static void for_each_piece(const transfer& each, const F& f) {
-    const index_t size = each.entry->size();
-    for (index_t first = 0; first < size; first += each.piece_size())
-      f(first, smaller(size - first, each.piece_size()));
+    state_entry::for_each_piece(each.entry->size(), f, each.piece_size());
   }
 
   void check_values(const transfer& each) {
@@ -1460,17 +1565,16 @@ class loader {
   }
 
   // Tied weights may be stored under both names, but then they must be equal.
-  void check_overlaps(std::vector<transfer> transfers) {
-    std::erase_if(transfers, [](const transfer& each) {
-      return each.source == nullptr || each.entry->is_converted;
-    });
-    std::ranges::sort(transfers, {},
-                      [](const transfer& each) { return std::pair(each.address(), each.entry); });
+  LOWPREC_DETAIL_SETUP void check_overlaps(const std::vector<transfer>& transfers) {
+    const auto by_address = [](const transfer& each) {
+      return std::pair(each.address(), each.entry);
+    };
     // Of the earlier ones, which agree with each other, the one that reaches furthest.
     const transfer* earlier = nullptr;
-    for (const transfer& each : transfers) {
-      if (earlier != nullptr) check_agree(*earlier, each);
-      if (earlier == nullptr || each.end_address() > earlier->end_address()) earlier = &each;
+    for (const transfer* each : sorted_by(transfers, by_address)) {
+      if (each->source == nullptr || each->entry->is_converted) continue;
+      if (earlier != nullptr) check_agree(*earlier, *each);
+      if (earlier == nullptr || each->end_address() > earlier->end_address()) earlier = each;
     }
   }
 
@@ -1547,37 +1651,41 @@ class loader {
   input_shards file_;
   bool is_ours_ = false;
   load_report report_;
-  std::set<const tensor_record*> used_;
   std::vector<std::byte> piece_;
   std::vector<any_number> numbers_;
 };
 
-}  // namespace detail::safetensors
-}  // namespace lowprec
+template <class>
+load_report load(const std::filesystem::path& path, const lister& list_objects) {
+  loader file(path);
+  state_table table;
+  table.is_loading = true;
+  table.look_up = [&](const std::string& name) { return file.shape_of(name); };
+  table.read_float = [&](const std::string& name) { return file.read_float(name); };
+  list_objects(state_list(table));
+  return file.load(table);
+}
+
+template <class>
+std::map<std::string, stored_tensor> list_tensors(const std::filesystem::path& path) {
+  const input_shards file("list_tensors", path);
+  std::map<std::string, stored_tensor> tensors;
+  for (const auto& [name, tensor] : file.contents().tensors)
+    tensors[name] = {tensor.dtype, tensor.shape};
+  return tensors;
+}
+
+}  // namespace lowprec::detail::safetensors
+#endif
 
 namespace lowprec {
-
-/// A tensor of a safetensors file.
-struct stored_tensor {
-  std::string dtype;  ///< As the format spells it, such as "BF16".
-  std::vector<index_t> shape;
-};
 
 /// Writes optimizers, layers, `named` values and your own objects to one safetensors file. If it
 /// fails or is killed, an old file of that name stays whole.
 template <class... Objects>
 void save(const std::filesystem::path& path, Objects&&... objects) {
-  detail::state_table table;
-  state_list(table).add(objects...);
-  detail::safetensors::save(path, table);
+  detail::safetensors::save(path, [&](state_list state) { state.add(objects...); });
 }
-
-struct export_options {
-  extent max_shard_bytes = 5'000'000'000;
-  /// The type of all floating tensors, such as "BF16". By default each is as exact as it is known:
-  /// "F32" for weights that have masters.
-  std::string dtype{};
-};
 
 /// Writes only what PyTorch's `state_dict` has: weights under all of their names, and running
 /// statistics. A path that does not end in `.safetensors` is a folder, as on the hub. It replaces
@@ -1585,16 +1693,8 @@ struct export_options {
 template <class... Objects>
 void export_weights(const std::filesystem::path& path, const export_options& options,
                     Objects&&... objects) {
-  detail::master_list masters;
-  detail::state_table table;
-  table.is_exporting = true;
-  table.masters = &masters;
-  // A layer may come before the optimizer that has its masters.
-  for (const bool seeks_masters : {true, false}) {
-    table.seeks_masters = seeks_masters;
-    state_list(table).add(objects...);
-  }
-  detail::safetensors::export_weights(path, options.max_shard_bytes, options.dtype, table);
+  detail::safetensors::export_weights(path, options,
+                                      [&](state_list state) { state.add(objects...); });
 }
 
 template <class First, class... Objects>
@@ -1607,22 +1707,13 @@ requires(!std::same_as<std::remove_cvref_t<First>, export_options>) void export_
 /// nothing has changed. The path may also be an index of shards, or a folder as on the hub.
 template <class... Objects>
 load_report load(const std::filesystem::path& path, Objects&&... objects) {
-  detail::safetensors::loader file(path);
-  detail::state_table table;
-  table.is_loading = true;
-  table.look_up = [&](const std::string& name) { return file.shape_of(name); };
-  table.read_float = [&](const std::string& name) { return file.read_float(name); };
-  state_list(table).add(objects...);
-  return file.load(table);
+  return detail::safetensors::load(path, [&](state_list state) { state.add(objects...); });
 }
 
 /// What any safetensors file holds, by name. Only its header is read.
-inline std::map<std::string, stored_tensor> list_tensors(const std::filesystem::path& path) {
-  const detail::safetensors::input_shards file("list_tensors", path);
-  std::map<std::string, stored_tensor> tensors;
-  for (const auto& [name, tensor] : file.contents().tensors)
-    tensors[name] = {tensor.dtype, tensor.shape};
-  return tensors;
+template <class OnDemand = void>
+std::map<std::string, stored_tensor> list_tensors(const std::filesystem::path& path) {
+  return detail::safetensors::list_tensors<OnDemand>(path);
 }
 
 }  // namespace lowprec

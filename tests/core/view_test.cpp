@@ -32,7 +32,7 @@ TEST_CASE("strided and transposed views reach the same memory") {
 TEST_CASE("impossible views are refused") {
   std::array<float, 6> memory{};
   constexpr lp::index_t huge = lp::index_t{1} << 40;
-  CHECK_REFUSED("[2, -3] is negative", lp::view(memory.data(), 2, -3));
+  CHECK_REFUSED("[2, -3] has a negative extent", lp::view(memory.data(), 2, -3));
   CHECK_REFUSED("larger than any memory", lp::view(memory.data(), huge, huge));
   CHECK_REFUSED("reach past any memory", lp::strided(memory.data(), {huge}, {huge}));
   CHECK_REFUSED("null", lp::view(static_cast<float*>(nullptr), 1));

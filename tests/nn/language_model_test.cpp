@@ -361,5 +361,5 @@ TEST_CASE("a layer that requires no gradient holds only its weights, and passes 
   trained.requires_grad(true);
   CHECK_REFUSED("call add_to on it again", trained.backward(trained.forward(lp::view(x, 1, 100))));
   trained.add_to(optimizer);
-  CHECK_REFUSED("an optimizer has it", trained.requires_grad(false));
+  CHECK_REFUSED("already belongs to an optimizer", trained.requires_grad(false));
 }

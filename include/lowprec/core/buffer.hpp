@@ -108,7 +108,9 @@ class buffer {
   static std::size_t bytes_of(index_t count) { return static_cast<std::size_t>(count) * sizeof(T); }
 
   std::size_t checked_bytes(const char* operation, index_t count) const {
-    if (count < 0 || count > size_) detail::fail(operation, count, " of ", size_, " elements");
+    if (count < 0 || count > size_)
+      detail::fail(operation, "it cannot copy ", count, " elements, because the buffer has ",
+                   size_);
     return bytes_of(count);
   }
 

@@ -72,18 +72,18 @@ class arena {
   lifetime reclaimed_ = lifetime::block;
 };
 
-// Keeps a stack from lending this memory on during this step.
+// The backward pass will read this memory, so a stack must not reuse it during this step.
 inline void keep_for_step(const shared_record& owner) {
   if (owner) owner->is_temporary = false;
 }
 
-// Set by a stack while it runs a block. Blocks are the user's code, so no argument could carry
-// these to every layer.
+// A stack sets these while it runs a block. Blocks are the user's code, so no argument could carry
+// them to every layer. The first two decide only where a layer's arrays lie.
 template <class Exec>
 inline thread_local arena<Exec>* shared_arena = nullptr;
 template <class Exec>
 inline thread_local buffer<std::byte, Exec>* shared_workspace = nullptr;
-// A forward is being run again for its backward. It must give the same bits, and count nothing.
+// Layers read this through `nn::current_pass()`.
 inline thread_local bool is_recomputing = false;
 
 template <class T>

@@ -46,7 +46,7 @@ struct master_list {
   LOWPREC_DETAIL_SETUP const master_source* find(const void* weights, index_t size) const {
     const auto found = listed.find(weights);
     if (found != listed.end() && found->second.size == size) return &found->second;
-    const shared_record owner = record_of(weights);
+    const auto owner = parameter_at(weights);
     if (!owner) return nullptr;
     for (const auto& each : owner->masters) {
       const auto alive = each.lock();
@@ -144,11 +144,13 @@ struct state_table {
       entry.read = master->read;
       entry.is_converted = true;
     }
-    if (const shared_record owner = record_of(data)) {
+    const shared_record memory = record_of(data);
+    const parameter_record* const owner = memory ? memory->parameter.get() : nullptr;
+    if (memory) after_loading.emplace_back([memory] { memory->note_write(); });
+    if (owner != nullptr) {
       for (const auto& [key, each] : owner->settings) add_setting(entry.name + "@" + key, each);
-      after_loading.emplace_back([owner] { ++owner->version; });
     }
-    add(std::move(entry).laid_out_as(data));
+    add(std::move(entry).laid_out_as(owner));
   }
 
   // Weights that have all of these names. `save` stores them under the first, an export under
@@ -205,7 +207,8 @@ class state_list {
   };
 
   void check_writable(bool is_const, std::string_view name) const {
-    if (is_const && table_.is_loading) detail::fail("load", "'", name, "' is const or a temporary");
+    if (is_const && table_.is_loading)
+      detail::fail("load", "'", name, "' is const or a temporary, so it cannot be loaded into");
   }
 
   // Saving only reads, so it may take what is const.
@@ -249,8 +252,9 @@ class state_list {
   void add_one(Object& /*object*/) requires(!lists_state<Object> &&
                                             !requires(Object o) { o.object; }) {
     static_assert(sizeof(Object) == 0,
-                  "lowprec: this has no member list_state(lp::state_list&); a number or a view "
-                  "goes under lp::named");
+                  "lowprec: a checkpoint cannot store this object, because it has no member "
+                  "list_state(lp::state_list&); "
+                  "wrap a number or a view in lp::named");
   }
 
   template <class T, std::size_t Rank, class Exec>
@@ -265,7 +269,8 @@ class state_list {
   void add_array(const std::string& name, const Packed& array, const Exec& exec) {
     static_assert(
         requires { array.bytes(); },
-        "lowprec: name the values and the scales apart, or use an lp::block_matrix");
+        "lowprec: a checkpoint cannot store a scaled view; give its values and its scales an "
+        "lp::named each, or use an lp::block_matrix");
     check_writable(std::is_const_v<typename Packed::element_type>, name);
     table_.add(detail::state_entry::packed(name, exec, array.bytes().data(),
                                            detail::kind_of<typename Packed::value_type>(),

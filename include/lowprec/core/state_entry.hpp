@@ -185,10 +185,8 @@ struct state_entry {
     for (index_t first = 0; first < size; first += length) f(first, smaller(size - first, length));
   }
 
-  LOWPREC_DETAIL_ON_DEMAND
-  LOWPREC_DETAIL_SETUP state_entry laid_out_as(const void* weights) && {
-    const shared_record owner = record_of(weights);
-    holds_filters = shape.size() == 4 && owner && owner->holds_filters;
+  state_entry laid_out_as(const parameter_record* weights) && {
+    holds_filters = shape.size() == 4 && weights != nullptr && weights->holds_filters;
     return std::move(*this);
   }
 

@@ -1,66 +1,30 @@
-// The memory that layers own, found by its address. A view carries no history, so this is how a
-// backward pass learns that its input was overwritten, and an optimizer or a checkpoint what an
-// array is.
+// Counts the writes to memory that layers own. A view carries no history, so a backward pass looks
+// its input up by address, to learn whether that was overwritten.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
-#include <functional>
 #include <map>
 #include <memory>
 #include <mutex>
-#include <string>
 #include <utility>
-#include <vector>
 
 #include "lowprec/core/buffer.hpp"
+#include "lowprec/core/parameter_record.hpp"
 
 namespace lowprec::detail {
 
-// A batch norm's running statistic, which joins any optimizer that takes one of its parameters.
-struct attached_statistic {
-  const char* suffix;
-  array_view<float, 1> committed;
-  array_view<float, 1> proposed;
-};
-
-// An optimizer's more exact copy of some weights, which an export takes in their place.
-struct master_source {
-  const void* weights;
-  index_t size;
-  std::function<void(index_t first, index_t count, void* floats)> read;  // to the host's memory
-};
-
-// What a layer's setting decides, and so what a load does if the file has another value.
-enum class setting_role {
-  encoding,  // what the stored numbers mean: an error, and an export has it too
-  function,  // what the layer computes from them: an error
-  training   // only how it trains: the load is not exact
-};
-
-struct layer_setting {
-  std::string value;
-  setting_role role = setting_role::function;
-};
-
-template <class... Parts>
-layer_setting training_setting(const Parts&... parts) {
-  return {text_of(parts...), setting_role::training};
-}
-
 struct memory_record {
-  // Of the layer that owns these weights, so that an optimizer's checkpoint has them too.
-  std::map<std::string, layer_setting> settings;
-  std::vector<std::weak_ptr<master_source>> masters;  // the latest optimizer's first
-  std::uint64_t version = 0;                          // counts the library's writes
+  std::uint64_t version = 0;  // counts the library's writes
   bool is_freed = false;
-  bool is_temporary = false;   // an arena may lend it on once its block has returned
-  bool holds_filters = false;  // a convolution's weights: K, R, S, C
-  int optimizers = 0;          // that hold running statistics in it
-  std::vector<attached_statistic> statistics;
-  int gradient_readers = 0;           // optimizers that know where these weights' gradient is
-  std::uint64_t gradients_taken = 0;  // by those, in a step or an `accumulate`
-  std::string gradient_fault;         // why the gradient of tied weights must not be used now
+  bool is_temporary = false;  // a stack may reuse it once its block has returned
+  // Users may give a parameter to an optimizer or a checkpoint as a bare view. This leads back.
+  std::shared_ptr<parameter_record> parameter;
+
+  void note_write() {
+    ++version;
+    if (parameter) ++parameter->updates;
+  }
 };
 
 // Null for memory that no layer owns.
@@ -106,6 +70,12 @@ class memory_registry {
   return memory_registry::instance().find(address);
 }
 
+// Null for memory that is no parameter of a layer.
+inline std::shared_ptr<parameter_record> parameter_at(const void* address) {
+  const shared_record record = record_of(address);
+  return record ? record->parameter : nullptr;
+}
+
 // Tells whether memory has been written or freed since the stamp was taken.
 class version_stamp {
  public:
@@ -140,8 +110,16 @@ class tracked_buffer {
   array_view<T, Rank> for_writing(const index_t (&shape)[Rank]) {
     const index_t size = size_of<T>(shape);
     if (size > memory_.size() || !record_) grow(size);
-    ++record_->version;
+    record_->note_write();
     return {memory_.data(), shape};
+  }
+
+  // The first write to memory that optimizers may take. It must not grow afterwards.
+  template <std::size_t Rank>
+  array_view<T, Rank> for_parameter(const index_t (&shape)[Rank]) {
+    const auto values = for_writing(shape);
+    record_->parameter = std::make_shared<parameter_record>();
+    return values;
   }
 
   const buffer<T, Exec>& memory() const { return memory_; }

@@ -35,7 +35,7 @@ inline bool product_is_too_large(index_t a, index_t b, index_t& product) {
                                                                 std::size_t rank, index_t bytes) {
   const text_part text(shape, rank);
   for (std::size_t axis = 0; axis < rank; ++axis) {
-    if (shape[axis] < 0) fail("view", "shape ", text, " is negative");
+    if (shape[axis] < 0) fail("view", "shape ", text, " has a negative extent");
     if (product_is_too_large(bytes, larger(shape[axis], 1), bytes))
       fail("view", "shape ", text, " is larger than any memory");
   }

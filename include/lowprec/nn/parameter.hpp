@@ -32,7 +32,7 @@ class parameter {
                                  const Exec& exec = {})
       : shared_(std::make_shared<storage>(exec)) {
     shared_->names.push_back(std::move(name));
-    shared_->values = shared_->value_memory.for_writing(shape);
+    shared_->values = shared_->value_memory.for_parameter(shape);
   }
 
   /// Another name for the weights and the gradient of `tied`.
@@ -66,9 +66,9 @@ class parameter {
   /// Without a gradient, it joins no optimizer and holds only its weights.
   LOWPREC_DETAIL_SETUP void requires_grad(bool is_required) {
     if (!is_required && has_optimizer())
-      detail::fail(
-          name(),
-          "an optimizer has it; call requires_grad before add_to, or the optimizer's freeze");
+      detail::fail(name(),
+                   "it already belongs to an optimizer; call requires_grad(false) before add_to, "
+                   "or call the optimizer's freeze");
     shared_->requires_grad = is_required;
     if (!is_required) shared_->gradient_memory = buffer<gradient_type, Exec>(0, executor());
   }
@@ -117,7 +117,8 @@ class parameter {
     }
     if (shared_->was_left_out && !has_optimizer())
       detail::fail(name(),
-                   "add_to left it out while it required no gradient; call add_to on it again");
+                   "no optimizer would update it, because add_to left it out while it required no "
+                   "gradient; call add_to on it again");
     const bool adds = mode == write::add;
     return {allocated_gradient().data(),
             is_tied() ? shared_->ties->note_backward(holder_, adds) : adds};
@@ -131,7 +132,8 @@ class parameter {
   }
 
   // For the layers.
-  detail::memory_record& record() { return *shared_->value_memory.record(); }
+  detail::parameter_record& record() const { return *shared_->value_memory.record()->parameter; }
+  void note_write() { shared_->value_memory.record()->note_write(); }
   detail::version_stamp stamp() const {
     return detail::version_stamp(shared_->value_memory.record());
   }
@@ -158,7 +160,7 @@ class parameter {
     bool is_exposed = false;    // somebody has a view to write through, which no stamp would show
   };
 
-  bool has_optimizer() const { return shared_->value_memory.record()->gradient_readers > 0; }
+  bool has_optimizer() const { return record().optimizers > 0; }
   array_view<gradient_type, Rank> allocated_gradient() const {
     if (!requires_grad()) detail::fail(name(), "it requires no gradient, so it has none");
     return shared_->gradient_memory.shaped(shape());

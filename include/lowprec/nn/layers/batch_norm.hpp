@@ -35,7 +35,7 @@ class batch_norm : public detail::norm_layer<batch_norm<P, Exec>, P, Exec> {
         workspace_(0, exec) {
     detail::check_range(name, "momentum", momentum_, momentum_ >= 0 && momentum_ <= 1,
                         "from 0 to 1");
-    first_ = arrays_.for_writing({latest + batch_statistics::count, channels}).data();
+    first_ = arrays_.for_parameter({latest + batch_statistics::count, channels}).data();
     for (const int kind : {kept, proposed}) fill(exec, row_view(kind + 1), 1);
     for (auto* parameter : {&this->weight(), &this->bias()})
       parameter->record().statistics = {statistic(0), statistic(1)};
@@ -123,7 +123,7 @@ class batch_norm : public detail::norm_layer<batch_norm<P, Exec>, P, Exec> {
         detail::workspace_or(workspace_), average_if(proposes, proposed, proposed));
     if (proposes) has_pending_ = false;
     // With no optimizer of ours, no step will commit them.
-    if (proposes && arrays_.record()->optimizers == 0) keep_statistics();
+    if (proposes && arrays_.record()->parameter->optimizers == 0) keep_statistics();
   }
 
   float momentum_;

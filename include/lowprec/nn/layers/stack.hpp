@@ -61,7 +61,9 @@ class stack : public module<stack<Block, P, Exec, Rank>> {
     detail::check_activations<activation>(name, executor(), "x", input);
     const detail::scoped_value workspace(detail::shared_workspace<Exec>, &workspace_);
     if (arena_.holds(input.data()))
-      detail::fail(name, "x is memory that this forward will overwrite; copy it");
+      detail::fail(
+          name,
+          "x lies in the stack's own memory, which this forward will overwrite; pass a copy of x");
     saved_.begin(phase::training);
     carried<Arguments...> x = input;
     if (recomputes_) {
@@ -179,7 +181,9 @@ class stack : public module<stack<Block, P, Exec, Rank>> {
       detail::check_reach(name, executor(), "an argument", argument);
       return detail::copy_bytes_into(copy, argument);
     } else {
-      detail::fail(name, "under recompute, a view among the arguments must be of const elements");
+      detail::fail(name,
+                   "with recompute, a view among the arguments must be of const elements, because "
+                   "the stack copies it");
     }
   }
 

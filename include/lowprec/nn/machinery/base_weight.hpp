@@ -135,7 +135,7 @@ class base_weight<as_stored, P, Exec> {
   template <class T>
   void set(const array_view<T, 2>& source) {
     convert(weight_.executor(), source, weight_.values());
-    ++weight_.record().version;
+    weight_.note_write();
   }
   template <class T>
   void get(const array_view<T, 2>& target) const {

@@ -12,7 +12,8 @@
 #include <utility>
 #include <vector>
 
-#include "lowprec/core/tracked.hpp"
+#include "lowprec/core/buffer.hpp"
+#include "lowprec/core/parameter_record.hpp"
 #include "lowprec/train/optimizer/fingerprint.hpp"
 
 namespace lowprec::detail {
@@ -75,7 +76,7 @@ class tied_gradient {
  public:
   static constexpr std::size_t max_layers = 64;
 
-  tied_gradient(const std::deque<std::string>& names, memory_record& record,
+  tied_gradient(const std::deque<std::string>& names, parameter_record& record,
                 std::unique_ptr<update_watch> updates)
       : names_(names), record_(record), updates_(std::move(updates)) {}
 
@@ -126,12 +127,11 @@ class tied_gradient {
   const std::string& first_of(std::uint64_t layers) const {
     return names_[static_cast<std::size_t>(std::countr_zero(layers))];
   }
-  bool has_optimizer() const { return record_.gradient_readers > 0; }
+  bool has_optimizer() const { return record_.optimizers > 0; }
 
   // Shares do not outlast an optimizer's taking them, or the weights that they belong to.
   void catch_up() {
-    const std::uint64_t events = record_.gradients_taken + record_.version;
-    if (std::exchange(events_, events) != events) start_over();
+    if (std::exchange(updates_seen_, record_.updates) != record_.updates) start_over();
   }
 
   // Keeps those that belong with this layer's, and drops those of an earlier pass.
@@ -171,14 +171,14 @@ class tied_gradient {
   }
 
   const std::deque<std::string>& names_;
-  memory_record& record_;
+  parameter_record& record_;
   std::unique_ptr<update_watch> updates_;
 
   std::uint64_t shares_ = 0;   // that the gradient holds
   std::uint64_t lost_ = 0;     // that it should hold too
   std::uint64_t waiting_ = 0;  // have had a training forward since their last backward
   std::uint64_t late_ = 0;     // have had one since the last backward of any layer
-  std::uint64_t events_ = 0;
+  std::uint64_t updates_seen_ = 0;
   bool spans_passes_ = false;     // one share's forward came after another's backward
   bool may_be_new_pass_ = false;  // if the user read the earlier shares through an old view
   bool was_read_ = false;         // by the user, since the last backward

@@ -223,7 +223,7 @@ optimizer_core<Exec>::optimizer_core(const Exec& executor) : exec(executor) {}
 template <class Exec>
 optimizer_core<Exec>::~optimizer_core() {
   for (const tensor_record& each : tensors) {
-    if (each.owner) --each.owner->gradient_readers;
+    if (each.parameter != nullptr) --each.parameter->optimizers;
   }
 }
 
@@ -236,8 +236,10 @@ void optimizer_core<Exec>::add(tensor_record tensor, const tensor_type<Exec>& ty
       tensor.has_gradient;
   tensor.was_ever_in_frozen_group = is_in_frozen_group(tensor);
   tensors.check_new(tensor.name, tensor.weight_range(), tensor.gradient_range());
-  tensor.owner = record_of(tensor.weights);
-  if (tensor.owner) statistics.attach(tensor.name, *tensor.owner);
+  tensor.memory = record_of(tensor.weights);
+  parameter_record* const parameter = tensor.memory ? tensor.memory->parameter.get() : nullptr;
+  tensor.parameter = parameter;
+  if (parameter != nullptr) statistics.attach(tensor.name, *parameter);
 
   tensors.add(std::move(tensor), [&](const tensor_record& added) {
     using bytes = buffer<std::byte, Exec>;
@@ -248,14 +250,14 @@ void optimizer_core<Exec>::add(tensor_record tensor, const tensor_type<Exec>& ty
                              cell(exec, fetch(exec, &state.data()->steps))};
     if (type.extra != extra_kind::none)
       type.transfer(exec, added.weights, own.extra.data(), added.size, nullptr, nullptr);
-    if (type.extra != extra_kind::none && added.owner) {
+    if (type.extra != extra_kind::none && parameter != nullptr) {
       own.master = std::make_shared<master_source>(
           master_source{added.weights, added.size, exact_weights(added.name, added, own).read});
-      std::erase_if(added.owner->masters, [](const auto& each) { return each.expired(); });
-      added.owner->masters.insert(added.owner->masters.begin(), own.master);
+      std::erase_if(parameter->masters, [](const auto& each) { return each.expired(); });
+      parameter->masters.insert(parameter->masters.begin(), own.master);
     }
     buffers.push_back(std::move(own));
-    if (added.owner) ++added.owner->gradient_readers;
+    if (parameter != nullptr) ++parameter->optimizers;
   });
   tables_are_current_ = false;
 }

@@ -68,7 +68,9 @@ struct tensor_record {
   index_t gradient_bytes = 0;
   std::uint32_t number = 0;  // in the order of `add`
 
-  shared_record owner{};  // if the weights are a layer's
+  // These are null unless the weights are a layer's.
+  shared_record memory{};
+  parameter_record* parameter = nullptr;
 
   bool frozen = false;
   bool was_ever_frozen = false;  // these two decide what a checkpoint says of freezing
@@ -87,22 +89,24 @@ struct tensor_record {
   }
 
   void check_alive(std::string_view operation) const {
-    if (owner && owner->is_freed)
+    if (memory && memory->is_freed)
       fail(operation, "the layer that owned '", name, "' has been destroyed");
   }
 
-  bool has_faulty_gradient() const { return is_active && owner && !owner->gradient_fault.empty(); }
+  bool has_faulty_gradient() const {
+    return is_active && parameter != nullptr && !parameter->gradient_fault.empty();
+  }
   void check_gradient(std::string_view operation) const {
-    if (has_faulty_gradient()) fail(operation, "'", name, "': ", owner->gradient_fault);
+    if (has_faulty_gradient()) fail(operation, "'", name, "': ", parameter->gradient_fault);
   }
 
   void note_gradient_taken() const {
-    if (!owner) return;
-    ++owner->gradients_taken;
-    owner->gradient_fault.clear();
+    if (parameter == nullptr) return;
+    ++parameter->updates;
+    parameter->gradient_fault.clear();
   }
   void note_write() const {
-    if (owner) ++owner->version;
+    if (memory) memory->note_write();
   }
 };
 

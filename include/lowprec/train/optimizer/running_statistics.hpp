@@ -70,7 +70,7 @@ class running_statistics {
   LOWPREC_DETAIL_SETUP void add(std::string_view name, const array_view<float, 1>& committed,
                                 const array_view<float, 1>& proposed, bool is_attached = false) {
     const std::string operation = text_of("optimizer::add_statistics('", name, "')");
-    if (by_name_.contains(name)) fail(operation, "the name is taken");
+    if (by_name_.contains(name)) fail(operation, "there are already statistics of that name");
     check_shape(operation, "the proposed values", proposed, committed.shape());
     check_contiguous(operation, "the kept values", committed);
     check_contiguous(operation, "the proposed values", proposed);
@@ -79,13 +79,13 @@ class running_statistics {
     check_reach(operation, table_.executor(), "the kept values", committed);
 
     by_name_.emplace(name, entry{{committed.data(), proposed.data(), committed.size(), values_},
-                                 claim(record_of(committed.data())),
+                                 claim(parameter_at(committed.data())),
                                  is_attached});
     values_ += committed.size();
   }
 
   // Adds those that go with a layer's parameter, under the name that it has here.
-  LOWPREC_DETAIL_SETUP void attach(std::string_view tensor, const memory_record& parameter) {
+  LOWPREC_DETAIL_SETUP void attach(std::string_view tensor, const parameter_record& parameter) {
     if (tensor.ends_with(".weight") || tensor.ends_with(".bias"))
       tensor = tensor.substr(0, tensor.rfind('.'));
     for (const auto& [suffix, committed, proposed] : parameter.statistics) {
@@ -126,15 +126,15 @@ class running_statistics {
  private:
   struct entry {
     running_statistic arrays;
-    shared_record owner;
+    std::shared_ptr<parameter_record> owner;
     bool is_attached;
   };
 
   // While the result lives, the layer leaves its statistics to an optimizer.
-  static shared_record claim(const shared_record& record) {
+  static std::shared_ptr<parameter_record> claim(const std::shared_ptr<parameter_record>& record) {
     if (!record) return nullptr;
     ++record->optimizers;
-    return {record.get(), [record](memory_record* /*same*/) { --record->optimizers; }};
+    return {record.get(), [record](parameter_record* /*same*/) { --record->optimizers; }};
   }
 
   std::map<std::string, entry, std::less<>> by_name_;

@@ -19,7 +19,7 @@ void optimizer_core<Exec>::list_tensors(state_table& table, rule_listing of_rule
     tensor_buffers<Exec>& own = buffers[each.number];
     table.add_weights(state_entry::of(each.name, exec, each.weights, own.type->weight, each.shape));
     if (own.type->extra != extra_kind::none) {
-      table.add(stored_extra(table, each).laid_out_as(each.weights));
+      table.add(stored_extra(table, each).laid_out_as(each.parameter));
       if (table.seeks_masters)
         table.masters->listed[each.weights] = {each.weights, each.size,
                                                exact_weights(each.name, each, own).read};

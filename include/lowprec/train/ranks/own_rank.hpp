@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <list>
 #include <mutex>
 #include <thread>
@@ -17,6 +18,7 @@ class rank_claim {
   explicit rank_claim(index_t rank) {
     const std::lock_guard lock(all().mutex);
     own_ = all().claims.insert(all().claims.begin(), {std::this_thread::get_id(), rank});
+    was_ever_claimed = true;
   }
   rank_claim(const rank_claim&) = delete;
   rank_claim& operator=(const rank_claim&) = delete;
@@ -27,6 +29,7 @@ class rank_claim {
 
   // Ranks may be threads, so this thread's latest claim comes first, and then the process's.
   static index_t own_rank() {
+    if (!was_ever_claimed) return 0;  // Every layer asks, so most programs should take no lock.
     const std::lock_guard lock(all().mutex);
     const std::list<claim>& claims = all().claims;
     const auto own = std::find_if(claims.begin(), claims.end(), [](const claim& each) {
@@ -52,6 +55,7 @@ class rank_claim {
     return *only;
   }
 
+  static inline std::atomic<bool> was_ever_claimed = false;
   std::list<claim>::iterator own_;
 };
 
