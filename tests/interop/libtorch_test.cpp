@@ -97,7 +97,7 @@ TEST_CASE("autograd notices a view that can write") {
   const torch::Tensor y = w * x;
   lp::libtorch::view<const float, 1>(x), lp::libtorch::view<const float, 1>(y);
   y.sum().backward({}, true);
-  CHECK_REFUSED("could not follow a write", lp::libtorch::view<float, 1>(y));
+  CHECK_REFUSED("autograd would miss a write", lp::libtorch::view<float, 1>(y));
   lp::libtorch::view<float, 1>(x)(0) = 2;
   CHECK_THROWS_WITH(y.sum().backward(), doctest::Contains("modified by an inplace operation"));
 }
@@ -117,7 +117,8 @@ TEST_CASE("a view checks the tensor") {
   CHECK(lp::view(tensor.data_ptr<c10::BFloat16>(), 6).data() == a.data());
   CHECK(lp::bfloat16(c10::BFloat16(1.5F)) == 1.5F);
   CHECK_REFUSED("has type BFloat16, not Half", lp::libtorch::view<lp::half, 2>(tensor));
-  CHECK_REFUSED("has shape [2, 3], not 1 axes", lp::libtorch::view<lp::bfloat16, 1>(tensor));
+  CHECK_REFUSED("has shape [2, 3], but the view has rank 1",
+                lp::libtorch::view<lp::bfloat16, 1>(tensor));
   CHECK_REFUSED("not a dense tensor", lp::libtorch::view<lp::bfloat16, 2>(tensor.to_sparse()));
   CHECK_REFUSED("not a dense tensor",
                 lp::libtorch::view<lp::bfloat16, 2>(torch::_neg_view(tensor)));
@@ -291,8 +292,7 @@ TEST_CASE("a wrong type, device or layout names its parameter, and changes nothi
                 optimizer({{"w", ones.to(torch::kMeta)}}));
   CHECK_REFUSED("'w' must be contiguous", optimizer({{"w", ones.t()}}));
   CHECK_REFUSED("'row' overlaps", optimizer({{"w", ones}, {"row", ones[0]}}));
-  CHECK_REFUSED("'w' is computed from others",
-                optimizer({{"w", ones.clone().requires_grad_() * 2}}));
+  CHECK_REFUSED("'w' is not a leaf", optimizer({{"w", ones.clone().requires_grad_() * 2}}));
 
   const auto net = tied_net::of(torch::kBFloat16);
   optimizer opt(net->named_parameters(), {.lr = 1});
@@ -380,7 +380,7 @@ TEST_CASE("linear has second derivatives, takes frozen and empty tensors, and ch
   CHECK_REFUSED("the input has type Float, not BFloat16",
                 lp::libtorch::linear(x, w.to(torch::kBFloat16)));
   CHECK_REFUSED("the weight has type Double", lp::libtorch::linear(x, w.to(torch::kDouble)));
-  CHECK_REFUSED("the input [3] must end in", lp::libtorch::linear(x, w.t()));
+  CHECK_REFUSED("the input has shape [3], but the weight [3, 2]", lp::libtorch::linear(x, w.t()));
   CHECK_REFUSED("the bias has shape [3], not [2]", lp::libtorch::linear(x, w, x));
 }
 

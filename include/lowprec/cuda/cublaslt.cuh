@@ -5,13 +5,13 @@
 
 #include <concepts>
 #include <cstddef>
-#include <cstdint>
 #include <optional>
 #include <utility>
 
 #include "lowprec/cuda/cublaslt_plans.cuh"
 #include "lowprec/cuda/runtime.cuh"
 #include "lowprec/ops/gemm.hpp"
+#include "lowprec/ops/machinery/rows.hpp"
 
 namespace lowprec::detail::cuda::cublaslt {
 
@@ -25,10 +25,6 @@ template <>
 inline constexpr cudaDataType_t data_type<float8_e4m3fn> = CUDA_R_8F_E4M3;
 template <>
 inline constexpr cudaDataType_t data_type<float8_e5m2> = CUDA_R_8F_E5M2;
-
-inline bool is_aligned(const void* pointer) {
-  return reinterpret_cast<std::uintptr_t>(pointer) % alignment == 0;
-}
 
 // An operand that cuBLASLt reads where it lies, so `multiply` has nothing to stage.
 struct column_major {
@@ -47,7 +43,7 @@ struct column_major {
     constexpr index_t most = 0x7fffffff;
     if (stored.stride(0) != 1 || stored.stride(1) < stored.extent(0) || stored.stride(1) > most ||
         stored.extent(1) > most || stored.stride(1) * index_t{sizeof(T)} % alignment != 0 ||
-        !is_aligned(stored.data()) || batch_stride < 0 ||
+        !are_aligned(stored.data()) || batch_stride < 0 ||
         batch_stride * index_t{sizeof(T)} % alignment != 0) {
       return std::nullopt;
     }
@@ -95,7 +91,7 @@ std::optional<result> result_for(index_t min_work, const array_view<C, 2>& c, in
     if (values.size() == 0) return made;
     made.bias = values.data();
     if (std::same_as<decltype(values.data()), const C*> && is_transposed && values.stride(0) == 1 &&
-        is_aligned(values.data())) {
+        are_aligned(values.data())) {
       return made;
     }
   }
@@ -138,8 +134,8 @@ bool try_gemm(context& on, const array_view<const T, 2>& a, const array_view<con
               const array_view<C, 2>& c,
               const output_stage<Epilogue, nearest_even, no_saturate>& stage,
               const batch_strides& batch = {}) {
-  // On an H100 its kernels are the faster at any size, but a call takes the host 3 us longer than a
-  // launch of ours. Under this size they save too little to make up for that.
+  // On an H100 cuBLASLt's kernels beat ours at any size, but a call takes the host 3 us longer than
+  // a launch of ours. Under this size they save too little to make up for that.
   constexpr index_t min_work = index_t{1} << 22;
   const auto to = result_for(min_work, c, a.extent(1), stage.epilogue, batch);
   if (!to) return false;

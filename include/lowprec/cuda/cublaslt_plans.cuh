@@ -68,12 +68,12 @@ struct product_shape {
 };
 
 struct plan {
-  cublasLtMatmulDescOpaque_t operation;
   cublasLtMatrixLayoutOpaque_t a;
   cublasLtMatrixLayoutOpaque_t b;
   cublasLtMatrixLayoutOpaque_t c;
-  cublasLtMatmulAlgo_t algorithm;
-  std::size_t workspace_bytes;
+  cublasLtMatmulDescOpaque_t operation{};
+  cublasLtMatmulAlgo_t algorithm{};
+  std::size_t workspace_bytes = 0;
 
   void set(cublasLtMatmulDescAttributes_t which, auto value) {
     check("cublasLtMatmulDescSetAttribute",
@@ -95,7 +95,7 @@ inline cublasLtMatmulPreferenceOpaque_t preferences(std::uint64_t workspace_byte
           cublasLtMatmulPreferenceSetAttribute(&made, which, &value, sizeof value));
   };
   set(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, workspace_bytes);
-  // Its other ways to split a sum round the pieces to the output's type.
+  // cuBLASLt's other ways to split a sum round the pieces to the output's type.
   set(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
       std::uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
   for (const auto which :
@@ -133,20 +133,14 @@ class library {
   std::atomic<std::int64_t> products = 0;
 
  private:
-  static constexpr std::size_t counter_bytes = 16;
-
   static bool is_short(const product_shape& shape) {
     const index_t depth = shape.a.operation == CUBLAS_OP_N ? shape.a.columns : shape.a.rows;
     return shape.batch * shape.c.rows * shape.c.columns < (index_t{1} << 35) / depth;
   }
 
   std::optional<plan> make_plan(product_shape shape) const {
-    plan made{{},
-              shape.a.layout(shape.batch),
-              shape.b.layout(shape.batch),
-              shape.c.layout(shape.batch),
-              {},
-              0};
+    plan made{shape.a.layout(shape.batch), shape.b.layout(shape.batch),
+              shape.c.layout(shape.batch)};
     check("cublasLtMatmulDescInit",
           cublasLtMatmulDescInit(&made.operation, CUBLAS_COMPUTE_32F, CUDA_R_32F));
     made.set(CUBLASLT_MATMUL_DESC_TRANSA, shape.a.operation);
@@ -167,6 +161,7 @@ class library {
     if (status == CUBLAS_STATUS_NOT_SUPPORTED || found == 0) return std::nullopt;
     // So small a workspace is a counter of tiles, which a launch of its own must first clear. On an
     // H100 that takes 2 us, and a short product does not gain them back.
+    constexpr std::size_t counter_bytes = 16;
     if (best.workspaceSize > 0 && best.workspaceSize <= counter_bytes && is_short(shape)) {
       shape.max_workspace_bytes = 0;
       if (auto simpler = make_plan(shape)) return simpler;

@@ -101,12 +101,12 @@ struct fp8_operand {
               scale != nullptr} {
     const index_t depth = shape.rows;
     if (lines.stride(1) != 1 || lines.extent(1) != depth || lines.stride(0) < depth ||
-        lines.stride(0) % alignment != 0 || !is_aligned(lines.data())) {
+        lines.stride(0) % alignment != 0 || !are_aligned(lines.data())) {
       shape.leading = depth;
       line_bytes =
           static_cast<std::size_t>(round_up(shape.columns * depth, context::workspace_alignment));
     }
-    staged_bytes = line_bytes + (is_aligned(scale) ? 0 : context::workspace_alignment);
+    staged_bytes = line_bytes + (are_aligned(scale) ? 0 : context::workspace_alignment);
   }
 
   column_major staged(const context& on, std::byte* memory) const {
@@ -117,7 +117,7 @@ struct fp8_operand {
              line_up_kernel::tiles_per_item * thread_lanes::width, kernel);
       made.data = memory;
     }
-    if (!is_aligned(scale)) {
+    if (!are_aligned(scale)) {
       auto* const copy = reinterpret_cast<float*>(memory + line_bytes);
       launch(on, 1, 1, copy_scale_kernel{scale, copy});
       made.scale = copy;
@@ -135,10 +135,11 @@ requires(std::same_as<A, float8_e4m3fn> || std::same_as<B, float8_e4m3fn>) bool 
     const array_view<C, 2>& c,
     const output_stage<chain<rescale, Epilogue>, nearest_even, no_saturate>& stage) {
   const auto& [of_a, of_b] = stage.epilogue.first;
-  // Copies may take four more launches, and its sums are less exact, so it starts at a larger size.
+  // Copies may take four more launches, and the fp8 cores' sums are less exact, so only a large
+  // product goes to cuBLASLt.
   const index_t min_work = (index_t{1} << 21) * on.multiprocessors();
   const auto to = result_for(min_work, c, a.extent(1), stage.epilogue.second);
-  // Beside a float result, its fp8 kernels take only a 16-bit bias.
+  // With a float result, cuBLASLt's fp8 kernels take only a 16-bit bias.
   if (!on.has_fp8_cores() || of_a.stride != 0 || of_b.stride != 0 || !to ||
       (std::same_as<C, float> && to->bias != nullptr)) {
     return false;

@@ -78,7 +78,7 @@ class device_state {
   const int capability;
   const bool shares_host_memory;
   scratch_pool scratch;
-  std::atomic<std::uint64_t> executors = 0;  // so far
+  std::atomic<std::uint64_t> executors = 0;  // counts those made, to number them
 
  private:
   int attribute(cudaDeviceAttr which) const {
@@ -146,7 +146,7 @@ class context {
     return device_.scratch.lend({stream_, this_thread_number(), graph, number_}, bytes, f);
   }
 
-  // One for all executors on this device.
+  // The `State` that all executors on this device share.
   template <class State>
   State& shared() const {
     return state_of<State>(device(), context_id_);
@@ -185,7 +185,7 @@ class context {
   std::uint64_t number_;
   int multiprocessors_;
 
-  bool has_workspace_ = false;  // of the user's
+  bool has_workspace_ = false;  // whether the user gave one
   std::mutex workspace_mutex_;
   void* workspace_ = nullptr;
   std::size_t workspace_bytes_ = scratch_pool::usual_bytes;

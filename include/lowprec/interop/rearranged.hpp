@@ -84,11 +84,11 @@ inline state_entry rows_of(state_entry entry, index_t first_row, index_t rows) {
   if (!entry.is_converted)
     entry.data = static_cast<const std::byte*>(entry.data) + offset * entry.kind.bytes;
   entry.shape[0] = rows;
-  // Only what is zeros by default has the shape of weights and may be missing.
+  // A part that the file lacks resets only its own rows. Every such array defaults to zeros.
   return entry.reset ? std::move(entry).or_zeros() : entry;
 }
 
-// Lists an object in a table of its own, and hands that on in the file's terms.
+// Lists objects in a table of its own, then adds them to the outer one as the file stores them.
 class rearranger {
  public:
   using layout = std::function<stored_as(const std::string&)>;
@@ -114,7 +114,7 @@ class rearranger {
   }
 
  private:
-  // What belongs to an array has its name, and then a suffix from '@' on.
+  // A master or a moment has the name of its array, followed by a suffix that starts with '@'.
   static std::string owner_of(const std::string& name) { return name.substr(0, name.find('@')); }
 
   std::string stored_name(const std::string& name, std::size_t part = 0) const {
@@ -152,7 +152,7 @@ class rearranger {
     for (const stored_part& part : parts)
       left = part.rows < 1 || part.rows > left ? -1 : left - part.rows;
     if (left != 0)
-      fail("rearranged", "the rows of its parts do not add up to those of '", entry.name, "' ",
+      fail("rearranged", "the rows of the parts of '", entry.name, "' do not add up to its shape ",
            list_text(entry.shape));
   }
 
@@ -160,8 +160,8 @@ class rearranger {
     if (is_transposed) {
       const std::vector<index_t> shape = entry.shape;
       if (shape.size() != 2)
-        fail("rearranged", "'", entry.name, "' ", list_text(shape),
-             " is no matrix, so it cannot be transposed");
+        fail("rearranged", "cannot transpose '", entry.name, "', which has shape ",
+             list_text(shape), " and is not a matrix");
       entry = with_matrices_transposed(std::move(entry), shape[0], shape[1], {shape[1], shape[0]});
     }
     entry.name = stored_name(entry.name, part);

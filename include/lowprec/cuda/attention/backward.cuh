@@ -37,7 +37,7 @@ struct query_gradient_kernel : Tiling {
   array_view<const T, 4> dy;
   head_target<T> dq;
   query_summary* summaries;
-  array_view<T, 4> turned_queries;  // written if this kernel turns them
+  array_view<T, 4> rotated_queries;  // written if this kernel rotates them
 
   LOWPREC_DETAIL_DEVICE void operator()() const {
     const block_task task = grid.own_task(Tiling::rows);
@@ -56,7 +56,7 @@ struct query_gradient_kernel : Tiling {
     device::barrier();  // before keys replace the outputs
     if (p.of_queries.table != nullptr) {
       layout::own(0).rotate(p.of_queries, task, [&](int query, index_t column, const auto& lanes) {
-        store_lanes<thread_lanes>(&turned_queries(task.sequence, query, task.head, column), lanes);
+        store_lanes<thread_lanes>(&rotated_queries(task.sequence, query, task.head, column), lanes);
       });
     }
     const own_rows<T, Tiling> queries(layout::own(0));
@@ -126,7 +126,7 @@ struct key_gradient_kernel : Tiling {
   using layout = shared_layout<T, Tiling, 2, sizeof(query_summary)>;
 
   block_grid grid;
-  problem<T> p;  // whose queries are turned already
+  problem<T> p;  // whose queries are rotated already
   int members;   // the query heads of a block
   array_view<const T, 4> dy;
   const query_summary* summaries;

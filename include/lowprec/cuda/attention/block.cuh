@@ -14,9 +14,9 @@ inline constexpr float log2_e = 1.44269504F;
 
 template <class T>
 struct problem {
-  qkv<const T> x;  // in whole aligned chunks, and the keys are turned already
+  qkv<const T> x;  // in whole aligned chunks, and the keys are rotated already
   attention_mask mask;
-  head_rotations of_queries;  // what the queries still need
+  head_rotations of_queries;  // the rotations that the queries still need
   int group_heads;
   float scale;
   float dropout;

@@ -11,7 +11,7 @@
 
 namespace lowprec::detail::cuda::attention {
 
-// Each is the fastest on an H100 of those that keep all their sums in registers.
+// Of the tilings that keep all their sums in registers, these are the fastest on an H100.
 template <int Width>
 struct tilings;
 
@@ -34,7 +34,7 @@ template <> struct tilings<256> {
 };
 // clang-format on
 
-// Over the rows of `owned`.
+// Launches a block for each tile of the rows of `owned`.
 template <class Kernel, class T, class... Arguments>
 void launch_over(context& on, const array_view<T, 4>& owned, bool last_is_longest,
                  const Arguments&... arguments) {
@@ -46,8 +46,8 @@ void launch_over(context& on, const array_view<T, 4>& owned, bool last_is_longes
             Kernel{{}, grid, arguments...});
 }
 
-// Many blocks read each key, so keys are turned once beforehand. A query is turned by the one block
-// that owns it, provided that half a head is whole chunks.
+// Many blocks read each key, so keys are rotated once beforehand. A query is rotated by the one
+// block that owns it, provided that half a head is whole chunks.
 template <class T>
 problem<T> staged_problem(const attention_inputs<T>& in, staging_area& area) {
   head_rotations in_kernel = head_rotations::of_queries(in);
@@ -102,7 +102,7 @@ bool run(context& on, const attention_backward_pass<T>& pass, Workspace& workspa
   array_view<const T, 4> y;
   array_view<const T, 4> dy;
   query_summary* summaries = nullptr;
-  array_view<T, 4> turned_queries;
+  array_view<T, 4> rotated_queries;
   array_view<float, 4> partial_dk;
   array_view<float, 4> partial_dv;
   stage_in(on, workspace, [&](staging_area& area) {
@@ -110,7 +110,7 @@ bool run(context& on, const attention_backward_pass<T>& pass, Workspace& workspa
     y = area.in_chunks(pass.y);
     dy = area.in_chunks(pass.dy);
     summaries = area.take<query_summary>(pass.sequences() * pass.heads() * pass.queries());
-    if (p.of_queries.table != nullptr) turned_queries = area.like(pass.x.q);
+    if (p.of_queries.table != nullptr) rotated_queries = area.like(pass.x.q);
     if (!splits) return;
     partial_dk = area.take_heads<float>(pass.sequences(), pass.keys(), pass.heads(), pass.width());
     partial_dv =
@@ -121,8 +121,8 @@ bool run(context& on, const attention_backward_pass<T>& pass, Workspace& workspa
   const head_target<T> dk{pass.dx.k, head_rotations::of_keys(pass).reversed(), pass.adds};
   const head_target<T> dv{pass.dx.v, {}, pass.adds};
   launch_over<of_queries>(on, dq.array, true, p, y, pass.statistics, dy, dq, summaries,
-                          turned_queries);
-  if (p.of_queries.table != nullptr) p.x.q = turned_queries;
+                          rotated_queries);
+  if (p.of_queries.table != nullptr) p.x.q = rotated_queries;
   if (splits) {
     launch_over<of_keys>(on, partial_dk, false, p, 1, dy, summaries,
                          head_target<T>{.partial = partial_dk},

@@ -2,18 +2,18 @@
 #pragma once
 
 #include <cstddef>
-#include <cstdint>
 #include <limits>
 
 #include "lowprec/cuda/attention/tile.cuh"
-#include "lowprec/ops/launch.hpp"
+#include "lowprec/ops/machinery/rows.hpp"
 
 namespace lowprec::detail::cuda::attention {
 
+// Whether the kernels can read it where it lies, as `head_rows`.
 template <class T>
 bool is_in_chunks(const array_view<const T, 4>& array) {
-  bool fits = reinterpret_cast<std::uintptr_t>(array.data()) % chunk_bytes == 0 &&
-              array.extent(3) % chunk_elements == 0 && array.stride(1) >= 0 &&
+  bool fits = are_aligned(array.data()) && array.extent(3) % chunk_elements == 0 &&
+              array.stride(1) >= 0 &&
               array.extent(1) * array.stride(1) <= std::numeric_limits<int>::max();
   // The rows past the end are not read, but their addresses must be aligned too.
   for (std::size_t axis = 0; axis < 3; ++axis)
@@ -23,7 +23,7 @@ bool is_in_chunks(const array_view<const T, 4>& array) {
 }
 
 // Each head of the target is the sum of as many neighbouring heads of the source as fall to it,
-// turned if it must be. Zeros pad it to the target's width.
+// rotated if it must be. Zeros pad it to the target's width.
 template <class From, class T>
 struct copy_heads_kernel {
   array_view<const From, 4> source;

@@ -107,8 +107,7 @@ struct head_tile {
   }
 
   LOWPREC_DETAIL_DEVICE thread_lanes::f32 load(int row, int number) const {
-    return load_lanes<thread_lanes>(
-        static_cast<const T*>(__builtin_assume_aligned(chunk_of(row, number), chunk_bytes)));
+    return load_lanes<thread_lanes>(thread_lanes::aligned(chunk_of(row, number)));
   }
 
   // f(row, bytes before its panel, bytes within that, place) for each chunk that this thread moves.
@@ -139,8 +138,8 @@ struct head_tile {
     });
   }
 
-  // Turns the rows where they lie, and hands each chunk to `keep(row, column, lanes)` as well. Half
-  // a head is whole chunks.
+  // Applies the rotary embedding in place, and hands each chunk to `keep(row, column, lanes)` as
+  // well. Half a head is whole chunks.
   template <class Keep>
   LOWPREC_DETAIL_DEVICE void rotate(const head_rotations& rotations, const block_task& task,
                                     const Keep& keep) const {
@@ -162,7 +161,7 @@ struct head_tile {
                 keep(task.first + row, column + offset, values);
               });
     }
-    device::barrier();  // before the turned rows are read
+    device::barrier();  // before the rotated rows are read
   }
 };
 

@@ -66,7 +66,7 @@ struct operand {
     return rows_are_lines ? source.columns.count : source.rows.count;
   }
 
-  // Nothing like ldmatrix transposes floats, so they are turned as they are loaded.
+  // Nothing like ldmatrix transposes floats, so they are transposed as they are loaded.
   LOWPREC_HOST_DEVICE bool is_stored_by_line() const {
     return std::same_as<Packed, float> || rows_are_lines;
   }

@@ -66,8 +66,8 @@ class folded_axis {
         middle_(middle),
         inner_(inner) {
     if (count > most)
-      fail("conv2d", "on a GPU, a tensor has at most ", most, " pixels or weights per filter, not ",
-           count);
+      fail("conv2d", "a GPU takes at most ", most,
+           " pixels in a batch, or weights in a filter, not ", count);
     if (count == 0) return;
     by_middle_ = divisor(middle.count);
     by_inner_ = divisor(inner.count);
@@ -156,16 +156,13 @@ struct matrix {
 
   // Whether every `n` columns of a row are neighbours in memory, and aligned as one.
   bool has_chunks_of(index_t n) const {
-    bool starts_one = false;
+    if (!groups.has_strides_of(n) || !rows.has_strides_of(n) || !columns.has_chunks_of(n))
+      return false;
     if constexpr (is_decoded) {
-      starts_one = data.grid.columns % n == 0;
+      return data.grid.columns % n == 0;
     } else {
-      starts_one =
-          reinterpret_cast<std::uintptr_t>(data) % (static_cast<std::size_t>(n) * sizeof *data) ==
-          0;
+      return reinterpret_cast<std::intptr_t>(data) % (n * index_t{sizeof *data}) == 0;
     }
-    return starts_one && groups.has_strides_of(n) && rows.has_strides_of(n) &&
-           columns.has_chunks_of(n);
   }
 };
 

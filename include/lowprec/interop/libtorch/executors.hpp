@@ -44,7 +44,7 @@ inline gpu current_stream() { return gpu(c10::cuda::getCurrentCUDAStream().strea
 
 namespace detail::libtorch {
 
-// What an executor is to libtorch. This is any on the host.
+// libtorch's device and stream for an executor. The general case is the CPU.
 template <class Exec>
 struct place {
   static Exec executor() { return {}; }
@@ -75,7 +75,7 @@ inline void check_known(std::string_view operation, std::string_view name, c10::
 #endif
   if (!device.is_cpu()) {
     fail(operation, name, " is on ", device.str(),
-         ", but this file serves only the CPU, and CUDA if nvcc compiles it");
+         "; use a CPU tensor, or a CUDA one from a file that nvcc compiles");
   }
 }
 

@@ -19,7 +19,7 @@ namespace detail::libtorch {
 inline namespace LOWPREC_DETAIL_TORCH_DEVICES {
 
 struct linear_pass {
-  c10::intrusive_ptr<weight_guards> guards;  // null unless the products may take integers
+  c10::intrusive_ptr<weight_guards> guards;  // null unless the products may run in int8
   guard_options options;
 };
 
@@ -72,7 +72,7 @@ struct linear_function : torch::autograd::Function<linear_function<Matmul, Which
       std::conditional_t<Which == product::forward && !std::same_as<Matmul, as_stored>,
                          linear_function<Matmul, Gradient>, linear_function<as_stored>>;
 
-  // In terms of itself, so that it has derivatives of any order.
+  // It calls this same function, so that it has derivatives of any order.
   static torch::autograd::variable_list backward(context* saved,
                                                  const torch::autograd::variable_list& gradients) {
     const torch::autograd::variable_list operands = saved->get_saved_variables();
@@ -81,7 +81,7 @@ struct linear_function : torch::autograd::Function<linear_function<Matmul, Which
     linear_pass pass;
     if (const c10::IValue& guards = saved->saved_data["guards"]; guards.isCapsule())
       pass.guards = c10::static_intrusive_pointer_cast<weight_guards>(guards.toCapsule());
-    // That of a sum is one number at strides of 0, which would be gathered slowly.
+    // The gradient of a sum is one number at strides of 0, which would be gathered slowly.
     const at::Tensor dy = gradients[0].contiguous();
     const std::optional<at::Tensor> none;
     torch::autograd::variable_list found(4);
@@ -123,9 +123,8 @@ at::Tensor checked_linear(const at::Tensor& x, const at::Tensor& own_weight,
   check("the input", x);
   if (bias.defined()) check("the bias", bias);
   if (weight.dim() != 2 || x.dim() == 0 || x.size(-1) != weight.size(1)) {
-    fail(operation, "the input ", list_text(x.sizes()),
-         " must end in as many features as the matrix of weights ", list_text(weight.sizes()),
-         " has columns");
+    fail(operation, "the input has shape ", list_text(x.sizes()), ", but the weight ",
+         list_text(weight.sizes()), "; they must be [..., inputs] and [outputs, inputs]");
   }
   if (bias.defined() && (bias.dim() != 1 || bias.size(0) != weight.size(0)))
     fail(operation, "the bias has shape ", list_text(bias.sizes()), ", not [", weight.size(0), "]");

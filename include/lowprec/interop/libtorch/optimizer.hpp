@@ -28,19 +28,17 @@ class followed_parameters {
   followed_parameters(optimizer_core<Exec>& core, c10::Device device)
       : core_(core), device_(device) {}
 
-  bool has(const at::Tensor& tensor) const { return known_.contains(tensor.unsafeGetTensorImpl()); }
-
-  // `type_for(is_float)` gives the kernels.
-  template <class TypeFor>
+  // A float tensor is stepped by the kernels of `float_type`, and any other by those of `type`.
   void add(const std::string& name, const at::Tensor& tensor, group_id group,
-           const TypeFor& type_for) {
+           const tensor_type<Exec>& type, const tensor_type<Exec>& float_type) {
+    if (known_.contains(tensor.unsafeGetTensorImpl())) return;
     constexpr std::string_view operation = "libtorch::optimizer";
     const bool is_float = tensor.defined() && tensor.scalar_type() == c10::kFloat;
     followed added{tensor, text_of("the parameter '", name, "'"),
                    text_of("the gradient of '", name, "'"), core_.tensors.size()};
     check(operation, added.name, tensor, weight_type(is_float));
     if (!tensor.is_leaf())
-      fail(operation, added.name, " is computed from others, so it gets no gradient");
+      fail(operation, added.name, " is not a leaf tensor, so autograd gives it no gradient");
     // Earlier gradients may have been freed, and this tensor may lie in their place.
     if (std::exchange(has_seen_gradients_, false)) {
       follow_weights(operation);
@@ -54,7 +52,7 @@ class followed_parameters {
                .weights = tensor.mutable_data_ptr(),
                .gradient = nullptr,
                .has_gradient = false},
-              type_for(is_float));
+              is_float ? float_type : type);
     if (!is_float) added.sum = std::make_shared<gradient_sum>(tensor), added.sum->restart();
     if (tensor.is_cpu() && tensor.dim() == 2) {
       // The weights may get other memory, and so another guard. Holding the first one keeps this
@@ -71,7 +69,7 @@ class followed_parameters {
   }
 
   void follow(std::string_view operation, array_use use) {
-    // Or the next backward pass would add to what is in the sums already.
+    // The gradients are in the sums now, so the next backward pass must not add to them.
     if (use == array_use::has_accumulated) return zero_grad(true);
     place<Exec>::check_current(operation, core_.exec, device_);
     follow_weights(operation);
@@ -138,7 +136,7 @@ class followed_parameters {
            list_text(like->shape));
   }
 
-  // As after `torch::load`.
+  // Weights may have moved to other memory, as they do in `torch::load`.
   void follow_weights(std::string_view operation) {
     std::vector<void*> places;
     for (const auto& [key, each] : known_) {
@@ -164,7 +162,7 @@ class followed_parameters {
     core_.set_gradient(operation, record, gradient.const_data_ptr());
   }
 
-  // `accumulate` frees gradients, so any is new. Ranks check later, when all can throw together.
+  // `accumulate` frees gradients, so one that exists is new. Ranks check later, all together.
   void check_accumulated(std::string_view operation, const followed& each) const {
     const tensor_record& record = record_of(each);
     if (core_.has_micro_batches && !core_.replicas && record.has_gradient &&
@@ -220,12 +218,8 @@ class optimizer : public lowprec::optimizer<P, Rule, Exec> {
 
   /// A tensor that it has already, under any name, is left as it is. So tied ones count once.
   void add(const std::string& name, const at::Tensor& parameter, group_id group = {}) {
-    if (parameters_->has(parameter)) return;
-    parameters_->add(
-        name, parameter, group, [](bool is_float) -> auto& {
-          return is_float ? type_for<detail::tensor_types<P, true>>()
-                          : type_for<detail::tensor_types<P, false>>();
-        });
+    parameters_->add(name, parameter, group, type_for<detail::tensor_types<P, false>>(),
+                     type_for<detail::tensor_types<P, true>>());
   }
 
   /// As libtorch's: frees the gradients, or else writes zeros to them.

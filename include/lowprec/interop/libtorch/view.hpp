@@ -41,22 +41,7 @@ struct c10_type<T, First, Others...>
     : std::conditional_t<std::same_as<native_type_t<First>, T>, std::type_identity<First>,
                          c10_type<T, Others...>> {};
 
-}  // namespace detail::libtorch
-
-namespace libtorch {
-
-/// libtorch's name for one of our types, as in `module->to(lp::libtorch::dtype<P::weight>)`.
-template <class T>
-inline constexpr c10::ScalarType dtype =
-    c10::CppTypeToScalarType<typename detail::libtorch::c10_type<
-        std::remove_const_t<T>, c10::Half, c10::BFloat16, c10::Float8_e4m3fn, c10::Float8_e5m2,
-        c10::Float8_e4m3fnuz, c10::Float8_e5m2fnuz, c10::Float8_e8m0fnu>::type>::value;
-
-}  // namespace libtorch
-
-namespace detail::libtorch {
-
-// That its values lie in memory, at strides, and have this type.
+// Checks that the tensor is an ordinary strided one of this type.
 inline void check_tensor(std::string_view operation, std::string_view name,
                          const at::Tensor& tensor, c10::ScalarType type) {
   if (!tensor.defined()) fail(operation, name, " is undefined");
@@ -71,6 +56,14 @@ inline void check_tensor(std::string_view operation, std::string_view name,
 }  // namespace detail::libtorch
 
 namespace libtorch {
+
+/// libtorch's name for one of our types, as in `module->to(lp::libtorch::dtype<P::weight>)`.
+template <class T>
+inline constexpr c10::ScalarType dtype =
+    c10::CppTypeToScalarType<typename detail::libtorch::c10_type<
+        std::remove_const_t<T>, c10::Half, c10::BFloat16, c10::Float8_e4m3fn, c10::Float8_e5m2,
+        c10::Float8_e4m3fnuz, c10::Float8_e5m2fnuz, c10::Float8_e8m0fnu>::type>::value;
+
 inline namespace LOWPREC_DETAIL_TORCH_DEVICES {
 
 /// The tensor's memory, with any strides. Checks its type and its rank. To autograd, taking a view
@@ -82,7 +75,7 @@ array_view<native_type_t<T>, Rank> view(const at::Tensor& tensor) {
   detail::libtorch::check_known("libtorch::view", "the tensor", tensor.device());
   if (tensor.dim() != index_t{Rank})
     detail::fail("libtorch::view", "the tensor has shape ", detail::list_text(tensor.sizes()),
-                 ", not ", Rank, " axes");
+                 ", but the view has rank ", Rank);
   index_t shape[Rank];
   index_t strides[Rank];
   for (std::size_t axis = 0; axis < Rank; ++axis)
@@ -92,8 +85,8 @@ array_view<native_type_t<T>, Rank> view(const at::Tensor& tensor) {
   } else {
     if (at::GradMode::is_enabled() && !tensor.is_leaf()) {
       detail::fail("libtorch::view",
-                   "autograd computed the tensor, and could not follow a write "
-                   "to it; ask for a view of const");
+                   "the tensor is not a leaf, so autograd would miss a write to it; ask for a view "
+                   "of const");
     }
     // A backward pass that saved the old values then throws.
     if (!tensor.is_inference()) tensor.unsafeGetTensorImpl()->bump_version();
