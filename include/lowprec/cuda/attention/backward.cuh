@@ -65,14 +65,14 @@ struct query_gradient_kernel : Tiling {
     warp_sums<Tiling::warp_rows, Tiling::warp_columns> gradients;
     warp_sums<Tiling::warp_rows, Tiling::warp_columns> mean_keys;
     warp_sums<Tiling::warp_rows, 8> totals;
-    stream.each_step([&](auto step, const auto& keys, const auto& values) {
+    stream.each_step([&](auto now, const auto& keys, const auto& values) {
       auto weights = queries.times(keys);
       auto d_scores = d_outputs.times(values);
       unroll<Tiling::lane_rows>([&](int i) {
         weights.each_in_row(i, [&](int /*j*/, float& x) { x = own[i].probability(x, p.scale); });
       });
-      stream.hide(weights, step, 0);
-      stream.drop_out(d_scores, step);
+      stream.hide(weights, now, 0);
+      stream.drop_out(d_scores, now);
       unroll<Tiling::lane_rows>([&](int i) {
         d_scores.each_in_row(i, [&](int j, float& x) { x = weights(i, j) * (x - own[i].mean); });
       });

@@ -36,9 +36,9 @@ struct forward_kernel : Tiling {
     float sums[Tiling::lane_rows] = {};
     unroll<Tiling::lane_rows>([&](int i) { largest[i] = -FLT_MAX; });
 
-    stream.each_step([&](auto step, const auto& keys, const auto& values) {
+    stream.each_step([&](auto now, const auto& keys, const auto& values) {
       auto scores = queries.times(keys);
-      stream.hide(scores, step, -INFINITY);
+      stream.hide(scores, now, -INFINITY);
       unroll<Tiling::lane_rows>([&](int i) {
         float top = largest[i];
         scores.each_in_row(i, [&](int /*j*/, float score) { top = std::fmax(top, score); });
@@ -52,7 +52,7 @@ struct forward_kernel : Tiling {
           sums[i] += score;
         });
       });
-      stream.drop_out(scores, step);
+      stream.drop_out(scores, now);
       row_weights<T, Tiling>(scores).add_product_to(outputs, values);
     });
 
