@@ -21,7 +21,7 @@ inline void check(std::string_view call, cublasStatus_t status) {
   if (status != CUBLAS_STATUS_SUCCESS) fail(call, cublasLtGetStatusString(status));
 }
 
-// Its fastest kernels need this of every row, and we tell it no more.
+// cuBLASLt's fastest kernels need every row aligned to this many bytes. We promise it no more.
 inline constexpr std::uint32_t alignment = 16;
 
 // How cuBLAS stores a matrix: in contiguous columns.
@@ -30,7 +30,7 @@ struct matrix_shape {
   index_t rows;
   index_t columns;
   index_t leading;
-  cublasOperation_t operation;  // that makes it the view again
+  cublasOperation_t operation;  // turns what is stored into the operand
   index_t batch_stride = 0;
   bool has_scale = false;
 
@@ -68,12 +68,12 @@ struct product_shape {
 };
 
 struct plan {
-  cublasLtMatmulDescOpaque_t operation;
   cublasLtMatrixLayoutOpaque_t a;
   cublasLtMatrixLayoutOpaque_t b;
   cublasLtMatrixLayoutOpaque_t c;
-  cublasLtMatmulAlgo_t algorithm;
-  std::size_t workspace_bytes;
+  cublasLtMatmulDescOpaque_t operation{};
+  cublasLtMatmulAlgo_t algorithm{};
+  std::size_t workspace_bytes = 0;
 
   void set(cublasLtMatmulDescAttributes_t which, auto value) {
     check("cublasLtMatmulDescSetAttribute",
@@ -95,7 +95,7 @@ inline cublasLtMatmulPreferenceOpaque_t preferences(std::uint64_t workspace_byte
           cublasLtMatmulPreferenceSetAttribute(&made, which, &value, sizeof value));
   };
   set(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, workspace_bytes);
-  // Its other ways to split a sum round the pieces to the output's type.
+  // cuBLASLt's other ways to split a sum round the pieces to the output's type.
   set(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
       std::uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
   for (const auto which :
@@ -124,29 +124,23 @@ class library {
   std::optional<plan> plan_for(const product_shape& shape) {
     const std::lock_guard lock(mutex_);
     if (const auto known = plans_.find(shape); known != plans_.end()) return known->second;
-    // The same question gets the same answer again, so forgetting changes no result.
+    // A shape gets the same algorithm each time, so forgetting the plans changes no result.
     if (plans_.size() == max_plans) plans_.clear();
     return plans_.emplace(shape, make_plan(shape)).first->second;
   }
 
-  // How many it has run. Our kernel silently takes what it declines, so tests look here.
+  // How many products it has run. Our kernel silently takes the rest, so tests look here.
   std::atomic<std::int64_t> products = 0;
 
  private:
-  static constexpr std::size_t counter_bytes = 16;
-
   static bool is_short(const product_shape& shape) {
     const index_t depth = shape.a.operation == CUBLAS_OP_N ? shape.a.columns : shape.a.rows;
     return shape.batch * shape.c.rows * shape.c.columns < (index_t{1} << 35) / depth;
   }
 
   std::optional<plan> make_plan(product_shape shape) const {
-    plan made{{},
-              shape.a.layout(shape.batch),
-              shape.b.layout(shape.batch),
-              shape.c.layout(shape.batch),
-              {},
-              0};
+    plan made{shape.a.layout(shape.batch), shape.b.layout(shape.batch),
+              shape.c.layout(shape.batch)};
     check("cublasLtMatmulDescInit",
           cublasLtMatmulDescInit(&made.operation, CUBLAS_COMPUTE_32F, CUDA_R_32F));
     made.set(CUBLASLT_MATMUL_DESC_TRANSA, shape.a.operation);
@@ -167,6 +161,7 @@ class library {
     if (status == CUBLAS_STATUS_NOT_SUPPORTED || found == 0) return std::nullopt;
     // So small a workspace is a counter of tiles, which a launch of its own must first clear. On an
     // H100 that takes 2 us, and a short product does not gain them back.
+    constexpr std::size_t counter_bytes = 16;
     if (best.workspaceSize > 0 && best.workspaceSize <= counter_bytes && is_short(shape)) {
       shape.max_workspace_bytes = 0;
       if (auto simpler = make_plan(shape)) return simpler;
