@@ -31,14 +31,14 @@ target_compile_options(lowprec_development INTERFACE
 if(NOT CMAKE_BUILD_TYPE)
   # A target's property LOWPREC_OPTIMISE lowers it.
   set(level $<TARGET_PROPERTY:LOWPREC_OPTIMISE>)
-  target_compile_options(lowprec_development INTERFACE -O$<IF:$<BOOL:${level}>,${level},2>)
+  target_compile_options(lowprec_development INTERFACE -O$<IF:$<STREQUAL:${level},>,2,${level}>)
 endif()
 
 # GCC spends 5 to 10% of its time on collecting garbage, unless it may keep a quarter of a gigabyte.
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
   set(quicker "$<$<COMPILE_LANGUAGE:CXX>:--param=ggc-min-heapsize=262144>")
   target_compile_options(lowprec_development INTERFACE ${quicker})
-  endif()
+endif()
 foreach(part lowprec_base_kernels lowprec_kernels)
   target_compile_options(${part} PRIVATE ${quicker}
     "$<$<BOOL:${LOWPREC_WERROR}>:-Wall;-Wextra;-Wpedantic;-Wconversion;-Wshadow;-Werror>")
@@ -59,6 +59,10 @@ function(lowprec_declare name repository tag)
     FIND_PACKAGE_ARGS)
 endfunction()
 lowprec_declare(doctest doctest/doctest v2.4.11)
+lowprec_declare(benchmark google/benchmark v1.8.3)
+set(BENCHMARK_ENABLE_TESTING OFF)
+set(BENCHMARK_ENABLE_INSTALL OFF)
+set(BENCHMARK_ENABLE_WERROR OFF)
 lowprec_declare(CLI11 CLIUtils/CLI11 v2.4.2)
 lowprec_declare(nlohmann_json nlohmann/json v3.11.3)
 FetchContent_Declare(Eigen3 GIT_REPOSITORY https://gitlab.com/libeigen/eigen.git GIT_TAG 3.4.0
