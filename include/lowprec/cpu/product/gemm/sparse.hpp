@@ -63,7 +63,8 @@ class sparse_unit {
       index_t count = 0;
       for (index_t row = 0; row < rows && is_sparse; ++row) {
         listed.row_starts[row] = count;
-        for (const segment part : a.parts()) {
+        for (index_t s = 0; s < a.segment_count; ++s) {
+          const segment part = a.segments[s];
           const std::byte* source = a.rows[row] + part.byte_offset;
           bits offsets = (bits::iota() + static_cast<dword>(part.column / kr)) * stride;
           for_each_register<isa>(0, part.length / kr, [&](index_t i, int n) LOWPREC_INLINE {

@@ -245,7 +245,8 @@ class packer {
   // f(lane's number, byte offset, elements) for each register of the segments.
   template <int PerLane, class F>
   LOWPREC_INLINE static void for_each_square(const fetched_rows& fetched, const F& f) {
-    for (const segment part : fetched.parts()) {
+    for (index_t s = 0; s < fetched.segment_count; ++s) {
+      const segment part = fetched.segments[s];
       for_each_register<Isa, PerLane>(0, part.length, [&](index_t i, int count) LOWPREC_INLINE {
         f((part.column + i) / PerLane, part.byte_offset + i * element_bytes, count);
       });
