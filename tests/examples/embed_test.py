@@ -82,6 +82,11 @@ class Command(Running):
             "titled.tsv": f"Our pairs\nMarch\nanchor\tpositive\n{TSV}",
             "semicolons.csv": 'anchor;positive\n"She said ""no"", twice";"Refusal; again"\n'
             "Café at 9;Coffee, early\n",
+            "joined.csv": f"Anchor,Positive\n{CSV}anchor,positive\n{CSV}",
+            "padded.csv": "anchor, positive\n" + CSV.replace(',"C', ', "C'),
+            "table.md": "|query|answer|\n|---|---|\n" + "".join(f"|{a}|{b}|\n" for a, b in PAIRS),
+            "reordered.jsonl": json.dumps({"x": PAIRS[0][0], "y": PAIRS[0][1]})
+            + json.dumps({"y": PAIRS[1][1], "x": PAIRS[1][0]}),
             "lists.jsonl": "\n".join(map(json.dumps, PAIRS)),
             "lists.json": json.dumps(PAIRS, indent=1),
             "objects.jsonl": "\n".join(map(json.dumps, named)),
@@ -92,15 +97,39 @@ class Command(Running):
         wide = self.file("wide.csv", "en,note,de\ncat,,Katze\n")
         self.assertEqual(embed.read_pairs(wide, ["DE", "en"]), [("Katze", "cat")])
 
+    def test_stray_quotation_marks_do_not_join_lines(self):
+        stray = self.file("stray.tsv", '"Well\ta\nb\tc\nIt is 5"\td\n')
+        self.assertEqual(
+            embed.read_pairs(stray, []), [('"Well', "a"), ("b", "c"), ('It is 5"', "d")]
+        )
+        quoted = self.file("quoted.tsv", '"Two\nlines"\ta\n')
+        self.assertEqual(embed.read_pairs(quoted, []), [("Two\nlines", "a")])
+
+    def test_a_guess_about_the_header_is_told(self):
+        cases = {
+            "the first row is read as a pair": "english,german\ncat,Katze\n",
+            "line 2 is read as the header": "cat,Katze\nsource,target\ndog,Hund\n",
+        }
+        for words, content in cases.items():
+            self.assertIn(words, self.launch("--data", self.file("data.csv", content)))
+
     def test_bad_input_is_refused(self):
         cases = {
             "every pair is learnt as a match": "sentence1,sentence2,label\na,b,0\n",
             "line 2: it must have two sentences": "a\tb\nc\td\te\n",
             "line 1: one of its two sentences is empty": '{"a": "x", "b": null}',
             "it takes at least 4": TSV,
+            'it has "text", "label"': "text,label\nGreat,good\n",
+            'it has "anchor", "negative"': '{"anchor": "a", "negative": "b"}',
+            "a column of numbers": "1\tGreat\n2\tAwful\n",
+            'the column "answer" twice': "question,answer,answer\na,b,c\n",
         }
         for words, content in cases.items():
             self.assertIn(words, self.launch("--data", self.file("data.txt", content)))
+        self.assertIn("two different names", self.launch("--columns", "anchor", "Anchor"))
+        self.assertNotIn(
+            "--plain-text", self.launch("--data", self.file("a.json", '[["a", "b"],]'))
+        )
         self.assertIn("only BERT", self.launch("--model", self.tiny_model(model_type="mpnet")))
         fewer = self.tiny_model(num_hidden_layers=1)
         self.assertIn("config.json has no place", self.launch("--model", fewer))
@@ -111,4 +140,4 @@ class Command(Running):
 
 
 if __name__ == "__main__":
-    unittest.main()
+    unittest.main(buffer=True)
