@@ -143,6 +143,8 @@ def validate(when: str, trainer: Trainer, batches: list[Batch]) -> None:
 def check_out(folder: Path | None) -> None:
     if folder and os.path.lexists(folder) and (not folder.is_dir() or any(folder.iterdir())):
         raise Refused(f"--out: {folder} exists; name a new or an empty folder")
+    if folder and (file := next((each for each in folder.parents if each.is_file()), None)):
+        raise Refused(f"--out: {file} is a file, so it cannot hold a folder")
 
 
 def run(flags: argparse.Namespace, closing: contextlib.ExitStack) -> None:
@@ -194,4 +196,5 @@ def main(arguments: list[str]) -> None:
 
 if __name__ == "__main__":
     sys.modules["torch"] = None  # type: ignore[assignment]  # or transformers would import it
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it cleans up
     main(sys.argv[1:])

@@ -143,6 +143,8 @@ def read_pairs(path: Path, columns: list[str]) -> list[Pair]:
     columns = [each.lower() for each in columns]
     if len(set(columns)) < len(columns):
         raise Refused("--columns needs two different names")
+    if re.match(r"""\s*([\[({\s]+'|[\[\s]*\(\s*").*["']\s*[,:]\s*["']""", text):
+        raise Refused(f"{path} is in Python's notation; convert it to JSON, CSV or TSV")
     is_json = has_ending(path, "jsonl?|ndjson") or re.match(r'\s*[\[{][\s\[{]*"', text)
     pairs: dict[Pair, None] = {}
     ranks: dict[str, int] = {}

@@ -119,6 +119,7 @@ class Command(Running):
             "line 2: it must have two sentences": "a\tb\nc\td\te\n",
             "line 1: one of its two sentences is empty": '{"a": "x", "b": null}',
             "it takes at least 4": TSV,
+            "Python's notation": "\n".join(map(repr, PAIRS)),
             'it has "text", "label"': "text,label\nGreat,good\n",
             'it has "anchor", "negative"': '{"anchor": "a", "negative": "b"}',
             "a column of numbers": "1\tGreat\n2\tAwful\n",
