@@ -233,8 +233,10 @@ TEST_CASE_TEMPLATE("micro-batches and missing gradients differ between ranks", O
 TEST_CASE_TEMPLATE("ranks that differ all get an error" * doctest::test_suite("several ranks"),
                    Over, TRANSPORTS) {
   test::one_tensor<lp::fp32, lp::sgd> longer(own_rank() == 1 ? 4 : 3, 1, {});
-  CHECK_REFUSED("rank 1 has 'w' [4] of floats in group 0 where rank 0 has 'w' [3]",
-                lp::distribute(longer.opt, Over::ranks()));
+  CHECK_REFUSED(
+      "rank 1 has the float tensor 'w' of shape [4] in group 0 where rank 0 has the float tensor "
+      "'w' of shape [3]",
+      lp::distribute(longer.opt, Over::ranks()));
   test::one_tensor<lp::mixed_fp16, lp::sgd> narrower(3, 1, {});
   CHECK_REFUSED("rank 1 has weights in half where rank 0 has weights in float",
                 own_rank() == 1 ? lp::distribute(narrower.opt, Over::ranks())
@@ -245,7 +247,7 @@ TEST_CASE_TEMPLATE("ranks that differ all get an error" * doctest::test_suite("s
   lp::distribute(narrower.opt, Over::ranks());
   if (own_rank() == 0) narrower.opt.add("extra", lp::view(w), lp::view(g));
   CHECK_REFUSED("rank 0 has added", narrower.step(1));
-  CHECK_REFUSED("rank 1 has nothing where rank 0 has 'extra'",
+  CHECK_REFUSED("rank 1 has nothing where rank 0 has the float tensor 'extra'",
                 lp::distribute(narrower.opt, Over::ranks()));
 
   if (own_rank() != 0) narrower.opt.add("extra", lp::view(w), lp::view(g));
@@ -281,7 +283,8 @@ TEST_CASE_TEMPLATE("whatever would part the replicas throws on all of them" *
   refuses("rank 1 has the seed 1", [](tensor& run, auto&) { run.opt.seed() = 1; });
   refuses("rank 1 has clip_norm = 1", [](tensor&, auto& options) { options.clip_norm = 1; });
   const auto rate = test::filled<float>(1, 2);
-  refuses("rank 1 has the rate 2", [&](tensor& run, auto&) { run.opt.read_lr_from(rate.data()); });
+  refuses("rank 1 has the learning rate 2",
+          [&](tensor& run, auto&) { run.opt.read_lr_from(rate.data()); });
   refuses("changed after the last accumulate", [](tensor& run, auto&) {
     run.opt.accumulate();
     run.g[0] = lp::half(3);
@@ -293,9 +296,28 @@ TEST_CASE_TEMPLATE("whatever would part the replicas throws on all of them" *
   run.opt.set_weights("w", {3});
   CHECK(run.step(1).applied());
   if (own_rank() == 0) run.opt.set_weights("w", {5});
-  CHECK_REFUSED("distribute gives every rank the state of rank 0", run.step(1));
+  CHECK_REFUSED("call distribute again to give every rank", run.step(1));
   lp::distribute(run.opt, Over::ranks());
   CHECK((run.step(1).applied() && run.mean_weight() == 4));
+}
+
+TEST_CASE("ranks compare each of Muon's settings before they step" *
+          doctest::test_suite("several ranks")) {
+  auto w = test::filled<float>(6, 1);
+  const auto g = w;
+  lp::optimizer<lp::fp32, lp::muon, test::executor> opt({}, {}, test::exec());
+  opt.add("w", lp::view(w.data(), 2, 3), lp::view(g.data(), 2, 3));
+  lp::distribute(opt, lp::mpi());
+  const auto step_with = [&](const lp::muon& on_rank_1) {
+    opt.rule() = own_rank() == 1 ? on_rank_1 : lp::muon{};
+    opt.step();
+  };
+  CHECK_REFUSED("rank 1 has ns_steps = 3", step_with({.ns_steps = 3}));
+  CHECK_REFUSED("rank 1 has ns_coefficients[2] = 2",
+                step_with({.ns_coefficients = {3.4445F, -4.775F, 2}}));
+  CHECK_REFUSED("rank 1 has adjust_lr_fn = 1",
+                step_with({.adjust_lr_fn = lp::muon_lr::match_rms_adamw}));
+  CHECK(opt.steps() == 0);
 }
 
 TEST_CASE_TEMPLATE("all ranks keep the running statistics of rank 0", Over, TRANSPORTS) {

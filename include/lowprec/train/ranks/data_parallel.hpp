@@ -20,40 +20,19 @@
 namespace lowprec {
 namespace detail {
 
-// Between all running statistics and one array, which has each committed value and then its
-// proposal.
-struct pack_statistics_kernel {
-  const running_statistic* statistics;
-  float* packed;
-  bool unpacks;
-
-  template <class Team>
-  LOWPREC_LANEWISE void operator()(const Team& team, index_t item) const {
-    const running_statistic own = statistics[item];
-    team.each_index(2 * own.size, [&](index_t i) LOWPREC_INLINE {
-      float& value = i % 2 == 0 ? own.committed[i / 2] : own.proposed[i / 2];
-      float& copy = packed[2 * own.offset + i];
-      (unpacks ? value : copy) = unpacks ? copy : value;
-    });
-  }
-};
-
 template <class Exec>
 class replica final : public step_replicas {
  public:
-  // The ranks have agreed on their layout.
+  // The caller has checked that all ranks have the same tensors.
   LOWPREC_DETAIL_SETUP replica(optimizer_core<Exec>& owner, const replica_types<Exec>& types,
                                rank_link<Exec> link)
       : owner_(owner),
         types_(types),
         link_(std::move(link)),
         check_(owner, types_, link_),
-        host_slots_(owner.tensors.size()),
-        narrow_(exchange_for(false)),
-        floats_(exchange_for(true)),
-        slots_(copied(owner.exec, host_slots_.data(), std::ssize(host_slots_))),
-        statistics_(2 * owner.statistics.values(), owner.exec),
-        layers_(owner.exec, owner.layer_states.all(), link_.size()),
+        exchanges_{exchange_for(false), exchange_for(true)},
+        slots_(table_of(owner.exec, owner.tensors, [&](auto& each) { return slot_of(each); })),
+        layers_(owner, link_.size()),
         claim_(link_.rank()),
         presence_(static_cast<std::size_t>(link_.size()) * owner.tensors.size()) {}
 
@@ -96,9 +75,7 @@ class replica final : public step_replicas {
           owner_.exec, owner_.local_gradients(), {slots_.data(), false}, owner_.chunks.of(run),
           types_.loss_scale, first.is_active ? accumulate_mode::copy : accumulate_mode::clear);
     });
-    narrow_.reduce(link_);
-    floats_.reduce(link_);
-    share_statistics();
+    for (gradient_exchange<Exec>& each : exchanges_) each.reduce(link_);
     layers_.merge(link_);
     if (!all_are_present_) find_present();
     owner_.prepare(false);
@@ -106,38 +83,23 @@ class replica final : public step_replicas {
   }
 
   std::size_t bytes() const override {
-    return narrow_.bytes() + floats_.bytes() + slots_.bytes() + statistics_.bytes() +
-           layers_.bytes();
+    return exchanges_[0].bytes() + exchanges_[1].bytes() + slots_.bytes() + layers_.bytes();
   }
 
  private:
-  // Also notes in `host_slots_` where the gradient of each of its tensors goes.
-  gradient_exchange<Exec> exchange_for(bool is_float) {
-    std::vector<const tensor_record*> trained;
-    std::vector<index_t> sizes;
-    for (const tensor_record* each : owner_.order) {
-      if (each->is_float != is_float || owner_.is_frozen(*each)) continue;
-      trained.push_back(each);
-      sizes.push_back(each->size);
-    }
-    gradient_exchange<Exec> made(owner_.exec, types_.exchange[is_float ? 1 : 0], sizes,
-                                 link_.size());
-    for (std::size_t i = 0; i < trained.size(); ++i)
-      host_slots_[trained[i]->number] = {made.place(i), sizes[i]};
-    return made;
+  index_t sent_size(const tensor_record& each) const {
+    return owner_.is_frozen(each) ? 0 : each.size;
   }
 
-  // Each rank has measured its own batch. Those of rank 0 hold, as in PyTorch's DDP.
-  void share_statistics() {
-    if (statistics_.size() == 0) return;
-    const auto move = [&](bool unpacks) {
-      owner_.statistics.launch_over([&](const running_statistic* table) {
-        return pack_statistics_kernel{table, statistics_.data(), unpacks};
-      });
-    };
-    move(false);
-    link_.broadcast(statistics_.data(), statistics_.size());
-    move(true);
+  gradient_exchange<Exec> exchange_for(bool is_float) const {
+    std::vector<index_t> sizes(owner_.tensors.size());
+    for (const tensor_record& each : owner_.tensors)
+      sizes[each.number] = each.is_float == is_float ? sent_size(each) : 0;
+    return {owner_.exec, types_.exchange[is_float ? 1 : 0], sizes, link_.size()};
+  }
+
+  gradient_slot slot_of(const tensor_record& each) {
+    return {exchanges_[each.is_float ? 1 : 0].place(each.number), sent_size(each)};
   }
 
   // A tensor takes part if any rank has its gradient. In a CUDA graph, all do.
@@ -167,18 +129,15 @@ class replica final : public step_replicas {
   replica_types<Exec> types_;
   rank_link<Exec> link_;
   replica_check<Exec> check_;
-  std::vector<gradient_slot> host_slots_;
-  gradient_exchange<Exec> narrow_;
-  gradient_exchange<Exec> floats_;
+  gradient_exchange<Exec> exchanges_[2];  // for the policy's gradient type, and for float
   buffer<gradient_slot, Exec> slots_;
-  buffer<float, Exec> statistics_;
   state_exchange<Exec> layers_;
   rank_claim claim_;
   bool all_are_present_ = true;
   std::vector<std::uint8_t> presence_;  // of each tensor's gradient, rank after rank
 };
 
-// Rank 0 may be the only one to have loaded what is frozen, and the layout depends on that.
+// A checkpoint says which tensors are frozen, and rank 0 may be the only rank that loaded one.
 template <class Exec>
 void adopt_loaded_freezing(optimizer_core<Exec>& owner, const rank_link<Exec>& link) {
   std::vector<bool*> flags;
@@ -196,8 +155,11 @@ void replicate(optimizer_core<Exec>& owner, const replica_types<Exec>& types,
                std::unique_ptr<any_transport> ranks) {
   rank_link<Exec> link(std::move(ranks), owner.exec);
   adopt_loaded_freezing(owner, link);
-  check_ranks_agree("distribute", link, describe_layout(owner, types));
-  if (owner.has_micro_batches) fail("distribute", "micro-batches are under way; step first");
+  check_ranks_agree(
+      "distribute", link, describe_layout(owner, types),
+      "every rank needs the same tensors in the same order, and the same groups, policy and rule");
+  if (owner.has_micro_batches)
+    fail("distribute", "the optimizer has accumulated micro-batches; call step first");
 
   for (tensor_record& each : owner.tensors) each.is_active = false;
   owner.prepare(false);
@@ -219,10 +181,10 @@ void distribute(optimizer<P, Rule, Exec>& replicated, const Transport& ranks) {
   auto& owner = detail::optimizer_access::core_of(replicated);
   if constexpr (erased::has_executor) {
     static_assert(!detail::backend<Exec>::is_host_memory,
-                  "lowprec: this transport needs an optimizer on lp::gpu");
-    if (ranks.executor().stream() != owner.exec.stream()) {
-      detail::fail("distribute", "the transport and the optimizer must be on one stream");
-    }
+                  "lowprec: a transport on a CUDA stream needs an optimizer on lp::gpu; on a CPU, "
+                  "use lp::mpi");
+    if (ranks.executor().stream() != owner.exec.stream())
+      detail::fail("distribute", "the transport and the optimizer must use the same CUDA stream");
   }
   detail::replicate(owner, detail::replica_types<Exec>::of(owner), std::make_unique<erased>(ranks));
 }

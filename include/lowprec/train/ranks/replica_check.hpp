@@ -1,5 +1,5 @@
 // Finds out whether the ranks' optimizers are still replicas of each other. In each step they
-// compare a few hashes, and only where those differ the descriptions that name the difference.
+// compare a few hashes. Only if those differ do they exchange text, to name the difference.
 #pragma once
 
 #include <algorithm>
@@ -57,7 +57,7 @@ struct item_hash {
 // Every rank finds the same first difference, so all of them throw.
 template <class Link>
 void check_ranks_agree(std::string_view operation, const Link& link, const item_list& own,
-                       std::string_view advice = "") {
+                       std::string_view advice) {
   const std::vector<std::string> texts = link.all_gather_text(own.text);
   const std::vector<std::string> first = item_list::split(texts[0]);
   for (std::size_t rank = 1; rank < texts.size(); ++rank) {
@@ -66,35 +66,36 @@ void check_ranks_agree(std::string_view operation, const Link& link, const item_
     const auto [ours, theirs] =
         std::mismatch(first.begin(), first.end(), other.begin(), other.end());
     fail(operation, "rank ", rank, " has ", theirs == other.end() ? "nothing" : *theirs,
-         " where rank 0 has ", ours == first.end() ? "nothing" : *ours, advice);
+         " where rank 0 has ", ours == first.end() ? "nothing" : *ours, "; ", advice);
   }
 }
 
 // What may not change between `distribute` and a step.
 template <class Exec>
 item_list describe_layout(const optimizer_core<Exec>& owner, const replica_types<Exec>& types) {
-  constexpr const char* roles[] = {"the rule ", "weights in ", "gradients in ", "moments in ", "",
-                                   ""};
+  constexpr const char* roles[] = {"the rule ",   "weights in ",        "gradients in ",
+                                   "moments in ", "the update policy ", "the scaler "};
   item_list item;
   for (std::size_t i = 0; i < std::size(roles); ++i) item(roles[i], types.names[i]);
-  item(backend<Exec>::arithmetic(), " kernels (LOWPREC_ISA chooses a CPU's)");
+  item(backend<Exec>::arithmetic(), " kernels (LOWPREC_ISA sets a CPU's instruction set)");
   for (const tensor_record& each : owner.tensors) {
-    item("'", each.name, "' ", list_text(each.shape), each.is_float ? " of floats" : "",
-         " in group ", static_cast<std::size_t>(each.group),
+    item(each.is_float ? "the float tensor '" : "the tensor '", each.name, "' of shape ",
+         list_text(each.shape), " in group ", static_cast<std::size_t>(each.group),
          owner.is_frozen(each) ? ", frozen" : "");
   }
   for (const auto& [name, each] : owner.statistics.by_name())
-    item("'", name, "' [", each.arrays.size, "] at ", each.arrays.offset);
-  for (const rank_state& each : owner.layer_states.all()) item(each.name, " [", each.count, "]");
-  if (owner.has_micro_batches) item("micro-batches under way");
+    item("the ", each.arrays.size, " running statistics '", name, "' at offset ",
+         each.arrays.offset);
+  for (const rank_state& each : owner.layer_states.all())
+    item("the layer state '", each.name, "' of size ", each.count);
+  if (owner.has_micro_batches) item("accumulated micro-batches");
   return item;
 }
 
 template <class Exec, class Item>
 void describe_settings(const optimizer_core<Exec>& owner, const replica_types<Exec>& types,
                        float clip_norm, Item& item) {
-  const rule_settings of_rule = types.read_rule(owner);
-  for (std::size_t i = 0; i < of_rule.count; ++i) item(of_rule.names[i], " = ", of_rule.values[i]);
+  types.visit_rule(owner, [&](const char* name, double value) { item(name, " = ", value); });
   item("clip_norm = ", clip_norm);
   item("the seed ", owner.seed);
   for (const group_settings& each : owner.groups) {
@@ -103,9 +104,10 @@ void describe_settings(const optimizer_core<Exec>& owner, const replica_types<Ex
     item("a group with lr_factor = ", each.lr_factor);
   }
   if (types.adapting != nullptr) {
-    const scaler_settings& s = *types.adapting;
-    item("a scaler with growth, backoff, growth_interval, hysteresis, min and max of ", s.growth,
-         ", ", s.backoff, ", ", s.growth_interval, ", ", s.hysteresis, ", ", s.min, ", ", s.max);
+    const auto& [initial, growth, backoff, interval, hysteresis, min, max] = *types.adapting;
+    item("a scaler with growth = ", growth, ", backoff = ", backoff, ", min = ", min,
+         ", max = ", max);
+    item("a scaler with growth_interval = ", interval, ", hysteresis = ", hysteresis);
   }
 }
 
@@ -151,7 +153,7 @@ struct rank_status {
   }
 };
 
-// Completes the host's part of a status with the executor's.
+// Completes a status with the values that are in the executor's memory.
 struct status_kernel {
   rank_status of_host;
   const float* lr;
@@ -169,7 +171,7 @@ struct status_kernel {
   }
 };
 
-// In a CUDA graph nobody can throw, so every rank skips the step.
+// The replay of a CUDA graph cannot throw, so if the ranks differ, they all skip the step.
 struct compare_statuses_kernel {
   const rank_status* statuses;
   index_t ranks;
@@ -209,24 +211,24 @@ class replica_check {
       return !own.lacks_gradients;
     }
     statuses_.copy_to(on_host_.data(), link_.size());
-    for (const rank_status& each : on_host_) check_layout(each, &each - on_host_.data());
-    for (const rank_status& each : on_host_) owner_.check_accumulated(each.unaccumulated);
-    // Such a rank throws by itself, and names the tensor.
-    for (const rank_status& each : on_host_) {
-      if (own.has_faulty_gradient) return false;
-      if (each.has_faulty_gradient)
-        fail(operation, "a tied gradient on rank ", &each - on_host_.data(), " lacks a share");
-    }
     bool agree = true;
     bool was_edited = false;
     bool all_have_gradients = true;
     for (const rank_status& each : on_host_) {
+      check_layout(each, &each - on_host_.data());
       agree = agree && each.agrees_with(on_host_[0]);
       was_edited = was_edited || each.was_edited;
       all_have_gradients = all_have_gradients && !each.lacks_gradients;
     }
+    for (const rank_status& each : on_host_) owner_.check_accumulated(each.unaccumulated);
+    if (own.has_faulty_gradient) return false;  // The step throws by itself, and names the tensor.
+    for (const rank_status& each : on_host_) {
+      if (!each.has_faulty_gradient) continue;
+      fail(operation, "on rank ", &each - on_host_.data(),
+           ", the gradient of tied weights lacks one layer's contribution; see that rank's error");
+    }
     if (!agree || was_edited) name_difference(clip_norm);
-    if (!agree) fail(operation, "the ranks' settings differ, in their last digits");
+    if (!agree) fail(operation, "a setting differs between the ranks, but only in its last digits");
     accept_state();
     return all_have_gradients;
   }
@@ -267,18 +269,18 @@ class replica_check {
   static void check_layout(const rank_status& status, index_t rank) {
     if (!status.has_new_layout) return;
     fail(operation, "rank ", rank, " has added, regrouped, frozen or unfrozen a tensor; ",
-         "every rank must do the same and call distribute again");
+         "make the same change on every rank, and call distribute again");
   }
 
   LOWPREC_DETAIL_SETUP void name_difference(float clip_norm) {
     const rank_status& own = on_host_[static_cast<std::size_t>(link_.rank())];
     item_list settings;
     describe_settings(owner_, types_, clip_norm, settings);
-    settings("the rate ", own.lr, " from read_lr_from");
+    settings("the learning rate ", own.lr, " from read_lr_from");
     settings("the loss scale ", own.loss_scale);
-    check_ranks_agree(operation, link_, settings);
+    check_ranks_agree(operation, link_, settings, "every rank must use the same settings");
     check_ranks_agree(operation, link_, describe_state(owner_, types_),
-                      "; distribute gives every rank the state of rank 0");
+                      "call distribute again to give every rank the weights and state of rank 0");
   }
 
   optimizer_core<Exec>& owner_;

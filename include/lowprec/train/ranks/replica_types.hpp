@@ -4,6 +4,7 @@
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <string_view>
 
 #include "lowprec/train/optimizer/typed_core.hpp"
@@ -26,25 +27,18 @@ constexpr std::string_view policy_name() {
   if (std::same_as<T, no_scaler>) return "no_scaler";
   if (std::same_as<T, static_scaler>) return "static_scaler";
   if (std::same_as<T, dynamic_scaler>) return "dynamic_scaler";
-  return std::same_as<T, logmax_scaler> ? "logmax_scaler" : "a scaler of its own";
+  return std::same_as<T, logmax_scaler> ? "logmax_scaler" : "a user-defined policy";
 }
 
-struct rule_settings {
-  const char* names[16]{};
-  double values[16]{};
-  std::size_t count = 0;
+using setting_visitor = std::function<void(const char* name, double value)>;
 
-  void add(const char* name, double value) { names[count] = name, values[count++] = value; }
-};
-
-// A rule's bytes may hold padding and pointers, so its settings are found by their usual names. One
-// under another name shows in the weights, a step later.
+// A rule's bytes may hold padding and pointers, so ranks compare only the settings that built-in
+// rules have. If another one differs, the weights diverge and the next step throws.
 template <class Rule>
-rule_settings settings_of(const Rule& rule) {
-  rule_settings found;
+void visit_settings(const Rule& rule, const setting_visitor& visit) {
 #define LOWPREC_DETAIL_SETTING(name)                          \
   if constexpr (requires { static_cast<double>(rule.name); }) \
-  found.add(#name, static_cast<double>(rule.name))
+  visit(#name, static_cast<double>(rule.name))
   LOWPREC_DETAIL_SETTING(lr);
   LOWPREC_DETAIL_SETTING(weight_decay);
   LOWPREC_DETAIL_SETTING(momentum);
@@ -56,8 +50,12 @@ rule_settings settings_of(const Rule& rule) {
   LOWPREC_DETAIL_SETTING(eps1);
   LOWPREC_DETAIL_SETTING(eps2);
   LOWPREC_DETAIL_SETTING(d);
+  LOWPREC_DETAIL_SETTING(ns_steps);
+  LOWPREC_DETAIL_SETTING(ns_coefficients[0]);
+  LOWPREC_DETAIL_SETTING(ns_coefficients[1]);
+  LOWPREC_DETAIL_SETTING(ns_coefficients[2]);
+  LOWPREC_DETAIL_SETTING(adjust_lr_fn);
 #undef LOWPREC_DETAIL_SETTING
-  return found;
 }
 
 template <class Weight>
@@ -95,7 +93,7 @@ struct replica_types {
   std::string_view names[6];        // of the rule, and of the policy's members
   const scaler_settings* adapting;  // null for a fixed scale
   const float* loss_scale;
-  rule_settings (*read_rule)(const optimizer_core<Exec>&);
+  void (*visit_rule)(const optimizer_core<Exec>&, const setting_visitor&);
   void (*list_state)(optimizer_core<Exec>&, state_table&);
   // For tensors of the policy's types, and for those of floats.
   exchange_kernels<Exec> exchange[2];
@@ -110,8 +108,8 @@ struct replica_types {
          policy_name<typename P::scaler>()},
         std::derived_from<typename P::scaler, fixed_scale> ? nullptr : &owner.scaler->settings(),
         owner.scaler->scale(),
-        [](const optimizer_core<Exec>& core) {
-          return settings_of(static_cast<const typed&>(core).rule);
+        [](const optimizer_core<Exec>& core, const setting_visitor& visit) {
+          visit_settings(static_cast<const typed&>(core).rule, visit);
         },
         [](optimizer_core<Exec>& core, state_table& table) {
           static_cast<typed&>(core).list_state(table);

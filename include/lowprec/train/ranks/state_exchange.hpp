@@ -1,4 +1,5 @@
-// Gives every rank the largest value that any has, for each word of the layers' `rank_state`.
+// Keeps what layers learn from their batches equal on all ranks. Each word of a `rank_state`
+// becomes the largest that any rank has. Running statistics become rank 0's, as in PyTorch's DDP.
 #pragma once
 
 #include <algorithm>
@@ -6,12 +7,12 @@
 #include <cstdint>
 #include <vector>
 
-#include "lowprec/train/optimizer/rank_state.hpp"
+#include "lowprec/train/optimizer/core.hpp"
 #include "lowprec/train/ranks/gradient_exchange.hpp"
 
 namespace lowprec::detail {
 
-// Some of the words are halves of 64-bit counts.
+// A word may be a float, or half of a 64-bit count.
 using state_word [[gnu::may_alias]] = std::uint32_t;
 
 struct largest_of_ranks_body {
@@ -31,6 +32,7 @@ struct largest_of_ranks_body {
   }
 };
 
+// A layer's array, and its place in the buffer that the ranks exchange.
 struct state_route {
   void* own;
   void* on_wire;
@@ -53,25 +55,36 @@ struct move_states_kernel {
 template <class Exec>
 class state_exchange {
  public:
-  LOWPREC_DETAIL_SETUP state_exchange(const Exec& exec, const std::vector<rank_state>& states,
-                                      index_t ranks)
-      : states_(states),
-        exchange_(exec, {sizeof(std::uint32_t), nullptr, take_largest}, sizes_of(states), ranks),
-        routes_(0, exec) {}
+  LOWPREC_DETAIL_SETUP state_exchange(const optimizer_core<Exec>& owner, index_t ranks)
+      : states_(owner.layer_states.all()),
+        exchange_(owner.exec, {sizeof(std::uint32_t), nullptr, take_largest}, sizes_of(states_),
+                  ranks),
+        statistics_(2 * owner.statistics.values(), owner.exec),
+        routes_(0, owner.exec) {
+    for (const auto& [name, each] : owner.statistics.by_name()) {
+      const auto [committed, proposed, size, offset] = each.arrays;
+      statistic_routes_.push_back({committed, statistics_.data() + 2 * offset, size});
+      statistic_routes_.push_back({proposed, statistics_.data() + 2 * offset + size, size});
+    }
+  }
 
   void merge(rank_link<Exec>& link) {
     find_routes();
-    constexpr index_t usual_count = 1024;
-    launch(routes_.executor(), routes_.size(), usual_count,
-           move_states_kernel{routes_.data(), false});
+    move(false);
     exchange_.reduce(link);
-    launch(routes_.executor(), routes_.size(), usual_count,
-           move_states_kernel{routes_.data(), true});
+    if (statistics_.size() > 0) link.broadcast(statistics_.data(), statistics_.size());
+    move(true);
   }
 
-  std::size_t bytes() const { return exchange_.bytes() + routes_.bytes(); }
+  std::size_t bytes() const { return exchange_.bytes() + statistics_.bytes() + routes_.bytes(); }
 
  private:
+  void move(bool returns) const {
+    constexpr index_t usual_count = 256;
+    launch(routes_.executor(), routes_.size(), usual_count,
+           move_states_kernel{routes_.data(), returns});
+  }
+
   static std::vector<index_t> sizes_of(const std::vector<rank_state>& states) {
     std::vector<index_t> sizes;
     sizes.reserve(states.size());
@@ -86,11 +99,12 @@ class state_exchange {
                                         static_cast<std::uint32_t*>(result)});
   }
 
-  // A layer without weights may be gone before its optimizer.
+  // A layer without weights may be destroyed before its optimizer, so its route must go.
   void find_routes() {
     const auto is_alive = [](const rank_state& each) { return !each.owner.expired(); };
-    if (std::count_if(states_.begin(), states_.end(), is_alive) == routes_.size()) return;
-    std::vector<state_route> routes;
+    const index_t alive = std::count_if(states_.begin(), states_.end(), is_alive);
+    if (alive + std::ssize(statistic_routes_) == routes_.size()) return;
+    std::vector<state_route> routes = statistic_routes_;
     for (std::size_t i = 0; i < states_.size(); ++i) {
       if (is_alive(states_[i]))
         routes.push_back({states_[i].words, exchange_.place(i), states_[i].count});
@@ -100,6 +114,8 @@ class state_exchange {
 
   std::vector<rank_state> states_;
   gradient_exchange<Exec> exchange_;
+  buffer<float, Exec> statistics_;
+  std::vector<state_route> statistic_routes_;
   buffer<state_route, Exec> routes_;
 };
 

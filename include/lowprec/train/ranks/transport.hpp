@@ -1,4 +1,4 @@
-// How ranks reach each other, wherever their data and their transport's memory are.
+// The collective operations between ranks. Data is staged where a transport cannot reach it.
 #pragma once
 
 #include <concepts>
@@ -30,7 +30,7 @@ concept transport = std::copy_constructible<T> &&
 
 namespace detail {
 
-// A transport without its type.
+// A type-erased transport, so that the code above it is compiled once.
 struct any_transport {
   virtual ~any_transport() = default;
   virtual void all_to_all(const void* sent, void* received, std::size_t bytes) const = 0;
@@ -149,7 +149,7 @@ class rank_link {
     return static_cast<std::size_t>(count) * sizeof(T);
   }
 
-  // f(data), with the values where the transport can reach them.
+  // Calls f(data) with the values in memory that the transport can reach.
   template <class T, class F>
   void lend(std::vector<T>& values, const F& f) const {
     if (backend<Exec>::is_host_memory || ranks_->is_on_host) {
