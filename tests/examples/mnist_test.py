@@ -52,7 +52,7 @@ class MnistTest(ExampleTest):
         for recipe in ("current", "nvfp4"):
             (other,) = self.runs_of(*flags, "--steps", "7", "--fp8-recipe", recipe)
             self.assertNotEqual(other["train_loss"], unbroken["train_loss"])
-        self.assert_refused("no safetensors file", *flags, "--load", folder / IMAGES)
+        self.assert_refused("not a safetensors file", *flags, "--load", folder / IMAGES)
         self.assert_refused("cannot be written", *flags, "--save", folder / "no" / "run")
 
     def test_a_model_that_is_calibrated_to_fp8_keeps_its_accuracy(self):

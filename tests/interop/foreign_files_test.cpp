@@ -68,8 +68,7 @@ TEST_CASE("fp8 weights are not widened without their scale") {
   for (const std::string name : {"fc.weight_scale", "fc.weight_scale_inv", "fc.scale_weight"}) {
     float scale = 0.02F / 448;
     lp::save(file.path(), lp::named("fc.weight", lp::view(codes, 1, 1)), lp::named(name, scale));
-    CHECK_REFUSED("'fc.weight' is F8_E4M3 and means nothing without '" + name,
-                  lp::load(file.path(), fc));
+    CHECK_REFUSED("'fc.weight' is F8_E4M3 and needs its scale '" + name, lp::load(file.path(), fc));
     CHECK(
         lp::load(file.path(), lp::named("fc.weight", lp::view(codes, 1, 1)), lp::named(name, scale))
             .is_exact());

@@ -122,7 +122,7 @@ TEST_CASE("a bad index is refused by its cause") {
   CHECK_NOTHROW(open(R"({"before": [{"y": 1}], "weight_map": {"x": "a"}, "after": {"y": "c"}})"));
   CHECK_REFUSED("nested deeper", open(std::string(100'000, '[')));
   CHECK_REFUSED("a file beside the index", open(R"({"weight_map": {"x": "../a"}})"));
-  CHECK_REFUSED("puts 'y' in a, which lacks it", open(R"({"weight_map": {"y": "a"}})"));
+  CHECK_REFUSED("puts 'y' in a, which has no such tensor", open(R"({"weight_map": {"y": "a"}})"));
   CHECK_REFUSED("'x' is in two shards", open(R"({"weight_map": {"x": "a", "y": "b"}})"));
   CHECK_REFUSED("No such file", open(R"({"weight_map": {"x": "c"}})"));
 }

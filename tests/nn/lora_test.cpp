@@ -179,7 +179,7 @@ TEST_CASE("only the adapter trains, and it is stored alone, beside its weights, 
   CHECK_REFUSED("but alpha 16", lp::load(file.path(), stronger));
   four_bit_lora cut_elsewhere("fc", 32, 12, {.r = 4, .splits = {4, 8}}, test::exec());
   CHECK_REFUSED("fc.lora_A.weight@settings", lp::load(file.path(), cut_elsewhere.adapter()));
-  CHECK_REFUSED("merged into its weights", lp::export_weights(file.path(), fc, opt));
+  CHECK_REFUSED("export the model without the optimizer", lp::export_weights(file.path(), fc, opt));
   CHECK(lp::load(file.beside("base.safetensors"), other).reset ==
         std::vector<std::string>{"fc.lora_B.weight"});
   CHECK(output_of(other) == before);

@@ -10,7 +10,6 @@
 #include <set>
 #include <string>
 
-#include "lowprec/interop/safetensors/format.hpp"
 #include "lowprec/interop/safetensors/shards.hpp"
 
 namespace lowprec::detail::safetensors {
@@ -32,7 +31,7 @@ inline void write_index(const std::map<std::string, std::string>& shard_names, i
 }
 
 inline header header_to_replace(const std::string& where, const std::filesystem::path& path) {
-  return input_file(where + ": it will not replace", path).contents();
+  return input_file(where + ": refusing to overwrite", path).contents();
 }
 
 // An export to one file may replace any file that lowprec wrote.
@@ -49,8 +48,14 @@ inline void check_replaceable(const std::string& where, const std::filesystem::p
 class export_folder {
  public:
   export_folder(const std::string& where, const std::filesystem::path& path)
-      : where_(where), path_(created(where, path)), lock_(path_) {
+      : where_(where), path_(path) {
     std::error_code failure;
+    std::filesystem::create_directories(path, failure);
+    check(failure);
+    // Exports to one folder take turns, where the file system has locks.
+    lock_.reset(std::fopen(path.c_str(), "re"));
+    if (lock_) (void)flock(fileno(lock_.get()), LOCK_EX);
+
     for (std::filesystem::directory_iterator each(path_, failure), end; !failure && each != end;
          each.increment(failure)) {
       const std::string name = each->path().filename().string();
@@ -62,7 +67,7 @@ class export_folder {
     for (const std::string& name : old_) check_ours(name);
   }
 
-  // The index comes last.
+  // Files are committed in this order, so add the index last.
   replacement_file& add(const std::string& name) {
     new_.insert(name);
     return files_.emplace_back(where_, path_ / name);
@@ -79,54 +84,29 @@ class export_folder {
   }
 
  private:
-  // Exports to one folder take turns, where the file system has locks.
-  class folder_lock {
-   public:
-    explicit folder_lock(const std::filesystem::path& path)
-        : folder_(open(path.c_str(), O_RDONLY | O_CLOEXEC)) {
-      if (folder_ >= 0) (void)flock(folder_, LOCK_EX);
-    }
-    folder_lock(const folder_lock&) = delete;
-    folder_lock& operator=(const folder_lock&) = delete;
-    ~folder_lock() {
-      if (folder_ >= 0) (void)close(folder_);
-    }
-
-   private:
-    int folder_;
-  };
-
-  static std::filesystem::path created(const std::string& where,
-                                       const std::filesystem::path& path) {
-    std::error_code failure;
-    std::filesystem::create_directories(path, failure);
-    if (failure) fail(where, failure.message());
-    return path;
-  }
-
   void check(const std::error_code& failure) const {
     if (failure) fail(where_, failure.message());
   }
 
-  // We make no links. One may lead into the hub's cache, even to an export that was uploaded.
+  // An export makes no symbolic links, so a link is never ours: it may lead into the hub's cache.
   void check_ours(const std::string& name) {
     std::error_code ignored;
     bool is_ours =
         std::filesystem::is_regular_file(std::filesystem::symlink_status(path_ / name, ignored));
     if (is_ours && name == index_name) {
-      old_index_ = read_index(where_ + ": it will not replace " + name, path_ / name);
+      old_index_ = read_index(where_ + ": refusing to overwrite " + name, path_ / name);
       for (const auto& [tensor, shard] : old_index_) is_ours = is_ours && old_.contains(shard);
       is_ours = is_ours && !old_index_.empty();
     } else if (is_ours) {
       is_ours = header_to_replace(where_, path_ / name).metadata.contains(export_key);
     }
     if (!is_ours) {
-      fail(where_, "the folder has ", name,
-           ", which is no earlier export of lowprec's; remove it, or choose another folder");
+      fail(where_, "the folder already has ", name,
+           ", which is not part of a lowprec export; remove it, or choose another folder");
     }
   }
 
-  // New shards may have the names of the old. Those get second names first, which the index takes.
+  // A new shard may replace an old one, so the old index first moves to second names of its shards.
   void set_old_shards_aside() {
     namespace fs = std::filesystem;
     std::map<std::string, std::string> second_names;
@@ -159,7 +139,7 @@ class export_folder {
 
   std::string where_;
   std::filesystem::path path_;
-  folder_lock lock_;
+  file_handle lock_;
   std::set<std::string> old_;
   std::set<std::string> new_;
   std::map<std::string, std::string> old_index_;

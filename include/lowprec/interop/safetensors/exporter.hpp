@@ -84,7 +84,9 @@ void export_weights(const std::filesystem::path& path, const export_options& opt
   if (max_shard_bytes < 1) fail(where, "max_shard_bytes must be at least 1, not ", max_shard_bytes);
   for (const std::string& name : table.merged) {
     if (table.places.contains(name))
-      fail(where, "'", name, "' is merged into its weights already; leave the optimizer out");
+      fail(where, "'", name,
+           "' is an adapter that the export merges into its layer's weights, so it cannot be "
+           "listed by itself; export the model without the optimizer");
   }
   std::vector<state_entry> weights = weights_of(table);
   if (!type_name.empty()) convert_weights(where, weights, type_name);

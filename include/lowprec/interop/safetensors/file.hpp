@@ -25,6 +25,11 @@ namespace lowprec::detail::safetensors {
   fail(where, std::generic_category().message(errno));
 }
 
+struct file_closer {
+  void operator()(std::FILE* file) const { (void)std::fclose(file); }
+};
+using file_handle = std::unique_ptr<std::FILE, file_closer>;
+
 class input_file {
  public:
   LOWPREC_DETAIL_SETUP input_file(const std::string& operation, const std::filesystem::path& path)
@@ -36,11 +41,11 @@ class input_file {
     if (!stream_) fail_with_errno(where_);
 
     std::uint64_t length = 0;
-    if (size < sizeof length) fail(where_, "the file has only ", size, " bytes");
+    if (size < sizeof length)
+      fail(where_, "this is not a safetensors file: it has only ", size, " bytes");
     read(0, &length, sizeof length);
     if (length > max_header_bytes) {
-      fail(where_,
-           "this is no safetensors file, or a compressed one, or its header passes the limit of ",
+      fail(where_, "this is not a safetensors file, or it is compressed, or its header exceeds ",
            max_header_bytes, " bytes");
     }
     if (length > size - sizeof length) fail(where_, "the file is truncated within its header");
@@ -50,10 +55,9 @@ class input_file {
     header_ = parse_header(where_, text, static_cast<index_t>(size) - data_start_);
   }
 
-  const std::string& where() const { return where_; }
   const header& contents() const { return header_; }
 
-  // `offset` is counted as a tensor's are.
+  // `offset` counts from the end of the header, as a tensor's offsets do.
   void read(index_t offset, void* target, std::size_t bytes) {
     stream_.seekg(data_start_ + offset);
     if (!stream_.read(static_cast<char*>(target), static_cast<std::streamsize>(bytes))) {
@@ -69,7 +73,7 @@ class input_file {
 };
 
 // Writes beside the target, and renames once all is on the disk. Until then the old file is whole.
-// The temporary file is locked while it is written, so one without a lock is a killed writer's.
+// The temporary file is locked while it is written, so an unlocked one is left from a crash.
 class replacement_file {
  public:
   LOWPREC_DETAIL_SETUP replacement_file(const std::string& where, const std::filesystem::path& path)
@@ -105,17 +109,15 @@ class replacement_file {
     flush();
     if (std::rename(temporary_.c_str(), target_.c_str()) != 0) fail_with_errno(where_);
     // So that the new name outlasts a power cut, where the file system can promise it.
-    if (const int folder = open(target_.parent_path().c_str(), O_RDONLY); folder >= 0) {
-      (void)fsync(folder);
-      (void)close(folder);
-    }
+    if (const file_handle folder{std::fopen(target_.parent_path().c_str(), "re")})
+      (void)fsync(fileno(folder.get()));
   }
 
  private:
   static constexpr std::string_view prefix = ".lowprec-";
   static constexpr std::string_view suffix = ".tmp";
 
-  // So that a link stays a link, also one whose target does not exist yet.
+  // Follows symbolic links, even to a file that does not exist yet, so that a link stays a link.
   LOWPREC_DETAIL_SETUP std::filesystem::path behind_links(const std::filesystem::path& path) const {
     namespace fs = std::filesystem;
     constexpr int max_links = 40;  // as in Linux
@@ -155,14 +157,10 @@ class replacement_file {
     return fstat(fileno(file_.get()), &status) != 0 || status.st_nlink > 0;
   }
 
-  struct closer {
-    void operator()(std::FILE* file) const { (void)std::fclose(file); }
-  };
-
   std::string where_;
   std::filesystem::path target_;
   std::filesystem::path temporary_;
-  std::unique_ptr<std::FILE, closer> file_;
+  file_handle file_;
 };
 
 }  // namespace lowprec::detail::safetensors

@@ -1,4 +1,4 @@
-// The JSON header of a safetensors file.
+// The JSON header of a safetensors file, and the metadata that docs/checkpoints.md describes.
 #pragma once
 
 #include <algorithm>
@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <map>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -19,6 +20,17 @@ namespace lowprec::detail::safetensors {
 inline constexpr std::uint64_t max_header_bytes = 100'000'000;
 inline constexpr std::size_t max_axes = 64;
 inline constexpr const char* metadata_key = "__metadata__";
+inline constexpr const char* version_key = "lowprec.version";
+inline constexpr const char* version = "1";
+// This key marks an export, whose convolution filters are in PyTorch's order.
+inline constexpr const char* export_key = "lowprec.export";
+
+// Each tensor's checksum is in the metadata, under this prefix and the tensor's name.
+inline constexpr std::string_view checksum_prefix = "lowprec.crc32.";
+
+inline std::string checksum_key(const std::string& tensor) {
+  return std::string(checksum_prefix) + tensor;
+}
 
 struct tensor_record {
   std::string dtype;
@@ -57,7 +69,8 @@ inline void take_value(const std::string& where, const json_event& event, header
   } else {
     constexpr const char* values[] = {"an object",         "a list",     "a string",  "a number",
                                       "a negative number", "a fraction", "a boolean", "null"};
-    fail(where, "the header has ", values[static_cast<int>(kind)], " at '", name, "'");
+    fail(where, "the header has ", values[static_cast<int>(kind)], " at '", name,
+         "', where the format allows none");
   }
 }
 
@@ -68,7 +81,7 @@ LOWPREC_DETAIL_SETUP inline void take_event(const std::string& where, const json
   const auto& [kind, depth, name, field, text, number] = event;
   if (kind == is::fault) fail(where, "the header is not valid JSON at byte ", number);
   if ((kind == is::object && depth >= 2) || (kind == is::list && depth >= 3))
-    fail(where, "the header is nested deeper than a tensor's shape at '", name, "'");
+    fail(where, "the header is nested deeper at '", name, "' than the format allows");
   if (kind == is::key && depth == 1) {
     if (target.tensors.contains(name)) fail(where, "the header names '", name, "' twice");
     tensor = name == metadata_key ? nullptr : &target.tensors[name];
@@ -92,8 +105,9 @@ LOWPREC_DETAIL_SETUP inline void check_record(const std::string& where, const st
   const index_t count = bytes / type->kind.bytes;
   if (overflows || count % 8 * type->kind.bits() % 8 != 0 ||
       type->kind.packed_bytes(count) != tensor.offsets[1] - tensor.offsets[0]) {
-    fail(where, "'", name, "' has ", tensor.offsets[1] - tensor.offsets[0], " bytes, which is not ",
-         tensor.dtype, " of shape ", list_text(tensor.shape));
+    fail(where, "'", name, "' has ", tensor.offsets[1] - tensor.offsets[0],
+         " bytes, which is the wrong size for ", tensor.dtype, " of shape ",
+         list_text(tensor.shape));
   }
 }
 
@@ -115,7 +129,7 @@ LOWPREC_DETAIL_SETUP inline header parse_header(const std::string& where, const 
     const auto [begin, end] = offsets_of(*each);
     if (begin != filled) fail(where, "'", name, "' overlaps another tensor or leaves a gap");
     if (end > data_bytes)
-      fail(where, "the file is truncated: '", name, "' ends ", end - data_bytes, " bytes past it");
+      fail(where, "the file is truncated: '", name, "' lacks ", end - data_bytes, " bytes");
     filled = end;
   }
   if (filled != data_bytes)

@@ -14,7 +14,6 @@
 #include <vector>
 
 #include "lowprec/interop/safetensors/crc32.hpp"
-#include "lowprec/interop/safetensors/format.hpp"
 #include "lowprec/interop/safetensors/interface.hpp"
 #include "lowprec/interop/safetensors/shards.hpp"
 
@@ -24,8 +23,8 @@ class loader {
  public:
   LOWPREC_DETAIL_SETUP explicit loader(const std::filesystem::path& path) : file_("load", path) {
     if (const std::string* found = label(version_key); found != nullptr && *found != version) {
-      fail(where(), "the file has format version ", *found, ", and this lowprec reads up to ",
-           version);
+      fail(where(), "the file has format version ", *found,
+           ", but this release of lowprec reads only version ", version);
     }
     check_names();
   }
@@ -33,7 +32,7 @@ class loader {
   const std::vector<index_t>* shape_of(const std::string& name) const {
     const tensor_record* found = file_.find(name);
     if (found == nullptr) return nullptr;
-    // Only a known type's shape was held against the size of the file.
+    // The shape of an unknown type has not been checked against the size of the file.
     if (find_dtype(found->dtype, &dtype::name) == nullptr)
       fail(where(), "'", name, "' is ", found->dtype, ", which lowprec cannot read");
     return &found->shape;
@@ -56,7 +55,8 @@ class loader {
     }
     for (const std::string& name : table.lacking) {
       if (std::ranges::binary_search(report_.unused, name))
-        fail(where(), "the file has '", name, "', but its layer here was built without it");
+        fail(where(), "the file has '", name,
+             "', but its layer in this model was built without that parameter");
     }
 
     for (const transfer& each : transfers) {
@@ -102,14 +102,16 @@ class loader {
     if (found == nullptr || own.value.empty() || *found == own.value) return;
     if (own.role == setting_role::training) return report_.changed.push_back(key);
     fail(where(), key, " is ", *found, " in the file, but ", own.value, " here",
-         own.role == setting_role::function ? "; to take only the weights, load an export" : "");
+         own.role == setting_role::function
+             ? "; to load only the weights, write the file with export_weights"
+             : "");
   }
 
   static bool is_scalar(const std::vector<index_t>& shape) {
     return shape.empty() || shape == std::vector<index_t>{1};
   }
 
-  // A tool may have dropped or added tensors, but doing both is what a damaged name looks like.
+  // A tool may drop tensors or add them. If both seem to have happened, a name is damaged.
   LOWPREC_DETAIL_SETUP void check_names() {
     const header& contents = file_.contents();
     const std::string* orphan = nullptr;
@@ -122,8 +124,8 @@ class loader {
     for (const auto& [name, tensor] : contents.tensors) {
       is_ours_ = is_ours_ || name.find('@') != std::string::npos;
       if (orphan != nullptr && label(checksum_key(name)) == nullptr)
-        fail(where(), "the header is damaged: '", name, "' has no checksum, and ", *orphan,
-             " no tensor");
+        fail(where(), "the header is damaged: '", name, "' has no checksum, and the checksum ",
+             *orphan, " belongs to no tensor");
     }
   }
 
@@ -141,7 +143,7 @@ class loader {
     const std::string& name = source_name(entry, wanted);
     const tensor_record* const source = file_.find(name);
     const std::vector<index_t>& shape = entry.shape;
-    // Where both orders fit, another writer's file has PyTorch's.
+    // If a filter's shape fits both orders, assume PyTorch's, unless `save` wrote the file.
     const bool reorders = source != nullptr && entry.holds_filters &&
                           source->shape == std::vector{shape[0], shape[3], shape[1], shape[2]} &&
                           (!is_ours_ || label(export_key) != nullptr || source->shape != shape);
@@ -152,15 +154,16 @@ class loader {
       report_.reset.push_back(entry.name);
       return {&entry};
     }
-    if (source == nullptr) fail(where(), "the file has no tensor '", entry.name, "'");
+    if (source == nullptr)
+      fail(where(), "the file has no tensor '", entry.name, "'; lp::list_tensors shows its names");
     if (!fits) {
       fail(where(), "'", entry.name, "' has shape ", list_text(source->shape), " in the file, but ",
            list_text(shape), " here");
     }
     const dtype* stored = find_dtype(source->dtype, &dtype::name);
     if (stored == nullptr || stored->is_floating() != wanted.is_floating()) {
-      fail(where(), "'", entry.name, "' is ", source->dtype, " in the file, which cannot become ",
-           wanted.name);
+      fail(where(), "'", entry.name, "' is ", source->dtype,
+           " in the file, which cannot be converted to ", wanted.name);
     }
     if (name != entry.name || stored != &wanted || reorders || entry.is_rounded)
       report_.converted.push_back(entry.name);
@@ -179,8 +182,8 @@ class loader {
       if (other->find("scale", module.size()) == std::string::npos ||
           other->find('@') != std::string::npos)
         continue;
-      fail(where(), "'", *each.name, "' is ", each.from->name, " and means nothing without '",
-           *other, "'; load both as they are stored, and dequantize");
+      fail(where(), "'", *each.name, "' is ", each.from->name, " and needs its scale '", *other,
+           "'; load both in their stored types, and call dequantize");
     }
   }
 
@@ -192,20 +195,21 @@ class loader {
   void check_values(const transfer& each) {
     crc32_sum checksum;
     const std::string* const expected = label(checksum_key(*each.name));
-    bool is_in_range = true;
+    bool fits_type = true;
+    bool is_valid = true;
     for_each_piece(each, [&](index_t first, index_t count) {
       read_stored(each, first, count, expected != nullptr ? &checksum : nullptr);
-      is_in_range = convert(each, count) && is_in_range;
+      fits_type = convert(each, count) && fits_type;
       for (index_t i = 0; each.entry->admits != nullptr && i < count; ++i)
-        is_in_range = is_in_range && each.entry->admits(piece_.data() + bytes_in(i, *each.to));
+        is_valid = is_valid && each.entry->admits(piece_.data() + each.to->bytes_of(i));
     });
     if (expected != nullptr && *expected != checksum.text()) {
       fail(where(), "'", *each.name, "' is damaged: its CRC-32 is ", checksum.text(), ", but ",
            checksum_key(*each.name), " says ", *expected);
     }
-    if (!is_in_range)
+    if (!fits_type || !is_valid)
       fail(where(), "'", each.entry->name, "' holds a value that is out of range for ",
-           each.to->name);
+           fits_type ? "this kind of training state" : each.to->name);
   }
 
   // Tied weights may be stored under both names, but then they must be equal.
@@ -213,7 +217,7 @@ class loader {
     const auto by_address = [](const transfer& each) {
       return std::pair(each.address(), each.entry);
     };
-    // Of the earlier ones, which agree with each other, the one that reaches furthest.
+    // The earlier transfers agree with each other, so compare with the one that reaches furthest.
     const transfer* earlier = nullptr;
     for (const transfer* each : sorted_by(transfers, by_address)) {
       if (each->source == nullptr || each->entry->is_converted) continue;
@@ -230,7 +234,7 @@ class loader {
       const std::vector<std::byte> kept(of_a.begin(), of_a.end());
       if (!std::ranges::equal(kept, loaded_bytes(b, begin, size))) {
         fail(where(), "'", a.entry->name, "' and '", b.entry->name,
-             "' differ in the file, but share their memory here");
+             "' differ in the file, but share their memory here, as tied weights do");
       }
     }
   }
@@ -256,8 +260,7 @@ class loader {
 
   void read_stored(const transfer& each, index_t first, index_t count,
                    crc32_sum* checksum = nullptr) {
-    piece_.resize(
-        std::max({piece_.size(), bytes_in(count, *each.from), bytes_in(count, *each.to)}));
+    piece_.resize(std::max({piece_.size(), each.from->bytes_of(count), each.to->bytes_of(count)}));
     const number_kind& kind = each.from->kind;
     const auto bytes = static_cast<std::size_t>(kind.packed_bytes(count));
     file_.read(*each.source, kind.packed_bytes(first), piece_.data(), bytes);
@@ -283,12 +286,12 @@ class loader {
   void move_channels_last(const transfer& each, index_t count) {
     const index_t channels = each.entry->shape[3];
     const index_t filter = each.entry->size() / each.entry->shape[0];
-    const std::vector<std::byte> stored(piece_.data(), piece_.data() + bytes_in(count, *each.to));
+    const std::vector<std::byte> stored(piece_.data(), piece_.data() + each.to->bytes_of(count));
     for (index_t i = 0; i < count; ++i) {
       const index_t within = i % filter;
       const index_t from = i - within + within % channels * (filter / channels) + within / channels;
-      std::memcpy(&piece_[bytes_in(i, *each.to)], &stored[bytes_in(from, *each.to)],
-                  bytes_in(1, *each.to));
+      std::memcpy(&piece_[each.to->bytes_of(i)], &stored[each.to->bytes_of(from)],
+                  each.to->bytes_of(1));
     }
   }
 

@@ -12,7 +12,6 @@
 
 #include "lowprec/interop/safetensors/crc32.hpp"
 #include "lowprec/interop/safetensors/file.hpp"
-#include "lowprec/interop/safetensors/format.hpp"
 #include "lowprec/interop/safetensors/interface.hpp"
 
 namespace lowprec::detail::safetensors {

@@ -15,14 +15,14 @@ namespace lowprec::detail::safetensors {
 inline constexpr const char* single_name = "model.safetensors";
 inline constexpr const char* index_name = "model.safetensors.index.json";
 
-// Each tensor's shard.
+// Maps each tensor's name to that of its shard.
 LOWPREC_DETAIL_SETUP inline std::map<std::string, std::string> read_index(
     const std::string& where, const std::filesystem::path& path) {
   std::error_code failure;
   const std::uint64_t size = std::filesystem::file_size(path, failure);
   if (failure) fail(where, failure.message());
   if (size > max_header_bytes)
-    fail(where, "the index passes the limit of ", max_header_bytes, " bytes");
+    fail(where, "the index exceeds the limit of ", max_header_bytes, " bytes");
   std::string text(size, ' ');
   std::ifstream(path, std::ios::binary).read(text.data(), std::ssize(text));
 
@@ -62,7 +62,7 @@ class input_shards {
       }
       const tensor_record* const found = find(tensor);
       if (found == nullptr || found->shard != numbers[shard])
-        fail(where_, "the index puts '", tensor, "' in ", shard, ", which lacks it");
+        fail(where_, "the index puts '", tensor, "' in ", shard, ", which has no such tensor");
     }
   }
 

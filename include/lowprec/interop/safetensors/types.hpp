@@ -18,7 +18,8 @@
 
 namespace lowprec::detail::safetensors {
 
-static_assert(std::endian::native == std::endian::little, "lowprec: safetensors is little-endian");
+static_assert(std::endian::native == std::endian::little,
+              "lowprec: checkpoints need a little-endian CPU");
 
 // Holds any value of any of the types exactly.
 struct any_number {
@@ -35,6 +36,8 @@ struct dtype {
   bool (*narrow)(std::span<const any_number> values, std::byte* target);
 
   bool is_floating() const { return kind.family == 'f'; }
+  // In memory, where an fp4 or fp6 takes a whole byte.
+  std::size_t bytes_of(index_t count) const { return static_cast<std::size_t>(count * kind.bytes); }
 };
 
 template <class T>
@@ -52,7 +55,7 @@ void widen(const std::byte* source, std::span<any_number> values) {
   }
 }
 
-// 0 for what is finite, 1 for infinity and 2 for NaN. By the bits, for -ffast-math.
+// 0 for a finite value, 1 for infinity and 2 for NaN. It tests the bits, because of -ffast-math.
 inline int class_of(double x) {
   constexpr std::uint64_t infinity = std::uint64_t{0x7ff} << 53U;
   const std::uint64_t magnitude = std::bit_cast<std::uint64_t>(x) << 1U;
@@ -73,7 +76,7 @@ bool narrow(std::span<const any_number> values, std::byte* target) {
     } else {
       x = cast<T>(each.real);
       fit = fit && class_of(each.real) == class_of(double{float{x}});
-      // With no code for an overflow, it would be clamped unseen.
+      // A type with neither NaN nor infinity would clamp an overflow silently.
       if constexpr (!std::numeric_limits<T>::has_quiet_NaN)
         fit = fit && std::abs(each.real) <= double{float{std::numeric_limits<T>::max()}};
     }
@@ -115,6 +118,14 @@ template <class Key, class Member>
 const dtype* find_dtype(const Key& key, Member member) {
   const dtype* found = std::ranges::find(dtypes, key, member);
   return found == std::end(dtypes) ? nullptr : found;
+}
+
+inline const dtype& dtype_of(const std::string& where, const state_entry& entry) {
+  const dtype* type = find_dtype(entry.kind, &dtype::kind);
+  if (type == nullptr)
+    fail(where, "safetensors cannot store the element type of '", entry.name,
+         "'; convert it first");
+  return *type;
 }
 
 }  // namespace lowprec::detail::safetensors
