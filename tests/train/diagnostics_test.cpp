@@ -78,7 +78,7 @@ TEST_CASE("an overflow in the gradients is blamed on the tensor nearest the loss
     return watcher.findings();
   };
   CHECK(findings_for({test::nan, 1e9F, 1}).at(0).name == "1");
-  CHECK(has(findings_for({test::nan, test::nan, test::nan}).at(0).text, "no one tensor"));
+  CHECK(has(findings_for({test::nan, test::nan, test::nan}).at(0).text, "no single tensor"));
   CHECK(has(findings_for({10000, 1, 1}).at(0).text,
             "0: its gradient overflowed half or was NaN in 6 of 10"));
   CHECK(findings_for({1000, 900, 100}).empty());

@@ -116,7 +116,7 @@ TEST_CASE("Splits that do not fit the tensor or the rule are refused") {
   const auto add_to = [&](auto& opt, const std::vector<lp::extent>& splits) {
     opt.add("qkv", lp::view(run.w, 9, 3), lp::view(run.g, 9, 3), {}, splits);
   };
-  CHECK_REFUSED("add up to the tensor's rows", add_to(run.opt, {4, 4}));
+  CHECK_REFUSED("add up to the tensor's 9 rows", add_to(run.opt, {4, 4}));
   CHECK_REFUSED("must be positive", add_to(run.opt, {9, 0}));
   CHECK_REFUSED("muon takes at most 8", add_to(run.opt, std::vector<lp::extent>(9, 1)));
   test::optimizer<lp::fp32, lp::adafactor> factored{{}, {}, test::exec()};
@@ -126,9 +126,9 @@ TEST_CASE("Splits that do not fit the tensor or the rule are refused") {
   CHECK(elementwise.contains("qkv"));
 }
 
-TEST_CASE("Muon refuses what is no matrix, by its name") {
+TEST_CASE("Muon refuses a tensor that is not a matrix, by its name") {
   muon_matrix<lp::fp32> run{2, 3, {}};
-  CHECK_REFUSED("'fc.bias' has shape [6], which is no matrix",
+  CHECK_REFUSED("'fc.bias' has shape [6], but Muon takes only matrices",
                 run.opt.add("fc.bias", lp::view(run.w), lp::view(run.g)));
   CHECK(!run.opt.contains("fc.bias"));
   run.opt.rule().ns_steps = 100;

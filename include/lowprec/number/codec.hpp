@@ -1,5 +1,5 @@
 // The one conversion to a narrow format and the one back, for every format and lane type.
-// Neither rounds in the caller's mode, so that, flush-to-zero and -ffast-math are moot.
+// Neither depends on the caller's rounding mode, on flush-to-zero or on -ffast-math.
 #pragma once
 
 #include <concepts>

@@ -94,10 +94,12 @@ constexpr bool check_format() {
   using described = codes<Format>;
   static_assert(described::is_scale || (Format::exponent_bits >= 2 && Format::exponent_bits <= 8 &&
                                         Format::mantissa_bits >= 1 && Format::mantissa_bits <= 22),
-                "lowprec: a format has 2 to 8 exponent bits and 1 to 22 mantissa bits");
-  static_assert(described::max_exponent <= 127, "lowprec: a format has no more range than float");
+                "lowprec: a format must have 2 to 8 exponent bits and 1 to 22 mantissa bits");
+  static_assert(described::max_exponent <= 127,
+                "lowprec: a format's largest value must fit in a float");
   static_assert(Format::bias == 127 ? Format::exponent_bits == 8 : described::step_exponent >= -126,
-                "lowprec: a format has float's exponent, or subnormals that are normal floats");
+                "lowprec: a format needs either the exponent bits and bias of a float, or a "
+                "smallest value of at least 2^-126");
   return true;
 }
 

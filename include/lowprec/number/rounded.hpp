@@ -66,7 +66,7 @@ inline void seed_rounding(counter seed, counter stream = 0) {
 /// built-in number, rounds its exact result once.
 template <class T, class Rounding = nearest_even, class Overflow = no_saturate>
 class rounded {
-  static_assert(element<T>, "lowprec: rounded holds float or a lowprec number type");
+  static_assert(element<T>, "lowprec: rounded<T> needs float or a lowprec number type");
   static_assert((detail::check_policies<Rounding, Overflow>(), true));
 
   template <class Other>

@@ -122,7 +122,7 @@ constexpr bool check_precision() {
   return true;
 }
 
-// In a list of bases, which comes before any other check.
+// Layers name this among their bases, so that a wrong policy is the first error to be reported.
 template <class P>
 struct matmul_of {
   static_assert(check_precision<P>());

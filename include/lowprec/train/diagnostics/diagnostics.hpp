@@ -33,8 +33,11 @@ class diagnostics {
   void watch(optimizer<P, Rule, Exec>& watched) {
     auto& step = detail::optimizer_access::core_of(watched);
     if (self_->is_watching)
-      detail::fail("diagnostics::watch", "each optimizer needs its own diagnostics");
-    if (step.observe) detail::fail("diagnostics::watch", "the optimizer is already watched");
+      detail::fail("diagnostics::watch",
+                   "it already watches an optimizer; give each its own diagnostics");
+    if (step.observe)
+      detail::fail("diagnostics::watch",
+                   "another diagnostics object already watches this optimizer");
     self_->is_watching = true;
     self_->run.scaler_adapts = !std::derived_from<typename P::scaler, detail::fixed_scale>;
     using core = detail::typed_core<P, Rule, Exec>;
@@ -88,8 +91,8 @@ class diagnostics {
     for (; !backwards.empty(); backwards.pop_back()) backwards.back()();
   }
 
-  /// Has layers, and those of modules, measure the errors of their products in the second step and
-  /// each `every` steps later. Call it in each step, after the backward pass.
+  /// Makes these layers or modules measure the errors of their matrix products, in the second step
+  /// and then once in `every` steps. Call it in each step, after the backward pass.
   template <class... Layers>
   void observe_products(const Layers&... layers) {
     (take_product_errors(layers), ...);
@@ -107,7 +110,8 @@ class diagnostics {
 
   LOWPREC_DETAIL_ON_DEMAND
   LOWPREC_DETAIL_SETUP void list_state(state_list& state) {
-    detail::stored_record<>::list(state.table(), self_->run, [self = self_] {
+    detail::list_record(state.table(), self_->run);
+    state.table().after_loading.emplace_back([self = self_] {
       self->places.clear();
       for (const array_statistics& each : self->run.arrays)
         self->places[detail::recording::key(each.name, each.role)] =

@@ -58,8 +58,7 @@ class examiner {
   }
 
  private:
-  // Healthy runs of the presets stay under this, and the broken ones that we know lose half or
-  // more.
+  // Healthy runs of the presets lose less than this, and the broken runs that we know lose half.
   static constexpr double notable_loss = 0.1;
   static constexpr double notable_saturation = 1e-3;
   // fp8 costs a product up to 10% on ordinary values, and int8 1%.
@@ -87,8 +86,7 @@ class examiner {
   }
 
   template <class Statistics>
-  static auto worst_first(const auto& all, double (*measure)(const Statistics&), double least)
-      -> std::vector<const Statistics*> {
+  static auto worst_first(const auto& all, double (*measure)(const Statistics&), double least) {
     std::vector<const Statistics*> chosen;
     for (const Statistics& each : all) {
       if (measure(each) >= least) chosen.push_back(&each);
@@ -132,9 +130,9 @@ class examiner {
           products += text_of(products.empty() ? "" : ", ", "product::", product_names[i]);
       }
       found_.push_back({cause::inexact_products, layer->name,
-                        text_of(layer->name, ": the policy's arithmetic is off by ",
+                        text_of(layer->name, ": its products have a relative error of ",
                                 percent_text(largest_error(*layer)),
-                                "; leave it in 16 bits with keep_as_stored({", products, "})")});
+                                "; keep them in 16 bits with keep_as_stored({", products, "})")});
     }
   }
 
@@ -162,7 +160,8 @@ class examiner {
                                                          : ", and the loss scale is now " + scale;
     if (&culprit == &nobody) {
       return add(cause::overflow, nobody, run_.skipped, " of ", run_.steps, " steps were skipped",
-                 effect, "; no one tensor stands out, so look at the data, and observe the layers");
+                 effect,
+                 "; no single tensor is the cause, so check the data, and call observe_layers");
     }
     add(cause::overflow, culprit, culprit.role == array_role::gradient ? "its gradient" : "it",
         " overflowed ", culprit.format.name(), " or was NaN in ", culprit.overflows, " of ",

@@ -9,7 +9,7 @@
 
 namespace lowprec::detail {
 
-// Counts go by a float's exponent field, whose last value is for what is not finite.
+// A value's bin is its exponent field as a float. Zeros and saturated values have extra bins.
 struct histogram_bin {
   static constexpr std::uint32_t non_finite = 255;
   static constexpr std::uint32_t zero = 256;
@@ -67,6 +67,15 @@ struct update_tally {
   std::uint32_t tensor = 0;
 };
 
+// Where `apply_change` would round a change away entirely, and not keep it even on average.
+template <class Update, class Weight, class Cursor, class Lane>
+LOWPREC_LANEWISE auto is_lost([[maybe_unused]] const weight_storage<Update, Weight>& storage,
+                              const Cursor& at, Lane value, const Lane& change) {
+  if constexpr (std::same_as<Update, kahan>) value = storage.compensation(at);
+  using held_in = std::conditional_t<std::same_as<Update, direct_update>, Weight, float>;
+  return same_bits(nearest_in<held_in>(at, value + change), value);
+}
+
 // Runs a pass without storing, so that the real one is the same code with or without diagnostics.
 template <class Pass>
 struct dry_run_kernel {
@@ -85,7 +94,7 @@ struct dry_run_kernel {
           const lanes size =
               lane::select(at.active(), lane::min(lane::abs(change), 0x1p100F), 0.0F);
           intended = intended + size;
-          lost = lost + lane::select(tensor.storage.is_lost(at, weight, change), size, 0.0F);
+          lost = lost + lane::select(is_lost(tensor.storage, at, weight, change), size, 0.0F);
         });
     const update_tally found{team_sum(team, intended), team_sum(team, lost),
                              static_cast<std::uint32_t>(pass.work.items[item].tensor)};

@@ -107,7 +107,7 @@ LOWPREC_DETAIL_ON_DEMAND
 void write_layers(markup& out, const diagnostics& run) {
   if (run.layers().empty()) return;
   out("<h3>Errors of products, against fp32</h3>");
-  const char* separator = "<p>The guard keeps these out of integers, which would spoil them: ";
+  const char* separator = "<p>The guard keeps these in 16 bits, because integers are too inexact: ";
   for (const layer_statistics& each : run.layers()) {
     for (std::size_t i = 0; i < 3; ++i) {
       if (each.guarded[i])

@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <concepts>
 #include <cstddef>
 #include <cstdint>
 #include <string>
@@ -97,7 +96,7 @@ void draw_history(markup& out, const std::vector<period>& history,
           start, end,
           text_of("Skipped at step ", static_cast<index_t>(start) + 1, ": ",
                   is_known ? std::string_view(arrays[static_cast<std::size_t>(each.culprit)].name)
-                           : "no one tensor"));
+                           : "no single tensor"));
     }
     if (value_of(each) > 0)
       stretch.insert(stretch.end(),

@@ -4,18 +4,15 @@
 #include "lowprec/number/lane.hpp"
 #include "lowprec/ops/linear/products.hpp"
 
-namespace lowprec {
-namespace nn {
-
+namespace lowprec::nn {
 using lowprec::product;
+}  // namespace lowprec::nn
 
-}  // namespace nn
-
-namespace detail {
+namespace lowprec::detail {
 
 inline constexpr const char* product_names[] = {"forward", "input_gradient", "weight_gradient"};
 
-// Of one step.
+// The errors that a layer has measured in one step.
 struct error_samples {
   struct sample {
     enum { untried, measured, unknown, kept } state = untried;
@@ -26,17 +23,16 @@ struct error_samples {
   bool are_wanted = false;
   sample by_product[3]{};
 
-  bool lacks(nn::product which) const {
+  bool lacks(product which) const {
     return by_product[static_cast<int>(which)].state == sample::untried;
   }
-  void set_kept(nn::product which) { by_product[static_cast<int>(which)] = {sample::kept}; }
+  void set_kept(product which) { by_product[static_cast<int>(which)] = {sample::kept}; }
 
   // A result of zeros has no relative error, and an overflow has a finding of its own.
-  void set(nn::product which, double error) {
+  void set(product which, double error) {
     const bool is_known = lane::is_finite(static_cast<float>(error)) && error >= 0;
     by_product[static_cast<int>(which)] = {is_known ? sample::measured : sample::unknown, error};
   }
 };
 
-}  // namespace detail
-}  // namespace lowprec
+}  // namespace lowprec::detail

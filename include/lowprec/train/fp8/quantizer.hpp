@@ -15,8 +15,8 @@
 
 namespace lowprec {
 
-/// The scale fits the largest of the latest steps' magnitudes, so a tensor is read once, unless it
-/// is far smaller than that.
+/// The scale fits the largest magnitude (amax) of recent steps, so a tensor is read once. A tensor
+/// that is far smaller than that is read again, and gets a scale of its own.
 struct fp8_delayed {};
 /// The scale fits the tensor itself, which is read twice.
 struct fp8_current {};
@@ -150,8 +150,9 @@ template <class T, class Recipe = fp8_delayed, class Exec = parallel>
 class quantizer {
   static_assert(element<T> && sizeof(T) == 1 && std::numeric_limits<T>::has_quiet_NaN &&
                     std::numeric_limits<T>::is_signed,
-                "lowprec: a quantizer writes an fp8 type");
-  static_assert(fp8_recipe<Recipe>, "lowprec: a recipe is lp::fp8_delayed or lp::fp8_current");
+                "lowprec: a quantizer's type must be a signed fp8 type, such as lp::float8_e4m3fn");
+  static_assert(fp8_recipe<Recipe>,
+                "lowprec: the recipe must be lp::fp8_delayed or lp::fp8_current");
 
  public:
   explicit quantizer(const fp8_settings& settings = {}, const Exec& exec = {})
@@ -172,12 +173,12 @@ class quantizer {
     detail::check_operand("quantizer", exec, "the source", source, "its own result", values_.own());
     const Rounding checked = detail::checked_rounding("quantizer", exec, rounding);
     const auto result = values_.shaped(source.shape());
-    // A stack promises the same fp8 scales to a block that it recomputes, also to a user's own.
+    // A block that a stack recomputes must get its first scales again, even if a user wrote it.
     return detail::is_recomputing ? requantize_into(result, source, checked)
                                   : quantize_into(result, source, now, checked);
   }
 
-  // For the layers, which choose the memory. Unchecked.
+  // For layers, which provide the result's memory and have checked the arguments.
   template <class From, std::size_t Rank, class Rounding = nearest_even>
   scaled_view<const T, Rank> quantize_into(const array_view<T, Rank>& result,
                                            const array_view<From, Rank>& source, phase now,

@@ -75,14 +75,16 @@ void check_settings(const Rule& rule) {
 template <class Rule>
 void check_splits(const std::string& operation, const std::vector<index_t>& splits, index_t rows) {
   if (splits.empty()) return;
-  for (const index_t each : splits) rows = each < 1 || each > rows ? -1 : rows - each;
-  if (rows != 0) fail(operation, "the splits must be positive, and add up to the tensor's rows");
+  index_t left = rows;
+  for (const index_t each : splits) left = each < 1 || each > left ? -1 : left - each;
+  if (left != 0)
+    fail(operation, "the splits must be positive, and add up to the tensor's ", rows, " rows");
   int most = std::numeric_limits<int>::max();
   if constexpr (requires { Rule::stages; }) most = 1;
   if constexpr (requires { Rule::max_splits; }) most = Rule::max_splits;
   if (std::ssize(splits) > most)
-    fail(operation, "it has ", splits.size(), " splits, and ", name_of<Rule>(), " takes at most ",
-         most);
+    fail(operation, "the tensor has ", splits.size(), " splits, but ", name_of<Rule>(),
+         " takes at most ", most);
 }
 
 template <class Rule>
@@ -114,13 +116,12 @@ concept sees_whole_tensors = requires(tensor_memory& memory) {
 
 template <class Rule>
 constexpr bool check_rule() {
-  static_assert(std::is_trivially_copyable_v<Rule>, "lowprec: a rule holds plain settings");
+  static_assert(std::is_trivially_copyable_v<Rule>, "lowprec: a rule must be trivially copyable");
   static_assert(has_rate<Rule>, "lowprec: a rule needs a member `float lr`");
   if constexpr (requires { Rule::stages; }) {
-    static_assert(
-        sees_whole_tensors<Rule>,
-        "lowprec: a rule with `stages` needs a plain struct `state`, and a member `static "
-        "state lay_out(lp::tensor_memory&)`");
+    static_assert(sees_whole_tensors<Rule>,
+                  "lowprec: a rule with `stages` needs a trivially copyable type `state`, and a "
+                  "member `static state lay_out(lp::tensor_memory&)`");
   } else {
     static_assert(counts_moments<Rule>,
                   "lowprec: a rule needs a member `static constexpr int moments`");

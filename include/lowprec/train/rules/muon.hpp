@@ -82,9 +82,9 @@ struct muon {
   static state lay_out(tensor_memory& memory) {
     const auto& shape = memory.shape();
     if (shape.size() != 2) {
-      detail::fail(
-          name, "'", memory.name(), "' has shape ", detail::list_text(shape),
-          ", which is no matrix; give it to another optimizer, and step both with lp::step");
+      detail::fail(name, "'", memory.name(), "' has shape ", detail::list_text(shape),
+                   ", but Muon takes only matrices; give it to another optimizer, and step both "
+                   "with lp::step");
     }
     state own{};
     own.size = memory.size();

@@ -54,7 +54,7 @@ struct fixed_scale {
 };
 
 inline void check_scale(std::string_view name, float scale) {
-  check_range("scaler", name, scale, scale >= FLT_MIN, "positive and normal");
+  check_range("scaler", name, scale, scale >= FLT_MIN, "a positive normal float");
 }
 
 inline void check_adaptive(const scaler_settings& settings) {

@@ -12,7 +12,7 @@ namespace lowprec {
 
 /// Steps go to an fp32 copy, and the weight is that copy rounded to nearest.
 struct master_copy {};
-/// The same master in two bytes less: a bfloat16 weight and the 16 bits that follow it.
+/// An fp32 master, stored as the bfloat16 weight and its lower 16 bits, which saves two bytes.
 struct split_master {};
 /// What rounding takes from a step is kept in a bfloat16, and added to the next step.
 struct kahan {};
@@ -42,7 +42,6 @@ LOWPREC_LANEWISE auto nearest_in(const Cursor& /*at*/, const typename Cursor::la
 //   drop_stale(at)           if it `keeps_extra`: resets the masters of overwritten weights
 //   assign(at, values)       replaces the weights
 //   apply_change(at, master, change, noise)   adds to a master that is in sync, and rounds it
-//   is_lost(at, master, change)               where that would leave no trace, not even on average
 template <class Update, class Weight>
 struct weight_storage {
   using update = Update;
@@ -82,12 +81,6 @@ struct weight_storage {
     } else {
       store_finite(at, weights, value + change);
     }
-  }
-
-  template <class Cursor, class Lane>
-  LOWPREC_LANEWISE static auto is_lost(const Cursor& at, const Lane& value, const Lane& change) {
-    using held_in = std::conditional_t<std::same_as<Update, stochastic_update>, float, Weight>;
-    return same_bits(nearest_in<held_in>(at, value + change), value);
   }
 };
 
@@ -154,12 +147,6 @@ struct weight_storage<master_copy, Weight> {
     at.store(weights, std::same_as<Weight, bfloat16> ? sum : clamp_to_finite<Weight>(sum),
              nearest_even{}, within_range{});
   }
-
-  template <class Cursor, class Lane>
-  LOWPREC_LANEWISE static auto is_lost(const Cursor& /*at*/, const Lane& value,
-                                       const Lane& change) {
-    return same_bits(value + change, value);
-  }
 };
 
 // With ties away from zero, the top one of the lower bits tells whether the weight was rounded up.
@@ -185,7 +172,7 @@ struct weight_storage<split_master, bfloat16> {
     return lane::from_bits((lane::to_bits(at.load(weights)) - ((lower & 0x8000U) << 1)) | lower);
   }
 
-  // More means a weight that is not finite, or a written zero, which has nothing to borrow.
+  // Beyond this, the weight is not finite, or is a zero that the user wrote over one rounded up.
   static constexpr std::uint32_t max_in_sync = largest_master;
 
   template <class Cursor>
@@ -211,12 +198,6 @@ struct weight_storage<split_master, bfloat16> {
     split(at, clamp_result(value + change, largest_master));
   }
 
-  template <class Cursor, class Lane>
-  LOWPREC_LANEWISE static auto is_lost(const Cursor& /*at*/, const Lane& value,
-                                       const Lane& change) {
-    return same_bits(value + change, value);
-  }
-
  private:
   template <class Cursor>
   LOWPREC_LANEWISE void split(const Cursor& at, const typename Cursor::lanes& full) const {
@@ -225,7 +206,7 @@ struct weight_storage<split_master, bfloat16> {
   }
 };
 
-// The compensation is a bfloat16 beside a half too, for whose subnormals it would be too small.
+// Even for half weights the compensation is a bfloat16, because it would underflow a half.
 template <class Weight>
 struct weight_storage<kahan, Weight> {
   using update = kahan;
@@ -281,10 +262,10 @@ struct weight_storage<kahan, Weight> {
              within_range{});
   }
 
-  template <class Cursor, class Lane>
-  LOWPREC_LANEWISE auto is_lost(const Cursor& at, const Lane& /*value*/, const Lane& change) const {
-    const Lane owed = compensation(at);
-    return same_bits(owed + change, owed);
+  template <class Cursor>
+  LOWPREC_LANEWISE auto compensation(const Cursor& at) const {
+    return lane::select(is_stale(at, master_unchecked(at)), typename Cursor::lanes(0.0F),
+                        at.load(extra));
   }
 
  private:
@@ -295,12 +276,6 @@ struct weight_storage<kahan, Weight> {
     Lane binade = lane::from_bits(lane::to_bits(sum) & 0x7f800000U);
     if constexpr (std::same_as<Weight, half>) binade = lane::max(binade, 0x1p-14F);  // subnormals
     return lane::abs(at.load(extra)) > binade * half_gap_at_one;
-  }
-
-  template <class Cursor>
-  LOWPREC_LANEWISE auto compensation(const Cursor& at) const {
-    return lane::select(is_stale(at, master_unchecked(at)), typename Cursor::lanes(0.0F),
-                        at.load(extra));
   }
 };
 
