@@ -135,6 +135,27 @@ TEST_CASE(
   }
 }
 
+TEST_CASE("NVFP4 counts the values that it clamps, but not again in a recomputation") {
+  using P = under<lp::nvfp4>;
+  for (const bool recompute : {false, true}) {
+    nn::stack<nn::linear<P, test::executor>, P, test::executor> net({.recompute = recompute},
+                                                                    test::exec());
+    for (const char* name : {"first", "second"})
+      net.emplace_back(name, 16, 16, nn::linear_settings{.bias = false}, test::exec())
+          .weight()
+          .fill(0);
+    // The first row, 6 * 448, makes the tensor's scale 1. The second needs a block scale of 100 /
+    // 6, which e4m3 rounds down to 16, so all of that row is clamped.
+    auto x = test::filled<lp::bfloat16>(2 * 16, 100);
+    std::fill_n(x.begin(), 16, lp::bfloat16(2688));
+    const auto dy = test::filled<lp::bfloat16>(2 * 16, 0);
+    net.forward(lp::view(x, 2, 16));
+    net.backward(lp::view(dy, 2, 16));
+    CHECK(net[0].clamped() == 16);
+    CHECK(net[1].clamped() == 0);
+  }
+}
+
 TEST_CASE("an mxfp8 linear layer quantises along the axis that each product sums over") {
   test::random draw(81);
   for (const auto& [rows, inputs, outputs] :

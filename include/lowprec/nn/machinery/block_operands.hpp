@@ -82,7 +82,10 @@ class block_copy {
   block_copy(const Exec& exec, lifetime wanted)
       : values_(exec, wanted),
         scales_(exec, wanted),
-        tensor_scale_(format::has_tensor_scale ? 1 : 0, exec) {}
+        tensor_scale_(format::has_tensor_scale ? 1 : 0, exec),
+        clamped_(1, exec) {}
+
+  std::int64_t clamped() const { return fetch(clamped_.executor(), clamped_.data()); }
 
   // `source` is contiguous.
   template <class T, std::size_t Rank, class Rounding = nearest_even>
@@ -92,13 +95,15 @@ class block_copy {
     const auto count_for = [&](blocks each) {
       return scale_grid<format::length>::of(source.shape(), each).scales();
     };
-    // The same for both directions, which would otherwise share a buffer in some batches only.
+    // Both directions ask for the same room. Otherwise a stack would lend them one buffer in some
+    // batches and two in others.
     const index_t room = direction == blocks::squares ? count_for(direction)
                                                       : larger(count_for(blocks::along_rows),
                                                                count_for(blocks::down_columns));
     const auto scales = view(scales_.shaped({room}).data(), count_for(direction));
     const auto copy = blocks_over<format>(values, scales, tensor_scale_.data(), direction);
-    quantize_to_blocks(values_.executor(), source.data(), copy, {.scales = Recipe::scales},
+    std::int64_t* const counter = nn::current_pass().is_recomputation ? nullptr : clamped_.data();
+    quantize_to_blocks(values_.executor(), source.data(), copy, {Recipe::scales, counter},
                        rounding);
     return copy;
   }
@@ -107,6 +112,7 @@ class block_copy {
   pass_buffer<typename format::element_type, Exec> values_;
   pass_buffer<typename format::scale, Exec> scales_;
   buffer<float, Exec> tensor_scale_;
+  buffer<std::int64_t, Exec> clamped_;
 };
 
 template <block_recipe Matmul, class P, std::size_t Rank, class Exec>
@@ -142,7 +148,7 @@ class matmul_operands<Matmul, P, Rank, Exec> {
                      weights_in(blocks::down_columns)};
   }
 
-  static std::int64_t clamped() { return 0; }
+  std::int64_t clamped() const { return kept_.clamped() + left_.clamped() + right_.clamped(); }
   LOWPREC_DETAIL_SETUP void list_state(state_list& state, const std::string& /*name*/) {
     if constexpr (recipe::rounds_gradients_stochastically) noise_.list_state(state);
   }
