@@ -116,7 +116,7 @@ TEST_CASE("a bound on the counted rows that is too small never gives a wrong los
     CHECK(std::ranges::any_of(test::values_of(head.backward()), is_nan));
     CHECK(std::ranges::all_of(test::values_of(head.weight().gradient()), is_nan));
 #else
-    CHECK_REFUSED("129 labels count, but max_counted is 128", forward(128));
+    CHECK_REFUSED("129 labels are not ignored, but max_counted is 128", forward(128));
 #endif
   }
 }

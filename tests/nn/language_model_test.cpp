@@ -268,7 +268,7 @@ TEST_CASE("attention behind a cache gives the rows of the whole sequence") {
   }
   CHECK(test::largest_difference(pieces, whole) < 1e-6);
   CHECK_REFUSED("replaced the training forward", layer.backward(lp::view(x.data(), 3, 8)));
-  CHECK_REFUSED("pass its capacity of 7", layer.forward(lp::view(x.data(), 1, 16), 1, cache));
+  CHECK_REFUSED("exceed its capacity of 7", layer.forward(lp::view(x.data(), 1, 16), 1, cache));
   cache.clear();
   layer.forward(lp::view(x.data(), 1, 16), 1, cache);
   CHECK_REFUSED("a forward with a cache has no backward", layer.backward(lp::view(x.data(), 1, 8)));

@@ -164,7 +164,7 @@ TEST_CASE("layers refuse wrong shapes and settings by name") {
   CHECK_REFUSED("own output", fc.forward(y));
   CHECK_REFUSED("fc2: inputs must be at least 1",
                 nn::linear<lp::fp32, target>("fc2", 0, 1, {}, exec));
-  CHECK_REFUSED("3 inputs do not make 2",
+  CHECK_REFUSED("3 inputs cannot be divided into 2",
                 nn::conv2d<lp::fp32, target>("conv", 3, 4, {1, 1}, {.groups = 2}, exec));
   CHECK_REFUSED("drop: the rate", nn::dropout<lp::fp32, target>("drop", 1.5F, {}, exec));
   CHECK_REFUSED("at most half",

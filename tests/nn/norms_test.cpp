@@ -46,7 +46,7 @@ TEST_CASE("statistics are not lost beside a large mean, nor in half's range") {
     CHECK(test::values_of(norm.bias().gradient()) == std::vector<float>(columns, 60000 * rows));
     CHECK(test::largest_difference(test::values_of(norm.weight().gradient()),
                                    std::vector<float>(columns, 2 * 512 * rows)) < 2);
-    CHECK_REFUSED("norm: x has shape [26, 1500] but must end in 26",
+    CHECK_REFUSED("norm: x has shape [26, 1500] but its last axis must be 26",
                   norm.forward(lp::view(x, columns, rows)));
   };
   check(nn::layer_norm<lp::mixed_fp16, test::executor>("norm", columns, {}, test::exec()));

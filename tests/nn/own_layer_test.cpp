@@ -5,6 +5,45 @@
 #include "support/gradients.hpp"
 #include "support/training.hpp"
 
+namespace {
+
+// Its backward returns the sum of its two saved inputs.
+struct two_input_layer : lp::nn::layer<two_input_layer, lp::fp32, test::executor> {
+  using array = lp::array_view<const float, 1>;
+  array a;
+  array b;
+
+  two_input_layer() : layer("pair", test::exec()) {}
+
+  array forward(const array& x, const array& other) {
+    const auto y = begin_forward(x, x.shape());
+    b = save_input(other);
+    a = save_input(x);
+    lp::convert(executor(), x, y);
+    return end_forward(y);
+  }
+  void propagate(const array& /*dy*/, const lp::array_view<float, 1>& dx,
+                 const lp::nn::backward_options& /*options*/) {
+    lp::transform(executor(), lp::add{}, a, b, dx);
+  }
+};
+
+}  // namespace
+
+TEST_CASE("a user's layer may save several inputs, and each is copied or watched") {
+  const auto ones = test::filled<float>(3, 1);
+  const auto tens = test::filled<float>(3, 10);
+  two_input_layer layer;
+  layer.forward(lp::view(ones), lp::view(tens));
+  CHECK(test::values_of(layer.backward(lp::view(ones))) == std::vector<float>(3, 11));
+
+  lp::nn::relu<lp::fp32, test::executor> before("before", test::exec());
+  const auto x = lp::view(ones);
+  layer.forward(x, before.forward(x));
+  before.forward(x);
+  CHECK_REFUSED("pair: its input has changed", layer.backward(x));
+}
+
 TEST_CASE("a user's RMSNorm agrees with doubles and with finite differences") {
   constexpr lp::index_t rows = 3;
   constexpr lp::index_t width = 19;

@@ -47,20 +47,21 @@ TEST_CASE("one object at two places of a net is refused, and a repeated backward
     CHECK(test::values_of(layer.backward(dy)) == once);
     forward(), forward();
     layer.backward(dy);
-    CHECK_REFUSED(layer.name() + ": two backwards follow two forwards", layer.backward(dy));
+    CHECK_REFUSED(layer.name() + ": it ran forward twice and then backward twice",
+                  layer.backward(dy));
   });
 
   const auto labels = test::filled<int>(4, 1);
   const auto twice = [](const auto& f) { f(), f(); };
   in_fp32<nn::embedding> words("words", 2, 6);
   twice([&] { words.forward(lp::view(labels)); });
-  CHECK_REFUSED("words: two backwards", twice([&] { words.backward(lp::view(x, 4, 6)); }));
+  CHECK_REFUSED("words: it ran forward twice", twice([&] { words.backward(lp::view(x, 4, 6)); }));
   in_fp32<nn::cross_entropy> entropy;
   twice([&] { entropy.forward(lp::view(x, 4, 6), lp::view(labels)); });
-  CHECK_REFUSED("cross_entropy: two backwards", twice([&] { entropy.backward(); }));
+  CHECK_REFUSED("cross_entropy: it ran forward twice", twice([&] { entropy.backward(); }));
   in_fp32<nn::mean_squared_error> error;
   twice([&] { error.forward(lp::view(x, 4, 6), lp::view(x, 4, 6)); });
-  CHECK_REFUSED("mean_squared_error: two backwards", twice([&] { error.backward(); }));
+  CHECK_REFUSED("mean_squared_error: it ran forward twice", twice([&] { error.backward(); }));
 }
 
 TEST_CASE("evaluation between a training forward and its backward is refused") {
@@ -70,7 +71,7 @@ TEST_CASE("evaluation between a training forward and its backward is refused") {
     const auto dy = forward();
     forward(lp::phase::evaluation), forward(lp::phase::calibration);
     const std::string refusal = test::error_of([&] { layer.backward(dy); });
-    if (!refusal.starts_with(layer.name() + ": a forward outside training")) return;
+    if (!refusal.starts_with(layer.name() + ": a forward in another phase")) return;
     ++with_phases;
     // It has a backward of its own, and does not hinder the steps around it.
     layer.backward(forward(lp::phase::evaluation));

@@ -58,7 +58,7 @@ TEST_CASE("scores far past half's range give the value of the best key that is n
   for (std::size_t i = 0; i < dx.size(); ++i) wrong += dx[i] == (i % 3 == 2 ? 1.0F : 0.0F) ? 0 : 1;
   CHECK(wrong == 0);
   CHECK_REFUSED("whole sequences of 7 rows", layer.forward(lp::view(x, 4 * length, 3), 7));
-  CHECK_REFUSED("3 equal parts", layer.forward(lp::view(x, 390, 4), 1));
+  CHECK_REFUSED("heads of one width", layer.forward(lp::view(x, 390, 4), 1));
 }
 
 TEST_CASE("gelu keeps its digits in the tail, and hides nothing that is not finite") {

@@ -68,7 +68,7 @@ TEST_CASE("attention refuses heads that do not fit, and outputs that overlap") {
     lp::attention(test::exec(), x, heads(y, 3, 2), heads(300, 3, 2), workspace, options);
   };
   const lp::qkv<const float> x{heads(0, 3, 2), heads(0, 1, 2), heads(0, 1, 2)};
-  CHECK_REFUSED("3 query heads do not make 2 equal groups",
+  CHECK_REFUSED("3 query heads cannot be divided equally among 2 key heads",
                 attend({x.q, heads(0, 2, 2), heads(0, 2, 2)}, 200));
   CHECK_REFUSED("k has shape [1, 4, 1, 3]", attend({x.q, heads(0, 1, 3), x.v}, 200));
   CHECK_REFUSED("overlap", attend(x, 20));
@@ -77,7 +77,7 @@ TEST_CASE("attention refuses heads that do not fit, and outputs that overlap") {
   CHECK_REFUSED("the window must be at least 0", attend(x, 200, {.window = -1}));
   CHECK_REFUSED("a row for each of 4 positions",
                 attend(x, 200, {.rotary = lp::view(memory.data(), 3, 2)}));
-  CHECK_REFUSED("4 queries from position 1 pass the 4 keys",
+  CHECK_REFUSED("4 queries from position 1 go past the 4 keys",
                 attend(x, 200, {.first_query = 1, .rotary = lp::view(memory.data(), 5, 2)}));
   for (const test::vector<std::int32_t>& offsets :
        {test::vector<std::int32_t>{0, 3, 2}, {-1, 2}, {0, 5}}) {
@@ -91,6 +91,43 @@ TEST_CASE("attention refuses heads that do not fit, and outputs that overlap") {
   const test::vector<std::uint8_t> mask(3);
   CHECK_REFUSED("the key mask has shape [1, 3]",
                 attend(x, 200, {.key_mask = lp::view(mask, 1, 3)}));
+
+  std::ranges::fill(memory, 0.0F);
+  const void* const in_y = memory.data() + 200;
+  const lp::attention_options masked{.key_mask =
+                                         lp::view(static_cast<const std::uint8_t*>(in_y), 1, 4)};
+  CHECK_REFUSED("overlaps the key mask", attend(x, 200, masked));
+  CHECK_REFUSED("overlaps the offsets",
+                attend(x, 200, {.offsets = lp::view(static_cast<const std::int32_t*>(in_y), 1)}));
+  CHECK_REFUSED("the statistics [1, 4, 3, 2] overlaps the rotary angles",
+                attend(x, 200, {.rotary = lp::view(memory.data() + 300, 4, 2)}));
+  const lp::qkv<float> dx{heads(100, 3, 2), heads(130, 1, 2), heads(200, 1, 2)};
+  CHECK_REFUSED("dv [1, 4, 1, 2] overlaps the key mask",
+                lp::attention_backward(test::exec(), x, x.q, x.q, x.q, dx, workspace, masked));
+}
+
+TEST_CASE("attention's backward accumulates if it is asked to") {
+  constexpr lp::index_t size = 5 * 2 * 8;
+  const auto inputs = test::random(4).values<float>(4 * size);
+  const auto heads = [](auto& array, lp::index_t i) {
+    return lp::view(array.data() + i * size, 1, 5, 2, 8);
+  };
+  const lp::qkv<const float> x{heads(inputs, 0), heads(inputs, 1), heads(inputs, 2)};
+  auto y = test::filled<float>(size, 0);
+  auto statistics = test::filled<float>(5 * 2 * 2, 0);
+  const auto of_rows = lp::view(statistics, 1, 5, 2, 2);
+  lp::buffer<std::byte, test::executor> workspace(0, test::exec());
+  lp::attention(test::exec(), x, heads(y, 0), of_rows, workspace);
+  const auto gradients_over_ones = [&](bool adds) {
+    auto found = test::filled<float>(3 * size, 1);
+    const lp::qkv<float> dx{heads(found, 0), heads(found, 1), heads(found, 2)};
+    lp::attention_backward(test::exec(), x, heads(y, 0), of_rows, heads(inputs, 3),
+                           adds ? lp::accumulate_into(dx) : dx, workspace);
+    return std::vector<float>(found.begin(), found.end());
+  };
+  auto expected = gradients_over_ones(false);
+  for (float& each : expected) each += 1;
+  CHECK(test::largest_difference(gradients_over_ones(true), expected) < 1e-6);
 }
 
 TEST_CASE("a query sees a key exactly if that key is seen by the query") {

@@ -40,6 +40,17 @@ TEST_CASE("column sums overwrite or add, in any type") {
   check_column_sums<lp::bfloat16, float>(3, 0);
 }
 
+TEST_CASE("a condition may choose between accumulating and overwriting") {
+  lp::buffer<std::byte, test::executor> workspace(0, test::exec());
+  const auto ones = test::filled<float>(2, 1);
+  auto total = test::filled<float>(1, 7);
+  const auto sums = lp::view(total);
+  for (const bool adds : {false, true, true})
+    lp::column_sums(test::exec(), lp::view(ones, 2, 1), adds ? lp::accumulate_into(sums) : sums,
+                    workspace);
+  CHECK(total[0] == 6);
+}
+
 TEST_CASE("column sums refuse arrays that do not fit") {
   const auto exec = test::exec();
   lp::buffer<std::byte, test::executor> workspace(0, exec);

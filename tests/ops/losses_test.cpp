@@ -193,7 +193,7 @@ TEST_CASE("the losses refuse arguments that do not fit") {
                                                                    {.dx = at(0)}, workspace));
 #if !defined(TEST_ON_GPU)
   lp::product_guard guard;
-  CHECK_REFUSED("its arithmetic must be that of the forward",
+  CHECK_REFUSED("the arithmetic, must be that of the forward",
                 lp::linear_cross_entropy_backward<lp::block_int16>(exec, at(0), at(4), fused, 1, {},
                                                                    workspace, guard));
 #endif

@@ -78,7 +78,7 @@ void check_row_norm(bool is_centred, lp::index_t rows, lp::index_t width, lp::in
   };
   const auto backward = [&](lp::norm_gradients<T> gradients) {
     if (is_centred) {
-      if (gradients.weight.size() > 0) gradients.bias = lp::view(d_bias);
+      if (!gradients.weight.is_skipped()) gradients.bias = lp::view(d_bias);
       lp::layer_norm_backward(exec, matrix(sum), lp::view(weight), lp::view(statistics), matrix(dy),
                               gradients, workspace, matrix(d_skip));
     } else {

@@ -284,7 +284,7 @@ TEST_CASE_TEMPLATE("rotary agrees with its definition", T, float, lp::bfloat16) 
         2, length * heads * width, length * heads * width, exact,
         [&](auto x, auto y) { lp::rotary(exec, split(x), split(y), angles, options); },
         [&](auto /*x*/, auto /*y*/, auto dy, auto dx) {
-          lp::rotary_backward(exec, split(dy), {split(dx), dx.accumulates}, angles, options);
+          lp::rotary_backward(exec, split(dy), {split(dx.values), dx.accumulates}, angles, options);
         });
   };
   check(2, {});

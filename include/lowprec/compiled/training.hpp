@@ -49,7 +49,7 @@
 
 #define LOWPREC_DETAIL_LAYERS_OF(declare, T) \
   declare class layer_state<T, parallel>; \
-  LOWPREC_DETAIL_KERNEL(declare, map_kernel<copy_body<T>>) \
+  LOWPREC_DETAIL_KERNEL(declare, map_kernel<transform_body<identity, exact, no_saturate, T*, numbered_input<0, const T*>>>) \
   LOWPREC_DETAIL_KERNEL(declare, map_kernel<measure_body<T>>) \
   LOWPREC_DETAIL_ACTIVATION(declare, relu, exact, T) \
   LOWPREC_DETAIL_KERNEL(declare, map_kernel<dropout_body<T>>) \

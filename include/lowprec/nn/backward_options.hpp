@@ -1,12 +1,9 @@
 // What a layer's backward pass does with each gradient.
 #pragma once
 
-#include <cstddef>
-
 #include "lowprec/ops/gradient.hpp"
 
-namespace lowprec {
-namespace nn {
+namespace lowprec::nn {
 
 using detail::gradient_target;
 using detail::write;
@@ -17,16 +14,4 @@ struct backward_options {
   write bias = write::overwrite;
 };
 
-}  // namespace nn
-
-namespace detail {
-
-// A layer's gradient as a backward function takes it.
-template <class T, std::size_t Rank>
-gradient_view<T, Rank> gradient_for(const array_view<T, Rank>& memory, write mode) {
-  if (mode == write::skip) return {};
-  return {memory, mode == write::add};
-}
-
-}  // namespace detail
-}  // namespace lowprec
+}  // namespace lowprec::nn

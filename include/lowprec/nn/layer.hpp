@@ -35,12 +35,9 @@ class layer : public module<Derived> {
   void backward(const array_view<Dy, Rank>& dy, const array_view<activation, Rank>& dx,
                 const backward_options& options = {}) {
     check_backward(dy, options);
-    if (options.input != write::skip) {
+    if (options.input != write::skip)
       detail::check_activations<activation>(name(), executor(), "dx", dx);
-      state_.check_dx(dx, dy);
-    }
-    static_cast<Derived&>(*this).propagate(array_view<const activation, Rank>(dy), dx, options);
-    state_.saved.note_backward();
+    run_backward<Rank>(dy, dx, options);
   }
 
   /// The same into the layer's own memory, which is valid until the next backward. If the input's
@@ -49,21 +46,19 @@ class layer : public module<Derived> {
   array_view<const activation, Rank> backward(const array_view<Dy, Rank>& dy,
                                               const backward_options& options = {}) {
     check_backward(dy, options);
-    if (options.input == write::add && detail::shared_arena<Exec> != nullptr)
-      detail::fail(name(), "in a stack it keeps no gradient to add to; pass dx");
     array_view<activation, Rank> dx;
     if (options.input != write::skip) {
       index_t shape[Rank];
       std::copy_n(state_.input_shape.begin(), Rank, shape);
-      dx = {state_.own_dx(dy), shape};
+      dx = {state_.own_dx(dy, options.input), shape};
     }
-    backward(dy, dx, options);
+    run_backward<Rank>(dy, dx, options);
     state_.has_input_gradient = dx.size() > 0;
     return dx;
   }
 
   const std::string& name() const { return state_.name; }
-  const Exec& executor() const { return state_.scratch.executor(); }
+  const Exec& executor() const { return state_.workspace.executor(); }
 
   /// The latest output, and the latest gradient that `backward` returned, as flat arrays. They are
   /// empty once a `stack` has lent their memory to another layer.
@@ -73,7 +68,7 @@ class layer : public module<Derived> {
   }
 
  protected:
-  layer(std::string name, const Exec& exec)
+  LOWPREC_DETAIL_SETUP layer(std::string name, const Exec& exec)
       : state_(std::move(name), Derived::lends_output, exec) {}
 
   /// Checks `x`, and returns the memory for an output of that shape.
@@ -86,7 +81,7 @@ class layer : public module<Derived> {
   }
 
   /// Returns where the backward pass finds `x`: in place if the library can see it change, and
-  /// otherwise in a copy.
+  /// otherwise in a copy. Call it once for each input.
   template <class X, std::size_t Rank>
   array_view<const activation, Rank> save_input(const array_view<X, Rank>& x) {
     return state_.saved.save_input(array_view<const activation, Rank>(x));
@@ -111,13 +106,13 @@ class layer : public module<Derived> {
   /// Sums down each column, as a gain's gradient needs. band_sums.hpp describes `job`.
   template <class Job>
   void sum_columns(index_t rows, index_t columns, const Job& job) {
-    detail::sum_columns(executor(), {rows, columns}, job, state_.scratch);
+    detail::sum_columns(executor(), {rows, columns}, job, workspace());
   }
 
   // For the library's own layers.
-  buffer<float, Exec>& scratch() { return state_.scratch; }
+  buffer<std::byte, Exec>& workspace() { return detail::workspace_or(state_.workspace); }
 
-  // These two come before the pass, which may move the memory that they compare with.
+  // Call these two before the pass begins, because it may move the memory that they compare with.
   template <class X, std::size_t Rank>
   auto check_second_input(std::string_view role, const array_view<X, Rank>& x) const {
     detail::check_activations<activation>(name(), executor(), role, x);
@@ -130,11 +125,18 @@ class layer : public module<Derived> {
   }
 
  private:
-  // With `auto`, a wrong type meets its message before any other error.
   template <class Dy, std::size_t Rank>
   auto check_backward(const array_view<Dy, Rank>& dy, const backward_options& options) {
     detail::check_activations<activation>(name(), executor(), "dy", dy);
     state_.check_backward(dy, options);
+  }
+
+  template <std::size_t Rank>
+  void run_backward(const array_view<const activation, Rank>& dy,
+                    const array_view<activation, Rank>& dx, const backward_options& options) {
+    if (options.input != write::skip) state_.check_dx(dx, dy);
+    static_cast<Derived&>(*this).propagate(dy, dx, options);
+    state_.saved.note_backward();
   }
 
   detail::layer_state<activation, Exec> state_;

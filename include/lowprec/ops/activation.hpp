@@ -8,7 +8,7 @@
 
 #include "lowprec/number/lane_math.hpp"
 #include "lowprec/ops/elementwise.hpp"
-#include "lowprec/ops/machinery/one_shape.hpp"
+#include "lowprec/ops/machinery/dense_arguments.hpp"
 
 namespace lowprec {
 
@@ -94,6 +94,18 @@ struct activation_backward_body {
   }
 };
 
+template <class Exec, class F, class T>
+void run_activate(const Exec& exec, const F& f, index_t size, const T* x, T* y) {
+  using rounding = std::conditional_t<std::same_as<F, relu>, exact, nearest_even>;
+  transform_arrays(exec, size, f, rounding{}, no_saturate{}, y, x);
+}
+
+template <class Exec, class F, class T>
+void run_activate_backward(const Exec& exec, const F& f, index_t size, const T* x, const T* dy,
+                           gradient_target<T> dx) {
+  launch_ranges(exec, size, activation_backward_body<F, T>{f, x, dy, dx});
+}
+
 }  // namespace detail
 
 /// `x * sigmoid(x)`.
@@ -147,8 +159,7 @@ template <class Exec, activation_function F, class T, std::size_t Rank>
 void activate(const Exec& exec, const F& f, const detail::input<T, Rank>& x,
               const array_view<T, Rank>& y) {
   detail::check_one_shape("activate", exec, "y", y, {"x"}, x);
-  using rounding = std::conditional_t<std::same_as<F, relu>, detail::exact, nearest_even>;
-  detail::transform_arrays(exec, x.size(), f, rounding{}, no_saturate{}, y.data(), x.data());
+  detail::run_activate(exec, f, x.size(), x.data(), y.data());
 }
 
 /// `dx = dy * f.slope(x)`. `dx` may be `x` or `dy`. For `relu`, the forward's `y` serves as `x`.
@@ -157,8 +168,7 @@ template <class Exec, activation_function F, class X, std::size_t Rank,
 void activate_backward(const Exec& exec, const F& f, const array_view<X, Rank>& x,
                        const detail::input<T, Rank>& dy, const detail::gradient_of<T, Rank>& dx) {
   if (!detail::check_one_shape("activate_backward", exec, "dx", dx, {"x", "dy"}, x, dy)) return;
-  launch_ranges(exec, x.size(),
-                detail::activation_backward_body<F, T>{f, x.data(), dy.data(), dx.target()});
+  detail::run_activate_backward(exec, f, x.size(), x.data(), dy.data(), dx.target());
 }
 
 }  // namespace lowprec

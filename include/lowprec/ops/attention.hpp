@@ -20,19 +20,22 @@ void attention(const Exec& exec, const qkv<const std::type_identity_t<T>>& x,
   detail::check_element_types<T>();
   detail::check_attention(name, exec, x, options);
   detail::check_attention_results<Exec, T>(name, exec, x, y, statistics);
-  detail::check_written(name, "y", y, x.q, x.k, x.v, statistics);
-  detail::check_written(name, "the statistics", statistics, x.q, x.k, x.v);
-  detail::attend(exec, detail::attention_forward_pass<T>{{x, options}, y, statistics}, workspace);
+  detail::check_written(name, x, options, {}, {{"y", y}, {"the statistics", statistics}});
+  detail::run_attention(exec, detail::attention_forward_pass<T>{{x, options}, y, statistics},
+                        workspace);
 }
 
-/// The gradients of `x`, from `dy` and the arguments and results of `attention`.
-template <class Exec, class T>
+/// The gradients of `x`, from `dy` and the arguments and results of `attention`. `gradients` is a
+/// `qkv<T>`, or `accumulate_into` one.
+template <class Exec, class T, template <class> class Gradients = qkv>
 void attention_backward(const Exec& exec, const qkv<const std::type_identity_t<T>>& x,
                         const std::type_identity_t<array_view<const T, 4>>& y,
                         const array_view<const float, 4>& statistics,
-                        const std::type_identity_t<array_view<const T, 4>>& dy, const qkv<T>& dx,
-                        buffer<std::byte, Exec>& workspace, const attention_options& options = {}) {
+                        const std::type_identity_t<array_view<const T, 4>>& dy,
+                        const Gradients<T>& gradients, buffer<std::byte, Exec>& workspace,
+                        const attention_options& options = {}) {
   constexpr std::string_view name = "attention_backward";
+  const auto [dx, adds] = qkv_gradients<T>(gradients);
   detail::check_element_types<T>();
   detail::check_attention(name, exec, x, options);
   detail::check_attention_results(name, exec, x, y, statistics);
@@ -40,11 +43,10 @@ void attention_backward(const Exec& exec, const qkv<const std::type_identity_t<T
   detail::check_heads(name, exec, "dq", dx.q, x.q.shape());
   detail::check_heads(name, exec, "dk", dx.k, x.k.shape());
   detail::check_heads(name, exec, "dv", dx.v, x.v.shape());
-  detail::check_written(name, "dq", dx.q, x.q, x.k, x.v, y, statistics, dy, dx.k, dx.v);
-  detail::check_written(name, "dk", dx.k, x.q, x.k, x.v, y, statistics, dy, dx.v);
-  detail::check_written(name, "dv", dx.v, x.q, x.k, x.v, y, statistics, dy);
+  detail::check_written(name, x, options, {{"y", y}, {"the statistics", statistics}, {"dy", dy}},
+                        {{"dq", dx.q}, {"dk", dx.k}, {"dv", dx.v}});
   detail::backend<Exec>::attention(
-      exec, detail::attention_backward_pass<T>{{x, options}, y, statistics, dy, dx, false},
+      exec, detail::attention_backward_pass<T>{{x, options}, y, statistics, dy, dx, adds},
       workspace);
 }
 

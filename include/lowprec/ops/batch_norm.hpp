@@ -38,11 +38,10 @@ struct moving_average {
   float* to[2] = {};  // or null, to do nothing
   float momentum = 0;
 
-  LOWPREC_HOST_DEVICE void update(const float* statistics, index_t channels,
-                                  index_t channel) const {
-    for (int i = 0; i < 2 && to[i] != nullptr; ++i)
-      to[i][channel] =
-          (1 - momentum) * from[i][channel] + momentum * statistics[i * channels + channel];
+  LOWPREC_HOST_DEVICE void update(index_t channel, float mean, float variance) const {
+    if (to[0] == nullptr) return;
+    to[0][channel] = (1 - momentum) * from[0][channel] + momentum * mean;
+    to[1][channel] = (1 - momentum) * from[1][channel] + momentum * variance;
   }
 };
 
@@ -60,6 +59,7 @@ struct batch_statistics_sums {
   float eps;
   float* statistics;
   moving_average running;
+  float row_share = rows > 0 ? 1 / static_cast<float>(rows) : 0;
 
   template <class Cursor, class Lane>
   LOWPREC_LANEWISE void add(const Cursor& at, index_t row, Lane& sum, Lane& squares) const {
@@ -92,23 +92,24 @@ struct batch_statistics_sums {
   }
 
   LOWPREC_HOST_DEVICE void finish(index_t channel, double sum, double squares) const {
-    const auto n = static_cast<double>(rows);
     float mean = given_mean != nullptr ? given_mean[channel] : 0;
-    double variance = given_mean != nullptr ? given_variance[channel] : 0;
+    float unbiased = given_mean != nullptr ? given_variance[channel] : 0;
+    double variance = unbiased;
     if (rows > 0) {
+      const auto n = static_cast<double>(rows);
       const double spread = squares - sum * sum / n;
       mean = static_cast<float>(element(0, channel) + sum / n);
       variance = spread < 0 ? 0 : spread / n;
+      unbiased = static_cast<float>(variance * n / (n - 1));
+      running.update(channel, mean, unbiased);
     }
     const float rstd = inverse_deviation(variance, eps);
     float* const own = statistics + channel;
     own[batch_statistics::mean * channels] = mean;
-    own[batch_statistics::variance * channels] =
-        static_cast<float>(rows > 0 ? variance * n / (n - 1) : variance);
+    own[batch_statistics::variance * channels] = unbiased;
     own[batch_statistics::rstd * channels] = rstd;
     own[batch_statistics::gain_rstd * channels] = rstd * gain[channel];
-    own[batch_statistics::row_share * channels] = rows > 0 ? 1 / static_cast<float>(rows) : 0;
-    if (rows > 0) running.update(statistics, channels, channel);
+    own[batch_statistics::row_share * channels] = row_share;
   }
 };
 
@@ -120,7 +121,7 @@ struct batch_gradient_sums {
   const float* statistics;
   gradient_target<float> gain;
   gradient_target<float> bias;
-  float* terms;  // what the batch's mean takes from dx, and then what its deviation takes
+  float* terms;  // what dx subtracts: a constant for each channel, then a factor on x - mean
   moving_average running;
 
   template <class Cursor, class Lane>
@@ -132,14 +133,16 @@ struct batch_gradient_sums {
   }
 
   LOWPREC_HOST_DEVICE void finish(index_t channel, double sum, double products) const {
-    const float rstd = statistics[batch_statistics::rstd * channels + channel];
-    const float share = statistics[batch_statistics::row_share * channels + channel];
+    const float* const own = statistics + channel;
+    const float rstd = own[batch_statistics::rstd * channels];
+    const float share = own[batch_statistics::row_share * channels];
     const auto of_gain = static_cast<float>(products * double{rstd});
     gain.put_one(channel, of_gain);
     bias.put_one(channel, static_cast<float>(sum));
     terms[channel] = static_cast<float>(sum) * share;
     terms[channels + channel] = of_gain * rstd * share;
-    running.update(statistics, channels, channel);
+    running.update(channel, own[batch_statistics::mean * channels],
+                   own[batch_statistics::variance * channels]);
   }
 };
 
@@ -189,30 +192,25 @@ void check_training_batch(std::string_view name, const View& x) {
          shape_text(x));
 }
 
-// These two are unchecked.
 template <class Exec, class T>
-void find_batch_norm(const Exec& exec, const batch_statistics_sums<T>& job, const float* bias,
-                     const array_view<T, 2>& y, buffer<std::byte, Exec>& workspace) {
+void run_batch_norm(const Exec& exec, index_t rows, const batch_statistics_sums<T>& job,
+                    const float* bias, T* y, buffer<std::byte, Exec>& workspace) {
   sum_columns(exec, {job.rows, job.channels}, job, workspace);
-  batch_norm_kernel<T, false>{job.x,          nullptr, row_shape::of(y),
-                              job.statistics, bias,    {y.data(), false}}
-      .run(exec);
+  const row_shape shape{rows, job.channels};
+  batch_norm_kernel<T, false>{job.x, nullptr, shape, job.statistics, bias, {y, false}}.run(exec);
 }
 
 template <class Exec, class T>
-void find_batch_norm_gradients(const Exec& exec, const T* x, const float* statistics,
-                               const array_view<const T, 2>& dy, const norm_gradients<T>& gradients,
-                               buffer<std::byte, Exec>& workspace, const moving_average& running) {
-  const auto& [dx, d_weight, d_bias] = gradients;
-  const row_shape shape = row_shape::of(dy);
+void run_batch_norm_backward(const Exec& exec, row_shape shape, const T* x, const float* statistics,
+                             const T* dy, gradient_target<T> dx, gradient_target<float> of_gain,
+                             gradient_target<float> of_bias, buffer<std::byte, Exec>& workspace,
+                             const moving_average& running = {}) {
   const index_t used = band_floats(shape);
   float* const terms = array_in<float>(workspace, used + 2 * shape.columns) + used;
-  sum_columns(exec, shape,
-              batch_gradient_sums<T>{x, dy.data(), shape.columns, statistics, d_weight.target(),
-                                     d_bias.target(), terms, running},
-              workspace);
-  if (is_given(dx))
-    batch_norm_kernel<T, true>{x, dy.data(), shape, statistics, terms, dx.target()}.run(exec);
+  const batch_gradient_sums<T> job{x,       dy,      shape.columns, statistics,
+                                   of_gain, of_bias, terms,         running};
+  sum_columns(exec, shape, job, workspace);
+  if (!dx.is_skipped()) batch_norm_kernel<T, true>{x, dy, shape, statistics, terms, dx}.run(exec);
 }
 
 }  // namespace detail
@@ -230,7 +228,7 @@ void batch_norm(const Exec& exec, const detail::input<T>& x,
   const auto& [eps, mean, variance, running_mean, running_variance, momentum] = options;
   detail::check_at_least(name, "the width", channels, 1);
   detail::check_not_negative(name, "eps", eps);
-  detail::check_range(name, "momentum", momentum, momentum >= 0 && momentum <= 1, "from 0 to 1");
+  detail::check_fraction(name, "momentum", momentum);
   detail::dense_arguments call(name, exec);
   call.reads("x", x);
   call.reads("the weight", weight, {channels});
@@ -244,7 +242,9 @@ void batch_norm(const Exec& exec, const detail::input<T>& x,
   }
   if (detail::is_given(running_mean) || detail::is_given(running_variance)) {
     if (!is_training)
-      detail::fail(name, "it can use given statistics or update running ones, not both");
+      detail::fail(name,
+                   "pass mean and variance for evaluation, or "
+                   "running_mean and running_variance for training, not both");
     call.writes("the running mean", running_mean, {channels});
     call.writes("the running variance", running_variance, {channels});
   }
@@ -253,10 +253,10 @@ void batch_norm(const Exec& exec, const detail::input<T>& x,
   const detail::moving_average running{{running_mean.data(), running_variance.data()},
                                        {running_mean.data(), running_variance.data()},
                                        momentum};
-  detail::find_batch_norm(exec,
-                          {x.data(), is_training ? rows : 0, channels, weight.data(), mean.data(),
-                           variance.data(), eps, statistics.data(), running},
-                          bias.data(), y, workspace);
+  detail::run_batch_norm(exec, rows,
+                         {x.data(), is_training ? rows : 0, channels, weight.data(), mean.data(),
+                          variance.data(), eps, statistics.data(), running},
+                         bias.data(), y.data(), workspace);
 }
 
 /// `statistics` tells it the weight, and whether the forward was in training. `dx` may be `dy`.
@@ -273,11 +273,12 @@ void batch_norm_backward(const Exec& exec, const array_view<X, 2>& x,
   call.reads("x", x);
   call.reads("the statistics", statistics, {batch_statistics::count, channels});
   call.reads("dy", dy, x.shape());
-  if (detail::is_given(dx)) call.writes("dx", dx, x.shape(), {"dy"});
-  if (detail::is_given(d_weight)) call.writes("the weight's gradient", d_weight, {channels});
-  if (detail::is_given(d_bias)) call.writes("the bias's gradient", d_bias, {channels});
-  detail::find_batch_norm_gradients(exec, x.data(), statistics.data(), dy, gradients, workspace,
-                                    {});
+  call.writes("dx", dx, x.shape(), {"dy"});
+  call.writes("the weight's gradient", d_weight, {channels});
+  call.writes("the bias's gradient", d_bias, {channels});
+  detail::run_batch_norm_backward(exec, detail::row_shape::of(x), x.data(), statistics.data(),
+                                  dy.data(), dx.target(), d_weight.target(), d_bias.target(),
+                                  workspace);
 }
 
 }  // namespace lowprec

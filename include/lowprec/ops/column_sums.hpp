@@ -4,7 +4,6 @@
 #include <cstddef>
 
 #include "lowprec/ops/gemm.hpp"
-#include "lowprec/ops/gradient.hpp"
 #include "lowprec/ops/machinery/band_sums.hpp"
 #include "lowprec/ops/machinery/dense_arguments.hpp"
 
@@ -49,22 +48,22 @@ void sum_slabs(const Exec& exec, const T* terms, row_shape shape, index_t slabs,
          kernel{terms, shape, slab_rows, sums});
 }
 
-// Unchecked. A CPU multiplies by a row of ones, because its GEMV streams the matrix from end to
+// A CPU multiplies by a row of ones, because its GEMV streams the matrix from end to
 // end. On a GPU that row would fill 1/64 of a tile.
-template <class Exec, class T, class Sum, class Workspace>
-void find_column_sums(const Exec& exec, const array_view<const T, 2>& matrix,
-                      gradient_target<Sum> sums, Workspace& workspace) {
-  const auto [rows, columns] = matrix.shape();
+template <class Exec, class T, class Sum>
+void run_column_sums(const Exec& exec, row_shape shape, const T* matrix, gradient_target<Sum> sums,
+                     buffer<std::byte, Exec>& workspace) {
+  const auto [rows, columns] = shape;
   if constexpr (backend<Exec>::is_host_memory) {
     const T one(1);
-    gemm(exec, strided(&one, {1, rows}, {0, 0}), matrix, view(sums.data, 1, columns),
-         axpby{.beta = sums.adds ? 1.0F : 0.0F});
+    gemm(exec, strided(&one, {1, rows}, {0, 0}), view(matrix, rows, columns),
+         view(sums.data, 1, columns), axpby{.beta = sums.adds ? 1.0F : 0.0F});
   } else {
     constexpr index_t most_slab_rows = 1024;
     const index_t slabs = ceil_div(rows, most_slab_rows);
-    if (slabs <= 1) return sum_slabs(exec, matrix.data(), {rows, columns}, 1, sums);
+    if (slabs <= 1) return sum_slabs(exec, matrix, shape, 1, sums);
     auto* const parts = array_in<float>(workspace, slabs * columns);
-    sum_slabs(exec, matrix.data(), {rows, columns}, slabs, gradient_target<float>{parts, false});
+    sum_slabs(exec, matrix, shape, slabs, gradient_target<float>{parts, false});
     sum_slabs(exec, parts, {slabs, columns}, 1, sums);
   }
 }
@@ -79,10 +78,10 @@ void column_sums(const Exec& exec, const array_view<T, 2>& matrix, const Sums& s
   detail::check_element_types<typename Sums::element_type, T>();
   detail::dense_arguments call("column_sums", exec);
   call.reads("the matrix", matrix);
-  if (!detail::is_given(sums)) return;
-  call.writes("the array of sums", sums, {matrix.extent(1)});
-  detail::find_column_sums(exec, array_view<const T, 2>(matrix), gradient_view(sums).target(),
-                           workspace);
+  const gradient_view output(sums);
+  if (call.writes("the array of sums", output, {matrix.extent(1)}))
+    detail::run_column_sums(exec, {matrix.extent(0), matrix.extent(1)}, matrix.data(),
+                            output.target(), workspace);
 }
 
 }  // namespace lowprec

@@ -22,7 +22,7 @@ class saved_cross_entropy {
  public:
   explicit saved_cross_entropy(const Exec& exec = {}) : memory_(0, exec), summary_(1, exec) {}
 
-  /// The loss, which no scale touches. It is 0 if no row counts.
+  /// The loss, without the loss scale. It is 0 if all rows are ignored.
   float value() const { return detail::fetch(executor(), value_ptr()); }
   index_t correct() const { return detail::fetch(executor(), &summary_ptr()->correct); }
   index_t counted() const { return detail::fetch(executor(), &summary_ptr()->counted); }
@@ -62,8 +62,8 @@ class saved_cross_entropy {
   }
 
   template <class Logit, class T>
-  void find_gradient(const Exec& exec, const detail::logit_chunk<Logit>& logits,
-                     const gradient_scale& scale, detail::gradient_target<T> gradient) const {
+  void run_backward(const Exec& exec, const detail::logit_chunk<Logit>& logits,
+                    const gradient_scale& scale, detail::gradient_target<T> gradient) const {
     const float on_each = smoothing_ / static_cast<float>(detail::larger(classes_, 1));
     launch(exec, kept_, logits.columns,
            detail::softmax_gradient_kernel<Logit, T>{logits, memory_.data(), summary_ptr(),
@@ -81,19 +81,25 @@ class saved_cross_entropy {
 
 namespace detail {
 
-inline void check_smoothing(std::string_view name, float share) {
-  check_range(name, "label_smoothing", share, share >= 0 && share <= 1, "from 0 to 1");
-}
-
 template <class Exec, class Label>
 label_reader<std::remove_const_t<Label>> checked_labels(std::string_view name, const Exec& exec,
                                                         const array_view<Label, 1>& labels,
                                                         index_t rows, index_t classes,
                                                         const auto& options) {
-  check_smoothing(name, options.label_smoothing);
+  check_fraction(name, "label_smoothing", options.label_smoothing);
   check_shape(name, "labels", labels, {rows});
   check_indices(name, exec, "label", labels, classes, "classes", options.ignore_index);
   return {labels.data(), classes, options.ignore_index};
+}
+
+template <class Exec, class Logit, class Label>
+void run_cross_entropy(const Exec& exec, row_shape shape, const Logit* logits,
+                       const label_reader<Label>& labels, float smoothing,
+                       saved_cross_entropy<Exec>& saved) {
+  softmax_row* const statistics = saved.begin(shape.rows, shape.columns, shape.rows, smoothing);
+  launch_ranges(exec, shape.rows, start_rows_body<Label>{labels, statistics});
+  saved.take_logits(exec, logit_chunk<Logit>{logits, 0, shape.columns});
+  saved.summarize(exec);
 }
 
 }  // namespace detail
@@ -110,12 +116,8 @@ void cross_entropy(const Exec& exec, const array_view<Logit, 2>& logits,
   detail::dense_arguments(name, exec).reads("logits", logits);
   const auto [rows, classes] = logits.shape();
   const auto reader = detail::checked_labels(name, exec, labels, rows, classes, options);
-  detail::softmax_row* const statistics = saved.begin(rows, classes, rows, options.label_smoothing);
-  launch_ranges(exec, rows,
-                detail::start_rows_body<std::remove_const_t<Label>>{reader, statistics});
-  saved.take_logits(exec,
-                    detail::logit_chunk<std::remove_const_t<Logit>>{logits.data(), 0, classes});
-  saved.summarize(exec);
+  detail::run_cross_entropy(exec, {rows, classes}, logits.data(), reader, options.label_smoothing,
+                            saved);
 }
 
 /// The gradient of `scale` times the loss. `d_logits` is a view or a `gradient_view` of any element
@@ -131,11 +133,10 @@ void cross_entropy_backward(const Exec& exec, const array_view<Logit, 2>& logits
   saved.check_backward(name, exec, rows, classes, scale);
   detail::dense_arguments call(name, exec);
   call.reads("logits", logits);
-  if (!detail::is_given(output)) return;
-  call.writes("d_logits", output, logits.shape(), {"logits"});
-  saved.find_gradient(exec,
-                      detail::logit_chunk<std::remove_const_t<Logit>>{logits.data(), 0, classes},
-                      scale, output.target());
+  if (!call.writes("d_logits", output, logits.shape(), {"logits"})) return;
+  saved.run_backward(exec,
+                     detail::logit_chunk<std::remove_const_t<Logit>>{logits.data(), 0, classes},
+                     scale, output.target());
 }
 
 }  // namespace lowprec

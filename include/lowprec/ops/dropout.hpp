@@ -2,19 +2,14 @@
 #pragma once
 
 #include <cstddef>
-#include <string_view>
 #include <type_traits>
 
 #include "lowprec/ops/launch.hpp"
+#include "lowprec/ops/machinery/dense_arguments.hpp"
 #include "lowprec/ops/machinery/dropout_mask.hpp"
-#include "lowprec/ops/machinery/one_shape.hpp"
 
 namespace lowprec {
 namespace detail {
-
-inline void check_dropout_rate(std::string_view operation, float rate) {
-  check_range(operation, "the rate", rate, rate >= 0 && rate <= 1, "from 0 to 1");
-}
 
 template <class T>
 struct dropout_body {
@@ -32,6 +27,13 @@ struct dropout_body {
   }
 };
 
+// The backward is the same as the forward.
+template <class Exec, class T>
+void run_dropout(const Exec& exec, index_t size, const T* source, gradient_target<T> target,
+                 float rate, const stochastic& mask) {
+  launch_ranges(exec, size, dropout_body<T>{source, target, rate, mask});
+}
+
 }  // namespace detail
 
 /// Zeroes each element with probability `rate`, and divides the rest by `1 - rate`. The arrays are
@@ -41,12 +43,12 @@ struct dropout_body {
 template <class Exec, class T, std::size_t Rank>
 stochastic dropout(const Exec& exec, const detail::input<T, Rank>& x, const array_view<T, Rank>& y,
                    float rate, const stochastic& noise) {
-  detail::check_dropout_rate("dropout", rate);
+  detail::check_fraction("dropout", "the rate", rate);
   detail::check_one_shape("dropout", exec, "y", y, {"x"}, x);
   // An evaluation at a rate of 0 uses up no fresh noise, so it does not change the training masks.
   stochastic mask = rate > 0 ? detail::checked_rounding("dropout", exec, noise) : noise;
   if (detail::backend<Exec>::is_host_memory && mask.step.is_given()) mask.step = mask.step.value();
-  launch_ranges(exec, x.size(), detail::dropout_body<T>{x.data(), {y.data(), false}, rate, mask});
+  detail::run_dropout(exec, x.size(), x.data(), {y.data(), false}, rate, mask);
   return mask;
 }
 
@@ -55,12 +57,12 @@ template <class Exec, class Dy, std::size_t Rank, class T = std::remove_const_t<
 void dropout_backward(const Exec& exec, const array_view<Dy, Rank>& dy,
                       const detail::gradient_of<T, Rank>& dx, float rate, const stochastic& mask) {
   constexpr const char* name = "dropout_backward";
-  detail::check_dropout_rate(name, rate);
+  detail::check_fraction(name, "the rate", rate);
   if (rate > 0 && detail::wants_fresh_noise(mask))
     detail::fail(name, "these counters would draw a new mask; pass those that dropout returned");
   detail::check_reach(name, exec, "the mask's step", mask.step.source());
   if (!detail::check_one_shape(name, exec, "dx", dx, {"dy"}, dy)) return;
-  launch_ranges(exec, dy.size(), detail::dropout_body<T>{dy.data(), dx.target(), rate, mask});
+  detail::run_dropout(exec, dy.size(), dy.data(), dx.target(), rate, mask);
 }
 
 }  // namespace lowprec

@@ -8,7 +8,6 @@
 #include <type_traits>
 
 #include "lowprec/ops/fill.hpp"
-#include "lowprec/ops/gradient.hpp"
 #include "lowprec/ops/machinery/band_sums.hpp"
 #include "lowprec/ops/machinery/dense_arguments.hpp"
 
@@ -32,7 +31,7 @@ inline index_t checked_padding(std::string_view name, std::optional<index_t> ent
   return entry.value_or(-1);
 }
 
-// Writes the uses. One that gives no gradient goes to the entry past the last.
+// Writes the uses. A row that gives no gradient counts as a use of the entry past the last.
 template <class Index>
 struct table_uses_body {
   const Index* indices;
@@ -130,15 +129,14 @@ struct sort_scratch {
   void* data() const { return memory; }
 };
 
-// Unchecked. `find_uses(room)` returns the uses, and may write them to `room`.
+// `shape` is the table's. `find_uses(room)` returns the uses, and may write them to `room`.
 template <class Exec, class T, class Gradient, class FindUses>
-void find_table_gradient(const Exec& exec, const array_view<const T, 2>& dy,
-                         const gradient_view<Gradient, 2>& d_table,
-                         buffer<std::byte, Exec>& workspace, const FindUses& find_uses) {
-  if (!d_table.accumulates) fill(exec, view(d_table.data(), d_table.size()), 0);
-  if (dy.size() == 0) return;
-  const index_t rows = dy.extent(0);
-  const auto limit = static_cast<table_use>((d_table.extent(0) + 1) * rows);
+void run_embedding_backward(const Exec& exec, index_t rows, const T* dy, row_shape shape,
+                            gradient_target<Gradient> d_table, buffer<std::byte, Exec>& workspace,
+                            const FindUses& find_uses) {
+  if (!d_table.adds) fill(exec, view(d_table.data, shape.rows * shape.columns), 0);
+  if (rows == 0) return;
+  const auto limit = static_cast<table_use>((shape.rows + 1) * rows);
   table_use* sorted = nullptr;
   sort_scratch scratch;
   if (!backend<Exec>::is_host_memory)
@@ -146,9 +144,8 @@ void find_table_gradient(const Exec& exec, const array_view<const T, 2>& dy,
   sorted = array_in<table_use>(workspace, 2 * rows + ceil_div(scratch.bytes, sizeof(table_use)));
   scratch.memory = sorted + 2 * rows;
   backend<Exec>::sort(exec, find_uses(sorted + rows), sorted, rows, limit, scratch);
-  launch(exec, rows, dy.extent(1),
-         embedding_backward_kernel<T, Gradient>{
-             sorted, rows, dy.data(), {d_table.extent(0), dy.extent(1)}, d_table.target()});
+  launch(exec, rows, shape.columns,
+         embedding_backward_kernel<T, Gradient>{sorted, rows, dy, shape, d_table});
 }
 
 }  // namespace detail
@@ -178,22 +175,24 @@ void embedding_backward(const Exec& exec, const array_view<Index, 1>& indices,
                         buffer<std::byte, Exec>& workspace, const embedding_options& options = {}) {
   constexpr std::string_view name = "embedding_backward";
   detail::check_element_types<typename Table::element_type, Dy>();
-  if (!detail::is_given(d_table)) return;
-  const index_t entries = d_table.extent(0);
+  const gradient_view output(d_table);
+  if (output.is_skipped()) return;
+  const auto [entries, width] = output.values.shape();
   const index_t padding = detail::checked_padding(name, options.padding_idx, entries);
   detail::check_indices(name, exec, "index", indices, entries, "entries");
   detail::dense_arguments call(name, exec);
   call.reads("the indices", indices);
-  call.reads("dy", dy, {indices.size(), d_table.extent(1)});
-  call.writes("the table's gradient", d_table, d_table.shape());
-  detail::find_table_gradient(exec, array_view<const Dy, 2>(dy), gradient_view(d_table), workspace,
-                              [&](detail::table_use* uses) {
-                                launch_ranges(
-                                    exec, indices.size(),
-                                    detail::table_uses_body<std::remove_const_t<Index>>{
-                                        indices.data(), indices.size(), entries, padding, uses});
-                                return uses;
-                              });
+  call.reads("dy", dy, {indices.size(), width});
+  call.writes("the table's gradient", output, {entries, width});
+  detail::table_uses_body<std::remove_const_t<Index>> body{indices.data(), indices.size(), entries,
+                                                           padding};
+  const auto find_uses = [&](detail::table_use* room) {
+    body.uses = room;
+    launch_ranges(exec, indices.size(), body);
+    return room;
+  };
+  detail::run_embedding_backward(exec, indices.size(), dy.data(), {entries, width}, output.target(),
+                                 workspace, find_uses);
 }
 
 }  // namespace lowprec

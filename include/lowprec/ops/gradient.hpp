@@ -1,8 +1,7 @@
-// Where a backward pass puts each gradient, and how its kernels obey.
+// The arguments that backward functions share: where each gradient goes, and the loss scale.
 #pragma once
 
 #include <cstddef>
-#include <type_traits>
 
 #include "lowprec/core/view.hpp"
 #include "lowprec/ops/machinery/cursor.hpp"
@@ -46,14 +45,19 @@ struct gradient_target {
 /// An output of a backward function. Pass a view to overwrite it, `accumulate_into(view)` to add to
 /// it, or `{}` to skip that gradient.
 template <class T, std::size_t Rank>
-struct gradient_view : array_view<T, Rank> {
+struct gradient_view {
+  using element_type = T;
+
+  // As a base class, this would make `adds ? accumulate_into(v) : v` a view that always overwrites.
+  array_view<T, Rank> values;
   bool accumulates = false;
 
   gradient_view() = default;
   gradient_view(const array_view<T, Rank>& array, bool adds = false)
-      : array_view<T, Rank>(array), accumulates(adds) {}
+      : values(array), accumulates(adds) {}
 
-  detail::gradient_target<T> target() const { return {this->data(), accumulates}; }
+  bool is_skipped() const { return values.data() == nullptr; }
+  detail::gradient_target<T> target() const { return {values.data(), accumulates}; }
 };
 
 template <class T, std::size_t Rank>
@@ -61,11 +65,22 @@ gradient_view<T, Rank> accumulate_into(const array_view<T, Rank>& gradient) {
   return {gradient, true};
 }
 
-namespace detail {
+/// The factor on a loss's gradient: a float, or a pointer to one in the executor's memory, such as
+/// an optimizer's `loss_scale_ptr()`. A weight on the loss may follow it: `{pointer, 0.5F}`.
+struct gradient_scale {
+  float factor;
+  const float* pointer = nullptr;
 
-// A gradient whose element type and rank another argument decides.
-template <class T, std::size_t Rank = 2>
-using gradient_of = std::type_identity_t<gradient_view<T, Rank>>;
+  gradient_scale(float scale) : factor(scale) {}
+  gradient_scale(const float* scale, float weight = 1) : factor(weight), pointer(scale) {
+    if (scale == nullptr) detail::fail("gradient_scale", "the pointer to the scale is null");
+  }
 
-}  // namespace detail
+  // The scale of a mean over `count` terms, for a kernel.
+  LOWPREC_HOST_DEVICE float share_of(index_t count) const {
+    const float share = factor / static_cast<float>(detail::larger(count, 1));
+    return pointer == nullptr ? share : share * *pointer;
+  }
+};
+
 }  // namespace lowprec

@@ -20,25 +20,24 @@ struct linear_gradients {
 
 namespace detail {
 
-template <class Exec>
-void check_linear_inputs(dense_arguments<Exec>& call, const placement& x, const placement& weight,
-                         const placement& bias) {
-  call.reads("x", x, {x.shape[0], weight.shape[1]});
+// A backward has no bias among its inputs.
+template <class Exec, class T, class W, class Bias = W>
+void check_linear_inputs(dense_arguments<Exec>& call, const array_view<T, 2>& x,
+                         const array_view<W, 2>& weight, const array_view<Bias, 1>& bias = {}) {
+  call.reads("x", x, {x.extent(0), weight.extent(1)});
   call.reads("the weight", weight);
-  if (!bias.is_empty()) call.reads("the bias", bias, {weight.shape[0]});
+  if (bias.size() > 0) call.reads("the bias", bias, {weight.extent(0)});
 }
 
 // Completes the checks of a backward, whose `call` has listed its other inputs.
 template <class Exec, class T, class Gradient>
-void check_linear_gradients(dense_arguments<Exec>& call, const placement& x,
-                            const placement& weight, const linear_gradients<T, Gradient>& all) {
+void check_linear_gradients(dense_arguments<Exec>& call, const auto& x, const auto& weight,
+                            const linear_gradients<T, Gradient>& all) {
   check_element_types<Gradient>();
-  const index_t outputs = weight.shape[0];
-  const index_t inputs = weight.shape[1];
-  check_linear_inputs(call, x, weight, array_view<T, 1>());
-  if (is_given(all.dx)) call.writes("dx", all.dx, {x.shape[0], inputs});
-  if (is_given(all.weight)) call.writes("the weight's gradient", all.weight, {outputs, inputs});
-  if (is_given(all.bias)) call.writes("the bias's gradient", all.bias, {outputs});
+  check_linear_inputs(call, x, weight);
+  call.writes("dx", all.dx, x.shape());
+  call.writes("the weight's gradient", all.weight, weight.shape());
+  call.writes("the bias's gradient", all.bias, {weight.extent(0)});
 }
 
 }  // namespace detail
@@ -74,12 +73,12 @@ void linear_backward(const Exec& exec, const array_view<X, 2>& x, const array_vi
   guard.options = options;
   if constexpr (detail::takes_integers<Matmul, Exec>) guard.guard->begin_backward(x, options);
   column_sums(exec, dy, db, workspace);
-  if (detail::is_given(dw))
-    guard.multiply(exec, detail::product_of<product::weight_gradient>(dy, detail::input<T>(x)), dw,
-                   detail::epilogue_for(dw.accumulates));
-  if (detail::is_given(dx))
+  if (!dw.is_skipped())
+    guard.multiply(exec, detail::product_of<product::weight_gradient>(dy, detail::input<T>(x)),
+                   dw.values, detail::epilogue_for(dw.accumulates));
+  if (!dx.is_skipped())
     guard.multiply(exec, detail::product_of<product::input_gradient>(dy, detail::input<W>(weight)),
-                   dx, detail::epilogue_for(dx.accumulates));
+                   dx.values, detail::epilogue_for(dx.accumulates));
 }
 
 }  // namespace lowprec

@@ -64,17 +64,14 @@ struct chunk_plan {
   }
 };
 
-template <class T>
-array_view<T, 2> rows_of(const array_view<T, 2>& matrix, index_t first, index_t count) {
-  return view(matrix.data() + first * matrix.extent(1), count, matrix.extent(1));
-}
-
 // cuBLASLt takes only an epilogue whose bias has the type of the result.
 template <class Exec, class Bias>
 array_view<const float, 1> as_floats(const Exec& exec, const array_view<const Bias, 1>& bias,
                                      buffer<float, Exec>& memory) {
-  if (bias.size() > 0) convert(exec, bias, memory.shaped(bias.shape()));
-  return view(memory.data(), bias.size());
+  const auto floats = memory.shaped(bias.shape());
+  transform_arrays(exec, bias.size(), identity{}, nearest_even{}, no_saturate{}, floats.data(),
+                   bias.data());
+  return floats;
 }
 
 // The weights' gradient multiplies every chunk by the same `x`. This quantises `x` for the first
@@ -106,18 +103,19 @@ logit_chunk<float> find_logits(const auto& exec, auto& pass, const array_view<co
                                const array_view<const float, 1>& bias, index_t first, index_t count,
                                float* memory) {
   pass.template multiply<finer_than_int8<Matmul>>(
-      exec, product_of<product::forward>(x, rows_of(weight, first, count)),
+      exec, product_of<product::forward>(x, sliced(weight, 0, first, count)),
       view(memory, x.extent(0), count),
       optional_bias<float>{bias.size() > 0 ? view(bias.data() + first, count) : bias});
   return {memory, first, count};
 }
 
 template <class Matmul, class Exec, class T, class W, class Bias, class Label>
-void output_layer_forward(const Exec& exec, auto& pass, array_view<const T, 2> x,
-                          const array_view<const W, 2>& weight,
-                          const array_view<const Bias, 1>& bias, const label_reader<Label>& labels,
-                          index_t kept, float smoothing, saved_linear_cross_entropy<T, Exec>& saved,
-                          buffer<std::byte, Exec>& workspace) {
+void run_linear_cross_entropy(const Exec& exec, auto& pass, array_view<const T, 2> x,
+                              const array_view<const W, 2>& weight,
+                              const array_view<const Bias, 1>& bias,
+                              const label_reader<Label>& labels, index_t kept, float smoothing,
+                              saved_linear_cross_entropy<T, Exec>& saved,
+                              buffer<std::byte, Exec>& workspace) {
   const auto [rows, inputs] = x.shape();
   const index_t classes = weight.extent(0);
   saved.kept_shape = {kept, inputs};
@@ -148,11 +146,12 @@ void output_layer_forward(const Exec& exec, auto& pass, array_view<const T, 2> x
 }
 
 template <class Matmul, class Exec, class T, class W, class Gradient>
-void output_layer_backward(const Exec& exec, auto& pass, array_view<const T, 2> x,
-                           const array_view<const W, 2>& weight,
-                           saved_linear_cross_entropy<T, Exec>& saved, const gradient_scale& scale,
-                           const linear_gradients<T, Gradient>& gradients,
-                           buffer<std::byte, Exec>& workspace) {
+void run_linear_cross_entropy_backward(const Exec& exec, auto& pass, array_view<const T, 2> x,
+                                       const array_view<const W, 2>& weight,
+                                       saved_linear_cross_entropy<T, Exec>& saved,
+                                       const gradient_scale& scale,
+                                       const linear_gradients<T, Gradient>& gradients,
+                                       buffer<std::byte, Exec>& workspace) {
   const auto& [dx, dw, db] = gradients;
   const auto [rows, inputs] = x.shape();
   const index_t classes = weight.extent(0);
@@ -170,28 +169,30 @@ void output_layer_backward(const Exec& exec, auto& pass, array_view<const T, 2> 
   bool is_quantized = false;
   const products_sharing_x<T, Exec> sharing_x{{}, saved.quantized_x, is_quantized};
   if constexpr (std::same_as<Matmul, block_int8> && takes_integers<Matmul, Exec>) {
-    if (is_given(dw)) saved.quantized_x.reset(rows, inputs);  // makes room for all rows
+    if (!dw.is_skipped()) saved.quantized_x.reset(rows, inputs);  // makes room for all rows
   }
 
   for (index_t first = 0; first < classes; first += chunk.classes) {
     const index_t count = smaller(classes - first, chunk.classes);
     const auto logits =
         find_logits<Matmul>(exec, pass, x, weight, saved.float_bias, first, count, memory);
-    saved.find_gradient(exec, logits, scale, gradient_target<T>{d_memory, false});
+    saved.run_backward(exec, logits, scale, gradient_target<T>{d_memory, false});
     const array_view<const T, 2> d_logits = view(d_memory, kept, count);
     // The guard judges the sum over all chunks, because it is there that the weights' mean cancels.
-    if (is_given(dx))
+    if (!dx.is_skipped())
       pass.template multiply<finer_than_int8<Matmul>>(
-          exec, product_of<product::input_gradient>(d_logits, rows_of(weight, first, count)),
+          exec, product_of<product::input_gradient>(d_logits, sliced(weight, 0, first, count)),
           dx_sums, epilogue_for(first > 0),
           {.is_first = first == 0, .is_last = first + count == classes});
-    if (is_given(dw))
-      pass.template multiply<Matmul>(
-          exec, product_of<product::weight_gradient>(d_logits, x, sharing_x),
-          rows_of(dw, first, count), epilogue_for(dw.accumulates), {.is_first = first == 0});
-    if (is_given(db)) find_column_sums(exec, d_logits, db.target().from(first), workspace);
+    if (!dw.is_skipped())
+      pass.template multiply<Matmul>(exec,
+                                     product_of<product::weight_gradient>(d_logits, x, sharing_x),
+                                     sliced(dw.values, 0, first, count),
+                                     epilogue_for(dw.accumulates), {.is_first = first == 0});
+    if (!db.is_skipped())
+      run_column_sums(exec, {kept, count}, d_logits.data(), db.target().from(first), workspace);
   }
-  if (is_given(dx))
+  if (!dx.is_skipped())
     launch(exec, rows, inputs,
            scatter_rows_kernel<T>{kept < rows ? saved.order.data() : nullptr,
                                   {rows, inputs},
@@ -222,9 +223,9 @@ guard_choice linear_cross_entropy(const Exec& exec, const detail::input<T>& x,
   const auto reader = detail::checked_labels(name, exec, labels, rows, weight.extent(0), options);
   const index_t kept = detail::rows_to_keep<Exec>(name, reader, rows, options.max_counted);
   guard.options = options.guard;
-  detail::output_layer_forward<Matmul>(exec, guard, x, detail::input<W>(weight),
-                                       detail::input<Bias, 1>(bias), reader, kept,
-                                       options.label_smoothing, saved, workspace);
+  detail::run_linear_cross_entropy<Matmul>(exec, guard, x, detail::input<W>(weight),
+                                           detail::input<Bias, 1>(bias), reader, kept,
+                                           options.label_smoothing, saved, workspace);
   saved.guard = guard.options;
   return guard.options.recomputation_of;
 }
@@ -242,13 +243,13 @@ void linear_cross_entropy_backward(
   detail::check_shape(name, "x", x, {x.extent(0), saved.kept_shape.columns});
   // Otherwise the logits would not be those that the saved statistics are of.
   if ((saved.guard.recomputation_of != guard_choice::none) != detail::takes_integers<Matmul, Exec>)
-    detail::fail(name, "its arithmetic must be that of the forward");
+    detail::fail(name, "its template argument, the arithmetic, must be that of the forward");
   detail::dense_arguments call(name, exec);
   detail::check_linear_gradients(call, x, weight, gradients);
   guard.options = saved.guard;
   if constexpr (detail::takes_integers<Matmul, Exec>) guard.guard->begin_backward(x, guard.options);
-  detail::output_layer_backward<Matmul>(exec, guard, x, detail::input<W>(weight), saved, scale,
-                                        gradients, workspace);
+  detail::run_linear_cross_entropy_backward<Matmul>(exec, guard, x, detail::input<W>(weight), saved,
+                                                    scale, gradients, workspace);
 }
 
 }  // namespace lowprec

@@ -4,7 +4,6 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "lowprec/ops/gradient.hpp"
 #include "lowprec/ops/launch.hpp"
 #include "lowprec/ops/machinery/dense_arguments.hpp"
 
@@ -69,15 +68,16 @@ void mean_pool_backward(const Exec& exec, const array_view<Dy, 2>& dy,
                         const array_view<const std::uint8_t, 2>& mask, const Dx& dx) {
   using T = typename Dx::element_type;
   detail::check_element_types<T, Dy>();
-  if (!detail::is_given(dx)) return;
-  const auto [sequences, length, width] = dx.shape();
+  const gradient_view output(dx);
+  if (output.is_skipped()) return;
+  const auto [sequences, length, width] = output.values.shape();
   detail::dense_arguments call("mean_pool_backward", exec);
   call.reads("dy", dy, {sequences, width});
   if (detail::is_given(mask)) call.reads("the mask", mask, {sequences, length});
-  call.writes("dx", dx, dx.shape());
+  call.writes("dx", output, {sequences, length, width});
   launch(exec, sequences, length * width,
-         detail::mean_pool_kernel<true, std::remove_const_t<Dy>, T>{
-             dy.data(), mask.data(), length, width, gradient_view<T, 3>(dx).target()});
+         detail::mean_pool_kernel<true, std::remove_const_t<Dy>, T>{dy.data(), mask.data(), length,
+                                                                    width, output.target()});
 }
 
 }  // namespace lowprec

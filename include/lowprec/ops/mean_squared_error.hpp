@@ -5,15 +5,13 @@
 #include <string_view>
 #include <type_traits>
 
-#include "lowprec/ops/gradient.hpp"
-#include "lowprec/ops/loss/gradient_scale.hpp"
 #include "lowprec/ops/machinery/band_sums.hpp"
 #include "lowprec/ops/machinery/dense_arguments.hpp"
 
 namespace lowprec {
 namespace detail {
 
-// Keeps the differences, in float: in half, their squares overflow from 256 on.
+// It keeps the differences in float, because in half their squares overflow from 256 on.
 template <class T, class Target>
 struct squared_error_body {
   const T* predictions;
@@ -34,18 +32,13 @@ struct squared_error_body {
   }
 };
 
-struct mean_of_chunks_kernel {
-  const float* chunk_sums;
+// A job for `column_totals_kernel`, to which the chunks' sums are one column.
+struct mean_of_total {
   index_t size;
   float* mean;
 
-  template <class Team>
-  LOWPREC_LANEWISE void operator()(const Team& team, index_t /*item*/) const {
-    double share = 0;
-    team.each_index(ceil_div(size, chunk_size),
-                    [&](index_t i) LOWPREC_INLINE { share += double{chunk_sums[i]}; });
-    const double sum = team.reduce(share, plus{});
-    if (team.leads()) *mean = static_cast<float>(sum / static_cast<double>(larger(size, 1)));
+  LOWPREC_HOST_DEVICE void finish(index_t /*column*/, double total) const {
+    *mean = static_cast<float>(total / static_cast<double>(larger(size, 1)));
   }
 };
 
@@ -65,6 +58,22 @@ struct error_gradient_body {
   }
 };
 
+template <class Exec, class T, class Target>
+void run_mean_squared_error(const Exec& exec, index_t size, const T* predictions,
+                            const Target* targets, float* errors, float* loss,
+                            buffer<std::byte, Exec>& workspace) {
+  const index_t chunks = ceil_div(size, chunk_size);
+  auto* const sums = array_in<float>(workspace, chunks);
+  launch_ranges(exec, size, squared_error_body<T, Target>{predictions, targets, errors, sums});
+  launch(exec, 1, chunks, column_totals_kernel<mean_of_total>{{size, loss}, chunks, 1, sums});
+}
+
+template <class Exec, class T>
+void run_mean_squared_error_backward(const Exec& exec, index_t size, const float* errors,
+                                     const gradient_scale& scale, gradient_target<T> gradient) {
+  launch_ranges(exec, size, error_gradient_body<T>{errors, size, scale, gradient});
+}
+
 }  // namespace detail
 
 /// Writes the mean over all elements of `(prediction - target)^2` to `loss`, in the executor's
@@ -80,14 +89,8 @@ void mean_squared_error(const Exec& exec, const array_view<Prediction, 2>& predi
   call.reads("the targets", targets, predictions.shape());
   call.writes("the errors", errors, predictions.shape(), {"the predictions", "the targets"});
   call.writes("the loss", view(loss, 1), {1});
-  const index_t size = errors.size();
-  const index_t chunks = detail::ceil_div(size, detail::chunk_size);
-  auto* const sums = detail::array_in<float>(workspace, chunks);
-  launch_ranges(
-      exec, size,
-      detail::squared_error_body<std::remove_const_t<Prediction>, std::remove_const_t<Target>>{
-          predictions.data(), targets.data(), errors.data(), sums});
-  launch(exec, 1, chunks, detail::mean_of_chunks_kernel{sums, size, loss});
+  detail::run_mean_squared_error(exec, errors.size(), predictions.data(), targets.data(),
+                                 errors.data(), loss, workspace);
 }
 
 /// The gradient of `scale` times the loss. `d_predictions` is a view or a `gradient_view` of any
@@ -96,17 +99,14 @@ template <class Exec, class Gradient = gradient_view<float, 2>>
 void mean_squared_error_backward(const Exec& exec, const array_view<const float, 2>& errors,
                                  const gradient_scale& scale, const Gradient& d_predictions) {
   constexpr std::string_view name = "mean_squared_error_backward";
-  using type = typename Gradient::element_type;
-  detail::check_element_types<type>();
+  detail::check_element_types<typename Gradient::element_type>();
   detail::check_reach(name, exec, "the scale", scale.pointer);
   const gradient_view output(d_predictions);
   detail::dense_arguments call(name, exec);
   call.reads("the errors", errors);
-  if (!detail::is_given(output)) return;
-  call.writes("d_predictions", output, errors.shape(), {"the errors"});
-  launch_ranges(
-      exec, errors.size(),
-      detail::error_gradient_body<type>{errors.data(), errors.size(), scale, output.target()});
+  if (!call.writes("d_predictions", output, errors.shape(), {"the errors"})) return;
+  detail::run_mean_squared_error_backward(exec, errors.size(), errors.data(), scale,
+                                          output.target());
 }
 
 }  // namespace lowprec

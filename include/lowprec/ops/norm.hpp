@@ -48,9 +48,10 @@ void checked_norm(std::string_view name, const Exec& exec, const array_view<cons
   }
   call.writes("y", y, x.shape());
   call.writes("the statistics", statistics, {rows});
-  launch(exec, rows, columns,
-         row_norm_kernel<T, IsCentred>{x.data(), branch.data(), sum.data(), columns, weight.data(),
-                                       bias.data(), eps, y.data(), statistics.data()});
+  run_norm(
+      exec, rows,
+      row_norm_kernel<T, IsCentred>{x.data(), branch.data(), sum.data(), columns, weight.data(),
+                                    bias.data(), eps, y.data(), statistics.data()});
 }
 
 template <bool IsCentred, class Exec, class T>
@@ -64,28 +65,21 @@ void checked_norm_backward(std::string_view name, const Exec& exec, const array_
   const auto [rows, columns] = x.shape();
   const auto& [dx, d_weight, d_bias] = gradients;
   check_at_least(name, "the width", columns, 1);
-  if (is_given(d_bias) && !IsCentred) fail(name, "there is no bias to take a gradient");
-  if (is_given(d_skip) && dx.accumulates) fail(name, "it can add d_skip or add to dx, not both");
+  if (!IsCentred && !d_bias.is_skipped()) fail(name, "there is no bias, so leave out its gradient");
+  if (is_given(d_skip) && dx.accumulates)
+    fail(name, "pass d_skip or accumulate_into(dx), not both");
   dense_arguments call(name, exec);
   call.reads("x", x);
   call.reads("the weight", weight, {columns});
   call.reads("the statistics", statistics, {rows});
   call.reads("dy", dy, x.shape());
   if (is_given(d_skip)) call.reads("d_skip", d_skip, x.shape());
-  if (is_given(dx)) call.writes("dx", dx, x.shape(), {"d_skip"});
-  if (is_given(d_weight)) call.writes("the weight's gradient", d_weight, {columns});
-  if (is_given(d_bias)) call.writes("the bias's gradient", d_bias, {columns});
-  const T* const added = dx.accumulates ? dx.data() : d_skip.data();
-  find_norm_gradients(exec,
-                      row_norm_backward_kernel<T, IsCentred>{x.data(),
-                                                             {rows, columns},
-                                                             weight.data(),
-                                                             statistics.data(),
-                                                             dy.data(),
-                                                             added,
-                                                             dx.data(),
-                                                             {}},
-                      d_weight.target(), d_bias.target(), workspace);
+  call.writes("dx", dx, x.shape(), {"d_skip"});
+  call.writes("the weight's gradient", d_weight, {columns});
+  call.writes("the bias's gradient", d_bias, {columns});
+  run_norm_backward<IsCentred>(exec, {rows, columns}, x.data(), weight.data(), statistics.data(),
+                               dy.data(), d_skip.data(), dx.target(), d_weight.target(),
+                               d_bias.target(), workspace);
 }
 
 }  // namespace detail

@@ -17,7 +17,7 @@ namespace lowprec {
 struct row_statistics {
   float scale;
   float mean;
-  float correction;  ///< What rounding took from the mean.
+  float correction;  ///< The rounding error of `mean`.
   float rstd;        ///< One over the standard deviation.
   float unscaled_rstd;
 };
@@ -182,7 +182,8 @@ struct row_norm_backward_kernel {
   }
 
  private:
-  // Of each row, what its deviation takes from the gradient, and then what its mean takes.
+  // The two means that dx subtracts in each row: of the gradient times the normalised input, and
+  // then of the gradient itself.
   template <int Group, class Team>
   LOWPREC_LANEWISE several_sums<float, IsCentred ? 2 * Group : Group> find_means(
       const Team& team, const index_t (&start)[Group], const row_statistics (&own)[Group],
@@ -264,31 +265,36 @@ struct norm_totals {
   }
 };
 
-// Unchecked. It fills in the kernel's `bands`, which follow from the shape alone.
 template <class Exec, class T, bool IsCentred>
-void find_norm_gradients(const Exec& exec, row_norm_backward_kernel<T, IsCentred> kernel,
-                         gradient_target<float> of_gain, gradient_target<float> of_bias,
-                         buffer<std::byte, Exec>& workspace) {
-  const bool has_sums = of_gain.data != nullptr || of_bias.data != nullptr;
-  if (!has_sums && kernel.dx == nullptr) return;
-  const auto [rows, columns] = kernel.shape;
+void run_norm(const Exec& exec, index_t rows, const row_norm_kernel<T, IsCentred>& kernel) {
+  launch(exec, rows, kernel.columns, kernel);
+}
+
+template <bool IsCentred, class Exec, class T>
+void run_norm_backward(const Exec& exec, row_shape shape, const T* x, const float* gain,
+                       const row_statistics* statistics, const T* dy, const T* d_skip,
+                       gradient_target<T> dx, gradient_target<float> of_gain,
+                       gradient_target<float> of_bias, buffer<std::byte, Exec>& workspace) {
+  const bool has_sums = !of_gain.is_skipped() || !of_bias.is_skipped();
+  if (!has_sums && dx.is_skipped()) return;
+  const auto [rows, columns] = shape;
   // Enough bands to keep the machine busy, and short enough for floats to sum.
   constexpr bool is_cpu = backend<Exec>::is_host_memory;
   const index_t wanted = ceil_div(rows, is_cpu ? 64 : 512);
-  norm_bands& bands = kernel.bands;
+  norm_bands bands{};
   bands.rows_in_each = smaller(round_up(larger(wanted, 1), norm_bands::group), 64);
   bands.count = ceil_div(rows, bands.rows_in_each);
   bands.padded_columns = round_up(columns, 8);
   bands.stride = (IsCentred ? 2 : 1) * bands.padded_columns;
   if (has_sums) bands.sums = array_in<float>(workspace, bands.count * bands.stride);
-  launch(exec, bands.count, is_cpu ? bands.rows_in_each * columns : columns, kernel);
+  launch(exec, bands.count, is_cpu ? bands.rows_in_each * columns : columns,
+         row_norm_backward_kernel<T, IsCentred>{x, shape, gain, statistics, dy,
+                                                dx.adds ? dx.data : d_skip, dx.data, bands});
   if (!has_sums) return;
   const index_t wanted_columns = of_bias.is_skipped() ? bands.padded_columns : bands.stride;
+  const norm_totals totals{columns, bands.padded_columns, of_gain, of_bias};
   launch(exec, wanted_columns / 4, bands.count * 4,
-         column_totals_kernel<norm_totals, 4>{{columns, bands.padded_columns, of_gain, of_bias},
-                                              bands.count,
-                                              bands.stride,
-                                              bands.sums});
+         column_totals_kernel<norm_totals, 4>{totals, bands.count, bands.stride, bands.sums});
 }
 
 }  // namespace detail

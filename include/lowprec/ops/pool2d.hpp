@@ -7,7 +7,6 @@
 #include <type_traits>
 
 #include "lowprec/core/divisor.hpp"
-#include "lowprec/ops/gradient.hpp"
 #include "lowprec/ops/launch.hpp"
 #include "lowprec/ops/machinery/dense_arguments.hpp"
 #include "lowprec/ops/machinery/window.hpp"
@@ -66,10 +65,10 @@ inline pool_geometry checked_pool(std::string_view name, const index_t (&x)[4],
     const index_t stride = options.stride.*side == 0 ? options.window.*side : options.stride.*side;
     const index_t padding = options.padding.*side;
     const window_axis window = checked_window(name, axis, source, taps, stride, padding, 1);
-    if (source == 0 || 2 * padding > taps) {
-      fail(name, "along the ", axis, ", the input must not be empty and the padding ", padding,
+    if (source == 0) fail(name, "the ", axis, " of the input must not be 0");
+    if (2 * padding > taps)
+      fail(name, "along the ", axis, ", the padding ", padding,
            " must be at most half of the window ", taps);
-    }
     return pool_axis{window, divisor(stride)};
   };
   const pool_axis down = along("height", x[1], &extent2d::height);
@@ -114,9 +113,8 @@ struct pool_kernel {
   }
 };
 
-// Unchecked.
 template <bool IsBackward, class Exec, class Job>
-void launch_pool(const Exec& exec, const pool_geometry& pool, const Job& job) {
+void run_pool(const Exec& exec, const pool_geometry& pool, const Job& job) {
   const index_t reads = IsBackward ? 1 : pool.down.taps * pool.across.taps;
   launch(exec, pool.pooled[0] * pool.down.length(IsBackward),
          pool.across.length(IsBackward) * pool.channels * reads,
@@ -217,8 +215,7 @@ void max_pool2d(const Exec& exec, const detail::input<T, 4>& x, const array_view
   call.reads("x", x);
   call.writes("y", y, pool.pooled);
   if (detail::is_given(winners)) call.writes("the array of winners", winners, pool.pooled);
-  detail::launch_pool<false>(exec, pool,
-                             detail::max_pool_job<T>{x.data(), y.data(), winners.data()});
+  detail::run_pool<false>(exec, pool, detail::max_pool_job<T>{x.data(), y.data(), winners.data()});
 }
 
 template <class Exec, class Dy, class T = std::remove_const_t<Dy>>
@@ -226,14 +223,14 @@ void max_pool2d_backward(const Exec& exec, const array_view<const std::uint16_t,
                          const array_view<Dy, 4>& dy, const detail::gradient_of<T, 4>& dx,
                          const pool2d_options& options) {
   detail::check_element_types<T>();
-  if (!detail::is_given(dx)) return;
-  const auto pool = detail::checked_pool("max_pool2d_backward", dx.shape(), options, true);
+  if (dx.is_skipped()) return;
+  const auto pool = detail::checked_pool("max_pool2d_backward", dx.values.shape(), options, true);
   detail::dense_arguments call("max_pool2d_backward", exec);
   call.reads("the array of winners", winners, pool.pooled);
   call.reads("dy", dy, pool.pooled);
-  call.writes("dx", dx, dx.shape());
-  detail::launch_pool<true>(
-      exec, pool, detail::max_pool_backward_job<T>{winners.data(), dy.data(), dx.target()});
+  call.writes("dx", dx, dx.values.shape());
+  detail::run_pool<true>(exec, pool,
+                         detail::max_pool_backward_job<T>{winners.data(), dy.data(), dx.target()});
 }
 
 /// The mean of each window. Padding counts as zeros.
@@ -245,19 +242,19 @@ void avg_pool2d(const Exec& exec, const detail::input<T, 4>& x, const array_view
   detail::dense_arguments call("avg_pool2d", exec);
   call.reads("x", x);
   call.writes("y", y, pool.pooled);
-  detail::launch_pool<false>(exec, pool, detail::avg_pool_job<T>{x.data(), {y.data(), false}});
+  detail::run_pool<false>(exec, pool, detail::avg_pool_job<T>{x.data(), {y.data(), false}});
 }
 
 template <class Exec, class Dy, class T = std::remove_const_t<Dy>>
 void avg_pool2d_backward(const Exec& exec, const array_view<Dy, 4>& dy,
                          const detail::gradient_of<T, 4>& dx, const pool2d_options& options) {
   detail::check_element_types<T>();
-  if (!detail::is_given(dx)) return;
-  const auto pool = detail::checked_pool("avg_pool2d_backward", dx.shape(), options);
+  if (dx.is_skipped()) return;
+  const auto pool = detail::checked_pool("avg_pool2d_backward", dx.values.shape(), options);
   detail::dense_arguments call("avg_pool2d_backward", exec);
   call.reads("dy", dy, pool.pooled);
-  call.writes("dx", dx, dx.shape());
-  detail::launch_pool<true>(exec, pool, detail::avg_pool_job<T>{dy.data(), dx.target()});
+  call.writes("dx", dx, dx.values.shape());
+  detail::run_pool<true>(exec, pool, detail::avg_pool_job<T>{dy.data(), dx.target()});
 }
 
 }  // namespace lowprec

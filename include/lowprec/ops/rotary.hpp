@@ -5,13 +5,14 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
 #include "lowprec/core/buffer.hpp"
-#include "lowprec/ops/launch.hpp"
 #include "lowprec/ops/machinery/dense_arguments.hpp"
 #include "lowprec/ops/machinery/rotation.hpp"
+#include "lowprec/ops/machinery/rows.hpp"
 
 namespace lowprec {
 
@@ -46,7 +47,8 @@ class rotary_table {
   /// For `rotary` and `attention`. They are valid until a later call asks for more positions.
   array_view<const float, 2> angles(extent positions) const {
     if (positions < 0 || positions > max_positions)
-      detail::fail("rotary_table", "positions go from 0 to 2^24, not to ", positions);
+      detail::fail("rotary_table", "the number of positions must be from 0 to 2^24, not ",
+                   positions);
     const index_t known = shared_->values.size() / head_width();
     if (positions > known)
       compute(detail::larger(positions, detail::smaller(2 * known, max_positions)));
@@ -117,6 +119,17 @@ struct rotary_kernel {
   }
 };
 
+// The rows are sequences of `length` positions, each of which starts at the position `first`.
+template <class Exec, class T>
+void run_rotary(const Exec& exec, row_shape shape, const T* source, gradient_target<T> target,
+                const input<float>& angles, index_t first, index_t length, index_t heads,
+                bool is_backward) {
+  const index_t width = angles.extent(1);
+  launch(exec, shape.rows, shape.columns,
+         rotary_kernel<T>{source, target, shape.columns, length, heads, width / 2,
+                          angles.data() + first * width, is_backward ? -1.0F : 1.0F});
+}
+
 inline void check_room_for_heads(std::string_view name, std::string_view array, index_t columns,
                                  index_t heads, index_t width) {
   check_at_least(name, "heads", heads, 0);
@@ -124,34 +137,33 @@ inline void check_room_for_heads(std::string_view name, std::string_view array, 
     fail(name, array, " has ", columns, " columns, too few for ", heads, " heads of ", width);
 }
 
-template <class Exec, class T, std::size_t Rank>
-void checked_rotary(std::string_view name, const Exec& exec, const input<T, Rank>& source,
-                    const gradient_view<T, Rank>& target, const input<float>& angles,
-                    const rotary_options& options, bool is_backward) {
+template <class T, std::size_t Rank, class Exec>
+void checked_rotary(const Exec& exec, const input<T, Rank>& source, const auto& target,
+                    const input<float>& angles, const rotary_options& options, bool is_backward) {
   static_assert(Rank == 3 || Rank == 4,
                 "lowprec: rotary takes {sequences, positions, heads, width}, or {sequences, "
                 "positions, columns}");
   check_element_types<T>();
+  const std::string_view name = is_backward ? "rotary_backward" : "rotary";
   const char* const from = is_backward ? "dy" : "x";
   const auto [positions, width] = angles.shape();
   const index_t first = options.first_position;
   const index_t length = source.extent(1);
   const index_t columns = source.extent(2) * (Rank == 4 ? source.extent(Rank - 1) : 1);
   if (width < 2 || width % 2 != 0 || (Rank == 4 && width != source.extent(Rank - 1)))
-    fail(name, "the angles ", shape_text(angles), " must have a head's width, which is even");
+    fail(name, "the angles ", shape_text(angles),
+         " must have a head's width as their last axis, and that width must be even");
   if (first < 0 || first > positions - length)
-    fail(name, "the angles ", shape_text(angles), " lack ", length, " positions from ", first,
-         " on");
+    fail(name, "the angles ", shape_text(angles), " must have a row for each of ", length,
+         " positions from ", first, " on");
   const index_t heads = options.heads.value_or(ceil_div(columns, width));
   check_room_for_heads(name, from, columns, heads, width);
   dense_arguments call(name, exec);
   call.reads(from, source);
   call.reads("the angles", angles);
-  if (is_backward && !is_given(target)) return;
-  call.writes(is_backward ? "dx" : "y", target, source.shape(), {from});
-  launch(exec, source.extent(0) * length, columns,
-         rotary_kernel<T>{source.data(), target.target(), columns, length, heads, width / 2,
-                          angles.data() + first * width, is_backward ? -1.0F : 1.0F});
+  if (!call.writes(is_backward ? "dx" : "y", target, source.shape(), {from})) return;
+  run_rotary(exec, {source.extent(0) * length, columns}, source.data(),
+             gradient_view(target).target(), angles, first, length, heads, is_backward);
 }
 
 }  // namespace detail
@@ -161,7 +173,7 @@ void checked_rotary(std::string_view name, const Exec& exec, const input<T, Rank
 template <class Exec, class T, std::size_t Rank>
 void rotary(const Exec& exec, const detail::input<T, Rank>& x, const array_view<T, Rank>& y,
             const array_view<const float, 2>& angles, const rotary_options& options = {}) {
-  detail::checked_rotary<Exec, T, Rank>("rotary", exec, x, y, angles, options, false);
+  detail::checked_rotary<T, Rank>(exec, x, y, angles, options, false);
 }
 
 /// It takes the forward's angles and options. `dx` may be `dy`.
@@ -169,7 +181,7 @@ template <class Exec, class Dy, std::size_t Rank, class T = std::remove_const_t<
 void rotary_backward(const Exec& exec, const array_view<Dy, Rank>& dy,
                      const detail::gradient_of<T, Rank>& dx,
                      const array_view<const float, 2>& angles, const rotary_options& options = {}) {
-  detail::checked_rotary("rotary_backward", exec, dy, dx, angles, options, true);
+  detail::checked_rotary<T, Rank>(exec, dy, dx, angles, options, true);
 }
 
 }  // namespace lowprec

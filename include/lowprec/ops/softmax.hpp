@@ -1,14 +1,36 @@
 // The softmax along the last axis of an array.
 #pragma once
 
+#include <cfloat>
 #include <cstddef>
 #include <type_traits>
 
-#include "lowprec/ops/machinery/one_shape.hpp"
-#include "lowprec/ops/machinery/softmax_rows.hpp"
+#include "lowprec/number/lane_math.hpp"
+#include "lowprec/ops/machinery/dense_arguments.hpp"
+#include "lowprec/ops/machinery/rows.hpp"
 
 namespace lowprec {
 namespace detail {
+
+template <class Team, class T>
+LOWPREC_LANEWISE float largest_in(const Team& team, const T* x, index_t size) {
+  typename Team::lanes largest = -FLT_MAX;
+  each_in_row(team, size, are_aligned(x), [&](const auto& at) LOWPREC_INLINE {
+    largest = lane::select(at.active(), lane::max(at.load(x), largest), largest);
+  });
+  return team_max(team, largest);
+}
+
+// The sum of e^(x - largest).
+template <class Team, class T>
+LOWPREC_LANEWISE float sum_of_exponentials(const Team& team, const T* x, index_t size,
+                                           float largest) {
+  typename Team::lanes sums = 0.0F;
+  each_in_row(team, size, are_aligned(x), [&](const auto& at) LOWPREC_INLINE {
+    sums = sums + lane::select(at.active(), exp_of_nonpositive(at.load(x) - largest), 0.0F);
+  });
+  return team_sum(team, sums);
+}
 
 // An item is a row.
 template <class T>
@@ -49,14 +71,24 @@ struct softmax_backward_kernel {
   }
 };
 
+template <class Exec, class T>
+void run_softmax(const Exec& exec, row_shape shape, const T* x, T* y) {
+  launch(exec, shape.rows, shape.columns, softmax_kernel<T>{x, y, shape.columns});
+}
+
+template <class Exec, class T>
+void run_softmax_backward(const Exec& exec, row_shape shape, const T* y, const T* dy,
+                          gradient_target<T> dx) {
+  launch(exec, shape.rows, shape.columns, softmax_backward_kernel<T>{y, dy, dx, shape.columns});
+}
+
 }  // namespace detail
 
 /// `y = exp(x) / sum(exp(x))` along the last axis. The arrays are contiguous, and `y` may be `x`.
 template <class Exec, class T, std::size_t Rank>
 void softmax(const Exec& exec, const detail::input<T, Rank>& x, const array_view<T, Rank>& y) {
   detail::check_one_shape("softmax", exec, "y", y, {"x"}, x);
-  const auto [rows, columns] = detail::row_shape::of(x);
-  launch(exec, rows, columns, detail::softmax_kernel<T>{x.data(), y.data(), columns});
+  detail::run_softmax(exec, detail::row_shape::of(x), x.data(), y.data());
 }
 
 /// It reads the forward's output, not its input. `dx` may be `y` or `dy`.
@@ -64,9 +96,7 @@ template <class Exec, class Y, std::size_t Rank, class T = std::remove_const_t<Y
 void softmax_backward(const Exec& exec, const array_view<Y, Rank>& y,
                       const detail::input<T, Rank>& dy, const detail::gradient_of<T, Rank>& dx) {
   if (!detail::check_one_shape("softmax_backward", exec, "dx", dx, {"y", "dy"}, y, dy)) return;
-  const auto [rows, columns] = detail::row_shape::of(y);
-  launch(exec, rows, columns,
-         detail::softmax_backward_kernel<T>{y.data(), dy.data(), dx.target(), columns});
+  detail::run_softmax_backward(exec, detail::row_shape::of(y), y.data(), dy.data(), dx.target());
 }
 
 }  // namespace lowprec

@@ -30,10 +30,18 @@ struct swiglu_inputs {
   index_t width = chunk_size;
   index_t stride = chunk_size;
 
+  index_t rows() const { return size == 0 ? 0 : ceil_div(size, width); }
   LOWPREC_HOST_DEVICE index_t length(index_t row) const {
     return smaller(size - row * width, width);
   }
 };
+
+// The two halves of each row of `x`, beside an output `y` or its gradient.
+template <class T, class View>
+swiglu_inputs<T> halves_of(const T* x, const View& y) {
+  const index_t width = y.extent(View::rank - 1);
+  return {x, x + width, y.size(), width, 2 * width};
+}
 
 template <class T>
 struct swiglu_kernel {
@@ -74,10 +82,15 @@ struct swiglu_backward_kernel {
   }
 };
 
-template <class Exec, class Kernel>
-void launch_swiglu(const Exec& exec, const Kernel& kernel) {
-  const index_t width = smaller(kernel.x.width, kernel.x.size);
-  if (width > 0) lowprec::launch(exec, ceil_div(kernel.x.size, width), width, kernel);
+template <class Exec, class T>
+void run_swiglu(const Exec& exec, const swiglu_inputs<T>& x, T* y) {
+  launch(exec, x.rows(), x.length(0), swiglu_kernel<T>{x, y});
+}
+
+template <bool AreHalves, class Exec, class T>
+void run_swiglu_backward(const Exec& exec, const swiglu_inputs<T>& x, const T* dy,
+                         gradient_target<T> d_gate, gradient_target<T> d_up = {}) {
+  launch(exec, x.rows(), x.length(0), swiglu_backward_kernel<T, AreHalves>{x, dy, d_gate, d_up});
 }
 
 // The shape of `y`, for an `x` whose last axis holds both `gate` and `up`.
@@ -91,12 +104,6 @@ struct halved {
     std::copy_n(whole, Rank, shape);
     shape[Rank - 1] /= 2;
   }
-
-  template <class T>
-  swiglu_inputs<T> split(const array_view<const T, Rank>& x) const {
-    return {x.data(), x.data() + shape[Rank - 1], x.size() / 2, shape[Rank - 1],
-            x.extent(Rank - 1)};
-  }
 };
 
 }  // namespace detail
@@ -106,19 +113,17 @@ template <class Exec, class T, std::size_t Rank>
 void swiglu(const Exec& exec, const detail::input<T, Rank>& gate, const detail::input<T, Rank>& up,
             const array_view<T, Rank>& y) {
   detail::check_one_shape("swiglu", exec, "y", y, {"gate", "up"}, gate, up);
-  detail::launch_swiglu(exec,
-                        detail::swiglu_kernel<T>{{gate.data(), up.data(), y.size()}, y.data()});
+  detail::run_swiglu(exec, {gate.data(), up.data(), y.size()}, y.data());
 }
 
 /// The same where `gate` and `up` are the two halves of the last axis of `x`.
 template <class Exec, class T, std::size_t Rank>
 void swiglu(const Exec& exec, const detail::input<T, Rank>& x, const array_view<T, Rank>& y) {
   detail::check_element_types<T>();
-  const detail::halved output("swiglu", x.shape());
   detail::dense_arguments call("swiglu", exec);
   call.reads("x", x);
-  call.writes("y", y, output.shape);
-  detail::launch_swiglu(exec, detail::swiglu_kernel<T>{output.split(x), y.data()});
+  call.writes("y", y, detail::halved("swiglu", x.shape()).shape);
+  detail::run_swiglu(exec, detail::halves_of(x.data(), y), y.data());
 }
 
 /// Each gradient may be `gate`, `up` or `dy`.
@@ -130,10 +135,9 @@ void swiglu_backward(const Exec& exec, const array_view<X, Rank>& gate,
   const auto& [d_gate, d_up] = gradients;
   detail::check_one_shape(name, exec, "d_gate", d_gate, {"gate", "up", "dy"}, gate, up, dy);
   detail::check_one_shape(name, exec, "d_up", d_up, {"gate", "up", "dy"}, gate, up, dy);
-  detail::check_apart(name, "d_gate", d_gate, "d_up", d_up);
-  detail::launch_swiglu(
-      exec, detail::swiglu_backward_kernel<T, false>{
-                {gate.data(), up.data(), dy.size()}, dy.data(), d_gate.target(), d_up.target()});
+  detail::check_apart(name, "d_gate", d_gate.values, "d_up", d_up.values);
+  detail::run_swiglu_backward<false>(exec, {gate.data(), up.data(), dy.size()}, dy.data(),
+                                     d_gate.target(), d_up.target());
 }
 
 /// For the two halves of `x`. `dx` may be `x`.
@@ -141,14 +145,11 @@ template <class Exec, class X, std::size_t Rank, class T = std::remove_const_t<X
 void swiglu_backward(const Exec& exec, const array_view<X, Rank>& x,
                      const detail::input<T, Rank>& dy, const detail::gradient_of<T, Rank>& dx) {
   detail::check_element_types<T>();
-  const detail::halved output("swiglu_backward", x.shape());
   detail::dense_arguments call("swiglu_backward", exec);
   call.reads("x", x);
-  call.reads("dy", dy, output.shape);
-  if (!detail::is_given(dx)) return;
-  call.writes("dx", dx, x.shape(), {"x"});
-  detail::launch_swiglu(exec, detail::swiglu_backward_kernel<T, true>{
-                                  output.template split<T>(x), dy.data(), dx.target(), {}});
+  call.reads("dy", dy, detail::halved("swiglu_backward", x.shape()).shape);
+  if (!call.writes("dx", dx, x.shape(), {"x"})) return;
+  detail::run_swiglu_backward<true>(exec, detail::halves_of(x.data(), dy), dy.data(), dx.target());
 }
 
 }  // namespace lowprec

@@ -13,7 +13,7 @@
 namespace lowprec {
 namespace detail {
 
-// These two work on whole rows, so they are no `activation_function`, but their layer is the same.
+// These two work on whole rows, so neither is an `activation_function`, but they share its layer.
 struct swiglu_of_rows {
   static constexpr const char* name = "swiglu";
 };
@@ -48,15 +48,16 @@ class activation_layer : public layer<activation_layer<F, P, Exec>, P, Exec> {
   /// The result is valid until the next forward.
   template <class X, std::size_t Rank>
   array_view<const activation, Rank> forward(const array_view<X, Rank>& x) {
+    const Exec& exec = this->executor();
     const auto y = is_swiglu ? this->begin_forward(x, detail::halved(this->name(), x.shape()).shape)
                              : this->begin_forward(x, x.shape());
     saved_ = lends_output ? this->save_input(x).data() : y.data();
     if constexpr (is_swiglu) {
-      lowprec::swiglu(this->executor(), x, y);
+      detail::run_swiglu(exec, detail::halves_of(x.data(), y), y.data());
     } else if constexpr (is_softmax) {
-      lowprec::softmax(this->executor(), x, y);
+      detail::run_softmax(exec, detail::row_shape::of(x), x.data(), y.data());
     } else {
-      lowprec::activate(this->executor(), f_, x, y);
+      detail::run_activate(exec, f_, x.size(), x.data(), y.data());
     }
     return this->end_forward(y);
   }
@@ -66,17 +67,16 @@ class activation_layer : public layer<activation_layer<F, P, Exec>, P, Exec> {
   }
 
  private:
-  template <class View>
-  void propagate(const View& dy, const auto& dx, const backward_options& options) {
+  void propagate(const auto& dy, const auto& dx, const backward_options& options) {
     if (options.input == write::skip) return;
-    const View saved(saved_, dx.shape());
-    const auto gradient = detail::gradient_for(dx, options.input);
+    const Exec& exec = this->executor();
+    const auto target = gradient_target<activation>::of(dx.data(), options.input);
     if constexpr (is_swiglu) {
-      lowprec::swiglu_backward(this->executor(), saved, dy, gradient);
+      detail::run_swiglu_backward<true>(exec, detail::halves_of(saved_, dy), dy.data(), target);
     } else if constexpr (is_softmax) {
-      lowprec::softmax_backward(this->executor(), saved, dy, gradient);
+      detail::run_softmax_backward(exec, detail::row_shape::of(dy), saved_, dy.data(), target);
     } else {
-      lowprec::activate_backward(this->executor(), f_, saved, dy, gradient);
+      detail::run_activate_backward(exec, f_, dy.size(), saved_, dy.data(), target);
     }
   }
 

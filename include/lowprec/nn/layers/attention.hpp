@@ -23,7 +23,7 @@ struct attention_settings {
   float dropout = 0;                ///< Of the probabilities, in training.
   counter seed = 0;
   std::optional<counter> rank = {};  ///< As in `dropout_settings`.
-  extent window = 0;  ///< A query sees the keys that are nearer than this, or all if it is 0.
+  extent window = 0;                 ///< A query sees only keys nearer than this. 0 means no limit.
 };
 
 /// {sequences, keys}, with 0 for the keys that are padding.
@@ -43,14 +43,11 @@ struct attention_pass {
 
 namespace detail {
 
-// `count` heads of each row, from the one numbered `first`.
+// Contiguous rows as {sequences, positions, heads, width}.
 template <class T>
-array_view<T, 4> heads_of(const array_view<T, 2>& rows, index_t sequences, index_t length,
-                          index_t first, index_t count, index_t width) {
-  const index_t row = rows.extent(1);
-  return {sequences == 0 ? rows.data() : rows.data() + first * width,
-          {sequences, length, count, width},
-          {length * row, row, width, 1}};
+array_view<T, 4> as_heads(const array_view<T, 2>& rows, index_t sequences, index_t length,
+                          index_t heads) {
+  return view(rows.data(), sequences, length, heads, rows.extent(1) / heads);
 }
 
 // What the two layers share.
@@ -66,31 +63,32 @@ class attention_layer : public nn::layer<Layer, P, Exec> {
   LOWPREC_DETAIL_SETUP void list_state(state_list& state) {
     if (dropout_) state.add(dropout_->noise);
     state_table& table = state.table();
+    const attention_options& options = saved_.options;
     table.add_setting(this->name() + "@heads", {text_of(heads_, " over ", key_heads_, " of keys")});
     table.add_setting(this->name() + "@scale",
-                      {options_.scale ? text_of(*options_.scale) : "the default"});
+                      {options.scale ? text_of(*options.scale) : "the default"});
     table.add_setting(this->name() + "@window",
-                      {options_.window > 0 ? text_of(options_.window) : "none"});
+                      {options.window > 0 ? text_of(options.window) : "none"});
     table.add_setting(this->name() + "@frequencies", {rotary_ ? rotary_->description() : "none"});
     table.add_setting(this->name() + "@dropout",
                       training_setting(dropout_ ? dropout_->training_rate() : 0));
   }
 
  protected:
-  attention_layer(const std::string& name, const nn::attention_settings& settings, const Exec& exec,
-                  std::optional<nn::rotary_table<Exec>> rotary = {})
+  LOWPREC_DETAIL_SETUP attention_layer(const std::string& name,
+                                       const nn::attention_settings& settings, const Exec& exec,
+                                       std::optional<nn::rotary_table<Exec>> rotary = {})
       : nn::layer<Layer, P, Exec>(name, exec),
         heads_(positive(name, "heads", settings.heads)),
         key_heads_(positive(name, "key_heads",
                             settings.key_heads == 0 ? settings.heads : settings.key_heads)),
-        options_{.scale = settings.scale, .window = settings.window},
         rotary_(std::move(rotary)),
         statistics_(exec),
         mask_(exec),
-        offsets_(exec),
-        workspace_(0, exec) {
+        offsets_(exec) {
+    saved_.options.scale = settings.scale, saved_.options.window = settings.window;
     if (heads_ % key_heads_ != 0)
-      fail(name, heads_, " heads do not make ", key_heads_, " equal groups");
+      fail(name, heads_, " query heads cannot be divided equally among ", key_heads_, " key heads");
     check_at_least(name, "the window", settings.window, 0);
     if (settings.dropout != 0)
       dropout_.emplace(name, settings.dropout, nn::noise_settings{settings.seed, settings.rank},
@@ -99,65 +97,54 @@ class attention_layer : public nn::layer<Layer, P, Exec> {
 
   index_t heads() const { return heads_; }
   index_t key_heads() const { return key_heads_; }
-  const qkv<const T>& saved_heads() const { return x_; }
+  const attention_inputs<T>& saved() const { return saved_; }
 
   void attend(const qkv<const T>& x, const array_view<T, 2>& y, const nn::attention_pass& pass,
               index_t first_query = 0) {
     const Exec& exec = this->executor();
     const auto [sequences, queries, heads, width] = x.q.shape();
-    x_ = x;
-    options_ = attention_options{.causal = pass.causal,
-                                 .first_query = first_query,
-                                 .scale = options_.scale,
-                                 .key_mask = pass.mask,
-                                 .window = options_.window,
-                                 .offsets = pass.offsets,
-                                 .rotary = angles()};
-    check_attention(this->name(), exec, x_, options_);
-    if (pass.mask.data() != nullptr) options_.key_mask = copy_bytes_into(mask_, pass.mask);
-    if (pass.offsets.size() > 0) options_.offsets = copy_bytes_into(offsets_, pass.offsets);
+    attention_options& options = saved_.options;
+    saved_.x = x;
+    options = attention_options{.causal = pass.causal,
+                                .first_query = first_query,
+                                .scale = options.scale,
+                                .key_mask = pass.mask,
+                                .window = options.window,
+                                .offsets = pass.offsets,
+                                .rotary = angles()};
+    check_attention(this->name(), exec, x, options);
+    if (pass.mask.data() != nullptr) options.key_mask = copy_bytes_into(mask_, pass.mask);
+    if (pass.offsets.size() > 0) options.offsets = copy_bytes_into(offsets_, pass.offsets);
     if (dropout_) {
       dropout_->begin_pass(pass.now);
-      options_.dropout = dropout_->rate();
-      options_.noise = dropout_->noise.counters(sequences * heads * queries * x.k.extent(1));
+      options.dropout = dropout_->rate();
+      options.noise = dropout_->noise.counters(sequences * heads * queries * x.k.extent(1));
     }
-    const auto statistics = statistics_.shaped({sequences, queries, heads, 2});
-    saved_statistics_ = statistics;
-    y_ = like_output(y);
-    detail::attend(exec, attention_forward_pass<T>{{x_, options_}, like_output(y), statistics},
-                   workspace_or(workspace_));
+    saved_.y = as_heads(y, sequences, queries, heads);
+    saved_.statistics = statistics_.shaped({sequences, queries, heads, 2});
+    detail::run_attention(exec, saved_, this->workspace());
   }
 
   void find_gradients(const array_view<const T, 2>& dy, const qkv<T>& dx, bool adds) {
-    options_.rotary = angles();  // which another layer may have moved since
-    backend<Exec>::attention(this->executor(),
-                             attention_backward_pass<T>{
-                                 {x_, options_}, y_, saved_statistics_, like_output(dy), dx, adds},
-                             workspace_or(workspace_));
+    saved_.options.rotary = angles();  // another layer may have made the table grow, and so move
+    const array_view<const T, 4> d_heads(dy.data(), saved_.y.shape());
+    const attention_backward_pass<T> pass{saved(), saved_.y, saved_.statistics, d_heads, dx, adds};
+    backend<Exec>::attention(this->executor(), pass, this->workspace());
   }
 
  private:
   array_view<const float, 2> angles() const {
-    return rotary_ ? rotary_->angles(x_.k.extent(1)) : array_view<const float, 2>{};
-  }
-
-  template <class U>
-  array_view<U, 4> like_output(const array_view<U, 2>& rows) const {
-    return heads_of(rows, x_.q.extent(0), x_.q.extent(1), 0, heads_, x_.v.extent(3));
+    return rotary_ ? rotary_->angles(saved_.keys()) : array_view<const float, 2>{};
   }
 
   index_t heads_;
   index_t key_heads_;
-  attention_options options_;
+  attention_forward_pass<T> saved_;
   std::optional<nn::rotary_table<Exec>> rotary_;
   std::optional<dropout_masks<Exec>> dropout_;
-  qkv<const T> x_;
-  array_view<const T, 4> y_;
-  array_view<const float, 4> saved_statistics_;
   pass_buffer<float, Exec> statistics_;
   pass_memory<Exec> mask_;
   pass_memory<Exec> offsets_;
-  buffer<std::byte, Exec> workspace_;
 };
 
 }  // namespace detail
@@ -223,11 +210,12 @@ class causal_attention : public detail::attention_layer<causal_attention<P, Exec
 
   template <class X>
   auto begin(const array_view<X, 2>& x, index_t length, phase now) {
-    detail::check_sequences(this->name(), "x", x, length);
+    detail::check_sequences(this->name(), x, length);
     if (x.extent(1) % all_heads() != 0 || x.extent(1) == 0) {
       detail::fail(this->name(), "x ", detail::shape_text(x),
-                   " must have 3 equal parts for each head: ", this->heads(), " queries, and ",
-                   this->key_heads(), " keys and values");
+                   " must have a width that divides into ", all_heads(),
+                   " heads of one width: ", this->heads(), " of queries, then ", this->key_heads(),
+                   " each of keys and values");
     }
     return this->begin_forward(x, {x.extent(0), x.extent(1) / all_heads() * this->heads()}, now);
   }
@@ -242,20 +230,18 @@ class causal_attention : public detail::attention_layer<causal_attention<P, Exec
 
   template <class T>
   qkv<T> split(const array_view<T, 2>& rows, index_t length) const {
-    const auto part = [&](index_t first, index_t count) {
-      return detail::heads_of(rows, rows.extent(0) / length, length, first, count,
-                              rows.extent(1) / all_heads());
-    };
+    const auto all = detail::as_heads(rows, rows.extent(0) / length, length, all_heads());
+    const index_t queries = this->heads();
     const index_t keys = this->key_heads();
-    return {part(0, this->heads()), part(this->heads(), keys), part(this->heads() + keys, keys)};
+    return {detail::sliced(all, 2, 0, queries), detail::sliced(all, 2, queries, keys),
+            detail::sliced(all, 2, queries + keys, keys)};
   }
 
   void propagate(const array_view<const activation, 2>& dy, const array_view<activation, 2>& dx,
                  const backward_options& options) {
     if (is_behind_cache_) detail::fail(this->name(), "a forward with a cache has no backward");
     if (options.input == write::skip) return;
-    this->find_gradients(dy, split(dx, this->saved_heads().q.extent(1)),
-                         options.input == write::add);
+    this->find_gradients(dy, split(dx, this->saved().queries()), options.input == write::add);
   }
 
   bool is_behind_cache_ = false;
@@ -274,7 +260,7 @@ class scaled_dot_product_attention
 
   scaled_dot_product_attention(const std::string& name, const attention_settings& settings,
                                const Exec& exec = {})
-      : base(name, settings, exec), saved_k_(exec), saved_v_(exec), dk_(exec), dv_(exec) {}
+      : base(name, settings, exec), dk_(exec), dv_(exec) {}
 
   /// Each has a row for each position of `sequences` sequences, head after head. The result is
   /// valid until the next forward.
@@ -286,13 +272,9 @@ class scaled_dot_product_attention
     check("v", v, sequences, this->key_heads());
     const auto y = this->begin_forward(
         q, {q.extent(0), v.extent(1) / this->key_heads() * this->heads()}, pass.now);
-    saved_k_.begin(pass.now);
-    saved_v_.begin(pass.now);
-    k_ = saved_k_.save_input(k);
-    v_ = saved_v_.save_input(v);
-    this->attend(as_heads(this->save_input(q), k_, v_, sequences), y, pass);
-    saved_k_.end();
-    saved_v_.end();
+    k_ = this->save_input(k);
+    v_ = this->save_input(v);
+    this->attend(as_qkv(this->save_input(q), k_, v_, sequences), y, pass);
     return this->end_forward(y);
   }
 
@@ -302,18 +284,17 @@ class scaled_dot_product_attention
 
  private:
   void check(std::string_view role, const rows& x, index_t sequences, index_t heads) const {
-    detail::check_activations<activation>(this->name(), this->executor(), role, x);
+    this->check_second_input(role, x);
     if (x.extent(0) % sequences != 0 || x.extent(1) % heads != 0)
-      detail::fail(this->name(), role, " ", detail::shape_text(x), " must have ", sequences,
-                   " whole sequences of ", heads, " whole heads");
-    detail::check_apart(this->name(), role, x, "the layer's own output", this->output());
+      detail::fail(this->name(), role, " ", detail::shape_text(x), " must divide evenly into ",
+                   sequences, " sequences along its rows, and ", heads, " heads along its width");
   }
 
   template <class T>
-  qkv<T> as_heads(const array_view<T, 2>& q, const array_view<T, 2>& k, const array_view<T, 2>& v,
-                  index_t sequences) const {
+  qkv<T> as_qkv(const array_view<T, 2>& q, const array_view<T, 2>& k, const array_view<T, 2>& v,
+                index_t sequences) const {
     const auto of = [&](const array_view<T, 2>& x, index_t heads) {
-      return detail::heads_of(x, sequences, x.extent(0) / sequences, 0, heads, x.extent(1) / heads);
+      return detail::as_heads(x, sequences, x.extent(0) / sequences, heads);
     };
     return {of(q, this->heads()), of(k, this->key_heads()), of(v, this->key_heads())};
   }
@@ -321,18 +302,12 @@ class scaled_dot_product_attention
   void propagate(const rows& dy, const array_view<activation, 2>& dq,
                  const backward_options& options) {
     if (options.input != write::overwrite)
-      detail::fail(this->name(), "its three gradients can only be overwritten");
-    saved_k_.check(this->name());
-    saved_v_.check(this->name());
+      detail::fail(this->name(), "the option `input` must be write::overwrite");
     const auto dk = dk_.shaped(k_.shape());
-    this->find_gradients(
-        dy, as_heads(dq, dk, dv_.shaped(v_.shape()), this->saved_heads().q.extent(0)), false);
-    saved_k_.note_backward();
-    saved_v_.note_backward();
+    this->find_gradients(dy, as_qkv(dq, dk, dv_.shaped(v_.shape()), this->saved().sequences()),
+                         false);
   }
 
-  detail::saved_forward<activation, Exec> saved_k_;
-  detail::saved_forward<activation, Exec> saved_v_;
   rows k_;
   rows v_;
   detail::pass_buffer<activation, Exec> dk_;

@@ -27,14 +27,12 @@ class batch_norm : public detail::norm_layer<batch_norm<P, Exec>, P, Exec> {
  public:
   using typename base::activation;
 
-  batch_norm(const std::string& name, extent channels, const batch_norm_settings& settings = {},
-             const Exec& exec = {})
+  LOWPREC_DETAIL_SETUP batch_norm(const std::string& name, extent channels,
+                                  const batch_norm_settings& settings = {}, const Exec& exec = {})
       : base(name, channels, settings.eps, true, exec),
         momentum_(settings.momentum),
-        arrays_(exec),
-        workspace_(0, exec) {
-    detail::check_range(name, "momentum", momentum_, momentum_ >= 0 && momentum_ <= 1,
-                        "from 0 to 1");
+        arrays_(exec) {
+    detail::check_fraction(name, "momentum", momentum_);
     first_ = arrays_.for_parameter({latest + batch_statistics::count, channels}).data();
     for (const int kind : {kept, proposed}) fill(exec, row_view(kind + 1), 1);
     for (auto* parameter : {&this->weight(), &this->bias()})
@@ -52,12 +50,11 @@ class batch_norm : public detail::norm_layer<batch_norm<P, Exec>, P, Exec> {
     x_ = this->save_input(x).data();
     has_measured_ = now == phase::training && rows > 0;
     const bool counts = has_measured_ && !current_pass().is_recomputation;
-    detail::find_batch_norm(
-        this->executor(),
+    detail::run_batch_norm(
+        this->executor(), rows,
         {x_, has_measured_ ? rows : 0, this->columns(), gain, row(kept), row(kept + 1), this->eps(),
          row(latest), average_if(counts, has_pending_ ? pending : proposed, pending)},
-        std::as_const(this->bias()).values().data(), detail::as_rows(y),
-        detail::workspace_or(workspace_));
+        std::as_const(this->bias()).values().data(), y.data(), this->workspace());
     has_pending_ = has_pending_ || counts;
     return this->end_forward(y);
   }
@@ -116,11 +113,11 @@ class batch_norm : public detail::norm_layer<batch_norm<P, Exec>, P, Exec> {
 
   void propagate(const auto& dy, const auto& dx, const backward_options& options) {
     const bool proposes = has_measured_ && this->is_first_backward();
-    detail::find_batch_norm_gradients(
-        this->executor(), x_, row(latest), detail::as_rows(dy),
-        {detail::gradient_for(detail::as_rows(dx), options.input),
-         this->weight().gradient_for(options.weight), this->bias().gradient_for(options.bias)},
-        detail::workspace_or(workspace_), average_if(proposes, proposed, proposed));
+    detail::run_batch_norm_backward(
+        this->executor(), detail::row_shape::of(dy), x_, row(latest), dy.data(),
+        gradient_target<activation>::of(dx.data(), options.input),
+        this->weight().target(options.weight), this->bias().target(options.bias), this->workspace(),
+        average_if(proposes, proposed, proposed));
     if (proposes) has_pending_ = false;
     // With no optimizer of ours, no step will commit them.
     if (proposes && arrays_.record()->parameter->optimizers == 0) keep_statistics();
@@ -129,7 +126,6 @@ class batch_norm : public detail::norm_layer<batch_norm<P, Exec>, P, Exec> {
   float momentum_;
   detail::tracked_buffer<float, Exec> arrays_;
   float* first_ = nullptr;
-  buffer<std::byte, Exec> workspace_;
   const activation* x_ = nullptr;
   bool has_measured_ = false;
   bool has_pending_ = false;

@@ -82,9 +82,9 @@ class conv2d : public detail::affine_layer<detail::convolution_products, P, Exec
  private:
   static index_t per_group(std::string_view name, std::string_view setting, index_t channels,
                            index_t groups) {
-    if (detail::positive(name, setting, channels) % detail::positive(name, "groups", groups) != 0) {
-      detail::fail(name, channels, " ", setting, " do not make ", groups, " equal groups");
-    }
+    if (detail::positive(name, setting, channels) % detail::positive(name, "groups", groups) != 0)
+      detail::fail(name, channels, " ", setting, " cannot be divided into ", groups,
+                   " equal groups");
     return channels / groups;
   }
 };

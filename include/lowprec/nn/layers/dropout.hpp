@@ -15,10 +15,10 @@ namespace detail {
 template <class Exec>
 class dropout_masks {
  public:
-  dropout_masks(const std::string& name, float rate, const nn::noise_settings& settings,
-                const Exec& exec)
+  LOWPREC_DETAIL_SETUP dropout_masks(const std::string& name, float rate,
+                                     const nn::noise_settings& settings, const Exec& exec)
       : noise(name, settings, exec), rate_(rate) {
-    check_dropout_rate(name, rate);
+    check_fraction(name, "the rate", rate);
   }
 
   void begin_pass(phase now) {
@@ -27,6 +27,12 @@ class dropout_masks {
   }
   float training_rate() const { return rate_; }
   float rate() const { return drops_ ? rate_ : 0; }  // of the latest pass
+
+  // Applies the latest pass's mask, to its input or to its gradient.
+  template <class T>
+  void apply(const Exec& exec, index_t size, const T* source, T* target, bool adds = false) const {
+    run_dropout(exec, size, source, {target, adds}, rate(), noise.counters(size));
+  }
 
   LOWPREC_DETAIL_SETUP void add_to(auto& optimizer) {
     if (rate_ > 0) noise.add_to(optimizer);
@@ -56,8 +62,8 @@ class dropout : public layer<dropout<P, Exec>, P, Exec> {
   using typename base::activation;
   static constexpr bool lends_output = true;
 
-  dropout(const std::string& name, float rate, const dropout_settings& settings = {},
-          const Exec& exec = {})
+  LOWPREC_DETAIL_SETUP dropout(const std::string& name, float rate,
+                               const dropout_settings& settings = {}, const Exec& exec = {})
       : base(name, exec), masks_(name, rate, settings, exec) {}
 
   /// The result is valid until the next forward.
@@ -66,7 +72,7 @@ class dropout : public layer<dropout<P, Exec>, P, Exec> {
                                              phase now = phase::training) {
     const auto y = this->begin_forward(x, x.shape(), now);
     masks_.begin_pass(now);
-    lowprec::dropout(this->executor(), x, y, masks_.rate(), masks_.noise.counters(x.size()));
+    masks_.apply(this->executor(), x.size(), x.data(), y.data());
     return this->end_forward(y);
   }
 
@@ -82,8 +88,8 @@ class dropout : public layer<dropout<P, Exec>, P, Exec> {
 
  private:
   void propagate(const auto& dy, const auto& dx, const backward_options& options) {
-    dropout_backward(this->executor(), dy, detail::gradient_for(dx, options.input), masks_.rate(),
-                     masks_.noise.counters(dy.size()));
+    if (options.input == write::skip) return;
+    masks_.apply(this->executor(), dy.size(), dy.data(), dx.data(), options.input == write::add);
   }
 
   detail::dropout_masks<Exec> masks_;

@@ -27,8 +27,8 @@ class embedding : public module<embedding<P, Exec>> {
  public:
   using activation = typename P::activation;
 
-  embedding(const std::string& name, extent entries, extent width,
-            const embedding_settings& settings = {}, const Exec& exec = {})
+  LOWPREC_DETAIL_SETUP embedding(const std::string& name, extent entries, extent width,
+                                 const embedding_settings& settings = {}, const Exec& exec = {})
       : name_(name),
         weight_(name + ".weight",
                 {detail::positive(name, "entries", entries),
@@ -64,18 +64,18 @@ class embedding : public module<embedding<P, Exec>> {
     return y;
   }
 
-  /// Takes the gradient of the latest output. Only the option `weight` counts.
+  /// Takes the gradient of the latest output. Of the options, it reads only `weight`.
   template <class Dy>
   void backward(const array_view<Dy, 2>& dy, const backward_options& options = {}) {
     saved_.check(name_);
     detail::check_activations<activation>(name_, executor(), "dy", dy);
     detail::check_shape(name_, "dy", dy, {rows_, weight_.shape()[1]});
     saved_.note_backward();
-    const auto d_table = weight_.gradient_for(options.weight);
-    if (!detail::is_given(d_table)) return;
-    detail::find_table_gradient(executor(), array_view<const activation, 2>(dy), d_table,
-                                workspace_,
-                                [&](detail::table_use* /*room*/) { return uses_.data(); });
+    const auto d_table = weight_.target(options.weight);
+    if (d_table.is_skipped()) return;
+    detail::run_embedding_backward(executor(), rows_, dy.data(), {weight_.shape()[0], dy.extent(1)},
+                                   d_table, workspace_,
+                                   [&](auto* /*room*/) { return uses_.data(); });
   }
 
   auto parts() { return std::tie(weight_); }

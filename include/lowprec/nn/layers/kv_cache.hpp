@@ -1,10 +1,9 @@
 // The keys and values of earlier positions, for generation.
 #pragma once
 
-#include <string_view>
-
 #include "lowprec/ops/attention.hpp"
 #include "lowprec/ops/elementwise.hpp"
+#include "lowprec/ops/machinery/rows.hpp"
 #include "lowprec/train/precision.hpp"
 
 namespace lowprec::nn {
@@ -15,7 +14,7 @@ class kv_cache {
   using activation = typename P::activation;
 
  public:
-  /// `capacity` is the most positions of a sequence.
+  /// `capacity` is the largest number of positions that a sequence may reach.
   explicit kv_cache(extent capacity, const Exec& exec = {})
       : capacity_(capacity), keys_(0, exec), values_(0, exec) {
     detail::check_at_least("kv_cache", "the capacity", capacity, 0);
@@ -29,33 +28,26 @@ class kv_cache {
   qkv<const activation> append(const qkv<const activation>& x) {
     const index_t added = x.k.extent(1);
     if (added > capacity_ - length_)
-      detail::fail("kv_cache", length_, " and ", added, " positions pass its capacity of ",
-                   capacity_);
+      detail::fail("kv_cache", "it holds ", length_, " positions, so ", added,
+                   " more would exceed its capacity of ", capacity_);
     if (length_ == 0) {
       all_keys_ = keys_.shaped({x.k.extent(0), capacity_, x.k.extent(2), x.k.extent(3)});
       all_values_ = values_.shaped({x.v.extent(0), capacity_, x.v.extent(2), x.v.extent(3)});
     }
-    convert(keys_.executor(), x.k, positions(all_keys_, length_, added));
-    convert(keys_.executor(), x.v, positions(all_values_, length_, added));
+    convert(keys_.executor(), x.k, detail::sliced(all_keys_, 1, length_, added));
+    convert(keys_.executor(), x.v, detail::sliced(all_values_, 1, length_, added));
     length_ += added;
-    return {x.q, positions(all_keys_, 0, length_), positions(all_values_, 0, length_)};
+    return {x.q, detail::sliced(all_keys_, 1, 0, length_),
+            detail::sliced(all_values_, 1, 0, length_)};
   }
 
  private:
-  using array = array_view<activation, 4>;
-
-  static array positions(const array& all, index_t first, index_t count) {
-    return {all.data() + first * all.stride(1),
-            {all.extent(0), count, all.extent(2), all.extent(3)},
-            all.strides()};
-  }
-
   index_t capacity_;
   index_t length_ = 0;
   buffer<activation, Exec> keys_;
   buffer<activation, Exec> values_;
-  array all_keys_;
-  array all_values_;
+  array_view<activation, 4> all_keys_;
+  array_view<activation, 4> all_values_;
 };
 
 }  // namespace lowprec::nn

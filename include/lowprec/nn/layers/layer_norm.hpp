@@ -11,6 +11,18 @@
 #include "lowprec/ops/norm.hpp"
 
 namespace lowprec {
+namespace nn {
+
+struct layer_norm_settings {
+  float eps = 1e-5F;
+};
+
+struct rms_norm_settings {
+  float eps = FLT_EPSILON;
+};
+
+}  // namespace nn
+
 namespace detail {
 
 template <class P, bool IsCentred, class Exec>
@@ -20,14 +32,20 @@ class row_norm : public norm_layer<row_norm<P, IsCentred, Exec>, P, Exec> {
 
  public:
   using typename base::activation;
+  using settings_type =
+      std::conditional_t<IsCentred, nn::layer_norm_settings, nn::rms_norm_settings>;
+
+  LOWPREC_DETAIL_SETUP row_norm(const std::string& name, extent width,
+                                const settings_type& settings = {}, const Exec& exec = {})
+      : base(name, width, settings.eps, IsCentred, exec), sum_(exec), statistics_memory_(exec) {}
 
   /// The result is valid until the next forward.
   template <class X, std::size_t Rank>
   array_view<const activation, Rank> forward(const array_view<X, Rank>& x) {
-    this->checked_rows(x);
+    const index_t rows = this->checked_rows(x).rows;
     const auto y = this->begin_forward(x, x.shape());
-    x_ = as_rows(this->save_input(x));
-    normalize(x_, as_rows(y), {});
+    x_ = this->save_input(x).data();
+    normalize(rows, x_, y.data());
     return this->end_forward(y);
   }
 
@@ -38,14 +56,14 @@ class row_norm : public norm_layer<row_norm<P, IsCentred, Exec>, P, Exec> {
     if (!x.has_branch()) return forward(x.skip());
     const auto skip = x.skip();
     const auto branch = x.branch();
-    this->checked_rows(skip);
+    const index_t rows = this->checked_rows(skip).rows;
     this->check_second_input("the branch", branch);
     for (const auto& each : {skip, branch})
       detail::check_apart(this->name(), "x", each, "the layer's own sum", sum_.own());
     const auto y = this->begin_forward(skip, skip.shape());
     const auto sum = sum_.shaped(skip.shape());
-    normalize(as_rows(skip), as_rows(y), {as_rows(branch), as_rows(sum)});
-    x_ = as_rows(this->save_input(sum));
+    normalize(rows, skip.data(), y.data(), branch.data(), sum.data());
+    x_ = this->save_input(sum).data();
     x = sum;
     return this->end_forward(y);
   }
@@ -65,74 +83,46 @@ class row_norm : public norm_layer<row_norm<P, IsCentred, Exec>, P, Exec> {
       fail(this->name(), "backward_and_add adds d_skip, and cannot add to dx as well");
     this->check_second_gradient("d_skip", d_skip);
     check_shape(this->name(), "d_skip", d_skip, dy.shape());
-    const scoped_value<matrix> given(d_skip_, as_rows(d_skip));
+    const scoped_value<const activation*> given(d_skip_, d_skip.data());
     return this->backward(dy, options);
   }
 
- protected:
-  row_norm(const std::string& name, index_t width, float eps, const Exec& exec)
-      : base(name, width, eps, IsCentred, exec),
-        sum_(exec),
-        statistics_memory_(exec),
-        workspace_(0, exec) {}
-
  private:
-  using matrix = array_view<const activation, 2>;
-
-  void normalize(const matrix& x, const array_view<activation, 2>& y,
-                 const norm_residual<activation>& residual) {
-    statistics_ = statistics_memory_.shaped({x.extent(0)});
-    checked_norm<IsCentred>(this->name(), this->executor(), x, this->save_weights(this->weight()),
-                            std::as_const(this->bias()).values(), this->eps(), y, statistics_,
-                            residual);
+  void normalize(index_t rows, const activation* x, activation* y,
+                 const activation* branch = nullptr, activation* sum = nullptr) {
+    statistics_ = statistics_memory_.shaped({rows}).data();
+    run_norm(this->executor(), rows,
+             row_norm_kernel<activation, IsCentred>{
+                 x, branch, sum, this->columns(), this->save_weights(this->weight()).data(),
+                 std::as_const(this->bias()).values().data(), this->eps(), y, statistics_});
   }
 
   void propagate(const auto& dy, const auto& dx, const nn::backward_options& options) {
-    checked_norm_backward<IsCentred, Exec, activation>(
-        this->name(), this->executor(), x_, std::as_const(this->weight()).values(), statistics_,
-        as_rows(dy),
-        {gradient_for(as_rows(dx), options.input), this->weight().gradient_for(options.weight),
-         this->bias().gradient_for(options.bias)},
-        workspace_or(workspace_), d_skip_);
+    run_norm_backward<IsCentred>(
+        this->executor(), row_shape::of(dy), x_, std::as_const(this->weight()).values().data(),
+        statistics_, dy.data(), d_skip_, gradient_target<activation>::of(dx.data(), options.input),
+        this->weight().target(options.weight), this->bias().target(options.bias),
+        this->workspace());
   }
 
   pass_buffer<activation, Exec> sum_;
   pass_buffer<row_statistics, Exec> statistics_memory_;
-  buffer<std::byte, Exec> workspace_;
-  matrix x_;
-  array_view<row_statistics, 1> statistics_;
-  matrix d_skip_;  // during `backward_and_add`
+  const activation* x_ = nullptr;
+  row_statistics* statistics_ = nullptr;
+  const activation* d_skip_ = nullptr;  // during `backward_and_add`
 };
 
 }  // namespace detail
 
 namespace nn {
 
-struct layer_norm_settings {
-  float eps = 1e-5F;
-};
-
 /// Gives each row along the last axis a mean of 0 and a variance of 1, and then a gain and a bias.
 template <class P, class Exec = parallel>
-class layer_norm : public detail::row_norm<P, true, Exec> {
- public:
-  layer_norm(const std::string& name, extent width, const layer_norm_settings& settings = {},
-             const Exec& exec = {})
-      : detail::row_norm<P, true, Exec>(name, width, settings.eps, exec) {}
-};
-
-struct rms_norm_settings {
-  float eps = FLT_EPSILON;
-};
+using layer_norm = detail::row_norm<P, true, Exec>;
 
 /// `y = x / sqrt(mean(x^2) + eps) * weight`, along the last axis.
 template <class P, class Exec = parallel>
-class rms_norm : public detail::row_norm<P, false, Exec> {
- public:
-  rms_norm(const std::string& name, extent width, const rms_norm_settings& settings = {},
-           const Exec& exec = {})
-      : detail::row_norm<P, false, Exec>(name, width, settings.eps, exec) {}
-};
+using rms_norm = detail::row_norm<P, false, Exec>;
 
 }  // namespace nn
 }  // namespace lowprec

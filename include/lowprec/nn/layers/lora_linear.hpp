@@ -70,7 +70,7 @@ class lora_linear : public detail::base_linear<lora_linear<P, Format, Exec>, P, 
     if (dropout_) {
       dropout_->begin_pass(now);
       const auto dropped = dropped_memory_.shaped(x.shape());
-      drop(x.data(), {dropped.data(), false}, x.size());
+      dropout_->apply(exec, x.size(), x.data(), dropped.data());
       input_ = dropped;
     } else {
       input_ = this->save_input(x);
@@ -144,13 +144,9 @@ class lora_linear : public detail::base_linear<lora_linear<P, Format, Exec>, P, 
     index_t first_hidden;
     index_t r;
 
-    template <class T>
-    static array_view<T, 2> columns(const array_view<T, 2>& all, index_t first, index_t count) {
-      return {all.size() > 0 ? &all(0, first) : nullptr, {all.extent(0), count}, all.strides()};
-    }
-    auto of_outputs(const auto& y) const { return columns(y, first_output, outputs); }
-    auto of_hidden(const auto& h) const { return columns(h, first_hidden, r); }
-    auto of_weights(const auto& w) const { return transposed(of_outputs(transposed(w))); }
+    auto of_outputs(const auto& y) const { return detail::sliced(y, 1, first_output, outputs); }
+    auto of_hidden(const auto& h) const { return detail::sliced(h, 1, first_hidden, r); }
+    auto of_weights(const auto& w) const { return detail::sliced(w, 0, first_output, outputs); }
   };
 
   static std::vector<index_t> checked_splits(const std::string& name,
@@ -178,44 +174,34 @@ class lora_linear : public detail::base_linear<lora_linear<P, Format, Exec>, P, 
     const array_view<const float, 2> a(a_memory.data(), a_.shape());
     const array_view<const float, 2> b(b_memory.data(), b_.shape());
     for_each_split([&](const split& own) {
-      gemm(this->executor(), own.of_weights(b), transposed(own.of_hidden(transposed(a))),
+      gemm(this->executor(), own.of_weights(b), detail::sliced(a, 0, own.first_hidden, r_),
            own.of_weights(weights), axpby{scaling(), 1});
     });
-  }
-
-  void drop(const activation* source, gradient_target<activation> target, index_t size) const {
-    launch_ranges(this->executor(), size,
-                  detail::dropout_body<activation>{source, target, dropout_->rate(),
-                                                   dropout_->noise.counters(size)});
   }
 
   void propagate(const array_view<const activation, 2>& dy, const array_view<activation, 2>& dx,
                  const backward_options& options) {
     // A's gradient reads B, even if the input's is skipped.
-    if (b_stamp_.is_stale())
-      detail::fail(this->name(),
-                   "its weights have changed since the forward; step or load after the backward");
+    if (b_stamp_.is_stale()) detail::fail_for_changed_weights(this->name());
     const Exec& exec = this->executor();
-    const auto da = a_.target(options.weight);
-    const auto db = b_.target(options.weight);
+    const auto da = a_.gradient_for(options.weight);
+    const auto db = b_.gradient_for(options.weight);
     const auto d_hidden = d_hidden_memory_.shaped(hidden_.shape());
     for_each_split([&](const split& own) {
       gemm(exec, own.of_outputs(dy), own.of_weights(std::as_const(b_).values()),
            own.of_hidden(d_hidden), axpby{scaling()});
       if (db.is_skipped()) return;
-      gemm(exec, transposed(own.of_outputs(dy)), own.of_hidden(hidden_),
-           own.of_weights(view(db.data, this->outputs_, r_)),
-           axpby{scaling(), db.adds ? 1.0F : 0.0F});
+      gemm(exec, transposed(own.of_outputs(dy)), own.of_hidden(hidden_), own.of_weights(db.values),
+           axpby{scaling(), db.accumulates ? 1.0F : 0.0F});
     });
     if (!da.is_skipped())
-      gemm(exec, transposed(d_hidden), input_, view(da.data, a_.shape()[0], this->inputs_),
-           detail::epilogue_for(da.adds));
+      gemm(exec, transposed(d_hidden), input_, da.values, detail::epilogue_for(da.accumulates));
 
     this->multiply_backward(dy, dx, options);
     if (options.input == write::skip) return;
     const auto d_dropped = dropout_ ? d_dropped_memory_.shaped(dx.shape()) : dx;
     gemm(exec, d_hidden, std::as_const(a_).values(), d_dropped, detail::epilogue_for(!dropout_));
-    if (dropout_) drop(d_dropped.data(), {dx.data(), true}, dx.size());
+    if (dropout_) dropout_->apply(exec, dx.size(), d_dropped.data(), dx.data(), true);
   }
 
   std::vector<index_t> splits_;

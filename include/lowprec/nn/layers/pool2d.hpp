@@ -28,8 +28,8 @@ class pool_layer : public nn::layer<pool_layer<P, IsMax, Exec>, P, Exec> {
   using typename base::activation;
   static constexpr bool lends_output = true;
 
-  pool_layer(const std::string& name, extent2d window, const nn::pool2d_settings& settings = {},
-             const Exec& exec = {})
+  LOWPREC_DETAIL_SETUP pool_layer(const std::string& name, extent2d window,
+                                  const nn::pool2d_settings& settings = {}, const Exec& exec = {})
       : base(name, exec), options_{window, settings.stride, settings.padding}, winners_(exec) {
     const auto pool = checked_pool(name, {0, window.height, window.width, 0}, options_, IsMax);
     options_.stride = {pool.down.stride, pool.across.stride};
@@ -42,12 +42,12 @@ class pool_layer : public nn::layer<pool_layer<P, IsMax, Exec>, P, Exec> {
     const auto y = this->begin_forward(x, pool.pooled);
     pool_ = pool;
     if constexpr (IsMax) {
-      launch_pool<false>(
-          this->executor(), pool,
-          max_pool_job<activation>{x.data(), y.data(), winners_.shaped(pool.pooled).data()});
+      std::uint16_t* const winners = winners_.shaped(pool.pooled).data();
+      run_pool<false>(this->executor(), pool,
+                      max_pool_job<activation>{x.data(), y.data(), winners});
     } else {
-      launch_pool<false>(this->executor(), pool,
-                         avg_pool_job<activation>{x.data(), {y.data(), false}});
+      run_pool<false>(this->executor(), pool,
+                      avg_pool_job<activation>{x.data(), {y.data(), false}});
     }
     return this->end_forward(y);
   }
@@ -65,11 +65,11 @@ class pool_layer : public nn::layer<pool_layer<P, IsMax, Exec>, P, Exec> {
     const auto target = gradient_target<activation>::of(dx.data(), options.input);
     if (target.is_skipped()) return;
     if constexpr (IsMax) {
-      launch_pool<true>(
+      run_pool<true>(
           this->executor(), pool_,
           max_pool_backward_job<activation>{winners_.latest().data(), dy.data(), target});
     } else {
-      launch_pool<true>(this->executor(), pool_, avg_pool_job<activation>{dy.data(), target});
+      run_pool<true>(this->executor(), pool_, avg_pool_job<activation>{dy.data(), target});
     }
   }
 
@@ -84,15 +84,11 @@ namespace nn {
 
 /// The largest value in each window. NaN wins, and of equal values the first.
 template <class P, class Exec = parallel>
-class max_pool2d : public detail::pool_layer<P, true, Exec> {
-  using detail::pool_layer<P, true, Exec>::pool_layer;
-};
+using max_pool2d = detail::pool_layer<P, true, Exec>;
 
 /// The mean of each window. Padding counts as zeros.
 template <class P, class Exec = parallel>
-class avg_pool2d : public detail::pool_layer<P, false, Exec> {
-  using detail::pool_layer<P, false, Exec>::pool_layer;
-};
+using avg_pool2d = detail::pool_layer<P, false, Exec>;
 
 }  // namespace nn
 }  // namespace lowprec

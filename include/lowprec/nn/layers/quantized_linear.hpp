@@ -74,7 +74,7 @@ class base_linear : public nn::layer<Derived, P, Exec>,
   void multiply_backward(const array_view<const activation, 2>& dy,
                          const array_view<activation, 2>& dx, const nn::backward_options& options) {
     if (const auto db = bias_.target(options.bias); !db.is_skipped())
-      find_column_sums(this->executor(), dy, db, this->scratch());
+      run_column_sums(this->executor(), row_shape::of(dy), dy.data(), db, this->workspace());
     if (options.input == nn::write::skip) return;
     this->multiply(this->executor(), product_of<product::input_gradient>(dy, weight_.values()), dx,
                    epilogue_for(options.input == nn::write::add));

@@ -23,7 +23,8 @@ class rotary_embedding : public layer<rotary_embedding<P, Exec>, P, Exec> {
   using typename base::activation;
   static constexpr bool lends_output = true;
 
-  rotary_embedding(const std::string& name, extent heads, const rotary_table<Exec>& table)
+  LOWPREC_DETAIL_SETUP rotary_embedding(const std::string& name, extent heads,
+                                        const rotary_table<Exec>& table)
       : base(name, table.executor()),
         heads_(detail::positive(name, "heads", heads)),
         table_(table) {}
@@ -33,14 +34,15 @@ class rotary_embedding : public layer<rotary_embedding<P, Exec>, P, Exec> {
   template <class X>
   array_view<const activation, 2> forward(const array_view<X, 2>& x, extent length,
                                           extent first = 0) {
-    detail::check_sequences(this->name(), "x", x, length);
+    detail::check_sequences(this->name(), x, length);
     detail::check_room_for_heads(this->name(), "x", x.extent(1), heads_, table_.head_width());
     if (first < 0 || first > rotary_table<Exec>::max_positions - length)
-      detail::fail(this->name(), "positions go from 0 to 2^24, not from ", first, " for ", length);
+      detail::fail(this->name(), length, " positions from ", first,
+                   " on must lie within 0 to 2^24");
     const auto y = this->begin_forward(x, x.shape());
     first_ = first;
     length_ = length;
-    lowprec::rotary(this->executor(), as_sequences(x), as_sequences(y), angles(), {first_, heads_});
+    turn(x, {y.data(), false}, false);
     return this->end_forward(y);
   }
 
@@ -51,15 +53,12 @@ class rotary_embedding : public layer<rotary_embedding<P, Exec>, P, Exec> {
 
  private:
   void propagate(const auto& dy, const auto& dx, const backward_options& options) {
-    if (options.input == write::skip) return;
-    rotary_backward(this->executor(), as_sequences(dy),
-                    detail::gradient_for(as_sequences(dx), options.input), angles(),
-                    {first_, heads_});
+    if (options.input != write::skip) turn(dy, {dx.data(), options.input == write::add}, true);
   }
 
-  array_view<const float, 2> angles() const { return table_.angles(first_ + length_); }
-  auto as_sequences(const auto& rows) const {
-    return view(rows.data(), rows.extent(0) / length_, length_, rows.extent(1));
+  void turn(const auto& rows, gradient_target<activation> target, bool is_backward) const {
+    detail::run_rotary(this->executor(), detail::row_shape::of(rows), rows.data(), target,
+                       table_.angles(first_ + length_), first_, length_, heads_, is_backward);
   }
 
   index_t heads_;

@@ -14,7 +14,7 @@ namespace lowprec::nn {
 /// temporaries.
 template <class... Layers>
 class sequential : public module<sequential<Layers...>> {
-  static_assert(sizeof...(Layers) > 0, "lowprec: a sequential needs a layer");
+  static_assert(sizeof...(Layers) > 0, "lowprec: a sequential needs at least one layer");
 
  public:
   explicit sequential(Layers... layers) : layers_(std::move(layers)...) {}
@@ -75,7 +75,8 @@ class flatten : public module<flatten<Rank>> {
   template <class T>
   array_view<T, Rank> backward(const array_view<T, 2>& dy,
                                const backward_options& options = {}) const {
-    if (options.input == write::add) detail::fail(name_, "it has no gradient of its own to add to");
+    if (options.input == write::add)
+      detail::fail(name_, "it returns dy itself, so it cannot take write::add");
     detail::check_shape(name_, "dy", dy, {shape_[0], row_size()});
     detail::check_contiguous(name_, "dy", dy);
     return {dy.data(), shape_};

@@ -62,9 +62,9 @@ class linear_cross_entropy : public detail::loss_function<linear_cross_entropy<P
     // If rows are left out, the forward copies the others, and the backward never reads `x_`.
     if (kept == rows) x_ = this->saved().save_input(x_);
     this->saved().save_weights(weight_);
-    detail::output_layer_forward<arithmetic>(exec, *this, x_, weights(),
-                                             std::as_const(bias_).values(), reader, kept,
-                                             settings_.label_smoothing, *this, workspace_);
+    detail::run_linear_cross_entropy<arithmetic>(exec, *this, x_, weights(),
+                                                 std::as_const(bias_).values(), reader, kept,
+                                                 settings_.label_smoothing, *this, workspace_);
     this->saved().end();
   }
 
@@ -87,7 +87,7 @@ class linear_cross_entropy : public detail::loss_function<linear_cross_entropy<P
   array_view<const activation, 2> backward(const float* scale, float weight,
                                            const backward_options& options) {
     if (options.input != write::overwrite)
-      detail::fail(name_, "the input's gradient can only be overwritten");
+      detail::fail(name_, "the option `input` must be write::overwrite");
     const detail::scoped_value chosen(options_, options);
     return base::backward(scale, weight);
   }
@@ -122,7 +122,7 @@ class linear_cross_entropy : public detail::loss_function<linear_cross_entropy<P
         bias_(name + ".bias", {settings.bias ? classes() : 0}, this->executor()),
         workspace_(0, this->executor()),
         dx_(0, this->executor()) {
-    detail::check_smoothing(name, settings.label_smoothing);
+    detail::check_fraction(name, "label_smoothing", settings.label_smoothing);
     detail::draw_affine(weight_, bias_, settings.seed);
     weight_.record().settings["loss"] = detail::training_setting(
         "ignore_index ", settings.ignore_index, ", label_smoothing ", settings.label_smoothing);
@@ -141,8 +141,8 @@ class linear_cross_entropy : public detail::loss_function<linear_cross_entropy<P
     const auto dx = dx_.shaped(x_.shape());
     const linear_gradients<activation, typename P::gradient> gradients{
         dx, weight_.gradient_for(options_.weight), bias_.gradient_for(options_.bias)};
-    detail::output_layer_backward<arithmetic>(this->executor(), *this, x_, weights(), *this, scale,
-                                              gradients, workspace_);
+    detail::run_linear_cross_entropy_backward<arithmetic>(this->executor(), *this, x_, weights(),
+                                                          *this, scale, gradients, workspace_);
     return dx;
   }
 

@@ -24,16 +24,16 @@ class mean_squared_error : public detail::loss_function<mean_squared_error<P, Ex
   template <class Prediction, class Target>
   void forward(const array_view<Prediction, 2>& predictions, const array_view<Target, 2>& targets) {
     detail::check_activations<activation>(name(), executor(), "the predictions", predictions);
-    // Before the memory grows, so that a refused call leaves the saved forward intact.
+    detail::check_element_types<float, Target>();
     detail::dense_arguments(name(), executor()).reads("the targets", targets, predictions.shape());
     this->saved().begin(phase::training);
     latest_ = errors_.shaped(predictions.shape());
-    lowprec::mean_squared_error(executor(), predictions, targets, latest_, mean_.data(),
-                                workspace_);
+    detail::run_mean_squared_error(executor(), latest_.size(), predictions.data(), targets.data(),
+                                   latest_.data(), mean_.data(), workspace_);
     this->saved().end();
   }
 
-  /// The latest loss, which no scale touches. It is 0 for no elements.
+  /// The latest loss, without the loss scale. It is 0 for no elements.
   float value() const { return detail::fetch(executor(), value_ptr()); }
   const float* value_ptr() const { return mean_.data(); }
 
@@ -43,7 +43,8 @@ class mean_squared_error : public detail::loss_function<mean_squared_error<P, Ex
 
   array_view<const activation, 2> gradient(const gradient_scale& scale) {
     const auto result = gradient_.shaped(latest_.shape());
-    mean_squared_error_backward(executor(), latest_, scale, result);
+    detail::run_mean_squared_error_backward(executor(), latest_.size(), latest_.data(), scale,
+                                            gradient_view(result).target());
     return result;
   }
 

@@ -66,11 +66,9 @@ class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec>,
   /// `phase::calibration`.
   LOWPREC_DETAIL_SETUP void freeze_to_fp8() {
     const float range = fetch(this->executor(), input_range_.data());
-    if (lane::to_bits(range) == 0) {
-      fail(
-          this->name(),
-          "freeze_to_fp8 needs a forward in phase::calibration with an input that is not all zero");
-    }
+    if (lane::to_bits(range) == 0)
+      fail(this->name(), "freeze_to_fp8 first needs a forward in phase::calibration, ",
+           "with an input that is not all zero");
     calibrated_ = std::make_unique<calibrated_fp8<Products, P, Exec>>(
         products_, weight_, fitted_scale<float8_e4m3fn>(range, margin_));
   }
@@ -82,7 +80,7 @@ class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec>,
     calibrated_.reset();
   }
 
-  /// How many finite values have outgrown an fp8 scale, in training or since `freeze_to_fp8`.
+  /// How many finite values quantising has clamped, in all passes or since `freeze_to_fp8`.
   std::int64_t clamped() const {
     return calibrated_ ? calibrated_->clamped() : operands_.clamped();
   }
@@ -147,7 +145,7 @@ class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec>,
     if (!operands_type::copies_input || this->keeps(product::weight_gradient)) {
       x = input_ = this->save_input(x);
     } else if (this->measures(product::weight_gradient)) {
-      // A copy, because watching x could make a run fail that works unobserved.
+      // Saving x would also watch it, which could make a run fail only under diagnostics.
       input_ = copy_into(measured_input_, x);
     }
     const auto quantized = operands_.for_forward(x, this->save_weights(weight_), phase_);
@@ -160,13 +158,14 @@ class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec>,
       fail(this->name(),
            "a forward after freeze_to_fp8 has no backward; call thaw(), and run the forward again");
     if (const auto db = bias_.target(options.bias); !db.is_skipped())
-      find_column_sums(this->executor(), as_rows(dy), db, this->scratch());
+      run_column_sums(this->executor(), row_shape::of(dy), dy.data(), db, this->workspace());
     const auto dw = weight_.gradient_for(options.weight);
-    if (!is_given(dw) && options.input == nn::write::skip) return;
+    if (dw.is_skipped() && options.input == nn::write::skip) return;
     operands_.begin_backward(dy, phase_);
-    if (is_given(dw))
-      multiply_either<product::weight_gradient>(
-          dy, input_, operands_.for_weight_gradient(dy, input_), dw, epilogue_for(dw.accumulates));
+    if (!dw.is_skipped())
+      multiply_either<product::weight_gradient>(dy, input_,
+                                                operands_.for_weight_gradient(dy, input_),
+                                                dw.values, epilogue_for(dw.accumulates));
     if (options.input != nn::write::skip)
       multiply_either<product::input_gradient>(dy, operands_.weights,
                                                operands_.for_input_gradient(dy), dx,

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <concepts>
+#include <functional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -16,7 +17,8 @@
 
 namespace lowprec::detail {
 
-// With `auto` here and in its callers, a wrong type meets this message before any other error.
+// It and its callers return `auto`, so that the compiler reports a wrong type with this message
+// first.
 template <class Activation, class Exec, class T, std::size_t Rank>
 auto check_activations(std::string_view layer, const Exec& exec, std::string_view role,
                        const array_view<T, Rank>& array) {
@@ -31,16 +33,14 @@ inline index_t positive(std::string_view owner, std::string_view setting, index_
   return value;
 }
 
-// Returns how many there are.
 template <class View>
-index_t check_sequences(std::string_view layer, std::string_view role, const View& rows,
-                        index_t length) {
-  if (rows.extent(0) % positive(layer, "the length", length) != 0)
-    fail(layer, role, " ", shape_text(rows), " must have whole sequences of ", length, " rows");
-  return rows.extent(0) / length;
+void check_sequences(std::string_view layer, const View& x, index_t length) {
+  if (x.extent(0) % positive(layer, "the length", length) != 0)
+    fail(layer, "x ", shape_text(x), " must have whole sequences of ", length, " rows");
 }
 
-// A layer's memory and its checks, which depend on no rank.
+// A layer's memory and its checks. They depend on no rank, and are defined outside the class so
+// that lowprec::kernels can hold them.
 template <class T, class Exec>
 class layer_state {
  public:
@@ -54,12 +54,12 @@ class layer_state {
   void check_backward(const placement& dy, const nn::backward_options& options);
   void check_dx(const placement& dx, const placement& dy) const;
   // The layer's own memory for the input's gradient.
-  T* own_dx(const placement& dy);
+  T* own_dx(const placement& dy, nn::write mode);
 
   std::string name;
   pass_buffer<T, Exec> output;
   pass_buffer<T, Exec> input_gradient;
-  buffer<float, Exec> scratch;
+  buffer<std::byte, Exec> workspace;
   saved_forward<T, Exec> saved;
   std::vector<index_t> input_shape;
   std::vector<index_t> output_shape;
@@ -67,6 +67,10 @@ class layer_state {
   bool has_input_gradient = false;
 
  private:
+  // The predicate keeps this a loop, where a call of memcmp would take longer.
+  static bool is_same(std::span<const index_t> a, std::span<const index_t> b) {
+    return std::equal(a.begin(), a.end(), b.begin(), b.end(), std::equal_to<>{});
+  }
   void check_gradient(std::string_view role, const placement& gradient,
                       const std::vector<index_t>& shape) const;
 };
@@ -76,7 +80,7 @@ layer_state<T, Exec>::layer_state(std::string layer, bool lends_output, const Ex
     : name(std::move(layer)),
       output(exec, lends_output ? lifetime::unless_saved : lifetime::step),
       input_gradient(exec),
-      scratch(0, exec),
+      workspace(0, exec),
       saved(exec) {}
 
 template <class T, class Exec>
@@ -92,8 +96,8 @@ T* layer_state<T, Exec>::begin_forward(const placement& x, std::span<const index
   detail::check_apart(name, "x", x, "the layer's own output", output.own());
   saved.begin(now);
   T* const y = output.shaped({size}).data();
-  input_shape.assign(x.shape.begin(), x.shape.end());
-  output_shape.assign(shape.begin(), shape.end());
+  if (!is_same(input_shape, x.shape)) input_shape.assign(x.shape.begin(), x.shape.end());
+  if (!is_same(output_shape, shape)) output_shape.assign(shape.begin(), shape.end());
   input_size = 1;
   for (const index_t length : input_shape) input_size *= length;
   has_input_gradient = false;
@@ -114,8 +118,11 @@ void layer_state<T, Exec>::check_dx(const placement& dx, const placement& dy) co
 }
 
 template <class T, class Exec>
-T* layer_state<T, Exec>::own_dx(const placement& dy) {
-  // Before that memory grows, and so moves.
+T* layer_state<T, Exec>::own_dx(const placement& dy, nn::write mode) {
+  if (mode == nn::write::add && shared_arena<Exec> != nullptr)
+    fail(name,
+         "inside a stack, write::add needs an array to add to; call backward(dy, dx, options)");
+  // This comes first, because that memory moves when it grows.
   detail::check_apart(name, "dx", input_gradient.own(), "dy", dy);
   return input_gradient.shaped({input_size}).data();
 }
@@ -123,7 +130,7 @@ T* layer_state<T, Exec>::own_dx(const placement& dy) {
 template <class T, class Exec>
 void layer_state<T, Exec>::check_gradient(std::string_view role, const placement& gradient,
                                           const std::vector<index_t>& shape) const {
-  if (!std::equal(shape.begin(), shape.end(), gradient.shape.begin(), gradient.shape.end()))
+  if (!is_same(shape, gradient.shape))
     fail(name, role, " has shape ", list_text(gradient.shape), " but the latest forward needs ",
          list_text(shape));
 }

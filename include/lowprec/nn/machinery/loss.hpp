@@ -4,7 +4,7 @@
 #include <concepts>
 
 #include "lowprec/nn/layer.hpp"
-#include "lowprec/ops/loss/gradient_scale.hpp"
+#include "lowprec/ops/gradient.hpp"
 
 namespace lowprec::detail {
 

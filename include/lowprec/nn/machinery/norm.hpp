@@ -40,9 +40,8 @@ class norm_layer : public nn::layer<Layer, P, Exec> {
 
   template <class X, std::size_t Rank>
   row_shape checked_rows(const array_view<X, Rank>& x) const {
-    if (x.extent(Rank - 1) != columns()) {
-      fail(this->name(), "x has shape ", shape_text(x), " but must end in ", columns());
-    }
+    if (x.extent(Rank - 1) != columns())
+      fail(this->name(), "x has shape ", shape_text(x), " but its last axis must be ", columns());
     return row_shape::of(x);
   }
 

@@ -41,7 +41,8 @@ class matmul_operands {
                    phase /*now*/) {
     if constexpr (narrows_weights) {
       const auto narrowed = narrowed_.shaped(w.shape());
-      convert(narrowed_.executor(), w, narrowed, nearest_even{}, saturate_keep_inf{});
+      transform_arrays(narrowed_.executor(), w.size(), identity{}, nearest_even{},
+                       saturate_keep_inf{}, narrowed.data(), w.data());
       return std::pair(x, weights = narrowed);
     } else {
       return std::pair(x, weights = w);

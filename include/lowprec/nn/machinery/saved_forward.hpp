@@ -9,29 +9,18 @@
 #include <vector>
 
 #include "lowprec/core/pass_memory.hpp"
-#include "lowprec/ops/launch.hpp"
+#include "lowprec/nn/pass_info.hpp"
+#include "lowprec/ops/elementwise.hpp"
 #include "lowprec/train/fp8/quantizer.hpp"
 
 namespace lowprec::detail {
-
-template <class T>
-struct copy_body {
-  const T* source;
-  T* target;
-
-  template <class Team>
-  LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
-    team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
-      at.store(target, at.load(source), exact{});
-    });
-  }
-};
 
 template <class T, std::size_t Rank, class Exec>
 array_view<const T, Rank> copy_into(pass_buffer<T, Exec>& memory,
                                     const array_view<const T, Rank>& x) {
   const auto copy = memory.shaped(x.shape());
-  launch_ranges(memory.executor(), x.size(), copy_body<T>{x.data(), copy.data()});
+  transform_arrays(memory.executor(), x.size(), identity{}, exact{}, no_saturate{}, copy.data(),
+                   x.data());
   return copy;
 }
 
@@ -59,17 +48,21 @@ array_view<const T, Rank> copy_bytes_into(pass_memory<Exec>& memory,
   return {static_cast<const T*>(copy), x.shape()};
 }
 
+[[noreturn]] inline void fail_for_changed_weights(std::string_view layer) {
+  fail(layer, "its weights have changed since the forward; step or load only after the backward");
+}
+
 template <class T, class Exec>
 class saved_forward {
  public:
-  explicit saved_forward(const Exec& exec) : input_copy_(exec) {}
+  explicit saved_forward(const Exec& exec) { copies_.emplace_back(exec); }
 
   void begin(phase now) {
-    if (is_recomputing && has_stale(weights_))
-      fail("stack", "weights have changed since the forward; step or load after the backward");
-    input_ = {};
+    is_recomputation_ = nn::current_pass().is_recomputation;
+    if (is_recomputation_ && has_stale(weights_)) fail_for_changed_weights("stack");
+    inputs_.clear();
     weights_.clear();
-    if (is_recomputing) return;
+    if (is_recomputation_) return;
     const bool is_training = now == phase::training;
     // A forward that no backward followed may have been for inference, or may still expect one.
     const bool replaces = state_ == state::waiting;
@@ -81,28 +74,28 @@ class saved_forward {
     state_ = state::none;
   }
 
-  // Until this, as after an exception, there is no forward.
+  // A forward that throws never gets here, and so leaves nothing for a backward.
   void end() {
-    if (!is_recomputing) state_ = state::waiting;
+    if (!is_recomputation_) state_ = state::waiting;
   }
 
   // Returns where the backward pass finds `x`. Another layer's output is watched, and the user's
   // memory, where no write can be seen, is copied.
   template <std::size_t Rank>
   array_view<const T, Rank> save_input(const array_view<const T, Rank>& x) {
-    if (shared_record owner = record_of(x.data())) {
-      keep_for_step(owner);
-      input_ = version_stamp(std::move(owner));
-      return x;
-    }
-    return copy_into(input_copy_, x);
+    if (copies_.size() == inputs_.size()) copies_.emplace_back(Exec(copies_[0].executor()));
+    shared_record owner = record_of(x.data());
+    const bool is_watched = owner != nullptr;
+    keep_for_step(owner);
+    inputs_.emplace_back(std::move(owner));
+    return is_watched ? x : copy_into(copies_[inputs_.size() - 1], x);
   }
 
   template <class Parameter>
   void save_weights(const Parameter& weights) {
     weights_.push_back(weights.stamp());
     if constexpr (requires { weights.note_forward(); }) {
-      if (is_training_ && !is_recomputing) weights.note_forward();
+      if (is_training_ && !is_recomputation_) weights.note_forward();
     }
   }
 
@@ -110,20 +103,20 @@ class saved_forward {
     if (state_ == state::none) fail(layer, "backward needs a forward before it");
     if (replaced_training_forward_) {
       state_ = state::none;
-      fail(layer, "a forward outside training has replaced the training forward that this ",
-           "backward belongs to; evaluate after the backward");
+      fail(layer, "a forward in another phase has replaced the training forward that this ",
+           "backward belongs to; evaluate only after the backward");
     }
     if (state_ == state::used && replaced_pending_forward_) {
-      fail(layer, "two backwards follow two forwards, but a layer saves only its latest forward; ",
-           "use one object for each place in the net, and finish a batch before the next");
+      fail(layer, "it ran forward twice and then backward twice, but it saves only its latest ",
+           "forward; use one object for each place in the net, and finish one batch before the "
+           "next");
     }
-    if (input_.is_stale()) {
+    if (has_stale(inputs_)) {
       state_ = state::none;
       fail(layer, "its input has changed since the forward, because the layer that made it has ",
            "run again or was destroyed");
     }
-    if (reads_weights && has_stale(weights_))
-      fail(layer, "its weights have changed since the forward; step or load after the backward");
+    if (reads_weights && has_stale(weights_)) fail_for_changed_weights(layer);
   }
 
   void note_backward() { state_ = state::used; }
@@ -139,11 +132,12 @@ class saved_forward {
 
   state state_ = state::none;
   bool is_training_ = false;
+  bool is_recomputation_ = false;
   bool replaced_pending_forward_ = false;  // which may still expect its backward
   bool replaced_training_forward_ = false;
-  version_stamp input_;
+  std::vector<version_stamp> inputs_;
   std::vector<version_stamp> weights_;
-  pass_buffer<T, Exec> input_copy_;
+  std::vector<pass_buffer<T, Exec>> copies_;  // one for each input
 };
 
 }  // namespace lowprec::detail

@@ -18,14 +18,28 @@ struct qkv {
   array_view<T, 4> v;
 };
 
+/// What `attention_backward` writes. A `qkv` is overwritten, and `accumulate_into` one is added to.
+template <class T>
+struct qkv_gradients {
+  qkv<T> values;
+  bool accumulates;
+
+  qkv_gradients(const qkv<T>& arrays, bool adds = false) : values(arrays), accumulates(adds) {}
+};
+
+template <class T>
+qkv_gradients<T> accumulate_into(const qkv<T>& gradients) {
+  return {gradients, true};
+}
+
 struct attention_options {
   bool causal = false;              ///< A query sees the keys up to its own position.
-  extent first_query = 0;           ///< Its position. Behind a cache, the number of keys in it.
+  extent first_query = 0;           ///< The first query's position: a KV cache's length.
   std::optional<float> scale = {};  ///< Of the scores. By default `1 / sqrt(width)`.
   array_view<const std::uint8_t, 2> key_mask = {};  ///< {sequences, keys}, with 0 for padding.
   float dropout = 0;                                ///< Of the probabilities.
   stochastic noise = {};  ///< Fixes dropout's mask. It needs a step or an index.
-  extent window = 0;      ///< A query sees the keys that are nearer than this, or all if it is 0.
+  extent window = 0;      ///< A query sees only keys nearer than this. 0 means no limit.
   /// Where packed sequences start, in ascending order, counting the keys through the whole batch.
   array_view<const std::int32_t, 1> offsets = {};
   /// {positions, width}: each position's cosines and then its sines, by which `q` and `k` turn.

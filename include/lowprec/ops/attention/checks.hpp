@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <initializer_list>
 #include <string_view>
 #include <tuple>
 
@@ -28,7 +29,7 @@ LOWPREC_HOST_DEVICE inline bool is_misplaced(const array_view<const std::int32_t
   return offsets(i) < (i == 0 ? 0 : offsets(i - 1)) || offsets(i) > keys;
 }
 
-// The options that give positions a meaning.
+// Checks first_query, the window, the offsets and the rotary angles.
 template <class Exec, class T>
 void check_positions(std::string_view operation, const Exec& exec, const attention_inputs<T>& in) {
   const auto& [offsets, rotary] = std::tie(in.options.offsets, in.options.rotary);
@@ -36,9 +37,10 @@ void check_positions(std::string_view operation, const Exec& exec, const attenti
   check_at_least(operation, "the window", in.options.window, 0);
   if (offsets.size() == 0 && rotary.data() == nullptr) return;
   if (in.options.first_query > in.keys() - in.queries()) {
-    fail(operation, "with offsets or rotary angles, each query has the position of a key, but ",
-         in.queries(), " queries from position ", in.options.first_query, " pass the ", in.keys(),
-         " keys");
+    fail(operation,
+         "with offsets or rotary angles, each query must have the position of a key, but ",
+         in.queries(), " queries from position ", in.options.first_query, " go past the ",
+         in.keys(), " keys");
   }
   check_contiguous(operation, "the offsets", offsets);
   check_reach(operation, exec, "the offsets", offsets);
@@ -69,12 +71,11 @@ void check_attention(std::string_view operation, const Exec& exec, const qkv<con
   check_at_least(operation, "the number of keys", keys, 1);
   check_at_least(operation, "a head's width", smaller(width, x.v.extent(3)), 1);
   if (key_heads < 1 || heads < 1 || heads % key_heads != 0)
-    fail(operation, heads, " query heads do not make ", key_heads,
-         " equal groups, one for each key head");
+    fail(operation, heads, " query heads cannot be divided equally among ", key_heads,
+         " key heads");
   check_positions(operation, exec, attention_inputs<T>{x, options});
   check_range(operation, "the scale", options.scale.value_or(1), true, "a number");
-  check_range(operation, "dropout", options.dropout, options.dropout >= 0 && options.dropout <= 1,
-              "from 0 to 1");
+  check_fraction(operation, "dropout", options.dropout);
   check_reach(operation, exec, "the noise's step", options.noise.step.source());
   if (options.dropout > 0 && wants_fresh_noise(options.noise)) {
     fail(operation,
@@ -96,11 +97,32 @@ void check_attention_results(std::string_view operation, const Exec& exec, const
   check_heads(operation, exec, "the statistics", statistics, {sequences, queries, heads, 2});
 }
 
-template <class Output, class... Others>
-void check_written(std::string_view operation, std::string_view name, const Output& output,
-                   const Others&... others) {
-  detail::check_distinct_elements(operation, name, output);
-  (detail::check_apart(operation, name, output, "another argument", others), ...);
+struct named_array {
+  std::string_view name;
+  placement where;
+};
+
+// Each output must lie apart from `x`, the arrays among the options, `inputs` and the other
+// outputs.
+template <class T>
+void check_written(std::string_view operation, const qkv<T>& x, const attention_options& options,
+                   std::initializer_list<named_array> inputs,
+                   std::initializer_list<named_array> outputs) {
+  const std::initializer_list<named_array> common{{"q", x.q},
+                                                  {"k", x.k},
+                                                  {"v", x.v},
+                                                  {"the key mask", options.key_mask},
+                                                  {"the offsets", options.offsets},
+                                                  {"the rotary angles", options.rotary}};
+  for (const named_array& output : outputs) {
+    detail::check_distinct_elements(operation, output.name, output.where);
+    for (const auto& others : {common, inputs, outputs}) {
+      for (const named_array& other : others) {
+        if (&other == &output) break;
+        detail::check_apart(operation, output.name, output.where, other.name, other.where);
+      }
+    }
+  }
 }
 
 // The host cannot read offsets that lie on a device. Wrong ones make the whole output NaN there,
@@ -127,8 +149,8 @@ struct offsets_check_kernel {
 
 // A forward pass whose arguments have been checked as far as the host can.
 template <class Exec, class T>
-void attend(const Exec& exec, const attention_forward_pass<T>& pass,
-            buffer<std::byte, Exec>& workspace) {
+void run_attention(const Exec& exec, const attention_forward_pass<T>& pass,
+                   buffer<std::byte, Exec>& workspace) {
   backend<Exec>::attention(exec, pass, workspace);
   if constexpr (!backend<Exec>::is_host_memory) {
     const auto& offsets = pass.options.offsets;

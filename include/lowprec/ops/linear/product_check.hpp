@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "lowprec/ops/linear/products.hpp"
+#include "lowprec/ops/machinery/rows.hpp"
 
 namespace lowprec::detail {
 
@@ -40,12 +41,7 @@ struct row_sample {
 
   template <class T, std::size_t Rank>
   array_view<T, Rank> of(const array_view<T, Rank>& whole, std::size_t axis) const {
-    index_t shape[Rank];
-    index_t strides[Rank];
-    std::copy_n(whole.shape(), Rank, shape);
-    std::copy_n(whole.strides(), Rank, strides);
-    shape[axis] = count, strides[axis] *= stride;
-    return {whole.data() + first * whole.stride(axis), shape, strides};
+    return sliced(whole, axis, first, count, stride);
   }
 };
 
@@ -106,9 +102,12 @@ std::uint32_t typical_exponent(const array_view<T, Rank>& x) {
       const float value = first[k * x.stride(Rank - 1)];
       squares += value * value;
     }
-    exponents[static_cast<std::size_t>(i)] = lane::to_bits(squares) >> 23U;
+    // An insertion keeps them in descending order, and compiles far sooner than std::sort.
+    std::uint32_t exponent = lane::to_bits(squares) >> 23U;
+    for (std::uint32_t& each : exponents) {
+      if (exponent > each) std::swap(exponent, each);
+    }
   }
-  std::sort(exponents.begin(), exponents.end());
   return exponents[count / 2];
 }
 

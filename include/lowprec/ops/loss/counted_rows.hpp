@@ -19,7 +19,7 @@ index_t rows_to_keep(std::string_view name, [[maybe_unused]] const label_reader<
   if constexpr (backend<Exec>::is_host_memory) {
     index_t counted = 0;
     for (index_t row = 0; row < rows; ++row) counted += labels.counts(row) ? 1 : 0;
-    if (counted > most) fail(name, counted, " labels count, but max_counted is ", most);
+    if (counted > most) fail(name, counted, " labels are not ignored, but max_counted is ", most);
     return smaller(larger(counted, 1), rows);
   } else {
     // Whole tiles cost no more time, and leave cuBLASLt few shapes to choose a kernel for.

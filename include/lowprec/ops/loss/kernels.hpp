@@ -5,8 +5,7 @@
 #include <cmath>
 
 #include "lowprec/ops/gradient.hpp"
-#include "lowprec/ops/loss/gradient_scale.hpp"
-#include "lowprec/ops/machinery/softmax_rows.hpp"
+#include "lowprec/ops/softmax.hpp"
 
 namespace lowprec {
 
@@ -178,5 +177,4 @@ struct softmax_gradient_kernel {
 };
 
 }  // namespace detail
-
 }  // namespace lowprec

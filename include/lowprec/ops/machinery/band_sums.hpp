@@ -13,10 +13,10 @@
 namespace lowprec::detail {
 
 // Room for `count` elements at the start of a workspace, which grows if it must.
-template <class T, class Unit, class Exec>
-T* array_in(buffer<Unit, Exec>& workspace, index_t count) {
-  void* const memory = workspace.shaped({count, index_t{sizeof(T)} / index_t{sizeof(Unit)}}).data();
-  return static_cast<T*>(memory);
+template <class T, class Exec>
+T* array_in(buffer<std::byte, Exec>& workspace, index_t count) {
+  if (count > workspace.size() / index_t{sizeof(T)}) workspace.shaped({count, index_t{sizeof(T)}});
+  return static_cast<T*>(static_cast<void*>(workspace.data()));
 }
 
 template <class Job>
@@ -61,7 +61,7 @@ struct band_sums_kernel {
   }
 };
 
-// Sums that cross a team together, for the price of one reduction.
+// Several sums that a team adds up together, at the cost of one reduction.
 template <class T, int Count>
 struct several_sums {
   T of[Count];
@@ -115,8 +115,9 @@ inline index_t band_floats(row_shape shape) {
   return 2 * ceil_div(shape.rows, band_rows) * shape.columns;
 }
 
-template <class Exec, class Job, class Workspace>
-void sum_columns(const Exec& exec, row_shape shape, const Job& job, Workspace& workspace) {
+template <class Exec, class Job>
+void sum_columns(const Exec& exec, row_shape shape, const Job& job,
+                 buffer<std::byte, Exec>& workspace) {
   const index_t bands = ceil_div(shape.rows, band_rows);
   // A GPU has only a thread for each 8 columns of a band, so there an item is one warp's.
   constexpr bool is_cpu = backend<Exec>::is_host_memory;

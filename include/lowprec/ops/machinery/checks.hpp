@@ -51,7 +51,8 @@ void check_reach(std::string_view operation, const Exec& exec, std::string_view 
   }
 }
 
-// Its first and last byte, which also catches most shapes that run past their allocation.
+// It asks about the first and the last byte, which also catches most shapes that run past their
+// allocation.
 template <class Exec, class T, std::size_t Rank>
 void check_reach(std::string_view operation, const Exec& exec, std::string_view name,
                  const array_view<T, Rank>& array) {
@@ -137,6 +138,10 @@ inline void check_range(std::string_view operation, std::string_view name, float
 
 inline void check_not_negative(std::string_view operation, std::string_view name, float value) {
   check_range(operation, name, value, value >= 0, "at least 0");
+}
+
+inline void check_fraction(std::string_view operation, std::string_view name, float value) {
+  check_range(operation, name, value, value >= 0 && value <= 1, "from 0 to 1");
 }
 
 inline void check_at_least(std::string_view operation, std::string_view name, index_t value,

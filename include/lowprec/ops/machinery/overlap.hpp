@@ -36,6 +36,11 @@ struct placement {
 struct byte_range {
   index_t first;
   index_t length;
+
+  bool operator==(const byte_range&) const = default;
+  bool meets(const byte_range& other) const {
+    return larger(first, other.first) < smaller(first + length, other.first + other.length);
+  }
 };
 
 // The bytes that a view touches, leaving out the axes whose stride is a multiple of `period`.
@@ -58,12 +63,7 @@ inline byte_range bytes_of(const placement& array) {
 // Views that interleave, such as two blocks of columns of one matrix, are told apart by where they
 // fall within a stride of the first.
 inline bool may_overlap(const placement& a, const placement& b) {
-  if (a.is_empty() || b.is_empty()) return false;
-  const byte_range all_a = footprint(a);
-  const byte_range all_b = footprint(b);
-  if (all_a.first + all_a.length <= all_b.first || all_b.first + all_b.length <= all_a.first) {
-    return false;
-  }
+  if (!footprint(a).meets(footprint(b)) || a.is_empty() || b.is_empty()) return false;
   const auto apart_within = [&](index_t stride) {
     const index_t period = magnitude(stride) * a.element_bytes;
     if (period == 0) return false;
@@ -86,7 +86,8 @@ inline bool may_overlap(const placement& a, const placement& b) {
   }
 }
 
-// Each axis of an output must step past all that its shorter-strided axes reach.
+// No two elements of an output may share an address, so each stride must exceed the reach of all
+// axes that have shorter strides.
 [[gnu::noinline]] inline void check_distinct_elements(std::string_view operation,
                                                       std::string_view name,
                                                       const placement& output) {

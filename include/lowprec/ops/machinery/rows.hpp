@@ -1,6 +1,7 @@
 // What kernels over the rows of a matrix share.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
@@ -16,14 +17,22 @@ struct row_shape {
   template <class View>
   static row_shape of(const View& array) {
     const index_t columns = array.extent(View::rank - 1);
-    return {columns == 0 ? 0 : array.size() / columns, columns};
+    index_t rows = columns == 0 ? 0 : 1;
+    for (std::size_t axis = 0; axis + 1 < View::rank; ++axis) rows *= array.extent(axis);
+    return {rows, columns};
   }
 };
 
-// The array is contiguous.
+// `count` places along one axis, from `first` on and `step` apart.
 template <class T, std::size_t Rank>
-array_view<T, 2> as_rows(const array_view<T, Rank>& array) {
-  return {array.data(), {row_shape::of(array).rows, array.extent(Rank - 1)}};
+array_view<T, Rank> sliced(const array_view<T, Rank>& whole, std::size_t axis, index_t first,
+                           index_t count, index_t step = 1) {
+  index_t shape[Rank];
+  index_t strides[Rank];
+  std::copy_n(whole.shape(), Rank, shape);
+  std::copy_n(whole.strides(), Rank, strides);
+  shape[axis] = count, strides[axis] *= step;
+  return {whole.data() + (whole.size() > 0 ? first * whole.stride(axis) : 0), shape, strides};
 }
 
 inline constexpr std::uintptr_t vector_bytes = 16;
