@@ -98,7 +98,7 @@ TEST_CASE("a stack that shares all keeps only what is saved, which is less in fp
       return static_cast<lp::index_t>(bytes_kept_by([&] {
         auto net = make_stack<P>(false, blocks, nn::sharing::all);
         const auto y = net.forward(lp::view(x.data(), count, 4), lp::index_t{8});
-        CHECK_REFUSED("that this forward will overwrite", net.forward(y, lp::index_t{8}));
+        CHECK_REFUSED("this forward will overwrite", net.forward(y, lp::index_t{8}));
         net.backward(y);
         return net;
       }));
