@@ -39,7 +39,8 @@ constexpr auto linear_passes = []<class T>(arrays& make, const sizes& s) {
       {[=, &make] {
          lp::linear_backward<Matmul>(cpu, a.x, a.weight, dy, a.gradients, make.workspace, *a.guard);
        },
-       with_flops(2 * a.flops, touching(a.x, a.weight, dy, a.gradients.dx, a.gradients.weight))}};
+       with_flops(2 * a.flops,
+                  touching(a.x, a.weight, dy, a.gradients.dx.values, a.gradients.weight.values))}};
 };
 
 // The backward finds the logits again, but that product does not count as useful work.
@@ -48,17 +49,17 @@ constexpr auto output_layer_passes = []<class T>(arrays& make, const sizes& s) {
   const linear_arrays<T> a(make, s);
   const auto labels = make.indices(s[0], s[1]);
   auto* const saved = make.own<lp::saved_linear_cross_entropy<T>>();
-  return passes{
-      {[=, &make] {
-         lp::linear_cross_entropy<Matmul>(cpu, a.x, a.weight, a.bias, labels, *saved,
-                                          make.workspace, *a.guard);
-       },
-       with_flops(a.flops, touching(a.x, a.weight))},
-      {[=, &make] {
-         lp::linear_cross_entropy_backward<Matmul>(cpu, a.x, a.weight, *saved, 1.0F, a.gradients,
-                                                   make.workspace, *a.guard);
-       },
-       with_flops(2 * a.flops, touching(a.x, a.weight, a.gradients.dx, a.gradients.weight))}};
+  return passes{{[=, &make] {
+                   lp::linear_cross_entropy<Matmul>(cpu, a.x, a.weight, a.bias, labels, *saved,
+                                                    make.workspace, *a.guard);
+                 },
+                 with_flops(a.flops, touching(a.x, a.weight))},
+                {[=, &make] {
+                   lp::linear_cross_entropy_backward<Matmul>(cpu, a.x, a.weight, *saved, 1.0F,
+                                                             a.gradients, make.workspace, *a.guard);
+                 },
+                 with_flops(2 * a.flops, touching(a.x, a.weight, a.gradients.dx.values,
+                                                  a.gradients.weight.values))}};
 };
 
 constexpr auto cross_entropy_passes = []<class T>(arrays& make, const sizes& s) {

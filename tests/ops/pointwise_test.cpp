@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "support/arrays.hpp"
+#include "support/exact.hpp"
 
 namespace pointwise {
 
@@ -37,19 +38,12 @@ double exact_gelu_tanh(double x) {
   return x * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x))) / 2;
 }
 
-template <class Values>
-doubles widened(const Values& values) {
-  doubles wide;
-  for (const auto each : values) wide.push_back(double{float{each}});
-  return wide;
-}
-
 // Within one rounding to the element type, and the error of a few float operations.
 template <class Values>
 bool is_near(const Values& found, const doubles& exact) {
   const double unit =
       double{float{std::numeric_limits<typename Values::value_type>::epsilon()}} / 2;
-  const doubles wide = widened(found);
+  const doubles wide = test::in_double(found);
   bool near = wide.size() == exact.size();
   for (std::size_t i = 0; near && i < exact.size(); ++i)
     near = std::abs(wide[i] - exact[i]) <= unit * std::abs(exact[i]) + 2e-6;
@@ -99,14 +93,15 @@ void check_pair(index_t rows, index_t inputs, index_t outputs, const Exact& exac
   backward(in(x), out(y), out(dy), lp::accumulate_into(in(total)));
   backward(in(x), out(y), out(dy), gradient{});
 
-  const doubles wide = widened(x);
+  const doubles wide = test::in_double(x);
   doubles exact_y;
   for (const double* row = wide.data(); row != wide.data() + wide.size(); row += inputs) {
     for (const double each : exact(doubles(row, row + inputs))) exact_y.push_back(each);
   }
   CHECK(is_near(y, exact_y));
-  doubles exact_dx = exact_gradient(exact, wide, widened(dy), static_cast<std::size_t>(inputs),
-                                    static_cast<std::size_t>(outputs));
+  doubles exact_dx =
+      exact_gradient(exact, wide, test::in_double(dy), static_cast<std::size_t>(inputs),
+                     static_cast<std::size_t>(outputs));
   CHECK(is_near(dx, exact_dx));
   for (std::size_t i = 0; i < exact_dx.size(); ++i) exact_dx[i] += double{float{later_x[i]}};
   CHECK(is_near(total, exact_dx));
@@ -174,7 +169,7 @@ TEST_CASE("an activation is also an epilogue, and a functor for transform") {
   lp::gemm(exec, lp::view(a, 5, 7), lp::view(b, 7, 19), lp::view(sums, 5, 19));
   lp::gemm(exec, lp::view(a, 5, 7), lp::view(b, 7, 19), lp::view(fused, 5, 19),
            lp::chain{lp::chain{lp::gelu{}, lp::silu{}}, lp::gelu_tanh{}});
-  doubles exact = widened(sums);
+  doubles exact = test::in_double(sums);
   for (double& each : exact) each = exact_gelu(each);
   lp::transform(exec, lp::gelu{}, lp::view(sums), lp::view(sums));
   CHECK(is_near(sums, exact));
@@ -233,7 +228,7 @@ TEST_CASE("swiglu of two arrays gives the bits of the two halves of one") {
                           {.up = lp::accumulate_into(second(found))});
     }
     for (index_t i = 0; i < size; ++i) second(dx)(i) *= 2;
-    CHECK(is_near(found, widened(dx)));
+    CHECK(is_near(found, test::in_double(dx)));
   }
 }
 

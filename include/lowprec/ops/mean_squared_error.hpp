@@ -60,6 +60,7 @@ struct error_gradient_body {
 
 template <class Exec, class T, class Target>
 void run_mean_squared_error(const Exec& exec, index_t size, const T* predictions,
+                            // NOLINTNEXTLINE(readability-non-const-parameter): kernels write them
                             const Target* targets, float* errors, float* loss,
                             buffer<std::byte, Exec>& workspace) {
   const index_t chunks = ceil_div(size, chunk_size);
