@@ -98,7 +98,7 @@ TEST_CASE("a stack that shares all keeps only what is saved, which is less in fp
       return static_cast<lp::index_t>(bytes_kept_by([&] {
         auto net = make_stack<P>(false, blocks, nn::sharing::all);
         const auto y = net.forward(lp::view(x.data(), count, 4), lp::index_t{8});
-        CHECK_REFUSED("that this forward will overwrite", net.forward(y, lp::index_t{8}));
+        CHECK_REFUSED("this forward will overwrite", net.forward(y, lp::index_t{8}));
         net.backward(y);
         return net;
       }));
@@ -268,7 +268,7 @@ TEST_CASE("attention behind a cache gives the rows of the whole sequence") {
   }
   CHECK(test::largest_difference(pieces, whole) < 1e-6);
   CHECK_REFUSED("replaced the training forward", layer.backward(lp::view(x.data(), 3, 8)));
-  CHECK_REFUSED("pass its capacity of 7", layer.forward(lp::view(x.data(), 1, 16), 1, cache));
+  CHECK_REFUSED("exceed its capacity of 7", layer.forward(lp::view(x.data(), 1, 16), 1, cache));
   cache.clear();
   layer.forward(lp::view(x.data(), 1, 16), 1, cache);
   CHECK_REFUSED("a forward with a cache has no backward", layer.backward(lp::view(x.data(), 1, 8)));
