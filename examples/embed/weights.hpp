@@ -39,7 +39,7 @@ class tensor {
 
   // The second of two backward passes adds to what the first has written.
   auto gradient_for(bool is_second) const {
-    return is_second ? lp::accumulate_into(gradient) : lp::gradient_view(gradient);
+    return is_second ? lp::accumulate_into(gradient) : gradient;
   }
 
   std::string name;

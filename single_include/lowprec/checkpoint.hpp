@@ -127,11 +127,11 @@ inline state_entry rows_of(state_entry entry, index_t first_row, index_t rows) {
   if (!entry.is_converted)
     entry.data = static_cast<const std::byte*>(entry.data) + offset * entry.kind.bytes;
   entry.shape[0] = rows;
-  // Only what is zeros by default has the shape of weights and may be missing.
+  // A part that the file lacks resets only its own rows. Every such array defaults to zeros.
   return entry.reset ? std::move(entry).or_zeros() : entry;
 }
 
-// Lists an object in a table of its own, and hands that on in the file's terms.
+// Lists objects in a table of its own, then adds them to the outer one as the file stores them.
 class rearranger {
  public:
   using layout = std::function<stored_as(const std::string&)>;
@@ -157,7 +157,7 @@ class rearranger {
   }
 
  private:
-  // What belongs to an array has its name, and then a suffix from '@' on.
+  // A master or a moment has the name of its array, followed by a suffix that starts with '@'.
   static std::string owner_of(const std::string& name) { return name.substr(0, name.find('@')); }
 
   std::string stored_name(const std::string& name, std::size_t part = 0) const {
@@ -195,7 +195,7 @@ class rearranger {
     for (const stored_part& part : parts)
       left = part.rows < 1 || part.rows > left ? -1 : left - part.rows;
     if (left != 0)
-      fail("rearranged", "the rows of its parts do not add up to those of '", entry.name, "' ",
+      fail("rearranged", "the rows of the parts of '", entry.name, "' do not add up to its shape ",
            list_text(entry.shape));
   }
 
@@ -203,8 +203,8 @@ class rearranger {
     if (is_transposed) {
       const std::vector<index_t> shape = entry.shape;
       if (shape.size() != 2)
-        fail("rearranged", "'", entry.name, "' ", list_text(shape),
-             " is no matrix, so it cannot be transposed");
+        fail("rearranged", "cannot transpose '", entry.name, "', which has shape ",
+             list_text(shape), " and is not a matrix");
       entry = with_matrices_transposed(std::move(entry), shape[0], shape[1], {shape[1], shape[0]});
     }
     entry.name = stored_name(entry.name, part);
@@ -312,155 +312,6 @@ std::map<std::string, stored_tensor> list_tensors(const std::filesystem::path& p
 #include <set>
 #include <string>
 
-// What lowprec adds to the safetensors format. It is described in docs/checkpoints.md.
-
-#include <cstddef>
-#include <string>
-#include <string_view>
-
-// The number types of safetensors files, and conversions between them.
-
-#include <algorithm>
-#include <bit>
-#include <cmath>
-#include <concepts>
-#include <cstddef>
-#include <cstdint>
-#include <cstring>
-#include <limits>
-#include <span>
-#include <string_view>
-
-namespace lowprec::detail::safetensors {
-
-static_assert(std::endian::native == std::endian::little, "lowprec: safetensors is little-endian");
-
-// Holds any value of any of the types exactly.
-struct any_number {
-  double real;
-  std::uint64_t integer;  // in two's complement
-  bool is_negative;
-};
-
-struct dtype {
-  std::string_view name;
-  number_kind kind;
-  void (*widen)(const std::byte* source, std::span<any_number> values);
-  // False if a value is out of range. Floats round to nearest.
-  bool (*narrow)(std::span<const any_number> values, std::byte* target);
-
-  bool is_floating() const { return kind.family == 'f'; }
-};
-
-template <class T>
-void widen(const std::byte* source, std::span<any_number> values) {
-  for (any_number& each : values) {
-    std::conditional_t<std::same_as<T, bool>, std::uint8_t, T> x;
-    std::memcpy(&x, source, sizeof x);
-    source += sizeof x;
-    if constexpr (std::integral<T>) {
-      each = {0, static_cast<std::uint64_t>(x),
-              std::cmp_less(x, 0)};  // NOLINT(bugprone-signed-char-misuse)
-    } else {
-      each.real = static_cast<double>(x);
-    }
-  }
-}
-
-// 0 for what is finite, 1 for infinity and 2 for NaN. By the bits, for -ffast-math.
-inline int class_of(double x) {
-  constexpr std::uint64_t infinity = std::uint64_t{0x7ff} << 53U;
-  const std::uint64_t magnitude = std::bit_cast<std::uint64_t>(x) << 1U;
-  return (magnitude >= infinity ? 1 : 0) + (magnitude > infinity ? 1 : 0);
-}
-
-template <class T>
-bool narrow(std::span<const any_number> values, std::byte* target) {
-  bool fit = true;
-  for (const any_number& each : values) {
-    T x;
-    if constexpr (std::integral<T>) {
-      x = static_cast<T>(each.integer);
-      fit = fit && static_cast<std::uint64_t>(x) == each.integer &&
-            std::cmp_less(+x, 0) == each.is_negative;
-    } else if constexpr (std::same_as<T, double>) {
-      x = each.real;
-    } else {
-      x = cast<T>(each.real);
-      fit = fit && class_of(each.real) == class_of(double{float{x}});
-      // With no code for an overflow, it would be clamped unseen.
-      if constexpr (!std::numeric_limits<T>::has_quiet_NaN)
-        fit = fit && std::abs(each.real) <= double{float{std::numeric_limits<T>::max()}};
-    }
-    std::memcpy(target, &x, sizeof x);
-    target += sizeof x;
-  }
-  return fit;
-}
-
-template <class T>
-constexpr dtype describe(std::string_view name) {
-  return {name, kind_of<T>(), widen<T>, narrow<T>};
-}
-
-inline constexpr dtype dtypes[] = {describe<double>("F64"),
-                                   describe<float>("F32"),
-                                   describe<half>("F16"),
-                                   describe<bfloat16>("BF16"),
-                                   describe<float8_e4m3fn>("F8_E4M3"),
-                                   describe<float8_e5m2>("F8_E5M2"),
-                                   describe<float8_e4m3fnuz>("F8_E4M3FNUZ"),
-                                   describe<float8_e5m2fnuz>("F8_E5M2FNUZ"),
-                                   describe<float8_e8m0fnu>("F8_E8M0"),
-                                   describe<float6_e2m3fn>("F6_E2M3"),
-                                   describe<float6_e3m2fn>("F6_E3M2"),
-                                   describe<float4_e2m1fn>("F4"),
-                                   describe<std::int64_t>("I64"),
-                                   describe<std::uint64_t>("U64"),
-                                   describe<std::int32_t>("I32"),
-                                   describe<std::uint32_t>("U32"),
-                                   describe<std::int16_t>("I16"),
-                                   describe<std::uint16_t>("U16"),
-                                   describe<std::int8_t>("I8"),
-                                   describe<std::uint8_t>("U8"),
-                                   describe<bool>("BOOL")};
-
-// By its `name` or its `kind`. Null if there is none.
-template <class Key, class Member>
-const dtype* find_dtype(const Key& key, Member member) {
-  const dtype* found = std::ranges::find(dtypes, key, member);
-  return found == std::end(dtypes) ? nullptr : found;
-}
-
-}  // namespace lowprec::detail::safetensors
-
-namespace lowprec::detail::safetensors {
-
-inline constexpr const char* version_key = "lowprec.version";
-inline constexpr const char* version = "1";
-// An export has it, and its filters in PyTorch's order.
-inline constexpr const char* export_key = "lowprec.export";
-
-// The metadata has each tensor's checksum under this and its name.
-inline constexpr std::string_view checksum_prefix = "lowprec.crc32.";
-
-inline std::string checksum_key(const std::string& tensor) {
-  return std::string(checksum_prefix) + tensor;
-}
-
-inline const dtype& dtype_of(const std::string& where, const state_entry& entry) {
-  const dtype* type = find_dtype(entry.kind, &dtype::kind);
-  if (type == nullptr)
-    fail(where, "safetensors has no dtype for the elements of '", entry.name, "'");
-  return *type;
-}
-
-// Of a piece in memory.
-inline std::size_t bytes_in(index_t count, const dtype& type) {
-  return static_cast<std::size_t>(count * type.kind.bytes);
-}
-
-}  // namespace lowprec::detail::safetensors
 // A checkpoint as the hub has it: one file, or shards with an index.
 
 #include <filesystem>
@@ -488,13 +339,14 @@ inline std::size_t bytes_in(index_t count, const dtype& type) {
 #include <string_view>
 #include <system_error>
 
-// The JSON header of a safetensors file.
+// The JSON header of a safetensors file, and the metadata that docs/checkpoints.md describes.
 
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <map>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -576,6 +428,132 @@ class json_reader {
 };
 
 }  // namespace lowprec::detail::safetensors
+// The number types of safetensors files, and conversions between them.
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <limits>
+#include <span>
+#include <string_view>
+
+namespace lowprec::detail::safetensors {
+
+static_assert(std::endian::native == std::endian::little,
+              "lowprec: checkpoints need a little-endian CPU");
+
+// Holds any value of any of the types exactly.
+struct any_number {
+  double real;
+  std::uint64_t integer;  // in two's complement
+  bool is_negative;
+};
+
+struct dtype {
+  std::string_view name;
+  number_kind kind;
+  void (*widen)(const std::byte* source, std::span<any_number> values);
+  // False if a value is out of range. Floats round to nearest.
+  bool (*narrow)(std::span<const any_number> values, std::byte* target);
+
+  bool is_floating() const { return kind.family == 'f'; }
+  // In memory, where an fp4 or fp6 takes a whole byte.
+  std::size_t bytes_of(index_t count) const { return static_cast<std::size_t>(count * kind.bytes); }
+};
+
+template <class T>
+void widen(const std::byte* source, std::span<any_number> values) {
+  for (any_number& each : values) {
+    std::conditional_t<std::same_as<T, bool>, std::uint8_t, T> x;
+    std::memcpy(&x, source, sizeof x);
+    source += sizeof x;
+    if constexpr (std::integral<T>) {
+      each = {0, static_cast<std::uint64_t>(x),
+              std::cmp_less(x, 0)};  // NOLINT(bugprone-signed-char-misuse)
+    } else {
+      each.real = static_cast<double>(x);
+    }
+  }
+}
+
+// 0 for a finite value, 1 for infinity and 2 for NaN. It tests the bits, because of -ffast-math.
+inline int class_of(double x) {
+  constexpr std::uint64_t infinity = std::uint64_t{0x7ff} << 53U;
+  const std::uint64_t magnitude = std::bit_cast<std::uint64_t>(x) << 1U;
+  return (magnitude >= infinity ? 1 : 0) + (magnitude > infinity ? 1 : 0);
+}
+
+template <class T>
+bool narrow(std::span<const any_number> values, std::byte* target) {
+  bool fit = true;
+  for (const any_number& each : values) {
+    T x;
+    if constexpr (std::integral<T>) {
+      x = static_cast<T>(each.integer);
+      fit = fit && static_cast<std::uint64_t>(x) == each.integer &&
+            std::cmp_less(+x, 0) == each.is_negative;
+    } else if constexpr (std::same_as<T, double>) {
+      x = each.real;
+    } else {
+      x = cast<T>(each.real);
+      fit = fit && class_of(each.real) == class_of(double{float{x}});
+      // A type with neither NaN nor infinity would clamp an overflow silently.
+      if constexpr (!std::numeric_limits<T>::has_quiet_NaN)
+        fit = fit && std::abs(each.real) <= double{float{std::numeric_limits<T>::max()}};
+    }
+    std::memcpy(target, &x, sizeof x);
+    target += sizeof x;
+  }
+  return fit;
+}
+
+template <class T>
+constexpr dtype describe(std::string_view name) {
+  return {name, kind_of<T>(), widen<T>, narrow<T>};
+}
+
+inline constexpr dtype dtypes[] = {describe<double>("F64"),
+                                   describe<float>("F32"),
+                                   describe<half>("F16"),
+                                   describe<bfloat16>("BF16"),
+                                   describe<float8_e4m3fn>("F8_E4M3"),
+                                   describe<float8_e5m2>("F8_E5M2"),
+                                   describe<float8_e4m3fnuz>("F8_E4M3FNUZ"),
+                                   describe<float8_e5m2fnuz>("F8_E5M2FNUZ"),
+                                   describe<float8_e8m0fnu>("F8_E8M0"),
+                                   describe<float6_e2m3fn>("F6_E2M3"),
+                                   describe<float6_e3m2fn>("F6_E3M2"),
+                                   describe<float4_e2m1fn>("F4"),
+                                   describe<std::int64_t>("I64"),
+                                   describe<std::uint64_t>("U64"),
+                                   describe<std::int32_t>("I32"),
+                                   describe<std::uint32_t>("U32"),
+                                   describe<std::int16_t>("I16"),
+                                   describe<std::uint16_t>("U16"),
+                                   describe<std::int8_t>("I8"),
+                                   describe<std::uint8_t>("U8"),
+                                   describe<bool>("BOOL")};
+
+// By its `name` or its `kind`. Null if there is none.
+template <class Key, class Member>
+const dtype* find_dtype(const Key& key, Member member) {
+  const dtype* found = std::ranges::find(dtypes, key, member);
+  return found == std::end(dtypes) ? nullptr : found;
+}
+
+inline const dtype& dtype_of(const std::string& where, const state_entry& entry) {
+  const dtype* type = find_dtype(entry.kind, &dtype::kind);
+  if (type == nullptr)
+    fail(where, "safetensors cannot store the element type of '", entry.name,
+         "'; convert it first");
+  return *type;
+}
+
+}  // namespace lowprec::detail::safetensors
 
 namespace lowprec::detail::safetensors {
 
@@ -583,6 +561,17 @@ namespace lowprec::detail::safetensors {
 inline constexpr std::uint64_t max_header_bytes = 100'000'000;
 inline constexpr std::size_t max_axes = 64;
 inline constexpr const char* metadata_key = "__metadata__";
+inline constexpr const char* version_key = "lowprec.version";
+inline constexpr const char* version = "1";
+// This key marks an export, whose convolution filters are in PyTorch's order.
+inline constexpr const char* export_key = "lowprec.export";
+
+// Each tensor's checksum is in the metadata, under this prefix and the tensor's name.
+inline constexpr std::string_view checksum_prefix = "lowprec.crc32.";
+
+inline std::string checksum_key(const std::string& tensor) {
+  return std::string(checksum_prefix) + tensor;
+}
 
 struct tensor_record {
   std::string dtype;
@@ -621,7 +610,8 @@ inline void take_value(const std::string& where, const json_event& event, header
   } else {
     constexpr const char* values[] = {"an object",         "a list",     "a string",  "a number",
                                       "a negative number", "a fraction", "a boolean", "null"};
-    fail(where, "the header has ", values[static_cast<int>(kind)], " at '", name, "'");
+    fail(where, "the header has ", values[static_cast<int>(kind)], " at '", name,
+         "', where the format allows none");
   }
 }
 
@@ -632,7 +622,7 @@ LOWPREC_DETAIL_SETUP inline void take_event(const std::string& where, const json
   const auto& [kind, depth, name, field, text, number] = event;
   if (kind == is::fault) fail(where, "the header is not valid JSON at byte ", number);
   if ((kind == is::object && depth >= 2) || (kind == is::list && depth >= 3))
-    fail(where, "the header is nested deeper than a tensor's shape at '", name, "'");
+    fail(where, "the header is nested deeper at '", name, "' than the format allows");
   if (kind == is::key && depth == 1) {
     if (target.tensors.contains(name)) fail(where, "the header names '", name, "' twice");
     tensor = name == metadata_key ? nullptr : &target.tensors[name];
@@ -656,8 +646,9 @@ LOWPREC_DETAIL_SETUP inline void check_record(const std::string& where, const st
   const index_t count = bytes / type->kind.bytes;
   if (overflows || count % 8 * type->kind.bits() % 8 != 0 ||
       type->kind.packed_bytes(count) != tensor.offsets[1] - tensor.offsets[0]) {
-    fail(where, "'", name, "' has ", tensor.offsets[1] - tensor.offsets[0], " bytes, which is not ",
-         tensor.dtype, " of shape ", list_text(tensor.shape));
+    fail(where, "'", name, "' has ", tensor.offsets[1] - tensor.offsets[0],
+         " bytes, which is the wrong size for ", tensor.dtype, " of shape ",
+         list_text(tensor.shape));
   }
 }
 
@@ -679,7 +670,7 @@ LOWPREC_DETAIL_SETUP inline header parse_header(const std::string& where, const 
     const auto [begin, end] = offsets_of(*each);
     if (begin != filled) fail(where, "'", name, "' overlaps another tensor or leaves a gap");
     if (end > data_bytes)
-      fail(where, "the file is truncated: '", name, "' ends ", end - data_bytes, " bytes past it");
+      fail(where, "the file is truncated: '", name, "' lacks ", end - data_bytes, " bytes");
     filled = end;
   }
   if (filled != data_bytes)
@@ -717,6 +708,11 @@ namespace lowprec::detail::safetensors {
   fail(where, std::generic_category().message(errno));
 }
 
+struct file_closer {
+  void operator()(std::FILE* file) const { (void)std::fclose(file); }
+};
+using file_handle = std::unique_ptr<std::FILE, file_closer>;
+
 class input_file {
  public:
   LOWPREC_DETAIL_SETUP input_file(const std::string& operation, const std::filesystem::path& path)
@@ -728,11 +724,11 @@ class input_file {
     if (!stream_) fail_with_errno(where_);
 
     std::uint64_t length = 0;
-    if (size < sizeof length) fail(where_, "the file has only ", size, " bytes");
+    if (size < sizeof length)
+      fail(where_, "this is not a safetensors file: it has only ", size, " bytes");
     read(0, &length, sizeof length);
     if (length > max_header_bytes) {
-      fail(where_,
-           "this is no safetensors file, or a compressed one, or its header passes the limit of ",
+      fail(where_, "this is not a safetensors file, or it is compressed, or its header exceeds ",
            max_header_bytes, " bytes");
     }
     if (length > size - sizeof length) fail(where_, "the file is truncated within its header");
@@ -742,10 +738,9 @@ class input_file {
     header_ = parse_header(where_, text, static_cast<index_t>(size) - data_start_);
   }
 
-  const std::string& where() const { return where_; }
   const header& contents() const { return header_; }
 
-  // `offset` is counted as a tensor's are.
+  // `offset` counts from the end of the header, as a tensor's offsets do.
   void read(index_t offset, void* target, std::size_t bytes) {
     stream_.seekg(data_start_ + offset);
     if (!stream_.read(static_cast<char*>(target), static_cast<std::streamsize>(bytes))) {
@@ -761,7 +756,7 @@ class input_file {
 };
 
 // Writes beside the target, and renames once all is on the disk. Until then the old file is whole.
-// The temporary file is locked while it is written, so one without a lock is a killed writer's.
+// The temporary file is locked while it is written, so an unlocked one is left from a crash.
 class replacement_file {
  public:
   LOWPREC_DETAIL_SETUP replacement_file(const std::string& where, const std::filesystem::path& path)
@@ -797,17 +792,15 @@ class replacement_file {
     flush();
     if (std::rename(temporary_.c_str(), target_.c_str()) != 0) fail_with_errno(where_);
     // So that the new name outlasts a power cut, where the file system can promise it.
-    if (const int folder = open(target_.parent_path().c_str(), O_RDONLY); folder >= 0) {
-      (void)fsync(folder);
-      (void)close(folder);
-    }
+    if (const file_handle folder{std::fopen(target_.parent_path().c_str(), "re")})
+      (void)fsync(fileno(folder.get()));
   }
 
  private:
   static constexpr std::string_view prefix = ".lowprec-";
   static constexpr std::string_view suffix = ".tmp";
 
-  // So that a link stays a link, also one whose target does not exist yet.
+  // Follows symbolic links, even to a file that does not exist yet, so that a link stays a link.
   LOWPREC_DETAIL_SETUP std::filesystem::path behind_links(const std::filesystem::path& path) const {
     namespace fs = std::filesystem;
     constexpr int max_links = 40;  // as in Linux
@@ -847,14 +840,10 @@ class replacement_file {
     return fstat(fileno(file_.get()), &status) != 0 || status.st_nlink > 0;
   }
 
-  struct closer {
-    void operator()(std::FILE* file) const { (void)std::fclose(file); }
-  };
-
   std::string where_;
   std::filesystem::path target_;
   std::filesystem::path temporary_;
-  std::unique_ptr<std::FILE, closer> file_;
+  file_handle file_;
 };
 
 }  // namespace lowprec::detail::safetensors
@@ -864,14 +853,14 @@ namespace lowprec::detail::safetensors {
 inline constexpr const char* single_name = "model.safetensors";
 inline constexpr const char* index_name = "model.safetensors.index.json";
 
-// Each tensor's shard.
+// Maps each tensor's name to that of its shard.
 LOWPREC_DETAIL_SETUP inline std::map<std::string, std::string> read_index(
     const std::string& where, const std::filesystem::path& path) {
   std::error_code failure;
   const std::uint64_t size = std::filesystem::file_size(path, failure);
   if (failure) fail(where, failure.message());
   if (size > max_header_bytes)
-    fail(where, "the index passes the limit of ", max_header_bytes, " bytes");
+    fail(where, "the index exceeds the limit of ", max_header_bytes, " bytes");
   std::string text(size, ' ');
   std::ifstream(path, std::ios::binary).read(text.data(), std::ssize(text));
 
@@ -911,7 +900,7 @@ class input_shards {
       }
       const tensor_record* const found = find(tensor);
       if (found == nullptr || found->shard != numbers[shard])
-        fail(where_, "the index puts '", tensor, "' in ", shard, ", which lacks it");
+        fail(where_, "the index puts '", tensor, "' in ", shard, ", which has no such tensor");
     }
   }
 
@@ -977,7 +966,7 @@ inline void write_index(const std::map<std::string, std::string>& shard_names, i
 }
 
 inline header header_to_replace(const std::string& where, const std::filesystem::path& path) {
-  return input_file(where + ": it will not replace", path).contents();
+  return input_file(where + ": refusing to overwrite", path).contents();
 }
 
 // An export to one file may replace any file that lowprec wrote.
@@ -994,8 +983,14 @@ inline void check_replaceable(const std::string& where, const std::filesystem::p
 class export_folder {
  public:
   export_folder(const std::string& where, const std::filesystem::path& path)
-      : where_(where), path_(created(where, path)), lock_(path_) {
+      : where_(where), path_(path) {
     std::error_code failure;
+    std::filesystem::create_directories(path, failure);
+    check(failure);
+    // Exports to one folder take turns, where the file system has locks.
+    lock_.reset(std::fopen(path.c_str(), "re"));
+    if (lock_) (void)flock(fileno(lock_.get()), LOCK_EX);
+
     for (std::filesystem::directory_iterator each(path_, failure), end; !failure && each != end;
          each.increment(failure)) {
       const std::string name = each->path().filename().string();
@@ -1007,7 +1002,7 @@ class export_folder {
     for (const std::string& name : old_) check_ours(name);
   }
 
-  // The index comes last.
+  // Files are committed in this order, so add the index last.
   replacement_file& add(const std::string& name) {
     new_.insert(name);
     return files_.emplace_back(where_, path_ / name);
@@ -1024,54 +1019,29 @@ class export_folder {
   }
 
  private:
-  // Exports to one folder take turns, where the file system has locks.
-  class folder_lock {
-   public:
-    explicit folder_lock(const std::filesystem::path& path)
-        : folder_(open(path.c_str(), O_RDONLY | O_CLOEXEC)) {
-      if (folder_ >= 0) (void)flock(folder_, LOCK_EX);
-    }
-    folder_lock(const folder_lock&) = delete;
-    folder_lock& operator=(const folder_lock&) = delete;
-    ~folder_lock() {
-      if (folder_ >= 0) (void)close(folder_);
-    }
-
-   private:
-    int folder_;
-  };
-
-  static std::filesystem::path created(const std::string& where,
-                                       const std::filesystem::path& path) {
-    std::error_code failure;
-    std::filesystem::create_directories(path, failure);
-    if (failure) fail(where, failure.message());
-    return path;
-  }
-
   void check(const std::error_code& failure) const {
     if (failure) fail(where_, failure.message());
   }
 
-  // We make no links. One may lead into the hub's cache, even to an export that was uploaded.
+  // An export makes no symbolic links, so a link is never ours: it may lead into the hub's cache.
   void check_ours(const std::string& name) {
     std::error_code ignored;
     bool is_ours =
         std::filesystem::is_regular_file(std::filesystem::symlink_status(path_ / name, ignored));
     if (is_ours && name == index_name) {
-      old_index_ = read_index(where_ + ": it will not replace " + name, path_ / name);
+      old_index_ = read_index(where_ + ": refusing to overwrite " + name, path_ / name);
       for (const auto& [tensor, shard] : old_index_) is_ours = is_ours && old_.contains(shard);
       is_ours = is_ours && !old_index_.empty();
     } else if (is_ours) {
       is_ours = header_to_replace(where_, path_ / name).metadata.contains(export_key);
     }
     if (!is_ours) {
-      fail(where_, "the folder has ", name,
-           ", which is no earlier export of lowprec's; remove it, or choose another folder");
+      fail(where_, "the folder already has ", name,
+           ", which is not part of a lowprec export; remove it, or choose another folder");
     }
   }
 
-  // New shards may have the names of the old. Those get second names first, which the index takes.
+  // A new shard may replace an old one, so the old index first moves to second names of its shards.
   void set_old_shards_aside() {
     namespace fs = std::filesystem;
     std::map<std::string, std::string> second_names;
@@ -1104,7 +1074,7 @@ class export_folder {
 
   std::string where_;
   std::filesystem::path path_;
-  folder_lock lock_;
+  file_handle lock_;
   std::set<std::string> old_;
   std::set<std::string> new_;
   std::map<std::string, std::string> old_index_;
@@ -1330,7 +1300,9 @@ void export_weights(const std::filesystem::path& path, const export_options& opt
   if (max_shard_bytes < 1) fail(where, "max_shard_bytes must be at least 1, not ", max_shard_bytes);
   for (const std::string& name : table.merged) {
     if (table.places.contains(name))
-      fail(where, "'", name, "' is merged into its weights already; leave the optimizer out");
+      fail(where, "'", name,
+           "' is an adapter that the export merges into its layer's weights, so it cannot be "
+           "listed by itself; export the model without the optimizer");
   }
   std::vector<state_entry> weights = weights_of(table);
   if (!type_name.empty()) convert_weights(where, weights, type_name);
@@ -1370,7 +1342,6 @@ void export_weights(const std::filesystem::path& path, const export_options& opt
 #include <optional>
 #include <span>
 #include <string>
-#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -1380,8 +1351,8 @@ class loader {
  public:
   LOWPREC_DETAIL_SETUP explicit loader(const std::filesystem::path& path) : file_("load", path) {
     if (const std::string* found = label(version_key); found != nullptr && *found != version) {
-      fail(where(), "the file has format version ", *found, ", and this lowprec reads up to ",
-           version);
+      fail(where(), "the file has format version ", *found,
+           ", but this release of lowprec reads only version ", version);
     }
     check_names();
   }
@@ -1389,7 +1360,7 @@ class loader {
   const std::vector<index_t>* shape_of(const std::string& name) const {
     const tensor_record* found = file_.find(name);
     if (found == nullptr) return nullptr;
-    // Only a known type's shape was held against the size of the file.
+    // The shape of an unknown type has not been checked against the size of the file.
     if (find_dtype(found->dtype, &dtype::name) == nullptr)
       fail(where(), "'", name, "' is ", found->dtype, ", which lowprec cannot read");
     return &found->shape;
@@ -1412,7 +1383,8 @@ class loader {
     }
     for (const std::string& name : table.lacking) {
       if (std::ranges::binary_search(report_.unused, name))
-        fail(where(), "the file has '", name, "', but its layer here was built without it");
+        fail(where(), "the file has '", name,
+             "', but its layer in this model was built without that parameter");
     }
 
     for (const transfer& each : transfers) {
@@ -1458,14 +1430,16 @@ class loader {
     if (found == nullptr || own.value.empty() || *found == own.value) return;
     if (own.role == setting_role::training) return report_.changed.push_back(key);
     fail(where(), key, " is ", *found, " in the file, but ", own.value, " here",
-         own.role == setting_role::function ? "; to take only the weights, load an export" : "");
+         own.role == setting_role::function
+             ? "; to load only the weights, write the file with export_weights"
+             : "");
   }
 
   static bool is_scalar(const std::vector<index_t>& shape) {
     return shape.empty() || shape == std::vector<index_t>{1};
   }
 
-  // A tool may have dropped or added tensors, but doing both is what a damaged name looks like.
+  // A tool may drop tensors or add them. If both seem to have happened, a name is damaged.
   LOWPREC_DETAIL_SETUP void check_names() {
     const header& contents = file_.contents();
     const std::string* orphan = nullptr;
@@ -1478,8 +1452,8 @@ class loader {
     for (const auto& [name, tensor] : contents.tensors) {
       is_ours_ = is_ours_ || name.find('@') != std::string::npos;
       if (orphan != nullptr && label(checksum_key(name)) == nullptr)
-        fail(where(), "the header is damaged: '", name, "' has no checksum, and ", *orphan,
-             " no tensor");
+        fail(where(), "the header is damaged: '", name, "' has no checksum, and the checksum ",
+             *orphan, " belongs to no tensor");
     }
   }
 
@@ -1497,7 +1471,7 @@ class loader {
     const std::string& name = source_name(entry, wanted);
     const tensor_record* const source = file_.find(name);
     const std::vector<index_t>& shape = entry.shape;
-    // Where both orders fit, another writer's file has PyTorch's.
+    // If a filter's shape fits both orders, assume PyTorch's, unless `save` wrote the file.
     const bool reorders = source != nullptr && entry.holds_filters &&
                           source->shape == std::vector{shape[0], shape[3], shape[1], shape[2]} &&
                           (!is_ours_ || label(export_key) != nullptr || source->shape != shape);
@@ -1508,15 +1482,16 @@ class loader {
       report_.reset.push_back(entry.name);
       return {&entry};
     }
-    if (source == nullptr) fail(where(), "the file has no tensor '", entry.name, "'");
+    if (source == nullptr)
+      fail(where(), "the file has no tensor '", entry.name, "'; lp::list_tensors shows its names");
     if (!fits) {
       fail(where(), "'", entry.name, "' has shape ", list_text(source->shape), " in the file, but ",
            list_text(shape), " here");
     }
     const dtype* stored = find_dtype(source->dtype, &dtype::name);
     if (stored == nullptr || stored->is_floating() != wanted.is_floating()) {
-      fail(where(), "'", entry.name, "' is ", source->dtype, " in the file, which cannot become ",
-           wanted.name);
+      fail(where(), "'", entry.name, "' is ", source->dtype,
+           " in the file, which cannot be converted to ", wanted.name);
     }
     if (name != entry.name || stored != &wanted || reorders || entry.is_rounded)
       report_.converted.push_back(entry.name);
@@ -1535,8 +1510,8 @@ class loader {
       if (other->find("scale", module.size()) == std::string::npos ||
           other->find('@') != std::string::npos)
         continue;
-      fail(where(), "'", *each.name, "' is ", each.from->name, " and means nothing without '",
-           *other, "'; load both as they are stored, and dequantize");
+      fail(where(), "'", *each.name, "' is ", each.from->name, " and needs its scale '", *other,
+           "'; load both in their stored types, and call dequantize");
     }
   }
 
@@ -1548,20 +1523,21 @@ class loader {
   void check_values(const transfer& each) {
     crc32_sum checksum;
     const std::string* const expected = label(checksum_key(*each.name));
-    bool is_in_range = true;
+    bool fits_type = true;
+    bool is_valid = true;
     for_each_piece(each, [&](index_t first, index_t count) {
       read_stored(each, first, count, expected != nullptr ? &checksum : nullptr);
-      is_in_range = convert(each, count) && is_in_range;
+      fits_type = convert(each, count) && fits_type;
       for (index_t i = 0; each.entry->admits != nullptr && i < count; ++i)
-        is_in_range = is_in_range && each.entry->admits(piece_.data() + bytes_in(i, *each.to));
+        is_valid = is_valid && each.entry->admits(piece_.data() + each.to->bytes_of(i));
     });
     if (expected != nullptr && *expected != checksum.text()) {
       fail(where(), "'", *each.name, "' is damaged: its CRC-32 is ", checksum.text(), ", but ",
            checksum_key(*each.name), " says ", *expected);
     }
-    if (!is_in_range)
+    if (!fits_type || !is_valid)
       fail(where(), "'", each.entry->name, "' holds a value that is out of range for ",
-           each.to->name);
+           fits_type ? "this kind of training state" : each.to->name);
   }
 
   // Tied weights may be stored under both names, but then they must be equal.
@@ -1569,7 +1545,7 @@ class loader {
     const auto by_address = [](const transfer& each) {
       return std::pair(each.address(), each.entry);
     };
-    // Of the earlier ones, which agree with each other, the one that reaches furthest.
+    // The earlier transfers agree with each other, so compare with the one that reaches furthest.
     const transfer* earlier = nullptr;
     for (const transfer* each : sorted_by(transfers, by_address)) {
       if (each->source == nullptr || each->entry->is_converted) continue;
@@ -1586,7 +1562,7 @@ class loader {
       const std::vector<std::byte> kept(of_a.begin(), of_a.end());
       if (!std::ranges::equal(kept, loaded_bytes(b, begin, size))) {
         fail(where(), "'", a.entry->name, "' and '", b.entry->name,
-             "' differ in the file, but share their memory here");
+             "' differ in the file, but share their memory here, as tied weights do");
       }
     }
   }
@@ -1612,8 +1588,7 @@ class loader {
 
   void read_stored(const transfer& each, index_t first, index_t count,
                    crc32_sum* checksum = nullptr) {
-    piece_.resize(
-        std::max({piece_.size(), bytes_in(count, *each.from), bytes_in(count, *each.to)}));
+    piece_.resize(std::max({piece_.size(), each.from->bytes_of(count), each.to->bytes_of(count)}));
     const number_kind& kind = each.from->kind;
     const auto bytes = static_cast<std::size_t>(kind.packed_bytes(count));
     file_.read(*each.source, kind.packed_bytes(first), piece_.data(), bytes);
@@ -1639,12 +1614,12 @@ class loader {
   void move_channels_last(const transfer& each, index_t count) {
     const index_t channels = each.entry->shape[3];
     const index_t filter = each.entry->size() / each.entry->shape[0];
-    const std::vector<std::byte> stored(piece_.data(), piece_.data() + bytes_in(count, *each.to));
+    const std::vector<std::byte> stored(piece_.data(), piece_.data() + each.to->bytes_of(count));
     for (index_t i = 0; i < count; ++i) {
       const index_t within = i % filter;
       const index_t from = i - within + within % channels * (filter / channels) + within / channels;
-      std::memcpy(&piece_[bytes_in(i, *each.to)], &stored[bytes_in(from, *each.to)],
-                  bytes_in(1, *each.to));
+      std::memcpy(&piece_[each.to->bytes_of(i)], &stored[each.to->bytes_of(from)],
+                  each.to->bytes_of(1));
     }
   }
 

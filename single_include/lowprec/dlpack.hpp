@@ -45,6 +45,7 @@
 #include <dlpack/dlpack.h>
 #endif
 
+#include <algorithm>
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
@@ -65,9 +66,8 @@ constexpr DLDataType dlpack_type() {
     if (std::same_as<T, float8_e5m2>) return 12;
     if (std::same_as<T, float8_e5m2fnuz>) return 13;
     if (std::same_as<T, float8_e8m0fnu>) return 14;
-    return std::is_signed_v<T> && std::integral<T>
-               ? int{kDLInt}
-               : (std::unsigned_integral<T> ? int{kDLUInt} : -1);
+    if (std::signed_integral<T>) return int{kDLInt};
+    return std::unsigned_integral<T> ? int{kDLUInt} : -1;
   }();
   static_assert(code >= 0,
                 "lowprec: DLPack arrays hold float, bool, an integer, or a type of 16 or 8 bits");
@@ -90,26 +90,25 @@ array_view<T, Rank> from_dlpack(const DLTensor& tensor, DLDeviceType device = kD
   constexpr DLDataType wanted = detail::dlpack_type<std::remove_const_t<T>>();
   const auto [code, bits, lanes] = tensor.dtype;
   if (code != wanted.code || bits != wanted.bits || lanes != 1) {
-    detail::fail("from_dlpack", "the tensor's type has code ", int{code}, ", ", int{bits},
-                 " bits and ", int{lanes}, " lanes, not code ", int{wanted.code}, ", ",
-                 int{wanted.bits}, " bits and 1");
+    detail::fail("from_dlpack", "the tensor's DLDataType has code ", int{code}, ", ", int{bits},
+                 " bits and ", int{lanes}, " lanes, but the view needs code ", int{wanted.code},
+                 ", ", int{wanted.bits}, " bits and 1 lane");
   }
   if (tensor.ndim != int{Rank})
     detail::fail("from_dlpack", "the tensor has ", tensor.ndim, " axes, not ", Rank);
   const int where = tensor.device.device_type;
   if (where != device && !(device == kDLCPU && where == kDLCUDAHost))
-    detail::fail("from_dlpack", "the tensor is on a device of type ", where, ", not ", int{device});
+    detail::fail("from_dlpack", "the tensor is on a device of type ", where, ", not ", int{device},
+                 "; pass the DLDeviceType that you expect as the second argument");
   std::byte* const first = static_cast<std::byte*>(tensor.data) + tensor.byte_offset;
   if (reinterpret_cast<std::uintptr_t>(first) % alignof(T) != 0)
     detail::fail("from_dlpack", "the tensor's elements are not aligned");
 
   index_t shape[Rank];
-  index_t strides[Rank];
-  for (std::size_t axis = 0; axis < Rank; ++axis) {
-    shape[axis] = tensor.shape[axis];
-    if (tensor.strides != nullptr) strides[axis] = tensor.strides[axis];
-  }
+  std::copy_n(tensor.shape, Rank, shape);
   if (tensor.strides == nullptr) return {reinterpret_cast<T*>(first), shape};
+  index_t strides[Rank];
+  std::copy_n(tensor.strides, Rank, strides);
   return {reinterpret_cast<T*>(first), shape, strides};
 }
 
@@ -117,7 +116,7 @@ array_view<T, Rank> from_dlpack(const DLTensor& tensor, DLDeviceType device = kD
 template <class T, std::size_t Rank, detail::is_versioned Managed>
 array_view<T, Rank> from_dlpack(const Managed& tensor, DLDeviceType device = kDLCPU) {
   if (tensor.version.major != 1)
-    detail::fail("from_dlpack", "the tensor is of version ", tensor.version.major, ", not 1");
+    detail::fail("from_dlpack", "the tensor has DLPack version ", tensor.version.major, ", not 1");
   if (!std::is_const_v<T> && (tensor.flags & detail::dlpack_read_only) != 0)
     detail::fail("from_dlpack", "the tensor is read-only; ask for a view of const");
   return from_dlpack<T, Rank>(tensor.dl_tensor, device);
@@ -128,7 +127,7 @@ array_view<T, Rank> from_dlpack(const Managed& tensor, DLDeviceType device = kDL
 template <class Managed = DLManagedTensor, class T, std::size_t Rank>
 Managed* to_dlpack(const array_view<T, Rank>& array, DLDevice device = {kDLCPU, 0}) {
   static_assert(detail::is_versioned<Managed> || !std::is_const_v<T>,
-                "lowprec: only a DLManagedTensorVersioned can be read-only");
+                "lowprec: for a view of const, call to_dlpack<DLManagedTensorVersioned>");
   struct description {
     Managed managed{};
     std::int64_t shape[Rank]{};

@@ -61,17 +61,6 @@ struct eigen_traits : Eigen::GenericNumTraits<T> {
   static T dummy_precision() { return ldexp(T(1), -3 * (std::numeric_limits<T>::digits - 1) / 4); }
 };
 
-// Eigen's own divides by RAND_MAX, which few of our types can hold.
-template <class T>
-struct eigen_random {
-  static T run(const T& least, const T& most) {
-    return T(Eigen::internal::random<float>(least, most));
-  }
-  static T run() {
-    return T(Eigen::internal::random<float>(std::numeric_limits<T>::is_signed ? -1 : 0, 1));
-  }
-};
-
 }  // namespace detail
 
 /// A matrix, array, map or block, in either order and with any strides. What is a vector when
@@ -84,7 +73,7 @@ auto view(Dense&& dense) requires(!detail::viewable_range<Dense> &&
                 "lowprec: this Eigen expression is not in memory; assign it to a matrix first");
   static_assert(
       std::is_lvalue_reference_v<Dense> || !std::is_base_of_v<Eigen::PlainObjectBase<plain>, plain>,
-      "lowprec: a view of a temporary matrix would outlive it");
+      "lowprec: the view would outlive this temporary matrix; assign it to a variable first");
   if constexpr (plain::IsVectorAtCompileTime) {
     return strided(dense.data(), {dense.size()}, {dense.innerStride()});
   } else {
@@ -103,8 +92,14 @@ template <class T, class Rounding, class Overflow>
 struct Eigen::NumTraits<lowprec::rounded<T, Rounding, Overflow>>
     : lowprec::detail::eigen_traits<lowprec::rounded<T, Rounding, Overflow>> {};
 
+// Eigen's own generator divides by RAND_MAX, which few of our types can hold.
 template <lowprec::detail::own_number T>
-struct Eigen::internal::random_impl<T> : lowprec::detail::eigen_random<T> {};
+struct Eigen::internal::random_impl<T> {
+  static T run(const T& least, const T& most) { return T(internal::random<float>(least, most)); }
+  static T run() {
+    return T(internal::random<float>(std::numeric_limits<T>::is_signed ? -1 : 0, 1));
+  }
+};
 
 // Gives back what hide_macros.hpp hid.
 

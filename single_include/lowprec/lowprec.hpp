@@ -795,7 +795,6 @@ struct backend {
 
 // The packed GEMM, for units that multiply floats, bfloat16 or int16.
 
-#include <bitset>
 #include <optional>
 
 // A B that is packed once and for all: the kernels' panels, each over the whole sum. It keeps its
@@ -864,18 +863,17 @@ inline constexpr index_t max_listed_pixels = max_b_block_bytes / index_t{sizeof(
 // For an image of few channels: the elements of a patch, and of a padded block.
 inline constexpr index_t max_few_channel_patch = 192;
 inline constexpr index_t max_padded_pixels = 12288;
-// Of a slice of an image, with its padding.
+// The most floats in a slice of an image, with its padding.
 inline constexpr index_t max_slice_floats = index_t{1} << 17;
 
-// int8 has a scale for each block of a line, and rotates within a block. A pixel's channels are
-// fewer than most sums' steps.
+// int8 has a scale for each block of a line, and rotates within a block.
 inline constexpr index_t int8_block = 256;
 // A patch has one scale anyway, so filters take longer blocks, which spare rescaling.
 inline constexpr index_t max_filter_block = 576;
 inline constexpr int rotation_size = 64;
-inline constexpr int pixel_rotation_size = 32;
+inline constexpr int pixel_rotation_size = 32;  // because a pixel may have few channels
 // A product quantises an operand of at most this many elements once for all of its threads.
-inline constexpr index_t max_shared_bytes = index_t{4} << 20;
+inline constexpr index_t max_shared_int8 = index_t{4} << 20;
 
 }  // namespace lowprec::detail::cpu
 // The table that plans are made from: each CPU's multiply-add units, and the sizes at which one
@@ -898,7 +896,6 @@ inline constexpr index_t max_shared_bytes = index_t{4} << 20;
 
 #include <cstddef>
 #include <cstdint>
-#include <initializer_list>
 #include <string_view>
 
 // Intel's AMX: eight tile registers of up to 16 rows of 64 bytes, and products of whole tiles.
@@ -2049,8 +2046,8 @@ struct neon_bfmmla : neon_mmla {
 
 namespace lowprec::detail::cpu {
 
-// Each has all that those before it on its architecture have, but for `avx2_vnni`, which the first
-// CPUs with AVX-512 lack.
+// Each level includes the earlier ones of its architecture. The exception is `avx2_vnni`, which the
+// first CPUs with AVX-512 lack.
 enum class isa_level {
   portable,
   avx2,
@@ -2078,8 +2075,19 @@ constexpr isa_level base_of(isa_level level) {
   return isa_level::portable;
 }
 
-// Those whose units have costs of their own.
+// The vendors on whose CPUs some unit has another cost.
 enum class vendor { other, intel, apple };
+
+inline vendor own_vendor() {
+#if defined(LOWPREC_DETAIL_X86)
+  __builtin_cpu_init();
+  return __builtin_cpu_is("intel") ? vendor::intel : vendor::other;
+#elif defined(LOWPREC_DETAIL_NEON) && defined(__APPLE__)
+  return vendor::apple;
+#else
+  return vendor::other;
+#endif
+}
 
 #if defined(LOWPREC_DETAIL_X86)
 
@@ -2154,11 +2162,6 @@ LOWPREC_DETAIL_SETUP inline bool supports(isa_level level) {
   }
 }
 
-inline vendor own_vendor() {
-  __builtin_cpu_init();
-  return __builtin_cpu_is("intel") ? vendor::intel : vendor::other;
-}
-
 #elif defined(LOWPREC_DETAIL_NEON)
 
 LOWPREC_DETAIL_SETUP inline bool supports(isa_level level) {
@@ -2182,18 +2185,9 @@ LOWPREC_DETAIL_SETUP inline bool supports(isa_level level) {
          (level == isa_level::neon_dot && dot) || (level == isa_level::neon_mmla && dot && mmla);
 }
 
-inline vendor own_vendor() {
-#if defined(__APPLE__)
-  return vendor::apple;
-#else
-  return vendor::other;
-#endif
-}
-
 #else
 
 inline bool supports(isa_level level) { return level == isa_level::portable; }
-inline vendor own_vendor() { return vendor::other; }
 
 #endif
 
@@ -2470,7 +2464,7 @@ struct unit {
   constexpr bool is_matrix() const { return ku > kr; }
   constexpr bool is_integer() const { return element >= packed_type::int16; }
 
-  // By shifts, because a small product would notice a division.
+  // These two shift, because a division would slow a small product down.
   constexpr index_t registers_for(index_t lines) const {
     return (lines + lanes - 1) >> std::countr_zero(static_cast<unsigned>(lanes));
   }
@@ -2577,12 +2571,12 @@ struct cpu_table {
   index_t max_swapped_m = 256;
   // With this many columns GEMV has enough tasks without split-K, and reads B from end to end.
   index_t max_split_gemv_n = 255;
-  // So that adding up the splits costs under 1%.
+  // Each split is this long, so that adding up the splits takes under 1% of the time.
   index_t min_k_per_split = 2048;
-  // Multiply-adds: about 10 microseconds, for each thread that is woken.
+  // Each thread that is woken gets at least this many multiply-adds, or about 10 microseconds.
   double min_work_per_thread = 1 << 20;
   index_t tasks_per_thread = 8;
-  // With less, a tile is over before a prefetch of its output could help.
+  // With a shorter sum, a tile is finished before a prefetch of its output could help.
   index_t min_prefetched_k = 32;
   // With more channels, a row of taps is long enough to be read where it lies.
   index_t max_few_channels = 4;
@@ -2709,7 +2703,7 @@ struct product_plan {
   }
   bool has_micro_kernel() const { return !is_gemv() && algorithm != method::depthwise; }
 
-  // Without a division where there is one block, which a small product would notice.
+  // These two skip the division for a single block, because it would slow a small product down.
   index_t row_blocks() const { return m <= mc ? 1 : detail::ceil_div(m, mc); }
   index_t column_blocks() const { return n <= nc ? 1 : detail::ceil_div(n, nc); }
   index_t tasks() const { return groups * splits * row_blocks() * column_blocks(); }
@@ -2742,6 +2736,7 @@ inline std::string to_string(const product_plan& plan) {
 #include <concepts>
 #include <cstddef>
 #include <type_traits>
+#include <utility>
 
 // Two-dimensional convolution and its two backward passes.
 //
@@ -2751,8 +2746,9 @@ inline std::string to_string(const product_plan& plan) {
 // column per channel, and dw has a row per filter.
 
 #include <array>
+#include <cstddef>
 #include <string_view>
-#include <utility>
+#include <tuple>
 
 // Argument checks that every operation shares.
 
@@ -2765,9 +2761,6 @@ inline std::string to_string(const product_plan& plan) {
 
 #include <cstddef>
 #include <iterator>
-#include <limits>
-#include <span>
-#include <string>
 #include <type_traits>
 
 // Other libraries' types that have the same bits as ours.
@@ -3031,7 +3024,7 @@ array_view<T, 3> transposed(const array_view<T, 3>& batch) {
 #include <type_traits>
 
 // The one conversion to a narrow format and the one back, for every format and lane type.
-// Neither rounds in the caller's mode, so that, flush-to-zero and -ffast-math are moot.
+// Neither depends on the caller's rounding mode, on flush-to-zero or on -ffast-math.
 
 #include <concepts>
 #include <cstdint>
@@ -3131,10 +3124,12 @@ constexpr bool check_format() {
   using described = codes<Format>;
   static_assert(described::is_scale || (Format::exponent_bits >= 2 && Format::exponent_bits <= 8 &&
                                         Format::mantissa_bits >= 1 && Format::mantissa_bits <= 22),
-                "lowprec: a format has 2 to 8 exponent bits and 1 to 22 mantissa bits");
-  static_assert(described::max_exponent <= 127, "lowprec: a format has no more range than float");
+                "lowprec: a format must have 2 to 8 exponent bits and 1 to 22 mantissa bits");
+  static_assert(described::max_exponent <= 127,
+                "lowprec: a format's largest value must fit in a float");
   static_assert(Format::bias == 127 ? Format::exponent_bits == 8 : described::step_exponent >= -126,
-                "lowprec: a format has float's exponent, or subnormals that are normal floats");
+                "lowprec: a format needs either the exponent bits and bias of a float, or a "
+                "smallest value of at least 2^-126");
   return true;
 }
 
@@ -4240,6 +4235,11 @@ struct placement {
 struct byte_range {
   index_t first;
   index_t length;
+
+  bool operator==(const byte_range&) const = default;
+  bool meets(const byte_range& other) const {
+    return larger(first, other.first) < smaller(first + length, other.first + other.length);
+  }
 };
 
 // The bytes that a view touches, leaving out the axes whose stride is a multiple of `period`.
@@ -4262,12 +4262,7 @@ inline byte_range bytes_of(const placement& array) {
 // Views that interleave, such as two blocks of columns of one matrix, are told apart by where they
 // fall within a stride of the first.
 inline bool may_overlap(const placement& a, const placement& b) {
-  if (a.is_empty() || b.is_empty()) return false;
-  const byte_range all_a = footprint(a);
-  const byte_range all_b = footprint(b);
-  if (all_a.first + all_a.length <= all_b.first || all_b.first + all_b.length <= all_a.first) {
-    return false;
-  }
+  if (!footprint(a).meets(footprint(b)) || a.is_empty() || b.is_empty()) return false;
   const auto apart_within = [&](index_t stride) {
     const index_t period = magnitude(stride) * a.element_bytes;
     if (period == 0) return false;
@@ -4290,7 +4285,8 @@ inline bool may_overlap(const placement& a, const placement& b) {
   }
 }
 
-// Each axis of an output must step past all that its shorter-strided axes reach.
+// No two elements of an output may share an address, so each stride must exceed the reach of all
+// axes that have shorter strides.
 [[gnu::noinline]] inline void check_distinct_elements(std::string_view operation,
                                                       std::string_view name,
                                                       const placement& output) {
@@ -4377,7 +4373,8 @@ void check_reach(std::string_view operation, const Exec& exec, std::string_view 
   }
 }
 
-// Its first and last byte, which also catches most shapes that run past their allocation.
+// It asks about the first and the last byte, which also catches most shapes that run past their
+// allocation.
 template <class Exec, class T, std::size_t Rank>
 void check_reach(std::string_view operation, const Exec& exec, std::string_view name,
                  const array_view<T, Rank>& array) {
@@ -4463,6 +4460,10 @@ inline void check_range(std::string_view operation, std::string_view name, float
 
 inline void check_not_negative(std::string_view operation, std::string_view name, float value) {
   check_range(operation, name, value, value >= 0, "at least 0");
+}
+
+inline void check_fraction(std::string_view operation, std::string_view name, float value) {
+  check_range(operation, name, value, value >= 0 && value <= 1, "from 0 to 1");
 }
 
 inline void check_at_least(std::string_view operation, std::string_view name, index_t value,
@@ -4551,12 +4552,12 @@ namespace lowprec {
 /// Operands are multiplied exactly as they are stored, and summed in fp32.
 struct as_stored {};
 
-/// Where that is faster, each row and column is scaled to integers up to 2896, for every 256 steps
-/// of the sum, and multiplied in 16 bits. Elsewhere, and on a GPU, it is `as_stored`.
+/// Each row and column is scaled to integers up to 2896, for every 256 steps of the sum, and those
+/// are multiplied in int16. Where that is no faster, and on a GPU, it is `as_stored`.
 struct block_int16 {};
 
-/// Where that is faster, both operands are rotated along the sum, each row and column is scaled to
-/// int8 for every 256 steps, and those are multiplied. Elsewhere it is `block_int16`.
+/// Both operands are rotated along the sum, and each row and column is scaled to int8 for every 256
+/// steps. Where that is no faster, it is `block_int16`.
 struct block_int8 {};
 
 namespace detail {
@@ -4581,6 +4582,7 @@ using backend_for = typename checked_backend<Matmul, Exec>::type;
 }  // namespace lowprec
 // Arrays whose elements stand for themselves times a scale, and how products take them.
 
+#include <concepts>
 #include <cstddef>
 #include <string_view>
 #include <type_traits>
@@ -4614,7 +4616,6 @@ using backend_for = typename checked_backend<Matmul, Exec>::type;
 #include <bit>
 #include <concepts>
 #include <cstdint>
-#include <type_traits>
 
 // A loop that is unrolled whatever the optimiser thinks, so that arrays of registers stay
 // registers.
@@ -4854,7 +4855,7 @@ struct maximum {
 };
 
 }  // namespace lowprec::detail
-// Arrays of 4- and 6-bit numbers with no bit to spare.
+// Arrays of 4- and 6-bit numbers that are packed without padding.
 
 #include <array>
 #include <bit>
@@ -4968,7 +4969,7 @@ LOWPREC_LANEWISE void store_lanes(packed_pointer<T> target, const typename Isa::
 /// The bytes that `count` packed elements take.
 template <class T>
 constexpr std::size_t packed_bytes(extent count) {
-  if (count < 0) detail::fail("packed_bytes", "the count is ", count);
+  if (count < 0) detail::fail("packed_bytes", "the count must be at least 0, not ", count);
   return static_cast<std::size_t>(count / 8 * detail::bits_of<T> +
                                   detail::ceil_div(count % 8 * detail::bits_of<T>, 8));
 }
@@ -5177,8 +5178,6 @@ struct cursor {
 }  // namespace lowprec::detail
 // Calling users' functors, which may take plain floats or whole registers of lanes.
 
-#include <cstddef>
-
 namespace lowprec {
 
 /// A functor that is a template over the lane type says so with a member
@@ -5234,7 +5233,7 @@ LOWPREC_LANEWISE typename Isa::f32 call_on_lanes(const F& f, int count, const La
 namespace lowprec {
 namespace detail {
 
-// By its bits, so that the test stays off the vector units and a flushed subnormal is no zero.
+// It tests the bits, so that it needs no vector unit and a flushed subnormal does not count as 0.
 LOWPREC_LANEWISE inline bool is_zero(float value) { return lane::to_bits(value) << 1U == 0; }
 
 // Where a register of sums belongs: `count` neighbouring columns of one row of the output.
@@ -5434,6 +5433,7 @@ chain(First, Second) -> chain<First, Second>;
 
 #include <cstddef>
 #include <string_view>
+#include <utility>
 
 // Block formats, in which neighbouring elements share a scale.
 
@@ -5513,7 +5513,7 @@ inline void seed_rounding(counter seed, counter stream = 0) {
 /// built-in number, rounds its exact result once.
 template <class T, class Rounding = nearest_even, class Overflow = no_saturate>
 class rounded {
-  static_assert(element<T>, "lowprec: rounded holds float or a lowprec number type");
+  static_assert(element<T>, "lowprec: rounded<T> needs float or a lowprec number type");
   static_assert((detail::check_policies<Rounding, Overflow>(), true));
 
   template <class Other>
@@ -5800,7 +5800,7 @@ struct block_element<std::int8_t> {
 
 }  // namespace detail
 
-/// Of the MX formats of the Open Compute Project, which are the default.
+/// The elements in a block of the Open Compute Project's MX formats, which are the default.
 inline constexpr index_t block_length = 32;
 
 /// Each `Length` elements share a `Scale`. A `TensorScale` of float multiplies all of those.
@@ -5816,9 +5816,10 @@ struct block_format {
                 "lowprec: a block's length is a power of two from 16 to 1024");
   static_assert(element<Scale> && std::numeric_limits<Scale>::has_quiet_NaN,
                 "lowprec: a block's scale is float or a lowprec number type that has a NaN");
-  static_assert(!has_tensor_scale || (std::same_as<TensorScale, float> &&
-                                      std::numeric_limits<Scale>::max_exponent <= 16),
-                "lowprec: a tensor's scale is a float, over block scales of little range");
+  static_assert(
+      !has_tensor_scale ||
+          (std::same_as<TensorScale, float> && std::numeric_limits<Scale>::max_exponent <= 16),
+      "lowprec: a tensor's scale is a float, and needs block scales of at most 5 exponent bits");
 };
 
 template <class Element>
@@ -5887,56 +5888,18 @@ struct block_scaled_view {
   }
 };
 
-namespace detail {
-
-template <class Format, class Values, class Scale>
-block_scaled_view<Values, Scale, Format::length> checked_blocks(const Values& values,
-                                                                const array_view<Scale, 1>& scales,
-                                                                blocks direction) {
-  static_assert(std::same_as<const Scale, const typename Format::scale>,
-                "lowprec: block scales are lp::float8_e8m0fnu, or those of the lp::block_format "
-                "that is named");
-  static_assert(std::same_as<typename Values::value_type, typename Format::element_type>,
-                "lowprec: the values are not the elements of the lp::block_format that is named");
-  if constexpr (is_view<Values>) check_contiguous("block_scaled", "the values", values);
-  check_contiguous("block_scaled", "the scales", scales);
-  if (static_cast<std::size_t>(scales.size()) != block_count<Format>(values, direction)) {
-    fail("block_scaled", "values of shape ", shape_text(values), " need ",
-         block_count<Format>(values, direction), " scales, not ", scales.size());
-  }
-  detail::check_apart("block_scaled", "the scales", scales, "the values", memory_of(values));
-  return {values, scales, direction};
-}
-
-}  // namespace detail
-
-template <class Format = void, detail::any_view Values, class Scale>
-auto block_scaled(const Values& values, const array_view<Scale, 1>& scales,
-                  blocks direction = blocks::along_rows) {
-  using format =
-      std::conditional_t<std::is_void_v<Format>, mx_blocks<typename Values::value_type>, Format>;
-  static_assert(!format::has_tensor_scale,
-                "lowprec: this format takes a pointer to the tensor's scale after the blocks'");
-  return detail::checked_blocks<format>(values, scales, direction);
-}
-
 }  // namespace lowprec
 
 namespace lowprec {
 namespace detail {
 
-// A CPU multiplies by a one-byte scale straight from a table.
+// A CPU looks an 8-bit scale up in a table, which is faster than decoding it.
 template <class Scale>
 LOWPREC_LANEWISE float value_of(Scale scale) {
-#if defined(__CUDA_ARCH__)
-  return scale;
-#else
-  if constexpr (sizeof(Scale) == 1) {
-    return every_value<Scale>[scale.bits()];
-  } else {
-    return scale;
-  }
+#if !defined(__CUDA_ARCH__)
+  if constexpr (sizeof(Scale) == 1) return every_value<Scale>[scale.bits()];
 #endif
+  return scale;
 }
 
 // A proxy for a `const value_type*`. With `Narrows` it rounds to bfloat16, as autocast would.
@@ -5972,12 +5935,11 @@ struct decoder {
     LOWPREC_LANEWISE typename Isa::f32 load(index_t column, int count) const {
       auto values = load_exactly<Isa>(column, count);
       if constexpr (Narrows) {
-        return lane::from_bits(round_unshifted<formats::bfloat16, binary32, no_saturate>(
-                                   lane::to_bits(values), nearest_even{}) &
-                               0xffff0000U);
-      } else {
-        return values;
+        values = lane::from_bits(round_unshifted<formats::bfloat16, binary32, no_saturate>(
+                                     lane::to_bits(values), nearest_even{}) &
+                                 0xffff0000U);
       }
+      return values;
     }
 
     template <class Isa>
@@ -6013,11 +5975,6 @@ struct decoder {
   }
 };
 
-template <class T>
-inline constexpr bool is_decoder = false;
-template <class Pointer, class Format, bool Narrows>
-inline constexpr bool is_decoder<decoder<Pointer, Format, Narrows>> = true;
-
 template <class Decoder>
 concept holds_nibbles =
     std::is_same_v<decltype(Decoder::codes), packed_pointer<const float4_e2m1fn>>;
@@ -6025,12 +5982,14 @@ concept holds_nibbles =
 // What an element type, or a decoder, is read as.
 template <class Source>
 struct decoded : std::type_identity<Source> {};
-template <class Decoder>
-requires is_decoder<Decoder>
-struct decoded<Decoder> : std::type_identity<typename Decoder::value_type> {
+template <class Pointer, class Format, bool Narrows>
+struct decoded<decoder<Pointer, Format, Narrows>> {
+  using type = typename decoder<Pointer, Format, Narrows>::value_type;
 };
 template <class Source>
 using decoded_type = typename decoded<Source>::type;
+template <class Source>
+inline constexpr bool is_decoder = !std::is_same_v<decoded_type<Source>, Source>;
 
 // A proxy for an `array_view<const value_type, Rank>`.
 template <class Decoder, std::size_t Rank>
@@ -6051,7 +6010,7 @@ struct decoded_view {
   bool is_contiguous() const { return layout.is_contiguous(); }
 };
 
-// An operand as a back end takes it.
+// `readable` turns each kind of operand into what a back end takes.
 
 template <class T, std::size_t Rank>
 [[gnu::always_inline]] inline array_view<const T, Rank> readable(const array_view<T, Rank>& array) {
@@ -6092,6 +6051,9 @@ concept operand_of_rank = requires(const T& array) {
 }
 &&(T::rank == Rank);
 
+template <class T>
+concept encoded_matrix = operand_of_rank<T, 2> && !is_view<decltype(readable(std::declval<T>()))>;
+
 template <class Exec, class Decoder, std::size_t Rank, class Output>
 void check_operand(std::string_view operation, const Exec& exec, std::string_view name,
                    const decoded_view<Decoder, Rank>& operand, std::string_view output_name,
@@ -6102,22 +6064,12 @@ void check_operand(std::string_view operation, const Exec& exec, std::string_vie
 
 }  // namespace detail
 
-template <class Decoder>
-detail::decoded_view<Decoder, 2> transposed(detail::decoded_view<Decoder, 2> matrix) {
-  matrix.layout = transposed(matrix.layout);
-  return matrix;
-}
-
-/// An operand for `gemm`. Nothing is copied.
-template <class T>
-auto transposed(const packed_view<T, 2>& matrix) {
-  return transposed(detail::readable(matrix));
-}
-
-template <class Values, class Scale, index_t Length>
-requires(Values::rank ==
-         2) auto transposed(const block_scaled_view<Values, Scale, Length>& matrix) {
-  return transposed(detail::readable(matrix));
+/// A packed or block-scaled matrix, transposed for `gemm`. Nothing is copied.
+template <detail::encoded_matrix Matrix>
+auto transposed(const Matrix& matrix) {
+  auto decoded = detail::readable(matrix);
+  decoded.layout = transposed(decoded.layout);
+  return decoded;
 }
 
 }  // namespace lowprec
@@ -6141,7 +6093,7 @@ struct scaled_view {
 template <detail::any_view Values, class Scale>
 auto scaled(const Values& values, const array_view<Scale, 1>& scales) {
   static_assert(std::is_same_v<const Scale, const float>,
-                "lowprec: scales are floats; block_scaled takes e8m0");
+                "lowprec: scaled takes scales of float; for e8m0 scales, use block_scaled");
   const index_t rows = detail::is_packed<Values> && Values::rank == 1 ? 1 : values.extent(0);
   if (scales.size() != 1 && scales.size() != rows) {
     detail::fail("scaled", "values of shape ", detail::shape_text(values), " need 1 scale or ",
@@ -6156,15 +6108,56 @@ auto scaled(const Values& values, Scale* scale) {
   return scaled(values, view(scale, 1));
 }
 
+namespace detail {
+
+// Checks the arguments of `block_scaled`. It ignores `of_tensor` for a format without that scale.
+template <class Format, class Values, class Scale, class TensorScale>
+auto blocks_over(const Values& values, const array_view<Scale, 1>& scales,
+                 [[maybe_unused]] TensorScale* of_tensor, blocks direction) {
+  static_assert(
+      std::same_as<const Scale, const typename Format::scale>,
+      "lowprec: the scales must have the block_format's scale type, by default lp::float8_e8m0fnu");
+  static_assert(std::same_as<typename Values::value_type, typename Format::element_type>,
+                "lowprec: the values must have the block_format's element type");
+  if constexpr (is_view<Values>) check_contiguous("block_scaled", "the values", values);
+  check_contiguous("block_scaled", "the scales", scales);
+  if (static_cast<std::size_t>(scales.size()) != block_count<Format>(values, direction)) {
+    fail("block_scaled", "values of shape ", shape_text(values), " need ",
+         block_count<Format>(values, direction), " scales, not ", scales.size());
+  }
+  detail::check_apart("block_scaled", "the scales", scales, "the values", memory_of(values));
+  block_scaled_view<Values, Scale, Format::length> in_blocks{values, scales, direction};
+  if constexpr (Format::has_tensor_scale) {
+    using element_type = typename Values::element_type;
+    return scaled_view<element_type, Values::rank, TensorScale, decltype(in_blocks)>{
+        in_blocks, view(of_tensor, 1)};
+  } else {
+    return in_blocks;
+  }
+}
+
+}  // namespace detail
+
+/// With a scale for each block. The default format is MX.
+template <class Format = void, detail::any_view Values, class Scale>
+auto block_scaled(const Values& values, const array_view<Scale, 1>& scales,
+                  blocks direction = blocks::along_rows) {
+  using format =
+      std::conditional_t<std::is_void_v<Format>, mx_blocks<typename Values::value_type>, Format>;
+  static_assert(
+      !format::has_tensor_scale,
+      "lowprec: this format has a tensor scale; pass a pointer to it after the block scales");
+  return detail::blocks_over<format>(values, scales, static_cast<float*>(nullptr), direction);
+}
+
 /// Blocks under a scale for the whole tensor, as in NVFP4.
 template <class Format, detail::any_view Values, class Scale, class TensorScale>
 auto block_scaled(const Values& values, const array_view<Scale, 1>& scales,
                   TensorScale* tensor_scale, blocks direction = blocks::along_rows) {
-  static_assert(Format::has_tensor_scale && std::is_same_v<const TensorScale, const float>,
-                "lowprec: a tensor's scale is a float, and only for a format that has one");
-  const auto in_blocks = detail::checked_blocks<Format>(values, scales, direction);
-  return scaled_view<typename Values::element_type, Values::rank, TensorScale,
-                     std::remove_const_t<decltype(in_blocks)>>{in_blocks, view(tensor_scale, 1)};
+  static_assert(
+      Format::has_tensor_scale && std::is_same_v<const TensorScale, const float>,
+      "lowprec: pass a tensor's scale only with a format that has one, and as a pointer to float");
+  return detail::blocks_over<Format>(values, scales, tensor_scale, direction);
 }
 
 /// The scales of rows become those of columns.
@@ -6267,6 +6260,24 @@ struct conv_geometry {
   index_t groups;
 };
 
+enum class conv_pass { forward, backward_data, backward_weights };
+
+// Each pass reads two tensors, a and b, and writes a third, c.
+struct conv_roles {
+  std::string_view operation;
+  std::string_view names[3];
+  std::size_t x;  // which of the three is x or its gradient
+  std::size_t w;
+  std::size_t y;
+};
+
+constexpr conv_roles roles_in(conv_pass pass) {
+  constexpr conv_roles all[] = {{"conv2d", {"x", "w", "y"}, 0, 1, 2},
+                                {"conv2d_backward_data", {"dy", "w", "dx"}, 2, 1, 0},
+                                {"conv2d_backward_weights", {"x", "dy", "dw"}, 0, 2, 1}};
+  return all[static_cast<int>(pass)];
+}
+
 template <class X, class W>
 conv_geometry checked_geometry(std::string_view operation, const X& x, const W& w,
                                const conv2d_options& options) {
@@ -6275,7 +6286,9 @@ conv_geometry checked_geometry(std::string_view operation, const X& x, const W& 
   if (w.extent(0) % groups != 0 || x.extent(3) % groups != 0 ||
       x.extent(3) / groups != w.extent(3)) {
     fail(operation, "the channels of input ", shape_text(x), " and weights ", shape_text(w),
-         " do not make ", groups, " group(s); the layouts are N,H,W,C and K,R,S,C/groups");
+         " do not make ", groups,
+         " group(s); the input must be N,H,W,C and the weights K,R,S,C/groups, with K a multiple "
+         "of groups");
   }
   return {checked_window(operation, "height", x.extent(1), w.extent(1), options.stride.height,
                          options.padding.height, options.dilation.height),
@@ -6284,26 +6297,52 @@ conv_geometry checked_geometry(std::string_view operation, const X& x, const W& 
           groups};
 }
 
-template <class X, class W, class Y>
-conv_geometry checked_geometry(std::string_view operation, const X& x, const W& w,
-                               std::string_view y_name, const Y& y, const conv2d_options& options) {
-  const conv_geometry geometry = checked_geometry(operation, x, w, options);
+template <conv_pass Pass, class... Tensors>
+conv_geometry checked_pass(const conv2d_options& options, const Tensors&... tensors) {
+  constexpr conv_roles roles = roles_in(Pass);
+  const auto& x = std::get<roles.x>(std::tie(tensors...));
+  const auto& w = std::get<roles.w>(std::tie(tensors...));
+  const conv_geometry geometry = checked_geometry(roles.operation, x, w, options);
   check_shape(
-      operation, y_name, y,
+      roles.operation, roles.names[roles.y], std::get<roles.y>(std::tie(tensors...)),
       {x.extent(0), geometry.vertical.positions, geometry.horizontal.positions, w.extent(0)});
   return geometry;
 }
 
-// Returns the geometry and the output stage.
-template <class Exec, class X, class W, class Y, class... Policies>
-auto checked_conv2d(const Exec& exec, const X& x, const W& w, const array_view<Y, 4>& y,
-                    const conv2d_options& options, const Policies&... policies) {
-  constexpr std::string_view name = "conv2d";
-  check_element_types<Y>();
-  const auto geometry = checked_geometry(name, x, w, "y", y, options);
-  detail::check_operand(name, exec, "x", x, "y", y);
-  detail::check_operand(name, exec, "w", w, "y", y);
-  return std::pair(geometry, checked_output_stage(name, exec, y, y.extent(3), policies...));
+template <class T>
+concept conv_operand = operand_of_rank<T, 4> ||(is_scaled<T>&& T::rank == 4);
+
+// Checks a pass and runs it. The weights are in panels if `prepack` has laid them out.
+template <conv_pass Pass, class Matmul, class Exec, class A, class B, class C, class Epilogue,
+          class... Policies>
+void convolve(const Exec& exec, const A& left, const B& right, bool w_in_panels,
+              const array_view<C, 4>& c, const conv2d_options& options, const Epilogue& epilogue,
+              const Policies&... policies) {
+  constexpr conv_roles roles = roles_in(Pass);
+  constexpr std::string_view name = roles.operation;
+  constexpr bool is_wgrad = Pass == conv_pass::backward_weights;
+  const index_t pixels = c.extent(1) * c.extent(2);
+  if constexpr (either_scaled<A, B>) {
+    const line_scales of_a =
+        checked_scales(name, exec, roles.names[0], left, is_wgrad ? no_axis : 0, c, pixels);
+    const line_scales of_b = checked_scales(name, exec, roles.names[1], right,
+                                            Pass == conv_pass::forward ? 0 : no_axis, c);
+    // The rows of dw come from dy, which is b.
+    convolve<Pass, Matmul>(
+        exec, values_of(left), values_of(right), w_in_panels, c, options,
+        detail::rescaled(is_wgrad ? of_b : of_a, is_wgrad ? of_a : of_b, epilogue), policies...);
+  } else {
+    check_element_types<C>();
+    const auto a = readable(left);
+    const auto b = readable(right);
+    const conv_geometry geometry = checked_pass<Pass>(options, a, b, c);
+    detail::check_operand(name, exec, roles.names[0], a, roles.names[2], c);
+    detail::check_operand(name, exec, roles.names[1], b, roles.names[2], c);
+    const index_t columns = (is_wgrad ? pixels : 1) * c.extent(3);
+    const auto stage = checked_output_stage(name, exec, c, columns, epilogue, policies...);
+    if (c.size() > 0)
+      backend_for<Matmul, Exec>::template conv2d<Pass>(exec, geometry, a, b, c, stage, w_in_panels);
+  }
 }
 
 }  // namespace detail
@@ -6316,106 +6355,38 @@ std::array<index_t, 4> conv2d_output_shape(const array_view<X, 4>& x, const arra
   return {x.extent(0), geometry.vertical.positions, geometry.horizontal.positions, w.extent(0)};
 }
 
-/// `y = epilogue(x correlated with w)`, summed in fp32 and rounded once.
-template <class Matmul = as_stored, class Exec, detail::operand_of_rank<4> X,
-          detail::operand_of_rank<4> W, class Y, class Epilogue = axpby,
-          class Rounding = nearest_even, class Overflow = no_saturate>
-void conv2d(const Exec& exec, const X& input, const W& weights, const array_view<Y, 4>& y,
+/// `y = epilogue(x correlated with w)`, summed in fp32 and rounded once. In all three passes, an
+/// operand may be `scaled`. It has one scale along an axis that is summed over.
+template <class Matmul = as_stored, class Exec, detail::conv_operand X, detail::conv_operand W,
+          class Y, class Epilogue = axpby, class Rounding = nearest_even,
+          class Overflow = no_saturate>
+void conv2d(const Exec& exec, const X& x, const W& w, const array_view<Y, 4>& y,
             const conv2d_options& options = {}, const Epilogue& epilogue = {},
             const Rounding& rounding = {}, Overflow overflow = {}) {
-  const auto x = detail::readable(input);
-  const auto w = detail::readable(weights);
-  const auto [geometry, stage] =
-      detail::checked_conv2d(exec, x, w, y, options, epilogue, rounding, overflow);
-  if (y.size() > 0) detail::backend_for<Matmul, Exec>::conv2d(exec, geometry, x, w, y, stage);
+  detail::convolve<detail::conv_pass::forward, Matmul>(exec, x, w, false, y, options, epilogue,
+                                                       rounding, overflow);
 }
 
 /// The gradient `dx` of the input, from the gradient `dy` of the output.
-template <class Matmul = as_stored, class Exec, detail::operand_of_rank<4> Y,
-          detail::operand_of_rank<4> W, class X, class Epilogue = axpby,
-          class Rounding = nearest_even, class Overflow = no_saturate>
-void conv2d_backward_data(const Exec& exec, const Y& gradient, const W& weights,
-                          const array_view<X, 4>& dx, const conv2d_options& options = {},
-                          const Epilogue& epilogue = {}, const Rounding& rounding = {},
-                          Overflow overflow = {}) {
-  constexpr std::string_view name = "conv2d_backward_data";
-  detail::check_element_types<X>();
-  const auto dy = detail::readable(gradient);
-  const auto w = detail::readable(weights);
-  const auto geometry = detail::checked_geometry(name, dx, w, "dy", dy, options);
-  detail::check_operand(name, exec, "dy", dy, "dx", dx);
-  detail::check_operand(name, exec, "w", w, "dx", dx);
-  const auto stage =
-      detail::checked_output_stage(name, exec, dx, dx.extent(3), epilogue, rounding, overflow);
-  if (dx.size() == 0) return;
-  detail::backend_for<Matmul, Exec>::conv2d_backward_data(exec, geometry, dy, w, dx, stage);
+template <class Matmul = as_stored, class Exec, detail::conv_operand Y, detail::conv_operand W,
+          class X, class Epilogue = axpby, class Rounding = nearest_even,
+          class Overflow = no_saturate>
+void conv2d_backward_data(const Exec& exec, const Y& dy, const W& w, const array_view<X, 4>& dx,
+                          const conv2d_options& options = {}, const Epilogue& epilogue = {},
+                          const Rounding& rounding = {}, Overflow overflow = {}) {
+  detail::convolve<detail::conv_pass::backward_data, Matmul>(exec, dy, w, false, dx, options,
+                                                             epilogue, rounding, overflow);
 }
 
 /// The gradient `dw` of the weights, from the input and the gradient `dy` of the output.
-template <class Matmul = as_stored, class Exec, detail::operand_of_rank<4> X,
-          detail::operand_of_rank<4> Y, class W, class Epilogue = axpby,
-          class Rounding = nearest_even, class Overflow = no_saturate>
-void conv2d_backward_weights(const Exec& exec, const X& input, const Y& gradient,
-                             const array_view<W, 4>& dw, const conv2d_options& options = {},
-                             const Epilogue& epilogue = {}, const Rounding& rounding = {},
-                             Overflow overflow = {}) {
-  constexpr std::string_view name = "conv2d_backward_weights";
-  detail::check_element_types<W>();
-  const auto x = detail::readable(input);
-  const auto dy = detail::readable(gradient);
-  const auto geometry = detail::checked_geometry(name, x, dw, "dy", dy, options);
-  detail::check_operand(name, exec, "x", x, "dw", dw);
-  detail::check_operand(name, exec, "dy", dy, "dw", dw);
-  const index_t columns = dw.extent(1) * dw.extent(2) * dw.extent(3);
-  const auto stage =
-      detail::checked_output_stage(name, exec, dw, columns, epilogue, rounding, overflow);
-  if (dw.size() == 0) return;
-  detail::backend_for<Matmul, Exec>::conv2d_backward_weights(exec, geometry, x, dy, dw, stage);
-}
-
-// The same three with one or both operands `scaled`. An axis that is summed over has one scale.
-
-template <class Matmul = as_stored, class Exec, class X, class W, class Y, class Epilogue = axpby,
-          class... Policies>
-requires detail::either_scaled<X, W>
-void conv2d(const Exec& exec, const X& x, const W& w, const array_view<Y, 4>& y,
-            const conv2d_options& options = {}, const Epilogue& epilogue = {},
-            const Policies&... policies) {
-  constexpr std::string_view name = "conv2d";
-  conv2d<Matmul>(
-      exec, detail::values_of(x), detail::values_of(w), y, options,
-      detail::rescaled(detail::checked_scales(name, exec, "x", x, 0, y, y.extent(1) * y.extent(2)),
-                       detail::checked_scales(name, exec, "w", w, 0, y), epilogue),
-      policies...);
-}
-
-template <class Matmul = as_stored, class Exec, class Y, class W, class X, class Epilogue = axpby,
-          class... Policies>
-requires detail::either_scaled<Y, W>
-void conv2d_backward_data(const Exec& exec, const Y& dy, const W& w, const array_view<X, 4>& dx,
-                          const conv2d_options& options = {}, const Epilogue& epilogue = {},
-                          const Policies&... policies) {
-  constexpr std::string_view name = "conv2d_backward_data";
-  conv2d_backward_data<Matmul>(
-      exec, detail::values_of(dy), detail::values_of(w), dx, options,
-      detail::rescaled(
-          detail::checked_scales(name, exec, "dy", dy, 0, dx, dx.extent(1) * dx.extent(2)),
-          detail::checked_scales(name, exec, "w", w, detail::no_axis, dx), epilogue),
-      policies...);
-}
-
-template <class Matmul = as_stored, class Exec, class X, class Y, class W, class Epilogue = axpby,
-          class... Policies>
-requires detail::either_scaled<X, Y>
+template <class Matmul = as_stored, class Exec, detail::conv_operand X, detail::conv_operand Y,
+          class W, class Epilogue = axpby, class Rounding = nearest_even,
+          class Overflow = no_saturate>
 void conv2d_backward_weights(const Exec& exec, const X& x, const Y& dy, const array_view<W, 4>& dw,
                              const conv2d_options& options = {}, const Epilogue& epilogue = {},
-                             const Policies&... policies) {
-  constexpr std::string_view name = "conv2d_backward_weights";
-  conv2d_backward_weights<Matmul>(
-      exec, detail::values_of(x), detail::values_of(dy), dw, options,
-      detail::rescaled(detail::checked_scales(name, exec, "dy", dy, detail::no_axis, dw),
-                       detail::checked_scales(name, exec, "x", x, detail::no_axis, dw), epilogue),
-      policies...);
+                             const Rounding& rounding = {}, Overflow overflow = {}) {
+  detail::convolve<detail::conv_pass::backward_weights, Matmul>(exec, x, dy, false, dw, options,
+                                                                epilogue, rounding, overflow);
 }
 
 }  // namespace lowprec
@@ -6435,7 +6406,7 @@ bool runs_along_rows(const Matrix& matrix) {
   return matrix.extent(0) == 1 || magnitude(matrix.stride(1)) <= magnitude(matrix.stride(0));
 }
 
-// A batched product is `count` like the first, whose matrices lie these strides apart.
+// A batch is `count` products of one shape. Each operand's matrices lie these strides apart.
 struct batch_strides {
   index_t count = 1;
   index_t a = 0;
@@ -6469,17 +6440,20 @@ void check_depths(const A& a, const B& b) {
 }
 
 // Checks the arguments, and returns the epilogue together with its rounding.
-template <class Exec, class A, class B, class C, class... Policies>
+template <class Exec, class A, class B, class C, std::size_t Rank, class... Policies>
 [[gnu::always_inline]] inline auto checked_gemm(const Exec& exec, const A& a, const B& b,
-                                                const array_view<C, 2>& c,
+                                                const array_view<C, Rank>& c,
                                                 const Policies&... policies) {
   check_element_types<C>();
   check_depths(a, b);
-  if (c.extent(0) != a.extent(0) || c.extent(1) != b.extent(1)) [[unlikely]]
+  if constexpr (Rank == 3) {
+    check_shape("gemm", "c", c, {c.extent(0), a.extent(A::rank - 2), b.extent(B::rank - 1)});
+  } else if (c.extent(0) != a.extent(0) || c.extent(1) != b.extent(1)) [[unlikely]] {
     check_shape("gemm", "c", c, {a.extent(0), b.extent(1)});
+  }
   detail::check_operand("gemm", exec, "a", a, "c", c);
   detail::check_operand("gemm", exec, "b", b, "c", c);
-  return checked_output_stage("gemm", exec, c, c.extent(1), policies...);
+  return checked_output_stage("gemm", exec, c, c.extent(Rank - 1), policies...);
 }
 
 }  // namespace detail
@@ -6509,12 +6483,7 @@ void gemm(const Exec& exec, const array_view<A, RankA>& a, const array_view<B, R
   const index_t count = c.extent(0);
   const detail::batch_strides batch{count, detail::batch_stride("a", a, count),
                                     detail::batch_stride("b", b, count), c.stride(0)};
-  detail::check_depths(a, b);
-  detail::check_shape("gemm", "c", c, {count, a.extent(RankA - 2), b.extent(RankB - 1)});
-  detail::check_operand("gemm", exec, "a", a, "c", c);
-  detail::check_operand("gemm", exec, "b", b, "c", c);
-  const auto stage =
-      detail::checked_output_stage("gemm", exec, c, c.extent(2), epilogue, rounding, overflow);
+  const auto stage = detail::checked_gemm(exec, a, b, c, epilogue, rounding, overflow);
   if (c.size() == 0) return;
   detail::backend_for<Matmul, Exec>::gemm(exec, detail::readable(detail::first_matrix(a)),
                                           detail::readable(detail::first_matrix(b)),
@@ -6557,7 +6526,8 @@ struct allowed_units {
   }
 };
 
-// `blocks` and `fp4_blocks` are decoded too, and have scales that span whole dwords of a row.
+// `blocks` and `fp4_blocks` are the decoded operands that block GEMV can read: their blocks lie
+// along rows of whole dwords.
 enum class storage_kind { array, decoded, blocks, fp4_blocks, prepacked, int8 };
 
 template <class View>
@@ -6601,12 +6571,10 @@ struct operand_shape {
   index_t extent(std::size_t axis) const { return extents[axis]; }
   index_t stride(std::size_t axis) const { return strides[axis]; }
   operand_shape transposed() const {
-    return {{extents[1], extents[0]},
-            {strides[1], strides[0]},
-            element_bytes,
-            storage,
-            is_contiguous,
-            is_bfloat16};
+    operand_shape turned = *this;
+    std::swap(turned.extents[0], turned.extents[1]);
+    std::swap(turned.strides[0], turned.strides[1]);
+    return turned;
   }
   bool is_array() const { return storage == storage_kind::array; }
 };
@@ -6635,8 +6603,10 @@ struct gemm_problem {
   shared_type type = shared_type::none;
   bool takes_c_transposed = false;  // C is column-major, and its epilogue reads no position
 
+  // Not inlined, so that products which differ only in their epilogues share it.
   template <class Matmul, class A, class B>
-  static gemm_problem of(const A& a, const B& b, const batch_strides& batch = {}) {
+  [[gnu::noinline]] static gemm_problem of(const A& a, const B& b,
+                                           const batch_strides& batch = {}) {
     using of_a = typename A::value_type;
     using of_b = typename B::value_type;
     return {operand_shape<2>::of(a),
@@ -6655,8 +6625,6 @@ inline index_t padded_width(const window_axis& across, index_t columns) {
   return across.reach(round_up(columns, sliding_pixels));
 }
 
-enum class conv_pass { forward, backward_data, backward_weights };
-
 // x, w and y stand for their gradients too.
 struct conv_problem {
   conv_pass pass;
@@ -6671,14 +6639,10 @@ struct conv_problem {
   static conv_problem of(const conv_geometry& geometry, const A& a, const B& b, const C& c) {
     using shape = operand_shape<4>;
     const shape shapes[] = {shape::of(a), shape::of(b), shape::of(c)};
-    constexpr int of_x = Pass == conv_pass::backward_data ? 2 : 0;
-    constexpr int of_w = Pass == conv_pass::backward_weights ? 2 : 1;
-    return {Pass,
-            geometry,
-            shapes[of_x],
-            shapes[of_w],
-            shapes[3 - of_x - of_w],
-            allowed_units::of<Matmul, typename A::value_type, typename B::value_type>()};
+    constexpr conv_roles roles = roles_in(Pass);
+    constexpr auto units =
+        allowed_units::of<Matmul, typename A::value_type, typename B::value_type>();
+    return {Pass, geometry, shapes[roles.x], shapes[roles.w], shapes[roles.y], units};
   }
 
   bool is_wgrad() const { return pass == conv_pass::backward_weights; }
@@ -6806,7 +6770,7 @@ inline void choose_int8_blocks(product_plan& plan, reused_operands reused) {
   plan.stored_columns = round_up(64, plan.nr);
   const auto fits = [&](index_t lines, index_t panel, bool is_reused) {
     return is_gemm && (plan.groups == 1 || is_reused) &&
-           round_up(lines, panel) <= max_shared_bytes / round_up(plan.k, int8_block);
+           round_up(lines, panel) <= max_shared_int8 / round_up(plan.k, int8_block);
   };
   plan.shares_a = plan.a_is_prepacked || fits(plan.m, a_panel_rows, reused.a);
   plan.shares_b = plan.b_is_prepacked || fits(plan.n, plan.nr, reused.b);
@@ -6880,7 +6844,6 @@ inline void choose_threads(product_plan& plan, const cpu_table& table, index_t t
 #include <algorithm>
 #include <concepts>
 #include <cstddef>
-#include <cstdint>
 #include <cstring>
 #include <span>
 
@@ -6906,25 +6869,17 @@ namespace lowprec::detail::cpu {
 
 inline constexpr index_t line_bytes = 64;
 
-#if defined(LOWPREC_DETAIL_X86)
 // Both pointers are aligned to a cache line.
 template <std::size_t Bytes>
 LOWPREC_INLINE inline void stream_lines(void* target, const void* source) {
+#if defined(LOWPREC_DETAIL_X86)
   unroll<Bytes / sizeof(__m128i)>([&](int i) LOWPREC_INLINE {
     _mm_stream_si128(static_cast<__m128i*>(target) + i, static_cast<const __m128i*>(source)[i]);
   });
-}
-
-// Such stores are not ordered with later ones, like that which tells another thread of them.
-inline void finish_streaming() { _mm_sfence(); }
 #else
-template <std::size_t Bytes>
-LOWPREC_INLINE inline void stream_lines(void* target, const void* source) {
   std::memcpy(target, source, Bytes);
-}
-
-inline void finish_streaming() {}
 #endif
+}
 
 // Has `fill(first, count, place)` make elements `begin` to `end - 1` of `output`. If it `streams`,
 // pieces are taken from several places in turn, because each stream has its own prefetcher.
@@ -6947,7 +6902,10 @@ LOWPREC_INLINE inline void write_in_pieces(T* output, index_t begin, index_t end
     if (first < last) fill(first, last - first, is_whole ? room : output + first);
     if (is_whole) stream_lines<sizeof room>(output + first, room);
   }
-  if (streams) finish_streaming();
+#if defined(LOWPREC_DETAIL_X86)
+  // Streaming stores are not ordered with later ones, such as the one that signals another thread.
+  if (streams) _mm_sfence();
+#endif
 }
 
 }  // namespace lowprec::detail::cpu
@@ -7560,10 +7518,10 @@ struct alignas(64) energy_profile {
   bool is_zero;   // so that its products are exact
   bool is_known;  // the squares were within float's range
 
-  // From a floor, because subnormal sums would be slow.
+  // The sums start at the least normal float, because subnormal ones would be slow.
   void clear() { std::fill(std::begin(energy), std::end(energy), FLT_MIN); }
 
-  // `scales` are those of its `lines`.
+  // Turns the squares into shares of their total. `scales` has one scale for each of the `lines`.
   template <class Isa>
   LOWPREC_INLINE void normalize(const float* scales, index_t lines, index_t depth) {
     typename Isa::f32 sums = 0.0F;
@@ -7624,7 +7582,7 @@ bool suits_int16(const energy_profile& a, const energy_profile& b) {
 
 namespace lowprec::detail::cpu {
 
-// Into L1 or L2. What lies so many bytes on need not exist, so no pointer is formed to it.
+// Prefetches into L1 or L2. The address may lie outside any array, so it is added as an integer.
 template <int Level = 2>
 LOWPREC_INLINE inline void prefetch_far(const void* from, index_t bytes) {
   const std::intptr_t address = reinterpret_cast<std::intptr_t>(from) + bytes;
@@ -8533,7 +8491,7 @@ class packer {
     });
   }
 
-  // By the first register of lines.
+  // Estimates from the first register of lines whether the sparse kernels will take the panel.
   static bool looks_sparse(const fetched_rows& fetched, index_t steps) {
     if constexpr (SparsePercent == 0 || SparsePercent == 100) return SparsePercent == 100;
     const segment part = fetched.segments[0];
@@ -8550,7 +8508,7 @@ class packer {
     return 100 * nonzeros <= SparsePercent * steps * lines;
   }
 
-  // Down each panel in turn, because their rows may all fall into one set of the cache.
+  // It fills one panel after another, because their rows may all fall into one set of the cache.
   static void copy_steps(const fetched_rows& fetched, index_t steps,
                          const packed_panels& panels) requires(Kr == 1) {
     Isa::run([&, panels]() LOWPREC_INLINE {
@@ -8659,8 +8617,7 @@ class sparse_unit {
   // Gives up, mostly within the first row, if the micro-kernel would be faster.
   static bool list_nonzeros(const fetched_rows& a, index_t rows, index_t lines, index_t nr,
                             sparse_panel& listed) {
-    index_t depth = 0;
-    for (index_t s = 0; s < a.segment_count; ++s) depth += a.segments[s].length / kr;
+    const index_t depth = a.covered() / kr;
     // Listing costs as much as one vector of the micro-kernel.
     const index_t vectors = ceil_div(lines, isa::width);
     const index_t max_per_row = depth * (vectors - 1) * Unit::spec.sparse_percent / (100 * vectors);
@@ -8758,8 +8715,8 @@ class sparse_unit {
     });
   }
 
-  // Few sizes, because each is a kernel to compile. Each vector of B takes a general-purpose
-  // register for its address.
+  // There are few widths, because each is a kernel to compile. The widest is bound by the
+  // general-purpose registers, one of which holds the address of each vector of B.
   static void multiply(const sparse_job& job) {
     index_t line = job.sums.lines.begin;
     const auto take = [&](index_t vectors, void (*kernel)(const sparse_job&)) {
@@ -8917,7 +8874,7 @@ class int16_packer {
  public:
   static void pack_b(const operand& b, index_t group, range lines, range depth,
                      staging_area& staging, const packed_panels& target) {
-    // As many as fit, in panels of one register.
+    // As many lines as fit the buffer are packed as floats, in panels one register wide.
     constexpr index_t max_together = 96;
     const index_t together = max_together / target.nr * target.nr;
     static_assert(max_together * int16_block * dword_bytes <= index_t{sizeof(staging_area)});
@@ -9333,18 +9290,15 @@ class int8_packer {
       rotate_lines(job, line, rotated, gain, inverses);
       dword* const target = job.dwords + (is_b ? line : line * row_dwords);
       const index_t stride = is_b ? job.nr : row_dwords;
-      if (transposes) {
-        job.is_k_major ? round_rows(job, line, rotated, inverses, crosswise, crosswise_row)
-                       : round_steps(job, rotated, inverses, crosswise, width);
-        transpose(crosswise, job.depth / dword_bytes, is_b, target, stride);
-      } else {
-        job.is_k_major ? round_rows(job, line, rotated, inverses, target, stride)
-                       : round_steps(job, rotated, inverses, target, stride);
-      }
+      dword* const rounded = transposes ? crosswise : target;
+      job.is_k_major
+          ? round_rows(job, line, rotated, inverses, rounded, transposes ? crosswise_row : stride)
+          : round_steps(job, rotated, inverses, rounded, transposes ? width : stride);
+      if (transposes) transpose(crosswise, job.depth / dword_bytes, is_b, target, stride);
     }
   }
 
-  // Into contiguous pixels, with the largest magnitude of each. Returns that of all.
+  // Rotates pixels into `target`, writes the largest magnitude of each, and returns that of all.
   static dword rotate_pixels(const source_rows& source, index_t pixels, index_t channels,
                              float* target, dword* largest) {
     dword of_all = 0;
@@ -9423,20 +9377,20 @@ class int8_packer {
       const lanes inverse = load_lanes<Isa>(inverses);
       for (index_t k = 0; k < depth; k += 2 * width) {
         unroll<width / 2>([&](int step) LOWPREC_INLINE {
-          const auto byte = [&](int i) LOWPREC_INLINE {
+          const auto int8_at = [&](int i) LOWPREC_INLINE {
             const index_t result = k + rotation<Isa, rotation_size>::result_at(4 * step + i);
             return low_integers(load_lanes<Isa>(rotated + result * width), inverse, offset)
                        << 8 * i &
                    0xffU << 8 * i;
           };
           Isa::template store<dword>(target + (k / 4 + step) * stride,
-                                     byte(0) | byte(1) | byte(2) | byte(3), width);
+                                     int8_at(0) | int8_at(1) | int8_at(2) | int8_at(3), width);
         });
       }
     });
   }
 
-  // From rows to steps, or back, in whole squares.
+  // Transposes from rows to steps, or back, in whole squares.
   static void transpose(const dword* source, index_t steps, bool from_rows, dword* target,
                         index_t stride) {
     Isa::run([=]() LOWPREC_INLINE {
@@ -9482,6 +9436,10 @@ struct int8_kernels {
   int rotation = rotation_size;
   void (*pack)(const int8_pack_job&) = nullptr;
   void (*find_compensation)(const dword*, index_t, index_t, index_t, dword*) = nullptr;
+  // Only a convolution sets these, so that other programs do not compile them.
+  dword (*rotate_pixels)(const source_rows&, index_t, index_t, float*, dword*) = nullptr;
+  void (*round_segments)(const float*, std::span<const segment>, float, float,
+                         std::byte*) = nullptr;
 
   float a_offset() const { return find_compensation != nullptr ? 128 : 0; }
 };
@@ -9588,19 +9546,13 @@ const unit_kernels* find_kernels(const unit& chosen) {
 // A program compiles only the units that its products are allowed.
 template <class Dispatch, allowed_units Allowed>
 const unit_kernels& kernels_for(const unit& chosen) {
-  if constexpr (Allowed.bf16) {
-    if (chosen.element == packed_type::bf16)
-      return *find_kernels<Dispatch, packed_type::bf16>(chosen);
-  }
-  if constexpr (Allowed.int16) {
-    if (chosen.element == packed_type::int16)
-      return *find_kernels<Dispatch, packed_type::int16>(chosen);
-  }
-  if constexpr (Allowed.int8) {
-    if (chosen.element == packed_type::int8)
-      return *find_kernels<Dispatch, packed_type::int8>(chosen);
-  }
-  return *find_kernels<Dispatch, packed_type::f32>(chosen);
+  using of = packed_type;
+  constexpr const unit_kernels* (*finders[])(const unit&) = {
+      find_kernels<Dispatch, of::f32>,       find_kernels < Dispatch,
+      Allowed.bf16 ? of::bf16 : of::f32 >,   find_kernels < Dispatch,
+      Allowed.int16 ? of::int16 : of::f32 >, find_kernels < Dispatch,
+      Allowed.int8 ? of::int8 : of::f32 > };
+  return *finders[static_cast<int>(chosen.element)](chosen);
 }
 
 }  // namespace lowprec::detail::cpu
@@ -9626,7 +9578,7 @@ struct prepacked_b {
     return (group * panels + line / nr) * panel_size + k * nr;
   }
 
-  // Where it lies if the kernels can read that, or else widened in `buffer`.
+  // Returns a block where it lies if the kernels can read it there, or else widens it in `buffer`.
   packed_panels block(const operand& source, index_t group, range lines, range depth,
                       const packed_panels& buffer) const {
     if (source.is_packed_type) {
@@ -9780,20 +9732,13 @@ struct scale_and_bias {
  private:
   static scale_and_bias of(const auto& /*epilogue*/) { return {}; }
   static scale_and_bias of(const axpby& plain) { return {is_zero(plain.beta), plain.alpha}; }
-  template <class T>
-  static scale_and_bias of(const lowprec::bias<T>& added) {
-    return of_values(added.values);
-  }
-  template <class T>
-  static scale_and_bias of(const optional_bias<T>& added) {
-    return added.values.size() == 0 ? of(axpby{}) : of_values(added.values);
-  }
-
-  template <class View>
-  static scale_and_bias of_values(const View& values) {
-    return {true, 1, &values, [](const void* erased, range columns, float* target) {
+  template <template <class> class Bias, class T>
+  requires std::same_as<Bias<T>, lowprec::bias<T>> || std::same_as<Bias<T>, optional_bias<T>>
+  static scale_and_bias of(const Bias<T>& added) {
+    if (added.values.size() == 0) return of(axpby{});
+    return {true, 1, &added.values, [](const void* values, range columns, float* target) {
               for (index_t i = columns.begin; i < columns.end; ++i)
-                *target++ = (*static_cast<const View*>(erased))(i);
+                *target++ = (*static_cast<const array_view<const T, 1>*>(values))(i);
             }};
   }
 };
@@ -10167,7 +10112,7 @@ class planner {
     return plan;
   }
 
-  // The product that a pass is under an algorithm.
+  // The matrix product that a pass becomes under this algorithm.
   product_plan outline(const conv_problem& problem, method algorithm) const {
     const auto& [pass, geometry, x, w, y, allowed] = problem;
     product_plan plan{.algorithm = algorithm,
@@ -10317,7 +10262,7 @@ class planner {
            col2im_rows(problem) >= smaller(4 * down.margin() + 1, down.source);
   }
 
-  // It decides the order of sums, so it follows from shapes alone.
+  // The rows of a slice. They decide the order of sums, so they follow from the shapes alone.
   index_t col2im_rows(const conv_problem& problem) const {
     const window_axis& down = problem.geometry.vertical;
     const window_axis& across = problem.geometry.horizontal;
@@ -10370,7 +10315,7 @@ class planner {
                        1);
   }
 
-  // In fp32 multiply-adds, for one group.
+  // Estimates the time of one group, in fp32 multiply-adds.
   template <class Problem>
   float time_of(const product_plan& plan, const Problem& problem) const {
     const auto times = [](index_t a, index_t b) {
@@ -10417,13 +10362,13 @@ class planner {
     return best;
   }
 
-  // For a packed product of any size.
+  // The unit that a packed product of floats would take, whatever its size.
   const unit& cheapest_float_unit(allowed_units allowed) const {
     return *cheapest_of(
         [&](const unit& each) { return allowed.has(each.element) && !each.is_integer(); });
   }
 
-  // Of all but int8. fp32 always suits.
+  // Chooses among all units but int8. It always finds one, because fp32 suits any product.
   void choose_unit(product_plan& plan, allowed_units allowed, float density) const {
     allowed.int8 = false;
     plan.unit = cheapest_of(
@@ -10742,7 +10687,7 @@ void multiply_packed(const product& work, const task& t, packed_worker& own) {
   const unit_kernels& kernels = *work.kernels;
   worker_scratch& scratch = *own.scratch;
   const index_t nr = plan.nr;
-  // Elsewhere the order of sums is that of the sparse kernels, whose use varies with the tasks.
+  // A wider product must sum in the sparse kernels' order, because their use varies with the tasks.
   const bool may_split_k = plan.n <= plan.unit->lanes;
   const bool flushes = plan.unit->element == packed_type::f32;  // a bf16 unit does so anyway
 
@@ -10754,10 +10699,12 @@ void multiply_packed(const product& work, const task& t, packed_worker& own) {
     for (range rows{0, t.rows.begin}; rows.end < t.rows.end;) {
       rows = pack_a_panel(work, t, rows.end, depth, own);
       // The panels of B that int16 would multiply too inexactly with this one are done in floats.
-      std::bitset<max_panels> in_floats;
-      for (index_t i = 0; work.fallback != nullptr && i * nr < t.columns.size(); ++i)
-        in_floats[static_cast<std::size_t>(i)] = !kernels.suits(own.a.profile, own.b.profiles[i]);
-      const bool falls_back = in_floats.any();
+      bool in_floats[max_panels];
+      bool falls_back = false;
+      for (index_t i = 0; work.fallback != nullptr && i * nr < t.columns.size(); ++i) {
+        in_floats[i] = !kernels.suits(own.a.profile, own.b.profiles[i]);
+        falls_back = falls_back || in_floats[i];
+      }
       if (falls_back)
         work.fallback->pack_a(work.a, t.group, rows, depth, scratch.staging, scratch.f32_a_panel,
                               scratch.f32_a_rows);
@@ -10776,7 +10723,7 @@ void multiply_packed(const product& work, const task& t, packed_worker& own) {
             kernels.sparse->multiply({&scratch.a_nonzeros, rows.size(), own.b, sums, &own.ahead});
 
           for (index_t line = sums.lines.begin; !is_sparse && line < sums.lines.end; line += nr) {
-            if (!falls_back || !in_floats[static_cast<std::size_t>(line / nr)]) {
+            if (!falls_back || !in_floats[line / nr]) {
               kernels.multiply({own.a.rows, own.a.parts(), rows.size(), own.b.at(line, 0), nr,
                                 sums.part(line, nr), &own.ahead, own.a.step_bytes, may_split_k});
               continue;
@@ -10912,22 +10859,13 @@ void run_col2im(const thread_pool& pool, const product& work, const conv_problem
 
 namespace lowprec::detail::cpu {
 
-// Position `p` and tap `t` meet at `p * stride + t * dilation` of the listed pixels.
-struct sliding_axis {
-  index_t positions;
-  index_t taps;
-  index_t stride;
-  index_t dilation;
-
-  index_t reach(index_t count) const { return (count - 1) * stride + (taps - 1) * dilation + 1; }
-};
-
+// Position `p` and tap `t` of an axis meet at `p * stride + t * dilation` of the listed pixels.
 struct depthwise_job {
   const std::byte* const* listed;  // the source's pixels, with their padding
   index_t pitch;
   range rows_of_image;  // the other listed rows are padding
-  sliding_axis down;
-  sliding_axis across;
+  window_axis down;
+  window_axis across;
   index_t channels;
   index_t source_row_bytes;
 
@@ -10984,7 +10922,7 @@ class depthwise_tile {
                 [&](int j) LOWPREC_INLINE { dy[j] = load_lanes<Isa>(source + j * width, count_); });
           });
     }
-    const sliding_axis& across = job_.across;
+    const window_axis& across = job_.across;
     for (index_t r = 0; r < job_.down.taps; ++r) {
       const index_t listed_row = row * job_.down.stride + r * job_.down.dilation;
       if (listed_row < job_.rows_of_image.begin || listed_row >= job_.rows_of_image.end) continue;
@@ -11130,9 +11068,9 @@ struct per_axis {
   static per_axis of(const index_t (&each)[4]) { return {each[0], each[1], each[2], each[3]}; }
 };
 
-// Cuts one axis into spans: evenly spaced positions at which the same taps meet the source.
-class axis_spans {
- public:
+// One axis of a window, cut into spans: positions `divisor` apart, at which the same taps meet the
+// source.
+struct axis_spans : window_axis {
   struct span {
     index_t first;
     index_t count;
@@ -11141,43 +11079,37 @@ class axis_spans {
     index_t source;  // the coordinate that the first tap reads at the first position
   };
 
+  std::vector<span> spans;
+
   void cut(const window_axis& axis) {
-    axis_ = axis;
-    spans_.clear();
-    for (index_t phase = 0; phase < smaller(axis.divisor, axis.positions); ++phase) {
-      for (index_t position = phase; position < axis.positions; position += axis.divisor) {
+    window_axis::operator=(axis);
+    spans.clear();
+    for (index_t phase = 0; phase < smaller(divisor, positions); ++phase) {
+      for (index_t position = phase; position < positions; position += divisor) {
         const span here = span_at(position);
-        if (position > phase && spans_.back().first_tap == here.first_tap &&
-            spans_.back().taps == here.taps) {
-          ++spans_.back().count;
+        if (position > phase && spans.back().first_tap == here.first_tap &&
+            spans.back().taps == here.taps) {
+          ++spans.back().count;
         } else {
-          spans_.push_back(here);
+          spans.push_back(here);
         }
       }
     }
   }
 
-  const std::vector<span>& spans() const { return spans_; }
-  const window_axis& axis() const { return axis_; }
-
-  // Within a span, from one position to the next and from one tap to the next.
-  index_t position_step() const { return axis_.divisor; }
-  index_t source_step() const { return axis_.stride; }
-  index_t tap_step() const { return axis_.divisor / std::gcd(axis_.divisor, axis_.dilation); }
-  index_t tap_source_step() const { return tap_step() * axis_.dilation / axis_.divisor; }
+  // From one tap of a span to its next, counted in taps and in the source.
+  index_t tap_step() const { return divisor / std::gcd(divisor, dilation); }
+  index_t tap_source_step() const { return tap_step() * dilation / divisor; }
 
  private:
   span span_at(index_t position) const {
     span found{position, 1, 0, 0, 0};
-    for (index_t tap = axis_.taps; tap-- > 0;) {
-      const index_t source = axis_.read_by(position, tap);
-      if (source >= 0) found = {position, 1, tap, found.taps + 1, source};
+    for (index_t tap = taps; tap-- > 0;) {
+      const index_t coordinate = read_by(position, tap);
+      if (coordinate >= 0) found = {position, 1, tap, found.taps + 1, coordinate};
     }
     return found;
   }
-
-  window_axis axis_{};
-  std::vector<span> spans_;
 };
 
 // The positions of a window over a batch, in bands: a vertical span by a horizontal one.
@@ -11198,20 +11130,18 @@ class window_bands {
   void describe_patches(const operand_shape<4>& source, index_t groups, layout& matrix) const {
     const per_axis stride = per_axis::of(source.strides);
     const index_t channels = source.extent(3) / groups;
-    const index_t taps_across = across_.axis().taps;
-    matrix.reset(down_.axis().taps * taps_across * channels,
+    matrix.reset(down_.taps * across_.taps * channels,
                  channels == 1 ? stride.pixel * across_.tap_source_step() : stride.channel,
                  {channels * stride.channel});
     matrix.lies_in_dense_memory = source.is_contiguous;
     for_each_band([&](const span& down, const span& across) {
-      matrix.add_band(
-          {{source.extent(0), down.count, across.count},
-           {down.source * stride.row + across.source * stride.pixel,
-            {stride.image, down_.source_step() * stride.row, across_.source_step() * stride.pixel}},
-           {}});
+      matrix.add_band({{source.extent(0), down.count, across.count},
+                       {down.source * stride.row + across.source * stride.pixel,
+                        {stride.image, down_.stride * stride.row, across_.stride * stride.pixel}},
+                       {}});
       for (index_t i = 0; i < down.taps; ++i) {
         for (index_t j = 0; j < across.taps; ++j) {
-          const index_t tap = (down.first_tap + i * down_.tap_step()) * taps_across +
+          const index_t tap = (down.first_tap + i * down_.tap_step()) * across_.taps +
                               across.first_tap + j * across_.tap_step();
           matrix.add_run({tap * channels, channels,
                           i * down_.tap_source_step() * stride.row +
@@ -11229,13 +11159,11 @@ class window_bands {
     matrix.reset(channels, channels == 1 ? 1 : stride.channel,
                  {channels * stride.channel, 0, channels});
     for_each_band([&](const span& down, const span& across) {
-      matrix.add_band(
-          {{tensor.extent(0), down.count, across.count},
-           {down.first * stride.row + across.first * stride.pixel,
-            {stride.image, down_.position_step() * stride.row,
-             across_.position_step() * stride.pixel}},
-           {down.first * width + across.first,
-            {tensor.extent(1) * width, down_.position_step() * width, across_.position_step()}}});
+      matrix.add_band({{tensor.extent(0), down.count, across.count},
+                       {down.first * stride.row + across.first * stride.pixel,
+                        {stride.image, down_.divisor * stride.row, across_.divisor * stride.pixel}},
+                       {down.first * width + across.first,
+                        {tensor.extent(1) * width, down_.divisor * width, across_.divisor}}});
       matrix.add_run({0, channels, 0});
     });
   }
@@ -11245,13 +11173,13 @@ class window_bands {
 
   template <class F>
   void for_each_band(const F& f) const {
-    for (const span& down : down_.spans()) {
-      for (const span& across : across_.spans()) f(down, across);
+    for (const span& down : down_.spans) {
+      for (const span& across : across_.spans) f(down, across);
     }
   }
 
-  axis_spans down_;
-  axis_spans across_;
+  axis_spans down_{};
+  axis_spans across_{};
 };
 
 // A row for each filter of a group, and a column for each tap and channel.
@@ -11335,9 +11263,9 @@ struct window_pass {
     return pass;
   }
 
-  // From the front of some positions, which are numbered through the batch: whole rows of one
-  // image, or part of a row. Its padded window has at most `most` pixels, and if it can, few enough
-  // for L1.
+  // Takes a block from the front of some positions, which are numbered through the batch. It is
+  // whole rows of one image, or part of a row. Its padded window has at most `most` pixels, and if
+  // possible few enough for L1.
   pixel_block first_block(range pixels, index_t most) const {
     constexpr index_t wanted = 2048;
     const index_t column = pixels.begin % across.positions;
@@ -11371,33 +11299,30 @@ inline range part_within(index_t origin, index_t count, index_t source) {
 
 namespace lowprec::detail::cpu {
 
-static_assert(max_depthwise_taps < 2 * a_panel_rows, "or threads would share a filter's taps");
+static_assert(max_depthwise_taps < 2 * a_panel_rows, "one task must take all of a filter's taps");
 
 // Under a divisor, as in the input's gradient of a strided convolution, the positions of each
 // residue meet their own taps. Those make a plain window.
-struct window_phase : sliding_axis {
+struct window_phase : window_axis {
   index_t first_tap = 0;
   index_t tap_step = 1;
-  index_t origin = 0;  // the coordinate that the first tap reads at the first position
 
-  // Every `divisor`th of some positions, from their first on.
-  window_phase(const window_axis& axis, range wanted)
-      : sliding_axis{wanted.size(), axis.taps, axis.stride, axis.dilation},
-        origin(wanted.begin * axis.stride - axis.padding) {
-    if (axis.divisor == 1) return;
-    tap_step = axis.divisor / std::gcd(axis.divisor, axis.dilation);
-    for (; first_tap < axis.taps && origin % axis.divisor != 0; ++first_tap)
-      origin += axis.dilation;
-    origin /= axis.divisor;
-    positions = ceil_div(wanted.size(), axis.divisor);
-    taps = ceil_div(axis.taps - first_tap, tap_step);
-    dilation = tap_step * axis.dilation / axis.divisor;
+  // It has every `divisor`th of the wanted positions, from their first on.
+  window_phase(const window_axis& axis, range wanted) : window_axis(axis) {
+    positions = wanted.size();
+    padding -= wanted.begin * stride;
+    if (divisor == 1) return;
+    tap_step = divisor / std::gcd(divisor, dilation);
+    for (; first_tap < taps && padding % divisor != 0; ++first_tap) padding -= dilation;
+    padding /= divisor;
+    positions = ceil_div(positions, divisor);
+    taps = ceil_div(taps - first_tap, tap_step);
+    dilation = tap_step * dilation / divisor;
+    divisor = 1;
   }
 
-  // Those of its listed coordinates that it reads within the source.
-  range within(index_t source) const {
-    return part_within(origin, taps == 0 ? 0 : reach(positions), source);
-  }
+  // The listed coordinates that it reads within the source.
+  range inside() const { return part_within(-padding, taps == 0 ? 0 : reach(positions), source); }
 };
 
 // The channels for whose taps the filters stay in L1.
@@ -11412,12 +11337,12 @@ inline depthwise_job list_pixels(const operand& source, const window_pass& pass,
   alignas(line_bytes) static constexpr std::byte zeros[depthwise_channels * sizeof(float)]{};
   const per_axis& strides = pass.source_strides;
   const index_t size = source.stored_size;
-  const range inside = columns.within(pass.across.source);
-  const range listed = inside.size() > 0 ? rows.within(pass.down.source) : range{0, 0};
-  const index_t pitch = columns.reach(round_up(columns.positions, sliding_pixels));
+  const range inside = columns.inside();
+  const range listed = inside.size() > 0 ? rows.inside() : range{0, 0};
+  const index_t pitch = padded_width(columns, columns.positions);
   for (index_t row = listed.begin; row < listed.end; ++row) {
-    const index_t first = image * strides.image + (rows.origin + row) * strides.row +
-                          (columns.origin + inside.begin) * strides.pixel + channels.begin;
+    const index_t first = image * strides.image + (row - rows.padding) * strides.row +
+                          (inside.begin - columns.padding) * strides.pixel + channels.begin;
     const std::byte** const own = list + row * pitch;
     std::fill(own, own + inside.begin, zeros);
     list_evenly(source.data + first * size, strides.pixel * size, inside.size(), 0,
@@ -11520,7 +11445,7 @@ namespace lowprec::detail::cpu {
 // A plane has a dword for each padded pixel. The second has pairs whose lower pixel is zero.
 inline constexpr index_t plane_bytes = padded_row_bytes(max_padded_pixels * dword_bytes);
 static_assert(2 * plane_bytes <= index_t{sizeof(staging_area)});
-// Of dy or of sums, in a block that stays in L1.
+// A block of pixels has about this many dwords of dy, or of sums, so that it stays in L1.
 inline constexpr index_t pixel_block_dwords = 6144;
 
 // Copies what a block reads to the planes, and returns their width. A pixel is paired with the one
@@ -11934,7 +11859,7 @@ void multiply_int8(const product& work, const task& t, Source& source, const int
 LOWPREC_DETAIL_ON_DEMAND
 void run_int8_gemm(const thread_pool& pool, const product& work) {
   const product_plan& plan = work.plan;
-  const thread_scratch<int8_memory<max_shared_bytes>> memory[2];  // whose unused pages cost nothing
+  const thread_scratch<int8_memory<max_shared_int8>> memory[2];  // whose unused pages cost nothing
   const auto matrix_of = [&](bool is_b, range lines, const std::byte* bytes) -> int8_matrix {
     const index_t panel_lines = is_b ? plan.nr : a_panel_rows;
     auto* const first = const_cast<std::byte*>(bytes);  // a caller's operand is only read
@@ -11970,21 +11895,14 @@ void run_int8_gemm(const thread_pool& pool, const product& work) {
 
 namespace lowprec::detail::cpu {
 
-// Only a program with an int8 convolution compiles these.
-struct pixel_kernels {
-  dword (*rotate_pixels)(const source_rows&, index_t, index_t, float*, dword*);
-  void (*round_segments)(const float*, std::span<const segment>, float, float, std::byte*);
-};
-
 // Some rows of an image, with its padding.
 class int8_slice {
  public:
   // A is the image's pixels.
-  int8_slice(const product& work, const pixel_kernels& kernels, const window_axis& down,
+  int8_slice(const product& work, const int8_kernels& kernels, const window_axis& down,
              const window_axis& across)
       : a_(work.a),
         kernels_(kernels),
-        offset_(work.kernels->int8.a_offset()),
         down_(down),
         across_(across),
         channels_(work.a.depth()),
@@ -12002,7 +11920,7 @@ class int8_slice {
     }
   }
 
-  // For these rows of the output.
+  // Rotates and quantises the pixels that these rows of the output read.
   void load(index_t group, index_t image, range rows, int8_staging& staging) {
     const flushed_subnormals mode(true);
     const index_t height = down_.reach(rows.size());
@@ -12013,7 +11931,8 @@ class int8_slice {
                                     row * width_, staging));
     const int8_scale<float> scale(of_all);
     const segment all{0, height * width_ * channels_, 0};
-    kernels_.round_segments(memory_->rotated, {&all, 1}, scale.inverse, offset_, memory_->bytes);
+    kernels_.round_segments(memory_->rotated, {&all, 1}, scale.inverse, kernels_.a_offset(),
+                            memory_->int8);
     std::fill_n(shared_scales_, a_panel_rows, scale.value * a_gain);
     const float least = lane::from_bits(of_all) / max_scale_ratio;
     least_ = lane::is_finite(lane::from_bits(of_all)) ? lane::to_bits(least) : no_scale;
@@ -12043,10 +11962,10 @@ class int8_slice {
     panel.segments = shares_scale ? in_slice_.all() : in_patch_.all();
     panel.scales = shares_scale ? shared_scales_ : patch_scales_;
     panel.scales_stride = 0;
-    const std::byte* const bytes = memory_->bytes;
+    const std::byte* const int8 = memory_->int8;
     const index_t channels = channels_;
     for (index_t i = 0; i < count; ++i)
-      panel.rows[i] = shares_scale ? bytes + corners[i] * channels : round_patch(corners[i], i);
+      panel.rows[i] = shares_scale ? int8 + corners[i] * channels : round_patch(corners[i], i);
     std::fill(panel.rows + count, panel.rows + a_panel_rows, panel.rows[0]);
     return panel;
   }
@@ -12059,7 +11978,7 @@ class int8_slice {
 
   struct alignas(line_bytes) slice_memory {
     float rotated[max_slice_floats];
-    std::byte bytes[max_slice_floats];
+    std::byte int8[max_slice_floats];
     dword largest[max_slice_floats / pixel_rotation_size];  // of each pixel, as bits
     staging_area patches;
   };
@@ -12122,14 +12041,13 @@ class int8_slice {
     std::byte* const target =
         memory_->patches.bytes + row * padded_row_bytes(tap_count_ * channels_);
     kernels_.round_segments(memory_->rotated + corner * channels_, in_slice_.all(), scale.inverse,
-                            offset_, target);
+                            kernels_.a_offset(), target);
     patch_scales_[row] = scale.value * a_gain;
     return target;
   }
 
   const operand& a_;
-  const pixel_kernels& kernels_;
-  float offset_;  // added to each integer
+  const int8_kernels& kernels_;
   window_axis down_;
   window_axis across_;
   index_t channels_;
@@ -12150,14 +12068,14 @@ template <class Dispatch>
 void run_int8_image(const thread_pool& pool, const product& work, const window_axis& down,
                     const window_axis& across) {
   const product_plan& plan = work.plan;
-  pixel_kernels kernels{};
-  int8_kernels for_filters{pixel_rotation_size, nullptr, work.kernels->int8.find_compensation};
+  int8_kernels kernels{};
   Dispatch::visit([&]<class Isa>(Isa) {
-    kernels = {int8_packer<Isa>::rotate_pixels, int8_packer<Isa>::round_segments};
-    for_filters.pack = int8_packer<Isa>::template pack<pixel_rotation_size>;
+    kernels = {pixel_rotation_size, int8_packer<Isa>::template pack<pixel_rotation_size>,
+               work.kernels->int8.find_compensation, int8_packer<Isa>::rotate_pixels,
+               int8_packer<Isa>::round_segments};
   });
-  const int8_matrix filters{&for_filters, true,        plan.nr, plan.k_per_scale,
-                            {0, plan.n},  {0, plan.k}, nullptr};
+  const int8_matrix filters{&kernels,    true,        plan.nr, plan.k_per_scale,
+                            {0, plan.n}, {0, plan.k}, nullptr};
   const index_t per_image = ceil_div(down.positions, plan.slice_rows);
   const index_t slices = plan.m / (down.positions * across.positions) * per_image;
   pool.share(plan.groups * plan.column_blocks() * slices, plan.threads, [&](task_queue& queue) {
@@ -12254,7 +12172,7 @@ void run_conv(const thread_pool& pool, const conv_call& call) {
 
 template <class Dispatch, conv_pass Pass, class Matmul, class A, class B, class C, class Stage>
 void conv(const thread_pool& pool, const conv_geometry& geometry, const A& a, const B& b,
-          const C& c, const Stage& stage, bool w_in_panels = false) {
+          const C& c, const Stage& stage, bool w_in_panels) {
   conv_call call{conv_problem::of<Pass, Matmul>(geometry, a, b, c),
                  product::of<Dispatch, Matmul>(a, b, c.data(), stage)};
   if (w_in_panels) call.problem.w.storage = storage_kind::prepacked;
@@ -12329,7 +12247,8 @@ struct small_product : small_problem {
 };
 
 // Returns whether the product is small.
-[[gnu::noinline]] inline bool plan_small(small_product& work) {
+LOWPREC_DETAIL_ON_DEMAND
+[[gnu::noinline]] bool plan_small_product(small_product& work) {
   small_plan& plan = work.plan;
   if (!plan_small(work, work.code->units, plan)) return false;
   if (!plan.is_gemv) return true;
@@ -13072,14 +12991,14 @@ struct nibble_multiplier {
   }
 };
 
-// The same in integers. Twice an fp4 is one, and each eight of A are scaled to int8.
+// The same in integers. Twice an fp4 value is an integer, and each eight of A are scaled to int8.
 template <class Isa>
 struct int8_nibble_multiplier : nibble_multiplier<Isa> {
   using base = nibble_multiplier<Isa>;
   using typename base::bits, typename base::lanes, typename base::pointer;
 
   // The registers that a step of A becomes, in half of its room.
-  enum part { even_bytes, odd_bytes, compensation, scales };
+  enum part { even_int8, odd_int8, compensation, scales };
 
   LOWPREC_INLINE static void prepare(float* a, index_t depth) {
     for (index_t k = 0; k < depth; k += base::step) {
@@ -13089,15 +13008,14 @@ struct int8_nibble_multiplier : nibble_multiplier<Isa> {
       unroll<base::per_lane>(
           [&](int i) LOWPREC_INLINE { largest = lane::max(largest, slices[i] & 0x7fffffffU); });
       const integer_scale<lanes, 127> scale(largest);
-      bits bytes[2] = {0U, 0U};
+      bits int8[2] = {0U, 0U};
       unroll<base::per_lane>([&](int i) LOWPREC_INLINE {
         const bits integers = low_integers(lane::from_bits(slices[i]), scale.inverse);
-        bytes[i % 2] = bytes[i % 2] | (integers & 0xffU) << i / 2 * 8;
+        int8[i % 2] = int8[i % 2] | (integers & 0xffU) << i / 2 * 8;
       });
-      base::store(bytes[0], a + k / 2, even_bytes);
-      base::store(bytes[1], a + k / 2, odd_bytes);
-      base::store(Isa::dot_nibbles(0U, doubled.data(), bytes[0], bytes[1]), a + k / 2,
-                  compensation);
+      base::store(int8[0], a + k / 2, even_int8);
+      base::store(int8[1], a + k / 2, odd_int8);
+      base::store(Isa::dot_nibbles(0U, doubled.data(), int8[0], int8[1]), a + k / 2, compensation);
       base::store(lane::to_bits(scale.value * 0.5F), a + k / 2, scales);
     }
   }
@@ -13105,13 +13023,13 @@ struct int8_nibble_multiplier : nibble_multiplier<Isa> {
   LOWPREC_INLINE static lanes sums(pointer codes, const float* a, index_t k, index_t count) {
     const float* const own = a + k / 2;
     const bits dots = Isa::dot_nibbles(base::load_codes(codes + k, count), doubled.data(),
-                                       base::load(own, even_bytes), base::load(own, odd_bytes));
+                                       base::load(own, even_int8), base::load(own, odd_int8));
     return lane::to_float(dots - base::load(own, compensation)) *
            lane::from_bits(base::load(own, scales));
   }
 
  private:
-  // With 12 more, because one side must be unsigned.
+  // Twice each fp4 value, plus 12, because one side of the dot product must be unsigned.
   static constexpr auto doubled = [] {
     std::array<std::uint8_t, 16> table{};
     for (std::size_t code = 0; code < table.size(); ++code)
@@ -13324,17 +13242,19 @@ template <class Dispatch, class Matmul, class A, class B, class C, class Stage>
   work.c_row = c.stride(0), work.c_column = c.stride(1);
   work.per_group = batch;
   work.code = &code;
-  return plan_small(work);
+  return plan_small_product(work);
 }
 
-[[gnu::noinline]] inline void run_small_tasks(const thread_pool& pool, small_product work,
-                                              const small_arrays& arrays) {
+LOWPREC_DETAIL_ON_DEMAND
+[[gnu::noinline]] void run_small_tasks(const thread_pool& pool, small_product work,
+                                       const small_arrays& arrays) {
   share_small(work, work.code->units, pool.size(), work.plan);
   const small_plan& plan = work.plan;
   const index_t row_blocks = plan.is_gemv ? 1 : ceil_div(work.m, plan.mc);
   const index_t per_group = plan.is_gemv ? 1 : row_blocks * ceil_div(work.n, plan.nc);
   const range tasks{0, work.batch * per_group};
-  // Several at a time, because taking one costs as much as the smallest.
+  // A thread takes several tasks at a time, because taking one costs as much as running a small
+  // one.
   const index_t together = plan.threads == 1 ? tasks.end : ceil_div(tasks.end, 8 * plan.threads);
   pool.share(ceil_div(tasks.end, together), plan.threads, [&](task_queue& queue) {
     for (index_t share = 0; queue.take(share);) {
@@ -13354,8 +13274,8 @@ template <class Dispatch, class Matmul, class A, class B, class C, class Stage>
 }
 
 // Runs a product that is a single task, and otherwise returns false.
-[[gnu::noinline]] inline bool run_small_alone(const small_product& work,
-                                              const small_arrays& arrays) {
+LOWPREC_DETAIL_ON_DEMAND
+[[gnu::noinline]] bool run_small_alone(const small_product& work, const small_arrays& arrays) {
   if (work.batch > 1) return false;
   if (work.plan.is_gemv) {
     const bool swaps = work.plan.swaps_operands;
@@ -13378,7 +13298,7 @@ template <class Exec, class C, class Stage>
 [[gnu::always_inline]] inline void run_small(const Exec& exec, const small_product& work,
                                              const void* a, const void* b, C* c,
                                              const Stage& stage) {
-  // So that a wrong number is refused at any size. Asking OpenMP for its own would take too long.
+  // This refuses a wrong number of threads at any size. Asking OpenMP for its default is too slow.
   if constexpr (std::same_as<Exec, parallel>) {
     if (exec.threads != 0) (void)exec.concurrency();
   }
@@ -13386,7 +13306,7 @@ template <class Exec, class C, class Stage>
   if (!run_small_alone(work, arrays)) run_small_tasks(thread_pool(exec), work, arrays);
 }
 
-// All others.
+// All other products.
 
 // The pointers keep a program from compiling code that its types do not need.
 struct gemm_call {
@@ -13464,6 +13384,13 @@ product_plan plan_on(const auto& exec, const auto& problem, const auto& output) 
   return planner::of<native_dispatch>(problem.allowed, thread_pool(exec).size()).plan(problem);
 }
 
+template <conv_pass Pass, class Matmul>
+product_plan plan_conv(const auto& exec, const conv2d_options& options, const auto& a,
+                       const auto& b, const auto& c) {
+  const conv_geometry geometry = checked_pass<Pass>(options, a, b, c);
+  return plan_on(exec, conv_problem::of<Pass, Matmul>(geometry, a, b, c), c);
+}
+
 // An executor under which a product computes nothing, and tells which unit it would take.
 template <class Dispatch>
 struct dry_run {
@@ -13487,14 +13414,10 @@ struct planned_products {
     exec.plan(gemm_problem::of<Matmul>(a, b));
   }
 
-  template <conv_pass Pass = conv_pass::forward>
+  template <conv_pass Pass>
   static void conv2d(const auto& exec, const conv_geometry& geometry, const auto& a, const auto& b,
-                     const auto& c, const auto& /*stage*/) {
+                     const auto& c, const auto&... /*rest*/) {
     exec.plan(conv_problem::of<Pass, Matmul>(geometry, a, b, c));
-  }
-  static void conv2d_backward_data(const auto&... all) { conv2d<conv_pass::backward_data>(all...); }
-  static void conv2d_backward_weights(const auto&... all) {
-    conv2d<conv_pass::backward_weights>(all...);
   }
 };
 
@@ -13504,8 +13427,7 @@ template <class Dispatch>
 struct detail::backend<detail::cpu::dry_run<Dispatch>> : detail::cpu::planned_products<as_stored> {
 };
 
-/// Each takes the operands and the output of the operation that it is named for, and reads no
-/// element.
+/// Each of these takes the arrays of the operation that it is named for, and reads no element.
 template <class Matmul = as_stored, host_executor Exec, detail::operand_of_rank<2> A,
           detail::operand_of_rank<2> B, class C>
 product_plan gemm_plan(const Exec& exec, const A& left, const B& right, const array_view<C, 2>& c) {
@@ -13519,29 +13441,22 @@ product_plan gemm_plan(const Exec& exec, const A& left, const B& right, const ar
 template <class Matmul = as_stored, host_executor Exec, class X, class W, class Y>
 product_plan conv2d_plan(const Exec& exec, const array_view<X, 4>& x, const array_view<W, 4>& w,
                          const array_view<Y, 4>& y, const conv2d_options& options = {}) {
-  using namespace detail::cpu;
-  const auto geometry = detail::checked_geometry("conv2d", x, w, "y", y, options);
-  return plan_on(exec, conv_problem::of<conv_pass::forward, Matmul>(geometry, x, w, y), y);
+  return detail::cpu::plan_conv<detail::conv_pass::forward, Matmul>(exec, options, x, w, y);
 }
 
 template <class Matmul = as_stored, host_executor Exec, class Y, class W, class X>
 product_plan conv2d_backward_data_plan(const Exec& exec, const array_view<Y, 4>& dy,
                                        const array_view<W, 4>& w, const array_view<X, 4>& dx,
                                        const conv2d_options& options = {}) {
-  using namespace detail::cpu;
-  const auto geometry = detail::checked_geometry("conv2d_backward_data", dx, w, "dy", dy, options);
-  return plan_on(exec, conv_problem::of<conv_pass::backward_data, Matmul>(geometry, dy, w, dx), dx);
+  return detail::cpu::plan_conv<detail::conv_pass::backward_data, Matmul>(exec, options, dy, w, dx);
 }
 
 template <class Matmul = as_stored, host_executor Exec, class X, class Y, class W>
 product_plan conv2d_backward_weights_plan(const Exec& exec, const array_view<X, 4>& x,
                                           const array_view<Y, 4>& dy, const array_view<W, 4>& dw,
                                           const conv2d_options& options = {}) {
-  using namespace detail::cpu;
-  const auto geometry =
-      detail::checked_geometry("conv2d_backward_weights", x, dw, "dy", dy, options);
-  return plan_on(exec, conv_problem::of<conv_pass::backward_weights, Matmul>(geometry, x, dy, dw),
-                 dw);
+  return detail::cpu::plan_conv<detail::conv_pass::backward_weights, Matmul>(exec, options, x, dy,
+                                                                             dw);
 }
 
 }  // namespace lowprec
@@ -14108,35 +14023,38 @@ struct prepack_options {
 /// machine. Made by `prepack`. Threads may share it.
 template <class Input, class T, std::size_t Rank, class Exec>
 class prepacked {
+  using backend = detail::backend<Exec>;
   static_assert(Rank == 2 || Rank == 4,
                 "lowprec: prepack takes a matrix or a convolution's weights");
-  static_assert(!detail::codes<detail::format_of<T>>::is_scale,
-                "lowprec: prepacked weights need a type that has a zero");
+  static_assert(
+      !detail::codes<detail::format_of<T>>::is_scale,
+      "lowprec: prepack pads the weights with zeros, which a scale type such as e8m0 cannot hold");
 
  public:
   prepacked(const Exec& exec, const array_view<const T, Rank>& weights,
             const prepack_options& options = {})
       : memory_(0, exec), groups_(options.groups) {
     detail::check_element_types<T, Input>();
-    array_view<const T, Rank> lines = weights;  // each runs along the sum
+    array_view<const T, Rank> lines = weights;  // with the axis that is summed over last
     if constexpr (Rank == 2) lines = lowprec::transposed(weights);
     detail::check_reach("prepack", exec, "the weights", weights);
     detail::check_at_least("prepack", "groups", groups_, 1);
     if (lines.extent(0) % groups_ != 0 || (Rank == 2 && groups_ != 1)) {
-      detail::fail("prepack", "weights ", detail::shape_text(weights), " do not make ", groups_,
-                   " group(s) of filters");
+      detail::fail(
+          "prepack", "weights of shape ", detail::shape_text(weights), " cannot form ", groups_,
+          " groups; only a convolution has groups, and their number must divide its filters");
     }
     std::copy_n(lines.shape(), Rank, shape_);
-    if constexpr (detail::backend<Exec>::is_host_memory) {
+    if constexpr (backend::is_host_memory)
       is_in_panels_ =
-          detail::backend<Exec>::template prepack<Input>(as_filters(lines), options, memory_);
-    }
+          backend::prepacking::template pack<Input>(as_filters(lines), options, memory_);
     if (!is_in_panels_) convert(exec, lines, memory_.shaped(shape_));
   }
 
   std::size_t bytes() const { return memory_.bytes(); }
 
-  // For the library: the weights as they were given. In panels, only their shape and address count.
+  // For the library: the weights as `gemm` or `conv2d` takes them. If they are in panels, the view
+  // only tells their shape and their address.
   template <class Given, class Caller>
   array_view<const T, Rank> as_operand(std::string_view operation, index_t groups) const {
     static_assert(std::is_same_v<const Given, const Input>,
@@ -14178,8 +14096,8 @@ auto prepack(const Exec& exec, const array_view<T, Rank>& weights,
 
 namespace detail {
 
-// `gemm` where the back end may have laid out a side beforehand: in int8 under `block_int8`, and
-// otherwise for `prepack`.
+// `gemm` for operands that may be in the back end's own panels. Those come from an `int8_operand`
+// under `block_int8`, and otherwise from `prepack`.
 template <class Matmul, class Exec, class A, class B, class C, class... Policies>
 void gemm_in_panels(const Exec& exec, const A& a, bool a_in_panels, const B& b, bool b_in_panels,
                     const array_view<C, 2>& c, const Policies&... policies) {
@@ -14210,16 +14128,9 @@ template <class Exec, class X, class Input, class T, class Owner, class Y, class
 void conv2d(const Exec& exec, const array_view<X, 4>& x, const prepacked<Input, T, 4, Owner>& w,
             const array_view<Y, 4>& y, const conv2d_options& options = {},
             const Epilogue& epilogue = {}, const Rounding& rounding = {}, Overflow overflow = {}) {
-  using backend = detail::backend<Exec>;
-  const auto filters = w.template as_operand<X, Exec>("conv2d", options.groups);
-  const auto [geometry, stage] =
-      detail::checked_conv2d(exec, x, filters, y, options, epilogue, rounding, overflow);
-  if (y.size() == 0) return;
-  if constexpr (backend::is_host_memory) {
-    backend::conv2d(exec, geometry, detail::readable(x), filters, y, stage, w.is_in_panels());
-  } else {
-    backend::conv2d(exec, geometry, detail::readable(x), filters, y, stage);
-  }
+  detail::convolve<detail::conv_pass::forward, as_stored>(
+      exec, x, w.template as_operand<X, Exec>("conv2d", options.groups), w.is_in_panels(), y,
+      options, epilogue, rounding, overflow);
 }
 
 }  // namespace lowprec
@@ -14268,12 +14179,12 @@ class int8_operand {
   /// Quantises the tile of the tensor that starts at `row` and `column`. On a CPU the calling
   /// thread does the work, and threads may write different tiles at once.
   void write(const array_view<const T, 2>& tile, extent row, extent column = 0) {
+    const array_view<T, 2> all = in_memory();
     check_tile("rows", row, tile.extent(0), shape_.rows,
                shape_.is_k_major ? across_sum : along_sum);
     check_tile("columns", column, tile.extent(1), shape_.columns,
                shape_.is_k_major ? along_sum : across_sum);
     if (tile.size() == 0) return;
-    const array_view<T, 2> all = in_memory();
     const array_view<T, 2> place(&all(row, column), tile.shape(), all.strides());
     if constexpr (!backend::is_host_memory) {
       convert(executor(), tile, place);
@@ -14284,10 +14195,11 @@ class int8_operand {
     }
   }
 
-  /// Whether it holds integers. If not, `values()` is the tensor, which any kernel may write.
+  /// Whether it holds int8. If not, `values()` is the tensor, which any kernel may write.
   bool is_quantized() const { return is_quantized_; }
   array_view<T, 2> values() {
-    if (is_quantized_) detail::fail("int8_operand", "it holds integers, so it has no values()");
+    if (is_quantized_)
+      detail::fail("int8_operand", "it holds int8, so it has no values(); use write()");
     return in_memory();
   }
 
@@ -14295,15 +14207,18 @@ class int8_operand {
   std::size_t bytes() const { return memory_.bytes(); }
   const Exec& executor() const { return memory_.executor(); }
 
-  // For the library: the matrix for `gemm`. In int8, only its shape and its address count.
+  // For the library: the matrix for `gemm`. In int8, the view only tells its shape and its address.
   array_view<const T, 2> as_operand(gemm_side wanted) const {
     if (wanted != shape_.side)
-      detail::fail("gemm", "an int8_operand that was made for one side was given as the other");
+      detail::fail("gemm", "an int8_operand that was made for gemm_side::",
+                   wanted == gemm_side::a ? "b was given as a" : "a was given as b");
     return shape_.is_k_major == (wanted == gemm_side::a) ? in_memory() : transposed(in_memory());
   }
 
  private:
   array_view<T, 2> in_memory() const {
+    if (memory_.size() == 0)
+      detail::fail("int8_operand", "it is new or was moved from; call quantize or reset first");
     auto* const first = reinterpret_cast<T*>(const_cast<std::byte*>(memory_.data()));
     return {first,
             {shape_.rows, shape_.columns},
@@ -14315,22 +14230,22 @@ class int8_operand {
     bool quantizes = false;
     if constexpr (backend::is_host_memory) {
       quantizes = needed > 0 && backend::int8_operands::int8_unit() != nullptr;
-      // Padding could overflow the size of a shape that no memory holds anyway.
+      // No memory holds a larger shape, and its padded size could overflow.
       if (quantizes && needed < detail::largest_span / along_sum)
         needed = backend::int8_operands::bytes(shape);
     }
-    memory_.shaped({needed});
+    memory_.shaped({detail::larger(needed, 1)});  // only an operand without a matrix has no memory
     shape_ = shape, is_quantized_ = quantizes;
   }
 
   static void check_tile(const char* axis, index_t first, index_t count, index_t all,
                          index_t multiple) {
     if (first < 0 || first > all - count)
-      detail::fail("int8_operand", "a tile of ", count, " ", axis, " from ", first,
-                   " on lies outside the tensor's ", all);
+      detail::fail("int8_operand", "a tile of ", count, " ", axis, " that starts at ", first,
+                   " lies outside the tensor, which has ", all, " ", axis);
     if (first % multiple != 0 || (count % multiple != 0 && first + count != all))
       detail::fail("int8_operand", "a tile's ", axis, " must start and end at multiples of ",
-                   multiple, " or at the edge, not at ", first, " and ", first + count);
+                   multiple, " or at the tensor's edge, not at ", first, " and ", first + count);
   }
 
   buffer<std::byte, Exec> memory_;
@@ -14340,11 +14255,12 @@ class int8_operand {
 
 /// Quantises `matrix`, which is given just as `gemm` would take it on the target's side.
 template <class Exec, class Source, class T>
-requires std::same_as<const Source, const T>
 void quantize(const Exec& exec, const array_view<Source, 2>& matrix,
               int8_operand<T, Exec>& target) {
+  static_assert(std::same_as<const Source, const T>,
+                "lowprec: an int8_operand<T> is quantised from a matrix of that same T");
   detail::check_one_stream("quantize", exec, target.executor());
-  // It is read in the direction that `gemm` would take, which decides the last bits.
+  // The direction of reading decides the last bits, so it is the one that `gemm` would choose.
   const bool is_a = target.side() == gemm_side::a;
   const bool is_k_major = detail::runs_along_rows(is_a ? matrix : transposed(matrix));
   const array_view<const T, 2> tensor = is_k_major == is_a ? matrix : transposed(matrix);
@@ -14423,28 +14339,31 @@ void gemm(const Exec& exec, const A& left, const B& right, const array_view<C, 2
 
 namespace lowprec::detail::cpu {
 
-// Takes filters, or a matrix as filters of one pixel. Returns false for those that are read faster
-// as they are.
-template <class Dispatch, class Input, class T, class Exec>
-bool prepack(const array_view<const T, 4>& w, const prepack_options& options,
-             buffer<T, Exec>& memory) {
-  constexpr allowed_units allowed = allowed_units::of<as_stored, Input, T>();
-  const auto shape = operand_shape<4>::of(w);
-  const unit* const chosen =
-      planner::of<Dispatch>(allowed).prepacking_unit(shape, options.groups, options.rows, allowed);
-  if (chosen == nullptr || w.size() == 0) return false;
+template <class Dispatch>
+struct prepacking {
+  // Takes filters, or a matrix as filters of one pixel. Returns false for those that are read
+  // faster as they are.
+  template <class Input, class T, class Exec>
+  static bool pack(const array_view<const T, 4>& w, const prepack_options& options,
+                   buffer<T, Exec>& memory) {
+    constexpr allowed_units allowed = allowed_units::of<as_stored, Input, T>();
+    const auto shape = operand_shape<4>::of(w);
+    const unit* const chosen = planner::of<Dispatch>(allowed).prepacking_unit(
+        shape, options.groups, options.rows, allowed);
+    if (chosen == nullptr || w.size() == 0) return false;
 
-  layout filters;
-  describe_filters(shape, options.groups, filters);
-  const unit_kernels& kernels = kernels_for<Dispatch, allowed>(*chosen);
-  operand b = operand::of<Dispatch>(w.data());
-  b.bind(*chosen, chosen->element, filters, true);
-  const prepacked_b panels(*chosen, filters.rows(), filters.columns);
-  T* const target = memory.shaped({panels.offset(options.groups, 0, 0)}).data();
-  chosen->element == packed_type::bf16 ? panels.fill<bfloat16>(kernels, b, options.groups, target)
-                                       : panels.fill<float>(kernels, b, options.groups, target);
-  return true;
-}
+    layout filters;
+    describe_filters(shape, options.groups, filters);
+    const unit_kernels& kernels = kernels_for<Dispatch, allowed>(*chosen);
+    operand b = operand::of<Dispatch>(w.data());
+    b.bind(*chosen, chosen->element, filters, true);
+    const prepacked_b panels(*chosen, filters.rows(), filters.columns);
+    T* const target = memory.shaped({panels.offset(options.groups, 0, 0)}).data();
+    chosen->element == packed_type::bf16 ? panels.fill<bfloat16>(kernels, b, options.groups, target)
+                                         : panels.fill<float>(kernels, b, options.groups, target);
+    return true;
+  }
+};
 
 // The layout of an `int8_operand` follows from its side, its shape and this CPU's int8 unit.
 template <class Dispatch>
@@ -14612,14 +14531,28 @@ struct qkv {
   array_view<T, 4> v;
 };
 
+/// What `attention_backward` writes. A `qkv` is overwritten, and `accumulate_into` one is added to.
+template <class T>
+struct qkv_gradients {
+  qkv<T> values;
+  bool accumulates;
+
+  qkv_gradients(const qkv<T>& arrays, bool adds = false) : values(arrays), accumulates(adds) {}
+};
+
+template <class T>
+qkv_gradients<T> accumulate_into(const qkv<T>& gradients) {
+  return {gradients, true};
+}
+
 struct attention_options {
   bool causal = false;              ///< A query sees the keys up to its own position.
-  extent first_query = 0;           ///< Its position. Behind a cache, the number of keys in it.
+  extent first_query = 0;           ///< The first query's position: a KV cache's length.
   std::optional<float> scale = {};  ///< Of the scores. By default `1 / sqrt(width)`.
   array_view<const std::uint8_t, 2> key_mask = {};  ///< {sequences, keys}, with 0 for padding.
   float dropout = 0;                                ///< Of the probabilities.
   stochastic noise = {};  ///< Fixes dropout's mask. It needs a step or an index.
-  extent window = 0;      ///< A query sees the keys that are nearer than this, or all if it is 0.
+  extent window = 0;      ///< A query sees only keys nearer than this. 0 means no limit.
   /// Where packed sequences start, in ascending order, counting the keys through the whole batch.
   array_view<const std::int32_t, 1> offsets = {};
   /// {positions, width}: each position's cosines and then its sines, by which `q` and `k` turn.
@@ -14664,10 +14597,9 @@ struct attention_backward_pass : attention_inputs<T> {
 }  // namespace lowprec
 // The turn of a rotary position embedding, for every kernel that applies one.
 
-// Where a backward pass puts each gradient, and how its kernels obey.
+// The arguments that backward functions share: where each gradient goes, and the loss scale.
 
 #include <cstddef>
-#include <type_traits>
 
 namespace lowprec {
 namespace detail {
@@ -14708,14 +14640,19 @@ struct gradient_target {
 /// An output of a backward function. Pass a view to overwrite it, `accumulate_into(view)` to add to
 /// it, or `{}` to skip that gradient.
 template <class T, std::size_t Rank>
-struct gradient_view : array_view<T, Rank> {
+struct gradient_view {
+  using element_type = T;
+
+  // As a base class, this would make `adds ? accumulate_into(v) : v` a view that always overwrites.
+  array_view<T, Rank> values;
   bool accumulates = false;
 
   gradient_view() = default;
   gradient_view(const array_view<T, Rank>& array, bool adds = false)
-      : array_view<T, Rank>(array), accumulates(adds) {}
+      : values(array), accumulates(adds) {}
 
-  detail::gradient_target<T> target() const { return {this->data(), accumulates}; }
+  bool is_skipped() const { return values.data() == nullptr; }
+  detail::gradient_target<T> target() const { return {values.data(), accumulates}; }
 };
 
 template <class T, std::size_t Rank>
@@ -14723,13 +14660,24 @@ gradient_view<T, Rank> accumulate_into(const array_view<T, Rank>& gradient) {
   return {gradient, true};
 }
 
-namespace detail {
+/// The factor on a loss's gradient: a float, or a pointer to one in the executor's memory, such as
+/// an optimizer's `loss_scale_ptr()`. A weight on the loss may follow it: `{pointer, 0.5F}`.
+struct gradient_scale {
+  float factor;
+  const float* pointer = nullptr;
 
-// A gradient whose element type and rank another argument decides.
-template <class T, std::size_t Rank = 2>
-using gradient_of = std::type_identity_t<gradient_view<T, Rank>>;
+  gradient_scale(float scale) : factor(scale) {}
+  gradient_scale(const float* scale, float weight = 1) : factor(weight), pointer(scale) {
+    if (scale == nullptr) detail::fail("gradient_scale", "the pointer to the scale is null");
+  }
 
-}  // namespace detail
+  // The scale of a mean over `count` terms, for a kernel.
+  LOWPREC_HOST_DEVICE float share_of(index_t count) const {
+    const float share = factor / static_cast<float>(detail::larger(count, 1));
+    return pointer == nullptr ? share : share * *pointer;
+  }
+};
+
 }  // namespace lowprec
 
 namespace lowprec::detail {
@@ -15638,9 +15586,10 @@ struct primitives {
 
   // Only on a CPU.
   using dry_run = cpu::dry_run<Dispatch>;
+  using prepacking = cpu::prepacking<Dispatch>;
   using int8_operands = cpu::int8_operands<Dispatch>;
 
-  // Executors with the same answer give the same bits, outside products.
+  // Executors that return the same name compute the same bits, except in products.
   static std::string_view arithmetic() { return name_of(base_of(native_dispatch::level())); }
 
   static void* allocate(const Exec& /*exec*/, std::size_t bytes) {
@@ -15704,35 +15653,14 @@ struct primitives {
     run_small(exec, work, arrays...);
   }
 
-  template <class X, class W, class Y, class Stage>
-  static void conv2d(const Exec& exec, const conv_geometry& geometry, const X& x, const W& w,
-                     const Y& y, const Stage& stage, bool w_in_panels = false) {
-    conv<Dispatch, conv_pass::forward, Matmul>(thread_pool(exec), geometry, x, w, y, stage,
-                                               w_in_panels);
-  }
-
-  template <class Y, class W, class X, class Stage>
-  static void conv2d_backward_data(const Exec& exec, const conv_geometry& geometry, const Y& dy,
-                                   const W& w, const X& dx, const Stage& stage) {
-    conv<Dispatch, conv_pass::backward_data, Matmul>(thread_pool(exec), geometry, dy, w, dx, stage);
-  }
-
-  template <class X, class Y, class W, class Stage>
-  static void conv2d_backward_weights(const Exec& exec, const conv_geometry& geometry, const X& x,
-                                      const Y& dy, const W& dw, const Stage& stage) {
-    conv<Dispatch, conv_pass::backward_weights, Matmul>(thread_pool(exec), geometry, x, dy, dw,
-                                                        stage);
+  template <conv_pass Pass, class... Arguments>
+  static void conv2d(const Exec& exec, const Arguments&... arguments) {
+    conv<Dispatch, Pass, Matmul>(thread_pool(exec), arguments...);
   }
 
   template <template <class> class Pass, class T>
   static void attention(const Exec& exec, const Pass<T>& pass, buffer<std::byte, Exec>& workspace) {
     attention_tiles<T, Exec>(exec, workspace).run(pass);
-  }
-
-  template <class Input, class T>
-  static bool prepack(const array_view<const T, 4>& w, const prepack_options& options,
-                      buffer<T, Exec>& memory) {
-    return cpu::prepack<Dispatch, Input>(w, options, memory);
   }
 
  private:
@@ -15747,7 +15675,6 @@ struct backend<Exec> : cpu::primitives<Exec, cpu::native_dispatch> {};
 }  // namespace lowprec::detail
 // Between floats and narrow values with scales.
 
-#include <concepts>
 #include <cstddef>
 #include <cstdint>
 #include <string_view>
@@ -15778,8 +15705,8 @@ inline void check_margin(std::string_view operation, index_t margin) {
   }
 }
 
-// A power of two, so that dividing by it is exact and a value is still rounded only once. It and
-// its reciprocal are normal floats.
+// The scale is a power of two, so that dividing by it is exact and a value is rounded only once. It
+// and its reciprocal are normal floats.
 template <class T>
 LOWPREC_HOST_DEVICE float fitted_scale(float amax, index_t margin) {
   constexpr index_t largest = lane::to_bits(float{std::numeric_limits<T>::max()});
@@ -15811,7 +15738,7 @@ LOWPREC_LANEWISE void measure_range(const Team& team, const Source& source, inde
   if (team.leads()) team.raise_to(amax, found);
 }
 
-// Where quantising reports to. Either may be null.
+// Where a quantiser writes its statistics. Either may be null.
 struct range_watch {
   float* amax;
   std::int64_t* clamped;
@@ -15836,7 +15763,8 @@ LOWPREC_LANEWISE void quantize_range(const Team& team, const Source& source, con
   if (watch.amax != nullptr && team.leads()) team.raise_to(watch.amax, amax);
   if (lane::is_finite(amax * factor) && lane::abs(amax * factor) <= limit) return;
 
-  // The rare slow path: the range again, from the cache, with saturation and a count of it.
+  // In the rare case of an overflow, a second pass clamps the values and counts those that it
+  // clamps.
   bits clamped = 0U;
   team.each(begin, end, [&](const cursor& at) LOWPREC_INLINE {
     const auto x = at.load(source);
@@ -16019,7 +15947,7 @@ void quantize(const Exec& exec, const array_view<From, Rank>& source,
   detail::check_policies<Rounding, saturate_keep_inf>();
   static_assert(
       std::numeric_limits<std::remove_cv_t<To>>::max_exponent <= 16,
-      "lowprec: quantize writes a type of little range, such as fp8; use convert for others");
+      "lowprec: quantize writes a type of at most 5 exponent bits; use convert for others");
   const auto items = detail::scaled_items::of(target);
   detail::with_checked_arrays(
       "quantize", exec, source, target.values, [&](const auto& from, const auto& to) {
@@ -16057,6 +15985,7 @@ void dequantize(const Exec& exec, const scaled_view<From, Rank, Scale, Values>& 
 #include <cstdint>
 #include <string_view>
 #include <type_traits>
+#include <utility>
 
 // How the blocks of an array are shared out among items and the members of a team.
 
@@ -16169,8 +16098,8 @@ struct block_options {
 
 namespace detail {
 
-// From the largest magnitude of a block in each lane to its scale. That is never so large that the
-// largest element times it would overflow a float.
+// Finds a scale in each lane, from the largest magnitude of that lane's block. The scale is capped,
+// so that the largest element times the scale cannot overflow a float.
 template <class Isa, class Format>
 class block_scale {
   using lanes = typename Isa::f32;
@@ -16372,16 +16301,9 @@ struct dequantize_blocks_kernel {
   }
 };
 
-// An array in blocks is a `block_scaled_view`, or a `scaled_view` of one.
+// A `block_scaled_view`, or a `scaled_view` of one.
 template <class T>
-inline constexpr bool is_in_blocks = false;
-template <class Values, class Scale, index_t Length>
-inline constexpr bool is_in_blocks<block_scaled_view<Values, Scale, Length>> = true;
-template <class T, std::size_t Rank, class Scale, class Values>
-inline constexpr bool is_in_blocks<scaled_view<T, Rank, Scale, Values>> = is_in_blocks<Values>;
-
-template <class T>
-concept in_blocks = is_in_blocks<T>;
+concept in_blocks = std::same_as<decltype(detail::values_of(std::declval<T>()).direction), blocks>;
 
 // Empty for a format without one.
 template <in_blocks Blocks>
@@ -16416,7 +16338,7 @@ void quantize_to_blocks(const Exec& exec, const Source& source, const Blocks& ta
                 units, source, values.data(), scales.data(), of_tensor.data(), options, rounding});
 }
 
-// The same the other way.
+// Unchecked. `target` is what a cursor takes.
 template <class Exec, in_blocks Blocks, class Target, class Rounding, class Overflow>
 void dequantize_blocks(const Exec& exec, const Blocks& source, const Target& target,
                        const Rounding& rounding, Overflow /*overflow*/) {
@@ -16458,12 +16380,11 @@ void quantize(const Exec& exec, const array_view<From, Rank>& source, const Bloc
                               From>();
   detail::check_policies<Rounding, saturate>();
   detail::check_reach(name, exec, "the count of clamped values", options.clamped);
-  detail::with_plain_array(name, exec, target, "the source", array_view<const From, Rank>(source),
-                           [&](const auto& from) {
-                             detail::quantize_to_blocks(
-                                 exec, from, target, options,
-                                 detail::checked_rounding(name, exec, rounding));
-                           });
+  const array_view<const From, Rank> plain = source;
+  detail::with_plain_array(name, exec, target, "the source", plain, [&](const auto& from) {
+    detail::quantize_to_blocks(exec, from, target, options,
+                               detail::checked_rounding(name, exec, rounding));
+  });
 }
 
 /// `target = values * scales`
@@ -16500,6 +16421,9 @@ void dequantize(const Exec& exec, const Blocks& source, const array_view<To, Ran
   LOWPREC_DETAIL_UNIT(declare, bf16) \
   LOWPREC_DETAIL_UNIT(declare, int16) \
   LOWPREC_DETAIL_UNIT(declare, int8) \
+  declare bool cpu::plan_small_product<>(cpu::small_product&); \
+  declare bool cpu::run_small_alone<>(const cpu::small_product&, const cpu::small_arrays&); \
+  declare void cpu::run_small_tasks<>(const cpu::thread_pool&, cpu::small_product, const cpu::small_arrays&); \
   declare void cpu::run_int8_gemm<>(const cpu::thread_pool&, const cpu::product&); \
   declare void cpu::run_int8_image<cpu::native_dispatch>(const cpu::thread_pool&, const cpu::product&, const window_axis&, const window_axis&); \
   declare void cpu::run_gemm<cpu::native_dispatch>(const cpu::thread_pool&, cpu::gemm_call&); \
@@ -16567,10 +16491,7 @@ LOWPREC_DETAIL_ARRAYS(extern template)
 
 // What a layer's backward pass does with each gradient.
 
-#include <cstddef>
-
-namespace lowprec {
-namespace nn {
+namespace lowprec::nn {
 
 using detail::gradient_target;
 using detail::write;
@@ -16581,19 +16502,7 @@ struct backward_options {
   write bias = write::overwrite;
 };
 
-}  // namespace nn
-
-namespace detail {
-
-// A layer's gradient as a backward function takes it.
-template <class T, std::size_t Rank>
-gradient_view<T, Rank> gradient_for(const array_view<T, Rank>& memory, write mode) {
-  if (mode == write::skip) return {};
-  return {memory, mode == write::add};
-}
-
-}  // namespace detail
-}  // namespace lowprec
+}  // namespace lowprec::nn
 // A layer saves one forward pass. This checks that a backward pass is matched with that one.
 
 #include <algorithm>
@@ -16956,6 +16865,82 @@ class pass_buffer : public pass_memory<Exec> {
 };
 
 }  // namespace lowprec::detail
+// All that a layer may know of its pass, beyond its arguments.
+
+// The rank that a thread trains as. A dropout layer need not know any optimizer, so this is how it
+// comes to draw other noise on each rank.
+
+#include <algorithm>
+#include <atomic>
+#include <list>
+#include <mutex>
+#include <thread>
+
+namespace lowprec::detail {
+
+// A distributed optimizer holds one.
+class rank_claim {
+ public:
+  explicit rank_claim(index_t rank) {
+    const std::lock_guard lock(all().mutex);
+    own_ = all().claims.insert(all().claims.begin(), {std::this_thread::get_id(), rank});
+    was_ever_claimed = true;
+  }
+  rank_claim(const rank_claim&) = delete;
+  rank_claim& operator=(const rank_claim&) = delete;
+  ~rank_claim() {
+    const std::lock_guard lock(all().mutex);
+    all().claims.erase(own_);
+  }
+
+  // Ranks may be threads, so this thread's latest claim comes first, and then the process's.
+  static index_t own_rank() {
+    if (!was_ever_claimed) return 0;  // Every layer asks, so most programs should take no lock.
+    const std::lock_guard lock(all().mutex);
+    const std::list<claim>& claims = all().claims;
+    const auto own = std::find_if(claims.begin(), claims.end(), [](const claim& each) {
+      return each.thread == std::this_thread::get_id();
+    });
+    if (own != claims.end()) return own->rank;
+    return claims.empty() ? 0 : claims.front().rank;
+  }
+
+ private:
+  struct claim {
+    std::thread::id thread;
+    index_t rank;
+  };
+  struct registry {
+    std::mutex mutex;
+    std::list<claim> claims;
+  };
+
+  // Never destroyed, because an optimizer with static storage may outlive any other object.
+  static registry& all() {
+    static auto* const only = new registry;
+    return *only;
+  }
+
+  static inline std::atomic<bool> was_ever_claimed = false;
+  std::list<claim>::iterator own_;
+};
+
+}  // namespace lowprec::detail
+
+namespace lowprec::nn {
+
+struct pass_info {
+  /// A `stack` is running this forward again for its backward. It must give the same bits as the
+  /// first time, and count nothing.
+  bool is_recomputation;
+  /// That of the optimizer which `distribute` was given, for as long as that lives. Otherwise 0.
+  index_t rank;
+};
+
+/// Of the forward or the backward that this thread is in.
+inline pass_info current_pass() { return {detail::is_recomputing, detail::rank_claim::own_rank()}; }
+
+}  // namespace lowprec::nn
 // The recipes that choose a tensor's fp8 scale from one step to the next.
 
 #include <concepts>
@@ -16967,11 +16952,9 @@ class pass_buffer : public pass_memory<Exec> {
 // What objects tell a checkpoint: a list of named arrays. Files are <lowprec/checkpoint.hpp>'s job.
 
 #include <algorithm>
-#include <concepts>
 #include <cstddef>
 #include <functional>
 #include <map>
-#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -16994,7 +16977,6 @@ class pass_buffer : public pass_memory<Exec> {
 // Between codes of a few bits, one to a byte, and the same with no bit to spare. The first code has
 // the lowest bits of the first byte.
 
-#include <cstddef>
 #include <cstdint>
 
 namespace lowprec::detail {
@@ -17516,7 +17498,6 @@ class state_list {
 // In each step every word becomes the largest that any rank has, so one rank's checkpoint serves
 // all.
 
-#include <algorithm>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -17573,8 +17554,8 @@ void share_between_ranks([[maybe_unused]] Optimizer& optimizer,
 
 namespace lowprec {
 
-/// The scale fits the largest of the latest steps' magnitudes, so a tensor is read once, unless it
-/// is far smaller than that.
+/// The scale fits the largest magnitude (amax) of recent steps, so a tensor is read once. A tensor
+/// that is far smaller than that is read again, and gets a scale of its own.
 struct fp8_delayed {};
 /// The scale fits the tensor itself, which is read twice.
 struct fp8_current {};
@@ -17708,8 +17689,9 @@ template <class T, class Recipe = fp8_delayed, class Exec = parallel>
 class quantizer {
   static_assert(element<T> && sizeof(T) == 1 && std::numeric_limits<T>::has_quiet_NaN &&
                     std::numeric_limits<T>::is_signed,
-                "lowprec: a quantizer writes an fp8 type");
-  static_assert(fp8_recipe<Recipe>, "lowprec: a recipe is lp::fp8_delayed or lp::fp8_current");
+                "lowprec: a quantizer's type must be a signed fp8 type, such as lp::float8_e4m3fn");
+  static_assert(fp8_recipe<Recipe>,
+                "lowprec: the recipe must be lp::fp8_delayed or lp::fp8_current");
 
  public:
   explicit quantizer(const fp8_settings& settings = {}, const Exec& exec = {})
@@ -17730,12 +17712,12 @@ class quantizer {
     detail::check_operand("quantizer", exec, "the source", source, "its own result", values_.own());
     const Rounding checked = detail::checked_rounding("quantizer", exec, rounding);
     const auto result = values_.shaped(source.shape());
-    // A stack promises the same fp8 scales to a block that it recomputes, also to a user's own.
+    // A block that a stack recomputes must get its first scales again, even if a user wrote it.
     return detail::is_recomputing ? requantize_into(result, source, checked)
                                   : quantize_into(result, source, now, checked);
   }
 
-  // For the layers, which choose the memory. Unchecked.
+  // For layers, which provide the result's memory and have checked the arguments.
   template <class From, std::size_t Rank, class Rounding = nearest_even>
   scaled_view<const T, Rank> quantize_into(const array_view<T, Rank>& result,
                                            const array_view<From, Rank>& source, phase now,
@@ -17812,24 +17794,12 @@ class quantizer {
 
 namespace lowprec::detail {
 
-template <class T>
-struct copy_body {
-  const T* source;
-  T* target;
-
-  template <class Team>
-  LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
-    team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
-      at.store(target, at.load(source), exact{});
-    });
-  }
-};
-
 template <class T, std::size_t Rank, class Exec>
 array_view<const T, Rank> copy_into(pass_buffer<T, Exec>& memory,
                                     const array_view<const T, Rank>& x) {
   const auto copy = memory.shaped(x.shape());
-  launch_ranges(memory.executor(), x.size(), copy_body<T>{x.data(), copy.data()});
+  transform_arrays(memory.executor(), x.size(), identity{}, exact{}, no_saturate{}, copy.data(),
+                   x.data());
   return copy;
 }
 
@@ -17857,17 +17827,21 @@ array_view<const T, Rank> copy_bytes_into(pass_memory<Exec>& memory,
   return {static_cast<const T*>(copy), x.shape()};
 }
 
+[[noreturn]] inline void fail_for_changed_weights(std::string_view layer) {
+  fail(layer, "its weights have changed since the forward; step or load only after the backward");
+}
+
 template <class T, class Exec>
 class saved_forward {
  public:
-  explicit saved_forward(const Exec& exec) : input_copy_(exec) {}
+  explicit saved_forward(const Exec& exec) { copies_.emplace_back(exec); }
 
   void begin(phase now) {
-    if (is_recomputing && has_stale(weights_))
-      fail("stack", "weights have changed since the forward; step or load after the backward");
-    input_ = {};
+    is_recomputation_ = nn::current_pass().is_recomputation;
+    if (is_recomputation_ && has_stale(weights_)) fail_for_changed_weights("stack");
+    inputs_.clear();
     weights_.clear();
-    if (is_recomputing) return;
+    if (is_recomputation_) return;
     const bool is_training = now == phase::training;
     // A forward that no backward followed may have been for inference, or may still expect one.
     const bool replaces = state_ == state::waiting;
@@ -17879,28 +17853,28 @@ class saved_forward {
     state_ = state::none;
   }
 
-  // Until this, as after an exception, there is no forward.
+  // A forward that throws never gets here, and so leaves nothing for a backward.
   void end() {
-    if (!is_recomputing) state_ = state::waiting;
+    if (!is_recomputation_) state_ = state::waiting;
   }
 
   // Returns where the backward pass finds `x`. Another layer's output is watched, and the user's
   // memory, where no write can be seen, is copied.
   template <std::size_t Rank>
   array_view<const T, Rank> save_input(const array_view<const T, Rank>& x) {
-    if (shared_record owner = record_of(x.data())) {
-      keep_for_step(owner);
-      input_ = version_stamp(std::move(owner));
-      return x;
-    }
-    return copy_into(input_copy_, x);
+    if (copies_.size() == inputs_.size()) copies_.emplace_back(Exec(copies_[0].executor()));
+    shared_record owner = record_of(x.data());
+    const bool is_watched = owner != nullptr;
+    keep_for_step(owner);
+    inputs_.emplace_back(std::move(owner));
+    return is_watched ? x : copy_into(copies_[inputs_.size() - 1], x);
   }
 
   template <class Parameter>
   void save_weights(const Parameter& weights) {
     weights_.push_back(weights.stamp());
     if constexpr (requires { weights.note_forward(); }) {
-      if (is_training_ && !is_recomputing) weights.note_forward();
+      if (is_training_ && !is_recomputation_) weights.note_forward();
     }
   }
 
@@ -17908,20 +17882,20 @@ class saved_forward {
     if (state_ == state::none) fail(layer, "backward needs a forward before it");
     if (replaced_training_forward_) {
       state_ = state::none;
-      fail(layer, "a forward outside training has replaced the training forward that this ",
-           "backward belongs to; evaluate after the backward");
+      fail(layer, "a forward in another phase has replaced the training forward that this ",
+           "backward belongs to; evaluate only after the backward");
     }
     if (state_ == state::used && replaced_pending_forward_) {
-      fail(layer, "two backwards follow two forwards, but a layer saves only its latest forward; ",
-           "use one object for each place in the net, and finish a batch before the next");
+      fail(layer, "it ran forward twice and then backward twice, but it saves only its latest ",
+           "forward; use one object for each place in the net, and finish one batch before the "
+           "next");
     }
-    if (input_.is_stale()) {
+    if (has_stale(inputs_)) {
       state_ = state::none;
       fail(layer, "its input has changed since the forward, because the layer that made it has ",
            "run again or was destroyed");
     }
-    if (reads_weights && has_stale(weights_))
-      fail(layer, "its weights have changed since the forward; step or load after the backward");
+    if (reads_weights && has_stale(weights_)) fail_for_changed_weights(layer);
   }
 
   void note_backward() { state_ = state::used; }
@@ -17937,18 +17911,20 @@ class saved_forward {
 
   state state_ = state::none;
   bool is_training_ = false;
+  bool is_recomputation_ = false;
   bool replaced_pending_forward_ = false;  // which may still expect its backward
   bool replaced_training_forward_ = false;
-  version_stamp input_;
+  std::vector<version_stamp> inputs_;
   std::vector<version_stamp> weights_;
-  pass_buffer<T, Exec> input_copy_;
+  std::vector<pass_buffer<T, Exec>> copies_;  // one for each input
 };
 
 }  // namespace lowprec::detail
 
 namespace lowprec::detail {
 
-// With `auto` here and in its callers, a wrong type meets this message before any other error.
+// It and its callers return `auto`, so that the compiler reports a wrong type with this message
+// first.
 template <class Activation, class Exec, class T, std::size_t Rank>
 auto check_activations(std::string_view layer, const Exec& exec, std::string_view role,
                        const array_view<T, Rank>& array) {
@@ -17963,16 +17939,14 @@ inline index_t positive(std::string_view owner, std::string_view setting, index_
   return value;
 }
 
-// Returns how many there are.
 template <class View>
-index_t check_sequences(std::string_view layer, std::string_view role, const View& rows,
-                        index_t length) {
-  if (rows.extent(0) % positive(layer, "the length", length) != 0)
-    fail(layer, role, " ", shape_text(rows), " must have whole sequences of ", length, " rows");
-  return rows.extent(0) / length;
+void check_sequences(std::string_view layer, const View& x, index_t length) {
+  if (x.extent(0) % positive(layer, "the length", length) != 0)
+    fail(layer, "x ", shape_text(x), " must have whole sequences of ", length, " rows");
 }
 
-// A layer's memory and its checks, which depend on no rank.
+// A layer's memory and its checks. They depend on no rank, and are defined outside the class so
+// that lowprec::kernels can hold them.
 template <class T, class Exec>
 class layer_state {
  public:
@@ -17986,12 +17960,12 @@ class layer_state {
   void check_backward(const placement& dy, const nn::backward_options& options);
   void check_dx(const placement& dx, const placement& dy) const;
   // The layer's own memory for the input's gradient.
-  T* own_dx(const placement& dy);
+  T* own_dx(const placement& dy, nn::write mode);
 
   std::string name;
   pass_buffer<T, Exec> output;
   pass_buffer<T, Exec> input_gradient;
-  buffer<float, Exec> scratch;
+  buffer<std::byte, Exec> workspace;
   saved_forward<T, Exec> saved;
   std::vector<index_t> input_shape;
   std::vector<index_t> output_shape;
@@ -17999,6 +17973,10 @@ class layer_state {
   bool has_input_gradient = false;
 
  private:
+  // The predicate keeps this a loop, where a call of memcmp would take longer.
+  static bool is_same(std::span<const index_t> a, std::span<const index_t> b) {
+    return std::equal(a.begin(), a.end(), b.begin(), b.end(), std::equal_to<>{});
+  }
   void check_gradient(std::string_view role, const placement& gradient,
                       const std::vector<index_t>& shape) const;
 };
@@ -18008,7 +17986,7 @@ layer_state<T, Exec>::layer_state(std::string layer, bool lends_output, const Ex
     : name(std::move(layer)),
       output(exec, lends_output ? lifetime::unless_saved : lifetime::step),
       input_gradient(exec),
-      scratch(0, exec),
+      workspace(0, exec),
       saved(exec) {}
 
 template <class T, class Exec>
@@ -18024,8 +18002,8 @@ T* layer_state<T, Exec>::begin_forward(const placement& x, std::span<const index
   detail::check_apart(name, "x", x, "the layer's own output", output.own());
   saved.begin(now);
   T* const y = output.shaped({size}).data();
-  input_shape.assign(x.shape.begin(), x.shape.end());
-  output_shape.assign(shape.begin(), shape.end());
+  if (!is_same(input_shape, x.shape)) input_shape.assign(x.shape.begin(), x.shape.end());
+  if (!is_same(output_shape, shape)) output_shape.assign(shape.begin(), shape.end());
   input_size = 1;
   for (const index_t length : input_shape) input_size *= length;
   has_input_gradient = false;
@@ -18046,8 +18024,11 @@ void layer_state<T, Exec>::check_dx(const placement& dx, const placement& dy) co
 }
 
 template <class T, class Exec>
-T* layer_state<T, Exec>::own_dx(const placement& dy) {
-  // Before that memory grows, and so moves.
+T* layer_state<T, Exec>::own_dx(const placement& dy, nn::write mode) {
+  if (mode == nn::write::add && shared_arena<Exec> != nullptr)
+    fail(name,
+         "inside a stack, write::add needs an array to add to; call backward(dy, dx, options)");
+  // This comes first, because that memory moves when it grows.
   detail::check_apart(name, "dx", input_gradient.own(), "dy", dy);
   return input_gradient.shaped({input_size}).data();
 }
@@ -18055,7 +18036,7 @@ T* layer_state<T, Exec>::own_dx(const placement& dy) {
 template <class T, class Exec>
 void layer_state<T, Exec>::check_gradient(std::string_view role, const placement& gradient,
                                           const std::vector<index_t>& shape) const {
-  if (!std::equal(shape.begin(), shape.end(), gradient.shape.begin(), gradient.shape.end()))
+  if (!is_same(shape, gradient.shape))
     fail(name, role, " has shape ", list_text(gradient.shape), " but the latest forward needs ",
          list_text(shape));
 }
@@ -18146,7 +18127,6 @@ class module {
 // A layer's weights and their gradient.
 
 #include <cstddef>
-#include <cstdint>
 #include <deque>
 #include <memory>
 #include <optional>
@@ -18781,14 +18761,16 @@ void check_settings(const Rule& rule) {
 template <class Rule>
 void check_splits(const std::string& operation, const std::vector<index_t>& splits, index_t rows) {
   if (splits.empty()) return;
-  for (const index_t each : splits) rows = each < 1 || each > rows ? -1 : rows - each;
-  if (rows != 0) fail(operation, "the splits must be positive, and add up to the tensor's rows");
+  index_t left = rows;
+  for (const index_t each : splits) left = each < 1 || each > left ? -1 : left - each;
+  if (left != 0)
+    fail(operation, "the splits must be positive, and add up to the tensor's ", rows, " rows");
   int most = std::numeric_limits<int>::max();
   if constexpr (requires { Rule::stages; }) most = 1;
   if constexpr (requires { Rule::max_splits; }) most = Rule::max_splits;
   if (std::ssize(splits) > most)
-    fail(operation, "it has ", splits.size(), " splits, and ", name_of<Rule>(), " takes at most ",
-         most);
+    fail(operation, "the tensor has ", splits.size(), " splits, but ", name_of<Rule>(),
+         " takes at most ", most);
 }
 
 template <class Rule>
@@ -18820,13 +18802,12 @@ concept sees_whole_tensors = requires(tensor_memory& memory) {
 
 template <class Rule>
 constexpr bool check_rule() {
-  static_assert(std::is_trivially_copyable_v<Rule>, "lowprec: a rule holds plain settings");
+  static_assert(std::is_trivially_copyable_v<Rule>, "lowprec: a rule must be trivially copyable");
   static_assert(has_rate<Rule>, "lowprec: a rule needs a member `float lr`");
   if constexpr (requires { Rule::stages; }) {
-    static_assert(
-        sees_whole_tensors<Rule>,
-        "lowprec: a rule with `stages` needs a plain struct `state`, and a member `static "
-        "state lay_out(lp::tensor_memory&)`");
+    static_assert(sees_whole_tensors<Rule>,
+                  "lowprec: a rule with `stages` needs a trivially copyable type `state`, and a "
+                  "member `static state lay_out(lp::tensor_memory&)`");
   } else {
     static_assert(counts_moments<Rule>,
                   "lowprec: a rule needs a member `static constexpr int moments`");
@@ -19152,7 +19133,7 @@ struct fixed_scale {
 };
 
 inline void check_scale(std::string_view name, float scale) {
-  check_range("scaler", name, scale, scale >= FLT_MIN, "positive and normal");
+  check_range("scaler", name, scale, scale >= FLT_MIN, "a positive normal float");
 }
 
 inline void check_adaptive(const scaler_settings& settings) {
@@ -19608,7 +19589,7 @@ namespace lowprec {
 
 /// Steps go to an fp32 copy, and the weight is that copy rounded to nearest.
 struct master_copy {};
-/// The same master in two bytes less: a bfloat16 weight and the 16 bits that follow it.
+/// An fp32 master, stored as the bfloat16 weight and its lower 16 bits, which saves two bytes.
 struct split_master {};
 /// What rounding takes from a step is kept in a bfloat16, and added to the next step.
 struct kahan {};
@@ -19638,7 +19619,6 @@ LOWPREC_LANEWISE auto nearest_in(const Cursor& /*at*/, const typename Cursor::la
 //   drop_stale(at)           if it `keeps_extra`: resets the masters of overwritten weights
 //   assign(at, values)       replaces the weights
 //   apply_change(at, master, change, noise)   adds to a master that is in sync, and rounds it
-//   is_lost(at, master, change)               where that would leave no trace, not even on average
 template <class Update, class Weight>
 struct weight_storage {
   using update = Update;
@@ -19678,12 +19658,6 @@ struct weight_storage {
     } else {
       store_finite(at, weights, value + change);
     }
-  }
-
-  template <class Cursor, class Lane>
-  LOWPREC_LANEWISE static auto is_lost(const Cursor& at, const Lane& value, const Lane& change) {
-    using held_in = std::conditional_t<std::same_as<Update, stochastic_update>, float, Weight>;
-    return same_bits(nearest_in<held_in>(at, value + change), value);
   }
 };
 
@@ -19750,12 +19724,6 @@ struct weight_storage<master_copy, Weight> {
     at.store(weights, std::same_as<Weight, bfloat16> ? sum : clamp_to_finite<Weight>(sum),
              nearest_even{}, within_range{});
   }
-
-  template <class Cursor, class Lane>
-  LOWPREC_LANEWISE static auto is_lost(const Cursor& /*at*/, const Lane& value,
-                                       const Lane& change) {
-    return same_bits(value + change, value);
-  }
 };
 
 // With ties away from zero, the top one of the lower bits tells whether the weight was rounded up.
@@ -19781,7 +19749,7 @@ struct weight_storage<split_master, bfloat16> {
     return lane::from_bits((lane::to_bits(at.load(weights)) - ((lower & 0x8000U) << 1)) | lower);
   }
 
-  // More means a weight that is not finite, or a written zero, which has nothing to borrow.
+  // Beyond this, the weight is not finite, or is a zero that the user wrote over one rounded up.
   static constexpr std::uint32_t max_in_sync = largest_master;
 
   template <class Cursor>
@@ -19807,12 +19775,6 @@ struct weight_storage<split_master, bfloat16> {
     split(at, clamp_result(value + change, largest_master));
   }
 
-  template <class Cursor, class Lane>
-  LOWPREC_LANEWISE static auto is_lost(const Cursor& /*at*/, const Lane& value,
-                                       const Lane& change) {
-    return same_bits(value + change, value);
-  }
-
  private:
   template <class Cursor>
   LOWPREC_LANEWISE void split(const Cursor& at, const typename Cursor::lanes& full) const {
@@ -19821,7 +19783,7 @@ struct weight_storage<split_master, bfloat16> {
   }
 };
 
-// The compensation is a bfloat16 beside a half too, for whose subnormals it would be too small.
+// Even for half weights the compensation is a bfloat16, because it would underflow a half.
 template <class Weight>
 struct weight_storage<kahan, Weight> {
   using update = kahan;
@@ -19877,10 +19839,10 @@ struct weight_storage<kahan, Weight> {
              within_range{});
   }
 
-  template <class Cursor, class Lane>
-  LOWPREC_LANEWISE auto is_lost(const Cursor& at, const Lane& /*value*/, const Lane& change) const {
-    const Lane owed = compensation(at);
-    return same_bits(owed + change, owed);
+  template <class Cursor>
+  LOWPREC_LANEWISE auto compensation(const Cursor& at) const {
+    return lane::select(is_stale(at, master_unchecked(at)), typename Cursor::lanes(0.0F),
+                        at.load(extra));
   }
 
  private:
@@ -19891,12 +19853,6 @@ struct weight_storage<kahan, Weight> {
     Lane binade = lane::from_bits(lane::to_bits(sum) & 0x7f800000U);
     if constexpr (std::same_as<Weight, half>) binade = lane::max(binade, 0x1p-14F);  // subnormals
     return lane::abs(at.load(extra)) > binade * half_gap_at_one;
-  }
-
-  template <class Cursor>
-  LOWPREC_LANEWISE auto compensation(const Cursor& at) const {
-    return lane::select(is_stale(at, master_unchecked(at)), typename Cursor::lanes(0.0F),
-                        at.load(extra));
   }
 };
 
@@ -20017,7 +19973,7 @@ constexpr bool check_precision() {
   return true;
 }
 
-// In a list of bases, which comes before any other check.
+// Layers name this among their bases, so that a wrong policy is the first error to be reported.
 template <class P>
 struct matmul_of {
   static_assert(check_precision<P>());
@@ -20203,6 +20159,7 @@ class parameter {
 
 // What kernels over the rows of a matrix share.
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
@@ -20216,59 +20173,38 @@ struct row_shape {
   template <class View>
   static row_shape of(const View& array) {
     const index_t columns = array.extent(View::rank - 1);
-    return {columns == 0 ? 0 : array.size() / columns, columns};
+    index_t rows = columns == 0 ? 0 : 1;
+    for (std::size_t axis = 0; axis + 1 < View::rank; ++axis) rows *= array.extent(axis);
+    return {rows, columns};
   }
 };
 
-// The array is contiguous.
+// `count` places along one axis, from `first` on and `step` apart.
 template <class T, std::size_t Rank>
-array_view<T, 2> as_rows(const array_view<T, Rank>& array) {
-  return {array.data(), {row_shape::of(array).rows, array.extent(Rank - 1)}};
+array_view<T, Rank> sliced(const array_view<T, Rank>& whole, std::size_t axis, index_t first,
+                           index_t count, index_t step = 1) {
+  index_t shape[Rank];
+  index_t strides[Rank];
+  std::copy_n(whole.shape(), Rank, shape);
+  std::copy_n(whole.strides(), Rank, strides);
+  shape[axis] = count, strides[axis] *= step;
+  return {whole.data() + (whole.size() > 0 ? first * whole.stride(axis) : 0), shape, strides};
 }
 
-inline constexpr std::uintptr_t vector_bytes = 16;
-
-// A null pointer counts as aligned.
+// Whether each suits a GPU's 16-byte loads. A null pointer counts as aligned.
 template <class... T>
 LOWPREC_LANEWISE bool are_aligned(const T*... arrays) {
-  return (reinterpret_cast<std::uintptr_t>(arrays) | ...) % vector_bytes == 0;
+  return (reinterpret_cast<std::uintptr_t>(arrays) | ...) % 16 == 0;
 }
-
-// A GPU's ordinary cursor tests each address, and so a thread waits for one load before it starts
-// the next. This one needs no test.
-template <class Isa>
-struct aligned_cursor : cursor<Isa> {
-  template <class T>
-  LOWPREC_LANEWISE typename Isa::f32 load(const T* array) const {
-    return load_lanes<Isa>(place(array), Isa::width);
-  }
-
-  template <class T, class Rounding = nearest_even>
-  LOWPREC_LANEWISE void store(T* array, const typename Isa::f32& values,
-                              const Rounding& rounding = {}) const {
-    store_lanes<Isa>(place(array), values, Isa::width, rounding);
-  }
-
- private:
-  template <class T>
-  LOWPREC_LANEWISE T* place(T* array) const {
-    return static_cast<T*>(__builtin_assume_aligned(
-        array + this->index, sizeof(T) == 1 ? vector_bytes / 2 : vector_bytes));
-  }
-};
 
 // `team.each(0, columns, f)`, for an `f` that takes any cursor. `is_aligned` is `are_aligned` of
 // all arrays that `f` touches, which it may also do whole rows further on.
 template <class Team, class F>
 LOWPREC_LANEWISE void each_in_row(const Team& team, index_t columns,
                                   [[maybe_unused]] bool is_aligned, const F& f) {
-  using isa = typename Team::isa;
-  if constexpr (requires { Team::max_threads; }) {
-    if (is_aligned && columns % isa::width == 0) {
-      return team.each(0, columns, [&](const typename Team::cursor& at) LOWPREC_INLINE {
-        f(aligned_cursor<isa>{{at.index, isa::width}});
-      });
-    }
+  if constexpr (has_whole_form<Team>) {
+    if (is_aligned && columns % Team::isa::width == 0)
+      return typename Team::whole{}.each(0, columns, f);
   }
   team.each(0, columns, f);
 }
@@ -20278,10 +20214,10 @@ LOWPREC_LANEWISE void each_in_row(const Team& team, index_t columns,
 namespace lowprec::detail {
 
 // Room for `count` elements at the start of a workspace, which grows if it must.
-template <class T, class Unit, class Exec>
-T* array_in(buffer<Unit, Exec>& workspace, index_t count) {
-  void* const memory = workspace.shaped({count, index_t{sizeof(T)} / index_t{sizeof(Unit)}}).data();
-  return static_cast<T*>(memory);
+template <class T, class Exec>
+T* array_in(buffer<std::byte, Exec>& workspace, index_t count) {
+  if (count > workspace.size() / index_t{sizeof(T)}) workspace.shaped({count, index_t{sizeof(T)}});
+  return static_cast<T*>(static_cast<void*>(workspace.data()));
 }
 
 template <class Job>
@@ -20326,7 +20262,7 @@ struct band_sums_kernel {
   }
 };
 
-// Sums that cross a team together, for the price of one reduction.
+// Several sums that a team adds up together, at the cost of one reduction.
 template <class T, int Count>
 struct several_sums {
   T of[Count];
@@ -20380,8 +20316,9 @@ inline index_t band_floats(row_shape shape) {
   return 2 * ceil_div(shape.rows, band_rows) * shape.columns;
 }
 
-template <class Exec, class Job, class Workspace>
-void sum_columns(const Exec& exec, row_shape shape, const Job& job, Workspace& workspace) {
+template <class Exec, class Job>
+void sum_columns(const Exec& exec, row_shape shape, const Job& job,
+                 buffer<std::byte, Exec>& workspace) {
   const index_t bands = ceil_div(shape.rows, band_rows);
   // A GPU has only a thread for each 8 columns of a band, so there an item is one warp's.
   constexpr bool is_cpu = backend<Exec>::is_host_memory;
@@ -20421,12 +20358,9 @@ class layer : public module<Derived> {
   void backward(const array_view<Dy, Rank>& dy, const array_view<activation, Rank>& dx,
                 const backward_options& options = {}) {
     check_backward(dy, options);
-    if (options.input != write::skip) {
+    if (options.input != write::skip)
       detail::check_activations<activation>(name(), executor(), "dx", dx);
-      state_.check_dx(dx, dy);
-    }
-    static_cast<Derived&>(*this).propagate(array_view<const activation, Rank>(dy), dx, options);
-    state_.saved.note_backward();
+    run_backward<Rank>(dy, dx, options);
   }
 
   /// The same into the layer's own memory, which is valid until the next backward. If the input's
@@ -20435,21 +20369,19 @@ class layer : public module<Derived> {
   array_view<const activation, Rank> backward(const array_view<Dy, Rank>& dy,
                                               const backward_options& options = {}) {
     check_backward(dy, options);
-    if (options.input == write::add && detail::shared_arena<Exec> != nullptr)
-      detail::fail(name(), "in a stack it keeps no gradient to add to; pass dx");
     array_view<activation, Rank> dx;
     if (options.input != write::skip) {
       index_t shape[Rank];
       std::copy_n(state_.input_shape.begin(), Rank, shape);
-      dx = {state_.own_dx(dy), shape};
+      dx = {state_.own_dx(dy, options.input), shape};
     }
-    backward(dy, dx, options);
+    run_backward<Rank>(dy, dx, options);
     state_.has_input_gradient = dx.size() > 0;
     return dx;
   }
 
   const std::string& name() const { return state_.name; }
-  const Exec& executor() const { return state_.scratch.executor(); }
+  const Exec& executor() const { return state_.workspace.executor(); }
 
   /// The latest output, and the latest gradient that `backward` returned, as flat arrays. They are
   /// empty once a `stack` has lent their memory to another layer.
@@ -20459,7 +20391,7 @@ class layer : public module<Derived> {
   }
 
  protected:
-  layer(std::string name, const Exec& exec)
+  LOWPREC_DETAIL_SETUP layer(std::string name, const Exec& exec)
       : state_(std::move(name), Derived::lends_output, exec) {}
 
   /// Checks `x`, and returns the memory for an output of that shape.
@@ -20472,7 +20404,7 @@ class layer : public module<Derived> {
   }
 
   /// Returns where the backward pass finds `x`: in place if the library can see it change, and
-  /// otherwise in a copy.
+  /// otherwise in a copy. Call it once for each input.
   template <class X, std::size_t Rank>
   array_view<const activation, Rank> save_input(const array_view<X, Rank>& x) {
     return state_.saved.save_input(array_view<const activation, Rank>(x));
@@ -20497,13 +20429,13 @@ class layer : public module<Derived> {
   /// Sums down each column, as a gain's gradient needs. band_sums.hpp describes `job`.
   template <class Job>
   void sum_columns(index_t rows, index_t columns, const Job& job) {
-    detail::sum_columns(executor(), {rows, columns}, job, state_.scratch);
+    detail::sum_columns(executor(), {rows, columns}, job, workspace());
   }
 
   // For the library's own layers.
-  buffer<float, Exec>& scratch() { return state_.scratch; }
+  buffer<std::byte, Exec>& workspace() { return detail::workspace_or(state_.workspace); }
 
-  // These two come before the pass, which may move the memory that they compare with.
+  // Call these two before the pass begins, because it may move the memory that they compare with.
   template <class X, std::size_t Rank>
   auto check_second_input(std::string_view role, const array_view<X, Rank>& x) const {
     detail::check_activations<activation>(name(), executor(), role, x);
@@ -20516,11 +20448,18 @@ class layer : public module<Derived> {
   }
 
  private:
-  // With `auto`, a wrong type meets its message before any other error.
   template <class Dy, std::size_t Rank>
   auto check_backward(const array_view<Dy, Rank>& dy, const backward_options& options) {
     detail::check_activations<activation>(name(), executor(), "dy", dy);
     state_.check_backward(dy, options);
+  }
+
+  template <std::size_t Rank>
+  void run_backward(const array_view<const activation, Rank>& dy,
+                    const array_view<activation, Rank>& dx, const backward_options& options) {
+    if (options.input != write::skip) state_.check_dx(dx, dy);
+    static_cast<Derived&>(*this).propagate(dy, dx, options);
+    state_.saved.note_backward();
   }
 
   detail::layer_state<activation, Exec> state_;
@@ -20529,12 +20468,14 @@ class layer : public module<Derived> {
 }  // namespace lowprec::nn
 // The softmax along the last axis of an array.
 
+#include <cfloat>
 #include <cstddef>
 #include <type_traits>
 
-// The checks of a call whose arrays are contiguous and all have one shape.
-
 // The checks of a call whose arrays are all contiguous.
+//
+// A function `name` of ops/ checks its arguments, and then calls `run_name`, which checks nothing.
+// A layer has checks of its own, whose errors name the layer, and then calls the same `run_name`.
 
 #include <algorithm>
 #include <array>
@@ -20546,15 +20487,19 @@ class layer : public module<Derived> {
 
 namespace lowprec::detail {
 
-// An array to read, whose element type and rank another argument decides.
+// An array to read, and a gradient to write, whose element type and rank another argument decides.
 template <class T, std::size_t Rank = 2>
 using input = std::type_identity_t<array_view<const T, Rank>>;
+template <class T, std::size_t Rank = 2>
+using gradient_of = std::type_identity_t<gradient_view<T, Rank>>;
 
 // An optional array is left out as `{}`.
 template <class T, std::size_t Rank>
 bool is_given(const array_view<T, Rank>& array) {
   return array.data() != nullptr;
 }
+
+using argument_names = std::initializer_list<const char*>;
 
 // List the inputs first, because each output is checked against all arrays before it.
 template <class Exec>
@@ -20563,89 +20508,75 @@ class dense_arguments {
   dense_arguments(std::string_view operation, const Exec& exec)
       : operation_(operation), exec_(exec) {}
 
-  void reads(std::string_view name, const placement& array) { reads(name, array, array.shape); }
-
-  template <std::size_t Rank>
-  void reads(std::string_view name, const placement& array, const index_t (&shape)[Rank]) {
-    reads(name, array, std::span<const index_t>(shape));
+  template <class T, std::size_t Rank>
+  void reads(const char* name, const array_view<T, Rank>& array) {
+    reads(name, array, array.shape());
   }
 
-  // The output may be the very same array as the inputs that `in_place_of` names.
-  template <std::size_t Rank>
-  void writes(std::string_view name, const placement& array, const index_t (&shape)[Rank],
-              std::initializer_list<std::string_view> in_place_of = {}) {
+  template <class T, std::size_t Rank>
+  [[gnu::noinline]] void reads(const char* name, const array_view<T, Rank>& array,
+                               const index_t (&shape)[Rank]) {
+    check_shape(operation_, name, array, shape);
+    check_contiguous(operation_, name, array);
+    check_reach(operation_, exec_, name, array);
+    arguments_.at(count_++) = {name, {placement(array).address, array.size() * index_t{sizeof(T)}}};
+  }
+
+  // The output may be the very same array as the inputs that `in_place_of` names. These return
+  // false for a gradient that is skipped.
+  template <class T, std::size_t Rank>
+  bool writes(const char* name, const array_view<T, Rank>& array, const index_t (&shape)[Rank],
+              argument_names in_place_of = {}) {
     reads(name, array, shape);
     check_last_is_apart(in_place_of);
+    return true;
+  }
+  template <class T, std::size_t Rank>
+  bool writes(const char* name, const gradient_view<T, Rank>& gradient,
+              const index_t (&shape)[Rank], argument_names in_place_of = {}) {
+    return !gradient.is_skipped() && writes(name, gradient.values, shape, in_place_of);
   }
 
  private:
   struct argument {
-    std::string_view name;
-    const std::byte* begin;
-    const std::byte* end;
+    const char* name;
+    byte_range bytes;
   };
 
-  [[gnu::noinline]] void reads(std::string_view name, const placement& array,
-                               std::span<const index_t> shape) {
-    if (!std::equal(shape.begin(), shape.end(), array.shape.begin(), array.shape.end()))
-      fail(operation_, name, " has shape ", list_text(array.shape), " but must have ",
-           list_text(shape));
-    index_t size = 1;
-    for (std::size_t axis = shape.size(); axis-- > 0; size *= shape[axis]) {
-      if (shape[axis] > 1 && array.strides[axis] != size && !array.is_empty())
-        fail(operation_, name, " must be contiguous, but has shape ", list_text(shape),
-             " and strides ", list_text(array.strides));
-    }
-    // NOLINTNEXTLINE(performance-no-int-to-ptr): it is only compared and asked about
-    const auto* const begin = reinterpret_cast<const std::byte*>(array.address);
-    const index_t bytes = size * array.element_bytes;
-    arguments_.at(count_++) = {name, begin, begin + bytes};
-    if (bytes == 0) return;
-    for (const void* each : {begin, begin + bytes - 1}) check_reach(operation_, exec_, name, each);
-  }
-
-  [[gnu::noinline]] void check_last_is_apart(
-      std::initializer_list<std::string_view> in_place_of) const {
-    const auto& [name, begin, end] = arguments_[count_ - 1];
+  [[gnu::noinline]] void check_last_is_apart(argument_names in_place_of) const {
+    const auto& [name, bytes] = arguments_[count_ - 1];
     for (const argument& other : std::span(arguments_.data(), count_ - 1)) {
-      const bool is_in_place = other.begin == begin && other.end == end &&
-                               std::count(in_place_of.begin(), in_place_of.end(), other.name) > 0;
-      if (std::max(begin, other.begin) < std::min(end, other.end) && !is_in_place)
-        fail(operation_, name, " overlaps ", other.name, " in memory");
+      if (!bytes.meets(other.bytes)) continue;
+      const std::string_view other_name = other.name;
+      if (bytes != other.bytes ||
+          std::count(in_place_of.begin(), in_place_of.end(), other_name) == 0)
+        fail(operation_, name, " overlaps ", other_name, " in memory");
     }
   }
 
   std::string_view operation_;
   const Exec& exec_;
-  std::array<argument, 16> arguments_{};
+  std::array<argument, 16> arguments_;  // not cleared, which would take as long as the checks
   std::size_t count_ = 0;
 };
 
-}  // namespace lowprec::detail
-
-namespace lowprec::detail {
-
-// The output may be any of the inputs. Returns false if it is a gradient that is skipped.
+// For arrays of one shape, whose output may be any of the inputs. It returns what `writes` does.
 template <class Exec, class Output, class First, class... Others>
-bool check_one_shape(std::string_view operation, const Exec& exec, std::string_view output_name,
-                     const Output& output, std::initializer_list<std::string_view> input_names,
-                     const First& first, const Others&... others) {
+bool check_one_shape(std::string_view operation, const Exec& exec, const char* output_name,
+                     const Output& output, argument_names input_names, const First& first,
+                     const Others&... others) {
   check_element_types<typename Output::element_type>();
   dense_arguments call(operation, exec);
-  const std::string_view* name = input_names.begin();
+  const char* const* name = input_names.begin();
   call.reads(*name, first);
   (call.reads(*++name, others, first.shape()), ...);
-  if (!is_view<Output> && !is_given(output)) return false;
-  call.writes(output_name, output, first.shape(), input_names);
-  return true;
+  return call.writes(output_name, output, first.shape(), input_names);
 }
 
 }  // namespace lowprec::detail
-// The two sums over a row that a softmax needs.
 
-#include <cfloat>
-
-namespace lowprec::detail {
+namespace lowprec {
+namespace detail {
 
 template <class Team, class T>
 LOWPREC_LANEWISE float largest_in(const Team& team, const T* x, index_t size) {
@@ -20656,7 +20587,7 @@ LOWPREC_LANEWISE float largest_in(const Team& team, const T* x, index_t size) {
   return team_max(team, largest);
 }
 
-// Of e^(x - largest).
+// The sum of e^(x - largest).
 template <class Team, class T>
 LOWPREC_LANEWISE float sum_of_exponentials(const Team& team, const T* x, index_t size,
                                            float largest) {
@@ -20666,11 +20597,6 @@ LOWPREC_LANEWISE float sum_of_exponentials(const Team& team, const T* x, index_t
   });
   return team_sum(team, sums);
 }
-
-}  // namespace lowprec::detail
-
-namespace lowprec {
-namespace detail {
 
 // An item is a row.
 template <class T>
@@ -20711,14 +20637,24 @@ struct softmax_backward_kernel {
   }
 };
 
+template <class Exec, class T>
+void run_softmax(const Exec& exec, row_shape shape, const T* x, T* y) {
+  launch(exec, shape.rows, shape.columns, softmax_kernel<T>{x, y, shape.columns});
+}
+
+template <class Exec, class T>
+void run_softmax_backward(const Exec& exec, row_shape shape, const T* y, const T* dy,
+                          gradient_target<T> dx) {
+  launch(exec, shape.rows, shape.columns, softmax_backward_kernel<T>{y, dy, dx, shape.columns});
+}
+
 }  // namespace detail
 
 /// `y = exp(x) / sum(exp(x))` along the last axis. The arrays are contiguous, and `y` may be `x`.
 template <class Exec, class T, std::size_t Rank>
 void softmax(const Exec& exec, const detail::input<T, Rank>& x, const array_view<T, Rank>& y) {
   detail::check_one_shape("softmax", exec, "y", y, {"x"}, x);
-  const auto [rows, columns] = detail::row_shape::of(x);
-  launch(exec, rows, columns, detail::softmax_kernel<T>{x.data(), y.data(), columns});
+  detail::run_softmax(exec, detail::row_shape::of(x), x.data(), y.data());
 }
 
 /// It reads the forward's output, not its input. `dx` may be `y` or `dy`.
@@ -20726,9 +20662,7 @@ template <class Exec, class Y, std::size_t Rank, class T = std::remove_const_t<Y
 void softmax_backward(const Exec& exec, const array_view<Y, Rank>& y,
                       const detail::input<T, Rank>& dy, const detail::gradient_of<T, Rank>& dx) {
   if (!detail::check_one_shape("softmax_backward", exec, "dx", dx, {"y", "dy"}, y, dy)) return;
-  const auto [rows, columns] = detail::row_shape::of(y);
-  launch(exec, rows, columns,
-         detail::softmax_backward_kernel<T>{y.data(), dy.data(), dx.target(), columns});
+  detail::run_softmax_backward(exec, detail::row_shape::of(y), y.data(), dy.data(), dx.target());
 }
 
 }  // namespace lowprec
@@ -20830,6 +20764,18 @@ struct activation_backward_body {
   }
 };
 
+template <class Exec, class F, class T>
+void run_activate(const Exec& exec, const F& f, index_t size, const T* x, T* y) {
+  using rounding = std::conditional_t<std::same_as<F, relu>, exact, nearest_even>;
+  transform_arrays(exec, size, f, rounding{}, no_saturate{}, y, x);
+}
+
+template <class Exec, class F, class T>
+void run_activate_backward(const Exec& exec, const F& f, index_t size, const T* x, const T* dy,
+                           gradient_target<T> dx) {
+  launch_ranges(exec, size, activation_backward_body<F, T>{f, x, dy, dx});
+}
+
 }  // namespace detail
 
 /// `x * sigmoid(x)`.
@@ -20883,8 +20829,7 @@ template <class Exec, activation_function F, class T, std::size_t Rank>
 void activate(const Exec& exec, const F& f, const detail::input<T, Rank>& x,
               const array_view<T, Rank>& y) {
   detail::check_one_shape("activate", exec, "y", y, {"x"}, x);
-  using rounding = std::conditional_t<std::same_as<F, relu>, detail::exact, nearest_even>;
-  detail::transform_arrays(exec, x.size(), f, rounding{}, no_saturate{}, y.data(), x.data());
+  detail::run_activate(exec, f, x.size(), x.data(), y.data());
 }
 
 /// `dx = dy * f.slope(x)`. `dx` may be `x` or `dy`. For `relu`, the forward's `y` serves as `x`.
@@ -20893,8 +20838,7 @@ template <class Exec, activation_function F, class X, std::size_t Rank,
 void activate_backward(const Exec& exec, const F& f, const array_view<X, Rank>& x,
                        const detail::input<T, Rank>& dy, const detail::gradient_of<T, Rank>& dx) {
   if (!detail::check_one_shape("activate_backward", exec, "dx", dx, {"x", "dy"}, x, dy)) return;
-  launch_ranges(exec, x.size(),
-                detail::activation_backward_body<F, T>{f, x.data(), dy.data(), dx.target()});
+  detail::run_activate_backward(exec, f, x.size(), x.data(), dy.data(), dx.target());
 }
 
 }  // namespace lowprec
@@ -20920,10 +20864,18 @@ struct swiglu_inputs {
   index_t width = chunk_size;
   index_t stride = chunk_size;
 
+  index_t rows() const { return size == 0 ? 0 : ceil_div(size, width); }
   LOWPREC_HOST_DEVICE index_t length(index_t row) const {
     return smaller(size - row * width, width);
   }
 };
+
+// The two halves of each row of `x`, beside an output `y` or its gradient.
+template <class T, class View>
+swiglu_inputs<T> halves_of(const T* x, const View& y) {
+  const index_t width = y.extent(View::rank - 1);
+  return {x, x + width, y.size(), width, 2 * width};
+}
 
 template <class T>
 struct swiglu_kernel {
@@ -20964,10 +20916,15 @@ struct swiglu_backward_kernel {
   }
 };
 
-template <class Exec, class Kernel>
-void launch_swiglu(const Exec& exec, const Kernel& kernel) {
-  const index_t width = smaller(kernel.x.width, kernel.x.size);
-  if (width > 0) lowprec::launch(exec, ceil_div(kernel.x.size, width), width, kernel);
+template <class Exec, class T>
+void run_swiglu(const Exec& exec, const swiglu_inputs<T>& x, T* y) {
+  launch(exec, x.rows(), x.length(0), swiglu_kernel<T>{x, y});
+}
+
+template <bool AreHalves, class Exec, class T>
+void run_swiglu_backward(const Exec& exec, const swiglu_inputs<T>& x, const T* dy,
+                         gradient_target<T> d_gate, gradient_target<T> d_up = {}) {
+  launch(exec, x.rows(), x.length(0), swiglu_backward_kernel<T, AreHalves>{x, dy, d_gate, d_up});
 }
 
 // The shape of `y`, for an `x` whose last axis holds both `gate` and `up`.
@@ -20981,12 +20938,6 @@ struct halved {
     std::copy_n(whole, Rank, shape);
     shape[Rank - 1] /= 2;
   }
-
-  template <class T>
-  swiglu_inputs<T> split(const array_view<const T, Rank>& x) const {
-    return {x.data(), x.data() + shape[Rank - 1], x.size() / 2, shape[Rank - 1],
-            x.extent(Rank - 1)};
-  }
 };
 
 }  // namespace detail
@@ -20996,19 +20947,17 @@ template <class Exec, class T, std::size_t Rank>
 void swiglu(const Exec& exec, const detail::input<T, Rank>& gate, const detail::input<T, Rank>& up,
             const array_view<T, Rank>& y) {
   detail::check_one_shape("swiglu", exec, "y", y, {"gate", "up"}, gate, up);
-  detail::launch_swiglu(exec,
-                        detail::swiglu_kernel<T>{{gate.data(), up.data(), y.size()}, y.data()});
+  detail::run_swiglu(exec, {gate.data(), up.data(), y.size()}, y.data());
 }
 
 /// The same where `gate` and `up` are the two halves of the last axis of `x`.
 template <class Exec, class T, std::size_t Rank>
 void swiglu(const Exec& exec, const detail::input<T, Rank>& x, const array_view<T, Rank>& y) {
   detail::check_element_types<T>();
-  const detail::halved output("swiglu", x.shape());
   detail::dense_arguments call("swiglu", exec);
   call.reads("x", x);
-  call.writes("y", y, output.shape);
-  detail::launch_swiglu(exec, detail::swiglu_kernel<T>{output.split(x), y.data()});
+  call.writes("y", y, detail::halved("swiglu", x.shape()).shape);
+  detail::run_swiglu(exec, detail::halves_of(x.data(), y), y.data());
 }
 
 /// Each gradient may be `gate`, `up` or `dy`.
@@ -21020,10 +20969,9 @@ void swiglu_backward(const Exec& exec, const array_view<X, Rank>& gate,
   const auto& [d_gate, d_up] = gradients;
   detail::check_one_shape(name, exec, "d_gate", d_gate, {"gate", "up", "dy"}, gate, up, dy);
   detail::check_one_shape(name, exec, "d_up", d_up, {"gate", "up", "dy"}, gate, up, dy);
-  detail::check_apart(name, "d_gate", d_gate, "d_up", d_up);
-  detail::launch_swiglu(
-      exec, detail::swiglu_backward_kernel<T, false>{
-                {gate.data(), up.data(), dy.size()}, dy.data(), d_gate.target(), d_up.target()});
+  detail::check_apart(name, "d_gate", d_gate.values, "d_up", d_up.values);
+  detail::run_swiglu_backward<false>(exec, {gate.data(), up.data(), dy.size()}, dy.data(),
+                                     d_gate.target(), d_up.target());
 }
 
 /// For the two halves of `x`. `dx` may be `x`.
@@ -21031,14 +20979,11 @@ template <class Exec, class X, std::size_t Rank, class T = std::remove_const_t<X
 void swiglu_backward(const Exec& exec, const array_view<X, Rank>& x,
                      const detail::input<T, Rank>& dy, const detail::gradient_of<T, Rank>& dx) {
   detail::check_element_types<T>();
-  const detail::halved output("swiglu_backward", x.shape());
   detail::dense_arguments call("swiglu_backward", exec);
   call.reads("x", x);
-  call.reads("dy", dy, output.shape);
-  if (!detail::is_given(dx)) return;
-  call.writes("dx", dx, x.shape(), {"x"});
-  detail::launch_swiglu(exec, detail::swiglu_backward_kernel<T, true>{
-                                  output.template split<T>(x), dy.data(), dx.target(), {}});
+  call.reads("dy", dy, detail::halved("swiglu_backward", x.shape()).shape);
+  if (!call.writes("dx", dx, x.shape(), {"x"})) return;
+  detail::run_swiglu_backward<true>(exec, detail::halves_of(x.data(), dy), dy.data(), dx.target());
 }
 
 }  // namespace lowprec
@@ -21046,7 +20991,7 @@ void swiglu_backward(const Exec& exec, const array_view<X, Rank>& x,
 namespace lowprec {
 namespace detail {
 
-// These two work on whole rows, so they are no `activation_function`, but their layer is the same.
+// These two work on whole rows, so neither is an `activation_function`, but they share its layer.
 struct swiglu_of_rows {
   static constexpr const char* name = "swiglu";
 };
@@ -21081,15 +21026,16 @@ class activation_layer : public layer<activation_layer<F, P, Exec>, P, Exec> {
   /// The result is valid until the next forward.
   template <class X, std::size_t Rank>
   array_view<const activation, Rank> forward(const array_view<X, Rank>& x) {
+    const Exec& exec = this->executor();
     const auto y = is_swiglu ? this->begin_forward(x, detail::halved(this->name(), x.shape()).shape)
                              : this->begin_forward(x, x.shape());
     saved_ = lends_output ? this->save_input(x).data() : y.data();
     if constexpr (is_swiglu) {
-      lowprec::swiglu(this->executor(), x, y);
+      detail::run_swiglu(exec, detail::halves_of(x.data(), y), y.data());
     } else if constexpr (is_softmax) {
-      lowprec::softmax(this->executor(), x, y);
+      detail::run_softmax(exec, detail::row_shape::of(x), x.data(), y.data());
     } else {
-      lowprec::activate(this->executor(), f_, x, y);
+      detail::run_activate(exec, f_, x.size(), x.data(), y.data());
     }
     return this->end_forward(y);
   }
@@ -21099,17 +21045,16 @@ class activation_layer : public layer<activation_layer<F, P, Exec>, P, Exec> {
   }
 
  private:
-  template <class View>
-  void propagate(const View& dy, const auto& dx, const backward_options& options) {
+  void propagate(const auto& dy, const auto& dx, const backward_options& options) {
     if (options.input == write::skip) return;
-    const View saved(saved_, dx.shape());
-    const auto gradient = detail::gradient_for(dx, options.input);
+    const Exec& exec = this->executor();
+    const auto target = gradient_target<activation>::of(dx.data(), options.input);
     if constexpr (is_swiglu) {
-      lowprec::swiglu_backward(this->executor(), saved, dy, gradient);
+      detail::run_swiglu_backward<true>(exec, detail::halves_of(saved_, dy), dy.data(), target);
     } else if constexpr (is_softmax) {
-      lowprec::softmax_backward(this->executor(), saved, dy, gradient);
+      detail::run_softmax_backward(exec, detail::row_shape::of(dy), saved_, dy.data(), target);
     } else {
-      lowprec::activate_backward(this->executor(), f_, saved, dy, gradient);
+      detail::run_activate_backward(exec, f_, dy.size(), saved_, dy.data(), target);
     }
   }
 
@@ -21178,9 +21123,8 @@ class norm_layer : public nn::layer<Layer, P, Exec> {
 
   template <class X, std::size_t Rank>
   row_shape checked_rows(const array_view<X, Rank>& x) const {
-    if (x.extent(Rank - 1) != columns()) {
-      fail(this->name(), "x has shape ", shape_text(x), " but must end in ", columns());
-    }
+    if (x.extent(Rank - 1) != columns())
+      fail(this->name(), "x has shape ", shape_text(x), " but its last axis must be ", columns());
     return row_shape::of(x);
   }
 
@@ -21191,82 +21135,6 @@ class norm_layer : public nn::layer<Layer, P, Exec> {
 };
 
 }  // namespace lowprec::detail
-// All that a layer may know of its pass, beyond its arguments.
-
-// The rank that a thread trains as. A dropout layer need not know any optimizer, so this is how it
-// comes to draw other noise on each rank.
-
-#include <algorithm>
-#include <atomic>
-#include <list>
-#include <mutex>
-#include <thread>
-
-namespace lowprec::detail {
-
-// A distributed optimizer holds one.
-class rank_claim {
- public:
-  explicit rank_claim(index_t rank) {
-    const std::lock_guard lock(all().mutex);
-    own_ = all().claims.insert(all().claims.begin(), {std::this_thread::get_id(), rank});
-    was_ever_claimed = true;
-  }
-  rank_claim(const rank_claim&) = delete;
-  rank_claim& operator=(const rank_claim&) = delete;
-  ~rank_claim() {
-    const std::lock_guard lock(all().mutex);
-    all().claims.erase(own_);
-  }
-
-  // Ranks may be threads, so this thread's latest claim comes first, and then the process's.
-  static index_t own_rank() {
-    if (!was_ever_claimed) return 0;  // Every layer asks, so most programs should take no lock.
-    const std::lock_guard lock(all().mutex);
-    const std::list<claim>& claims = all().claims;
-    const auto own = std::find_if(claims.begin(), claims.end(), [](const claim& each) {
-      return each.thread == std::this_thread::get_id();
-    });
-    if (own != claims.end()) return own->rank;
-    return claims.empty() ? 0 : claims.front().rank;
-  }
-
- private:
-  struct claim {
-    std::thread::id thread;
-    index_t rank;
-  };
-  struct registry {
-    std::mutex mutex;
-    std::list<claim> claims;
-  };
-
-  // Never destroyed, because an optimizer with static storage may outlive any other object.
-  static registry& all() {
-    static auto* const only = new registry;
-    return *only;
-  }
-
-  static inline std::atomic<bool> was_ever_claimed = false;
-  std::list<claim>::iterator own_;
-};
-
-}  // namespace lowprec::detail
-
-namespace lowprec::nn {
-
-struct pass_info {
-  /// A `stack` is running this forward again for its backward. It must give the same bits as the
-  /// first time, and count nothing.
-  bool is_recomputation;
-  /// That of the optimizer which `distribute` was given, for as long as that lives. Otherwise 0.
-  index_t rank;
-};
-
-/// Of the forward or the backward that this thread is in.
-inline pass_info current_pass() { return {detail::is_recomputing, detail::rank_claim::own_rank()}; }
-
-}  // namespace lowprec::nn
 // Batch normalisation of the columns of a matrix. For images, a row is a pixel.
 
 #include <cstddef>
@@ -21293,7 +21161,7 @@ namespace lowprec {
 struct row_statistics {
   float scale;
   float mean;
-  float correction;  ///< What rounding took from the mean.
+  float correction;  ///< The rounding error of `mean`.
   float rstd;        ///< One over the standard deviation.
   float unscaled_rstd;
 };
@@ -21458,7 +21326,8 @@ struct row_norm_backward_kernel {
   }
 
  private:
-  // Of each row, what its deviation takes from the gradient, and then what its mean takes.
+  // The two means that dx subtracts in each row: of the gradient times the normalised input, and
+  // then of the gradient itself.
   template <int Group, class Team>
   LOWPREC_LANEWISE several_sums<float, IsCentred ? 2 * Group : Group> find_means(
       const Team& team, const index_t (&start)[Group], const row_statistics (&own)[Group],
@@ -21540,31 +21409,36 @@ struct norm_totals {
   }
 };
 
-// Unchecked. It fills in the kernel's `bands`, which follow from the shape alone.
 template <class Exec, class T, bool IsCentred>
-void find_norm_gradients(const Exec& exec, row_norm_backward_kernel<T, IsCentred> kernel,
-                         gradient_target<float> of_gain, gradient_target<float> of_bias,
-                         buffer<std::byte, Exec>& workspace) {
-  const bool has_sums = of_gain.data != nullptr || of_bias.data != nullptr;
-  if (!has_sums && kernel.dx == nullptr) return;
-  const auto [rows, columns] = kernel.shape;
+void run_norm(const Exec& exec, index_t rows, const row_norm_kernel<T, IsCentred>& kernel) {
+  launch(exec, rows, kernel.columns, kernel);
+}
+
+template <bool IsCentred, class Exec, class T>
+void run_norm_backward(const Exec& exec, row_shape shape, const T* x, const float* gain,
+                       const row_statistics* statistics, const T* dy, const T* d_skip,
+                       gradient_target<T> dx, gradient_target<float> of_gain,
+                       gradient_target<float> of_bias, buffer<std::byte, Exec>& workspace) {
+  const bool has_sums = !of_gain.is_skipped() || !of_bias.is_skipped();
+  if (!has_sums && dx.is_skipped()) return;
+  const auto [rows, columns] = shape;
   // Enough bands to keep the machine busy, and short enough for floats to sum.
   constexpr bool is_cpu = backend<Exec>::is_host_memory;
   const index_t wanted = ceil_div(rows, is_cpu ? 64 : 512);
-  norm_bands& bands = kernel.bands;
+  norm_bands bands{};
   bands.rows_in_each = smaller(round_up(larger(wanted, 1), norm_bands::group), 64);
   bands.count = ceil_div(rows, bands.rows_in_each);
   bands.padded_columns = round_up(columns, 8);
   bands.stride = (IsCentred ? 2 : 1) * bands.padded_columns;
   if (has_sums) bands.sums = array_in<float>(workspace, bands.count * bands.stride);
-  launch(exec, bands.count, is_cpu ? bands.rows_in_each * columns : columns, kernel);
+  launch(exec, bands.count, is_cpu ? bands.rows_in_each * columns : columns,
+         row_norm_backward_kernel<T, IsCentred>{x, shape, gain, statistics, dy,
+                                                dx.adds ? dx.data : d_skip, dx.data, bands});
   if (!has_sums) return;
   const index_t wanted_columns = of_bias.is_skipped() ? bands.padded_columns : bands.stride;
+  const norm_totals totals{columns, bands.padded_columns, of_gain, of_bias};
   launch(exec, wanted_columns / 4, bands.count * 4,
-         column_totals_kernel<norm_totals, 4>{{columns, bands.padded_columns, of_gain, of_bias},
-                                              bands.count,
-                                              bands.stride,
-                                              bands.sums});
+         column_totals_kernel<norm_totals, 4>{totals, bands.count, bands.stride, bands.sums});
 }
 
 }  // namespace detail
@@ -21610,9 +21484,10 @@ void checked_norm(std::string_view name, const Exec& exec, const array_view<cons
   }
   call.writes("y", y, x.shape());
   call.writes("the statistics", statistics, {rows});
-  launch(exec, rows, columns,
-         row_norm_kernel<T, IsCentred>{x.data(), branch.data(), sum.data(), columns, weight.data(),
-                                       bias.data(), eps, y.data(), statistics.data()});
+  run_norm(
+      exec, rows,
+      row_norm_kernel<T, IsCentred>{x.data(), branch.data(), sum.data(), columns, weight.data(),
+                                    bias.data(), eps, y.data(), statistics.data()});
 }
 
 template <bool IsCentred, class Exec, class T>
@@ -21626,28 +21501,21 @@ void checked_norm_backward(std::string_view name, const Exec& exec, const array_
   const auto [rows, columns] = x.shape();
   const auto& [dx, d_weight, d_bias] = gradients;
   check_at_least(name, "the width", columns, 1);
-  if (is_given(d_bias) && !IsCentred) fail(name, "there is no bias to take a gradient");
-  if (is_given(d_skip) && dx.accumulates) fail(name, "it can add d_skip or add to dx, not both");
+  if (!IsCentred && !d_bias.is_skipped()) fail(name, "there is no bias, so leave out its gradient");
+  if (is_given(d_skip) && dx.accumulates)
+    fail(name, "pass d_skip or accumulate_into(dx), not both");
   dense_arguments call(name, exec);
   call.reads("x", x);
   call.reads("the weight", weight, {columns});
   call.reads("the statistics", statistics, {rows});
   call.reads("dy", dy, x.shape());
   if (is_given(d_skip)) call.reads("d_skip", d_skip, x.shape());
-  if (is_given(dx)) call.writes("dx", dx, x.shape(), {"d_skip"});
-  if (is_given(d_weight)) call.writes("the weight's gradient", d_weight, {columns});
-  if (is_given(d_bias)) call.writes("the bias's gradient", d_bias, {columns});
-  const T* const added = dx.accumulates ? dx.data() : d_skip.data();
-  find_norm_gradients(exec,
-                      row_norm_backward_kernel<T, IsCentred>{x.data(),
-                                                             {rows, columns},
-                                                             weight.data(),
-                                                             statistics.data(),
-                                                             dy.data(),
-                                                             added,
-                                                             dx.data(),
-                                                             {}},
-                      d_weight.target(), d_bias.target(), workspace);
+  call.writes("dx", dx, x.shape(), {"d_skip"});
+  call.writes("the weight's gradient", d_weight, {columns});
+  call.writes("the bias's gradient", d_bias, {columns});
+  run_norm_backward<IsCentred>(exec, {rows, columns}, x.data(), weight.data(), statistics.data(),
+                               dy.data(), d_skip.data(), dx.target(), d_weight.target(),
+                               d_bias.target(), workspace);
 }
 
 }  // namespace detail
@@ -21728,11 +21596,10 @@ struct moving_average {
   float* to[2] = {};  // or null, to do nothing
   float momentum = 0;
 
-  LOWPREC_HOST_DEVICE void update(const float* statistics, index_t channels,
-                                  index_t channel) const {
-    for (int i = 0; i < 2 && to[i] != nullptr; ++i)
-      to[i][channel] =
-          (1 - momentum) * from[i][channel] + momentum * statistics[i * channels + channel];
+  LOWPREC_HOST_DEVICE void update(index_t channel, float mean, float variance) const {
+    if (to[0] == nullptr) return;
+    to[0][channel] = (1 - momentum) * from[0][channel] + momentum * mean;
+    to[1][channel] = (1 - momentum) * from[1][channel] + momentum * variance;
   }
 };
 
@@ -21750,6 +21617,7 @@ struct batch_statistics_sums {
   float eps;
   float* statistics;
   moving_average running;
+  float row_share = rows > 0 ? 1 / static_cast<float>(rows) : 0;
 
   template <class Cursor, class Lane>
   LOWPREC_LANEWISE void add(const Cursor& at, index_t row, Lane& sum, Lane& squares) const {
@@ -21782,23 +21650,24 @@ struct batch_statistics_sums {
   }
 
   LOWPREC_HOST_DEVICE void finish(index_t channel, double sum, double squares) const {
-    const auto n = static_cast<double>(rows);
     float mean = given_mean != nullptr ? given_mean[channel] : 0;
-    double variance = given_mean != nullptr ? given_variance[channel] : 0;
+    float unbiased = given_mean != nullptr ? given_variance[channel] : 0;
+    double variance = unbiased;
     if (rows > 0) {
+      const auto n = static_cast<double>(rows);
       const double spread = squares - sum * sum / n;
       mean = static_cast<float>(element(0, channel) + sum / n);
       variance = spread < 0 ? 0 : spread / n;
+      unbiased = static_cast<float>(variance * n / (n - 1));
+      running.update(channel, mean, unbiased);
     }
     const float rstd = inverse_deviation(variance, eps);
     float* const own = statistics + channel;
     own[batch_statistics::mean * channels] = mean;
-    own[batch_statistics::variance * channels] =
-        static_cast<float>(rows > 0 ? variance * n / (n - 1) : variance);
+    own[batch_statistics::variance * channels] = unbiased;
     own[batch_statistics::rstd * channels] = rstd;
     own[batch_statistics::gain_rstd * channels] = rstd * gain[channel];
-    own[batch_statistics::row_share * channels] = rows > 0 ? 1 / static_cast<float>(rows) : 0;
-    if (rows > 0) running.update(statistics, channels, channel);
+    own[batch_statistics::row_share * channels] = row_share;
   }
 };
 
@@ -21810,7 +21679,7 @@ struct batch_gradient_sums {
   const float* statistics;
   gradient_target<float> gain;
   gradient_target<float> bias;
-  float* terms;  // what the batch's mean takes from dx, and then what its deviation takes
+  float* terms;  // what dx subtracts: a constant for each channel, then a factor on x - mean
   moving_average running;
 
   template <class Cursor, class Lane>
@@ -21822,14 +21691,16 @@ struct batch_gradient_sums {
   }
 
   LOWPREC_HOST_DEVICE void finish(index_t channel, double sum, double products) const {
-    const float rstd = statistics[batch_statistics::rstd * channels + channel];
-    const float share = statistics[batch_statistics::row_share * channels + channel];
+    const float* const own = statistics + channel;
+    const float rstd = own[batch_statistics::rstd * channels];
+    const float share = own[batch_statistics::row_share * channels];
     const auto of_gain = static_cast<float>(products * double{rstd});
     gain.put_one(channel, of_gain);
     bias.put_one(channel, static_cast<float>(sum));
     terms[channel] = static_cast<float>(sum) * share;
     terms[channels + channel] = of_gain * rstd * share;
-    running.update(statistics, channels, channel);
+    running.update(channel, own[batch_statistics::mean * channels],
+                   own[batch_statistics::variance * channels]);
   }
 };
 
@@ -21879,30 +21750,25 @@ void check_training_batch(std::string_view name, const View& x) {
          shape_text(x));
 }
 
-// These two are unchecked.
 template <class Exec, class T>
-void find_batch_norm(const Exec& exec, const batch_statistics_sums<T>& job, const float* bias,
-                     const array_view<T, 2>& y, buffer<std::byte, Exec>& workspace) {
+void run_batch_norm(const Exec& exec, index_t rows, const batch_statistics_sums<T>& job,
+                    const float* bias, T* y, buffer<std::byte, Exec>& workspace) {
   sum_columns(exec, {job.rows, job.channels}, job, workspace);
-  batch_norm_kernel<T, false>{job.x,          nullptr, row_shape::of(y),
-                              job.statistics, bias,    {y.data(), false}}
-      .run(exec);
+  const row_shape shape{rows, job.channels};
+  batch_norm_kernel<T, false>{job.x, nullptr, shape, job.statistics, bias, {y, false}}.run(exec);
 }
 
 template <class Exec, class T>
-void find_batch_norm_gradients(const Exec& exec, const T* x, const float* statistics,
-                               const array_view<const T, 2>& dy, const norm_gradients<T>& gradients,
-                               buffer<std::byte, Exec>& workspace, const moving_average& running) {
-  const auto& [dx, d_weight, d_bias] = gradients;
-  const row_shape shape = row_shape::of(dy);
+void run_batch_norm_backward(const Exec& exec, row_shape shape, const T* x, const float* statistics,
+                             const T* dy, gradient_target<T> dx, gradient_target<float> of_gain,
+                             gradient_target<float> of_bias, buffer<std::byte, Exec>& workspace,
+                             const moving_average& running = {}) {
   const index_t used = band_floats(shape);
   float* const terms = array_in<float>(workspace, used + 2 * shape.columns) + used;
-  sum_columns(exec, shape,
-              batch_gradient_sums<T>{x, dy.data(), shape.columns, statistics, d_weight.target(),
-                                     d_bias.target(), terms, running},
-              workspace);
-  if (is_given(dx))
-    batch_norm_kernel<T, true>{x, dy.data(), shape, statistics, terms, dx.target()}.run(exec);
+  const batch_gradient_sums<T> job{x,       dy,      shape.columns, statistics,
+                                   of_gain, of_bias, terms,         running};
+  sum_columns(exec, shape, job, workspace);
+  if (!dx.is_skipped()) batch_norm_kernel<T, true>{x, dy, shape, statistics, terms, dx}.run(exec);
 }
 
 }  // namespace detail
@@ -21920,7 +21786,7 @@ void batch_norm(const Exec& exec, const detail::input<T>& x,
   const auto& [eps, mean, variance, running_mean, running_variance, momentum] = options;
   detail::check_at_least(name, "the width", channels, 1);
   detail::check_not_negative(name, "eps", eps);
-  detail::check_range(name, "momentum", momentum, momentum >= 0 && momentum <= 1, "from 0 to 1");
+  detail::check_fraction(name, "momentum", momentum);
   detail::dense_arguments call(name, exec);
   call.reads("x", x);
   call.reads("the weight", weight, {channels});
@@ -21934,7 +21800,9 @@ void batch_norm(const Exec& exec, const detail::input<T>& x,
   }
   if (detail::is_given(running_mean) || detail::is_given(running_variance)) {
     if (!is_training)
-      detail::fail(name, "it can use given statistics or update running ones, not both");
+      detail::fail(name,
+                   "pass mean and variance for evaluation, or "
+                   "running_mean and running_variance for training, not both");
     call.writes("the running mean", running_mean, {channels});
     call.writes("the running variance", running_variance, {channels});
   }
@@ -21943,10 +21811,10 @@ void batch_norm(const Exec& exec, const detail::input<T>& x,
   const detail::moving_average running{{running_mean.data(), running_variance.data()},
                                        {running_mean.data(), running_variance.data()},
                                        momentum};
-  detail::find_batch_norm(exec,
-                          {x.data(), is_training ? rows : 0, channels, weight.data(), mean.data(),
-                           variance.data(), eps, statistics.data(), running},
-                          bias.data(), y, workspace);
+  detail::run_batch_norm(exec, rows,
+                         {x.data(), is_training ? rows : 0, channels, weight.data(), mean.data(),
+                          variance.data(), eps, statistics.data(), running},
+                         bias.data(), y.data(), workspace);
 }
 
 /// `statistics` tells it the weight, and whether the forward was in training. `dx` may be `dy`.
@@ -21963,11 +21831,12 @@ void batch_norm_backward(const Exec& exec, const array_view<X, 2>& x,
   call.reads("x", x);
   call.reads("the statistics", statistics, {batch_statistics::count, channels});
   call.reads("dy", dy, x.shape());
-  if (detail::is_given(dx)) call.writes("dx", dx, x.shape(), {"dy"});
-  if (detail::is_given(d_weight)) call.writes("the weight's gradient", d_weight, {channels});
-  if (detail::is_given(d_bias)) call.writes("the bias's gradient", d_bias, {channels});
-  detail::find_batch_norm_gradients(exec, x.data(), statistics.data(), dy, gradients, workspace,
-                                    {});
+  call.writes("dx", dx, x.shape(), {"dy"});
+  call.writes("the weight's gradient", d_weight, {channels});
+  call.writes("the bias's gradient", d_bias, {channels});
+  detail::run_batch_norm_backward(exec, detail::row_shape::of(x), x.data(), statistics.data(),
+                                  dy.data(), dx.target(), d_weight.target(), d_bias.target(),
+                                  workspace);
 }
 
 }  // namespace lowprec
@@ -22741,14 +22610,12 @@ class batch_norm : public detail::norm_layer<batch_norm<P, Exec>, P, Exec> {
  public:
   using typename base::activation;
 
-  batch_norm(const std::string& name, extent channels, const batch_norm_settings& settings = {},
-             const Exec& exec = {})
+  LOWPREC_DETAIL_SETUP batch_norm(const std::string& name, extent channels,
+                                  const batch_norm_settings& settings = {}, const Exec& exec = {})
       : base(name, channels, settings.eps, true, exec),
         momentum_(settings.momentum),
-        arrays_(exec),
-        workspace_(0, exec) {
-    detail::check_range(name, "momentum", momentum_, momentum_ >= 0 && momentum_ <= 1,
-                        "from 0 to 1");
+        arrays_(exec) {
+    detail::check_fraction(name, "momentum", momentum_);
     first_ = arrays_.for_parameter({latest + batch_statistics::count, channels}).data();
     for (const int kind : {kept, proposed}) fill(exec, row_view(kind + 1), 1);
     for (auto* parameter : {&this->weight(), &this->bias()})
@@ -22766,12 +22633,11 @@ class batch_norm : public detail::norm_layer<batch_norm<P, Exec>, P, Exec> {
     x_ = this->save_input(x).data();
     has_measured_ = now == phase::training && rows > 0;
     const bool counts = has_measured_ && !current_pass().is_recomputation;
-    detail::find_batch_norm(
-        this->executor(),
+    detail::run_batch_norm(
+        this->executor(), rows,
         {x_, has_measured_ ? rows : 0, this->columns(), gain, row(kept), row(kept + 1), this->eps(),
          row(latest), average_if(counts, has_pending_ ? pending : proposed, pending)},
-        std::as_const(this->bias()).values().data(), detail::as_rows(y),
-        detail::workspace_or(workspace_));
+        std::as_const(this->bias()).values().data(), y.data(), this->workspace());
     has_pending_ = has_pending_ || counts;
     return this->end_forward(y);
   }
@@ -22830,11 +22696,11 @@ class batch_norm : public detail::norm_layer<batch_norm<P, Exec>, P, Exec> {
 
   void propagate(const auto& dy, const auto& dx, const backward_options& options) {
     const bool proposes = has_measured_ && this->is_first_backward();
-    detail::find_batch_norm_gradients(
-        this->executor(), x_, row(latest), detail::as_rows(dy),
-        {detail::gradient_for(detail::as_rows(dx), options.input),
-         this->weight().gradient_for(options.weight), this->bias().gradient_for(options.bias)},
-        detail::workspace_or(workspace_), average_if(proposes, proposed, proposed));
+    detail::run_batch_norm_backward(
+        this->executor(), detail::row_shape::of(dy), x_, row(latest), dy.data(),
+        gradient_target<activation>::of(dx.data(), options.input),
+        this->weight().target(options.weight), this->bias().target(options.bias), this->workspace(),
+        average_if(proposes, proposed, proposed));
     if (proposes) has_pending_ = false;
     // With no optimizer of ours, no step will commit them.
     if (proposes && arrays_.record()->parameter->optimizers == 0) keep_statistics();
@@ -22843,7 +22709,6 @@ class batch_norm : public detail::norm_layer<batch_norm<P, Exec>, P, Exec> {
   float momentum_;
   detail::tracked_buffer<float, Exec> arrays_;
   float* first_ = nullptr;
-  buffer<std::byte, Exec> workspace_;
   const activation* x_ = nullptr;
   bool has_measured_ = false;
   bool has_pending_ = false;
@@ -22941,15 +22806,10 @@ class noise : public module<noise<Exec>> {
 // Dropout. No mask is stored: it is a function of counters, so the backward draws it again.
 
 #include <cstddef>
-#include <string_view>
 #include <type_traits>
 
 namespace lowprec {
 namespace detail {
-
-inline void check_dropout_rate(std::string_view operation, float rate) {
-  check_range(operation, "the rate", rate, rate >= 0 && rate <= 1, "from 0 to 1");
-}
 
 template <class T>
 struct dropout_body {
@@ -22967,6 +22827,13 @@ struct dropout_body {
   }
 };
 
+// The backward is the same as the forward.
+template <class Exec, class T>
+void run_dropout(const Exec& exec, index_t size, const T* source, gradient_target<T> target,
+                 float rate, const stochastic& mask) {
+  launch_ranges(exec, size, dropout_body<T>{source, target, rate, mask});
+}
+
 }  // namespace detail
 
 /// Zeroes each element with probability `rate`, and divides the rest by `1 - rate`. The arrays are
@@ -22976,12 +22843,12 @@ struct dropout_body {
 template <class Exec, class T, std::size_t Rank>
 stochastic dropout(const Exec& exec, const detail::input<T, Rank>& x, const array_view<T, Rank>& y,
                    float rate, const stochastic& noise) {
-  detail::check_dropout_rate("dropout", rate);
+  detail::check_fraction("dropout", "the rate", rate);
   detail::check_one_shape("dropout", exec, "y", y, {"x"}, x);
   // An evaluation at a rate of 0 uses up no fresh noise, so it does not change the training masks.
   stochastic mask = rate > 0 ? detail::checked_rounding("dropout", exec, noise) : noise;
   if (detail::backend<Exec>::is_host_memory && mask.step.is_given()) mask.step = mask.step.value();
-  launch_ranges(exec, x.size(), detail::dropout_body<T>{x.data(), {y.data(), false}, rate, mask});
+  detail::run_dropout(exec, x.size(), x.data(), {y.data(), false}, rate, mask);
   return mask;
 }
 
@@ -22990,12 +22857,12 @@ template <class Exec, class Dy, std::size_t Rank, class T = std::remove_const_t<
 void dropout_backward(const Exec& exec, const array_view<Dy, Rank>& dy,
                       const detail::gradient_of<T, Rank>& dx, float rate, const stochastic& mask) {
   constexpr const char* name = "dropout_backward";
-  detail::check_dropout_rate(name, rate);
+  detail::check_fraction(name, "the rate", rate);
   if (rate > 0 && detail::wants_fresh_noise(mask))
     detail::fail(name, "these counters would draw a new mask; pass those that dropout returned");
   detail::check_reach(name, exec, "the mask's step", mask.step.source());
   if (!detail::check_one_shape(name, exec, "dx", dx, {"dy"}, dy)) return;
-  launch_ranges(exec, dy.size(), detail::dropout_body<T>{dy.data(), dx.target(), rate, mask});
+  detail::run_dropout(exec, dy.size(), dy.data(), dx.target(), rate, mask);
 }
 
 }  // namespace lowprec
@@ -23007,10 +22874,10 @@ namespace detail {
 template <class Exec>
 class dropout_masks {
  public:
-  dropout_masks(const std::string& name, float rate, const nn::noise_settings& settings,
-                const Exec& exec)
+  LOWPREC_DETAIL_SETUP dropout_masks(const std::string& name, float rate,
+                                     const nn::noise_settings& settings, const Exec& exec)
       : noise(name, settings, exec), rate_(rate) {
-    check_dropout_rate(name, rate);
+    check_fraction(name, "the rate", rate);
   }
 
   void begin_pass(phase now) {
@@ -23019,6 +22886,12 @@ class dropout_masks {
   }
   float training_rate() const { return rate_; }
   float rate() const { return drops_ ? rate_ : 0; }  // of the latest pass
+
+  // Applies the latest pass's mask, to its input or to its gradient.
+  template <class T>
+  void apply(const Exec& exec, index_t size, const T* source, T* target, bool adds = false) const {
+    run_dropout(exec, size, source, {target, adds}, rate(), noise.counters(size));
+  }
 
   LOWPREC_DETAIL_SETUP void add_to(auto& optimizer) {
     if (rate_ > 0) noise.add_to(optimizer);
@@ -23048,8 +22921,8 @@ class dropout : public layer<dropout<P, Exec>, P, Exec> {
   using typename base::activation;
   static constexpr bool lends_output = true;
 
-  dropout(const std::string& name, float rate, const dropout_settings& settings = {},
-          const Exec& exec = {})
+  LOWPREC_DETAIL_SETUP dropout(const std::string& name, float rate,
+                               const dropout_settings& settings = {}, const Exec& exec = {})
       : base(name, exec), masks_(name, rate, settings, exec) {}
 
   /// The result is valid until the next forward.
@@ -23058,7 +22931,7 @@ class dropout : public layer<dropout<P, Exec>, P, Exec> {
                                              phase now = phase::training) {
     const auto y = this->begin_forward(x, x.shape(), now);
     masks_.begin_pass(now);
-    lowprec::dropout(this->executor(), x, y, masks_.rate(), masks_.noise.counters(x.size()));
+    masks_.apply(this->executor(), x.size(), x.data(), y.data());
     return this->end_forward(y);
   }
 
@@ -23074,8 +22947,8 @@ class dropout : public layer<dropout<P, Exec>, P, Exec> {
 
  private:
   void propagate(const auto& dy, const auto& dx, const backward_options& options) {
-    dropout_backward(this->executor(), dy, detail::gradient_for(dx, options.input), masks_.rate(),
-                     masks_.noise.counters(dy.size()));
+    if (options.input == write::skip) return;
+    masks_.apply(this->executor(), dy.size(), dy.data(), dx.data(), options.input == write::add);
   }
 
   detail::dropout_masks<Exec> masks_;
@@ -23176,10 +23049,10 @@ inline pool_geometry checked_pool(std::string_view name, const index_t (&x)[4],
     const index_t stride = options.stride.*side == 0 ? options.window.*side : options.stride.*side;
     const index_t padding = options.padding.*side;
     const window_axis window = checked_window(name, axis, source, taps, stride, padding, 1);
-    if (source == 0 || 2 * padding > taps) {
-      fail(name, "along the ", axis, ", the input must not be empty and the padding ", padding,
+    if (source == 0) fail(name, "the ", axis, " of the input must not be 0");
+    if (2 * padding > taps)
+      fail(name, "along the ", axis, ", the padding ", padding,
            " must be at most half of the window ", taps);
-    }
     return pool_axis{window, divisor(stride)};
   };
   const pool_axis down = along("height", x[1], &extent2d::height);
@@ -23224,9 +23097,8 @@ struct pool_kernel {
   }
 };
 
-// Unchecked.
 template <bool IsBackward, class Exec, class Job>
-void launch_pool(const Exec& exec, const pool_geometry& pool, const Job& job) {
+void run_pool(const Exec& exec, const pool_geometry& pool, const Job& job) {
   const index_t reads = IsBackward ? 1 : pool.down.taps * pool.across.taps;
   launch(exec, pool.pooled[0] * pool.down.length(IsBackward),
          pool.across.length(IsBackward) * pool.channels * reads,
@@ -23327,8 +23199,7 @@ void max_pool2d(const Exec& exec, const detail::input<T, 4>& x, const array_view
   call.reads("x", x);
   call.writes("y", y, pool.pooled);
   if (detail::is_given(winners)) call.writes("the array of winners", winners, pool.pooled);
-  detail::launch_pool<false>(exec, pool,
-                             detail::max_pool_job<T>{x.data(), y.data(), winners.data()});
+  detail::run_pool<false>(exec, pool, detail::max_pool_job<T>{x.data(), y.data(), winners.data()});
 }
 
 template <class Exec, class Dy, class T = std::remove_const_t<Dy>>
@@ -23336,14 +23207,14 @@ void max_pool2d_backward(const Exec& exec, const array_view<const std::uint16_t,
                          const array_view<Dy, 4>& dy, const detail::gradient_of<T, 4>& dx,
                          const pool2d_options& options) {
   detail::check_element_types<T>();
-  if (!detail::is_given(dx)) return;
-  const auto pool = detail::checked_pool("max_pool2d_backward", dx.shape(), options, true);
+  if (dx.is_skipped()) return;
+  const auto pool = detail::checked_pool("max_pool2d_backward", dx.values.shape(), options, true);
   detail::dense_arguments call("max_pool2d_backward", exec);
   call.reads("the array of winners", winners, pool.pooled);
   call.reads("dy", dy, pool.pooled);
-  call.writes("dx", dx, dx.shape());
-  detail::launch_pool<true>(
-      exec, pool, detail::max_pool_backward_job<T>{winners.data(), dy.data(), dx.target()});
+  call.writes("dx", dx, dx.values.shape());
+  detail::run_pool<true>(exec, pool,
+                         detail::max_pool_backward_job<T>{winners.data(), dy.data(), dx.target()});
 }
 
 /// The mean of each window. Padding counts as zeros.
@@ -23355,19 +23226,19 @@ void avg_pool2d(const Exec& exec, const detail::input<T, 4>& x, const array_view
   detail::dense_arguments call("avg_pool2d", exec);
   call.reads("x", x);
   call.writes("y", y, pool.pooled);
-  detail::launch_pool<false>(exec, pool, detail::avg_pool_job<T>{x.data(), {y.data(), false}});
+  detail::run_pool<false>(exec, pool, detail::avg_pool_job<T>{x.data(), {y.data(), false}});
 }
 
 template <class Exec, class Dy, class T = std::remove_const_t<Dy>>
 void avg_pool2d_backward(const Exec& exec, const array_view<Dy, 4>& dy,
                          const detail::gradient_of<T, 4>& dx, const pool2d_options& options) {
   detail::check_element_types<T>();
-  if (!detail::is_given(dx)) return;
-  const auto pool = detail::checked_pool("avg_pool2d_backward", dx.shape(), options);
+  if (dx.is_skipped()) return;
+  const auto pool = detail::checked_pool("avg_pool2d_backward", dx.values.shape(), options);
   detail::dense_arguments call("avg_pool2d_backward", exec);
   call.reads("dy", dy, pool.pooled);
-  call.writes("dx", dx, dx.shape());
-  detail::launch_pool<true>(exec, pool, detail::avg_pool_job<T>{dy.data(), dx.target()});
+  call.writes("dx", dx, dx.values.shape());
+  detail::run_pool<true>(exec, pool, detail::avg_pool_job<T>{dy.data(), dx.target()});
 }
 
 }  // namespace lowprec
@@ -23393,8 +23264,8 @@ class pool_layer : public nn::layer<pool_layer<P, IsMax, Exec>, P, Exec> {
   using typename base::activation;
   static constexpr bool lends_output = true;
 
-  pool_layer(const std::string& name, extent2d window, const nn::pool2d_settings& settings = {},
-             const Exec& exec = {})
+  LOWPREC_DETAIL_SETUP pool_layer(const std::string& name, extent2d window,
+                                  const nn::pool2d_settings& settings = {}, const Exec& exec = {})
       : base(name, exec), options_{window, settings.stride, settings.padding}, winners_(exec) {
     const auto pool = checked_pool(name, {0, window.height, window.width, 0}, options_, IsMax);
     options_.stride = {pool.down.stride, pool.across.stride};
@@ -23407,12 +23278,12 @@ class pool_layer : public nn::layer<pool_layer<P, IsMax, Exec>, P, Exec> {
     const auto y = this->begin_forward(x, pool.pooled);
     pool_ = pool;
     if constexpr (IsMax) {
-      launch_pool<false>(
-          this->executor(), pool,
-          max_pool_job<activation>{x.data(), y.data(), winners_.shaped(pool.pooled).data()});
+      std::uint16_t* const winners = winners_.shaped(pool.pooled).data();
+      run_pool<false>(this->executor(), pool,
+                      max_pool_job<activation>{x.data(), y.data(), winners});
     } else {
-      launch_pool<false>(this->executor(), pool,
-                         avg_pool_job<activation>{x.data(), {y.data(), false}});
+      run_pool<false>(this->executor(), pool,
+                      avg_pool_job<activation>{x.data(), {y.data(), false}});
     }
     return this->end_forward(y);
   }
@@ -23430,11 +23301,11 @@ class pool_layer : public nn::layer<pool_layer<P, IsMax, Exec>, P, Exec> {
     const auto target = gradient_target<activation>::of(dx.data(), options.input);
     if (target.is_skipped()) return;
     if constexpr (IsMax) {
-      launch_pool<true>(
+      run_pool<true>(
           this->executor(), pool_,
           max_pool_backward_job<activation>{winners_.latest().data(), dy.data(), target});
     } else {
-      launch_pool<true>(this->executor(), pool_, avg_pool_job<activation>{dy.data(), target});
+      run_pool<true>(this->executor(), pool_, avg_pool_job<activation>{dy.data(), target});
     }
   }
 
@@ -23449,15 +23320,11 @@ namespace nn {
 
 /// The largest value in each window. NaN wins, and of equal values the first.
 template <class P, class Exec = parallel>
-class max_pool2d : public detail::pool_layer<P, true, Exec> {
-  using detail::pool_layer<P, true, Exec>::pool_layer;
-};
+using max_pool2d = detail::pool_layer<P, true, Exec>;
 
 /// The mean of each window. Padding counts as zeros.
 template <class P, class Exec = parallel>
-class avg_pool2d : public detail::pool_layer<P, false, Exec> {
-  using detail::pool_layer<P, false, Exec>::pool_layer;
-};
+using avg_pool2d = detail::pool_layer<P, false, Exec>;
 
 }  // namespace nn
 }  // namespace lowprec
@@ -23584,30 +23451,6 @@ class residual : public module<residual<P, Exec>> {
 // What the losses share: the ways to give their backward pass the loss scale.
 
 #include <concepts>
-
-// The factor on a loss's gradient.
-
-namespace lowprec {
-
-/// A float, or a pointer to one in the executor's memory, such as an optimizer's
-/// `loss_scale_ptr()`. A weight on the loss may follow the pointer: `{pointer, 0.5F}`.
-struct gradient_scale {
-  float factor;
-  const float* pointer = nullptr;
-
-  gradient_scale(float scale) : factor(scale) {}
-  gradient_scale(const float* scale, float weight = 1) : factor(weight), pointer(scale) {
-    if (scale == nullptr) detail::fail("gradient_scale", "the pointer to the scale is null");
-  }
-
-  // The scale of a mean over `count` terms, for a kernel.
-  LOWPREC_HOST_DEVICE float share_of(index_t count) const {
-    const float share = factor / static_cast<float>(detail::larger(count, 1));
-    return pointer == nullptr ? share : share * *pointer;
-  }
-};
-
-}  // namespace lowprec
 
 namespace lowprec::detail {
 
@@ -23836,7 +23679,6 @@ struct softmax_gradient_kernel {
 };
 
 }  // namespace detail
-
 }  // namespace lowprec
 
 namespace lowprec {
@@ -23853,7 +23695,7 @@ class saved_cross_entropy {
  public:
   explicit saved_cross_entropy(const Exec& exec = {}) : memory_(0, exec), summary_(1, exec) {}
 
-  /// The loss, which no scale touches. It is 0 if no row counts.
+  /// The loss, without the loss scale. It is 0 if all rows are ignored.
   float value() const { return detail::fetch(executor(), value_ptr()); }
   index_t correct() const { return detail::fetch(executor(), &summary_ptr()->correct); }
   index_t counted() const { return detail::fetch(executor(), &summary_ptr()->counted); }
@@ -23893,8 +23735,8 @@ class saved_cross_entropy {
   }
 
   template <class Logit, class T>
-  void find_gradient(const Exec& exec, const detail::logit_chunk<Logit>& logits,
-                     const gradient_scale& scale, detail::gradient_target<T> gradient) const {
+  void run_backward(const Exec& exec, const detail::logit_chunk<Logit>& logits,
+                    const gradient_scale& scale, detail::gradient_target<T> gradient) const {
     const float on_each = smoothing_ / static_cast<float>(detail::larger(classes_, 1));
     launch(exec, kept_, logits.columns,
            detail::softmax_gradient_kernel<Logit, T>{logits, memory_.data(), summary_ptr(),
@@ -23912,19 +23754,25 @@ class saved_cross_entropy {
 
 namespace detail {
 
-inline void check_smoothing(std::string_view name, float share) {
-  check_range(name, "label_smoothing", share, share >= 0 && share <= 1, "from 0 to 1");
-}
-
 template <class Exec, class Label>
 label_reader<std::remove_const_t<Label>> checked_labels(std::string_view name, const Exec& exec,
                                                         const array_view<Label, 1>& labels,
                                                         index_t rows, index_t classes,
                                                         const auto& options) {
-  check_smoothing(name, options.label_smoothing);
+  check_fraction(name, "label_smoothing", options.label_smoothing);
   check_shape(name, "labels", labels, {rows});
   check_indices(name, exec, "label", labels, classes, "classes", options.ignore_index);
   return {labels.data(), classes, options.ignore_index};
+}
+
+template <class Exec, class Logit, class Label>
+void run_cross_entropy(const Exec& exec, row_shape shape, const Logit* logits,
+                       const label_reader<Label>& labels, float smoothing,
+                       saved_cross_entropy<Exec>& saved) {
+  softmax_row* const statistics = saved.begin(shape.rows, shape.columns, shape.rows, smoothing);
+  launch_ranges(exec, shape.rows, start_rows_body<Label>{labels, statistics});
+  saved.take_logits(exec, logit_chunk<Logit>{logits, 0, shape.columns});
+  saved.summarize(exec);
 }
 
 }  // namespace detail
@@ -23941,12 +23789,8 @@ void cross_entropy(const Exec& exec, const array_view<Logit, 2>& logits,
   detail::dense_arguments(name, exec).reads("logits", logits);
   const auto [rows, classes] = logits.shape();
   const auto reader = detail::checked_labels(name, exec, labels, rows, classes, options);
-  detail::softmax_row* const statistics = saved.begin(rows, classes, rows, options.label_smoothing);
-  launch_ranges(exec, rows,
-                detail::start_rows_body<std::remove_const_t<Label>>{reader, statistics});
-  saved.take_logits(exec,
-                    detail::logit_chunk<std::remove_const_t<Logit>>{logits.data(), 0, classes});
-  saved.summarize(exec);
+  detail::run_cross_entropy(exec, {rows, classes}, logits.data(), reader, options.label_smoothing,
+                            saved);
 }
 
 /// The gradient of `scale` times the loss. `d_logits` is a view or a `gradient_view` of any element
@@ -23962,11 +23806,10 @@ void cross_entropy_backward(const Exec& exec, const array_view<Logit, 2>& logits
   saved.check_backward(name, exec, rows, classes, scale);
   detail::dense_arguments call(name, exec);
   call.reads("logits", logits);
-  if (!detail::is_given(output)) return;
-  call.writes("d_logits", output, logits.shape(), {"logits"});
-  saved.find_gradient(exec,
-                      detail::logit_chunk<std::remove_const_t<Logit>>{logits.data(), 0, classes},
-                      scale, output.target());
+  if (!call.writes("d_logits", output, logits.shape(), {"logits"})) return;
+  saved.run_backward(exec,
+                     detail::logit_chunk<std::remove_const_t<Logit>>{logits.data(), 0, classes},
+                     scale, output.target());
 }
 
 }  // namespace lowprec
@@ -23990,14 +23833,18 @@ class cross_entropy : public detail::loss_function<cross_entropy<P, Exec>, P, Ex
   template <class = void>
   explicit cross_entropy(const cross_entropy_settings& settings, const Exec& exec = {})
       : base(exec), saved_cross_entropy<Exec>(exec), settings_(settings), gradient_(0, exec) {
-    detail::check_smoothing(name(), settings.label_smoothing);
+    detail::check_fraction(name(), "label_smoothing", settings.label_smoothing);
   }
 
   /// `logits` has shape {rows, classes}. `labels` holds one integer for each row.
   template <class Logit, class Label>
   void forward(const array_view<Logit, 2>& logits, const array_view<Label, 1>& labels) {
     detail::check_activations<activation>(name(), this->executor(), "logits", logits);
-    lowprec::cross_entropy(this->executor(), logits, labels, *this, settings_);
+    const Exec& exec = this->executor();
+    const auto [rows, classes] = logits.shape();
+    const auto reader = detail::checked_labels(name(), exec, labels, rows, classes, settings_);
+    detail::run_cross_entropy(exec, {rows, classes}, logits.data(), reader,
+                              settings_.label_smoothing, *this);
     this->saved().begin(phase::training);
     logits_ = this->saved().save_input(array_view<const activation, 2>(logits));
     this->saved().end();
@@ -24008,7 +23855,8 @@ class cross_entropy : public detail::loss_function<cross_entropy<P, Exec>, P, Ex
 
   array_view<const activation, 2> gradient(const gradient_scale& scale) {
     const auto result = gradient_.shaped(logits_.shape());
-    cross_entropy_backward(this->executor(), logits_, *this, scale, result);
+    const detail::logit_chunk<activation> all{logits_.data(), 0, logits_.extent(1)};
+    this->run_backward(this->executor(), all, scale, gradient_view(result).target());
     return result;
   }
 
@@ -24566,7 +24414,7 @@ struct count_missed_kernel {
 
 namespace lowprec::detail {
 
-// Counts go by a float's exponent field, whose last value is for what is not finite.
+// A value's bin is its exponent field as a float. Zeros and saturated values have extra bins.
 struct histogram_bin {
   static constexpr std::uint32_t non_finite = 255;
   static constexpr std::uint32_t zero = 256;
@@ -24624,6 +24472,15 @@ struct update_tally {
   std::uint32_t tensor = 0;
 };
 
+// Where `apply_change` would round a change away entirely, and not keep it even on average.
+template <class Update, class Weight, class Cursor, class Lane>
+LOWPREC_LANEWISE auto is_lost([[maybe_unused]] const weight_storage<Update, Weight>& storage,
+                              const Cursor& at, Lane value, const Lane& change) {
+  if constexpr (std::same_as<Update, kahan>) value = storage.compensation(at);
+  using held_in = std::conditional_t<std::same_as<Update, direct_update>, Weight, float>;
+  return same_bits(nearest_in<held_in>(at, value + change), value);
+}
+
 // Runs a pass without storing, so that the real one is the same code with or without diagnostics.
 template <class Pass>
 struct dry_run_kernel {
@@ -24642,7 +24499,7 @@ struct dry_run_kernel {
           const lanes size =
               lane::select(at.active(), lane::min(lane::abs(change), 0x1p100F), 0.0F);
           intended = intended + size;
-          lost = lost + lane::select(tensor.storage.is_lost(at, weight, change), size, 0.0F);
+          lost = lost + lane::select(is_lost(tensor.storage, at, weight, change), size, 0.0F);
         });
     const update_tally found{team_sum(team, intended), team_sum(team, lost),
                              static_cast<std::uint32_t>(pass.work.items[item].tensor)};
@@ -24653,18 +24510,15 @@ struct dry_run_kernel {
 }  // namespace lowprec::detail
 // What a layer and its diagnostics tell each other about the errors of its products.
 
-namespace lowprec {
-namespace nn {
-
+namespace lowprec::nn {
 using lowprec::product;
+}  // namespace lowprec::nn
 
-}  // namespace nn
-
-namespace detail {
+namespace lowprec::detail {
 
 inline constexpr const char* product_names[] = {"forward", "input_gradient", "weight_gradient"};
 
-// Of one step.
+// The errors that a layer has measured in one step.
 struct error_samples {
   struct sample {
     enum { untried, measured, unknown, kept } state = untried;
@@ -24675,20 +24529,19 @@ struct error_samples {
   bool are_wanted = false;
   sample by_product[3]{};
 
-  bool lacks(nn::product which) const {
+  bool lacks(product which) const {
     return by_product[static_cast<int>(which)].state == sample::untried;
   }
-  void set_kept(nn::product which) { by_product[static_cast<int>(which)] = {sample::kept}; }
+  void set_kept(product which) { by_product[static_cast<int>(which)] = {sample::kept}; }
 
   // A result of zeros has no relative error, and an overflow has a finding of its own.
-  void set(nn::product which, double error) {
+  void set(product which, double error) {
     const bool is_known = lane::is_finite(static_cast<float>(error)) && error >= 0;
     by_product[static_cast<int>(which)] = {is_known ? sample::measured : sample::unknown, error};
   }
 };
 
-}  // namespace detail
-}  // namespace lowprec
+}  // namespace lowprec::detail
 // Gives optimizer_core what depends on types: the rule, the scaler, and the kernels of each tensor.
 
 #include <memory>
@@ -24769,10 +24622,8 @@ struct unaccumulated_kernel {
 // The update under a rule that treats each weight alone: one pass over weights and moments.
 
 #include <concepts>
-#include <cstddef>
 #include <string>
 #include <utility>
-#include <vector>
 
 namespace lowprec::detail {
 
@@ -25612,7 +25463,6 @@ void optimizer_core<Exec>::check_accumulated(float found) {
 // The update under a `tensor_rule`: a launch for each of its stages, and then its pass.
 
 #include <algorithm>
-#include <string>
 
 namespace lowprec::detail {
 
@@ -27083,10 +26933,9 @@ step_report<Exec> step(const step_options& options, optimizer<P, Rule, Exec>& fi
 // once, and hands the result to all. That moves as many bytes as a ring does.
 
 #include <cstddef>
-#include <optional>
 #include <vector>
 
-// How ranks reach each other, wherever their data and their transport's memory are.
+// The collective operations between ranks. Data is staged where a transport cannot reach it.
 
 #include <concepts>
 #include <cstddef>
@@ -27115,7 +26964,7 @@ concept transport = std::copy_constructible<T> &&
 
 namespace detail {
 
-// A transport without its type.
+// A type-erased transport, so that the code above it is compiled once.
 struct any_transport {
   virtual ~any_transport() = default;
   virtual void all_to_all(const void* sent, void* received, std::size_t bytes) const = 0;
@@ -27234,7 +27083,7 @@ class rank_link {
     return static_cast<std::size_t>(count) * sizeof(T);
   }
 
-  // f(data), with the values where the transport can reach them.
+  // Calls f(data) with the values in memory that the transport can reach.
   template <class T, class F>
   void lend(std::vector<T>& values, const F& f) const {
     if (backend<Exec>::is_host_memory || ranks_->is_on_host) {
@@ -27357,7 +27206,7 @@ class gradient_exchange {
 
 }  // namespace lowprec::detail
 // Finds out whether the ranks' optimizers are still replicas of each other. In each step they
-// compare a few hashes, and only where those differ the descriptions that name the difference.
+// compare a few hashes. Only if those differ do they exchange text, to name the difference.
 
 #include <algorithm>
 #include <bit>
@@ -27371,8 +27220,8 @@ class gradient_exchange {
 // All that data parallelism needs of an optimizer's types, so that the rest is compiled once.
 
 #include <concepts>
-#include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <string_view>
 
 namespace lowprec::detail {
@@ -27391,25 +27240,18 @@ constexpr std::string_view policy_name() {
   if (std::same_as<T, no_scaler>) return "no_scaler";
   if (std::same_as<T, static_scaler>) return "static_scaler";
   if (std::same_as<T, dynamic_scaler>) return "dynamic_scaler";
-  return std::same_as<T, logmax_scaler> ? "logmax_scaler" : "a scaler of its own";
+  return std::same_as<T, logmax_scaler> ? "logmax_scaler" : "a user-defined policy";
 }
 
-struct rule_settings {
-  const char* names[16]{};
-  double values[16]{};
-  std::size_t count = 0;
+using setting_visitor = std::function<void(const char* name, double value)>;
 
-  void add(const char* name, double value) { names[count] = name, values[count++] = value; }
-};
-
-// A rule's bytes may hold padding and pointers, so its settings are found by their usual names. One
-// under another name shows in the weights, a step later.
+// A rule's bytes may hold padding and pointers, so ranks compare only the settings that built-in
+// rules have. If another one differs, the weights diverge and the next step throws.
 template <class Rule>
-rule_settings settings_of(const Rule& rule) {
-  rule_settings found;
+void visit_settings(const Rule& rule, const setting_visitor& visit) {
 #define LOWPREC_DETAIL_SETTING(name)                          \
   if constexpr (requires { static_cast<double>(rule.name); }) \
-  found.add(#name, static_cast<double>(rule.name))
+  visit(#name, static_cast<double>(rule.name))
   LOWPREC_DETAIL_SETTING(lr);
   LOWPREC_DETAIL_SETTING(weight_decay);
   LOWPREC_DETAIL_SETTING(momentum);
@@ -27421,8 +27263,12 @@ rule_settings settings_of(const Rule& rule) {
   LOWPREC_DETAIL_SETTING(eps1);
   LOWPREC_DETAIL_SETTING(eps2);
   LOWPREC_DETAIL_SETTING(d);
+  LOWPREC_DETAIL_SETTING(ns_steps);
+  LOWPREC_DETAIL_SETTING(ns_coefficients[0]);
+  LOWPREC_DETAIL_SETTING(ns_coefficients[1]);
+  LOWPREC_DETAIL_SETTING(ns_coefficients[2]);
+  LOWPREC_DETAIL_SETTING(adjust_lr_fn);
 #undef LOWPREC_DETAIL_SETTING
-  return found;
 }
 
 template <class Weight>
@@ -27460,7 +27306,7 @@ struct replica_types {
   std::string_view names[6];        // of the rule, and of the policy's members
   const scaler_settings* adapting;  // null for a fixed scale
   const float* loss_scale;
-  rule_settings (*read_rule)(const optimizer_core<Exec>&);
+  void (*visit_rule)(const optimizer_core<Exec>&, const setting_visitor&);
   void (*list_state)(optimizer_core<Exec>&, state_table&);
   // For tensors of the policy's types, and for those of floats.
   exchange_kernels<Exec> exchange[2];
@@ -27475,8 +27321,8 @@ struct replica_types {
          policy_name<typename P::scaler>()},
         std::derived_from<typename P::scaler, fixed_scale> ? nullptr : &owner.scaler->settings(),
         owner.scaler->scale(),
-        [](const optimizer_core<Exec>& core) {
-          return settings_of(static_cast<const typed&>(core).rule);
+        [](const optimizer_core<Exec>& core, const setting_visitor& visit) {
+          visit_settings(static_cast<const typed&>(core).rule, visit);
         },
         [](optimizer_core<Exec>& core, state_table& table) {
           static_cast<typed&>(core).list_state(table);
@@ -27533,7 +27379,7 @@ struct item_hash {
 // Every rank finds the same first difference, so all of them throw.
 template <class Link>
 void check_ranks_agree(std::string_view operation, const Link& link, const item_list& own,
-                       std::string_view advice = "") {
+                       std::string_view advice) {
   const std::vector<std::string> texts = link.all_gather_text(own.text);
   const std::vector<std::string> first = item_list::split(texts[0]);
   for (std::size_t rank = 1; rank < texts.size(); ++rank) {
@@ -27542,35 +27388,36 @@ void check_ranks_agree(std::string_view operation, const Link& link, const item_
     const auto [ours, theirs] =
         std::mismatch(first.begin(), first.end(), other.begin(), other.end());
     fail(operation, "rank ", rank, " has ", theirs == other.end() ? "nothing" : *theirs,
-         " where rank 0 has ", ours == first.end() ? "nothing" : *ours, advice);
+         " where rank 0 has ", ours == first.end() ? "nothing" : *ours, "; ", advice);
   }
 }
 
 // What may not change between `distribute` and a step.
 template <class Exec>
 item_list describe_layout(const optimizer_core<Exec>& owner, const replica_types<Exec>& types) {
-  constexpr const char* roles[] = {"the rule ", "weights in ", "gradients in ", "moments in ", "",
-                                   ""};
+  constexpr const char* roles[] = {"the rule ",   "weights in ",        "gradients in ",
+                                   "moments in ", "the update policy ", "the scaler "};
   item_list item;
   for (std::size_t i = 0; i < std::size(roles); ++i) item(roles[i], types.names[i]);
-  item(backend<Exec>::arithmetic(), " kernels (LOWPREC_ISA chooses a CPU's)");
+  item(backend<Exec>::arithmetic(), " kernels (LOWPREC_ISA sets a CPU's instruction set)");
   for (const tensor_record& each : owner.tensors) {
-    item("'", each.name, "' ", list_text(each.shape), each.is_float ? " of floats" : "",
-         " in group ", static_cast<std::size_t>(each.group),
+    item(each.is_float ? "the float tensor '" : "the tensor '", each.name, "' of shape ",
+         list_text(each.shape), " in group ", static_cast<std::size_t>(each.group),
          owner.is_frozen(each) ? ", frozen" : "");
   }
   for (const auto& [name, each] : owner.statistics.by_name())
-    item("'", name, "' [", each.arrays.size, "] at ", each.arrays.offset);
-  for (const rank_state& each : owner.layer_states.all()) item(each.name, " [", each.count, "]");
-  if (owner.has_micro_batches) item("micro-batches under way");
+    item("the ", each.arrays.size, " running statistics '", name, "' at offset ",
+         each.arrays.offset);
+  for (const rank_state& each : owner.layer_states.all())
+    item("the layer state '", each.name, "' of size ", each.count);
+  if (owner.has_micro_batches) item("accumulated micro-batches");
   return item;
 }
 
 template <class Exec, class Item>
 void describe_settings(const optimizer_core<Exec>& owner, const replica_types<Exec>& types,
                        float clip_norm, Item& item) {
-  const rule_settings of_rule = types.read_rule(owner);
-  for (std::size_t i = 0; i < of_rule.count; ++i) item(of_rule.names[i], " = ", of_rule.values[i]);
+  types.visit_rule(owner, [&](const char* name, double value) { item(name, " = ", value); });
   item("clip_norm = ", clip_norm);
   item("the seed ", owner.seed);
   for (const group_settings& each : owner.groups) {
@@ -27579,9 +27426,10 @@ void describe_settings(const optimizer_core<Exec>& owner, const replica_types<Ex
     item("a group with lr_factor = ", each.lr_factor);
   }
   if (types.adapting != nullptr) {
-    const scaler_settings& s = *types.adapting;
-    item("a scaler with growth, backoff, growth_interval, hysteresis, min and max of ", s.growth,
-         ", ", s.backoff, ", ", s.growth_interval, ", ", s.hysteresis, ", ", s.min, ", ", s.max);
+    const auto& [initial, growth, backoff, interval, hysteresis, min, max] = *types.adapting;
+    item("a scaler with growth = ", growth, ", backoff = ", backoff, ", min = ", min,
+         ", max = ", max);
+    item("a scaler with growth_interval = ", interval, ", hysteresis = ", hysteresis);
   }
 }
 
@@ -27627,7 +27475,7 @@ struct rank_status {
   }
 };
 
-// Completes the host's part of a status with the executor's.
+// Completes a status with the values that are in the executor's memory.
 struct status_kernel {
   rank_status of_host;
   const float* lr;
@@ -27645,7 +27493,7 @@ struct status_kernel {
   }
 };
 
-// In a CUDA graph nobody can throw, so every rank skips the step.
+// The replay of a CUDA graph cannot throw, so if the ranks differ, they all skip the step.
 struct compare_statuses_kernel {
   const rank_status* statuses;
   index_t ranks;
@@ -27685,24 +27533,24 @@ class replica_check {
       return !own.lacks_gradients;
     }
     statuses_.copy_to(on_host_.data(), link_.size());
-    for (const rank_status& each : on_host_) check_layout(each, &each - on_host_.data());
-    for (const rank_status& each : on_host_) owner_.check_accumulated(each.unaccumulated);
-    // Such a rank throws by itself, and names the tensor.
-    for (const rank_status& each : on_host_) {
-      if (own.has_faulty_gradient) return false;
-      if (each.has_faulty_gradient)
-        fail(operation, "a tied gradient on rank ", &each - on_host_.data(), " lacks a share");
-    }
     bool agree = true;
     bool was_edited = false;
     bool all_have_gradients = true;
     for (const rank_status& each : on_host_) {
+      check_layout(each, &each - on_host_.data());
       agree = agree && each.agrees_with(on_host_[0]);
       was_edited = was_edited || each.was_edited;
       all_have_gradients = all_have_gradients && !each.lacks_gradients;
     }
+    for (const rank_status& each : on_host_) owner_.check_accumulated(each.unaccumulated);
+    if (own.has_faulty_gradient) return false;  // The step throws by itself, and names the tensor.
+    for (const rank_status& each : on_host_) {
+      if (!each.has_faulty_gradient) continue;
+      fail(operation, "on rank ", &each - on_host_.data(),
+           ", the gradient of tied weights lacks one layer's contribution; see that rank's error");
+    }
     if (!agree || was_edited) name_difference(clip_norm);
-    if (!agree) fail(operation, "the ranks' settings differ, in their last digits");
+    if (!agree) fail(operation, "a setting differs between the ranks, but only in its last digits");
     accept_state();
     return all_have_gradients;
   }
@@ -27743,18 +27591,18 @@ class replica_check {
   static void check_layout(const rank_status& status, index_t rank) {
     if (!status.has_new_layout) return;
     fail(operation, "rank ", rank, " has added, regrouped, frozen or unfrozen a tensor; ",
-         "every rank must do the same and call distribute again");
+         "make the same change on every rank, and call distribute again");
   }
 
   LOWPREC_DETAIL_SETUP void name_difference(float clip_norm) {
     const rank_status& own = on_host_[static_cast<std::size_t>(link_.rank())];
     item_list settings;
     describe_settings(owner_, types_, clip_norm, settings);
-    settings("the rate ", own.lr, " from read_lr_from");
+    settings("the learning rate ", own.lr, " from read_lr_from");
     settings("the loss scale ", own.loss_scale);
-    check_ranks_agree(operation, link_, settings);
+    check_ranks_agree(operation, link_, settings, "every rank must use the same settings");
     check_ranks_agree(operation, link_, describe_state(owner_, types_),
-                      "; distribute gives every rank the state of rank 0");
+                      "call distribute again to give every rank the weights and state of rank 0");
   }
 
   optimizer_core<Exec>& owner_;
@@ -27767,7 +27615,8 @@ class replica_check {
 };
 
 }  // namespace lowprec::detail
-// Gives every rank the largest value that any has, for each word of the layers' `rank_state`.
+// Keeps what layers learn from their batches equal on all ranks. Each word of a `rank_state`
+// becomes the largest that any rank has. Running statistics become rank 0's, as in PyTorch's DDP.
 
 #include <algorithm>
 #include <cstddef>
@@ -27776,7 +27625,7 @@ class replica_check {
 
 namespace lowprec::detail {
 
-// Some of the words are halves of 64-bit counts.
+// A word may be a float, or half of a 64-bit count.
 using state_word [[gnu::may_alias]] = std::uint32_t;
 
 struct largest_of_ranks_body {
@@ -27796,6 +27645,7 @@ struct largest_of_ranks_body {
   }
 };
 
+// A layer's array, and its place in the buffer that the ranks exchange.
 struct state_route {
   void* own;
   void* on_wire;
@@ -27818,25 +27668,36 @@ struct move_states_kernel {
 template <class Exec>
 class state_exchange {
  public:
-  LOWPREC_DETAIL_SETUP state_exchange(const Exec& exec, const std::vector<rank_state>& states,
-                                      index_t ranks)
-      : states_(states),
-        exchange_(exec, {sizeof(std::uint32_t), nullptr, take_largest}, sizes_of(states), ranks),
-        routes_(0, exec) {}
+  LOWPREC_DETAIL_SETUP state_exchange(const optimizer_core<Exec>& owner, index_t ranks)
+      : states_(owner.layer_states.all()),
+        exchange_(owner.exec, {sizeof(std::uint32_t), nullptr, take_largest}, sizes_of(states_),
+                  ranks),
+        statistics_(2 * owner.statistics.values(), owner.exec),
+        routes_(0, owner.exec) {
+    for (const auto& [name, each] : owner.statistics.by_name()) {
+      const auto [committed, proposed, size, offset] = each.arrays;
+      statistic_routes_.push_back({committed, statistics_.data() + 2 * offset, size});
+      statistic_routes_.push_back({proposed, statistics_.data() + 2 * offset + size, size});
+    }
+  }
 
   void merge(rank_link<Exec>& link) {
     find_routes();
-    constexpr index_t usual_count = 1024;
-    launch(routes_.executor(), routes_.size(), usual_count,
-           move_states_kernel{routes_.data(), false});
+    move(false);
     exchange_.reduce(link);
-    launch(routes_.executor(), routes_.size(), usual_count,
-           move_states_kernel{routes_.data(), true});
+    if (statistics_.size() > 0) link.broadcast(statistics_.data(), statistics_.size());
+    move(true);
   }
 
-  std::size_t bytes() const { return exchange_.bytes() + routes_.bytes(); }
+  std::size_t bytes() const { return exchange_.bytes() + statistics_.bytes() + routes_.bytes(); }
 
  private:
+  void move(bool returns) const {
+    constexpr index_t usual_count = 256;
+    launch(routes_.executor(), routes_.size(), usual_count,
+           move_states_kernel{routes_.data(), returns});
+  }
+
   static std::vector<index_t> sizes_of(const std::vector<rank_state>& states) {
     std::vector<index_t> sizes;
     sizes.reserve(states.size());
@@ -27851,11 +27712,12 @@ class state_exchange {
                                         static_cast<std::uint32_t*>(result)});
   }
 
-  // A layer without weights may be gone before its optimizer.
+  // A layer without weights may be destroyed before its optimizer, so its route must go.
   void find_routes() {
     const auto is_alive = [](const rank_state& each) { return !each.owner.expired(); };
-    if (std::count_if(states_.begin(), states_.end(), is_alive) == routes_.size()) return;
-    std::vector<state_route> routes;
+    const index_t alive = std::count_if(states_.begin(), states_.end(), is_alive);
+    if (alive + std::ssize(statistic_routes_) == routes_.size()) return;
+    std::vector<state_route> routes = statistic_routes_;
     for (std::size_t i = 0; i < states_.size(); ++i) {
       if (is_alive(states_[i]))
         routes.push_back({states_[i].words, exchange_.place(i), states_[i].count});
@@ -27865,6 +27727,8 @@ class state_exchange {
 
   std::vector<rank_state> states_;
   gradient_exchange<Exec> exchange_;
+  buffer<float, Exec> statistics_;
+  std::vector<state_route> statistic_routes_;
   buffer<state_route, Exec> routes_;
 };
 
@@ -27873,40 +27737,19 @@ class state_exchange {
 namespace lowprec {
 namespace detail {
 
-// Between all running statistics and one array, which has each committed value and then its
-// proposal.
-struct pack_statistics_kernel {
-  const running_statistic* statistics;
-  float* packed;
-  bool unpacks;
-
-  template <class Team>
-  LOWPREC_LANEWISE void operator()(const Team& team, index_t item) const {
-    const running_statistic own = statistics[item];
-    team.each_index(2 * own.size, [&](index_t i) LOWPREC_INLINE {
-      float& value = i % 2 == 0 ? own.committed[i / 2] : own.proposed[i / 2];
-      float& copy = packed[2 * own.offset + i];
-      (unpacks ? value : copy) = unpacks ? copy : value;
-    });
-  }
-};
-
 template <class Exec>
 class replica final : public step_replicas {
  public:
-  // The ranks have agreed on their layout.
+  // The caller has checked that all ranks have the same tensors.
   LOWPREC_DETAIL_SETUP replica(optimizer_core<Exec>& owner, const replica_types<Exec>& types,
                                rank_link<Exec> link)
       : owner_(owner),
         types_(types),
         link_(std::move(link)),
         check_(owner, types_, link_),
-        host_slots_(owner.tensors.size()),
-        narrow_(exchange_for(false)),
-        floats_(exchange_for(true)),
-        slots_(copied(owner.exec, host_slots_.data(), std::ssize(host_slots_))),
-        statistics_(2 * owner.statistics.values(), owner.exec),
-        layers_(owner.exec, owner.layer_states.all(), link_.size()),
+        exchanges_{exchange_for(false), exchange_for(true)},
+        slots_(table_of(owner.exec, owner.tensors, [&](auto& each) { return slot_of(each); })),
+        layers_(owner, link_.size()),
         claim_(link_.rank()),
         presence_(static_cast<std::size_t>(link_.size()) * owner.tensors.size()) {}
 
@@ -27949,9 +27792,7 @@ class replica final : public step_replicas {
           owner_.exec, owner_.local_gradients(), {slots_.data(), false}, owner_.chunks.of(run),
           types_.loss_scale, first.is_active ? accumulate_mode::copy : accumulate_mode::clear);
     });
-    narrow_.reduce(link_);
-    floats_.reduce(link_);
-    share_statistics();
+    for (gradient_exchange<Exec>& each : exchanges_) each.reduce(link_);
     layers_.merge(link_);
     if (!all_are_present_) find_present();
     owner_.prepare(false);
@@ -27959,38 +27800,23 @@ class replica final : public step_replicas {
   }
 
   std::size_t bytes() const override {
-    return narrow_.bytes() + floats_.bytes() + slots_.bytes() + statistics_.bytes() +
-           layers_.bytes();
+    return exchanges_[0].bytes() + exchanges_[1].bytes() + slots_.bytes() + layers_.bytes();
   }
 
  private:
-  // Also notes in `host_slots_` where the gradient of each of its tensors goes.
-  gradient_exchange<Exec> exchange_for(bool is_float) {
-    std::vector<const tensor_record*> trained;
-    std::vector<index_t> sizes;
-    for (const tensor_record* each : owner_.order) {
-      if (each->is_float != is_float || owner_.is_frozen(*each)) continue;
-      trained.push_back(each);
-      sizes.push_back(each->size);
-    }
-    gradient_exchange<Exec> made(owner_.exec, types_.exchange[is_float ? 1 : 0], sizes,
-                                 link_.size());
-    for (std::size_t i = 0; i < trained.size(); ++i)
-      host_slots_[trained[i]->number] = {made.place(i), sizes[i]};
-    return made;
+  index_t sent_size(const tensor_record& each) const {
+    return owner_.is_frozen(each) ? 0 : each.size;
   }
 
-  // Each rank has measured its own batch. Those of rank 0 hold, as in PyTorch's DDP.
-  void share_statistics() {
-    if (statistics_.size() == 0) return;
-    const auto move = [&](bool unpacks) {
-      owner_.statistics.launch_over([&](const running_statistic* table) {
-        return pack_statistics_kernel{table, statistics_.data(), unpacks};
-      });
-    };
-    move(false);
-    link_.broadcast(statistics_.data(), statistics_.size());
-    move(true);
+  gradient_exchange<Exec> exchange_for(bool is_float) const {
+    std::vector<index_t> sizes(owner_.tensors.size());
+    for (const tensor_record& each : owner_.tensors)
+      sizes[each.number] = each.is_float == is_float ? sent_size(each) : 0;
+    return {owner_.exec, types_.exchange[is_float ? 1 : 0], sizes, link_.size()};
+  }
+
+  gradient_slot slot_of(const tensor_record& each) {
+    return {exchanges_[each.is_float ? 1 : 0].place(each.number), sent_size(each)};
   }
 
   // A tensor takes part if any rank has its gradient. In a CUDA graph, all do.
@@ -28020,18 +27846,15 @@ class replica final : public step_replicas {
   replica_types<Exec> types_;
   rank_link<Exec> link_;
   replica_check<Exec> check_;
-  std::vector<gradient_slot> host_slots_;
-  gradient_exchange<Exec> narrow_;
-  gradient_exchange<Exec> floats_;
+  gradient_exchange<Exec> exchanges_[2];  // for the policy's gradient type, and for float
   buffer<gradient_slot, Exec> slots_;
-  buffer<float, Exec> statistics_;
   state_exchange<Exec> layers_;
   rank_claim claim_;
   bool all_are_present_ = true;
   std::vector<std::uint8_t> presence_;  // of each tensor's gradient, rank after rank
 };
 
-// Rank 0 may be the only one to have loaded what is frozen, and the layout depends on that.
+// A checkpoint says which tensors are frozen, and rank 0 may be the only rank that loaded one.
 template <class Exec>
 void adopt_loaded_freezing(optimizer_core<Exec>& owner, const rank_link<Exec>& link) {
   std::vector<bool*> flags;
@@ -28049,8 +27872,11 @@ void replicate(optimizer_core<Exec>& owner, const replica_types<Exec>& types,
                std::unique_ptr<any_transport> ranks) {
   rank_link<Exec> link(std::move(ranks), owner.exec);
   adopt_loaded_freezing(owner, link);
-  check_ranks_agree("distribute", link, describe_layout(owner, types));
-  if (owner.has_micro_batches) fail("distribute", "micro-batches are under way; step first");
+  check_ranks_agree(
+      "distribute", link, describe_layout(owner, types),
+      "every rank needs the same tensors in the same order, and the same groups, policy and rule");
+  if (owner.has_micro_batches)
+    fail("distribute", "the optimizer has accumulated micro-batches; call step first");
 
   for (tensor_record& each : owner.tensors) each.is_active = false;
   owner.prepare(false);
@@ -28072,10 +27898,10 @@ void distribute(optimizer<P, Rule, Exec>& replicated, const Transport& ranks) {
   auto& owner = detail::optimizer_access::core_of(replicated);
   if constexpr (erased::has_executor) {
     static_assert(!detail::backend<Exec>::is_host_memory,
-                  "lowprec: this transport needs an optimizer on lp::gpu");
-    if (ranks.executor().stream() != owner.exec.stream()) {
-      detail::fail("distribute", "the transport and the optimizer must be on one stream");
-    }
+                  "lowprec: a transport on a CUDA stream needs an optimizer on lp::gpu; on a CPU, "
+                  "use lp::mpi");
+    if (ranks.executor().stream() != owner.exec.stream())
+      detail::fail("distribute", "the transport and the optimizer must use the same CUDA stream");
   }
   detail::replicate(owner, detail::replica_types<Exec>::of(owner), std::make_unique<erased>(ranks));
 }
@@ -28118,7 +27944,7 @@ void distribute(optimizer<P, Rule, Exec>& replicated, const Transport& ranks) {
 
 #define LOWPREC_DETAIL_LAYERS_OF(declare, T) \
   declare class layer_state<T, parallel>; \
-  LOWPREC_DETAIL_KERNEL(declare, map_kernel<copy_body<T>>) \
+  LOWPREC_DETAIL_KERNEL(declare, map_kernel<transform_body<identity, exact, no_saturate, T*, numbered_input<0, const T*>>>) \
   LOWPREC_DETAIL_KERNEL(declare, map_kernel<measure_body<T>>) \
   LOWPREC_DETAIL_ACTIVATION(declare, relu, exact, T) \
   LOWPREC_DETAIL_KERNEL(declare, map_kernel<dropout_body<T>>) \
@@ -28185,7 +28011,7 @@ inline index_t checked_padding(std::string_view name, std::optional<index_t> ent
   return entry.value_or(-1);
 }
 
-// Writes the uses. One that gives no gradient goes to the entry past the last.
+// Writes the uses. A row that gives no gradient counts as a use of the entry past the last.
 template <class Index>
 struct table_uses_body {
   const Index* indices;
@@ -28283,15 +28109,14 @@ struct sort_scratch {
   void* data() const { return memory; }
 };
 
-// Unchecked. `find_uses(room)` returns the uses, and may write them to `room`.
+// `shape` is the table's. `find_uses(room)` returns the uses, and may write them to `room`.
 template <class Exec, class T, class Gradient, class FindUses>
-void find_table_gradient(const Exec& exec, const array_view<const T, 2>& dy,
-                         const gradient_view<Gradient, 2>& d_table,
-                         buffer<std::byte, Exec>& workspace, const FindUses& find_uses) {
-  if (!d_table.accumulates) fill(exec, view(d_table.data(), d_table.size()), 0);
-  if (dy.size() == 0) return;
-  const index_t rows = dy.extent(0);
-  const auto limit = static_cast<table_use>((d_table.extent(0) + 1) * rows);
+void run_embedding_backward(const Exec& exec, index_t rows, const T* dy, row_shape shape,
+                            gradient_target<Gradient> d_table, buffer<std::byte, Exec>& workspace,
+                            const FindUses& find_uses) {
+  if (!d_table.adds) fill(exec, view(d_table.data, shape.rows * shape.columns), 0);
+  if (rows == 0) return;
+  const auto limit = static_cast<table_use>((shape.rows + 1) * rows);
   table_use* sorted = nullptr;
   sort_scratch scratch;
   if (!backend<Exec>::is_host_memory)
@@ -28299,9 +28124,8 @@ void find_table_gradient(const Exec& exec, const array_view<const T, 2>& dy,
   sorted = array_in<table_use>(workspace, 2 * rows + ceil_div(scratch.bytes, sizeof(table_use)));
   scratch.memory = sorted + 2 * rows;
   backend<Exec>::sort(exec, find_uses(sorted + rows), sorted, rows, limit, scratch);
-  launch(exec, rows, dy.extent(1),
-         embedding_backward_kernel<T, Gradient>{
-             sorted, rows, dy.data(), {d_table.extent(0), dy.extent(1)}, d_table.target()});
+  launch(exec, rows, shape.columns,
+         embedding_backward_kernel<T, Gradient>{sorted, rows, dy, shape, d_table});
 }
 
 }  // namespace detail
@@ -28331,22 +28155,24 @@ void embedding_backward(const Exec& exec, const array_view<Index, 1>& indices,
                         buffer<std::byte, Exec>& workspace, const embedding_options& options = {}) {
   constexpr std::string_view name = "embedding_backward";
   detail::check_element_types<typename Table::element_type, Dy>();
-  if (!detail::is_given(d_table)) return;
-  const index_t entries = d_table.extent(0);
+  const gradient_view output(d_table);
+  if (output.is_skipped()) return;
+  const auto [entries, width] = output.values.shape();
   const index_t padding = detail::checked_padding(name, options.padding_idx, entries);
   detail::check_indices(name, exec, "index", indices, entries, "entries");
   detail::dense_arguments call(name, exec);
   call.reads("the indices", indices);
-  call.reads("dy", dy, {indices.size(), d_table.extent(1)});
-  call.writes("the table's gradient", d_table, d_table.shape());
-  detail::find_table_gradient(exec, array_view<const Dy, 2>(dy), gradient_view(d_table), workspace,
-                              [&](detail::table_use* uses) {
-                                launch_ranges(
-                                    exec, indices.size(),
-                                    detail::table_uses_body<std::remove_const_t<Index>>{
-                                        indices.data(), indices.size(), entries, padding, uses});
-                                return uses;
-                              });
+  call.reads("dy", dy, {indices.size(), width});
+  call.writes("the table's gradient", output, {entries, width});
+  detail::table_uses_body<std::remove_const_t<Index>> body{indices.data(), indices.size(), entries,
+                                                           padding};
+  const auto find_uses = [&](detail::table_use* room) {
+    body.uses = room;
+    launch_ranges(exec, indices.size(), body);
+    return room;
+  };
+  detail::run_embedding_backward(exec, indices.size(), dy.data(), {entries, width}, output.target(),
+                                 workspace, find_uses);
 }
 
 }  // namespace lowprec
@@ -28367,8 +28193,8 @@ class embedding : public module<embedding<P, Exec>> {
  public:
   using activation = typename P::activation;
 
-  embedding(const std::string& name, extent entries, extent width,
-            const embedding_settings& settings = {}, const Exec& exec = {})
+  LOWPREC_DETAIL_SETUP embedding(const std::string& name, extent entries, extent width,
+                                 const embedding_settings& settings = {}, const Exec& exec = {})
       : name_(name),
         weight_(name + ".weight",
                 {detail::positive(name, "entries", entries),
@@ -28404,18 +28230,18 @@ class embedding : public module<embedding<P, Exec>> {
     return y;
   }
 
-  /// Takes the gradient of the latest output. Only the option `weight` counts.
+  /// Takes the gradient of the latest output. Of the options, it reads only `weight`.
   template <class Dy>
   void backward(const array_view<Dy, 2>& dy, const backward_options& options = {}) {
     saved_.check(name_);
     detail::check_activations<activation>(name_, executor(), "dy", dy);
     detail::check_shape(name_, "dy", dy, {rows_, weight_.shape()[1]});
     saved_.note_backward();
-    const auto d_table = weight_.gradient_for(options.weight);
-    if (!detail::is_given(d_table)) return;
-    detail::find_table_gradient(executor(), array_view<const activation, 2>(dy), d_table,
-                                workspace_,
-                                [&](detail::table_use* /*room*/) { return uses_.data(); });
+    const auto d_table = weight_.target(options.weight);
+    if (d_table.is_skipped()) return;
+    detail::run_embedding_backward(executor(), rows_, dy.data(), {weight_.shape()[0], dy.extent(1)},
+                                   d_table, workspace_,
+                                   [&](auto* /*room*/) { return uses_.data(); });
   }
 
   auto parts() { return std::tie(weight_); }
@@ -28445,6 +28271,18 @@ class embedding : public module<embedding<P, Exec>> {
 #include <utility>
 
 namespace lowprec {
+namespace nn {
+
+struct layer_norm_settings {
+  float eps = 1e-5F;
+};
+
+struct rms_norm_settings {
+  float eps = FLT_EPSILON;
+};
+
+}  // namespace nn
+
 namespace detail {
 
 template <class P, bool IsCentred, class Exec>
@@ -28454,14 +28292,20 @@ class row_norm : public norm_layer<row_norm<P, IsCentred, Exec>, P, Exec> {
 
  public:
   using typename base::activation;
+  using settings_type =
+      std::conditional_t<IsCentred, nn::layer_norm_settings, nn::rms_norm_settings>;
+
+  LOWPREC_DETAIL_SETUP row_norm(const std::string& name, extent width,
+                                const settings_type& settings = {}, const Exec& exec = {})
+      : base(name, width, settings.eps, IsCentred, exec), sum_(exec), statistics_memory_(exec) {}
 
   /// The result is valid until the next forward.
   template <class X, std::size_t Rank>
   array_view<const activation, Rank> forward(const array_view<X, Rank>& x) {
-    this->checked_rows(x);
+    const index_t rows = this->checked_rows(x).rows;
     const auto y = this->begin_forward(x, x.shape());
-    x_ = as_rows(this->save_input(x));
-    normalize(x_, as_rows(y), {});
+    x_ = this->save_input(x).data();
+    normalize(rows, x_, y.data());
     return this->end_forward(y);
   }
 
@@ -28472,14 +28316,14 @@ class row_norm : public norm_layer<row_norm<P, IsCentred, Exec>, P, Exec> {
     if (!x.has_branch()) return forward(x.skip());
     const auto skip = x.skip();
     const auto branch = x.branch();
-    this->checked_rows(skip);
+    const index_t rows = this->checked_rows(skip).rows;
     this->check_second_input("the branch", branch);
     for (const auto& each : {skip, branch})
       detail::check_apart(this->name(), "x", each, "the layer's own sum", sum_.own());
     const auto y = this->begin_forward(skip, skip.shape());
     const auto sum = sum_.shaped(skip.shape());
-    normalize(as_rows(skip), as_rows(y), {as_rows(branch), as_rows(sum)});
-    x_ = as_rows(this->save_input(sum));
+    normalize(rows, skip.data(), y.data(), branch.data(), sum.data());
+    x_ = this->save_input(sum).data();
     x = sum;
     return this->end_forward(y);
   }
@@ -28499,74 +28343,46 @@ class row_norm : public norm_layer<row_norm<P, IsCentred, Exec>, P, Exec> {
       fail(this->name(), "backward_and_add adds d_skip, and cannot add to dx as well");
     this->check_second_gradient("d_skip", d_skip);
     check_shape(this->name(), "d_skip", d_skip, dy.shape());
-    const scoped_value<matrix> given(d_skip_, as_rows(d_skip));
+    const scoped_value<const activation*> given(d_skip_, d_skip.data());
     return this->backward(dy, options);
   }
 
- protected:
-  row_norm(const std::string& name, index_t width, float eps, const Exec& exec)
-      : base(name, width, eps, IsCentred, exec),
-        sum_(exec),
-        statistics_memory_(exec),
-        workspace_(0, exec) {}
-
  private:
-  using matrix = array_view<const activation, 2>;
-
-  void normalize(const matrix& x, const array_view<activation, 2>& y,
-                 const norm_residual<activation>& residual) {
-    statistics_ = statistics_memory_.shaped({x.extent(0)});
-    checked_norm<IsCentred>(this->name(), this->executor(), x, this->save_weights(this->weight()),
-                            std::as_const(this->bias()).values(), this->eps(), y, statistics_,
-                            residual);
+  void normalize(index_t rows, const activation* x, activation* y,
+                 const activation* branch = nullptr, activation* sum = nullptr) {
+    statistics_ = statistics_memory_.shaped({rows}).data();
+    run_norm(this->executor(), rows,
+             row_norm_kernel<activation, IsCentred>{
+                 x, branch, sum, this->columns(), this->save_weights(this->weight()).data(),
+                 std::as_const(this->bias()).values().data(), this->eps(), y, statistics_});
   }
 
   void propagate(const auto& dy, const auto& dx, const nn::backward_options& options) {
-    checked_norm_backward<IsCentred, Exec, activation>(
-        this->name(), this->executor(), x_, std::as_const(this->weight()).values(), statistics_,
-        as_rows(dy),
-        {gradient_for(as_rows(dx), options.input), this->weight().gradient_for(options.weight),
-         this->bias().gradient_for(options.bias)},
-        workspace_or(workspace_), d_skip_);
+    run_norm_backward<IsCentred>(
+        this->executor(), row_shape::of(dy), x_, std::as_const(this->weight()).values().data(),
+        statistics_, dy.data(), d_skip_, gradient_target<activation>::of(dx.data(), options.input),
+        this->weight().target(options.weight), this->bias().target(options.bias),
+        this->workspace());
   }
 
   pass_buffer<activation, Exec> sum_;
   pass_buffer<row_statistics, Exec> statistics_memory_;
-  buffer<std::byte, Exec> workspace_;
-  matrix x_;
-  array_view<row_statistics, 1> statistics_;
-  matrix d_skip_;  // during `backward_and_add`
+  const activation* x_ = nullptr;
+  row_statistics* statistics_ = nullptr;
+  const activation* d_skip_ = nullptr;  // during `backward_and_add`
 };
 
 }  // namespace detail
 
 namespace nn {
 
-struct layer_norm_settings {
-  float eps = 1e-5F;
-};
-
 /// Gives each row along the last axis a mean of 0 and a variance of 1, and then a gain and a bias.
 template <class P, class Exec = parallel>
-class layer_norm : public detail::row_norm<P, true, Exec> {
- public:
-  layer_norm(const std::string& name, extent width, const layer_norm_settings& settings = {},
-             const Exec& exec = {})
-      : detail::row_norm<P, true, Exec>(name, width, settings.eps, exec) {}
-};
-
-struct rms_norm_settings {
-  float eps = FLT_EPSILON;
-};
+using layer_norm = detail::row_norm<P, true, Exec>;
 
 /// `y = x / sqrt(mean(x^2) + eps) * weight`, along the last axis.
 template <class P, class Exec = parallel>
-class rms_norm : public detail::row_norm<P, false, Exec> {
- public:
-  rms_norm(const std::string& name, extent width, const rms_norm_settings& settings = {},
-           const Exec& exec = {})
-      : detail::row_norm<P, false, Exec>(name, width, settings.eps, exec) {}
-};
+using rms_norm = detail::row_norm<P, false, Exec>;
 
 }  // namespace nn
 }  // namespace lowprec
@@ -28580,6 +28396,7 @@ class rms_norm : public detail::row_norm<P, false, Exec> {
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -28616,7 +28433,8 @@ class rotary_table {
   /// For `rotary` and `attention`. They are valid until a later call asks for more positions.
   array_view<const float, 2> angles(extent positions) const {
     if (positions < 0 || positions > max_positions)
-      detail::fail("rotary_table", "positions go from 0 to 2^24, not to ", positions);
+      detail::fail("rotary_table", "the number of positions must be from 0 to 2^24, not ",
+                   positions);
     const index_t known = shared_->values.size() / head_width();
     if (positions > known)
       compute(detail::larger(positions, detail::smaller(2 * known, max_positions)));
@@ -28687,6 +28505,17 @@ struct rotary_kernel {
   }
 };
 
+// The rows are sequences of `length` positions, each of which starts at the position `first`.
+template <class Exec, class T>
+void run_rotary(const Exec& exec, row_shape shape, const T* source, gradient_target<T> target,
+                const input<float>& angles, index_t first, index_t length, index_t heads,
+                bool is_backward) {
+  const index_t width = angles.extent(1);
+  launch(exec, shape.rows, shape.columns,
+         rotary_kernel<T>{source, target, shape.columns, length, heads, width / 2,
+                          angles.data() + first * width, is_backward ? -1.0F : 1.0F});
+}
+
 inline void check_room_for_heads(std::string_view name, std::string_view array, index_t columns,
                                  index_t heads, index_t width) {
   check_at_least(name, "heads", heads, 0);
@@ -28694,34 +28523,33 @@ inline void check_room_for_heads(std::string_view name, std::string_view array, 
     fail(name, array, " has ", columns, " columns, too few for ", heads, " heads of ", width);
 }
 
-template <class Exec, class T, std::size_t Rank>
-void checked_rotary(std::string_view name, const Exec& exec, const input<T, Rank>& source,
-                    const gradient_view<T, Rank>& target, const input<float>& angles,
-                    const rotary_options& options, bool is_backward) {
+template <class T, std::size_t Rank, class Exec>
+void checked_rotary(const Exec& exec, const input<T, Rank>& source, const auto& target,
+                    const input<float>& angles, const rotary_options& options, bool is_backward) {
   static_assert(Rank == 3 || Rank == 4,
                 "lowprec: rotary takes {sequences, positions, heads, width}, or {sequences, "
                 "positions, columns}");
   check_element_types<T>();
+  const std::string_view name = is_backward ? "rotary_backward" : "rotary";
   const char* const from = is_backward ? "dy" : "x";
   const auto [positions, width] = angles.shape();
   const index_t first = options.first_position;
   const index_t length = source.extent(1);
   const index_t columns = source.extent(2) * (Rank == 4 ? source.extent(Rank - 1) : 1);
   if (width < 2 || width % 2 != 0 || (Rank == 4 && width != source.extent(Rank - 1)))
-    fail(name, "the angles ", shape_text(angles), " must have a head's width, which is even");
+    fail(name, "the angles ", shape_text(angles),
+         " must have a head's width as their last axis, and that width must be even");
   if (first < 0 || first > positions - length)
-    fail(name, "the angles ", shape_text(angles), " lack ", length, " positions from ", first,
-         " on");
+    fail(name, "the angles ", shape_text(angles), " must have a row for each of ", length,
+         " positions from ", first, " on");
   const index_t heads = options.heads.value_or(ceil_div(columns, width));
   check_room_for_heads(name, from, columns, heads, width);
   dense_arguments call(name, exec);
   call.reads(from, source);
   call.reads("the angles", angles);
-  if (is_backward && !is_given(target)) return;
-  call.writes(is_backward ? "dx" : "y", target, source.shape(), {from});
-  launch(exec, source.extent(0) * length, columns,
-         rotary_kernel<T>{source.data(), target.target(), columns, length, heads, width / 2,
-                          angles.data() + first * width, is_backward ? -1.0F : 1.0F});
+  if (!call.writes(is_backward ? "dx" : "y", target, source.shape(), {from})) return;
+  run_rotary(exec, {source.extent(0) * length, columns}, source.data(),
+             gradient_view(target).target(), angles, first, length, heads, is_backward);
 }
 
 }  // namespace detail
@@ -28731,7 +28559,7 @@ void checked_rotary(std::string_view name, const Exec& exec, const input<T, Rank
 template <class Exec, class T, std::size_t Rank>
 void rotary(const Exec& exec, const detail::input<T, Rank>& x, const array_view<T, Rank>& y,
             const array_view<const float, 2>& angles, const rotary_options& options = {}) {
-  detail::checked_rotary<Exec, T, Rank>("rotary", exec, x, y, angles, options, false);
+  detail::checked_rotary<T, Rank>(exec, x, y, angles, options, false);
 }
 
 /// It takes the forward's angles and options. `dx` may be `dy`.
@@ -28739,7 +28567,7 @@ template <class Exec, class Dy, std::size_t Rank, class T = std::remove_const_t<
 void rotary_backward(const Exec& exec, const array_view<Dy, Rank>& dy,
                      const detail::gradient_of<T, Rank>& dx,
                      const array_view<const float, 2>& angles, const rotary_options& options = {}) {
-  detail::checked_rotary("rotary_backward", exec, dy, dx, angles, options, true);
+  detail::checked_rotary<T, Rank>(exec, dy, dx, angles, options, true);
 }
 
 }  // namespace lowprec
@@ -28761,7 +28589,8 @@ class rotary_embedding : public layer<rotary_embedding<P, Exec>, P, Exec> {
   using typename base::activation;
   static constexpr bool lends_output = true;
 
-  rotary_embedding(const std::string& name, extent heads, const rotary_table<Exec>& table)
+  LOWPREC_DETAIL_SETUP rotary_embedding(const std::string& name, extent heads,
+                                        const rotary_table<Exec>& table)
       : base(name, table.executor()),
         heads_(detail::positive(name, "heads", heads)),
         table_(table) {}
@@ -28771,14 +28600,15 @@ class rotary_embedding : public layer<rotary_embedding<P, Exec>, P, Exec> {
   template <class X>
   array_view<const activation, 2> forward(const array_view<X, 2>& x, extent length,
                                           extent first = 0) {
-    detail::check_sequences(this->name(), "x", x, length);
+    detail::check_sequences(this->name(), x, length);
     detail::check_room_for_heads(this->name(), "x", x.extent(1), heads_, table_.head_width());
     if (first < 0 || first > rotary_table<Exec>::max_positions - length)
-      detail::fail(this->name(), "positions go from 0 to 2^24, not from ", first, " for ", length);
+      detail::fail(this->name(), length, " positions from ", first,
+                   " on must lie within 0 to 2^24");
     const auto y = this->begin_forward(x, x.shape());
     first_ = first;
     length_ = length;
-    lowprec::rotary(this->executor(), as_sequences(x), as_sequences(y), angles(), {first_, heads_});
+    turn(x, {y.data(), false}, false);
     return this->end_forward(y);
   }
 
@@ -28789,15 +28619,12 @@ class rotary_embedding : public layer<rotary_embedding<P, Exec>, P, Exec> {
 
  private:
   void propagate(const auto& dy, const auto& dx, const backward_options& options) {
-    if (options.input == write::skip) return;
-    rotary_backward(this->executor(), as_sequences(dy),
-                    detail::gradient_for(as_sequences(dx), options.input), angles(),
-                    {first_, heads_});
+    if (options.input != write::skip) turn(dy, {dx.data(), options.input == write::add}, true);
   }
 
-  array_view<const float, 2> angles() const { return table_.angles(first_ + length_); }
-  auto as_sequences(const auto& rows) const {
-    return view(rows.data(), rows.extent(0) / length_, length_, rows.extent(1));
+  void turn(const auto& rows, gradient_target<activation> target, bool is_backward) const {
+    detail::run_rotary(this->executor(), detail::row_shape::of(rows), rows.data(), target,
+                       table_.angles(first_ + length_), first_, length_, heads_, is_backward);
   }
 
   index_t heads_;
@@ -29134,7 +28961,7 @@ index_t rows_to_keep(std::string_view name, [[maybe_unused]] const label_reader<
   if constexpr (backend<Exec>::is_host_memory) {
     index_t counted = 0;
     for (index_t row = 0; row < rows; ++row) counted += labels.counts(row) ? 1 : 0;
-    if (counted > most) fail(name, counted, " labels count, but max_counted is ", most);
+    if (counted > most) fail(name, counted, " labels are not ignored, but max_counted is ", most);
     return smaller(larger(counted, 1), rows);
   } else {
     // Whole tiles cost no more time, and leave cuBLASLt few shapes to choose a kernel for.
@@ -29256,15 +29083,12 @@ LOWPREC_DETAIL_TRANSFORMER(extern template)
 #endif
 // The attention layers. They have no weights: put a `linear` before them and one after.
 
-#include <cstddef>
 #include <cstdint>
 #include <optional>
 #include <string>
 #include <utility>
 
 // The keys and values of earlier positions, for generation.
-
-#include <string_view>
 
 // Scaled dot-product attention, in memory that is linear in the length.
 
@@ -29276,6 +29100,7 @@ LOWPREC_DETAIL_TRANSFORMER(extern template)
 
 #include <cstddef>
 #include <cstdint>
+#include <initializer_list>
 #include <string_view>
 #include <tuple>
 
@@ -29296,7 +29121,7 @@ LOWPREC_HOST_DEVICE inline bool is_misplaced(const array_view<const std::int32_t
   return offsets(i) < (i == 0 ? 0 : offsets(i - 1)) || offsets(i) > keys;
 }
 
-// The options that give positions a meaning.
+// Checks first_query, the window, the offsets and the rotary angles.
 template <class Exec, class T>
 void check_positions(std::string_view operation, const Exec& exec, const attention_inputs<T>& in) {
   const auto& [offsets, rotary] = std::tie(in.options.offsets, in.options.rotary);
@@ -29304,9 +29129,10 @@ void check_positions(std::string_view operation, const Exec& exec, const attenti
   check_at_least(operation, "the window", in.options.window, 0);
   if (offsets.size() == 0 && rotary.data() == nullptr) return;
   if (in.options.first_query > in.keys() - in.queries()) {
-    fail(operation, "with offsets or rotary angles, each query has the position of a key, but ",
-         in.queries(), " queries from position ", in.options.first_query, " pass the ", in.keys(),
-         " keys");
+    fail(operation,
+         "with offsets or rotary angles, each query must have the position of a key, but ",
+         in.queries(), " queries from position ", in.options.first_query, " go past the ",
+         in.keys(), " keys");
   }
   check_contiguous(operation, "the offsets", offsets);
   check_reach(operation, exec, "the offsets", offsets);
@@ -29337,12 +29163,11 @@ void check_attention(std::string_view operation, const Exec& exec, const qkv<con
   check_at_least(operation, "the number of keys", keys, 1);
   check_at_least(operation, "a head's width", smaller(width, x.v.extent(3)), 1);
   if (key_heads < 1 || heads < 1 || heads % key_heads != 0)
-    fail(operation, heads, " query heads do not make ", key_heads,
-         " equal groups, one for each key head");
+    fail(operation, heads, " query heads cannot be divided equally among ", key_heads,
+         " key heads");
   check_positions(operation, exec, attention_inputs<T>{x, options});
   check_range(operation, "the scale", options.scale.value_or(1), true, "a number");
-  check_range(operation, "dropout", options.dropout, options.dropout >= 0 && options.dropout <= 1,
-              "from 0 to 1");
+  check_fraction(operation, "dropout", options.dropout);
   check_reach(operation, exec, "the noise's step", options.noise.step.source());
   if (options.dropout > 0 && wants_fresh_noise(options.noise)) {
     fail(operation,
@@ -29364,11 +29189,32 @@ void check_attention_results(std::string_view operation, const Exec& exec, const
   check_heads(operation, exec, "the statistics", statistics, {sequences, queries, heads, 2});
 }
 
-template <class Output, class... Others>
-void check_written(std::string_view operation, std::string_view name, const Output& output,
-                   const Others&... others) {
-  detail::check_distinct_elements(operation, name, output);
-  (detail::check_apart(operation, name, output, "another argument", others), ...);
+struct named_array {
+  std::string_view name;
+  placement where;
+};
+
+// Each output must lie apart from `x`, the arrays among the options, `inputs` and the other
+// outputs.
+template <class T>
+void check_written(std::string_view operation, const qkv<T>& x, const attention_options& options,
+                   std::initializer_list<named_array> inputs,
+                   std::initializer_list<named_array> outputs) {
+  const std::initializer_list<named_array> common{{"q", x.q},
+                                                  {"k", x.k},
+                                                  {"v", x.v},
+                                                  {"the key mask", options.key_mask},
+                                                  {"the offsets", options.offsets},
+                                                  {"the rotary angles", options.rotary}};
+  for (const named_array& output : outputs) {
+    detail::check_distinct_elements(operation, output.name, output.where);
+    for (const auto& others : {common, inputs, outputs}) {
+      for (const named_array& other : others) {
+        if (&other == &output) break;
+        detail::check_apart(operation, output.name, output.where, other.name, other.where);
+      }
+    }
+  }
 }
 
 // The host cannot read offsets that lie on a device. Wrong ones make the whole output NaN there,
@@ -29395,8 +29241,8 @@ struct offsets_check_kernel {
 
 // A forward pass whose arguments have been checked as far as the host can.
 template <class Exec, class T>
-void attend(const Exec& exec, const attention_forward_pass<T>& pass,
-            buffer<std::byte, Exec>& workspace) {
+void run_attention(const Exec& exec, const attention_forward_pass<T>& pass,
+                   buffer<std::byte, Exec>& workspace) {
   backend<Exec>::attention(exec, pass, workspace);
   if constexpr (!backend<Exec>::is_host_memory) {
     const auto& offsets = pass.options.offsets;
@@ -29421,19 +29267,22 @@ void attention(const Exec& exec, const qkv<const std::type_identity_t<T>>& x,
   detail::check_element_types<T>();
   detail::check_attention(name, exec, x, options);
   detail::check_attention_results<Exec, T>(name, exec, x, y, statistics);
-  detail::check_written(name, "y", y, x.q, x.k, x.v, statistics);
-  detail::check_written(name, "the statistics", statistics, x.q, x.k, x.v);
-  detail::attend(exec, detail::attention_forward_pass<T>{{x, options}, y, statistics}, workspace);
+  detail::check_written(name, x, options, {}, {{"y", y}, {"the statistics", statistics}});
+  detail::run_attention(exec, detail::attention_forward_pass<T>{{x, options}, y, statistics},
+                        workspace);
 }
 
-/// The gradients of `x`, from `dy` and the arguments and results of `attention`.
-template <class Exec, class T>
+/// The gradients of `x`, from `dy` and the arguments and results of `attention`. `gradients` is a
+/// `qkv<T>`, or `accumulate_into` one.
+template <class Exec, class T, template <class> class Gradients = qkv>
 void attention_backward(const Exec& exec, const qkv<const std::type_identity_t<T>>& x,
                         const std::type_identity_t<array_view<const T, 4>>& y,
                         const array_view<const float, 4>& statistics,
-                        const std::type_identity_t<array_view<const T, 4>>& dy, const qkv<T>& dx,
-                        buffer<std::byte, Exec>& workspace, const attention_options& options = {}) {
+                        const std::type_identity_t<array_view<const T, 4>>& dy,
+                        const Gradients<T>& gradients, buffer<std::byte, Exec>& workspace,
+                        const attention_options& options = {}) {
   constexpr std::string_view name = "attention_backward";
+  const auto [dx, adds] = qkv_gradients<T>(gradients);
   detail::check_element_types<T>();
   detail::check_attention(name, exec, x, options);
   detail::check_attention_results(name, exec, x, y, statistics);
@@ -29441,11 +29290,10 @@ void attention_backward(const Exec& exec, const qkv<const std::type_identity_t<T
   detail::check_heads(name, exec, "dq", dx.q, x.q.shape());
   detail::check_heads(name, exec, "dk", dx.k, x.k.shape());
   detail::check_heads(name, exec, "dv", dx.v, x.v.shape());
-  detail::check_written(name, "dq", dx.q, x.q, x.k, x.v, y, statistics, dy, dx.k, dx.v);
-  detail::check_written(name, "dk", dx.k, x.q, x.k, x.v, y, statistics, dy, dx.v);
-  detail::check_written(name, "dv", dx.v, x.q, x.k, x.v, y, statistics, dy);
+  detail::check_written(name, x, options, {{"y", y}, {"the statistics", statistics}, {"dy", dy}},
+                        {{"dq", dx.q}, {"dk", dx.k}, {"dv", dx.v}});
   detail::backend<Exec>::attention(
-      exec, detail::attention_backward_pass<T>{{x, options}, y, statistics, dy, dx, false},
+      exec, detail::attention_backward_pass<T>{{x, options}, y, statistics, dy, dx, adds},
       workspace);
 }
 
@@ -29459,7 +29307,7 @@ class kv_cache {
   using activation = typename P::activation;
 
  public:
-  /// `capacity` is the most positions of a sequence.
+  /// `capacity` is the largest number of positions that a sequence may reach.
   explicit kv_cache(extent capacity, const Exec& exec = {})
       : capacity_(capacity), keys_(0, exec), values_(0, exec) {
     detail::check_at_least("kv_cache", "the capacity", capacity, 0);
@@ -29473,33 +29321,26 @@ class kv_cache {
   qkv<const activation> append(const qkv<const activation>& x) {
     const index_t added = x.k.extent(1);
     if (added > capacity_ - length_)
-      detail::fail("kv_cache", length_, " and ", added, " positions pass its capacity of ",
-                   capacity_);
+      detail::fail("kv_cache", "it holds ", length_, " positions, so ", added,
+                   " more would exceed its capacity of ", capacity_);
     if (length_ == 0) {
       all_keys_ = keys_.shaped({x.k.extent(0), capacity_, x.k.extent(2), x.k.extent(3)});
       all_values_ = values_.shaped({x.v.extent(0), capacity_, x.v.extent(2), x.v.extent(3)});
     }
-    convert(keys_.executor(), x.k, positions(all_keys_, length_, added));
-    convert(keys_.executor(), x.v, positions(all_values_, length_, added));
+    convert(keys_.executor(), x.k, detail::sliced(all_keys_, 1, length_, added));
+    convert(keys_.executor(), x.v, detail::sliced(all_values_, 1, length_, added));
     length_ += added;
-    return {x.q, positions(all_keys_, 0, length_), positions(all_values_, 0, length_)};
+    return {x.q, detail::sliced(all_keys_, 1, 0, length_),
+            detail::sliced(all_values_, 1, 0, length_)};
   }
 
  private:
-  using array = array_view<activation, 4>;
-
-  static array positions(const array& all, index_t first, index_t count) {
-    return {all.data() + first * all.stride(1),
-            {all.extent(0), count, all.extent(2), all.extent(3)},
-            all.strides()};
-  }
-
   index_t capacity_;
   index_t length_ = 0;
   buffer<activation, Exec> keys_;
   buffer<activation, Exec> values_;
-  array all_keys_;
-  array all_values_;
+  array_view<activation, 4> all_keys_;
+  array_view<activation, 4> all_values_;
 };
 
 }  // namespace lowprec::nn
@@ -29515,7 +29356,7 @@ struct attention_settings {
   float dropout = 0;                ///< Of the probabilities, in training.
   counter seed = 0;
   std::optional<counter> rank = {};  ///< As in `dropout_settings`.
-  extent window = 0;  ///< A query sees the keys that are nearer than this, or all if it is 0.
+  extent window = 0;                 ///< A query sees only keys nearer than this. 0 means no limit.
 };
 
 /// {sequences, keys}, with 0 for the keys that are padding.
@@ -29535,14 +29376,11 @@ struct attention_pass {
 
 namespace detail {
 
-// `count` heads of each row, from the one numbered `first`.
+// Contiguous rows as {sequences, positions, heads, width}.
 template <class T>
-array_view<T, 4> heads_of(const array_view<T, 2>& rows, index_t sequences, index_t length,
-                          index_t first, index_t count, index_t width) {
-  const index_t row = rows.extent(1);
-  return {sequences == 0 ? rows.data() : rows.data() + first * width,
-          {sequences, length, count, width},
-          {length * row, row, width, 1}};
+array_view<T, 4> as_heads(const array_view<T, 2>& rows, index_t sequences, index_t length,
+                          index_t heads) {
+  return view(rows.data(), sequences, length, heads, rows.extent(1) / heads);
 }
 
 // What the two layers share.
@@ -29558,31 +29396,32 @@ class attention_layer : public nn::layer<Layer, P, Exec> {
   LOWPREC_DETAIL_SETUP void list_state(state_list& state) {
     if (dropout_) state.add(dropout_->noise);
     state_table& table = state.table();
+    const attention_options& options = saved_.options;
     table.add_setting(this->name() + "@heads", {text_of(heads_, " over ", key_heads_, " of keys")});
     table.add_setting(this->name() + "@scale",
-                      {options_.scale ? text_of(*options_.scale) : "the default"});
+                      {options.scale ? text_of(*options.scale) : "the default"});
     table.add_setting(this->name() + "@window",
-                      {options_.window > 0 ? text_of(options_.window) : "none"});
+                      {options.window > 0 ? text_of(options.window) : "none"});
     table.add_setting(this->name() + "@frequencies", {rotary_ ? rotary_->description() : "none"});
     table.add_setting(this->name() + "@dropout",
                       training_setting(dropout_ ? dropout_->training_rate() : 0));
   }
 
  protected:
-  attention_layer(const std::string& name, const nn::attention_settings& settings, const Exec& exec,
-                  std::optional<nn::rotary_table<Exec>> rotary = {})
+  LOWPREC_DETAIL_SETUP attention_layer(const std::string& name,
+                                       const nn::attention_settings& settings, const Exec& exec,
+                                       std::optional<nn::rotary_table<Exec>> rotary = {})
       : nn::layer<Layer, P, Exec>(name, exec),
         heads_(positive(name, "heads", settings.heads)),
         key_heads_(positive(name, "key_heads",
                             settings.key_heads == 0 ? settings.heads : settings.key_heads)),
-        options_{.scale = settings.scale, .window = settings.window},
         rotary_(std::move(rotary)),
         statistics_(exec),
         mask_(exec),
-        offsets_(exec),
-        workspace_(0, exec) {
+        offsets_(exec) {
+    saved_.options.scale = settings.scale, saved_.options.window = settings.window;
     if (heads_ % key_heads_ != 0)
-      fail(name, heads_, " heads do not make ", key_heads_, " equal groups");
+      fail(name, heads_, " query heads cannot be divided equally among ", key_heads_, " key heads");
     check_at_least(name, "the window", settings.window, 0);
     if (settings.dropout != 0)
       dropout_.emplace(name, settings.dropout, nn::noise_settings{settings.seed, settings.rank},
@@ -29591,65 +29430,54 @@ class attention_layer : public nn::layer<Layer, P, Exec> {
 
   index_t heads() const { return heads_; }
   index_t key_heads() const { return key_heads_; }
-  const qkv<const T>& saved_heads() const { return x_; }
+  const attention_inputs<T>& saved() const { return saved_; }
 
   void attend(const qkv<const T>& x, const array_view<T, 2>& y, const nn::attention_pass& pass,
               index_t first_query = 0) {
     const Exec& exec = this->executor();
     const auto [sequences, queries, heads, width] = x.q.shape();
-    x_ = x;
-    options_ = attention_options{.causal = pass.causal,
-                                 .first_query = first_query,
-                                 .scale = options_.scale,
-                                 .key_mask = pass.mask,
-                                 .window = options_.window,
-                                 .offsets = pass.offsets,
-                                 .rotary = angles()};
-    check_attention(this->name(), exec, x_, options_);
-    if (pass.mask.data() != nullptr) options_.key_mask = copy_bytes_into(mask_, pass.mask);
-    if (pass.offsets.size() > 0) options_.offsets = copy_bytes_into(offsets_, pass.offsets);
+    attention_options& options = saved_.options;
+    saved_.x = x;
+    options = attention_options{.causal = pass.causal,
+                                .first_query = first_query,
+                                .scale = options.scale,
+                                .key_mask = pass.mask,
+                                .window = options.window,
+                                .offsets = pass.offsets,
+                                .rotary = angles()};
+    check_attention(this->name(), exec, x, options);
+    if (pass.mask.data() != nullptr) options.key_mask = copy_bytes_into(mask_, pass.mask);
+    if (pass.offsets.size() > 0) options.offsets = copy_bytes_into(offsets_, pass.offsets);
     if (dropout_) {
       dropout_->begin_pass(pass.now);
-      options_.dropout = dropout_->rate();
-      options_.noise = dropout_->noise.counters(sequences * heads * queries * x.k.extent(1));
+      options.dropout = dropout_->rate();
+      options.noise = dropout_->noise.counters(sequences * heads * queries * x.k.extent(1));
     }
-    const auto statistics = statistics_.shaped({sequences, queries, heads, 2});
-    saved_statistics_ = statistics;
-    y_ = like_output(y);
-    detail::attend(exec, attention_forward_pass<T>{{x_, options_}, like_output(y), statistics},
-                   workspace_or(workspace_));
+    saved_.y = as_heads(y, sequences, queries, heads);
+    saved_.statistics = statistics_.shaped({sequences, queries, heads, 2});
+    detail::run_attention(exec, saved_, this->workspace());
   }
 
   void find_gradients(const array_view<const T, 2>& dy, const qkv<T>& dx, bool adds) {
-    options_.rotary = angles();  // which another layer may have moved since
-    backend<Exec>::attention(this->executor(),
-                             attention_backward_pass<T>{
-                                 {x_, options_}, y_, saved_statistics_, like_output(dy), dx, adds},
-                             workspace_or(workspace_));
+    saved_.options.rotary = angles();  // another layer may have made the table grow, and so move
+    const array_view<const T, 4> d_heads(dy.data(), saved_.y.shape());
+    const attention_backward_pass<T> pass{saved(), saved_.y, saved_.statistics, d_heads, dx, adds};
+    backend<Exec>::attention(this->executor(), pass, this->workspace());
   }
 
  private:
   array_view<const float, 2> angles() const {
-    return rotary_ ? rotary_->angles(x_.k.extent(1)) : array_view<const float, 2>{};
-  }
-
-  template <class U>
-  array_view<U, 4> like_output(const array_view<U, 2>& rows) const {
-    return heads_of(rows, x_.q.extent(0), x_.q.extent(1), 0, heads_, x_.v.extent(3));
+    return rotary_ ? rotary_->angles(saved_.keys()) : array_view<const float, 2>{};
   }
 
   index_t heads_;
   index_t key_heads_;
-  attention_options options_;
+  attention_forward_pass<T> saved_;
   std::optional<nn::rotary_table<Exec>> rotary_;
   std::optional<dropout_masks<Exec>> dropout_;
-  qkv<const T> x_;
-  array_view<const T, 4> y_;
-  array_view<const float, 4> saved_statistics_;
   pass_buffer<float, Exec> statistics_;
   pass_memory<Exec> mask_;
   pass_memory<Exec> offsets_;
-  buffer<std::byte, Exec> workspace_;
 };
 
 }  // namespace detail
@@ -29715,11 +29543,12 @@ class causal_attention : public detail::attention_layer<causal_attention<P, Exec
 
   template <class X>
   auto begin(const array_view<X, 2>& x, index_t length, phase now) {
-    detail::check_sequences(this->name(), "x", x, length);
+    detail::check_sequences(this->name(), x, length);
     if (x.extent(1) % all_heads() != 0 || x.extent(1) == 0) {
       detail::fail(this->name(), "x ", detail::shape_text(x),
-                   " must have 3 equal parts for each head: ", this->heads(), " queries, and ",
-                   this->key_heads(), " keys and values");
+                   " must have a width that divides into ", all_heads(),
+                   " heads of one width: ", this->heads(), " of queries, then ", this->key_heads(),
+                   " each of keys and values");
     }
     return this->begin_forward(x, {x.extent(0), x.extent(1) / all_heads() * this->heads()}, now);
   }
@@ -29734,20 +29563,18 @@ class causal_attention : public detail::attention_layer<causal_attention<P, Exec
 
   template <class T>
   qkv<T> split(const array_view<T, 2>& rows, index_t length) const {
-    const auto part = [&](index_t first, index_t count) {
-      return detail::heads_of(rows, rows.extent(0) / length, length, first, count,
-                              rows.extent(1) / all_heads());
-    };
+    const auto all = detail::as_heads(rows, rows.extent(0) / length, length, all_heads());
+    const index_t queries = this->heads();
     const index_t keys = this->key_heads();
-    return {part(0, this->heads()), part(this->heads(), keys), part(this->heads() + keys, keys)};
+    return {detail::sliced(all, 2, 0, queries), detail::sliced(all, 2, queries, keys),
+            detail::sliced(all, 2, queries + keys, keys)};
   }
 
   void propagate(const array_view<const activation, 2>& dy, const array_view<activation, 2>& dx,
                  const backward_options& options) {
     if (is_behind_cache_) detail::fail(this->name(), "a forward with a cache has no backward");
     if (options.input == write::skip) return;
-    this->find_gradients(dy, split(dx, this->saved_heads().q.extent(1)),
-                         options.input == write::add);
+    this->find_gradients(dy, split(dx, this->saved().queries()), options.input == write::add);
   }
 
   bool is_behind_cache_ = false;
@@ -29766,7 +29593,7 @@ class scaled_dot_product_attention
 
   scaled_dot_product_attention(const std::string& name, const attention_settings& settings,
                                const Exec& exec = {})
-      : base(name, settings, exec), saved_k_(exec), saved_v_(exec), dk_(exec), dv_(exec) {}
+      : base(name, settings, exec), dk_(exec), dv_(exec) {}
 
   /// Each has a row for each position of `sequences` sequences, head after head. The result is
   /// valid until the next forward.
@@ -29778,13 +29605,9 @@ class scaled_dot_product_attention
     check("v", v, sequences, this->key_heads());
     const auto y = this->begin_forward(
         q, {q.extent(0), v.extent(1) / this->key_heads() * this->heads()}, pass.now);
-    saved_k_.begin(pass.now);
-    saved_v_.begin(pass.now);
-    k_ = saved_k_.save_input(k);
-    v_ = saved_v_.save_input(v);
-    this->attend(as_heads(this->save_input(q), k_, v_, sequences), y, pass);
-    saved_k_.end();
-    saved_v_.end();
+    k_ = this->save_input(k);
+    v_ = this->save_input(v);
+    this->attend(as_qkv(this->save_input(q), k_, v_, sequences), y, pass);
     return this->end_forward(y);
   }
 
@@ -29794,18 +29617,17 @@ class scaled_dot_product_attention
 
  private:
   void check(std::string_view role, const rows& x, index_t sequences, index_t heads) const {
-    detail::check_activations<activation>(this->name(), this->executor(), role, x);
+    this->check_second_input(role, x);
     if (x.extent(0) % sequences != 0 || x.extent(1) % heads != 0)
-      detail::fail(this->name(), role, " ", detail::shape_text(x), " must have ", sequences,
-                   " whole sequences of ", heads, " whole heads");
-    detail::check_apart(this->name(), role, x, "the layer's own output", this->output());
+      detail::fail(this->name(), role, " ", detail::shape_text(x), " must divide evenly into ",
+                   sequences, " sequences along its rows, and ", heads, " heads along its width");
   }
 
   template <class T>
-  qkv<T> as_heads(const array_view<T, 2>& q, const array_view<T, 2>& k, const array_view<T, 2>& v,
-                  index_t sequences) const {
+  qkv<T> as_qkv(const array_view<T, 2>& q, const array_view<T, 2>& k, const array_view<T, 2>& v,
+                index_t sequences) const {
     const auto of = [&](const array_view<T, 2>& x, index_t heads) {
-      return detail::heads_of(x, sequences, x.extent(0) / sequences, 0, heads, x.extent(1) / heads);
+      return detail::as_heads(x, sequences, x.extent(0) / sequences, heads);
     };
     return {of(q, this->heads()), of(k, this->key_heads()), of(v, this->key_heads())};
   }
@@ -29813,18 +29635,12 @@ class scaled_dot_product_attention
   void propagate(const rows& dy, const array_view<activation, 2>& dq,
                  const backward_options& options) {
     if (options.input != write::overwrite)
-      detail::fail(this->name(), "its three gradients can only be overwritten");
-    saved_k_.check(this->name());
-    saved_v_.check(this->name());
+      detail::fail(this->name(), "the option `input` must be write::overwrite");
     const auto dk = dk_.shaped(k_.shape());
-    this->find_gradients(
-        dy, as_heads(dq, dk, dv_.shaped(v_.shape()), this->saved_heads().q.extent(0)), false);
-    saved_k_.note_backward();
-    saved_v_.note_backward();
+    this->find_gradients(dy, as_qkv(dq, dk, dv_.shaped(v_.shape()), this->saved().sequences()),
+                         false);
   }
 
-  detail::saved_forward<activation, Exec> saved_k_;
-  detail::saved_forward<activation, Exec> saved_v_;
   rows k_;
   rows v_;
   detail::pass_buffer<activation, Exec> dk_;
@@ -29908,12 +29724,7 @@ struct row_sample {
 
   template <class T, std::size_t Rank>
   array_view<T, Rank> of(const array_view<T, Rank>& whole, std::size_t axis) const {
-    index_t shape[Rank];
-    index_t strides[Rank];
-    std::copy_n(whole.shape(), Rank, shape);
-    std::copy_n(whole.strides(), Rank, strides);
-    shape[axis] = count, strides[axis] *= stride;
-    return {whole.data() + first * whole.stride(axis), shape, strides};
+    return sliced(whole, axis, first, count, stride);
   }
 };
 
@@ -29974,9 +29785,12 @@ std::uint32_t typical_exponent(const array_view<T, Rank>& x) {
       const float value = first[k * x.stride(Rank - 1)];
       squares += value * value;
     }
-    exponents[static_cast<std::size_t>(i)] = lane::to_bits(squares) >> 23U;
+    // An insertion keeps them in descending order, and compiles far sooner than std::sort.
+    std::uint32_t exponent = lane::to_bits(squares) >> 23U;
+    for (std::uint32_t& each : exponents) {
+      if (exponent > each) std::swap(exponent, each);
+    }
   }
-  std::sort(exponents.begin(), exponents.end());
   return exponents[count / 2];
 }
 
@@ -30383,7 +30197,6 @@ class layer_arithmetic {
 // meets two products, which sum over different axes, so it is quantised for each from its own
 // values.
 
-#include <concepts>
 #include <cstddef>
 #include <cstdint>
 #include <string>
@@ -30426,7 +30239,8 @@ class matmul_operands {
                    phase /*now*/) {
     if constexpr (narrows_weights) {
       const auto narrowed = narrowed_.shaped(w.shape());
-      convert(narrowed_.executor(), w, narrowed, nearest_even{}, saturate_keep_inf{});
+      transform_arrays(narrowed_.executor(), w.size(), identity{}, nearest_even{},
+                       saturate_keep_inf{}, narrowed.data(), w.data());
       return std::pair(x, weights = narrowed);
     } else {
       return std::pair(x, weights = w);
@@ -30521,31 +30335,15 @@ class matmul_operands<Recipe, P, Rank, Exec> {
 #include <cstdint>
 #include <string>
 #include <type_traits>
-#include <vector>
 
 namespace lowprec {
-
-namespace detail {
-
-// Ignores `of_tensor` for a format without that scale.
-template <class Format, class Values, class Scale, class TensorScale>
-auto blocks_over(const Values& values, const array_view<Scale, 1>& scales,
-                 [[maybe_unused]] TensorScale* of_tensor, blocks direction) {
-  if constexpr (Format::has_tensor_scale) {
-    return block_scaled<Format>(values, scales, of_tensor, direction);
-  } else {
-    return block_scaled<Format>(values, scales, direction);
-  }
-}
-
-}  // namespace detail
 
 /// Owns the values, packed if they have 4 or 6 bits, and their scales. It starts as zeros.
 template <class Format, class Exec = parallel>
 class block_matrix {
   using value = typename Format::element_type;
-  static constexpr bool is_packed =
-      detail::block_element<value>::bits == 4 || detail::block_element<value>::bits == 6;
+  static constexpr int bits = detail::block_element<value>::bits;
+  static constexpr bool is_packed = bits == 4 || bits == 6;
 
  public:
   block_matrix(extent rows, extent columns, blocks direction = blocks::along_rows,
@@ -30578,17 +30376,13 @@ class block_matrix {
                     executor()));
     if (Format::has_tensor_scale) state.add(named(prefix + "tensor_scale", tensor_scale_));
     for (std::size_t i = first; i < entries.size(); ++i) entries[i].keeps_type = true;
-    // Other blocks can have scales of the same shape, and other elements would be converted.
+    // A checkpoint must name the format, because another one can have arrays of the same shapes.
     state.table().add_setting(prefix + "blocks", {description(), detail::setting_role::encoding});
   }
 
  private:
   static index_t bytes_for(index_t size) {
-    if constexpr (is_packed) {
-      return static_cast<index_t>(packed_bytes<value>(size));
-    } else {
-      return size;
-    }
+    return is_packed ? detail::ceil_div(size * bits, 8) : size;
   }
 
   template <class Self>
@@ -30694,7 +30488,10 @@ class block_copy {
   block_copy(const Exec& exec, lifetime wanted)
       : values_(exec, wanted),
         scales_(exec, wanted),
-        tensor_scale_(format::has_tensor_scale ? 1 : 0, exec) {}
+        tensor_scale_(format::has_tensor_scale ? 1 : 0, exec),
+        clamped_(1, exec) {}
+
+  std::int64_t clamped() const { return fetch(clamped_.executor(), clamped_.data()); }
 
   // `source` is contiguous.
   template <class T, std::size_t Rank, class Rounding = nearest_even>
@@ -30704,13 +30501,15 @@ class block_copy {
     const auto count_for = [&](blocks each) {
       return scale_grid<format::length>::of(source.shape(), each).scales();
     };
-    // The same for both directions, which would otherwise share a buffer in some batches only.
+    // Both directions ask for the same room. Otherwise a stack would lend them one buffer in some
+    // batches and two in others.
     const index_t room = direction == blocks::squares ? count_for(direction)
                                                       : larger(count_for(blocks::along_rows),
                                                                count_for(blocks::down_columns));
     const auto scales = view(scales_.shaped({room}).data(), count_for(direction));
     const auto copy = blocks_over<format>(values, scales, tensor_scale_.data(), direction);
-    quantize_to_blocks(values_.executor(), source.data(), copy, {.scales = Recipe::scales},
+    std::int64_t* const counter = nn::current_pass().is_recomputation ? nullptr : clamped_.data();
+    quantize_to_blocks(values_.executor(), source.data(), copy, {Recipe::scales, counter},
                        rounding);
     return copy;
   }
@@ -30719,6 +30518,7 @@ class block_copy {
   pass_buffer<typename format::element_type, Exec> values_;
   pass_buffer<typename format::scale, Exec> scales_;
   buffer<float, Exec> tensor_scale_;
+  buffer<std::int64_t, Exec> clamped_;
 };
 
 template <block_recipe Matmul, class P, std::size_t Rank, class Exec>
@@ -30754,7 +30554,7 @@ class matmul_operands<Matmul, P, Rank, Exec> {
                      weights_in(blocks::down_columns)};
   }
 
-  static std::int64_t clamped() { return 0; }
+  std::int64_t clamped() const { return kept_.clamped() + left_.clamped() + right_.clamped(); }
   LOWPREC_DETAIL_SETUP void list_state(state_list& state, const std::string& /*name*/) {
     if constexpr (recipe::rounds_gradients_stochastically) noise_.list_state(state);
   }
@@ -30842,22 +30642,22 @@ void sum_slabs(const Exec& exec, const T* terms, row_shape shape, index_t slabs,
          kernel{terms, shape, slab_rows, sums});
 }
 
-// Unchecked. A CPU multiplies by a row of ones, because its GEMV streams the matrix from end to
+// A CPU multiplies by a row of ones, because its GEMV streams the matrix from end to
 // end. On a GPU that row would fill 1/64 of a tile.
-template <class Exec, class T, class Sum, class Workspace>
-void find_column_sums(const Exec& exec, const array_view<const T, 2>& matrix,
-                      gradient_target<Sum> sums, Workspace& workspace) {
-  const auto [rows, columns] = matrix.shape();
+template <class Exec, class T, class Sum>
+void run_column_sums(const Exec& exec, row_shape shape, const T* matrix, gradient_target<Sum> sums,
+                     buffer<std::byte, Exec>& workspace) {
+  const auto [rows, columns] = shape;
   if constexpr (backend<Exec>::is_host_memory) {
     const T one(1);
-    gemm(exec, strided(&one, {1, rows}, {0, 0}), matrix, view(sums.data, 1, columns),
-         axpby{.beta = sums.adds ? 1.0F : 0.0F});
+    gemm(exec, strided(&one, {1, rows}, {0, 0}), view(matrix, rows, columns),
+         view(sums.data, 1, columns), axpby{.beta = sums.adds ? 1.0F : 0.0F});
   } else {
     constexpr index_t most_slab_rows = 1024;
     const index_t slabs = ceil_div(rows, most_slab_rows);
-    if (slabs <= 1) return sum_slabs(exec, matrix.data(), {rows, columns}, 1, sums);
+    if (slabs <= 1) return sum_slabs(exec, matrix, shape, 1, sums);
     auto* const parts = array_in<float>(workspace, slabs * columns);
-    sum_slabs(exec, matrix.data(), {rows, columns}, slabs, gradient_target<float>{parts, false});
+    sum_slabs(exec, matrix, shape, slabs, gradient_target<float>{parts, false});
     sum_slabs(exec, parts, {slabs, columns}, 1, sums);
   }
 }
@@ -30872,10 +30672,10 @@ void column_sums(const Exec& exec, const array_view<T, 2>& matrix, const Sums& s
   detail::check_element_types<typename Sums::element_type, T>();
   detail::dense_arguments call("column_sums", exec);
   call.reads("the matrix", matrix);
-  if (!detail::is_given(sums)) return;
-  call.writes("the array of sums", sums, {matrix.extent(1)});
-  detail::find_column_sums(exec, array_view<const T, 2>(matrix), gradient_view(sums).target(),
-                           workspace);
+  const gradient_view output(sums);
+  if (call.writes("the array of sums", output, {matrix.extent(1)}))
+    detail::run_column_sums(exec, {matrix.extent(0), matrix.extent(1)}, matrix.data(),
+                            output.target(), workspace);
 }
 
 }  // namespace lowprec
@@ -30931,11 +30731,9 @@ class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec>,
   /// `phase::calibration`.
   LOWPREC_DETAIL_SETUP void freeze_to_fp8() {
     const float range = fetch(this->executor(), input_range_.data());
-    if (lane::to_bits(range) == 0) {
-      fail(
-          this->name(),
-          "freeze_to_fp8 needs a forward in phase::calibration with an input that is not all zero");
-    }
+    if (lane::to_bits(range) == 0)
+      fail(this->name(), "freeze_to_fp8 first needs a forward in phase::calibration, ",
+           "with an input that is not all zero");
     calibrated_ = std::make_unique<calibrated_fp8<Products, P, Exec>>(
         products_, weight_, fitted_scale<float8_e4m3fn>(range, margin_));
   }
@@ -30947,7 +30745,7 @@ class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec>,
     calibrated_.reset();
   }
 
-  /// How many finite values have outgrown an fp8 scale, in training or since `freeze_to_fp8`.
+  /// How many finite values quantising has clamped, in all passes or since `freeze_to_fp8`.
   std::int64_t clamped() const {
     return calibrated_ ? calibrated_->clamped() : operands_.clamped();
   }
@@ -31012,7 +30810,7 @@ class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec>,
     if (!operands_type::copies_input || this->keeps(product::weight_gradient)) {
       x = input_ = this->save_input(x);
     } else if (this->measures(product::weight_gradient)) {
-      // A copy, because watching x could make a run fail that works unobserved.
+      // Saving x would also watch it, which could make a run fail only under diagnostics.
       input_ = copy_into(measured_input_, x);
     }
     const auto quantized = operands_.for_forward(x, this->save_weights(weight_), phase_);
@@ -31025,13 +30823,14 @@ class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec>,
       fail(this->name(),
            "a forward after freeze_to_fp8 has no backward; call thaw(), and run the forward again");
     if (const auto db = bias_.target(options.bias); !db.is_skipped())
-      find_column_sums(this->executor(), as_rows(dy), db, this->scratch());
+      run_column_sums(this->executor(), row_shape::of(dy), dy.data(), db, this->workspace());
     const auto dw = weight_.gradient_for(options.weight);
-    if (!is_given(dw) && options.input == nn::write::skip) return;
+    if (dw.is_skipped() && options.input == nn::write::skip) return;
     operands_.begin_backward(dy, phase_);
-    if (is_given(dw))
-      multiply_either<product::weight_gradient>(
-          dy, input_, operands_.for_weight_gradient(dy, input_), dw, epilogue_for(dw.accumulates));
+    if (!dw.is_skipped())
+      multiply_either<product::weight_gradient>(dy, input_,
+                                                operands_.for_weight_gradient(dy, input_),
+                                                dw.values, epilogue_for(dw.accumulates));
     if (options.input != nn::write::skip)
       multiply_either<product::input_gradient>(dy, operands_.weights,
                                                operands_.for_input_gradient(dy), dx,
@@ -31128,9 +30927,9 @@ class conv2d : public detail::affine_layer<detail::convolution_products, P, Exec
  private:
   static index_t per_group(std::string_view name, std::string_view setting, index_t channels,
                            index_t groups) {
-    if (detail::positive(name, setting, channels) % detail::positive(name, "groups", groups) != 0) {
-      detail::fail(name, channels, " ", setting, " do not make ", groups, " equal groups");
-    }
+    if (detail::positive(name, setting, channels) % detail::positive(name, "groups", groups) != 0)
+      detail::fail(name, channels, " ", setting, " cannot be divided into ", groups,
+                   " equal groups");
     return channels / groups;
   }
 };
@@ -31400,7 +31199,7 @@ class base_linear : public nn::layer<Derived, P, Exec>,
   void multiply_backward(const array_view<const activation, 2>& dy,
                          const array_view<activation, 2>& dx, const nn::backward_options& options) {
     if (const auto db = bias_.target(options.bias); !db.is_skipped())
-      find_column_sums(this->executor(), dy, db, this->scratch());
+      run_column_sums(this->executor(), row_shape::of(dy), dy.data(), db, this->workspace());
     if (options.input == nn::write::skip) return;
     this->multiply(this->executor(), product_of<product::input_gradient>(dy, weight_.values()), dx,
                    epilogue_for(options.input == nn::write::add));
@@ -31530,7 +31329,7 @@ class lora_linear : public detail::base_linear<lora_linear<P, Format, Exec>, P, 
     if (dropout_) {
       dropout_->begin_pass(now);
       const auto dropped = dropped_memory_.shaped(x.shape());
-      drop(x.data(), {dropped.data(), false}, x.size());
+      dropout_->apply(exec, x.size(), x.data(), dropped.data());
       input_ = dropped;
     } else {
       input_ = this->save_input(x);
@@ -31604,13 +31403,9 @@ class lora_linear : public detail::base_linear<lora_linear<P, Format, Exec>, P, 
     index_t first_hidden;
     index_t r;
 
-    template <class T>
-    static array_view<T, 2> columns(const array_view<T, 2>& all, index_t first, index_t count) {
-      return {all.size() > 0 ? &all(0, first) : nullptr, {all.extent(0), count}, all.strides()};
-    }
-    auto of_outputs(const auto& y) const { return columns(y, first_output, outputs); }
-    auto of_hidden(const auto& h) const { return columns(h, first_hidden, r); }
-    auto of_weights(const auto& w) const { return transposed(of_outputs(transposed(w))); }
+    auto of_outputs(const auto& y) const { return detail::sliced(y, 1, first_output, outputs); }
+    auto of_hidden(const auto& h) const { return detail::sliced(h, 1, first_hidden, r); }
+    auto of_weights(const auto& w) const { return detail::sliced(w, 0, first_output, outputs); }
   };
 
   static std::vector<index_t> checked_splits(const std::string& name,
@@ -31638,44 +31433,34 @@ class lora_linear : public detail::base_linear<lora_linear<P, Format, Exec>, P, 
     const array_view<const float, 2> a(a_memory.data(), a_.shape());
     const array_view<const float, 2> b(b_memory.data(), b_.shape());
     for_each_split([&](const split& own) {
-      gemm(this->executor(), own.of_weights(b), transposed(own.of_hidden(transposed(a))),
+      gemm(this->executor(), own.of_weights(b), detail::sliced(a, 0, own.first_hidden, r_),
            own.of_weights(weights), axpby{scaling(), 1});
     });
-  }
-
-  void drop(const activation* source, gradient_target<activation> target, index_t size) const {
-    launch_ranges(this->executor(), size,
-                  detail::dropout_body<activation>{source, target, dropout_->rate(),
-                                                   dropout_->noise.counters(size)});
   }
 
   void propagate(const array_view<const activation, 2>& dy, const array_view<activation, 2>& dx,
                  const backward_options& options) {
     // A's gradient reads B, even if the input's is skipped.
-    if (b_stamp_.is_stale())
-      detail::fail(this->name(),
-                   "its weights have changed since the forward; step or load after the backward");
+    if (b_stamp_.is_stale()) detail::fail_for_changed_weights(this->name());
     const Exec& exec = this->executor();
-    const auto da = a_.target(options.weight);
-    const auto db = b_.target(options.weight);
+    const auto da = a_.gradient_for(options.weight);
+    const auto db = b_.gradient_for(options.weight);
     const auto d_hidden = d_hidden_memory_.shaped(hidden_.shape());
     for_each_split([&](const split& own) {
       gemm(exec, own.of_outputs(dy), own.of_weights(std::as_const(b_).values()),
            own.of_hidden(d_hidden), axpby{scaling()});
       if (db.is_skipped()) return;
-      gemm(exec, transposed(own.of_outputs(dy)), own.of_hidden(hidden_),
-           own.of_weights(view(db.data, this->outputs_, r_)),
-           axpby{scaling(), db.adds ? 1.0F : 0.0F});
+      gemm(exec, transposed(own.of_outputs(dy)), own.of_hidden(hidden_), own.of_weights(db.values),
+           axpby{scaling(), db.accumulates ? 1.0F : 0.0F});
     });
     if (!da.is_skipped())
-      gemm(exec, transposed(d_hidden), input_, view(da.data, a_.shape()[0], this->inputs_),
-           detail::epilogue_for(da.adds));
+      gemm(exec, transposed(d_hidden), input_, da.values, detail::epilogue_for(da.accumulates));
 
     this->multiply_backward(dy, dx, options);
     if (options.input == write::skip) return;
     const auto d_dropped = dropout_ ? d_dropped_memory_.shaped(dx.shape()) : dx;
     gemm(exec, d_hidden, std::as_const(a_).values(), d_dropped, detail::epilogue_for(!dropout_));
-    if (dropout_) drop(d_dropped.data(), {dx.data(), true}, dx.size());
+    if (dropout_) dropout_->apply(exec, dx.size(), d_dropped.data(), dx.data(), true);
   }
 
   std::vector<index_t> splits_;
@@ -31708,7 +31493,7 @@ namespace lowprec::nn {
 /// temporaries.
 template <class... Layers>
 class sequential : public module<sequential<Layers...>> {
-  static_assert(sizeof...(Layers) > 0, "lowprec: a sequential needs a layer");
+  static_assert(sizeof...(Layers) > 0, "lowprec: a sequential needs at least one layer");
 
  public:
   explicit sequential(Layers... layers) : layers_(std::move(layers)...) {}
@@ -31769,7 +31554,8 @@ class flatten : public module<flatten<Rank>> {
   template <class T>
   array_view<T, Rank> backward(const array_view<T, 2>& dy,
                                const backward_options& options = {}) const {
-    if (options.input == write::add) detail::fail(name_, "it has no gradient of its own to add to");
+    if (options.input == write::add)
+      detail::fail(name_, "it returns dy itself, so it cannot take write::add");
     detail::check_shape(name_, "dy", dy, {shape_[0], row_size()});
     detail::check_contiguous(name_, "dy", dy);
     return {dy.data(), shape_};
@@ -31828,25 +31614,24 @@ struct linear_gradients {
 
 namespace detail {
 
-template <class Exec>
-void check_linear_inputs(dense_arguments<Exec>& call, const placement& x, const placement& weight,
-                         const placement& bias) {
-  call.reads("x", x, {x.shape[0], weight.shape[1]});
+// A backward has no bias among its inputs.
+template <class Exec, class T, class W, class Bias = W>
+void check_linear_inputs(dense_arguments<Exec>& call, const array_view<T, 2>& x,
+                         const array_view<W, 2>& weight, const array_view<Bias, 1>& bias = {}) {
+  call.reads("x", x, {x.extent(0), weight.extent(1)});
   call.reads("the weight", weight);
-  if (!bias.is_empty()) call.reads("the bias", bias, {weight.shape[0]});
+  if (bias.size() > 0) call.reads("the bias", bias, {weight.extent(0)});
 }
 
 // Completes the checks of a backward, whose `call` has listed its other inputs.
 template <class Exec, class T, class Gradient>
-void check_linear_gradients(dense_arguments<Exec>& call, const placement& x,
-                            const placement& weight, const linear_gradients<T, Gradient>& all) {
+void check_linear_gradients(dense_arguments<Exec>& call, const auto& x, const auto& weight,
+                            const linear_gradients<T, Gradient>& all) {
   check_element_types<Gradient>();
-  const index_t outputs = weight.shape[0];
-  const index_t inputs = weight.shape[1];
-  check_linear_inputs(call, x, weight, array_view<T, 1>());
-  if (is_given(all.dx)) call.writes("dx", all.dx, {x.shape[0], inputs});
-  if (is_given(all.weight)) call.writes("the weight's gradient", all.weight, {outputs, inputs});
-  if (is_given(all.bias)) call.writes("the bias's gradient", all.bias, {outputs});
+  check_linear_inputs(call, x, weight);
+  call.writes("dx", all.dx, x.shape());
+  call.writes("the weight's gradient", all.weight, weight.shape());
+  call.writes("the bias's gradient", all.bias, {weight.extent(0)});
 }
 
 }  // namespace detail
@@ -31882,12 +31667,12 @@ void linear_backward(const Exec& exec, const array_view<X, 2>& x, const array_vi
   guard.options = options;
   if constexpr (detail::takes_integers<Matmul, Exec>) guard.guard->begin_backward(x, options);
   column_sums(exec, dy, db, workspace);
-  if (detail::is_given(dw))
-    guard.multiply(exec, detail::product_of<product::weight_gradient>(dy, detail::input<T>(x)), dw,
-                   detail::epilogue_for(dw.accumulates));
-  if (detail::is_given(dx))
+  if (!dw.is_skipped())
+    guard.multiply(exec, detail::product_of<product::weight_gradient>(dy, detail::input<T>(x)),
+                   dw.values, detail::epilogue_for(dw.accumulates));
+  if (!dx.is_skipped())
     guard.multiply(exec, detail::product_of<product::input_gradient>(dy, detail::input<W>(weight)),
-                   dx, detail::epilogue_for(dx.accumulates));
+                   dx.values, detail::epilogue_for(dx.accumulates));
 }
 
 }  // namespace lowprec
@@ -31939,17 +31724,14 @@ struct chunk_plan {
   }
 };
 
-template <class T>
-array_view<T, 2> rows_of(const array_view<T, 2>& matrix, index_t first, index_t count) {
-  return view(matrix.data() + first * matrix.extent(1), count, matrix.extent(1));
-}
-
 // cuBLASLt takes only an epilogue whose bias has the type of the result.
 template <class Exec, class Bias>
 array_view<const float, 1> as_floats(const Exec& exec, const array_view<const Bias, 1>& bias,
                                      buffer<float, Exec>& memory) {
-  if (bias.size() > 0) convert(exec, bias, memory.shaped(bias.shape()));
-  return view(memory.data(), bias.size());
+  const auto floats = memory.shaped(bias.shape());
+  transform_arrays(exec, bias.size(), identity{}, nearest_even{}, no_saturate{}, floats.data(),
+                   bias.data());
+  return floats;
 }
 
 // The weights' gradient multiplies every chunk by the same `x`. This quantises `x` for the first
@@ -31981,18 +31763,19 @@ logit_chunk<float> find_logits(const auto& exec, auto& pass, const array_view<co
                                const array_view<const float, 1>& bias, index_t first, index_t count,
                                float* memory) {
   pass.template multiply<finer_than_int8<Matmul>>(
-      exec, product_of<product::forward>(x, rows_of(weight, first, count)),
+      exec, product_of<product::forward>(x, sliced(weight, 0, first, count)),
       view(memory, x.extent(0), count),
       optional_bias<float>{bias.size() > 0 ? view(bias.data() + first, count) : bias});
   return {memory, first, count};
 }
 
 template <class Matmul, class Exec, class T, class W, class Bias, class Label>
-void output_layer_forward(const Exec& exec, auto& pass, array_view<const T, 2> x,
-                          const array_view<const W, 2>& weight,
-                          const array_view<const Bias, 1>& bias, const label_reader<Label>& labels,
-                          index_t kept, float smoothing, saved_linear_cross_entropy<T, Exec>& saved,
-                          buffer<std::byte, Exec>& workspace) {
+void run_linear_cross_entropy(const Exec& exec, auto& pass, array_view<const T, 2> x,
+                              const array_view<const W, 2>& weight,
+                              const array_view<const Bias, 1>& bias,
+                              const label_reader<Label>& labels, index_t kept, float smoothing,
+                              saved_linear_cross_entropy<T, Exec>& saved,
+                              buffer<std::byte, Exec>& workspace) {
   const auto [rows, inputs] = x.shape();
   const index_t classes = weight.extent(0);
   saved.kept_shape = {kept, inputs};
@@ -32023,11 +31806,12 @@ void output_layer_forward(const Exec& exec, auto& pass, array_view<const T, 2> x
 }
 
 template <class Matmul, class Exec, class T, class W, class Gradient>
-void output_layer_backward(const Exec& exec, auto& pass, array_view<const T, 2> x,
-                           const array_view<const W, 2>& weight,
-                           saved_linear_cross_entropy<T, Exec>& saved, const gradient_scale& scale,
-                           const linear_gradients<T, Gradient>& gradients,
-                           buffer<std::byte, Exec>& workspace) {
+void run_linear_cross_entropy_backward(const Exec& exec, auto& pass, array_view<const T, 2> x,
+                                       const array_view<const W, 2>& weight,
+                                       saved_linear_cross_entropy<T, Exec>& saved,
+                                       const gradient_scale& scale,
+                                       const linear_gradients<T, Gradient>& gradients,
+                                       buffer<std::byte, Exec>& workspace) {
   const auto& [dx, dw, db] = gradients;
   const auto [rows, inputs] = x.shape();
   const index_t classes = weight.extent(0);
@@ -32045,28 +31829,30 @@ void output_layer_backward(const Exec& exec, auto& pass, array_view<const T, 2> 
   bool is_quantized = false;
   const products_sharing_x<T, Exec> sharing_x{{}, saved.quantized_x, is_quantized};
   if constexpr (std::same_as<Matmul, block_int8> && takes_integers<Matmul, Exec>) {
-    if (is_given(dw)) saved.quantized_x.reset(rows, inputs);  // makes room for all rows
+    if (!dw.is_skipped()) saved.quantized_x.reset(rows, inputs);  // makes room for all rows
   }
 
   for (index_t first = 0; first < classes; first += chunk.classes) {
     const index_t count = smaller(classes - first, chunk.classes);
     const auto logits =
         find_logits<Matmul>(exec, pass, x, weight, saved.float_bias, first, count, memory);
-    saved.find_gradient(exec, logits, scale, gradient_target<T>{d_memory, false});
+    saved.run_backward(exec, logits, scale, gradient_target<T>{d_memory, false});
     const array_view<const T, 2> d_logits = view(d_memory, kept, count);
     // The guard judges the sum over all chunks, because it is there that the weights' mean cancels.
-    if (is_given(dx))
+    if (!dx.is_skipped())
       pass.template multiply<finer_than_int8<Matmul>>(
-          exec, product_of<product::input_gradient>(d_logits, rows_of(weight, first, count)),
+          exec, product_of<product::input_gradient>(d_logits, sliced(weight, 0, first, count)),
           dx_sums, epilogue_for(first > 0),
           {.is_first = first == 0, .is_last = first + count == classes});
-    if (is_given(dw))
-      pass.template multiply<Matmul>(
-          exec, product_of<product::weight_gradient>(d_logits, x, sharing_x),
-          rows_of(dw, first, count), epilogue_for(dw.accumulates), {.is_first = first == 0});
-    if (is_given(db)) find_column_sums(exec, d_logits, db.target().from(first), workspace);
+    if (!dw.is_skipped())
+      pass.template multiply<Matmul>(exec,
+                                     product_of<product::weight_gradient>(d_logits, x, sharing_x),
+                                     sliced(dw.values, 0, first, count),
+                                     epilogue_for(dw.accumulates), {.is_first = first == 0});
+    if (!db.is_skipped())
+      run_column_sums(exec, {kept, count}, d_logits.data(), db.target().from(first), workspace);
   }
-  if (is_given(dx))
+  if (!dx.is_skipped())
     launch(exec, rows, inputs,
            scatter_rows_kernel<T>{kept < rows ? saved.order.data() : nullptr,
                                   {rows, inputs},
@@ -32097,9 +31883,9 @@ guard_choice linear_cross_entropy(const Exec& exec, const detail::input<T>& x,
   const auto reader = detail::checked_labels(name, exec, labels, rows, weight.extent(0), options);
   const index_t kept = detail::rows_to_keep<Exec>(name, reader, rows, options.max_counted);
   guard.options = options.guard;
-  detail::output_layer_forward<Matmul>(exec, guard, x, detail::input<W>(weight),
-                                       detail::input<Bias, 1>(bias), reader, kept,
-                                       options.label_smoothing, saved, workspace);
+  detail::run_linear_cross_entropy<Matmul>(exec, guard, x, detail::input<W>(weight),
+                                           detail::input<Bias, 1>(bias), reader, kept,
+                                           options.label_smoothing, saved, workspace);
   saved.guard = guard.options;
   return guard.options.recomputation_of;
 }
@@ -32117,13 +31903,13 @@ void linear_cross_entropy_backward(
   detail::check_shape(name, "x", x, {x.extent(0), saved.kept_shape.columns});
   // Otherwise the logits would not be those that the saved statistics are of.
   if ((saved.guard.recomputation_of != guard_choice::none) != detail::takes_integers<Matmul, Exec>)
-    detail::fail(name, "its arithmetic must be that of the forward");
+    detail::fail(name, "its template argument, the arithmetic, must be that of the forward");
   detail::dense_arguments call(name, exec);
   detail::check_linear_gradients(call, x, weight, gradients);
   guard.options = saved.guard;
   if constexpr (detail::takes_integers<Matmul, Exec>) guard.guard->begin_backward(x, guard.options);
-  detail::output_layer_backward<Matmul>(exec, guard, x, detail::input<W>(weight), saved, scale,
-                                        gradients, workspace);
+  detail::run_linear_cross_entropy_backward<Matmul>(exec, guard, x, detail::input<W>(weight), saved,
+                                                    scale, gradients, workspace);
 }
 
 }  // namespace lowprec
@@ -32179,9 +31965,9 @@ class linear_cross_entropy : public detail::loss_function<linear_cross_entropy<P
     // If rows are left out, the forward copies the others, and the backward never reads `x_`.
     if (kept == rows) x_ = this->saved().save_input(x_);
     this->saved().save_weights(weight_);
-    detail::output_layer_forward<arithmetic>(exec, *this, x_, weights(),
-                                             std::as_const(bias_).values(), reader, kept,
-                                             settings_.label_smoothing, *this, workspace_);
+    detail::run_linear_cross_entropy<arithmetic>(exec, *this, x_, weights(),
+                                                 std::as_const(bias_).values(), reader, kept,
+                                                 settings_.label_smoothing, *this, workspace_);
     this->saved().end();
   }
 
@@ -32204,7 +31990,7 @@ class linear_cross_entropy : public detail::loss_function<linear_cross_entropy<P
   array_view<const activation, 2> backward(const float* scale, float weight,
                                            const backward_options& options) {
     if (options.input != write::overwrite)
-      detail::fail(name_, "the input's gradient can only be overwritten");
+      detail::fail(name_, "the option `input` must be write::overwrite");
     const detail::scoped_value chosen(options_, options);
     return base::backward(scale, weight);
   }
@@ -32239,7 +32025,7 @@ class linear_cross_entropy : public detail::loss_function<linear_cross_entropy<P
         bias_(name + ".bias", {settings.bias ? classes() : 0}, this->executor()),
         workspace_(0, this->executor()),
         dx_(0, this->executor()) {
-    detail::check_smoothing(name, settings.label_smoothing);
+    detail::check_fraction(name, "label_smoothing", settings.label_smoothing);
     detail::draw_affine(weight_, bias_, settings.seed);
     weight_.record().settings["loss"] = detail::training_setting(
         "ignore_index ", settings.ignore_index, ", label_smoothing ", settings.label_smoothing);
@@ -32258,8 +32044,8 @@ class linear_cross_entropy : public detail::loss_function<linear_cross_entropy<P
     const auto dx = dx_.shaped(x_.shape());
     const linear_gradients<activation, typename P::gradient> gradients{
         dx, weight_.gradient_for(options_.weight), bias_.gradient_for(options_.bias)};
-    detail::output_layer_backward<arithmetic>(this->executor(), *this, x_, weights(), *this, scale,
-                                              gradients, workspace_);
+    detail::run_linear_cross_entropy_backward<arithmetic>(this->executor(), *this, x_, weights(),
+                                                          *this, scale, gradients, workspace_);
     return dx;
   }
 
@@ -32282,12 +32068,11 @@ class linear_cross_entropy : public detail::loss_function<linear_cross_entropy<P
 
 #include <cstddef>
 #include <string_view>
-#include <type_traits>
 
 namespace lowprec {
 namespace detail {
 
-// Keeps the differences, in float: in half, their squares overflow from 256 on.
+// It keeps the differences in float, because in half their squares overflow from 256 on.
 template <class T, class Target>
 struct squared_error_body {
   const T* predictions;
@@ -32308,18 +32093,13 @@ struct squared_error_body {
   }
 };
 
-struct mean_of_chunks_kernel {
-  const float* chunk_sums;
+// A job for `column_totals_kernel`, to which the chunks' sums are one column.
+struct mean_of_total {
   index_t size;
   float* mean;
 
-  template <class Team>
-  LOWPREC_LANEWISE void operator()(const Team& team, index_t /*item*/) const {
-    double share = 0;
-    team.each_index(ceil_div(size, chunk_size),
-                    [&](index_t i) LOWPREC_INLINE { share += double{chunk_sums[i]}; });
-    const double sum = team.reduce(share, plus{});
-    if (team.leads()) *mean = static_cast<float>(sum / static_cast<double>(larger(size, 1)));
+  LOWPREC_HOST_DEVICE void finish(index_t /*column*/, double total) const {
+    *mean = static_cast<float>(total / static_cast<double>(larger(size, 1)));
   }
 };
 
@@ -32339,6 +32119,23 @@ struct error_gradient_body {
   }
 };
 
+template <class Exec, class T, class Target>
+void run_mean_squared_error(const Exec& exec, index_t size, const T* predictions,
+                            // NOLINTNEXTLINE(readability-non-const-parameter): kernels write them
+                            const Target* targets, float* errors, float* loss,
+                            buffer<std::byte, Exec>& workspace) {
+  const index_t chunks = ceil_div(size, chunk_size);
+  auto* const sums = array_in<float>(workspace, chunks);
+  launch_ranges(exec, size, squared_error_body<T, Target>{predictions, targets, errors, sums});
+  launch(exec, 1, chunks, column_totals_kernel<mean_of_total>{{size, loss}, chunks, 1, sums});
+}
+
+template <class Exec, class T>
+void run_mean_squared_error_backward(const Exec& exec, index_t size, const float* errors,
+                                     const gradient_scale& scale, gradient_target<T> gradient) {
+  launch_ranges(exec, size, error_gradient_body<T>{errors, size, scale, gradient});
+}
+
 }  // namespace detail
 
 /// Writes the mean over all elements of `(prediction - target)^2` to `loss`, in the executor's
@@ -32354,14 +32151,8 @@ void mean_squared_error(const Exec& exec, const array_view<Prediction, 2>& predi
   call.reads("the targets", targets, predictions.shape());
   call.writes("the errors", errors, predictions.shape(), {"the predictions", "the targets"});
   call.writes("the loss", view(loss, 1), {1});
-  const index_t size = errors.size();
-  const index_t chunks = detail::ceil_div(size, detail::chunk_size);
-  auto* const sums = detail::array_in<float>(workspace, chunks);
-  launch_ranges(
-      exec, size,
-      detail::squared_error_body<std::remove_const_t<Prediction>, std::remove_const_t<Target>>{
-          predictions.data(), targets.data(), errors.data(), sums});
-  launch(exec, 1, chunks, detail::mean_of_chunks_kernel{sums, size, loss});
+  detail::run_mean_squared_error(exec, errors.size(), predictions.data(), targets.data(),
+                                 errors.data(), loss, workspace);
 }
 
 /// The gradient of `scale` times the loss. `d_predictions` is a view or a `gradient_view` of any
@@ -32370,17 +32161,14 @@ template <class Exec, class Gradient = gradient_view<float, 2>>
 void mean_squared_error_backward(const Exec& exec, const array_view<const float, 2>& errors,
                                  const gradient_scale& scale, const Gradient& d_predictions) {
   constexpr std::string_view name = "mean_squared_error_backward";
-  using type = typename Gradient::element_type;
-  detail::check_element_types<type>();
+  detail::check_element_types<typename Gradient::element_type>();
   detail::check_reach(name, exec, "the scale", scale.pointer);
   const gradient_view output(d_predictions);
   detail::dense_arguments call(name, exec);
   call.reads("the errors", errors);
-  if (!detail::is_given(output)) return;
-  call.writes("d_predictions", output, errors.shape(), {"the errors"});
-  launch_ranges(
-      exec, errors.size(),
-      detail::error_gradient_body<type>{errors.data(), errors.size(), scale, output.target()});
+  if (!call.writes("d_predictions", output, errors.shape(), {"the errors"})) return;
+  detail::run_mean_squared_error_backward(exec, errors.size(), errors.data(), scale,
+                                          output.target());
 }
 
 }  // namespace lowprec
@@ -32403,16 +32191,16 @@ class mean_squared_error : public detail::loss_function<mean_squared_error<P, Ex
   template <class Prediction, class Target>
   void forward(const array_view<Prediction, 2>& predictions, const array_view<Target, 2>& targets) {
     detail::check_activations<activation>(name(), executor(), "the predictions", predictions);
-    // Before the memory grows, so that a refused call leaves the saved forward intact.
+    detail::check_element_types<float, Target>();
     detail::dense_arguments(name(), executor()).reads("the targets", targets, predictions.shape());
     this->saved().begin(phase::training);
     latest_ = errors_.shaped(predictions.shape());
-    lowprec::mean_squared_error(executor(), predictions, targets, latest_, mean_.data(),
-                                workspace_);
+    detail::run_mean_squared_error(executor(), latest_.size(), predictions.data(), targets.data(),
+                                   latest_.data(), mean_.data(), workspace_);
     this->saved().end();
   }
 
-  /// The latest loss, which no scale touches. It is 0 for no elements.
+  /// The latest loss, without the loss scale. It is 0 for no elements.
   float value() const { return detail::fetch(executor(), value_ptr()); }
   const float* value_ptr() const { return mean_.data(); }
 
@@ -32422,7 +32210,8 @@ class mean_squared_error : public detail::loss_function<mean_squared_error<P, Ex
 
   array_view<const activation, 2> gradient(const gradient_scale& scale) {
     const auto result = gradient_.shaped(latest_.shape());
-    mean_squared_error_backward(executor(), latest_, scale, result);
+    detail::run_mean_squared_error_backward(executor(), latest_.size(), latest_.data(), scale,
+                                            gradient_view(result).target());
     return result;
   }
 
@@ -32583,7 +32372,6 @@ LOWPREC_DETAIL_LITERAL(_e8m0fnu, float8_e8m0fnu)
 
 #include <cmath>
 #include <complex>
-#include <concepts>
 #include <type_traits>
 
 namespace lowprec {
@@ -32783,8 +32571,6 @@ std::complex<T> operator/(const std::complex<T>& a, const std::complex<T>& b) {
 // Text: the shortest that reads back, and parsing that rounds once.
 
 #include <charconv>
-#include <concepts>
-#include <cstddef>
 #include <cstdint>
 #include <limits>
 #include <string_view>
@@ -33240,7 +33026,6 @@ std::basic_istream<Char, Traits>& operator>>(std::basic_istream<Char, Traits>& i
 
 #include <concepts>
 #include <cstddef>
-#include <type_traits>
 #include <utility>
 
 namespace lowprec {
@@ -33334,15 +33119,16 @@ void mean_pool_backward(const Exec& exec, const array_view<Dy, 2>& dy,
                         const array_view<const std::uint8_t, 2>& mask, const Dx& dx) {
   using T = typename Dx::element_type;
   detail::check_element_types<T, Dy>();
-  if (!detail::is_given(dx)) return;
-  const auto [sequences, length, width] = dx.shape();
+  const gradient_view output(dx);
+  if (output.is_skipped()) return;
+  const auto [sequences, length, width] = output.values.shape();
   detail::dense_arguments call("mean_pool_backward", exec);
   call.reads("dy", dy, {sequences, width});
   if (detail::is_given(mask)) call.reads("the mask", mask, {sequences, length});
-  call.writes("dx", dx, dx.shape());
+  call.writes("dx", output, {sequences, length, width});
   launch(exec, sequences, length * width,
-         detail::mean_pool_kernel<true, std::remove_const_t<Dy>, T>{
-             dy.data(), mask.data(), length, width, gradient_view<T, 3>(dx).target()});
+         detail::mean_pool_kernel<true, std::remove_const_t<Dy>, T>{dy.data(), mask.data(), length,
+                                                                    width, output.target()});
 }
 
 }  // namespace lowprec
@@ -33626,12 +33412,10 @@ inline void write_text(const std::string& where, const std::string& path, const 
 
 #include <concepts>
 #include <cstddef>
-#include <cstdint>
 #include <functional>
 #include <memory>
 #include <string>
 #include <string_view>
-#include <utility>
 #include <vector>
 
 // From a run's record to what went wrong, in plain words.
@@ -33816,8 +33600,7 @@ class examiner {
   }
 
  private:
-  // Healthy runs of the presets stay under this, and the broken ones that we know lose half or
-  // more.
+  // Healthy runs of the presets lose less than this, and the broken runs that we know lose half.
   static constexpr double notable_loss = 0.1;
   static constexpr double notable_saturation = 1e-3;
   // fp8 costs a product up to 10% on ordinary values, and int8 1%.
@@ -33845,8 +33628,7 @@ class examiner {
   }
 
   template <class Statistics>
-  static auto worst_first(const auto& all, double (*measure)(const Statistics&), double least)
-      -> std::vector<const Statistics*> {
+  static auto worst_first(const auto& all, double (*measure)(const Statistics&), double least) {
     std::vector<const Statistics*> chosen;
     for (const Statistics& each : all) {
       if (measure(each) >= least) chosen.push_back(&each);
@@ -33890,9 +33672,9 @@ class examiner {
           products += text_of(products.empty() ? "" : ", ", "product::", product_names[i]);
       }
       found_.push_back({cause::inexact_products, layer->name,
-                        text_of(layer->name, ": the policy's arithmetic is off by ",
+                        text_of(layer->name, ": its products have a relative error of ",
                                 percent_text(largest_error(*layer)),
-                                "; leave it in 16 bits with keep_as_stored({", products, "})")});
+                                "; keep them in 16 bits with keep_as_stored({", products, "})")});
     }
   }
 
@@ -33920,7 +33702,8 @@ class examiner {
                                                          : ", and the loss scale is now " + scale;
     if (&culprit == &nobody) {
       return add(cause::overflow, nobody, run_.skipped, " of ", run_.steps, " steps were skipped",
-                 effect, "; no one tensor stands out, so look at the data, and observe the layers");
+                 effect,
+                 "; no single tensor is the cause, so check the data, and call observe_layers");
     }
     add(cause::overflow, culprit, culprit.role == array_role::gradient ? "its gradient" : "it",
         " overflowed ", culprit.format.name(), " or was NaN in ", culprit.overflows, " of ",
@@ -33938,12 +33721,13 @@ class examiner {
 // A run's record in a checkpoint: its names as bytes, and its numbers as rows of doubles.
 
 #include <algorithm>
+#include <concepts>
 #include <cstdint>
-#include <functional>
 #include <memory>
 #include <span>
 #include <string>
 #include <type_traits>
+#include <utility>
 #include <vector>
 
 namespace lowprec::detail {
@@ -33970,117 +33754,96 @@ void for_each_number(run_record& run, const auto& f) {
   f(run.steps, run.skipped, run.skipped_at_floor, run.skipped_at_start);
 }
 
-LOWPREC_DETAIL_ON_DEMAND
-class stored_record {
- public:
-  // `loaded()` is called once `run` has been replaced.
-  static void list(state_table& table, run_record& run, const std::function<void()>& loaded) {
-    const auto self = std::make_shared<stored_record>();
-    list_names(table, "@diagnostics.names", self->names_, run.arrays);
-    if (table.is_loading ? table.is_in_file("@diagnostics.layers") : !run.layers.empty()) {
-      list_names(table, "@diagnostics.layer_names", self->layer_names_, run.layers);
-      list_rows(table, "@diagnostics.layers", self->layers_, run.layers);
-      for (const layer_statistics& each : run.layers)
-        self->guarded_.insert(self->guarded_.end(), each.guarded.begin(), each.guarded.end());
-      if (table.is_loading && !table.is_in_file("@diagnostics.guarded")) {
-        self->guarded_.clear();
-      } else {
-        list_array(table, "@diagnostics.guarded", self->guarded_, nullptr);
-      }
-    }
-    list_rows(table, "@diagnostics.arrays", self->arrays_, run.arrays);
-    list_rows(table, "@diagnostics.history", self->history_, run.history);
-    list_rows(table, "@diagnostics.counts", self->counts_, std::span(&run, 1));
-    table.after_loading.emplace_back([self, &run, loaded] {
-      self->restore(run);
-      loaded();
-    });
+// Adds `values` to the table. A load takes the file's length, and then calls `restore(values)`.
+template <class T, class Restore>
+void list_recorded(state_table& table, const std::string& name, std::vector<T> values,
+                   const Restore& restore) {
+  if (table.is_loading) {
+    const std::vector<index_t>* shape = table.shape_in_file(name);
+    values.assign(
+        shape != nullptr && shape->size() == 1 ? static_cast<std::size_t>((*shape)[0]) : 0, 0);
   }
-
- private:
-  static bool is_moderate(const void* value) {
+  const auto is_moderate = [](const void* value) {
     const double number = *static_cast<const double*>(value);
-    return (__builtin_bit_cast(std::uint64_t, number) >> 52U & 0x7ffU) != 0x7ffU && number >= -1024;
-  }
+    return sticky::is_finite(number) && number >= -1024;
+  };
+  const auto kept = std::make_shared<std::vector<T>>(std::move(values));
+  table.add(state_entry::of(name, host_memory{}, kept->data(), {std::ssize(*kept)})
+                .or_else([] {})
+                .checked_by(std::is_same_v<T, double> ? +is_moderate : nullptr));
+  table.after_loading.emplace_back([kept, restore] { restore(*kept); });
+}
 
-  // A load takes the length that the file has.
-  template <class T>
-  static void list_array(state_table& table, const std::string& name, std::vector<T>& values,
-                         bool (*admits)(const void*)) {
-    if (table.is_loading) {
-      const std::vector<index_t>* shape = table.shape_in_file(name);
-      values.assign(
-          shape != nullptr && shape->size() == 1 ? static_cast<std::size_t>((*shape)[0]) : 0, 0);
-    }
-    table.add(state_entry::of(name, host_memory{}, values.data(), {std::ssize(values)})
-                  .or_else([] {})
-                  .checked_by(admits));
-  }
+std::vector<double> numbers_of(auto&& rows) {
+  std::vector<double> numbers;
+  for (auto& row : rows)
+    for_each_number(row,
+                    [&](auto... each) { (numbers.push_back(static_cast<double>(each)), ...); });
+  return numbers;
+}
 
-  static void list_names(state_table& table, const std::string& name,
-                         std::vector<std::uint8_t>& letters, const auto& rows) {
-    for (const auto& each : rows) {
-      letters.insert(letters.end(), each.name.begin(), each.name.end());
-      letters.push_back(0);
-    }
-    list_array(table, name, letters, nullptr);
+// Takes as many whole rows as there are.
+template <class Row>
+std::vector<Row> rows_from(const std::vector<double>& numbers) {
+  std::vector<Row> rows;
+  for (std::size_t next = 0; next < numbers.size();) {
+    const auto take = [&]<class T>(T& member) {
+      const double most = std::is_floating_point_v<T> ? 3e38 : (sizeof(T) == 8 ? 0x1p53 : 1024);
+      member = static_cast<T>(next < numbers.size() ? std::min(numbers[next], most) : 0);
+      ++next;
+    };
+    for_each_number(rows.emplace_back(), [&](auto&... members) { (take(members), ...); });
+    if (next > numbers.size()) rows.pop_back();
   }
+  return rows;
+}
 
-  static void list_rows(state_table& table, const std::string& name, std::vector<double>& numbers,
-                        auto&& rows) {
-    for (auto& row : rows) {
-      for_each_number(
-          row, [&](auto... members) { (numbers.push_back(static_cast<double>(members)), ...); });
-    }
-    list_array(table, name, numbers, is_moderate);
+template <class Row>
+void list_rows(state_table& table, const std::string& name, std::vector<Row>& rows) {
+  list_recorded(table, name, numbers_of(rows),
+                [&rows](const auto& numbers) { rows = rows_from<Row>(numbers); });
+}
+
+template <class Row>
+void list_names(state_table& table, const std::string& name, std::vector<Row>& rows) {
+  std::vector<std::uint8_t> letters;
+  for (const Row& each : rows) {
+    letters.insert(letters.end(), each.name.begin(), each.name.end());
+    letters.push_back(0);
   }
-
-  // Takes as many whole rows as there are.
-  template <class Row>
-  static std::vector<Row> rows_of(const std::vector<double>& numbers) {
-    std::vector<Row> rows;
-    for (std::size_t next = 0; next < numbers.size();) {
-      const auto take = [&]<class T>(T& member) {
-        const double most = std::is_floating_point_v<T> ? 3e38 : (sizeof(T) == 8 ? 0x1p53 : 1024);
-        member = static_cast<T>(next < numbers.size() ? std::min(numbers[next], most) : 0);
-        ++next;
-      };
-      for_each_number(rows.emplace_back(), [&](auto&... members) { (take(members), ...); });
-      if (next > numbers.size()) rows.pop_back();
-    }
-    return rows;
-  }
-
-  void restore(run_record& run) const {
-    const bool scaler_adapts = run.scaler_adapts;
-    const std::vector<run_record> counted = rows_of<run_record>(counts_);
-    run = counted.empty() ? run_record{} : counted[0];
-    run.scaler_adapts = scaler_adapts;
-    run.history = rows_of<period>(history_);
-    run.arrays = rows_of<array_statistics>(arrays_);
-    run.layers = rows_of<layer_statistics>(layers_);
-    for (std::size_t i = 0; i < std::min(guarded_.size(), 3 * run.layers.size()); ++i)
-      run.layers[i / 3].guarded[i % 3] = guarded_[i] != 0;
-    restore_names(names_, run.arrays);
-    restore_names(layer_names_, run.layers);
-  }
-
-  static void restore_names(const std::vector<std::uint8_t>& letters, auto& rows) {
+  list_recorded(table, name, letters, [&rows](const auto& stored) {
     std::size_t place = 0;
-    for (const std::uint8_t letter : letters) {
+    for (const std::uint8_t letter : stored) {
       if (letter != 0 && place < rows.size()) rows[place].name += static_cast<char>(letter);
       if (letter == 0) ++place;
     }
-  }
+  });
+}
 
-  std::vector<std::uint8_t> names_;
-  std::vector<double> arrays_;
-  std::vector<std::uint8_t> layer_names_;
-  std::vector<double> layers_;
-  std::vector<std::uint8_t> guarded_;  // three for each layer
-  std::vector<double> history_;
-  std::vector<double> counts_;
-};
+// A load restores these in order. The counts reset the whole record, and rows precede their names.
+template <std::same_as<run_record> Record>  // so that only its users compile it
+LOWPREC_DETAIL_SETUP void list_record(state_table& table, Record& run) {
+  const auto restore_counts = [&run](const auto& numbers) {
+    const std::vector<run_record> counted = rows_from<run_record>(numbers);
+    const run_record old = std::exchange(run, counted.empty() ? run_record{} : counted[0]);
+    run.scaler_adapts = old.scaler_adapts;
+  };
+  list_recorded(table, "@diagnostics.counts", numbers_of(std::span(&run, 1)), restore_counts);
+  list_rows(table, "@diagnostics.history", run.history);
+  list_rows(table, "@diagnostics.arrays", run.arrays);
+  list_names(table, "@diagnostics.names", run.arrays);
+  if (table.is_loading ? !table.is_in_file("@diagnostics.layers") : run.layers.empty()) return;
+  list_rows(table, "@diagnostics.layers", run.layers);
+  list_names(table, "@diagnostics.layer_names", run.layers);
+  if (table.is_loading && !table.is_in_file("@diagnostics.guarded")) return;
+  std::vector<std::uint8_t> guarded;
+  for (const layer_statistics& each : run.layers)
+    guarded.insert(guarded.end(), each.guarded.begin(), each.guarded.end());
+  list_recorded(table, "@diagnostics.guarded", guarded, [&run](const auto& stored) {
+    for (std::size_t i = 0; i < std::min(stored.size(), 3 * run.layers.size()); ++i)
+      run.layers[i / 3].guarded[i % 3] = stored[i] != 0;
+  });
+}
 
 }  // namespace lowprec::detail
 
@@ -34101,8 +33864,11 @@ class diagnostics {
   void watch(optimizer<P, Rule, Exec>& watched) {
     auto& step = detail::optimizer_access::core_of(watched);
     if (self_->is_watching)
-      detail::fail("diagnostics::watch", "each optimizer needs its own diagnostics");
-    if (step.observe) detail::fail("diagnostics::watch", "the optimizer is already watched");
+      detail::fail("diagnostics::watch",
+                   "it already watches an optimizer; give each its own diagnostics");
+    if (step.observe)
+      detail::fail("diagnostics::watch",
+                   "another diagnostics object already watches this optimizer");
     self_->is_watching = true;
     self_->run.scaler_adapts = !std::derived_from<typename P::scaler, detail::fixed_scale>;
     using core = detail::typed_core<P, Rule, Exec>;
@@ -34156,8 +33922,8 @@ class diagnostics {
     for (; !backwards.empty(); backwards.pop_back()) backwards.back()();
   }
 
-  /// Has layers, and those of modules, measure the errors of their products in the second step and
-  /// each `every` steps later. Call it in each step, after the backward pass.
+  /// Makes these layers or modules measure the errors of their matrix products, in the second step
+  /// and then once in `every` steps. Call it in each step, after the backward pass.
   template <class... Layers>
   void observe_products(const Layers&... layers) {
     (take_product_errors(layers), ...);
@@ -34175,7 +33941,8 @@ class diagnostics {
 
   LOWPREC_DETAIL_ON_DEMAND
   LOWPREC_DETAIL_SETUP void list_state(state_list& state) {
-    detail::stored_record<>::list(state.table(), self_->run, [self = self_] {
+    detail::list_record(state.table(), self_->run);
+    state.table().after_loading.emplace_back([self = self_] {
       self->places.clear();
       for (const array_statistics& each : self->run.arrays)
         self->places[detail::recording::key(each.name, each.role)] =
@@ -34202,10 +33969,8 @@ class diagnostics {
 
 #include <algorithm>
 #include <cmath>
-#include <concepts>
 #include <cstddef>
 #include <cstdint>
-#include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
@@ -34294,7 +34059,7 @@ void draw_history(markup& out, const std::vector<period>& history,
           start, end,
           text_of("Skipped at step ", static_cast<index_t>(start) + 1, ": ",
                   is_known ? std::string_view(arrays[static_cast<std::size_t>(each.culprit)].name)
-                           : "no one tensor"));
+                           : "no single tensor"));
     }
     if (value_of(each) > 0)
       stretch.insert(stretch.end(),
@@ -34404,7 +34169,7 @@ LOWPREC_DETAIL_ON_DEMAND
 void write_layers(markup& out, const diagnostics& run) {
   if (run.layers().empty()) return;
   out("<h3>Errors of products, against fp32</h3>");
-  const char* separator = "<p>The guard keeps these out of integers, which would spoil them: ";
+  const char* separator = "<p>The guard keeps these in 16 bits, because integers are too inexact: ";
   for (const layer_statistics& each : run.layers()) {
     for (std::size_t i = 0; i < 3; ++i) {
       if (each.guarded[i])
@@ -34539,9 +34304,9 @@ struct muon {
   static state lay_out(tensor_memory& memory) {
     const auto& shape = memory.shape();
     if (shape.size() != 2) {
-      detail::fail(
-          name, "'", memory.name(), "' has shape ", detail::list_text(shape),
-          ", which is no matrix; give it to another optimizer, and step both with lp::step");
+      detail::fail(name, "'", memory.name(), "' has shape ", detail::list_text(shape),
+                   ", but Muon takes only matrices; give it to another optimizer, and step both "
+                   "with lp::step");
     }
     state own{};
     own.size = memory.size();

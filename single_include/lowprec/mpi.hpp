@@ -80,7 +80,8 @@ class mpi {
 
  private:
   static int count_of(std::size_t bytes) {
-    if (bytes > INT_MAX) detail::fail("mpi", "cannot send ", bytes, " bytes at once");
+    if (bytes > INT_MAX)
+      detail::fail("mpi", "cannot send ", bytes, " bytes at once; MPI counts in an int");
     return static_cast<int>(bytes);
   }
 

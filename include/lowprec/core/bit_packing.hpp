@@ -2,7 +2,6 @@
 // the lowest bits of the first byte.
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
 
 #include "lowprec/core/integer.hpp"

@@ -3,9 +3,6 @@
 
 #include <cstddef>
 #include <iterator>
-#include <limits>
-#include <span>
-#include <string>
 #include <type_traits>
 
 #include "lowprec/core/error.hpp"

@@ -17,7 +17,6 @@
 #include <bit>
 #include <concepts>
 #include <cstdint>
-#include <type_traits>
 
 #include "lowprec/core/unroll.hpp"
 #include "lowprec/number/basic_float.hpp"

@@ -3,7 +3,6 @@
 
 #include <cmath>
 #include <complex>
-#include <concepts>
 #include <type_traits>
 
 #include "lowprec/number/classify.hpp"

@@ -2,8 +2,6 @@
 #pragma once
 
 #include <charconv>
-#include <concepts>
-#include <cstddef>
 #include <cstdint>
 #include <limits>
 #include <string_view>

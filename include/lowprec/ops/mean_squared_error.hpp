@@ -3,7 +3,6 @@
 
 #include <cstddef>
 #include <string_view>
-#include <type_traits>
 
 #include "lowprec/ops/machinery/band_sums.hpp"
 #include "lowprec/ops/machinery/dense_arguments.hpp"

@@ -2,8 +2,6 @@
 #pragma once
 
 #include <concepts>
-#include <limits>
-#include <type_traits>
 
 #include "lowprec/cuda/launch.cuh"
 #include "lowprec/cuda/product/kernel.cuh"

@@ -9,7 +9,6 @@
 #include <optional>
 #include <string_view>
 #include <type_traits>
-#include <utility>
 
 #include "lowprec/interop/libtorch/view.hpp"
 #include "lowprec/interop/libtorch/weight_guards.hpp"

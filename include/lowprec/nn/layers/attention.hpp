@@ -1,7 +1,6 @@
 // The attention layers. They have no weights: put a `linear` before them and one after.
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
 #include <optional>
 #include <string>

@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <concepts>
-#include <functional>
 #include <span>
 #include <string>
 #include <string_view>

@@ -1,8 +1,6 @@
 // Calling users' functors, which may take plain floats or whole registers of lanes.
 #pragma once
 
-#include <cstddef>
-
 #include "lowprec/number/lane_io.hpp"
 
 namespace lowprec {

@@ -5,7 +5,6 @@
 #include <cstdint>
 #include <string>
 #include <type_traits>
-#include <vector>
 
 #include "lowprec/core/buffer.hpp"
 #include "lowprec/core/state.hpp"

@@ -1,7 +1,6 @@
 // Between floats and narrow values with scales.
 #pragma once
 
-#include <concepts>
 #include <cstddef>
 #include <cstdint>
 #include <string_view>

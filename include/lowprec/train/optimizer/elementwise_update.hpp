@@ -2,10 +2,8 @@
 #pragma once
 
 #include <concepts>
-#include <cstddef>
 #include <string>
 #include <utility>
-#include <vector>
 
 #include "lowprec/core/state.hpp"
 #include "lowprec/train/optimizer/update.hpp"

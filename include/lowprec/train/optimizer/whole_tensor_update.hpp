@@ -2,7 +2,6 @@
 #pragma once
 
 #include <algorithm>
-#include <string>
 
 #include "lowprec/core/state.hpp"
 #include "lowprec/train/optimizer/update.hpp"
