@@ -105,7 +105,8 @@ bool multiply(context& on, const Operand& a, const Operand& b, const result& c) 
   const auto room = on.workspace_beside(copies);
   if (!room) return false;
   auto& lt = on.shared<library>();
-  auto chosen = lt.plan_for({a.shape, b.shape, c.shape, c.batch, c.bias != nullptr, *room});
+  const product_shape shape{a.shape, b.shape, c.shape, c.batch, c.bias != nullptr, *room};
+  auto chosen = lt.plan_for(shape);
   return chosen && on.with_scratch(copies + chosen->workspace_bytes, [&](void* scratch) {
     auto* const memory = static_cast<std::byte*>(scratch);
     const column_major right = b.staged(on, memory + a.staged_bytes);
