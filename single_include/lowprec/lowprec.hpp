@@ -7660,8 +7660,8 @@ inline bool ends_in_half_a_dword(std::span<const segment> segments) {
 template <class Byte>
 void list_evenly(Byte* first, index_t stride, index_t count, index_t repeats, Byte** list) {
   index_t i = 0;
-  for (; i + 2 <= count; i += 2)
-    list[i] = first + i * stride, list[i + 1] = first + (i + 1) * stride;
+  for (; i + 4 <= count; i += 4)
+    unroll<4>([&](int j) LOWPREC_INLINE { list[i + j] = first + (i + j) * stride; });
   for (; i < count + repeats; ++i) list[i] = first + smaller(i, count - 1) * stride;
 }
 
@@ -9546,12 +9546,12 @@ const unit_kernels* find_kernels(const unit& chosen) {
 // A program compiles only the units that its products are allowed.
 template <class Dispatch, allowed_units Allowed>
 const unit_kernels& kernels_for(const unit& chosen) {
-  using of = packed_type;
+  constexpr auto bf16 = Allowed.bf16 ? packed_type::bf16 : packed_type::f32;
+  constexpr auto int16 = Allowed.int16 ? packed_type::int16 : packed_type::f32;
+  constexpr auto int8 = Allowed.int8 ? packed_type::int8 : packed_type::f32;
   constexpr const unit_kernels* (*finders[])(const unit&) = {
-      find_kernels<Dispatch, of::f32>,       find_kernels < Dispatch,
-      Allowed.bf16 ? of::bf16 : of::f32 >,   find_kernels < Dispatch,
-      Allowed.int16 ? of::int16 : of::f32 >, find_kernels < Dispatch,
-      Allowed.int8 ? of::int8 : of::f32 > };
+      find_kernels<Dispatch, packed_type::f32>, find_kernels<Dispatch, bf16>,
+      find_kernels<Dispatch, int16>, find_kernels<Dispatch, int8>};
   return *finders[static_cast<int>(chosen.element)](chosen);
 }
 
@@ -12248,7 +12248,7 @@ struct small_product : small_problem {
 
 // Returns whether the product is small.
 LOWPREC_DETAIL_ON_DEMAND
-[[gnu::noinline]] bool plan_small_product(small_product& work) {
+[[gnu::noinline, gnu::flatten]] bool plan_small_product(small_product& work) {
   small_plan& plan = work.plan;
   if (!plan_small(work, work.code->units, plan)) return false;
   if (!plan.is_gemv) return true;
@@ -12267,15 +12267,22 @@ struct small_arrays {
   scale_and_bias direct;
 };
 
+// At least `count` numbers that are `step` apart. A tiny product would notice a turn for each.
+template <std::size_t Room>
+LOWPREC_INLINE inline void count_from(index_t first, index_t step, index_t count,
+                                      index_t (&list)[Room]) {
+  static_assert(Room % 4 == 0);
+  for (index_t i = 0; i < count; i += 4)
+    unroll<4>([&](int j) LOWPREC_INLINE { list[i + j] = first + (i + j) * step; });
+}
+
 // Takes at most a panel of rows through the epilogue.
 inline void store_small(const small_product& work, const small_arrays& arrays, index_t group,
                         range rows, range columns, const float* sums, index_t stride) {
   index_t offsets[a_panel_rows];
   index_t numbers[a_panel_rows];
-  for (index_t i = 0; i < rows.size(); ++i) {
-    offsets[i] = group * work.per_group.c + (rows.begin + i) * work.c_row;
-    numbers[i] = group * work.m + rows.begin + i;
-  }
+  count_from(group * work.per_group.c + rows.begin * work.c_row, work.c_row, rows.size(), offsets);
+  count_from(group * work.m + rows.begin, 1, rows.size(), numbers);
   const run part{columns.begin, columns.size(), columns.begin * work.c_column};
   work.code->store(arrays.c, arrays.stage,
                    {sums, stride, rows.size(), offsets, numbers, work.c_column, part});
@@ -12344,7 +12351,7 @@ struct small_matrix {
                                       index_t stride, index_t count, index_t length, void* target,
                                       index_t target_stride) {
     index_t offsets[small_kc_dwords];
-    for (index_t i = 0; i < count; ++i) offsets[i] = i * stride;
+    count_from(0, stride, count, offsets);
     type.widen(
         {first, offsets, count, 1, {0, length, 0}, static_cast<std::byte*>(target), target_stride});
   }
@@ -27985,6 +27992,7 @@ LOWPREC_DETAIL_LAYERS(extern template)
 
 // Looks up rows of a table by their numbers.
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
@@ -28047,12 +28055,17 @@ struct look_up_kernel {
   LOWPREC_LANEWISE void operator()(const Team& team, index_t row) const {
     const auto entry = static_cast<index_t>(of.indices[row]);
     if (of.uses != nullptr && team.leads()) of.note(row);
+    const bool is_known = of.is_known(entry);
+    const Weight* const source = table + (is_known ? entry * columns : 0);
+    if constexpr (std::is_same_v<Weight, T> && requires { Team::can_stream; }) {
+      // A CPU has checked the indices.
+      return void(std::copy_n(source, columns, y + row * columns));
+    }
     team.each(0, columns, [&](const typename Team::cursor& at) LOWPREC_INLINE {
       // A wrong index gives NaN, so that the optimizer skips the step.
-      at.store(y + row * columns,
-               of.is_known(entry) ? at.load(table + entry * columns)
-                                  : typename Team::lanes(lane::from_bits(0x7fc00000U)),
-               nearest_even{}, saturate_keep_inf{});
+      const typename Team::lanes nan = lane::from_bits(0x7fc00000U);
+      at.store(y + row * columns, is_known ? at.load(source) : nan, nearest_even{},
+               saturate_keep_inf{});
     });
   }
 };

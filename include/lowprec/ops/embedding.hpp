@@ -1,6 +1,7 @@
 // Looks up rows of a table by their numbers.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
@@ -67,12 +68,17 @@ struct look_up_kernel {
   LOWPREC_LANEWISE void operator()(const Team& team, index_t row) const {
     const auto entry = static_cast<index_t>(of.indices[row]);
     if (of.uses != nullptr && team.leads()) of.note(row);
+    const bool is_known = of.is_known(entry);
+    const Weight* const source = table + (is_known ? entry * columns : 0);
+    if constexpr (std::is_same_v<Weight, T> && requires { Team::can_stream; }) {
+      // A CPU has checked the indices.
+      return void(std::copy_n(source, columns, y + row * columns));
+    }
     team.each(0, columns, [&](const typename Team::cursor& at) LOWPREC_INLINE {
       // A wrong index gives NaN, so that the optimizer skips the step.
-      at.store(y + row * columns,
-               of.is_known(entry) ? at.load(table + entry * columns)
-                                  : typename Team::lanes(lane::from_bits(0x7fc00000U)),
-               nearest_even{}, saturate_keep_inf{});
+      const typename Team::lanes nan = lane::from_bits(0x7fc00000U);
+      at.store(y + row * columns, is_known ? at.load(source) : nan, nearest_even{},
+               saturate_keep_inf{});
     });
   }
 };

@@ -52,7 +52,7 @@ struct small_product : small_problem {
 
 // Returns whether the product is small.
 LOWPREC_DETAIL_ON_DEMAND
-[[gnu::noinline]] bool plan_small_product(small_product& work) {
+[[gnu::noinline, gnu::flatten]] bool plan_small_product(small_product& work) {
   small_plan& plan = work.plan;
   if (!plan_small(work, work.code->units, plan)) return false;
   if (!plan.is_gemv) return true;
@@ -71,15 +71,22 @@ struct small_arrays {
   scale_and_bias direct;
 };
 
+// At least `count` numbers that are `step` apart. A tiny product would notice a turn for each.
+template <std::size_t Room>
+LOWPREC_INLINE inline void count_from(index_t first, index_t step, index_t count,
+                                      index_t (&list)[Room]) {
+  static_assert(Room % 4 == 0);
+  for (index_t i = 0; i < count; i += 4)
+    unroll<4>([&](int j) LOWPREC_INLINE { list[i + j] = first + (i + j) * step; });
+}
+
 // Takes at most a panel of rows through the epilogue.
 inline void store_small(const small_product& work, const small_arrays& arrays, index_t group,
                         range rows, range columns, const float* sums, index_t stride) {
   index_t offsets[a_panel_rows];
   index_t numbers[a_panel_rows];
-  for (index_t i = 0; i < rows.size(); ++i) {
-    offsets[i] = group * work.per_group.c + (rows.begin + i) * work.c_row;
-    numbers[i] = group * work.m + rows.begin + i;
-  }
+  count_from(group * work.per_group.c + rows.begin * work.c_row, work.c_row, rows.size(), offsets);
+  count_from(group * work.m + rows.begin, 1, rows.size(), numbers);
   const run part{columns.begin, columns.size(), columns.begin * work.c_column};
   work.code->store(arrays.c, arrays.stage,
                    {sums, stride, rows.size(), offsets, numbers, work.c_column, part});

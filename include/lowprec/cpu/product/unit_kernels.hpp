@@ -111,12 +111,12 @@ const unit_kernels* find_kernels(const unit& chosen) {
 // A program compiles only the units that its products are allowed.
 template <class Dispatch, allowed_units Allowed>
 const unit_kernels& kernels_for(const unit& chosen) {
-  using of = packed_type;
+  constexpr auto bf16 = Allowed.bf16 ? packed_type::bf16 : packed_type::f32;
+  constexpr auto int16 = Allowed.int16 ? packed_type::int16 : packed_type::f32;
+  constexpr auto int8 = Allowed.int8 ? packed_type::int8 : packed_type::f32;
   constexpr const unit_kernels* (*finders[])(const unit&) = {
-      find_kernels<Dispatch, of::f32>,       find_kernels < Dispatch,
-      Allowed.bf16 ? of::bf16 : of::f32 >,   find_kernels < Dispatch,
-      Allowed.int16 ? of::int16 : of::f32 >, find_kernels < Dispatch,
-      Allowed.int8 ? of::int8 : of::f32 > };
+      find_kernels<Dispatch, packed_type::f32>, find_kernels<Dispatch, bf16>,
+      find_kernels<Dispatch, int16>, find_kernels<Dispatch, int8>};
   return *finders[static_cast<int>(chosen.element)](chosen);
 }
 

@@ -68,7 +68,7 @@ struct small_matrix {
                                       index_t stride, index_t count, index_t length, void* target,
                                       index_t target_stride) {
     index_t offsets[small_kc_dwords];
-    for (index_t i = 0; i < count; ++i) offsets[i] = i * stride;
+    count_from(0, stride, count, offsets);
     type.widen(
         {first, offsets, count, 1, {0, length, 0}, static_cast<std::byte*>(target), target_stride});
   }
