@@ -6,32 +6,32 @@
 namespace bench {
 namespace {
 
-constexpr int64_t length = 4096;
+constexpr int64_t point_count = 4096;
 
 template <class T>
 trial scalar_axpy() {
-  return {[x = gaussian<T>(length), y = gaussian<T>(length, operand::second),
-           z = gaussian<T>(length)]() mutable {
+  return {[x = gaussian<T>(point_count), y = gaussian<T>(point_count, operand::second),
+           z = gaussian<T>(point_count)]() mutable {
             const T a = y.back();
             for (std::size_t i = 0; i < x.size(); ++i) z[i] = a * x[i] + y[i];
             keep(z.data());
           },
-          {.bytes = 3 * length * int64_t{sizeof(T)}, .elements = length}};
+          {.bytes = 3 * point_count * int64_t{sizeof(T)}, .elements = point_count}};
 }
 
 template <class T>
 trial scalar_dot() {
-  return {[x = gaussian<T>(length), y = gaussian<T>(length, operand::second)] {
+  return {[x = gaussian<T>(point_count), y = gaussian<T>(point_count, operand::second)] {
             T sum(0);
             for (std::size_t i = 0; i < x.size(); ++i) sum += x[i] * y[i];
             keep(static_cast<float>(sum));
           },
-          {.bytes = 2 * length * int64_t{sizeof(T)}, .elements = length}};
+          {.bytes = 2 * point_count * int64_t{sizeof(T)}, .elements = point_count}};
 }
 
 template <class Ours, class Eigens>
 void enter_loops(const std::string& type) {
-  const std::string input = std::to_string(length);
+  const std::string input = std::to_string(point_count);
   const std::string axpy = "scalar a * x + y, " + type;
   const std::string dot = "scalar dot product, " + type;
   enter({"scalar axpy", input, type_name<Ours>()}, {axpy, "type"}, scalar_axpy<Ours>);

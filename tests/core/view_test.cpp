@@ -53,7 +53,8 @@ TEST_CASE("a buffer starts at zero, moves, and grows only when it must") {
   CHECK(second.shaped({1, 2}).data() == before);
   CHECK(second.shaped({2, 5}).size() == 10);
   CHECK(second.bytes() == 40);
-  CHECK_REFUSED("11 elements, because the buffer has 10", second.copy_to(std::array<float, 11>{}.data(), 11));
+  CHECK_REFUSED("11 elements, because the buffer has 10",
+                second.copy_to(std::array<float, 11>{}.data(), 11));
   CHECK_REFUSED("cannot hold -1", lp::buffer<float>(-1));
 }
 

@@ -165,9 +165,9 @@ class examiner {
     }
     add(cause::overflow, culprit, culprit.role == array_role::gradient ? "its gradient" : "it",
         " overflowed ", culprit.format.name(), " or was NaN in ", culprit.overflows, " of ",
-        run_.steps, " steps", effect, "; scale that layer's weights or inputs down",
-        culprit.format.is_as_wide_as_float() ? ", or lower the learning rate"
-                                             : ", or use bfloat16");
+        run_.steps, " steps", effect,
+        "; lower the learning rate, or scale that layer's weights or inputs down",
+        culprit.format.is_as_wide_as_float() ? "" : ", or use bfloat16");
   }
 
   const run_record& run_;
