@@ -7660,8 +7660,8 @@ inline bool ends_in_half_a_dword(std::span<const segment> segments) {
 template <class Byte>
 void list_evenly(Byte* first, index_t stride, index_t count, index_t repeats, Byte** list) {
   index_t i = 0;
-  for (; i + 4 <= count; i += 4)
-    unroll<4>([&](int j) LOWPREC_INLINE { list[i + j] = first + (i + j) * stride; });
+  for (; i + 2 <= count; i += 2)
+    list[i] = first + i * stride, list[i + 1] = first + (i + 1) * stride;
   for (; i < count + repeats; ++i) list[i] = first + smaller(i, count - 1) * stride;
 }
 
@@ -12272,8 +12272,10 @@ template <std::size_t Room>
 LOWPREC_INLINE inline void count_from(index_t first, index_t step, index_t count,
                                       index_t (&list)[Room]) {
   static_assert(Room % 4 == 0);
-  for (index_t i = 0; i < count; i += 4)
-    unroll<4>([&](int j) LOWPREC_INLINE { list[i + j] = first + (i + j) * step; });
+  for (index_t i = 0; i < count; i += 4, first += 4 * step) {
+    list[i] = first, list[i + 1] = first + step;
+    list[i + 2] = first + 2 * step, list[i + 3] = first + 3 * step;
+  }
 }
 
 // Takes at most a panel of rows through the epilogue.

@@ -76,8 +76,10 @@ template <std::size_t Room>
 LOWPREC_INLINE inline void count_from(index_t first, index_t step, index_t count,
                                       index_t (&list)[Room]) {
   static_assert(Room % 4 == 0);
-  for (index_t i = 0; i < count; i += 4)
-    unroll<4>([&](int j) LOWPREC_INLINE { list[i + j] = first + (i + j) * step; });
+  for (index_t i = 0; i < count; i += 4, first += 4 * step) {
+    list[i] = first, list[i + 1] = first + step;
+    list[i + 2] = first + 2 * step, list[i + 3] = first + 3 * step;
+  }
 }
 
 // Takes at most a panel of rows through the epilogue.

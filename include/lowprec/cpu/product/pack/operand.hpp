@@ -28,8 +28,8 @@ inline bool ends_in_half_a_dword(std::span<const segment> segments) {
 template <class Byte>
 void list_evenly(Byte* first, index_t stride, index_t count, index_t repeats, Byte** list) {
   index_t i = 0;
-  for (; i + 4 <= count; i += 4)
-    unroll<4>([&](int j) LOWPREC_INLINE { list[i + j] = first + (i + j) * stride; });
+  for (; i + 2 <= count; i += 2)
+    list[i] = first + i * stride, list[i + 1] = first + (i + 1) * stride;
   for (; i < count + repeats; ++i) list[i] = first + smaller(i, count - 1) * stride;
 }
 
