@@ -3,7 +3,7 @@
 function(lowprec_add_kernels folder)
   set(sources updates.cpp optimizer.cpp layers.cpp products.cpp arrays.cpp)
   list(TRANSFORM sources PREPEND ${folder}/)
-  # In two parts, so that the examples without a transformer wait only for the first.
+  # In two parts, so that the default demo waits only for the first.
   add_library(lowprec_base_kernels STATIC EXCLUDE_FROM_ALL ${sources})
   add_library(lowprec_kernels STATIC EXCLUDE_FROM_ALL ${folder}/transformer.cpp)
   add_library(lowprec::kernels ALIAS lowprec_kernels)

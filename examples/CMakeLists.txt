@@ -79,6 +79,10 @@ foreach(name mnist policies charlm resnet analog own_loop)
   endforeach()
   target_compile_definitions(${name} PRIVATE EXAMPLE=${name} EXAMPLE_HEADER="${name}/example.hpp")
   target_link_libraries(${name} PRIVATE example_command)
+  # The default demo needs only the first part of the library, and does not wait for the second.
+  if(LOWPREC_EXAMPLES_RECIPES OR NOT name STREQUAL mnist)
+    target_link_libraries(${name} PRIVATE lowprec::kernels)
+  endif()
   if(name STREQUAL own_loop)
     target_link_libraries(${name} PRIVATE Eigen3::Eigen)
   elseif(TARGET lowprec::cuda AND LOWPREC_EXAMPLES_ON_GPU)
@@ -87,7 +91,6 @@ foreach(name mnist policies charlm resnet analog own_loop)
   endif()
 endforeach()
 
-target_link_libraries(charlm PRIVATE lowprec::kernels)
 # Under the presets, its steps run in lowprec::kernels, so the code around them need not be slow to build.
 set_target_properties(mnist PROPERTIES LOWPREC_OPTIMISE 1)
 optimise_at(2 ${others})

@@ -13,4 +13,4 @@ target_link_options(torch_on_cpu INTERFACE $<$<PLATFORM_ID:Linux>:LINKER:--allow
 
 add_executable(libtorch_example EXCLUDE_FROM_ALL main.cpp)
 set_target_properties(libtorch_example PROPERTIES OUTPUT_NAME libtorch LOWPREC_OPTIMISE 1)
-target_link_libraries(libtorch_example PRIVATE lowprec_example lowprec_base_kernels torch_on_cpu)
+target_link_libraries(libtorch_example PRIVATE lowprec_example lowprec::kernels torch_on_cpu)
