@@ -12379,12 +12379,16 @@ struct small_matrix {
   const small_matrix b{
       code, code.b, work.b,
       static_cast<const std::byte*>(arrays.b) + group * work.per_group.b * code.b.size};
-  alignas(line_bytes) dword b_block[small_b_dwords];
-  alignas(line_bytes) std::byte staging[a_panel_rows * small_matrix::staged_row_bytes];
-  alignas(line_bytes) float all_sums[small_sums];
-  alignas(line_bytes) float bias[max_nc];
-  direct_rows output;
-  fetched_rows listed;
+  // One struct, because the order that the compiler gives separate arrays is slower.
+  struct alignas(line_bytes) {
+    dword b_block[small_b_dwords];
+    std::byte staging[a_panel_rows * small_matrix::staged_row_bytes];
+    float all_sums[small_sums];
+    float bias[max_nc];
+    direct_rows output;
+    fetched_rows listed;
+  } memory;
+  auto& [b_block, staging, all_sums, bias, output, listed] = memory;
 
   const bool is_direct =
       work.c_column == 1 && arrays.direct.applies && code.kernels->stores(code.c_size);
