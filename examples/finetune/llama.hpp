@@ -47,12 +47,12 @@ struct llama_block : nn::module<llama_block<P, Base, Exec>> {
     activations<P> h = qkv_proj.forward(input_layernorm.forward(x), now.phase);
     x += o_proj.forward(attention.forward(h, now), now.phase);
 
-    h = gate_up_proj.forward(post_attention_layernorm.forward(x), now.phase);
-    return x + down_proj.forward(swiglu.forward(h), now.phase);
+    h = swiglu.forward(gate_up_proj, post_attention_layernorm.forward(x), now.phase);
+    return x + down_proj.forward(h, now.phase);
   }
 
   activations<P> backward(activations<P> dy) {
-    activations<P> dh = gate_up_proj.backward(swiglu.backward(down_proj.backward(dy)));
+    activations<P> dh = gate_up_proj.backward(swiglu.backward(down_proj, dy));
     dy = post_attention_layernorm.backward_and_add(dh, dy);
 
     dh = qkv_proj.backward(attention.backward(o_proj.backward(dy)));

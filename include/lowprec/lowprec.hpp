@@ -20,6 +20,7 @@
 #include "lowprec/nn/layers/rotary.hpp"
 #include "lowprec/nn/layers/sequential.hpp"
 #include "lowprec/nn/layers/stack.hpp"
+#include "lowprec/nn/layers/swiglu.hpp"
 #include "lowprec/nn/losses/cross_entropy.hpp"
 #include "lowprec/nn/losses/linear_cross_entropy.hpp"
 #include "lowprec/nn/losses/mean_squared_error.hpp"

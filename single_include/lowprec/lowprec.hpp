@@ -1934,6 +1934,28 @@ LOWPREC_LANEWISE inline void unroll(const F& f) {
 #include <string_view>
 #include <type_traits>
 
+// A run of consecutive indices.
+
+namespace lowprec::detail::cpu {
+
+struct range {
+  index_t begin;
+  index_t end;
+
+  bool operator==(const range&) const = default;
+  index_t size() const { return end - begin; }
+  bool contains(index_t i) const { return i >= begin && i < end; }
+  // The part of at most `length` that starts at `first`.
+  range piece(index_t first, index_t length) const { return {first, smaller(first + length, end)}; }
+};
+
+// One of so many shares of `count` items, whose sizes differ by at most one.
+inline range even_share(index_t count, index_t shares, index_t which) {
+  const auto start = [&](index_t i) { return count / shares * i + smaller(i, count % shares); };
+  return {start(which), start(which + 1)};
+}
+
+}  // namespace lowprec::detail::cpu
 // Writes an array that is too long for any cache. An ordinary store first reads the line that it is
 // about to replace, which is a quarter of a conversion's traffic.
 
@@ -2257,6 +2279,23 @@ class thread_pool {
 #include <cstddef>
 #include <type_traits>
 
+// Asks a CPU for memory before it is needed.
+
+#include <cstdint>
+
+namespace lowprec::detail {
+
+// Prefetches into L1 or L2. The address may lie outside any array, so it is added as an integer.
+template <int Level = 2>
+LOWPREC_INLINE inline void prefetch_far(const void* from, index_t bytes) {
+  const std::intptr_t address = reinterpret_cast<std::intptr_t>(from) + bytes;
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 4 - Level);
+  // GCC takes a function that only prefetches for one without effect, and drops its calls.
+  asm volatile("");
+}
+
+}  // namespace lowprec::detail
 // Moves lanes between registers and arrays of any element type: widening in, rounding out.
 //
 // An instruction set `Isa` has lane types `f32` and `u32` of `width` lanes, and
@@ -4079,12 +4118,7 @@ struct cursor {
   LOWPREC_LANEWISE void prefetch([[maybe_unused]] const T* array,
                                  [[maybe_unused]] index_t ahead) const {
 #if !defined(__CUDA_ARCH__)
-    const auto address =
-        reinterpret_cast<std::intptr_t>(array) + (index + ahead) * index_t{sizeof(T)};
-    __builtin_prefetch(
-        reinterpret_cast<const void*>(address));  // NOLINT(performance-no-int-to-ptr)
-    // Or GCC takes a function that only prefetches for one without effect, and drops its calls.
-    asm volatile("");
+    prefetch_far<1>(array, (index + ahead) * index_t{sizeof(T)});
 #endif
   }
 
@@ -4252,10 +4286,9 @@ struct launch_plan {
 
   // Where a round of a worker's share starts. What is left falls as the square of the rounds left.
   index_t start(index_t worker, index_t round) const {
-    const index_t size = items / workers + (worker < items % workers ? 1 : 0);
-    const index_t end = items / workers * (worker + 1) + smaller(worker + 1, items % workers);
+    const range own = even_share(items, workers, worker);
     const index_t left = rounds - round;
-    return end - left - (size - rounds) * left * left / (rounds * rounds);
+    return own.end - left - (own.size() - rounds) * left * left / (rounds * rounds);
   }
 };
 
@@ -4294,17 +4327,6 @@ struct launch_plan {
 #include <vector>
 
 namespace lowprec::detail::cpu {
-
-struct range {
-  index_t begin;
-  index_t end;
-
-  bool operator==(const range&) const = default;
-  index_t size() const { return end - begin; }
-  bool contains(index_t i) const { return i >= begin && i < end; }
-  // The part of at most `length` that starts at `first`.
-  range piece(index_t first, index_t length) const { return {first, smaller(first + length, end)}; }
-};
 
 // `pointer += step`, out of the compiler's sight. In an unrolled loop it would keep each value in a
 // register of its own, and run out of them.
@@ -5689,16 +5711,6 @@ void visit_unit(const unit& chosen, const F& f) {
 
 namespace lowprec::detail::cpu {
 
-// Prefetches into L1 or L2. The address may lie outside any array, so it is added as an integer.
-template <int Level = 2>
-LOWPREC_INLINE inline void prefetch_far(const void* from, index_t bytes) {
-  const std::intptr_t address = reinterpret_cast<std::intptr_t>(from) + bytes;
-  // NOLINTNEXTLINE(performance-no-int-to-ptr)
-  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 4 - Level);
-  // GCC takes a function that only prefetches for one without effect, and drops its calls.
-  asm volatile("");
-}
-
 // The cache lines of some stretches of memory that lie evenly apart.
 struct line_walk {
   index_t next = 0;
@@ -5756,16 +5768,21 @@ struct prefetchers {
   prefetcher a;
   prefetcher b;
   prefetcher c;
+  prefetcher fused[2];  // the other arrays of a `fused_stage`
 
-  // Before a tile.
+  // Before a tile. Only an int8 product has a fused stage.
+  template <bool IsInt8 = false>
   LOWPREC_INLINE void advance(index_t sums) {
     c.advance(sums);
     a.advance(sums);
     b.advance(sums);
+    if constexpr (IsInt8) fused[0].advance(sums), fused[1].advance(sums);
   }
 
   // For a tile that instead takes one line in each step. Null if nothing is left.
   LOWPREC_INLINE prefetcher* most_urgent() {
+    if (fused[0].lines_left > 0) return &fused[0];
+    if (fused[1].lines_left > 0) return &fused[1];
     if (a.lines_left > 0) return &a;
     if (c.lines_left > 0) return &c;
     return b.lines_left > 0 ? &b : nullptr;
@@ -7728,7 +7745,8 @@ LOWPREC_INLINE inline void multiply_mmla_tile(const panel_job& job, index_t firs
 
 template <class Unit, int Mr, int Registers>
 LOWPREC_INLINE inline void multiply_tile(const panel_job& job, index_t first_row) {
-  if (job.ahead != nullptr && !prefetches_in_steps<Unit, Mr>) job.ahead->advance(Mr * Registers);
+  if (job.ahead != nullptr && !prefetches_in_steps<Unit, Mr>)
+    job.ahead->template advance<Unit::spec.element == packed_type::int8>(Mr * Registers);
   if constexpr (Unit::spec.is_matrix()) {
     multiply_mmla_tile<Unit, Mr, Registers>(job, first_row);
   } else {
@@ -9854,17 +9872,20 @@ void check_depths(const A& a, const B& b) {
   }
 }
 
-// One of two products that a back end gets together.
+struct fused_stage;
+
+// A product that a CPU may run together with another, or with the stage that follows it.
 template <class A, class B, class C, class Stage>
 struct gemm_arguments {
   A a;
   B b;
   C c;
   Stage stage;
-  bool b_is_int8;  // it is an `int8_operand`
+  bool b_is_int8;     // it is an `int8_operand`
+  fused_stage* then;  // or null
 };
 template <class A, class B, class C, class Stage>
-gemm_arguments(A, B, C, Stage, bool) -> gemm_arguments<A, B, C, Stage>;
+gemm_arguments(A, B, C, Stage, bool, fused_stage*) -> gemm_arguments<A, B, C, Stage>;
 
 // Checks the arguments, and returns the epilogue together with its rounding.
 template <class Exec, class A, class B, class C, std::size_t Rank, class... Policies>
@@ -12190,6 +12211,7 @@ struct product_plan {
   bool shares_a = false;    // it is quantised once, for all tasks
   bool shares_b = false;
   bool goes_along_rows = false;  // neighbouring tasks have the same rows of A, not columns of B
+  index_t fused_parts = 1;       // a task has the same columns of each such part of C
   index_t slice_rows = 0;        // of an image, in one task
 
   bool streams_blocks() const {
@@ -12200,9 +12222,11 @@ struct product_plan {
   }
   bool has_micro_kernel() const { return !is_gemv() && algorithm != method::depthwise; }
 
+  index_t part_width() const { return fused_parts == 1 ? n : n / fused_parts; }
+
   // These two skip the division for a single block, because it would slow a small product down.
   index_t row_blocks() const { return m <= mc ? 1 : detail::ceil_div(m, mc); }
-  index_t column_blocks() const { return n <= nc ? 1 : detail::ceil_div(n, nc); }
+  index_t column_blocks() const { return n <= nc ? 1 : detail::ceil_div(n, nc * fused_parts); }
   index_t tasks() const { return groups * splits * row_blocks() * column_blocks(); }
 };
 
@@ -12363,6 +12387,15 @@ inline void prefer_going_along_rows(product_plan& plan, index_t threads) {
   plan.kc = even_blocks(plan.k_per_split, chosen.max_kc, int8_block);
   plan.nc =
       even_blocks(plan.n, std::clamp(room / plan.kc, plan.nr, max_nc) / plan.nr * plan.nr, plan.nr);
+}
+
+// Arranges for a stage that follows an int8 GEMM, and reads `parts` pieces of each row of C side by
+// side. It cannot be fused if no task completes its sums, or if a piece starts within a panel of B.
+inline bool plan_fusion(product_plan& plan, index_t parts) {
+  if (plan.splits > 1 || (parts > 1 && plan.n % (parts * plan.nr) != 0)) return false;
+  plan.fused_parts = parts;
+  plan.nc = even_blocks(plan.n / parts, plan.nc, plan.nr);
+  return true;
 }
 
 inline index_t useful_threads(index_t groups, index_t m, index_t n, index_t k,
@@ -13319,6 +13352,56 @@ struct output {
 };
 
 }  // namespace lowprec::detail::cpu
+// Element-wise work that follows a product, such as SwiGLU or its gradient. A CPU's int8 GEMM does
+// it on each tile of the result while that is in the cache, so it needs no parallel region of its
+// own, and its memory traffic hides behind the multiply-adds.
+
+namespace lowprec::detail {
+
+// Each row of the arrays that it touches has some parts of one width, and the work on a column
+// touches that column of each part. SwiGLU's input has two parts: the gate and the up projection.
+struct fused_stage {
+  struct array {
+    const void* data = nullptr;
+    index_t parts = 0;
+  };
+
+  struct tile {
+    index_t row;
+    index_t rows;
+    index_t column;
+    index_t columns;
+    index_t width;  // of a part
+
+    // Where it starts in an array of so many parts.
+    index_t offset(index_t parts) const { return row * parts * width + column; }
+  };
+
+  void (*run)(const void* work, const tile&);  // on any thread
+  const void* work;
+  index_t parts;          // of the product's result
+  array others[2];        // which have the result's element type, and are prefetched
+  bool is_taken = false;  // by the product
+};
+
+template <class Layer>
+concept takes_fused_stages = Layer::takes_fused_stages;
+
+// Calls `multiply(stage)`, and sees to it that `work(executor, tile)` then covers all of `shape`,
+// within the product or after it.
+template <class Exec, class Work>
+void multiply_then(const Exec& exec, const auto& multiply, const Work& work,
+                   const index_t (&shape)[2], index_t parts, fused_stage::array first,
+                   fused_stage::array second = {}) {
+  const auto run = [](const void* erased, const fused_stage::tile& own) {
+    (*static_cast<const Work*>(erased))(serial{}, own);
+  };
+  fused_stage stage{run, &work, parts, {first, second}};
+  multiply(&stage);
+  if (!stage.is_taken) work(exec, {0, shape[0], 0, shape[1], shape[1]});
+}
+
+}  // namespace lowprec::detail
 
 namespace lowprec::detail::cpu {
 
@@ -13335,6 +13418,8 @@ struct product {
   operand b;
   output c;
   const unit_kernels& (*kernels_for)(const unit&);
+
+  fused_stage* then = nullptr;  // which only an int8 GEMM may take
 
   // `bind` sets these.
   const unit_kernels* kernels = nullptr;
@@ -13360,9 +13445,13 @@ struct product {
     c.bind(*kernels, layouts.c, plan.transposes_sums);
   }
 
+  bool is_fused() const { return then != nullptr && then->is_taken; }
+
   // For a profiler, if the kernels read operands with elements of these sizes.
   memory_traffic traffic(index_t a_size, index_t b_size) const {
-    return {plan.groups * plan.m * plan.n * c.stored_size,
+    const index_t fused =
+        is_fused() ? plan.n / then->parts * (then->others[0].parts + then->others[1].parts) : 0;
+    return {plan.groups * plan.m * (plan.n + fused) * c.stored_size,
             plan.groups * plan.k * (plan.m * a_size + plan.n * b_size)};
   }
 
@@ -13388,7 +13477,7 @@ struct task {
   range depth;
 
   static task at(index_t number, const product_plan& plan) {
-    const task all{number, 0, {0, plan.m}, {0, plan.n}, {0, plan.k}};
+    const task all{number, 0, {0, plan.m}, {0, plan.part_width()}, {0, plan.k}};
     if (plan.splits == 1 && plan.m <= plan.mc && plan.n <= plan.nc) return all;
     const index_t down = plan.row_blocks();
     const index_t across = plan.column_blocks();
@@ -13402,6 +13491,10 @@ struct task {
             all.depth.piece(split * plan.k_per_split, plan.k_per_split)};
   }
 
+  task shifted(index_t by_columns) const {
+    return {group, split, rows, {columns.begin + by_columns, columns.end + by_columns}, depth};
+  }
+
   // Becomes the plan's next task, or returns false if none is left.
   bool take(task_queue& queue, const product_plan& plan) {
     index_t number = 0;
@@ -13410,12 +13503,6 @@ struct task {
     return true;
   }
 };
-
-// Renumbers tasks that are dealt by worker, so that each worker gets neighbouring ones.
-inline index_t place_in_shares(index_t number, index_t tasks, index_t workers) {
-  const index_t worker = number % workers;
-  return tasks / workers * worker + smaller(worker, tasks % workers) + number / workers;
-}
 
 // The most panels of B in an int16 block, whose nr is at least 8.
 inline constexpr std::size_t max_panels = max_nc / 8;
@@ -14601,6 +14688,44 @@ void run_few_channels(const thread_pool& pool, const product& work, const window
 #include <cstddef>
 #include <span>
 
+// A task's share of the stage that is fused to an int8 GEMM.
+
+namespace lowprec::detail::cpu {
+
+class fused_tiles {
+ public:
+  // Nothing is due until the last steps of the last part of a row.
+  fused_tiles(const product& work, const task& t, range depth) : work_(work) {
+    const index_t before = work.plan.n - work.plan.part_width();
+    if (work.is_fused() && depth.end == t.depth.end && t.columns.begin >= before)
+      columns_ = {t.columns.begin - before, t.columns.end - before};
+  }
+
+  // While the micro-kernel computes these rows.
+  void prefetch(range rows, index_t sums, prefetchers& ahead) const {
+    if (columns_.size() == 0) return;
+    const fused_stage::tile own = tile_of(rows);
+    for (int i = 0; i < 2; ++i) {
+      const auto [data, parts] = work_.then->others[i];
+      ahead.fused[i].start(data, work_.c.stored_size,
+                           {own.offset(parts), own.columns, own.width, own.rows * parts}, sums);
+    }
+  }
+
+  void run(range rows) const {
+    if (columns_.size() > 0) work_.then->run(work_.then->work, tile_of(rows));
+  }
+
+ private:
+  fused_stage::tile tile_of(range rows) const {
+    return {rows.begin, rows.size(), columns_.begin, columns_.size(), work_.plan.part_width()};
+  }
+
+  const product& work_;
+  range columns_{};
+};
+
+}  // namespace lowprec::detail::cpu
 // An operand in int8, or a part of one, as the micro-kernel reads it.
 
 #include <cstddef>
@@ -14801,6 +14926,7 @@ class int8_rows {
 //         for each panel of B
 //           for each block of k        the micro-kernel sums it in integers and scales the sums,
 //                                      while B's micro-panel stays in L1 for all 48 rows
+//       after the last steps             a fused stage works on the panel's results
 //
 // Meanwhile the micro-kernel prefetches for the next turn of the two outer loops, which may belong
 // to `next`, the task that this worker is likely to get.
@@ -14815,6 +14941,7 @@ void multiply_int8(const product& work, const task& t, const task& next, Source&
         plan.shares_b ? all_of_b : all_of_b.part(t.columns, depth, own.b_memory->bytes);
     if (own.begin_block(t, depth) && !plan.shares_b)
       b.fill(work.b, t.group, t.columns, depth, *own.staging);
+    const fused_tiles fused(work, t, depth);
 
     const task& later = depth.end < t.depth.end ? t : next;
     const range later_depth =
@@ -14838,6 +14965,7 @@ void multiply_int8(const product& work, const task& t, const task& next, Source&
                         panel_sums);
       }
       own.begin_panel(rows, next, panel_sums);
+      fused.prefetch(rows, panel_sums, own.ahead);
 
       for (index_t column = t.columns.begin; column < t.columns.end;
            column += plan.stored_columns) {
@@ -14870,6 +14998,7 @@ void multiply_int8(const product& work, const task& t, const task& next, Source&
         }
         own.finish(columns, sums);
       }
+      fused.run(rows);
     }
   }
 }
@@ -14895,44 +15024,82 @@ struct int8_product {
   }
 };
 
+// The tasks of a few jobs in one parallel region. Each worker has a share of neighbouring tasks in
+// each job.
+class joined_tasks {
+ public:
+  static constexpr std::size_t max_jobs = 4;
+
+  struct place {
+    std::size_t job;
+    index_t task;
+  };
+
+  void add(index_t tasks) { counts_[jobs_++] = tasks, total_ += tasks; }
+  std::size_t jobs() const { return jobs_; }
+  index_t total() const { return total_; }
+
+  // Of a task that is dealt by worker.
+  place locate(index_t number, index_t workers) const {
+    std::size_t job = 0;
+    for (; number >= counts_[job]; ++job) number -= counts_[job];
+    return {job, even_share(counts_[job], workers, number % workers).begin + number / workers};
+  }
+
+ private:
+  index_t counts_[max_jobs]{};
+  std::size_t jobs_ = 0;
+  index_t total_ = 0;
+};
+
 // Quantises each operand that a plan shares, unless the caller has. A task is a micro-panel or a
-// few, and each worker has a share of neighbouring ones in each operand.
+// few.
 inline void quantize_shared(const thread_pool& pool, std::span<const int8_product> products,
                             index_t threads) {
-  struct job {
+  struct {
     const int8_matrix* target;
     const operand* source;
     index_t per_task;
-    index_t tasks;
-  };
-  job jobs[4];
-  index_t count = 0;
-  index_t tasks = 0;
+  } jobs[joined_tasks::max_jobs];
+  joined_tasks tasks;
   index_t bytes = 0;
   const auto add = [&](const int8_matrix& target, const operand& source) {
     const index_t per_task = ceil_div(target.micro_panels(), 16 * threads);
-    jobs[count] = {&target, &source, per_task, ceil_div(target.micro_panels(), per_task)};
-    tasks += jobs[count++].tasks;
+    jobs[tasks.jobs()] = {&target, &source, per_task};
+    tasks.add(ceil_div(target.micro_panels(), per_task));
     bytes += target.lines.size() * target.depth.size() * (source.stored_size + 1);
   };
   for (const auto& [work, memory, a, b] : products) {
     if (work.plan.shares_a && !work.plan.a_is_prepacked) add(a, work.a);
     if (work.plan.shares_b && !work.plan.b_is_prepacked) add(b, work.b);
   }
-  if (tasks == 0) return;
+  if (tasks.total() == 0) return;
 
   const profile_part part("quantising", {bytes});
   const auto quantize = [&](task_queue& queue) {
     const thread_scratch<int8_staging> staging;
     for (index_t number = 0; queue.take(number);) {
-      const job* own = jobs;
-      for (; number >= own->tasks; ++own) number -= own->tasks;
-      const index_t first = place_in_shares(number, own->tasks, threads) * own->per_task;
-      own->target->fill(*own->source, 0, own->target->lines, own->target->depth, *staging,
-                        {first, first + own->per_task});
+      const auto [job, place] = tasks.locate(number, threads);
+      const auto [target, source, per_task] = jobs[job];
+      target->fill(*source, 0, target->lines, target->depth, *staging,
+                   {place * per_task, (place + 1) * per_task});
     }
   };
-  pool.share(tasks, threads, quantize, dealing::by_worker);
+  pool.share(tasks.total(), threads, quantize, dealing::by_worker);
+}
+
+// The task at a place, which has the same columns in each part that a fused stage reads together.
+inline void multiply_parts(const int8_product& own, index_t place, int8_rows& source,
+                           int8_worker& worker) {
+  const product_plan& plan = own.work.plan;
+  const task following = place + 1 < plan.tasks() ? task::at(place + 1, plan) : task{};
+  task t = task::at(place, plan);
+  for (index_t part = 1; part <= plan.fused_parts; ++part) {
+    const task next = part < plan.fused_parts ? t.shifted(plan.part_width()) : following;
+    source.begin_task(t);
+    multiply_int8(own.work, t, next, source, own.b, worker);
+    t = next;
+  }
 }
 
 // One product, or two that are independent. Those then share their two parallel regions, so that
@@ -14940,12 +15107,12 @@ inline void quantize_shared(const thread_pool& pool, std::span<const int8_produc
 LOWPREC_DETAIL_ON_DEMAND
 void run_int8_gemms(const thread_pool& pool, std::span<const int8_product> products) {
   index_t threads = 0;
-  index_t tasks = 0;
+  joined_tasks tasks;
   memory_traffic traffic;
   for (const int8_product& each : products) {
     const product_plan& plan = each.work.plan;
     threads = smaller(threads + plan.threads, pool.size());
-    tasks += plan.tasks();
+    tasks.add(plan.tasks());
     const memory_traffic own = each.work.traffic(plan.shares_a ? 1 : each.work.a.stored_size,
                                                  plan.shares_b ? 1 : each.work.b.stored_size);
     traffic = {traffic.bytes + own.bytes, traffic.shared_bytes + own.shared_bytes};
@@ -14955,24 +15122,18 @@ void run_int8_gemms(const thread_pool& pool, std::span<const int8_product> produ
   const profile_part part(products[0].work.plan.unit->name, traffic);
   const auto multiply = [&](task_queue& queue) {
     index_t number = 0;
-    bool has_task = queue.take(number);
-    while (has_task) {
-      const bool is_first = number < products[0].work.plan.tasks();
-      const auto& [work, memory, a, b] = products[is_first ? 0 : 1];
-      const index_t count = work.plan.tasks();
-      const range own_numbers = is_first ? range{0, count} : range{tasks - count, tasks};
-      int8_worker own(work);
-      int8_rows source(work, a, own);
-      for (; has_task && own_numbers.contains(number); has_task = queue.take(number)) {
-        const index_t place = place_in_shares(number - own_numbers.begin, count, threads);
-        const task t = task::at(place, work.plan);
-        source.begin_task(t);
-        multiply_int8(work, t, place + 1 < count ? task::at(place + 1, work.plan) : task{}, source,
-                      b, own);
+    for (bool has_task = queue.take(number); has_task;) {
+      const std::size_t job = tasks.locate(number, threads).job;
+      int8_worker worker(products[job].work);
+      int8_rows source(products[job].work, products[job].a, worker);
+      for (; has_task; has_task = queue.take(number)) {
+        const joined_tasks::place own = tasks.locate(number, threads);
+        if (own.job != job) break;
+        multiply_parts(products[job], own.task, source, worker);
       }
     }
   };
-  pool.share(tasks, threads, multiply, dealing::by_worker);
+  pool.share(tasks.total(), threads, multiply, dealing::by_worker);
 }
 
 LOWPREC_DETAIL_ON_DEMAND
@@ -15287,6 +15448,9 @@ void conv(const thread_pool& pool, const conv_geometry& geometry, const A& a, co
 // The matrix product on the CPU: erase the types, get a plan, and run its algorithm.
 
 #include <concepts>
+#include <cstddef>
+#include <optional>
+#include <span>
 #include <utility>
 
 // A small product in the micro-kernels, over plain matrices. All that it needs is on the stack.
@@ -16473,19 +16637,24 @@ void run_gemm(const thread_pool& pool, gemm_call& call) {
   splits.reduce(pool);
 }
 
-// Runs two independent products together if both take int8, and otherwise returns false.
+// Runs one or two independent products together if all take int8, and otherwise returns false.
 template <class Dispatch>
-bool run_int8_gemm_pair(const thread_pool& pool, gemm_call first, gemm_call second) {
-  for (gemm_call* each : {&first, &second}) {
-    each->work.plan = planner::of<Dispatch>(each->problem.allowed, pool.size()).plan(each->problem);
-    if (each->work.plan.algorithm != product_plan::method::int8_gemm) return false;
+bool run_if_int8(const thread_pool& pool, std::span<gemm_call> calls) {
+  for (auto& [problem, c, batch, work, gemv_kernel_for, int8_gemm] : calls) {
+    work.plan = planner::of<Dispatch>(problem.allowed, pool.size()).plan(problem);
+    if (work.plan.algorithm != product_plan::method::int8_gemm) return false;
   }
   const thread_scratch<product_layouts> layouts[2];
-  cpu::bind(first, *layouts[0]), cpu::bind(second, *layouts[1]);
-  const split_sums splits[] = {split_sums(first.work), split_sums(second.work)};
-  const int8_product both[] = {{first.work}, {second.work}};
-  run_int8_gemms(pool, both);
-  for (const split_sums& each : splits) each.reduce(pool);
+  std::optional<split_sums> splits[2];
+  for (std::size_t i = 0; i < calls.size(); ++i) {
+    product& work = calls[i].work;
+    if (work.then != nullptr) work.then->is_taken = plan_fusion(work.plan, work.then->parts);
+    cpu::bind(calls[i], *layouts[i]);
+    splits[i].emplace(work);
+  }
+  const int8_product all[] = {{calls.front().work}, {calls.back().work}};
+  run_int8_gemms(pool, {all, calls.size()});
+  for (std::size_t i = 0; i < calls.size(); ++i) splits[i]->reduce(pool);
   return true;
 }
 
@@ -17874,14 +18043,17 @@ struct primitives {
     cpu::gemm<Dispatch, Matmul>(thread_pool(exec), a, b, c, stage, batch, a_in_panels, b_in_panels);
   }
 
-  // Runs two independent products together if both take int8, and otherwise returns false. Only on
-  // a CPU.
-  static bool int8_gemm_pair(const Exec& exec, const auto& first, const auto& second) {
+  // Runs one or two independent `gemm_arguments` together if all take int8, and otherwise returns
+  // false. Only on a CPU.
+  static bool int8_gemms(const Exec& exec, const auto&... products) {
     const auto call = [](const auto& each) {
-      return call_of<Dispatch, Matmul>(each.a, each.b, each.c, each.stage, {}, false,
-                                       each.b_is_int8);
+      gemm_call own =
+          call_of<Dispatch, Matmul>(each.a, each.b, each.c, each.stage, {}, false, each.b_is_int8);
+      own.work.then = each.then;
+      return own;
     };
-    return run_int8_gemm_pair<Dispatch>(thread_pool(exec), call(first), call(second));
+    gemm_call calls[] = {call(products)...};
+    return run_if_int8<Dispatch>(thread_pool(exec), calls);
   }
 
   // The two halves of `gemm`, for a loop that keeps the plan. Only on a CPU.
@@ -18667,7 +18839,7 @@ void dequantize(const Exec& exec, const Blocks& source, const array_view<To, Ran
   declare bool cpu::run_small_alone<>(const cpu::small_product&, const cpu::small_arrays&); \
   declare void cpu::run_small_tasks<>(const cpu::thread_pool&, cpu::small_product, const cpu::small_arrays&); \
   declare void cpu::run_int8_gemm<>(const cpu::thread_pool&, const cpu::product&); \
-  declare bool cpu::run_int8_gemm_pair<cpu::native_dispatch>(const cpu::thread_pool&, cpu::gemm_call, cpu::gemm_call); \
+  declare bool cpu::run_if_int8<cpu::native_dispatch>(const cpu::thread_pool&, std::span<cpu::gemm_call>); \
   declare void cpu::run_int8_image<cpu::native_dispatch>(const cpu::thread_pool&, const cpu::product&, const window_axis&, const window_axis&); \
   declare void cpu::run_gemm<cpu::native_dispatch>(const cpu::thread_pool&, cpu::gemm_call&); \
   declare void cpu::run_conv<cpu::native_dispatch>(const cpu::thread_pool&, const cpu::conv_call&);
@@ -22640,9 +22812,12 @@ class layer : public module<Derived> {
   void backward(const array_view<Dy, Rank>& dy, const array_view<activation, Rank>& dx,
                 const backward_options& options = {}) {
     check_backward(dy, options);
-    if (options.input != write::skip)
+    if (options.input != write::skip) {
       detail::check_activations<activation>(name(), executor(), "dx", dx);
-    run_backward<Rank>(dy, dx, options);
+      state_.check_dx(dx, dy);
+    }
+    static_cast<Derived&>(*this).propagate(array_view<const activation, Rank>(dy), dx, options);
+    state_.saved.note_backward();
   }
 
   /// The same into the layer's own memory, which is valid until the next backward. If the input's
@@ -22650,16 +22825,9 @@ class layer : public module<Derived> {
   template <class Dy, std::size_t Rank>
   array_view<const activation, Rank> backward(const array_view<Dy, Rank>& dy,
                                               const backward_options& options = {}) {
-    check_backward(dy, options);
-    array_view<activation, Rank> dx;
-    if (options.input != write::skip) {
-      index_t shape[Rank];
-      std::copy_n(state_.input_shape.begin(), Rank, shape);
-      dx = {state_.own_dx(dy, options.input), shape};
-    }
-    run_backward<Rank>(dy, dx, options);
-    state_.has_input_gradient = dx.size() > 0;
-    return dx;
+    return backward_by(dy, options, [&](const auto& checked, const auto& dx) {
+      static_cast<Derived&>(*this).propagate(checked, dx, options);
+    });
   }
 
   const std::string& name() const { return state_.name; }
@@ -22717,6 +22885,25 @@ class layer : public module<Derived> {
   // For the library's own layers.
   buffer<std::byte, Exec>& workspace() { return detail::workspace_or(state_.workspace); }
 
+  // `backward`, with `compute(dy, dx)` in the place of `propagate`.
+  template <class Dy, std::size_t Rank>
+  array_view<const activation, Rank> backward_by(const array_view<Dy, Rank>& dy,
+                                                 const backward_options& options,
+                                                 const auto& compute) {
+    check_backward(dy, options);
+    array_view<activation, Rank> dx;
+    if (options.input != write::skip) {
+      index_t shape[Rank];
+      std::copy_n(state_.input_shape.begin(), Rank, shape);
+      dx = {state_.own_dx(dy, options.input), shape};
+      state_.check_dx(dx, dy);
+    }
+    compute(array_view<const activation, Rank>(dy), dx);
+    state_.saved.note_backward();
+    state_.has_input_gradient = dx.size() > 0;
+    return dx;
+  }
+
   // Call these two before the pass begins, because it may move the memory that they compare with.
   template <class X, std::size_t Rank>
   auto check_second_input(std::string_view role, const array_view<X, Rank>& x) const {
@@ -22736,22 +22923,15 @@ class layer : public module<Derived> {
     state_.check_backward(dy, options);
   }
 
-  template <std::size_t Rank>
-  void run_backward(const array_view<const activation, Rank>& dy,
-                    const array_view<activation, Rank>& dx, const backward_options& options) {
-    if (options.input != write::skip) state_.check_dx(dx, dy);
-    static_cast<Derived&>(*this).propagate(dy, dx, options);
-    state_.saved.note_backward();
-  }
-
   detail::layer_state<activation, Exec> state_;
 };
 
 }  // namespace lowprec::nn
-// The softmax along the last axis of an array.
+// The functions that a net applies to each element between its products, and their gradients.
 
-#include <cfloat>
+#include <concepts>
 #include <cstddef>
+#include <string_view>
 #include <type_traits>
 
 // The checks of a call whose arrays are all contiguous.
@@ -22856,111 +23036,6 @@ bool check_one_shape(std::string_view operation, const Exec& exec, const char* o
 }
 
 }  // namespace lowprec::detail
-
-namespace lowprec {
-namespace detail {
-
-template <class Team, class T>
-LOWPREC_LANEWISE float largest_in(const Team& team, const T* x, index_t size) {
-  typename Team::lanes largest = -FLT_MAX;
-  each_in_row(team, size, are_aligned(x), [&](const auto& at) LOWPREC_INLINE {
-    largest = lane::select(at.active(), lane::max(at.load(x), largest), largest);
-  });
-  return team_max(team, largest);
-}
-
-// The sum of e^(x - largest).
-template <class Team, class T>
-LOWPREC_LANEWISE float sum_of_exponentials(const Team& team, const T* x, index_t size,
-                                           float largest) {
-  typename Team::lanes sums = 0.0F;
-  each_in_row(team, size, are_aligned(x), [&](const auto& at) LOWPREC_INLINE {
-    sums = sums + lane::select(at.active(), exp_of_nonpositive(at.load(x) - largest), 0.0F);
-  });
-  return team_sum(team, sums);
-}
-
-// An item is a row.
-template <class T>
-struct softmax_kernel {
-  const T* x;
-  T* y;
-  index_t columns;
-
-  template <class Team>
-  LOWPREC_LANEWISE void operator()(const Team& team, index_t row) const {
-    const T* const source = x + row * columns;
-    const float largest = largest_in(team, source, columns);
-    const float factor = 1 / sum_of_exponentials(team, source, columns, largest);
-    team.each(0, columns, [&](const typename Team::cursor& at) LOWPREC_INLINE {
-      at.store(y + row * columns, exp_of_nonpositive(at.load(source) - largest) * factor);
-    });
-  }
-};
-
-template <class T>
-struct softmax_backward_kernel {
-  const T* y;
-  const T* dy;
-  gradient_target<T> dx;
-  index_t columns;
-
-  template <class Team>
-  LOWPREC_LANEWISE void operator()(const Team& team, index_t row) const {
-    const index_t first = row * columns;
-    typename Team::lanes products = 0.0F;
-    team.each(first, first + columns, [&](const typename Team::cursor& at) LOWPREC_INLINE {
-      products = lane::mul_add(at.load(y), at.load(dy), products);
-    });
-    const float mean = team_sum(team, products);
-    team.each(first, first + columns, [&](const typename Team::cursor& at) LOWPREC_INLINE {
-      dx.put(at, at.load(y) * (at.load(dy) - mean));
-    });
-  }
-};
-
-template <class Exec, class T>
-void run_softmax(const Exec& exec, row_shape shape, const T* x, T* y) {
-  launch(exec, shape.rows, shape.columns, softmax_kernel<T>{x, y, shape.columns});
-}
-
-template <class Exec, class T>
-void run_softmax_backward(const Exec& exec, row_shape shape, const T* y, const T* dy,
-                          gradient_target<T> dx) {
-  launch(exec, shape.rows, shape.columns, softmax_backward_kernel<T>{y, dy, dx, shape.columns});
-}
-
-}  // namespace detail
-
-/// `y = exp(x) / sum(exp(x))` along the last axis. The arrays are contiguous, and `y` may be `x`.
-template <class Exec, class T, std::size_t Rank>
-void softmax(const Exec& exec, const detail::input<T, Rank>& x, const array_view<T, Rank>& y) {
-  detail::check_one_shape("softmax", exec, "y", y, {"x"}, x);
-  detail::run_softmax(exec, detail::row_shape::of(x), x.data(), y.data());
-}
-
-/// It reads the forward's output, not its input. `dx` may be `y` or `dy`.
-template <class Exec, class Y, std::size_t Rank, class T = std::remove_const_t<Y>>
-void softmax_backward(const Exec& exec, const array_view<Y, Rank>& y,
-                      const detail::input<T, Rank>& dy, const detail::gradient_of<T, Rank>& dx) {
-  if (!detail::check_one_shape("softmax_backward", exec, "dx", dx, {"y", "dy"}, y, dy)) return;
-  detail::run_softmax_backward(exec, detail::row_shape::of(y), y.data(), dy.data(), dx.target());
-}
-
-}  // namespace lowprec
-// SwiGLU, the gated activation of Llama's feed-forward blocks.
-
-#include <algorithm>
-#include <cstddef>
-#include <string_view>
-#include <type_traits>
-
-// The functions that a net applies to each element between its products, and their gradients.
-
-#include <concepts>
-#include <cstddef>
-#include <string_view>
-#include <type_traits>
 
 namespace lowprec {
 
@@ -23132,173 +23207,100 @@ void activate_backward(const Exec& exec, const F& f, const array_view<X, Rank>& 
 }
 
 }  // namespace lowprec
+// The softmax along the last axis of an array.
+
+#include <cfloat>
+#include <cstddef>
+#include <type_traits>
 
 namespace lowprec {
-
-/// What SwiGLU's backward writes. It skips each that is left out.
-template <class T, std::size_t Rank>
-struct swiglu_gradients {
-  gradient_view<T, Rank> gate = {};
-  gradient_view<T, Rank> up = {};
-};
-
 namespace detail {
 
-// The output's `size` elements are cut into rows of `width`, of which the last may be shorter. The
-// rows of `gate` and `up`, and of their gradients, are `stride` apart.
-template <class T>
-struct swiglu_inputs {
-  const T* gate;
-  const T* up;
-  index_t size;
-  index_t width = chunk_size;
-  index_t stride = chunk_size;
-
-  index_t rows() const { return size == 0 ? 0 : ceil_div(size, width); }
-  LOWPREC_HOST_DEVICE index_t length(index_t row) const {
-    return smaller(size - row * width, width);
-  }
-
-  // The first stage of both passes. Sixteen bits do not need the last digits of the exponential.
-  template <class Cursor>
-  LOWPREC_LANEWISE auto tail(const Cursor& at, index_t first) const {
-    at.prefetch(gate + first, stride), at.prefetch(up + first, stride);
-    const auto exponent = -lane::abs(at.load(gate + first));
-    return sizeof(T) < sizeof(float) ? fast_exp_of_nonpositive(exponent)
-                                     : exp_of_nonpositive(exponent);
-  }
-
-  template <class Cursor, class Lanes>
-  LOWPREC_LANEWISE auto silu(const Cursor& at, index_t first, const Lanes& tail) const {
-    const Lanes x = at.load(gate + first);
-    return silu_at(x, sigmoid_at(x, tail));
-  }
-};
-
-// The two halves of each row of `x`, beside an output `y` or its gradient.
-template <class T, class View>
-swiglu_inputs<T> halves_of(const T* x, const View& y) {
-  const index_t width = y.extent(View::rank - 1);
-  return {x, x + width, y.size(), width, 2 * width};
+template <class Team, class T>
+LOWPREC_LANEWISE float largest_in(const Team& team, const T* x, index_t size) {
+  typename Team::lanes largest = -FLT_MAX;
+  each_in_row(team, size, are_aligned(x), [&](const auto& at) LOWPREC_INLINE {
+    largest = lane::select(at.active(), lane::max(at.load(x), largest), largest);
+  });
+  return team_max(team, largest);
 }
 
+// The sum of e^(x - largest).
+template <class Team, class T>
+LOWPREC_LANEWISE float sum_of_exponentials(const Team& team, const T* x, index_t size,
+                                           float largest) {
+  typename Team::lanes sums = 0.0F;
+  each_in_row(team, size, are_aligned(x), [&](const auto& at) LOWPREC_INLINE {
+    sums = sums + lane::select(at.active(), exp_of_nonpositive(at.load(x) - largest), 0.0F);
+  });
+  return team_sum(team, sums);
+}
+
+// An item is a row.
 template <class T>
-struct swiglu_kernel {
-  swiglu_inputs<T> x;
+struct softmax_kernel {
+  const T* x;
   T* y;
+  index_t columns;
 
   template <class Team>
   LOWPREC_LANEWISE void operator()(const Team& team, index_t row) const {
-    const index_t first = row * x.stride;
-    const bool is_aligned = are_aligned(x.gate, x.up, y);
-    each_in_row_staged(
-        team, x.length(row), is_aligned,
-        [&](const auto& at) LOWPREC_INLINE { return x.tail(at, first); },
-        [&](const auto& at, const auto& tail) LOWPREC_INLINE {
-          at.prefetch(y + row * x.width, x.width);
-          const auto up = at.load(x.up + first);
-          at.store(y + row * x.width, x.silu(at, first, tail).value * up);
-        });
+    const T* const source = x + row * columns;
+    const float largest = largest_in(team, source, columns);
+    const float factor = 1 / sum_of_exponentials(team, source, columns, largest);
+    team.each(0, columns, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      at.store(y + row * columns, exp_of_nonpositive(at.load(source) - largest) * factor);
+    });
   }
 };
 
-// For the halves of one array, `d_gate` takes both gradients, so the loop has fewer branches.
-template <class T, bool AreHalves>
-struct swiglu_backward_kernel {
-  swiglu_inputs<T> x;
+template <class T>
+struct softmax_backward_kernel {
+  const T* y;
   const T* dy;
-  gradient_target<T> d_gate;
-  gradient_target<T> d_up;
+  gradient_target<T> dx;
+  index_t columns;
 
   template <class Team>
   LOWPREC_LANEWISE void operator()(const Team& team, index_t row) const {
-    const index_t first = row * x.stride;
-    const bool is_aligned = are_aligned(x.gate, x.up, dy, d_gate.data, d_up.data);
-    each_in_row_staged(
-        team, x.length(row), is_aligned,
-        [&](const auto& at) LOWPREC_INLINE { return x.tail(at, first); },
-        [&](const auto& at, const auto& tail) LOWPREC_INLINE {
-          const auto gradient = at.load(dy + row * x.width);
-          const auto through_up = gradient * at.load(x.up + first);
-          const auto gate = x.silu(at, first, tail);
-          if (AreHalves || !d_gate.is_skipped())
-            d_gate.from(first).put(at, through_up * gate.slope);
-          if constexpr (AreHalves) d_gate.from(first + x.width).put(at, gradient * gate.value);
-          if (!AreHalves && !d_up.is_skipped()) d_up.from(first).put(at, gradient * gate.value);
-        });
+    const index_t first = row * columns;
+    typename Team::lanes products = 0.0F;
+    team.each(first, first + columns, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      products = lane::mul_add(at.load(y), at.load(dy), products);
+    });
+    const float mean = team_sum(team, products);
+    team.each(first, first + columns, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      dx.put(at, at.load(y) * (at.load(dy) - mean));
+    });
   }
 };
 
 template <class Exec, class T>
-void run_swiglu(const Exec& exec, const swiglu_inputs<T>& x, T* y) {
-  const profile_part part("activations", {3 * x.rows() * x.length(0) * index_t{sizeof(T)}});
-  launch(exec, x.rows(), x.length(0), swiglu_kernel<T>{x, y});
+void run_softmax(const Exec& exec, row_shape shape, const T* x, T* y) {
+  launch(exec, shape.rows, shape.columns, softmax_kernel<T>{x, y, shape.columns});
 }
 
-template <bool AreHalves, class Exec, class T>
-void run_swiglu_backward(const Exec& exec, const swiglu_inputs<T>& x, const T* dy,
-                         gradient_target<T> d_gate, gradient_target<T> d_up = {}) {
-  const profile_part part("activations", {5 * x.rows() * x.length(0) * index_t{sizeof(T)}});
-  launch(exec, x.rows(), x.length(0), swiglu_backward_kernel<T, AreHalves>{x, dy, d_gate, d_up});
+template <class Exec, class T>
+void run_softmax_backward(const Exec& exec, row_shape shape, const T* y, const T* dy,
+                          gradient_target<T> dx) {
+  launch(exec, shape.rows, shape.columns, softmax_backward_kernel<T>{y, dy, dx, shape.columns});
 }
-
-// The shape of `y`, for an `x` whose last axis holds both `gate` and `up`.
-template <std::size_t Rank>
-struct halved {
-  index_t shape[Rank];
-
-  halved(std::string_view operation, const index_t (&whole)[Rank]) {
-    if (whole[Rank - 1] % 2 != 0)
-      fail(operation, "x ", list_text(whole), " must end in two equal halves, for gate and up");
-    std::copy_n(whole, Rank, shape);
-    shape[Rank - 1] /= 2;
-  }
-};
 
 }  // namespace detail
 
-/// `y = silu(gate) * up`. The arrays are contiguous, and `y` may be `gate` or `up`.
+/// `y = exp(x) / sum(exp(x))` along the last axis. The arrays are contiguous, and `y` may be `x`.
 template <class Exec, class T, std::size_t Rank>
-void swiglu(const Exec& exec, const detail::input<T, Rank>& gate, const detail::input<T, Rank>& up,
-            const array_view<T, Rank>& y) {
-  detail::check_one_shape("swiglu", exec, "y", y, {"gate", "up"}, gate, up);
-  detail::run_swiglu(exec, {gate.data(), up.data(), y.size()}, y.data());
+void softmax(const Exec& exec, const detail::input<T, Rank>& x, const array_view<T, Rank>& y) {
+  detail::check_one_shape("softmax", exec, "y", y, {"x"}, x);
+  detail::run_softmax(exec, detail::row_shape::of(x), x.data(), y.data());
 }
 
-/// The same where `gate` and `up` are the two halves of the last axis of `x`.
-template <class Exec, class T, std::size_t Rank>
-void swiglu(const Exec& exec, const detail::input<T, Rank>& x, const array_view<T, Rank>& y) {
-  detail::check_element_types<T>();
-  detail::dense_arguments call("swiglu", exec);
-  call.reads("x", x);
-  call.writes("y", y, detail::halved("swiglu", x.shape()).shape);
-  detail::run_swiglu(exec, detail::halves_of(x.data(), y), y.data());
-}
-
-/// Each gradient may be `gate`, `up` or `dy`.
-template <class Exec, class X, std::size_t Rank, class T = std::remove_const_t<X>>
-void swiglu_backward(const Exec& exec, const array_view<X, Rank>& gate,
-                     const detail::input<T, Rank>& up, const detail::input<T, Rank>& dy,
-                     const std::type_identity_t<swiglu_gradients<T, Rank>>& gradients) {
-  constexpr const char* name = "swiglu_backward";
-  const auto& [d_gate, d_up] = gradients;
-  detail::check_one_shape(name, exec, "d_gate", d_gate, {"gate", "up", "dy"}, gate, up, dy);
-  detail::check_one_shape(name, exec, "d_up", d_up, {"gate", "up", "dy"}, gate, up, dy);
-  detail::check_apart(name, "d_gate", d_gate.values, "d_up", d_up.values);
-  detail::run_swiglu_backward<false>(exec, {gate.data(), up.data(), dy.size()}, dy.data(),
-                                     d_gate.target(), d_up.target());
-}
-
-/// For the two halves of `x`. `dx` may be `x`.
-template <class Exec, class X, std::size_t Rank, class T = std::remove_const_t<X>>
-void swiglu_backward(const Exec& exec, const array_view<X, Rank>& x,
-                     const detail::input<T, Rank>& dy, const detail::gradient_of<T, Rank>& dx) {
-  detail::check_element_types<T>();
-  detail::dense_arguments call("swiglu_backward", exec);
-  call.reads("x", x);
-  call.reads("dy", dy, detail::halved("swiglu_backward", x.shape()).shape);
-  if (!call.writes("dx", dx, x.shape(), {"x"})) return;
-  detail::run_swiglu_backward<true>(exec, detail::halves_of(x.data(), dy), dy.data(), dx.target());
+/// It reads the forward's output, not its input. `dx` may be `y` or `dy`.
+template <class Exec, class Y, std::size_t Rank, class T = std::remove_const_t<Y>>
+void softmax_backward(const Exec& exec, const array_view<Y, Rank>& y,
+                      const detail::input<T, Rank>& dy, const detail::gradient_of<T, Rank>& dx) {
+  if (!detail::check_one_shape("softmax_backward", exec, "dx", dx, {"y", "dy"}, y, dy)) return;
+  detail::run_softmax_backward(exec, detail::row_shape::of(y), y.data(), dy.data(), dx.target());
 }
 
 }  // namespace lowprec
@@ -23306,10 +23308,7 @@ void swiglu_backward(const Exec& exec, const array_view<X, Rank>& x,
 namespace lowprec {
 namespace detail {
 
-// These two work on whole rows, so neither is an `activation_function`, but they share its layer.
-struct swiglu_of_rows {
-  static constexpr const char* name = "swiglu";
-};
+// It works on whole rows, so it is no `activation_function`, but it shares their layer.
 struct softmax_of_rows {
   static constexpr const char* name = "softmax";
 };
@@ -23323,7 +23322,6 @@ template <class F, class P, class Exec = parallel>
 class activation_layer : public layer<activation_layer<F, P, Exec>, P, Exec> {
   using base = layer<activation_layer, P, Exec>;
   friend base;
-  static constexpr bool is_swiglu = std::same_as<F, detail::swiglu_of_rows>;
   static constexpr bool is_softmax = std::same_as<F, detail::softmax_of_rows>;
 
  public:
@@ -23342,12 +23340,9 @@ class activation_layer : public layer<activation_layer<F, P, Exec>, P, Exec> {
   template <class X, std::size_t Rank>
   array_view<const activation, Rank> forward(const array_view<X, Rank>& x) {
     const Exec& exec = this->executor();
-    const auto y = is_swiglu ? this->begin_forward(x, detail::halved(this->name(), x.shape()).shape)
-                             : this->begin_forward(x, x.shape());
+    const auto y = this->begin_forward(x, x.shape());
     saved_ = lends_output ? this->save_input(x).data() : y.data();
-    if constexpr (is_swiglu) {
-      detail::run_swiglu(exec, detail::halves_of(x.data(), y), y.data());
-    } else if constexpr (is_softmax) {
+    if constexpr (is_softmax) {
       detail::run_softmax(exec, detail::row_shape::of(x), x.data(), y.data());
     } else {
       detail::run_activate(exec, f_, x.size(), x.data(), y.data());
@@ -23364,9 +23359,7 @@ class activation_layer : public layer<activation_layer<F, P, Exec>, P, Exec> {
     if (options.input == write::skip) return;
     const Exec& exec = this->executor();
     const auto target = gradient_target<activation>::of(dx.data(), options.input);
-    if constexpr (is_swiglu) {
-      detail::run_swiglu_backward<true>(exec, detail::halves_of(saved_, dy), dy.data(), target);
-    } else if constexpr (is_softmax) {
+    if constexpr (is_softmax) {
       detail::run_softmax_backward(exec, detail::row_shape::of(dy), saved_, dy.data(), target);
     } else {
       detail::run_activate_backward(exec, f_, dy.size(), saved_, dy.data(), target);
@@ -23385,9 +23378,6 @@ template <class P, class Exec = parallel>
 using gelu_tanh = activation_layer<lowprec::gelu_tanh, P, Exec>;
 template <class P, class Exec = parallel>
 using silu = activation_layer<lowprec::silu, P, Exec>;
-/// `y = silu(gate) * up`, where `gate` and `up` are the two halves of the last axis.
-template <class P, class Exec = parallel>
-using swiglu = activation_layer<detail::swiglu_of_rows, P, Exec>;
 /// Along the last axis.
 template <class P, class Exec = parallel>
 using softmax = activation_layer<detail::softmax_of_rows, P, Exec>;
@@ -31421,6 +31411,289 @@ class stack : public module<stack<Block, P, Exec, Rank>> {
 };
 
 }  // namespace lowprec::nn
+// SwiGLU as a layer, alone or fused to the linear layers on either side of it.
+
+#include <cstddef>
+#include <string>
+#include <type_traits>
+#include <utility>
+
+// SwiGLU, the gated activation of Llama's feed-forward blocks.
+
+#include <algorithm>
+#include <cstddef>
+#include <string_view>
+#include <type_traits>
+
+namespace lowprec {
+
+/// What SwiGLU's backward writes. It skips each that is left out.
+template <class T, std::size_t Rank>
+struct swiglu_gradients {
+  gradient_view<T, Rank> gate = {};
+  gradient_view<T, Rank> up = {};
+};
+
+namespace detail {
+
+// The output's `size` elements are cut into rows of `width`, of which the last may be shorter. The
+// rows of `gate` and `up`, and of their gradients, are `stride` apart.
+template <class T>
+struct swiglu_inputs {
+  const T* gate;
+  const T* up;
+  index_t size;
+  index_t width = chunk_size;
+  index_t stride = chunk_size;
+  index_t columns = width;  // that are computed in each row
+
+  index_t rows() const { return size == 0 ? 0 : ceil_div(size, width); }
+  LOWPREC_HOST_DEVICE index_t length(index_t row) const {
+    return smaller(size - row * width, columns);
+  }
+
+  // The first stage of both passes. Sixteen bits do not need the last digits of the exponential.
+  template <class Cursor>
+  LOWPREC_LANEWISE auto tail(const Cursor& at, index_t first) const {
+    at.prefetch(gate + first, stride), at.prefetch(up + first, stride);
+    const auto exponent = -lane::abs(at.load(gate + first));
+    return sizeof(T) < sizeof(float) ? fast_exp_of_nonpositive(exponent)
+                                     : exp_of_nonpositive(exponent);
+  }
+
+  template <class Cursor, class Lanes>
+  LOWPREC_LANEWISE auto silu(const Cursor& at, index_t first, const Lanes& tail) const {
+    const Lanes x = at.load(gate + first);
+    return silu_at(x, sigmoid_at(x, tail));
+  }
+};
+
+// The two halves of each row of `x`, beside an output `y` or its gradient.
+template <class T, class View>
+swiglu_inputs<T> halves_of(const T* x, const View& y) {
+  const index_t width = y.extent(View::rank - 1);
+  return {x, x + width, y.size(), width, 2 * width};
+}
+
+template <class T>
+struct swiglu_kernel {
+  swiglu_inputs<T> x;
+  T* y;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t row) const {
+    const index_t first = row * x.stride;
+    const bool is_aligned = are_aligned(x.gate, x.up, y);
+    each_in_row_staged(
+        team, x.length(row), is_aligned,
+        [&](const auto& at) LOWPREC_INLINE { return x.tail(at, first); },
+        [&](const auto& at, const auto& tail) LOWPREC_INLINE {
+          at.prefetch(y + row * x.width, x.width);
+          const auto up = at.load(x.up + first);
+          at.store(y + row * x.width, x.silu(at, first, tail).value * up);
+        });
+  }
+};
+
+// For the halves of one array, `d_gate` takes both gradients, so the loop has fewer branches.
+template <class T, bool AreHalves>
+struct swiglu_backward_kernel {
+  swiglu_inputs<T> x;
+  const T* dy;
+  gradient_target<T> d_gate;
+  gradient_target<T> d_up;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t row) const {
+    const index_t first = row * x.stride;
+    const bool is_aligned = are_aligned(x.gate, x.up, dy, d_gate.data, d_up.data);
+    each_in_row_staged(
+        team, x.length(row), is_aligned,
+        [&](const auto& at) LOWPREC_INLINE { return x.tail(at, first); },
+        [&](const auto& at, const auto& tail) LOWPREC_INLINE {
+          at.prefetch(dy + row * x.width, x.width);
+          if constexpr (AreHalves) {
+            at.prefetch(d_gate.data + first, x.stride);
+            at.prefetch(d_gate.data + first, x.stride + x.width);
+          }
+          const auto gradient = at.load(dy + row * x.width);
+          const auto through_up = gradient * at.load(x.up + first);
+          const auto gate = x.silu(at, first, tail);
+          if (AreHalves || !d_gate.is_skipped())
+            d_gate.from(first).put(at, through_up * gate.slope);
+          if constexpr (AreHalves) d_gate.from(first + x.width).put(at, gradient * gate.value);
+          if (!AreHalves && !d_up.is_skipped()) d_up.from(first).put(at, gradient * gate.value);
+        });
+  }
+};
+
+template <class Exec, class T>
+void run_swiglu(const Exec& exec, const swiglu_inputs<T>& x, T* y) {
+  const profile_part part("activations", {3 * x.rows() * x.length(0) * index_t{sizeof(T)}});
+  launch(exec, x.rows(), x.length(0), swiglu_kernel<T>{x, y});
+}
+
+template <bool AreHalves, class Exec, class T>
+void run_swiglu_backward(const Exec& exec, const swiglu_inputs<T>& x, const T* dy,
+                         gradient_target<T> d_gate, gradient_target<T> d_up = {}) {
+  const profile_part part("activations", {5 * x.rows() * x.length(0) * index_t{sizeof(T)}});
+  launch(exec, x.rows(), x.length(0), swiglu_backward_kernel<T, AreHalves>{x, dy, d_gate, d_up});
+}
+
+// The shape of `y`, for an `x` whose last axis holds both `gate` and `up`.
+template <std::size_t Rank>
+struct halved {
+  index_t shape[Rank];
+
+  halved(std::string_view operation, const index_t (&whole)[Rank]) {
+    if (whole[Rank - 1] % 2 != 0)
+      fail(operation, "x ", list_text(whole), " must end in two equal halves, for gate and up");
+    std::copy_n(whole, Rank, shape);
+    shape[Rank - 1] /= 2;
+  }
+};
+
+}  // namespace detail
+
+/// `y = silu(gate) * up`. The arrays are contiguous, and `y` may be `gate` or `up`.
+template <class Exec, class T, std::size_t Rank>
+void swiglu(const Exec& exec, const detail::input<T, Rank>& gate, const detail::input<T, Rank>& up,
+            const array_view<T, Rank>& y) {
+  detail::check_one_shape("swiglu", exec, "y", y, {"gate", "up"}, gate, up);
+  detail::run_swiglu(exec, {gate.data(), up.data(), y.size()}, y.data());
+}
+
+/// The same where `gate` and `up` are the two halves of the last axis of `x`.
+template <class Exec, class T, std::size_t Rank>
+void swiglu(const Exec& exec, const detail::input<T, Rank>& x, const array_view<T, Rank>& y) {
+  detail::check_element_types<T>();
+  detail::dense_arguments call("swiglu", exec);
+  call.reads("x", x);
+  call.writes("y", y, detail::halved("swiglu", x.shape()).shape);
+  detail::run_swiglu(exec, detail::halves_of(x.data(), y), y.data());
+}
+
+/// Each gradient may be `gate`, `up` or `dy`.
+template <class Exec, class X, std::size_t Rank, class T = std::remove_const_t<X>>
+void swiglu_backward(const Exec& exec, const array_view<X, Rank>& gate,
+                     const detail::input<T, Rank>& up, const detail::input<T, Rank>& dy,
+                     const std::type_identity_t<swiglu_gradients<T, Rank>>& gradients) {
+  constexpr const char* name = "swiglu_backward";
+  const auto& [d_gate, d_up] = gradients;
+  detail::check_one_shape(name, exec, "d_gate", d_gate, {"gate", "up", "dy"}, gate, up, dy);
+  detail::check_one_shape(name, exec, "d_up", d_up, {"gate", "up", "dy"}, gate, up, dy);
+  detail::check_apart(name, "d_gate", d_gate.values, "d_up", d_up.values);
+  detail::run_swiglu_backward<false>(exec, {gate.data(), up.data(), dy.size()}, dy.data(),
+                                     d_gate.target(), d_up.target());
+}
+
+/// For the two halves of `x`. `dx` may be `x`.
+template <class Exec, class X, std::size_t Rank, class T = std::remove_const_t<X>>
+void swiglu_backward(const Exec& exec, const array_view<X, Rank>& x,
+                     const detail::input<T, Rank>& dy, const detail::gradient_of<T, Rank>& dx) {
+  detail::check_element_types<T>();
+  detail::dense_arguments call("swiglu_backward", exec);
+  call.reads("x", x);
+  call.reads("dy", dy, detail::halved("swiglu_backward", x.shape()).shape);
+  if (!call.writes("dx", dx, x.shape(), {"x"})) return;
+  detail::run_swiglu_backward<true>(exec, detail::halves_of(x.data(), dy), dy.data(), dx.target());
+}
+
+}  // namespace lowprec
+
+namespace lowprec::nn {
+
+/// `y = silu(gate) * up`, where `gate` and `up` are the two halves of the last axis.
+template <class P, class Exec = parallel>
+class swiglu : public layer<swiglu<P, Exec>, P, Exec> {
+  using base = layer<swiglu, P, Exec>;
+  friend base;
+
+ public:
+  using base::backward;
+  using typename base::activation;
+  static constexpr bool lends_output = true;
+
+  explicit swiglu(std::string name = "swiglu", const Exec& exec = {})
+      : base(std::move(name), exec) {}
+
+  /// The result is valid until the next forward.
+  template <class X, std::size_t Rank>
+  array_view<const activation, Rank> forward(const array_view<X, Rank>& x) {
+    const auto y = begin(x);
+    detail::run_swiglu(this->executor(), inputs_, y.data());
+    return this->end_forward(y);
+  }
+
+  /// `forward(gate_up.forward(x, now))`, with the same bits. If that layer multiplies in int8,
+  /// SwiGLU takes each tile of its result while the tile is in the cache.
+  template <class Linear, class X>
+  array_view<const activation, 2> forward(Linear& gate_up, const array_view<X, 2>& x,
+                                          phase now = phase::training) {
+    if constexpr (detail::takes_fused_stages<Linear>) {
+      array_view<activation, 2> y;
+      gate_up.forward_within(x, now, [&](const auto& product, const auto& multiply) {
+        y = begin(product);
+        const auto work = [&](const auto& exec, const detail::fused_stage::tile& own) {
+          detail::run_swiglu(exec, inputs_of(own), y.data() + own.offset(1));
+        };
+        detail::multiply_then(this->executor(), multiply, work, y.shape(), 2, {y.data(), 1});
+      });
+      return this->end_forward(y);
+    } else {
+      return forward(gate_up.forward(x, now));
+    }
+  }
+
+  /// `backward(down.backward(dy))`, fused in the same way.
+  template <class Linear, class Dy>
+  requires(!detail::is_view<std::remove_const_t<Linear>>)
+      array_view<const activation, 2> backward(Linear& down, const array_view<Dy, 2>& dy) {
+    if constexpr (detail::takes_fused_stages<Linear>) {
+      array_view<const activation, 2> result;
+      down.backward_within(dy, [&](const auto& product, const auto& multiply) {
+        result = this->backward_by(product, {}, [&](const auto& dh, const auto& dx) {
+          const auto work = [&](const auto& exec, const detail::fused_stage::tile& own) {
+            detail::run_swiglu_backward<true>(exec, inputs_of(own), dh.data() + own.offset(1),
+                                              {dx.data() + own.offset(2), false});
+          };
+          detail::multiply_then(this->executor(), multiply, work, dh.shape(), 1, {inputs_.gate, 2},
+                                {dx.data(), 2});
+        });
+      });
+      return result;
+    } else {
+      return backward(down.backward(dy));
+    }
+  }
+
+ private:
+  template <class X, std::size_t Rank>
+  array_view<activation, Rank> begin(const array_view<X, Rank>& x) {
+    const auto y = this->begin_forward(x, detail::halved(this->name(), x.shape()).shape);
+    inputs_ = detail::halves_of(this->save_input(x).data(), y);
+    return y;
+  }
+
+  detail::swiglu_inputs<activation> inputs_of(const detail::fused_stage::tile& own) const {
+    return {inputs_.gate + own.offset(2),
+            inputs_.up + own.offset(2),
+            own.rows * own.width,
+            own.width,
+            2 * own.width,
+            own.columns};
+  }
+
+  void propagate(const auto& dy, const auto& dx, const backward_options& options) {
+    if (options.input == write::skip) return;
+    detail::run_swiglu_backward<true>(this->executor(), inputs_, dy.data(),
+                                      gradient_target<activation>::of(dx.data(), options.input));
+  }
+
+  detail::swiglu_inputs<activation> inputs_{};
+};
+
+}  // namespace lowprec::nn
 // Gathers the rows whose labels count, so that an output layer can leave out the others.
 
 #include <cstdint>
@@ -32952,6 +33225,15 @@ using guard_argument = std::type_identity_t<guarded_pass<Matmul>>;
 
 namespace lowprec::detail {
 
+// For diagnostics. It takes a product, so that it needs no kernel of its own.
+template <class T, class Exec>
+double euclidean_norm(const buffer<T, Exec>& all) {
+  buffer<float, Exec> squares(1, all.executor());
+  gemm(all.executor(), view(all.data(), 1, all.size()), view(all.data(), all.size(), 1),
+       view(squares.data(), 1, 1));
+  return std::sqrt(double{fetch(all.executor(), squares.data())});
+}
+
 template <class Matmul, class Exec>
 class layer_arithmetic {
   static constexpr bool has_guards = takes_integers<Matmul, Exec>;
@@ -33083,17 +33365,11 @@ class layer_arithmetic {
   static double relative_error(const Exec& exec, const auto& quantized, const auto& stored,
                                const Out& like) {
     buffer<float, Exec> memory(0, exec);
-    buffer<float, Exec> total(1, exec);
     const auto sums = memory.shaped(like.shape());
-    const auto norm = [&] {
-      gemm(exec, view(sums.data(), 1, sums.size()), view(sums.data(), sums.size(), 1),
-           view(total.data(), 1, 1));
-      return std::sqrt(double{fetch(exec, total.data())});
-    };
     stored.template compute<as_stored>(exec, sums, axpby{});
-    const double exact = norm();
+    const double exact = euclidean_norm(memory);
     quantized.template compute<Arithmetic>(exec, sums, axpby{.beta = -1});
-    return exact > 0 ? norm() / exact : -1;
+    return exact > 0 ? euclidean_norm(memory) / exact : -1;
   }
 
   std::shared_ptr<lasting_choices> lasting_ = std::make_shared<lasting_choices>();
@@ -33658,11 +33934,33 @@ void column_sums(const Exec& exec, const array_view<T, 2>& matrix, const Sums& s
 }
 
 }  // namespace lowprec
-// The two products of a linear layer's backward pass under `block_int8`.
+// The products of a linear layer under `block_int8`.
 
-#include <concepts>
+#include <type_traits>
 
 namespace lowprec::detail {
+
+// Checks a product. `held` is null, or `b` as an `int8_operand`.
+template <class B, class Exec>
+auto int8_product_of(const Exec& exec, const auto& a, const array_view<const B, 2>& b,
+                     std::type_identity_t<const int8_operand<B, Exec>*> held, const auto& c,
+                     const auto& epilogue, fused_stage* then = nullptr) {
+  const auto right = held != nullptr ? held->as_operand(gemm_side::b) : b;
+  return gemm_arguments{a,
+                        right,
+                        c,
+                        checked_gemm(exec, a, right, c, epilogue, nearest_even{}, no_saturate{}),
+                        held != nullptr,
+                        then};
+}
+
+// It takes int8 unless the planner finds it too small.
+template <class Exec>
+void run_int8_product(const Exec& exec, const auto& each) {
+  using backend = backend_for<block_int8, Exec>;
+  if (each.c.size() == 0 || (each.then != nullptr && backend::int8_gemms(exec, each))) return;
+  backend::gemm(exec, each.a, each.b, each.c, each.stage, {}, false, each.b_is_int8);
+}
 
 // Where both take int8, a CPU's threads get the tasks of both at once. `pass` is a `guarded_pass`
 // or a `layer_arithmetic`. `held_w()` returns the weights as an `int8_operand`, or null.
@@ -33670,7 +33968,7 @@ template <class Exec, class T, class W, class Gradient>
 void multiply_int8_gradients(const Exec& exec, auto& pass, const array_view<const T, 2>& dy,
                              const array_view<const T, 2>& x, const array_view<const W, 2>& w,
                              const gradient_view<T, 2>& dx, const gradient_view<Gradient, 2>& dw,
-                             const auto& held_w) {
+                             const auto& held_w, fused_stage* after_dx = nullptr) {
   // Whether the product is still to be computed, in int8.
   const auto is_left = [&](const auto& operands, const auto& result) {
     if (result.is_skipped() || result.values.size() == 0) return false;
@@ -33681,24 +33979,17 @@ void multiply_int8_gradients(const Exec& exec, auto& pass, const array_view<cons
   const bool has_dw = is_left(product_of<product::weight_gradient>(dy, x), dw);
   const bool has_dx = is_left(product_of<product::input_gradient>(dy, w), dx);
 
-  const auto* const held = has_dx ? held_w() : nullptr;
-  const auto call = [&](const auto& a, const auto& b, const auto& result, bool b_is_int8) {
-    return gemm_arguments{a, b, result.values,
-                          checked_gemm(exec, a, b, result.values, epilogue_for(result.accumulates),
-                                       nearest_even{}, no_saturate{}),
-                          b_is_int8};
+  const auto for_dw = [&] {
+    return int8_product_of(exec, transposed(dy), x, nullptr, dw.values,
+                           epilogue_for(dw.accumulates));
   };
-  const auto for_dw = [&] { return call(transposed(dy), x, dw, false); };
-  const auto for_dx = [&] {
-    return call(dy, held != nullptr ? held->as_operand(gemm_side::b) : w, dx, held != nullptr);
+  const auto for_dx = [&, held = has_dx ? held_w() : nullptr] {
+    return int8_product_of(exec, dy, w, held, dx.values, epilogue_for(dx.accumulates), after_dx);
   };
-  using backend = backend_for<block_int8, Exec>;
-  if (has_dw && has_dx && backend::int8_gemm_pair(exec, for_dx(), for_dw())) return;
-  const auto run = [&](const auto& each) {
-    backend::gemm(exec, each.a, each.b, each.c, each.stage, {}, false, each.b_is_int8);
-  };
-  if (has_dw) run(for_dw());
-  if (has_dx) run(for_dx());
+  if (has_dw && has_dx && backend_for<block_int8, Exec>::int8_gemms(exec, for_dx(), for_dw()))
+    return;
+  if (has_dw) run_int8_product(exec, for_dw());
+  if (has_dx) run_int8_product(exec, for_dx());
 }
 
 }  // namespace lowprec::detail
@@ -33735,6 +34026,23 @@ class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec>,
   template <class X>
   array_view<const activation, rank> forward(const array_view<X, rank>& x,
                                              phase now = phase::training) {
+    return forward_within(x, now, [](const auto& /*y*/, const auto& compute) { compute(nullptr); });
+  }
+
+  // These two are for an activation that fuses itself to the layer. `around(result, compute)` gets
+  // the result's memory, and calls `compute` with a `fused_stage` or with null.
+  static constexpr bool takes_fused_stages = is_int8_linear;
+
+  template <class Dy>
+  void backward_within(const array_view<Dy, rank>& dy, const auto& around) {
+    this->backward_by(dy, {}, [&](const auto& checked, const auto& dx) {
+      around(dx, [&](fused_stage* then) { propagate(checked, dx, {}, then); });
+    });
+  }
+
+  template <class X>
+  array_view<const activation, rank> forward_within(const array_view<X, rank>& x, phase now,
+                                                    const auto& around) {
     index_t shape[rank];
     products_.output_shape(this->name(), x, std::as_const(weight_).values(), shape);
     const auto y = this->begin_forward(x, shape, now);
@@ -33745,11 +34053,10 @@ class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec>,
       launch_ranges(this->executor(), x.size(),
                     measure_body<activation>{x.data(), input_range_.data()});
     }
-    if (ran_calibrated_) {
-      calibrated_->forward(*calibrated_, x, weight_, y, epilogue);
-    } else {
-      multiply_forward(x, y, epilogue);
-    }
+    around(y, [&](fused_stage* then) {
+      if (ran_calibrated_) return calibrated_->forward(*calibrated_, x, weight_, y, epilogue);
+      multiply_forward(x, y, epilogue, then);
+    });
     return this->end_forward(y);
   }
 
@@ -33831,7 +34138,8 @@ class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec>,
   }
 
   void multiply_forward(array_view<const activation, rank> x, const array_view<activation, rank>& y,
-                        const optional_bias<typename P::weight>& epilogue) {
+                        const optional_bias<typename P::weight>& epilogue,
+                        [[maybe_unused]] fused_stage* then) {
     this->begin_pass(phase_);
     if (!operands_type::copies_input || this->keeps(product::weight_gradient)) {
       x = input_ = this->save_input(x);
@@ -33846,16 +34154,18 @@ class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec>,
       const auto operands = product_of<product::forward>(x, operands_.weights);
       if (!this->template allows<block_int8>(this->executor(), operands, y))
         return operands.template compute<as_stored>(this->executor(), y, epilogue);
-      if (const auto* held = held_.template operand_for<product::forward>(x, operands_.weights))
-        return gemm<block_int8>(this->executor(), x, *held, y, epilogue);
-      operands.template compute<block_int8>(this->executor(), y, epilogue);
+      const auto* held = held_.template operand_for<product::forward>(x, operands_.weights);
+      run_int8_product(this->executor(),
+                       int8_product_of(this->executor(), x, transposed(operands_.weights), held, y,
+                                       epilogue, then));
     } else {
       multiply_either<product::forward>(x, operands_.weights, quantized, y, epilogue);
     }
   }
 
   void propagate(const array_view<const activation, rank>& dy,
-                 const array_view<activation, rank>& dx, const nn::backward_options& options) {
+                 const array_view<activation, rank>& dx, const nn::backward_options& options,
+                 fused_stage* then = nullptr) {
     if (ran_calibrated_)
       fail(this->name(),
            "a forward after freeze_to_fp8 has no backward; call thaw(), and run the forward again");
@@ -33868,16 +34178,20 @@ class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec>,
                       skips_dx
                           ? gradient_view<activation, rank>{}
                           : gradient_view<activation, rank>{dx, options.input == nn::write::add},
-                      dw);
+                      dw, then);
   }
 
   void multiply_backward(const array_view<const activation, rank>& dy,
                          const gradient_view<activation, rank>& dx,
-                         const gradient_view<typename P::gradient, rank>& dw) {
+                         const gradient_view<typename P::gradient, rank>& dw,
+                         [[maybe_unused]] fused_stage* then) {
     if constexpr (is_int8_linear) {
-      multiply_int8_gradients(this->executor(), *this, dy, input_, operands_.weights, dx, dw, [&] {
-        return held_.template operand_for<product::input_gradient>(dy, operands_.weights);
-      });
+      multiply_int8_gradients(
+          this->executor(), *this, dy, input_, operands_.weights, dx, dw,
+          [&] {
+            return held_.template operand_for<product::input_gradient>(dy, operands_.weights);
+          },
+          then);
       held_.note_backward();
     } else {
       operands_.begin_backward(dy, phase_);
@@ -36018,12 +36332,6 @@ class linear_cross_entropy : public detail::loss_function<linear_cross_entropy<P
     buffer<typename P::gradient, Exec> dw(0, this->executor());
     all_gradients trial{dx.shaped(x_.shape())};
     if (has_dw) trial.weight = dw.shaped(weights().shape());
-    const auto norm = [&](const auto& all) {
-      float squares = 0;
-      gemm(this->executor(), view(all.data(), 1, all.size()), view(all.data(), all.size(), 1),
-           view(&squares, 1, 1));
-      return std::sqrt(double{squares});
-    };
     detail::error_samples& errors = this->product_errors();
     {
       const detail::scoped_value dense(this->logits_are, detail::saved_logits::none);
@@ -36031,13 +36339,13 @@ class linear_cross_entropy : public detail::loss_function<linear_cross_entropy<P
       const detail::scoped_value unnoted(errors, errors);
       run_backward(scale, trial);
     }
-    const double exact[] = {norm(dx), norm(dw)};
+    const double exact[] = {detail::euclidean_norm(dx), detail::euclidean_norm(dw)};
     scale.factor = -scale.factor;
     trial.dx.accumulates = trial.weight.accumulates = true;
     run_backward(scale, trial);
     errors.set(product::forward, this->sparse.logit_error);
-    errors.set(product::input_gradient, norm(dx) / exact[0]);
-    if (has_dw) errors.set(product::weight_gradient, norm(dw) / exact[1]);
+    errors.set(product::input_gradient, detail::euclidean_norm(dx) / exact[0]);
+    if (has_dw) errors.set(product::weight_gradient, detail::euclidean_norm(dw) / exact[1]);
   }
 
   std::string name_;

@@ -30,7 +30,7 @@
   declare bool cpu::run_small_alone<>(const cpu::small_product&, const cpu::small_arrays&); \
   declare void cpu::run_small_tasks<>(const cpu::thread_pool&, cpu::small_product, const cpu::small_arrays&); \
   declare void cpu::run_int8_gemm<>(const cpu::thread_pool&, const cpu::product&); \
-  declare bool cpu::run_int8_gemm_pair<cpu::native_dispatch>(const cpu::thread_pool&, cpu::gemm_call, cpu::gemm_call); \
+  declare bool cpu::run_if_int8<cpu::native_dispatch>(const cpu::thread_pool&, std::span<cpu::gemm_call>); \
   declare void cpu::run_int8_image<cpu::native_dispatch>(const cpu::thread_pool&, const cpu::product&, const window_axis&, const window_axis&); \
   declare void cpu::run_gemm<cpu::native_dispatch>(const cpu::thread_pool&, cpu::gemm_call&); \
   declare void cpu::run_conv<cpu::native_dispatch>(const cpu::thread_pool&, const cpu::conv_call&);

@@ -7,6 +7,7 @@
 #include "lowprec/nn/layers/layer_norm.hpp"
 #include "lowprec/nn/layers/rotary.hpp"
 #include "lowprec/nn/layers/stack.hpp"
+#include "lowprec/nn/layers/swiglu.hpp"
 #include "lowprec/ops/loss/counted_rows.hpp"
 #include "lowprec/ops/loss/sparse_kernels.hpp"
 

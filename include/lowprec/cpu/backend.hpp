@@ -84,14 +84,17 @@ struct primitives {
     cpu::gemm<Dispatch, Matmul>(thread_pool(exec), a, b, c, stage, batch, a_in_panels, b_in_panels);
   }
 
-  // Runs two independent products together if both take int8, and otherwise returns false. Only on
-  // a CPU.
-  static bool int8_gemm_pair(const Exec& exec, const auto& first, const auto& second) {
+  // Runs one or two independent `gemm_arguments` together if all take int8, and otherwise returns
+  // false. Only on a CPU.
+  static bool int8_gemms(const Exec& exec, const auto&... products) {
     const auto call = [](const auto& each) {
-      return call_of<Dispatch, Matmul>(each.a, each.b, each.c, each.stage, {}, false,
-                                       each.b_is_int8);
+      gemm_call own =
+          call_of<Dispatch, Matmul>(each.a, each.b, each.c, each.stage, {}, false, each.b_is_int8);
+      own.work.then = each.then;
+      return own;
     };
-    return run_int8_gemm_pair<Dispatch>(thread_pool(exec), call(first), call(second));
+    gemm_call calls[] = {call(products)...};
+    return run_if_int8<Dispatch>(thread_pool(exec), calls);
   }
 
   // The two halves of `gemm`, for a loop that keeps the plan. Only on a CPU.

@@ -2,6 +2,9 @@
 #pragma once
 
 #include <concepts>
+#include <cstddef>
+#include <optional>
+#include <span>
 #include <utility>
 
 #include "lowprec/cpu/product/gemm/int8.hpp"
@@ -165,19 +168,24 @@ void run_gemm(const thread_pool& pool, gemm_call& call) {
   splits.reduce(pool);
 }
 
-// Runs two independent products together if both take int8, and otherwise returns false.
+// Runs one or two independent products together if all take int8, and otherwise returns false.
 template <class Dispatch>
-bool run_int8_gemm_pair(const thread_pool& pool, gemm_call first, gemm_call second) {
-  for (gemm_call* each : {&first, &second}) {
-    each->work.plan = planner::of<Dispatch>(each->problem.allowed, pool.size()).plan(each->problem);
-    if (each->work.plan.algorithm != product_plan::method::int8_gemm) return false;
+bool run_if_int8(const thread_pool& pool, std::span<gemm_call> calls) {
+  for (auto& [problem, c, batch, work, gemv_kernel_for, int8_gemm] : calls) {
+    work.plan = planner::of<Dispatch>(problem.allowed, pool.size()).plan(problem);
+    if (work.plan.algorithm != product_plan::method::int8_gemm) return false;
   }
   const thread_scratch<product_layouts> layouts[2];
-  cpu::bind(first, *layouts[0]), cpu::bind(second, *layouts[1]);
-  const split_sums splits[] = {split_sums(first.work), split_sums(second.work)};
-  const int8_product both[] = {{first.work}, {second.work}};
-  run_int8_gemms(pool, both);
-  for (const split_sums& each : splits) each.reduce(pool);
+  std::optional<split_sums> splits[2];
+  for (std::size_t i = 0; i < calls.size(); ++i) {
+    product& work = calls[i].work;
+    if (work.then != nullptr) work.then->is_taken = plan_fusion(work.plan, work.then->parts);
+    cpu::bind(calls[i], *layouts[i]);
+    splits[i].emplace(work);
+  }
+  const int8_product all[] = {{calls.front().work}, {calls.back().work}};
+  run_int8_gemms(pool, {all, calls.size()});
+  for (std::size_t i = 0; i < calls.size(); ++i) splits[i]->reduce(pool);
   return true;
 }
 

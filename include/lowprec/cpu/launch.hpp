@@ -6,6 +6,7 @@
 #include <string_view>
 #include <type_traits>
 
+#include "lowprec/cpu/range.hpp"
 #include "lowprec/cpu/streaming.hpp"
 #include "lowprec/cpu/subnormals.hpp"
 #include "lowprec/cpu/workers.hpp"
@@ -134,10 +135,9 @@ struct launch_plan {
 
   // Where a round of a worker's share starts. What is left falls as the square of the rounds left.
   index_t start(index_t worker, index_t round) const {
-    const index_t size = items / workers + (worker < items % workers ? 1 : 0);
-    const index_t end = items / workers * (worker + 1) + smaller(worker + 1, items % workers);
+    const range own = even_share(items, workers, worker);
     const index_t left = rounds - round;
-    return end - left - (size - rounds) * left * left / (rounds * rounds);
+    return own.end - left - (own.size() - rounds) * left * left / (rounds * rounds);
   }
 };
 

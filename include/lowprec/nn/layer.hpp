@@ -35,9 +35,12 @@ class layer : public module<Derived> {
   void backward(const array_view<Dy, Rank>& dy, const array_view<activation, Rank>& dx,
                 const backward_options& options = {}) {
     check_backward(dy, options);
-    if (options.input != write::skip)
+    if (options.input != write::skip) {
       detail::check_activations<activation>(name(), executor(), "dx", dx);
-    run_backward<Rank>(dy, dx, options);
+      state_.check_dx(dx, dy);
+    }
+    static_cast<Derived&>(*this).propagate(array_view<const activation, Rank>(dy), dx, options);
+    state_.saved.note_backward();
   }
 
   /// The same into the layer's own memory, which is valid until the next backward. If the input's
@@ -45,16 +48,9 @@ class layer : public module<Derived> {
   template <class Dy, std::size_t Rank>
   array_view<const activation, Rank> backward(const array_view<Dy, Rank>& dy,
                                               const backward_options& options = {}) {
-    check_backward(dy, options);
-    array_view<activation, Rank> dx;
-    if (options.input != write::skip) {
-      index_t shape[Rank];
-      std::copy_n(state_.input_shape.begin(), Rank, shape);
-      dx = {state_.own_dx(dy, options.input), shape};
-    }
-    run_backward<Rank>(dy, dx, options);
-    state_.has_input_gradient = dx.size() > 0;
-    return dx;
+    return backward_by(dy, options, [&](const auto& checked, const auto& dx) {
+      static_cast<Derived&>(*this).propagate(checked, dx, options);
+    });
   }
 
   const std::string& name() const { return state_.name; }
@@ -112,6 +108,25 @@ class layer : public module<Derived> {
   // For the library's own layers.
   buffer<std::byte, Exec>& workspace() { return detail::workspace_or(state_.workspace); }
 
+  // `backward`, with `compute(dy, dx)` in the place of `propagate`.
+  template <class Dy, std::size_t Rank>
+  array_view<const activation, Rank> backward_by(const array_view<Dy, Rank>& dy,
+                                                 const backward_options& options,
+                                                 const auto& compute) {
+    check_backward(dy, options);
+    array_view<activation, Rank> dx;
+    if (options.input != write::skip) {
+      index_t shape[Rank];
+      std::copy_n(state_.input_shape.begin(), Rank, shape);
+      dx = {state_.own_dx(dy, options.input), shape};
+      state_.check_dx(dx, dy);
+    }
+    compute(array_view<const activation, Rank>(dy), dx);
+    state_.saved.note_backward();
+    state_.has_input_gradient = dx.size() > 0;
+    return dx;
+  }
+
   // Call these two before the pass begins, because it may move the memory that they compare with.
   template <class X, std::size_t Rank>
   auto check_second_input(std::string_view role, const array_view<X, Rank>& x) const {
@@ -129,14 +144,6 @@ class layer : public module<Derived> {
   auto check_backward(const array_view<Dy, Rank>& dy, const backward_options& options) {
     detail::check_activations<activation>(name(), executor(), "dy", dy);
     state_.check_backward(dy, options);
-  }
-
-  template <std::size_t Rank>
-  void run_backward(const array_view<const activation, Rank>& dy,
-                    const array_view<activation, Rank>& dx, const backward_options& options) {
-    if (options.input != write::skip) state_.check_dx(dx, dy);
-    static_cast<Derived&>(*this).propagate(dy, dx, options);
-    state_.saved.note_backward();
   }
 
   detail::layer_state<activation, Exec> state_;

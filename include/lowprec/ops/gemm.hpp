@@ -53,17 +53,20 @@ void check_depths(const A& a, const B& b) {
   }
 }
 
-// One of two products that a back end gets together.
+struct fused_stage;
+
+// A product that a CPU may run together with another, or with the stage that follows it.
 template <class A, class B, class C, class Stage>
 struct gemm_arguments {
   A a;
   B b;
   C c;
   Stage stage;
-  bool b_is_int8;  // it is an `int8_operand`
+  bool b_is_int8;     // it is an `int8_operand`
+  fused_stage* then;  // or null
 };
 template <class A, class B, class C, class Stage>
-gemm_arguments(A, B, C, Stage, bool) -> gemm_arguments<A, B, C, Stage>;
+gemm_arguments(A, B, C, Stage, bool, fused_stage*) -> gemm_arguments<A, B, C, Stage>;
 
 // Checks the arguments, and returns the epilogue together with its rounding.
 template <class Exec, class A, class B, class C, std::size_t Rank, class... Policies>

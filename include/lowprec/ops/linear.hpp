@@ -5,7 +5,7 @@
 #include <type_traits>
 
 #include "lowprec/ops/column_sums.hpp"
-#include "lowprec/ops/linear/int8_gradients.hpp"
+#include "lowprec/ops/linear/int8_products.hpp"
 #include "lowprec/ops/product_guard.hpp"
 
 namespace lowprec {

@@ -29,10 +29,11 @@ struct swiglu_inputs {
   index_t size;
   index_t width = chunk_size;
   index_t stride = chunk_size;
+  index_t columns = width;  // that are computed in each row
 
   index_t rows() const { return size == 0 ? 0 : ceil_div(size, width); }
   LOWPREC_HOST_DEVICE index_t length(index_t row) const {
-    return smaller(size - row * width, width);
+    return smaller(size - row * width, columns);
   }
 
   // The first stage of both passes. Sixteen bits do not need the last digits of the exponential.
@@ -94,6 +95,11 @@ struct swiglu_backward_kernel {
         team, x.length(row), is_aligned,
         [&](const auto& at) LOWPREC_INLINE { return x.tail(at, first); },
         [&](const auto& at, const auto& tail) LOWPREC_INLINE {
+          at.prefetch(dy + row * x.width, x.width);
+          if constexpr (AreHalves) {
+            at.prefetch(d_gate.data + first, x.stride);
+            at.prefetch(d_gate.data + first, x.stride + x.width);
+          }
           const auto gradient = at.load(dy + row * x.width);
           const auto through_up = gradient * at.load(x.up + first);
           const auto gate = x.silu(at, first, tail);

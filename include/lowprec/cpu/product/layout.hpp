@@ -10,20 +10,9 @@
 #include <cstddef>
 #include <vector>
 
-#include "lowprec/core/integer.hpp"
+#include "lowprec/cpu/range.hpp"
 
 namespace lowprec::detail::cpu {
-
-struct range {
-  index_t begin;
-  index_t end;
-
-  bool operator==(const range&) const = default;
-  index_t size() const { return end - begin; }
-  bool contains(index_t i) const { return i >= begin && i < end; }
-  // The part of at most `length` that starts at `first`.
-  range piece(index_t first, index_t length) const { return {first, smaller(first + length, end)}; }
-};
 
 // `pointer += step`, out of the compiler's sight. In an unrolled loop it would keep each value in a
 // register of its own, and run out of them.

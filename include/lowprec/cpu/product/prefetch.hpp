@@ -4,20 +4,11 @@
 
 #include <cstdint>
 
+#include "lowprec/core/prefetch.hpp"
 #include "lowprec/cpu/product/layout.hpp"
 #include "lowprec/cpu/streaming.hpp"
 
 namespace lowprec::detail::cpu {
-
-// Prefetches into L1 or L2. The address may lie outside any array, so it is added as an integer.
-template <int Level = 2>
-LOWPREC_INLINE inline void prefetch_far(const void* from, index_t bytes) {
-  const std::intptr_t address = reinterpret_cast<std::intptr_t>(from) + bytes;
-  // NOLINTNEXTLINE(performance-no-int-to-ptr)
-  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 4 - Level);
-  // GCC takes a function that only prefetches for one without effect, and drops its calls.
-  asm volatile("");
-}
 
 // The cache lines of some stretches of memory that lie evenly apart.
 struct line_walk {
@@ -76,16 +67,21 @@ struct prefetchers {
   prefetcher a;
   prefetcher b;
   prefetcher c;
+  prefetcher fused[2];  // the other arrays of a `fused_stage`
 
-  // Before a tile.
+  // Before a tile. Only an int8 product has a fused stage.
+  template <bool IsInt8 = false>
   LOWPREC_INLINE void advance(index_t sums) {
     c.advance(sums);
     a.advance(sums);
     b.advance(sums);
+    if constexpr (IsInt8) fused[0].advance(sums), fused[1].advance(sums);
   }
 
   // For a tile that instead takes one line in each step. Null if nothing is left.
   LOWPREC_INLINE prefetcher* most_urgent() {
+    if (fused[0].lines_left > 0) return &fused[0];
+    if (fused[1].lines_left > 0) return &fused[1];
     if (a.lines_left > 0) return &a;
     if (c.lines_left > 0) return &c;
     return b.lines_left > 0 ? &b : nullptr;

@@ -9,6 +9,7 @@
 #include "lowprec/cpu/product/plan/planner.hpp"
 #include "lowprec/cpu/scratch.hpp"
 #include "lowprec/cpu/workers.hpp"
+#include "lowprec/ops/linear/fused_stage.hpp"
 
 namespace lowprec::detail::cpu {
 
@@ -25,6 +26,8 @@ struct product {
   operand b;
   output c;
   const unit_kernels& (*kernels_for)(const unit&);
+
+  fused_stage* then = nullptr;  // which only an int8 GEMM may take
 
   // `bind` sets these.
   const unit_kernels* kernels = nullptr;
@@ -50,9 +53,13 @@ struct product {
     c.bind(*kernels, layouts.c, plan.transposes_sums);
   }
 
+  bool is_fused() const { return then != nullptr && then->is_taken; }
+
   // For a profiler, if the kernels read operands with elements of these sizes.
   memory_traffic traffic(index_t a_size, index_t b_size) const {
-    return {plan.groups * plan.m * plan.n * c.stored_size,
+    const index_t fused =
+        is_fused() ? plan.n / then->parts * (then->others[0].parts + then->others[1].parts) : 0;
+    return {plan.groups * plan.m * (plan.n + fused) * c.stored_size,
             plan.groups * plan.k * (plan.m * a_size + plan.n * b_size)};
   }
 
@@ -78,7 +85,7 @@ struct task {
   range depth;
 
   static task at(index_t number, const product_plan& plan) {
-    const task all{number, 0, {0, plan.m}, {0, plan.n}, {0, plan.k}};
+    const task all{number, 0, {0, plan.m}, {0, plan.part_width()}, {0, plan.k}};
     if (plan.splits == 1 && plan.m <= plan.mc && plan.n <= plan.nc) return all;
     const index_t down = plan.row_blocks();
     const index_t across = plan.column_blocks();
@@ -92,6 +99,10 @@ struct task {
             all.depth.piece(split * plan.k_per_split, plan.k_per_split)};
   }
 
+  task shifted(index_t by_columns) const {
+    return {group, split, rows, {columns.begin + by_columns, columns.end + by_columns}, depth};
+  }
+
   // Becomes the plan's next task, or returns false if none is left.
   bool take(task_queue& queue, const product_plan& plan) {
     index_t number = 0;
@@ -100,12 +111,6 @@ struct task {
     return true;
   }
 };
-
-// Renumbers tasks that are dealt by worker, so that each worker gets neighbouring ones.
-inline index_t place_in_shares(index_t number, index_t tasks, index_t workers) {
-  const index_t worker = number % workers;
-  return tasks / workers * worker + smaller(worker, tasks % workers) + number / workers;
-}
 
 // The most panels of B in an int16 block, whose nr is at least 8.
 inline constexpr std::size_t max_panels = max_nc / 8;

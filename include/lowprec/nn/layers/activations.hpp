@@ -7,16 +7,13 @@
 #include <utility>
 
 #include "lowprec/nn/layer.hpp"
+#include "lowprec/ops/activation.hpp"
 #include "lowprec/ops/softmax.hpp"
-#include "lowprec/ops/swiglu.hpp"
 
 namespace lowprec {
 namespace detail {
 
-// These two work on whole rows, so neither is an `activation_function`, but they share its layer.
-struct swiglu_of_rows {
-  static constexpr const char* name = "swiglu";
-};
+// It works on whole rows, so it is no `activation_function`, but it shares their layer.
 struct softmax_of_rows {
   static constexpr const char* name = "softmax";
 };
@@ -30,7 +27,6 @@ template <class F, class P, class Exec = parallel>
 class activation_layer : public layer<activation_layer<F, P, Exec>, P, Exec> {
   using base = layer<activation_layer, P, Exec>;
   friend base;
-  static constexpr bool is_swiglu = std::same_as<F, detail::swiglu_of_rows>;
   static constexpr bool is_softmax = std::same_as<F, detail::softmax_of_rows>;
 
  public:
@@ -49,12 +45,9 @@ class activation_layer : public layer<activation_layer<F, P, Exec>, P, Exec> {
   template <class X, std::size_t Rank>
   array_view<const activation, Rank> forward(const array_view<X, Rank>& x) {
     const Exec& exec = this->executor();
-    const auto y = is_swiglu ? this->begin_forward(x, detail::halved(this->name(), x.shape()).shape)
-                             : this->begin_forward(x, x.shape());
+    const auto y = this->begin_forward(x, x.shape());
     saved_ = lends_output ? this->save_input(x).data() : y.data();
-    if constexpr (is_swiglu) {
-      detail::run_swiglu(exec, detail::halves_of(x.data(), y), y.data());
-    } else if constexpr (is_softmax) {
+    if constexpr (is_softmax) {
       detail::run_softmax(exec, detail::row_shape::of(x), x.data(), y.data());
     } else {
       detail::run_activate(exec, f_, x.size(), x.data(), y.data());
@@ -71,9 +64,7 @@ class activation_layer : public layer<activation_layer<F, P, Exec>, P, Exec> {
     if (options.input == write::skip) return;
     const Exec& exec = this->executor();
     const auto target = gradient_target<activation>::of(dx.data(), options.input);
-    if constexpr (is_swiglu) {
-      detail::run_swiglu_backward<true>(exec, detail::halves_of(saved_, dy), dy.data(), target);
-    } else if constexpr (is_softmax) {
+    if constexpr (is_softmax) {
       detail::run_softmax_backward(exec, detail::row_shape::of(dy), saved_, dy.data(), target);
     } else {
       detail::run_activate_backward(exec, f_, dy.size(), saved_, dy.data(), target);
@@ -92,9 +83,6 @@ template <class P, class Exec = parallel>
 using gelu_tanh = activation_layer<lowprec::gelu_tanh, P, Exec>;
 template <class P, class Exec = parallel>
 using silu = activation_layer<lowprec::silu, P, Exec>;
-/// `y = silu(gate) * up`, where `gate` and `up` are the two halves of the last axis.
-template <class P, class Exec = parallel>
-using swiglu = activation_layer<detail::swiglu_of_rows, P, Exec>;
 /// Along the last axis.
 template <class P, class Exec = parallel>
 using softmax = activation_layer<detail::softmax_of_rows, P, Exec>;

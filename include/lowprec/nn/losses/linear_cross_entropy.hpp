@@ -174,12 +174,6 @@ class linear_cross_entropy : public detail::loss_function<linear_cross_entropy<P
     buffer<typename P::gradient, Exec> dw(0, this->executor());
     all_gradients trial{dx.shaped(x_.shape())};
     if (has_dw) trial.weight = dw.shaped(weights().shape());
-    const auto norm = [&](const auto& all) {
-      float squares = 0;
-      gemm(this->executor(), view(all.data(), 1, all.size()), view(all.data(), all.size(), 1),
-           view(&squares, 1, 1));
-      return std::sqrt(double{squares});
-    };
     detail::error_samples& errors = this->product_errors();
     {
       const detail::scoped_value dense(this->logits_are, detail::saved_logits::none);
@@ -187,13 +181,13 @@ class linear_cross_entropy : public detail::loss_function<linear_cross_entropy<P
       const detail::scoped_value unnoted(errors, errors);
       run_backward(scale, trial);
     }
-    const double exact[] = {norm(dx), norm(dw)};
+    const double exact[] = {detail::euclidean_norm(dx), detail::euclidean_norm(dw)};
     scale.factor = -scale.factor;
     trial.dx.accumulates = trial.weight.accumulates = true;
     run_backward(scale, trial);
     errors.set(product::forward, this->sparse.logit_error);
-    errors.set(product::input_gradient, norm(dx) / exact[0]);
-    if (has_dw) errors.set(product::weight_gradient, norm(dw) / exact[1]);
+    errors.set(product::input_gradient, detail::euclidean_norm(dx) / exact[0]);
+    if (has_dw) errors.set(product::weight_gradient, detail::euclidean_norm(dw) / exact[1]);
   }
 
   std::string name_;

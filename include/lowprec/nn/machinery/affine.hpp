@@ -16,7 +16,7 @@
 #include "lowprec/nn/machinery/recomputation_check.hpp"
 #include "lowprec/nn/parameter.hpp"
 #include "lowprec/ops/column_sums.hpp"
-#include "lowprec/ops/linear/int8_gradients.hpp"
+#include "lowprec/ops/linear/int8_products.hpp"
 
 namespace lowprec::detail {
 
@@ -50,6 +50,23 @@ class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec>,
   template <class X>
   array_view<const activation, rank> forward(const array_view<X, rank>& x,
                                              phase now = phase::training) {
+    return forward_within(x, now, [](const auto& /*y*/, const auto& compute) { compute(nullptr); });
+  }
+
+  // These two are for an activation that fuses itself to the layer. `around(result, compute)` gets
+  // the result's memory, and calls `compute` with a `fused_stage` or with null.
+  static constexpr bool takes_fused_stages = is_int8_linear;
+
+  template <class Dy>
+  void backward_within(const array_view<Dy, rank>& dy, const auto& around) {
+    this->backward_by(dy, {}, [&](const auto& checked, const auto& dx) {
+      around(dx, [&](fused_stage* then) { propagate(checked, dx, {}, then); });
+    });
+  }
+
+  template <class X>
+  array_view<const activation, rank> forward_within(const array_view<X, rank>& x, phase now,
+                                                    const auto& around) {
     index_t shape[rank];
     products_.output_shape(this->name(), x, std::as_const(weight_).values(), shape);
     const auto y = this->begin_forward(x, shape, now);
@@ -60,11 +77,10 @@ class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec>,
       launch_ranges(this->executor(), x.size(),
                     measure_body<activation>{x.data(), input_range_.data()});
     }
-    if (ran_calibrated_) {
-      calibrated_->forward(*calibrated_, x, weight_, y, epilogue);
-    } else {
-      multiply_forward(x, y, epilogue);
-    }
+    around(y, [&](fused_stage* then) {
+      if (ran_calibrated_) return calibrated_->forward(*calibrated_, x, weight_, y, epilogue);
+      multiply_forward(x, y, epilogue, then);
+    });
     return this->end_forward(y);
   }
 
@@ -146,7 +162,8 @@ class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec>,
   }
 
   void multiply_forward(array_view<const activation, rank> x, const array_view<activation, rank>& y,
-                        const optional_bias<typename P::weight>& epilogue) {
+                        const optional_bias<typename P::weight>& epilogue,
+                        [[maybe_unused]] fused_stage* then) {
     this->begin_pass(phase_);
     if (!operands_type::copies_input || this->keeps(product::weight_gradient)) {
       x = input_ = this->save_input(x);
@@ -161,16 +178,18 @@ class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec>,
       const auto operands = product_of<product::forward>(x, operands_.weights);
       if (!this->template allows<block_int8>(this->executor(), operands, y))
         return operands.template compute<as_stored>(this->executor(), y, epilogue);
-      if (const auto* held = held_.template operand_for<product::forward>(x, operands_.weights))
-        return gemm<block_int8>(this->executor(), x, *held, y, epilogue);
-      operands.template compute<block_int8>(this->executor(), y, epilogue);
+      const auto* held = held_.template operand_for<product::forward>(x, operands_.weights);
+      run_int8_product(this->executor(),
+                       int8_product_of(this->executor(), x, transposed(operands_.weights), held, y,
+                                       epilogue, then));
     } else {
       multiply_either<product::forward>(x, operands_.weights, quantized, y, epilogue);
     }
   }
 
   void propagate(const array_view<const activation, rank>& dy,
-                 const array_view<activation, rank>& dx, const nn::backward_options& options) {
+                 const array_view<activation, rank>& dx, const nn::backward_options& options,
+                 fused_stage* then = nullptr) {
     if (ran_calibrated_)
       fail(this->name(),
            "a forward after freeze_to_fp8 has no backward; call thaw(), and run the forward again");
@@ -183,16 +202,20 @@ class affine_layer : public nn::layer<affine_layer<Products, P, Exec>, P, Exec>,
                       skips_dx
                           ? gradient_view<activation, rank>{}
                           : gradient_view<activation, rank>{dx, options.input == nn::write::add},
-                      dw);
+                      dw, then);
   }
 
   void multiply_backward(const array_view<const activation, rank>& dy,
                          const gradient_view<activation, rank>& dx,
-                         const gradient_view<typename P::gradient, rank>& dw) {
+                         const gradient_view<typename P::gradient, rank>& dw,
+                         [[maybe_unused]] fused_stage* then) {
     if constexpr (is_int8_linear) {
-      multiply_int8_gradients(this->executor(), *this, dy, input_, operands_.weights, dx, dw, [&] {
-        return held_.template operand_for<product::input_gradient>(dy, operands_.weights);
-      });
+      multiply_int8_gradients(
+          this->executor(), *this, dy, input_, operands_.weights, dx, dw,
+          [&] {
+            return held_.template operand_for<product::input_gradient>(dy, operands_.weights);
+          },
+          then);
       held_.note_backward();
     } else {
       operands_.begin_backward(dy, phase_);

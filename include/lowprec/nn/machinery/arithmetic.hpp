@@ -19,6 +19,15 @@
 
 namespace lowprec::detail {
 
+// For diagnostics. It takes a product, so that it needs no kernel of its own.
+template <class T, class Exec>
+double euclidean_norm(const buffer<T, Exec>& all) {
+  buffer<float, Exec> squares(1, all.executor());
+  gemm(all.executor(), view(all.data(), 1, all.size()), view(all.data(), all.size(), 1),
+       view(squares.data(), 1, 1));
+  return std::sqrt(double{fetch(all.executor(), squares.data())});
+}
+
 template <class Matmul, class Exec>
 class layer_arithmetic {
   static constexpr bool has_guards = takes_integers<Matmul, Exec>;
@@ -150,17 +159,11 @@ class layer_arithmetic {
   static double relative_error(const Exec& exec, const auto& quantized, const auto& stored,
                                const Out& like) {
     buffer<float, Exec> memory(0, exec);
-    buffer<float, Exec> total(1, exec);
     const auto sums = memory.shaped(like.shape());
-    const auto norm = [&] {
-      gemm(exec, view(sums.data(), 1, sums.size()), view(sums.data(), sums.size(), 1),
-           view(total.data(), 1, 1));
-      return std::sqrt(double{fetch(exec, total.data())});
-    };
     stored.template compute<as_stored>(exec, sums, axpby{});
-    const double exact = norm();
+    const double exact = euclidean_norm(memory);
     quantized.template compute<Arithmetic>(exec, sums, axpby{.beta = -1});
-    return exact > 0 ? norm() / exact : -1;
+    return exact > 0 ? euclidean_norm(memory) / exact : -1;
   }
 
   std::shared_ptr<lasting_choices> lasting_ = std::make_shared<lasting_choices>();

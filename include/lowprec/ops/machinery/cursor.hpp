@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <type_traits>
 
+#include "lowprec/core/prefetch.hpp"
 #include "lowprec/core/view.hpp"
 #include "lowprec/number/lane_io.hpp"
 #include "lowprec/ops/quantize/packed.hpp"
@@ -74,12 +75,7 @@ struct cursor {
   LOWPREC_LANEWISE void prefetch([[maybe_unused]] const T* array,
                                  [[maybe_unused]] index_t ahead) const {
 #if !defined(__CUDA_ARCH__)
-    const auto address =
-        reinterpret_cast<std::intptr_t>(array) + (index + ahead) * index_t{sizeof(T)};
-    __builtin_prefetch(
-        reinterpret_cast<const void*>(address));  // NOLINT(performance-no-int-to-ptr)
-    // Or GCC takes a function that only prefetches for one without effect, and drops its calls.
-    asm volatile("");
+    prefetch_far<1>(array, (index + ahead) * index_t{sizeof(T)});
 #endif
   }
 

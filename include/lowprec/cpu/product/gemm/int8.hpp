@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <span>
 
+#include "lowprec/cpu/product/gemm/fused_tiles.hpp"
 #include "lowprec/cpu/product/pack/int8_matrix.hpp"
 #include "lowprec/cpu/product/tasks.hpp"
 
@@ -90,6 +91,7 @@ class int8_rows {
 //         for each panel of B
 //           for each block of k        the micro-kernel sums it in integers and scales the sums,
 //                                      while B's micro-panel stays in L1 for all 48 rows
+//       after the last steps             a fused stage works on the panel's results
 //
 // Meanwhile the micro-kernel prefetches for the next turn of the two outer loops, which may belong
 // to `next`, the task that this worker is likely to get.
@@ -104,6 +106,7 @@ void multiply_int8(const product& work, const task& t, const task& next, Source&
         plan.shares_b ? all_of_b : all_of_b.part(t.columns, depth, own.b_memory->bytes);
     if (own.begin_block(t, depth) && !plan.shares_b)
       b.fill(work.b, t.group, t.columns, depth, *own.staging);
+    const fused_tiles fused(work, t, depth);
 
     const task& later = depth.end < t.depth.end ? t : next;
     const range later_depth =
@@ -127,6 +130,7 @@ void multiply_int8(const product& work, const task& t, const task& next, Source&
                         panel_sums);
       }
       own.begin_panel(rows, next, panel_sums);
+      fused.prefetch(rows, panel_sums, own.ahead);
 
       for (index_t column = t.columns.begin; column < t.columns.end;
            column += plan.stored_columns) {
@@ -159,6 +163,7 @@ void multiply_int8(const product& work, const task& t, const task& next, Source&
         }
         own.finish(columns, sums);
       }
+      fused.run(rows);
     }
   }
 }
@@ -184,44 +189,82 @@ struct int8_product {
   }
 };
 
+// The tasks of a few jobs in one parallel region. Each worker has a share of neighbouring tasks in
+// each job.
+class joined_tasks {
+ public:
+  static constexpr std::size_t max_jobs = 4;
+
+  struct place {
+    std::size_t job;
+    index_t task;
+  };
+
+  void add(index_t tasks) { counts_[jobs_++] = tasks, total_ += tasks; }
+  std::size_t jobs() const { return jobs_; }
+  index_t total() const { return total_; }
+
+  // Of a task that is dealt by worker.
+  place locate(index_t number, index_t workers) const {
+    std::size_t job = 0;
+    for (; number >= counts_[job]; ++job) number -= counts_[job];
+    return {job, even_share(counts_[job], workers, number % workers).begin + number / workers};
+  }
+
+ private:
+  index_t counts_[max_jobs]{};
+  std::size_t jobs_ = 0;
+  index_t total_ = 0;
+};
+
 // Quantises each operand that a plan shares, unless the caller has. A task is a micro-panel or a
-// few, and each worker has a share of neighbouring ones in each operand.
+// few.
 inline void quantize_shared(const thread_pool& pool, std::span<const int8_product> products,
                             index_t threads) {
-  struct job {
+  struct {
     const int8_matrix* target;
     const operand* source;
     index_t per_task;
-    index_t tasks;
-  };
-  job jobs[4];
-  index_t count = 0;
-  index_t tasks = 0;
+  } jobs[joined_tasks::max_jobs];
+  joined_tasks tasks;
   index_t bytes = 0;
   const auto add = [&](const int8_matrix& target, const operand& source) {
     const index_t per_task = ceil_div(target.micro_panels(), 16 * threads);
-    jobs[count] = {&target, &source, per_task, ceil_div(target.micro_panels(), per_task)};
-    tasks += jobs[count++].tasks;
+    jobs[tasks.jobs()] = {&target, &source, per_task};
+    tasks.add(ceil_div(target.micro_panels(), per_task));
     bytes += target.lines.size() * target.depth.size() * (source.stored_size + 1);
   };
   for (const auto& [work, memory, a, b] : products) {
     if (work.plan.shares_a && !work.plan.a_is_prepacked) add(a, work.a);
     if (work.plan.shares_b && !work.plan.b_is_prepacked) add(b, work.b);
   }
-  if (tasks == 0) return;
+  if (tasks.total() == 0) return;
 
   const profile_part part("quantising", {bytes});
   const auto quantize = [&](task_queue& queue) {
     const thread_scratch<int8_staging> staging;
     for (index_t number = 0; queue.take(number);) {
-      const job* own = jobs;
-      for (; number >= own->tasks; ++own) number -= own->tasks;
-      const index_t first = place_in_shares(number, own->tasks, threads) * own->per_task;
-      own->target->fill(*own->source, 0, own->target->lines, own->target->depth, *staging,
-                        {first, first + own->per_task});
+      const auto [job, place] = tasks.locate(number, threads);
+      const auto [target, source, per_task] = jobs[job];
+      target->fill(*source, 0, target->lines, target->depth, *staging,
+                   {place * per_task, (place + 1) * per_task});
     }
   };
-  pool.share(tasks, threads, quantize, dealing::by_worker);
+  pool.share(tasks.total(), threads, quantize, dealing::by_worker);
+}
+
+// The task at a place, which has the same columns in each part that a fused stage reads together.
+inline void multiply_parts(const int8_product& own, index_t place, int8_rows& source,
+                           int8_worker& worker) {
+  const product_plan& plan = own.work.plan;
+  const task following = place + 1 < plan.tasks() ? task::at(place + 1, plan) : task{};
+  task t = task::at(place, plan);
+  for (index_t part = 1; part <= plan.fused_parts; ++part) {
+    const task next = part < plan.fused_parts ? t.shifted(plan.part_width()) : following;
+    source.begin_task(t);
+    multiply_int8(own.work, t, next, source, own.b, worker);
+    t = next;
+  }
 }
 
 // One product, or two that are independent. Those then share their two parallel regions, so that
@@ -229,12 +272,12 @@ inline void quantize_shared(const thread_pool& pool, std::span<const int8_produc
 LOWPREC_DETAIL_ON_DEMAND
 void run_int8_gemms(const thread_pool& pool, std::span<const int8_product> products) {
   index_t threads = 0;
-  index_t tasks = 0;
+  joined_tasks tasks;
   memory_traffic traffic;
   for (const int8_product& each : products) {
     const product_plan& plan = each.work.plan;
     threads = smaller(threads + plan.threads, pool.size());
-    tasks += plan.tasks();
+    tasks.add(plan.tasks());
     const memory_traffic own = each.work.traffic(plan.shares_a ? 1 : each.work.a.stored_size,
                                                  plan.shares_b ? 1 : each.work.b.stored_size);
     traffic = {traffic.bytes + own.bytes, traffic.shared_bytes + own.shared_bytes};
@@ -244,24 +287,18 @@ void run_int8_gemms(const thread_pool& pool, std::span<const int8_product> produ
   const profile_part part(products[0].work.plan.unit->name, traffic);
   const auto multiply = [&](task_queue& queue) {
     index_t number = 0;
-    bool has_task = queue.take(number);
-    while (has_task) {
-      const bool is_first = number < products[0].work.plan.tasks();
-      const auto& [work, memory, a, b] = products[is_first ? 0 : 1];
-      const index_t count = work.plan.tasks();
-      const range own_numbers = is_first ? range{0, count} : range{tasks - count, tasks};
-      int8_worker own(work);
-      int8_rows source(work, a, own);
-      for (; has_task && own_numbers.contains(number); has_task = queue.take(number)) {
-        const index_t place = place_in_shares(number - own_numbers.begin, count, threads);
-        const task t = task::at(place, work.plan);
-        source.begin_task(t);
-        multiply_int8(work, t, place + 1 < count ? task::at(place + 1, work.plan) : task{}, source,
-                      b, own);
+    for (bool has_task = queue.take(number); has_task;) {
+      const std::size_t job = tasks.locate(number, threads).job;
+      int8_worker worker(products[job].work);
+      int8_rows source(products[job].work, products[job].a, worker);
+      for (; has_task; has_task = queue.take(number)) {
+        const joined_tasks::place own = tasks.locate(number, threads);
+        if (own.job != job) break;
+        multiply_parts(products[job], own.task, source, worker);
       }
     }
   };
-  pool.share(tasks, threads, multiply, dealing::by_worker);
+  pool.share(tasks.total(), threads, multiply, dealing::by_worker);
 }
 
 LOWPREC_DETAIL_ON_DEMAND

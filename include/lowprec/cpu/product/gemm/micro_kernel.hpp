@@ -158,7 +158,8 @@ LOWPREC_INLINE inline void multiply_mmla_tile(const panel_job& job, index_t firs
 
 template <class Unit, int Mr, int Registers>
 LOWPREC_INLINE inline void multiply_tile(const panel_job& job, index_t first_row) {
-  if (job.ahead != nullptr && !prefetches_in_steps<Unit, Mr>) job.ahead->advance(Mr * Registers);
+  if (job.ahead != nullptr && !prefetches_in_steps<Unit, Mr>)
+    job.ahead->template advance<Unit::spec.element == packed_type::int8>(Mr * Registers);
   if constexpr (Unit::spec.is_matrix()) {
     multiply_mmla_tile<Unit, Mr, Registers>(job, first_row);
   } else {

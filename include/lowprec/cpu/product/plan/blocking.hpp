@@ -145,6 +145,15 @@ inline void prefer_going_along_rows(product_plan& plan, index_t threads) {
       even_blocks(plan.n, std::clamp(room / plan.kc, plan.nr, max_nc) / plan.nr * plan.nr, plan.nr);
 }
 
+// Arranges for a stage that follows an int8 GEMM, and reads `parts` pieces of each row of C side by
+// side. It cannot be fused if no task completes its sums, or if a piece starts within a panel of B.
+inline bool plan_fusion(product_plan& plan, index_t parts) {
+  if (plan.splits > 1 || (parts > 1 && plan.n % (parts * plan.nr) != 0)) return false;
+  plan.fused_parts = parts;
+  plan.nc = even_blocks(plan.n / parts, plan.nc, plan.nr);
+  return true;
+}
+
 inline index_t useful_threads(index_t groups, index_t m, index_t n, index_t k,
                               const cpu_table& table, index_t threads) {
   const double work = static_cast<double>(groups * larger(m, 16)) * static_cast<double>(n) *

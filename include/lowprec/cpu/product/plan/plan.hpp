@@ -58,6 +58,7 @@ struct product_plan {
   bool shares_a = false;    // it is quantised once, for all tasks
   bool shares_b = false;
   bool goes_along_rows = false;  // neighbouring tasks have the same rows of A, not columns of B
+  index_t fused_parts = 1;       // a task has the same columns of each such part of C
   index_t slice_rows = 0;        // of an image, in one task
 
   bool streams_blocks() const {
@@ -68,9 +69,11 @@ struct product_plan {
   }
   bool has_micro_kernel() const { return !is_gemv() && algorithm != method::depthwise; }
 
+  index_t part_width() const { return fused_parts == 1 ? n : n / fused_parts; }
+
   // These two skip the division for a single block, because it would slow a small product down.
   index_t row_blocks() const { return m <= mc ? 1 : detail::ceil_div(m, mc); }
-  index_t column_blocks() const { return n <= nc ? 1 : detail::ceil_div(n, nc); }
+  index_t column_blocks() const { return n <= nc ? 1 : detail::ceil_div(n, nc * fused_parts); }
   index_t tasks() const { return groups * splits * row_blocks() * column_blocks(); }
 };
 
