@@ -1,0 +1,1 @@
+"""lowprec for PyTorch."""
