@@ -1,2 +1,18 @@
-#include <nanobind/nanobind.h>
-NB_MODULE(_arrays, module) {}
+// lowprec._arrays: conversions, block formats and products for NumPy.
+#include <nanobind/stl/string.h>
+
+#include "arrays/binding.hpp"
+#include "arrays/own_threads.hpp"
+#include "lowprec/core/version.hpp"
+
+NB_MODULE(_arrays, module) {
+  using namespace lowprec::python::arrays;
+  module.attr("version") = lowprec::detail::text_of(
+      LOWPREC_VERSION_MAJOR, ".", LOWPREC_VERSION_MINOR, ".", LOWPREC_VERSION_PATCH);
+  module.def("instruction_set", lowprec::instruction_set);
+  module.def("get_num_threads", [] { return own_threads{}.threads; });
+  module.def("set_num_threads", [](int threads) { own_threads::setting = threads; });
+  bind_cast(module);
+  bind_blocks(module);
+  bind_matmul(module);
+}

@@ -1,0 +1,106 @@
+"""The matrix product, with NumPy's rules for shapes."""
+
+import math
+from typing import Literal, TypeGuard
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from lowprec import _arrays
+from lowprec._blocks import BlockArray, dequantize, parts_of
+from lowprec._cast import cast
+from lowprec._formats import Array, as_source, as_target
+
+Arithmetic = Literal["as_stored", "block_int16", "block_int8"]
+
+# The types that kernels read: beside a plain array, and beside one in a block format.
+_OPERANDS = ("float32", "bfloat16", "float16", "float8_e4m3fn", "float8_e5m2")
+_BLOCK_INPUTS = ("float32", "bfloat16")
+
+
+def matmul(
+    a: ArrayLike | BlockArray,
+    b: ArrayLike | BlockArray,
+    *,
+    arithmetic: Arithmetic = "as_stored",
+    dtype: DTypeLike = np.float32,
+) -> Array:
+    """Returns `a @ b`, accumulated in float32. Shapes broadcast as in `numpy.matmul`.
+
+    Args:
+        a, b: Arrays of any real types, or in block formats. A type that is wider than float32 is
+            rounded to it.
+        arithmetic: "as_stored" multiplies the operands' exact values. "block_int16" and
+            "block_int8" quantise them to integers where that is faster, with typical errors of
+            0.04% and 1%.
+        dtype: The result's type, to which each sum is rounded once.
+    """
+    _, result_name = as_target(dtype)
+    left, right = (x if _is_block_matrix(x) else as_source(x)[0] for x in (a, b))
+    if left.ndim == 0 or right.ndim == 0:
+        raise ValueError("matmul takes arrays of at least one axis, not scalars")
+    if left.shape[-1] != right.shape[-min(right.ndim, 2)]:
+        raise ValueError(f"matmul cannot multiply the shapes {left.shape} and {right.shape}")
+
+    if isinstance(right, BlockArray):
+        plain = dequantize(left) if isinstance(left, BlockArray) else left
+        result = _times_blocks(plain, right, arithmetic)
+    elif isinstance(left, BlockArray):
+        result = _transposed(_times_blocks(_transposed(right), left.T, arithmetic))
+    else:
+        result = _times_array(left, right, arithmetic)
+
+    if result_name != "float32":
+        result = cast(result, dtype)
+    return result if result.ndim > 0 else result[()]
+
+
+def _is_block_matrix(x: object) -> TypeGuard[BlockArray]:
+    """Kernels decode these as they go. A `BlockArray` of another rank is decoded beforehand."""
+    return isinstance(x, BlockArray) and x.ndim == 2
+
+
+def _transposed(x: Array) -> Array:
+    return x.mT if x.ndim > 1 else x
+
+
+def _in_one_of(names: tuple[str, ...], x: Array) -> tuple[Array, str]:
+    array, name = as_source(x)
+    if name in names:
+        return array, name
+    # bfloat16 holds every value of the formats of 8 bits and fewer.
+    return as_source(cast(array, ml_dtypes.bfloat16 if array.itemsize == 1 else np.float32))
+
+
+def _as_rows(x: Array) -> Array:
+    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+def _as_batch(x: Array, batch: tuple[int, ...]) -> Array:
+    matrix = x.shape[-2:]
+    return np.broadcast_to(x, batch + matrix).reshape(math.prod(batch), *matrix)
+
+
+def _times_blocks(a: Array, b: BlockArray, arithmetic: Arithmetic) -> Array:
+    a, a_name = _in_one_of(_BLOCK_INPUTS, a)
+    c = np.empty((*a.shape[:-1], b.shape[1]), np.float32)
+    _arrays.gemm_by_blocks(
+        _as_rows(a), a_name, parts_of(b), b.tensor_scale, b.is_transposed, _as_rows(c), arithmetic
+    )
+    return c
+
+
+def _times_array(a: Array, b: Array, arithmetic: Arithmetic) -> Array:
+    (a, a_name), (b, b_name) = _in_one_of(_OPERANDS, a), _in_one_of(_OPERANDS, b)
+    if b.ndim <= 2:
+        # All of a's matrices are then one, which makes a single large product.
+        shape = a.shape[:-1] + b.shape[1:]
+        a, b = _as_rows(a)[None], (b[None] if b.ndim == 2 else b[None, :, None])
+    else:
+        batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+        shape = batch + a.shape[-2:-1] + b.shape[-1:]
+        a, b = _as_batch(np.atleast_2d(a), batch), _as_batch(b, batch)
+    c = np.empty((*a.shape[:2], b.shape[2]), np.float32)
+    _arrays.gemm(a, a_name, b, b_name, c, arithmetic)
+    return c.reshape(shape)

@@ -1,0 +1,156 @@
+// Conversions. Kernels are compiled only from and to float, which holds every narrow value. Any
+// other pair of types takes two steps, one piece at a time, and still rounds only once.
+#include <algorithm>
+#include <limits>
+#include <type_traits>
+
+#include "arrays/binding.hpp"
+#include "arrays/own_threads.hpp"
+
+namespace lowprec::python::arrays {
+namespace {
+
+constexpr std::tuple formats{choice<float>{"float32"},
+                             choice<bfloat16>{"bfloat16"},
+                             choice<half>{"float16"},
+                             choice<float8_e4m3fn>{"float8_e4m3fn"},
+                             choice<float8_e5m2>{"float8_e5m2"},
+                             choice<float8_e4m3fnuz>{"float8_e4m3fnuz"},
+                             choice<float8_e5m2fnuz>{"float8_e5m2fnuz"},
+                             choice<float6_e2m3fn>{"float6_e2m3fn"},
+                             choice<float6_e3m2fn>{"float6_e3m2fn"},
+                             choice<float4_e2m1fn>{"float4_e2m1fn"},
+                             choice<float8_e8m0fnu>{"float8_e8m0fnu"}};
+constexpr auto targets = std::tuple_cat(formats, std::tuple{choice<tfloat32>{"tfloat32"}});
+constexpr auto sources = std::tuple_cat(
+    formats, std::tuple{choice<double>{"float64"}, choice<long double>{"longdouble"},
+                        choice<std::int64_t>{"int64"}, choice<std::uint64_t>{"uint64"}});
+constexpr std::tuple roundings{choice<nearest_even>{"nearest_even"},
+                               choice<stochastic>{"stochastic"},
+                               choice<nearest_away>{"nearest_away"},
+                               choice<toward_zero>{"toward_zero"},
+                               choice<upward>{"upward"},
+                               choice<downward>{"downward"},
+                               choice<to_odd>{"to_odd"}};
+constexpr std::tuple overflows{choice<no_saturate>{"no_saturate"}, choice<saturate>{"saturate"},
+                               choice<saturate_keep_inf>{"saturate_keep_inf"}};
+
+// Some elements of a conversion. The first has the number `first` in the whole array.
+struct piece {
+  const void* source;
+  void* target;
+  index_t size;
+  index_t first = 0;
+  std::uint64_t seed = 0;
+};
+
+using step = void (*)(const own_threads&, const piece&);
+
+// `lp::convert`, without its second kernel for arrays that are not contiguous.
+template <class From, class To, class Rounding = nearest_even, class Overflow = no_saturate>
+void convert_in_lanes(const own_threads& exec, const piece& part) {
+  detail::transform_arrays(exec, part.size, detail::identity{},
+                           rounding_with<Rounding>(part.seed, part.first), Overflow{},
+                           static_cast<To*>(part.target), static_cast<const From*>(part.source));
+}
+
+// `lp::cast` of each double, on the calling thread.
+template <class To, class Rounding, class Overflow>
+void round_doubles(const own_threads& /*exec*/, const piece& part) {
+  const auto rounding = detail::prepare(rounding_with<Rounding>(part.seed, part.first));
+  const auto* const source = static_cast<const double*>(part.source);
+  auto* const target = static_cast<To*>(part.target);
+  for (index_t i = 0, size = part.size; i < size; ++i)
+    target[i] = detail::round_to<To, Overflow>(source[i], rounding, i);
+}
+
+// To doubles that round as the exact values would.
+template <class From>
+void widen_to_doubles(const own_threads& /*exec*/, const piece& part) {
+  std::transform(static_cast<const From*>(part.source),
+                 static_cast<const From*>(part.source) + part.size,
+                 static_cast<double*>(part.target), detail::widened<From>);
+}
+
+// Policies that give the same bits share one kernel, which shortens the build.
+template <class To, class Rounding, class Overflow>
+step rounding_step(bool takes_doubles) {
+  constexpr bool stays_finite =
+      std::same_as<Rounding, toward_zero> || std::same_as<Rounding, to_odd>;
+  using overflow =
+      std::conditional_t<!std::numeric_limits<To>::has_quiet_NaN ||
+                             (stays_finite && std::same_as<Overflow, saturate_keep_inf>),
+                         no_saturate, Overflow>;
+  using of_floats = std::conditional_t<std::same_as<To, float>, nearest_even, Rounding>;
+  return takes_doubles ? round_doubles<To, Rounding, overflow>
+                       : convert_in_lanes<float, To, of_floats, overflow>;
+}
+
+// At least one of its steps is not null.
+struct conversion {
+  piece whole;
+  index_t source_bytes = 0;  // of an element
+  index_t target_bytes = 0;
+  bool goes_through_doubles = false;
+  step widen = nullptr;
+  step round = nullptr;
+
+  void run(const own_threads& exec) const {
+    if (!goes_through_doubles && (widen == nullptr || round == nullptr))
+      return (widen != nullptr ? widen : round)(exec, whole);
+    launch_ranges(exec, whole.size, [this](const auto& /*team*/, index_t begin, index_t end) {
+      run_range(begin, end);
+    });
+  }
+
+  [[gnu::noinline]] void run_range(index_t begin, index_t end) const {
+    constexpr own_threads alone{.threads = 1};
+    constexpr index_t staged_size = 2048;  // elements that stay in the first cache
+    alignas(64) std::byte staged[staged_size * sizeof(double)];
+    for (index_t first = begin; first < end; first += staged_size) {
+      const index_t size = std::min(end - first, staged_size);
+      const void* source = static_cast<const std::byte*>(whole.source) + first * source_bytes;
+      void* const target = static_cast<std::byte*>(whole.target) + first * target_bytes;
+      if (widen != nullptr) widen(alone, {source, staged, size}), source = staged;
+      round(alone, {source, target, size, first, whole.seed});
+    }
+  }
+};
+
+void convert_array(nb::handle source_array, std::string_view from, nb::handle target_array,
+                   std::string_view to, std::string_view rounding, std::string_view overflow,
+                   std::uint64_t seed) {
+  const auto source = memory::to_read(source_array);
+  const auto target = memory::to_write(target_array);
+  compute(source.size(), [&] {
+    if (source.size() != target.size()) detail::fail("cast", "the arrays' sizes differ");
+    conversion job{{nullptr, nullptr, source.size(), 0, seed}};
+    choose("the source's type", from, sources, [&]<class From>(choice<From>) {
+      job.whole.source = source.elements<const From>().data();
+      job.source_bytes = sizeof(From);
+      job.goes_through_doubles = !element<From>;
+      if constexpr (!element<From> && !std::same_as<From, double>) {
+        job.widen = widen_to_doubles<From>;
+      } else if constexpr (element<From> && !std::same_as<From, float>) {
+        job.widen = convert_in_lanes<From, float>;
+      }
+    });
+    choose("dtype", to, targets, [&]<class To>(choice<To>) {
+      job.whole.target = target.elements<To>().data();
+      job.target_bytes = sizeof(To);
+      choose("rounding", rounding, roundings, [&]<class Rounding>(choice<Rounding>) {
+        choose("overflow", overflow, overflows, [&]<class Overflow>(choice<Overflow>) {
+          job.round = rounding_step<To, Rounding, Overflow>(job.goes_through_doubles);
+        });
+      });
+    });
+    if (job.widen != nullptr && job.round == convert_in_lanes<float, float>) job.round = nullptr;
+    job.run(own_threads{});
+  });
+}
+
+}  // namespace
+
+void bind_cast(nb::module_& module) { module.def("convert", convert_array); }
+
+}  // namespace lowprec::python::arrays
