@@ -12,12 +12,17 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -ffunction-sections -fdata-sections")
 add_subdirectory(.. lowprec EXCLUDE_FROM_ALL)
 
+option(LOWPREC_WERROR "Treat warnings in the modules as errors" OFF)
+
 # A module is all sources in a folder of native/.
 function(lowprec_add_module folder destination)
   file(GLOB sources CONFIGURE_DEPENDS native/${folder}/*.cpp)
   nanobind_add_module(_${folder} NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
   target_include_directories(_${folder} PRIVATE native)
   target_link_libraries(_${folder} PRIVATE lowprec::kernels)
+  if(LOWPREC_WERROR)
+    target_compile_options(_${folder} PRIVATE -Wall -Wextra -Wpedantic -Wconversion -Wshadow -Werror)
+  endif()
   install(TARGETS _${folder} LIBRARY DESTINATION ${destination})
 endfunction()
 

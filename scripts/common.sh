@@ -57,6 +57,21 @@ require_finetune_packages() {
   require_python_tools "${packages[@]}"
 }
 
+require_python_build_tools() {
+  require_build_tools python3-dev
+  require_python_tools scikit-build-core==1.2.1 nanobind==3.1.0 numpy==2.4.6 ml_dtypes==0.7.0
+}
+
+# Installs the checkout's Python package into $tools. Its build folder stays, so that a later call
+# compiles only what has changed.
+install_python_package() {
+  require_python_build_tools
+  say "Building the Python package, which takes a few minutes the first time."
+  CMAKE_BUILD_PARALLEL_LEVEL=$(getconf _NPROCESSORS_ONLN) "$tools/bin/pip" install -q --no-build-isolation --no-deps \
+    "--config-settings=build-dir=$(cd "$builds" && pwd)/python-package" \
+    --config-settings=cmake.define.LOWPREC_WERROR=ON "$root" >&2
+}
+
 # Sets $libtorch to the folder that LIBTORCH names, or else to that of PyTorch's own package.
 require_libtorch() {
   libtorch=${LIBTORCH:-}

@@ -1,9 +1,10 @@
-"""Runs clang-tidy on every C++ file of a build.
+"""Runs clang-tidy on every C++ file of some builds.
 
 Most of its time goes into the headers, for each file anew. So the files are joined into a few.
 """
 
 import argparse
+import itertools
 import json
 import os
 import re
@@ -16,6 +17,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 # The first pattern that a file's command matches names its group.
 GROUPS = {
+    "python": r"/python/native/",
     "libtorch": r"libtorch_(tests|example)\.dir",
     "nvidia": r"(nvidia_tests|thrust_on_cpu)\.dir",
     "model_programs": r"model_(bench|examples|finetune|own_cuda_loop)\.dir",
@@ -23,6 +25,8 @@ GROUPS = {
     "programs": r" -o (examples|bench)/|all_examples|finetune|resnet18|ranks_test|resave",
     "tests": r"",
 }
+# Another project's sources, which a build of ours compiles.
+FOREIGN = "nanobind-static.dir"
 # These would reach files that they are not meant for.
 OWN_FLAGS = ("-DMODEL_BEFORE_AMPERE", f"-I{ROOT}/single_include")
 
@@ -62,13 +66,16 @@ def tidy(name: str, entries: list[dict[str, str]], build: Path) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("build", type=Path, help="a folder with compile_commands.json")
+    parser.add_argument("builds", type=Path, nargs="+", help="folders with compile_commands.json")
     parser.add_argument("--only", choices=GROUPS, help="one group of files")
     args = parser.parse_args()
-    build = args.build
+    build = args.builds[0]
+    databases = [json.loads((each / "compile_commands.json").read_text()) for each in args.builds]
     groups: dict[str, list[dict[str, str]]] = {}
     seen = set()
-    for entry in json.loads((build / "compile_commands.json").read_text()):
+    for entry in itertools.chain(*databases):
+        if FOREIGN in entry["command"]:
+            continue
         if entry["file"].endswith((".cpp", ".cxx")) and entry["file"] not in seen:
             seen.add(entry["file"])
             name = next(name for name in GROUPS if re.search(GROUPS[name], entry["command"]))
