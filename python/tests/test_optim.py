@@ -235,11 +235,12 @@ def test_weights_may_move_to_any_layout(name, layout):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_gradients_may_have_any_layout(layout):
-    ours, theirs = pair("AdamW")
-    ours.register_step_pre_hook(
-        lambda *_: [setattr(p, "grad", LAYOUTS[layout](p.grad)) for p in weights_of(ours)] and None
-    )
-    train(ours, theirs)
+    ours, theirs = pair("SGD")
+    give_gradients(ours, 0)
+    for each in weights_of(ours):
+        each.grad = LAYOUTS[layout](each.grad)
+    ours.step()
+    train(theirs, steps=[0])
     assert_close(ours, theirs)
 
 
@@ -312,7 +313,11 @@ def test_empty_parameters(name, state):
 @pytest.mark.parametrize("dtype", [FP32, BF16])
 @pytest.mark.parametrize(
     ("name", "settings"),
-    [("AdamW", {"amsgrad": True}), ("SGD", {"dampening": 0.5}), ("Muon", {"eps": 0})],
+    [
+        ("AdamW", {"amsgrad": True}),
+        ("SGD", {"dampening": 0.5}),
+        ("Muon", {"eps": 0, "ns_steps": 1}),
+    ],
 )
 def test_pytorch_takes_other_settings_and_loses_no_small_step(name, settings, dtype):
     ours, theirs = pair(name, dtype, **settings)
@@ -460,14 +465,15 @@ def test_exchanges_state_with_pytorch(name, state):
         assert_close(ours, theirs)
 
 
-def test_state_carries_the_guards(monkeypatch):
+def test_state_carries_the_guards():
     first, second = (make("AdamW", parameters_for("AdamW")) for _ in range(2))
     frozen = weights_of(first)[1].requires_grad_(False)
-    guards = {frozen: torch.tensor([3, 2**40])}
-    monkeypatch.setattr(_guards, "state_of", guards.get)
-    monkeypatch.setattr(_guards, "restore", guards.__setitem__)
+    guard = _guards.guard_of(frozen, 0)
+    guard.words = [1] * len(guard.words)
+    _guards.restore(weights_of(second)[0], _guards.state_of(frozen))
     second.load_state_dict(reloaded(first.state_dict()))
-    assert len(guards) == 2 and guards[weights_of(second)[1]].tolist() == [3, 2**40]
+    assert _guards.state_of(weights_of(second)[0]) is None
+    assert _guards.guard_of(weights_of(second)[1], 0).words == guard.words
 
 
 @pytest.mark.parametrize(

@@ -107,9 +107,8 @@ class Optimizer(torch.optim.Optimizer):
         with torch.optim.preserve_state_dtype_on_load():
             super().load_state_dict(copy.deepcopy(state_dict))
         self._complete_groups(groups)
-        parameters = self._all("params")
-        for number, guards in state_dict.get("guards", {}).items():
-            _guards.restore(parameters[number], guards)
+        for number, parameter in enumerate(self._all("params")):
+            _guards.restore(parameter, state_dict.get("guards", {}).get(number))
 
     def _all(self, key: str) -> list[Any]:
         return [each for group in self.param_groups for each in group.get(key, ())]

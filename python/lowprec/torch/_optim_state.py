@@ -83,7 +83,7 @@ def for_pytorch(state: State, weights: Tensor, counts_on_device: bool) -> State:
 def laid_out_like(pattern: Tensor, tensor: Tensor | None, dtype: torch.dtype) -> Tensor:
     """Returns `tensor`, or else zeros, with the strides of `pattern`. It copies only if it must."""
     if tensor is None:
-        return torch.zeros_like(pattern, dtype=dtype)
+        return _empty_like(pattern, dtype).zero_()
     if tensor.shape != pattern.shape:
         raise RuntimeError(
             f"a gradient or the optimizer's state has the shape {list(tensor.shape)}, "
@@ -92,7 +92,15 @@ def laid_out_like(pattern: Tensor, tensor: Tensor | None, dtype: torch.dtype) ->
     tensor = tensor.to_dense()
     if tensor.is_cpu and tensor.dtype == dtype and tensor.stride() == pattern.stride():
         return tensor
-    return torch.empty_like(pattern, dtype=dtype).copy_(tensor)
+    return _empty_like(pattern, dtype).copy_(tensor)
+
+
+def _empty_like(dense: Tensor, dtype: torch.dtype) -> Tensor:
+    # Neighbouring arrays of exactly 128 MiB evict each other from the L1 cache of AMD's cores,
+    # which makes a step take half as long again. A few spare pages set them apart.
+    spare = 4096 if dense.numel() * dtype.itemsize == 2**27 else 0
+    memory = dense.new_empty(dense.numel() + spare, dtype=dtype)
+    return memory.as_strided_(dense.shape, dense.stride())
 
 
 def _averaged_over(axis: int, weights: Tensor) -> Tensor:
