@@ -1,4 +1,4 @@
-// Conversions. Kernels are compiled only from and to float, which holds every narrow value. Any
+// Conversions. Most kernels are compiled only from or to float, which holds every narrow value. Any
 // other pair of types takes two steps, one piece at a time, and still rounds only once.
 #include <algorithm>
 #include <limits>
@@ -44,6 +44,9 @@ struct piece {
   std::uint64_t seed = 0;
 };
 
+template <class T, class... Listed>
+constexpr bool is_one_of = (std::same_as<T, Listed> || ...);
+
 using step = void (*)(const own_threads&, const piece&);
 
 // `lp::convert`, without its second kernel for arrays that are not contiguous.
@@ -75,8 +78,7 @@ void widen_to_doubles(const own_threads& /*exec*/, const piece& part) {
 // Policies that give the same bits share one kernel, which shortens the build.
 template <class To, class Rounding, class Overflow>
 step rounding_step(bool takes_doubles) {
-  constexpr bool stays_finite =
-      std::same_as<Rounding, toward_zero> || std::same_as<Rounding, to_odd>;
+  constexpr bool stays_finite = is_one_of<Rounding, toward_zero, to_odd>;
   using overflow =
       std::conditional_t<!std::numeric_limits<To>::has_quiet_NaN ||
                              (stays_finite && std::same_as<Overflow, saturate_keep_inf>),
@@ -86,18 +88,38 @@ step rounding_step(bool takes_doubles) {
                        : convert_in_lanes<float, To, of_floats, overflow>;
 }
 
-// At least one of its steps is not null.
+// One step that does the work of `widen` and a rounding, or null. Two take a quarter longer, so the
+// commonest casts from 16 bits to 8 have kernels of their own.
+template <class To, class Rounding, class Overflow>
+step joint_step([[maybe_unused]] step widen) {
+  if constexpr (std::same_as<To, float> && std::same_as<Overflow, no_saturate>) return widen;
+  if constexpr (is_one_of<To, float8_e4m3fn, float8_e5m2> &&
+                is_one_of<Rounding, nearest_even, stochastic>) {
+    if (widen == convert_in_lanes<bfloat16, float>)
+      return convert_in_lanes<bfloat16, To, Rounding, Overflow>;
+    if (widen == convert_in_lanes<half, float>)
+      return convert_in_lanes<half, To, Rounding, Overflow>;
+  }
+  return nullptr;
+}
+
 struct conversion {
   piece whole;
   index_t source_bytes = 0;  // of an element
   index_t target_bytes = 0;
   bool goes_through_doubles = false;
-  step widen = nullptr;
+  step widen = nullptr;  // null if `round` reads the source itself
   step round = nullptr;
 
+  template <class To, class Rounding, class Overflow>
+  void end_in() {
+    const step joint = goes_through_doubles ? nullptr : joint_step<To, Rounding, Overflow>(widen);
+    if (joint != nullptr) widen = nullptr;
+    round = joint != nullptr ? joint : rounding_step<To, Rounding, Overflow>(goes_through_doubles);
+  }
+
   void run(const own_threads& exec) const {
-    if (!goes_through_doubles && (widen == nullptr || round == nullptr))
-      return (widen != nullptr ? widen : round)(exec, whole);
+    if (!goes_through_doubles && widen == nullptr) return round(exec, whole);
     launch_ranges(exec, whole.size, [this](const auto& /*team*/, index_t begin, index_t end) {
       run_range(begin, end);
     });
@@ -139,12 +161,10 @@ void convert_array(nb::handle source_array, std::string_view from, nb::handle ta
       job.whole.target = target.elements<To>().data();
       job.target_bytes = sizeof(To);
       choose("rounding", rounding, roundings, [&]<class Rounding>(choice<Rounding>) {
-        choose("overflow", overflow, overflows, [&]<class Overflow>(choice<Overflow>) {
-          job.round = rounding_step<To, Rounding, Overflow>(job.goes_through_doubles);
-        });
+        choose("overflow", overflow, overflows,
+               [&]<class Overflow>(choice<Overflow>) { job.end_in<To, Rounding, Overflow>(); });
       });
     });
-    if (job.widen != nullptr && job.round == convert_in_lanes<float, float>) job.round = nullptr;
     job.run(own_threads{});
   });
 }
