@@ -4578,6 +4578,8 @@ inline constexpr index_t int8_block = 256;
 inline constexpr index_t max_filter_block = 576;
 inline constexpr int rotation_size = 64;
 inline constexpr int pixel_rotation_size = 32;  // because a pixel may have few channels
+// The steps that a unit without a dot product of bytes adds up in 16 bits.
+inline constexpr int narrow_run = 32;
 // A product quantises an operand of at most this many elements once for all of its threads.
 inline constexpr index_t max_shared_int8 = index_t{16} << 20;
 // A thread keeps rows of A with at most this many from one task to the next.
@@ -4947,6 +4949,25 @@ struct avx2_vpmaddwd : avx2 {
   // sum + a.low * b.low + a.high * b.high, for two signed 16-bit integers in each lane.
   LOWPREC_DETAIL_AVX2 static u32 dot(u32 a, u32 b, u32 sum) {
     return sum + _mm256_madd_epi16(a.v, b.v);
+  }
+};
+
+// Each lane is two 16-bit sums, which wrap around.
+struct avx2_vpmaddubsw : avx2 {
+  // Adds the products of two unsigned bytes of `a` and two signed ones of `b` to each sum.
+  LOWPREC_DETAIL_AVX2 static u32 narrow_dot(u32 a, u32 b, u32 sums) {
+    // Given intrinsics, GCC would compute all of a tile's products first, and spill its sums.
+    __m256i products;
+    asm("vpmaddubsw {%3, %2, %1|%1, %2, %3}\n\tvpaddw {%1, %0, %0|%0, %0, %1}"
+        : "+x"(sums.v), "=&x"(products)
+        : "x"(a.v), "x"(b.v));
+    return sums;
+  }
+  LOWPREC_DETAIL_AVX2 static u32 negate_halves(u32 sums) {
+    return _mm256_sub_epi16(_mm256_setzero_si256(), sums.v);
+  }
+  LOWPREC_DETAIL_AVX2 static u32 add_halves(u32 sums) {
+    return _mm256_madd_epi16(sums.v, _mm256_set1_epi16(1));
   }
 };
 
@@ -5523,6 +5544,9 @@ struct unit {
   unit_cost cost;
 
   constexpr bool is_matrix() const { return ku > kr; }
+  constexpr bool sums_in_16_bits() const {
+    return element == packed_type::int8 && last == isa_level::avx2;
+  }
   constexpr bool is_integer() const { return element >= packed_type::int16; }
 
   // These two shift, because a division would slow a small product down.
@@ -5569,6 +5593,7 @@ struct neon_smmla;
 struct neon_bfmmla;
 struct avx2;
 struct avx2_vpmaddwd;
+struct avx2_vpmaddubsw;
 struct avx2_vpdpbusd;
 struct avx512;
 struct avx512_vdpbf16ps;
@@ -5597,6 +5622,7 @@ struct native_units {
     unit_row<neon, neon_bfmmla>{       {"neon bfmmla",   on::neon_mmla,   on::neon_mmla,   of::bf16,  4,    2, 4,  {8, 8, 6},        1152,  256,  0,  0,     {0.3F, by::apple, 2}}},
     unit_row<avx2>{                    {"avx2 fp32",     on::avx2,        on::avx2_vnni,   of::f32,   8,    1, 1,  {8, 6, 4},        576,   256,  0,  28,    {1}}},
     unit_row<avx2, avx2_vpmaddwd>{     {"avx2 int16",    on::avx2,        on::avx2_vnni,   of::int16, 8,    2, 2,  {8, 6},           256,   256,  32, 28,    {0.7F}}},
+    unit_row<avx2, avx2_vpmaddubsw>{   {"avx2 int8",     on::avx2,        on::avx2,        of::int8,  8,    4, 4,  {8, 6},           2304,  256,  16, 0,     {0.4F}}},
     unit_row<avx2, avx2_vpdpbusd>{     {"avx2 int8",     on::avx2_vnni,   on::avx2_vnni,   of::int8,  8,    4, 4,  {8, 6},           2304,  256,  16, 0,     {0.25F}}},
     unit_row<avx512>{                  {"avx512 fp32",   on::avx512,      on::amx,         of::f32,   16,   1, 1,  {8, 8, 8, 6},     576,   512,  0,  52,    {1}}},
     unit_row<avx512, avx512_vpdpwssd>{ {"avx512 int16",  on::avx512_vnni, on::amx,         of::int16, 16,   2, 2,  {8, 8, 8, 6},     256,   512,  32, 52,    {0.6F}}},
@@ -7845,6 +7871,102 @@ void amx_kernel(const panel_job& shared_job) {
 }
 
 }  // namespace lowprec::detail::cpu
+// The int8 micro-kernel of a CPU that has no dot product of bytes. Widening each product would
+// leave it no faster than int16, so it adds up a run of steps in 16 bits first.
+//
+// Those sums cannot overflow, because the packer bounds the norm of the terms that share one, and a
+// dot product is at most the product of two norms. A's zero point does overflow them, but that
+// cancels exactly when they start at its negative.
+
+namespace lowprec::detail::cpu {
+
+template <class Unit, int Registers>
+class narrow_kernel {
+  using bits = typename Unit::u32;
+  static constexpr int run_steps = narrow_run / dword_bytes;
+
+ public:
+  static void multiply(const panel_job& shared_job) {
+    Unit::run([&]() LOWPREC_INLINE {
+      constexpr int mr = Unit::spec.mr[Registers - 1];
+      constexpr int edge_mr = short_mr(mr);
+      const panel_job job = shared_job;
+      run runs[int8_block / narrow_run];
+      const std::span<const run> all(runs, list_runs(job, runs));
+      index_t row = 0;
+      for (; job.rows - row > mr - edge_mr; row += mr) multiply_tile<mr>(job, all, row);
+      for (; row < job.rows; row += edge_mr) multiply_tile<edge_mr>(job, all, row);
+    });
+  }
+
+ private:
+  struct run {
+    dword starts[Registers][Unit::width];  // of its sums
+    const dword* b;
+    index_t offset;  // in each row of A
+  };
+
+  LOWPREC_INLINE static bits load(const dword* source) {
+    return Unit::template load<dword>(source, Unit::width);
+  }
+
+  LOWPREC_INLINE static run* list_runs(const panel_job& job, run* next) {
+    for (const segment& part : job.segments) {
+      for (index_t k = 0; k < part.length; k += narrow_run, ++next) {
+        next->b = job.b + (part.column + k) / dword_bytes * job.b_stride;
+        next->offset = part.byte_offset + k;
+        unroll<Registers>([&](int j) LOWPREC_INLINE {
+          bits of_zero_point = 0U;
+          unroll<run_steps>([&](int step) LOWPREC_INLINE {
+            const bits b = load(next->b + step * job.b_stride + j * Unit::width);
+            of_zero_point = Unit::narrow_dot(0x80808080U, b, of_zero_point);
+          });
+          Unit::template store<dword>(next->starts[j], Unit::negate_halves(of_zero_point),
+                                      Unit::width);
+        });
+      }
+    }
+    return next;
+  }
+
+  template <int Mr>
+  LOWPREC_INLINE static void multiply_tile(const panel_job& job, std::span<const run> runs,
+                                           index_t first_row) {
+    job.ahead->template advance<true>(Mr * Registers);
+    const std::byte* a[Mr];
+    unroll<Mr>([&](int i) LOWPREC_INLINE { a[i] = job.a[first_row + i]; });
+    const auto each_sum = [](const auto& f) LOWPREC_INLINE {
+      unroll<Mr * Registers>([&](int n) LOWPREC_INLINE { f(n / Registers, n % Registers); });
+    };
+
+    // The narrow sums fill the registers, so these lie in memory.
+    bits totals[Mr][Registers];
+    each_sum([&](int i, int j) LOWPREC_INLINE { totals[i][j] = 0U; });
+    for (const run& own : runs) {
+      bits sums[Mr][Registers];
+      each_sum([&](int i, int j) LOWPREC_INLINE { sums[i][j] = load(own.starts[j]); });
+      const dword* b = own.b;
+      const index_t end = own.offset + narrow_run;
+      for (index_t offset = own.offset; offset != end; offset += dword_bytes, b += job.b_stride) {
+        bits b_row[Registers];
+        unroll<Registers>([&](int j) LOWPREC_INLINE { b_row[j] = load(b + j * Unit::width); });
+        unroll<Mr>([&](int i) LOWPREC_INLINE {
+          dword of_a = 0;
+          std::memcpy(&of_a, a[i] + offset, sizeof of_a);
+          const bits broadcast = of_a;
+          unroll<Registers>([&](int j) LOWPREC_INLINE {
+            sums[i][j] = Unit::narrow_dot(broadcast, b_row[j], sums[i][j]);
+          });
+        });
+      }
+      each_sum([&](int i, int j)
+                   LOWPREC_INLINE { totals[i][j] = totals[i][j] + Unit::add_halves(sums[i][j]); });
+    }
+    job.sums.store_tile<Unit>(totals, first_row, job.rows - first_row);
+  }
+};
+
+}  // namespace lowprec::detail::cpu
 // Kernels for a panel of A that is mostly zeros, as gradients are behind a ReLU and a max-pool.
 //
 // They add the remaining terms in the micro-kernel's order, so both give the same sums, but for the
@@ -9010,7 +9132,7 @@ class int8_packer {
 
  public:
   // `Size` is that of the rotation.
-  template <int Size>
+  template <int Size, bool HasNarrowSums = false>
   static void pack(const int8_pack_job& job) {
     alignas(line_bytes) float rotated[width * max_filter_block];
     alignas(line_bytes) dword steps[width * row_dwords];
@@ -9025,6 +9147,7 @@ class int8_packer {
     for (index_t line = 0; line < job.lines; line += width) {
       dword* const target = job.dwords + (job.is_b ? line : line * row_dwords);
       rotate_lines(job, line, rotated, gain, inverses);
+      if constexpr (HasNarrowSums) bound_narrow_sums(job, rotated, job.scales + line, inverses);
       round_steps(job, rotated, inverses, job.is_b ? target : steps, job.is_b ? job.nr : width);
       if (!job.is_b) steps_to_rows(steps, job.depth / dword_bytes, target);
     }
@@ -9078,6 +9201,44 @@ class int8_packer {
       const int8_scale<lanes> scale(largest);
       store_lanes<Isa>(job.scales + first_line, scale.value * gain);
       store_lanes<Isa>(inverses, scale.inverse);
+    });
+  }
+
+  // Coarsens the scales as far as narrow_kernel.hpp needs. Within a run, one sum takes the first
+  // two bytes of each dword, and another the last two. After the rotation the values are about
+  // normal, so this costs under half a bit.
+  static void bound_narrow_sums(const int8_pack_job& job, const float* rotated, float* scales,
+                                float* inverses) {
+    // 181 * 181 fits 16 bits, and rounding adds at most 4 to the norm of 16 terms. A lone outlier
+    // rotates into terms of one size, and with this limit they are integers.
+    constexpr float max_norm = 4 * 44;
+    // The instruction saturates at 255 * 128, for two bytes of A and a pair of B.
+    constexpr float max_pair = 128 - 2;
+    static_assert(narrow_run == 2 * 16);
+    Isa::run([=, depth = job.depth, is_b = job.is_b]() LOWPREC_INLINE {
+      const lanes inverse = load_lanes<Isa>(inverses);
+      lanes most_squares = 0.0F;
+      lanes most_in_pair = 0.0F;
+      for (index_t k = 0; k < depth; k += narrow_run) {
+        lanes squares[4] = {0.0F, 0.0F, 0.0F, 0.0F};
+        unroll<narrow_run / 2>([&](int pair) LOWPREC_INLINE {
+          const auto at = [&](int position) LOWPREC_INLINE {
+            const index_t result = k + rotation<Isa, rotation_size>::result_at(position);
+            return load_lanes<Isa>(rotated + result * width) * inverse;
+          };
+          const lanes first = at(2 * pair);
+          const lanes second = at(2 * pair + 1);
+          squares[pair % 4] = squares[pair % 4] + lane::mul_add(first, first, second * second);
+          if (is_b) most_in_pair = lane::max(most_in_pair, lane::abs(first) + lane::abs(second));
+        });
+        most_squares =
+            lane::max(most_squares, lane::max(squares[0] + squares[2], squares[1] + squares[3]));
+      }
+      const lanes excess = lane::max(
+          lane::max(lane::sqrt(most_squares) * (1 / max_norm), most_in_pair * (1 / max_pair)),
+          1.0F);
+      store_lanes<Isa>(scales, load_lanes<Isa>(scales) * excess);
+      store_lanes<Isa>(inverses, inverse / excess);
     });
   }
 
@@ -9159,12 +9320,11 @@ struct int8_kernels {
   int rotation = rotation_size;
   void (*pack)(const int8_pack_job&) = nullptr;
   void (*find_compensation)(const dword*, index_t, index_t, index_t, dword*) = nullptr;
+  float a_offset = 0;  // its zero point
   // Only a convolution sets these, so that other programs do not compile them.
   dword (*rotate_pixels)(const source_rows&, index_t, index_t, float*, dword*) = nullptr;
   void (*round_segments)(const float*, std::span<const segment>, float, float,
                          std::byte*) = nullptr;
-
-  float a_offset() const { return find_compensation != nullptr ? 128 : 0; }
 };
 
 }  // namespace lowprec::detail::cpu
@@ -10161,6 +10321,8 @@ template <class Unit, int Registers>
 constexpr auto micro_kernel_of() {
   if constexpr (requires { typename Unit::tiles; }) {
     return amx_kernel<Unit, Registers>;
+  } else if constexpr (Unit::spec.sums_in_16_bits()) {
+    return narrow_kernel<Unit, Registers>::multiply;
   } else {
     return micro_kernel<Unit, Registers>;
   }
@@ -10195,7 +10357,8 @@ constexpr unit_kernels gather_kernels(std::integer_sequence<int, Widths...> /*wi
     kernels.suits = suits_int16<isa>;
   } else {
     kernels.int8.lanes = spec.lanes;
-    kernels.int8.pack = int8_packer<isa>::template pack<rotation_size>;
+    kernels.int8.pack = int8_packer<isa>::template pack<rotation_size, spec.sums_in_16_bits()>;
+    kernels.int8.a_offset = takes_unsigned_a<Unit> || spec.sums_in_16_bits() ? 128 : 0;
     if constexpr (takes_unsigned_a<Unit>) kernels.int8.find_compensation = find_compensation<Unit>;
   }
   static_assert(spec.max_registers() * spec.lanes <= max_nr);
@@ -12862,16 +13025,22 @@ class planner {
   // int8.
 
   static product_plan int8_outline(const gemm_problem& problem, const unit& chosen) {
+    // The micro-kernel stores rows, so a column-major C is computed as its transpose.
+    const bool swaps = problem.takes_c_transposed && problem.batch == 1 && problem.a.is_array() &&
+                       problem.b.is_array();
+    const operand_shape<2>& a = swaps ? problem.b : problem.a;
+    const operand_shape<2>& b = swaps ? problem.a : problem.b;
     return {.algorithm = method::int8_gemm,
             .unit = &chosen,
             .groups = problem.batch,
-            .m = problem.a.extent(0),
-            .n = problem.b.extent(0),
-            .k = problem.a.extent(1),
-            .a_is_k_major = runs_along_rows(problem.a),
-            .b_is_k_major = runs_along_rows(problem.b),
-            .a_is_prepacked = problem.a.storage == storage_kind::int8,
-            .b_is_prepacked = problem.b.storage == storage_kind::int8};
+            .m = a.extent(0),
+            .n = b.extent(0),
+            .k = a.extent(1),
+            .swaps_operands = swaps,
+            .a_is_k_major = runs_along_rows(a),
+            .b_is_k_major = runs_along_rows(b),
+            .a_is_prepacked = a.storage == storage_kind::int8,
+            .b_is_prepacked = b.storage == storage_kind::int8};
   }
 
   product_plan int8_outline(const conv_problem& problem, const unit& chosen) const {
@@ -12879,7 +13048,7 @@ class planner {
     plan.unit = &chosen;
     if (!problem.is_wgrad() && taps_of(problem) > 1 && plan.m > 0 && plan.k > 0 &&
         plan.k <= chosen.max_kc && patch_channels(problem) % pixel_rotation_size == 0 &&
-        chosen.ku <= pixel_rotation_size) {
+        chosen.ku <= pixel_rotation_size && !chosen.sums_in_16_bits()) {
       plan.slice_rows = int8_slice_rows(problem);
       plan.mc = plan.slice_rows * problem.across().positions;
       if (plan.slice_rows > 0) plan.algorithm = method::int8_image;
@@ -13374,7 +13543,7 @@ struct fused_stage {
     index_t width;  // of a part
 
     // Where it starts in an array of so many parts.
-    index_t offset(index_t parts) const { return row * parts * width + column; }
+    index_t offset(index_t count) const { return row * count * width + column; }
   };
 
   void (*run)(const void* work, const tile&);  // on any thread
@@ -14813,7 +14982,7 @@ struct int8_matrix {
       auto* const target =
           reinterpret_cast<dword*>(whole.integers + skipped * (is_b ? dword_bytes : block));
       kernels->pack({rows, by_line, own.size(), steps.size(), padded, is_b, panel_lines,
-                     is_b ? 0 : kernels->a_offset(), target, whole.scales + skipped});
+                     is_b ? 0 : kernels->a_offset, target, whole.scales + skipped});
       if (is_b && kernels->find_compensation != nullptr)
         kernels->find_compensation(target, own.size(), padded, panel_lines,
                                    whole.compensation + skipped);
@@ -15182,7 +15351,7 @@ class int8_slice {
                                     row * width_, staging));
     const int8_scale<float> scale(of_all);
     const segment all{0, height * width_ * channels_, 0};
-    kernels_.round_segments(memory_->rotated, {&all, 1}, scale.inverse, kernels_.a_offset(),
+    kernels_.round_segments(memory_->rotated, {&all, 1}, scale.inverse, kernels_.a_offset,
                             memory_->int8);
     std::fill_n(shared_scales_, a_panel_rows, scale.value * a_gain);
     const float least = lane::from_bits(of_all) / max_scale_ratio;
@@ -15295,7 +15464,7 @@ class int8_slice {
     std::byte* const target =
         memory_->patches.bytes + row * padded_row_bytes(tap_count_ * channels_);
     kernels_.round_segments(memory_->rotated + corner * channels_, in_slice_.all(), scale.inverse,
-                            kernels_.a_offset(), target);
+                            kernels_.a_offset, target);
     patch_scales_[row] = scale.value * a_gain;
     return target;
   }
@@ -15328,6 +15497,7 @@ void run_int8_image(const thread_pool& pool, const product& work, const window_a
                pixel_rotation_size,
                int8_packer<Isa>::template pack<pixel_rotation_size>,
                work.kernels->int8.find_compensation,
+               work.kernels->int8.a_offset,
                int8_packer<Isa>::rotate_pixels,
                int8_packer<Isa>::round_segments};
   });
@@ -35045,28 +35215,35 @@ void check_linear_inputs(dense_arguments<Exec>& call, const array_view<T, 2>& x,
   if (bias.size() > 0) call.reads("the bias", bias, {weight.extent(0)});
 }
 
-// Completes the checks of a backward, whose `call` has listed its other inputs.
+// For the checks. The weights and their gradient may lie column after column, as GPT-2's do.
+template <class T>
+array_view<T, 2> as_if_contiguous(const array_view<T, 2>& matrix) {
+  return matrix.is_contiguous() || !transposed(matrix).is_contiguous()
+             ? matrix
+             : view(matrix.data(), matrix.extent(0), matrix.extent(1));
+}
+
+// Completes the checks of a backward, whose `call` has listed its inputs.
 template <class Exec, class T, class Gradient>
-void check_linear_gradients(dense_arguments<Exec>& call, const auto& x, const auto& weight,
+void check_linear_gradients(dense_arguments<Exec>& call, index_t rows, const auto& weight,
                             const linear_gradients<T, Gradient>& all) {
   check_element_types<Gradient>();
-  check_linear_inputs(call, x, weight);
-  call.writes("dx", all.dx, x.shape());
+  call.writes("dx", all.dx, {rows, weight.extent(1)});
   call.writes("the weight's gradient", all.weight, weight.shape());
   call.writes("the bias's gradient", all.bias, {weight.extent(0)});
 }
 
 }  // namespace detail
 
-/// `y = x * transposed(weight) + bias`. All arrays are contiguous, and `bias` may be `{}`. `guard`
-/// is a `product_guard`, which may be left out under `as_stored`.
+/// `y = x * transposed(weight) + bias`. All arrays are contiguous, but `weight` may be a transposed
+/// one. `bias` may be `{}`. `guard` is a `product_guard`, which may be left out under `as_stored`.
 template <class Matmul = as_stored, class Exec, class T, class W, class Bias = W>
 guard_choice linear(const Exec& exec, const detail::input<T>& x, const array_view<W, 2>& weight,
                     const array_view<Bias, 1>& bias, const array_view<T, 2>& y,
                     detail::guard_argument<Matmul> guard = {}, const guard_options& options = {}) {
   detail::check_element_types<T, W, Bias>();
   detail::dense_arguments call("linear", exec);
-  detail::check_linear_inputs(call, x, weight, bias);
+  detail::check_linear_inputs(call, x, detail::as_if_contiguous(weight), bias);
   call.writes("y", y, {x.extent(0), weight.extent(0)});
   guard.options = options;
   guard.multiply(exec, detail::product_of<product::forward>(x, detail::input<W>(weight)), y,
@@ -35074,7 +35251,8 @@ guard_choice linear(const Exec& exec, const detail::input<T>& x, const array_vie
   return guard.options.recomputation_of;
 }
 
-/// `x`, `weight` and `guard` are those of the forward. `workspace` grows to what is needed.
+/// `x`, `weight` and `guard` are those of the forward, but `x` may be an empty view if the weight's
+/// gradient is skipped. `workspace` grows to what is needed.
 template <class Matmul = as_stored, class Exec, class X, class W,
           class Gradient = std::remove_const_t<W>, class T = std::remove_const_t<X>>
 void linear_backward(const Exec& exec, const array_view<X, 2>& x, const array_view<W, 2>& weight,
@@ -35084,8 +35262,15 @@ void linear_backward(const Exec& exec, const array_view<X, 2>& x, const array_vi
                      const guard_options& options = {}) {
   const auto& [dx, dw, db] = gradients;
   detail::dense_arguments call("linear_backward", exec);
-  call.reads("dy", dy, {x.extent(0), weight.extent(0)});
-  detail::check_linear_gradients(call, x, weight, gradients);
+  const bool has_x = detail::is_given(x) || !dw.is_skipped();
+  const index_t rows = has_x ? x.extent(0) : dy.extent(0);
+  const auto dense_weight = detail::as_if_contiguous(weight);
+  call.reads("dy", dy, {rows, weight.extent(0)});
+  has_x ? detail::check_linear_inputs(call, x, dense_weight)
+        : call.reads("the weight", dense_weight);
+  detail::check_linear_gradients(
+      call, rows, dense_weight,
+      linear_gradients<T, Gradient>{dx, detail::as_if_contiguous(dw.values), db});
   guard.options = options;
   if constexpr (detail::takes_integers<Matmul, Exec>) guard.guard->begin_backward(x, options);
   column_sums(exec, dy, db, workspace);
@@ -36162,7 +36347,8 @@ void linear_cross_entropy_backward(
       (saved.is_sparse() && !detail::has_sparse_path<Matmul, Exec>))
     detail::fail(name, "its template argument, the arithmetic, must be that of the forward");
   detail::dense_arguments call(name, exec);
-  detail::check_linear_gradients(call, x, weight, gradients);
+  detail::check_linear_inputs(call, x, weight);
+  detail::check_linear_gradients(call, x.extent(0), weight, gradients);
   guard.options = saved.guard;
   if constexpr (detail::takes_integers<Matmul, Exec>) guard.guard->begin_backward(x, guard.options);
   detail::run_linear_cross_entropy_backward<Matmul>(exec, guard, x, detail::input<W>(weight), saved,

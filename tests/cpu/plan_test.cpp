@@ -63,7 +63,7 @@ TEST_CASE("a plan takes the cheapest unit that the CPU has and the types allow")
   CHECK(unit_of(level::amx, any_unit) == "amx bf16");
   CHECK(unit_of(level::neon_mmla, any_unit) == "neon bfmmla");
 
-  CHECK(unit_of(level::avx2, with_int8) == "avx2 int16");
+  CHECK(unit_of(level::avx2, with_int8) == "avx2 int8");
   CHECK(unit_of(level::avx2_vnni, with_int8) == "avx2 int8");
   CHECK(unit_of(level::avx512_bf16, with_int8) == "avx512 int8");
   CHECK(unit_of(level::avx512_bf16, with_int8, 32) == "avx512 bf16");

@@ -7,6 +7,9 @@
 
 namespace {
 
+// The manual gives other figures for the one unit that adds up in 16 bits.
+bool has_narrow_sums() { return lp::instruction_set() == "avx2"; }
+
 // Large enough for int8 to be used wherever a vector unit has them.
 struct int8_product {
   static constexpr lp::index_t side = 128;
@@ -70,19 +73,20 @@ TEST_CASE("block_int8 is off by about 1%, whatever the mean and the magnitude") 
     float mean;
     float factor;  // on A, and its inverse on B
   };
+  const double limit = has_narrow_sums() ? 0.015 : 0.012;
   for (const auto [mean, factor] : {shift{0, 1}, {3, 1}, {0, 0x1p80F}, {0, 0x1p-80F}}) {
     int8_product p;
     for (float& each : p.a) each = (each + mean) * factor;
     for (float& each : p.b) each /= factor;
     p.multiply();
-    CHECK(p.relative_error() < 0.012);
+    CHECK(p.relative_error() < limit);
   }
 
   int8_product huge;
   for (float& each : huge.a) each *= std::numeric_limits<float>::max();
   for (float& each : huge.b) each *= 0x1p-40F;
   huge.multiply();
-  CHECK(huge.relative_error() < 0.012);
+  CHECK(huge.relative_error() < limit);
 }
 
 TEST_CASE("block_int8 keeps to its bound, with outliers") {
@@ -106,7 +110,7 @@ TEST_CASE("block_int8 keeps to its bound, with outliers") {
       for (const int block : {0, 1})
         bound +=
             (row.largest[block] * column.total[block] + column.largest[block] * row.total[block]) /
-            254;
+            (has_narrow_sums() ? 88 : 254);
       const double error = std::abs(p.exact(i, j) - double{p.result(i, j)});
       worst = std::max(worst, error / bound);
       if (i % 2 == 1 && j % 2 == 1) among_ordinary = std::max(among_ordinary, error);
@@ -114,6 +118,34 @@ TEST_CASE("block_int8 keeps to its bound, with outliers") {
   }
   CHECK(worst < 1);
   CHECK(among_ordinary < 0.3);  // of results about 6
+}
+
+// Equal lines make every term positive, and the rotation turns these into terms of one size, or
+// into a few large ones.
+TEST_CASE("no sum of block_int8 overflows, even between equal lines") {
+  constexpr lp::index_t side = int8_product::side;
+  int8_product p;
+  for (lp::index_t line = 0; line < side; ++line) {
+    const auto kept = static_cast<unsigned>(1U << (line % 7));  // terms in each rotation
+    for (unsigned k = 0; k < int8_product::depth; ++k) {
+      float sum = 0;
+      for (unsigned i = k % 64, term = 0; term < kept; ++term)
+        sum += (std::popcount(i & (term * (line % 2 + 1))) + std::popcount(i & i >> 1U)) % 2 == 0
+                   ? 1.0F
+                   : -1.0F;
+      p.of_a(line, k) = line % 3 == 0 ? -sum : sum;
+      p.of_b(k, line) = line % 5 == 0 ? -sum : sum;
+    }
+  }
+  p.multiply();
+  double worst = 0;
+  for (lp::index_t i = 0; i < side * side; ++i) {
+    const lp::index_t row = i / side;
+    const lp::index_t column = i % side;
+    const double norms = std::sqrt(std::abs(p.exact(row, row) * p.exact(column, column)));
+    worst = std::max(worst, std::abs(p.exact(row, column) - double{p.result(row, column)}) / norms);
+  }
+  CHECK(worst < 0.015);
 }
 
 TEST_CASE("block_int8 carries what is not finite to its row or column, and no further") {

@@ -54,6 +54,43 @@ TEST_CASE("linear and its backward agree with their definitions") {
   check_two_linear_passes<lp::block_int8, lp::bfloat16, float>(130, 256, 136, 0.02);
 }
 
+TEST_CASE(
+    "linear takes weights that lie column after column, and needs x only for their gradient") {
+  constexpr lp::index_t rows = 200;
+  constexpr lp::index_t inputs = 192;
+  constexpr lp::index_t outputs = 176;
+  const auto exec = test::exec();
+  test::random draw(22);
+  const auto weight = draw.values<float>(outputs * inputs);
+  const auto bias = draw.values<float>(outputs);
+  const auto x = draw.values<float>(rows * inputs);
+  const auto dy = draw.values<float>(rows * outputs);
+  auto by_column = weight;
+  auto dw_by_column = weight;
+  const auto w = lp::transposed(lp::view(by_column, inputs, outputs));
+  const auto dw = lp::transposed(lp::view(dw_by_column, inputs, outputs));
+  lp::convert(exec, lp::view(weight, outputs, inputs), w);
+  lp::buffer<std::byte, test::executor> workspace(0, exec);
+  lp::product_guard guard;
+  test::exact_linear exact(weight, bias);
+
+  auto y = dy;
+  auto dx = x;
+  auto d_weight = weight;
+  lp::linear<lp::block_int8>(exec, lp::view(x, rows, inputs), w, lp::view(bias),
+                             lp::view(y, rows, outputs), guard);
+  lp::linear_backward<lp::block_int8>(exec, lp::view(x, rows, inputs), w,
+                                      lp::view(dy, rows, outputs), {.weight = dw}, workspace,
+                                      guard);
+  lp::linear_backward<lp::block_int8>(exec, lp::array_view<const float, 2>{}, w,
+                                      lp::view(dy, rows, outputs),
+                                      {.dx = lp::view(dx, rows, inputs)}, workspace, guard);
+  lp::convert(exec, dw, lp::view(d_weight, outputs, inputs));
+  CHECK(test::relative_distance(y, exact.forward(x)) <= 0.02);
+  CHECK(test::relative_distance(dx, exact.backward(x, dy, 0)) <= 0.02);
+  CHECK(test::relative_distance(d_weight, exact.d_weight) <= 0.02);
+}
+
 TEST_CASE("linear needs no bias and, as stored, no guard, and refuses arrays that do not fit") {
   const auto exec = test::exec();
   auto memory = test::filled<float>(32, 1);

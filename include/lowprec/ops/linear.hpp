@@ -30,28 +30,35 @@ void check_linear_inputs(dense_arguments<Exec>& call, const array_view<T, 2>& x,
   if (bias.size() > 0) call.reads("the bias", bias, {weight.extent(0)});
 }
 
-// Completes the checks of a backward, whose `call` has listed its other inputs.
+// For the checks. The weights and their gradient may lie column after column, as GPT-2's do.
+template <class T>
+array_view<T, 2> as_if_contiguous(const array_view<T, 2>& matrix) {
+  return matrix.is_contiguous() || !transposed(matrix).is_contiguous()
+             ? matrix
+             : view(matrix.data(), matrix.extent(0), matrix.extent(1));
+}
+
+// Completes the checks of a backward, whose `call` has listed its inputs.
 template <class Exec, class T, class Gradient>
-void check_linear_gradients(dense_arguments<Exec>& call, const auto& x, const auto& weight,
+void check_linear_gradients(dense_arguments<Exec>& call, index_t rows, const auto& weight,
                             const linear_gradients<T, Gradient>& all) {
   check_element_types<Gradient>();
-  check_linear_inputs(call, x, weight);
-  call.writes("dx", all.dx, x.shape());
+  call.writes("dx", all.dx, {rows, weight.extent(1)});
   call.writes("the weight's gradient", all.weight, weight.shape());
   call.writes("the bias's gradient", all.bias, {weight.extent(0)});
 }
 
 }  // namespace detail
 
-/// `y = x * transposed(weight) + bias`. All arrays are contiguous, and `bias` may be `{}`. `guard`
-/// is a `product_guard`, which may be left out under `as_stored`.
+/// `y = x * transposed(weight) + bias`. All arrays are contiguous, but `weight` may be a transposed
+/// one. `bias` may be `{}`. `guard` is a `product_guard`, which may be left out under `as_stored`.
 template <class Matmul = as_stored, class Exec, class T, class W, class Bias = W>
 guard_choice linear(const Exec& exec, const detail::input<T>& x, const array_view<W, 2>& weight,
                     const array_view<Bias, 1>& bias, const array_view<T, 2>& y,
                     detail::guard_argument<Matmul> guard = {}, const guard_options& options = {}) {
   detail::check_element_types<T, W, Bias>();
   detail::dense_arguments call("linear", exec);
-  detail::check_linear_inputs(call, x, weight, bias);
+  detail::check_linear_inputs(call, x, detail::as_if_contiguous(weight), bias);
   call.writes("y", y, {x.extent(0), weight.extent(0)});
   guard.options = options;
   guard.multiply(exec, detail::product_of<product::forward>(x, detail::input<W>(weight)), y,
@@ -59,7 +66,8 @@ guard_choice linear(const Exec& exec, const detail::input<T>& x, const array_vie
   return guard.options.recomputation_of;
 }
 
-/// `x`, `weight` and `guard` are those of the forward. `workspace` grows to what is needed.
+/// `x`, `weight` and `guard` are those of the forward, but `x` may be an empty view if the weight's
+/// gradient is skipped. `workspace` grows to what is needed.
 template <class Matmul = as_stored, class Exec, class X, class W,
           class Gradient = std::remove_const_t<W>, class T = std::remove_const_t<X>>
 void linear_backward(const Exec& exec, const array_view<X, 2>& x, const array_view<W, 2>& weight,
@@ -69,8 +77,15 @@ void linear_backward(const Exec& exec, const array_view<X, 2>& x, const array_vi
                      const guard_options& options = {}) {
   const auto& [dx, dw, db] = gradients;
   detail::dense_arguments call("linear_backward", exec);
-  call.reads("dy", dy, {x.extent(0), weight.extent(0)});
-  detail::check_linear_gradients(call, x, weight, gradients);
+  const bool has_x = detail::is_given(x) || !dw.is_skipped();
+  const index_t rows = has_x ? x.extent(0) : dy.extent(0);
+  const auto dense_weight = detail::as_if_contiguous(weight);
+  call.reads("dy", dy, {rows, weight.extent(0)});
+  has_x ? detail::check_linear_inputs(call, x, dense_weight)
+        : call.reads("the weight", dense_weight);
+  detail::check_linear_gradients(
+      call, rows, dense_weight,
+      linear_gradients<T, Gradient>{dx, detail::as_if_contiguous(dw.values), db});
   guard.options = options;
   if constexpr (detail::takes_integers<Matmul, Exec>) guard.guard->begin_backward(x, options);
   column_sums(exec, dy, db, workspace);

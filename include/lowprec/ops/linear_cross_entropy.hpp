@@ -353,7 +353,8 @@ void linear_cross_entropy_backward(
       (saved.is_sparse() && !detail::has_sparse_path<Matmul, Exec>))
     detail::fail(name, "its template argument, the arithmetic, must be that of the forward");
   detail::dense_arguments call(name, exec);
-  detail::check_linear_gradients(call, x, weight, gradients);
+  detail::check_linear_inputs(call, x, weight);
+  detail::check_linear_gradients(call, x.extent(0), weight, gradients);
   guard.options = saved.guard;
   if constexpr (detail::takes_integers<Matmul, Exec>) guard.guard->begin_backward(x, guard.options);
   detail::run_linear_cross_entropy_backward<Matmul>(exec, guard, x, detail::input<W>(weight), saved,

@@ -346,6 +346,25 @@ struct avx2_vpmaddwd : avx2 {
   }
 };
 
+// Each lane is two 16-bit sums, which wrap around.
+struct avx2_vpmaddubsw : avx2 {
+  // Adds the products of two unsigned bytes of `a` and two signed ones of `b` to each sum.
+  LOWPREC_DETAIL_AVX2 static u32 narrow_dot(u32 a, u32 b, u32 sums) {
+    // Given intrinsics, GCC would compute all of a tile's products first, and spill its sums.
+    __m256i products;
+    asm("vpmaddubsw {%3, %2, %1|%1, %2, %3}\n\tvpaddw {%1, %0, %0|%0, %0, %1}"
+        : "+x"(sums.v), "=&x"(products)
+        : "x"(a.v), "x"(b.v));
+    return sums;
+  }
+  LOWPREC_DETAIL_AVX2 static u32 negate_halves(u32 sums) {
+    return _mm256_sub_epi16(_mm256_setzero_si256(), sums.v);
+  }
+  LOWPREC_DETAIL_AVX2 static u32 add_halves(u32 sums) {
+    return _mm256_madd_epi16(sums.v, _mm256_set1_epi16(1));
+  }
+};
+
 // AVX-VNNI: Alder Lake and later, and Zen 5.
 struct avx2_vpdpbusd : avx2 {
   static constexpr bool takes_unsigned_a = true;

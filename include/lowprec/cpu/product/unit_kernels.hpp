@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "lowprec/cpu/product/gemm/amx_kernel.hpp"
+#include "lowprec/cpu/product/gemm/narrow_kernel.hpp"
 #include "lowprec/cpu/product/gemm/sparse.hpp"
 #include "lowprec/cpu/product/pack/floats.hpp"
 #include "lowprec/cpu/product/pack/int16.hpp"
@@ -54,6 +55,8 @@ template <class Unit, int Registers>
 constexpr auto micro_kernel_of() {
   if constexpr (requires { typename Unit::tiles; }) {
     return amx_kernel<Unit, Registers>;
+  } else if constexpr (Unit::spec.sums_in_16_bits()) {
+    return narrow_kernel<Unit, Registers>::multiply;
   } else {
     return micro_kernel<Unit, Registers>;
   }
@@ -88,7 +91,8 @@ constexpr unit_kernels gather_kernels(std::integer_sequence<int, Widths...> /*wi
     kernels.suits = suits_int16<isa>;
   } else {
     kernels.int8.lanes = spec.lanes;
-    kernels.int8.pack = int8_packer<isa>::template pack<rotation_size>;
+    kernels.int8.pack = int8_packer<isa>::template pack<rotation_size, spec.sums_in_16_bits()>;
+    kernels.int8.a_offset = takes_unsigned_a<Unit> || spec.sums_in_16_bits() ? 128 : 0;
     if constexpr (takes_unsigned_a<Unit>) kernels.int8.find_compensation = find_compensation<Unit>;
   }
   static_assert(spec.max_registers() * spec.lanes <= max_nr);

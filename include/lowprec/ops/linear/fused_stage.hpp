@@ -24,7 +24,7 @@ struct fused_stage {
     index_t width;  // of a part
 
     // Where it starts in an array of so many parts.
-    index_t offset(index_t parts) const { return row * parts * width + column; }
+    index_t offset(index_t count) const { return row * count * width + column; }
   };
 
   void (*run)(const void* work, const tile&);  // on any thread

@@ -50,7 +50,7 @@ class int8_slice {
                                     row * width_, staging));
     const int8_scale<float> scale(of_all);
     const segment all{0, height * width_ * channels_, 0};
-    kernels_.round_segments(memory_->rotated, {&all, 1}, scale.inverse, kernels_.a_offset(),
+    kernels_.round_segments(memory_->rotated, {&all, 1}, scale.inverse, kernels_.a_offset,
                             memory_->int8);
     std::fill_n(shared_scales_, a_panel_rows, scale.value * a_gain);
     const float least = lane::from_bits(of_all) / max_scale_ratio;
@@ -163,7 +163,7 @@ class int8_slice {
     std::byte* const target =
         memory_->patches.bytes + row * padded_row_bytes(tap_count_ * channels_);
     kernels_.round_segments(memory_->rotated + corner * channels_, in_slice_.all(), scale.inverse,
-                            kernels_.a_offset(), target);
+                            kernels_.a_offset, target);
     patch_scales_[row] = scale.value * a_gain;
     return target;
   }
@@ -196,6 +196,7 @@ void run_int8_image(const thread_pool& pool, const product& work, const window_a
                pixel_rotation_size,
                int8_packer<Isa>::template pack<pixel_rotation_size>,
                work.kernels->int8.find_compensation,
+               work.kernels->int8.a_offset,
                int8_packer<Isa>::rotate_pixels,
                int8_packer<Isa>::round_segments};
   });

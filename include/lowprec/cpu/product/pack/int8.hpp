@@ -80,7 +80,7 @@ class int8_packer {
 
  public:
   // `Size` is that of the rotation.
-  template <int Size>
+  template <int Size, bool HasNarrowSums = false>
   static void pack(const int8_pack_job& job) {
     alignas(line_bytes) float rotated[width * max_filter_block];
     alignas(line_bytes) dword steps[width * row_dwords];
@@ -95,6 +95,7 @@ class int8_packer {
     for (index_t line = 0; line < job.lines; line += width) {
       dword* const target = job.dwords + (job.is_b ? line : line * row_dwords);
       rotate_lines(job, line, rotated, gain, inverses);
+      if constexpr (HasNarrowSums) bound_narrow_sums(job, rotated, job.scales + line, inverses);
       round_steps(job, rotated, inverses, job.is_b ? target : steps, job.is_b ? job.nr : width);
       if (!job.is_b) steps_to_rows(steps, job.depth / dword_bytes, target);
     }
@@ -148,6 +149,44 @@ class int8_packer {
       const int8_scale<lanes> scale(largest);
       store_lanes<Isa>(job.scales + first_line, scale.value * gain);
       store_lanes<Isa>(inverses, scale.inverse);
+    });
+  }
+
+  // Coarsens the scales as far as narrow_kernel.hpp needs. Within a run, one sum takes the first
+  // two bytes of each dword, and another the last two. After the rotation the values are about
+  // normal, so this costs under half a bit.
+  static void bound_narrow_sums(const int8_pack_job& job, const float* rotated, float* scales,
+                                float* inverses) {
+    // 181 * 181 fits 16 bits, and rounding adds at most 4 to the norm of 16 terms. A lone outlier
+    // rotates into terms of one size, and with this limit they are integers.
+    constexpr float max_norm = 4 * 44;
+    // The instruction saturates at 255 * 128, for two bytes of A and a pair of B.
+    constexpr float max_pair = 128 - 2;
+    static_assert(narrow_run == 2 * 16);
+    Isa::run([=, depth = job.depth, is_b = job.is_b]() LOWPREC_INLINE {
+      const lanes inverse = load_lanes<Isa>(inverses);
+      lanes most_squares = 0.0F;
+      lanes most_in_pair = 0.0F;
+      for (index_t k = 0; k < depth; k += narrow_run) {
+        lanes squares[4] = {0.0F, 0.0F, 0.0F, 0.0F};
+        unroll<narrow_run / 2>([&](int pair) LOWPREC_INLINE {
+          const auto at = [&](int position) LOWPREC_INLINE {
+            const index_t result = k + rotation<Isa, rotation_size>::result_at(position);
+            return load_lanes<Isa>(rotated + result * width) * inverse;
+          };
+          const lanes first = at(2 * pair);
+          const lanes second = at(2 * pair + 1);
+          squares[pair % 4] = squares[pair % 4] + lane::mul_add(first, first, second * second);
+          if (is_b) most_in_pair = lane::max(most_in_pair, lane::abs(first) + lane::abs(second));
+        });
+        most_squares =
+            lane::max(most_squares, lane::max(squares[0] + squares[2], squares[1] + squares[3]));
+      }
+      const lanes excess = lane::max(
+          lane::max(lane::sqrt(most_squares) * (1 / max_norm), most_in_pair * (1 / max_pair)),
+          1.0F);
+      store_lanes<Isa>(scales, load_lanes<Isa>(scales) * excess);
+      store_lanes<Isa>(inverses, inverse / excess);
     });
   }
 
@@ -229,12 +268,11 @@ struct int8_kernels {
   int rotation = rotation_size;
   void (*pack)(const int8_pack_job&) = nullptr;
   void (*find_compensation)(const dword*, index_t, index_t, index_t, dword*) = nullptr;
+  float a_offset = 0;  // its zero point
   // Only a convolution sets these, so that other programs do not compile them.
   dword (*rotate_pixels)(const source_rows&, index_t, index_t, float*, dword*) = nullptr;
   void (*round_segments)(const float*, std::span<const segment>, float, float,
                          std::byte*) = nullptr;
-
-  float a_offset() const { return find_compensation != nullptr ? 128 : 0; }
 };
 
 }  // namespace lowprec::detail::cpu

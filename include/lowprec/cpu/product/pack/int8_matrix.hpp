@@ -90,7 +90,7 @@ struct int8_matrix {
       auto* const target =
           reinterpret_cast<dword*>(whole.integers + skipped * (is_b ? dword_bytes : block));
       kernels->pack({rows, by_line, own.size(), steps.size(), padded, is_b, panel_lines,
-                     is_b ? 0 : kernels->a_offset(), target, whole.scales + skipped});
+                     is_b ? 0 : kernels->a_offset, target, whole.scales + skipped});
       if (is_b && kernels->find_compensation != nullptr)
         kernels->find_compensation(target, own.size(), padded, panel_lines,
                                    whole.compensation + skipped);

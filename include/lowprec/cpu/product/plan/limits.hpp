@@ -59,6 +59,8 @@ inline constexpr index_t int8_block = 256;
 inline constexpr index_t max_filter_block = 576;
 inline constexpr int rotation_size = 64;
 inline constexpr int pixel_rotation_size = 32;  // because a pixel may have few channels
+// The steps that a unit without a dot product of bytes adds up in 16 bits.
+inline constexpr int narrow_run = 32;
 // A product quantises an operand of at most this many elements once for all of its threads.
 inline constexpr index_t max_shared_int8 = index_t{16} << 20;
 // A thread keeps rows of A with at most this many from one task to the next.

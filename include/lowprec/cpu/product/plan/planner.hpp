@@ -285,16 +285,22 @@ class planner {
   // int8.
 
   static product_plan int8_outline(const gemm_problem& problem, const unit& chosen) {
+    // The micro-kernel stores rows, so a column-major C is computed as its transpose.
+    const bool swaps = problem.takes_c_transposed && problem.batch == 1 && problem.a.is_array() &&
+                       problem.b.is_array();
+    const operand_shape<2>& a = swaps ? problem.b : problem.a;
+    const operand_shape<2>& b = swaps ? problem.a : problem.b;
     return {.algorithm = method::int8_gemm,
             .unit = &chosen,
             .groups = problem.batch,
-            .m = problem.a.extent(0),
-            .n = problem.b.extent(0),
-            .k = problem.a.extent(1),
-            .a_is_k_major = runs_along_rows(problem.a),
-            .b_is_k_major = runs_along_rows(problem.b),
-            .a_is_prepacked = problem.a.storage == storage_kind::int8,
-            .b_is_prepacked = problem.b.storage == storage_kind::int8};
+            .m = a.extent(0),
+            .n = b.extent(0),
+            .k = a.extent(1),
+            .swaps_operands = swaps,
+            .a_is_k_major = runs_along_rows(a),
+            .b_is_k_major = runs_along_rows(b),
+            .a_is_prepacked = a.storage == storage_kind::int8,
+            .b_is_prepacked = b.storage == storage_kind::int8};
   }
 
   product_plan int8_outline(const conv_problem& problem, const unit& chosen) const {
@@ -302,7 +308,7 @@ class planner {
     plan.unit = &chosen;
     if (!problem.is_wgrad() && taps_of(problem) > 1 && plan.m > 0 && plan.k > 0 &&
         plan.k <= chosen.max_kc && patch_channels(problem) % pixel_rotation_size == 0 &&
-        chosen.ku <= pixel_rotation_size) {
+        chosen.ku <= pixel_rotation_size && !chosen.sums_in_16_bits()) {
       plan.slice_rows = int8_slice_rows(problem);
       plan.mc = plan.slice_rows * problem.across().positions;
       if (plan.slice_rows > 0) plan.algorithm = method::int8_image;

@@ -42,6 +42,9 @@ struct unit {
   unit_cost cost;
 
   constexpr bool is_matrix() const { return ku > kr; }
+  constexpr bool sums_in_16_bits() const {
+    return element == packed_type::int8 && last == isa_level::avx2;
+  }
   constexpr bool is_integer() const { return element >= packed_type::int16; }
 
   // These two shift, because a division would slow a small product down.
@@ -88,6 +91,7 @@ struct neon_smmla;
 struct neon_bfmmla;
 struct avx2;
 struct avx2_vpmaddwd;
+struct avx2_vpmaddubsw;
 struct avx2_vpdpbusd;
 struct avx512;
 struct avx512_vdpbf16ps;
@@ -116,6 +120,7 @@ struct native_units {
     unit_row<neon, neon_bfmmla>{       {"neon bfmmla",   on::neon_mmla,   on::neon_mmla,   of::bf16,  4,    2, 4,  {8, 8, 6},        1152,  256,  0,  0,     {0.3F, by::apple, 2}}},
     unit_row<avx2>{                    {"avx2 fp32",     on::avx2,        on::avx2_vnni,   of::f32,   8,    1, 1,  {8, 6, 4},        576,   256,  0,  28,    {1}}},
     unit_row<avx2, avx2_vpmaddwd>{     {"avx2 int16",    on::avx2,        on::avx2_vnni,   of::int16, 8,    2, 2,  {8, 6},           256,   256,  32, 28,    {0.7F}}},
+    unit_row<avx2, avx2_vpmaddubsw>{   {"avx2 int8",     on::avx2,        on::avx2,        of::int8,  8,    4, 4,  {8, 6},           2304,  256,  16, 0,     {0.4F}}},
     unit_row<avx2, avx2_vpdpbusd>{     {"avx2 int8",     on::avx2_vnni,   on::avx2_vnni,   of::int8,  8,    4, 4,  {8, 6},           2304,  256,  16, 0,     {0.25F}}},
     unit_row<avx512>{                  {"avx512 fp32",   on::avx512,      on::amx,         of::f32,   16,   1, 1,  {8, 8, 8, 6},     576,   512,  0,  52,    {1}}},
     unit_row<avx512, avx512_vpdpwssd>{ {"avx512 int16",  on::avx512_vnni, on::amx,         of::int16, 16,   2, 2,  {8, 8, 8, 6},     256,   512,  32, 52,    {0.6F}}},
