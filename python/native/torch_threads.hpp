@@ -17,14 +17,15 @@ class torch_threads {
  public:
   static void bind(nanobind::module_& module) {
     module.def("use_torch_threads", [](std::uintptr_t parallel_for, std::uintptr_t count_threads) {
-      parallel_for_ = std::bit_cast<decltype(parallel_for_)>(parallel_for);
-      count_threads_ = std::bit_cast<decltype(count_threads_)>(count_threads);
+      torch_parallel_for = std::bit_cast<decltype(torch_parallel_for)>(parallel_for);
+      torch_get_num_threads = std::bit_cast<decltype(torch_get_num_threads)>(count_threads);
     });
   }
 
   static int concurrency() {
     std::uint32_t count = 1;
-    if (count_threads_ != nullptr && !detail::lost_threads_in_fork) count_threads_(&count);
+    if (torch_get_num_threads != nullptr && !detail::lost_threads_in_fork)
+      torch_get_num_threads(&count);
     return static_cast<int>(count);
   }
 
@@ -34,15 +35,15 @@ class torch_threads {
       for (auto worker = static_cast<int>(begin); worker < end; ++worker)
         (*static_cast<const Work*>(erased))(worker);
     };
-    parallel_for_(0, workers, 1, run_some, const_cast<Work*>(&work));
+    torch_parallel_for(0, workers, 1, run_some, const_cast<Work*>(&work));
   }
 
  private:
-  static inline std::int32_t (*parallel_for_)(std::int64_t begin, std::int64_t end,
-                                              std::int64_t grain,
-                                              void (*)(std::int64_t, std::int64_t, void*),
-                                              void* work) = nullptr;
-  static inline std::int32_t (*count_threads_)(std::uint32_t*) = nullptr;
+  static inline std::int32_t (*torch_parallel_for)(std::int64_t begin, std::int64_t end,
+                                                   std::int64_t grain,
+                                                   void (*)(std::int64_t, std::int64_t, void*),
+                                                   void* work) = nullptr;
+  static inline std::int32_t (*torch_get_num_threads)(std::uint32_t*) = nullptr;
 };
 
 }  // namespace lowprec::python

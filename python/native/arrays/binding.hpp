@@ -3,7 +3,6 @@
 
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/string_view.h>
-#include <unistd.h>
 
 #include <concepts>
 #include <cstddef>
@@ -101,26 +100,6 @@ Rounding rounding_with([[maybe_unused]] std::uint64_t seed, [[maybe_unused]] ind
     return {};
   }
 }
-
-// As `nb::gil_scoped_release`, which aborts the process if a daemon thread comes back during its
-// exit: before 3.14, Python ends such a thread by unwinding its stack. This parks it instead.
-class released_gil {
- public:
-  released_gil() = default;
-  released_gil(const released_gil&) = delete;
-  released_gil& operator=(const released_gil&) = delete;
-
-  ~released_gil() {
-    try {
-      PyEval_RestoreThread(state_);
-    } catch (...) {
-      while (true) pause();
-    }
-  }
-
- private:
-  PyThreadState* state_ = PyEval_SaveThread();
-};
 
 // Runs `f`, which touches about `elements` and no Python object. Short work keeps the GIL, because
 // another thread could hold on to it for milliseconds.

@@ -8,6 +8,7 @@
 #include <cmath>
 
 #include "batch.hpp"
+#include "released_gil.hpp"
 
 namespace lowprec::python {
 namespace {
@@ -74,7 +75,7 @@ void transfer_block8(const array& codes, const array& values) {
 
 NB_MODULE(_optimizers, module) {
   using namespace lowprec::python;
-  using without_gil = nb::call_guard<nb::gil_scoped_release>;
+  using without_gil = nb::call_guard<released_gil>;
   torch_threads::bind(module);
   nb::class_<batch_options>(module, "Options")
       .def(nb::init<std::string, std::string, std::string, std::uint64_t, float, bool>());

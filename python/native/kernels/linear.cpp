@@ -1,0 +1,56 @@
+// The linear layer. Under autocast it reads float weights in place, and writes float gradients.
+#include "kernels/binding.hpp"
+
+namespace lowprec::python {
+namespace {
+
+// f(Matmul{}, T{}, W{}), for the types of the activations and of the weights.
+void with_linear_types(matmul arithmetic, const array& rows, const array& weight, const auto& f) {
+  with_matmul(arithmetic, [&](auto chosen) {
+    if (holds<float>(rows)) return f(chosen, float{}, float{});
+    with_type_of(weight, [&](auto of_weights) { f(chosen, bfloat16{}, of_weights); });
+  });
+}
+
+bool linear_takes_integers(matmul arithmetic, const array& x, const array& weight) {
+  bool takes = false;
+  with_linear_types(arithmetic, x, weight, [&]<class Matmul, class T, class W>(Matmul, T, W) {
+    const auto a = rows_of<const T>(x);
+    const auto b = transposed(view_of<const W, 2>(weight));
+    takes =
+        takes_integers(gemm_plan<Matmul>(serial{}, a, b, of_shape<T>({a.extent(0), b.extent(1)})));
+  });
+  return takes;
+}
+
+void linear_forward_pass(matmul arithmetic, shared_guard& shared, pass_kind kind, const array& x,
+                         const array& weight, const array& bias, const array& y) {
+  with_linear_types(arithmetic, x, weight, [&]<class Matmul, class T, class W>(Matmul, T, W) {
+    shared.forward(kind, [&](product_guard& guard, const guard_options& options) {
+      return linear<Matmul>(torch_threads{}, rows_of<const T>(x), view_of<const W, 2>(weight),
+                            elements_of<const T>(bias), rows_of<T>(y), guard, options);
+    });
+  });
+}
+
+void linear_backward_pass(matmul arithmetic, shared_guard& shared, const array& x,
+                          const array& weight, const array& dy, const array& dx, const array& dw,
+                          const array& db) {
+  with_linear_types(arithmetic, dy, weight, [&]<class Matmul, class T, class W>(Matmul, T, W) {
+    const linear_gradients<T, W> gradients{rows_of<T>(dx), view_of<W, 2>(dw), elements_of<W>(db)};
+    shared.backward([&](product_guard& guard) {
+      linear_backward<Matmul>(torch_threads{}, rows_of<const T>(x), view_of<const W, 2>(weight),
+                              rows_of<const T>(dy), gradients, workspace(), guard);
+    });
+  });
+}
+
+}  // namespace
+
+void bind_linear(nb::module_& module) {
+  module.def("linear_takes_integers", linear_takes_integers);
+  def_kernel(module, "linear", linear_forward_pass);
+  def_kernel(module, "linear_backward", linear_backward_pass);
+}
+
+}  // namespace lowprec::python
