@@ -57,6 +57,10 @@ require_finetune_packages() {
   require_python_tools "${packages[@]}"
 }
 
+require_torch_packages() {
+  require_python_tools torch==2.16.0 transformers==5.27.1 peft==0.22.0 timm==1.0.32 accelerate==1.16.0
+}
+
 require_python_build_tools() {
   require_build_tools python3-dev
   require_python_tools scikit-build-core==1.2.1 nanobind==3.1.0 numpy==2.4.6 ml_dtypes==0.7.0
