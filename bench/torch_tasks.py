@@ -16,6 +16,9 @@ from torch import nn
 DIGITS = Path(__file__).resolve().parent.parent / "examples/mnist/sample"
 CLASSES = 10
 
+transformers.logging.set_verbosity_error()  # It would list the weights of each new head.
+transformers.logging.disable_progress_bar()
+
 
 @dataclass
 class Task:

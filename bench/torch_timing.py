@@ -8,7 +8,6 @@ import time
 from pathlib import Path
 
 import torch
-
 from report import print_cells
 from running import Timer
 
@@ -46,8 +45,8 @@ def parse() -> argparse.Namespace:
     # Without a unit for bfloat16, PyTorch takes minutes for such a step.
     kinds = KINDS if torch.cpu.get_capabilities().get("avx512_bf16") else ["fp32"]
     kinds = ["fp32"] if flags.train else kinds
-    flags.contenders = [f"PyTorch {kind}" for kind in (kinds if flags.peer is None else flags.peer)]
-    flags.contenders += [f"lowprec {kind}" for kind in (kinds if flags.type is None else flags.type)]
+    flags.peers = [f"PyTorch {kind}" for kind in (kinds if flags.peer is None else flags.peer)]
+    flags.ours = [f"lowprec {kind}" for kind in (kinds if flags.type is None else flags.type)]
     return flags
 
 
@@ -57,33 +56,51 @@ def start(flags: argparse.Namespace, model: str, contender: str, threads: int, s
     return Timer([sys.executable, "-B", str(HERE / "torch_trainer.py"), json.dumps(job)], threads)
 
 
-def compare_times(flags: argparse.Namespace, model: str, threads: int) -> None:
-    trainers = {name: start(flags, model, name, threads, seed=0) for name in flags.contenders}
+def time_in_turns(trainers: dict[str, Timer], rounds: int) -> dict[str, float]:
     for trainer in trainers.values():
         trainer.ask("train", 2, 0)  # The first steps allocate, and the guards check them.
     times: dict[str, list[float]] = {name: [] for name in trainers}
-    peaks = {}
-    for _ in range(flags.rounds):
+    for _ in range(rounds):
         for name, trainer in trainers.items():
             time.sleep(0.02)  # The threads of the one before spin for a while.
-            answer = trainer.ask("train", 1, SECONDS_IN_A_TURN)
-            times[name].append(statistics.median(answer["ms"]))
-            peaks[name] = answer["peak_mib"]
-    ms = {name: statistics.median(each) for name, each in times.items()}
-    best = min((each for name, each in ms.items() if name.startswith("PyTorch")), default=None)
-    for name, trainer in trainers.items():
-        peers = best, ms.get("PyTorch fp32")
-        ratios = [f"{other / ms[name]:.2f}" if other else "" for other in peers]
-        print_cells(model, name, str(threads), f"{ms[name]:.4g}", *ratios, f"{peaks[name]:.0f}")
+            times[name].append(statistics.median(trainer.ask("train", 1, SECONDS_IN_A_TURN)["ms"]))
+    return {name: statistics.median(each) for name, each in times.items()}
+
+
+def compare_times(flags: argparse.Namespace, model: str, threads: int) -> None:
+    """All contenders at once might not fit in memory, so only PyTorch's best meets ours."""
+    trainers: dict[str, Timer] = {}
+    speeds: dict[str, float] = {}  # against PyTorch's best
+
+    def finish(name: str, ms: float) -> None:
+        trainer = trainers.pop(name)
+        others = (1, speeds.get("PyTorch fp32")) if speeds else (None, None)
+        ratios = [f"{speeds[name] / other:.2f}" if other else "" for other in others]
+        peak = trainer.ask("memory")["peak_mib"]
+        print_cells(
+            model, name, str(threads), f"{ms:.{3 if ms < 10 else 0}f}", *ratios, f"{peak:.0f}"
+        )
         if flags.report and name.startswith("lowprec"):
             print(trainer.ask("report")["text"], file=sys.stderr)
         if flags.profile:
             print(trainer.ask("profile")["text"], file=sys.stderr)
         trainer.close()
 
+    best = None
+    for names in flags.peers, flags.ours:
+        trainers |= {name: start(flags, model, name, threads, seed=0) for name in names}
+        ms = time_in_turns(trainers, flags.rounds)
+        if names is flags.peers:
+            best = min(ms, key=ms.__getitem__, default=None)
+        if best:
+            speeds |= {name: ms[best] / each for name, each in ms.items()}
+        for name, each in ms.items():
+            if name != best or names is flags.ours:
+                finish(name, each)
+
 
 def compare_losses(flags: argparse.Namespace, model: str) -> None:
-    for name in flags.contenders:
+    for name in flags.peers + flags.ours:
         for seed in range(flags.seeds if name.startswith("PyTorch") else 1):
             trainer = start(flags, model, name, max(flags.threads), seed)
             trainer.ask("train", flags.train, 0)

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch_tasks import Shape, load
 
 import lowprec.torch
-from torch_tasks import Shape, load
 
 HELD_OUT = 256  # samples at most
 
@@ -61,8 +61,11 @@ class Trainer:
         times = [self.step() for _ in range(int(steps))]
         while time.perf_counter() < end:
             times.append(self.step())
+        return {"ms": times}
+
+    def memory(self) -> dict[str, Any]:
         peak = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
-        return {"ms": times, "peak_mib": int(peak) / 1024}
+        return {"peak_mib": int(peak) / 1024}
 
     def validate(self, batches: str) -> dict[str, Any]:
         """Always in PyTorch's own arithmetic, so that it measures what the weights have learnt."""

@@ -26,9 +26,10 @@ kernels kernels_with(const unit_kernels* products, bool drops) {
           drops ? dropping::backward : plain::backward};
 }
 
-template <class Dispatch, class T>
+// The unit may round the arrays' elements to `Operand`.
+template <class Dispatch, class T, class Operand = T>
 kernels select_kernels(bool drops) {
-  constexpr allowed_units allowed = allowed_units::of<as_stored, T, T>();
+  constexpr allowed_units allowed = allowed_units::of<as_stored, Operand, Operand>();
   const unit& chosen = planner::of<Dispatch>(allowed).cheapest_float_unit(allowed);
   const unit_kernels* const products = &kernels_for<Dispatch, allowed>(chosen);
   kernels found{};
@@ -43,9 +44,9 @@ kernels select_kernels(bool drops) {
   return found;
 }
 
-template <class Dispatch, class Exec, template <class> class Pass, class T>
+template <class Dispatch, class Operand, class Exec, template <class> class Pass, class T>
 void run(const Exec& exec, const Pass<T>& pass, buffer<std::byte, Exec>& workspace) {
-  call work(pass, select_kernels<Dispatch, T>(pass.options.dropout > 0));
+  call work(pass, select_kernels<Dispatch, T, Operand>(pass.options.dropout > 0));
   work.statistics = head_array(pass.statistics);
   if constexpr (std::is_same_v<Pass<T>, attention_backward_pass<T>>) {
     work.is_backward = true, work.adds = pass.adds;

@@ -122,7 +122,7 @@ struct primitives {
     const index_t elements = 2 * pass.x.q.size() + pass.x.k.size() + pass.x.v.size();
     const index_t arrays = std::same_as<Pass<T>, attention_backward_pass<T>> ? 2 : 1;
     const profile_part part("attention", {arrays * elements * index_t{sizeof(T)}});
-    cpu::attention::run<Dispatch>(exec, pass, workspace);
+    cpu::attention::run<Dispatch, T>(exec, pass, workspace);
   }
 
  private:

@@ -1,7 +1,7 @@
 """Faster training on a CPU, for a PyTorch model as it is.
 
-    model = lowprec.torch.accelerate(model)
-    optimizer = lowprec.torch.AdamW(model.parameters(), lr=1e-4)
+model = lowprec.torch.accelerate(model)
+optimizer = lowprec.torch.AdamW(model.parameters(), lr=1e-4)
 """
 
 from ._model import accelerate, restore

@@ -10,12 +10,13 @@ from . import _kernels
 from ._kernels import AttentionSettings, MaskPattern, Matmul
 from ._operands import (
     HAS_AMX,
-    HAS_BFLOAT16,
     NO_FASTER,
     OTHER_SHAPE,
     OTHER_TYPE,
     TOO_SMALL,
     Gradients,
+    Operation,
+    cast,
     draw_seed,
     formula_gradients,
     needs_formula,
@@ -63,12 +64,11 @@ def scaled_dot_product_attention(
         pattern = found
 
     site.ran("attention")
-    # Where the products take int8, bfloat16 costs no accuracy that matters.
-    narrows = HAS_BFLOAT16 and site.matmul is Matmul.block_int8
-    q, k, v = (_heads(each, torch.bfloat16 if narrows else dtype) for each in (query, key, value))
     seed = draw_seed() if dropout_p > 0 else 0
-    settings = AttentionSettings(pattern, scale, float(dropout_p), seed)
-    return _Attention.apply(q, k, v, settings).to(dtype)
+    # Where the other products take int8, bfloat16 costs no accuracy that matters.
+    may_take_bfloat16 = site.matmul is Matmul.block_int8
+    settings = AttentionSettings(pattern, scale, float(dropout_p), seed, may_take_bfloat16)
+    return _Attention.record(*[_heads(each, dtype) for each in (query, key, value)], settings)
 
 
 def _have_kernel_shapes(q: Tensor, k: Tensor, v: Tensor, is_grouped: bool) -> bool:
@@ -84,7 +84,11 @@ def _recognise(mask: Tensor, query: Tensor, key: Tensor) -> MaskPattern | str:
     if not 2 <= mask.ndim <= 4 or any(size not in (1, whole) for size, whole in sizes):
         return OTHER_SHAPE
     mask = mask[(None,) * (4 - mask.ndim)]
-    if mask.requires_grad or (mask.stride(1) != 0 and mask.shape[1] > 1 and not torch.equal(mask, mask[:, :1].expand_as(mask))):
+    if mask.requires_grad or (
+        mask.stride(1) != 0
+        and mask.shape[1] > 1
+        and not torch.equal(mask, mask[:, :1].expand_as(mask))
+    ):
         return "its mask is learnt, or differs between heads"
     mask = seen = mask[:, 0]
     if mask.dtype is not torch.bool:
@@ -104,7 +108,7 @@ def _recognise(mask: Tensor, query: Tensor, key: Tensor) -> MaskPattern | str:
 
 
 def _heads(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return tensor.to(dtype) if tensor.stride(3) == 1 else tensor.contiguous().to(dtype)
+    return cast(tensor if tensor.stride(3) == 1 else tensor.contiguous(), dtype)
 
 
 def _forward(settings: AttentionSettings, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
@@ -125,7 +129,10 @@ def _formula(settings: AttentionSettings, q: Tensor, k: Tensor, v: Tensor) -> Te
     # With scores of zero and the unit matrix for values, the kernel shows which keys count.
     sequences, key_heads, keys, _ = k.shape
     zeros = (torch.zeros(each.shape, dtype=torch.float32, device="cpu") for each in (q, k))
-    blank = *zeros, torch.eye(keys, dtype=torch.float32, device="cpu").expand(sequences, key_heads, -1, -1)
+    blank = (
+        *zeros,
+        torch.eye(keys, dtype=torch.float32, device="cpu").expand(sequences, key_heads, -1, -1),
+    )
     seen, _ = _forward(settings.without_dropout(), *blank)
     kept, _ = _forward(settings, *blank)
 
@@ -134,7 +141,7 @@ def _formula(settings: AttentionSettings, q: Tensor, k: Tensor, v: Tensor) -> Te
     return scores.softmax(-1) * torch.where(seen == 0, 0, kept / seen) @ v
 
 
-class _Attention(torch.autograd.Function):
+class _Attention(Operation):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, settings: AttentionSettings) -> Tensor:
         y, statistics = _forward(settings, q, k, v)

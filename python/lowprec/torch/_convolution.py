@@ -16,6 +16,7 @@ from ._operands import (
     OTHER_TYPE,
     TOO_SMALL,
     Gradients,
+    Operation,
     formula_gradients,
     needs_formula,
     product_type,
@@ -48,7 +49,7 @@ def conv2d(
         return OTHER_SHAPE
     pixels = len(input) * _output_size(input, weight, window).numel()
     work = pixels * weight.numel()
-    if work < _MIN_WORK:
+    if work <= _MIN_WORK:
         return TOO_SMALL
     if groups != 1 or input.shape[1] != weight.shape[1] or input.numel() == 0:
         return OTHER_SHAPE
@@ -67,13 +68,17 @@ def conv2d(
 
     product = Product(site.matmul, guard)
     site.ran("conv2d", product)
-    x, filters = (each.to(dtype).contiguous(memory_format=torch.channels_last) for each in (input, weight))
+    x, filters = (
+        each.to(dtype).contiguous(memory_format=torch.channels_last) for each in (input, weight)
+    )
     bias = None if bias is None else bias.to(dtype).contiguous()
-    y: Tensor = _Convolution.apply(x, filters, bias, (product, current_pass(), window))
+    y = _Convolution.record(x, filters, bias, (product, current_pass(), window))
     return y if _has_channels_last(input) or _has_channels_last(weight) else y.contiguous()
 
 
-def _window(weight: Tensor, stride: Setting, padding: Setting | str, dilation: Setting) -> Window | None:
+def _window(
+    weight: Tensor, stride: Setting, padding: Setting | str, dilation: Setting
+) -> Window | None:
     """None for settings that are invalid, or that pad one side more than the other."""
 
     def pair(setting: Any) -> list[Any]:
@@ -111,7 +116,7 @@ def _as_nhwc(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.permute(0, 2, 3, 1)
 
 
-class _Convolution(torch.autograd.Function):
+class _Convolution(Operation):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, how: Any) -> Tensor:
         ctx.product, kind, ctx.window = how

@@ -114,7 +114,9 @@ class Deferred(Tensor):
         if kwargs.get("device", self.device) != self.device or kwargs.get("pin_memory"):
             return None
         layout = self.shape, self.stride(), self.storage_offset()
-        sketch = torch.empty(0, dtype=self.dtype, device="meta").set_(_ENDLESS, layout[2], *layout[:2])
+        sketch = torch.empty(0, dtype=self.dtype, device="meta").set_(
+            _ENDLESS, layout[2], *layout[:2]
+        )
         result = func(sketch, *args, **{k: v for k, v in kwargs.items() if k != "device"})
         origin = self.origin_after(func, args, kwargs, result)
         if origin is None or result.dtype not in KERNEL_TYPES:

@@ -54,7 +54,11 @@ class _Recording(TorchFunctionMode):
         expression = self._interpret(func.__name__, args, kwargs or {})
         with torch._C.DisableTorchFunction():
             result = func(*args, **kwargs or {})
-            if not isinstance(result, Tensor) or result.dtype not in KERNEL_TYPES or not result.is_cpu:
+            if (
+                not isinstance(result, Tensor)
+                or result.dtype not in KERNEL_TYPES
+                or not result.is_cpu
+            ):
                 raise _OtherFormula
         self._known[id(result)] = result, expression
         return result
@@ -107,7 +111,9 @@ def _run_tanh_gelu(site: Site, x: Tensor, weight: None) -> Tensor | str:
     return _pointwise.activate(site, x, _pointwise.GELU_TANH)
 
 
-def _run_rms_norm(site: Site, x: Tensor, weight: Tensor, eps: float, adds_one: bool) -> Tensor | str:
+def _run_rms_norm(
+    site: Site, x: Tensor, weight: Tensor, eps: float, adds_one: bool
+) -> Tensor | str:
     return _norms.rms_norm(site, x, x.shape[-1:], weight.float() + 1 if adds_one else weight, eps)
 
 
@@ -148,14 +154,15 @@ class Recogniser:
     def suits(module: Module) -> bool:
         kind = type(module)
         is_named_so = re.search("norm|gelu", kind.__name__, re.IGNORECASE) is not None
-        return is_named_so and not kind.__module__.startswith("torch.") and not module._modules
+        return is_named_so and not kind.__module__.startswith("torch.")
 
     def __init__(self) -> None:
         self._circumstances: object = None
         self._match: _Match | None = None
 
     def __call__(self, module: Module, *args: Any, **kwargs: Any) -> Any:
-        if len(args) == 1 and not kwargs and type(args[0]) is Tensor and not _has_hooks(module):
+        takes_one_tensor = len(args) == 1 and not kwargs and type(args[0]) is Tensor
+        if takes_one_tensor and not module._modules and not _has_hooks(module):
             with torch._C.DisableTorchFunction():
                 y = self._run_fused(module, args[0])
             if y is not None:
@@ -175,7 +182,9 @@ class Recogniser:
         if self._match is None or current.site is None:
             return None
         operation, handler, dtype = self._match
-        y = attempt(current.site, operation, handler, x.to(torch.promote_types(x.dtype, dtype)), weight)
+        y = attempt(
+            current.site, operation, handler, x.to(torch.promote_types(x.dtype, dtype)), weight
+        )
         return None if y is None else y.to(dtype)
 
 
@@ -184,4 +193,6 @@ _SCALARS = (int, float, str, tuple, type(None))
 
 def _has_hooks(module: Module) -> bool:
     hooks = module._forward_hooks or module._forward_pre_hooks
-    return bool(hooks or module._backward_hooks or module._backward_pre_hooks or _has_any_global_hook())
+    return bool(
+        hooks or module._backward_hooks or module._backward_pre_hooks or _has_any_global_hook()
+    )

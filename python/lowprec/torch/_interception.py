@@ -79,9 +79,7 @@ def _obstacle(site: Site, arguments: tuple[object, ...]) -> str | None:
                 return reason
         elif hasattr(each, "__torch_function__"):
             return "an argument only stands for a tensor"
-    if site.is_left_by_recomputation():
-        return "it is in a checkpointed function or a Function, outside any module"
-    return None
+    return site.obstacle_on_stack()
 
 
 class _Interceptor(TorchFunctionMode):

@@ -7,12 +7,12 @@ from torch import Tensor
 
 from . import _kernels
 from ._kernels import Pass
-from ._operands import Gradients, needs_formula, run
+from ._operands import Gradients, Operation, needs_formula, run
 from ._site import Product, current_pass
 
 
 def forward(product: Product, kind: Pass, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    y = x.new_empty((*x.shape[:-1], len(weight)))
+    y = x.new_empty((*x.shape[:-1], weight.shape[0]))
     run(_kernels.linear, *product, kind, x, weight, bias, y)
     return y
 
@@ -31,7 +31,7 @@ def backward(ctx: Any, dy: Tensor) -> Gradients:
     weight = laid_out(weight)  # A hook on the saved tensors may have changed its strides.
     dx = dy.new_empty((*dy.shape[:-1], weight.shape[1])) if needs_dx else None
     dw = torch.empty_like(weight) if needs_dw else None
-    db = weight.new_empty(len(weight)) if needs_db else None
+    db = weight.new_empty(weight.shape[0]) if needs_db else None
     x = x.contiguous() if needs_dw else None
     run(_kernels.linear_backward, *ctx.product, x, weight, dy.contiguous(), dx, dw, db)
     return dx, dw, db, None
@@ -46,7 +46,7 @@ def laid_out(weight: Tensor) -> Tensor:
     return weight if weight.is_contiguous() or weight.T.is_contiguous() else weight.contiguous()
 
 
-class Linear(torch.autograd.Function):
+class Linear(Operation):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, how: Any) -> Tensor:
         product, kind = how
@@ -57,4 +57,4 @@ class Linear(torch.autograd.Function):
 
 
 def apply(product: Product, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return Linear.apply(x, weight, bias, (product, current_pass()))
+    return Linear.record(x, weight, bias, (product, current_pass()))

@@ -8,7 +8,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from . import _kernels
-from ._operands import OTHER_SHAPE, OTHER_TYPE, Gradients, formula_gradients, needs_formula, run
+from ._operands import (
+    OTHER_SHAPE,
+    OTHER_TYPE,
+    Gradients,
+    Operation,
+    formula_gradients,
+    needs_formula,
+    run,
+)
 from ._pointwise import obstacle_to_rows
 from ._site import Site
 
@@ -29,7 +37,7 @@ def layer_norm(
         return reason
     site.ran("layer_norm")
     shift = _as_floats(bias, input, 0)
-    return _Norm.apply(input, _as_floats(weight, input, 1), shift, float(eps))
+    return _Norm.record(input, _as_floats(weight, input, 1), shift, float(eps))
 
 
 def rms_norm(
@@ -43,7 +51,7 @@ def rms_norm(
     if reason := _obstacle(input, normalized_shape, weight, None, eps, _MIN_UNCENTRED):
         return reason
     site.ran("rms_norm")
-    return _Norm.apply(input, _as_floats(weight, input, 1), None, float(eps))
+    return _Norm.record(input, _as_floats(weight, input, 1), None, float(eps))
 
 
 def _obstacle(
@@ -59,7 +67,8 @@ def _obstacle(
     types = {each.dtype for each in parameters}
     if len(types) > 1 or not types <= {x.dtype, torch.float32}:
         return OTHER_TYPE
-    return None if 2**-126 <= eps < 2**127 else "its eps is out of range"
+    is_valid = isinstance(eps, int | float) and 2**-126 <= eps < 2**127
+    return None if is_valid else "its eps is out of range"
 
 
 def _as_floats(parameter: Tensor | None, x: Tensor, default: float) -> Tensor:
@@ -68,7 +77,7 @@ def _as_floats(parameter: Tensor | None, x: Tensor, default: float) -> Tensor:
     return parameter.float().contiguous()
 
 
-class _Norm(torch.autograd.Function):
+class _Norm(Operation):
     """Without a bias it is an RMS norm."""
 
     @staticmethod
@@ -96,5 +105,7 @@ class _Norm(torch.autograd.Function):
             each.new_empty(each.shape) if is_needed else None
             for each, is_needed in zip(inputs, ctx.needs_input_grad, strict=False)
         ]
-        run(_kernels.norm_backward, bias is not None, x, weight, statistics, dy.contiguous(), *found)
+        run(
+            _kernels.norm_backward, bias is not None, x, weight, statistics, dy.contiguous(), *found
+        )
         return *found, None

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.dlpack import to_dlpack
 
 from . import _kernels, _threads
 
@@ -18,7 +19,7 @@ OTHER_SHAPE = "the kernel does not take these shapes"
 NO_FASTER = "PyTorch is as fast for this shape on this CPU"
 
 HAS_BFLOAT16 = _kernels.multiplies_bfloat16()
-# PyTorch's bfloat16 products use Intel's matrix unit, which has four times the peak of our int8.
+# PyTorch's bfloat16 products use Intel's matrix unit, which has four times the peak of VNNI's int8.
 HAS_AMX = bool(torch.cpu.get_capabilities().get("amx_bf16"))
 
 KERNEL_TYPES = (torch.float32, torch.bfloat16)
@@ -50,8 +51,20 @@ def product_type(first: Tensor, *others: Tensor | None) -> torch.dtype | None:
     return first.dtype if len(types) == 1 else None
 
 
+def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    # Each kernel evicts the interpreter from the cache, so even a `to` that does nothing is slow.
+    return tensor if tensor.dtype is dtype else tensor.to(dtype)
+
+
+class Operation(torch.autograd.Function):
+    @classmethod
+    def record(cls, *arguments: object) -> Tensor:
+        """As `apply`, without its detour for `torch.func`, under which no handler runs."""
+        result: Tensor = super(torch.autograd.Function, cls).apply(*arguments)  # type: ignore[misc]
+        return result
+
+
 def run(kernel: Callable[..., Any], *arguments: object) -> Any:
-    to_dlpack = torch.utils.dlpack.to_dlpack
     return kernel(*[to_dlpack(each) if isinstance(each, Tensor) else each for each in arguments])
 
 

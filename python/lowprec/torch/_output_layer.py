@@ -15,15 +15,22 @@ from torch import Tensor
 from . import _kernels, _linear
 from ._deferred import ALIASES, AXIS_VIEWS, COPIES, RESHAPES, Deferred, Memory, aten
 from ._kernels import Guard, Matmul, Pass, SavedLoss
-from ._operands import Gradients, draw_seed, formula_gradients, needs_formula, obstacle_in, run
+from ._operands import (
+    Gradients,
+    Operation,
+    draw_seed,
+    formula_gradients,
+    needs_formula,
+    obstacle_in,
+    run,
+)
 from ._site import Outcome, Product, Settings, Site, may_be_checkpointed
 
 _MIN_CLASSES = 4096
 _LOSS = "linear_cross_entropy"
 
 
-def is_one(site: Site, weight: Tensor) -> bool:
-    classes, width = weight.shape
+def is_one(site: Site, classes: int, width: int) -> bool:
     return classes in site.settings.vocabularies and classes >= max(_MIN_CLASSES, 4 * width + 1)
 
 
@@ -37,7 +44,7 @@ def logits(site: Site, guard: Guard, x: Tensor, weight: Tensor, bias: Tensor | N
     site.outcomes.add(None)
     operands = [None if each is None else _snapshot(each, x.dtype) for each in (x, weight, bias)]
     layer = _Layer(site.settings, Product(site.matmul, guard), dense, *operands)
-    return _OutputLayer.apply(x, weight, bias, layer)
+    return _OutputLayer.record(x, weight, bias, layer)
 
 
 def _snapshot(tensor: Tensor, dtype: torch.dtype) -> Any:
@@ -108,7 +115,7 @@ class _LogitGradient(Deferred):
     origin: tuple["_Loss", float]
 
 
-class _OutputLayer(torch.autograd.Function):
+class _OutputLayer(Operation):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, layer: _Layer) -> Tensor:
         _linear.save(ctx, layer.dense, x, weight)
@@ -138,11 +145,17 @@ def _cross_entropy(
 ) -> Tensor | str:
     layer, rows = input.origin
     classes = len(layer.weight)
-    if weight is not None or reduction not in ("mean", "sum") or (size_average, reduce) != (None, None):
+    if (
+        weight is not None
+        or reduction not in ("mean", "sum")
+        or (size_average, reduce) != (None, None)
+    ):
         return "the fused loss has only a mean or a sum, without class weights"
     if may_be_checkpointed() or torch._C._len_torch_dispatch_stack() > 0:
         return "it is checkpointed, or under a dispatch mode"
-    are_labels = isinstance(target, Tensor) and not obstacle_in(target) and target.dtype is torch.long
+    are_labels = (
+        isinstance(target, Tensor) and not obstacle_in(target) and target.dtype is torch.long
+    )
     if not are_labels or _class_axis(rows, classes) != 1 or target.shape != rows[:, 0].shape:
         return "its target is not one label for each row of logits"
     counted = target[target != ignore_index]
@@ -159,7 +172,7 @@ def _cross_entropy(
     operands = layer.x, layer.weight, layer.bias, labels, ignore_index, label_smoothing, draw_seed()
     run(_kernels.linear_cross_entropy, *layer.fused, loss.saved, *operands)
     dtype = torch.float32 if torch.is_autocast_enabled("cpu") else input.dtype
-    return _FusedLoss.apply(input.to(dtype, copy=True), loss)
+    return _FusedLoss.record(input.to(dtype, copy=True), loss)
 
 
 class _Loss:
@@ -184,7 +197,7 @@ class _Loss:
         return found
 
 
-class _FusedLoss(torch.autograd.Function):
+class _FusedLoss(Operation):
     """Its input is a copy of the logits that nobody else can read or change."""
 
     @staticmethod

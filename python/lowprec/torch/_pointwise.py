@@ -14,6 +14,7 @@ from ._operands import (
     OTHER_TYPE,
     TOO_SMALL,
     Gradients,
+    Operation,
     draw_seed,
     formula_gradients,
     needs_formula,
@@ -48,17 +49,21 @@ def obstacle_to_rows(x: Tensor, min_elements: int) -> str | None:
     return None if x.is_contiguous() else "its input is not contiguous"
 
 
-def dropout(site: Site, input: Tensor, p: float, training: bool, inplace: bool) -> Tensor | str | None:
+def dropout(
+    site: Site, input: Tensor, p: float, training: bool, inplace: bool
+) -> Tensor | str | None:
     if training is not True or not 0 < p < 1 - 2**-20:
         return None
     if reason := obstacle_to_rows(input, _MIN_DROPPED):
         return reason
     site.ran("dropout")
-    y = _Dropout.apply(input, float(p), draw_seed())
+    y = _Dropout.record(input, float(p), draw_seed())
     return input.copy_(y) if inplace else y
 
 
-def gelu(site: Site, input: Tensor, *, approximate: str = "none", **others: Any) -> Tensor | str | None:
+def gelu(
+    site: Site, input: Tensor, *, approximate: str = "none", **others: Any
+) -> Tensor | str | None:
     if others or approximate not in ("none", "tanh"):
         return None
     return activate(site, input, GELU_TANH if approximate == "tanh" else GELU)
@@ -72,7 +77,7 @@ def activate(site: Site, x: Tensor, activation: Activation) -> Tensor | str:
     if reason := obstacle_to_rows(x, _MIN_ACTIVATED):
         return reason
     site.ran(activation.name)
-    return _Activate.apply(x, activation)
+    return _Activate.record(x, activation)
 
 
 def _drop(x: Tensor, rate: float, seed: int) -> Tensor:
@@ -81,7 +86,7 @@ def _drop(x: Tensor, rate: float, seed: int) -> Tensor:
     return y
 
 
-class _Dropout(torch.autograd.Function):
+class _Dropout(Operation):
     """It saves no mask, because the seed gives the same one again."""
 
     @staticmethod
@@ -97,7 +102,7 @@ class _Dropout(torch.autograd.Function):
         return _drop(dy, *ctx.mask), None, None
 
 
-class _Activate(torch.autograd.Function):
+class _Activate(Operation):
     @staticmethod
     def forward(ctx: Any, x: Tensor, activation: Activation) -> Tensor:
         ctx.activation = activation

@@ -14,8 +14,8 @@ from ._operands import (
     OTHER_SHAPE,
     OTHER_TYPE,
     TOO_SMALL,
+    cast,
     product_type,
-    run,
 )
 from ._site import Product, Site
 
@@ -28,13 +28,15 @@ _MIN_EMULATED_WORK = 1 << 18
 def linear(
     site: Site, input: Tensor, weight: Tensor, bias: Tensor | None = None, **others: Any
 ) -> Tensor | str:
-    if others or weight.ndim != 2 or input.shape[-1:] != weight.shape[1:]:
+    shape = input.shape
+    if others or not shape or weight.ndim != 2:
         return OTHER_SHAPE
-    if bias is not None and bias.shape != weight.shape[:1]:
+    outputs, inputs = weight.shape
+    if shape[-1] != inputs or (bias is not None and bias.shape != (outputs,)):
         return OTHER_SHAPE
     dtype = product_type(input, weight, bias)
     is_emulated = dtype is torch.bfloat16 and not HAS_BFLOAT16
-    if input.numel() * len(weight) < (_MIN_EMULATED_WORK if is_emulated else _MIN_WORK):
+    if shape.numel() * outputs <= (_MIN_EMULATED_WORK if is_emulated else _MIN_WORK):
         return TOO_SMALL
     if dtype is None:
         return OTHER_TYPE
@@ -44,11 +46,13 @@ def linear(
         return "its module has no parameters"
 
     # Under autocast the kernel reads float32 weights as they are.
-    x, weight = input.to(dtype).contiguous(), _linear.laid_out(weight)
-    bias = None if bias is None else bias.to(dtype).contiguous()
-    if _output_layer.is_one(site, weight):
+    x, weight = cast(input, dtype).contiguous(), _linear.laid_out(weight)
+    bias = None if bias is None else cast(bias, dtype).contiguous()
+    if _output_layer.is_one(site, outputs, inputs):
         return _output_layer.logits(site, guard, x, weight, bias)
-    takes_integers = run(_kernels.linear_takes_integers, site.matmul, x, weight)
+    takes_integers = _kernels.linear_takes_integers(
+        site.matmul, dtype is torch.bfloat16, shape.numel() // inputs, inputs, outputs
+    )
     if not takes_integers and not is_emulated:
         return NO_FASTER
     product = Product(site.matmul if takes_integers else Matmul.as_stored, guard)

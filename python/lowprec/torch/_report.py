@@ -55,7 +55,9 @@ def report(model: Module) -> Report:
     found = [(name, settings_of(module)) for name, module in model.named_modules()]
     if not any(settings for _, settings in found):
         raise ValueError("the model is not accelerated; call lowprec.torch.accelerate on it first")
-    entries = (_entry(name, each) for name, settings in found if settings for each in settings.outcomes)
+    entries = (
+        _entry(name, each) for name, settings in found if settings for each in settings.outcomes
+    )
     return Report(dict.fromkeys(entries))
 
 

@@ -14,6 +14,9 @@ from torch.autograd.function import FunctionCtx
 from . import _guards
 from ._kernels import Guard, Matmul, Pass
 
+_CALL_OF_MODULE = torch.nn.Module._wrapped_call_impl.__code__
+_CHECKPOINTED = "it is in a checkpointed function or a Function, outside any module"
+
 
 class Outcome(NamedTuple):
     operation: str
@@ -85,19 +88,20 @@ class Site:
         self._caller = id(sys._getframe(1))
         self._products = 0
 
-    def is_left_by_recomputation(self) -> bool:
-        """Whether a checkpoint lies between the module and the operation that is now running.
-
-        The recomputation of that operation will be outside the module, where nothing intercepts it.
-        """
+    def obstacle_on_stack(self) -> str | None:
+        """What lies between the module and the running operation, and keeps that from us."""
+        # The recomputation of a checkpointed function runs where nothing intercepts it.
         if _top_saved_tensors_default_hooks(False) != self._hooks:
-            return True
-        frame = sys._getframe(1) if _is_in_function() else None
+            return _CHECKPOINTED
+        is_in_function = _is_in_function()
+        frame: FrameType | None = sys._getframe(1)
         while frame is not None and id(frame) != self._caller:
-            if _is_forward_of_function(frame):
-                return True
+            if frame.f_code is _CALL_OF_MODULE:
+                return "it is in a module that was not accelerated"
+            if is_in_function and _is_forward_of_function(frame):
+                return _CHECKPOINTED
             frame = frame.f_back
-        return False
+        return None
 
     def guard_for(self, weight: Tensor) -> Guard | None:
         """None if neither the weight nor the module has a parameter that could keep it."""

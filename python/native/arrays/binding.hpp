@@ -15,6 +15,7 @@
 
 #include "lowprec/compiled/ops.hpp"
 #include "lowprec/ops/gemm.hpp"
+#include "released_gil.hpp"
 
 namespace lowprec::python::arrays {
 

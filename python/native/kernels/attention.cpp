@@ -30,21 +30,31 @@ struct attention_settings {
   float scale;
   float dropout;
   std::uint64_t seed;
+  bool may_take_bfloat16;  // for the products, even if the tensors are floats
 
   template <class T>
-  attention_options options_for(const qkv<const T>& x) const {
-    attention_options made = mask.options(x.k.extent(0), x.k.extent(1));
-    made.scale = scale, made.dropout = dropout, made.noise = noise_of(seed);
-    return made;
+  detail::attention_inputs<T> inputs(const array& q, const array& k, const array& v) const {
+    const qkv<const T> x{heads_of<const T>(q), heads_of<const T>(k), heads_of<const T>(v)};
+    attention_options options = mask.options(x.k.extent(0), x.k.extent(1));
+    options.scale = scale, options.dropout = dropout, options.noise = noise_of(seed);
+    detail::check_attention("attention", torch_threads{}, x, options);
+    return {x, options};
+  }
+
+  // The kernel rounds as it packs, which spares a pass over each tensor.
+  template <template <class> class Pass, class T>
+  void run(const Pass<T>& pass) const {
+    using detail::cpu::native_dispatch, detail::cpu::attention::run;
+    may_take_bfloat16 ? run<native_dispatch, bfloat16>(torch_threads{}, pass, workspace())
+                      : run<native_dispatch, T>(torch_threads{}, pass, workspace());
   }
 };
 
 void attention_forward_pass(const attention_settings& settings, const array& q, const array& k,
                             const array& v, const array& y, const array& statistics) {
   with_type_of(q, [&]<class T>(T) {
-    const qkv<const T> x{heads_of<const T>(q), heads_of<const T>(k), heads_of<const T>(v)};
-    attention(torch_threads{}, x, heads_of<T>(y), view_of<float, 4>(statistics), workspace(),
-              settings.options_for(x));
+    settings.run(detail::attention_forward_pass<T>{settings.inputs<T>(q, k, v), heads_of<T>(y),
+                                                   view_of<float, 4>(statistics)});
   });
 }
 
@@ -52,13 +62,10 @@ void attention_backward_pass(const attention_settings& settings, const array& q,
                              const array& v, const array& statistics, const array& dy,
                              const array& dq, const array& dk, const array& dv) {
   with_type_of(q, [&]<class T>(T) {
-    const qkv<const T> x{heads_of<const T>(q), heads_of<const T>(k), heads_of<const T>(v)};
     // A CPU does not read the forward's output, so that need not be saved.
-    const auto unread = heads_of<const T>(dy);
-    attention_backward(torch_threads{}, x, unread, view_of<const float, 4>(statistics),
-                       heads_of<const T>(dy),
-                       qkv<T>{heads_of<T>(dq), heads_of<T>(dk), heads_of<T>(dv)}, workspace(),
-                       settings.options_for(x));
+    settings.run(detail::attention_backward_pass<T>{
+        settings.inputs<T>(q, k, v), {}, view_of<const float, 4>(statistics), heads_of<const T>(dy),
+        {heads_of<T>(dq), heads_of<T>(dk), heads_of<T>(dv)}, false});
   });
 }
 
@@ -69,7 +76,7 @@ void bind_attention(nb::module_& module) {
       .def(nb::init<bool>())
       .def_ro("has_blind_query", &mask_pattern::has_blind_query);
   nb::class_<attention_settings>(module, "AttentionSettings")
-      .def(nb::init<mask_pattern, float, float, std::uint64_t>())
+      .def(nb::init<mask_pattern, float, float, std::uint64_t, bool>())
       .def_ro("scale", &attention_settings::scale)
       .def("without_dropout",
            [](attention_settings settings) { return settings.dropout = 0, settings; });

@@ -12,13 +12,16 @@ void with_linear_types(matmul arithmetic, const array& rows, const array& weight
   });
 }
 
-bool linear_takes_integers(matmul arithmetic, const array& x, const array& weight) {
+bool linear_takes_integers(matmul arithmetic, bool is_bfloat16, index_t rows, index_t inputs,
+                           index_t outputs) {
   bool takes = false;
-  with_linear_types(arithmetic, x, weight, [&]<class Matmul, class T, class W>(Matmul, T, W) {
-    const auto a = rows_of<const T>(x);
-    const auto b = transposed(view_of<const W, 2>(weight));
-    takes =
-        takes_integers(gemm_plan<Matmul>(serial{}, a, b, of_shape<T>({a.extent(0), b.extent(1)})));
+  with_matmul(arithmetic, [&]<class Matmul>(Matmul) {
+    const auto plan_for = [&]<class T>(T) {
+      return gemm_plan<Matmul>(serial{}, of_shape<const T>({rows, inputs}),
+                               transposed(of_shape<const T>({outputs, inputs})),
+                               of_shape<T>({rows, outputs}));
+    };
+    takes = takes_integers(is_bfloat16 ? plan_for(bfloat16{}) : plan_for(float{}));
   });
   return takes;
 }
