@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import timm
 import torch
 import torch.nn.functional as F
 import transformers
@@ -29,33 +28,38 @@ class Task:
 
 
 @dataclass
-class Shape:
-    """What the flags ask for. A size is a number of tokens, or the side of an image."""
+class Request:
+    """A size is a number of tokens, or the side of an image."""
 
     text: str
     batch_size: int | None
     size: int | None
+    dtype: torch.dtype
 
 
-def load(name: str, shape: Shape) -> Task:
+def load(name: str, request: Request) -> Task:
     if name == "perceptron":
-        return perceptron(shape)
+        return perceptron(request)
     if ".py:" in name:
         return own_model(*name.rsplit(":", 1))
     if name.startswith("timm/"):
+        import timm  # which would add to every other model's memory
+
         model = timm.create_model(f"hf-hub:{name}", pretrained=True, num_classes=CLASSES)
-        return image_classifier(model, lambda logits: logits, shape)
+        return image_classifier(model, lambda logits: logits, request)
     config = transformers.AutoConfig.from_pretrained(name)
     if type(config) in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING:
-        model = pretrained(transformers.AutoModelForImageClassification, name, num_labels=CLASSES)
-        return image_classifier(model, lambda output: output.logits, shape)
+        model = pretrained(
+            transformers.AutoModelForImageClassification, name, request, num_labels=CLASSES
+        )
+        return image_classifier(model, lambda output: output.logits, request)
     if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING:
-        return text_classifier(name, shape)
-    return language_model(name, shape)
+        return text_classifier(name, request)
+    return language_model(name, request)
 
 
-def pretrained(kind: Any, name: str, **options: object) -> Any:
-    return kind.from_pretrained(name, dtype=torch.float32, ignore_mismatched_sizes=True, **options)
+def pretrained(kind: Any, name: str, request: Request, **options: object) -> Any:
+    return kind.from_pretrained(name, dtype=request.dtype, ignore_mismatched_sizes=True, **options)
 
 
 def passages(name: str, text: str, length: int) -> torch.Tensor:
@@ -72,42 +76,44 @@ def digits() -> tuple[torch.Tensor, torch.Tensor]:
     return images.view(-1, 1, 28, 28) / 128 - 1, labels.long()
 
 
-def language_model(name: str, shape: Shape) -> Task:
+def language_model(name: str, request: Request) -> Task:
     return Task(
-        pretrained(transformers.AutoModelForCausalLM, name),
+        pretrained(transformers.AutoModelForCausalLM, name, request),
         lambda model, tokens: model(tokens, labels=tokens, use_cache=False).loss,
-        (passages(name, shape.text, shape.size or 256),),
-        shape.batch_size or 4,
+        (passages(name, request.text, request.size or 256),),
+        request.batch_size or 4,
     )
 
 
-def text_classifier(name: str, shape: Shape) -> Task:
+def text_classifier(name: str, request: Request) -> Task:
     """It learns which tenth of the text a passage is from."""
-    tokens = passages(name, shape.text, shape.size or 64)
+    tokens = passages(name, request.text, request.size or 64)
     return Task(
-        pretrained(transformers.AutoModelForSequenceClassification, name, num_labels=CLASSES),
+        pretrained(
+            transformers.AutoModelForSequenceClassification, name, request, num_labels=CLASSES
+        ),
         lambda model, tokens, labels: model(tokens, labels=labels).loss,
         (tokens, torch.arange(len(tokens)) * CLASSES // len(tokens)),
-        shape.batch_size or 32,
+        request.batch_size or 32,
     )
 
 
-def image_classifier(model: Any, logits_of: Callable[[Any], Any], shape: Shape) -> Task:
+def image_classifier(model: Any, logits_of: Callable[[Any], Any], request: Request) -> Task:
     def loss(model: Any, images: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        enlarged = F.interpolate(images, shape.size or 224, mode="bilinear").repeat(1, 3, 1, 1)
+        enlarged = F.interpolate(images, request.size or 224, mode="bilinear").repeat(1, 3, 1, 1)
         return F.cross_entropy(logits_of(model(enlarged)), labels)
 
-    return Task(model, loss, digits(), shape.batch_size or 8)
+    return Task(model, loss, digits(), request.batch_size or 8)
 
 
-def perceptron(shape: Shape) -> Task:
-    width = shape.size or 64
+def perceptron(request: Request) -> Task:
+    width = request.size or 64
     layers = nn.Linear(784, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU()
     return Task(
         nn.Sequential(nn.Flatten(), *layers, nn.Linear(width, CLASSES)),
         lambda model, images, labels: F.cross_entropy(model(images), labels),
         digits(),
-        shape.batch_size or 32,
+        request.batch_size or 32,
     )
 
 

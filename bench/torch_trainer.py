@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch_tasks import Shape, load
+from torch_tasks import Request, load
 
 import lowprec.torch
 
@@ -16,17 +16,17 @@ HELD_OUT = 256  # samples at most
 
 
 class Trainer:
-    def __init__(self, model: str, contender: str, seed: int, lr: float, **shape: Any) -> None:
+    def __init__(self, model: str, contender: str, seed: int, lr: float, **request: Any) -> None:
         library, self.kind = contender.split()
+        self.dtype = torch.bfloat16 if self.kind in ("bf16", "lean") else torch.float32
         torch.manual_seed(0)  # for the weights of a new head
-        self.task = load(model, Shape(**shape))
+        self.task = load(model, Request(dtype=self.dtype, **request))
         order = torch.randperm(len(self.task.samples[0]))
         self.held_out, self.training = order.tensor_split([min(HELD_OUT, len(order) // 10)])
         torch.manual_seed(seed)
         # Both libraries get the same batches, however many numbers their dropout draws.
         self.batches = torch.Generator().manual_seed(seed)
 
-        self.dtype = torch.bfloat16 if self.kind in ("bf16", "lean") else torch.float32
         self.model = self.task.model.to(self.dtype).train()
         if library == "PyTorch":
             self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=lr, fused=True)

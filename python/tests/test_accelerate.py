@@ -204,7 +204,7 @@ def test_a_small_model_is_left_alone_until_its_input_grows(monkeypatch):
     model, plain = accelerate(perceptron()), perceptron()
     for _ in range(2):
         assert torch.equal(model(X[:2]), plain(X[:2])) and "too small" in reasons(model)
-    model(X.repeat(8, 1))
+    model(X.repeat(16, 1))
     assert "gelu" in ran(model)
 
 

@@ -17,7 +17,7 @@ import lowprec
 import lowprec.torch
 from lowprec.torch import accelerate
 
-KERNELS = {"attention", "rms_norm", "silu", "linear_cross_entropy"}
+KERNELS = {"attention", "rms_norm", "linear_cross_entropy"}
 if lowprec.instruction_set() != "portable":
     KERNELS.add("linear")
 

@@ -13171,9 +13171,10 @@ kernels kernels_with(const unit_kernels* products, bool drops) {
           drops ? dropping::backward : plain::backward};
 }
 
-template <class Dispatch, class T>
+// The unit may round the arrays' elements to `Operand`.
+template <class Dispatch, class T, class Operand = T>
 kernels select_kernels(bool drops) {
-  constexpr allowed_units allowed = allowed_units::of<as_stored, T, T>();
+  constexpr allowed_units allowed = allowed_units::of<as_stored, Operand, Operand>();
   const unit& chosen = planner::of<Dispatch>(allowed).cheapest_float_unit(allowed);
   const unit_kernels* const products = &kernels_for<Dispatch, allowed>(chosen);
   kernels found{};
@@ -13188,9 +13189,9 @@ kernels select_kernels(bool drops) {
   return found;
 }
 
-template <class Dispatch, class Exec, template <class> class Pass, class T>
+template <class Dispatch, class Operand, class Exec, template <class> class Pass, class T>
 void run(const Exec& exec, const Pass<T>& pass, buffer<std::byte, Exec>& workspace) {
-  call work(pass, select_kernels<Dispatch, T>(pass.options.dropout > 0));
+  call work(pass, select_kernels<Dispatch, T, Operand>(pass.options.dropout > 0));
   work.statistics = head_array(pass.statistics);
   if constexpr (std::is_same_v<Pass<T>, attention_backward_pass<T>>) {
     work.is_backward = true, work.adds = pass.adds;
@@ -18251,7 +18252,7 @@ struct primitives {
     const index_t elements = 2 * pass.x.q.size() + pass.x.k.size() + pass.x.v.size();
     const index_t arrays = std::same_as<Pass<T>, attention_backward_pass<T>> ? 2 : 1;
     const profile_part part("attention", {arrays * elements * index_t{sizeof(T)}});
-    cpu::attention::run<Dispatch>(exec, pass, workspace);
+    cpu::attention::run<Dispatch, T>(exec, pass, workspace);
   }
 
  private:

@@ -1,6 +1,7 @@
 """The handler of `conv2d`. The kernel takes images and filters whose channels come last."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from . import _kernels
 from ._kernels import Matmul
 from ._operands import (
     HAS_AMX,
+    HAS_BFLOAT16,
     NO_FASTER,
     OTHER_SHAPE,
     OTHER_TYPE,
@@ -24,9 +26,11 @@ from ._operands import (
 )
 from ._site import Product, Site, current_pass
 
-_MIN_WORK = 1 << 25  # in multiply-adds
-# Multiply-adds for each element that must be quantised, and perhaps transposed.
-_MIN_INTENSITY = 128
+_MIN_WORK = 1 << 26  # in multiply-adds
+# Multiply-adds for each element that must be quantised, and perhaps transposed. Against a unit for
+# bfloat16, the products gain less and must be longer.
+_MIN_INTENSITY = 160
+_MIN_BFLOAT16_INTENSITY = 256
 
 Setting = int | Sequence[int]
 Window = tuple[int, ...]  # the stride, the padding and the dilation, as heights and widths
@@ -56,9 +60,11 @@ def conv2d(
     if (dtype := product_type(input, weight, bias)) is None:
         return OTHER_TYPE
     elements = input.numel() + weight.numel() + pixels * len(weight)
-    if site.matmul is Matmul.as_stored or work < _MIN_INTENSITY * elements:
+    is_bfloat16 = dtype is torch.bfloat16
+    least = _MIN_BFLOAT16_INTENSITY if is_bfloat16 and HAS_BFLOAT16 else _MIN_INTENSITY
+    if site.matmul is Matmul.as_stored or work < least * elements or (is_bfloat16 and HAS_AMX):
         return NO_FASTER
-    if dtype is torch.bfloat16 and HAS_AMX:
+    if max(window[:2]) > 2 and input.requires_grad:  # Our input gradient suits only short strides.
         return NO_FASTER
     shapes = (each.new_empty((), dtype=dtype).expand(each.shape) for each in (input, weight))
     if not run(_kernels.conv2d_takes_integers, site.matmul, window, *map(_as_nhwc, shapes)):
@@ -72,8 +78,10 @@ def conv2d(
         each.to(dtype).contiguous(memory_format=torch.channels_last) for each in (input, weight)
     )
     bias = None if bias is None else bias.to(dtype).contiguous()
-    y = _Convolution.record(x, filters, bias, (product, current_pass(), window))
-    return y if _has_channels_last(input) or _has_channels_last(weight) else y.contiguous()
+    # As in PyTorch, either operand can put the channels of the results last.
+    is_last = _has_channels_last(input) or _has_channels_last(weight)
+    layout = torch.channels_last if is_last else torch.contiguous_format
+    return _Convolution.record(x, filters, bias, (product, current_pass(), window, layout))
 
 
 def _window(
@@ -119,24 +127,27 @@ def _as_nhwc(tensor: Tensor | None) -> Tensor | None:
 class _Convolution(Operation):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, how: Any) -> Tensor:
-        ctx.product, kind, ctx.window = how
+        ctx.product, kind, ctx.window, ctx.layout = how
         ctx.save_for_backward(x, weight, bias)
         shape = (len(x), len(weight), *_output_size(x, weight, ctx.window))
         y = torch.empty(shape, dtype=x.dtype, device="cpu", memory_format=torch.channels_last)
         operands = _as_nhwc(x), _as_nhwc(weight), bias, _as_nhwc(y)
         run(_kernels.conv2d, *ctx.product, kind, ctx.window, *operands)
-        return y
+        return y.contiguous(memory_format=ctx.layout)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Gradients:
         x, weight, _ = inputs = ctx.saved_tensors
         needs_dx, needs_dw, needs_db, _ = are_needed = ctx.needs_input_grad
         if needs_formula(dy):
-            settings = ctx.window[:2], ctx.window[2:4], ctx.window[4:]
-            return formula_gradients(lambda *x: F.conv2d(*x, *settings), inputs, are_needed, dy)
+            stride, padding, dilation = ctx.window[:2], ctx.window[2:4], ctx.window[4:]
+            formula = partial(F.conv2d, stride=stride, padding=padding, dilation=dilation)
+            return formula_gradients(formula, inputs, are_needed, dy)
         dy = dy.contiguous(memory_format=torch.channels_last)
         dx = torch.empty_like(x) if needs_dx else None
         dw = torch.empty_like(weight) if needs_dw else None
         operands = map(_as_nhwc, (x, weight, dy, dx, dw))
         run(_kernels.conv2d_backward, *ctx.product, ctx.window, *operands)
+        # Elementwise operations are several times slower over tensors of two layouts.
+        dx = None if dx is None else dx.contiguous(memory_format=ctx.layout)
         return dx, dw, dy.sum((0, 2, 3)) if needs_db else None, None

@@ -32,6 +32,9 @@ ALIASES = {aten.alias.default, aten.detach.default}
 COPIES = {aten.clone.default, aten._to_copy.default}
 _VIEWS = RESHAPES | AXIS_VIEWS | ALIASES
 
+_CPU = torch.device("cpu")
+_ENDLESS = torch.UntypedStorage(1 << 60, device="meta")  # over which any layout can be tried
+
 # These reach a tensor's memory without passing the dispatcher.
 _READERS = {
     Tensor.__array__,
@@ -72,7 +75,7 @@ class Deferred(Tensor):
     @staticmethod
     def __new__(cls: Any, like: Tensor, memory: Memory, origin: object) -> Any:
         made = Tensor._make_wrapper_subclass(
-            cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device="cpu"
+            cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=_CPU
         )
         made.memory, made.origin = memory, origin
         return made
@@ -93,7 +96,9 @@ class Deferred(Tensor):
             return func(*args, **kwargs or {})
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         kwargs = kwargs or {}
         with torch._C.DisableTorchFunction():
             if func in cls.deferrable and args[0].is_unread():
@@ -110,13 +115,13 @@ class Deferred(Tensor):
             self.origin = None
         return self
 
-    def defer(self, func: Any, args: Any, kwargs: Any) -> "Deferred | None":
+    def defer(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """The result as a deferred tensor, or None."""
         if kwargs.get("device", self.device) != self.device or kwargs.get("pin_memory"):
             return None
         layout = self.shape, self.stride(), self.storage_offset()
-        sketch = torch.empty(0, dtype=self.dtype, device="meta").set_(
-            _ENDLESS, layout[2], *layout[:2]
-        )
+        sketch = torch.empty(0, dtype=self.dtype, device="meta")
+        sketch.set_(_ENDLESS, self.storage_offset(), self.shape, self.stride())
         result = func(sketch, *args, **{k: v for k, v in kwargs.items() if k != "device"})
         origin = self.origin_after(func, args, kwargs, result)
         if origin is None or result.dtype not in KERNEL_TYPES:
@@ -127,6 +132,3 @@ class Deferred(Tensor):
         compute: Any = self.memory.contents
         memory = Memory(lambda: func(compute().as_strided(*layout), *args, **kwargs))
         return type(self)(result, memory, origin)
-
-
-_ENDLESS = torch.UntypedStorage(1 << 60, device="meta")

@@ -49,7 +49,7 @@ class _Recording(TorchFunctionMode):
         self.expression = self._expression_of(self.result)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func == Tensor.dtype.__get__:
+        if func == Tensor.dtype.__get__:  # type: ignore[attr-defined]
             return func(*args)
         expression = self._interpret(func.__name__, args, kwargs or {})
         with torch._C.DisableTorchFunction():
@@ -107,10 +107,6 @@ def _rms_norm(x: Tensor, weight: Tensor, eps: float, adds_one: bool) -> Tensor:
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * gain
 
 
-def _run_tanh_gelu(site: Site, x: Tensor, weight: None) -> Tensor | str:
-    return _pointwise.activate(site, x, _pointwise.GELU_TANH)
-
-
 def _run_rms_norm(
     site: Site, x: Tensor, weight: Tensor, eps: float, adds_one: bool
 ) -> Tensor | str:
@@ -138,7 +134,8 @@ def _recognise(module: Module, x: Tensor, weight: Tensor | None) -> _Match | Non
         return own.expression == _Recording(partial(formula, x, *more), x, weight).expression
 
     if weight is None:
-        return _Match("gelu", _run_tanh_gelu, own.result.dtype) if is_same(_tanh_gelu) else None
+        found = _Match("gelu", _pointwise.spelt_out_gelu, own.result.dtype)
+        return found if is_same(_tanh_gelu) else None
     for eps in own.numbers:
         for adds_one in (False, True):
             if weight.shape == x.shape[-1:] and is_same(_rms_norm, weight, eps, adds_one):

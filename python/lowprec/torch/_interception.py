@@ -112,7 +112,7 @@ _interceptor = _Interceptor()
 def intercepting(site: Site, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     outer, current.site = current.site, site
     try:
-        if _get_current_function_mode() is _interceptor:  # type: ignore[no-untyped-call]
+        if _get_current_function_mode() is _interceptor:
             return call(site.module, *args, **kwargs)
         with _interceptor:
             return call(site.module, *args, **kwargs)

@@ -16,13 +16,14 @@ from torch.nn import Module
 from ._formulas import Recogniser
 from ._interception import current, intercepting, is_compiling
 from ._kernels import Matmul
-from ._operands import NOT_ON_CPU, TOO_SMALL
+from ._operands import NO_FASTER, NOT_ON_CPU, OTHER_SHAPE, OTHER_TYPE, TOO_SMALL
 from ._site import Settings, Site, may_be_checkpointed
 
 ModuleType = TypeVar("ModuleType", bound=Module)
 
 _ATTRIBUTES = ("_call_impl", "__reduce_ex__", "_replicate_for_data_parallel")
-_LASTING_REASONS = {TOO_SMALL, NOT_ON_CPU}
+_LASTING_REASONS = {NO_FASTER, NOT_ON_CPU, OTHER_SHAPE, OTHER_TYPE, TOO_SMALL}
+_IDLE_CALLS = 64  # before another look, since the model may have changed
 _MAX_IDLE_INPUTS = 1024
 
 
@@ -81,7 +82,7 @@ class _AcceleratedCall:
     ) -> None:
         self._module: Callable[[], Any] = weakref.ref(module)
         self.settings = Settings(Matmul[matmul] if matmul else None, vocabularies, is_root)
-        self._idle_inputs: set[Hashable] = set()
+        self._idle_calls_left: dict[Hashable, int] = {}  # by the description of the inputs
         self._recogniser = Recogniser() if Recogniser.suits(module) else None
 
     def attach(self) -> None:
@@ -99,7 +100,8 @@ class _AcceleratedCall:
 
         # Intercepting would slow a small model, so it is skipped for inputs that gave no work.
         inputs = None if may_be_checkpointed() else _describe(module, (*args, *kwargs.values()))
-        if inputs in self._idle_inputs:
+        if calls_left := self._idle_calls_left.get(inputs):
+            self._idle_calls_left[inputs] = calls_left - 1
             current.is_idle = True
             try:
                 return type(module)._call_impl(module, *args, **kwargs)
@@ -108,9 +110,9 @@ class _AcceleratedCall:
         site = Site(module, self.settings, set())
         result = intercepting(site, call, args, kwargs)
         if inputs is not None and site.outcomes <= _LASTING_REASONS:
-            if len(self._idle_inputs) == _MAX_IDLE_INPUTS:
-                self._idle_inputs.clear()
-            self._idle_inputs.add(inputs)
+            if len(self._idle_calls_left) == _MAX_IDLE_INPUTS:
+                self._idle_calls_left.clear()
+            self._idle_calls_left[inputs] = _IDLE_CALLS
         return result
 
     # A copy of a module must not share this object, which would call the original.

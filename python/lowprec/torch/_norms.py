@@ -21,7 +21,7 @@ from ._pointwise import obstacle_to_rows
 from ._site import Site
 
 # In elements. PyTorch has one kernel for a layer norm, and makes an RMS norm of several.
-_MIN_CENTRED = 1 << 18
+_MIN_CENTRED = 1 << 19
 _MIN_UNCENTRED = 1 << 15
 
 

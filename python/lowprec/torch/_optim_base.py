@@ -153,7 +153,7 @@ class Optimizer(torch.optim.Optimizer):
                 rank = 1 if self._is_elementwise else parameter.ndim
                 kind = parameter.dtype, gradient.dtype, rank
                 if kind not in kernels:
-                    kernels[kind] = self._kernel_for(group, parameter)
+                    kernels[kind] = self._kernel_for(group, parameter, gradient.dtype)
                 kernel = kernels[kind]
             if kernel is None:
                 left.append(parameter)
@@ -173,7 +173,7 @@ class Optimizer(torch.optim.Optimizer):
             plan.left_to_pytorch.append(group | {"params": left})
 
     def _kernel_for(
-        self, group: Group, parameter: Tensor
+        self, group: Group, parameter: Tensor, gradient_type: torch.dtype
     ) -> tuple[_optimizers.Batch, KernelForm] | None:
         dtype = parameter.dtype
         moments = self._moments(group, parameter.ndim)
@@ -194,7 +194,7 @@ class Optimizer(torch.optim.Optimizer):
             group["state"],
             group["seed"],
             factor,
-            parameter.grad.dtype != dtype,
+            gradient_type != dtype,
         )
         batch = self._batch(options, group)
         return None if batch is None else (batch, KernelForm(group, dtype, moments))
@@ -245,7 +245,8 @@ class Optimizer(torch.optim.Optimizer):
 
         stand_in = object.__new__(type(self))
         vars(stand_in).update(vars(self), state=states, param_groups=[group | {"params": stepped}])
-        inspect.unwrap(super().step.__func__)(stand_in)  # without the hooks, which have run
+        step: Any = super().step
+        inspect.unwrap(step.__func__)(stand_in)  # without the hooks, which have run
 
         for parameter, weights in zip(parameters, stepped, strict=True):
             self.state[parameter] = states[weights]
@@ -299,9 +300,10 @@ def _add_as_is(
 def _master_of(parameter: Tensor, state: State) -> Tensor:
     """Returns float32 weights with the parameter's gradient. Overwritten weights count."""
     if "master" in state:
-        master = state["master"].to(parameter.device).detach()
+        master: Tensor = state["master"].to(parameter.device).detach()
         master.copy_(torch.where(master.to(parameter.dtype) == parameter, master, parameter))
     else:
         master = parameter.float()
+    assert parameter.grad is not None
     master.grad = parameter.grad.float()
     return master

@@ -42,13 +42,15 @@ def logits(site: Site, guard: Guard, x: Tensor, weight: Tensor, bias: Tensor | N
         site.ran("logits", dense)
         return _linear.apply(dense, x, weight, bias)
     site.outcomes.add(None)
-    operands = [None if each is None else _snapshot(each, x.dtype) for each in (x, weight, bias)]
+    operands = [_snapshot(each, x.dtype) for each in (x, weight, bias)]
     layer = _Layer(site.settings, Product(site.matmul, guard), dense, *operands)
     return _OutputLayer.record(x, weight, bias, layer)
 
 
-def _snapshot(tensor: Tensor, dtype: torch.dtype) -> Any:
+def _snapshot(tensor: Tensor | None, dtype: torch.dtype) -> Any:
     """Loops read their logits after the optimizer's step, and must find those of the forward."""
+    if tensor is None:
+        return None
     return tensor.detach().to(dtype, copy=True, memory_format=torch.contiguous_format)
 
 
@@ -117,7 +119,7 @@ class _LogitGradient(Deferred):
 
 class _OutputLayer(Operation):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, layer: _Layer) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, layer: _Layer) -> Any:
         _linear.save(ctx, layer.dense, x, weight)
         like = x.new_empty((*x.shape[:-1], len(weight)), device="meta")
         rows = torch.arange(x.shape[:-1].numel(), device="cpu").view(*x.shape[:-1], 1)

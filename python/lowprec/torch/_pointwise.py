@@ -10,6 +10,7 @@ from torch import Tensor
 
 from . import _kernels
 from ._operands import (
+    HAS_BFLOAT16,
     KERNEL_TYPES,
     OTHER_TYPE,
     TOO_SMALL,
@@ -24,7 +25,8 @@ from ._site import Site
 
 # In elements. PyTorch draws dropout's mask on one thread, so ours gains early.
 _MIN_DROPPED = 1 << 12
-_MIN_ACTIVATED = 1 << 17
+_MIN_ACTIVATED = 1 << 20
+_MIN_SPELT_OUT = 1 << 14  # for an activation that a module makes of many operations
 
 
 class Activation(NamedTuple):
@@ -66,15 +68,19 @@ def gelu(
 ) -> Tensor | str | None:
     if others or approximate not in ("none", "tanh"):
         return None
-    return activate(site, input, GELU_TANH if approximate == "tanh" else GELU)
+    return _activate(site, input, GELU_TANH if approximate == "tanh" else GELU, _MIN_ACTIVATED)
 
 
 def silu(site: Site, input: Tensor, inplace: bool) -> Tensor | str | None:
-    return None if inplace else activate(site, input, SILU)
+    return None if inplace else _activate(site, input, SILU, _MIN_ACTIVATED)
 
 
-def activate(site: Site, x: Tensor, activation: Activation) -> Tensor | str:
-    if reason := obstacle_to_rows(x, _MIN_ACTIVATED):
+def spelt_out_gelu(site: Site, x: Tensor, weight: None) -> Tensor | str:
+    return _activate(site, x, GELU_TANH, _MIN_SPELT_OUT)
+
+
+def _activate(site: Site, x: Tensor, activation: Activation, least: int) -> Tensor | str:
+    if reason := obstacle_to_rows(x, least):
         return reason
     site.ran(activation.name)
     return _Activate.record(x, activation)
@@ -107,6 +113,8 @@ class _Activate(Operation):
     def forward(ctx: Any, x: Tensor, activation: Activation) -> Tensor:
         ctx.activation = activation
         ctx.save_for_backward(x)
+        if activation is GELU and x.dtype is torch.bfloat16 and HAS_BFLOAT16:
+            return F.gelu(x)  # Here only our backward is faster.
         y = torch.empty_like(x)
         run(activation.forward, x, y)
         return y

@@ -21,6 +21,7 @@ from ._site import Product, Site
 
 # In multiply-adds. Below this, a call from Python costs more than the kernel saves.
 _MIN_WORK = 1 << 23
+_MIN_BFLOAT16_WORK = 1 << 24
 # PyTorch's bfloat16 products are tens of times slower than ours on a CPU that has no unit for them.
 _MIN_EMULATED_WORK = 1 << 18
 
@@ -35,12 +36,14 @@ def linear(
     if shape[-1] != inputs or (bias is not None and bias.shape != (outputs,)):
         return OTHER_SHAPE
     dtype = product_type(input, weight, bias)
-    is_emulated = dtype is torch.bfloat16 and not HAS_BFLOAT16
-    if shape.numel() * outputs <= (_MIN_EMULATED_WORK if is_emulated else _MIN_WORK):
+    is_bfloat16 = dtype is torch.bfloat16
+    is_emulated = is_bfloat16 and not HAS_BFLOAT16
+    least = _MIN_EMULATED_WORK if is_emulated else _MIN_BFLOAT16_WORK if is_bfloat16 else _MIN_WORK
+    if shape.numel() * outputs <= least:
         return TOO_SMALL
     if dtype is None:
         return OTHER_TYPE
-    if dtype is torch.bfloat16 and HAS_AMX:
+    if is_bfloat16 and HAS_AMX:
         return NO_FASTER
     if (guard := site.guard_for(weight)) is None:
         return "its module has no parameters"
@@ -51,7 +54,7 @@ def linear(
     if _output_layer.is_one(site, outputs, inputs):
         return _output_layer.logits(site, guard, x, weight, bias)
     takes_integers = _kernels.linear_takes_integers(
-        site.matmul, dtype is torch.bfloat16, shape.numel() // inputs, inputs, outputs
+        site.matmul, is_bfloat16, shape.numel() // inputs, inputs, outputs
     )
     if not takes_integers and not is_emulated:
         return NO_FASTER

@@ -51,7 +51,7 @@ class Report(tuple[ReportEntry, ...]):
 
 
 def report(model: Module) -> Report:
-    """Says which operations of `model` have run on lowprec's kernels, and why the others have not."""
+    """Says which operations of `model` have run in lowprec, and why the others have not."""
     found = [(name, settings_of(module)) for name, module in model.named_modules()]
     if not any(settings for _, settings in found):
         raise ValueError("the model is not accelerated; call lowprec.torch.accelerate on it first")

@@ -107,7 +107,7 @@ class Site:
         """None if neither the weight nor the module has a parameter that could keep it."""
         owner = weight if weight._base is None else weight._base
         if isinstance(owner, torch.nn.Parameter):
-            return _guards.guard_of(owner, weight.storage_offset() - owner.storage_offset())
+            return _guards.guard_of(owner, int(weight.storage_offset() - owner.storage_offset()))
         # A weight that is computed in each forward is known by its place in that forward.
         self._products += 1
         keeper = next(self.module.parameters(), None)

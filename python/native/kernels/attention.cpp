@@ -63,9 +63,13 @@ void attention_backward_pass(const attention_settings& settings, const array& q,
                              const array& dq, const array& dk, const array& dv) {
   with_type_of(q, [&]<class T>(T) {
     // A CPU does not read the forward's output, so that need not be saved.
-    settings.run(detail::attention_backward_pass<T>{
-        settings.inputs<T>(q, k, v), {}, view_of<const float, 4>(statistics), heads_of<const T>(dy),
-        {heads_of<T>(dq), heads_of<T>(dk), heads_of<T>(dv)}, false});
+    settings.run(
+        detail::attention_backward_pass<T>{settings.inputs<T>(q, k, v),
+                                           {},
+                                           view_of<const float, 4>(statistics),
+                                           heads_of<const T>(dy),
+                                           {heads_of<T>(dq), heads_of<T>(dk), heads_of<T>(dv)},
+                                           false});
   });
 }
 
