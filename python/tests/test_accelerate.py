@@ -129,6 +129,12 @@ def test_a_shallow_copy_calls_itself():
     assert copy.copy(model).eval()(X) is X and model(X) is not X
 
 
+def test_a_module_that_takes_over_the_attributes_of_another_calls_itself():
+    new = nn.Tanh()
+    vars(new).update(vars(accelerate(nn.ReLU())))
+    assert torch.equal(new(X), X.tanh())
+
+
 def test_a_model_is_freed_without_the_cycle_collector():
     gc.disable()
     try:

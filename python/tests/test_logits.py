@@ -51,6 +51,17 @@ def with_a_hook(logits):
     return flat_loss(logits)
 
 
+def with_new_data(logits):
+    logits.data = logits.data * 3
+    return flat_loss(logits)
+
+
+def with_a_hook_that_transposes(logits):
+    square = logits[:, :4]
+    square.register_hook(lambda gradient: gradient.transpose(0, 1))
+    return flat_loss(square, LABELS[:, :4])
+
+
 def read_after_the_loss(logits):
     return flat_loss(logits) + logits.logsumexp(-1).square().mean()
 
@@ -79,6 +90,9 @@ OTHER_LOSSES = {
     "halved in place": halved_in_place,
     "halved after a copy": halved_after_a_copy,
     "with a hook": with_a_hook,
+    "with new data": with_new_data,
+    "with a hook that transposes": with_a_hook_that_transposes,
+    "compiled": lambda logits: torch.compile(flat_loss, backend="aot_eager")(logits),
     "read after the loss": read_after_the_loss,
 }
 
@@ -110,6 +124,8 @@ def saved_and_loaded(tensor):
         lambda logits: copy.deepcopy(logits.detach()),
         lambda logits: saved_and_loaded(logits.detach()),
         lambda logits: logits.topk(3).values,
+        lambda logits: torch.from_dlpack(torch.to_dlpack(logits.detach())),
+        torch.inference_mode()(lambda logits: logits[:, :-1].softmax(-1)),
     ],
 )
 def test_logits_that_are_read_after_the_step_are_those_of_the_forward(model, fast, read):
@@ -131,6 +147,22 @@ def test_the_gradient_of_the_logits_can_be_kept(model, fast):
         logits.retain_grad()
         flat_loss(logits).backward()
     assert distance(found.grad, expected.grad) < 1e-5
+
+
+def test_the_gradient_of_the_logits_can_be_sent_through_another_forward(model, fast):
+    def loss(model):
+        logits = model(X)
+        (gradient,) = torch.autograd.grad(flat_loss(logits), logits)
+        return torch.autograd.grad(model(LABELS), model[1].weight, gradient)
+
+    assert distance(loss(fast), loss(model)) < 1e-5
+
+
+def test_taking_the_memory_of_unread_logits_raises(fast):
+    other = torch.zeros(1)
+    with pytest.raises(RuntimeError, match="has not computed these logits"):
+        other.data = fast(X)
+        other.sum()
 
 
 def test_a_second_backward_needs_the_graph_kept(fast):

@@ -13,6 +13,7 @@ from torch_support import (
     Call,
     accelerated,
     distance,
+    llama,
     ran,
     reasons,
     with_input_gradients,
@@ -169,27 +170,49 @@ def rms(x, eps, dim=-1):
     return torch.rsqrt(x.pow(2).mean(dim, keepdim=True) + eps)
 
 
+class StraightThrough(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x, eps: x * rms(x, eps))
+    backward = staticmethod(lambda ctx, dy: (dy, None))
+
+
 @pytest.mark.parametrize(
     "formula, is_rms_norm",
     [
-        (lambda self, x: self.weight * (x * rms(x, self.eps)), True),
-        (lambda self, x: x * rms(x.float(), self.eps) * (1.0 + self.weight), True),
-        (lambda self, x: x * rms(x, self.eps, 0) * self.weight, False),
-        (lambda self, x: x * rms(x, self.eps) * self.weight * 2, False),
-        (lambda self, x: x * rms(x.detach(), self.eps) * self.weight, False),
-        (lambda self, x: x * rms(x - x.mean(), self.eps) * self.weight, False),
-        (lambda self, x: x.half() * rms(x, self.eps) * self.weight, False),
+        (lambda self, x: self.weight * (x * rms(x, self._eps)), True),
+        (lambda self, x: x * rms(x.float(), self._eps) * (1.0 + self.weight), True),
+        (lambda self, x: x * rms(x, self._eps, 0) * self.weight, False),
+        (lambda self, x: x * rms(x, self._eps) * self.weight * 2, False),
+        (lambda self, x: x * rms(x.detach(), self._eps) * self.weight, False),
+        (lambda self, x: x * rms(x - x.mean(), self._eps) * self.weight, False),
+        (lambda self, x: x * torch.no_grad()(rms)(x, self._eps) * self.weight, False),
+        (lambda self, x: StraightThrough.apply(x, self._eps) * self.weight, False),
+        (lambda self, x: x.half() * rms(x, self._eps) * self.weight, False),
     ],
 )
 def test_a_norm_is_known_by_its_operations(formula, is_rms_norm):
     module, x = type("OwnNorm", (nn.Module,), {"forward": formula})(), torch.randn(256, 256)
     module.weight = nn.Parameter(torch.randn(256))
     fast = accelerated(module)
-    for module.eps in 0.5, 0.125:
-        fast.eps = module.eps
+    for module._eps in 0.5, 0.125:
+        fast._eps = module._eps
         pairs = with_input_gradients(fast, x), with_input_gradients(module, x)
         assert max(map(distance, *pairs)) < 1e-6
     assert ran(fast) == ({"rms_norm"} if is_rms_norm else set())
+
+
+def test_the_input_of_a_widening_norm_may_change_in_place():
+    model, x = llama().model.norm.to(BF16), torch.randn(256, 256).to(BF16)
+    fast = accelerated(model)
+    pairs = (with_input_gradients(lambda x, f=f: (y := x * 1).add_(f(y)), x) for f in (fast, model))
+    assert max(map(distance, *pairs)) < 0.01 and ran(fast) == {"rms_norm"}
+
+
+def test_an_encoder_that_skips_its_padding_gives_zeros_there(any_size):
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 4, batch_first=True), 1).eval()
+    x, is_padding = torch.randn(3, 64, 32), ~MASKS["right padding"].view(3, 64)
+    fast = accelerated(Call(encoder))
+    with torch.no_grad():
+        assert torch.equal(fast(x, None, is_padding), encoder(x, None, is_padding))
 
 
 MATRIX, HEADS, IMAGES = torch.ones(256, 256), torch.ones(2, 4, 64, 32), torch.ones(4, 64, 16, 16)

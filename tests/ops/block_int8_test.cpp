@@ -127,12 +127,11 @@ TEST_CASE("no sum of block_int8 overflows, even between equal lines") {
   int8_product p;
   for (lp::index_t line = 0; line < side; ++line) {
     const auto kept = static_cast<unsigned>(1U << (line % 7));  // terms in each rotation
+    const auto gap = static_cast<unsigned>(1 + line % 2);
     for (unsigned k = 0; k < int8_product::depth; ++k) {
       float sum = 0;
       for (unsigned i = k % 64, term = 0; term < kept; ++term)
-        sum += (std::popcount(i & (term * (line % 2 + 1))) + std::popcount(i & i >> 1U)) % 2 == 0
-                   ? 1.0F
-                   : -1.0F;
+        sum += (std::popcount(i & term * gap) + std::popcount(i & i >> 1U)) % 2 == 0 ? 1.0F : -1.0F;
       p.of_a(line, k) = line % 3 == 0 ? -sum : sum;
       p.of_b(k, line) = line % 5 == 0 ? -sum : sum;
     }

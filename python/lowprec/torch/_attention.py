@@ -15,7 +15,6 @@ from ._operands import (
     OTHER_TYPE,
     TOO_SMALL,
     Gradients,
-    Operation,
     cast,
     draw_seed,
     formula_gradients,
@@ -68,7 +67,7 @@ def scaled_dot_product_attention(
     # Where the other products take int8, bfloat16 costs no accuracy that matters.
     may_take_bfloat16 = site.matmul is Matmul.block_int8
     settings = AttentionSettings(pattern, scale, float(dropout_p), seed, may_take_bfloat16)
-    return _Attention.record(*[_heads(each, dtype) for each in (query, key, value)], settings)
+    return _Attention.apply(*[_heads(each, dtype) for each in (query, key, value)], settings)
 
 
 def _have_kernel_shapes(q: Tensor, k: Tensor, v: Tensor, is_grouped: bool) -> bool:
@@ -141,7 +140,7 @@ def _formula(settings: AttentionSettings, q: Tensor, k: Tensor, v: Tensor) -> Te
     return scores.softmax(-1) * torch.where(seen == 0, 0, kept / seen) @ v
 
 
-class _Attention(Operation):
+class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, settings: AttentionSettings) -> Tensor:
         y, statistics = _forward(settings, q, k, v)

@@ -18,7 +18,6 @@ from ._operands import (
     OTHER_TYPE,
     TOO_SMALL,
     Gradients,
-    Operation,
     formula_gradients,
     needs_formula,
     product_type,
@@ -81,7 +80,7 @@ def conv2d(
     # As in PyTorch, either operand can put the channels of the results last.
     is_last = _has_channels_last(input) or _has_channels_last(weight)
     layout = torch.channels_last if is_last else torch.contiguous_format
-    return _Convolution.record(x, filters, bias, (product, current_pass(), window, layout))
+    return _Convolution.apply(x, filters, bias, (product, current_pass(), window, layout))
 
 
 def _window(
@@ -124,7 +123,7 @@ def _as_nhwc(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.permute(0, 2, 3, 1)
 
 
-class _Convolution(Operation):
+class _Convolution(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, how: Any) -> Tensor:
         ctx.product, kind, ctx.window, ctx.layout = how

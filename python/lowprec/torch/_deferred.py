@@ -52,6 +52,14 @@ _READERS = {
     Tensor.tolist,
     Tensor.untyped_storage,
 }
+# These replace a tensor's memory, or are the usual first step to handing it on.
+_SHARERS = {Tensor.data.__get__, Tensor.data.__set__, Tensor.detach, torch.detach}  # type: ignore[attr-defined]
+_NO_MEMORY = "lowprec has not computed these logits; pass `logits.detach()`, which computes them"
+
+
+def _forbid(storage: torch.UntypedStorage) -> None:
+    """What takes a tensor's memory unseen, as `to_dlpack` does, must not read a null pointer."""
+    torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, _NO_MEMORY)
 
 
 class Memory:
@@ -69,6 +77,8 @@ class Memory:
 
 class Deferred(Tensor):
     deferrable: ClassVar[Collection[object]] = _VIEWS | COPIES
+    is_computed_for_python: ClassVar[bool] = False  # so that only autograd defers its views
+    placeholder: torch.UntypedStorage  # which has no memory
     memory: Memory
     origin: Any  # what a reader that knows this class may use in place of the values
 
@@ -77,6 +87,9 @@ class Deferred(Tensor):
         made = Tensor._make_wrapper_subclass(
             cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=_CPU
         )
+        with torch._C.DisableTorchFunction():
+            made.placeholder = made.untyped_storage()
+        _forbid(made.placeholder)
         made.memory, made.origin = memory, origin
         return made
 
@@ -89,20 +102,25 @@ class Deferred(Tensor):
         return self.origin
 
     @classmethod
+    @torch._disable_dynamo
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch._C.DisableTorchFunctionSubclass():
             if func in _READERS:
                 args = (args[0].materialise().view_as(args[0]), *args[1:])
+            elif func in _SHARERS or cls.is_computed_for_python:
+                tree_map_only(Deferred, Deferred.materialise, (args, kwargs))
             return func(*args, **kwargs or {})
 
     @classmethod
+    @torch._disable_dynamo
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
         with torch._C.DisableTorchFunction():
             if func in cls.deferrable and args[0].is_unread():
-                result = args[0].defer(func, args[1:], kwargs)
+                with torch.inference_mode(False):  # where a view could not share our version
+                    result = args[0].defer(func, args[1:], kwargs)
                 if result is not None:
                     return result
             tree_map_only(Deferred, Deferred.materialise, (args, kwargs))
@@ -111,7 +129,10 @@ class Deferred(Tensor):
 
     def materialise(self) -> Self:
         if self.origin is not None:
-            torch._functionalize_unsafe_set(self, self.memory.read())  # It shares the storage.
+            values = self.memory.read()
+            torch._C._clear_storage_data_ptr_access_error_msg(self.placeholder._cdata)
+            torch._functionalize_unsafe_set(self, values)  # It shares the storage.
+            _forbid(self.placeholder)
             self.origin = None
         return self
 

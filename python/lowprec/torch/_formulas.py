@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import _set_fwd_grad_enabled
 from torch.nn import Module
 from torch.nn.modules.module import _has_any_global_hook
 from torch.overrides import TorchFunctionMode
@@ -19,7 +20,7 @@ from torch.overrides import TorchFunctionMode
 from . import _norms, _pointwise
 from ._interception import Handler, attempt, current
 from ._operands import KERNEL_TYPES
-from ._site import Site
+from ._site import OWN_ATTRIBUTES, Site
 
 Expression = Hashable  # a name, a number, or a tuple of an operation and its operands
 
@@ -44,7 +45,7 @@ class _Recording(TorchFunctionMode):
             id(weight): (weight, "weight"),
         }
         self.numbers: list[float] = []
-        with torch._C._EnableTorchFunction(), torch.no_grad(), self:
+        with torch._C._EnableTorchFunction(), torch.no_grad(), _set_fwd_grad_enabled(True), self:
             self.result = formula()
         self.expression = self._expression_of(self.result)
 
@@ -72,7 +73,8 @@ class _Recording(TorchFunctionMode):
         return self._known[id(value)][1]
 
     def _interpret(self, name: str, args: Any, kwargs: dict[str, Any]) -> Expression:
-        if not args:
+        # A `Function` turns forward-mode differentiation off, and may have another backward.
+        if not args or not torch._C._is_fwd_grad_enabled():
             raise _OtherFormula
         first = self._expression_of(args[0])
         match name, args[1:], kwargs:
@@ -157,7 +159,7 @@ class Recogniser:
         self._circumstances: object = None
         self._match: _Match | None = None
 
-    def __call__(self, module: Module, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, module: Module, /, *args: Any, **kwargs: Any) -> Any:
         takes_one_tensor = len(args) == 1 and not kwargs and type(args[0]) is Tensor
         if takes_one_tensor and not module._modules and not _has_hooks(module):
             with torch._C.DisableTorchFunction():
@@ -168,7 +170,7 @@ class Recogniser:
 
     def _run_fused(self, module: Module, x: Tensor) -> Tensor | None:
         weight = next(iter(module._parameters.values()), None)
-        settings = [each for name, each in vars(module).items() if not name.startswith("_")]
+        settings = [each for name, each in vars(module).items() if name not in _MACHINERY]
         # We could not tell if an object that it holds, such as a configuration, had changed.
         if not all(isinstance(each, _SCALARS) for each in settings) or not x.is_cpu:
             return None
@@ -186,6 +188,7 @@ class Recogniser:
 
 
 _SCALARS = (int, float, str, tuple, type(None))
+_MACHINERY = {*vars(Module()), *OWN_ATTRIBUTES} - {"training"}
 
 
 def _has_hooks(module: Module) -> bool:

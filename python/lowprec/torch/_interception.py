@@ -12,7 +12,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode, _get_current_function_mode, redispatch_function
+from torch.overrides import (
+    TorchFunctionMode,
+    _get_current_function_mode,
+    _pop_mode_temporarily,
+    redispatch_function,
+)
 
 from . import _attention, _convolution, _norms, _pointwise, _products
 from ._operands import obstacle_in
@@ -118,3 +123,14 @@ def intercepting(site: Site, call: Callable[..., Any], args: Any, kwargs: Any) -
             return call(site.module, *args, **kwargs)
     finally:
         current.site = outer
+
+
+def not_intercepting(module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
+    outer, current.is_idle = current.is_idle, True
+    try:
+        if _get_current_function_mode() is not _interceptor:
+            return type(module)._call_impl(module, *args, **kwargs)
+        with _pop_mode_temporarily():
+            return type(module)._call_impl(module, *args, **kwargs)
+    finally:
+        current.is_idle = outer

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from . import _kernels
 from ._kernels import Pass
-from ._operands import Gradients, Operation, needs_formula, run
+from ._operands import Gradients, needs_formula, run
 from ._site import Product, current_pass
 
 
@@ -46,7 +46,7 @@ def laid_out(weight: Tensor) -> Tensor:
     return weight if weight.is_contiguous() or weight.T.is_contiguous() else weight.contiguous()
 
 
-class Linear(Operation):
+class Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, how: Any) -> Tensor:
         product, kind = how
@@ -57,4 +57,4 @@ class Linear(Operation):
 
 
 def apply(product: Product, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return Linear.record(x, weight, bias, (product, current_pass()))
+    return Linear.apply(x, weight, bias, (product, current_pass()))

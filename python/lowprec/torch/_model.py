@@ -5,6 +5,7 @@ Unlike a pair of hooks, this costs next to nothing and survives a KeyboardInterr
 `forward`, it makes no reference cycle, and other libraries do not replace it.
 """
 
+import sys
 import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, Literal, TypeVar
@@ -14,14 +15,13 @@ from torch import Tensor
 from torch.nn import Module
 
 from ._formulas import Recogniser
-from ._interception import current, intercepting, is_compiling
+from ._interception import current, intercepting, is_compiling, not_intercepting
 from ._kernels import Matmul
 from ._operands import NO_FASTER, NOT_ON_CPU, OTHER_SHAPE, OTHER_TYPE, TOO_SMALL
-from ._site import Settings, Site, may_be_checkpointed
+from ._site import CALL_OF_MODULE, OWN_ATTRIBUTES, Settings, Site, may_be_checkpointed
 
 ModuleType = TypeVar("ModuleType", bound=Module)
 
-_ATTRIBUTES = ("_call_impl", "__reduce_ex__", "_replicate_for_data_parallel")
 _LASTING_REASONS = {NO_FASTER, NOT_ON_CPU, OTHER_SHAPE, OTHER_TYPE, TOO_SMALL}
 _IDLE_CALLS = 64  # before another look, since the model may have changed
 _MAX_IDLE_INPUTS = 1024
@@ -57,7 +57,7 @@ def restore(model: ModuleType) -> ModuleType:
         if (settings := settings_of(module)) is None:
             continue
         if own is None or own.is_root:
-            for name in _ATTRIBUTES:
+            for name in OWN_ATTRIBUTES:
                 del vars(module)[name]
         else:
             settings.matmul = None  # The modules around it still intercept.
@@ -87,13 +87,22 @@ class _AcceleratedCall:
 
     def attach(self) -> None:
         values = (self, self._reduce_module, self._replicate_module)
-        vars(self._module()).update(zip(_ATTRIBUTES, values, strict=True))
+        vars(self._module()).update(zip(OWN_ATTRIBUTES, values, strict=True))
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module = self._module()
+        if is_compiling():
+            return type(module)._call_impl(module, *args, **kwargs)
+        caller = sys._getframe(1)
+        if caller.f_code is CALL_OF_MODULE and (called := caller.f_locals["self"]) is not module:
+            # It was made from another module's `__dict__`, and so needs a call of its own.
+            _AcceleratedCall(called, *self._arguments()).attach()
+            return called._call_impl(*args, **kwargs)
         call = type(module)._call_impl
-        if is_compiling() or (current.is_idle and not may_be_checkpointed()):
+        if current.is_idle and not may_be_checkpointed():
             return call(module, *args, **kwargs)
+        if _may_skip_padding(module, args, kwargs):
+            return not_intercepting(module, args, kwargs)
         call = self._recogniser or call
         if (outer := current.site) is not None:
             return intercepting(Site(module, self.settings, outer.outcomes), call, args, kwargs)
@@ -102,11 +111,7 @@ class _AcceleratedCall:
         inputs = None if may_be_checkpointed() else _describe(module, (*args, *kwargs.values()))
         if calls_left := self._idle_calls_left.get(inputs):
             self._idle_calls_left[inputs] = calls_left - 1
-            current.is_idle = True
-            try:
-                return type(module)._call_impl(module, *args, **kwargs)
-            finally:
-                current.is_idle = False
+            return not_intercepting(module, args, kwargs)
         site = Site(module, self.settings, set())
         result = intercepting(site, call, args, kwargs)
         if inputs is not None and site.outcomes <= _LASTING_REASONS:
@@ -134,7 +139,7 @@ class _AcceleratedCall:
     def _plain_twin(self) -> Any:
         module = self._module()
         twin = object.__new__(type(module))
-        vars(twin).update(each for each in vars(module).items() if each[0] not in _ATTRIBUTES)
+        vars(twin).update(each for each in vars(module).items() if each[0] not in OWN_ATTRIBUTES)
         return twin
 
 
@@ -142,6 +147,13 @@ def _revive(make: Callable[..., Module], arguments: tuple[Any, ...], *settings: 
     module = make(*arguments)
     _AcceleratedCall(module, *settings).attach()
     return module
+
+
+def _may_skip_padding(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """PyTorch's encoder then gives zeros for the padding, but only if nothing intercepts it."""
+    if not isinstance(module, torch.nn.TransformerEncoder) or module.training:
+        return False
+    return (args[2] if len(args) > 2 else kwargs.get("src_key_padding_mask")) is not None
 
 
 def _describe(module: Module, arguments: tuple[object, ...]) -> Hashable:

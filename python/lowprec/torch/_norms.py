@@ -12,7 +12,6 @@ from ._operands import (
     OTHER_SHAPE,
     OTHER_TYPE,
     Gradients,
-    Operation,
     formula_gradients,
     needs_formula,
     run,
@@ -37,7 +36,7 @@ def layer_norm(
         return reason
     site.ran("layer_norm")
     shift = _as_floats(bias, input, 0)
-    return _Norm.record(input, _as_floats(weight, input, 1), shift, float(eps))
+    return _Norm.apply(input, _as_floats(weight, input, 1), shift, float(eps))
 
 
 def rms_norm(
@@ -51,7 +50,9 @@ def rms_norm(
     if reason := _obstacle(input, normalized_shape, weight, None, eps, _MIN_UNCENTRED):
         return reason
     site.ran("rms_norm")
-    return _Norm.record(input, _as_floats(weight, input, 1), None, float(eps))
+    # PyTorch saves a widened copy, so its callers may go on to change their input in place.
+    x = input.clone() if input.dtype is torch.bfloat16 and torch.is_grad_enabled() else input
+    return _Norm.apply(x, _as_floats(weight, input, 1), None, float(eps))
 
 
 def _obstacle(
@@ -77,7 +78,7 @@ def _as_floats(parameter: Tensor | None, x: Tensor, default: float) -> Tensor:
     return parameter.float().contiguous()
 
 
-class _Norm(Operation):
+class _Norm(torch.autograd.Function):
     """Without a bias it is an RMS norm."""
 
     @staticmethod

@@ -56,14 +56,6 @@ def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor if tensor.dtype is dtype else tensor.to(dtype)
 
 
-class Operation(torch.autograd.Function):
-    @classmethod
-    def record(cls, *arguments: object) -> Tensor:
-        """As `apply`, without its detour for `torch.func`, under which no handler runs."""
-        result: Tensor = super(torch.autograd.Function, cls).apply(*arguments)  # type: ignore[misc]
-        return result
-
-
 def run(kernel: Callable[..., Any], *arguments: object) -> Any:
     return kernel(*[to_dlpack(each) if isinstance(each, Tensor) else each for each in arguments])
 

@@ -5,19 +5,20 @@ kernel, and its backward hands the layer a deferred gradient. So neither is ever
 step, and yet both are there for whoever reads, changes or hooks them.
 """
 
+import weakref
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch._C import _current_graph_task_id
 
 from . import _kernels, _linear
 from ._deferred import ALIASES, AXIS_VIEWS, COPIES, RESHAPES, Deferred, Memory, aten
 from ._kernels import Guard, Matmul, Pass, SavedLoss
 from ._operands import (
     Gradients,
-    Operation,
     draw_seed,
     formula_gradients,
     needs_formula,
@@ -44,7 +45,7 @@ def logits(site: Site, guard: Guard, x: Tensor, weight: Tensor, bias: Tensor | N
     site.outcomes.add(None)
     operands = [_snapshot(each, x.dtype) for each in (x, weight, bias)]
     layer = _Layer(site.settings, Product(site.matmul, guard), dense, *operands)
-    return _OutputLayer.record(x, weight, bias, layer)
+    return _OutputLayer.apply(x, weight, bias, layer)
 
 
 def _snapshot(tensor: Tensor | None, dtype: torch.dtype) -> Any:
@@ -93,6 +94,7 @@ class Logits(Deferred):
         return None if _class_axis(rows, classes) is None else (layer, rows)
 
     @classmethod
+    @torch._disable_dynamo
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.cross_entropy and isinstance(args[0], Logits) and args[0].is_unread():
             layer, _ = args[0].origin
@@ -111,16 +113,21 @@ def _class_axis(rows: Tensor, classes: int) -> int | None:
 
 
 class _LogitGradient(Deferred):
-    """Its origin is the fused loss and a factor. It stays deferred on the way back to the layer."""
+    """It stays deferred only on autograd's own way back to the layer, which undoes every view.
+
+    Its origin is the fused loss, a factor, and the number of that backward pass.
+    """
 
     deferrable = {*Deferred.deferrable, aten.slice_backward.default, aten.select_backward.default}  # noqa: RUF012
-    origin: tuple["_Loss", float]
+    is_computed_for_python = True
+    origin: tuple["_Loss", float, int]
 
 
-class _OutputLayer(Operation):
+class _OutputLayer(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, layer: _Layer) -> Any:
         _linear.save(ctx, layer.dense, x, weight)
+        ctx.layer = weakref.ref(layer)
         like = x.new_empty((*x.shape[:-1], len(weight)), device="meta")
         rows = torch.arange(x.shape[:-1].numel(), device="cpu").view(*x.shape[:-1], 1)
         return Logits(like, Memory(layer.compute_logits), (layer, rows.expand(like.shape)))
@@ -129,8 +136,9 @@ class _OutputLayer(Operation):
     def backward(ctx: Any, dy: Any) -> Gradients:
         if isinstance(dy, _LogitGradient):
             if dy.is_unread():
-                loss, factor = dy.origin
-                return *loss.gradients(factor, *ctx.needs_input_grad[:3]), None
+                loss, factor, task = dy.origin
+                if loss.layer is ctx.layer() and task == _current_graph_task_id():
+                    return *loss.gradients(factor, *ctx.needs_input_grad[:3]), None
             dy = dy.materialise().view_as(dy)
         return _linear.backward(ctx, dy)
 
@@ -174,7 +182,7 @@ def _cross_entropy(
     operands = layer.x, layer.weight, layer.bias, labels, ignore_index, label_smoothing, draw_seed()
     run(_kernels.linear_cross_entropy, *layer.fused, loss.saved, *operands)
     dtype = torch.float32 if torch.is_autocast_enabled("cpu") else input.dtype
-    return _FusedLoss.record(input.to(dtype, copy=True), loss)
+    return _FusedLoss.apply(input.to(dtype, copy=True), loss)
 
 
 class _Loss:
@@ -199,7 +207,7 @@ class _Loss:
         return found
 
 
-class _FusedLoss(Operation):
+class _FusedLoss(torch.autograd.Function):
     """Its input is a copy of the logits that nobody else can read or change."""
 
     @staticmethod
@@ -224,4 +232,5 @@ class _FusedLoss(Operation):
             assert found is not None
             return found.contiguous()
 
-        return _LogitGradient(like, Memory(compute_gradient), (loss, factor)), None
+        origin = loss, factor, _current_graph_task_id()
+        return _LogitGradient(like, Memory(compute_gradient), origin), None

@@ -15,7 +15,6 @@ from ._operands import (
     OTHER_TYPE,
     TOO_SMALL,
     Gradients,
-    Operation,
     draw_seed,
     formula_gradients,
     needs_formula,
@@ -59,7 +58,7 @@ def dropout(
     if reason := obstacle_to_rows(input, _MIN_DROPPED):
         return reason
     site.ran("dropout")
-    y = _Dropout.record(input, float(p), draw_seed())
+    y = _Dropout.apply(input, float(p), draw_seed())
     return input.copy_(y) if inplace else y
 
 
@@ -83,7 +82,7 @@ def _activate(site: Site, x: Tensor, activation: Activation, least: int) -> Tens
     if reason := obstacle_to_rows(x, least):
         return reason
     site.ran(activation.name)
-    return _Activate.record(x, activation)
+    return _Activate.apply(x, activation)
 
 
 def _drop(x: Tensor, rate: float, seed: int) -> Tensor:
@@ -92,7 +91,7 @@ def _drop(x: Tensor, rate: float, seed: int) -> Tensor:
     return y
 
 
-class _Dropout(Operation):
+class _Dropout(torch.autograd.Function):
     """It saves no mask, because the seed gives the same one again."""
 
     @staticmethod
@@ -108,7 +107,7 @@ class _Dropout(Operation):
         return _drop(dy, *ctx.mask), None, None
 
 
-class _Activate(Operation):
+class _Activate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, activation: Activation) -> Tensor:
         ctx.activation = activation

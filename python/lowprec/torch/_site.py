@@ -14,7 +14,8 @@ from torch.autograd.function import FunctionCtx
 from . import _guards
 from ._kernels import Guard, Matmul, Pass
 
-_CALL_OF_MODULE = torch.nn.Module._wrapped_call_impl.__code__
+OWN_ATTRIBUTES = ("_call_impl", "__reduce_ex__", "_replicate_for_data_parallel")  # of a module
+CALL_OF_MODULE = torch.nn.Module._wrapped_call_impl.__code__
 _CHECKPOINTED = "it is in a checkpointed function or a Function, outside any module"
 
 
@@ -75,7 +76,16 @@ def _is_forward_of_function(frame: FrameType) -> bool:
 class Site:
     """One call of one module."""
 
-    __slots__ = ("_caller", "_hooks", "_products", "matmul", "module", "outcomes", "settings")
+    __slots__ = (
+        "_caller",
+        "_hooks",
+        "_is_in_function",
+        "_products",
+        "matmul",
+        "module",
+        "outcomes",
+        "settings",
+    )
 
     def __init__(
         self, module: torch.nn.Module, settings: Settings, outcomes: set[str | None]
@@ -85,18 +95,20 @@ class Site:
         self.matmul = settings.matmul or Matmul.as_stored
         self.outcomes = outcomes  # the reasons that the outermost call has met
         self._hooks = _top_saved_tensors_default_hooks(False)
+        self._is_in_function = _is_in_function()
         self._caller = id(sys._getframe(1))
         self._products = 0
 
     def obstacle_on_stack(self) -> str | None:
         """What lies between the module and the running operation, and keeps that from us."""
         # The recomputation of a checkpointed function runs where nothing intercepts it.
-        if _top_saved_tensors_default_hooks(False) != self._hooks:
-            return _CHECKPOINTED
         is_in_function = _is_in_function()
+        hooks = _top_saved_tensors_default_hooks(False)
+        if hooks != self._hooks or is_in_function != self._is_in_function:
+            return _CHECKPOINTED
         frame: FrameType | None = sys._getframe(1)
         while frame is not None and id(frame) != self._caller:
-            if frame.f_code is _CALL_OF_MODULE:
+            if frame.f_code is CALL_OF_MODULE:
                 return "it is in a module that was not accelerated"
             if is_in_function and _is_forward_of_function(frame):
                 return _CHECKPOINTED
