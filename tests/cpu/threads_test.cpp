@@ -85,7 +85,7 @@ TEST_CASE("integers are at work wherever the manual says so") {
   const lp::index_t side = set == "amx" ? 1024 : 384;
   CHECK((product_on<lp::block_int8>(lp::serial{}, side, side, 256) !=
          product_on<lp::block_int16>(lp::serial{}, side, side, 256)) ==
-        (set != "portable" && set != "avx2" && set != "avx512" && set != "neon"));
+        (set != "portable" && set != "avx512" && set != "neon"));
 }
 
 TEST_CASE("block_int8 has the same bits on any number of threads") {

@@ -28,9 +28,10 @@ int integer_bits() {
 bool takes_int8() { return integer_bits() == 8; }
 
 // The same bits, or in int16 the same up to the last place of the largest result.
-void check_as_stored(const std::vector<float>& found, const std::vector<float>& exact) {
+void check_as_stored(const std::vector<float>& found, const std::vector<float>& exact,
+                     int bits = integer_bits()) {
   const double largest = test::largest_difference(exact, std::vector<float>(exact.size()));
-  CHECK(test::largest_difference(found, exact) <= (integer_bits() == 16 ? largest / 128 : 0));
+  CHECK(test::largest_difference(found, exact) <= (bits == 16 ? largest / 128 : 0));
 }
 
 guarded_products guarded_in(const auto& layer) {
@@ -338,7 +339,14 @@ TEST_CASE("the guard watches a convolution") {
     for (std::size_t i = 0; i < x.size(); i += channels) x[i] = lp::bfloat16(0x1p24F * draw.real());
     return test::values_of(layer.forward(lp::view(x, 4, 12, 12, channels)));
   };
-  check_as_stored(output(lp::mixed_int8{}), output(lp::mixed_bf16{}));
+  // A CPU may take int8 for a GEMM, and int16 for this convolution.
+  std::vector<lp::bfloat16> memory(channels * 3 * 3 * channels);
+  std::vector<lp::bfloat16> y(4 * 10 * 10 * channels);
+  const lp::detail::backend<lp::parallel>::dry_run planner;
+  lp::conv2d<lp::block_int8>(planner, lp::view(memory.data(), 4, 12, 12, channels),
+                             lp::view(memory, channels, 3, 3, channels),
+                             lp::view(y, 4, 10, 10, channels));
+  check_as_stored(output(lp::mixed_int8{}), output(lp::mixed_bf16{}), planner.integer_bits);
 }
 
 // As in GPT-2. The mean cancels in the exact gradient, whose other columns hide its error.
