@@ -83,11 +83,8 @@ def _recognise(mask: Tensor, query: Tensor, key: Tensor) -> MaskPattern | str:
     if not 2 <= mask.ndim <= 4 or any(size not in (1, whole) for size, whole in sizes):
         return OTHER_SHAPE
     mask = mask[(None,) * (4 - mask.ndim)]
-    if mask.requires_grad or (
-        mask.stride(1) != 0
-        and mask.shape[1] > 1
-        and not torch.equal(mask, mask[:, :1].expand_as(mask))
-    ):
+    has_heads = mask.shape[1] > 1 and mask.stride(1) != 0
+    if mask.requires_grad or (has_heads and not torch.equal(mask, mask[:, :1].expand_as(mask))):
         return "its mask is learnt, or differs between heads"
     mask = seen = mask[:, 0]
     if mask.dtype is not torch.bool:
