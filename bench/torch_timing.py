@@ -21,7 +21,7 @@ MODELS = [
 ]
 KINDS = ["fp32", "autocast", "bf16"]
 SECONDS_IN_A_TURN = 0.2
-VALIDATION_BATCHES = 32
+VALIDATION_BATCHES = 64
 
 
 def parse() -> argparse.Namespace:
@@ -37,7 +37,7 @@ def parse() -> argparse.Namespace:
     add("--threads", type=int, nargs="+", default=[1, 2])
     add("--rounds", type=int, default=5)
     add("--train", type=int, metavar="STEPS", help="compare validation losses in place of times")
-    add("--seeds", type=int, default=3, help="how many runs PyTorch has under --train")
+    add("--seeds", type=int, default=3, help="how many runs each contender has under --train")
     add("--report", action="store_true", help="print what ran where")
     add("--profile", action="store_true", help="print the profile of each contender's step")
     add("--optimizers", action="store_true", help="time only the optimizers")
@@ -101,9 +101,9 @@ def compare_times(flags: argparse.Namespace, model: str, threads: int) -> None:
 
 def compare_losses(flags: argparse.Namespace, model: str) -> None:
     for name in flags.peers + flags.ours:
-        for seed in range(flags.seeds if name.startswith("PyTorch") else 1):
+        for seed in range(flags.seeds):
             trainer = start(flags, model, name, max(flags.threads), seed)
-            trainer.ask("train", flags.train, 0)
+            trainer.ask("train_with_decay", flags.train)
             loss = trainer.ask("validate", VALIDATION_BATCHES)["loss"]
             print_cells(model, name, str(seed), f"{loss:.4f}")
             trainer.close()

@@ -12,7 +12,7 @@ from torch_tasks import Request, load
 
 import lowprec.torch
 
-HELD_OUT = 256  # samples at most
+HELD_OUT = 512  # samples at most
 
 
 class Trainer:
@@ -62,6 +62,14 @@ class Trainer:
         while time.perf_counter() < end:
             times.append(self.step())
         return {"ms": times}
+
+    def train_with_decay(self, steps: str) -> dict[str, Any]:
+        """At a constant rate the last few batches would decide the validation loss."""
+        decay = torch.optim.lr_scheduler.LinearLR(self.optimizer, 1, 0, int(steps))
+        for _ in range(int(steps)):
+            self.step()
+            decay.step()
+        return {}
 
     def memory(self) -> dict[str, Any]:
         peak = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
