@@ -170,3 +170,16 @@ TEST_CASE("layers refuse wrong shapes and settings by name") {
   CHECK_REFUSED("at most half",
                 nn::max_pool2d<lp::fp32, target>("pool", {2, 2}, {.padding = {2, 0}}, exec));
 }
+
+TEST_CASE("a zero-centred RMS norm multiplies by one more than its weight") {
+  using norm = nn::rms_norm<lp::fp32, target>;
+  const test::vector<float> x{3, -4, 1, 2, 0, 5};
+  norm usual("norm", 3, {}, test::exec());
+  norm centred("norm", 3, {.zero_centered = true}, test::exec());
+  CHECK(values_of(centred.weight().values()) == std::vector<float>(3, 0));
+  usual.weight().fill(1.5F);
+  centred.weight().fill(0.5F);
+  CHECK(values_of(centred.forward(lp::view(x, 2, 3))) ==
+        values_of(usual.forward(lp::view(x, 2, 3))));
+  check_gradients(std::move(centred), {4, 3});
+}

@@ -34,6 +34,7 @@
 #define LOWPREC_DETAIL_TRANSFORMER(declare) \
   declare void cpu::attention::run_tasks<>(const cpu::thread_pool&, const cpu::attention::call&, const cpu::attention::any_workspace&); \
   LOWPREC_DETAIL_KERNEL(declare, map_kernel<copy_bytes_body>) \
+  LOWPREC_DETAIL_KERNEL(declare, map_kernel<plus_one_body>) \
   LOWPREC_DETAIL_TRANSFORMER_OF(declare, float) \
   LOWPREC_DETAIL_TRANSFORMER_OF(declare, half) \
   LOWPREC_DETAIL_TRANSFORMER_OF(declare, bfloat16) \
