@@ -297,6 +297,7 @@ std::map<std::string, stored_tensor> list_tensors(const std::filesystem::path& p
 #include <cstddef>
 #include <filesystem>
 #include <map>
+#include <memory>
 #include <span>
 #include <string>
 #include <vector>
@@ -440,6 +441,7 @@ class json_reader {
 #include <limits>
 #include <span>
 #include <string_view>
+#include <vector>
 
 namespace lowprec::detail::safetensors {
 
@@ -537,6 +539,32 @@ inline constexpr dtype dtypes[] = {describe<double>("F64"),
                                    describe<std::int8_t>("I8"),
                                    describe<std::uint8_t>("U8"),
                                    describe<bool>("BOOL")};
+
+// Whole models take this conversion, so it has a loop of its own, on the bits.
+[[gnu::noinline]] inline bool narrow_floats_to_bfloat16(std::byte* piece, index_t count) {
+  constexpr std::uint32_t infinity = 0x7f800000;
+  bool overflows = false;
+  for (index_t i = 0; i < count; ++i) {
+    std::uint32_t bits = 0;
+    std::memcpy(&bits, piece + 4 * i, sizeof bits);
+    const std::uint32_t magnitude = bits & 0x7fffffffU;
+    const std::uint32_t rounded = bits + 0x7fffU + (bits >> 16U & 1U);
+    overflows |= magnitude < infinity && (rounded & infinity) == infinity;
+    const auto result =
+        static_cast<std::uint16_t>((magnitude > infinity ? bits | 0x400000U : rounded) >> 16U);
+    std::memcpy(piece + 2 * i, &result, sizeof result);
+  }
+  return !overflows;
+}
+
+// `piece` has room for either type. Returns false if a value is out of range.
+inline bool convert_in_place(const dtype& from, const dtype& to, std::byte* piece, index_t count,
+                             std::vector<any_number>& scratch) {
+  if (from.name == "F32" && to.name == "BF16") return narrow_floats_to_bfloat16(piece, count);
+  scratch.resize(static_cast<std::size_t>(count));
+  from.widen(piece, scratch);
+  return to.narrow(scratch, piece);
+}
 
 // By its `name` or its `kind`. Null if there is none.
 template <class Key, class Member>
@@ -1250,16 +1278,15 @@ inline void convert_weights(const std::string& where, std::span<state_entry> wei
   // Narrower types need scales.
   if (to == nullptr || !to->is_floating() || to->kind.bytes < 2)
     fail(where, "the dtype must be F64, F32, F16 or BF16, not '", type_name, "'");
+  const auto scratch = std::make_shared<std::vector<any_number>>();
   for (state_entry& entry : weights) {
     const dtype* const from = &dtype_of(where, entry);
     if (!from->is_floating() || from == to || entry.keeps_type) continue;
     entry.kind = to->kind;
     entry.read = [=, name = entry.name, plain = entry.read](index_t first, index_t count,
                                                             void* piece) {
-      std::vector<any_number> numbers(static_cast<std::size_t>(count));
       plain(first, count, piece);  // which has room for any type
-      from->widen(static_cast<const std::byte*>(piece), numbers);
-      if (!to->narrow(numbers, static_cast<std::byte*>(piece)))
+      if (!convert_in_place(*from, *to, static_cast<std::byte*>(piece), count, *scratch))
         fail(where, "'", name, "' holds a value that is out of range for ", to->name);
     };
   }
@@ -1605,9 +1632,7 @@ class loader {
   // False if a value is out of range.
   bool convert(const transfer& each, index_t count) {
     if (each.from == each.to && each.to->kind.family != 'b') return true;
-    numbers_.resize(static_cast<std::size_t>(count));
-    each.from->widen(piece_.data(), numbers_);
-    return each.to->narrow(numbers_, piece_.data());
+    return convert_in_place(*each.from, *each.to, piece_.data(), count, numbers_);
   }
 
   // From K, C, R, S to K, R, S, C.

@@ -30966,11 +30966,23 @@ struct layer_norm_settings {
 
 struct rms_norm_settings {
   float eps = FLT_EPSILON;
+  bool zero_centered =
+      false;  ///< The gain is `1 + weight`, as in Gemma, and the weight starts at 0.
 };
 
 }  // namespace nn
 
 namespace detail {
+
+struct plus_one_body {
+  const float* x;
+  float* y;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
+    team.each(begin, end, [&](const auto& at) LOWPREC_INLINE { at.store(y, at.load(x) + 1.0F); });
+  }
+};
 
 template <class P, bool IsCentred, class Exec>
 class row_norm : public norm_layer<row_norm<P, IsCentred, Exec>, P, Exec> {
@@ -30984,7 +30996,17 @@ class row_norm : public norm_layer<row_norm<P, IsCentred, Exec>, P, Exec> {
 
   LOWPREC_DETAIL_SETUP row_norm(const std::string& name, extent width,
                                 const settings_type& settings = {}, const Exec& exec = {})
-      : base(name, width, settings.eps, IsCentred, exec), sum_(exec), statistics_memory_(exec) {}
+      : base(name, width, settings.eps, IsCentred, exec),
+        sum_(exec),
+        statistics_memory_(exec),
+        shifted_weight_(0, exec) {
+    if constexpr (!IsCentred) {
+      if (!settings.zero_centered) return;
+      this->weight().fill(0);
+      this->weight().record().settings["zero_centered"] = {"true"};
+      shifted_weight_.shaped({this->columns()});
+    }
+  }
 
   /// The result is valid until the next forward.
   template <class X, std::size_t Rank>
@@ -31038,22 +31060,30 @@ class row_norm : public norm_layer<row_norm<P, IsCentred, Exec>, P, Exec> {
   void normalize(index_t rows, const activation* x, activation* y,
                  const activation* branch = nullptr, activation* sum = nullptr) {
     statistics_ = statistics_memory_.shaped({rows}).data();
+    gain_ = this->save_weights(this->weight()).data();
+    if (!IsCentred && shifted_weight_.size() > 0) {
+      launch_ranges(this->executor(), this->columns(),
+                    plus_one_body{gain_, shifted_weight_.data()});
+      gain_ = shifted_weight_.data();
+    }
     run_norm(this->executor(), rows,
-             row_norm_kernel<activation, IsCentred>{
-                 x, branch, sum, this->columns(), this->save_weights(this->weight()).data(),
-                 std::as_const(this->bias()).values().data(), this->eps(), y, statistics_});
+             row_norm_kernel<activation, IsCentred>{x, branch, sum, this->columns(), gain_,
+                                                    std::as_const(this->bias()).values().data(),
+                                                    this->eps(), y, statistics_});
   }
 
   void propagate(const auto& dy, const auto& dx, const nn::backward_options& options) {
-    run_norm_backward<IsCentred>(
-        this->executor(), row_shape::of(dy), x_, std::as_const(this->weight()).values().data(),
-        statistics_, dy.data(), d_skip_, gradient_target<activation>::of(dx.data(), options.input),
-        this->weight().target(options.weight), this->bias().target(options.bias),
-        this->workspace());
+    run_norm_backward<IsCentred>(this->executor(), row_shape::of(dy), x_, gain_, statistics_,
+                                 dy.data(), d_skip_,
+                                 gradient_target<activation>::of(dx.data(), options.input),
+                                 this->weight().target(options.weight),
+                                 this->bias().target(options.bias), this->workspace());
   }
 
   pass_buffer<activation, Exec> sum_;
   pass_buffer<row_statistics, Exec> statistics_memory_;
+  buffer<float, Exec> shifted_weight_;  // empty unless the weight is zero-centred
+  const float* gain_ = nullptr;
   const activation* x_ = nullptr;
   row_statistics* statistics_ = nullptr;
   const activation* d_skip_ = nullptr;  // during `backward_and_add`
@@ -32365,6 +32395,7 @@ struct sparse_product_kernel {
 #define LOWPREC_DETAIL_TRANSFORMER(declare) \
   declare void cpu::attention::run_tasks<>(const cpu::thread_pool&, const cpu::attention::call&, const cpu::attention::any_workspace&); \
   LOWPREC_DETAIL_KERNEL(declare, map_kernel<copy_bytes_body>) \
+  LOWPREC_DETAIL_KERNEL(declare, map_kernel<plus_one_body>) \
   LOWPREC_DETAIL_TRANSFORMER_OF(declare, float) \
   LOWPREC_DETAIL_TRANSFORMER_OF(declare, half) \
   LOWPREC_DETAIL_TRANSFORMER_OF(declare, bfloat16) \

@@ -1,6 +1,10 @@
 // What an export holds, and which files it may replace.
+#include <algorithm>
+#include <bit>
+#include <cmath>
 #include <filesystem>
 #include <fstream>
+#include <limits>
 #include <map>
 #include <sstream>
 #include <vector>
@@ -165,4 +169,28 @@ TEST_CASE("an export replaces an earlier one whole, or leaves it whole") {
                            lp::named("b", 1.0F), lp::named("c", 1e6F)));
     CHECK(files_in(folder) == before);
   }
+}
+
+TEST_CASE("an export rounds floats to BF16 as cast does, and refuses one that would overflow") {
+  const test::temporary_file file;
+  const auto& path = file.path();
+  std::vector<float> values;
+  for (std::uint32_t upper = 0; upper < 1U << 16U; ++upper) {
+    for (const std::uint32_t lower : {0U, 1U, 0x7fffU, 0x8000U, 0x8001U}) {
+      const bool overflows = (upper & 0x7fffU) == 0x7f7fU && lower >= 0x8000U;
+      if (!overflows) values.push_back(std::bit_cast<float>(upper << 16U | lower));
+    }
+  }
+  lp::export_weights(path, {.dtype = "BF16"}, lp::named("w", values));
+  std::vector<lp::bfloat16> stored(values.size());
+  lp::load(path, lp::named("w", stored));
+  CHECK(std::ranges::equal(stored, values, [](lp::bfloat16 ours, float given) {
+    const float expected = lp::cast<lp::bfloat16>(given);
+    return std::isnan(given) ? std::isnan(float{ours})
+                             : std::bit_cast<std::uint32_t>(float{ours}) ==
+                                   std::bit_cast<std::uint32_t>(expected);
+  }));
+  values[0] = -std::numeric_limits<float>::max();
+  CHECK_REFUSED("out of range for BF16",
+                lp::export_weights(path, {.dtype = "BF16"}, lp::named("w", values)));
 }

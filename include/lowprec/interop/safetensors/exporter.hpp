@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <filesystem>
 #include <map>
+#include <memory>
 #include <span>
 #include <string>
 #include <vector>
@@ -34,16 +35,15 @@ inline void convert_weights(const std::string& where, std::span<state_entry> wei
   // Narrower types need scales.
   if (to == nullptr || !to->is_floating() || to->kind.bytes < 2)
     fail(where, "the dtype must be F64, F32, F16 or BF16, not '", type_name, "'");
+  const auto scratch = std::make_shared<std::vector<any_number>>();
   for (state_entry& entry : weights) {
     const dtype* const from = &dtype_of(where, entry);
     if (!from->is_floating() || from == to || entry.keeps_type) continue;
     entry.kind = to->kind;
     entry.read = [=, name = entry.name, plain = entry.read](index_t first, index_t count,
                                                             void* piece) {
-      std::vector<any_number> numbers(static_cast<std::size_t>(count));
       plain(first, count, piece);  // which has room for any type
-      from->widen(static_cast<const std::byte*>(piece), numbers);
-      if (!to->narrow(numbers, static_cast<std::byte*>(piece)))
+      if (!convert_in_place(*from, *to, static_cast<std::byte*>(piece), count, *scratch))
         fail(where, "'", name, "' holds a value that is out of range for ", to->name);
     };
   }

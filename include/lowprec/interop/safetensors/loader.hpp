@@ -276,9 +276,7 @@ class loader {
   // False if a value is out of range.
   bool convert(const transfer& each, index_t count) {
     if (each.from == each.to && each.to->kind.family != 'b') return true;
-    numbers_.resize(static_cast<std::size_t>(count));
-    each.from->widen(piece_.data(), numbers_);
-    return each.to->narrow(numbers_, piece_.data());
+    return convert_in_place(*each.from, *each.to, piece_.data(), count, numbers_);
   }
 
   // From K, C, R, S to K, R, S, C.
