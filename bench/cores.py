@@ -31,7 +31,15 @@ def count_cores() -> int:
 def profile_of(flags: list[str], threads: int, how: str) -> Profile:
     with tempfile.TemporaryDirectory() as folder:
         result = Path(folder) / "run.json"
-        command = [str(ROOT / "scripts/demo"), "finetune", "--sample", "0", *flags]
+        command = [
+            str(ROOT / "scripts/demo"),
+            "finetune",
+            "--sample",
+            "0",
+            "--validate-every",
+            "0",
+            *flags,
+        ]
         command += ["--threads", str(threads), "--json", str(result)]
         output_of([*command, "--simulate" if how == "simulated" else "--profile"], threads)
         profile: Profile = json.loads(result.read_text())["runs"][0]["profile"]

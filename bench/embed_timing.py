@@ -13,7 +13,7 @@ from report import print_cells
 from running import Timer, is_installed
 
 ROOT = Path(__file__).resolve().parent.parent
-sys.path.append(str(ROOT / "examples/embed"))
+sys.path += [str(ROOT / "examples/embed"), str(ROOT / "python")]
 # Importing PyTorch here would bind this process, and so its children, to one core.
 HAS_PEER = is_installed("PyTorch")
 sys.modules["torch"] = None  # type: ignore[assignment]

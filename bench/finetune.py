@@ -98,6 +98,9 @@ class Turn:
         unset += [] if checkout == ROOT else ["LOWPREC_BUILD_DIR"]
         words: list[object] = ["env", *(f"-u{each}" for each in unset), *self.limits]
         words += [checkout / "scripts/demo", "finetune", "--sample", 0]
+        if self.has_flags(checkout, "--schedule"):  # The peer and older releases train so.
+            words += ["--schedule", "constant", "--lr", 1e-4, "--split", "end"]
+            words += ["--validate-every", 0, "--save-every", 0]
         for flag in ("model", "data", "batch_size", "context", "steps", "lora"):
             if value := getattr(self.case, flag):
                 words += [f"--{flag.replace('_', '-')}", value]

@@ -4,6 +4,7 @@ import json
 import re
 import sys
 import time
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,11 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
-sys.path.append(str(Path(__file__).resolve().parents[1] / "examples/finetune"))
-from data import read_corpus
-from formats import read_text, records_in
+sys.path.append(str(Path(__file__).resolve().parents[1] / "python"))
+from lowprec_finetune.data import read_corpus
+from lowprec_finetune.formats import open_data
+from lowprec_finetune.text_file import TextFile
+from lowprec_finetune.tokens import Encoder
 
 IGNORED = -100
 Example = tuple[torch.Tensor, torch.Tensor]  # its tokens and its labels
@@ -24,11 +27,13 @@ def read_examples(model: str, file: str, context: int, holds_out: bool) -> list[
     # AutoTokenizer rebuilds tokenizer.json, and so can give other tokens.
     tokenizer = PreTrainedTokenizerFast.from_pretrained(model)
     path = Path(file)
-    if records_in(path, text := read_text(path)):
-        corpus = read_corpus(tokenizer, path)
-        parts = [corpus, corpus.hold_out_a_tenth()] if holds_out else [corpus]
-        return [[labelled(s.tokens, s.counts) for s in each.windows(context)] for each in parts]
-    tokens = torch.tensor(tokenizer(text, add_special_tokens=False)["input_ids"])
+    if not isinstance(found := open_data(path), TextFile):
+        corpus = read_corpus(Encoder(tokenizer, datetime.now()), path)
+        parts = corpus.split_at_the_end() if holds_out else (corpus,)
+        return [
+            [labelled(s.tokens, s.counts) for _, s in each.sequences(context)] for each in parts
+        ]
+    tokens = torch.tensor(tokenizer("".join(found.lines), add_special_tokens=False)["input_ids"])
     texts = tokens.tensor_split([len(tokens) * 9 // 10] if holds_out else [])
     return [[(ids, ids) for ids in each.split(context) if len(ids) == context] for each in texts]
 

@@ -1,4 +1,5 @@
-# The extension modules of the Python package. pip builds this folder, through scikit-build-core.
+# The extension modules of the Python package, and the program of `lowprec finetune`.
+# pip builds this folder, through scikit-build-core.
 cmake_minimum_required(VERSION 3.25)
 project(lowprec_python LANGUAGES CXX)
 
@@ -29,3 +30,25 @@ endfunction()
 lowprec_add_module(arrays lowprec)
 lowprec_add_module(kernels lowprec/torch)
 lowprec_add_module(optimizers lowprec/torch)
+
+# Every policy takes time to compile, so the program has those that most runs need.
+set(mixed_int8 bfloat16-block_int8-master_copy-float)
+set(LOWPREC_FINETUNE_POLICIES ${mixed_int8}-none ${mixed_int8}-bf16 ${mixed_int8}-int8 ${mixed_int8}-nvfp4
+  bfloat16-block_int8-stochastic_update-block8-none bfloat16-as_stored-master_copy-float-none
+  CACHE STRING "What `lowprec finetune` can train in, each as storage-matmul-update-state-base")
+set(examples ${PROJECT_SOURCE_DIR}/../examples)
+include(${examples}/finetune/offers.cmake)
+finetune_offers(offers lowprec::python::threads_device ${LOWPREC_FINETUNE_POLICIES})
+file(CONFIGURE OUTPUT offers.cpp CONTENT "#include \"finetune/threads_device.hpp\"\n${offers}")
+
+find_package(Threads REQUIRED)
+execute_process(COMMAND ${Python_EXECUTABLE} -c "import nlohmann_json; print(nlohmann_json.__path__[0])"
+  OUTPUT_VARIABLE json OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+set(untuned ${examples}/finetune/main.cpp ${examples}/finetune/config.cpp ${examples}/common/ranks_alone.cpp)
+add_executable(finetune ${CMAKE_CURRENT_BINARY_DIR}/offers.cpp ${untuned})
+set_source_files_properties(${untuned} PROPERTIES COMPILE_OPTIONS -O1)
+target_include_directories(finetune PRIVATE native ${examples})
+target_include_directories(finetune SYSTEM PRIVATE ${json}/include)
+target_link_libraries(finetune PRIVATE lowprec::kernels Threads::Threads)
+target_link_options(finetune PRIVATE $<IF:$<PLATFORM_ID:Darwin>,-Wl$<COMMA>-dead_strip,-Wl$<COMMA>--gc-sections>)
+install(TARGETS finetune RUNTIME DESTINATION lowprec_finetune)

@@ -52,9 +52,8 @@ require_python_tools() {
 }
 
 require_finetune_packages() {
-  local packages
-  mapfile -t packages <"$root/examples/finetune/requirements.txt"
-  require_python_tools "${packages[@]}"
+  require_python_tools transformers==5.27.1 jinja2==3.1.6 psutil==7.2.2 xopen==2.1.0 ijson==3.6.0 pyarrow==27.0.0 \
+    matplotlib==3.10.8 ml_dtypes==0.7.0
 }
 
 require_torch_packages() {
@@ -63,7 +62,7 @@ require_torch_packages() {
 
 require_python_build_tools() {
   require_build_tools python3-dev
-  require_python_tools scikit-build-core==1.2.1 nanobind==3.1.0 numpy==2.4.6 ml_dtypes==0.7.0
+  require_python_tools scikit-build-core==1.2.1 nanobind==3.1.0 nlohmann-json==3.12.0 numpy==2.4.6 ml_dtypes==0.7.0
 }
 
 # Installs the checkout's Python package into $tools. Its build folder stays, so that a later call

@@ -15,14 +15,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-# The two examples read files and the hub in the same way.
-sys.path.append(str(Path(__file__).resolve().parents[1] / "finetune"))
-from flags import output, rate, within
-from model_folder import SMALL_FILES, files_in, json_in
 from pairs import Pair, read_pairs
-from pretrained import Pretrained, quieten_libraries
-from replacing import NewFolder
-from terminal import Parser, Refused, say
+
+# It reads files and the hub as `lowprec finetune` does.
+from lowprec_finetune.model_folder import SMALL_FILES, files_in, json_in
+from lowprec_finetune.pretrained import Pretrained, fetch, quieten_libraries
+from lowprec_finetune.replacing import NewFolder
+from lowprec_finetune.terminal import Parser, Refused, output, rate, say, within
 
 SENTENCE_FILES = [
     "vocab.txt",
@@ -60,7 +59,7 @@ class Encoder(Pretrained):
         for key, wanted in (SUPPORTED | {"is_decoder": False}).items():
             if (found := self.config.get(key, wanted)) != wanted:
                 raise Refused(f"{name} has the {key} {json.dumps(found)}; only BERT is supported")
-        self.fetch(SENTENCE_FILES)
+        fetch(name, SENTENCE_FILES)
         pooling = json_in(self.folder / "1_Pooling/config.json")
         modes = [key for key, is_on in pooling.items() if key.startswith("pooling_mode") and is_on]
         is_mean = modes == ["pooling_mode_mean_tokens"] or pooling.get("pooling_mode") == "mean"

@@ -9,18 +9,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from formats import (
-    IF_TEXT,
-    MARKDOWN_RULE,
-    MAX_BYTES,
-    SEPARATORS,
-    TITLE_LINES,
-    has_ending,
-    json_records,
-    read_text,
-    rows_of,
-)
-from terminal import Refused, say
+from lowprec_finetune.json_records import json_records
+from lowprec_finetune.tables import MARKDOWN_RULE, SEPARATORS, TITLE_LINES, rows_of
+from lowprec_finetune.terminal import Refused, say
+from lowprec_finetune.text_file import MAX_LINE, TextFile
 
 Pair = tuple[str, str]
 Records = Iterator[tuple[str, Any]]  # each with its place in the file
@@ -31,13 +23,9 @@ NO_TEXT = "id|index|"  # pandas leaves its index without a name
 NO_MATCH = r"label|score|(hard_)?neg(ative)?(_?\d+)?"
 
 
-def json_pairs(path: Path, text: str) -> Records:
+def json_pairs(file: TextFile) -> Records:
     """A line such as ["a", "b"] comes as two records, which are joined here."""
-    try:
-        values = list(json_records(path, text))
-    except Refused as fault:  # its advice is about a flag that only finetune has
-        raise Refused(str(fault).removesuffix(f". {IF_TEXT}")) from None
-    for line, group in itertools.groupby(values, lambda r: r[0].split(",")[0]):
+    for line, group in itertools.groupby(json_records(file), lambda r: r[0].split(",")[0]):
         records = list(group)
         if all(isinstance(value, str) for _, value in records):
             yield line, [value for _, value in records]
@@ -46,7 +34,7 @@ def json_pairs(path: Path, text: str) -> Records:
 
 
 def rows_in(path: Path, text: str, separator: str) -> list[tuple[str, list[str]]]:
-    csv.field_size_limit(MAX_BYTES)
+    csv.field_size_limit(MAX_LINE)
     # Many files with tabs quote nothing, and then a sentence may start with a quotation mark.
     tabs = {line.count("\t") for line in text.split("\n") if line.strip()}
     is_one_row_per_line = separator == "\t" and len(tabs) == 1
@@ -139,16 +127,18 @@ def pair_of(record: Any, columns: list[str], ranks: dict[str, int]) -> Pair:
 
 def read_pairs(path: Path, columns: list[str]) -> list[Pair]:
     """A repeated pair counts once, so that none is both trained on and held out."""
-    text = read_text(path)
+    file = TextFile(path)
+    text = file.head
     columns = [each.lower() for each in columns]
     if len(set(columns)) < len(columns):
         raise Refused("--columns needs two different names")
     if re.match(r"""\s*([\[({\s]+'|[\[\s]*\(\s*").*["']\s*[,:]\s*["']""", text):
         raise Refused(f"{path} is in Python's notation; convert it to JSON, CSV or TSV")
-    is_json = has_ending(path, "jsonl?|ndjson") or re.match(r'\s*[\[{][\s\[{]*"', text)
+    is_json = file.has_ending("jsonl?|ndjson") or re.match(r'\s*[\[{][\s\[{]*"', text)
     pairs: dict[Pair, None] = {}
     ranks: dict[str, int] = {}
-    for place, record in json_pairs(path, text) if is_json else table_pairs(path, text, columns):
+    records = json_pairs(file) if is_json else table_pairs(path, "".join(file.lines), columns)
+    for place, record in records:
         try:
             pairs[pair_of(record, columns, ranks)] = None
         except Refused as fault:

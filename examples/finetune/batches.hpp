@@ -1,4 +1,4 @@
-// Which samples a batch has, and which rank takes each. The seed tells all that beforehand.
+// Which samples a batch has, and which micro-batch takes each. The seed tells all that beforehand.
 #pragma once
 
 #include <algorithm>
@@ -51,11 +51,11 @@ struct share {
   lowprec::index_t tokens = 0;
 };
 
-// A step lasts as long as its largest share. So the samples go, longest first, to the rank that has
-// the fewest tokens. A rank may get none.
-inline std::vector<share> shares_of(sample_list chosen, sample_lengths lengths, int ranks) {
+// The largest share sets the memory of a step, and on several ranks its time. So the samples go,
+// longest first, to the share that has the fewest tokens. A share may get none.
+inline std::vector<share> shares_of(sample_list chosen, sample_lengths lengths, int count) {
   std::ranges::stable_sort(chosen, std::greater{}, [&](std::size_t i) { return lengths[i]; });
-  std::vector<share> shares(static_cast<std::size_t>(ranks));
+  std::vector<share> shares(static_cast<std::size_t>(count));
   for (const std::size_t sample : chosen) {
     share& smallest = *std::ranges::min_element(shares, {}, &share::tokens);
     smallest.samples.push_back(sample);
@@ -70,6 +70,7 @@ struct batching {
   std::vector<lowprec::index_t> validation;
   std::size_t batch_size;
   int ranks;
+  int micro_batches;  // on each rank
   std::uint64_t seed;
   std::int64_t steps;
 
@@ -107,7 +108,8 @@ struct batching {
 
  private:
   lowprec::index_t largest_share(const sample_list& chosen, sample_lengths lengths) const {
-    return std::ranges::max(shares_of(chosen, lengths, ranks), {}, &share::tokens).tokens;
+    return std::ranges::max(shares_of(chosen, lengths, ranks * micro_batches), {}, &share::tokens)
+        .tokens;
   }
 };
 

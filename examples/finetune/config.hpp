@@ -9,7 +9,7 @@
 namespace finetune {
 
 struct model_config {
-  enum class family { gpt2, llama };
+  enum class family { gpt2, llama, gemma };
 
   family type;
   std::int64_t vocabulary;
@@ -28,12 +28,19 @@ struct model_config {
   float embedding_dropout = 0;
   float residual_dropout = 0;
 
-  // Llama's.
+  // Llama's and Gemma's.
   bool qkv_bias = false;
   bool output_bias = false;
   bool mlp_bias = false;
   std::optional<std::int64_t> padding_token{};
   std::vector<float> frequencies{};
+  bool has_qk_norm = false;
+
+  // Gemma's. A local block attends within the window, and has its own rotary frequencies.
+  std::optional<float> attention_scale{};
+  std::int64_t window = 0;
+  std::vector<std::int64_t> local_blocks{};
+  std::vector<float> local_frequencies{};
 
   std::int64_t query_width() const { return heads * head_width; }
   std::int64_t key_width() const { return key_heads * head_width; }

@@ -84,6 +84,7 @@ struct gpt2 : nn::module<gpt2<P, Base, Exec>> {
 
   auto parts() { return std::tie(wte, wpe, drop, h, ln_f, lm_head); }
   auto& blocks() { return h; }
+  auto& embedding() { return wte; }
 
   // Up to the head's input.
   activations<P> forward(const indices& tokens, const indices& positions, const pass& now) {

@@ -34,6 +34,12 @@ struct hub_layout {
     return {.transposed = has(".c_") && !has("lora_") && name.ends_with(".weight")};
   }
 
+  // The hub's name for one of the projections that a layer of ours joins.
+  std::string projection_in(const std::string& layer, std::size_t place) const {
+    const std::vector<lp::stored_part> parts = (*this)(layer).parts;
+    return parts.empty() ? layer : parts[place].name;
+  }
+
   std::vector<lp::extent> splits_of(const std::string& name) const {
     std::vector<lp::extent> rows;
     for (const lp::stored_part& part : (*this)(name).parts) rows.push_back(part.rows);
@@ -41,25 +47,59 @@ struct hub_layout {
   }
 };
 
+struct hub_projection {
+  std::string name;
+  std::int64_t inputs;
+  std::int64_t outputs;
+};
+
+// A block's linear layers, as transformers has them.
+inline std::vector<hub_projection> projections_in(const model_config& c, std::int64_t block) {
+  if (c.type == model_config::family::gpt2) {
+    const std::string name = "transformer.h." + std::to_string(block);
+    return {{name + ".attn.c_attn", c.width, 3 * c.width},
+            {name + ".attn.c_proj", c.width, c.width},
+            {name + ".mlp.c_fc", c.width, c.mlp_width},
+            {name + ".mlp.c_proj", c.mlp_width, c.width}};
+  }
+  const std::string name = "model.layers." + std::to_string(block);
+  return {{name + ".self_attn.q_proj", c.width, c.query_width()},
+          {name + ".self_attn.k_proj", c.width, c.key_width()},
+          {name + ".self_attn.v_proj", c.width, c.key_width()},
+          {name + ".self_attn.o_proj", c.query_width(), c.width},
+          {name + ".mlp.gate_proj", c.width, c.mlp_width},
+          {name + ".mlp.up_proj", c.width, c.mlp_width},
+          {name + ".mlp.down_proj", c.mlp_width, c.width}};
+}
+
 inline auto as_on_hub(const hub_layout& layout, examples::contents objects) {
   return lp::rearranged(layout, std::move(objects));
 }
 
+// peft's names are those of the model within its own wrapper.
+inline auto as_in_peft(const hub_layout& layout, examples::contents objects) {
+  const auto wrapped = [&layout](const std::string& ours) {
+    const std::string name = "base_model.model." + ours;
+    lp::stored_as stored = layout(name);
+    if (stored.parts.empty()) stored.name = name;
+    return stored;
+  };
+  return lp::rearranged(wrapped, std::move(objects));
+}
+
 // `part` is "model", with any adapters merged, or "base", without them, or "adapter", as peft
-// stores one.
-inline void export_part(const std::string& part, const std::string& folder,
-                        const std::string& dtype, const hub_layout& layout, learner& tuned) {
+// stores one. `path` is a folder or a safetensors file.
+inline void export_part(const std::string& part, const std::string& path, const std::string& dtype,
+                        const hub_layout& layout, learner& tuned) {
   const auto listed_by = [&](void (learner::*list)(lp::state_list&)) {
-    return as_on_hub(layout, {[&tuned, list](lp::state_list& state) { (tuned.*list)(state); }});
+    return examples::contents{[&tuned, list](lp::state_list& state) { (tuned.*list)(state); }};
   };
   const lp::export_options options{.dtype = dtype};
-  if (part == "adapter") {
-    lp::export_weights(folder + "/adapter_model.safetensors", options,
-                       lp::named("base_model.model", listed_by(&learner::list_adapters)));
-  } else {
-    lp::export_weights(folder, options,
-                       listed_by(part == "base" ? &learner::list_base : &learner::list_model));
-  }
+  if (part == "adapter")
+    return lp::export_weights(path, options,
+                              as_in_peft(layout, listed_by(&learner::list_adapters)));
+  const auto list = part == "base" ? &learner::list_base : &learner::list_model;
+  lp::export_weights(path, options, as_on_hub(layout, listed_by(list)));
 }
 
 // Older transformers stored its causal mask and its frequencies.
@@ -94,7 +134,19 @@ inline void load_pretrained(const std::string& folder, const hub_layout& layout,
                              if (fills_masters) tuned.list_optimizer(state);
                            }});
   refuse_unused_weights(folder, lp::load(folder, lp::renamed(stored_name, objects)));
+  tuned.read_tokens_from_tables();
   if (!fills_masters) tuned.reload_weights();
+}
+
+// The optimizer loads too, so that its master weights keep the digits of an adapter in fp32.
+inline void load_adapter(const std::string& path, const hub_layout& layout, learner& tuned) {
+  auto objects = as_in_peft(layout, {[&](lp::state_list& state) {
+                              tuned.list_adapters(state);
+                              if (tuned.has_masters()) tuned.list_optimizer(state);
+                            }});
+  refuse_unused_weights(path, lp::load(path, objects));
+  tuned.write_tokens_to_tables();
+  if (!tuned.has_masters()) tuned.reload_weights();
 }
 
 }  // namespace finetune

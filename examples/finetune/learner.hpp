@@ -5,8 +5,10 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <memory>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -31,6 +33,13 @@ struct batch {
   }
 };
 
+// A step's loss is the sum of those of its micro-batches, each times its `weight`.
+struct micro_batch {
+  batch sequences;
+  float weight;
+  bool recomputes;  // its activations, which changes no result
+};
+
 struct step_outcome {
   float loss;
   bool is_applied;
@@ -42,14 +51,17 @@ class learner {
 
   // The mean over the labels that count, in evaluation.
   virtual float loss(const batch& part) = 0;
-  // On `weight` times the loss.
-  virtual step_outcome step(const batch& part, float weight) = 0;
+  virtual step_outcome step(std::span<const micro_batch> parts, float lr) = 0;
   // Of the token that follows these, which follow `cached` earlier ones.
   virtual std::vector<float> next_logits(const std::vector<std::int32_t>& tokens,
                                          lp::index_t cached) = 0;
 
-  // From the next pass on. It changes no result.
-  virtual void set_recompute(bool recompute) = 0;
+  // Adds the trained weights to the optimizer, which generating does not need.
+  virtual void prepare_training(bool uses_muon) = 0;
+  // Takes the adapter from each projection that `has_adapter` does not name. It is given a layer,
+  // and the place of a projection among those that the layer joins.
+  virtual void restrict_adapters(
+      const std::function<bool(const std::string&, std::size_t)>& has_adapter) = 0;
   // Returns whether it has a layer of that name with products.
   virtual bool keep_as_stored(const std::string& name) = 0;
 
@@ -59,6 +71,9 @@ class learner {
   virtual void list_optimizer(lp::state_list& state) = 0;
   virtual bool has_masters() const = 0;  // or compensations
   virtual void reload_weights() = 0;
+  // The trained tokens have copies of their embeddings. After a load, one side follows the other.
+  virtual void read_tokens_from_tables() = 0;
+  virtual void write_tokens_to_tables() = 0;
   virtual void distribute(const examples::ranks& team) = 0;
   virtual std::vector<lp::diagnostics> watch(const std::string& name) = 0;
   virtual std::uint64_t seed() const = 0;

@@ -1,10 +1,8 @@
-// How much memory a run will take, and what would make it fit.
+// How much memory a run will take.
 #pragma once
 
 #include <algorithm>
-#include <cmath>
 #include <cstdint>
-#include <stdexcept>
 #include <string>
 
 #include "finetune/batches.hpp"
@@ -29,6 +27,7 @@ struct run_size {
   bool recompute;
   std::int64_t lora_rank;  // or 0
   std::string base;
+  bool trains_tokens;
   bool has_update_flag;
   bool uses_muon;
   bool has_report;
@@ -73,13 +72,19 @@ inline double weight_bytes(const model_config& c, const run_size& run) {
   const double master =
       update == "master_copy" ? 4 : (update == "split_master" || update == "kahan" ? 2 : 0);
   const double moment = state == "float" ? 4 : (state == "bfloat16" ? 2 : 33.0 / 32);
-  // A trained weight, its gradient, what ranks exchange, any master, and its rule's state.
-  const double stateless = (run.batches.ranks > 1 ? 3 : 2) * number + master;
+  // A trained weight, its gradient, what ranks exchange, any master, the sum over micro-batches,
+  // and its rule's state.
+  const bool accumulates = run.batches.micro_batches > 1;
+  const double stateless =
+      (run.batches.ranks > 1 ? 3 : 2) * number + master + (accumulates ? 4 : 0);
   const double under_adamw = stateless + 2 * moment;
   const double of_matrix = run.uses_muon ? stateless + 6 : under_adamw;
   const double frozen = run.base == "nvfp4" ? 4.5 / 8 : (run.base == "int8" ? 8.5 / 8 : number);
-  return run.lora_rank > 0 ? in_blocks * frozen + in_tables * number + in_adapters * of_matrix
-                           : in_blocks * of_matrix + in_tables * under_adamw;
+  const double frozen_table = run.trains_tokens ? 2 * number : number;
+  // Two copies in int8 serve all micro-batches of a step.
+  const double held = accumulates && !run.recompute && matmul == "block_int8" ? 2 : 0;
+  return run.lora_rank > 0 ? in_blocks * frozen + in_tables * frozen_table + in_adapters * of_matrix
+                           : in_blocks * (of_matrix + held) + in_tables * under_adamw;
 }
 
 inline double activation_bytes(const model_config& c, const run_size& run) {
@@ -97,8 +102,9 @@ inline double activation_bytes(const model_config& c, const run_size& run) {
   const double tokens = std::max(kept, recomputed);
 
   // For each token: the outputs of a block's layers, of which no backward reads the branches' ends.
-  const std::int64_t outputs =
-      (is_gpt2 ? 8 : 6) * c.width + c.qkv_width() + c.query_width() + mlp_widths(c);
+  const std::int64_t outputs = (c.type == model_config::family::llama ? 6 : 8) * c.width +
+                               (c.has_qk_norm ? 2 : 1) * c.qkv_width() + c.query_width() +
+                               mlp_widths(c);
   const double block = real(outputs + 7 * run.lora_rank) * number + real(c.heads) * 8;
   const double stream = real(c.width) * number;
   const double saved = block - (run.has_report ? 0 : (is_gpt2 ? 4 : 2) * stream);
@@ -122,55 +128,6 @@ inline double bytes_needed(const model_config& c, const run_size& run) {
   constexpr double slack = 1.01;
   return slack * real(run.batches.ranks) *
          (weight_bytes(c, run) + activation_bytes(c, run) + program);
-}
-
-// The remedies that cost least come first.
-inline run_size shrunk_to_fit(const model_config& config, const run_size& asked, double budget) {
-  run_size run = asked;
-  const auto fits = [&] { return bytes_needed(config, run) <= budget; };
-  run.recompute = true;
-  if (!fits()) run.batches.ranks = 1;
-  const policy_choice leanest{"bfloat16", "block_int8", "stochastic_update", "block8"};
-  if (!fits() && run.lora_rank == 0) run.policy = leanest;
-  if (!fits()) {
-    run.policy = asked.policy.storage == "float" ? leanest : asked.policy;
-    run.lora_rank = run.lora_rank > 0 ? run.lora_rank : 8;
-    if (!fits()) run.base = "int8";
-    if (!fits()) run.base = "nvfp4";
-  }
-  while (!fits() && run.batches.batch_size > 1) run.batches.batch_size /= 2;
-  while (!fits() && run.context > 32) {
-    run.context /= 2;
-    for (auto* lengths : {&run.batches.training, &run.batches.validation}) {
-      for (auto& each : *lengths) each = std::min<std::int64_t>(each, run.context);
-    }
-  }
-  return run;
-}
-
-inline void check_fits(const model_config& config, const run_size& asked, double budget) {
-  if (bytes_needed(config, asked) <= budget) return;
-  const run_size run = shrunk_to_fit(config, asked, budget);
-  const bool fits = bytes_needed(config, run) <= budget;
-  const auto mib = [](double bytes) {
-    return std::to_string(std::llround(bytes / (1 << 20))) + " MiB";
-  };
-  std::string flags;
-  if (run.policy.name() != asked.policy.name()) {
-    flags += " --precision pure_bf16 --matmul block_int8 --state block8";
-    if (asked.has_update_flag) flags += " --update stochastic_update";
-  }
-  if (!asked.recompute) flags += " --recompute";
-  if (run.lora_rank != asked.lora_rank) flags += " --lora 8";
-  if (run.base != asked.base) flags += " --base " + run.base;
-  if (run.batches.ranks != asked.batches.ranks) flags += " --ranks 1";
-  if (run.batches.batch_size != asked.batches.batch_size)
-    flags += " --batch-size " + std::to_string(run.batches.batch_size);
-  if (run.context != asked.context) flags += " --context " + std::to_string(run.context);
-  throw std::runtime_error("this run needs about " + mib(bytes_needed(config, asked)) +
-                           " of memory, and has " + mib(budget) +
-                           (fits ? ". It fits with" : ". It is too large even with") + flags +
-                           ", in " + mib(bytes_needed(config, run)));
 }
 
 }  // namespace finetune

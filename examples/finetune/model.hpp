@@ -1,4 +1,4 @@
-// What the two families of models share.
+// What the families of models share.
 #pragma once
 
 #include <cstdint>
@@ -31,6 +31,7 @@ struct model_settings {
   bool saves_logits;
   // The rows of the hub's tensors that a tensor of ours joins, or none.
   std::function<std::vector<lp::extent>(const std::string&)> splits_of;
+  std::vector<lp::index_t> trained_tokens;  // whose embeddings are trained beside the adapters
 };
 
 // A model's `Base` is this, or the format of the frozen weights under its adapters.
@@ -77,17 +78,20 @@ struct self_attention : nn::module<self_attention<P, Exec>> {
                  const Exec& exec)
       : attention(name, settings(config, chosen), exec), cache(chosen.cache_capacity, exec) {}
 
-  // With rotary positions.
+  // With rotary positions, and within a sliding window unless that is 0.
   self_attention(const std::string& name, const model_config& config, const model_settings& chosen,
-                 const nn::rotary_table<Exec>& angles)
-      : attention(name, settings(config, chosen), angles),
+                 const nn::rotary_table<Exec>& angles, lp::index_t window)
+      : attention(name, settings(config, chosen, window), angles),
         cache(chosen.cache_capacity, angles.executor()) {}
 
-  static nn::attention_settings settings(const model_config& config, const model_settings& chosen) {
+  static nn::attention_settings settings(const model_config& config, const model_settings& chosen,
+                                         lp::index_t window = 0) {
     return {.heads = config.heads,
             .key_heads = config.key_heads,
+            .scale = config.attention_scale,
             .dropout = config.attention_dropout,
-            .seed = chosen.seed};
+            .seed = chosen.seed,
+            .window = window};
   }
 
   auto parts() { return std::tie(attention); }

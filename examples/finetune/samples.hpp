@@ -1,33 +1,30 @@
-// The tokenised data, as data.py writes it.
+// The tokenised data, as samples.py writes it. The tokens stay on the disk until a batch needs
+// them.
 #pragma once
 
 #include <algorithm>
 #include <cstdint>
+#include <filesystem>
+#include <fstream>
 #include <functional>
-#include <numeric>
 #include <span>
+#include <stdexcept>
 #include <string>
 #include <vector>
 
 #include "finetune/learner.hpp"
-#include "lowprec/checkpoint.hpp"
 
 namespace finetune {
 
 class samples {
  public:
-  explicit samples(const std::string& path) {
-    const auto stored = lp::list_tensors(path);
-    tokens_.resize(static_cast<std::size_t>(stored.at("tokens").shape.at(0)));
-    counts_.resize(tokens_.size());
-    starts_.resize(static_cast<std::size_t>(stored.at("starts").shape.at(0)));
-    lp::load(path, lp::named("tokens", tokens_), lp::named("counts", counts_),
-             lp::named("starts", starts_));
-    for (std::size_t sample = 0; sample + 1 < starts_.size(); ++sample) {
-      std::size_t last_label = starts_[sample + 1] - 1;
-      while (last_label > starts_[sample] && counts_[last_label] == 0) --last_label;
-      lengths_.push_back(static_cast<lp::index_t>(last_label - starts_[sample]));
-    }
+  // A token that is no label is stored with its bits inverted.
+  samples(const std::string& tokens, const std::string& index)
+      : tokens_(tokens, std::ios::binary),
+        entries_(std::filesystem::file_size(index) / sizeof(entry)) {
+    std::ifstream listing(index, std::ios::binary);
+    read(listing, 0, entries_);
+    for (const entry& each : entries_) lengths_.push_back(each.inputs);
     have_one_length_ = std::ranges::adjacent_find(lengths_, std::not_equal_to{}) == lengths_.end();
   }
 
@@ -40,10 +37,7 @@ class samples {
 
   std::int64_t counted_labels(std::span<const std::size_t> chosen) const {
     std::int64_t sum = 0;
-    for (const std::size_t sample : chosen) {
-      const std::uint8_t* const first = &counts_[starts_[sample] + 1];
-      sum = std::accumulate(first, first + lengths_[sample], sum);
-    }
+    for (const std::size_t sample : chosen) sum += entries_[sample].labels;
     return sum;
   }
 
@@ -51,19 +45,33 @@ class samples {
     batch made{{}, {}, lengths_.front()};
     for (const std::size_t sample : chosen) {
       if (!have_one_length_) made.offsets.push_back(static_cast<std::int32_t>(made.tokens.size()));
-      const std::size_t end = starts_[sample] + static_cast<std::size_t>(lengths_[sample]);
-      for (std::size_t i = starts_[sample]; i < end; ++i) {
-        made.tokens.push_back(tokens_[i]);
-        made.labels.push_back(counts_[i + 1] != 0 ? tokens_[i + 1] : ignored_label);
+      std::vector<std::int32_t> stored(static_cast<std::size_t>(lengths_[sample]) + 1);
+      read(tokens_, entries_[sample].start, stored);
+      for (std::size_t i = 0; i + 1 < stored.size(); ++i) {
+        made.tokens.push_back(stored[i] < 0 ? ~stored[i] : stored[i]);
+        made.labels.push_back(stored[i + 1] < 0 ? ignored_label : stored[i + 1]);
       }
     }
     return made;
   }
 
  private:
-  std::vector<std::int32_t> tokens_;
-  std::vector<std::uint8_t> counts_;  // whether each is a label
-  std::vector<std::size_t> starts_;   // of each sample, and the end
+  struct entry {
+    std::int64_t start;
+    std::int64_t inputs;
+    std::int64_t labels;
+  };
+
+  template <class T>
+  static void read(std::ifstream& file, std::int64_t first, std::vector<T>& values) {
+    constexpr auto size = static_cast<std::int64_t>(sizeof(T));
+    file.seekg(first * size)
+        .read(reinterpret_cast<char*>(values.data()), std::ssize(values) * size);
+    if (!file) throw std::runtime_error("the tokens in the temporary folder cannot be read");
+  }
+
+  mutable std::ifstream tokens_;
+  std::vector<entry> entries_;
   std::vector<lp::index_t> lengths_;
   bool have_one_length_;
 };

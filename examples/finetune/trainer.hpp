@@ -10,6 +10,7 @@
 #include "common/optimizers.hpp"
 #include "common/transfer.hpp"
 #include "finetune/learner.hpp"
+#include "finetune/trained_tokens.hpp"
 
 namespace finetune {
 
@@ -21,6 +22,7 @@ class trainer {
  public:
   Model model;
   examples::optimizers<P, lp::adamw, Exec> optimizer;
+  std::vector<trained_tokens<P, Exec>> tokens;  // in each table that is otherwise frozen
 
   // Add the model to the optimizer before the first step.
   trainer(const model_config& config, const model_settings& chosen, float lr, const Exec& exec)
@@ -61,11 +63,21 @@ class trainer {
   // On `weight` times the loss. With `max_labels`, a GPU leaves out rows whose label is ignored. A
   // graph keeps that bound, and skips the step of a batch that is too full for it.
   void launch_step(float weight = 1, std::optional<lp::index_t> max_labels = {}) {
+    launch_gradients(weight, max_labels);
+    launch_update();
+  }
+
+  void launch_gradients(float weight, std::optional<lp::index_t> max_labels) {
     launch_loss(nn::phase::training, max_labels);
     loss_.download(model.lm_head.value_ptr());
     model.backward(model.lm_head.backward(optimizer.primary.loss_scale_ptr(), weight));
+    for (auto& each : tokens) each.take_gradient();
     if (!watchers_.empty()) watchers_[0].observe_layers(model);
+  }
+
+  void launch_update() {
     report_ = optimizer.step({.clip_norm = 1});
+    for (auto& each : tokens) each.write_to_table();
   }
 
   step_outcome outcome() const {

@@ -6,7 +6,7 @@
 #include <type_traits>
 #include <vector>
 
-#include "common/example.hpp"
+#include "finetune/gemma.hpp"
 #include "finetune/gpt2.hpp"
 #include "finetune/learner.hpp"
 #include "finetune/llama.hpp"
@@ -40,31 +40,61 @@ class typed_learner final : public learner {
  public:
   typed_learner(const model_config& config, const model_settings& chosen,
                 const examples::settings& run, const Exec& exec)
-      : trainer_(config, chosen, run.lr, exec), last_logits_(0, exec) {
-    if (chosen.lora_rank > 0) {
-      model_.requires_grad(false);
-      for_each_adapted([](auto& layer) {
-        layer.lora_a().requires_grad(true), layer.lora_b().requires_grad(true);
-      });
-    }
-    if (run.optimizer == "muon") optimizer_.use_muon(Model::block_prefix, chosen.splits_of);
+      : trainer_(config, chosen, run.lr, exec), chosen_(chosen), last_logits_(0, exec) {
+    if (chosen.lora_rank == 0) return;
+    model_.requires_grad(false);
+    for_each_adapted([](auto& layer) {
+      layer.lora_a().requires_grad(true), layer.lora_b().requires_grad(true);
+    });
+    if (chosen.trained_tokens.empty()) return;
+    trainer_.tokens.emplace_back(model_.embedding(), chosen.trained_tokens);
+    if (!config.ties_head) trainer_.tokens.emplace_back(model_.lm_head, chosen.trained_tokens);
+  }
+
+  void prepare_training(bool uses_muon) override {
+    if (uses_muon) optimizer_.use_muon(Model::block_prefix, chosen_.splits_of);
     model_.add_to(optimizer_);
+    for (auto& each : trainer_.tokens) each.add_to(optimizer_);
+  }
+
+  // An adapter whose two factors are both zero has no gradient, and so stays zero. B starts so.
+  void restrict_adapters(
+      const std::function<bool(const std::string&, std::size_t)>& has_adapter) override {
+    for_each_adapted([&](auto& layer) {
+      const auto a = layer.lora_a().values();
+      const lp::index_t rank = chosen_.lora_rank;
+      for (lp::index_t row = 0; row < a.extent(0); row += rank) {
+        if (!has_adapter(layer.name(), static_cast<std::size_t>(row / rank)))
+          lp::fill(layer.executor(), lp::view(&a(row, 0), rank * a.extent(1)), 0);
+      }
+    });
   }
 
   float loss(const batch& part) override {
+    model_.blocks().set_recompute(true);  // with no backward, that only saves memory
     trainer_.stage(part);
     trainer_.launch_loss(nn::phase::evaluation, trainer_.staged_labels());
     return model_.lm_head.value();
   }
 
-  step_outcome step(const batch& part, float weight) override {
-    trainer_.stage(part);
-    trainer_.launch_step(weight, trainer_.staged_labels());
-    return trainer_.outcome();
+  step_outcome step(std::span<const micro_batch> parts, float lr) override {
+    float earlier = 0;
+    for (const micro_batch& each : parts) {
+      model_.blocks().set_recompute(each.recomputes);
+      trainer_.stage(each.sequences);
+      trainer_.launch_gradients(each.weight, trainer_.staged_labels());
+      if (parts.size() > 1) optimizer_.for_each([](auto& own) { own.accumulate(); });
+      if (&each != &parts.back()) earlier += each.weight * model_.lm_head.value();
+    }
+    optimizer_.for_each([lr](auto& own) { own.rule().lr = lr; });
+    trainer_.launch_update();
+    const auto [last, is_applied] = trainer_.outcome();
+    return {earlier + parts.back().weight * last, is_applied};
   }
 
   std::vector<float> next_logits(const std::vector<std::int32_t>& tokens,
                                  lp::index_t cached) override {
+    model_.blocks().set_recompute(true);
     trainer_.stage({tokens, {}, std::ssize(tokens)}, cached);
     const auto hidden = trainer_.launch_generation(cached);
     const auto logits =
@@ -74,8 +104,6 @@ class typed_learner final : public learner {
     last_logits_.copy_to(on_host.data(), on_host.size());
     return on_host;
   }
-
-  void set_recompute(bool recompute) override { model_.blocks().set_recompute(recompute); }
 
   bool keep_as_stored(const std::string& name) override {
     bool is_found = false;
@@ -90,6 +118,7 @@ class typed_learner final : public learner {
   void list_model(lp::state_list& state) override { state.add(model_); }
   void list_adapters(lp::state_list& state) override {
     for_each_adapted([&](auto& layer) { state.add(layer.adapter()); });
+    for (auto& each : trainer_.tokens) state.add(each.rows());
   }
   void list_base(lp::state_list& state) override {
     model_.for_each_layer([&](auto& layer) {
@@ -108,6 +137,12 @@ class typed_learner final : public learner {
   void reload_weights() override {
     optimizer_.for_each([](auto& each) { each.reload_weights(); });
   }
+  void read_tokens_from_tables() override {
+    for (auto& each : trainer_.tokens) each.read_from_table();
+  }
+  void write_tokens_to_tables() override {
+    for (auto& each : trainer_.tokens) each.write_to_table();
+  }
   void distribute(const examples::ranks& team) override {
     optimizer_.for_each([&](auto& each) { lp::distribute(each, team); });
   }
@@ -124,6 +159,7 @@ class typed_learner final : public learner {
   }
 
   trainer<Model, P, Exec> trainer_;
+  model_settings chosen_;
   Model& model_ = trainer_.model;
   examples::optimizers<P, lp::adamw, Exec>& optimizer_ = trainer_.optimizer;
   lp::buffer<float, Exec> last_logits_;
@@ -141,11 +177,13 @@ struct offer {
                                        const examples::ranks& team) {
     auto exec = Device::executor(chosen, team);
     using Exec = decltype(exec);
-    if (config.type == model_config::family::gpt2)
-      return std::make_unique<typed_learner<gpt2<P, Base, Exec>, P, Exec>>(config, for_model,
-                                                                           chosen, exec);
-    return std::make_unique<typed_learner<llama<P, Base, Exec>, P, Exec>>(config, for_model, chosen,
-                                                                          exec);
+    const auto of = [&]<class Model>(std::type_identity<Model>) -> std::unique_ptr<learner> {
+      return std::make_unique<typed_learner<Model, P, Exec>>(config, for_model, chosen, exec);
+    };
+    using family = model_config::family;
+    if (config.type == family::gpt2) return of(std::type_identity<gpt2<P, Base, Exec>>{});
+    if (config.type == family::gemma) return of(std::type_identity<gemma<P, Base, Exec>>{});
+    return of(std::type_identity<llama<P, Base, Exec>>{});
   }
 };
 

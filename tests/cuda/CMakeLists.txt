@@ -102,7 +102,7 @@ if(TARGET mnist)
   target_link_libraries(model_finetune PRIVATE finetune_main)
   add_test(NAME model.finetune CONFIGURATIONS full
     COMMAND ${LOWPREC_PEER_PYTHON} -B ${PROJECT_SOURCE_DIR}/tests/examples/finetune_test.py -k gpu)
-  set_property(TEST model.finetune PROPERTY ENVIRONMENT FINETUNE=$<TARGET_FILE:model_finetune> HAS_GPU=1)
+  set_property(TEST model.finetune PROPERTY ENVIRONMENT LOWPREC_FINETUNE_PROGRAM=$<TARGET_FILE:model_finetune> HAS_GPU=1)
 
   file(GLOB bench_works RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/bench/gpu/*.cu)
   unite(model_bench.cpp ${bench_works})

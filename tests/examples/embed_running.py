@@ -14,7 +14,7 @@ import numpy as np
 from safetensors.numpy import load_file
 
 ROOT = Path(__file__).resolve().parents[2]
-sys.path.append(str(ROOT / "examples/embed"))
+sys.path += [str(ROOT / "examples/embed"), str(ROOT / "python")]
 import embed  # noqa: E402
 
 MODELS = Path(__file__).with_name("tiny_models")

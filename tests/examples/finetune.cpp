@@ -1,4 +1,5 @@
 // The policies that the tests of finetune run.
+#include "common/example.hpp"
 #include "finetune/typed_learner.hpp"
 
 namespace finetune {

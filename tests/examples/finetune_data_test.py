@@ -3,30 +3,52 @@
 import gzip
 import io
 import json
+import os
 import tarfile
+import tracemalloc
 import unittest
 from datetime import datetime
 from unittest import mock
 
-from finetune_running import LORA, Running, amend, chat, contents  # isort: split
+from finetune_running import LORA, TEXT, Running, amend, chat, contents  # isort: split
 
-import data
+import pyarrow
+import pyarrow.parquet
 import tokenizers
-from pretrained import Pretrained
-from terminal import Refused
+
+from lowprec_finetune import data, tokens
+from lowprec_finetune.pretrained import Pretrained
+from lowprec_finetune.terminal import Refused
 
 QUESTION = {"prompt": "Why?", "completion": "So"}
+
+
+def read(tokenizer, path, **options):
+    return data.read_corpus(tokens.Encoder(tokenizer, datetime.now()), path, **options)
+
+
+def samples_of(corpus):
+    return [corpus.store.read(start, end) for _, start, end in corpus.spans]
+
+
+def windows_of(corpus, context):
+    return [each for _, each in corpus.sequences(context)]
 
 
 class Reading(Running):
     def tokenizer(self, model=None):
         return Pretrained(str(model or self.model("llama"))).load_tokenizer()
 
+    def parquet(self, records):
+        path = self.folder() / "data.parquet"
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), path)
+        return path
+
     def learnt(self, tokenizer, path, **options):
         """The text of each sample, with what counts in the loss after a bar."""
         return [
             "|".join(tokenizer.decode(each.tokens[each.counts == n]) for n in (0, 1))
-            for each in data.read_corpus(tokenizer, path, **options).samples
+            for each in samples_of(read(tokenizer, path, **options))
         ]
 
 
@@ -41,7 +63,7 @@ class Data(Reading):
             ({"messages": [*chat("A"), unweighted, *chat("B", "no")]}, "no<end>"),
             ({"prompt": chat("A", "yes", "B"), "completion": chat("B", "no")[1:]}, "no<end>"),
         ]:
-            (sample,) = data.read_corpus(tokenizer, self.lines(record)).samples
+            (sample,) = samples_of(read(tokenizer, self.lines(record)))
             self.assertEqual(tokenizer.decode(sample.tokens[sample.counts == 1]), answers)
 
     def test_padding_and_splitting_lose_no_label(self):
@@ -49,27 +71,27 @@ class Data(Reading):
         path = self.lines(*records)
         flags = ["--model", self.model("llama"), "--data", path, "--validation", path, "--steps", 0]
         self.assert_close(self.losses(*flags, "--batch-size", 1), self.losses(*flags), 1e-5)
-        corpus = data.read_corpus(self.tokenizer(), path)
-        labels = [sum(each.counts[1:].sum() for each in corpus.windows(n)) for n in (8, 1000)]
+        corpus = read(self.tokenizer(), path)
+        labels = [sum(each.counts[1:].sum() for each in windows_of(corpus, n)) for n in (8, 1000)]
         self.assertEqual(labels[0], labels[1])
 
     def test_a_file_reads_the_same_however_it_was_saved(self):
-        def tokens(name, content):
-            corpus = data.read_corpus(tokenizer, self.file(name, content))
-            return [each.tokens.tolist() for each in corpus.samples]
+        def tokens_of(name, content):
+            corpus = read(tokenizer, self.file(name, content))
+            return [each.tokens.tolist() for each in samples_of(corpus)]
 
         tokenizer = self.tokenizer()
         lines = '{"text": "é\u2028x"}\n{"text": "two"}\n'
         for name, text in (("a.txt", "One é\n\ntwo\n"), ("a.jsonl", lines)):
-            clean = tokens(name, text)
+            clean = tokens_of(name, text)
             for other, content in [
                 (name + ".gz", gzip.compress(text.encode())),
                 ("no ending", gzip.compress(text.encode())),
                 (name, text.replace("\n", "\r\n").encode("utf-8-sig")),
                 (name, text.encode("utf-16")),
             ]:
-                self.assertEqual(tokens(other, content), clean)
-        self.assertEqual(tokens("a.json", "\n" + lines.replace("}\n", "}\n \n")), clean)
+                self.assertEqual(tokens_of(other, content), clean)
+        self.assertEqual(tokens_of("a.json", "\n" + lines.replace("}\n", "}\n \n")), clean)
 
     def test_a_bad_line_is_named_by_its_number(self):
         model = self.model("qwen2")
@@ -99,6 +121,14 @@ class Data(Reading):
             ("a.csv.gz", gzip.compress(table.encode("utf-8-sig"))),
             ("a.csv", tabs.replace("\t", ";")),
             ("a.tsv", tabs),
+            ("a.csv", "My data,\n\n" + table),
+            ("a.txt", "Note\n" * 9 + table),
+            ("a.json", json.dumps([each | {"id": "x" * 200_000} for each in records])),
+            ("a.parquet", self.parquet(records).read_bytes()),
+            (
+                "no ending",
+                self.parquet([each | {"date": datetime.now()} for each in records]).read_bytes(),
+            ),
             ("a.csv", table.replace("Why?", "\ufeffprompt,completion\nWhy?")),
             ("a.txt", tabs.replace("\t", "^")),
             ("a.jsonl", "".join(f"\ufeff{json.dumps(each)}\n" for each in records)),
@@ -149,11 +179,11 @@ class Data(Reading):
             ("label", QUESTION | {"label": 0}),
             ("weight", {"messages": [asked, answer | {"weight": 0.5}]}),
             ("train", {"messages": [asked | {"train": True}, answer]}),
-            ("tool_calls", {"messages": [asked, answer | {"tool_calls": [{"id": 1}]}]}),
+            ("tool_calls", {"messages": [asked, answer | {"tool_calls": [{"name": "f"}]}]}),
         ]:
             path = self.lines(record)
             with self.assertRaisesRegex(Refused, f'line 1: "{key}"'):
-                data.read_corpus(tokenizer, path)
+                read(tokenizer, path)
             self.assertEqual(len(self.learnt(tokenizer, path, keys_to_ignore=[key])), 1)
         notes = {"id": 7, "prompt_id": "a b", "source": "my own notes", "meta": {"by": "a b"}}
         notes |= {"is_good": True, "flagged": False, "score": 0.9, "row": 0}
@@ -178,7 +208,7 @@ class Data(Reading):
             ("a.txt", "Ωμέγα and more".encode("utf-16-le"), "UTF-16 without a byte order mark"),
             ("a.csv", "Why?,So\nHow?,Thus\n", "line 1: it must be the header"),
             ("a.txt", "Why?\tSo\nHow?\tThus\n", "line 1: it must be the header"),
-            ("a.txt", "My data\nprompt,completion\nWhy?,So\n", "line 1: it must be the header"),
+            ("a.csv", "How?,Thus\nprompt,completion\nWhy?,So\n", "line 1: it must be the header"),
             ("a.csv", "prompt,completion\nWhy, then?,So\n", "line 2: it has 3 columns"),
             ("a.csv", 'prompt,completion\nWhy?,"So\nHow?,Thus\n', "line 2: unexpected end"),
             ("a.txt", "question,answer\nWhy?,So\n", 'line 2: .* but has "question", "answer"'),
@@ -190,16 +220,18 @@ class Data(Reading):
             ("a.txt", '[{prompt: "Why?", completion: "So"}]', "other quotes"),
             ("a.txt", "- prompt: Why?\n  completion: So\n", "is YAML"),
             ("a.txt", '<?xml version="1.0"?><a><prompt>Why?</prompt></a>', "is XML"),
-            ("a.txt", 'Mine\nprompt,completion\nWhy?,"a\nb\nc\nd"\n', "must be the header"),
             ("a.txt", "Q,A\nWhy?,So\nHow?,Thus\n", "line 1: it must be the header"),
-            ("a.txt", "Note\n" * 9 + "prompt,completion\nWhy?,So\n", "must be the header"),
             ("a.csv", "prompt,completion,\nWhy?,So, then\n", "line 2: .* without a name"),
             ("a.csv", f'prompt,completion\nWhy?,"{chat("So")}"\n', "line 2: .* list of messages"),
+            ("a.parquet", self.parquet([QUESTION]).read_bytes()[:-9], "cannot be read as Parquet"),
+            ("a.json", json.dumps([QUESTION], indent=2)[:-2], "not valid JSON"),
+            ("a.json", json.dumps([QUESTION], indent=2) * 2, "not valid JSON"),
+            ("a.json", '[\n{"text": "a", "text": "b"}]', 'line 2: .* the key "text" twice'),
             ("a.json", json.dumps([QUESTION, 3]), "record 2: it must be an object"),
             ("a.json", '{"text": "a", "text": "b"}', 'the key "text" twice'),
         ]:
             with self.subTest(words), self.assertRaisesRegex(Refused, words):
-                data.read_corpus(tokenizer, self.file(name, content))
+                read(tokenizer, self.file(name, content))
         path = self.file("a.csv", "a,b\n")
         self.assertEqual(self.learnt(tokenizer, path, is_plain_text=True), ["|a,b\n"])
 
@@ -222,6 +254,82 @@ class Data(Reading):
         ]:
             self.assertEqual(self.learnt(tokenizer, self.file("a.txt", text)), ["|" + text])
 
+    def test_columns_of_other_names_are_mapped(self):
+        tokenizer, columns = self.tokenizer(), {"Frage": "instruction", "antwort": "output"}
+        record = {"Frage": "Why?", "Antwort": "So", "System": "Be brief"}
+        table = self.file("a.txt", "Frage;Antwort;system\nWhy?;So;Be brief\n")
+        for path in (table, self.lines(record), self.parquet([record])):
+            expected = "<system>Be brief<end><user>Why?<end><assistant>|So<end>"
+            self.assertEqual(self.learnt(tokenizer, path, columns=columns), [expected])
+        with self.assertRaisesRegex(Refused, 'would both be "output"'):
+            read(tokenizer, self.lines(record | {"output": "x"}), columns=columns)
+
+    def test_several_files_are_one_data_set(self):
+        records = [{"question": f"{i}", "completion": "so"} for i in range(20)]
+        flags = ["--model", self.model("llama"), "--column", "prompt=question", "--split", "random"]
+        whole = self.losses(*flags, "--data", self.lines(*records))
+        parts = [self.lines(*records[:7]), self.parquet(records[7:])]
+        self.assertEqual(self.losses(*flags, "--data", *parts), whole)
+
+    def test_tool_calls_are_learnt_where_the_template_writes_them(self):
+        tokenizer = self.tokenizer()
+        tools = [{"type": "function", "function": {"name": "add"}}]
+        call = {"name": "add", "arguments": {"a": 1}}
+        as_text = {"id": "7", "function": call | {"arguments": '{"a": 1}'}}
+        calling = {"role": "assistant", "content": None, "tool_calls": [as_text]}
+        result = {"role": "tool", "tool_call_id": "7", "content": "2"}
+        record = {"messages": [*chat("Add"), calling, result, chat("", "Two")[1]], "tools": tools}
+        with self.assertRaisesRegex(Refused, '"tools" cannot be learnt'):
+            read(tokenizer, self.lines(record))
+
+        tokenizer.chat_template = (
+            "{% for t in tools or [] %}<has {{ t.function.name }}>{% endfor %}"
+            "{% for m in messages %}<{{ m.role }}>{{ m.content }}"
+            "{% for c in m.tool_calls %}{{ c.function.name }}{{ c.function.arguments | tojson }}"
+            "{% endfor %}<end>{% endfor %}{% if add_generation_prompt %}<assistant>{% endif %}"
+        )
+        turns = [("human", "Add"), ("function_call", json.dumps(call)), ("observation", "2")]
+        turns = [{"from": role, "value": value} for role, value in [*turns, ("gpt", "Two")]]
+        sharegpt = {"conversations": turns, "tools": json.dumps(tools)}
+        asked = "<has add><user>Add<end><assistant><tool>2<end><assistant>"
+        for path in (self.lines(record), self.parquet([record]), self.lines(sharegpt)):
+            self.assertEqual(self.learnt(tokenizer, path), [asked + '|add{"a": 1}<end>Two<end>'])
+
+    def test_a_text_in_pieces_has_the_tokens_of_the_whole(self):
+        tokenizer = self.tokenizer()
+        for text in (TEXT.read_text(), TEXT.read_text().replace("\n", " ")):
+            with mock.patch.object(tokens, "PIECE", 200):
+                (ours,) = samples_of(read(tokenizer, self.file("a.txt", text)))
+            self.assertEqual(ours.tokens.tolist(), tokenizer(text)["input_ids"])
+
+    def test_memory_does_not_grow_with_the_file(self):
+        tokenizer, record = self.tokenizer(), {"text": "word", "id": "x" * 100_000}
+        for path in [
+            self.file("a.txt", TEXT.read_text() * 30),
+            self.lines(*[record] * 100),
+            self.file("a.json", json.dumps([record] * 100, indent=1)),
+            self.file("a.csv", "text,id\n" + f"word,{record['id']}\n" * 100),
+        ]:
+            tracemalloc.start()
+            with mock.patch.object(tokens, "PIECE", 1000):
+                read(tokenizer, path)
+            peak = tracemalloc.get_traced_memory()[1]
+            tracemalloc.stop()
+            self.assertLess(peak, 3 << 20, path.name)
+
+    def test_a_file_or_a_record_past_its_limit_is_refused(self):
+        tokenizer, huge = self.tokenizer(), self.file("a.txt", "text")
+        os.truncate(huge, 5 << 30)
+        with self.assertRaisesRegex(Refused, "over the limit of 4 GiB"):
+            read(tokenizer, huge)
+        for name, start in (
+            ("a.jsonl", '{"text": "a"}\n{"text": "'),
+            ("a.json", '[{"text": "'),
+            ("a.csv", "text\n"),
+        ):
+            with self.assertRaisesRegex(Refused, "over the limit of 16 MiB"):
+                read(tokenizer, self.file(name, start + "x" * (17 << 20)))
+
     def test_it_says_what_it_read(self):
         model = self.model("llama")
         path = self.lines(*[QUESTION | {"id": 1}] * 10, QUESTION | {"label": False})
@@ -233,6 +341,7 @@ class Data(Reading):
             f'ignoring "id". Of {asked + answer} tokens, {answer} count in the loss.',
             self.said.getvalue(),
         )
+        self.assertIn("Why?[[So<end>]]", self.said.getvalue())
 
 
 class Tokens(Reading):
@@ -251,7 +360,7 @@ class Tokens(Reading):
             own.pre_tokenizer = tokenizers.pre_tokenizers.Sequence([letters, own.pre_tokenizer])
 
         model, own = self.model_with(split_letters, tokenizer_class="GPT2Tokenizer")
-        (sample,) = data.read_corpus(self.tokenizer(model), self.file("a", "to the rest")).samples
+        (sample,) = samples_of(read(self.tokenizer(model), self.file("a", "to the rest")))
         self.assertEqual(sample.tokens.tolist(), own.encode("to the rest").ids)
         for flags in ([], LORA):
             out = self.folder()
@@ -270,7 +379,7 @@ class Tokens(Reading):
         ]:
             asked, answer = own.encode(prompt).ids, own.encode("the<end>").ids
             self.assertNotEqual(own.encode(prompt + "the<end>").ids, asked + answer)
-            (sample,) = data.read_corpus(tokenizer, self.lines(record)).samples
+            (sample,) = samples_of(read(tokenizer, self.lines(record)))
             self.assertEqual(sample.tokens.tolist(), asked + answer)
             self.assertEqual(sample.counts.tolist(), [0] * len(asked) + [1] * len(answer))
 
@@ -285,8 +394,8 @@ class Tokens(Reading):
         tokenizer, text = self.tokenizer(model), "All of the work and more of it. " * 4
         whole = own.encode(text + "<end>").ids
         for start in ("", "<s>"):
-            plain = data.read_corpus(tokenizer, self.file("a.txt", start + text)).windows(8)
-            pieces = data.read_corpus(tokenizer, self.lines({"text": start + text})).windows(8)
+            plain = windows_of(read(tokenizer, self.file("a.txt", start + text)), 8)
+            pieces = windows_of(read(tokenizer, self.lines({"text": start + text})), 8)
             for windows, length in ((plain, (len(whole) - 2) // 7 * 7), (pieces, len(whole))):
                 self.assertEqual({each.tokens[0] for each in windows}, {whole[0]})
                 labels = [t for each in windows for t in each.tokens[1:][each.counts[1:] == 1]]
@@ -303,12 +412,16 @@ class Tokens(Reading):
         flags = ["--model", model, "--data", path]
         self.result(*flags, "--steps", 60, "--lr", 0.01, "--out", out, "--save", saved)
         run = self.result("--model", out, "--data", path, "--steps", 0)
-        self.assertEqual(run["first_sample"], "user:A<turn>\nassistant:yes")
+        self.assertEqual(run["samples"], [{"prompt": "user:A<turn>\nassistant:", "before": "yes"}])
         self.result("--model", model, "--load", saved, "--steps", 0, "--out", later)
         self.result(*flags, *LORA, "--out", adapter)
         for folder in (out, later, adapter / "base"):
             settings = json.loads((folder / "generation_config.json").read_text())
             self.assertEqual(settings["eos_token_id"], [own.token_to_id("<turn>"), 0])
+        settings = json.loads((adapter / "adapter_config.json").read_text())
+        self.assertEqual(
+            settings["trainable_token_indices"]["lm_head"], [own.token_to_id("<turn>")]
+        )
 
     def test_a_template_that_prints_the_date_gives_the_same_tokens_on_the_next_day(self):
         model = self.model("llama")
@@ -317,7 +430,7 @@ class Tokens(Reading):
         amend(settings, chat_template="{{ strftime_now('%d') }}" + template)
         saved = self.folder() / "run"
         flags = ["--model", model, "--data", self.lines(*[{"messages": chat("A", "B")}] * 4)]
-        with mock.patch("command.datetime") as clock:
+        with mock.patch("lowprec_finetune.training.datetime") as clock:
             clock.now.return_value = datetime(2020, 1, 1)
             unbroken = self.losses(*flags, "--steps", 4)
             self.result(*flags, "--save", saved)

@@ -256,6 +256,7 @@ class Surroundings(Running):
         threading.Thread(target=hub.serve_forever).start()
         self.addCleanup(hub.shutdown)
         settings = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": self.folder()}
+        settings["PYTHONPATH"] = os.environ["PYTHONPATH"]
         for name, words in [
             ("some/gated", "It is restricted. Ask for access"),
             ("some/modle", "It is not here. Check the spelling"),

@@ -1,4 +1,7 @@
-"""Runs finetune on the models of make_tiny_models.py. FINETUNE names its program."""
+"""Runs finetune on the models of make_tiny_models.py.
+
+LOWPREC_FINETUNE_PROGRAM names its program.
+"""
 
 import contextlib
 import io
@@ -12,15 +15,20 @@ import unittest
 from pathlib import Path
 from unittest import mock
 
+import safetensors
+
 ROOT = Path(__file__).resolve().parents[2]
-sys.path.append(str(ROOT / "examples/finetune"))
-import command  # noqa: E402
+sys.path.insert(0, str(ROOT / "python"))
+os.environ["PYTHONPATH"] = sys.path[0]
+from lowprec_finetune import command, plan  # noqa: E402
 
 MODELS = Path(__file__).with_name("tiny_models")
 TEXT = ROOT / "LICENSE"
 CONTEXT = 32
 DROPOUT = {"attn_pdrop": 0.2, "embd_pdrop": 0.2, "resid_pdrop": 0.2}
-USUAL = ["--data", TEXT, "--context", CONTEXT, "--precision", "fp32", "--sample", 8, "--steps", 2]
+# As the recorded runs of transformers train.
+AS_RECORDED = ("--schedule", "constant", "--lr", 1e-4, "--split", "end", "--keep", "last")
+USUAL = ("--data", TEXT, "--context", CONTEXT, "--precision", "fp32", "--sample", 8, *AS_RECORDED)
 CHAT_CONTEXT = 48
 FOR_CHATS = ["--context", CHAT_CONTEXT, "--batch-size", 12]
 LORA = ["--precision", "lean", "--lora", 2, "--base", "nvfp4"]
@@ -46,7 +54,15 @@ def contents(folder):
     return {str(each.relative_to(folder)): each.read_bytes() for each in files}
 
 
+def state_in(checkpoint):
+    """Without its settings, which differ between runs that were to end at different steps."""
+    tensors = safetensors.deserialize(checkpoint.read_bytes())
+    return {name: tensor for name, tensor in tensors if name != "run@settings"}
+
+
 class Running(unittest.TestCase):
+    usual = (*USUAL, "--steps", 2)
+
     def folder(self):
         return Path(self.enterContext(tempfile.TemporaryDirectory(prefix="tuned é ")))
 
@@ -73,13 +89,24 @@ class Running(unittest.TestCase):
         amend(folder / "config.json", **settings)
         return folder
 
+    def flags_with(self, flags):
+        """A later --data replaces an earlier one, where the command would read both."""
+        words = [*map(str, [*self.usual, *flags])]
+        while words.count("--data") > 1:
+            del words[(first := words.index("--data")) : first + 2]
+        return words
+
     def arguments(self, flags):
-        return [command.__file__, os.environ["FINETUNE"], *map(str, [*USUAL, *flags])]
+        return ["-B", "-m", "lowprec_finetune", "finetune", *self.flags_with(flags)]
+
+    @staticmethod
+    def ending_at(step):
+        """In place of `make_plan`, for a run that is interrupted there."""
+        return lambda *arguments: (plan.make_plan(*arguments)[0], step)
 
     def launch(self, *flags):
         """In this process, which imports transformers once. Returns any complaint."""
         with (
-            mock.patch("sys.argv", self.arguments(flags)),
             mock.patch("signal.signal"),
             contextlib.redirect_stdout(io.StringIO()) as self.said,
             contextlib.redirect_stderr(io.StringIO()),
@@ -88,7 +115,7 @@ class Running(unittest.TestCase):
             stderr = os.dup(2)
             os.dup2(of_program.fileno(), 2)
             try:
-                return command.main()
+                return command.main(self.flags_with(flags))
             except SystemExit as end:
                 of_program.seek(0)
                 return of_program.read().strip() + ("" if end.code == 1 else str(end.code))
@@ -97,9 +124,7 @@ class Running(unittest.TestCase):
 
     def in_own_process(self, *flags, **options):
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
-        return subprocess.run(
-            [sys.executable, "-B", *self.arguments(flags)], check=False, **options
-        )
+        return subprocess.run([sys.executable, *self.arguments(flags)], check=False, **options)
 
     def result(self, *flags):
         path = self.folder() / "runs.json"

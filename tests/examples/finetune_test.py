@@ -18,11 +18,11 @@ from finetune_running import (
     LEANEST,
     LORA,
     MODELS,
-    ROOT,
     TEXT,
     USUAL,
     Running,
     losses_of,
+    state_in,
 )
 from safetensors import safe_open
 from safetensors.numpy import load_file
@@ -39,7 +39,8 @@ class Training(Running):
                 ours = self.result(*flags, "--out", out)
                 batches, losses = theirs["text"]["batches"], theirs["text"]["losses"]
                 self.assertEqual([step["samples"] for step in ours["history"]], batches)
-                self.assertEqual(ours["first_sample"], theirs["first_sample"])
+                sample = ours["samples"][0]
+                self.assertEqual(sample["prompt"] + sample["before"], theirs["first_sample"])
                 self.assert_close(self.losses(*flags), losses, 1e-5)
                 self.assert_close(self.losses(*flags, "--precision", "lean"), losses, 0.02)
                 self.assert_close(self.losses(*flags, *LEANEST), losses, 0.02)
@@ -55,6 +56,20 @@ class Training(Running):
             self.losses("--model", self.model("llama", **old)), self.losses("--model", new)
         )
 
+    def test_gemma_3_as_the_hub_has_it_is_the_same_model(self):
+        new = self.model("gemma3")
+        rope = json.loads((new / "config.json").read_text())["rope_parameters"]
+        old = {"rope_parameters": None, "layer_types": None, "sliding_window_pattern": 3}
+        old |= {
+            "rope_theta": rope["full_attention"].pop("rope_theta"),
+            "cache_implementation": "hybrid",
+        }
+        old |= {"rope_scaling": rope["full_attention"]}
+        old |= {"rope_local_base_freq": rope["sliding_attention"]["rope_theta"]}
+        self.assertEqual(
+            self.losses("--model", self.model("gemma3", **old)), self.losses("--model", new)
+        )
+
     def test_recomputation_and_threads_change_no_bit_under_dropout(self):
         flags = ["--model", self.model("gpt2", **DROPOUT), "--precision", "lean"]
         plain = self.losses(*flags, "--threads", 1)
@@ -67,7 +82,7 @@ class Training(Running):
         folder = self.folder()
         flags = ["--model", self.model("gpt2", **DROPOUT), "--precision", "lean"]
         with subprocess.Popen(
-            [sys.executable, "-B", *self.arguments([*flags, "--steps", 10**6])],
+            [sys.executable, *self.arguments([*flags, "--steps", 10**6])],
             cwd=folder,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
@@ -82,7 +97,7 @@ class Training(Running):
         flags += ["--steps", int(said.split()[3].rstrip(".")) + 3]
         self.result(*flags, "--save", folder / "unbroken")
         self.result(*flags, "--load", folder / "checkpoint-1.safetensors", "--save", folder / "on")
-        self.assertTrue((folder / "on").read_bytes() == (folder / "unbroken").read_bytes())
+        self.assertTrue(state_in(folder / "on") == state_in(folder / "unbroken"))
 
     @unittest.skipUnless(os.environ.get("HAS_GPU"), "needs a GPU, or its model")
     def test_a_gpu_trains_as_the_cpu_does(self):
@@ -93,7 +108,9 @@ class Training(Running):
             *({"prompt": "a" * i, "completion": "b" * (1 + i % 3)} for i in range(1, 8))
         )
         gpt2, llama = self.model("gpt2", **DROPOUT), self.model("llama")
-        for model in ([gpt2], [llama], [llama, *LORA, "--optimizer", "muon"]):
+        adapted = [llama, *LORA, "--optimizer", "muon", "--train-tokens", "a", "--lr", 0.01]
+        gemma = [self.model("gemma3"), "--gradient-accumulation", 2, "--lr", 0.01]
+        for model in ([gpt2], [llama], adapted, gemma):
             for more in ([], ["--data", records, "--context", 12]):
                 all_flags = ["--model", *model, *flags, *more]
                 on_gpu = self.losses(*all_flags, "--device", "gpu")
@@ -110,7 +127,9 @@ class Training(Running):
             self.skipTest("the model of a GPU has no environment")
         with (
             mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=""),
-            mock.patch("command.Command.fetch_weights", side_effect=AssertionError),
+            mock.patch(
+                "lowprec_finetune.training.Training.fetch_weights", side_effect=AssertionError
+            ),
         ):
             self.assert_refused("gpu: ", "--model", self.model("llama"), "--device", "gpu")
 
@@ -120,7 +139,7 @@ class Training(Running):
         self.result(*flags, "--steps", 200, "--batch-size", 1, "--context", 8)
         before = saved.read_bytes()
         self.assert_refused("not finite", *flags, "--lr", 1e38, "--out", saved.parent)
-        with mock.patch("finetune_running.USUAL", USUAL[:-2]):
+        with mock.patch.object(self, "usual", USUAL):
             self.assert_refused("is at step 200; give --steps", *flags, "--load", saved)
         self.assertEqual([each.read_bytes() for each in saved.parent.iterdir()], [before])
 
@@ -156,7 +175,7 @@ class Training(Running):
             self.assertLess(run["validation_loss"], run["first_validation_loss"])
             self.result(*flags, "--save", folder / "on")
             self.result(*flags, "--steps", 6, "--load", folder / "on", "--save", folder / "on")
-            self.assertTrue((folder / "on").read_bytes() == (folder / "unbroken").read_bytes())
+            self.assertTrue(state_in(folder / "on") == state_in(folder / "unbroken"))
             self.assertIn(b"weight@momentum_buffer", (folder / "on").read_bytes())
 
     def test_muon_orthogonalizes_each_projection_apart(self):
@@ -187,7 +206,7 @@ class Training(Running):
         (packages / "torch.py").write_text("raise SystemExit('PyTorch was imported')")
         (packages / "torch-9.0.dist-info").mkdir()
         (packages / "torch-9.0.dist-info/METADATA").write_text("Name: torch\nVersion: 9.0\n")
-        environment = os.environ | {"PYTHONPATH": str(packages)}
+        environment = os.environ | {"PYTHONPATH": f"{packages}:{os.environ['PYTHONPATH']}"}
         done = self.in_own_process("--model", self.model("llama"), env=environment)
         self.assertEqual(done.returncode, 0, done.stderr)
 
@@ -283,9 +302,10 @@ class Packing(Running):
         answers = ["it " * (1000 if i == 7 else 1) for i in range(400)]
         records = self.lines(*({"prompt": "Say", "completion": each} for each in answers))
         flags = ["--model", self.model("qwen2"), "--context", 1024, "--batch-size", 300]
-        flags += ["--memory-budget", 200]
-        self.assert_refused("MiB of memory", *flags, "--validation", TEXT)
-        self.assertLess(self.result(*flags, "--data", records)["peak_rss_mib"], 200)
+        self.assertLess(
+            self.result(*flags, "--data", records, "--memory-budget", 200)["peak_rss_mib"], 200
+        )
+        self.assertNotIn("To fit", self.said.getvalue())
 
     def test_packed_batches_resume_exactly_under_dropout(self):
         folder, flags = self.folder(), [*self.on_chats("gpt2", **DROPOUT), *LEANEST]
@@ -293,7 +313,7 @@ class Packing(Running):
         flags += ["--save", folder / "on", "--recompute", "--threads", 3]
         self.result(*flags)
         self.result(*flags, "--steps", 20, "--load", folder / "on")
-        self.assertTrue((folder / "on").read_bytes() == (folder / "unbroken").read_bytes())
+        self.assertTrue(state_in(folder / "on") == state_in(folder / "unbroken"))
 
     def test_a_checkpoint_that_release_0_2_wrote_on_padded_batches_goes_on(self):
         # Release 0.2 wrote it with these flags and --steps 2.
@@ -302,6 +322,10 @@ class Packing(Running):
         resumed = self.losses(*flags, "--load", MODELS / "qwen2_run_0.2.safetensors")
         self.assertIn("Going on from step 2.", self.said.getvalue())
         self.assert_close(resumed[1:], unbroken[3:], 0.02)
+        with mock.patch.object(self, "usual", ()):  # It had no --schedule and no --split.
+            self.assertEqual(
+                self.losses(*flags, "--load", MODELS / "qwen2_run_0.2.safetensors"), resumed
+            )
 
 
 class Policies(Running):
@@ -324,11 +348,11 @@ class Policies(Running):
             self.assert_close(resumed[1:], unbroken[5:], 0.03)
 
     def test_scripts_demo_learns_which_policies_to_compile(self):
-        script = [sys.executable, "-B", ROOT / "examples/finetune/policies.py", "--data", "a b"]
+        script = [sys.executable, "-B", "-m", "lowprec_finetune.policies", "--data", "a b"]
         flags = ["--precision=fp32,lean,pure_bf16", "--state", "block8", "--update", "kahan"]
         self.assertEqual(
             subprocess.check_output([*script, *flags], text=True),
-            "bfloat16-as_stored-kahan-block8;float-as_stored-direct_update-block8\n",
+            "bfloat16-as_stored-kahan-block8-none;float-as_stored-direct_update-block8-none\n",
         )
 
 
@@ -344,6 +368,9 @@ class Refusals(Running):
             ("llama", "is_causal", False),
             ("llama", "model_type", "mistral"),
             ("llama", "num_key_value_heads", 3),
+            ("gemma3", "final_logit_softcapping", 30.0),
+            ("gemma3", "use_bidirectional_attention", True),
+            ("gemma3", "layer_types", ["full_attention"]),
             ("qwen2", "use_sliding_window", True),
             ("qwen2", "layer_types", ["full_attention", "sliding_attention"]),
         ]:
@@ -352,8 +379,7 @@ class Refusals(Running):
 
     def test_a_run_that_cannot_fit_names_flags_that_do(self):
         flags = ["--model", self.model("llama", num_hidden_layers=50_000), "--memory-budget"]
-        self.assert_refused("It fits with --recompute, in", *flags, 4000)
-        self.assert_refused(f"It fits with {' '.join(LEANEST)} --recompute, in", *flags, 1300)
+        self.assert_refused(f"It fits with {' '.join(LEANEST)}, in", *flags, 1300)
         self.assert_refused("block8 --update stochastic_update", *flags, 1300, "--update", "kahan")
         self.assert_refused("too large even with", *flags, 100)
 
@@ -369,7 +395,7 @@ class Refusals(Running):
             ("would overwrite --model", "--out", model),
             ("would overwrite --data", "--json", TEXT),
             ("cannot be written", "--save", model / "no/where"),
-            ("need --lora", "--base", "int8"),
+            ("needs --lora", "--base", "int8"),
             ("--state: invalid choice", "--state", "half"),
             ("needs bfloat16 weights", "--precision", "mixed_fp16", "--update", "split_master"),
             ("--lr: must be finite", "--lr", "nan"),

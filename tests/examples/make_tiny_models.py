@@ -1,6 +1,7 @@
 """Has transformers make the models in tiny_models/, and records what it computes with them.
 
-It needs PyTorch, and the batches that the example draws: run it with FINETUNE set as the tests do.
+It needs PyTorch, and the batches that the example draws: set LOWPREC_FINETUNE_PROGRAM as the tests
+do. Its arguments are the models to make again, by default all.
 """
 
 import json
@@ -28,6 +29,8 @@ LLAMA = SHARED | {
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
 }
+ODD = SHARED | {"vocab_size": 307, "hidden_size": 21, "intermediate_size": 19, "head_dim": 10}
+ODD |= {"num_attention_heads": 3, "num_key_value_heads": 1}
 ROPE = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "rope_theta": 50.0}
 ROPE |= {"rope_type": "llama3", "original_max_position_embeddings": 32}
 NO_DROPOUT = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
@@ -44,6 +47,18 @@ CONFIGS = {
         pad_token_id=70,
     ),
     "qwen2": transformers.Qwen2Config(**LLAMA, tie_word_embeddings=True),
+    "qwen3": transformers.Qwen3Config(**ODD, num_hidden_layers=2),
+    "gemma3": transformers.Gemma3TextConfig(
+        **ODD,
+        num_hidden_layers=3,
+        layer_types=["sliding_attention", "sliding_attention", "full_attention"],
+        sliding_window=7,
+        query_pre_attn_scalar=5,
+        rope_parameters={
+            "full_attention": {"rope_type": "linear", "factor": 2.0, "rope_theta": 900.0},
+            "sliding_attention": {"rope_type": "default", "rope_theta": 30.0},
+        },
+    ),
 }
 
 
@@ -103,7 +118,8 @@ def record(name, config, running):
 def main():
     write_tokenizer()
     running = Running()
-    runs = {name: record(name, config, running) for name, config in CONFIGS.items()}
+    runs = json.loads((MODELS / "recorded.json").read_text())
+    runs |= {name: record(name, CONFIGS[name], running) for name in sys.argv[1:] or CONFIGS}
     (MODELS / "recorded.json").write_text(json.dumps(runs) + "\n")
     running.doCleanups()
 

@@ -33,7 +33,8 @@ class Running(unittest.TestCase):
 
     def ours(self, model, precision, out, **more):
         flags = {"model": model, "data": TEXT, "context": CONTEXT, "batch-size": 2, "steps": 5}
-        flags |= {"precision": precision, "out": out, "json": out / "runs.json", "sample": 8} | more
+        flags |= {"precision": precision, "out": out, "json": out / "runs.json", "sample": 8}
+        flags |= {"schedule": "constant", "lr": 1e-4, "split": "end", "keep": "last"} | more
         command = [ROOT / "scripts/demo", "finetune", *(f"--{k}={v}" for k, v in flags.items())]
         subprocess.run(command, check=True)
         return json.loads((out / "runs.json").read_text())["runs"][0]

@@ -2,7 +2,7 @@
 #include <nanobind/stl/tuple.h>
 
 #include "arrays/binding.hpp"
-#include "arrays/own_threads.hpp"
+#include "own_threads.hpp"
 
 namespace lowprec::python::arrays {
 namespace {

@@ -5,7 +5,7 @@
 #include <type_traits>
 
 #include "arrays/binding.hpp"
-#include "arrays/own_threads.hpp"
+#include "own_threads.hpp"
 
 namespace lowprec::python::arrays {
 namespace {

@@ -1,6 +1,6 @@
 // Products of plain matrices, in the types that lowprec::kernels has compiled.
 #include "arrays/binding.hpp"
-#include "arrays/own_threads.hpp"
+#include "own_threads.hpp"
 
 namespace lowprec::python::arrays {
 namespace {

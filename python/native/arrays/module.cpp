@@ -2,8 +2,8 @@
 #include <nanobind/stl/string.h>
 
 #include "arrays/binding.hpp"
-#include "arrays/own_threads.hpp"
 #include "lowprec/core/version.hpp"
+#include "own_threads.hpp"
 
 NB_MODULE(_arrays, module) {
   using namespace lowprec::python::arrays;
