@@ -6,7 +6,6 @@ import itertools
 import json
 import os
 import random
-import shutil
 import signal
 import statistics
 import subprocess
@@ -18,7 +17,7 @@ from typing import Any
 from pairs import Pair, read_pairs
 
 # It reads files and the hub as `lowprec finetune` does.
-from lowprec_finetune.model_folder import SMALL_FILES, files_in, json_in
+from lowprec_finetune.model_folder import SMALL_FILES, copy_files, json_in
 from lowprec_finetune.pretrained import Pretrained, fetch, quieten_libraries
 from lowprec_finetune.replacing import NewFolder
 from lowprec_finetune.terminal import Parser, Refused, output, rate, say, within
@@ -78,9 +77,7 @@ class Encoder(Pretrained):
         return {side: self.tokenizer(list(texts), **cut)["input_ids"] for side, texts in sides}
 
     def copy_all_but_weights(self, folder: Path) -> None:
-        for name in files_in(self.folder, SMALL_FILES + SENTENCE_FILES):
-            (folder / name).parent.mkdir(exist_ok=True)
-            shutil.copyfile(self.folder / name, folder / name)
+        copy_files(self.folder, SMALL_FILES + SENTENCE_FILES, folder)
 
 
 class Trainer:

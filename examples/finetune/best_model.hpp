@@ -51,13 +51,13 @@ class best_model {
   std::int64_t step() const { return step_; }
   double loss() const { return loss_; }
 
-  // Of the weights that the model has now. The last ones need no copy, and those that the run was
-  // given can be read again.
+  // Of the weights that the model has now. The last ones need no copy, and a pretrained model can
+  // be read again.
   void consider(std::int64_t step, double loss, bool is_last) {
     if (!(loss < loss_)) return;
-    const bool is_given = step == 0 && job_["load"].is_null();
+    const bool has_adapters = layout_.lora_rank > 0;
+    const bool is_given = step == 0 && job_["load"].is_null() && !has_adapters;
     if (!is_last && !is_given) {
-      const bool has_adapters = layout_.lora_rank > 0;
       export_part(has_adapters ? "adapter" : "model", file_,
                   has_adapters ? "F32" : job_["best"]["dtype"], layout_, model_);
     }

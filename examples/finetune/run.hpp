@@ -158,8 +158,10 @@ class run {
     tell("validated", {{"step", steps_}, {"loss", loss_}});
     // An unbroken run would not have validated at the step from which this one goes on.
     if (best_ && (is_validation_due() || !best_->exists())) {
-      examples::attempts().make("",
-                                [&] { best_->consider(steps_, loss_, steps_ >= job_["steps"]); });
+      examples::attempts own;
+      if (!own.make("The best model so far",
+                    [&] { best_->consider(steps_, loss_, steps_ >= job_["steps"]); }))
+        tell("failed", {{"failures", own.failures()}});
     }
     return true;
   }
@@ -191,9 +193,9 @@ class run {
   }
 
   // Returns the first of these files that could be written, or null.
-  json save_to_any(const json& paths, const std::string& output) {
+  json save_to_any(const json& paths, const std::string& output, examples::attempts& writing) {
     for (const json& each : paths) {
-      if (writing_.make(output, [&] { save(each); })) return each;
+      if (writing.make(output, [&] { save(each); })) return each;
     }
     return nullptr;
   }
@@ -204,9 +206,8 @@ class run {
         clock::now() - saved_at_ < interval)
       return;
     examples::attempts own;
-    const json path = job_["save"].is_null() ? job_["spare_checkpoints"][0] : job_["save"];
-    own.make("a checkpoint", [&] { save(path); });
-    tell("saved", {{"checkpoint", path}, {"failures", own.failures()}});
+    const json path = save_to_any(job_["interim_checkpoints"], "A checkpoint", own);
+    tell(path.is_null() ? "failed" : "saved", {{"checkpoint", path}, {"failures", own.failures()}});
     saved_at_ = clock::now();
   }
 
@@ -215,16 +216,17 @@ class run {
     const bool saves = has_stopped_ ? has_trained : std::isfinite(loss_);
     json checkpoint;
     if (saves && !job_["save"].is_null())
-      checkpoint = save_to_any(json::array({job_["save"]}), "--save");
+      checkpoint = save_to_any(json::array({job_["save"]}), "--save", writing_);
     // What was asked for is not all there, so the training is kept wherever there is room.
     const auto rescue = [&] {
       if (saves && has_trained && checkpoint.is_null())
-        checkpoint = save_to_any(job_["spare_checkpoints"], "a checkpoint");
+        checkpoint = save_to_any(job_["spare_checkpoints"], "a checkpoint", writing_);
     };
     if (has_stopped_ || !writing_.failures().empty()) rescue();
     if (!has_stopped_) {
       // The last weights are given up here, and those of a long run must not be lost that way.
-      const bool was_better = best_ && best_->exists() && best_->step() != steps_;
+      const bool was_better =
+          !job_["exports"].empty() && best_ && best_->exists() && best_->step() != steps_;
       if (was_better && best_->step() == 0 && saved_at_ != started_at_) rescue();
       if (was_better && (saves || best_->step() > 0)) {
         best_->restore();

@@ -11,15 +11,15 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 
-from lowprec_finetune.model_folder import ADAPTER_FILES, ADAPTER_WEIGHTS, BASE
-from lowprec_finetune.pretrained import fetch, read_json
+from lowprec_finetune.model_folder import ADAPTER_FILES, ADAPTER_WEIGHTS, BASE, TOKENIZER_FILES
+from lowprec_finetune.pretrained import Pretrained, fetch, read_json
 from lowprec_finetune.terminal import Refused, one_line, say
 
 PREFIX = "base_model.model."
 FACTOR = re.compile(rf"{re.escape(PREFIX)}(.*)\.lora_[AB]\.weight")
 # The keys of adapter_config.json that are read here, or that do not change the arithmetic.
 UNDERSTOOD = re.compile(
-    "peft_type|peft_version|task_type|base_model_name_or_path|revision|auto_mapping|inference_mode"
+    "peft_type|peft_version|task_type|base_model_name_or_path|auto_mapping|inference_mode"
     "|r|lora_alpha|lora_dropout|use_rslora|fan_in_fan_out|trainable_token_indices|target_modules"
     "|exclude_modules|layers_to_transform|layers_pattern|megatron_core|qalora_group_size"
     "|ensure_weight_tying"
@@ -33,7 +33,7 @@ HARMLESS: dict[str, list[object]] = {
 
 class SavedAdapter:
     def __init__(self, name: str) -> None:
-        self.name, self.folder = name, fetch(name, ADAPTER_FILES)
+        self.name, self.folder = name, fetch(name, ADAPTER_FILES + TOKENIZER_FILES)
         self.config = config = read_json(self.folder / "adapter_config.json")
         if config.get("peft_type") != "LORA":
             raise Refused(f"{name} is no LoRA adapter")
@@ -137,7 +137,7 @@ class Adapters:
             config["trainable_token_indices"] = dict.fromkeys(self.shape["tables"], self.tokens)
         return config
 
-    def write_start(self, path: Path) -> Path | None:
+    def write_start(self, path: Path, model: Pretrained) -> Path | None:
         """The saved adapter, with zeros for the projections that it lacks."""
         if not self.saved:
             return None
@@ -146,6 +146,10 @@ class Adapters:
             if name not in self.layers:
                 tensors[f"{PREFIX}{name}.lora_A.weight"] = np.zeros((rank, inputs))
                 tensors[f"{PREFIX}{name}.lora_B.weight"] = np.zeros((outputs, rank))
+        # Unless it is told otherwise, peft trains no rows of an untied output layer.
+        rows = f"{PREFIX}lm_head.token_adapter.trainable_tokens_delta"
+        if self.tokens and "lm_head" in self.shape["tables"] and rows not in tensors:
+            tensors[rows] = model.rows_of("lm_head.weight", self.tokens)
         save_file({name: each.astype(np.float32) for name, each in tensors.items()}, path)
         return path
 

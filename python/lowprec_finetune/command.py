@@ -16,7 +16,7 @@ from lowprec_finetune.training import Training
 
 def answer_prompts(given: Preparation) -> None:
     encoder = given.load_tokenizer(datetime.now())
-    given.set_prompts(given.own_prompts(encoder))
+    given.set_prompts(given.own_prompts(encoder, given.flags.plain_text))
     given.fetch_weights()
     details = given.choice_of(given.flags.precision[0]) | {"end_tokens": given.model.end_tokens()}
     for prompt, written in zip(given.job["prompts"], given.ask("generate", details), strict=True):

@@ -4,7 +4,7 @@ import os
 import tempfile
 import weakref
 from array import array
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -50,6 +50,7 @@ class Corpus:
     spans: NDArray[np.int64]  # a row for each sample: its record, its start and its end
     form: str  # in words
     start: list[int]  # the tokens that the tokenizer puts before every text
+    mapped: Collection[str] = ()  # the keys that --column has renamed, in lower case
 
     def summary(self) -> str:
         tokens = self.store.size
@@ -73,22 +74,24 @@ class Corpus:
             parts = self.spans[is_early], self.spans[~is_early]
         return replace(self, spans=parts[0]), replace(self, spans=parts[1])
 
-    def sequences(self, context: int) -> Iterator[tuple[int, Sample]]:
-        """Each with the number of its record. A window of a text is a record of its own."""
-        if self.is_text:
+    def sequences(self, context: int, is_alone: bool = True) -> Iterator[tuple[int, Sample]]:
+        """Each with the number of its record. A window of a text is a record of its own. Among
+        other files, a text that is too short for a window is one short sample."""
+        if self.is_text and (length := self.lengths()[0]) + len(self.start) >= context:
             yield from enumerate(self.windows(context))
-            return
-        for record, start, end in self.spans:
-            pieces = self.pieces(self.store.read(start, end), context)
-            yield from ((record, each) for each in pieces if each.labels())
+        elif self.is_text and is_alone:
+            raise Refused(
+                f"{self.path} leaves {length} tokens for training or for validation, "
+                f"which is less than a --context of {context}"
+            )
+        else:
+            for record, start, end in self.spans:
+                sample = self.store.read(start, end)
+                pieces = self.pieces(sample.after(self.start) if self.is_text else sample, context)
+                yield from ((record, each) for each in pieces if each.labels())
 
     def windows(self, context: int) -> Iterator[Sample]:
         ((_, start, end),) = self.spans
-        if end - start + len(self.start) < context:
-            raise Refused(
-                f"{self.path} leaves {end - start} tokens for training or for validation, "
-                f"which is less than a --context of {context}"
-            )
         while True:
             read = self.store.read(start, min(start + context, end))
             if len(window := read.after(self.start)[:context]) < context:
@@ -141,4 +144,6 @@ def read_corpus(
     if not spans:
         raise Refused(f"{path} has no record with an answer to learn from")
     form = f"{file_format}, {reader.summary()}"
-    return Corpus(path, False, store, np.reshape(spans, (-1, 3)), form, encoder.start)
+    return Corpus(
+        path, False, store, np.reshape(spans, (-1, 3)), form, encoder.start, reader.mapped
+    )

@@ -1,12 +1,11 @@
 """What --out gets, so that what the user loads is the model that was validated."""
 
 import argparse
-import shutil
 from pathlib import Path
 from typing import Any
 
 from lowprec_finetune.adapters import Adapters
-from lowprec_finetune.model_folder import ADAPTER_WEIGHTS, BASE, SMALL_FILES, files_in, write_json
+from lowprec_finetune.model_folder import ADAPTER_WEIGHTS, BASE, SMALL_FILES, copy_files, write_json
 from lowprec_finetune.pretrained import DTYPES, Pretrained
 
 WEIGHT_TYPES = {"float": "F32", "half": "F16", "bfloat16": "BF16"}
@@ -52,9 +51,7 @@ class Export:
         return {"part": part, "path": folder, "dtype": self.dtype}
 
     def copy_small_files(self, folder: Path) -> None:
-        for name in files_in(self.model.folder, SMALL_FILES):
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(self.model.folder / name, folder / name)
+        copy_files(self.model.small_files, SMALL_FILES, folder)
         if self.new_stops:
             ends = {"eos_token_id": self.new_stops + self.model.end_tokens()}
             settings = self.model.generation | ends
@@ -78,7 +75,7 @@ class Export:
         if not self.flags.is_adapter:
             return f"The model is in {out}, in {DTYPES[self.dtype]}."
         if not self.has_base:
-            return f"The adapter is in {out}"
+            return f"The adapter is in {out}, and belongs over {self.base_name()}"
         return (
             f"The adapter is in {out}. It belongs over {self.base_name()}, not over the original "
             "model. peft's AutoPeftModelForCausalLM.from_pretrained loads the two together."

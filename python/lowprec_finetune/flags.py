@@ -8,6 +8,7 @@ from lowprec_finetune.data import MIN_CONTEXT
 from lowprec_finetune.policies import add_policy_flags, choose_model, policy_of
 from lowprec_finetune.records import KEYS
 from lowprec_finetune.terminal import Parser, Refused, output, rate, within
+from lowprec_finetune.text_file import UNDECODED
 
 STEPS = within(0, 2**31)
 
@@ -179,6 +180,10 @@ def check(flags: argparse.Namespace) -> None:
         refuse_given(flags, choice_of_layers, "cannot change an adapter that was saved")
     elif not flags.lora:
         refuse_given(flags, ["lora_alpha", "merge", *choice_of_layers], "needs --lora")
+    if (flags.epochs or 0) > 10**6:
+        raise Refused("--epochs must be at most a million")
+    if any(map(UNDECODED.search, flags.prompt)):
+        raise Refused("--prompt is not text in the terminal's encoding")
     if flags.merge and not flags.out:
         raise Refused("--merge needs --out")
     if len(flags.precision) > 1 and (flags.out or flags.save or flags.load or flags.report):

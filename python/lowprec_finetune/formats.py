@@ -30,7 +30,7 @@ def as_in_json(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [as_in_json(each) for each in value]
     if isinstance(value, bytes):
-        return value.decode()
+        return value.decode(errors="surrogateescape")  # which is refused if it is to be learnt
     return value if isinstance(value, str | int | float | None) else str(value)
 
 
@@ -41,12 +41,17 @@ def parquet_records(path: Path) -> Records:
         with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
             groups = map(file.metadata.row_group, range(file.num_row_groups))
             check_size(path, sum(each.total_byte_size for each in groups))
-            rows = (row for batch in file.iter_batches(64) for row in batch.to_pylist())
+            # Python's own types cannot hold every time.
+            is_time = pyarrow.types.is_temporal
+            types = [
+                each.with_type(pyarrow.string()) if is_time(each.type) else each
+                for each in file.schema_arrow
+            ]
+            batches = (each.cast(pyarrow.schema(types)) for each in file.iter_batches(64))
+            rows = (row for batch in batches for row in batch.to_pylist())
             for number, row in enumerate(rows, 1):
                 yield f"row {number}", as_in_json(row)
-    except UnicodeError:
-        raise Refused(f"{path} has a column of binary data; drop that column") from None
-    except (pyarrow.ArrowException, OSError) as fault:
+    except (pyarrow.ArrowException, OSError, ValueError) as fault:
         raise Refused(f"{path} cannot be read as Parquet: {one_line(fault)}") from None
 
 

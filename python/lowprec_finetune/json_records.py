@@ -3,14 +3,18 @@
 import contextlib
 import itertools
 import json
+import re
 from collections import Counter
 from collections.abc import Iterator
+from decimal import Decimal
 from typing import Any
 
 import ijson
 
 from lowprec_finetune.terminal import Refused
 from lowprec_finetune.text_file import MAX_LINE, TextFile
+
+HALF_A_PAIR = re.compile(r"(?i)(?<!\\)\\ud[89ab]..(?!\\ud[c-f])(?=.{6})", re.DOTALL)
 
 Records = Iterator[tuple[str, Any]]  # each with its place, such as "line 3"
 
@@ -48,23 +52,42 @@ def json_lines(file: TextFile, advice: str) -> Records:
             yield place, value
 
 
+def with_floats(value: Any) -> Any:
+    """ijson gives decimals, and its option for floats would refuse large integers."""
+    if isinstance(value, dict):
+        return {key: with_floats(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [with_floats(each) for each in value]
+    return float(value) if isinstance(value, Decimal) else value
+
+
 def json_document(file: TextFile, advice: str) -> Records:
     is_array = file.head.startswith("[")
     found = ijson.sendable_list()
     parser = ijson.items_coro(
-        found, "item" * is_array, multiple_values=not is_array, map_type=KeysOnce, use_float=True
+        found, "item" * is_array, multiple_values=not is_array, map_type=KeysOnce
     )
     records, number, pending = itertools.count(1), 1, 0
+
+    def taken() -> list[tuple[str, Any]]:
+        values = [(f"line {number}, record {next(records)}", with_floats(each)) for each in found]
+        found.clear()
+        return values
+
     try:
         for line in file.lines:
+            if HALF_A_PAIR.search(line):  # which ijson would read as a question mark
+                raise ijson.JSONError("it has half of a pair of surrogates")
             for start in range(0, len(line), 1 << 16):  # An array may be one long line.
                 parser.send(piece := line[start : start + (1 << 16)].encode())
                 if (pending := 0 if found else pending + len(piece)) > MAX_LINE:
                     raise ijson.JSONError(f"a record is over the limit of {MAX_LINE >> 20} MiB")
-                yield from ((f"line {number}, record {next(records)}", each) for each in found)
-                found.clear()
+                yield from taken()
             number += line.endswith("\n")
         parser.close()
+        yield from taken()
+    except RecursionError:
+        raise Refused(f"{file.path}, line {number}: it is nested too deeply") from None
     except (Refused, ijson.JSONError, UnicodeError) as fault:
         if str(fault).startswith(str(file.path)):
             raise
@@ -75,7 +98,6 @@ def json_document(file: TextFile, advice: str) -> Records:
     finally:
         with contextlib.suppress(ijson.JSONError):
             parser.close()
-    yield from ((f"line {number}, record {next(records)}", each) for each in found)
 
 
 def json_records(file: TextFile, advice: str = "") -> Records:

@@ -19,7 +19,7 @@ from lowprec_finetune.terminal import Refused, say
 
 
 def spare_checkpoints() -> list[Path]:
-    """New files for a run that is stopped, or whose outputs fail."""
+    """New files for a run that has no --save, or whose outputs fail."""
     name = f"checkpoint-{secrets.token_hex(8)}.safetensors"
     return [Path(name), Path(tempfile.gettempdir(), name)]
 
@@ -59,10 +59,8 @@ class Keeper:
         except (Refused, OSError) as fault:
             self.failures[flag] = str(fault)
 
-    def take_interim(self, written: Path, failures: dict[str, str]) -> None:
+    def take_interim(self, written: Path) -> None:
         """Of a checkpoint that the program has written along the way."""
-        for cause in failures.values():
-            return say(f"A checkpoint was not written, and the run goes on: {cause}")
         if not self.flags.save:
             with contextlib.suppress(FileNotFoundError):  # An earlier call has taken it.
                 self.interim = written.replace(self.interim) if self.interim else numbered(written)

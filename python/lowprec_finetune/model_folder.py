@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,12 @@ def files_in(folder: Path, patterns: list[str]) -> list[str]:
     found = (each for place in places if place.is_dir() for each in place.iterdir())
     names = (each.relative_to(folder).as_posix() for each in found)
     return sorted(name for name in names if any(fnmatch(name, each) for each in patterns))
+
+
+def copy_files(source: Path, patterns: list[str], target: Path) -> None:
+    for name in files_in(source, patterns):
+        (target / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source / name, target / name)
 
 
 def all_files_in(folder: Path) -> list[str]:

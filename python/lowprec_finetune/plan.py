@@ -67,7 +67,7 @@ def make_plan(
         steps = min(3 * steps_of(1), 200)
         interval = validation_interval(flags, samples, asked or steps)
         plan = Plan(steps, "constant", 1e-4 if flags.lr is None else flags.lr, 0, interval)
-    if asked is None and checkpoint.step >= plan.steps:
+    if asked is None and checkpoint.step >= plan.steps and not flags.out:
         raise Refused(
             f"{checkpoint.path} is at step {checkpoint.step}; give --steps, which counts those too"
         )

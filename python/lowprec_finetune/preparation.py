@@ -27,6 +27,8 @@ class Preparation:
         flags.model = flags.model or DEFAULT_MODEL
         flags.lora_alpha = flags.lora if flags.lora_alpha is None else flags.lora_alpha
         self.model = Pretrained(flags.model)
+        if self.saved_adapter:
+            self.model.take_tokenizer(self.saved_adapter.folder, scratch / "tokenizer")
         self.job: Job = vars(flags) | {"config": scratch / "config.json", "seed": flags.seed or 0}
         if flags.ranks == 1:  # Otherwise their launcher shares out the cores.
             self.job["threads"] = flags.threads or usable_cores()
@@ -55,8 +57,8 @@ class Preparation:
         sizes = [len(each["tokens"]) + each["most_written"] for each in fitted]
         self.job |= {"prompts": fitted, "cache_capacity": max(sizes, default=1)}
 
-    def own_prompts(self, encoder: Encoder) -> list[list[int]]:
-        return [encoder.of_prompt(each, self.flags.plain_text) for each in self.flags.prompt]
+    def own_prompts(self, encoder: Encoder, is_plain_text: bool) -> list[list[int]]:
+        return [encoder.of_prompt(each, is_plain_text) for each in self.flags.prompt]
 
     def fetch_weights(self) -> None:
         self.model.fetch_weights()
@@ -64,5 +66,5 @@ class Preparation:
             say(f"{self.model.name} has an output layer of its own, though its config ties it.")
             self.model.config["tie_word_embeddings"] = False
             self.shape |= self.describe()
-        start = self.adapters.write_start(self.scratch / "adapter.safetensors")
+        start = self.adapters.write_start(self.scratch / "adapter.safetensors", self.model)
         self.job |= {"model": self.model.folder, "adapter": start}

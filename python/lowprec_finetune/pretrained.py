@@ -13,7 +13,14 @@ import numpy as np
 from huggingface_hub import errors, snapshot_download, utils
 from safetensors import SafetensorError, safe_open
 
-from lowprec_finetune.model_folder import INDEX, SMALL_FILES, json_in
+from lowprec_finetune.model_folder import (
+    INDEX,
+    SMALL_FILES,
+    TOKENIZER_FILES,
+    copy_files,
+    files_in,
+    json_in,
+)
 from lowprec_finetune.terminal import Refused, one_line
 
 DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}  # by their digits
@@ -77,6 +84,7 @@ class Pretrained:
     def __init__(self, name: str) -> None:
         self.name = name
         self.folder = fetch(self.name, SMALL_FILES)
+        self.small_files = self.folder  # all but the weights
         self.config = read_json(self.folder / "config.json")
         generation = self.folder / "generation_config.json"
         # transformers takes these from config.json only where that file is missing.
@@ -87,16 +95,27 @@ class Pretrained:
     def fetch_weights(self) -> None:
         self.folder = fetch(self.name, [*SMALL_FILES, "model*.safetensors", INDEX])
 
+    def take_tokenizer(self, source: Path, copy: Path) -> None:
+        """Uses the one in an adapter's folder, if that has one."""
+        if {"tokenizer.json", "vocab.json", "tokenizer.model"} & {
+            *files_in(source, TOKENIZER_FILES)
+        }:
+            copy_files(
+                self.folder, [each for each in SMALL_FILES if each not in TOKENIZER_FILES], copy
+            )
+            copy_files(source, TOKENIZER_FILES, copy)
+            self.small_files = copy
+
     def load_tokenizer(self) -> Any:
         from transformers import AutoTokenizer, PreTrainedTokenizerFast  # which takes seconds
 
         try:
-            tokenizer = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
+            tokenizer = AutoTokenizer.from_pretrained(self.small_files, trust_remote_code=False)
             # A model's own class knows its special tokens, but rebuilds the rest of tokenizer.json,
             # and so can give other tokens than the model was trained on.
-            if (self.folder / "tokenizer.json").exists():
+            if (self.small_files / "tokenizer.json").exists():
                 special = tokenizer.special_tokens_map
-                tokenizer = PreTrainedTokenizerFast.from_pretrained(self.folder, **special)
+                tokenizer = PreTrainedTokenizerFast.from_pretrained(self.small_files, **special)
         except Exception as fault:
             cause = one_line(fault)
             raise Refused(f"the tokenizer of {self.name} does not load: {cause}") from None
@@ -128,6 +147,12 @@ class Pretrained:
                 matrices = (file.get_slice(each) for each in names if each.endswith("proj.weight"))
                 counts.update(each.get_dtype() for each in matrices)
         return max(DTYPES, key=counts.__getitem__)
+
+    def rows_of(self, name: str, rows: list[int]) -> Any:
+        for path in self.weight_files():
+            with contextlib.suppress(SafetensorError), safe_open(path, "numpy") as file:
+                return np.concatenate([file.get_slice(name)[i : i + 1] for i in rows])
+        raise Refused(f"{self.name} has no tensor {name}")
 
     def has_own_output_layer(self) -> bool:
         """Whether its files have one that differs from the embeddings. transformers then unties the

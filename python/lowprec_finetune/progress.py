@@ -101,6 +101,10 @@ class Progress:
                 say(f"Validation loss {when}: {loss:.4f}{which}")
                 self.show_samples(when, event["written"])
                 self.bar = Bar("step", self.result["steps"], self.job["steps"])
+            case "failed":
+                clear_bar()
+                for what, cause in event["failures"].items():
+                    say(f"{what} was not written, and the run goes on: {cause}")
             case "end":
                 clear_bar()
                 self.result |= {"steps": event.pop("step")} | event | self.speed()

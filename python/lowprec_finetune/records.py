@@ -159,6 +159,7 @@ class RecordReader:
     forms: Counter[tuple[str, ...]] = field(default_factory=Counter)
     left_out: Counter[str] = field(default_factory=Counter)  # answers, by the key that said so
     ignored: set[str] = field(default_factory=set)
+    mapped: set[str] = field(default_factory=set)  # the keys of `columns` that occur, in lower case
 
     def read(self, given: Any) -> Completion | Chat | None:
         """None for a record whose answers are all left out."""
@@ -199,6 +200,8 @@ class RecordReader:
                 rivals = quoted(k for k in fields if ours.get(k.strip().lower()) == name)
                 raise Refused(f'{rivals} would both be "{name}"; give one to --ignore-key')
             record[name] = value
+            if key.strip().lower() in ours:
+                self.mapped.add(key.strip().lower())
         return record
 
     @staticmethod
@@ -237,13 +240,20 @@ class RecordReader:
         )
         if not isinstance(given, list) or not all(isinstance(each, dict) for each in given):
             raise wrong
-        turns = []
+        turns: list[Message] = []
         for turn in map(self.with_values, given):
             if not turn.keys() & {"role", "content"}:
                 turn = {SHAREGPT_KEYS.get(name, name): value for name, value in turn.items()}
             if turn.get("role") == "function_call":  # ShareGPT's
                 calls = [turn.get("content")]
-                turn |= {"role": "assistant", "content": "", "tool_calls": calls}
+                # What the assistant says before a call belongs to the same turn.
+                goes_on = (
+                    turns
+                    and turns[-1].keys() == {"role", "content"}
+                    and turns[-1]["role"] == "assistant"
+                )
+                turn |= turns.pop() if goes_on else {"role": "assistant", "content": ""}
+                turn["tool_calls"] = calls
             if calls := turn.pop("tool_calls", None):
                 calls = [*map(tool_call, parsed("tool_calls", calls, list))]
                 turn = {"content": ""} | turn | {"tool_calls": calls}
@@ -299,7 +309,11 @@ class RecordReader:
         forms = (
             f"{count:,} records with {quoted(form, ' and ')}" for form, count in self.forms.items()
         )
-        mapped = (f"{json.dumps(k)} as {json.dumps(v)}" for k, v in self.columns.items())
+        mapped = (
+            f"{json.dumps(k)} as {json.dumps(v)}"
+            for k, v in self.columns.items()
+            if k.lower() in self.mapped
+        )
         parts = [
             *forms,
             *mapped,

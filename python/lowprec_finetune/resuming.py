@@ -26,6 +26,7 @@ class Settings:
     policy: dict[str, str] = field(default_factory=dict)  # of the run that wrote it
     plan: dict[str, Any] | None = None  # its learning rates and its length
     split: str = "end"
+    adapted: list[str] = field(default_factory=list)  # the layers; in release 0.2, all of them
     trained_tokens: list[int] = field(default_factory=list)
     validation: int | None = None  # a checksum of the samples that chose the best weights
 
@@ -46,6 +47,7 @@ class Checkpoint:
                     file.get_tensor(each).item()
                     for each in ("@seed", "run.steps", "run.fingerprint")
                 )
+                self.has_adapters = any(".lora_A." in each for each in names)
                 self.best = {
                     key: file.get_tensor(f"run@best_{key}").item()
                     for key in ("step", "loss")
@@ -56,6 +58,11 @@ class Checkpoint:
             self.time = datetime.fromisoformat(self.settings.time or written.isoformat())
         except (SafetensorError, OSError, ValueError, TypeError) as fault:
             raise Refused(f"--load {path} cannot be read: {one_line(fault)}") from None
+
+    def check_adapters(self, flags: argparse.Namespace) -> None:
+        if self.has_adapters != bool(flags.lora):
+            how = "with" if self.has_adapters else "without"
+            raise Refused(f"--load {self.path} was trained {how} --lora, and must go on so")
 
     def check_model(self, name: str, arithmetic: dict[str, Any]) -> None:
         for key, before in self.settings.arithmetic.items():

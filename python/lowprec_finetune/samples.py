@@ -20,18 +20,24 @@ FIELDS = ["start", "inputs", "labels", "length", "record", "checksum"]
 Index = NDArray[np.void]  # a row of those fields for each sample
 
 
-def choose_context(asked: int | None, corpora: list[Corpus], shape: dict[str, Any]) -> int:
-    """`corpora` are the parts of the data, of which each must have room for a window."""
-    lengths = [each.lengths() for each in corpora]
-    texts = [int(own[0]) for own, each in zip(lengths, corpora, strict=True) if each.is_text]
-    wanted = min(256, *texts) if texts else min(max(own.max(initial=0) for own in lengths), 2048)
-    context = asked or min(max(int(wanted), MIN_CONTEXT), shape["max_positions"])
-    if shape["learns_positions"] and context > shape["max_positions"]:
+def choose_lengths(
+    asked: int | None, parts: list[list[Corpus]], shape: dict[str, Any]
+) -> tuple[int, int]:
+    """The most tokens in a window of a text, and in a piece of a record. Each of the `parts` of the
+    data should have room for a whole window."""
+    if shape["learns_positions"] and (asked or 0) > shape["max_positions"]:
         raise Refused(f"--context passes the model's n_positions of {shape['max_positions']}")
-    records = (own for own, each in zip(lengths, corpora, strict=True) if not each.is_text)
-    if count := sum((own > context).sum() for own in records):
-        say(f"{count} records are longer than --context {context}, and are split.")
-    return context
+    texts = ([each.lengths()[0] for each in part if each.is_text] for part in parts)
+    window = min([256, *(max(each) for each in texts if each)])
+    records = [each.lengths() for part in parts for each in part if not each.is_text]
+    piece = min(2048, max((each.max(initial=0) for each in records), default=0))
+    window, piece = (
+        asked or min(max(int(each), MIN_CONTEXT), shape["max_positions"])
+        for each in (window, piece)
+    )
+    if count := sum((each > piece).sum() for each in records):
+        say(f"{count} records are longer than --context {piece}, and are split.")
+    return window, piece
 
 
 def split_at_random(index: Index, seed: int) -> tuple[Index, Index]:
@@ -66,11 +72,11 @@ class Samples:
         early, late = data, validation
         if not validation:
             early, late = map(list, zip(*map(Corpus.split_at_the_end, data), strict=True))
-        context = choose_context(flags.context, early + late, shape)
+        self.window, self.piece = choose_lengths(flags.context, [early, late], shape)
         if validation or flags.split == "end":
-            self.training, self.validation = self.write(early, context), self.write(late, context)
+            self.training, self.validation = self.write(early), self.write(late)
         else:
-            self.training, self.validation = split_at_random(self.write(data, context), seed)
+            self.training, self.validation = split_at_random(self.write(data), seed)
         if not (len(self.training) and len(self.validation)):
             raise Refused(
                 f"{data[0].path} has too little to hold some of it out; give it more, "
@@ -80,11 +86,12 @@ class Samples:
             np.column_stack([index[key] for key in FIELDS[:3]]).tofile(self.paths[name])
         self.context = int(max(self.training["length"].max(), self.validation["length"].max()))
 
-    def write(self, corpora: list[Corpus], context: int) -> Index:
+    def write(self, corpora: list[Corpus]) -> Index:
         rows = array("q")
         with self.paths["tokens"].open("ab") as file:
             for number, corpus in enumerate(corpora):
-                for record, sample in corpus.sequences(context):
+                context = self.window if corpus.is_text else self.piece
+                for record, sample in corpus.sequences(context, is_alone=len(corpora) == 1):
                     if (token := sample.tokens.max()) >= len(self.occurs):
                         raise Refused(
                             f"the tokenizer gives token {token}, past the model's vocab_size"

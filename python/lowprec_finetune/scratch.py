@@ -28,9 +28,10 @@ def remove_abandoned(parent: Path, prefix: str) -> None:
 
 
 @contextlib.contextmanager
-def scratch_folder() -> Iterator[Path]:
-    prefix = "lowprec-finetune-"
-    folder = Path(tempfile.gettempdir(), prefix + secrets.token_hex(8))
+def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
+    """By default in the temporary folder."""
+    prefix = ".lowprec-finetune-" if parent else "lowprec-finetune-"
+    folder = Path(parent or tempfile.gettempdir(), prefix + secrets.token_hex(8))
     folder.mkdir(0o700)
     descriptor = lock(folder)
     try:

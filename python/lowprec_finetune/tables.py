@@ -36,40 +36,59 @@ def cells_of(header: list[str], row: list[str]) -> dict[str, Any]:
 def table_records(file: TextFile, separator: str, keys: str) -> Records:
     """`keys` is a pattern for the names that make a row the header."""
     csv.field_size_limit(MAX_LINE)
-    # Spaces that pad the header's names pad the cells too.
     top = file.head.split("\n")[:TITLE_LINES]
-    first = next((each for each in top if known_names(each, separator, keys)), "")
-    is_padded_before, is_padded_after = separator + " " in first, " " + separator in first
-    rows = csv.reader(
-        whole_lines(file), delimiter=separator, skipinitialspace=is_padded_before, strict=True
-    )
+    first = max(top, key=lambda each: known_names(each, separator, keys))
+    names_in_header = known_names(first, separator, keys)
     header: list[str] = []
     line, titles = 1, itertools.count()
     try:
-        for row in rows:
+        for row, last_line in rows_in(file, separator, first):
             names = [each.strip().lower() for each in row]
             is_rule = separator == "|" and all(map(MARKDOWN_RULE.fullmatch, row))
             if not any(names) or is_rule or names == header:  # joined files repeat their header
                 pass
             elif header:
-                cells = [each.rstrip(" ") for each in row] if is_padded_after else row
-                yield f"line {line}", cells_of(header, cells)
-            elif any(re.fullmatch(keys, each) for each in names):
+                yield f"line {line}", cells_of(header, row)
+            elif any(re.fullmatch(keys, each) for each in names) and (
+                names_in_header < 2 or sum(map(bool, names)) > 1
+            ):
                 header = names
                 if next(titles):
                     say(f"{file.path}: line {line} is the header, and the title above is skipped.")
-            elif first and sum(map(bool, names)) == 1:
+            elif names_in_header and sum(map(bool, names)) == 1:
                 next(titles)
             else:
                 raise Refused(
                     f"it must be the header, such as prompt{separator}completion. "
                     "Map other names with --column"
                 )
-            line = rows.line_num + 1
+            line = last_line + 1
     except (Refused, csv.Error) as fault:
         if str(fault).startswith(str(file.path)):
             raise
         raise Refused(f"{file.path}, line {line}: {fault}. {IF_TEXT}") from None
+
+
+def rows_in(file: TextFile, separator: str, header: str) -> Iterator[tuple[list[str], int]]:
+    """Each with the number of its last line."""
+    # Spaces that pad the header's names pad the cells too.
+    padding = " " * (" " + separator in header)
+    dialect: dict[str, Any] = {
+        "delimiter": separator,
+        "skipinitialspace": separator + " " in header,
+        "strict": True,
+    }
+    tabs = {each.count("\t") for each in file.head.split("\n")[:-1] if each.strip()}
+    if separator == "\t" and len(tabs) == 1 and tabs != {0}:
+        # Many such files quote nothing, and then a cell may start with a quotation mark.
+        for number, line in enumerate(whole_lines(file), 1):
+            row = line.rstrip("\n").split("\t")
+            with contextlib.suppress(csv.Error):
+                row = next(csv.reader([line], **dialect))
+            yield [each.rstrip(padding) for each in row], number
+    else:
+        rows = csv.reader(whole_lines(file), **dialect)
+        yield from (([each.rstrip(padding) for each in row], rows.line_num) for row in rows)
 
 
 def whole_lines(file: TextFile) -> Iterator[str]:

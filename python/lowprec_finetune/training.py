@@ -1,6 +1,7 @@
 """A run of training, from the data to the saved model."""
 
 import contextlib
+import json
 import signal
 import sys
 import zlib
@@ -23,6 +24,7 @@ from lowprec_finetune.progress import Progress, clear_bar, summary
 from lowprec_finetune.prompts import HELD_OUT_PROMPTS, show_record, start_of
 from lowprec_finetune.resuming import Checkpoint, Settings
 from lowprec_finetune.samples import Samples, checksum
+from lowprec_finetune.scratch import scratch_folder
 from lowprec_finetune.terminal import Refused, say
 
 # The flags that shape the steps, apart from the plan and the policy.
@@ -46,18 +48,22 @@ class Training:
         flags.split = self.settings.split
         if self.checkpoint:
             self.job["seed"] = self.checkpoint.seed
+            self.checkpoint.check_adapters(flags)
+            if flags.lora:  # It has trained those layers, whatever the flags name now.
+                given.adapters.layers = earlier.adapted or list(given.adapters.projections)
+        self.job["adapted"] = self.settings.adapted = given.adapters.layers
         # A template may print the date, and a run that goes on must have the same tokens.
         now = self.checkpoint.time if self.checkpoint else datetime.now()
         self.encoder = given.load_tokenizer(now)
         if "strftime_now" in str(self.encoder.tokenizer.chat_template):
             self.settings.time = now.isoformat()
 
-        self.samples = self.read_data()
+        self.samples, is_text = self.read_data()
         self.choose_trained_tokens()
         self.plan, steps = make_plan(flags, self.samples, self.checkpoint)
         self.settings.plan = asdict(self.plan)
         held_out = map(start_of, self.samples.held_out(HELD_OUT_PROMPTS))
-        given.set_prompts(given.own_prompts(self.encoder) or list(held_out))
+        given.set_prompts(given.own_prompts(self.encoder, is_text) or list(held_out))
         shaping = str([getattr(flags, each) for each in SHAPING]).encode()
         fingerprint = zlib.crc32(shaping, checksum(self.samples.training))
         self.job |= self.samples.paths | {
@@ -71,10 +77,12 @@ class Training:
             or self.checkpoint.fingerprint == fingerprint,
             "report": flags.report and given.scratch / "report.html",
             "spare_checkpoints": spare_checkpoints(),
+            "interim_checkpoints": [flags.save] if flags.save else spare_checkpoints(),
             "seconds_between_saves": 60 * flags.save_every if flags.out or flags.save else 0,
         }
 
-    def read_data(self) -> Samples:
+    def read_data(self) -> tuple[Samples, bool]:
+        """Also returns whether it is all plain text."""
         flags = self.flags
 
         def read(path: Path) -> Corpus:
@@ -87,10 +95,14 @@ class Training:
         data = [read(each) for each in flags.data]
         self.settings.stops = sorted({*self.settings.stops, *self.encoder.stops})
         validation = [read(each) for each in flags.validation]
+        for name, _ in flags.column:
+            if not any(name.lower() in each.mapped for each in data + validation):
+                raise Refused(f"--column: no record has the key {json.dumps(name)}")
         show_record(self.encoder.tokenizer, data[0].first())
-        return Samples(
+        samples = Samples(
             flags, self.job["seed"], data, validation, self.given.shape, self.given.scratch
         )
+        return samples, all(each.is_text for each in data)
 
     def choose_trained_tokens(self) -> None:
         """Adapters alone hardly teach a model to end its turn with a token that it never wrote."""
@@ -142,15 +154,18 @@ class Training:
             say(f"--load {self.flags.load}: {remark}")
         return self.settings.weights == weights
 
-    def best_so_far(self, keeper: Keeper, has_its_weights: bool) -> Job | None:
+    def best_so_far(self, folder: Path | None, dtype: str, has_its_weights: bool) -> Job | None:
+        """`folder` is where the best weights can wait."""
         earlier_samples = self.settings.validation
         self.settings.validation = checksum(self.samples.validation)
-        if not keeper.folder or self.flags.keep == "last":
+        if not folder or self.flags.keep == "last":
             return None
-        file = keeper.folder.work / "best.safetensors"
-        best = {"file": file, "dtype": keeper.export.dtype}
+        file = folder / "best.safetensors"
+        best = {"file": file, "dtype": dtype}
         if self.checkpoint and earlier_samples == self.settings.validation:
-            is_given_model = self.checkpoint.best.get("step") == 0 and has_its_weights
+            is_given_model = (
+                self.checkpoint.best.get("step") == 0 and has_its_weights and not self.flags.lora
+            )
             if self.checkpoint.copy_best_weights(file) or is_given_model:
                 return best | self.checkpoint.best
         return best
@@ -168,7 +183,7 @@ class Training:
         for event in self.given.program.train(job):
             if event["event"] == "saved":
                 clear_bar()
-                keeper.take_interim(Path(event["checkpoint"]), event["failures"])
+                keeper.take_interim(Path(event["checkpoint"]))
             elif event["event"] == "ready" and is_last:
                 # The program has them open, and a kill must not leave the user's text behind.
                 for path in (*self.samples.paths.values(), self.given.program.job_file):
@@ -222,9 +237,13 @@ class Training:
             say(
                 self.plan.summary(steps, steps * flags.samples_in_step / len(self.samples.training))
             )
-        with contextlib.closing(Keeper(flags, export)) as keeper:
+        with contextlib.ExitStack() as closing:
+            keeper = closing.enter_context(contextlib.closing(Keeper(flags, export)))
+            work = keeper.folder.work if keeper.folder else None
+            if flags.save and not work:
+                work = closing.enter_context(scratch_folder(flags.save.resolve().parent))
             self.job["exports"] = keeper.prepare()
-            self.job["best"] = self.best_so_far(keeper, has_its_weights)
+            self.job["best"] = self.best_so_far(work, export.dtype, has_its_weights)
             runs = []
             for number, each in enumerate(flags.precision, 1):
                 runs.append(self.train(each, fits[each], keeper, number == len(flags.precision)))

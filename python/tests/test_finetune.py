@@ -75,6 +75,7 @@ def test_an_adapter_that_peft_saved_goes_on(tmp_path):
     model, saved, out = model_folder("qwen3", tmp_path), tmp_path / "saved", tmp_path / "out"
     torch.manual_seed(0)
     settings = {"r": 3, "lora_alpha": 5, "use_rslora": True, "layers_to_transform": [1]}
+    settings["trainable_token_indices"] = [69, 0]
     net = peft.get_peft_model(loaded(model), peft.LoraConfig(task_type="CAUSAL_LM", **settings))
     for each in filter(lambda each: each.requires_grad, net.parameters()):
         torch.nn.init.normal_(each, std=0.3)
@@ -83,7 +84,7 @@ def test_an_adapter_that_peft_saved_goes_on(tmp_path):
     assert before == loss_of(net) and before != loss_of(loaded(model))
     assert after < before and after == loss_of(loaded(out, peft.AutoPeftModelForCausalLM))
     names = (load_file(each / "adapter_model.safetensors").keys() for each in (saved, out))
-    assert next(names) == next(names)
+    assert [each.split(".")[2] for each in next(names) ^ next(names)] == ["lm_head"]
 
 
 @pytest.mark.parametrize("holds", ["another", "the same", "only it"])

@@ -12,6 +12,7 @@ from unittest import mock
 
 from finetune_running import LORA, TEXT, Running, amend, chat, contents  # isort: split
 
+import numpy as np
 import pyarrow
 import pyarrow.parquet
 import tokenizers
@@ -123,11 +124,21 @@ class Data(Reading):
             ("a.tsv", tabs),
             ("a.csv", "My data,\n\n" + table),
             ("a.txt", "Note\n" * 9 + table),
+            ("a.csv", "Text\n" + table),
+            (
+                "a.json",
+                json.dumps([each | {"id": 2**64, "score": 0.5} for each in records], indent=1),
+            ),
             ("a.json", json.dumps([each | {"id": "x" * 200_000} for each in records])),
             ("a.parquet", self.parquet(records).read_bytes()),
             (
                 "no ending",
-                self.parquet([each | {"date": datetime.now()} for each in records]).read_bytes(),
+                self.parquet(
+                    [
+                        each | {"date": np.datetime64(10**18 + 1, "ns"), "hash": b"\xff"}
+                        for each in records
+                    ]
+                ).read_bytes(),
             ),
             ("a.csv", table.replace("Why?", "\ufeffprompt,completion\nWhy?")),
             ("a.txt", tabs.replace("\t", "^")),
@@ -227,6 +238,7 @@ class Data(Reading):
             ("a.json", json.dumps([QUESTION], indent=2)[:-2], "not valid JSON"),
             ("a.json", json.dumps([QUESTION], indent=2) * 2, "not valid JSON"),
             ("a.json", '[\n{"text": "a", "text": "b"}]', 'line 2: .* the key "text" twice'),
+            ("a.json", '[\n{"text": "a\\ud83d and more"}]', "line 2: .* surrogates"),
             ("a.json", json.dumps([QUESTION, 3]), "record 2: it must be an object"),
             ("a.json", '{"text": "a", "text": "b"}', 'the key "text" twice'),
         ]:
@@ -270,6 +282,19 @@ class Data(Reading):
         whole = self.losses(*flags, "--data", self.lines(*records))
         parts = [self.lines(*records[:7]), self.parquet(records[7:])]
         self.assertEqual(self.losses(*flags, "--data", *parts), whole)
+
+    def test_a_short_text_does_not_shorten_the_sequences_of_other_files(self):
+        short, flags = self.file("short.txt", "A few words only."), ["--model", self.model("llama")]
+        with mock.patch.object(self, "usual", ("--precision", "fp32", "--steps", 0)):
+            self.assertEqual(self.result(*flags, "--data", TEXT, short)["context"], 256)
+            self.result(*flags, "--data", self.chats(), short)
+        self.assertNotIn("are split", self.said.getvalue())
+        self.assert_refused('no record has the key "body"', *flags, "--column", "text=body")
+
+    def test_tabs_without_quoting_keep_their_rows_and_their_quotation_marks(self):
+        path = self.file("a.tsv", 'prompt\tcompletion\na\t"It is\nb\t"So" he said\nc\t12"\n')
+        expected = ['a|"It is<end>', 'b|"So" he said<end>', 'c|12"<end>']
+        self.assertEqual(self.learnt(self.tokenizer(), path), expected)
 
     def test_tool_calls_are_learnt_where_the_template_writes_them(self):
         tokenizer = self.tokenizer()

@@ -10,7 +10,7 @@ from unittest import mock
 from xml.etree import ElementTree
 
 import numpy as np
-from finetune_running import FOR_CHATS, LORA, TEXT, Running, contents, losses_of, state_in
+from finetune_running import FOR_CHATS, LORA, TEXT, Running, amend, contents, losses_of, state_in
 from safetensors.numpy import load_file
 
 from lowprec_finetune.terminal import printable
@@ -148,6 +148,29 @@ class Validation(WithDefaults):
             name = "model.safetensors"
             self.assertTrue(contents(resumed)[name] == contents(unbroken)[name])
 
+    def test_a_checkpoint_keeps_the_best_weights_without_out(self):
+        unbroken, resumed, saved = self.folder(), self.folder(), self.folder() / "run"
+        self.result(*self.overfitting(), "--out", unbroken)
+        self.result(*self.overfitting(), "--save", saved, "--steps", 80)
+        self.result(*self.overfitting(), "--save", saved, "--load", saved)
+        self.result(*self.flags, *FOR_CHATS, "--load", saved, "--out", resumed)
+        self.assertTrue(
+            contents(resumed)["model.safetensors"] == contents(unbroken)["model.safetensors"]
+        )
+        self.assertEqual(list(saved.parent.iterdir()), [saved])
+
+    def test_an_adapter_that_only_got_worse_is_saved_as_it_began(self):
+        start, out = self.folder(), self.folder()
+        self.result(*self.flags, *LORA, "--steps", 0, "--out", start)
+        self.assertEqual(
+            self.result(*self.flags, *LORA, "--lr", 300, "--steps", 10, "--out", out)["kept_step"],
+            0,
+        )
+        self.assertTrue(
+            contents(out)["adapter_model.safetensors"]
+            == contents(start)["adapter_model.safetensors"]
+        )
+
     def test_a_model_that_only_got_worse_is_not_saved(self):
         out = self.folder()
         run = self.result(*self.flags, "--lr", 10, "--steps", 3, "--out", out)
@@ -245,6 +268,22 @@ class Adapters(WithDefaults):
         self.assertEqual(len(load_file(out / "adapter_model.safetensors")), 4)
         self.assert_refused("has no c_fc; it has q_proj,", *flags, "--lora-layers", "c_fc")
         self.assert_refused("has the blocks 0-1", *flags, "--lora-blocks", "1-2")
+
+    def test_a_checkpoint_keeps_its_layers(self):
+        saved, out, flags = self.folder() / "run", self.folder(), [*self.flags, *LORA, "--lr", 0.01]
+        self.result(*flags, "--save", saved)
+        run = self.result(*flags, "--load", saved, "--lora-layers", "q_proj", "--out", out)
+        self.assertEqual(self.losses(*flags, "--adapter", out)[0], run["validation_loss"])
+        self.assert_refused("was trained with --lora", *self.flags, "--load", saved)
+
+    def test_a_saved_adapter_brings_its_chat_template(self):
+        saved, out = self.folder(), self.folder()
+        self.result(*self.flags, *LORA, "--out", saved)
+        template = "{% for m in messages %}# {{ m.content }}<end>{% endfor %}"
+        amend(saved / "tokenizer_config.json", chat_template=template)
+        run = self.result(*self.flags, *LORA, "--adapter", saved, "--prompt", "Why", "--out", out)
+        self.assertEqual(run["samples"][0]["prompt"], "# Why<end>")
+        self.assertIn(template, (out / "tokenizer_config.json").read_text())
 
     def test_only_the_chosen_tokens_are_trained_and_they_resume_exactly(self):
         for name, tables in (("llama", 2), ("qwen2", 1)):
