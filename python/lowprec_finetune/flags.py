@@ -74,7 +74,7 @@ def add_training_flags(parser: Parser) -> None:
         metavar="N",
         help="batches in a step (default: 1)",
     )
-    add("--lr", type=rate, help="the peak learning rate (default: 0.0001, and 0.001 for adapters)")
+    add("--lr", type=rate, help="the peak learning rate (default: 0.0001, and 0.002 for --lora 8)")
     add("--schedule", choices=["linear", "cosine", "constant"], help="its decay (default: linear)")
     add("--warmup", type=STEPS, metavar="STEPS", help="default: a tenth of the run, up to 100")
     add("--validate-every", type=STEPS, metavar="STEPS", help="0 validates only before and after")

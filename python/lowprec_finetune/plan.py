@@ -11,7 +11,7 @@ from lowprec_finetune.terminal import Refused, say
 # docs/performance.md has the measurements behind these.
 EPOCHS = 1
 RATE = 1e-4
-RATE_OF_ADAPTERS = 1e-3
+RATE_OF_ADAPTERS = 2e-3  # up to an alpha of 8, because their effect grows with it
 
 
 @dataclass
@@ -29,7 +29,7 @@ class Plan:
         decay = "constant" if self.schedule == "constant" else f"with a {self.schedule} decay"
         return (
             f"{steps:,} steps are {epochs:.3g} {'epoch' if f'{epochs:.3g}' == '1' else 'epochs'}. "
-            f"The learning rate is {self.lr:g}, {decay}{warming}."
+            f"The learning rate is {self.lr:.3g}, {decay}{warming}."
         )
 
 
@@ -42,7 +42,7 @@ def validation_interval(flags: argparse.Namespace, samples: Samples, steps: int)
 
 def new_plan(flags: argparse.Namespace, samples: Samples, steps: int) -> Plan:
     warmup = 0 if flags.schedule == "constant" else min(steps // 10, 100)
-    lr = RATE_OF_ADAPTERS if flags.lora else RATE
+    lr = RATE_OF_ADAPTERS * math.sqrt(8 / max(flags.lora_alpha, 8)) if flags.lora else RATE
     return Plan(steps, "linear", lr, warmup, validation_interval(flags, samples, steps))
 
 
