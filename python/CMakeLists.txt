@@ -44,11 +44,16 @@ file(CONFIGURE OUTPUT offers.cpp CONTENT "#include \"finetune/threads_device.hpp
 find_package(Threads REQUIRED)
 execute_process(COMMAND ${Python_EXECUTABLE} -c "import nlohmann_json; print(nlohmann_json.__path__[0])"
   OUTPUT_VARIABLE json OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
-set(untuned ${examples}/finetune/main.cpp ${examples}/finetune/config.cpp ${examples}/common/ranks_alone.cpp)
-add_executable(finetune ${CMAKE_CURRENT_BINARY_DIR}/offers.cpp ${untuned})
-set_source_files_properties(${untuned} PROPERTIES COMPILE_OPTIONS -O1)
-target_include_directories(finetune PRIVATE native ${examples})
-target_include_directories(finetune SYSTEM PRIVATE ${json}/include)
-target_link_libraries(finetune PRIVATE lowprec::kernels Threads::Threads)
+# The part that knows no policy spends its time in lowprec::kernels. The examples' build lints it.
+add_library(finetune_main OBJECT ${examples}/finetune/main.cpp ${examples}/finetune/config.cpp
+  ${examples}/common/ranks_alone.cpp)
+set_target_properties(finetune_main PROPERTIES UNITY_BUILD ON EXPORT_COMPILE_COMMANDS OFF)
+target_compile_options(finetune_main PRIVATE -O1)
+target_include_directories(finetune_main PUBLIC native ${examples})
+target_include_directories(finetune_main SYSTEM PUBLIC ${json}/include)
+target_link_libraries(finetune_main PUBLIC lowprec::kernels Threads::Threads)
+
+add_executable(finetune ${CMAKE_CURRENT_BINARY_DIR}/offers.cpp)
+target_link_libraries(finetune PRIVATE finetune_main)
 target_link_options(finetune PRIVATE $<IF:$<PLATFORM_ID:Darwin>,-Wl$<COMMA>-dead_strip,-Wl$<COMMA>--gc-sections>)
 install(TARGETS finetune RUNTIME DESTINATION lowprec_finetune)

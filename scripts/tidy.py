@@ -17,7 +17,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 # The first pattern that a file's command matches names its group.
 GROUPS = {
-    "python": r"/python/native/",
+    "python": r"/python/native\b",
     "libtorch": r"libtorch_(tests|example)\.dir",
     "nvidia": r"(nvidia_tests|thrust_on_cpu)\.dir",
     "model_programs": r"model_(bench|examples|finetune|own_cuda_loop)\.dir",

@@ -7,6 +7,7 @@
 
 NB_MODULE(_arrays, module) {
   using namespace lowprec::python::arrays;
+  using lowprec::python::own_threads;
   module.attr("version") = lowprec::detail::text_of(
       LOWPREC_VERSION_MAJOR, ".", LOWPREC_VERSION_MINOR, ".", LOWPREC_VERSION_PATCH);
   module.def("instruction_set", lowprec::instruction_set);
