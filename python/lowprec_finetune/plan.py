@@ -34,10 +34,12 @@ class Plan:
 
 
 def validation_interval(flags: argparse.Namespace, samples: Samples, steps: int) -> int:
-    """Up to ten validations, which together take at most a tenth as long as the training. A token
-    takes about 0.4 times as long to validate as to train on."""
-    tokens_in_step = flags.samples_in_step * samples.training["inputs"].mean()
-    return math.ceil(max(steps / 10, 4 * samples.validation["inputs"].sum() / tokens_in_step))
+    """Up to ten validations, which together take about a tenth as long as the training. A token
+    takes 0.4 times as long to validate as to train on, and keeping the weights takes about as long
+    as 2,000 tokens. Small sets overfit soonest, so there is one in each epoch, and one halfway."""
+    epoch = len(samples.training) / flags.samples_in_step
+    share = (samples.validation["inputs"].sum() + 2000) / samples.training["inputs"].sum()
+    return math.ceil(max(steps / 10, min(4 * share * epoch, epoch, steps / 2)))
 
 
 def new_plan(flags: argparse.Namespace, samples: Samples, steps: int) -> Plan:

@@ -14,7 +14,7 @@ from lowprec_finetune.terminal import Refused, say
 from lowprec_finetune.tokens import Sample
 
 # To hold out more would tell the best model no better, and would delay the first step.
-ENOUGH_TOKENS, ENOUGH_RECORDS = 4096, 8
+ENOUGH_TOKENS, ENOUGH_RECORDS = 2048, 8
 # The model reads a sample's first `inputs` tokens, as no later one affects the loss.
 FIELDS = ["start", "inputs", "labels", "length", "record", "checksum"]
 Index = NDArray[np.void]  # a row of those fields for each sample

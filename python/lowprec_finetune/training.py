@@ -62,7 +62,7 @@ class Training:
         self.choose_trained_tokens()
         self.plan, steps = make_plan(flags, self.samples, self.checkpoint)
         self.settings.plan = asdict(self.plan)
-        held_out = map(start_of, self.samples.held_out(HELD_OUT_PROMPTS))
+        held_out = map(start_of, self.samples.held_out(1 if is_text else HELD_OUT_PROMPTS))
         given.set_prompts(given.own_prompts(self.encoder, is_text) or list(held_out))
         shaping = str([getattr(flags, each) for each in SHAPING]).encode()
         fingerprint = zlib.crc32(shaping, checksum(self.samples.training))

@@ -117,7 +117,7 @@ class Validation(WithDefaults):
     def test_a_large_set_holds_out_less_than_a_tenth(self):
         text = self.file("long.txt", TEXT.read_text() * 20)
         self.result("--model", self.model("llama"), "--data", text, "--steps", 0)
-        self.assertIn("and 16 to validate, of up to 256 tokens", self.said.getvalue())
+        self.assertIn("and 8 to validate, of up to 256 tokens", self.said.getvalue())
 
     def overfitting(self, *more):
         """It learns the few records by heart, and its validation loss falls and then rises."""
