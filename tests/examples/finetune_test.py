@@ -119,6 +119,7 @@ class Training(Running):
     @unittest.skipUnless(os.environ.get("HAS_GPU"), "needs a GPU, or its model")
     def test_the_budget_on_a_gpu_is_what_the_program_finds_free(self):
         flags = ["--model", self.model("llama", num_hidden_layers=10**7), "--device", "gpu"]
+        flags += ["--precision", "lean"]
         with mock.patch.dict(os.environ, PATH=""):  # so that nvidia-smi cannot answer
             self.assert_refused("MiB of memory, and has", *flags)
 
@@ -131,7 +132,8 @@ class Training(Running):
                 "lowprec_finetune.training.Training.fetch_weights", side_effect=AssertionError
             ),
         ):
-            self.assert_refused("gpu: ", "--model", self.model("llama"), "--device", "gpu")
+            flags = ["--model", self.model("llama"), "--device", "gpu", "--precision", "lean"]
+            self.assert_refused("gpu: ", *flags)
 
     def test_a_ruined_or_finished_run_replaces_nothing(self):
         saved = self.folder() / "run"
