@@ -19,17 +19,21 @@ HALF_A_PAIR = re.compile(r"(?i)(?<!\\)\\ud[89ab]..(?!\\ud[c-f])(?=.{6})", re.DOT
 Records = Iterator[tuple[str, Any]]  # each with its place, such as "line 3"
 
 
+def refuse_repeat(key: str) -> Refused:
+    return Refused(f"it has the key {json.dumps(key)} twice")
+
+
 def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(fields := dict(pairs)) < len(pairs):
         ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
-        raise Refused(f"it has the key {json.dumps(key)} twice")
+        raise refuse_repeat(key)
     return fields
 
 
 class KeysOnce(dict[str, Any]):
     def __setitem__(self, key: str, value: Any) -> None:
         if key in self:
-            raise Refused(f"it has the key {json.dumps(key)} twice")
+            raise refuse_repeat(key)
         super().__setitem__(key, value)
 
 
