@@ -181,5 +181,5 @@ TEST_CASE("a zero-centred RMS norm multiplies by one more than its weight") {
   centred.weight().fill(0.5F);
   CHECK(values_of(centred.forward(lp::view(x, 2, 3))) ==
         values_of(usual.forward(lp::view(x, 2, 3))));
-  check_gradients(norm("norm", 19, {.zero_centered = true}, test::exec()), {4, 19});
+  check_gradients(norm("norm", 19, {.zero_centered = true}, test::exec()), {4, 19}, 2);
 }
