@@ -171,6 +171,32 @@ TEST_CASE("each thread has a stream of noise, which a seed restarts") {
   CHECK(on_threads[2] == first);
 }
 
+TEST_CASE("a thread's noise is even, and independent at any distance") {
+  constexpr std::size_t count = 1 << 18;
+  lp::detail::noise_stream stream(3, 0);
+  std::vector<std::uint32_t> drawn(2 * count);
+  for (std::uint32_t& each : drawn) each = stream.next<std::uint32_t>().fraction;
+  // Fibonacci numbers are the distances at which its counter most nearly repeats.
+  for (const std::size_t distance : {1U, 2U, 7U, 256U, 610U, 4181U, 46368U, 65536U, 196418U}) {
+    std::array<double, 256> pairs{};
+    for (std::size_t i = 0; i < count; ++i)
+      ++pairs.at((drawn[i] >> 28U) * 16 + (drawn[i + distance] >> 28U));
+    double chi_square = 0;
+    for (const double found : pairs) chi_square += std::pow(found - count / 256.0, 2) * 256 / count;
+    INFO("distance ", distance);
+    CHECK(std::abs(chi_square - 255) < 5 * std::sqrt(2 * 255));
+  }
+}
+
+TEST_CASE_TEMPLATE("noise carries a term of 2^-14 of the last bit", T, lp::half, lp::bfloat16) {
+  lp::seed_rounding(5);
+  const lp::rounded<T, lp::stochastic> large = 1024;
+  const lp::rounded<T, lp::stochastic> small = T(std::numeric_limits<T>::epsilon() / 16);
+  int carries = 0;
+  for (int i = 0; i < 1 << 22; ++i) carries += large + small > large ? 1 : 0;
+  CHECK(std::abs(carries - 256) < 5 * 16);
+}
+
 TEST_CASE_TEMPLATE("complex products and quotients do not overflow on their way", T, lp::half,
                    lp::rounded<lp::half>) {
   const auto number = [](double real, double imaginary) {

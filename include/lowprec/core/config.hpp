@@ -21,6 +21,13 @@
 /// Marks a template over the lane type: it runs in SIMD registers on a CPU, and in CUDA kernels.
 #define LOWPREC_LANEWISE LOWPREC_HOST_DEVICE LOWPREC_INLINE
 
+// Marks scalar arithmetic. A compiler vectorises a user's loop only if it has inlined every call.
+#if defined(__OPTIMIZE__)
+#define LOWPREC_DETAIL_SCALAR LOWPREC_HOST_DEVICE __attribute__((always_inline)) inline
+#else
+#define LOWPREC_DETAIL_SCALAR LOWPREC_HOST_DEVICE inline
+#endif
+
 // Compilers instantiate all that an inline function uses, in every file that includes it. This
 // makes a function or a class a template, so that only the files that use it pay.
 #define LOWPREC_DETAIL_ON_DEMAND template <class = void>

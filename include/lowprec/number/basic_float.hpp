@@ -6,12 +6,12 @@
 #include <type_traits>
 
 #include "lowprec/core/foreign_types.hpp"
-#include "lowprec/number/codec.hpp"
 #include "lowprec/number/complex.hpp"
 #include "lowprec/number/exact.hpp"
 #include "lowprec/number/format.hpp"
 #include "lowprec/number/fresh_noise.hpp"
 #include "lowprec/number/rounding.hpp"
+#include "lowprec/number/scalar_codec.hpp"
 
 namespace lowprec {
 
@@ -85,7 +85,7 @@ concept number = element<native_type_t<T>> || builtin_number<T> || wrapped_numbe
 
 // A number as a float, or else as a sticky double.
 template <number T>
-LOWPREC_HOST_DEVICE constexpr auto widened(T x) {
+LOWPREC_DETAIL_SCALAR constexpr auto widened(T x) {
   if constexpr (element<native_type_t<T>>) {
     return static_cast<float>(native_type_t<T>(x));
   } else if constexpr (wrapped_number<T>) {
@@ -104,18 +104,15 @@ using wide_enough = std::conditional_t<(Format::mantissa_bits <= (Format::bias =
 
 // `cast` with a prepared rounding, for the element at `offset`.
 template <class To, class Overflow, class Wide, class Prepared>
-LOWPREC_HOST_DEVICE constexpr To round_to(Wide x, const Prepared& rounding, index_t offset = 0) {
+LOWPREC_DETAIL_SCALAR constexpr To round_one(Wide x, const Prepared& rounding, index_t offset = 0) {
   using to = format_of<To>;
-  using from = std::conditional_t<std::same_as<Wide, float>, binary32, binary64>;
-  using word = typename codes<from>::word;
-  const word bits =
-      encode<to, from, Overflow>(__builtin_bit_cast(word, x), draw<word>(rounding, offset));
+  const auto bits = encode_one<to, Overflow>(x, draw<word_of<Wide>>(rounding, offset));
   return __builtin_bit_cast(To, static_cast<typename codes<to>::storage>(bits));
 }
 
 template <class To, class Wide>
-LOWPREC_HOST_DEVICE constexpr bool holds(Wide x) {
-  return Wide{float{round_to<To, saturate_keep_inf>(x, nearest_even{})}} == x;
+LOWPREC_DETAIL_SCALAR constexpr bool holds(Wide x) {
+  return Wide{float{round_one<To, saturate_keep_inf>(x, nearest_even{})}} == x;
 }
 
 // A code is a value's bits without their padding.
@@ -152,8 +149,8 @@ LOWPREC_HOST_DEVICE constexpr bool sign_bit(T x) {
 
 /// Converts any number to `To`, rounding once from the exact value.
 template <class To, class From, class Rounding = nearest_even, class Overflow = no_saturate>
-LOWPREC_HOST_DEVICE constexpr To cast(From value, const Rounding& rounding = {},
-                                      Overflow /*overflow*/ = {}) {
+LOWPREC_DETAIL_SCALAR constexpr To cast(From value, const Rounding& rounding = {},
+                                        Overflow /*overflow*/ = {}) {
   static_assert(element<To>, "lowprec: cast converts to float or to a lowprec number type");
   static_assert(detail::number<From>,
                 "lowprec: cast converts from a built-in number or a lowprec number type");
@@ -163,10 +160,10 @@ LOWPREC_HOST_DEVICE constexpr To cast(From value, const Rounding& rounding = {},
     // A constant expression has no fresh noise, but a value that `To` holds needs none.
     if (__builtin_is_constant_evaluated() && detail::wants_fresh_noise(rounding) &&
         detail::holds<To>(wide))
-      return detail::round_to<To, Overflow>(wide, nearest_even{});
+      return detail::round_one<To, Overflow>(wide, nearest_even{});
   }
-  return detail::round_to<To, Overflow>(wide,
-                                        detail::prepare(detail::for_one_call("cast", rounding)));
+  return detail::round_one<To, Overflow>(wide,
+                                         detail::prepare(detail::for_one_call("cast", rounding)));
 }
 
 /// A number in a narrow format. `T op T` is correctly rounded and gives `T`. Any other mix, and
@@ -188,7 +185,7 @@ class basic_float {
   basic_float() = default;
 
   template <detail::number From, std::enable_if_t<!is_twin<From>, int> = 0>
-  LOWPREC_HOST_DEVICE constexpr explicit basic_float(From value)
+  LOWPREC_DETAIL_SCALAR constexpr explicit basic_float(From value)
       : basic_float(cast<basic_float>(value)) {}
 
   /// From another type for the same format, such as CUDA's `__half` or `_Float16`.
@@ -206,8 +203,8 @@ class basic_float {
   }
   LOWPREC_HOST_DEVICE constexpr bits_type bits() const { return bits_; }
 
-  LOWPREC_HOST_DEVICE constexpr operator float() const {
-    return detail::decode<Format>(std::uint32_t{bits_});
+  LOWPREC_DETAIL_SCALAR constexpr operator float() const {
+    return detail::decode_one<Format>(std::uint32_t{bits_});
   }
 
   /// To the compiler's own type for the same format.
@@ -221,44 +218,44 @@ class basic_float {
     return detail::with_sign_bit(*this, !detail::sign_bit(*this));
   }
 
-  LOWPREC_HOST_DEVICE friend constexpr basic_float operator+(basic_float a, basic_float b) {
+  LOWPREC_DETAIL_SCALAR friend constexpr basic_float operator+(basic_float a, basic_float b) {
     return basic_float(a.to_wide() + b.to_wide());
   }
-  LOWPREC_HOST_DEVICE friend constexpr basic_float operator-(basic_float a, basic_float b) {
+  LOWPREC_DETAIL_SCALAR friend constexpr basic_float operator-(basic_float a, basic_float b) {
     return basic_float(a.to_wide() - b.to_wide());
   }
-  LOWPREC_HOST_DEVICE friend constexpr basic_float operator*(basic_float a, basic_float b) {
+  LOWPREC_DETAIL_SCALAR friend constexpr basic_float operator*(basic_float a, basic_float b) {
     return basic_float(a.to_wide() * b.to_wide());
   }
-  LOWPREC_HOST_DEVICE friend constexpr basic_float operator/(basic_float a, basic_float b) {
+  LOWPREC_DETAIL_SCALAR friend constexpr basic_float operator/(basic_float a, basic_float b) {
     return basic_float(a.to_wide() / b.to_wide());
   }
 
   template <detail::number Other>
-  LOWPREC_HOST_DEVICE constexpr basic_float& operator+=(Other other) {
+  LOWPREC_DETAIL_SCALAR constexpr basic_float& operator+=(Other other) {
     return *this = basic_float(*this + operand(other));
   }
   template <detail::number Other>
-  LOWPREC_HOST_DEVICE constexpr basic_float& operator-=(Other other) {
+  LOWPREC_DETAIL_SCALAR constexpr basic_float& operator-=(Other other) {
     return *this = basic_float(*this - operand(other));
   }
   template <detail::number Other>
-  LOWPREC_HOST_DEVICE constexpr basic_float& operator*=(Other other) {
+  LOWPREC_DETAIL_SCALAR constexpr basic_float& operator*=(Other other) {
     return *this = basic_float(*this * operand(other));
   }
   template <detail::number Other>
-  LOWPREC_HOST_DEVICE constexpr basic_float& operator/=(Other other) {
+  LOWPREC_DETAIL_SCALAR constexpr basic_float& operator/=(Other other) {
     return *this = basic_float(*this / operand(other));
   }
 
-  LOWPREC_HOST_DEVICE constexpr basic_float& operator++() { return *this += basic_float(1); }
-  LOWPREC_HOST_DEVICE constexpr basic_float& operator--() { return *this -= basic_float(1); }
-  LOWPREC_HOST_DEVICE constexpr basic_float operator++(int) {
+  LOWPREC_DETAIL_SCALAR constexpr basic_float& operator++() { return *this += basic_float(1); }
+  LOWPREC_DETAIL_SCALAR constexpr basic_float& operator--() { return *this -= basic_float(1); }
+  LOWPREC_DETAIL_SCALAR constexpr basic_float operator++(int) {
     const basic_float old = *this;
     ++*this;
     return old;
   }
-  LOWPREC_HOST_DEVICE constexpr basic_float operator--(int) {
+  LOWPREC_DETAIL_SCALAR constexpr basic_float operator--(int) {
     const basic_float old = *this;
     --*this;
     return old;
@@ -274,11 +271,11 @@ class basic_float {
   }
 
  private:
-  LOWPREC_HOST_DEVICE constexpr wide to_wide() const { return wide{float{*this}}; }
+  LOWPREC_DETAIL_SCALAR constexpr wide to_wide() const { return wide{float{*this}}; }
 
   // Makes the usual conversion of an integer explicit, which spares users a warning from here.
   template <class Other>
-  LOWPREC_HOST_DEVICE static constexpr auto operand(Other other) {
+  LOWPREC_DETAIL_SCALAR static constexpr auto operand(Other other) {
     return static_cast<std::conditional_t<std::integral<Other>, float, native_type_t<Other>>>(
         other);
   }

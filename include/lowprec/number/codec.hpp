@@ -38,7 +38,8 @@ LOWPREC_LANEWISE constexpr Bits round_magnitude(const Bits& magnitude, const Dra
     }
   } else if constexpr (to::bias == from::bias) {
     return round_off<word>(magnitude, dropped_bits, rounding);
-  } else if constexpr (std::same_as<Drawn, nearest_even> && requires { &Bits::nearest_integer; }) {
+  } else if constexpr (std::same_as<From, binary32> && std::same_as<Drawn, nearest_even> &&
+                       requires { &Bits::nearest_integer; }) {
     // Counted in the steps of its binade, a value needs only rounding to an integer.
     constexpr word lowest = lowest_normal << from::mantissa_bits;
     const Bits binade = lane::max(magnitude & from::overflow, lowest);
@@ -112,17 +113,6 @@ LOWPREC_LANEWISE constexpr Bits encode(const Bits& source, const Drawn& drawn) {
   } else {
     const Bits magnitude = source & from::magnitude;
     const auto rounding = for_magnitude(drawn, source >> from::magnitude_bits);
-    if constexpr (std::integral<Bits> && to::bias != from::bias && !to::is_scale) {
-      // A lone value can afford a branch around all that only the ends of the range need.
-      constexpr word rebias = word{from::bias - to::bias} << from::mantissa_bits;
-      constexpr word normal_codes = to::largest - to::smallest_normal;
-      if (magnitude - rebias - from::per_binade < normal_codes << dropped_bits) [[likely]] {
-        const Bits sign = (source >> (from::total_bits - to::total_bits)) & to::sign;
-        const Bits code =
-            round_off<word>(magnitude, dropped_bits, rounding) + (sign - (rebias >> dropped_bits));
-        return code << to::padding_bits;
-      }
-    }
     Bits code = round_magnitude<To, From>(magnitude, rounding);
     if constexpr (std::same_as<Overflow, within_range>) {
       code = code & word{to::magnitude};
@@ -131,6 +121,22 @@ LOWPREC_LANEWISE constexpr Bits encode(const Bits& source, const Drawn& drawn) {
     }
     return with_sign<To, From, Overflow>(code, source) << to::padding_bits;
   }
+}
+
+// Joins a float's magnitude with the sign of its code, or replaces it if that is not finite.
+template <class Format, class Bits>
+LOWPREC_LANEWISE constexpr Bits with_specials(Bits bits, const Bits& code) {
+  using from = codes<Format>;
+  using to = codes<binary32>;
+  if constexpr (from::has_one_zero) {
+    bits = lane::select((code & (from::sign | from::magnitude)) == from::nan, Bits(to::nan), bits);
+  } else if constexpr (from::has_nan) {
+    const Bits magnitude = code & from::magnitude;
+    const Bits shifted = magnitude << (to::mantissa_bits - from::mantissa_bits);
+    const Bits special = from::has_infinity ? shifted | to::overflow : Bits(to::nan);
+    bits = lane::select(exceeds(magnitude, from::largest), special, bits);
+  }
+  return bits | ((code >> from::magnitude_bits) << to::magnitude_bits);
 }
 
 // The float that a format's bits stand for.
@@ -156,28 +162,10 @@ LOWPREC_LANEWISE constexpr auto decode(const Bits& stored) {
     constexpr std::uint32_t step = (to::bias + from::step_exponent) << to::mantissa_bits;
     const Bits magnitude = code & from::magnitude;
 
-    if constexpr (std::integral<Bits>) {
-      if (magnitude - from::smallest_normal <= from::largest - from::smallest_normal) [[likely]] {
-        // Shifted as a signed number, the sign stays on top.
-        constexpr int unused_bits = to::total_bits - from::total_bits;
-        const auto spread = static_cast<std::uint32_t>(
-            static_cast<std::int32_t>(code << unused_bits) >> (unused_bits - added_bits));
-        return lane::from_bits((spread & (to::sign | (from::magnitude << added_bits))) + rebias);
-      }
-    }
-
-    const Bits shifted = magnitude << added_bits;
     const Bits subnormal = lane::to_bits(lane::to_float(magnitude) * lane::from_bits(step));
-    Bits bits =
-        lane::select(exceeds(magnitude, from::smallest_normal - 1), shifted + rebias, subnormal);
-    if constexpr (from::has_one_zero) {
-      bits =
-          lane::select((code & (from::sign | from::magnitude)) == from::nan, Bits(to::nan), bits);
-    } else if constexpr (from::has_nan) {
-      const Bits special = from::has_infinity ? shifted | to::overflow : Bits(to::nan);
-      bits = lane::select(exceeds(magnitude, from::largest), special, bits);
-    }
-    return lane::from_bits(bits | ((code >> from::magnitude_bits) << to::magnitude_bits));
+    const Bits finite = lane::select(exceeds(magnitude, from::smallest_normal - 1),
+                                     (magnitude << added_bits) + rebias, subnormal);
+    return lane::from_bits(with_specials<Format>(finite, code));
   }
 }
 

@@ -8,6 +8,7 @@
 
 #include "lowprec/core/config.hpp"
 #include "lowprec/number/format.hpp"
+#include "lowprec/number/lane.hpp"
 
 namespace lowprec::detail::sticky {
 
@@ -27,11 +28,11 @@ LOWPREC_HOST_DEVICE constexpr bool is_finite(double x) {
 LOWPREC_HOST_DEVICE constexpr bool is_short(double x) { return bits_of(x) << 36U == 0; }
 
 // From the nearest double and anything with the sign of `exact - nearest`.
-LOWPREC_HOST_DEVICE constexpr double of(double nearest, double residual) {
-  if (!is_finite(nearest) || magnitude_of(residual) == 0) return nearest;
+LOWPREC_DETAIL_SCALAR constexpr double of(double nearest, double residual) {
+  const std::uint64_t is_inexact = is_finite(nearest) & (magnitude_of(residual) != 0);
   const std::uint64_t overshot =
-      magnitude_of(nearest) == 0 ? 0 : (bits_of(nearest) ^ bits_of(residual)) >> 63U;
-  return __builtin_bit_cast(double, (bits_of(nearest) - overshot) | 1U);
+      (bits_of(nearest) ^ bits_of(residual)) >> 63U & is_inexact & (magnitude_of(nearest) != 0);
+  return __builtin_bit_cast(double, (bits_of(nearest) - overshot) | is_inexact);
 }
 
 template <class T>
@@ -55,11 +56,11 @@ LOWPREC_HOST_DEVICE constexpr double of(T x) {
 
 // Brings an operand so near that no result leaves a double's range. Beside a float, it still
 // overflows or vanishes as it would have.
-LOWPREC_HOST_DEVICE constexpr double tamed(double x) {
-  const bool is_ordinary = magnitude_of(x) != 0 && is_finite(x);
-  const double sign = bits_of(x) == magnitude_of(x) ? 1 : -1;
-  if (is_ordinary && magnitude_of(x) < bits_of(0x1p-400)) return sign * 0x1p-400;
-  return is_ordinary && magnitude_of(x) > bits_of(0x1p400) ? sign * 0x1p400 : x;
+LOWPREC_DETAIL_SCALAR constexpr double tamed(double x) {
+  const std::uint64_t size = magnitude_of(x);
+  const std::uint64_t near = lane::min(lane::max(size, bits_of(0x1p-400)), bits_of(0x1p400));
+  const bool is_ordinary = size - 1 < codes<binary64>::overflow - 1;
+  return __builtin_bit_cast(double, bits_of(x) + (is_ordinary ? near - size : 0));
 }
 
 // Keeps -ffast-math from cancelling a rounding error that is being measured.
@@ -70,12 +71,23 @@ LOWPREC_HOST_DEVICE constexpr double as_computed(double x) {
   return x;
 }
 
-// Dekker's sum: its error is exactly a double.
-LOWPREC_HOST_DEVICE constexpr double sum(double a, double b) {
-  const bool in_order = magnitude_of(a) >= magnitude_of(b);
+// Knuth's sum: its error is exactly a double.
+LOWPREC_DETAIL_SCALAR constexpr double sum(double a, double b) {
   const double nearest = as_computed(a + b);
-  if (!is_finite(nearest)) return nearest;
-  return of(nearest, (in_order ? b : a) - as_computed(nearest - (in_order ? a : b)));
+  if (__builtin_is_constant_evaluated() && !is_finite(nearest)) return nearest;
+  const double of_b = as_computed(nearest - a);
+  const double of_a = as_computed(nearest - of_b);
+  return of(nearest, as_computed(a - of_a) + as_computed(b - of_b));
+}
+
+// Dekker's product, for a `short_one` that is short. It needs no fused multiply-add, which may be a
+// call.
+LOWPREC_DETAIL_SCALAR constexpr double product_with_short(double short_one, double other) {
+  const double nearest = as_computed(short_one * other);
+  if (__builtin_is_constant_evaluated() && !is_finite(nearest)) return nearest;
+  const double high = __builtin_bit_cast(double, bits_of(other) >> 27U << 27U);
+  return of(nearest, as_computed(as_computed(short_one * high) - nearest) +
+                         as_computed(short_one * as_computed(other - high)));
 }
 
 // Of short operands a product is exact, and a quotient or a root is short only if it is exact.

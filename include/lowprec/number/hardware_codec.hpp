@@ -1,5 +1,5 @@
-// The conversions that have an instruction which gives the codec's bits: on a GPU, and for a lone
-// half in a build with F16C. Encoding is from a float, to nearest even.
+// The conversions for which a GPU has an instruction that gives the codec's bits. Encoding is from
+// a float, to nearest even.
 #pragma once
 
 #include <concepts>
@@ -80,31 +80,6 @@ template <class From, class Pack>
 __device__ Pack decode_in_hardware(Pack bits) {
   for (std::uint32_t& each : bits.v) each = decode_in_hardware<From>(each);
   return bits;
-}
-
-#elif defined(__F16C__)
-
-template <class From, class Bits>
-inline constexpr bool hardware_decodes = std::same_as<From, formats::half>&& std::integral<Bits>;
-
-template <class To, class Overflow, class Bits>
-inline constexpr bool hardware_encodes =
-    hardware_decodes<To, Bits>&& std::same_as<Overflow, no_saturate>;
-
-// In assembly, because <immintrin.h> would double the time that including the types takes.
-
-template <class To, class Overflow>
-std::uint32_t encode_in_hardware(std::uint32_t bits) {
-  float held = lane::from_bits(bits);
-  asm("vcvtps2ph {$0, %0, %0|%0, %0, 0}" : "+x"(held));
-  return lane::to_bits(held) & 0xffffU;
-}
-
-template <class From>
-std::uint32_t decode_in_hardware(std::uint32_t code) {
-  float held = lane::from_bits(code);
-  asm("vcvtph2ps %0, %0" : "+x"(held));
-  return lane::to_bits(held);
 }
 
 #else

@@ -30,6 +30,13 @@ namespace lowprec::lane {
 template <class Mask, class Lane>
 LOWPREC_LANEWISE constexpr Lane select(const Mask& mask, const Lane& if_true,
                                        const std::type_identity_t<Lane>& if_false) {
+#if !defined(__CUDA_ARCH__)
+  // GCC would give a constant its own copy of the code that follows, and then not vectorise that.
+  if constexpr (std::is_same_v<Lane, std::uint32_t> || std::is_same_v<Lane, std::uint64_t>) {
+    const Lane chosen = Lane{0} - static_cast<bool>(mask);
+    return (if_true & chosen) | (if_false & ~chosen);
+  }
+#endif
   if constexpr (std::is_arithmetic_v<Lane>) {
     return mask ? if_true : if_false;
   } else {

@@ -7,19 +7,32 @@
 
 #include "lowprec/number/basic_float.hpp"
 #include "lowprec/number/exact.hpp"
+#include "lowprec/number/rounded_arithmetic.hpp"
 
 namespace lowprec {
 namespace detail {
 
-struct thread_noise {
-  noise source;
-  index_t drawn = 0;
+// A thread's noise. Its state only ever grows by a constant, so a compiler treats it as one more
+// counter of the loop, and can vectorise that.
+class noise_stream {
+ public:
+  noise_stream(counter seed, counter stream) : state_(mix(mix(seed) ^ stream)) {}
+
+  template <class Word>
+  LOWPREC_DETAIL_SCALAR stream_noise<Word> next() {
+    state_ += 0x9e3779b97f4a7c15U;
+    const std::uint32_t bits = static_cast<std::uint32_t>(state_ ^ state_ >> 32U) * 0x21f0aaadU;
+    return {Word{bits} << (8 * sizeof(Word) - 32)};
+  }
+
+ private:
+  std::uint64_t state_;
 };
 
-inline thread_noise& noise_of_this_thread() {
+// Like the function behind `errno`, it is declared constant, so a loop calls it only once.
+[[gnu::const, gnu::noinline]] inline noise_stream& noise_of_this_thread() noexcept {
   static std::uint64_t threads = 0;
-  thread_local thread_noise own{
-      noise({.stream = __atomic_fetch_add(&threads, 1, __ATOMIC_RELAXED)})};
+  thread_local noise_stream own(0, __atomic_fetch_add(&threads, 1, __ATOMIC_RELAXED));
   return own;
 }
 
@@ -29,27 +42,22 @@ extern "C" __device__ void lowprec_stochastic_rounded_is_for_the_host_use_cast_i
 #endif
 
 template <class T, class Rounding, class Overflow, class Wide>
-LOWPREC_HOST_DEVICE constexpr T round_as(Wide x) {
+LOWPREC_DETAIL_SCALAR constexpr T round_as(Wide x) {
   if constexpr (std::same_as<Rounding, stochastic>) {
     // Where there is no stream, only what needs no noise can be rounded.
     if (__builtin_is_constant_evaluated() && holds<T>(x))
-      return round_to<T, Overflow>(x, nearest_even{});
+      return round_one<T, Overflow>(x, nearest_even{});
 #if defined(__CUDA_ARCH__)
     lowprec_stochastic_rounded_is_for_the_host_use_cast_in_kernels();
     return {};
 #else
-    thread_noise& own = noise_of_this_thread();
-    return round_to<T, Overflow>(x, own.source, own.drawn++);
+    // Among its subnormals, a float leaves some formats under 16 bits of fraction.
+    using wide = std::conditional_t<(format_of<T>::mantissa_bits > 7), double, Wide>;
+    return round_one<T, Overflow>(wide{x}, noise_of_this_thread().next<word_of<wide>>());
 #endif
   } else {
-    return round_to<T, Overflow>(x, Rounding{});
+    return round_one<T, Overflow>(x, Rounding{});
   }
-}
-
-// A sum that cancels exactly is -0 when rounding downward, and otherwise +0.
-template <class Rounding>
-LOWPREC_HOST_DEVICE constexpr double sum_for(double a, double b) {
-  return std::same_as<Rounding, downward> ? -sticky::sum(-a, -b) : sticky::sum(a, b);
 }
 
 }  // namespace detail
@@ -58,7 +66,7 @@ LOWPREC_HOST_DEVICE constexpr double sum_for(double a, double b) {
 /// has seed 0 and a stream of its own. It also restarts the fresh noise of `stochastic{seed,
 /// stream}`.
 inline void seed_rounding(counter seed, counter stream = 0) {
-  detail::noise_of_this_thread() = {detail::noise({.seed = seed, .stream = stream})};
+  detail::noise_of_this_thread() = {seed, stream};
   detail::calls_without_position.restart({.seed = seed, .stream = stream});
 }
 
@@ -86,56 +94,56 @@ class rounded {
 
   /// Implicit from a built-in number or a `T`.
   template <detail::number From>
-  LOWPREC_HOST_DEVICE constexpr explicit(!is_operand<From>) rounded(From x) : value_(held(x)) {}
+  LOWPREC_DETAIL_SCALAR constexpr explicit(!is_operand<From>) rounded(From x) : value_(held(x)) {}
 
-  LOWPREC_HOST_DEVICE constexpr T value() const { return value_; }
-  LOWPREC_HOST_DEVICE constexpr operator float() const { return value_; }
+  LOWPREC_DETAIL_SCALAR constexpr T value() const { return value_; }
+  LOWPREC_DETAIL_SCALAR constexpr operator float() const { return value_; }
 
-  LOWPREC_HOST_DEVICE constexpr rounded operator+() const { return *this; }
-  LOWPREC_HOST_DEVICE constexpr rounded operator-() const { return -value_; }
+  LOWPREC_DETAIL_SCALAR constexpr rounded operator+() const { return *this; }
+  LOWPREC_DETAIL_SCALAR constexpr rounded operator-() const { return -value_; }
 
   template <class A, class B, std::enable_if_t<are_operands<A, B>, int> = 0>
-  LOWPREC_HOST_DEVICE friend constexpr rounded operator+(A a, B b) {
-    return detail::sum_for<Rounding>(operand(a), operand(b));
+  LOWPREC_DETAIL_SCALAR friend constexpr rounded operator+(A a, B b) {
+    return apply<detail::arithmetic_operator::plus>(a, b);
   }
   template <class A, class B, std::enable_if_t<are_operands<A, B>, int> = 0>
-  LOWPREC_HOST_DEVICE friend constexpr rounded operator-(A a, B b) {
-    return detail::sum_for<Rounding>(operand(a), -operand(b));
+  LOWPREC_DETAIL_SCALAR friend constexpr rounded operator-(A a, B b) {
+    return apply<detail::arithmetic_operator::minus>(a, b);
   }
   template <class A, class B, std::enable_if_t<are_operands<A, B>, int> = 0>
-  LOWPREC_HOST_DEVICE friend constexpr rounded operator*(A a, B b) {
-    return detail::sticky::product(operand(a), operand(b));
+  LOWPREC_DETAIL_SCALAR friend constexpr rounded operator*(A a, B b) {
+    return apply<detail::arithmetic_operator::times>(a, b);
   }
   template <class A, class B, std::enable_if_t<are_operands<A, B>, int> = 0>
-  LOWPREC_HOST_DEVICE friend constexpr rounded operator/(A a, B b) {
-    return detail::sticky::quotient(operand(a), operand(b));
+  LOWPREC_DETAIL_SCALAR friend constexpr rounded operator/(A a, B b) {
+    return apply<detail::arithmetic_operator::divided_by>(a, b);
   }
 
   template <detail::number Other>
-  LOWPREC_HOST_DEVICE constexpr rounded& operator+=(Other other) {
-    return *this = *this + operand(other);
+  LOWPREC_DETAIL_SCALAR constexpr rounded& operator+=(Other other) {
+    return *this = apply<detail::arithmetic_operator::plus>(*this, other);
   }
   template <detail::number Other>
-  LOWPREC_HOST_DEVICE constexpr rounded& operator-=(Other other) {
-    return *this = *this - operand(other);
+  LOWPREC_DETAIL_SCALAR constexpr rounded& operator-=(Other other) {
+    return *this = apply<detail::arithmetic_operator::minus>(*this, other);
   }
   template <detail::number Other>
-  LOWPREC_HOST_DEVICE constexpr rounded& operator*=(Other other) {
-    return *this = *this * operand(other);
+  LOWPREC_DETAIL_SCALAR constexpr rounded& operator*=(Other other) {
+    return *this = apply<detail::arithmetic_operator::times>(*this, other);
   }
   template <detail::number Other>
-  LOWPREC_HOST_DEVICE constexpr rounded& operator/=(Other other) {
-    return *this = *this / operand(other);
+  LOWPREC_DETAIL_SCALAR constexpr rounded& operator/=(Other other) {
+    return *this = apply<detail::arithmetic_operator::divided_by>(*this, other);
   }
 
-  LOWPREC_HOST_DEVICE constexpr rounded& operator++() { return *this += 1; }
-  LOWPREC_HOST_DEVICE constexpr rounded& operator--() { return *this -= 1; }
-  LOWPREC_HOST_DEVICE constexpr rounded operator++(int) {
+  LOWPREC_DETAIL_SCALAR constexpr rounded& operator++() { return *this += 1; }
+  LOWPREC_DETAIL_SCALAR constexpr rounded& operator--() { return *this -= 1; }
+  LOWPREC_DETAIL_SCALAR constexpr rounded operator++(int) {
     const rounded old = *this;
     ++*this;
     return old;
   }
-  LOWPREC_HOST_DEVICE constexpr rounded operator--(int) {
+  LOWPREC_DETAIL_SCALAR constexpr rounded operator--(int) {
     const rounded old = *this;
     --*this;
     return old;
@@ -152,7 +160,7 @@ class rounded {
 
  private:
   template <class From>
-  LOWPREC_HOST_DEVICE static constexpr T held(From x) {
+  LOWPREC_DETAIL_SCALAR static constexpr T held(From x) {
     if constexpr (std::same_as<From, T>) {
       return x;
     } else {
@@ -160,13 +168,31 @@ class rounded {
     }
   }
 
+  // As a `T`, a float or a double, whichever is the first to hold every value of its type.
   template <class Other>
-  LOWPREC_HOST_DEVICE static constexpr double operand(Other x) {
-    if constexpr (std::is_floating_point_v<Other> && sizeof(Other) > sizeof(float)) {
+  LOWPREC_DETAIL_SCALAR static constexpr auto operand(Other x) {
+    if constexpr (std::same_as<Other, rounded>) {
+      return x.value_;
+    } else if constexpr (std::same_as<native_type_t<Other>, T>) {
+      return T(x);
+    } else if constexpr (std::is_floating_point_v<Other> && sizeof(Other) > sizeof(float)) {
       return detail::sticky::tamed(detail::widened(x));
     } else {
-      return double{detail::widened(x)};
+      return detail::widened(x);
     }
+  }
+
+  template <detail::arithmetic_operator Op, class A, class B>
+  LOWPREC_DETAIL_SCALAR static constexpr rounded apply(A left, B right) {
+    const auto a = operand(left);
+    const auto b = operand(right);
+    // Both ways give the same bits, which they would not quite under noise.
+    if constexpr (std::same_as<Rounding, nearest_even> && !std::same_as<decltype(a), decltype(b)>) {
+      if (detail::is_known_to_hold<T>(a) && detail::is_known_to_hold<T>(b))
+        return apply<Op>(held(a), held(b));
+    }
+    return detail::round_as<T, Rounding, Overflow>(
+        detail::unrounded<Op, T, Rounding, Overflow>(a, b));
   }
 
   T value_;

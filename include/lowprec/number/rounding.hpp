@@ -69,6 +69,12 @@ struct drawn_noise {
   Bits fraction;  // of the distance between the neighbours, with the point above the top bit
 };
 
+// The same from a thread's stream, whose results no array operation has to match.
+template <class Bits>
+struct stream_noise {
+  Bits fraction;
+};
+
 template <class Bits, class Rounding>
 LOWPREC_LANEWISE constexpr Rounding draw(const Rounding& rounding, index_t /*offset*/) {
   return rounding;

@@ -1,0 +1,78 @@
+// The four operations of `rounded`, each in the cheapest way whose result rounds as the exact one
+// does.
+#pragma once
+
+#include <concepts>
+
+#include "lowprec/number/basic_float.hpp"
+#include "lowprec/number/exact.hpp"
+
+namespace lowprec::detail {
+
+enum class arithmetic_operator { plus, minus, times, divided_by };
+
+template <arithmetic_operator Op, class Wide>
+LOWPREC_DETAIL_SCALAR constexpr Wide in_hardware(Wide a, Wide b) {
+  if constexpr (Op == arithmetic_operator::plus) return a + b;
+  if constexpr (Op == arithmetic_operator::minus) return a - b;
+  if constexpr (Op == arithmetic_operator::times) return a * b;
+  if constexpr (Op == arithmetic_operator::divided_by) return a / b;
+}
+
+// A sum that cancels exactly is -0 when rounding downward, and otherwise +0.
+template <class Rounding>
+LOWPREC_DETAIL_SCALAR constexpr double sum_for(double a, double b) {
+  return std::same_as<Rounding, downward> ? -sticky::sum(-a, -b) : sticky::sum(a, b);
+}
+
+// One operand is a `T`, and the other is a `T`, a float or a tamed double.
+template <arithmetic_operator Op, class T, class Rounding, class Overflow, class A, class B>
+LOWPREC_DETAIL_SCALAR constexpr auto unrounded(A a, B b) {
+  using format = format_of<T>;
+  constexpr bool is_noisy = std::same_as<Rounding, stochastic>;
+  constexpr bool are_own = std::same_as<A, T> && std::same_as<B, T>;
+  constexpr bool are_short = !std::same_as<A, double> && !std::same_as<B, double>;
+  // Noise forgives a first rounding that leaves it 16 bits of fraction. Rounding to nearest
+  // forgives one to twice its bits, if both operands have its own format.
+  constexpr bool forgives_double = is_noisy || (are_own && std::same_as<Rounding, nearest_even>);
+  // A float's own overflow would pass for an infinity that has to be kept.
+  constexpr bool forgives_float =
+      forgives_double && are_own && std::same_as<wide_enough<format>, float> &&
+      !(is_noisy && format::mantissa_bits > 7) && !std::same_as<Overflow, saturate_keep_inf>;
+  constexpr bool is_sum = Op == arithmetic_operator::plus || Op == arithmetic_operator::minus;
+  constexpr bool sums_are_exact = codes<format>::max_exponent - codes<format>::step_exponent < 52;
+
+  if constexpr (forgives_float) {
+    return in_hardware<Op>(float{a}, float{b});
+  } else if constexpr (forgives_double || (are_short && !is_sum)) {
+    return in_hardware<Op>(double{a}, double{b});
+  } else if constexpr (is_sum && are_own && sums_are_exact) {
+    const double addend = Op == arithmetic_operator::plus ? double{b} : -double{b};
+    return std::same_as<Rounding, downward> ? -(-double{a} - addend) : double{a} + addend;
+  } else if constexpr (is_sum) {
+    return sum_for<Rounding>(double{a}, Op == arithmetic_operator::plus ? double{b} : -double{b});
+  } else if constexpr (Op == arithmetic_operator::divided_by) {
+    return sticky::quotient(double{a}, double{b});
+  } else if constexpr (std::same_as<A, double>) {
+    return sticky::product_with_short(double{b}, a);
+  } else {
+    return sticky::product_with_short(double{a}, b);
+  }
+}
+
+// Whether the optimiser knows that a `T` holds this operand, as it does for the 4 in `4 * x`.
+template <class T, class Operand>
+LOWPREC_DETAIL_SCALAR constexpr bool is_known_to_hold([[maybe_unused]] Operand x) {
+  if constexpr (std::same_as<Operand, T>) {
+    return true;
+  } else {
+#if defined(__CUDACC__)
+    return false;
+#else
+    const bool is_held = holds<T>(x);
+    return __builtin_constant_p(is_held) && is_held;
+#endif
+  }
+}
+
+}  // namespace lowprec::detail
