@@ -32,7 +32,8 @@ endfunction()
 set(op_cases ops/attention_shift_test.cpp ops/attention_test.cpp ops/block_int16_test.cpp ops/block_int8_test.cpp ops/blocks_test.cpp ops/conv_test.cpp ops/elementwise_test.cpp ops/fill_test.cpp
   ops/fresh_noise_test.cpp ops/int8_operand_test.cpp ops/linear_test.cpp ops/losses_test.cpp
   ops/batch_norm_test.cpp ops/column_sums_test.cpp ops/low_rank_test.cpp ops/embedding_test.cpp ops/pool_test.cpp
-  ops/formats_test.cpp ops/gemm_test.cpp ops/norm_test.cpp ops/pointwise_test.cpp ops/prepacked_test.cpp ops/quantize_test.cpp)
+  ops/formats_test.cpp ops/gemm_test.cpp ops/norm_test.cpp ops/pointwise_test.cpp ops/prepacked_test.cpp ops/quantize_test.cpp
+  ops/doubles_test.cpp ops/reductions_test.cpp ops/round_to_test.cpp)
 set(training_cases interop/export_test.cpp interop/foreign_files_test.cpp interop/format_test.cpp interop/hub_test.cpp interop/pytorch_test.cpp
   nn/arithmetic_test.cpp nn/attention_test.cpp nn/cross_entropy_test.cpp nn/fp8_test.cpp nn/language_model_test.cpp nn/own_layer_test.cpp nn/layers_test.cpp nn/block_recipes_test.cpp nn/lora_test.cpp nn/norms_test.cpp
   nn/counted_rows_test.cpp nn/residual_stream_test.cpp
@@ -95,7 +96,7 @@ find_library(MPFR_LIBRARY mpfr)
 find_path(MPFR_INCLUDE_DIR mpfr.h)
 if(MPFR_LIBRARY AND MPFR_INCLUDE_DIR)
   add_executable(number_tests number/arithmetic_test.cpp number/formats_test.cpp number/math_test.cpp
-    number/text_test.cpp interop/builtin_types_test.cpp interop/eigen_test.cpp)
+    number/runtime_format_test.cpp number/scalar_codec_test.cpp number/text_test.cpp interop/builtin_types_test.cpp interop/eigen_test.cpp)
   set_target_properties(number_tests PROPERTIES UNITY_BUILD ON)
   optimise_at(1 ${CMAKE_CURRENT_BINARY_DIR}/CMakeFiles/number_tests.dir/Unity/unity_0_cxx.cxx)
   target_include_directories(number_tests SYSTEM PRIVATE ${MPFR_INCLUDE_DIR})
@@ -115,6 +116,10 @@ target_compile_options(flag_tests PRIVATE -ffast-math)
 target_link_options(flag_tests PRIVATE -ffast-math)
 target_link_libraries(flag_tests PRIVATE plain_build test_main)
 test_on_each_instruction_set(flag_tests flag_tests)
+
+# Plain loops over scalars, under the flags that users build them with.
+add_test(NAME vectorised COMMAND Python3::Interpreter -B ${CMAKE_CURRENT_SOURCE_DIR}/flags/vectorised_test.py
+  ${CMAKE_CXX_COMPILER} ${CMAKE_CXX_COMPILER_ID})
 
 add_executable(net_with_headers adoption/net.cpp)
 add_executable(net_with_kernels adoption/net.cpp)
@@ -234,6 +239,11 @@ if(TARGET mnist)
   target_link_libraries(resnet18 PRIVATE lowprec_example lowprec::kernels)
   add_test(NAME examples.rounding COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/examples/rounding_test.py)
   set_tests_properties(examples.rounding PROPERTIES ENVIRONMENT ROUNDING=$<TARGET_FILE:rounding>)
+  if(TARGET solve)
+    test_example(examples.solve solve PROGRAM $<TARGET_FILE:solve>)
+  else()
+    skip_test(examples.solve "No OpenBLAS or no CHOLMOD")
+  endif()
 endif()
 
 if(TARGET torch_on_cpu)

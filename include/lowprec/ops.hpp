@@ -24,6 +24,7 @@
 #include "lowprec/ops/epilogue.hpp"
 #include "lowprec/ops/fill.hpp"
 #include "lowprec/ops/gemm.hpp"
+#include "lowprec/ops/gemv.hpp"
 #include "lowprec/ops/launch.hpp"
 #include "lowprec/ops/linear.hpp"
 #include "lowprec/ops/linear_cross_entropy.hpp"
@@ -37,7 +38,9 @@
 #include "lowprec/ops/quantize/int8_operand.hpp"
 #include "lowprec/ops/quantize/quantize.hpp"
 #include "lowprec/ops/quantize/quantize_blocks.hpp"
+#include "lowprec/ops/reductions.hpp"
 #include "lowprec/ops/rotary.hpp"
+#include "lowprec/ops/round_to.hpp"
 #include "lowprec/ops/softmax.hpp"
 #include "lowprec/ops/swiglu.hpp"
 

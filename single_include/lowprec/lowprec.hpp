@@ -51,6 +51,7 @@
 #include <new>
 #include <optional>
 #include <string_view>
+#include <vector>
 
 // Where an operation runs.
 
@@ -100,6 +101,13 @@
 
 /// Marks a template over the lane type: it runs in SIMD registers on a CPU, and in CUDA kernels.
 #define LOWPREC_LANEWISE LOWPREC_HOST_DEVICE LOWPREC_INLINE
+
+// Marks scalar arithmetic. A compiler vectorises a user's loop only if it has inlined every call.
+#if defined(__OPTIMIZE__)
+#define LOWPREC_DETAIL_SCALAR LOWPREC_HOST_DEVICE __attribute__((always_inline)) inline
+#else
+#define LOWPREC_DETAIL_SCALAR LOWPREC_HOST_DEVICE inline
+#endif
 
 // Compilers instantiate all that an inline function uses, in every file that includes it. This
 // makes a function or a class a template, so that only the files that use it pay.
@@ -1420,6 +1428,9 @@ struct avx512 {
     LOWPREC_DETAIL_AVX512 friend u32 operator>>(u32 a, u32 b) {
       return _mm512_srlv_epi32(a.v, b.v);
     }
+    LOWPREC_DETAIL_AVX512 friend u32 operator<<(u32 a, u32 b) {
+      return _mm512_sllv_epi32(a.v, b.v);
+    }
     LOWPREC_DETAIL_AVX512 friend u32 operator>>(u32 a, int n) {
       return _mm512_srli_epi32(a.v, static_cast<unsigned char>(n));
     }
@@ -1981,19 +1992,18 @@ LOWPREC_INLINE inline void stream_lines(void* target, const void* source) {
 
 // Has `fill(first, count, place)` make elements `begin` to `end - 1` of `output`. If it `streams`,
 // pieces are taken from several places in turn, because each stream has its own prefetcher.
-template <index_t Lines, class T, class Fill>
+template <index_t Lines, index_t Places = 8, class T, class Fill>
 LOWPREC_INLINE inline void write_in_pieces(T* output, index_t begin, index_t end, bool streams,
                                            const Fill& fill) {
   constexpr index_t piece = Lines * line_bytes;  // elements, so at least `Lines` of any type
-  constexpr index_t places = 8;
   const auto address = static_cast<index_t>(reinterpret_cast<std::intptr_t>(output + begin));
   const index_t origin = begin - address % line_bytes / index_t{sizeof(T)};
-  const index_t turns = ceil_div(end - origin, places * piece);
+  const index_t turns = ceil_div(end - origin, Places * piece);
 
   alignas(line_bytes) T room[piece];
   // With one call of `fill`, so that it is compiled once.
-  for (index_t n = 0; n < (streams ? turns * places : 1); ++n) {
-    const index_t start = origin + (n % places * turns + n / places) * piece;
+  for (index_t n = 0; n < (streams ? turns * Places : 1); ++n) {
+    const index_t start = origin + (n % Places * turns + n / Places) * piece;
     const index_t first = larger(start, begin);
     const index_t last = streams ? smaller(start + piece, end) : end;
     const bool is_whole = streams && last - first == piece;
@@ -2321,11 +2331,33 @@ LOWPREC_INLINE inline void prefetch_far(const void* from, index_t bytes) {
 #include <cstdint>
 #include <type_traits>
 
-// The one conversion to a narrow format and the one back, for every format and lane type.
-// Neither depends on the caller's rounding mode, on flush-to-zero or on -ffast-math.
+// Products and quotients of std::complex over our types. The generic ones compute in the element
+// type, where |z|^2 overflows half from 256 on. These round each part of a double result once.
+//
+// Our types declare `*=` and `/=` as friends, which are no templates, and so are preferred to the
+// standard library's. math.hpp has `*` and `/`.
+
+#include <complex>
+
+namespace lowprec::detail {
+
+template <class T>
+std::complex<T>& update_complex(std::complex<T>& a, const std::complex<T>& b, bool divides) {
+  const auto widened = [](const std::complex<T>& z) {
+    return std::complex<double>{double{float{z.real()}}, double{float{z.imag()}}};
+  };
+  const std::complex<double> result = divides ? widened(a) / widened(b) : widened(a) * widened(b);
+  const T real(result.real());  // first, for the order of stochastic rounding
+  return a = {real, T(result.imag())};
+}
+
+}  // namespace lowprec::detail
+// Results as "sticky" doubles, which every format rounds as it would the exact result. What a
+// double cannot hold is kept as an odd last bit, which is enough to tell a tie from a near miss.
 
 #include <concepts>
 #include <cstdint>
+#include <type_traits>
 
 // Descriptions of floating-point formats, and all that follows from one.
 
@@ -2433,17 +2465,6 @@ constexpr bool check_format() {
 
 }  // namespace detail
 }  // namespace lowprec
-// The conversions that have an instruction which gives the codec's bits: on a GPU, and for a lone
-// half in a build with F16C. Encoding is from a float, to nearest even.
-
-#include <concepts>
-#include <cstdint>
-
-// Rounding and overflow policies, and what each does to the bits.
-
-#include <concepts>
-#include <cstdint>
-
 // Operations on lanes. A lane type is `float` or a SIMD register of floats, so that one branch-free
 // template is at once the scalar, the vector and the device code.
 //
@@ -2473,6 +2494,13 @@ namespace lowprec::lane {
 template <class Mask, class Lane>
 LOWPREC_LANEWISE constexpr Lane select(const Mask& mask, const Lane& if_true,
                                        const std::type_identity_t<Lane>& if_false) {
+#if !defined(__CUDA_ARCH__)
+  // GCC would give a constant its own copy of the code that follows, and then not vectorise that.
+  if constexpr (std::is_same_v<Lane, std::uint32_t> || std::is_same_v<Lane, std::uint64_t>) {
+    const Lane chosen = Lane{0} - static_cast<bool>(mask);
+    return (if_true & chosen) | (if_false & ~chosen);
+  }
+#endif
   if constexpr (std::is_arithmetic_v<Lane>) {
     return mask ? if_true : if_false;
   } else {
@@ -2589,6 +2617,108 @@ LOWPREC_LANEWISE constexpr auto is_finite(const Lane& x) {
 }
 
 }  // namespace lowprec::lane
+
+namespace lowprec::detail::sticky {
+
+LOWPREC_HOST_DEVICE constexpr std::uint64_t bits_of(double x) {
+  return __builtin_bit_cast(std::uint64_t, x);
+}
+
+LOWPREC_HOST_DEVICE constexpr std::uint64_t magnitude_of(double x) {
+  return bits_of(x) & codes<binary64>::magnitude;
+}
+
+LOWPREC_HOST_DEVICE constexpr bool is_finite(double x) {
+  return magnitude_of(x) < codes<binary64>::overflow;
+}
+
+// Whether it has at most 25 significant bits, as every value and every tie of a format has.
+LOWPREC_HOST_DEVICE constexpr bool is_short(double x) { return bits_of(x) << 36U == 0; }
+
+// From the nearest double and anything with the sign of `exact - nearest`.
+LOWPREC_DETAIL_SCALAR constexpr double of(double nearest, double residual) {
+  const std::uint64_t is_inexact = is_finite(nearest) & (magnitude_of(residual) != 0);
+  const std::uint64_t overshot =
+      (bits_of(nearest) ^ bits_of(residual)) >> 63U & is_inexact & (magnitude_of(nearest) != 0);
+  return __builtin_bit_cast(double, (bits_of(nearest) - overshot) | is_inexact);
+}
+
+template <class T>
+LOWPREC_HOST_DEVICE constexpr double of(T x) {
+  if constexpr (std::integral<T> && sizeof(T) == 8) {
+    const bool negative = std::is_signed_v<T> && static_cast<std::int64_t>(x) < 0;
+    auto size = negative ? 0 - static_cast<std::uint64_t>(x) : static_cast<std::uint64_t>(x);
+    constexpr std::uint64_t excess = (1U << 11U) - 1;
+    if ((size >> 53U) != 0) size = (size | ((size & excess) + excess)) & ~excess;
+    return negative ? -static_cast<double>(size) : static_cast<double>(size);
+  } else if constexpr (sizeof(T) > sizeof(double)) {
+    constexpr double huge = 0x1p1000;
+    if (x > huge && x / 2 < x) return huge;
+    if (x < -huge && x / 2 > x) return -huge;
+    const auto nearest = static_cast<double>(x);
+    return of(nearest, (x > nearest ? 1 : 0) - (x < nearest ? 1 : 0));
+  } else {
+    return static_cast<double>(x);
+  }
+}
+
+// Brings an operand so near that no result leaves a double's range. Beside a float, it still
+// overflows or vanishes as it would have.
+LOWPREC_DETAIL_SCALAR constexpr double tamed(double x) {
+  const std::uint64_t size = magnitude_of(x);
+  const std::uint64_t near = lane::min(lane::max(size, bits_of(0x1p-400)), bits_of(0x1p400));
+  const bool is_ordinary = size - 1 < codes<binary64>::overflow - 1;
+  return __builtin_bit_cast(double, bits_of(x) + (is_ordinary ? near - size : 0));
+}
+
+// Keeps -ffast-math from cancelling a rounding error that is being measured.
+LOWPREC_HOST_DEVICE constexpr double as_computed(double x) {
+#if defined(__FAST_MATH__) && !defined(__CUDA_ARCH__)
+  if (!__builtin_is_constant_evaluated()) [&] { asm("" : "+m"(x)); }();
+#endif
+  return x;
+}
+
+// Knuth's sum: its error is exactly a double.
+LOWPREC_DETAIL_SCALAR constexpr double sum(double a, double b) {
+  const double nearest = as_computed(a + b);
+  if (__builtin_is_constant_evaluated() && !is_finite(nearest)) return nearest;
+  const double of_b = as_computed(nearest - a);
+  const double of_a = as_computed(nearest - of_b);
+  return of(nearest, as_computed(a - of_a) + as_computed(b - of_b));
+}
+
+// Dekker's product, for a `short_one` that is short. It needs no fused multiply-add, which may be a
+// call.
+LOWPREC_DETAIL_SCALAR constexpr double product_with_short(double short_one, double other) {
+  const double nearest = as_computed(short_one * other);
+  if (__builtin_is_constant_evaluated() && !is_finite(nearest)) return nearest;
+  const double high = __builtin_bit_cast(double, bits_of(other) >> 27U << 27U);
+  return of(nearest, as_computed(as_computed(short_one * high) - nearest) +
+                         as_computed(short_one * as_computed(other - high)));
+}
+
+// Of short operands a product is exact, and a quotient or a root is short only if it is exact.
+
+LOWPREC_HOST_DEVICE constexpr double product(double a, double b) {
+  const double nearest = a * b;
+  if ((is_short(a) && is_short(b)) || !is_finite(nearest)) return nearest;
+  return of(nearest, __builtin_fma(a, b, -nearest));
+}
+
+LOWPREC_HOST_DEVICE constexpr double quotient(double a, double b) {
+  const double nearest = a / b;
+  if ((is_short(a) && is_short(b)) || !is_finite(nearest) || !is_finite(b)) return nearest;
+  return of(nearest, __builtin_fma(-nearest, b, a) * b);
+}
+
+}  // namespace lowprec::detail::sticky
+// Gives fresh noise to a call whose `stochastic` has neither a step nor an index.
+
+#include <cstddef>
+#include <cstdint>
+#include <cstdio>
+
 // The counter-based generator behind stochastic rounding and dropout.
 
 #include <concepts>
@@ -2713,561 +2843,6 @@ class noise {
 }  // namespace lowprec
 
 namespace lowprec {
-
-/// Rounds to the nearer neighbour, and a tie to the one whose last bit is zero.
-struct nearest_even {};
-/// Rounds to the nearer neighbour, and a tie away from zero.
-struct nearest_away {};
-struct toward_zero {};
-struct upward {};
-struct downward {};
-/// Takes the neighbour whose last bit is one, so that rounding again to fewer bits does no harm.
-struct to_odd {};
-
-/// As IEEE 754, with NaN where a format has no infinity.
-struct no_saturate {};
-/// Overflow and infinity give the largest finite value, as in CUDA and OCP.
-struct saturate {};
-/// Finite values clamp. Infinity stays infinite, or becomes NaN in a format without it.
-struct saturate_keep_inf {};
-
-template <class T>
-concept rounding_policy = std::same_as<T, nearest_even> || std::same_as<T, nearest_away> ||
-    std::same_as<T, toward_zero> || std::same_as<T, upward> || std::same_as<T, downward> ||
-    std::same_as<T, to_odd> || std::same_as<T, stochastic>;
-
-template <class T>
-concept overflow_policy =
-    std::same_as<T, no_saturate> || std::same_as<T, saturate> || std::same_as<T, saturate_keep_inf>;
-
-namespace detail {
-
-// A rounding for values that the target is known to hold, such as copies of its own.
-struct exact {};
-// To nearest even, but what lies below fp32's normal range may become zero, as a product's may.
-struct nearest_or_flushed {};
-// An overflow policy for values that are known to be finite and in range. Others give any code.
-struct within_range {};
-
-template <class Rounding, class Overflow>
-LOWPREC_HOST_DEVICE constexpr void check_policies() {
-  static_assert(rounding_policy<Rounding>,
-                "lowprec: the rounding must be lp::nearest_even, lp::nearest_away, "
-                "lp::toward_zero, lp::upward, lp::downward, lp::to_odd or lp::stochastic");
-  static_assert(overflow_policy<Overflow>,
-                "lowprec: the overflow policy must be lp::no_saturate, lp::saturate or "
-                "lp::saturate_keep_inf");
-}
-
-// A rounding takes three forms: the user's policy; `prepare`d, once per kernel; and `draw`n for
-// particular elements. Only stochastic rounding differs between them.
-
-template <class Rounding>
-LOWPREC_HOST_DEVICE constexpr Rounding prepare(const Rounding& rounding) {
-  return rounding;
-}
-LOWPREC_HOST_DEVICE constexpr noise prepare(const stochastic& rounding) { return noise(rounding); }
-
-template <class Bits>
-struct drawn_noise {
-  Bits fraction;  // of the distance between the neighbours, with the point above the top bit
-};
-
-template <class Bits, class Rounding>
-LOWPREC_LANEWISE constexpr Rounding draw(const Rounding& rounding, index_t /*offset*/) {
-  return rounding;
-}
-
-template <class Bits>
-LOWPREC_LANEWISE constexpr drawn_noise<Bits> draw(const noise& source, index_t offset) {
-  if constexpr (std::same_as<Bits, std::uint64_t>) {
-    return {Bits{source.at<std::uint32_t>(offset)} << 32U};
-  } else {
-    return {source.at<Bits>(offset)};
-  }
-}
-
-// What `upward` and `downward` do to a magnitude.
-template <class Bits>
-struct directed {
-  Bits outward;  // all ones where it grows, and zero where it shrinks
-};
-
-// `negative` is 1 or 0.
-template <class Bits, class Drawn>
-LOWPREC_LANEWISE constexpr auto for_magnitude(const Drawn& rounding, const Bits& negative) {
-  if constexpr (std::same_as<Drawn, upward>) {
-    return directed<Bits>{negative - 1U};
-  } else if constexpr (std::same_as<Drawn, downward>) {
-    return directed<Bits>{Bits(0U) - negative};
-  } else {
-    return rounding;
-  }
-}
-
-// `value`, moved so that dropping its last `shift` bits rounds it. `Shift` is an int below the
-// width of `Word`, or lanes of any amounts. Where a lane's amount passes the width, its value has
-// at least two leading zero bits, and all but the top bit are to be dropped.
-template <class Word, class Bits, class Shift, class Drawn>
-LOWPREC_LANEWISE constexpr Bits add_rounding_bias(const Bits& value, const Shift& shift,
-                                                  const Drawn& rounding) {
-  constexpr int top = 8 * sizeof(Word) - 1;
-  const Shift within = lane::min(shift, Shift(top));
-  const Shift kept = Shift(top + 1) - within;
-  [[maybe_unused]] const Bits under_half = Bits(~Word{0} >> 1U) >> kept;
-  [[maybe_unused]] const Bits under_one = Bits(~Word{0}) >> kept;
-
-  if constexpr (std::same_as<Drawn, nearest_even>) {
-    return value + under_half + ((value >> within) & Word{1});
-  } else if constexpr (std::same_as<Drawn, nearest_away>) {
-    return value + under_half + Word{1};
-  } else if constexpr (std::same_as<Drawn, toward_zero>) {
-    return value;
-  } else if constexpr (std::same_as<Drawn, directed<Bits>>) {
-    return value + (under_one & rounding.outward);
-  } else if constexpr (std::same_as<Drawn, to_odd>) {
-    return value | ((value & under_one) + under_one);
-  } else {
-    const Bits aligned = value >> lane::min(Shift(shift - within), Shift(top));
-    return aligned + (rounding.fraction >> kept);
-  }
-}
-
-// value / 2^shift, rounded.
-template <class Word, class Bits, class Shift, class Drawn>
-LOWPREC_LANEWISE constexpr Bits round_off(const Bits& value, const Shift& shift,
-                                          const Drawn& rounding) {
-  return add_rounding_bias<Word>(value, shift, rounding) >>
-         lane::min(shift, Shift(8 * sizeof(Word) - 1));
-}
-
-// The code for a magnitude that was rounded as if the exponent had no upper limit.
-template <class Format, class Overflow, class Bits, class Mask, class Drawn>
-LOWPREC_LANEWISE constexpr Bits limit_range(const Bits& code, const Mask& was_infinite,
-                                            const Drawn& rounding) {
-  using to = codes<Format>;
-  constexpr bool stays_finite = std::same_as<Drawn, toward_zero> || std::same_as<Drawn, to_odd>;
-  if constexpr (std::same_as<Overflow, saturate> || !to::has_nan) {
-    return lane::min(code, Bits(to::largest));
-  } else if constexpr (std::same_as<Overflow, saturate_keep_inf> || stays_finite) {
-    return lane::select(was_infinite, Bits(to::overflow), lane::min(code, Bits(to::largest)));
-  } else if constexpr (std::same_as<Drawn, directed<Bits>>) {
-    return lane::select(was_infinite, Bits(to::overflow),
-                        lane::min(code, Bits(to::largest) - rounding.outward));
-  } else {
-    return lane::min(code, Bits(to::overflow));
-  }
-}
-
-}  // namespace detail
-}  // namespace lowprec
-
-namespace lowprec::detail {
-
-#if defined(__CUDA_ARCH__)
-
-template <class Format>
-inline constexpr bool is_device_fp8 = __CUDA_ARCH__ >= 890 &&
-                                      (std::same_as<Format, formats::float8_e4m3fn> ||
-                                       std::same_as<Format, formats::float8_e5m2>);
-
-template <class To, class Overflow, class Bits>
-inline constexpr bool hardware_encodes =
-    is_device_fp8<To> ||
-    ((std::same_as<Overflow, no_saturate> || std::same_as<Overflow, within_range>)&&(
-        std::same_as<To, formats::half> ||
-        (std::same_as<To, formats::bfloat16> && __CUDA_ARCH__ >= 800)));
-
-template <class From, class Bits>
-inline constexpr bool hardware_decodes =
-    std::same_as<From, formats::half> || std::same_as<From, formats::float8_e5m2> ||
-    is_device_fp8<From>;
-
-template <class To, class Overflow>
-__device__ std::uint32_t encode_in_hardware(std::uint32_t bits) {
-  const float x = lane::from_bits(bits);
-  std::uint16_t code;
-  if constexpr (std::same_as<To, formats::half>) {
-    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(code) : "f"(x));
-  } else if constexpr (std::same_as<To, formats::bfloat16>) {
-    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(code) : "f"(x));
-  } else if constexpr (std::same_as<To, formats::float8_e4m3fn>) {
-    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(code) : "f"(0.0F), "f"(x));
-  } else {
-    asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(code) : "f"(0.0F), "f"(x));
-  }
-  // The fp8 instructions exist only in a saturating form. The next code is the one for an overflow.
-  if constexpr (is_device_fp8<To> && (std::same_as<Overflow, no_saturate> ||
-                                      std::same_as<Overflow, saturate_keep_inf>)) {
-    // Each limit is halfway to that code, and the tie goes to the even one.
-    const bool is_beyond =
-        std::same_as<To, formats::float8_e5m2> ? fabsf(x) >= 61440 : fabsf(x) > 464;
-    const bool overflows = std::same_as<Overflow, no_saturate> ? is_beyond : isinf(x);
-    return isnan(x) ? codes<To>::nan : code + (overflows ? 1U : 0U);
-  } else {
-    return code;
-  }
-}
-
-// By way of half, of which e5m2 is the upper byte.
-template <class From>
-__device__ std::uint32_t decode_in_hardware(std::uint32_t code) {
-  if constexpr (std::same_as<From, formats::float8_e4m3fn>) {
-    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(code) : "h"(static_cast<std::uint16_t>(code)));
-  } else if constexpr (std::same_as<From, formats::float8_e5m2>) {
-    code <<= 8;
-  }
-  float x;
-  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(static_cast<std::uint16_t>(code)));
-  return lane::to_bits(x);
-}
-
-// On a device, lanes are a word or an array of them.
-
-template <class To, class Overflow, class Pack>
-__device__ Pack encode_in_hardware(Pack bits) {
-  for (std::uint32_t& each : bits.v) each = encode_in_hardware<To, Overflow>(each);
-  return bits;
-}
-
-template <class From, class Pack>
-__device__ Pack decode_in_hardware(Pack bits) {
-  for (std::uint32_t& each : bits.v) each = decode_in_hardware<From>(each);
-  return bits;
-}
-
-#elif defined(__F16C__)
-
-template <class From, class Bits>
-inline constexpr bool hardware_decodes = std::same_as<From, formats::half>&& std::integral<Bits>;
-
-template <class To, class Overflow, class Bits>
-inline constexpr bool hardware_encodes =
-    hardware_decodes<To, Bits>&& std::same_as<Overflow, no_saturate>;
-
-// In assembly, because <immintrin.h> would double the time that including the types takes.
-
-template <class To, class Overflow>
-std::uint32_t encode_in_hardware(std::uint32_t bits) {
-  float held = lane::from_bits(bits);
-  asm("vcvtps2ph {$0, %0, %0|%0, %0, 0}" : "+x"(held));
-  return lane::to_bits(held) & 0xffffU;
-}
-
-template <class From>
-std::uint32_t decode_in_hardware(std::uint32_t code) {
-  float held = lane::from_bits(code);
-  asm("vcvtph2ps %0, %0" : "+x"(held));
-  return lane::to_bits(held);
-}
-
-#else
-
-template <class From, class Bits>
-inline constexpr bool hardware_decodes = false;
-template <class To, class Overflow, class Bits>
-inline constexpr bool hardware_encodes = false;
-
-template <class To, class Overflow>
-std::uint32_t encode_in_hardware(std::uint32_t bits) = delete;
-template <class From>
-std::uint32_t decode_in_hardware(std::uint32_t code) = delete;
-
-#endif
-
-}  // namespace lowprec::detail
-
-namespace lowprec::detail {
-
-// The exponent and mantissa of the nearest codes, rounded as one integer so that a carry
-// moves into the exponent. That has no upper limit yet.
-template <class To, class From, class Bits, class Drawn>
-LOWPREC_LANEWISE constexpr Bits round_magnitude(const Bits& magnitude, const Drawn& rounding) {
-  using to = codes<To>;
-  using from = codes<From>;
-  using word = typename from::word;
-  constexpr int dropped_bits = from::mantissa_bits - to::mantissa_bits;
-  constexpr word lowest_normal = from::bias + to::min_exponent;
-
-  if constexpr (dropped_bits == 0) {
-    return magnitude;
-  } else if constexpr (to::is_scale) {
-    // Its one significant bit is always odd, and its least value is a subnormal float.
-    constexpr word least = lowest_normal > 0 ? lowest_normal << dropped_bits : from::per_binade / 2;
-    Bits above = lane::max(magnitude, least) - least;
-    if constexpr (lowest_normal == 0) above = above + lane::min(above, least);
-    if constexpr (std::same_as<Drawn, nearest_even>) {
-      return round_off<word>(above, dropped_bits, nearest_away{});
-    } else if constexpr (std::same_as<Drawn, to_odd>) {
-      return above >> dropped_bits;
-    } else {
-      return round_off<word>(above, dropped_bits, rounding);
-    }
-  } else if constexpr (to::bias == from::bias) {
-    return round_off<word>(magnitude, dropped_bits, rounding);
-  } else if constexpr (std::same_as<Drawn, nearest_even> && requires { &Bits::nearest_integer; }) {
-    // Counted in the steps of its binade, a value needs only rounding to an integer.
-    constexpr word lowest = lowest_normal << from::mantissa_bits;
-    const Bits binade = lane::max(magnitude & from::overflow, lowest);
-    const Bits steps =
-        magnitude - binade + (word{from::bias + to::mantissa_bits} << from::mantissa_bits);
-    return Bits::nearest_integer(lane::from_bits(steps)) + ((binade - lowest) >> dropped_bits);
-  } else {
-    // From the target's smallest normal exponent up, only the bias changes. Below it the leading
-    // one becomes explicit, and each missing binade drops one more bit.
-    const Bits exponent =
-        lane::min(lane::max(magnitude >> from::mantissa_bits, word{1}), lowest_normal);
-    const Bits rebiased = magnitude + from::per_binade - (exponent << from::mantissa_bits);
-    return round_off<word>(rebiased, Bits(lowest_normal + dropped_bits) - exponent, rounding);
-  }
-}
-
-// Joins the code of a magnitude with the sign of its source, or replaces it if that was NaN.
-template <class To, class From, class Overflow, class Bits>
-LOWPREC_LANEWISE constexpr Bits with_sign(Bits code, const Bits& source) {
-  using to = codes<To>;
-  using from = codes<From>;
-  using word = typename from::word;
-  if constexpr (to::is_scale) {
-    const auto is_positive = source - 1U < from::overflow;
-    return lane::select(is_positive, code, Bits(to::nan));
-  } else {
-    Bits sign = (source >> (from::total_bits - to::total_bits)) & word{to::sign};
-    if constexpr (to::has_one_zero) sign = lane::select(code == 0U, code, sign);
-    if constexpr (std::same_as<Overflow, within_range>) return code | sign;
-    return lane::select(exceeds(source & from::magnitude, from::overflow), Bits(to::nan),
-                        code | sign);
-  }
-}
-
-// Whether a `To` is the upper bits of a `From`. A carry then ends in infinity at the
-// latest, so the sign can stay where it is.
-template <class To, class From, class Overflow>
-concept only_drops_bits = codes<To>::bias == codes<From>::bias&& codes<To>::has_infinity &&
-                          (codes<To>::mantissa_bits < codes<From>::mantissa_bits) &&
-                          (std::same_as<Overflow, within_range> ||
-                           std::same_as<Overflow, no_saturate>);
-
-// Leaves its code in those upper bits, above what is to be dropped.
-template <class To, class From, class Overflow, class Bits, class Drawn>
-LOWPREC_LANEWISE constexpr Bits round_unshifted(const Bits& source, const Drawn& drawn) {
-  using from = codes<From>;
-  using word = typename from::word;
-  constexpr int dropped_bits = from::mantissa_bits - codes<To>::mantissa_bits;
-  Bits code = add_rounding_bias<word>(source, dropped_bits,
-                                      for_magnitude(drawn, source >> from::magnitude_bits));
-  if constexpr (std::same_as<Overflow, within_range>) return code;
-  return lane::select(exceeds(source & from::magnitude, from::overflow),
-                      Bits(word{codes<To>::nan} << dropped_bits), code);
-}
-
-// Rounds the bits of a float or a double (`From`) to those of a `To`.
-template <class To, class From, class Overflow, class Bits, class Drawn>
-LOWPREC_LANEWISE constexpr Bits encode(const Bits& source, const Drawn& drawn) {
-  using to = codes<To>;
-  using from = codes<From>;
-  using word = typename from::word;
-  constexpr int dropped_bits = from::mantissa_bits - to::mantissa_bits;
-
-  if constexpr (std::same_as<From, binary32> && std::same_as<Drawn, nearest_even> &&
-                hardware_encodes<To, Overflow, Bits>) {
-    if (!__builtin_is_constant_evaluated()) return encode_in_hardware<To, Overflow>(source);
-  }
-
-  if constexpr (only_drops_bits<To, From, Overflow>) {
-    return round_unshifted<To, From, Overflow>(source, drawn) >> dropped_bits << to::padding_bits;
-  } else {
-    const Bits magnitude = source & from::magnitude;
-    const auto rounding = for_magnitude(drawn, source >> from::magnitude_bits);
-    if constexpr (std::integral<Bits> && to::bias != from::bias && !to::is_scale) {
-      // A lone value can afford a branch around all that only the ends of the range need.
-      constexpr word rebias = word{from::bias - to::bias} << from::mantissa_bits;
-      constexpr word normal_codes = to::largest - to::smallest_normal;
-      if (magnitude - rebias - from::per_binade < normal_codes << dropped_bits) [[likely]] {
-        const Bits sign = (source >> (from::total_bits - to::total_bits)) & to::sign;
-        const Bits code =
-            round_off<word>(magnitude, dropped_bits, rounding) + (sign - (rebias >> dropped_bits));
-        return code << to::padding_bits;
-      }
-    }
-    Bits code = round_magnitude<To, From>(magnitude, rounding);
-    if constexpr (std::same_as<Overflow, within_range>) {
-      code = code & word{to::magnitude};
-    } else {
-      code = limit_range<To, Overflow>(code, magnitude == from::overflow, rounding);
-    }
-    return with_sign<To, From, Overflow>(code, source) << to::padding_bits;
-  }
-}
-
-// The float that a format's bits stand for.
-template <class Format, class Bits>
-LOWPREC_LANEWISE constexpr auto decode(const Bits& stored) {
-  using from = codes<Format>;
-  using to = codes<binary32>;
-  constexpr int added_bits = to::mantissa_bits - from::mantissa_bits;
-
-  if constexpr (hardware_decodes<Format, Bits>) {
-    if (!__builtin_is_constant_evaluated())
-      return lane::from_bits(decode_in_hardware<Format>(stored));
-  }
-
-  const Bits code = stored >> from::padding_bits;
-  if constexpr (from::is_scale) {
-    return lane::from_bits(lane::select(code == from::nan, Bits(to::nan),
-                                        lane::max(code << added_bits, to::per_binade / 2)));
-  } else if constexpr (from::bias == to::bias) {
-    return lane::from_bits(code << added_bits);
-  } else {
-    constexpr std::uint32_t rebias = (to::bias - from::bias) << to::mantissa_bits;
-    constexpr std::uint32_t step = (to::bias + from::step_exponent) << to::mantissa_bits;
-    const Bits magnitude = code & from::magnitude;
-
-    if constexpr (std::integral<Bits>) {
-      if (magnitude - from::smallest_normal <= from::largest - from::smallest_normal) [[likely]] {
-        // Shifted as a signed number, the sign stays on top.
-        constexpr int unused_bits = to::total_bits - from::total_bits;
-        const auto spread = static_cast<std::uint32_t>(
-            static_cast<std::int32_t>(code << unused_bits) >> (unused_bits - added_bits));
-        return lane::from_bits((spread & (to::sign | (from::magnitude << added_bits))) + rebias);
-      }
-    }
-
-    const Bits shifted = magnitude << added_bits;
-    const Bits subnormal = lane::to_bits(lane::to_float(magnitude) * lane::from_bits(step));
-    Bits bits =
-        lane::select(exceeds(magnitude, from::smallest_normal - 1), shifted + rebias, subnormal);
-    if constexpr (from::has_one_zero) {
-      bits =
-          lane::select((code & (from::sign | from::magnitude)) == from::nan, Bits(to::nan), bits);
-    } else if constexpr (from::has_nan) {
-      const Bits special = from::has_infinity ? shifted | to::overflow : Bits(to::nan);
-      bits = lane::select(exceeds(magnitude, from::largest), special, bits);
-    }
-    return lane::from_bits(bits | ((code >> from::magnitude_bits) << to::magnitude_bits));
-  }
-}
-
-}  // namespace lowprec::detail
-// Products and quotients of std::complex over our types. The generic ones compute in the element
-// type, where |z|^2 overflows half from 256 on. These round each part of a double result once.
-//
-// Our types declare `*=` and `/=` as friends, which are no templates, and so are preferred to the
-// standard library's. math.hpp has `*` and `/`.
-
-#include <complex>
-
-namespace lowprec::detail {
-
-template <class T>
-std::complex<T>& update_complex(std::complex<T>& a, const std::complex<T>& b, bool divides) {
-  const auto widened = [](const std::complex<T>& z) {
-    return std::complex<double>{double{float{z.real()}}, double{float{z.imag()}}};
-  };
-  const std::complex<double> result = divides ? widened(a) / widened(b) : widened(a) * widened(b);
-  const T real(result.real());  // first, for the order of stochastic rounding
-  return a = {real, T(result.imag())};
-}
-
-}  // namespace lowprec::detail
-// Results as "sticky" doubles, which every format rounds as it would the exact result. What a
-// double cannot hold is kept as an odd last bit, which is enough to tell a tie from a near miss.
-
-#include <concepts>
-#include <cstdint>
-#include <type_traits>
-
-namespace lowprec::detail::sticky {
-
-LOWPREC_HOST_DEVICE constexpr std::uint64_t bits_of(double x) {
-  return __builtin_bit_cast(std::uint64_t, x);
-}
-
-LOWPREC_HOST_DEVICE constexpr std::uint64_t magnitude_of(double x) {
-  return bits_of(x) & codes<binary64>::magnitude;
-}
-
-LOWPREC_HOST_DEVICE constexpr bool is_finite(double x) {
-  return magnitude_of(x) < codes<binary64>::overflow;
-}
-
-// Whether it has at most 25 significant bits, as every value and every tie of a format has.
-LOWPREC_HOST_DEVICE constexpr bool is_short(double x) { return bits_of(x) << 36U == 0; }
-
-// From the nearest double and anything with the sign of `exact - nearest`.
-LOWPREC_HOST_DEVICE constexpr double of(double nearest, double residual) {
-  if (!is_finite(nearest) || magnitude_of(residual) == 0) return nearest;
-  const std::uint64_t overshot =
-      magnitude_of(nearest) == 0 ? 0 : (bits_of(nearest) ^ bits_of(residual)) >> 63U;
-  return __builtin_bit_cast(double, (bits_of(nearest) - overshot) | 1U);
-}
-
-template <class T>
-LOWPREC_HOST_DEVICE constexpr double of(T x) {
-  if constexpr (std::integral<T> && sizeof(T) == 8) {
-    const bool negative = std::is_signed_v<T> && static_cast<std::int64_t>(x) < 0;
-    auto size = negative ? 0 - static_cast<std::uint64_t>(x) : static_cast<std::uint64_t>(x);
-    constexpr std::uint64_t excess = (1U << 11U) - 1;
-    if ((size >> 53U) != 0) size = (size | ((size & excess) + excess)) & ~excess;
-    return negative ? -static_cast<double>(size) : static_cast<double>(size);
-  } else if constexpr (sizeof(T) > sizeof(double)) {
-    constexpr double huge = 0x1p1000;
-    if (x > huge && x / 2 < x) return huge;
-    if (x < -huge && x / 2 > x) return -huge;
-    const auto nearest = static_cast<double>(x);
-    return of(nearest, (x > nearest ? 1 : 0) - (x < nearest ? 1 : 0));
-  } else {
-    return static_cast<double>(x);
-  }
-}
-
-// Brings an operand so near that no result leaves a double's range. Beside a float, it still
-// overflows or vanishes as it would have.
-LOWPREC_HOST_DEVICE constexpr double tamed(double x) {
-  const bool is_ordinary = magnitude_of(x) != 0 && is_finite(x);
-  const double sign = bits_of(x) == magnitude_of(x) ? 1 : -1;
-  if (is_ordinary && magnitude_of(x) < bits_of(0x1p-400)) return sign * 0x1p-400;
-  return is_ordinary && magnitude_of(x) > bits_of(0x1p400) ? sign * 0x1p400 : x;
-}
-
-// Keeps -ffast-math from cancelling a rounding error that is being measured.
-LOWPREC_HOST_DEVICE constexpr double as_computed(double x) {
-#if defined(__FAST_MATH__) && !defined(__CUDA_ARCH__)
-  if (!__builtin_is_constant_evaluated()) [&] { asm("" : "+m"(x)); }();
-#endif
-  return x;
-}
-
-// Dekker's sum: its error is exactly a double.
-LOWPREC_HOST_DEVICE constexpr double sum(double a, double b) {
-  const bool in_order = magnitude_of(a) >= magnitude_of(b);
-  const double nearest = as_computed(a + b);
-  if (!is_finite(nearest)) return nearest;
-  return of(nearest, (in_order ? b : a) - as_computed(nearest - (in_order ? a : b)));
-}
-
-// Of short operands a product is exact, and a quotient or a root is short only if it is exact.
-
-LOWPREC_HOST_DEVICE constexpr double product(double a, double b) {
-  const double nearest = a * b;
-  if ((is_short(a) && is_short(b)) || !is_finite(nearest)) return nearest;
-  return of(nearest, __builtin_fma(a, b, -nearest));
-}
-
-LOWPREC_HOST_DEVICE constexpr double quotient(double a, double b) {
-  const double nearest = a / b;
-  if ((is_short(a) && is_short(b)) || !is_finite(nearest) || !is_finite(b)) return nearest;
-  return of(nearest, __builtin_fma(-nearest, b, a) * b);
-}
-
-}  // namespace lowprec::detail::sticky
-// Gives fresh noise to a call whose `stochastic` has neither a step nor an index.
-
-#include <cstddef>
-#include <cstdint>
-#include <cstdio>
-
-namespace lowprec {
 namespace detail {
 
 // Counts such calls for each pair of a seed and a stream. The counts are the process's, because a
@@ -3360,6 +2935,561 @@ LOWPREC_HOST_DEVICE constexpr std::uint32_t random_bits(const stochastic& counte
 }
 
 }  // namespace lowprec
+// Rounding and overflow policies, and what each does to the bits.
+
+#include <concepts>
+#include <cstdint>
+
+namespace lowprec {
+
+/// Rounds to the nearer neighbour, and a tie to the one whose last bit is zero.
+struct nearest_even {};
+/// Rounds to the nearer neighbour, and a tie away from zero.
+struct nearest_away {};
+struct toward_zero {};
+struct upward {};
+struct downward {};
+/// Takes the neighbour whose last bit is one, so that rounding again to fewer bits does no harm.
+struct to_odd {};
+
+/// As IEEE 754, with NaN where a format has no infinity.
+struct no_saturate {};
+/// Overflow and infinity give the largest finite value, as in CUDA and OCP.
+struct saturate {};
+/// Finite values clamp. Infinity stays infinite, or becomes NaN in a format without it.
+struct saturate_keep_inf {};
+
+template <class T>
+concept rounding_policy = std::same_as<T, nearest_even> || std::same_as<T, nearest_away> ||
+    std::same_as<T, toward_zero> || std::same_as<T, upward> || std::same_as<T, downward> ||
+    std::same_as<T, to_odd> || std::same_as<T, stochastic>;
+
+template <class T>
+concept overflow_policy =
+    std::same_as<T, no_saturate> || std::same_as<T, saturate> || std::same_as<T, saturate_keep_inf>;
+
+namespace detail {
+
+// A rounding for values that the target is known to hold, such as copies of its own.
+struct exact {};
+// To nearest even, but what lies below fp32's normal range may become zero, as a product's may.
+struct nearest_or_flushed {};
+// An overflow policy for values that are known to be finite and in range. Others give any code.
+struct within_range {};
+
+template <class Rounding, class Overflow>
+LOWPREC_HOST_DEVICE constexpr void check_policies() {
+  static_assert(rounding_policy<Rounding>,
+                "lowprec: the rounding must be lp::nearest_even, lp::nearest_away, "
+                "lp::toward_zero, lp::upward, lp::downward, lp::to_odd or lp::stochastic");
+  static_assert(overflow_policy<Overflow>,
+                "lowprec: the overflow policy must be lp::no_saturate, lp::saturate or "
+                "lp::saturate_keep_inf");
+}
+
+// A rounding takes three forms: the user's policy; `prepare`d, once per kernel; and `draw`n for
+// particular elements. Only stochastic rounding differs between them.
+
+template <class Rounding>
+LOWPREC_HOST_DEVICE constexpr Rounding prepare(const Rounding& rounding) {
+  return rounding;
+}
+LOWPREC_HOST_DEVICE constexpr noise prepare(const stochastic& rounding) { return noise(rounding); }
+
+template <class Bits>
+struct drawn_noise {
+  Bits fraction;  // of the distance between the neighbours, with the point above the top bit
+};
+
+// The same from a thread's stream, whose results no array operation has to match.
+template <class Bits>
+struct stream_noise {
+  Bits fraction;
+};
+
+template <class Bits, class Rounding>
+LOWPREC_LANEWISE constexpr Rounding draw(const Rounding& rounding, index_t /*offset*/) {
+  return rounding;
+}
+
+template <class Bits>
+LOWPREC_LANEWISE constexpr drawn_noise<Bits> draw(const noise& source, index_t offset) {
+  if constexpr (std::same_as<Bits, std::uint64_t>) {
+    return {Bits{source.at<std::uint32_t>(offset)} << 32U};
+  } else {
+    return {source.at<Bits>(offset)};
+  }
+}
+
+// What `upward` and `downward` do to a magnitude.
+template <class Bits>
+struct directed {
+  Bits outward;  // all ones where it grows, and zero where it shrinks
+};
+
+// `negative` is 1 or 0.
+template <class Bits, class Drawn>
+LOWPREC_LANEWISE constexpr auto for_magnitude(const Drawn& rounding, const Bits& negative) {
+  if constexpr (std::same_as<Drawn, upward>) {
+    return directed<Bits>{negative - 1U};
+  } else if constexpr (std::same_as<Drawn, downward>) {
+    return directed<Bits>{Bits(0U) - negative};
+  } else {
+    return rounding;
+  }
+}
+
+// `value`, moved so that dropping its last `shift` bits rounds it. `Shift` is an int below the
+// width of `Word`, or lanes of any amounts. Where a lane's amount passes the width, its value has
+// at least two leading zero bits, and all but the top bit are to be dropped.
+template <class Word, class Bits, class Shift, class Drawn>
+LOWPREC_LANEWISE constexpr Bits add_rounding_bias(const Bits& value, const Shift& shift,
+                                                  const Drawn& rounding) {
+  constexpr int top = 8 * sizeof(Word) - 1;
+  const Shift within = lane::min(shift, Shift(top));
+  const Shift kept = Shift(top + 1) - within;
+  [[maybe_unused]] const Bits under_half = Bits(~Word{0} >> 1U) >> kept;
+  [[maybe_unused]] const Bits under_one = Bits(~Word{0}) >> kept;
+
+  if constexpr (std::same_as<Drawn, nearest_even>) {
+    return value + under_half + ((value >> within) & Word{1});
+  } else if constexpr (std::same_as<Drawn, nearest_away>) {
+    return value + under_half + Word{1};
+  } else if constexpr (std::same_as<Drawn, toward_zero>) {
+    return value;
+  } else if constexpr (std::same_as<Drawn, directed<Bits>>) {
+    return value + (under_one & rounding.outward);
+  } else if constexpr (std::same_as<Drawn, to_odd>) {
+    return value | ((value & under_one) + under_one);
+  } else {
+    const Bits aligned = value >> lane::min(Shift(shift - within), Shift(top));
+    return aligned + (rounding.fraction >> kept);
+  }
+}
+
+// value / 2^shift, rounded.
+template <class Word, class Bits, class Shift, class Drawn>
+LOWPREC_LANEWISE constexpr Bits round_off(const Bits& value, const Shift& shift,
+                                          const Drawn& rounding) {
+  return add_rounding_bias<Word>(value, shift, rounding) >>
+         lane::min(shift, Shift(8 * sizeof(Word) - 1));
+}
+
+// The code for a magnitude that was rounded as if the exponent had no upper limit.
+template <class Format, class Overflow, class Bits, class Mask, class Drawn>
+LOWPREC_LANEWISE constexpr Bits limit_range(const Bits& code, const Mask& was_infinite,
+                                            const Drawn& rounding) {
+  using to = codes<Format>;
+  constexpr bool stays_finite = std::same_as<Drawn, toward_zero> || std::same_as<Drawn, to_odd>;
+  if constexpr (std::same_as<Overflow, saturate> || !to::has_nan) {
+    return lane::min(code, Bits(to::largest));
+  } else if constexpr (std::same_as<Overflow, saturate_keep_inf> || stays_finite) {
+    return lane::select(was_infinite, Bits(to::overflow), lane::min(code, Bits(to::largest)));
+  } else if constexpr (std::same_as<Drawn, directed<Bits>>) {
+    return lane::select(was_infinite, Bits(to::overflow),
+                        lane::min(code, Bits(to::largest) - rounding.outward));
+  } else {
+    return lane::min(code, Bits(to::overflow));
+  }
+}
+
+}  // namespace detail
+}  // namespace lowprec
+// The codec for one value at a time, written for the compiler of a user's plain loop.
+//
+// In a scalar loop, a normal value should take a short path behind a predictable branch. In a
+// vectorised loop, that branch must become a select, and compilers refuse this if a side holds a
+// floating-point operation, which might trap. So the one such operation that subnormals need comes
+// before the branch, and decides it, which keeps the optimiser from moving it inside. No shift has
+// a variable amount, because SSE2 has none.
+
+#include <concepts>
+#include <cstdint>
+#include <type_traits>
+
+// The one conversion to a narrow format and the one back, for every format and lane type.
+// Neither depends on the caller's rounding mode, on flush-to-zero or on -ffast-math.
+
+#include <concepts>
+#include <cstdint>
+
+// The conversions for which a GPU has an instruction that gives the codec's bits. Encoding is from
+// a float, to nearest even.
+
+#include <concepts>
+#include <cstdint>
+
+namespace lowprec::detail {
+
+#if defined(__CUDA_ARCH__)
+
+template <class Format>
+inline constexpr bool is_device_fp8 = __CUDA_ARCH__ >= 890 &&
+                                      (std::same_as<Format, formats::float8_e4m3fn> ||
+                                       std::same_as<Format, formats::float8_e5m2>);
+
+template <class To, class Overflow, class Bits>
+inline constexpr bool hardware_encodes =
+    is_device_fp8<To> ||
+    ((std::same_as<Overflow, no_saturate> || std::same_as<Overflow, within_range>)&&(
+        std::same_as<To, formats::half> ||
+        (std::same_as<To, formats::bfloat16> && __CUDA_ARCH__ >= 800)));
+
+template <class From, class Bits>
+inline constexpr bool hardware_decodes =
+    std::same_as<From, formats::half> || std::same_as<From, formats::float8_e5m2> ||
+    is_device_fp8<From>;
+
+template <class To, class Overflow>
+__device__ std::uint32_t encode_in_hardware(std::uint32_t bits) {
+  const float x = lane::from_bits(bits);
+  std::uint16_t code;
+  if constexpr (std::same_as<To, formats::half>) {
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(code) : "f"(x));
+  } else if constexpr (std::same_as<To, formats::bfloat16>) {
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(code) : "f"(x));
+  } else if constexpr (std::same_as<To, formats::float8_e4m3fn>) {
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(code) : "f"(0.0F), "f"(x));
+  } else {
+    asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(code) : "f"(0.0F), "f"(x));
+  }
+  // The fp8 instructions exist only in a saturating form. The next code is the one for an overflow.
+  if constexpr (is_device_fp8<To> && (std::same_as<Overflow, no_saturate> ||
+                                      std::same_as<Overflow, saturate_keep_inf>)) {
+    // Each limit is halfway to that code, and the tie goes to the even one.
+    const bool is_beyond =
+        std::same_as<To, formats::float8_e5m2> ? fabsf(x) >= 61440 : fabsf(x) > 464;
+    const bool overflows = std::same_as<Overflow, no_saturate> ? is_beyond : isinf(x);
+    return isnan(x) ? codes<To>::nan : code + (overflows ? 1U : 0U);
+  } else {
+    return code;
+  }
+}
+
+// By way of half, of which e5m2 is the upper byte.
+template <class From>
+__device__ std::uint32_t decode_in_hardware(std::uint32_t code) {
+  if constexpr (std::same_as<From, formats::float8_e4m3fn>) {
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(code) : "h"(static_cast<std::uint16_t>(code)));
+  } else if constexpr (std::same_as<From, formats::float8_e5m2>) {
+    code <<= 8;
+  }
+  float x;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(static_cast<std::uint16_t>(code)));
+  return lane::to_bits(x);
+}
+
+// On a device, lanes are a word or an array of them.
+
+template <class To, class Overflow, class Pack>
+__device__ Pack encode_in_hardware(Pack bits) {
+  for (std::uint32_t& each : bits.v) each = encode_in_hardware<To, Overflow>(each);
+  return bits;
+}
+
+template <class From, class Pack>
+__device__ Pack decode_in_hardware(Pack bits) {
+  for (std::uint32_t& each : bits.v) each = decode_in_hardware<From>(each);
+  return bits;
+}
+
+#else
+
+template <class From, class Bits>
+inline constexpr bool hardware_decodes = false;
+template <class To, class Overflow, class Bits>
+inline constexpr bool hardware_encodes = false;
+
+template <class To, class Overflow>
+std::uint32_t encode_in_hardware(std::uint32_t bits) = delete;
+template <class From>
+std::uint32_t decode_in_hardware(std::uint32_t code) = delete;
+
+#endif
+
+}  // namespace lowprec::detail
+
+namespace lowprec::detail {
+
+// The exponent and mantissa of the nearest codes, rounded as one integer so that a carry
+// moves into the exponent. That has no upper limit yet.
+template <class To, class From, class Bits, class Drawn>
+LOWPREC_LANEWISE constexpr Bits round_magnitude(const Bits& magnitude, const Drawn& rounding) {
+  using to = codes<To>;
+  using from = codes<From>;
+  using word = typename from::word;
+  constexpr int dropped_bits = from::mantissa_bits - to::mantissa_bits;
+  constexpr word lowest_normal = from::bias + to::min_exponent;
+
+  if constexpr (dropped_bits == 0) {
+    return magnitude;
+  } else if constexpr (to::is_scale) {
+    // Its one significant bit is always odd, and its least value is a subnormal float.
+    constexpr word least = lowest_normal > 0 ? lowest_normal << dropped_bits : from::per_binade / 2;
+    Bits above = lane::max(magnitude, least) - least;
+    if constexpr (lowest_normal == 0) above = above + lane::min(above, least);
+    if constexpr (std::same_as<Drawn, nearest_even>) {
+      return round_off<word>(above, dropped_bits, nearest_away{});
+    } else if constexpr (std::same_as<Drawn, to_odd>) {
+      return above >> dropped_bits;
+    } else {
+      return round_off<word>(above, dropped_bits, rounding);
+    }
+  } else if constexpr (to::bias == from::bias) {
+    return round_off<word>(magnitude, dropped_bits, rounding);
+  } else if constexpr (std::same_as<From, binary32> && std::same_as<Drawn, nearest_even> &&
+                       requires { &Bits::nearest_integer; }) {
+    // Counted in the steps of its binade, a value needs only rounding to an integer.
+    constexpr word lowest = lowest_normal << from::mantissa_bits;
+    const Bits binade = lane::max(magnitude & from::overflow, lowest);
+    const Bits steps =
+        magnitude - binade + (word{from::bias + to::mantissa_bits} << from::mantissa_bits);
+    return Bits::nearest_integer(lane::from_bits(steps)) + ((binade - lowest) >> dropped_bits);
+  } else {
+    // From the target's smallest normal exponent up, only the bias changes. Below it the leading
+    // one becomes explicit, and each missing binade drops one more bit.
+    const Bits exponent =
+        lane::min(lane::max(magnitude >> from::mantissa_bits, word{1}), lowest_normal);
+    const Bits rebiased = magnitude + from::per_binade - (exponent << from::mantissa_bits);
+    return round_off<word>(rebiased, Bits(lowest_normal + dropped_bits) - exponent, rounding);
+  }
+}
+
+// Joins the code of a magnitude with the sign of its source, or replaces it if that was NaN.
+template <class To, class From, class Overflow, class Bits>
+LOWPREC_LANEWISE constexpr Bits with_sign(Bits code, const Bits& source) {
+  using to = codes<To>;
+  using from = codes<From>;
+  using word = typename from::word;
+  if constexpr (to::is_scale) {
+    const auto is_positive = source - 1U < from::overflow;
+    return lane::select(is_positive, code, Bits(to::nan));
+  } else {
+    Bits sign = (source >> (from::total_bits - to::total_bits)) & word{to::sign};
+    if constexpr (to::has_one_zero) sign = lane::select(code == 0U, code, sign);
+    if constexpr (std::same_as<Overflow, within_range>) return code | sign;
+    return lane::select(exceeds(source & from::magnitude, from::overflow), Bits(to::nan),
+                        code | sign);
+  }
+}
+
+// Whether a `To` is the upper bits of a `From`. A carry then ends in infinity at the
+// latest, so the sign can stay where it is.
+template <class To, class From, class Overflow>
+concept only_drops_bits = codes<To>::bias == codes<From>::bias&& codes<To>::has_infinity &&
+                          (codes<To>::mantissa_bits < codes<From>::mantissa_bits) &&
+                          (std::same_as<Overflow, within_range> ||
+                           std::same_as<Overflow, no_saturate>);
+
+// Leaves its code in those upper bits, above what is to be dropped.
+template <class To, class From, class Overflow, class Bits, class Drawn>
+LOWPREC_LANEWISE constexpr Bits round_unshifted(const Bits& source, const Drawn& drawn) {
+  using from = codes<From>;
+  using word = typename from::word;
+  constexpr int dropped_bits = from::mantissa_bits - codes<To>::mantissa_bits;
+  Bits code = add_rounding_bias<word>(source, dropped_bits,
+                                      for_magnitude(drawn, source >> from::magnitude_bits));
+  if constexpr (std::same_as<Overflow, within_range>) return code;
+  return lane::select(exceeds(source & from::magnitude, from::overflow),
+                      Bits(word{codes<To>::nan} << dropped_bits), code);
+}
+
+// Rounds the bits of a float or a double (`From`) to those of a `To`.
+template <class To, class From, class Overflow, class Bits, class Drawn>
+LOWPREC_LANEWISE constexpr Bits encode(const Bits& source, const Drawn& drawn) {
+  using to = codes<To>;
+  using from = codes<From>;
+  using word = typename from::word;
+  constexpr int dropped_bits = from::mantissa_bits - to::mantissa_bits;
+
+  if constexpr (std::same_as<From, binary32> && std::same_as<Drawn, nearest_even> &&
+                hardware_encodes<To, Overflow, Bits>) {
+    if (!__builtin_is_constant_evaluated()) return encode_in_hardware<To, Overflow>(source);
+  }
+
+  if constexpr (only_drops_bits<To, From, Overflow>) {
+    return round_unshifted<To, From, Overflow>(source, drawn) >> dropped_bits << to::padding_bits;
+  } else {
+    const Bits magnitude = source & from::magnitude;
+    const auto rounding = for_magnitude(drawn, source >> from::magnitude_bits);
+    Bits code = round_magnitude<To, From>(magnitude, rounding);
+    if constexpr (std::same_as<Overflow, within_range>) {
+      code = code & word{to::magnitude};
+    } else {
+      code = limit_range<To, Overflow>(code, magnitude == from::overflow, rounding);
+    }
+    return with_sign<To, From, Overflow>(code, source) << to::padding_bits;
+  }
+}
+
+// Joins a float's magnitude with the sign of its code, or replaces it if that is not finite.
+template <class Format, class Bits>
+LOWPREC_LANEWISE constexpr Bits with_specials(Bits bits, const Bits& code) {
+  using from = codes<Format>;
+  using to = codes<binary32>;
+  if constexpr (from::has_one_zero) {
+    bits = lane::select((code & (from::sign | from::magnitude)) == from::nan, Bits(to::nan), bits);
+  } else if constexpr (from::has_nan) {
+    const Bits magnitude = code & from::magnitude;
+    const Bits shifted = magnitude << (to::mantissa_bits - from::mantissa_bits);
+    const Bits special = from::has_infinity ? shifted | to::overflow : Bits(to::nan);
+    bits = lane::select(exceeds(magnitude, from::largest), special, bits);
+  }
+  return bits | ((code >> from::magnitude_bits) << to::magnitude_bits);
+}
+
+// The float that a format's bits stand for.
+template <class Format, class Bits>
+LOWPREC_LANEWISE constexpr auto decode(const Bits& stored) {
+  using from = codes<Format>;
+  using to = codes<binary32>;
+  constexpr int added_bits = to::mantissa_bits - from::mantissa_bits;
+
+  if constexpr (hardware_decodes<Format, Bits>) {
+    if (!__builtin_is_constant_evaluated())
+      return lane::from_bits(decode_in_hardware<Format>(stored));
+  }
+
+  const Bits code = stored >> from::padding_bits;
+  if constexpr (from::is_scale) {
+    return lane::from_bits(lane::select(code == from::nan, Bits(to::nan),
+                                        lane::max(code << added_bits, to::per_binade / 2)));
+  } else if constexpr (from::bias == to::bias) {
+    return lane::from_bits(code << added_bits);
+  } else {
+    constexpr std::uint32_t rebias = (to::bias - from::bias) << to::mantissa_bits;
+    constexpr std::uint32_t step = (to::bias + from::step_exponent) << to::mantissa_bits;
+    const Bits magnitude = code & from::magnitude;
+
+    const Bits subnormal = lane::to_bits(lane::to_float(magnitude) * lane::from_bits(step));
+    const Bits finite = lane::select(exceeds(magnitude, from::smallest_normal - 1),
+                                     (magnitude << added_bits) + rebias, subnormal);
+    return lane::from_bits(with_specials<Format>(finite, code));
+  }
+}
+
+}  // namespace lowprec::detail
+
+namespace lowprec::detail {
+
+template <class Wide>
+using binary_format = std::conditional_t<std::same_as<Wide, float>, binary32, binary64>;
+
+template <class Wide>
+using word_of = typename codes<binary_format<Wide>>::word;
+
+template <class Wide>
+LOWPREC_DETAIL_SCALAR constexpr bool is_nan_one(Wide x) {
+#if __FINITE_MATH_ONLY__
+  using from = codes<binary_format<Wide>>;
+  return (__builtin_bit_cast(word_of<Wide>, x) & from::magnitude) > from::overflow;
+#else
+  return x != x;
+#endif
+}
+
+// Whether a `To` has normal values that differ from a `From` in their bias, and few enough bits for
+// `encode_rebiased`.
+template <class To, class From>
+concept is_rebiased = To::bias != From::bias && !codes<To>::is_scale &&
+                      2 * To::mantissa_bits + 3 <= From::mantissa_bits;
+
+// Adding the smallest normal value moves a subnormal one into the binade that has the same steps,
+// where its bits are a fixed-point number. The sum is exact, and so the same in every rounding
+// mode, because the bits that could be lost go round it as sticky bits.
+template <class To, class Overflow, class Wide, class Drawn>
+LOWPREC_DETAIL_SCALAR word_of<Wide> encode_rebiased(Wide x, const Drawn& drawn) {
+  using to = codes<To>;
+  using from = codes<binary_format<Wide>>;
+  using word = word_of<Wide>;
+  constexpr int dropped_bits = from::mantissa_bits - to::mantissa_bits;
+  constexpr word rebias = word{from::bias - to::bias} << from::mantissa_bits;
+  constexpr word smallest_normal = rebias + from::per_binade;
+  constexpr word top_binade = word{from::bias + to::max_exponent} << from::mantissa_bits;
+  constexpr bool is_noisy = std::same_as<Drawn, stream_noise<word>>;
+  constexpr word sticky = is_noisy ? 0 : (word{1} << (dropped_bits - 1)) - 1;
+
+  const word source = __builtin_bit_cast(word, x);
+  const word magnitude = source & from::magnitude;
+  const auto rounding = for_magnitude(drawn, source >> from::magnitude_bits);
+  const word lifted = __builtin_bit_cast(word, __builtin_bit_cast(Wide, magnitude & ~sticky) +
+                                                   __builtin_bit_cast(Wide, smallest_normal));
+  const word as_normal = round_off<word>(magnitude - rebias, dropped_bits, rounding);
+
+  constexpr word least_lifted = smallest_normal + from::per_binade;
+  if (lifted - least_lifted < top_binade - least_lifted) [[likely]]
+    return as_normal | ((source >> (from::total_bits - to::total_bits)) & to::sign);
+
+  word subnormal = (lifted - smallest_normal) | (magnitude & sticky);
+  if constexpr (!is_noisy && !std::same_as<Drawn, nearest_even> &&
+                !std::same_as<Drawn, nearest_away>) {
+    constexpr word quarter_step = word{from::bias + to::step_exponent - 2} << from::mantissa_bits;
+    subnormal = lane::select(magnitude - 1 < quarter_step, word{1}, subnormal);
+  }
+  const word limited = limit_range<To, Overflow>(as_normal, magnitude == from::overflow, rounding);
+  const word small = round_off<word>(subnormal, dropped_bits, rounding);
+  return with_sign<To, binary_format<Wide>, Overflow>(
+      lane::select(magnitude < smallest_normal, small, limited), source);
+}
+
+// The same bits as `encode`.
+template <class To, class Overflow, class Wide, class Drawn>
+LOWPREC_DETAIL_SCALAR constexpr word_of<Wide> encode_one(Wide x, const Drawn& drawn) {
+  using from = binary_format<Wide>;
+  using word = word_of<Wide>;
+  constexpr bool is_in_hardware = std::same_as<from, binary32> &&
+                                  std::same_as<Drawn, nearest_even> &&
+                                  hardware_encodes<To, Overflow, word>;
+  // A sum would drop some of the bits that `cast` lets its noise meet.
+  if constexpr (is_rebiased<To, from> && !is_in_hardware &&
+                !std::same_as<Drawn, drawn_noise<word>>) {
+    if (!__builtin_is_constant_evaluated())
+      return encode_rebiased<To, Overflow>(x, drawn) << codes<To>::padding_bits;
+  }
+  const word source = __builtin_bit_cast(word, x);
+  if constexpr (only_drops_bits<To, from, Overflow> && !is_in_hardware) {
+    constexpr int dropped_bits = from::mantissa_bits - To::mantissa_bits;
+    word rounded = round_unshifted<To, from, within_range>(source, drawn);
+    rounded = rounded >> dropped_bits << dropped_bits;
+    // A NaN's own exponent makes the usual NaN, and is not a constant for GCC to copy code for.
+    if (is_nan_one(x)) [[unlikely]]
+      rounded = (source | codes<from>::per_binade / 2) & codes<from>::nan;
+    return rounded >> (dropped_bits - codes<To>::padding_bits);
+  } else {
+    return encode<To, from, Overflow>(source, drawn);
+  }
+}
+
+// The same bits as `decode`.
+template <class Format>
+LOWPREC_DETAIL_SCALAR constexpr float decode_one(std::uint32_t stored) {
+  using from = codes<Format>;
+  using to = codes<binary32>;
+  if constexpr (from::bias == to::bias || from::magnitude_bits > to::mantissa_bits ||
+                hardware_decodes<Format, std::uint32_t>) {
+    return decode<Format>(stored);
+  } else {
+    constexpr int added_bits = to::mantissa_bits - from::mantissa_bits;
+    constexpr int unused_bits = to::total_bits - from::total_bits;
+    constexpr std::uint32_t rebias = (to::bias - from::bias) << to::mantissa_bits;
+    const std::uint32_t code = stored >> from::padding_bits;
+    const std::uint32_t magnitude = code & from::magnitude;
+    const std::uint32_t steps = lane::to_bits(lane::to_float(magnitude));
+
+    constexpr std::uint32_t least = lane::to_bits(float{from::smallest_normal});
+    constexpr std::uint32_t most = lane::to_bits(float{from::largest});
+    if (steps - least <= most - least) [[likely]] {
+      // Shifted as a signed number, the sign stays on top.
+      const auto spread = static_cast<std::uint32_t>(
+          static_cast<std::int32_t>(code << unused_bits) >> (unused_bits - added_bits));
+      return lane::from_bits((spread & (to::sign | from::magnitude << added_bits)) + rebias);
+    }
+    constexpr std::uint32_t scaling = -from::step_exponent << to::mantissa_bits;
+    return lane::from_bits(with_specials<Format>(lane::max(steps, scaling) - scaling, code));
+  }
+}
+
+}  // namespace lowprec::detail
 
 namespace lowprec {
 
@@ -3433,7 +3563,7 @@ concept number = element<native_type_t<T>> || builtin_number<T> || wrapped_numbe
 
 // A number as a float, or else as a sticky double.
 template <number T>
-LOWPREC_HOST_DEVICE constexpr auto widened(T x) {
+LOWPREC_DETAIL_SCALAR constexpr auto widened(T x) {
   if constexpr (element<native_type_t<T>>) {
     return static_cast<float>(native_type_t<T>(x));
   } else if constexpr (wrapped_number<T>) {
@@ -3452,18 +3582,15 @@ using wide_enough = std::conditional_t<(Format::mantissa_bits <= (Format::bias =
 
 // `cast` with a prepared rounding, for the element at `offset`.
 template <class To, class Overflow, class Wide, class Prepared>
-LOWPREC_HOST_DEVICE constexpr To round_to(Wide x, const Prepared& rounding, index_t offset = 0) {
+LOWPREC_DETAIL_SCALAR constexpr To round_one(Wide x, const Prepared& rounding, index_t offset = 0) {
   using to = format_of<To>;
-  using from = std::conditional_t<std::same_as<Wide, float>, binary32, binary64>;
-  using word = typename codes<from>::word;
-  const word bits =
-      encode<to, from, Overflow>(__builtin_bit_cast(word, x), draw<word>(rounding, offset));
+  const auto bits = encode_one<to, Overflow>(x, draw<word_of<Wide>>(rounding, offset));
   return __builtin_bit_cast(To, static_cast<typename codes<to>::storage>(bits));
 }
 
 template <class To, class Wide>
-LOWPREC_HOST_DEVICE constexpr bool holds(Wide x) {
-  return Wide{float{round_to<To, saturate_keep_inf>(x, nearest_even{})}} == x;
+LOWPREC_DETAIL_SCALAR constexpr bool holds(Wide x) {
+  return Wide{float{round_one<To, saturate_keep_inf>(x, nearest_even{})}} == x;
 }
 
 // A code is a value's bits without their padding.
@@ -3500,8 +3627,8 @@ LOWPREC_HOST_DEVICE constexpr bool sign_bit(T x) {
 
 /// Converts any number to `To`, rounding once from the exact value.
 template <class To, class From, class Rounding = nearest_even, class Overflow = no_saturate>
-LOWPREC_HOST_DEVICE constexpr To cast(From value, const Rounding& rounding = {},
-                                      Overflow /*overflow*/ = {}) {
+LOWPREC_DETAIL_SCALAR constexpr To cast(From value, const Rounding& rounding = {},
+                                        Overflow /*overflow*/ = {}) {
   static_assert(element<To>, "lowprec: cast converts to float or to a lowprec number type");
   static_assert(detail::number<From>,
                 "lowprec: cast converts from a built-in number or a lowprec number type");
@@ -3511,10 +3638,10 @@ LOWPREC_HOST_DEVICE constexpr To cast(From value, const Rounding& rounding = {},
     // A constant expression has no fresh noise, but a value that `To` holds needs none.
     if (__builtin_is_constant_evaluated() && detail::wants_fresh_noise(rounding) &&
         detail::holds<To>(wide))
-      return detail::round_to<To, Overflow>(wide, nearest_even{});
+      return detail::round_one<To, Overflow>(wide, nearest_even{});
   }
-  return detail::round_to<To, Overflow>(wide,
-                                        detail::prepare(detail::for_one_call("cast", rounding)));
+  return detail::round_one<To, Overflow>(wide,
+                                         detail::prepare(detail::for_one_call("cast", rounding)));
 }
 
 /// A number in a narrow format. `T op T` is correctly rounded and gives `T`. Any other mix, and
@@ -3536,7 +3663,7 @@ class basic_float {
   basic_float() = default;
 
   template <detail::number From, std::enable_if_t<!is_twin<From>, int> = 0>
-  LOWPREC_HOST_DEVICE constexpr explicit basic_float(From value)
+  LOWPREC_DETAIL_SCALAR constexpr explicit basic_float(From value)
       : basic_float(cast<basic_float>(value)) {}
 
   /// From another type for the same format, such as CUDA's `__half` or `_Float16`.
@@ -3554,8 +3681,8 @@ class basic_float {
   }
   LOWPREC_HOST_DEVICE constexpr bits_type bits() const { return bits_; }
 
-  LOWPREC_HOST_DEVICE constexpr operator float() const {
-    return detail::decode<Format>(std::uint32_t{bits_});
+  LOWPREC_DETAIL_SCALAR constexpr operator float() const {
+    return detail::decode_one<Format>(std::uint32_t{bits_});
   }
 
   /// To the compiler's own type for the same format.
@@ -3569,44 +3696,44 @@ class basic_float {
     return detail::with_sign_bit(*this, !detail::sign_bit(*this));
   }
 
-  LOWPREC_HOST_DEVICE friend constexpr basic_float operator+(basic_float a, basic_float b) {
+  LOWPREC_DETAIL_SCALAR friend constexpr basic_float operator+(basic_float a, basic_float b) {
     return basic_float(a.to_wide() + b.to_wide());
   }
-  LOWPREC_HOST_DEVICE friend constexpr basic_float operator-(basic_float a, basic_float b) {
+  LOWPREC_DETAIL_SCALAR friend constexpr basic_float operator-(basic_float a, basic_float b) {
     return basic_float(a.to_wide() - b.to_wide());
   }
-  LOWPREC_HOST_DEVICE friend constexpr basic_float operator*(basic_float a, basic_float b) {
+  LOWPREC_DETAIL_SCALAR friend constexpr basic_float operator*(basic_float a, basic_float b) {
     return basic_float(a.to_wide() * b.to_wide());
   }
-  LOWPREC_HOST_DEVICE friend constexpr basic_float operator/(basic_float a, basic_float b) {
+  LOWPREC_DETAIL_SCALAR friend constexpr basic_float operator/(basic_float a, basic_float b) {
     return basic_float(a.to_wide() / b.to_wide());
   }
 
   template <detail::number Other>
-  LOWPREC_HOST_DEVICE constexpr basic_float& operator+=(Other other) {
+  LOWPREC_DETAIL_SCALAR constexpr basic_float& operator+=(Other other) {
     return *this = basic_float(*this + operand(other));
   }
   template <detail::number Other>
-  LOWPREC_HOST_DEVICE constexpr basic_float& operator-=(Other other) {
+  LOWPREC_DETAIL_SCALAR constexpr basic_float& operator-=(Other other) {
     return *this = basic_float(*this - operand(other));
   }
   template <detail::number Other>
-  LOWPREC_HOST_DEVICE constexpr basic_float& operator*=(Other other) {
+  LOWPREC_DETAIL_SCALAR constexpr basic_float& operator*=(Other other) {
     return *this = basic_float(*this * operand(other));
   }
   template <detail::number Other>
-  LOWPREC_HOST_DEVICE constexpr basic_float& operator/=(Other other) {
+  LOWPREC_DETAIL_SCALAR constexpr basic_float& operator/=(Other other) {
     return *this = basic_float(*this / operand(other));
   }
 
-  LOWPREC_HOST_DEVICE constexpr basic_float& operator++() { return *this += basic_float(1); }
-  LOWPREC_HOST_DEVICE constexpr basic_float& operator--() { return *this -= basic_float(1); }
-  LOWPREC_HOST_DEVICE constexpr basic_float operator++(int) {
+  LOWPREC_DETAIL_SCALAR constexpr basic_float& operator++() { return *this += basic_float(1); }
+  LOWPREC_DETAIL_SCALAR constexpr basic_float& operator--() { return *this -= basic_float(1); }
+  LOWPREC_DETAIL_SCALAR constexpr basic_float operator++(int) {
     const basic_float old = *this;
     ++*this;
     return old;
   }
-  LOWPREC_HOST_DEVICE constexpr basic_float operator--(int) {
+  LOWPREC_DETAIL_SCALAR constexpr basic_float operator--(int) {
     const basic_float old = *this;
     --*this;
     return old;
@@ -3622,11 +3749,11 @@ class basic_float {
   }
 
  private:
-  LOWPREC_HOST_DEVICE constexpr wide to_wide() const { return wide{float{*this}}; }
+  LOWPREC_DETAIL_SCALAR constexpr wide to_wide() const { return wide{float{*this}}; }
 
   // Makes the usual conversion of an integer explicit, which spares users a warning from here.
   template <class Other>
-  LOWPREC_HOST_DEVICE static constexpr auto operand(Other other) {
+  LOWPREC_DETAIL_SCALAR static constexpr auto operand(Other other) {
     return static_cast<std::conditional_t<std::integral<Other>, float, native_type_t<Other>>>(
         other);
   }
@@ -3635,6 +3762,366 @@ class basic_float {
 };
 
 }  // namespace lowprec
+// The codec for lanes of doubles. A register holds half as many of those, so it does what it can
+// on their upper words alone.
+
+#include <concepts>
+#include <cstdint>
+
+// Lanes of 64 bits: an instruction set's `width` doubles, or their bits.
+
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <utility>
+
+// Lanes as a plain array, for a CUDA thread to keep in registers.
+
+#include <cstddef>
+#include <cstdint>
+#include <type_traits>
+#include <utility>
+
+// Division and square roots of a CUDA thread's lanes, correctly rounded.
+//
+// These are the steps that nvcc emits for one value. It follows each with a test for the ends of
+// the range, which keeps the lanes from overlapping, and it counts zero among those ends. An
+// optimizer meets whole rows of zeros. So here all lanes share one test, which zero passes.
+
+#include <cstddef>
+#include <cstdint>
+
+#if defined(__CUDA_ARCH__)
+
+namespace lowprec::detail::device_arithmetic {
+
+// The range of some floats' bits, but for those that are zero. A negative float is above any limit.
+struct bits_range {
+  std::uint32_t below_least = ~0U;
+  std::uint32_t most = 0;
+
+  __device__ void include(std::uint32_t bits) {
+    below_least = lane::min(below_least, bits - 1);
+    most = lane::max(most, bits);
+  }
+  __device__ bool is_within(float low, float high) const {
+    return below_least >= lane::to_bits(low) && most <= lane::to_bits(high);
+  }
+};
+
+inline __device__ __noinline__ float any_quotient(float a, float b) { return __fdiv_rn(a, b); }
+inline __device__ __noinline__ float any_root(float x) { return __fsqrt_rn(x); }
+
+template <std::size_t Width>
+__device__ void divide(float (&a)[Width], const float (&b)[Width]) {
+  bits_range operands;
+  std::uint32_t least = ~0U;
+  for (std::size_t i = 0; i < Width; ++i) {
+    operands.include(lane::to_bits(lane::abs(a[i])));
+    operands.most = lane::max(operands.most, lane::to_bits(b[i]));
+    least = lane::min(least, lane::to_bits(b[i]));
+  }
+  // Within these limits the quotient and the remainder are normal floats.
+  if (!operands.is_within(0x1p-75F, 0x1p45F) || least < lane::to_bits(0x1p-75F)) [[unlikely]] {
+#pragma unroll
+    for (std::size_t i = 0; i < Width; ++i) a[i] = any_quotient(a[i], b[i]);
+    return;
+  }
+#pragma unroll
+  for (std::size_t i = 0; i < Width; ++i) {
+    float inverse;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(b[i]));
+    inverse = __fmaf_rn(inverse, __fmaf_rn(-b[i], inverse, 1), inverse);
+    const float rough = __fmul_rn(a[i], inverse);
+    a[i] = __fmaf_rn(-inverse, __fmaf_rn(b[i], rough, -a[i]), rough);
+  }
+}
+
+template <std::size_t Width>
+__device__ void take_roots(float (&x)[Width]) {
+  constexpr float least = 0x1p-100F;
+  bits_range range;
+  for (const float each : x) range.include(lane::to_bits(each));
+  if (!range.is_within(least, 0x1p127F)) [[unlikely]] {
+#pragma unroll
+    for (float& each : x) each = any_root(each);
+    return;
+  }
+#pragma unroll
+  for (float& each : x) {
+    float inverse;
+    asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(fmaxf(each, least)));
+    const float rough = __fmul_rn(each, inverse);
+    each = __fmaf_rn(__fmaf_rn(-rough, rough, each), __fmul_rn(inverse, 0.5F), rough);
+  }
+}
+
+}  // namespace lowprec::detail::device_arithmetic
+
+#endif
+
+namespace lowprec::detail {
+
+// `I` is 0 ... width - 1. Pack expansions leave no loop for the compiler to decide about.
+template <class T, std::size_t... I>
+struct pack {
+  using mask = pack<bool, I...>;
+  using floats = pack<float, I...>;
+  using bits = pack<std::uint32_t, I...>;
+
+  T v[sizeof...(I)];
+
+  pack() = default;
+  LOWPREC_LANEWISE pack(T x) : v{((void)I, x)...} {}
+  LOWPREC_LANEWISE pack(decltype((void)I, T{})... x) : v{x...} {}
+
+// NOLINTBEGIN(bugprone-macro-parentheses): the arguments are a type and an operator
+#define LOWPREC_DETAIL_LANEWISE_OPERATOR(result, op)                         \
+  LOWPREC_LANEWISE friend result operator op(const pack& a, const pack& b) { \
+    return {(a.v[I] op b.v[I])...};                                          \
+  }
+  // NOLINTEND(bugprone-macro-parentheses)
+  LOWPREC_DETAIL_LANEWISE_OPERATOR(pack, +)
+  LOWPREC_DETAIL_LANEWISE_OPERATOR(pack, -)
+  LOWPREC_DETAIL_LANEWISE_OPERATOR(pack, &)
+  LOWPREC_DETAIL_LANEWISE_OPERATOR(pack, |)
+  LOWPREC_DETAIL_LANEWISE_OPERATOR(pack, ^)
+  LOWPREC_DETAIL_LANEWISE_OPERATOR(pack, >>)
+  LOWPREC_DETAIL_LANEWISE_OPERATOR(pack, <<)
+  LOWPREC_DETAIL_LANEWISE_OPERATOR(mask, <)
+  LOWPREC_DETAIL_LANEWISE_OPERATOR(mask, >)
+  LOWPREC_DETAIL_LANEWISE_OPERATOR(mask, <=)
+  LOWPREC_DETAIL_LANEWISE_OPERATOR(mask, >=)
+  LOWPREC_DETAIL_LANEWISE_OPERATOR(mask, ==)
+  LOWPREC_DETAIL_LANEWISE_OPERATOR(mask, !=)
+  LOWPREC_DETAIL_LANEWISE_OPERATOR(mask, &&)
+  LOWPREC_DETAIL_LANEWISE_OPERATOR(mask, ||)
+#undef LOWPREC_DETAIL_LANEWISE_OPERATOR
+
+  // nvcc would fuse a product with a later sum in some forms of a kernel only, and its bits would
+  // then depend on the alignment of its arrays.
+  LOWPREC_LANEWISE friend pack operator*(const pack& a, const pack& b) {
+#if defined(__CUDA_ARCH__)
+    if constexpr (std::is_same_v<T, float>) {
+      return {__fmul_rn(a.v[I], b.v[I])...};
+    } else
+#endif
+      return {(a.v[I] * b.v[I])...};
+  }
+
+  LOWPREC_LANEWISE friend pack operator/(const pack& a, const pack& b) {
+#if defined(__CUDA_ARCH__)
+    if constexpr (std::is_same_v<T, float>) {
+      pack quotients = a;
+      device_arithmetic::divide(quotients.v, b.v);
+      return quotients;
+    } else
+#endif
+      return {(a.v[I] / b.v[I])...};
+  }
+
+  LOWPREC_LANEWISE pack operator-() const { return {(-v[I])...}; }
+  LOWPREC_LANEWISE bool any() const { return (v[I] || ...); }
+  LOWPREC_LANEWISE pack operator!() const { return {(!v[I])...}; }
+  LOWPREC_LANEWISE pack operator<<(int n) const { return {(v[I] << n)...}; }
+  LOWPREC_LANEWISE pack operator>>(int n) const { return {(v[I] >> n)...}; }
+
+  LOWPREC_LANEWISE static pack iota() { return {T{I}...}; }
+  LOWPREC_LANEWISE static pack select(const mask& m, const pack& a, const pack& b) {
+    return {lane::select(m.v[I], a.v[I], b.v[I])...};
+  }
+  LOWPREC_LANEWISE static pack min(const pack& a, const pack& b) {
+    return {lane::min(a.v[I], b.v[I])...};
+  }
+  LOWPREC_LANEWISE static pack max(const pack& a, const pack& b) {
+    return {lane::max(a.v[I], b.v[I])...};
+  }
+  LOWPREC_LANEWISE static pack mul_add(const pack& a, const pack& b, const pack& c) {
+#if defined(__CUDA_ARCH__)
+    if constexpr (std::is_same_v<T, double>) {
+      return {__fma_rn(a.v[I], b.v[I], c.v[I])...};
+    } else {
+      return {__fmaf_rn(a.v[I], b.v[I], c.v[I])...};
+    }
+#else
+    return {lane::mul_add(a.v[I], b.v[I], c.v[I])...};
+#endif
+  }
+#if defined(__CUDA_ARCH__)
+  // The lesser magnitude, which NaN never is, with the sign of `x`.
+  LOWPREC_LANEWISE static pack min_magnitude(pack x, float limit) {
+    for (float& each : x.v) {
+#if __CUDA_ARCH__ >= 860
+      asm("min.xorsign.abs.f32 %0, %0, %1;" : "+f"(each) : "f"(limit));
+#else
+      each = copysignf(fminf(fabsf(each), limit), each);
+#endif
+    }
+    return x;
+  }
+#endif
+  LOWPREC_LANEWISE static pack sqrt(const pack& x) {
+#if defined(__CUDA_ARCH__)
+    pack roots = x;
+    device_arithmetic::take_roots(roots.v);
+    return roots;
+#else
+    return {lane::sqrt(x.v[I])...};
+#endif
+  }
+  LOWPREC_LANEWISE static bits to_bits(const pack& x) { return {lane::to_bits(x.v[I])...}; }
+  LOWPREC_LANEWISE static floats from_bits(const pack& x) { return {lane::from_bits(x.v[I])...}; }
+  LOWPREC_LANEWISE static floats to_float(const pack& x) { return {lane::to_float(x.v[I])...}; }
+};
+
+template <class Indices>
+struct pack_lanes_of;
+
+// The part of an instruction set (see lane_io.hpp) that needs no special instruction.
+template <std::size_t... I>
+struct pack_lanes_of<std::index_sequence<I...>> {
+  using f32 = pack<float, I...>;
+  using u32 = pack<std::uint32_t, I...>;
+  static constexpr int width = sizeof...(I);
+  static constexpr bool converts_half = false;
+
+  template <class Word>
+  LOWPREC_LANEWISE static u32 load(const void* source, int count) {
+    return {(int{I} < count ? static_cast<const word<Word>*>(source)[I].bits : Word{0})...};
+  }
+
+  template <class Word>
+  LOWPREC_LANEWISE static void store(void* target, const u32& lanes, int count) {
+    auto* const words = static_cast<word<Word>*>(target);
+    ((int{I} < count ? void(words[I].bits = static_cast<Word>(lanes.v[I])) : void()), ...);
+  }
+
+ private:
+  // nvcc would move a memcpy byte by byte, even if it is told the alignment.
+  template <class Word>
+  struct __attribute__((may_alias)) word {
+    Word bits;
+  };
+};
+
+template <std::size_t Width>
+using pack_lanes = pack_lanes_of<std::make_index_sequence<Width>>;
+
+}  // namespace lowprec::detail
+
+namespace lowprec::detail {
+
+// As plain arrays, which suit a CUDA thread and any CPU. cpu/isa/x86_wide.hpp has faster ones.
+//
+// `f64` has + * and `mul_add`. `u64` has the operators of lane.hpp but for * and ^, and its `min`
+// and `max` are only for values whose top bit is clear.
+template <class Isa, class Indices = std::make_index_sequence<Isa::width>>
+struct wide_lanes;
+
+template <class Isa, std::size_t... I>
+struct wide_lanes<Isa, std::index_sequence<I...>> {
+  using f64 = pack<double, I...>;
+  using u64 = pack<std::uint64_t, I...>;
+
+  // `count` doubles, and then zeros.
+  LOWPREC_LANEWISE static f64 load(const double* source, int count) {
+    if (count == Isa::width) return {source[I]...};
+    return {(int{I} < count ? source[I] : 0.0)...};
+  }
+  LOWPREC_LANEWISE static void store(double* target, const f64& values, int count) {
+    ((int{I} < count ? void(target[I] = values.v[I]) : void()), ...);
+  }
+
+  LOWPREC_LANEWISE static u64 to_bits(const f64& x) {
+    return {__builtin_bit_cast(std::uint64_t, x.v[I])...};
+  }
+  LOWPREC_LANEWISE static f64 from_bits(const u64& x) {
+    return {__builtin_bit_cast(double, x.v[I])...};
+  }
+
+  LOWPREC_LANEWISE static f64 widen(const typename Isa::f32& x) { return {double{x.v[I]}...}; }
+  LOWPREC_LANEWISE static u64 widen(const typename Isa::u32& x) {
+    return {std::uint64_t{x.v[I]}...};
+  }
+  LOWPREC_LANEWISE static typename Isa::u32 lower_words(const u64& x) { return words_at<0>(x); }
+  LOWPREC_LANEWISE static typename Isa::u32 upper_words(const u64& x) { return words_at<32>(x); }
+
+ private:
+  template <unsigned Shift>
+  LOWPREC_LANEWISE static typename Isa::u32 words_at(const u64& x) {
+    typename Isa::u32 words = 0U;
+    ((words.v[I] = static_cast<std::uint32_t>(x.v[I] >> Shift)), ...);
+    return words;
+  }
+};
+
+template <class Isa>
+using double_lanes = typename wide_lanes<Isa>::f64;
+
+template <class Lanes, class Isa>
+concept doubles_of = std::same_as<Lanes, double_lanes<Isa>>;
+
+template <class Isa, class Lanes>
+LOWPREC_LANEWISE double_lanes<Isa> as_doubles(const Lanes& values) {
+  if constexpr (doubles_of<Lanes, Isa>) {
+    return values;
+  } else {
+    return wide_lanes<Isa>::widen(typename Isa::f32(values));
+  }
+}
+
+}  // namespace lowprec::detail
+
+namespace lowprec::detail {
+
+// A rounding that was drawn for lanes of floats.
+template <class Isa, class Drawn>
+LOWPREC_LANEWISE auto for_doubles(const Drawn& rounding) {
+  if constexpr (std::same_as<Drawn, drawn_noise<typename Isa::u32>>) {
+    using wide = wide_lanes<Isa>;
+    return drawn_noise<typename wide::u64>{wide::widen(rounding.fraction) << 32};
+  } else {
+    return rounding;
+  }
+}
+
+// The same bits as `encode`.
+template <class Isa, class To, class Overflow, class Drawn>
+LOWPREC_LANEWISE typename Isa::u32 encode_doubles(const double_lanes<Isa>& values,
+                                                  const Drawn& drawn) {
+  using wide = wide_lanes<Isa>;
+  using bits = typename Isa::u32;
+  using to = codes<To>;
+  using upper_format = float_format<binary64::exponent_bits, binary64::mantissa_bits - 32>;
+  using from = codes<upper_format>;
+  constexpr int dropped_bits = from::mantissa_bits - to::mantissa_bits;
+
+  const auto whole = wide::to_bits(values);
+  const bits upper = wide::upper_words(whole);
+  const bits lower = wide::lower_words(whole);
+  if constexpr (dropped_bits >= 2 && rounding_policy<Drawn>) {
+    // Without noise, the lower word matters only as a sticky bit.
+    return encode<To, upper_format, Overflow>(upper | lane::min(lower, 1U), drawn);
+  } else {
+    if constexpr (dropped_bits >= 2 && !to::is_scale) {
+      // Where all are zero, or normal and under the top binade, it matters only as a carry.
+      constexpr std::uint32_t rebias = (from::bias - to::bias) << from::mantissa_bits;
+      constexpr std::uint32_t top_binade = (from::bias + to::max_exponent) << from::mantissa_bits;
+      const bits magnitude = upper & from::magnitude;
+      const auto is_subnormal = magnitude - 1U < rebias + from::per_binade - 1;
+      if (!(is_subnormal || exceeds(magnitude, top_binade - 1)).any()) {
+        const bits rebiased = lane::max(magnitude, rebias) - rebias;
+        const auto carries = lower + (drawn.fraction << dropped_bits) < lower;
+        const bits code = round_off<std::uint32_t>(
+            lane::select(carries && magnitude != 0U, rebiased + 1U, rebiased), dropped_bits, drawn);
+        return with_sign<To, upper_format, within_range>(code, upper) << to::padding_bits;
+      }
+    }
+    return wide::lower_words(encode<To, binary64, Overflow>(whole, for_doubles<Isa>(drawn)));
+  }
+}
+
+}  // namespace lowprec::detail
 
 namespace lowprec::detail {
 
@@ -3705,6 +4192,33 @@ LOWPREC_LANEWISE void store_lanes(T* target, const typename Isa::f32& values,
   }
 }
 
+// Doubles stay doubles in their lanes, and are rounded once on their way to any other type.
+
+template <class Isa>
+LOWPREC_LANEWISE double_lanes<Isa> load_lanes(const double* source, int count = Isa::width) {
+  return wide_lanes<Isa>::load(source, count);
+}
+
+template <class Isa, class Lanes, class Drawn = nearest_even, class Overflow = no_saturate>
+LOWPREC_LANEWISE void store_lanes(double* target, const Lanes& values, int count = Isa::width,
+                                  const Drawn& /*rounding*/ = {}, Overflow /*overflow*/ = {}) {
+  using wide = wide_lanes<Isa>;
+  auto doubles = as_doubles<Isa>(values);
+  if constexpr (std::same_as<Overflow, saturate>) {
+    doubles = wide::from_bits(
+        encode<binary64, binary64, saturate>(wide::to_bits(doubles), toward_zero{}));
+  }
+  wide::store(target, doubles, count);
+}
+
+template <class Isa, element T, doubles_of<Isa> Lanes, class Drawn = nearest_even,
+          class Overflow = no_saturate>
+LOWPREC_LANEWISE void store_lanes(T* target, const Lanes& values, int count = Isa::width,
+                                  const Drawn& rounding = {}, Overflow /*overflow*/ = {}) {
+  Isa::template store<typename codes<format_of<T>>::storage>(
+      target, encode_doubles<Isa, format_of<T>, Overflow>(values, rounding), count);
+}
+
 // Integers are elements only within blocks.
 template <class Isa>
 LOWPREC_LANEWISE typename Isa::f32 load_lanes(const std::int8_t* source, int count = Isa::width) {
@@ -3744,17 +4258,18 @@ struct alignas(16) lane_array {
     return made;
   }
 
-  template <class Drawn = nearest_even, class Overflow = no_saturate>
-  LOWPREC_LANEWISE static lane_array rounded(const typename Isa::f32& values,
-                                             const Drawn& rounding = {}, Overflow overflow = {}) {
+  template <class Lanes, class Drawn = nearest_even, class Overflow = no_saturate>
+  LOWPREC_LANEWISE static lane_array rounded(const Lanes& values, const Drawn& rounding = {},
+                                             Overflow overflow = {}) {
     lane_array made;
     store_lanes<Isa>(made.lane, values, Isa::width, rounding, overflow);
     return made;
   }
 
-  LOWPREC_LANEWISE typename Isa::f32 widened(int count = Isa::width) const {
+  LOWPREC_LANEWISE auto widened(int count = Isa::width) const {
     // Only where clear bits are not a zero.
-    return load_lanes<Isa>(lane, codes<format_of<T>>::is_scale ? count : Isa::width);
+    constexpr bool lacks_zero = std::same_as<T, float8_e8m0fnu>;
+    return load_lanes<Isa>(lane, lacks_zero ? count : Isa::width);
   }
 
   // Writes the first `count` to `*place(0)`, `*place(1)`, ...
@@ -3829,6 +4344,18 @@ LOWPREC_LANEWISE auto fold_lanes(const Lanes& values, Combine combine) {
     Isa::template store<std::uint32_t>(each, folded, Isa::width);
     return each[0];
   }
+}
+
+template <class Isa>
+LOWPREC_LANEWISE double sum_of_lanes(const double_lanes<Isa>& values) {
+  auto each = lane_array<Isa, double>::rounded(values);
+  unroll<std::countr_zero(unsigned{Isa::width})>([&](int round) LOWPREC_INLINE {
+    const int live = Isa::width / 2 >> round;
+    unroll<Isa::width / 2>([&](int i) LOWPREC_INLINE {
+      if (i < live) each.lane[i] += each.lane[i + live];
+    });
+  });
+  return each.lane[0];
 }
 
 struct plus {
@@ -3931,12 +4458,18 @@ LOWPREC_LANEWISE typename Isa::f32 load_lanes(packed_pointer<T> source, int coun
 }
 
 // `target` is at the start of a group. The rest of a last byte becomes zero.
-template <class Isa, class T, class Drawn, class Overflow>
-LOWPREC_LANEWISE void store_lanes(packed_pointer<T> target, const typename Isa::f32& values,
-                                  int count, const Drawn& rounding, Overflow overflow) {
+template <class Isa, class T, class Lanes, class Drawn, class Overflow>
+LOWPREC_LANEWISE void store_lanes(packed_pointer<T> target, const Lanes& values, int count,
+                                  const Drawn& rounding, Overflow overflow) {
   constexpr int width = bits_of<T>;
-  const auto rounded =
-      lane_array<Isa, T>::rounded(only_first<Isa>(count, values), rounding, overflow);
+  const auto rounded = [&]() LOWPREC_INLINE {
+    // Doubles come straight from a load, which has left zeros after them.
+    if constexpr (doubles_of<Lanes, Isa>) {
+      return lane_array<Isa, T>::rounded(values, rounding, overflow);
+    } else {
+      return lane_array<Isa, T>::rounded(only_first<Isa>(count, values), rounding, overflow);
+    }
+  }();
   std::uint8_t* const first = address_of(target);
   if constexpr (width == 4 && Isa::width == 8 && requires { &Isa::store_word; }) {
     if (count == Isa::width) {
@@ -4049,6 +4582,16 @@ auto const_data(const View& array) {
   }
 }
 
+// The same for a view that need not be contiguous.
+template <any_view View>
+auto with_any_strides(const View& array) {
+  if constexpr (is_packed<View>) {
+    return const_data(array);
+  } else {
+    return array_view<const typename View::value_type, View::rank>(array);
+  }
+}
+
 }  // namespace detail
 }  // namespace lowprec
 
@@ -4066,15 +4609,15 @@ LOWPREC_HOST_DEVICE T* locate(const array_view<T, Rank>& array, index_t index) {
 }
 
 template <class Isa, class T>
-LOWPREC_LANEWISE typename Isa::f32 gather_lanes(const T* source, index_t stride, int count) {
+LOWPREC_LANEWISE auto gather_lanes(const T* source, index_t stride, int count) {
   if (stride == 1) return load_lanes<Isa>(source, count);
   return lane_array<Isa, T>::of(count, [&](int i) LOWPREC_INLINE { return source[i * stride]; })
       .widened(count);
 }
 
-template <class Isa, class T, class Drawn, class Overflow>
-LOWPREC_LANEWISE void scatter_lanes(T* target, index_t stride, const typename Isa::f32& values,
-                                    int count, const Drawn& rounding, Overflow overflow) {
+template <class Isa, class T, class Lanes, class Drawn, class Overflow>
+LOWPREC_LANEWISE void scatter_lanes(T* target, index_t stride, const Lanes& values, int count,
+                                    const Drawn& rounding, Overflow overflow) {
   if (stride == 1) return store_lanes<Isa>(target, values, count, rounding, overflow);
   lane_array<Isa, T>::rounded(values, rounding, overflow).scatter(count, [&](int i) LOWPREC_INLINE {
     return target + i * stride;
@@ -4083,6 +4626,7 @@ LOWPREC_LANEWISE void scatter_lanes(T* target, index_t stride, const typename Is
 
 // Elements `index` to `index + count - 1` of whichever array it is given. Lanes past `count` read
 // as zero and are not written. An array is any view, or a pointer, which may be a packed one.
+// Doubles are loaded as `double_lanes`, and all other types as `lanes`.
 template <class Isa>
 struct cursor {
   using isa = Isa;
@@ -4102,13 +4646,13 @@ struct cursor {
   }
 
   template <class Pointer>
-  LOWPREC_LANEWISE lanes load(Pointer array) const {
+  LOWPREC_LANEWISE auto load(Pointer array) const {
     return load_lanes<Isa>(array + index, count);
   }
 
   // `rounding` has been prepared, and its index is that of the array's first element.
-  template <class Pointer, class Rounding = nearest_even, class Overflow = no_saturate>
-  LOWPREC_LANEWISE void store(Pointer array, const lanes& values, const Rounding& rounding = {},
+  template <class Pointer, class Lanes, class Rounding = nearest_even, class Overflow = no_saturate>
+  LOWPREC_LANEWISE void store(Pointer array, const Lanes& values, const Rounding& rounding = {},
                               Overflow overflow = {}) const {
     store_lanes<Isa>(array + index, values, count, draw<bits>(rounding, index), overflow);
   }
@@ -4118,7 +4662,9 @@ struct cursor {
   LOWPREC_LANEWISE void prefetch([[maybe_unused]] const T* array,
                                  [[maybe_unused]] index_t ahead) const {
 #if !defined(__CUDA_ARCH__)
-    prefetch_far<1>(array, (index + ahead) * index_t{sizeof(T)});
+    constexpr index_t line_bytes = 64;
+    for (index_t byte = 0; byte < Isa::width * index_t{sizeof(T)}; byte += line_bytes)
+      prefetch_far<1>(array, (index + ahead) * index_t{sizeof(T)} + byte);
 #endif
   }
 
@@ -4133,7 +4679,7 @@ struct cursor {
   }
 
   template <class T, std::size_t Rank>
-  LOWPREC_LANEWISE lanes load(const array_view<T, Rank>& array) const {
+  LOWPREC_LANEWISE auto load(const array_view<T, Rank>& array) const {
     if (within_a_row(array)) {
       return gather_lanes<Isa>(locate(array, index), array.stride(Rank - 1), count);
     }
@@ -4141,8 +4687,8 @@ struct cursor {
     return lane_array<Isa, std::remove_const_t<T>>::of(count, element).widened(count);
   }
 
-  template <class T, std::size_t Rank, class Rounding, class Overflow>
-  LOWPREC_LANEWISE void store(const array_view<T, Rank>& array, const lanes& values,
+  template <class T, std::size_t Rank, class Lanes, class Rounding, class Overflow>
+  LOWPREC_LANEWISE void store(const array_view<T, Rank>& array, const Lanes& values,
                               const Rounding& rounding, Overflow overflow) const {
     const auto rounded = lane_array<Isa, T>::rounded(values, draw<bits>(rounding, index), overflow);
     T* const first = within_a_row(array) ? locate(array, index) : nullptr;
@@ -4201,10 +4747,10 @@ struct one_core {
     });
   }
 
-  template <index_t Lines, class T, class F>
+  template <index_t Lines, index_t Places, class T, class F>
   LOWPREC_INLINE void each_piece(T* output, index_t begin, index_t end, bool streams,
                                  const F& f) const {
-    write_in_pieces<Lines>(output, begin, end, streams, f);
+    write_in_pieces<Lines, Places>(output, begin, end, streams, f);
   }
 
   template <class F>
@@ -4659,6 +5205,7 @@ struct avx2 {
     LOWPREC_DETAIL_AVX2 friend u32 operator|(u32 a, u32 b) { return _mm256_or_si256(a.v, b.v); }
     LOWPREC_DETAIL_AVX2 friend u32 operator^(u32 a, u32 b) { return _mm256_xor_si256(a.v, b.v); }
     LOWPREC_DETAIL_AVX2 friend u32 operator>>(u32 a, u32 b) { return _mm256_srlv_epi32(a.v, b.v); }
+    LOWPREC_DETAIL_AVX2 friend u32 operator<<(u32 a, u32 b) { return _mm256_sllv_epi32(a.v, b.v); }
     LOWPREC_DETAIL_AVX2 friend u32 operator>>(u32 a, int n) {
       return _mm256_srli_epi32(a.v, static_cast<unsigned char>(n));
     }
@@ -5065,6 +5612,7 @@ struct portable {
     friend u32 operator|(u32 a, u32 b) { return a.v | b.v; }
     friend u32 operator^(u32 a, u32 b) { return a.v ^ b.v; }
     friend u32 operator>>(u32 a, u32 b) { return a.v >> b.v; }
+    friend u32 operator<<(u32 a, u32 b) { return a.v << b.v; }
     friend u32 operator>>(u32 a, int n) { return a.v >> n; }
     friend u32 operator<<(u32 a, int n) { return a.v << n; }
 
@@ -5263,6 +5811,237 @@ struct neon_bfmmla : neon_mmla {
 
 }  // namespace lowprec::detail::cpu
 
+#endif
+// Lanes of 64 bits for AVX2 and AVX-512. They take two registers, so there are as many as of
+// floats.
+
+#include <cstdint>
+#include <utility>
+
+#if defined(LOWPREC_DETAIL_X86)
+#define LOWPREC_DETAIL_AVX2 __attribute__((target("avx2,fma,f16c")))
+#define LOWPREC_DETAIL_AVX512 __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,fma")))
+
+// As in avx512.hpp.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#if !defined(__clang__)
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+
+// NOLINTBEGIN(bugprone-macro-parentheses): the arguments are attributes, types and operators
+// What both have in common, as the compiler's own operators on each register. Copies are spelled
+// out for the reason in avx2.hpp.
+#define LOWPREC_DETAIL_PAIR(target, lanes, vector, scalar)                       \
+  vector low, high;                                                              \
+  lanes() = default;                                                             \
+  target lanes(vector first, vector second) : low(first), high(second) {}        \
+  target lanes(scalar x) : low(x - vector{}), high(low) {}                       \
+  target lanes(const lanes& x) : passed_in_memory(), low(x.low), high(x.high) {} \
+  target lanes& operator=(const lanes& x) { return low = x.low, high = x.high, *this; }
+#define LOWPREC_DETAIL_PAIR_OPERATOR(target, lanes, op) \
+  target friend lanes operator op(lanes a, lanes b) { return {a.low op b.low, a.high op b.high}; }
+#define LOWPREC_DETAIL_PAIR_OF_WORDS(target)                                       \
+  LOWPREC_DETAIL_PAIR(target, u64, words, std::uint64_t)                           \
+  LOWPREC_DETAIL_PAIR_OPERATOR(target, u64, +)                                     \
+  LOWPREC_DETAIL_PAIR_OPERATOR(target, u64, -)                                     \
+  LOWPREC_DETAIL_PAIR_OPERATOR(target, u64, &)                                     \
+  LOWPREC_DETAIL_PAIR_OPERATOR(target, u64, |)                                     \
+  LOWPREC_DETAIL_PAIR_OPERATOR(target, u64, >>)                                    \
+  LOWPREC_DETAIL_PAIR_OPERATOR(target, u64, <<)                                    \
+  target friend u64 operator>>(u64 a, int n) { return {a.low >> n, a.high >> n}; } \
+  target friend u64 operator<<(u64 a, int n) { return {a.low << n, a.high << n}; }
+#define LOWPREC_DETAIL_PAIR_OF_DOUBLES(target, vector) \
+  LOWPREC_DETAIL_PAIR(target, f64, vector, double)     \
+  LOWPREC_DETAIL_PAIR_OPERATOR(target, f64, +)         \
+  LOWPREC_DETAIL_PAIR_OPERATOR(target, f64, *)
+// NOLINTEND(bugprone-macro-parentheses)
+
+namespace lowprec::detail {
+namespace cpu {
+
+struct avx2_wide {
+  using words = std::uint64_t __attribute__((vector_size(32)));
+
+  struct mask : passed_in_memory {
+    LOWPREC_DETAIL_PAIR(LOWPREC_DETAIL_AVX2, mask, __m256i, long long)
+    LOWPREC_DETAIL_AVX2 friend mask operator||(mask a, mask b) {
+      return {a.low | b.low, a.high | b.high};
+    }
+    LOWPREC_DETAIL_AVX2 bool any() const { return _mm256_movemask_epi8(low | high) != 0; }
+  };
+
+  struct u64 : passed_in_memory {
+    LOWPREC_DETAIL_PAIR_OF_WORDS(LOWPREC_DETAIL_AVX2)
+
+    LOWPREC_DETAIL_AVX2 friend mask operator==(u64 a, u64 b) {
+      return {_mm256_cmpeq_epi64(__m256i(a.low), __m256i(b.low)),
+              _mm256_cmpeq_epi64(__m256i(a.high), __m256i(b.high))};
+    }
+    LOWPREC_DETAIL_AVX2 friend mask operator<(u64 a, u64 b) {
+      constexpr std::uint64_t top_bit = std::uint64_t{1} << 63U;
+      return signed_greater(b + top_bit, a + top_bit);
+    }
+    LOWPREC_DETAIL_AVX2 static mask signed_greater(u64 a, u64 b) {
+      return {_mm256_cmpgt_epi64(__m256i(a.low), __m256i(b.low)),
+              _mm256_cmpgt_epi64(__m256i(a.high), __m256i(b.high))};
+    }
+    LOWPREC_DETAIL_AVX2 static u64 select(mask m, u64 a, u64 b) {
+      return {words(_mm256_blendv_epi8(__m256i(b.low), __m256i(a.low), m.low)),
+              words(_mm256_blendv_epi8(__m256i(b.high), __m256i(a.high), m.high))};
+    }
+    LOWPREC_DETAIL_AVX2 static u64 min(u64 a, u64 b) { return select(signed_greater(a, b), b, a); }
+    LOWPREC_DETAIL_AVX2 static u64 max(u64 a, u64 b) { return select(signed_greater(a, b), a, b); }
+  };
+
+  struct f64 : passed_in_memory {
+    LOWPREC_DETAIL_PAIR_OF_DOUBLES(LOWPREC_DETAIL_AVX2, __m256d)
+
+    LOWPREC_DETAIL_AVX2 static f64 mul_add(f64 a, f64 b, f64 c) {
+      return {_mm256_fmadd_pd(a.low, b.low, c.low), _mm256_fmadd_pd(a.high, b.high, c.high)};
+    }
+  };
+
+  LOWPREC_DETAIL_AVX2 static f64 load(const double* source, int count) {
+    if (count == avx2::width) return {_mm256_loadu_pd(source), _mm256_loadu_pd(source + 4)};
+    return {_mm256_maskload_pd(source, first(count)),
+            count > 4 ? _mm256_maskload_pd(source + 4, first(count - 4)) : __m256d{}};
+  }
+  LOWPREC_DETAIL_AVX2 static void store(double* target, f64 x, int count) {
+    if (count == avx2::width) {
+      _mm256_storeu_pd(target, x.low);
+      _mm256_storeu_pd(target + 4, x.high);
+    } else {
+      _mm256_maskstore_pd(target, first(count), x.low);
+      if (count > 4) _mm256_maskstore_pd(target + 4, first(count - 4), x.high);
+    }
+  }
+
+  LOWPREC_DETAIL_AVX2 static u64 to_bits(f64 x) { return {words(x.low), words(x.high)}; }
+  LOWPREC_DETAIL_AVX2 static f64 from_bits(u64 x) { return {__m256d(x.low), __m256d(x.high)}; }
+
+  LOWPREC_DETAIL_AVX2 static f64 widen(avx2::f32 x) {
+    return {_mm256_cvtps_pd(_mm256_castps256_ps128(x.v)),
+            _mm256_cvtps_pd(_mm256_extractf128_ps(x.v, 1))};
+  }
+  LOWPREC_DETAIL_AVX2 static u64 widen(avx2::u32 x) {
+    return {words(_mm256_cvtepu32_epi64(_mm256_castsi256_si128(x.v))),
+            words(_mm256_cvtepu32_epi64(_mm256_extracti128_si256(x.v, 1)))};
+  }
+  LOWPREC_DETAIL_AVX2 static avx2::u32 lower_words(u64 x) {
+    return in_order(_mm256_shuffle_ps(__m256(x.low), __m256(x.high), 0b10'00'10'00));
+  }
+  LOWPREC_DETAIL_AVX2 static avx2::u32 upper_words(u64 x) {
+    return in_order(_mm256_shuffle_ps(__m256(x.low), __m256(x.high), 0b11'01'11'01));
+  }
+
+ private:
+  LOWPREC_DETAIL_AVX2 static __m256i first(int count) {
+    return _mm256_cmpgt_epi64(_mm256_set1_epi64x(count), _mm256_setr_epi64x(0, 1, 2, 3));
+  }
+  LOWPREC_DETAIL_AVX2 static __m256i in_order(__m256 shuffled) {
+    return _mm256_permute4x64_epi64(__m256i(shuffled), 0b11'01'10'00);
+  }
+};
+
+struct avx512_wide {
+  using words = std::uint64_t __attribute__((vector_size(64)));
+
+  struct mask {
+    __mmask8 low;
+    __mmask8 high;
+    LOWPREC_DETAIL_AVX512 friend mask operator||(mask a, mask b) {
+      return {_kor_mask8(a.low, b.low), _kor_mask8(a.high, b.high)};
+    }
+    LOWPREC_DETAIL_AVX512 bool any() const { return _kortestz_mask8_u8(low, high) == 0; }
+  };
+
+  struct u64 : passed_in_memory {
+    LOWPREC_DETAIL_PAIR_OF_WORDS(LOWPREC_DETAIL_AVX512)
+
+    LOWPREC_DETAIL_AVX512 friend mask operator==(u64 a, u64 b) {
+      return {_mm512_cmpeq_epu64_mask(__m512i(a.low), __m512i(b.low)),
+              _mm512_cmpeq_epu64_mask(__m512i(a.high), __m512i(b.high))};
+    }
+    LOWPREC_DETAIL_AVX512 friend mask operator<(u64 a, u64 b) {
+      return {_mm512_cmplt_epu64_mask(__m512i(a.low), __m512i(b.low)),
+              _mm512_cmplt_epu64_mask(__m512i(a.high), __m512i(b.high))};
+    }
+    LOWPREC_DETAIL_AVX512 friend mask operator>(u64 a, u64 b) { return b < a; }
+    LOWPREC_DETAIL_AVX512 static u64 select(mask m, u64 a, u64 b) {
+      return {words(_mm512_mask_blend_epi64(m.low, __m512i(b.low), __m512i(a.low))),
+              words(_mm512_mask_blend_epi64(m.high, __m512i(b.high), __m512i(a.high)))};
+    }
+    LOWPREC_DETAIL_AVX512 static u64 min(u64 a, u64 b) {
+      return {words(_mm512_min_epu64(__m512i(a.low), __m512i(b.low))),
+              words(_mm512_min_epu64(__m512i(a.high), __m512i(b.high)))};
+    }
+    LOWPREC_DETAIL_AVX512 static u64 max(u64 a, u64 b) {
+      return {words(_mm512_max_epu64(__m512i(a.low), __m512i(b.low))),
+              words(_mm512_max_epu64(__m512i(a.high), __m512i(b.high)))};
+    }
+  };
+
+  struct f64 : passed_in_memory {
+    LOWPREC_DETAIL_PAIR_OF_DOUBLES(LOWPREC_DETAIL_AVX512, __m512d)
+
+    LOWPREC_DETAIL_AVX512 static f64 mul_add(f64 a, f64 b, f64 c) {
+      return {_mm512_fmadd_pd(a.low, b.low, c.low), _mm512_fmadd_pd(a.high, b.high, c.high)};
+    }
+  };
+
+  LOWPREC_DETAIL_AVX512 static f64 load(const double* source, int count) {
+    return {_mm512_maskz_loadu_pd(first(count).low, source),
+            count > 8 ? _mm512_maskz_loadu_pd(first(count).high, source + 8) : __m512d{}};
+  }
+  LOWPREC_DETAIL_AVX512 static void store(double* target, f64 x, int count) {
+    _mm512_mask_storeu_pd(target, first(count).low, x.low);
+    if (count > 8) _mm512_mask_storeu_pd(target + 8, first(count).high, x.high);
+  }
+
+  LOWPREC_DETAIL_AVX512 static u64 to_bits(f64 x) { return {words(x.low), words(x.high)}; }
+  LOWPREC_DETAIL_AVX512 static f64 from_bits(u64 x) { return {__m512d(x.low), __m512d(x.high)}; }
+
+  LOWPREC_DETAIL_AVX512 static f64 widen(avx512::f32 x) {
+    return {_mm512_cvtps_pd(_mm512_castps512_ps256(x.v)),
+            _mm512_cvtps_pd(_mm512_extractf32x8_ps(x.v, 1))};
+  }
+  LOWPREC_DETAIL_AVX512 static u64 widen(avx512::u32 x) {
+    return {words(_mm512_cvtepu32_epi64(_mm512_castsi512_si256(x.v))),
+            words(_mm512_cvtepu32_epi64(_mm512_extracti64x4_epi64(x.v, 1)))};
+  }
+  LOWPREC_DETAIL_AVX512 static avx512::u32 lower_words(u64 x) {
+    return _mm512_permutex2var_epi32(__m512i(x.low), (avx512::u32::iota() << 1).v, __m512i(x.high));
+  }
+  LOWPREC_DETAIL_AVX512 static avx512::u32 upper_words(u64 x) {
+    return _mm512_permutex2var_epi32(__m512i(x.low), (avx512::u32::iota() << 1 | 1U).v,
+                                     __m512i(x.high));
+  }
+
+ private:
+  static mask first(int count) {
+    const unsigned all = (1U << count) - 1;
+    return {static_cast<__mmask8>(all), static_cast<__mmask8>(all >> 8U)};
+  }
+};
+
+}  // namespace cpu
+
+template <std::derived_from<cpu::avx2> Isa, std::size_t... I>
+struct wide_lanes<Isa, std::index_sequence<I...>> : cpu::avx2_wide {};
+
+template <std::derived_from<cpu::avx512> Isa, std::size_t... I>
+struct wide_lanes<Isa, std::index_sequence<I...>> : cpu::avx512_wide {};
+
+}  // namespace lowprec::detail
+
+#pragma GCC diagnostic pop
+#undef LOWPREC_DETAIL_AVX2
+#undef LOWPREC_DETAIL_AVX512
+#undef LOWPREC_DETAIL_PAIR
+#undef LOWPREC_DETAIL_PAIR_OPERATOR
+#undef LOWPREC_DETAIL_PAIR_OF_WORDS
+#undef LOWPREC_DETAIL_PAIR_OF_DOUBLES
 #endif
 
 #if defined(LOWPREC_DETAIL_NEON) && defined(__APPLE__)
@@ -5828,7 +6607,8 @@ struct prefetchers {
 //   reduce(value, combine)   the members' values combined in a fixed order, given to all
 //   leads()                  true for one member, which writes what they found
 //   raise_to(p, x), add_to(p, n)   atomic maximum of magnitudes, and atomic sum of integers
-//   each_piece<Lines>(output, begin, end, streams, f)   where `can_stream`: f(first, count, place)
+//   each_piece<Lines, Places>(output, begin, end, streams, f)   where `can_stream`: f(first, count,
+//   place)
 //                            leaves at `place` what goes to `output`, past the caches if it streams
 //   prefetch(array, begin, end)   where `has_whole_form`: asks for all of a range at once
 //   request(address)         there too: asks for one member's register
@@ -5985,6 +6765,14 @@ LOWPREC_LANEWISE void each_register_block(const Team& team, index_t begin, index
 // and few enough to stay in cache between two passes.
 inline constexpr index_t chunk_size = 8192;
 
+// For a kernel that reads an array from end to end. It does nothing for a strided or a packed one.
+template <class Cursor, class Array>
+LOWPREC_LANEWISE void prefetch_ahead([[maybe_unused]] const Cursor& at,
+                                     [[maybe_unused]] const Array& array) {
+  constexpr index_t bytes_ahead = 4096;
+  if constexpr (std::is_pointer_v<Array>) at.prefetch(array, bytes_ahead / index_t{sizeof *array});
+}
+
 template <class Body>
 struct map_kernel {
   Body body;
@@ -6051,18 +6839,105 @@ LOWPREC_LANEWISE float team_max(const Team& team, const typename Team::lanes& sh
 #include <cstdint>
 #include <type_traits>
 
+// The four operations of `rounded`, each in the cheapest way whose result rounds as the exact one
+// does.
+
+#include <concepts>
+
+namespace lowprec::detail {
+
+enum class arithmetic_operator { plus, minus, times, divided_by };
+
+template <arithmetic_operator Op, class Wide>
+LOWPREC_DETAIL_SCALAR constexpr Wide in_hardware(Wide a, Wide b) {
+  if constexpr (Op == arithmetic_operator::plus) return a + b;
+  if constexpr (Op == arithmetic_operator::minus) return a - b;
+  if constexpr (Op == arithmetic_operator::times) return a * b;
+  if constexpr (Op == arithmetic_operator::divided_by) return a / b;
+}
+
+// A sum that cancels exactly is -0 when rounding downward, and otherwise +0.
+template <class Rounding>
+LOWPREC_DETAIL_SCALAR constexpr double sum_for(double a, double b) {
+  return std::same_as<Rounding, downward> ? -sticky::sum(-a, -b) : sticky::sum(a, b);
+}
+
+// One operand is a `T`, and the other is a `T`, a float or a tamed double.
+template <arithmetic_operator Op, class T, class Rounding, class Overflow, class A, class B>
+LOWPREC_DETAIL_SCALAR constexpr auto unrounded(A a, B b) {
+  using format = format_of<T>;
+  constexpr bool is_noisy = std::same_as<Rounding, stochastic>;
+  constexpr bool are_own = std::same_as<A, T> && std::same_as<B, T>;
+  constexpr bool are_short = !std::same_as<A, double> && !std::same_as<B, double>;
+  // Noise forgives a first rounding that leaves it 16 bits of fraction. Rounding to nearest
+  // forgives one to twice its bits, if both operands have its own format.
+  constexpr bool forgives_double = is_noisy || (are_own && std::same_as<Rounding, nearest_even>);
+  // A float's own overflow would pass for an infinity that has to be kept.
+  constexpr bool forgives_float =
+      forgives_double && are_own && std::same_as<wide_enough<format>, float> &&
+      !(is_noisy && format::mantissa_bits > 7) && !std::same_as<Overflow, saturate_keep_inf>;
+  constexpr bool is_sum = Op == arithmetic_operator::plus || Op == arithmetic_operator::minus;
+  constexpr bool sums_are_exact = codes<format>::max_exponent - codes<format>::step_exponent < 52;
+
+  if constexpr (forgives_float) {
+    return in_hardware<Op>(float{a}, float{b});
+  } else if constexpr (forgives_double || (are_short && !is_sum)) {
+    return in_hardware<Op>(double{a}, double{b});
+  } else if constexpr (is_sum && are_own && sums_are_exact) {
+    const double addend = Op == arithmetic_operator::plus ? double{b} : -double{b};
+    return std::same_as<Rounding, downward> ? -(-double{a} - addend) : double{a} + addend;
+  } else if constexpr (is_sum) {
+    return sum_for<Rounding>(double{a}, Op == arithmetic_operator::plus ? double{b} : -double{b});
+  } else if constexpr (Op == arithmetic_operator::divided_by) {
+    return sticky::quotient(double{a}, double{b});
+  } else if constexpr (std::same_as<A, double>) {
+    return sticky::product_with_short(double{b}, a);
+  } else {
+    return sticky::product_with_short(double{a}, b);
+  }
+}
+
+// Whether the optimiser knows that a `T` holds this operand, as it does for the 4 in `4 * x`.
+template <class T, class Operand>
+LOWPREC_DETAIL_SCALAR constexpr bool is_known_to_hold([[maybe_unused]] Operand x) {
+  if constexpr (std::same_as<Operand, T>) {
+    return true;
+  } else {
+#if defined(__CUDACC__)
+    return false;
+#else
+    const bool is_held = holds<T>(x);
+    return __builtin_constant_p(is_held) && is_held;
+#endif
+  }
+}
+
+}  // namespace lowprec::detail
+
 namespace lowprec {
 namespace detail {
 
-struct thread_noise {
-  noise source;
-  index_t drawn = 0;
+// A thread's noise. Its state only ever grows by a constant, so a compiler treats it as one more
+// counter of the loop, and can vectorise that.
+class noise_stream {
+ public:
+  noise_stream(counter seed, counter stream) : state_(mix(mix(seed) ^ stream)) {}
+
+  template <class Word>
+  LOWPREC_DETAIL_SCALAR stream_noise<Word> next() {
+    state_ += 0x9e3779b97f4a7c15U;
+    const std::uint32_t bits = static_cast<std::uint32_t>(state_ ^ state_ >> 32U) * 0x21f0aaadU;
+    return {Word{bits} << (8 * sizeof(Word) - 32)};
+  }
+
+ private:
+  std::uint64_t state_;
 };
 
-inline thread_noise& noise_of_this_thread() {
+// Like the function behind `errno`, it is declared constant, so a loop calls it only once.
+[[gnu::const, gnu::noinline]] inline noise_stream& noise_of_this_thread() noexcept {
   static std::uint64_t threads = 0;
-  thread_local thread_noise own{
-      noise({.stream = __atomic_fetch_add(&threads, 1, __ATOMIC_RELAXED)})};
+  thread_local noise_stream own(0, __atomic_fetch_add(&threads, 1, __ATOMIC_RELAXED));
   return own;
 }
 
@@ -6072,27 +6947,22 @@ extern "C" __device__ void lowprec_stochastic_rounded_is_for_the_host_use_cast_i
 #endif
 
 template <class T, class Rounding, class Overflow, class Wide>
-LOWPREC_HOST_DEVICE constexpr T round_as(Wide x) {
+LOWPREC_DETAIL_SCALAR constexpr T round_as(Wide x) {
   if constexpr (std::same_as<Rounding, stochastic>) {
     // Where there is no stream, only what needs no noise can be rounded.
     if (__builtin_is_constant_evaluated() && holds<T>(x))
-      return round_to<T, Overflow>(x, nearest_even{});
+      return round_one<T, Overflow>(x, nearest_even{});
 #if defined(__CUDA_ARCH__)
     lowprec_stochastic_rounded_is_for_the_host_use_cast_in_kernels();
     return {};
 #else
-    thread_noise& own = noise_of_this_thread();
-    return round_to<T, Overflow>(x, own.source, own.drawn++);
+    // Among its subnormals, a float leaves some formats under 16 bits of fraction.
+    using wide = std::conditional_t<(format_of<T>::mantissa_bits > 7), double, Wide>;
+    return round_one<T, Overflow>(wide{x}, noise_of_this_thread().next<word_of<wide>>());
 #endif
   } else {
-    return round_to<T, Overflow>(x, Rounding{});
+    return round_one<T, Overflow>(x, Rounding{});
   }
-}
-
-// A sum that cancels exactly is -0 when rounding downward, and otherwise +0.
-template <class Rounding>
-LOWPREC_HOST_DEVICE constexpr double sum_for(double a, double b) {
-  return std::same_as<Rounding, downward> ? -sticky::sum(-a, -b) : sticky::sum(a, b);
 }
 
 }  // namespace detail
@@ -6101,7 +6971,7 @@ LOWPREC_HOST_DEVICE constexpr double sum_for(double a, double b) {
 /// has seed 0 and a stream of its own. It also restarts the fresh noise of `stochastic{seed,
 /// stream}`.
 inline void seed_rounding(counter seed, counter stream = 0) {
-  detail::noise_of_this_thread() = {detail::noise({.seed = seed, .stream = stream})};
+  detail::noise_of_this_thread() = {seed, stream};
   detail::calls_without_position.restart({.seed = seed, .stream = stream});
 }
 
@@ -6129,56 +6999,56 @@ class rounded {
 
   /// Implicit from a built-in number or a `T`.
   template <detail::number From>
-  LOWPREC_HOST_DEVICE constexpr explicit(!is_operand<From>) rounded(From x) : value_(held(x)) {}
+  LOWPREC_DETAIL_SCALAR constexpr explicit(!is_operand<From>) rounded(From x) : value_(held(x)) {}
 
-  LOWPREC_HOST_DEVICE constexpr T value() const { return value_; }
-  LOWPREC_HOST_DEVICE constexpr operator float() const { return value_; }
+  LOWPREC_DETAIL_SCALAR constexpr T value() const { return value_; }
+  LOWPREC_DETAIL_SCALAR constexpr operator float() const { return value_; }
 
-  LOWPREC_HOST_DEVICE constexpr rounded operator+() const { return *this; }
-  LOWPREC_HOST_DEVICE constexpr rounded operator-() const { return -value_; }
+  LOWPREC_DETAIL_SCALAR constexpr rounded operator+() const { return *this; }
+  LOWPREC_DETAIL_SCALAR constexpr rounded operator-() const { return -value_; }
 
   template <class A, class B, std::enable_if_t<are_operands<A, B>, int> = 0>
-  LOWPREC_HOST_DEVICE friend constexpr rounded operator+(A a, B b) {
-    return detail::sum_for<Rounding>(operand(a), operand(b));
+  LOWPREC_DETAIL_SCALAR friend constexpr rounded operator+(A a, B b) {
+    return apply<detail::arithmetic_operator::plus>(a, b);
   }
   template <class A, class B, std::enable_if_t<are_operands<A, B>, int> = 0>
-  LOWPREC_HOST_DEVICE friend constexpr rounded operator-(A a, B b) {
-    return detail::sum_for<Rounding>(operand(a), -operand(b));
+  LOWPREC_DETAIL_SCALAR friend constexpr rounded operator-(A a, B b) {
+    return apply<detail::arithmetic_operator::minus>(a, b);
   }
   template <class A, class B, std::enable_if_t<are_operands<A, B>, int> = 0>
-  LOWPREC_HOST_DEVICE friend constexpr rounded operator*(A a, B b) {
-    return detail::sticky::product(operand(a), operand(b));
+  LOWPREC_DETAIL_SCALAR friend constexpr rounded operator*(A a, B b) {
+    return apply<detail::arithmetic_operator::times>(a, b);
   }
   template <class A, class B, std::enable_if_t<are_operands<A, B>, int> = 0>
-  LOWPREC_HOST_DEVICE friend constexpr rounded operator/(A a, B b) {
-    return detail::sticky::quotient(operand(a), operand(b));
+  LOWPREC_DETAIL_SCALAR friend constexpr rounded operator/(A a, B b) {
+    return apply<detail::arithmetic_operator::divided_by>(a, b);
   }
 
   template <detail::number Other>
-  LOWPREC_HOST_DEVICE constexpr rounded& operator+=(Other other) {
-    return *this = *this + operand(other);
+  LOWPREC_DETAIL_SCALAR constexpr rounded& operator+=(Other other) {
+    return *this = apply<detail::arithmetic_operator::plus>(*this, other);
   }
   template <detail::number Other>
-  LOWPREC_HOST_DEVICE constexpr rounded& operator-=(Other other) {
-    return *this = *this - operand(other);
+  LOWPREC_DETAIL_SCALAR constexpr rounded& operator-=(Other other) {
+    return *this = apply<detail::arithmetic_operator::minus>(*this, other);
   }
   template <detail::number Other>
-  LOWPREC_HOST_DEVICE constexpr rounded& operator*=(Other other) {
-    return *this = *this * operand(other);
+  LOWPREC_DETAIL_SCALAR constexpr rounded& operator*=(Other other) {
+    return *this = apply<detail::arithmetic_operator::times>(*this, other);
   }
   template <detail::number Other>
-  LOWPREC_HOST_DEVICE constexpr rounded& operator/=(Other other) {
-    return *this = *this / operand(other);
+  LOWPREC_DETAIL_SCALAR constexpr rounded& operator/=(Other other) {
+    return *this = apply<detail::arithmetic_operator::divided_by>(*this, other);
   }
 
-  LOWPREC_HOST_DEVICE constexpr rounded& operator++() { return *this += 1; }
-  LOWPREC_HOST_DEVICE constexpr rounded& operator--() { return *this -= 1; }
-  LOWPREC_HOST_DEVICE constexpr rounded operator++(int) {
+  LOWPREC_DETAIL_SCALAR constexpr rounded& operator++() { return *this += 1; }
+  LOWPREC_DETAIL_SCALAR constexpr rounded& operator--() { return *this -= 1; }
+  LOWPREC_DETAIL_SCALAR constexpr rounded operator++(int) {
     const rounded old = *this;
     ++*this;
     return old;
   }
-  LOWPREC_HOST_DEVICE constexpr rounded operator--(int) {
+  LOWPREC_DETAIL_SCALAR constexpr rounded operator--(int) {
     const rounded old = *this;
     --*this;
     return old;
@@ -6195,7 +7065,7 @@ class rounded {
 
  private:
   template <class From>
-  LOWPREC_HOST_DEVICE static constexpr T held(From x) {
+  LOWPREC_DETAIL_SCALAR static constexpr T held(From x) {
     if constexpr (std::same_as<From, T>) {
       return x;
     } else {
@@ -6203,13 +7073,31 @@ class rounded {
     }
   }
 
+  // As a `T`, a float or a double, whichever is the first to hold every value of its type.
   template <class Other>
-  LOWPREC_HOST_DEVICE static constexpr double operand(Other x) {
-    if constexpr (std::is_floating_point_v<Other> && sizeof(Other) > sizeof(float)) {
+  LOWPREC_DETAIL_SCALAR static constexpr auto operand(Other x) {
+    if constexpr (std::same_as<Other, rounded>) {
+      return x.value_;
+    } else if constexpr (std::same_as<native_type_t<Other>, T>) {
+      return T(x);
+    } else if constexpr (std::is_floating_point_v<Other> && sizeof(Other) > sizeof(float)) {
       return detail::sticky::tamed(detail::widened(x));
     } else {
-      return double{detail::widened(x)};
+      return detail::widened(x);
     }
+  }
+
+  template <detail::arithmetic_operator Op, class A, class B>
+  LOWPREC_DETAIL_SCALAR static constexpr rounded apply(A left, B right) {
+    const auto a = operand(left);
+    const auto b = operand(right);
+    // Both ways give the same bits, which they would not quite under noise.
+    if constexpr (std::same_as<Rounding, nearest_even> && !std::same_as<decltype(a), decltype(b)>) {
+      if (detail::is_known_to_hold<T>(a) && detail::is_known_to_hold<T>(b))
+        return apply<Op>(held(a), held(b));
+    }
+    return detail::round_as<T, Rounding, Overflow>(
+        detail::unrounded<Op, T, Rounding, Overflow>(a, b));
   }
 
   T value_;
@@ -6515,6 +7403,18 @@ template <class Output, class... Inputs>
 constexpr void check_element_types() {
   static_assert(element<Output> && (element<Inputs> && ...),
                 "lowprec: arrays hold float or a lowprec number type such as lp::half");
+  static_assert(!std::is_const_v<Output>, "lowprec: the output must not be a view of const");
+}
+
+template <class T>
+inline constexpr bool is_double = std::is_same_v<const T, const double>;
+
+// The same for an operation that also takes doubles.
+template <class Output, class... Inputs>
+constexpr void check_real_types() {
+  static_assert(
+      (element<Output> || is_double<Output>)&&((element<Inputs> || is_double<Inputs>)&&...),
+      "lowprec: arrays hold float or double, or a lowprec number type such as lp::half");
   static_assert(!std::is_const_v<Output>, "lowprec: the output must not be a view of const");
 }
 
@@ -9474,6 +10374,17 @@ namespace detail {
 // It tests the bits, so that it needs no vector unit and a flushed subnormal does not count as 0.
 LOWPREC_LANEWISE inline bool is_zero(float value) { return lane::to_bits(value) << 1U == 0; }
 
+// Those of an `axpby`, for sums in fp32.
+struct float_factors {
+  float alpha = 1;
+  float beta = 0;
+
+  template <class Axpby>
+  LOWPREC_LANEWISE static float_factors of(const Axpby& given) {
+    return {static_cast<float>(given.alpha), static_cast<float>(given.beta)};
+  }
+};
+
 // Where a register of sums belongs: `count` neighbouring columns of one row of the output.
 template <class Isa, class Out>
 class output_site {
@@ -9599,22 +10510,29 @@ auto checked_output_stage(std::string_view operation, const Exec& exec,
 
 }  // namespace detail
 
-/// `alpha * sum + beta * old`. With `beta == 0` the old output is not read.
+/// `alpha * sum + beta * old`. With `beta == 0` the old output is not read. A product that sums in
+/// fp32 rounds both factors to floats.
 struct axpby {
   static constexpr bool lanewise = true;
-  float alpha = 1;
-  float beta = 0;
+  double alpha = 1;
+  double beta = 0;
 
   template <class Lane, class Site>
   LOWPREC_LANEWISE Lane operator()(const Lane& sum, const Site& site) const {
-    if (detail::is_zero(beta)) return sum * alpha;
-    return lane::mul_add(site.previous(), beta, sum * alpha);
+    const auto factors = detail::float_factors::of(*this);
+    if (detail::is_zero(factors.beta)) return sum * factors.alpha;
+    return lane::mul_add(site.previous(), factors.beta, sum * factors.alpha);
   }
 
   template <class Exec, class Output>
   void check(std::string_view operation, const Exec& /*exec*/, const Output& /*output*/,
              index_t /*columns*/) const {
-    if (!lane::is_finite(alpha) || !lane::is_finite(beta))
+    const auto fits = [](double factor) {
+      return detail::is_double<typename Output::element_type>
+                 ? detail::sticky::is_finite(factor)
+                 : lane::is_finite(static_cast<float>(factor));
+    };
+    if (!fits(alpha) || !fits(beta))
       detail::fail(operation, "alpha and beta must be finite, not ", alpha, " and ", beta);
   }
 };
@@ -9988,6 +10906,353 @@ void conv2d_backward_weights(const Exec& exec, const X& x, const Y& dy, const ar
 #include <cstddef>
 #include <string_view>
 
+// A matrix product that accumulates in double, for both back ends.
+
+#include <cstddef>
+
+// Takes sums in double through an epilogue, and stores them.
+
+#include <concepts>
+
+// The kernels of a product that accumulates in double.
+
+namespace lowprec::detail::doubles {
+
+// Row-major doubles in scratch memory.
+struct block {
+  double* data;
+  index_t rows;
+  index_t columns;
+  index_t stride;
+
+  LOWPREC_HOST_DEVICE double* row(index_t i) const { return data + i * stride; }
+  array_view<double, 2> view() const { return {data, {rows, columns}, {stride, 1}}; }
+};
+
+// Widens a row of a matrix of any strides for each item.
+template <class T>
+struct widen_kernel {
+  array_view<const T, 2> source;
+  block target;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t row) const {
+    const index_t step = source.stride(1);
+    team.each(0, target.columns, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      at.store(target.row(row),
+               gather_lanes<typename Team::isa>(&source(row, at.index), step, at.count));
+    });
+  }
+};
+
+// sums += a * b. An item is a band of rows, and a member holds one register of each in turn.
+struct tile_kernel {
+  static constexpr int tile_rows = 6;
+
+  block a;
+  block b;
+  block sums;
+  bool adds;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t band) const {
+    using lanes = double_lanes<typename Team::isa>;
+    // Past the end, the last row is repeated.
+    index_t rows[tile_rows];
+    unroll<tile_rows>([&](int i)
+                          LOWPREC_INLINE { rows[i] = smaller(band * tile_rows + i, a.rows - 1); });
+    team.each(0, sums.columns, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      lanes tile[tile_rows];
+      unroll<tile_rows>(
+          [&](int i) LOWPREC_INLINE { tile[i] = adds ? at.load(sums.row(rows[i])) : lanes(0.0); });
+      for (index_t k = 0; k < a.columns; ++k) {
+        const lanes right = at.load(b.row(k));
+        unroll<tile_rows>([&](int i) LOWPREC_INLINE {
+          tile[i] = lane::mul_add(right, a.row(rows[i])[k], tile[i]);
+        });
+      }
+      unroll<tile_rows>([&](int i) LOWPREC_INLINE { at.store(sums.row(rows[i]), tile[i]); });
+    });
+  }
+};
+
+// sums += x * b for one row `x`, where the columns of `b` are contiguous. An item is a few columns,
+// which are so many streams for the prefetcher.
+template <class T>
+struct dots_kernel {
+  static constexpr int together = 4;
+
+  const double* x;
+  array_view<const T, 2> b;
+  double* sums;
+  bool adds;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t item) const {
+    using isa = typename Team::isa;
+    const T* columns[together];
+    double_lanes<isa> shares[together];
+    unroll<together>([&](int j) LOWPREC_INLINE {
+      columns[j] = &b(0, smaller(item * together + j, b.extent(1) - 1));
+      shares[j] = 0.0;
+    });
+    team.each(0, b.extent(0), [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      const auto left = at.load(x);
+      unroll<together>([&](int j) LOWPREC_INLINE {
+        shares[j] = lane::mul_add(left, as_doubles<isa>(at.load(columns[j])), shares[j]);
+      });
+    });
+    unroll<together>([&](int j) LOWPREC_INLINE {
+      const double total = team.reduce(sum_of_lanes<isa>(shares[j]), plus{});
+      const index_t column = item * together + j;
+      if (team.leads() && column < b.extent(1)) sums[column] = adds ? sums[column] + total : total;
+    });
+  }
+};
+
+// The same where the rows of `b` are contiguous. An item is a strip of the columns in a slab of the
+// rows, and each slab has its own row of sums.
+template <class T>
+struct slabs_kernel {
+  static constexpr int together = 4;
+  static constexpr index_t strip_columns = 2048;
+
+  const double* x;
+  array_view<const T, 2> b;
+  block sums;
+  bool adds;
+
+  LOWPREC_HOST_DEVICE index_t strips() const { return ceil_div(sums.columns, strip_columns); }
+  LOWPREC_HOST_DEVICE index_t slab_rows() const { return ceil_div(b.extent(0), sums.rows); }
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t item) const {
+    const index_t slab = item / strips();
+    const index_t begin = item % strips() * strip_columns;
+    const index_t end = smaller(begin + strip_columns, sums.columns);
+    double* const own = sums.row(slab);
+    if (!adds) {
+      team.each(begin, end,
+                [&](const typename Team::cursor& at) LOWPREC_INLINE { at.store(own, 0.0F); });
+    }
+    index_t k = slab * slab_rows();
+    const index_t last = smaller(k + slab_rows(), b.extent(0));
+    for (; k + together <= last; k += together) add_rows<together>(team, k, own, begin, end);
+    for (; k < last; ++k) add_rows<1>(team, k, own, begin, end);
+  }
+
+  template <int Rows, class Team>
+  LOWPREC_LANEWISE void add_rows(const Team& team, index_t k, double* own, index_t begin,
+                                 index_t end) const {
+    using isa = typename Team::isa;
+    double factors[Rows];
+    unroll<Rows>([&](int i) LOWPREC_INLINE { factors[i] = x[k + i]; });
+    team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      auto sum = at.load(own);
+      unroll<Rows>([&](int i) LOWPREC_INLINE {
+        sum = lane::mul_add(as_doubles<isa>(at.load(&b(k + i, 0))), factors[i], sum);
+      });
+      at.store(own, sum);
+    });
+  }
+};
+
+}  // namespace lowprec::detail::doubles
+
+namespace lowprec::detail::doubles {
+
+// An epilogue for one sum. `old` is the element of the output.
+
+template <class Epilogue, class C>
+LOWPREC_LANEWISE double finished(const Epilogue& f, double sum, [[maybe_unused]] index_t row,
+                                 [[maybe_unused]] index_t column, const C& /*old*/) {
+  static_assert(!lanewise_functor<Epilogue>,
+                "lowprec: a product in double takes axpby, bias, chain, or a functor of one double "
+                "at a time");
+  if constexpr (std::invocable<const Epilogue&, double, index_t, index_t>) {
+    return static_cast<double>(call_functor(f, sum, row, column));
+  } else {
+    return static_cast<double>(call_functor(f, sum));
+  }
+}
+
+template <class C>
+LOWPREC_LANEWISE double finished(const axpby& f, double sum, index_t /*row*/, index_t /*column*/,
+                                 const C& old) {
+  return f.beta == 0 ? f.alpha * sum : f.alpha * sum + f.beta * static_cast<double>(old);
+}
+
+template <class T, class C>
+LOWPREC_LANEWISE double finished(const bias<T>& f, double sum, index_t /*row*/, index_t column,
+                                 const C& /*old*/) {
+  return sum + static_cast<double>(f.values(column));
+}
+
+template <class First, class Second, class C>
+LOWPREC_LANEWISE double finished(const chain<First, Second>& f, double sum, index_t row,
+                                 index_t column, const C& old) {
+  return finished(f.second, finished(f.first, sum, row, column, old), row, column, old);
+}
+
+// An item is a row of `c`, which is a block of the output that starts at this row and column.
+template <class C, class Epilogue, class Rounding, class Overflow>
+struct output_kernel {
+  output_stage<Epilogue, Rounding, Overflow> stage;
+  array_view<C, 2> c;
+  index_t first_row;
+  index_t first_column;
+  bool is_column;  // the output is one column, and `c` is a part of it as a row
+  block sums;      // with as many rows for each of `c` as there are slabs
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t row) const {
+    using isa = typename Team::isa;
+    const auto prepared = prepare(stage.rounding);
+    const index_t slabs = sums.rows / c.extent(0);
+    team.each(0, c.extent(1), [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      auto total = at.load(sums.row(row * slabs));
+      for (index_t slab = 1; slab < slabs; ++slab)
+        total = total + at.load(sums.row(row * slabs + slab));
+      const auto each = lane_array<isa, double>::rounded(total);
+      const auto results = lane_array<isa, double>::of(at.count, [&](int i) LOWPREC_INLINE {
+        const index_t column = first_column + at.index + i;
+        return finished(stage.epilogue, each.lane[i], first_row + (is_column ? column : row),
+                        is_column ? 0 : column, c(row, at.index + i));
+      });
+      const index_t number = (first_row + row) * stage.columns + first_column + at.index;
+      scatter_lanes<isa>(&c(row, at.index), c.stride(1), results.widened(), at.count,
+                         draw<typename isa::u32>(prepared, number), Overflow{});
+    });
+  }
+};
+
+}  // namespace lowprec::detail::doubles
+
+namespace lowprec::detail::doubles {
+
+// The most rows, columns and terms of the sum that are in scratch memory at once.
+struct blocking {
+  index_t rows;
+  index_t columns;
+  index_t depth;
+};
+
+template <class T>
+array_view<T, 2> part_of(const array_view<T, 2>& matrix, index_t row, index_t column, index_t rows,
+                         index_t columns) {
+  return {matrix.size() == 0 ? matrix.data() : &matrix(row, column),
+          {smaller(matrix.extent(0) - row, rows), smaller(matrix.extent(1) - column, columns)},
+          matrix.strides()};
+}
+
+// An odd number of cache lines, so that the rows of a block do not meet in one set of the cache.
+inline index_t padded(index_t columns) { return (ceil_div(columns, 8) | 1) * 8; }
+
+template <class Exec, class T>
+block widened(const Exec& exec, const array_view<const T, 2>& matrix, double* memory) {
+  const block copy{memory, matrix.extent(0), matrix.extent(1), padded(matrix.extent(1))};
+  launch(exec, copy.rows, copy.columns, widen_kernel<T>{matrix, copy});
+  return copy;
+}
+
+// A GEMV, whose `a` is one row, streams `b` from where it is.
+enum class algorithm { tiles, dots, slabs };
+
+template <class A, class B>
+algorithm algorithm_for(const A& a, const B& b) {
+  if (a.extent(0) > 1 || a.extent(1) == 0) return algorithm::tiles;
+  if (b.stride(1) == 1 && b.extent(1) > 1) return algorithm::slabs;
+  return b.stride(0) == 1 ? algorithm::dots : algorithm::tiles;
+}
+
+template <class Exec, class B>
+void add_gemv(const Exec& exec, algorithm chosen, const double* x, const array_view<const B, 2>& b,
+              const block& sums, bool adds) {
+  if (chosen == algorithm::slabs) {
+    const slabs_kernel<B> kernel{x, b, sums, adds};
+    launch(exec, sums.rows * kernel.strips(),
+           kernel.slab_rows() * smaller(sums.columns, kernel.strip_columns), kernel);
+  } else {
+    using kernel = dots_kernel<B>;
+    launch(exec, ceil_div(sums.columns, kernel::together), kernel::together * b.extent(0),
+           kernel{x, b, sums.data, adds});
+  }
+}
+
+// f(row, column, slabs, sums) for each block of a * b. Scratch memory holds
+//   sums   rows x columns, which gather all blocks of the depth
+//   left   rows x depth, widened from `a`
+//   right  depth x columns, widened from `b`
+// A GEMV has no `right`, and has a row of sums for each slab of its depth.
+template <class Exec, class A, class B, class F>
+void each_block_of_sums(const Exec& exec, const array_view<const A, 2>& a,
+                        const array_view<const B, 2>& b, const F& f) {
+  constexpr blocking for_gemv{1, 8192, 32768};
+  constexpr blocking for_tiles =
+      backend<Exec>::is_host_memory ? blocking{576, 240, 192} : blocking{1536, 1024, 512};
+  constexpr index_t least_slab_rows = 128;
+  constexpr index_t most_slabs = 32;
+
+  const algorithm chosen = algorithm_for(a, b);
+  const bool streams = chosen != algorithm::tiles;
+  const blocking& most = streams ? for_gemv : for_tiles;
+  const blocking size{smaller(a.extent(0), most.rows), smaller(b.extent(1), most.columns),
+                      smaller(a.extent(1), most.depth)};
+  const index_t slabs =
+      chosen == algorithm::slabs ? larger(smaller(size.depth / least_slab_rows, most_slabs), 1) : 1;
+  const index_t sums_size = slabs * size.rows * padded(size.columns);
+  const index_t left_size = size.rows * padded(size.depth);
+  const index_t right_size = streams ? 0 : size.depth * padded(size.columns);
+  const auto bytes = static_cast<std::size_t>(sums_size + left_size + right_size) * sizeof(double);
+
+  const auto sum_block = [&](index_t row, index_t column, double* memory) {
+    const index_t columns = smaller(b.extent(1) - column, size.columns);
+    const block sums{memory, slabs * smaller(a.extent(0) - row, size.rows), columns,
+                     padded(columns)};
+    // Without any terms, one empty block clears the sums.
+    for (index_t k = 0; k < larger(a.extent(1), 1); k += most.depth) {
+      const block left =
+          widened(exec, part_of(a, row, k, size.rows, size.depth), memory + sums_size);
+      const auto of_b = part_of(b, k, column, size.depth, size.columns);
+      if (streams) {
+        add_gemv(exec, chosen, left.data, of_b, sums, k > 0);
+      } else {
+        const block right = widened(exec, of_b, memory + sums_size + left_size);
+        launch(exec, ceil_div(sums.rows, tile_kernel::tile_rows), right.rows * right.columns,
+               tile_kernel{left, right, sums, k > 0});
+      }
+    }
+    return sums;
+  };
+  backend<Exec>::with_scratch(exec, bytes, [&](void* memory) {
+    for (index_t row = 0; row < a.extent(0); row += size.rows) {
+      for (index_t column = 0; column < b.extent(1); column += size.columns)
+        f(row, column, slabs, sum_block(row, column, static_cast<double*>(memory)));
+    }
+  });
+}
+
+// Unchecked, and `c` is not empty. Epilogues and noise count its rows from `first_row`.
+template <class Exec, class A, class B, class C, class... Policies>
+void gemm(const Exec& exec, const array_view<const A, 2>& a, const array_view<const B, 2>& b,
+          const array_view<C, 2>& c, const output_stage<Policies...>& stage,
+          index_t first_row = 0) {
+  const auto store_in = [&](const array_view<C, 2>& output, bool is_column) {
+    return [=, &exec, &stage](index_t row, index_t column, index_t slabs, const block& sums) {
+      const auto part = part_of(output, row, column, sums.rows / slabs, sums.columns);
+      launch(exec, part.extent(0), slabs * part.extent(1),
+             output_kernel<C, Policies...>{stage, part, first_row + row, column, is_column, sums});
+    };
+  };
+  if (c.extent(1) == 1 && c.extent(0) > 1) {
+    each_block_of_sums(exec, transposed(b), transposed(a), store_in(transposed(c), true));
+  } else {
+    each_block_of_sums(exec, a, b, store_in(c, false));
+  }
+}
+
+}  // namespace lowprec::detail::doubles
+
 namespace lowprec {
 namespace detail {
 
@@ -10048,11 +11313,12 @@ template <class A, class B, class C, class Stage>
 gemm_arguments(A, B, C, Stage, bool, fused_stage*) -> gemm_arguments<A, B, C, Stage>;
 
 // Checks the arguments, and returns the epilogue together with its rounding.
-template <class Exec, class A, class B, class C, std::size_t Rank, class... Policies>
+template <bool InDouble = false, class Exec, class A, class B, class C, std::size_t Rank,
+          class... Policies>
 [[gnu::always_inline]] inline auto checked_gemm(const Exec& exec, const A& a, const B& b,
                                                 const array_view<C, Rank>& c,
                                                 const Policies&... policies) {
-  check_element_types<C>();
+  if constexpr (!InDouble) check_element_types<C>();
   check_depths(a, b);
   if constexpr (Rank == 3) {
     check_shape("gemm", "c", c, {c.extent(0), a.extent(A::rank - 2), b.extent(B::rank - 1)});
@@ -10064,19 +11330,47 @@ template <class Exec, class A, class B, class C, std::size_t Rank, class... Poli
   return checked_output_stage("gemm", exec, c, c.extent(Rank - 1), policies...);
 }
 
+template <class Array>
+concept holds_doubles = is_view<Array> && is_double<typename Array::element_type>;
+
+// A product sums in double if any of its arrays holds doubles.
+template <class Exec, class A, class B, class C, std::size_t Rank, class... Policies>
+void gemm_in_double(const Exec& exec, const A& a, const B& b, const array_view<C, Rank>& c,
+                    const batch_strides& batch, const Policies&... policies) {
+  static_assert(is_view<A> && is_view<B>,
+                "lowprec: a product in double takes plain views; convert or dequantize the others");
+  check_real_types<C, typename A::element_type, typename B::element_type>();
+  const auto stage = checked_gemm<true>(exec, a, b, c, policies...);
+  const auto matrix = [](const auto& array, index_t offset) {
+    const auto first = first_matrix(array);
+    return decltype(first)(first.size() == 0 ? first.data() : first.data() + offset, first.shape(),
+                           first.strides());
+  };
+  for (index_t i = 0; c.size() > 0 && i < batch.count; ++i) {
+    doubles::gemm(exec, matrix(with_any_strides(a), i * batch.a),
+                  matrix(with_any_strides(b), i * batch.b), matrix(c, i * batch.c), stage,
+                  i * c.extent(Rank - 2));
+  }
+}
+
 }  // namespace detail
 
 /// `c = epilogue(a * b)`, summed in fp32 and rounded once. Each matrix has its own element type and
-/// any strides. The operands may be `packed` or `block_scaled`.
+/// any strides. The operands may be `packed` or `block_scaled`. If any matrix holds doubles, the
+/// sums are doubles too.
 template <class Matmul = as_stored, class Exec, detail::operand_of_rank<2> A,
           detail::operand_of_rank<2> B, class C, class Epilogue = axpby,
           class Rounding = nearest_even, class Overflow = no_saturate>
 void gemm(const Exec& exec, const A& left, const B& right, const array_view<C, 2>& c,
           const Epilogue& epilogue = {}, const Rounding& rounding = {}, Overflow overflow = {}) {
-  const auto a = detail::readable(left);
-  const auto b = detail::readable(right);
-  const auto stage = detail::checked_gemm(exec, a, b, c, epilogue, rounding, overflow);
-  if (c.size() > 0) detail::backend_for<Matmul, Exec>::gemm(exec, a, b, c, stage);
+  if constexpr (detail::holds_doubles<A> || detail::holds_doubles<B> || detail::is_double<C>) {
+    detail::gemm_in_double(exec, left, right, c, {}, epilogue, rounding, overflow);
+  } else {
+    const auto a = detail::readable(left);
+    const auto b = detail::readable(right);
+    const auto stage = detail::checked_gemm(exec, a, b, c, epilogue, rounding, overflow);
+    if (c.size() > 0) detail::backend_for<Matmul, Exec>::gemm(exec, a, b, c, stage);
+  }
 }
 
 /// A product for each index of the first axis. An operand of one matrix, or of rank 2, serves all.
@@ -10087,15 +11381,19 @@ template <class Matmul = as_stored, class Exec, class A, std::size_t RankA, clas
 void gemm(const Exec& exec, const array_view<A, RankA>& a, const array_view<B, RankB>& b,
           const array_view<C, 3>& c, const Epilogue& epilogue = {}, const Rounding& rounding = {},
           Overflow overflow = {}) {
-  detail::check_element_types<C, A, B>();
+  detail::check_real_types<C, A, B>();
   const index_t count = c.extent(0);
   const detail::batch_strides batch{count, detail::batch_stride("a", a, count),
                                     detail::batch_stride("b", b, count), c.stride(0)};
-  const auto stage = detail::checked_gemm(exec, a, b, c, epilogue, rounding, overflow);
-  if (c.size() == 0) return;
-  detail::backend_for<Matmul, Exec>::gemm(exec, detail::readable(detail::first_matrix(a)),
-                                          detail::readable(detail::first_matrix(b)),
-                                          detail::first_matrix(c), stage, batch);
+  if constexpr (detail::is_double<A> || detail::is_double<B> || detail::is_double<C>) {
+    detail::gemm_in_double(exec, a, b, c, batch, epilogue, rounding, overflow);
+  } else {
+    const auto stage = detail::checked_gemm(exec, a, b, c, epilogue, rounding, overflow);
+    if (c.size() == 0) return;
+    detail::backend_for<Matmul, Exec>::gemm(exec, detail::readable(detail::first_matrix(a)),
+                                            detail::readable(detail::first_matrix(b)),
+                                            detail::first_matrix(c), stage, batch);
+  }
 }
 
 /// A product with one or both operands `scaled`: per tensor, per row of `a` or per column of `b`.
@@ -13404,7 +14702,10 @@ struct scale_and_bias {
 
  private:
   static scale_and_bias of(const auto& /*epilogue*/) { return {}; }
-  static scale_and_bias of(const axpby& plain) { return {is_zero(plain.beta), plain.alpha}; }
+  static scale_and_bias of(const axpby& plain) {
+    const auto factors = float_factors::of(plain);
+    return {is_zero(factors.beta), factors.alpha};
+  }
   template <template <class> class Bias, class T>
   requires std::same_as<Bias<T>, lowprec::bias<T>> || std::same_as<Bias<T>, optional_bias<T>>
   static scale_and_bias of(const Bias<T>& added) {
@@ -16980,6 +18281,52 @@ struct identity {
   }
 };
 
+// Elements, at which an array of floats or doubles alone is 64 MB.
+template <class Wide>
+inline constexpr index_t min_streamed_size = (index_t{64} << 20) / index_t{sizeof(Wide)};
+
+// Stores `values(cursor)` over a range of `output`, past a CPU's caches if it `streams`.
+template <class Team, class Output, class Prepared, class Overflow, class Values>
+LOWPREC_LANEWISE void store_each(const Team& team, const Output& output, index_t begin, index_t end,
+                                 [[maybe_unused]] bool streams, const Prepared& rounding,
+                                 Overflow overflow, const Values& values) {
+  using cursor = typename Team::cursor;
+  if constexpr (std::is_pointer_v<Output> && requires { Team::can_stream; }) {
+    team.template each_piece<1, 1>(
+        output, begin, end, streams,
+        [&](index_t first, index_t count, Output place) LOWPREC_INLINE {
+          team.each(0, count, [&](const cursor& in_piece) LOWPREC_INLINE {
+            const cursor at{first + in_piece.index, in_piece.count};
+            store_lanes<typename Team::isa>(place + in_piece.index, values(at), at.count,
+                                            draw<typename Team::bits>(rounding, at.index),
+                                            overflow);
+          });
+        });
+  } else {
+    team.each(begin, end, [&](const cursor& at) LOWPREC_INLINE {
+      at.store(output, values(at), rounding, overflow);
+    });
+  }
+}
+
+// Each array is a pointer or a view, and at least one holds doubles.
+template <class Rounding, class Overflow, class Target, class Source>
+struct convert_doubles_body {
+  Target target;
+  Source source;
+  Rounding rounding;
+  bool outgrows_caches;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
+    store_each(team, target, begin, end, outgrows_caches, prepare(rounding), Overflow{},
+               [&](const typename Team::cursor& at) LOWPREC_INLINE {
+                 prefetch_ahead(at, source);
+                 return at.load(source);
+               });
+  }
+};
+
 // std::tuple cannot be read in device code without a special flag.
 template <std::size_t Position, class Array>
 struct numbered_input {
@@ -16999,7 +18346,7 @@ struct transform_body : Inputs... {
     if constexpr (is_plain_narrowing && requires { Team::can_stream; }) {
       // Short pieces suit the memory, and longer ones repay setting up the noise.
       constexpr index_t lines = std::same_as<Rounding, stochastic> ? 4 : 1;
-      team.template each_piece<lines>(
+      team.template each_piece<lines, 8>(
           output, begin, end, outgrows_caches,
           [&](index_t first, index_t count, Output place)
               LOWPREC_INLINE { narrow<typename Team::isa>(first, count, place, prepared); });
@@ -17065,18 +18412,50 @@ struct transform_body : Inputs... {
   }
 };
 
-// Elements, at which a conversion's source alone is 64 MB.
-inline constexpr index_t min_streamed_size = index_t{1} << 24;
-
 // Unchecked. Each array is a pointer to `size` contiguous elements, or a view of that many.
 template <class Exec, class F, class Rounding, class Overflow, class Output, class... Inputs>
 void transform_arrays(const Exec& exec, index_t size, const F& f, const Rounding& rounding,
                       Overflow /*overflow*/, const Output& output, const Inputs&... inputs) {
   [&]<std::size_t... I>(std::index_sequence<I...>) {
     using body = transform_body<F, Rounding, Overflow, Output, numbered_input<I, Inputs>...>;
-    launch_ranges(exec, size, body{{inputs}..., f, rounding, output, size >= min_streamed_size});
+    launch_ranges(exec, size,
+                  body{{inputs}..., f, rounding, output, size >= min_streamed_size<float>});
   }
   (std::index_sequence_for<Inputs...>{});
+}
+
+// The same for a conversion between these element types.
+template <class From, class To, class Exec, class Rounding, class Overflow, class Target,
+          class Source>
+void convert_arrays(const Exec& exec, index_t size, const Rounding& rounding, Overflow overflow,
+                    const Target& target, const Source& source) {
+  if constexpr (is_double<From> || is_double<To>) {
+    launch_ranges(exec, size,
+                  convert_doubles_body<Rounding, Overflow, Target, Source>{
+                      target, source, rounding, size >= min_streamed_size<double>});
+  } else {
+    transform_arrays(exec, size, identity{}, rounding, overflow, target, source);
+  }
+}
+
+// Checks the arrays of an element-wise operation, and calls f(output, inputs...) with what a cursor
+// takes: pointers, if all are contiguous.
+template <class Exec, class F, class Out, std::size_t Rank, class... In, std::size_t... InRank>
+void with_elementwise_arrays(std::string_view operation, const Exec& exec, const F& f,
+                             const array_view<Out, Rank>& output,
+                             const array_view<In, InRank>&... inputs) {
+  check_real_types<Out, In...>();
+  static_assert(((InRank == Rank) && ...), "lowprec: inputs and output must have the same rank");
+  (check_shape(operation, "an input", inputs, output.shape()), ...);
+  detail::check_distinct_elements(operation, "the output", output);
+  (check_in_place_or_apart(operation, output, inputs), ...);
+  (check_reach(operation, exec, "an input", inputs), ...);
+  check_reach(operation, exec, "the output", output);
+  if (output.is_contiguous() && (inputs.is_contiguous() && ...)) {
+    f(output.data(), const_data(inputs)...);
+  } else {
+    f(output, with_any_strides(inputs)...);
+  }
 }
 
 template <class>
@@ -17089,23 +18468,13 @@ void transform_views(std::string_view operation, const Exec& exec, const F& f,
                      const array_view<Out, Rank>& output, const array_view<In, InRank>&... inputs) {
   check_element_types<Out, In...>();
   check_policies<Rounding, Overflow>();
-  static_assert(((InRank == Rank) && ...), "lowprec: inputs and output must have the same rank");
   static_assert(std::invocable<const F&, as_float<In>...>,
                 "lowprec: the functor must be const-callable with one float per input");
-  (check_shape(operation, "an input", inputs, output.shape()), ...);
-  detail::check_distinct_elements(operation, "the output", output);
-  (check_in_place_or_apart(operation, output, inputs), ...);
-  (check_reach(operation, exec, "an input", inputs), ...);
-  check_reach(operation, exec, "the output", output);
-  const Rounding checked = checked_rounding(operation, exec, rounding);
-
-  if (output.is_contiguous() && (inputs.is_contiguous() && ...)) {
-    transform_arrays(exec, output.size(), f, checked, overflow, output.data(),
-                     static_cast<const In*>(inputs.data())...);
-  } else {
-    transform_arrays(exec, output.size(), f, checked, overflow, output,
-                     array_view<const In, Rank>(inputs)...);
-  }
+  const auto run = [&](const auto&... arrays) {
+    transform_arrays(exec, output.size(), f, checked_rounding(operation, exec, rounding), overflow,
+                     arrays...);
+  };
+  with_elementwise_arrays(operation, exec, run, output, inputs...);
 }
 
 // For an operation from one array to another of its shape, either of which may be packed. Checks
@@ -17113,7 +18482,6 @@ void transform_views(std::string_view operation, const Exec& exec, const F& f,
 template <class Exec, any_view Source, any_view Target, class F>
 void with_checked_arrays(std::string_view operation, const Exec& exec, const Source& source,
                          const Target& target, const F& f) {
-  check_element_types<typename Target::element_type, typename Source::element_type>();
   static_assert(Source::rank == Target::rank, "lowprec: source and target must have the same rank");
   check_shape(operation, "the source", source, target.shape());
   detail::check_distinct_elements(operation, "the target", memory_of(target));
@@ -17135,13 +18503,19 @@ void with_checked_arrays(std::string_view operation, const Exec& exec, const Sou
 
 }  // namespace detail
 
-/// Writes each element of `source` to `target`, in the target's type.
+/// Writes each element of `source` to `target`, in the target's type. Either may hold doubles.
 template <class Exec, class From, std::size_t FromRank, class To, std::size_t ToRank,
           class Rounding = nearest_even, class Overflow = no_saturate>
 void convert(const Exec& exec, const array_view<From, FromRank>& source,
              const array_view<To, ToRank>& target, const Rounding& rounding = {},
              Overflow overflow = {}) {
-  detail::transform_views("convert", exec, detail::identity{}, rounding, overflow, target, source);
+  detail::check_policies<Rounding, Overflow>();
+  const auto run = [&](const auto& to, const auto& from) {
+    detail::convert_arrays<From, To>(exec, target.size(),
+                                     detail::checked_rounding("convert", exec, rounding), overflow,
+                                     to, from);
+  };
+  detail::with_elementwise_arrays("convert", exec, run, target, source);
 }
 
 /// The same to or from a `packed` array.
@@ -17150,12 +18524,15 @@ template <class Exec, detail::any_view Source, detail::any_view Target,
 requires detail::is_packed<Source> || detail::is_packed<Target>
 void convert(const Exec& exec, const Source& source, const Target& target,
              const Rounding& rounding = {}, Overflow overflow = {}) {
+  using from_type = typename Source::element_type;
+  using to_type = typename Target::element_type;
+  detail::check_real_types<to_type, from_type>();
   detail::check_policies<Rounding, Overflow>();
   detail::with_checked_arrays(
       "convert", exec, source, target, [&](const auto& from, const auto& to) {
-        detail::transform_arrays(exec, target.size(), detail::identity{},
-                                 detail::checked_rounding("convert", exec, rounding), overflow, to,
-                                 from);
+        detail::convert_arrays<from_type, to_type>(
+            exec, target.size(), detail::checked_rounding("convert", exec, rounding), overflow, to,
+            from);
       });
 }
 
@@ -17606,7 +18983,7 @@ struct low_rank_job {
   const dword* packed;
   index_t stride;  // between the packed rows
   array_view<bfloat16, 2> output;
-  axpby epilogue;
+  float_factors epilogue;
 };
 
 template <class Unit>
@@ -17949,7 +19326,9 @@ void project_up(const Exec& exec, const array_view<const T, 2>& hidden,
                 const low_rank_factor<const W>& factor, const array_view<T, 2>& wide,
                 axpby epilogue, buffer<std::byte, Exec>& workspace) {
   if constexpr (has_low_rank_kernels<Exec, T, W>) {
-    if (backend<Exec>::low_rank::up(exec, hidden, factor, wide, epilogue, workspace)) return;
+    if (backend<Exec>::low_rank::up(exec, hidden, factor, wide, float_factors::of(epilogue),
+                                    workspace))
+      return;
   }
   factor.for_each([&](const auto& own) {
     gemm(exec, own.of_hidden(hidden), own.values, own.of_wide(wide), epilogue);
@@ -17961,7 +19340,8 @@ void factor_gradient(const Exec& exec, const array_view<const T, 2>& hidden,
                      const array_view<const T, 2>& wide, const low_rank_factor<G>& gradient,
                      axpby epilogue, buffer<std::byte, Exec>& workspace) {
   if constexpr (has_low_rank_kernels<Exec, T, G>) {
-    if (backend<Exec>::low_rank::gradient(exec, hidden, wide, gradient, epilogue, workspace))
+    if (backend<Exec>::low_rank::gradient(exec, hidden, wide, gradient, float_factors::of(epilogue),
+                                          workspace))
       return;
   }
   gradient.for_each([&](const auto& own) {
@@ -17999,8 +19379,11 @@ class low_rank {
       pack(own.values, packed + place / code().kr, stride, 1);
     });
     share_rows(thread_pool(exec), wide, factor, [&](const auto& own, index_t place, auto band) {
-      code().down({own.of_wide(band(wide)), packed + place / code().kr, stride,
-                   own.of_hidden(band(hidden)), axpby{alpha}});
+      code().down({own.of_wide(band(wide)),
+                   packed + place / code().kr,
+                   stride,
+                   own.of_hidden(band(hidden)),
+                   {alpha}});
     });
     return true;
   }
@@ -18008,7 +19391,7 @@ class low_rank {
   // It overwrites or adds, so `beta` is 0 or 1.
   template <class Exec>
   static bool up(const Exec& exec, const input& hidden, const weights& factor, const output& wide,
-                 axpby epilogue, buffer<std::byte, Exec>& workspace) {
+                 float_factors epilogue, buffer<std::byte, Exec>& workspace) {
     if (!suits(wide.extent(0), factor.rank())) return false;
     const index_t stride = padded_width(factor);
     dword* const packed = zeros(workspace, ceil_div(factor.rank(), code().kr) * stride);
@@ -18025,7 +19408,7 @@ class low_rank {
   // A task sums down all rows, so there are no partial sums to add up.
   template <class Exec>
   static bool gradient(const Exec& exec, const input& hidden, const input& wide,
-                       const low_rank_factor<bfloat16>& result, axpby epilogue,
+                       const low_rank_factor<bfloat16>& result, float_factors epilogue,
                        buffer<std::byte, Exec>& workspace) {
     if (!suits(wide.extent(0), result.rank())) return false;
     const index_t stride = hidden.extent(1) + rank_tile;  // a block's last tile may run over
@@ -18152,6 +19535,10 @@ class low_rank {
 namespace lowprec::detail {
 namespace cpu {
 
+struct alignas(line_bytes) cache_line {
+  std::byte bytes[line_bytes];
+};
+
 template <class Exec, class Dispatch, class Matmul = as_stored>
 struct primitives {
   static constexpr bool is_host_memory = true;
@@ -18183,6 +19570,14 @@ struct primitives {
   template <class Kernel>
   static void launch(const Exec& exec, index_t items, index_t item_size, const Kernel& kernel) {
     cpu::launch(thread_pool(exec), items, item_size, select_kernel<Dispatch, Kernel>(), &kernel);
+  }
+
+  // f(memory), with `bytes` of this thread's own, whose contents are left over.
+  template <class F>
+  static void with_scratch(const Exec& /*exec*/, std::size_t bytes, const F& f) {
+    const thread_scratch<std::vector<cache_line>> memory;
+    memory->resize(std::max(memory->size(), bytes / sizeof(cache_line) + 1));
+    f(static_cast<void*>(memory->data()));
   }
 
   // f(worker, task) for each task, where a worker is one of the executor's threads. Only on a CPU.
@@ -18623,6 +20018,7 @@ template <class Exec, class From, std::size_t Rank, class To, class Scale, detai
 void quantize(const Exec& exec, const array_view<From, Rank>& source,
               const scaled_view<To, Rank, Scale, Values>& target,
               const quantize_options& options = {}, const Rounding& rounding = {}) {
+  detail::check_element_types<To, From>();
   detail::check_policies<Rounding, saturate_keep_inf>();
   static_assert(
       std::numeric_limits<std::remove_cv_t<To>>::max_exponent <= 16,
@@ -18642,6 +20038,7 @@ template <class Exec, class From, std::size_t Rank, class Scale, detail::any_vie
 void dequantize(const Exec& exec, const scaled_view<From, Rank, Scale, Values>& source,
                 const array_view<To, Rank>& target, const Rounding& rounding = {},
                 Overflow /*overflow*/ = {}) {
+  detail::check_element_types<To, From>();
   detail::check_policies<Rounding, Overflow>();
   const auto items = detail::scaled_items::of(source);
   detail::with_checked_arrays(
@@ -20966,234 +22363,6 @@ class tied_gradient {
 #include <type_traits>
 #include <vector>
 
-// Lanes as a plain array, for a CUDA thread to keep in registers.
-
-#include <cstddef>
-#include <cstdint>
-#include <type_traits>
-#include <utility>
-
-// Division and square roots of a CUDA thread's lanes, correctly rounded.
-//
-// These are the steps that nvcc emits for one value. It follows each with a test for the ends of
-// the range, which keeps the lanes from overlapping, and it counts zero among those ends. An
-// optimizer meets whole rows of zeros. So here all lanes share one test, which zero passes.
-
-#include <cstddef>
-#include <cstdint>
-
-#if defined(__CUDA_ARCH__)
-
-namespace lowprec::detail::device_arithmetic {
-
-// The range of some floats' bits, but for those that are zero. A negative float is above any limit.
-struct bits_range {
-  std::uint32_t below_least = ~0U;
-  std::uint32_t most = 0;
-
-  __device__ void include(std::uint32_t bits) {
-    below_least = lane::min(below_least, bits - 1);
-    most = lane::max(most, bits);
-  }
-  __device__ bool is_within(float low, float high) const {
-    return below_least >= lane::to_bits(low) && most <= lane::to_bits(high);
-  }
-};
-
-inline __device__ __noinline__ float any_quotient(float a, float b) { return __fdiv_rn(a, b); }
-inline __device__ __noinline__ float any_root(float x) { return __fsqrt_rn(x); }
-
-template <std::size_t Width>
-__device__ void divide(float (&a)[Width], const float (&b)[Width]) {
-  bits_range operands;
-  std::uint32_t least = ~0U;
-  for (std::size_t i = 0; i < Width; ++i) {
-    operands.include(lane::to_bits(lane::abs(a[i])));
-    operands.most = lane::max(operands.most, lane::to_bits(b[i]));
-    least = lane::min(least, lane::to_bits(b[i]));
-  }
-  // Within these limits the quotient and the remainder are normal floats.
-  if (!operands.is_within(0x1p-75F, 0x1p45F) || least < lane::to_bits(0x1p-75F)) [[unlikely]] {
-#pragma unroll
-    for (std::size_t i = 0; i < Width; ++i) a[i] = any_quotient(a[i], b[i]);
-    return;
-  }
-#pragma unroll
-  for (std::size_t i = 0; i < Width; ++i) {
-    float inverse;
-    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(b[i]));
-    inverse = __fmaf_rn(inverse, __fmaf_rn(-b[i], inverse, 1), inverse);
-    const float rough = __fmul_rn(a[i], inverse);
-    a[i] = __fmaf_rn(-inverse, __fmaf_rn(b[i], rough, -a[i]), rough);
-  }
-}
-
-template <std::size_t Width>
-__device__ void take_roots(float (&x)[Width]) {
-  constexpr float least = 0x1p-100F;
-  bits_range range;
-  for (const float each : x) range.include(lane::to_bits(each));
-  if (!range.is_within(least, 0x1p127F)) [[unlikely]] {
-#pragma unroll
-    for (float& each : x) each = any_root(each);
-    return;
-  }
-#pragma unroll
-  for (float& each : x) {
-    float inverse;
-    asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(fmaxf(each, least)));
-    const float rough = __fmul_rn(each, inverse);
-    each = __fmaf_rn(__fmaf_rn(-rough, rough, each), __fmul_rn(inverse, 0.5F), rough);
-  }
-}
-
-}  // namespace lowprec::detail::device_arithmetic
-
-#endif
-
-namespace lowprec::detail {
-
-// `I` is 0 ... width - 1. Pack expansions leave no loop for the compiler to decide about.
-template <class T, std::size_t... I>
-struct pack {
-  using mask = pack<bool, I...>;
-  using floats = pack<float, I...>;
-  using bits = pack<std::uint32_t, I...>;
-
-  T v[sizeof...(I)];
-
-  pack() = default;
-  LOWPREC_LANEWISE pack(T x) : v{((void)I, x)...} {}
-  LOWPREC_LANEWISE pack(decltype((void)I, T{})... x) : v{x...} {}
-
-// NOLINTBEGIN(bugprone-macro-parentheses): the arguments are a type and an operator
-#define LOWPREC_DETAIL_LANEWISE_OPERATOR(result, op)                         \
-  LOWPREC_LANEWISE friend result operator op(const pack& a, const pack& b) { \
-    return {(a.v[I] op b.v[I])...};                                          \
-  }
-  // NOLINTEND(bugprone-macro-parentheses)
-  LOWPREC_DETAIL_LANEWISE_OPERATOR(pack, +)
-  LOWPREC_DETAIL_LANEWISE_OPERATOR(pack, -)
-  LOWPREC_DETAIL_LANEWISE_OPERATOR(pack, &)
-  LOWPREC_DETAIL_LANEWISE_OPERATOR(pack, |)
-  LOWPREC_DETAIL_LANEWISE_OPERATOR(pack, ^)
-  LOWPREC_DETAIL_LANEWISE_OPERATOR(pack, >>)
-  LOWPREC_DETAIL_LANEWISE_OPERATOR(mask, <)
-  LOWPREC_DETAIL_LANEWISE_OPERATOR(mask, >)
-  LOWPREC_DETAIL_LANEWISE_OPERATOR(mask, <=)
-  LOWPREC_DETAIL_LANEWISE_OPERATOR(mask, >=)
-  LOWPREC_DETAIL_LANEWISE_OPERATOR(mask, ==)
-  LOWPREC_DETAIL_LANEWISE_OPERATOR(mask, !=)
-  LOWPREC_DETAIL_LANEWISE_OPERATOR(mask, &&)
-  LOWPREC_DETAIL_LANEWISE_OPERATOR(mask, ||)
-#undef LOWPREC_DETAIL_LANEWISE_OPERATOR
-
-  // nvcc would fuse a product with a later sum in some forms of a kernel only, and its bits would
-  // then depend on the alignment of its arrays.
-  LOWPREC_LANEWISE friend pack operator*(const pack& a, const pack& b) {
-#if defined(__CUDA_ARCH__)
-    if constexpr (std::is_same_v<T, float>) {
-      return {__fmul_rn(a.v[I], b.v[I])...};
-    } else
-#endif
-      return {(a.v[I] * b.v[I])...};
-  }
-
-  LOWPREC_LANEWISE friend pack operator/(const pack& a, const pack& b) {
-#if defined(__CUDA_ARCH__)
-    if constexpr (std::is_same_v<T, float>) {
-      pack quotients = a;
-      device_arithmetic::divide(quotients.v, b.v);
-      return quotients;
-    } else
-#endif
-      return {(a.v[I] / b.v[I])...};
-  }
-
-  LOWPREC_LANEWISE pack operator-() const { return {(-v[I])...}; }
-  LOWPREC_LANEWISE bool any() const { return (v[I] || ...); }
-  LOWPREC_LANEWISE pack operator!() const { return {(!v[I])...}; }
-  LOWPREC_LANEWISE pack operator<<(int n) const { return {(v[I] << n)...}; }
-  LOWPREC_LANEWISE pack operator>>(int n) const { return {(v[I] >> n)...}; }
-
-  LOWPREC_LANEWISE static pack iota() { return {T{I}...}; }
-  LOWPREC_LANEWISE static pack select(const mask& m, const pack& a, const pack& b) {
-    return {lane::select(m.v[I], a.v[I], b.v[I])...};
-  }
-  LOWPREC_LANEWISE static pack min(const pack& a, const pack& b) {
-    return {lane::min(a.v[I], b.v[I])...};
-  }
-  LOWPREC_LANEWISE static pack max(const pack& a, const pack& b) {
-    return {lane::max(a.v[I], b.v[I])...};
-  }
-  LOWPREC_LANEWISE static pack mul_add(const pack& a, const pack& b, const pack& c) {
-#if defined(__CUDA_ARCH__)
-    return {__fmaf_rn(a.v[I], b.v[I], c.v[I])...};
-#else
-    return {lane::mul_add(a.v[I], b.v[I], c.v[I])...};
-#endif
-  }
-#if defined(__CUDA_ARCH__)
-  // The lesser magnitude, which NaN never is, with the sign of `x`.
-  LOWPREC_LANEWISE static pack min_magnitude(pack x, float limit) {
-    for (float& each : x.v) {
-#if __CUDA_ARCH__ >= 860
-      asm("min.xorsign.abs.f32 %0, %0, %1;" : "+f"(each) : "f"(limit));
-#else
-      each = copysignf(fminf(fabsf(each), limit), each);
-#endif
-    }
-    return x;
-  }
-#endif
-  LOWPREC_LANEWISE static pack sqrt(const pack& x) {
-#if defined(__CUDA_ARCH__)
-    pack roots = x;
-    device_arithmetic::take_roots(roots.v);
-    return roots;
-#else
-    return {lane::sqrt(x.v[I])...};
-#endif
-  }
-  LOWPREC_LANEWISE static bits to_bits(const pack& x) { return {lane::to_bits(x.v[I])...}; }
-  LOWPREC_LANEWISE static floats from_bits(const pack& x) { return {lane::from_bits(x.v[I])...}; }
-  LOWPREC_LANEWISE static floats to_float(const pack& x) { return {lane::to_float(x.v[I])...}; }
-};
-
-template <class Indices>
-struct pack_lanes_of;
-
-// The part of an instruction set (see lane_io.hpp) that needs no special instruction.
-template <std::size_t... I>
-struct pack_lanes_of<std::index_sequence<I...>> {
-  using f32 = pack<float, I...>;
-  using u32 = pack<std::uint32_t, I...>;
-  static constexpr int width = sizeof...(I);
-  static constexpr bool converts_half = false;
-
-  template <class Word>
-  LOWPREC_LANEWISE static u32 load(const void* source, int count) {
-    return {(int{I} < count ? static_cast<const word<Word>*>(source)[I].bits : Word{0})...};
-  }
-
-  template <class Word>
-  LOWPREC_LANEWISE static void store(void* target, const u32& lanes, int count) {
-    auto* const words = static_cast<word<Word>*>(target);
-    ((int{I} < count ? void(words[I].bits = static_cast<Word>(lanes.v[I])) : void()), ...);
-  }
-
- private:
-  // nvcc would move a memcpy byte by byte, even if it is told the alignment.
-  template <class Word>
-  struct __attribute__((may_alias)) word {
-    Word bits;
-  };
-};
-
-template <std::size_t Width>
-using pack_lanes = pack_lanes_of<std::make_index_sequence<Width>>;
-
-}  // namespace lowprec::detail
 // What a rule over whole tensors tells the optimizer: the arrays that it needs, and its items of
 // work.
 
@@ -37571,6 +38740,62 @@ auto view(const Span& span) {
 }
 
 }  // namespace lowprec
+// `gemm` with a vector on one side.
+
+#include <concepts>
+
+namespace lowprec {
+namespace detail {
+
+template <class T>
+array_view<T, 2> as_row(const array_view<T, 1>& vector) {
+  return {vector.data(), {1, vector.extent(0)}, {vector.extent(0), vector.stride(0)}};
+}
+
+// Through any scales.
+template <class Matrix>
+const auto& shape_of(const Matrix& matrix) {
+  if constexpr (requires { matrix.shape(); }) {
+    return matrix.shape();
+  } else {
+    return shape_of(matrix.values);
+  }
+}
+
+template <class T>
+concept not_a_vector = !requires {
+  requires T::rank == 1;
+};
+
+}  // namespace detail
+
+/// `y = epilogue(x * b)` for vectors `x` and `y`, which count as one row each.
+template <class Matmul = as_stored, class Exec, class X, detail::not_a_vector B, class Y,
+          class Epilogue = axpby, class... Policies>
+void gemm(const Exec& exec, const array_view<X, 1>& x, const B& b, const array_view<Y, 1>& y,
+          const Epilogue& epilogue = {}, const Policies&... policies) {
+  if constexpr (std::same_as<Matmul, as_stored>) {  // a prepacked `b` takes no arithmetic
+    gemm(exec, detail::as_row(x), b, detail::as_row(y), epilogue, policies...);
+  } else {
+    gemm<Matmul>(exec, detail::as_row(x), b, detail::as_row(y), epilogue, policies...);
+  }
+}
+
+/// `y = epilogue(a * x)`. Here too an epilogue sees `y` as one row, so a `bias` has a value for
+/// each of its elements.
+template <class Matmul = as_stored, class Exec, detail::not_a_vector A, class X, class Y,
+          class Epilogue = axpby, class... Policies>
+void gemm(const Exec& exec, const A& a, const array_view<X, 1>& x, const array_view<Y, 1>& y,
+          const Epilogue& epilogue = {}, const Policies&... policies) {
+  const auto& shape = detail::shape_of(a);
+  if (x.extent(0) != shape[1] || y.extent(0) != shape[0]) {
+    detail::fail("gemm", "a ", detail::list_text(shape), " needs an x of length ", shape[1],
+                 " and a y of length ", shape[0], ", not ", x.extent(0), " and ", y.extent(0));
+  }
+  gemm<Matmul>(exec, x, transposed(a), y, epilogue, policies...);
+}
+
+}  // namespace lowprec
 // The mean of each sequence in a padded batch, as a sentence encoder takes it.
 
 #include <cstdint>
@@ -37759,6 +38984,415 @@ auto prepare_gemm(const Exec& exec, const array_view<A, 2>& a, const array_view<
   stage.rounding = rounding;
   return prepared_gemm<Matmul, Exec, std::remove_const_t<A>, std::remove_const_t<B>, C,
                        decltype(stage)>(exec, a, b, c, stage);
+}
+
+}  // namespace lowprec
+// sum, dot and norm. Only the length of an array decides the order of its additions.
+
+#include <cmath>
+#include <concepts>
+#include <cstddef>
+#include <string_view>
+#include <type_traits>
+
+namespace lowprec {
+namespace detail {
+
+// The terms of each reduction. `add` returns `sum` plus those at a cursor, and `read` widens an
+// array's elements to the type of the sum.
+
+template <class X>
+struct plain_terms {
+  X x;
+
+  template <class Lanes, class Read>
+  LOWPREC_LANEWISE Lanes add(const Lanes& sum, const Read& read) const {
+    return sum + read(x);
+  }
+};
+
+template <class X, class Y>
+struct product_terms {
+  X x;
+  Y y;
+
+  template <class Lanes, class Read>
+  LOWPREC_LANEWISE Lanes add(const Lanes& sum, const Read& read) const {
+    return lane::mul_add(read(x), read(y), sum);
+  }
+};
+
+template <class X, class Scale>
+struct square_terms {
+  X x;
+  Scale scale;
+
+  template <class Lanes, class Read>
+  LOWPREC_LANEWISE Lanes add(const Lanes& sum, const Read& read) const {
+    const Lanes scaled = read(x) * scale;
+    return lane::mul_add(scaled, scaled, sum);
+  }
+};
+
+// An item is a run of whole chunks. Their sums meet in double, so a float's error does not grow
+// with the length of the array.
+template <class Accumulator, class Terms>
+struct reduction_kernel {
+  Terms terms;
+  index_t size;
+  index_t item_size;
+  double* sums;  // one for each item
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t item) const {
+    const index_t end = smaller((item + 1) * item_size, size);
+    double share = 0;
+    for (index_t begin = item * item_size; begin < end; begin += chunk_size)
+      share += share_of_chunk(team, begin, smaller(begin + chunk_size, end));
+    const double total = team.reduce(share, plus{});
+    if (team.leads()) sums[item] = total;
+  }
+
+  template <class Team>
+  LOWPREC_LANEWISE double share_of_chunk(const Team& team, index_t begin, index_t end) const {
+    using isa = typename Team::isa;
+    constexpr bool in_floats = std::same_as<Accumulator, float>;
+    using lanes = std::conditional_t<in_floats, typename isa::f32, double_lanes<isa>>;
+    // The sums take turns, so that an addition need not wait for the one before it.
+    constexpr int turns = has_whole_form<Team> ? 1 : 4;
+    lanes partial[turns];
+    unroll<turns>([&](int i) LOWPREC_INLINE { partial[i] = Accumulator{0}; });
+    team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      const lanes next = terms.add(partial[0], [&](const auto& array) LOWPREC_INLINE {
+        prefetch_ahead(at, array);
+        if constexpr (in_floats) {
+          return at.load(array);
+        } else {
+          return as_doubles<isa>(at.load(array));
+        }
+      });
+      unroll<turns - 1>([&](int i) LOWPREC_INLINE { partial[i] = partial[i + 1]; });
+      partial[turns - 1] = next;
+    });
+    unroll<turns - 1>([&](int i) LOWPREC_INLINE { partial[0] = partial[0] + partial[i + 1]; });
+    return sum_of_lanes<isa>(as_doubles<isa>(partial[0]));
+  }
+};
+
+template <class Accumulator, class Exec, class Terms>
+double reduce(const Exec& exec, index_t size, const Terms& terms) {
+  if (size == 0) return 0;
+  constexpr index_t most_items = 1024;
+  const index_t item_size = round_up(ceil_div(size, most_items), chunk_size);
+  const index_t items = ceil_div(size, item_size);
+  double sums[most_items];
+  const auto run = [&](void* target) {
+    launch(
+        exec, items, smaller(size, item_size),
+        reduction_kernel<Accumulator, Terms>{terms, size, item_size, static_cast<double*>(target)});
+  };
+  if constexpr (backend<Exec>::is_host_memory) {
+    run(sums);
+  } else {
+    const std::size_t bytes = static_cast<std::size_t>(items) * sizeof(double);
+    backend<Exec>::with_scratch(exec, bytes, [&](void* memory) {
+      run(memory);
+      backend<Exec>::copy(exec, sums, memory, bytes);
+    });
+  }
+  for (index_t distance = 1; distance < items; distance *= 2) {
+    for (index_t i = 0; i + distance < items; i += 2 * distance) sums[i] += sums[i + distance];
+  }
+  return sums[0];
+}
+
+// Doubles are never rounded to floats on their way into a sum.
+template <class Result, class... T>
+using accumulator_for = std::conditional_t<(is_double<T> || ...), double, Result>;
+
+// It sums the squares as they are, and only if that left the safe range sums them again: floats as
+// doubles, and doubles scaled by a power of two.
+template <class Accumulator, class Exec, class X>
+double norm_of(const Exec& exec, index_t size, const X& x) {
+  const auto scaled_sum = [&](Accumulator scale) {
+    return reduce<Accumulator>(exec, size, square_terms<X, Accumulator>{x, scale});
+  };
+  const double squares = scaled_sum(1);
+  const bool overflowed = !sticky::is_finite(squares);
+  // Above these limits, all the squares that vanished together are under the sum's last bit.
+  const double least_safe = std::same_as<Accumulator, float> ? 0x1p-60 : 0x1p-900;
+  if (!overflowed && squares >= least_safe) return std::sqrt(squares);
+  if constexpr (std::same_as<Accumulator, float>) {
+    return norm_of<double>(exec, size, x);
+  } else {
+    const double scale = overflowed ? 0x1p-600 : 0x1p600;
+    return std::sqrt(scaled_sum(scale)) / scale;
+  }
+}
+
+// Checks the arrays, and returns f(arrays...) for what a cursor takes: pointers, if all are
+// contiguous.
+template <class Result, class Exec, class F, any_view... Views>
+Result with_reduced_arrays(std::string_view operation, const Exec& exec, const F& f,
+                           const Views&... arrays) {
+  static_assert(std::same_as<Result, float> || std::same_as<Result, double>,
+                "lowprec: sum, dot and norm accumulate in float or in double");
+  check_real_types<Result, typename Views::element_type...>();
+  (check_reach(operation, exec, "an array", memory_of(arrays)), ...);
+  if constexpr (!backend<Exec>::is_host_memory) {
+    if (backend<Exec>::is_capturing(exec))
+      fail(operation, "it returns its result to the host, so a CUDA graph cannot capture it");
+  }
+  if ((arrays.is_contiguous() && ...)) return static_cast<Result>(f(const_data(arrays)...));
+  return static_cast<Result>(f(with_any_strides(arrays)...));
+}
+
+}  // namespace detail
+
+/// The sum of all elements, accumulated in `Result`, which is float or double. On a GPU these three
+/// wait for their result.
+template <class Result, class Exec, detail::any_view X>
+[[nodiscard]] Result sum(const Exec& exec, const X& x) {
+  using accumulator = detail::accumulator_for<Result, typename X::element_type>;
+  const auto reduce = [&]<class Array>(const Array& array) {
+    return detail::reduce<accumulator>(exec, x.size(), detail::plain_terms<Array>{array});
+  };
+  return detail::with_reduced_arrays<Result>("sum", exec, reduce, x);
+}
+
+/// The sum of the products of the elements of two arrays of one shape.
+template <class Result, class Exec, detail::any_view X, detail::any_view Y>
+[[nodiscard]] Result dot(const Exec& exec, const X& x, const Y& y) {
+  static_assert(X::rank == Y::rank, "lowprec: dot takes two arrays of the same rank");
+  using accumulator =
+      detail::accumulator_for<Result, typename X::element_type, typename Y::element_type>;
+  detail::check_shape("dot", "y", y, x.shape());
+  const auto reduce = [&]<class A, class B>(const A& a, const B& b) {
+    return detail::reduce<accumulator>(exec, x.size(), detail::product_terms<A, B>{a, b});
+  };
+  return detail::with_reduced_arrays<Result>("dot", exec, reduce, x, y);
+}
+
+/// The 2-norm of all elements. It neither overflows nor vanishes if `Result` can hold it.
+template <class Result, class Exec, detail::any_view X>
+[[nodiscard]] Result norm(const Exec& exec, const X& x) {
+  using accumulator = detail::accumulator_for<Result, typename X::element_type>;
+  const auto reduce = [&](const auto& array) {
+    return detail::norm_of<accumulator>(exec, x.size(), array);
+  };
+  return detail::with_reduced_arrays<Result>("norm", exec, reduce, x);
+}
+
+}  // namespace lowprec
+// Rounds floats or doubles to a format that is chosen at run time, and leaves them in their type.
+
+#include <concepts>
+#include <cstddef>
+
+// A format that is chosen at run time, and how floats and doubles are rounded to its values.
+
+#include <concepts>
+#include <optional>
+#include <string_view>
+
+namespace lowprec {
+
+/// A sign bit, an exponent and a mantissa, as in `float_format`. `round_to` takes it.
+struct runtime_format {
+  int exponent_bits = 0;
+  int mantissa_bits = 0;  ///< Without the leading one: 10 for half.
+  /// Without them, a value below the smallest normal one is rounded to that or to zero.
+  bool subnormals = true;
+  special_values specials = special_values::ieee;
+  std::optional<int> bias = {};  ///< By default IEEE 754's, 2^(exponent_bits - 1) - 1.
+
+  /// The format of `float` or of one of our types.
+  template <element T>
+  static constexpr runtime_format of() {
+    using format = detail::format_of<T>;
+    static_assert(!detail::codes<format>::is_scale,
+                  "lowprec: a runtime_format has a sign and a zero, which e8m0 lacks");
+    return {format::exponent_bits, format::mantissa_bits, true, format::specials, format::bias};
+  }
+};
+
+namespace detail {
+
+// Rounds the bits of a float or a double (`Wide`) to those of another that the format holds.
+template <class Wide>
+class format_rounder {
+  using from = codes<binary_format<Wide>>;
+  using word = word_of<Wide>;
+  static constexpr int fraction_bits = from::mantissa_bits;
+
+ public:
+  template <class Overflow>
+  format_rounder(std::string_view operation, const runtime_format& format, Overflow /*overflow*/) {
+    check_bits(operation, "exponent_bits", format.exponent_bits, 2, from::exponent_bits);
+    check_bits(operation, "mantissa_bits", format.mantissa_bits, 1, from::mantissa_bits);
+    const bool has_infinity = format.specials == special_values::ieee;
+    const index_t bias = format.bias.value_or((1 << (format.exponent_bits - 1)) - 1);
+    const index_t least = 1 - bias;
+    const index_t most = (1 << format.exponent_bits) - (has_infinity ? 2 : 1) - bias;
+    if (least < from::min_exponent || most > from::max_exponent) {
+      fail(operation, "the format's exponents go from ", least, " to ", most, ", but those of ",
+           wide_name, " only from ", from::min_exponent, " to ", from::max_exponent);
+    }
+
+    const auto lowest_normal = static_cast<word>(least + from::bias);
+    dropped_bits_ = static_cast<word>(fraction_bits - format.mantissa_bits);
+    smallest_normal_ = lowest_normal << fraction_bits;
+    steps_exponent_ = lowest_normal + (format.subnormals ? dropped_bits_ : word{fraction_bits});
+    least_exponent_ = lane::max(steps_exponent_, word{fraction_bits + 2}) - (fraction_bits + 1);
+    largest_ = (static_cast<word>(most + from::bias + 1) << fraction_bits) -
+               (word{format.specials == special_values::nan_only ? 2U : 1U} << dropped_bits_);
+    sign_of_zero_ = format.specials == special_values::nan_for_negative_zero ? 0 : from::sign;
+
+    const bool has_nan = format.specials != special_values::none;
+    const word beyond = has_infinity ? from::overflow : (has_nan ? from::nan : largest_);
+    for_nan_ = has_nan ? from::nan : largest_;
+    for_infinity_ = std::same_as<Overflow, saturate> ? largest_ : beyond;
+    for_too_large_ = std::same_as<Overflow, no_saturate> ? beyond : largest_;
+  }
+
+  template <class Bits, class Drawn>
+  LOWPREC_LANEWISE Bits operator()(const Bits& source, const Drawn& drawn) const {
+    const Bits magnitude = source & from::magnitude;
+    const Bits sign = source & from::sign;
+    const auto rounding = for_magnitude(drawn, source >> from::magnitude_bits);
+    const auto is_too_large = exceeds(magnitude, largest_);
+    // Zeros and normal values all drop the same bits, and a carry moves into the exponent.
+    if (!(is_too_large || magnitude - 1U < smallest_normal_ - 1).any() && dropped_bits_ > 0 &&
+        sign_of_zero_ != 0) {
+      const Bits moved = add_rounding_bias<word>(magnitude, Bits(dropped_bits_), rounding);
+      return (moved & (~word{0} << dropped_bits_)) | sign;
+    }
+
+    const Bits finite = round_unlimited(magnitude, rounding);
+    const Bits result = lane::select(finite == 0U, sign & sign_of_zero_, finite | sign);
+    if (!is_too_large.any()) return result;
+
+    const Bits beyond =
+        lane::select(magnitude == from::overflow, Bits(for_infinity_), too_large<Bits>(rounding));
+    return lane::select(exceeds(magnitude, from::overflow), Bits(for_nan_),
+                        lane::select(exceeds(finite, largest_), beyond | sign, result));
+  }
+
+ private:
+  static constexpr const char* wide_name = std::same_as<Wide, float> ? "floats" : "doubles";
+
+  static void check_bits(std::string_view operation, std::string_view name, int bits, int least,
+                         int most) {
+    if (bits < least || bits > most) {
+      fail(operation, name, " must be from ", least, " to ", most, " for an array of ", wide_name,
+           ", not ", bits);
+    }
+  }
+
+  // As if the exponent had no upper limit. It counts the format's steps in the significand, which
+  // gets two more bits so that there is always one to drop.
+  template <class Bits, class Rounding>
+  LOWPREC_LANEWISE Bits round_unlimited(const Bits& magnitude, const Rounding& rounding) const {
+    const Bits exponent = lane::max(magnitude >> fraction_bits, word{1});
+    const Bits significand = magnitude + from::per_binade - (exponent << fraction_bits);
+    const Bits dropped = lane::select(exceeds(magnitude, smallest_normal_ - 1), Bits(dropped_bits_),
+                                      Bits(steps_exponent_) - exponent);
+    const Bits steps = round_off<word>(significand << 2, dropped + 2U, rounding);
+    const Bits value = (steps << lane::min(dropped, word{fraction_bits + 1})) +
+                       ((lane::max(exponent, least_exponent_) - 1U) << fraction_bits);
+    return lane::select(steps == 0U, steps, value);
+  }
+
+  template <class Bits, class Rounding>
+  LOWPREC_LANEWISE Bits too_large(const Rounding& rounding) const {
+    if constexpr (std::same_as<Rounding, toward_zero> || std::same_as<Rounding, to_odd>) {
+      return largest_;
+    } else if constexpr (std::same_as<Rounding, directed<Bits>>) {
+      return (rounding.outward & (for_too_large_ - largest_)) + largest_;
+    } else {
+      return for_too_large_;
+    }
+  }
+
+  word dropped_bits_;    // of a normal value
+  word steps_exponent_;  // at which a last bit is the format's smallest step
+  word least_exponent_;  // that of half of that step, to which all smaller values are raised
+  // These are bits of a `Wide`.
+  word smallest_normal_;
+  word largest_;
+  word sign_of_zero_;
+  word for_too_large_;
+  word for_infinity_;
+  word for_nan_;
+};
+
+}  // namespace detail
+}  // namespace lowprec
+
+namespace lowprec {
+namespace detail {
+
+// Each array is a pointer or a view.
+template <class Wide, class Rounding, class Source, class Target>
+struct round_to_body {
+  Source source;
+  Target target;
+  format_rounder<Wide> rounder;
+  Rounding rounding;
+  bool outgrows_caches;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
+    const auto prepared = prepare(rounding);
+    store_each(team, target, begin, end, outgrows_caches, nearest_even{}, no_saturate{},
+               [&](const typename Team::cursor& at) LOWPREC_INLINE {
+                 prefetch_ahead(at, source);
+                 return rounded(at, prepared);
+               });
+  }
+
+  template <class Isa, class Prepared>
+  LOWPREC_LANEWISE auto rounded(const cursor<Isa>& at, const Prepared& prepared) const {
+    const auto drawn = draw<typename Isa::u32>(prepared, at.index);
+    if constexpr (std::same_as<Wide, float>) {
+      return lane::from_bits(rounder(lane::to_bits(at.load(source)), drawn));
+    } else {
+      using wide = wide_lanes<Isa>;
+      return wide::from_bits(rounder(wide::to_bits(at.load(source)), for_doubles<Isa>(drawn)));
+    }
+  }
+};
+
+// Unchecked. Each array is a pointer to `size` contiguous elements, or a view of that many.
+template <class Exec, class Wide, class Rounding, class Source, class Target>
+void round_arrays(const Exec& exec, index_t size, const Source& source, const Target& target,
+                  const format_rounder<Wide>& rounder, const Rounding& rounding) {
+  launch_ranges(exec, size,
+                round_to_body<Wide, Rounding, Source, Target>{source, target, rounder, rounding,
+                                                              size >= min_streamed_size<Wide>});
+}
+
+}  // namespace detail
+
+/// Sets each element of `target` to that of `source`, rounded to a value of `format`. Both arrays
+/// hold floats, or both doubles, and they may be the same array.
+template <class Exec, class From, std::size_t FromRank, class To, std::size_t ToRank,
+          class Rounding = nearest_even, class Overflow = no_saturate>
+void round_to(const Exec& exec, const array_view<From, FromRank>& source,
+              const array_view<To, ToRank>& target, const runtime_format& format,
+              const Rounding& rounding = {}, Overflow overflow = {}) {
+  static_assert(std::same_as<const From, const To> &&
+                    (std::same_as<const To, const float> || std::same_as<const To, const double>),
+                "lowprec: round_to takes two arrays of float, or two of double");
+  detail::check_policies<Rounding, Overflow>();
+  const detail::format_rounder<To> rounder("round_to", format, overflow);
+  detail::with_elementwise_arrays(
+      "round_to", exec,
+      [&](const auto& to, const auto& from) {
+        detail::round_arrays(exec, target.size(), from, to, rounder,
+                             detail::checked_rounding("round_to", exec, rounding));
+      },
+      target, source);
 }
 
 }  // namespace lowprec
@@ -38005,13 +39639,14 @@ class line_chart {
     double y;
   };
 
-  // `left` places it within another <svg>.
+  // `corner` places it within another <svg>.
   line_chart(markup& out, std::string_view title, std::string_view x_name, point low, point high,
-             double height, double left = 0)
+             double height, point corner = {0, 0})
       : out_(out), low_(low), high_(high), height_(height) {
     const double full_height = full_height_for(height);
-    out("<svg x='", left, "' viewBox='0 0 ", full_width, " ", full_height, "' width='", full_width,
-        "' height='", full_height, "' role='img' aria-label='", title, "'>");
+    out("<svg x='", corner.x, "' y='", corner.y, "' viewBox='0 0 ", full_width, " ", full_height,
+        "' width='", full_width, "' height='", full_height, "' role='img' aria-label='", title,
+        "'>");
     text("title", margin, 14, title);
     text("", margin + width / 2, top + height + 32, x_name);
   }

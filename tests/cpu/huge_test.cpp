@@ -10,11 +10,12 @@ TEST_CASE("streamed pieces cover a range once, wherever it starts and ends") {
       std::vector<std::uint16_t> expected(written.size());
       std::iota(expected.begin() + begin, expected.begin() + begin + size, begin + 1);
       lp::index_t filled = 0;
-      lp::detail::cpu::write_in_pieces<1>(written.data(), begin, begin + size, true,
-                                          [&](lp::index_t first, lp::index_t count, auto* place) {
-                                            std::iota(place, place + count, first + 1);
-                                            filled += count;
-                                          });
+      lp::detail::cpu::write_in_pieces<1, 8>(
+          written.data(), begin, begin + size, true,
+          [&](lp::index_t first, lp::index_t count, auto* place) {
+            std::iota(place, place + count, first + 1);
+            filled += count;
+          });
       CHECK((written == expected && filled == size));
     }
   }
@@ -23,7 +24,7 @@ TEST_CASE("streamed pieces cover a range once, wherever it starts and ends") {
 TEST_CASE_TEMPLATE("a conversion past the caches gives the bits of its halves" *
                        doctest::test_suite("long"),
                    T, lp::bfloat16, lp::float8_e4m3fn) {
-  constexpr lp::index_t half = lp::detail::min_streamed_size / 2 + 1001;
+  constexpr lp::index_t half = lp::detail::min_streamed_size<float> / 2 + 1001;
   const auto source = test::random(23).values<float>(2 * half);
   std::vector<T> whole(source.size() + 1);
   std::vector<T> halves(whole.size());

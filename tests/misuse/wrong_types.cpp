@@ -9,7 +9,8 @@ constexpr auto optimizer_size = sizeof(lp::optimizer<P, Rule, Exec>);
 void misuse([[maybe_unused]] lp::array_view<float, 2> floats,
             [[maybe_unused]] lp::array_view<lp::half, 2> halves,
             [[maybe_unused]] lp::array_view<const float, 2> constants,
-            [[maybe_unused]] lp::array_view<double, 2> doubles) {
+            [[maybe_unused]] lp::array_view<double, 2> doubles,
+            [[maybe_unused]] lp::array_view<int, 2> integers) {
   [[maybe_unused]] const lp::serial cpu;
 #if CASE == 1  // not a precision policy
   optimizer_size<lp::half>;
@@ -67,9 +68,9 @@ void misuse([[maybe_unused]] lp::array_view<float, 2> floats,
 #elif CASE == 17  // labels and indices are integers
   lp::nn::cross_entropy<lp::fp32>().forward(floats, lp::reshaped(floats, 1));
 #elif CASE == 18  // arrays hold float or
-  lp::gemm(cpu, doubles, floats, halves);
+  lp::gemm(cpu, integers, floats, halves);
 #elif CASE == 19  // arrays hold float or
-  lp::convert(cpu, floats, doubles);
+  lp::convert(cpu, floats, integers);
 #elif CASE == 20  // must not be a view of const
   lp::gemm(cpu, floats, floats, constants);
 #elif CASE == 21  // the same rank
@@ -103,5 +104,13 @@ void misuse([[maybe_unused]] lp::array_view<float, 2> floats,
   lp::linear<lp::block_int8>(cpu, floats, floats, {}, floats);
 #elif CASE == 40  // give_stochastic_a_step_or_an_index
   constexpr auto constant = lp::cast<lp::half>(0.1, lp::stochastic{.seed = 7});
+#elif CASE == 41  // arrays hold float or a lowprec number type
+  lp::transform(cpu, lp::relu{}, doubles, doubles);
+#elif CASE == 42  // two arrays of float, or two of double
+  lp::round_to(cpu, doubles, floats, {.exponent_bits = 5, .mantissa_bits = 10});
+#elif CASE == 43  // accumulate in float or in double
+  (void)lp::sum<lp::half>(cpu, halves);
+#elif CASE == 44  // a product in double takes axpby
+  lp::gemm(cpu, floats, floats, doubles, lp::relu{});
 #endif
 }

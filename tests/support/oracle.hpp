@@ -45,9 +45,12 @@ struct format_facts {
   bool has_nan = true;
   bool has_negative_zero = true;
   bool is_scale = false;
+  bool has_subnormals = true;
 
   // The distance between the values around `x`.
   double gap(double x) const {
+    if (!has_subnormals && std::abs(x) < std::ldexp(1.0, min_exponent))
+      return std::ldexp(1.0, min_exponent);
     return std::ldexp(1.0,
                       std::max(x == 0 ? min_exponent : std::ilogb(x), min_exponent) - digits + 1);
   }

@@ -8,6 +8,7 @@
 #include <new>
 #include <optional>
 #include <string_view>
+#include <vector>
 
 #include "lowprec/core/executor.hpp"
 #include "lowprec/cpu/attention.hpp"
@@ -18,9 +19,14 @@
 #include "lowprec/cpu/plans.hpp"
 #include "lowprec/cpu/prepack.hpp"
 #include "lowprec/cpu/product/gemv/low_rank.hpp"
+#include "lowprec/cpu/scratch.hpp"
 
 namespace lowprec::detail {
 namespace cpu {
+
+struct alignas(line_bytes) cache_line {
+  std::byte bytes[line_bytes];
+};
 
 template <class Exec, class Dispatch, class Matmul = as_stored>
 struct primitives {
@@ -53,6 +59,14 @@ struct primitives {
   template <class Kernel>
   static void launch(const Exec& exec, index_t items, index_t item_size, const Kernel& kernel) {
     cpu::launch(thread_pool(exec), items, item_size, select_kernel<Dispatch, Kernel>(), &kernel);
+  }
+
+  // f(memory), with `bytes` of this thread's own, whose contents are left over.
+  template <class F>
+  static void with_scratch(const Exec& /*exec*/, std::size_t bytes, const F& f) {
+    const thread_scratch<std::vector<cache_line>> memory;
+    memory->resize(std::max(memory->size(), bytes / sizeof(cache_line) + 1));
+    f(static_cast<void*>(memory->data()));
   }
 
   // f(worker, task) for each task, where a worker is one of the executor's threads. Only on a CPU.

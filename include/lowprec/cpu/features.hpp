@@ -8,6 +8,7 @@
 #include "lowprec/cpu/isa/amx.hpp"
 #include "lowprec/cpu/isa/avx2.hpp"
 #include "lowprec/cpu/isa/neon.hpp"
+#include "lowprec/cpu/isa/x86_wide.hpp"
 
 #if defined(LOWPREC_DETAIL_NEON) && defined(__APPLE__)
 #include <sys/sysctl.h>

@@ -50,10 +50,10 @@ struct one_core {
     });
   }
 
-  template <index_t Lines, class T, class F>
+  template <index_t Lines, index_t Places, class T, class F>
   LOWPREC_INLINE void each_piece(T* output, index_t begin, index_t end, bool streams,
                                  const F& f) const {
-    write_in_pieces<Lines>(output, begin, end, streams, f);
+    write_in_pieces<Lines, Places>(output, begin, end, streams, f);
   }
 
   template <class F>

@@ -28,19 +28,18 @@ LOWPREC_INLINE inline void stream_lines(void* target, const void* source) {
 
 // Has `fill(first, count, place)` make elements `begin` to `end - 1` of `output`. If it `streams`,
 // pieces are taken from several places in turn, because each stream has its own prefetcher.
-template <index_t Lines, class T, class Fill>
+template <index_t Lines, index_t Places = 8, class T, class Fill>
 LOWPREC_INLINE inline void write_in_pieces(T* output, index_t begin, index_t end, bool streams,
                                            const Fill& fill) {
   constexpr index_t piece = Lines * line_bytes;  // elements, so at least `Lines` of any type
-  constexpr index_t places = 8;
   const auto address = static_cast<index_t>(reinterpret_cast<std::intptr_t>(output + begin));
   const index_t origin = begin - address % line_bytes / index_t{sizeof(T)};
-  const index_t turns = ceil_div(end - origin, places * piece);
+  const index_t turns = ceil_div(end - origin, Places * piece);
 
   alignas(line_bytes) T room[piece];
   // With one call of `fill`, so that it is compiled once.
-  for (index_t n = 0; n < (streams ? turns * places : 1); ++n) {
-    const index_t start = origin + (n % places * turns + n / places) * piece;
+  for (index_t n = 0; n < (streams ? turns * Places : 1); ++n) {
+    const index_t start = origin + (n % Places * turns + n / Places) * piece;
     const index_t first = larger(start, begin);
     const index_t last = streams ? smaller(start + piece, end) : end;
     const bool is_whole = streams && last - first == piece;

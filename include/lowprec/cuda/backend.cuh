@@ -122,6 +122,16 @@ struct detail::backend<gpu> {
     cuda::launch(*exec.context_, items, item_size, kernel);
   }
 
+  // f(memory), for the work that it puts on the stream. What a user's workspace cannot hold is
+  // allocated for this call.
+  template <class Exec, class F>
+  static void with_scratch(const Exec& exec, std::size_t bytes, const F& f) {
+    const cuda::working_on scope(context_of(exec));
+    if (context_of(exec).workspace_beside(bytes)) return context_of(exec).with_scratch(bytes, f);
+    buffer<std::byte, Exec> memory(bytes, exec);
+    f(static_cast<void*>(memory.data()));
+  }
+
   // Keys are below `limit`. A template, so that only its users compile CUB's kernels.
   template <class Key, class Scratch>
   static void sort(const gpu& exec, const Key* keys, Key* sorted, index_t count, Key limit,

@@ -60,7 +60,7 @@ struct result {
   // A row-major result is the column-major product of the transposes, in the other order.
   bool is_transposed;
   index_t batch;
-  axpby scales = {};
+  float_factors scales = {};
   const void* bias = nullptr;
 };
 
@@ -83,9 +83,9 @@ std::optional<result> result_for(index_t min_work, const array_view<C, 2>& c, in
   }
   result made{c.data(), matrix->shape, is_transposed, batch.count};
   if constexpr (std::same_as<Epilogue, axpby>) {
-    made.scales = epilogue;
+    made.scales = float_factors::of(epilogue);
     // With alpha at zero, BLAS need not read the operands, and would miss their NaN.
-    if (epilogue.alpha != 0) return made;
+    if (made.scales.alpha != 0) return made;
   } else if constexpr (std::same_as<Epilogue, bias<C>> || is_optional_bias<Epilogue>) {
     const auto& values = epilogue.values;
     if (values.size() == 0) return made;

@@ -21,6 +21,7 @@
 #include "lowprec/core/unroll.hpp"
 #include "lowprec/number/basic_float.hpp"
 #include "lowprec/number/codec.hpp"
+#include "lowprec/number/double_codec.hpp"
 #include "lowprec/number/lane.hpp"
 
 namespace lowprec::detail {
@@ -92,6 +93,33 @@ LOWPREC_LANEWISE void store_lanes(T* target, const typename Isa::f32& values,
   }
 }
 
+// Doubles stay doubles in their lanes, and are rounded once on their way to any other type.
+
+template <class Isa>
+LOWPREC_LANEWISE double_lanes<Isa> load_lanes(const double* source, int count = Isa::width) {
+  return wide_lanes<Isa>::load(source, count);
+}
+
+template <class Isa, class Lanes, class Drawn = nearest_even, class Overflow = no_saturate>
+LOWPREC_LANEWISE void store_lanes(double* target, const Lanes& values, int count = Isa::width,
+                                  const Drawn& /*rounding*/ = {}, Overflow /*overflow*/ = {}) {
+  using wide = wide_lanes<Isa>;
+  auto doubles = as_doubles<Isa>(values);
+  if constexpr (std::same_as<Overflow, saturate>) {
+    doubles = wide::from_bits(
+        encode<binary64, binary64, saturate>(wide::to_bits(doubles), toward_zero{}));
+  }
+  wide::store(target, doubles, count);
+}
+
+template <class Isa, element T, doubles_of<Isa> Lanes, class Drawn = nearest_even,
+          class Overflow = no_saturate>
+LOWPREC_LANEWISE void store_lanes(T* target, const Lanes& values, int count = Isa::width,
+                                  const Drawn& rounding = {}, Overflow /*overflow*/ = {}) {
+  Isa::template store<typename codes<format_of<T>>::storage>(
+      target, encode_doubles<Isa, format_of<T>, Overflow>(values, rounding), count);
+}
+
 // Integers are elements only within blocks.
 template <class Isa>
 LOWPREC_LANEWISE typename Isa::f32 load_lanes(const std::int8_t* source, int count = Isa::width) {
@@ -131,17 +159,18 @@ struct alignas(16) lane_array {
     return made;
   }
 
-  template <class Drawn = nearest_even, class Overflow = no_saturate>
-  LOWPREC_LANEWISE static lane_array rounded(const typename Isa::f32& values,
-                                             const Drawn& rounding = {}, Overflow overflow = {}) {
+  template <class Lanes, class Drawn = nearest_even, class Overflow = no_saturate>
+  LOWPREC_LANEWISE static lane_array rounded(const Lanes& values, const Drawn& rounding = {},
+                                             Overflow overflow = {}) {
     lane_array made;
     store_lanes<Isa>(made.lane, values, Isa::width, rounding, overflow);
     return made;
   }
 
-  LOWPREC_LANEWISE typename Isa::f32 widened(int count = Isa::width) const {
+  LOWPREC_LANEWISE auto widened(int count = Isa::width) const {
     // Only where clear bits are not a zero.
-    return load_lanes<Isa>(lane, codes<format_of<T>>::is_scale ? count : Isa::width);
+    constexpr bool lacks_zero = std::same_as<T, float8_e8m0fnu>;
+    return load_lanes<Isa>(lane, lacks_zero ? count : Isa::width);
   }
 
   // Writes the first `count` to `*place(0)`, `*place(1)`, ...
@@ -216,6 +245,18 @@ LOWPREC_LANEWISE auto fold_lanes(const Lanes& values, Combine combine) {
     Isa::template store<std::uint32_t>(each, folded, Isa::width);
     return each[0];
   }
+}
+
+template <class Isa>
+LOWPREC_LANEWISE double sum_of_lanes(const double_lanes<Isa>& values) {
+  auto each = lane_array<Isa, double>::rounded(values);
+  unroll<std::countr_zero(unsigned{Isa::width})>([&](int round) LOWPREC_INLINE {
+    const int live = Isa::width / 2 >> round;
+    unroll<Isa::width / 2>([&](int i) LOWPREC_INLINE {
+      if (i < live) each.lane[i] += each.lane[i + live];
+    });
+  });
+  return each.lane[0];
 }
 
 struct plus {

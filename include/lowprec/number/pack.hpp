@@ -37,6 +37,7 @@ struct pack {
   LOWPREC_DETAIL_LANEWISE_OPERATOR(pack, |)
   LOWPREC_DETAIL_LANEWISE_OPERATOR(pack, ^)
   LOWPREC_DETAIL_LANEWISE_OPERATOR(pack, >>)
+  LOWPREC_DETAIL_LANEWISE_OPERATOR(pack, <<)
   LOWPREC_DETAIL_LANEWISE_OPERATOR(mask, <)
   LOWPREC_DETAIL_LANEWISE_OPERATOR(mask, >)
   LOWPREC_DETAIL_LANEWISE_OPERATOR(mask, <=)
@@ -87,7 +88,11 @@ struct pack {
   }
   LOWPREC_LANEWISE static pack mul_add(const pack& a, const pack& b, const pack& c) {
 #if defined(__CUDA_ARCH__)
-    return {__fmaf_rn(a.v[I], b.v[I], c.v[I])...};
+    if constexpr (std::is_same_v<T, double>) {
+      return {__fma_rn(a.v[I], b.v[I], c.v[I])...};
+    } else {
+      return {__fmaf_rn(a.v[I], b.v[I], c.v[I])...};
+    }
 #else
     return {lane::mul_add(a.v[I], b.v[I], c.v[I])...};
 #endif

@@ -24,6 +24,52 @@ struct identity {
   }
 };
 
+// Elements, at which an array of floats or doubles alone is 64 MB.
+template <class Wide>
+inline constexpr index_t min_streamed_size = (index_t{64} << 20) / index_t{sizeof(Wide)};
+
+// Stores `values(cursor)` over a range of `output`, past a CPU's caches if it `streams`.
+template <class Team, class Output, class Prepared, class Overflow, class Values>
+LOWPREC_LANEWISE void store_each(const Team& team, const Output& output, index_t begin, index_t end,
+                                 [[maybe_unused]] bool streams, const Prepared& rounding,
+                                 Overflow overflow, const Values& values) {
+  using cursor = typename Team::cursor;
+  if constexpr (std::is_pointer_v<Output> && requires { Team::can_stream; }) {
+    team.template each_piece<1, 1>(
+        output, begin, end, streams,
+        [&](index_t first, index_t count, Output place) LOWPREC_INLINE {
+          team.each(0, count, [&](const cursor& in_piece) LOWPREC_INLINE {
+            const cursor at{first + in_piece.index, in_piece.count};
+            store_lanes<typename Team::isa>(place + in_piece.index, values(at), at.count,
+                                            draw<typename Team::bits>(rounding, at.index),
+                                            overflow);
+          });
+        });
+  } else {
+    team.each(begin, end, [&](const cursor& at) LOWPREC_INLINE {
+      at.store(output, values(at), rounding, overflow);
+    });
+  }
+}
+
+// Each array is a pointer or a view, and at least one holds doubles.
+template <class Rounding, class Overflow, class Target, class Source>
+struct convert_doubles_body {
+  Target target;
+  Source source;
+  Rounding rounding;
+  bool outgrows_caches;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
+    store_each(team, target, begin, end, outgrows_caches, prepare(rounding), Overflow{},
+               [&](const typename Team::cursor& at) LOWPREC_INLINE {
+                 prefetch_ahead(at, source);
+                 return at.load(source);
+               });
+  }
+};
+
 // std::tuple cannot be read in device code without a special flag.
 template <std::size_t Position, class Array>
 struct numbered_input {
@@ -43,7 +89,7 @@ struct transform_body : Inputs... {
     if constexpr (is_plain_narrowing && requires { Team::can_stream; }) {
       // Short pieces suit the memory, and longer ones repay setting up the noise.
       constexpr index_t lines = std::same_as<Rounding, stochastic> ? 4 : 1;
-      team.template each_piece<lines>(
+      team.template each_piece<lines, 8>(
           output, begin, end, outgrows_caches,
           [&](index_t first, index_t count, Output place)
               LOWPREC_INLINE { narrow<typename Team::isa>(first, count, place, prepared); });
@@ -109,18 +155,50 @@ struct transform_body : Inputs... {
   }
 };
 
-// Elements, at which a conversion's source alone is 64 MB.
-inline constexpr index_t min_streamed_size = index_t{1} << 24;
-
 // Unchecked. Each array is a pointer to `size` contiguous elements, or a view of that many.
 template <class Exec, class F, class Rounding, class Overflow, class Output, class... Inputs>
 void transform_arrays(const Exec& exec, index_t size, const F& f, const Rounding& rounding,
                       Overflow /*overflow*/, const Output& output, const Inputs&... inputs) {
   [&]<std::size_t... I>(std::index_sequence<I...>) {
     using body = transform_body<F, Rounding, Overflow, Output, numbered_input<I, Inputs>...>;
-    launch_ranges(exec, size, body{{inputs}..., f, rounding, output, size >= min_streamed_size});
+    launch_ranges(exec, size,
+                  body{{inputs}..., f, rounding, output, size >= min_streamed_size<float>});
   }
   (std::index_sequence_for<Inputs...>{});
+}
+
+// The same for a conversion between these element types.
+template <class From, class To, class Exec, class Rounding, class Overflow, class Target,
+          class Source>
+void convert_arrays(const Exec& exec, index_t size, const Rounding& rounding, Overflow overflow,
+                    const Target& target, const Source& source) {
+  if constexpr (is_double<From> || is_double<To>) {
+    launch_ranges(exec, size,
+                  convert_doubles_body<Rounding, Overflow, Target, Source>{
+                      target, source, rounding, size >= min_streamed_size<double>});
+  } else {
+    transform_arrays(exec, size, identity{}, rounding, overflow, target, source);
+  }
+}
+
+// Checks the arrays of an element-wise operation, and calls f(output, inputs...) with what a cursor
+// takes: pointers, if all are contiguous.
+template <class Exec, class F, class Out, std::size_t Rank, class... In, std::size_t... InRank>
+void with_elementwise_arrays(std::string_view operation, const Exec& exec, const F& f,
+                             const array_view<Out, Rank>& output,
+                             const array_view<In, InRank>&... inputs) {
+  check_real_types<Out, In...>();
+  static_assert(((InRank == Rank) && ...), "lowprec: inputs and output must have the same rank");
+  (check_shape(operation, "an input", inputs, output.shape()), ...);
+  detail::check_distinct_elements(operation, "the output", output);
+  (check_in_place_or_apart(operation, output, inputs), ...);
+  (check_reach(operation, exec, "an input", inputs), ...);
+  check_reach(operation, exec, "the output", output);
+  if (output.is_contiguous() && (inputs.is_contiguous() && ...)) {
+    f(output.data(), const_data(inputs)...);
+  } else {
+    f(output, with_any_strides(inputs)...);
+  }
 }
 
 template <class>
@@ -133,23 +211,13 @@ void transform_views(std::string_view operation, const Exec& exec, const F& f,
                      const array_view<Out, Rank>& output, const array_view<In, InRank>&... inputs) {
   check_element_types<Out, In...>();
   check_policies<Rounding, Overflow>();
-  static_assert(((InRank == Rank) && ...), "lowprec: inputs and output must have the same rank");
   static_assert(std::invocable<const F&, as_float<In>...>,
                 "lowprec: the functor must be const-callable with one float per input");
-  (check_shape(operation, "an input", inputs, output.shape()), ...);
-  detail::check_distinct_elements(operation, "the output", output);
-  (check_in_place_or_apart(operation, output, inputs), ...);
-  (check_reach(operation, exec, "an input", inputs), ...);
-  check_reach(operation, exec, "the output", output);
-  const Rounding checked = checked_rounding(operation, exec, rounding);
-
-  if (output.is_contiguous() && (inputs.is_contiguous() && ...)) {
-    transform_arrays(exec, output.size(), f, checked, overflow, output.data(),
-                     static_cast<const In*>(inputs.data())...);
-  } else {
-    transform_arrays(exec, output.size(), f, checked, overflow, output,
-                     array_view<const In, Rank>(inputs)...);
-  }
+  const auto run = [&](const auto&... arrays) {
+    transform_arrays(exec, output.size(), f, checked_rounding(operation, exec, rounding), overflow,
+                     arrays...);
+  };
+  with_elementwise_arrays(operation, exec, run, output, inputs...);
 }
 
 // For an operation from one array to another of its shape, either of which may be packed. Checks
@@ -157,7 +225,6 @@ void transform_views(std::string_view operation, const Exec& exec, const F& f,
 template <class Exec, any_view Source, any_view Target, class F>
 void with_checked_arrays(std::string_view operation, const Exec& exec, const Source& source,
                          const Target& target, const F& f) {
-  check_element_types<typename Target::element_type, typename Source::element_type>();
   static_assert(Source::rank == Target::rank, "lowprec: source and target must have the same rank");
   check_shape(operation, "the source", source, target.shape());
   detail::check_distinct_elements(operation, "the target", memory_of(target));
@@ -179,13 +246,19 @@ void with_checked_arrays(std::string_view operation, const Exec& exec, const Sou
 
 }  // namespace detail
 
-/// Writes each element of `source` to `target`, in the target's type.
+/// Writes each element of `source` to `target`, in the target's type. Either may hold doubles.
 template <class Exec, class From, std::size_t FromRank, class To, std::size_t ToRank,
           class Rounding = nearest_even, class Overflow = no_saturate>
 void convert(const Exec& exec, const array_view<From, FromRank>& source,
              const array_view<To, ToRank>& target, const Rounding& rounding = {},
              Overflow overflow = {}) {
-  detail::transform_views("convert", exec, detail::identity{}, rounding, overflow, target, source);
+  detail::check_policies<Rounding, Overflow>();
+  const auto run = [&](const auto& to, const auto& from) {
+    detail::convert_arrays<From, To>(exec, target.size(),
+                                     detail::checked_rounding("convert", exec, rounding), overflow,
+                                     to, from);
+  };
+  detail::with_elementwise_arrays("convert", exec, run, target, source);
 }
 
 /// The same to or from a `packed` array.
@@ -194,12 +267,15 @@ template <class Exec, detail::any_view Source, detail::any_view Target,
 requires detail::is_packed<Source> || detail::is_packed<Target>
 void convert(const Exec& exec, const Source& source, const Target& target,
              const Rounding& rounding = {}, Overflow overflow = {}) {
+  using from_type = typename Source::element_type;
+  using to_type = typename Target::element_type;
+  detail::check_real_types<to_type, from_type>();
   detail::check_policies<Rounding, Overflow>();
   detail::with_checked_arrays(
       "convert", exec, source, target, [&](const auto& from, const auto& to) {
-        detail::transform_arrays(exec, target.size(), detail::identity{},
-                                 detail::checked_rounding("convert", exec, rounding), overflow, to,
-                                 from);
+        detail::convert_arrays<from_type, to_type>(
+            exec, target.size(), detail::checked_rounding("convert", exec, rounding), overflow, to,
+            from);
       });
 }
 

@@ -15,6 +15,17 @@ namespace detail {
 // It tests the bits, so that it needs no vector unit and a flushed subnormal does not count as 0.
 LOWPREC_LANEWISE inline bool is_zero(float value) { return lane::to_bits(value) << 1U == 0; }
 
+// Those of an `axpby`, for sums in fp32.
+struct float_factors {
+  float alpha = 1;
+  float beta = 0;
+
+  template <class Axpby>
+  LOWPREC_LANEWISE static float_factors of(const Axpby& given) {
+    return {static_cast<float>(given.alpha), static_cast<float>(given.beta)};
+  }
+};
+
 // Where a register of sums belongs: `count` neighbouring columns of one row of the output.
 template <class Isa, class Out>
 class output_site {
@@ -140,22 +151,29 @@ auto checked_output_stage(std::string_view operation, const Exec& exec,
 
 }  // namespace detail
 
-/// `alpha * sum + beta * old`. With `beta == 0` the old output is not read.
+/// `alpha * sum + beta * old`. With `beta == 0` the old output is not read. A product that sums in
+/// fp32 rounds both factors to floats.
 struct axpby {
   static constexpr bool lanewise = true;
-  float alpha = 1;
-  float beta = 0;
+  double alpha = 1;
+  double beta = 0;
 
   template <class Lane, class Site>
   LOWPREC_LANEWISE Lane operator()(const Lane& sum, const Site& site) const {
-    if (detail::is_zero(beta)) return sum * alpha;
-    return lane::mul_add(site.previous(), beta, sum * alpha);
+    const auto factors = detail::float_factors::of(*this);
+    if (detail::is_zero(factors.beta)) return sum * factors.alpha;
+    return lane::mul_add(site.previous(), factors.beta, sum * factors.alpha);
   }
 
   template <class Exec, class Output>
   void check(std::string_view operation, const Exec& /*exec*/, const Output& /*output*/,
              index_t /*columns*/) const {
-    if (!lane::is_finite(alpha) || !lane::is_finite(beta))
+    const auto fits = [](double factor) {
+      return detail::is_double<typename Output::element_type>
+                 ? detail::sticky::is_finite(factor)
+                 : lane::is_finite(static_cast<float>(factor));
+    };
+    if (!fits(alpha) || !fits(beta))
       detail::fail(operation, "alpha and beta must be finite, not ", alpha, " and ", beta);
   }
 };

@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "lowprec/core/executor.hpp"
+#include "lowprec/ops/doubles/gemm.hpp"
 #include "lowprec/ops/machinery/checks.hpp"
 #include "lowprec/ops/matmul.hpp"
 #include "lowprec/ops/quantize/scaled.hpp"
@@ -69,11 +70,12 @@ template <class A, class B, class C, class Stage>
 gemm_arguments(A, B, C, Stage, bool, fused_stage*) -> gemm_arguments<A, B, C, Stage>;
 
 // Checks the arguments, and returns the epilogue together with its rounding.
-template <class Exec, class A, class B, class C, std::size_t Rank, class... Policies>
+template <bool InDouble = false, class Exec, class A, class B, class C, std::size_t Rank,
+          class... Policies>
 [[gnu::always_inline]] inline auto checked_gemm(const Exec& exec, const A& a, const B& b,
                                                 const array_view<C, Rank>& c,
                                                 const Policies&... policies) {
-  check_element_types<C>();
+  if constexpr (!InDouble) check_element_types<C>();
   check_depths(a, b);
   if constexpr (Rank == 3) {
     check_shape("gemm", "c", c, {c.extent(0), a.extent(A::rank - 2), b.extent(B::rank - 1)});
@@ -85,19 +87,47 @@ template <class Exec, class A, class B, class C, std::size_t Rank, class... Poli
   return checked_output_stage("gemm", exec, c, c.extent(Rank - 1), policies...);
 }
 
+template <class Array>
+concept holds_doubles = is_view<Array> && is_double<typename Array::element_type>;
+
+// A product sums in double if any of its arrays holds doubles.
+template <class Exec, class A, class B, class C, std::size_t Rank, class... Policies>
+void gemm_in_double(const Exec& exec, const A& a, const B& b, const array_view<C, Rank>& c,
+                    const batch_strides& batch, const Policies&... policies) {
+  static_assert(is_view<A> && is_view<B>,
+                "lowprec: a product in double takes plain views; convert or dequantize the others");
+  check_real_types<C, typename A::element_type, typename B::element_type>();
+  const auto stage = checked_gemm<true>(exec, a, b, c, policies...);
+  const auto matrix = [](const auto& array, index_t offset) {
+    const auto first = first_matrix(array);
+    return decltype(first)(first.size() == 0 ? first.data() : first.data() + offset, first.shape(),
+                           first.strides());
+  };
+  for (index_t i = 0; c.size() > 0 && i < batch.count; ++i) {
+    doubles::gemm(exec, matrix(with_any_strides(a), i * batch.a),
+                  matrix(with_any_strides(b), i * batch.b), matrix(c, i * batch.c), stage,
+                  i * c.extent(Rank - 2));
+  }
+}
+
 }  // namespace detail
 
 /// `c = epilogue(a * b)`, summed in fp32 and rounded once. Each matrix has its own element type and
-/// any strides. The operands may be `packed` or `block_scaled`.
+/// any strides. The operands may be `packed` or `block_scaled`. If any matrix holds doubles, the
+/// sums are doubles too.
 template <class Matmul = as_stored, class Exec, detail::operand_of_rank<2> A,
           detail::operand_of_rank<2> B, class C, class Epilogue = axpby,
           class Rounding = nearest_even, class Overflow = no_saturate>
 void gemm(const Exec& exec, const A& left, const B& right, const array_view<C, 2>& c,
           const Epilogue& epilogue = {}, const Rounding& rounding = {}, Overflow overflow = {}) {
-  const auto a = detail::readable(left);
-  const auto b = detail::readable(right);
-  const auto stage = detail::checked_gemm(exec, a, b, c, epilogue, rounding, overflow);
-  if (c.size() > 0) detail::backend_for<Matmul, Exec>::gemm(exec, a, b, c, stage);
+  if constexpr (detail::holds_doubles<A> || detail::holds_doubles<B> || detail::is_double<C>) {
+    detail::gemm_in_double(exec, left, right, c, {}, epilogue, rounding, overflow);
+  } else {
+    const auto a = detail::readable(left);
+    const auto b = detail::readable(right);
+    const auto stage = detail::checked_gemm(exec, a, b, c, epilogue, rounding, overflow);
+    if (c.size() > 0) detail::backend_for<Matmul, Exec>::gemm(exec, a, b, c, stage);
+  }
 }
 
 /// A product for each index of the first axis. An operand of one matrix, or of rank 2, serves all.
@@ -108,15 +138,19 @@ template <class Matmul = as_stored, class Exec, class A, std::size_t RankA, clas
 void gemm(const Exec& exec, const array_view<A, RankA>& a, const array_view<B, RankB>& b,
           const array_view<C, 3>& c, const Epilogue& epilogue = {}, const Rounding& rounding = {},
           Overflow overflow = {}) {
-  detail::check_element_types<C, A, B>();
+  detail::check_real_types<C, A, B>();
   const index_t count = c.extent(0);
   const detail::batch_strides batch{count, detail::batch_stride("a", a, count),
                                     detail::batch_stride("b", b, count), c.stride(0)};
-  const auto stage = detail::checked_gemm(exec, a, b, c, epilogue, rounding, overflow);
-  if (c.size() == 0) return;
-  detail::backend_for<Matmul, Exec>::gemm(exec, detail::readable(detail::first_matrix(a)),
-                                          detail::readable(detail::first_matrix(b)),
-                                          detail::first_matrix(c), stage, batch);
+  if constexpr (detail::is_double<A> || detail::is_double<B> || detail::is_double<C>) {
+    detail::gemm_in_double(exec, a, b, c, batch, epilogue, rounding, overflow);
+  } else {
+    const auto stage = detail::checked_gemm(exec, a, b, c, epilogue, rounding, overflow);
+    if (c.size() == 0) return;
+    detail::backend_for<Matmul, Exec>::gemm(exec, detail::readable(detail::first_matrix(a)),
+                                            detail::readable(detail::first_matrix(b)),
+                                            detail::first_matrix(c), stage, batch);
+  }
 }
 
 /// A product with one or both operands `scaled`: per tensor, per row of `a` or per column of `b`.

@@ -8,7 +8,8 @@
 //   reduce(value, combine)   the members' values combined in a fixed order, given to all
 //   leads()                  true for one member, which writes what they found
 //   raise_to(p, x), add_to(p, n)   atomic maximum of magnitudes, and atomic sum of integers
-//   each_piece<Lines>(output, begin, end, streams, f)   where `can_stream`: f(first, count, place)
+//   each_piece<Lines, Places>(output, begin, end, streams, f)   where `can_stream`: f(first, count,
+//   place)
 //                            leaves at `place` what goes to `output`, past the caches if it streams
 //   prefetch(array, begin, end)   where `has_whole_form`: asks for all of a range at once
 //   request(address)         there too: asks for one member's register
@@ -115,6 +116,14 @@ LOWPREC_LANEWISE void each_register_block(const Team& team, index_t begin, index
 // Long arrays are cut into items of this many elements: enough to hide the cost of starting one,
 // and few enough to stay in cache between two passes.
 inline constexpr index_t chunk_size = 8192;
+
+// For a kernel that reads an array from end to end. It does nothing for a strided or a packed one.
+template <class Cursor, class Array>
+LOWPREC_LANEWISE void prefetch_ahead([[maybe_unused]] const Cursor& at,
+                                     [[maybe_unused]] const Array& array) {
+  constexpr index_t bytes_ahead = 4096;
+  if constexpr (std::is_pointer_v<Array>) at.prefetch(array, bytes_ahead / index_t{sizeof *array});
+}
 
 template <class Body>
 struct map_kernel {

@@ -53,6 +53,7 @@ struct avx2 {
     LOWPREC_DETAIL_AVX2 friend u32 operator|(u32 a, u32 b) { return _mm256_or_si256(a.v, b.v); }
     LOWPREC_DETAIL_AVX2 friend u32 operator^(u32 a, u32 b) { return _mm256_xor_si256(a.v, b.v); }
     LOWPREC_DETAIL_AVX2 friend u32 operator>>(u32 a, u32 b) { return _mm256_srlv_epi32(a.v, b.v); }
+    LOWPREC_DETAIL_AVX2 friend u32 operator<<(u32 a, u32 b) { return _mm256_sllv_epi32(a.v, b.v); }
     LOWPREC_DETAIL_AVX2 friend u32 operator>>(u32 a, int n) {
       return _mm256_srli_epi32(a.v, static_cast<unsigned char>(n));
     }

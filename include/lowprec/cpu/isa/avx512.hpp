@@ -54,6 +54,9 @@ struct avx512 {
     LOWPREC_DETAIL_AVX512 friend u32 operator>>(u32 a, u32 b) {
       return _mm512_srlv_epi32(a.v, b.v);
     }
+    LOWPREC_DETAIL_AVX512 friend u32 operator<<(u32 a, u32 b) {
+      return _mm512_sllv_epi32(a.v, b.v);
+    }
     LOWPREC_DETAIL_AVX512 friend u32 operator>>(u32 a, int n) {
       return _mm512_srli_epi32(a.v, static_cast<unsigned char>(n));
     }

@@ -75,6 +75,7 @@ struct portable {
     friend u32 operator|(u32 a, u32 b) { return a.v | b.v; }
     friend u32 operator^(u32 a, u32 b) { return a.v ^ b.v; }
     friend u32 operator>>(u32 a, u32 b) { return a.v >> b.v; }
+    friend u32 operator<<(u32 a, u32 b) { return a.v << b.v; }
     friend u32 operator>>(u32 a, int n) { return a.v >> n; }
     friend u32 operator<<(u32 a, int n) { return a.v << n; }
 

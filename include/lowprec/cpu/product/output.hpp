@@ -92,7 +92,10 @@ struct scale_and_bias {
 
  private:
   static scale_and_bias of(const auto& /*epilogue*/) { return {}; }
-  static scale_and_bias of(const axpby& plain) { return {is_zero(plain.beta), plain.alpha}; }
+  static scale_and_bias of(const axpby& plain) {
+    const auto factors = float_factors::of(plain);
+    return {is_zero(factors.beta), factors.alpha};
+  }
   template <template <class> class Bias, class T>
   requires std::same_as<Bias<T>, lowprec::bias<T>> || std::same_as<Bias<T>, optional_bias<T>>
   static scale_and_bias of(const Bias<T>& added) {

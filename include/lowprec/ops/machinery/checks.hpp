@@ -21,6 +21,18 @@ constexpr void check_element_types() {
   static_assert(!std::is_const_v<Output>, "lowprec: the output must not be a view of const");
 }
 
+template <class T>
+inline constexpr bool is_double = std::is_same_v<const T, const double>;
+
+// The same for an operation that also takes doubles.
+template <class Output, class... Inputs>
+constexpr void check_real_types() {
+  static_assert(
+      (element<Output> || is_double<Output>)&&((element<Inputs> || is_double<Inputs>)&&...),
+      "lowprec: arrays hold float or double, or a lowprec number type such as lp::half");
+  static_assert(!std::is_const_v<Output>, "lowprec: the output must not be a view of const");
+}
+
 template <class View>
 void check_shape(std::string_view operation, std::string_view name, const View& array,
                  const index_t (&expected)[View::rank]) {

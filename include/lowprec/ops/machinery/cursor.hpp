@@ -23,15 +23,15 @@ LOWPREC_HOST_DEVICE T* locate(const array_view<T, Rank>& array, index_t index) {
 }
 
 template <class Isa, class T>
-LOWPREC_LANEWISE typename Isa::f32 gather_lanes(const T* source, index_t stride, int count) {
+LOWPREC_LANEWISE auto gather_lanes(const T* source, index_t stride, int count) {
   if (stride == 1) return load_lanes<Isa>(source, count);
   return lane_array<Isa, T>::of(count, [&](int i) LOWPREC_INLINE { return source[i * stride]; })
       .widened(count);
 }
 
-template <class Isa, class T, class Drawn, class Overflow>
-LOWPREC_LANEWISE void scatter_lanes(T* target, index_t stride, const typename Isa::f32& values,
-                                    int count, const Drawn& rounding, Overflow overflow) {
+template <class Isa, class T, class Lanes, class Drawn, class Overflow>
+LOWPREC_LANEWISE void scatter_lanes(T* target, index_t stride, const Lanes& values, int count,
+                                    const Drawn& rounding, Overflow overflow) {
   if (stride == 1) return store_lanes<Isa>(target, values, count, rounding, overflow);
   lane_array<Isa, T>::rounded(values, rounding, overflow).scatter(count, [&](int i) LOWPREC_INLINE {
     return target + i * stride;
@@ -40,6 +40,7 @@ LOWPREC_LANEWISE void scatter_lanes(T* target, index_t stride, const typename Is
 
 // Elements `index` to `index + count - 1` of whichever array it is given. Lanes past `count` read
 // as zero and are not written. An array is any view, or a pointer, which may be a packed one.
+// Doubles are loaded as `double_lanes`, and all other types as `lanes`.
 template <class Isa>
 struct cursor {
   using isa = Isa;
@@ -59,13 +60,13 @@ struct cursor {
   }
 
   template <class Pointer>
-  LOWPREC_LANEWISE lanes load(Pointer array) const {
+  LOWPREC_LANEWISE auto load(Pointer array) const {
     return load_lanes<Isa>(array + index, count);
   }
 
   // `rounding` has been prepared, and its index is that of the array's first element.
-  template <class Pointer, class Rounding = nearest_even, class Overflow = no_saturate>
-  LOWPREC_LANEWISE void store(Pointer array, const lanes& values, const Rounding& rounding = {},
+  template <class Pointer, class Lanes, class Rounding = nearest_even, class Overflow = no_saturate>
+  LOWPREC_LANEWISE void store(Pointer array, const Lanes& values, const Rounding& rounding = {},
                               Overflow overflow = {}) const {
     store_lanes<Isa>(array + index, values, count, draw<bits>(rounding, index), overflow);
   }
@@ -75,7 +76,9 @@ struct cursor {
   LOWPREC_LANEWISE void prefetch([[maybe_unused]] const T* array,
                                  [[maybe_unused]] index_t ahead) const {
 #if !defined(__CUDA_ARCH__)
-    prefetch_far<1>(array, (index + ahead) * index_t{sizeof(T)});
+    constexpr index_t line_bytes = 64;
+    for (index_t byte = 0; byte < Isa::width * index_t{sizeof(T)}; byte += line_bytes)
+      prefetch_far<1>(array, (index + ahead) * index_t{sizeof(T)} + byte);
 #endif
   }
 
@@ -90,7 +93,7 @@ struct cursor {
   }
 
   template <class T, std::size_t Rank>
-  LOWPREC_LANEWISE lanes load(const array_view<T, Rank>& array) const {
+  LOWPREC_LANEWISE auto load(const array_view<T, Rank>& array) const {
     if (within_a_row(array)) {
       return gather_lanes<Isa>(locate(array, index), array.stride(Rank - 1), count);
     }
@@ -98,8 +101,8 @@ struct cursor {
     return lane_array<Isa, std::remove_const_t<T>>::of(count, element).widened(count);
   }
 
-  template <class T, std::size_t Rank, class Rounding, class Overflow>
-  LOWPREC_LANEWISE void store(const array_view<T, Rank>& array, const lanes& values,
+  template <class T, std::size_t Rank, class Lanes, class Rounding, class Overflow>
+  LOWPREC_LANEWISE void store(const array_view<T, Rank>& array, const Lanes& values,
                               const Rounding& rounding, Overflow overflow) const {
     const auto rounded = lane_array<Isa, T>::rounded(values, draw<bits>(rounding, index), overflow);
     T* const first = within_a_row(array) ? locate(array, index) : nullptr;

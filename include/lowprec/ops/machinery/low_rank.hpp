@@ -68,7 +68,9 @@ void project_up(const Exec& exec, const array_view<const T, 2>& hidden,
                 const low_rank_factor<const W>& factor, const array_view<T, 2>& wide,
                 axpby epilogue, buffer<std::byte, Exec>& workspace) {
   if constexpr (has_low_rank_kernels<Exec, T, W>) {
-    if (backend<Exec>::low_rank::up(exec, hidden, factor, wide, epilogue, workspace)) return;
+    if (backend<Exec>::low_rank::up(exec, hidden, factor, wide, float_factors::of(epilogue),
+                                    workspace))
+      return;
   }
   factor.for_each([&](const auto& own) {
     gemm(exec, own.of_hidden(hidden), own.values, own.of_wide(wide), epilogue);
@@ -80,7 +82,8 @@ void factor_gradient(const Exec& exec, const array_view<const T, 2>& hidden,
                      const array_view<const T, 2>& wide, const low_rank_factor<G>& gradient,
                      axpby epilogue, buffer<std::byte, Exec>& workspace) {
   if constexpr (has_low_rank_kernels<Exec, T, G>) {
-    if (backend<Exec>::low_rank::gradient(exec, hidden, wide, gradient, epilogue, workspace))
+    if (backend<Exec>::low_rank::gradient(exec, hidden, wide, gradient, float_factors::of(epilogue),
+                                          workspace))
       return;
   }
   gradient.for_each([&](const auto& own) {

@@ -87,12 +87,18 @@ LOWPREC_LANEWISE typename Isa::f32 load_lanes(packed_pointer<T> source, int coun
 }
 
 // `target` is at the start of a group. The rest of a last byte becomes zero.
-template <class Isa, class T, class Drawn, class Overflow>
-LOWPREC_LANEWISE void store_lanes(packed_pointer<T> target, const typename Isa::f32& values,
-                                  int count, const Drawn& rounding, Overflow overflow) {
+template <class Isa, class T, class Lanes, class Drawn, class Overflow>
+LOWPREC_LANEWISE void store_lanes(packed_pointer<T> target, const Lanes& values, int count,
+                                  const Drawn& rounding, Overflow overflow) {
   constexpr int width = bits_of<T>;
-  const auto rounded =
-      lane_array<Isa, T>::rounded(only_first<Isa>(count, values), rounding, overflow);
+  const auto rounded = [&]() LOWPREC_INLINE {
+    // Doubles come straight from a load, which has left zeros after them.
+    if constexpr (doubles_of<Lanes, Isa>) {
+      return lane_array<Isa, T>::rounded(values, rounding, overflow);
+    } else {
+      return lane_array<Isa, T>::rounded(only_first<Isa>(count, values), rounding, overflow);
+    }
+  }();
   std::uint8_t* const first = address_of(target);
   if constexpr (width == 4 && Isa::width == 8 && requires { &Isa::store_word; }) {
     if (count == Isa::width) {
@@ -202,6 +208,16 @@ auto const_data(const View& array) {
     return packed_pointer<value>{array.data().bytes};
   } else {
     return static_cast<value*>(array.data());
+  }
+}
+
+// The same for a view that need not be contiguous.
+template <any_view View>
+auto with_any_strides(const View& array) {
+  if constexpr (is_packed<View>) {
+    return const_data(array);
+  } else {
+    return array_view<const typename View::value_type, View::rank>(array);
   }
 }
 

@@ -275,6 +275,7 @@ template <class Exec, class From, std::size_t Rank, class To, class Scale, detai
 void quantize(const Exec& exec, const array_view<From, Rank>& source,
               const scaled_view<To, Rank, Scale, Values>& target,
               const quantize_options& options = {}, const Rounding& rounding = {}) {
+  detail::check_element_types<To, From>();
   detail::check_policies<Rounding, saturate_keep_inf>();
   static_assert(
       std::numeric_limits<std::remove_cv_t<To>>::max_exponent <= 16,
@@ -294,6 +295,7 @@ template <class Exec, class From, std::size_t Rank, class Scale, detail::any_vie
 void dequantize(const Exec& exec, const scaled_view<From, Rank, Scale, Values>& source,
                 const array_view<To, Rank>& target, const Rounding& rounding = {},
                 Overflow /*overflow*/ = {}) {
+  detail::check_element_types<To, From>();
   detail::check_policies<Rounding, Overflow>();
   const auto items = detail::scaled_items::of(source);
   detail::with_checked_arrays(

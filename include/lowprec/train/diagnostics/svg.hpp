@@ -63,13 +63,14 @@ class line_chart {
     double y;
   };
 
-  // `left` places it within another <svg>.
+  // `corner` places it within another <svg>.
   line_chart(markup& out, std::string_view title, std::string_view x_name, point low, point high,
-             double height, double left = 0)
+             double height, point corner = {0, 0})
       : out_(out), low_(low), high_(high), height_(height) {
     const double full_height = full_height_for(height);
-    out("<svg x='", left, "' viewBox='0 0 ", full_width, " ", full_height, "' width='", full_width,
-        "' height='", full_height, "' role='img' aria-label='", title, "'>");
+    out("<svg x='", corner.x, "' y='", corner.y, "' viewBox='0 0 ", full_width, " ", full_height,
+        "' width='", full_width, "' height='", full_height, "' role='img' aria-label='", title,
+        "'>");
     text("title", margin, 14, title);
     text("", margin + width / 2, top + height + 32, x_name);
   }

@@ -34,8 +34,11 @@ class low_rank {
       pack(own.values, packed + place / code().kr, stride, 1);
     });
     share_rows(thread_pool(exec), wide, factor, [&](const auto& own, index_t place, auto band) {
-      code().down({own.of_wide(band(wide)), packed + place / code().kr, stride,
-                   own.of_hidden(band(hidden)), axpby{alpha}});
+      code().down({own.of_wide(band(wide)),
+                   packed + place / code().kr,
+                   stride,
+                   own.of_hidden(band(hidden)),
+                   {alpha}});
     });
     return true;
   }
@@ -43,7 +46,7 @@ class low_rank {
   // It overwrites or adds, so `beta` is 0 or 1.
   template <class Exec>
   static bool up(const Exec& exec, const input& hidden, const weights& factor, const output& wide,
-                 axpby epilogue, buffer<std::byte, Exec>& workspace) {
+                 float_factors epilogue, buffer<std::byte, Exec>& workspace) {
     if (!suits(wide.extent(0), factor.rank())) return false;
     const index_t stride = padded_width(factor);
     dword* const packed = zeros(workspace, ceil_div(factor.rank(), code().kr) * stride);
@@ -60,7 +63,7 @@ class low_rank {
   // A task sums down all rows, so there are no partial sums to add up.
   template <class Exec>
   static bool gradient(const Exec& exec, const input& hidden, const input& wide,
-                       const low_rank_factor<bfloat16>& result, axpby epilogue,
+                       const low_rank_factor<bfloat16>& result, float_factors epilogue,
                        buffer<std::byte, Exec>& workspace) {
     if (!suits(wide.extent(0), result.rank())) return false;
     const index_t stride = hidden.extent(1) + rank_tile;  // a block's last tile may run over

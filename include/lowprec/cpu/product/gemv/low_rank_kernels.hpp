@@ -22,7 +22,7 @@ struct low_rank_job {
   const dword* packed;
   index_t stride;  // between the packed rows
   array_view<bfloat16, 2> output;
-  axpby epilogue;
+  float_factors epilogue;
 };
 
 template <class Unit>
