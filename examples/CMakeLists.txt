@@ -100,3 +100,4 @@ target_link_libraries(embed PRIVATE lowprec_example lowprec::kernels)
 
 add_subdirectory(finetune)
 add_subdirectory(libtorch)
+add_subdirectory(solve)

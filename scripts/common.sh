@@ -37,7 +37,8 @@ require() {
 require_build_tools() { require g++:c++ cmake:cmake ninja-build:ninja "$@"; }
 example_packages=(zlib1g-dev libcli11-dev nlohmann-json3-dev libeigen3-dev)
 mpi_packages=(libopenmpi-dev:mpicxx openmpi-bin:mpirun)
-test_packages=(doctest-dev libbenchmark-dev libmpfr-dev libdlpack-dev "${mpi_packages[@]}")
+solve_packages=(libopenblas-dev libsuitesparse-dev)
+test_packages=(doctest-dev libbenchmark-dev libmpfr-dev libdlpack-dev "${mpi_packages[@]}" "${solve_packages[@]}")
 export example_packages test_packages
 
 # require_python_tools PACKAGE...: installs them into the virtual environment $tools.

@@ -1,4 +1,4 @@
-// Curves side by side, as an SVG file.
+// Panels of curves, two in a row, as an SVG file.
 #pragma once
 
 #include <algorithm>
@@ -39,19 +39,23 @@ void for_each_tick(double end, const auto& f) {
 inline void write_plot(const std::string& path, const std::vector<panel>& panels) {
   constexpr double height = 230;
   constexpr std::array styles = {"faint", "warm", ""};
+  const double row_height = line_chart::full_height_for(height);
+  const auto count = static_cast<double>(panels.size());
   lowprec::detail::markup svg;
   svg("<svg xmlns='http://www.w3.org/2000/svg' width='",
-      line_chart::full_width * static_cast<double>(panels.size()), "' height='",
-      line_chart::full_height_for(height), "' font-family='sans-serif'><style>",
+      line_chart::full_width * std::min(count, 2.0), "' height='",
+      row_height * std::ceil(count / 2), "' font-family='sans-serif'><style>",
       lowprec::detail::chart_style, "</style><rect width='100%' height='100%' fill='white'/>\n");
-  double left = 0;
+  double number = 0;
   for (const auto& [title, x_name, lines] : panels) {
-    line_chart::point end{0, 0};
+    line_chart::point end{1e-9, 1e-9};
     for (const line& each : lines) {
       for (const auto [x, y] : each.points) end = {std::max(end.x, x), std::max(end.y, y)};
     }
-    line_chart chart(svg, title, x_name, {0, 0}, end, height,
-                     std::exchange(left, left + line_chart::full_width));
+    line_chart chart(
+        svg, title, x_name, {0, 0}, end, height,
+        {line_chart::full_width * std::fmod(number, 2), row_height * std::floor(number / 2)});
+    ++number;
     for_each_tick(end.x, [&](double x, const std::string& label) { chart.x_tick(x, label); });
     for_each_tick(end.y, [&](double y, const std::string& label) { chart.y_tick(y, label); });
     for (std::size_t i = 0; i < lines.size(); ++i)

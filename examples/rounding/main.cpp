@@ -9,8 +9,8 @@
 #include <vector>
 
 #include "common/outputs.hpp"
+#include "common/plot.hpp"
 #include "lowprec/numbers.hpp"
-#include "rounding/plot.hpp"
 
 namespace lp = lowprec;
 

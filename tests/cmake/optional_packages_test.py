@@ -27,6 +27,7 @@ PACKAGES = {
     "nvcc": (NO_NVCC, r"(?<!model/include)/cuda_runtime\.h| cuda_\w+\.h|libcublasLt|\.cu\.o"),
     "oneDNN": (NO_DNNL, r"dnnl\.(hpp|so)"),
     "OpenBLAS": (["OPENBLAS_LIBRARY=", "OPENBLAS_INCLUDE_DIR="], r"cblas\.h|libopenblas"),
+    "CHOLMOD": (["CHOLMOD_LIBRARY=", "CHOLMOD_INCLUDE_DIR="], r"cholmod\.(h|so|a)\b"),
     "OpenMP": (["CMAKE_DISABLE_FIND_PACKAGE_OpenMP=ON"], r"\bomp\.h|libg?omp|-fopenmp"),
 }
 CUDA_PACKAGES = {
