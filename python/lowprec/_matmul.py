@@ -3,7 +3,6 @@
 import math
 from typing import Literal, TypeGuard
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
@@ -11,11 +10,11 @@ from lowprec import _arrays
 from lowprec._blocks import BlockArray, dequantize, parts_of
 from lowprec._cast import cast
 from lowprec._formats import Array, as_source, as_target
+from lowprec._operands import OPERANDS, REAL_OPERANDS, in_one_of
 
 Arithmetic = Literal["as_stored", "block_int16", "block_int8"]
 
-# The types that kernels read: beside a plain array, and beside one in a block format.
-_OPERANDS = ("float32", "bfloat16", "float16", "float8_e4m3fn", "float8_e5m2")
+# The types that kernels read beside an array in a block format.
 _BLOCK_INPUTS = ("float32", "bfloat16")
 
 
@@ -26,15 +25,16 @@ def matmul(
     arithmetic: Arithmetic = "as_stored",
     dtype: DTypeLike = np.float32,
 ) -> Array:
-    """Returns `a @ b`, accumulated in float32. Shapes broadcast as in `numpy.matmul`.
+    """Returns `a @ b`, accumulated in float32 or float64. Shapes broadcast as in `numpy.matmul`.
 
     Args:
-        a, b: Arrays of any real types, or in block formats. A type that is wider than float32 is
-            rounded to it.
+        a, b: Arrays of any real types, or in block formats. A type that is wider than the sums
+            is rounded to theirs.
         arithmetic: "as_stored" multiplies the operands' exact values. "block_int16" and
             "block_int8" quantise them to integers where that is faster, with typical errors of
             0.04% and 1%.
-        dtype: The result's type, to which each sum is rounded once.
+        dtype: The result's type, to which each sum is rounded once. The sums are float64 if
+            this is, and then no arithmetic quantises the operands.
     """
     _, result_name = as_target(dtype)
     left, right = (x if _is_block_matrix(x) else as_source(x)[0] for x in (a, b))
@@ -43,15 +43,18 @@ def matmul(
     if left.shape[-1] != right.shape[-min(right.ndim, 2)]:
         raise ValueError(f"matmul cannot multiply the shapes {left.shape} and {right.shape}")
 
-    if isinstance(right, BlockArray):
+    if result_name == "float64":
+        left, right = (dequantize(x) if isinstance(x, BlockArray) else x for x in (left, right))
+        result = _times_array(left, right, arithmetic, np.float64)
+    elif isinstance(right, BlockArray):
         plain = dequantize(left) if isinstance(left, BlockArray) else left
         result = _times_blocks(plain, right, arithmetic)
     elif isinstance(left, BlockArray):
         result = _transposed(_times_blocks(_transposed(right), left.T, arithmetic))
     else:
-        result = _times_array(left, right, arithmetic)
+        result = _times_array(left, right, arithmetic, np.float32)
 
-    if result_name != "float32":
+    if result_name not in ("float32", "float64"):
         result = cast(result, dtype)
     return result if result.ndim > 0 else result[()]
 
@@ -65,14 +68,6 @@ def _transposed(x: Array) -> Array:
     return x.mT if x.ndim > 1 else x
 
 
-def _in_one_of(names: tuple[str, ...], x: Array) -> tuple[Array, str]:
-    array, name = as_source(x)
-    if name in names:
-        return array, name
-    # bfloat16 holds every value of the formats of 8 bits and fewer.
-    return as_source(cast(array, ml_dtypes.bfloat16 if array.itemsize == 1 else np.float32))
-
-
 def _as_rows(x: Array) -> Array:
     return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
@@ -83,7 +78,7 @@ def _as_batch(x: Array, batch: tuple[int, ...]) -> Array:
 
 
 def _times_blocks(a: Array, b: BlockArray, arithmetic: Arithmetic) -> Array:
-    a, a_name = _in_one_of(_BLOCK_INPUTS, a)
+    a, a_name = in_one_of(_BLOCK_INPUTS, a)
     c = np.empty((*a.shape[:-1], b.shape[1]), np.float32)
     _arrays.gemm_by_blocks(
         _as_rows(a), a_name, parts_of(b), b.tensor_scale, b.is_transposed, _as_rows(c), arithmetic
@@ -91,8 +86,9 @@ def _times_blocks(a: Array, b: BlockArray, arithmetic: Arithmetic) -> Array:
     return c
 
 
-def _times_array(a: Array, b: Array, arithmetic: Arithmetic) -> Array:
-    (a, a_name), (b, b_name) = _in_one_of(_OPERANDS, a), _in_one_of(_OPERANDS, b)
+def _times_array(a: Array, b: Array, arithmetic: Arithmetic, sums: type[np.generic]) -> Array:
+    names = REAL_OPERANDS if sums is np.float64 else OPERANDS
+    (a, a_name), (b, b_name) = in_one_of(names, a), in_one_of(names, b)
     if b.ndim <= 2:
         # All of a's matrices are then one, which makes a single large product.
         shape = a.shape[:-1] + b.shape[1:]
@@ -101,6 +97,7 @@ def _times_array(a: Array, b: Array, arithmetic: Arithmetic) -> Array:
         batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
         shape = batch + a.shape[-2:-1] + b.shape[-1:]
         a, b = _as_batch(np.atleast_2d(a), batch), _as_batch(b, batch)
-    c = np.empty((*a.shape[:2], b.shape[2]), np.float32)
-    _arrays.gemm(a, a_name, b, b_name, c, arithmetic)
+    c = np.empty((*a.shape[:2], b.shape[2]), sums)
+    gemm = _arrays.gemm_in_double if sums is np.float64 else _arrays.gemm
+    gemm(a, a_name, b, b_name, c, arithmetic)
     return c.reshape(shape)

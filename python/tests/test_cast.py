@@ -199,7 +199,7 @@ def test_out_may_have_any_strides_and_overlap_the_input():
         ({"x": None}, TypeError, "real numbers"),
         ({"dtype": np.int8}, TypeError, "cannot cast to int8"),
         ({"dtype": "fp9"}, TypeError, "fp9"),
-        ({"dtype": "float64", "rounding": "upward"}, ValueError, "default"),
+        ({"x": [2**53 + 1], "dtype": "float64", "rounding": "upward"}, ValueError, "default"),
         ({"rounding": "up"}, ValueError, "rounding must be one of 'nearest_even', .* not 'up'"),
         ({"overflow": "clip"}, ValueError, "overflow must be one of"),
         ({"rounding": "stochastic", "seed": -1}, ValueError, "seed"),

@@ -121,8 +121,28 @@ inline constexpr std::tuple arithmetics{choice<as_stored>{"as_stored"},
                                         choice<block_int16>{"block_int16"},
                                         choice<block_int8>{"block_int8"}};
 
+inline constexpr std::tuple roundings{choice<nearest_even>{"nearest_even"},
+                                      choice<stochastic>{"stochastic"},
+                                      choice<nearest_away>{"nearest_away"},
+                                      choice<toward_zero>{"toward_zero"},
+                                      choice<upward>{"upward"},
+                                      choice<downward>{"downward"},
+                                      choice<to_odd>{"to_odd"}};
+inline constexpr std::tuple overflows{choice<no_saturate>{"no_saturate"},
+                                      choice<saturate>{"saturate"},
+                                      choice<saturate_keep_inf>{"saturate_keep_inf"}};
+
+// The types that products and reductions read where they are.
+inline constexpr std::tuple operands{
+    choice<float>{"float32"}, choice<bfloat16>{"bfloat16"}, choice<half>{"float16"},
+    choice<float8_e4m3fn>{"float8_e4m3fn"}, choice<float8_e5m2>{"float8_e5m2"}};
+inline constexpr auto real_operands =
+    std::tuple_cat(operands, std::tuple{choice<double>{"float64"}});
+
 void bind_cast(nb::module_& module);
 void bind_blocks(nb::module_& module);
 void bind_matmul(nb::module_& module);
+void bind_reductions(nb::module_& module);
+void bind_round_to(nb::module_& module);
 
 }  // namespace lowprec::python::arrays

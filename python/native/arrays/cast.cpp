@@ -1,10 +1,12 @@
-// Conversions. Most kernels are compiled only from or to float, which holds every narrow value. Any
+// Conversions. Most kernels are compiled only from or to float, which holds every narrow value, or
+// from double. Any
 // other pair of types takes two steps, one piece at a time, and still rounds only once.
 #include <algorithm>
 #include <limits>
 #include <type_traits>
 
 #include "arrays/binding.hpp"
+#include "lowprec/ops/round_to.hpp"
 #include "own_threads.hpp"
 
 namespace lowprec::python::arrays {
@@ -21,19 +23,11 @@ constexpr std::tuple formats{choice<float>{"float32"},
                              choice<float6_e3m2fn>{"float6_e3m2fn"},
                              choice<float4_e2m1fn>{"float4_e2m1fn"},
                              choice<float8_e8m0fnu>{"float8_e8m0fnu"}};
-constexpr auto targets = std::tuple_cat(formats, std::tuple{choice<tfloat32>{"tfloat32"}});
+constexpr auto targets =
+    std::tuple_cat(formats, std::tuple{choice<tfloat32>{"tfloat32"}, choice<double>{"float64"}});
 constexpr auto sources = std::tuple_cat(
     formats, std::tuple{choice<double>{"float64"}, choice<long double>{"longdouble"},
                         choice<std::int64_t>{"int64"}, choice<std::uint64_t>{"uint64"}});
-constexpr std::tuple roundings{choice<nearest_even>{"nearest_even"},
-                               choice<stochastic>{"stochastic"},
-                               choice<nearest_away>{"nearest_away"},
-                               choice<toward_zero>{"toward_zero"},
-                               choice<upward>{"upward"},
-                               choice<downward>{"downward"},
-                               choice<to_odd>{"to_odd"}};
-constexpr std::tuple overflows{choice<no_saturate>{"no_saturate"}, choice<saturate>{"saturate"},
-                               choice<saturate_keep_inf>{"saturate_keep_inf"}};
 
 // Some elements of a conversion. The first has the number `first` in the whole array.
 struct piece {
@@ -47,24 +41,27 @@ struct piece {
 template <class T, class... Listed>
 constexpr bool is_one_of = (std::same_as<T, Listed> || ...);
 
+constexpr index_t staged_size = 2048;  // elements that stay in the first cache
+
 using step = void (*)(const own_threads&, const piece&);
 
 // `lp::convert`, without its second kernel for arrays that are not contiguous.
 template <class From, class To, class Rounding = nearest_even, class Overflow = no_saturate>
 void convert_in_lanes(const own_threads& exec, const piece& part) {
-  detail::transform_arrays(exec, part.size, detail::identity{},
-                           rounding_with<Rounding>(part.seed, part.first), Overflow{},
-                           static_cast<To*>(part.target), static_cast<const From*>(part.source));
+  detail::convert_arrays<From, To>(exec, part.size, rounding_with<Rounding>(part.seed, part.first),
+                                   Overflow{}, static_cast<To*>(part.target),
+                                   static_cast<const From*>(part.source));
 }
 
-// `lp::cast` of each double, on the calling thread.
+// From doubles, for a piece that is staged. One kernel for each rounding serves every format, and
+// leaves values that the usual conversion takes exactly.
 template <class To, class Rounding, class Overflow>
-void round_doubles(const own_threads& /*exec*/, const piece& part) {
-  const auto rounding = detail::prepare(rounding_with<Rounding>(part.seed, part.first));
-  const auto* const source = static_cast<const double*>(part.source);
-  auto* const target = static_cast<To*>(part.target);
-  for (index_t i = 0, size = part.size; i < size; ++i)
-    target[i] = detail::round_to<To, Overflow>(source[i], rounding, i);
+void round_and_convert(const own_threads& exec, const piece& part) {
+  static const detail::format_rounder<double> rounder("cast", runtime_format::of<To>(), Overflow{});
+  alignas(64) double rounded[staged_size];
+  detail::round_arrays(exec, part.size, static_cast<const double*>(part.source), &rounded[0],
+                       rounder, rounding_with<Rounding>(part.seed, part.first));
+  convert_in_lanes<double, To>(exec, {rounded, part.target, part.size});
 }
 
 // To doubles that round as the exact values would.
@@ -75,6 +72,12 @@ void widen_to_doubles(const own_threads& /*exec*/, const piece& part) {
                  static_cast<double*>(part.target), detail::widened<From>);
 }
 
+// Whether a conversion from doubles has a kernel of its own.
+template <class To, class Rounding, class Overflow>
+constexpr bool is_direct = is_one_of<To, double, float8_e8m0fnu> ||
+                           (is_one_of<Rounding, nearest_even, stochastic> &&
+                            std::same_as<Overflow, no_saturate>);
+
 // Policies that give the same bits share one kernel, which shortens the build.
 template <class To, class Rounding, class Overflow>
 step rounding_step(bool takes_doubles) {
@@ -83,16 +86,25 @@ step rounding_step(bool takes_doubles) {
       std::conditional_t<!std::numeric_limits<To>::has_quiet_NaN ||
                              (stays_finite && std::same_as<Overflow, saturate_keep_inf>),
                          no_saturate, Overflow>;
-  using of_floats = std::conditional_t<std::same_as<To, float>, nearest_even, Rounding>;
-  return takes_doubles ? round_doubles<To, Rounding, overflow>
-                       : convert_in_lanes<float, To, of_floats, overflow>;
+  using of_floats = std::conditional_t<is_one_of<To, float, double>, nearest_even, Rounding>;
+  using of_doubles = std::conditional_t<std::same_as<To, double>, nearest_even, Rounding>;
+  if (!takes_doubles) return convert_in_lanes<float, To, of_floats, overflow>;
+  if constexpr (is_direct<To, Rounding, Overflow>) {
+    return convert_in_lanes<double, To, of_doubles, overflow>;
+  } else {
+    return round_and_convert<To, Rounding, overflow>;
+  }
 }
 
 // One step that does the work of `widen` and a rounding, or null. Two take a quarter longer, so the
-// commonest casts from 16 bits to 8 have kernels of their own.
+// commonest casts from 16 bits have kernels of their own.
 template <class To, class Rounding, class Overflow>
 step joint_step([[maybe_unused]] step widen) {
   if constexpr (std::same_as<To, float> && std::same_as<Overflow, no_saturate>) return widen;
+  if constexpr (std::same_as<To, double> && std::same_as<Overflow, no_saturate>) {
+    if (widen == convert_in_lanes<bfloat16, float>) return convert_in_lanes<bfloat16, double>;
+    if (widen == convert_in_lanes<half, float>) return convert_in_lanes<half, double>;
+  }
   if constexpr (is_one_of<To, float8_e4m3fn, float8_e5m2> &&
                 is_one_of<Rounding, nearest_even, stochastic>) {
     if (widen == convert_in_lanes<bfloat16, float>)
@@ -110,16 +122,18 @@ struct conversion {
   bool goes_through_doubles = false;
   step widen = nullptr;  // null if `round` reads the source itself
   step round = nullptr;
+  bool round_is_staged = false;
 
   template <class To, class Rounding, class Overflow>
   void end_in() {
     const step joint = goes_through_doubles ? nullptr : joint_step<To, Rounding, Overflow>(widen);
     if (joint != nullptr) widen = nullptr;
     round = joint != nullptr ? joint : rounding_step<To, Rounding, Overflow>(goes_through_doubles);
+    round_is_staged = goes_through_doubles && !is_direct<To, Rounding, Overflow>;
   }
 
   void run(const own_threads& exec) const {
-    if (!goes_through_doubles && widen == nullptr) return round(exec, whole);
+    if (!round_is_staged && widen == nullptr) return round(exec, whole);
     launch_ranges(exec, whole.size, [this](const auto& /*team*/, index_t begin, index_t end) {
       run_range(begin, end);
     });
@@ -127,7 +141,6 @@ struct conversion {
 
   [[gnu::noinline]] void run_range(index_t begin, index_t end) const {
     constexpr own_threads alone{.threads = 1};
-    constexpr index_t staged_size = 2048;  // elements that stay in the first cache
     alignas(64) std::byte staged[staged_size * sizeof(double)];
     for (index_t first = begin; first < end; first += staged_size) {
       const index_t size = std::min(end - first, staged_size);

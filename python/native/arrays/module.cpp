@@ -16,4 +16,6 @@ NB_MODULE(_arrays, module) {
   bind_cast(module);
   bind_blocks(module);
   bind_matmul(module);
+  bind_reductions(module);
+  bind_round_to(module);
 }
