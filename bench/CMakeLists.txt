@@ -3,8 +3,9 @@ FetchContent_MakeAvailable(Eigen3 benchmark)
 # Both programs run these. Files that share kernels are compiled together, and two groups keep two cores busy.
 file(GLOB own_cases CONFIGURE_DEPENDS local/*.cpp)
 file(GLOB function_cases CONFIGURE_DEPENDS ops/*.cpp)
-add_library(bench_cases OBJECT optimizers.cpp ${function_cases} machine.cpp steps.cpp layers.cpp scalars.cpp registry.cpp
-  ${own_cases})
+add_library(bench_cases OBJECT optimizers.cpp ${function_cases} machine.cpp steps.cpp layers.cpp scalars.cpp
+  scalars_native.cpp registry.cpp ${own_cases})
+set_source_files_properties(scalars_native.cpp PROPERTIES COMPILE_OPTIONS "-O3;-march=native;-w")
 set_target_properties(bench_cases PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 set_source_files_properties(${function_cases} machine.cpp PROPERTIES UNITY_GROUP functions)
 set_source_files_properties(optimizers.cpp steps.cpp layers.cpp PROPERTIES UNITY_GROUP training)

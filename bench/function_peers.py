@@ -45,6 +45,18 @@ def elementwise(make: Maker, *shape: int) -> Calls:
     }
 
 
+def reductions(make: Maker, *shape: int) -> Calls:
+    x, y = make(*shape).flatten(), make(*shape, second=True).flatten()
+    return {
+        "sum": x.sum,
+        "dot": partial(torch.dot, x, y),
+        "norm": partial(torch.linalg.vector_norm, x),
+        "sum double": partial(x.sum, dtype=torch.float64),
+        "dot double": lambda: torch.dot(x.double(), y.double()),
+        "norm double": partial(torch.linalg.vector_norm, x, dtype=torch.float64),
+    }
+
+
 def activations(make: Maker, *shape: int) -> Calls:
     x, dy, y = make(*shape), make(*shape, second=True), make(*shape)
     gelu_backward = partial(aten.gelu_backward.grad_input, dy, x, grad_input=y)
@@ -233,6 +245,7 @@ FAMILIES: dict[str, Callable[..., Calls]] = {
     "batch_norm": batch_norm,
     "column_sums": elementwise,
     "cross_entropy": cross_entropy,
+    "dot": reductions,
     "dropout": dropout,
     "embedding": embedding,
     "fill": elementwise,
@@ -246,9 +259,11 @@ FAMILIES: dict[str, Callable[..., Calls]] = {
     "max_pool2d": pool2d,
     "mean_pool": mean_pool,
     "mean_squared_error": mean_squared_error,
+    "norm": reductions,
     "rms_norm": rms_norm,
     "rotary": rotary,
     "softmax": softmax,
+    "sum": reductions,
     "swiglu": swiglu,
     "transform": elementwise,
 }

@@ -30,5 +30,26 @@ const entries openblas_entries([](const gemm_shape& s) {
   });
 });
 
+const entries openblas_in_double([] {
+  for (const blasint size : {32, 1024}) {
+    enter_peer({"ops/gemm double " + shape_text({size, size, size}), "OpenBLAS fp64"}, [size] {
+      const int64_t count = int64_t{size} * size;
+      return trial{[size, a = gaussian<double>(count), b = gaussian<double>(count, operand::second),
+                    c = gaussian<double>(count)]() mutable {
+        cblas_dgemm(CblasRowMajor, CblasNoTrans, CblasNoTrans, size, size, size, 1, a.data(), size,
+                    b.data(), size, 0, c.data(), size);
+      }};
+    });
+  }
+  for (const auto& [m, n] : {std::pair<blasint, blasint>{256, 256}, {8192, 4096}}) {
+    enter_peer({"ops/gemm vector " + shape_text({m, n}), "OpenBLAS fp64"}, [m = m, n = n] {
+      return trial{[m, n, a = gaussian<double>(int64_t{m} * n),
+                    x = gaussian<double>(n, operand::second), y = gaussian<double>(m)]() mutable {
+        cblas_dgemv(CblasRowMajor, CblasNoTrans, m, n, 1, a.data(), n, x.data(), 1, 0, y.data(), 1);
+      }};
+    });
+  }
+});
+
 }  // namespace
 }  // namespace bench

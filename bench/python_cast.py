@@ -32,6 +32,7 @@ HEADER = """
 #include <lowprec/ops.hpp>
 using namespace lowprec;
 using float32 = float;
+using float64 = double;
 """
 FUNCTION = """
 extern "C" void {0}_{1}_{2}(const {0}* x, {1}* y, int size, int threads) {{
@@ -41,8 +42,7 @@ extern "C" void {0}_{1}_{2}(const {0}* x, {1}* y, int size, int threads) {{
 
 
 def compile_conversions() -> ctypes.CDLL:
-    """lp::convert takes no doubles."""
-    source = HEADER + "".join(FUNCTION.format(*case) for case in CASES if case[0] != "float64")
+    source = HEADER + "".join(FUNCTION.format(*case) for case in CASES)
     with tempfile.TemporaryDirectory() as folder:
         library = f"{folder}/convert.so"
         flags = ["-std=c++20", "-O2", "-fopenmp", "-shared", "-fPIC", f"-I{ROOT}/include"]
@@ -72,7 +72,7 @@ def time_case(case: tuple[str, str, str], size: int, library: ctypes.CDLL) -> li
     # These take turns apart, because freeing a long result slows the calls that follow it.
     filling: list[Callable[[], object]] = [functools.partial(cast, out=y)]
     allocating: list[Callable[[], object]] = [cast]
-    if source != "float64" and size > 1000:  # ctypes would take longer than a short conversion
+    if size > 1000:  # ctypes would take longer than a short conversion
         pointers = (ctypes.c_void_p(each.ctypes.data) for each in (x, y))
         convert = library["_".join(case)]
         filling.append(functools.partial(convert, *pointers, size, lowprec.get_num_threads()))

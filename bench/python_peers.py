@@ -19,6 +19,7 @@ from running import is_installed
 from torch import nn
 
 TYPES = {
+    "fp64": torch.float64,
     "fp32": torch.float32,
     "fp16": torch.float16,
     "bf16": torch.bfloat16,

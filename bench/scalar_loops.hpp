@@ -1,49 +1,78 @@
 // Plain loops over single values, with our types and with Eigen's.
+#pragma once
+
 #include <Eigen/Core>
 
 #include "suite.hpp"
 
 namespace bench {
-namespace {
 
-constexpr int64_t point_count = 4096;
+// Each file that is compiled under other flags has its own `Flags`, and so its own loops.
+template <class Flags>
+class scalar_loops {
+ public:
+  static void enter_all() {
+    enter_type<lp::half, Eigen::half>();
+    enter_type<lp::bfloat16, Eigen::bfloat16>();
+  }
 
-template <class T>
-trial scalar_axpy() {
-  return {[x = gaussian<T>(point_count), y = gaussian<T>(point_count, operand::second),
-           z = gaussian<T>(point_count)]() mutable {
-            const T a = y.back();
-            for (std::size_t i = 0; i < x.size(); ++i) z[i] = a * x[i] + y[i];
-            keep(z.data());
-          },
-          {.bytes = 3 * point_count * int64_t{sizeof(T)}, .elements = point_count}};
-}
+ private:
+  static constexpr int64_t side = 66;
+  static constexpr int64_t count = side * side;
 
-template <class T>
-trial scalar_dot() {
-  return {[x = gaussian<T>(point_count), y = gaussian<T>(point_count, operand::second)] {
-            T sum(0);
-            for (std::size_t i = 0; i < x.size(); ++i) sum += x[i] * y[i];
-            keep(static_cast<float>(sum));
-          },
-          {.bytes = 2 * point_count * int64_t{sizeof(T)}, .elements = point_count}};
-}
+  template <class T>
+  [[gnu::noinline]] static void axpy(const T* x, const T* y, T* z, int64_t length) {
+    const T a = y[0];
+    for (int64_t i = 0; i < length * length; ++i) z[i] = a * x[i] + y[i];
+  }
 
-template <class Ours, class Eigens>
-void enter_loops(const std::string& type) {
-  const std::string input = std::to_string(point_count);
-  const std::string axpy = "scalar a * x + y, " + type;
-  const std::string dot = "scalar dot product, " + type;
-  enter({"scalar axpy", input, type_name<Ours>()}, {axpy, "type"}, scalar_axpy<Ours>);
-  enter_peer({axpy, "Eigen"}, scalar_axpy<Eigens>);
-  enter({"scalar dot", input, type_name<Ours>()}, {dot, "type"}, scalar_dot<Ours>);
-  enter_peer({dot, "Eigen"}, scalar_dot<Eigens>);
-}
+  template <class T>
+  [[gnu::noinline]] static void dot(const T* x, const T* y, T* z, int64_t length) {
+    T sum(0);
+    for (int64_t i = 0; i < length * length; ++i) sum += x[i] * y[i];
+    *z = sum;
+  }
 
-const entries scalar_entries([] {
-  enter_loops<lp::half, Eigen::half>("half");
-  enter_loops<lp::bfloat16, Eigen::bfloat16>("bfloat16");
-});
+  // A step of the heat equation.
+  template <class T>
+  [[gnu::noinline]] static void stencil(const T* u, const T* rates, T* next, int64_t length) {
+    const T rate = rates[0];
+    for (int64_t row = 1; row < length - 1; ++row) {
+      for (int64_t i = row * length + 1; i < (row + 1) * length - 1; ++i)
+        next[i] = u[i] + rate * (u[i - 1] + u[i + 1] + u[i - length] + u[i + length] - T(4) * u[i]);
+    }
+  }
 
-}  // namespace
+  template <class T>
+  using loop = void (*)(const T*, const T*, T*, int64_t);
+
+  template <class T>
+  static std::function<trial()> timing(loop<T> run) {
+    return [run] {
+      return trial{[run, x = gaussian<T>(count), y = gaussian<T>(count, operand::second),
+                    z = gaussian<T>(count)]() mutable { run(x.data(), y.data(), z.data(), side); },
+                   {.bytes = 3 * count * int64_t{sizeof(T)}, .elements = count}};
+    };
+  }
+
+  template <class T, class Eigens>
+  static void enter_type() {
+    const std::string type = type_name<T>() + ", " + Flags::name;
+    const auto enter_ours = [&]<class Number>(const std::string& name, const std::string& kind,
+                                              loop<Number> run) {
+      enter({"scalar " + name, std::to_string(count),
+             type_name<T>() + "-" + kind + "-" + Flags::name},
+            {"scalar " + name + ", " + type, kind}, timing(run));
+    };
+    enter_ours("axpy", "plain", axpy<T>);
+    enter_ours("dot", "plain", dot<T>);
+    enter_ours("stencil", "plain", stencil<T>);
+    enter_ours("stencil", "rounded", stencil<lp::rounded<T>>);
+    enter_ours("stencil", "stochastic", stencil<lp::rounded<T, lp::stochastic>>);
+    enter_peer({"scalar axpy, " + type, "Eigen"}, timing(axpy<Eigens>));
+    enter_peer({"scalar dot, " + type, "Eigen"}, timing(dot<Eigens>));
+    enter_peer({"scalar stencil, " + type, "Eigen"}, timing(stencil<Eigens>));
+  }
+};
+
 }  // namespace bench

@@ -113,7 +113,7 @@ double relative_error(const array<T>& result, const std::function<double(int64_t
   for (int64_t sample = 0; sample < 100; ++sample) {
     const int64_t index = sample * 1'000'003 % std::ssize(result);
     const double expected = exact(index);
-    const double error = double{float{result.begin()[index]}} - expected;
+    const double error = static_cast<double>(result.begin()[index]) - expected;
     of_errors += error * error;
     of_values += expected * expected;
   }
@@ -133,6 +133,7 @@ int64_t bytes_of(const array<T>& values) {
 
 // clang-format off
 template <class T> std::string type_name() = delete;
+template <> inline std::string type_name<double>() { return "fp64"; }
 template <> inline std::string type_name<float>() { return "fp32"; }
 template <> inline std::string type_name<lp::tfloat32>() { return "tf32"; }
 template <> inline std::string type_name<lp::half>() { return "fp16"; }

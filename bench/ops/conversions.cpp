@@ -1,4 +1,4 @@
-// Conversions between fp32 and every other type, and quantising to every format.
+// Conversions between fp32 and every other type, some with doubles, and quantising to every format.
 #include <limits>
 #include <memory>
 
@@ -89,6 +89,13 @@ const entries conversion_entries([] {
   enter_conversions<lp::bfloat16, lp::half, lp::tfloat32, lp::float8_e4m3fn, lp::float8_e5m2,
                     lp::float8_e4m3fnuz, lp::float8_e5m2fnuz, lp::float8_e8m0fnu, lp::float6_e2m3fn,
                     lp::float6_e3m2fn, lp::float4_e2m1fn>();
+
+  enter_conversion("fp64", "fp32", false, conversion<double, float>);
+  enter_conversion("fp64", "fp16", false, conversion<double, lp::half>);
+  enter_conversion("fp64", "fp16", true, conversion<double, lp::half, lp::stochastic>);
+  enter_conversion("fp64", "bf16", false, conversion<double, lp::bfloat16>);
+  enter_conversion("fp64", "e4m3", false, conversion<double, lp::float8_e4m3fn>);
+  enter_conversion("fp16", "fp64", false, conversion<lp::half, double>);
 
   const auto enter_format = [](const std::string& format, setup_function setup) {
     enter_passes({"quantize", "dequantize"}, matrices(), format, setup);

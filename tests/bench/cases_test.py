@@ -19,7 +19,7 @@ ROOT = Path(__file__).resolve().parents[2]
 MICRO, TURNS = os.environ["MICRO"], os.environ["TURNS"]
 ONCE = "--benchmark_min_time=0"
 # Their types are named after formats.
-NAMED_BY_FORMAT = {"convert", "quantize", "dequantize"}
+NAMED_BY_FORMAT = {"convert", "quantize", "dequantize", "round_to"}
 # PyTorch has nothing like these.
 WITHOUT_PEER = {"prepack", "prepare_gemm", "gemm_takes_int8"}
 
@@ -36,7 +36,7 @@ def functions_of_ops():
         public = re.sub(
             r"^namespace (\S*detail\S*) \{$.*?^\}  // namespace \1$", "", text, flags=re.M | re.S
         )
-        names.update(re.findall(r"^\w[^\n(]* (\w+)\(\s*const Exec&", public, re.M))
+        names.update(re.findall(r"^[\w[][^\n(]* (\w+)\(\s*const Exec&", public, re.M))
     return names
 
 
