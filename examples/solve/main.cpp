@@ -191,6 +191,8 @@ void solve_as_chosen(const choices& chosen) {
   if (chosen.out.empty()) return;
   std::vector<double> x = solvers.best()->x;
   std::ranges::transform(x, scales, x.begin(), std::multiplies{});
+  if (!std::ranges::all_of(x, [](double each) { return std::isfinite(each); }))
+    throw std::runtime_error("the solution is too large for a double");
   write_solution(chosen.out, x);
   std::cout << "The solution is " << chosen.out << '\n';
 }

@@ -4,10 +4,12 @@
 #include <cholmod.h>
 
 #include <algorithm>
+#include <cctype>
 #include <cmath>
 #include <cstdio>
 #include <filesystem>
 #include <fstream>
+#include <iterator>
 #include <limits>
 #include <memory>
 #include <sstream>
@@ -21,38 +23,46 @@
 namespace examples::solver {
 
 // The file from its banner on, without comments. CHOLMOD would guess at a file that has no banner,
-// allocate whatever size it announces, and read both "1,5" and "1D5" as 1.
+// allocate whatever size it announces, and read "1,5", "1D5" and a missing value all as 1.
 inline std::string checked_text(input_file& file) {
   constexpr std::size_t max_bytes = std::size_t{4} << 30U;
   const auto bytes = file.read_up_to(max_bytes);
   if (bytes.size() == max_bytes) file.fail("is over the limit of 4 GiB");
   std::string text(bytes.begin(), bytes.end());
-  std::ranges::replace(text, '\r', '\n');
-  const std::string banner = "%%MatrixMarket";
-  const auto found =
-      std::ranges::search(text, banner, [](char a, char b) { return (a | ' ') == (b | ' '); });
-  if (found.empty()) file.fail("has no line that starts with " + banner);
+  std::ranges::transform(text, text.begin(), [](unsigned char each) {
+    return static_cast<char>(each == '\r' ? '\n' : std::tolower(each));
+  });
+  const std::size_t start = text.find("%%matrixmarket");
+  if (start == std::string::npos) file.fail("has no line that starts with %%MatrixMarket");
 
-  std::istringstream lines(std::string(found.end(), text.end()));
-  std::string line;
-  std::getline(lines, line);
-  text = banner + line + '\n';
-  const std::size_t after_banner = text.size();
-  while (std::getline(lines, line)) {
+  std::istringstream lines(text.substr(start));
+  std::string banner;
+  std::getline(lines, banner);
+  const auto says = [&](const char* word) { return banner.find(word) != std::string::npos; };
+  if (says("complex")) file.fail("holds complex numbers, and only real systems can be solved");
+  const std::ptrdiff_t in_an_entry = says("array") ? 1 : 3 - (says("pattern") ? 1 : 0);
+  text.clear();
+  for (std::string line; std::getline(lines, line);) {
     line.erase(std::min(line.find('%'), line.size()));
-    if (line.find_first_not_of("0123456789+-.eE \t") != std::string::npos)
+    std::istringstream words(line);
+    const auto count = std::distance(std::istream_iterator<std::string>(words), {});
+    if (count == 0) continue;
+    if (line.find_first_not_of("0123456789+-.e \t") != std::string::npos)
       file.fail("has a line that is not finite numbers: " + line.substr(0, 60));
+    if (!text.empty() && count != in_an_entry)
+      file.fail("has an entry that is not " + std::to_string(in_an_entry) +
+                " number(s): " + line.substr(0, 60));
     text += line + '\n';
   }
   double rows = 0;
   double columns = 0;
-  std::istringstream(text.substr(after_banner)) >> rows >> columns;
+  std::istringstream(text) >> rows >> columns;
   if (std::min(rows, columns) < 1 || std::max(rows, columns) > max_unknowns)
     file.fail("must have from 1 to " + std::to_string(max_unknowns) + " rows and columns");
-  return text;
+  return banner + '\n' + text;
 }
 
-inline dense_matrix dense_copy(const cholmod_dense& stored) {
+inline dense_matrix dense_copy(const cholmod_dense& stored, const input_file& /*file*/) {
   dense_matrix matrix(static_cast<index_t>(stored.nrow), static_cast<index_t>(stored.ncol));
   const auto* value = static_cast<const double*>(stored.x);
   for (index_t j = 0; j < matrix.columns; ++j) {
@@ -61,15 +71,19 @@ inline dense_matrix dense_copy(const cholmod_dense& stored) {
   return matrix;
 }
 
-inline dense_matrix dense_copy(const cholmod_triplet& stored) {
+inline dense_matrix dense_copy(const cholmod_triplet& stored, const input_file& file) {
   dense_matrix matrix(static_cast<index_t>(stored.nrow), static_cast<index_t>(stored.ncol));
   const auto a = matrix.view();
   for (std::size_t n = 0; n < stored.nnz; ++n) {
     const int i = static_cast<const int*>(stored.i)[n];
     const int j = static_cast<const int*>(stored.j)[n];
     const double value = static_cast<const double*>(stored.x)[n];
-    a(i, j) += value;
-    if (stored.stype != 0 && i != j) a(j, i) += value;
+    if (a(i, j) != 0) {
+      file.fail("gives row " + std::to_string(i + 1) + ", column " + std::to_string(j + 1) +
+                " twice; a symmetric file lists only one triangle");
+    }
+    a(i, j) = value;
+    if (stored.stype != 0) a(j, i) = value;
   }
   return matrix;
 }
@@ -87,11 +101,10 @@ inline dense_matrix read_matrix_market(const std::filesystem::path& path) {
   common.error_handler = [](int, const char*, int, const char* message) { cause = message; };
 
   const auto take = [&]<class Stored>(Stored* stored, int (*release)(Stored**, cholmod_common*)) {
-    const bool is_real = stored->xtype == CHOLMOD_REAL;
-    dense_matrix matrix = is_real ? dense_copy(*stored) : dense_matrix(0, 0);
-    release(&stored, &common);
-    if (!is_real) file.fail("holds complex numbers, and only real systems can be solved");
-    return matrix;
+    const auto free = [&](Stored* each) { release(&each, &common); };
+    const std::unique_ptr<Stored, decltype(free)> owner(stored, free);
+    if (stored->xtype != CHOLMOD_REAL) file.fail("has a number that cannot be read");
+    return dense_copy(*stored, file);
   };
   int kind = 0;
   void* const found = cholmod_read_matrix(stream.get(), 0, &kind, &common);
@@ -102,7 +115,7 @@ inline dense_matrix read_matrix_market(const std::filesystem::path& path) {
   if (char extra = 0; std::fscanf(stream.get(), " %c", &extra) == 1)
     file.fail("has more entries than its size line announces");
   if (!std::ranges::all_of(matrix.values, [](double x) { return std::isfinite(x); }))
-    file.fail("holds a number that is too large for a double");
+    file.fail("holds a number of 1e308 or more");
   return matrix;
 }
 

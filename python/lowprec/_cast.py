@@ -89,6 +89,7 @@ def round_to(
         specials: Which codes are not finite. "ieee" has infinity and NaN. "nan_only" is like
             float8_e4m3fn, "nan_for_negative_zero" like float8_e4m3fnuz, and "none" like fp4.
         bias: The exponent's bias. The default is IEEE 754's, 2 ** (exponent_bits - 1) - 1.
+            The fnuz formats have one more.
     """
     source, name = as_source(x)
     if name not in ("float32", "float64"):
@@ -126,7 +127,11 @@ def _format_of(
 def _as_doubles(x: Array) -> Array:
     """Returns exactly these values. Rounding them first would round them twice."""
     doubles = cast(x, np.float64)
-    if x.itemsize >= 8 and not np.array_equal(doubles.astype(np.longdouble), x, equal_nan=True):
+    if x.dtype.kind in "iu":
+        is_held = np.all((x >= -(2**53)) & (x <= 2**53))
+    else:
+        is_held = x.itemsize < 8 or np.array_equal(doubles, x, equal_nan=True)
+    if not is_held:
         raise ValueError(f"round_to: float64 cannot hold every value of this {x.dtype} array")
     return doubles
 

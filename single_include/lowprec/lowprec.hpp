@@ -2672,11 +2672,29 @@ LOWPREC_DETAIL_SCALAR constexpr double tamed(double x) {
 }
 
 // Keeps -ffast-math from cancelling a rounding error that is being measured.
-LOWPREC_HOST_DEVICE constexpr double as_computed(double x) {
-#if defined(__FAST_MATH__) && !defined(__CUDA_ARCH__)
-  if (!__builtin_is_constant_evaluated()) [&] { asm("" : "+m"(x)); }();
+template <class Wide>
+LOWPREC_HOST_DEVICE constexpr Wide as_computed(Wide x) {
+#if (defined(__FAST_MATH__) || defined(__ASSOCIATIVE_MATH__) || defined(__RECIPROCAL_MATH__)) && \
+    !defined(__CUDA_ARCH__)
+  if (!__builtin_is_constant_evaluated()) [&] { asm volatile("" : "+m"(x)); }();
 #endif
   return x;
+}
+
+// By its bits, because -ffast-math ignores the sign of a zero.
+LOWPREC_DETAIL_SCALAR constexpr double negated(double x) {
+  return __builtin_bit_cast(double, bits_of(x) ^ codes<binary64>::sign);
+}
+
+// A true division, where fast math would multiply by a reciprocal.
+template <class Wide>
+LOWPREC_DETAIL_SCALAR constexpr Wide divided(Wide a, Wide b) {
+#if defined(__CUDA_ARCH__)
+  if constexpr (std::same_as<Wide, float>) {
+    if (!__builtin_is_constant_evaluated()) return __fdiv_rn(a, b);
+  }
+#endif
+  return a / as_computed(b);
 }
 
 // Knuth's sum: its error is exactly a double.
@@ -2688,16 +2706,6 @@ LOWPREC_DETAIL_SCALAR constexpr double sum(double a, double b) {
   return of(nearest, as_computed(a - of_a) + as_computed(b - of_b));
 }
 
-// Dekker's product, for a `short_one` that is short. It needs no fused multiply-add, which may be a
-// call.
-LOWPREC_DETAIL_SCALAR constexpr double product_with_short(double short_one, double other) {
-  const double nearest = as_computed(short_one * other);
-  if (__builtin_is_constant_evaluated() && !is_finite(nearest)) return nearest;
-  const double high = __builtin_bit_cast(double, bits_of(other) >> 27U << 27U);
-  return of(nearest, as_computed(as_computed(short_one * high) - nearest) +
-                         as_computed(short_one * as_computed(other - high)));
-}
-
 // Of short operands a product is exact, and a quotient or a root is short only if it is exact.
 
 LOWPREC_HOST_DEVICE constexpr double product(double a, double b) {
@@ -2706,8 +2714,22 @@ LOWPREC_HOST_DEVICE constexpr double product(double a, double b) {
   return of(nearest, __builtin_fma(a, b, -nearest));
 }
 
+// Dekker's product, for a `short_one` that is short. It needs no fused multiply-add, which may be a
+// call.
+LOWPREC_DETAIL_SCALAR constexpr double product_with_short(double short_one, double other) {
+#if defined(__CUDA_ARCH__)
+  return product(short_one, other);  // nvcc could fuse away the rounding that is measured
+#else
+  const double nearest = as_computed(short_one * other);
+  if (__builtin_is_constant_evaluated() && !is_finite(nearest)) return nearest;
+  const double high = __builtin_bit_cast(double, bits_of(other) >> 27U << 27U);
+  return of(nearest, as_computed(as_computed(short_one * high) - nearest) +
+                         as_computed(short_one * as_computed(other - high)));
+#endif
+}
+
 LOWPREC_HOST_DEVICE constexpr double quotient(double a, double b) {
-  const double nearest = a / b;
+  const double nearest = divided(a, b);
   if ((is_short(a) && is_short(b)) || !is_finite(nearest) || !is_finite(b)) return nearest;
   return of(nearest, __builtin_fma(-nearest, b, a) * b);
 }
@@ -3706,7 +3728,7 @@ class basic_float {
     return basic_float(a.to_wide() * b.to_wide());
   }
   LOWPREC_DETAIL_SCALAR friend constexpr basic_float operator/(basic_float a, basic_float b) {
-    return basic_float(a.to_wide() / b.to_wide());
+    return basic_float(detail::sticky::divided(a.to_wide(), b.to_wide()));
   }
 
   template <detail::number Other>
@@ -4063,7 +4085,7 @@ concept doubles_of = std::same_as<Lanes, double_lanes<Isa>>;
 
 template <class Isa, class Lanes>
 LOWPREC_LANEWISE double_lanes<Isa> as_doubles(const Lanes& values) {
-  if constexpr (doubles_of<Lanes, Isa>) {
+  if constexpr (doubles_of<Lanes, Isa> || std::same_as<Lanes, double>) {
     return values;
   } else {
     return wide_lanes<Isa>::widen(typename Isa::f32(values));
@@ -4651,7 +4673,8 @@ struct cursor {
   }
 
   // `rounding` has been prepared, and its index is that of the array's first element.
-  template <class Pointer, class Lanes, class Rounding = nearest_even, class Overflow = no_saturate>
+  template <class Pointer, class Lanes = lanes, class Rounding = nearest_even,
+            class Overflow = no_saturate>
   LOWPREC_LANEWISE void store(Pointer array, const Lanes& values, const Rounding& rounding = {},
                               Overflow overflow = {}) const {
     store_lanes<Isa>(array + index, values, count, draw<bits>(rounding, index), overflow);
@@ -6853,13 +6876,17 @@ LOWPREC_DETAIL_SCALAR constexpr Wide in_hardware(Wide a, Wide b) {
   if constexpr (Op == arithmetic_operator::plus) return a + b;
   if constexpr (Op == arithmetic_operator::minus) return a - b;
   if constexpr (Op == arithmetic_operator::times) return a * b;
-  if constexpr (Op == arithmetic_operator::divided_by) return a / b;
+  if constexpr (Op == arithmetic_operator::divided_by) return sticky::divided(a, b);
 }
 
 // A sum that cancels exactly is -0 when rounding downward, and otherwise +0.
-template <class Rounding>
+template <class Rounding, bool IsExact = false>
 LOWPREC_DETAIL_SCALAR constexpr double sum_for(double a, double b) {
-  return std::same_as<Rounding, downward> ? -sticky::sum(-a, -b) : sticky::sum(a, b);
+  if constexpr (std::same_as<Rounding, downward>) {
+    return sticky::negated(sum_for<upward, IsExact>(sticky::negated(a), sticky::negated(b)));
+  } else {
+    return IsExact ? a + b : sticky::sum(a, b);
+  }
 }
 
 // One operand is a `T`, and the other is a `T`, a float or a tamed double.
@@ -6883,11 +6910,9 @@ LOWPREC_DETAIL_SCALAR constexpr auto unrounded(A a, B b) {
     return in_hardware<Op>(float{a}, float{b});
   } else if constexpr (forgives_double || (are_short && !is_sum)) {
     return in_hardware<Op>(double{a}, double{b});
-  } else if constexpr (is_sum && are_own && sums_are_exact) {
-    const double addend = Op == arithmetic_operator::plus ? double{b} : -double{b};
-    return std::same_as<Rounding, downward> ? -(-double{a} - addend) : double{a} + addend;
   } else if constexpr (is_sum) {
-    return sum_for<Rounding>(double{a}, Op == arithmetic_operator::plus ? double{b} : -double{b});
+    const double addend = Op == arithmetic_operator::plus ? double{b} : sticky::negated(double{b});
+    return sum_for < Rounding, are_own && sums_are_exact > (double{a}, addend);
   } else if constexpr (Op == arithmetic_operator::divided_by) {
     return sticky::quotient(double{a}, double{b});
   } else if constexpr (std::same_as<A, double>) {
@@ -6897,19 +6922,25 @@ LOWPREC_DETAIL_SCALAR constexpr auto unrounded(A a, B b) {
   }
 }
 
-// Whether the optimiser knows that a `T` holds this operand, as it does for the 4 in `4 * x`.
+template <class T, class Operand>
+LOWPREC_DETAIL_SCALAR constexpr T as_own(Operand x) {
+  if constexpr (std::same_as<Operand, T>) {
+    return x;
+  } else {
+    return round_one<T, no_saturate>(x, nearest_even{});
+  }
+}
+
+// Whether the optimiser knows that `as_own` keeps this operand, as it does the 4 in `4 * x`.
 template <class T, class Operand>
 LOWPREC_DETAIL_SCALAR constexpr bool is_known_to_hold([[maybe_unused]] Operand x) {
-  if constexpr (std::same_as<Operand, T>) {
-    return true;
-  } else {
 #if defined(__CUDACC__)
-    return false;
+  return std::same_as<Operand, T>;
 #else
-    const bool is_held = holds<T>(x);
-    return __builtin_constant_p(is_held) && is_held;
+  const bool is_held = std::same_as<Operand, T> ||
+                       sticky::bits_of(double{as_own<T>(x)}) == sticky::bits_of(double{x});
+  return __builtin_constant_p(is_held) && is_held;
 #endif
-  }
 }
 
 }  // namespace lowprec::detail
@@ -7094,7 +7125,7 @@ class rounded {
     // Both ways give the same bits, which they would not quite under noise.
     if constexpr (std::same_as<Rounding, nearest_even> && !std::same_as<decltype(a), decltype(b)>) {
       if (detail::is_known_to_hold<T>(a) && detail::is_known_to_hold<T>(b))
-        return apply<Op>(held(a), held(b));
+        return apply<Op>(detail::as_own<T>(a), detail::as_own<T>(b));
     }
     return detail::round_as<T, Rounding, Overflow>(
         detail::unrounded<Op, T, Rounding, Overflow>(a, b));
@@ -10926,7 +10957,6 @@ struct block {
   index_t stride;
 
   LOWPREC_HOST_DEVICE double* row(index_t i) const { return data + i * stride; }
-  array_view<double, 2> view() const { return {data, {rows, columns}, {stride, 1}}; }
 };
 
 // Widens a row of a matrix of any strides for each item.
@@ -38771,28 +38801,28 @@ concept not_a_vector = !requires {
 
 /// `y = epilogue(x * b)` for vectors `x` and `y`, which count as one row each.
 template <class Matmul = as_stored, class Exec, class X, detail::not_a_vector B, class Y,
-          class Epilogue = axpby, class... Policies>
+          class Epilogue = axpby, class Rounding = nearest_even, class Overflow = no_saturate>
 void gemm(const Exec& exec, const array_view<X, 1>& x, const B& b, const array_view<Y, 1>& y,
-          const Epilogue& epilogue = {}, const Policies&... policies) {
+          const Epilogue& epilogue = {}, const Rounding& rounding = {}, Overflow overflow = {}) {
   if constexpr (std::same_as<Matmul, as_stored>) {  // a prepacked `b` takes no arithmetic
-    gemm(exec, detail::as_row(x), b, detail::as_row(y), epilogue, policies...);
+    gemm(exec, detail::as_row(x), b, detail::as_row(y), epilogue, rounding, overflow);
   } else {
-    gemm<Matmul>(exec, detail::as_row(x), b, detail::as_row(y), epilogue, policies...);
+    gemm<Matmul>(exec, detail::as_row(x), b, detail::as_row(y), epilogue, rounding, overflow);
   }
 }
 
 /// `y = epilogue(a * x)`. Here too an epilogue sees `y` as one row, so a `bias` has a value for
 /// each of its elements.
 template <class Matmul = as_stored, class Exec, detail::not_a_vector A, class X, class Y,
-          class Epilogue = axpby, class... Policies>
+          class Epilogue = axpby, class Rounding = nearest_even, class Overflow = no_saturate>
 void gemm(const Exec& exec, const A& a, const array_view<X, 1>& x, const array_view<Y, 1>& y,
-          const Epilogue& epilogue = {}, const Policies&... policies) {
+          const Epilogue& epilogue = {}, const Rounding& rounding = {}, Overflow overflow = {}) {
   const auto& shape = detail::shape_of(a);
   if (x.extent(0) != shape[1] || y.extent(0) != shape[0]) {
     detail::fail("gemm", "a ", detail::list_text(shape), " needs an x of length ", shape[1],
                  " and a y of length ", shape[0], ", not ", x.extent(0), " and ", y.extent(0));
   }
-  gemm<Matmul>(exec, x, transposed(a), y, epilogue, policies...);
+  gemm<Matmul>(exec, x, transposed(a), y, epilogue, rounding, overflow);
 }
 
 }  // namespace lowprec

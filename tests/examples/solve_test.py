@@ -73,7 +73,9 @@ class Solve(ExampleTest):
         for matrix, cause in [
             ("1,2\n3,4\n", "no line that starts with %%MatrixMarket"),
             (SYSTEM.replace("3.25", "3,25"), "not finite numbers: 3 3 3,25"),
-            (SYSTEM.replace("3.25", "1e999"), "too large for a double"),
+            (SYSTEM.replace("3.25", "1e999"), "1e308 or more"),
+            (SYSTEM.replace("general", "symmetric"), "twice; a symmetric file lists only one"),
+            (BANNER + "coordinate real general\n1 1 1\n1 1\n", "not 3 number"),
             (SYSTEM.replace("3 3 8", "3 3 9"), "no valid Matrix Market file"),
             (SYSTEM.replace("3 3 8", "3 3 7"), "more entries than"),
             (SYSTEM.replace("3 3 8", "3 4 8"), "3 x 4, but must be square"),

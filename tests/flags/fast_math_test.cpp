@@ -71,9 +71,28 @@ TEST_CASE("files built with and without OpenMP keep their own lp::parallel") {
 #endif
 }
 
+TEST_CASE("a loop of divisions is not done by reciprocals") {
+  using truncated = lp::rounded<lp::half, lp::toward_zero>;
+  const truncated divisor = from_bits(std::bit_cast<std::uint32_t>(49.0F));
+  truncated exact[32];
+  lp::half ties[32];
+  for (int i = 0; i < 32; ++i) {
+    exact[i] = 49 * i;
+    ties[i] = lp::half::from_bits(static_cast<std::uint16_t>(47 * (i | 1)));
+  }
+  for (truncated& each : exact) each /= divisor;
+  for (lp::half& each : ties) each /= lp::half(94);
+  for (int i = 0; i < 32; ++i) {
+    CHECK(exact[i] == static_cast<float>(i));
+    CHECK(ties[i].bits() == (i / 2 + 1) / 2 * 2);
+  }
+}
+
 TEST_CASE("rounded still sees what a sum loses, and classification what is not finite") {
   using upward = lp::rounded<lp::bfloat16, lp::upward>;
   CHECK(upward(from_bits(0x3f800000)) + upward(from_bits(0x10000000)) == 1.0078125F);
+  const lp::rounded<lp::half, lp::downward> one = from_bits(0x3f800000);
+  CHECK((one - lp::half(1)).value().bits() == 0x8000);
   CHECK(isnan(lp::half(from_bits(0x7fc00000))));
   CHECK(isinf(lp::half(from_bits(0x7f000000))));
 }

@@ -133,6 +133,16 @@ TEST_CASE_TEMPLATE("a double operand is not rounded first", T, lp::half, float) 
   }
 }
 
+TEST_CASE("a constant operand is not saturated, and keeps the sign of its zero") {
+  constexpr float infinity = std::numeric_limits<float>::infinity();
+  constexpr lp::rounded<lp::half, lp::nearest_even, lp::saturate> x = 1000;
+  static_assert(x * 4 == 4000);
+  CHECK(x / infinity == 0);
+  CHECK(x - infinity == -65504);
+  const lp::rounded<lp::float8_e4m3fnuz, lp::nearest_even, lp::saturate> one = 1;
+  CHECK(one / -0.0F == -240);
+}
+
 TEST_CASE("templated code takes rounded as it takes double") {
   CHECK(std::abs(newton_root<double>(2) - std::sqrt(2.0)) < 1e-15);
   CHECK(std::abs(newton_root<upward_half>(2) - std::sqrt(2.0)) < 2e-3);

@@ -228,7 +228,7 @@ class basic_float {
     return basic_float(a.to_wide() * b.to_wide());
   }
   LOWPREC_DETAIL_SCALAR friend constexpr basic_float operator/(basic_float a, basic_float b) {
-    return basic_float(a.to_wide() / b.to_wide());
+    return basic_float(detail::sticky::divided(a.to_wide(), b.to_wide()));
   }
 
   template <detail::number Other>

@@ -64,11 +64,29 @@ LOWPREC_DETAIL_SCALAR constexpr double tamed(double x) {
 }
 
 // Keeps -ffast-math from cancelling a rounding error that is being measured.
-LOWPREC_HOST_DEVICE constexpr double as_computed(double x) {
-#if defined(__FAST_MATH__) && !defined(__CUDA_ARCH__)
-  if (!__builtin_is_constant_evaluated()) [&] { asm("" : "+m"(x)); }();
+template <class Wide>
+LOWPREC_HOST_DEVICE constexpr Wide as_computed(Wide x) {
+#if (defined(__FAST_MATH__) || defined(__ASSOCIATIVE_MATH__) || defined(__RECIPROCAL_MATH__)) && \
+    !defined(__CUDA_ARCH__)
+  if (!__builtin_is_constant_evaluated()) [&] { asm volatile("" : "+m"(x)); }();
 #endif
   return x;
+}
+
+// By its bits, because -ffast-math ignores the sign of a zero.
+LOWPREC_DETAIL_SCALAR constexpr double negated(double x) {
+  return __builtin_bit_cast(double, bits_of(x) ^ codes<binary64>::sign);
+}
+
+// A true division, where fast math would multiply by a reciprocal.
+template <class Wide>
+LOWPREC_DETAIL_SCALAR constexpr Wide divided(Wide a, Wide b) {
+#if defined(__CUDA_ARCH__)
+  if constexpr (std::same_as<Wide, float>) {
+    if (!__builtin_is_constant_evaluated()) return __fdiv_rn(a, b);
+  }
+#endif
+  return a / as_computed(b);
 }
 
 // Knuth's sum: its error is exactly a double.
@@ -80,16 +98,6 @@ LOWPREC_DETAIL_SCALAR constexpr double sum(double a, double b) {
   return of(nearest, as_computed(a - of_a) + as_computed(b - of_b));
 }
 
-// Dekker's product, for a `short_one` that is short. It needs no fused multiply-add, which may be a
-// call.
-LOWPREC_DETAIL_SCALAR constexpr double product_with_short(double short_one, double other) {
-  const double nearest = as_computed(short_one * other);
-  if (__builtin_is_constant_evaluated() && !is_finite(nearest)) return nearest;
-  const double high = __builtin_bit_cast(double, bits_of(other) >> 27U << 27U);
-  return of(nearest, as_computed(as_computed(short_one * high) - nearest) +
-                         as_computed(short_one * as_computed(other - high)));
-}
-
 // Of short operands a product is exact, and a quotient or a root is short only if it is exact.
 
 LOWPREC_HOST_DEVICE constexpr double product(double a, double b) {
@@ -98,8 +106,22 @@ LOWPREC_HOST_DEVICE constexpr double product(double a, double b) {
   return of(nearest, __builtin_fma(a, b, -nearest));
 }
 
+// Dekker's product, for a `short_one` that is short. It needs no fused multiply-add, which may be a
+// call.
+LOWPREC_DETAIL_SCALAR constexpr double product_with_short(double short_one, double other) {
+#if defined(__CUDA_ARCH__)
+  return product(short_one, other);  // nvcc could fuse away the rounding that is measured
+#else
+  const double nearest = as_computed(short_one * other);
+  if (__builtin_is_constant_evaluated() && !is_finite(nearest)) return nearest;
+  const double high = __builtin_bit_cast(double, bits_of(other) >> 27U << 27U);
+  return of(nearest, as_computed(as_computed(short_one * high) - nearest) +
+                         as_computed(short_one * as_computed(other - high)));
+#endif
+}
+
 LOWPREC_HOST_DEVICE constexpr double quotient(double a, double b) {
-  const double nearest = a / b;
+  const double nearest = divided(a, b);
   if ((is_short(a) && is_short(b)) || !is_finite(nearest) || !is_finite(b)) return nearest;
   return of(nearest, __builtin_fma(-nearest, b, a) * b);
 }

@@ -189,7 +189,7 @@ class rounded {
     // Both ways give the same bits, which they would not quite under noise.
     if constexpr (std::same_as<Rounding, nearest_even> && !std::same_as<decltype(a), decltype(b)>) {
       if (detail::is_known_to_hold<T>(a) && detail::is_known_to_hold<T>(b))
-        return apply<Op>(held(a), held(b));
+        return apply<Op>(detail::as_own<T>(a), detail::as_own<T>(b));
     }
     return detail::round_as<T, Rounding, Overflow>(
         detail::unrounded<Op, T, Rounding, Overflow>(a, b));

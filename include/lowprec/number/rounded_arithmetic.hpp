@@ -16,13 +16,17 @@ LOWPREC_DETAIL_SCALAR constexpr Wide in_hardware(Wide a, Wide b) {
   if constexpr (Op == arithmetic_operator::plus) return a + b;
   if constexpr (Op == arithmetic_operator::minus) return a - b;
   if constexpr (Op == arithmetic_operator::times) return a * b;
-  if constexpr (Op == arithmetic_operator::divided_by) return a / b;
+  if constexpr (Op == arithmetic_operator::divided_by) return sticky::divided(a, b);
 }
 
 // A sum that cancels exactly is -0 when rounding downward, and otherwise +0.
-template <class Rounding>
+template <class Rounding, bool IsExact = false>
 LOWPREC_DETAIL_SCALAR constexpr double sum_for(double a, double b) {
-  return std::same_as<Rounding, downward> ? -sticky::sum(-a, -b) : sticky::sum(a, b);
+  if constexpr (std::same_as<Rounding, downward>) {
+    return sticky::negated(sum_for<upward, IsExact>(sticky::negated(a), sticky::negated(b)));
+  } else {
+    return IsExact ? a + b : sticky::sum(a, b);
+  }
 }
 
 // One operand is a `T`, and the other is a `T`, a float or a tamed double.
@@ -46,11 +50,9 @@ LOWPREC_DETAIL_SCALAR constexpr auto unrounded(A a, B b) {
     return in_hardware<Op>(float{a}, float{b});
   } else if constexpr (forgives_double || (are_short && !is_sum)) {
     return in_hardware<Op>(double{a}, double{b});
-  } else if constexpr (is_sum && are_own && sums_are_exact) {
-    const double addend = Op == arithmetic_operator::plus ? double{b} : -double{b};
-    return std::same_as<Rounding, downward> ? -(-double{a} - addend) : double{a} + addend;
   } else if constexpr (is_sum) {
-    return sum_for<Rounding>(double{a}, Op == arithmetic_operator::plus ? double{b} : -double{b});
+    const double addend = Op == arithmetic_operator::plus ? double{b} : sticky::negated(double{b});
+    return sum_for < Rounding, are_own && sums_are_exact > (double{a}, addend);
   } else if constexpr (Op == arithmetic_operator::divided_by) {
     return sticky::quotient(double{a}, double{b});
   } else if constexpr (std::same_as<A, double>) {
@@ -60,19 +62,25 @@ LOWPREC_DETAIL_SCALAR constexpr auto unrounded(A a, B b) {
   }
 }
 
-// Whether the optimiser knows that a `T` holds this operand, as it does for the 4 in `4 * x`.
+template <class T, class Operand>
+LOWPREC_DETAIL_SCALAR constexpr T as_own(Operand x) {
+  if constexpr (std::same_as<Operand, T>) {
+    return x;
+  } else {
+    return round_one<T, no_saturate>(x, nearest_even{});
+  }
+}
+
+// Whether the optimiser knows that `as_own` keeps this operand, as it does the 4 in `4 * x`.
 template <class T, class Operand>
 LOWPREC_DETAIL_SCALAR constexpr bool is_known_to_hold([[maybe_unused]] Operand x) {
-  if constexpr (std::same_as<Operand, T>) {
-    return true;
-  } else {
 #if defined(__CUDACC__)
-    return false;
+  return std::same_as<Operand, T>;
 #else
-    const bool is_held = holds<T>(x);
-    return __builtin_constant_p(is_held) && is_held;
+  const bool is_held = std::same_as<Operand, T> ||
+                       sticky::bits_of(double{as_own<T>(x)}) == sticky::bits_of(double{x});
+  return __builtin_constant_p(is_held) && is_held;
 #endif
-  }
 }
 
 }  // namespace lowprec::detail

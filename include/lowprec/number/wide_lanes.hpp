@@ -62,7 +62,7 @@ concept doubles_of = std::same_as<Lanes, double_lanes<Isa>>;
 
 template <class Isa, class Lanes>
 LOWPREC_LANEWISE double_lanes<Isa> as_doubles(const Lanes& values) {
-  if constexpr (doubles_of<Lanes, Isa>) {
+  if constexpr (doubles_of<Lanes, Isa> || std::same_as<Lanes, double>) {
     return values;
   } else {
     return wide_lanes<Isa>::widen(typename Isa::f32(values));

@@ -13,7 +13,6 @@ struct block {
   index_t stride;
 
   LOWPREC_HOST_DEVICE double* row(index_t i) const { return data + i * stride; }
-  array_view<double, 2> view() const { return {data, {rows, columns}, {stride, 1}}; }
 };
 
 // Widens a row of a matrix of any strides for each item.

@@ -65,7 +65,8 @@ struct cursor {
   }
 
   // `rounding` has been prepared, and its index is that of the array's first element.
-  template <class Pointer, class Lanes, class Rounding = nearest_even, class Overflow = no_saturate>
+  template <class Pointer, class Lanes = lanes, class Rounding = nearest_even,
+            class Overflow = no_saturate>
   LOWPREC_LANEWISE void store(Pointer array, const Lanes& values, const Rounding& rounding = {},
                               Overflow overflow = {}) const {
     store_lanes<Isa>(array + index, values, count, draw<bits>(rounding, index), overflow);
