@@ -72,6 +72,12 @@ add_test(NAME cpu_op_tests.native COMMAND cpu_op_tests --test-suite-exclude=long
 set_tests_properties(cpu_op_tests.native PROPERTIES ENVIRONMENT OMP_WAIT_POLICY=passive)
 test_on_each_instruction_set(cpu_op_tests.long cpu_op_tests --test-suite=long CONFIGURATIONS full)
 
+if(OpenMP_CXX_FOUND)
+  add_test(NAME cpu_bound_threads COMMAND cpu_op_tests "--test-case=a bound worker*" --no-skip)
+  set_tests_properties(cpu_bound_threads PROPERTIES ENVIRONMENT OMP_PROC_BIND=spread TIMEOUT 60
+    SKIP_REGULAR_EXPRESSION "skipped: threads")
+endif()
+
 add_test(NAME empty_selection_fails COMMAND cpu_op_tests "--test-case=no such case")
 set_tests_properties(empty_selection_fails PROPERTIES WILL_FAIL ON)
 

@@ -745,6 +745,11 @@ class openmp_team {
   openmp_team& operator=(const openmp_team&) = delete;
 
  private:
+  struct host_arguments {
+    worker_pool* pool;
+    int callers_place;  // -1 if it is not bound
+  };
+
   openmp_team() = default;
 
   ~openmp_team() {
@@ -765,7 +770,8 @@ class openmp_team {
     const char* const policy = std::getenv("OMP_WAIT_POLICY");  // NOLINT(concurrency-mt-unsafe)
     const bool is_passive = policy != nullptr && strcasecmp(policy, "passive") == 0;
     std::unique_ptr<worker_pool> pool(new (std::nothrow) worker_pool(threads, is_passive));
-    if (pool && pthread_create(&host_, nullptr, host, pool.get()) == 0) pool_ = pool.release();
+    for_host_ = {pool.get(), omp_get_place_num()};
+    if (pool && pthread_create(&host_, nullptr, host, &for_host_) == 0) pool_ = pool.release();
   }
 
   LOWPREC_DETAIL_SETUP void stop() {
@@ -776,15 +782,23 @@ class openmp_team {
     pool_ = nullptr;
   }
 
-  // The region's first thread has the caller's number and place, so it takes no work.
+  // One of the region's threads stands for the caller, and so takes no work. Under OMP_PROC_BIND
+  // that is the one on the caller's place, which in LLVM's runtime need not be the first.
   static void* host(void* erased) {
     constexpr scheduler::nanoseconds patience = 1000 * scheduler::millisecond;
-    worker_pool& pool = *static_cast<worker_pool*>(erased);
+    worker_pool& pool = *static_cast<host_arguments*>(erased)->pool;
+    const int callers_place = static_cast<host_arguments*>(erased)->callers_place;
+    std::atomic<int> idle = 0;
     // The region's barrier orders the same, but ThreadSanitizer cannot see it.
     std::atomic<int> departures = 0;
 #pragma omp parallel num_threads(pool.size())
     {
-      const int number = omp_get_thread_num();
+      if (callers_place >= 0) {
+        if (omp_get_place_num() == callers_place) idle = omp_get_thread_num();
+#pragma omp barrier
+      }
+      const int number =
+          (omp_get_thread_num() + omp_get_num_threads() - idle) % omp_get_num_threads();
       number == 0 ? pool.close_when_unused(patience) : pool.serve(number);
       ++departures;
     }
@@ -797,6 +811,7 @@ class openmp_team {
 
   worker_pool* pool_ = nullptr;  // owned, unless its threads cannot be joined
   pthread_t host_{};
+  host_arguments for_host_{};
 };
 
 template <class OnDemand>
@@ -2637,9 +2652,10 @@ LOWPREC_HOST_DEVICE constexpr bool is_short(double x) { return bits_of(x) << 36U
 
 // From the nearest double and anything with the sign of `exact - nearest`.
 LOWPREC_DETAIL_SCALAR constexpr double of(double nearest, double residual) {
-  const std::uint64_t is_inexact = is_finite(nearest) & (magnitude_of(residual) != 0);
+  const auto bit = [](bool is_set) { return static_cast<std::uint64_t>(is_set); };
+  const std::uint64_t is_inexact = bit(is_finite(nearest)) & bit(magnitude_of(residual) != 0);
   const std::uint64_t overshot =
-      (bits_of(nearest) ^ bits_of(residual)) >> 63U & is_inexact & (magnitude_of(nearest) != 0);
+      (bits_of(nearest) ^ bits_of(residual)) >> 63U & is_inexact & bit(magnitude_of(nearest) != 0);
   return __builtin_bit_cast(double, (bits_of(nearest) - overshot) | is_inexact);
 }
 
@@ -2996,6 +3012,8 @@ namespace detail {
 struct exact {};
 // To nearest even, but what lies below fp32's normal range may become zero, as a product's may.
 struct nearest_or_flushed {};
+// To nearest even, for a processor that is known to be in that mode.
+struct nearest_in_hardware {};
 // An overflow policy for values that are known to be finite and in range. Others give any code.
 struct within_range {};
 
@@ -3406,8 +3424,17 @@ LOWPREC_DETAIL_SCALAR constexpr bool is_nan_one(Wide x) {
   using from = codes<binary_format<Wide>>;
   return (__builtin_bit_cast(word_of<Wide>, x) & from::magnitude) > from::overflow;
 #else
-  return x != x;
+  return __builtin_isnan(x);
 #endif
+}
+
+template <class Wide>
+LOWPREC_DETAIL_SCALAR Wide magnitude_of_one(Wide x) {
+  if constexpr (std::same_as<Wide, float>) {
+    return __builtin_fabsf(x);
+  } else {
+    return __builtin_fabs(x);
+  }
 }
 
 // Whether a `To` has normal values that differ from a `From` in their bias, and few enough bits for
@@ -3417,8 +3444,7 @@ concept is_rebiased = To::bias != From::bias && !codes<To>::is_scale &&
                       2 * To::mantissa_bits + 3 <= From::mantissa_bits;
 
 // Adding the smallest normal value moves a subnormal one into the binade that has the same steps,
-// where its bits are a fixed-point number. The sum is exact, and so the same in every rounding
-// mode, because the bits that could be lost go round it as sticky bits.
+// where its bits are a fixed-point number.
 template <class To, class Overflow, class Wide, class Drawn>
 LOWPREC_DETAIL_SCALAR word_of<Wide> encode_rebiased(Wide x, const Drawn& drawn) {
   using to = codes<To>;
@@ -3429,24 +3455,31 @@ LOWPREC_DETAIL_SCALAR word_of<Wide> encode_rebiased(Wide x, const Drawn& drawn) 
   constexpr word smallest_normal = rebias + from::per_binade;
   constexpr word top_binade = word{from::bias + to::max_exponent} << from::mantissa_bits;
   constexpr bool is_noisy = std::same_as<Drawn, stream_noise<word>>;
-  constexpr word sticky = is_noisy ? 0 : (word{1} << (dropped_bits - 1)) - 1;
 
   const word source = __builtin_bit_cast(word, x);
   const word magnitude = source & from::magnitude;
+  const word sign = (source >> (from::total_bits - to::total_bits)) & to::sign;
   const auto rounding = for_magnitude(drawn, source >> from::magnitude_bits);
-  const word lifted = __builtin_bit_cast(word, __builtin_bit_cast(Wide, magnitude & ~sticky) +
-                                                   __builtin_bit_cast(Wide, smallest_normal));
   const word as_normal = round_off<word>(magnitude - rebias, dropped_bits, rounding);
+  constexpr auto lift = __builtin_bit_cast(Wide, smallest_normal);
+  const Wide lifted = magnitude_of_one(x) + lift;
+  if (lifted > 2 * lift && magnitude < top_binade) [[likely]]
+    return as_normal | sign;
+  // Cancellation makes zeros common.
+  if (magnitude == 0 && !to::has_one_zero) return source >> (from::total_bits - to::total_bits);
 
-  constexpr word least_lifted = smallest_normal + from::per_binade;
-  if (lifted - least_lifted < top_binade - least_lifted) [[likely]]
-    return as_normal | ((source >> (from::total_bits - to::total_bits)) & to::sign);
-
-  word subnormal = (lifted - smallest_normal) | (magnitude & sticky);
+  word subnormal = __builtin_bit_cast(word, lifted) - smallest_normal;
+  if constexpr (!is_noisy) {
+    // In any rounding mode, the sum can have been rounded up to a tie or a step only if this bit is
+    // set, and it is then safe to go back by one. The bits below it are sticky.
+    constexpr int watched_bit = dropped_bits - 1;
+    subnormal = lane::max(subnormal, word{1}) - (magnitude >> watched_bit & 1U);
+    subnormal |= magnitude & ((word{1} << watched_bit) - 1);
+  }
   if constexpr (!is_noisy && !std::same_as<Drawn, nearest_even> &&
                 !std::same_as<Drawn, nearest_away>) {
     constexpr word quarter_step = word{from::bias + to::step_exponent - 2} << from::mantissa_bits;
-    subnormal = lane::select(magnitude - 1 < quarter_step, word{1}, subnormal);
+    subnormal = lane::select(magnitude <= quarter_step, lane::min(magnitude, word{1}), subnormal);
   }
   const word limited = limit_range<To, Overflow>(as_normal, magnitude == from::overflow, rounding);
   const word small = round_off<word>(subnormal, dropped_bits, rounding);
@@ -4065,6 +4098,12 @@ struct wide_lanes<Isa, std::index_sequence<I...>> {
   LOWPREC_LANEWISE static u64 widen(const typename Isa::u32& x) {
     return {std::uint64_t{x.v[I]}...};
   }
+  // In the processor's own rounding mode.
+  LOWPREC_LANEWISE static typename Isa::f32 narrow(const f64& x) {
+    typename Isa::f32 floats = 0.0F;
+    ((floats.v[I] = static_cast<float>(x.v[I])), ...);
+    return floats;
+  }
   LOWPREC_LANEWISE static typename Isa::u32 lower_words(const u64& x) { return words_at<0>(x); }
   LOWPREC_LANEWISE static typename Isa::u32 upper_words(const u64& x) { return words_at<32>(x); }
 
@@ -4239,6 +4278,12 @@ LOWPREC_LANEWISE void store_lanes(T* target, const Lanes& values, int count = Is
                                   const Drawn& rounding = {}, Overflow /*overflow*/ = {}) {
   Isa::template store<typename codes<format_of<T>>::storage>(
       target, encode_doubles<Isa, format_of<T>, Overflow>(values, rounding), count);
+}
+
+template <class Isa>
+LOWPREC_LANEWISE void store_lanes(float* target, const double_lanes<Isa>& values, int count,
+                                  nearest_in_hardware /*rounding*/, no_saturate /*overflow*/) {
+  store_lanes<Isa>(target, wide_lanes<Isa>::narrow(values), count);
 }
 
 // Integers are elements only within blocks.
@@ -5951,6 +5996,9 @@ struct avx2_wide {
     return {words(_mm256_cvtepu32_epi64(_mm256_castsi256_si128(x.v))),
             words(_mm256_cvtepu32_epi64(_mm256_extracti128_si256(x.v, 1)))};
   }
+  LOWPREC_DETAIL_AVX2 static avx2::f32 narrow(f64 x) {
+    return _mm256_set_m128(_mm256_cvtpd_ps(x.high), _mm256_cvtpd_ps(x.low));
+  }
   LOWPREC_DETAIL_AVX2 static avx2::u32 lower_words(u64 x) {
     return in_order(_mm256_shuffle_ps(__m256(x.low), __m256(x.high), 0b10'00'10'00));
   }
@@ -6032,6 +6080,10 @@ struct avx512_wide {
   LOWPREC_DETAIL_AVX512 static u64 widen(avx512::u32 x) {
     return {words(_mm512_cvtepu32_epi64(_mm512_castsi512_si256(x.v))),
             words(_mm512_cvtepu32_epi64(_mm512_extracti64x4_epi64(x.v, 1)))};
+  }
+  LOWPREC_DETAIL_AVX512 static avx512::f32 narrow(f64 x) {
+    return _mm512_insertf32x8(_mm512_castps256_ps512(_mm512_cvtpd_ps(x.low)),
+                              _mm512_cvtpd_ps(x.high), 1);
   }
   LOWPREC_DETAIL_AVX512 static avx512::u32 lower_words(u64 x) {
     return _mm512_permutex2var_epi32(__m512i(x.low), (avx512::u32::iota() << 1).v, __m512i(x.high));
@@ -18454,11 +18506,24 @@ void transform_arrays(const Exec& exec, index_t size, const F& f, const Rounding
   (std::index_sequence_for<Inputs...>{});
 }
 
+// By trying, because `fegetround` misses a mode that was set for the vector unit alone.
+inline bool processor_rounds_to_nearest() {
+  const volatile double over_a_tie = 1 + 0x1.8p-24;
+  const volatile double under_a_tie = 1 + 0x1p-25;
+  return static_cast<float>(over_a_tie) > static_cast<float>(under_a_tie);
+}
+
 // The same for a conversion between these element types.
 template <class From, class To, class Exec, class Rounding, class Overflow, class Target,
           class Source>
 void convert_arrays(const Exec& exec, index_t size, const Rounding& rounding, Overflow overflow,
                     const Target& target, const Source& source) {
+  if constexpr (is_double<From> && std::same_as<To, float> &&
+                std::same_as<Rounding, nearest_even> && std::same_as<Overflow, no_saturate>) {
+    // The instruction is four times as fast, but follows the caller's rounding mode.
+    if (processor_rounds_to_nearest())
+      return convert_arrays<From, To>(exec, size, nearest_in_hardware{}, overflow, target, source);
+  }
   if constexpr (is_double<From> || is_double<To>) {
     launch_ranges(exec, size,
                   convert_doubles_body<Rounding, Overflow, Target, Source>{

@@ -1,7 +1,9 @@
 #include <algorithm>
 #include <atomic>
 #include <cfenv>
+#include <chrono>
 #include <cmath>
+#include <cstdio>
 #include <cstdlib>
 #include <functional>
 #include <stdexcept>
@@ -26,6 +28,23 @@ std::vector<float> product_on(const Exec& exec, lp::index_t m, lp::index_t n, lp
 }
 
 }  // namespace
+
+#if defined(_OPENMP)
+TEST_CASE("a bound worker is not on its caller's place" * doctest::skip()) {
+  const lp::parallel exec{.threads = 2};
+  if (omp_get_num_places() < 2) return void(std::puts("skipped: threads cannot be bound apart"));
+  const int callers_place = omp_get_place_num();
+  const auto caller = std::this_thread::get_id();
+  std::atomic<int> workers_place = -1;
+  while (workers_place < 0) {
+    exec.run(2, [&](int /*part*/) {
+      if (std::this_thread::get_id() != caller) workers_place = omp_get_place_num();
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    });
+  }
+  CHECK(workers_place != callers_place);
+}
+#endif
 
 TEST_CASE("a product has the same bits on any number of threads") {
   constexpr lp::index_t shapes[][3] = {

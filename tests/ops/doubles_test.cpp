@@ -1,4 +1,5 @@
 // Arrays of doubles in conversions and in products, and vectors in products.
+#include <cfenv>
 #include <cmath>
 #include <limits>
 
@@ -63,6 +64,15 @@ TEST_CASE_TEMPLATE("doubles are rounded once, to the bits of cast, and widen exa
   check_narrowing<T>(source, lp::nearest_even{}, lp::no_saturate{});
   check_narrowing<T>(source, lp::upward{}, lp::saturate_keep_inf{});
   check_narrowing<T>(source, test::some_noise, lp::saturate{});
+}
+
+TEST_CASE("doubles round to the nearest float in any rounding mode of the processor") {
+  const auto source = test::near_misses<double>(500);
+  test::vector<float> floats(source.size());
+  std::fesetround(FE_UPWARD);
+  lp::convert(test::exec(), lp::view(source), lp::view(floats));
+  std::fesetround(FE_TONEAREST);
+  CHECK(test::same_numbers(floats, test::cast_each<float>(source, lp::nearest_even{})));
 }
 
 TEST_CASE("doubles convert to and from strided and packed arrays, and to doubles") {

@@ -34,6 +34,11 @@ class openmp_team {
   openmp_team& operator=(const openmp_team&) = delete;
 
  private:
+  struct host_arguments {
+    worker_pool* pool;
+    int callers_place;  // -1 if it is not bound
+  };
+
   openmp_team() = default;
 
   ~openmp_team() {
@@ -54,7 +59,8 @@ class openmp_team {
     const char* const policy = std::getenv("OMP_WAIT_POLICY");  // NOLINT(concurrency-mt-unsafe)
     const bool is_passive = policy != nullptr && strcasecmp(policy, "passive") == 0;
     std::unique_ptr<worker_pool> pool(new (std::nothrow) worker_pool(threads, is_passive));
-    if (pool && pthread_create(&host_, nullptr, host, pool.get()) == 0) pool_ = pool.release();
+    for_host_ = {pool.get(), omp_get_place_num()};
+    if (pool && pthread_create(&host_, nullptr, host, &for_host_) == 0) pool_ = pool.release();
   }
 
   LOWPREC_DETAIL_SETUP void stop() {
@@ -65,15 +71,23 @@ class openmp_team {
     pool_ = nullptr;
   }
 
-  // The region's first thread has the caller's number and place, so it takes no work.
+  // One of the region's threads stands for the caller, and so takes no work. Under OMP_PROC_BIND
+  // that is the one on the caller's place, which in LLVM's runtime need not be the first.
   static void* host(void* erased) {
     constexpr scheduler::nanoseconds patience = 1000 * scheduler::millisecond;
-    worker_pool& pool = *static_cast<worker_pool*>(erased);
+    worker_pool& pool = *static_cast<host_arguments*>(erased)->pool;
+    const int callers_place = static_cast<host_arguments*>(erased)->callers_place;
+    std::atomic<int> idle = 0;
     // The region's barrier orders the same, but ThreadSanitizer cannot see it.
     std::atomic<int> departures = 0;
 #pragma omp parallel num_threads(pool.size())
     {
-      const int number = omp_get_thread_num();
+      if (callers_place >= 0) {
+        if (omp_get_place_num() == callers_place) idle = omp_get_thread_num();
+#pragma omp barrier
+      }
+      const int number =
+          (omp_get_thread_num() + omp_get_num_threads() - idle) % omp_get_num_threads();
       number == 0 ? pool.close_when_unused(patience) : pool.serve(number);
       ++departures;
     }
@@ -86,6 +100,7 @@ class openmp_team {
 
   worker_pool* pool_ = nullptr;  // owned, unless its threads cannot be joined
   pthread_t host_{};
+  host_arguments for_host_{};
 };
 
 template <class OnDemand>

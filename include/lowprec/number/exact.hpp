@@ -29,9 +29,10 @@ LOWPREC_HOST_DEVICE constexpr bool is_short(double x) { return bits_of(x) << 36U
 
 // From the nearest double and anything with the sign of `exact - nearest`.
 LOWPREC_DETAIL_SCALAR constexpr double of(double nearest, double residual) {
-  const std::uint64_t is_inexact = is_finite(nearest) & (magnitude_of(residual) != 0);
+  const auto bit = [](bool is_set) { return static_cast<std::uint64_t>(is_set); };
+  const std::uint64_t is_inexact = bit(is_finite(nearest)) & bit(magnitude_of(residual) != 0);
   const std::uint64_t overshot =
-      (bits_of(nearest) ^ bits_of(residual)) >> 63U & is_inexact & (magnitude_of(nearest) != 0);
+      (bits_of(nearest) ^ bits_of(residual)) >> 63U & is_inexact & bit(magnitude_of(nearest) != 0);
   return __builtin_bit_cast(double, (bits_of(nearest) - overshot) | is_inexact);
 }
 

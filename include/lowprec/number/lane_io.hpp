@@ -120,6 +120,12 @@ LOWPREC_LANEWISE void store_lanes(T* target, const Lanes& values, int count = Is
       target, encode_doubles<Isa, format_of<T>, Overflow>(values, rounding), count);
 }
 
+template <class Isa>
+LOWPREC_LANEWISE void store_lanes(float* target, const double_lanes<Isa>& values, int count,
+                                  nearest_in_hardware /*rounding*/, no_saturate /*overflow*/) {
+  store_lanes<Isa>(target, wide_lanes<Isa>::narrow(values), count);
+}
+
 // Integers are elements only within blocks.
 template <class Isa>
 LOWPREC_LANEWISE typename Isa::f32 load_lanes(const std::int8_t* source, int count = Isa::width) {

@@ -42,6 +42,8 @@ namespace detail {
 struct exact {};
 // To nearest even, but what lies below fp32's normal range may become zero, as a product's may.
 struct nearest_or_flushed {};
+// To nearest even, for a processor that is known to be in that mode.
+struct nearest_in_hardware {};
 // An overflow policy for values that are known to be finite and in range. Others give any code.
 struct within_range {};
 

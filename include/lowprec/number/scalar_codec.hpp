@@ -27,8 +27,17 @@ LOWPREC_DETAIL_SCALAR constexpr bool is_nan_one(Wide x) {
   using from = codes<binary_format<Wide>>;
   return (__builtin_bit_cast(word_of<Wide>, x) & from::magnitude) > from::overflow;
 #else
-  return x != x;
+  return __builtin_isnan(x);
 #endif
+}
+
+template <class Wide>
+LOWPREC_DETAIL_SCALAR Wide magnitude_of_one(Wide x) {
+  if constexpr (std::same_as<Wide, float>) {
+    return __builtin_fabsf(x);
+  } else {
+    return __builtin_fabs(x);
+  }
 }
 
 // Whether a `To` has normal values that differ from a `From` in their bias, and few enough bits for
@@ -38,8 +47,7 @@ concept is_rebiased = To::bias != From::bias && !codes<To>::is_scale &&
                       2 * To::mantissa_bits + 3 <= From::mantissa_bits;
 
 // Adding the smallest normal value moves a subnormal one into the binade that has the same steps,
-// where its bits are a fixed-point number. The sum is exact, and so the same in every rounding
-// mode, because the bits that could be lost go round it as sticky bits.
+// where its bits are a fixed-point number.
 template <class To, class Overflow, class Wide, class Drawn>
 LOWPREC_DETAIL_SCALAR word_of<Wide> encode_rebiased(Wide x, const Drawn& drawn) {
   using to = codes<To>;
@@ -50,24 +58,31 @@ LOWPREC_DETAIL_SCALAR word_of<Wide> encode_rebiased(Wide x, const Drawn& drawn) 
   constexpr word smallest_normal = rebias + from::per_binade;
   constexpr word top_binade = word{from::bias + to::max_exponent} << from::mantissa_bits;
   constexpr bool is_noisy = std::same_as<Drawn, stream_noise<word>>;
-  constexpr word sticky = is_noisy ? 0 : (word{1} << (dropped_bits - 1)) - 1;
 
   const word source = __builtin_bit_cast(word, x);
   const word magnitude = source & from::magnitude;
+  const word sign = (source >> (from::total_bits - to::total_bits)) & to::sign;
   const auto rounding = for_magnitude(drawn, source >> from::magnitude_bits);
-  const word lifted = __builtin_bit_cast(word, __builtin_bit_cast(Wide, magnitude & ~sticky) +
-                                                   __builtin_bit_cast(Wide, smallest_normal));
   const word as_normal = round_off<word>(magnitude - rebias, dropped_bits, rounding);
+  constexpr auto lift = __builtin_bit_cast(Wide, smallest_normal);
+  const Wide lifted = magnitude_of_one(x) + lift;
+  if (lifted > 2 * lift && magnitude < top_binade) [[likely]]
+    return as_normal | sign;
+  // Cancellation makes zeros common.
+  if (magnitude == 0 && !to::has_one_zero) return source >> (from::total_bits - to::total_bits);
 
-  constexpr word least_lifted = smallest_normal + from::per_binade;
-  if (lifted - least_lifted < top_binade - least_lifted) [[likely]]
-    return as_normal | ((source >> (from::total_bits - to::total_bits)) & to::sign);
-
-  word subnormal = (lifted - smallest_normal) | (magnitude & sticky);
+  word subnormal = __builtin_bit_cast(word, lifted) - smallest_normal;
+  if constexpr (!is_noisy) {
+    // In any rounding mode, the sum can have been rounded up to a tie or a step only if this bit is
+    // set, and it is then safe to go back by one. The bits below it are sticky.
+    constexpr int watched_bit = dropped_bits - 1;
+    subnormal = lane::max(subnormal, word{1}) - (magnitude >> watched_bit & 1U);
+    subnormal |= magnitude & ((word{1} << watched_bit) - 1);
+  }
   if constexpr (!is_noisy && !std::same_as<Drawn, nearest_even> &&
                 !std::same_as<Drawn, nearest_away>) {
     constexpr word quarter_step = word{from::bias + to::step_exponent - 2} << from::mantissa_bits;
-    subnormal = lane::select(magnitude - 1 < quarter_step, word{1}, subnormal);
+    subnormal = lane::select(magnitude <= quarter_step, lane::min(magnitude, word{1}), subnormal);
   }
   const word limited = limit_range<To, Overflow>(as_normal, magnitude == from::overflow, rounding);
   const word small = round_off<word>(subnormal, dropped_bits, rounding);

@@ -42,6 +42,12 @@ struct wide_lanes<Isa, std::index_sequence<I...>> {
   LOWPREC_LANEWISE static u64 widen(const typename Isa::u32& x) {
     return {std::uint64_t{x.v[I]}...};
   }
+  // In the processor's own rounding mode.
+  LOWPREC_LANEWISE static typename Isa::f32 narrow(const f64& x) {
+    typename Isa::f32 floats = 0.0F;
+    ((floats.v[I] = static_cast<float>(x.v[I])), ...);
+    return floats;
+  }
   LOWPREC_LANEWISE static typename Isa::u32 lower_words(const u64& x) { return words_at<0>(x); }
   LOWPREC_LANEWISE static typename Isa::u32 upper_words(const u64& x) { return words_at<32>(x); }
 

@@ -167,11 +167,24 @@ void transform_arrays(const Exec& exec, index_t size, const F& f, const Rounding
   (std::index_sequence_for<Inputs...>{});
 }
 
+// By trying, because `fegetround` misses a mode that was set for the vector unit alone.
+inline bool processor_rounds_to_nearest() {
+  const volatile double over_a_tie = 1 + 0x1.8p-24;
+  const volatile double under_a_tie = 1 + 0x1p-25;
+  return static_cast<float>(over_a_tie) > static_cast<float>(under_a_tie);
+}
+
 // The same for a conversion between these element types.
 template <class From, class To, class Exec, class Rounding, class Overflow, class Target,
           class Source>
 void convert_arrays(const Exec& exec, index_t size, const Rounding& rounding, Overflow overflow,
                     const Target& target, const Source& source) {
+  if constexpr (is_double<From> && std::same_as<To, float> &&
+                std::same_as<Rounding, nearest_even> && std::same_as<Overflow, no_saturate>) {
+    // The instruction is four times as fast, but follows the caller's rounding mode.
+    if (processor_rounds_to_nearest())
+      return convert_arrays<From, To>(exec, size, nearest_in_hardware{}, overflow, target, source);
+  }
   if constexpr (is_double<From> || is_double<To>) {
     launch_ranges(exec, size,
                   convert_doubles_body<Rounding, Overflow, Target, Source>{

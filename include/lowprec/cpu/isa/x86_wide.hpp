@@ -119,6 +119,9 @@ struct avx2_wide {
     return {words(_mm256_cvtepu32_epi64(_mm256_castsi256_si128(x.v))),
             words(_mm256_cvtepu32_epi64(_mm256_extracti128_si256(x.v, 1)))};
   }
+  LOWPREC_DETAIL_AVX2 static avx2::f32 narrow(f64 x) {
+    return _mm256_set_m128(_mm256_cvtpd_ps(x.high), _mm256_cvtpd_ps(x.low));
+  }
   LOWPREC_DETAIL_AVX2 static avx2::u32 lower_words(u64 x) {
     return in_order(_mm256_shuffle_ps(__m256(x.low), __m256(x.high), 0b10'00'10'00));
   }
@@ -200,6 +203,10 @@ struct avx512_wide {
   LOWPREC_DETAIL_AVX512 static u64 widen(avx512::u32 x) {
     return {words(_mm512_cvtepu32_epi64(_mm512_castsi512_si256(x.v))),
             words(_mm512_cvtepu32_epi64(_mm512_extracti64x4_epi64(x.v, 1)))};
+  }
+  LOWPREC_DETAIL_AVX512 static avx512::f32 narrow(f64 x) {
+    return _mm512_insertf32x8(_mm512_castps256_ps512(_mm512_cvtpd_ps(x.low)),
+                              _mm512_cvtpd_ps(x.high), 1);
   }
   LOWPREC_DETAIL_AVX512 static avx512::u32 lower_words(u64 x) {
     return _mm512_permutex2var_epi32(__m512i(x.low), (avx512::u32::iota() << 1).v, __m512i(x.high));
