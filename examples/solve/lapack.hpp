@@ -1,6 +1,8 @@
 // The same systems through OpenBLAS: all in double, and refined from factors in float.
 #pragma once
 
+#include <cblas.h>
+
 #include <cstddef>
 #include <memory>
 #include <vector>
@@ -14,8 +16,6 @@ void dgesv_(const int* n, const int* right_sides, double* a, const int* lda, int
 void dsgesv_(const int* n, const int* right_sides, double* a, const int* lda, int* pivots,
              const double* b, const int* ldb, double* x, const int* ldx, double* work,
              float* float_work, int* iterations, int* info);
-void openblas_set_num_threads(int threads);
-const char* openblas_get_config();
 }
 // NOLINTEND(readability-identifier-naming)
 

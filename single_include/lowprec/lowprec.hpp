@@ -4416,11 +4416,10 @@ LOWPREC_LANEWISE auto fold_lanes(const Lanes& values, Combine combine) {
 template <class Isa>
 LOWPREC_LANEWISE double sum_of_lanes(const double_lanes<Isa>& values) {
   auto each = lane_array<Isa, double>::rounded(values);
-  unroll<std::countr_zero(unsigned{Isa::width})>([&](int round) LOWPREC_INLINE {
-    const int live = Isa::width / 2 >> round;
-    unroll<Isa::width / 2>([&](int i) LOWPREC_INLINE {
-      if (i < live) each.lane[i] += each.lane[i + live];
-    });
+  // As in a heap, each lane is added to its parent, so the additions form a tree.
+  unroll<Isa::width - 1>([&](int step) LOWPREC_INLINE {
+    const int i = Isa::width - 1 - step;
+    each.lane[(i - 1) / 2] += each.lane[i];
   });
   return each.lane[0];
 }
@@ -5906,7 +5905,10 @@ struct neon_bfmmla : neon_mmla {
   target lanes(vector first, vector second) : low(first), high(second) {}        \
   target lanes(scalar x) : low(x - vector{}), high(low) {}                       \
   target lanes(const lanes& x) : passed_in_memory(), low(x.low), high(x.high) {} \
-  target lanes& operator=(const lanes& x) { return low = x.low, high = x.high, *this; }
+  target lanes& operator=(const lanes& x) {                                      \
+    low = x.low, high = x.high;                                                  \
+    return *this;                                                                \
+  }
 #define LOWPREC_DETAIL_PAIR_OPERATOR(target, lanes, op) \
   target friend lanes operator op(lanes a, lanes b) { return {a.low op b.low, a.high op b.high}; }
 #define LOWPREC_DETAIL_PAIR_OF_WORDS(target)                                       \
@@ -11231,7 +11233,8 @@ array_view<T, 2> part_of(const array_view<T, 2>& matrix, index_t row, index_t co
 inline index_t padded(index_t columns) { return (ceil_div(columns, 8) | 1) * 8; }
 
 template <class Exec, class T>
-block widened(const Exec& exec, const array_view<const T, 2>& matrix, double* memory) {
+block widened(const Exec& exec, const array_view<const T, 2>& matrix,
+              double* memory) {  // NOLINT(readability-non-const-parameter): the kernel writes it
   const block copy{memory, matrix.extent(0), matrix.extent(1), padded(matrix.extent(1))};
   launch(exec, copy.rows, copy.columns, widen_kernel<T>{matrix, copy});
   return copy;
@@ -11412,6 +11415,12 @@ template <bool InDouble = false, class Exec, class A, class B, class C, std::siz
   return checked_output_stage("gemm", exec, c, c.extent(Rank - 1), policies...);
 }
 
+template <class T, std::size_t Rank>
+array_view<T, 2> matrix_at(const array_view<T, Rank>& batch, index_t offset) {
+  const array_view<T, 2> first = first_matrix(batch);
+  return {first.size() == 0 ? first.data() : first.data() + offset, first.shape(), first.strides()};
+}
+
 template <class Array>
 concept holds_doubles = is_view<Array> && is_double<typename Array::element_type>;
 
@@ -11423,14 +11432,9 @@ void gemm_in_double(const Exec& exec, const A& a, const B& b, const array_view<C
                 "lowprec: a product in double takes plain views; convert or dequantize the others");
   check_real_types<C, typename A::element_type, typename B::element_type>();
   const auto stage = checked_gemm<true>(exec, a, b, c, policies...);
-  const auto matrix = [](const auto& array, index_t offset) {
-    const auto first = first_matrix(array);
-    return decltype(first)(first.size() == 0 ? first.data() : first.data() + offset, first.shape(),
-                           first.strides());
-  };
   for (index_t i = 0; c.size() > 0 && i < batch.count; ++i) {
-    doubles::gemm(exec, matrix(with_any_strides(a), i * batch.a),
-                  matrix(with_any_strides(b), i * batch.b), matrix(c, i * batch.c), stage,
+    doubles::gemm(exec, matrix_at(with_any_strides(a), i * batch.a),
+                  matrix_at(with_any_strides(b), i * batch.b), matrix_at(c, i * batch.c), stage,
                   i * c.extent(Rank - 2));
   }
 }
@@ -39364,7 +39368,7 @@ class format_rounder {
     }
 
     const Bits finite = round_unlimited(magnitude, rounding);
-    const Bits result = lane::select(finite == 0U, sign & sign_of_zero_, finite | sign);
+    Bits result = lane::select(finite == 0U, sign & sign_of_zero_, finite | sign);
     if (!is_too_large.any()) return result;
 
     const Bits beyond =

@@ -256,11 +256,10 @@ LOWPREC_LANEWISE auto fold_lanes(const Lanes& values, Combine combine) {
 template <class Isa>
 LOWPREC_LANEWISE double sum_of_lanes(const double_lanes<Isa>& values) {
   auto each = lane_array<Isa, double>::rounded(values);
-  unroll<std::countr_zero(unsigned{Isa::width})>([&](int round) LOWPREC_INLINE {
-    const int live = Isa::width / 2 >> round;
-    unroll<Isa::width / 2>([&](int i) LOWPREC_INLINE {
-      if (i < live) each.lane[i] += each.lane[i + live];
-    });
+  // As in a heap, each lane is added to its parent, so the additions form a tree.
+  unroll<Isa::width - 1>([&](int step) LOWPREC_INLINE {
+    const int i = Isa::width - 1 - step;
+    each.lane[(i - 1) / 2] += each.lane[i];
   });
   return each.lane[0];
 }

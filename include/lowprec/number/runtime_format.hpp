@@ -82,7 +82,7 @@ class format_rounder {
     }
 
     const Bits finite = round_unlimited(magnitude, rounding);
-    const Bits result = lane::select(finite == 0U, sign & sign_of_zero_, finite | sign);
+    Bits result = lane::select(finite == 0U, sign & sign_of_zero_, finite | sign);
     if (!is_too_large.any()) return result;
 
     const Bits beyond =

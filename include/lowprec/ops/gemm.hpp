@@ -87,6 +87,12 @@ template <bool InDouble = false, class Exec, class A, class B, class C, std::siz
   return checked_output_stage("gemm", exec, c, c.extent(Rank - 1), policies...);
 }
 
+template <class T, std::size_t Rank>
+array_view<T, 2> matrix_at(const array_view<T, Rank>& batch, index_t offset) {
+  const array_view<T, 2> first = first_matrix(batch);
+  return {first.size() == 0 ? first.data() : first.data() + offset, first.shape(), first.strides()};
+}
+
 template <class Array>
 concept holds_doubles = is_view<Array> && is_double<typename Array::element_type>;
 
@@ -98,14 +104,9 @@ void gemm_in_double(const Exec& exec, const A& a, const B& b, const array_view<C
                 "lowprec: a product in double takes plain views; convert or dequantize the others");
   check_real_types<C, typename A::element_type, typename B::element_type>();
   const auto stage = checked_gemm<true>(exec, a, b, c, policies...);
-  const auto matrix = [](const auto& array, index_t offset) {
-    const auto first = first_matrix(array);
-    return decltype(first)(first.size() == 0 ? first.data() : first.data() + offset, first.shape(),
-                           first.strides());
-  };
   for (index_t i = 0; c.size() > 0 && i < batch.count; ++i) {
-    doubles::gemm(exec, matrix(with_any_strides(a), i * batch.a),
-                  matrix(with_any_strides(b), i * batch.b), matrix(c, i * batch.c), stage,
+    doubles::gemm(exec, matrix_at(with_any_strides(a), i * batch.a),
+                  matrix_at(with_any_strides(b), i * batch.b), matrix_at(c, i * batch.c), stage,
                   i * c.extent(Rank - 2));
   }
 }

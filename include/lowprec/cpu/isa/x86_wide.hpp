@@ -29,7 +29,10 @@
   target lanes(vector first, vector second) : low(first), high(second) {}        \
   target lanes(scalar x) : low(x - vector{}), high(low) {}                       \
   target lanes(const lanes& x) : passed_in_memory(), low(x.low), high(x.high) {} \
-  target lanes& operator=(const lanes& x) { return low = x.low, high = x.high, *this; }
+  target lanes& operator=(const lanes& x) {                                      \
+    low = x.low, high = x.high;                                                  \
+    return *this;                                                                \
+  }
 #define LOWPREC_DETAIL_PAIR_OPERATOR(target, lanes, op) \
   target friend lanes operator op(lanes a, lanes b) { return {a.low op b.low, a.high op b.high}; }
 #define LOWPREC_DETAIL_PAIR_OF_WORDS(target)                                       \

@@ -26,7 +26,8 @@ array_view<T, 2> part_of(const array_view<T, 2>& matrix, index_t row, index_t co
 inline index_t padded(index_t columns) { return (ceil_div(columns, 8) | 1) * 8; }
 
 template <class Exec, class T>
-block widened(const Exec& exec, const array_view<const T, 2>& matrix, double* memory) {
+block widened(const Exec& exec, const array_view<const T, 2>& matrix,
+              double* memory) {  // NOLINT(readability-non-const-parameter): the kernel writes it
   const block copy{memory, matrix.extent(0), matrix.extent(1), padded(matrix.extent(1))};
   launch(exec, copy.rows, copy.columns, widen_kernel<T>{matrix, copy});
   return copy;
