@@ -3,6 +3,7 @@
 #include <array>
 #include <chrono>
 #include <cmath>
+#include <csignal>
 #include <cstdlib>
 #include <exception>
 #include <iomanip>
@@ -85,7 +86,7 @@ std::vector<panel> study_conditions(const lp::parallel& exec, unsigned seed) {
   panel summary{"Iterations, as far as each converges", "log10 of the condition number", {}};
   for (const number_format& each : number_formats) {
     std::cout << std::setw(10) << each.name;
-    summary.lines.push_back({each.name, {}});
+    summary.lines.emplace_back();  // without a key, which would cover the lowest line
   }
   std::vector<panel> panels;
   for (int power = 1; power <= 9; ++power) {
@@ -202,6 +203,8 @@ void solve_as_chosen(const choices& chosen) {
 
 int main(int argc, char** argv) try {
   using namespace examples::solver;
+  // A reader that leaves, as `head` does, must not end the run before it has saved.
+  (void)std::signal(SIGPIPE, SIG_IGN);
   choices chosen;
   CLI::App app("Solves dense systems by iterative refinement, beside LAPACK.", "solve");
   auto* const data =
