@@ -83,3 +83,42 @@ def sweep() -> list[str]:
         name for text in convs for name in conv(text)
     ]
     return list(dict.fromkeys(names))
+
+
+def random_products(count: int, seed: int) -> list[str]:
+    """GEMMs and convolutions in turn, so that there is no list of shapes to tune to."""
+    draw = random.Random(seed)
+    return [
+        name
+        for number in range(count)
+        for name in (conv(random_conv(draw)) if number % 2 else gemm(random_gemm(draw)))
+    ]
+
+
+def between(draw: random.Random, least: int, most: int) -> int:
+    """Each doubling is as likely as the next."""
+    return round(least * math.pow(most / least, draw.random()))
+
+
+def random_gemm(draw: random.Random) -> str:
+    m, n, k = (between(draw, 1, 2048) for _ in range(3))
+    if draw.random() < 0.5:  # a layer's product, whose weights can be in blocks
+        return f"{m}x{n}x{64 * math.ceil(k / 64)},nt"
+    return f"{m}x{n}x{k},{draw.choice(('nn', 'nt', 'tn', 'tt'))}"
+
+
+def random_conv(draw: random.Random) -> str:
+    """Dense, grouped or depthwise, with at most 2^30 multiplications."""
+    groups, channels, filters = draw.choice(
+        [
+            (1, between(draw, 1, 512), between(draw, 4, 512)),
+            (between(draw, 2, 32), *[draw.choice((4, 8, 16, 32))] * 2),
+            (between(draw, 8, 512), 1, 1),
+        ]
+    )
+    images, side = between(draw, 1, 16), between(draw, 7, 112)
+    taps, stride = draw.choice((1, 3, 3, 5, 7)), draw.choice((1, 1, 2))
+    if images * (side / stride * taps) ** 2 * groups * channels * filters > 2**30:
+        return random_conv(draw)
+    shape = f"{images}x{side}x{side}x{groups * channels}"
+    return f"{shape},{groups * filters},{taps},{stride},{taps // 2},{groups}"

@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import importlib.util
 import json
+import random
 import re
 import sys
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ from pathlib import Path
 
 import cases
 from chart import chart
+from gaps import print_gaps
 from report import (
     OURS,
     Row,
@@ -73,7 +75,9 @@ def parse_arguments() -> argparse.Namespace:
     )
     add("--gemm", type=cases.gemm, action="extend", default=[], help=cases.gemm.__doc__)
     add("--conv", type=cases.conv, action="extend", default=[], help=cases.conv.__doc__)
-    add("--sweep", action="store_true", help="about 180 shapes in bf16, beside the C++ peers")
+    add("--sweep", action="store_true", help="about 180 shapes, beside the C++ peers")
+    add("--random", type=count, default=0, metavar="N", help="the same for N random shapes")
+    add("--seed", type=int, help="which random shapes; by default new ones")
     add("--type", action="append", help="only this of lowprec's types or policies, such as e4m3")
     add("--plan", action="store_true", help="print how each product is computed; times nothing")
     add("--threads", type=count, nargs="+", default=[1, 2])
@@ -87,19 +91,20 @@ def parse_arguments() -> argparse.Namespace:
         metavar=("BEFORE", "AFTER"),
         help="two files from --json; times nothing",
     )
-    return parser.parse_intermixed_args()
+    args = parser.parse_intermixed_args()
+    args.is_survey = args.sweep or args.random > 0
+    return args
 
 
 def chosen_work(
     suite: Suite, args: argparse.Namespace, only_products: bool
 ) -> dict[str, list[str]]:
     """Our contenders that were asked for, and their rivals."""
-    types = args.type or (["bf16"] if args.sweep else None)
     chosen = {}
     for work in suite.products if only_products else suite.contenders:
         entered = suite.contenders[work]
         ours = [name.removeprefix(OURS) for name in entered if name.startswith(OURS)]
-        wanted = [name for name in ours if not types or name in types]
+        wanted = [name for name in ours if not args.type or name in args.type]
         if wanted and args.filter.search(work):
             rivals = [peer for peer in entered if any(are_rivals(name, peer) for name in wanted)]
             chosen[work] = [OURS + name for name in wanted] + rivals
@@ -115,10 +120,12 @@ def chosen_work(
 def measure(
     suite: Suite, chosen: dict[str, list[str]], threads: int, args: argparse.Namespace
 ) -> Iterator[list[Row]]:
-    seconds = 0.002 if args.sweep else 0.01
+    seconds = 0.002 if args.is_survey else 0.01
     compiled = suite.start(threads)
     python = (
-        PythonPeers(threads, suite.data()) if is_installed("PyTorch") and not args.sweep else None
+        PythonPeers(threads, suite.data())
+        if is_installed("PyTorch") and not args.is_survey
+        else None
     )
     peaks = [compiled.time("peak", ["fp32"], 0.05)["fp32"] for _ in range(3)]
     peak = max((each.flops or 0) / each.ms for each in peaks)
@@ -150,6 +157,10 @@ def main() -> None:
         sys.exit("scripts/bench: --svg needs Matplotlib in the Python that PYTHON names")
 
     asked = args.gemm + args.conv + (cases.sweep() if args.sweep else [])
+    if args.random:
+        seed = random.randrange(10**6) if args.seed is None else args.seed
+        print(f"The shapes are those of --seed {seed}.", file=sys.stderr)
+        asked += cases.random_products(args.random, seed)
     suite = Suite(args.program, list(dict.fromkeys(asked)))
     chosen = chosen_work(suite, args, only_products=bool(asked))
     if args.plan:
@@ -168,6 +179,8 @@ def main() -> None:
         for some in measure(suite, chosen, threads, args):
             print_rows(some)
             rows += some
+    if args.is_survey:
+        print_gaps(rows)
 
     if args.json:
         saved = {

@@ -15,6 +15,7 @@ sys.path.insert(0, str(BENCH))
 
 import cases  # noqa: E402
 import compare_gpu  # noqa: E402
+import gaps  # noqa: E402
 from chart import chart  # noqa: E402
 from report import Row, Sample, rows_of  # noqa: E402
 
@@ -88,6 +89,29 @@ class Harness(unittest.TestCase):
 
     def test_the_sweep_has_every_layer_of_resnet50(self):
         self.assertEqual(len({cases.conv(text)[0] for text in cases.resnet50()}), 23)
+
+    def test_a_seed_fixes_random_shapes_of_every_kind(self):
+        names = cases.random_products(200, 1)
+        self.assertEqual(names, cases.random_products(200, 1))
+        self.assertLess(len(set(names) & set(cases.random_products(200, 2))), 10)
+        for kind in (
+            "gemm .* tn",
+            "s2 .* g1 data",
+            r"x(\d+) k\1 .* g\1 ",
+            r"x64 k64 .* g(2|4|8|16) ",
+        ):
+            self.assertRegex("\n".join(names), kind)
+
+    def test_a_survey_names_the_worst_gap_and_a_wrong_choice(self):
+        rows = [
+            Row("a", "fp32", "1", 4, {"X": 4}),
+            Row("a", "bf16", "1", 2, {"X": 4}),
+            Row("a", "bf16-int8", "1", 3, {"X": 4}),
+            Row("b", "bf16", "1", 2, {"X": 1}),
+            Row("too short", "bf16", "1", 1e-5, {"X": 1e-6}),
+        ]
+        self.assertEqual(next(gaps.gaps(rows)), ["bf16", "1", "2", "1", "1.25", "0.50", "b"])
+        self.assertEqual(gaps.wrong_choices(rows), [(1.5, rows[2], "bf16")])
 
 
 class GpuTable(unittest.TestCase):
