@@ -15,7 +15,7 @@ namespace detail {
 // It tests the bits, so that it needs no vector unit and a flushed subnormal does not count as 0.
 LOWPREC_LANEWISE inline bool is_zero(float value) { return lane::to_bits(value) << 1U == 0; }
 
-// Those of an `axpby`, for sums in fp32.
+// An `axpby` for sums in fp32.
 struct float_factors {
   float alpha = 1;
   float beta = 0;
@@ -23,6 +23,12 @@ struct float_factors {
   template <class Axpby>
   LOWPREC_LANEWISE static float_factors of(const Axpby& given) {
     return {static_cast<float>(given.alpha), static_cast<float>(given.beta)};
+  }
+
+  template <class Lane, class Site>
+  LOWPREC_LANEWISE Lane operator()(const Lane& sum, const Site& site) const {
+    if (is_zero(beta)) return sum * alpha;
+    return lane::mul_add(site.previous(), beta, sum * alpha);
   }
 };
 
@@ -160,9 +166,7 @@ struct axpby {
 
   template <class Lane, class Site>
   LOWPREC_LANEWISE Lane operator()(const Lane& sum, const Site& site) const {
-    const auto factors = detail::float_factors::of(*this);
-    if (detail::is_zero(factors.beta)) return sum * factors.alpha;
-    return lane::mul_add(site.previous(), factors.beta, sum * factors.alpha);
+    return detail::float_factors::of(*this)(sum, site);
   }
 
   template <class Exec, class Output>
