@@ -32,10 +32,11 @@ inline std::string checked_text(input_file& file) {
   std::ranges::transform(text, text.begin(), [](unsigned char each) {
     return static_cast<char>(each == '\r' ? '\n' : std::tolower(each));
   });
-  const std::size_t start = text.find("%%matrixmarket");
+  const std::string mark = "%%matrixmarket";
+  const std::size_t start = text.find(mark);
   if (start == std::string::npos) file.fail("has no line that starts with %%MatrixMarket");
 
-  std::istringstream lines(text.substr(start));
+  std::istringstream lines(text.substr(start + mark.size()));
   std::string banner;
   std::getline(lines, banner);
   const auto says = [&](const char* word) { return banner.find(word) != std::string::npos; };
@@ -59,7 +60,7 @@ inline std::string checked_text(input_file& file) {
   std::istringstream(text) >> rows >> columns;
   if (std::min(rows, columns) < 1 || std::max(rows, columns) > max_unknowns)
     file.fail("must have from 1 to " + std::to_string(max_unknowns) + " rows and columns");
-  return banner + '\n' + text;
+  return "%%MatrixMarket" + banner + '\n' + text;
 }
 
 inline dense_matrix dense_copy(const cholmod_dense& stored, const input_file& /*file*/) {

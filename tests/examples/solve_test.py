@@ -54,6 +54,15 @@ class Solve(ExampleTest):
             done, x = self.solve(matrix)
             self.assertEqual([round(each, 13) for each in x], [1, 2, 4], (matrix, done.stderr))
 
+    def test_the_banner_says_what_the_other_triangle_is(self):
+        right_side = BANNER + "array real general\n2 1\n6\n2\n"
+        for kind, entry, expected in [
+            ("real skew-symmetric", "2 1 2", [1, -3]),
+            ("pattern symmetric", "2 1", [2, 6]),
+        ]:
+            done, x = self.solve(f"{BANNER}coordinate {kind}\n2 2 1\n{entry}\n", right_side)
+            self.assertEqual([round(each, 13) for each in x], expected, done.stderr)
+
     def test_a_general_matrix_whose_rows_and_columns_have_any_scale(self):
         draw, size = random.Random(0), 70
         rows, columns = ([2.0 ** draw.randint(-200, 200) for _ in range(size)] for _ in range(2))
