@@ -128,7 +128,7 @@ def _as_doubles(x: Array) -> Array:
     """Returns exactly these values. Rounding them first would round them twice."""
     doubles = cast(x, np.float64)
     if x.dtype.kind in "iu":
-        is_held = np.all((x >= -(2**53)) & (x <= 2**53))
+        is_held = bool(np.all((x >= -(2**53)) & (x <= 2**53)))
     else:
         is_held = x.itemsize < 8 or np.array_equal(doubles, x, equal_nan=True)
     if not is_held:
