@@ -1,3 +1,4 @@
+#include <cmath>
 #include <cstdint>
 #include <numeric>
 
@@ -35,6 +36,23 @@ TEST_CASE_TEMPLATE("a conversion past the caches gives the bits of its halves" *
                 lp::view(&halves[1] + first, half), lp::stochastic{.seed = 4, .index = first});
   }
   CHECK(test::same_numbers(whole, halves));
+}
+
+TEST_CASE("doubles that go past the caches are rounded as any others, in place too") {
+  constexpr lp::index_t size = lp::detail::min_streamed_size<double> + 77;
+  const auto value = [](lp::index_t i) { return static_cast<double>(i % 9973) / 7; };
+  std::vector<double> memory(size + 1);
+  std::vector<lp::half> halves(size + 1);
+  const auto doubles = lp::view(&memory[1], size);
+  for (lp::index_t i = 0; i < size; ++i) doubles(i) = value(i);
+  lp::convert(test::exec(), doubles, lp::view(&halves[1], size), lp::stochastic{.step = 0});
+  lp::round_to(test::exec(), doubles, doubles, {5, 10}, lp::stochastic{.step = 0});
+  lp::index_t wrong = 0;
+  for (lp::index_t i = 0; i < size; ++i) {
+    const double narrow = halves.begin()[i + 1];
+    wrong += doubles(i) == narrow && std::abs(narrow - value(i)) < 1 ? 0 : 1;
+  }
+  CHECK(wrong == 0);
 }
 
 TEST_CASE("an array of more than 2^31 elements is reached to its end" *

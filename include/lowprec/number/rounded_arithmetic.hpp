@@ -44,7 +44,8 @@ LOWPREC_DETAIL_SCALAR constexpr auto unrounded(A a, B b) {
       forgives_double && are_own && std::same_as<wide_enough<format>, float> &&
       !(is_noisy && format::mantissa_bits > 7) && !std::same_as<Overflow, saturate_keep_inf>;
   constexpr bool is_sum = Op == arithmetic_operator::plus || Op == arithmetic_operator::minus;
-  constexpr bool sums_are_exact = codes<format>::max_exponent - codes<format>::step_exponent < 52;
+  constexpr bool sums_are_exact =
+      are_own && codes<format>::max_exponent - codes<format>::step_exponent < 52;
 
   if constexpr (forgives_float) {
     return in_hardware<Op>(float{a}, float{b});
@@ -52,7 +53,7 @@ LOWPREC_DETAIL_SCALAR constexpr auto unrounded(A a, B b) {
     return in_hardware<Op>(double{a}, double{b});
   } else if constexpr (is_sum) {
     const double addend = Op == arithmetic_operator::plus ? double{b} : sticky::negated(double{b});
-    return sum_for < Rounding, are_own && sums_are_exact > (double{a}, addend);
+    return sum_for<Rounding, sums_are_exact>(double{a}, addend);
   } else if constexpr (Op == arithmetic_operator::divided_by) {
     return sticky::quotient(double{a}, double{b});
   } else if constexpr (std::same_as<A, double>) {
