@@ -8,6 +8,7 @@
 #include "lowprec/nn/pass_info.hpp"
 #include "lowprec/ops/linear/products.hpp"
 #include "lowprec/ops/quantize/int8_operand.hpp"
+#include "lowprec/train/fp8/quantizer.hpp"
 
 namespace lowprec::detail {
 
