@@ -148,6 +148,12 @@ TEST_CASE("a plan chooses the algorithm from the shape") {
   CHECK(conv(pass::backward_data, 64, 64).algorithm == method::packed_gemm);
   CHECK(conv(pass::backward_weights, 1, 32).algorithm == method::few_channels);
   CHECK(conv(pass::forward, 1, 32).algorithm == method::few_channels);
+  for (const pass each : {pass::forward, pass::backward_data, pass::backward_weights}) {
+    const lp::product_plan plan = conv(each, 64, 64, 8);
+    CHECK((plan.algorithm == method::grouped && plan.unit->name == "avx512 bf16"));
+  }
+  CHECK(conv(pass::forward, 15, 15, 5).unit->name == "avx512 fp32");  // an odd group has no pairs
+  CHECK(conv(pass::forward, 64, 64, 2).algorithm == method::packed_gemm);
   CHECK(conv(pass::forward, 2, 32, 2).unit->name == "avx512 fp32");
 }
 

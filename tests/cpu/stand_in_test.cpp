@@ -86,6 +86,7 @@ TEST_CASE("the pair-packed kernel agrees with doubles") {
   test::try_convs<lp::bfloat16, lp::bfloat16>(exec, 14, 120);
   test::try_convs<lp::bfloat16, float>(exec, 17, 120);
   test::try_large_convs<lp::bfloat16, float>(exec, 15);
+  test::try_direct_convs<lp::bfloat16, lp::bfloat16>(exec, 18, 40);
 }
 
 TEST_CASE("the int8 kernel agrees with doubles, at any size") {

@@ -29,10 +29,18 @@ TEST_CASE("all three convolutions agree with doubles where they are cut into blo
   test::try_large_convs<lp::bfloat16, float>(test::exec(), 5);
 }
 
+TEST_CASE("all three convolutions agree with doubles in depthwise and small groups") {
+  test::try_direct_convs<float, float>(test::exec(), 10, 40);
+  test::try_direct_convs<lp::bfloat16, float>(test::exec(), 11, 40);
+  test::try_direct_convs<lp::half, lp::half>(test::exec(), 12, 20);
+}
+
 TEST_CASE("all three convolutions agree with doubles on many geometries" *
           doctest::test_suite("long")) {
   test::try_convs<float, float>(test::exec(), 6, 3000);
   test::try_convs<lp::bfloat16, float>(test::exec(), 7, 3000);
+  test::try_direct_convs<float, float>(test::exec(), 13, 600);
+  test::try_direct_convs<lp::bfloat16, float>(test::exec(), 14, 600);
   test::random draw(8);
   test::try_conv<lp::bfloat16, float>(test::exec(), draw, {{9, 26, 26, 32}, {64, 3, 3, 32}, {}});
   test::try_conv<float, float>(test::exec(), draw,
@@ -63,19 +71,27 @@ TEST_CASE("a convolution's epilogue sees pixels or filters as rows") {
   CHECK(holds_positions(x_memory, 1));
 }
 
-TEST_CASE_TEMPLATE("a depthwise convolution adds each channel's own bias", Out, float,
-                   lp::bfloat16) {
-  constexpr int channels = 301;
+TEST_CASE_TEMPLATE("a convolution in small groups adds each channel's own bias", Out, float,
+                   lp::bfloat16, lp::half) {
+  constexpr int channels = 604;
   test::random draw(9);
   const auto x = test::filled<lp::bfloat16>(4 * 5 * channels, 1);
-  const auto w = test::filled<lp::bfloat16>(channels * 3 * 3, 0.5F);
+  const auto w = test::filled<lp::bfloat16>(channels * 3 * 3 * 4, 0.5F);
   const auto bias = draw.values<lp::bfloat16>(channels);
-  auto y = test::filled<Out>(2 * 3 * channels, 0);
-  lp::conv2d(test::exec(), lp::view(x, 1, 4, 5, channels), lp::view(w, channels, 3, 3, 1),
-             lp::view(y, 1, 2, 3, channels), {.groups = channels}, lp::bias{lp::view(bias)});
-  int number = 0;
-  CHECK(std::ranges::all_of(
-      y, [&](Out value) { return value == Out(4.5F + bias.begin()[number++ % channels]); }));
+  auto y = test::filled<Out>(4 * 5 * channels, 0);
+  for (const int size : {1, 4}) {
+    for (const int side : {1, 3}) {
+      const auto output = lp::view(y.data(), 1, 5 - side, 6 - side, channels);
+      lp::conv2d(test::exec(), lp::view(x, 1, 4, 5, channels),
+                 lp::view(w.data(), channels, side, side, size), output,
+                 {.groups = channels / size}, lp::bias{lp::view(bias)});
+      const float sum = 0.5F * static_cast<float>(side * side * size);
+      int number = 0;
+      CHECK(std::all_of(y.begin(), y.begin() + output.size(), [&](Out value) {
+        return value == Out(sum + bias.begin()[number++ % channels]);
+      }));
+    }
+  }
 }
 
 TEST_CASE("convolutions refuse wrong geometries") {

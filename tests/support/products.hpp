@@ -278,6 +278,38 @@ void try_convs(const Exec& exec, unsigned seed, int trials) {
     try_conv<In, Out, Matmul>(exec, draw, random_conv(draw));
 }
 
+// Depthwise filters and small groups, which a CPU convolves directly if the channels are
+// contiguous.
+template <class In, class Out, class Exec>
+void try_direct_convs(const Exec& exec, unsigned seed, int trials) {
+  random draw(seed);
+  for (int trial = 0; trial < trials; ++trial) {
+    const index_t size = draw.one_of({1, 1, 1, 2, 3, 4, 4, 6, 8, 12, 16});
+    const index_t groups = draw.between(2, 2 + 40 / size);
+    conv_case c{
+        {draw.between(1, 2), 0, 0, groups * size}, {groups * size, 0, 0, size}, {.groups = groups}};
+    for (const std::size_t axis : {1U, 2U}) {
+      const auto set = [&](lp::extent2d& both, index_t value) {
+        return (axis == 1 ? both.height : both.width) = value;
+      };
+      c.w[axis] = draw.one_of({1, 2, 3, 3, 5, 7, 8});
+      set(c.options.stride, draw.one_of({1, 1, 2, 2, 3}));
+      const index_t dilation = set(c.options.dilation, draw.one_of({1, 1, 1, 2}));
+      const index_t padding = set(c.options.padding, draw.between(0, c.w[axis]));
+      c.x[axis] =
+          std::max<index_t>((c.w[axis] - 1) * dilation + 1 - 2 * padding, 1) + draw.between(0, 6);
+    }
+    try_conv<In, Out>(exec, draw, c, true);
+  }
+  // Several tasks of channels, several rectangles, and sums that are split.
+  const conv_case large[] = {{{1, 3, 4, 400}, {400, 3, 3, 4}, {.padding = {1, 1}, .groups = 100}},
+                             {{1, 2, 3, 48}, {48, 9, 9, 16}, {.padding = {4, 4}, .groups = 3}},
+                             {{1, 3, 3, 610}, {610, 2, 2, 1}, {.groups = 610}},
+                             {{2, 47, 49, 8}, {8, 3, 2, 4}, {.padding = {1, 0}, .groups = 2}},
+                             {{1, 70, 75, 4}, {4, 4, 4, 1}, {.stride = {2, 2}, .groups = 4}}};
+  for (const conv_case& each : large) try_conv<In, Out>(exec, draw, each, true);
+}
+
 // Channels that are whole rotations: with padding, strides, dilation, groups and several slices.
 template <class In, class Out, class Exec>
 void try_int8_convs(const Exec& exec, unsigned seed) {

@@ -39,14 +39,14 @@
   declare cpu::copy_function cpu::copy_kernel<cpu::native_dispatch, T>(const cpu::unit&, cpu::packed_type); \
   declare cpu::gemv_function cpu::gemv_kernel<cpu::native_dispatch, const T*>(const product_plan&); \
   declare cpu::small_gemv_function cpu::small_gemv_kernel<cpu::native_dispatch, T>(const cpu::unit&); \
-  declare cpu::depthwise_function cpu::depthwise_kernel<cpu::native_dispatch, T, void>(const cpu::cpu_table&);
+  declare cpu::direct_function cpu::direct_kernel<cpu::native_dispatch, T, void>(const product_plan&);
 
 #define LOWPREC_DETAIL_EPILOGUE(declare, T, ...) \
   declare cpu::store_function cpu::store_kernel<cpu::native_dispatch, T, output_stage<__VA_ARGS__, nearest_even, no_saturate>>(const cpu::unit&);
 
 #define LOWPREC_DETAIL_ARRAYS_OF(declare, T) \
   LOWPREC_DETAIL_OPERAND(declare, T) \
-  declare cpu::depthwise_function cpu::depthwise_kernel<cpu::native_dispatch, T, T>(const cpu::cpu_table&); \
+  declare cpu::direct_function cpu::direct_kernel<cpu::native_dispatch, T, T>(const product_plan&); \
   LOWPREC_DETAIL_EPILOGUE(declare, T, axpby) \
   LOWPREC_DETAIL_EPILOGUE(declare, T, optional_bias<T>) \
   LOWPREC_DETAIL_EPILOGUE(declare, T, chain<rescale, optional_bias<T>>) \

@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "lowprec/cpu/product/conv/col2im.hpp"
-#include "lowprec/cpu/product/conv/depthwise.hpp"
+#include "lowprec/cpu/product/conv/direct.hpp"
 #include "lowprec/cpu/product/conv/few_channels.hpp"
 #include "lowprec/cpu/product/conv/int8_image.hpp"
 
@@ -18,7 +18,7 @@ namespace lowprec::detail::cpu {
 struct conv_call {
   conv_problem problem;
   product work;
-  depthwise_function (*depthwise_for)(const cpu_table&) = nullptr;
+  direct_function (*direct_for)(const product_plan&) = nullptr;
   void (*int8_gemm)(const thread_pool&, const product&) = nullptr;
   void (*int8_image)(const thread_pool&, const product&, const window_axis&,
                      const window_axis&) = nullptr;
@@ -48,7 +48,7 @@ struct conv_layouts : product_layouts {
     if (plan.algorithm == method::depthwise) return describe_taps(w, is_dgrad, b);
     if (plan.algorithm == method::few_channels && plan.unit->kr > 1)
       return describe_paired_filters(w, b);
-    if (is_dgrad && plan.algorithm != method::col2im)
+    if (is_dgrad && plan.algorithm != method::col2im && plan.algorithm != method::grouped)
       return describe_reversed_filters(w, plan.groups, b);
     describe_filters(w, plan.groups, b);
   }
@@ -69,9 +69,8 @@ void run_conv(const thread_pool& pool, const conv_call& call) {
   const method algorithm = work.plan.algorithm;
   if (algorithm == method::few_channels) {
     run_few_channels(pool, work, window_pass::over_elements(problem));
-  } else if (algorithm == method::depthwise) {
-    run_depthwise(pool, work, window_pass::of(problem),
-                  call.depthwise_for(active_table<Dispatch>(false)));
+  } else if (work.plan.is_direct()) {
+    run_direct(pool, work, window_pass::of(problem), call.direct_for(work.plan));
   } else if (algorithm == method::col2im) {
     run_col2im<Dispatch>(pool, work, problem, layouts->patches_of_dx);
   } else if (algorithm == method::int8_image) {
@@ -92,7 +91,7 @@ void conv(const thread_pool& pool, const conv_geometry& geometry, const A& a, co
   if constexpr (is_view<A> && is_view<B>) {
     using gradient =
         std::conditional_t<Pass == conv_pass::backward_weights, typename B::value_type, void>;
-    call.depthwise_for = depthwise_kernel<Dispatch, typename A::value_type, gradient>;
+    call.direct_for = direct_kernel<Dispatch, typename A::value_type, gradient>;
   }
   if constexpr (std::same_as<Matmul, block_int8>)
     call.int8_gemm = run_int8_gemm<>, call.int8_image = run_int8_image<Dispatch>;

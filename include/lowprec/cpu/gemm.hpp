@@ -89,7 +89,7 @@ LOWPREC_DETAIL_ON_DEMAND
     if (smaller(work.m, work.n) == 1 && !work.is_worth_flushing() &&
         stores_in_place(work, arrays.direct)) {
       work.code->gemv(work.gemv, swaps ? arrays.a : arrays.b, swaps ? arrays.b : arrays.a, arrays.c,
-                      work.code->c_size == sizeof(float), arrays.direct.alpha);
+                      arrays.direct.type, arrays.direct.alpha);
     } else {
       run_small_gemv(work, arrays, 0);
     }

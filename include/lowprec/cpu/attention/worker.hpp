@@ -323,7 +323,7 @@ class worker {
       if (alpha != nullptr) {
         list_evenly(reinterpret_cast<std::byte*>(c.at(lines.begin, row)),
                     c.step_stride * dword_bytes, rows, 0, scaled.rows);
-        scaled.holds_floats = true, scaled.alpha = *alpha, scaled.bias = no_bias;
+        scaled.type = stored_type::f32, scaled.alpha = *alpha, scaled.bias = no_bias;
       }
       for (index_t k = 0; k < a.depth; k += max_steps * sizes_.kr) {
         const index_t step = sizes_.dwords(k);

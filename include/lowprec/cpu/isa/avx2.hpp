@@ -230,6 +230,11 @@ struct avx2 {
                             _mm256_castsi256_ps((index << 28).v));
   }
 
+  // As in portable.hpp.
+  LOWPREC_DETAIL_AVX2 static u32 permute(u32 values, u32 order) {
+    return _mm256_permutevar8x32_epi32(values.v, order.v);
+  }
+
   LOWPREC_DETAIL_AVX2 static f32 load_nibbles(const void* source, const float* sixteen) {
     const __m256i bytes = _mm256_cvtepu8_epi64(_mm_loadu_si32(source));
     return look_up(_mm256_or_si256(bytes, _mm256_slli_epi64(bytes, 28)), sixteen);

@@ -237,6 +237,11 @@ struct avx512 {
     return _mm512_permutexvar_ps(index.v, _mm512_loadu_ps(sixteen));
   }
 
+  // As in portable.hpp.
+  LOWPREC_DETAIL_AVX512 static u32 permute(u32 values, u32 order) {
+    return _mm512_permutexvar_epi32(order.v, values.v);
+  }
+
   LOWPREC_DETAIL_AVX512 static f32 load_nibbles(const void* source, const float* sixteen) {
     const __m512i bytes = _mm512_cvtepu8_epi64(_mm_loadu_si64(source));
     return look_up(_mm512_or_si512(bytes, _mm512_slli_epi64(bytes, 28)), sixteen);
@@ -340,6 +345,13 @@ struct avx512_vdpbf16ps : avx512 {
     const u32 order = u32::iota() * 0x10001U + 0x200000U;
     low = _mm512_permutex2var_epi16(a.v, order.v, b.v);
     high = _mm512_permutex2var_epi16(a.v, (order + 0x100010U).v, b.v);
+  }
+
+  LOWPREC_DETAIL_AVX512_BF16 static u32 load_zipped(const void* low, const void* high, int count) {
+    return _mm512_permutex2var_epi16(
+        _mm512_castsi256_si512(_mm256_maskz_loadu_epi16(first(count), low)),
+        (u32::iota() * 0x10001U + 0x200000U).v,
+        _mm512_castsi256_si512(_mm256_maskz_loadu_epi16(first(count), high)));
   }
 
   LOWPREC_DETAIL_AVX512_BF16 static void store_flushed_bfloat16(void* target, f32 values,

@@ -50,6 +50,12 @@ struct neon : portable {
     return words(vreinterpretq_u32_s32(vpaddlq_s16(vpaddq_s16(first, second))));
   }
 
+  static u32 permute(u32 values, u32 order) {
+    const u32 bytes = order * 0x04040404U + 0x03020100U;
+    return words(vreinterpretq_u32_u8(
+        vqtbl1q_u8(vreinterpretq_u8_u32(values.v), vreinterpretq_u8_u32(bytes.v))));
+  }
+
   // There is no store_half, because that instruction follows the caller's rounding mode.
 
  private:

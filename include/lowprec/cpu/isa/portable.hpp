@@ -131,6 +131,12 @@ struct portable {
     return floats{sixteen[i[0]], sixteen[i[1]], sixteen[i[2]], sixteen[i[3]]};
   }
 
+  // Each lane takes the one that `order` names.
+  static u32 permute(u32 values, u32 order) {
+    const words i = order.v & 3U;
+    return words{values.v[i[0]], values.v[i[1]], values.v[i[2]], values.v[i[3]]};
+  }
+
   static void zip(u32 a, u32 b, u32& low, u32& high) {
     low = words{a.v[0], b.v[0], a.v[1], b.v[1]};
     high = words{a.v[2], b.v[2], a.v[3], b.v[3]};

@@ -69,6 +69,7 @@ struct scale_and_bias {
   float alpha = 1;
   const void* bias = nullptr;
   void (*widen)(const void* bias, range columns, float* target) = nullptr;
+  stored_type type = stored_type::f32;  // of C
 
   // For the kernels' own stores. Fills whole registers of `room` and returns it, unless the sums
   // are stored as they are.
@@ -81,10 +82,13 @@ struct scale_and_bias {
 
   template <class Out, class Epilogue, class Rounding, class Overflow>
   static scale_and_bias for_output(const output_stage<Epilogue, Rounding, Overflow>& stage) {
-    constexpr bool is_stored_type = std::same_as<Out, float> || std::same_as<Out, bfloat16>;
+    constexpr bool is_stored_type =
+        std::same_as<Out, float> || std::same_as<Out, bfloat16> || std::same_as<Out, half>;
     if constexpr (is_stored_type && std::same_as<Rounding, nearest_even> &&
                   std::same_as<Overflow, no_saturate>) {
-      return of(stage.epilogue);
+      scale_and_bias found = of(stage.epilogue);
+      found.type = stored_type_of<Out>;
+      return found;
     } else {
       return {};
     }
@@ -139,7 +143,7 @@ struct output {
     shape = &matrix;
     transposed = transposes_sums;
     store_typed = store_for(*kernels.spec);
-    if (!kernels.stores(stored_size) || transposed || !matrix.has_contiguous_rows()) direct = {};
+    if (!kernels.stores(direct.type) || transposed || !matrix.has_contiguous_rows()) direct = {};
   }
 
   const float* widen_bias(index_t group, range columns, index_t width, float* room) const {
@@ -151,7 +155,7 @@ struct output {
                  direct_rows& target) const {
     target.alpha = direct.alpha;
     target.bias = bias;
-    target.holds_floats = stored_size == sizeof(float);
+    target.type = direct.type;
     std::byte* const origin =
         static_cast<std::byte*>(data) + (group * shape->per_group.offset + column) * stored_size;
     shape->for_each_piece(rows, a_panel_rows, [&](const band& owner, range piece) {

@@ -14,9 +14,9 @@ struct small_gemv_shape {
   bool is_k_major;
 };
 
-// y = alpha * matrix * x. `y` holds floats, or else bfloat16.
+// y = alpha * matrix * x.
 using small_gemv_function = void (*)(const small_gemv_shape& shape, const void* matrix,
-                                     const void* x, void* y, bool holds_floats, float alpha);
+                                     const void* x, void* y, stored_type type, float alpha);
 
 // What follows from the types and the CPU. It is found once.
 struct small_code {

@@ -28,7 +28,7 @@ struct unit_kernels {
   const unit* spec;
   void (*micro_kernels[4])(const panel_job&);  // by their width in registers, less one
   void (*add)(const float*, float*, index_t);
-  bool stores_bfloat16;
+  bool stores_directly[3];  // each `stored_type`
   void (*pack_a)(const operand&, index_t, range, range, staging_area&, staging_area&,
                  fetched_rows&) = nullptr;
   void (*pack_b)(const operand&, index_t, range, range, staging_area&,
@@ -41,10 +41,7 @@ struct unit_kernels {
   // For int16: whether a tile of these two panels would be exact enough.
   bool (*suits)(const energy_profile&, const energy_profile&) = nullptr;
 
-  // Whether the micro-kernels can store floats, or bfloat16, themselves.
-  bool stores(index_t element_bytes) const {
-    return element_bytes == sizeof(float) || stores_bfloat16;
-  }
+  bool stores(stored_type type) const { return stores_directly[static_cast<int>(type)]; }
 
   void multiply(const panel_job& job) const {
     micro_kernels[spec->registers_for(job.sums.lines.size()) - 1](job);
@@ -73,7 +70,7 @@ constexpr unit_kernels gather_kernels(std::integer_sequence<int, Widths...> /*wi
   unit_kernels kernels{&spec,
                        {micro_kernel_of<Unit, Widths + 1>()...},
                        add_sums<isa>,
-                       stores_directly<Unit, bfloat16>};
+                       {true, stores_directly<Unit, bfloat16>, stores_directly<Unit, half>}};
   const auto take = [&]<class Packer>(Packer /*packer*/) {
     kernels.pack_a = Packer::pack_a, kernels.pack_b = Packer::pack_b;
     if constexpr (!spec.is_integer() && !spec.is_matrix())

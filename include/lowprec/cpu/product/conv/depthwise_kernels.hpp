@@ -1,192 +1,217 @@
-// Kernels for convolutions with a filter for each channel. Each group's product has a single
-// column, so a register holds neighbouring groups instead. A tile is some pixels of one row. It
-// widens each pixel of their windows once for several taps, and slides the filter along them.
+// Kernels for convolutions with a filter for each channel. A register holds neighbouring channels.
+// A block of their taps stays in registers while the rows of the image stream past, as in the
+// transposed form of an FIR filter: each pixel is loaded once, and meets all taps of its row.
 #pragma once
 
 #include <concepts>
 #include <type_traits>
+#include <vector>
 
 #include "lowprec/core/unroll.hpp"
-#include "lowprec/cpu/product/gemm/accumulators.hpp"
-#include "lowprec/ops/machinery/window.hpp"
+#include "lowprec/cpu/product/conv/direct_job.hpp"
+#include "lowprec/cpu/scratch.hpp"
 
 namespace lowprec::detail::cpu {
 
-// Position `p` and tap `t` of an axis meet at `p * stride + t * dilation` of the listed pixels.
-struct depthwise_job {
-  const std::byte* const* listed;  // the source's pixels, with their padding
-  index_t pitch;
-  range rows_of_image;  // the other listed rows are padding
-  window_axis down;
-  window_axis across;
-  index_t channels;
-  index_t source_row_bytes;
-
-  float* filters = nullptr;  // or the sums of their gradient
-  index_t filter_strides[2]{};
-  std::byte* pixels = nullptr;  // the output, or dy
-  index_t pixel_strides[2]{};
-
-  // As in `direct_rows`.
-  bool holds_floats = true;
-  float alpha = 1;
-  const float* bias = nullptr;
+// Neighbouring taps in a few rows of the filter.
+struct tap_block {
+  void (*kernel)(const direct_job&, const tap_block&, index_t channel);
+  range rows;
+  index_t column;
+  bool is_first = false;
+  bool is_last = false;  // before that, the sums wait in `direct_job::sums`
 };
 
-// Some pixels by `Registers` of channels. With a `Gradient`, the type of dy, it sums the filters'
-// gradient.
-template <class Isa, class T, class Gradient, int Registers, bool IsPartial>
-class depthwise_tile {
+template <int Rows, int Taps, int Stride>
+struct block_shape {};
+
+// One block of taps over all positions, for one register of channels. A `Stride` of 0 stands for
+// any. With a `Gradient`, the type of dy, it sums the filters' gradient.
+template <class Isa, class T, class Gradient, int Rows, int Taps, int Stride>
+class sliding_taps {
   using lanes = typename Isa::f32;
-  static constexpr int pixels = sliding_pixels;
   static constexpr int width = Isa::width;
+  static constexpr int fresh = larger(Stride, 1);          // the columns that a step loads
+  static constexpr int open = (Taps + fresh - 1) / fresh;  // the positions that those meet
   static constexpr bool is_wgrad = !std::is_void_v<Gradient>;
+  // In a smaller block, the test would cost more than it saves.
+  static constexpr bool skips_rows = Taps > 3 || Taps == 1;
 
  public:
-  // Without `IsPartial`, the channels are whole tiles.
-  static void run(const depthwise_job& job, index_t row, range channels) {
-    Isa::run([&, row, channels]() LOWPREC_INLINE {
-      for (index_t first = 0; first < job.across.positions; first += pixels) {
-        for (index_t c = channels.begin; c < channels.end; c += Registers * width) {
-          const index_t count = IsPartial ? smaller(channels.end - c, width) : width;
-          depthwise_tile(job, c, static_cast<int>(count)).convolve(row, first);
-        }
+  static void run(const direct_job& job, const tap_block& block, index_t channel) {
+    Isa::run([&, channel]() LOWPREC_INLINE {
+      const auto each_tap = [&](const auto& f) LOWPREC_INLINE {
+        unroll<Rows * Taps>([&](int n) LOWPREC_INLINE {
+          const index_t r = block.rows.begin + n / Taps;
+          if (r >= block.rows.end) return;
+          f(n / Taps, n % Taps,
+            job.filters + r * job.filter_strides[0] +
+                (block.column + n % Taps) * job.filter_strides[1] + channel);
+        });
+      };
+      lanes taps[Rows][Taps];  // the weights, or the sums of their gradient
+      unroll<Rows * Taps>([&](int n) LOWPREC_INLINE { taps[n / Taps][n % Taps] = 0.0F; });
+      if constexpr (!is_wgrad)
+        each_tap([&](int r, int s, float* w) LOWPREC_INLINE { taps[r][s] = load_lanes<Isa>(w); });
+      for (index_t row = 0; row < job.down.positions; ++row) slide(job, block, row, channel, taps);
+      if constexpr (is_wgrad) {
+        each_tap([&](int r, int s, float* sums) LOWPREC_INLINE {
+          store_lanes<Isa>(sums, load_lanes<Isa>(sums) + taps[r][s]);
+        });
       }
     });
   }
 
  private:
-  LOWPREC_INLINE depthwise_tile(const depthwise_job& job, index_t channel, int count)
-      : job_(job), channel_(channel), count_(count) {
-    each_register([&](int i, int j) LOWPREC_INLINE { held_[i][j] = 0.0F; });
-  }
+  // Step `i` loads the columns from `i * stride` on, opens position `i`, and completes the oldest
+  // that is open.
+  LOWPREC_INLINE static void slide(const direct_job& job, const tap_block& block, index_t row,
+                                   index_t channel, lanes (&taps)[Rows][Taps]) {
+    const auto count = static_cast<int>(smaller(job.channels - channel, width));
+    const index_t top = row * job.down.stride + block.rows.begin * job.down.dilation;
+    const index_t left = block.column * job.across.dilation;
+    const std::byte* const* listed = job.listed + top * job.pitch + left;
+    index_t downs[Rows];
+    unsigned rows_in_image = 0;
+    unroll<Rows>([&](int r) LOWPREC_INLINE {
+      // A row that the filter lacks repeats the first, with weights of zero.
+      const index_t down = r > 0 && r < block.rows.size() ? r * job.down.dilation : 0;
+      downs[r] = down * job.pitch;
+      if (r < block.rows.size() && job.rows_of_image.contains(top + down)) rows_in_image |= 1U << r;
+    });
+    const index_t positions = job.across.positions;
+    // The other steps would load only padding.
+    const index_t first = Stride == 0 ? 0 : (job.columns_of_image.begin - left) / fresh;
+    const auto steps = static_cast<std::size_t>(
+        Stride == 0 ? positions
+                    : larger(ceil_div(job.columns_of_image.end - left, fresh) - first, 0));
+    const index_t stride = Stride == 0 ? job.across.stride : Stride;
 
-  template <class F>
-  LOWPREC_INLINE static void each_register(const F& f) {
-    unroll<pixels * Registers>([&](int n) LOWPREC_INLINE { f(n / Registers, n % Registers); });
-  }
+    float* const waiting = job.sums + row * positions * width;
+    const bool is_final = is_wgrad || block.is_last;
+    std::byte* pixel =
+        is_final ? job.pixels + row * job.pixel_strides[0] + channel * job.pixel_element_bytes
+                 : reinterpret_cast<std::byte*>(waiting);
+    const index_t pixel_bytes = is_final ? job.pixel_strides[1] : width * dword_bytes;
+    const stored_type type = is_final ? job.type : stored_type::f32;
+    const float* const bias = is_final && job.bias != nullptr ? job.bias + channel : nullptr;
+    const float* const earlier = block.is_first ? nullptr : waiting;
+    const lanes alpha = job.alpha;
 
-  LOWPREC_INLINE void convolve(index_t row, index_t first) {
-    if constexpr (is_wgrad) {
-      each_pixel<const Gradient>(
-          row, first, [&](lanes(&dy)[Registers], const Gradient* source) LOWPREC_INLINE {
-            prefetch_far(source, job_.pixel_strides[0]);
-            unroll<Registers>(
-                [&](int j) LOWPREC_INLINE { dy[j] = load_lanes<Isa>(source + j * width, count_); });
-          });
-    }
-    const window_axis& across = job_.across;
-    for (index_t r = 0; r < job_.down.taps; ++r) {
-      const index_t listed_row = row * job_.down.stride + r * job_.down.dilation;
-      if (listed_row < job_.rows_of_image.begin || listed_row >= job_.rows_of_image.end) continue;
-      source_ = job_.listed + listed_row * job_.pitch + first * across.stride;
-      filter_ = job_.filters + r * job_.filter_strides[0] + channel_;
-      // Tiles take a little of many pixels, which the hardware does not foresee.
-      ahead_ =
-          r + job_.down.stride >= job_.down.taps ? job_.down.stride * job_.source_row_bytes : 0;
-      index_t left = across.taps;
-      // Without masks, a partial register takes one tap at a time, which is less to compile.
-      if constexpr (!IsPartial || width == 16) {
-        for (; left >= 3 && across.dilation == 1 && across.stride == 1; left -= 3) slide<3, 1>();
-        for (; left >= 3 && across.dilation == 1 && across.stride == 2; left -= 3) slide<3, 2>();
+    lanes held[open];  // the sums or dy of the open positions, newest first
+    unroll<open>([&](int j) LOWPREC_INLINE { held[j] = 0.0F; });
+    for (index_t step = 0; step < positions + open - 1; ++step, advance(listed, stride)) {
+      unroll<open - 1>([&](int j) LOWPREC_INLINE { held[open - 1 - j] = held[open - 2 - j]; });
+      held[0] = 0.0F;
+      if constexpr (is_wgrad) {
+        if (step < positions)
+          held[0] = load_lanes<Isa>(reinterpret_cast<const Gradient*>(pixel), count);
+        advance(pixel, pixel_bytes);
+      } else if (earlier != nullptr && step < positions) {
+        held[0] = load_lanes<Isa>(earlier + step * width, count);
       }
-      for (; left > 0; --left) slide<1, 0>();
-    }
-    if constexpr (!is_wgrad) store(row, first);
-  }
-
-  // f(registers, elements) for those of the tile's pixels that exist.
-  template <class Element, class F>
-  LOWPREC_INLINE void each_pixel(index_t row, index_t first, const F& f) {
-    const index_t step = job_.pixel_strides[1];
-    const index_t count = job_.across.positions - first;
-    std::byte* at = job_.pixels + row * job_.pixel_strides[0] + first * step +
-                    channel_ * index_t{sizeof(Element)};
-    unroll<pixels>([&](int i) LOWPREC_INLINE {
-      if (i == 0 || i < count) [[likely]]
-        f(held_[i], reinterpret_cast<Element*>(at));
-      advance(at, step);
-    });
-  }
-
-  // The next taps of a row. A `Stride` of 0 stands for any.
-  template <int Taps, int Stride>
-  LOWPREC_INLINE void slide() {
-    const index_t tap_stride = job_.filter_strides[1];
-    lanes taps[Taps][Registers];
-    unroll<Taps * Registers>([&](int n) LOWPREC_INLINE {
-      taps[n % Taps][n / Taps] =
-          is_wgrad ? lanes(0.0F)
-                   : load_lanes<Isa>(filter_ + n % Taps * tap_stride + n / Taps * width);
-    });
-    constexpr int step = larger(Stride, 1);
-    const std::byte* const* listed = source_;
-    unroll<(pixels - 1) * step + Taps>([&](int at) LOWPREC_INLINE {
-      const T* const pixel =
-          reinterpret_cast<const T*>(Stride == 0 ? *listed : listed[at]) + channel_;
-      prefetch_far(pixel, ahead_);
-      if constexpr (Stride == 0) advance(listed, job_.across.stride);
-      unroll<Registers>([&](int j) LOWPREC_INLINE {
-        const lanes x = load_lanes<Isa>(pixel + j * width, count_);
-        unroll<Taps>([&](int t) LOWPREC_INLINE {
-          const int i = (at - t) / step;
-          if (at < t || (at - t) % step != 0 || i >= pixels) return;
-          lanes& sum = is_wgrad ? taps[t][j] : held_[i][j];
-          sum = lane::mul_add(x, is_wgrad ? held_[i][j] : taps[t][j], sum);
+      if (job.prefetches) {
+        prefetch_far(pixel, job.pixels_ahead);
+        unroll<fresh * fresh>([&](int n) LOWPREC_INLINE {
+          prefetch_far(reinterpret_cast<const T*>(
+                           listed[downs[larger(Rows - 1 - n / fresh, 0)] + n % fresh]) +
+                           channel,
+                       job.source_ahead);
         });
+      }
+      if (static_cast<std::size_t>(step - first) < steps) [[likely]] {
+        unroll<Rows>([&](int r) LOWPREC_INLINE {
+          if (skips_rows && (rows_in_image >> r & 1U) == 0) [[unlikely]]
+            return;
+          meet(listed + downs[r], channel, count, taps[r], held);
+        });
+      }
+      if (is_wgrad || step < open - 1) continue;
+      lanes sum = held[open - 1];
+      if (bias != nullptr) sum = lane::mul_add(sum, alpha, load_lanes<Isa>(bias));
+      visit_stored<Isa>(type, [&]<class Out>(Out /*type*/) LOWPREC_INLINE {
+        store_lanes<Isa>(reinterpret_cast<Out*>(pixel), sum, count, nearest_or_flushed{});
+      });
+      advance(pixel, pixel_bytes);
+    }
+  }
+
+  // A step's pixels in one row meet the taps of that row.
+  LOWPREC_INLINE static void meet(const std::byte* const* listed, index_t channel, int count,
+                                  lanes (&taps)[Taps], lanes (&held)[open]) {
+    unroll<fresh>([&](int column) LOWPREC_INLINE {
+      const lanes x = load_lanes<Isa>(reinterpret_cast<const T*>(listed[column]) + channel, count);
+      unroll<open>([&](int i) LOWPREC_INLINE {
+        const int age = open - 1 - i;
+        const int s = age * fresh + column;
+        if (s >= Taps) return;
+        lanes& sum = is_wgrad ? taps[s] : held[age];
+        sum = lane::mul_add(x, is_wgrad ? held[age] : taps[s], sum);
       });
     });
-    if constexpr (is_wgrad) {
-      unroll<Taps * Registers>([&](int n) LOWPREC_INLINE {
-        float* const sums = filter_ + n % Taps * tap_stride + n / Taps * width;
-        store_lanes<Isa>(sums, load_lanes<Isa>(sums) + taps[n % Taps][n / Taps]);
-      });
-    }
-    source_ += Taps * job_.across.dilation, filter_ += Taps * tap_stride;
   }
-
-  LOWPREC_INLINE void store(index_t row, index_t first) {
-    if (job_.bias != nullptr) {
-      each_register([&](int i, int j) LOWPREC_INLINE {
-        held_[i][j] = lane::mul_add(held_[i][j], job_.alpha,
-                                    load_lanes<Isa>(job_.bias + channel_ + j * width));
-      });
-    }
-    const auto store_pixel = [&](const lanes(&sums)[Registers], auto* y) LOWPREC_INLINE {
-      store_registers<Isa>(y, sums, (Registers - 1) * width + count_);
-    };
-    if constexpr (stores_directly<Isa, bfloat16>) {
-      if (!job_.holds_floats) return each_pixel<bfloat16>(row, first, store_pixel);
-    }
-    each_pixel<float>(row, first, store_pixel);
-  }
-
-  const depthwise_job& job_;
-  index_t channel_;
-  int count_;  // of channels in a register
-  const std::byte* const* source_ = nullptr;
-  float* filter_ = nullptr;
-  index_t ahead_ = 0;
-  lanes held_[pixels][Registers];  // the sums, or dy
 };
 
+// With one tap or none there is nothing to slide, so this goes through memory in order.
+template <class Isa, class T>
+void scale_pixels(const direct_job& shared_job) {
+  Isa::run([&]() LOWPREC_INLINE {
+    const direct_job job = shared_job;
+    const bool has_tap = job.down.taps * job.across.taps == 1;
+    visit_stored<Isa>(job.type, [&]<class Out>(Out /*type*/) LOWPREC_INLINE {
+      for (index_t row = 0; row < job.down.positions; ++row) {
+        for (index_t column = 0; column < job.across.positions; ++column) {
+          const auto* const x = reinterpret_cast<const T*>(
+              job.listed[row * job.down.stride * job.pitch + column * job.across.stride]);
+          auto* const y = reinterpret_cast<Out*>(job.pixels + row * job.pixel_strides[0] +
+                                                 column * job.pixel_strides[1]);
+          for_each_register<Isa>(0, job.channels, [&](index_t c, int count) LOWPREC_INLINE {
+            typename Isa::f32 sum = 0.0F;
+            if (has_tap)
+              sum = lane::mul_add(load_lanes<Isa>(x + c, count), load_lanes<Isa>(job.filters + c),
+                                  sum);
+            if (job.bias != nullptr)
+              sum = lane::mul_add(sum, job.alpha, load_lanes<Isa>(job.bias + c));
+            store_lanes<Isa>(y + c, sum, count, nearest_or_flushed{});
+          });
+        }
+      }
+    });
+  });
+}
+
+// The loops: each register of channels, and then each block of taps.
 template <class Isa, class T, class Gradient>
-void convolve_depthwise(const depthwise_job& job) {
-  constexpr int registers = Isa::width == 16 ? 2 : 1;  // only AVX-512 has room for two
-  const index_t whole = job.channels / (registers * Isa::width) * (registers * Isa::width);
-  for (index_t row = 0; row < job.down.positions; ++row) {
-    if (whole > 0) depthwise_tile<Isa, T, Gradient, registers, false>::run(job, row, {0, whole});
-    if (whole < job.channels)
-      depthwise_tile<Isa, T, Gradient, 1, true>::run(job, row, {whole, job.channels});
+void convolve_depthwise(const direct_job& job) {
+  if constexpr (std::is_void_v<Gradient>) {
+    if (job.down.taps * job.across.taps <= 1) return scale_pixels<Isa, T>(job);
+  }
+  const thread_scratch<std::vector<tap_block>> blocks;
+  blocks->clear();
+  index_t column = 0;
+  const auto cut = [&]<int Rows, int Taps, int Stride>(block_shape<Rows, Taps, Stride> /*shape*/) {
+    if (Stride != 0 && (job.across.stride != Stride || job.across.dilation != 1)) return;
+    for (; column + Taps <= job.across.taps; column += Taps) {
+      for (index_t row = 0; row < job.down.taps; row += Rows)
+        blocks->push_back({sliding_taps<Isa, T, Gradient, Rows, Taps, Stride>::run,
+                           range{0, job.down.taps}.piece(row, Rows), column});
+    }
+  };
+  // The widest blocks that fit the registers go first.
+  if constexpr (Isa::width == 16)
+    cut(block_shape<3, 7, 1>{}), cut(block_shape<5, 5, 1>{}), cut(block_shape<5, 5, 2>{});
+  cut(block_shape<3, 3, 1>{}), cut(block_shape<3, 3, 2>{}), cut(block_shape<2, 2, 1>{});
+  cut(block_shape<3, 1, 0>{});
+  blocks->front().is_first = blocks->back().is_last = true;
+  for (index_t channel = 0; channel < job.channels; channel += Isa::width) {
+    for (const tap_block& block : *blocks) block.kernel(job, block, channel);
   }
 }
 
-using depthwise_function = void (*)(const depthwise_job&);
-
 // `Gradient` is the type of dy in the weights' gradient, and otherwise void.
 template <class Dispatch, class T, class Gradient>
-depthwise_function depthwise_kernel([[maybe_unused]] const cpu_table& table) {
-  depthwise_function found = nullptr;
+direct_function depthwise_kernel([[maybe_unused]] const cpu_table& table) {
+  direct_function found = nullptr;
   const auto take = [&]<class Isa>(Isa /*isa*/) { found = convolve_depthwise<Isa, T, Gradient>; };
   if constexpr (std::same_as<T, bfloat16> && std::is_void_v<Gradient>) {
     // A CPU with a bf16 unit rounds in hardware.

@@ -21,7 +21,7 @@ inline constexpr index_t pixel_block_dwords = 6144;
 inline index_t pad_block(const product& work, const window_pass& pass, const pixel_block& block,
                          index_t distance, bool also_alone, worker_scratch& scratch) {
   const index_t kr = work.plan.unit->kr;
-  const auto& [down, across, strides, pixel_strides, is_wgrad] = pass;
+  const auto& [down, across, strides, pixel_strides, is_wgrad, is_dgrad] = pass;
   const operand& x = work.a;
   const index_t pitch = padded_width(across, block.columns.size());
   const index_t height = padded_height(down, block.rows.size());
@@ -95,7 +95,7 @@ LOWPREC_DETAIL_ON_DEMAND
 // NOLINTNEXTLINE(readability-function-cognitive-complexity): a loop nest is best read in one piece
 void sum_over_taps(const product& work, const window_pass& pass, const task& t,
                    worker_scratch& scratch) {
-  const auto& [down, across, source_strides, pixel_strides, is_wgrad] = pass;
+  const auto& [down, across, source_strides, pixel_strides, is_wgrad, is_dgrad] = pass;
   const index_t kr = work.plan.unit->kr;
   const index_t nr = work.plan.nr;
   const packed_panels filters{scratch.b_block, nr,
@@ -158,13 +158,13 @@ void sum_over_taps(const product& work, const window_pass& pass, const task& t,
 LOWPREC_DETAIL_ON_DEMAND
 void sum_over_pixels(const product& work, const window_pass& pass, const task& t,
                      worker_scratch& scratch) {
-  const auto& [down, across, source_strides, pixel_strides, is_wgrad] = pass;
+  const auto& [down, across, source_strides, pixel_strides, is_wgrad, is_dgrad] = pass;
   const index_t kr = work.plan.unit->kr;
   const range lines{0, t.columns.size()};
   const index_t stride = round_up(lines.size(), work.lanes());
   std::fill_n(scratch.sums, t.rows.size() * stride, 0.0F);
   // It decides the order of sums, so it does not follow the task's columns.
-  index_t most = larger(pixel_block_dwords / smaller(work.plan.n, max_nc), 2 * sliding_pixels) * kr;
+  index_t most = larger(pixel_block_dwords / smaller(work.plan.n, max_nc), 2 * tile_pixels) * kr;
   if (2 * across.positions * smaller(work.plan.n, max_nc) <= 4 * pixel_block_dwords)
     most = round_up(most, 2 * across.positions);
 

@@ -19,10 +19,15 @@ struct window_pass {
   per_axis source_strides;
   per_axis pixel_strides;  // of the tensor with a pixel for each position: the output, or dy
   bool is_wgrad;
+  bool is_dgrad;
 
   static window_pass of(const conv_problem& problem) {
-    return {problem.down(), problem.across(), per_axis::of(problem.source().strides),
-            per_axis::of(problem.at_positions().strides), problem.is_wgrad()};
+    return {problem.down(),
+            problem.across(),
+            per_axis::of(problem.source().strides),
+            per_axis::of(problem.at_positions().strides),
+            problem.is_wgrad(),
+            problem.pass == conv_pass::backward_data};
   }
 
   static window_pass over_elements(const conv_problem& problem) {
@@ -41,7 +46,7 @@ struct window_pass {
     const index_t row = pixels.begin / across.positions % down.positions;
     const index_t least_height = padded_height(down, 1);
     const index_t spare = most / least_height - padded_width(across, 1);
-    const index_t widest = (spare / across.stride / sliding_pixels + 1) * sliding_pixels;
+    const index_t widest = (spare / across.stride / tile_pixels + 1) * tile_pixels;
     const range columns = range{0, across.positions}.piece(column, smaller(widest, pixels.size()));
     index_t height = 1;
     if (columns.size() == across.positions) {

@@ -22,14 +22,35 @@ LOWPREC_INLINE inline accumulator<Unit> zero_accumulator() {
 // The types that a unit's kernels store themselves, because it takes few instructions.
 template <class Unit, class T>
 concept stores_directly = std::same_as<T, float> ||
-    (std::same_as<T, bfloat16>&& requires { &Unit::store_bfloat16_pair; });
+                          (std::same_as<T, bfloat16>&& requires { &Unit::store_bfloat16_pair; }) ||
+                          (std::same_as<T, half> && requires { &Unit::store_half; });
+
+enum class stored_type { f32, bf16, f16 };
+
+template <class T>
+inline constexpr stored_type stored_type_of = std::same_as<T, float>
+                                                  ? stored_type::f32
+                                                  : (std::same_as<T, half> ? stored_type::f16
+                                                                           : stored_type::bf16);
+
+// Calls `f` with a value of the type, which is one that the unit stores.
+template <class Unit, class F>
+LOWPREC_INLINE inline void visit_stored([[maybe_unused]] stored_type type, const F& f) {
+  if constexpr (stores_directly<Unit, bfloat16>) {
+    if (type == stored_type::bf16) return f(bfloat16{});
+  }
+  if constexpr (stores_directly<Unit, half>) {
+    if (type == stored_type::f16) return f(half{});
+  }
+  f(float{});
+}
 
 // `count` lanes, which end within the last register.
 template <class Isa, class T, int Registers>
 LOWPREC_INLINE inline void store_registers(T* target, const typename Isa::f32 (&values)[Registers],
                                            int count) {
   constexpr int width = Isa::width;
-  constexpr int together = std::same_as<T, float> ? 1 : 2;
+  constexpr int together = std::same_as<T, bfloat16> ? 2 : 1;
   unroll<(Registers + together - 1) / together>([&](int i) LOWPREC_INLINE {
     const int j = i * together;
     const int some = j + together < Registers ? together * width : count - j * width;
@@ -47,7 +68,7 @@ LOWPREC_INLINE inline void store_registers(T* target, const typename Isa::f32 (&
 // long as the multiplications.
 struct direct_rows {
   std::byte* rows[a_panel_rows];
-  bool holds_floats;  // or else bfloat16
+  stored_type type;
   float alpha;
   const float* bias;   // null if there is none, and alpha is 1
   index_t offset = 0;  // in bytes, from each of the rows
@@ -106,18 +127,14 @@ struct accumulator_target {
         });
       });
     }
-    const auto finish_as = [&]<class T>(T /*type*/) LOWPREC_INLINE {
+    visit_stored<Unit>(output->type, [&]<class T>(T /*type*/) LOWPREC_INLINE {
       std::byte* const* const starts = output->rows;
       const index_t offset = output->offset + lines.begin * index_t{sizeof(T)};
       each_row([&](const auto& values, index_t row) LOWPREC_INLINE {
         store_registers<Unit>(reinterpret_cast<T*>(starts[row] + offset), values,
                               static_cast<int>(lines.size()));
       });
-    };
-    if constexpr (stores_directly<Unit, bfloat16>) {
-      if (!output->holds_floats) return finish_as(bfloat16{});
-    }
-    finish_as(float{});
+    });
   }
 
  private:

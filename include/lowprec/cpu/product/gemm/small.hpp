@@ -106,12 +106,12 @@ struct small_matrix {
   auto& [b_block, staging, all_sums, bias, output, listed] = memory;
 
   const bool is_direct =
-      work.c_column == 1 && arrays.direct.applies && code.kernels->stores(code.c_size);
+      work.c_column == 1 && arrays.direct.applies && code.kernels->stores(arrays.direct.type);
   const bool flushes = !code.is_bf16 && work.is_worth_flushing();
   const flushed_subnormals mode(flushes && is_direct);  // an epilogue must see subnormals
   if (is_direct) {
     // The first panel's rows. Those of the others lie at an offset from them.
-    output.holds_floats = code.c_size == sizeof(float);
+    output.type = arrays.direct.type;
     output.alpha = arrays.direct.alpha;
     output.bias = arrays.direct.widened(columns, lanes, bias);
     const index_t first = group * work.per_group.c + rows.begin * work.c_row + columns.begin;

@@ -19,9 +19,9 @@ class small_gemv {
 
  public:
   static void run(const small_gemv_shape& shape, const void* matrix, const void* x, void* y,
-                  bool holds_floats, float alpha) {
+                  stored_type type, float alpha) {
     const auto* const typed = static_cast<const T*>(x);
-    const small_gemv job{shape, static_cast<const T*>(matrix), typed, y, holds_floats, alpha};
+    const small_gemv job{shape, static_cast<const T*>(matrix), typed, y, type, alpha};
     if (shape.x_step != 1) [[unlikely]]
       return run_gathered(job);
     job.multiply();
@@ -31,7 +31,7 @@ class small_gemv {
   const T* matrix;
   const T* x;
   void* y;
-  bool holds_floats;
+  stored_type type;
   float alpha;
 
  private:
@@ -58,10 +58,9 @@ class small_gemv {
   template <int Registers>
   LOWPREC_INLINE void store(lanes (&sums)[Registers], index_t line, int count) const {
     unroll<Registers>([&](int j) LOWPREC_INLINE { sums[j] = sums[j] * alpha; });
-    if constexpr (stores_directly<Isa, bfloat16>) {
-      if (!holds_floats) return store_registers<Isa>(static_cast<bfloat16*>(y) + line, sums, count);
-    }
-    store_registers<Isa>(static_cast<float*>(y) + line, sums, count);
+    visit_stored<Isa>(type, [&]<class Out>(Out /*type*/) LOWPREC_INLINE {
+      store_registers<Isa>(static_cast<Out*>(y) + line, sums, count);
+    });
   }
 
   LOWPREC_INLINE static auto load(const T* source, int count) {
@@ -178,8 +177,7 @@ small_gemv_function small_gemv_kernel([[maybe_unused]] const unit& chosen) {
 
 // Whether the kernel can store its sums itself.
 inline bool stores_in_place(const small_product& work, const scale_and_bias& direct) {
-  return direct.applies && direct.bias == nullptr &&
-         work.code->kernels->stores(work.code->c_size) &&
+  return direct.applies && direct.bias == nullptr && work.code->kernels->stores(direct.type) &&
          (work.gemv.lines == 1 || (work.plan.swaps_operands ? work.c_row : work.c_column) == 1);
 }
 
@@ -209,14 +207,13 @@ inline void store_vector(const small_product& work, const small_arrays& arrays, 
   const index_t size = code.a.size;
   const auto* const a = static_cast<const std::byte*>(arrays.a) + group * work.per_group.a * size;
   const auto* const b = static_cast<const std::byte*>(arrays.b) + group * work.per_group.b * size;
-  const auto multiply = [&](index_t i, range lines, void* y, bool holds_floats, float alpha) {
+  const auto multiply = [&](index_t i, range lines, void* y, stored_type type, float alpha) {
     small_gemv_shape shape = work.gemv;
     shape.lines = lines.size();
     const index_t of_a = (swaps ? lines.begin : i) * work.a.line * size;
     const index_t of_b = (swaps ? i : lines.begin) * work.b.line * size;
     const flushed_subnormals mode(work.is_worth_flushing());
-    code.gemv(shape, swaps ? a + of_a : b + of_b, swaps ? b + of_b : a + of_a, y, holds_floats,
-              alpha);
+    code.gemv(shape, swaps ? a + of_a : b + of_b, swaps ? b + of_b : a + of_a, y, type, alpha);
   };
 
   const range all{0, work.gemv.lines};
@@ -225,12 +222,12 @@ inline void store_vector(const small_product& work, const small_arrays& arrays, 
   for (index_t i = 0; i < smaller(work.m, work.n); ++i) {
     const index_t offset = group * work.per_group.c + i * spacing;
     if (stores_in_place(work, arrays.direct)) {
-      multiply(i, all, static_cast<std::byte*>(arrays.c) + offset * code.c_size,
-               code.c_size == sizeof(float), arrays.direct.alpha);
+      multiply(i, all, static_cast<std::byte*>(arrays.c) + offset * code.c_size, arrays.direct.type,
+               arrays.direct.alpha);
       continue;
     }
     for (index_t line = 0; line < all.end; line += gemv_block) {
-      multiply(i, all.piece(line, gemv_block), sums, true, 1);
+      multiply(i, all.piece(line, gemv_block), sums, stored_type::f32, 1);
       store_vector(work, arrays, group, i, offset, all.piece(line, gemv_block), sums);
     }
   }

@@ -63,6 +63,17 @@ LOWPREC_INLINE inline void zip_words(const typename Isa::u32& a, const typename 
   }
 }
 
+// Lane `i` pairs element `i` of `low` with that of `high`. Both hold bfloat16.
+template <class Isa>
+LOWPREC_INLINE inline typename Isa::u32 load_zipped(const void* low, const void* high, int count) {
+  if constexpr (requires { &Isa::load_zipped; }) {
+    return Isa::load_zipped(low, high, count);
+  } else {
+    return Isa::template load<std::uint16_t>(low, count) |
+           lane::to_bits(load_lanes<Isa>(static_cast<const bfloat16*>(high), count));
+  }
+}
+
 // Makes the dwords of one step from its `Kr` rows, for the `count` lines from `line` on, which fit
 // `Kr` registers. Calls `f(line, dwords)` for each. A null `last` stands for zeros.
 template <class Isa, int Kr, class Last, class F>
@@ -244,9 +255,7 @@ class packer {
     if constexpr (Kr == 1) {
       return Isa::template load<dword>(rows[0] + offset, count);
     } else {
-      return Isa::template load<std::uint16_t>(rows[0] + offset, count) |
-             lane::to_bits(
-                 load_lanes<Isa>(reinterpret_cast<const bfloat16*>(rows[1] + offset), count));
+      return load_zipped<Isa>(rows[0] + offset, rows[1] + offset, count);
     }
   }
 

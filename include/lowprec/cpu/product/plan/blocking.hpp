@@ -99,6 +99,21 @@ inline void choose_streamed_blocks(product_plan& plan) {
   plan.mc = plan.m;
 }
 
+// A task takes all taps. A register holds whole groups, and a unit that multiplies pairs holds
+// twice as many, unless it pairs pixels.
+inline void choose_direct_blocks(product_plan& plan, const cpu_table& table) {
+  const bool is_wgrad = !plan.a_is_k_major;
+  const index_t kr = is_wgrad ? 1 : plan.unit->kr;
+  const index_t patch = is_wgrad ? plan.m : plan.k;
+  plan.nr = plan.unit->lanes * kr / plan.group_size * plan.group_size;
+  plan.kc = plan.k_per_split;
+  const index_t channels = smaller(direct_filter_bytes * kr / (patch * dword_bytes), max_nc);
+  plan.nc = even_blocks(plan.n, larger(channels / plan.nr, 1) * plan.nr, plan.nr);
+  plan.mc = plan.m;
+  plan.block_pixels = std::clamp(direct_block_sums / plan.nc, min_direct_pixels, max_direct_pixels);
+  plan.prefetches_c = (is_wgrad ? plan.k : plan.m) * plan.n > table.max_cached_sums;
+}
+
 // An operand that fits the shared memory is quantised once for all tasks, unless the planner later
 // finds that only one task reads it. If A does not fit, shallow and wide blocks of B spare
 // quantising it again.
@@ -175,6 +190,7 @@ inline void choose_threads(product_plan& plan, const cpu_table& table, index_t t
                         tasks < plan.threads ||
                         (tasks < 4 * plan.threads && tasks % plan.threads != 0);
     const bool can_cut_rows = plan.algorithm != product_plan::method::int8_image &&
+                              !(plan.is_direct() && !plan.a_is_k_major) &&
                               plan.mc >= (needed ? 2 : 10) * a_panel_rows;
     const bool can_cut_columns = plan.nc >= (needed ? 2 * plan.nr : max_nc);
     if (can_cut_rows && ((plan.mc > plan.nc && !plan.goes_along_rows) || !can_cut_columns)) {

@@ -43,10 +43,20 @@ inline constexpr index_t small_sums = 64 * a_panel_rows;
 // A larger matrix is worth sharing among threads.
 inline constexpr index_t max_small_gemv_size = index_t{1} << 17;
 
-inline constexpr index_t max_depthwise_taps = 81;
-// A depthwise kernel slides along so many pixels at once. Their window's pixels are listed.
-inline constexpr int sliding_pixels = 8;
-inline constexpr index_t max_listed_pixels = max_b_block_bytes / index_t{sizeof(void*)};
+// A direct convolution's filters, and the most channels in one of its groups.
+inline constexpr index_t max_direct_taps = 81;
+inline constexpr index_t max_direct_group = 16;
+// The filters of a task's channels take about so much of L1.
+inline constexpr index_t direct_filter_bytes = index_t{24} << 10;
+// It goes through each rectangle of positions once for each register of channels, so a rectangle
+// must stay in L2.
+inline constexpr index_t direct_block_sums = 24576;
+inline constexpr index_t min_direct_pixels = 64;
+inline constexpr index_t max_direct_pixels = 1024;
+// A rectangle's pixels are listed. Half of the room is for the spare column of each row.
+inline constexpr index_t max_listed_pixels = max_b_block_bytes / index_t{sizeof(void*)} / 2;
+// The rows of a padded block have room for whole tiles of so many positions.
+inline constexpr int tile_pixels = 8;
 // For an image of few channels: the elements of a patch, and of a padded block.
 inline constexpr index_t max_few_channel_patch = 192;
 inline constexpr index_t max_padded_pixels = 12288;

@@ -19,6 +19,7 @@ struct product_plan {
     block_gemv,    // the same, over blocks that lie along the sum
     int8_gemv,     // the same for fp4, with A quantised
     depthwise,     // a filter for each channel
+    grouped,       // the same for groups so small that a register holds whole ones
     few_channels,  // the micro-kernels, over a padded copy of the image
     col2im,        // the input's gradient as a product into patches, which are then added up
     int8_gemm,     // both operands are rotated and quantised
@@ -60,6 +61,8 @@ struct product_plan {
   bool goes_along_rows = false;  // neighbouring tasks have the same rows of A, not columns of B
   index_t fused_parts = 1;       // a task has the same columns of each such part of C
   index_t slice_rows = 0;        // of an image, in one task
+  index_t group_size = 0;        // in a direct convolution, whose `nr` channels fill a register
+  index_t block_pixels = 0;      // that its kernels take at a time
 
   bool streams_blocks() const {
     return algorithm == method::block_gemv || algorithm == method::int8_gemv;
@@ -67,7 +70,8 @@ struct product_plan {
   bool is_gemv() const {
     return algorithm == method::gemv || algorithm == method::small_gemv || streams_blocks();
   }
-  bool has_micro_kernel() const { return !is_gemv() && algorithm != method::depthwise; }
+  bool is_direct() const { return algorithm == method::depthwise || algorithm == method::grouped; }
+  bool has_micro_kernel() const { return !is_gemv() && !is_direct(); }
 
   index_t part_width() const { return fused_parts == 1 ? n : n / fused_parts; }
 
@@ -79,9 +83,9 @@ struct product_plan {
 
 inline std::string to_string(const product_plan& plan) {
   if (plan.unit == nullptr) return "nothing to compute";
-  constexpr const char* methods[] = {"packed GEMM", "GEMV",         "block GEMV", "int8 GEMV",
-                                     "depthwise",   "few channels", "col2im",     "int8 GEMM",
-                                     "int8 image",  "small GEMM",   "small GEMV"};
+  constexpr const char* methods[] = {"packed GEMM", "GEMV",       "block GEMV",   "int8 GEMV",
+                                     "depthwise",   "grouped",    "few channels", "col2im",
+                                     "int8 GEMM",   "int8 image", "small GEMM",   "small GEMV"};
   std::string text =
       detail::text_of(methods[static_cast<int>(plan.algorithm)], " on ", plan.unit->name);
   if (plan.swaps_operands) text += ", operands swapped";

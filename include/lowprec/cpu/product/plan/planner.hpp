@@ -50,8 +50,7 @@ class planner {
                               allowed_units allowed) const {
     const bool is_matrix = w.stride(1) == 0 && w.stride(2) == 0;
     const index_t few = is_matrix ? gemv_dot_rows(w.extent(3), w.element_bytes, allowed) : gemv_mr;
-    return rows <= few || has_depthwise_filters(w, groups) ? nullptr
-                                                           : &cheapest_float_unit(allowed);
+    return rows <= few || has_small_groups(w, groups) ? nullptr : &cheapest_float_unit(allowed);
   }
 
  private:
@@ -128,10 +127,10 @@ class planner {
     product_plan plan{.algorithm = algorithm,
                       .a_is_k_major = pass != conv_pass::backward_weights,
                       .b_is_prepacked = w.storage == storage_kind::prepacked};
-    const bool is_depthwise = algorithm == method::depthwise;
-    const bool has_taps_first = is_depthwise || algorithm == method::few_channels;
-    plan.groups = is_depthwise ? 1 : geometry.groups;
-    plan.b_is_k_major = pass == conv_pass::forward && !is_depthwise;
+    const bool has_taps_first = plan.is_direct() || algorithm == method::few_channels;
+    plan.groups = plan.is_direct() ? 1 : geometry.groups;
+    plan.group_size = plan.is_direct() ? w.extent(3) : 0;
+    plan.b_is_k_major = pass == conv_pass::forward && !plan.is_direct();
 
     const auto pixels = [](const operand_shape<4>& tensor) {
       return tensor.extent(0) * tensor.extent(1) * tensor.extent(2);
@@ -162,12 +161,18 @@ class planner {
     const bool reads_patches_along_k = plan.algorithm == method::packed_gemm && plan.a_is_k_major;
     const bool suits_bf16_dot =
         plan.b_is_prepacked || !reads_patches_along_k || patch_channels(problem) != 1;
-    const bool packs = plan.has_micro_kernel();
-    const bool may_scale = packs && plan.algorithm != method::few_channels;
-    choose_unit(
-        plan, {problem.allowed.bf16 && suits_bf16_dot && packs, problem.allowed.int16 && may_scale},
-        density_of(plan, problem));
+    const bool may_pair = plan.is_direct() ? has_pairs_in_place(problem) : suits_bf16_dot;
+    const bool may_scale = !plan.is_direct() && plan.algorithm != method::few_channels;
+    choose_unit(plan, {problem.allowed.bf16 && may_pair, problem.allowed.int16 && may_scale},
+                density_of(plan, problem));
     return plan;
+  }
+
+  // A direct convolution pairs the channels of a group, or for the weights' gradient its pixels.
+  static bool has_pairs_in_place(const conv_problem& problem) {
+    const index_t size = problem.w.extent(3);
+    return problem.source().is_bfloat16 &&
+           (problem.is_wgrad() ? size > 1 && problem.y.is_bfloat16 : size % 2 == 0);
   }
 
   // The share of A that is not zero by its layout. Under a stride, most taps miss the pixels of dy.
@@ -226,9 +231,11 @@ class planner {
     return smaller(packed.lanes, element_bytes == 1 ? max_gemv_rows / 2 : max_gemv_rows);
   }
 
-  static bool has_depthwise_filters(const operand_shape<4>& w, index_t groups) {
-    return groups > 1 && w.extent(0) == groups && w.extent(3) == 1 &&
-           w.extent(1) * w.extent(2) <= max_depthwise_taps;
+  // Each group has as many filters as channels, and fits a register.
+  bool has_small_groups(const operand_shape<4>& w, index_t groups) const {
+    const index_t size = w.extent(3);
+    return groups > 1 && size >= 1 && size <= table_.units[0]->lanes &&
+           w.extent(0) == groups * size && w.extent(1) * w.extent(2) <= max_direct_taps;
   }
 
   method algorithm_for(const conv_problem& problem) const {
@@ -239,8 +246,25 @@ class planner {
     const bool can_slide = problem.source().stride(3) == 1 &&
                            (!problem.is_wgrad() || (y.is_array() && y.stride(3) == 1)) &&
                            has_room(problem.down(), problem.across(), max_listed_pixels);
-    return can_slide && has_depthwise_filters(w, geometry.groups) ? method::depthwise
-                                                                  : method::packed_gemm;
+    if (!can_slide || !has_small_groups(w, geometry.groups)) return method::packed_gemm;
+    if (w.extent(3) == 1) return method::depthwise;
+    return packs_groups_faster(problem) ? method::packed_gemm : method::grouped;
+  }
+
+  // A group that fills a register suits the micro-kernel too. Each algorithm has a share of its
+  // time left for multiplying. The direct one loses a tap's time on rotating its sums, and the
+  // lanes that pairs leave empty.
+  bool packs_groups_faster(const conv_problem& problem) const {
+    const unit& chosen = cheapest_float_unit(problem.allowed);
+    if (problem.w.extent(3) < chosen.lanes || chosen.kr == 1) return false;
+    if (chosen.is_matrix() || !has_pairs_in_place(problem)) return true;
+    if (problem.is_wgrad()) return false;
+    const index_t channels = problem.x.extent(3);
+    const auto taps = static_cast<float>(taps_of(problem));
+    const auto filled = static_cast<float>(channels) /
+                        static_cast<float>(round_up(channels, index_t{chosen.lanes} * chosen.kr));
+    const float steps = taps * static_cast<float>(chosen.lanes);
+    return steps / (steps + table_.row_steps) > filled * taps / (taps + 1);
   }
 
   static bool has_room(const window_axis& down, const window_axis& across, index_t pixels) {
@@ -397,6 +421,8 @@ class planner {
     if (plan.unit->element == packed_type::int8) {
       choose_int8_blocks(plan, reused);
       prefer_going_along_rows(plan, threads_);
+    } else if (plan.is_direct()) {
+      choose_direct_blocks(plan, table_);
     } else {
       plan.has_micro_kernel() ? choose_packed_blocks(plan) : choose_streamed_blocks(plan);
     }

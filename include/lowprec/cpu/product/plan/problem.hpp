@@ -129,7 +129,7 @@ struct gemm_problem {
 // whole tiles.
 inline index_t padded_height(const window_axis& down, index_t rows) { return down.reach(rows + 1); }
 inline index_t padded_width(const window_axis& across, index_t columns) {
-  return across.reach(round_up(columns, sliding_pixels));
+  return across.reach(round_up(columns, tile_pixels));
 }
 
 // x, w and y stand for their gradients too.

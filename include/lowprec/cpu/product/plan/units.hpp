@@ -163,8 +163,12 @@ struct cpu_table {
   index_t tasks_per_thread = 8;
   // With a shorter sum, a tile is finished before a prefetch of its output could help.
   index_t min_prefetched_k = 32;
+  // A direct convolution with a larger output finds its tensors outside L2, and prefetches them.
+  index_t max_cached_sums = index_t{1} << 17;
   // With more channels, a row of taps is long enough to be read where it lies.
   index_t max_few_channels = 4;
+  // Beside the product, in steps of k: what the packed GEMM spends on listing and storing a row.
+  float row_steps = 64;
   // col2im pays while patches are short, and adding them up is little beside the product.
   index_t max_col2im_channels = 32;  // with an fp32 unit
   index_t max_col2im_filters = 128;
