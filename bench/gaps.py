@@ -19,6 +19,7 @@ FALLBACKS = {
     "fp16-int16": "fp16",
     "bf16-prepacked": "bf16",
     "bf16-prepared": "bf16",
+    "int8-blocks-int8": "int8-blocks",
     "mxfp4-int8": "mxfp4",
     "nvfp4-int8": "nvfp4",
 }

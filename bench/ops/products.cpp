@@ -135,6 +135,7 @@ const entries gemms([](const gemm_shape& s) {
   if (!s.has_block_weights()) return;
   using mxfp4 = lp::mx_blocks<lp::float4_e2m1fn>;
   enter_block_gemm<lp::int8_blocks>(s, "int8-blocks");
+  enter_block_gemm<lp::int8_blocks, lp::block_int8>(s, "int8-blocks-int8");
   enter_block_gemm<mxfp4>(s, "mxfp4");
   enter_block_gemm<mxfp4, lp::block_int8>(s, "mxfp4-int8");
   enter_block_gemm<lp::nvfp4_blocks>(s, "nvfp4");

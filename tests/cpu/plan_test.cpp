@@ -136,7 +136,16 @@ TEST_CASE("a plan chooses the algorithm from the shape") {
   CHECK(gemm(16, 16, 16).algorithm == method::small_gemm);
   CHECK(gemm(5000, 16, 8).algorithm == method::small_gemm);
   CHECK((gemm(1, 64, 64).algorithm == method::small_gemv &&
-         gemm(300, 3, 200).algorithm == method::small_gemv));
+         gemm(300, 2, 200).algorithm == method::small_gemv));
+  CHECK((gemm(300, 3, 200).algorithm == method::small_dots &&
+         gemm(5, 94, 704).algorithm == method::small_dots));
+  CHECK((gemm(17, 4096, 4096).algorithm == method::gemv && !gemm(17, 4096, 4096).decodes_b));
+  planning::gemm_problem stored = gemm_of(8, 4096, 4096, any_unit);
+  stored.b.storage = planning::storage_kind::fp4_blocks;
+  CHECK(plan_for(level::avx512_bf16, stored).decodes_b);
+  stored = gemm_of(16, 16, 16, any_unit);
+  stored.b.storage = planning::storage_kind::prepacked;
+  CHECK(plan_for(level::avx512_bf16, stored).algorithm == method::small_gemm);
   CHECK((gemm(64, 4096, 4096).swaps_operands && !gemm(1024, 1024, 1024).swaps_operands));
   CHECK((gemm(64, 128, 9216).splits == 4 && gemm(1024, 1024, 9216).splits == 1));
 

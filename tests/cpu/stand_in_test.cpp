@@ -83,6 +83,7 @@ TEST_CASE("the pair-packed kernel agrees with doubles") {
   test::try_gemms<lp::bfloat16, lp::bfloat16, lp::bfloat16>(exec, 16, 200);
   test::try_gemms<lp::float8_e4m3fn, lp::bfloat16, float>(exec, 12, 50);
   test::try_large_gemms<lp::bfloat16, lp::bfloat16, float>(exec, 13);
+  test::try_dot_gemms<lp::bfloat16, lp::bfloat16, float>(exec, 19, 20);
   test::try_convs<lp::bfloat16, lp::bfloat16>(exec, 14, 120);
   test::try_convs<lp::bfloat16, float>(exec, 17, 120);
   test::try_large_convs<lp::bfloat16, float>(exec, 15);

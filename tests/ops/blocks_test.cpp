@@ -188,6 +188,20 @@ TEST_CASE("a few rows multiply fp4 of any depth, exactly or in bytes") {
   }
 }
 
+TEST_CASE_TEMPLATE("several rows multiply long lines of blocks", Format, lp::nvfp4_blocks,
+                   lp::int8_blocks, lp::mx_blocks<lp::float4_e2m1fn>) {
+  test::random draw(7);
+  constexpr lp::index_t shapes[][3] = {{4, 9, 528}, {5, 38, 2112}, {19, 21, 1160}};
+  for (const auto& shape : shapes) {
+    const auto [m, n, k] = shape;
+    matrix_in<Format> weights{n, k, lp::blocks::along_rows};
+    const auto bs = weights.round_trip(draw.values<float>(n * k));
+    const auto a = draw.values<lp::bfloat16>(m * k);
+    check_mx_gemm(lp::view(a, m, k), {a.begin(), a.end()},
+                  lp::transposed(std::as_const(weights.blocks).view()), bs, shape, true);
+  }
+}
+
 TEST_CASE("blocks get the scales and values that the MX standard defines") {
   check_blocks<lp::float8_e4m3fn, false>(1);
   check_blocks<lp::float6_e3m2fn, true>(2);

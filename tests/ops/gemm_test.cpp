@@ -60,6 +60,42 @@ TEST_CASE("gemm agrees with doubles where it is cut into blocks") {
   test::try_large_gemms<lp::bfloat16, lp::bfloat16, float>(test::exec(), 7);
 }
 
+TEST_CASE("gemm agrees with doubles where it takes dot products") {
+  const auto exec = test::exec();
+  test::try_dot_gemms<float, float, float>(exec, 9, 20);
+  test::try_dot_gemms<lp::bfloat16, lp::bfloat16, float>(exec, 10, 20);
+  test::try_dot_gemms<lp::half, lp::half, lp::half>(exec, 11, 15);
+  test::try_dot_gemms<lp::float8_e4m3fn, lp::float8_e5m2, lp::bfloat16>(exec, 12, 15);
+  // These are too large for the stack.
+  test::random draw(13);
+  for (const lp::index_t m : {5, 7, 9, 22}) {
+    const test::scattered<lp::bfloat16, 2> a(draw, {m, 1111}, true);
+    const test::scattered<lp::bfloat16, 2> b(draw, {123, 1111}, true);
+    const test::scattered<lp::float8_e4m3fn, 2> narrow(draw, {123, 1111}, true);
+    const test::scattered<float, 2> c(draw, {m, 123});
+    test::check_gemm(exec, a.view(), lp::transposed(b.view()), c.view(), 0);
+    test::check_gemm(exec, a.view(), lp::transposed(narrow.view()), c.view(), 0);
+  }
+}
+
+TEST_CASE_TEMPLATE("a product reads every code of fp8 as its value", T, lp::float8_e4m3fn,
+                   lp::float8_e5m2) {
+  // Large enough to be packed. Each column of B holds one code, and otherwise zeros.
+  constexpr lp::index_t m = 64;
+  constexpr lp::index_t k = 70;
+  const auto a = test::filled<lp::bfloat16>(m * k, 1);
+  auto b = test::filled<T>(256 * k, 0);
+  for (lp::index_t code = 0; code < 256; ++code)
+    b.begin()[code * k + code % k] = T::from_bits(static_cast<std::uint8_t>(code));
+  auto c = test::filled<float>(m * 256, 0);
+  lp::gemm(test::exec(), lp::view(a, m, k), lp::transposed(lp::view(b, 256, k)),
+           lp::view(c, m, 256));
+  for (lp::index_t code = 0; code < 256; ++code) {
+    const float value = T::from_bits(static_cast<std::uint8_t>(code));
+    CHECK((c.begin()[code] == value || (std::isnan(c.begin()[code]) && std::isnan(value))));
+  }
+}
+
 TEST_CASE("gemm agrees with doubles on many larger shapes" * doctest::test_suite("long")) {
   test::random draw(8);
   const auto size = [&] { return draw.between(1, draw.one_of({5, 70, 300, 1300})); };

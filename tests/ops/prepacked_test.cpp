@@ -6,6 +6,8 @@ TEST_CASE("products with prepacked weights agree with doubles") {
   test::try_gemms<lp::bfloat16, lp::bfloat16, float, prepacking>(test::exec(), 91, 60);
   test::try_large_gemms<lp::float8_e4m3fn, lp::float8_e5m2, lp::bfloat16, prepacking>(test::exec(),
                                                                                       92);
+  test::try_gemms<float, float, float, prepacking>(test::exec(), 96, 40);
+  test::try_gemms<lp::half, lp::half, lp::half, prepacking>(test::exec(), 97, 40);
   test::try_large_gemms<float, float, float, prepacking>(test::exec(), 93);
   test::try_convs<lp::bfloat16, float, prepacking>(test::exec(), 94, 60);
   test::try_large_convs<lp::bfloat16, float, prepacking>(test::exec(), 95);

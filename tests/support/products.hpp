@@ -141,6 +141,23 @@ void try_gemms(const Exec& exec, unsigned seed, int trials) {
   }
 }
 
+// Few rows or columns, with both operands contiguous along a long k, as dot products need them.
+template <class A, class B, class C, class Exec>
+void try_dot_gemms(const Exec& exec, unsigned seed, int trials) {
+  random draw(seed);
+  for (int trial = 0; trial < trials; ++trial) {
+    index_t m = draw.between(2, draw.one_of({9, 25}));
+    index_t n = draw.between(2, draw.one_of({9, 40, 210}));
+    if (draw.one_in(3)) std::swap(m, n);
+    const index_t k = draw.between(30, draw.one_of({100, 1100}));
+    const scattered<A, 2> a(draw, {m, k}, true);
+    const scattered<B, 2> b(draw, {n, k}, true);
+    const scattered<C, 2> c(draw, {m, n});
+    check_gemm(exec, a.view(), lp::transposed(b.view()), c.view(), draw.one_in(3) ? 0.5F : 0.0F);
+    CHECK(c.is_intact());
+  }
+}
+
 // Shapes that reach each way of cutting a product up: blocks of every axis, split sums, few rows.
 template <class A, class B, class C, class Matmul = lp::as_stored, class Exec>
 void try_large_gemms(const Exec& exec, unsigned seed) {

@@ -91,8 +91,9 @@ struct primitives {
                    const batch_strides& batch = {}, bool a_in_panels = false,
                    bool b_in_panels = false) {
     if constexpr (is_view<A> && is_view<B>) {
-      if (small_product work; !a_in_panels && !b_in_panels &&
-                              prepare_small<Dispatch, Matmul>(a, b, c, stage, batch, work))
+      const bool holds_int8 = std::same_as<Matmul, block_int8> && (a_in_panels || b_in_panels);
+      if (small_product work;
+          !holds_int8 && prepare_small<Dispatch, Matmul>(a, b, c, stage, batch, b_in_panels, work))
         return run_small(exec, work, a.data(), b.data(), c.data(), stage);
     }
     cpu::gemm<Dispatch, Matmul>(thread_pool(exec), a, b, c, stage, batch, a_in_panels, b_in_panels);
@@ -117,8 +118,8 @@ struct primitives {
   template <class A, class B, class C, class Stage>
   static small_gemm_plan plan_small_gemm(const A& a, const B& b, const C& c, const Stage& stage) {
     small_product work{};
-    return prepare_small<Dispatch, Matmul>(a, b, c, stage, {}, work) ? small_gemm_plan(work)
-                                                                     : std::nullopt;
+    return prepare_small<Dispatch, Matmul>(a, b, c, stage, {}, false, work) ? small_gemm_plan(work)
+                                                                            : std::nullopt;
   }
 
   template <class... Arrays>

@@ -11,6 +11,7 @@
 #include "lowprec/cpu/product/gemm/packed.hpp"
 #include "lowprec/cpu/product/gemm/small.hpp"
 #include "lowprec/cpu/product/gemv/small.hpp"
+#include "lowprec/cpu/product/gemv/small_dots.hpp"
 #include "lowprec/cpu/product/gemv/streamed.hpp"
 
 namespace lowprec::detail::cpu {
@@ -20,20 +21,23 @@ namespace lowprec::detail::cpu {
 template <class Dispatch, class Matmul, class A, class B, class C, class Stage>
 [[gnu::noinline, gnu::cold]] small_code find_small_code() {
   constexpr allowed_units allowed = allowed_units::of<Matmul, A, B>();
-  const auto units =
-      small_units::of(active_table<Dispatch>(allowed.suit_tiles()), allowed, shared_type_of<A, B>);
+  const auto units = small_units::of(active_table<Dispatch>(allowed.suit_tiles()), allowed,
+                                     shared_type_of<A, B>, sizeof(A), sizeof(B));
   const unit& chosen = *units.chosen;
   small_gemv_function gemv = nullptr;
   if constexpr (std::same_as<A, B>) gemv = small_gemv_kernel<Dispatch, A>(chosen);
-  return {units,
-          &kernels_for<Dispatch, allowed>(chosen),
-          {sizeof(A), std::same_as<A, float>, copy_kernel<Dispatch, A>(chosen, packed_type::f32)},
-          {sizeof(B), std::same_as<B, float>, copy_kernel<Dispatch, B>(chosen, packed_type::f32)},
-          gemv,
-          chosen.element == packed_type::bf16,
-          sizeof(C),
-          store_kernel<Dispatch, C, Stage>(chosen),
-          ignores_position<Stage>};
+  return {
+      units,
+      &kernels_for<Dispatch, allowed>(chosen),
+      {sizeof(A), std::same_as<A, float>, copy_kernel<Dispatch, A>(chosen, packed_type::f32)},
+      {sizeof(B), std::same_as<B, float>, copy_kernel<Dispatch, B>(chosen, packed_type::f32)},
+      gemv,
+      gemv_kernel<Dispatch, const B*>(
+          {.algorithm = product_plan::method::gemv, .unit = &chosen, .widens_a = chosen.kr == 1}),
+      chosen.element == packed_type::bf16,
+      sizeof(C),
+      store_kernel<Dispatch, C, Stage>(chosen),
+      ignores_position<Stage>};
 }
 
 // Describes a product in `work`, and returns whether it is small.
@@ -41,13 +45,19 @@ template <class Dispatch, class Matmul, class A, class B, class C, class Stage>
 [[gnu::always_inline]] inline bool prepare_small(const array_view<const A, 2>& a,
                                                  const array_view<const B, 2>& b,
                                                  const array_view<C, 2>& c, const Stage& /*stage*/,
-                                                 const batch_strides& batch, small_product& work) {
+                                                 const batch_strides& batch, bool b_is_prepacked,
+                                                 small_product& work) {
   static const small_code code = find_small_code<Dispatch, Matmul, A, B, C, Stage>();
   work.batch = batch.count, work.m = a.extent(0), work.n = b.extent(1), work.k = a.extent(1);
   work.a = {a.stride(0), a.stride(1)}, work.b = {b.stride(1), b.stride(0)};
   work.c_row = c.stride(0), work.c_column = c.stride(1);
   work.per_group = batch;
   work.code = &code;
+  work.b_panel_size = 0;
+  if (b_is_prepacked) {
+    if (!code.units.reads_prepacked) return false;
+    set_prepacked(*code.units.chosen, work);
+  }
   return plan_small_product(work);
 }
 
@@ -72,9 +82,10 @@ LOWPREC_DETAIL_ON_DEMAND
           continue;
         }
         const index_t block = number % per_group;
-        run_small_gemm(work, arrays, number / per_group,
-                       range{0, work.m}.piece(block % row_blocks * plan.mc, plan.mc),
-                       range{0, work.n}.piece(block / row_blocks * plan.nc, plan.nc));
+        (plan.is_dots ? run_small_dots : run_small_gemm)(
+            work, arrays, number / per_group,
+            range{0, work.m}.piece(block % row_blocks * plan.mc, plan.mc),
+            range{0, work.n}.piece(block / row_blocks * plan.nc, plan.nc));
       }
     }
   });
@@ -97,7 +108,7 @@ LOWPREC_DETAIL_ON_DEMAND
   }
   if (work.m > work.plan.mc || work.n > work.plan.nc || may_share(work, work.code->units))
     return false;
-  run_small_gemm(work, arrays, 0, {0, work.m}, {0, work.n});
+  (work.plan.is_dots ? run_small_dots : run_small_gemm)(work, arrays, 0, {0, work.m}, {0, work.n});
   return true;
 }
 

@@ -341,6 +341,19 @@ struct avx512_vdpbf16ps : avx512 {
     return _mm512_maskz_loadu_epi16(first_halves(count), source);
   }
 
+  // The same from bytes: their last seven bits choose a magnitude, and the first is the sign.
+  LOWPREC_DETAIL_AVX512_BF16 static u32 look_up_pairs(const void* source, int count,
+                                                      const std::uint16_t* magnitudes) {
+    const __m512i codes =
+        _mm512_cvtepi8_epi16(_mm256_maskz_loadu_epi8(first_halves(count), source));
+    const __m512i low = _mm512_permutex2var_epi16(_mm512_loadu_si512(magnitudes), codes,
+                                                  _mm512_loadu_si512(magnitudes + 32));
+    const __m512i high = _mm512_permutex2var_epi16(_mm512_loadu_si512(magnitudes + 64), codes,
+                                                   _mm512_loadu_si512(magnitudes + 96));
+    const __mmask32 is_high = _mm512_test_epi16_mask(codes, _mm512_set1_epi16(64));
+    return u32(_mm512_mask_blend_epi16(is_high, low, high)) | (u32(codes) & 0x80008000U);
+  }
+
   LOWPREC_DETAIL_AVX512_BF16 static void zip_words(u32 a, u32 b, u32& low, u32& high) {
     const u32 order = u32::iota() * 0x10001U + 0x200000U;
     low = _mm512_permutex2var_epi16(a.v, order.v, b.v);

@@ -1,6 +1,7 @@
 // A small product with its types erased, in parts that change at different rates.
 #pragma once
 
+#include "lowprec/cpu/product/gemv/kernels.hpp"
 #include "lowprec/cpu/product/output.hpp"
 #include "lowprec/cpu/product/plan/small.hpp"
 
@@ -31,7 +32,8 @@ struct small_code {
   input a;
   input b;
   small_gemv_function gemv;  // for operands of one type
-  bool is_bf16;              // the unit
+  gemv_function dots;
+  bool is_bf16;  // the unit
   index_t c_size;
   store_function store;
   bool ignores_position;

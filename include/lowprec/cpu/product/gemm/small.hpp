@@ -18,6 +18,17 @@ struct small_matrix {
 
   static constexpr index_t staged_row_bytes = small_kc_dwords * dword_bytes;
 
+  static small_matrix a_of(const small_product& work, const small_arrays& arrays, index_t group) {
+    const small_code& code = *work.code;
+    return {code, code.a, work.a,
+            static_cast<const std::byte*>(arrays.a) + group * work.per_group.a * code.a.size};
+  }
+  static small_matrix b_of(const small_product& work, const small_arrays& arrays, index_t group) {
+    const small_code& code = *work.code;
+    return {code, code.b, work.b,
+            static_cast<const std::byte*>(arrays.b) + group * work.per_group.b * code.b.size};
+  }
+
   const std::byte* at(index_t line, index_t step) const {
     return data + (line * strides.line + step * strides.step) * type.size;
   }
@@ -29,8 +40,9 @@ struct small_matrix {
     const std::byte* first = at(lines.begin, depth.begin);
     index_t stride = strides.line * type.size;
     if (!has_units_type()) {
-      widen(type, first, strides.line, lines.size(), depth.size(), staging, staged_row_bytes);
-      first = staging, stride = staged_row_bytes;
+      stride = strides.line == depth.size() ? depth.size() * dword_bytes : staged_row_bytes;
+      widen(type, first, strides.line, lines.size(), depth.size(), staging, stride);
+      first = staging;
     }
     list_evenly(first, stride, lines.size(), repeats, listed.rows);
     listed.set_one_segment(depth.size());
@@ -67,6 +79,7 @@ struct small_matrix {
   [[gnu::noinline]] static void widen(const small_code::input& type, const std::byte* first,
                                       index_t stride, index_t count, index_t length, void* target,
                                       index_t target_stride) {
+    if (stride == length && target_stride == length * dword_bytes) length *= count, count = 1;
     index_t offsets[small_kc_dwords];
     count_from(0, stride, count, offsets);
     type.widen(
@@ -88,12 +101,8 @@ struct small_matrix {
   const small_plan& plan = work.plan;
   const small_code& code = *work.code;
   const index_t lanes = code.units.chosen->lanes;
-  const small_matrix a{
-      code, code.a, work.a,
-      static_cast<const std::byte*>(arrays.a) + group * work.per_group.a * code.a.size};
-  const small_matrix b{
-      code, code.b, work.b,
-      static_cast<const std::byte*>(arrays.b) + group * work.per_group.b * code.b.size};
+  const small_matrix a = small_matrix::a_of(work, arrays, group);
+  const small_matrix b = small_matrix::b_of(work, arrays, group);
   // One struct, because the order that the compiler gives separate arrays is slower.
   struct alignas(line_bytes) {
     dword b_block[small_b_dwords];
@@ -122,7 +131,20 @@ struct small_matrix {
   for (index_t k = 0; k < work.k; k += plan.kc) {
     const range depth = range{0, work.k}.piece(k, plan.kc);
     const bool is_last = depth.end == work.k;
-    if (!plan.b_is_k_major) {
+    const dword* first_panel = b_block;
+    index_t panel_dwords = plan.nr;
+    if (work.b_panel_size > 0) {
+      const index_t number = columns.begin / plan.nr;
+      const std::byte* const first = b.at(number * work.b_panel_size, depth.begin);
+      if (b.has_units_type()) {
+        first_panel = reinterpret_cast<const dword*>(first);
+        panel_dwords = work.b_panel_size * b.type.size / dword_bytes;
+      } else {
+        panel_dwords = depth.size() * plan.nr;
+        small_matrix::widen(b.type, first, work.b_panel_size, ceil_div(columns.size(), plan.nr),
+                            panel_dwords, b_block, panel_dwords * dword_bytes);
+      }
+    } else if (!plan.b_is_k_major) {
       b.copy_steps(columns, depth, b_block, plan.nc);
     } else if (b.has_units_type() && depth.size() * b.type.size <= lanes / 4 * dword_bytes) {
       b.gather_steps(columns, depth, b_block, plan.nc);
@@ -154,12 +176,17 @@ struct small_matrix {
       float* const sums = all_sums + (plan.kc < work.k ? (row - rows.begin) * plan.nr : 0);
       const direct_rows* const to_c = is_last && is_direct ? &output : nullptr;
       const index_t a_step = (plan.a_is_k_major ? 1 : a_panel_rows) * dword_bytes;
-      panel_job job{listed.rows, listed.parts(), panel.size(),
-                    nullptr,     plan.nc,        {sums, plan.nr, k > 0, {}, to_c},
-                    nullptr,     a_step,         true};
+      panel_job job{listed.rows,
+                    listed.parts(),
+                    panel.size(),
+                    first_panel,
+                    work.b_panel_size > 0 ? plan.nr : plan.nc,
+                    {sums, plan.nr, k > 0, {}, to_c},
+                    nullptr,
+                    a_step,
+                    true};
 
-      for (index_t line = 0; line < columns.size(); line += plan.nr) {
-        job.b = b_block + line;
+      for (index_t line = 0; line < columns.size(); line += plan.nr, job.b += panel_dwords) {
         job.sums.lines = range{0, columns.size()}.piece(line, plan.nr);
         {
           const flushed_subnormals for_kernel(flushes && !is_direct);

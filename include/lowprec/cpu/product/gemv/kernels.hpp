@@ -2,16 +2,19 @@
 // would cost more than the product, so it is widened in registers on its way from memory.
 #pragma once
 
+#include <cstring>
+#include <type_traits>
+
 #include "lowprec/core/unroll.hpp"
 #include "lowprec/cpu/product/fold.hpp"
 #include "lowprec/cpu/product/pack/operand.hpp"
 
 namespace lowprec::detail::cpu {
 
-// sums += a * b. Both `a` and `sums` are padded to whole registers. Except over blocks, `rows` is 1
-// or a multiple of `gemv_mr`.
+// sums += a * b. `sums` is padded to whole registers, and several rows to a multiple of `gemv_mr`.
+// So is `a`, except for dot products.
 struct gemv_job {
-  std::byte* a;      // a copy: floats, or bfloat16 where `dot_lines` takes pairs
+  std::byte* a;      // floats, or bfloat16 where `dot_lines` takes pairs
   index_t a_stride;  // in bytes
   index_t rows;
   const void* b;
@@ -22,6 +25,7 @@ struct gemv_job {
   index_t depth;
   float* sums;
   index_t sums_stride;
+  index_t lines_after = 0;  // that follow, and are worth prefetching
 
   template <class T>
   const T* row_of_a(index_t row) const {
@@ -98,11 +102,16 @@ LOWPREC_INLINE inline void dot_tile(const gemv_job& job, index_t row, index_t li
   row_of_b<Source> sources[Lines];
   row_of_b<Source> later[Lines];  // the hardware does not foresee the start of the next lines
   // Each pass over these lines fetches its share of the next ones.
-  const int passes = job.rows > 2 * Rows ? 4 : (job.rows > Rows ? 2 : 1);
+  const int passes = Rows == 1 || job.rows <= Rows ? 1 : (job.rows > 2 * Rows ? 4 : 2);
   lanes sums[Rows * Lines];
+  const std::conditional_t<Bf16Dot, bfloat16, float>* a[Rows];
+  unroll<Rows>([&](int i) LOWPREC_INLINE {
+    a[i] = job.row_of_a<std::remove_cvref_t<decltype(*a[0])>>(smaller(row + i, job.rows - 1));
+  });
   unroll<Lines>([&](int j) LOWPREC_INLINE {
     sources[j] = {job, smaller(line + j, job.lines - 1)};
-    later[j] = {job, smaller(line + Lines + (j & ~(passes - 1)) + row / Rows, job.lines - 1)};
+    later[j] = {job, smaller(line + Lines + (j & ~(passes - 1)) + (row / Rows & (passes - 1)),
+                             job.lines + job.lines_after - 1)};
   });
   unroll<Rows * Lines>([&](int n) LOWPREC_INLINE { sums[n] = 0.0F; });
   const auto add = [&](index_t k, int count) LOWPREC_INLINE {
@@ -112,15 +121,13 @@ LOWPREC_INLINE inline void dot_tile(const gemv_job& job, index_t row, index_t li
         const auto values = Isa::load_pairs(sources[j].at(k), count);
         unroll<Rows>([&](int i) LOWPREC_INLINE {
           sums[i * Lines + j] =
-              Isa::dot(Isa::load_pairs(job.row_of_a<bfloat16>(row + i) + k, count), values,
-                       sums[i * Lines + j]);
+              Isa::dot(Isa::load_pairs(a[i] + k, count), values, sums[i * Lines + j]);
         });
       } else {
         const lanes values = sources[j].template load<Isa>(k, count);
         unroll<Rows>([&](int i) LOWPREC_INLINE {
           sums[i * Lines + j] =
-              lane::mul_add(load_lanes<Isa>(job.row_of_a<float>(row + i) + k, count), values,
-                            sums[i * Lines + j]);
+              lane::mul_add(load_lanes<Isa>(a[i] + k, count), values, sums[i * Lines + j]);
         });
       }
     });
@@ -130,7 +137,7 @@ LOWPREC_INLINE inline void dot_tile(const gemv_job& job, index_t row, index_t li
     for (; k + 2 * Isa::width <= job.depth; k += 2 * Isa::width) {
       unroll<Lines>([&](int j) LOWPREC_INLINE {
         later[j].prefetch(k);
-        sums[j] = add_e4m3_pair<Isa>(sources[j].at(k), job.row_of_a<float>(row) + k, sums[j]);
+        sums[j] = add_e4m3_pair<Isa>(sources[j].at(k), a[0] + k, sums[j]);
       });
     }
     unroll<Lines>([&](int j) LOWPREC_INLINE { sums[j] = sums[j] * e4m3_pair_gain; });
@@ -140,9 +147,14 @@ LOWPREC_INLINE inline void dot_tile(const gemv_job& job, index_t row, index_t li
 
   float shares[Isa::width];
   store_lanes<Isa>(shares, fold_together<Isa, Rows * Lines>(sums, plus{}));
-  unroll<Rows * Lines>([&](int n) LOWPREC_INLINE {
-    job.sums[(row + n / Lines) * job.sums_stride + line + n % Lines] +=
-        shares[n * Isa::width / (Rows * Lines)];
+  unroll<Rows>([&](int i) LOWPREC_INLINE {
+    // A copy, so that the compiler may add a row's sums in one instruction.
+    float totals[Lines];
+    float* const target = job.sums + (row + i) * job.sums_stride + line;
+    unroll<Lines>([&](int j) LOWPREC_INLINE {
+      totals[j] = target[j] + shares[(i * Lines + j) * Isa::width / (Rows * Lines)];
+    });
+    std::memcpy(target, totals, sizeof totals);
   });
 }
 
@@ -150,7 +162,7 @@ template <class Isa, int Rows, class Source, bool Bf16Dot>
 LOWPREC_INLINE inline void dot_lines(const gemv_job& job) {
   constexpr int lines = smaller(Isa::width / Rows, 4);  // whose sums fold into one register
   for (index_t line = 0; line < job.lines; line += lines) {
-    for (index_t row = 0; row < (Rows == 1 ? 1 : job.rows); row += Rows)
+    for (index_t row = 0; row < job.rows; row += Rows)
       dot_tile<Isa, Rows, lines, Source, Bf16Dot>(job, row, line);
   }
 }
@@ -191,19 +203,33 @@ LOWPREC_INLINE inline void add_scaled_rows(const gemv_job& job) {
   }
 }
 
-// `Source` is a pointer to B's elements, or a decoder.
+// `Source` is a pointer to B's elements, or a decoder. Each form is a function of its own, which is
+// far quicker to compile than all in one.
+template <class Isa, class Source, bool Bf16Dot, int Rows>
+void gemv_tiles(const gemv_job& job) {
+  if (Bf16Dot || job.b_is_k_major)
+    return Isa::run([&]() LOWPREC_INLINE { dot_lines<Isa, Rows, Source, Bf16Dot>(gemv_job(job)); });
+  if constexpr (!Bf16Dot)
+    Isa::run([&]() LOWPREC_INLINE { add_scaled_rows<Isa, Rows, Source>(gemv_job(job)); });
+}
+
 template <class Isa, class Source, bool Bf16Dot>
 void gemv_rows(const gemv_job& job) {
-  // Each in a function of its own, which is far quicker to compile than all in one.
-  const auto with_rows = [&]<int Rows>(std::integral_constant<int, Rows>) {
-    if (Bf16Dot || job.b_is_k_major)
-      return Isa::run([&]()
-                          LOWPREC_INLINE { dot_lines<Isa, Rows, Source, Bf16Dot>(gemv_job(job)); });
-    if constexpr (!Bf16Dot)
-      Isa::run([&]() LOWPREC_INLINE { add_scaled_rows<Isa, Rows, Source>(gemv_job(job)); });
-  };
-  job.rows == 1 ? with_rows(std::integral_constant<int, 1>{})
-                : with_rows(std::integral_constant<int, gemv_mr>{});
+  if (job.rows == 1) return gemv_tiles<Isa, Source, Bf16Dot, 1>(job);
+  const index_t lone = job.b_is_k_major ? lone_rows(job.rows) : 0;
+  if (lone == 0) return gemv_tiles<Isa, Source, Bf16Dot, gemv_mr>(job);
+  // The last rows meet a few lines while those are still in the cache.
+  constexpr index_t together = 32;
+  for (index_t line = 0; line < job.lines; line += together) {
+    gemv_job part = job;
+    part.b_offset += line * job.b_stride, part.sums += line;
+    part.lines = smaller(job.lines - line, together), part.rows -= lone;
+    part.lines_after = job.lines - line - part.lines;
+    gemv_tiles<Isa, Source, Bf16Dot, gemv_mr>(part);
+    part.a += part.rows * job.a_stride, part.sums += part.rows * job.sums_stride, part.rows = lone;
+    part.lines_after = 0;
+    gemv_tiles<Isa, Source, Bf16Dot, 1>(part);
+  }
 }
 
 }  // namespace lowprec::detail::cpu

@@ -12,6 +12,14 @@ namespace lowprec::detail::cpu {
 template <class Dispatch, class Source>
 gemv_function gemv_kernel(const product_plan& plan) {
   gemv_function found = nullptr;
+  using element = std::conditional_t<is_decoder<Source>, decoded_type<Source>,
+                                     std::remove_cvref_t<std::remove_pointer_t<Source>>>;
+  if constexpr (is_decoder<Source> || sizeof(element) == 1) {
+    if constexpr (fits_in<format_of<element>, formats::bfloat16>) {
+      if (plan.decodes_b && !plan.widens_a) return gemv_kernel<Dispatch, const bfloat16*>(plan);
+    }
+    if (plan.decodes_b) return gemv_kernel<Dispatch, const float*>(plan);
+  }
   if constexpr (is_decoder<Source>) {
     if (plan.streams_blocks())
       Dispatch::visit([&]<class Isa>(Isa) {
@@ -30,6 +38,27 @@ gemv_function gemv_kernel(const product_plan& plan) {
 }
 
 static_assert(max_gemv_rows * padded_row_bytes(gemv_block * dword_bytes) <= max_b_block_bytes);
+
+// Runs a job whose B must first be decoded. `job.b_offset` is not used.
+inline void dot_decoded(const product& work, const task& t, range depth, gemv_function kernel,
+                        gemv_job job, staging_area& staging) {
+  const index_t stride = padded_row_bytes(depth.size() * work.b.packed_size);
+  job.b = staging.bytes, job.b_offset = 0, job.b_stride = stride / work.b.packed_size;
+  for (index_t line = t.columns.begin; line < t.columns.end; line += decoded_gemv_lines) {
+    const range lines = t.columns.piece(line, decoded_gemv_lines);
+    work.b.copy_block(t.group, lines, depth, false, staging.bytes, stride);
+    if (!work.b.is_decoded()) {
+      prefetcher ahead;
+      const index_t all = decoded_gemv_lines * ceil_div(depth.size(), line_bytes);
+      work.b.prefetch(t.group, t.columns.piece(lines.end, decoded_gemv_lines), depth, all, ahead);
+      ahead.advance(all);
+    }
+    job.lines = lines.size();
+    const flushed_subnormals mode(work.plan.widens_a);
+    kernel(job);
+    job.sums += decoded_gemv_lines;
+  }
+}
 
 // B is a plain matrix, whose layout's rows are `b_stride` apart. A's copy and the sums have a row
 // for each row of A, and stay in L1.
@@ -60,10 +89,16 @@ void run_gemv(const thread_pool& pool, const product& work, gemv_function kernel
         const index_t b_offset =
             t.group * work.b.shape->per_group.offset +
             (by_line ? t.columns.begin * b_stride + k : k * b_stride + t.columns.begin);
+        const gemv_job job{a,        a_stride, t.rows.size(),    work.b.data,  b_offset,
+                           b_stride, by_line,  t.columns.size(), depth.size(), scratch->sums,
+                           stride};
+        if (plan.decodes_b) {
+          dot_decoded(work, t, depth, kernel, job, scratch->staging);
+          continue;
+        }
         // A decoder's least scale is a subnormal.
         const flushed_subnormals mode(!work.b.is_decoded() && plan.widens_a);
-        kernel({a, a_stride, rows, work.b.data, b_offset, b_stride, by_line, t.columns.size(),
-                depth.size(), scratch->sums, stride});
+        kernel(job);
       }
       store_sums(work, t, t.columns, scratch->sums, stride);
     }

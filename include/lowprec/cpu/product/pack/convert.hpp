@@ -2,8 +2,11 @@
 // product that knows an operand's element type.
 #pragma once
 
+#include <array>
+#include <bit>
 #include <concepts>
 #include <cstddef>
+#include <cstdint>
 #include <type_traits>
 
 #include "lowprec/cpu/launch.hpp"
@@ -39,9 +42,34 @@ struct copy_job {
   index_t target_stride;
 };
 
+// A unit that multiplies bfloat16 may round two registers at once. It flushes subnormals, as its
+// products do anyway.
+template <class Isa, class Packed>
+concept packs_two_registers = std::same_as<Packed, bfloat16> && requires {
+  &Isa::store_flushed_bfloat16;
+};
+
+// It may also look fp8 up in a table of its magnitudes, in half of the instructions that widen it.
+template <class Isa, class T, class Packed>
+concept looks_up_pairs = std::same_as<Packed, bfloat16> &&
+    (std::same_as<T, float8_e4m3fn> || std::same_as<T, float8_e5m2>)&&requires {
+  &Isa::look_up_pairs;
+};
+
+template <class T>
+alignas(line_bytes) inline constexpr auto magnitudes_in_bfloat16 = [] {
+  std::array<std::uint16_t, 128> table{};
+  for (std::size_t code = 0; code < table.size(); ++code)
+    table[code] = static_cast<std::uint16_t>(std::bit_cast<dword>(every_value<T>[code]) >> 16U);
+  return table;
+}();
+
 template <class Isa, int PerLane, class T, class Packed>
 LOWPREC_INLINE inline void copy_register(const T* source, index_t step, int count, Packed* target) {
-  if constexpr (PerLane == 2) {
+  if constexpr (PerLane == 2 && !std::same_as<T, Packed>) {
+    Isa::template store<dword>(
+        target, Isa::look_up_pairs(source, count, magnitudes_in_bfloat16<T>.data()), Isa::width);
+  } else if constexpr (PerLane == 2) {
     Isa::template store<dword>(target, Isa::load_pairs(source, count), Isa::width);
   } else {
     store_lanes<Isa>(target, gather_lanes<Isa>(source, step, count), Isa::width, exact{});
@@ -67,8 +95,10 @@ void copy_run(const copy_job& shared_job) {
             });
       }
     };
-    constexpr int unchanged_per_lane = std::same_as<T, Packed> ? dword_bytes / sizeof(T) : 1;
-    job.step == 1 ? copy_rows(std::integral_constant<int, unchanged_per_lane>{}, 1)
+    constexpr int per_lane = std::same_as<T, Packed> || looks_up_pairs<Isa, T, Packed>
+                                 ? dword_bytes / sizeof(Packed)
+                                 : 1;
+    job.step == 1 ? copy_rows(std::integral_constant<int, per_lane>{}, 1)
                   : copy_rows(std::integral_constant<int, 1>{}, job.step);
   });
 }
@@ -94,13 +124,25 @@ LOWPREC_INLINE inline void decode_blocks(const Decoder& source, index_t first, i
   for (index_t i = 0; i < blocks * block_bytes; i += line_bytes)
     prefetch_far(codes, i + beside), prefetch_far(codes, i + below * block_bytes);
 
-  for (index_t n = 0; n < blocks; ++n) {
-    const pointer own{codes + n * block_bytes};
-    const float scale = value_of(scales[n]);
-    for (index_t i = 0; i < length; i += Isa::width) {
-      store_lanes<Isa>(target + n * length + i, Decoder::narrowed(load_lanes<Isa>(own + i) * scale),
-                       Isa::width, exact{});
+  // The register that starts at `i`, of block `n`.
+  const auto values = [&](index_t n, index_t i) LOWPREC_INLINE {
+    return load_lanes<Isa>(pointer{codes + n * block_bytes} + i) * value_of(scales[n]);
+  };
+  index_t n = 0;
+  if constexpr (packs_two_registers<Isa, Packed> && length % Isa::width == 0) {
+    constexpr index_t together = length % (2 * Isa::width) == 0 ? 1 : 2;
+    for (; n + together <= blocks; n += together) {
+      for (index_t i = 0; i < together * length; i += 2 * Isa::width) {
+        const index_t next = i + Isa::width;
+        Isa::store_bfloat16_pair(target + n * length + i, values(n + i / length, i % length),
+                                 values(n + next / length, next % length), 2 * Isa::width);
+      }
     }
+  }
+  for (; n < blocks; ++n) {
+    for (index_t i = 0; i < length; i += Isa::width)
+      store_lanes<Isa>(target + n * length + i, Decoder::narrowed(values(n, i)), Isa::width,
+                       exact{});
   }
 }
 

@@ -95,6 +95,7 @@ inline void choose_streamed_blocks(product_plan& plan) {
   plan.nr = plan.unit->lanes;
   plan.kc = even_blocks(plan.k_per_split, plan.m == 1 ? 4 * gemv_block : gemv_block,
                         plan.streams_blocks() ? block_gemv_span : plan.nr);
+  if (plan.decodes_b) plan.kc = even_blocks(plan.k_per_split, decoded_gemv_steps, 128);
   plan.nc = even_blocks(plan.n, gemv_block, plan.nr);
   plan.mc = plan.m;
 }

@@ -28,9 +28,15 @@ inline constexpr index_t max_splits = 16;
 // GEMV takes this many rows of A at once. As dot products it takes several such groups, while B's
 // lines stay in the cache.
 inline constexpr int gemv_mr = 4;
-inline constexpr int max_gemv_rows = 16;
+inline constexpr int max_gemv_rows = 24;
+// Dot products take this many last rows one by one, where a whole tile would be mostly empty.
+constexpr index_t lone_rows(index_t rows) { return rows > gemv_mr && rows % gemv_mr == 1 ? 1 : 0; }
 // A's block and the accumulators each fit L1, while B streams past in long runs.
 inline constexpr index_t gemv_block = 4096;
+
+// For several rows, a narrow B is decoded into L1, in so many lines of so many steps.
+inline constexpr index_t decoded_gemv_lines = 4;
+inline constexpr index_t decoded_gemv_steps = 1024;
 
 // Over blocks, GEMV decodes the scales of this many steps at a time. Every block's length divides
 // it.
@@ -40,6 +46,7 @@ inline constexpr index_t block_gemv_span = 1024;
 inline constexpr index_t small_kc_dwords = 64;
 inline constexpr index_t small_b_dwords = 4096;
 inline constexpr index_t small_sums = 64 * a_panel_rows;
+inline constexpr index_t small_dot_steps = 512;  // of A's rows, that are widened at a time
 // A larger matrix is worth sharing among threads.
 inline constexpr index_t max_small_gemv_size = index_t{1} << 17;
 

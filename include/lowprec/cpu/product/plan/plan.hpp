@@ -26,6 +26,7 @@ struct product_plan {
     int8_image,    // the same, but for the image and not for each of its patches
     small_gemm,    // the micro-kernels over plain matrices, with no layouts and no scratch
     small_gemv,    // the same for one row or column
+    small_dots,    // the same for a few, as dot products
   };
 
   method algorithm = method::packed_gemm;
@@ -43,6 +44,7 @@ struct product_plan {
   bool a_is_prepacked = false;   // it is an `int8_operand`
   bool b_is_prepacked = false;   // likewise, or it comes from `prepack`
   bool widens_a = false;         // GEMV takes A as floats, even on a bf16 unit
+  bool decodes_b = false;        // GEMV converts a few lines at a time, once for all rows
   bool transposes_sums = false;  // on their way to C
 
   // A task is mc by nc, and takes its share of k in blocks of kc. B's panels are nr wide.
@@ -68,7 +70,8 @@ struct product_plan {
     return algorithm == method::block_gemv || algorithm == method::int8_gemv;
   }
   bool is_gemv() const {
-    return algorithm == method::gemv || algorithm == method::small_gemv || streams_blocks();
+    return algorithm == method::gemv || algorithm == method::small_gemv ||
+           algorithm == method::small_dots || streams_blocks();
   }
   bool is_direct() const { return algorithm == method::depthwise || algorithm == method::grouped; }
   bool has_micro_kernel() const { return !is_gemv() && !is_direct(); }
@@ -83,9 +86,10 @@ struct product_plan {
 
 inline std::string to_string(const product_plan& plan) {
   if (plan.unit == nullptr) return "nothing to compute";
-  constexpr const char* methods[] = {"packed GEMM", "GEMV",       "block GEMV",   "int8 GEMV",
-                                     "depthwise",   "grouped",    "few channels", "col2im",
-                                     "int8 GEMM",   "int8 image", "small GEMM",   "small GEMV"};
+  constexpr const char* methods[] = {
+      "packed GEMM",       "GEMV",   "block GEMV", "int8 GEMV",  "depthwise",  "grouped",
+      "few channels",      "col2im", "int8 GEMM",  "int8 image", "small GEMM", "small GEMV",
+      "small dot products"};
   std::string text =
       detail::text_of(methods[static_cast<int>(plan.algorithm)], " on ", plan.unit->name);
   if (plan.swaps_operands) text += ", operands swapped";

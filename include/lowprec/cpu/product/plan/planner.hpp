@@ -49,8 +49,13 @@ class planner {
   const unit* prepacking_unit(const operand_shape<4>& w, index_t groups, index_t rows,
                               allowed_units allowed) const {
     const bool is_matrix = w.stride(1) == 0 && w.stride(2) == 0;
-    const index_t few = is_matrix ? gemv_dot_rows(w.extent(3), w.element_bytes, allowed) : gemv_mr;
-    return rows <= few || has_small_groups(w, groups) ? nullptr : &cheapest_float_unit(allowed);
+    const unit& chosen = cheapest_float_unit(allowed);
+    // Dot products read a matrix of few columns faster, and few rows in floats if k is long.
+    const bool suits_dots =
+        is_matrix &&
+        (w.extent(0) <= gemv_mr || (chosen.kr == 1 && rows <= chosen.lanes &&
+                                    suits_gemv_dots(rows, w.extent(3), is_narrow(w), allowed)));
+    return rows <= gemv_mr || suits_dots || has_small_groups(w, groups) ? nullptr : &chosen;
   }
 
  private:
@@ -69,31 +74,38 @@ class planner {
 
   std::optional<product_plan> plan_if_small(const gemm_problem& problem) const {
     const auto& [a, b, batch, allowed, reused, type, takes_c_transposed] = problem;
-    const small_problem sizes{batch,
-                              a.extent(0),
-                              b.extent(0),
-                              a.extent(1),
-                              {a.stride(0), a.stride(1)},
-                              {b.stride(0), b.stride(1)}};
-    const auto units = small_units::of(table_, allowed, type);
+    small_problem sizes{batch,
+                        a.extent(0),
+                        b.extent(0),
+                        a.extent(1),
+                        {a.stride(0), a.stride(1)},
+                        {b.stride(0), b.stride(1)},
+                        0};
+    const auto units = small_units::of(table_, allowed, type, a.element_bytes, b.element_bytes);
+    const bool is_prepacked = b.storage == storage_kind::prepacked && units.reads_prepacked;
+    if (is_prepacked) set_prepacked(*units.chosen, sizes);
     small_plan small;
-    if (!a.is_array() || !b.is_array() || !plan_small(sizes, units, small)) return {};
+    if (!a.is_array() || !(b.is_array() || is_prepacked) || !plan_small(sizes, units, small))
+      return {};
     share_small(sizes, units, threads_, small);
-    return product_plan{.algorithm = small.is_gemv ? method::small_gemv : method::small_gemm,
-                        .unit = units.chosen,
-                        .groups = batch,
-                        .m = small.swaps_operands ? sizes.n : sizes.m,
-                        .n = small.swaps_operands ? sizes.m : sizes.n,
-                        .k = sizes.k,
-                        .swaps_operands = small.swaps_operands,
-                        .a_is_k_major = small.a_is_k_major,
-                        .b_is_k_major = small.b_is_k_major,
-                        .mc = small.mc,
-                        .nc = small.nc,
-                        .kc = small.kc,
-                        .nr = small.nr,
-                        .k_per_split = sizes.k,
-                        .threads = small.is_gemv ? smaller(small.threads, batch) : small.threads};
+    return product_plan{
+        .algorithm = small.is_gemv ? method::small_gemv
+                                   : (small.is_dots ? method::small_dots : method::small_gemm),
+        .unit = units.chosen,
+        .groups = batch,
+        .m = small.swaps_operands ? sizes.n : sizes.m,
+        .n = small.swaps_operands ? sizes.m : sizes.n,
+        .k = sizes.k,
+        .swaps_operands = small.swaps_operands,
+        .a_is_k_major = small.a_is_k_major,
+        .b_is_k_major = small.b_is_k_major,
+        .b_is_prepacked = is_prepacked,
+        .mc = small.mc,
+        .nc = small.nc,
+        .kc = small.kc,
+        .nr = small.nr,
+        .k_per_split = sizes.k,
+        .threads = small.is_gemv ? smaller(small.threads, batch) : small.threads};
   }
 
   product_plan outline_without_int8(const gemm_problem& problem) const {
@@ -109,12 +121,12 @@ class planner {
     const bool can_stream_b = !plan.b_is_prepacked &&
                               (b.extent(b_axis) == 1 || b.stride(b_axis) == 1) &&
                               (b.is_array() || smaller(plan.n, plan.k) > 1);
-    if (can_stream_b && plan.m <= gemv_rows(b, problem.allowed))
-      plan.algorithm = gemv_for(b, plan.b_is_k_major, problem.allowed);
+    if (can_stream_b && suits_gemv(plan.m, b, problem.allowed))
+      choose_gemv(plan, b, problem.allowed);
     plan.a_is_k_major = plan.is_gemv() || runs_along_rows(a);
     choose_unit(plan, problem.allowed, 1);
-    // GEMV reads B where it lies, so a bf16 unit needs pairs of bfloat16 there.
-    plan.widens_a = plan.is_gemv() && !(b.is_bfloat16 && plan.b_is_k_major &&
+    // Where GEMV reads B as it lies, a bf16 unit needs pairs of bfloat16 there.
+    plan.widens_a = plan.is_gemv() && !((b.is_bfloat16 || plan.decodes_b) && plan.b_is_k_major &&
                                         plan.unit->element == packed_type::bf16);
     // Swapped, the product is C^T = B^T A^T, and a column-major C takes its rows as they are.
     plan.transposes_sums = plan.swaps_operands && !problem.takes_c_transposed;
@@ -204,31 +216,41 @@ class planner {
     if (b.storage == storage_kind::prepacked) return false;
     const index_t m = a.extent(0);
     const index_t n = b.extent(0);
-    if (smaller(m, n) <= gemv_rows(n < m ? a : b, allowed)) return n < m;
+    if (suits_gemv(smaller(m, n), n < m ? a : b, allowed)) return n < m;
     return m < n && m <= table_.max_swapped_m && a.extent(1) >= table_.min_swapped_k &&
            runs_along_rows(b);
   }
 
-  method gemv_for(const operand_shape<2>& b, bool is_k_major, allowed_units allowed) const {
+  void choose_gemv(product_plan& plan, const operand_shape<2>& b, allowed_units allowed) const {
     const bool is_fp4 = b.storage == storage_kind::fp4_blocks;
-    if (!is_k_major || (!is_fp4 && b.storage != storage_kind::blocks)) return method::gemv;
-    return is_fp4 && allowed.int8 && table_.shuffles_bytes ? method::int8_gemv : method::block_gemv;
+    const bool has_blocks = plan.b_is_k_major && (is_fp4 || b.storage == storage_kind::blocks);
+    if (has_blocks && is_fp4 && plan.m <= gemv_mr && allowed.int8 && table_.shuffles_bytes) {
+      plan.algorithm = method::int8_gemv;
+      return;
+    }
+    // The other kernels decode blocks again for each row, and anything else for each tile of rows.
+    plan.decodes_b = is_narrow(b) && plan.b_is_k_major &&
+                     plan.m >= (has_blocks ? gemv_mr : gemv_mr + 1) &&
+                     plan.k >= table_.min_gemv_dot_k;
+    plan.algorithm = has_blocks && !plan.decodes_b ? method::block_gemv : method::gemv;
   }
 
-  // The most rows for which GEMV with this B is faster than packing it.
-  index_t gemv_rows(const operand_shape<2>& b, allowed_units allowed) const {
-    return b.is_array() && b.stride(1) == 1 ? gemv_dot_rows(b.extent(1), b.element_bytes, allowed)
-                                            : gemv_mr;
+  static bool is_narrow(const auto& b) { return !b.is_array() || b.element_bytes == 1; }
+
+  // Whether GEMV of so many rows with this B is faster than packing it.
+  bool suits_gemv(index_t rows, const operand_shape<2>& b, allowed_units allowed) const {
+    return rows <= gemv_mr ||
+           (b.stride(1) == 1 && suits_gemv_dots(rows, b.extent(1), is_narrow(b), allowed));
   }
 
-  // For m up to a register's lanes, the swapped GEMM's tiles are one register wide and bound by
-  // loads, so dot products win. But they convert B again for each `gemv_mr` rows, which is slowest
-  // for 8-bit types.
-  index_t gemv_dot_rows(index_t k, index_t element_bytes, allowed_units allowed) const {
-    if (k < table_.min_gemv_dot_k) return gemv_mr;
+  // Compares the times for a tile's lines of B. The swapped GEMM pads the rows to whole registers,
+  // and a tile of one register is bound by its loads, unless decoding holds it up more.
+  bool suits_gemv_dots(index_t rows, index_t k, bool decodes, allowed_units allowed) const {
     const unit& packed = cheapest_float_unit(allowed);
-    if (packed.kr > 1) return gemv_mr;
-    return smaller(packed.lanes, element_bytes == 1 ? max_gemv_rows / 2 : max_gemv_rows);
+    if (k < table_.min_gemv_dot_k || rows > max_gemv_rows || packed.is_matrix()) return false;
+    const index_t registers = packed.registers_for(packed.dwords_for(k));
+    const index_t padded = larger(round_up(rows, packed.lanes), decodes ? 0 : packed.lanes * 5 / 4);
+    return dot_cycles(table_, rows, gemv_mr, registers) < gemv_mr * padded * registers;
   }
 
   // Each group has as many filters as channels, and fits a register.

@@ -145,8 +145,12 @@ struct cpu_table {
   float matrix_cost = 12000;
   float row_cost = 320;
   float small_slowdown = 0.06F;
-  float packing_cost = 3;      // for an element of B
-  index_t folding_cycles = 6;  // to add up the lanes of a dot product, and store it
+  float packing_cost = 3;           // for an element of B
+  index_t folding_cycles = 6;       // to add up the lanes of a dot product, and store it
+  index_t tile_folding_cycles = 4;  // the same within a tile of them
+  index_t storing_cycles = 6;       // for a register of sums that goes through the epilogue
+  index_t transposing_cycles = 5;   // for a register of B
+  index_t decoding_cycles = 5;      // likewise, from an 8-bit type
 
   // GEMV takes more than its usual rows once the sums are long enough to pay for reducing them.
   index_t min_gemv_dot_k = 512;
