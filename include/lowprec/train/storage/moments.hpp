@@ -37,8 +37,12 @@ struct moment_storage {
   State* values;
   index_t stride;
 
-  // Whole cache lines of any type.
-  static index_t stride_for(index_t size) { return round_up(size, 32); }
+  // Whole cache lines of any type. Long arrays that lie a multiple of a large power of two apart
+  // would compete for the same sets and banks.
+  static index_t stride_for(index_t size) {
+    const index_t whole = round_up(size, 32);
+    return whole + (whole > 0 && whole % (index_t{1} << 22) == 0 ? 33 * 544 : 0);
+  }
   static moment_storage in(stored_type* memory, index_t size) { return {memory, stride_for(size)}; }
   moment_storage from(int moment, index_t first) const {
     return {values + moment * stride + first, stride};
