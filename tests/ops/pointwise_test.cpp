@@ -1,4 +1,5 @@
 // The activations, SwiGLU, softmax, dropout and rotary, against their definitions in double.
+#include <algorithm>
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
@@ -143,6 +144,43 @@ TEST_CASE("the activations, and a user's own, agree with their definitions") {
   check_activation<lp::bfloat16>(lp::relu{}, [](double x) { return x < 0 ? 0 : x; });
 }
 
+// Sixteen bits take shorter formulas, so this tries every value. The tail keeps its digits too.
+TEST_CASE_TEMPLATE("the activations of 16-bit values are within a rounding", T, lp::bfloat16,
+                   lp::half) {
+  test::vector<T> x;
+  for (std::uint32_t code = 0; code <= 0xffffU; ++code) {
+    const T value = T::from_bits(static_cast<std::uint16_t>(code));
+    if (std::isfinite(float{value})) x.push_back(value);
+  }
+  const auto ones = test::filled<T>(std::ssize(x), 1);
+  auto y = ones;
+  auto dx = ones;
+  const double unit = double{float{std::numeric_limits<T>::epsilon()}} / 2;
+  const double least = std::max(double{float{std::numeric_limits<T>::denorm_min()}}, 1e-30);
+  const auto check = [&](auto f, const auto& exact) {
+    lp::activate(test::exec(), f, lp::view(x), lp::view(y));
+    lp::activate_backward(test::exec(), f, lp::view(x), lp::view(ones), lp::view(dx));
+    const doubles xs = test::in_double(x);
+    const doubles ys = test::in_double(y);
+    const doubles slopes = test::in_double(dx);
+    int wrong = 0;
+    for (std::size_t i = 0; i < xs.size(); ++i) {
+      const double value = exact(xs[i]);
+      const double step = 1e-6 * std::max(std::abs(xs[i]), 1.0);
+      const double slope = (exact(xs[i] + step) - exact(xs[i] - step)) / (2 * step);
+      wrong += std::abs(ys[i] - value) <= 1.1 * unit * std::abs(value) + least ? 0 : 1;
+      wrong += std::abs(slopes[i] - slope) <= unit * std::abs(slope) + 3e-6 ? 0 : 1;
+    }
+    INFO(decltype(f)::name);
+    CHECK(wrong == 0);
+  };
+  check(lp::gelu{}, exact_gelu);
+  check(lp::silu{}, exact_silu);
+  check(lp::gelu_tanh{}, [](double v) {
+    return v / (1 + std::exp(-std::sqrt(8 / std::numbers::pi) * (v + 0.044715 * v * v * v)));
+  });
+}
+
 TEST_CASE(
     "relu's backward takes x or y, stops any gradient where it is off, and passes it at NaN") {
   const auto exec = test::exec();
@@ -239,6 +277,13 @@ TEST_CASE("softmax agrees with its definition") {
     for (double& each : x) each = std::exp(each) / sum;
     return x;
   };
+  // A CPU keeps the exponentials of all but the longest rows.
+  for (const index_t width : {4096, 4099}) {
+    const auto x = test::random(3).values<lp::bfloat16>(width);
+    auto y = x;
+    lp::softmax(test::exec(), lp::view(x), lp::view(y));
+    CHECK(is_near(y, exact(test::in_double(x))));
+  }
   for (const index_t width : {0, 1, 19, 264}) {
     check_pair<float>(
         3, width, width, exact, [](auto x, auto y) { lp::softmax(test::exec(), x, y); },

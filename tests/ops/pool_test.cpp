@@ -153,6 +153,7 @@ TEST_CASE("max and average pooling agree with their definitions") {
 TEST_CASE("mean pooling takes the real rows of each sequence, and reads no padding") {
   check_mean_pool(4, 3, 19, {1, 1, 1, 0, 7, 0, 0, 0, 0, 1, 1, 0});
   check_mean_pool(2, 5, 8, {});
+  check_mean_pool(2, 2, 300, {1, 0, 1, 1});
   check_mean_pool(2, 0, 3, {});
   check_mean_pool(0, 2, 3, {});
 }

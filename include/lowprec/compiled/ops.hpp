@@ -14,8 +14,8 @@
 #define LOWPREC_DETAIL_KERNEL(declare, ...) \
   declare cpu::compiled_kernel cpu::select_kernel<cpu::native_dispatch, __VA_ARGS__>();
 
-#define LOWPREC_DETAIL_ACTIVATION(declare, F, Rounding, T) \
-  LOWPREC_DETAIL_KERNEL(declare, map_kernel<transform_body<F, Rounding, no_saturate, T*, numbered_input<0, const T*>>>) \
+#define LOWPREC_DETAIL_SMOOTH_ACTIVATION(declare, F, T) \
+  LOWPREC_DETAIL_KERNEL(declare, map_kernel<smooth_activation_body<F, T>>) \
   LOWPREC_DETAIL_KERNEL(declare, map_kernel<activation_backward_body<F, T>>)
 
 #define LOWPREC_DETAIL_UNIT(declare, element) \

@@ -59,7 +59,8 @@
   declare class layer_state<T, parallel>; \
   LOWPREC_DETAIL_KERNEL(declare, map_kernel<transform_body<identity, exact, no_saturate, T*, numbered_input<0, const T*>>>) \
   LOWPREC_DETAIL_KERNEL(declare, map_kernel<measure_body<T>>) \
-  LOWPREC_DETAIL_ACTIVATION(declare, relu, exact, T) \
+  LOWPREC_DETAIL_KERNEL(declare, map_kernel<transform_body<relu, exact, no_saturate, T*, numbered_input<0, const T*>>>) \
+  LOWPREC_DETAIL_KERNEL(declare, map_kernel<activation_backward_body<relu, T>>) \
   LOWPREC_DETAIL_KERNEL(declare, map_kernel<dropout_body<T>>) \
   LOWPREC_DETAIL_KERNEL(declare, map_kernel<transform_body<add, nearest_even, no_saturate, T*, numbered_input<0, const T*>, numbered_input<1, const T*>>>) \
   LOWPREC_DETAIL_KERNEL(declare, pool_kernel<false, max_pool_job<T>>) \

@@ -18,8 +18,8 @@
   LOWPREC_DETAIL_KERNEL(declare, embedding_backward_kernel<T, T>) \
   LOWPREC_DETAIL_CONVERSION(declare, T, float, 1) \
   declare cpu::attention::kernels cpu::attention::select_kernels<cpu::native_dispatch, T>(bool); \
-  LOWPREC_DETAIL_ACTIVATION(declare, gelu, nearest_even, T) \
-  LOWPREC_DETAIL_ACTIVATION(declare, gelu_tanh, nearest_even, T) \
+  LOWPREC_DETAIL_SMOOTH_ACTIVATION(declare, gelu, T) \
+  LOWPREC_DETAIL_SMOOTH_ACTIVATION(declare, gelu_tanh, T) \
   LOWPREC_DETAIL_KERNEL(declare, swiglu_kernel<T>) \
   LOWPREC_DETAIL_KERNEL(declare, swiglu_backward_kernel<T, true>) \
   LOWPREC_DETAIL_KERNEL(declare, rotary_kernel<T>) \

@@ -66,12 +66,27 @@ LOWPREC_LANEWISE Lane fast_exp_of_nonpositive(const Lane& x) {
   }
 }
 
+// For a result that is rounded to `T`. Sixteen bits do not need the last digits.
+template <class T, class Lane>
+LOWPREC_LANEWISE Lane exp_of_nonpositive_for(const Lane& x) {
+  return sizeof(T) < sizeof(float) ? fast_exp_of_nonpositive(x) : exp_of_nonpositive(x);
+}
+
 // erfc(z) * e^(z * z) for z >= 0. It is a minimax fit up to 9.4, with a relative error of 1.6e-7.
 template <class Lane>
 LOWPREC_LANEWISE Lane scaled_erfc(const Lane& z) {
   const Lane t = Lane(1.0F) / lane::mul_add(z, 0.4375F, 1.0F);
   return t * polynomial(t, 0.0718446023F, -0.285791323F, 0.317131278F, -0.0347055421F, 0.222410216F,
                         0.214635273F, 0.247676339F, 0.246799308F);
+}
+
+// The logarithm of the normal distribution's tail beyond z, for z from 0 to 12.03. It is a minimax
+// fit for 16-bit results: its error is under 3e-6 up to 2, under 1e-5 up to 5, and then under 3e-4.
+template <class Lane>
+LOWPREC_LANEWISE Lane log_normal_tail(const Lane& z) {
+  return polynomial(z, 7.89400559e-11F, -4.83202678e-09F, 1.24975486e-07F, -1.74167565e-06F,
+                    1.31783909e-05F, -3.18936873e-05F, -0.000403475831F, 0.00541820657F,
+                    -0.0368552506F, -0.318101406F, -0.797913373F, -0.693147181F);
 }
 
 // The natural logarithm of a positive normal float.

@@ -25,18 +25,31 @@ struct mean_pool_kernel {
     index_t real_rows = 0;
     for (index_t row = first; row < first + length; ++row) real_rows += is_real(row) ? 1 : 0;
     const auto count = static_cast<float>(larger(real_rows, 1));
-    team.each(0, width, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+    // A block of columns goes down the rows together, so that memory is read in long runs.
+    each_register_block<1>(team, 0, width, [&]<class Block>(const Block& block) LOWPREC_INLINE {
       using lanes = typename Team::lanes;
+      lanes held[Block::registers];  // the sums, or each row's share of the gradient
+      for (lanes& each : held) each = 0.0F;
       if constexpr (IsBackward) {
-        const lanes share = at.load(source + sequence * width) / count;
-        for (index_t row = first; row < first + length; ++row)
-          target.from(row * width).put(at, is_real(row) ? share : lanes(0.0F));
-      } else {
-        lanes sum = 0.0F;
-        for (index_t row = first; row < first + length; ++row) {
-          if (is_real(row)) sum = sum + at.load(source + row * width);
-        }
-        at.store(target.data + sequence * width, sum / count);
+        block.each([&](int i, const auto& at)
+                       LOWPREC_INLINE { held[i] = at.load(source + sequence * width) / count; });
+      }
+      for (index_t row = first; row < first + length; ++row) {
+        const bool counts = is_real(row);
+        block.each([&](int i, const auto& at) LOWPREC_INLINE {
+          if constexpr (IsBackward) {
+            at.prefetch(target.data, (row + 2) * width);
+            target.from(row * width).put(at, counts ? held[i] : lanes(0.0F));
+          } else if (counts) {
+            at.prefetch(source, (row + 2) * width);
+            held[i] = held[i] + at.load(source + row * width);
+          }
+        });
+      }
+      if constexpr (!IsBackward) {
+        block.each([&](int i, const auto& at) LOWPREC_INLINE {
+          at.store(target.data + sequence * width, held[i] / count);
+        });
       }
     });
   }

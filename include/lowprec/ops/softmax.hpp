@@ -43,9 +43,35 @@ struct softmax_kernel {
   LOWPREC_LANEWISE void operator()(const Team& team, index_t row) const {
     const T* const source = x + row * columns;
     const float largest = largest_in(team, source, columns);
+    if constexpr (!has_whole_form<Team>) {
+      if (columns <= max_kept) return keep_exponentials(team, source, largest, y + row * columns);
+    }
     const float factor = 1 / sum_of_exponentials(team, source, columns, largest);
     team.each(0, columns, [&](const typename Team::cursor& at) LOWPREC_INLINE {
       at.store(y + row * columns, exp_of_nonpositive(at.load(source) - largest) * factor);
+    });
+  }
+
+ private:
+  // A CPU is short of arithmetic, so it keeps the exponentials of a row that fits L1.
+  static constexpr index_t max_kept = 4096;
+
+  template <class Team>
+  LOWPREC_LANEWISE void keep_exponentials(const Team& team, const T* source, float largest,
+                                          T* target) const {
+    using lanes = typename Team::lanes;
+    constexpr int width = Team::isa::width;
+    lanes kept[max_kept / width];
+    lanes sums = 0.0F;
+    team.each(0, columns, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      at.prefetch(source, columns), at.prefetch(target, 0);
+      const lanes value = exp_of_nonpositive_for<T>(at.load(source) - largest);
+      kept[at.index / width] = value;
+      sums = sums + lane::select(at.active(), value, 0.0F);
+    });
+    const float factor = 1 / team_sum(team, sums);
+    team.each(0, columns, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      at.store(target, kept[at.index / width] * factor);
     });
   }
 };

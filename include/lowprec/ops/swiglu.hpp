@@ -36,13 +36,11 @@ struct swiglu_inputs {
     return smaller(size - row * width, columns);
   }
 
-  // The first stage of both passes. Sixteen bits do not need the last digits of the exponential.
+  // The first stage of both passes.
   template <class Cursor>
   LOWPREC_LANEWISE auto tail(const Cursor& at, index_t first) const {
     at.prefetch(gate + first, stride), at.prefetch(up + first, stride);
-    const auto exponent = -lane::abs(at.load(gate + first));
-    return sizeof(T) < sizeof(float) ? fast_exp_of_nonpositive(exponent)
-                                     : exp_of_nonpositive(exponent);
+    return exp_of_nonpositive_for<T>(-lane::abs(at.load(gate + first)));
   }
 
   template <class Cursor, class Lanes>
