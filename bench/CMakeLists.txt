@@ -1,16 +1,17 @@
-FetchContent_MakeAvailable(Eigen3 benchmark)
+FetchContent_MakeAvailable(Eigen3 benchmark nlohmann_json)
 
 # Both programs run these. Files that share kernels are compiled together, and two groups keep two cores busy.
 file(GLOB own_cases CONFIGURE_DEPENDS local/*.cpp)
 file(GLOB function_cases CONFIGURE_DEPENDS ops/*.cpp)
-add_library(bench_cases OBJECT optimizers.cpp ${function_cases} machine.cpp steps.cpp layers.cpp scalars.cpp
-  scalars_native.cpp registry.cpp ${own_cases})
+add_library(bench_cases OBJECT optimizers.cpp ${function_cases} machine.cpp steps.cpp layers.cpp checkpoints.cpp
+  scalars.cpp scalars_native.cpp registry.cpp ${own_cases})
 set_source_files_properties(scalars_native.cpp PROPERTIES COMPILE_OPTIONS "-O3;-march=native;-w")
 set_target_properties(bench_cases PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 set_source_files_properties(${function_cases} machine.cpp PROPERTIES UNITY_GROUP functions)
-set_source_files_properties(optimizers.cpp steps.cpp layers.cpp PROPERTIES UNITY_GROUP training)
+set_source_files_properties(optimizers.cpp steps.cpp layers.cpp checkpoints.cpp PROPERTIES UNITY_GROUP training)
 target_include_directories(bench_cases PUBLIC . ${PROJECT_SOURCE_DIR}/examples)
-target_link_libraries(bench_cases PUBLIC lowprec_development lowprec::kernels Eigen3::Eigen)
+target_link_libraries(bench_cases PUBLIC lowprec_development lowprec::kernels Eigen3::Eigen
+  nlohmann_json::nlohmann_json)
 
 add_executable(lowprec_micro micro.cpp)
 target_link_libraries(lowprec_micro PRIVATE bench_cases benchmark::benchmark)
@@ -20,6 +21,12 @@ add_executable(lowprec_bench eigen.cpp turns.cpp)
 # GCC 12 warns of its own intrinsics.
 set_source_files_properties(eigen.cpp PROPERTIES COMPILE_OPTIONS "-O3;-march=native;-DNDEBUG;-w")
 target_link_libraries(lowprec_bench PRIVATE bench_cases)
+
+# examples/libtorch defines this target.
+if(TARGET torch_on_cpu)
+  add_executable(libtorch_bench EXCLUDE_FROM_ALL libtorch.cpp turns.cpp registry.cpp machine.cpp)
+  target_link_libraries(libtorch_bench PRIVATE lowprec_development lowprec::kernels torch_on_cpu)
+endif()
 
 find_package(dnnl 3 CONFIG QUIET)
 if(dnnl_FOUND)

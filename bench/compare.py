@@ -14,6 +14,8 @@ import cases
 from chart import chart
 from gaps import print_gaps
 from report import (
+    FILES,
+    INTERFACES,
     OURS,
     Row,
     are_rivals,
@@ -22,7 +24,7 @@ from report import (
     print_rows,
     rows_of,
 )
-from running import PYTHON_PEERS, REMEDIES, PythonPeers, Suite, is_installed
+from running import PYTHON_PEERS, REMEDIES, Contenders, PythonPeers, Suite, is_installed
 
 
 def count(text: str) -> int:
@@ -61,7 +63,8 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="scripts/bench",
         description=__doc__,
-        epilog="scripts/bench micro runs the same cases under Google Benchmark, and "
+        epilog="scripts/bench micro runs the same cases under Google Benchmark, "
+        "scripts/bench interface numpy|torch|libtorch times the calls of that interface, and "
         "scripts/bench finetune times a pretrained model. Each has its own --help.",
     )
     add = parser.add_argument
@@ -70,8 +73,9 @@ def parse_arguments() -> argparse.Namespace:
         "filter",
         nargs="?",
         type=pattern,
-        default="^(?!ops/|train/)",
-        help="a regular expression for the work; ops/ selects the functions, and a dot all",
+        default="^(?!ops/|train/|files/)",
+        help="a regular expression for the work; ops/ selects the functions, files/ the "
+        "checkpoints, and a dot all",
     )
     add("--gemm", type=cases.gemm, action="extend", default=[], help=cases.gemm.__doc__)
     add("--conv", type=cases.conv, action="extend", default=[], help=cases.conv.__doc__)
@@ -102,7 +106,7 @@ def chosen_work(
     """Our contenders that were asked for, and their rivals."""
     chosen = {}
     for work in suite.products if only_products else suite.contenders:
-        entered = suite.contenders[work]
+        entered = suite.contenders.get(work, [])
         ours = [name.removeprefix(OURS) for name in entered if name.startswith(OURS)]
         wanted = [name for name in ours if not args.type or name in args.type]
         if wanted and args.filter.search(work):
@@ -117,6 +121,17 @@ def chosen_work(
     return chosen
 
 
+def is_of_interface(chosen: dict[str, list[str]]) -> bool:
+    return all(work.startswith(INTERFACES) for work in chosen)
+
+
+def peak_of(suite: Suite, running: Contenders) -> float | None:
+    if "peak" not in suite.contenders:
+        return None
+    peaks = [running.time("peak", ["fp32"], 0.05)["fp32"] for _ in range(3)]
+    return max((each.flops or 0) / each.ms for each in peaks)
+
+
 def measure(
     suite: Suite, chosen: dict[str, list[str]], threads: int, args: argparse.Namespace
 ) -> Iterator[list[Row]]:
@@ -124,11 +139,10 @@ def measure(
     compiled = suite.start(threads)
     python = (
         PythonPeers(threads, suite.data())
-        if is_installed("PyTorch") and not args.is_survey
+        if is_installed("PyTorch") and not args.is_survey and not is_of_interface(chosen)
         else None
     )
-    peaks = [compiled.time("peak", ["fp32"], 0.05)["fp32"] for _ in range(3)]
-    peak = max((each.flops or 0) / each.ms for each in peaks)
+    peak = peak_of(suite, compiled)
     for work, contenders in chosen.items():
         rounds = [
             compiled.time(work, contenders, seconds)
@@ -148,6 +162,19 @@ def print_plans(suite: Suite, chosen: dict[str, list[str]], thread_counts: list[
                 print(f"{work}, {contender.removeprefix(OURS)}, on {threads}: {plan}")
 
 
+def name_missing_peers(
+    suite: Suite, chosen: dict[str, list[str]], args: argparse.Namespace
+) -> None:
+    missing = REMEDIES.keys() - set(filter(is_installed, PYTHON_PEERS))
+    missing -= {name.split()[0] for entered in suite.contenders.values() for name in entered}
+    if args.conv and not args.gemm:
+        missing.discard("OpenBLAS")  # It has no convolution.
+    if not any(work.startswith(FILES) for work in chosen):
+        missing.discard("safetensors")
+    for peer in sorted(missing):
+        print(f"{peer} was not found: {REMEDIES[peer]}.", file=sys.stderr)
+
+
 def main() -> None:
     args = parse_arguments()
     if args.compare:
@@ -165,13 +192,8 @@ def main() -> None:
     chosen = chosen_work(suite, args, only_products=bool(asked))
     if args.plan:
         return print_plans(suite, chosen, args.threads)
-    present = {name.split()[0] for entered in suite.contenders.values() for name in entered}
-    present |= set(filter(is_installed, PYTHON_PEERS))
-    # OpenBLAS has no convolution.
-    for peer in sorted(
-        REMEDIES.keys() - present - (set() if args.gemm or not args.conv else {"OpenBLAS"})
-    ):
-        print(f"{peer} was not found: {REMEDIES[peer]}.", file=sys.stderr)
+    if not is_of_interface(chosen):
+        name_missing_peers(suite, chosen, args)
 
     print_header()
     rows: list[Row] = []

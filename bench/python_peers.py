@@ -1,20 +1,19 @@
-"""PyTorch and ml_dtypes. Reads the shared data in hex, and then lines of seconds and work.
-Answers each with the milliseconds of its contenders, as JSON."""
+"""PyTorch, ml_dtypes and safetensors. Reads the shared data in hex, and then lines of seconds and
+work. Answers each with the milliseconds of its contenders, as JSON."""
 
 import itertools
 import json
 import math
 import re
-import statistics
 import sys
-import time
 from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
 
 import torch
 from function_peers import peer_of
 from mnist_peer import BATCH, LAYOUTS, mnist_step
-from report import FUNCTIONS
+from python_turns import median_ms
+from report import FILES, FUNCTIONS
 from running import is_installed
 from torch import nn
 
@@ -179,6 +178,15 @@ def functions(work: str) -> Contenders:
             yield f"PyTorch {name}", call
 
 
+def files(function: str, types: str, shape: str) -> Contenders:
+    if is_installed("safetensors"):
+        from file_peers import file_peer
+
+        source, target = (TYPES[name] for name in types.split("-to-"))
+        weights = gaussian(*map(int, shape.split("x"))).to(source)
+        yield "safetensors", file_peer(function, weights, target)
+
+
 def contenders(work: str) -> Contenders:
     words = work.replace(",", "").split()
     numbers = [int(digits) for digits in re.findall(r"\d+", work)]
@@ -192,6 +200,8 @@ def contenders(work: str) -> Contenders:
             yield from conversions(numbers[1], source, target, bool(how))
         case _ if work.startswith(FUNCTIONS):
             yield from functions(work.removeprefix(FUNCTIONS))
+        case [name, types, shape] if name.startswith(FILES):
+            yield from files(name.removeprefix(FILES), types, shape)
         case [name, _] if (rule := name.removeprefix("train/")) in RULES:
             yield "PyTorch fp32", optimizer_step(rule, False, *numbers)
         case ["adamw" | "adafactor" as rule, "with", "masters"]:
@@ -212,16 +222,6 @@ def contenders(work: str) -> Contenders:
                     f"PyTorch {kind}{layout}",
                     mnist_step(images, autocasts[kind], LAYOUTS[layout]),
                 )
-
-
-def median_ms(step: Callable[[], object], seconds: float) -> float:
-    times: list[float] = []
-    deadline = time.perf_counter() + seconds
-    while len(times) < 2 or time.perf_counter() < deadline:
-        start = time.perf_counter()
-        step()
-        times.append(time.perf_counter() - start)
-    return 1000 * statistics.median(times[1:])
 
 
 def main() -> None:

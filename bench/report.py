@@ -7,6 +7,10 @@ from dataclasses import dataclass, field
 OURS = "lowprec "
 # The works that are named after a function of ops/ start with this.
 FUNCTIONS = "ops/"
+# Those that save, load or export start with this.
+FILES = "files/"
+# Those of an interface start with one of these. Each has its own program, which has its peers too.
+INTERFACES = ("numpy/", "torch/", "libtorch/")
 # Before a contender's name, this names a memcpy that moves as many bytes.
 COPY_FOR = "memcpy for "
 

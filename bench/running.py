@@ -13,12 +13,13 @@ from typing import Any
 
 from report import COPY_FOR, FUNCTIONS, Sample, Samples
 
-PYTHON_PEERS = {"PyTorch": "torch", "ml_dtypes": "ml_dtypes"}
+PYTHON_PEERS = {"PyTorch": "torch", "ml_dtypes": "ml_dtypes", "safetensors": "safetensors"}
 REMEDIES = {
     "oneDNN": "install conda-forge's onednn and set CMAKE_PREFIX_PATH",
     "OpenBLAS": "install conda-forge's openblas and set CMAKE_PREFIX_PATH",
     "PyTorch": "pip install torch, and set PYTHON to that interpreter",
     "ml_dtypes": "pip install ml_dtypes beside PyTorch",
+    "safetensors": "pip install safetensors beside PyTorch",
 }
 
 
@@ -74,7 +75,7 @@ class Timer:
 
 
 class Contenders(Timer):
-    """Those in C++."""
+    """Those of the suite's own program."""
 
     def time(self, work: str, contenders: list[str], seconds: float) -> Samples:
         copies = [COPY_FOR + name for name in contenders if work.startswith(FUNCTIONS)]
@@ -97,10 +98,11 @@ class PythonPeers(Timer):
 
 
 class Suite:
-    """The C++ program, with these products, or else with its usual ones."""
+    """A program of cases, with these products, or else with its usual ones."""
 
     def __init__(self, program: Path, products: list[str]) -> None:
-        self.command = [str(program), *products]
+        interpreter = [sys.executable, "-B"] if program.suffix == ".py" else []
+        self.command = [*interpreter, str(program), *products]
         self.products = products
         self.instruction_set, *lines = output_of([*self.command, "--list"]).decode().splitlines()
         self.contenders: dict[str, list[str]] = {}
@@ -112,8 +114,7 @@ class Suite:
 
     def plans(self, threads: int) -> dict[tuple[str, str], str]:
         """By work and contender."""
-        command = [self.command[0], "--plans", *self.products]
-        lines = output_of(command, threads).decode().splitlines()
+        lines = output_of([*self.command, "--plans"], threads).decode().splitlines()
         return {(work, name): plan for work, name, plan in (line.split("\t") for line in lines)}
 
     def start(self, threads: int) -> Contenders:

@@ -206,6 +206,17 @@ class Table(unittest.TestCase):
             if row["work"].split()[0].removeprefix("ops/") not in WITHOUT_PEER:
                 self.assertEqual(row["peers"].keys(), {"PyTorch fp32", "PyTorch bf16"}, row["work"])
 
+    @unittest.skipUnless(
+        all(map(importlib.util.find_spec, ["torch", "safetensors"])), "needs safetensors"
+    )
+    def test_each_checkpoint_case_has_safetensors_for_a_peer(self):
+        rows = self.rows("^files/.* 1000x")
+        self.assertEqual(
+            {row["work"].split()[0] for row in rows}, {"files/save", "files/load", "files/export"}
+        )
+        for row in rows:
+            self.assertEqual(row["peers"].keys(), {"safetensors"}, row["work"])
+
 
 if __name__ == "__main__":
     unittest.main()
