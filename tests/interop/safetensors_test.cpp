@@ -2,13 +2,19 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <bit>
+#include <cmath>
 #include <csignal>
 #include <cstdint>
+#include <limits>
+#include <span>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "lowprec/checkpoint.hpp"
+#include "lowprec/interop/safetensors/crc32.hpp"
 #include "lowprec/interop/safetensors/file.hpp"
 #include "support/arrays.hpp"
 #include "support/files.hpp"
@@ -46,6 +52,24 @@ int save_past_a_limit(const test::temporary_file& file, void (*on_limit)(int)) {
   int status = -1;
   waitpid(child, &status, 0);
   return status;
+}
+
+// Loads every finite code of a 16-bit type that `To` has room for.
+template <class From, class To>
+void check_loads_as_cast() {
+  std::vector<From> stored;
+  std::vector<To> expected;
+  for (std::uint32_t bits = 0; bits < 1U << 16U; ++bits) {
+    const auto value = std::bit_cast<From>(static_cast<std::uint16_t>(bits));
+    if (!(std::abs(float{value}) < 65520)) continue;
+    stored.push_back(value);
+    expected.push_back(To(float{value}));
+  }
+  const test::temporary_file file;
+  lp::save(file.path(), lp::named("w", stored));
+  std::vector<To> loaded(stored.size());
+  lp::load(file.path(), lp::named("w", loaded));
+  CHECK(std::ranges::equal(std::as_bytes(std::span(loaded)), std::as_bytes(std::span(expected))));
 }
 
 }  // namespace
@@ -258,6 +282,44 @@ TEST_CASE("a value that its target cannot hold is refused") {
   lp::half kept{};
   lp::load(file.path(), lp::named("w", kept));
   CHECK(kept == test::infinity);
+}
+
+TEST_CASE("16-bit values load into another type as they are cast") {
+  check_loads_as_cast<lp::half, float>();
+  check_loads_as_cast<lp::half, lp::bfloat16>();
+  check_loads_as_cast<lp::bfloat16, float>();
+  check_loads_as_cast<lp::bfloat16, lp::half>();
+}
+
+TEST_CASE("one overflow in a long tensor is refused, but not a large sum or a stored infinity") {
+  const test::temporary_file file;
+  constexpr std::size_t size = 300'001;
+  std::vector<lp::bfloat16> loaded(size);
+  for (const std::size_t place : {std::size_t{0}, size / 2, size - 1}) {
+    std::vector<float> stored(size, 0x1p127F);
+    stored[place] = -test::infinity;
+    lp::save(file.path(), lp::named("w", stored));
+    lp::load(file.path(), lp::named("w", loaded));
+    CHECK(std::ranges::equal(loaded, stored, {}, [](lp::bfloat16 x) { return float{x}; }));
+
+    stored.assign(size, 1);
+    stored[place] = std::numeric_limits<float>::max();
+    lp::save(file.path(), lp::named("w", stored));
+    CHECK_REFUSED("out of range for BF16", lp::load(file.path(), lp::named("w", loaded)));
+    CHECK(float{loaded[1]} == 0x1p127F);
+  }
+}
+
+TEST_CASE("a checksum depends neither on the lengths of its pieces nor on their alignment") {
+  using lp::detail::safetensors::crc32_sum;
+  std::vector<std::byte> bytes(400);
+  for (std::size_t i = 0; i < bytes.size(); ++i) bytes[i] = static_cast<std::byte>(i * i % 251);
+  for (std::size_t split = 0; split <= bytes.size(); ++split) {
+    crc32_sum sum;
+    sum.add(bytes.data(), split);
+    sum.add(bytes.data() + split, bytes.size() - split);
+    CHECK(sum.text() == "3792dada");  // from zlib
+  }
 }
 
 TEST_CASE("two stored tensors go into one array only where they agree") {

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "lowprec/interop/rearranged.hpp"
+#include "lowprec/interop/safetensors/conversion.hpp"
 #include "lowprec/interop/safetensors/export_folder.hpp"
 #include "lowprec/interop/safetensors/saver.hpp"
 
@@ -35,6 +36,7 @@ inline void convert_weights(const std::string& where, std::span<state_entry> wei
   // Narrower types need scales.
   if (to == nullptr || !to->is_floating() || to->kind.bytes < 2)
     fail(where, "the dtype must be F64, F32, F16 or BF16, not '", type_name, "'");
+  const auto unrounded = std::make_shared<std::vector<double>>(piece_length);  // fits any type
   const auto scratch = std::make_shared<std::vector<any_number>>();
   for (state_entry& entry : weights) {
     const dtype* const from = &dtype_of(where, entry);
@@ -42,8 +44,8 @@ inline void convert_weights(const std::string& where, std::span<state_entry> wei
     entry.kind = to->kind;
     entry.read = [=, name = entry.name, plain = entry.read](index_t first, index_t count,
                                                             void* piece) {
-      plain(first, count, piece);  // which has room for any type
-      if (!convert_in_place(*from, *to, static_cast<std::byte*>(piece), count, *scratch))
+      plain(first, count, unrounded->data());
+      if (!convert_piece(*from, unrounded->data(), *to, piece, count, *scratch))
         fail(where, "'", name, "' holds a value that is out of range for ", to->name);
     };
   }

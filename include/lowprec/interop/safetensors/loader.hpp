@@ -12,6 +12,7 @@
 #include <utility>
 #include <vector>
 
+#include "lowprec/interop/safetensors/conversion.hpp"
 #include "lowprec/interop/safetensors/crc32.hpp"
 #include "lowprec/interop/safetensors/interface.hpp"
 #include "lowprec/interop/safetensors/shards.hpp"
@@ -276,7 +277,9 @@ class loader {
   // False if a value is out of range.
   bool convert(const transfer& each, index_t count) {
     if (each.from == each.to && each.to->kind.family != 'b') return true;
-    return convert_in_place(*each.from, *each.to, piece_.data(), count, numbers_);
+    stored_.resize(piece_.size());
+    stored_.swap(piece_);
+    return convert_piece(*each.from, stored_.data(), *each.to, piece_.data(), count, numbers_);
   }
 
   // From K, C, R, S to K, R, S, C.
@@ -296,6 +299,7 @@ class loader {
   bool is_ours_ = false;
   load_report report_;
   std::vector<std::byte> piece_;
+  std::vector<std::byte> stored_;  // the piece before its conversion
   std::vector<any_number> numbers_;
 };
 

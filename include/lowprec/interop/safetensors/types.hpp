@@ -11,7 +11,6 @@
 #include <limits>
 #include <span>
 #include <string_view>
-#include <vector>
 
 #include "lowprec/core/state.hpp"
 #include "lowprec/number/basic_float.hpp"
@@ -113,32 +112,6 @@ inline constexpr dtype dtypes[] = {describe<double>("F64"),
                                    describe<std::int8_t>("I8"),
                                    describe<std::uint8_t>("U8"),
                                    describe<bool>("BOOL")};
-
-// Whole models take this conversion, so it has a loop of its own, on the bits.
-[[gnu::noinline]] inline bool narrow_floats_to_bfloat16(std::byte* piece, index_t count) {
-  constexpr std::uint32_t infinity = 0x7f800000;
-  bool overflows = false;
-  for (index_t i = 0; i < count; ++i) {
-    std::uint32_t bits = 0;
-    std::memcpy(&bits, piece + 4 * i, sizeof bits);
-    const std::uint32_t magnitude = bits & 0x7fffffffU;
-    const std::uint32_t rounded = bits + 0x7fffU + (bits >> 16U & 1U);
-    overflows |= magnitude < infinity && (rounded & infinity) == infinity;
-    const auto result =
-        static_cast<std::uint16_t>((magnitude > infinity ? bits | 0x400000U : rounded) >> 16U);
-    std::memcpy(piece + 2 * i, &result, sizeof result);
-  }
-  return !overflows;
-}
-
-// `piece` has room for either type. Returns false if a value is out of range.
-inline bool convert_in_place(const dtype& from, const dtype& to, std::byte* piece, index_t count,
-                             std::vector<any_number>& scratch) {
-  if (from.name == "F32" && to.name == "BF16") return narrow_floats_to_bfloat16(piece, count);
-  scratch.resize(static_cast<std::size_t>(count));
-  from.widen(piece, scratch);
-  return to.narrow(scratch, piece);
-}
 
 // By its `name` or its `kind`. Null if there is none.
 template <class Key, class Member>
