@@ -98,6 +98,8 @@ class replacement_file {
 
   void write(const void* source, std::size_t bytes) {
     if (std::fwrite(source, 1, bytes, file_.get()) != bytes) fail_with_errno(where_);
+    unsent_bytes_ += bytes;
+    if (unsent_bytes_ >= send_bytes) start_sending();
   }
 
   // After this, a full disk cannot stop `commit`.
@@ -116,6 +118,15 @@ class replacement_file {
  private:
   static constexpr std::string_view prefix = ".lowprec-";
   static constexpr std::string_view suffix = ".tmp";
+  static constexpr std::size_t send_bytes = 4 << 20;
+
+  // The disk then works while the rest is written. It is only a hint: `flush` reports any failure.
+  void start_sending() {
+    unsent_bytes_ = 0;
+#if defined(SYNC_FILE_RANGE_WRITE)
+    (void)sync_file_range(fileno(file_.get()), 0, 0, SYNC_FILE_RANGE_WRITE);
+#endif
+  }
 
   // Follows symbolic links, even to a file that does not exist yet, so that a link stays a link.
   LOWPREC_DETAIL_SETUP std::filesystem::path behind_links(const std::filesystem::path& path) const {
@@ -161,6 +172,7 @@ class replacement_file {
   std::filesystem::path target_;
   std::filesystem::path temporary_;
   file_handle file_;
+  std::size_t unsent_bytes_ = 0;
 };
 
 }  // namespace lowprec::detail::safetensors
