@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping
 from typing import Literal, NamedTuple, Self, TypeVar
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
@@ -19,6 +20,8 @@ BlockFormat = Literal[
 Direction = Literal["along_rows", "down_columns", "squares"]
 
 _T = TypeVar("_T")
+_DIRECTIONS = dict(_arrays.Direction.__members__)
+_SCALINGS = dict(_arrays.Scaling.__members__)
 
 
 def _look_up(argument: str, given: str, choices: Mapping[str, _T]) -> _T:
@@ -29,13 +32,13 @@ def _look_up(argument: str, given: str, choices: Mapping[str, _T]) -> _T:
 
 class _Layout(NamedTuple):
     bits: int  # of a value
-    value_type: str  # uint8, where values are packed
+    value_type: type[np.generic]  # uint8, where values are packed
     length: int  # of a block
-    scale_type: str
+    scale_type: type[np.generic]
 
     def shapes(self, shape: tuple[int, ...], direction: Direction) -> tuple[tuple[int, ...], ...]:
         """Returns those of the values and of the scales."""
-        _look_up("direction", direction, _arrays.Direction.__members__)
+        _look_up("direction", direction, _DIRECTIONS)
         if not shape:
             raise ValueError("an array in a block format needs at least one axis")
         rows, columns = math.prod(shape[:-1]), shape[-1]
@@ -50,14 +53,14 @@ class _Layout(NamedTuple):
 
 
 _LAYOUTS = {
-    "mxfp8": _Layout(8, "float8_e4m3fn", 32, "float8_e8m0fnu"),
-    "mxfp8_e5m2": _Layout(8, "float8_e5m2", 32, "float8_e8m0fnu"),
-    "mxfp6_e2m3": _Layout(6, "uint8", 32, "float8_e8m0fnu"),
-    "mxfp6_e3m2": _Layout(6, "uint8", 32, "float8_e8m0fnu"),
-    "mxfp4": _Layout(4, "uint8", 32, "float8_e8m0fnu"),
-    "nvfp4": _Layout(4, "uint8", 16, "float8_e4m3fn"),
-    "int8_blocks": _Layout(8, "int8", 32, "bfloat16"),
-    "fp8_blocks": _Layout(8, "float8_e4m3fn", 128, "float32"),
+    "mxfp8": _Layout(8, ml_dtypes.float8_e4m3fn, 32, ml_dtypes.float8_e8m0fnu),
+    "mxfp8_e5m2": _Layout(8, ml_dtypes.float8_e5m2, 32, ml_dtypes.float8_e8m0fnu),
+    "mxfp6_e2m3": _Layout(6, np.uint8, 32, ml_dtypes.float8_e8m0fnu),
+    "mxfp6_e3m2": _Layout(6, np.uint8, 32, ml_dtypes.float8_e8m0fnu),
+    "mxfp4": _Layout(4, np.uint8, 32, ml_dtypes.float8_e8m0fnu),
+    "nvfp4": _Layout(4, np.uint8, 16, ml_dtypes.float8_e4m3fn),
+    "int8_blocks": _Layout(8, np.int8, 32, ml_dtypes.bfloat16),
+    "fp8_blocks": _Layout(8, ml_dtypes.float8_e4m3fn, 128, np.float32),
 }
 
 
@@ -88,10 +91,12 @@ class BlockArray:
             raise ValueError(f"{self.format} has no scale for the whole tensor")
         parts = {"values": layout.value_type, "scales": layout.scale_type}
         for name, dtype in parts.items():
-            part = np.require(np.asarray(getattr(self, name)), requirements=["C", "ALIGNED"])
+            part = np.asarray(getattr(self, name), order="C")
             if part.dtype != dtype:
-                raise TypeError(f"the {name} of {self.format} must be {dtype}, not {part.dtype}")
-            object.__setattr__(self, name, part)
+                raise TypeError(
+                    f"the {name} of {self.format} must be {np.dtype(dtype)}, not {part.dtype}"
+                )
+            object.__setattr__(self, name, part if part.flags.aligned else part.copy())
         shapes = layout.shapes(self._stored_shape, self.direction)
         if (self.values.shape, self.scales.shape) != shapes:
             raise ValueError(
@@ -133,8 +138,7 @@ class BlockArray:
 
 def parts_of(x: BlockArray) -> "_arrays.BlockParts":
     *leading, columns = x._stored_shape
-    direction = _arrays.Direction[x.direction]
-    return x.format, direction, math.prod(leading), columns, x.values, x.scales
+    return x.format, _DIRECTIONS[x.direction], math.prod(leading), columns, x.values, x.scales
 
 
 def quantize(
@@ -160,7 +164,7 @@ def quantize(
         seed: As for `cast`.
     """
     layout = _look_up("format", format, _LAYOUTS)
-    chosen_scaling = _look_up("scaling", scaling, _arrays.Scaling.__members__)
+    chosen_scaling = _look_up("scaling", scaling, _SCALINGS)
     source, name = as_source(x)
     value_shape, scale_shape = layout.shapes(source.shape, direction)
     if name != "float32":
@@ -175,7 +179,9 @@ def quantize(
         rounding,
         seed_of_call(rounding, seed),
     )
-    return dataclasses.replace(result, tensor_scale=tensor_scale)
+    # Nobody else has the array yet, and a new one would check its parts again.
+    object.__setattr__(result, "tensor_scale", tensor_scale)
+    return result
 
 
 def dequantize(x: BlockArray) -> Array:

@@ -1,7 +1,7 @@
 """The matrix product, with NumPy's rules for shapes."""
 
 import math
-from typing import Literal, TypeGuard
+from typing import Literal
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -37,7 +37,7 @@ def matmul(
             this is, and then no arithmetic quantises the operands.
     """
     _, result_name = as_target(dtype)
-    left, right = (x if _is_block_matrix(x) else as_source(x)[0] for x in (a, b))
+    left, right = _operand(a), _operand(b)
     if left.ndim == 0 or right.ndim == 0:
         raise ValueError("matmul takes arrays of at least one axis, not scalars")
     if left.shape[-1] != right.shape[-min(right.ndim, 2)]:
@@ -59,9 +59,9 @@ def matmul(
     return result if result.ndim > 0 else result[()]
 
 
-def _is_block_matrix(x: object) -> TypeGuard[BlockArray]:
-    """Kernels decode these as they go. A `BlockArray` of another rank is decoded beforehand."""
-    return isinstance(x, BlockArray) and x.ndim == 2
+def _operand(x: ArrayLike | BlockArray) -> Array | BlockArray:
+    """Kernels decode a matrix in blocks as they go. Another `BlockArray` is decoded beforehand."""
+    return x if isinstance(x, BlockArray) and x.ndim == 2 else as_source(x)[0]
 
 
 def _transposed(x: Array) -> Array:
@@ -69,7 +69,7 @@ def _transposed(x: Array) -> Array:
 
 
 def _as_rows(x: Array) -> Array:
-    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    return x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
 def _as_batch(x: Array, batch: tuple[int, ...]) -> Array:
@@ -89,6 +89,11 @@ def _times_blocks(a: Array, b: BlockArray, arithmetic: Arithmetic) -> Array:
 def _times_array(a: Array, b: Array, arithmetic: Arithmetic, sums: type[np.generic]) -> Array:
     names = REAL_OPERANDS if sums is np.float64 else OPERANDS
     (a, a_name), (b, b_name) = in_one_of(names, a), in_one_of(names, b)
+    gemm = _arrays.gemm_in_double if sums is np.float64 else _arrays.gemm
+    if a.ndim == b.ndim == 2:  # The shapes below take longer to work out than a small product.
+        c = np.empty((len(a), b.shape[1]), sums)
+        gemm(a[None], a_name, b[None], b_name, c[None], arithmetic)
+        return c
     if b.ndim <= 2:
         # All of a's matrices are then one, which makes a single large product.
         shape = a.shape[:-1] + b.shape[1:]
@@ -98,6 +103,5 @@ def _times_array(a: Array, b: Array, arithmetic: Arithmetic, sums: type[np.gener
         shape = batch + a.shape[-2:-1] + b.shape[-1:]
         a, b = _as_batch(np.atleast_2d(a), batch), _as_batch(b, batch)
     c = np.empty((*a.shape[:2], b.shape[2]), sums)
-    gemm = _arrays.gemm_in_double if sums is np.float64 else _arrays.gemm
     gemm(a, a_name, b, b_name, c, arithmetic)
     return c.reshape(shape)

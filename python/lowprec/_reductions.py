@@ -10,6 +10,10 @@ from lowprec._cast import cast
 from lowprec._formats import Array
 from lowprec._operands import REAL_OPERANDS, in_one_of
 
+_ACCUMULATORS: dict[np.dtype[Any], type[np.floating[Any]]] = {
+    np.dtype(each): each for each in (np.float64, np.float32)
+}
+
 
 def sum(x: ArrayLike, *, dtype: DTypeLike = np.float64) -> np.floating[Any]:
     """Returns the sum of all elements, accumulated in `dtype`, which is float32 or float64."""
@@ -44,10 +48,10 @@ def norm(x: ArrayLike, *, dtype: DTypeLike = np.float64) -> np.floating[Any]:
 
 
 def _accumulator(function: str, dtype: DTypeLike) -> type[np.floating[Any]]:
-    for known in np.float64, np.float32:
-        if np.dtype(dtype) == known:
-            return known
-    raise TypeError(f"{function} accumulates in float32 or float64, not in {np.dtype(dtype)}")
+    given = np.dtype(dtype)
+    if given not in _ACCUMULATORS:
+        raise TypeError(f"{function} accumulates in float32 or float64, not in {given}")
+    return _ACCUMULATORS[given]
 
 
 def _elements(x: Array) -> Array:

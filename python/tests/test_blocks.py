@@ -64,6 +64,14 @@ def test_blocks_from_a_file():
     assert np.asarray(blocks).tolist() == [[1, 2, 12, -12] * 8]
 
 
+def test_parts_that_are_strided_or_unaligned_are_copied():
+    blocks = lowprec.quantize(normal(4, 256), "fp8_blocks")
+    shifted = np.frombuffer(b"\0" + blocks.scales.tobytes(), np.float32, offset=1).reshape(4, 2)
+    rebuilt = lowprec.BlockArray("fp8_blocks", np.asfortranarray(blocks.values), shifted)
+    assert rebuilt.scales.flags.aligned
+    np.testing.assert_array_equal(rebuilt, blocks)
+
+
 def test_any_rank_type_and_layout():
     x = normal(2, 3, 40).astype(ml_dtypes.bfloat16)
     _, expected = reference(x.astype(np.float32).reshape(6, 40), "nvfp4", "along_rows")
