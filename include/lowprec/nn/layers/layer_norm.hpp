@@ -54,9 +54,10 @@ class row_norm : public norm_layer<row_norm<P, IsCentred, Exec>, P, Exec> {
         statistics_memory_(exec),
         shifted_weight_(0, exec) {
     if constexpr (!IsCentred) {
+      this->weight().record().settings["zero_centered"] = {settings.zero_centered ? "true"
+                                                                                  : "false"};
       if (!settings.zero_centered) return;
       this->weight().fill(0);
-      this->weight().record().settings["zero_centered"] = {"true"};
       shifted_weight_.shaped({this->columns()});
     }
   }
