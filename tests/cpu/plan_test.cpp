@@ -143,6 +143,10 @@ TEST_CASE("a plan chooses the algorithm from the shape") {
   planning::gemm_problem stored = gemm_of(8, 4096, 4096, any_unit);
   stored.b.storage = planning::storage_kind::fp4_blocks;
   CHECK(plan_for(level::avx512_bf16, stored).decodes_b);
+  stored = gemm_of(256, 512, 512, only_fp32);
+  stored.b.storage = planning::storage_kind::blocks, stored.b_block_length = 32;
+  CHECK(plan_for(level::avx512_bf16, stored).unit->name == "avx512 bf16");
+  CHECK(plan_for(level::avx512_vnni, stored).unit->name == "avx512 fp32");
   stored = gemm_of(16, 16, 16, any_unit);
   stored.b.storage = planning::storage_kind::prepacked;
   CHECK(plan_for(level::avx512_bf16, stored).algorithm == method::small_gemm);
@@ -154,6 +158,7 @@ TEST_CASE("a plan chooses the algorithm from the shape") {
   CHECK(conv(pass::forward, 32, 64).algorithm == method::packed_gemm);
   CHECK(conv(pass::forward, 32, 32, 32).algorithm == method::depthwise);
   CHECK(conv(pass::backward_data, 8, 64).algorithm == method::col2im);
+  CHECK(conv(pass::backward_data, 3, 384).algorithm == method::col2im);
   CHECK(conv(pass::backward_data, 64, 64).algorithm == method::packed_gemm);
   CHECK(conv(pass::backward_weights, 1, 32).algorithm == method::few_channels);
   CHECK(conv(pass::forward, 1, 32).algorithm == method::few_channels);

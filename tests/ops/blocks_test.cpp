@@ -189,15 +189,21 @@ TEST_CASE("a few rows multiply fp4 of any depth, exactly or in bytes") {
 }
 
 TEST_CASE_TEMPLATE("several rows multiply long lines of blocks", Format, lp::nvfp4_blocks,
-                   lp::int8_blocks, lp::mx_blocks<lp::float4_e2m1fn>) {
+                   lp::int8_blocks, lp::fp8_blocks, lp::mx_blocks<lp::float4_e2m1fn>) {
   test::random draw(7);
-  constexpr lp::index_t shapes[][3] = {{4, 9, 528}, {5, 38, 2112}, {19, 21, 1160}};
+  constexpr lp::index_t shapes[][3] = {{4, 9, 528},   {5, 38, 2112},  {19, 21, 1160},
+                                       {53, 70, 168}, {30, 19, 1320}, {27, 3, 4360}};
   for (const auto& shape : shapes) {
     const auto [m, n, k] = shape;
     matrix_in<Format> weights{n, k, lp::blocks::along_rows};
     const auto bs = weights.round_trip(draw.values<float>(n * k));
     const auto a = draw.values<lp::bfloat16>(m * k);
     check_mx_gemm(lp::view(a, m, k), {a.begin(), a.end()},
+                  lp::transposed(std::as_const(weights.blocks).view()), bs, shape, true);
+    // The same values as the transpose of A.
+    std::vector<float> turned;
+    for (lp::index_t i = 0; i < m * k; ++i) turned.push_back(a.begin()[i % k * m + i / k]);
+    check_mx_gemm(lp::transposed(lp::view(a, k, m)), turned,
                   lp::transposed(std::as_const(weights.blocks).view()), bs, shape, true);
   }
 }

@@ -134,6 +134,7 @@ struct gemm_call {
   product work;
   gemv_function (*gemv_kernel_for[2])(const product_plan&);  // for A's type and for B's
   void (*int8_gemm)(const thread_pool&, const product&) = nullptr;
+  void (*take_codes)(product&) = nullptr;  // in place of B's values
 };
 
 inline void set_layout(const operand_shape<2>& matrix, bool keeps_axes,
@@ -145,7 +146,7 @@ inline void set_layout(const operand_shape<2>& matrix, bool keeps_axes,
 
 // Completes a call that has its plan.
 inline void bind(gemm_call& call, product_layouts& layouts) {
-  auto& [problem, c, batch, work, gemv_kernel_for, int8_gemm] = call;
+  auto& [problem, c, batch, work, gemv_kernel_for, int8_gemm, take_codes] = call;
   const product_plan& plan = work.plan;
   if (plan.swaps_operands) {
     std::swap(problem.a, problem.b);
@@ -161,9 +162,10 @@ inline void bind(gemm_call& call, product_layouts& layouts) {
 
 template <class Dispatch>
 void run_gemm(const thread_pool& pool, gemm_call& call) {
-  auto& [problem, c, batch, work, gemv_kernel_for, int8_gemm] = call;
+  auto& [problem, c, batch, work, gemv_kernel_for, int8_gemm, take_codes] = call;
   const product_plan& plan = work.plan;
   work.plan = planner::of<Dispatch>(problem.allowed, pool.size()).plan(problem);
+  if (plan.algorithm == product_plan::method::packed_gemm && plan.k_per_scale > 0) take_codes(work);
   const thread_scratch<product_layouts> layouts;
   cpu::bind(call, *layouts);
 
@@ -182,7 +184,7 @@ void run_gemm(const thread_pool& pool, gemm_call& call) {
 // Runs one or two independent products together if all take int8, and otherwise returns false.
 template <class Dispatch>
 bool run_if_int8(const thread_pool& pool, std::span<gemm_call> calls) {
-  for (auto& [problem, c, batch, work, gemv_kernel_for, int8_gemm] : calls) {
+  for (auto& [problem, c, batch, work, gemv_kernel_for, int8_gemm, take_codes] : calls) {
     work.plan = planner::of<Dispatch>(problem.allowed, pool.size()).plan(problem);
     if (work.plan.algorithm != product_plan::method::int8_gemm) return false;
   }
@@ -217,6 +219,13 @@ template <class Dispatch, class Matmul, class A, class B, class C, class Stage>
   if (b_in_panels)
     call.problem.b.storage = may_quantize ? storage_kind::int8 : storage_kind::prepacked;
   if constexpr (may_quantize) call.int8_gemm = run_int8_gemm<>;
+  if constexpr (meets_codes<A, B>) {
+    call.take_codes = [](product& work) {
+      const auto& source = *reinterpret_cast<const decltype(B::source)*>(work.b.data);
+      work.b = operand::of<Dispatch>(source.codes), work.b_scales = block_scales::of(source);
+      work.kernels_for = kernels_for<Dispatch, allowed_units{.bf16 = true}>;
+    };
+  }
   return call;
 }
 

@@ -49,7 +49,7 @@ struct prefetcher {
     const index_t stride = block.stride * element_bytes;
     walk = {origin, origin + length, stride - length, stride};
     lines_left = block.count * (length / line_bytes);
-    constexpr index_t max_lines_per_sum = 2;
+    constexpr index_t max_lines_per_sum = 8;
     rate = smaller(ceil_div(lines_left * one_line, sums), max_lines_per_sum * one_line);
   }
 

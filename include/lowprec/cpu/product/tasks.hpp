@@ -5,6 +5,7 @@
 #include <cstring>
 #include <optional>
 
+#include "lowprec/cpu/product/gemm/block_scales.hpp"
 #include "lowprec/cpu/product/output.hpp"
 #include "lowprec/cpu/product/plan/planner.hpp"
 #include "lowprec/cpu/scratch.hpp"
@@ -28,6 +29,7 @@ struct product {
   const unit_kernels& (*kernels_for)(const unit&);
 
   fused_stage* then = nullptr;  // which only an int8 GEMM may take
+  block_scales b_scales{};      // for a packed GEMM over B's codes
 
   // `bind` sets these.
   const unit_kernels* kernels = nullptr;

@@ -66,6 +66,10 @@ void run_col2im(const thread_pool& pool, const product& work, const conv_problem
     return (image * down.positions + row) * across.positions;
   };
 
+  // The order of the sums follows these blocks, so they ignore how the plan shares columns out.
+  const index_t columns = packed_columns(plan);
+  const index_t most_pixels =
+      plan.kc >= plan.k ? plan.m : max_task_sums / columns / a_panel_rows * a_panel_rows;
   const index_t per_image = ceil_div(down.source, plan.slice_rows);
   const index_t slices = problem.x.extent(0) * per_image;
   pool.share(plan.groups * slices, plan.threads, [&](task_queue& queue) {
@@ -90,7 +94,17 @@ void run_col2im(const thread_pool& pool, const product& work, const conv_problem
                          first_pixel_from(image, rows.end + down.padding)};
       origin = top * row_size;
       std::fill_n(buffer->values, (rows.size() + 2 * down.margin()) * row_size, 0.0F);
-      multiply_packed(into_buffer, {group, 0, pixels, {0, plan.n}, {0, plan.k}}, own);
+      for (index_t column = 0; column < plan.n; column += columns) {
+        for (index_t pixel = pixels.begin; pixel < pixels.end; pixel += most_pixels) {
+          multiply_packed(into_buffer,
+                          {group,
+                           0,
+                           pixels.piece(pixel, most_pixels),
+                           range{0, plan.n}.piece(column, columns),
+                           {0, plan.k}},
+                          own);
+        }
+      }
 
       const float* sums = buffer->values + down.margin() * row_size + across.padding * channels;
       for (index_t row = rows.begin; row < rows.end; ++row, sums += row_size) {

@@ -99,15 +99,21 @@ struct accumulator_target {
   LOWPREC_INLINE void store_tile(const Sum (&sums)[Rows][Registers], index_t first_row,
                                  index_t rows) const {
     typename Unit::f32 totals[Rows][Registers];
-    const auto add_up = [&](bool with_earlier) LOWPREC_INLINE {
+    const auto add_up = [&](bool with_earlier, bool with_scales) LOWPREC_INLINE {
       unroll<Rows>([&](int i) LOWPREC_INLINE {
         unroll<Registers>([&](int j) LOWPREC_INLINE {
-          totals[i][j] = with_partial_sum<Unit>(sums[i][j], first_row + smaller(i, rows - 1),
-                                                index_t{j} * Unit::width, with_earlier);
+          totals[i][j] =
+              with_partial_sum<Unit>(sums[i][j], first_row + smaller(i, rows - 1),
+                                     index_t{j} * Unit::width, with_earlier, with_scales);
         });
       });
     };
-    adds ? add_up(true) : add_up(false);
+    constexpr bool may_scale = Unit::spec.element == packed_type::bf16 && !Unit::spec.is_matrix();
+    if (may_scale && column_scales != nullptr) [[unlikely]] {
+      adds ? add_up(true, true) : add_up(false, true);
+    } else {
+      adds ? add_up(true, false) : add_up(false, false);
+    }
 
     const auto each_row = [&](const auto& f) LOWPREC_INLINE {
       unroll<Rows>([&](int i) LOWPREC_INLINE {
@@ -140,10 +146,14 @@ struct accumulator_target {
  private:
   template <class Unit, class Sum>
   LOWPREC_INLINE typename Unit::f32 with_partial_sum(const Sum& sum, index_t row, index_t line,
-                                                     bool with_earlier) const {
+                                                     bool with_earlier,
+                                                     [[maybe_unused]] bool with_scales) const {
     const float* const earlier = first + row * stride + line;
     if constexpr (std::same_as<Sum, typename Unit::f32>) {
-      return with_earlier ? sum + load_lanes<Unit>(earlier) : sum;
+      if (!with_scales) return with_earlier ? sum + load_lanes<Unit>(earlier) : sum;
+      const auto of_columns = load_lanes<Unit>(column_scales + line);
+      return with_earlier ? lane::mul_add(sum, of_columns, load_lanes<Unit>(earlier))
+                          : sum * of_columns;
     } else {
       const auto of_columns = load_lanes<Unit>(column_scales + line);
       // int8 has no fallback for large values, so its scales meet first, and may cancel.

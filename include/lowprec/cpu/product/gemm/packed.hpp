@@ -13,6 +13,7 @@ struct packed_worker : gemm_worker {
 
   fetched_rows a;
   packed_panels b{};
+  const float* b_scales = nullptr;  // of integers, or of the first of several blocks
   std::optional<bool> b_is_finite;  // found out when a panel of A first needs to know
 };
 
@@ -33,6 +34,12 @@ inline void pack_b_block(const product& work, const task& t, range depth, packed
   } else {
     work.kernels->pack_b(work.b, t.group, t.columns, depth, own.scratch->staging, own.b);
     work.b.prefetch(t.group, t.columns, next, sums, own.ahead.b);
+  }
+  if (plan.unit->is_integer()) own.b_scales = own.scratch->b_scales;
+  if (plan.k_per_scale > 0) {
+    auto* const scales = reinterpret_cast<float*>(own.scratch->f32_a_panel.bytes);
+    work.b_scales.list(work.b_scales.decoder, t.columns, depth, scales, plan.nc);
+    own.b_scales = scales;
   }
 }
 
@@ -96,15 +103,17 @@ void multiply_packed(const product& work, const task& t, packed_worker& own) {
       if (falls_back)
         work.fallback->pack_a(work.a, t.group, rows, depth, scratch.staging, scratch.f32_a_panel,
                               scratch.f32_a_rows);
-      const bool is_sparse = !falls_back && list_if_sparse(kernels.sparse, rows.size(),
-                                                           t.columns.size(), depth.size(), own);
+      const bool is_sparse =
+          !falls_back && plan.k_per_scale == 0 &&
+          list_if_sparse(kernels.sparse, rows.size(), t.columns.size(), depth.size(), own);
       own.begin_panel(rows, {}, work.accumulator_count(rows, t.columns));
 
       for (index_t column = t.columns.begin; column < t.columns.end;
            column += plan.stored_columns) {
         const range columns = t.columns.piece(column, plan.stored_columns);
         accumulator_target sums = own.sums_for(columns);
-        sums.row_scales = own.a.scales, sums.column_scales = scratch.b_scales + sums.lines.begin;
+        sums.row_scales = own.a.scales;
+        if (own.b_scales != nullptr) sums.column_scales = own.b_scales + sums.lines.begin;
         {
           const flushed_subnormals mode(flushes);
           if (is_sparse)
@@ -112,8 +121,11 @@ void multiply_packed(const product& work, const task& t, packed_worker& own) {
 
           for (index_t line = sums.lines.begin; !is_sparse && line < sums.lines.end; line += nr) {
             if (!falls_back || !in_floats[line / nr]) {
-              kernels.multiply({own.a.rows, own.a.parts(), rows.size(), own.b.at(line, 0), nr,
-                                sums.part(line, nr), &own.ahead, own.a.step_bytes, may_split_k});
+              const panel_job job{own.a.rows, own.a.parts(),       rows.size(), own.b.at(line, 0),
+                                  nr,         sums.part(line, nr), &own.ahead,  own.a.step_bytes,
+                                  may_split_k};
+              plan.k_per_scale == 0 ? kernels.multiply(job)
+                                    : multiply_blocks(kernels, job, plan.k_per_scale, plan.nc);
               continue;
             }
             work.fallback->pack_b(work.b, t.group, t.columns.piece(t.columns.begin + line, nr),

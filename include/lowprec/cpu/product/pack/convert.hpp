@@ -194,7 +194,9 @@ copy_function copy_kernel(const unit& chosen, packed_type target) {
       found = copy_run<Isa, Packed, Source>;
     }
   };
-  if constexpr (fits_in<format_of<decoded_type<Source>>, formats::bfloat16>) {
+  using values =
+      std::conditional_t<std::same_as<Source, std::int8_t>, bfloat16, decoded_type<Source>>;
+  if constexpr (fits_in<format_of<values>, formats::bfloat16>) {
     if (target == packed_type::bf16)
       visit_unit<Dispatch, packed_type::bf16>(
           chosen, [&]<class Unit>(Unit) { take(typename Unit::pair_isa{}, bfloat16{}); });

@@ -57,7 +57,8 @@ inline index_t tallest_mc(const product_plan& plan) {
 }
 
 inline void choose_split(product_plan& plan, const cpu_table& table) {
-  index_t step = plan.unit->element == packed_type::int8 ? int8_block : 32;
+  index_t step =
+      plan.unit->element == packed_type::int8 ? int8_block : larger(plan.k_per_scale, 32);
   if (plan.streams_blocks()) step = block_gemv_span;
   const bool can_split =
       plan.k >= 2 * table.min_k_per_split &&
@@ -71,23 +72,30 @@ inline void choose_split(product_plan& plan, const cpu_table& table) {
   plan.splits = ceil_div(plan.k, plan.k_per_split);
 }
 
-inline void choose_packed_blocks(product_plan& plan) {
+// The columns of a packed block of B, before any are shared among threads.
+inline index_t packed_columns(const product_plan& plan) {
   const unit& chosen = *plan.unit;
-  // A panel that must be transposed is read down its columns, so it is kept shallow.
-  const index_t max_kc =
-      plan.a_is_k_major ? chosen.max_kc : smaller(chosen.max_kc, max_kc_dwords / 3 * chosen.kr);
-  plan.kc = even_blocks(plan.k_per_split, max_kc, larger(chosen.lanes * chosen.kr, chosen.ku));
-  plan.nr = panel_width(plan);
-  // Enough to fill cache lines of any output type. col2im adds whole patches.
-  plan.stored_columns =
-      plan.algorithm == product_plan::method::col2im ? max_nc : round_up(64, plan.nr);
-
   // With one panel of A, a block of B is used once, and the next should arrive meanwhile.
   const index_t columns =
       plan.b_is_prepacked && plan.m <= a_panel_rows
           ? plan.nr
           : smaller(chosen.b_block_kib * 1024 * chosen.kr / (plan.kc * dword_bytes), max_nc);
-  plan.nc = even_blocks(plan.n, columns / plan.nr * plan.nr, plan.nr);
+  return even_blocks(plan.n, columns / plan.nr * plan.nr, plan.nr);
+}
+
+inline void choose_packed_blocks(product_plan& plan) {
+  const unit& chosen = *plan.unit;
+  // A panel that must be transposed is read down its columns, so it is kept shallow.
+  const index_t max_kc =
+      plan.a_is_k_major ? chosen.max_kc : smaller(chosen.max_kc, max_kc_dwords / 3 * chosen.kr);
+  const index_t step = larger(larger(chosen.lanes * chosen.kr, chosen.ku), plan.k_per_scale);
+  plan.kc = even_blocks(plan.k_per_split, max_kc / step * step, step);
+  plan.nr = panel_width(plan);
+  // Enough to fill cache lines of any output type. col2im adds whole patches.
+  plan.stored_columns =
+      plan.algorithm == product_plan::method::col2im ? max_nc : round_up(64, plan.nr);
+
+  plan.nc = packed_columns(plan);
   plan.mc = tallest_mc(plan);
 }
 

@@ -70,6 +70,10 @@ inline constexpr index_t max_padded_pixels = 12288;
 // The most floats in a slice of an image, with its padding.
 inline constexpr index_t max_slice_floats = index_t{1} << 17;
 
+// A shorter block would not repay multiplying its codes, and then scaling their sums.
+inline constexpr index_t min_scaled_steps = 32;
+inline constexpr index_t max_scaled_steps = 256;  // which fits any kc
+
 // int8 has a scale for each block of a line, and rotates within a block.
 inline constexpr index_t int8_block = 256;
 // A patch has one scale anyway, so filters take longer blocks, which spare rescaling.

@@ -57,7 +57,7 @@ struct product_plan {
   index_t k_per_split = 0;
   index_t threads = 1;
   bool prefetches_c = false;
-  index_t k_per_scale = 0;  // in int8
+  index_t k_per_scale = 0;  // in int8, and over the codes of a B in blocks
   bool shares_a = false;    // it is quantised once, for all tasks
   bool shares_b = false;
   bool goes_along_rows = false;  // neighbouring tasks have the same rows of A, not columns of B

@@ -73,7 +73,7 @@ class planner {
   }
 
   std::optional<product_plan> plan_if_small(const gemm_problem& problem) const {
-    const auto& [a, b, batch, allowed, reused, type, takes_c_transposed] = problem;
+    const auto& [a, b, batch, allowed, reused, type, takes_c_transposed, b_block_length] = problem;
     small_problem sizes{batch,
                         a.extent(0),
                         b.extent(0),
@@ -130,7 +130,27 @@ class planner {
                                         plan.unit->element == packed_type::bf16);
     // Swapped, the product is C^T = B^T A^T, and a column-major C takes its rows as they are.
     plan.transposes_sums = plan.swaps_operands && !problem.takes_c_transposed;
-    return plan;
+    return plan.is_gemv() ? plan : over_codes(problem).value_or(plan);
+  }
+
+  // The plan that multiplies B's codes on a bf16 unit, if that is faster than fp32. It then beats
+  // int16 too, which must convert both operands.
+  std::optional<product_plan> over_codes(const gemm_problem& problem) const {
+    const auto& [a, b, batch, allowed, reused, type, takes_c_transposed, b_block_length] = problem;
+    if (b_block_length < min_scaled_steps || b_block_length > max_scaled_steps ||
+        b.storage != storage_kind::blocks || b.stride(1) != 1 ||
+        smaller(b.extent(0), b.extent(1)) <= 1)
+      return {};
+    const unit* const chosen = cheapest_of(
+        [](const unit& each) { return each.element == packed_type::bf16 && !each.is_matrix(); });
+    const float scaling = table_.block_scaling_cost / static_cast<float>(b_block_length);
+    if (chosen == nullptr || cost_of(*chosen, 1) + scaling >= 1) return {};
+    return product_plan{.unit = chosen,
+                        .m = a.extent(0),
+                        .n = b.extent(0),
+                        .k = a.extent(1),
+                        .a_is_k_major = runs_along_rows(a),
+                        .k_per_scale = b_block_length};
   }
 
   // The matrix product that a pass becomes under this algorithm.
@@ -212,7 +232,7 @@ class planner {
   // The algorithm.
 
   bool should_swap(const gemm_problem& problem) const {
-    const auto& [a, b, batch, allowed, reused, type, takes_c_transposed] = problem;
+    const auto& [a, b, batch, allowed, reused, type, takes_c_transposed, b_block_length] = problem;
     if (b.storage == storage_kind::prepacked) return false;
     const index_t m = a.extent(0);
     const index_t n = b.extent(0);
@@ -313,8 +333,13 @@ class planner {
     const index_t filters = problem.w.extent(0) / problem.geometry.groups;
     // A faster unit leaves the adding up a larger share.
     const bool is_fast = cheapest_float_unit(problem.allowed).cost.on(table_.maker) < 1;
-    return channels <= table_.max_col2im_channels / (is_fast ? 2 : 1) && filters >= 2 * channels &&
-           filters <= table_.max_col2im_filters && taps > 1 && taps <= max_nc / channels &&
+    const bool has_short_patches = channels <= table_.max_col2im_channels / (is_fast ? 2 : 1) &&
+                                   filters <= table_.max_col2im_filters &&
+                                   taps <= max_nc / channels;
+    // Any other algorithm would leave most of its lanes empty. col2im cannot split its sums.
+    const bool fills_few_lanes =
+        2 * channels <= table_.units[0]->lanes && filters < 2 * table_.min_k_per_split;
+    return (has_short_patches || fills_few_lanes) && filters >= 2 * channels && taps > 1 &&
            col2im_rows(problem) >= smaller(4 * down.margin() + 1, down.source);
   }
 
@@ -438,7 +463,8 @@ class planner {
   }
 
   product_plan completed(product_plan plan, reused_operands reused = {}) const {
-    plan.prefetches_c = plan.k >= table_.min_prefetched_k;
+    plan.prefetches_c = plan.k >= table_.min_prefetched_k ||
+                        plan.m > table_.min_prefetched_sums / larger(plan.n, 1);
     choose_split(plan, table_);
     if (plan.unit->element == packed_type::int8) {
       choose_int8_blocks(plan, reused);

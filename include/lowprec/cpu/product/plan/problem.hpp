@@ -100,6 +100,14 @@ inline constexpr shared_type shared_type_of =
     !std::same_as<A, B> ? shared_type::none
                         : (std::same_as<A, bfloat16> ? shared_type::bfloat16 : shared_type::other);
 
+// Whether a bf16 unit could multiply A by the codes of B, but not by its values.
+template <class A, class B>
+concept meets_codes =
+    !is_view<B> && fits_in<format_of<typename A::value_type>, formats::bfloat16> &&
+    std::same_as<typename B::value_type, float> && requires(const B& b) {
+  requires std::is_pointer_v<decltype(b.source.codes)>;
+};
+
 // A is m by k, and B is n by k: transposed, as in CuTe.
 struct gemm_problem {
   operand_shape<2> a;
@@ -109,6 +117,7 @@ struct gemm_problem {
   reused_operands reused{};
   shared_type type = shared_type::none;
   bool takes_c_transposed = false;  // C is column-major, and its epilogue reads no position
+  index_t b_block_length = 0;       // if A `meets_codes` of B
 
   // Not inlined, so that products which differ only in their epilogues share it.
   template <class Matmul, class A, class B>
@@ -116,12 +125,16 @@ struct gemm_problem {
                                            const batch_strides& batch = {}) {
     using of_a = typename A::value_type;
     using of_b = typename B::value_type;
+    index_t length = 0;
+    if constexpr (meets_codes<A, B>) length = decltype(b.source)::length;
     return {operand_shape<2>::of(a),
             operand_shape<2>::of(b).transposed(),
             batch.count,
             allowed_units::of<Matmul, of_a, of_b>(),
             {batch.count > 1 && batch.a == 0, batch.count > 1 && batch.b == 0},
-            shared_type_of<of_a, of_b>};
+            shared_type_of<of_a, of_b>,
+            false,
+            length};
   }
 };
 

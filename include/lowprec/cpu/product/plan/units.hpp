@@ -167,6 +167,7 @@ struct cpu_table {
   index_t tasks_per_thread = 8;
   // With a shorter sum, a tile is finished before a prefetch of its output could help.
   index_t min_prefetched_k = 32;
+  index_t min_prefetched_sums = index_t{1} << 20;  // of an output that comes from memory even so
   // A direct convolution with a larger output finds its tensors outside L2, and prefetches them.
   index_t max_cached_sums = index_t{1} << 17;
   // With more channels, a row of taps is long enough to be read where it lies.
@@ -181,6 +182,8 @@ struct cpu_table {
   // each sum in each block. Measured on Zen 5.
   float quantizing_cost = 18;
   float rescaling_cost = 3;
+  // The same for each sum in each block of a B whose codes are multiplied, with the tile's setup.
+  float block_scaling_cost = 4;
 };
 
 template <class Units = native_units>
