@@ -18,7 +18,7 @@ ROOT = Path(__file__).resolve().parent.parent
 # The first pattern that a file's command matches names its group.
 GROUPS = {
     "python": r"/python/native\b",
-    "libtorch": r"libtorch_(tests|example)\.dir",
+    "libtorch": r"libtorch_(tests|example|bench)\.dir",
     "nvidia": r"(nvidia_tests|thrust_on_cpu)\.dir",
     "model_programs": r"model_(bench|examples|finetune|own_cuda_loop)\.dir",
     "model_tests": r"-DTEST_ON_GPU",

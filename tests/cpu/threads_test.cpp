@@ -94,6 +94,33 @@ TEST_CASE("a convolution with few filters has the same bits on any number of thr
   }
 }
 
+TEST_CASE("a convolution in small groups has the same bits on any number of threads") {
+  // Depthwise with a last register that is partly empty, and groups of four.
+  for (const auto& [channels, size] : {std::pair<lp::index_t, lp::index_t>{99, 1}, {96, 4}}) {
+    test::random draw(24);
+    const lp::conv2d_options options{
+        .stride = {2, 2}, .padding = {2, 2}, .groups = channels / size};
+    const auto xs = draw.values<lp::bfloat16>(2 * 40 * 46 * channels);
+    const auto ws = draw.values<lp::bfloat16>(channels * 5 * 5 * size);
+    const auto dys = draw.values<lp::bfloat16>(2 * 20 * 23 * channels);
+    const auto x = lp::view(xs, 2, 40, 46, channels);
+    const auto w = lp::view(ws, channels, 5, 5, size);
+    const auto dy = lp::view(dys, 2, 20, 23, channels);
+    const auto passes_on = [&](const lp::parallel& exec) {
+      std::vector results{test::filled<float>(dy.size(), 0), test::filled<float>(x.size(), 0),
+                          test::filled<float>(w.size(), 0)};
+      const auto like = [&](std::size_t i, const auto& tensor) {
+        return lp::array_view<float, 4>(results[i].data(), tensor.shape());
+      };
+      lp::conv2d(exec, x, w, like(0, dy), options);
+      lp::conv2d_backward_data(exec, dy, w, like(1, x), options);
+      lp::conv2d_backward_weights(exec, x, dy, like(2, w), options);
+      return results;
+    };
+    CHECK(passes_on({.threads = 5}) == passes_on({.threads = 1}));
+  }
+}
+
 TEST_CASE("integers are at work wherever the manual says so") {
   const std::string_view set = lp::instruction_set();
   const bool prefers_bf16 = lp::detail::cpu::own_vendor() != lp::detail::cpu::vendor::intel;

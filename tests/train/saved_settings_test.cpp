@@ -78,11 +78,11 @@ TEST_CASE("a checkpoint is refused to a layer that computes something else") {
                   conv({.stride = {2, 1}}), conv({}));
   CHECK_COMPLAINT("@padding", conv({.padding = {1, 1}}), conv({}));
   CHECK_COMPLAINT("@dilation", conv({.dilation = {1, 2}}), conv({}));
-  const auto norm = [](bool zero_centered) {
+  const auto rms = [](bool zero_centered) {
     return bf16_layer<nn::rms_norm>("norm", 4, {.zero_centered = zero_centered}, test::exec());
   };
-  CHECK_COMPLAINT("@zero_centered is true in the file, but false here", norm(true), norm(false));
-  CHECK_COMPLAINT("@zero_centered is false in the file, but true here", norm(false), norm(true));
+  CHECK_COMPLAINT("@zero_centered is true in the file, but false here", rms(true), rms(false));
+  CHECK_COMPLAINT("@zero_centered is false in the file, but true here", rms(false), rms(true));
   CHECK_COMPLAINT("has 'conv.bias', but its layer", conv({}), conv({.bias = false}));
 
   const auto norm = [](float eps) {

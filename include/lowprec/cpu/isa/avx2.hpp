@@ -235,6 +235,13 @@ struct avx2 {
     return _mm256_permutevar8x32_epi32(values.v, order.v);
   }
 
+  // A whole register that is used several times. GCC would load it again for each use.
+  LOWPREC_DETAIL_AVX2 static u32 load_once(const void* source) {
+    __m256i words = _mm256_loadu_si256(static_cast<const __m256i_u*>(source));
+    asm("" : "+x"(words));
+    return words;
+  }
+
   LOWPREC_DETAIL_AVX2 static f32 load_nibbles(const void* source, const float* sixteen) {
     const __m256i bytes = _mm256_cvtepu8_epi64(_mm_loadu_si32(source));
     return look_up(_mm256_or_si256(bytes, _mm256_slli_epi64(bytes, 28)), sixteen);

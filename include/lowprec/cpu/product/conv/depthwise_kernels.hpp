@@ -25,17 +25,22 @@ struct tap_block {
 template <int Rows, int Taps, int Stride>
 struct block_shape {};
 
+// Such an instruction set also has room for larger blocks.
+template <class Isa>
+inline constexpr bool has_masks = Isa::width == masked_lanes;
+
 // One block of taps over all positions, for one register of channels. A `Stride` of 0 stands for
 // any. With a `Gradient`, the type of dy, it sums the filters' gradient.
-template <class Isa, class T, class Gradient, int Rows, int Taps, int Stride>
+template <class Isa, class T, class Gradient, int Rows, int Taps, int Stride, bool IsWhole>
 class sliding_taps {
   using lanes = typename Isa::f32;
   static constexpr int width = Isa::width;
   static constexpr int fresh = larger(Stride, 1);          // the columns that a step loads
   static constexpr int open = (Taps + fresh - 1) / fresh;  // the positions that those meet
   static constexpr bool is_wgrad = !std::is_void_v<Gradient>;
-  // In a smaller block, the test would cost more than it saves.
-  static constexpr bool skips_rows = Taps > 3 || Taps == 1;
+  // Whether each step tests for rows of padding. In a small block that costs more than it saves.
+  static constexpr bool skips_rows = Rows * Taps > 10 ||
+                                     (Taps == 1 && (has_masks<Isa> || !IsWhole));
 
  public:
   static void run(const direct_job& job, const tap_block& block, index_t channel) {
@@ -55,8 +60,10 @@ class sliding_taps {
         each_tap([&](int r, int s, float* w) LOWPREC_INLINE { taps[r][s] = load_lanes<Isa>(w); });
       for (index_t row = 0; row < job.down.positions; ++row) slide(job, block, row, channel, taps);
       if constexpr (is_wgrad) {
+        // The last register may repeat channels of the one before.
+        const auto is_new = Isa::u32::iota() >= static_cast<dword>(-channel & (width - 1));
         each_tap([&](int r, int s, float* sums) LOWPREC_INLINE {
-          store_lanes<Isa>(sums, load_lanes<Isa>(sums) + taps[r][s]);
+          store_lanes<Isa>(sums, load_lanes<Isa>(sums) + lane::select(is_new, taps[r][s], 0.0F));
         });
       }
     });
@@ -65,9 +72,11 @@ class sliding_taps {
  private:
   // Step `i` loads the columns from `i * stride` on, opens position `i`, and completes the oldest
   // that is open.
+  // NOLINTNEXTLINE(readability-function-cognitive-complexity): a loop nest is best read in one
+  // piece
   LOWPREC_INLINE static void slide(const direct_job& job, const tap_block& block, index_t row,
                                    index_t channel, lanes (&taps)[Rows][Taps]) {
-    const auto count = static_cast<int>(smaller(job.channels - channel, width));
+    const auto count = static_cast<int>(IsWhole ? width : smaller(job.channels - channel, width));
     const index_t top = row * job.down.stride + block.rows.begin * job.down.dilation;
     const index_t left = block.column * job.across.dilation;
     const std::byte* const* listed = job.listed + top * job.pitch + left;
@@ -79,12 +88,13 @@ class sliding_taps {
       downs[r] = down * job.pitch;
       if (r < block.rows.size() && job.rows_of_image.contains(top + down)) rows_in_image |= 1U << r;
     });
+    if (rows_in_image == 0 && (is_wgrad || (!block.is_first && !block.is_last))) return;
     const index_t positions = job.across.positions;
     // The other steps would load only padding.
-    const index_t first = Stride == 0 ? 0 : (job.columns_of_image.begin - left) / fresh;
-    const auto steps = static_cast<std::size_t>(
-        Stride == 0 ? positions
-                    : larger(ceil_div(job.columns_of_image.end - left, fresh) - first, 0));
+    const range& columns = job.columns_of_image;
+    const range loading =
+        Stride == 0 ? range{0, positions}
+                    : range{(columns.begin - left) / fresh, ceil_div(columns.end - left, fresh)};
     const index_t stride = Stride == 0 ? job.across.stride : Stride;
 
     float* const waiting = job.sums + row * positions * width;
@@ -96,43 +106,51 @@ class sliding_taps {
     const stored_type type = is_final ? job.type : stored_type::f32;
     const float* const bias = is_final && job.bias != nullptr ? job.bias + channel : nullptr;
     const float* const earlier = block.is_first ? nullptr : waiting;
-    const lanes alpha = job.alpha;
+    const bool prefetches = job.prefetches && block.is_first;
 
     lanes held[open];  // the sums or dy of the open positions, newest first
     unroll<open>([&](int j) LOWPREC_INLINE { held[j] = 0.0F; });
-    for (index_t step = 0; step < positions + open - 1; ++step, advance(listed, stride)) {
+    const auto take = [&](index_t step, bool is_inner) LOWPREC_INLINE {
       unroll<open - 1>([&](int j) LOWPREC_INLINE { held[open - 1 - j] = held[open - 2 - j]; });
       held[0] = 0.0F;
       if constexpr (is_wgrad) {
-        if (step < positions)
+        if (is_inner || step < positions)
           held[0] = load_lanes<Isa>(reinterpret_cast<const Gradient*>(pixel), count);
         advance(pixel, pixel_bytes);
-      } else if (earlier != nullptr && step < positions) {
+      } else if (earlier != nullptr && (is_inner || step < positions)) {
         held[0] = load_lanes<Isa>(earlier + step * width, count);
       }
-      if (job.prefetches) {
+      if (prefetches) {
         prefetch_far(pixel, job.pixels_ahead);
         unroll<fresh * fresh>([&](int n) LOWPREC_INLINE {
-          prefetch_far(reinterpret_cast<const T*>(
-                           listed[downs[larger(Rows - 1 - n / fresh, 0)] + n % fresh]) +
-                           channel,
-                       job.source_ahead);
+          const std::byte* const source =
+              listed[downs[larger(Rows - 1 - n / fresh, 0)] + n % fresh];
+          prefetch_far(reinterpret_cast<const T*>(source) + channel, job.source_ahead);
         });
       }
-      if (static_cast<std::size_t>(step - first) < steps) [[likely]] {
+      if (is_inner || loading.contains(step)) {
         unroll<Rows>([&](int r) LOWPREC_INLINE {
           if (skips_rows && (rows_in_image >> r & 1U) == 0) [[unlikely]]
             return;
           meet(listed + downs[r], channel, count, taps[r], held);
         });
       }
-      if (is_wgrad || step < open - 1) continue;
+      advance(listed, stride);
+      if (is_wgrad || (!is_inner && step < open - 1)) return;
       lanes sum = held[open - 1];
-      if (bias != nullptr) sum = lane::mul_add(sum, alpha, load_lanes<Isa>(bias));
+      if (bias != nullptr) sum = lane::mul_add(sum, job.alpha, load_lanes<Isa>(bias));
       visit_stored<Isa>(type, [&]<class Out>(Out /*type*/) LOWPREC_INLINE {
         store_lanes<Isa>(reinterpret_cast<Out*>(pixel), sum, count, nearest_or_flushed{});
       });
       advance(pixel, pixel_bytes);
+    };
+    // The inner steps need no test of their own, which on a fast core would take as long as they.
+    const range inner{larger(loading.begin, open - 1), smaller(loading.end, positions)};
+    for (index_t step = 0; step < positions + open - 1; ++step) {
+      if (!skips_rows && step == inner.begin) {
+        for (; step < inner.end - (open == 1 ? 1 : 0); ++step) take(step, true);
+      }
+      take(step, false);
     }
   }
 
@@ -180,12 +198,10 @@ void scale_pixels(const direct_job& shared_job) {
   });
 }
 
-// The loops: each register of channels, and then each block of taps.
-template <class Isa, class T, class Gradient>
-void convolve_depthwise(const direct_job& job) {
-  if constexpr (std::is_void_v<Gradient>) {
-    if (job.down.taps * job.across.taps <= 1) return scale_pixels<Isa, T>(job);
-  }
+// The loops: each register of channels, and then each block of taps. With `IsWhole`, the last
+// register moves back until it is full.
+template <class Isa, class T, class Gradient, bool IsWhole>
+void slide_blocks(const direct_job& job) {
   const thread_scratch<std::vector<tap_block>> blocks;
   blocks->clear();
   index_t column = 0;
@@ -193,19 +209,35 @@ void convolve_depthwise(const direct_job& job) {
     if (Stride != 0 && (job.across.stride != Stride || job.across.dilation != 1)) return;
     for (; column + Taps <= job.across.taps; column += Taps) {
       for (index_t row = 0; row < job.down.taps; row += Rows)
-        blocks->push_back({sliding_taps<Isa, T, Gradient, Rows, Taps, Stride>::run,
+        blocks->push_back({sliding_taps<Isa, T, Gradient, Rows, Taps, Stride, IsWhole>::run,
                            range{0, job.down.taps}.piece(row, Rows), column});
     }
   };
   // The widest blocks that fit the registers go first.
-  if constexpr (Isa::width == 16)
-    cut(block_shape<3, 7, 1>{}), cut(block_shape<5, 5, 1>{}), cut(block_shape<5, 5, 2>{});
-  cut(block_shape<3, 3, 1>{}), cut(block_shape<3, 3, 2>{}), cut(block_shape<2, 2, 1>{});
+  constexpr int rows_of_seven = has_masks<Isa> ? 3 : 1;
+  constexpr int rows_of_five = has_masks<Isa> ? 5 : 2;
+  if constexpr (has_masks<Isa> || IsWhole) {
+    cut(block_shape<rows_of_seven, 7, 1>{});
+    cut(block_shape<rows_of_five, 5, 1>{}), cut(block_shape<rows_of_five, 5, 2>{});
+    cut(block_shape<3, 3, 1>{}), cut(block_shape<3, 3, 2>{}), cut(block_shape<2, 2, 1>{});
+  }
   cut(block_shape<3, 1, 0>{});
   blocks->front().is_first = blocks->back().is_last = true;
-  for (index_t channel = 0; channel < job.channels; channel += Isa::width) {
+  for (index_t first = 0; first < job.channels; first += Isa::width) {
+    const index_t channel = IsWhole ? smaller(first, job.channels - Isa::width) : first;
     for (const tap_block& block : *blocks) block.kernel(job, block, channel);
   }
+}
+
+template <class Isa, class T, class Gradient>
+void convolve_depthwise(const direct_job& job) {
+  if constexpr (std::is_void_v<Gradient>) {
+    if (job.down.taps * job.across.taps <= 1) return scale_pixels<Isa, T>(job);
+  }
+  if constexpr (!has_masks<Isa>) {
+    if (job.channels >= Isa::width) return slide_blocks<Isa, T, Gradient, true>(job);
+  }
+  slide_blocks<Isa, T, Gradient, false>(job);
 }
 
 // `Gradient` is the type of dy in the weights' gradient, and otherwise void.

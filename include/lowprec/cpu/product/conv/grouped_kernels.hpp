@@ -25,33 +25,8 @@ class grouped_tile {
  public:
   static void run(const direct_job& shared_job) {
     Unit::run([&]() LOWPREC_INLINE {
-      const direct_job job = shared_job;
-      const group_lanes& groups = *job.groups;
-      const bits next = Unit::template load<dword>(groups.rotations[1], width);
-      grouped_tile tile{job};
-      while (tile.take_positions()) {
-        const float* filters = job.filters;
-        for (index_t channel = 0; channel < job.channels; channel += groups.channels) {
-          const auto count = static_cast<int>(smaller(job.channels - channel, groups.channels));
-          if (job.prefetches) tile.prefetch(channel);
-          // Horner's scheme: each step rotates by one lane, and adds the next nearer diagonal.
-          lanes sums[pixels][round_diagonals];
-          each_sum([&](int i, int j) LOWPREC_INLINE { sums[i][j] = 0.0F; });
-          for (index_t round = groups.rounds - 1;; --round) {
-            tile.add_taps(sums, filters + round * groups.round_dwords, channel, count);
-            each_sum([&](int i, int j) LOWPREC_INLINE {
-              const int near = round_diagonals - 1 - kr - j;
-              if (near >= 0) sums[i][near] = sums[i][near] + rotated(sums[i][near + kr], next);
-            });
-            if (round == 0) break;
-            each_sum([&](int i, int j) LOWPREC_INLINE {
-              sums[i][round_diagonals - 1 - j] = j < kr ? rotated(sums[i][kr - 1 - j], next) : 0.0F;
-            });
-          }
-          tile.store(sums, channel, count);
-          filters += groups.register_dwords();
-        }
-      }
+      const direct_job copy = shared_job;  // which no store can change
+      for (grouped_tile tile{copy}; tile.take_positions();) tile.convolve();
     });
   }
 
@@ -71,6 +46,51 @@ class grouped_tile {
 
   LOWPREC_INLINE static lanes rotated(const lanes& values, const bits& order) {
     return lane::from_bits(Unit::permute(lane::to_bits(values), order));
+  }
+
+  LOWPREC_INLINE static bits load_input(const T* source, int count) {
+    if constexpr (kr == 2) {
+      return Unit::load_pairs(source, count);
+    } else if constexpr (std::same_as<T, bfloat16> && width < 16) {
+      // No register is left for the order of a shuffle.
+      return Unit::template load<std::uint16_t>(source, count) << 16;
+    } else {
+      return lane::to_bits(load_lanes<Unit>(source, count));
+    }
+  }
+
+  LOWPREC_INLINE static bits load_diagonal(const float* source) {
+    if constexpr (requires { &Unit::load_once; }) {
+      return Unit::load_once(source);
+    } else {
+      return Unit::template load<dword>(source, width);
+    }
+  }
+
+  LOWPREC_INLINE void convolve() const {
+    const group_lanes& groups = *job.groups;
+    const bits next = Unit::template load<dword>(groups.rotations[1], width);
+    const float* filters = job.filters;
+    for (index_t channel = 0; channel < job.channels; channel += groups.channels) {
+      const auto count = static_cast<int>(smaller(job.channels - channel, groups.channels));
+      if (job.prefetches) prefetch(channel);
+      // Horner's scheme: each step rotates by one lane, and adds the next nearer diagonal.
+      lanes sums[pixels][round_diagonals];
+      each_sum([&](int i, int j) LOWPREC_INLINE { sums[i][j] = 0.0F; });
+      for (index_t round = groups.rounds - 1;; --round) {
+        add_taps(sums, filters + round * groups.round_dwords, channel, count);
+        each_sum([&](int i, int j) LOWPREC_INLINE {
+          const int nearer = round_diagonals - 1 - kr - j;
+          if (nearer >= 0) sums[i][nearer] = sums[i][nearer] + rotated(sums[i][nearer + kr], next);
+        });
+        if (round == 0) break;
+        each_sum([&](int i, int j) LOWPREC_INLINE {
+          sums[i][round_diagonals - 1 - j] = j < kr ? rotated(sums[i][kr - 1 - j], next) : 0.0F;
+        });
+      }
+      store(sums, channel, count);
+      filters += groups.register_dwords();
+    }
   }
 
   // The last tile repeats its last position. Returns false if none is left.
@@ -115,14 +135,10 @@ class grouped_tile {
         bits x[pixels];
         unroll<pixels>([&](int i) LOWPREC_INLINE {
           const T* const source = reinterpret_cast<const T*>(corners[i][at]) + channel;
-          if constexpr (kr == 1) {
-            x[i] = lane::to_bits(load_lanes<Unit>(source, count));
-          } else {
-            x[i] = Unit::load_pairs(source, count);
-          }
+          x[i] = load_input(source, count);
         });
         unroll<round_diagonals>([&](int j) LOWPREC_INLINE {
-          const bits diagonal = Unit::template load<dword>(filter + j * width, width);
+          const bits diagonal = load_diagonal(filter + j * width);
           unroll<pixels>(
               [&](int i) LOWPREC_INLINE { sums[i][j] = Unit::dot(x[i], diagonal, sums[i][j]); });
         });
@@ -251,7 +267,7 @@ class grouped_gradient_tile {
 
 template <class Unit, class T, class Gradient>
 void sum_grouped_gradient(const direct_job& job) {
-  constexpr int together = 3;
+  constexpr int together = Unit::width == 16 ? 3 : 2;  // as the registers allow
   const group_lanes& groups = *job.groups;
   const index_t taps = job.down.taps * job.across.taps;
   float* totals = job.filters;

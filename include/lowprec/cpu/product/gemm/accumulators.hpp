@@ -19,11 +19,16 @@ LOWPREC_INLINE inline accumulator<Unit> zero_accumulator() {
   return std::conditional_t<std::same_as<accumulator<Unit>, typename Unit::f32>, float, dword>{0};
 }
 
-// The types that a unit's kernels store themselves, because it takes few instructions.
+template <class Unit>
+concept multiplies_bfloat16 = (Unit::spec.element == packed_type::bf16);
+
+// The types that a unit's kernels store themselves, because it takes few instructions. A product
+// of bfloat16 too seldom ends in half to be worth compiling.
 template <class Unit, class T>
 concept stores_directly = std::same_as<T, float> ||
                           (std::same_as<T, bfloat16>&& requires { &Unit::store_bfloat16_pair; }) ||
-                          (std::same_as<T, half> && requires { &Unit::store_half; });
+                          (std::same_as<T, half> && !multiplies_bfloat16<Unit> &&
+                           requires { &Unit::store_half; });
 
 enum class stored_type { f32, bf16, f16 };
 
@@ -108,7 +113,7 @@ struct accumulator_target {
         });
       });
     };
-    constexpr bool may_scale = Unit::spec.element == packed_type::bf16 && !Unit::spec.is_matrix();
+    constexpr bool may_scale = multiplies_bfloat16<Unit> && !Unit::spec.is_matrix();
     if (may_scale && column_scales != nullptr) [[unlikely]] {
       adds ? add_up(true, true) : add_up(false, true);
     } else {

@@ -192,6 +192,9 @@ inline index_t useful_threads(index_t groups, index_t m, index_t n, index_t k,
 // that packing, and cutting columns repeats the reading of A, unless both are shared.
 inline void choose_threads(product_plan& plan, const cpu_table& table, index_t threads) {
   plan.threads = useful_threads(plan.groups, plan.m, plan.n, plan.k, table, threads);
+  // A depthwise task with less than a register of channels would sum its taps in another order.
+  const bool keeps_order = plan.algorithm != product_plan::method::depthwise ||
+                           plan.nr == masked_lanes || plan.n % plan.nr == 0;
   while (plan.threads > 1 && plan.tasks() < table.tasks_per_thread * plan.threads) {
     // Beyond one task for each thread, cuts only even out their loads, and must be cheap.
     const index_t tasks = plan.tasks();
@@ -201,7 +204,7 @@ inline void choose_threads(product_plan& plan, const cpu_table& table, index_t t
     const bool can_cut_rows = plan.algorithm != product_plan::method::int8_image &&
                               !(plan.is_direct() && !plan.a_is_k_major) &&
                               plan.mc >= (needed ? 2 : 10) * a_panel_rows;
-    const bool can_cut_columns = plan.nc >= (needed ? 2 * plan.nr : max_nc);
+    const bool can_cut_columns = keeps_order && plan.nc >= (needed ? 2 * plan.nr : max_nc);
     if (can_cut_rows && ((plan.mc > plan.nc && !plan.goes_along_rows) || !can_cut_columns)) {
       plan.mc = round_up(ceil_div(plan.mc, 2), a_panel_rows);
     } else if (can_cut_columns) {

@@ -50,6 +50,9 @@ inline constexpr index_t small_dot_steps = 512;  // of A's rows, that are widene
 // A larger matrix is worth sharing among threads.
 inline constexpr index_t max_small_gemv_size = index_t{1} << 17;
 
+// AVX-512 has so many lanes. It alone loads part of a register as fast as a whole one.
+inline constexpr int masked_lanes = 16;
+
 // A direct convolution's filters, and the most channels in one of its groups.
 inline constexpr index_t max_direct_taps = 81;
 inline constexpr index_t max_direct_group = 16;

@@ -1,4 +1,4 @@
-// The one place that chooses how a product is computed, from its shapes and types, a CPU's table
+// Chooses how a product is computed, from its shapes and types, a CPU's table
 // and a number of threads. Only cuts along k change the bits of a result, so those ignore the
 // threads.
 #pragma once
@@ -6,15 +6,14 @@
 #include <concepts>
 #include <optional>
 
+#include "lowprec/cpu/product/plan/conv_choice.hpp"
 #include "lowprec/cpu/product/plan/small.hpp"
 
 namespace lowprec::detail::cpu {
 
-class planner {
-  using method = product_plan::method;
-
+class planner : public conv_choice {
  public:
-  planner(const cpu_table& table, index_t threads) : table_(table), threads_(threads) {}
+  planner(const cpu_table& table, index_t threads) : conv_choice(table), threads_(threads) {}
 
   // For the CPU at hand.
   template <class Dispatch>
@@ -32,17 +31,6 @@ class planner {
 
   LOWPREC_DETAIL_ON_DEMAND
   product_plan plan(const conv_problem& problem) const { return fastest(problem, {}); }
-
-  // Null if the CPU has none.
-  const unit* int8_unit() const {
-    return cheapest_of([](const unit& each) { return each.element == packed_type::int8; });
-  }
-
-  // The unit that a packed product of floats would take, whatever its size.
-  const unit& cheapest_float_unit(allowed_units allowed) const {
-    return *cheapest_of(
-        [&](const unit& each) { return allowed.has(each.element) && !each.is_integer(); });
-  }
 
   // The unit to prepack filters for, or null if products of about `rows` read them faster as they
   // are. A matrix comes as filters of one pixel, whose strides are 0.
@@ -200,13 +188,6 @@ class planner {
     return plan;
   }
 
-  // A direct convolution pairs the channels of a group, or for the weights' gradient its pixels.
-  static bool has_pairs_in_place(const conv_problem& problem) {
-    const index_t size = problem.w.extent(3);
-    return problem.source().is_bfloat16 &&
-           (problem.is_wgrad() ? size > 1 && problem.y.is_bfloat16 : size % 2 == 0);
-  }
-
   // The share of A that is not zero by its layout. Under a stride, most taps miss the pixels of dy.
   static float density_of(const product_plan& /*plan*/, const gemm_problem& /*problem*/) {
     return 1;
@@ -221,15 +202,7 @@ class planner {
     return smaller(smaller(plan.m, plan.n), plan.k);
   }
 
-  static index_t taps_of(const conv_problem& problem) {
-    return problem.w.extent(1) * problem.w.extent(2);
-  }
-  static index_t patch_channels(const conv_problem& problem) {
-    return problem.pass == conv_pass::backward_data ? problem.w.extent(0) / problem.geometry.groups
-                                                    : problem.w.extent(3);
-  }
-
-  // The algorithm.
+  // The algorithm of a GEMM.
 
   bool should_swap(const gemm_problem& problem) const {
     const auto& [a, b, batch, allowed, reused, type, takes_c_transposed, b_block_length] = problem;
@@ -271,86 +244,6 @@ class planner {
     const index_t registers = packed.registers_for(packed.dwords_for(k));
     const index_t padded = larger(round_up(rows, packed.lanes), decodes ? 0 : packed.lanes * 5 / 4);
     return dot_cycles(table_, rows, gemv_mr, registers) < gemv_mr * padded * registers;
-  }
-
-  // Each group has as many filters as channels, and fits a register.
-  bool has_small_groups(const operand_shape<4>& w, index_t groups) const {
-    const index_t size = w.extent(3);
-    return groups > 1 && size >= 1 && size <= table_.units[0]->lanes &&
-           w.extent(0) == groups * size && w.extent(1) * w.extent(2) <= max_direct_taps;
-  }
-
-  method algorithm_for(const conv_problem& problem) const {
-    const auto& [pass, geometry, x, w, y, allowed] = problem;
-    if (pass == conv_pass::backward_data && suits_col2im(problem)) return method::col2im;
-    if (!problem.source().is_array() || !w.is_array()) return method::packed_gemm;
-    if (pass != conv_pass::backward_data && has_few_channels(problem)) return method::few_channels;
-    const bool can_slide = problem.source().stride(3) == 1 &&
-                           (!problem.is_wgrad() || (y.is_array() && y.stride(3) == 1)) &&
-                           has_room(problem.down(), problem.across(), max_listed_pixels);
-    if (!can_slide || !has_small_groups(w, geometry.groups)) return method::packed_gemm;
-    if (w.extent(3) == 1) return method::depthwise;
-    return packs_groups_faster(problem) ? method::packed_gemm : method::grouped;
-  }
-
-  // A group that fills a register suits the micro-kernel too. Each algorithm has a share of its
-  // time left for multiplying. The direct one loses a tap's time on rotating its sums, and the
-  // lanes that pairs leave empty.
-  bool packs_groups_faster(const conv_problem& problem) const {
-    const unit& chosen = cheapest_float_unit(problem.allowed);
-    if (problem.w.extent(3) < chosen.lanes || chosen.kr == 1) return false;
-    if (chosen.is_matrix() || !has_pairs_in_place(problem)) return true;
-    if (problem.is_wgrad()) return false;
-    const index_t channels = problem.x.extent(3);
-    const auto taps = static_cast<float>(taps_of(problem));
-    const auto filled = static_cast<float>(channels) /
-                        static_cast<float>(round_up(channels, index_t{chosen.lanes} * chosen.kr));
-    const float steps = taps * static_cast<float>(chosen.lanes);
-    return steps / (steps + table_.row_steps) > filled * taps / (taps + 1);
-  }
-
-  static bool has_room(const window_axis& down, const window_axis& across, index_t pixels) {
-    return padded_height(down, 1) <= pixels / padded_width(across, 1);
-  }
-
-  bool has_few_channels(const conv_problem& problem) const {
-    const operand_shape<4>& x = problem.x;
-    const index_t channels = x.extent(3);
-    const index_t taps = taps_of(problem);
-    // A matrix unit repays gathering all but the shortest patches.
-    if (channels > 1 && cheapest_float_unit(problem.allowed).is_matrix()) return false;
-    const bool has_even_rows =
-        channels == 1 || (problem.across().dilation == 1 && x.stride(2) == channels * x.stride(3));
-    return problem.geometry.groups == 1 && channels >= 1 && channels <= table_.max_few_channels &&
-           has_even_rows && taps > 1 && taps <= max_few_channel_patch / channels &&
-           has_room(problem.down(), problem.across_elements(), max_padded_pixels);
-  }
-
-  bool suits_col2im(const conv_problem& problem) const {
-    const window_axis& down = problem.geometry.vertical;
-    const index_t taps = down.taps * problem.geometry.horizontal.taps;
-    const index_t channels = problem.w.extent(3);
-    const index_t filters = problem.w.extent(0) / problem.geometry.groups;
-    // A faster unit leaves the adding up a larger share.
-    const bool is_fast = cheapest_float_unit(problem.allowed).cost.on(table_.maker) < 1;
-    const bool has_short_patches = channels <= table_.max_col2im_channels / (is_fast ? 2 : 1) &&
-                                   filters <= table_.max_col2im_filters &&
-                                   taps <= max_nc / channels;
-    // Any other algorithm would leave most of its lanes empty. col2im cannot split its sums.
-    const bool fills_few_lanes =
-        2 * channels <= table_.units[0]->lanes && filters < 2 * table_.min_k_per_split;
-    return (has_short_patches || fills_few_lanes) && filters >= 2 * channels && taps > 1 &&
-           col2im_rows(problem) >= smaller(4 * down.margin() + 1, down.source);
-  }
-
-  // The rows of a slice. They decide the order of sums, so they follow from the shapes alone.
-  index_t col2im_rows(const conv_problem& problem) const {
-    const window_axis& down = problem.geometry.vertical;
-    const window_axis& across = problem.geometry.horizontal;
-    const index_t row_size = (across.source + 2 * across.padding) * problem.w.extent(3);
-    const index_t cuts = ceil_div(table_.slice_tasks, problem.x.extent(0));
-    const index_t wanted = larger(ceil_div(down.source, cuts), 8 * down.margin());
-    return smaller(max_slice_floats / row_size - 2 * down.margin(), smaller(wanted, down.source));
   }
 
   // int8.
@@ -432,23 +325,6 @@ class planner {
 
   // The unit, and then the blocks.
 
-  // Only the units that read A where it lies can skip its gaps.
-  float cost_of(const unit& each, float density) const {
-    return each.cost.on(table_.maker) *
-           (each.is_matrix() || each.element == packed_type::int8 ? 1 : density);
-  }
-
-  template <class Suits>
-  const unit* cheapest_of(const Suits& suits, float density = 1) const {
-    const unit* best = nullptr;
-    for (const unit* each : table_.units) {
-      if (each == nullptr) break;
-      if (suits(*each) && (best == nullptr || cost_of(*each, density) < cost_of(*best, density)))
-        best = each;
-    }
-    return best;
-  }
-
   // Chooses among all units but int8. It always finds one, because fp32 suits any product.
   void choose_unit(product_plan& plan, allowed_units allowed, float density) const {
     allowed.int8 = false;
@@ -483,7 +359,6 @@ class planner {
     return plan;
   }
 
-  const cpu_table& table_;
   index_t threads_;
 };
 
