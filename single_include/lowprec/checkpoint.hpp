@@ -302,6 +302,175 @@ std::map<std::string, stored_tensor> list_tensors(const std::filesystem::path& p
 #include <string>
 #include <vector>
 
+// Converts a piece of a tensor from one of the file's types to another.
+
+#include <concepts>
+#include <cstddef>
+#include <vector>
+
+// The number types of safetensors files, and conversions between them.
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <limits>
+#include <span>
+#include <string_view>
+
+namespace lowprec::detail::safetensors {
+
+static_assert(std::endian::native == std::endian::little,
+              "lowprec: checkpoints need a little-endian CPU");
+
+// Holds any value of any of the types exactly.
+struct any_number {
+  double real;
+  std::uint64_t integer;  // in two's complement
+  bool is_negative;
+};
+
+struct dtype {
+  std::string_view name;
+  number_kind kind;
+  void (*widen)(const std::byte* source, std::span<any_number> values);
+  // False if a value is out of range. Floats round to nearest.
+  bool (*narrow)(std::span<const any_number> values, std::byte* target);
+
+  bool is_floating() const { return kind.family == 'f'; }
+  // In memory, where an fp4 or fp6 takes a whole byte.
+  std::size_t bytes_of(index_t count) const { return static_cast<std::size_t>(count * kind.bytes); }
+};
+
+template <class T>
+void widen(const std::byte* source, std::span<any_number> values) {
+  for (any_number& each : values) {
+    std::conditional_t<std::same_as<T, bool>, std::uint8_t, T> x;
+    std::memcpy(&x, source, sizeof x);
+    source += sizeof x;
+    if constexpr (std::integral<T>) {
+      each = {0, static_cast<std::uint64_t>(x),
+              std::cmp_less(x, 0)};  // NOLINT(bugprone-signed-char-misuse)
+    } else {
+      each.real = static_cast<double>(x);
+    }
+  }
+}
+
+// 0 for a finite value, 1 for infinity and 2 for NaN. It tests the bits, because of -ffast-math.
+inline int class_of(double x) {
+  constexpr std::uint64_t infinity = std::uint64_t{0x7ff} << 53U;
+  const std::uint64_t magnitude = std::bit_cast<std::uint64_t>(x) << 1U;
+  return (magnitude >= infinity ? 1 : 0) + (magnitude > infinity ? 1 : 0);
+}
+
+template <class T>
+bool narrow(std::span<const any_number> values, std::byte* target) {
+  bool fit = true;
+  for (const any_number& each : values) {
+    T x;
+    if constexpr (std::integral<T>) {
+      x = static_cast<T>(each.integer);
+      fit = fit && static_cast<std::uint64_t>(x) == each.integer &&
+            std::cmp_less(+x, 0) == each.is_negative;
+    } else if constexpr (std::same_as<T, double>) {
+      x = each.real;
+    } else {
+      x = cast<T>(each.real);
+      fit = fit && class_of(each.real) == class_of(double{float{x}});
+      // A type with neither NaN nor infinity would clamp an overflow silently.
+      if constexpr (!std::numeric_limits<T>::has_quiet_NaN)
+        fit = fit && std::abs(each.real) <= double{float{std::numeric_limits<T>::max()}};
+    }
+    std::memcpy(target, &x, sizeof x);
+    target += sizeof x;
+  }
+  return fit;
+}
+
+template <class T>
+constexpr dtype describe(std::string_view name) {
+  return {name, kind_of<T>(), widen<T>, narrow<T>};
+}
+
+inline constexpr dtype dtypes[] = {describe<double>("F64"),
+                                   describe<float>("F32"),
+                                   describe<half>("F16"),
+                                   describe<bfloat16>("BF16"),
+                                   describe<float8_e4m3fn>("F8_E4M3"),
+                                   describe<float8_e5m2>("F8_E5M2"),
+                                   describe<float8_e4m3fnuz>("F8_E4M3FNUZ"),
+                                   describe<float8_e5m2fnuz>("F8_E5M2FNUZ"),
+                                   describe<float8_e8m0fnu>("F8_E8M0"),
+                                   describe<float6_e2m3fn>("F6_E2M3"),
+                                   describe<float6_e3m2fn>("F6_E3M2"),
+                                   describe<float4_e2m1fn>("F4"),
+                                   describe<std::int64_t>("I64"),
+                                   describe<std::uint64_t>("U64"),
+                                   describe<std::int32_t>("I32"),
+                                   describe<std::uint32_t>("U32"),
+                                   describe<std::int16_t>("I16"),
+                                   describe<std::uint16_t>("U16"),
+                                   describe<std::int8_t>("I8"),
+                                   describe<std::uint8_t>("U8"),
+                                   describe<bool>("BOOL")};
+
+// By its `name` or its `kind`. Null if there is none.
+template <class Key, class Member>
+const dtype* find_dtype(const Key& key, Member member) {
+  const dtype* found = std::ranges::find(dtypes, key, member);
+  return found == std::end(dtypes) ? nullptr : found;
+}
+
+inline const dtype& dtype_of(const std::string& where, const state_entry& entry) {
+  const dtype* type = find_dtype(entry.kind, &dtype::kind);
+  if (type == nullptr)
+    fail(where, "safetensors cannot store the element type of '", entry.name,
+         "'; convert it first");
+  return *type;
+}
+
+}  // namespace lowprec::detail::safetensors
+
+namespace lowprec::detail::safetensors {
+
+// Whole models are converted among these types, so they take the SIMD kernels.
+template <class F>
+void if_model_type(const dtype& type, const F& f) {
+  if (type.kind == kind_of<float>()) f(float{});
+  if (type.kind == kind_of<half>()) f(half{});
+  if (type.kind == kind_of<bfloat16>()) f(bfloat16{});
+}
+
+// A finite sum shows that no value overflowed. The public functions would also compile kernels for
+// strided arrays.
+template <class From, class To>
+bool converts_to_finite(const From* source, To* target, index_t count) {
+  convert_arrays<From, To>(serial{}, count, nearest_even{}, no_saturate{}, target, source);
+  return class_of(reduce<float>(serial{}, count, plain_terms<const To*>{target})) == 0;
+}
+
+// Both pieces are aligned for their types. Returns false if a value is out of range.
+inline bool convert_piece(const dtype& from, const void* source, const dtype& to, void* target,
+                          index_t count, std::vector<any_number>& scratch) {
+  bool is_done = false;
+  if_model_type(from, [&]<class From>(From) {
+    if_model_type(to, [&]<class To>(To) {
+      if constexpr (!std::same_as<From, To>)
+        is_done =
+            converts_to_finite(static_cast<const From*>(source), static_cast<To*>(target), count);
+    });
+  });
+  if (is_done) return true;
+  scratch.resize(static_cast<std::size_t>(count));
+  from.widen(static_cast<const std::byte*>(source), scratch);
+  return to.narrow(scratch, static_cast<std::byte*>(target));
+}
+
+}  // namespace lowprec::detail::safetensors
 // Replaces the weights in a model's folder, if they are an export of ours.
 
 #include <fnmatch.h>
@@ -427,159 +596,6 @@ class json_reader {
   const std::function<void(const json_event&)>& take_;
   json_event now_;
 };
-
-}  // namespace lowprec::detail::safetensors
-// The number types of safetensors files, and conversions between them.
-
-#include <algorithm>
-#include <bit>
-#include <cmath>
-#include <concepts>
-#include <cstddef>
-#include <cstdint>
-#include <cstring>
-#include <limits>
-#include <span>
-#include <string_view>
-#include <vector>
-
-namespace lowprec::detail::safetensors {
-
-static_assert(std::endian::native == std::endian::little,
-              "lowprec: checkpoints need a little-endian CPU");
-
-// Holds any value of any of the types exactly.
-struct any_number {
-  double real;
-  std::uint64_t integer;  // in two's complement
-  bool is_negative;
-};
-
-struct dtype {
-  std::string_view name;
-  number_kind kind;
-  void (*widen)(const std::byte* source, std::span<any_number> values);
-  // False if a value is out of range. Floats round to nearest.
-  bool (*narrow)(std::span<const any_number> values, std::byte* target);
-
-  bool is_floating() const { return kind.family == 'f'; }
-  // In memory, where an fp4 or fp6 takes a whole byte.
-  std::size_t bytes_of(index_t count) const { return static_cast<std::size_t>(count * kind.bytes); }
-};
-
-template <class T>
-void widen(const std::byte* source, std::span<any_number> values) {
-  for (any_number& each : values) {
-    std::conditional_t<std::same_as<T, bool>, std::uint8_t, T> x;
-    std::memcpy(&x, source, sizeof x);
-    source += sizeof x;
-    if constexpr (std::integral<T>) {
-      each = {0, static_cast<std::uint64_t>(x),
-              std::cmp_less(x, 0)};  // NOLINT(bugprone-signed-char-misuse)
-    } else {
-      each.real = static_cast<double>(x);
-    }
-  }
-}
-
-// 0 for a finite value, 1 for infinity and 2 for NaN. It tests the bits, because of -ffast-math.
-inline int class_of(double x) {
-  constexpr std::uint64_t infinity = std::uint64_t{0x7ff} << 53U;
-  const std::uint64_t magnitude = std::bit_cast<std::uint64_t>(x) << 1U;
-  return (magnitude >= infinity ? 1 : 0) + (magnitude > infinity ? 1 : 0);
-}
-
-template <class T>
-bool narrow(std::span<const any_number> values, std::byte* target) {
-  bool fit = true;
-  for (const any_number& each : values) {
-    T x;
-    if constexpr (std::integral<T>) {
-      x = static_cast<T>(each.integer);
-      fit = fit && static_cast<std::uint64_t>(x) == each.integer &&
-            std::cmp_less(+x, 0) == each.is_negative;
-    } else if constexpr (std::same_as<T, double>) {
-      x = each.real;
-    } else {
-      x = cast<T>(each.real);
-      fit = fit && class_of(each.real) == class_of(double{float{x}});
-      // A type with neither NaN nor infinity would clamp an overflow silently.
-      if constexpr (!std::numeric_limits<T>::has_quiet_NaN)
-        fit = fit && std::abs(each.real) <= double{float{std::numeric_limits<T>::max()}};
-    }
-    std::memcpy(target, &x, sizeof x);
-    target += sizeof x;
-  }
-  return fit;
-}
-
-template <class T>
-constexpr dtype describe(std::string_view name) {
-  return {name, kind_of<T>(), widen<T>, narrow<T>};
-}
-
-inline constexpr dtype dtypes[] = {describe<double>("F64"),
-                                   describe<float>("F32"),
-                                   describe<half>("F16"),
-                                   describe<bfloat16>("BF16"),
-                                   describe<float8_e4m3fn>("F8_E4M3"),
-                                   describe<float8_e5m2>("F8_E5M2"),
-                                   describe<float8_e4m3fnuz>("F8_E4M3FNUZ"),
-                                   describe<float8_e5m2fnuz>("F8_E5M2FNUZ"),
-                                   describe<float8_e8m0fnu>("F8_E8M0"),
-                                   describe<float6_e2m3fn>("F6_E2M3"),
-                                   describe<float6_e3m2fn>("F6_E3M2"),
-                                   describe<float4_e2m1fn>("F4"),
-                                   describe<std::int64_t>("I64"),
-                                   describe<std::uint64_t>("U64"),
-                                   describe<std::int32_t>("I32"),
-                                   describe<std::uint32_t>("U32"),
-                                   describe<std::int16_t>("I16"),
-                                   describe<std::uint16_t>("U16"),
-                                   describe<std::int8_t>("I8"),
-                                   describe<std::uint8_t>("U8"),
-                                   describe<bool>("BOOL")};
-
-// Whole models take this conversion, so it has a loop of its own, on the bits.
-[[gnu::noinline]] inline bool narrow_floats_to_bfloat16(std::byte* piece, index_t count) {
-  constexpr std::uint32_t infinity = 0x7f800000;
-  bool overflows = false;
-  for (index_t i = 0; i < count; ++i) {
-    std::uint32_t bits = 0;
-    std::memcpy(&bits, piece + 4 * i, sizeof bits);
-    const std::uint32_t magnitude = bits & 0x7fffffffU;
-    const std::uint32_t rounded = bits + 0x7fffU + (bits >> 16U & 1U);
-    overflows |= magnitude < infinity && (rounded & infinity) == infinity;
-    const auto result =
-        static_cast<std::uint16_t>((magnitude > infinity ? bits | 0x400000U : rounded) >> 16U);
-    std::memcpy(piece + 2 * i, &result, sizeof result);
-  }
-  return !overflows;
-}
-
-// `piece` has room for either type. Returns false if a value is out of range.
-inline bool convert_in_place(const dtype& from, const dtype& to, std::byte* piece, index_t count,
-                             std::vector<any_number>& scratch) {
-  if (from.name == "F32" && to.name == "BF16") return narrow_floats_to_bfloat16(piece, count);
-  scratch.resize(static_cast<std::size_t>(count));
-  from.widen(piece, scratch);
-  return to.narrow(scratch, piece);
-}
-
-// By its `name` or its `kind`. Null if there is none.
-template <class Key, class Member>
-const dtype* find_dtype(const Key& key, Member member) {
-  const dtype* found = std::ranges::find(dtypes, key, member);
-  return found == std::end(dtypes) ? nullptr : found;
-}
-
-inline const dtype& dtype_of(const std::string& where, const state_entry& entry) {
-  const dtype* type = find_dtype(entry.kind, &dtype::kind);
-  if (type == nullptr)
-    fail(where, "safetensors cannot store the element type of '", entry.name,
-         "'; convert it first");
-  return *type;
-}
 
 }  // namespace lowprec::detail::safetensors
 
@@ -809,6 +825,8 @@ class replacement_file {
 
   void write(const void* source, std::size_t bytes) {
     if (std::fwrite(source, 1, bytes, file_.get()) != bytes) fail_with_errno(where_);
+    unsent_bytes_ += bytes;
+    if (unsent_bytes_ >= send_bytes) start_sending();
   }
 
   // After this, a full disk cannot stop `commit`.
@@ -827,6 +845,15 @@ class replacement_file {
  private:
   static constexpr std::string_view prefix = ".lowprec-";
   static constexpr std::string_view suffix = ".tmp";
+  static constexpr std::size_t send_bytes = 4 << 20;
+
+  // The disk then works while the rest is written. It is only a hint: `flush` reports any failure.
+  void start_sending() {
+    unsent_bytes_ = 0;
+#if defined(SYNC_FILE_RANGE_WRITE)
+    (void)sync_file_range(fileno(file_.get()), 0, 0, SYNC_FILE_RANGE_WRITE);
+#endif
+  }
 
   // Follows symbolic links, even to a file that does not exist yet, so that a link stays a link.
   LOWPREC_DETAIL_SETUP std::filesystem::path behind_links(const std::filesystem::path& path) const {
@@ -872,6 +899,7 @@ class replacement_file {
   std::filesystem::path target_;
   std::filesystem::path temporary_;
   file_handle file_;
+  std::size_t unsent_bytes_ = 0;
 };
 
 }  // namespace lowprec::detail::safetensors
@@ -1134,8 +1162,28 @@ namespace lowprec::detail::safetensors {
 
 class crc32_sum {
  public:
+  void add(const std::byte* data, std::size_t size) {
+#if defined(LOWPREC_DETAIL_X86)
+    __builtin_cpu_init();  // in case we run in a static constructor
+    if (size >= fold_bytes && __builtin_cpu_supports("pclmul")) {
+      const std::size_t folded = size - size % fold_bytes;
+      add_by_folding(data, folded);
+      data += folded, size -= folded;
+    }
+#endif
+    add_by_table(data, size);
+  }
+
+  // Always eight digits.
+  std::string text() const {
+    char digits[9];
+    (void)std::snprintf(digits, sizeof digits, "%08x", ~state_);
+    return digits;
+  }
+
+ private:
   // It is not inlined, because its callers are compiled for size.
-  [[gnu::noinline]] void add(const std::byte* data, std::size_t size) {
+  [[gnu::noinline]] void add_by_table(const std::byte* data, std::size_t size) {
     static const tables table = make_tables();
     // Sixteen bytes at a time, so that only four of their look-ups wait for the sum so far.
     for (; size >= slices; data += slices, size -= slices) {
@@ -1153,30 +1201,64 @@ class crc32_sum {
       state_ = table[0][(state_ ^ std::to_integer<std::uint32_t>(*data)) & 0xffU] ^ (state_ >> 8U);
   }
 
-  // Always eight digits.
-  std::string text() const {
-    char digits[9];
-    (void)std::snprintf(digits, sizeof digits, "%08x", ~state_);
-    return digits;
-  }
-
- private:
   static constexpr std::size_t slices = 16;
   // Table n has the effect of a byte that n more follow.
   using tables = std::array<std::array<std::uint32_t, 256>, slices>;
+
+  // Modulo the CRC's polynomial. The highest bit is the coefficient of x^0.
+  static constexpr std::uint32_t times_power_of_x(std::uint32_t remainder, std::size_t power) {
+    for (; power > 0; --power) remainder = (remainder >> 1U) ^ ((remainder & 1U) * 0xedb88320U);
+    return remainder;
+  }
 
   static tables make_tables() {
     tables table{};
     for (std::uint32_t byte = 0; byte < 256; ++byte) {
       std::uint32_t remainder = byte;
       for (auto& slice : table) {
-        for (int bit = 0; bit < 8; ++bit)
-          remainder = (remainder >> 1U) ^ ((remainder & 1U) * 0xedb88320U);
+        remainder = times_power_of_x(remainder, 8);
         slice[byte] = remainder;
       }
     }
     return table;
   }
+
+#if defined(LOWPREC_DETAIL_X86)
+  static constexpr std::size_t fold_bytes = 4 * sizeof(__m128i);
+
+  [[gnu::target("pclmul")]] static __m128i folded_onto(const std::byte* next, __m128i sum,
+                                                       __m128i factors) {
+    __m128i bytes;
+    std::memcpy(&bytes, next, sizeof bytes);
+    return _mm_xor_si128(_mm_xor_si128(bytes, _mm_clmulepi64_si128(sum, factors, 0x00)),
+                         _mm_clmulepi64_si128(sum, factors, 0x11));
+  }
+
+  // Bytes keep their effect on the CRC if they are multiplied by x^n and added to those n bits
+  // later. So carry-less products fold all of the data onto its last bytes, which the table takes.
+  [[gnu::noinline, gnu::target("pclmul")]] void add_by_folding(const std::byte* data,
+                                                               std::size_t size) {
+    // A product of these reflected operands gains x^33. A register's low half lies 64 bits earlier.
+    constexpr std::uint32_t one = 0x80000000U;
+    constexpr std::uint32_t of_high = times_power_of_x(one, 8 * fold_bytes - 33);
+    constexpr std::uint32_t of_low = times_power_of_x(of_high, 64);
+    const __m128i factors = _mm_set_epi64x(of_high, of_low);
+    __m128i sums[4];
+    std::memcpy(sums, data, fold_bytes);
+    sums[0] = _mm_xor_si128(sums[0], _mm_cvtsi64_si128(state_));
+    for (std::size_t done = fold_bytes; done < size; done += fold_bytes) {
+      // They are spelled out, because a loop over them would keep the sums in memory.
+      sums[0] = folded_onto(data + done, sums[0], factors);
+      sums[1] = folded_onto(data + done + 16, sums[1], factors);
+      sums[2] = folded_onto(data + done + 32, sums[2], factors);
+      sums[3] = folded_onto(data + done + 48, sums[3], factors);
+    }
+    std::byte last[fold_bytes];
+    std::memcpy(last, sums, fold_bytes);
+    state_ = 0;
+    add_by_table(last, fold_bytes);
+  }
+#endif
 
   std::uint32_t state_ = 0xffffffffU;
 };
@@ -1278,6 +1360,7 @@ inline void convert_weights(const std::string& where, std::span<state_entry> wei
   // Narrower types need scales.
   if (to == nullptr || !to->is_floating() || to->kind.bytes < 2)
     fail(where, "the dtype must be F64, F32, F16 or BF16, not '", type_name, "'");
+  const auto unrounded = std::make_shared<std::vector<double>>(piece_length);  // fits any type
   const auto scratch = std::make_shared<std::vector<any_number>>();
   for (state_entry& entry : weights) {
     const dtype* const from = &dtype_of(where, entry);
@@ -1285,8 +1368,8 @@ inline void convert_weights(const std::string& where, std::span<state_entry> wei
     entry.kind = to->kind;
     entry.read = [=, name = entry.name, plain = entry.read](index_t first, index_t count,
                                                             void* piece) {
-      plain(first, count, piece);  // which has room for any type
-      if (!convert_in_place(*from, *to, static_cast<std::byte*>(piece), count, *scratch))
+      plain(first, count, unrounded->data());
+      if (!convert_piece(*from, unrounded->data(), *to, piece, count, *scratch))
         fail(where, "'", name, "' holds a value that is out of range for ", to->name);
     };
   }
@@ -1632,7 +1715,9 @@ class loader {
   // False if a value is out of range.
   bool convert(const transfer& each, index_t count) {
     if (each.from == each.to && each.to->kind.family != 'b') return true;
-    return convert_in_place(*each.from, *each.to, piece_.data(), count, numbers_);
+    stored_.resize(piece_.size());
+    stored_.swap(piece_);
+    return convert_piece(*each.from, stored_.data(), *each.to, piece_.data(), count, numbers_);
   }
 
   // From K, C, R, S to K, R, S, C.
@@ -1652,6 +1737,7 @@ class loader {
   bool is_ours_ = false;
   load_report report_;
   std::vector<std::byte> piece_;
+  std::vector<std::byte> stored_;  // the piece before its conversion
   std::vector<any_number> numbers_;
 };
 

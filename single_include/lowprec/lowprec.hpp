@@ -1626,6 +1626,11 @@ struct avx512 {
     return _mm512_permutexvar_ps(index.v, _mm512_loadu_ps(sixteen));
   }
 
+  // As in portable.hpp.
+  LOWPREC_DETAIL_AVX512 static u32 permute(u32 values, u32 order) {
+    return _mm512_permutexvar_epi32(order.v, values.v);
+  }
+
   LOWPREC_DETAIL_AVX512 static f32 load_nibbles(const void* source, const float* sixteen) {
     const __m512i bytes = _mm512_cvtepu8_epi64(_mm_loadu_si64(source));
     return look_up(_mm512_or_si512(bytes, _mm512_slli_epi64(bytes, 28)), sixteen);
@@ -1725,10 +1730,30 @@ struct avx512_vdpbf16ps : avx512 {
     return _mm512_maskz_loadu_epi16(first_halves(count), source);
   }
 
+  // The same from bytes: their last seven bits choose a magnitude, and the first is the sign.
+  LOWPREC_DETAIL_AVX512_BF16 static u32 look_up_pairs(const void* source, int count,
+                                                      const std::uint16_t* magnitudes) {
+    const __m512i codes =
+        _mm512_cvtepi8_epi16(_mm256_maskz_loadu_epi8(first_halves(count), source));
+    const __m512i low = _mm512_permutex2var_epi16(_mm512_loadu_si512(magnitudes), codes,
+                                                  _mm512_loadu_si512(magnitudes + 32));
+    const __m512i high = _mm512_permutex2var_epi16(_mm512_loadu_si512(magnitudes + 64), codes,
+                                                   _mm512_loadu_si512(magnitudes + 96));
+    const __mmask32 is_high = _mm512_test_epi16_mask(codes, _mm512_set1_epi16(64));
+    return u32(_mm512_mask_blend_epi16(is_high, low, high)) | (u32(codes) & 0x80008000U);
+  }
+
   LOWPREC_DETAIL_AVX512_BF16 static void zip_words(u32 a, u32 b, u32& low, u32& high) {
     const u32 order = u32::iota() * 0x10001U + 0x200000U;
     low = _mm512_permutex2var_epi16(a.v, order.v, b.v);
     high = _mm512_permutex2var_epi16(a.v, (order + 0x100010U).v, b.v);
+  }
+
+  LOWPREC_DETAIL_AVX512_BF16 static u32 load_zipped(const void* low, const void* high, int count) {
+    return _mm512_permutex2var_epi16(
+        _mm512_castsi256_si512(_mm256_maskz_loadu_epi16(first(count), low)),
+        (u32::iota() * 0x10001U + 0x200000U).v,
+        _mm512_castsi256_si512(_mm256_maskz_loadu_epi16(first(count), high)));
   }
 
   LOWPREC_DETAIL_AVX512_BF16 static void store_flushed_bfloat16(void* target, f32 values,
@@ -1949,8 +1974,11 @@ LOWPREC_LANEWISE inline void unroll(const F& f) {
 // Converts runs of an operand to the type that a unit multiplies. This is the only code of a packed
 // product that knows an operand's element type.
 
+#include <array>
+#include <bit>
 #include <concepts>
 #include <cstddef>
+#include <cstdint>
 #include <type_traits>
 
 // Runs the kernels of ops/launch.hpp, with one core as the team.
@@ -5160,9 +5188,15 @@ inline constexpr index_t max_splits = 16;
 // GEMV takes this many rows of A at once. As dot products it takes several such groups, while B's
 // lines stay in the cache.
 inline constexpr int gemv_mr = 4;
-inline constexpr int max_gemv_rows = 16;
-// A's block and the accumulators each fit L1, while B streams past in long runs.
+inline constexpr int max_gemv_rows = 24;
+// Dot products take this many last rows one by one, where a whole tile would be mostly empty.
+constexpr index_t lone_rows(index_t rows) { return rows > gemv_mr && rows % gemv_mr == 1 ? 1 : 0; }
+// A row of A's block and a row of the accumulators each fit L1, while B streams past in long runs.
 inline constexpr index_t gemv_block = 4096;
+
+// For several rows, a narrow B is decoded into L1, in so many lines of so many steps.
+inline constexpr index_t decoded_gemv_lines = 4;
+inline constexpr index_t decoded_gemv_steps = 1024;
 
 // Over blocks, GEMV decodes the scales of this many steps at a time. Every block's length divides
 // it.
@@ -5172,18 +5206,36 @@ inline constexpr index_t block_gemv_span = 1024;
 inline constexpr index_t small_kc_dwords = 64;
 inline constexpr index_t small_b_dwords = 4096;
 inline constexpr index_t small_sums = 64 * a_panel_rows;
+inline constexpr index_t small_dot_steps = 512;  // of A's rows, that are widened at a time
 // A larger matrix is worth sharing among threads.
 inline constexpr index_t max_small_gemv_size = index_t{1} << 17;
 
-inline constexpr index_t max_depthwise_taps = 81;
-// A depthwise kernel slides along so many pixels at once. Their window's pixels are listed.
-inline constexpr int sliding_pixels = 8;
-inline constexpr index_t max_listed_pixels = max_b_block_bytes / index_t{sizeof(void*)};
+// AVX-512 has so many lanes. It alone loads part of a register as fast as a whole one.
+inline constexpr int masked_lanes = 16;
+
+// A direct convolution's filters, and the most channels in one of its groups.
+inline constexpr index_t max_direct_taps = 81;
+inline constexpr index_t max_direct_group = 16;
+// The filters of a task's channels take about so much of L1.
+inline constexpr index_t direct_filter_bytes = index_t{24} << 10;
+// It goes through each rectangle of positions once for each register of channels, so a rectangle
+// must stay in L2.
+inline constexpr index_t direct_block_sums = 24576;
+inline constexpr index_t min_direct_pixels = 64;
+inline constexpr index_t max_direct_pixels = 1024;
+// A rectangle's pixels are listed. Half of the room is for the spare column of each row.
+inline constexpr index_t max_listed_pixels = max_b_block_bytes / index_t{sizeof(void*)} / 2;
+// The rows of a padded block have room for whole tiles of so many positions.
+inline constexpr int tile_pixels = 8;
 // For an image of few channels: the elements of a patch, and of a padded block.
 inline constexpr index_t max_few_channel_patch = 192;
 inline constexpr index_t max_padded_pixels = 12288;
 // The most floats in a slice of an image, with its padding.
 inline constexpr index_t max_slice_floats = index_t{1} << 17;
+
+// A shorter block would not repay multiplying its codes, and then scaling their sums.
+inline constexpr index_t min_scaled_steps = 32;
+inline constexpr index_t max_scaled_steps = 256;  // which fits any kc
 
 // int8 has a scale for each block of a line, and rotates within a block.
 inline constexpr index_t int8_block = 256;
@@ -5447,6 +5499,18 @@ struct avx2 {
     return _mm256_blendv_ps(_mm256_permutevar8x32_ps(_mm256_loadu_ps(sixteen), index.v),
                             _mm256_permutevar8x32_ps(_mm256_loadu_ps(sixteen + 8), index.v),
                             _mm256_castsi256_ps((index << 28).v));
+  }
+
+  // As in portable.hpp.
+  LOWPREC_DETAIL_AVX2 static u32 permute(u32 values, u32 order) {
+    return _mm256_permutevar8x32_epi32(values.v, order.v);
+  }
+
+  // A whole register that is used several times. GCC would load it again for each use.
+  LOWPREC_DETAIL_AVX2 static u32 load_once(const void* source) {
+    __m256i words = _mm256_loadu_si256(static_cast<const __m256i_u*>(source));
+    asm("" : "+x"(words));
+    return words;
   }
 
   LOWPREC_DETAIL_AVX2 static f32 load_nibbles(const void* source, const float* sixteen) {
@@ -5735,6 +5799,12 @@ struct portable {
     return floats{sixteen[i[0]], sixteen[i[1]], sixteen[i[2]], sixteen[i[3]]};
   }
 
+  // Each lane takes the one that `order` names.
+  static u32 permute(u32 values, u32 order) {
+    const words i = order.v & 3U;
+    return words{values.v[i[0]], values.v[i[1]], values.v[i[2]], values.v[i[3]]};
+  }
+
   static void zip(u32 a, u32 b, u32& low, u32& high) {
     low = words{a.v[0], b.v[0], a.v[1], b.v[1]};
     high = words{a.v[2], b.v[2], a.v[3], b.v[3]};
@@ -5813,6 +5883,12 @@ struct neon : portable {
         vmlal_s8(vmull_s8(vget_low_s8(low), vget_low_s8(a)), vget_low_s8(high), vget_low_s8(b));
     const int16x8_t second = vmlal_high_s8(vmull_high_s8(low, a), high, b);
     return words(vreinterpretq_u32_s32(vpaddlq_s16(vpaddq_s16(first, second))));
+  }
+
+  static u32 permute(u32 values, u32 order) {
+    const u32 bytes = order * 0x04040404U + 0x03020100U;
+    return words(vreinterpretq_u32_u8(
+        vqtbl1q_u8(vreinterpretq_u8_u32(values.v), vreinterpretq_u8_u32(bytes.v))));
   }
 
   // There is no store_half, because that instruction follows the caller's rounding mode.
@@ -6503,8 +6579,12 @@ struct cpu_table {
   float matrix_cost = 12000;
   float row_cost = 320;
   float small_slowdown = 0.06F;
-  float packing_cost = 3;      // for an element of B
-  index_t folding_cycles = 6;  // to add up the lanes of a dot product, and store it
+  float packing_cost = 3;           // for an element of B
+  index_t folding_cycles = 6;       // to add up the lanes of a dot product, and store it
+  index_t tile_folding_cycles = 4;  // the same within a tile of them
+  index_t storing_cycles = 6;       // for a register of sums that goes through the epilogue
+  index_t transposing_cycles = 5;   // for a register of B
+  index_t decoding_cycles = 5;      // likewise, from an 8-bit type
 
   // GEMV takes more than its usual rows once the sums are long enough to pay for reducing them.
   index_t min_gemv_dot_k = 512;
@@ -6521,8 +6601,13 @@ struct cpu_table {
   index_t tasks_per_thread = 8;
   // With a shorter sum, a tile is finished before a prefetch of its output could help.
   index_t min_prefetched_k = 32;
+  index_t min_prefetched_sums = index_t{1} << 20;  // of an output that comes from memory even so
+  // A direct convolution with a larger output finds its tensors outside L2, and prefetches them.
+  index_t max_cached_sums = index_t{1} << 17;
   // With more channels, a row of taps is long enough to be read where it lies.
   index_t max_few_channels = 4;
+  // Beside the product, in steps of k: what the packed GEMM spends on listing and storing a row.
+  float row_steps = 64;
   // col2im pays while patches are short, and adding them up is little beside the product.
   index_t max_col2im_channels = 32;  // with an fp32 unit
   index_t max_col2im_filters = 128;
@@ -6531,6 +6616,8 @@ struct cpu_table {
   // each sum in each block. Measured on Zen 5.
   float quantizing_cost = 18;
   float rescaling_cost = 3;
+  // The same for each sum in each block of a B whose codes are multiplied, with the tile's setup.
+  float block_scaling_cost = 4;
 };
 
 template <class Units = native_units>
@@ -6632,7 +6719,7 @@ struct prefetcher {
     const index_t stride = block.stride * element_bytes;
     walk = {origin, origin + length, stride - length, stride};
     lines_left = block.count * (length / line_bytes);
-    constexpr index_t max_lines_per_sum = 2;
+    constexpr index_t max_lines_per_sum = 8;
     rate = smaller(ceil_div(lines_left * one_line, sums), max_lines_per_sum * one_line);
   }
 
@@ -8061,9 +8148,34 @@ struct copy_job {
   index_t target_stride;
 };
 
+// A unit that multiplies bfloat16 may round two registers at once. It flushes subnormals, as its
+// products do anyway.
+template <class Isa, class Packed>
+concept packs_two_registers = std::same_as<Packed, bfloat16> && requires {
+  &Isa::store_flushed_bfloat16;
+};
+
+// It may also look fp8 up in a table of its magnitudes, in half of the instructions that widen it.
+template <class Isa, class T, class Packed>
+concept looks_up_pairs = std::same_as<Packed, bfloat16> &&
+    (std::same_as<T, float8_e4m3fn> || std::same_as<T, float8_e5m2>)&&requires {
+  &Isa::look_up_pairs;
+};
+
+template <class T>
+alignas(line_bytes) inline constexpr auto magnitudes_in_bfloat16 = [] {
+  std::array<std::uint16_t, 128> table{};
+  for (std::size_t code = 0; code < table.size(); ++code)
+    table[code] = static_cast<std::uint16_t>(std::bit_cast<dword>(every_value<T>[code]) >> 16U);
+  return table;
+}();
+
 template <class Isa, int PerLane, class T, class Packed>
 LOWPREC_INLINE inline void copy_register(const T* source, index_t step, int count, Packed* target) {
-  if constexpr (PerLane == 2) {
+  if constexpr (PerLane == 2 && !std::same_as<T, Packed>) {
+    Isa::template store<dword>(
+        target, Isa::look_up_pairs(source, count, magnitudes_in_bfloat16<T>.data()), Isa::width);
+  } else if constexpr (PerLane == 2) {
     Isa::template store<dword>(target, Isa::load_pairs(source, count), Isa::width);
   } else {
     store_lanes<Isa>(target, gather_lanes<Isa>(source, step, count), Isa::width, exact{});
@@ -8089,8 +8201,10 @@ void copy_run(const copy_job& shared_job) {
             });
       }
     };
-    constexpr int unchanged_per_lane = std::same_as<T, Packed> ? dword_bytes / sizeof(T) : 1;
-    job.step == 1 ? copy_rows(std::integral_constant<int, unchanged_per_lane>{}, 1)
+    constexpr int per_lane = std::same_as<T, Packed> || looks_up_pairs<Isa, T, Packed>
+                                 ? dword_bytes / sizeof(Packed)
+                                 : 1;
+    job.step == 1 ? copy_rows(std::integral_constant<int, per_lane>{}, 1)
                   : copy_rows(std::integral_constant<int, 1>{}, job.step);
   });
 }
@@ -8116,13 +8230,25 @@ LOWPREC_INLINE inline void decode_blocks(const Decoder& source, index_t first, i
   for (index_t i = 0; i < blocks * block_bytes; i += line_bytes)
     prefetch_far(codes, i + beside), prefetch_far(codes, i + below * block_bytes);
 
-  for (index_t n = 0; n < blocks; ++n) {
-    const pointer own{codes + n * block_bytes};
-    const float scale = value_of(scales[n]);
-    for (index_t i = 0; i < length; i += Isa::width) {
-      store_lanes<Isa>(target + n * length + i, Decoder::narrowed(load_lanes<Isa>(own + i) * scale),
-                       Isa::width, exact{});
+  // The register that starts at `i`, of block `n`.
+  const auto values = [&](index_t n, index_t i) LOWPREC_INLINE {
+    return load_lanes<Isa>(pointer{codes + n * block_bytes} + i) * value_of(scales[n]);
+  };
+  index_t n = 0;
+  if constexpr (packs_two_registers<Isa, Packed> && length % Isa::width == 0) {
+    constexpr index_t together = length % (2 * Isa::width) == 0 ? 1 : 2;
+    for (; n + together <= blocks; n += together) {
+      for (index_t i = 0; i < together * length; i += 2 * Isa::width) {
+        const index_t next = i + Isa::width;
+        Isa::store_bfloat16_pair(target + n * length + i, values(n + i / length, i % length),
+                                 values(n + next / length, next % length), 2 * Isa::width);
+      }
     }
+  }
+  for (; n < blocks; ++n) {
+    for (index_t i = 0; i < length; i += Isa::width)
+      store_lanes<Isa>(target + n * length + i, Decoder::narrowed(values(n, i)), Isa::width,
+                       exact{});
   }
 }
 
@@ -8174,7 +8300,9 @@ copy_function copy_kernel(const unit& chosen, packed_type target) {
       found = copy_run<Isa, Packed, Source>;
     }
   };
-  if constexpr (fits_in<format_of<decoded_type<Source>>, formats::bfloat16>) {
+  using values =
+      std::conditional_t<std::same_as<Source, std::int8_t>, bfloat16, decoded_type<Source>>;
+  if constexpr (fits_in<format_of<values>, formats::bfloat16>) {
     if (target == packed_type::bf16)
       visit_unit<Dispatch, packed_type::bf16>(
           chosen, [&]<class Unit>(Unit) { take(typename Unit::pair_isa{}, bfloat16{}); });
@@ -8486,17 +8614,43 @@ LOWPREC_INLINE inline accumulator<Unit> zero_accumulator() {
   return std::conditional_t<std::same_as<accumulator<Unit>, typename Unit::f32>, float, dword>{0};
 }
 
-// The types that a unit's kernels store themselves, because it takes few instructions.
+template <class Unit>
+concept multiplies_bfloat16 = (Unit::spec.element == packed_type::bf16);
+
+// The types that a unit's kernels store themselves, because it takes few instructions. A product
+// of bfloat16 too seldom ends in half to be worth compiling.
 template <class Unit, class T>
 concept stores_directly = std::same_as<T, float> ||
-    (std::same_as<T, bfloat16>&& requires { &Unit::store_bfloat16_pair; });
+                          (std::same_as<T, bfloat16>&& requires { &Unit::store_bfloat16_pair; }) ||
+                          (std::same_as<T, half> && !multiplies_bfloat16<Unit> &&
+                           requires { &Unit::store_half; });
+
+enum class stored_type { f32, bf16, f16 };
+
+template <class T>
+inline constexpr stored_type stored_type_of = std::same_as<T, float>
+                                                  ? stored_type::f32
+                                                  : (std::same_as<T, half> ? stored_type::f16
+                                                                           : stored_type::bf16);
+
+// Calls `f` with a value of the type, which is one that the unit stores.
+template <class Unit, class F>
+LOWPREC_INLINE inline void visit_stored([[maybe_unused]] stored_type type, const F& f) {
+  if constexpr (stores_directly<Unit, bfloat16>) {
+    if (type == stored_type::bf16) return f(bfloat16{});
+  }
+  if constexpr (stores_directly<Unit, half>) {
+    if (type == stored_type::f16) return f(half{});
+  }
+  f(float{});
+}
 
 // `count` lanes, which end within the last register.
 template <class Isa, class T, int Registers>
 LOWPREC_INLINE inline void store_registers(T* target, const typename Isa::f32 (&values)[Registers],
                                            int count) {
   constexpr int width = Isa::width;
-  constexpr int together = std::same_as<T, float> ? 1 : 2;
+  constexpr int together = std::same_as<T, bfloat16> ? 2 : 1;
   unroll<(Registers + together - 1) / together>([&](int i) LOWPREC_INLINE {
     const int j = i * together;
     const int some = j + together < Registers ? together * width : count - j * width;
@@ -8514,7 +8668,7 @@ LOWPREC_INLINE inline void store_registers(T* target, const typename Isa::f32 (&
 // long as the multiplications.
 struct direct_rows {
   std::byte* rows[a_panel_rows];
-  bool holds_floats;  // or else bfloat16
+  stored_type type;
   float alpha;
   const float* bias;   // null if there is none, and alpha is 1
   index_t offset = 0;  // in bytes, from each of the rows
@@ -8545,15 +8699,21 @@ struct accumulator_target {
   LOWPREC_INLINE void store_tile(const Sum (&sums)[Rows][Registers], index_t first_row,
                                  index_t rows) const {
     typename Unit::f32 totals[Rows][Registers];
-    const auto add_up = [&](bool with_earlier) LOWPREC_INLINE {
+    const auto add_up = [&](bool with_earlier, bool with_scales) LOWPREC_INLINE {
       unroll<Rows>([&](int i) LOWPREC_INLINE {
         unroll<Registers>([&](int j) LOWPREC_INLINE {
-          totals[i][j] = with_partial_sum<Unit>(sums[i][j], first_row + smaller(i, rows - 1),
-                                                index_t{j} * Unit::width, with_earlier);
+          totals[i][j] =
+              with_partial_sum<Unit>(sums[i][j], first_row + smaller(i, rows - 1),
+                                     index_t{j} * Unit::width, with_earlier, with_scales);
         });
       });
     };
-    adds ? add_up(true) : add_up(false);
+    constexpr bool may_scale = multiplies_bfloat16<Unit> && !Unit::spec.is_matrix();
+    if (may_scale && column_scales != nullptr) [[unlikely]] {
+      adds ? add_up(true, true) : add_up(false, true);
+    } else {
+      adds ? add_up(true, false) : add_up(false, false);
+    }
 
     const auto each_row = [&](const auto& f) LOWPREC_INLINE {
       unroll<Rows>([&](int i) LOWPREC_INLINE {
@@ -8573,27 +8733,27 @@ struct accumulator_target {
         });
       });
     }
-    const auto finish_as = [&]<class T>(T /*type*/) LOWPREC_INLINE {
+    visit_stored<Unit>(output->type, [&]<class T>(T /*type*/) LOWPREC_INLINE {
       std::byte* const* const starts = output->rows;
       const index_t offset = output->offset + lines.begin * index_t{sizeof(T)};
       each_row([&](const auto& values, index_t row) LOWPREC_INLINE {
         store_registers<Unit>(reinterpret_cast<T*>(starts[row] + offset), values,
                               static_cast<int>(lines.size()));
       });
-    };
-    if constexpr (stores_directly<Unit, bfloat16>) {
-      if (!output->holds_floats) return finish_as(bfloat16{});
-    }
-    finish_as(float{});
+    });
   }
 
  private:
   template <class Unit, class Sum>
   LOWPREC_INLINE typename Unit::f32 with_partial_sum(const Sum& sum, index_t row, index_t line,
-                                                     bool with_earlier) const {
+                                                     bool with_earlier,
+                                                     [[maybe_unused]] bool with_scales) const {
     const float* const earlier = first + row * stride + line;
     if constexpr (std::same_as<Sum, typename Unit::f32>) {
-      return with_earlier ? sum + load_lanes<Unit>(earlier) : sum;
+      if (!with_scales) return with_earlier ? sum + load_lanes<Unit>(earlier) : sum;
+      const auto of_columns = load_lanes<Unit>(column_scales + line);
+      return with_earlier ? lane::mul_add(sum, of_columns, load_lanes<Unit>(earlier))
+                          : sum * of_columns;
     } else {
       const auto of_columns = load_lanes<Unit>(column_scales + line);
       // int8 has no fallback for large values, so its scales meet first, and may cancel.
@@ -9023,6 +9183,17 @@ LOWPREC_INLINE inline void zip_words(const typename Isa::u32& a, const typename 
   }
 }
 
+// Lane `i` pairs element `i` of `low` with that of `high`. Both hold bfloat16.
+template <class Isa>
+LOWPREC_INLINE inline typename Isa::u32 load_zipped(const void* low, const void* high, int count) {
+  if constexpr (requires { &Isa::load_zipped; }) {
+    return Isa::load_zipped(low, high, count);
+  } else {
+    return Isa::template load<std::uint16_t>(low, count) |
+           lane::to_bits(load_lanes<Isa>(static_cast<const bfloat16*>(high), count));
+  }
+}
+
 // Makes the dwords of one step from its `Kr` rows, for the `count` lines from `line` on, which fit
 // `Kr` registers. Calls `f(line, dwords)` for each. A null `last` stands for zeros.
 template <class Isa, int Kr, class Last, class F>
@@ -9204,9 +9375,7 @@ class packer {
     if constexpr (Kr == 1) {
       return Isa::template load<dword>(rows[0] + offset, count);
     } else {
-      return Isa::template load<std::uint16_t>(rows[0] + offset, count) |
-             lane::to_bits(
-                 load_lanes<Isa>(reinterpret_cast<const bfloat16*>(rows[1] + offset), count));
+      return load_zipped<Isa>(rows[0] + offset, rows[1] + offset, count);
     }
   }
 
@@ -11549,6 +11718,7 @@ struct operand_shape {
   storage_kind storage;
   bool is_contiguous;
   bool is_bfloat16 = false;
+  bool is_float = false;
 
   template <class View>
   static operand_shape of(const View& array) {
@@ -11557,7 +11727,8 @@ struct operand_shape {
                        sizeof(typename View::value_type),
                        storage_of(array),
                        Rank == 4 && array.is_contiguous(),
-                       std::same_as<View, array_view<const bfloat16, Rank>>};
+                       std::same_as<View, array_view<const bfloat16, Rank>>,
+                       std::same_as<View, array_view<const float, Rank>>};
     for (std::size_t axis = 0; axis < Rank; ++axis) {
       made.extents[axis] = array.extent(axis);
       made.strides[axis] = array.stride(axis);
@@ -11590,6 +11761,14 @@ inline constexpr shared_type shared_type_of =
     !std::same_as<A, B> ? shared_type::none
                         : (std::same_as<A, bfloat16> ? shared_type::bfloat16 : shared_type::other);
 
+// Whether a bf16 unit could multiply A by the codes of B, but not by its values.
+template <class A, class B>
+concept meets_codes =
+    !is_view<B> && fits_in<format_of<typename A::value_type>, formats::bfloat16> &&
+    std::same_as<typename B::value_type, float> && requires(const B& b) {
+  requires std::is_pointer_v<decltype(b.source.codes)>;
+};
+
 // A is m by k, and B is n by k: transposed, as in CuTe.
 struct gemm_problem {
   operand_shape<2> a;
@@ -11599,6 +11778,7 @@ struct gemm_problem {
   reused_operands reused{};
   shared_type type = shared_type::none;
   bool takes_c_transposed = false;  // C is column-major, and its epilogue reads no position
+  index_t b_block_length = 0;       // if A `meets_codes` of B
 
   // Not inlined, so that products which differ only in their epilogues share it.
   template <class Matmul, class A, class B>
@@ -11606,12 +11786,16 @@ struct gemm_problem {
                                            const batch_strides& batch = {}) {
     using of_a = typename A::value_type;
     using of_b = typename B::value_type;
+    index_t length = 0;
+    if constexpr (meets_codes<A, B>) length = decltype(b.source)::length;
     return {operand_shape<2>::of(a),
             operand_shape<2>::of(b).transposed(),
             batch.count,
             allowed_units::of<Matmul, of_a, of_b>(),
             {batch.count > 1 && batch.a == 0, batch.count > 1 && batch.b == 0},
-            shared_type_of<of_a, of_b>};
+            shared_type_of<of_a, of_b>,
+            false,
+            length};
   }
 };
 
@@ -11619,7 +11803,7 @@ struct gemm_problem {
 // whole tiles.
 inline index_t padded_height(const window_axis& down, index_t rows) { return down.reach(rows + 1); }
 inline index_t padded_width(const window_axis& across, index_t columns) {
-  return across.reach(round_up(columns, sliding_pixels));
+  return across.reach(round_up(columns, tile_pixels));
 }
 
 // x, w and y stand for their gradients too.
@@ -11683,7 +11867,7 @@ struct unit_kernels {
   const unit* spec;
   void (*micro_kernels[4])(const panel_job&);  // by their width in registers, less one
   void (*add)(const float*, float*, index_t);
-  bool stores_bfloat16;
+  bool stores_directly[3];  // each `stored_type`
   void (*pack_a)(const operand&, index_t, range, range, staging_area&, staging_area&,
                  fetched_rows&) = nullptr;
   void (*pack_b)(const operand&, index_t, range, range, staging_area&,
@@ -11696,10 +11880,7 @@ struct unit_kernels {
   // For int16: whether a tile of these two panels would be exact enough.
   bool (*suits)(const energy_profile&, const energy_profile&) = nullptr;
 
-  // Whether the micro-kernels can store floats, or bfloat16, themselves.
-  bool stores(index_t element_bytes) const {
-    return element_bytes == sizeof(float) || stores_bfloat16;
-  }
+  bool stores(stored_type type) const { return stores_directly[static_cast<int>(type)]; }
 
   void multiply(const panel_job& job) const {
     micro_kernels[spec->registers_for(job.sums.lines.size()) - 1](job);
@@ -11728,7 +11909,7 @@ constexpr unit_kernels gather_kernels(std::integer_sequence<int, Widths...> /*wi
   unit_kernels kernels{&spec,
                        {micro_kernel_of<Unit, Widths + 1>()...},
                        add_sums<isa>,
-                       stores_directly<Unit, bfloat16>};
+                       {true, stores_directly<Unit, bfloat16>, stores_directly<Unit, half>}};
   const auto take = [&]<class Packer>(Packer /*packer*/) {
     kernels.pack_a = Packer::pack_a, kernels.pack_b = Packer::pack_b;
     if constexpr (!spec.is_integer() && !spec.is_matrix())
@@ -12954,7 +13135,7 @@ class worker {
       if (alpha != nullptr) {
         list_evenly(reinterpret_cast<std::byte*>(c.at(lines.begin, row)),
                     c.step_stride * dword_bytes, rows, 0, scaled.rows);
-        scaled.holds_floats = true, scaled.alpha = *alpha, scaled.bias = no_bias;
+        scaled.type = stored_type::f32, scaled.alpha = *alpha, scaled.bias = no_bias;
       }
       for (index_t k = 0; k < a.depth; k += max_steps * sizes_.kr) {
         const index_t step = sizes_.dwords(k);
@@ -13345,12 +13526,27 @@ LOWPREC_LANEWISE Lane fast_exp_of_nonpositive(const Lane& x) {
   }
 }
 
+// For a result that is rounded to `T`. Sixteen bits do not need the last digits.
+template <class T, class Lane>
+LOWPREC_LANEWISE Lane exp_of_nonpositive_for(const Lane& x) {
+  return sizeof(T) < sizeof(float) ? fast_exp_of_nonpositive(x) : exp_of_nonpositive(x);
+}
+
 // erfc(z) * e^(z * z) for z >= 0. It is a minimax fit up to 9.4, with a relative error of 1.6e-7.
 template <class Lane>
 LOWPREC_LANEWISE Lane scaled_erfc(const Lane& z) {
   const Lane t = Lane(1.0F) / lane::mul_add(z, 0.4375F, 1.0F);
   return t * polynomial(t, 0.0718446023F, -0.285791323F, 0.317131278F, -0.0347055421F, 0.222410216F,
                         0.214635273F, 0.247676339F, 0.246799308F);
+}
+
+// The logarithm of the normal distribution's tail beyond z, for z from 0 to 12.03. It is a minimax
+// fit for 16-bit results: its error is under 3e-6 up to 2, under 1e-5 up to 5, and then under 3e-4.
+template <class Lane>
+LOWPREC_LANEWISE Lane log_normal_tail(const Lane& z) {
+  return polynomial(z, 7.89400559e-11F, -4.83202678e-09F, 1.24975486e-07F, -1.74167565e-06F,
+                    1.31783909e-05F, -3.18936873e-05F, -0.000403475831F, 0.00541820657F,
+                    -0.0368552506F, -0.318101406F, -0.797913373F, -0.693147181F);
 }
 
 // The natural logarithm of a positive normal float.
@@ -13689,24 +13885,14 @@ class softmax {
 };
 
 }  // namespace lowprec::detail::cpu::attention
-// The one place that chooses how a product is computed, from its shapes and types, a CPU's table
+// Chooses how a product is computed, from its shapes and types, a CPU's table
 // and a number of threads. Only cuts along k change the bits of a result, so those ignore the
 // threads.
 
 #include <concepts>
 #include <optional>
 
-// Plans a product that is too small to repay the layouts of the others. Every product of plain
-// matrices asks this first, so it takes only a few dozen instructions.
-
-#include <algorithm>
-
-// Cuts a product, whose algorithm and unit are chosen, into blocks for the caches and tasks for
-// the threads.
-
-#include <algorithm>
-#include <bit>
-#include <cstdint>
+// The part of the planner that chooses the algorithm of a convolution.
 
 // A plan: every choice about a product, as a plain value. planner.hpp makes it, and the algorithms
 // only execute it.
@@ -13724,12 +13910,14 @@ struct product_plan {
     block_gemv,    // the same, over blocks that lie along the sum
     int8_gemv,     // the same for fp4, with A quantised
     depthwise,     // a filter for each channel
+    grouped,       // the same for groups so small that a register holds whole ones
     few_channels,  // the micro-kernels, over a padded copy of the image
     col2im,        // the input's gradient as a product into patches, which are then added up
     int8_gemm,     // both operands are rotated and quantised
     int8_image,    // the same, but for the image and not for each of its patches
     small_gemm,    // the micro-kernels over plain matrices, with no layouts and no scratch
-    small_gemv,    // the same for one row or column
+    small_gemv,    // the same for up to four rows or columns, one by one
+    small_dots,    // the same for a few more, in tiles of dot products
   };
 
   method algorithm = method::packed_gemm;
@@ -13747,6 +13935,7 @@ struct product_plan {
   bool a_is_prepacked = false;   // it is an `int8_operand`
   bool b_is_prepacked = false;   // likewise, or it comes from `prepack`
   bool widens_a = false;         // GEMV takes A as floats, even on a bf16 unit
+  bool decodes_b = false;        // GEMV converts a few lines at a time, once for all rows
   bool transposes_sums = false;  // on their way to C
 
   // A task is mc by nc, and takes its share of k in blocks of kc. B's panels are nr wide.
@@ -13759,20 +13948,24 @@ struct product_plan {
   index_t k_per_split = 0;
   index_t threads = 1;
   bool prefetches_c = false;
-  index_t k_per_scale = 0;  // in int8
+  index_t k_per_scale = 0;  // in int8, and over the codes of a B in blocks
   bool shares_a = false;    // it is quantised once, for all tasks
   bool shares_b = false;
   bool goes_along_rows = false;  // neighbouring tasks have the same rows of A, not columns of B
   index_t fused_parts = 1;       // a task has the same columns of each such part of C
   index_t slice_rows = 0;        // of an image, in one task
+  index_t group_size = 0;        // in a direct convolution, whose `nr` channels fill a register
+  index_t block_pixels = 0;      // that its kernels take at a time
 
   bool streams_blocks() const {
     return algorithm == method::block_gemv || algorithm == method::int8_gemv;
   }
   bool is_gemv() const {
-    return algorithm == method::gemv || algorithm == method::small_gemv || streams_blocks();
+    return algorithm == method::gemv || algorithm == method::small_gemv ||
+           algorithm == method::small_dots || streams_blocks();
   }
-  bool has_micro_kernel() const { return !is_gemv() && algorithm != method::depthwise; }
+  bool is_direct() const { return algorithm == method::depthwise || algorithm == method::grouped; }
+  bool has_micro_kernel() const { return !is_gemv() && !is_direct(); }
 
   index_t part_width() const { return fused_parts == 1 ? n : n / fused_parts; }
 
@@ -13784,9 +13977,10 @@ struct product_plan {
 
 inline std::string to_string(const product_plan& plan) {
   if (plan.unit == nullptr) return "nothing to compute";
-  constexpr const char* methods[] = {"packed GEMM", "GEMV",         "block GEMV", "int8 GEMV",
-                                     "depthwise",   "few channels", "col2im",     "int8 GEMM",
-                                     "int8 image",  "small GEMM",   "small GEMV"};
+  constexpr const char* methods[] = {
+      "packed GEMM",       "GEMV",   "block GEMV", "int8 GEMV",  "depthwise",  "grouped",
+      "few channels",      "col2im", "int8 GEMM",  "int8 image", "small GEMM", "small GEMV",
+      "small dot products"};
   std::string text =
       detail::text_of(methods[static_cast<int>(plan.algorithm)], " on ", plan.unit->name);
   if (plan.swaps_operands) text += ", operands swapped";
@@ -13804,6 +13998,164 @@ inline std::string to_string(const product_plan& plan) {
 }
 
 }  // namespace lowprec
+// The part of the planner that finds a CPU's cheapest unit.
+
+namespace lowprec::detail::cpu {
+
+class unit_choice {
+ public:
+  explicit unit_choice(const cpu_table& table) : table_(table) {}
+
+  // Null if the CPU has none.
+  const unit* int8_unit() const {
+    return cheapest_of([](const unit& each) { return each.element == packed_type::int8; });
+  }
+
+  // The unit that a packed product of floats would take, whatever its size.
+  const unit& cheapest_float_unit(allowed_units allowed) const {
+    return *cheapest_of(
+        [&](const unit& each) { return allowed.has(each.element) && !each.is_integer(); });
+  }
+
+ protected:
+  // Only the units that read A where it lies can skip its gaps.
+  float cost_of(const unit& each, float density) const {
+    return each.cost.on(table_.maker) *
+           (each.is_matrix() || each.element == packed_type::int8 ? 1 : density);
+  }
+
+  template <class Suits>
+  const unit* cheapest_of(const Suits& suits, float density = 1) const {
+    const unit* best = nullptr;
+    for (const unit* each : table_.units) {
+      if (each == nullptr) break;
+      if (suits(*each) && (best == nullptr || cost_of(*each, density) < cost_of(*best, density)))
+        best = each;
+    }
+    return best;
+  }
+
+  const cpu_table& table_;
+};
+
+}  // namespace lowprec::detail::cpu
+
+namespace lowprec::detail::cpu {
+
+class conv_choice : public unit_choice {
+ protected:
+  using method = product_plan::method;
+  using unit_choice::unit_choice;
+
+  method algorithm_for(const conv_problem& problem) const {
+    const auto& [pass, geometry, x, w, y, allowed] = problem;
+    if (pass == conv_pass::backward_data && suits_col2im(problem)) return method::col2im;
+    if (!problem.source().is_array() || !w.is_array()) return method::packed_gemm;
+    if (pass != conv_pass::backward_data && has_few_channels(problem)) return method::few_channels;
+    const bool can_slide = problem.source().stride(3) == 1 &&
+                           (!problem.is_wgrad() || (y.is_array() && y.stride(3) == 1)) &&
+                           has_room(problem.down(), problem.across(), max_listed_pixels);
+    if (!can_slide || !has_small_groups(w, geometry.groups)) return method::packed_gemm;
+    if (w.extent(3) == 1) return method::depthwise;
+    return packs_groups_faster(problem) ? method::packed_gemm : method::grouped;
+  }
+
+  // Each group has as many filters as channels, and fits a register.
+  bool has_small_groups(const operand_shape<4>& w, index_t groups) const {
+    const index_t size = w.extent(3);
+    return groups > 1 && size >= 1 && size <= table_.units[0]->lanes &&
+           w.extent(0) == groups * size && w.extent(1) * w.extent(2) <= max_direct_taps;
+  }
+
+  // A direct convolution pairs the channels of a group, or for the weights' gradient its pixels.
+  static bool has_pairs_in_place(const conv_problem& problem) {
+    const index_t size = problem.w.extent(3);
+    return problem.source().is_bfloat16 &&
+           (problem.is_wgrad() ? size > 1 && problem.y.is_bfloat16 : size % 2 == 0);
+  }
+
+  static index_t taps_of(const conv_problem& problem) {
+    return problem.w.extent(1) * problem.w.extent(2);
+  }
+  static index_t patch_channels(const conv_problem& problem) {
+    return problem.pass == conv_pass::backward_data ? problem.w.extent(0) / problem.geometry.groups
+                                                    : problem.w.extent(3);
+  }
+
+  // The rows of a slice. They decide the order of sums, so they follow from the shapes alone.
+  index_t col2im_rows(const conv_problem& problem) const {
+    const window_axis& down = problem.geometry.vertical;
+    const window_axis& across = problem.geometry.horizontal;
+    const index_t row_size = (across.source + 2 * across.padding) * problem.w.extent(3);
+    const index_t cuts = ceil_div(table_.slice_tasks, problem.x.extent(0));
+    const index_t wanted = larger(ceil_div(down.source, cuts), 8 * down.margin());
+    return smaller(max_slice_floats / row_size - 2 * down.margin(), smaller(wanted, down.source));
+  }
+
+ private:
+  // A group that fills a register suits the micro-kernel too. Each algorithm has a share of its
+  // time left for multiplying. The direct one loses a tap's time on rotating its sums, and the
+  // lanes that pairs leave empty.
+  bool packs_groups_faster(const conv_problem& problem) const {
+    const unit& chosen = cheapest_float_unit(problem.allowed);
+    if (problem.w.extent(3) < chosen.lanes || chosen.kr == 1) return false;
+    if (chosen.is_matrix() || !has_pairs_in_place(problem)) return true;
+    if (problem.is_wgrad()) return false;
+    const index_t channels = problem.x.extent(3);
+    const auto taps = static_cast<float>(taps_of(problem));
+    const auto filled = static_cast<float>(channels) /
+                        static_cast<float>(round_up(channels, index_t{chosen.lanes} * chosen.kr));
+    const float steps = taps * static_cast<float>(chosen.lanes);
+    return steps / (steps + table_.row_steps) > filled * taps / (taps + 1);
+  }
+
+  static bool has_room(const window_axis& down, const window_axis& across, index_t pixels) {
+    return padded_height(down, 1) <= pixels / padded_width(across, 1);
+  }
+
+  bool has_few_channels(const conv_problem& problem) const {
+    const operand_shape<4>& x = problem.x;
+    const index_t channels = x.extent(3);
+    const index_t taps = taps_of(problem);
+    // A matrix unit repays gathering all but the shortest patches.
+    if (channels > 1 && cheapest_float_unit(problem.allowed).is_matrix()) return false;
+    const bool has_even_rows =
+        channels == 1 || (problem.across().dilation == 1 && x.stride(2) == channels * x.stride(3));
+    return problem.geometry.groups == 1 && channels >= 1 && channels <= table_.max_few_channels &&
+           has_even_rows && taps > 1 && taps <= max_few_channel_patch / channels &&
+           has_room(problem.down(), problem.across_elements(), max_padded_pixels);
+  }
+
+  bool suits_col2im(const conv_problem& problem) const {
+    const window_axis& down = problem.geometry.vertical;
+    const index_t taps = down.taps * problem.geometry.horizontal.taps;
+    const index_t channels = problem.w.extent(3);
+    const index_t filters = problem.w.extent(0) / problem.geometry.groups;
+    // A faster unit leaves the adding up a larger share.
+    const bool is_fast = cheapest_float_unit(problem.allowed).cost.on(table_.maker) < 1;
+    const bool has_short_patches = channels <= table_.max_col2im_channels / (is_fast ? 2 : 1) &&
+                                   filters <= table_.max_col2im_filters &&
+                                   taps <= max_nc / channels;
+    // Any other algorithm would leave most of its lanes empty. col2im cannot split its sums.
+    const bool fills_few_lanes =
+        2 * channels <= table_.units[0]->lanes && filters < 2 * table_.min_k_per_split;
+    return (has_short_patches || fills_few_lanes) && filters >= 2 * channels && taps > 1 &&
+           col2im_rows(problem) >= smaller(4 * down.margin() + 1, down.source);
+  }
+};
+
+}  // namespace lowprec::detail::cpu
+// Plans a product that is too small to repay the layouts of the others. Every product of plain
+// matrices asks this first, so it takes only a few dozen instructions.
+
+#include <algorithm>
+
+// Cuts a product, whose algorithm and unit are chosen, into blocks for the caches and tasks for
+// the threads.
+
+#include <algorithm>
+#include <bit>
+#include <cstdint>
 
 namespace lowprec::detail::cpu {
 
@@ -13853,7 +14205,8 @@ inline index_t tallest_mc(const product_plan& plan) {
 }
 
 inline void choose_split(product_plan& plan, const cpu_table& table) {
-  index_t step = plan.unit->element == packed_type::int8 ? int8_block : 32;
+  index_t step =
+      plan.unit->element == packed_type::int8 ? int8_block : larger(plan.k_per_scale, 32);
   if (plan.streams_blocks()) step = block_gemv_span;
   const bool can_split =
       plan.k >= 2 * table.min_k_per_split &&
@@ -13867,23 +14220,30 @@ inline void choose_split(product_plan& plan, const cpu_table& table) {
   plan.splits = ceil_div(plan.k, plan.k_per_split);
 }
 
-inline void choose_packed_blocks(product_plan& plan) {
+// The columns of a packed block of B, before any are shared among threads.
+inline index_t packed_columns(const product_plan& plan) {
   const unit& chosen = *plan.unit;
-  // A panel that must be transposed is read down its columns, so it is kept shallow.
-  const index_t max_kc =
-      plan.a_is_k_major ? chosen.max_kc : smaller(chosen.max_kc, max_kc_dwords / 3 * chosen.kr);
-  plan.kc = even_blocks(plan.k_per_split, max_kc, larger(chosen.lanes * chosen.kr, chosen.ku));
-  plan.nr = panel_width(plan);
-  // Enough to fill cache lines of any output type. col2im adds whole patches.
-  plan.stored_columns =
-      plan.algorithm == product_plan::method::col2im ? max_nc : round_up(64, plan.nr);
-
   // With one panel of A, a block of B is used once, and the next should arrive meanwhile.
   const index_t columns =
       plan.b_is_prepacked && plan.m <= a_panel_rows
           ? plan.nr
           : smaller(chosen.b_block_kib * 1024 * chosen.kr / (plan.kc * dword_bytes), max_nc);
-  plan.nc = even_blocks(plan.n, columns / plan.nr * plan.nr, plan.nr);
+  return even_blocks(plan.n, columns / plan.nr * plan.nr, plan.nr);
+}
+
+inline void choose_packed_blocks(product_plan& plan) {
+  const unit& chosen = *plan.unit;
+  // A panel that must be transposed is read down its columns, so it is kept shallow.
+  const index_t max_kc =
+      plan.a_is_k_major ? chosen.max_kc : smaller(chosen.max_kc, max_kc_dwords / 3 * chosen.kr);
+  const index_t step = larger(larger(chosen.lanes * chosen.kr, chosen.ku), plan.k_per_scale);
+  plan.kc = even_blocks(plan.k_per_split, max_kc / step * step, step);
+  plan.nr = panel_width(plan);
+  // Enough to fill cache lines of any output type. col2im adds whole patches.
+  plan.stored_columns =
+      plan.algorithm == product_plan::method::col2im ? max_nc : round_up(64, plan.nr);
+
+  plan.nc = packed_columns(plan);
   plan.mc = tallest_mc(plan);
 }
 
@@ -13891,8 +14251,24 @@ inline void choose_streamed_blocks(product_plan& plan) {
   plan.nr = plan.unit->lanes;
   plan.kc = even_blocks(plan.k_per_split, plan.m == 1 ? 4 * gemv_block : gemv_block,
                         plan.streams_blocks() ? block_gemv_span : plan.nr);
+  if (plan.decodes_b) plan.kc = even_blocks(plan.k_per_split, decoded_gemv_steps, 128);
   plan.nc = even_blocks(plan.n, gemv_block, plan.nr);
   plan.mc = plan.m;
+}
+
+// A task takes all taps. A register holds whole groups, and a unit that multiplies pairs holds
+// twice as many, unless it pairs pixels.
+inline void choose_direct_blocks(product_plan& plan, const cpu_table& table) {
+  const bool is_wgrad = !plan.a_is_k_major;
+  const index_t kr = is_wgrad ? 1 : plan.unit->kr;
+  const index_t patch = is_wgrad ? plan.m : plan.k;
+  plan.nr = plan.unit->lanes * kr / plan.group_size * plan.group_size;
+  plan.kc = plan.k_per_split;
+  const index_t channels = smaller(direct_filter_bytes * kr / (patch * dword_bytes), max_nc);
+  plan.nc = even_blocks(plan.n, larger(channels / plan.nr, 1) * plan.nr, plan.nr);
+  plan.mc = plan.m;
+  plan.block_pixels = std::clamp(direct_block_sums / plan.nc, min_direct_pixels, max_direct_pixels);
+  plan.prefetches_c = (is_wgrad ? plan.k : plan.m) * plan.n > table.max_cached_sums;
 }
 
 // An operand that fits the shared memory is quantised once for all tasks, unless the planner later
@@ -13964,6 +14340,9 @@ inline index_t useful_threads(index_t groups, index_t m, index_t n, index_t k,
 // that packing, and cutting columns repeats the reading of A, unless both are shared.
 inline void choose_threads(product_plan& plan, const cpu_table& table, index_t threads) {
   plan.threads = useful_threads(plan.groups, plan.m, plan.n, plan.k, table, threads);
+  // A depthwise task with less than a register of channels would sum its taps in another order.
+  const bool keeps_order = plan.algorithm != product_plan::method::depthwise ||
+                           plan.nr == masked_lanes || plan.n % plan.nr == 0;
   while (plan.threads > 1 && plan.tasks() < table.tasks_per_thread * plan.threads) {
     // Beyond one task for each thread, cuts only even out their loads, and must be cheap.
     const index_t tasks = plan.tasks();
@@ -13971,8 +14350,9 @@ inline void choose_threads(product_plan& plan, const cpu_table& table, index_t t
                         tasks < plan.threads ||
                         (tasks < 4 * plan.threads && tasks % plan.threads != 0);
     const bool can_cut_rows = plan.algorithm != product_plan::method::int8_image &&
+                              !(plan.is_direct() && !plan.a_is_k_major) &&
                               plan.mc >= (needed ? 2 : 10) * a_panel_rows;
-    const bool can_cut_columns = plan.nc >= (needed ? 2 * plan.nr : max_nc);
+    const bool can_cut_columns = keeps_order && plan.nc >= (needed ? 2 * plan.nr : max_nc);
     if (can_cut_rows && ((plan.mc > plan.nc && !plan.goes_along_rows) || !can_cut_columns)) {
       plan.mc = round_up(ceil_div(plan.mc, 2), a_panel_rows);
     } else if (can_cut_columns) {
@@ -14000,7 +14380,14 @@ struct small_problem {
   index_t k;
   plain_strides a;
   plain_strides b;
+  index_t b_panel_size;  // in elements if B is prepacked, and otherwise 0
 };
+
+// Describes B as `prepack` has laid it out: in panels, with a row for each step.
+inline void set_prepacked(const unit& chosen, small_problem& problem) {
+  problem.b = {1, prepacked_nr(chosen, problem.n)};
+  problem.b_panel_size = round_up(problem.k, chosen.ku) * problem.b.step;
+}
 
 // What the types leave a small product on one CPU.
 struct small_units {
@@ -14010,9 +14397,14 @@ struct small_units {
   float unprefetched;  // what each loses besides, where the packed GEMM would prefetch
   index_t min_integer_extent;
   bool has_gemv;
+  bool reads_prepacked;  // `prepack` lays B out for this unit
+  bool widens_a;
+  index_t b_bytes;  // of an element
 
-  static small_units of(const cpu_table& table, allowed_units allowed, shared_type type) {
-    small_units made{&table, table.units[0], 0, 0, largest_span, type != shared_type::none};
+  static small_units of(const cpu_table& table, allowed_units allowed, shared_type type,
+                        bool a_is_float, index_t b_bytes) {
+    small_units made{&table, table.units[0], 0,      0, largest_span, type != shared_type::none,
+                     false,  false,          b_bytes};
     const auto cost_of = [&](const unit* each) { return each->cost.on(table.maker); };
     float least = cost_of(made.chosen);
     for (const unit* each : table.units) {
@@ -14030,6 +14422,8 @@ struct small_units {
                                         larger(each->min_extent, static_cast<index_t>(pays_from)));
     }
     made.slower_by = cost_of(made.chosen) - least;
+    made.reads_prepacked = made.slower_by == 0;
+    made.widens_a = made.chosen->kr == 1 && !a_is_float;
     made.unprefetched = table.small_slowdown * cost_of(made.chosen);
     return made;
   }
@@ -14038,6 +14432,7 @@ struct small_units {
 // As in `product_plan`. It has no initialisers, because clearing it would take a tenth of the time.
 struct small_plan {
   bool is_gemv;
+  bool is_dots;
   bool swaps_operands;
   bool a_is_k_major;
   bool b_is_k_major;
@@ -14051,7 +14446,7 @@ struct small_plan {
 // Each of a few rows, or columns, meets the other operand on its own.
 [[gnu::always_inline]] inline bool plan_small_gemv(const small_problem& problem,
                                                    const small_units& units, small_plan& plan) {
-  const auto& [batch, m, n, k, a, b] = problem;
+  const auto& [batch, m, n, k, a, b, b_panel_size] = problem;
   const bool swaps = n < m;
   const index_t vectors = swaps ? n : m;
   const index_t lines = swaps ? m : n;
@@ -14068,29 +14463,55 @@ struct small_plan {
         vectors * (units.chosen->registers_for(steps) + units.table->folding_cycles);
     if (!dots || of_dots >= (swaps ? steps : steps / 2)) return false;
   }
-  plan = {true, swaps, true, dots, 1, lines, k, 0, 1};
+  plan = {true, false, swaps, true, dots, 1, lines, k, 0, 1};
+  return true;
+}
+
+// The time of `rows` by `lines` dot products in tiles, each `registers` long.
+inline index_t dot_cycles(const cpu_table& table, index_t rows, index_t lines, index_t registers) {
+  const index_t tiled = lone_rows(rows) > 0 ? rows + 1 : round_up(rows, gemv_mr);
+  return tiled * round_up(lines, gemv_mr) * (registers + table.tile_folding_cycles);
+}
+
+[[gnu::always_inline]] inline bool plan_small_dots(const small_problem& problem,
+                                                   const small_units& units, small_plan& plan) {
+  const auto& [batch, m, n, k, a, b, b_panel_size] = problem;
+  const unit& chosen = *units.chosen;
+  const index_t least = smaller(m, n);
+  if (k < 2 * chosen.lanes || a.step != 1 || b.step != 1 || least < (units.has_gemv ? 3 : 2) ||
+      least > max_gemv_rows || n > max_small_gemv_size || k > max_small_gemv_size ||
+      n * k > max_small_gemv_size)
+    return false;
+  const cpu_table& table = *units.table;
+  const index_t steps = chosen.dwords_for(k);
+  const index_t across = chosen.registers_for(n);
+  const index_t registers = chosen.registers_for(steps);
+  // The tiles decode an 8-bit B again for each `gemv_mr` rows.
+  const index_t decoding = units.b_bytes == 1 ? table.decoding_cycles : 0;
+  const index_t of_dots = dot_cycles(table, m, n, registers + registers * decoding / gemv_mr) +
+                          table.storing_cycles * m * across;
+  if (of_dots >= (round_up(m, gemv_mr) + table.transposing_cycles + decoding) * across * steps)
+    return false;
+  plan = {false, true, false, true, true, m, n, units.widens_a ? smaller(k, small_dot_steps) : k,
+          0,     1};
   return true;
 }
 
 [[gnu::always_inline]] inline bool plan_small_gemm(const small_problem& problem,
                                                    const small_units& units, small_plan& plan) {
-  const auto& [batch, m, n, k, a, b] = problem;
+  const auto& [batch, m, n, k, a, b, b_panel_size] = problem;
   const unit& chosen = *units.chosen;
   // A is best read along k, and B across it.
-  plan = {false,
-          false,
-          a.step == 1 || k == 1,
-          b.line != 1,
-          m,
-          0,
-          smaller(k, small_kc_dwords * chosen.kr),
-          0,
-          1};
+  plan = {false,       false, false, a.step == 1 || k == 1,
+          b.line != 1, m,     0,     smaller(k, small_kc_dwords * chosen.kr),
+          0,           1};
   if ((!plan.a_is_k_major && a.line != 1) || (plan.b_is_k_major && b.step != 1 && k > 1) ||
       smaller(smaller(m, n), k) >= units.min_integer_extent)
     return false;
 
-  plan.nc = plan.nr = chosen.lanes * (n <= chosen.lanes ? 1 : cheapest_registers(chosen, m, n));
+  plan.nc = plan.nr =
+      b_panel_size > 0 ? b.step
+                       : chosen.lanes * (n <= chosen.lanes ? 1 : cheapest_registers(chosen, m, n));
   index_t packings = m <= gemv_mr ? 1 : 0;  // of B, that the other algorithms would spare
   if (plan.kc < k) {
     plan.mc = small_sums / plan.nr / a_panel_rows * a_panel_rows;
@@ -14102,13 +14523,15 @@ struct small_plan {
     plan.nc = smaller(smaller(small_b_dwords / rows, max_nc), n + plan.nr - 1) / plan.nr * plan.nr;
   }
 
+  if (b_panel_size > 0) packings = 0;
+
   const cpu_table& table = *units.table;
   const float slower_by = units.slower_by + (k < table.min_prefetched_k ? 0 : units.unprefetched);
   const auto rows = static_cast<float>(m);
   const float of_b = static_cast<float>(larger(n, chosen.lanes)) * static_cast<float>(k);
   const float lost = of_b * (rows * slower_by + static_cast<float>(packings) * table.packing_cost);
   const float saved = (batch == 1 ? table.call_cost : 0) + table.matrix_cost;
-  if (n > gemv_mr) return lost <= saved + rows * table.row_cost;
+  if (n > gemv_mr || b_panel_size > 0) return lost <= saved + rows * table.row_cost;
   // GEMV fills its lanes, but adds them up for each sum if it takes dot products.
   const auto sums = static_cast<float>(plan.a_is_k_major ? m * n : 0);
   return lost + rows * of_b * chosen.cost.usual <= saved + sums * table.row_cost;
@@ -14117,8 +14540,11 @@ struct small_plan {
 // Fills in `plan` and returns true, if the product is small.
 [[gnu::always_inline]] inline bool plan_small(const small_problem& problem,
                                               const small_units& units, small_plan& plan) {
-  return problem.k > 0 &&
-         (plan_small_gemv(problem, units, plan) || plan_small_gemm(problem, units, plan));
+  if (problem.k == 0) return false;
+  if (problem.b_panel_size == 0 &&
+      (plan_small_dots(problem, units, plan) || plan_small_gemv(problem, units, plan)))
+    return true;
+  return plan_small_gemm(problem, units, plan);
 }
 
 // Only a product with this much is worth asking how many threads there are.
@@ -14139,11 +14565,9 @@ inline void share_small(const small_problem& problem, const small_units& units, 
 
 namespace lowprec::detail::cpu {
 
-class planner {
-  using method = product_plan::method;
-
+class planner : public conv_choice {
  public:
-  planner(const cpu_table& table, index_t threads) : table_(table), threads_(threads) {}
+  planner(const cpu_table& table, index_t threads) : conv_choice(table), threads_(threads) {}
 
   // For the CPU at hand.
   template <class Dispatch>
@@ -14162,25 +14586,18 @@ class planner {
   LOWPREC_DETAIL_ON_DEMAND
   product_plan plan(const conv_problem& problem) const { return fastest(problem, {}); }
 
-  // Null if the CPU has none.
-  const unit* int8_unit() const {
-    return cheapest_of([](const unit& each) { return each.element == packed_type::int8; });
-  }
-
-  // The unit that a packed product of floats would take, whatever its size.
-  const unit& cheapest_float_unit(allowed_units allowed) const {
-    return *cheapest_of(
-        [&](const unit& each) { return allowed.has(each.element) && !each.is_integer(); });
-  }
-
   // The unit to prepack filters for, or null if products of about `rows` read them faster as they
   // are. A matrix comes as filters of one pixel, whose strides are 0.
   const unit* prepacking_unit(const operand_shape<4>& w, index_t groups, index_t rows,
                               allowed_units allowed) const {
     const bool is_matrix = w.stride(1) == 0 && w.stride(2) == 0;
-    const index_t few = is_matrix ? gemv_dot_rows(w.extent(3), w.element_bytes, allowed) : gemv_mr;
-    return rows <= few || has_depthwise_filters(w, groups) ? nullptr
-                                                           : &cheapest_float_unit(allowed);
+    const unit& chosen = cheapest_float_unit(allowed);
+    // Dot products read a matrix of few columns faster, and few rows in floats if k is long.
+    const bool suits_dots =
+        is_matrix &&
+        (w.extent(0) <= gemv_mr || (chosen.kr == 1 && rows <= chosen.lanes &&
+                                    suits_gemv_dots(rows, w.extent(3), is_narrow(w), allowed)));
+    return rows <= gemv_mr || suits_dots || has_small_groups(w, groups) ? nullptr : &chosen;
   }
 
  private:
@@ -14198,32 +14615,39 @@ class planner {
   }
 
   std::optional<product_plan> plan_if_small(const gemm_problem& problem) const {
-    const auto& [a, b, batch, allowed, reused, type, takes_c_transposed] = problem;
-    const small_problem sizes{batch,
-                              a.extent(0),
-                              b.extent(0),
-                              a.extent(1),
-                              {a.stride(0), a.stride(1)},
-                              {b.stride(0), b.stride(1)}};
-    const auto units = small_units::of(table_, allowed, type);
+    const auto& [a, b, batch, allowed, reused, type, takes_c_transposed, b_block_length] = problem;
+    small_problem sizes{batch,
+                        a.extent(0),
+                        b.extent(0),
+                        a.extent(1),
+                        {a.stride(0), a.stride(1)},
+                        {b.stride(0), b.stride(1)},
+                        0};
+    const auto units = small_units::of(table_, allowed, type, a.is_float, b.element_bytes);
+    const bool is_prepacked = b.storage == storage_kind::prepacked && units.reads_prepacked;
+    if (is_prepacked) set_prepacked(*units.chosen, sizes);
     small_plan small;
-    if (!a.is_array() || !b.is_array() || !plan_small(sizes, units, small)) return {};
+    if (!a.is_array() || !(b.is_array() || is_prepacked) || !plan_small(sizes, units, small))
+      return {};
     share_small(sizes, units, threads_, small);
-    return product_plan{.algorithm = small.is_gemv ? method::small_gemv : method::small_gemm,
-                        .unit = units.chosen,
-                        .groups = batch,
-                        .m = small.swaps_operands ? sizes.n : sizes.m,
-                        .n = small.swaps_operands ? sizes.m : sizes.n,
-                        .k = sizes.k,
-                        .swaps_operands = small.swaps_operands,
-                        .a_is_k_major = small.a_is_k_major,
-                        .b_is_k_major = small.b_is_k_major,
-                        .mc = small.mc,
-                        .nc = small.nc,
-                        .kc = small.kc,
-                        .nr = small.nr,
-                        .k_per_split = sizes.k,
-                        .threads = small.is_gemv ? smaller(small.threads, batch) : small.threads};
+    return product_plan{
+        .algorithm = small.is_gemv ? method::small_gemv
+                                   : (small.is_dots ? method::small_dots : method::small_gemm),
+        .unit = units.chosen,
+        .groups = batch,
+        .m = small.swaps_operands ? sizes.n : sizes.m,
+        .n = small.swaps_operands ? sizes.m : sizes.n,
+        .k = sizes.k,
+        .swaps_operands = small.swaps_operands,
+        .a_is_k_major = small.a_is_k_major,
+        .b_is_k_major = small.b_is_k_major,
+        .b_is_prepacked = is_prepacked,
+        .mc = small.mc,
+        .nc = small.nc,
+        .kc = small.kc,
+        .nr = small.nr,
+        .k_per_split = sizes.k,
+        .threads = small.is_gemv ? smaller(small.threads, batch) : small.threads};
   }
 
   product_plan outline_without_int8(const gemm_problem& problem) const {
@@ -14239,16 +14663,36 @@ class planner {
     const bool can_stream_b = !plan.b_is_prepacked &&
                               (b.extent(b_axis) == 1 || b.stride(b_axis) == 1) &&
                               (b.is_array() || smaller(plan.n, plan.k) > 1);
-    if (can_stream_b && plan.m <= gemv_rows(b, problem.allowed))
-      plan.algorithm = gemv_for(b, plan.b_is_k_major, problem.allowed);
+    if (can_stream_b && suits_gemv(plan.m, b, problem.allowed))
+      choose_gemv(plan, b, problem.allowed);
     plan.a_is_k_major = plan.is_gemv() || runs_along_rows(a);
     choose_unit(plan, problem.allowed, 1);
-    // GEMV reads B where it lies, so a bf16 unit needs pairs of bfloat16 there.
-    plan.widens_a = plan.is_gemv() && !(b.is_bfloat16 && plan.b_is_k_major &&
+    // Where GEMV reads B as it lies, a bf16 unit needs pairs of bfloat16 there.
+    plan.widens_a = plan.is_gemv() && !((b.is_bfloat16 || plan.decodes_b) && plan.b_is_k_major &&
                                         plan.unit->element == packed_type::bf16);
     // Swapped, the product is C^T = B^T A^T, and a column-major C takes its rows as they are.
     plan.transposes_sums = plan.swaps_operands && !problem.takes_c_transposed;
-    return plan;
+    return plan.is_gemv() ? plan : over_codes(problem).value_or(plan);
+  }
+
+  // The plan that multiplies B's codes on a bf16 unit, if that is faster than fp32. It then beats
+  // int16 too, which must convert both operands.
+  std::optional<product_plan> over_codes(const gemm_problem& problem) const {
+    const auto& [a, b, batch, allowed, reused, type, takes_c_transposed, b_block_length] = problem;
+    if (b_block_length < min_scaled_steps || b_block_length > max_scaled_steps ||
+        b.storage != storage_kind::blocks || b.stride(1) != 1 ||
+        smaller(b.extent(0), b.extent(1)) <= 1)
+      return {};
+    const unit* const chosen = cheapest_of(
+        [](const unit& each) { return each.element == packed_type::bf16 && !each.is_matrix(); });
+    const float scaling = table_.block_scaling_cost / static_cast<float>(b_block_length);
+    if (chosen == nullptr || cost_of(*chosen, 1) + scaling >= 1) return {};
+    return product_plan{.unit = chosen,
+                        .m = a.extent(0),
+                        .n = b.extent(0),
+                        .k = a.extent(1),
+                        .a_is_k_major = runs_along_rows(a),
+                        .k_per_scale = b_block_length};
   }
 
   // The matrix product that a pass becomes under this algorithm.
@@ -14257,10 +14701,10 @@ class planner {
     product_plan plan{.algorithm = algorithm,
                       .a_is_k_major = pass != conv_pass::backward_weights,
                       .b_is_prepacked = w.storage == storage_kind::prepacked};
-    const bool is_depthwise = algorithm == method::depthwise;
-    const bool has_taps_first = is_depthwise || algorithm == method::few_channels;
-    plan.groups = is_depthwise ? 1 : geometry.groups;
-    plan.b_is_k_major = pass == conv_pass::forward && !is_depthwise;
+    const bool has_taps_first = plan.is_direct() || algorithm == method::few_channels;
+    plan.groups = plan.is_direct() ? 1 : geometry.groups;
+    plan.group_size = plan.is_direct() ? w.extent(3) : 0;
+    plan.b_is_k_major = pass == conv_pass::forward && !plan.is_direct();
 
     const auto pixels = [](const operand_shape<4>& tensor) {
       return tensor.extent(0) * tensor.extent(1) * tensor.extent(2);
@@ -14291,11 +14735,10 @@ class planner {
     const bool reads_patches_along_k = plan.algorithm == method::packed_gemm && plan.a_is_k_major;
     const bool suits_bf16_dot =
         plan.b_is_prepacked || !reads_patches_along_k || patch_channels(problem) != 1;
-    const bool packs = plan.has_micro_kernel();
-    const bool may_scale = packs && plan.algorithm != method::few_channels;
-    choose_unit(
-        plan, {problem.allowed.bf16 && suits_bf16_dot && packs, problem.allowed.int16 && may_scale},
-        density_of(plan, problem));
+    const bool may_pair = plan.is_direct() ? has_pairs_in_place(problem) : suits_bf16_dot;
+    const bool may_scale = !plan.is_direct() && plan.algorithm != method::few_channels;
+    choose_unit(plan, {problem.allowed.bf16 && may_pair, problem.allowed.int16 && may_scale},
+                density_of(plan, problem));
     return plan;
   }
 
@@ -14313,102 +14756,48 @@ class planner {
     return smaller(smaller(plan.m, plan.n), plan.k);
   }
 
-  static index_t taps_of(const conv_problem& problem) {
-    return problem.w.extent(1) * problem.w.extent(2);
-  }
-  static index_t patch_channels(const conv_problem& problem) {
-    return problem.pass == conv_pass::backward_data ? problem.w.extent(0) / problem.geometry.groups
-                                                    : problem.w.extent(3);
-  }
-
-  // The algorithm.
+  // The algorithm of a GEMM.
 
   bool should_swap(const gemm_problem& problem) const {
-    const auto& [a, b, batch, allowed, reused, type, takes_c_transposed] = problem;
+    const auto& [a, b, batch, allowed, reused, type, takes_c_transposed, b_block_length] = problem;
     if (b.storage == storage_kind::prepacked) return false;
     const index_t m = a.extent(0);
     const index_t n = b.extent(0);
-    if (smaller(m, n) <= gemv_rows(n < m ? a : b, allowed)) return n < m;
+    if (suits_gemv(smaller(m, n), n < m ? a : b, allowed)) return n < m;
     return m < n && m <= table_.max_swapped_m && a.extent(1) >= table_.min_swapped_k &&
            runs_along_rows(b);
   }
 
-  method gemv_for(const operand_shape<2>& b, bool is_k_major, allowed_units allowed) const {
+  void choose_gemv(product_plan& plan, const operand_shape<2>& b, allowed_units allowed) const {
     const bool is_fp4 = b.storage == storage_kind::fp4_blocks;
-    if (!is_k_major || (!is_fp4 && b.storage != storage_kind::blocks)) return method::gemv;
-    return is_fp4 && allowed.int8 && table_.shuffles_bytes ? method::int8_gemv : method::block_gemv;
+    const bool has_blocks = plan.b_is_k_major && (is_fp4 || b.storage == storage_kind::blocks);
+    if (has_blocks && is_fp4 && plan.m <= gemv_mr && allowed.int8 && table_.shuffles_bytes) {
+      plan.algorithm = method::int8_gemv;
+      return;
+    }
+    // The other kernels decode blocks again for each row, and anything else for each tile of rows.
+    plan.decodes_b = is_narrow(b) && plan.b_is_k_major &&
+                     plan.m >= (has_blocks ? gemv_mr : gemv_mr + 1) &&
+                     plan.k >= table_.min_gemv_dot_k;
+    plan.algorithm = has_blocks && !plan.decodes_b ? method::block_gemv : method::gemv;
   }
 
-  // The most rows for which GEMV with this B is faster than packing it.
-  index_t gemv_rows(const operand_shape<2>& b, allowed_units allowed) const {
-    return b.is_array() && b.stride(1) == 1 ? gemv_dot_rows(b.extent(1), b.element_bytes, allowed)
-                                            : gemv_mr;
+  static bool is_narrow(const auto& b) { return !b.is_array() || b.element_bytes == 1; }
+
+  // Whether GEMV of so many rows with this B is faster than packing it.
+  bool suits_gemv(index_t rows, const operand_shape<2>& b, allowed_units allowed) const {
+    return rows <= gemv_mr ||
+           (b.stride(1) == 1 && suits_gemv_dots(rows, b.extent(1), is_narrow(b), allowed));
   }
 
-  // For m up to a register's lanes, the swapped GEMM's tiles are one register wide and bound by
-  // loads, so dot products win. But they convert B again for each `gemv_mr` rows, which is slowest
-  // for 8-bit types.
-  index_t gemv_dot_rows(index_t k, index_t element_bytes, allowed_units allowed) const {
-    if (k < table_.min_gemv_dot_k) return gemv_mr;
+  // Compares the times for a tile's lines of B. The swapped GEMM pads the rows to whole registers,
+  // and a tile of one register is bound by its loads, unless decoding holds it up more.
+  bool suits_gemv_dots(index_t rows, index_t k, bool decodes, allowed_units allowed) const {
     const unit& packed = cheapest_float_unit(allowed);
-    if (packed.kr > 1) return gemv_mr;
-    return smaller(packed.lanes, element_bytes == 1 ? max_gemv_rows / 2 : max_gemv_rows);
-  }
-
-  static bool has_depthwise_filters(const operand_shape<4>& w, index_t groups) {
-    return groups > 1 && w.extent(0) == groups && w.extent(3) == 1 &&
-           w.extent(1) * w.extent(2) <= max_depthwise_taps;
-  }
-
-  method algorithm_for(const conv_problem& problem) const {
-    const auto& [pass, geometry, x, w, y, allowed] = problem;
-    if (pass == conv_pass::backward_data && suits_col2im(problem)) return method::col2im;
-    if (!problem.source().is_array() || !w.is_array()) return method::packed_gemm;
-    if (pass != conv_pass::backward_data && has_few_channels(problem)) return method::few_channels;
-    const bool can_slide = problem.source().stride(3) == 1 &&
-                           (!problem.is_wgrad() || (y.is_array() && y.stride(3) == 1)) &&
-                           has_room(problem.down(), problem.across(), max_listed_pixels);
-    return can_slide && has_depthwise_filters(w, geometry.groups) ? method::depthwise
-                                                                  : method::packed_gemm;
-  }
-
-  static bool has_room(const window_axis& down, const window_axis& across, index_t pixels) {
-    return padded_height(down, 1) <= pixels / padded_width(across, 1);
-  }
-
-  bool has_few_channels(const conv_problem& problem) const {
-    const operand_shape<4>& x = problem.x;
-    const index_t channels = x.extent(3);
-    const index_t taps = taps_of(problem);
-    // A matrix unit repays gathering all but the shortest patches.
-    if (channels > 1 && cheapest_float_unit(problem.allowed).is_matrix()) return false;
-    const bool has_even_rows =
-        channels == 1 || (problem.across().dilation == 1 && x.stride(2) == channels * x.stride(3));
-    return problem.geometry.groups == 1 && channels >= 1 && channels <= table_.max_few_channels &&
-           has_even_rows && taps > 1 && taps <= max_few_channel_patch / channels &&
-           has_room(problem.down(), problem.across_elements(), max_padded_pixels);
-  }
-
-  bool suits_col2im(const conv_problem& problem) const {
-    const window_axis& down = problem.geometry.vertical;
-    const index_t taps = down.taps * problem.geometry.horizontal.taps;
-    const index_t channels = problem.w.extent(3);
-    const index_t filters = problem.w.extent(0) / problem.geometry.groups;
-    // A faster unit leaves the adding up a larger share.
-    const bool is_fast = cheapest_float_unit(problem.allowed).cost.on(table_.maker) < 1;
-    return channels <= table_.max_col2im_channels / (is_fast ? 2 : 1) && filters >= 2 * channels &&
-           filters <= table_.max_col2im_filters && taps > 1 && taps <= max_nc / channels &&
-           col2im_rows(problem) >= smaller(4 * down.margin() + 1, down.source);
-  }
-
-  // The rows of a slice. They decide the order of sums, so they follow from the shapes alone.
-  index_t col2im_rows(const conv_problem& problem) const {
-    const window_axis& down = problem.geometry.vertical;
-    const window_axis& across = problem.geometry.horizontal;
-    const index_t row_size = (across.source + 2 * across.padding) * problem.w.extent(3);
-    const index_t cuts = ceil_div(table_.slice_tasks, problem.x.extent(0));
-    const index_t wanted = larger(ceil_div(down.source, cuts), 8 * down.margin());
-    return smaller(max_slice_floats / row_size - 2 * down.margin(), smaller(wanted, down.source));
+    if (k < table_.min_gemv_dot_k || rows > max_gemv_rows || packed.is_matrix()) return false;
+    const index_t registers = packed.registers_for(packed.dwords_for(k));
+    const index_t padded = larger(round_up(rows, packed.lanes), decodes ? 0 : packed.lanes * 5 / 4);
+    return dot_cycles(table_, rows, gemv_mr, registers) < gemv_mr * padded * registers;
   }
 
   // int8.
@@ -14490,23 +14879,6 @@ class planner {
 
   // The unit, and then the blocks.
 
-  // Only the units that read A where it lies can skip its gaps.
-  float cost_of(const unit& each, float density) const {
-    return each.cost.on(table_.maker) *
-           (each.is_matrix() || each.element == packed_type::int8 ? 1 : density);
-  }
-
-  template <class Suits>
-  const unit* cheapest_of(const Suits& suits, float density = 1) const {
-    const unit* best = nullptr;
-    for (const unit* each : table_.units) {
-      if (each == nullptr) break;
-      if (suits(*each) && (best == nullptr || cost_of(*each, density) < cost_of(*best, density)))
-        best = each;
-    }
-    return best;
-  }
-
   // Chooses among all units but int8. It always finds one, because fp32 suits any product.
   void choose_unit(product_plan& plan, allowed_units allowed, float density) const {
     allowed.int8 = false;
@@ -14521,11 +14893,14 @@ class planner {
   }
 
   product_plan completed(product_plan plan, reused_operands reused = {}) const {
-    plan.prefetches_c = plan.k >= table_.min_prefetched_k;
+    plan.prefetches_c = plan.k >= table_.min_prefetched_k ||
+                        plan.m > table_.min_prefetched_sums / larger(plan.n, 1);
     choose_split(plan, table_);
     if (plan.unit->element == packed_type::int8) {
       choose_int8_blocks(plan, reused);
       prefer_going_along_rows(plan, threads_);
+    } else if (plan.is_direct()) {
+      choose_direct_blocks(plan, table_);
     } else {
       plan.has_micro_kernel() ? choose_packed_blocks(plan) : choose_streamed_blocks(plan);
     }
@@ -14538,7 +14913,6 @@ class planner {
     return plan;
   }
 
-  const cpu_table& table_;
   index_t threads_;
 };
 
@@ -14704,6 +15078,53 @@ struct prepacked_b {
 #include <cstring>
 #include <optional>
 
+// A B in blocks along k, whose codes are bfloat16 values though their products with the scales are
+// not. A bf16 unit multiplies the codes, and each block's sums then meet its scales.
+
+#include <algorithm>
+
+namespace lowprec::detail::cpu {
+
+struct block_scales {
+  const void* decoder = nullptr;
+  // Writes a row of `stride` floats for each block of `depth`, with a column for each line.
+  void (*list)(const void* decoder, range lines, range depth, float* target,
+               index_t stride) = nullptr;
+
+  // `source` outlives the result.
+  template <class Decoder>
+  static block_scales of(const Decoder& source) {
+    return {&source,
+            [](const void* erased, range lines, range depth, float* target, index_t stride) {
+              const auto& b = *static_cast<const Decoder*>(erased);
+              const index_t blocks = ceil_div(depth.size(), Decoder::length);
+              for (index_t i = 0; i < stride; ++i) {
+                const auto* const scales = b.row(smaller(lines.begin + i, lines.end - 1)).scales +
+                                           depth.begin / Decoder::length;
+                for (index_t block = 0; block < blocks; ++block)
+                  target[block * stride + i] = value_of(scales[block]);
+              }
+            }};
+  }
+};
+
+// Runs a job whose A is one segment, in blocks of `length` steps. `job.sums.column_scales` has the
+// first block's scales, and the others follow `stride` apart.
+inline void multiply_blocks(const unit_kernels& kernels, panel_job job, index_t length,
+                            index_t stride) {
+  const segment whole = job.segments.front();
+  const direct_rows* const output = job.sums.output;
+  for (index_t k = 0; k < whole.length; k += length) {
+    const segment block{k, smaller(whole.length - k, length),
+                        whole.byte_offset + k / kernels.spec->kr * job.a_step};
+    job.segments = {&block, 1};
+    job.sums.output = k + length < whole.length ? nullptr : output;
+    kernels.multiply(job);
+    job.ahead = nullptr, job.sums.adds = true, job.sums.column_scales += stride;
+  }
+}
+
+}  // namespace lowprec::detail::cpu
 // The store: takes blocks of fp32 sums through the epilogue and the rounding to their places.
 
 namespace lowprec::detail::cpu {
@@ -14770,6 +15191,7 @@ struct scale_and_bias {
   float alpha = 1;
   const void* bias = nullptr;
   void (*widen)(const void* bias, range columns, float* target) = nullptr;
+  stored_type type = stored_type::f32;  // of C
 
   // For the kernels' own stores. Fills whole registers of `room` and returns it, unless the sums
   // are stored as they are.
@@ -14782,10 +15204,13 @@ struct scale_and_bias {
 
   template <class Out, class Epilogue, class Rounding, class Overflow>
   static scale_and_bias for_output(const output_stage<Epilogue, Rounding, Overflow>& stage) {
-    constexpr bool is_stored_type = std::same_as<Out, float> || std::same_as<Out, bfloat16>;
+    constexpr bool is_stored_type =
+        std::same_as<Out, float> || std::same_as<Out, bfloat16> || std::same_as<Out, half>;
     if constexpr (is_stored_type && std::same_as<Rounding, nearest_even> &&
                   std::same_as<Overflow, no_saturate>) {
-      return of(stage.epilogue);
+      scale_and_bias found = of(stage.epilogue);
+      found.type = stored_type_of<Out>;
+      return found;
     } else {
       return {};
     }
@@ -14840,7 +15265,7 @@ struct output {
     shape = &matrix;
     transposed = transposes_sums;
     store_typed = store_for(*kernels.spec);
-    if (!kernels.stores(stored_size) || transposed || !matrix.has_contiguous_rows()) direct = {};
+    if (!kernels.stores(direct.type) || transposed || !matrix.has_contiguous_rows()) direct = {};
   }
 
   const float* widen_bias(index_t group, range columns, index_t width, float* room) const {
@@ -14852,7 +15277,7 @@ struct output {
                  direct_rows& target) const {
     target.alpha = direct.alpha;
     target.bias = bias;
-    target.holds_floats = stored_size == sizeof(float);
+    target.type = direct.type;
     std::byte* const origin =
         static_cast<std::byte*>(data) + (group * shape->per_group.offset + column) * stored_size;
     shape->for_each_piece(rows, a_panel_rows, [&](const band& owner, range piece) {
@@ -14982,6 +15407,7 @@ struct product {
   const unit_kernels& (*kernels_for)(const unit&);
 
   fused_stage* then = nullptr;  // which only an int8 GEMM may take
+  block_scales b_scales{};      // for a packed GEMM over B's codes
 
   // `bind` sets these.
   const unit_kernels* kernels = nullptr;
@@ -15162,9 +15588,11 @@ class gemm_worker {
 inline void store_sums(const product& work, const task& t, range columns, const float* sums,
                        index_t stride) {
   if (work.partials == nullptr) return work.c.store(t.group, t.rows, columns, sums, stride);
+  // The last task fills the last register. Another may end within one, where its neighbour starts.
+  const index_t end = columns.end == work.plan.n ? work.partial_stride() : columns.end;
   for (index_t row = 0; row < t.rows.size(); ++row) {
     std::memcpy(work.partial_row(t.split, t.group, row) + columns.begin, sums + row * stride,
-                static_cast<std::size_t>(round_up(columns.size(), work.lanes())) * sizeof(float));
+                static_cast<std::size_t>(end - columns.begin) * sizeof(float));
   }
 }
 
@@ -15214,6 +15642,7 @@ struct packed_worker : gemm_worker {
 
   fetched_rows a;
   packed_panels b{};
+  const float* b_scales = nullptr;  // of integers, or of the first of several blocks
   std::optional<bool> b_is_finite;  // found out when a panel of A first needs to know
 };
 
@@ -15234,6 +15663,12 @@ inline void pack_b_block(const product& work, const task& t, range depth, packed
   } else {
     work.kernels->pack_b(work.b, t.group, t.columns, depth, own.scratch->staging, own.b);
     work.b.prefetch(t.group, t.columns, next, sums, own.ahead.b);
+  }
+  if (plan.unit->is_integer()) own.b_scales = own.scratch->b_scales;
+  if (plan.k_per_scale > 0) {
+    auto* const scales = reinterpret_cast<float*>(own.scratch->f32_a_panel.bytes);
+    work.b_scales.list(work.b_scales.decoder, t.columns, depth, scales, plan.nc);
+    own.b_scales = scales;
   }
 }
 
@@ -15297,15 +15732,17 @@ void multiply_packed(const product& work, const task& t, packed_worker& own) {
       if (falls_back)
         work.fallback->pack_a(work.a, t.group, rows, depth, scratch.staging, scratch.f32_a_panel,
                               scratch.f32_a_rows);
-      const bool is_sparse = !falls_back && list_if_sparse(kernels.sparse, rows.size(),
-                                                           t.columns.size(), depth.size(), own);
+      const bool is_sparse =
+          !falls_back && plan.k_per_scale == 0 &&
+          list_if_sparse(kernels.sparse, rows.size(), t.columns.size(), depth.size(), own);
       own.begin_panel(rows, {}, work.accumulator_count(rows, t.columns));
 
       for (index_t column = t.columns.begin; column < t.columns.end;
            column += plan.stored_columns) {
         const range columns = t.columns.piece(column, plan.stored_columns);
         accumulator_target sums = own.sums_for(columns);
-        sums.row_scales = own.a.scales, sums.column_scales = scratch.b_scales + sums.lines.begin;
+        sums.row_scales = own.a.scales;
+        if (own.b_scales != nullptr) sums.column_scales = own.b_scales + sums.lines.begin;
         {
           const flushed_subnormals mode(flushes);
           if (is_sparse)
@@ -15313,8 +15750,11 @@ void multiply_packed(const product& work, const task& t, packed_worker& own) {
 
           for (index_t line = sums.lines.begin; !is_sparse && line < sums.lines.end; line += nr) {
             if (!falls_back || !in_floats[line / nr]) {
-              kernels.multiply({own.a.rows, own.a.parts(), rows.size(), own.b.at(line, 0), nr,
-                                sums.part(line, nr), &own.ahead, own.a.step_bytes, may_split_k});
+              const panel_job job{own.a.rows, own.a.parts(),       rows.size(), own.b.at(line, 0),
+                                  nr,         sums.part(line, nr), &own.ahead,  own.a.step_bytes,
+                                  may_split_k};
+              plan.k_per_scale == 0 ? kernels.multiply(job)
+                                    : multiply_blocks(kernels, job, plan.k_per_scale, plan.nc);
               continue;
             }
             work.fallback->pack_b(work.b, t.group, t.columns.piece(t.columns.begin + line, nr),
@@ -15399,6 +15839,10 @@ void run_col2im(const thread_pool& pool, const product& work, const conv_problem
     return (image * down.positions + row) * across.positions;
   };
 
+  // The order of the sums follows these blocks, so they ignore how the plan shares columns out.
+  const index_t columns = packed_columns(plan);
+  const index_t most_pixels =
+      plan.kc >= plan.k ? plan.m : max_task_sums / columns / a_panel_rows * a_panel_rows;
   const index_t per_image = ceil_div(down.source, plan.slice_rows);
   const index_t slices = problem.x.extent(0) * per_image;
   pool.share(plan.groups * slices, plan.threads, [&](task_queue& queue) {
@@ -15423,7 +15867,17 @@ void run_col2im(const thread_pool& pool, const product& work, const conv_problem
                          first_pixel_from(image, rows.end + down.padding)};
       origin = top * row_size;
       std::fill_n(buffer->values, (rows.size() + 2 * down.margin()) * row_size, 0.0F);
-      multiply_packed(into_buffer, {group, 0, pixels, {0, plan.n}, {0, plan.k}}, own);
+      for (index_t column = 0; column < plan.n; column += columns) {
+        for (index_t pixel = pixels.begin; pixel < pixels.end; pixel += most_pixels) {
+          multiply_packed(into_buffer,
+                          {group,
+                           0,
+                           pixels.piece(pixel, most_pixels),
+                           range{0, plan.n}.piece(column, columns),
+                           {0, plan.k}},
+                          own);
+        }
+      }
 
       const float* sums = buffer->values + down.margin() * row_size + across.padding * channels;
       for (index_t row = rows.begin; row < rows.end; ++row, sums += row_size) {
@@ -15435,211 +15889,27 @@ void run_col2im(const thread_pool& pool, const product& work, const conv_problem
 }
 
 }  // namespace lowprec::detail::cpu
-// The loops around the depthwise kernels. The pixels that a rectangle of positions reads are listed
-// with their padding, so that the kernels test no bound.
+// Direct convolution, for depthwise filters and small groups. Each group's product would be
+// narrower than a register, so a register holds neighbouring groups, and the image is read where it
+// lies.
+
+#include <algorithm>
+#include <optional>
+
+// Kernels for convolutions with a filter for each channel. A register holds neighbouring channels.
+// A block of their taps stays in registers while the rows of the image stream past, as in the
+// transposed form of an FIR filter: each pixel is loaded once, and meets all taps of its row.
+
+#include <concepts>
+#include <type_traits>
+#include <vector>
+
+// What the kernels of a direct convolution are given. The pixels that a rectangle of positions
+// reads are listed with their padding, so that the kernels test no bound.
 
 #include <algorithm>
 #include <numeric>
 
-// Kernels for convolutions with a filter for each channel. Each group's product has a single
-// column, so a register holds neighbouring groups instead. A tile is some pixels of one row. It
-// widens each pixel of their windows once for several taps, and slides the filter along them.
-
-#include <concepts>
-#include <type_traits>
-
-namespace lowprec::detail::cpu {
-
-// Position `p` and tap `t` of an axis meet at `p * stride + t * dilation` of the listed pixels.
-struct depthwise_job {
-  const std::byte* const* listed;  // the source's pixels, with their padding
-  index_t pitch;
-  range rows_of_image;  // the other listed rows are padding
-  window_axis down;
-  window_axis across;
-  index_t channels;
-  index_t source_row_bytes;
-
-  float* filters = nullptr;  // or the sums of their gradient
-  index_t filter_strides[2]{};
-  std::byte* pixels = nullptr;  // the output, or dy
-  index_t pixel_strides[2]{};
-
-  // As in `direct_rows`.
-  bool holds_floats = true;
-  float alpha = 1;
-  const float* bias = nullptr;
-};
-
-// Some pixels by `Registers` of channels. With a `Gradient`, the type of dy, it sums the filters'
-// gradient.
-template <class Isa, class T, class Gradient, int Registers, bool IsPartial>
-class depthwise_tile {
-  using lanes = typename Isa::f32;
-  static constexpr int pixels = sliding_pixels;
-  static constexpr int width = Isa::width;
-  static constexpr bool is_wgrad = !std::is_void_v<Gradient>;
-
- public:
-  // Without `IsPartial`, the channels are whole tiles.
-  static void run(const depthwise_job& job, index_t row, range channels) {
-    Isa::run([&, row, channels]() LOWPREC_INLINE {
-      for (index_t first = 0; first < job.across.positions; first += pixels) {
-        for (index_t c = channels.begin; c < channels.end; c += Registers * width) {
-          const index_t count = IsPartial ? smaller(channels.end - c, width) : width;
-          depthwise_tile(job, c, static_cast<int>(count)).convolve(row, first);
-        }
-      }
-    });
-  }
-
- private:
-  LOWPREC_INLINE depthwise_tile(const depthwise_job& job, index_t channel, int count)
-      : job_(job), channel_(channel), count_(count) {
-    each_register([&](int i, int j) LOWPREC_INLINE { held_[i][j] = 0.0F; });
-  }
-
-  template <class F>
-  LOWPREC_INLINE static void each_register(const F& f) {
-    unroll<pixels * Registers>([&](int n) LOWPREC_INLINE { f(n / Registers, n % Registers); });
-  }
-
-  LOWPREC_INLINE void convolve(index_t row, index_t first) {
-    if constexpr (is_wgrad) {
-      each_pixel<const Gradient>(
-          row, first, [&](lanes(&dy)[Registers], const Gradient* source) LOWPREC_INLINE {
-            prefetch_far(source, job_.pixel_strides[0]);
-            unroll<Registers>(
-                [&](int j) LOWPREC_INLINE { dy[j] = load_lanes<Isa>(source + j * width, count_); });
-          });
-    }
-    const window_axis& across = job_.across;
-    for (index_t r = 0; r < job_.down.taps; ++r) {
-      const index_t listed_row = row * job_.down.stride + r * job_.down.dilation;
-      if (listed_row < job_.rows_of_image.begin || listed_row >= job_.rows_of_image.end) continue;
-      source_ = job_.listed + listed_row * job_.pitch + first * across.stride;
-      filter_ = job_.filters + r * job_.filter_strides[0] + channel_;
-      // Tiles take a little of many pixels, which the hardware does not foresee.
-      ahead_ =
-          r + job_.down.stride >= job_.down.taps ? job_.down.stride * job_.source_row_bytes : 0;
-      index_t left = across.taps;
-      // Without masks, a partial register takes one tap at a time, which is less to compile.
-      if constexpr (!IsPartial || width == 16) {
-        for (; left >= 3 && across.dilation == 1 && across.stride == 1; left -= 3) slide<3, 1>();
-        for (; left >= 3 && across.dilation == 1 && across.stride == 2; left -= 3) slide<3, 2>();
-      }
-      for (; left > 0; --left) slide<1, 0>();
-    }
-    if constexpr (!is_wgrad) store(row, first);
-  }
-
-  // f(registers, elements) for those of the tile's pixels that exist.
-  template <class Element, class F>
-  LOWPREC_INLINE void each_pixel(index_t row, index_t first, const F& f) {
-    const index_t step = job_.pixel_strides[1];
-    const index_t count = job_.across.positions - first;
-    std::byte* at = job_.pixels + row * job_.pixel_strides[0] + first * step +
-                    channel_ * index_t{sizeof(Element)};
-    unroll<pixels>([&](int i) LOWPREC_INLINE {
-      if (i == 0 || i < count) [[likely]]
-        f(held_[i], reinterpret_cast<Element*>(at));
-      advance(at, step);
-    });
-  }
-
-  // The next taps of a row. A `Stride` of 0 stands for any.
-  template <int Taps, int Stride>
-  LOWPREC_INLINE void slide() {
-    const index_t tap_stride = job_.filter_strides[1];
-    lanes taps[Taps][Registers];
-    unroll<Taps * Registers>([&](int n) LOWPREC_INLINE {
-      taps[n % Taps][n / Taps] =
-          is_wgrad ? lanes(0.0F)
-                   : load_lanes<Isa>(filter_ + n % Taps * tap_stride + n / Taps * width);
-    });
-    constexpr int step = larger(Stride, 1);
-    const std::byte* const* listed = source_;
-    unroll<(pixels - 1) * step + Taps>([&](int at) LOWPREC_INLINE {
-      const T* const pixel =
-          reinterpret_cast<const T*>(Stride == 0 ? *listed : listed[at]) + channel_;
-      prefetch_far(pixel, ahead_);
-      if constexpr (Stride == 0) advance(listed, job_.across.stride);
-      unroll<Registers>([&](int j) LOWPREC_INLINE {
-        const lanes x = load_lanes<Isa>(pixel + j * width, count_);
-        unroll<Taps>([&](int t) LOWPREC_INLINE {
-          const int i = (at - t) / step;
-          if (at < t || (at - t) % step != 0 || i >= pixels) return;
-          lanes& sum = is_wgrad ? taps[t][j] : held_[i][j];
-          sum = lane::mul_add(x, is_wgrad ? held_[i][j] : taps[t][j], sum);
-        });
-      });
-    });
-    if constexpr (is_wgrad) {
-      unroll<Taps * Registers>([&](int n) LOWPREC_INLINE {
-        float* const sums = filter_ + n % Taps * tap_stride + n / Taps * width;
-        store_lanes<Isa>(sums, load_lanes<Isa>(sums) + taps[n % Taps][n / Taps]);
-      });
-    }
-    source_ += Taps * job_.across.dilation, filter_ += Taps * tap_stride;
-  }
-
-  LOWPREC_INLINE void store(index_t row, index_t first) {
-    if (job_.bias != nullptr) {
-      each_register([&](int i, int j) LOWPREC_INLINE {
-        held_[i][j] = lane::mul_add(held_[i][j], job_.alpha,
-                                    load_lanes<Isa>(job_.bias + channel_ + j * width));
-      });
-    }
-    const auto store_pixel = [&](const lanes(&sums)[Registers], auto* y) LOWPREC_INLINE {
-      store_registers<Isa>(y, sums, (Registers - 1) * width + count_);
-    };
-    if constexpr (stores_directly<Isa, bfloat16>) {
-      if (!job_.holds_floats) return each_pixel<bfloat16>(row, first, store_pixel);
-    }
-    each_pixel<float>(row, first, store_pixel);
-  }
-
-  const depthwise_job& job_;
-  index_t channel_;
-  int count_;  // of channels in a register
-  const std::byte* const* source_ = nullptr;
-  float* filter_ = nullptr;
-  index_t ahead_ = 0;
-  lanes held_[pixels][Registers];  // the sums, or dy
-};
-
-template <class Isa, class T, class Gradient>
-void convolve_depthwise(const depthwise_job& job) {
-  constexpr int registers = Isa::width == 16 ? 2 : 1;  // only AVX-512 has room for two
-  const index_t whole = job.channels / (registers * Isa::width) * (registers * Isa::width);
-  for (index_t row = 0; row < job.down.positions; ++row) {
-    if (whole > 0) depthwise_tile<Isa, T, Gradient, registers, false>::run(job, row, {0, whole});
-    if (whole < job.channels)
-      depthwise_tile<Isa, T, Gradient, 1, true>::run(job, row, {whole, job.channels});
-  }
-}
-
-using depthwise_function = void (*)(const depthwise_job&);
-
-// `Gradient` is the type of dy in the weights' gradient, and otherwise void.
-template <class Dispatch, class T, class Gradient>
-depthwise_function depthwise_kernel([[maybe_unused]] const cpu_table& table) {
-  depthwise_function found = nullptr;
-  const auto take = [&]<class Isa>(Isa /*isa*/) { found = convolve_depthwise<Isa, T, Gradient>; };
-  if constexpr (std::same_as<T, bfloat16> && std::is_void_v<Gradient>) {
-    // A CPU with a bf16 unit rounds in hardware.
-    for (const unit* each : table.units) {
-      if (each == nullptr) break;
-      visit_unit<Dispatch, packed_type::bf16>(*each, [&]<class Unit>(Unit) {
-        if constexpr (stores_directly<Unit, bfloat16>) take(typename Unit::pair_isa{});
-      });
-    }
-  }
-  if (found == nullptr) Dispatch::visit(take);
-  return found;
-}
-
-}  // namespace lowprec::detail::cpu
 // For the convolutions that go through their positions in rectangles, and not as rows of a matrix.
 
 // im2col without a copy: describes the tensors of a convolution as matrices (product/layout.hpp).
@@ -15841,10 +16111,15 @@ struct window_pass {
   per_axis source_strides;
   per_axis pixel_strides;  // of the tensor with a pixel for each position: the output, or dy
   bool is_wgrad;
+  bool is_dgrad;
 
   static window_pass of(const conv_problem& problem) {
-    return {problem.down(), problem.across(), per_axis::of(problem.source().strides),
-            per_axis::of(problem.at_positions().strides), problem.is_wgrad()};
+    return {problem.down(),
+            problem.across(),
+            per_axis::of(problem.source().strides),
+            per_axis::of(problem.at_positions().strides),
+            problem.is_wgrad(),
+            problem.pass == conv_pass::backward_data};
   }
 
   static window_pass over_elements(const conv_problem& problem) {
@@ -15863,7 +16138,7 @@ struct window_pass {
     const index_t row = pixels.begin / across.positions % down.positions;
     const index_t least_height = padded_height(down, 1);
     const index_t spare = most / least_height - padded_width(across, 1);
-    const index_t widest = (spare / across.stride / sliding_pixels + 1) * sliding_pixels;
+    const index_t widest = (spare / across.stride / tile_pixels + 1) * tile_pixels;
     const range columns = range{0, across.positions}.piece(column, smaller(widest, pixels.size()));
     index_t height = 1;
     if (columns.size() == across.positions) {
@@ -15890,8 +16165,6 @@ inline range part_within(index_t origin, index_t count, index_t source) {
 
 namespace lowprec::detail::cpu {
 
-static_assert(max_depthwise_taps < 2 * a_panel_rows, "one task must take all of a filter's taps");
-
 // Under a divisor, as in the input's gradient of a strided convolution, the positions of each
 // residue meet their own taps. Those make a plain window.
 struct window_phase : window_axis {
@@ -15916,21 +16189,54 @@ struct window_phase : window_axis {
   range inside() const { return part_within(-padding, taps == 0 ? 0 : reach(positions), source); }
 };
 
-// The channels for whose taps the filters stay in L1.
-inline constexpr index_t depthwise_channels = 256;
-static_assert(max_depthwise_taps * padded_row_bytes(depthwise_channels * dword_bytes) <=
-              index_t{sizeof(staging_area)});
+struct group_lanes;
+
+// Position `p` and tap `t` of an axis meet at `p * stride + t * dilation` of the listed pixels.
+struct direct_job {
+  const std::byte* const* listed;  // the source's pixels, with their padding
+  index_t pitch;
+  range rows_of_image;  // the other listed rows and columns are padding
+  range columns_of_image;
+  window_axis down;
+  window_axis across;
+  index_t channels;
+
+  float* filters = nullptr;  // or the sums of their gradient
+  index_t filter_strides[2]{};
+  const group_lanes* groups = nullptr;  // unless it is depthwise
+  float* sums = nullptr;                // room for a register at each position
+  std::byte* pixels = nullptr;          // the output, or dy
+  index_t pixel_strides[2]{};
+  index_t pixel_element_bytes = 0;
+
+  // A kernel takes a little of many pixels, which the hardware does not foresee. These are the
+  // bytes from a pixel to its counterpart in the next rectangle.
+  bool prefetches = false;
+  index_t source_ahead = 0;
+  index_t pixels_ahead = 0;
+
+  // As in `direct_rows`.
+  stored_type type = stored_type::f32;
+  float alpha = 1;
+  const float* bias = nullptr;
+};
+
+using direct_function = void (*)(const direct_job&);
 
 // Starts a job, with a list of pointers to the pixels that it reads. Padding points at zeros.
-inline depthwise_job list_pixels(const operand& source, const window_pass& pass, index_t image,
-                                 const window_phase& rows, const window_phase& columns,
-                                 range channels, const std::byte** list) {
-  alignas(line_bytes) static constexpr std::byte zeros[depthwise_channels * sizeof(float)]{};
+inline direct_job list_pixels(const operand& source, const window_pass& pass, index_t image,
+                              const window_phase& rows, const window_phase& columns, range channels,
+                              const std::byte** list) {
+  alignas(line_bytes) static constexpr std::byte zeros[max_nc * sizeof(float)]{};
   const per_axis& strides = pass.source_strides;
   const index_t size = source.stored_size;
   const range inside = columns.inside();
   const range listed = inside.size() > 0 ? rows.inside() : range{0, 0};
-  const index_t pitch = padded_width(columns, columns.positions);
+  // Under a stride of 2, a kernel may load one column more than the window reads.
+  const index_t pitch = larger(columns.reach(columns.positions), columns.positions) + 1;
+  std::fill(list, list + listed.begin * pitch, zeros);
+  std::fill(list + listed.end * pitch,
+            list + larger(rows.reach(rows.positions), rows.positions) * pitch, zeros);
   for (index_t row = listed.begin; row < listed.end; ++row) {
     const index_t first = image * strides.image + (row - rows.padding) * strides.row +
                           (inside.begin - columns.padding) * strides.pixel + channels.begin;
@@ -15940,86 +16246,826 @@ inline depthwise_job list_pixels(const operand& source, const window_pass& pass,
                 own + inside.begin);
     std::fill(own + inside.end, own + pitch, zeros);
   }
-  return {list, pitch, listed, rows, columns, channels.size(), strides.row * size};
+  return {list, pitch, listed, inside, rows, columns, channels.size()};
 }
 
-// A is the tensor that the window slides over. The filters, or the sums of their gradient, are
-// floats with a row for each tap and a column for each channel.
+}  // namespace lowprec::detail::cpu
+
+namespace lowprec::detail::cpu {
+
+// Neighbouring taps in a few rows of the filter.
+struct tap_block {
+  void (*kernel)(const direct_job&, const tap_block&, index_t channel);
+  range rows;
+  index_t column;
+  bool is_first = false;
+  bool is_last = false;  // before that, the sums wait in `direct_job::sums`
+};
+
+template <int Rows, int Taps, int Stride>
+struct block_shape {};
+
+// Such an instruction set also has room for larger blocks.
+template <class Isa>
+inline constexpr bool has_masks = Isa::width == masked_lanes;
+
+// One block of taps over all positions, for one register of channels. A `Stride` of 0 stands for
+// any. With a `Gradient`, the type of dy, it sums the filters' gradient.
+template <class Isa, class T, class Gradient, int Rows, int Taps, int Stride, bool IsWhole>
+class sliding_taps {
+  using lanes = typename Isa::f32;
+  static constexpr int width = Isa::width;
+  static constexpr int fresh = larger(Stride, 1);          // the columns that a step loads
+  static constexpr int open = (Taps + fresh - 1) / fresh;  // the positions that those meet
+  static constexpr bool is_wgrad = !std::is_void_v<Gradient>;
+  // Whether each step tests for rows of padding. In a small block that costs more than it saves.
+  static constexpr bool skips_rows = Rows * Taps > 10 ||
+                                     (Taps == 1 && (has_masks<Isa> || !IsWhole));
+
+ public:
+  static void run(const direct_job& job, const tap_block& block, index_t channel) {
+    Isa::run([&, channel]() LOWPREC_INLINE {
+      const auto each_tap = [&](const auto& f) LOWPREC_INLINE {
+        unroll<Rows * Taps>([&](int n) LOWPREC_INLINE {
+          const index_t r = block.rows.begin + n / Taps;
+          if (r >= block.rows.end) return;
+          f(n / Taps, n % Taps,
+            job.filters + r * job.filter_strides[0] +
+                (block.column + n % Taps) * job.filter_strides[1] + channel);
+        });
+      };
+      lanes taps[Rows][Taps];  // the weights, or the sums of their gradient
+      unroll<Rows * Taps>([&](int n) LOWPREC_INLINE { taps[n / Taps][n % Taps] = 0.0F; });
+      if constexpr (!is_wgrad)
+        each_tap([&](int r, int s, float* w) LOWPREC_INLINE { taps[r][s] = load_lanes<Isa>(w); });
+      for (index_t row = 0; row < job.down.positions; ++row) slide(job, block, row, channel, taps);
+      if constexpr (is_wgrad) {
+        // The last register may repeat channels of the one before.
+        const auto is_new = Isa::u32::iota() >= static_cast<dword>(-channel & (width - 1));
+        each_tap([&](int r, int s, float* sums) LOWPREC_INLINE {
+          store_lanes<Isa>(sums, load_lanes<Isa>(sums) + lane::select(is_new, taps[r][s], 0.0F));
+        });
+      }
+    });
+  }
+
+ private:
+  // Step `i` loads the columns from `i * stride` on, opens position `i`, and completes the oldest
+  // that is open.
+  // NOLINTNEXTLINE(readability-function-cognitive-complexity): it is one loop nest
+  LOWPREC_INLINE static void slide(const direct_job& job, const tap_block& block, index_t row,
+                                   index_t channel, lanes (&taps)[Rows][Taps]) {
+    const auto count = static_cast<int>(IsWhole ? width : smaller(job.channels - channel, width));
+    const index_t top = row * job.down.stride + block.rows.begin * job.down.dilation;
+    const index_t left = block.column * job.across.dilation;
+    const std::byte* const* listed = job.listed + top * job.pitch + left;
+    index_t downs[Rows];
+    unsigned rows_in_image = 0;
+    unroll<Rows>([&](int r) LOWPREC_INLINE {
+      // A row that the filter lacks repeats the first, with weights of zero.
+      const index_t down = r > 0 && r < block.rows.size() ? r * job.down.dilation : 0;
+      downs[r] = down * job.pitch;
+      if (r < block.rows.size() && job.rows_of_image.contains(top + down)) rows_in_image |= 1U << r;
+    });
+    if (rows_in_image == 0 && (is_wgrad || (!block.is_first && !block.is_last))) return;
+    const index_t positions = job.across.positions;
+    // The other steps would load only padding.
+    const range& columns = job.columns_of_image;
+    const range loading =
+        Stride == 0 ? range{0, positions}
+                    : range{(columns.begin - left) / fresh, ceil_div(columns.end - left, fresh)};
+    const index_t stride = Stride == 0 ? job.across.stride : Stride;
+
+    float* const waiting = job.sums + row * positions * width;
+    const bool is_final = is_wgrad || block.is_last;
+    std::byte* pixel =
+        is_final ? job.pixels + row * job.pixel_strides[0] + channel * job.pixel_element_bytes
+                 : reinterpret_cast<std::byte*>(waiting);
+    const index_t pixel_bytes = is_final ? job.pixel_strides[1] : width * dword_bytes;
+    const stored_type type = is_final ? job.type : stored_type::f32;
+    const float* const bias = is_final && job.bias != nullptr ? job.bias + channel : nullptr;
+    const float* const earlier = block.is_first ? nullptr : waiting;
+    const bool prefetches = job.prefetches && block.is_first;
+
+    lanes held[open];  // the sums or dy of the open positions, newest first
+    unroll<open>([&](int j) LOWPREC_INLINE { held[j] = 0.0F; });
+    const auto take = [&](index_t step, bool is_inner) LOWPREC_INLINE {
+      unroll<open - 1>([&](int j) LOWPREC_INLINE { held[open - 1 - j] = held[open - 2 - j]; });
+      held[0] = 0.0F;
+      if constexpr (is_wgrad) {
+        if (is_inner || step < positions)
+          held[0] = load_lanes<Isa>(reinterpret_cast<const Gradient*>(pixel), count);
+        advance(pixel, pixel_bytes);
+      } else if (earlier != nullptr && (is_inner || step < positions)) {
+        held[0] = load_lanes<Isa>(earlier + step * width, count);
+      }
+      if (prefetches) {
+        prefetch_far(pixel, job.pixels_ahead);
+        unroll<fresh * fresh>([&](int n) LOWPREC_INLINE {
+          const std::byte* const source =
+              listed[downs[larger(Rows - 1 - n / fresh, 0)] + n % fresh];
+          prefetch_far(reinterpret_cast<const T*>(source) + channel, job.source_ahead);
+        });
+      }
+      if (is_inner || loading.contains(step)) {
+        unroll<Rows>([&](int r) LOWPREC_INLINE {
+          if (skips_rows && (rows_in_image >> r & 1U) == 0) [[unlikely]]
+            return;
+          meet(listed + downs[r], channel, count, taps[r], held);
+        });
+      }
+      advance(listed, stride);
+      if (is_wgrad || (!is_inner && step < open - 1)) return;
+      lanes sum = held[open - 1];
+      if (bias != nullptr) sum = lane::mul_add(sum, job.alpha, load_lanes<Isa>(bias));
+      visit_stored<Isa>(type, [&]<class Out>(Out /*type*/) LOWPREC_INLINE {
+        store_lanes<Isa>(reinterpret_cast<Out*>(pixel), sum, count, nearest_or_flushed{});
+      });
+      advance(pixel, pixel_bytes);
+    };
+    // The inner steps need no test of their own, which on a fast core would take as long as they.
+    const range inner{larger(loading.begin, open - 1), smaller(loading.end, positions)};
+    for (index_t step = 0; step < positions + open - 1; ++step) {
+      if (!skips_rows && step == inner.begin) {
+        for (; step < inner.end - (open == 1 ? 1 : 0); ++step) take(step, true);
+      }
+      take(step, false);
+    }
+  }
+
+  // A step's pixels in one row meet the taps of that row.
+  LOWPREC_INLINE static void meet(const std::byte* const* listed, index_t channel, int count,
+                                  lanes (&taps)[Taps], lanes (&held)[open]) {
+    unroll<fresh>([&](int column) LOWPREC_INLINE {
+      const lanes x = load_lanes<Isa>(reinterpret_cast<const T*>(listed[column]) + channel, count);
+      unroll<open>([&](int i) LOWPREC_INLINE {
+        const int age = open - 1 - i;
+        const int s = age * fresh + column;
+        if (s >= Taps) return;
+        lanes& sum = is_wgrad ? taps[s] : held[age];
+        sum = lane::mul_add(x, is_wgrad ? held[age] : taps[s], sum);
+      });
+    });
+  }
+};
+
+// With one tap or none there is nothing to slide, so this goes through memory in order.
+template <class Isa, class T>
+void scale_pixels(const direct_job& shared_job) {
+  Isa::run([&]() LOWPREC_INLINE {
+    const direct_job job = shared_job;
+    const bool has_tap = job.down.taps * job.across.taps == 1;
+    visit_stored<Isa>(job.type, [&]<class Out>(Out /*type*/) LOWPREC_INLINE {
+      for (index_t row = 0; row < job.down.positions; ++row) {
+        for (index_t column = 0; column < job.across.positions; ++column) {
+          const auto* const x = reinterpret_cast<const T*>(
+              job.listed[row * job.down.stride * job.pitch + column * job.across.stride]);
+          auto* const y = reinterpret_cast<Out*>(job.pixels + row * job.pixel_strides[0] +
+                                                 column * job.pixel_strides[1]);
+          for_each_register<Isa>(0, job.channels, [&](index_t c, int count) LOWPREC_INLINE {
+            typename Isa::f32 sum = 0.0F;
+            if (has_tap)
+              sum = lane::mul_add(load_lanes<Isa>(x + c, count), load_lanes<Isa>(job.filters + c),
+                                  sum);
+            if (job.bias != nullptr)
+              sum = lane::mul_add(sum, job.alpha, load_lanes<Isa>(job.bias + c));
+            store_lanes<Isa>(y + c, sum, count, nearest_or_flushed{});
+          });
+        }
+      }
+    });
+  });
+}
+
+// The loops: each register of channels, and then each block of taps. With `IsWhole`, the last
+// register moves back until it is full.
+template <class Isa, class T, class Gradient, bool IsWhole>
+void slide_blocks(const direct_job& job) {
+  const thread_scratch<std::vector<tap_block>> blocks;
+  blocks->clear();
+  index_t column = 0;
+  const auto cut = [&]<int Rows, int Taps, int Stride>(block_shape<Rows, Taps, Stride> /*shape*/) {
+    if (Stride != 0 && (job.across.stride != Stride || job.across.dilation != 1)) return;
+    for (; column + Taps <= job.across.taps; column += Taps) {
+      for (index_t row = 0; row < job.down.taps; row += Rows)
+        blocks->push_back({sliding_taps<Isa, T, Gradient, Rows, Taps, Stride, IsWhole>::run,
+                           range{0, job.down.taps}.piece(row, Rows), column});
+    }
+  };
+  // The widest blocks that fit the registers go first.
+  constexpr int rows_of_seven = has_masks<Isa> ? 3 : 1;
+  constexpr int rows_of_five = has_masks<Isa> ? 5 : 2;
+  if constexpr (has_masks<Isa> || IsWhole) {
+    cut(block_shape<rows_of_seven, 7, 1>{});
+    cut(block_shape<rows_of_five, 5, 1>{}), cut(block_shape<rows_of_five, 5, 2>{});
+    cut(block_shape<3, 3, 1>{}), cut(block_shape<3, 3, 2>{}), cut(block_shape<2, 2, 1>{});
+  }
+  cut(block_shape<3, 1, 0>{});
+  blocks->front().is_first = blocks->back().is_last = true;
+  for (index_t first = 0; first < job.channels; first += Isa::width) {
+    const index_t channel = IsWhole ? smaller(first, job.channels - Isa::width) : first;
+    for (const tap_block& block : *blocks) block.kernel(job, block, channel);
+  }
+}
+
+template <class Isa, class T, class Gradient>
+void convolve_depthwise(const direct_job& job) {
+  if constexpr (std::is_void_v<Gradient>) {
+    if (job.down.taps * job.across.taps <= 1) return scale_pixels<Isa, T>(job);
+  }
+  if constexpr (!has_masks<Isa>) {
+    if (job.channels >= Isa::width) return slide_blocks<Isa, T, Gradient, true>(job);
+  }
+  slide_blocks<Isa, T, Gradient, false>(job);
+}
+
+// `Gradient` is the type of dy in the weights' gradient, and otherwise void.
+template <class Dispatch, class T, class Gradient>
+direct_function depthwise_kernel([[maybe_unused]] const cpu_table& table) {
+  direct_function found = nullptr;
+  const auto take = [&]<class Isa>(Isa /*isa*/) { found = convolve_depthwise<Isa, T, Gradient>; };
+  if constexpr (std::same_as<T, bfloat16> && std::is_void_v<Gradient>) {
+    // A CPU with a bf16 unit rounds in hardware.
+    for (const unit* each : table.units) {
+      if (each == nullptr) break;
+      visit_unit<Dispatch, packed_type::bf16>(*each, [&]<class Unit>(Unit) {
+        if constexpr (stores_directly<Unit, bfloat16>) take(typename Unit::pair_isa{});
+      });
+    }
+  }
+  if (found == nullptr) Dispatch::visit(take);
+  return found;
+}
+
+}  // namespace lowprec::detail::cpu
+// Kernels for convolutions whose groups have so few channels that a register holds whole groups.
+// diagonals.hpp has the idea, and the layout of the filters.
+
+#include <concepts>
+#include <type_traits>
+
+// How a grouped convolution fills its registers. Each holds several whole groups, and each group's
+// filters are a small square matrix for each tap. That matrix is kept by its wrapped diagonals: a
+// diagonal times the input, lane by lane, gives terms that all belong the same number of lanes
+// away. So the inner loop shuffles nothing, and the sums are rotated into place once, at the end.
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+
+namespace lowprec::detail::cpu {
+
+// A kernel takes this many diagonals in one round. Zeros make up the last few.
+inline constexpr int round_diagonals = 4;
+
+// The filters of one register of channels lie round after round, then tap after tap, with a
+// register for each diagonal of the round.
+struct group_lanes {
+  index_t size;      // channels in a group
+  index_t channels;  // in a register
+  index_t rounds;
+  index_t tap_dwords;
+  index_t round_dwords;
+  // For each distance and lane, the lane of the same group that lies so far after it.
+  dword rotations[max_direct_group][max_direct_group];
+
+  // `kr` channels share a lane. Each distance then has `kr` diagonals, one for each output of a
+  // lane.
+  group_lanes(const product_plan& plan, index_t kr, index_t taps)
+      : size(plan.group_size),
+        channels(plan.nr),
+        rounds(ceil_div(size, round_diagonals)),
+        tap_dwords(round_diagonals * plan.unit->lanes),
+        round_dwords(taps * tap_dwords),
+        taps_(taps),
+        lanes_(plan.unit->lanes) {
+    const index_t span = size / kr;
+    for (index_t lane = 0, within = 0; lane < lanes_; ++lane) {
+      const bool is_used = lane * kr < channels;
+      rotations[0][lane] = static_cast<dword>(lane);
+      within = within + 1 == span ? 0 : within + 1;
+      rotations[1][lane] =
+          static_cast<dword>(!is_used ? lane : lane + 1 - (within == 0 ? span : 0));
+    }
+    for (index_t distance = 2; distance < rounds * round_diagonals; ++distance) {
+      for (index_t lane = 0; lane < lanes_; ++lane)
+        rotations[distance][lane] = rotations[1][rotations[distance - 1][lane]];
+    }
+  }
+
+  index_t register_dwords() const { return rounds * round_dwords; }
+
+  // Packs the filters of `count` channels, at most a register's. They come as rows of
+  // `Word`. The input's gradient takes each matrix transposed, and the taps last first.
+  template <class Word>
+  void pack(const std::byte* filters, index_t stride, index_t count, bool is_dgrad,
+            dword* target) const {
+    constexpr index_t bytes = sizeof(Word);
+    constexpr index_t kr = dword_bytes / bytes;
+    if (count < lanes_ * kr || size % round_diagonals != 0)
+      std::fill_n(target, register_dwords(), 0);
+    const index_t last_tap = (taps_ - 1) * size;
+    const index_t tap_step = (is_dgrad ? -size : size) * bytes;
+    const index_t pair_step = (is_dgrad ? stride : 1) * bytes;
+    for (index_t first = 0; first < count; first += size) {
+      for (index_t diagonal = 0; diagonal < size; ++diagonal) {
+        for (index_t lane = first / kr; lane < (first + size) / kr; ++lane) {
+          const index_t input = rotations[diagonal / kr][lane];
+          const index_t output = lane * kr + diagonal % kr;
+          const std::byte* source =
+              filters + bytes * (is_dgrad ? input * kr * stride + last_tap + output - first
+                                          : output * stride + input * kr - first);
+          dword* own = target + place_of(diagonal) + input;
+          for (index_t tap = 0; tap < taps_; ++tap, source += tap_step, own += tap_dwords) {
+            Word words[kr];
+            for (index_t i = 0; i < kr; ++i) std::memcpy(words + i, source + i * pair_step, bytes);
+            std::memcpy(own, words, sizeof words);
+          }
+        }
+      }
+    }
+  }
+
+  // From the sums of the weights' gradient, to a row for each tap and input of a group, and a
+  // column for each filter.
+  void unpack(const float* sums, index_t count, float* target, index_t stride) const {
+    for (index_t first = 0; first < count; first += size) {
+      for (index_t diagonal = 0; diagonal < size; ++diagonal) {
+        for (index_t input = first; input < first + size; ++input) {
+          const float* source = sums + place_of(diagonal) + input;
+          float* own = target + (input - first) * stride + rotations[diagonal][input];
+          for (index_t tap = 0; tap < taps_; ++tap, source += tap_dwords, own += size * stride)
+            *own = *source;
+        }
+      }
+    }
+  }
+
+ private:
+  index_t place_of(index_t diagonal) const {
+    return diagonal / round_diagonals * round_dwords + diagonal % round_diagonals * lanes_;
+  }
+
+  index_t taps_;
+  index_t lanes_;
+};
+
+}  // namespace lowprec::detail::cpu
+
+namespace lowprec::detail::cpu {
+
+// The forward pass and the input's gradient. A tile is a few positions, which may run on into the
+// next rows, by one round of diagonals.
+template <class Unit, class T>
+class grouped_tile {
+  using lanes = typename Unit::f32;
+  using bits = typename Unit::u32;
+  static constexpr int width = Unit::width;
+  static constexpr int kr = Unit::spec.kr;
+  static constexpr int pixels = width == 16 ? 6 : 3;  // as the registers allow
+
+ public:
+  static void run(const direct_job& shared_job) {
+    Unit::run([&]() LOWPREC_INLINE {
+      const direct_job copy = shared_job;  // which no store can change
+      for (grouped_tile tile{copy}; tile.take_positions();) tile.convolve();
+    });
+  }
+
+  const direct_job& job;
+  index_t row = 0;
+  index_t column = 0;
+  range listed_rows{};  // that the first taps of the tile read
+  const std::byte* const* corners[pixels]{};
+  std::byte* outputs[pixels]{};
+
+ private:
+  template <class F>
+  LOWPREC_INLINE static void each_sum(const F& f) {
+    unroll<pixels * round_diagonals>(
+        [&](int n) LOWPREC_INLINE { f(n / round_diagonals, n % round_diagonals); });
+  }
+
+  LOWPREC_INLINE static lanes rotated(const lanes& values, const bits& order) {
+    return lane::from_bits(Unit::permute(lane::to_bits(values), order));
+  }
+
+  LOWPREC_INLINE static bits load_input(const T* source, int count) {
+    if constexpr (kr == 2) {
+      return Unit::load_pairs(source, count);
+    } else if constexpr (std::same_as<T, bfloat16> && width < 16) {
+      // No register is left for the order of a shuffle.
+      return Unit::template load<std::uint16_t>(source, count) << 16;
+    } else {
+      return lane::to_bits(load_lanes<Unit>(source, count));
+    }
+  }
+
+  LOWPREC_INLINE static bits load_diagonal(const float* source) {
+    if constexpr (requires { &Unit::load_once; }) {
+      return Unit::load_once(source);
+    } else {
+      return Unit::template load<dword>(source, width);
+    }
+  }
+
+  LOWPREC_INLINE void convolve() const {
+    const group_lanes& groups = *job.groups;
+    const bits next = Unit::template load<dword>(groups.rotations[1], width);
+    const float* filters = job.filters;
+    for (index_t channel = 0; channel < job.channels; channel += groups.channels) {
+      const auto count = static_cast<int>(smaller(job.channels - channel, groups.channels));
+      if (job.prefetches) prefetch(channel);
+      // Horner's scheme: each step rotates by one lane, and adds the next nearer diagonal.
+      lanes sums[pixels][round_diagonals];
+      each_sum([&](int i, int j) LOWPREC_INLINE { sums[i][j] = 0.0F; });
+      for (index_t round = groups.rounds - 1;; --round) {
+        add_taps(sums, filters + round * groups.round_dwords, channel, count);
+        each_sum([&](int i, int j) LOWPREC_INLINE {
+          const int nearer = round_diagonals - 1 - kr - j;
+          if (nearer >= 0) sums[i][nearer] = sums[i][nearer] + rotated(sums[i][nearer + kr], next);
+        });
+        if (round == 0) break;
+        each_sum([&](int i, int j) LOWPREC_INLINE {
+          sums[i][round_diagonals - 1 - j] = j < kr ? rotated(sums[i][kr - 1 - j], next) : 0.0F;
+        });
+      }
+      store(sums, channel, count);
+      filters += groups.register_dwords();
+    }
+  }
+
+  // The last tile repeats its last position. Returns false if none is left.
+  LOWPREC_INLINE bool take_positions() {
+    if (row == job.down.positions) return false;
+    listed_rows.begin = row * job.down.stride;
+    for (int i = 0; i < pixels; ++i) {
+      if (row == job.down.positions) {
+        corners[i] = corners[i - 1], outputs[i] = outputs[i - 1];
+        continue;
+      }
+      listed_rows.end = row * job.down.stride + 1;
+      corners[i] = job.listed + row * job.down.stride * job.pitch + column * job.across.stride;
+      outputs[i] = job.pixels + row * job.pixel_strides[0] + column * job.pixel_strides[1];
+      if (++column == job.across.positions) column = 0, ++row;
+    }
+    return true;
+  }
+
+  // The output, and the pixels of the source that no earlier position reads.
+  LOWPREC_INLINE void prefetch(index_t channel) const {
+    const index_t output = job.pixels_ahead + channel * job.pixel_element_bytes;
+    unroll<pixels>([&](int i) LOWPREC_INLINE { prefetch_far(outputs[i], output); });
+    const index_t input = job.source_ahead + channel * index_t{sizeof(T)};
+    for (index_t r = larger(job.down.taps - job.down.stride, 0); r < job.down.taps; ++r) {
+      for (index_t s = larger(job.across.taps - job.across.stride, 0); s < job.across.taps; ++s) {
+        const index_t at = r * job.down.dilation * job.pitch + s * job.across.dilation;
+        unroll<pixels>([&](int i) LOWPREC_INLINE { prefetch_far(corners[i][at], input); });
+      }
+    }
+  }
+
+  LOWPREC_INLINE void add_taps(lanes (&sums)[pixels][round_diagonals], const float* filters,
+                               index_t channel, int count) const {
+    const range& image = job.rows_of_image;
+    for (index_t r = 0; r < job.down.taps; ++r, filters += job.filter_strides[0]) {
+      const index_t down = r * job.down.dilation;
+      if (listed_rows.end + down <= image.begin || listed_rows.begin + down >= image.end) continue;
+      const float* filter = filters;
+      index_t at = down * job.pitch;
+      for (index_t s = 0; s < job.across.taps; ++s) {
+        bits x[pixels];
+        unroll<pixels>([&](int i) LOWPREC_INLINE {
+          const T* const source = reinterpret_cast<const T*>(corners[i][at]) + channel;
+          x[i] = load_input(source, count);
+        });
+        unroll<round_diagonals>([&](int j) LOWPREC_INLINE {
+          const bits diagonal = load_diagonal(filter + j * width);
+          unroll<pixels>(
+              [&](int i) LOWPREC_INLINE { sums[i][j] = Unit::dot(x[i], diagonal, sums[i][j]); });
+        });
+        at += job.across.dilation, filter += job.filter_strides[1];
+      }
+    }
+  }
+
+  LOWPREC_INLINE void store(const lanes (&sums)[pixels][round_diagonals], index_t channel,
+                            int count) const {
+    lanes totals[pixels][kr];
+    unroll<pixels>([&](int i) LOWPREC_INLINE {
+      bits parts[2] = {lane::to_bits(sums[i][0]), lane::to_bits(sums[i][1])};
+      if constexpr (kr == 2) Unit::zip(parts[0], parts[1], parts[0], parts[1]);
+      unroll<kr>([&](int j) LOWPREC_INLINE { totals[i][j] = lane::from_bits(parts[j]); });
+    });
+    const int counts[] = {std::min(count, width), std::max(count - width, 0)};
+    if (job.bias != nullptr) {
+      unroll<kr>([&](int j) LOWPREC_INLINE {
+        const lanes bias = load_lanes<Unit>(job.bias + channel + j * width, counts[j]);
+        unroll<pixels>([&](int i) LOWPREC_INLINE {
+          totals[i][j] = lane::mul_add(totals[i][j], job.alpha, bias);
+        });
+      });
+    }
+    visit_stored<Unit>(job.type, [&]<class Out>(Out /*type*/) LOWPREC_INLINE {
+      unroll<pixels>([&](int i) LOWPREC_INLINE {
+        Out* const target = reinterpret_cast<Out*>(outputs[i]) + channel;
+        if constexpr (std::same_as<Out, bfloat16>) {
+          store_registers<Unit>(target, totals[i], count);
+        } else {
+          unroll<kr>([&](int j) LOWPREC_INLINE {
+            store_lanes<Unit>(target + j * width, totals[i][j], counts[j]);
+          });
+        }
+      });
+    });
+  }
+};
+
+// The weights' gradient. A tile is `Taps` taps by one round of diagonals, and sums over all
+// positions. A unit that multiplies pairs takes two neighbouring positions in each lane.
+template <class Unit, class T, class Gradient, int Taps>
+class grouped_gradient_tile {
+  using lanes = typename Unit::f32;
+  using bits = typename Unit::u32;
+  static constexpr int width = Unit::width;
+  static constexpr int kr = Unit::spec.kr;
+
+ public:
+  static void run(const direct_job& shared_job, index_t channel, index_t round, index_t first_tap,
+                  float* totals) {
+    Unit::run([&, channel, round, first_tap, totals]() LOWPREC_INLINE {
+      const direct_job job = shared_job;
+      const auto count = static_cast<int>(smaller(job.channels - channel, job.groups->channels));
+      index_t offsets[Taps];  // in the list
+      index_t downs[Taps];
+      index_t r = first_tap / job.across.taps;
+      index_t s = first_tap % job.across.taps;
+      unroll<Taps>([&](int t) LOWPREC_INLINE {
+        downs[t] = r * job.down.dilation;
+        offsets[t] = downs[t] * job.pitch + s * job.across.dilation;
+        if (++s == job.across.taps) s = 0, ++r;
+      });
+      bits orders[round_diagonals];
+      lanes sums[Taps][round_diagonals];
+      unroll<round_diagonals>([&](int j) LOWPREC_INLINE {
+        orders[j] =
+            Unit::template load<dword>(job.groups->rotations[round * round_diagonals + j], width);
+        unroll<Taps>([&](int t) LOWPREC_INLINE { sums[t][j] = 0.0F; });
+      });
+
+      const index_t dy_ahead = job.pixels_ahead + channel * index_t{sizeof(Gradient)};
+      const index_t x_ahead = job.source_ahead + channel * index_t{sizeof(T)};
+      for (index_t row = 0; row < job.down.positions; ++row) {
+        const index_t top = row * job.down.stride;
+        if (top + downs[Taps - 1] < job.rows_of_image.begin ||
+            top + downs[0] >= job.rows_of_image.end)
+          continue;
+        const std::byte* const* listed = job.listed + top * job.pitch;
+        const std::byte* dy = job.pixels + row * job.pixel_strides[0];
+        const auto step = [&](bool has_pair) LOWPREC_INLINE {
+          const bits gradient = load<Gradient>(dy, has_pair ? dy + job.pixel_strides[1] : dy,
+                                               channel, count, has_pair);
+          prefetch_far(dy, dy_ahead), prefetch_far(listed[offsets[Taps / 2]], x_ahead);
+          bits x[Taps];
+          unroll<Taps>([&](int t) LOWPREC_INLINE {
+            x[t] =
+                load<T>(listed[offsets[t]], listed[offsets[t] + (has_pair ? job.across.stride : 0)],
+                        channel, count, has_pair);
+          });
+          unroll<round_diagonals>([&](int j) LOWPREC_INLINE {
+            const bits turned = Unit::permute(gradient, orders[j]);
+            unroll<Taps>([&](int t)
+                             LOWPREC_INLINE { sums[t][j] = Unit::dot(x[t], turned, sums[t][j]); });
+          });
+        };
+        index_t left = job.across.positions;
+        for (; left >= kr; left -= kr) {
+          step(kr == 2);
+          listed += kr * job.across.stride, dy += kr * job.pixel_strides[1];
+        }
+        if (kr == 2 && left > 0) step(false);
+      }
+      unroll<Taps * round_diagonals>([&](int n) LOWPREC_INLINE {
+        float* const total = totals + n * width;
+        store_lanes<Unit>(total,
+                          load_lanes<Unit>(total) + sums[n / round_diagonals][n % round_diagonals]);
+      });
+    });
+  }
+
+ private:
+  template <class Element>
+  LOWPREC_INLINE static bits load(const std::byte* pixel, [[maybe_unused]] const std::byte* second,
+                                  index_t channel, int count, [[maybe_unused]] bool has_pair) {
+    const auto* const source = reinterpret_cast<const Element*>(pixel) + channel;
+    if constexpr (kr == 1) {
+      return lane::to_bits(load_lanes<Unit>(source, count));
+    } else {
+      if (!has_pair) return Unit::template load<std::uint16_t>(source, count);
+      return load_zipped<Unit>(source, reinterpret_cast<const Element*>(second) + channel, count);
+    }
+  }
+};
+
+template <class Unit, class T, class Gradient>
+void sum_grouped_gradient(const direct_job& job) {
+  constexpr int together = Unit::width == 16 ? 3 : 2;  // as the registers allow
+  const group_lanes& groups = *job.groups;
+  const index_t taps = job.down.taps * job.across.taps;
+  float* totals = job.filters;
+  for (index_t channel = 0; channel < job.channels; channel += groups.channels) {
+    for (index_t round = 0; round < groups.rounds; ++round) {
+      index_t tap = 0;
+      for (; tap + together <= taps; tap += together, totals += together * groups.tap_dwords)
+        grouped_gradient_tile<Unit, T, Gradient, together>::run(job, channel, round, tap, totals);
+      for (; tap < taps; ++tap, totals += groups.tap_dwords)
+        grouped_gradient_tile<Unit, T, Gradient, 1>::run(job, channel, round, tap, totals);
+    }
+  }
+}
+
+// `Gradient` is the type of dy in the weights' gradient, and otherwise void.
+template <class Dispatch, class T, class Gradient>
+direct_function grouped_kernel(const unit& chosen) {
+  direct_function found = nullptr;
+  const auto take = [&]<class Unit>(Unit /*unit*/) {
+    if constexpr (Unit::spec.is_matrix()) {
+      return;
+    } else if constexpr (std::is_void_v<Gradient>) {
+      found = grouped_tile<Unit, T>::run;
+    } else {
+      found = sum_grouped_gradient<Unit, T, Gradient>;
+    }
+  };
+  visit_unit<Dispatch, packed_type::f32>(chosen, take);
+  if constexpr (std::same_as<T, bfloat16> &&
+                (std::is_void_v<Gradient> || std::same_as<Gradient, T>))
+    visit_unit<Dispatch, packed_type::bf16>(chosen, take);
+  return found;
+}
+
+}  // namespace lowprec::detail::cpu
+
+namespace lowprec::detail::cpu {
+
+static_assert(max_direct_taps * max_direct_group * max_direct_group * dword_bytes <=
+              index_t{sizeof(staging_area)});
+
+// `Gradient` is the type of dy in the weights' gradient, and otherwise void.
+template <class Dispatch, class T, class Gradient>
+direct_function direct_kernel(const product_plan& plan) {
+  return plan.algorithm == product_plan::method::grouped
+             ? grouped_kernel<Dispatch, T, Gradient>(*plan.unit)
+             : depthwise_kernel<Dispatch, T, Gradient>(active_table<Dispatch>(false));
+}
+
+// The filters of a task's channels as the kernels read them, or the sums of their gradient.
+// Depthwise filters are floats, with a row for each tap and a column for each channel.
+class direct_filters {
+ public:
+  direct_filters(const product& work, const window_pass& pass, worker_scratch& scratch)
+      : work_(work), pass_(pass), scratch_(scratch), taps_(pass.down.taps * pass.across.taps) {
+    if (work.plan.algorithm == product_plan::method::grouped)
+      groups_.emplace(work.plan, pass.is_wgrad ? 1 : work.plan.unit->kr, taps_);
+  }
+
+  // A task that differs from the last only in its pixels finds its filters still there.
+  void prepare(range channels) {
+    if (!pass_.is_wgrad && channels == channels_) return;
+    channels_ = channels;
+    stride_ = padded_row_bytes(channels.size() * dword_bytes) / dword_bytes;
+    if (pass_.is_wgrad) {
+      std::fill_n(values(),
+                  groups_
+                      ? ceil_div(channels.size(), groups_->channels) * groups_->register_dwords()
+                      : taps_ * stride_,
+                  0.0F);
+    } else if (groups_) {
+      pack_groups();
+    } else {
+      work_.b.copy_block(0, {0, taps_}, channels, false, scratch_.staging.bytes,
+                         stride_ * dword_bytes);
+    }
+  }
+
+  void give_to(direct_job& job, const window_phase& rows, const window_phase& columns) const {
+    const index_t per_tap = groups_ ? groups_->tap_dwords : stride_;
+    job.filters = values() + (rows.first_tap * pass_.across.taps + columns.first_tap) * per_tap;
+    job.filter_strides[0] = rows.tap_step * pass_.across.taps * per_tap;
+    job.filter_strides[1] = columns.tap_step * per_tap;
+    job.groups = groups_ ? &*groups_ : nullptr;
+  }
+
+  void store_gradient(const task& t) const {
+    if (!groups_) return store_sums(work_, t, channels_, values(), stride_);
+    const float* sums = values();
+    for (index_t i = 0; i < channels_.size(); i += groups_->channels) {
+      groups_->unpack(sums, smaller(channels_.size() - i, groups_->channels), scratch_.sums + i,
+                      stride_);
+      sums += groups_->register_dwords();
+    }
+    store_sums(work_, t, channels_, scratch_.sums, stride_);
+  }
+
+ private:
+  float* values() const { return reinterpret_cast<float*>(scratch_.staging.bytes); }
+
+  void pack_groups() const {
+    const operand& w = work_.b;
+    const range patch{0, w.shape->columns};
+    const index_t row_bytes = padded_row_bytes(patch.size() * w.packed_size);
+    const index_t stride = row_bytes / w.packed_size;
+    auto* const rows = reinterpret_cast<std::byte*>(scratch_.sums);
+    auto* target = reinterpret_cast<dword*>(scratch_.staging.bytes);
+    for (index_t first = channels_.begin; first < channels_.end; first += groups_->channels) {
+      const range filters = channels_.piece(first, groups_->channels);
+      w.copy_block(0, filters, patch, false, rows, row_bytes);
+      w.packed_size == dword_bytes
+          ? groups_->pack<dword>(rows, stride, filters.size(), pass_.is_dgrad, target)
+          : groups_->pack<std::uint16_t>(rows, stride, filters.size(), pass_.is_dgrad, target);
+      target += groups_->register_dwords();
+    }
+  }
+
+  const product& work_;
+  const window_pass& pass_;
+  worker_scratch& scratch_;
+  index_t taps_;
+  std::optional<group_lanes> groups_;
+  range channels_{};
+  index_t stride_ = 0;
+};
+
+// A is the tensor that the window slides over.
 //
-//   for each 256 channels               their filters are widened, and stay in L1
+//   for each task                       the filters of its channels are packed, and stay in L1
 //     for each rectangle of positions   its sums go to C, or through a buffer to the epilogue
-//       for each phase of the window    the kernel, which slides along the listed pixels
+//       for each phase of the window    the kernel, over the listed pixels
 LOWPREC_DETAIL_ON_DEMAND
 // NOLINTNEXTLINE(readability-function-cognitive-complexity): a loop nest is best read in one piece
-void run_depthwise(const thread_pool& pool, const product& work, const window_pass& pass,
-                   depthwise_function kernel) {
-  constexpr index_t buffered_sums = index_t{1} << 15;
+void run_direct(const thread_pool& pool, const product& work, const window_pass& pass,
+                direct_function kernel) {
+  constexpr index_t buffered_sums = max_task_sums / 2;
   const bool is_buffered = !pass.is_wgrad && !work.c.direct.applies;
   // Without the buffer, the kernel reads dy or writes C where it lies.
   const index_t size = pass.is_wgrad ? work.b.stored_size : work.c.stored_size;
   auto* const tensor =
       pass.is_wgrad ? const_cast<std::byte*>(work.b.data) : static_cast<std::byte*>(work.c.data);
+  const index_t source_row_bytes = pass.source_strides.row * work.a.stored_size;
 
   // NOLINTNEXTLINE(readability-function-cognitive-complexity): likewise
   pool.share(work.plan.tasks(), work.plan.threads, [&](task_queue& queue) {
     const thread_scratch<worker_scratch> scratch;
-    auto* const filters = reinterpret_cast<float*>(scratch->staging.bytes);
+    direct_filters filters(work, pass, *scratch);
     auto** const list = reinterpret_cast<const std::byte**>(scratch->b_block);
     for (task t{}; t.take(queue, work.plan);) {
-      for (index_t first = t.columns.begin; first < t.columns.end; first += depthwise_channels) {
-        const range channels = t.columns.piece(first, depthwise_channels);
-        const index_t stride = padded_row_bytes(channels.size() * dword_bytes) / dword_bytes;
-        const float* bias = nullptr;
-        if (pass.is_wgrad) {
-          std::fill_n(filters, t.rows.size() * stride, 0.0F);
-        } else {
-          work.b.copy_block(0, t.depth, channels, false, scratch->staging.bytes,
-                            stride * dword_bytes);
-          if (!is_buffered) bias = work.c.widen_bias(0, channels, work.lanes(), scratch->bias);
-        }
+      const range& channels = t.columns;
+      const index_t stride = padded_row_bytes(channels.size() * dword_bytes) / dword_bytes;
+      filters.prepare(channels);
+      const float* const bias = pass.is_wgrad || is_buffered
+                                    ? nullptr
+                                    : work.c.widen_bias(0, channels, work.lanes(), scratch->bias);
+      const range pixels = pass.is_wgrad ? t.depth : t.rows;
+      // Each phase gets as many positions as a plain window would.
+      const index_t phases = smaller(pass.down.divisor, 2) * smaller(pass.across.divisor, 2);
+      const index_t most = smaller(work.plan.block_pixels * phases,
+                                   is_buffered ? buffered_sums / stride : pixels.size());
 
-        const range pixels = pass.is_wgrad ? t.depth : t.rows;
-        for (index_t pixel = pixels.begin; pixel < pixels.end;) {
-          const pixel_block block = pass.first_block(
-              pixels.piece(pixel, is_buffered ? buffered_sums / stride : pixels.size()),
-              max_listed_pixels);
-          const index_t width = block.columns.size();
-          std::byte* const corner = is_buffered
-                                        ? reinterpret_cast<std::byte*>(scratch->sums)
-                                        : tensor + (pass.pixel_offset(block.image, block.rows.begin,
-                                                                      block.columns.begin) +
-                                                    first) *
-                                                       size;
-          const index_t pixel_bytes =
-              is_buffered ? stride * dword_bytes : pass.pixel_strides.pixel * size;
-          const index_t row_bytes =
-              is_buffered ? width * pixel_bytes : pass.pixel_strides.row * size;
+      for (index_t pixel = pixels.begin; pixel < pixels.end;) {
+        const pixel_block block = pass.first_block(pixels.piece(pixel, most), max_listed_pixels);
+        const index_t width = block.columns.size();
+        const index_t first =
+            pass.pixel_offset(block.image, block.rows.begin, block.columns.begin) + channels.begin;
+        std::byte* const corner =
+            is_buffered ? reinterpret_cast<std::byte*>(scratch->sums) : tensor + first * size;
+        const index_t pixel_bytes =
+            is_buffered ? stride * dword_bytes : pass.pixel_strides.pixel * size;
+        const index_t row_bytes = is_buffered ? width * pixel_bytes : pass.pixel_strides.row * size;
 
-          for (index_t i = 0; i < smaller(pass.down.divisor, block.rows.size()); ++i) {
-            for (index_t j = 0; j < smaller(pass.across.divisor, width); ++j) {
-              const window_phase rows(pass.down, {block.rows.begin + i, block.rows.end});
-              const window_phase columns(pass.across, {block.columns.begin + j, block.columns.end});
-              depthwise_job job =
-                  list_pixels(work.a, pass, block.image, rows, columns, channels, list);
-              job.filters =
-                  filters + (rows.first_tap * pass.across.taps + columns.first_tap) * stride;
-              job.filter_strides[0] = rows.tap_step * pass.across.taps * stride;
-              job.filter_strides[1] = columns.tap_step * stride;
-              job.pixels = corner + i * row_bytes + j * pixel_bytes;
-              job.pixel_strides[0] = pass.down.divisor * row_bytes;
-              job.pixel_strides[1] = pass.across.divisor * pixel_bytes;
-              job.holds_floats = is_buffered || size == sizeof(float);
-              job.alpha = work.c.direct.alpha, job.bias = bias;
-              const flushed_subnormals mode(true);
-              kernel(job);
-            }
+        for (index_t i = 0; i < smaller(pass.down.divisor, block.rows.size()); ++i) {
+          for (index_t j = 0; j < smaller(pass.across.divisor, width); ++j) {
+            const window_phase rows(pass.down, {block.rows.begin + i, block.rows.end});
+            const window_phase columns(pass.across, {block.columns.begin + j, block.columns.end});
+            direct_job job = list_pixels(work.a, pass, block.image, rows, columns, channels, list);
+            filters.give_to(job, rows, columns);
+            job.pixels = corner + i * row_bytes + j * pixel_bytes;
+            job.pixel_strides[0] = pass.down.divisor * row_bytes;
+            job.pixel_strides[1] = pass.across.divisor * pixel_bytes;
+            job.pixel_element_bytes = is_buffered ? dword_bytes : size, job.sums = scratch->sums + buffered_sums;
+            job.prefetches = work.plan.prefetches_c;
+            job.source_ahead = rows.positions * rows.stride * source_row_bytes;
+            job.pixels_ahead = is_buffered ? 0 : block.rows.size() * row_bytes;
+            job.type = is_buffered ? stored_type::f32 : work.c.direct.type;
+            job.alpha = work.c.direct.alpha, job.bias = bias;
+            const flushed_subnormals mode(true);
+            kernel(job);
           }
-          if (is_buffered)
-            work.c.store(0, {pixel, pixel + block.size()}, channels, scratch->sums, stride);
-          pixel += block.size();
         }
-        if (pass.is_wgrad) store_sums(work, t, channels, filters, stride);
+        if (is_buffered)
+          work.c.store(0, {pixel, pixel + block.size()}, channels, scratch->sums, stride);
+        pixel += block.size();
       }
+      if (pass.is_wgrad) filters.store_gradient(t);
     }
   });
 }
@@ -16044,7 +17090,7 @@ inline constexpr index_t pixel_block_dwords = 6144;
 inline index_t pad_block(const product& work, const window_pass& pass, const pixel_block& block,
                          index_t distance, bool also_alone, worker_scratch& scratch) {
   const index_t kr = work.plan.unit->kr;
-  const auto& [down, across, strides, pixel_strides, is_wgrad] = pass;
+  const auto& [down, across, strides, pixel_strides, is_wgrad, is_dgrad] = pass;
   const operand& x = work.a;
   const index_t pitch = padded_width(across, block.columns.size());
   const index_t height = padded_height(down, block.rows.size());
@@ -16118,7 +17164,7 @@ LOWPREC_DETAIL_ON_DEMAND
 // NOLINTNEXTLINE(readability-function-cognitive-complexity): a loop nest is best read in one piece
 void sum_over_taps(const product& work, const window_pass& pass, const task& t,
                    worker_scratch& scratch) {
-  const auto& [down, across, source_strides, pixel_strides, is_wgrad] = pass;
+  const auto& [down, across, source_strides, pixel_strides, is_wgrad, is_dgrad] = pass;
   const index_t kr = work.plan.unit->kr;
   const index_t nr = work.plan.nr;
   const packed_panels filters{scratch.b_block, nr,
@@ -16181,13 +17227,13 @@ void sum_over_taps(const product& work, const window_pass& pass, const task& t,
 LOWPREC_DETAIL_ON_DEMAND
 void sum_over_pixels(const product& work, const window_pass& pass, const task& t,
                      worker_scratch& scratch) {
-  const auto& [down, across, source_strides, pixel_strides, is_wgrad] = pass;
+  const auto& [down, across, source_strides, pixel_strides, is_wgrad, is_dgrad] = pass;
   const index_t kr = work.plan.unit->kr;
   const range lines{0, t.columns.size()};
   const index_t stride = round_up(lines.size(), work.lanes());
   std::fill_n(scratch.sums, t.rows.size() * stride, 0.0F);
   // It decides the order of sums, so it does not follow the task's columns.
-  index_t most = larger(pixel_block_dwords / smaller(work.plan.n, max_nc), 2 * sliding_pixels) * kr;
+  index_t most = larger(pixel_block_dwords / smaller(work.plan.n, max_nc), 2 * tile_pixels) * kr;
   if (2 * across.positions * smaller(work.plan.n, max_nc) <= 4 * pixel_block_dwords)
     most = round_up(most, 2 * across.positions);
 
@@ -16926,7 +17972,7 @@ namespace lowprec::detail::cpu {
 struct conv_call {
   conv_problem problem;
   product work;
-  depthwise_function (*depthwise_for)(const cpu_table&) = nullptr;
+  direct_function (*direct_for)(const product_plan&) = nullptr;
   void (*int8_gemm)(const thread_pool&, const product&) = nullptr;
   void (*int8_image)(const thread_pool&, const product&, const window_axis&,
                      const window_axis&) = nullptr;
@@ -16956,7 +18002,7 @@ struct conv_layouts : product_layouts {
     if (plan.algorithm == method::depthwise) return describe_taps(w, is_dgrad, b);
     if (plan.algorithm == method::few_channels && plan.unit->kr > 1)
       return describe_paired_filters(w, b);
-    if (is_dgrad && plan.algorithm != method::col2im)
+    if (is_dgrad && plan.algorithm != method::col2im && plan.algorithm != method::grouped)
       return describe_reversed_filters(w, plan.groups, b);
     describe_filters(w, plan.groups, b);
   }
@@ -16977,9 +18023,8 @@ void run_conv(const thread_pool& pool, const conv_call& call) {
   const method algorithm = work.plan.algorithm;
   if (algorithm == method::few_channels) {
     run_few_channels(pool, work, window_pass::over_elements(problem));
-  } else if (algorithm == method::depthwise) {
-    run_depthwise(pool, work, window_pass::of(problem),
-                  call.depthwise_for(active_table<Dispatch>(false)));
+  } else if (work.plan.is_direct()) {
+    run_direct(pool, work, window_pass::of(problem), call.direct_for(work.plan));
   } else if (algorithm == method::col2im) {
     run_col2im<Dispatch>(pool, work, problem, layouts->patches_of_dx);
   } else if (algorithm == method::int8_image) {
@@ -17000,7 +18045,7 @@ void conv(const thread_pool& pool, const conv_geometry& geometry, const A& a, co
   if constexpr (is_view<A> && is_view<B>) {
     using gradient =
         std::conditional_t<Pass == conv_pass::backward_weights, typename B::value_type, void>;
-    call.depthwise_for = depthwise_kernel<Dispatch, typename A::value_type, gradient>;
+    call.direct_for = direct_kernel<Dispatch, typename A::value_type, gradient>;
   }
   if constexpr (std::same_as<Matmul, block_int8>)
     call.int8_gemm = run_int8_gemm<>, call.int8_image = run_int8_image<Dispatch>;
@@ -17024,6 +18069,237 @@ void conv(const thread_pool& pool, const conv_geometry& geometry, const A& a, co
 
 // A small product with its types erased, in parts that change at different rates.
 
+// GEMV: kernels for an A of very few rows. Each element of B is used so seldom that packing it
+// would cost more than the product, so it is widened in registers on its way from memory.
+
+#include <cstring>
+#include <type_traits>
+
+namespace lowprec::detail::cpu {
+
+// sums += a * b. `sums` is padded to whole registers, and several rows to a multiple of `gemv_mr`.
+// So is `a`, except for dot products.
+struct gemv_job {
+  std::byte* a;      // floats, or bfloat16 where `dot_lines` takes pairs
+  index_t a_stride;  // in bytes
+  index_t rows;
+  const void* b;
+  index_t b_offset;
+  index_t b_stride;  // between the rows of its layout
+  bool b_is_k_major;
+  index_t lines;
+  index_t depth;
+  float* sums;
+  index_t sums_stride;
+  index_t lines_after = 0;  // that follow, and are worth prefetching
+
+  template <class T>
+  const T* row_of_a(index_t row) const {
+    return reinterpret_cast<const T*>(a + row * a_stride);
+  }
+};
+
+using gemv_function = void (*)(const gemv_job&);
+
+template <class Isa>
+concept loads_e4m3_pairs = requires {
+  &Isa::load_e4m3_pair;
+};
+
+// What the sums of `add_e4m3_pair` are yet to be multiplied by.
+inline constexpr float e4m3_pair_gain = 256;
+
+template <class Isa>
+LOWPREC_INLINE inline auto add_e4m3_pair(const float8_e4m3fn* b, const float* a,
+                                         const typename Isa::f32& sum) {
+  typename Isa::f32 low;
+  typename Isa::f32 high;
+  Isa::load_e4m3_pair(b, low, high);
+  return lane::mul_add(high, load_lanes<Isa>(a + Isa::width),
+                       lane::mul_add(low, load_lanes<Isa>(a), sum));
+}
+
+// A stretch of a row of B's layout.
+template <class Source>
+class row_of_b {
+ public:
+  row_of_b() = default;
+  LOWPREC_INLINE row_of_b(const gemv_job& job, index_t row)
+      : first_(static_cast<Source>(job.b) + job.b_offset + row * job.b_stride) {}
+
+  template <class Isa>
+  LOWPREC_INLINE auto load(index_t i, int count) const {
+    return load_lanes<Isa>(first_ + i, count);
+  }
+  LOWPREC_INLINE Source at(index_t i) const { return first_ + i; }
+  LOWPREC_INLINE void prefetch(index_t i) const { __builtin_prefetch(first_ + i, 0, 2); }
+
+ private:
+  Source first_;
+};
+
+template <class Decoder>
+requires is_decoder<Decoder>
+class row_of_b<Decoder> {
+ public:
+  row_of_b() = default;
+  LOWPREC_INLINE row_of_b(const gemv_job& job, index_t row)
+      : reader_(static_cast<const Decoder*>(job.b)->row(job.b_offset / job.b_stride + row)),
+        first_(job.b_offset % job.b_stride) {}
+
+  template <class Isa>
+  LOWPREC_INLINE auto load(index_t i, int count) const {
+    return reader_.template load<Isa>(first_ + i, count);
+  }
+  LOWPREC_INLINE void prefetch(index_t i) const { reader_.prefetch(first_ + i); }
+
+ private:
+  typename Decoder::row_reader reader_;
+  index_t first_;
+};
+
+// B is contiguous along the sum: dot products of `Rows` rows with several lines at once, which
+// hides the latency of the sums and of memory. With `Bf16Dot`, both are bfloat16 and need no
+// widening.
+template <class Isa, int Rows, int Lines, class Source, bool Bf16Dot>
+LOWPREC_INLINE inline void dot_tile(const gemv_job& job, index_t row, index_t line) {
+  using lanes = typename Isa::f32;
+  constexpr index_t per_register = Bf16Dot ? 2 * Isa::width : Isa::width;
+  row_of_b<Source> sources[Lines];
+  row_of_b<Source> later[Lines];  // the hardware does not foresee the start of the next lines
+  // Each pass over these lines fetches its share of the next ones.
+  const int passes = Rows == 1 || job.rows <= Rows ? 1 : (job.rows > 2 * Rows ? 4 : 2);
+  lanes sums[Rows * Lines];
+  const std::conditional_t<Bf16Dot, bfloat16, float>* a[Rows];
+  unroll<Rows>([&](int i) LOWPREC_INLINE {
+    a[i] = job.row_of_a<std::remove_cvref_t<decltype(*a[0])>>(smaller(row + i, job.rows - 1));
+  });
+  unroll<Lines>([&](int j) LOWPREC_INLINE {
+    sources[j] = {job, smaller(line + j, job.lines - 1)};
+    later[j] = {job, smaller(line + Lines + (j & ~(passes - 1)) + (row / Rows & (passes - 1)),
+                             job.lines + job.lines_after - 1)};
+  });
+  unroll<Rows * Lines>([&](int n) LOWPREC_INLINE { sums[n] = 0.0F; });
+  const auto add = [&](index_t k, int count) LOWPREC_INLINE {
+    unroll<Lines>([&](int j) LOWPREC_INLINE {
+      later[j].prefetch(k);
+      if constexpr (Bf16Dot) {
+        const auto values = Isa::load_pairs(sources[j].at(k), count);
+        unroll<Rows>([&](int i) LOWPREC_INLINE {
+          sums[i * Lines + j] =
+              Isa::dot(Isa::load_pairs(a[i] + k, count), values, sums[i * Lines + j]);
+        });
+      } else {
+        const lanes values = sources[j].template load<Isa>(k, count);
+        unroll<Rows>([&](int i) LOWPREC_INLINE {
+          sums[i * Lines + j] =
+              lane::mul_add(load_lanes<Isa>(a[i] + k, count), values, sums[i * Lines + j]);
+        });
+      }
+    });
+  };
+  index_t k = 0;
+  if constexpr (std::same_as<Source, const float8_e4m3fn*> && Rows == 1 && loads_e4m3_pairs<Isa>) {
+    for (; k + 2 * Isa::width <= job.depth; k += 2 * Isa::width) {
+      unroll<Lines>([&](int j) LOWPREC_INLINE {
+        later[j].prefetch(k);
+        sums[j] = add_e4m3_pair<Isa>(sources[j].at(k), a[0] + k, sums[j]);
+      });
+    }
+    unroll<Lines>([&](int j) LOWPREC_INLINE { sums[j] = sums[j] * e4m3_pair_gain; });
+  }
+  for (; k + per_register <= job.depth; k += per_register) add(k, per_register);
+  if (k < job.depth) add(k, static_cast<int>(job.depth - k));
+
+  float shares[Isa::width];
+  store_lanes<Isa>(shares, fold_together<Isa, Rows * Lines>(sums, plus{}));
+  unroll<Rows>([&](int i) LOWPREC_INLINE {
+    // A copy, so that the compiler may add a row's sums in one instruction.
+    float totals[Lines];
+    float* const target = job.sums + (row + i) * job.sums_stride + line;
+    unroll<Lines>([&](int j) LOWPREC_INLINE {
+      totals[j] = target[j] + shares[(i * Lines + j) * Isa::width / (Rows * Lines)];
+    });
+    std::memcpy(target, totals, sizeof totals);
+  });
+}
+
+template <class Isa, int Rows, class Source, bool Bf16Dot>
+LOWPREC_INLINE inline void dot_lines(const gemv_job& job) {
+  constexpr int lines = smaller(Isa::width / Rows, 4);  // whose sums fold into one register
+  for (index_t line = 0; line < job.lines; line += lines) {
+    for (index_t row = 0; row < job.rows; row += Rows)
+      dot_tile<Isa, Rows, lines, Source, Bf16Dot>(job, row, line);
+  }
+}
+
+// B is contiguous along the output: a few of its rows at a time are scaled and added.
+template <class Isa, int Rows, class Source>
+LOWPREC_INLINE inline void add_scaled_rows(const gemv_job& job) {
+  using lanes = typename Isa::f32;
+  constexpr int together = 8;  // streams that the prefetchers follow with ease
+  const auto add_rows = [&](index_t first, const auto& each_step) LOWPREC_INLINE {
+    row_of_b<Source> sources[together];
+    each_step([&](index_t k) LOWPREC_INLINE { sources[k] = {job, first + k}; });
+    for_each_register<Isa>(0, job.lines, [&](index_t line, int count) LOWPREC_INLINE {
+      lanes sums[Rows];
+      unroll<Rows>([&](int i) LOWPREC_INLINE { sums[i] = 0.0F; });
+      each_step([&](index_t k) LOWPREC_INLINE {
+        const lanes values = sources[k].template load<Isa>(line, count);
+        unroll<Rows>([&](int i) LOWPREC_INLINE {
+          sums[i] = lane::mul_add(values, job.row_of_a<float>(i)[first + k], sums[i]);
+        });
+      });
+      unroll<Rows>([&](int i) LOWPREC_INLINE {
+        float* target = job.sums + i * job.sums_stride + line;
+        store_lanes<Isa>(target, sums[i] + load_lanes<Isa>(target));
+      });
+    });
+  };
+  index_t first = 0;
+  // With one row, a loop's own instructions would outnumber the rest.
+  if constexpr (Rows == 1 && !is_decoder<Source>) {
+    for (; first + together <= job.depth; first += together)
+      add_rows(first, [](const auto& f) LOWPREC_INLINE { unroll<together>(f); });
+  }
+  for (; first < job.depth; first += together) {
+    add_rows(first, [steps = smaller(job.depth - first, together)](const auto& f) LOWPREC_INLINE {
+      for (index_t k = 0; k < steps; ++k) f(k);
+    });
+  }
+}
+
+// `Source` is a pointer to B's elements, or a decoder. Each form is a function of its own, which is
+// far quicker to compile than all in one.
+template <class Isa, class Source, bool Bf16Dot, int Rows>
+void gemv_tiles(const gemv_job& job) {
+  if (Bf16Dot || job.b_is_k_major)
+    return Isa::run([&]() LOWPREC_INLINE { dot_lines<Isa, Rows, Source, Bf16Dot>(gemv_job(job)); });
+  if constexpr (!Bf16Dot)
+    Isa::run([&]() LOWPREC_INLINE { add_scaled_rows<Isa, Rows, Source>(gemv_job(job)); });
+}
+
+template <class Isa, class Source, bool Bf16Dot>
+void gemv_rows(const gemv_job& job) {
+  if (job.rows == 1) return gemv_tiles<Isa, Source, Bf16Dot, 1>(job);
+  const index_t lone = job.b_is_k_major ? lone_rows(job.rows) : 0;
+  if (lone == 0) return gemv_tiles<Isa, Source, Bf16Dot, gemv_mr>(job);
+  // The last rows meet a few lines while those are still in the cache.
+  constexpr index_t together = 32;
+  for (index_t line = 0; line < job.lines; line += together) {
+    gemv_job part = job;
+    part.b_offset += line * job.b_stride, part.sums += line;
+    part.lines = smaller(job.lines - line, together), part.rows -= lone;
+    part.lines_after = job.lines - line - part.lines;
+    gemv_tiles<Isa, Source, Bf16Dot, gemv_mr>(part);
+    part.a += part.rows * job.a_stride, part.sums += part.rows * job.sums_stride, part.rows = lone;
+    part.lines_after = 0;
+    gemv_tiles<Isa, Source, Bf16Dot, 1>(part);
+  }
+}
+
+}  // namespace lowprec::detail::cpu
+
 namespace lowprec::detail::cpu {
 
 struct small_gemv_shape {
@@ -17034,9 +18310,9 @@ struct small_gemv_shape {
   bool is_k_major;
 };
 
-// y = alpha * matrix * x. `y` holds floats, or else bfloat16.
+// y = alpha * matrix * x.
 using small_gemv_function = void (*)(const small_gemv_shape& shape, const void* matrix,
-                                     const void* x, void* y, bool holds_floats, float alpha);
+                                     const void* x, void* y, stored_type type, float alpha);
 
 // What follows from the types and the CPU. It is found once.
 struct small_code {
@@ -17051,7 +18327,8 @@ struct small_code {
   input a;
   input b;
   small_gemv_function gemv;  // for operands of one type
-  bool is_bf16;              // the unit
+  gemv_function dots;
+  bool is_bf16;  // the unit
   index_t c_size;
   store_function store;
   bool ignores_position;
@@ -17127,6 +18404,17 @@ struct small_matrix {
 
   static constexpr index_t staged_row_bytes = small_kc_dwords * dword_bytes;
 
+  static small_matrix a_of(const small_product& work, const small_arrays& arrays, index_t group) {
+    const small_code& code = *work.code;
+    return {code, code.a, work.a,
+            static_cast<const std::byte*>(arrays.a) + group * work.per_group.a * code.a.size};
+  }
+  static small_matrix b_of(const small_product& work, const small_arrays& arrays, index_t group) {
+    const small_code& code = *work.code;
+    return {code, code.b, work.b,
+            static_cast<const std::byte*>(arrays.b) + group * work.per_group.b * code.b.size};
+  }
+
   const std::byte* at(index_t line, index_t step) const {
     return data + (line * strides.line + step * strides.step) * type.size;
   }
@@ -17138,8 +18426,9 @@ struct small_matrix {
     const std::byte* first = at(lines.begin, depth.begin);
     index_t stride = strides.line * type.size;
     if (!has_units_type()) {
-      widen(type, first, strides.line, lines.size(), depth.size(), staging, staged_row_bytes);
-      first = staging, stride = staged_row_bytes;
+      stride = strides.line == depth.size() ? depth.size() * dword_bytes : staged_row_bytes;
+      widen(type, first, strides.line, lines.size(), depth.size(), staging, stride);
+      first = staging;
     }
     list_evenly(first, stride, lines.size(), repeats, listed.rows);
     listed.set_one_segment(depth.size());
@@ -17176,6 +18465,7 @@ struct small_matrix {
   [[gnu::noinline]] static void widen(const small_code::input& type, const std::byte* first,
                                       index_t stride, index_t count, index_t length, void* target,
                                       index_t target_stride) {
+    if (stride == length && target_stride == length * dword_bytes) length *= count, count = 1;
     index_t offsets[small_kc_dwords];
     count_from(0, stride, count, offsets);
     type.widen(
@@ -17197,12 +18487,8 @@ struct small_matrix {
   const small_plan& plan = work.plan;
   const small_code& code = *work.code;
   const index_t lanes = code.units.chosen->lanes;
-  const small_matrix a{
-      code, code.a, work.a,
-      static_cast<const std::byte*>(arrays.a) + group * work.per_group.a * code.a.size};
-  const small_matrix b{
-      code, code.b, work.b,
-      static_cast<const std::byte*>(arrays.b) + group * work.per_group.b * code.b.size};
+  const small_matrix a = small_matrix::a_of(work, arrays, group);
+  const small_matrix b = small_matrix::b_of(work, arrays, group);
   // One struct, because the order that the compiler gives separate arrays is slower.
   struct alignas(line_bytes) {
     dword b_block[small_b_dwords];
@@ -17215,12 +18501,12 @@ struct small_matrix {
   auto& [b_block, staging, all_sums, bias, output, listed] = memory;
 
   const bool is_direct =
-      work.c_column == 1 && arrays.direct.applies && code.kernels->stores(code.c_size);
+      work.c_column == 1 && arrays.direct.applies && code.kernels->stores(arrays.direct.type);
   const bool flushes = !code.is_bf16 && work.is_worth_flushing();
   const flushed_subnormals mode(flushes && is_direct);  // an epilogue must see subnormals
   if (is_direct) {
     // The first panel's rows. Those of the others lie at an offset from them.
-    output.holds_floats = code.c_size == sizeof(float);
+    output.type = arrays.direct.type;
     output.alpha = arrays.direct.alpha;
     output.bias = arrays.direct.widened(columns, lanes, bias);
     const index_t first = group * work.per_group.c + rows.begin * work.c_row + columns.begin;
@@ -17231,7 +18517,20 @@ struct small_matrix {
   for (index_t k = 0; k < work.k; k += plan.kc) {
     const range depth = range{0, work.k}.piece(k, plan.kc);
     const bool is_last = depth.end == work.k;
-    if (!plan.b_is_k_major) {
+    const dword* first_panel = b_block;
+    index_t panel_dwords = plan.nr;
+    if (work.b_panel_size > 0) {
+      const index_t number = columns.begin / plan.nr;
+      const std::byte* const first = b.at(number * work.b_panel_size, depth.begin);
+      if (b.has_units_type()) {
+        first_panel = reinterpret_cast<const dword*>(first);
+        panel_dwords = work.b_panel_size * b.type.size / dword_bytes;
+      } else {
+        panel_dwords = depth.size() * plan.nr;
+        small_matrix::widen(b.type, first, work.b_panel_size, ceil_div(columns.size(), plan.nr),
+                            panel_dwords, b_block, panel_dwords * dword_bytes);
+      }
+    } else if (!plan.b_is_k_major) {
       b.copy_steps(columns, depth, b_block, plan.nc);
     } else if (b.has_units_type() && depth.size() * b.type.size <= lanes / 4 * dword_bytes) {
       b.gather_steps(columns, depth, b_block, plan.nc);
@@ -17263,12 +18562,17 @@ struct small_matrix {
       float* const sums = all_sums + (plan.kc < work.k ? (row - rows.begin) * plan.nr : 0);
       const direct_rows* const to_c = is_last && is_direct ? &output : nullptr;
       const index_t a_step = (plan.a_is_k_major ? 1 : a_panel_rows) * dword_bytes;
-      panel_job job{listed.rows, listed.parts(), panel.size(),
-                    nullptr,     plan.nc,        {sums, plan.nr, k > 0, {}, to_c},
-                    nullptr,     a_step,         true};
+      panel_job job{listed.rows,
+                    listed.parts(),
+                    panel.size(),
+                    first_panel,
+                    work.b_panel_size > 0 ? plan.nr : plan.nc,
+                    {sums, plan.nr, k > 0, {}, to_c},
+                    nullptr,
+                    a_step,
+                    true};
 
-      for (index_t line = 0; line < columns.size(); line += plan.nr) {
-        job.b = b_block + line;
+      for (index_t line = 0; line < columns.size(); line += plan.nr, job.b += panel_dwords) {
         job.sums.lines = range{0, columns.size()}.piece(line, plan.nr);
         {
           const flushed_subnormals for_kernel(flushes && !is_direct);
@@ -17300,9 +18604,9 @@ class small_gemv {
 
  public:
   static void run(const small_gemv_shape& shape, const void* matrix, const void* x, void* y,
-                  bool holds_floats, float alpha) {
+                  stored_type type, float alpha) {
     const auto* const typed = static_cast<const T*>(x);
-    const small_gemv job{shape, static_cast<const T*>(matrix), typed, y, holds_floats, alpha};
+    const small_gemv job{shape, static_cast<const T*>(matrix), typed, y, type, alpha};
     if (shape.x_step != 1) [[unlikely]]
       return run_gathered(job);
     job.multiply();
@@ -17312,7 +18616,7 @@ class small_gemv {
   const T* matrix;
   const T* x;
   void* y;
-  bool holds_floats;
+  stored_type type;
   float alpha;
 
  private:
@@ -17339,10 +18643,9 @@ class small_gemv {
   template <int Registers>
   LOWPREC_INLINE void store(lanes (&sums)[Registers], index_t line, int count) const {
     unroll<Registers>([&](int j) LOWPREC_INLINE { sums[j] = sums[j] * alpha; });
-    if constexpr (stores_directly<Isa, bfloat16>) {
-      if (!holds_floats) return store_registers<Isa>(static_cast<bfloat16*>(y) + line, sums, count);
-    }
-    store_registers<Isa>(static_cast<float*>(y) + line, sums, count);
+    visit_stored<Isa>(type, [&]<class Out>(Out /*type*/) LOWPREC_INLINE {
+      store_registers<Isa>(static_cast<Out*>(y) + line, sums, count);
+    });
   }
 
   LOWPREC_INLINE static auto load(const T* source, int count) {
@@ -17459,8 +18762,7 @@ small_gemv_function small_gemv_kernel([[maybe_unused]] const unit& chosen) {
 
 // Whether the kernel can store its sums itself.
 inline bool stores_in_place(const small_product& work, const scale_and_bias& direct) {
-  return direct.applies && direct.bias == nullptr &&
-         work.code->kernels->stores(work.code->c_size) &&
+  return direct.applies && direct.bias == nullptr && work.code->kernels->stores(direct.type) &&
          (work.gemv.lines == 1 || (work.plan.swaps_operands ? work.c_row : work.c_column) == 1);
 }
 
@@ -17490,14 +18792,13 @@ inline void store_vector(const small_product& work, const small_arrays& arrays, 
   const index_t size = code.a.size;
   const auto* const a = static_cast<const std::byte*>(arrays.a) + group * work.per_group.a * size;
   const auto* const b = static_cast<const std::byte*>(arrays.b) + group * work.per_group.b * size;
-  const auto multiply = [&](index_t i, range lines, void* y, bool holds_floats, float alpha) {
+  const auto multiply = [&](index_t i, range lines, void* y, stored_type type, float alpha) {
     small_gemv_shape shape = work.gemv;
     shape.lines = lines.size();
     const index_t of_a = (swaps ? lines.begin : i) * work.a.line * size;
     const index_t of_b = (swaps ? i : lines.begin) * work.b.line * size;
     const flushed_subnormals mode(work.is_worth_flushing());
-    code.gemv(shape, swaps ? a + of_a : b + of_b, swaps ? b + of_b : a + of_a, y, holds_floats,
-              alpha);
+    code.gemv(shape, swaps ? a + of_a : b + of_b, swaps ? b + of_b : a + of_a, y, type, alpha);
   };
 
   const range all{0, work.gemv.lines};
@@ -17506,13 +18807,69 @@ inline void store_vector(const small_product& work, const small_arrays& arrays, 
   for (index_t i = 0; i < smaller(work.m, work.n); ++i) {
     const index_t offset = group * work.per_group.c + i * spacing;
     if (stores_in_place(work, arrays.direct)) {
-      multiply(i, all, static_cast<std::byte*>(arrays.c) + offset * code.c_size,
-               code.c_size == sizeof(float), arrays.direct.alpha);
+      multiply(i, all, static_cast<std::byte*>(arrays.c) + offset * code.c_size, arrays.direct.type,
+               arrays.direct.alpha);
       continue;
     }
     for (index_t line = 0; line < all.end; line += gemv_block) {
-      multiply(i, all.piece(line, gemv_block), sums, true, 1);
+      multiply(i, all.piece(line, gemv_block), sums, stored_type::f32, 1);
       store_vector(work, arrays, group, i, offset, all.piece(line, gemv_block), sums);
+    }
+  }
+}
+
+}  // namespace lowprec::detail::cpu
+// A small product as dot products, in GEMV's tiles. Both operands are contiguous along k, and one
+// has too few lines to repay transposing B or to fill the micro-kernel's lanes.
+
+#include <algorithm>
+
+namespace lowprec::detail::cpu {
+
+// One block of C. B is read where it lies, and so is A if it has the unit's type.
+//
+//   for each 16 rows of A
+//     for each few columns          their sums go through the epilogue together
+//       for each block of kc steps  A's rows are widened, and the kernel adds their products
+[[gnu::noinline]] inline void run_small_dots(const small_product& work, const small_arrays& arrays,
+                                             index_t group, const range& rows,
+                                             const range& columns) {
+  const small_code& code = *work.code;
+  const small_matrix a = small_matrix::a_of(work, arrays, group);
+  const small_matrix b = small_matrix::b_of(work, arrays, group);
+  constexpr index_t panel_rows = 16;
+  constexpr index_t widened_row_bytes = padded_row_bytes(small_dot_steps * dword_bytes);
+  alignas(line_bytes) std::byte widened[panel_rows * widened_row_bytes];
+  alignas(line_bytes) float sums[small_sums];
+
+  for (index_t row = rows.begin; row < rows.end; row += panel_rows) {
+    const range panel = rows.piece(row, panel_rows);
+    for (index_t column = columns.begin; column < columns.end; column += small_sums / panel_rows) {
+      const range lines = columns.piece(column, small_sums / panel_rows);
+      const index_t stride = round_up(lines.size(), 16);
+      std::fill_n(sums, round_up(panel.size(), gemv_mr) * stride, 0.0F);
+      for (index_t k = 0; k < work.k; k += work.plan.kc) {
+        const index_t depth = smaller(work.k - k, work.plan.kc);
+        gemv_job job{const_cast<std::byte*>(a.at(row, k)),
+                     a.strides.line * a.type.size,
+                     panel.size(),
+                     b.at(column, k),
+                     0,
+                     b.strides.line,
+                     true,
+                     lines.size(),
+                     depth,
+                     sums,
+                     stride};
+        if (!a.has_units_type()) {
+          small_matrix::widen(a.type, job.a, a.strides.line, panel.size(), depth, widened,
+                              widened_row_bytes);
+          job.a = widened, job.a_stride = widened_row_bytes;
+        }
+        const flushed_subnormals mode(!code.is_bf16 && work.is_worth_flushing());
+        code.dots(job);
+      }
+      store_small(work, arrays, group, panel, lines, sums, stride);
     }
   }
 }
@@ -17530,211 +18887,6 @@ inline void store_vector(const small_product& work, const small_arrays& arrays, 
 #include <bit>
 #include <concepts>
 #include <cstdint>
-
-// GEMV: kernels for an A of very few rows. Each element of B is used so seldom that packing it
-// would cost more than the product, so it is widened in registers on its way from memory.
-
-namespace lowprec::detail::cpu {
-
-// sums += a * b. Both `a` and `sums` are padded to whole registers. Except over blocks, `rows` is 1
-// or a multiple of `gemv_mr`.
-struct gemv_job {
-  std::byte* a;      // a copy: floats, or bfloat16 where `dot_lines` takes pairs
-  index_t a_stride;  // in bytes
-  index_t rows;
-  const void* b;
-  index_t b_offset;
-  index_t b_stride;  // between the rows of its layout
-  bool b_is_k_major;
-  index_t lines;
-  index_t depth;
-  float* sums;
-  index_t sums_stride;
-
-  template <class T>
-  const T* row_of_a(index_t row) const {
-    return reinterpret_cast<const T*>(a + row * a_stride);
-  }
-};
-
-using gemv_function = void (*)(const gemv_job&);
-
-template <class Isa>
-concept loads_e4m3_pairs = requires {
-  &Isa::load_e4m3_pair;
-};
-
-// What the sums of `add_e4m3_pair` are yet to be multiplied by.
-inline constexpr float e4m3_pair_gain = 256;
-
-template <class Isa>
-LOWPREC_INLINE inline auto add_e4m3_pair(const float8_e4m3fn* b, const float* a,
-                                         const typename Isa::f32& sum) {
-  typename Isa::f32 low;
-  typename Isa::f32 high;
-  Isa::load_e4m3_pair(b, low, high);
-  return lane::mul_add(high, load_lanes<Isa>(a + Isa::width),
-                       lane::mul_add(low, load_lanes<Isa>(a), sum));
-}
-
-// A stretch of a row of B's layout.
-template <class Source>
-class row_of_b {
- public:
-  row_of_b() = default;
-  LOWPREC_INLINE row_of_b(const gemv_job& job, index_t row)
-      : first_(static_cast<Source>(job.b) + job.b_offset + row * job.b_stride) {}
-
-  template <class Isa>
-  LOWPREC_INLINE auto load(index_t i, int count) const {
-    return load_lanes<Isa>(first_ + i, count);
-  }
-  LOWPREC_INLINE Source at(index_t i) const { return first_ + i; }
-  LOWPREC_INLINE void prefetch(index_t i) const { __builtin_prefetch(first_ + i, 0, 2); }
-
- private:
-  Source first_;
-};
-
-template <class Decoder>
-requires is_decoder<Decoder>
-class row_of_b<Decoder> {
- public:
-  row_of_b() = default;
-  LOWPREC_INLINE row_of_b(const gemv_job& job, index_t row)
-      : reader_(static_cast<const Decoder*>(job.b)->row(job.b_offset / job.b_stride + row)),
-        first_(job.b_offset % job.b_stride) {}
-
-  template <class Isa>
-  LOWPREC_INLINE auto load(index_t i, int count) const {
-    return reader_.template load<Isa>(first_ + i, count);
-  }
-  LOWPREC_INLINE void prefetch(index_t i) const { reader_.prefetch(first_ + i); }
-
- private:
-  typename Decoder::row_reader reader_;
-  index_t first_;
-};
-
-// B is contiguous along the sum: dot products of `Rows` rows with several lines at once, which
-// hides the latency of the sums and of memory. With `Bf16Dot`, both are bfloat16 and need no
-// widening.
-template <class Isa, int Rows, int Lines, class Source, bool Bf16Dot>
-LOWPREC_INLINE inline void dot_tile(const gemv_job& job, index_t row, index_t line) {
-  using lanes = typename Isa::f32;
-  constexpr index_t per_register = Bf16Dot ? 2 * Isa::width : Isa::width;
-  row_of_b<Source> sources[Lines];
-  row_of_b<Source> later[Lines];  // the hardware does not foresee the start of the next lines
-  // Each pass over these lines fetches its share of the next ones.
-  const int passes = job.rows > 2 * Rows ? 4 : (job.rows > Rows ? 2 : 1);
-  lanes sums[Rows * Lines];
-  unroll<Lines>([&](int j) LOWPREC_INLINE {
-    sources[j] = {job, smaller(line + j, job.lines - 1)};
-    later[j] = {job, smaller(line + Lines + (j & ~(passes - 1)) + row / Rows, job.lines - 1)};
-  });
-  unroll<Rows * Lines>([&](int n) LOWPREC_INLINE { sums[n] = 0.0F; });
-  const auto add = [&](index_t k, int count) LOWPREC_INLINE {
-    unroll<Lines>([&](int j) LOWPREC_INLINE {
-      later[j].prefetch(k);
-      if constexpr (Bf16Dot) {
-        const auto values = Isa::load_pairs(sources[j].at(k), count);
-        unroll<Rows>([&](int i) LOWPREC_INLINE {
-          sums[i * Lines + j] =
-              Isa::dot(Isa::load_pairs(job.row_of_a<bfloat16>(row + i) + k, count), values,
-                       sums[i * Lines + j]);
-        });
-      } else {
-        const lanes values = sources[j].template load<Isa>(k, count);
-        unroll<Rows>([&](int i) LOWPREC_INLINE {
-          sums[i * Lines + j] =
-              lane::mul_add(load_lanes<Isa>(job.row_of_a<float>(row + i) + k, count), values,
-                            sums[i * Lines + j]);
-        });
-      }
-    });
-  };
-  index_t k = 0;
-  if constexpr (std::same_as<Source, const float8_e4m3fn*> && Rows == 1 && loads_e4m3_pairs<Isa>) {
-    for (; k + 2 * Isa::width <= job.depth; k += 2 * Isa::width) {
-      unroll<Lines>([&](int j) LOWPREC_INLINE {
-        later[j].prefetch(k);
-        sums[j] = add_e4m3_pair<Isa>(sources[j].at(k), job.row_of_a<float>(row) + k, sums[j]);
-      });
-    }
-    unroll<Lines>([&](int j) LOWPREC_INLINE { sums[j] = sums[j] * e4m3_pair_gain; });
-  }
-  for (; k + per_register <= job.depth; k += per_register) add(k, per_register);
-  if (k < job.depth) add(k, static_cast<int>(job.depth - k));
-
-  float shares[Isa::width];
-  store_lanes<Isa>(shares, fold_together<Isa, Rows * Lines>(sums, plus{}));
-  unroll<Rows * Lines>([&](int n) LOWPREC_INLINE {
-    job.sums[(row + n / Lines) * job.sums_stride + line + n % Lines] +=
-        shares[n * Isa::width / (Rows * Lines)];
-  });
-}
-
-template <class Isa, int Rows, class Source, bool Bf16Dot>
-LOWPREC_INLINE inline void dot_lines(const gemv_job& job) {
-  constexpr int lines = smaller(Isa::width / Rows, 4);  // whose sums fold into one register
-  for (index_t line = 0; line < job.lines; line += lines) {
-    for (index_t row = 0; row < (Rows == 1 ? 1 : job.rows); row += Rows)
-      dot_tile<Isa, Rows, lines, Source, Bf16Dot>(job, row, line);
-  }
-}
-
-// B is contiguous along the output: a few of its rows at a time are scaled and added.
-template <class Isa, int Rows, class Source>
-LOWPREC_INLINE inline void add_scaled_rows(const gemv_job& job) {
-  using lanes = typename Isa::f32;
-  constexpr int together = 8;  // streams that the prefetchers follow with ease
-  const auto add_rows = [&](index_t first, const auto& each_step) LOWPREC_INLINE {
-    row_of_b<Source> sources[together];
-    each_step([&](index_t k) LOWPREC_INLINE { sources[k] = {job, first + k}; });
-    for_each_register<Isa>(0, job.lines, [&](index_t line, int count) LOWPREC_INLINE {
-      lanes sums[Rows];
-      unroll<Rows>([&](int i) LOWPREC_INLINE { sums[i] = 0.0F; });
-      each_step([&](index_t k) LOWPREC_INLINE {
-        const lanes values = sources[k].template load<Isa>(line, count);
-        unroll<Rows>([&](int i) LOWPREC_INLINE {
-          sums[i] = lane::mul_add(values, job.row_of_a<float>(i)[first + k], sums[i]);
-        });
-      });
-      unroll<Rows>([&](int i) LOWPREC_INLINE {
-        float* target = job.sums + i * job.sums_stride + line;
-        store_lanes<Isa>(target, sums[i] + load_lanes<Isa>(target));
-      });
-    });
-  };
-  index_t first = 0;
-  // With one row, a loop's own instructions would outnumber the rest.
-  if constexpr (Rows == 1 && !is_decoder<Source>) {
-    for (; first + together <= job.depth; first += together)
-      add_rows(first, [](const auto& f) LOWPREC_INLINE { unroll<together>(f); });
-  }
-  for (; first < job.depth; first += together) {
-    add_rows(first, [steps = smaller(job.depth - first, together)](const auto& f) LOWPREC_INLINE {
-      for (index_t k = 0; k < steps; ++k) f(k);
-    });
-  }
-}
-
-// `Source` is a pointer to B's elements, or a decoder.
-template <class Isa, class Source, bool Bf16Dot>
-void gemv_rows(const gemv_job& job) {
-  // Each in a function of its own, which is far quicker to compile than all in one.
-  const auto with_rows = [&]<int Rows>(std::integral_constant<int, Rows>) {
-    if (Bf16Dot || job.b_is_k_major)
-      return Isa::run([&]()
-                          LOWPREC_INLINE { dot_lines<Isa, Rows, Source, Bf16Dot>(gemv_job(job)); });
-    if constexpr (!Bf16Dot)
-      Isa::run([&]() LOWPREC_INLINE { add_scaled_rows<Isa, Rows, Source>(gemv_job(job)); });
-  };
-  job.rows == 1 ? with_rows(std::integral_constant<int, 1>{})
-                : with_rows(std::integral_constant<int, gemv_mr>{});
-}
-
-}  // namespace lowprec::detail::cpu
 
 namespace lowprec::detail::cpu {
 
@@ -17985,6 +19137,14 @@ namespace lowprec::detail::cpu {
 template <class Dispatch, class Source>
 gemv_function gemv_kernel(const product_plan& plan) {
   gemv_function found = nullptr;
+  using element = std::conditional_t<is_decoder<Source>, decoded_type<Source>,
+                                     std::remove_cvref_t<std::remove_pointer_t<Source>>>;
+  if constexpr (is_decoder<Source> || sizeof(element) == 1) {
+    if constexpr (fits_in<format_of<element>, formats::bfloat16>) {
+      if (plan.decodes_b && !plan.widens_a) return gemv_kernel<Dispatch, const bfloat16*>(plan);
+    }
+    if (plan.decodes_b) return gemv_kernel<Dispatch, const float*>(plan);
+  }
   if constexpr (is_decoder<Source>) {
     if (plan.streams_blocks())
       Dispatch::visit([&]<class Isa>(Isa) {
@@ -18004,8 +19164,29 @@ gemv_function gemv_kernel(const product_plan& plan) {
 
 static_assert(max_gemv_rows * padded_row_bytes(gemv_block * dword_bytes) <= max_b_block_bytes);
 
+// Runs a job whose B must first be decoded. `job.b_offset` is not used.
+inline void dot_decoded(const product& work, const task& t, range depth, gemv_function kernel,
+                        gemv_job job, staging_area& staging) {
+  const index_t stride = padded_row_bytes(depth.size() * work.b.packed_size);
+  job.b = staging.bytes, job.b_offset = 0, job.b_stride = stride / work.b.packed_size;
+  for (index_t line = t.columns.begin; line < t.columns.end; line += decoded_gemv_lines) {
+    const range lines = t.columns.piece(line, decoded_gemv_lines);
+    work.b.copy_block(t.group, lines, depth, false, staging.bytes, stride);
+    if (!work.b.is_decoded()) {
+      prefetcher ahead;
+      const index_t all = decoded_gemv_lines * ceil_div(depth.size(), line_bytes);
+      work.b.prefetch(t.group, t.columns.piece(lines.end, decoded_gemv_lines), depth, all, ahead);
+      ahead.advance(all);
+    }
+    job.lines = lines.size();
+    const flushed_subnormals mode(work.plan.widens_a);
+    kernel(job);
+    job.sums += decoded_gemv_lines;
+  }
+}
+
 // B is a plain matrix, whose layout's rows are `b_stride` apart. A's copy and the sums have a row
-// for each row of A, and stay in L1.
+// for each row of A, and stay in the caches.
 //
 //   for each task                  all rows of A by nc columns
 //     for each block of kc steps   A's block is copied, and the kernel adds its product to the sums
@@ -18033,10 +19214,16 @@ void run_gemv(const thread_pool& pool, const product& work, gemv_function kernel
         const index_t b_offset =
             t.group * work.b.shape->per_group.offset +
             (by_line ? t.columns.begin * b_stride + k : k * b_stride + t.columns.begin);
+        const gemv_job job{a,        a_stride, t.rows.size(),    work.b.data,  b_offset,
+                           b_stride, by_line,  t.columns.size(), depth.size(), scratch->sums,
+                           stride};
+        if (plan.decodes_b) {
+          dot_decoded(work, t, depth, kernel, job, scratch->staging);
+          continue;
+        }
         // A decoder's least scale is a subnormal.
         const flushed_subnormals mode(!work.b.is_decoded() && plan.widens_a);
-        kernel({a, a_stride, rows, work.b.data, b_offset, b_stride, by_line, t.columns.size(),
-                depth.size(), scratch->sums, stride});
+        kernel(job);
       }
       store_sums(work, t, t.columns, scratch->sums, stride);
     }
@@ -18052,20 +19239,23 @@ namespace lowprec::detail::cpu {
 template <class Dispatch, class Matmul, class A, class B, class C, class Stage>
 [[gnu::noinline, gnu::cold]] small_code find_small_code() {
   constexpr allowed_units allowed = allowed_units::of<Matmul, A, B>();
-  const auto units =
-      small_units::of(active_table<Dispatch>(allowed.suit_tiles()), allowed, shared_type_of<A, B>);
+  const auto units = small_units::of(active_table<Dispatch>(allowed.suit_tiles()), allowed,
+                                     shared_type_of<A, B>, std::same_as<A, float>, sizeof(B));
   const unit& chosen = *units.chosen;
   small_gemv_function gemv = nullptr;
   if constexpr (std::same_as<A, B>) gemv = small_gemv_kernel<Dispatch, A>(chosen);
-  return {units,
-          &kernels_for<Dispatch, allowed>(chosen),
-          {sizeof(A), std::same_as<A, float>, copy_kernel<Dispatch, A>(chosen, packed_type::f32)},
-          {sizeof(B), std::same_as<B, float>, copy_kernel<Dispatch, B>(chosen, packed_type::f32)},
-          gemv,
-          chosen.element == packed_type::bf16,
-          sizeof(C),
-          store_kernel<Dispatch, C, Stage>(chosen),
-          ignores_position<Stage>};
+  return {
+      units,
+      &kernels_for<Dispatch, allowed>(chosen),
+      {sizeof(A), std::same_as<A, float>, copy_kernel<Dispatch, A>(chosen, packed_type::f32)},
+      {sizeof(B), std::same_as<B, float>, copy_kernel<Dispatch, B>(chosen, packed_type::f32)},
+      gemv,
+      gemv_kernel<Dispatch, const B*>(
+          {.algorithm = product_plan::method::gemv, .unit = &chosen, .widens_a = chosen.kr == 1}),
+      chosen.element == packed_type::bf16,
+      sizeof(C),
+      store_kernel<Dispatch, C, Stage>(chosen),
+      ignores_position<Stage>};
 }
 
 // Describes a product in `work`, and returns whether it is small.
@@ -18073,13 +19263,19 @@ template <class Dispatch, class Matmul, class A, class B, class C, class Stage>
 [[gnu::always_inline]] inline bool prepare_small(const array_view<const A, 2>& a,
                                                  const array_view<const B, 2>& b,
                                                  const array_view<C, 2>& c, const Stage& /*stage*/,
-                                                 const batch_strides& batch, small_product& work) {
+                                                 const batch_strides& batch, bool b_is_prepacked,
+                                                 small_product& work) {
   static const small_code code = find_small_code<Dispatch, Matmul, A, B, C, Stage>();
   work.batch = batch.count, work.m = a.extent(0), work.n = b.extent(1), work.k = a.extent(1);
   work.a = {a.stride(0), a.stride(1)}, work.b = {b.stride(1), b.stride(0)};
   work.c_row = c.stride(0), work.c_column = c.stride(1);
   work.per_group = batch;
   work.code = &code;
+  work.b_panel_size = 0;
+  if (b_is_prepacked) {
+    if (!code.units.reads_prepacked) return false;
+    set_prepacked(*code.units.chosen, work);
+  }
   return plan_small_product(work);
 }
 
@@ -18104,9 +19300,10 @@ LOWPREC_DETAIL_ON_DEMAND
           continue;
         }
         const index_t block = number % per_group;
-        run_small_gemm(work, arrays, number / per_group,
-                       range{0, work.m}.piece(block % row_blocks * plan.mc, plan.mc),
-                       range{0, work.n}.piece(block / row_blocks * plan.nc, plan.nc));
+        (plan.is_dots ? run_small_dots : run_small_gemm)(
+            work, arrays, number / per_group,
+            range{0, work.m}.piece(block % row_blocks * plan.mc, plan.mc),
+            range{0, work.n}.piece(block / row_blocks * plan.nc, plan.nc));
       }
     }
   });
@@ -18121,7 +19318,7 @@ LOWPREC_DETAIL_ON_DEMAND
     if (smaller(work.m, work.n) == 1 && !work.is_worth_flushing() &&
         stores_in_place(work, arrays.direct)) {
       work.code->gemv(work.gemv, swaps ? arrays.a : arrays.b, swaps ? arrays.b : arrays.a, arrays.c,
-                      work.code->c_size == sizeof(float), arrays.direct.alpha);
+                      arrays.direct.type, arrays.direct.alpha);
     } else {
       run_small_gemv(work, arrays, 0);
     }
@@ -18129,7 +19326,7 @@ LOWPREC_DETAIL_ON_DEMAND
   }
   if (work.m > work.plan.mc || work.n > work.plan.nc || may_share(work, work.code->units))
     return false;
-  run_small_gemm(work, arrays, 0, {0, work.m}, {0, work.n});
+  (work.plan.is_dots ? run_small_dots : run_small_gemm)(work, arrays, 0, {0, work.m}, {0, work.n});
   return true;
 }
 
@@ -18155,6 +19352,7 @@ struct gemm_call {
   product work;
   gemv_function (*gemv_kernel_for[2])(const product_plan&);  // for A's type and for B's
   void (*int8_gemm)(const thread_pool&, const product&) = nullptr;
+  void (*take_codes)(product&) = nullptr;  // in place of B's values
 };
 
 inline void set_layout(const operand_shape<2>& matrix, bool keeps_axes,
@@ -18166,7 +19364,7 @@ inline void set_layout(const operand_shape<2>& matrix, bool keeps_axes,
 
 // Completes a call that has its plan.
 inline void bind(gemm_call& call, product_layouts& layouts) {
-  auto& [problem, c, batch, work, gemv_kernel_for, int8_gemm] = call;
+  auto& [problem, c, batch, work, gemv_kernel_for, int8_gemm, take_codes] = call;
   const product_plan& plan = work.plan;
   if (plan.swaps_operands) {
     std::swap(problem.a, problem.b);
@@ -18182,9 +19380,10 @@ inline void bind(gemm_call& call, product_layouts& layouts) {
 
 template <class Dispatch>
 void run_gemm(const thread_pool& pool, gemm_call& call) {
-  auto& [problem, c, batch, work, gemv_kernel_for, int8_gemm] = call;
+  auto& [problem, c, batch, work, gemv_kernel_for, int8_gemm, take_codes] = call;
   const product_plan& plan = work.plan;
   work.plan = planner::of<Dispatch>(problem.allowed, pool.size()).plan(problem);
+  if (plan.algorithm == product_plan::method::packed_gemm && plan.k_per_scale > 0) take_codes(work);
   const thread_scratch<product_layouts> layouts;
   cpu::bind(call, *layouts);
 
@@ -18203,7 +19402,7 @@ void run_gemm(const thread_pool& pool, gemm_call& call) {
 // Runs one or two independent products together if all take int8, and otherwise returns false.
 template <class Dispatch>
 bool run_if_int8(const thread_pool& pool, std::span<gemm_call> calls) {
-  for (auto& [problem, c, batch, work, gemv_kernel_for, int8_gemm] : calls) {
+  for (auto& [problem, c, batch, work, gemv_kernel_for, int8_gemm, take_codes] : calls) {
     work.plan = planner::of<Dispatch>(problem.allowed, pool.size()).plan(problem);
     if (work.plan.algorithm != product_plan::method::int8_gemm) return false;
   }
@@ -18238,6 +19437,13 @@ template <class Dispatch, class Matmul, class A, class B, class C, class Stage>
   if (b_in_panels)
     call.problem.b.storage = may_quantize ? storage_kind::int8 : storage_kind::prepacked;
   if constexpr (may_quantize) call.int8_gemm = run_int8_gemm<>;
+  if constexpr (meets_codes<A, B>) {
+    call.take_codes = [](product& work) {
+      const auto& source = *reinterpret_cast<const decltype(B::source)*>(work.b.data);
+      work.b = operand::of<Dispatch>(source.codes), work.b_scales = block_scales::of(source);
+      work.kernels_for = kernels_for<Dispatch, allowed_units{.bf16 = true}>;
+    };
+  }
   return call;
 }
 
@@ -19706,8 +20912,9 @@ struct primitives {
                    const batch_strides& batch = {}, bool a_in_panels = false,
                    bool b_in_panels = false) {
     if constexpr (is_view<A> && is_view<B>) {
-      if (small_product work; !a_in_panels && !b_in_panels &&
-                              prepare_small<Dispatch, Matmul>(a, b, c, stage, batch, work))
+      const bool holds_int8 = std::same_as<Matmul, block_int8> && (a_in_panels || b_in_panels);
+      if (small_product work;
+          !holds_int8 && prepare_small<Dispatch, Matmul>(a, b, c, stage, batch, b_in_panels, work))
         return run_small(exec, work, a.data(), b.data(), c.data(), stage);
     }
     cpu::gemm<Dispatch, Matmul>(thread_pool(exec), a, b, c, stage, batch, a_in_panels, b_in_panels);
@@ -19732,8 +20939,8 @@ struct primitives {
   template <class A, class B, class C, class Stage>
   static small_gemm_plan plan_small_gemm(const A& a, const B& b, const C& c, const Stage& stage) {
     small_product work{};
-    return prepare_small<Dispatch, Matmul>(a, b, c, stage, {}, work) ? small_gemm_plan(work)
-                                                                     : std::nullopt;
+    return prepare_small<Dispatch, Matmul>(a, b, c, stage, {}, false, work) ? small_gemm_plan(work)
+                                                                            : std::nullopt;
   }
 
   template <class... Arrays>
@@ -20495,8 +21702,8 @@ void dequantize(const Exec& exec, const Blocks& source, const array_view<To, Ran
 #define LOWPREC_DETAIL_KERNEL(declare, ...) \
   declare cpu::compiled_kernel cpu::select_kernel<cpu::native_dispatch, __VA_ARGS__>();
 
-#define LOWPREC_DETAIL_ACTIVATION(declare, F, Rounding, T) \
-  LOWPREC_DETAIL_KERNEL(declare, map_kernel<transform_body<F, Rounding, no_saturate, T*, numbered_input<0, const T*>>>) \
+#define LOWPREC_DETAIL_SMOOTH_ACTIVATION(declare, F, T) \
+  LOWPREC_DETAIL_KERNEL(declare, map_kernel<smooth_activation_body<F, T>>) \
   LOWPREC_DETAIL_KERNEL(declare, map_kernel<activation_backward_body<F, T>>)
 
 #define LOWPREC_DETAIL_UNIT(declare, element) \
@@ -20520,14 +21727,14 @@ void dequantize(const Exec& exec, const Blocks& source, const array_view<To, Ran
   declare cpu::copy_function cpu::copy_kernel<cpu::native_dispatch, T>(const cpu::unit&, cpu::packed_type); \
   declare cpu::gemv_function cpu::gemv_kernel<cpu::native_dispatch, const T*>(const product_plan&); \
   declare cpu::small_gemv_function cpu::small_gemv_kernel<cpu::native_dispatch, T>(const cpu::unit&); \
-  declare cpu::depthwise_function cpu::depthwise_kernel<cpu::native_dispatch, T, void>(const cpu::cpu_table&);
+  declare cpu::direct_function cpu::direct_kernel<cpu::native_dispatch, T, void>(const product_plan&);
 
 #define LOWPREC_DETAIL_EPILOGUE(declare, T, ...) \
   declare cpu::store_function cpu::store_kernel<cpu::native_dispatch, T, output_stage<__VA_ARGS__, nearest_even, no_saturate>>(const cpu::unit&);
 
 #define LOWPREC_DETAIL_ARRAYS_OF(declare, T) \
   LOWPREC_DETAIL_OPERAND(declare, T) \
-  declare cpu::depthwise_function cpu::depthwise_kernel<cpu::native_dispatch, T, T>(const cpu::cpu_table&); \
+  declare cpu::direct_function cpu::direct_kernel<cpu::native_dispatch, T, T>(const product_plan&); \
   LOWPREC_DETAIL_EPILOGUE(declare, T, axpby) \
   LOWPREC_DETAIL_EPILOGUE(declare, T, optional_bias<T>) \
   LOWPREC_DETAIL_EPILOGUE(declare, T, chain<rescale, optional_bias<T>>) \
@@ -23330,8 +24537,12 @@ struct moment_storage {
   State* values;
   index_t stride;
 
-  // Whole cache lines of any type.
-  static index_t stride_for(index_t size) { return round_up(size, 32); }
+  // Whole cache lines of any type. Long arrays that lie a multiple of a large power of two apart
+  // would compete for the same sets and banks.
+  static index_t stride_for(index_t size) {
+    const index_t whole = round_up(size, 32);
+    return whole + (whole > 0 && whole % (index_t{1} << 22) == 0 ? 33 * 544 : 0);
+  }
   static moment_storage in(stored_type* memory, index_t size) { return {memory, stride_for(size)}; }
   moment_storage from(int moment, index_t first) const {
     return {values + moment * stride + first, stride};
@@ -24521,18 +25732,19 @@ struct value_and_slope {
   Lane slope;
 };
 
-// For a function whose `at(x)` finds both at once. The compiler drops the one that is not used.
+// For a function in two stages, whose result is rounded to `T`: `first_stage<T>(x)`, and then
+// `at<T>(x, staged)`, which finds both at once. The compiler drops the one that is not used.
 template <class Function>
 struct smooth_activation {
   static constexpr bool lanewise = true;
 
   template <class Lane>
   LOWPREC_LANEWISE Lane operator()(const Lane& x) const {
-    return Function::at(x).value;
+    return Function::template at<float>(x, Function::template first_stage<float>(x)).value;
   }
   template <class Lane>
   LOWPREC_LANEWISE Lane slope(const Lane& x) const {
-    return Function::at(x).slope;
+    return Function::template at<float>(x, Function::template first_stage<float>(x)).slope;
   }
 };
 
@@ -24544,14 +25756,41 @@ LOWPREC_LANEWISE value_and_slope<Lane> sigmoid_at(const Lane& x, const Lane& tai
 }
 
 template <class Lane>
-LOWPREC_LANEWISE value_and_slope<Lane> sigmoid_at(const Lane& x) {
-  return sigmoid_at(x, exp_of_nonpositive(-lane::abs(x)));
-}
-
-template <class Lane>
 LOWPREC_LANEWISE value_and_slope<Lane> silu_at(const Lane& x, const value_and_slope<Lane>& gate) {
   return {x * gate.value, lane::mul_add(x, gate.slope, gate.value)};
 }
+
+template <class F>
+concept is_smooth = std::derived_from<F, smooth_activation<F>>;
+
+// finish(cursor, value_and_slope) for `size` elements of `x`.
+template <class F, class Team, class T, class Finish>
+LOWPREC_LANEWISE void each_smooth(const Team& team, const T* x, index_t size, bool is_aligned,
+                                  const Finish& finish) {
+  each_in_row_staged(
+      team, size, is_aligned,
+      [&](const auto& at) LOWPREC_INLINE {
+        prefetch_ahead(at, x);
+        return F::template first_stage<T>(at.load(x));
+      },
+      [&](const auto& at, const auto& staged)
+          LOWPREC_INLINE { finish(at, F::template at<T>(at.load(x), staged)); });
+}
+
+template <class F, class T>
+struct smooth_activation_body {
+  const T* x;
+  T* y;
+
+  template <class Team>
+  LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
+    each_smooth<F>(team, x + begin, end - begin, are_aligned(x, y),
+                   [&](const auto& at, const auto& found) LOWPREC_INLINE {
+                     prefetch_ahead(at, y + begin);
+                     at.store(y + begin, found.value);
+                   });
+  }
+};
 
 template <class F, class T>
 struct activation_backward_body {
@@ -24562,22 +25801,34 @@ struct activation_backward_body {
 
   template <class Team>
   LOWPREC_LANEWISE void operator()(const Team& team, index_t begin, index_t end) const {
-    team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
-      if constexpr (std::same_as<F, relu>) {
-        // Selecting needs no rounding, and stops even an infinite dy, as PyTorch does.
-        const auto is_off = at.load(x) <= 0.0F;
-        dx.put(at, lane::select(is_off, typename Team::lanes(0.0F), at.load(dy)), exact{});
-      } else {
-        dx.put(at, at.load(dy) * f.slope(at.load(x)));
-      }
-    });
+    if constexpr (is_smooth<F>) {
+      each_smooth<F>(team, x + begin, end - begin, are_aligned(x, dy, dx.data),
+                     [&](const auto& at, const auto& found) LOWPREC_INLINE {
+                       prefetch_ahead(at, dy + begin), prefetch_ahead(at, dx.data + begin);
+                       dx.from(begin).put(at, at.load(dy + begin) * found.slope);
+                     });
+    } else {
+      team.each(begin, end, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+        if constexpr (std::same_as<F, relu>) {
+          // Selecting needs no rounding, and stops even an infinite dy, as PyTorch does.
+          const auto is_off = at.load(x) <= 0.0F;
+          dx.put(at, lane::select(is_off, typename Team::lanes(0.0F), at.load(dy)), exact{});
+        } else {
+          dx.put(at, at.load(dy) * f.slope(at.load(x)));
+        }
+      });
+    }
   }
 };
 
 template <class Exec, class F, class T>
-void run_activate(const Exec& exec, const F& f, index_t size, const T* x, T* y) {
-  using rounding = std::conditional_t<std::same_as<F, relu>, exact, nearest_even>;
-  transform_arrays(exec, size, f, rounding{}, no_saturate{}, y, x);
+void run_activate(const Exec& exec, [[maybe_unused]] const F& f, index_t size, const T* x, T* y) {
+  if constexpr (is_smooth<F>) {
+    launch_ranges(exec, size, smooth_activation_body<F, T>{x, y});
+  } else {
+    using rounding = std::conditional_t<std::same_as<F, relu>, exact, nearest_even>;
+    transform_arrays(exec, size, f, rounding{}, no_saturate{}, y, x);
+  }
 }
 
 template <class Exec, class F, class T>
@@ -24592,9 +25843,13 @@ void run_activate_backward(const Exec& exec, const F& f, index_t size, const T* 
 struct silu : detail::smooth_activation<silu> {
   static constexpr const char* name = "silu";
 
-  template <class Lane>
-  LOWPREC_LANEWISE static detail::value_and_slope<Lane> at(const Lane& x) {
-    return detail::silu_at(x, detail::sigmoid_at(x));
+  template <class T, class Lane>
+  LOWPREC_LANEWISE static Lane first_stage(const Lane& x) {
+    return detail::exp_of_nonpositive_for<T>(-lane::abs(x));
+  }
+  template <class T, class Lane>
+  LOWPREC_LANEWISE static detail::value_and_slope<Lane> at(const Lane& x, const Lane& tail) {
+    return detail::silu_at(x, detail::sigmoid_at(x, tail));
   }
 };
 
@@ -24602,16 +25857,46 @@ struct silu : detail::smooth_activation<silu> {
 struct gelu : detail::smooth_activation<gelu> {
   static constexpr const char* name = "gelu";
 
-  // The normal distribution's tail comes from erfc, because 1 + erf would cancel there.
+  // The gate comes from the normal distribution's tail, because 1 + erf would cancel there. A float
+  // gets that tail from erfc and the bell curve, and sixteen bits from a fit of its logarithm.
+  template <class T, class Lane>
+  LOWPREC_LANEWISE static Lane first_stage(const Lane& x) {
+    if constexpr (sizeof(T) < sizeof(float)) {
+      const Lane z = lane::abs(x);
+      return lane::select(z < farthest / root_half, detail::log_normal_tail(z), -200.0F);
+    } else {
+      const Lane z = distance(x);
+      const auto [mantissa, n] = detail::split_exponential<Lane>::of(-(z * z));
+      return lane::select(z < float{farthest},
+                          Lane(lane::from_bits(lane::to_bits(mantissa) + (n << 23))), 0.0F);
+    }
+  }
+
+  template <class T, class Lane>
+  LOWPREC_LANEWISE static detail::value_and_slope<Lane> at(const Lane& x, const Lane& staged) {
+    if constexpr (sizeof(T) < sizeof(float)) {
+      const Lane exponent = lane::select(staged > -200.0F, x * x * -0.5F, staged);
+      return gated(x, detail::fast_exp_of_nonpositive(staged),
+                   detail::fast_exp_of_nonpositive(exponent));
+    } else {
+      return gated(x, detail::scaled_erfc(distance(x)) * 0.5F * staged, staged);
+    }
+  }
+
+ private:
+  static constexpr float root_half = 0.707106781F;
+  // Further out, products with the tail would be subnormal, and slow.
+  static constexpr float farthest = 8.5F;
+
   template <class Lane>
-  LOWPREC_LANEWISE static detail::value_and_slope<Lane> at(const Lane& x) {
+  LOWPREC_LANEWISE static Lane distance(const Lane& x) {
+    return lane::min(lane::abs(x) * float{root_half}, float{farthest});
+  }
+
+  template <class Lane>
+  LOWPREC_LANEWISE static detail::value_and_slope<Lane> gated(const Lane& x, const Lane& tail,
+                                                              const Lane& bell) {
     constexpr float peak = 0.398942280F;  // of the normal density
-    // Further out, products with the tail would be subnormal, and slow.
-    const Lane z = lane::min(lane::abs(x) * 0.707106781F, 8.5F);
-    const auto [mantissa, n] = detail::split_exponential<Lane>::of(-(z * z));
-    const Lane bell =
-        lane::select(z < 8.5F, Lane(lane::from_bits(lane::to_bits(mantissa) + (n << 23))), 0.0F);
-    const Lane tail = detail::scaled_erfc(z) * 0.5F * bell;
     const Lane gate = lane::select(x < 0.0F, tail, Lane(1.0F) - tail);
     return {x * gate, lane::mul_add(x * peak, bell, gate)};
   }
@@ -24621,15 +25906,32 @@ struct gelu : detail::smooth_activation<gelu> {
 struct gelu_tanh : detail::smooth_activation<gelu_tanh> {
   static constexpr const char* name = "gelu_tanh";
 
-  // (1 + tanh(u)) / 2 is the sigmoid of 2u, which keeps its digits in the tail.
-  template <class Lane>
-  LOWPREC_LANEWISE static detail::value_and_slope<Lane> at(const Lane& x) {
-    constexpr float linear = 1.59576912F;  // sqrt(8 / pi)
-    constexpr float cubic = linear * 0.044715F;
-    const Lane near = lane::clamp_magnitude(x, 16.0F);  // so that its cube is finite
-    const auto gate = detail::sigmoid_at(near * lane::mul_add(near * near, cubic, linear));
-    const Lane inner_slope = lane::mul_add(near * near, 3 * cubic, linear);
+  template <class T, class Lane>
+  LOWPREC_LANEWISE static Lane first_stage(const Lane& x) {
+    return silu::first_stage<T>(twice_inner(limited(x)));
+  }
+
+  // (1 + tanh(u)) / 2 is the sigmoid of 2u, which keeps its digits in the tail. u has x's sign.
+  template <class T, class Lane>
+  LOWPREC_LANEWISE static detail::value_and_slope<Lane> at(const Lane& x, const Lane& tail) {
+    const Lane near = limited(x);
+    const auto gate = detail::sigmoid_at(x, tail);
+    const Lane inner_slope = lane::mul_add(near * near, 3 * cubic, float{linear});
     return {x * gate.value, lane::mul_add(x * gate.slope, inner_slope, gate.value)};
+  }
+
+ private:
+  static constexpr float linear = 1.59576912F;  // sqrt(8 / pi)
+  static constexpr float cubic = linear * 0.044715F;
+
+  // So that its cube is finite.
+  template <class Lane>
+  LOWPREC_LANEWISE static Lane limited(const Lane& x) {
+    return lane::clamp_magnitude(x, 16.0F);
+  }
+  template <class Lane>
+  LOWPREC_LANEWISE static Lane twice_inner(const Lane& x) {
+    return x * lane::mul_add(x * x, float{cubic}, float{linear});
   }
 };
 
@@ -24691,9 +25993,35 @@ struct softmax_kernel {
   LOWPREC_LANEWISE void operator()(const Team& team, index_t row) const {
     const T* const source = x + row * columns;
     const float largest = largest_in(team, source, columns);
+    if constexpr (!has_whole_form<Team>) {
+      if (columns <= max_kept) return keep_exponentials(team, source, largest, y + row * columns);
+    }
     const float factor = 1 / sum_of_exponentials(team, source, columns, largest);
     team.each(0, columns, [&](const typename Team::cursor& at) LOWPREC_INLINE {
       at.store(y + row * columns, exp_of_nonpositive(at.load(source) - largest) * factor);
+    });
+  }
+
+ private:
+  // A CPU is short of arithmetic, so it keeps the exponentials of a row that fits L1.
+  static constexpr index_t max_kept = 4096;
+
+  template <class Team>
+  LOWPREC_LANEWISE void keep_exponentials(const Team& team, const T* source, float largest,
+                                          T* target) const {
+    using lanes = typename Team::lanes;
+    constexpr int width = Team::isa::width;
+    lanes kept[max_kept / width];
+    lanes sums = 0.0F;
+    team.each(0, columns, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      at.prefetch(source, columns), at.prefetch(target, 0);
+      const lanes value = exp_of_nonpositive_for<T>(at.load(source) - largest);
+      kept[at.index / width] = value;
+      sums = sums + lane::select(at.active(), value, 0.0F);
+    });
+    const float factor = 1 / team_sum(team, sums);
+    team.each(0, columns, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+      at.store(target, kept[at.index / width] * factor);
     });
   }
 };
@@ -31899,7 +33227,8 @@ void distribute(optimizer<P, Rule, Exec>& replicated, const Transport& ranks) {
   declare class layer_state<T, parallel>; \
   LOWPREC_DETAIL_KERNEL(declare, map_kernel<transform_body<identity, exact, no_saturate, T*, numbered_input<0, const T*>>>) \
   LOWPREC_DETAIL_KERNEL(declare, map_kernel<measure_body<T>>) \
-  LOWPREC_DETAIL_ACTIVATION(declare, relu, exact, T) \
+  LOWPREC_DETAIL_KERNEL(declare, map_kernel<transform_body<relu, exact, no_saturate, T*, numbered_input<0, const T*>>>) \
+  LOWPREC_DETAIL_KERNEL(declare, map_kernel<activation_backward_body<relu, T>>) \
   LOWPREC_DETAIL_KERNEL(declare, map_kernel<dropout_body<T>>) \
   LOWPREC_DETAIL_KERNEL(declare, map_kernel<transform_body<add, nearest_even, no_saturate, T*, numbered_input<0, const T*>, numbered_input<1, const T*>>>) \
   LOWPREC_DETAIL_KERNEL(declare, pool_kernel<false, max_pool_job<T>>) \
@@ -32274,9 +33603,10 @@ class row_norm : public norm_layer<row_norm<P, IsCentred, Exec>, P, Exec> {
         statistics_memory_(exec),
         shifted_weight_(0, exec) {
     if constexpr (!IsCentred) {
+      this->weight().record().settings["zero_centered"] = {settings.zero_centered ? "true"
+                                                                                  : "false"};
       if (!settings.zero_centered) return;
       this->weight().fill(0);
-      this->weight().record().settings["zero_centered"] = {"true"};
       shifted_weight_.shaped({this->columns()});
     }
   }
@@ -32926,13 +34256,11 @@ struct swiglu_inputs {
     return smaller(size - row * width, columns);
   }
 
-  // The first stage of both passes. Sixteen bits do not need the last digits of the exponential.
+  // The first stage of both passes.
   template <class Cursor>
   LOWPREC_LANEWISE auto tail(const Cursor& at, index_t first) const {
     at.prefetch(gate + first, stride), at.prefetch(up + first, stride);
-    const auto exponent = -lane::abs(at.load(gate + first));
-    return sizeof(T) < sizeof(float) ? fast_exp_of_nonpositive(exponent)
-                                     : exp_of_nonpositive(exponent);
+    return exp_of_nonpositive_for<T>(-lane::abs(at.load(gate + first)));
   }
 
   template <class Cursor, class Lanes>
@@ -33652,8 +34980,8 @@ struct sparse_product_kernel {
   LOWPREC_DETAIL_KERNEL(declare, embedding_backward_kernel<T, T>) \
   LOWPREC_DETAIL_CONVERSION(declare, T, float, 1) \
   declare cpu::attention::kernels cpu::attention::select_kernels<cpu::native_dispatch, T>(bool); \
-  LOWPREC_DETAIL_ACTIVATION(declare, gelu, nearest_even, T) \
-  LOWPREC_DETAIL_ACTIVATION(declare, gelu_tanh, nearest_even, T) \
+  LOWPREC_DETAIL_SMOOTH_ACTIVATION(declare, gelu, T) \
+  LOWPREC_DETAIL_SMOOTH_ACTIVATION(declare, gelu_tanh, T) \
   LOWPREC_DETAIL_KERNEL(declare, swiglu_kernel<T>) \
   LOWPREC_DETAIL_KERNEL(declare, swiglu_backward_kernel<T, true>) \
   LOWPREC_DETAIL_KERNEL(declare, rotary_kernel<T>) \
@@ -38923,18 +40251,31 @@ struct mean_pool_kernel {
     index_t real_rows = 0;
     for (index_t row = first; row < first + length; ++row) real_rows += is_real(row) ? 1 : 0;
     const auto count = static_cast<float>(larger(real_rows, 1));
-    team.each(0, width, [&](const typename Team::cursor& at) LOWPREC_INLINE {
+    // A block of columns goes down the rows together, so that memory is read in long runs.
+    each_register_block<1>(team, 0, width, [&]<class Block>(const Block& block) LOWPREC_INLINE {
       using lanes = typename Team::lanes;
+      lanes held[Block::registers];  // the sums, or each row's share of the gradient
+      for (lanes& each : held) each = 0.0F;
       if constexpr (IsBackward) {
-        const lanes share = at.load(source + sequence * width) / count;
-        for (index_t row = first; row < first + length; ++row)
-          target.from(row * width).put(at, is_real(row) ? share : lanes(0.0F));
-      } else {
-        lanes sum = 0.0F;
-        for (index_t row = first; row < first + length; ++row) {
-          if (is_real(row)) sum = sum + at.load(source + row * width);
-        }
-        at.store(target.data + sequence * width, sum / count);
+        block.each([&](int i, const auto& at)
+                       LOWPREC_INLINE { held[i] = at.load(source + sequence * width) / count; });
+      }
+      for (index_t row = first; row < first + length; ++row) {
+        const bool counts = is_real(row);
+        block.each([&](int i, const auto& at) LOWPREC_INLINE {
+          if constexpr (IsBackward) {
+            at.prefetch(target.data, (row + 2) * width);
+            target.from(row * width).put(at, counts ? held[i] : lanes(0.0F));
+          } else if (counts) {
+            at.prefetch(source, (row + 2) * width);
+            held[i] = held[i] + at.load(source + row * width);
+          }
+        });
+      }
+      if constexpr (!IsBackward) {
+        block.each([&](int i, const auto& at) LOWPREC_INLINE {
+          at.store(target.data + sequence * width, held[i] / count);
+        });
       }
     });
   }

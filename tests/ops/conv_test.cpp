@@ -94,6 +94,22 @@ TEST_CASE_TEMPLATE("a convolution in small groups adds each channel's own bias",
   }
 }
 
+TEST_CASE("a split sum over groups that do not fill their registers keeps its tasks apart") {
+  constexpr lp::index_t channels = 240;
+  const auto ones = test::filled<float>(64 * 64 * channels, 1);
+  auto dw = test::filled<float>(channels * 3 * 3 * 3, 0);
+  lp::conv2d_backward_weights(test::exec(), lp::view(ones, 1, 64, 64, channels),
+                              lp::view(ones, 1, 64, 64, channels), lp::view(dw, channels, 3, 3, 3),
+                              {.padding = {1, 1}, .groups = channels / 3});
+  // A tap at the filter's edge misses one row, or one column, of the positions.
+  const auto positions = [](int tap) { return tap == 1 ? 64.0F : 63.0F; };
+  int number = 0;
+  CHECK(std::ranges::all_of(dw, [&](float sum) {
+    const int tap = number++ / 3 % 9;
+    return sum == positions(tap / 3) * positions(tap % 3);
+  }));
+}
+
 TEST_CASE("convolutions refuse wrong geometries") {
   auto x_memory = test::filled<float>(64, 1);
   auto w_memory = test::filled<float>(72, 1);

@@ -66,8 +66,13 @@ TEST_CASE("gemm agrees with doubles where it takes dot products") {
   test::try_dot_gemms<lp::bfloat16, lp::bfloat16, float>(exec, 10, 20);
   test::try_dot_gemms<lp::half, lp::half, lp::half>(exec, 11, 15);
   test::try_dot_gemms<lp::float8_e4m3fn, lp::float8_e5m2, lp::bfloat16>(exec, 12, 15);
-  // These are too large for the stack.
   test::random draw(13);
+  // It has the size of a float, but must be widened all the same.
+  const test::scattered<lp::tfloat32, 2> wide(draw, {4, 1100}, true);
+  const test::scattered<float, 2> lines(draw, {8, 1100}, true);
+  const test::scattered<float, 2> sums(draw, {4, 8});
+  test::check_gemm(exec, wide.view(), lp::transposed(lines.view()), sums.view(), 0);
+  // These are too large for the stack.
   for (const lp::index_t m : {5, 7, 9, 22}) {
     const test::scattered<lp::bfloat16, 2> a(draw, {m, 1111}, true);
     const test::scattered<lp::bfloat16, 2> b(draw, {123, 1111}, true);

@@ -22,7 +22,7 @@ template <class Dispatch, class Matmul, class A, class B, class C, class Stage>
 [[gnu::noinline, gnu::cold]] small_code find_small_code() {
   constexpr allowed_units allowed = allowed_units::of<Matmul, A, B>();
   const auto units = small_units::of(active_table<Dispatch>(allowed.suit_tiles()), allowed,
-                                     shared_type_of<A, B>, sizeof(A), sizeof(B));
+                                     shared_type_of<A, B>, std::same_as<A, float>, sizeof(B));
   const unit& chosen = *units.chosen;
   small_gemv_function gemv = nullptr;
   if constexpr (std::same_as<A, B>) gemv = small_gemv_kernel<Dispatch, A>(chosen);

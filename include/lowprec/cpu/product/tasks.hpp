@@ -210,9 +210,11 @@ class gemm_worker {
 inline void store_sums(const product& work, const task& t, range columns, const float* sums,
                        index_t stride) {
   if (work.partials == nullptr) return work.c.store(t.group, t.rows, columns, sums, stride);
+  // The last task fills the last register. Another may end within one, where its neighbour starts.
+  const index_t end = columns.end == work.plan.n ? work.partial_stride() : columns.end;
   for (index_t row = 0; row < t.rows.size(); ++row) {
     std::memcpy(work.partial_row(t.split, t.group, row) + columns.begin, sums + row * stride,
-                static_cast<std::size_t>(round_up(columns.size(), work.lanes())) * sizeof(float));
+                static_cast<std::size_t>(end - columns.begin) * sizeof(float));
   }
 }
 

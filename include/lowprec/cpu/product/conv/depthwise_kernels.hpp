@@ -72,8 +72,7 @@ class sliding_taps {
  private:
   // Step `i` loads the columns from `i * stride` on, opens position `i`, and completes the oldest
   // that is open.
-  // NOLINTNEXTLINE(readability-function-cognitive-complexity): a loop nest is best read in one
-  // piece
+  // NOLINTNEXTLINE(readability-function-cognitive-complexity): it is one loop nest
   LOWPREC_INLINE static void slide(const direct_job& job, const tap_block& block, index_t row,
                                    index_t channel, lanes (&taps)[Rows][Taps]) {
     const auto count = static_cast<int>(IsWhole ? width : smaller(job.channels - channel, width));

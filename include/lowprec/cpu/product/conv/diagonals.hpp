@@ -34,7 +34,6 @@ struct group_lanes {
         rounds(ceil_div(size, round_diagonals)),
         tap_dwords(round_diagonals * plan.unit->lanes),
         round_dwords(taps * tap_dwords),
-        kr_(kr),
         taps_(taps),
         lanes_(plan.unit->lanes) {
     const index_t span = size / kr;
@@ -56,9 +55,10 @@ struct group_lanes {
   // Packs the filters of `count` channels, at most a register's. They come as rows of
   // `Word`. The input's gradient takes each matrix transposed, and the taps last first.
   template <class Word>
-  void pack(const std::byte* filters, index_t stride, index_t count, bool is_dgrad, dword* target) const {
-    constexpr index_t kr = sizeof(dword) / sizeof(Word);
+  void pack(const std::byte* filters, index_t stride, index_t count, bool is_dgrad,
+            dword* target) const {
     constexpr index_t bytes = sizeof(Word);
+    constexpr index_t kr = dword_bytes / bytes;
     if (count < lanes_ * kr || size % round_diagonals != 0)
       std::fill_n(target, register_dwords(), 0);
     const index_t last_tap = (taps_ - 1) * size;
@@ -103,7 +103,6 @@ struct group_lanes {
     return diagonal / round_diagonals * round_dwords + diagonal % round_diagonals * lanes_;
   }
 
-  index_t kr_;
   index_t taps_;
   index_t lanes_;
 };

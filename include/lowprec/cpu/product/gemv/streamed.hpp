@@ -61,7 +61,7 @@ inline void dot_decoded(const product& work, const task& t, range depth, gemv_fu
 }
 
 // B is a plain matrix, whose layout's rows are `b_stride` apart. A's copy and the sums have a row
-// for each row of A, and stay in L1.
+// for each row of A, and stay in the caches.
 //
 //   for each task                  all rows of A by nc columns
 //     for each block of kc steps   A's block is copied, and the kernel adds its product to the sums

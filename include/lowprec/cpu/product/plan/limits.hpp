@@ -31,7 +31,7 @@ inline constexpr int gemv_mr = 4;
 inline constexpr int max_gemv_rows = 24;
 // Dot products take this many last rows one by one, where a whole tile would be mostly empty.
 constexpr index_t lone_rows(index_t rows) { return rows > gemv_mr && rows % gemv_mr == 1 ? 1 : 0; }
-// A's block and the accumulators each fit L1, while B streams past in long runs.
+// A row of A's block and a row of the accumulators each fit L1, while B streams past in long runs.
 inline constexpr index_t gemv_block = 4096;
 
 // For several rows, a narrow B is decoded into L1, in so many lines of so many steps.

@@ -25,8 +25,8 @@ struct product_plan {
     int8_gemm,     // both operands are rotated and quantised
     int8_image,    // the same, but for the image and not for each of its patches
     small_gemm,    // the micro-kernels over plain matrices, with no layouts and no scratch
-    small_gemv,    // the same for one row or column
-    small_dots,    // the same for a few, as dot products
+    small_gemv,    // the same for up to four rows or columns, one by one
+    small_dots,    // the same for a few more, in tiles of dot products
   };
 
   method algorithm = method::packed_gemm;

@@ -69,7 +69,7 @@ class planner : public conv_choice {
                         {a.stride(0), a.stride(1)},
                         {b.stride(0), b.stride(1)},
                         0};
-    const auto units = small_units::of(table_, allowed, type, a.element_bytes, b.element_bytes);
+    const auto units = small_units::of(table_, allowed, type, a.is_float, b.element_bytes);
     const bool is_prepacked = b.storage == storage_kind::prepacked && units.reads_prepacked;
     if (is_prepacked) set_prepacked(*units.chosen, sizes);
     small_plan small;

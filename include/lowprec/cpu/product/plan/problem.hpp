@@ -59,6 +59,7 @@ struct operand_shape {
   storage_kind storage;
   bool is_contiguous;
   bool is_bfloat16 = false;
+  bool is_float = false;
 
   template <class View>
   static operand_shape of(const View& array) {
@@ -67,7 +68,8 @@ struct operand_shape {
                        sizeof(typename View::value_type),
                        storage_of(array),
                        Rank == 4 && array.is_contiguous(),
-                       std::same_as<View, array_view<const bfloat16, Rank>>};
+                       std::same_as<View, array_view<const bfloat16, Rank>>,
+                       std::same_as<View, array_view<const float, Rank>>};
     for (std::size_t axis = 0; axis < Rank; ++axis) {
       made.extents[axis] = array.extent(axis);
       made.strides[axis] = array.stride(axis);

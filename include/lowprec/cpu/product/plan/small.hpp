@@ -43,7 +43,7 @@ struct small_units {
   index_t b_bytes;  // of an element
 
   static small_units of(const cpu_table& table, allowed_units allowed, shared_type type,
-                        index_t a_bytes, index_t b_bytes) {
+                        bool a_is_float, index_t b_bytes) {
     small_units made{&table, table.units[0], 0,      0, largest_span, type != shared_type::none,
                      false,  false,          b_bytes};
     const auto cost_of = [&](const unit* each) { return each->cost.on(table.maker); };
@@ -64,7 +64,7 @@ struct small_units {
     }
     made.slower_by = cost_of(made.chosen) - least;
     made.reads_prepacked = made.slower_by == 0;
-    made.widens_a = made.chosen->kr == 1 && a_bytes != sizeof(float);
+    made.widens_a = made.chosen->kr == 1 && !a_is_float;
     made.unprefetched = table.small_slowdown * cost_of(made.chosen);
     return made;
   }
