@@ -17051,7 +17051,8 @@ void run_direct(const thread_pool& pool, const product& work, const window_pass&
             job.pixels = corner + i * row_bytes + j * pixel_bytes;
             job.pixel_strides[0] = pass.down.divisor * row_bytes;
             job.pixel_strides[1] = pass.across.divisor * pixel_bytes;
-            job.pixel_element_bytes = is_buffered ? dword_bytes : size, job.sums = scratch->sums + buffered_sums;
+            job.pixel_element_bytes = is_buffered ? dword_bytes : size;
+            job.sums = scratch->sums + buffered_sums;
             job.prefetches = work.plan.prefetches_c;
             job.source_ahead = rows.positions * rows.stride * source_row_bytes;
             job.pixels_ahead = is_buffered ? 0 : block.rows.size() * row_bytes;
@@ -33225,6 +33226,7 @@ void distribute(optimizer<P, Rule, Exec>& replicated, const Transport& ranks) {
   LOWPREC_DETAIL_KERNEL(declare, map_kernel<fingerprint_body<T>>) \
   LOWPREC_DETAIL_KERNEL(declare, map_kernel<recomputed_fingerprint_body<T>>) \
   declare class layer_state<T, parallel>; \
+  LOWPREC_DETAIL_CONVERSION(declare, T, float, 1) \
   LOWPREC_DETAIL_KERNEL(declare, map_kernel<transform_body<identity, exact, no_saturate, T*, numbered_input<0, const T*>>>) \
   LOWPREC_DETAIL_KERNEL(declare, map_kernel<measure_body<T>>) \
   LOWPREC_DETAIL_KERNEL(declare, map_kernel<transform_body<relu, exact, no_saturate, T*, numbered_input<0, const T*>>>) \
@@ -34978,7 +34980,6 @@ struct sparse_product_kernel {
 #define LOWPREC_DETAIL_TRANSFORMER_OF(declare, T) \
   LOWPREC_DETAIL_KERNEL(declare, look_up_kernel<std::int32_t, T, T>) \
   LOWPREC_DETAIL_KERNEL(declare, embedding_backward_kernel<T, T>) \
-  LOWPREC_DETAIL_CONVERSION(declare, T, float, 1) \
   declare cpu::attention::kernels cpu::attention::select_kernels<cpu::native_dispatch, T>(bool); \
   LOWPREC_DETAIL_SMOOTH_ACTIVATION(declare, gelu, T) \
   LOWPREC_DETAIL_SMOOTH_ACTIVATION(declare, gelu_tanh, T) \

@@ -57,6 +57,7 @@
   LOWPREC_DETAIL_KERNEL(declare, map_kernel<fingerprint_body<T>>) \
   LOWPREC_DETAIL_KERNEL(declare, map_kernel<recomputed_fingerprint_body<T>>) \
   declare class layer_state<T, parallel>; \
+  LOWPREC_DETAIL_CONVERSION(declare, T, float, 1) \
   LOWPREC_DETAIL_KERNEL(declare, map_kernel<transform_body<identity, exact, no_saturate, T*, numbered_input<0, const T*>>>) \
   LOWPREC_DETAIL_KERNEL(declare, map_kernel<measure_body<T>>) \
   LOWPREC_DETAIL_KERNEL(declare, map_kernel<transform_body<relu, exact, no_saturate, T*, numbered_input<0, const T*>>>) \

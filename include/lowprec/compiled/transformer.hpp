@@ -16,7 +16,6 @@
 #define LOWPREC_DETAIL_TRANSFORMER_OF(declare, T) \
   LOWPREC_DETAIL_KERNEL(declare, look_up_kernel<std::int32_t, T, T>) \
   LOWPREC_DETAIL_KERNEL(declare, embedding_backward_kernel<T, T>) \
-  LOWPREC_DETAIL_CONVERSION(declare, T, float, 1) \
   declare cpu::attention::kernels cpu::attention::select_kernels<cpu::native_dispatch, T>(bool); \
   LOWPREC_DETAIL_SMOOTH_ACTIVATION(declare, gelu, T) \
   LOWPREC_DETAIL_SMOOTH_ACTIVATION(declare, gelu_tanh, T) \

@@ -155,7 +155,8 @@ void run_direct(const thread_pool& pool, const product& work, const window_pass&
             job.pixels = corner + i * row_bytes + j * pixel_bytes;
             job.pixel_strides[0] = pass.down.divisor * row_bytes;
             job.pixel_strides[1] = pass.across.divisor * pixel_bytes;
-            job.pixel_element_bytes = is_buffered ? dword_bytes : size, job.sums = scratch->sums + buffered_sums;
+            job.pixel_element_bytes = is_buffered ? dword_bytes : size;
+            job.sums = scratch->sums + buffered_sums;
             job.prefetches = work.plan.prefetches_c;
             job.source_ahead = rows.positions * rows.stride * source_row_bytes;
             job.pixels_ahead = is_buffered ? 0 : block.rows.size() * row_bytes;
